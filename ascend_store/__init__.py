@@ -1,0 +1,19 @@
+"""A KV-cache pool for LLM serving. The names here are the whole public API: see docs/python.md."""
+
+from typing import TYPE_CHECKING
+
+from ascend_store.core.errors import SettingsError, StoreError, UnsupportedError
+from ascend_store.core.specs import Group, Kind
+
+if TYPE_CHECKING:
+    from ascend_store.api import Store
+
+__all__ = ["Group", "Kind", "SettingsError", "Store", "StoreError", "UnsupportedError"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "Store":  # needs torch, which the node and the command line do without
+        from ascend_store.api import Store
+
+        return Store
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

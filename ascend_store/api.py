@@ -1,0 +1,196 @@
+"""The pool for a program with KV tensors of its own, over the engines' scheduler and worker."""
+
+import hashlib
+import math
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from ascend_store.core.chain import BlockTable, Scope
+from ascend_store.core.errors import StoreError, UnsupportedError
+from ascend_store.core.jobs import ABSENT, Outcome
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.pool.index_client import IndexClient
+from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.scheduler.ledger import Release
+from ascend_store.scheduler.saves import Saving
+from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.settings import load_settings
+from ascend_store.worker.cache import Cache
+from ascend_store.worker.worker import Worker
+
+Caches = Sequence[Sequence[torch.Tensor]]
+Tables = Sequence[Sequence[int]]
+
+
+class Store:
+    """Saves and loads the KV cache of token sequences. Calls block, and may come from any thread.
+
+    A pool that is dead, slow or full never raises: `load` finds nothing, and `save` says so.
+    """
+
+    def __init__(
+        self, model: Mapping[str, object], groups: Sequence[Group], **settings: object
+    ) -> None:
+        """`model` must hold, as JSON values, all that decides the KV beside the tokens."""
+        self._settings = load_settings(settings)
+        step = math.lcm(*(group.block_size for group in groups))
+        self._spec = CacheSpec(tuple(groups), hash_block_size=step)
+        fields = {f"model.{name}": value for name, value in model.items()}
+        namespace = Namespace.of(self._spec, self._settings.cache_prefix, engine="api", **fields)
+        try:
+            self._namespace_id = namespace.id
+        except TypeError as error:
+            raise UnsupportedError(f"model must hold only JSON values: {error}") from None
+        self._lock = threading.Lock()
+        self._closed = False
+        self._memory, self._index = MemoryClient(self._settings), IndexClient(self._settings)
+        self._memory.start()
+        self._index.describe(str(model.get("name", "")), "api", namespace)
+        self._worker = Worker(self._memory, shard=0)
+
+    def load(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> int:
+        """Fill the blocks of the longest stored prefix short of the last token; give its length.
+
+        `caches` has each group's tensors, whose dimension 0 counts blocks. `tables` has each
+        group's block ids in token order; by default block i holds the i-th run of tokens.
+        """
+        with self._lock:
+            call = self._begin(tokens, caches, tables, may_load=True)
+            call.admit(Saving(False, False))
+            call.store.finish(call.prompt.id, 0)
+            return call.num_hit if self._run(call) else 0
+
+    def save(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> bool:
+        """Store the whole blocks of these tokens. False if the pool could not take them all.
+
+        In `tables`, -1 is a block that is gone. A state group needs a table, which names a block
+        only where it holds the state at that block's end.
+        """
+        if tables is None and any(group.kind is Kind.STATE for group in self._spec.groups):
+            raise UnsupportedError("to save a state group, give tables")
+        with self._lock:
+            call = self._begin(tokens, caches, tables, may_load=False)
+            call.admit(Saving())
+            call.store.counts.clear()  # this lookup only tells what to skip: it is no miss
+            call.store.advance(call.prompt.id, call.prompt.num_tokens)
+            call.store.finish(call.prompt.id, call.prompt.num_tokens)
+            return self._run(call) and call.can_resume()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._worker.close()
+            self._memory.close()
+            self._index.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _begin(
+        self, tokens: ArrayLike, caches: Caches, tables: Tables | None, may_load: bool
+    ) -> "_Call":
+        if self._closed:
+            raise StoreError("this store is closed")
+        spec, ids = self._spec, _token_ids(tokens)
+        if len(caches) != len(spec.groups) or not all(
+            isinstance(group, Sequence) and group for group in caches
+        ):
+            raise UnsupportedError(
+                f"expected a list of tensors for each of {len(spec.groups)} groups"
+            )
+        num_blocks = [len(group[0]) for group in caches]
+        named = [
+            {f"group {g}, tensor {i}": tensor for i, tensor in enumerate(group)}
+            for g, group in enumerate(caches)
+        ]
+        cache = Cache(named, num_blocks, self._settings.copy_threads)
+        shards = ShardMap([cache.layout])
+        scope = Scope(self._namespace_id, shards.id)
+        prompt = Prompt("", scope, _hashes(ids, spec.alignment), len(ids), len(ids), may_load)
+        end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
+        table = _table(spec, tables, num_blocks, end, allow_gaps=not may_load)
+        return _Call(StoreScheduler(spec, shards, self._index, _NoHolds()), prompt, cache, table)
+
+    def _run(self, call: "_Call") -> bool:
+        self._worker.submit(call.store.take_jobs(), call.cache)
+        try:
+            self._worker.wait_for_all()
+        finally:  # after Ctrl-C too, nothing may still be writing to the caller's tensors
+            self._worker.wait_for_all()
+            ended = self._worker.take_ended()
+        call.store.settle(Outcome(job.id, failure) for job, failure in ended)
+        return not any(failure for _, failure in ended)
+
+
+class _Call:
+    def __init__(
+        self, store: StoreScheduler, prompt: Prompt, cache: Cache, table: BlockTable
+    ) -> None:
+        self.store, self.prompt, self.cache, self._table = store, prompt, cache, table
+        self.num_hit = 0
+
+    def admit(self, saving: Saving) -> None:
+        while (match := self.store.match(self.prompt, 0)) is None:
+            time.sleep(0.001)  # until the lookup's own deadline at most
+        self.num_hit = match.num_tokens
+        self.store.admit(self.prompt.id, self.num_hit, self._table, self._table, saving)
+
+    def can_resume(self) -> bool:
+        """Whether the table has every block that it takes to go on from the last boundary."""
+        end = self.store.spec.align(self.prompt.num_tokens)
+        needed = [group.blocks_to_resume(end) for group in self.store.spec.groups]
+        return not any(ABSENT in self._table(g, r.start, r.stop) for g, r in enumerate(needed))
+
+
+class _NoHolds:
+    """The caller waits for every copy, so its blocks need no holding."""
+
+    num_blocks = 1 << 62
+
+    def hold(self, block_ids: Sequence[int]) -> Release:
+        return lambda: None
+
+
+def _token_ids(tokens: ArrayLike) -> NDArray[np.int64]:
+    ids = np.asarray(tokens.cpu() if isinstance(tokens, torch.Tensor) else tokens)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise UnsupportedError("tokens must be one sequence of integers")
+    return ids.astype("<i8")
+
+
+def _hashes(ids: NDArray[np.int64], step: int) -> list[bytes]:
+    running, hashes = hashlib.sha256(), []
+    for end in range(step, len(ids) + 1, step):
+        running.update(ids[end - step : end].tobytes())
+        hashes.append(running.digest())
+    return hashes
+
+
+def _table(
+    spec: CacheSpec, tables: Tables | None, num_blocks: list[int], end: int, allow_gaps: bool
+) -> BlockTable:
+    if tables is not None and len(tables) != len(spec.groups):
+        raise UnsupportedError(f"expected a table for each of {len(spec.groups)} groups")
+    checked = []
+    for g, (group, count) in enumerate(zip(spec.groups, num_blocks, strict=True)):
+        needed = end // group.block_size
+        ids = [int(i) for i in (range(count) if tables is None else tables[g])[:needed]]
+        if len(ids) < needed:
+            raise UnsupportedError(
+                f"group {g} has {len(ids)} blocks, and these tokens take {needed}"
+            )
+        if not all(0 <= i < count or (allow_gaps and i == ABSENT) for i in ids):
+            raise UnsupportedError(f"the table of group {g} names a block outside 0 to {count - 1}")
+        checked.append(ids)
+    return lambda group, start, stop: checked[group][start:stop]

@@ -1,0 +1,3 @@
+from ascend_store.cli.main import main
+
+main()

@@ -1,0 +1,98 @@
+"""The commands. Each imports what it needs, so that `--help` stays quick."""
+
+import json
+import logging
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.settings import load_settings
+
+app = typer.Typer(
+    help="A KV-cache pool: what one LLM engine has computed, any other can load.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Folder = Annotated[
+    str | None,
+    typer.Option("--dir", metavar="DIR", help="The node's folder, as in ASCEND_STORE_DIR."),
+]
+Config = Annotated[str | None, typer.Option(metavar="FILE", help="A TOML file of settings.")]
+
+
+class Engine(StrEnum):
+    VLLM = "vllm"
+    TRANSFORMERS = "transformers"
+
+
+@app.command()
+def serve(
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Such as 64GiB. By default a quarter of what is free."),
+    ] = None,
+    folder: Folder = None,
+    config: Config = None,
+) -> None:
+    """Run this host's node until it is stopped."""
+    from ascend_store.node import service
+
+    logging.basicConfig(level=logging.INFO, format=service.LOG_FORMAT)
+    service.run(load_settings({"memory": memory, "dir": folder, "config": config}), embedded=False)
+
+
+@app.command()
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print it for a program.")] = False,
+    folder: Folder = None,
+    config: Config = None,
+) -> None:
+    """Show the node's memory, its engines, and its hits and misses."""
+    from ascend_store.cli.status import show
+    from ascend_store.pool import control
+
+    directory = load_settings({"dir": folder, "config": config}).dir
+    state = {"dir": str(directory)} | control.status(directory)
+    if as_json:
+        print(json.dumps(state, indent=2))
+    else:
+        show(state)
+
+
+@app.command()
+def stop(folder: Folder = None, config: Config = None) -> None:
+    """End the node. Engines go on without the pool."""
+    from ascend_store.pool import control
+
+    try:
+        print(f"stopped node {control.stop(load_settings({'dir': folder, 'config': config}).dir)}")
+    except control.NoNodeError as error:
+        print(error)
+
+
+@app.command()
+def demo(
+    model: Annotated[
+        str, typer.Option(help="A chat model's folder, or its name on Hugging Face.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    engine: Annotated[
+        Engine | None, typer.Option(help="By default vLLM if it is installed.")
+    ] = None,
+) -> None:
+    """Have one process read a long text, and a second answer from the pool."""
+    from ascend_store.cli.demo import run
+
+    run(model, engine)
+
+
+def main() -> None:
+    try:
+        app()
+    except StoreError as error:
+        print(f"ascend-store: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SettingsError) else 1)

@@ -1,0 +1,105 @@
+"""One request's block hashes, as the keys of pages and as runs of pages to copy."""
+
+from array import array
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ascend_store.core.hit_rule import Hit
+from ascend_store.core.jobs import ABSENT, KEY_BYTES, Run
+from ascend_store.core.namespace import digest
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec, Kind
+
+BlockTable = Callable[[int, int, int], list[int]]
+"""(group, start, stop) gives that slice of a request's block ids, with `ABSENT` in the gaps."""
+
+
+class Scope:
+    """Turns a block hash into a key that only its namespace, layout and adapter can ask for.
+
+    The key is the hash XOR a digest of those. Both are uniform, so the result is as good as hashing
+    them together, which for a long prompt would take longer than the whole lookup.
+    """
+
+    def __init__(self, namespace_id: str, layout_id: str, adapter_id: str = "") -> None:
+        self.prefix, self.checkpoint = (
+            bytes.fromhex(digest(namespace_id, layout_id, adapter_id, kind))
+            for kind in ("prefix", "checkpoint")
+        )
+
+
+class Chain:
+    """`hashes` is the engine's own list, and grows as the request generates."""
+
+    def __init__(
+        self, spec: CacheSpec, shards: ShardMap, scope: Scope, hashes: Sequence[bytes]
+    ) -> None:
+        self.spec, self.shards, self.scope, self.hashes = spec, shards, scope, hashes
+
+    @property
+    def end(self) -> int:
+        """The last aligned position that has a hash."""
+        return self.spec.align(len(self.hashes) * self.spec.hash_block_size)
+
+    def keys(self, salt: bytes, start: int, stop: int, step: int) -> bytes:
+        """The keys of the positions `start + step`, `start + 2 * step` and so on up to `stop`."""
+        unit = self.spec.hash_block_size
+        hashes = self.hashes[(start + step) // unit - 1 : stop // unit : step // unit]
+        if not hashes:
+            return b""
+        heads = np.ndarray(
+            len(hashes), f"V{KEY_BYTES}", b"".join(hashes), strides=(len(hashes[0]),)
+        ).tobytes()
+        salts = np.frombuffer(salt * len(hashes), np.uint64)
+        return (np.frombuffer(heads, np.uint64) ^ salts).tobytes()
+
+    def prefix_run(self, start: int, stop: int, table: BlockTable) -> Run:
+        """Whole prefix pages from a page boundary on, or one short page."""
+        step = min(self.spec.page_tokens, stop - start)
+        ids = [
+            table(i, start // group.block_size, stop // group.block_size)
+            if group.kind is Kind.FULL
+            else []
+            for i, group in enumerate(self.spec.groups)
+        ]
+        return self._run(self.keys(self.scope.prefix, start, stop, step), start, ids)
+
+    def checkpoint_run(self, position: int, table: BlockTable) -> Run:
+        ids = []
+        for i, group in enumerate(self.spec.groups):
+            needed = group.blocks_to_resume(position)
+            ids.append([] if group.kind is Kind.FULL else table(i, needed.start, needed.stop))
+        step = self.spec.alignment
+        key = self.keys(self.scope.checkpoint, position - step, position, step)
+        return self._run(key, position - position % self.spec.page_tokens, ids)
+
+    def load_runs(self, hit: Hit, num_local: int, table: BlockTable) -> tuple[Run, ...]:
+        """The pages that take the engine from its own hit to the pool's, and no other block."""
+
+        def new_blocks(group: int, start: int, stop: int) -> list[int]:
+            block_size = self.spec.groups[group].block_size
+            first = min(max(start, num_local // block_size), stop)
+            last = min(stop, hit.position // block_size)
+            return [ABSENT] * (first - start) + table(group, first, last) + [ABSENT] * (stop - last)
+
+        runs = []
+        if self.spec.needs_checkpoint(hit.position):
+            runs.append(self.checkpoint_run(hit.position, new_blocks))
+        if self.spec.has_prefix:
+            page = self.spec.page_tokens
+            start, stop = num_local // page * page, min(hit.reach, -(-hit.position // page) * page)
+            whole = stop // page * page
+            spans = [(start, whole), (whole, stop)]
+            runs += [self.prefix_run(a, b, new_blocks) for a, b in spans if a < b]
+        return tuple(runs)
+
+    def _run(self, keys: bytes, after: int, ids: list[list[int]]) -> Run:
+        page, num_pages = self.spec.page_tokens, len(keys) // KEY_BYTES
+        has_parent = after and self.spec.has_prefix
+        return Run(
+            keys,
+            self.keys(self.scope.prefix, after - page, after, page) if has_parent else b"",
+            tuple(array("i", group).tobytes() for group in ids),
+            self.shards.bounds(tuple(len(group) // num_pages for group in ids)),
+        )

@@ -1,0 +1,13 @@
+"""Errors that users see. Each message is one line that names the cause."""
+
+
+class StoreError(Exception):
+    """The base of every error that this package raises on purpose."""
+
+
+class SettingsError(StoreError, ValueError):
+    """A setting is unknown or has a bad value."""
+
+
+class UnsupportedError(StoreError, ValueError):
+    """The pool cannot store this model's cache, or these tensors, correctly."""

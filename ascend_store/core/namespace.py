@@ -1,0 +1,52 @@
+"""Who may share pages with whom."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+from ascend_store.core.specs import CacheSpec
+
+PAGE_FORMAT = 1
+"""Changes whenever a key would come to name other bytes."""
+
+
+def digest(*values: object) -> str:
+    """A digest of JSON values. Any other value is an error: its text could vary by process."""
+    text = json.dumps(values, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """Everything, beside the tokens, that decides the bytes of a KV cache."""
+
+    fields: Mapping[str, object]
+    """Kept in the clear, so that an operator can compare two that should have matched."""
+
+    @classmethod
+    def of(cls, spec: CacheSpec, cache_prefix: str, **model: object) -> "Namespace":
+        kinds = {digest(asdict(group)): asdict(group) for group in spec.groups}
+        return cls(
+            {
+                "page_format": PAGE_FORMAT,
+                "cache_prefix": cache_prefix,
+                # How the engine numbers and splits its groups follows from its parallel layout.
+                "groups": [kinds[name] for name in sorted(kinds)],
+                "hash_block_size": spec.hash_block_size,
+                "hash_lookahead": spec.lookahead,
+                "page_tokens": spec.page_tokens,
+                **model,
+            }
+        )
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self.fields)
+
+    def summary(self) -> Iterator[tuple[str, str]]:
+        """Each field as short text. A long value is given by its digest."""
+        for name, value in self.fields.items():
+            text = json.dumps(value, sort_keys=True)
+            yield name[:200], text if len(text) <= 500 else f"digest {digest(value)}"

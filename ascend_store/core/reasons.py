@@ -1,0 +1,26 @@
+"""Why a token missed or a page was not saved. docs/operating.md explains each to the operator."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    NOT_STORED = "not_stored"
+    NO_CHECKPOINT = "no_checkpoint"
+    NODE_DOWN = "node_down"
+    NODE_LATE = "node_late"
+    EVICTED = "evicted"
+    NOT_HELD = "not_held"
+    BYPASSED = "bypassed"
+    POOL_FULL = "pool_full"
+    BACKLOG = "backlog"
+    BLOCKS_GONE = "blocks_gone"
+    CANCELLED = "cancelled"
+    COPY_FAILED = "copy_failed"
+
+
+class PoolError(Exception):
+    """A call to the pool failed. This costs a hit or a save, and never reaches the engine."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason

@@ -1,0 +1,103 @@
+"""The shape of a model's cache, as far as hits depend on it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from math import lcm
+
+from ascend_store.core.errors import UnsupportedError
+
+MIN_PAGE_TOKENS = 128
+"""A lookup's cost follows the count of keys, so small blocks are stored several to a page."""
+
+
+class Kind(StrEnum):
+    """What a layer needs of the past in order to go on."""
+
+    FULL = "full"
+    """Every token. MLA, compressed and indexer caches are of this kind too."""
+    WINDOW = "window"
+    """The last `span - 1` tokens."""
+    CHUNKED = "chunked"
+    """The tokens since the last multiple of `span`."""
+    STATE = "state"
+    """One recurrent state, such as Mamba's. Block i holds the state at that block's end."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers of one kind that share a block table."""
+
+    kind: Kind
+    block_size: int
+    span: int = 0
+    """The window or the chunk, in tokens."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kind", Kind(self.kind))
+        if self.block_size < 1:
+            raise UnsupportedError(f"block_size must be at least 1, not {self.block_size}")
+        if self.kind in (Kind.WINDOW, Kind.CHUNKED) and self.span < 1:
+            raise UnsupportedError(f"a {self.kind} group needs a span of at least 1 token")
+
+    def blocks_to_resume(self, position: int) -> range:
+        """The entries of the block table that it takes to go on from a block boundary."""
+        match self.kind:
+            case Kind.FULL:
+                first_token = 0
+            case Kind.WINDOW:
+                first_token = max(0, position - self.span + 1)
+            case Kind.CHUNKED:
+                first_token = position - position % self.span
+            case Kind.STATE:
+                first_token = max(0, position - 1)
+        return range(first_token // self.block_size, position // self.block_size)
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """All the groups that the pool stores for one model, and how its tokens are hashed."""
+
+    groups: tuple[Group, ...]
+    hash_block_size: int
+    lookahead: int = 0
+    """Tokens past a block's end that its hash covers, since a drafter's KV depends on them."""
+
+    def __post_init__(self) -> None:
+        if not self.groups:
+            raise UnsupportedError("a cache needs at least one group")
+        if self.alignment % self.hash_block_size:
+            raise UnsupportedError(
+                f"blocks of {self.alignment} tokens do not end on hashes of {self.hash_block_size}"
+            )
+
+    @cached_property
+    def alignment(self) -> int:
+        """Hits and saves land on multiples of this, where every group has a block boundary."""
+        return lcm(*(group.block_size for group in self.groups))
+
+    @cached_property
+    def page_tokens(self) -> int:
+        return -(-MIN_PAGE_TOKENS // self.alignment) * self.alignment
+
+    @cached_property
+    def has_prefix(self) -> bool:
+        return any(group.kind is Kind.FULL for group in self.groups)
+
+    @cached_property
+    def has_checkpoints(self) -> bool:
+        return any(group.kind is not Kind.FULL for group in self.groups)
+
+    def align(self, num_tokens: int) -> int:
+        return max(0, num_tokens) // self.alignment * self.alignment
+
+    def longest_hit(self, num_tokens: int) -> int:
+        """The engine must compute the last token itself, to have something to sample from."""
+        return self.align(num_tokens - max(1, self.lookahead))
+
+    def needs_checkpoint(self, position: int) -> bool:
+        """False for a dense model, and for a chunked one at a chunk's end."""
+        return any(
+            group.kind is not Kind.FULL and group.blocks_to_resume(position)
+            for group in self.groups
+        )

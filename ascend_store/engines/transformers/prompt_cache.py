@@ -1,0 +1,123 @@
+"""Restores a prompt's `DynamicCache` from the pool, and saves one to it."""
+
+import json
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ascend_store.api import Store
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.specs import Group, Kind
+from ascend_store.engines.hugging_face import config_fields
+from ascend_store.worker.weights import sample_weights
+
+_BLOCK_SIZE = 16
+_ATTENTION = {DynamicLayer, DynamicSlidingWindowLayer}
+"""Given a plain `DynamicCache`, a window layer keeps every token, and its mask does the rest."""
+
+
+class PromptCache:
+    """For one sequence of text tokens at a time, on a model whose layers are all attention."""
+
+    def __init__(self, model: PreTrainedModel, **settings: object) -> None:
+        _check_supported(model)
+        self._model, self._settings = model, settings
+        probe = DynamicCache()
+        with torch.no_grad():
+            one_token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+            model(one_token, cache=probe, use_cache=True)
+        self._like = _tensors(probe)
+        if not self._like or any(t is None or t.shape[::2] != (1, 1) for t in self._like):
+            raise UnsupportedError(f"{type(model).__name__} does not keep keys and values by token")
+        self._weights = sample_weights(model)
+        self._begun_under: WeakKeyDictionary[DynamicCache, str] = WeakKeyDictionary()
+        self._store = self._open()
+
+    def restore(self, tokens: torch.Tensor | list[int]) -> DynamicCache:
+        """A cache of the longest stored prefix, perhaps empty, to pass as `cache`."""
+        if (weights := sample_weights(self._model)) != self._weights:
+            self._store.close()
+            self._weights = weights
+            self._store = self._open()
+        ids, cache = _sequence(tokens), DynamicCache()
+        self._begun_under[cache] = weights
+        if len(ids) <= _BLOCK_SIZE:
+            return cache
+        tensors = [t.new_empty(1, t.shape[1], len(ids), t.shape[3]) for t in self._like]
+        if num_hit := self._store.load(ids, [[_blocks(tensor) for tensor in tensors]]):
+            for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+                cache.update(keys[:, :, :num_hit], values[:, :, :num_hit], layer)
+        return cache
+
+    def save(self, tokens: torch.Tensor | list[int], cache: DynamicCache) -> bool:
+        """Store what `cache` has of these tokens. False if the pool could not take it all."""
+        ids, length = _sequence(tokens), cache.get_seq_length()
+        if length > len(ids):
+            raise UnsupportedError(f"the cache has {length} tokens, and only {len(ids)} are given")
+        if length < _BLOCK_SIZE:
+            return True
+        tensors = _tensors(cache)
+        shapes = [(1, t.shape[1], length, t.shape[3]) for t in self._like]
+        if [tuple(tensor.shape) for tensor in tensors] != shapes:
+            raise UnsupportedError(
+                "the cache is not one whole sequence of this model: start from restore(), "
+                "with no batch and no beams"
+            )
+        if {sample_weights(self._model), self._begun_under.get(cache, self._weights)} != {
+            self._weights
+        }:
+            return False  # nobody knows which weights computed it
+        return self._store.save(ids[:length], [[_blocks(t.contiguous()) for t in tensors]])
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Store:
+        identity = config_fields(self._model.config.to_dict())
+        identity |= {"name": type(self._model).__name__, "weights": self._weights}
+        return Store(identity, [Group(Kind.FULL, _BLOCK_SIZE)], **self._settings)
+
+
+def _check_supported(model: PreTrainedModel) -> None:
+    name, config = type(model).__name__, model.config.get_text_config().to_dict()
+    rope = json.dumps([config.get("rope_parameters"), config.get("rope_scaling")])
+    if model.config.is_encoder_decoder:
+        obstacle = "it has an encoder"
+    elif other := {type(layer) for layer in DynamicCache(config=model.config).layers} - _ATTENTION:
+        obstacle = f"it has layers of {other.pop().__name__}; use vLLM for those"
+    elif '"dynamic"' in rope or '"longrope"' in rope:
+        obstacle = "its rotary scaling makes a token's KV depend on the prompt's length"
+    elif getattr(model, "peft_config", None):
+        obstacle = "it has PEFT adapters; merge them first"
+    else:
+        return
+    raise UnsupportedError(f"the pool cannot store the cache of {name}: {obstacle}")
+
+
+def _tensors(cache: DynamicCache) -> list[torch.Tensor]:
+    layers: list[Any] = cache.layers
+    return [tensor for layer in layers for tensor in (layer.keys, layer.values)]
+
+
+def _blocks(tensor: torch.Tensor) -> torch.Tensor:
+    """[1, heads, tokens, size] seen as [blocks, heads, tokens of a block, size]."""
+    whole = tensor[0, :, : tensor.shape[2] // _BLOCK_SIZE * _BLOCK_SIZE]
+    return torch.unflatten(whole, 1, (-1, _BLOCK_SIZE)).transpose(0, 1)
+
+
+def _sequence(tokens: torch.Tensor | list[int]) -> torch.Tensor:
+    ids = torch.as_tensor(tokens)
+    if ids.ndim == 2 and len(ids) == 1:
+        return ids[0]
+    if ids.ndim != 1:
+        raise UnsupportedError(f"expected one sequence of tokens, not shape {tuple(ids.shape)}")
+    return ids

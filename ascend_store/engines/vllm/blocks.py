@@ -1,0 +1,62 @@
+"""vLLM's block manager, as the store scheduler needs it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ascend_store.core.jobs import ABSENT
+from ascend_store.core.specs import Kind
+from ascend_store.engines.vllm.groups import Pooled
+from ascend_store.scheduler.ledger import Release
+
+if TYPE_CHECKING:
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.kv_cache_utils import KVCacheBlock
+    from vllm.v1.request import Request
+
+
+class EngineBlocks:
+    def __init__(self, manager: "KVCacheManager", pooled: Pooled) -> None:
+        self.manager, self._pooled = manager, pooled
+        self.num_blocks: int = manager.block_pool.num_gpu_blocks
+
+    def hold(self, block_ids: Sequence[int]) -> Release:
+        pool = self.manager.block_pool
+        every = pool.blocks
+        blocks = [every[i] for i in reversed(block_ids)]  # so that the tail is freed first
+        pool.touch(blocks)
+        return partial(pool.free_blocks, blocks)
+
+    def targets(self, request: "Request", group: int, start: int, stop: int) -> list[int]:
+        """A slice of the live table. vLLM's `get_block_ids` would copy all of it in every step."""
+        ids = [block.block_id or ABSENT for block in self._table(request, group)[start:stop]]
+        return ids + [ABSENT] * (stop - start - len(ids))
+
+    def sources(self, request: "Request", group: int, start: int, stop: int) -> list[int]:
+        ids = self.targets(request, group, start, stop)
+        if self._pooled.spec.groups[group].kind is not Kind.STATE:
+            return ids
+        return [
+            block if block != ABSENT and self._ends_block(request, group, at) else ABSENT
+            for at, block in enumerate(ids, start)
+        ]
+
+    def _ends_block(self, request: "Request", group: int, index: int) -> bool:
+        """A Mamba block holds whatever state was written last, often one from mid-block."""
+        block_size = self._pooled.spec.groups[group].block_size
+        block = self._table(request, group)[index]
+        if block.block_hash is not None:  # vLLM itself would serve it to another request
+            return bool(block.block_hash_num_tokens == (index + 1) * block_size)
+        # Decoding leaves the state at the last boundary that it crossed. A resumed prefill may not.
+        crossed = final_tokens(request) // block_size - 1
+        in_output = index >= request.num_prompt_tokens // block_size
+        return bool(index == crossed and in_output and not request.num_preemptions)
+
+    def _table(self, request: "Request", group: int) -> Sequence["KVCacheBlock"]:
+        tables = self.manager.get_blocks(request.request_id).blocks
+        return tables[self._pooled.group_ids[group]]  # type: ignore[no-any-return]
+
+
+def final_tokens(request: "Request") -> int:
+    """`num_computed_tokens` also counts steps in flight, and their unverified drafts."""
+    return int(max(0, request.num_computed_tokens - request.num_in_flight_tokens))

@@ -1,0 +1,211 @@
+"""vLLM's connector interface, handed on to the scheduler's side or the worker's."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.platforms import current_platform
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from ascend_store.engines.vllm import watch
+from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
+from ascend_store.engines.vllm.messages import Handshake, Outcomes, Step
+from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+from ascend_store.engines.vllm.worker_side import WorkerSide, connector_key
+from ascend_store.settings import load_settings
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import KVConnectorOutput
+    from vllm.v1.request import Request
+
+logger = logging.getLogger(__name__)
+
+
+class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
+    """Neither side exists before the handshake, nor ever for a model that can have no hits."""
+
+    _cache_hit_source = CacheHitSource.HOST
+
+    def __init__(
+        self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_through_vllm()
+        transfer = self._kv_transfer_config
+        self._settings = load_settings(transfer.kv_connector_extra_config)
+        self._scheduler: SchedulerSide | None = None
+        self._worker: WorkerSide | None = None
+        self._watch: watch.EngineWatch | None = None
+        obstacle = why_no_hits(vllm_config, kv_cache_config)
+        self._pooled = None if obstacle else pooled_groups(vllm_config, kv_cache_config)
+        if role is not KVConnectorRole.SCHEDULER:
+            return
+        if obstacle:
+            logger.warning("the pool is not used: %s", obstacle)
+            return
+        # vLLM reads the policy right after this. vllm-ascend allows only `fail` with Mamba.
+        fixed = current_platform.device_type == "npu" and vllm_config.model_config.is_hybrid
+        transfer.kv_load_failure_policy = "fail" if fixed else self._settings.on_load_failure
+        watch.on_engine(self._adopt)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: "KVTransferConfig") -> object:
+        # vLLM asks this while it builds its config: the chance to refuse a setting before the
+        # weights have been loaded.
+        load_settings(kv_transfer_config.kv_connector_extra_config)
+        return super().kv_cache_access(kv_transfer_config)
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: "KVTransferConfig") -> bool:
+        return True
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False  # a lost save is only a later miss
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def shutdown(self) -> None:
+        for side in (self._scheduler, self._worker):
+            if side is not None:
+                side.close()
+
+    # The scheduler's side
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
+        if self._pooled is not None and self._scheduler is None:  # it comes again on waking
+            self._scheduler = SchedulerSide(
+                self._vllm_config,
+                self._settings,
+                self._pooled,
+                self._kv_cache_manager,
+                metadata.values(),
+            )
+            policy = self._kv_transfer_config.kv_load_failure_policy
+            self._scheduler.store.hold_hits = policy != "recompute"
+
+    def _adopt(self, core: "EngineCore") -> None:
+        from vllm.v1.engine.core import EngineCoreProc
+
+        side = self._scheduler
+        if side is None or side.blocks.manager is not core.scheduler.kv_cache_manager:
+            return
+        in_process = not isinstance(core, EngineCoreProc)
+        self._watch = watch.EngineWatch(core, side, connector_key(self._vllm_config), in_process)
+        # A MultiConnector's child has set the policy only on a copy of the config.
+        side.store.hold_hits = not core.scheduler.recompute_kv_load_failures
+        if side.store.hold_hits:
+            logger.warning(
+                "a failed load fails its request (kv_load_failure_policy is 'fail'), so a hit is "
+                "reported only once the node holds its pages in memory"
+            )
+
+    def on_new_request(self, request: "Request") -> None:
+        if self._scheduler is not None:
+            self._scheduler.on_new_request(request)
+
+    def may_load_async(self, request: "Request") -> bool:
+        return self._scheduler is not None and not request.skip_reading_external_kv
+
+    def get_num_new_matched_tokens(
+        self, request: "Request", num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        if self._scheduler is None:
+            return 0, False
+        # Always asynchronously: only so does a Mamba state load right, or a failure get noticed.
+        num_tokens = self._scheduler.match(request, num_computed_tokens)
+        return num_tokens, bool(num_tokens)
+
+    def update_state_after_alloc(
+        self, request: "Request", blocks: object, num_external_tokens: int
+    ) -> None:
+        if self._scheduler is not None:
+            self._scheduler.admit(request, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> Step:
+        if self._scheduler is None:
+            return Step([], idle=False)
+        return self._scheduler.step(scheduler_output)
+
+    def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
+        if self._scheduler is not None and (meta := connector_output.kv_connector_worker_meta):
+            self._scheduler.store.settle(meta.outcomes)
+
+    def request_finished_all_groups(
+        self, request: "Request", block_ids: object
+    ) -> tuple[bool, None]:
+        if self._scheduler is not None:
+            self._scheduler.finish(request)
+        return False, None  # saves hold the blocks that they read, so vLLM may free the rest
+
+    request_finished = request_finished_all_groups
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler is not None and self._scheduler.store.ledger.num_held_blocks > 0
+
+    has_pending_push_work = has_pending_block_frees
+
+    def reset_cache(self) -> bool:
+        """Other engines share the pages, so this engine leaves them instead of deleting them."""
+        if self._watch is not None and not self._watch.pausing:
+            self._watch.leave_namespace("the connector was reset")
+        elif self._watch is None and self._scheduler is not None:
+            self._scheduler.scopes.weights.replace()
+            self._scheduler.scopes.disown_engine_kv()
+        return True
+
+    # The worker's side
+
+    def register_kv_caches(self, kv_caches: dict[str, object]) -> None:
+        if self._pooled is not None:
+            self._worker = WorkerSide(
+                self._vllm_config, self._settings, self._pooled, self._kv_cache_config, kv_caches
+            )
+
+    def unregister_kv_caches(self) -> None:
+        if self._worker is not None:  # the tensors come back at the same addresses
+            self._worker.wait_for_copies()
+
+    def get_handshake_metadata(self) -> Handshake | None:
+        return self._worker.handshake if self._worker is not None else None
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker is not None:
+            self._worker.begin_step(connector_metadata)
+
+    def wait_for_save(self) -> None:
+        if self._worker is not None:
+            self._worker.start_saves()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ended = self._worker.take_ended_loads() if self._worker is not None else {}
+        failed = {request_id for request_id, has_failed in ended.items() if has_failed}
+        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+
+    def build_connector_worker_meta(self) -> Outcomes | None:
+        outcomes = self._worker.take_outcomes() if self._worker is not None else []
+        return Outcomes(outcomes) if outcomes else None
+
+    def start_load_kv(self, *args: object, **kwargs: object) -> None:
+        """Nothing is done layer by layer, so CUDA graphs need not be cut."""
+
+    wait_for_layer_load = save_kv_layer = start_load_kv
+
+
+def _log_through_vllm() -> None:
+    """vLLM configures only its own logger. Ours would be silent below warnings."""
+    ours = logging.getLogger("ascend_store")
+    if not ours.handlers:
+        ours.parent = logging.getLogger("vllm")

@@ -1,0 +1,124 @@
+"""What in a vLLM engine decides the bytes of its KV cache."""
+
+import dataclasses
+import json
+import platform
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ascend_store.core.namespace import digest
+from ascend_store.engines.hugging_face import config_fields, local_folder, plain
+from ascend_store.scheduler.fingerprint import UnreadableWeightsError, fingerprint, weight_files
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheSpec
+
+# The loaders that take the weights from the model's own folder.
+_FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral"}
+_FOLDER_FORMATS |= {"pt", "npcache", "runai_streamer", "sharded_state", "bitsandbytes"}
+_PER_RANK = {"num_kv_heads", "num_head_slots", "num_heads", "shapes", "max_tp_shards"}
+_PER_RANK |= {"page_size_padded", "block_stride_alignment"}
+_MEDIA = ["mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"]
+_MEDIA += ["video_pruning_rate", "video_pruning_method"]
+
+
+def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[str, str]:
+    """On a worker. Tensors of one shape hold different byte orders on different kernels."""
+    import torch
+    from vllm.platforms import current_platform
+
+    fields = {
+        field.name: str(getattr(spec, field.name))
+        for field in dataclasses.fields(spec)
+        if field.name not in _PER_RANK
+    }
+    device = f"{current_platform.device_name} {current_platform.fp8_dtype()}"
+    if current_platform.is_cpu():
+        features = (torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported())
+        device += f" {platform.machine()} {features}"
+    layer = config.compilation_config.static_forward_context.get(name)
+    backend = layer.get_attn_backend().__name__ if layer is not None else ""
+    return fields | {"spec": type(spec).__name__, "backend": backend, "device": device}
+
+
+def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> dict[str, object]:
+    """All but the weights and the hash scheme, which are not settled at start-up."""
+    parallel = config.parallel_config
+    fields: dict[str, object] = {
+        "engine": "vllm",
+        "layers": digest(layers),
+        "kv_cache_dtype": config.cache_config.cache_dtype,
+        "kv_cache_layout": config.cache_config.kv_cache_layout,
+        "dcp_size": parallel.decode_context_parallel_size,
+        "dcp_interleave": parallel.cp_kv_cache_interleave_size,
+        "additional_config": plain(config.additional_config),  # vllm-ascend's byte orders
+    }
+    for name in sorted({name for layer in layers.values() for name in layer}):
+        fields[f"layers.{name}"] = sorted(
+            {layer[name] for layer in layers.values() if name in layer}
+        )
+    for prefix, model in _models(config).items():
+        fields |= {prefix + name: value for name, value in _model_fields(model).items()}
+    if config.num_hash_lookahead_tokens:
+        fields["draft.method"] = config.speculative_config.method
+    return fields
+
+
+def hash_probe(config: "VllmConfig") -> str:
+    """Only once requests come: vLLM seeds its hashes after the handshake."""
+    from vllm.utils.hashing import get_hash_fn_by_name
+    from vllm.v1.core.kv_cache_utils import hash_block_tokens
+
+    function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+    return bytes(hash_block_tokens(function, None, (1, 2, 3))).hex()[:32]
+
+
+def checkpoint_id(config: "VllmConfig") -> str:
+    """A fingerprint of the weights that the engine loaded, the drafter's too."""
+    load_format = str(config.load_config.load_format)
+    if load_format not in _FOLDER_FORMATS:
+        raise UnreadableWeightsError(f"load format {load_format!r} reads no checkpoint folder")
+    # vLLM names an instance by the time at which its config was made, before it loads anything.
+    started_ns = int(config.instance_id) if config.instance_id.isdecimal() else time.time_ns()
+    prints = []
+    for name, revision in dict.fromkeys(
+        (model.model_weights or model.model, model.revision) for model in _models(config).values()
+    ):
+        folder = local_folder(name, revision, config.load_config.download_dir)
+        files = weight_files(folder, prefer_pickles=load_format in ("pt", "npcache"))
+        prints.append(fingerprint(files))
+        if Path(name).is_dir() and any(path.stat().st_mtime_ns > started_ns for path in files):
+            raise UnreadableWeightsError(f"the files in {folder} changed while the engine started")
+    return " ".join(prints)
+
+
+def _models(config: "VllmConfig") -> dict[str, "ModelConfig"]:
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    has_draft = draft is not None and draft is not config.model_config
+    return {"": config.model_config} | ({"draft.": draft} if has_draft else {})
+
+
+def _model_fields(model: "ModelConfig") -> dict[str, object]:
+    fields = config_fields(model.hf_config.to_dict())
+    fields |= {
+        "dtype": str(model.dtype),
+        "quantization": plain([model.quantization, model.quantization_config]),
+        "disable_sliding_window": model.disable_sliding_window,
+    }
+    if '"longrope"' in json.dumps(fields):  # vLLM picks its rotary factors by this limit
+        fields["max_model_len"] = model.max_model_len
+    if (media := model.multimodal_config) is not None:
+        fields |= {f"media.{name}": plain(getattr(media, name)) for name in _MEDIA}
+        fields["media.processor"] = _processor_id(model)
+    return fields
+
+
+def _processor_id(model: "ModelConfig") -> str:
+    """An image's hash covers its pixels, and not how the model's processor scales them."""
+    try:
+        files = sorted(local_folder(model.model, model.revision).glob("*processor_config.json"))
+        return digest([json.loads(path.read_bytes()) for path in files])
+    except (UnreadableWeightsError, OSError, ValueError):
+        return ""

@@ -1,0 +1,35 @@
+"""What travels between the connector's two sides, on vLLM's own channels."""
+
+from dataclasses import dataclass
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from ascend_store.core.jobs import Job, Outcome
+from ascend_store.core.shards import RankLayout
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    shard: int
+    layout: RankLayout
+    layers: dict[str, dict[str, str]]
+    """By layer, what decides its bytes, without anything that follows from the parallel layout."""
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    jobs: list[Job]
+    idle: bool
+    """The engine has nothing to compute until a load ends."""
+
+
+@dataclass
+class Outcomes(KVConnectorWorkerMetadata):
+    outcomes: list[Outcome]
+
+    def aggregate(self, other: "Outcomes") -> "Outcomes":
+        return Outcomes(self.outcomes + other.outcomes)

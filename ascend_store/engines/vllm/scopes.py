@@ -1,0 +1,123 @@
+"""Under which keys an engine's requests go, as its weights and adapters change."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ascend_store.core.chain import Scope
+from ascend_store.core.namespace import Namespace
+from ascend_store.engines.hugging_face import plain
+from ascend_store.engines.vllm import identity
+from ascend_store.engines.vllm.adapters import Adapters
+from ascend_store.engines.vllm.weight_name import WeightName
+from ascend_store.scheduler.fingerprint import UnreadableWeightsError
+from ascend_store.scheduler.store_scheduler import StoreScheduler
+from ascend_store.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+
+logger = logging.getLogger(__name__)
+
+_MAX_SCOPES = 4096
+_LORA_FIELDS = (
+    "lora_dtype",
+    "target_modules",
+    "enable_tower_connector_lora",
+    "enable_embedding_modules",
+)
+
+
+class Scopes:
+    def __init__(
+        self,
+        config: "VllmConfig",
+        settings: Settings,
+        store: StoreScheduler,
+        layers: dict[str, dict[str, str]],
+        announce: Callable[[Namespace], None],
+    ) -> None:
+        self._config, self._settings, self._store = config, settings, store
+        self._announce = announce
+        self._fields = identity.engine_fields(config, layers)
+        self._namespace: Namespace | None = None
+        self._scopes: dict[str, Scope] = {}
+        self.weights = WeightName(_checkpoint_id(config, settings))
+        lora = config.lora_config
+        lora_fields = plain([getattr(lora, name) for name in _LORA_FIELDS] if lora else None)
+        self.adapters = Adapters(lora_fields, self.disown_engine_kv)
+        self.engine_has_kv = False
+        self.engine_kv_is_stale = False
+        """vLLM keeps serving its own cache after an update. Nothing that rests on it is saved."""
+        media = config.model_config.multimodal_config
+        # With both of its caches off vLLM names media by a counter, and not by their content.
+        self._media_unhashed = (
+            media is not None
+            and not media.mm_processor_cache_gb
+            and not config.cache_config.enable_prefix_caching
+        )
+        if self._media_unhashed:
+            logger.warning(
+                "requests with media bypass the pool: vLLM hashes media only with prefix caching "
+                "or --mm-processor-cache-gb"
+            )
+
+    def of(self, request: "Request") -> Scope | None:
+        """None if this request must do without the pool."""
+        adapter, lora = "", request.lora_request
+        if lora is not None:
+            content = self.adapters.content(lora)
+            if content is None or lora.load_inplace:
+                return None
+            adapter = content
+        if self._media_unhashed and request.mm_features:
+            return None
+        namespace = self._current_namespace()
+        if adapter not in self._scopes:
+            if len(self._scopes) == _MAX_SCOPES:
+                del self._scopes[next(iter(self._scopes))]
+            self._scopes[adapter] = Scope(namespace.id, self._store.shards.id, adapter)
+        return self._scopes[adapter]
+
+    def disown_engine_kv(self) -> None:
+        self._store.stop_saving()
+        if self.engine_has_kv and not self.engine_kv_is_stale:
+            self.engine_kv_is_stale = True
+            if self._config.cache_config.enable_prefix_caching:
+                logger.warning(
+                    "until the engine's prefix cache is reset, requests that hit it are not saved: "
+                    "it may hold KV of earlier weights"
+                )
+
+    def engine_cache_was_reset(self) -> None:
+        self.engine_has_kv = self.engine_kv_is_stale = False
+
+    def _current_namespace(self) -> Namespace:
+        if self._namespace is None or self._namespace.fields["weights"] != self.weights.name:
+            self._namespace = Namespace.of(
+                self._store.spec,
+                self._settings.cache_prefix,
+                weights=self.weights.name,
+                hash_probe=identity.hash_probe(self._config),
+                **self._fields,
+            )
+            self._scopes.clear()
+            self._announce(self._namespace)
+            sharing = "is private to this engine" if self.weights.is_private else "is shared"
+            logger.info("namespace %s %s", self._namespace.id, sharing)
+        return self._namespace
+
+
+def _checkpoint_id(config: "VllmConfig", settings: Settings) -> str | None:
+    if settings.weights_id:
+        return f"named {settings.weights_id}"
+    try:
+        return identity.checkpoint_id(config)
+    except UnreadableWeightsError as error:
+        logger.warning(
+            "this engine's pages are private, since its weights have no fingerprint: %s. "
+            "To share them, name the weights with the weights_id setting",
+            error,
+        )
+        return None

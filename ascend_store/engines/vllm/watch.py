@@ -1,0 +1,174 @@
+"""What vLLM does not tell a connector: changes of weights, resets, and an engine that stops.
+
+This wraps methods of the one `EngineCore` that runs our connector. It is the only code that
+reaches past the connector interface.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ascend_store.core.namespace import digest
+from ascend_store.engines.vllm import worker_side
+from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.engine.core import EngineCore
+
+logger = logging.getLogger(__name__)
+
+Call = Callable[..., Any]
+
+_UPDATES = {"reload_weights", "reset_weights", "update_weights", "finish_weight_update"}
+_UPDATES |= {"start_weight_update", "start_draft_weight_update"}
+_HARMLESS = {"has_incomplete_weight_update", "synchronize_device"}
+
+_constructing: list[Callable[["EngineCore"], None]] = []
+
+
+def on_engine(callback: Callable[["EngineCore"], None]) -> None:
+    """Offer `callback` the next engine that finishes its handshake. A connector is not given it."""
+    from vllm.v1.engine.core import EngineCore
+
+    _constructing.append(callback)
+    _patch_handshake(EngineCore)
+
+
+@functools.cache
+def _patch_handshake(core_class: type["EngineCore"]) -> None:
+    handshake = core_class._set_kv_connector_handshake_metadata
+
+    @functools.wraps(handshake)
+    def handshake_then_offer(core: "EngineCore") -> None:
+        handshake(core)
+        while _constructing:
+            _constructing.pop()(core)
+
+    core_class._set_kv_connector_handshake_metadata = handshake_then_offer
+
+
+class EngineWatch:
+    def __init__(self, core: "EngineCore", side: SchedulerSide, key: str, in_process: bool) -> None:
+        self._core, self._key = core, key
+        self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
+        self.pausing = False
+        self._slept = False
+        side.check_weights = self._check_weights
+        self._check_weights()
+
+        self._wrap("collective_rpc", self._collective_rpc)
+        self._wrap("reset_prefix_cache", self._reset_prefix_cache)
+        self._wrap("_reset_caches", self._reset_for_pause)
+        self._wrap("sleep", self._sleep)
+        self._wrap("resume_scheduler", self._resume)
+        self._wrap("set_weight_version", self._set_weight_version)
+        self._wrap("add_lora", self._add_lora)
+        self._wrap("remove_lora", self._remove_lora)
+        if in_process:
+            self._wrap("post_step", self._drain_if_last)
+            self._wrap("abort_requests", self._drain_if_last)
+
+    def leave_namespace(self, why: str) -> None:
+        if not self._weights.is_private:
+            logger.warning(
+                "%s, so this engine's pages are private from here on; "
+                "engines share again once they are given the same weight version",
+                why,
+            )
+        self._weights.replace()
+        self._disown()
+
+    def _wrap(self, name: str, around: Call) -> None:
+        method = getattr(self._core, name)
+        setattr(self._core, name, functools.wraps(method)(functools.partial(around, method)))
+
+    def _rpc(self, function: Call, *args: object) -> list[Any]:
+        return list(self._core.model_executor.collective_rpc(function, args=args))
+
+    def _check_weights(self) -> None:
+        if not self._weights.needs_check or self._core.model_executor.is_sleeping:
+            return
+        self._slept, before = False, self._weights.name
+        if self._weights.check(digest(self._rpc(worker_side.rpc_sample_weights))):
+            self._disown()
+        if self._weights.name != before:
+            self._store.stop_saving()
+            if self._weights.is_private:
+                logger.warning("the weights have changed, so this engine's pages are private")
+
+    def _disown(self) -> None:
+        self._scopes.disown_engine_kv()
+        ledger = self._store.ledger
+        if ledger.num_loads and not self._store.hold_hits:
+            self._rpc(worker_side.rpc_cancel_loads, self._key, ledger.last_job_id)
+
+    def _drain(self) -> None:
+        """End the saves now, and hold none of the engine's blocks."""
+        store = self._store
+        if store.ledger.num_held_blocks:
+            arguments = (self._key, store.take_jobs(), store.ledger.last_job_id)
+            for outcomes in self._rpc(worker_side.rpc_drain, *arguments):
+                store.settle(outcomes)
+        store.release_blocks()
+
+    def _drain_if_last(self, call: Call, *args: object, **kwargs: object) -> None:
+        """In the caller's process, nobody steps the engine after its last token."""
+        call(*args, **kwargs)
+        if not self._core.scheduler.has_unfinished_requests():
+            self._drain()
+
+    def _reset_prefix_cache(self, call: Call, *args: object, **kwargs: object) -> bool:
+        self._drain()  # vLLM refuses to reset while any block is held
+        if was_reset := bool(call(*args, **kwargs)):
+            self._scopes.engine_cache_was_reset()
+        return was_reset
+
+    def _reset_for_pause(self, call: Call, *args: object, **kwargs: object) -> None:
+        """The connector gets the same call for this as for a reset that the user asked for."""
+        self.pausing = True
+        try:
+            call(*args, **kwargs)
+        finally:
+            self.pausing = False
+
+    def _sleep(self, call: Call, level: int = 1, *args: object, **kwargs: object) -> object:
+        self._slept = level == 2
+        return call(level, *args, **kwargs)
+
+    def _resume(self, call: Call) -> None:
+        self._weights.needs_check = True
+        call()
+
+    def _collective_rpc(
+        self,
+        call: Call,
+        method: object,
+        timeout: float | None = None,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        name = method if isinstance(method, str) else ""
+        # A deep sleep discards the weights, and this is how they come back.
+        restores = self._slept and name == "reload_weights" and not args and not kwargs
+        if name in _UPDATES and not restores:
+            self.leave_namespace(f"the weights are being updated ({name})")
+        elif name not in _HARMLESS:  # a worker extension can do anything
+            self._weights.needs_check = True
+        return call(method, timeout, args, kwargs)
+
+    def _set_weight_version(self, call: Call, weight_version: str) -> None:
+        call(weight_version)
+        self._weights.set_version(weight_version)
+
+    def _add_lora(self, call: Call, lora_request: "LoRARequest") -> object:
+        added = call(lora_request)
+        if lora_request.load_inplace:
+            self._scopes.adapters.forget(lora_request.lora_int_id)
+        self._scopes.adapters.content(lora_request)
+        return added
+
+    def _remove_lora(self, call: Call, lora_id: int) -> object:
+        self._scopes.adapters.forget(lora_id)
+        return call(lora_id)

@@ -1,0 +1,165 @@
+"""The connector in each of vLLM's workers: it hands the step's jobs to the pool's worker."""
+
+import logging
+import secrets
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.jobs import Job, Outcome
+from ascend_store.engines.vllm.groups import Pooled
+from ascend_store.engines.vllm.identity import layer_fields
+from ascend_store.engines.vllm.messages import Handshake, Step
+from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.settings import Settings
+from ascend_store.worker.cache import Cache
+from ascend_store.worker.weights import sample_weights
+from ascend_store.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+
+logger = logging.getLogger(__name__)
+
+_IDLE_WAIT_S = 0.05
+"""An idle engine would spin through empty steps, and take the GIL and a core from the copy."""
+_DRAIN_TIMEOUTS = 10
+
+_sides: "weakref.WeakValueDictionary[tuple[str, int], WorkerSide]" = weakref.WeakValueDictionary()
+
+
+def connector_key(config: "VllmConfig") -> str:
+    """The same on both sides, and different for two of our connectors under one MultiConnector."""
+    return str(config.instance_id) + repr(config.kv_transfer_config.kv_connector_extra_config)
+
+
+class WorkerSide:
+    def __init__(
+        self,
+        config: "VllmConfig",
+        settings: Settings,
+        pooled: Pooled,
+        cache_config: "KVCacheConfig",
+        tensors: Mapping[str, object],
+    ) -> None:
+        groups = [cache_config.kv_cache_groups[i] for i in pooled.group_ids]
+        _check_every_cache_is_known(cache_config, tensors)
+        self._cache = Cache(
+            [{name: tensors[name] for name in group.layer_names} for group in groups],
+            [cache_config.num_blocks] * len(groups),
+            settings.copy_threads,
+        )
+        specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
+        views = [view for group in self._cache.views for view in group]
+        for (name, spec), view in zip(specs.items(), views, strict=True):
+            if view.block_bytes < spec.real_page_size_bytes:
+                raise UnsupportedError(
+                    f"the cache of {name} shows {view.block_bytes} bytes of a block, "
+                    f"and its spec has {spec.real_page_size_bytes}"
+                )
+        shard = config.parallel_config.rank % config.parallel_config.world_size
+        layers = {name: layer_fields(config, name, spec) for name, spec in specs.items()}
+        self.handshake = Handshake(shard, self._cache.layout, layers)
+
+        self._pool = MemoryClient(settings)
+        self._pool.start()
+        self._worker = Worker(self._pool, shard)
+        self._drain_timeout_s = _DRAIN_TIMEOUTS * settings.transfer_timeout
+        self._idle = False
+        self._saves: list[Job] = []
+        self._outcomes: list[Outcome] = []
+        self._ended_loads: dict[str, bool] = {}
+        _sides[connector_key(config), config.parallel_config.rank] = self
+
+    def begin_step(self, step: Step) -> None:
+        """Loads start here. vLLM's `start_load_kv` comes only after the forward pass."""
+        self._idle = step.idle
+        self._worker.submit((job for job in step.jobs if job.is_load), self._cache)
+        self._saves += [job for job in step.jobs if not job.is_load]
+
+    def start_saves(self) -> None:
+        saves, self._saves = self._saves, []
+        self._worker.submit(saves, self._cache)
+
+    def take_ended_loads(self) -> dict[str, bool]:
+        """By request, whether the load failed."""
+        if self._idle:
+            self._idle = False
+            self._worker.wait_for_a_load(_IDLE_WAIT_S)
+        self._collect()
+        ended, self._ended_loads = self._ended_loads, {}
+        return ended
+
+    def take_outcomes(self) -> list[Outcome]:
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def drain(self, jobs: list[Job], last_job_id: int) -> list[Outcome]:
+        """Afterwards no save up to that id needs its blocks, whether it has ended or not."""
+        self._worker.submit(jobs, self._cache)
+        self._worker.wait_for_all(self._drain_timeout_s)
+        self._worker.saves_cancelled_through = last_job_id
+        self._collect()
+        return self.take_outcomes()
+
+    def cancel_loads(self, last_job_id: int) -> None:
+        self._worker.loads_cancelled_through = last_job_id
+
+    def wait_for_copies(self) -> None:
+        """The tensors' memory is about to go, so this cannot give up on a copy."""
+        self._worker.wait_for_all()
+
+    def close(self) -> None:
+        self._worker.close()
+        self._pool.close()
+
+    def _collect(self) -> None:
+        for job, failure in self._worker.take_ended():
+            self._outcomes.append(Outcome(job.id, failure))
+            if job.is_load:
+                self._ended_loads[job.request_id] = failure is not None
+                if failure is not None:
+                    logger.warning("the load for request %s failed: %s", job.request_id, failure)
+
+
+def _check_every_cache_is_known(config: "KVCacheConfig", tensors: Mapping[str, object]) -> None:
+    """A cache that no group names would be left out of every hit, and the output silently wrong."""
+    named = {name for group in config.kv_cache_groups for name in group.layer_names}
+    if missing := sorted(named - set(tensors)):
+        raise UnsupportedError(f"the engine gave the pool no tensor for {missing[0]}")
+    shared = {_place(tensors[name]) for name in named}  # a layer may read another's KV
+    for name, tensor in tensors.items():
+        if _place(tensor) not in shared:
+            raise UnsupportedError(
+                f"the cache {name} is in no KV cache group, so it cannot be stored"
+            )
+
+
+def _place(tensor: object) -> object:
+    if not isinstance(tensor, torch.Tensor):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+# The scheduler runs these on every worker, between steps, through vLLM's `collective_rpc`.
+
+
+def rpc_drain(worker: Any, key: str, jobs: list[Job], last_job_id: int) -> list[Outcome]:
+    return _sides[key, worker.rank].drain(jobs, last_job_id)
+
+
+def rpc_cancel_loads(worker: Any, key: str, last_job_id: int) -> None:
+    _sides[key, worker.rank].cancel_loads(last_job_id)
+
+
+def rpc_sample_weights(worker: Any) -> list[str]:
+    try:
+        models = (worker.get_model(), worker.get_draft_model())
+        return [sample_weights(model) for model in models if model is not None]
+    except Exception:  # weights that cannot be read are like no others
+        logger.exception("cannot sample the weights")
+        return [secrets.token_hex(16)]

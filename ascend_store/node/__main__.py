@@ -1,0 +1,25 @@
+"""The embedded node, as `pool.embedded` launches it."""
+
+import json
+import logging
+import os
+import sys
+from contextlib import suppress
+
+if __name__ == "__main__":
+    # vLLM kills a slow engine with all its descendants, so become an orphan.
+    if os.fork():
+        os._exit(0)
+    with suppress(OSError):  # an engine's worker may be pinned to a few cores
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+
+    from ascend_store.core.errors import StoreError
+    from ascend_store.node.service import LOG_FORMAT, run
+    from ascend_store.settings import load_settings
+
+    os.chdir("/")
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
+    try:
+        run(load_settings(json.loads(sys.argv[1]), env={}), embedded=True)
+    except StoreError as error:
+        sys.exit(str(error))

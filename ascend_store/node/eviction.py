@@ -1,0 +1,74 @@
+"""Which page goes when room is needed."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from ascend_store.node.index import NONE, Rows, column
+
+HEAD = -1
+"""As a parent: this page starts its chain. `NONE` is a parent that is not in the pool."""
+
+
+class Policy(Protocol):
+    """Ranks pages, by their rows in the index. It knows nothing of leases or of memory."""
+
+    def add(self, row: int, parent: int) -> None: ...
+
+    def use(self, rows: Rows) -> None:
+        """A lookup found these distinct pages of one chain, given from its head on."""
+
+    def remove(self, row: int) -> None: ...
+
+    def victims(self, parent: int) -> Iterator[int]:
+        """The pages that a new child of `parent` may replace, the least valuable first.
+
+        The caller may remove each before it asks for the next.
+        """
+
+
+class Lru:
+    """Least recently used, and of one chain the tail first: a page is no use without its parent.
+
+    A chain is saved piece by piece from its head, so a new page is not the most recent. It ranks
+    just below its parent. That also stops a prompt larger than the pool from evicting its own head.
+    """
+
+    def __init__(self, max_pages: int) -> None:
+        # A ring through row 0, which is hotter than the hottest page and colder than the coldest.
+        self._hotter: Rows = column(max_pages + 1, np.int32)
+        self._colder: Rows = column(max_pages + 1, np.int32)
+
+    def add(self, row: int, parent: int) -> None:
+        above = 0 if parent == HEAD else self._hotter.item(0) if parent == NONE else parent
+        self._link(row, row, above)
+
+    def use(self, rows: Rows) -> None:
+        if not len(rows):
+            return
+        # A chain mostly lies in order already, so move it in stretches, the last one first.
+        breaks = np.flatnonzero(self._colder[rows[:-1]] != rows[1:])
+        firsts, lasts = rows[np.append(0, breaks + 1)], rows[np.append(breaks, -1)]
+        for first, last in zip(firsts[::-1].tolist(), lasts[::-1].tolist(), strict=True):
+            self._unlink(first, last)
+            self._link(first, last, 0)
+
+    def remove(self, row: int) -> None:
+        self._unlink(row, row)
+
+    def victims(self, parent: int) -> Iterator[int]:
+        row = NONE if parent == NONE else self._hotter.item(0)
+        while row not in (NONE, parent):
+            following = self._hotter.item(row)
+            yield row
+            row = following
+
+    def _link(self, first: int, last: int, above: int) -> None:
+        below = self._colder.item(above)
+        self._colder[above], self._hotter[first] = first, above
+        self._colder[last], self._hotter[below] = below, last
+
+    def _unlink(self, first: int, last: int) -> None:
+        above, below = self._hotter.item(first), self._colder.item(last)
+        self._colder[above], self._hotter[below] = below, above

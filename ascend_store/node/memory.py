@@ -1,0 +1,50 @@
+"""The memory that pages live in, and the thread that touches it first."""
+
+import fcntl
+import os
+import threading
+from collections.abc import Callable
+
+_ZEROS_BYTES = 1 << 20
+_STEP_BYTES = 32 << 20
+
+
+class Memory:
+    """A sealed memfd: it needs no /dev/shm, and nothing is left of it after a crash.
+
+    Whoever touches a page first is charged for it, and waits many times longer than for a copy.
+    So the node does that, from the start on, and lends nothing beyond `ready_bytes`.
+    """
+
+    def __init__(self, size_bytes: int, on_progress: Callable[[], None]) -> None:
+        self.descriptor = os.memfd_create("ascend-store", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self.descriptor, size_bytes)
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
+        self.size_bytes = size_bytes
+        self.ready_bytes = 0
+        self.error: OSError | None = None
+        self._wanted_bytes = 0
+        self._wanted = threading.Condition()
+        self._on_progress = on_progress
+        threading.Thread(target=self._touch, name="first-touch", daemon=True).start()
+
+    def want(self, size_bytes: int) -> None:
+        with self._wanted:
+            if min(size_bytes, self.size_bytes) > self._wanted_bytes:
+                self._wanted_bytes = min(size_bytes, self.size_bytes)
+                self._wanted.notify()
+
+    def _touch(self) -> None:
+        zeros = memoryview(bytes(_ZEROS_BYTES))
+        while self.ready_bytes < self.size_bytes and self.error is None:
+            with self._wanted:
+                self._wanted.wait_for(lambda: self.ready_bytes < self._wanted_bytes)
+            at, stop = self.ready_bytes, min(self.ready_bytes + _STEP_BYTES, self.size_bytes)
+            try:
+                while at < stop:
+                    at += os.pwrite(self.descriptor, zeros[: stop - at], at)
+                self.ready_bytes = stop
+            except OSError as error:
+                self.error = error
+            self._on_progress()

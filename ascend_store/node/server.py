@@ -1,0 +1,212 @@
+"""The node's one thread: it owns the tier, and answers every client in turn."""
+
+import logging
+import os
+import selectors
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from ascend_store.core.errors import StoreError
+from ascend_store.node.memory import Memory
+from ascend_store.node.tier import MemoryTier, Tenure
+from ascend_store.pool import wire
+from ascend_store.pool.channel import Channel
+from ascend_store.pool.control import peer_pid
+
+logger = logging.getLogger(__name__)
+
+_decoder: msgspec.msgpack.Decoder[wire.Request] = msgspec.msgpack.Decoder(wire.Request)
+_EMBEDDED_HEADROOM_BYTES = 1 << 30
+"""Nobody asked an embedded node for its memory, so it takes only this much ahead of need."""
+_MAX_BACKLOG_BYTES = 4 << 20
+_MAX_COUNT_NAMES = 256
+
+
+@dataclass(eq=False)
+class _Client:
+    channel: Channel[wire.Request]
+    pid: int
+    hello: wire.Hello | None = None
+    description: wire.Describe | None = None
+    refused: bool = False
+    tenure: Tenure = field(default_factory=Tenure)
+    held_back: dict[int, tuple[int, wire.Grant]] = field(default_factory=dict)
+    """By lease, grants that wait until so many bytes of the memory have been touched."""
+
+
+class Server:
+    def __init__(self, listener: socket.socket, capacity_bytes: int, embedded: bool) -> None:
+        self._listener, self._embedded = listener, embedded
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._memory = Memory(capacity_bytes, self.wake)
+        self._tier = MemoryTier(capacity_bytes)
+        self._reported: Counter[str] = Counter()
+        self._clients: set[_Client] = set()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ)
+        self._selector.register(self._wake, selectors.EVENT_READ)
+        self._started = self._last_engine = time.monotonic()
+
+    @property
+    def idle_s(self) -> float:
+        """How long no engine has been attached. Asking for the status does not count."""
+        if any(c.description or (c.hello and c.hello.maps_memory) for c in self._clients):
+            self._last_engine = time.monotonic()
+        return time.monotonic() - self._last_engine
+
+    def wake(self) -> None:
+        """From any thread or signal handler: end `serve_for` soon."""
+        os.eventfd_write(self._wake, 1)
+
+    def serve_for(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            for key, _ in self._selector.select(left):
+                if key.fileobj is self._listener:
+                    self._accept()
+                elif key.data is None:
+                    os.eventfd_read(self._wake)
+                    self._lend_touched_memory()
+                    deadline = 0
+                else:
+                    self._serve(key.data)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except OSError as error:
+            logger.warning("cannot accept a client: %s", error.strerror)
+            time.sleep(0.01)  # out of descriptors, and the listener stays readable
+            return
+        client = _Client(Channel(sock, _decoder), peer_pid(sock))
+        self._clients.add(client)
+        self._selector.register(sock, selectors.EVENT_READ, client)
+
+    def _serve(self, client: _Client) -> None:
+        channel = client.channel
+        channel.flush()
+        if channel.backlog < _MAX_BACKLOG_BYTES:
+            channel.fill()
+        try:
+            for request in () if client.refused else channel.take():
+                self._handle(client, request)
+        except wire.ProtocolError as error:
+            # Its leases stand until it closes the socket: it may still be copying.
+            logger.warning("refusing process %d, which sent %s", client.pid, error)
+            self._tier.counts["clients_refused"] += 1
+            client.refused = True
+            channel.send(wire.Refused(error=f"the node was sent {error}"))
+        if client.refused:
+            channel.discard()
+        if channel.ended:
+            self._selector.unregister(channel.sock)
+            channel.close()
+            self._clients.remove(client)
+            self._tier.disconnect(client.tenure)
+        else:
+            self._watch(client)
+
+    def _watch(self, client: _Client) -> None:
+        """A client that does not read its answers is not read from either."""
+        backlog = client.channel.backlog
+        events = selectors.EVENT_WRITE if backlog else 0
+        events |= selectors.EVENT_READ if backlog < _MAX_BACKLOG_BYTES else 0
+        self._selector.modify(client.channel.sock, events, client)
+
+    def _handle(self, client: _Client, request: wire.Request) -> None:
+        send, tier = client.channel.send, self._tier
+        if (client.hello is None) != isinstance(request, wire.Hello):
+            raise wire.ProtocolError(f"{type(request).__name__} out of turn")
+        match request:
+            case wire.Hello():
+                self._greet(client, request)
+            case wire.Describe():
+                client.description = request
+            case wire.Lookup():
+                send(tier.lookup(request))
+            case wire.Read():
+                send(tier.read(client.tenure, request))
+            case wire.Write():
+                self._write(client, request)
+            case wire.End():
+                # A grant that never left was never written, and is still owed an answer.
+                unsent = client.held_back.pop(request.id, None)
+                tier.end(client.tenure, request.id, request.commit and not unsent)
+                if unsent:
+                    send(wire.Grant(id=request.id))
+            case wire.Report():
+                for name, count in request.counts.items():
+                    if name in self._reported or len(self._reported) < _MAX_COUNT_NAMES:
+                        self._reported[name] = min(self._reported[name] + count, 1 << 62)
+            case wire.Status():
+                send(wire.State(id=request.id, status=self._status()))
+
+    def _greet(self, client: _Client, hello: wire.Hello) -> None:
+        if hello.protocol != wire.PROTOCOL:
+            raise wire.ProtocolError(
+                f"protocol {hello.protocol}, and speaks {wire.PROTOCOL}: upgrade the older side"
+            )
+        client.hello = hello
+        welcome = wire.Welcome(
+            id=hello.id, capacity_bytes=self._tier.capacity_bytes, embedded=self._embedded
+        )
+        client.channel.send(welcome, self._memory.descriptor if hello.maps_memory else None)
+        if hello.maps_memory:
+            client.channel.send(wire.Ready(size_bytes=self._memory.ready_bytes))
+            self._touch_ahead()
+
+    def _write(self, client: _Client, request: wire.Write) -> None:
+        grant = self._tier.write(client.tenure, request)
+        self._touch_ahead()
+        last = max(memoryview(grant.offsets).cast("q"), default=wire.SKIP)
+        if last == wire.SKIP or last + request.page_bytes <= self._memory.ready_bytes:
+            client.channel.send(grant)
+        else:
+            client.held_back[request.id] = (last + request.page_bytes, grant)
+
+    def _touch_ahead(self) -> None:
+        headroom = _EMBEDDED_HEADROOM_BYTES if self._embedded else self._tier.capacity_bytes
+        self._memory.want(self._tier.high_water + headroom)
+
+    def _lend_touched_memory(self) -> None:
+        if self._memory.error is not None:
+            raise StoreError(f"the host refuses the node's memory: {self._memory.error.strerror}")
+        ready = self._memory.ready_bytes
+        for client in self._clients:
+            for lease_id, (needed, grant) in list(client.held_back.items()):
+                if needed <= ready:
+                    del client.held_back[lease_id]
+                    client.channel.send(grant)
+            if client.hello and client.hello.maps_memory and not client.channel.backlog:
+                client.channel.send(wire.Ready(size_bytes=ready))
+            self._watch(client)
+
+    def _status(self) -> dict[str, Any]:
+        tier = self._tier
+        return {
+            "pid": os.getpid(),
+            "embedded": self._embedded,
+            "uptime_s": round(time.monotonic() - self._started, 1),
+            "pages": tier.num_pages,
+            "capacity_bytes": tier.capacity_bytes,
+            "used_bytes": tier.used_bytes,
+            "leased_bytes": tier.leased_bytes,
+            "resident_bytes": self._memory.ready_bytes,
+            "counts": dict(sorted((+self._reported + tier.counts).items())),
+            "engines": [
+                {
+                    "pid": client.pid,
+                    "model": said.model,
+                    "role": said.role,
+                    "namespace": said.namespace,
+                    "fields": said.fields,
+                }
+                for client in sorted(self._clients, key=lambda client: client.pid)
+                if (said := client.description)
+            ],
+        }

@@ -1,0 +1,91 @@
+"""A node's life: claim the folder, serve, and leave nothing behind."""
+
+import fcntl
+import logging
+import os
+import resource
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ascend_store import host
+from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.node.server import Server
+from ascend_store.pool import control, folder
+from ascend_store.settings import Settings, format_size
+
+logger = logging.getLogger(__name__)
+
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+
+
+def run(settings: Settings, embedded: bool) -> None:
+    """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""
+    folder.prepare(settings.dir)
+    # The lock is on the folder itself, which also keeps cleaners of /tmp out of it.
+    lock = os.open(settings.dir, os.O_RDONLY | os.O_DIRECTORY)
+    if embedded and (not _claim(lock) or (settings.dir / folder.SERVED_MARK).exists()):
+        return
+    capacity = host.capacity(settings.memory)
+    try:
+        if not embedded:
+            _take_over(settings.dir, lock)
+        listener = _listen(settings.dir)
+    except OSError as error:
+        raise SettingsError(f"setting dir: cannot use {settings.dir}: {error.strerror}") from None
+    _, max_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
+
+    server, stopping = Server(listener, capacity, embedded), threading.Event()
+
+    def stop(*_: object) -> None:
+        stopping.set()
+        server.wake()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    logger.info("node %d serves %s in %s", os.getpid(), format_size(capacity), settings.dir)
+    while not stopping.is_set():
+        if embedded and server.idle_s > settings.idle_exit:
+            break
+        if not os.fstat(lock).st_nlink:
+            raise StoreError(f"{settings.dir} was removed, so no engine can find this node")
+        server.serve_for(0.5)
+    (settings.dir / folder.SOCKET).unlink(missing_ok=True)
+    logger.info("node %d ends", os.getpid())
+
+
+def _claim(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _take_over(directory: Path, lock: int) -> None:
+    """Engines that came first have started an embedded node. It gives way."""
+    (directory / folder.SERVED_MARK).touch()
+    deadline = time.monotonic() + control.TIMEOUT_S
+    while not _claim(lock):
+        with suppress(control.NoNodeError):  # it is just starting, or just ending
+            status = control.status(directory)
+            if not status["embedded"]:
+                raise StoreError(f"node {status['pid']} is already running in {directory}")
+            logger.info("replacing the embedded node %d", control.stop(directory))
+        if time.monotonic() > deadline:
+            raise StoreError(f"another process has locked {directory}")
+        time.sleep(0.02)
+
+
+def _listen(directory: Path) -> socket.socket:
+    (directory / folder.SOCKET).unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    with folder.socket_address(directory) as address:
+        listener.bind(address)
+    (directory / folder.SOCKET).chmod(0o660)
+    listener.listen(1024)
+    return listener

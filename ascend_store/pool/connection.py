@@ -1,0 +1,123 @@
+"""One attachment to one node: questions, their answers, and whether the node is keeping up."""
+
+import itertools
+import os
+import select
+import time
+import weakref
+from pathlib import Path
+
+import msgspec
+
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.pool import folder, wire
+from ascend_store.pool.channel import Channel
+
+_decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
+_ids = itertools.count(1)
+_open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+class Connection:
+    """Not thread-safe. Nothing but `wait` and `call` blocks."""
+
+    def __init__(self, directory: Path, timeout_s: float, maps_memory: bool = False) -> None:
+        self.channel = Channel(folder.connect(directory), _decoder)
+        self.welcome: wire.Welcome | None = None
+        self.refusal = ""
+        self.ready_bytes = 0
+        self._timeout_s = timeout_s
+        self._unanswered: dict[int, bool] = {}  # and whether the answer is still wanted
+        self._answers: dict[int, wire.Reply] = {}
+        self._last_progress = 0.0
+        _open.add(self)
+        self.forget(self.ask(wire.Hello(maps_memory=maps_memory)))
+
+    @property
+    def ended(self) -> bool:
+        return self.channel.ended or bool(self.refusal)
+
+    @property
+    def late(self) -> bool:
+        """The node owes an answer and has been silent for the whole timeout.
+
+        This is the circuit breaker: callers fail at once while it holds, and it ends by itself
+        with the node's next word.
+        """
+        return bool(self._unanswered) and time.monotonic() > self._last_progress + self._timeout_s
+
+    def check(self) -> None:
+        if self.ended:
+            raise PoolError(Reason.NODE_DOWN)
+        if self.late:
+            raise PoolError(Reason.NODE_LATE)
+
+    def ask(self, request: wire.Request) -> int:
+        request.id = next(_ids)
+        if not self._unanswered:
+            self._last_progress = time.monotonic()
+        self._unanswered[request.id] = True
+        self.channel.send(request)
+        return request.id
+
+    def answer(self, request_id: int) -> wire.Reply | None:
+        """The answer, if it has come. Raises `PoolError` if it is not worth waiting for."""
+        if request_id not in self._answers:
+            self.check()
+        return self._answers.get(request_id)
+
+    def forget(self, request_id: int) -> None:
+        self._answers.pop(request_id, None)
+        if request_id in self._unanswered:
+            self._unanswered[request_id] = False
+
+    def pump(self) -> None:
+        """Move what bytes can be moved."""
+        progressed = self.channel.flush()
+        while not self.ended and self.channel.fill():
+            progressed = True
+            try:
+                for reply in self.channel.take():
+                    self._file(reply)
+            except wire.ProtocolError as error:
+                self.refusal = f"the node sent {error}"
+        if progressed:
+            self._last_progress = time.monotonic()
+
+    def wait(self, timeout_s: float) -> None:
+        """Until there is something to pump. Safe beside another thread's calls."""
+        poller = select.poll()
+        poller.register(
+            self.channel.sock, select.POLLIN | (select.POLLOUT if self.channel.backlog else 0)
+        )
+        poller.poll(max(0.0, timeout_s) * 1000)
+
+    def call(self, request: wire.Request) -> wire.Reply:
+        request_id = self.ask(request)
+        while (reply := self.answer(request_id)) is None:
+            self.wait(0.05)
+            self.pump()
+        self.forget(request_id)
+        return reply
+
+    def close(self) -> None:
+        self.channel.close()
+
+    def _file(self, reply: wire.Reply) -> None:
+        if isinstance(reply, wire.Refused):
+            self.refusal = reply.error
+        elif isinstance(reply, wire.Ready):
+            self.ready_bytes = reply.size_bytes
+        elif isinstance(reply, wire.Welcome):
+            self.welcome = reply
+        if self._unanswered.pop(reply.id, False):
+            self._answers[reply.id] = reply
+
+
+def _close_in_child() -> None:
+    """Leases end when the socket closes, so a forked child must not keep its parent's open."""
+    for connection in _open:
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

@@ -1,0 +1,78 @@
+"""Asking a node how it is, and ending it."""
+
+import os
+import signal
+import socket
+import struct
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from ascend_store.core.errors import StoreError
+from ascend_store.core.reasons import PoolError
+from ascend_store.pool import wire
+from ascend_store.pool.connection import Connection
+
+TIMEOUT_S = 5.0
+
+
+class NoNodeError(StoreError):
+    pass
+
+
+def status(directory: Path) -> dict[str, Any]:
+    with closing(_connect(directory)) as connection:
+        try:
+            reply = connection.call(wire.Status())
+        except PoolError:
+            trouble = connection.refusal or "it does not answer"
+            raise StoreError(f"cannot ask the node in {directory}: {trouble}") from None
+    assert isinstance(reply, wire.State)
+    return reply.status
+
+
+def stop(directory: Path) -> int:
+    """End the node and give its process id. A signal works on one that has hung, too."""
+    with closing(_connect(directory)) as connection:
+        pid = peer_pid(connection.channel.sock)
+    if not pid:
+        raise StoreError(f"the node in {directory} runs in another container; stop it there")
+    for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
+        try:
+            with suppress(ProcessLookupError):
+                for number in signals:
+                    os.kill(pid, number)
+        except PermissionError:
+            raise StoreError(f"the node in {directory} belongs to another user") from None
+        if _has_gone(pid):
+            return pid
+    raise StoreError(f"the node in {directory}, process {pid}, does not end")
+
+
+def peer_pid(sock: socket.socket) -> int:
+    """0 for a process that is not visible from this container."""
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return int(struct.unpack("3i", credentials)[0])
+
+
+def _has_gone(pid: int) -> bool:
+    deadline = time.monotonic() + TIMEOUT_S
+    while time.monotonic() < deadline:
+        try:
+            state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        except OSError:
+            return True
+        if state == "Z":
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def _connect(directory: Path) -> Connection:
+    try:
+        return Connection(directory, TIMEOUT_S)
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise NoNodeError(f"no node is running in {directory}") from None
+    except OSError as error:
+        raise StoreError(f"cannot reach the node in {directory}: {error.strerror}") from None

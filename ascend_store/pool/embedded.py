@@ -1,0 +1,48 @@
+"""Starting a node from an engine that finds none."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+
+from ascend_store import host
+from ascend_store.core.errors import StoreError
+from ascend_store.pool import folder
+from ascend_store.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def is_allowed(settings: Settings) -> bool:
+    return settings.autostart and not (settings.dir / folder.SERVED_MARK).exists()
+
+
+def check(settings: Settings) -> None:
+    """Raise here what the node could only write to its log."""
+    folder.prepare(settings.dir)
+    host.capacity(settings.memory)
+
+
+def start(settings: Settings, timeout_s: float) -> bool:
+    """Launch a node, if that is allowed here. Of several launched at once, one stays."""
+    if not is_allowed(settings):
+        return False
+    given = {"dir": str(settings.dir), "memory": settings.memory, "idle_exit": settings.idle_exit}
+    try:
+        check(settings)
+        with (settings.dir / folder.LOG).open("ab") as log:
+            subprocess.run(
+                [sys.executable, "-m", "ascend_store.node", json.dumps(given)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,
+                timeout=timeout_s,
+                check=True,
+            )
+    except (OSError, StoreError, subprocess.SubprocessError) as error:
+        logger.warning("cannot start a node in %s: %s", settings.dir, error)
+        return False
+    return True

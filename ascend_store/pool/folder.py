@@ -1,0 +1,57 @@
+"""The folder in which engines and a node find each other."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ascend_store.core.errors import SettingsError
+from ascend_store.settings import default_dir
+
+SOCKET = "node.sock"
+LOG = "node.log"
+SERVED_MARK = "served"
+"""Left by `ascend-store serve`. While that node restarts, no engine starts one in its place."""
+
+
+def prepare(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingsError(f"setting dir: cannot create {folder}: {error.strerror}") from None
+    _check_private(folder)
+
+
+def _check_private(folder: Path) -> None:
+    """Anyone can make the default folder first, and would then be sent this user's KV cache."""
+    if folder == default_dir():
+        stat = folder.lstat()
+        if stat.st_uid != os.getuid() or stat.st_mode & 0o077:
+            raise SettingsError(
+                f"setting dir: the default, {folder}, is not private to this user; "
+                "remove it, or set ASCEND_STORE_DIR"
+            )
+
+
+@contextmanager
+def socket_address(folder: Path) -> Iterator[str]:
+    """A socket's path may be only 107 bytes long, so name it through a descriptor."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET}"
+    finally:
+        os.close(descriptor)
+
+
+def connect(folder: Path) -> socket.socket:
+    """Connects or raises at once, even if the node is stopped."""
+    _check_private(folder)
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        with socket_address(folder) as address:
+            sock.connect(address)
+    except OSError:
+        sock.close()
+        raise
+    return sock

@@ -1,0 +1,154 @@
+"""The scheduler's half of the pool, over a node's socket."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from ascend_store.core.errors import StoreError
+from ascend_store.core.hit_rule import Presence
+from ascend_store.core.jobs import KEY_BYTES
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.pool import folder, wire
+from ascend_store.pool.connection import Connection
+from ascend_store.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+RETRY_AFTER_REFUSAL_S = 5.0
+
+
+class _Ticket(NamedTuple):
+    connection: Connection
+    num_held: int
+
+
+class IndexClient:
+    """A `PoolIndex`. It connects when it is next needed, so nodes may come and go."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._connection: Connection | None = None
+        self._description: wire.Describe | None = None
+        self._tickets: dict[int, _Ticket] = {}
+        self._retry_at = 0.0
+        self._trouble = ""
+
+    def describe(self, model: str, role: str, namespace: Namespace | None) -> None:
+        """Tell this node, and every later one, who is asking."""
+        self._description = wire.Describe(
+            model=model[-1024:],
+            role=role,
+            namespace=namespace.id if namespace else "",
+            fields=dict(islice(namespace.summary(), wire.MAX_FIELDS)) if namespace else {},
+        )
+        with suppress(PoolError):
+            self._healthy().channel.send(self._description)
+
+    def ask(self, prefix: bytes, per_page: int, checkpoints: bytes) -> int:
+        limit = wire.MAX_KEYS * KEY_BYTES
+        return self._open(
+            wire.Lookup(prefix=prefix[:limit], per_page=per_page, checkpoints=checkpoints[:limit])
+        )
+
+    def presence(self, ticket: int, wait_s: float) -> Presence | None:
+        found = self._poll(ticket, wait_s)
+        if not isinstance(found, wire.Found):
+            return None
+        return Presence(found.prefix, found.checkpoints, found.num_seen)
+
+    def hold(self, keys: bytes) -> int:
+        return self._open(wire.Read(keys=keys), len(keys) // KEY_BYTES)
+
+    def held(self, ticket: int, wait_s: float) -> bool | None:
+        connection, num_held = self._tickets[ticket]
+        grant = self._poll(ticket, wait_s)
+        if connection.ended:
+            raise PoolError(Reason.NODE_DOWN)  # and the hold went with it
+        return len(grant.offsets) == 8 * num_held if isinstance(grant, wire.Grant) else None
+
+    def drop(self, ticket: int) -> None:
+        connection, num_held = self._tickets.pop(ticket)
+        connection.forget(ticket)
+        if num_held and not connection.ended:
+            connection.channel.send(wire.End(id=ticket))
+
+    def report(self, counts: Mapping[str, int]) -> bool:
+        connection = self._connection
+        if connection is None or connection.ended or connection.channel.backlog:
+            return False
+        connection.channel.send(wire.Report(counts=dict(counts)))
+        return True
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _open(self, request: wire.Request, num_held: int = 0) -> int:
+        connection = self._healthy()
+        ticket = connection.ask(request)
+        self._tickets[ticket] = _Ticket(connection, num_held)
+        return ticket
+
+    def _poll(self, ticket: int, wait_s: float) -> wire.Reply | None:
+        connection = self._tickets[ticket].connection
+        deadline = time.monotonic() + wait_s
+        connection.pump()
+        while (reply := connection.answer(ticket)) is None and time.monotonic() < deadline:
+            connection.wait(deadline - time.monotonic())
+            connection.pump()
+        if reply is not None:
+            self._say("")
+        return reply
+
+    def _healthy(self) -> Connection:
+        if self._connection is not None:
+            self._connection.pump()
+            if self._connection.refusal:
+                self._say(f"cannot be used: {self._connection.refusal}")
+                self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
+            if self._connection.ended:
+                self.close()
+        if self._connection is None:
+            self._connection = self._connect()
+        if self._connection.late:
+            self._say("does not answer")
+        self._connection.check()
+        return self._connection
+
+    def _connect(self) -> Connection:
+        if time.monotonic() < self._retry_at:
+            raise PoolError(Reason.NODE_DOWN)
+        try:
+            connection = Connection(self._settings.dir, self._settings.lookup_timeout)
+        except (OSError, StoreError) as error:
+            absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
+            self._say(self._absence() if absent else f"cannot be reached: {error}")
+            raise PoolError(Reason.NODE_DOWN) from None
+        if self._description is not None:
+            connection.channel.send(self._description)
+        return connection
+
+    def _absence(self) -> str:
+        if not (self._settings.dir / folder.SERVED_MARK).exists():
+            return "is not running"
+        return (
+            "is not running; start it with `ascend-store serve`, "
+            f"or remove the file `{folder.SERVED_MARK}` there to let engines start one"
+        )
+
+    def _say(self, trouble: str) -> None:
+        """One line when the node's state changes, not one for each request."""
+        if trouble == self._trouble:
+            return
+        self._trouble = trouble
+        if trouble:
+            logger.warning(
+                "serving without the pool: the node in %s %s", self._settings.dir, trouble
+            )
+        else:
+            logger.info("the node in %s answers", self._settings.dir)

@@ -1,0 +1,211 @@
+"""The worker's half of the pool: leases on a node's memory."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.errors import StoreError
+from ascend_store.core.jobs import KEY_BYTES
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.pool import embedded, folder, wire
+from ascend_store.pool.connection import Connection
+from ascend_store.pool.index_client import RETRY_AFTER_REFUSAL_S
+from ascend_store.pool.mapping import Mapping
+from ascend_store.settings import Settings, format_size
+
+logger = logging.getLogger(__name__)
+
+_WRITE_BYTES = 64 << 20
+"""Per lease, so that the node can touch fresh memory for one while the last is being filled."""
+_START_TIMEOUT_S = 10.0
+_RESTART_INTERVAL_S = 5.0
+
+
+@dataclass
+class _Lease:
+    addresses: NDArray[np.int64]
+    committed: bool = False
+
+    def commit(self) -> None:
+        self.committed = True
+
+
+class _Attachment:
+    """A connection, the memory that came with it, and the thread that listens and cleans up.
+
+    The node reuses a lease's memory as soon as the socket closes. So whatever ends the attachment,
+    the socket stays open and the memory mapped until the last copy has ended.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._connection = Connection(settings.dir, settings.transfer_timeout, maps_memory=True)
+        self._changed = threading.Condition()
+        self._mapping: Mapping | None = None
+        self._num_leases = 0
+        self._closing = False
+        self._thread = threading.Thread(target=self._listen, name="ascend-store-node", daemon=True)
+        self._thread.start()
+
+    @property
+    def ended(self) -> bool:
+        return self._closing or self._connection.ended
+
+    @property
+    def refused(self) -> bool:
+        return bool(self._connection.refusal)
+
+    @contextmanager
+    def lease(self, request: wire.Read | wire.Write, page_bytes: int) -> Iterator[_Lease]:
+        lease = None
+        with self._changed:
+            if self.ended:
+                raise PoolError(Reason.NODE_DOWN)
+            self._connection.check()
+            self._connection.ask(request)
+            self._num_leases += 1
+        try:
+            lease = self._await(request, page_bytes)
+            yield lease
+        finally:
+            # After a timeout too: the node reads this behind the request, and undoes its grant.
+            with self._changed:
+                self._connection.forget(request.id)
+                committed = lease is not None and lease.committed
+                self._connection.channel.send(wire.End(id=request.id, commit=committed))
+                self._num_leases -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed, suppress(OSError):
+            self._closing = True
+            self._connection.channel.sock.shutdown(socket.SHUT_RD)  # only wakes our listener
+        self._thread.join(self._settings.transfer_timeout)
+
+    def _await(self, request: wire.Read | wire.Write, page_bytes: int) -> _Lease:
+        deadline = time.monotonic() + self._settings.transfer_timeout
+        with self._changed:
+            while not isinstance(grant := self._connection.answer(request.id), wire.Grant):
+                if time.monotonic() > deadline:
+                    raise PoolError(Reason.NODE_LATE)
+                self._changed.wait(0.02)
+                self._connection.channel.flush()
+        if self._mapping is None:
+            raise PoolError(Reason.NODE_DOWN)
+        offsets = np.frombuffer(grant.offsets, np.int64)
+        if not len(offsets) or (np.frombuffer(grant.sizes, np.int64) != page_bytes).any():
+            raise PoolError(Reason.EVICTED if isinstance(request, wire.Read) else Reason.POOL_FULL)
+        return _Lease(np.where(offsets == wire.SKIP, 0, offsets + self._mapping.address))
+
+    def _listen(self) -> None:
+        connection, populating = self._connection, False
+        while not self.ended:
+            connection.wait(0.001 if populating else 1.0)
+            with self._changed:
+                connection.pump()
+                if connection.welcome is not None and self._mapping is None:
+                    self._map(connection.welcome)
+                self._changed.notify_all()
+            if self._mapping is not None:
+                populating = self._mapping.populate_piece(connection.ready_bytes)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._num_leases)
+            connection.close()
+        if self._mapping is not None:
+            self._mapping.close()
+
+    def _map(self, welcome: wire.Welcome) -> None:
+        channel = self._connection.channel
+        try:
+            if channel.descriptor is None:
+                raise OSError("its descriptor did not arrive")
+            self._mapping = Mapping(channel.descriptor)
+        except OSError as error:
+            self._connection.refusal = f"cannot map the node's memory: {error}"
+            logger.warning("serving without the pool: %s", self._connection.refusal)
+            return
+        os.close(channel.descriptor)
+        channel.descriptor = None
+        logger.info(
+            "attached to the %s node in %s, which has %s",
+            "embedded" if welcome.embedded else "served",
+            self._settings.dir,
+            format_size(welcome.capacity_bytes),
+        )
+
+
+class MemoryClient:
+    """A `PoolMemory`. It attaches when it is next needed, and starts a node if it may."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._attachment: _Attachment | None = None
+        self._retry_at = 0.0
+        self._restart_at = 0.0
+
+    def start(self) -> None:
+        """At start-up: refuse bad settings, and have the node there for the first request."""
+        if self._connect() is None and embedded.is_allowed(self._settings):
+            embedded.check(self._settings)
+        with suppress(PoolError):
+            self._attach(_START_TIMEOUT_S)
+
+    def read(self, keys: bytes, page_bytes: int) -> AbstractContextManager[_Lease]:
+        request = wire.Read(keys=keys[: wire.MAX_KEYS * KEY_BYTES])
+        return self._attach(start_timeout_s=0).lease(request, page_bytes)
+
+    def write(
+        self, keys: bytes, parent: bytes, page_bytes: int, shard: int, num_shards: int
+    ) -> AbstractContextManager[_Lease]:
+        num_keys = min(wire.MAX_WRITE_KEYS, 1 + _WRITE_BYTES // page_bytes)
+        request = wire.Write(
+            keys=keys[: num_keys * KEY_BYTES],
+            parent=parent,
+            page_bytes=page_bytes,
+            shard=shard,
+            num_shards=num_shards,
+        )
+        return self._attach(self._settings.transfer_timeout).lease(request, page_bytes)
+
+    def close(self) -> None:
+        with self._lock:
+            attachment, self._attachment = self._attachment, None
+            self._retry_at = self._restart_at = float("inf")
+        if attachment is not None:
+            attachment.close()
+
+    def _attach(self, start_timeout_s: float) -> _Attachment:
+        if attachment := self._connect():
+            return attachment
+        now = time.monotonic()
+        if start_timeout_s and now >= max(self._restart_at, self._retry_at):
+            self._restart_at = now + start_timeout_s + _RESTART_INTERVAL_S
+            if embedded.start(self._settings, start_timeout_s):
+                while not (attachment := self._connect()):
+                    if time.monotonic() > now + start_timeout_s:
+                        logger.warning("no node started: see %s", self._settings.dir / folder.LOG)
+                        raise PoolError(Reason.NODE_DOWN)
+                    time.sleep(0.01)
+                self._restart_at = 0.0
+                return attachment
+        raise PoolError(Reason.NODE_DOWN)
+
+    def _connect(self) -> _Attachment | None:
+        with self._lock:
+            if self._attachment is not None and self._attachment.ended:
+                if self._attachment.refused:
+                    self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
+                self._attachment = None
+            if self._attachment is None and time.monotonic() >= self._retry_at:
+                with suppress(OSError, StoreError):  # the scheduler's half says why
+                    self._attachment = _Attachment(self._settings)
+            return self._attachment

@@ -1,0 +1,1 @@
+"""Block hashes in, hits and jobs out."""

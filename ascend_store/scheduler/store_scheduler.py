@@ -1,0 +1,249 @@
+"""Follows an engine's requests, and turns their block hashes into hits, loads and saves."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ascend_store.core.chain import BlockTable, Chain, Scope
+from ascend_store.core.hit_rule import Hit, Presence
+from ascend_store.core.jobs import Job, Outcome, Run
+from ascend_store.core.pool import PoolIndex
+from ascend_store.core.reasons import Reason
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec
+from ascend_store.scheduler.inquiry import Inquiry
+from ascend_store.scheduler.ledger import Blocks, Ledger, Release
+from ascend_store.scheduler.saves import SavePlan, Saving
+
+_NO_HIT = Hit(0, 0)
+
+
+class Prompt(NamedTuple):
+    """A request as it stands. After a preemption, `num_tokens` covers what it had generated."""
+
+    id: str
+    scope: Scope
+    hashes: Sequence[bytes]
+    num_tokens: int
+    num_prompt_tokens: int
+    may_load: bool = True
+
+
+class Match(NamedTuple):
+    num_tokens: int
+    """Beyond the engine's own hit."""
+    fork: int
+    """Where a checkpoint would serve later prompts, or 0. The engine should stop a chunk there."""
+
+
+@dataclass(slots=True)
+class _Request:
+    prompt: Prompt
+    inquiry: Inquiry | None = None
+    """From arrival, or a preemption, until admission."""
+    num_local: int = 0
+    hit: Hit = _NO_HIT
+    fork: int = 0
+    was_admitted: bool = False
+    load_failed: bool = False
+    plan: SavePlan | None = None
+    computing: bool = False
+    release_kept: Release | None = None
+
+
+class StoreScheduler:
+    """A state machine with no thread. The engine calls it in this order for each request:
+
+    `arrive`, `match` until it has room, `admit`, `advance` for each step, then `finish`. After
+    `preempt`, or a failed load, the request starts again at `match`. In each step it hands the
+    workers `take_jobs`, and their outcomes go to `settle`.
+    """
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        shards: ShardMap,
+        pool: PoolIndex,
+        blocks: Blocks,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.spec, self.shards = spec, shards
+        self.hold_hits = False
+        """For an engine that cannot survive a failed load: hold a hit before reporting it."""
+        self.counts: Counter[str] = Counter()
+        """What has yet to be reported to the node."""
+        self.ledger = Ledger(blocks, len(shards.ranks), self.counts)
+        self._pool, self._blocks, self._clock = pool, blocks, clock
+        self._requests: dict[str, _Request] = {}
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def arrive(self, prompt: Prompt) -> None:
+        """Start the lookup, so that its answer is there when the engine first asks."""
+        self._inquire(prompt)
+
+    def match(self, prompt: Prompt, num_local: int) -> Match | None:
+        """None if the answer has not come. The engine may ask often, and drop what it is told."""
+        request, inquiry = self._inquire(prompt)
+        hit = inquiry.hit(num_local, self._clock())
+        if hit is None:
+            return None
+        if request.load_failed or not prompt.may_load:
+            hit = hit._replace(position=num_local)
+        if self.hold_hits and hit.position > num_local:
+            held = inquiry.hold(hit, num_local, self._clock())
+            if held is None:
+                return None
+            hit = hit if held else Hit(num_local, 0)
+        request.num_local, request.hit, request.fork = num_local, hit, 0
+        if not request.was_admitted:  # after that it would only meet its own trail
+            shared = max(inquiry.seen or 0, hit.reach if self.spec.has_prefix else 0)
+            request.fork = min(shared, self.spec.longest_hit(prompt.num_prompt_tokens))
+        return Match(hit.position - num_local, request.fork if request.fork > hit.position else 0)
+
+    def admit(
+        self,
+        request_id: str,
+        num_external: int,
+        targets: BlockTable,
+        sources: BlockTable,
+        saving: Saving,
+        fork: int = 0,
+    ) -> None:
+        """The engine has given the request blocks, and takes so many tokens of the last match.
+
+        `targets` are the blocks to load into. `sources` is read from now on, and gives a state's
+        block only while it holds the state at that block's end. `fork` is one that the engine saw.
+        """
+        request = self._requests.get(request_id)
+        if request is None or (inquiry := request.inquiry) is None:
+            return  # the engine says so again when the load has ended
+        request.inquiry, request.was_admitted = None, True
+        start = request.num_local + num_external
+        self._count_misses(request, inquiry, start)
+        if num_external:
+            self._load(request, inquiry, request.hit._replace(position=start), targets)
+        else:
+            inquiry.close()
+        if any(saving):
+            stored = None if request.load_failed or inquiry.trouble else inquiry.presence
+            request.plan = SavePlan(
+                inquiry.chain,
+                sources,
+                stored or Presence(),
+                saving,
+                request.prompt.num_prompt_tokens,
+                start,
+                max(request.fork, self.spec.align(fork)),
+            )
+
+    def advance(self, request_id: str, num_tokens: int) -> None:
+        """Once this step has run, so many tokens will have their final KV."""
+        request = self._requests.get(request_id)
+        if request is None or (plan := request.plan) is None:
+            return
+        request.computing = True
+        if not plan.advance(num_tokens):
+            return
+        # Prefix pages stay in the request's table, so they can wait for the backlog to clear.
+        shed = self.ledger.backlogged
+        self._save(request_id, plan, None if shed else plan.take_pages(), shed)
+        if (keep := plan.blocks_to_keep()) != plan.kept:
+            release = self._blocks.hold(list(keep.values()))
+            self._release_kept(request)
+            plan.kept, request.release_kept = keep, release
+
+    def preempt(self, request_id: str) -> None:
+        """The request's blocks are no longer its own, or no longer to be trusted."""
+        if (request := self._requests.get(request_id)) is not None:
+            self._release_kept(request)
+            request.plan, request.computing = None, False
+
+    def finish(self, request_id: str, num_tokens: int) -> None:
+        """So many tokens have their final KV, and the engine is about to free the blocks."""
+        if (request := self._requests.pop(request_id, None)) is None:
+            return
+        if request.inquiry is not None:
+            request.inquiry.close()
+        # Until its first step, a request's count of tokens includes a load that may not end.
+        if request.plan is not None and request.computing:
+            request.plan.end_turn(num_tokens)
+            self._save(request_id, request.plan, request.plan.take_pages(), self.ledger.backlogged)
+        self._release_kept(request)
+
+    def stop_saving(self) -> None:
+        """The KV of the requests under way no longer answers to their keys."""
+        for request_id in self._requests:
+            self.preempt(request_id)
+
+    def release_blocks(self) -> None:
+        """Hold nothing of the engine's. See `Ledger.release_all` for when that is safe."""
+        self.ledger.release_all()
+        for request in self._requests.values():
+            self._release_kept(request)
+
+    def take_jobs(self) -> list[Job]:
+        self._report()
+        return self.ledger.take_jobs()
+
+    def settle(self, outcomes: Iterable[Outcome]) -> None:
+        self.ledger.settle(outcomes)
+        self._report()
+
+    def count_miss(self, reason: Reason, num_tokens: int) -> None:
+        if num_tokens > 0:
+            self.counts[f"tokens_missed.{reason}"] += num_tokens
+
+    def _inquire(self, prompt: Prompt) -> tuple[_Request, Inquiry]:
+        request = self._requests.setdefault(prompt.id, _Request(prompt))
+        before, request.prompt = request.prompt, prompt
+        same = before.scope is prompt.scope and before.num_tokens == prompt.num_tokens
+        if request.inquiry is None or not same:
+            if request.inquiry is not None:
+                request.inquiry.close()
+            self.preempt(prompt.id)
+            chain = Chain(self.spec, self.shards, prompt.scope, prompt.hashes)
+            request.inquiry = Inquiry(self._pool, chain, prompt.num_tokens, self._clock())
+        return request, request.inquiry
+
+    def _load(self, request: _Request, inquiry: Inquiry, hit: Hit, targets: BlockTable) -> None:
+        num_tokens = hit.position - request.num_local
+
+        def on_end(failure: Reason | None) -> None:
+            inquiry.close()
+            if failure is None:
+                self.counts["tokens_hit"] += num_tokens
+            else:
+                request.load_failed = True  # or the engine would ask, and fail, for ever
+                self.count_miss(failure, num_tokens)
+
+        # Should the engine cut a hit to where no page ends, the empty load fails on every rank.
+        aligned = hit.position == self.spec.align(hit.position)
+        runs = inquiry.chain.load_runs(hit, request.num_local, targets) if aligned else ()
+        self.ledger.load(request.prompt.id, runs, on_end)
+
+    def _save(self, request_id: str, plan: SavePlan, pages: Run | None, shed: bool) -> None:
+        self.ledger.save(request_id, [[pages] if pages else [], *plan.take_points()], shed)
+
+    def _count_misses(self, request: _Request, inquiry: Inquiry, start: int) -> None:
+        if request.load_failed:
+            return  # counted when it was first admitted
+        longest = self.spec.longest_hit(request.prompt.num_tokens)
+        if inquiry.trouble or not request.prompt.may_load or start < request.hit.position:
+            self.count_miss(inquiry.trouble or Reason.BYPASSED, longest - start)
+            return
+        has_pages = min(max(request.hit.reach, start), longest) if self.spec.has_prefix else start
+        self.count_miss(Reason.NO_CHECKPOINT, has_pages - start)
+        self.count_miss(Reason.NOT_STORED, longest - has_pages)
+
+    def _release_kept(self, request: _Request) -> None:
+        if request.plan is not None and request.release_kept is not None:
+            request.release_kept()
+            request.plan.kept, request.release_kept = {}, None
+
+    def _report(self) -> None:
+        if self.counts and self._pool.report(self.counts):
+            self.counts.clear()

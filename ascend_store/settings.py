@@ -1,0 +1,192 @@
+"""The one schema of settings, and the order in which their sources win."""
+
+import difflib
+import functools
+import logging
+import os
+import re
+import tempfile
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from ascend_store.core.errors import SettingsError
+
+logger = logging.getLogger(__name__)
+
+_PREFIX = "ASCEND_STORE_"
+# What Kubernetes puts into every Pod for a Service whose name starts with ours.
+_SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)$")
+_BYTES = {"": 1, "b": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgtp", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_SECONDS: dict[str, int | Decimal] = {
+    "": 1,
+    "ms": Decimal("0.001"),
+    "s": 1,
+    "m": 60,
+    "min": 60,
+    "h": 3600,
+    "d": 86400,
+}
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+def _quantity(value: object, units: Mapping[str, int | Decimal], example: str) -> Decimal:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[+-]?[0-9]{1,2})?)\s*([a-z]*)", _word(value))
+    if not match or match[2] not in units:
+        raise ValueError(f"expected {example}")
+    return Decimal(match[1]) * units[match[2]]
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _memory(value: object) -> int:
+    size = int(_quantity(value, _BYTES, "a size such as 64GiB, 64 GB or 1.5t"))
+    if not 1 << 20 <= size <= 1 << 46:
+        raise ValueError("expected between 1MiB and 64TiB; a number without a unit is bytes")
+    return size
+
+
+def _duration(value: object) -> float:
+    seconds = float(_quantity(value, _SECONDS, "a duration such as 500ms, 2s or 15m"))
+    if not 0 < seconds <= 365 * 86400:
+        raise ValueError("expected more than 0 and at most 365d")
+    return seconds
+
+
+def _flag(value: object) -> bool:
+    if _word(value) not in _TRUTH:
+        raise ValueError("expected true or false")
+    return _TRUTH[_word(value)]
+
+
+def _threads(value: object) -> int:
+    if not _word(value).isdecimal() or not 1 <= int(_word(value)) <= 64:
+        raise ValueError("expected a whole number from 1 to 64")
+    return int(_word(value))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | Path):
+        raise ValueError("expected text")
+    return str(value)
+
+
+def _path(value: object) -> Path:
+    if not _text(value) or "\0" in _text(value):
+        raise ValueError("expected a path")
+    return Path(_text(value)).expanduser().absolute()
+
+
+def _policy(value: object) -> str:
+    if _word(value) not in ("recompute", "fail"):
+        raise ValueError("expected recompute or fail")
+    return _word(value)
+
+
+def _read(parse: Callable[[object], object]) -> dict[str, object]:
+    return {"parse": parse}
+
+
+def default_dir() -> Path:
+    return Path(tempfile.gettempdir(), f"ascend-store-{os.getuid()}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/settings.md describes each field."""
+
+    dir: Path = field(default_factory=default_dir, metadata=_read(_path))
+    memory: int | None = field(default=None, metadata=_read(_memory))
+    autostart: bool = field(default=True, metadata=_read(_flag))
+    idle_exit: float = field(default=900.0, metadata=_read(_duration))
+    lookup_timeout: float = field(default=0.5, metadata=_read(_duration))
+    transfer_timeout: float = field(default=3.0, metadata=_read(_duration))
+    copy_threads: int = field(default=4, metadata=_read(_threads))
+    cache_prefix: str = field(default="", metadata=_read(_text))
+    weights_id: str = field(default="", metadata=_read(_text))
+    save_decode_cache: bool | None = field(default=None, metadata=_read(_flag))
+    on_load_failure: str = field(default="recompute", metadata=_read(_policy))
+
+
+_PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
+
+
+def load_settings(given: Mapping[str, object], env: Mapping[str, str] = os.environ) -> Settings:
+    """Flags or connector keys beat the environment, which beats the file named by `config`."""
+    given = {name: value for name, value in given.items() if value is not None}
+    from_env = _from_env(env)
+    config = given.pop("config", from_env.pop("config", None))
+    values: dict[str, Any] = {}
+    if config is not None:
+        path = _parse(_path, config, "config")
+        values |= _parse_all(_from_file(path), lambda name: f"{name!r} in {path}")
+    values |= _parse_all(from_env, lambda name: _PREFIX + name.upper())
+    values |= _parse_all(given, repr)
+    return Settings(**values)
+
+
+def _from_env(env: Mapping[str, str]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for variable, value in env.items():
+        if not variable.startswith(_PREFIX) or not value:
+            continue
+        name = variable.removeprefix(_PREFIX).lower()
+        if name in _PARSERS or name == "config":
+            found[name] = value
+        elif not _SERVICE_LINK.search(variable):
+            _warn_once(variable)
+    return found
+
+
+@functools.cache
+def _warn_once(variable: str) -> None:
+    hint = _suggest(variable.removeprefix(_PREFIX), lambda near: _PREFIX + near.upper())
+    logger.warning("ignoring the unknown variable %s: %s", variable, hint)
+
+
+def _from_file(path: Path) -> dict[str, object]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"setting config: cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise SettingsError(f"setting config: {path} is not TOML in UTF-8: {error}") from None
+
+
+def _parse_all(values: Mapping[str, object], where: Callable[[str], str]) -> dict[str, Any]:
+    for name in values:
+        if name not in _PARSERS:
+            raise SettingsError(f"unknown setting {where(name)}: {_suggest(name, repr)}")
+    return {name: _parse(_PARSERS[name], value, where(name)) for name, value in values.items()}
+
+
+def _parse(parse: Callable[[object], Any], value: object, where: str) -> Any:
+    try:
+        return parse(value)
+    except (ValueError, RuntimeError) as error:  # the second is pathlib's, for an unknown ~user
+        raise SettingsError(f"setting {where} is {value!r}: {error}") from None
+
+
+def _suggest(name: str, spell: Callable[[str], str]) -> str:
+    if near := difflib.get_close_matches(name.lower(), _PARSERS, n=1):
+        return f"did you mean {spell(near[0])}?"
+    return "the settings are " + ", ".join(_PARSERS)
+
+
+def format_size(size_bytes: float) -> str:
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    while size_bytes >= 1024 and len(units) > 1:
+        size_bytes /= 1024
+        del units[0]
+    return f"{size_bytes:.1f}".removesuffix(".0") + " " + units[0]

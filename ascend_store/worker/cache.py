@@ -1,0 +1,47 @@
+"""One rank's KV tensors, and the copies between their blocks and its shards of pages."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ascend_store.core.jobs import ABSENT, Run
+from ascend_store.core.shards import RankLayout
+from ascend_store.hostcopy import Addresses
+from ascend_store.worker.devices import Device, open_device
+from ascend_store.worker.layout import view_blocks
+
+
+class Cache:
+    def __init__(
+        self, groups: Sequence[Mapping[str, object]], num_blocks: Sequence[int], copy_threads: int
+    ) -> None:
+        """`groups` has each group's tensors by name. Raises if it cannot describe one."""
+        views = [
+            {name: view_blocks(name, tensor, count) for name, tensor in layers.items()}
+            for layers, count in zip(groups, num_blocks, strict=True)
+        ]
+        self.layout = RankLayout(
+            tuple(sum(view.block_bytes for view in group.values()) for group in views),
+            tuple({name: view.form for name, view in group.items()} for group in views),
+        )
+        self.views = [list(group.values()) for group in views]
+        self.device: Device = open_device(self.views, copy_threads)
+        self._num_blocks = num_blocks
+
+    def blocks_of(
+        self, run: Run, first_page: int, pages: Addresses, shard: int
+    ) -> Iterator[tuple[int, Addresses, Addresses]]:
+        """Per group, the blocks to copy for some pages of a run, and where in those each lies."""
+        offset = run.bounds[shard]
+        for group, block_bytes in enumerate(self.layout.block_bytes):
+            ids = np.frombuffer(run.block_ids[group], np.int32).reshape(run.num_pages, -1)
+            ids = ids[first_page : first_page + len(pages)].astype(np.int64)
+            addresses = pages[:, None] + offset + np.arange(ids.shape[1]) * block_bytes
+            offset += ids.shape[1] * block_bytes
+            # These become raw addresses, so trust neither the job's ids nor its sizes.
+            inside = (ids >= ABSENT) & (ids < self._num_blocks[group])
+            if not inside.all() or offset > run.bounds[shard + 1]:
+                raise ValueError("a job does not fit this rank's cache")
+            wanted = (ids != ABSENT) & (pages != 0)[:, None]
+            if block_bytes and wanted.any():
+                yield group, ids[wanted], addresses[wanted]

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+from tests.nodes import Nodes
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Count a skipped test as a failure.")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "accelerator: may be skipped on a host that has none")
+    for name in list(os.environ):
+        if name.startswith("ASCEND_STORE_"):
+            del os.environ[name]
+
+
+def _fail_if_skipped(report, node):
+    needs_device = node.get_closest_marker("accelerator")
+    if report.skipped and node.config.getoption("--no-skips") and not needs_device:
+        report.outcome = "failed"
+        report.longrepr = f"skipped under --no-skips: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _fail_if_skipped((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _fail_if_skipped((yield), collector)
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    """A folder for nodes, with none running in it yet."""
+    with Nodes(tmp_path / "pool") as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def node(nodes):
+    """The same, with a served node."""
+    nodes.serve()
+    return nodes

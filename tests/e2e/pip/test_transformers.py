@@ -1,0 +1,78 @@
+import pytest
+import torch
+from transformers import DynamicCache
+
+from ascend_store import UnsupportedError
+from ascend_store.engines.transformers import PromptCache
+from tests.models import build, tokens
+
+
+def answer(model, prompt, cache):
+    result = model.generate(
+        torch.tensor([prompt]),
+        cache=cache,
+        max_new_tokens=20,
+        min_new_tokens=20,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return result.sequences[0].tolist(), torch.cat(result.logits)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "deepseek"])
+def test_a_restored_cache_gives_the_same_answer(node, name):
+    writer, reader, prompt = build(name), build(name), tokens(500)
+    with PromptCache(writer, dir=node.dir) as pool:
+        cache = pool.restore(prompt)
+        assert cache.get_seq_length() == 0
+        turn, logits = answer(writer, prompt, cache)
+        assert pool.save(turn, cache)
+
+    with PromptCache(reader, dir=node.dir) as pool:
+        restored = pool.restore(prompt)
+        assert restored.get_seq_length() == 496
+        for mine, theirs in zip(restored.layers, cache.layers, strict=True):
+            assert torch.equal(mine.keys, theirs.keys[:, :, :496])
+            assert torch.equal(mine.values, theirs.values[:, :, :496])
+        again, warm_logits = answer(reader, prompt, restored)
+        assert again == turn
+        assert torch.allclose(warm_logits, logits, atol=1e-3)
+        assert pool.restore(torch.tensor([turn + tokens(30)])).get_seq_length() == 512
+
+
+def test_w1_w16_other_weights_share_nothing(node):
+    model, prompt = build("llama"), tokens(100)
+    with PromptCache(model, dir=node.dir) as pool:
+        turn, _ = answer(model, prompt, cache := pool.restore(prompt))
+        assert pool.save(turn, cache)
+        with PromptCache(build("llama", seed=1), dir=node.dir) as other:
+            assert other.restore(turn).get_seq_length() == 0
+        model.model.layers[2].mlp.up_proj.weight.data *= 2
+        assert not pool.save(turn, cache)
+        assert pool.restore(turn).get_seq_length() == 0
+        assert not pool.save(turn, cache)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "error"),
+    [
+        ("qwen3next", {}, "LinearAttention"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rotary"),
+    ],
+)
+def test_a_model_that_cannot_be_stored_is_refused(name, changes, error):
+    with pytest.raises(UnsupportedError, match=error):
+        PromptCache(build(name, **changes), autostart=False)
+
+
+def test_a_cache_that_is_not_one_whole_sequence_is_refused(node):
+    model, prompt = build("gemma3"), tokens(400)
+    with PromptCache(model, dir=node.dir) as pool:
+        turn, _ = answer(model, prompt, sliding := DynamicCache(config=model.config))
+        with pytest.raises(UnsupportedError, match="start from restore"):
+            pool.save(turn, sliding)
+        with pytest.raises(UnsupportedError, match="only 400 are given"):
+            pool.save(prompt, sliding)
+        with pytest.raises(UnsupportedError, match="one sequence"):
+            pool.restore(torch.tensor([prompt, prompt]))

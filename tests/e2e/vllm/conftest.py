@@ -1,0 +1,97 @@
+import functools
+import io
+import logging
+import os
+import threading
+
+import pytest
+
+from tests import models
+from tests.e2e.vllm.engine import ENVIRONMENT, Engine, connector
+
+os.environ.update(ENVIRONMENT)
+
+# Engines that start beside each other can keep a node from the cores for long.
+PATIENT = {"lookup_timeout": 10, "transfer_timeout": 10, "memory": "128MiB"}
+ARGUMENTS = {
+    "granite": {"max_num_batched_tokens": 128},  # vLLM's CPU Mamba2 takes a block at a time
+    "deepseek": {"max_num_batched_tokens": 4096},  # and its MLA no chunks at all
+}
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    @functools.cache
+    def folder(name, seed=0):
+        return models.save(tmp_path_factory.mktemp("models") / name, name, seed)
+
+    return folder
+
+
+@pytest.fixture
+def start(model, nodes, tmp_path):
+    """Starts an engine on a tiny model's name or a folder, by default with the test's pool."""
+    engines = []
+
+    def start(name, transfer="pool", role="kv_both", settings=None, **arguments):
+        if transfer == "pool":
+            transfer = connector(nodes.dir, role, **PATIENT | (settings or {}))
+        folder = model(name) if name in models.CONFIGS else name
+        log = tmp_path / f"engine{len(engines)}.log"
+        engines.append(Engine(folder, transfer, log=log, **ARGUMENTS.get(name, {}) | arguments))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+    for log in sorted(tmp_path.glob("engine*.log")):
+        print(f"--- {log.name}\n{log.read_text()[-6000:]}")
+
+
+@pytest.fixture
+def stand_in(model, nodes):
+    """Starts vLLM's real scheduler over stand-in workers, with the test's pool."""
+    from tests.e2e.vllm.stand_in import StandIn
+
+    engines = []
+
+    def start(groups, settings=None, transfer=None, **options):
+        transfer = transfer or connector(nodes.dir, **PATIENT | (settings or {}))
+        engines.append(StandIn(options.pop("model", model("llama")), transfer, groups, **options))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.shutdown()
+
+
+@pytest.fixture
+def gate():
+    """Holds back the copies of one stand-in worker until it is opened."""
+    gates = []
+
+    def gate(worker, direction):
+        device = worker.connector._worker._cache.device
+        opened, copy = threading.Event(), getattr(device, direction)
+
+        def held_back(*args):
+            assert opened.wait(60)
+            copy(*args)
+
+        setattr(device, direction, held_back)
+        gates.append(opened)
+        return opened
+
+    yield gate
+    for opened in gates:
+        opened.set()
+
+
+@pytest.fixture
+def said():
+    """What the package has logged in this process."""
+    stream = io.StringIO()
+    logger, handler = logging.getLogger("ascend_store"), logging.StreamHandler(stream)
+    logger.addHandler(handler)
+    yield stream.getvalue
+    logger.removeHandler(handler)

@@ -1,0 +1,108 @@
+"""The real engine, with a pool that fails."""
+
+import pytest
+
+from ascend_store.pool import control
+from tests.models import tokens
+from tests.nodes import eventually
+
+
+def fail_loads(worker, rank, group):
+    """Load some of a group's blocks, and then fail."""
+    from ascend_store.worker.devices.cpu import CpuDevice
+
+    def load(self, loading, block_ids, addresses, load=CpuDevice.load):
+        if loading != group:
+            return load(self, loading, block_ids, addresses)
+        load(self, loading, block_ids[:-1], addresses[:-1])
+        raise OSError("an injected fault")
+
+    if worker.rank == rank:
+        CpuDevice.load = load
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("llama", 1), ("qwen3next", 1), ("gemma3", 2)])
+def test_w8_h6_h10_a_failed_load_is_recomputed_with_no_setting(start, node, name, ranks):
+    options = {"tensor_parallel_size": ranks, "in_process": ranks == 1}
+    writer, reader = start(name, **options), start(name, **options)
+    cold = writer.ask(tokens(1000))
+    writer.forget()
+    reader.call(lambda llm: llm.collective_rpc(fail_loads, args=(ranks - 1, 0)))
+    assert reader.ask(tokens(1000)) == cold
+    assert node.count("tokens_missed.copy_failed") in (768, 896)
+
+
+def test_h1_h2_an_engine_serves_whatever_becomes_of_its_node(start, nodes):
+    quick = {"autostart": False, "lookup_timeout": "1s", "transfer_timeout": "1s"}
+    engine, plain = (
+        start("gemma3", settings=quick, in_process=False),
+        start("gemma3", transfer=None),
+    )
+    seeds = iter(range(100))
+
+    def hit():
+        prompt = tokens(400, next(seeds))
+        assert engine.ask(prompt) == plain.ask(prompt)
+        engine.forget()
+        answer = engine.ask(prompt)
+        assert answer.tokens == plain.ask(prompt).tokens
+        return answer.cached
+
+    assert hit() == 0
+    assert "serving without the pool" in engine.log()
+    nodes.serve()
+    assert eventually(hit) == 384
+    with nodes.stalled():
+        assert [hit(), hit()] == [0, 0]
+    assert eventually(hit) == 384
+    nodes.kill()
+    assert hit() == 0
+    nodes.serve()
+    assert eventually(hit) == 384
+    assert nodes.count("tokens_missed.node_down") == 2 * 384
+
+
+def test_engines_that_start_at_once_share_the_embedded_node_which_outlives_them(start, nodes):
+    engines = [start("llama", in_process=False) for _ in range(3)]
+    engines[0].ask(tokens(500))
+    own_hit = engines[0].ask(tokens(500))
+    engines[0].close()
+    assert [engine.ask(tokens(500)) for engine in engines[1:]] == [own_hit] * 2
+    assert "embedded node" in engines[1].log()
+
+    control.stop(nodes.dir)
+    engines[1].ask(tokens(500, 1))
+    engines[1].forget()
+    assert engines[2].ask(tokens(500, 1)).cached == 384
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(start, node, name):
+    # In fp32, so that the batch that a request runs in does not tip its tokens.
+    options = {"dtype": "float32", "max_model_len": 1024, "max_num_batched_tokens": 256}
+    blocks = {"llama": 14, "gemma3": 44}[name]
+    engine = start(name, num_gpu_blocks_override=blocks, disable_log_stats=False, **options)
+    plain = start(name, transfer=None, **options)
+    prompts = [tokens(130) + tokens(100, seed + 1) for seed in range(6)]
+    answers, expected = (each.ask_all(prompts, max_tokens=300) for each in (engine, plain))
+    for answer, reference in zip(answers, expected, strict=True):
+        assert answer.tokens == reference.tokens
+        assert answer.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
+    metrics = engine.call(lambda llm: {m.name: getattr(m, "value", 0) for m in llm.get_metrics()})
+    assert metrics["vllm:num_preemptions"] > 0
+    assert node.count("tokens_hit") > 0
+    engine.forget()
+    assert node.status()["leased_bytes"] == 0
+
+
+def test_a_multiconnectors_child_holds_its_hits(start, node):
+    from tests.e2e.vllm.engine import connector
+
+    children = {"connectors": [connector(node.dir, lookup_timeout=10)]}
+    parent = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    writer = start("qwen3next")
+    reader = start("qwen3next", transfer=parent | {"kv_connector_extra_config": children})
+    writer.ask(tokens(600))
+    assert reader.ask(tokens(600)) == writer.ask(tokens(600))
+    assert "reported only once the node holds" in reader.log()
+    eventually(lambda: node.status()["leased_bytes"] == 0)

@@ -1,0 +1,128 @@
+"""What must never share pages, and what must."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from vllm.lora.request import LoRARequest
+
+from ascend_store import UnsupportedError
+from tests import models
+from tests.e2e.vllm.engine import EngineError
+from tests.e2e.vllm.stand_in import full
+from tests.models import tokens
+
+
+def test_w1_w2_engines_share_by_content_and_settings(start, node, model, tmp_path):
+    copy = shutil.copytree(model("llama"), tmp_path / "elsewhere" / "renamed")
+    other_rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+    start("llama").ask(tokens(500))
+    for cached, engine in [
+        (384, start(str(copy), max_model_len=2048, served_model_name="other")),
+        (0, start(model("llama", 1))),  # of the same name and shapes
+        (0, start("llama", dtype="float16")),
+        (0, start("llama", hf_overrides=other_rope)),
+        (0, start("llama", settings={"cache_prefix": "team"})),
+        (0, start("llama", load_format="dummy")),
+    ]:
+        assert engine.ask(tokens(500)).cached == cached
+    assert "pages are private" in engine.log()
+    assert len({engine["namespace"] for engine in node.status()["engines"]}) == 6
+
+
+def test_w2_salts_and_prompt_embeddings(start, node):
+    writer, reader = (start("llama", enable_prompt_embeds=True) for _ in range(2))
+    embeds = torch.randn(2, 300, 128, dtype=torch.bfloat16)
+    prompts = [{"prompt_token_ids": tokens(300), "cache_salt": salt} for salt in "ab"]
+    prompts += [{"prompt_token_ids": tokens(300)}, *({"prompt_embeds": e} for e in embeds)]
+    for prompt in prompts:
+        assert writer.ask(prompt).cached == 0
+        assert reader.ask(prompt) == writer.ask(prompt)
+
+
+def write_adapter(folder, seed):
+    torch.manual_seed(seed)
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{side}.weight": torch.randn(
+            shape
+        )
+        / 4
+        for layer in range(4)
+        for side, shape in (("A", (8, 128)), ("B", (64, 8)))
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def test_w2_adapters_and_their_content(start, node, tmp_path):
+    def reload(llm):
+        llm.llm_engine.add_lora(LoRARequest("tuned", 1, lora.lora_path, load_inplace=True))
+        assert llm.reset_prefix_cache()
+
+    writer, reader, late = (start("llama", enable_lora=True, max_lora_rank=8) for _ in range(3))
+    write_adapter(tmp_path / "adapter", 0)
+    lora, prompt = LoRARequest("tuned", 1, str(tmp_path / "adapter")), tokens(500)
+    base, cold = writer.ask(prompt), writer.ask(prompt, lora=lora)
+    assert (cold.cached, cold.logprobs == base.logprobs) == (0, False)
+    own_hit = writer.ask(prompt, lora=lora)
+    assert reader.ask(prompt, lora=lora) == own_hit
+
+    write_adapter(tmp_path / "adapter", 1)
+    writer.ask(tokens(500, 1), lora=lora)  # it still computes with the old content
+    assert late.ask(tokens(500, 1), lora=lora).cached == 0
+    assert late.ask(prompt, lora=lora).cached == 0
+    reader.call(reload)
+    assert reader.ask(prompt, lora=lora) == late.ask(prompt, lora=lora) != own_hit
+
+
+@pytest.mark.parametrize("hashed", [True, False])
+def test_w2_images(start, node, tmp_path, hashed):
+    folder = models.save_llava(tmp_path / "llava")
+    options = {"skip_tokenizer_init": False}
+    if not hashed:  # vLLM then calls every engine's first image by the same name
+        options |= {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+    writer, reader = start(folder, **options), start(folder, **options)
+    text = [*tokens(140), models.IMAGE_TOKEN, *tokens(300, 1)]
+    red, blue = (
+        {"prompt_token_ids": text, "multi_modal_data": {"image": Image.new("RGB", (32, 32), color)}}
+        for color in ("red", "blue")
+    )
+    cold = writer.ask(red)
+    other_image = reader.ask(blue)
+    assert other_image.cached == (128 if hashed else 0)
+    assert other_image.logprobs != cold.logprobs
+    again = reader.ask(red)
+    assert again == writer.ask(red)
+    assert again.cached == (384 if hashed else 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        (
+            lambda tensors: tensors | {"indexer": torch.zeros(1000, 4)},
+            "indexer is in no KV cache group",
+        ),
+        (lambda tensors: tensors | {"0.a": tensors["0.a"][:, :8]}, "0.a shows 64 bytes"),
+        (lambda tensors: tensors | {"0.a": tensors["0.a"].T}, "0.a, of shape"),
+        (lambda tensors: {"0.a": tensors["0.a"]}, "no tensor for 0.b"),
+    ],
+)
+def test_w3_w20_a_cache_that_cannot_be_stored_whole_is_refused(stand_in, node, change, error):
+    worker = stand_in([full()]).workers[0]
+    with pytest.raises(UnsupportedError, match=error):
+        worker.connector.register_kv_caches(change(worker.tensors))
+
+
+def test_a_bad_setting_stops_the_engine_before_it_loads_the_weights(start):
+    engine = start("llama", settings={"memory": "plenty"})
+    with pytest.raises(
+        EngineError, match=r"setting 'memory' is 'plenty': expected a size"
+    ) as error:
+        engine.ask(tokens(10))
+    assert "create_engine_config" in str(error.value)

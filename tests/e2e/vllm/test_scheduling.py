@@ -1,0 +1,286 @@
+"""vLLM's real scheduler, with stand-in workers that check every byte of KV that they read."""
+
+import random
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from ascend_store import UnsupportedError
+from tests.e2e.vllm.engine import connector
+from tests.e2e.vllm.stand_in import DRAFT, chunked, full, mamba, ring, unknown, window
+from tests.models import tokens
+from tests.nodes import eventually
+
+MODELS = {
+    "full": [full()],
+    "window": [window(65)],
+    "chunked": [chunked(96)],
+    "mamba": [mamba()],
+    "full+window": [full(), window(64), window(64)],
+    "full+window of other blocks": [full(64), window(50, 16)],
+    "full+chunked": [full(), chunked(96)],
+    "full+mamba": [mamba(), full(), mamba()],
+    "all four": [full(32), window(100, 16), chunked(128, 32), mamba(32)],
+    "full+ring": [full(), ring()],
+}
+each_model = pytest.mark.parametrize("groups", MODELS.values(), ids=MODELS)
+each_overlap = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
+
+
+def aligned(groups, num_tokens):
+    block = max(group.block_size for group in groups)
+    return num_tokens // block * block
+
+
+def finish(node, *engines):
+    for engine in engines:
+        engine.run()
+        engine.assert_nothing_held()
+    eventually(lambda: node.status()["leased_bytes"] == 0)
+
+
+def test_the_stand_in_notices_a_wrong_byte(stand_in, node):
+    writer, reader = stand_in([full()]), stand_in([full()])
+    writer.ask(tokens(300))
+    reader.workers[0].connector._worker._cache.device.load = lambda *_: None
+    with pytest.raises(AssertionError, match="wrong KV"):
+        reader.ask(tokens(300))
+
+
+@each_model
+@each_overlap
+def test_prompts_and_turns_hit_to_the_block(stand_in, node, groups, overlap):
+    writer, reader = (stand_in(groups, overlap=overlap, ranks=2, chunk=200) for _ in range(2))
+    for seed, length in enumerate([639, 640, 641, 700]):
+        assert writer.ask(tokens(length, seed)).cached == 0
+        assert reader.ask(tokens(length, seed)).cached == aligned(groups, length - 1)
+    # A turn may end anywhere in a block, and a window must still reach back from its last boundary.
+    for num_output in range(60, 80):
+        turn = writer.ask(tokens(333, num_output), num_output)
+        follow_up = reader.ask([*turn.all_token_ids, *tokens(40)])
+        assert follow_up.cached == aligned(groups, turn.num_tokens - 1)
+    finish(node, writer, reader)
+
+
+@each_model
+def test_s10_a_fork_is_hit_to_within_a_block(stand_in, node, groups):
+    engines = [stand_in(groups) for _ in range(3)]
+    hits = [e.ask(tokens(730) + tokens(400, seed + 1)).cached for seed, e in enumerate(engines)]
+    assert hits[2] == aligned(groups, 730)
+
+
+@each_overlap
+@pytest.mark.parametrize("others", [[], [window(64)]], ids=["dense", "window"])
+def test_w15_a_drafters_layers_are_stored(stand_in, node, model, overlap, others):
+    groups = [full(layers=("a", "b", DRAFT)), *others]
+    options = {"overlap": overlap, "drafter": model("llama", 1)}
+    writer, reader = stand_in(groups, **options), stand_in(groups, **options)
+    turn = writer.ask(prompt := tokens(641), 100)
+    assert reader.ask(prompt).cached == 640
+    # The drafter's KV for the last block rests on the token after it.
+    reader.reset_prefix_cache()
+    assert reader.ask([*prompt[:640], 5, 6]).cached <= 624
+    assert reader.ask([*turn.all_token_ids, 5]).cached == 736
+    assert stand_in(groups, drafter=model("llama", 2)).ask(prompt).cached == 0
+    finish(node, writer, reader)
+
+
+def test_an_unknown_kind_of_group_is_refused_by_name(stand_in, node):
+    with pytest.raises(UnsupportedError, match="RSWAManager"):
+        stand_in([full(), unknown()])
+
+
+@each_model
+@each_overlap
+def test_h11_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes, groups, overlap):
+    nodes.serve(memory="1MiB")  # so that pages are also evicted between lookup and load
+    blocks = 55 * len(groups)
+    engines = [stand_in(groups, overlap=overlap, ranks=2, num_blocks=blocks) for _ in range(2)]
+    chance, texts, requests = random.Random(1), [tokens(150)], []
+    for step in range(1500):
+        engine = chance.choice(engines)
+        if step % 8 == 0:
+            text = chance.choice(texts)[: chance.randint(1, 500)] + tokens(
+                chance.randint(1, 150), step
+            )
+            requests.append((engine, engine.add(text, chance.randint(1, 60))))
+            texts.append(list(chance.choice(requests)[1].all_token_ids))
+        if step % 50 == 0:
+            engine, request = chance.choice(requests[-8:])
+            engine.abort(request)
+        engine.turn()
+    finish(nodes, *engines)
+    ends = {RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ABORTED}
+    assert {request.status for _, request in requests} <= ends
+    assert nodes.count("tokens_hit") > 1000
+
+
+@each_overlap
+def test_s5_h7_a_preempted_request_finds_what_it_had_generated(stand_in, node, overlap):
+    engine = stand_in([full()], overlap=overlap)
+    engine.ask(prompt := tokens(300), 1)
+    request = engine.add(prompt, 400)  # its own hit is as long as the pool's
+    engine.run(lambda: request.num_tokens > 600)
+    assert engine.reset_prefix_cache(reset_running_requests=True)
+    engine.run()
+    assert (request.num_preemptions, request.num_output_tokens) == (1, 400)
+    assert node.count("tokens_hit") == 512
+    finish(node, engine)
+
+
+@pytest.mark.parametrize(
+    "groups", [[full()], [full(), window(64), mamba()]], ids=["dense", "hybrid"]
+)
+def test_w6_l3_a_save_outlives_its_requests_preemption(stand_in, node, gate, groups):
+    writer, reader = stand_in(groups, num_blocks=400), stand_in(groups)
+    opened = gate(writer.workers[0], "save")
+    request = writer.add(prompt := tokens(400), 50)
+    writer.run(lambda: request.num_output_tokens > 2)
+    writer.scheduler.running.remove(request)
+    writer.scheduler._preempt_request(request, 0)
+    for seed in range(1, 8):  # these take every block that is free, several times over
+        other = writer.add(tokens(900, seed), 1)
+        writer.run(other.is_finished)
+    assert request.is_finished()
+    opened.set()
+    finish(node, writer)
+    assert reader.ask(prompt).cached == 384
+    assert node.count("saves_dropped.backlog") > 0
+
+
+def test_s1_only_what_the_engine_lacks_is_loaded(stand_in, nodes):
+    nodes.serve()
+    reader, writer = stand_in([full()]), stand_in([full()])
+    prompt = tokens(3000)
+    reader.ask(prompt[:2710], 1)
+    writer.ask(prompt)
+    read_before = nodes.count("pages_read")
+    assert reader.ask(prompt).cached == 2992
+    assert nodes.count("pages_read") - read_before == 3  # from 2,688 on, in pages of 128
+
+
+@pytest.mark.parametrize("failing", ["one rank", "one block", "the states"])
+def test_w8_h6_h10_a_failed_load_is_recomputed_once(stand_in, node, gate, failing):
+    groups = [full(), mamba()]
+    writer, reader = stand_in(groups, ranks=3), stand_in(groups, ranks=3)
+    writer.ask(prompt := tokens(330))
+    device, attempts = reader.workers[1].connector._worker._cache.device, []
+
+    def load(group, block_ids, addresses, load=device.load):
+        attempts.append(group)
+        if failing == "one block" and group == 0:
+            load(group, block_ids[:6], addresses[:6])
+        if failing == "one rank" or group == (failing == "the states"):
+            raise OSError("an injected fault")
+        load(group, block_ids, addresses)
+
+    device.load = load
+    slow_rank = gate(reader.workers[2], "load")
+    request = reader.add(prompt)
+    reader.run(lambda: attempts)
+    for _ in range(3):
+        reader.turn()
+    assert request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    slow_rank.set()
+    finish(node, reader)
+    assert (request.cached, request.num_output_tokens) == (0, 4)
+    assert len(attempts) <= 2
+    assert node.count("tokens_missed.copy_failed") == 320
+
+
+def test_w9_a_page_without_one_ranks_shard_is_a_miss(stand_in, node):
+    writer, reader = (stand_in([full()], ranks=2, chunk=256) for _ in range(2))
+    device, saves = writer.workers[1].connector._worker._cache.device, []
+
+    def save(*args, save=device.save):
+        saves.append(args)
+        if len(saves) == 2:
+            raise OSError("an injected fault")
+        save(*args)
+
+    device.save = save
+    writer.ask(tokens(1000))
+    assert reader.ask(tokens(1000)).cached == 256
+    assert stand_in([full()], ranks=2).ask(tokens(1000)).cached == 992  # the reader mended it
+
+
+@pytest.mark.parametrize("when", ["looked up", "waiting", "loading", "saving"])
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_l1_an_abort_leaves_nothing_held(stand_in, node, gate, when, policy):
+    groups = [full(), window(64)]
+    stand_in(groups).ask(tokens(500))
+    engine = stand_in(groups, {"on_load_failure": policy}, num_blocks=150)
+    opened = gate(engine.workers[0], "save" if when == "saving" else "load")
+    if when == "waiting":
+        engine.add(tokens(1500, 1), 30)
+        engine.run(
+            lambda: engine.scheduler.running and engine.scheduler.running[0].num_output_tokens
+        )
+    request = engine.add(tokens(500) + tokens(400, 2), 20)
+    if when == "waiting":
+        engine.turn()
+        assert request.status == RequestStatus.WAITING
+    elif when == "loading":
+        engine.run(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    elif when == "saving":
+        engine.run(lambda: request.num_output_tokens)
+    engine.abort(request)
+    engine.turn()
+    opened.set()
+    finish(node, engine)
+    side = engine.scheduler.connector._scheduler
+    assert (len(side.store), len(side.store.ledger), side._requests) == (0, 0, {})
+
+
+def test_h5_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):
+    nodes.serve(memory="1MiB")
+    writer, reader = stand_in([full()]), stand_in([full()])
+    writer.ask(tokens(500))
+    request = reader.add(tokens(500))
+    reader.scheduler.connector.get_num_new_matched_tokens(request, 0)
+    store = reader.scheduler.connector._scheduler.store
+    now = store._clock()
+    store._clock = lambda: now  # so that the answer does not grow old
+    for seed in range(1, 12):
+        writer.ask(tokens(3500, seed))
+    reader.run()
+    assert (request.cached, request.num_output_tokens) == (0, 4)
+    assert nodes.count("tokens_missed.evicted") == 496
+
+
+@pytest.mark.parametrize("how", ["setting", "child"])
+def test_where_a_failed_load_is_fatal_a_hit_is_held_first(stand_in, nodes, gate, said, how):
+    nodes.serve(memory="1MiB")
+    writer = stand_in([full()])
+    ours = connector(
+        nodes.dir, lookup_timeout=10, on_load_failure="fail" if how == "setting" else None
+    )
+    parent = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    parent["kv_connector_extra_config"] = {"connectors": [ours]}
+    assert "reported only once the node holds" not in said()
+    reader = stand_in([full()], transfer=ours if how == "setting" else parent)
+    assert not reader.scheduler.recompute_kv_load_failures
+    assert "reported only once the node holds" in said()
+
+    writer.ask(tokens(500))
+    request = reader.add(tokens(500))
+    eventually(lambda: reader.scheduler.connector.get_num_new_matched_tokens(request, 0)[0])
+    assert nodes.status()["leased_bytes"] > 0
+    for seed in range(1, 12):
+        writer.ask(tokens(3500, seed))
+    reader.run()
+    assert (request.cached, request.num_output_tokens) == (496, 4)
+    finish(nodes, reader)
+
+
+def test_vllm_ascend_keeps_its_policy_for_a_mamba_model(stand_in, node, model, said, monkeypatch):
+    from ascend_store.engines.vllm import connector as module
+
+    class Ascend:
+        device_type = "npu"
+
+    monkeypatch.setattr(module, "current_platform", Ascend)
+    assert stand_in([full()]).scheduler.recompute_kv_load_failures
+    hybrid = stand_in([full(), mamba()], model=model("qwen3next"))
+    assert not hybrid.scheduler.recompute_kv_load_failures
+    assert "reported only once the node holds" in said()

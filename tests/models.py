@@ -1,0 +1,125 @@
+"""Tiny models with random weights, over 512 token ids."""
+
+import random
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+IMAGE_TOKEN = 511
+_BASE = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,  # with smaller weights the output hardly depends on the cache
+}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+CONFIGS = {
+    "llama": {"model_type": "llama", "head_dim": 32},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+        "sliding_window": 256,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 32,
+    },
+    "qwen3next": {
+        "model_type": "qwen3_next",
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "head_dim": 32,
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "num_experts": 4,
+        "shared_expert_intermediate_size": 64,
+        **_EXPERTS,
+    },
+    "granite": {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba"] * 3 + ["attention"],
+        "mamba_n_heads": 8,
+        "mamba_d_head": 32,
+        "mamba_d_state": 16,
+        "mamba_n_groups": 1,
+        "mamba_chunk_size": 64,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 256,
+        "position_embedding_type": "rope",
+    },
+    "deepseek": {
+        "model_type": "deepseek_v2",
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 2,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 512,
+        "q_lora_rank": None,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        **_EXPERTS,
+    },
+}
+
+
+def build(name, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(**_BASE | CONFIGS[name] | changes)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        # By default a state fades within a few tokens, and losing it would not show.
+        for key, weight in model.named_parameters():
+            if key.endswith("A_log"):
+                weight.fill_(-5.0)
+            elif key.endswith("dt_bias"):
+                weight.zero_()
+            elif key.endswith("conv1d.weight"):
+                weight.normal_(0, 0.5)
+    return model
+
+
+def save(folder, name, seed=0, **changes):
+    build(name, seed, **changes).to(torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def save_llava(folder):
+    """The Llama behind a small vision tower. An image takes 16 tokens."""
+    import transformers
+    from tokenizers import Tokenizer
+    from tokenizers.models import WordLevel
+
+    torch.manual_seed(0)
+    vision = {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
+    vision |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=vision | {"num_hidden_layers": 2},
+        text_config=_BASE | CONFIGS["llama"] | {"architectures": ["LlamaForCausalLM"]},
+        image_token_index=IMAGE_TOKEN,
+        image_seq_length=16,
+    )
+    transformers.LlavaForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
+    words = {"<image>" if i == IMAGE_TOKEN else f"w{i}": i for i in range(512)}
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32),
+        transformers.TokenizersBackend(tokenizer_object=Tokenizer(WordLevel(words, "w0"))),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def tokens(count, seed=0):
+    return random.Random(seed).choices(range(10, 500), k=count)

@@ -1,0 +1,56 @@
+"""Short ways to say things to a memory tier."""
+
+import hashlib
+import itertools
+
+from ascend_store.node.tier import Tenure
+from ascend_store.pool import wire
+
+PAGE = 4096
+_ids = itertools.count(1)
+
+
+def chain(name, count):
+    return [hashlib.md5(f"{name} {i}".encode()).digest() for i in range(count)]
+
+
+def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1):
+    return wire.Write(
+        id=next(_ids),
+        keys=b"".join(keys),
+        parent=parent,
+        page_bytes=size,
+        shard=shard,
+        num_shards=num_shards,
+    )
+
+
+def read(keys):
+    return wire.Read(id=next(_ids), keys=b"".join(keys))
+
+
+def lookup(keys, per_page=1, checkpoints=()):
+    return wire.Lookup(prefix=b"".join(keys), per_page=per_page, checkpoints=b"".join(checkpoints))
+
+
+def offsets(grant):
+    return memoryview(grant.offsets).cast("q").tolist()
+
+
+def store(tier, keys, parent=b"", **options):
+    """Write as a worker does, until the tier refuses. Gives how many pages it took or had."""
+    tenure, done = Tenure(), 0
+    while done < len(keys):
+        request = write(keys[done : done + 256], keys[done - 1] if done else parent, **options)
+        granted = len(offsets(tier.write(tenure, request)))
+        tier.end(tenure, request.id, commit=True)
+        if not granted:
+            break
+        done += granted
+    return done
+
+
+def present(tier, keys):
+    """As a string of 0 and 1. Unlike a lookup, it marks nothing as used."""
+    rows = [tier._index.get(*memoryview(key).cast("Q")) for key in keys]
+    return "".join(str(int(tier._index.whole[row])) for row in rows)

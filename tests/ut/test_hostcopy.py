@@ -1,0 +1,44 @@
+import importlib.util
+import random
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ascend_store import hostcopy
+
+
+@pytest.fixture(params=["native", "portable", "memmove"])
+def routine(request, monkeypatch, tmp_path):
+    if request.param == "native":
+        assert hostcopy.IS_NATIVE, "the package was installed without a compiler"
+    elif request.param == "memmove":
+        monkeypatch.setattr(hostcopy, "IS_NATIVE", False)
+    else:  # the C code as ARM builds it
+        source, library = Path(hostcopy.__file__).with_name("_native.c"), tmp_path / "_native.so"
+        flags = ["-shared", "-fPIC", "-pthread", "-Wall", "-Werror", "-DASCEND_STORE_PORTABLE"]
+        subprocess.run(
+            ["cc", *flags, "-I", sysconfig.get_path("include"), source, "-o", library], check=True
+        )
+        spec = importlib.util.spec_from_file_location("_native", library)
+        monkeypatch.setattr(hostcopy, "_native", importlib.util.module_from_spec(spec))
+
+
+@pytest.mark.parametrize("max_threads", [1, 3])
+@pytest.mark.parametrize("count", [0, 3, 1500])
+def test_pieces_of_any_size_and_alignment_arrive_and_nothing_else_changes(
+    routine, max_threads, count
+):
+    chance, stride = random.Random(count), 40_000
+    source = np.frombuffer(chance.randbytes(1 << 20), np.uint8)
+    target, expected = np.zeros((2, count * stride), np.uint8)
+    pieces = []
+    for slot in range(count):
+        size = chance.choice([0, 1, 63, 255, 256, 257, 4096, chance.randint(30_000, 39_000), 32768])
+        to, origin = slot * stride + chance.randrange(128), chance.randrange(len(source) - size)
+        expected[to : to + size] = source[origin : origin + size]
+        pieces.append((target.ctypes.data + to, source.ctypes.data + origin, size))
+    hostcopy.copy(*np.array(pieces, np.int64).reshape(-1, 3).T, max_threads)
+    assert np.array_equal(target, expected)

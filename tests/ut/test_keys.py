@@ -1,0 +1,79 @@
+import hashlib
+
+import numpy as np
+import pytest
+
+from ascend_store import Group, Kind
+from ascend_store.core.chain import Chain, Scope
+from ascend_store.core.hit_rule import Hit
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.shards import RankLayout, ShardMap
+from ascend_store.core.specs import CacheSpec
+
+FULL, WINDOW = Group(Kind.FULL, 16), Group(Kind.WINDOW, 16, 65)
+SPEC = CacheSpec((FULL, WINDOW), 16)
+SHARDS = ShardMap(
+    [RankLayout((100, 10), ({"a": "x"}, {"b": "y"})), RankLayout((200, 0), ({"c": "x"}, {}))]
+)
+HASHES = [hashlib.sha256(bytes([i])).digest() for i in range(40)]
+
+
+def test_golden_keys():
+    """If this fails, engines of two releases no longer share pages: is that meant?"""
+    namespace = Namespace.of(SPEC, "team", weights="w", dtype="bf16")
+    chain = Chain(SPEC, SHARDS, Scope(namespace.id, SHARDS.id, "adapter"), HASHES)
+    assert namespace.id == "351280b77c28b0f2022e3ce96c2947f5"
+    assert SHARDS.id == "ca23502dbb5fc2f000ff7a6dc6aa5343"
+    assert chain.keys(chain.scope.prefix, 0, 128, 128).hex() == "f432573052375b37bcf75cf208d09f57"
+    assert (
+        chain.keys(chain.scope.checkpoint, 0, 128, 128).hex() == "fb2127d78d41944694a0871a035bfffa"
+    )
+
+
+def test_the_namespace_ignores_how_groups_are_numbered_and_split():
+    split = CacheSpec((WINDOW, FULL, WINDOW), 16)
+    assert Namespace.of(split, "").id == Namespace.of(SPEC, "").id
+
+
+def test_w2_every_part_of_a_scope_changes_the_keys():
+    other_window = CacheSpec((FULL, Group(Kind.WINDOW, 16, 64)), 16)
+    namespaces = [
+        Namespace.of(SPEC, ""),
+        Namespace.of(SPEC, "team"),
+        Namespace.of(SPEC, "", dtype="fp8_e4m3"),
+        Namespace.of(SPEC, "", dtype="fp8_e5m2"),
+        Namespace.of(other_window, ""),
+        Namespace.of(CacheSpec(SPEC.groups, 16, lookahead=1), ""),
+    ]
+    scopes = [
+        Scope(n.id, layout, adapter) for n in namespaces for layout in "ab" for adapter in ("", "c")
+    ]
+    assert len({salt for scope in scopes for salt in (scope.prefix, scope.checkpoint)}) == 48
+
+
+def test_a_value_whose_text_could_vary_is_refused():
+    with pytest.raises(TypeError):
+        _ = Namespace.of(SPEC, "", thing=object()).id
+
+
+def test_a_page_is_its_shards_end_to_end():
+    assert SHARDS.bounds((8, 0)) == (0, 832, 832 + 1600)
+    assert SHARDS.bounds((0, 4)) == (0, 64, 64)
+
+
+def test_w17_a_load_leaves_out_the_blocks_on_either_side_of_the_hit():
+    chain = Chain(SPEC, SHARDS, Scope("n", "l"), HASHES)
+
+    def table(group, start, stop):
+        return [100 * (group + 1) + i for i in range(start, stop)]
+
+    checkpoint, pages = chain.load_runs(Hit(position=288, reach=512), 240, table)
+    assert np.frombuffer(checkpoint.block_ids[1], np.int32).tolist() == [-1, 215, 216, 217]
+    assert pages.keys == chain.keys(chain.scope.prefix, 128, 384, 128)
+    assert np.frombuffer(pages.block_ids[0], np.int32).tolist() == [
+        *[-1] * 7,
+        115,
+        116,
+        117,
+        *[-1] * 6,
+    ]

@@ -1,0 +1,229 @@
+"""A real node, and the two clients that engines use."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.pool import folder, wire
+from ascend_store.pool.connection import Connection
+from ascend_store.pool.index_client import IndexClient
+from ascend_store.pool.memory_client import MemoryClient
+from tests.nodes import eventually
+from tests.ut.pages import PAGE, chain, lookup, write
+
+(KEY,) = chain("a", 1)
+
+
+@pytest.fixture
+def clients(nodes):
+    settings = nodes.settings(autostart=False, lookup_timeout=1, transfer_timeout=1)
+    with closing(IndexClient(settings)) as index, closing(MemoryClient(settings)) as memory:
+        yield index, memory
+
+
+def put(memory, key=KEY, data=b"hello"):
+    with memory.write(key, b"", PAGE, 0, 1) as lease:
+        ctypes.memmove(int(lease.addresses[0]), data, len(data))
+        lease.commit()
+
+
+def get(memory, key=KEY):
+    with memory.read(key, PAGE) as lease:
+        return ctypes.string_at(int(lease.addresses[0]), 5)
+
+
+def has(index, key=KEY):
+    ticket = index.ask(key, 1, b"")
+    try:
+        while (presence := index.presence(ticket, 0.05)) is None:
+            pass
+    finally:
+        index.drop(ticket)
+    return presence.prefix == b"\1"
+
+
+def failure(call, *args):
+    try:
+        call(*args)
+    except PoolError as error:
+        return error.reason
+    return None
+
+
+def num_pools_mapped():
+    return Path("/proc/self/maps").read_text().count("memfd:ascend-store")
+
+
+def test_a_page_goes_in_and_comes_back(node, clients):
+    index, memory = clients
+    assert (has(index), failure(get, memory)) == (False, Reason.EVICTED)
+    put(memory)
+    assert (get(memory), has(index)) == (b"hello", True)
+    assert failure(lambda: memory.read(KEY, 2 * PAGE).__enter__()) == Reason.EVICTED
+    eventually(lambda: node.status()["leased_bytes"] == 0)
+    assert {
+        "pages": 1,
+        "used_bytes": PAGE,
+        "capacity_bytes": 64 << 20,
+    }.items() <= node.status().items()
+
+
+def test_h1_h2_clients_outlive_their_nodes(nodes, clients, caplog):
+    index, memory = clients
+    for _ in range(2):
+        assert failure(has, index) == failure(put, memory) == Reason.NODE_DOWN
+        nodes.serve()
+        put(memory)
+        assert eventually(lambda: has(index))
+        nodes.kill()
+    assert caplog.text.count("is not running") == 2
+
+
+def test_h2_only_the_first_call_waits_for_a_stalled_node(node, clients, monkeypatch):
+    index, memory = clients
+    put(memory)
+    assert eventually(lambda: has(index))
+    with node.stalled():
+        assert failure(has, index) == failure(put, memory, *chain("b", 1)) == Reason.NODE_LATE
+        with monkeypatch.context() as patch:
+            patch.setattr(Connection, "ask", lambda *_: pytest.fail("it asked, and would wait"))
+            assert failure(has, index) == failure(get, memory) == Reason.NODE_LATE
+    eventually(lambda: failure(has, index) is None and failure(get, memory) is None)
+    # The write that timed out was granted late, and undone.
+    assert {"pages": 1, "used_bytes": PAGE}.items() <= node.status().items()
+
+
+def test_a_copy_may_go_on_after_its_node_has_died(node, clients):
+    _, memory = clients
+    put(memory)
+    with memory.read(KEY, PAGE) as lease:
+        node.restart()
+        put(memory, data=b"other")
+        assert ctypes.string_at(int(lease.addresses[0]), 5) == b"hello"
+    eventually(lambda: num_pools_mapped() == 1)
+
+
+def test_l7_an_idle_engine_lets_go_of_a_dead_nodes_memory(node, clients):
+    index, memory = clients
+    for _ in range(10):
+        put(memory)
+        assert eventually(lambda: has(index))
+        assert num_pools_mapped() == 1
+        node.restart()
+        eventually(lambda: num_pools_mapped() == 0)
+    links = [path.resolve().name for path in Path("/proc/self/fd").iterdir()]
+    assert not [link for link in links if "ascend-store" in link]
+
+
+DIES_WITH_A_CHILD = """
+import os, sys, time
+from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.settings import load_settings
+memory = MemoryClient(load_settings({"dir": sys.argv[1]}))
+with memory.write(bytes.fromhex(sys.argv[2]), b"", 4096, 0, 1):
+    if not os.fork():
+        print(os.getpid(), flush=True)
+    time.sleep(60)
+"""
+
+
+def test_h4_l4_leases_end_with_a_writer_although_its_child_lives(node, clients):
+    command = [sys.executable, "-c", DIES_WITH_A_CHILD, node.dir, KEY.hex()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        child = int(writer.stdout.readline())
+        try:
+            assert node.status()["leased_bytes"] == PAGE
+            writer.kill()
+            writer.wait()
+            eventually(lambda: node.status()["leased_bytes"] == 0, timeout_s=2)
+            assert "memfd" not in Path(f"/proc/{child}/maps").read_text()
+        finally:
+            os.kill(child, signal.SIGKILL)
+    put(clients[1])
+    assert get(clients[1]) == b"hello"
+
+
+def framed(message):
+    body = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4, "little") + body
+
+
+@pytest.mark.parametrize(
+    ("sent", "error"),
+    [
+        (framed(b"\xc1garbage"), "malformed"),
+        (framed(b"\x91" * 100_000), "malformed"),
+        (framed({"type": "Teleport"}), "malformed"),
+        (framed({"type": "Read", "keys": 5}), "malformed"),
+        ((1 << 31).to_bytes(4, "little"), "the limit is 16777216"),
+        (framed(wire.Hello()), "out of turn"),
+        (framed(lookup([b"short"])), "16 bytes each"),
+        (framed(lookup([KEY, KEY])), "comes twice"),
+        (framed(write(chain("many", 257))), "the limit is 256"),
+        (framed(write([KEY], shard=2, num_shards=2)), "shard 2 of 2"),
+        (framed(write([KEY], size=0)), "malformed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_h9_a_bad_message_is_an_error_for_its_sender_alone(node, clients, sent, error):
+    put(clients[1])
+    assert get(clients[1])
+    with closing(Connection(node.dir, 5)) as connection:
+        connection.call(write(chain("leased", 1)))
+        connection.channel.sock.sendall(sent)
+        eventually(lambda: connection.pump() or connection.refusal)
+        assert error in connection.refusal
+        assert node.status()["leased_bytes"] == PAGE  # it might still be copying
+    eventually(lambda: node.status()["leased_bytes"] == 0)
+    assert get(clients[1]) == b"hello"
+
+
+def test_h9_a_client_of_another_protocol_is_told_so_and_serves_on(
+    node, clients, monkeypatch, caplog
+):
+    hello = wire.Hello
+    monkeypatch.setattr(wire, "Hello", lambda **fields: hello(protocol=2, **fields))
+    index, memory = clients
+    for _ in range(2):
+        assert failure(has, index) == failure(put, memory) == Reason.NODE_DOWN
+    assert "protocol 2, and speaks 1" in caplog.text
+    monkeypatch.undo()
+    assert node.count("clients_refused") == 2  # and not again for every request
+
+
+def test_a_client_that_reads_no_answers_holds_nobody_up(node, clients):
+    with closing(folder.connect(node.dir)) as deaf:
+        deaf.settimeout(0.5)
+        deaf.sendall(framed(wire.Hello()))
+        with pytest.raises(TimeoutError):
+            for _ in range(10_000):
+                deaf.sendall(framed(lookup([bytes(16 * 10_000)])))
+        assert not has(clients[0])
+
+
+def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):
+    index, memory = clients
+    put(memory)
+    assert get(memory)
+    ticket = index.ask(KEY + os.urandom(16 * wire.MAX_KEYS), 1, b"")
+    time.sleep(1.1)  # a long step of the engine's is not the node's fault
+    assert eventually(lambda: index.presence(ticket, 0.05)).prefix == b"\1" + bytes(
+        wire.MAX_KEYS - 1
+    )
+
+
+def test_memory_is_touched_by_the_node_before_it_is_lent(nodes, clients):
+    nodes.serve(memory="256MiB")
+    assert nodes.status()["resident_bytes"] == 0
+    with closing(MemoryClient(nodes.settings(transfer_timeout=30))) as memory:  # noqa: SIM117
+        with memory.write(KEY, b"", 200 << 20, 0, 1):
+            assert nodes.status()["resident_bytes"] >= 200 << 20

@@ -1,0 +1,310 @@
+"""The store scheduler against a real tier, with the time and the messages in the test's hands."""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pytest
+
+from ascend_store import Group, Kind
+from ascend_store.core.chain import Scope
+from ascend_store.core.hit_rule import Presence
+from ascend_store.core.jobs import ABSENT, Outcome
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.shards import RankLayout, ShardMap
+from ascend_store.core.specs import CacheSpec
+from ascend_store.node.tier import MemoryTier, Tenure
+from ascend_store.pool import wire
+from ascend_store.scheduler.saves import Saving
+from ascend_store.scheduler.store_scheduler import Match, Prompt, StoreScheduler
+from tests.ut import pages
+
+FULL, WINDOW = Group(Kind.FULL, 16), Group(Kind.WINDOW, 16, 64)
+SCOPE = Scope("namespace", "layout")
+EVERYTHING = Saving()
+
+
+class FakeIndex:
+    def __init__(self) -> None:
+        self.tier, self.tenure = MemoryTier(1 << 20), Tenure()
+        self.answers: dict[int, wire.Message] = {}
+        self.counts: Counter[str] = Counter()
+        self.silent = False
+        self.failure: Reason | None = None
+        self._tickets = itertools.count(1)
+
+    def ask(self, prefix: bytes, per_page: int, checkpoints: bytes) -> int:
+        ticket = next(self._tickets)
+        self.answers[ticket] = self.tier.lookup(pages.lookup([prefix], per_page, [checkpoints]))
+        return ticket
+
+    def presence(self, ticket: int, wait_s: float) -> Presence | None:
+        if self.failure:
+            raise PoolError(self.failure)
+        found = self.answers[ticket]
+        return None if self.silent else Presence(found.prefix, found.checkpoints, found.num_seen)
+
+    def hold(self, keys: bytes) -> int:
+        ticket = next(self._tickets)
+        self.answers[ticket] = self.tier.read(self.tenure, wire.Read(id=ticket, keys=keys))
+        return ticket
+
+    def held(self, ticket: int, wait_s: float) -> bool | None:
+        return bool(self.answers[ticket].offsets)
+
+    def drop(self, ticket: int) -> None:
+        del self.answers[ticket]
+        self.tier.end(self.tenure, ticket)
+
+    def report(self, counts: Mapping[str, int]) -> bool:
+        self.counts.update(counts)
+        return True
+
+
+class FakeBlocks:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self.holds: Counter[int] = Counter()
+
+    def hold(self, block_ids: Sequence[int]):
+        self.holds.update(block_ids)
+        return lambda: self.holds.subtract(block_ids)
+
+    @property
+    def held(self) -> list[int]:
+        assert min(self.holds.values(), default=0) >= 0, "a block was released twice"
+        return sorted(+self.holds)
+
+
+def table(group, start, stop):
+    return [1000 * group + i for i in range(start, stop)]
+
+
+def prompt(num_tokens, text="a", request_id="r", num_prompt_tokens=None, **fields):
+    hashes = [hashlib.sha256(f"{text} {i}".encode()).digest() for i in range(num_tokens // 16)]
+    return Prompt(request_id, SCOPE, hashes, num_tokens, num_prompt_tokens or num_tokens, **fields)
+
+
+def blocks_of(job):
+    ids = np.frombuffer(b"".join(group for run in job.runs for group in run.block_ids), np.int32)
+    return sorted(ids[ids != ABSENT].tolist())
+
+
+class Engine:
+    def __init__(self, groups=(FULL,), num_blocks=10_000):
+        self.pool, self.blocks, self.now = FakeIndex(), FakeBlocks(num_blocks), 0.0
+        rank = RankLayout((64,) * len(groups), ({},) * len(groups))
+        self.store = StoreScheduler(
+            CacheSpec(groups, 16), ShardMap([rank, rank]), self.pool, self.blocks, lambda: self.now
+        )
+
+    def admit(self, prompt, num_local=0, saving=EVERYTHING, sources=table):
+        match = self.store.match(prompt, num_local)
+        self.store.admit(prompt.id, match.num_tokens, table, sources, saving)
+        return match.num_tokens
+
+    def work(self, jobs=None, failure=None):
+        """Be both ranks."""
+        jobs = self.store.take_jobs() if jobs is None else jobs
+        for job in jobs:
+            for run in () if job.is_load or failure else job.runs:
+                keys = [run.keys[i : i + 16] for i in range(0, len(run.keys), 16)]
+                pages.store(self.pool.tier, keys, run.parent, size=run.bounds[-1])
+            self.store.settle([Outcome(job.id, None), Outcome(job.id, failure)])
+        return jobs
+
+    def serve(self, prompt, **options):
+        num_hit = self.admit(prompt, **options)
+        self.work()
+        self.store.advance(prompt.id, prompt.num_tokens)
+        self.store.finish(prompt.id, prompt.num_tokens)
+        self.work()
+        return num_hit
+
+    def assert_nothing_left(self):
+        assert (len(self.store), len(self.store.ledger), self.blocks.held) == (0, 0, [])
+        assert (self.pool.answers, self.pool.tier.leased_bytes) == ({}, 0)
+
+
+@pytest.fixture
+def engine():
+    engine = Engine()
+    yield engine
+    engine.assert_nothing_left()
+
+
+def test_a_save_holds_exactly_the_blocks_it_reads_until_the_last_rank_answers():
+    engine = Engine((FULL, WINDOW))
+    engine.admit(prompt(300))
+    engine.store.advance("r", 300)
+    engine.store.finish("r", 300)
+    (job,) = engine.store.take_jobs()
+    assert engine.blocks.held == blocks_of(job) == [*range(18), *range(1014, 1018)]
+    engine.store.settle([Outcome(job.id, Reason.POOL_FULL)])
+    assert engine.blocks.held == blocks_of(job)
+    engine.store.settle([Outcome(job.id, None)])
+    assert engine.pool.counts["saves_dropped.pool_full"] == 1
+    engine.assert_nothing_left()
+
+
+def test_s1_only_what_lies_beyond_the_engines_own_hit_is_loaded(engine):
+    engine.serve(prompt(12_801))
+    assert engine.admit(prompt(12_801), num_local=11_520) == 1280
+    (job,) = engine.work()
+    assert (blocks_of(job), job.runs[0].num_pages) == (list(range(720, 800)), 10)
+    engine.store.finish("r", 0)
+
+
+def test_l2_what_the_pool_has_is_not_saved_again(engine):
+    engine.serve(prompt(600))
+    engine.admit(prompt(600), num_local=592)
+    engine.store.advance("r", 600)
+    engine.store.finish("r", 600)
+    assert engine.store.take_jobs() == []
+
+
+def test_h8_one_step_loads_one_request_and_saves_another_of_the_same_blocks(engine):
+    engine.serve(prompt(300))
+    engine.admit(prompt(600, request_id="saver"), num_local=288)
+    engine.store.advance("saver", 600)
+    engine.admit(prompt(600, request_id="loader"))
+    engine.store.finish("saver", 600)
+    assert [job.is_load for job in engine.work()] == [False, True]
+    engine.store.advance("loader", 600)
+    engine.store.finish("loader", 600)
+    engine.work()
+
+
+def test_h7_an_own_hit_longer_than_the_pools_counts_nothing_negative(engine):
+    engine.serve(prompt(200))
+    assert engine.admit(prompt(600), num_local=512) == 0
+    engine.store.preempt("r")
+    assert engine.admit(prompt(640, num_prompt_tokens=600), num_local=624) == 0
+    engine.store.finish("r", 0)
+    engine.work()
+    assert engine.pool.counts == {"tokens_missed.not_stored": 192 + 80}
+
+
+def test_l3_an_old_jobs_outcome_does_not_touch_the_resumed_request(engine):
+    engine.serve(prompt(200))
+    engine.admit(prompt(600), num_local=192)
+    engine.store.advance("r", 600)
+    old = engine.store.take_jobs()
+    engine.store.preempt("r")
+    assert engine.admit(prompt(600)) == 192
+    engine.work(old, failure=Reason.NODE_LATE)
+    assert (engine.blocks.held, engine.store.ledger.num_loads) == ([], 1)
+    engine.work()
+    engine.store.preempt("r")
+    assert engine.store.match(prompt(600), 0).num_tokens == 192
+    engine.store.finish("r", 0)
+
+
+def test_h10_a_request_whose_load_failed_does_not_load_again(engine):
+    engine.serve(prompt(300))
+    assert engine.admit(prompt(300)) == 288
+    engine.work(failure=Reason.EVICTED)
+    assert engine.admit(prompt(300)) == 0
+    engine.store.advance("r", 300)
+    engine.store.finish("r", 300)
+    assert blocks_of(*engine.work()) == list(range(18))  # whatever the lookup had said
+    assert engine.pool.counts["tokens_missed.evicted"] == 288
+
+
+def test_l1_a_request_that_ends_while_loading_saves_nothing(engine):
+    engine.serve(prompt(300))
+    engine.admit(prompt(600))
+    engine.store.finish("r", 600)
+    assert [job.is_load for job in engine.work()] == [True]
+
+
+def test_a_request_waits_for_its_answer_and_misses_if_none_comes(engine):
+    engine.serve(prompt(300))
+    engine.pool.silent = True
+    engine.store.arrive(prompt(300))
+    assert engine.store.match(prompt(300), 0) is None
+    engine.pool.failure = Reason.NODE_LATE
+    assert engine.admit(prompt(300)) == 0
+    engine.store.finish("r", 0)
+    engine.work()
+    assert engine.pool.counts["tokens_missed.node_late"] == 288
+
+
+def test_a_request_that_has_queued_for_long_asks_again(engine):
+    assert engine.store.match(prompt(300, request_id="queued"), 0) == Match(0, 0)
+    engine.serve(prompt(300))
+    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 0
+    engine.now += 2
+    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 288
+    engine.store.finish("queued", 0)
+
+
+def test_a_hit_cut_to_no_boundary_becomes_a_load_that_fails(engine):
+    engine.serve(prompt(300))
+    engine.store.match(prompt(300), 0)
+    engine.store.admit("r", 100, table, table, Saving())
+    assert engine.work()[0].runs == ()
+    engine.store.finish("r", 0)
+
+
+def test_a_hit_that_cannot_be_held_is_a_miss(engine):
+    engine.serve(prompt(300))
+    engine.store.hold_hits = True
+    engine.store.arrive(prompt(300))
+    pages.store(engine.pool.tier, pages.chain("flood", 256))
+    assert engine.serve(prompt(300)) == 0
+    assert engine.pool.counts["tokens_missed.not_held"] == 288
+
+
+def test_saves_wait_for_a_backlog_and_are_shed_at_the_end():
+    engine = Engine(num_blocks=32)
+    engine.admit(prompt(1000))
+    for end in (256, 512):
+        engine.store.advance("r", end)
+    assert engine.blocks.held == list(range(16))
+    engine.work()
+    engine.store.advance("r", 768)
+    assert engine.blocks.held == list(range(16, 48))
+    engine.store.finish("r", 1000)
+    engine.work()
+    assert engine.pool.counts["saves_dropped.backlog"] == 2
+    engine.assert_nothing_left()
+
+
+def test_a_checkpoint_whose_blocks_are_gone_is_counted_and_so_is_its_miss():
+    engine = Engine((FULL, WINDOW))
+    engine.serve(prompt(300), sources=lambda g, a, b: [ABSENT] * (b - a) if g else table(g, a, b))
+    assert engine.serve(prompt(300)) == 0
+    assert engine.pool.counts["saves_dropped.blocks_gone"] == 1
+    assert engine.pool.counts["tokens_missed.no_checkpoint"] == 256
+    assert engine.serve(prompt(300)) == 288
+
+
+@pytest.mark.parametrize(
+    ("saving", "saved"),
+    [
+        (Saving(True, True), range(37)),
+        (Saving(True, False), range(18)),
+        (Saving(False, True), range(16, 37)),
+        (Saving(False, False), ()),
+    ],
+)
+def test_roles_decide_which_blocks_are_saved(engine, saving, saved):
+    engine.admit(prompt(600, num_prompt_tokens=300), saving=saving)
+    engine.store.advance("r", 600)
+    engine.store.finish("r", 600)
+    assert engine.blocks.held == list(saved)
+    engine.work()
+
+
+def test_l8_request_ids_that_never_repeat_leave_nothing(engine):
+    for i in range(2000):
+        request = prompt(150, text=i % 700, request_id=str(i))
+        if i % 3:
+            engine.serve(request)
+        else:
+            engine.store.arrive(request)
+            engine.store.finish(request.id, 0)
+    assert engine.pool.counts["tokens_hit"] == 0 < engine.pool.tier.counts["pages_evicted"]

@@ -1,0 +1,143 @@
+import os
+import time
+
+import pytest
+
+from ascend_store import Group, Kind, UnsupportedError
+from ascend_store.engines.vllm.adapters import Adapters
+from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
+from ascend_store.engines.vllm.identity import checkpoint_id, engine_fields
+from ascend_store.engines.vllm.weight_name import WeightName
+from ascend_store.scheduler.fingerprint import UnreadableWeightsError
+from tests.ut import fake_vllm as fake
+from tests.ut.checkpoints import random_tensors, write_safetensors
+
+FULL = fake.KVCacheGroup("FullAttentionManager")
+
+
+def test_groups_are_translated_and_a_ring_buffer_is_left_out():
+    ring = fake.KVCacheGroup("CircularBufferManager", prefix_cacheable=False)
+    window = fake.KVCacheGroup("SlidingWindowManager", sliding_window_reach=127, dcp_sharded=False)
+    config = fake.VllmConfig(parallel_config=fake.ParallelConfig(decode_context_parallel_size=2))
+    spec, group_ids = pooled_groups(config, fake.KVCacheConfig([FULL, ring, window]))
+    assert (spec.groups, group_ids) == ((Group(Kind.FULL, 32), Group(Kind.WINDOW, 16, 128)), (0, 2))
+
+
+@pytest.mark.parametrize(
+    ("manager", "parallel", "error"),
+    [
+        ("QuantumManager", {}, r"QuantumManager \(layers.0.attn\)"),
+        ("MambaManager", {"prefill_context_parallel_size": 2}, "prefill context"),
+        (
+            "MambaManager",
+            {"distributed_executor_backend": "external_launcher", "world_size": 2},
+            "external_launcher",
+        ),
+    ],
+)
+def test_what_the_pool_cannot_store_is_refused_by_name(manager, parallel, error):
+    config = fake.VllmConfig(parallel_config=fake.ParallelConfig(**parallel))
+    with pytest.raises(UnsupportedError, match=error):
+        pooled_groups(config, fake.KVCacheConfig([FULL, fake.KVCacheGroup(manager)]))
+
+
+def test_s11_models_that_cannot_hit_are_told_from_those_that_can():
+    uncached = fake.VllmConfig(cache_config=fake.CacheConfig(enable_prefix_caching=False))
+    non_causal = fake.VllmConfig(fake.ModelConfig(architecture="HrmTextForCausalLM"))
+    assert not why_no_hits(uncached, fake.KVCacheConfig([FULL]))
+    assert "no KV cache" in why_no_hits(uncached, fake.KVCacheConfig([]))
+    assert "Mamba" in why_no_hits(uncached, fake.KVCacheConfig([fake.KVCacheGroup("MambaManager")]))
+    assert "tokens after" in why_no_hits(non_causal, fake.KVCacheConfig([FULL]))
+
+
+def fields(hf=None, cache_dtype="auto", layer=None, **model):
+    model_config = fake.ModelConfig(hf_config=fake.HfConfig(hf or {}), **model)
+    config = fake.VllmConfig(model_config, fake.CacheConfig(cache_dtype))
+    return repr(engine_fields(config, {"layers.0.attn": layer or {"backend": "Flash"}}))
+
+
+def test_w2_whatever_changes_the_kv_changes_the_namespace():
+    longrope = {"rope_parameters": {"rope_type": "longrope"}}
+    variants = [
+        fields(),
+        fields(cache_dtype="fp8_e4m3"),
+        fields(cache_dtype="fp8_e5m2"),
+        fields(dtype="torch.float16"),
+        fields(quantization="fp8"),
+        fields(layer={"backend": "Triton"}),
+        fields({"rope_parameters": {"rope_theta": 5}}),
+        fields({"text_config": {"a_key_from_next_year": 1}}),
+        fields(longrope),
+        fields(longrope, max_model_len=8192),
+    ]
+    assert len(set(variants)) == len(variants)
+
+
+def test_w1_names_and_limits_do_not():
+    named = {"_name_or_path": "/b", "text_config": {"transformers_version": "9"}}
+    assert fields(named, model="/b", max_model_len=99) == fields({"text_config": {}})
+
+
+def test_weights_that_the_files_do_not_vouch_for_have_no_fingerprint(tmp_path):
+    write_safetensors(file := tmp_path / "model.safetensors", random_tensors(0))
+    config = fake.VllmConfig(fake.ModelConfig(str(tmp_path)))
+    assert checkpoint_id(config)
+    os.utime(file, (time.time() + 1, time.time() + 1))
+    with pytest.raises(UnreadableWeightsError, match="changed while the engine started"):
+        checkpoint_id(config)
+    config.load_config.load_format = "dummy"
+    with pytest.raises(UnreadableWeightsError, match="'dummy'"):
+        checkpoint_id(config)
+
+
+def test_w16_a_name_holds_only_while_the_sample_does():
+    weights = WeightName("checkpoint")
+    assert not weights.check("a") and weights.name == "checkpoint"
+    assert weights.check("b") and weights.is_private
+    private = weights.name
+    assert not weights.check("b") and weights.name == private
+    assert weights.check("a") and weights.name == "checkpoint"
+
+    weights.replace()
+    weights.check("a")
+    assert weights.is_private and weights.name != private
+    other = WeightName(None)
+    for each in (weights, other):
+        each.set_version("7")
+        each.check("c")
+    assert weights.name == other.name and not weights.is_private
+
+
+def write_adapter(folder, seed, config="{}"):
+    write_safetensors(folder / "adapter_model.safetensors", random_tensors(seed, size=1000 + seed))
+    (folder / "adapter_config.json").write_text(config)
+    return str(folder)
+
+
+def test_w2_an_adapter_is_known_by_its_content(tmp_path):
+    adapters = Adapters(None, on_change=pytest.fail)
+    paths = [
+        write_adapter(tmp_path / "a", 0),
+        write_adapter(tmp_path / "b", 0),
+        write_adapter(tmp_path / "c", 1),
+    ]
+    paths.append(write_adapter(tmp_path / "d", 0, '{"lora_alpha": 2}'))
+    a, b, c, d = (adapters.content(fake.LoRARequest("n", i, path)) for i, path in enumerate(paths))
+    assert a == b and len({a, c, d, None}) == 4
+
+
+def test_w2_an_adapter_rewritten_on_disk_is_in_doubt_until_it_is_reloaded(tmp_path):
+    changes = []
+    adapters = Adapters(None, on_change=lambda: changes.append(True))
+    lora = fake.LoRARequest("n", 1, write_adapter(tmp_path, 0))
+    before = adapters.content(lora)
+    write_adapter(tmp_path, 1)
+    assert adapters.content(lora) is None and changes
+    adapters.forget(1)
+    assert adapters.content(lora) not in (None, before)
+
+
+def test_a_number_reused_for_another_adapter_is_in_doubt(tmp_path):
+    adapters = Adapters(None, on_change=lambda: None)
+    assert adapters.content(fake.LoRARequest("a", 1, write_adapter(tmp_path / "a", 0)))
+    assert adapters.content(fake.LoRARequest("b", 1, write_adapter(tmp_path / "b", 1))) is None

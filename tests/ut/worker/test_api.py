@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+from ascend_store import Group, Kind, SettingsError, Store, StoreError, UnsupportedError
+
+MODEL = {"name": "test"}
+FULL = [Group(Kind.FULL, 16)]
+TOKENS = list(range(300))
+
+
+def caches(num_groups=1):
+    return [[torch.randn(20, 2, 16, 8) for _ in range(3)] for _ in range(num_groups)]
+
+
+def test_what_one_store_saves_another_loads(nodes):
+    source, target, table = caches(), caches(), list(range(19, -1, -1))
+    with Store(MODEL, FULL, dir=nodes.dir, memory="8MiB") as store:
+        assert store.load(TOKENS, target) == 0
+        assert store.save(TOKENS, source)
+    with Store(MODEL, FULL, dir=nodes.dir) as store:
+        assert store.load(torch.tensor(TOKENS), target, [table]) == 288
+        assert store.load([*TOKENS[:200], 7, 7], caches()) == 128
+        assert store.load([], caches()) == 0
+        assert store.load(TOKENS, [[tensor.half() for tensor in target[0]]]) == 0
+    for mine, theirs in zip(target[0], source[0], strict=True):
+        assert torch.equal(mine[table[:18]], theirs[:18])
+    with Store(MODEL | {"revision": 2}, FULL, dir=nodes.dir) as store:
+        assert store.load(TOKENS, target) == 0
+
+
+def test_a_hybrid_cache_resumes_where_it_was_saved(node):
+    groups = [*FULL, Group(Kind.WINDOW, 16, span=32), Group(Kind.STATE, 16)]
+    source, target, blocks = caches(3), caches(3), list(range(18))
+    with Store(MODEL, groups, dir=node.dir) as store:
+        assert store.save(TOKENS[:288], source, [blocks, [-1] * 16 + [16, 17], [-1] * 17 + [5]])
+        assert store.load(TOKENS[:288], target) == 0
+        assert store.load(TOKENS, target, [blocks, blocks, [0] * 18]) == 288
+    assert torch.equal(target[1][0][16:18], source[1][0][16:18])
+    assert torch.equal(target[2][0][0], source[2][0][5])
+
+
+def test_a_save_with_nothing_to_resume_from_says_so(node):
+    with Store(MODEL, [Group(Kind.STATE, 16)], dir=node.dir) as store:
+        assert not store.save(TOKENS, caches(), [[-1] * 18])
+
+
+def test_a_dead_pool_raises_nothing(nodes):
+    with Store(MODEL, FULL, dir=nodes.dir, autostart=False) as store:
+        assert (store.save(TOKENS, caches()), store.load(TOKENS, caches())) == (False, 0)
+    with pytest.raises(StoreError, match="closed"):
+        store.load(TOKENS, caches())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ((list(range(400)), caches()), "has 20 blocks, and these tokens take 24"),
+        (([TOKENS], caches()), "one sequence of integers"),
+        (("some text", caches()), "one sequence of integers"),
+        ((TOKENS, caches(2)), "for each of 1 groups"),
+        ((TOKENS, caches()[0][:1]), "for each of 1 groups"),
+        ((TOKENS, caches(), [[20] * 18]), "outside 0 to 19"),
+        ((TOKENS, caches(), [[-1] * 18]), "outside 0 to 19"),
+    ],
+)
+def test_bad_arguments_are_named(nodes, arguments, error):
+    with Store(MODEL, FULL, dir=nodes.dir, autostart=False) as store:  # noqa: SIM117
+        with pytest.raises(UnsupportedError, match=error):
+            store.load(*arguments)
+
+
+def test_a_bad_model_or_setting_is_refused():
+    with pytest.raises(UnsupportedError, match="JSON"):
+        Store({"dtype": torch.float16}, FULL)
+    with pytest.raises(SettingsError, match="did you mean 'memory'"):
+        Store(MODEL, FULL, memroy="1GiB")

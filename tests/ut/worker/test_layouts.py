@@ -1,0 +1,117 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from ascend_store import UnsupportedError
+from ascend_store.worker.cache import Cache
+from ascend_store.worker.devices import portable
+from ascend_store.worker.weights import sample_weights
+
+BLOCKS = 6
+
+
+def vllm_layout(order, dtype=torch.bfloat16):
+    """[layers, blocks, heads, tokens, content] in one allocation, in any order in memory."""
+
+    def views(raw):
+        shape = (2, BLOCKS, 3, 4, 8)
+        stored = raw.view(dtype)[: np.prod(shape)].view([shape[dim] for dim in order])
+        return list(stored.permute(*np.argsort(order).tolist()))
+
+    return views
+
+
+LAYOUTS = {
+    **{
+        "".join("LBHNC"[dim] for dim in (*order, 4)): vllm_layout((*order, 4))
+        for order in itertools.permutations(range(4))
+    },
+    "fp8": vllm_layout(range(5), torch.float8_e4m3fn),
+    "padded states": lambda raw: [
+        raw.as_strided((BLOCKS, 1, 1, 70), (256, 70, 70, 1), at) for at in (0, 128)
+    ],
+    "kernel blocks": lambda raw: [
+        raw.view(torch.float32).as_strided((BLOCKS * 4, 2, 5), (16, 5, 1), 3)
+    ],
+    "keys and values apart": lambda raw: list(
+        raw[:1920].view(torch.float16).view(BLOCKS, 2, 80).unbind(1)
+    ),
+    "an indexer beside the cache": lambda raw: [
+        raw[:960].view(torch.bfloat16).view(BLOCKS, 80),
+        raw[960:1050].view(BLOCKS, 15),
+    ],
+    "every other element": lambda raw: [raw.view(torch.int16)[:120].view(BLOCKS, 20)[:, ::2]],
+    "one element": lambda raw: [raw.view(torch.int64)[:BLOCKS]],
+}
+
+
+def open_cache(tensors, kind):
+    cache = Cache([dict(enumerate(tensors))], [BLOCKS], copy_threads=2)
+    if kind == "portable":
+        cache.device = portable.PortableDevice(cache.views)
+    return cache
+
+
+def as_bytes(tensor):
+    return tensor.unflatten(0, (BLOCKS, -1)).unsqueeze(-1).view(torch.uint8)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(("saver", "loader"), [("cpu", "portable"), ("portable", "cpu")])
+def test_w3_blocks_round_trip_exactly_between_the_two_paths(layout, saver, loader, monkeypatch):
+    monkeypatch.setattr(portable, "_STAGING_BYTES", 800)  # so that it takes several batches
+    with torch.inference_mode():  # as vLLM makes its tensors
+        source, target = (torch.randint(1, 256, (4096,), dtype=torch.uint8) for _ in range(2))
+        expected = target.clone()
+        for mine, theirs in zip(layout(expected), layout(source), strict=True):
+            as_bytes(mine)[[0, 5, 2]] = as_bytes(theirs)[[4, 1, 3]]
+    saving, loading = open_cache(layout(source), saver), open_cache(layout(target), loader)
+    (size,) = saving.layout.block_bytes
+    assert size * BLOCKS == sum(tensor.nbytes for tensor in layout(source))
+    pool = np.zeros((3, size + 1), np.uint8)
+    addresses = pool.ctypes.data + np.array([2, 0, 1]) * (size + 1)
+    saving.device.save(0, np.array([4, 1, 3]), addresses)
+    loading.device.load(0, np.array([0, 5, 2]), addresses)
+    assert torch.equal(target, expected)
+    assert not pool[:, -1].any()
+
+
+def test_byte_orders_and_types_have_different_forms():
+    raw = torch.zeros(4096, dtype=torch.uint8)
+    forms = {
+        name: open_cache(LAYOUTS[name](raw), "cpu").layout.layers[0][0]
+        for name in ("LBHNC", "BLHNC", "LBNHC", "fp8")
+    }
+    assert forms["LBHNC"] == forms["BLHNC"]
+    assert len(set(forms.values())) == 3
+
+
+@pytest.mark.parametrize(
+    ("tensor", "error"),
+    [
+        ((torch.zeros(BLOCKS), torch.zeros(BLOCKS)), "a tuple, not a tensor"),
+        (torch.zeros(2, BLOCKS, 8), "blocks in dimension 0"),
+        (torch.zeros(BLOCKS, 0), "blocks in dimension 0"),
+        (torch.zeros(BLOCKS, 1).expand(BLOCKS, 8), "overlaps itself"),
+        (torch.zeros(99).as_strided((BLOCKS, 8), (4, 1)), "overlaps itself"),
+        (torch.zeros(BLOCKS, 8).to_sparse(), "not plain strided"),
+        (torch.zeros(5000, BLOCKS).T, "more than 4096 pieces"),
+    ],
+)
+def test_w3_an_unknown_layout_is_refused_by_name(tensor, error):
+    with pytest.raises(UnsupportedError, match=f"layers.7.*{error}"):
+        Cache([{"layers.7": tensor}], [BLOCKS], 1)
+
+
+def test_a_sample_of_the_weights_sees_each_parameter():
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.LayerNorm(512)).bfloat16()
+    model.scale = torch.nn.Parameter(torch.tensor(1.0))
+    model.transposed = torch.nn.Parameter(torch.zeros(300, 200).T)
+    model.spaced = torch.nn.Parameter(torch.zeros(100)[::2])
+    samples = [sample_weights(model), sample_weights(model)]
+    for parameter in model.parameters():
+        parameter.data += 1
+        samples.append(sample_weights(model))
+    assert samples[0] == samples[1] and len(set(samples)) == 8

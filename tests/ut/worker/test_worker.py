@@ -1,0 +1,102 @@
+import threading
+from array import array
+from contextlib import closing
+
+import pytest
+import torch
+
+from ascend_store.core.jobs import Job, Run
+from ascend_store.core.reasons import Reason
+from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.worker.cache import Cache
+from ascend_store.worker.worker import Worker
+from tests.nodes import eventually
+from tests.ut.pages import chain
+
+BLOCK_BYTES = 64 << 10
+
+
+def job(is_load, block_ids, job_id=1, bounds=(0, BLOCK_BYTES)):
+    keys = b"".join(chain("a", len(block_ids)))
+    return Job(job_id, "r", is_load, (Run(keys, b"", (array("i", block_ids).tobytes(),), bounds),))
+
+
+class Rank:
+    def __init__(self, pool, shard=0, layers=1):
+        self.tensor = torch.randint(0, 256, (32, BLOCK_BYTES), dtype=torch.uint8)
+        self.cache = Cache([{"a": self.tensor} if layers else {}], [32], 1)
+        self.worker = Worker(pool, shard)
+
+    def run(self, job):
+        self.worker.submit([job], self.cache)
+        return self.outcome()
+
+    def outcome(self):
+        self.worker.wait_for_all()
+        ((_, failure),) = self.worker.take_ended()
+        assert self.worker.take_ended() == []
+        return failure
+
+
+@pytest.fixture
+def pool(nodes):
+    nodes.serve(memory="1MiB")  # sixteen pages, so that a job takes several leases
+    with closing(MemoryClient(nodes.settings())) as pool:
+        yield pool
+        eventually(lambda: nodes.status()["leased_bytes"] == 0)
+
+
+def test_a_job_larger_than_a_lease_goes_in_turns(pool):
+    writer, reader = Rank(pool), Rank(pool)
+    untouched = reader.tensor[14:].clone()
+    assert writer.run(job(False, range(31, 17, -1))) is None
+    assert reader.run(job(True, range(14))) is None
+    assert torch.equal(reader.tensor[:14], writer.tensor[18:].flip(0))
+    assert torch.equal(reader.tensor[14:], untouched)
+
+
+def test_l2_a_save_ends_with_nothing_to_write(pool, nodes):
+    first, empty = Rank(pool), Rank(pool, shard=1, layers=0)
+    save = job(False, [3, 4], bounds=(0, BLOCK_BYTES, BLOCK_BYTES))
+    assert [rank.run(save) for rank in (first, empty, first, empty)] == [None] * 4
+    assert nodes.status()["pages"] == 2
+
+
+def test_failures_have_their_reasons(pool):
+    rank = Rank(pool)
+    assert rank.run(job(True, [0])) == Reason.EVICTED
+    assert rank.run(job(False, range(20))) == Reason.POOL_FULL
+    assert rank.run(Job(1, "r", True, ())) == Reason.CANCELLED
+
+
+@pytest.mark.parametrize(
+    "bad", [job(False, [32]), job(False, [-2]), job(False, [0], bounds=(0, 64))]
+)
+def test_a_job_that_does_not_fit_the_cache_copies_nothing(pool, nodes, bad):
+    assert Rank(pool).run(bad) == Reason.COPY_FAILED
+    assert nodes.status()["pages"] == 0
+
+
+def test_a_copy_waits_for_the_work_that_the_device_had_queued(pool):
+    writer, reader, computed = Rank(pool), Rank(pool), threading.Event()
+    writer.cache.device.mark = lambda: computed.wait
+    writer.worker.submit([job(False, [0])], writer.cache)
+    writer.worker.wait_for_all(0.05)
+    writer.tensor[0] = 7
+    computed.set()
+    assert writer.outcome() is None
+    assert reader.run(job(True, [0])) is None
+    assert (reader.tensor[0] == 7).all()
+
+
+def test_w6_a_save_cancelled_in_mid_copy_is_not_committed(pool, nodes):
+    rank = Rank(pool)
+
+    def save(*args, save=rank.cache.device.save):
+        rank.worker.saves_cancelled_through = 1
+        save(*args)
+
+    rank.cache.device.save = save
+    assert rank.run(job(False, [0])) == Reason.CANCELLED
+    assert nodes.status()["pages"] == 0
+    assert rank.run(job(False, [0], job_id=2)) is None
