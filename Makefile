@@ -25,9 +25,11 @@ lint: .venv/ready
 demo: $(if $(wildcard $(VLLM)/built),vllm,.venv/ready)
 	$(if $(wildcard $(VLLM)/built),$(VLLM_BIN),$(BIN))/ascend-store demo $(ARGS)
 
+# The peer, Mooncake, listens on every address, so this runs where there is only loopback.
 bench: vllm
 	$(VLLM_BIN)/python -m pip install -q mooncake-transfer-engine-non-cuda==0.3.13.post1
-	$(VLLM_BIN)/python -m benchmarks $(ARGS)
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		$(VLLM_BIN)/python -m benchmarks $(ARGS)
 
 vllm:
 	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh $(VLLM)

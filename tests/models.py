@@ -3,6 +3,9 @@
 import random
 
 import torch
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 IMAGE_TOKEN = 511
@@ -89,17 +92,21 @@ def build(name, seed=0, **changes):
     return model
 
 
+def _tokenizer():
+    words = {"<image>" if i == IMAGE_TOKEN else f"w{i}": i for i in range(512)}
+    tokenizer = Tokenizer(WordLevel(words, "w0"))
+    tokenizer.add_special_tokens(["<image>"])
+    return transformers.TokenizersBackend(tokenizer_object=tokenizer)
+
+
 def save(folder, name, seed=0, **changes):
     build(name, seed, **changes).to(torch.bfloat16).save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
     return str(folder)
 
 
 def save_llava(folder):
     """The Llama behind a small vision tower. An image takes 16 tokens."""
-    import transformers
-    from tokenizers import Tokenizer
-    from tokenizers.models import WordLevel
-
     torch.manual_seed(0)
     vision = {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
     vision |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
@@ -110,10 +117,9 @@ def save_llava(folder):
         image_seq_length=16,
     )
     transformers.LlavaForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
-    words = {"<image>" if i == IMAGE_TOKEN else f"w{i}": i for i in range(512)}
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32),
-        transformers.TokenizersBackend(tokenizer_object=Tokenizer(WordLevel(words, "w0"))),
+        _tokenizer(),
         patch_size=8,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,

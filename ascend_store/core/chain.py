@@ -1,6 +1,5 @@
 """One request's block hashes, as the keys of pages and as runs of pages to copy."""
 
-from array import array
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -36,6 +35,8 @@ class Chain:
         self, spec: CacheSpec, shards: ShardMap, scope: Scope, hashes: Sequence[bytes]
     ) -> None:
         self.spec, self.shards, self.scope, self.hashes = spec, shards, scope, hashes
+        self.prefix_keys = self.keys(scope.prefix, 0, self.end, spec.alignment)
+        """Of every aligned position that had a hash at first. Runs mostly need only slices."""
 
     @property
     def end(self) -> int:
@@ -48,11 +49,18 @@ class Chain:
         hashes = self.hashes[(start + step) // unit - 1 : stop // unit : step // unit]
         if not hashes:
             return b""
-        heads = np.ndarray(
-            len(hashes), f"V{KEY_BYTES}", b"".join(hashes), strides=(len(hashes[0]),)
-        ).tobytes()
-        salts = np.frombuffer(salt * len(hashes), np.uint64)
-        return (np.frombuffer(heads, np.uint64) ^ salts).tobytes()
+        words = np.frombuffer(b"".join(hashes), np.uint64).reshape(len(hashes), -1)
+        keys = np.empty((len(hashes), 2), np.uint64)
+        for i, word in enumerate(np.frombuffer(salt, np.uint64)):
+            np.bitwise_xor(words[:, i], word, out=keys[:, i])
+        return keys.tobytes()
+
+    def _page_keys(self, start: int, stop: int, step: int) -> bytes:
+        known, unit = self.prefix_keys, self.spec.alignment
+        if stop // unit * KEY_BYTES > len(known):
+            return self.keys(self.scope.prefix, start, stop, step)
+        first, last, stride = (n // unit * KEY_BYTES for n in (start + step, stop, step))
+        return b"".join([known[end - KEY_BYTES : end] for end in range(first, last + 1, stride)])
 
     def prefix_run(self, start: int, stop: int, table: BlockTable) -> Run:
         """Whole prefix pages from a page boundary on, or one short page."""
@@ -63,7 +71,7 @@ class Chain:
             else []
             for i, group in enumerate(self.spec.groups)
         ]
-        return self._run(self.keys(self.scope.prefix, start, stop, step), start, ids)
+        return self._run(self._page_keys(start, stop, step), start, ids)
 
     def checkpoint_run(self, position: int, table: BlockTable) -> Run:
         ids = []
@@ -99,7 +107,7 @@ class Chain:
         has_parent = after and self.spec.has_prefix
         return Run(
             keys,
-            self.keys(self.scope.prefix, after - page, after, page) if has_parent else b"",
-            tuple(array("i", group).tobytes() for group in ids),
+            self._page_keys(after - page, after, page) if has_parent else b"",
+            tuple(ids),
             self.shards.bounds(tuple(len(group) // num_pages for group in ids)),
         )

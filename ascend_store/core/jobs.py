@@ -16,8 +16,8 @@ class Run(NamedTuple):
     keys: bytes
     parent: bytes
     """The key of the page before the first. Empty at the chain's head."""
-    block_ids: tuple[bytes, ...]
-    """Per group, int32 ids of the engine's blocks, page by page."""
+    block_ids: tuple[list[int], ...]
+    """Per group, the ids of the engine's blocks, page by page."""
     bounds: tuple[int, ...]
     """Where each rank's shard starts in a page, then the page's size."""
 

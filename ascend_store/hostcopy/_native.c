@@ -13,6 +13,7 @@
 
 enum {
   LINE = 64,
+  PREFETCH_BYTES = 512, /* the hardware stops prefetching at the end of each 4 KiB page */
   MAX_THREADS = 64,
   MIN_STREAMED_PIECE = 256,
   MIN_STREAMED_TOTAL = 1 << 20, /* less than this is worth keeping in the cache */
@@ -25,6 +26,7 @@ enum {
 
 __attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t size) {
   for (size_t i = 0; i < size; i += LINE) {
+    _mm_prefetch(from + i + PREFETCH_BYTES, _MM_HINT_T0); /* never faults, even past the end */
     __m256i low = _mm256_loadu_si256((const __m256i *)(from + i));
     __m256i high = _mm256_loadu_si256((const __m256i *)(from + i + 32));
     _mm256_stream_si256((__m256i *)(to + i), low);

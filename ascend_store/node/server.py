@@ -128,7 +128,7 @@ class Server:
             case wire.Describe():
                 client.description = request
             case wire.Lookup():
-                send(tier.lookup(request))
+                tier.lookup(request, send)
             case wire.Read():
                 send(tier.read(client.tenure, request))
             case wire.Write():

@@ -1,6 +1,7 @@
 """The memory tier's books: pages, leases and eviction. A state machine, with no I/O or clock."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -67,25 +68,36 @@ class MemoryTier:
     def used_bytes(self) -> int:
         return self._allocator.used_bytes
 
-    def lookup(self, request: wire.Lookup) -> wire.Found:
-        keys = _unpack(request.prefix, wire.MAX_KEYS)
-        prefix, checkpoints = self._present(keys), self._present(_unpack(request.checkpoints))
-        found = (prefix != NONE).tobytes()
+    def lookup(self, request: wire.Lookup, answer: Callable[[wire.Found], None]) -> None:
+        """An engine is waiting, so it is answered before its pages are marked as used."""
+        keys, per_page = _unpack(request.prefix), request.per_page
+        pages = self._present(keys[per_page - 1 :: per_page])
+        # A short page is evicted before its parent, so look for them only where a run has ended.
+        has_page = np.concatenate([[True], pages != NONE, [False]])
+        inside = np.flatnonzero(has_page[:-1] > has_page[1:])[:, None] * per_page
+        inside = (inside + np.arange(min(per_page - 1, len(keys)))).ravel()
+        inside = inside[inside < len(keys)]
+        short_pages = self._present(keys[inside])
+        checkpoints = self._present(_unpack(request.checkpoints))
+        prefix = np.zeros(len(keys), np.bool_)
+        prefix[per_page - 1 :: per_page], prefix[inside] = pages, short_pages
+
+        answer(
+            wire.Found(
+                id=request.id,
+                prefix=prefix.tobytes(),
+                checkpoints=(checkpoints != NONE).tobytes(),
+                num_seen=self._trail.num_seen(keys, per_page),
+            )
+        )
+
+        self._trail.leave(keys)
         # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
-        whole_pages = prefix[request.per_page - 1 :: request.per_page]
-        last = found.rfind(1) + 1
-        short_page = prefix[last - 1 : last] if last % request.per_page else prefix[:0]
-        used = np.concatenate([whole_pages, short_page, checkpoints[checkpoints != NONE][-1:]])
-        used = used[used != NONE]
+        last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
+        used = np.concatenate([pages[pages != NONE], *last])
         if len(set(used.tolist())) < len(used):
             raise wire.ProtocolError("a chain in which a key comes twice")
         self._policy.use(used)
-        return wire.Found(
-            id=request.id,
-            prefix=found,
-            checkpoints=(checkpoints != NONE).tobytes(),
-            num_seen=self._trail.walk(keys),
-        )
 
     def read(self, tenure: Tenure, request: wire.Read) -> wire.Grant:
         """Lease as many leading pages as the cap allows, or none if any page is missing."""

@@ -1,6 +1,7 @@
 """A short memory of which prefixes have been asked for, to see where prompts fork."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ascend_store.node.index import Keys, column
 
@@ -15,10 +16,20 @@ class Trail:
     def __init__(self, num_tags: int = 1 << 21) -> None:
         self._tags = column(num_tags, np.uint32)
 
-    def walk(self, keys: Keys) -> int:
-        """Remember a chain, and give how much of it was known."""
-        slots = keys[:, 0].view(np.int64) & (len(self._tags) - 1)
-        tags = keys[:, 1].astype(np.uint32) | np.uint32(1)
-        known: bytes = (self._tags.take(slots) == tags).tobytes()
+    def leave(self, keys: Keys) -> None:
+        slots, tags = self._place(keys)
         self._tags[slots] = tags
-        return known.rfind(1) + 1
+
+    def num_seen(self, keys: Keys, stride: int) -> int:
+        """How many leading keys an earlier chain had too: found in strides, then key by key."""
+        start = self._last_seen(keys[stride - 1 :: stride]) * stride
+        return start + self._last_seen(keys[start : start + stride])
+
+    def _last_seen(self, keys: Keys) -> int:
+        slots, tags = self._place(keys)
+        seen: bytes = (self._tags.take(slots) == tags).tobytes()
+        return seen.rfind(1) + 1
+
+    def _place(self, keys: Keys) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+        slots = keys[:, 0].view(np.int64) & (len(self._tags) - 1)
+        return slots, keys[:, 1].astype(np.uint32) | np.uint32(1)

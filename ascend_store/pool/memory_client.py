@@ -23,8 +23,8 @@ from ascend_store.settings import Settings, format_size
 
 logger = logging.getLogger(__name__)
 
-_WRITE_BYTES = 64 << 20
-"""Per lease, so that the node can touch fresh memory for one while the last is being filled."""
+_WRITE_BYTES = 256 << 20
+"""Per lease. The node must be able to touch so much fresh memory well within the deadline."""
 _START_TIMEOUT_S = 10.0
 _RESTART_INTERVAL_S = 5.0
 

@@ -62,7 +62,7 @@ class Inquiry:
         self._asked_at = now
         try:
             self._ticket = self._pool.ask(
-                chain.keys(chain.scope.prefix, 0, chain.end, step),
+                chain.prefix_keys,
                 spec.page_tokens // step,
                 chain.keys(chain.scope.checkpoint, 0, last_checkpoint, step),
             )

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from ascend_store.core.jobs import ABSENT, Job, Outcome, Run
 from ascend_store.core.reasons import Reason
 
@@ -63,13 +61,15 @@ class Ledger:
         runs: list[Run] = []
         ids: list[int] = []
         for part in filter(None, parts):
-            packed = b"".join([group for run in part for group in run.block_ids])
-            part_ids = np.frombuffer(packed, np.int32)
+            part_ids: list[int] = []
+            for run in part:
+                for group in run.block_ids:
+                    part_ids += group
             if shed or ABSENT in part_ids:
                 self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE)
             else:
                 runs += part
-                ids += part_ids.tolist()
+                ids += part_ids
         if runs:
             self.num_held_blocks += len(ids)
             entry = _Entry(self._num_ranks, None, self._blocks.hold(ids), len(ids))

@@ -91,7 +91,8 @@ class StoreScheduler:
         hit = inquiry.hit(num_local, self._clock())
         if hit is None:
             return None
-        if request.load_failed or not prompt.may_load:
+        has_pages = self.spec.has_prefix or self.spec.needs_checkpoint(hit.position)
+        if request.load_failed or not prompt.may_load or not has_pages:
             hit = hit._replace(position=num_local)
         if self.hold_hits and hit.position > num_local:
             held = inquiry.hold(hit, num_local, self._clock())

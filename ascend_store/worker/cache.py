@@ -34,10 +34,11 @@ class Cache:
         """Per group, the blocks to copy for some pages of a run, and where in those each lies."""
         offset = run.bounds[shard]
         for group, block_bytes in enumerate(self.layout.block_bytes):
-            ids = np.frombuffer(run.block_ids[group], np.int32).reshape(run.num_pages, -1)
-            ids = ids[first_page : first_page + len(pages)].astype(np.int64)
-            addresses = pages[:, None] + offset + np.arange(ids.shape[1]) * block_bytes
-            offset += ids.shape[1] * block_bytes
+            count = len(run.block_ids[group]) // run.num_pages
+            listed = run.block_ids[group][first_page * count : (first_page + len(pages)) * count]
+            ids = np.array(listed, np.int64).reshape(len(pages), count)
+            addresses = pages[:, None] + offset + np.arange(count) * block_bytes
+            offset += count * block_bytes
             # These become raw addresses, so trust neither the job's ids nor its sizes.
             inside = (ids >= ABSENT) & (ids < self._num_blocks[group])
             if not inside.all() or offset > run.bounds[shard + 1]:

@@ -33,6 +33,12 @@ def lookup(keys, per_page=1, checkpoints=()):
     return wire.Lookup(prefix=b"".join(keys), per_page=per_page, checkpoints=b"".join(checkpoints))
 
 
+def find(tier, keys, per_page=1, checkpoints=()):
+    answers = []
+    tier.lookup(lookup(keys, per_page, checkpoints), answers.append)
+    return answers[0]
+
+
 def offsets(grant):
     return memoryview(grant.offsets).cast("q").tolist()
 

@@ -1,6 +1,5 @@
 import hashlib
 
-import numpy as np
 import pytest
 
 from ascend_store import Group, Kind
@@ -68,9 +67,9 @@ def test_w17_a_load_leaves_out_the_blocks_on_either_side_of_the_hit():
         return [100 * (group + 1) + i for i in range(start, stop)]
 
     checkpoint, pages = chain.load_runs(Hit(position=288, reach=512), 240, table)
-    assert np.frombuffer(checkpoint.block_ids[1], np.int32).tolist() == [-1, 215, 216, 217]
+    assert checkpoint.block_ids[1] == [-1, 215, 216, 217]
     assert pages.keys == chain.keys(chain.scope.prefix, 128, 384, 128)
-    assert np.frombuffer(pages.block_ids[0], np.int32).tolist() == [
+    assert pages.block_ids[0] == [
         *[-1] * 7,
         115,
         116,

@@ -5,7 +5,6 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import pytest
 
 from ascend_store import Group, Kind
@@ -37,7 +36,7 @@ class FakeIndex:
 
     def ask(self, prefix: bytes, per_page: int, checkpoints: bytes) -> int:
         ticket = next(self._tickets)
-        self.answers[ticket] = self.tier.lookup(pages.lookup([prefix], per_page, [checkpoints]))
+        self.answers[ticket] = pages.find(self.tier, [prefix], per_page, [checkpoints])
         return ticket
 
     def presence(self, ticket: int, wait_s: float) -> Presence | None:
@@ -88,8 +87,7 @@ def prompt(num_tokens, text="a", request_id="r", num_prompt_tokens=None, **field
 
 
 def blocks_of(job):
-    ids = np.frombuffer(b"".join(group for run in job.runs for group in run.block_ids), np.int32)
-    return sorted(ids[ids != ABSENT].tolist())
+    return sorted(i for run in job.runs for ids in run.block_ids for i in ids if i != ABSENT)
 
 
 class Engine:

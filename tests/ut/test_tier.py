@@ -7,7 +7,7 @@ from ascend_store.node.allocator import Allocator
 from ascend_store.node.index import Index
 from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.pool import wire
-from tests.ut.pages import PAGE, chain, lookup, offsets, present, read, store, write
+from tests.ut.pages import PAGE, chain, find, offsets, present, read, store, write
 
 
 def test_the_index_agrees_with_a_dict():
@@ -47,7 +47,7 @@ def test_the_least_recently_used_chain_loses_its_tail_first():
             store(tier, keys[i : i + 2], keys[i - 1] if i else b"")
     store(tier, chain("c", 2))
     assert (present(tier, a), present(tier, b)) == ("111100", "111111")
-    tier.lookup(lookup(a))
+    find(tier, a)
     store(tier, chain("d", 3))
     assert (present(tier, a), present(tier, b)) == ("111100", "111000")
 
@@ -61,7 +61,7 @@ def test_the_ranking_agrees_with_a_list():
     for _ in range(300):
         start = chance.randrange(40)
         used = list(dict.fromkeys(ranking[start : start + 5] + chance.sample(keys, 4)))
-        tier.lookup(lookup(used))
+        find(tier, used)
         ranking = used + [key for key in ranking if key not in used]
     for count in range(1, 40):
         store(tier, chain(count, 1))
@@ -79,22 +79,30 @@ def test_a_lookup_refreshes_only_the_last_of_a_chains_checkpoints():
     tier, checkpoints = MemoryTier(4 * PAGE), chain("state", 3)
     for key in [*checkpoints, *chain("other", 1)]:
         store(tier, [key])
-    tier.lookup(lookup([], checkpoints=checkpoints))
+    find(tier, [], checkpoints=checkpoints)
     store(tier, chain("new", 3))
     assert present(tier, checkpoints) == "001"
 
 
 def test_a_lookup_tells_how_far_an_earlier_one_ran_alongside():
     tier, shared = MemoryTier(PAGE), chain("system", 37)
-    assert tier.lookup(lookup(shared + chain("a", 9))).num_seen == 0
-    assert tier.lookup(lookup(shared + chain("b", 9))).num_seen == 37
+    assert find(tier, shared + chain("a", 9)).num_seen == 0
+    assert find(tier, shared + chain("b", 9), per_page=8).num_seen == 37
+
+
+def test_short_pages_are_found_where_a_run_of_whole_pages_ends():
+    tier, keys = MemoryTier(16 * PAGE), chain("a", 19)
+    for i in (1, 3, 5, 11, 15, 17):
+        store(tier, keys[i : i + 1])
+    found = find(tier, keys, per_page=4).prefix
+    assert [i for i, is_there in enumerate(found) if is_there] == [3, 5, 11, 15, 17]
 
 
 def test_w9_a_page_is_present_only_with_all_its_shards():
     tier, keys = MemoryTier(8 * PAGE), chain("a", 3)
     store(tier, keys, shard=0, num_shards=2)
     store(tier, keys[:1], shard=1, num_shards=2)
-    assert tier.lookup(lookup(keys)).prefix == b"\1\0\0"
+    assert find(tier, keys).prefix == b"\1\0\0"
     assert offsets(tier.read(Tenure(), read(keys))) == []
     assert (tier.num_pages, tier.leased_bytes) == (1, 0)
 
@@ -143,7 +151,7 @@ def test_l6_lookups_protect_nothing():
     tier, old = MemoryTier(16 * PAGE), chain("old", 16)
     store(tier, old)
     for i in range(50):
-        tier.lookup(lookup(old))
+        find(tier, old)
         assert store(tier, chain(i, 4)) == 4
 
 
@@ -169,7 +177,7 @@ def test_l8_keys_that_never_repeat_leave_every_table_bounded():
     tier = MemoryTier(50 * PAGE)
     for i in range(3000):
         keys = chain(i, 4)
-        tier.lookup(lookup(keys))
+        find(tier, keys)
         store(tier, keys, size=(1 + i % 3) * PAGE, num_shards=1 + i % 2)  # half stay unfinished
     tables = [
         tier._unfinished,

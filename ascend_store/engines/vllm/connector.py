@@ -103,6 +103,10 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
             return
         in_process = not isinstance(core, EngineCoreProc)
         self._watch = watch.EngineWatch(core, side, connector_key(self._vllm_config), in_process)
+        if core.scheduler.connector is self:
+            # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
+            # step is in flight. Our loads wait for the steps before them.
+            core.scheduler.defer_block_free = False
         # A MultiConnector's child has set the policy only on a copy of the config.
         side.store.hold_hits = not core.scheduler.recompute_kv_load_failures
         if side.store.hold_hits:

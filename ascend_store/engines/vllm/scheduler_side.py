@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.reasons import Reason
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.request import Request
+
+_MAX_IDLE_OFFERS = 1000
+"""vLLM admits a load only beside the blocks that it has reserved for other requests, which may be
+queued behind this one. If an idle engine has turned down so many hits in a row, let it compute."""
 
 
 class SchedulerSide:
@@ -60,6 +65,9 @@ class SchedulerSide:
         self._num_local: dict[str, int] = {}  # from a match until the request's first step
         self._bypassed: set[str] = set()
         self._running: set[str] = set()
+        self._num_idle_offers = 0
+        self.loaded: WeakSet[Request] = WeakSet()
+        """Requests that have blocks for a load of ours, and have yet to run."""
 
     def on_new_request(self, request: "Request") -> None:
         self._requests[request.request_id] = request
@@ -70,25 +78,36 @@ class SchedulerSide:
         self.check_weights()
         self._requests[request.request_id] = request
         self._num_local[request.request_id] = num_local
+        if request in self.loaded:
+            # Its load was undone, yet vLLM has it at the head of the requests that hold blocks. If
+            # it found no room there it would block those for ever. This sends it back to the queue.
+            self.loaded.remove(request)
+            return None
         if (prompt := self._prompt(request)) is None:
             self.store.finish(request.request_id, 0)
             self._bypassed.add(request.request_id)
             return 0
         self._bypassed.discard(request.request_id)
+        if self._num_idle_offers > _MAX_IDLE_OFFERS:
+            prompt = prompt._replace(may_load=False)
         if (match := self.store.match(prompt, num_local)) is None:
             return None
+        if match.num_tokens and not (self._running or self.loaded or len(self.store.ledger)):
+            self._num_idle_offers += 1
         if self._has_states and self._saving.prompt:
             # vLLM ends a chunk there, which is the only way to get a state in mid-prompt.
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, match.fork)
         return match.num_tokens
 
     def admit(self, request: "Request", num_external: int) -> None:
-        request_id = request.request_id
+        request_id, self._num_idle_offers = request.request_id, 0
         num_local = self._num_local.get(request_id, 0)
         if request_id in self._bypassed:
             self._bypassed.remove(request_id)
             longest = self.store.spec.longest_hit(request.num_tokens)
             self.store.count_miss(Reason.BYPASSED, longest - num_local)
+        if num_external:
+            self.loaded.add(request)
         self.scopes.engine_has_kv = True
         self.store.admit(
             request_id,
@@ -131,6 +150,7 @@ class SchedulerSide:
     def _first_step(self, request: "Request", output: "SchedulerOutput") -> None:
         num_local = self._num_local.pop(request.request_id)
         self._running.add(request.request_id)
+        self.loaded.discard(request)
         start, spec = request.num_computed_tokens, self.store.spec
         # vLLM does not tell us of a hit of its own that ends inside the first block.
         stale = self.scopes.engine_kv_is_stale and (num_local or start % spec.alignment)

@@ -51,7 +51,7 @@ def _patch_handshake(core_class: type["EngineCore"]) -> None:
 
 class EngineWatch:
     def __init__(self, core: "EngineCore", side: SchedulerSide, key: str, in_process: bool) -> None:
-        self._core, self._key = core, key
+        self._core, self._key, self._loaded = core, key, side.loaded
         self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
         self.pausing = False
         self._slept = False
@@ -119,11 +119,31 @@ class EngineWatch:
         if not self._core.scheduler.has_unfinished_requests():
             self._drain()
 
-    def _reset_prefix_cache(self, call: Call, *args: object, **kwargs: object) -> bool:
+    def _reset_prefix_cache(
+        self, call: Call, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         self._drain()  # vLLM refuses to reset while any block is held
-        if was_reset := bool(call(*args, **kwargs)):
+        if reset_running_requests:
+            self._preempt_loads()
+        if was_reset := bool(call(reset_running_requests, reset_connector)):
             self._scopes.engine_cache_was_reset()
         return was_reset
+
+    def _preempt_loads(self) -> None:
+        """vLLM preempts only running requests for a reset, and raises if one is loading.
+
+        So wait for the copies, and put those requests where a failed load would have put them.
+        """
+        scheduler = self._core.scheduler
+        requests = [r for r in self._loaded if scheduler.requests.get(r.request_id) is r]
+        if requests:
+            self._rpc(worker_side.rpc_wait_for_copies, self._key)
+        for request in requests:
+            scheduler.kv_cache_manager.free(request)
+            request.num_computed_tokens = 0
+            scheduler._refresh_queued_workload(request)
+            if request.status.name == "WAITING_FOR_REMOTE_KVS":
+                scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
     def _reset_for_pause(self, call: Call, *args: object, **kwargs: object) -> None:
         """The connector gets the same call for this as for a reset that the user asked for."""

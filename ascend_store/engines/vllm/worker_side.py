@@ -110,7 +110,7 @@ class WorkerSide:
         self._worker.loads_cancelled_through = last_job_id
 
     def wait_for_copies(self) -> None:
-        """The tensors' memory is about to go, so this cannot give up on a copy."""
+        """The blocks are about to go, so this cannot give up on a copy."""
         self._worker.wait_for_all()
 
     def close(self) -> None:
@@ -150,6 +150,10 @@ def _place(tensor: object) -> object:
 
 def rpc_drain(worker: Any, key: str, jobs: list[Job], last_job_id: int) -> list[Outcome]:
     return _sides[key, worker.rank].drain(jobs, last_job_id)
+
+
+def rpc_wait_for_copies(worker: Any, key: str) -> None:
+    _sides[key, worker.rank].wait_for_copies()
 
 
 def rpc_cancel_loads(worker: Any, key: str, last_job_id: int) -> None:

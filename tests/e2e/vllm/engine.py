@@ -30,11 +30,8 @@ DEFAULTS = {
     "gpu_memory_utilization": 0.1,
 }
 
-# Importing vLLM takes longer than starting a tiny engine, so do that once and fork.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["vllm.entrypoints.llm", "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker", __name__]
-)
+_context.set_forkserver_preload(["tests.e2e.vllm.preload"])
 
 
 class Answer(NamedTuple):

@@ -266,13 +266,14 @@ class StandIn(EngineCore):
         overlap=False,
         drafter=None,
         chunk=512,
+        max_model_len=4096,
         **arguments,
     ):
         config = EngineArgs(
             model=model,
             skip_tokenizer_init=True,
             enforce_eager=True,
-            max_model_len=4096,
+            max_model_len=max_model_len,
             max_num_seqs=16,
             max_num_batched_tokens=chunk,
             kv_transfer_config=KVTransferConfig(**transfer),
@@ -335,11 +336,14 @@ class StandIn(EngineCore):
         EngineCore.post_step(self, executed)
 
     def run(self, until=None):
-        for _ in range(100_000):
+        for _ in range(30_000):
             if until() if until else not (self.scheduler.has_requests() or self.batch_queue):
                 return
             self.turn()
-        raise AssertionError("the engine is stuck")
+        requests = self.scheduler.requests.values()
+        states = [(r.status.name, r.num_computed_tokens, r.num_tokens) for r in requests]
+        free = self.scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        raise AssertionError(f"the engine is stuck, with {free} blocks free: {states}")
 
     def ask(self, tokens, max_tokens=4, **fields):
         request = self.add(tokens, max_tokens, **fields)

@@ -57,7 +57,7 @@ def test_it_agrees_with_vllms_managers():
     hashing.init_none_hash(sha256)
     chance, num_cases, num_hits = random.Random(0), 0, 0
     while num_cases < 1500:
-        spec, presence, num_tokens, _ = naive.random_case(chance, least_window=2)
+        spec, presence, num_tokens, _ = naive.random_case(chance, lookaheads=(0, 1), least_window=2)
         if any(
             g.kind is Kind.CHUNKED and (g.block_size != spec.alignment or g.span % g.block_size)
             for g in spec.groups

@@ -209,7 +209,8 @@ def test_w19_embeddings_are_the_same_as_without_a_pool(start, node, pooling):
         (result,) = llm.embed([{"prompt_token_ids": tokens(500)}], use_tqdm=False)
         return result.num_cached_tokens, result.outputs.embedding
 
-    options = {"runner": "pooling", "convert": "embed"}
+    options = {"runner": "pooling", "convert": "embed", "max_model_len": 2048}
+    options["skip_tokenizer_init"] = False
     options["pooler_config"] = PoolerConfig(seq_pooling_type=pooling)
     engine, plain = start("llama", **options), start("llama", transfer=None, **options)
     assert engine.call(embed) == plain.call(embed)

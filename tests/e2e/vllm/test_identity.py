@@ -33,14 +33,20 @@ def test_w1_w2_engines_share_by_content_and_settings(start, node, model, tmp_pat
     assert len({engine["namespace"] for engine in node.status()["engines"]}) == 6
 
 
-def test_w2_salts_and_prompt_embeddings(start, node):
-    writer, reader = (start("llama", enable_prompt_embeds=True) for _ in range(2))
-    embeds = torch.randn(2, 300, 128, dtype=torch.bfloat16)
-    prompts = [{"prompt_token_ids": tokens(300), "cache_salt": salt} for salt in "ab"]
-    prompts += [{"prompt_token_ids": tokens(300)}, *({"prompt_embeds": e} for e in embeds)]
-    for prompt in prompts:
+def test_w2_salts(start, node):
+    writer, reader = start("llama"), start("llama")
+    for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
+        prompt = {"prompt_token_ids": tokens(300), **salt}
         assert writer.ask(prompt).cached == 0
         assert reader.ask(prompt) == writer.ask(prompt)
+
+
+def test_w2_prompt_embeddings(stand_in, node):
+    """On stand-in workers, since the CPU build takes no embeddings."""
+    writer, reader = stand_in([full()]), stand_in([full()])
+    for embeds in torch.randn(2, 300, 128):
+        assert writer.ask(tokens(300), prompt_embeds=embeds).cached == 0
+        assert reader.ask(tokens(300), prompt_embeds=embeds).cached == 288
 
 
 def write_adapter(folder, seed):
@@ -83,7 +89,7 @@ def test_w2_adapters_and_their_content(start, node, tmp_path):
 @pytest.mark.parametrize("hashed", [True, False])
 def test_w2_images(start, node, tmp_path, hashed):
     folder = models.save_llava(tmp_path / "llava")
-    options = {"skip_tokenizer_init": False}
+    options = {"skip_tokenizer_init": False, "model_impl": "transformers"}  # needs no torchvision
     if not hashed:  # vLLM then calls every engine's first image by the same name
         options |= {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
     writer, reader = start(folder, **options), start(folder, **options)

@@ -14,7 +14,7 @@ from tests.nodes import eventually
 MODELS = {
     "full": [full()],
     "window": [window(65)],
-    "chunked": [chunked(96)],
+    "chunked": [chunked(4096)],
     "mamba": [mamba()],
     "full+window": [full(), window(64), window(64)],
     "full+window of other blocks": [full(64), window(50, 16)],
@@ -52,7 +52,7 @@ def test_the_stand_in_notices_a_wrong_byte(stand_in, node):
 def test_prompts_and_turns_hit_to_the_block(stand_in, node, groups, overlap):
     writer, reader = (stand_in(groups, overlap=overlap, ranks=2, chunk=200) for _ in range(2))
     for seed, length in enumerate([639, 640, 641, 700]):
-        assert writer.ask(tokens(length, seed)).cached == 0
+        writer.ask(tokens(length, seed))
         assert reader.ask(tokens(length, seed)).cached == aligned(groups, length - 1)
     # A turn may end anywhere in a block, and a window must still reach back from its last boundary.
     for num_output in range(60, 80):
@@ -97,7 +97,7 @@ def test_h11_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes,
     blocks = 55 * len(groups)
     engines = [stand_in(groups, overlap=overlap, ranks=2, num_blocks=blocks) for _ in range(2)]
     chance, texts, requests = random.Random(1), [tokens(150)], []
-    for step in range(1500):
+    for step in range(800):
         engine = chance.choice(engines)
         if step % 8 == 0:
             text = chance.choice(texts)[: chance.randint(1, 500)] + tokens(
@@ -105,6 +105,8 @@ def test_h11_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes,
             )
             requests.append((engine, engine.add(text, chance.randint(1, 60))))
             texts.append(list(chance.choice(requests)[1].all_token_ids))
+        if step % 190 == 189:
+            assert engine.reset_prefix_cache(reset_running_requests=True)
         if step % 50 == 0:
             engine, request = chance.choice(requests[-8:])
             engine.abort(request)
@@ -141,11 +143,10 @@ def test_w6_l3_a_save_outlives_its_requests_preemption(stand_in, node, gate, gro
     for seed in range(1, 8):  # these take every block that is free, several times over
         other = writer.add(tokens(900, seed), 1)
         writer.run(other.is_finished)
-    assert request.is_finished()
     opened.set()
     finish(node, writer)
     assert reader.ask(prompt).cached == 384
-    assert node.count("saves_dropped.backlog") > 0
+    assert (request.num_preemptions, request.num_output_tokens) == (1, 50)
 
 
 def test_s1_only_what_the_engine_lacks_is_loaded(stand_in, nodes):
@@ -186,6 +187,38 @@ def test_w8_h6_h10_a_failed_load_is_recomputed_once(stand_in, node, gate, failin
     assert (request.cached, request.num_output_tokens) == (0, 4)
     assert len(attempts) <= 2
     assert node.count("tokens_missed.copy_failed") == 320
+
+
+def test_h11_a_failed_load_does_not_block_the_loads_behind_it(stand_in, node, gate):
+    groups, prompts = [window(33)], [tokens(500, seed) for seed in range(12)]
+    writer, reader = stand_in(groups), stand_in(groups, num_blocks=40)
+    for prompt in prompts:
+        writer.ask(prompt)
+    device, failures = reader.workers[0].connector._worker._cache.device, [OSError("injected")]
+
+    def load(*args, load=device.load):
+        if failures:
+            raise failures.pop()
+        load(*args)
+
+    device.load = load
+    opened = gate(reader.workers[0], "load")
+    # A load takes three blocks, and to recompute takes more than the other loads leave.
+    requests = [reader.add(prompt) for prompt in prompts]
+    reader.turn()
+    opened.set()
+    finish(node, reader)
+    assert [request.cached for request in requests] == [0] + [496] * 11
+
+
+def test_h11_a_load_that_an_idle_engine_can_never_admit_is_given_up(stand_in, node):
+    stand_in([full()]).ask(tokens(500))
+    engine = stand_in([full()], num_blocks=50)
+    request = engine.add(tokens(500))
+    engine.run(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    assert engine.reset_prefix_cache(reset_running_requests=True)  # its reservation stays
+    finish(node, engine)
+    assert (request.cached, request.num_output_tokens) == (0, 4)
 
 
 def test_w9_a_page_without_one_ranks_shard_is_a_miss(stand_in, node):

@@ -5,6 +5,7 @@ from vllm.v1.request import RequestStatus
 
 from tests.e2e.vllm.stand_in import full, window
 from tests.models import tokens
+from tests.nodes import eventually
 
 GROUPS = [full(), window(64)]
 
@@ -26,6 +27,30 @@ def test_s12_an_engine_sleeps_with_saves_in_flight(stand_in, node, gate, reset_c
     assert engine.ask(tokens(500, 1)).cached == 496
     assert other.ask(tokens(500)).cached == 496
     engine.assert_nothing_held()
+
+
+@pytest.mark.parametrize("mode", ["keep", "abort"])
+@pytest.mark.parametrize("load_has_ended", [False, True])
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_s12_an_engine_sleeps_with_a_load_in_flight(
+    stand_in, node, gate, mode, load_has_ended, policy
+):
+    stand_in(GROUPS).ask(tokens(500))
+    engine = stand_in(GROUPS, {"on_load_failure": policy}, overlap=True)
+    opened = gate(engine.workers[0], "load")
+    request = engine.add(tokens(500))
+    engine.run(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    opened.set()
+    if load_has_ended:
+        engine.run(lambda: engine.scheduler.finished_recving_kv_req_ids)
+    engine.sleep(level=1, mode=mode)
+    engine.wake_up()
+    engine.run()
+    assert (request.cached, request.num_output_tokens) == (
+        (496, 4) if mode == "keep" else (None, 0)
+    )
+    engine.assert_nothing_held()
+    eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
 def test_a_reset_gives_up_on_a_save_that_hangs(stand_in, node, gate):

@@ -1,5 +1,4 @@
 import threading
-from array import array
 from contextlib import closing
 
 import pytest
@@ -18,7 +17,7 @@ BLOCK_BYTES = 64 << 10
 
 def job(is_load, block_ids, job_id=1, bounds=(0, BLOCK_BYTES)):
     keys = b"".join(chain("a", len(block_ids)))
-    return Job(job_id, "r", is_load, (Run(keys, b"", (array("i", block_ids).tobytes(),), bounds),))
+    return Job(job_id, "r", is_load, (Run(keys, b"", (list(block_ids),), bounds),))
 
 
 class Rank:
