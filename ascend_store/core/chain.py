@@ -36,7 +36,10 @@ class Chain:
     ) -> None:
         self.spec, self.shards, self.scope, self.hashes = spec, shards, scope, hashes
         self.prefix_keys = self.keys(scope.prefix, 0, self.end, spec.alignment)
-        """Of every aligned position that had a hash at first. Runs mostly need only slices."""
+        """Of every aligned position that had a hash at first."""
+        per_page = spec.page_tokens // spec.alignment
+        keys = np.frombuffer(self.prefix_keys, f"V{KEY_BYTES}")
+        self._whole_page_keys = keys[per_page - 1 :: per_page].tobytes()
 
     @property
     def end(self) -> int:
@@ -49,18 +52,17 @@ class Chain:
         hashes = self.hashes[(start + step) // unit - 1 : stop // unit : step // unit]
         if not hashes:
             return b""
-        words = np.frombuffer(b"".join(hashes), np.uint64).reshape(len(hashes), -1)
-        keys = np.empty((len(hashes), 2), np.uint64)
+        words = np.fromiter(hashes, f"S{KEY_BYTES}", len(hashes)).view(np.uint64)  # cuts each
         for i, word in enumerate(np.frombuffer(salt, np.uint64)):
-            np.bitwise_xor(words[:, i], word, out=keys[:, i])
-        return keys.tobytes()
+            words[i::2] ^= word
+        return words.tobytes()
 
     def _page_keys(self, start: int, stop: int, step: int) -> bytes:
-        known, unit = self.prefix_keys, self.spec.alignment
-        if stop // unit * KEY_BYTES > len(known):
-            return self.keys(self.scope.prefix, start, stop, step)
-        first, last, stride = (n // unit * KEY_BYTES for n in (start + step, stop, step))
-        return b"".join([known[end - KEY_BYTES : end] for end in range(first, last + 1, stride)])
+        """Each step of a prefill needs a few, and a slice costs far less than a call of numpy."""
+        first, last = (at // step * KEY_BYTES for at in (start, stop))
+        if step == self.spec.page_tokens and last <= len(self._whole_page_keys):
+            return self._whole_page_keys[first:last]
+        return self.keys(self.scope.prefix, start, stop, step)
 
     def prefix_run(self, start: int, stop: int, table: BlockTable) -> Run:
         """Whole prefix pages from a page boundary on, or one short page."""

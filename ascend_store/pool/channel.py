@@ -13,7 +13,7 @@ from ascend_store.pool.wire import MAX_MESSAGE_BYTES, Message, ProtocolError
 T = TypeVar("T")
 
 _HEADER = 4
-_encode = msgspec.msgpack.Encoder().encode
+_encoder = msgspec.msgpack.Encoder()
 
 
 class Channel(Generic[T]):
@@ -26,6 +26,7 @@ class Channel(Generic[T]):
         self.descriptor: int | None = None
         """The first descriptor that the peer sent. Whoever takes it resets this."""
         self._decoder = decoder
+        self._buffer = memoryview(bytearray(1 << 18))
         self._received = bytearray()
         self._unsent = bytearray()
 
@@ -35,9 +36,10 @@ class Channel(Generic[T]):
 
     def send(self, message: Message, descriptor: int | None = None) -> None:
         """A descriptor may only go with the first message, which always fits the socket."""
-        body = _encode(message)
-        self._unsent += len(body).to_bytes(_HEADER, "little")
-        self._unsent += body
+        start = len(self._unsent)
+        _encoder.encode_into(message, self._unsent, start + _HEADER)
+        size = len(self._unsent) - start - _HEADER
+        self._unsent[start : start + _HEADER] = size.to_bytes(_HEADER, "little")
         self.flush(descriptor)
 
     def flush(self, descriptor: int | None = None) -> bool:
@@ -59,22 +61,22 @@ class Channel(Generic[T]):
     def fill(self) -> bool:
         """Read what has come. True if anything had."""
         try:
-            data, rights, _, _ = self.sock.recvmsg(
-                1 << 18, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+            size, rights, _, _ = self.sock.recvmsg_into(
+                [self._buffer], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
             )
         except BlockingIOError:
             return False
         except OSError:
-            data, rights = b"", []
+            size, rights = 0, []
         for _, _, packed in rights:
             for descriptor in memoryview(packed).cast("i"):
                 if self.descriptor is None:
                     self.descriptor = descriptor
                 else:
                     os.close(descriptor)
-        self.ended = not data
-        self._received += data
-        return bool(data)
+        self.ended = not size
+        self._received += self._buffer[:size]
+        return bool(size)
 
     def take(self) -> Iterator[T]:
         """The messages that have come whole."""

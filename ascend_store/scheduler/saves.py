@@ -8,6 +8,8 @@ from ascend_store.core.hit_rule import Presence
 from ascend_store.core.jobs import ABSENT, Run
 from ascend_store.core.specs import Kind
 
+_MAX_BATCH_TOKENS = 32768
+
 
 class Saving(NamedTuple):
     """Which tokens of a request go to the pool."""
@@ -41,24 +43,25 @@ class SavePlan:
         self._pages_end = 0 if saving.prompt else self._page_start(num_prompt_tokens)
         points = {fork, self._prompt_end} if saving.prompt else set()
         self._points = sorted(point for point in points if point >= max(1, start))
-        self._position = 0
+        self._position, self._due = 0, spec.alignment
         self.kept: dict[tuple[int, int], int] = {}
         """By (group, index), blocks that the engine would free before the turn's end is known."""
 
     def advance(self, num_tokens: int) -> bool:
-        """Note that so many tokens have their KV. False if that crossed no boundary."""
-        position = self._spec.align(min(num_tokens, self._limit or num_tokens))
-        if (
-            position <= self._position
-            or (position := min(position, self._chain.end)) <= self._position
-        ):
+        """Note that so many tokens have their KV. False if nothing is due, as in most steps."""
+        if num_tokens < self._due or (position := self._boundary(num_tokens)) < self._due:
             return False
         self._position = position
+        self._due = position + self._spec.alignment
+        if position < self._prompt_end:
+            # A job for each chunk of a long prefill would cost more than its lookup does.
+            points = [point for point in self._points if point > position]
+            self._due = min(position + min(position, _MAX_BATCH_TOKENS), self._prompt_end, *points)
         return True
 
     def end_turn(self, num_tokens: int) -> None:
-        self._position = 0  # an abort ends a request behind the steps that were in flight
-        self.advance(num_tokens)
+        """This may lie behind the last `advance`: an abort does not wait for steps in flight."""
+        self._position = self._boundary(num_tokens)
         if self._position > self._prompt_end:
             self._points.append(self._position)
 
@@ -110,6 +113,9 @@ class SavePlan:
             if kept_group == group and start <= at < stop:
                 ids[at - start] = block
         return ids
+
+    def _boundary(self, num_tokens: int) -> int:
+        return self._spec.align(min(num_tokens, self._limit or num_tokens, self._chain.end))
 
     def _page_start(self, position: int) -> int:
         return position - position % self._spec.page_tokens

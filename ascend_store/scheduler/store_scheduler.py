@@ -18,6 +18,7 @@ from ascend_store.scheduler.ledger import Blocks, Ledger, Release
 from ascend_store.scheduler.saves import SavePlan, Saving
 
 _NO_HIT = Hit(0, 0)
+_REPORT_INTERVAL_S = 1.0
 
 
 class Prompt(NamedTuple):
@@ -77,6 +78,7 @@ class StoreScheduler:
         self.ledger = Ledger(blocks, len(shards.ranks), self.counts)
         self._pool, self._blocks, self._clock = pool, blocks, clock
         self._requests: dict[str, _Request] = {}
+        self._next_report = clock() + _REPORT_INTERVAL_S
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -174,6 +176,7 @@ class StoreScheduler:
             request.plan.end_turn(num_tokens)
             self._save(request_id, request.plan, request.plan.take_pages(), self.ledger.backlogged)
         self._release_kept(request)
+        self._report()
 
     def stop_saving(self) -> None:
         """The KV of the requests under way no longer answers to their keys."""
@@ -246,5 +249,9 @@ class StoreScheduler:
             request.plan.kept, request.release_kept = {}, None
 
     def _report(self) -> None:
-        if self.counts and self._pool.report(self.counts):
-            self.counts.clear()
+        """Each report wakes the node, so a busy engine gathers its counts for a while."""
+        busy = self._requests or len(self.ledger)
+        if self.counts and (not busy or self._clock() > self._next_report):
+            self._next_report = self._clock() + _REPORT_INTERVAL_S
+            if self._pool.report(self.counts):
+                self.counts.clear()

@@ -256,16 +256,26 @@ def test_a_hit_that_cannot_be_held_is_a_miss(engine):
     assert engine.pool.counts["tokens_missed.not_held"] == 288
 
 
+def test_a_long_prefill_is_saved_in_few_jobs_whatever_its_chunks(engine):
+    engine.admit(prompt(70_000))
+    ends = []
+    for end in [*range(512, 70_000, 512), 70_000]:
+        engine.store.advance("r", end)
+        ends += [blocks_of(job)[-1] * 16 + 16 for job in engine.work(failure=Reason.POOL_FULL)]
+    engine.store.finish("r", 0)
+    assert ends == [512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 69_984]
+
+
 def test_saves_wait_for_a_backlog_and_are_shed_at_the_end():
     engine = Engine(num_blocks=32)
-    engine.admit(prompt(1000))
+    engine.admit(prompt(1200, num_prompt_tokens=1000))
     for end in (256, 512):
         engine.store.advance("r", end)
     assert engine.blocks.held == list(range(16))
     engine.work()
-    engine.store.advance("r", 768)
-    assert engine.blocks.held == list(range(16, 48))
-    engine.store.finish("r", 1000)
+    engine.store.advance("r", 1000)
+    assert engine.blocks.held == list(range(16, 62))
+    engine.store.finish("r", 1200)
     engine.work()
     assert engine.pool.counts["saves_dropped.backlog"] == 2
     engine.assert_nothing_left()

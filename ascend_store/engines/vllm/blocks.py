@@ -19,18 +19,32 @@ class EngineBlocks:
     def __init__(self, manager: "KVCacheManager", pooled: Pooled) -> None:
         self.manager, self._pooled = manager, pooled
         self.num_blocks: int = manager.block_pool.num_gpu_blocks
+        managers = manager.coordinator.single_type_managers
+        self._tables = [managers[i].req_to_blocks for i in pooled.group_ids]
 
     def hold(self, block_ids: Sequence[int]) -> Release:
-        pool = self.manager.block_pool
-        every = pool.blocks
-        blocks = [every[i] for i in reversed(block_ids)]  # so that the tail is freed first
-        pool.touch(blocks)
-        return partial(pool.free_blocks, blocks)
+        """These are in a live table, so vLLM's `touch` would only count, at thrice the cost."""
+        every = self.manager.block_pool.blocks
+        blocks = [every[i] for i in block_ids]
+        for block in blocks:
+            block.ref_cnt += 1
+        return partial(self._release, blocks)
+
+    def _release(self, blocks: list["KVCacheBlock"]) -> None:
+        unused = []
+        for block in blocks:
+            if block.ref_cnt > 1:
+                block.ref_cnt -= 1
+            else:
+                unused.append(block)
+        if unused:
+            self.manager.block_pool.free_blocks(reversed(unused))  # the tail first
 
     def targets(self, request: "Request", group: int, start: int, stop: int) -> list[int]:
         """A slice of the live table. vLLM's `get_block_ids` would copy all of it in every step."""
         ids = [block.block_id or ABSENT for block in self._table(request, group)[start:stop]]
-        return ids + [ABSENT] * (stop - start - len(ids))
+        ids += [ABSENT] * (stop - start - len(ids))
+        return ids
 
     def sources(self, request: "Request", group: int, start: int, stop: int) -> list[int]:
         ids = self.targets(request, group, start, stop)
@@ -53,8 +67,8 @@ class EngineBlocks:
         return bool(index == crossed and in_output and not request.num_preemptions)
 
     def _table(self, request: "Request", group: int) -> Sequence["KVCacheBlock"]:
-        tables = self.manager.get_blocks(request.request_id).blocks
-        return tables[self._pooled.group_ids[group]]  # type: ignore[no-any-return]
+        table: Sequence[KVCacheBlock] = self._tables[group].get(request.request_id, ())
+        return table
 
 
 def final_tokens(request: "Request") -> int:
