@@ -62,6 +62,9 @@ class Chain:
         first, last = (at // step * KEY_BYTES for at in (start, stop))
         if step == self.spec.page_tokens and last <= len(self._whole_page_keys):
             return self._whole_page_keys[first:last]
+        end = stop // self.spec.alignment * KEY_BYTES
+        if step == stop - start and end <= len(self.prefix_keys):
+            return self.prefix_keys[end - KEY_BYTES : end]
         return self.keys(self.scope.prefix, start, stop, step)
 
     def prefix_run(self, start: int, stop: int, table: BlockTable) -> Run:

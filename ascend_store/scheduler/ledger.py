@@ -61,15 +61,13 @@ class Ledger:
         runs: list[Run] = []
         ids: list[int] = []
         for part in filter(None, parts):
-            part_ids: list[int] = []
-            for run in part:
-                for group in run.block_ids:
-                    part_ids += group
-            if shed or ABSENT in part_ids:
+            groups = [group for run in part for group in run.block_ids]
+            if shed or any(ABSENT in group for group in groups):
                 self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE)
             else:
                 runs += part
-                ids += part_ids
+                for group in groups:
+                    ids += group
         if runs:
             self.num_held_blocks += len(ids)
             entry = _Entry(self._num_ranks, None, self._blocks.hold(ids), len(ids))

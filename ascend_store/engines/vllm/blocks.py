@@ -25,14 +25,14 @@ class EngineBlocks:
     def hold(self, block_ids: Sequence[int]) -> Release:
         """These are in a live table, so vLLM's `touch` would only count, at thrice the cost."""
         every = self.manager.block_pool.blocks
-        blocks = [every[i] for i in block_ids]
-        for block in blocks:
-            block.ref_cnt += 1
-        return partial(self._release, blocks)
+        for i in block_ids:
+            every[i].ref_cnt += 1
+        return partial(self._release, block_ids)
 
-    def _release(self, blocks: list["KVCacheBlock"]) -> None:
-        unused = []
-        for block in blocks:
+    def _release(self, block_ids: Sequence[int]) -> None:
+        every, unused = self.manager.block_pool.blocks, []
+        for i in block_ids:
+            block = every[i]
             if block.ref_cnt > 1:
                 block.ref_cnt -= 1
             else:
