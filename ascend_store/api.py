@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -50,7 +51,7 @@ class Store:
         except TypeError as error:
             raise UnsupportedError(f"model must hold only JSON values: {error}") from None
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed, self._pid = False, os.getpid()
         self._memory, self._index = MemoryClient(self._settings), IndexClient(self._settings)
         self._memory.start()
         self._index.describe(str(model.get("name", "")), "api", namespace)
@@ -102,6 +103,8 @@ class Store:
     ) -> "_Call":
         if self._closed:
             raise StoreError("this store is closed")
+        if self._pid != os.getpid():  # its threads and its connection stayed with the parent
+            raise StoreError("this store was opened before a fork: open one in this process")
         spec, ids = self._spec, _token_ids(tokens)
         if len(caches) != len(spec.groups) or not all(
             isinstance(group, Sequence) and group for group in caches

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from enum import StrEnum
 from typing import Annotated
@@ -40,6 +41,7 @@ def serve(
     config: Config = None,
 ) -> None:
     """Run this host's node until it is stopped."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
     from ascend_store.node import service
 
     logging.basicConfig(level=logging.INFO, format=service.LOG_FORMAT)

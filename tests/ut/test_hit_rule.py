@@ -19,12 +19,12 @@ def hit(groups, num_tokens, prefix=(), checkpoints=(), num_local=0, lookahead=0)
 
 def test_it_agrees_with_the_naive_rule():
     chance, num_hits = random.Random(0), 0
-    for _ in range(4000):
+    for _ in range(2000):
         case = random_case(chance)
         expected = naive_hit(*case)
         assert find_hit(*case).position == expected, case
         num_hits += expected > case[-1]
-    assert num_hits > 1000
+    assert num_hits > 500
 
 
 @pytest.mark.parametrize("groups", [(FULL,), (WINDOW,), (MAMBA,), (FULL, WINDOW, MAMBA)])

@@ -9,16 +9,15 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.pool import folder, wire
+from ascend_store.pool import wire
 from ascend_store.pool.connection import Connection
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.memory_client import MemoryClient
 from tests.nodes import eventually
-from tests.ut.pages import PAGE, chain, lookup, write
+from tests.ut.pages import PAGE, chain
 
 (KEY,) = chain("a", 1)
 
@@ -152,41 +151,6 @@ def test_h4_l4_leases_end_with_a_writer_although_its_child_lives(node, clients):
     assert get(clients[1]) == b"hello"
 
 
-def framed(message):
-    body = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
-    return len(body).to_bytes(4, "little") + body
-
-
-@pytest.mark.parametrize(
-    ("sent", "error"),
-    [
-        (framed(b"\xc1garbage"), "malformed"),
-        (framed(b"\x91" * 100_000), "malformed"),
-        (framed({"type": "Teleport"}), "malformed"),
-        (framed({"type": "Read", "keys": 5}), "malformed"),
-        ((1 << 31).to_bytes(4, "little"), "the limit is 16777216"),
-        (framed(wire.Hello()), "out of turn"),
-        (framed(lookup([b"short"])), "16 bytes each"),
-        (framed(lookup([KEY, KEY])), "comes twice"),
-        (framed(write(chain("many", 257))), "the limit is 256"),
-        (framed(write([KEY], shard=2, num_shards=2)), "shard 2 of 2"),
-        (framed(write([KEY], size=0)), "malformed"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_h9_a_bad_message_is_an_error_for_its_sender_alone(node, clients, sent, error):
-    put(clients[1])
-    assert get(clients[1])
-    with closing(Connection(node.dir, 5)) as connection:
-        connection.call(write(chain("leased", 1)))
-        connection.channel.sock.sendall(sent)
-        eventually(lambda: connection.pump() or connection.refusal)
-        assert error in connection.refusal
-        assert node.status()["leased_bytes"] == PAGE  # it might still be copying
-    eventually(lambda: node.status()["leased_bytes"] == 0)
-    assert get(clients[1]) == b"hello"
-
-
 def test_h9_a_client_of_another_protocol_is_told_so_and_serves_on(
     node, clients, monkeypatch, caplog
 ):
@@ -198,16 +162,6 @@ def test_h9_a_client_of_another_protocol_is_told_so_and_serves_on(
     assert "protocol 2, and speaks 1" in caplog.text
     monkeypatch.undo()
     assert node.count("clients_refused") == 2  # and not again for every request
-
-
-def test_a_client_that_reads_no_answers_holds_nobody_up(node, clients):
-    with closing(folder.connect(node.dir)) as deaf:
-        deaf.settimeout(0.5)
-        deaf.sendall(framed(wire.Hello()))
-        with pytest.raises(TimeoutError):
-            for _ in range(10_000):
-                deaf.sendall(framed(lookup([bytes(16 * 10_000)])))
-        assert not has(clients[0])
 
 
 def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):

@@ -25,6 +25,10 @@ class PortableDevice:
             raise UnsupportedError(f"one rank's cache is on several devices: {names}")
         (self._device,) = devices
         self._groups = groups
+        try:
+            self.mark()()
+        except (RuntimeError, ValueError) as error:
+            raise UnsupportedError(f"cannot order copies on {self._device}: {error}") from None
 
     def mark(self) -> Callable[[], None]:
         if self._device.type == "cpu":

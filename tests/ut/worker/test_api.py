@@ -44,6 +44,13 @@ def test_a_save_with_nothing_to_resume_from_says_so(node):
         assert not store.save(TOKENS, caches(), [[-1] * 18])
 
 
+def test_a_store_from_before_a_fork_says_so(nodes, monkeypatch):
+    with Store(MODEL, FULL, dir=nodes.dir, autostart=False) as store:
+        monkeypatch.setattr("os.getpid", lambda: -1)
+        with pytest.raises(StoreError, match="before a fork"):
+            store.load(TOKENS, caches())
+
+
 def test_a_dead_pool_raises_nothing(nodes):
     with Store(MODEL, FULL, dir=nodes.dir, autostart=False) as store:
         assert (store.save(TOKENS, caches()), store.load(TOKENS, caches())) == (False, 0)

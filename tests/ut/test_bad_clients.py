@@ -1,0 +1,68 @@
+from contextlib import closing
+
+import msgspec
+import pytest
+
+from ascend_store.pool import folder, wire
+from ascend_store.pool.connection import Connection
+from ascend_store.pool.memory_client import MemoryClient
+from tests.nodes import Nodes, eventually
+from tests.ut.pages import PAGE, chain, lookup, write
+from tests.ut.test_node import KEY, get, put
+
+
+@pytest.fixture(scope="module")
+def bystander(tmp_path_factory):
+    """A node, and a well-behaved client that has stored a page."""
+    with Nodes(tmp_path_factory.mktemp("pool")) as node:
+        node.serve()
+        with closing(MemoryClient(node.settings())) as memory:
+            put(memory)
+            eventually(lambda: node.status()["pages"])
+            yield node, memory
+
+
+def framed(message):
+    body = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4, "little") + body
+
+
+@pytest.mark.parametrize(
+    ("sent", "error"),
+    [
+        (framed(b"\xc1garbage"), "malformed"),
+        (framed(b"\x91" * 100_000), "malformed"),
+        (framed({"type": "Teleport"}), "malformed"),
+        (framed({"type": "Read", "keys": 5}), "malformed"),
+        ((1 << 31).to_bytes(4, "little"), "the limit is 16777216"),
+        (framed(wire.Hello()), "out of turn"),
+        (framed(lookup([b"short"])), "16 bytes each"),
+        (framed(lookup([KEY, KEY])), "comes twice"),
+        (framed(write(chain("many", 257))), "the limit is 256"),
+        (framed(write([KEY], shard=2, num_shards=2)), "shard 2 of 2"),
+        (framed(write([KEY], size=0)), "malformed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_h9_a_bad_message_is_an_error_for_its_sender_alone(bystander, sent, error):
+    node, memory = bystander
+    with closing(Connection(node.dir, 5)) as connection:
+        eventually(lambda: node.status()["leased_bytes"] == 0)
+        connection.call(write(chain("leased", 1)))
+        connection.channel.sock.sendall(sent)
+        eventually(lambda: connection.pump() or connection.refusal)
+        assert error in connection.refusal
+        assert node.status()["leased_bytes"] == PAGE  # it might still be copying
+    eventually(lambda: node.status()["leased_bytes"] == 0)
+    assert get(memory) == b"hello"
+
+
+def test_a_client_that_reads_no_answers_holds_nobody_up(bystander):
+    node, memory = bystander
+    with closing(folder.connect(node.dir)) as deaf:
+        deaf.settimeout(0.5)
+        deaf.sendall(framed(wire.Hello()))
+        with pytest.raises(TimeoutError):
+            for _ in range(10_000):
+                deaf.sendall(framed(lookup([bytes(16 * 10_000)])))
+        assert get(memory) == b"hello"
