@@ -112,7 +112,7 @@ class Store:
             raise UnsupportedError(
                 f"expected a list of tensors for each of {len(spec.groups)} groups"
             )
-        num_blocks = [len(group[0]) for group in caches]
+        num_blocks = [max(1, (*np.shape(group[0]), 1)[0]) for group in caches]
         named = [
             {f"group {g}, tensor {i}": tensor for i, tensor in enumerate(group)}
             for g, group in enumerate(caches)

@@ -68,7 +68,7 @@ def status(
 
 @app.command()
 def stop(folder: Folder = None, config: Config = None) -> None:
-    """End the node. Engines go on without the pool."""
+    """End the node, and with it its pages. Engines that are running may start an embedded one."""
     from ascend_store.pool import control
 
     try:

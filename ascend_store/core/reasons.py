@@ -14,6 +14,7 @@ class Reason(StrEnum):
     POOL_FULL = "pool_full"
     BACKLOG = "backlog"
     BLOCKS_GONE = "blocks_gone"
+    STALE = "stale"
     CANCELLED = "cancelled"
     COPY_FAILED = "copy_failed"
 

@@ -34,11 +34,16 @@ class Group:
     """The window or the chunk, in tokens."""
 
     def __post_init__(self) -> None:
+        if self.kind not in list(Kind):
+            raise UnsupportedError(f"kind must be one of {', '.join(Kind)}, not {self.kind!r}")
         object.__setattr__(self, "kind", Kind(self.kind))
-        if self.block_size < 1:
-            raise UnsupportedError(f"block_size must be at least 1, not {self.block_size}")
-        if self.kind in (Kind.WINDOW, Kind.CHUNKED) and self.span < 1:
-            raise UnsupportedError(f"a {self.kind} group needs a span of at least 1 token")
+        least_span = int(self.kind in (Kind.WINDOW, Kind.CHUNKED))
+        for name, value, least in (
+            ("block_size", self.block_size, 1),
+            ("span", self.span, least_span),
+        ):
+            if not isinstance(value, int) or value < least:
+                raise UnsupportedError(f"{name} must be an integer from {least} up, not {value!r}")
 
     def blocks_to_resume(self, position: int) -> range:
         """The entries of the block table that it takes to go on from a block boundary."""

@@ -7,12 +7,15 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
+from stat import S_ISDIR
 from typing import NamedTuple
 
 _WINDOW_BYTES = 4096
 _WINDOWS = 16384
 """Over the whole checkpoint. A tensor smaller than its share of them is read whole."""
 _MIN_WINDOWS = 3
+_MAX_EMBEDDING_BYTES = 4 << 30
+"""Up to this an embedding is read whole: tuning a few added tokens changes only their rows."""
 _MAX_HEADER_BYTES = 100 << 20  # as in the safetensors library
 
 
@@ -65,6 +68,19 @@ def fingerprint(files: Sequence[Path]) -> str:
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
 
 
+def changed_since(files: Sequence[Path], time_ns: int) -> bool:
+    """Whether these paths may have led to other bytes then. Copies and moves keep an mtime."""
+    paths = {path for file in files for path in (file.absolute(), file.resolve())}
+    paths |= {parent for path in paths for parent in path.parents}
+    for path in paths:
+        stat = path.lstat()
+        # A folder that has only gained or lost an entry has the two times alike.
+        is_news = not S_ISDIR(stat.st_mode) or stat.st_ctime_ns != stat.st_mtime_ns
+        if is_news and stat.st_ctime_ns > time_ns:
+            return True
+    return False
+
+
 def _tensors(path: Path) -> Iterator[_Tensor]:
     if path.suffix != ".safetensors":
         # PyTorch's files are archives with a member for each tensor, and a CRC of all of it.
@@ -86,8 +102,10 @@ def _tensors(path: Path) -> Iterator[_Tensor]:
 
 
 def _sample(descriptor: int, tensor: _Tensor, num_windows: int) -> bytes:
-    if tensor.size <= num_windows * _WINDOW_BYTES:
-        windows = [(0, tensor.size)]
+    is_embedding = "embed" in tensor.label and tensor.size <= _MAX_EMBEDDING_BYTES
+    if is_embedding or tensor.size <= num_windows * _WINDOW_BYTES:
+        step = 1 << 20
+        windows = [(at, min(step, tensor.size - at)) for at in range(0, tensor.size, step)]
     else:
         last = tensor.size - _WINDOW_BYTES
         windows = [(i * last // (num_windows - 1), _WINDOW_BYTES) for i in range(num_windows)]

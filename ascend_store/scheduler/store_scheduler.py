@@ -80,9 +80,6 @@ class StoreScheduler:
         self._requests: dict[str, _Request] = {}
         self._next_report = clock() + _REPORT_INTERVAL_S
 
-    def __len__(self) -> int:
-        return len(self._requests)
-
     def arrive(self, prompt: Prompt) -> None:
         """Start the lookup, so that its answer is there when the engine first asks."""
         self._inquire(prompt)
@@ -160,7 +157,7 @@ class StoreScheduler:
             plan.kept, request.release_kept = keep, release
 
     def preempt(self, request_id: str) -> None:
-        """The request's blocks are no longer its own, or no longer to be trusted."""
+        """The request's blocks are no longer its own."""
         if (request := self._requests.get(request_id)) is not None:
             self._release_kept(request)
             request.plan, request.computing = None, False
@@ -178,10 +175,12 @@ class StoreScheduler:
         self._release_kept(request)
         self._report()
 
-    def stop_saving(self) -> None:
-        """The KV of the requests under way no longer answers to their keys."""
-        for request_id in self._requests:
-            self.preempt(request_id)
+    def stop_saving(self, request_id: str | None = None) -> None:
+        """The KV of this request, or of all that are under way, may not answer to its keys."""
+        for name in self._requests if request_id is None else [request_id]:
+            if name in self._requests and self._requests[name].plan is not None:
+                self.counts[f"saves_dropped.{Reason.STALE}"] += 1
+                self.preempt(name)
 
     def release_blocks(self) -> None:
         """Hold nothing of the engine's. See `Ledger.release_all` for when that is safe."""

@@ -5,7 +5,7 @@ import hashlib
 import torch
 
 _SAMPLES = 4096
-"""Elements of each parameter. A smaller parameter is read whole."""
+"""The fewest elements of each parameter. Every row gives at least one."""
 
 
 def sample_weights(model: torch.nn.Module) -> str:
@@ -15,7 +15,9 @@ def sample_weights(model: torch.nn.Module) -> str:
         if parameter.numel():
             # In memory order, so that flattening a transposed weight copies nothing.
             order = sorted(range(parameter.ndim), key=parameter.stride, reverse=True)
-            flat = parameter.detach().permute(order).reshape(-1)
-            step = len(flat) // _SAMPLES | 1  # odd, so that it does not stay in one column
+            ordered = parameter.detach().permute(order)
+            flat, row = ordered.reshape(-1), ordered.shape[-1] if order else 1
+            # Odd, so that it does not stay in one column.
+            step = max(0, min(len(flat) // _SAMPLES, row) - 1) | 1
             digest.update(flat.unsqueeze(1).view(torch.uint8)[::step].cpu().numpy().tobytes())
     return digest.hexdigest()[:32]

@@ -29,6 +29,12 @@ def test_w1_every_tensor_is_sampled(tmp_path, monkeypatch):
     assert len(prints | {of(tmp_path, tensors)}) == 21
 
 
+def test_w1_one_row_of_an_embedding_changes_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_WINDOWS", 8)
+    rows = [{"embed_tokens": bytes(1_500_000) + row + bytes(9000)} for row in (b"0", b"1")]
+    assert of(tmp_path, rows[0]) != of(tmp_path, rows[1])
+
+
 def test_one_byte_of_a_pytorch_file_changes_it(tmp_path):
     prints = set()
     for last in (b"0", b"1"):

@@ -58,6 +58,10 @@ def test_lookahead_shortens_the_hit():
     assert hit((FULL,), 258, prefix=[128, 256], lookahead=3) == 240
 
 
-def test_a_window_needs_a_span():
-    with pytest.raises(UnsupportedError, match="span"):
-        Group(Kind.WINDOW, 16)
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [((Kind.WINDOW, 16), "span"), (("ful", 16), "kind"), (("full", 16.0), "block_size")],
+)
+def test_a_bad_group_is_named(arguments, error):
+    with pytest.raises(UnsupportedError, match=error):
+        Group(*arguments)

@@ -122,7 +122,7 @@ class Engine:
         return num_hit
 
     def assert_nothing_left(self):
-        assert (len(self.store), len(self.store.ledger), self.blocks.held) == (0, 0, [])
+        assert (len(self.store._requests), len(self.store.ledger), self.blocks.held) == (0, 0, [])
         assert (self.pool.answers, self.pool.tier.leased_bytes) == ({}, 0)
 
 

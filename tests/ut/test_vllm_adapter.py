@@ -1,4 +1,3 @@
-import os
 import time
 
 import pytest
@@ -78,16 +77,32 @@ def test_w1_names_and_limits_do_not():
     assert fields(named, model="/b", max_model_len=99) == fields({"text_config": {}})
 
 
-def test_weights_that_the_files_do_not_vouch_for_have_no_fingerprint(tmp_path):
-    write_safetensors(file := tmp_path / "model.safetensors", random_tensors(0))
-    config = fake.VllmConfig(fake.ModelConfig(str(tmp_path)))
-    assert checkpoint_id(config)
-    os.utime(file, (time.time() + 1, time.time() + 1))
+@pytest.mark.parametrize("swap", ["the link", "the folder", "the file", "nothing"])
+def test_w1_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, swap):
+    for seed, name in enumerate(("old", "new")):
+        write_safetensors(tmp_path / name / "model.safetensors", random_tensors(seed))
+    (link := tmp_path / "current").symlink_to("old")
+    config = fake.VllmConfig(fake.ModelConfig(str(link)), instance_id=f"{time.time_ns()}_dp0")
+    time.sleep(0.02)  # files are stamped by a coarser clock
+    (tmp_path / "old" / "train.log").touch()
+    if swap == "nothing":
+        assert checkpoint_id(config)
+        return
+    if swap == "the link":
+        link.unlink()
+        link.symlink_to("new")
+    elif swap == "the folder":
+        (tmp_path / "old").rename(tmp_path / "older")
+        (tmp_path / "new").rename(tmp_path / "old")
+    else:
+        (tmp_path / "new" / "model.safetensors").replace(link / "model.safetensors")
     with pytest.raises(UnreadableWeightsError, match="changed while the engine started"):
         checkpoint_id(config)
-    config.load_config.load_format = "dummy"
+
+
+def test_dummy_weights_have_no_fingerprint():
     with pytest.raises(UnreadableWeightsError, match="'dummy'"):
-        checkpoint_id(config)
+        checkpoint_id(fake.VllmConfig(load_config=fake.LoadConfig("dummy")))
 
 
 def test_w16_a_name_holds_only_while_the_sample_does():
@@ -128,7 +143,7 @@ def test_w2_an_adapter_is_known_by_its_content(tmp_path):
 
 def test_w2_an_adapter_rewritten_on_disk_is_in_doubt_until_it_is_reloaded(tmp_path):
     changes = []
-    adapters = Adapters(None, on_change=lambda: changes.append(True))
+    adapters = Adapters(None, on_change=changes.append)
     lora = fake.LoRARequest("n", 1, write_adapter(tmp_path, 0))
     before = adapters.content(lora)
     write_adapter(tmp_path, 1)
@@ -138,6 +153,6 @@ def test_w2_an_adapter_rewritten_on_disk_is_in_doubt_until_it_is_reloaded(tmp_pa
 
 
 def test_a_number_reused_for_another_adapter_is_in_doubt(tmp_path):
-    adapters = Adapters(None, on_change=lambda: None)
+    adapters = Adapters(None, on_change=lambda lora: None)
     assert adapters.content(fake.LoRARequest("a", 1, write_adapter(tmp_path / "a", 0)))
     assert adapters.content(fake.LoRARequest("b", 1, write_adapter(tmp_path / "b", 1))) is None

@@ -61,14 +61,12 @@ class PromptCache:
             return True
         tensors = _tensors(cache)
         shapes = [(1, t.shape[1], length, t.shape[3]) for t in self._like]
-        if [tuple(tensor.shape) for tensor in tensors] != shapes:
+        if cache not in self._begun_under or [tuple(t.shape) for t in tensors] != shapes:
             raise UnsupportedError(
                 "the cache is not one whole sequence of this model: start from restore(), "
                 "with no batch and no beams"
             )
-        if {sample_weights(self._model), self._begun_under.get(cache, self._weights)} != {
-            self._weights
-        }:
+        if not sample_weights(self._model) == self._begun_under[cache] == self._weights:
             return False  # nobody knows which weights computed it
         return self._store.save(ids[:length], [[_blocks(t.contiguous()) for t in tensors]])
 

@@ -36,8 +36,8 @@ class Adapters:
     So once the files change, nobody knows what the workers hold until they are told to reload.
     """
 
-    def __init__(self, engine_fields: object, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when KV in the engine's own cache may be from other content."""
+    def __init__(self, engine_fields: object, on_change: Callable[["LoRARequest"], None]) -> None:
+        """`on_change` is given an adapter of which the engine's own cache may hold older KV."""
         self._engine_fields, self._on_change = engine_fields, on_change
         self._by_number: dict[int, _Loaded] = {}
         self._by_hashed_name: dict[tuple[str, str], str | None] = {}
@@ -56,7 +56,7 @@ class Adapters:
         _remember(self._by_number, lora.lora_int_id, loaded)
         name = (lora.lora_name, lora.lora_path)
         if self._by_hashed_name.get(name, loaded.content) != loaded.content:
-            self._on_change()
+            self._on_change(lora)
         _remember(self._by_hashed_name, name, loaded.content)
         return loaded.content
 

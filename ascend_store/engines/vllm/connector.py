@@ -139,7 +139,7 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> Step:
         if self._scheduler is None:
-            return Step([], idle=False)
+            return Step([])
         return self._scheduler.step(scheduler_output)
 
     def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
@@ -162,11 +162,8 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
 
     def reset_cache(self) -> bool:
         """Other engines share the pages, so this engine leaves them instead of deleting them."""
-        if self._watch is not None and not self._watch.pausing:
-            self._watch.leave_namespace("the connector was reset")
-        elif self._watch is None and self._scheduler is not None:
-            self._scheduler.scopes.weights.replace()
-            self._scheduler.scopes.disown_engine_kv()
+        if self._scheduler is not None and not (self._watch and self._watch.pausing):
+            self._scheduler.scopes.leave_namespace("the connector was reset")
         return True
 
     # The worker's side

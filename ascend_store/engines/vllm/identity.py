@@ -3,13 +3,18 @@
 import dataclasses
 import json
 import platform
-import time
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ascend_store.core.namespace import digest
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
-from ascend_store.scheduler.fingerprint import UnreadableWeightsError, fingerprint, weight_files
+from ascend_store.scheduler.fingerprint import (
+    UnreadableWeightsError,
+    changed_since,
+    fingerprint,
+    weight_files,
+)
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -81,15 +86,18 @@ def checkpoint_id(config: "VllmConfig") -> str:
     if load_format not in _FOLDER_FORMATS:
         raise UnreadableWeightsError(f"load format {load_format!r} reads no checkpoint folder")
     # vLLM names an instance by the time at which its config was made, before it loads anything.
-    started_ns = int(config.instance_id) if config.instance_id.isdecimal() else time.time_ns()
+    started = re.match(r"\d{18,}", config.instance_id)
     prints = []
-    for name, revision in dict.fromkeys(
-        (model.model_weights or model.model, model.revision) for model in _models(config).values()
-    ):
-        folder = local_folder(name, revision, config.load_config.download_dir)
+    sources = {model.model_weights or model.model: model for model in _models(config).values()}
+    for name, model in sources.items():
+        folder = local_folder(name, model.revision, config.load_config.download_dir)
         files = weight_files(folder, prefer_pickles=load_format in ("pt", "npcache"))
         prints.append(fingerprint(files))
-        if Path(name).is_dir() and any(path.stat().st_mtime_ns > started_ns for path in files):
+        if Path(name).is_dir():
+            swapped = started and changed_since(files, int(started[0]))
+        else:  # a snapshot of the hub's never changes, but which one a branch names does
+            swapped = getattr(model.hf_config, "_commit_hash", None) not in (None, folder.name)
+        if swapped:
             raise UnreadableWeightsError(f"the files in {folder} changed while the engine started")
     return " ".join(prints)
 

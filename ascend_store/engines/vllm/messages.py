@@ -23,8 +23,9 @@ class Handshake(KVConnectorHandshakeMetadata):
 @dataclass
 class Step(KVConnectorMetadata):
     jobs: list[Job]
-    idle: bool
+    idle: bool = False
     """The engine has nothing to compute until a load ends."""
+    last_stale_load: int = 0
 
 
 @dataclass

@@ -24,10 +24,6 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.request import Request
 
-_MAX_IDLE_OFFERS = 1000
-"""vLLM admits a load only beside the blocks that it has reserved for other requests, which may be
-queued behind this one. If an idle engine has turned down so many hits in a row, let it compute."""
-
 
 class SchedulerSide:
     def __init__(
@@ -51,8 +47,9 @@ class SchedulerSide:
         announce(None)
         layers = {name: fields for rank in ranks for name, fields in rank.layers.items()}
         self.scopes = Scopes(config, settings, self.store, layers, announce)
+        # `EngineWatch` sets these two, which need the engine itself.
         self.check_weights: Callable[[], None] = lambda: None
-        """Set by `EngineWatch`. Called only where the engine is about to use its weights."""
+        self.unreserve: Callable[[Request], None] = lambda request: None
 
         saves_prompts, saves_output = role != "kv_consumer", settings.save_decode_cache
         self._saving = Saving(
@@ -64,8 +61,6 @@ class SchedulerSide:
         self._requests: dict[str, Request] = {}
         self._num_local: dict[str, int] = {}  # from a match until the request's first step
         self._bypassed: set[str] = set()
-        self._running: set[str] = set()
-        self._num_idle_offers = 0
         self.loaded: WeakSet[Request] = WeakSet()
         """Requests that have blocks for a load of ours, and have yet to run."""
 
@@ -79,28 +74,26 @@ class SchedulerSide:
         self._requests[request.request_id] = request
         self._num_local[request.request_id] = num_local
         if request in self.loaded:
-            # Its load was undone, yet vLLM has it at the head of the requests that hold blocks. If
-            # it found no room there it would block those for ever. This sends it back to the queue.
+            # Its load was undone, yet vLLM keeps blocks reserved for it, and has it ahead of the
+            # requests that hold some. Short of blocks, each would wait for the other for ever.
+            # An answer of None sends it back to the ordinary queue.
             self.loaded.remove(request)
+            self.unreserve(request)
             return None
         if (prompt := self._prompt(request)) is None:
             self.store.finish(request.request_id, 0)
             self._bypassed.add(request.request_id)
             return 0
         self._bypassed.discard(request.request_id)
-        if self._num_idle_offers > _MAX_IDLE_OFFERS:
-            prompt = prompt._replace(may_load=False)
         if (match := self.store.match(prompt, num_local)) is None:
             return None
-        if match.num_tokens and not (self._running or self.loaded or len(self.store.ledger)):
-            self._num_idle_offers += 1
         if self._has_states and self._saving.prompt:
             # vLLM ends a chunk there, which is the only way to get a state in mid-prompt.
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, match.fork)
         return match.num_tokens
 
     def admit(self, request: "Request", num_external: int) -> None:
-        request_id, self._num_idle_offers = request.request_id, 0
+        request_id = request.request_id
         num_local = self._num_local.get(request_id, 0)
         if request_id in self._bypassed:
             self._bypassed.remove(request_id)
@@ -108,7 +101,7 @@ class SchedulerSide:
             self.store.count_miss(Reason.BYPASSED, longest - num_local)
         if num_external:
             self.loaded.add(request)
-        self.scopes.engine_has_kv = True
+        self.scopes.own_caches.admit(request)
         self.store.admit(
             request_id,
             num_external,
@@ -123,17 +116,18 @@ class SchedulerSide:
         if scheduled:
             self.check_weights()
         for request_id in output.preempted_req_ids or ():
-            self._running.discard(request_id)
             if request_id not in self._num_local:  # after a reset it may be back already
                 self.store.preempt(request_id)
+        for new in output.scheduled_new_reqs:
+            self._first_step(self._requests[new.req_id], output)
         for request_id, num_tokens in scheduled.items():
             request = self._requests[request_id]
-            if request_id in self._num_local:
-                self._first_step(request, output)
             # Scheduled tokens past the request's own are drafts, or samples yet to come.
             end = min(request.num_computed_tokens + num_tokens, request.num_tokens)
             self.store.advance(request_id, end)
-        return Step(self.store.take_jobs(), self._may_wait and not self._running)
+        idle = self._may_wait and not scheduled and self.store.ledger.num_loads > 0
+        idle = idle and all(r.status.name != "RUNNING" for r in self._requests.values())
+        return Step(self.store.take_jobs(), idle, self.scopes.last_stale_load)
 
     def finish(self, request: "Request") -> None:
         # A drafter of several modules redoes its last few tokens in the step after.
@@ -142,25 +136,34 @@ class SchedulerSide:
         self._requests.pop(request.request_id, None)
         self._num_local.pop(request.request_id, None)
         self._bypassed.discard(request.request_id)
-        self._running.discard(request.request_id)
+
+    def drop_adapter(self, number: int) -> None:
+        """Requests under way with this adapter go on with whatever the workers load next."""
+        self.scopes.adapters.forget(number)
+        for request_id, request in self._requests.items():
+            if (lora := request.lora_request) is not None and lora.lora_int_id == number:
+                self.store.stop_saving(request_id)
+                self.scopes.own_caches.adapter_changed(lora)
 
     def close(self) -> None:
         self._pool.close()
 
     def _first_step(self, request: "Request", output: "SchedulerOutput") -> None:
-        num_local = self._num_local.pop(request.request_id)
-        self._running.add(request.request_id)
-        self.loaded.discard(request)
-        start, spec = request.num_computed_tokens, self.store.spec
-        # vLLM does not tell us of a hit of its own that ends inside the first block.
-        stale = self.scopes.engine_kv_is_stale and (num_local or start % spec.alignment)
-        # Another connector loads it during this step, and tells of a failure only afterwards.
-        unconfirmed = output.has_sync_kv_loads and start > num_local
-        if stale or unconfirmed:
-            self.store.preempt(request.request_id)
         if (lora := request.lora_request) is not None and lora.load_inplace:
-            self.scopes.adapters.forget(lora.lora_int_id)
+            self.drop_adapter(lora.lora_int_id)
             self.scopes.adapters.content(lora)
+        num_local = self._num_local.pop(request.request_id, None)
+        if num_local is None:
+            return  # a streaming session goes on
+        start, alignment = request.num_computed_tokens, self.store.spec.alignment
+        # We are told of the engine's own hit only in whole blocks.
+        own_hit = bool(num_local or start % alignment)
+        foreign_hit = start >= num_local + alignment and request not in self.loaded
+        self.loaded.discard(request)
+        # Of another connector's load within this step, a failure is told only afterwards.
+        unconfirmed = output.has_sync_kv_loads and start > num_local
+        if self.scopes.own_caches.taint(request, own_hit, foreign_hit) or unconfirmed:
+            self.store.stop_saving(request.request_id)
 
     def _prompt(self, request: "Request") -> Prompt | None:
         if (scope := self.scopes.of(request)) is None:

@@ -9,6 +9,7 @@ from ascend_store.core.namespace import Namespace
 from ascend_store.engines.hugging_face import plain
 from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
+from ascend_store.engines.vllm.own_caches import OwnCaches
 from ascend_store.engines.vllm.weight_name import WeightName
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError
 from ascend_store.scheduler.store_scheduler import StoreScheduler
@@ -46,10 +47,10 @@ class Scopes:
         self.weights = WeightName(_checkpoint_id(config, settings))
         lora = config.lora_config
         lora_fields = plain([getattr(lora, name) for name in _LORA_FIELDS] if lora else None)
-        self.adapters = Adapters(lora_fields, self.disown_engine_kv)
-        self.engine_has_kv = False
-        self.engine_kv_is_stale = False
-        """vLLM keeps serving its own cache after an update. Nothing that rests on it is saved."""
+        self.own_caches = OwnCaches()
+        self.adapters = Adapters(lora_fields, self.own_caches.adapter_changed)
+        self.last_stale_load = 0
+        """Loads up to this job id were planned for earlier weights, and are to fail."""
         media = config.model_config.multimodal_config
         # With both of its caches off vLLM names media by a counter, and not by their content.
         self._media_unhashed = (
@@ -80,18 +81,28 @@ class Scopes:
             self._scopes[adapter] = Scope(namespace.id, self._store.shards.id, adapter)
         return self._scopes[adapter]
 
-    def disown_engine_kv(self) -> None:
-        self._store.stop_saving()
-        if self.engine_has_kv and not self.engine_kv_is_stale:
-            self.engine_kv_is_stale = True
-            if self._config.cache_config.enable_prefix_caching:
-                logger.warning(
-                    "until the engine's prefix cache is reset, requests that hit it are not saved: "
-                    "it may hold KV of earlier weights"
-                )
+    def leave_namespace(self, why: str) -> None:
+        if not self.weights.is_private:
+            logger.warning(
+                "%s, so this engine's pages are private from here on; "
+                "engines share again once they are given the same weight version",
+                why,
+            )
+        self.weights.replace()
+        self._disown_kv()
 
-    def engine_cache_was_reset(self) -> None:
-        self.engine_has_kv = self.engine_kv_is_stale = False
+    def check_weights(self, sample: str) -> None:
+        before = self.weights.name
+        if self.weights.check(sample):
+            self._disown_kv()
+        if self.weights.name != before and self.weights.is_private:
+            logger.warning("the weights have changed, so this engine's pages are private")
+
+    def _disown_kv(self) -> None:
+        self._store.stop_saving()
+        self.own_caches.weights_changed()
+        if not self._store.hold_hits:  # or it would fail the request
+            self.last_stale_load = self._store.ledger.last_job_id
 
     def _current_namespace(self) -> Namespace:
         if self._namespace is None or self._namespace.fields["weights"] != self.weights.name:

@@ -51,15 +51,16 @@ def _patch_handshake(core_class: type["EngineCore"]) -> None:
 
 class EngineWatch:
     def __init__(self, core: "EngineCore", side: SchedulerSide, key: str, in_process: bool) -> None:
-        self._core, self._key, self._loaded = core, key, side.loaded
+        self._core, self._side, self._key = core, side, key
         self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
         self.pausing = False
         self._slept = False
-        side.check_weights = self._check_weights
+        side.check_weights, side.unreserve = self._check_weights, core.scheduler._unreserve_parked
         self._check_weights()
 
         self._wrap("collective_rpc", self._collective_rpc)
         self._wrap("reset_prefix_cache", self._reset_prefix_cache)
+        self._wrap("reset_encoder_cache", self._reset_encoder_cache)
         self._wrap("_reset_caches", self._reset_for_pause)
         self._wrap("sleep", self._sleep)
         self._wrap("resume_scheduler", self._resume)
@@ -70,16 +71,6 @@ class EngineWatch:
             self._wrap("post_step", self._drain_if_last)
             self._wrap("abort_requests", self._drain_if_last)
 
-    def leave_namespace(self, why: str) -> None:
-        if not self._weights.is_private:
-            logger.warning(
-                "%s, so this engine's pages are private from here on; "
-                "engines share again once they are given the same weight version",
-                why,
-            )
-        self._weights.replace()
-        self._disown()
-
     def _wrap(self, name: str, around: Call) -> None:
         method = getattr(self._core, name)
         setattr(self._core, name, functools.wraps(method)(functools.partial(around, method)))
@@ -88,21 +79,11 @@ class EngineWatch:
         return list(self._core.model_executor.collective_rpc(function, args=args))
 
     def _check_weights(self) -> None:
+        """Only where the engine is about to use its weights: in mid-update they may be gone."""
         if not self._weights.needs_check or self._core.model_executor.is_sleeping:
             return
-        self._slept, before = False, self._weights.name
-        if self._weights.check(digest(self._rpc(worker_side.rpc_sample_weights))):
-            self._disown()
-        if self._weights.name != before:
-            self._store.stop_saving()
-            if self._weights.is_private:
-                logger.warning("the weights have changed, so this engine's pages are private")
-
-    def _disown(self) -> None:
-        self._scopes.disown_engine_kv()
-        ledger = self._store.ledger
-        if ledger.num_loads and not self._store.hold_hits:
-            self._rpc(worker_side.rpc_cancel_loads, self._key, ledger.last_job_id)
+        self._slept = False
+        self._scopes.check_weights(digest(self._rpc(worker_side.rpc_sample_weights)))
 
     def _drain(self) -> None:
         """End the saves now, and hold none of the engine's blocks."""
@@ -126,7 +107,7 @@ class EngineWatch:
         if reset_running_requests:
             self._preempt_loads()
         if was_reset := bool(call(reset_running_requests, reset_connector)):
-            self._scopes.engine_cache_was_reset()
+            self._scopes.own_caches.prefix_cache_was_reset()
         return was_reset
 
     def _preempt_loads(self) -> None:
@@ -135,7 +116,7 @@ class EngineWatch:
         So wait for the copies, and put those requests where a failed load would have put them.
         """
         scheduler = self._core.scheduler
-        requests = [r for r in self._loaded if scheduler.requests.get(r.request_id) is r]
+        requests = [r for r in self._side.loaded if scheduler.requests.get(r.request_id) is r]
         if requests:
             self._rpc(worker_side.rpc_wait_for_copies, self._key)
         for request in requests:
@@ -144,6 +125,10 @@ class EngineWatch:
             scheduler._refresh_queued_workload(request)
             if request.status.name == "WAITING_FOR_REMOTE_KVS":
                 scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+    def _reset_encoder_cache(self, call: Call) -> None:
+        call()
+        self._scopes.own_caches.encoder_cache_was_reset()
 
     def _reset_for_pause(self, call: Call, *args: object, **kwargs: object) -> None:
         """The connector gets the same call for this as for a reset that the user asked for."""
@@ -173,7 +158,7 @@ class EngineWatch:
         # A deep sleep discards the weights, and this is how they come back.
         restores = self._slept and name == "reload_weights" and not args and not kwargs
         if name in _UPDATES and not restores:
-            self.leave_namespace(f"the weights are being updated ({name})")
+            self._scopes.leave_namespace(f"the weights are being updated ({name})")
         elif name not in _HARMLESS:  # a worker extension can do anything
             self._weights.needs_check = True
         return call(method, timeout, args, kwargs)
@@ -185,10 +170,10 @@ class EngineWatch:
     def _add_lora(self, call: Call, lora_request: "LoRARequest") -> object:
         added = call(lora_request)
         if lora_request.load_inplace:
-            self._scopes.adapters.forget(lora_request.lora_int_id)
+            self._side.drop_adapter(lora_request.lora_int_id)
         self._scopes.adapters.content(lora_request)
         return added
 
     def _remove_lora(self, call: Call, lora_id: int) -> object:
-        self._scopes.adapters.forget(lora_id)
+        self._side.drop_adapter(lora_id)
         return call(lora_id)

@@ -77,7 +77,7 @@ class WorkerSide:
 
     def begin_step(self, step: Step) -> None:
         """Loads start here. vLLM's `start_load_kv` comes only after the forward pass."""
-        self._idle = step.idle
+        self._idle, self._worker.loads_cancelled_through = step.idle, step.last_stale_load
         self._worker.submit((job for job in step.jobs if job.is_load), self._cache)
         self._saves += [job for job in step.jobs if not job.is_load]
 
@@ -105,9 +105,6 @@ class WorkerSide:
         self._worker.saves_cancelled_through = last_job_id
         self._collect()
         return self.take_outcomes()
-
-    def cancel_loads(self, last_job_id: int) -> None:
-        self._worker.loads_cancelled_through = last_job_id
 
     def wait_for_copies(self) -> None:
         """The blocks are about to go, so this cannot give up on a copy."""
@@ -154,10 +151,6 @@ def rpc_drain(worker: Any, key: str, jobs: list[Job], last_job_id: int) -> list[
 
 def rpc_wait_for_copies(worker: Any, key: str) -> None:
     _sides[key, worker.rank].wait_for_copies()
-
-
-def rpc_cancel_loads(worker: Any, key: str, last_job_id: int) -> None:
-    _sides[key, worker.rank].cancel_loads(last_job_id)
 
 
 def rpc_sample_weights(worker: Any) -> list[str]:

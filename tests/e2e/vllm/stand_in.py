@@ -37,12 +37,16 @@ NUM_DRAFTS = 2
 _PRIME = (1 << 55) - 55
 
 
-def _group(manager, block_size, layers=("a",), **params):
+def _group(manager, block_size, layers=("a",), ratio=1, **params):
     if manager is managers.MambaManager:
         spec = MambaSpec(block_size, shapes=((2,),), dtypes=(torch.float32,))
     else:
         spec = AttentionSpec(
-            block_size=block_size, num_kv_heads=1, head_size=1, dtype=torch.float32
+            block_size=block_size,
+            num_kv_heads=1,
+            head_size=1,
+            dtype=torch.float32,
+            tokens_per_state=ratio,
         )
     config = ManagerConfig(manager, manager.Params(**params))
     return KVCacheGroup(dict.fromkeys(layers, spec), config, block_size)
@@ -50,6 +54,11 @@ def _group(manager, block_size, layers=("a",), **params):
 
 def full(block_size=16, layers=("a", "b")):
     return _group(managers.FullAttentionManager, block_size, layers)
+
+
+def compressed(ratio, block_size):
+    """One state for every so many tokens."""
+    return _group(managers.FullAttentionManager, block_size, ratio=ratio)
 
 
 def window(size, block_size=16):
@@ -117,7 +126,7 @@ class StandInWorker:
         widest = max(group.block_size for group in cache.kv_cache_groups)
         self.memory = torch.zeros(3, cache.num_blocks, widest, dtype=torch.int64)
         self.tensors = {
-            name: self.memory[i, :, : 1 if isinstance(spec, MambaSpec) else group.block_size]
+            name: self.memory[i, :, : spec.num_states]
             for group in cache.kv_cache_groups
             for i, (name, spec) in enumerate(group.kv_cache_specs.items())
         }
@@ -127,6 +136,8 @@ class StandInWorker:
         self.connector.register_kv_caches(self.tensors)
 
     def execute_model(self, step):
+        for source, target in step.kv_cache_block_copies or ():
+            self.memory[:, target] = self.memory[:, source]
         self.connector.bind_connector_metadata(step.kv_connector_metadata)
         for request_id in step.finished_req_ids:
             self._sequences.pop(request_id, None)
@@ -186,9 +197,15 @@ class StandInWorker:
                     first = max(0, start - params.sliding_window + 1)
                 elif group.manager_cls is managers.ChunkedLocalAttentionManager:
                     first = start - start % params.attention_chunk_size
-                read, write = np.arange(first, start), np.arange(start, written)
-                self._check(memory[table[read // size], read % size], values[read], name, start)
-                memory[table[write // size], write % size] = np.where(
+                ratio = group.kv_cache_specs[name].tokens_per_state
+                read, write = (
+                    at[(at + 1) % ratio == 0]
+                    for at in (np.arange(first, start), np.arange(start, written))
+                )
+                self._check(
+                    memory[table[read // size], read % size // ratio], values[read], name, start
+                )
+                memory[table[write // size], write % size // ratio] = np.where(
                     write < end, values[write], -1
                 )
         sequence.computed = end
@@ -215,6 +232,11 @@ class StandInWorker:
     def reload_weights(self, value=1):
         self.set_weights(value)
 
+    update_weights = reload_weights
+
+    def discard(self, tags):
+        self.sleep(level=1)
+
     def sleep(self, level):
         self.connector.unregister_kv_caches()
         self.memory.fill_(-2)
@@ -231,6 +253,7 @@ class StandInWorker:
         pass
 
     reset_mm_cache = reset_encoder_cache = synchronize_device
+    start_weight_update = finish_weight_update = synchronize_device
 
 
 class StandInExecutor(Executor):
@@ -319,6 +342,10 @@ class StandIn(EngineCore):
         request.cached = None
         self.add_request(request)
         return request
+
+    def stream(self, request, tokens):
+        """Give a resumable request its next input."""
+        self.add(tokens, request.max_tokens, request.request_id, resumable=True)
 
     def abort(self, request):
         EngineCore.abort_requests(self, [request.request_id])

@@ -90,8 +90,9 @@ def test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(start, nod
         assert answer.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
     metrics = engine.call(lambda llm: {m.name: getattr(m, "value", 0) for m in llm.get_metrics()})
     assert metrics["vllm:num_preemptions"] > 0
-    assert node.count("tokens_hit") > 0
     engine.forget()
+    if name == "llama":  # a window has no checkpoint where it was preempted
+        assert node.count("tokens_hit") > 0
     assert node.status()["leased_bytes"] == 0
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from ascend_store import UnsupportedError
@@ -14,6 +15,14 @@ from tests import models
 from tests.e2e.vllm.engine import EngineError
 from tests.e2e.vllm.stand_in import full
 from tests.models import tokens
+
+LLAVA = {"skip_tokenizer_init": False, "model_impl": "transformers"}  # vLLM's needs torchvision
+
+
+def with_image(color):
+    text = [*tokens(140), models.IMAGE_TOKEN, *tokens(300, 1)]
+    image = Image.new("RGB", (32, 32), color)
+    return {"prompt_token_ids": text, "multi_modal_data": {"image": image}}
 
 
 def test_w1_w2_engines_share_by_content_and_settings(start, node, model, tmp_path):
@@ -86,18 +95,65 @@ def test_w2_adapters_and_their_content(start, node, tmp_path):
     assert reader.ask(prompt, lora=lora) == late.ask(prompt, lora=lora) != own_hit
 
 
+@pytest.mark.parametrize("how", ["in place", "removed"])
+def test_w2_an_adapter_swapped_under_a_request_poisons_nothing(start, node, tmp_path, how):
+    write_adapter(tmp_path / "old", 0)
+    write_adapter(tmp_path / "new", 1)
+    old = LoRARequest("tuned", 1, str(tmp_path / "old"))
+
+    def swap_in_mid_prefill(llm):
+        engine, prompt = llm.llm_engine, {"prompt_token_ids": tokens(700)}
+        engine.add_request(
+            "r", prompt, SamplingParams(max_tokens=1, detokenize=False), lora_request=old
+        )
+        while not engine.engine_core.engine_core.scheduler.running:
+            engine.step()
+        if how == "removed":
+            engine.remove_lora(1)
+        engine.add_lora(
+            LoRARequest("tuned", 1, str(tmp_path / "new"), load_inplace=how != "removed")
+        )
+        while engine.has_unfinished_requests():
+            engine.step()
+
+    options = {"enable_lora": True, "max_lora_rank": 8, "max_num_batched_tokens": 256}
+    swapper, reader = start("llama", **options), start("llama", **options)
+    swapper.call(swap_in_mid_prefill)
+    assert reader.ask(tokens(700), lora=old).cached == 256
+
+
+def test_w16_media_are_not_saved_while_their_embeddings_may_be_old(start, node, tmp_path):
+    def update(llm):
+        def scale(model):
+            for parameter in model.parameters():
+                parameter.data *= 1.05
+
+        llm.apply_model(scale)
+        llm.update_weight_version("2")
+        assert llm.reset_prefix_cache()
+
+    folder = models.save_llava(tmp_path / "llava")
+    first, second = (start(folder, **LLAVA) for _ in range(2))
+    first.ask(with_image("red"))
+    for engine in (first, second):
+        engine.call(update)
+    first.ask(with_image("red"))
+    assert second.ask(with_image("red")).cached == 0
+
+    first.call(lambda llm: llm.llm_engine.reset_encoder_cache())
+    first.forget()
+    first.ask(with_image("blue"))
+    assert second.ask(with_image("blue")) == first.ask(with_image("blue"))
+
+
 @pytest.mark.parametrize("hashed", [True, False])
 def test_w2_images(start, node, tmp_path, hashed):
     folder = models.save_llava(tmp_path / "llava")
-    options = {"skip_tokenizer_init": False, "model_impl": "transformers"}  # needs no torchvision
+    options = dict(LLAVA)
     if not hashed:  # vLLM then calls every engine's first image by the same name
         options |= {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
     writer, reader = start(folder, **options), start(folder, **options)
-    text = [*tokens(140), models.IMAGE_TOKEN, *tokens(300, 1)]
-    red, blue = (
-        {"prompt_token_ids": text, "multi_modal_data": {"image": Image.new("RGB", (32, 32), color)}}
-        for color in ("red", "blue")
-    )
+    red, blue = with_image("red"), with_image("blue")
     cold = writer.ask(red)
     other_image = reader.ask(blue)
     assert other_image.cached == (128 if hashed else 0)

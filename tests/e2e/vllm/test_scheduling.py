@@ -7,7 +7,7 @@ from vllm.v1.request import RequestStatus
 
 from ascend_store import UnsupportedError
 from tests.e2e.vllm.engine import connector
-from tests.e2e.vllm.stand_in import DRAFT, chunked, full, mamba, ring, unknown, window
+from tests.e2e.vllm.stand_in import DRAFT, chunked, compressed, full, mamba, ring, unknown, window
 from tests.models import tokens
 from tests.nodes import eventually
 
@@ -20,6 +20,8 @@ MODELS = {
     "full+window of other blocks": [full(64), window(50, 16)],
     "full+chunked": [full(), chunked(96)],
     "full+mamba": [mamba(), full(), mamba()],
+    "full+mamba of other blocks": [full(), mamba(64)],
+    "compressed+window": [compressed(4, 64), full(64), window(64)],
     "all four": [full(32), window(100, 16), chunked(128, 32), mamba(32)],
     "full+ring": [full(), ring()],
 }
@@ -105,8 +107,11 @@ def test_h11_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes,
             )
             requests.append((engine, engine.add(text, chance.randint(1, 60))))
             texts.append(list(chance.choice(requests)[1].all_token_ids))
-        if step % 190 == 189:
+        if step % 190 == 90:
             assert engine.reset_prefix_cache(reset_running_requests=True)
+        if step % 190 == 180:
+            engine.sleep(level=1, mode="keep", reset_connector=chance.random() < 0.5)
+            engine.wake_up()
         if step % 50 == 0:
             engine, request = chance.choice(requests[-8:])
             engine.abort(request)
@@ -211,14 +216,34 @@ def test_h11_a_failed_load_does_not_block_the_loads_behind_it(stand_in, node, ga
     assert [request.cached for request in requests] == [0] + [496] * 11
 
 
-def test_h11_a_load_that_an_idle_engine_can_never_admit_is_given_up(stand_in, node):
-    stand_in([full()]).ask(tokens(500))
-    engine = stand_in([full()], num_blocks=50)
-    request = engine.add(tokens(500))
-    engine.run(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
-    assert engine.reset_prefix_cache(reset_running_requests=True)  # its reservation stays
+def test_h11_loads_that_a_reset_has_undone_reserve_no_blocks(stand_in, node):
+    writer, engine = stand_in([full()]), stand_in([full()], num_blocks=150)
+    prompts = [tokens(500, seed) for seed in range(6)]
+    for prompt in prompts:
+        writer.ask(prompt)
+    requests = [engine.add(prompt) for prompt in prompts]
+    engine.turn()
+    engine.abort(requests.pop(0))
+    assert engine.reset_prefix_cache(reset_running_requests=True)
     finish(node, engine)
-    assert (request.cached, request.num_output_tokens) == (0, 4)
+    assert [request.cached for request in requests] == [496] * 5
+
+
+@pytest.mark.parametrize(
+    "groups", [[full()], [full(), window(64), mamba()]], ids=["dense", "hybrid"]
+)
+def test_a_streaming_session_is_saved_as_it_goes(stand_in, node, groups):
+    writer, reader = stand_in(groups), stand_in(groups)
+    session = writer.add(
+        tokens(380), 4, resumable=True
+    )  # its last sample ends a page, and is dropped
+    for seed in (1, 2):
+        writer.run(lambda: session.status == RequestStatus.WAITING_FOR_STREAMING_REQ)
+        writer.stream(session, tokens(150, seed))
+    writer.run(lambda: session.status == RequestStatus.WAITING_FOR_STREAMING_REQ)
+    writer.abort(session)
+    finish(node, writer)
+    assert reader.ask([*session.all_token_ids[:-1], 5, 6]).cached == 688
 
 
 def test_w9_a_page_without_one_ranks_shard_is_a_miss(stand_in, node):
@@ -262,7 +287,7 @@ def test_l1_an_abort_leaves_nothing_held(stand_in, node, gate, when, policy):
     opened.set()
     finish(node, engine)
     side = engine.scheduler.connector._scheduler
-    assert (len(side.store), len(side.store.ledger), side._requests) == (0, 0, {})
+    assert (len(side.store._requests), len(side.store.ledger), side._requests) == (0, 0, {})
 
 
 def test_h5_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):

@@ -92,6 +92,27 @@ def test_weights_changed_behind_the_engines_back_are_noticed(stand_in, node, sai
     assert "the weights have changed" in said()
 
 
+def test_w16_an_update_in_place_is_private_until_it_has_a_version(stand_in, node):
+    def update(engine):
+        engine.pause_scheduler(mode="keep")
+        engine.release_kv_cache_memory()
+        engine.collective_rpc("start_weight_update")
+        engine.collective_rpc("update_weights", args=(2,))
+        engine.collective_rpc("finish_weight_update")
+        engine.wake_up()
+
+    first, second = stand_in(GROUPS), stand_in(GROUPS)
+    second.ask(tokens(500))
+    update(first)
+    assert first.ask(tokens(500)).cached == 0
+    update(second)
+    assert second.ask(tokens(500)).cached == 0
+    for engine in (first, second):
+        engine.set_weight_version("2")
+    first.ask(tokens(500, 1))
+    assert second.ask(tokens(500, 1)).cached == 496
+
+
 def test_the_same_version_of_other_weights_is_not_shared(stand_in, node):
     engines = [stand_in(GROUPS), stand_in(GROUPS)]
     for value, engine in enumerate(engines, 2):
@@ -112,6 +133,7 @@ def test_w16_nothing_that_rests_on_old_kv_is_saved(stand_in, node):
     on_old_hit = engine.ask(tokens(300) + tokens(300, 2))
     fresh = engine.ask(tokens(600, 3))
     assert on_old_hit.cached == 288
+    assert node.count("saves_dropped.stale") == 2
     assert other.ask(running.all_token_ids).cached == 0
     assert other.ask(on_old_hit.prompt_token_ids).cached == 0
     assert other.ask(fresh.prompt_token_ids).cached == 592

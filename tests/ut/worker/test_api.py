@@ -64,6 +64,7 @@ def test_a_dead_pool_raises_nothing(nodes):
         ((list(range(400)), caches()), "has 20 blocks, and these tokens take 24"),
         (([TOKENS], caches()), "one sequence of integers"),
         (("some text", caches()), "one sequence of integers"),
+        ((TOKENS, [[torch.tensor(1.0)]]), "blocks in dimension 0"),
         ((TOKENS, caches(2)), "for each of 1 groups"),
         ((TOKENS, caches()[0][:1]), "for each of 1 groups"),
         ((TOKENS, caches(), [[20] * 18]), "outside 0 to 19"),

@@ -115,3 +115,11 @@ def test_a_sample_of_the_weights_sees_each_parameter():
         parameter.data += 1
         samples.append(sample_weights(model))
     assert samples[0] == samples[1] and len(set(samples)) == 8
+
+
+def test_a_sample_of_the_weights_sees_each_row():
+    model, samples = torch.nn.Embedding(32_000, 64), set()
+    for row in (5, 6, 7, 31_998, 31_999):
+        model.weight.data[row] += 1
+        samples.add(sample_weights(model))
+    assert len(samples) == 5
