@@ -16,7 +16,7 @@ from tests.e2e.vllm.engine import connector
 from tests.e2e.vllm.stand_in import StandIn, StandInWorker, full
 from tests.nodes import Nodes
 
-NUM_TOKENS, ROUNDS = 128 * 1024, 9
+NUM_TOKENS, ROUNDS = 128 * 1024, 21
 HOOKS = ["on_new_request", "get_num_new_matched_tokens", "update_state_after_alloc"]
 HOOKS += ["build_connector_meta", "update_connector_output", "request_finished_all_groups"]
 HOOKS += ["may_load_async", "has_pending_push_work", "has_pending_block_frees"]

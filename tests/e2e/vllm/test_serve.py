@@ -7,8 +7,10 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 from tests.e2e.pip.test_demo import run_demo
+from tests.e2e.vllm.engine import DEFAULTS
 from tests.models import tokens
 from tests.nodes import eventually
 
@@ -43,11 +45,10 @@ def test_vllm_serve_hits_what_another_process_computed(start, nodes, model):
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model("llama")]
     command += [*OPTIONS.split(), "--port", str(port), "--kv-transfer-config", LINE]
     env = os.environ | {"ASCEND_STORE_DIR": str(nodes.dir)}
-    with subprocess.Popen([*SMALL_SHM, *command], env=env) as server:
+    with subprocess.Popen(command, env=env) as server:
         try:
             eventually(is_up, timeout_s=300)
             assert nodes.status()["embedded"]
-            assert nodes.status()["capacity_bytes"] > 64 << 20
             writer = start("llama")
             writer.ask(tokens(1000))
             own_hit = writer.ask(tokens(1000))
@@ -67,6 +68,20 @@ def test_vllm_serve_hits_what_another_process_computed(start, nodes, model):
         finally:
             server.terminate()
     assert nodes.status()["pages"] == 7
+
+
+def test_the_embedded_node_needs_no_room_in_dev_shm(start, nodes, model):
+    program = (
+        "import json, sys, vllm; from tests.models import tokens\n"
+        "vllm.LLM(**json.loads(sys.argv[1])).generate({'prompt_token_ids': tokens(1000)})"
+    )
+    arguments = DEFAULTS | {"model": model("llama"), "kv_transfer_config": json.loads(LINE)}
+    # In one process, since vLLM's own queues between several do not fit there.
+    env = os.environ | {"ASCEND_STORE_DIR": str(nodes.dir), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    command = [*SMALL_SHM, sys.executable, "-c", program, json.dumps(arguments)]
+    subprocess.run(command, env=env, cwd=Path(__file__).parents[3], check=True)
+    eventually(lambda: nodes.status()["resident_bytes"] > 64 << 20)
+    assert start("llama").ask(tokens(1000)).cached == 896
 
 
 def test_the_demo_runs_on_vllm_where_that_is_installed():
