@@ -33,7 +33,7 @@ def bandwidth(pool, block_size):
 
     with closing(Worker(pool, 0)) as worker:
         timers = {"save": lambda: copy(False), "load": lambda: copy(True)}
-        times = medians(21, memcpy=memcpy(NUM_PAGES * PAGE_BYTES), **timers)
+        times = medians(41, memcpy=memcpy(NUM_PAGES * PAGE_BYTES), **timers)
     for name in timers:
         ratio = times["memcpy"] / times[name]
         yield Row(f"{name} bandwidth, blocks of {block_size}", ratio, "x memcpy", at_least=0.8)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
+from ctypes.util import find_library
 from pathlib import Path
 
 from benchmarks.measure import Row, medians, memcpy
@@ -44,6 +45,7 @@ def overhead(engine):
 def mooncake(folder):
     """Its clients listen on every address, so `make bench` runs with only a loopback device."""
     assert socket.if_nameindex() == [(1, "lo")], "run this through `make bench`"
+    assert find_library("ibverbs"), "Mooncake needs libibverbs: see docs/performance.md"
     master = Path(importlib.util.find_spec("mooncake").origin).with_name("mooncake_master")
     master.chmod(0o755)
     flags = ["--rpc_address=127.0.0.1", f"--rpc_port={MASTER_PORT}", "--metrics_host=127.0.0.1"]

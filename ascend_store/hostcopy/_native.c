@@ -14,6 +14,7 @@
 enum {
   LINE = 64,
   PREFETCH_BYTES = 512, /* the hardware stops prefetching at the end of each 4 KiB page */
+  LOOK_AHEAD_STRIDE = 16 << 10,
   MAX_THREADS = 64,
   MIN_STREAMED_PIECE = 256,
   MIN_STREAMED_TOTAL = 1 << 20, /* less than this is worth keeping in the cache */
@@ -59,6 +60,14 @@ typedef struct {
   atomic_size_t next;
 } Batch;
 
+/* The next piece lies elsewhere, so have its page tables walked while this one is copied. */
+static void look_ahead(const Batch *batch, size_t i) {
+  for (int64_t at = 0; at < batch->sizes[i] && at < 4 * LOOK_AHEAD_STRIDE; at += LOOK_AHEAD_STRIDE) {
+    __builtin_prefetch((const char *)(intptr_t)batch->from[i] + at);
+    __builtin_prefetch((const char *)(intptr_t)batch->to[i] + at, 0, 1);
+  }
+}
+
 /* Threads claim pieces as they go, so one that gets no core holds nobody up. */
 static void *work(void *argument) {
   Batch *batch = argument;
@@ -67,6 +76,7 @@ static void *work(void *argument) {
     for (size_t stop = i + batch->per_claim; i < stop && i < batch->count; i++) {
       char *to = (char *)(intptr_t)batch->to[i];
       const char *from = (const char *)(intptr_t)batch->from[i];
+      if (i + 1 < batch->count) look_ahead(batch, i + 1);
       if (batch->streaming)
         stream(to, from, batch->sizes[i]);
       else
