@@ -52,13 +52,18 @@ class LoadConfig:
 
 
 @dataclass
+class SpeculativeConfig:
+    draft_model_config: ModelConfig
+
+
+@dataclass
 class VllmConfig:
     model_config: ModelConfig = field(default_factory=ModelConfig)
     cache_config: CacheConfig = field(default_factory=CacheConfig)
     parallel_config: ParallelConfig = field(default_factory=ParallelConfig)
     load_config: LoadConfig = field(default_factory=LoadConfig)
     additional_config: dict[str, object] = field(default_factory=dict)
-    speculative_config: None = None
+    speculative_config: SpeculativeConfig | None = None
     num_hash_lookahead_tokens: int = 0
     instance_id: str = field(default_factory=lambda: str(time.time_ns()))
 

@@ -3,6 +3,7 @@ import time
 import pytest
 
 from ascend_store import Group, Kind, UnsupportedError
+from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.identity import checkpoint_id, engine_fields
@@ -98,6 +99,22 @@ def test_w1_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, sw
         (tmp_path / "new" / "model.safetensors").replace(link / "model.safetensors")
     with pytest.raises(UnreadableWeightsError, match="changed while the engine started"):
         checkpoint_id(config)
+
+
+def test_w1_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path, monkeypatch):
+    for seed, revision in enumerate(("v1", "v2", "draft")):
+        write_safetensors(tmp_path / revision / "model.safetensors", random_tensors(seed))
+    monkeypatch.setattr(identity, "local_folder", lambda name, revision, _: tmp_path / revision)
+    drafter = fake.SpeculativeConfig(fake.ModelConfig("org/model", revision="draft"))
+    first, second = (
+        checkpoint_id(
+            fake.VllmConfig(
+                fake.ModelConfig("org/model", revision=revision), speculative_config=drafter
+            )
+        )
+        for revision in ("v1", "v2")
+    )
+    assert first != second
 
 
 def test_dummy_weights_have_no_fingerprint():

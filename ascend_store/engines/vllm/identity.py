@@ -88,9 +88,9 @@ def checkpoint_id(config: "VllmConfig") -> str:
     # vLLM names an instance by the time at which its config was made, before it loads anything.
     started = re.match(r"\d{18,}", config.instance_id)
     prints = []
-    sources = {model.model_weights or model.model: model for model in _models(config).values()}
-    for name, model in sources.items():
-        folder = local_folder(name, model.revision, config.load_config.download_dir)
+    sources = {(m.model_weights or m.model, m.revision): m for m in _models(config).values()}
+    for (name, revision), model in sources.items():
+        folder = local_folder(name, revision, config.load_config.download_dir)
         files = weight_files(folder, prefer_pickles=load_format in ("pt", "npcache"))
         prints.append(fingerprint(files))
         if Path(name).is_dir():
