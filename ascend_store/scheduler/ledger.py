@@ -63,7 +63,7 @@ class Ledger:
         for part in filter(None, parts):
             groups = [group for run in part for group in run.block_ids]
             if shed or any(ABSENT in group for group in groups):
-                self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE)
+                self.count_drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE)
             else:
                 runs += part
                 for group in groups:
@@ -90,7 +90,7 @@ class Ledger:
                 self.num_loads -= 1
                 entry.on_end(entry.failure)
             elif entry.failure is not None:
-                self._drop(entry.failure)
+                self.count_drop(entry.failure)
 
     def release_all(self) -> None:
         """Only once every rank has promised to commit none of the saves that it has not ended."""
@@ -108,5 +108,5 @@ class Ledger:
             entry.release = None
             self.num_held_blocks -= entry.num_blocks
 
-    def _drop(self, reason: Reason) -> None:
+    def count_drop(self, reason: Reason) -> None:
         self._counts[f"saves_dropped.{reason}"] += 1

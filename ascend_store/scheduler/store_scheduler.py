@@ -179,7 +179,7 @@ class StoreScheduler:
         """The KV of this request, or of all that are under way, may not answer to its keys."""
         for name in self._requests if request_id is None else [request_id]:
             if name in self._requests and self._requests[name].plan is not None:
-                self.counts[f"saves_dropped.{Reason.STALE}"] += 1
+                self.ledger.count_drop(Reason.STALE)
                 self.preempt(name)
 
     def release_blocks(self) -> None:

@@ -54,7 +54,7 @@ class Adapters:
         except (UnreadableWeightsError, OSError, ValueError):
             return None  # not downloaded yet, being rewritten, or about to fail in the worker
         _remember(self._by_number, lora.lora_int_id, loaded)
-        name = (lora.lora_name, lora.lora_path)
+        name = hashed_name(lora)
         if self._by_hashed_name.get(name, loaded.content) != loaded.content:
             self._on_change(lora)
         _remember(self._by_hashed_name, name, loaded.content)
@@ -79,6 +79,11 @@ class Adapters:
                 lora.lora_name,
             )
         return _Loaded(now.stamp, None)
+
+
+def hashed_name(lora: "LoRARequest") -> tuple[str, str]:
+    """All that vLLM's own cache knows an adapter by."""
+    return lora.lora_name, lora.lora_path
 
 
 def _remember(table: dict[K, V], key: K, value: V) -> None:

@@ -3,6 +3,8 @@
 import logging
 from typing import TYPE_CHECKING
 
+from ascend_store.engines.vllm.adapters import hashed_name
+
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.request import Request
@@ -34,7 +36,7 @@ class OwnCaches:
             self._kv_is_stale = True
             return True
         lora = request.lora_request
-        stale_adapter = lora is not None and _hashed_name(lora) in self._stale_adapters
+        stale_adapter = lora is not None and hashed_name(lora) in self._stale_adapters
         return has_own_hit and (self._kv_is_stale or stale_adapter)
 
     def weights_changed(self) -> None:
@@ -48,7 +50,7 @@ class OwnCaches:
 
     def adapter_changed(self, lora: "LoRARequest") -> None:
         if len(self._stale_adapters) < _MAX_ADAPTERS:
-            self._stale_adapters.add(_hashed_name(lora))
+            self._stale_adapters.add(hashed_name(lora))
         else:
             self._kv_is_stale = True
 
@@ -58,7 +60,3 @@ class OwnCaches:
 
     def encoder_cache_was_reset(self) -> None:
         self._has_embeddings = self._embeddings_are_stale = False
-
-
-def _hashed_name(lora: "LoRARequest") -> tuple[str, str]:
-    return lora.lora_name, lora.lora_path
