@@ -50,11 +50,15 @@ def _word(value: object) -> str:
     return str(value).strip().lower()
 
 
-def _memory(value: object) -> int:
+def parse_size(value: object) -> int:
     size = int(_quantity(value, _BYTES, "a size such as 64GiB, 64 GB or 1.5t"))
-    if not 1 << 20 <= size <= 1 << 46:
-        raise ValueError("expected between 1MiB and 64TiB; a number without a unit is bytes")
+    if not 1 << 20 <= size <= 1 << 50:
+        raise ValueError("expected between 1MiB and 1PiB; a number without a unit is bytes")
     return size
+
+
+def _size_or_zero(value: object) -> int:
+    return 0 if _word(value) == "0" else parse_size(value)
 
 
 def _duration(value: object) -> float:
@@ -88,6 +92,10 @@ def _path(value: object) -> Path:
     return Path(_text(value)).expanduser().absolute()
 
 
+def _address(value: object) -> str:
+    return "" if _word(value) == "none" else _text(value).strip()
+
+
 def _policy(value: object) -> str:
     if _word(value) not in ("recompute", "fail"):
         raise ValueError("expected recompute or fail")
@@ -107,7 +115,14 @@ class Settings:
     """docs/settings.md describes each field."""
 
     dir: Path = field(default_factory=default_dir, metadata=_read(_path))
-    memory: int | None = field(default=None, metadata=_read(_memory))
+    memory: int | None = field(default=None, metadata=_read(parse_size))
+    disk: Path | None = field(default=None, metadata=_read(_path))
+    disk_size: int | None = field(default=None, metadata=_read(parse_size))
+    backend: str = field(default="", repr=False, metadata=_read(_address))
+    backend_memory: int | None = field(default=None, metadata=_read(_size_or_zero))
+    tier_timeout: float = field(default=2.0, metadata=_read(_duration))
+    refresh_interval: float = field(default=30.0, metadata=_read(_duration))
+    grace_period: float = field(default=20.0, metadata=_read(_duration))
     autostart: bool = field(default=True, metadata=_read(_flag))
     idle_exit: float = field(default=900.0, metadata=_read(_duration))
     lookup_timeout: float = field(default=0.5, metadata=_read(_duration))
@@ -115,6 +130,7 @@ class Settings:
     copy_threads: int = field(default=4, metadata=_read(_threads))
     cache_prefix: str = field(default="", metadata=_read(_text))
     weights_id: str = field(default="", metadata=_read(_text))
+    enable_lookup: bool | None = field(default=None, metadata=_read(_flag))
     save_decode_cache: bool | None = field(default=None, metadata=_read(_flag))
     on_load_failure: str = field(default="recompute", metadata=_read(_policy))
 

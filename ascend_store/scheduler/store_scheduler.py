@@ -75,6 +75,7 @@ class StoreScheduler:
         """For an engine that cannot survive a failed load: hold a hit before reporting it."""
         self.counts: Counter[str] = Counter()
         """What has yet to be reported to the node."""
+        self._reported: Counter[str] = Counter()
         self.ledger = Ledger(blocks, len(shards.ranks), self.counts)
         self._pool, self._blocks, self._clock = pool, blocks, clock
         self._requests: dict[str, _Request] = {}
@@ -196,6 +197,10 @@ class StoreScheduler:
         self.ledger.settle(outcomes)
         self._report()
 
+    def totals(self) -> Counter[str]:
+        """Every count since the start."""
+        return self._reported + self.counts
+
     def count_miss(self, reason: Reason, num_tokens: int) -> None:
         if num_tokens > 0:
             self.counts[f"tokens_missed.{reason}"] += num_tokens
@@ -253,4 +258,5 @@ class StoreScheduler:
         if self.counts and (not busy or self._clock() > self._next_report):
             self._next_report = self._clock() + _REPORT_INTERVAL_S
             if self._pool.report(self.counts):
+                self._reported.update(self.counts)
                 self.counts.clear()

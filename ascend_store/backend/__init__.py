@@ -1,0 +1,7 @@
+"""What a backend's package builds on. docs/backends.md says how to write one."""
+
+from ascend_store.backend.driver import Driver
+from ascend_store.backend.servers import Server, Servers, free_port
+from ascend_store.core.backend import Backend, Item, Result
+
+__all__ = ["Backend", "Driver", "Item", "Result", "Server", "Servers", "free_port"]

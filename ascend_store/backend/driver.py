@@ -1,0 +1,76 @@
+"""A kind of backend, and how the setting `backend` finds it."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from typing import ClassVar
+
+from ascend_store.backend.servers import Servers
+from ascend_store.core.backend import Backend
+from ascend_store.core.errors import SettingsError
+
+ENTRY_POINTS = "ascend_store.backends"
+
+
+class Driver(ABC):
+    """What an entry point names. Its module and its constructor must not import the library:
+    they also run in engines and in the node, which that could hang or crash.
+    """
+
+    library: ClassVar[str]
+    """The top-level module that must be installed."""
+    install: ClassVar[str]
+    """The command that installs it."""
+
+    label: str
+    """Names the store in logs and in `status`, so it holds no secret."""
+    notes: tuple[str, ...] = ()
+    """One line for each part of the configuration that is accepted and has no effect."""
+    memory_bytes = 0
+    """What the configuration says that each rank's host lends to the store."""
+
+    @abstractmethod
+    def __init__(self, address: str, env: Mapping[str, str]) -> None:
+        """`address` is a URL, or the bare name for the product's own configuration.
+
+        Raises `SettingsError`. It reads files, and touches no network.
+        """
+
+    @abstractmethod
+    def connect(self, timeout_s: float) -> Backend:
+        """A client that lends no memory. `timeout_s` is for the library's own timeouts."""
+
+    can_lend: ClassVar[bool] = False
+
+    def lend(self, size_bytes: int) -> None:
+        """Lend memory to the store for as long as this process lives. It never returns."""
+        raise NotImplementedError
+
+    @classmethod
+    def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
+        """The real servers of a small store on that address, not yet started."""
+        raise SettingsError(f"{cls.__name__} cannot start servers of its own")
+
+
+def find_driver(name: str) -> type[Driver]:
+    known = entry_points(group=ENTRY_POINTS)
+    if name.lower() not in known.names:
+        raise SettingsError(
+            f"there is no backend {name!r}; the backends are {', '.join(sorted(known.names))}"
+        )
+    driver: type[Driver] = known[name.lower()].load()
+    if find_spec(driver.library) is None:
+        raise SettingsError(f"the backend {name} needs its library: {driver.install}")
+    return driver
+
+
+def open_driver(address: str, env: Mapping[str, str] = os.environ) -> Driver:
+    """The scheme `redis+cluster` names the backend `redis`."""
+    scheme = address.partition(":")[0].partition("+")[0]
+    try:
+        return find_driver(scheme)(address, env)
+    except SettingsError as error:
+        raise SettingsError(f"setting backend: {error}") from None

@@ -1,0 +1,102 @@
+"""The contract with a store below the node's memory: batches of keys and address ranges."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Result(IntEnum):
+    OK = 0
+    MISSING = 1
+    """The store said that it has no such key. Never the answer when it could not be asked."""
+    WRONG_SIZE = 2
+    """The value is not as long as the range. Nothing was written outside the range."""
+    FULL = 3
+    FAILED = 4
+
+
+class Item(NamedTuple):
+    key: str
+    """At most 255 letters, digits, `-` and `_`."""
+    address: int
+    size_bytes: int
+
+    def view(self) -> memoryview:
+        return memoryview((ctypes.c_char * self.size_bytes).from_address(self.address)).cast("B")
+
+
+class Backend(ABC):
+    """A connected client. A value is never empty, and once stored it never changes.
+
+    Each call gives one result per key. If the store as a whole cannot be reached, it raises
+    instead. Calls come from several threads at once, and may block: the node runs them in a process
+    that it kills at their deadline.
+
+    A subclass writes the methods with an underscore. They get 1 to `max_keys` distinct keys.
+    """
+
+    max_keys = 1024
+    writes_late = True
+    """Whether the library might still write to a range after a get that did not fill it rightly."""
+
+    def register(self, address: int, size_bytes: int) -> None:  # noqa: B027 (few need it)
+        """Called once, before any put or get, with the memory that all ranges lie in."""
+
+    def exists(self, keys: Sequence[str]) -> list[Result]:
+        """This counts as a use of the keys, as far as the store lets it. It may be out of date."""
+        return self._each_once(self._exists, keys, keys)
+
+    def put(self, items: Sequence[Item]) -> list[Result]:
+        """`OK` also if the key was there already, whichever value it keeps."""
+        return self._each_once(self._put, [item.key for item in items], items)
+
+    def get_into(self, items: Sequence[Item]) -> list[Result]:
+        results = self._each_once(self._get_into, [item.key for item in items], items)
+        first: dict[str, Item] = {}
+        for i, item in enumerate(items):
+            filled = first.setdefault(item.key, item)
+            if filled.size_bytes != item.size_bytes:
+                (results[i],) = self._get_into([item])
+            elif filled != item and results[i] is Result.OK:
+                ctypes.memmove(item.address, filled.address, item.size_bytes)
+        return results
+
+    def remove(self, keys: Sequence[str]) -> list[Result]:
+        """`OK` if the key is gone now, whether or not it was there."""
+        return self._each_once(self._remove, keys, keys)
+
+    def status(self) -> dict[str, int]:
+        """Figures for `ascend-store status`. This must not block."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027 (few need it)
+        """The process may also be killed without this."""
+
+    @abstractmethod
+    def _exists(self, keys: list[str]) -> list[Result]: ...
+
+    @abstractmethod
+    def _put(self, items: list[Item]) -> list[Result]: ...
+
+    @abstractmethod
+    def _get_into(self, items: list[Item]) -> list[Result]: ...
+
+    @abstractmethod
+    def _remove(self, keys: list[str]) -> list[Result]: ...
+
+    def _each_once(
+        self, call: Callable[[list[T]], list[Result]], keys: Sequence[str], arguments: Sequence[T]
+    ) -> list[Result]:
+        """Given a key twice, one library fills only the last range, and another fails the batch."""
+        distinct: dict[str, T] = {}
+        for key, argument in zip(keys, arguments, strict=True):
+            distinct.setdefault(key, argument)
+        batch, results = list(distinct.values()), []
+        for start in range(0, len(batch), self.max_keys):
+            results += call(batch[start : start + self.max_keys])
+        by_key = dict(zip(distinct, results, strict=True))
+        return [by_key[key] for key in keys]
