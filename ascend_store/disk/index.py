@@ -1,0 +1,139 @@
+"""Which shards are on disk, and when each page was last used. No I/O, and no lock.
+
+A dict of two million names takes 400 MB, and stalls when it grows. Here a shard is a line of text
+in one of a fixed number of buckets, `page/suffix row size`, and a page is a row in two arrays. The
+collector sees none of it. A use only writes the page's stamp: the order is worked out on demand.
+"""
+
+from array import array
+from collections.abc import Container, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK = (1 << 18) - 1
+_FREE = (1 << 63) - 1
+"""The stamp of a row that has no page."""
+_QUEUE_LENGTH = 1024
+
+
+def page_of(key: str) -> str:
+    return key[: key.rfind("-") + 1] or key
+
+
+class Index:
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self.num_shards = 0
+        self._buckets: NDArray[np.object_] = np.full(_MASK + 1, "", object)
+        self._bucket_of = array("i")
+        self._stamps = array("q")
+        self._free_rows = array("i")
+        self._queue: list[tuple[int, int]] = []
+        """Stamps and rows of the coldest pages, coldest last. One used since is passed over."""
+
+    def __contains__(self, key: str) -> bool:
+        page = page_of(key)
+        return _start(key, page) in self._buckets.item(hash(page) & _MASK)
+
+    def use(self, keys: Sequence[str], stamp: int) -> list[bool]:
+        """Whether each is here. The first gets this stamp, and each of the others one less."""
+        found, bucket, stamps = [], self._buckets.item, self._stamps
+        for i, key in enumerate(reversed(keys), stamp - len(keys) + 1):
+            cut = key.rfind("-") + 1 or len(key)
+            page = key[:cut]
+            _, here, rest = bucket(hash(page) & _MASK).partition(f"\n{page}/{key[cut:]} ")
+            if here:
+                stamps[int(rest[:8], 16)] = i
+            found.append(here != "")
+        return found[::-1]
+
+    def add(self, key: str, size_bytes: int, stamp: int) -> None:
+        """The key must be new. Its page keeps the latest stamp of its shards."""
+        page = page_of(key)
+        number = hash(page) & _MASK
+        if (row := self._row(page)) is None:
+            if not self._free_rows:
+                self._free_rows.append(len(self._stamps))
+                self._stamps.append(_FREE)
+                self._bucket_of.append(0)
+            row = self._free_rows.pop()
+            self._bucket_of[row], self._stamps[row] = number, stamp
+        self._stamps[row] = max(self._stamps[row], stamp)
+        self._buckets[number] += f"{_start(key, page)}{row:08x} {size_bytes:x}"
+        self.used_bytes += size_bytes
+        self.num_shards += 1
+        if self._queue and stamp < self._queue[0][0]:
+            self._queue.clear()
+
+    def discard(self, key: str) -> None:
+        page = page_of(key)
+        number = hash(page) & _MASK
+        before, here, rest = self._buckets.item(number).partition(_start(key, page))
+        if not here:
+            return
+        line, newline, after = rest.partition("\n")
+        row, size_bytes = (int(field, 16) for field in line.split())
+        self._buckets[number] = before + newline + after
+        self.used_bytes -= size_bytes
+        self.num_shards -= 1
+        if self._row(page) is None:
+            self._stamps[row] = _FREE
+            self._free_rows.append(row)
+
+    def page_bytes(self, page: str) -> int:
+        return sum(self._shards(self._row(page)).values())
+
+    def page(self, row: int) -> tuple[list[str], int]:
+        """The keys and the stamp of the page that is in this row now."""
+        return list(self._shards(row)), self._stamps[row]
+
+    def coldest(self, spared: Container[str]) -> list[str]:
+        """The keys of the least recently used page that is not spared, if there is one."""
+        while self._queue and self._stamps[self._queue[-1][1]] != self._queue[-1][0]:
+            self._queue.pop()
+        length = _QUEUE_LENGTH
+        while True:
+            for stamp, row in reversed(self._queue):
+                if self._stamps[row] == stamp:
+                    keys = list(self._shards(row))
+                    if page_of(keys[0]) not in spared:
+                        return keys
+            if length > 4 * max(len(self._stamps), _QUEUE_LENGTH):
+                return []
+            self._queue = self._rank(length)
+            length *= 2
+
+    def used_since(self, stamp: int) -> NDArray[np.intp]:
+        """Rows, the most recent first."""
+        stamps = np.frombuffer(self._stamps, np.int64)
+        rows = np.flatnonzero((stamps > stamp) & (stamps != _FREE))
+        return rows[np.argsort(-stamps[rows])]
+
+    def _rank(self, length: int) -> list[tuple[int, int]]:
+        """About so many of the coldest pages. A sample sets the bar, to save sorting them all."""
+        stamps = np.frombuffer(self._stamps, np.int64)
+        stride = len(stamps) // 65536 + 1
+        sample, place = stamps[::stride], length // stride
+        bar = np.partition(sample, place)[place] if place < len(sample) else _FREE
+        rows = np.flatnonzero(stamps <= min(bar, _FREE - 1))
+        rows = rows[np.argsort(-stamps[rows])]
+        return list(zip(stamps[rows].tolist(), rows.tolist(), strict=True))
+
+    def _row(self, page: str) -> int | None:
+        _, here, rest = self._buckets.item(hash(page) & _MASK).partition(f"\n{page}/")
+        return int(rest.split(" ", 2)[1], 16) if here else None
+
+    def _shards(self, row: int | None) -> dict[str, int]:
+        if row is None:
+            return {}
+        fields = iter(self._buckets.item(self._bucket_of[row]).split())
+        return {
+            name.replace("/", ""): int(size, 16)
+            for name, its_row, size in zip(fields, fields, fields, strict=True)
+            if int(its_row, 16) == row
+        }
+
+
+def _start(key: str, page: str) -> str:
+    return f"\n{page}/{key[len(page) :]} "
