@@ -1,6 +1,8 @@
 """A backend's real servers, as child processes: for trying it out, and for tests."""
 
+import ctypes
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -8,11 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from ascend_store.core.errors import StoreError
 
 _START_TIMEOUT_S = 90.0
+_PR_SET_PDEATHSIG = 1
 
 
 def free_port(host: str) -> int:
@@ -31,8 +34,9 @@ class Server:
     process: "subprocess.Popen[bytes] | None" = None
 
     def start(self, folder: Path) -> None:
-        log = folder / f"{self.name}.log"
-        with log.open("ab") as output:
+        """The server is killed when the calling thread ends, however that happens."""
+        prctl = ctypes.CDLL(None).prctl
+        with (folder / f"{self.name}.log").open("ab") as output:
             self.process = subprocess.Popen(
                 self.command,
                 stdin=subprocess.DEVNULL,
@@ -40,6 +44,8 @@ class Server:
                 stderr=output,
                 cwd=folder,
                 env={**os.environ, **self.env},
+                start_new_session=True,  # Ctrl-C is for the caller, who ends them in order
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
         deadline = time.monotonic() + _START_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline:
@@ -47,8 +53,11 @@ class Server:
                 if self.is_ready():
                     return
             time.sleep(0.05)
-        last_words = log.read_text(errors="replace").strip().splitlines()[-3:]
-        raise StoreError(f"{self.name} did not start: {' '.join(last_words)}")
+        raise StoreError(f"{self.name} did not start: {self.last_words(folder)}")
+
+    def last_words(self, folder: Path) -> str:
+        log = (folder / f"{self.name}.log").read_text(errors="replace")
+        return " ".join(log.strip().splitlines()[-3:]) or "its log is empty"
 
 
 @dataclass
@@ -67,6 +76,15 @@ class Servers:
         except BaseException:
             self.kill()
             raise
+
+    def watch(self) -> NoReturn:
+        """Raises `StoreError` once any of them has ended."""
+        while True:
+            for member in self.members:
+                if member.process is not None and (code := member.process.poll()) is not None:
+                    how = f"by signal {-code}" if code < 0 else f"with status {code}"
+                    raise StoreError(f"{member.name} ended {how}: {member.last_words(self.folder)}")
+            time.sleep(0.2)
 
     def signal(self, number: int) -> None:
         for member in self.members:

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from ascend_store.cli.backend import app as backend_app
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.settings import load_settings
 
@@ -18,6 +19,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.add_typer(backend_app, name="backend")
 
 Folder = Annotated[
     str | None,
