@@ -1,1 +1,38 @@
-"""The Redis backend."""
+"""Redis and Valkey: one server or a cluster."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from ascend_store.backend import Backend, Driver, Server, Servers, free_port
+from ascend_store.core.errors import SettingsError
+from ascend_store_redis.url import join_address, parse_url
+
+
+class RedisDriver(Driver):
+    library = "redis"
+    install = "pip install redis"
+
+    def __init__(self, address: str, env: Mapping[str, str]) -> None:
+        self._url = parse_url(address)
+        self.label = self._url.label
+
+    def connect(self, timeout_s: float) -> Backend:
+        from ascend_store_redis.client import RedisBackend
+
+        return RedisBackend(self._url, timeout_s)
+
+    @classmethod
+    def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
+        program = shutil.which("valkey-server") or shutil.which("redis-server")
+        if program is None:
+            raise SettingsError(
+                "neither valkey-server nor redis-server is on the PATH; install either one"
+            )
+        address = (host, free_port(host))
+        command = [
+            *(program, "--bind", host, "--port", str(address[1]), "--protected-mode", "no"),
+            *("--maxmemory", str(memory_bytes), "--maxmemory-policy", "allkeys-lru", "--save", ""),
+        ]
+        server = Server(Path(program).name, command, address)
+        return Servers(folder, f"redis://{join_address(address)}", [server])

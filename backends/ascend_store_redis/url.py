@@ -1,0 +1,123 @@
+"""The URL. No error quotes it, since a mistyped password can land in any part."""
+
+import re
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes
+
+from ascend_store.core.errors import SettingsError
+
+Address = tuple[str, int]
+"""A host and a port, or a unix socket's path and 0."""
+
+_URL = re.compile(
+    r"(?P<scheme>(?P<name>redis|rediss|valkey)(?P<kind>\+cluster|\+unix)?)://"
+    r"(?:(?P<user>[^:/?]*):(?P<password>[^/?]*)@)?"
+    r"(?P<hosts>[^/?#@]*)(?P<path>/[^?#@]*)?(?:\?(?P<query>[^#@]*))?",
+    re.IGNORECASE,
+)
+_HOST = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+
+
+@dataclass(frozen=True)
+class Url:
+    label: str
+    addresses: list[Address]
+    is_cluster: bool
+    """Whether the URL says so. A cluster's node also gives itself away by a redirect."""
+    db: int
+    username: bytes | None
+    password: bytes | None = field(repr=False)
+    tls_files: dict[str, str] | None
+    """None without TLS. The names are redis-py's."""
+
+
+def join_address(address: Address) -> str:
+    host, port = address
+    return host if port == 0 else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_url(text: str) -> Url:
+    url = _URL.fullmatch(text.strip())
+    if url is None:
+        raise SettingsError(
+            "expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], or the same with rediss, valkey "
+            "or redis+cluster; in a password, write / as %2F and ? as %3F"
+        )
+    scheme, kind, path = url["scheme"].lower(), (url["kind"] or "").lower(), url["path"] or "/"
+    has_tls = url["name"].lower() == "rediss"
+    options = _options(url["query"] or "", scheme, ("db", *_TLS_FILES) if has_tls else ("db",))
+    if kind == "+unix":
+        if url["hosts"] or path == "/" or has_tls:
+            raise SettingsError("expected redis+unix:///PATH, with three slashes and no TLS")
+        addresses, path = [(unquote(path), 0)], "/"
+    else:
+        addresses = [_address(host) for host in url["hosts"].split(",")]
+    if len(addresses) > 1 and kind != "+cluster":
+        raise SettingsError(f"several hosts need {scheme}+cluster://")
+    if path != "/" and "db" in options:
+        raise SettingsError("the URL gives the database twice")
+    number = options.pop("db", path.strip("/") or "0")
+    if not re.fullmatch("[0-9]{1,9}", number):
+        raise SettingsError("the database must be a number")
+    db = int(number)
+    if db and kind == "+cluster":
+        raise SettingsError("a cluster takes no database number")
+    suffix = "" if not db else f"?db={db}" if kind == "+unix" else f"/{db}"
+    return Url(
+        label=f"{scheme}://{','.join(map(join_address, addresses))}{suffix}",
+        addresses=addresses,
+        is_cluster=kind == "+cluster",
+        db=db,
+        username=unquote_to_bytes(url["user"] or "") or None,
+        password=unquote_to_bytes(url["password"] or "") or None,
+        tls_files=_tls_files(options) if has_tls else None,
+    )
+
+
+def _address(text: str) -> Address:
+    host = _HOST.fullmatch(text)
+    if host is None or not 0 < (port := int(host["port"] or 6379)) < 1 << 16:
+        raise SettingsError("expected HOST or HOST:PORT in the URL, with a port from 1 to 65535")
+    return host["v6"] or host["name"], port
+
+
+def _options(query: str, scheme: str, known: tuple[str, ...]) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for pair in filter(None, query.split("&")):
+        name, _, value = pair.partition("=")
+        if name in _TLS_FILES and name not in known:
+            raise SettingsError(f"the option {name} needs rediss://")
+        if name not in known:
+            raise SettingsError(f"{scheme}:// has no option {name!r}, only {', '.join(known)}")
+        if name in options or not value:
+            raise SettingsError(f"the option {name} needs exactly one value")
+        options[name] = unquote(value)
+    return options
+
+
+def _tls_files(options: dict[str, str]) -> dict[str, str]:
+    """Loaded now, so that a bad file stops the start instead of looking like an outage."""
+    files = {name: str(Path(path).expanduser().absolute()) for name, path in options.items()}
+    for name, path in files.items():
+        if not Path(path).is_file():
+            raise SettingsError(f"{name}: there is no file {path}")
+    authority, certificate, key = (files.get(name) for name in _TLS_FILES)
+    if key and not certificate:
+        raise SettingsError("ssl_keyfile needs ssl_certfile")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if authority:
+            context.load_verify_locations(authority)
+    except OSError as error:
+        raise SettingsError(f"ssl_ca_certs: cannot load {authority} as PEM: {error}") from None
+    try:
+        if certificate:
+            context.load_cert_chain(certificate, key, password="")  # or OpenSSL asks a terminal
+    except OSError as error:
+        raise SettingsError(
+            f"ssl_certfile: cannot load {certificate} and its unencrypted key as PEM: {error}"
+        ) from None
+    return files
