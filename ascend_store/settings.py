@@ -138,12 +138,16 @@ class Settings:
 _PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
 
 
-def load_settings(given: Mapping[str, object], env: Mapping[str, str] = os.environ) -> Settings:
+def load_settings(
+    given: Mapping[str, object],
+    env: Mapping[str, str] = os.environ,
+    defaults: Mapping[str, object] | None = None,
+) -> Settings:
     """Flags or connector keys beat the environment, which beats the file named by `config`."""
     given = {name: value for name, value in given.items() if value is not None}
     from_env = _from_env(env)
     config = given.pop("config", from_env.pop("config", None))
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = dict(defaults or {})
     if config is not None:
         path = _parse(_path, config, "config")
         values |= _parse_all(_from_file(path), lambda name: f"{name!r} in {path}")

@@ -57,11 +57,24 @@ class SpeculativeConfig:
 
 
 @dataclass
+class AttentionConfig:
+    hisparse_config: object = None
+
+
+@dataclass
+class KVTransferConfig:
+    kv_connector: str
+    kv_role: str
+    kv_connector_extra_config: dict[str, object]
+
+
+@dataclass
 class VllmConfig:
     model_config: ModelConfig = field(default_factory=ModelConfig)
     cache_config: CacheConfig = field(default_factory=CacheConfig)
     parallel_config: ParallelConfig = field(default_factory=ParallelConfig)
     load_config: LoadConfig = field(default_factory=LoadConfig)
+    attention_config: AttentionConfig = field(default_factory=AttentionConfig)
     additional_config: dict[str, object] = field(default_factory=dict)
     speculative_config: SpeculativeConfig | None = None
     num_hash_lookahead_tokens: int = 0

@@ -1,23 +1,41 @@
-"""The vLLM plugin. `AscendPoolConnector` is its only public name."""
+"""The vLLM plugin: `AscendPoolConnector`, which also answers to vllm-ascend's names."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
+
+from ascend_store.core.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from ascend_store.engines.vllm.connector import AscendPoolConnector
 
 __all__ = ["AscendPoolConnector"]
 
+NAME = "AscendPoolConnector"
+OLD_NAMES = ("AscendStoreConnector", "MooncakeConnectorStoreV1")
+"""Found through `kv_connector_module_path`. To register them would make vllm-ascend's plugin raise.
+
+They name the same class: a MultiConnector finds a child's stats by its class's name in the
+registry, and under these it would find vllm-ascend's.
+"""
+
 
 def register() -> None:
-    """Runs in every vLLM process, so it imports nothing of ours and changes nothing else."""
+    """Runs in every vLLM process, so it imports no more of ours and changes nothing else."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    KVConnectorFactory.register_connector("AscendPoolConnector", __name__, "AscendPoolConnector")
+    with suppress(ValueError):  # it is there already
+        KVConnectorFactory.register_connector(NAME, __name__, NAME)
 
 
 def __getattr__(name: str) -> object:
-    if name == "AscendPoolConnector":
+    if name == "LayerwisePoolConnector":
+        raise UnsupportedError(
+            "LayerwisePoolConnector is not provided: the pool does not hand a request from prefill "
+            "to decode. Put AscendStoreConnector in a MultiConnector, after a point-to-point one"
+        )
+    if name == NAME or name in OLD_NAMES:
         from ascend_store.engines.vllm.connector import AscendPoolConnector
 
+        register()  # VLLM_PLUGINS may have left the plugin out
         return AscendPoolConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,12 +12,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.platforms import current_platform
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from ascend_store.engines.vllm import watch
+from ascend_store.engines.vllm import ascend_keys, watch
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.messages import Handshake, Outcomes, Step
+from ascend_store.engines.vllm.options import check_backend, read_options
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+from ascend_store.engines.vllm.stats import PromMetrics, Stats
 from ascend_store.engines.vllm.worker_side import WorkerSide, connector_key
-from ascend_store.settings import load_settings
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -41,7 +42,9 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         _log_through_vllm()
         transfer = self._kv_transfer_config
-        self._settings = load_settings(transfer.kv_connector_extra_config)
+        self._options = read_options(transfer)
+        self._settings = self._options.settings
+        ascend_keys.check_features(vllm_config)
         self._scheduler: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
         self._watch: watch.EngineWatch | None = None
@@ -49,6 +52,8 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
         self._pooled = None if obstacle else pooled_groups(vllm_config, kv_cache_config)
         if role is not KVConnectorRole.SCHEDULER:
             return
+        for note in self._options.notes + check_backend(self._settings):
+            logger.warning("%s", note)
         if obstacle:
             logger.warning("the pool is not used: %s", obstacle)
             return
@@ -61,7 +66,7 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def kv_cache_access(cls, kv_transfer_config: "KVTransferConfig") -> object:
         # vLLM asks this while it builds its config: the chance to refuse a setting before the
         # weights have been loaded.
-        load_settings(kv_transfer_config.kv_connector_extra_config)
+        check_backend(read_options(kv_transfer_config).settings)
         return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
@@ -76,6 +81,19 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
     def supports_transfer_polling(self) -> bool:
         return True
 
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """A MultiConnector needs this of every child, even of a decoder's that never loads."""
+        return not self._options.loads and self._kv_transfer_config.kv_role == "kv_consumer"
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> PromMetrics:
+        return PromMetrics(*args, **kwargs)
+
     def shutdown(self) -> None:
         for side in (self._scheduler, self._worker):
             if side is not None:
@@ -87,7 +105,7 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
         if self._pooled is not None and self._scheduler is None:  # it comes again on waking
             self._scheduler = SchedulerSide(
                 self._vllm_config,
-                self._settings,
+                self._options,
                 self._pooled,
                 self._kv_cache_manager,
                 metadata.values(),
@@ -107,12 +125,25 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
             # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
             # step is in flight. Our loads wait for the steps before them.
             core.scheduler.defer_block_free = False
-        # A MultiConnector's child has set the policy only on a copy of the config.
+        else:
+            self._adopt_as_child(core, side)
         side.store.hold_hits = not core.scheduler.recompute_kv_load_failures
-        if side.store.hold_hits:
+        if side.store.hold_hits and self._options.loads:
             logger.warning(
                 "a failed load fails its request (kv_load_failure_policy is 'fail'), so a hit is "
                 "reported only once the node holds its pages in memory"
+            )
+
+    def _adopt_as_child(self, core: "EngineCore", side: SchedulerSide) -> None:
+        siblings = getattr(core.scheduler.connector, "sub_connectors", [self])
+        side.follows_another = siblings[0] is not self
+        # A child has set the policy only on a copy of the config.
+        policy = "recompute" if core.scheduler.recompute_kv_load_failures else "fail"
+        if self._options.loads and policy != self._kv_transfer_config.kv_load_failure_policy:
+            logger.warning(
+                "on_load_failure has no effect in a MultiConnector: set kv_load_failure_policy on "
+                "the MultiConnector itself, where it is now %r",
+                policy,
             )
 
     def on_new_request(self, request: "Request") -> None:
@@ -120,7 +151,7 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.on_new_request(request)
 
     def may_load_async(self, request: "Request") -> bool:
-        return self._scheduler is not None and not request.skip_reading_external_kv
+        return self._scheduler is not None and self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: "Request", num_computed_tokens: int
@@ -154,6 +185,10 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
         return False, None  # saves hold the blocks that they read, so vLLM may free the rest
 
     request_finished = request_finished_all_groups
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        counts = self._scheduler.take_counts() if self._scheduler is not None else None
+        return Stats(counts) if counts else None
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler is not None and self._scheduler.store.ledger.num_held_blocks > 0

@@ -1,5 +1,7 @@
 """The connector in vLLM's scheduler: it tells the store scheduler what the engine is doing."""
 
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,11 +14,10 @@ from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.messages import Handshake, Step
+from ascend_store.engines.vllm.options import Options
 from ascend_store.engines.vllm.scopes import Scopes
 from ascend_store.pool.index_client import IndexClient
-from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
-from ascend_store.settings import Settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.request import Request
 
+_STATS_INTERVAL_S = 1.0
+
 
 class SchedulerSide:
     def __init__(
         self,
         config: "VllmConfig",
-        settings: Settings,
+        options: Options,
         pooled: Pooled,
         manager: "KVCacheManager",
         handshakes: Iterable[Handshake],
@@ -38,7 +41,7 @@ class SchedulerSide:
         if [rank.shard for rank in ranks] != list(range(config.parallel_config.world_size)):
             raise UnsupportedError("not every worker has told the pool its layout")
         self.blocks = EngineBlocks(manager, pooled)
-        self._pool = IndexClient(settings)
+        self._pool = IndexClient(options.settings)
         shards = ShardMap([rank.layout for rank in ranks])
         self.store = StoreScheduler(pooled.spec, shards, self._pool, self.blocks)
 
@@ -46,15 +49,14 @@ class SchedulerSide:
         announce = partial(self._pool.describe, str(config.model_config.served_model_name), role)
         announce(None)
         layers = {name: fields for rank in ranks for name, fields in rank.layers.items()}
-        self.scopes = Scopes(config, settings, self.store, layers, announce)
+        self.scopes = Scopes(config, options.settings, self.store, layers, announce)
         # `EngineWatch` sets these two, which need the engine itself.
         self.check_weights: Callable[[], None] = lambda: None
         self.unreserve: Callable[[Request], None] = lambda request: None
 
-        saves_prompts, saves_output = role != "kv_consumer", settings.save_decode_cache
-        self._saving = Saving(
-            saves_prompts, saves_prompts if saves_output is None else saves_output
-        )
+        self._loads, self._saving = options.loads, options.saving
+        self.follows_another = False
+        """In a MultiConnector, where the first child with a hit serves the request."""
         self._has_states = any(group.kind is Kind.STATE for group in pooled.spec.groups)
         # Data-parallel peers step together, so there one engine's wait would be everyone's.
         self._may_wait = config.parallel_config.data_parallel_size == 1
@@ -63,6 +65,15 @@ class SchedulerSide:
         self._bypassed: set[str] = set()
         self.loaded: WeakSet[Request] = WeakSet()
         """Requests that have blocks for a load of ours, and have yet to run."""
+        self._counted: Counter[str] = Counter()
+        self._next_count = 0.0
+
+    def may_load(self, request: "Request") -> bool:
+        # The child before us brings all of that prompt, and should not wait for our hit.
+        handed_over = self.follows_another and (request.kv_transfer_params or {}).get(
+            "do_remote_prefill"
+        )
+        return self._loads and not request.skip_reading_external_kv and not handed_over
 
     def on_new_request(self, request: "Request") -> None:
         self._requests[request.request_id] = request
@@ -126,7 +137,7 @@ class SchedulerSide:
             end = min(request.num_computed_tokens + num_tokens, request.num_tokens)
             self.store.advance(request_id, end)
         idle = self._may_wait and not scheduled and self.store.ledger.num_loads > 0
-        idle = idle and all(r.status.name != "RUNNING" for r in self._requests.values())
+        idle = idle and not any(map(self._is_under_way, self._requests.values()))
         return Step(self.store.take_jobs(), idle, self.scopes.last_stale_load)
 
     def finish(self, request: "Request") -> None:
@@ -136,6 +147,15 @@ class SchedulerSide:
         self._requests.pop(request.request_id, None)
         self._num_local.pop(request.request_id, None)
         self._bypassed.discard(request.request_id)
+
+    def take_counts(self) -> dict[str, int]:
+        """What the counts have gained. An idle engine may not step again, so it tells at once."""
+        now = time.monotonic()
+        if now < self._next_count and (self._requests or len(self.store.ledger)):
+            return {}
+        self._next_count = now + _STATS_INTERVAL_S
+        before, self._counted = self._counted, self.store.totals()
+        return dict(self._counted - before)
 
     def drop_adapter(self, number: int) -> None:
         """Requests under way with this adapter go on with whatever the workers load next."""
@@ -147,6 +167,13 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _is_under_way(self, request: "Request") -> bool:
+        """It computes, or another connector loads it: a wait for our loads would hold it up."""
+        status: str = request.status.name
+        return status == "RUNNING" or (
+            status == "WAITING_FOR_REMOTE_KVS" and request not in self.loaded
+        )
 
     def _first_step(self, request: "Request", output: "SchedulerOutput") -> None:
         if (lora := request.lora_request) is not None and lora.load_inplace:
@@ -166,7 +193,8 @@ class SchedulerSide:
             self.store.stop_saving(request.request_id)
 
     def _prompt(self, request: "Request") -> Prompt | None:
-        if (scope := self.scopes.of(request)) is None:
+        may_load = self.may_load(request)
+        if not (may_load or any(self._saving)) or (scope := self.scopes.of(request)) is None:
             return None
         return Prompt(
             request.request_id,
@@ -174,5 +202,5 @@ class SchedulerSide:
             request.block_hashes,
             request.num_tokens,
             request.num_prompt_tokens,
-            may_load=not request.skip_reading_external_kv,
+            may_load=may_load,
         )

@@ -1,0 +1,163 @@
+"""What becomes of each name that vllm-ascend's AscendStoreConnector reads.
+
+docs/vllm-ascend.md repeats these tables. Its backends' files and variables are the drivers' matter.
+"""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import fields
+from enum import StrEnum
+from typing import TYPE_CHECKING, NamedTuple
+
+from ascend_store.core.errors import SettingsError, UnsupportedError
+from ascend_store.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class Fate(StrEnum):
+    HONOURED = "honoured"
+    ACCEPTED = "accepted"
+    REFUSED = "refused"
+
+
+class Rule(NamedTuple):
+    fate: Fate
+    why: str
+
+
+def _rules(fate: Fate, whys: Mapping[str, str]) -> dict[str, Rule]:
+    return {name: Rule(fate, why) for names, why in whys.items() for name in names.split()}
+
+
+_HONOURED = {
+    "backend": "it names the backend of the node that this engine starts",
+    "enable_lookup": "it says whether the engine loads from the pool",
+    "save_decode_cache": "it saves what the engine generates, and lets a consumer save",
+    "consumer_is_to_load": "on a consumer it is enable_lookup",
+    "consumer_is_to_put": "on a consumer it is save_decode_cache",
+    "cache_prefix": "only engines with the same prefix share pages",
+}
+_ACCEPTED = {
+    "lookup_rpc_port mooncake_rpc_port use_scheduler_lookup parallel_prefix_group_lookup": (
+        "the scheduler asks the node itself, once for all of a prompt's groups"
+    ),
+    "load_async": "every load is asynchronous",
+    "use_layerwise": "the asynchronous load brings all layers while other requests compute",
+    "layerwise_prefetch_layers layerwise_independent_layers layerwise_max_transfer_blocks "
+    "layerwise_max_transfer_bytes h2d_stagger_us shared_pool_prefetch": (
+        "nothing is loaded layer by layer"
+    ),
+    "discard_partial_chunks": "only whole blocks are stored",
+    "prefill_tp_size decode_tp_size store_tp_size": (
+        "engines with different TP sizes do not share pages"
+    ),
+    "prefill_pp_size prefill_pp_layer_partition": (
+        "engines with different PP sizes or partitions do not share pages"
+    ),
+    "prefill_dcp_size decode_dcp_size prefill_pcp_size decode_pcp_size": (
+        "engines with different context-parallel sizes do not share pages"
+    ),
+    "store_lease_ttl_ms": "a page is held for as long as its copy takes",
+    "coalesce_prefix_reads": "the node fetches a page once, however many requests want it",
+    "qos_priority register_buffer": "the backend reaches the node's memory, never the device",
+}
+_REFUSED = {
+    "layerwise_num_shared_buffers": (
+        "layers would share device buffers, which only vllm-ascend's own connector can refill"
+    ),
+    "handoff_ttl_s background_pd_receive": (
+        "it belongs to LayerwisePoolConnector, which is not provided"
+    ),
+}
+KEYS = (
+    _rules(Fate.HONOURED, _HONOURED)
+    | _rules(Fate.ACCEPTED, _ACCEPTED)
+    | _rules(Fate.REFUSED, _REFUSED)
+)
+VARIABLES = {
+    "PYTHONHASHSEED": Rule(Fate.HONOURED, "only engines with the same value share pages"),
+    "VLLM_RPC_BASE_PATH": Rule(Fate.ACCEPTED, "the node's socket is in the folder that dir names"),
+    "VLLM_PREFIX_CACHE_RETENTION_INTERVAL": Rule(
+        Fate.ACCEPTED, "window and Mamba states are saved where prompts end or fork"
+    ),
+}
+
+_SUCCESSORS = {"consumer_is_to_load": "enable_lookup", "consumer_is_to_put": "save_decode_cache"}
+_OUR_KEYS = {setting.name for setting in fields(Settings)} | {"config"}
+
+
+def translate(given: Mapping[str, object], role: str) -> tuple[dict[str, object], list[str]]:
+    """The keys as our settings, and a line for each that has no effect."""
+    given = {key: value for key, value in given.items() if value is not None}
+    ours: dict[str, object] = {}
+    notes = []
+    for key, value in given.items():
+        rule = KEYS.get(key)
+        if rule is None:
+            _suggest_one_of_theirs(key)
+            ours[key] = value
+        elif rule.fate is Fate.REFUSED:
+            raise SettingsError(f"setting {key!r} is refused: {rule.why}")
+        elif rule.fate is Fate.ACCEPTED:
+            notes.append(_note(key, rule.why))
+        elif key not in _SUCCESSORS:
+            ours[key] = value
+        elif role != "kv_consumer":
+            notes.append(_note(key, "only a kv_consumer reads it"))
+        else:
+            new = _SUCCESSORS[key]
+            ours[new] = _flag(key, value)
+            if new in given and _flag(new, given[new]) != ours[new]:
+                raise SettingsError(f"settings {key!r} and {new!r} disagree; keep the second")
+    return ours, notes
+
+
+def variable_notes(env: Mapping[str, str]) -> list[str]:
+    accepted = {name: rule for name, rule in VARIABLES.items() if rule.fate is Fate.ACCEPTED}
+    return [_note(name, rule.why) for name, rule in accepted.items() if env.get(name)]
+
+
+def check_backend(address: str) -> None:
+    if address.lower() == "mooncake_memfabric":
+        raise SettingsError(
+            "setting backend: mooncake_memfabric is refused: it is bound to the device, and the "
+            "pool moves pages through host memory. Use mooncake"
+        )
+
+
+def check_features(config: "VllmConfig") -> None:
+    """vllm-ascend allows these beside a connector of the old name, taking it for its own."""
+    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    offload = extra.get("sparse_kv_offload_config")
+    offload = offload if isinstance(offload, dict) else {}
+    features = {
+        "HiSparse": config.attention_config.hisparse_config is not None,
+        "enable_kvpp": _flag("enable_kvpp", extra.get("enable_kvpp")),
+        "sparse_kv_offload_config": _flag("enabled", offload.get("enabled")),
+    }
+    for name, is_on in features.items():
+        if is_on:
+            raise UnsupportedError(
+                f"{name} is refused: it keeps KV outside the rank's own device cache, "
+                "which is all that the pool copies"
+            )
+
+
+def _note(name: str, why: str) -> str:
+    return f"{name} has no effect on the pool: {why}"
+
+
+def _flag(name: str, value: object) -> bool:
+    try:
+        return bool(load_settings({"enable_lookup": value}, env={}).enable_lookup)
+    except SettingsError:
+        raise SettingsError(f"setting {name!r} is {value!r}: expected true or false") from None
+
+
+def _suggest_one_of_theirs(key: str) -> None:
+    """`load_settings` refuses the other unknown keys, and knows only our names."""
+    near = difflib.get_close_matches(key.lower(), _OUR_KEYS | KEYS.keys(), n=1)
+    if near and near[0] not in _OUR_KEYS:
+        raise SettingsError(f"unknown setting {key!r}: did you mean {near[0]!r}?")

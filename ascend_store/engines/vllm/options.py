@@ -1,0 +1,49 @@
+"""What a `kv_transfer_config` asks of the pool."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from ascend_store.backend.driver import open_driver
+from ascend_store.engines.vllm import OLD_NAMES, ascend_keys
+from ascend_store.pool import embedded
+from ascend_store.scheduler.saves import Saving
+from ascend_store.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig
+
+
+class Options(NamedTuple):
+    settings: Settings
+    loads: bool
+    saving: Saving
+    notes: list[str]
+    """A line for each thing that was given and has no effect."""
+
+
+def read_options(transfer: "KVTransferConfig", env: Mapping[str, str] = os.environ) -> Options:
+    old_name, consumer = transfer.kv_connector in OLD_NAMES, transfer.kv_role == "kv_consumer"
+    given, notes = ascend_keys.translate(transfer.kv_connector_extra_config, transfer.kv_role)
+    defaults: dict[str, object] = {"enable_lookup": True, "save_decode_cache": not consumer}
+    if old_name:
+        defaults = {"enable_lookup": not consumer, "backend": "mooncake"}
+        notes += ascend_keys.variable_notes(env)
+    settings = load_settings(given, env, defaults)
+    ascend_keys.check_backend(settings.backend)
+    saves_output = bool(settings.save_decode_cache)
+    # vllm-ascend's consumer, once it saves, also fills in what the pool lacks of the prompt.
+    saving = Saving(not consumer or (old_name and saves_output), saves_output)
+    return Options(settings, bool(settings.enable_lookup), saving, notes)
+
+
+def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> list[str]:
+    """Raise what the node could only write to its log, and give the driver's notes.
+
+    Beside a served node, the engine's container needs neither the library nor its files.
+    """
+    if not settings.backend:
+        return []
+    if not embedded.is_allowed(settings):
+        return ["backend has no effect on the pool: this engine uses a node that it does not start"]
+    return list(open_driver(settings.backend, env).notes)

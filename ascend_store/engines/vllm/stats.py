@@ -1,0 +1,55 @@
+"""The scheduler's counts, as vLLM's log line and its /metrics take them."""
+
+from collections import Counter
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+
+# When vLLM sets its metrics up again, it unregisters only those that start with "vllm:".
+_PREFIX = "vllm:ascend_store_"
+_COUNTERS = {
+    "tokens_hit": ("Tokens loaded from the pool.", []),
+    "tokens_missed": ("Tokens that the pool did not supply.", ["reason"]),
+    "saves_dropped": ("Saves that did not reach the pool.", ["reason"]),
+}
+
+
+class Stats(KVConnectorStats):
+    """`data` has what each count has gained, under a name such as `tokens_missed.not_stored`."""
+
+    data: dict[str, int]
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def aggregate(self, other: "Stats") -> "Stats":
+        return Stats(dict(Counter(self.data) + Counter(other.data)))
+
+    def reduce(self) -> dict[str, int]:
+        return dict(sorted(self.data.items()))
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class PromMetrics(KVConnectorPromMetrics):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._counters = {
+            name: self._counter_cls(
+                name=_PREFIX + name, documentation=text, labelnames=self._labelnames + labels
+            )
+            for name, (text, labels) in _COUNTERS.items()
+        }
+        for engine in self.per_engine_labelvalues.values():
+            self._counters["tokens_hit"].labels(*engine)  # shows as 0 until the first hit
+
+    def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
+        engine = self.per_engine_labelvalues[engine_idx]
+        for name, count in transfer_stats_data.items():
+            counter, *reason = name.split(".")
+            if counter in _COUNTERS:
+                self._counters[counter].labels(*engine, *reason).inc(count)
