@@ -1,4 +1,4 @@
-"""The disk tier's folder: where files lie, what they cost, and how each is read and written."""
+"""The disk tier's folder: where files lie, what they cost, and how each is written."""
 
 import errno
 import fcntl
@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ascend_store.core.backend import Item, Result
+from ascend_store.core.backend import Item
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.core.shard_format import VERSION
 from ascend_store.disk.index import page_of
 
-# ruff: noqa: PTH (a Path for each shard costs more than the system call)
+# A Path for each shard would cost more than the system call.
+# ruff: noqa: PTH102, PTH104, PTH106, PTH108, PTH116
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 FAN_OUT = tuple(f"{number:02x}" for number in range(256))
 is_key = re.compile(r"[A-Za-z0-9_-]{1,255}").fullmatch
 _INCOMING = "incoming"
-_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 def check(folder: Path) -> None:
@@ -47,7 +47,7 @@ class Files:
         try:
             self._lock = _open_lock(root)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._identity = os.fstat(self._lock)
+            self._held = os.fstat(self._lock)
             block_bytes = os.fstatvfs(self._lock).f_frsize
         except BlockingIOError:
             self.close()
@@ -69,10 +69,9 @@ class Files:
     def is_lost(self) -> bool:
         """Whether the folder was deleted or replaced, so that the lock no longer guards it."""
         try:
-            now = os.stat(f"{self._root}/lock")
+            return self._lock < 0 or not os.path.samestat(os.stat(f"{self._root}/lock"), self._held)
         except OSError as error:
             return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
-        return self._lock < 0 or not os.path.samestat(now, self._identity)
 
     def cost(self, size_bytes: int) -> int:
         """Whole blocks, and the map of a fragmented file, which ext4 adds only at write-back."""
@@ -123,7 +122,9 @@ class Files:
             found = os.lstat(self._path(key))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return (self._charge(found), found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else None
+        if not stat.S_ISREG(found.st_mode):
+            return None
+        return self._charge(found), min(max(found.st_mtime_ns, 0), 1 << 62)
 
     def write(self, item: Item, stamp: int) -> int:
         """Returns the cost. After an error, call `clean`."""
@@ -147,26 +148,11 @@ class Files:
         return cost
 
     def open(self, key: str) -> int:
-        """The kernel starts reading at once, so open several before reading one."""
-        descriptor = os.open(self._path(key), _READ)
-        with suppress(OSError):
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
-        return descriptor
-
-    def read(self, descriptor: int, item: Item) -> Result:
-        if os.fstat(descriptor).st_size != item.size_bytes:
-            return Result.WRONG_SIZE
-        rest = item.view()
-        while rest:
-            if not (count := os.readv(descriptor, [rest])):
-                return Result.WRONG_SIZE
-            rest = rest[count:]
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        return Result.OK
+        return os.open(self._path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def touch(self, key: str, stamp: int) -> None:
         with suppress(OSError):
-            descriptor = os.open(self._path(key), _READ)
+            descriptor = self.open(key)
             try:
                 os.utime(descriptor, ns=(stamp, stamp))
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

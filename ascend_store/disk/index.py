@@ -117,7 +117,7 @@ class Index:
         sample, place = stamps[::stride], length // stride
         bar = np.partition(sample, place)[place] if place < len(sample) else _FREE
         rows = np.flatnonzero(stamps <= min(bar, _FREE - 1))
-        rows = rows[np.argsort(-stamps[rows])]
+        rows = rows[np.argsort(-stamps[rows])][-2 * length :]
         return list(zip(stamps[rows].tolist(), rows.tolist(), strict=True))
 
     def _row(self, page: str) -> int | None:

@@ -14,6 +14,7 @@ from ascend_store.core.backend import Backend, Item, Result
 from ascend_store.core.errors import StoreError
 from ascend_store.disk.files import FAN_OUT, NO_SPACE, Files, fan_out, is_key
 from ascend_store.disk.index import Index, page_of
+from ascend_store.disk.reader import Reader
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Disk(Backend):
         self._capacity_bytes = size_bytes
         self._files = Files(self._folder)
         self._index = Index()
+        self._reader = Reader()
         self._changing = threading.Lock()
         self._books = threading.Lock()
         self._clock = self._saved_until = time.time_ns()
@@ -87,13 +89,15 @@ class Disk(Backend):
                 descriptors = {}
                 for i in present[start : start + _OPEN_FILES]:
                     try:
-                        descriptors[i] = self._files.open(items[i].key)
-                        stack.callback(os.close, descriptors[i])
+                        descriptor = self._files.open(items[i].key)
+                        stack.callback(os.close, descriptor)
+                        self._reader.announce(descriptor, items[i])
+                        descriptors[i] = descriptor
                     except OSError as error:
                         errors[i] = error
                 for i, descriptor in descriptors.items():
                     try:
-                        results[i] = self._files.read(descriptor, items[i])
+                        results[i] = self._reader.read(descriptor, items[i])
                     except OSError as error:
                         errors[i] = error
         for i, fault in errors.items():
@@ -101,20 +105,19 @@ class Disk(Backend):
         return results
 
     def _put(self, items: list[Item]) -> list[Result]:
-        found, stamp = self._use([item.key for item in items])
-        not_now = [Result.OK if result is Result.OK else Result.FULL for result in found]
+        found, first_stamp = self._use([item.key for item in items])
         if self._scanning:
-            return not_now
-        pages: dict[str, list[Item]] = {}
-        for item in items:
-            pages.setdefault(page_of(item.key), []).append(item)
+            return [Result.OK if result is Result.OK else Result.FULL for result in found]
+        pages: dict[str, tuple[int, list[Item]]] = {}
+        for i, item in enumerate(items):
+            pages.setdefault(page_of(item.key), (first_stamp - i, []))[1].append(item)
         results: dict[str, Result] = {}
         spared: set[str] = set()
         spared_bytes = 0
         with self._changing:
             if not self._holds_folder() or self._scanning:
                 return [Result.FULL] * len(items)
-            for page, shards in pages.items():
+            for page, (stamp, shards) in pages.items():
                 spared.add(page)
                 new = [item for item in shards if not self._is_stored(item.key)]
                 held_bytes = self._index.page_bytes(page)
@@ -122,7 +125,6 @@ class Disk(Backend):
                     result = self._put_page(new, stamp, spared, spared_bytes + held_bytes)
                     results |= {item.key: result for item in new}
                 spared_bytes += self._index.page_bytes(page)
-                stamp -= len(shards)
         return [results.get(item.key, Result.OK) for item in items]
 
     def _remove(self, keys: list[str]) -> list[Result]:
@@ -138,10 +140,12 @@ class Disk(Backend):
         scanning = self._scanning
         found, stamp = self._stamp(keys)
         ok, missing = Result.OK, Result.MISSING
-        return [
-            ok if here else self._look(key, stamp - i) if scanning else missing
-            for i, (key, here) in enumerate(zip(keys, found, strict=True))
-        ], stamp
+        results = [ok if here else missing for here in found]
+        if scanning:
+            for i, key in enumerate(keys):
+                if not found[i]:
+                    results[i] = self._look(key, stamp - i)
+        return results, stamp
 
     def _stamp(self, keys: list[str]) -> tuple[list[bool], int]:
         with self._books:
@@ -174,12 +178,15 @@ class Disk(Backend):
 
     def _holds_folder(self) -> bool:
         if self._files.is_lost():
-            self._scanning = True
-            with self._books:
-                self._index = Index()
+            self._forget_all()
             self._wake.set()
             return False
         return True
+
+    def _forget_all(self) -> None:
+        self._scanning = True
+        with self._books:
+            self._index = Index()
 
     def _is_stored(self, key: str) -> bool:
         """A file may have been deleted behind our back."""
@@ -224,7 +231,6 @@ class Disk(Backend):
         """All of these shards, or none: some are of no use."""
         costs: dict[str, int] = {}
         try:
-            self._files.clean()
             for item in items:
                 costs[item.key] = self._files.write(item, stamp)
         except OSError:
@@ -285,9 +291,7 @@ class Disk(Backend):
 
     def _reopen(self) -> None:
         with self._changing:
-            self._scanning = True
-            with self._books:
-                self._index = Index()
+            self._forget_all()
             self._files.close()
             self._files = Files(self._folder)
             self._outage = ""
@@ -295,11 +299,13 @@ class Disk(Backend):
 
     def _scan(self) -> None:
         """Nothing is written until this has been through every folder without an error."""
+        index = self._index
         with self._changing, suppress(OSError):
-            self._files.clean()
+            if self._holds_folder():
+                self._files.clean()
         for folder in FAN_OUT:
             for key in self._files.keys(folder):
-                if self._closing:
+                if self._closing or self._index is not index:
                     return
                 with self._changing:
                     self._adopt(key)
@@ -307,7 +313,7 @@ class Disk(Backend):
                 self._files.tidy(folder)
             self._trim()
         with self._changing:
-            self._scanning = self._closing or self._files.is_lost()
+            self._scanning = not self._holds_folder() or self._index is not index
 
     def _adopt(self, key: str) -> None:
         try:
@@ -318,7 +324,7 @@ class Disk(Backend):
         if found and key not in self._index:
             cost, stamp = found
             with self._books:
-                self._clock = max(self._clock, stamp)
+                self._clock = max(self._clock, stamp)  # the time may have been set back
                 self._index.add(key, cost, stamp)
 
     def _trim(self) -> None:
