@@ -1,1 +1,38 @@
-"""The Yuanrong backend."""
+"""Yuanrong (openYuanrong datasystem) as a backend. docs/yuanrong.md is its manual."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ascend_store.backend import Backend, Driver, Servers, free_port
+from ascend_store_yuanrong.config import read_config
+from ascend_store_yuanrong.servers import host_port, worker
+
+__all__ = ["YuanrongDriver", "worker"]
+
+
+class YuanrongDriver(Driver):
+    library = "yr"
+    install = "pip install openyuanrong-datasystem"
+
+    def __init__(self, address: str, env: Mapping[str, str]) -> None:
+        self.config = read_config(address, env)
+        self.label = f"yuanrong://{host_port(self.config.worker)}"
+        self.notes = self.config.notes
+
+    def connect(self, timeout_s: float) -> Backend:
+        from ascend_store_yuanrong.client import YuanrongBackend
+
+        return YuanrongBackend(self.config, timeout_s)
+
+    @classmethod
+    def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
+        """A value lives in the worker that it was put through, so each gets `memory_bytes`."""
+        ports: set[int] = set()
+        while len(ports) < 3:
+            ports.add(free_port(host))
+        metastore, head, second = ((host, port) for port in ports)
+        members = [
+            worker(folder, address, metastore, memory_bytes, is_head=address == head)
+            for address in (head, second)
+        ]
+        return Servers(folder, f"yuanrong://{host_port(head)}", members)

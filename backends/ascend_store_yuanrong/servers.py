@@ -1,0 +1,75 @@
+"""Yuanrong's real workers, with flags that make them quick to start and small on disk."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from ascend_store.backend import Server
+from ascend_store.core.errors import SettingsError
+
+Address = tuple[str, int]
+
+_FLAGS = {
+    "add_node_wait_time_s": 0,
+    "arena_per_tenant": 1,
+    "enable_distributed_master": "false",  # a hash ring takes 5 s to form
+    "enable_reconciliation": "false",
+    "enable_worker_worker_batch_get": "true",
+    "io_thread_nice": 0,
+    "log_monitor": "false",
+    "minloglevel": 1,
+    "rocksdb_write_mode": "none",
+    "sc_regular_socket_num": 0,
+    "sc_stream_socket_num": 0,
+}
+
+
+class _Worker(Server):
+    def start(self, folder: Path) -> None:
+        (folder / self.name / "ready").unlink(missing_ok=True)  # a killed worker leaves it
+        super().start(folder)
+
+
+def host_port(address: Address) -> str:
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def worker(
+    folder: Path,
+    address: Address,
+    metastore: Address,
+    memory_bytes: int,
+    *,
+    is_head: bool,
+    **flags: object,
+) -> Server:
+    """The head serves the cluster's metastore, so it starts first. `folder` is the one that the
+    worker is started in. `flags` are the worker's own, and beat ours.
+    """
+    spec = find_spec("yr")
+    if spec is None or not spec.submodule_search_locations:
+        raise SettingsError("a Yuanrong worker needs: pip install openyuanrong-datasystem")
+    package = Path(spec.submodule_search_locations[0], "datasystem")
+    folder, name = folder.absolute(), f"worker-{address[1]}"
+    ready = folder / name / "ready"
+    own = {
+        "worker_address": host_port(address),
+        "metastore_address": host_port(metastore),
+        "start_metastore_service": str(is_head).lower(),
+        "shared_memory_size_mb": memory_bytes >> 20,
+        "log_dir": folder / name / "log",
+        "rocksdb_store_dir": folder / name / "db",
+        "unix_domain_socket_dir": folder / name,
+        "health_check_path": folder / name / "healthy",
+        "ready_check_path": ready,
+    }
+    return _Worker(
+        name,
+        [
+            package / "datasystem_worker",
+            *(f"--{flag}={value}" for flag, value in (_FLAGS | own | flags).items()),
+        ],
+        address,
+        ready.exists,
+        {"LD_LIBRARY_PATH": str(package / "lib")},
+    )

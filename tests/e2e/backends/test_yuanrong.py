@@ -1,0 +1,136 @@
+"""Two real Yuanrong workers that form a cluster."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from mmap import mmap
+from pathlib import Path
+
+import pytest
+
+from ascend_store.backend import Server, Servers, free_port
+from ascend_store.backend.conformance import (
+    FAILED,
+    FULL,
+    MISSING,
+    OK,
+    Client,
+    Conformance,
+    KiB,
+    MiB,
+    expect,
+    new_values,
+)
+from ascend_store.core.errors import StoreError
+from ascend_store_yuanrong import YuanrongDriver, worker
+
+
+@pytest.fixture(scope="module", autouse=True)
+def client_logs(tmp_path_factory) -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DATASYSTEM_CLIENT_LOG_DIR", str(tmp_path_factory.mktemp("logs")))
+        yield
+
+
+@pytest.fixture
+def connect():
+    def connect(url: str, env=None, memory_bytes: int = 16 * MiB) -> Client:
+        backend = stack.enter_context(closing(YuanrongDriver(url, env or {}).connect(30)))
+        return Client.register(backend, mmap(-1, memory_bytes))
+
+    with ExitStack() as stack:
+        yield connect
+
+
+def url_of(member: Server) -> str:
+    return "yuanrong://{}:{}".format(*member.address)
+
+
+class TestYuanrong(Conformance):
+    driver = YuanrongDriver
+    memory_bytes = 128 * MiB
+
+    def test_a_value_put_through_one_worker_is_got_and_removed_through_the_other(
+        self, servers, client, connect
+    ):
+        other = connect(url_of(servers.members[1]))
+        *values, absent = new_values(100, 64 * KiB + 64, 4 * MiB, 100)
+        expect(client.put(values), OK)
+        assert (
+            other.exists([*values, absent]) == other.get([*values, absent]) == [OK] * 3 + [MISSING]
+        )
+        expect(other.remove(values), OK)
+        expect(client.get(values) + other.get(values), MISSING)
+
+    def test_vllm_ascends_variables_reach_a_worker_by_its_hosts_name(self, servers, connect):
+        env = {
+            "DS_WORKER_ADDR": f"localhost:{servers.members[0].address[1]}",
+            "DS_ENABLE_EXCLUSIVE_CONNECTION": "1",
+        }
+        self.test_threads_share_one_client(connect("yuanrong", env, 32 * MiB))
+
+    def test_a_value_larger_than_the_worker_is_full_and_no_outage(self, servers, connect):
+        client = connect(f"{servers.url}?request_timeout_ms=1000", memory_bytes=130 * MiB)
+        assert client.put([("too-large", bytes(129 * MiB))]) == [FULL]
+        expect(client.put(new_values(MiB)), OK)
+
+    def test_keys_that_are_asked_for_outlive_those_that_are_not(self, client):
+        def fill(size_bytes: int, hot) -> None:
+            for _ in range(size_bytes // (4 * MiB)):
+                expect(client.put([(key, bytes(MiB)) for key, _ in new_values(0, 0, 0, 0)]), OK)
+                client.exists(hot)
+                time.sleep(0.01)
+
+        # The worker's clock tells hot from cold only once its hand has been round.
+        fill(self.memory_bytes, [])
+        hot, cold = new_values(*[MiB] * 8), new_values(*[MiB] * 8)
+        expect(client.put(hot + cold), OK)
+        fill(3 * self.memory_bytes, hot)
+        expect(client.get(cold), MISSING)
+        assert OK in client.get(hot)
+
+
+@pytest.mark.parametrize("spreads_metadata", ["false", "true"])
+def test_a_dead_second_worker_is_never_a_miss(connect, spreads_metadata):
+    host = "127.0.0.1"
+    metastore, *addresses = [(host, free_port(host)) for _ in range(3)]
+    with tempfile.TemporaryDirectory() as name:
+        members = [
+            worker(
+                Path(name),
+                address,
+                metastore,
+                64 * MiB,
+                is_head=address == addresses[0],
+                enable_distributed_master=spreads_metadata,
+            )
+            for address in addresses
+        ]
+        with Servers(Path(name), url_of(members[0]), members) as servers:
+            if spreads_metadata == "true":
+                time.sleep(2)  # a worker is ready before it has its share of the hash ring
+            client = connect(f"{servers.url}?request_timeout_ms=1000")
+            other = connect(url_of(members[1]))
+            ours, theirs = new_values(*[KiB] * 16), new_values(*[KiB] * 16)
+            expect(client.put(ours) + other.put(theirs), OK)
+            other.backend.close()
+            members[1].process.kill()
+            members[1].process.wait()
+
+            def outcome(call, values):
+                try:
+                    return call(values)
+                except StoreError:
+                    return [FAILED] * len(values)
+
+            expect(outcome(client.get, ours + theirs)[16:], FAILED)
+            expect(outcome(client.get, theirs), FAILED)
+            expect(outcome(client.exists, ours + theirs), OK, FAILED)
+            if spreads_metadata == "false":
+                expect(client.put(theirs) + client.get(ours + theirs), OK)
+            else:
+                fresh = new_values(*[KiB] * 32)
+                if OK in outcome(client.put, fresh):
+                    expect(client.get(fresh), OK)
+            client.backend.close()
