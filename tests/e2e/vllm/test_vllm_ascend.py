@@ -1,0 +1,266 @@
+"""vllm-ascend's names and roles, life inside a MultiConnector, and the stats that vLLM shows.
+
+tests/e2e/backends/test_prefill_decode.py has a real point-to-point connector beside ours.
+"""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
+
+from ascend_store.engines import vllm as plugin
+from ascend_store.engines.vllm import scheduler_side
+from tests.e2e.vllm.conftest import PATIENT
+from tests.e2e.vllm.engine import connector
+from tests.e2e.vllm.server import Server
+from tests.e2e.vllm.stand_in import full, mamba, window
+from tests.models import tokens
+from tests.nodes import eventually
+
+HITS = "vllm:ascend_store_tokens_hit_total"
+MISSES = "vllm:ascend_store_tokens_missed_total"
+
+
+def old(nodes, role="kv_both", name="AscendStoreConnector", **keys):
+    named = {"kv_connector": name, "kv_connector_module_path": "ascend_store.engines.vllm"}
+    return connector(nodes.dir, role, **PATIENT | {"backend": "none"} | keys) | named
+
+
+def multi(*children, **fields):
+    parent = {"kv_connector": "MultiConnector", "kv_role": children[0]["kv_role"], **fields}
+    return parent | {"kv_connector_extra_config": {"connectors": list(children)}}
+
+
+@dataclass
+class Greeting(base.KVConnectorHandshakeMetadata):
+    pass
+
+
+class Sibling(base.KVConnectorBase_V1, base.SupportsHMA):
+    """It has a handshake and `kv_transfer_params` of its own, and never a hit."""
+
+    supports_divergent_local_hybrid_hits = True
+
+    def get_handshake_metadata(self):
+        return Greeting()
+
+    def set_xfer_handshake_metadata(self, metadata):
+        self.greetings = list(metadata.values())
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 0, False
+
+    def build_connector_meta(self, scheduler_output):
+        return base.KVConnectorMetadata()
+
+    def request_finished_all_groups(self, request, block_ids):
+        return False, {"remote_host": "here"}
+
+    def start_load_kv(self, *args, **kwargs):
+        pass
+
+    wait_for_layer_load = save_kv_layer = wait_for_save = update_state_after_alloc = start_load_kv
+
+
+def sibling(role="kv_both"):
+    return {"kv_connector": "Sibling", "kv_connector_module_path": __name__, "kv_role": role}
+
+
+def test_vllm_serve_under_the_old_name_shows_its_stats(start, node, model, tmp_path):
+    keys = {"use_layerwise": "false", "mooncake_rpc_port": "0", "load_async": True}
+    transfer = multi(old(node, name="MooncakeConnectorStoreV1", **keys))
+    # As on Ascend with VLLM_PLUGINS=ascend, which leaves our plugin out.
+    with Server(model("llama"), transfer, tmp_path / "serve.log", VLLM_PLUGINS="") as server:
+        start("llama").ask(tokens(1000))
+        server.wait_until_up()
+        reply = server.complete(tokens(1000) + tokens(200, 1))
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 896
+        assert reply["kv_transfer_params"] is None
+        eventually(lambda: server.metric(HITS, engine="0", model_name="tiny") == 896)
+        eventually(lambda: server.metric(MISSES, reason="not_stored") == 256)
+        eventually(lambda: "'tokens_hit': 896" in server.log())
+        assert [server.log().count(f"{key} has no effect") for key in keys] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["AscendPoolConnector", "AscendStoreConnector"])
+def test_a_lone_connector_shows_its_stats(start, node, name):
+    engine = start("llama", old(node, name=name), in_process=False, disable_log_stats=False)
+    engine.ask(tokens(1000))
+    engine.forget()
+    assert engine.ask(tokens(1000)).cached == 896
+
+    def read(llm):
+        ours = [metric for metric in llm.get_metrics() if "ascend_store" in metric.name]
+        llm.llm_engine.do_log_stats()
+        return {(metric.name, metric.labels.get("reason")): metric.value for metric in ours}
+
+    assert engine.call(read) == {
+        ("vllm:ascend_store_tokens_hit", None): 896,
+        ("vllm:ascend_store_tokens_missed", "not_stored"): 896,
+    }
+    assert "KV Transfer metrics: tokens_hit=896, tokens_missed.not_stored=896" in engine.log()
+
+
+def test_a_busy_engine_gathers_stats_once_a_second_and_an_idle_one_at_once(
+    stand_in, node, monkeypatch
+):
+    engine, batches = stand_in([full()]), []
+    clock = SimpleNamespace(monotonic=lambda: 1.0)
+    monkeypatch.setattr(scheduler_side, "time", clock)
+    gather = engine.scheduler.connector.get_kv_connector_stats
+    engine.scheduler.connector.get_kv_connector_stats = lambda: batches.append(gather())
+
+    def missed():
+        total = sum((Counter(batch.data) for batch in batches if batch), Counter())
+        return total["tokens_missed.not_stored"] // 96
+
+    def run_one(seed):
+        request = engine.add(tokens(100, seed))
+        engine.run(until=request.is_finished)
+
+    long = engine.add(tokens(100), max_tokens=3000)
+    engine.run(until=lambda: long.num_output_tokens)
+    before = missed()
+    run_one(1)
+    assert missed() == before
+    clock.monotonic = lambda: 2.5
+    engine.turn()
+    run_one(2)
+    assert missed() == 2
+    engine.abort(long)
+    engine.run()
+    assert missed() == 3
+
+
+def test_the_old_names_are_left_for_vllm_ascend_to_register(monkeypatch):
+    monkeypatch.setattr(KVConnectorFactory, "_registry", {})
+    assert plugin.AscendStoreConnector is plugin.MooncakeConnectorStoreV1
+    plugin.register()
+    assert list(KVConnectorFactory._registry) == [plugin.AscendStoreConnector.__name__]
+
+
+def test_the_old_names_roles_and_their_notes(stand_in, node, said):
+    def engine(role, **keys):
+        return stand_in([full()], transfer=old(node, role, **keys), ranks=2)
+
+    producer, idle = engine("kv_producer", use_layerwise=True), engine("kv_consumer")
+    assert said().count("use_layerwise has no effect") == 1
+    turn = list(producer.ask(tokens(500), max_tokens=100).all_token_ids)
+    pages = node.status()["pages"]
+    assert idle.ask(tokens(500)).cached == idle.ask(tokens(500, 1)).cached == 0
+    assert node.status()["pages"] == pages
+    assert engine("kv_consumer", consumer_is_to_load=True).ask(turn).cached == 496
+
+    saver = engine("kv_consumer", consumer_is_to_put=True)
+    assert saver.ask(tokens(500)).cached == 0
+    turn = list(saver.ask(tokens(500, 2), max_tokens=100).all_token_ids)
+    assert producer.ask(turn).cached == 592
+
+
+def test_without_lookups_an_engine_still_saves(stand_in, node):
+    reader, writer = stand_in([full()]), stand_in([full()], {"enable_lookup": "false"})
+    reader.ask(tokens(500))
+    assert writer.ask(tokens(500)).cached == 0
+    writer.ask(tokens(500, 1))
+    assert reader.ask(tokens(500, 1)).cached == 496
+    eventually(lambda: node.count("tokens_missed.bypassed") == 2 * 496)
+
+
+@pytest.mark.parametrize(
+    ("keys", "error"),
+    [
+        ({"backend": None}, "MOONCAKE_CONFIG_PATH"),
+        ({"layerwise_num_shared_buffers": 2}, "share device buffers"),
+        ({"name": "LayerwisePoolConnector"}, "LayerwisePoolConnector is not provided"),
+    ],
+)
+def test_a_refusal_comes_while_vllm_builds_its_config(model, nodes, monkeypatch, keys, error):
+    from vllm.config import KVTransferConfig
+    from vllm.engine.arg_utils import EngineArgs
+
+    monkeypatch.delenv("MOONCAKE_CONFIG_PATH", raising=False)
+    for transfer in (old(nodes, **keys), multi(sibling(), old(nodes, **keys))):
+        config = KVTransferConfig(**transfer)
+        arguments = EngineArgs(model("llama"), skip_tokenizer_init=True, kv_transfer_config=config)
+        with pytest.raises(ValueError, match=error):
+            arguments.create_engine_config()
+
+
+def test_the_backends_own_notes_are_logged(stand_in, nodes, said, tmp_path, monkeypatch):
+    from ascend_store.pool import embedded
+
+    monkeypatch.setattr(embedded, "start", lambda *args, **kwargs: False)
+    keys = {"worker_addr": "127.0.0.1:1", "use_layerwise": True}
+    (file := tmp_path / "yuanrong.json").write_text(json.dumps(keys))
+    monkeypatch.setenv("YR_CONFIG_PATH", str(file))
+    stand_in([full()], transfer=old(nodes, backend="Yuanrong"), ranks=2)
+    assert said().count("use_layerwise") == 1
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("order", [1, -1], ids=["second", "first"])
+def test_a_child_keeps_to_its_own_messages(stand_in, node, order, overlap):
+    groups = [full(), window(64), mamba()]
+    children = [sibling(), old(node)][::order]
+    writer, reader = (
+        stand_in(groups, transfer=multi(*children), ranks=2, overlap=overlap) for _ in range(2)
+    )
+    parent = reader.scheduler.connector
+    assert parent.sub_connectors[::order][0].greetings == [Greeting()] * 2
+    writer.ask(tokens(1000))
+    request = reader.ask(tokens(1000))
+    assert request.cached == 992
+    assert parent.request_finished_all_groups(request, ()) == (False, {"remote_host": "here"})
+    for engine in (writer, reader):
+        engine.assert_nothing_held()
+    eventually(lambda: node.status()["leased_bytes"] == 0)
+
+
+def test_of_two_children_with_a_hit_the_first_loads(stand_in, node):
+    children = multi(old(node), old(node, cache_prefix="other"))
+    writer, reader = (stand_in([full(), mamba()], transfer=children) for _ in range(2))
+    writer.ask(tokens(500))
+    assert reader.ask(tokens(500)).cached == 496
+    reader.assert_nothing_held()
+    eventually(lambda: node.count("tokens_hit") == node.count("tokens_missed.bypassed") == 496)
+    eventually(lambda: node.status()["leased_bytes"] == 0)
+
+
+def test_a_prompt_that_is_handed_over_is_left_to_the_child_before(stand_in, node):
+    stand_in([full()]).ask(tokens(500))
+    for order, cached in ((1, 0), (-1, 496)):
+        engine = stand_in([full()], transfer=multi(*[sibling(), old(node)][::order]))
+        request = engine.add(tokens(500))
+        request.kv_transfer_params = {"do_remote_prefill": True}
+        engine.run()
+        assert request.cached == cached
+
+
+def test_only_a_child_that_never_loads_lets_local_hits_diverge(stand_in, node):
+    for loads in (False, True):
+        children = sibling("kv_consumer"), old(node, "kv_consumer", enable_lookup=loads)
+        engine = stand_in([full(), mamba()], transfer=multi(*children))
+        assert engine.scheduler.connector.supports_divergent_local_hybrid_hits is not loads
+
+
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_a_childs_failed_load_follows_the_parents_policy(stand_in, node, said, policy):
+    groups = [full(), mamba()]
+    stand_in(groups).ask(tokens(500))
+    transfer = multi(sibling(), old(node), kv_load_failure_policy=policy)
+    reader = stand_in(groups, transfer=transfer)
+    assert ("on_load_failure has no effect" in said()) is (policy == "fail")
+
+    def broken(*args):
+        raise RuntimeError("the copy failed")
+
+    reader.workers[0].connector.sub_connectors[1]._worker._cache.device.load = broken
+    request = reader.add(tokens(500))
+    reader.run()
+    assert request.num_output_tokens == (4 if policy == "recompute" else 0)
+    reader.assert_nothing_held()
+    eventually(lambda: node.count("tokens_missed.copy_failed") == 496)
