@@ -1,1 +1,75 @@
-"""The Mooncake backend."""
+"""Mooncake Store as the pool's backend. docs/mooncake.md is its manual."""
+
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from ascend_store.backend import Backend, Driver, Server, Servers, free_port
+from ascend_store.core.errors import SettingsError
+from ascend_store_mooncake import owner
+from ascend_store_mooncake.client import MooncakeBackend
+from ascend_store_mooncake.config import PEER_TO_PEER, read_config
+from ascend_store_mooncake.library import INSTALL, TUNING, set_environment
+
+
+class MooncakeDriver(Driver):
+    library = "mooncake"
+    install = INSTALL
+    can_lend = True
+
+    def __init__(self, address: str, env: Mapping[str, str]) -> None:
+        self.config = read_config(address, env)
+        self._env = dict(env)
+        master = self.config.master_server_address
+        self.label = f"mooncake+{master}" if "://" in master else f"mooncake://{master}"
+        self.notes = self.config.notes
+        self.memory_bytes = self.config.global_segment_size
+
+    def connect(self, timeout_s: float) -> Backend:
+        set_environment(self.config, self._env, timeout_s)
+        return MooncakeBackend(self.config, timeout_s)
+
+    def lend(self, size_bytes: int) -> None:
+        set_environment(self.config, self._env, owner.TIMEOUT_S)
+        owner.lend(self.config, size_bytes)
+
+    @classmethod
+    def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
+        port, metrics_port, owner_port = (free_port(host) for _ in range(3))
+        master = [
+            _program("mooncake_master"),
+            f"--rpc_address={host}",
+            f"--rpc_port={port}",
+            f"--metrics_host={host}",
+            f"--metrics_port={metrics_port}",
+        ]
+        standalone = [
+            _program("mooncake_client"),
+            f"--host={host}",
+            f"--port={owner_port}",
+            f"--master_server_address={host}:{port}",
+            f"--metadata_server={PEER_TO_PEER}",
+            "--protocol=tcp",
+            f"--global_segment_size={memory_bytes}",
+        ]
+        tuning = {name: os.environ.get(name, value) for name, value in TUNING.items()}
+        members = [
+            Server("mooncake_master", master, (host, port)),
+            Server("mooncake_client", standalone, (host, owner_port), env=tuning),
+        ]
+        return Servers(folder, f"mooncake://{host}:{port}", members)
+
+
+def _program(name: str) -> str:
+    """From beside the library, so that the versions agree. Some wheels omit the execute bit."""
+    spec = find_spec(MooncakeDriver.library)
+    if spec is None or spec.origin is None:
+        raise SettingsError(f"the backend mooncake needs its library: {INSTALL}")
+    path = Path(spec.origin).with_name(name)
+    try:
+        if not os.access(path, os.X_OK):
+            path.chmod(path.stat().st_mode | 0o111)
+    except OSError as error:
+        raise SettingsError(f"cannot make {path} executable: {error.strerror}") from None
+    return str(path)

@@ -1,0 +1,129 @@
+"""The node's client of a Mooncake store.
+
+The library's calls spin on a core until their transfer ends. Over TCP, where its one I/O thread
+needs the CPU, that doubles the cost of a byte, and each further caller slows all of them down.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from ascend_store.backend import Backend, Item, Result
+from ascend_store.core.errors import StoreError
+from ascend_store_mooncake import library
+from ascend_store_mooncake.config import PEER_TO_PEER, Config
+
+_NOT_READY, _NOT_FOUND = -703, -704
+_NO_ROOM = (-200, -1700)  # the second is a tenant's quota
+_MASTER_ERRORS = range(-1099, -899)  # of RPC, etcd, and a master that does not lead
+_NOT_STARTED = (0, -1, 2**64 - 1)  # by version; polling one of these would crash
+_LEASE_S = 5.0
+"""The shortest that a master holds a value in place for its reader, unless it is told otherwise."""
+
+
+class MooncakeBackend(Backend):
+    max_keys = 512
+
+    def __init__(self, config: Config, timeout_s: float) -> None:
+        self._master = config.master_server_address
+        self._read_timeout_s = min(timeout_s, _LEASE_S)
+        self._placement = library.load("store").ReplicateConfig()
+        self._placement.replica_num = config.replica_num
+        self._placement.preferred_segment = config.preferred_segment
+        self._host = library.own_address(config, timeout_s)
+        is_tcp = config.protocol == "tcp"
+        self._one_put = threading.Lock() if is_tcp else nullcontext()
+        self._engine: Any = None
+        if is_tcp and config.metadata_server == PEER_TO_PEER:
+            self._engine = library.open_engine(config, self._host)
+            name = f"{self._host}:{self._engine.get_rpc_port()}"
+            self._store = library.open_store(config, name, 0, engine=self._engine.get_engine())
+        else:
+            self._store = library.open_store(config, self._host, 0)
+
+    def register(self, address: int, size_bytes: int) -> None:
+        if code := self._store.register_buffer(address, size_bytes):
+            raise StoreError(f"Mooncake cannot register the node's memory: error {code}")
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _exists(self, keys: list[str]) -> list[Result]:
+        known = {1: Result.OK, 0: Result.MISSING, _NOT_READY: Result.MISSING}
+        codes = self._answered(self._store.batch_is_exist(keys))
+        return [known.get(code, Result.FAILED) for code in codes]
+
+    def _put(self, items: list[Item]) -> list[Result]:
+        with self._one_put:
+            codes = self._store.batch_put_from(*zip(*items, strict=True), self._placement)
+        known = {0: Result.OK} | dict.fromkeys(_NO_ROOM, Result.FULL)
+        return [known.get(code, Result.FAILED) for code in self._answered(codes)]
+
+    def _remove(self, keys: list[str]) -> list[Result]:
+        """Forced, since the get that found a value corrupt has just taken a lease on it."""
+        codes = self._answered(self._store.batch_remove(keys, force=True))
+        return [Result.OK if code in (0, _NOT_FOUND) else Result.FAILED for code in codes]
+
+    def _get_into(self, items: list[Item]) -> list[Result]:
+        results = {} if self._engine is None else self._read_from_owners(items)
+        if rest := [item for item in items if item.key not in results]:
+            codes = self._answered(self._store.batch_get_into(*zip(*rest, strict=True)))
+            for item, code in zip(rest, codes, strict=True):
+                results[item.key] = self._outcome(item, code)
+        return [results[item.key] for item in items]
+
+    def _outcome(self, item: Item, code: int) -> Result:
+        if code == item.size_bytes:
+            return Result.OK
+        if code in (_NOT_FOUND, _NOT_READY):
+            return Result.MISSING
+        # A range that is too long has the same code as a transfer that failed.
+        (size_bytes,) = self._answered([self._store.get_size(item.key)])
+        return Result.WRONG_SIZE if 0 < size_bytes != item.size_bytes else Result.FAILED
+
+    def _read_from_owners(self, items: list[Item]) -> dict[str, Result]:
+        """What the library's get does for values in memory, but asleep while they move.
+
+        It leaves out the other keys: the master's answer here does not tell a miss from an outage.
+        """
+        start = time.monotonic()
+        replicas = self._store.batch_get_replica_desc([item.key for item in items])  # with a lease
+        results, reads = {}, {}
+        for key, address, size_bytes in items:
+            if (source := self._nearest(replicas.get(key, ()))) is None:
+                continue
+            if source.size != size_bytes:
+                results[key] = Result.WRONG_SIZE
+                continue
+            reads[key] = self._engine.batch_transfer_async_read(
+                source.transport_endpoint, [address], [source.buffer_address], [size_bytes]
+            )
+        return results | {key: self._wait(read, start) for key, read in reads.items()}
+
+    def _nearest(self, replicas: Sequence[Any]) -> Any:
+        sources = (
+            replica.get_memory_descriptor().buffer_descriptor
+            for replica in replicas
+            if replica.is_memory_replica()
+        )
+        here = f"{self._host}:"
+        return max(sources, key=lambda s: s.transport_endpoint.startswith(here), default=None)
+
+    def _wait(self, read: int, start: float) -> Result:
+        while read not in _NOT_STARTED:
+            status = self._engine.transfer_check_status(read)
+            elapsed_s = time.monotonic() - start
+            if status < 0 or elapsed_s > self._read_timeout_s:
+                break
+            if status:
+                return Result.OK
+            time.sleep(elapsed_s / 16)
+        return Result.FAILED
+
+    def _answered(self, codes: list[int]) -> list[int]:
+        for code in codes:
+            if code in _MASTER_ERRORS:
+                raise StoreError(f"Mooncake's master at {self._master} is not answering: {code}")
+        return codes

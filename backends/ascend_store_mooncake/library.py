@@ -1,0 +1,133 @@
+"""Importing whichever build of Mooncake is installed, and joining a store with it."""
+
+import importlib
+import ipaddress
+import math
+import os
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store_mooncake.config import PEER_TO_PEER, Config
+
+INSTALL = (
+    'pip install ".[mooncake-cpu]" in a clone; '
+    'or ".[mooncake]" beside CUDA, or ".[mooncake-npu]" beside CANN'
+)
+TUNING = {
+    "MC_TCP_SLICE_SIZE": str(1 << 20),
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    # By default, whatever is queued for one owner beyond about 2048 pieces fails.
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+}
+_QUIET = {"MC_LOG_LEVEL": "ERROR", "MC_YLT_LOG_LEVEL": "critical"}
+_CPU_BUILD = "uninstall it and run pip install mooncake-transfer-engine-non-cuda"
+_CURES = {
+    "libcuda": f"this build needs CUDA; {_CPU_BUILD}",
+    "libascend": f"this build needs CANN; source its set_env.sh, or {_CPU_BUILD}",
+    "libibverbs": "install it (apt-get install libibverbs1, or dnf install libibverbs)",
+    "libnuma": "install it (apt-get install libnuma1, or dnf install numactl-libs)",
+    "libcurl": "install it (apt-get install libcurl4, or dnf install libcurl)",
+}
+
+
+def set_environment(config: Config, env: Mapping[str, str], timeout_s: float) -> None:
+    """The library has no other way to take these, and reads most of them once per process."""
+    seconds, milliseconds = str(math.ceil(timeout_s)), str(math.ceil(timeout_s * 1000))
+    defaults = {
+        **TUNING,
+        **_QUIET,
+        "MC_RPC_TIMEOUT_MS": milliseconds,
+        "MC_RPC_CONNECT_TIMEOUT_MS": milliseconds,
+        "MC_HANDSHAKE_CONNECT_TIMEOUT": seconds,
+        "MC_TCP_STATUS_TIMEOUT_SEC": seconds,
+        "MC_TCP_PROGRESS_TIMEOUT_SEC": seconds,
+        "MC_STORE_CLIENT_SETUP_RETRIES": "2",
+    }
+    if config.protocol == "tcp":
+        defaults["MC_FORCE_TCP"] = "1"  # or an engine takes any RDMA card that it finds
+    own = {name: value for name, value in env.items() if name.startswith(("MC_", "MOONCAKE_"))}
+    os.environ.update(defaults | own)
+
+
+def load(module: str) -> Any:
+    try:
+        return importlib.import_module(f"mooncake.{module}")
+    except ImportError as error:
+        cures = (cure for name, cure in _CURES.items() if name in str(error))
+        cure = next(cures, f"uninstall every build of it, then {INSTALL}")
+        raise SettingsError(f"Mooncake cannot be imported: {error}: {cure}") from None
+
+
+def own_address(config: Config, timeout_s: float) -> str:
+    """Also the quick way to learn that the master is down: the library takes 4 s a try."""
+    for endpoint in config.endpoints:
+        try:
+            with socket.create_connection(endpoint, timeout_s / len(config.endpoints)) as probe:
+                routed: str = probe.getsockname()[0]
+                break
+        except OSError as error:
+            cause = error.strerror or str(error)
+    else:
+        raise StoreError(f"cannot reach Mooncake at {config.master_server_address}: {cause}")
+    is_local = config.local_hostname.startswith(("127.", "[::1]", "localhost"))
+    if is_local and not ipaddress.ip_address(routed).is_loopback:
+        raise SettingsError(
+            f"other hosts cannot reach local_hostname {config.local_hostname}; "
+            f"leave it out to use {routed}"
+        )
+    return config.local_hostname or (f"[{routed}]" if ":" in routed else routed)
+
+
+def open_engine(config: Config, host: str) -> Any:
+    with _starting(config):
+        engine = load("engine").TransferEngine()
+        if engine.initialize(host, config.metadata_server, config.protocol, ""):
+            raise ConnectionError
+    return engine
+
+
+def open_store(config: Config, name: str, segment_bytes: int, **options: object) -> Any:
+    """Older builds lack some options, so pass only those that are not the default."""
+    if config.tenant_id != Config.tenant_id:
+        options["tenant_id"] = config.tenant_id
+    if config.metadata_server != PEER_TO_PEER:  # or it publishes the first address that it finds
+        os.environ.setdefault("MC_TCP_BIND_ADDRESS", name.strip("[]"))
+    devices = "" if config.protocol == "tcp" else config.devices
+    arguments = (name, config.metadata_server, segment_bytes, 0, config.protocol, devices)
+    with _starting(config):
+        store = load("store").MooncakeDistributedStore()
+        try:
+            code = store.setup(*arguments, config.master_server_address, **options)
+        except TypeError:
+            raise SettingsError(
+                f"this Mooncake is too old for one of {', '.join(options)}; upgrade it"
+            ) from None
+        if code:
+            raise ConnectionError
+    return store
+
+
+@contextmanager
+def _starting(config: Config) -> Iterator[None]:
+    """Even a good start logs errors, and a bad one gives its cause nowhere but on stderr."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        stderr = os.dup(2)
+        if os.environ["MC_LOG_LEVEL"] == _QUIET["MC_LOG_LEVEL"]:
+            os.dup2(log.fileno(), 2)
+        try:
+            yield
+        except ConnectionError:
+            log.seek(0)
+            errors = (line.partition("] ")[2].strip() for line in log if line.startswith("E"))
+            causes = [e for e in dict.fromkeys(errors) if "Local segment descriptor" not in e]
+            cause = "; ".join(causes[:3]).replace(config.metadata_server, "metadata_server")
+            raise StoreError(
+                f"cannot join Mooncake at {config.master_server_address}: {cause or 'see its log'}"
+            ) from None
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
