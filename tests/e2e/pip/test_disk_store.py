@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from pathlib import Path
 
@@ -58,9 +58,9 @@ def churn(disk):
             page = random.getrandbits(64)
             assert put(disk, [f"{page}-0", f"{page}-1"], 300 * KiB) == [OK, OK]
 
-    with ThreadPoolExecutor() as threads:
-        threads.submit(write)
-        write()
+    threads = ThreadPoolExecutor()
+    next(as_completed([threads.submit(write), threads.submit(write)]))
+    os._exit(1)
 
 
 def churn_in_forks(folder):
