@@ -251,9 +251,10 @@ class Child:
     """A client in a process that can be killed, as in the node: a library may hang with the GIL."""
 
     def __init__(self, suite: "Conformance", url: str) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
         self._pipe, theirs = context.Pipe()
-        arguments = (theirs, suite.driver, url, dict(suite.env), suite.timeout_s)
+        arguments = (theirs, dict(os.environ), suite.driver, url, dict(suite.env), suite.timeout_s)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
@@ -283,8 +284,15 @@ class Child:
 
 
 def _serve(
-    pipe: Connection, driver: type[Driver], url: str, env: Mapping[str, str], timeout_s: float
+    pipe: Connection,
+    environ: Mapping[str, str],
+    driver: type[Driver],
+    url: str,
+    env: Mapping[str, str],
+    timeout_s: float,
 ) -> None:
+    os.environ.clear()  # it is as old as the fork server
+    os.environ.update(environ)
     client = None
     while True:
         call, values = pipe.recv()
@@ -332,13 +340,13 @@ class Conformance(DataConformance):
         self, servers: Servers, children: Callable[[], Child]
     ) -> None:
         stored = self._store_with_a_fresh_client(servers)
-        clients = self._connect(children, len(_CALLS), stored)
+        late, clients = children(), self._connect(children, len(_CALLS), stored)
         servers.signal(signal.SIGSTOP)
         try:
             for member in servers.members:
                 assert member.process is not None
                 os.waitid(os.P_PID, member.process.pid, os.WSTOPPED | os.WNOWAIT)
-            self._expect_an_outage(clients, children(), stored)
+            self._expect_an_outage(clients, late, stored)
         finally:
             servers.signal(signal.SIGCONT)
         self._store_with_a_fresh_client(servers)
@@ -348,10 +356,11 @@ class Conformance(DataConformance):
         self, servers: Servers, children: Callable[[], Child]
     ) -> None:
         stored = self._store_with_a_fresh_client(servers)
+        late = children()
         idle, *clients = self._connect(children, 1 + len(_CALLS), stored)
         servers.kill()
         try:
-            self._expect_an_outage(clients, children(), stored)
+            self._expect_an_outage(clients, late, stored)
         finally:
             servers.start()
         fresh = self._store_with_a_fresh_client(servers)
