@@ -4,6 +4,7 @@ redis-py connects, authenticates and encrypts. The replies are read here, since 
 build each value as `bytes`, which costs more than the transfer.
 """
 
+import random
 from binascii import crc_hqx
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -55,7 +56,8 @@ class RedisBackend(Backend):
         self._owners: list[Address] | None = None
         """In a cluster, the node for each slot."""
         if url.is_cluster:
-            self._learn_slots(url.addresses)
+            # A silent host uses up the deadline, so the next try must not start with it again.
+            self._learn_slots(random.sample(url.addresses, len(url.addresses)))
         else:
             with self._connection(url.addresses[0]):
                 pass
@@ -165,8 +167,7 @@ class RedisBackend(Backend):
             password=url.password,
             protocol=2,  # in which a server sends nothing unasked
             socket_timeout=self._timeout_s,
-            # Leaves time for the URL's other hosts, if one is silent.
-            socket_connect_timeout=self._timeout_s / min(len(url.addresses), 4),
+            socket_connect_timeout=self._timeout_s,
             **options,
         )
 
@@ -177,7 +178,7 @@ def _blaming(node: Address) -> Iterator[None]:
         yield
     except (redis.RedisError, OSError) as error:
         cause = str(error).partition(", with args")[0]  # which may be those of AUTH
-        if isinstance(error, redis.AuthenticationError):
+        if isinstance(error, redis.AuthenticationError) or cause.startswith("NOAUTH"):
             cause = f"the user or password is wrong or missing: {cause}"
         raise StoreError(f"{join_address(node)}: {cause}") from None
 

@@ -100,7 +100,7 @@ def _options(query: str, scheme: str, known: tuple[str, ...]) -> dict[str, str]:
 
 def _tls_files(options: dict[str, str]) -> dict[str, str]:
     """Loaded now, so that a bad file stops the start instead of looking like an outage."""
-    files = {name: str(Path(path).expanduser().absolute()) for name, path in options.items()}
+    files = {name: str(Path(path).absolute()) for name, path in options.items()}
     for name, path in files.items():
         if not Path(path).is_file():
             raise SettingsError(f"{name}: there is no file {path}")
