@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Install the libraries and servers that the backends' tests need, on Debian. Starts no service.
+#
+# usage: install-test-tools.sh DIR, then put DIR/bin on the PATH
+#
+# Needs micromamba, and root or sudo if a Debian package is missing.
+set -euo pipefail
+
+root=$(realpath -m "${1:?usage: $0 DIR}")
+debian=(iproute2 libcurl4 libibverbs1 libnuma1 nftables openssl redis-tools)
+conda=(etcd=3.4.16 valkey-server=9.1.0)
+
+states=$(dpkg-query -W -f '${db:Status-Status}\n' "${debian[@]}" 2>&1 | sort -u) || true
+if [ "$states" != installed ]; then
+  apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  [ "$EUID" = 0 ] || apt=(sudo "${apt[@]}")
+  "${apt[@]}" update
+  "${apt[@]}" install --no-install-recommends "${debian[@]}"
+fi
+
+if [ "$(cat "$root/installed" 2> /dev/null)" != "${conda[*]}" ]; then
+  rm -rf "$root/installed" "$root/conda"
+  micromamba create -q -y -p "$root/conda" -c conda-forge "${conda[@]}"
+  echo "${conda[*]}" > "$root/installed"
+fi
+
+# Not all of conda/bin, where redis-server is another name for Valkey.
+mkdir -p "$root/bin"
+ln -sf "$root"/conda/bin/{etcd,etcdctl,valkey-server} "$root/bin"
+# Debian's package redis-server is this link and a service.
+ln -sf /usr/bin/redis-check-rdb "$root/bin/redis-server"
