@@ -141,8 +141,8 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
         policy = "recompute" if core.scheduler.recompute_kv_load_failures else "fail"
         if self._options.loads and policy != self._kv_transfer_config.kv_load_failure_policy:
             logger.warning(
-                "on_load_failure has no effect in a MultiConnector: set kv_load_failure_policy on "
-                "the MultiConnector itself, where it is now %r",
+                "the MultiConnector's own kv_load_failure_policy applies, which is %r; "
+                "a child's on_load_failure has no effect",
                 policy,
             )
 

@@ -161,6 +161,11 @@ def test_the_old_names_roles_and_their_notes(stand_in, node, said):
     assert producer.ask(turn).cached == 592
 
 
+def test_a_consumer_that_does_nothing_still_starts_its_hosts_node(stand_in, nodes):
+    stand_in([full()], transfer=old(nodes, "kv_consumer"))
+    assert eventually(nodes.status)["embedded"]
+
+
 def test_without_lookups_an_engine_still_saves(stand_in, node):
     reader, writer = stand_in([full()]), stand_in([full()], {"enable_lookup": "false"})
     reader.ask(tokens(500))
@@ -228,6 +233,26 @@ def test_of_two_children_with_a_hit_the_first_loads(stand_in, node):
     reader.assert_nothing_held()
     eventually(lambda: node.count("tokens_hit") == node.count("tokens_missed.bypassed") == 496)
     eventually(lambda: node.status()["leased_bytes"] == 0)
+
+
+def test_a_child_does_not_wait_for_its_load_while_a_sibling_has_one(stand_in, node, gate):
+    children = [old(node, cache_prefix=prefix) for prefix in "ab"]
+    for seed, child in enumerate(children):
+        stand_in([full()], transfer=child).ask(tokens(500, seed))
+    reader = stand_in([full()], transfer=multi(*children))
+    ours = reader.workers[0].connector.sub_connectors
+    gates = [gate(SimpleNamespace(connector=child), "load") for child in ours]
+
+    def first_child_waits_with(seed):
+        request = reader.add(tokens(500, seed))
+        reader.run(until=lambda: request.status.name == "WAITING_FOR_REMOTE_KVS")
+        return reader.scheduler.schedule().kv_connector_metadata.metadata[0].idle
+
+    assert first_child_waits_with(0) and not first_child_waits_with(1)
+    for opened in gates:
+        opened.set()
+    reader.run()
+    reader.assert_nothing_held()
 
 
 def test_a_prompt_that_is_handed_over_is_left_to_the_child_before(stand_in, node):
