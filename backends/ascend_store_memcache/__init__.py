@@ -1,1 +1,57 @@
-"""The Memcache backend."""
+"""Memcache (Ascend MemCache) as a backend. docs/memcache.md is its manual."""
+
+import logging
+import math
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from ascend_store.backend import Backend, Driver, Server, Servers, free_port
+from ascend_store.settings import format_size
+from ascend_store_memcache.client import MemcacheBackend
+from ascend_store_memcache.config import read_config
+from ascend_store_memcache.library import open_store
+
+logger = logging.getLogger(__name__)
+
+
+class MemcacheDriver(Driver):
+    library = "memcache_hybrid"
+    install = "pip install memcache-hybrid"
+    can_lend = True
+
+    def __init__(self, address: str, env: Mapping[str, str]) -> None:
+        self.config = read_config(address, env)
+        self.label = "memcache://" + self.config.meta_service.netloc
+        self.notes = self.config.notes
+        self.memory_bytes = self.config.dram_bytes
+
+    def connect(self, timeout_s: float) -> Backend:
+        values = self.config.for_client(math.ceil(timeout_s))
+        return MemcacheBackend(open_store(self.config, values, timeout_s))
+
+    def lend(self, size_bytes: int) -> None:
+        if size_bytes > self.config.max_dram_bytes:
+            logger.warning(
+                "lending Memcache %s, not %s: max.dram.size allows one process no more",
+                format_size(self.config.max_dram_bytes),
+                format_size(size_bytes),
+            )
+        values = self.config.for_lender(min(size_bytes, self.config.max_dram_bytes))
+        self._lender = open_store(self.config, values, timeout_s=10)
+        threading.Event().wait()
+
+    @classmethod
+    def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
+        """The MetaService holds no values: the URL has each node lend `memory_bytes`."""
+        ports: set[int] = set()
+        while len(ports) < 3:
+            ports.add(free_port(host))
+        meta, config_store, metrics = (f"{host}:{port}" for port in ports)
+        command = [sys.executable, "-m", f"{__name__}.meta_service", meta, config_store, metrics]
+        url = (
+            f"memcache://{meta}?config_store_url=tcp://{config_store}&protocol=host_tcp"
+            f"&hcom_url=tcp://{host}:7000&dram.size={memory_bytes}"
+        )
+        return Servers(folder, url, [Server("meta-service", command, (host, next(iter(ports))))])

@@ -1,0 +1,184 @@
+"""Memcache's client configuration: from a URL, or from its own file as vllm-ascend is given it."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from urllib.parse import SplitResult, parse_qsl, urlsplit
+
+from ascend_store.core.errors import SettingsError
+
+FILE = "MMC_LOCAL_CONFIG_PATH"
+
+_ALL, _LOCAL, _DISK = "ock.mmc.", "ock.mmc.local_service.", "ubsio."
+_META = _ALL + "meta_service_url"
+_TIMEOUT = _ALL + "client.timeout.seconds"
+_RELOAD = _ALL + "dynamic_config.enable"
+_CONFIG_STORE = _LOCAL + "config_store_url"
+_PROTOCOL = _LOCAL + "protocol"
+_DRAM = _LOCAL + "dram.size"
+_MAX_DRAM = _LOCAL + "max.dram.size"
+_HBM = (_LOCAL + "hbm.size", _LOCAL + "max.hbm.size")
+_STORAGE = _LOCAL + "storage.enabled"
+_DISK_USERS = _DISK + "standalone.device_count"
+
+_TLS = ("enable", "ca.path", "ca.crl.path", "cert.path", "key.path", "key.pass.path")
+_PASSED_ON = {
+    _ALL: ("log_level", "tls.package.path", "config_store.tls.package.path"),
+    _ALL + "client.": (
+        "aggregate.io",
+        "aggregate.num",
+        "batch_option.chunk.count",
+        "batch_option.chunk.size",
+        "read_thread_pool.size",
+        "retry_milliseconds",
+        "write_thread_pool.size",
+    ),
+    _LOCAL: (
+        "backend_id",
+        "config_store_url_domain",
+        "dram.best_effort.enabled",
+        "hcom_url",
+        "tag",
+        "tag_op_info",
+        "world_size",
+    ),
+} | {
+    link + "tls.": (*_TLS, "decrypter.path")
+    for link in (_ALL, _ALL + "config_store.", _LOCAL + "hcom.")
+}
+_NOT_NEEDED = {
+    _RELOAD: "the file is read once, when the node starts",
+    _ALL + "dynamic_config.interval": "the file is read once, when the node starts",
+    _DISK_USERS: "one process lends this host's memory and disks, so it is 1",
+}
+KEYS = {
+    *(_META, _TIMEOUT, _CONFIG_STORE, _PROTOCOL, _DRAM, _MAX_DRAM, *_HBM, _STORAGE, *_NOT_NEEDED),
+    *(prefix + name for prefix, names in _PASSED_ON.items() for name in names),
+}
+"""Besides these, every `ubsio.` key is passed on."""
+
+_UNUSED_VARIABLES = {
+    "MF_DEVICE_UB_QOS": "it is for the device's links, and the node moves pages from host memory",
+    "MMC_META_CONFIG_PATH": "it is for the MetaService",
+}
+_HOST_PROTOCOLS = ("host_rdma", "host_urma", "host_tcp", "host_shm")
+_FROM_HOST = "is bound to the device, and the node moves pages from host memory"
+
+
+@dataclass(frozen=True)
+class Config:
+    values: Mapping[str, str]
+    meta_service: SplitResult
+    dram_bytes: int
+    max_dram_bytes: int
+    notes: tuple[str, ...]
+
+    def for_client(self, timeout_s: int) -> dict[str, str]:
+        values = {key: value for key, value in self.values.items() if not key.startswith(_DISK)}
+        timeout_s = min(timeout_s, int(values.get(_TIMEOUT, 60)))
+        return values | {_DRAM: "0", _STORAGE: "false", _TIMEOUT: str(timeout_s)}
+
+    def for_lender(self, size_bytes: int) -> dict[str, str]:
+        disks = {_DISK_USERS: "1"} if _DISK_USERS in self.values else {}
+        return {**self.values, _DRAM: str(size_bytes), **disks}
+
+
+def read_config(address: str, env: Mapping[str, str]) -> Config:
+    notes = [
+        f"{name} is not needed: {why}" for name, why in _UNUSED_VARIABLES.items() if env.get(name)
+    ]
+    if address.lower() != "memcache":
+        source, given = "the URL", _from_url(address)
+        notes += [f"{FILE} is not used: the URL names the store"] if env.get(FILE) else []
+    elif env.get(FILE):
+        source, given = env[FILE], _from_file(Path(env[FILE]))
+    else:
+        raise SettingsError(f"memcache needs {FILE} or memcache://HOST:PORT")
+
+    values: dict[str, str] = {}
+    for key, value in given:
+        if key in values:
+            raise SettingsError(f"{key} is in {source} twice")
+        try:
+            _check(key, value)
+        except ValueError as error:
+            raise SettingsError(f"{key!r} in {source}: {error}") from None
+        values[key] = value
+        if key in _NOT_NEEDED:
+            notes.append(f"{key} is not needed: {_NOT_NEEDED[key]}")
+    if not values:
+        raise SettingsError(f"{FILE}: {source} has no keys")
+
+    meta_service = _endpoint(values.setdefault(_META, "tcp://127.0.0.1:5000"))
+    host = meta_service.netloc.rpartition(":")[0]
+    defaults = {_CONFIG_STORE: f"tcp://{host}:6000", _PROTOCOL: "host_rdma", _MAX_DRAM: "1TB"}
+    values = defaults | values | {_RELOAD: "false"}
+    dram_bytes = _size(values.get(_DRAM, "0" if source == "the URL" else "1GB"))
+    if not dram_bytes and values.get(_STORAGE, "").lower() == "true":
+        notes.append(f"{_STORAGE} has no effect unless this host lends memory, and dram.size is 0")
+    return Config(values, meta_service, dram_bytes, _size(values[_MAX_DRAM]), tuple(notes))
+
+
+def _check(key: str, value: str) -> None:
+    if key not in KEYS and not re.fullmatch(r"ubsio\.[\w.]+", key):
+        spellings = sorted(KEYS | {known.removeprefix(_LOCAL).removeprefix(_ALL) for known in KEYS})
+        near = difflib.get_close_matches(key, spellings, n=1)
+        raise ValueError("unknown key" + (f"; did you mean {near[0]}?" if near else ""))
+    if not value.isprintable():
+        raise ValueError("expected one line of text")
+    if key == _PROTOCOL and value not in _HOST_PROTOCOLS:
+        why = f"{value} {_FROM_HOST}" if "device_" in value else f"there is no protocol {value!r}"
+        raise ValueError(f"{why}; use one of {', '.join(_HOST_PROTOCOLS)}, on every member")
+    if key in _HBM and _size(value):
+        raise ValueError(f"HBM {_FROM_HOST}; set it to 0, and lend with dram.size")
+    if key in (_DRAM, _MAX_DRAM):
+        _size(value)
+    if key == _META:
+        _endpoint(value)
+    if key == _TIMEOUT and not (value.isdecimal() and int(value)):
+        raise ValueError("expected a whole number of seconds, at least 1")
+
+
+def _from_url(url: str) -> Iterator[tuple[str, str]]:
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() != "memcache":
+        raise SettingsError("expected memcache or memcache://HOST:PORT")
+    meta_service, _, query = rest.partition("?")
+    yield _META, f"tcp://{meta_service.removesuffix('/')}"
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        yield next((key for key in (_ALL + name, _LOCAL + name) if key in KEYS), name), value
+
+
+def _from_file(path: Path) -> Iterator[tuple[str, str]]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise SettingsError(f"{FILE}: cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise SettingsError(f"{FILE}: {path} is not text in UTF-8") from None
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line and not line.startswith("#"):
+            key, equals, value = line.partition("=")
+            if not equals:
+                raise SettingsError(f"{FILE}: line {number} of {path} is not `key = value`")
+            yield key.strip(), value.strip()
+
+
+def _size(value: str) -> int:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([kmgt]?)b?", value.lower())
+    if not match:
+        raise ValueError("expected a size such as 200MB or 2.5GB, in powers of 1024")
+    return int(Decimal(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def _endpoint(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        if url == f"tcp://{parts.netloc}" and parts.hostname and parts.port and "@" not in url:
+            return parts
+    except ValueError:
+        pass
+    raise ValueError("expected tcp://HOST:PORT")

@@ -1,0 +1,62 @@
+"""Starting Memcache's client, of which a process has one."""
+
+import os
+import shutil
+import socket
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ascend_store.core.errors import StoreError
+from ascend_store_memcache.config import FILE, Config
+
+_DEVICE = 0
+_DRIVER = Path("/dev/davinci_manager")
+_FOLDER = f"ascend-store-memcache-{uuid.uuid4().hex}"
+"""The library learns its file's name when it is imported, and keeps it."""
+
+
+def open_store(
+    config: Config, values: Mapping[str, str], timeout_s: float, *, moves_data: bool = True
+) -> Any:
+    """A store that moves no data needs no driver, but crashes if memory is registered with it."""
+    meta_service = config.meta_service
+    try:  # the library would try for a minute, and give no reason
+        socket.create_connection((meta_service.hostname, meta_service.port or 0), timeout_s).close()
+    except OSError as error:
+        raise StoreError(
+            f"Memcache's MetaService at {meta_service.netloc} cannot be reached: {error}"
+        ) from None
+    with _as_file(values):
+        from memcache_hybrid import DistributedObjectStore
+
+        store = DistributedObjectStore()
+        code = store.init(_DEVICE, init_bm=moves_data)
+    if code and moves_data and not _DRIVER.exists():
+        raise StoreError(
+            "Memcache needs an Ascend driver even for host memory, and there is none here"
+            f" (no {_DRIVER}); run the node where it sees an NPU, or choose another backend"
+        )
+    if code:
+        raise StoreError(f"Memcache's client did not start (code {code}); its own log says why")
+    return store
+
+
+@contextmanager
+def _as_file(values: Mapping[str, str]) -> Iterator[None]:
+    """The library's `LocalConfig` will not do: it lacks many keys, those for disks among them."""
+    folder, before = Path(tempfile.gettempdir(), _FOLDER), os.environ.get(FILE)
+    folder.mkdir(mode=0o700)
+    try:
+        path = folder / "mmc-local.conf"
+        path.write_text("".join(f"{key} = {value}\n" for key, value in values.items()), "utf-8")
+        os.environ[FILE] = str(path)
+        yield
+    finally:
+        shutil.rmtree(folder)
+        os.environ.pop(FILE, None)
+        if before is not None:
+            os.environ[FILE] = before

@@ -1,0 +1,232 @@
+"""Memcache's real MetaService and library where they run without an Ascend driver, else a fake."""
+
+import inspect
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ascend_store.backend import Result, Servers
+from ascend_store.backend.conformance import (
+    FAILED,
+    FULL,
+    MISSING,
+    OK,
+    Child,
+    DataConformance,
+    MiB,
+    expect,
+    new_values,
+)
+from ascend_store.core.errors import StoreError
+from ascend_store_memcache import MemcacheDriver, client, config
+from tests.e2e.backends import fake_memcache as fake
+
+CALLS = ("exists", "get", "put", "remove")
+HEALTHY = {"exists": MISSING, "get": MISSING, "put": FULL, "remove": OK}
+"""With no memory lent."""
+
+
+@pytest.fixture
+def servers(tmp_path) -> Iterator[Servers]:
+    """The MetaService locks one file for the whole machine, so it is shown another."""
+    servers = MemcacheDriver.servers(tmp_path, "127.0.0.1", 64 * MiB)
+    lock = "/tmp/mmc_meta_service.lock"
+    script = f'touch lock; test -e {lock} || touch {lock}; mount --bind lock {lock} && exec "$@"'
+    (member,) = servers.members
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    member.command = [*private, *member.command]
+    with servers:
+        yield servers
+
+
+def python(code: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    """For what starts the library's client, which takes over the process's signals."""
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+
+
+class TestRealMetaService:
+    @pytest.fixture
+    def children(self, servers):
+        suite = SimpleNamespace(driver=fake.MetadataDriver, env={}, timeout_s=1)
+        with ExitStack() as stack:
+            yield lambda: stack.enter_context(closing(Child(suite, servers.url)))
+
+    @staticmethod
+    def expect_health(child: Child, count: int = 2) -> None:
+        for call, result in HEALTHY.items():
+            assert child.call(call, new_values(*[8] * count), 60) == [result] * count, call
+
+    def test_an_empty_store_misses_and_has_no_room_in_batches_of_any_size(self, children):
+        child = children()
+        self.expect_health(child, 1)
+        self.expect_health(child, 1100)
+
+    def test_a_killed_service_is_an_outage_that_ends_when_it_restarts(self, servers, children):
+        child = children()
+        self.expect_health(child)
+        servers.kill()
+        for call in CALLS:
+            expect(child.call(call, new_values(8, 8), 60), FAILED)
+        expect(children().call("exists", new_values(8), 60), FAILED)
+        servers.start()
+        self.expect_health(children())
+
+    def test_a_stopped_service_is_an_outage_that_ends_when_it_resumes(self, servers, children):
+        child = children()
+        self.expect_health(child)
+        servers.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, servers.members[0].process.pid, os.WSTOPPED | os.WNOWAIT)
+        expect(child.call("exists", new_values(8, 8), 2), FAILED)
+        servers.signal(signal.SIGCONT)
+        self.expect_health(children())
+
+    @pytest.mark.skipif(Path("/dev/davinci_manager").exists(), reason="there is an Ascend driver")
+    @pytest.mark.parametrize("call", ["connect(2)", "lend(64 << 20)"])
+    def test_a_host_with_no_driver_is_told_so(self, servers, call):
+        code = "import sys, ascend_store_memcache as m; m.MemcacheDriver(sys.argv[1], {})."
+        ended = python(code + call, servers.url)
+        assert ended.returncode == 1
+        assert "StoreError: Memcache needs an Ascend driver" in ended.stderr
+        assert "Failed to determine driver version" in ended.stdout + ended.stderr
+
+    def test_the_library_takes_every_key_and_answers_as_the_fake_does(self, servers):
+        code = """if True:
+            import ctypes, sys
+            from ascend_store_memcache import MemcacheDriver, config, library
+            from tests.e2e.backends import fake_memcache as fake
+
+            def example(key):
+                if key.endswith((".enable", ".enabled", ".io")):
+                    return "false"
+                if key.endswith(("num", "count", "size", "seconds", "interval")):
+                    return "0" if "hbm" in key else "2"
+                return ""
+
+            ours = MemcacheDriver(sys.argv[1], {}).config
+            disks = {"ubsio.disk.path": "/dev/none", "ubsio.mem.size_in_gb": "1"}
+            named = {"ock.mmc.log_level": "warn"}
+            values = {key: example(key) for key in config.KEYS} | disks | named
+            values |= ours.for_lender(64 << 20)
+            real = library.open_store(ours, values, 2, moves_data=False)
+
+            memory = ctypes.create_string_buffer(8)
+            ranges = (["key"], [[ctypes.addressof(memory)]], [[8]])
+            empty = fake.DistributedObjectStore()
+            empty.capacity_bytes = 0
+            empty.register_buffer(ctypes.addressof(memory), 8)
+            for call in (
+                lambda store: store.batch_is_exist(["a", "b"]),
+                lambda store: store.remove_batch(["a", "b"]),
+                lambda store: [info.size() for info in store.batch_get_key_info(["a", "b"], 0)],
+                lambda store: store.batch_put_from_layers(*ranges, fake.H2G),
+                lambda store: store.batch_get_into_layers(*ranges, fake.G2H),
+                lambda store: store.batch_put_from_layers(*ranges, fake.G2H),
+                lambda store: store.batch_get_into_layers(*ranges, fake.H2G),
+            ):
+                assert call(real) == call(empty), (call(real), call(empty))
+        """
+        ended = python(code, servers.url)
+        assert ended.returncode == 0, ended.stdout[-2000:] + ended.stderr
+
+
+class TestRealSignatures:
+    """The fake takes no call that it does not declare, so this holds the backend's calls too."""
+
+    @pytest.fixture
+    def real(self):
+        import memcache_hybrid
+
+        return memcache_hybrid
+
+    @pytest.mark.parametrize("name", ["DistributedObjectStore", "KeyInfo"])
+    def test_each_method_of_the_fake_has_the_librarys_signature(self, real, name):
+        methods = {
+            key: value
+            for key, value in vars(getattr(fake, name)).items()
+            if inspect.isfunction(value) and not key.startswith("_")
+        }
+        assert methods
+        for method, function in methods.items():
+            theirs = getattr(getattr(real, name), method).__doc__.splitlines()[0]
+            theirs = re.sub(r", replicateConfig: [^,]* = <.*?>", "", theirs)
+            theirs = re.sub(r"self: [\w.]+", "self", theirs).replace("typing.SupportsInt", "int")
+            ours = f"{method}{inspect.signature(function)}".replace(fake.__name__, "_pymmc")
+            assert ours == theirs
+
+    def test_the_directions_are_the_librarys(self, real):
+        assert client.HOST_TO_GLOBAL == fake.H2G == real.H2G.value
+        assert client.GLOBAL_TO_HOST == fake.G2H == real.G2H.value
+
+    def test_the_librarys_own_sample_file_is_accepted(self, real):
+        sample = Path(real.__file__).with_name("config") / "mmc-local.conf"
+        driver = MemcacheDriver("memcache", {config.FILE: str(sample)})
+        assert (driver.memory_bytes, driver.notes) == (1 << 30, ())
+
+
+class TestFakeDataPath(DataConformance):
+    memory_bytes = fake.DistributedObjectStore.capacity_bytes
+
+    @pytest.fixture
+    def driver(self, monkeypatch) -> Iterator[MemcacheDriver]:
+        monkeypatch.setitem(sys.modules, "memcache_hybrid", fake)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+            yield MemcacheDriver(f"memcache://127.0.0.1:{port}?dram.size=1GB&max.dram.size=4GB", {})
+
+    @pytest.fixture
+    def backend(self, driver):
+        with closing(driver.connect(2)) as backend:
+            yield backend
+
+    def test_the_client_lends_nothing_and_leaves_nothing_behind(self, backend):
+        assert "local_service.dram.size = 0\n" in backend._store.file
+        assert config.FILE not in os.environ
+
+    @pytest.mark.parametrize(("asked_gib", "lent_gib"), [(2, 2), (8, 4)])
+    def test_the_lender_holds_what_it_is_asked_to_up_to_the_stores_limit(
+        self, driver, monkeypatch, caplog, asked_gib, lent_gib
+    ):
+        monkeypatch.setattr(threading.Event, "wait", lambda _: None)
+        driver.lend(asked_gib << 30)
+        assert f"local_service.dram.size = {lent_gib << 30}\n" in driver._lender.file
+        assert ("max.dram.size" in caplog.text) == (asked_gib != lent_gib)
+
+    def test_the_first_key_asked_for_is_the_last_to_be_evicted(self, client):
+        values = new_values(*[8] * 600)
+        expect(client.put(values) + client.exists(values), OK)
+        assert list(client.backend._store.values) == [key for key, _ in reversed(values)]
+
+    @pytest.mark.parametrize(
+        ("code", "results"), [(-1, [FAILED, MISSING]), (-3004, [FAILED, FAILED])]
+    )
+    def test_a_failed_copy_is_no_miss(self, client, monkeypatch, code, results: list[Result]):
+        """Older versions give -1 for a miss too."""
+        values = new_values(8, 8)
+        expect(client.put(values[:1]), OK)
+        monkeypatch.setattr(client.backend._store, "batch_get_into_layers", lambda *_: [code] * 2)
+        assert client.get(values) == results
+
+    @pytest.mark.parametrize("answer", [[], [fake.INVALID]])
+    @pytest.mark.parametrize("call", CALLS)
+    def test_a_batch_that_fails_as_a_whole_raises(self, client, monkeypatch, call, answer):
+        for method in vars(fake.DistributedObjectStore):
+            if "batch" in method:
+                monkeypatch.setattr(client.backend._store, method, lambda *_: answer)
+        with pytest.raises(StoreError, match="whole batch"):
+            getattr(client, call)(new_values(8, 8))
+
+    def test_memory_that_cannot_be_registered_is_an_error(self, backend, monkeypatch):
+        monkeypatch.setattr(backend._store, "register_buffer", lambda *_: -1)
+        with pytest.raises(StoreError, match="could not register"):
+            backend.register(4096, 4096)
