@@ -4,13 +4,11 @@ import fcntl
 import itertools
 import os
 import signal
-import sys
 import time
-from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
 
-from ascend_store.core.errors import SettingsError
+from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store_mooncake import library
 from ascend_store_mooncake.config import Config
 
@@ -24,12 +22,19 @@ def lend(config: Config, size_bytes: int) -> NoReturn:
         options |= {"enable_ssd_offload": True, "ssd_offload_path": _claim(config.ssd_offload_path)}
     if config.enable_client_http_server:
         options |= {"enable_client_http_server": True, "client_http_port": config.client_http_port}
-    # Dying without an unmount would leave this segment's keys as false hits for 10 s.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    host = library.own_address(config, TIMEOUT_S)
-    with closing(library.open_store(config, host, size_bytes, **options)):
-        while True:
-            time.sleep(0.2)  # a signal that lands on a library's thread does not end a sleep
+    store = library.open_store(config, library.own_address(config, TIMEOUT_S), 0, **options)
+    signals = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    mounted = store.allocate_and_mount_segment(size_bytes, config.protocol)
+    if mounted["ret"]:
+        raise StoreError(f"Mooncake cannot mount {size_bytes} bytes: error {mounted['ret']}")
+    while not signals:
+        time.sleep(0.2)
+    # Without this, the segment's keys are false hits for 10 s.
+    store.unmount_and_free_segment(mounted["segment_ids"])
+    if config.enable_ssd_offload:
+        store.unmount_local_disk_segment()
+    os._exit(0)  # behind etcd, the library's own clean-up takes 30 s
 
 
 def _claim(parent: str) -> str:

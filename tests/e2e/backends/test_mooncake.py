@@ -1,0 +1,221 @@
+"""Mooncake's real master, owner and library."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from mmap import mmap
+
+import pytest
+
+from ascend_store.backend import Result, Server, free_port
+from ascend_store.backend.conformance import (
+    Child,
+    Client,
+    Conformance,
+    KiB,
+    MiB,
+    expect,
+    new_values,
+)
+from ascend_store.core.errors import StoreError
+from ascend_store_mooncake import MooncakeDriver
+
+OK, MISSING, WRONG_SIZE, FULL, FAILED = Result
+HOST = "127.0.0.1"
+LEND = """
+import os, sys
+from ascend_store_mooncake import MooncakeDriver
+driver = MooncakeDriver(sys.argv[1], os.environ)
+driver.lend(driver.memory_bytes)
+"""
+
+
+class TestMooncake(Conformance):
+    driver = MooncakeDriver
+    memory_bytes = 96 * MiB
+    timeout_s = 1.0
+
+    @classmethod
+    def make_servers(cls, folder):
+        servers = super().make_servers(folder)
+        servers.members[0].command.append("--default_kv_lease_ttl=2s")  # a full store waits it out
+        return servers
+
+
+def wait_until(holds: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 60
+    while True:
+        with suppress(StoreError):
+            if holds():
+                return
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+
+
+def takes_values(client: Client) -> bool:
+    values = new_values(64 * KiB)
+    return client.put(values) == client.get(values) == [OK]
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def servers(tmp_path, stack):
+    """Not yet started."""
+    servers = MooncakeDriver.servers(tmp_path, HOST, 64 * MiB)
+    stack.callback(servers.kill)
+    return servers
+
+
+@pytest.fixture
+def connect(servers, stack):
+    def connect(url: str, timeout_s: float = 10) -> Client:
+        backend = stack.enter_context(closing(MooncakeDriver(url, {}).connect(timeout_s)))
+        return Client.register(backend, mmap(-1, 8 * MiB))
+
+    return connect
+
+
+@pytest.fixture
+def lend(servers, stack):
+    def lend(url: str, **env: str) -> subprocess.Popen:
+        command = [sys.executable, "-c", LEND, url]
+        env = {**os.environ, "MOONCAKE_GLOBAL_SEGMENT_SIZE": "32MB", **env}
+        process = stack.enter_context(subprocess.Popen(command, env=env, stderr=subprocess.PIPE))
+        stack.callback(process.kill)
+        return process
+
+    return lend
+
+
+def test_lent_memory_outlasts_its_master_and_leaves_no_stale_key(servers, connect, lend):
+    master = servers.members[0]
+    too_early = lend(servers.url)
+    assert b"cannot reach Mooncake" in too_early.communicate(timeout=60)[1]
+    assert too_early.returncode != 0
+
+    master.start(servers.folder)
+    client = connect(servers.url)
+    expect(client.put(new_values(KiB)), FULL)
+    owner = lend(servers.url)
+    wait_until(lambda: takes_values(client))
+
+    servers.kill()
+    master.start(servers.folder)
+    wait_until(lambda: takes_values(client))
+
+    values = new_values(MiB, KiB)
+    expect(client.put(values), OK)
+    owner.terminate()
+    assert owner.wait(60) == 0
+    expect(client.exists(values), MISSING)
+
+
+def test_a_stopped_or_killed_owner_is_a_failure_and_never_a_miss(servers, connect, capfd):
+    servers.start()
+    client, values = connect(servers.url, timeout_s=2), new_values(MiB, 64 * KiB)
+    expect(client.put(values) + client.get(values), OK)
+    assert capfd.readouterr() == ("", "")
+    owner = servers.members[1].process
+    owner.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, owner.pid, os.WSTOPPED | os.WNOWAIT)
+    expect(client.get(values), FAILED)
+    assert client.backend.writes_late
+    owner.kill()
+    owner.wait()
+    expect(client.get(values) + client.put(new_values(KiB)), FAILED)
+    expect(connect(servers.url).get(values), FAILED)
+    expect(client.remove(values), OK)
+
+
+def test_replicas_go_to_different_owners(servers, connect, lend):
+    servers.start()
+    owner = lend(servers.url)
+    client = connect(f"{servers.url}?replica_num=2")
+    values = []
+
+    def has_two_replicas():
+        values[:] = new_values(*[KiB] * 16)
+        expect(client.put(values), OK)
+        return len(client.backend._store.get_replica_desc(values[0][0])) == 2
+
+    wait_until(has_two_replicas)
+    owner.terminate()
+    owner.wait(60)
+    expect(client.get(values), OK)
+
+
+def test_values_that_left_lent_memory_come_back_from_its_disk(servers, connect, lend, tmp_path):
+    master = servers.members[0]
+    master.command += ["--enable_offload=true", "--default_kv_lease_ttl=500ms"]
+    master.start(servers.folder)
+    owner = lend(
+        f"{servers.url}?enable_ssd_offload=true&ssd_offload_path={tmp_path}/ssd",
+        MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES=str(32 * MiB),
+        MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT="1",
+        MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS="1",
+    )
+    client, first = connect(servers.url), new_values(MiB)
+    wait_until(lambda: takes_values(client) and any(tmp_path.glob("ssd/owner_0/*")))
+    expect(client.put(first), OK)
+    for _ in range(12):
+        values = new_values(4 * MiB)
+        wait_until(lambda: client.put(values) == [OK])  # noqa: B023 (called at once)
+    (replica,) = client.backend._store.get_replica_desc(first[0][0])
+    assert replica.is_local_disk_replica()
+    expect(client.get(first), OK)
+    owner.terminate()
+    owner.wait(60)
+    expect(client.exists(first), MISSING)
+
+
+def test_etcd_names_the_master_and_holds_the_metadata(servers, lend, stack):
+    """With a metadata server, gets take the library's own path, as they do over RDMA."""
+    assert shutil.which("etcd"), "this test needs etcd on the PATH"
+    port, dead_port = free_port(HOST), free_port(HOST)
+    clients, peers = f"http://{HOST}:{port}", f"http://{HOST}:{free_port(HOST)}"
+    etcd = ["etcd", f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"]
+    etcd += [f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"]
+    etcd += [f"--initial-cluster=default={peers}", "--data-dir=etcd"]
+    master = servers.members[0]
+    master.command += ["--enable_ha=true", f"--etcd_endpoints={HOST}:{port}"]
+    servers.members = [Server("etcd", etcd, (HOST, port)), master]
+    servers.start()
+    url = f"mooncake+etcd://{HOST}:{dead_port},{HOST}:{port}?metadata_server=etcd://{HOST}:{port}"
+    owner = lend(url)
+    child = stack.enter_context(closing(Child(TestMooncake(), url)))  # closing would take 30 s
+
+    def call(name, *values):
+        return child.call(name, values, 60)
+
+    key, data = value = new_values(64 * KiB)[0]
+    wait_until(lambda: call("put", value) == [OK])
+    assert call("get", value, *new_values(KiB)) == [OK, MISSING]
+    expect(call("get", (key, data[1:])) + call("get", (key, data + b"x")), WRONG_SIZE)
+    owner.terminate()
+    assert owner.wait(20) == 0
+    expect(call("exists", value), MISSING)
+
+    owner = lend(url)
+    wait_until(lambda: call("put", value) == [OK])
+    owner.kill()
+    owner.wait()
+    expect(call("get", value), FAILED)
+    shutil.rmtree(servers.folder / "etcd")
+
+
+def test_a_start_that_fails_gives_the_librarys_cause(servers, lend):
+    servers.members[0].start(servers.folder)
+    url = f"{servers.url}?metadata_server=http://{HOST}:{free_port(HOST)}/metadata"
+    last_line = lend(url).communicate(timeout=60)[1].decode().splitlines()[-1]
+    assert "cannot join Mooncake" in last_line
+    assert "connect" in last_line
