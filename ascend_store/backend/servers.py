@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import Self
 
 from ascend_store.core.errors import StoreError
 
@@ -32,6 +32,7 @@ class Server:
     is_ready: Callable[[], bool] = lambda: True
     env: Mapping[str, str] = field(default_factory=dict)
     process: "subprocess.Popen[bytes] | None" = None
+    is_cancelled: bool = False
 
     def start(self, folder: Path) -> None:
         """The server is killed when the calling thread ends, however that happens."""
@@ -48,7 +49,7 @@ class Server:
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
         deadline = time.monotonic() + _START_TIMEOUT_S
-        while self.process.poll() is None and time.monotonic() < deadline:
+        while self.process.poll() is None and not self.is_cancelled and time.monotonic() < deadline:
             with suppress(OSError), socket.create_connection(self.address, timeout=1):
                 if self.is_ready():
                     return
@@ -77,9 +78,14 @@ class Servers:
             self.kill()
             raise
 
-    def watch(self) -> NoReturn:
+    def cancel(self) -> None:
+        """Makes `start` fail and `watch` return. A signal's handler may call it."""
+        for member in self.members:
+            member.is_cancelled = True
+
+    def watch(self) -> None:
         """Raises `StoreError` once any of them has ended."""
-        while True:
+        while not any(member.is_cancelled for member in self.members):
             for member in self.members:
                 if member.process is not None and (code := member.process.poll()) is not None:
                     how = f"by signal {-code}" if code < 0 else f"with status {code}"

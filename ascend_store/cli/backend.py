@@ -2,18 +2,15 @@
 
 import shlex
 import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ascend_store.core.errors import SettingsError
+from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.settings import format_size, parse_size
 
 app = typer.Typer(help="The stores that join nodes into one pool.", no_args_is_help=True)
-
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @app.command()
@@ -33,21 +30,17 @@ def up(
     except ValueError as error:
         raise SettingsError(f"--memory {memory!r}: {error}") from None
     driver = find_driver(name)
-    for number in _ENDINGS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
-            signal.signal(number, _interrupt_once)
-    with (
-        suppress(KeyboardInterrupt),
-        TemporaryDirectory(prefix="ascend-store-") as folder,
-        driver.servers(Path(folder), "127.0.0.1", memory_bytes) as servers,
-    ):
-        print(f"{name} is up with {format_size(memory_bytes)}, and logs to {folder}. To use it:")
-        print(f"  ascend-store serve --backend {shlex.quote(servers.url)}", flush=True)
-        servers.watch()
-
-
-def _interrupt_once(*_: object) -> None:
-    """A second signal must not cut the cleaning up short."""
-    for number in _ENDINGS:
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
+    with TemporaryDirectory(prefix="ascend-store-") as folder:
+        servers = driver.servers(Path(folder), "127.0.0.1", memory_bytes)
+        # An exception from the handler could be swallowed in a fork, or cut the cleaning up short.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda *_: servers.cancel())
+        try:
+            with servers:
+                print(f"{name} is up with {format_size(memory_bytes)}, and logs to {folder}. Use:")
+                print(f"  ascend-store serve --backend {shlex.quote(servers.url)}", flush=True)
+                servers.watch()
+        except StoreError:
+            if not servers.members[0].is_cancelled:
+                raise
