@@ -134,6 +134,10 @@ class Settings:
     save_decode_cache: bool | None = field(default=None, metadata=_read(_flag))
     on_load_failure: str = field(default="recompute", metadata=_read(_policy))
 
+    def as_given(self) -> dict[str, object]:
+        """As JSON values, from which `load_settings` makes the same in another process."""
+        return {name: str(v) if isinstance(v, Path) else v for name, v in vars(self).items()}
+
 
 _PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
 

@@ -6,7 +6,9 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from ascend_store.core.jobs import KEY_BYTES, Job, Run
+from ascend_store.core.jobs import Job, Run
+from ascend_store.core.pages import KEY_BYTES, Shape
+from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.worker import Worker
@@ -26,7 +28,9 @@ def bandwidth(pool, block_size):
         if not is_load:
             keys[:] = [os.urandom(NUM_PAGES * KEY_BYTES)]  # new pages, which evict older ones
         ids = np.random.permutation(num_blocks)[: num_blocks // 2].tolist()
-        job = Job(1, "", is_load, (Run(keys[0], b"", (ids,), (0, PAGE_BYTES)),))
+        job = Job(
+            1, "", is_load, (Run(keys[0], b"", (ids,), (Shape((HEADER_BYTES + PAGE_BYTES,)),)),)
+        )
         elapsed = seconds(lambda: (worker.submit([job], cache), worker.wait_for_all()))
         assert worker.take_ended() == [(job, None)]
         return elapsed

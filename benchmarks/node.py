@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import mean, median
 
-from ascend_store.core.jobs import KEY_BYTES
+from ascend_store.core.pages import KEY_BYTES
 from ascend_store.node.tier import MemoryTier
 from ascend_store.pool import wire
 from ascend_store.pool.connection import Connection

@@ -1,5 +1,6 @@
 """Real nodes, in processes of their own."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -26,16 +27,33 @@ def eventually(check, timeout_s=20):
 class Nodes:
     """One folder, and the nodes that run in it one after another."""
 
-    def __init__(self, folder):
-        self.dir = folder
+    def __init__(self, folder, prefix=()):
+        self.dir, self.prefix, self.env = folder, prefix, {}
         self.process = None
 
     def settings(self, **given):
         return load_settings({"dir": self.dir, **given})
 
-    def serve(self, memory="64MiB"):
-        self.process = subprocess.Popen([*COMMAND, "serve", "--dir", self.dir, "--memory", memory])
+    def serve(self, memory="64MiB", env=None, **settings):
+        """The settings stay for later nodes."""
+        self.env |= env or {}
+        self.env |= {f"ASCEND_STORE_{name.upper()}": str(v) for name, v in settings.items()}
+        command = [*self.prefix, *COMMAND, "serve", "--dir", self.dir, "--memory", memory]
+        self.process = subprocess.Popen(command, env=os.environ | self.env)
         eventually(lambda: self.status()["pid"] == self.process.pid)
+
+    def settled(self):
+        """Wait until the tiers below the memory are up, and have all that is owed to them."""
+
+        def is_settled():
+            status = self.status()
+            tiers = [status[name] for name in ("disk", "backend") if name in status]
+            return not status["leased_bytes"] and all(
+                tier["state"] == "up" and not tier["backlog_bytes"] and not tier.get("scanning")
+                for tier in tiers
+            )
+
+        eventually(is_settled, timeout_s=60)
 
     def status(self):
         return control.status(self.dir)

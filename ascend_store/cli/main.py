@@ -39,6 +39,23 @@ def serve(
         str | None,
         typer.Option(metavar="SIZE", help="Such as 64GiB. By default a quarter of what is free."),
     ] = None,
+    disk: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Keep pages on disk too, in this folder.")
+    ] = None,
+    disk_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most that the disk tier takes.")
+    ] = None,
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="The store shared with other hosts: mooncake://, memcache://, yuanrong:// or "
+            "redis://, or a bare name for that product's own config file.",
+        ),
+    ] = None,
+    backend_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="What this host lends to the backend.")
+    ] = None,
     folder: Folder = None,
     config: Config = None,
 ) -> None:
@@ -47,7 +64,10 @@ def serve(
     from ascend_store.node import service
 
     logging.basicConfig(level=logging.INFO, format=service.LOG_FORMAT)
-    service.run(load_settings({"memory": memory, "dir": folder, "config": config}), embedded=False)
+    given = {"memory": memory, "dir": folder, "config": config}
+    given |= {"disk": disk, "disk_size": disk_size}
+    given |= {"backend": backend, "backend_memory": backend_memory}
+    service.run(load_settings(given), embedded=False)
 
 
 @app.command()
@@ -56,7 +76,7 @@ def status(
     folder: Folder = None,
     config: Config = None,
 ) -> None:
-    """Show the node's memory, its engines, and its hits and misses."""
+    """Show the node's tiers, its engines, and its hits and misses."""
     from ascend_store.cli.status import show
     from ascend_store.pool import control
 
@@ -70,7 +90,7 @@ def status(
 
 @app.command()
 def stop(folder: Folder = None, config: Config = None) -> None:
-    """End the node, and with it its pages. Engines that are running may start an embedded one."""
+    """End the node, once its disk has its pages. Running engines may start an embedded one."""
     from ascend_store.pool import control
 
     try:

@@ -22,6 +22,9 @@ def show(state: dict[str, Any]) -> None:
         ("memory", f"{used} of {capacity} used, {leased} leased"),
         ("pages", f"{state['pages']:,}"),
     ]
+    rows += [(name, _tier(state[name])) for name in ("disk", "backend") if name in state]
+    if state.get("lent_bytes"):
+        rows.append(("lent", f"{format_size(state['lent_bytes'])} to the backend"))
     for engine in state["engines"]:
         namespace = f"namespace {engine['namespace']}" if engine["namespace"] else "no request yet"
         if engine["fields"].get("weights", "").startswith('"private'):
@@ -37,3 +40,18 @@ def show(state: dict[str, Any]) -> None:
         # Engines choose these words, so they are neither markup nor terminal codes.
         table.add_row(*(Text("".join(filter(str.isprintable, cell))) for cell in row))
     Console().print(table)
+
+
+def _tier(tier: dict[str, Any]) -> str:
+    parts = [tier["name"], ": ".join(filter(None, [tier["state"], tier["error"]]))]
+    if tier.get("scanning"):
+        parts.append("finding its files")
+    for name, words in (
+        ("used_bytes", "{} used"),
+        ("get_bytes_per_s", "reads {}/s"),
+        ("put_bytes_per_s", "writes {}/s"),
+        ("backlog_bytes", "{} to write"),
+    ):
+        if tier.get(name):
+            parts.append(words.format(format_size(tier[name])))
+    return ", ".join(parts)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ascend_store.core.hit_rule import Hit
-from ascend_store.core.jobs import ABSENT, KEY_BYTES, Run
+from ascend_store.core.hit_rule import Hit, Presence
+from ascend_store.core.jobs import ABSENT, Run
 from ascend_store.core.namespace import digest
+from ascend_store.core.pages import KEY_BYTES, Tier
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec, Kind
 
@@ -87,7 +88,9 @@ class Chain:
         key = self.keys(self.scope.checkpoint, position - step, position, step)
         return self._run(key, position - position % self.spec.page_tokens, ids)
 
-    def load_runs(self, hit: Hit, num_local: int, table: BlockTable) -> tuple[Run, ...]:
+    def load_runs(
+        self, hit: Hit, num_local: int, table: BlockTable, presence: Presence
+    ) -> tuple[Run, ...]:
         """The pages that take the engine from its own hit to the pool's, and no other block."""
 
         def new_blocks(group: int, start: int, stop: int) -> list[int]:
@@ -96,15 +99,27 @@ class Chain:
             last = min(stop, hit.position // block_size)
             return [ABSENT] * (first - start) + table(group, first, last) + [ABSENT] * (stop - last)
 
+        def located(run: Run, found: bytes, end: int) -> Run:
+            if not presence.speeds:
+                return run
+            last, stride = (
+                end // self.spec.alignment - 1,
+                self.spec.page_tokens // self.spec.alignment,
+            )
+            tiers = found[last - (run.num_pages - 1) * stride : last + 1 : stride]
+            return run._replace(tiers=tiers) if max(tiers, default=0) > Tier.MEMORY else run
+
         runs = []
         if self.spec.needs_checkpoint(hit.position):
-            runs.append(self.checkpoint_run(hit.position, new_blocks))
+            run = self.checkpoint_run(hit.position, new_blocks)
+            runs.append(located(run, presence.checkpoints, hit.position))
         if self.spec.has_prefix:
             page = self.spec.page_tokens
             start, stop = num_local // page * page, min(hit.reach, -(-hit.position // page) * page)
             whole = stop // page * page
-            spans = [(start, whole), (whole, stop)]
-            runs += [self.prefix_run(a, b, new_blocks) for a, b in spans if a < b]
+            for a, b in ((start, whole), (whole, stop)):
+                if a < b:
+                    runs.append(located(self.prefix_run(a, b, new_blocks), presence.prefix, b))
         return tuple(runs)
 
     def _run(self, keys: bytes, after: int, ids: list[list[int]]) -> Run:
@@ -114,5 +129,5 @@ class Chain:
             keys,
             self._page_keys(after - page, after, page) if has_parent else b"",
             tuple(ids),
-            self.shards.bounds(tuple(len(group) // num_pages for group in ids)),
+            self.shards.shapes(tuple(len(group) // num_pages for group in ids)),
         )

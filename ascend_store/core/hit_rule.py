@@ -1,18 +1,34 @@
 """How long a hit the pool's pages make."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from ascend_store.core.pages import Tier
+from ascend_store.core.reasons import Reason
 from ascend_store.core.specs import CacheSpec, Kind
 
 
 class Presence(NamedTuple):
-    """What the pool holds of one chain. Byte i is 1 if a page ends at (i + 1) * alignment."""
+    """What the pool holds of one chain. Byte i is for a page that ends at (i + 1) * alignment:
+    the nearest `Tier` that has it, or 0.
+    """
 
     prefix: bytes = b""
     """Whole prefix pages at multiples of `page_tokens`, and short ones in between."""
     checkpoints: bytes = b""
     num_seen: int = 0
     """How many of these positions an earlier lookup shared with this one. Only a hint."""
+    speeds: Mapping[Tier, float] = {}
+    """For each tier below the memory, the bytes a second that it gives."""
+    trouble: Reason | None = None
+    """Why a tier could not be asked. What seems absent may be there."""
+
+    def within(self, farthest: Tier) -> "Presence":
+        """With a 1 for each page in that tier or a nearer one."""
+        if not self.speeds:
+            return self
+        table = (b"\0" + b"\1" * farthest).ljust(256, b"\0")
+        return Presence(self.prefix.translate(table), self.checkpoints.translate(table))
 
 
 class Hit(NamedTuple):
@@ -27,6 +43,7 @@ def find_hit(spec: CacheSpec, presence: Presence, num_tokens: int, num_local: in
 
     This is not the least of the groups' own hits: a checkpoint serves its own position and no
     other. `num_local` is the engine's own hit, aligned, and pages below it need not exist.
+    `presence` is `within` some tier.
     """
     step, limit = spec.alignment, spec.longest_hit(num_tokens)
     reach = _prefix_reach(spec, presence.prefix, num_local) if spec.has_prefix else limit

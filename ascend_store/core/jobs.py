@@ -1,29 +1,32 @@
 """What the scheduler asks of the workers, and what they answer."""
 
+from math import inf
 from typing import NamedTuple
 
+from ascend_store.core.pages import KEY_BYTES, Pages, Shape
 from ascend_store.core.reasons import Reason
-
-KEY_BYTES = 16
 
 ABSENT = -1
 """In a block table: the engine has no such block. In a load: leave this block of the page out."""
 
 
 class Run(NamedTuple):
-    """Pages of one shape that follow each other in a chain."""
+    """`Pages` for all ranks, and the blocks that they are copied to or from."""
 
     keys: bytes
     parent: bytes
-    """The key of the page before the first. Empty at the chain's head."""
     block_ids: tuple[list[int], ...]
     """Per group, the ids of the engine's blocks, page by page."""
-    bounds: tuple[int, ...]
-    """Where each rank's shard starts in a page, then the page's size."""
+    shapes: tuple[Shape, ...]
+    """Per rank, a page as its node holds it."""
+    tiers: bytes = b""
 
     @property
     def num_pages(self) -> int:
         return len(self.keys) // KEY_BYTES
+
+    def pages(self, shard: int) -> Pages:
+        return Pages(self.keys, self.parent, self.shapes[shard], self.tiers)
 
 
 class Job(NamedTuple):
@@ -34,6 +37,8 @@ class Job(NamedTuple):
     request_id: str
     is_load: bool
     runs: tuple[Run, ...]
+    worth_s: float = inf
+    """A load that has run for longer is given up, since computing would be quicker."""
 
 
 class Outcome(NamedTuple):

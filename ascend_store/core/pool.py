@@ -1,32 +1,50 @@
 """The contract between an engine and the pool: one half for its scheduler, one for its workers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.hit_rule import Presence
+from ascend_store.core.pages import Pages
+
+
+class Question(NamedTuple):
+    """The keys of a chain's aligned positions."""
+
+    prefix: bytes
+    per_page: int
+    """Every so-manyth key of `prefix` is a whole page's. Those between are short pages'."""
+    checkpoints: bytes
+    has_prefix: bool = True
+    """If not, `prefix` names no pages, and only serves to see forks."""
+    num_shards: int = 1
+    spans_nodes: bool = False
+    """If so, only the backend can have every shard."""
 
 
 class PoolIndex(Protocol):
     """The scheduler's half. It has no thread, and no call waits for longer than it is told.
 
-    A question gives a ticket. Polling it gives None until the answer is there, and raises
+    A question gives a ticket. Polling it gives nothing until the answer is there, and raises
     `PoolError` once there will be none. The owner ends every ticket with `drop`.
     """
 
-    def ask(self, prefix: bytes, per_page: int, checkpoints: bytes) -> int:
+    def ask(self, question: Question) -> int:
         """Start a lookup of a chain's keys. It marks pages as used, and protects none."""
 
     def presence(self, ticket: int, wait_s: float) -> Presence | None: ...
 
-    def hold(self, keys: bytes) -> int:
-        """Start keeping these pages in memory until the ticket is dropped."""
+    def prefetch(self, pages: Pages) -> None:
+        """Have the first few that are in a lower tier fetched. It promises nothing."""
 
-    def held(self, ticket: int, wait_s: float) -> bool | None:
-        """Whether every one of the pages is held."""
+    def hold(self, runs: Sequence[Pages]) -> int:
+        """Start bringing these pages into memory, to stay until the ticket is dropped."""
+
+    def held(self, ticket: int, wait_s: float) -> bool:
+        """False until every one of the pages is held."""
 
     def drop(self, ticket: int) -> None: ...
 
@@ -39,7 +57,10 @@ class Lease(Protocol):
 
     @property
     def addresses(self) -> NDArray[np.int64]:
-        """One for each of the leading keys, at least one. 0 where there is nothing to write."""
+        """Of the shard's payload, for each of the leading pages, at least one.
+
+        0 where there is nothing to write.
+        """
 
     def commit(self) -> None:
         """Declare the shards written. Without this, a write is abandoned."""
@@ -48,8 +69,7 @@ class Lease(Protocol):
 class PoolMemory(Protocol):
     """The worker's half. Calls are thread-safe, and raise `PoolError` by their deadline."""
 
-    def read(self, keys: bytes, page_bytes: int) -> AbstractContextManager[Lease]: ...
+    def read(self, pages: Pages, shard: int) -> AbstractContextManager[Lease]:
+        """While these are copied, the pool may fetch the pages that follow."""
 
-    def write(
-        self, keys: bytes, parent: bytes, page_bytes: int, shard: int, num_shards: int
-    ) -> AbstractContextManager[Lease]: ...
+    def write(self, pages: Pages, shard: int) -> AbstractContextManager[Lease]: ...

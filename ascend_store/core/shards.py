@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import mul
 
 from ascend_store.core.namespace import digest
-
-_CACHE_LINE = 64
+from ascend_store.core.pages import Shape
+from ascend_store.core.shard_format import HEADER_BYTES
 
 
 @dataclass(frozen=True)
@@ -17,26 +18,33 @@ class RankLayout:
     """Per group, the bytes of one block over all of this rank's layers."""
     layers: tuple[dict[str, str], ...]
     """Per group, each layer's name and the form of its blocks, in the order of their bytes."""
+    node: str = ""
+    """The same for ranks that use the same node."""
 
 
 class ShardMap:
-    """A page is its ranks' shards end to end. A shard is its groups' blocks end to end."""
+    """A page has a shard for each rank: room for a header, then its groups' blocks end to end."""
 
     def __init__(self, ranks: Sequence[RankLayout]) -> None:
         self.ranks = tuple(ranks)
-        self._bounds: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self.spans_nodes = len({rank.node for rank in ranks}) > 1
+        self._shapes: dict[tuple[int, ...], tuple[Shape, ...]] = {}
 
     @cached_property
     def id(self) -> str:
         """Part of every key, so that a page is only ever read by the layout that wrote it."""
         return digest([[list(group.items()) for group in rank.layers] for rank in self.ranks])
 
-    def bounds(self, num_blocks: tuple[int, ...]) -> tuple[int, ...]:
-        """Where each shard starts, then the size, of a page with so many blocks per group."""
-        if num_blocks not in self._bounds:
-            bounds = [0]
-            for rank in self.ranks:
-                size = sum(n * size for n, size in zip(num_blocks, rank.block_bytes, strict=True))
-                bounds.append(bounds[-1] + -(-size // _CACHE_LINE) * _CACHE_LINE)
-            self._bounds[num_blocks] = tuple(bounds)
-        return self._bounds[num_blocks]
+    def shapes(self, num_blocks: tuple[int, ...]) -> tuple[Shape, ...]:
+        """Per rank, its node's part of a page with so many blocks per group."""
+        if num_blocks not in self._shapes:
+            nodes = {rank.node: self._shape(rank.node, num_blocks) for rank in self.ranks}
+            self._shapes[num_blocks] = tuple(nodes[rank.node] for rank in self.ranks)
+        return self._shapes[num_blocks]
+
+    def _shape(self, node: str, num_blocks: tuple[int, ...]) -> Shape:
+        sizes = (
+            HEADER_BYTES + sum(map(mul, num_blocks, rank.block_bytes)) if rank.node == node else 0
+            for rank in self.ranks
+        )
+        return Shape(tuple(sizes), bytes.fromhex(self.id))

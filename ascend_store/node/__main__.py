@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 
 if __name__ == "__main__":
+    given = json.load(sys.stdin)
     # vLLM kills a slow engine with all its descendants, so become an orphan.
     if os.fork():
         os._exit(0)
@@ -17,9 +18,10 @@ if __name__ == "__main__":
     from ascend_store.node.service import LOG_FORMAT, run
     from ascend_store.settings import load_settings
 
-    os.chdir("/")
+    if not given["settings"]["backend"]:  # whose files may be named from where the engine is
+        os.chdir("/")
     logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     try:
-        run(load_settings(json.loads(sys.argv[1]), env={}), embedded=True)
+        run(load_settings(given["settings"], env={}), True, given["num_local_ranks"])
     except StoreError as error:
         sys.exit(str(error))

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ascend_store.pool import wire
+
 Rows = NDArray[np.int32]
 Keys = NDArray[np.uint64]
 """Two words to a key. Keys are uniform, so the first serves as its own hash."""
@@ -25,6 +27,10 @@ def column(length: int, dtype: DTypeLike) -> NDArray[Any]:
     return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype)
 
 
+def unpack(packed: bytes, limit: int = wire.MAX_KEYS) -> Keys:
+    return np.frombuffer(packed, np.uint64, 2 * wire.count_keys(packed, limit)).reshape(-1, 2)
+
+
 class Index:
     """A chained hash table. Whole chains are found with numpy; rows come and go one by one."""
 
@@ -32,6 +38,7 @@ class Index:
         self.max_pages = max_pages
         self.offset: NDArray[np.int64] = column(max_pages + 1, np.int64)
         self.size: NDArray[np.int64] = column(max_pages + 1, np.int64)
+        self.shape: NDArray[np.int64] = column(max_pages + 1, np.int64)
         self.num_leases: NDArray[np.int32] = column(max_pages + 1, np.int32)
         self.whole: NDArray[np.bool_] = column(max_pages + 1, np.bool_)
         """Every shard is written. Until then a page has a row, but is not present."""
@@ -59,6 +66,9 @@ class Index:
             further = (rows != NONE) & ~match
             asking, rows = asking[further], rows[further]
         return found
+
+    def keys(self, rows: Rows) -> Keys:
+        return np.stack([self._low[rows], self._high[rows]], 1)
 
     def get(self, low: int, high: int) -> int:
         row = self._first.item(low & self._mask)

@@ -1,19 +1,24 @@
-"""The node's one thread: it owns the tier, and answers every client in turn."""
+"""The node's one thread: it owns the tiers, and answers every client in turn."""
 
 import logging
 import os
-import selectors
 import socket
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from ascend_store.core.errors import StoreError
+from ascend_store.core.reasons import Reason
+from ascend_store.node.loop import Loop
+from ascend_store.node.lower.family import Lower, Plan
 from ascend_store.node.memory import Memory
 from ascend_store.node.tier import MemoryTier, Tenure
+from ascend_store.node.tiers import Tiers
 from ascend_store.pool import wire
 from ascend_store.pool.channel import Channel
 from ascend_store.pool.control import peer_pid
@@ -35,21 +40,26 @@ class _Client:
     description: wire.Describe | None = None
     refused: bool = False
     tenure: Tenure = field(default_factory=Tenure)
-    held_back: dict[int, tuple[int, wire.Grant]] = field(default_factory=dict)
+    held_back: dict[int, tuple[int, wire.Reply]] = field(default_factory=dict)
     """By lease, grants that wait until so many bytes of the memory have been touched."""
 
 
 class Server:
-    def __init__(self, listener: socket.socket, capacity_bytes: int, embedded: bool) -> None:
+    def __init__(
+        self, listener: socket.socket, capacity_bytes: int, embedded: bool, plan: Plan
+    ) -> None:
         self._listener, self._embedded = listener, embedded
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._loop = Loop()
+        self._loop.on_readable(listener.fileno(), self._accept)
+        self._loop.on_readable(self._wake, self._lend_touched_memory)
         self._memory = Memory(capacity_bytes, self.wake)
         self._tier = MemoryTier(capacity_bytes)
+        self._lower = Lower(plan, self._loop, self._memory)
+        refresh_s = plan.settings.refresh_interval
+        self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic)
         self._reported: Counter[str] = Counter()
         self._clients: set[_Client] = set()
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(listener, selectors.EVENT_READ)
-        self._selector.register(self._wake, selectors.EVENT_READ)
         self._started = self._last_engine = time.monotonic()
 
     @property
@@ -60,21 +70,28 @@ class Server:
         return time.monotonic() - self._last_engine
 
     def wake(self) -> None:
-        """From any thread or signal handler: end `serve_for` soon."""
+        """From any thread or signal handler: end `serve` soon."""
         os.eventfd_write(self._wake, 1)
 
-    def serve_for(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            for key, _ in self._selector.select(left):
-                if key.fileobj is self._listener:
-                    self._accept()
-                elif key.data is None:
-                    os.eventfd_read(self._wake)
-                    self._lend_touched_memory()
-                    deadline = 0
-                else:
-                    self._serve(key.data)
+    def serve(self) -> None:
+        """Whatever has come, or comes within a moment."""
+        self._loop.turn(0.01 if self._tiers.is_busy else 0.25)
+        self._tiers.advance()
+        self._lower.tick()
+        if self._tier.high_water:
+            self._touch_ahead()
+
+    def close(self, give_up: Callable[[], bool]) -> None:
+        """Let the engines go, and then spend the grace period on the lower tiers."""
+        self._loop.forget(self._listener.fileno())
+        self._listener.close()
+        for client in list(self._clients):
+            self._drop(client)
+        for _ in self._lower.wind_up(self._tiers):
+            if give_up():
+                break
+            self.serve()
+        self._lower.close()
 
     def _accept(self) -> None:
         try:
@@ -85,7 +102,7 @@ class Server:
             return
         client = _Client(Channel(sock, _decoder), peer_pid(sock))
         self._clients.add(client)
-        self._selector.register(sock, selectors.EVENT_READ, client)
+        self._watch(client)
 
     def _serve(self, client: _Client) -> None:
         channel = client.channel
@@ -104,22 +121,30 @@ class Server:
         if client.refused:
             channel.discard()
         if channel.ended:
-            self._selector.unregister(channel.sock)
-            channel.close()
-            self._clients.remove(client)
-            self._tier.disconnect(client.tenure)
+            self._drop(client)
         else:
             self._watch(client)
 
+    def _drop(self, client: _Client) -> None:
+        self._loop.close(client.channel)
+        self._clients.remove(client)
+        self._tiers.disconnect(client.tenure)
+
     def _watch(self, client: _Client) -> None:
         """A client that does not read its answers is not read from either."""
-        backlog = client.channel.backlog
-        events = selectors.EVENT_WRITE if backlog else 0
-        events |= selectors.EVENT_READ if backlog < _MAX_BACKLOG_BYTES else 0
-        self._selector.modify(client.channel.sock, events, client)
+        reading = client.channel.backlog < _MAX_BACKLOG_BYTES
+        self._loop.watch(client.channel, partial(self._serve, client), reading)
+
+    def _send(self, client: _Client, reply: wire.Reply) -> None:
+        channel = client.channel
+        if client not in self._clients or (isinstance(reply, wire.Working) and channel.backlog):
+            return
+        channel.send(reply)
+        if channel.backlog:
+            self._watch(client)
 
     def _handle(self, client: _Client, request: wire.Request) -> None:
-        send, tier = client.channel.send, self._tier
+        send, tiers = partial(self._send, client), self._tiers
         if (client.hello is None) != isinstance(request, wire.Hello):
             raise wire.ProtocolError(f"{type(request).__name__} out of turn")
         match request:
@@ -128,17 +153,17 @@ class Server:
             case wire.Describe():
                 client.description = request
             case wire.Lookup():
-                tier.lookup(request, send)
+                tiers.lookup(request, send)
             case wire.Read():
-                send(tier.read(client.tenure, request))
+                tiers.lease(client.tenure, request, send)
             case wire.Write():
-                self._write(client, request)
+                tiers.lease(client.tenure, request, partial(self._grant, client, request))
             case wire.End():
                 # A grant that never left was never written, and is still owed an answer.
                 unsent = client.held_back.pop(request.id, None)
-                tier.end(client.tenure, request.id, request.commit and not unsent)
+                tiers.end(client.tenure, request.id, request.commit and not unsent)
                 if unsent:
-                    send(wire.Grant(id=request.id))
+                    send(wire.Grant(id=request.id, trouble=Reason.CANCELLED))
             case wire.Report():
                 for name, count in request.counts.items():
                     if name in self._reported or len(self._reported) < _MAX_COUNT_NAMES:
@@ -153,30 +178,36 @@ class Server:
             )
         client.hello = hello
         welcome = wire.Welcome(
-            id=hello.id, capacity_bytes=self._tier.capacity_bytes, embedded=self._embedded
+            id=hello.id,
+            capacity_bytes=self._tier.capacity_bytes,
+            embedded=self._embedded,
+            tiers={link.tier: link.label for link in self._lower.links},
         )
         client.channel.send(welcome, self._memory.descriptor if hello.maps_memory else None)
         if hello.maps_memory:
             client.channel.send(wire.Ready(size_bytes=self._memory.ready_bytes))
             self._touch_ahead()
 
-    def _write(self, client: _Client, request: wire.Write) -> None:
-        grant = self._tier.write(client.tenure, request)
-        self._touch_ahead()
-        last = max(memoryview(grant.offsets).cast("q"), default=wire.SKIP)
-        if last == wire.SKIP or last + request.page_bytes <= self._memory.ready_bytes:
-            client.channel.send(grant)
+    def _grant(self, client: _Client, request: wire.Write, reply: wire.Reply) -> None:
+        offsets = reply.offsets if isinstance(reply, wire.Grant) else b""
+        last = max(memoryview(offsets).cast("q"), default=wire.SKIP)
+        needed = last + request.pages.shape.size_bytes
+        if last == wire.SKIP or needed <= self._memory.ready_bytes:
+            self._send(client, reply)
         else:
-            client.held_back[request.id] = (last + request.page_bytes, grant)
+            client.held_back[request.id] = (needed, reply)
 
     def _touch_ahead(self) -> None:
         headroom = _EMBEDDED_HEADROOM_BYTES if self._embedded else self._tier.capacity_bytes
         self._memory.want(self._tier.high_water + headroom)
 
     def _lend_touched_memory(self) -> None:
+        os.eventfd_read(self._wake)
         if self._memory.error is not None:
             raise StoreError(f"the host refuses the node's memory: {self._memory.error.strerror}")
         ready = self._memory.ready_bytes
+        for link in self._lower.links:
+            link.memory_is_ready(ready)
         for client in self._clients:
             for lease_id, (needed, grant) in list(client.held_back.items()):
                 if needed <= ready:
@@ -197,7 +228,8 @@ class Server:
             "used_bytes": tier.used_bytes,
             "leased_bytes": tier.leased_bytes,
             "resident_bytes": self._memory.ready_bytes,
-            "counts": dict(sorted((+self._reported + tier.counts).items())),
+            "counts": dict(sorted((self._reported + self._tiers.counts).items())),
+            **self._lower.status(self._tiers),
             "engines": [
                 {
                     "pid": client.pid,

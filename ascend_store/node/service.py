@@ -6,13 +6,14 @@ import os
 import resource
 import signal
 import socket
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from ascend_store import host
+from ascend_store.backend.tiers import checked_drivers
 from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.node.lower.family import Plan
 from ascend_store.node.server import Server
 from ascend_store.pool import control, folder
 from ascend_store.settings import Settings, format_size
@@ -22,8 +23,9 @@ logger = logging.getLogger(__name__)
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
-def run(settings: Settings, embedded: bool) -> None:
+def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""
+    plan = Plan(settings, checked_drivers(settings), num_local_ranks)
     folder.prepare(settings.dir)
     # The lock is on the folder itself, which also keeps cleaners of /tmp out of it.
     lock = os.open(settings.dir, os.O_RDONLY | os.O_DIRECTORY)
@@ -32,29 +34,34 @@ def run(settings: Settings, embedded: bool) -> None:
     capacity = host.capacity(settings.memory)
     try:
         if not embedded:
-            _take_over(settings.dir, lock)
+            _take_over(settings.dir, lock, settings.grace_period)
         listener = _listen(settings.dir)
     except OSError as error:
         raise SettingsError(f"setting dir: cannot use {settings.dir}: {error.strerror}") from None
     _, max_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
 
-    server, stopping = Server(listener, capacity, embedded), threading.Event()
+    server = Server(listener, capacity, embedded, plan)
+    signals = []
 
-    def stop(*_: object) -> None:
-        stopping.set()
+    def stop(number: int, _: object) -> None:
+        signals.append(number)
         server.wake()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     logger.info("node %d serves %s in %s", os.getpid(), format_size(capacity), settings.dir)
-    while not stopping.is_set():
-        if embedded and server.idle_s > settings.idle_exit:
-            break
-        if not os.fstat(lock).st_nlink:
-            raise StoreError(f"{settings.dir} was removed, so no engine can find this node")
-        server.serve_for(0.5)
+    next_check = 0.0
+    while not signals:
+        if time.monotonic() > next_check:
+            next_check = time.monotonic() + 0.2
+            if embedded and server.idle_s > settings.idle_exit:
+                break
+            if not os.fstat(lock).st_nlink:
+                raise StoreError(f"{settings.dir} was removed, so no engine can find this node")
+        server.serve()
     (settings.dir / folder.SOCKET).unlink(missing_ok=True)
+    server.close(give_up=lambda: signal.SIGINT in signals[1:])
     logger.info("node %d ends", os.getpid())
 
 
@@ -66,10 +73,10 @@ def _claim(lock: int) -> bool:
     return True
 
 
-def _take_over(directory: Path, lock: int) -> None:
-    """Engines that came first have started an embedded node. It gives way."""
+def _take_over(directory: Path, lock: int, grace_s: float) -> None:
+    """An embedded node gives way, and one that is writing out its pages is waited for."""
     (directory / folder.SERVED_MARK).touch()
-    deadline = time.monotonic() + control.TIMEOUT_S
+    deadline = time.monotonic() + grace_s + control.TIMEOUT_S
     while not _claim(lock):
         with suppress(control.NoNodeError):  # it is just starting, or just ending
             status = control.status(directory)

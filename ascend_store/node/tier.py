@@ -1,23 +1,31 @@
 """The memory tier's books: pages, leases and eviction. A state machine, with no I/O or clock."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ascend_store.core.jobs import KEY_BYTES
+from ascend_store.core.pages import Pages
+from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.allocator import GRAIN, Allocator, rounded
 from ascend_store.node.eviction import HEAD, Lru, Policy
-from ascend_store.node.index import NONE, Index, Keys, Rows
+from ascend_store.node.index import NONE, Index, Keys, Rows, unpack
+from ascend_store.node.shapes import Shapes, salted
 from ascend_store.node.trail import Trail
 from ascend_store.pool import wire
 
 MAX_PAGES = 1 << 23
 _MAX_VICTIMS = 4096
 """For one write. Beyond this it is shed, and the next goes on: lookups are waiting."""
+_NO_ROWS: Rows = np.empty(0, np.int32)
+
+Spared = Sequence[Callable[[int], bool]]
+"""Tests of a row. A page that passes one is not replaced."""
 
 
 class _Lease(NamedTuple):
@@ -46,17 +54,19 @@ class Tenure:
 
 
 class MemoryTier:
-    """A page is one stretch of memory for all its shards, so they come and go together."""
+    """A page is one stretch of memory for all its shards here, so they come and go together."""
 
     def __init__(self, capacity_bytes: int, policy: Policy | None = None) -> None:
         self.capacity_bytes = capacity_bytes
+        self.max_pages = min(capacity_bytes // GRAIN, MAX_PAGES)
         self.leased_bytes = 0
         self.high_water = 0
         """No memory beyond this has ever been lent."""
         self.counts: Counter[str] = Counter()
-        self._index = Index(min(capacity_bytes // GRAIN, MAX_PAGES))
-        self._policy = policy or Lru(self._index.max_pages)
+        self._index = Index(self.max_pages)
+        self._policy = policy or Lru(self.max_pages)
         self._allocator = Allocator(capacity_bytes)
+        self._shapes = Shapes()
         self._trail = Trail()
         self._unfinished: dict[int, _Unfinished] = {}
 
@@ -68,17 +78,15 @@ class MemoryTier:
     def used_bytes(self) -> int:
         return self._allocator.used_bytes
 
-    def lookup(self, request: wire.Lookup, answer: Callable[[wire.Found], None]) -> None:
-        """An engine is waiting, so it is answered before its pages are marked as used."""
-        keys, per_page = _unpack(request.prefix), request.per_page
+    # Finding pages
+
+    def lookup(self, request: wire.Lookup, answer: Callable[[wire.Found], None]) -> Rows:
+        """An engine is waiting, so it is answered first. Gives the pages then marked as used."""
+        keys, per_page = unpack(request.prefix), request.per_page
         pages = self._present(keys[per_page - 1 :: per_page])
-        # A short page is evicted before its parent, so look for them only where a run has ended.
-        has_page = np.concatenate([[True], pages != NONE, [False]])
-        inside = np.flatnonzero(has_page[:-1] > has_page[1:])[:, None] * per_page
-        inside = (inside + np.arange(min(per_page - 1, len(keys)))).ravel()
-        inside = inside[inside < len(keys)]
+        inside = short_page_positions(pages != NONE, per_page, len(keys))
         short_pages = self._present(keys[inside])
-        checkpoints = self._present(_unpack(request.checkpoints))
+        checkpoints = self._present(unpack(request.checkpoints))
         prefix = np.zeros(len(keys), np.bool_)
         prefix[per_page - 1 :: per_page], prefix[inside] = pages, short_pages
 
@@ -98,67 +106,94 @@ class MemoryTier:
         if len(set(used.tolist())) < len(used):
             raise wire.ProtocolError("a chain in which a key comes twice")
         self._policy.use(used)
+        return used
 
-    def read(self, tenure: Tenure, request: wire.Read) -> wire.Grant:
-        """Lease as many leading pages as the cap allows, or none if any page is missing."""
-        self._check_new(tenure, request.id)
-        rows = self._present(_unpack(request.keys))
-        if not rows.all():
-            return wire.Grant(id=request.id)
-        sizes = self._index.size[rows]
+    def use(self, rows: Rows) -> None:
+        self._policy.use(np.fromiter(dict.fromkeys(rows.tolist()), np.int32))
+
+    def has(self, keys: Keys) -> NDArray[np.bool_]:
+        return self._present(keys).astype(np.bool_)
+
+    def rows(self, pages: Pages) -> Rows:
+        """Also of pages that are still being written or fetched."""
+        return self._index.find(salted(unpack(pages.keys), pages.shape))
+
+    def present(self, pages: Pages) -> Rows:
+        return self._present(salted(unpack(pages.keys), pages.shape))
+
+    def offsets(self, rows: Rows) -> NDArray[np.int64]:
+        return self._index.offset[rows]
+
+    def pages(self, rows: Rows) -> Iterator[Pages]:
+        """The same rows in the same order, by their keys, which outlast a row."""
+        numbers = self._index.shape[rows]
+        for run in filter(len, np.split(rows, np.flatnonzero(numbers[:-1] != numbers[1:]) + 1)):
+            shape = self._shapes[self._index.shape.item(run[0])]
+            yield Pages(salted(self._index.keys(run), shape).tobytes(), b"", shape)
+
+    def best(self, size_bytes: int) -> Rows:
+        """The most valuable pages first, as many as fit in so many bytes."""
+        rows = np.fromiter(self._policy.victims(HEAD), np.int32)[::-1]
+        rows = rows[self._index.whole[rows]]
+        sizes = -(-self._index.size[rows] // GRAIN) * GRAIN
+        return rows[: sizes.cumsum().searchsorted(size_bytes, "right")]
+
+    # Clients' leases
+
+    def can_hold(self, runs: Sequence[Pages]) -> bool:
+        sizes = [run.num_pages * run.shape.size_bytes for run in runs]
+        return sum(sizes) <= self.capacity_bytes // 2
+
+    def read(self, tenure: Tenure, lease_id: int, pages: Pages) -> Rows:
+        """Add to a lease the leading pages that are present, as far as the cap allows."""
+        size = pages.shape.size_bytes
         room = self.capacity_bytes // 2 - tenure.read_bytes
-        count = max(int(sizes.cumsum().searchsorted(room, "right")), not tenure.read_bytes)
-        rows, sizes = rows[:count], sizes[:count]
-        np.add.at(self._index.num_leases, rows, 1)
-        self._open(tenure, request.id, _Lease(rows, int(sizes.sum()), None))
-        offsets = self._index.offset[rows]
-        return wire.Grant(id=request.id, offsets=offsets.tobytes(), sizes=sizes.tobytes())
+        rows = self.present(pages.cut(0, max(room // size, not tenure.read_bytes)))
+        rows = rows[: np.append(rows, NONE).argmin()]
+        if len(rows):
+            if (self._index.shape[rows] != self._shapes.number(pages.shape)).any():
+                raise PoolError(Reason.EVICTED)
+            np.add.at(self._index.num_leases, rows, 1)
+            before = tenure.leases.get(lease_id, _Lease(_NO_ROWS, 0, None))
+            self._charge(tenure, before, -1)
+            lease = _Lease(np.append(before.rows, rows), before.size_bytes + len(rows) * size, None)
+            self._open(tenure, lease_id, lease)
+        return rows
 
-    def write(self, tenure: Tenure, request: wire.Write) -> wire.Grant:
-        """Lease one shard of as many leading pages as there is room for."""
-        self._check_new(tenure, request.id)
-        if request.shard >= request.num_shards:
-            raise wire.ProtocolError(f"shard {request.shard} of {request.num_shards}")
-        keys, parents = _unpack(request.keys, wire.MAX_WRITE_KEYS), _unpack(request.parent, 1)
-        index, size, bit = self._index, request.page_bytes, 1 << request.shard
-        parent = index.get(*parents[0].tolist()) if len(parents) else HEAD
+    def write(
+        self, tenure: Tenure, request: wire.Write, urgent: bool = False, spared: Spared = ()
+    ) -> NDArray[np.int64]:
+        """Lease one shard of as many leading pages as there is room for. Gives their offsets."""
+        shape, bit = request.pages.shape, 1 << request.shard
+        size = shape.size_bytes
         room = max(self.capacity_bytes // 4 - tenure.write_bytes, 0 if tenure.write_bytes else size)
-        last_victim = self.counts["pages_evicted"] + _MAX_VICTIMS
+        placed = self._place(request.pages, urgent, spared)
         rows: list[int] = []
         offsets = []
-        for low, high in keys.tolist():
-            if (len(rows) + 1) * size > room:
-                break
-            row = index.get(low, high)
-            if row == NONE:
-                offset = self._make_room(size, parent, last_victim - self.counts["pages_evicted"])
-                if offset is None:
-                    break
-                row = index.add(low, high, offset, size)
-                self._policy.add(row, parent)
-                self._unfinished[row] = _Unfinished((1 << request.num_shards) - 1)
+        while (len(rows) + 1) * size <= room and (row := next(placed, NONE)):
             page = self._unfinished.get(row)
-            if page and page.missing & ~page.being_written & bit and index.size.item(row) == size:
+            fits = self._shapes[self._index.shape.item(row)] == shape
+            if page and page.missing & ~page.being_written & bit and fits:
                 page.being_written |= bit
-                index.num_leases[row] += 1
+                self._index.num_leases[row] += 1
                 rows.append(row)
-                offsets.append(index.offset.item(row))
+                offsets.append(self._index.offset.item(row))
             else:
                 offsets.append(wire.SKIP)
-            parent = row
         lease = _Lease(np.array(rows, np.int32), len(rows) * size, request.shard)
         self._open(tenure, request.id, lease)
-        return wire.Grant(id=request.id, offsets=np.array(offsets, np.int64).tobytes())
+        return np.array(offsets, np.int64)
 
-    def end(self, tenure: Tenure, lease_id: int, commit: bool = False) -> None:
+    def end(self, tenure: Tenure, lease_id: int, commit: bool = False) -> Rows:
+        """Gives the pages that this has made present."""
         if (lease := tenure.leases.pop(lease_id, None)) is None:
-            return
+            return _NO_ROWS
         self._charge(tenure, lease, -1)
         np.subtract.at(self._index.num_leases, lease.rows, 1)
         if lease.shard is None:
             self.counts["pages_read"] += len(lease.rows)
-            return
-        bit = 1 << lease.shard
+            return _NO_ROWS
+        bit, stored = 1 << lease.shard, []
         for row in lease.rows.tolist():
             page = self._unfinished[row]
             page.being_written &= ~bit
@@ -166,42 +201,117 @@ class MemoryTier:
                 page.missing &= ~bit
                 page.has_data = True
             if not page.missing:
-                del self._unfinished[row]
-                self._index.whole[row] = True
-                self.counts["pages_stored"] += 1
+                self._make_present(row)
+                stored.append(row)
             elif not page.has_data and not page.being_written:
-                self._remove(row)
+                self._remove(row)()
                 self.counts["pages_abandoned"] += 1
+        self.counts["pages_stored"] += len(stored)
+        return np.array(stored, np.int32)
 
     def disconnect(self, tenure: Tenure) -> None:
         for lease_id in list(tenure.leases):
             self.end(tenure, lease_id)
 
+    # The node's own copies
+
+    def hold(self, rows: Rows) -> Callable[[], None]:
+        """Keep these until the result is called."""
+        np.add.at(self._index.num_leases, rows, 1)
+        return partial(np.subtract.at, self._index.num_leases, rows, 1)
+
+    def claim(self, pages: Pages, urgent: bool) -> Rows:
+        """Room for the leading pages that nobody has or is writing. Each must `land`, or be
+        `abandon`ed.
+        """
+        rows = []
+        for row in self._place(pages, urgent):
+            page = self._unfinished.get(row)
+            if not page or page.being_written:
+                break
+            if self._shapes[self._index.shape.item(row)] != pages.shape:
+                break
+            page.being_written = -1
+            self._index.num_leases[row] += 1
+            rows.append(row)
+        return np.array(rows, np.int32)
+
+    def land(self, rows: Rows) -> None:
+        self._index.num_leases[rows] -= 1
+        for row in rows.tolist():
+            self._make_present(row)
+
+    def abandon(self, row: int) -> Callable[[], None]:
+        """Its key is free at once, and its memory when the result is called."""
+        self._index.num_leases[row] -= 1
+        return self._remove(row)
+
     def _present(self, keys: Keys) -> Rows:
         rows = self._index.find(keys)
         return rows * self._index.whole.take(rows)
 
-    def _make_room(self, size: int, parent: int, max_victims: int) -> int | None:
+    def _place(self, pages: Pages, urgent: bool, spared: Spared = ()) -> Iterator[int]:
+        """Each page's row, made if need be, until there is no room.
+
+        A page replaces none of more worth than its parent, unless it is `urgent`: with a tier
+        below, a chain is of use even if its head leaves the memory.
+        """
+        index, shape, size = self._index, pages.shape, pages.shape.size_bytes
+        shards = sum(bool(size) << shard for shard, size in enumerate(shape.sizes))
+        parent = HEAD
+        if pages.parent:
+            parent = index.get(*salted(unpack(pages.parent), shape)[0].tolist())
+        last_victim = self.counts["pages_evicted"] + _MAX_VICTIMS
+        for low, high in salted(unpack(pages.keys), shape).tolist():
+            if (row := index.get(low, high)) == NONE:
+                offset = None
+                if parent != NONE or not urgent:
+                    offset = self._make_room(size, parent, last_victim, spared)
+                if offset is None and urgent:
+                    parent = HEAD
+                    offset = self._make_room(size, HEAD, last_victim, spared)
+                if offset is None:
+                    return
+                row = index.add(low, high, offset, size)
+                index.shape[row] = self._shapes.add_page(shape)
+                self._policy.add(row, parent)
+                self._unfinished[row] = _Unfinished(shards)
+            yield row
+            parent = row
+
+    def _make_room(self, size: int, parent: int, last_victim: int, spared: Spared) -> int | None:
         if rounded(size) > self.capacity_bytes:
             return None
-        victims = islice(self._policy.victims(parent), max_victims)
+        victims = (
+            row
+            for row in islice(
+                self._policy.victims(parent), last_victim - self.counts["pages_evicted"]
+            )
+            if not self._index.num_leases.item(row) and not any(test(row) for test in spared)
+        )
         while (
-            len(self._index) == self._index.max_pages
-            or (offset := self._allocator.allocate(size)) is None
+            len(self._index) == self.max_pages or (offset := self._allocator.allocate(size)) is None
         ):
-            victim = next((row for row in victims if not self._index.num_leases.item(row)), NONE)
-            if victim == NONE:
+            if (victim := next(victims, NONE)) == NONE:
                 return None
-            self._remove(victim)
+            self._remove(victim)()
             self.counts["pages_evicted"] += 1
         self.high_water = max(self.high_water, offset + size)
         return offset
 
-    def _remove(self, row: int) -> None:
+    def _make_present(self, row: int) -> None:
+        del self._unfinished[row]
+        self._index.whole[row] = True
+
+    def _remove(self, row: int) -> Callable[[], None]:
+        """Gives the function that frees its memory."""
+        index = self._index
+        free = partial(self._allocator.free, index.offset.item(row), index.size.item(row))
         self._unfinished.pop(row, None)
-        self._allocator.free(self._index.offset.item(row), self._index.size.item(row))
+        self._shapes.remove_page(index.shape.item(row))
         self._policy.remove(row)
-        self._index.remove(row)
+        index.remove(row)
+        return free
 
     def _open(self, tenure: Tenure, lease_id: int, lease: _Lease) -> None:
         if len(lease.rows):
@@ -215,15 +325,12 @@ class MemoryTier:
         else:
             tenure.write_bytes += sign * lease.size_bytes
 
-    @staticmethod
-    def _check_new(tenure: Tenure, lease_id: int) -> None:
-        if lease_id in tenure.leases:
-            raise wire.ProtocolError(f"a second lease with id {lease_id}")
 
-
-def _unpack(packed: bytes, limit: int = wire.MAX_KEYS) -> Keys:
-    if len(packed) % KEY_BYTES:
-        raise wire.ProtocolError(f"{len(packed)} bytes of keys, which are {KEY_BYTES} bytes each")
-    if len(packed) > limit * KEY_BYTES:
-        raise wire.ProtocolError(f"{len(packed) // KEY_BYTES} keys; the limit is {limit}")
-    return np.frombuffer(packed, np.uint64).reshape(-1, 2)
+def short_page_positions(
+    has_page: NDArray[np.bool_], per_page: int, num_keys: int
+) -> NDArray[np.intp]:
+    """A short page is evicted before its parent, so look for them only where a run has ended."""
+    has_page = np.concatenate([[True], has_page, [False]])
+    inside = np.flatnonzero(has_page[:-1] > has_page[1:])[:, None] * per_page
+    inside = (inside + np.arange(min(per_page - 1, num_keys))).ravel()
+    return inside[inside < num_keys]

@@ -29,6 +29,7 @@ class Connection:
         self._timeout_s = timeout_s
         self._unanswered: dict[int, bool] = {}  # and whether the answer is still wanted
         self._answers: dict[int, wire.Reply] = {}
+        self._slow: set[int] = set()
         self._last_progress = 0.0
         _open.add(self)
         self.forget(self.ask(wire.Hello(maps_memory=maps_memory)))
@@ -65,6 +66,9 @@ class Connection:
         if request_id not in self._answers:
             self.check()
         return self._answers.get(request_id)
+
+    def is_slow(self, request_id: int) -> bool:
+        return request_id in self._slow
 
     def forget(self, request_id: int) -> None:
         self._answers.pop(request_id, None)
@@ -104,6 +108,10 @@ class Connection:
         self.channel.close()
 
     def _file(self, reply: wire.Reply) -> None:
+        if isinstance(reply, wire.Working):
+            self._slow.add(reply.id)
+            return
+        self._slow.discard(reply.id)
         if isinstance(reply, wire.Refused):
             self.refusal = reply.error
         elif isinstance(reply, wire.Ready):

@@ -36,6 +36,10 @@ def stop(directory: Path) -> int:
     """End the node and give its process id. A signal works on one that has hung, too."""
     with closing(_connect(directory)) as connection:
         pid = peer_pid(connection.channel.sock)
+        grace_s = 0.0
+        with suppress(PoolError):
+            if isinstance(state := connection.call(wire.Status()), wire.State):
+                grace_s = state.status["grace_s"]
     if not pid:
         raise StoreError(f"the node in {directory} runs in another container; stop it there")
     for signals in ((signal.SIGTERM, signal.SIGCONT), (signal.SIGKILL,)):
@@ -45,7 +49,7 @@ def stop(directory: Path) -> int:
                     os.kill(pid, number)
         except PermissionError:
             raise StoreError(f"the node in {directory} belongs to another user") from None
-        if _has_gone(pid):
+        if _has_gone(pid, grace_s + TIMEOUT_S):
             return pid
     raise StoreError(f"the node in {directory}, process {pid}, does not end")
 
@@ -56,8 +60,8 @@ def peer_pid(sock: socket.socket) -> int:
     return int(struct.unpack("3i", credentials)[0])
 
 
-def _has_gone(pid: int) -> bool:
-    deadline = time.monotonic() + TIMEOUT_S
+def _has_gone(pid: int, timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
         try:
             state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]

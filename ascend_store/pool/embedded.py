@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from ascend_store import host
+from ascend_store.backend.tiers import checked_drivers
 from ascend_store.core.errors import StoreError
 from ascend_store.pool import folder
 from ascend_store.settings import Settings
@@ -22,19 +23,20 @@ def check(settings: Settings) -> None:
     """Raise here what the node could only write to its log."""
     folder.prepare(settings.dir)
     host.capacity(settings.memory)
+    checked_drivers(settings)
 
 
-def start(settings: Settings, timeout_s: float) -> bool:
+def start(settings: Settings, num_local_ranks: int, timeout_s: float) -> bool:
     """Launch a node, if that is allowed here. Of several launched at once, one stays."""
     if not is_allowed(settings):
         return False
-    given = {"dir": str(settings.dir), "memory": settings.memory, "idle_exit": settings.idle_exit}
+    given = {"settings": settings.as_given(), "num_local_ranks": num_local_ranks}
     try:
         check(settings)
         with (settings.dir / folder.LOG).open("ab") as log:
             subprocess.run(
-                [sys.executable, "-m", "ascend_store.node", json.dumps(given)],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-m", "ascend_store.node"],
+                input=json.dumps(given).encode(),  # a URL may hold a password
                 stdout=log,
                 stderr=log,
                 env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ascend_store.core.errors import SettingsError
@@ -21,6 +21,16 @@ def prepare(folder: Path) -> None:
     except OSError as error:
         raise SettingsError(f"setting dir: cannot create {folder}: {error.strerror}") from None
     _check_private(folder)
+
+
+def identity(folder: Path) -> str:
+    """The same for processes that find the same node, whatever their containers call its folder."""
+    host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with suppress(SettingsError):
+        prepare(folder)
+        stat = folder.stat()
+        return f"{host} {stat.st_dev} {stat.st_ino}"
+    return f"{host} {folder}"
 
 
 def _check_private(folder: Path) -> None:

@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from ascend_store.core.errors import StoreError
 from ascend_store.core.hit_rule import Presence
-from ascend_store.core.jobs import KEY_BYTES
 from ascend_store.core.namespace import Namespace
+from ascend_store.core.pages import KEY_BYTES, Pages
+from ascend_store.core.pool import Question
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.pool import folder, wire
 from ascend_store.pool.connection import Connection
@@ -19,11 +20,14 @@ from ascend_store.settings import Settings
 logger = logging.getLogger(__name__)
 
 RETRY_AFTER_REFUSAL_S = 5.0
+NODES_SHARE = 0.8
+"""Of a timeout. The node gives up first, since it can tell which tier is at fault."""
+_NO_BACKEND = "has no backend, and this engine needs one, since its ranks use several nodes"
 
 
 class _Ticket(NamedTuple):
     connection: Connection
-    num_held: int
+    is_lease: bool
 
 
 class IndexClient:
@@ -48,32 +52,42 @@ class IndexClient:
         with suppress(PoolError):
             self._healthy().channel.send(self._description)
 
-    def ask(self, prefix: bytes, per_page: int, checkpoints: bytes) -> int:
+    def ask(self, question: Question) -> int:
+        lookup = wire.Lookup(**question._asdict())
         limit = wire.MAX_KEYS * KEY_BYTES
-        return self._open(
-            wire.Lookup(prefix=prefix[:limit], per_page=per_page, checkpoints=checkpoints[:limit])
-        )
+        lookup.prefix, lookup.checkpoints = lookup.prefix[:limit], lookup.checkpoints[:limit]
+        lookup.wait_s = NODES_SHARE * self._settings.lookup_timeout
+        return self._open(lookup)
 
     def presence(self, ticket: int, wait_s: float) -> Presence | None:
         found = self._poll(ticket, wait_s)
         if not isinstance(found, wire.Found):
             return None
-        return Presence(found.prefix, found.checkpoints, found.num_seen)
+        self._say(_NO_BACKEND if found.trouble is Reason.NO_BACKEND else "")
+        return Presence(
+            found.prefix, found.checkpoints, found.num_seen, found.speeds, found.trouble
+        )
 
-    def hold(self, keys: bytes) -> int:
-        return self._open(wire.Read(keys=keys), len(keys) // KEY_BYTES)
+    def prefetch(self, pages: Pages) -> None:
+        with suppress(PoolError):
+            self.drop(self._open(wire.Read(runs=[pages])))
 
-    def held(self, ticket: int, wait_s: float) -> bool | None:
-        connection, num_held = self._tickets[ticket]
+    def hold(self, runs: Sequence[Pages]) -> int:
+        wait_s = self._settings.transfer_timeout
+        return self._open(wire.Read(runs=list(runs), every_page=True, wait_s=wait_s))
+
+    def held(self, ticket: int, wait_s: float) -> bool:
         grant = self._poll(ticket, wait_s)
-        if connection.ended:
+        if self._tickets[ticket].connection.ended:
             raise PoolError(Reason.NODE_DOWN)  # and the hold went with it
-        return len(grant.offsets) == 8 * num_held if isinstance(grant, wire.Grant) else None
+        if isinstance(grant, wire.Grant) and grant.trouble:
+            raise PoolError(grant.trouble)
+        return grant is not None
 
     def drop(self, ticket: int) -> None:
-        connection, num_held = self._tickets.pop(ticket)
+        connection, is_lease = self._tickets.pop(ticket)
         connection.forget(ticket)
-        if num_held and not connection.ended:
+        if is_lease and not connection.ended:
             connection.channel.send(wire.End(id=ticket))
 
     def report(self, counts: Mapping[str, int]) -> bool:
@@ -88,21 +102,21 @@ class IndexClient:
             self._connection.close()
             self._connection = None
 
-    def _open(self, request: wire.Request, num_held: int = 0) -> int:
+    def _open(self, request: wire.Request) -> int:
         connection = self._healthy()
         ticket = connection.ask(request)
-        self._tickets[ticket] = _Ticket(connection, num_held)
+        self._tickets[ticket] = _Ticket(connection, isinstance(request, wire.Read))
         return ticket
 
     def _poll(self, ticket: int, wait_s: float) -> wire.Reply | None:
         connection = self._tickets[ticket].connection
         deadline = time.monotonic() + wait_s
         connection.pump()
-        while (reply := connection.answer(ticket)) is None and time.monotonic() < deadline:
+        while (reply := connection.answer(ticket)) is None:
+            if time.monotonic() >= deadline or connection.is_slow(ticket):
+                break
             connection.wait(deadline - time.monotonic())
             connection.pump()
-        if reply is not None:
-            self._say("")
         return reply
 
     def _healthy(self) -> Connection:

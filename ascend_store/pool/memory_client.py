@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.errors import StoreError
-from ascend_store.core.jobs import KEY_BYTES
+from ascend_store.core.pages import Pages, Tier
 from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool import embedded, folder, wire
 from ascend_store.pool.connection import Connection
-from ascend_store.pool.index_client import RETRY_AFTER_REFUSAL_S
+from ascend_store.pool.index_client import NODES_SHARE, RETRY_AFTER_REFUSAL_S
 from ascend_store.pool.mapping import Mapping
 from ascend_store.settings import Settings, format_size
 
@@ -64,7 +65,7 @@ class _Attachment:
         return bool(self._connection.refusal)
 
     @contextmanager
-    def lease(self, request: wire.Read | wire.Write, page_bytes: int) -> Iterator[_Lease]:
+    def lease(self, request: wire.Read | wire.Write, shard_offset: int) -> Iterator[_Lease]:
         lease = None
         with self._changed:
             if self.ended:
@@ -73,7 +74,7 @@ class _Attachment:
             self._connection.ask(request)
             self._num_leases += 1
         try:
-            lease = self._await(request, page_bytes)
+            lease = self._await(request.id, shard_offset + HEADER_BYTES)
             yield lease
         finally:
             # After a timeout too: the node reads this behind the request, and undoes its grant.
@@ -90,20 +91,20 @@ class _Attachment:
             self._connection.channel.sock.shutdown(socket.SHUT_RD)  # only wakes our listener
         self._thread.join(self._settings.transfer_timeout)
 
-    def _await(self, request: wire.Read | wire.Write, page_bytes: int) -> _Lease:
+    def _await(self, request_id: int, payload_offset: int) -> _Lease:
         deadline = time.monotonic() + self._settings.transfer_timeout
         with self._changed:
-            while not isinstance(grant := self._connection.answer(request.id), wire.Grant):
+            while not isinstance(grant := self._connection.answer(request_id), wire.Grant):
                 if time.monotonic() > deadline:
                     raise PoolError(Reason.NODE_LATE)
                 self._changed.wait(0.02)
                 self._connection.channel.flush()
         if self._mapping is None:
             raise PoolError(Reason.NODE_DOWN)
-        offsets = np.frombuffer(grant.offsets, np.int64)
-        if not len(offsets) or (np.frombuffer(grant.sizes, np.int64) != page_bytes).any():
-            raise PoolError(Reason.EVICTED if isinstance(request, wire.Read) else Reason.POOL_FULL)
-        return _Lease(np.where(offsets == wire.SKIP, 0, offsets + self._mapping.address))
+        if grant.trouble:
+            raise PoolError(grant.trouble)
+        offsets, start = np.frombuffer(grant.offsets, np.int64), self._mapping.address
+        return _Lease(np.where(offsets == wire.SKIP, 0, offsets + (start + payload_offset)))
 
     def _listen(self) -> None:
         connection, populating = self._connection, False
@@ -138,15 +139,23 @@ class _Attachment:
             "attached to the %s node in %s, which has %s",
             "embedded" if welcome.embedded else "served",
             self._settings.dir,
-            format_size(welcome.capacity_bytes),
+            ", ".join([format_size(welcome.capacity_bytes), *welcome.tiers.values()]),
         )
+        wanted = {Tier.DISK: self._settings.disk, Tier.BACKEND: self._settings.backend}
+        for tier in wanted.keys() - welcome.tiers.keys():
+            if wanted[tier]:
+                logger.warning(
+                    "the setting %s has no effect: the node in %s was started without one",
+                    tier,
+                    self._settings.dir,
+                )
 
 
 class MemoryClient:
     """A `PoolMemory`. It attaches when it is next needed, and starts a node if it may."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, num_local_ranks: int = 1) -> None:
+        self._settings, self._num_local_ranks = settings, num_local_ranks
         self._lock = threading.Lock()
         self._attachment: _Attachment | None = None
         self._retry_at = 0.0
@@ -159,22 +168,16 @@ class MemoryClient:
         with suppress(PoolError):
             self._attach(_START_TIMEOUT_S)
 
-    def read(self, keys: bytes, page_bytes: int) -> AbstractContextManager[_Lease]:
-        request = wire.Read(keys=keys[: wire.MAX_KEYS * KEY_BYTES])
-        return self._attach(start_timeout_s=0).lease(request, page_bytes)
+    def read(self, pages: Pages, shard: int) -> AbstractContextManager[_Lease]:
+        wait_s = NODES_SHARE * self._settings.transfer_timeout
+        request = wire.Read(runs=[pages.cut(0, wire.MAX_KEYS)], wait_s=wait_s)
+        return self._attach(start_timeout_s=0).lease(request, pages.shape.offset(shard))
 
-    def write(
-        self, keys: bytes, parent: bytes, page_bytes: int, shard: int, num_shards: int
-    ) -> AbstractContextManager[_Lease]:
-        num_keys = min(wire.MAX_WRITE_KEYS, 1 + _WRITE_BYTES // page_bytes)
-        request = wire.Write(
-            keys=keys[: num_keys * KEY_BYTES],
-            parent=parent,
-            page_bytes=page_bytes,
-            shard=shard,
-            num_shards=num_shards,
-        )
-        return self._attach(self._settings.transfer_timeout).lease(request, page_bytes)
+    def write(self, pages: Pages, shard: int) -> AbstractContextManager[_Lease]:
+        timeout_s = self._settings.transfer_timeout
+        count = min(wire.MAX_WRITE_KEYS, 1 + _WRITE_BYTES // pages.shape.size_bytes)
+        request = wire.Write(pages=pages.cut(0, count), shard=shard, wait_s=timeout_s / 3)
+        return self._attach(timeout_s).lease(request, pages.shape.offset(shard))
 
     def close(self) -> None:
         with self._lock:
@@ -189,7 +192,7 @@ class MemoryClient:
         now = time.monotonic()
         if start_timeout_s and now >= max(self._restart_at, self._retry_at):
             self._restart_at = now + start_timeout_s + _RESTART_INTERVAL_S
-            if embedded.start(self._settings, start_timeout_s):
+            if embedded.start(self._settings, self._num_local_ranks, start_timeout_s):
                 while not (attachment := self._connect()):
                     if time.monotonic() > now + start_timeout_s:
                         logger.warning("no node started: see %s", self._settings.dir / folder.LOG)

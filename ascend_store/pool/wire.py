@@ -8,7 +8,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-PROTOCOL = 1
+from ascend_store.core.pages import KEY_BYTES, Pages, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.core.shard_format import HEADER_BYTES
+
+PROTOCOL = 2
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_KEYS = 1 << 18
 """In one lookup or read. At blocks of 16 that is four million tokens."""
@@ -22,6 +26,7 @@ SKIP = -1
 Name = Annotated[str, msgspec.Meta(max_length=1024)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e8)]
 
 
 class Message(msgspec.Struct, tag=True):
@@ -45,22 +50,31 @@ class Describe(Message, kw_only=True):
 
 
 class Lookup(Message, kw_only=True):
+    """See `core.pool.Question`."""
+
     prefix: bytes
     per_page: Positive
-    """Every so-manyth key of `prefix` is a whole page's. Those between are short pages'."""
     checkpoints: bytes
+    has_prefix: bool = True
+    num_shards: Annotated[int, msgspec.Meta(ge=1, le=MAX_SHARDS)] = 1
+    spans_nodes: bool = False
+    wait_s: Seconds = 0.0
+    """For the lower tiers. Then the node answers with what it knows."""
 
 
 class Read(Message, kw_only=True):
-    keys: bytes
+    runs: Annotated[list[Pages], msgspec.Meta(min_length=1, max_length=16)]
+    every_page: bool = False
+    """If not, the answer comes as soon as some leading pages can be lent."""
+    wait_s: Seconds = 0.0
+    """For the next page to come, or for room."""
 
 
 class Write(Message, kw_only=True):
-    keys: bytes
-    parent: bytes
-    page_bytes: Positive
+    pages: Pages
     shard: Count
-    num_shards: Annotated[int, msgspec.Meta(ge=1, le=MAX_SHARDS)]
+    wait_s: Seconds = 0.0
+    """For pages to reach the lower tiers before they are replaced."""
 
 
 class End(Message, kw_only=True):
@@ -82,6 +96,8 @@ class Status(Message):
 class Welcome(Message, kw_only=True):
     capacity_bytes: int
     embedded: bool
+    tiers: dict[Tier, str] = {}
+    """The names of those below the memory."""
 
 
 class Refused(Message, kw_only=True):
@@ -100,13 +116,19 @@ class Found(Message, kw_only=True):
     prefix: bytes
     checkpoints: bytes
     num_seen: int
+    speeds: dict[Tier, float] = {}
+    trouble: Reason | None = None
 
 
 class Grant(Message, kw_only=True):
-    """Offsets and sizes, as int64, for the leading keys. None at all means no lease."""
+    """Offsets, as int64, of the leading pages. Or no lease, and why."""
 
     offsets: bytes = b""
-    sizes: bytes = b""
+    trouble: Reason | None = None
+
+
+class Working(Message):
+    """The answer will take a while, so do not block for it. Repeated as a sign of life."""
 
 
 class State(Message, kw_only=True):
@@ -114,8 +136,30 @@ class State(Message, kw_only=True):
 
 
 Request = Hello | Describe | Lookup | Read | Write | End | Report | Status
-Reply = Welcome | Refused | Ready | Found | Grant | State
+Reply = Welcome | Refused | Ready | Found | Grant | Working | State
 
 
 class ProtocolError(Exception):
     """The peer sent something that it should not have."""
+
+
+def count_keys(packed: bytes, limit: int) -> int:
+    if len(packed) % KEY_BYTES:
+        raise ProtocolError(f"{len(packed)} bytes of keys, which are {KEY_BYTES} bytes each")
+    if len(packed) > limit * KEY_BYTES:
+        raise ProtocolError(f"{len(packed) // KEY_BYTES} keys; the limit is {limit}")
+    return len(packed) // KEY_BYTES
+
+
+def check(request: Read | Write) -> None:
+    """What the decoder cannot. Sizes become raw addresses in the node's children."""
+    for pages in request.runs if isinstance(request, Read) else [request.pages]:
+        count_keys(pages.parent, 1)
+        if not count_keys(pages.keys, MAX_KEYS if isinstance(request, Read) else MAX_WRITE_KEYS):
+            raise ProtocolError("a lease on no pages")
+        sizes = [size for size in pages.shape.sizes if size]
+        sound = sizes and min(sizes) >= HEADER_BYTES and sum(sizes) < 1 << 48
+        if not sound or len(pages.shape.sizes) > MAX_SHARDS or len(pages.shape.layout) > KEY_BYTES:
+            raise ProtocolError("a malformed shape")
+    if isinstance(request, Write) and not any(request.pages.shape.sizes[request.shard :][:1]):
+        raise ProtocolError(f"shard {request.shard} of {len(request.pages.shape.sizes)}")

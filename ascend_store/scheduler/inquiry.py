@@ -2,24 +2,35 @@
 
 from ascend_store.core.chain import Chain
 from ascend_store.core.hit_rule import Hit, Presence, find_hit
-from ascend_store.core.pool import PoolIndex
+from ascend_store.core.jobs import Run
+from ascend_store.core.pages import Pages, Tier
+from ascend_store.core.pool import PoolIndex, Question
 from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.scheduler.pace import Pace, fetching_s
 
 BRIEF_WAIT_S = 0.01
 """Letting a step pass costs a request more than waiting this long for a healthy node."""
 FRESH_S = 1.0
 """A request that has queued for longer asks again: pages have come and gone meanwhile."""
+_MARGIN_S = 0.05
+"""Computing must win by this much. It also takes the device from other requests."""
 
 
 class Inquiry:
-    def __init__(self, pool: PoolIndex, chain: Chain, num_tokens: int, now: float) -> None:
-        self._pool, self.chain, self.num_tokens = pool, chain, num_tokens
+    def __init__(
+        self, pool: PoolIndex, pace: Pace, chain: Chain, num_tokens: int, now: float
+    ) -> None:
+        self._pool, self._pace, self.chain, self.num_tokens = pool, pace, chain, num_tokens
         self.presence: Presence | None = None
         self.trouble: Reason | None = None
         self.seen: int | None = None
         """How far an earlier prompt ran alongside. Only the first answer can tell."""
+        self.farthest = Tier.BACKEND
+        """The last hit draws on no tier beyond this."""
+        self.declined: Hit | None = None
+        """A longer hit than that, which would take too long to fetch."""
         self._ticket: int | None = None
-        self._hold: tuple[int, bytes, float] | None = None
+        self._hold: tuple[int, list[bytes], float] | None = None
         self._ask(now)
 
     def hit(self, num_local: int, now: float) -> Hit | None:
@@ -30,42 +41,80 @@ class Inquiry:
             self._collect(now)
         if self.presence is None:
             return None
+        self.farthest, self.declined = Tier.BACKEND, None
         if self.trouble is not None:
             return Hit(num_local, 0)
-        return find_hit(self.chain.spec, self.presence, self.num_tokens, num_local)
+        hit = self._hit_within(Tier.BACKEND, self.presence, num_local)
+        if self.presence.speeds and hit.position > num_local:
+            return self._quickest(hit, self.presence, num_local)
+        return hit
 
     def hold(self, hit: Hit, num_local: int, now: float) -> bool | None:
         """Have the node keep a hit's pages until `close`. None until it has answered."""
-        runs = self.chain.load_runs(hit, num_local, lambda _, start, stop: [0] * (stop - start))
-        keys = b"".join(run.keys for run in runs)
+        runs = [run.pages(0) for run in self._runs(hit, num_local)]
+        keys = [run.keys for run in runs]
         try:
+            if self.chain.shards.spans_nodes:
+                raise PoolError(Reason.NOT_HELD)  # the scheduler speaks to one of them only
             if self._hold is None or self._hold[1] != keys:
                 self._drop_hold()
-                self._hold = (self._pool.hold(keys), keys, now)
+                self._hold = (self._pool.hold(runs), keys, now)
             ticket, _, asked_at = self._hold
-            held = self._pool.held(ticket, asked_at + BRIEF_WAIT_S - now)
-            if held is not False:
-                return held
-            self.trouble = Reason.NOT_HELD
+            return self._pool.held(ticket, asked_at + BRIEF_WAIT_S - now) or None
         except PoolError as error:
             self.trouble = error.reason
         self._drop_hold()
         return False
 
+    def far_page(self, hit: Hit, num_local: int) -> Pages | None:
+        """The hit's first page that is in its farthest tier."""
+        runs = self._runs(hit, num_local)
+        tier = max(b"".join(run.tiers for run in runs), default=0)
+        for run in runs:
+            if (at := run.tiers.find(tier)) >= 0:
+                return run.pages(0).cut(at, at + 1)
+        return None
+
     def close(self) -> None:
         self._drop_ticket()
         self._drop_hold()
+
+    def _hit_within(self, farthest: Tier, presence: Presence, num_local: int) -> Hit:
+        return find_hit(self.chain.spec, presence.within(farthest), self.num_tokens, num_local)
+
+    def _quickest(self, longest: Hit, presence: Presence, num_local: int) -> Hit:
+        """Leave out the farthest tiers, if computing what they add would be quicker."""
+        best, best_s = longest, fetching_s(self._runs(longest, num_local), presence.speeds)
+        for tier in (Tier.DISK, Tier.MEMORY):
+            if best_s <= _MARGIN_S:
+                break
+            hit = self._hit_within(tier, presence, num_local)
+            cost_s = _MARGIN_S + self._pace.computing_s(longest.position - hit.position)
+            if hit.position > num_local:
+                cost_s += fetching_s(self._runs(hit, num_local), presence.speeds)
+            if cost_s < best_s:
+                best, best_s, self.farthest, self.declined = hit, cost_s, tier, longest
+        return best
+
+    def _runs(self, hit: Hit, num_local: int) -> tuple[Run, ...]:
+        return self.chain.load_runs(
+            hit, num_local, lambda _, start, stop: [0] * (stop - start), self.presence or Presence()
+        )
 
     def _ask(self, now: float) -> None:
         chain, spec, step = self.chain, self.chain.spec, self.chain.spec.alignment
         last_checkpoint = spec.longest_hit(self.num_tokens) if spec.has_checkpoints else 0
         self._asked_at = now
+        question = Question(
+            chain.prefix_keys,
+            spec.page_tokens // step,
+            chain.keys(chain.scope.checkpoint, 0, last_checkpoint, step),
+            spec.has_prefix,
+            len(chain.shards.ranks),
+            chain.shards.spans_nodes,
+        )
         try:
-            self._ticket = self._pool.ask(
-                chain.prefix_keys,
-                spec.page_tokens // step,
-                chain.keys(chain.scope.checkpoint, 0, last_checkpoint, step),
-            )
+            self._ticket = self._pool.ask(question)
         except PoolError as error:
             self.presence, self.trouble = Presence(), error.reason
 

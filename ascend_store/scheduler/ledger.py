@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Protocol
 
 from ascend_store.core.jobs import ABSENT, Job, Outcome, Run
@@ -50,11 +51,15 @@ class Ledger:
         return 2 * self.num_held_blocks >= self._blocks.num_blocks
 
     def load(
-        self, request_id: str, runs: tuple[Run, ...], on_end: Callable[[Reason | None], None]
+        self,
+        request_id: str,
+        runs: tuple[Run, ...],
+        worth_s: float,
+        on_end: Callable[[Reason | None], None],
     ) -> None:
         """The engine itself keeps a load's blocks until every rank has answered."""
         self.num_loads += 1
-        self._add(request_id, True, runs, _Entry(self._num_ranks, on_end))
+        self._add(_Entry(self._num_ranks, on_end), request_id, runs, worth_s)
 
     def save(self, request_id: str, parts: Iterable[Sequence[Run]], shed: bool) -> None:
         """Save the parts whose blocks are all still there, or count them as shed."""
@@ -71,7 +76,7 @@ class Ledger:
         if runs:
             self.num_held_blocks += len(ids)
             entry = _Entry(self._num_ranks, None, self._blocks.hold(ids), len(ids))
-            self._add(request_id, False, tuple(runs), entry)
+            self._add(entry, request_id, tuple(runs), inf)
 
     def take_jobs(self) -> list[Job]:
         jobs, self._outbox = self._outbox, []
@@ -97,10 +102,11 @@ class Ledger:
         for entry in self._entries.values():
             self._release(entry)
 
-    def _add(self, request_id: str, is_load: bool, runs: tuple[Run, ...], entry: _Entry) -> None:
+    def _add(self, entry: _Entry, request_id: str, runs: tuple[Run, ...], worth_s: float) -> None:
         self.last_job_id += 1
         self._entries[self.last_job_id] = entry
-        self._outbox.append(Job(self.last_job_id, request_id, is_load, runs))
+        is_load = entry.on_end is not None
+        self._outbox.append(Job(self.last_job_id, request_id, is_load, runs, worth_s))
 
     def _release(self, entry: _Entry) -> None:
         if entry.release is not None:

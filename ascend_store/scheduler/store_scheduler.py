@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 from ascend_store.core.chain import BlockTable, Chain, Scope
@@ -15,10 +16,12 @@ from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.scheduler.inquiry import Inquiry
 from ascend_store.scheduler.ledger import Blocks, Ledger, Release
+from ascend_store.scheduler.pace import Pace
 from ascend_store.scheduler.saves import SavePlan, Saving
 
 _NO_HIT = Hit(0, 0)
 _REPORT_INTERVAL_S = 1.0
+_PROBE_INTERVAL_S = 1.0
 
 
 class Prompt(NamedTuple):
@@ -51,6 +54,9 @@ class _Request:
     load_failed: bool = False
     plan: SavePlan | None = None
     computing: bool = False
+    prefill_start: int | None = None
+    """In tokens, from admission until the prefill has been timed."""
+    prefill_started_at: float | None = None
     release_kept: Release | None = None
 
 
@@ -79,7 +85,9 @@ class StoreScheduler:
         self.ledger = Ledger(blocks, len(shards.ranks), self.counts)
         self._pool, self._blocks, self._clock = pool, blocks, clock
         self._requests: dict[str, _Request] = {}
+        self._pace = Pace()
         self._next_report = clock() + _REPORT_INTERVAL_S
+        self._next_probe = -inf
 
     def arrive(self, prompt: Prompt) -> None:
         """Start the lookup, so that its answer is there when the engine first asks."""
@@ -124,7 +132,9 @@ class StoreScheduler:
             return  # the engine says so again when the load has ended
         request.inquiry, request.was_admitted = None, True
         start = request.num_local + num_external
+        request.prefill_start, request.prefill_started_at = start, None
         self._count_misses(request, inquiry, start)
+        self._probe(inquiry, request.num_local)
         if num_external:
             self._load(request, inquiry, request.hit._replace(position=start), targets)
         else:
@@ -134,7 +144,7 @@ class StoreScheduler:
             request.plan = SavePlan(
                 inquiry.chain,
                 sources,
-                stored or Presence(),
+                stored.within(inquiry.farthest) if stored else Presence(),
                 saving,
                 request.prompt.num_prompt_tokens,
                 start,
@@ -144,7 +154,14 @@ class StoreScheduler:
     def advance(self, request_id: str, num_tokens: int) -> None:
         """Once this step has run, so many tokens will have their final KV."""
         request = self._requests.get(request_id)
-        if request is None or (plan := request.plan) is None:
+        if request is None:
+            return
+        if request.prefill_start is not None:
+            if request.prefill_started_at is None:
+                request.prefill_started_at = self._clock()
+            elif num_tokens > request.prompt.num_tokens:  # its first token has come back
+                self._time_prefill(request)
+        if (plan := request.plan) is None:
             return
         request.computing = True
         if not plan.advance(num_tokens):
@@ -161,7 +178,7 @@ class StoreScheduler:
         """The request's blocks are no longer its own."""
         if (request := self._requests.get(request_id)) is not None:
             self._release_kept(request)
-            request.plan, request.computing = None, False
+            request.plan, request.computing, request.prefill_start = None, False, None
 
     def finish(self, request_id: str, num_tokens: int) -> None:
         """So many tokens have their final KV, and the engine is about to free the blocks."""
@@ -169,6 +186,8 @@ class StoreScheduler:
             return
         if request.inquiry is not None:
             request.inquiry.close()
+        if num_tokens >= request.prompt.num_tokens:
+            self._time_prefill(request)
         # Until its first step, a request's count of tokens includes a load that may not end.
         if request.plan is not None and request.computing:
             request.plan.end_turn(num_tokens)
@@ -214,7 +233,9 @@ class StoreScheduler:
                 request.inquiry.close()
             self.preempt(prompt.id)
             chain = Chain(self.spec, self.shards, prompt.scope, prompt.hashes)
-            request.inquiry = Inquiry(self._pool, chain, prompt.num_tokens, self._clock())
+            request.inquiry = Inquiry(
+                self._pool, self._pace, chain, prompt.num_tokens, self._clock()
+            )
         return request, request.inquiry
 
     def _load(self, request: _Request, inquiry: Inquiry, hit: Hit, targets: BlockTable) -> None:
@@ -230,8 +251,24 @@ class StoreScheduler:
 
         # Should the engine cut a hit to where no page ends, the empty load fails on every rank.
         aligned = hit.position == self.spec.align(hit.position)
-        runs = inquiry.chain.load_runs(hit, request.num_local, targets) if aligned else ()
-        self.ledger.load(request.prompt.id, runs, on_end)
+        found = inquiry.presence or Presence()
+        runs = inquiry.chain.load_runs(hit, request.num_local, targets, found) if aligned else ()
+        may_give_up = not self.hold_hits and any(run.tiers for run in runs)
+        worth_s = self._pace.patience_s(num_tokens) if may_give_up else inf
+        self.ledger.load(request.prompt.id, runs, worth_s, on_end)
+
+    def _time_prefill(self, request: _Request) -> None:
+        start, request.prefill_start = request.prefill_start, None
+        if start is not None and request.prefill_started_at is not None:
+            seconds = self._clock() - request.prefill_started_at
+            self._pace.record(request.prompt.num_tokens - start, seconds)
+
+    def _probe(self, inquiry: Inquiry, num_local: int) -> None:
+        """A tier that no request loads from would never be seen to have recovered."""
+        if inquiry.declined is not None and self._clock() > self._next_probe:
+            self._next_probe = self._clock() + _PROBE_INTERVAL_S
+            if page := inquiry.far_page(inquiry.declined, num_local):
+                self._pool.prefetch(page)
 
     def _save(self, request_id: str, plan: SavePlan, pages: Run | None, shed: bool) -> None:
         self.ledger.save(request_id, [[pages] if pages else [], *plan.take_points()], shed)
@@ -243,9 +280,13 @@ class StoreScheduler:
         if inquiry.trouble or not request.prompt.may_load or start < request.hit.position:
             self.count_miss(inquiry.trouble or Reason.BYPASSED, longest - start)
             return
-        has_pages = min(max(request.hit.reach, start), longest) if self.spec.has_prefix else start
-        self.count_miss(Reason.NO_CHECKPOINT, has_pages - start)
-        self.count_miss(Reason.NOT_STORED, longest - has_pages)
+        hit = inquiry.declined or request.hit
+        stored = max(hit.position, start)
+        has_pages = min(max(hit.reach, stored), longest) if self.spec.has_prefix else stored
+        outage = inquiry.presence.trouble if inquiry.presence else None
+        self.count_miss(Reason.TOO_SLOW, stored - start)
+        self.count_miss(outage or Reason.NO_CHECKPOINT, has_pages - stored)
+        self.count_miss(outage or Reason.NOT_STORED, longest - has_pages)
 
     def _release_kept(self, request: _Request) -> None:
         if request.plan is not None and request.release_kept is not None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ascend_store.core.jobs import ABSENT, Run
+from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.core.shards import RankLayout
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.devices import Device, open_device
@@ -29,20 +30,20 @@ class Cache:
         self._num_blocks = num_blocks
 
     def blocks_of(
-        self, run: Run, first_page: int, pages: Addresses, shard: int
+        self, run: Run, first_page: int, payloads: Addresses, shard: int
     ) -> Iterator[tuple[int, Addresses, Addresses]]:
         """Per group, the blocks to copy for some pages of a run, and where in those each lies."""
-        offset = run.bounds[shard]
+        offset, room = 0, run.shapes[shard].sizes[shard] - HEADER_BYTES
         for group, block_bytes in enumerate(self.layout.block_bytes):
             count = len(run.block_ids[group]) // run.num_pages
-            listed = run.block_ids[group][first_page * count : (first_page + len(pages)) * count]
-            ids = np.array(listed, np.int64).reshape(len(pages), count)
-            addresses = pages[:, None] + offset + np.arange(count) * block_bytes
+            listed = run.block_ids[group][first_page * count : (first_page + len(payloads)) * count]
+            ids = np.array(listed, np.int64).reshape(len(payloads), count)
+            addresses = payloads[:, None] + offset + np.arange(count) * block_bytes
             offset += count * block_bytes
             # These become raw addresses, so trust neither the job's ids nor its sizes.
             inside = (ids >= ABSENT) & (ids < self._num_blocks[group])
-            if not inside.all() or offset > run.bounds[shard + 1]:
+            if not inside.all() or offset > room:
                 raise ValueError("a job does not fit this rank's cache")
-            wanted = (ids != ABSENT) & (pages != 0)[:, None]
+            wanted = (ids != ABSENT) & (payloads != 0)[:, None]
             if block_bytes and wanted.any():
                 yield group, ids[wanted], addresses[wanted]

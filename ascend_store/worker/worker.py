@@ -1,10 +1,11 @@
 """Runs one rank's part of each job, off the engine's thread."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
 
-from ascend_store.core.jobs import KEY_BYTES, Job, Run
+from ascend_store.core.jobs import Job, Run
 from ascend_store.core.pool import PoolMemory
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.worker.cache import Cache
@@ -13,7 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """Loads and saves have a thread each, so that no request waits behind a save.
+    """Saves, loads from memory and loads from farther have a thread each, so that no request waits
+    behind something slower.
 
     Every job ends exactly once, and only when nothing can still touch its blocks. The methods are
     for one thread, the engine's.
@@ -22,6 +24,7 @@ class Worker:
     def __init__(self, pool: PoolMemory, shard: int) -> None:
         self._pool, self._shard = pool, shard
         self._loader = futures.ThreadPoolExecutor(1, "ascend-store-load")
+        self._far_loader = futures.ThreadPoolExecutor(1, "ascend-store-fetch")
         self._saver = futures.ThreadPoolExecutor(1, "ascend-store-save")
         self._running: dict[futures.Future[Reason | None], Job] = {}
         self.loads_cancelled_through = 0
@@ -34,7 +37,8 @@ class Worker:
         after = None
         for job in jobs:
             after = after or cache.device.mark()
-            executor = self._loader if job.is_load else self._saver
+            loader = self._far_loader if any(run.tiers for run in job.runs) else self._loader
+            executor = loader if job.is_load else self._saver
             self._running[executor.submit(self._run, job, cache, after)] = job
 
     def wait_for_a_load(self, timeout_s: float) -> None:
@@ -53,8 +57,8 @@ class Worker:
         return ended
 
     def close(self) -> None:
-        self._loader.shutdown()
-        self._saver.shutdown()
+        for executor in (self._loader, self._far_loader, self._saver):
+            executor.shutdown()
 
     def _is_cancelled(self, job: Job) -> bool:
         last = self.loads_cancelled_through if job.is_load else self.saves_cancelled_through
@@ -63,11 +67,14 @@ class Worker:
     def _run(self, job: Job, cache: Cache, after: Callable[[], None]) -> Reason | None:
         try:
             after()
+            deadline = time.monotonic() + job.worth_s
             for run in job.runs:
                 done = 0
                 while done < run.num_pages:
                     self._check(job)
-                    done += (self._load if job.is_load else self._save)(job, run, done, cache)
+                    if time.monotonic() > deadline:
+                        return Reason.TOO_SLOW
+                    done += self._copy(job, run, done, cache)
         except PoolError as error:
             return error.reason
         except Exception:  # a fault of ours or of the device must cost a hit, not the engine
@@ -75,23 +82,18 @@ class Worker:
             return Reason.COPY_FAILED
         return None
 
-    def _load(self, job: Job, run: Run, first: int, cache: Cache) -> int:
-        with self._pool.read(run.keys[first * KEY_BYTES :], run.bounds[-1]) as lease:
+    def _copy(self, job: Job, run: Run, first: int, cache: Cache) -> int:
+        lend, copy = (
+            (self._pool.read, cache.device.load)
+            if job.is_load
+            else (self._pool.write, cache.device.save)
+        )
+        with lend(run.pages(self._shard).cut(first, run.num_pages), self._shard) as lease:
             for blocks in cache.blocks_of(run, first, lease.addresses, self._shard):
-                cache.device.load(*blocks)
-            return len(lease.addresses)
-
-    def _save(self, job: Job, run: Run, first: int, cache: Cache) -> int:
-        at = first * KEY_BYTES
-        parent = run.keys[at - KEY_BYTES : at] if first else run.parent
-        num_shards = len(run.bounds) - 1
-        with self._pool.write(
-            run.keys[at:], parent, run.bounds[-1], self._shard, num_shards
-        ) as lease:
-            for blocks in cache.blocks_of(run, first, lease.addresses, self._shard):
-                cache.device.save(*blocks)
-            self._check(job)  # if it passes, the blocks were still held when the copy ended
-            lease.commit()
+                copy(*blocks)
+            if not job.is_load:
+                self._check(job)  # if it passes, the blocks were still held when the copy ended
+                lease.commit()
             return len(lease.addresses)
 
     def _check(self, job: Job) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 
+from ascend_store.core.pages import Pages, Shape
 from ascend_store.node.tier import Tenure
 from ascend_store.pool import wire
 
@@ -14,19 +15,12 @@ def chain(name, count):
     return [hashlib.md5(f"{name} {i}".encode()).digest() for i in range(count)]
 
 
+def run(keys, parent=b"", size=PAGE, num_shards=1, tiers=b""):
+    return Pages(b"".join(keys), parent, Shape((size // num_shards,) * num_shards), tiers)
+
+
 def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1):
-    return wire.Write(
-        id=next(_ids),
-        keys=b"".join(keys),
-        parent=parent,
-        page_bytes=size,
-        shard=shard,
-        num_shards=num_shards,
-    )
-
-
-def read(keys):
-    return wire.Read(id=next(_ids), keys=b"".join(keys))
+    return wire.Write(id=next(_ids), pages=run(keys, parent, size, num_shards), shard=shard)
 
 
 def lookup(keys, per_page=1, checkpoints=()):
@@ -39,8 +33,8 @@ def find(tier, keys, per_page=1, checkpoints=()):
     return answers[0]
 
 
-def offsets(grant):
-    return memoryview(grant.offsets).cast("q").tolist()
+def read(tier, tenure, keys, lease_id=0):
+    return tier.offsets(tier.read(tenure, lease_id or next(_ids), run(keys))).tolist()
 
 
 def store(tier, keys, parent=b"", **options):
@@ -48,7 +42,7 @@ def store(tier, keys, parent=b"", **options):
     tenure, done = Tenure(), 0
     while done < len(keys):
         request = write(keys[done : done + 256], keys[done - 1] if done else parent, **options)
-        granted = len(offsets(tier.write(tenure, request)))
+        granted = len(tier.write(tenure, request))
         tier.end(tenure, request.id, commit=True)
         if not granted:
             break

@@ -33,7 +33,7 @@ def framed(message):
         (framed(b"\xc1garbage"), "malformed"),
         (framed(b"\x91" * 100_000), "malformed"),
         (framed({"type": "Teleport"}), "malformed"),
-        (framed({"type": "Read", "keys": 5}), "malformed"),
+        (framed({"type": "Read", "runs": 5}), "malformed"),
         ((1 << 31).to_bytes(4, "little"), "the limit is 16777216"),
         (framed(wire.Hello()), "out of turn"),
         (framed(lookup([b"short"])), "16 bytes each"),
@@ -41,6 +41,9 @@ def framed(message):
         (framed(write(chain("many", 257))), "the limit is 256"),
         (framed(write([KEY], shard=2, num_shards=2)), "shard 2 of 2"),
         (framed(write([KEY], size=0)), "malformed"),
+        (framed(write([KEY], size=63)), "malformed"),
+        (framed(write([KEY], size=1 << 60)), "malformed"),
+        (framed(write([])), "no pages"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

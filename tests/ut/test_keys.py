@@ -1,10 +1,11 @@
 import hashlib
+from dataclasses import replace
 
 import pytest
 
 from ascend_store import Group, Kind
 from ascend_store.core.chain import Chain, Scope
-from ascend_store.core.hit_rule import Hit
+from ascend_store.core.hit_rule import Hit, Presence
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.shards import RankLayout, ShardMap
 from ascend_store.core.specs import CacheSpec
@@ -56,8 +57,16 @@ def test_a_value_whose_text_could_vary_is_refused():
 
 
 def test_a_page_is_its_shards_end_to_end():
-    assert SHARDS.bounds((8, 0)) == (0, 832, 832 + 1600)
-    assert SHARDS.bounds((0, 4)) == (0, 64, 64)
+    shape, same = SHARDS.shapes((8, 0))
+    assert (shape.sizes, shape.offset(1), shape.size_bytes) == ((864, 1664), 896, 896 + 1664)
+    assert same == shape
+    assert SHARDS.shapes((0, 4))[0].sizes == (104, 64)
+
+
+def test_a_node_has_only_its_own_ranks_shards():
+    apart = ShardMap([replace(rank, node=str(i)) for i, rank in enumerate(SHARDS.ranks)])
+    assert [shape.sizes for shape in apart.shapes((8, 0))] == [(864, 0), (0, 1664)]
+    assert (apart.id, apart.spans_nodes, SHARDS.spans_nodes) == (SHARDS.id, True, False)
 
 
 def test_w17_a_load_leaves_out_the_blocks_on_either_side_of_the_hit():
@@ -66,7 +75,7 @@ def test_w17_a_load_leaves_out_the_blocks_on_either_side_of_the_hit():
     def table(group, start, stop):
         return [100 * (group + 1) + i for i in range(start, stop)]
 
-    checkpoint, pages = chain.load_runs(Hit(position=288, reach=512), 240, table)
+    checkpoint, pages = chain.load_runs(Hit(position=288, reach=512), 240, table, Presence())
     assert checkpoint.block_ids[1] == [-1, 215, 216, 217]
     assert pages.keys == chain.keys(chain.scope.prefix, 128, 384, 128)
     assert pages.block_ids[0] == [

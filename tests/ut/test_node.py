@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from ascend_store.core.pool import Question
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.pool import wire
 from ascend_store.pool.connection import Connection
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.memory_client import MemoryClient
 from tests.nodes import eventually
-from tests.ut.pages import PAGE, chain
+from tests.ut.pages import PAGE, chain, run
 
 (KEY,) = chain("a", 1)
 
@@ -30,18 +31,18 @@ def clients(nodes):
 
 
 def put(memory, key=KEY, data=b"hello"):
-    with memory.write(key, b"", PAGE, 0, 1) as lease:
+    with memory.write(run([key]), 0) as lease:
         ctypes.memmove(int(lease.addresses[0]), data, len(data))
         lease.commit()
 
 
 def get(memory, key=KEY):
-    with memory.read(key, PAGE) as lease:
+    with memory.read(run([key]), 0) as lease:
         return ctypes.string_at(int(lease.addresses[0]), 5)
 
 
 def has(index, key=KEY):
-    ticket = index.ask(key, 1, b"")
+    ticket = index.ask(Question(key, 1, b""))
     try:
         while (presence := index.presence(ticket, 0.05)) is None:
             pass
@@ -67,7 +68,7 @@ def test_a_page_goes_in_and_comes_back(node, clients):
     assert (has(index), failure(get, memory)) == (False, Reason.EVICTED)
     put(memory)
     assert (get(memory), has(index)) == (b"hello", True)
-    assert failure(lambda: memory.read(KEY, 2 * PAGE).__enter__()) == Reason.EVICTED
+    assert failure(lambda: memory.read(run([KEY], size=2 * PAGE), 0).__enter__()) == Reason.EVICTED
     eventually(lambda: node.status()["leased_bytes"] == 0)
     assert {
         "pages": 1,
@@ -104,7 +105,7 @@ def test_h2_only_the_first_call_waits_for_a_stalled_node(node, clients, monkeypa
 def test_a_copy_may_go_on_after_its_node_has_died(node, clients):
     _, memory = clients
     put(memory)
-    with memory.read(KEY, PAGE) as lease:
+    with memory.read(run([KEY]), 0) as lease:
         node.restart()
         put(memory, data=b"other")
         assert ctypes.string_at(int(lease.addresses[0]), 5) == b"hello"
@@ -125,10 +126,11 @@ def test_l7_an_idle_engine_lets_go_of_a_dead_nodes_memory(node, clients):
 
 DIES_WITH_A_CHILD = """
 import os, sys, time
+from ascend_store.core.pages import Pages, Shape
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.settings import load_settings
 memory = MemoryClient(load_settings({"dir": sys.argv[1]}))
-with memory.write(bytes.fromhex(sys.argv[2]), b"", 4096, 0, 1):
+with memory.write(Pages(bytes.fromhex(sys.argv[2]), b"", Shape((4096,))), 0):
     if not os.fork():
         print(os.getpid(), flush=True)
     time.sleep(60)
@@ -155,11 +157,11 @@ def test_h9_a_client_of_another_protocol_is_told_so_and_serves_on(
     node, clients, monkeypatch, caplog
 ):
     hello = wire.Hello
-    monkeypatch.setattr(wire, "Hello", lambda **fields: hello(protocol=2, **fields))
+    monkeypatch.setattr(wire, "Hello", lambda **fields: hello(protocol=99, **fields))
     index, memory = clients
     for _ in range(2):
         assert failure(has, index) == failure(put, memory) == Reason.NODE_DOWN
-    assert "protocol 2, and speaks 1" in caplog.text
+    assert "protocol 99, and speaks 2" in caplog.text
     monkeypatch.undo()
     assert node.count("clients_refused") == 2  # and not again for every request
 
@@ -168,7 +170,7 @@ def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):
     index, memory = clients
     put(memory)
     assert get(memory)
-    ticket = index.ask(KEY + os.urandom(16 * wire.MAX_KEYS), 1, b"")
+    ticket = index.ask(Question(KEY + os.urandom(16 * wire.MAX_KEYS), 1, b""))
     time.sleep(1.1)  # a long step of the engine's is not the node's fault
     assert eventually(lambda: index.presence(ticket, 0.05)).prefix == b"\1" + bytes(
         wire.MAX_KEYS - 1
@@ -179,5 +181,5 @@ def test_memory_is_touched_by_the_node_before_it_is_lent(nodes, clients):
     nodes.serve(memory="256MiB")
     assert nodes.status()["resident_bytes"] == 0
     with closing(MemoryClient(nodes.settings(transfer_timeout=30))) as memory:  # noqa: SIM117
-        with memory.write(KEY, b"", 200 << 20, 0, 1):
+        with memory.write(run([KEY], size=200 << 20), 0):
             assert nodes.status()["resident_bytes"] >= 200 << 20

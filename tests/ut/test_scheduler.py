@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from math import inf
 
 import pytest
 
@@ -11,6 +12,7 @@ from ascend_store import Group, Kind
 from ascend_store.core.chain import Scope
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.jobs import ABSENT, Outcome
+from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.shards import RankLayout, ShardMap
 from ascend_store.core.specs import CacheSpec
@@ -28,30 +30,39 @@ EVERYTHING = Saving()
 class FakeIndex:
     def __init__(self) -> None:
         self.tier, self.tenure = MemoryTier(1 << 20), Tenure()
-        self.answers: dict[int, wire.Message] = {}
+        self.answers, self.prefetched = {}, []
         self.counts: Counter[str] = Counter()
         self.silent = False
         self.failure: Reason | None = None
         self._tickets = itertools.count(1)
 
-    def ask(self, prefix: bytes, per_page: int, checkpoints: bytes) -> int:
+    def ask(self, question) -> int:
         ticket = next(self._tickets)
-        self.answers[ticket] = pages.find(self.tier, [prefix], per_page, [checkpoints])
+        found = pages.find(self.tier, [question.prefix], question.per_page, [question.checkpoints])
+        self.answers[ticket] = self.edit(Presence(found.prefix, found.checkpoints, found.num_seen))
         return ticket
+
+    def edit(self, presence):
+        return presence
 
     def presence(self, ticket: int, wait_s: float) -> Presence | None:
         if self.failure:
             raise PoolError(self.failure)
-        found = self.answers[ticket]
-        return None if self.silent else Presence(found.prefix, found.checkpoints, found.num_seen)
+        return None if self.silent else self.answers[ticket]
 
-    def hold(self, keys: bytes) -> int:
+    def prefetch(self, run) -> None:
+        self.prefetched.append(run)
+
+    def hold(self, runs) -> int:
         ticket = next(self._tickets)
-        self.answers[ticket] = self.tier.read(self.tenure, wire.Read(id=ticket, keys=keys))
+        held = [len(self.tier.read(self.tenure, ticket, run)) == run.num_pages for run in runs]
+        self.answers[ticket] = all(held)
         return ticket
 
-    def held(self, ticket: int, wait_s: float) -> bool | None:
-        return bool(self.answers[ticket].offsets)
+    def held(self, ticket: int, wait_s: float) -> bool:
+        if not self.answers[ticket]:
+            raise PoolError(Reason.EVICTED)
+        return True
 
     def drop(self, ticket: int) -> None:
         del self.answers[ticket]
@@ -108,8 +119,10 @@ class Engine:
         jobs = self.store.take_jobs() if jobs is None else jobs
         for job in jobs:
             for run in () if job.is_load or failure else job.runs:
-                keys = [run.keys[i : i + 16] for i in range(0, len(run.keys), 16)]
-                pages.store(self.pool.tier, keys, run.parent, size=run.bounds[-1])
+                for shard in (0, 1):
+                    writer, request = Tenure(), wire.Write(pages=run.pages(shard), shard=shard)
+                    self.pool.tier.write(writer, request)
+                    self.pool.tier.end(writer, request.id, commit=True)
             self.store.settle([Outcome(job.id, None), Outcome(job.id, failure)])
         return jobs
 
@@ -253,7 +266,7 @@ def test_a_hit_that_cannot_be_held_is_a_miss(engine):
     engine.store.arrive(prompt(300))
     pages.store(engine.pool.tier, pages.chain("flood", 256))
     assert engine.serve(prompt(300)) == 0
-    assert engine.pool.counts["tokens_missed.not_held"] == 288
+    assert engine.pool.counts["tokens_missed.evicted"] == 288
 
 
 def test_a_long_prefill_is_saved_in_few_jobs_whatever_its_chunks(engine):
@@ -316,3 +329,55 @@ def test_l8_request_ids_that_never_repeat_leave_nothing(engine):
             engine.store.arrive(request)
             engine.store.finish(request.id, 0)
     assert engine.pool.counts["tokens_hit"] == 0 < engine.pool.tier.counts["pages_evicted"]
+
+
+def far_engine(bytes_per_s, tokens_per_s=1000):
+    """It has computed 1,000 tokens, of which it will find all but 256 only in the backend."""
+    engine = Engine()
+    engine.admit(prompt(1000))
+    engine.store.advance("r", 1000)
+    engine.now += 1000 / tokens_per_s
+    engine.store.advance("r", 1001)
+    engine.store.finish("r", 1000)
+    engine.work()
+    engine.pool.counts.clear()
+    engine.pool.edit = lambda found: found._replace(
+        prefix=found.prefix[:16] + found.prefix[16:].replace(b"\1", bytes([Tier.BACKEND])),
+        speeds={Tier.BACKEND: bytes_per_s},
+    )
+    return engine
+
+
+@pytest.mark.parametrize(("bytes_per_s", "num_hit"), [(inf, 992), (10_000, 992), (8000, 256)])
+def test_s2_a_load_is_chosen_only_if_it_beats_computing(bytes_per_s, num_hit):
+    engine = far_engine(bytes_per_s)  # 6,656 bytes to fetch, against 0.736 s
+    assert engine.serve(prompt(1000)) == num_hit
+    assert engine.pool.counts["tokens_missed.too_slow"] == 992 - num_hit
+    assert engine.pool.counts["tokens_missed.not_stored"] == 0
+    engine.assert_nothing_left()
+
+
+def test_a_tier_that_is_too_slow_is_probed_and_its_pages_are_saved_nearer():
+    engine = far_engine(10)
+    for name in "ab":
+        engine.admit(prompt(1000, request_id=name))
+    (page,) = engine.pool.prefetched
+    assert page.tiers == bytes([Tier.BACKEND])
+    engine.work()
+    engine.store.advance("a", 1000)
+    assert [blocks_of(job) for job in engine.work()] == [list(range(16, 62))]
+
+
+def test_a_far_load_names_its_tiers_and_has_a_limit():
+    engine = far_engine(inf, tokens_per_s=100)
+    engine.admit(prompt(1000))
+    (job,) = engine.work()
+    assert [list(run.tiers) for run in job.runs] == [[1, 1, 3, 3, 3, 3, 3], [3]]
+    assert job.worth_s == pytest.approx(2 * 9.92)
+
+
+def test_what_a_tier_could_not_be_asked_for_is_an_outage_and_not_a_miss(engine):
+    engine.pool.edit = lambda found: found._replace(trouble=Reason.BACKEND_DOWN)
+    engine.serve(prompt(300))
+    assert engine.pool.counts == {"tokens_missed.backend_down": 288}
+    assert engine.serve(prompt(300)) == 288

@@ -6,8 +6,7 @@ import pytest
 from ascend_store.node.allocator import Allocator
 from ascend_store.node.index import Index
 from ascend_store.node.tier import MemoryTier, Tenure
-from ascend_store.pool import wire
-from tests.ut.pages import PAGE, chain, find, offsets, present, read, store, write
+from tests.ut.pages import PAGE, chain, find, present, read, run, store, write
 
 
 def test_the_index_agrees_with_a_dict():
@@ -103,15 +102,15 @@ def test_w9_a_page_is_present_only_with_all_its_shards():
     store(tier, keys, shard=0, num_shards=2)
     store(tier, keys[:1], shard=1, num_shards=2)
     assert find(tier, keys).prefix == b"\1\0\0"
-    assert offsets(tier.read(Tenure(), read(keys))) == []
     assert (tier.num_pages, tier.leased_bytes) == (1, 0)
+    assert tier.read(Tenure(), 1, run(keys, num_shards=2)).tolist() == [1]
 
 
 def test_l2_a_shard_that_exists_or_is_being_written_is_skipped():
     tier, keys, first = MemoryTier(64 * PAGE), chain("a", 3), Tenure()
     store(tier, keys[:1])
     tier.write(first, write(keys[1:2]))
-    assert offsets(tier.write(Tenure(), write([*keys, keys[2]]))) == [-1, -1, 2 * PAGE, -1]
+    assert tier.write(Tenure(), write([*keys, keys[2]])).tolist() == [-1, -1, 2 * PAGE, -1]
 
 
 def test_h4_a_write_that_is_not_committed_leaves_nothing():
@@ -127,12 +126,12 @@ def test_h4_a_write_that_is_not_committed_leaves_nothing():
 def test_a_leased_page_is_never_evicted():
     tier, keys, reader = MemoryTier(8 * PAGE), chain("a", 2), Tenure()
     store(tier, keys)
-    granted = offsets(tier.read(reader, request := read([*keys, keys[0]])))
+    granted = read(tier, reader, [*keys, keys[0]], lease_id=7)
     assert granted == [0, PAGE, 0]
     for i in range(20):
         assert store(tier, chain(i, 3)) == 3
     assert present(tier, keys) == "11"
-    tier.end(reader, request.id)
+    tier.end(reader, 7)
     store(tier, chain("last", 8))
     assert present(tier, keys) == "00"
 
@@ -141,7 +140,7 @@ def test_one_client_cannot_lease_the_whole_pool():
     tier, keys, greedy = MemoryTier(16 * PAGE), chain("a", 16), Tenure()
     store(tier, keys)
     for i in range(5):
-        tier.read(greedy, read(keys))
+        read(tier, greedy, keys)
         tier.write(greedy, write(chain(i, 16)))
     assert tier.leased_bytes == 12 * PAGE
     assert store(tier, chain("other", 4)) == 4
@@ -182,15 +181,9 @@ def test_l8_keys_that_never_repeat_leave_every_table_bounded():
     tables = [
         tier._unfinished,
         tier._index._free_rows,
+        tier._shapes._numbers,
         tier._allocator._size_at,
         tier._allocator._starts_of,
     ]
     assert max(map(len, tables)) <= 50
     assert tier._index._num_rows <= 50
-
-
-def test_a_lease_id_in_use_is_refused():
-    tier, tenure = MemoryTier(8 * PAGE), Tenure()
-    tier.write(tenure, request := write(chain("a", 1)))
-    with pytest.raises(wire.ProtocolError, match="second lease"):
-        tier.write(tenure, request)

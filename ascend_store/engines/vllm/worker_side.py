@@ -4,6 +4,7 @@ import logging
 import secrets
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from ascend_store.core.jobs import Job, Outcome
 from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.identity import layer_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
+from ascend_store.pool import folder
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.settings import Settings
 from ascend_store.worker.cache import Cache
@@ -63,10 +65,10 @@ class WorkerSide:
                 )
         shard = config.parallel_config.rank % config.parallel_config.world_size
         layers = {name: layer_fields(config, name, spec) for name, spec in specs.items()}
-        self.handshake = Handshake(shard, self._cache.layout, layers)
-
-        self._pool = MemoryClient(settings)
+        self._pool = MemoryClient(settings, config.parallel_config.local_world_size)
         self._pool.start()
+        layout = replace(self._cache.layout, node=folder.identity(settings.dir))
+        self.handshake = Handshake(shard, layout, layers)
         self._worker = Worker(self._pool, shard)
         self._drain_timeout_s = _DRAIN_TIMEOUTS * settings.transfer_timeout
         self._idle = False

@@ -5,19 +5,22 @@ import pytest
 import torch
 
 from ascend_store.core.jobs import Job, Run
+from ascend_store.core.pages import Shape
 from ascend_store.core.reasons import Reason
+from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.worker import Worker
 from tests.nodes import eventually
 from tests.ut.pages import chain
 
-BLOCK_BYTES = 64 << 10
+BLOCK_BYTES = (64 << 10) - HEADER_BYTES
 
 
-def job(is_load, block_ids, job_id=1, bounds=(0, BLOCK_BYTES)):
+def job(is_load, block_ids, job_id=1, payloads=(BLOCK_BYTES,)):
     keys = b"".join(chain("a", len(block_ids)))
-    return Job(job_id, "r", is_load, (Run(keys, b"", (list(block_ids),), bounds),))
+    shapes = (Shape(tuple(HEADER_BYTES + size for size in payloads)),) * len(payloads)
+    return Job(job_id, "r", is_load, (Run(keys, b"", (list(block_ids),), shapes),))
 
 
 class Rank:
@@ -56,7 +59,7 @@ def test_a_job_larger_than_a_lease_goes_in_turns(pool):
 
 def test_l2_a_save_ends_with_nothing_to_write(pool, nodes):
     first, empty = Rank(pool), Rank(pool, shard=1, layers=0)
-    save = job(False, [3, 4], bounds=(0, BLOCK_BYTES, BLOCK_BYTES))
+    save = job(False, [3, 4], payloads=(BLOCK_BYTES, 0))
     assert [rank.run(save) for rank in (first, empty, first, empty)] == [None] * 4
     assert nodes.status()["pages"] == 2
 
@@ -69,7 +72,7 @@ def test_failures_have_their_reasons(pool):
 
 
 @pytest.mark.parametrize(
-    "bad", [job(False, [32]), job(False, [-2]), job(False, [0], bounds=(0, 64))]
+    "bad", [job(False, [32]), job(False, [-2]), job(False, [0], payloads=(64,))]
 )
 def test_a_job_that_does_not_fit_the_cache_copies_nothing(pool, nodes, bad):
     assert Rank(pool).run(bad) == Reason.COPY_FAILED

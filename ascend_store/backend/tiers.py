@@ -1,0 +1,44 @@
+"""The tiers below the memory that the settings ask for. The disk is a backend like any other."""
+
+from pathlib import Path
+
+from ascend_store import disk
+from ascend_store.backend.driver import Driver, open_driver
+from ascend_store.core.backend import Backend
+from ascend_store.core.errors import SettingsError
+from ascend_store.core.pages import Tier
+from ascend_store.settings import Settings, format_size
+
+
+class _DiskDriver(Driver):
+    def __init__(self, folder: Path, size_bytes: int) -> None:
+        self._folder, self._size_bytes = folder, size_bytes
+        self.label = f"{format_size(size_bytes)} in {folder}"
+
+    def connect(self, timeout_s: float) -> Backend:
+        return disk.Disk(self._folder, self._size_bytes)
+
+
+def driver_of(tier: Tier, settings: Settings) -> Driver | None:
+    if tier is Tier.BACKEND:
+        return open_driver(settings.backend) if settings.backend else None
+    if settings.disk is None or settings.disk_size is None:
+        return None
+    return _DiskDriver(settings.disk, settings.disk_size)
+
+
+def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
+    """Raises `SettingsError` for whatever can be found wrong without the network."""
+    if (settings.disk is None) != (settings.disk_size is None):
+        raise SettingsError("settings disk and disk_size go together: give both, or neither")
+    if settings.disk is not None:
+        disk.check(settings.disk)
+    drivers = {
+        tier: driver for tier in (Tier.DISK, Tier.BACKEND) if (driver := driver_of(tier, settings))
+    }
+    backend = drivers.get(Tier.BACKEND)
+    if settings.backend_memory and not (backend and backend.can_lend):
+        raise SettingsError(
+            "setting backend_memory needs a backend that takes memory from its clients' hosts"
+        )
+    return drivers

@@ -1,0 +1,57 @@
+"""Pages as a node sees them: keys, the sizes of their shards, and the tier that has them."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+KEY_BYTES = 16
+_CACHE_LINE = 64
+
+
+class Tier(IntEnum):
+    """From the nearest to the farthest. As a byte, 0 is no tier."""
+
+    MEMORY = 1
+    DISK = 2
+    BACKEND = 3
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class Shape(NamedTuple):
+    """One node's part of a page: the shards of the ranks that use that node, end to end."""
+
+    sizes: tuple[int, ...]
+    """Of each of the page's shards, with its header. 0 if its rank uses another node."""
+    layout: bytes = b""
+
+    @property
+    def size_bytes(self) -> int:
+        return self.offset(len(self.sizes))
+
+    @property
+    def is_whole(self) -> bool:
+        return all(self.sizes)
+
+    def offset(self, shard: int) -> int:
+        return sum(-(-size // _CACHE_LINE) for size in self.sizes[:shard]) * _CACHE_LINE
+
+
+class Pages(NamedTuple):
+    """Pages of one shape that follow each other in a chain."""
+
+    keys: bytes
+    parent: bytes
+    """The key of the page before the first. Empty at the chain's head."""
+    shape: Shape
+    tiers: bytes = b""
+    """Where the lookup found each. Empty if that was the memory, or is not known."""
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.keys) // KEY_BYTES
+
+    def cut(self, start: int, stop: int) -> "Pages":
+        at = start * KEY_BYTES
+        parent = self.keys[at - KEY_BYTES : at] if start else self.parent
+        return Pages(self.keys[at : stop * KEY_BYTES], parent, self.shape, self.tiers[start:stop])

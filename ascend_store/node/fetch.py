@@ -1,0 +1,125 @@
+"""Brings pages from the lower tiers into memory, each once however many want it."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import KEY_BYTES, Pages, Tier
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.node.index import NONE, Rows
+from ascend_store.node.lower.link import Action, Link
+from ascend_store.node.lower.messages import Op
+from ascend_store.node.tier import MemoryTier
+
+_LOOK_AHEAD_PAGES = 1024
+_REMEMBER_S = 1.0
+"""A page may fail before its reader gets to it. The reader should still learn why."""
+
+
+class Fetcher:
+    def __init__(
+        self,
+        memory: MemoryTier,
+        links: Sequence[Link],
+        on_landed: Callable[[Rows, Link], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self.counts: Counter[str] = Counter()
+        self._memory, self._links, self._on_landed, self._clock = memory, links, on_landed, clock
+        self._under_way: dict[bytes, Link] = {}
+        self._failed: dict[bytes, tuple[Reason, float]] = {}
+
+    def demand(self, pages: Pages) -> Reason:
+        """A reader waits for the first of these. Gives the reason to blame, should it not come.
+
+        Raises `PoolError` if it will not.
+        """
+        key = pages.keys[:KEY_BYTES]
+        if key in self._failed:
+            raise PoolError(self._failed[key][0])
+        if key in self._under_way:
+            return self._under_way[key].late
+        link = self._source(pages)
+        if count := link.num_pages_to_send(Op.GET, pages.shape):
+            return link.late if self._get(link, pages, count, urgent=True) else Reason.POOL_FULL
+        return link.late
+
+    def read_ahead(self, runs: Sequence[Pages]) -> None:
+        """As far as the tiers have lanes free, and the memory has pages of less worth."""
+        for run in runs if self._links else ():
+            run = run.cut(0, _LOOK_AHEAD_PAGES)
+            while len(absent := np.flatnonzero(self._memory.rows(run) == NONE)):
+                run = run.cut(int(absent[0]), run.num_pages)
+                if run.keys[:KEY_BYTES] in self._failed:
+                    return
+                try:
+                    link = self._source(run)
+                except PoolError:
+                    return
+                count = link.num_pages_to_send(Op.GET, run.shape)
+                if not count or not self._get(link, run, count, urgent=False):
+                    return
+
+    def tick(self) -> None:
+        now = self._clock()
+        self._failed = {key: entry for key, entry in self._failed.items() if entry[1] > now}
+
+    def _source(self, pages: Pages) -> Link:
+        """The tier in which the lookup found the first page, or failing that a farther one."""
+        # The lookup for a part of a page has asked the backend alone.
+        found_in = pages.tiers[0] if pages.tiers and pages.shape.is_whole else Tier.MEMORY
+        links = [link for link in self._links if link.tier >= found_in]
+        for link in links:
+            if link.is_open:
+                return link
+        raise PoolError(links[0].down if links else Reason.EVICTED)
+
+    def _get(self, link: Link, pages: Pages, count: int, urgent: bool) -> bool:
+        if tiers := pages.tiers[:count]:
+            count = len(tiers) - len(tiers.lstrip(tiers[:1]))
+        rows = self._memory.claim(pages.cut(0, count), urgent)
+        if len(rows):
+            self._send(link, pages.cut(0, len(rows)), rows, Reason.EVICTED)
+        return bool(len(rows))
+
+    def _send(self, link: Link, pages: Pages, rows: Rows, reason: Reason) -> None:
+        self._under_way |= dict.fromkeys(_split(pages.keys), link)
+        on_done = partial(self._hear, link, pages, rows, reason)
+        link.call(Op.GET, pages.keys, pages.shape, self._memory.offsets(rows).tolist(), on_done)
+
+    def _hear(
+        self,
+        link: Link,
+        pages: Pages,
+        rows: Rows,
+        earlier: Reason,
+        results: bytes,
+        when_safe: Callable[[Action], None],
+    ) -> None:
+        keys, codes = _split(pages.keys), np.frombuffer(results, np.uint8)
+        for key in keys:
+            self._under_way.pop(key, None)
+        reasons = {Result.MISSING: earlier, Result.WRONG_SIZE: Reason.CORRUPT}
+        farther = [other for other in self._links if other.tier > link.tier and other.is_open]
+        self.counts[f"pages_fetched.{link.tier}"] += results.count(Result.OK)
+        self.counts[f"pages_corrupt.{link.tier}"] += results.count(Result.WRONG_SIZE)
+        again = []
+        for i in np.flatnonzero(codes != Result.OK).tolist():
+            when_safe(self._memory.abandon(int(rows[i])))
+            again.append((i, reasons.get(Result(results[i]), link.down)))
+        landed = rows[codes == Result.OK]
+        self._memory.land(landed)
+        self._on_landed(landed, link)
+        for i, reason in again:
+            page = pages.cut(i, i + 1)
+            if farther and len(row := self._memory.claim(page, urgent=True)):
+                self._send(farther[0], page, row, reason)
+            else:
+                self._failed[keys[i]] = (reason, self._clock() + _REMEMBER_S)
+
+
+def _split(keys: bytes) -> list[bytes]:
+    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]

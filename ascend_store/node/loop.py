@@ -1,0 +1,40 @@
+"""Waits for sockets, and runs their handlers in the node's one thread."""
+
+import selectors
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ascend_store.pool.channel import Channel
+
+Handler = Callable[[], None]
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+
+    def on_readable(self, descriptor: int, handler: Handler) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, handler)
+
+    def watch(self, channel: Channel[Any], handler: Handler, reading: bool = True) -> None:
+        """Call this again whenever the channel's backlog may have changed."""
+        events = selectors.EVENT_WRITE if channel.backlog else 0
+        events |= selectors.EVENT_READ if reading else 0
+        try:
+            self._selector.modify(channel.sock, events, handler)
+        except KeyError:
+            self._selector.register(channel.sock, events, handler)
+
+    def forget(self, descriptor: int) -> None:
+        with suppress(KeyError, ValueError):  # already
+            self._selector.unregister(descriptor)
+
+    def close(self, channel: Channel[Any]) -> None:
+        self.forget(channel.sock.fileno())
+        channel.close()
+
+    def turn(self, timeout_s: float) -> None:
+        for key, _ in self._selector.select(timeout_s):
+            if key.fd in self._selector.get_map():  # an earlier handler may have closed it
+                key.data()

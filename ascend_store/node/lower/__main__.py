@@ -1,0 +1,104 @@
+"""The child: a backend's client over the node's memory, or the owner of memory lent to one."""
+
+import ctypes
+import os
+import select
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import msgspec
+
+from ascend_store.backend.tiers import driver_of
+from ascend_store.core.backend import Backend
+from ascend_store.node.lower import shards
+from ascend_store.node.lower.messages import LANES, Broken, Call, Order, Start, State, Word
+from ascend_store.pool.channel import Channel
+from ascend_store.pool.mapping import Mapping
+from ascend_store.pool.wire import Ready
+from ascend_store.settings import load_settings
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Child:
+    def __init__(self) -> None:
+        decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
+        self._channel = Channel(socket.socket(fileno=0), decoder)
+        self._sending = threading.Lock()
+        self._touched = threading.Condition()
+        self._ready_bytes = 0
+
+    def run(self) -> None:
+        with self._ending_on_error():
+            while not isinstance(start := next(self._orders(1.0), None), Start):
+                if self._channel.ended:
+                    return
+            # A library that holds the GIL would keep this process from seeing its socket close.
+            last_signal = signal.SIGTERM if start.lend_bytes else signal.SIGKILL
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, last_signal)
+            settings = load_settings(start.settings, env={})
+            driver = driver_of(start.tier, settings)
+            assert driver is not None
+            if start.lend_bytes:
+                driver.lend(start.lend_bytes)
+            else:
+                self._serve(driver.connect(settings.tier_timeout))
+
+    def _serve(self, backend: Backend) -> None:
+        # A service manager signals every process, and the node needs this one until it has ended.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        assert self._channel.descriptor is not None
+        memory = Mapping(self._channel.descriptor)
+        backend.register(memory.address, memory.size_bytes)
+        backend.exists(["ascend-store"])
+        lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
+        figures, populating = None, True
+        while not self._channel.ended:
+            if figures != (figures := backend.status()):
+                self._send(State(figures=figures))
+            for order in self._orders(0.001 if populating else 0.1):
+                if isinstance(order, Call):
+                    lanes[order.op].submit(self._call, backend, memory.address, order)
+                elif isinstance(order, Ready):
+                    with self._touched:
+                        self._ready_bytes = order.size_bytes
+                        self._touched.notify_all()
+            populating = memory.populate_piece(self._ready_bytes)
+        backend.close()
+
+    def _call(self, backend: Backend, base_address: int, call: Call) -> None:
+        if call.offsets:
+            end = max(call.offsets) + call.shape.size_bytes
+            with self._touched:  # the node's first touch would wipe the page
+                self._touched.wait_for(lambda: self._ready_bytes >= end)
+        with self._ending_on_error():
+            self._send(shards.run(backend, base_address, call))
+
+    def _orders(self, timeout_s: float) -> Iterator[Order]:
+        select.select([self._channel.sock], [], [], timeout_s)
+        self._channel.fill()
+        return self._channel.take()
+
+    def _send(self, word: Word) -> None:
+        with self._sending:
+            self._channel.send(word)
+            while self._channel.backlog:
+                select.select([], [self._channel.sock], [])
+                self._channel.flush()
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._send(Broken(error=" ".join(str(error).split())[:500] or type(error).__name__))
+            os._exit(1)
+
+
+if __name__ == "__main__":
+    _Child().run()
+    os._exit(0)  # without waiting for calls that hang

@@ -1,0 +1,65 @@
+"""A child process, as the node holds it. Nothing here blocks but `wait`."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from ascend_store.node.loop import Loop
+from ascend_store.node.lower.messages import Broken, Order, Start, Word
+from ascend_store.pool.channel import Channel
+
+_decoder: msgspec.msgpack.Decoder[Word] = msgspec.msgpack.Decoder(Word)
+
+
+class Child:
+    def __init__(
+        self, loop: Loop, start: Start, memory: int | None, hear: Callable[["Child", Word], None]
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "ascend_store.node.lower"],
+                stdin=theirs.fileno(),
+                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the node
+            )
+        self.pid = self._process.pid
+        self._loop, self._hear, self._channel = loop, hear, Channel(ours, _decoder)
+        self._channel.send(start, memory)
+        loop.watch(self._channel, self._serve)
+
+    @property
+    def has_exited(self) -> bool:
+        """Only then is it certain that it touches the memory no more."""
+        return self._process.poll() is not None
+
+    def send(self, order: Order) -> None:
+        if not self._channel.ended:
+            self._channel.send(order)
+            self._loop.watch(self._channel, self._serve)
+
+    def end(self, number: int = signal.SIGKILL) -> None:
+        """A client ignores SIGTERM, and winds up because its socket has closed."""
+        self._process.send_signal(number)
+        self._loop.close(self._channel)
+
+    def wait(self, timeout_s: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout_s)
+
+    def _serve(self) -> None:
+        self._channel.flush()
+        self._channel.fill()
+        for word in self._channel.take():
+            self._hear(self, word)
+        if self._channel.ended:
+            self._hear(self, Broken(error="its process has ended"))
+            self._loop.close(self._channel)
+        else:
+            self._loop.watch(self._channel, self._serve)

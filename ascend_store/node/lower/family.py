@@ -1,0 +1,89 @@
+"""A node's children: which it has, and how they end."""
+
+import logging
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from ascend_store.backend.driver import Driver
+from ascend_store.core.pages import Tier
+from ascend_store.node.loop import Loop
+from ascend_store.node.lower.child import Child
+from ascend_store.node.lower.lender import Lender
+from ascend_store.node.lower.link import Link
+from ascend_store.node.lower.messages import Start
+from ascend_store.node.memory import Memory
+from ascend_store.node.tiers import Tiers
+from ascend_store.node.write_back import WriteBack
+from ascend_store.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_CLOSE_S = 2.0
+_DISK_SHARE = 0.9
+"""Writing more than the disk holds would replace the most valuable pages, which went first."""
+
+
+class Plan(NamedTuple):
+    settings: Settings
+    drivers: dict[Tier, Driver]
+    num_local_ranks: int
+    """Of the engine that started the node. A backend's own file gives the memory for each."""
+
+
+class Lower:
+    def __init__(self, plan: Plan, loop: Loop, memory: Memory) -> None:
+        self._settings = settings = plan.settings
+        self.links: list[Link] = []
+        self._lenders: list[Lender] = []
+        for tier, driver in plan.drivers.items():
+            for note in driver.notes:
+                logger.info("%s", note)
+            start = Start(tier=tier, settings=settings.as_given())
+            spawn = partial(Child, loop, start, memory.descriptor)
+            link = Link(
+                tier, driver.label, spawn, settings.tier_timeout, memory.size_bytes, time.monotonic
+            )
+            self.links.append(link)
+            size = settings.backend_memory
+            size = driver.memory_bytes * plan.num_local_ranks if size is None else size
+            if size and driver.can_lend:
+                start = Start(tier=tier, settings=start.settings, lend_bytes=size)
+                spawn = partial(Child, loop, start, None)
+                self._lenders.append(Lender(link, spawn, size, time.monotonic))
+
+    def tick(self) -> None:
+        for lender in self._lenders:
+            lender.tick()
+
+    def status(self, tiers: Tiers) -> dict[str, Any]:
+        status: dict[str, Any] = {
+            "grace_s": self._settings.grace_period + 3 * _CLOSE_S if self.links else 0,
+            "lent_bytes": sum(lender.lent_bytes for lender in self._lenders),
+        }
+        for back in tiers.write_backs:
+            status[str(back.link.tier)] = back.link.status() | {"backlog_bytes": back.backlog_bytes}
+        return status
+
+    def wind_up(self, tiers: Tiers) -> Iterator[None]:
+        """Write out what the tiers lack. The caller serves the links at each yield."""
+        if not self.links:
+            return
+        deadline = time.monotonic() + self._settings.grace_period
+        disks = [back for back in tiers.write_backs if back.link.tier is Tier.DISK]
+        best = tiers.memory.best(int(_DISK_SHARE * (self._settings.disk_size or 0)))
+        for step in (WriteBack.start_over, WriteBack.rank):
+            for disk in disks:
+                step(disk, best)
+            while any(back.backlog_bytes and back.link.is_open for back in tiers.write_backs):
+                if time.monotonic() > deadline:
+                    logger.warning("the grace period has ended before every page was written")
+                    return
+                yield
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close(_CLOSE_S)
+        for lender in self._lenders:
+            lender.close(_CLOSE_S)

@@ -1,0 +1,55 @@
+"""The process that holds the memory which this host lends to the backend.
+
+It is not the client, since that is killed at every deadline, and its pages would go with it.
+"""
+
+import logging
+import signal
+from collections.abc import Callable
+
+from ascend_store.node.lower.child import Child
+from ascend_store.node.lower.link import Link, Spawn
+from ascend_store.node.lower.messages import Broken, Word
+
+logger = logging.getLogger(__name__)
+
+_PAUSE_S = 5.0
+
+
+class Lender:
+    def __init__(
+        self, link: Link, spawn: Spawn, size_bytes: int, clock: Callable[[], float]
+    ) -> None:
+        self._link, self._spawn, self._size_bytes, self._clock = link, spawn, size_bytes, clock
+        self._child: Child | None = None
+        self._retry_at = 0.0
+        self._error = ""
+
+    @property
+    def lent_bytes(self) -> int:
+        return self._size_bytes if self._child and not self._child.has_exited else 0
+
+    def tick(self) -> None:
+        if not self.lent_bytes and self._link.is_connected and self._clock() >= self._retry_at:
+            self._retry_at = self._clock() + _PAUSE_S
+            try:
+                self._child = self._spawn(self._hear)
+            except OSError as error:
+                self._say(str(error))
+
+    def close(self, timeout_s: float) -> None:
+        if self._child is not None:
+            self._child.end(signal.SIGTERM)
+            self._child.wait(timeout_s)
+            self._child.end()
+
+    def _hear(self, child: Child, word: Word) -> None:
+        if isinstance(word, Broken) and child is self._child:
+            self._say(word.error)
+            self._child = None
+            child.end()
+
+    def _say(self, error: str) -> None:
+        if error != self._error:
+            logger.warning("no memory is lent to %s: %s", self._link.label, error)
+        self._error = error

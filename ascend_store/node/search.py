@@ -1,0 +1,147 @@
+"""The part of a lookup that asks the tiers below the memory. A state machine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import Shape, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.node.index import unpack
+from ascend_store.node.lower.link import Link
+from ascend_store.node.lower.messages import Op
+from ascend_store.node.tier import MemoryTier, short_page_positions
+from ascend_store.pool import wire
+
+Positions = NDArray[np.intp]
+Send = Callable[[wire.Reply], None]
+
+_BRIEF_S = 0.003
+"""If a tier takes longer than this, the engine is told to go on with its step."""
+_FIRST_CHECKPOINTS = 64
+
+
+class _Search:
+    """Positions count the prefix keys, and then the checkpoints' keys."""
+
+    def __init__(self, request: wire.Lookup, found: wire.Found, memory: MemoryTier) -> None:
+        self.request, self.found, self._memory = request, found, memory
+        self.keys = unpack(request.prefix + request.checkpoints, 2 * wire.MAX_KEYS)
+        self.tiers = np.frombuffer(found.prefix + found.checkpoints, np.uint8).copy()
+        if request.spans_nodes:
+            self.tiers[:] = 0
+        self._prefix, self._checkpoints = np.split(self.tiers, [len(found.prefix)])
+
+    def rounds(self) -> Iterator[Positions]:
+        """What to ask one tier. Each round follows from the answers to the one before."""
+        per_page, reach = self.request.per_page, len(self._checkpoints)
+        if self.request.has_prefix:
+            asked = self._absent_short_pages()
+            whole = np.arange(per_page - 1, len(self._prefix), per_page)
+            yield np.concatenate([whole[self._prefix[whole] == 0], asked])
+            short = np.setdiff1d(self._absent_short_pages(), asked, assume_unique=True)
+            if not self.request.spans_nodes:
+                self._prefix[short] = self._memory.has(self.keys[short])
+            yield short[self._prefix[short] == 0]
+            reach = min(reach, _end(self._prefix))
+        # Only the last checkpoint is of use, and it is nearly always at the very end.
+        count = _FIRST_CHECKPOINTS
+        stop = reach
+        while stop > (last := _end(self._checkpoints[:reach])):
+            start = max(last, stop - count)
+            yield len(self._prefix) + np.arange(start, stop)
+            stop, count = start, 8 * count
+
+    def answer(self) -> wire.Found:
+        self.found.prefix = self._prefix.tobytes()
+        self.found.checkpoints = self._checkpoints.tobytes()
+        return self.found
+
+    def _absent_short_pages(self) -> Positions:
+        per_page = self.request.per_page
+        has_page = self._prefix[per_page - 1 :: per_page] != 0
+        positions = short_page_positions(has_page, per_page, len(self._prefix))
+        return positions.compress(self._prefix[positions] == 0)
+
+
+def _end(tiers: NDArray[np.uint8]) -> int:
+    return len(tiers.tobytes().rstrip(b"\0"))
+
+
+@dataclass(eq=False)
+class _Running:
+    search: _Search
+    send: Send
+    deadline: float
+    steps: Iterator[tuple[Link, Positions]]
+    waits_for: Reason | None = None
+
+
+class Searches:
+    def __init__(
+        self, memory: MemoryTier, links: Sequence[Link], clock: Callable[[], float]
+    ) -> None:
+        self._memory, self._links, self._clock = memory, links, clock
+        self._running: set[_Running] = set()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(self, request: wire.Lookup, send: Send, found: wire.Found) -> None:
+        """Go on from what the memory has, and send the answer by the request's deadline."""
+        if not self._links and not request.spans_nodes:
+            return send(found)
+        search = _Search(request, found, self._memory)
+        running = _Running(search, send, self._clock() + request.wait_s, self._steps(search, send))
+        self._running.add(running)
+        return self._go_on(running)
+
+    def tick(self) -> None:
+        now = self._clock()
+        for running in [running for running in self._running if now > running.deadline]:
+            running.search.found.trouble = running.waits_for
+            self._finish(running)
+
+    def _steps(self, search: _Search, send: Send) -> Iterator[tuple[Link, Positions]]:
+        request, links = search.request, self._links
+        if request.spans_nodes:
+            links = [link for link in links if link.tier is Tier.BACKEND]
+            search.found.trouble = None if links else Reason.NO_BACKEND
+        for link in links:
+            for positions in filter(len, search.rounds()):
+                if trouble := link.trouble(request.wait_s):
+                    search.found.trouble = trouble
+                    break
+                if link.latency_s > _BRIEF_S or not link.is_connected:
+                    send(wire.Working(id=request.id))
+                yield link, positions
+
+    def _go_on(self, running: _Running) -> None:
+        if (step := next(running.steps, None)) is None:
+            return self._finish(running)
+        link, positions = step
+        running.waits_for = link.late
+        shape = Shape((1,) * running.search.request.num_shards)
+        on_done = partial(self._hear, running, link, positions)
+        return link.call(Op.EXISTS, running.search.keys[positions].tobytes(), shape, (), on_done)
+
+    def _hear(
+        self, running: _Running, link: Link, positions: Positions, results: bytes, _: object
+    ) -> None:
+        if running in self._running:
+            running.search.tiers[positions[np.frombuffer(results, np.uint8) == Result.OK]] = (
+                link.tier
+            )
+            if Result.FAILED in results:
+                running.search.found.trouble = link.down
+            self._go_on(running)
+
+    def _finish(self, running: _Running) -> None:
+        self._running.remove(running)
+        found = running.search.answer()
+        if (running.search.tiers > Tier.MEMORY).any():
+            found.speeds = {link.tier: link.speeds[Op.GET].bytes_per_s for link in self._links}
+        running.send(found)

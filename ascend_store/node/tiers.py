@@ -1,0 +1,201 @@
+"""The memory and the tiers below it as one pool, in which a request may have to wait.
+
+A state machine: it is handed the requests, the links' answers and the time.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from ascend_store.core.pages import Pages, Tier
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.node.fetch import Fetcher
+from ascend_store.node.index import Rows
+from ascend_store.node.lower.link import Link
+from ascend_store.node.search import Searches, Send
+from ascend_store.node.tier import MemoryTier, Tenure
+from ascend_store.node.write_back import WriteBack
+from ascend_store.pool import wire
+
+_SIGN_OF_LIFE_S = 0.05
+
+
+@dataclass(eq=False)
+class _Waiting:
+    tenure: Tenure
+    request: wire.Read | wire.Write
+    send: Send
+    deadline: float
+    runs: list[Pages]
+    """Of a read, what is not yet leased."""
+    blame: Reason = Reason.POOL_FULL
+    told_at: float = 0.0
+
+
+class Tiers:
+    """Call `advance` after each batch of events, and at least every few ms while `is_busy`."""
+
+    def __init__(
+        self,
+        memory: MemoryTier,
+        links: Sequence[Link],
+        refresh_s: float,
+        clock: Callable[[], float],
+    ) -> None:
+        self.memory, self.links, self._clock = memory, links, clock
+        self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in links]
+        self._searches = Searches(memory, links, clock)
+        self._fetcher = Fetcher(memory, links, self._landed, clock)
+        self._waiting: dict[tuple[Tenure, int], _Waiting] = {}
+        self._ahead: list[list[Pages]] = []
+        """What follows the pages that have just been granted."""
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._searches) or any(link.is_busy for link in self.links)
+
+    @property
+    def counts(self) -> Counter[str]:
+        below = (back.counts + back.link.counts for back in self.write_backs)
+        return sum(below, self.memory.counts + self._fetcher.counts)
+
+    def lookup(self, request: wire.Lookup, send: Send) -> None:
+        self._used(self.memory.lookup(request, partial(self._searches.start, request, send)))
+
+    def lease(self, tenure: Tenure, request: wire.Read | wire.Write, send: Send) -> None:
+        """`send` gets one `Grant`, now or later."""
+        wire.check(request)
+        if request.id in tenure.leases or (tenure, request.id) in self._waiting:
+            raise wire.ProtocolError(f"a second lease with id {request.id}")
+        runs = list(request.runs) if isinstance(request, wire.Read) else []
+        waiting = _Waiting(tenure, request, send, self._clock() + request.wait_s, runs)
+        self._waiting[tenure, request.id] = waiting
+        self._serve([waiting])
+
+    def end(self, tenure: Tenure, lease_id: int, commit: bool = False) -> None:
+        if (waiting := self._waiting.get((tenure, lease_id))) is not None:
+            self._refuse(waiting, Reason.CANCELLED)
+        stored = self.memory.end(tenure, lease_id, commit)
+        for write_back in self.write_backs if len(stored) else ():
+            write_back.stored(stored)
+
+    def disconnect(self, tenure: Tenure) -> None:
+        for owner, lease_id in list(self._waiting):
+            if owner is tenure:
+                del self._waiting[owner, lease_id]
+        self.memory.disconnect(tenure)
+
+    def advance(self) -> None:
+        for link in self.links:
+            link.tick()
+        self._searches.tick()
+        self._serve(list(self._waiting.values()))
+        self._fetcher.tick()
+        for write_back in self.write_backs:
+            write_back.pump()
+
+    def _landed(self, rows: Rows, source: Link) -> None:
+        """The readers get these before anything else can replace them."""
+        for write_back in self.write_backs:
+            write_back.stored(rows, is_there=write_back.link is source)
+        self._lend_to_readers(list(self._waiting.values()))
+
+    def _used(self, rows: Rows) -> None:
+        for write_back in self.write_backs:
+            write_back.used(rows)
+
+    def _serve(self, requests: list[_Waiting]) -> None:
+        """Pages that a reader waits for come before those that are fetched ahead."""
+        self._lend_to_readers(requests)
+        for waiting in filter(self._is_waiting, requests):
+            if isinstance(waiting.request, wire.Write):
+                self._write(waiting, waiting.request)
+            else:
+                self._fetch_for(waiting)
+        ahead, self._ahead = self._ahead, []
+        ahead += [w.runs for w in requests if self._is_waiting(w) and not self._is_behind(w)]
+        for runs in ahead:
+            self._fetcher.read_ahead(runs)
+
+    def _lend_to_readers(self, requests: list[_Waiting]) -> None:
+        for waiting in requests:
+            if isinstance(waiting.request, wire.Read) and not self._is_behind(waiting):
+                try:
+                    self._lend(waiting, waiting.request)
+                except PoolError as error:
+                    self._refuse(waiting, error.reason)
+
+    def _lend(self, waiting: _Waiting, request: wire.Read) -> None:
+        tenure, runs = waiting.tenure, waiting.runs
+        if request.every_page and not self.memory.can_hold(request.runs):
+            raise PoolError(Reason.NOT_HELD)
+        while runs and len(rows := self.memory.read(tenure, request.id, runs[0])):
+            if not runs[0].shape.is_whole:  # its lookups go to another node, or pass the memory by
+                self.memory.use(rows)
+                self._used(rows)
+            runs[0] = runs[0].cut(len(rows), runs[0].num_pages)
+            if not runs[0].keys:
+                del runs[0]
+            for other in self._waiting.values():  # those in line behind it are getting on too
+                if other is waiting or (other.tenure is tenure and self._is_behind(other)):
+                    other.deadline = self._clock() + other.request.wait_s
+        if not runs or (request.id in tenure.leases and not request.every_page):
+            offsets = self.memory.offsets(tenure.leases[request.id].rows)
+            self._answer(waiting, wire.Grant(id=request.id, offsets=offsets.tobytes()))
+            self._ahead.append(runs)
+
+    def _fetch_for(self, waiting: _Waiting) -> None:
+        now, first = self._clock(), waiting.runs[0]
+        try:
+            if self._is_behind(waiting) or self.memory.present(first.cut(0, 1)).any():
+                waiting.blame = Reason.POOL_FULL
+            else:
+                waiting.blame = self._fetcher.demand(first)
+            if now >= waiting.deadline:
+                raise PoolError(waiting.blame)
+        except PoolError as error:
+            self._refuse(waiting, error.reason)
+            return
+        if now > waiting.told_at + _SIGN_OF_LIFE_S:
+            waiting.told_at = now
+            waiting.send(wire.Working(id=waiting.request.id))
+
+    def _write(self, waiting: _Waiting, request: wire.Write) -> None:
+        if not request.pages.shape.is_whole and not self._has_backend:
+            self._refuse(waiting, Reason.NO_BACKEND)
+            return
+        patient = self._clock() < waiting.deadline
+        owed = [back.is_owed for back in self.write_backs if patient and back.is_keeping_up]
+        offsets = self.memory.write(waiting.tenure, request, bool(self.links), owed)
+        if len(offsets):
+            self._answer(waiting, wire.Grant(id=request.id, offsets=offsets.tobytes()))
+            if self.links:  # a page that is saved again was not found, so a tier may lack it
+                rows = self.memory.present(request.pages)
+                self._used(rows[rows != 0])
+        elif not owed:
+            self._refuse(waiting, Reason.POOL_FULL)
+
+    @property
+    def _has_backend(self) -> bool:
+        return any(link.tier is Tier.BACKEND for link in self.links)
+
+    def _is_waiting(self, waiting: _Waiting) -> bool:
+        return (waiting.tenure, waiting.request.id) in self._waiting
+
+    def _is_behind(self, waiting: _Waiting) -> bool:
+        """One client's holds go in turn. Side by side, each could take another's room."""
+        if not isinstance(waiting.request, wire.Read) or not waiting.request.every_page:
+            return False
+        for other in self._waiting.values():
+            if other.tenure is waiting.tenure and other.runs:
+                return other is not waiting
+        return False
+
+    def _refuse(self, waiting: _Waiting, reason: Reason) -> None:
+        self.memory.end(waiting.tenure, waiting.request.id)
+        self._answer(waiting, wire.Grant(id=waiting.request.id, trouble=reason))
+
+    def _answer(self, waiting: _Waiting, grant: wire.Grant) -> None:
+        del self._waiting[waiting.tenure, waiting.request.id]
+        waiting.send(grant)

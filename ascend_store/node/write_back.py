@@ -1,0 +1,146 @@
+"""Keeps the memory's pages in one lower tier, in the background. A state machine."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from math import inf
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import KEY_BYTES, Pages
+from ascend_store.node.index import NONE, Rows, column
+from ascend_store.node.lower.link import Action, Link
+from ascend_store.node.lower.messages import Op
+from ascend_store.node.tier import MemoryTier
+
+_CHECK_PAGES = 512
+_KEEPING_UP_S = 1.0
+
+
+class WriteBack:
+    """A page that is new, or in use and not seen there for a while, is asked for, and put if it is
+    missing. The asking is what keeps a hot page from ageing out.
+
+    Only the pages in flight are leased. Those that wait may be evicted, and are then shed.
+    """
+
+    def __init__(
+        self, memory: MemoryTier, link: Link, refresh_s: float, clock: Callable[[], float]
+    ) -> None:
+        self.link = link
+        self.counts: Counter[str] = Counter()
+        self.backlog_bytes = 0
+        self._memory, self._refresh_s, self._clock = memory, refresh_s, clock
+        self._due: NDArray[np.float64] = column(memory.max_pages + 1, np.float64)
+        """By row, when a use should next lead to a check. Infinite while one is under way."""
+        self._to_check: deque[Pages] = deque()
+        self._to_put: deque[Pages] = deque()
+        self._is_checking = False
+
+    @property
+    def is_keeping_up(self) -> bool:
+        """Whether a write should rather wait a moment than replace a page that is owed."""
+        link = self.link
+        return (
+            link.is_open
+            and 0 < self.backlog_bytes <= link.speeds[Op.PUT].bytes_per_s * _KEEPING_UP_S
+            and max(link.oldest_s(Op.PUT), link.oldest_s(Op.EXISTS)) < _KEEPING_UP_S
+        )
+
+    def is_owed(self, row: int) -> bool:
+        return bool(self._due.item(row) == inf)
+
+    def stored(self, rows: Rows, is_there: bool = False) -> None:
+        self._due[rows] = self._clock() + self._refresh_s if is_there else 0
+        self.used(rows)
+
+    def used(self, rows: Rows) -> None:
+        if len(rows := rows[self._due[rows] <= self._clock()]):
+            self._enqueue(self._memory.pages(rows))
+            self._due[rows] = inf
+
+    def start_over(self, rows: Rows) -> None:
+        """Forget what waits, and see to these pages, in this order."""
+        for queue in (self._to_check, self._to_put):
+            self.backlog_bytes -= sum(map(_size, queue))
+            queue.clear()
+        self._enqueue(self._memory.pages(rows))
+
+    def rank(self, rows: Rows) -> None:
+        """Use these pages there once more, so that the first is the last to be evicted."""
+        batches = [rows[at : at + _CHECK_PAGES] for at in range(0, len(rows), _CHECK_PAGES)]
+        for batch in reversed(batches):
+            self._enqueue(reversed(list(self._memory.pages(batch))))
+
+    def pump(self) -> None:
+        link = self.link
+        # So much cannot all be in memory still.
+        while self.backlog_bytes > 2 * self._memory.capacity_bytes and (
+            queue := self._to_put or self._to_check
+        ):
+            self._settle(queue.popleft(), is_there=False)
+        if not link.is_connected or link.figures.get("scanning"):
+            return
+        if self._to_check and not self._is_checking:
+            pages, self._is_checking = _take(self._to_check, _CHECK_PAGES), True
+            link.call(Op.EXISTS, pages.keys, pages.shape, (), partial(self._checked, pages))
+        while self._to_put and (count := link.num_pages_to_send(Op.PUT, self._to_put[0].shape)):
+            pages = _take(self._to_put, count)
+            rows = self._memory.present(pages)
+            self._settle(_select(pages, rows == NONE), is_there=False)
+            if rows.any():
+                pages, rows = _select(pages, rows != NONE), rows[rows != NONE]
+                on_done = partial(self._put, pages, self._memory.hold(rows))
+                offsets = self._memory.offsets(rows).tolist()
+                link.call(Op.PUT, pages.keys, pages.shape, offsets, on_done)
+
+    def _enqueue(self, runs: Iterable[Pages]) -> None:
+        for pages in runs:
+            self._to_check.append(pages)
+            self.backlog_bytes += _size(pages)
+
+    def _checked(self, pages: Pages, results: bytes, _: object) -> None:
+        self._is_checking = False
+        if Result.FAILED in results:
+            self._to_check.appendleft(pages)
+            return
+        is_there = np.frombuffer(results, np.uint8) == Result.OK
+        self._settle(_select(pages, is_there), is_there=True)
+        if not is_there.all():
+            self._to_put.append(_select(pages, ~is_there))
+
+    def _put(
+        self, pages: Pages, release: Action, results: bytes, when_safe: Callable[[Action], None]
+    ) -> None:
+        is_there = np.frombuffer(results, np.uint8) == Result.OK
+        self._settle(_select(pages, is_there), is_there=True)
+        self._settle(_select(pages, ~is_there), is_there=False)
+        self.counts[f"pages_written.{self.link.tier}"] += results.count(Result.OK)
+        when_safe(release)
+
+    def _settle(self, pages: Pages, is_there: bool) -> None:
+        if pages.keys:
+            self.backlog_bytes -= _size(pages)
+            self._due[self._memory.present(pages)] = is_there * (self._clock() + self._refresh_s)
+            self.counts[f"pages_shed.{self.link.tier}"] += 0 if is_there else pages.num_pages
+
+
+def _size(pages: Pages) -> int:
+    return pages.num_pages * pages.shape.size_bytes
+
+
+def _select(pages: Pages, chosen: NDArray[np.bool_]) -> Pages:
+    return Pages(np.frombuffer(pages.keys, f"V{KEY_BYTES}")[chosen].tobytes(), b"", pages.shape)
+
+
+def _take(queue: deque[Pages], count: int) -> Pages:
+    """Up to so many pages of one shape, from the front."""
+    shape, keys = queue[0].shape, b""
+    while queue and queue[0].shape == shape and (room := count - len(keys) // KEY_BYTES):
+        pages = queue.popleft()
+        keys += pages.cut(0, room).keys
+        if pages.num_pages > room:
+            queue.appendleft(pages.cut(room, pages.num_pages))
+    return Pages(keys, b"", shape)
