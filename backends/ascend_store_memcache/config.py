@@ -164,7 +164,7 @@ def _from_file(path: Path) -> Iterator[tuple[str, str]]:
             key, equals, value = line.partition("=")
             if not equals:
                 raise SettingsError(f"{FILE}: line {number} of {path} is not `key = value`")
-            yield key.strip(), value.strip()
+            yield key.strip(), re.sub(r"\s#.*", "", value).strip()
 
 
 def _size(value: str) -> int:

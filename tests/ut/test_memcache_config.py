@@ -33,7 +33,9 @@ def file(tmp_path):
     return write
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", " \r\n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", " \r\n"), ("utf-8", "  # why\n")]
+)
 def test_each_key_of_vllm_ascends_file_reaches_the_lender_or_has_a_note(file, encoding, newline):
     driver = MemcacheDriver("Memcache", file(TEXT.replace("\n", newline), encoding))
     assert (driver.label, driver.memory_bytes) == ("memcache://10.0.0.7:5000", 5 << 29)
