@@ -1,14 +1,12 @@
 """What a hit from the pool costs beyond the engine's own hit, on real vLLM."""
 
-import importlib.util
 import json
 import socket
-import subprocess
 import time
-from contextlib import ExitStack, closing, contextmanager, suppress
-from ctypes.util import find_library
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager
 
+from ascend_store_mooncake import MooncakeDriver
+from ascend_store_mooncake.library import TUNING
 from benchmarks.measure import Row, medians, memcpy
 from tests import models
 from tests.e2e.vllm.engine import Engine, connector
@@ -16,17 +14,17 @@ from tests.nodes import Nodes, eventually
 
 WIDE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8}
 WIDE |= {"head_dim": 128, "hidden_size": 64, "intermediate_size": 64}
-PROMPT = models.tokens(2049)
+PROMPTS = [models.tokens(2049, seed) for seed in range(3)]
 KV_BYTES = 256 << 20
-MASTER_PORT = 50051
+PEER = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
 
 
-def first_token(llm, cached):
+def first_token(llm, prompt, cached):
     from vllm import SamplingParams
 
     params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
     started = time.perf_counter()
-    (result,) = llm.generate([{"prompt_token_ids": PROMPT}], params, use_tqdm=False)
+    (result,) = llm.generate([{"prompt_token_ids": prompt}], params, use_tqdm=False)
     elapsed = time.perf_counter() - started
     assert result.num_cached_tokens == cached, result.num_cached_tokens
     return elapsed
@@ -36,58 +34,48 @@ def forget(engine):
     eventually(lambda: engine.call(lambda llm: llm.reset_prefix_cache()), timeout_s=120)
 
 
-def overhead(engine):
+def overhead(engine, prompt=PROMPTS[0]):
     forget(engine)
-    return engine.call(first_token, 2048) - engine.call(first_token, 2048)
+    return engine.call(first_token, prompt, 2048) - engine.call(first_token, prompt, 2048)
 
 
 @contextmanager
-def mooncake(folder):
-    """Its clients listen on every address, so `make bench` runs with only a loopback device."""
+def engines(folder, owner_bytes, peer_bytes):
+    """Gives a Mooncake store's URL, and a function that starts an engine."""
     assert socket.if_nameindex() == [(1, "lo")], "run this through `make bench`"
-    assert find_library("ibverbs"), "Mooncake needs libibverbs: see docs/performance.md"
-    master = Path(importlib.util.find_spec("mooncake").origin).with_name("mooncake_master")
-    master.chmod(0o755)
-    flags = ["--rpc_address=127.0.0.1", f"--rpc_port={MASTER_PORT}", "--metrics_host=127.0.0.1"]
-    config = {
-        "metadata_server": "P2PHANDSHAKE",
-        "master_server_address": f"127.0.0.1:{MASTER_PORT}",
-    }
-    config |= {"protocol": "tcp", "device_name": "", "global_segment_size": 2 * KV_BYTES}
-    (folder / "mooncake.json").write_text(json.dumps(config | {"local_buffer_size": 64 << 20}))
-
-    def is_up():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", MASTER_PORT)):
-            return True
-
-    with subprocess.Popen([master, *flags], stderr=subprocess.DEVNULL) as process:
-        try:
-            eventually(is_up)
-            yield {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json")}
-        finally:
-            process.kill()
-
-
-def run(folder):
     model = models.save(folder / "wide", "llama", **WIDE)
-    with Nodes(folder / "pool") as nodes, mooncake(folder) as env, ExitStack() as stack:
-        nodes.serve(memory="512MiB")
+    servers = MooncakeDriver.servers(folder, "127.0.0.1", owner_bytes)
+    servers.members = servers.members[: 2 if owner_bytes else 1]
+    config = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", "device_name": ""}
+    config |= {"master_server_address": servers.url.removeprefix("mooncake://")}
+    config |= {"global_segment_size": peer_bytes, "local_buffer_size": 64 << 20}
+    config |= {} if peer_bytes else {"mode": "standalone-store"}
+    (folder / "mooncake.json").write_text(json.dumps(config))
+    # The peer gets the same settings of the library as ours.
+    env = TUNING | {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json")}
+    with servers, ExitStack() as stack:
 
         def start(name, transfer):
             options = {"kv_cache_memory_bytes": 640 << 20, "log": folder / f"{name}.log"}
             engine = Engine(model, transfer, in_process=False, env=env, **options)
             return stack.enter_context(closing(engine))
 
+        yield servers.url, start
+
+
+def run(folder):
+    with Nodes(folder / "pool") as nodes, engines(folder, 0, 2 * KV_BYTES) as (_, start):
+        nodes.serve(memory="512MiB")
         writer = start("writer", connector(nodes.dir))
         ours = start("ours", connector(nodes.dir))
         one_thread = start("one thread", connector(nodes.dir, copy_threads=1))
-        peer = start("peer", {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"})
-        cold = writer.call(first_token, 0)
+        peer = start("peer", PEER)
+        cold = writer.call(first_token, PROMPTS[0], 0)
         forget(writer)
         writer.close()
-        peer.call(first_token, 0)
+        peer.call(first_token, PROMPTS[0], 0)
         for engine in (ours, one_thread):
-            engine.ask(PROMPT[-200:])  # an engine's first request is slow, whatever it is
+            engine.ask(PROMPTS[1][:200])  # an engine's first request is slow, whatever it is
         first = overhead(ours)
         times = medians(
             21,

@@ -1,5 +1,6 @@
 """Helpers for tests of the disk tier's store. A value follows from its key and size."""
 
+import os
 import time
 from contextlib import suppress
 
@@ -48,7 +49,8 @@ def shard_files(folder):
 
 def du(folder):
     total = 0
-    for path in (folder, *folder.rglob("*")):
-        with suppress(FileNotFoundError):
-            total += path.lstat().st_blocks * 512
+    for parent, _, names in os.walk(folder):
+        for name in (".", *names):
+            with suppress(FileNotFoundError):
+                total += os.lstat(f"{parent}/{name}").st_blocks * 512
     return total

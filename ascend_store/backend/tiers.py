@@ -1,5 +1,6 @@
 """The tiers below the memory that the settings ask for. The disk is a backend like any other."""
 
+import threading
 from pathlib import Path
 
 from ascend_store import disk
@@ -32,7 +33,7 @@ def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
     if (settings.disk is None) != (settings.disk_size is None):
         raise SettingsError("settings disk and disk_size go together: give both, or neither")
     if settings.disk is not None:
-        disk.check(settings.disk)
+        _check_disk(settings.disk, settings.tier_timeout)
     drivers = {
         tier: driver for tier in (Tier.DISK, Tier.BACKEND) if (driver := driver_of(tier, settings))
     }
@@ -42,3 +43,20 @@ def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
             "setting backend_memory needs a backend that takes memory from its clients' hosts"
         )
     return drivers
+
+
+def _check_disk(folder: Path, timeout_s: float) -> None:
+    """A disk that stalls must not keep the node, or an engine, from starting."""
+    errors = []
+
+    def check() -> None:
+        try:
+            disk.check(folder)
+        except SettingsError as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=check, daemon=True)
+    thread.start()
+    thread.join(timeout_s)
+    if errors:
+        raise errors[0]

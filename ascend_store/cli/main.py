@@ -61,9 +61,9 @@ def serve(
 ) -> None:
     """Run this host's node until it is stopped."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
-    from ascend_store.node import service
+    from ascend_store.node import LOG_FORMAT, service
 
-    logging.basicConfig(level=logging.INFO, format=service.LOG_FORMAT)
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     given = {"memory": memory, "dir": folder, "config": config}
     given |= {"disk": disk, "disk_size": disk_size}
     given |= {"backend": backend, "backend_memory": backend_memory}

@@ -15,7 +15,8 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
     from ascend_store.core.errors import StoreError
-    from ascend_store.node.service import LOG_FORMAT, run
+    from ascend_store.node import LOG_FORMAT
+    from ascend_store.node.service import run
     from ascend_store.settings import load_settings
 
     if not given["settings"]["backend"]:  # whose files may be named from where the engine is

@@ -20,8 +20,6 @@ from ascend_store.settings import Settings, format_size
 
 logger = logging.getLogger(__name__)
 
-LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
-
 
 def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""

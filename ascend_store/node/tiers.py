@@ -78,7 +78,7 @@ class Tiers:
             self._refuse(waiting, Reason.CANCELLED)
         stored = self.memory.end(tenure, lease_id, commit)
         for write_back in self.write_backs if len(stored) else ():
-            write_back.stored(stored)
+            write_back.saved(stored)
 
     def disconnect(self, tenure: Tenure) -> None:
         for owner, lease_id in list(self._waiting):
@@ -98,7 +98,7 @@ class Tiers:
     def _landed(self, rows: Rows, source: Link) -> None:
         """The readers get these before anything else can replace them."""
         for write_back in self.write_backs:
-            write_back.stored(rows, is_there=write_back.link is source)
+            write_back.fetched(rows, is_there=write_back.link is source)
         self._lend_to_readers(list(self._waiting.values()))
 
     def _used(self, rows: Rows) -> None:

@@ -20,8 +20,8 @@ _KEEPING_UP_S = 1.0
 
 
 class WriteBack:
-    """A page that is new, or in use and not seen there for a while, is asked for, and put if it is
-    missing. The asking is what keeps a hot page from ageing out.
+    """A new page is put. One that is in use, and has not been seen there for a while, is asked for
+    and put if it is missing. The asking is what keeps a hot page from ageing out.
 
     Only the pages in flight are leased. Those that wait may be evicted, and are then shed.
     """
@@ -52,13 +52,18 @@ class WriteBack:
     def is_owed(self, row: int) -> bool:
         return bool(self._due.item(row) == inf)
 
-    def stored(self, rows: Rows, is_there: bool = False) -> None:
+    def saved(self, rows: Rows) -> None:
+        """Without asking: a store may list a key whose value it has lost."""
+        self._enqueue(self._to_put, self._memory.pages(rows))
+        self._due[rows] = inf
+
+    def fetched(self, rows: Rows, is_there: bool) -> None:
         self._due[rows] = self._clock() + self._refresh_s if is_there else 0
         self.used(rows)
 
     def used(self, rows: Rows) -> None:
         if len(rows := rows[self._due[rows] <= self._clock()]):
-            self._enqueue(self._memory.pages(rows))
+            self._enqueue(self._to_check, self._memory.pages(rows))
             self._due[rows] = inf
 
     def start_over(self, rows: Rows) -> None:
@@ -66,13 +71,13 @@ class WriteBack:
         for queue in (self._to_check, self._to_put):
             self.backlog_bytes -= sum(map(_size, queue))
             queue.clear()
-        self._enqueue(self._memory.pages(rows))
+        self._enqueue(self._to_check, self._memory.pages(rows))
 
     def rank(self, rows: Rows) -> None:
         """Use these pages there once more, so that the first is the last to be evicted."""
         batches = [rows[at : at + _CHECK_PAGES] for at in range(0, len(rows), _CHECK_PAGES)]
         for batch in reversed(batches):
-            self._enqueue(reversed(list(self._memory.pages(batch))))
+            self._enqueue(self._to_check, reversed(list(self._memory.pages(batch))))
 
     def pump(self) -> None:
         link = self.link
@@ -96,9 +101,9 @@ class WriteBack:
                 offsets = self._memory.offsets(rows).tolist()
                 link.call(Op.PUT, pages.keys, pages.shape, offsets, on_done)
 
-    def _enqueue(self, runs: Iterable[Pages]) -> None:
+    def _enqueue(self, queue: deque[Pages], runs: Iterable[Pages]) -> None:
         for pages in runs:
-            self._to_check.append(pages)
+            queue.append(pages)
             self.backlog_bytes += _size(pages)
 
     def _checked(self, pages: Pages, results: bytes, _: object) -> None:

@@ -2,7 +2,6 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from ascend_store.backend import Server
 from ascend_store.core.errors import SettingsError
@@ -25,9 +24,9 @@ _FLAGS = {
 
 
 class _Worker(Server):
-    def start(self, folder: Path, *others: Any) -> None:
+    def start(self, folder: Path) -> None:
         (folder / self.name / "ready").unlink(missing_ok=True)  # a killed worker leaves it
-        super().start(folder, *others)
+        super().start(folder)
 
 
 def host_port(address: Address) -> str:

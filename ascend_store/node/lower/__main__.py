@@ -1,6 +1,7 @@
 """The child: a backend's client over the node's memory, or the owner of memory lent to one."""
 
 import ctypes
+import logging
 import os
 import select
 import signal
@@ -14,6 +15,7 @@ import msgspec
 
 from ascend_store.backend.tiers import driver_of
 from ascend_store.core.backend import Backend
+from ascend_store.node import LOG_FORMAT
 from ascend_store.node.lower import shards
 from ascend_store.node.lower.messages import LANES, Broken, Call, Order, Start, State, Word
 from ascend_store.pool.channel import Channel
@@ -100,5 +102,6 @@ class _Child:
 
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     _Child().run()
     os._exit(0)  # without waiting for calls that hang

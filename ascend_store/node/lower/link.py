@@ -220,7 +220,10 @@ class Link:
         now, op, num_pages = self._clock(), pending.call.op, len(done.results)
         moved_bytes = pending.size_bytes * done.results.count(Result.OK) // num_pages
         telling = client.up_at is not None and pending.sent_at >= client.up_at
-        self.speeds[op].end(now, pending.mark, moved_bytes if telling else 0)
+        # A library that gives up by itself after a long wait has shown how fast the tier is not.
+        gave_up = not client.killed and now - pending.sent_at > self._timeout_s / 2
+        measured_bytes = pending.size_bytes if gave_up else moved_bytes
+        self.speeds[op].end(now, pending.mark, measured_bytes if telling else 0)
         if op is Op.EXISTS:
             self.latency_s = now - pending.sent_at if telling else 0.0
             self._probe_at = now + _PROBE_INTERVAL_S

@@ -1,5 +1,6 @@
 """Real vLLM engines on the CPU, each in a process of its own."""
 
+import ctypes
 import multiprocessing
 import os
 import traceback
@@ -55,14 +56,18 @@ def connector(folder, role="kv_both", **settings):
 
 
 class Engine:
-    def __init__(self, model, transfer=None, in_process=True, env=None, log=None, **arguments):
-        """It starts in the background. `transfer` is its `kv_transfer_config`."""
+    def __init__(
+        self, model, transfer=None, in_process=True, env=None, log=None, network=None, **arguments
+    ):
+        """It starts in the background. `transfer` is its `kv_transfer_config`, and `network` the
+        file of a network namespace.
+        """
         os.environ.update(ENVIRONMENT)
         env = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)), **(env or {})}
         arguments = {**DEFAULTS, "model": model, "kv_transfer_config": transfer, **arguments}
         self._log = log
         self._pipe, theirs = _context.Pipe()
-        self.process = _context.Process(target=_serve, args=(theirs, env, log, arguments))
+        self.process = _context.Process(target=_serve, args=(theirs, env, log, network, arguments))
         self.process.start()
         theirs.close()
 
@@ -127,7 +132,9 @@ def _generate(llm, prompts, max_tokens, lora, sampling):
     return answers
 
 
-def _serve(pipe, env, log, arguments):
+def _serve(pipe, env, log, network, arguments):
+    if network is not None:
+        assert ctypes.CDLL(None).setns(os.open(network, os.O_RDONLY), 0) == 0
     os.environ.update(env)
     if log is not None:
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -1,0 +1,193 @@
+"""Real nodes on two hosts, over each real backend, and what befalls it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import redis
+
+from ascend_store.backend.driver import find_driver
+from ascend_store.core import shard_format
+from ascend_store.core.reasons import Reason
+from ascend_store.pool import control
+from tests import hosts as network
+from tests.clients import Client
+from tests.e2e.backends.cluster import BACKENDS, cluster
+from tests.nodes import eventually
+from tests.ut.pages import chain
+
+OUTAGE = (Reason.BACKEND_DOWN, Reason.BACKEND_LATE)
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    with network.hosts(2) as made:
+        yield made
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def shared(request, hosts, tmp_path_factory):
+    with cluster(request.param, hosts, tmp_path_factory.mktemp("c")) as made:
+        yield made
+
+
+@pytest.fixture
+def keys(request):
+    return chain(request.node.name, 20)
+
+
+@pytest.fixture
+def clients(shared):
+    shared.settled()
+    with Client(shared.nodes[0]) as writer, Client(shared.nodes[1]) as reader:
+        yield writer, reader
+
+
+def test_w14_pages_saved_on_one_host_are_fetched_once_on_the_other(shared, keys):
+    first, second = shared.nodes
+    with Client(first, num_shards=2) as writer:
+        assert writer.save(keys) is None
+    shared.settled()
+    fetched = second.count("pages_fetched.backend")
+
+    def load(_):
+        with Client(second, num_shards=2) as reader:
+            assert "0" not in reader.tiers(keys)
+            return reader.load([keys[0], *keys])
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(load, range(4))) == [None] * 4
+    assert second.count("pages_fetched.backend") == fetched + 20
+
+
+def test_w12_a_damaged_value_is_a_counted_miss_and_is_stored_afresh(shared, hosts, clients, keys):
+    (writer, reader), (first, second) = clients, shared.nodes
+    writer.save(keys)
+    shared.settled()
+    names = [shard_format.name(key, 0) for key in keys[4:8]]
+    url, size = first.env["ASCEND_STORE_BACKEND"], str(writer.shape.sizes[0])
+    tamper = [sys.executable, "-m", "tests.e2e.backends.tamper", url, size, *names]
+    subprocess.run([*hosts[0].prefix, *tamper], check=True)
+
+    assert reader.load(keys) is Reason.CORRUPT
+    assert reader.load_each(keys)[None] == 16
+    assert (second.count("pages_corrupt.backend"), second.count("outages.backend")) == (4, 0)
+    assert reader.save(keys) is None
+    shared.empty_the_memory()
+    assert writer.load(keys) is None
+
+
+@contextmanager
+def killed(shared, hosts):
+    shared.servers.kill()
+    yield
+    shared.servers.start()
+
+
+@contextmanager
+def stopped(shared, hosts):
+    shared.servers.signal(signal.SIGSTOP)
+    yield
+    shared.servers.signal(signal.SIGCONT)
+
+
+def cut_off(shared, hosts):
+    return hosts[1].cut_off()
+
+
+@pytest.mark.parametrize("fault", [stopped, cut_off, killed])
+def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(shared, hosts, clients, keys, fault):
+    writer, reader = clients
+    writer.save(keys)
+    shared.settled()
+    with fault(shared, hosts), Client(shared.nodes[1], lookup_timeout=1) as hurried:
+        found = hurried.find(keys)
+        assert (any(found.prefix), found.trouble in OUTAGE) == (False, True)
+        assert reader.load(keys) in OUTAGE
+        own = chain((keys, "own"), 4)
+        assert reader.save(own) is reader.load(own) is None
+    fresh = (chain((keys, i), 4) for i in range(10_000))
+
+    def hits_are_back():
+        writer.save(keys := next(fresh))
+        shared.settled()
+        return reader.load(keys) is None
+
+    eventually(hits_are_back, timeout_s=90)
+    eventually(lambda: not shared.nodes[1].status()["backend"]["retired_bytes"])
+
+
+@pytest.fixture
+def servers(tmp_path):
+    return lambda name, size: find_driver(name).servers(tmp_path, "127.0.0.1", size)
+
+
+def test_h1_what_was_saved_before_the_backend_came_reaches_it(nodes, servers, keys):
+    later = servers("redis", 64 << 20)
+    nodes.serve(backend=later.url)
+    with Client(nodes) as client:
+        assert client.save(keys) is client.load(keys) is None
+        assert client.find(chain("other", 1)).trouble is Reason.BACKEND_DOWN
+        assert "refused" in nodes.status()["backend"]["error"]
+        with later:
+            nodes.settled()
+            nodes.restart()
+            assert client.load(keys) is None
+
+
+def test_a_page_that_is_hot_in_memory_does_not_age_out_of_the_backend(nodes, servers):
+    hot, cold = chain("hot", 8), chain("cold", 8)
+    with servers("redis", 16 << 20) as running, Client(nodes) as client:
+        nodes.serve(backend=running.url, refresh_interval="50ms")
+        client.save(hot + cold)
+        for i in range(60):
+            client.save(chain(i, 12))
+            nodes.settled()
+            assert client.tiers(hot) == "1" * 8
+            time.sleep(0.06)
+        nodes.settled()
+        nodes.restart()
+        assert (client.tiers(hot), client.tiers(cold)) == ("3" * 8, "0" * 8)
+
+
+def test_a_password_reaches_neither_the_process_list_nor_the_status(nodes, servers, keys):
+    with servers("redis", 64 << 20) as running:
+        redis.Redis.from_url(running.url).config_set("requirepass", "s3cret")
+        url = running.url.replace("//", "//:s3cret@")
+        with Client(nodes, autostart=True, memory="8MiB", backend=url) as client:
+            assert client.save(keys) is None
+            nodes.settled()
+            status = nodes.status()
+            assert nodes.count("pages_written.backend") == 20
+        shown = [Path(f"/proc/{s['pid']}/cmdline").read_text() for s in (status, status["backend"])]
+        control.stop(nodes.dir)
+    assert "s3cret" not in str([status, shown, (nodes.dir / "node.log").read_text()])
+
+
+def test_memory_that_a_host_lends_outlasts_its_nodes_client(nodes, servers, tmp_path, keys):
+    master = servers("mooncake", 0)
+    master.members = master.members[:1]
+    config = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", "global_segment_size": "64MB"}
+    config["master_server_address"] = master.url.removeprefix("mooncake://")
+    (tmp_path / "mooncake.json").write_text(json.dumps(config))
+    with master, Client(nodes) as client:
+        env = {"MOONCAKE_CONFIG_PATH": str(tmp_path / "mooncake.json")}
+        nodes.serve("2MiB", env, backend="mooncake")
+        probes = (chain(i, 1) for i in range(10_000))
+        eventually(lambda: client.save(next(probes)) or nodes.count("pages_written.backend"), 60)
+        assert nodes.status()["lent_bytes"] == 64 << 20
+        client.save(keys)
+        nodes.settled()
+        client.save(chain("flood", 40))
+        os.kill(nodes.status()["backend"]["pid"], signal.SIGKILL)
+        eventually(lambda: nodes.count("outages.backend"))
+        nodes.settled()
+        assert client.tiers(keys) == "3" * 20
+        assert client.load(keys) is None
