@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-BATCH = 16
+BATCH = 32
 
 
 class OwnClient:

@@ -1,16 +1,26 @@
 """Shards of 1 MiB between a real node's memory and each tier below it, checksums included."""
 
+import mmap
 import multiprocessing
 import os
 import socket
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
 
 import numpy as np
 
-from ascend_store.backend.driver import find_driver
+from ascend_store.backend.driver import find_driver, open_driver
 from ascend_store.core import shard_format
-from ascend_store.core.pages import KEY_BYTES, Pages
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import KEY_BYTES, Pages, Shape
+from ascend_store.node.allocator import rounded
+from ascend_store.node.lower import shards
+from ascend_store.node.lower.link import CALL_BYTES
+from ascend_store.node.lower.messages import LANES, Call, Op
+from ascend_store.pool import wire
+from ascend_store.pool.connection import Connection
 from benchmarks.measure import Row, medians, seconds
 from benchmarks.own_clients import CLIENTS
 from tests.clients import Client
@@ -63,45 +73,81 @@ def raw_tcp(buffer):
     return lambda: seconds(receive)
 
 
+def client_timers(url, own, shape):
+    """Our client as the node's child drives it: its calls, its threads, and its checksums."""
+    backend, step = open_driver(url).connect(10), rounded(shape.size_bytes)
+    memory, keys = np.frombuffer(mmap.mmap(-1, COUNT * step), np.uint8), []
+    memory[:] = 1
+    backend.register(memory.ctypes.data, memory.nbytes)
+    lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
+
+    def move(op):
+        def call(at):
+            offsets = list(range(at * step, (at + count) * step, step))
+            order = Call(op=op, keys=b"".join(keys[at : at + count]), shape=shape, offsets=offsets)
+            assert set(shards.run(backend, memory.ctypes.data, order).results) == {Result.OK}
+
+        count = CALL_BYTES[op] // MiB
+        list(lanes[op].map(call, range(0, COUNT, count)))
+
+    return put_then_get(own, keys, partial(move, Op.PUT), partial(move, Op.GET))
+
+
+def node_timers(first, second, own, stack):
+    """From a save on one node until the backend has it, and until another node has it."""
+    writer, reader = (stack.enter_context(serve(nodes, 512 * MiB)) for nodes in (first, second))
+    watcher, keys = stack.enter_context(closing(Connection(first.dir, 10))), []
+
+    def put():
+        lease_all(writer.memory.write, writer, keys)
+        while (status := watcher.call(wire.Status()).status)["leased_bytes"] or (
+            status["backend"]["backlog_bytes"]
+        ):
+            time.sleep(0.004)
+        assert "pages_shed.backend" not in status["counts"]
+
+    return put_then_get(own, keys, put, lambda: lease_all(reader.memory.read, reader, keys))
+
+
+def put_then_get(own, keys, put, get, name=lambda key: shard_format.name(key, 0)):
+    def timed_put():
+        keys[:] = new_keys()
+        return seconds(put)
+
+    def timed_get():
+        elapsed = seconds(get)
+        own.remove([name(key) for key in keys])
+        return elapsed
+
+    return {"put": timed_put, "get": timed_get}
+
+
 def backend(name, folder):
-    buffer = np.ones((COUNT, MiB), np.uint8)
-    with (
-        find_driver(name).servers(folder, "127.0.0.1", 1 << 30) as servers,
-        Nodes(folder / "a") as first,
-        Nodes(folder / "b") as second,
-        serve(first, 512 * MiB, backend=servers.url) as writer,
-        serve(second, 512 * MiB, backend=servers.url) as reader,
-    ):
-        own, keys, names = CLIENTS[name](buffer, MiB), [], [f"own-{i}" for i in range(COUNT)]
-        own.connect(servers.url.partition("://")[2])
-
-        def put():
-            keys[:], written = new_keys(), first.count("pages_written.backend")
-            started = time.perf_counter()
-            lease_all(writer.memory.write, writer, keys)
-            while first.count("pages_written.backend") < written + COUNT:
-                time.sleep(0.004)
-            return time.perf_counter() - started
-
-        def get():
-            elapsed = seconds(lease_all, reader.memory.read, reader, keys)
-            own.remove([shard_format.name(key, 0) for key in keys])
-            return elapsed
-
-        def own_get():
-            elapsed = seconds(own.get, names)
-            own.remove(names)
-            return elapsed
-
-        timers = {"put": put, "get": get, "own put": lambda: seconds(own.put, names)}
-        times = medians(ROUNDS, **timers, **{"own get": own_get}, tcp=raw_tcp(buffer))
+    buffer, keys = np.ones((COUNT, MiB), np.uint8), []
+    with ExitStack() as stack:
+        url = stack.enter_context(find_driver(name).servers(folder, "127.0.0.1", 1 << 30)).url
+        first, second = (stack.enter_context(Nodes(folder / letter)) for letter in "ab")
+        first.env["ASCEND_STORE_BACKEND"] = second.env["ASCEND_STORE_BACKEND"] = url
+        own = CLIENTS[name](buffer, MiB)
+        own.connect(url.partition("://")[2])
+        calls = (lambda call=call: call([key.hex() for key in keys]) for call in (own.put, own.get))
+        paths = {
+            "own": put_then_get(own, keys, *calls, name=bytes.hex),
+            "client": client_timers(url, own, Shape((shard_format.HEADER_BYTES + MiB,))),
+            "node": node_timers(first, second, own, stack),
+        }
+        timers = {f"{path} {op}": paths[path][op] for path in paths for op in ("put", "get")}
+        times = medians(ROUNDS, **timers, tcp=raw_tcp(buffer))
     rows = []
-    for call in ("get", "put"):
-        rows.append(Row(f"{name}: {call}", COUNT * MiB / times[call] / 1e9, "GB/s"))
-        ratio = times[f"own {call}"] / times[call]
-        rows.append(Row(f"{name}: {call}", ratio, "x own client", at_least=0.85))
-    target = 0.5 if name == "redis" else None
-    return [*rows, Row(f"{name}: get", times["tcp"] / times["get"], "x raw TCP", at_least=target)]
+    for op in ("get", "put"):
+        own_s, ours_s, node_s = (times[f"{path} {op}"] for path in paths)
+        rows.append(Row(f"{name}: {op}", COUNT * MiB / ours_s / 1e9, "GB/s"))
+        rows.append(Row(f"{name}: {op}", own_s / ours_s, "x own client", at_least=0.85))
+        rows.append(Row(f"{name}: {op}, through a node", own_s / node_s, "x own client"))
+    for path, words in (("client", ""), ("node", ", through a node")) * (name == "redis"):
+        ratio = times["tcp"] / times[f"{path} get"]
+        rows.append(Row(f"{name}: get{words}", ratio, "x raw TCP", at_least=0.5))
+    return rows
 
 
 def disk(folder):

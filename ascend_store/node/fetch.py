@@ -32,6 +32,9 @@ class Fetcher:
         self._under_way: dict[bytes, Link] = {}
         self._failed: dict[bytes, tuple[Reason, float]] = {}
 
+    def is_under_way(self, pages: Pages) -> bool:
+        return pages.keys[:KEY_BYTES] in self._under_way
+
     def demand(self, pages: Pages) -> Reason:
         """A reader waits for the first of these. Gives the reason to blame, should it not come.
 
@@ -49,9 +52,13 @@ class Fetcher:
 
     def read_ahead(self, runs: Sequence[Pages]) -> None:
         """As far as the tiers have lanes free, and the memory has pages of less worth."""
-        for run in runs if self._links else ():
+        for run in runs:
             run = run.cut(0, _LOOK_AHEAD_PAGES)
-            while len(absent := np.flatnonzero(self._memory.rows(run) == NONE)):
+            while True:
+                if not any(link.num_pages_to_send(Op.GET, run.shape) for link in self._links):
+                    return
+                if not len(absent := np.flatnonzero(self._memory.rows(run) == NONE)):
+                    break
                 run = run.cut(int(absent[0]), run.num_pages)
                 if run.keys[:KEY_BYTES] in self._failed:
                     return

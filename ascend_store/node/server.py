@@ -75,7 +75,7 @@ class Server:
 
     def serve(self) -> None:
         """Whatever has come, or comes within a moment."""
-        self._loop.turn(0.01 if self._tiers.is_busy else 0.25)
+        self._loop.turn(0.02 if self._tiers.is_busy else 0.25)
         self._tiers.advance()
         self._lower.tick()
         if self._tier.high_water:

@@ -112,7 +112,7 @@ class Tiers:
             if isinstance(waiting.request, wire.Write):
                 self._write(waiting, waiting.request)
             else:
-                self._fetch_for(waiting)
+                self._fetch_for(waiting, waiting.request)
         ahead, self._ahead = self._ahead, []
         ahead += [w.runs for w in requests if self._is_waiting(w) and not self._is_behind(w)]
         for runs in ahead:
@@ -130,7 +130,9 @@ class Tiers:
         tenure, runs = waiting.tenure, waiting.runs
         if request.every_page and not self.memory.can_hold(request.runs):
             raise PoolError(Reason.NOT_HELD)
-        while runs and len(rows := self.memory.read(tenure, request.id, runs[0])):
+        while runs and not self._fetcher.is_under_way(runs[0]):
+            if not len(rows := self.memory.read(tenure, request.id, runs[0])):
+                break
             if not runs[0].shape.is_whole:  # its lookups go to another node, or pass the memory by
                 self.memory.use(rows)
                 self._used(rows)
@@ -145,10 +147,11 @@ class Tiers:
             self._answer(waiting, wire.Grant(id=request.id, offsets=offsets.tobytes()))
             self._ahead.append(runs)
 
-    def _fetch_for(self, waiting: _Waiting) -> None:
+    def _fetch_for(self, waiting: _Waiting, request: wire.Read) -> None:
         now, first = self._clock(), waiting.runs[0]
         try:
-            if self._is_behind(waiting) or self.memory.present(first.cut(0, 1)).any():
+            is_here = not self._fetcher.is_under_way(first) and self.memory.present(first.cut(0, 1))
+            if is_here or self._is_behind(waiting):
                 waiting.blame = Reason.POOL_FULL
             else:
                 waiting.blame = self._fetcher.demand(first)
@@ -157,7 +160,8 @@ class Tiers:
         except PoolError as error:
             self._refuse(waiting, error.reason)
             return
-        if now > waiting.told_at + _SIGN_OF_LIFE_S:
+        # A scheduler's connection takes a short silence for a stalled node.
+        if now > waiting.told_at + _SIGN_OF_LIFE_S and request.every_page:
             waiting.told_at = now
             waiting.send(wire.Working(id=waiting.request.id))
 

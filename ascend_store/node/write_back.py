@@ -59,7 +59,8 @@ class WriteBack:
 
     def fetched(self, rows: Rows, is_there: bool) -> None:
         self._due[rows] = self._clock() + self._refresh_s if is_there else 0
-        self.used(rows)
+        if not is_there:
+            self.used(rows)
 
     def used(self, rows: Rows) -> None:
         if len(rows := rows[self._due[rows] <= self._clock()]):

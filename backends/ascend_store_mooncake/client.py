@@ -4,10 +4,11 @@ The library's calls spin on a core until their transfer ends. Over TCP, where it
 needs the CPU, that doubles the cost of a byte, and each further caller slows all of them down.
 """
 
-import threading
+import os
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from ascend_store.backend import Backend, Item, Result
@@ -19,6 +20,8 @@ _NOT_READY, _NOT_FOUND = -703, -704
 _NO_ROOM = (-200, -1700)  # the second is a tenant's quota
 _MASTER_ERRORS = range(-1099, -899)  # of RPC, etcd, and a master that does not lead
 _NOT_STARTED = (0, -1, 2**64 - 1)  # by version; polling one of these would crash
+_FASTEST_BYTES_PER_S = 8e9
+"""Of TCP. Looking sooner would only take the CPU from the transfer."""
 _LEASE_S = 5.0
 """The shortest that a master holds a value in place for its reader, unless it is told otherwise."""
 
@@ -34,7 +37,8 @@ class MooncakeBackend(Backend):
         self._placement.preferred_segment = config.preferred_segment
         self._host = library.own_address(config, timeout_s)
         is_tcp = config.protocol == "tcp"
-        self._one_put = threading.Lock() if is_tcp else nullcontext()
+        # Over TCP one thread puts, and its spinning yields to the threads that move the bytes.
+        self._putters = ThreadPoolExecutor(1, "put", os.nice, (10,)) if is_tcp else None
         self._engine: Any = None
         if is_tcp and config.metadata_server == PEER_TO_PEER:
             self._engine = library.open_engine(config, self._host)
@@ -56,8 +60,8 @@ class MooncakeBackend(Backend):
         return [known.get(code, Result.FAILED) for code in codes]
 
     def _put(self, items: list[Item]) -> list[Result]:
-        with self._one_put:
-            codes = self._store.batch_put_from(*zip(*items, strict=True), self._placement)
+        put = partial(self._store.batch_put_from, *zip(*items, strict=True), self._placement)
+        codes = self._putters.submit(put).result() if self._putters else put()
         known = {0: Result.OK} | dict.fromkeys(_NO_ROOM, Result.FULL)
         return [known.get(code, Result.FAILED) for code in self._answered(codes)]
 
@@ -100,7 +104,8 @@ class MooncakeBackend(Backend):
             reads[key] = self._engine.batch_transfer_async_read(
                 source.transport_endpoint, [address], [source.buffer_address], [size_bytes]
             )
-        return results | {key: self._wait(read, start) for key, read in reads.items()}
+        pause_s = sum(item.size_bytes for item in items) / _FASTEST_BYTES_PER_S
+        return results | {key: self._wait(read, start, pause_s) for key, read in reads.items()}
 
     def _nearest(self, replicas: Sequence[Any]) -> Any:
         sources = (
@@ -111,7 +116,7 @@ class MooncakeBackend(Backend):
         here = f"{self._host}:"
         return max(sources, key=lambda s: s.transport_endpoint.startswith(here), default=None)
 
-    def _wait(self, read: int, start: float) -> Result:
+    def _wait(self, read: int, start: float, pause_s: float) -> Result:
         while read not in _NOT_STARTED:
             status = self._engine.transfer_check_status(read)
             elapsed_s = time.monotonic() - start
@@ -119,7 +124,7 @@ class MooncakeBackend(Backend):
                 break
             if status:
                 return Result.OK
-            time.sleep(elapsed_s / 16)
+            time.sleep(max(pause_s, elapsed_s / 16))
         return Result.FAILED
 
     def _answered(self, codes: list[int]) -> list[int]:

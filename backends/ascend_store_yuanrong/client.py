@@ -1,5 +1,6 @@
 """Yuanrong's `KVClient`, whose every call holds the GIL: so calls are short, and copy nothing."""
 
+import ctypes
 import re
 import threading
 import time
@@ -122,7 +123,9 @@ class YuanrongBackend(Backend):
                 results.append(Result.OK)
                 hits.append(item)
                 sources.append(_address(buffer))
-        _copy([hit.address for hit in hits], sources, [hit.size_bytes for hit in hits])
+        for hit, source in zip(hits, sources, strict=True):
+            # Not with streaming stores: the checksum is about to read these bytes.
+            ctypes.memmove(hit.address, source, hit.size_bytes)
         self._remember(hit.key for hit in hits)
         return results
 

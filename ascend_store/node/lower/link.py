@@ -19,7 +19,8 @@ from ascend_store.pool.wire import Ready
 
 logger = logging.getLogger(__name__)
 
-_CALL_BYTES = 16 << 20
+CALL_BYTES = {Op.GET: 16 << 20, Op.PUT: 32 << 20}
+"""Each call has a fixed cost, but the copy to the device cannot start until a get has ended."""
 _WINDOW_S = 0.25
 """The bytes in flight take about this long, so that a slow link does not starve the lookups."""
 _SLOWEST_BYTES_PER_S, _SLOWEST_KEYS_PER_S = 4 << 20, 10_000
@@ -118,7 +119,7 @@ class Link:
         room = window - sum(pending.size_bytes for pending in calls)
         if not self.is_open or len(calls) >= LANES[op] or (calls and room < shape.size_bytes):
             return 0
-        return max(1, int(min(room, window / 4, _CALL_BYTES)) // shape.size_bytes)
+        return max(1, int(min(room, window / 4, CALL_BYTES[op])) // shape.size_bytes)
 
     def call(
         self, op: Op, keys: bytes, shape: Shape, offsets: Sequence[int], on_done: OnDone
@@ -213,7 +214,7 @@ class Link:
                     self._say("")
             case Done():
                 self._end(client, client.pending.pop(word.id), word)
-                if client.retired_bytes > max(self._capacity_bytes // 4, _CALL_BYTES):
+                if client.retired_bytes > max(self._capacity_bytes // 4, CALL_BYTES[Op.GET]):
                     self._break(client, "too many of its gets fail")
 
     def _end(self, client: _Client, pending: _Pending, done: Done) -> None:
