@@ -1,6 +1,5 @@
 """Yuanrong's `KVClient`, whose every call holds the GIL: so calls are short, and copy nothing."""
 
-import ctypes
 import re
 import threading
 import time
@@ -123,9 +122,7 @@ class YuanrongBackend(Backend):
                 results.append(Result.OK)
                 hits.append(item)
                 sources.append(_address(buffer))
-        for hit, source in zip(hits, sources, strict=True):
-            # Not with streaming stores: the checksum is about to read these bytes.
-            ctypes.memmove(hit.address, source, hit.size_bytes)
+        _copy([hit.address for hit in hits], sources, [hit.size_bytes for hit in hits])
         self._remember(hit.key for hit in hits)
         return results
 
