@@ -39,7 +39,7 @@ bench: vllm
 	scripts/only-loopback.sh $(VLLM_BIN)/python -m benchmarks $(ARGS)
 
 vllm:
-	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh $(VLLM)
+	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.35.0 $(VLLM)
 	$(VLLM_BIN)/python -m pip install -q -e . -r requirements-backends.txt \
 		$(shell grep ^pytest requirements-dev.txt)
 

@@ -47,7 +47,7 @@ class Store:
         fields = {f"model.{name}": value for name, value in model.items()}
         namespace = Namespace.of(self._spec, self._settings.cache_prefix, engine="api", **fields)
         try:
-            self._namespace_id = namespace.id
+            self._namespace, _ = namespace, namespace.id
         except TypeError as error:
             raise UnsupportedError(f"model must hold only JSON values: {error}") from None
         self._lock = threading.Lock()
@@ -55,7 +55,7 @@ class Store:
         self._memory, self._index = MemoryClient(self._settings), IndexClient(self._settings)
         self._memory.start()
         self._index.describe(str(model.get("name", "")), "api", namespace)
-        self._worker = Worker(self._memory, shard=0)
+        self._worker = Worker(self._memory, rank=0)
 
     def load(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> int:
         """Fill the blocks of the longest stored prefix short of the last token; give its length.
@@ -118,8 +118,8 @@ class Store:
             for g, group in enumerate(caches)
         ]
         cache = Cache(named, num_blocks, self._settings.copy_threads)
-        shards = ShardMap([cache.layout])
-        scope = Scope(self._namespace_id, shards.id)
+        shards = ShardMap(spec, [cache.layout])
+        scope = Scope(self._namespace, shards.id)
         prompt = Prompt("", scope, _hashes(ids, spec.alignment), len(ids), len(ids), may_load)
         end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
         table = _table(spec, tables, num_blocks, end, allow_gaps=not may_load)

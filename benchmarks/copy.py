@@ -7,10 +7,12 @@ import numpy as np
 import torch
 
 from ascend_store.core.jobs import Job, Run
-from ascend_store.core.pages import KEY_BYTES, Shape
-from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.core.pages import KEY_BYTES
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.worker.cache import Cache
+from ascend_store.worker.layout import Axis, Share
 from ascend_store.worker.worker import Worker
 from benchmarks.measure import Row, medians, memcpy, seconds
 from tests.nodes import Nodes, eventually
@@ -18,29 +20,63 @@ from tests.nodes import Nodes, eventually
 TOKENS, PAGE_BYTES, NUM_PAGES = 2048, 16 << 20, 16  # with Llama-3.1-8B's cache
 
 
-def bandwidth(pool, block_size):
-    num_blocks = 2 * TOKENS // block_size
-    layers = torch.ones(32, num_blocks, 8, block_size, 256, dtype=torch.bfloat16)
-    cache = Cache([dict(enumerate(layers))], [num_blocks], copy_threads=1)
-    keys = []
+class Engine:
+    """Its ranks take turns, so a timer gives the time for the bytes of all of them."""
 
-    def copy(is_load):
-        if not is_load:
-            keys[:] = [os.urandom(NUM_PAGES * KEY_BYTES)]  # new pages, which evict older ones
-        ids = np.random.permutation(num_blocks)[: num_blocks // 2].tolist()
-        job = Job(
-            1, "", is_load, (Run(keys[0], b"", (ids,), (Shape((HEADER_BYTES + PAGE_BYTES,)),)),)
+    def __init__(self, pool, block_size, tp=1, head_major=True):
+        self.pool, self.num_blocks, self.per_page = (
+            pool,
+            2 * TOKENS // block_size,
+            128 // block_size,
         )
-        elapsed = seconds(lambda: (worker.submit([job], cache), worker.wait_for_all()))
-        assert worker.take_ended() == [(job, None)]
+        self.caches = []
+        for rank in range(tp):
+            inner = (8 // tp, block_size) if head_major else (block_size, 8 // tp)
+            layers = torch.ones(32, self.num_blocks, *inner, 256, dtype=torch.bfloat16)
+            axes = [Axis(1 if head_major else 2, ((8 // tp, 8),))]
+            shares = {str(i): Share(layer, rank, tp, axes) for i, layer in enumerate(layers)}
+            self.caches.append(Cache([shares], [self.num_blocks], copy_threads=1))
+        spec = CacheSpec((Group(Kind.FULL, block_size),), block_size)
+        self.shards = ShardMap(spec, [cache.layout for cache in self.caches])
+        self.workers = [Worker(pool, rank) for rank in range(tp)]
+
+    def save(self):
+        self.keys = os.urandom(NUM_PAGES * KEY_BYTES)  # new pages, which evict older ones
+        return self._copy(self.keys, None)
+
+    def load(self, writer=None):
+        return self._copy((writer or self).keys, (writer or self).shards.listing.layout)
+
+    def _copy(self, keys, layout):
+        ids = np.random.permutation(self.num_blocks)[: self.num_blocks // 2].tolist()
+        run = Run(keys, b"", (ids,), self.shards.cut((self.per_page,), layout))
+        job, elapsed = Job(1, "", layout is not None, (run,)), 0.0
+        for worker, cache in zip(self.workers, self.caches, strict=True):
+            elapsed += seconds(worker.submit, [job], cache) + seconds(worker.wait_for_all)
+            assert worker.take_ended() == [(job, None)]
         return elapsed
 
-    with closing(Worker(pool, 0)) as worker:
-        timers = {"save": lambda: copy(False), "load": lambda: copy(True)}
-        times = medians(41, memcpy=memcpy(NUM_PAGES * PAGE_BYTES), **timers)
-    for name in timers:
+
+def bandwidth(pool, block_size):
+    engine = Engine(pool, block_size)
+    times = medians(41, memcpy=memcpy(NUM_PAGES * PAGE_BYTES), save=engine.save, load=engine.load)
+    for name in ("save", "load"):
         ratio = times["memcpy"] / times[name]
         yield Row(f"{name} bandwidth, blocks of {block_size}", ratio, "x memcpy", at_least=0.8)
+
+
+def other_layout(pool, head_major, tp):
+    one, many = (Engine(pool, 16, size, head_major) for size in (1, tp))
+    one.save(), many.save()
+    times = medians(
+        21, one=one.load, up=lambda: one.load(many), many=many.load, down=lambda: many.load(one)
+    )
+    order = "HND" if head_major else "NHD"
+    for name, own, other in (
+        (f"1 reads TP {tp}", "one", "up"),
+        (f"{tp} reads TP 1", "many", "down"),
+    ):
+        yield Row(f"TP {name}, {order}", times[own] / times[other], "x its own", at_least=0.7)
 
 
 def run(folder):
@@ -50,3 +86,6 @@ def run(folder):
         eventually(lambda: nodes.status()["resident_bytes"] == 1 << 30)
         for block_size in (16, 128):
             yield from bandwidth(pool, block_size)
+        for head_major in (True, False):
+            for tp in (2, 8):
+                yield from other_layout(pool, head_major, tp)

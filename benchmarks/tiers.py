@@ -23,11 +23,11 @@ from ascend_store.pool import wire
 from ascend_store.pool.connection import Connection
 from benchmarks.measure import Row, medians, seconds
 from benchmarks.own_clients import CLIENTS
-from tests.clients import Client
+from tests.clients import LAYOUT, Client
 from tests.nodes import Nodes, eventually
 
 MiB = 1 << 20
-COUNT, ROUNDS = 256, 15
+COUNT, ROUNDS = 256, 25
 _spawn = multiprocessing.get_context("spawn")
 
 
@@ -39,7 +39,7 @@ def lease_all(lend, client, keys):
     """As a worker does, without its copy."""
     pages = Pages(b"".join(keys), b"", client.shape)
     while pages.keys:
-        with lend(pages, 0) as lease:
+        with lend(pages, [0]) as lease:
             lease.commit()
         pages = pages.cut(len(lease.addresses), pages.num_pages)
 
@@ -109,7 +109,7 @@ def node_timers(first, second, own, stack):
     return put_then_get(own, keys, put, lambda: lease_all(reader.memory.read, reader, keys))
 
 
-def put_then_get(own, keys, put, get, name=lambda key: shard_format.name(key, 0)):
+def put_then_get(own, keys, put, get, name=lambda key: shard_format.name(key, 0, LAYOUT)):
     def timed_put():
         keys[:] = new_keys()
         return seconds(put)
@@ -133,7 +133,7 @@ def backend(name, folder):
         calls = (lambda call=call: call([key.hex() for key in keys]) for call in (own.put, own.get))
         paths = {
             "own": put_then_get(own, keys, *calls, name=bytes.hex),
-            "client": client_timers(url, own, Shape((shard_format.HEADER_BYTES + MiB,))),
+            "client": client_timers(url, own, Shape((shard_format.HEADER_BYTES + MiB,), LAYOUT)),
             "node": node_timers(first, second, own, stack),
         }
         timers = {f"{path} {op}": paths[path][op] for path in paths for op in ("put", "get")}

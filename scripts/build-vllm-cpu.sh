@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Build official vLLM 0.35.0 for the CPU, in a virtual environment of its own: DIR/venv.
+# Build an official vLLM release for the CPU, in a virtual environment of its own: DIR/venv.
 #
-# usage: build-vllm-cpu.sh DIR
+# usage: build-vllm-cpu.sh 0.35.0|0.23.0 DIR
 #
 # Takes about six minutes, and nothing when DIR already holds what this script would build.
 # Needs x86-64 with AVX2, g++ 12 and Python's headers. vLLM's own CPU build wants a newer compiler,
@@ -9,10 +9,19 @@
 # that needs no Triton. The scheduler and the connector code stay as released.
 set -euo pipefail
 
-version=0.35.0
-sha256=758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a
-recipe=$(sha256sum < "$0")
-root=$(realpath -m "${1:?usage: $0 DIR}")
+usage="usage: $0 0.35.0|0.23.0 DIR"
+version=${1:?$usage}
+case $version in
+  0.35.0)
+    sha256=758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a
+    pins=() runner=(csrc/cpu/input_batch.cpp csrc/cpu/block_table.cpp) ;;
+  0.23.0)
+    sha256=760269db3d9611e12e524681df1bca0977d5d2f5fcb4481cc34d33efc4ae7ff5
+    pins=('transformers<5.12') runner=() ;;
+  *) echo "$usage" >&2; exit 2 ;;
+esac
+recipe="$version $(sha256sum < "$0")"
+root=$(realpath -m "${2:?$usage}")
 python=$root/venv/bin/python
 
 [ "$(cat "$root/built" 2> /dev/null)" = "$recipe" ] && exit 0
@@ -31,7 +40,7 @@ fetch() {
   tar xzf "vllm-$version.tar.gz" --no-same-owner
   rm "vllm-$version.tar.gz" source.txt
   "$python" -m uv pip install -q -p "$python" -r "vllm-$version/requirements/common.txt" \
-    torch==2.13.0 numba==0.65.0 'setuptools<81'
+    torch==2.13.0 numba==0.65.0 'setuptools<81' "${pins[@]}"
   "$python" -m uv pip uninstall -q -p "$python" triton # the CUDA build, which a dependency brings
 }
 
@@ -49,7 +58,7 @@ PY
   local sources flags
   mapfile -t sources < <(sed -n '/set(VLLM_EXT_SRC_AVX2/,/)/p' cmake/cpu_extension.cmake |
     grep -o 'csrc/[^"]*' | grep -v dnnl)
-  sources+=(csrc/cpu/input_batch.cpp csrc/cpu/block_table.cpp)
+  sources+=("${runner[@]}")
   mkdir obj
   ln -s "$site/torch" obj/torch
   ln -s "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" obj/python

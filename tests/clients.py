@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from ascend_store.core.pages import Pages, Shape
+from ascend_store.core.pages import Listing, Pages, Shape
 from ascend_store.core.pool import Question
 from ascend_store.core.reasons import PoolError
 from ascend_store.core.shard_format import HEADER_BYTES
@@ -28,9 +28,10 @@ class Client:
         self.index, self.memory = IndexClient(settings), MemoryClient(settings)
         self.size_bytes, self.num_shards = size_bytes, num_shards
         self.shape = Shape((HEADER_BYTES + size_bytes,) * num_shards, LAYOUT)
+        self.listing = Listing(LAYOUT, (num_shards, num_shards))
 
     def find(self, keys):
-        ticket = self.index.ask(Question(b"".join(keys), 1, b"", num_shards=self.num_shards))
+        ticket = self.index.ask(Question(b"".join(keys), 1, b"", listing=self.listing))
         try:
             return eventually(lambda: self.index.presence(ticket, 0.05))
         finally:
@@ -65,8 +66,8 @@ class Client:
                 for shard in range(self.num_shards):
                     done = start
                     while done < stop:
-                        with lend(pages.cut(done, stop), shard) as lease:
-                            for address in lease.addresses.tolist():
+                        with lend(pages.cut(done, stop), [shard]) as lease:
+                            for address in lease.addresses[:, 0].tolist():
                                 if address:
                                     data = payload(keys[done], shard, self.size_bytes)
                                     copy(address, data, len(data))

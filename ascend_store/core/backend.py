@@ -44,7 +44,7 @@ class Backend(ABC):
     """Whether the library might still write to a range after a get that did not fill it rightly."""
 
     def register(self, address: int, size_bytes: int) -> None:  # noqa: B027 (few need it)
-        """Called once, before any put or get, with the memory that all ranges lie in."""
+        """Called before any put or get, for each of the few regions that all ranges lie in."""
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
         """This counts as a use of the keys, as far as the store lets it. It may be out of date."""

@@ -1,12 +1,13 @@
 """One request's block hashes, as the keys of pages and as runs of pages to copy."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from ascend_store.core.hit_rule import Hit, Presence
 from ascend_store.core.jobs import ABSENT, Run
-from ascend_store.core.namespace import digest
+from ascend_store.core.namespace import Namespace, digest
 from ascend_store.core.pages import KEY_BYTES, Tier
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec, Kind
@@ -16,15 +17,16 @@ BlockTable = Callable[[int, int, int], list[int]]
 
 
 class Scope:
-    """Turns a block hash into a key that only its namespace, layout and adapter can ask for.
+    """Turns a block hash into a key that only its namespace, terms and adapter can ask for.
 
     The key is the hash XOR a digest of those. Both are uniform, so the result is as good as hashing
     them together, which for a long prompt would take longer than the whole lookup.
     """
 
-    def __init__(self, namespace_id: str, layout_id: str, adapter_id: str = "") -> None:
+    def __init__(self, namespace: Namespace, terms_id: str, adapter_id: str = "") -> None:
+        self.directory = namespace.directory
         self.prefix, self.checkpoint = (
-            bytes.fromhex(digest(namespace_id, layout_id, adapter_id, kind))
+            bytes.fromhex(digest(namespace.id, terms_id, adapter_id, kind))
             for kind in ("prefix", "checkpoint")
         )
 
@@ -68,8 +70,13 @@ class Chain:
             return self.prefix_keys[end - KEY_BYTES : end]
         return self.keys(self.scope.prefix, start, stop, step)
 
-    def prefix_run(self, start: int, stop: int, table: BlockTable) -> Run:
-        """Whole prefix pages from a page boundary on, or one short page."""
+    def prefix_run(
+        self, start: int, stop: int, table: BlockTable, layout: bytes | None = None
+    ) -> Run:
+        """Whole prefix pages from a page boundary on, or one short page.
+
+        `layout` is for a load: the one in which they were written.
+        """
         step = min(self.spec.page_tokens, stop - start)
         ids = [
             table(i, start // group.block_size, stop // group.block_size)
@@ -77,16 +84,16 @@ class Chain:
             else []
             for i, group in enumerate(self.spec.groups)
         ]
-        return self._run(self._page_keys(start, stop, step), start, ids)
+        return self._run(self._page_keys(start, stop, step), start, ids, layout)
 
-    def checkpoint_run(self, position: int, table: BlockTable) -> Run:
+    def checkpoint_run(self, position: int, table: BlockTable, layout: bytes | None = None) -> Run:
         ids = []
         for i, group in enumerate(self.spec.groups):
             needed = group.blocks_to_resume(position)
             ids.append([] if group.kind is Kind.FULL else table(i, needed.start, needed.stop))
         step = self.spec.alignment
         key = self.keys(self.scope.checkpoint, position - step, position, step)
-        return self._run(key, position - position % self.spec.page_tokens, ids)
+        return self._run(key, position - position % self.spec.page_tokens, ids, layout)
 
     def load_runs(
         self, hit: Hit, num_local: int, table: BlockTable, presence: Presence
@@ -109,25 +116,34 @@ class Chain:
             tiers = found[last - (run.num_pages - 1) * stride : last + 1 : stride]
             return run._replace(tiers=tiers) if max(tiers, default=0) > Tier.MEMORY else run
 
+        layouts, step = (self.shards.listing.layout, *presence.layouts), self.spec.alignment
+
+        def layout_at(end: int, first: int = 0) -> bytes:
+            return layouts[presence.written_as[first + end // step - 1] if presence.layouts else 0]
+
         runs = []
         if self.spec.needs_checkpoint(hit.position):
-            run = self.checkpoint_run(hit.position, new_blocks)
+            layout = layout_at(hit.position, len(presence.prefix))
+            run = self.checkpoint_run(hit.position, new_blocks, layout)
             runs.append(located(run, presence.checkpoints, hit.position))
         if self.spec.has_prefix:
             page = self.spec.page_tokens
             start, stop = num_local // page * page, min(hit.reach, -(-hit.position // page) * page)
             whole = stop // page * page
-            for a, b in ((start, whole), (whole, stop)):
+            ends = range(start + page, whole, page) if presence.layouts else ()
+            changes = [end for end in ends if layout_at(end) is not layout_at(end + page)]
+            for a, b in pairwise([start, *changes, whole, stop]):
                 if a < b:
-                    runs.append(located(self.prefix_run(a, b, new_blocks), presence.prefix, b))
+                    run = self.prefix_run(a, b, new_blocks, layout_at(b))
+                    runs.append(located(run, presence.prefix, b))
         return tuple(runs)
 
-    def _run(self, keys: bytes, after: int, ids: list[list[int]]) -> Run:
+    def _run(self, keys: bytes, after: int, ids: list[list[int]], layout: bytes | None) -> Run:
         page, num_pages = self.spec.page_tokens, len(keys) // KEY_BYTES
         has_parent = after and self.spec.has_prefix
         return Run(
             keys,
             self._page_keys(after - page, after, page) if has_parent else b"",
             tuple(ids),
-            self.shards.shapes(tuple(len(group) // num_pages for group in ids)),
+            self.shards.cut(tuple(len(group) // num_pages for group in ids), layout),
         )

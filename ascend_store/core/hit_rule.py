@@ -1,9 +1,9 @@
 """How long a hit the pool's pages make."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ascend_store.core.pages import Tier
+from ascend_store.core.pages import Terms, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.core.specs import CacheSpec, Kind
 
@@ -22,6 +22,13 @@ class Presence(NamedTuple):
     """For each tier below the memory, the bytes a second that it gives."""
     trouble: Reason | None = None
     """Why a tier could not be asked. What seems absent may be there."""
+    layouts: Sequence[bytes] = ()
+    """Those of other engines, in which some of these pages are."""
+    written_as: bytes = b""
+    """For `prefix` and then `checkpoints`: 0 for the engine's own layout, or 1 + its place in
+    `layouts`. Empty if those are."""
+    strangers: Sequence[Terms] = ()
+    """Of engines that use the pool with the same model, and whose pages this one cannot read."""
 
     def within(self, farthest: Tier) -> "Presence":
         """With a 1 for each page in that tier or a nearer one."""

@@ -10,6 +10,18 @@ ABSENT = -1
 """In a block table: the engine has no such block. In a load: leave this block of the page out."""
 
 
+class Cut(NamedTuple):
+    """A page as the ranks of one engine copy it."""
+
+    shapes: tuple[Shape, ...]
+    """Per rank, the page as its node holds it."""
+    shards: tuple[tuple[int, ...], ...]
+    """Per rank, those that it copies."""
+    num_blocks: tuple[int, ...]
+    """By `Section.group`."""
+    is_checkpoint: bool
+
+
 class Run(NamedTuple):
     """`Pages` for all ranks, and the blocks that they are copied to or from."""
 
@@ -17,16 +29,15 @@ class Run(NamedTuple):
     parent: bytes
     block_ids: tuple[list[int], ...]
     """Per group, the ids of the engine's blocks, page by page."""
-    shapes: tuple[Shape, ...]
-    """Per rank, a page as its node holds it."""
+    cut: Cut
     tiers: bytes = b""
 
     @property
     def num_pages(self) -> int:
         return len(self.keys) // KEY_BYTES
 
-    def pages(self, shard: int) -> Pages:
-        return Pages(self.keys, self.parent, self.shapes[shard], self.tiers)
+    def pages(self, rank: int) -> Pages:
+        return Pages(self.keys, self.parent, self.cut.shapes[rank], self.tiers)
 
 
 class Job(NamedTuple):

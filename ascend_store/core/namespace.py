@@ -10,6 +10,8 @@ from ascend_store.core.specs import CacheSpec
 
 PAGE_FORMAT = 1
 """Changes whenever a key would come to name other bytes."""
+_SET_BY_LAYOUT = {"groups", "hash_block_size", "page_tokens", "layers", "layers.block_size"}
+_SET_BY_LAYOUT |= {"context_parallelism"}
 
 
 def digest(*values: object) -> str:
@@ -44,6 +46,12 @@ class Namespace:
     @cached_property
     def id(self) -> str:
         return digest(self.fields)
+
+    @cached_property
+    def directory(self) -> bytes:
+        """The same for engines that differ at most in block size and context parallelism."""
+        fields = {name: value for name, value in self.fields.items() if name not in _SET_BY_LAYOUT}
+        return bytes.fromhex(digest("directory", fields))
 
     def summary(self) -> Iterator[tuple[str, str]]:
         """Each field as short text. A long value is given by its digest."""

@@ -18,12 +18,30 @@ class Tier(IntEnum):
         return self.name.lower()
 
 
+class Terms(NamedTuple):
+    """What two layouts must agree on, for each to read the other's pages."""
+
+    block_sizes: str = ""
+    context: str = ""
+    forms: str = ""
+
+
+class Listing(NamedTuple):
+    """An engine's layout, and what a node must know of it without reading it."""
+
+    layout: bytes = b""
+    num_shards: tuple[int, int] = (1, 1)
+    """Of a prefix page, and of a checkpoint."""
+    terms: Terms = Terms()
+
+
 class Shape(NamedTuple):
-    """One node's part of a page: the shards of the ranks that use that node, end to end."""
+    """One node's part of a page: the shards that its ranks copy, end to end."""
 
     sizes: tuple[int, ...]
-    """Of each of the page's shards, with its header. 0 if its rank uses another node."""
+    """Of each of the page's shards, with its header. 0 if only other nodes' ranks need it."""
     layout: bytes = b""
+    """The writer's `Layout`, encoded."""
 
     @property
     def size_bytes(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.hit_rule import Presence
-from ascend_store.core.pages import Pages
+from ascend_store.core.pages import Listing, Pages
 
 
 class Question(NamedTuple):
@@ -20,7 +20,9 @@ class Question(NamedTuple):
     checkpoints: bytes
     has_prefix: bool = True
     """If not, `prefix` names no pages, and only serves to see forks."""
-    num_shards: int = 1
+    listing: Listing = Listing()
+    directory: bytes = b""
+    """Names the model. Pages are looked for in every layout that is listed under it."""
     spans_nodes: bool = False
     """If so, only the backend can have every shard."""
 
@@ -57,19 +59,45 @@ class Lease(Protocol):
 
     @property
     def addresses(self) -> NDArray[np.int64]:
-        """Of the shard's payload, for each of the leading pages, at least one.
+        """Of each shard's payload, in a row for each of the leading pages, at least one.
 
-        0 where there is nothing to write.
+        A row is 0 where there is nothing to write.
         """
 
     def commit(self) -> None:
         """Declare the shards written. Without this, a write is abandoned."""
 
 
+class Pinner(Protocol):
+    """A worker's device, as the pool's memory sees it. Any thread may call it."""
+
+    @property
+    def index(self) -> int | None:
+        """None for the CPU."""
+
+    def enter(self) -> None:
+        """Make it the calling thread's device."""
+
+    def pin(self, address: int, size_bytes: int) -> bool:
+        """Let it reach this host memory directly. If False, copies still work, more slowly."""
+
+    def unpin(self, address: int) -> None:
+        """Undo one `pin`. No copy may be under way there."""
+
+
 class PoolMemory(Protocol):
     """The worker's half. Calls are thread-safe, and raise `PoolError` by their deadline."""
 
-    def read(self, pages: Pages, shard: int) -> AbstractContextManager[Lease]:
+    def read(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[Lease]:
         """While these are copied, the pool may fetch the pages that follow."""
 
-    def write(self, pages: Pages, shard: int) -> AbstractContextManager[Lease]: ...
+    def write(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[Lease]: ...
+
+    @property
+    def place(self) -> str:
+        """The same for ranks that are lent one copy of a page."""
+
+    def pin_for(self, device: Pinner) -> None:
+        """Start pinning, in the background. Not while the engine may capture graphs."""
+
+    def close(self) -> None: ...

@@ -6,6 +6,9 @@ from enum import StrEnum
 class Reason(StrEnum):
     NOT_STORED = "not_stored"
     NO_CHECKPOINT = "no_checkpoint"
+    NEEDS_SAME_BLOCK_SIZE = "needs_same_block_size"
+    NEEDS_SAME_CP_SIZE = "needs_same_cp_size"
+    NEEDS_SAME_TP_SIZE = "needs_same_tp_size"
     NODE_DOWN = "node_down"
     NODE_LATE = "node_late"
     DISK_DOWN = "disk_down"

@@ -1,6 +1,8 @@
 """A shard as disks and backends hold it: a header, then its payload. See docs/format.md."""
 
+import hashlib
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 import xxhash
@@ -18,9 +20,14 @@ class ShardId(NamedTuple):
     layout: bytes
 
 
-def name(key: bytes, shard: int) -> str:
+def name(key: bytes, shard: int, layout: bytes) -> str:
     """The version is in it, so that releases which share a store never meet each other's values."""
-    return f"as{VERSION}-{key.hex()}-{shard}"
+    return f"as{VERSION}-{key.hex()}-{_layout_id(layout)[:8].hex()}-{shard}"
+
+
+@lru_cache(256)
+def _layout_id(layout: bytes) -> bytes:
+    return hashlib.sha256(layout).digest()[:16]
 
 
 def seal(shard: memoryview, identity: ShardId) -> None:
@@ -35,6 +42,7 @@ def is_intact(shard: memoryview, identity: ShardId) -> bool:
 def _header(shard: memoryview, identity: ShardId) -> bytes:
     key, number, num_shards, layout = identity
     payload = shard[HEADER_BYTES:]
-    fields = _FIELDS.pack(b"ASKV", VERSION, number, num_shards, key, layout, len(payload))
+    written_as = _layout_id(layout)
+    fields = _FIELDS.pack(b"ASKV", VERSION, number, num_shards, key, written_as, len(payload))
     checksum = xxhash.xxh3_64_intdigest(payload, seed=xxhash.xxh3_64_intdigest(fields))
     return fields + checksum.to_bytes(8, "little")

@@ -1,50 +1,132 @@
-"""Where each rank's part of a page lies. Only this file knows that a page has parts."""
+"""Which shards a page has, and which of them each rank copies. Only this file sees all ranks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from operator import mul
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from functools import lru_cache
+from typing import NamedTuple
 
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.jobs import Cut
+from ascend_store.core.layouts import (
+    Band,
+    Layer,
+    Layout,
+    RankLayout,
+    Section,
+    decode,
+    layer_id,
+    parts_to_read,
+)
 from ascend_store.core.namespace import digest
-from ascend_store.core.pages import Shape
+from ascend_store.core.pages import Listing, Shape, Terms
 from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.core.specs import CacheSpec, Kind
 
 
-@dataclass(frozen=True)
-class RankLayout:
-    """One rank's cache, as the rank reads it from its tensors."""
-
-    block_bytes: tuple[int, ...]
-    """Per group, the bytes of one block over all of this rank's layers."""
-    layers: tuple[dict[str, str], ...]
-    """Per group, each layer's name and the form of its blocks, in the order of their bytes."""
-    node: str = ""
-    """The same for ranks that use the same node."""
+class _Holding(NamedTuple):
+    num_parts: int
+    ranks: tuple[tuple[int, int], ...]
+    """Each rank that has the layer, and its part."""
 
 
 class ShardMap:
-    """A page has a shard for each rank: room for a header, then its groups' blocks end to end."""
+    """Pages are written in this engine's layout, and read in any that has the same `Terms`."""
 
-    def __init__(self, ranks: Sequence[RankLayout]) -> None:
+    def __init__(self, spec: CacheSpec, ranks: Sequence[RankLayout], context: str = "") -> None:
+        """`context` tells how a block's tokens are divided among ranks, if they are."""
         self.ranks = tuple(ranks)
         self.spans_nodes = len({rank.node for rank in ranks}) > 1
-        self._shapes: dict[tuple[int, ...], tuple[Shape, ...]] = {}
-
-    @cached_property
-    def id(self) -> str:
-        """Part of every key, so that a page is only ever read by the layout that wrote it."""
-        return digest([[list(group.items()) for group in rank.layers] for rank in self.ranks])
-
-    def shapes(self, num_blocks: tuple[int, ...]) -> tuple[Shape, ...]:
-        """Per rank, its node's part of a page with so many blocks per group."""
-        if num_blocks not in self._shapes:
-            nodes = {rank.node: self._shape(rank.node, num_blocks) for rank in self.ranks}
-            self._shapes[num_blocks] = tuple(nodes[rank.node] for rank in self.ranks)
-        return self._shapes[num_blocks]
-
-    def _shape(self, node: str, num_blocks: tuple[int, ...]) -> Shape:
-        sizes = (
-            HEADER_BYTES + sum(map(mul, num_blocks, rank.block_bytes)) if rank.node == node else 0
-            for rank in self.ranks
+        self._groups = spec.groups
+        self._distinct = sorted(set(spec.groups), key=astuple)
+        self._layers = [
+            {layer_id(name): layer for group in rank.layers for name, layer in group.items()}
+            for rank in ranks
+        ]
+        layout = Layout(self._bands(is_checkpoint=False), self._bands(is_checkpoint=True))
+        forms = {
+            (name, layer.form)
+            for rank in ranks
+            for group in rank.layers
+            for name, layer in group.items()
+        }
+        terms = Terms(
+            digest([group.block_size for group in self._distinct]), context, digest(sorted(forms))
         )
-        return Shape(tuple(sizes), bytes.fromhex(self.id))
+        num_prefix, num_checkpoint = (sum(band.num_parts for band in bands) for bands in layout)
+        self.listing = Listing(layout.encode(), (num_prefix, num_checkpoint), terms)
+        self.id = digest(terms)
+        """Part of every key, so that a page is only ever found by an engine that can read it."""
+        self.cut = lru_cache(1024)(self._cut)
+
+    def _bands(self, is_checkpoint: bool) -> tuple[Band, ...]:
+        bands: dict[_Holding, dict[int, list[tuple[bytes, int]]]] = {}
+        for i, group in enumerate(self._groups):
+            if (group.kind is not Kind.FULL) != is_checkpoint:
+                continue
+            holders: dict[str, dict[int, Layer]] = defaultdict(dict)
+            for number, rank in enumerate(self.ranks):
+                for name, layer in rank.layers[i].items():
+                    holders[name][number] = layer
+            for name, held in holders.items():
+                holding, block_bytes = self._holding(name, held)
+                sections = bands.setdefault(holding, {})
+                sections.setdefault(i, []).append((layer_id(name), block_bytes))
+        return tuple(
+            Band(
+                holding.num_parts,
+                tuple(
+                    Section(self._distinct.index(self._groups[i]), tuple(layers))
+                    for i, layers in sections.items()
+                ),
+            )
+            for holding, sections in bands.items()
+        )
+
+    def _holding(self, name: str, held: dict[int, Layer]) -> tuple[_Holding, int]:
+        """Ranks with the same part are taken for copies of each other, so check what can be."""
+        kinds = {(self.ranks[i].stage, layer._replace(part=0)) for i, layer in held.items()}
+        (_, layer), *others = kinds
+        if others or {each.part for each in held.values()} != set(range(layer.num_parts)):
+            raise UnsupportedError(f"the ranks do not hold {name} in equal parts on one stage")
+        ranks = tuple((i, each.part) for i, each in held.items())
+        return _Holding(layer.num_parts, ranks), layer.block_bytes
+
+    def _cut(self, num_blocks: tuple[int, ...], written_as: bytes | None = None) -> Cut:
+        """A page with so many blocks of each group: to save, or to load from that layout."""
+        counts = dict(zip(self._groups, num_blocks, strict=True))
+        by_group = tuple(counts[group] for group in self._distinct)
+        is_checkpoint = not any(counts[g] for g in self._distinct if g.kind is Kind.FULL)
+        layout = self.listing.layout if written_as is None else written_as
+        bands = decode(layout).bands(is_checkpoint)
+        sizes = [
+            HEADER_BYTES + sum(by_group[s.group] * s.block_bytes for s in band.sections)
+            for band in bands
+            for _ in range(band.num_parts)
+        ]
+        on_node: dict[str, set[int]] = defaultdict(set)
+        shards = []
+        for rank, layers in zip(self.ranks, self._layers, strict=True):
+            wanted = set(_shards_with(layers, bands))
+            # Of the ranks that hold the same bytes, the first on each node saves them.
+            shards.append(wanted - on_node[rank.node] if written_as is None else wanted)
+            on_node[rank.node] |= wanted
+        shapes = {
+            node: Shape(tuple(size * (i in here) for i, size in enumerate(sizes)), layout)
+            for node, here in on_node.items()
+        }
+        return Cut(
+            tuple(shapes[rank.node] for rank in self.ranks),
+            tuple(tuple(sorted(each)) for each in shards),
+            by_group,
+            is_checkpoint,
+        )
+
+
+def _shards_with(layers: dict[bytes, Layer], bands: Sequence[Band]) -> Iterator[int]:
+    first = 0
+    for band in bands:
+        held = {layers[i] for section in band.sections for i, _ in section.layers if i in layers}
+        for layer in held:
+            yield from (first + part for part in parts_to_read(layer, band.num_parts))
+        first += band.num_parts

@@ -14,6 +14,7 @@
 enum {
   LINE = 64,
   PREFETCH_BYTES = 512, /* the hardware stops prefetching at the end of each 4 KiB page */
+  SMALL_PIECE = 4 << 10,
   LOOK_AHEAD_STRIDE = 16 << 10,
   MAX_THREADS = 64,
   MIN_STREAMED_PIECE = 256,
@@ -25,9 +26,10 @@ enum {
 #if defined(__x86_64__) && !defined(ASCEND_STORE_PORTABLE)
 #include <immintrin.h>
 
-__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t size) {
+__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t size,
+                                                        const char *soon) {
   for (size_t i = 0; i < size; i += LINE) {
-    _mm_prefetch(from + i + PREFETCH_BYTES, _MM_HINT_T0); /* never faults, even past the end */
+    _mm_prefetch(soon + i, _MM_HINT_T0); /* never faults, even past the end */
     __m256i low = _mm256_loadu_si256((const __m256i *)(from + i));
     __m256i high = _mm256_loadu_si256((const __m256i *)(from + i + 32));
     _mm256_stream_si256((__m256i *)(to + i), low);
@@ -35,37 +37,68 @@ __attribute__((target("avx2"))) static void stream_avx2(char *to, const char *fr
   }
 }
 
-static void stream(char *to, const char *from, size_t size) {
+static void stream(char *to, const char *from, size_t size, const char *soon) {
   if (size < MIN_STREAMED_PIECE || !__builtin_cpu_supports("avx2")) {
     memcpy(to, from, size);
     return;
   }
   size_t head = -(uintptr_t)to % LINE, body = (size - head) / LINE * LINE;
   memcpy(to, from, head);
-  stream_avx2(to + head, from + head, body);
+  stream_avx2(to + head, from + head, body, soon);
   memcpy(to + head + body, from + head + body, size - head - body);
 }
 
 /* Streaming stores are weakly ordered: no other core may be told of them before this. */
 static void fence(void) { _mm_sfence(); }
 #else
-static void stream(char *to, const char *from, size_t size) { memcpy(to, from, size); }
+static void stream(char *to, const char *from, size_t size, const char *soon) {
+  memcpy(to, from, size);
+}
 static void fence(void) {}
 #endif
 
+/* See `Places` in __init__.py. */
 typedef struct {
-  const int64_t *to, *from, *sizes;
-  size_t count, per_claim;
+  const int64_t *bases, *columns, *offsets;
+  Py_ssize_t num_columns;
+} Places;
+
+typedef struct {
+  Places to, from;
+  const int64_t *sizes;
+  size_t per_row, count, per_claim;
   int streaming;
   atomic_size_t next;
 } Batch;
 
-/* The next piece lies elsewhere, so have its page tables walked while this one is copied. */
-static void look_ahead(const Batch *batch, size_t i) {
-  for (int64_t at = 0; at < batch->sizes[i] && at < 4 * LOOK_AHEAD_STRIDE; at += LOOK_AHEAD_STRIDE) {
-    __builtin_prefetch((const char *)(intptr_t)batch->from[i] + at);
-    __builtin_prefetch((const char *)(intptr_t)batch->to[i] + at, 0, 1);
+static char *address(const Places *places, size_t row, size_t piece) {
+  return (char *)(intptr_t)(places->bases[row * places->num_columns + places->columns[piece]] +
+                            places->offsets[piece]);
+}
+
+/* Copy piece i, which is that piece of that row, and start on what is to be read soon. */
+static void copy_piece(const Batch *batch, size_t i, size_t row, size_t piece) {
+  char *to = address(&batch->to, row, piece);
+  const char *from = address(&batch->from, row, piece), *soon = from + PREFETCH_BYTES;
+  uint32_t size = batch->sizes[piece] < SMALL_PIECE ? batch->sizes[piece] : SMALL_PIECE;
+  size_t ahead = size && size < SMALL_PIECE ? SMALL_PIECE / size : 1;
+  if (i + ahead < batch->count) {
+    size_t next = piece + ahead;
+    for (; next >= batch->per_row; next -= batch->per_row) row++;
+    const char *next_from = address(&batch->from, row, next);
+    const char *next_to = address(&batch->to, row, next);
+    /* It lies elsewhere, so have its page tables walked meanwhile. */
+    for (int64_t at = 0; at < batch->sizes[next] && at < 4 * LOOK_AHEAD_STRIDE;
+         at += LOOK_AHEAD_STRIDE) {
+      __builtin_prefetch(next_from + at);
+      __builtin_prefetch(next_to + at, 0, 1);
+    }
+    if (size < SMALL_PIECE) soon = next_from; /* what follows it is other heads' */
   }
+  if (batch->streaming)
+    stream(to, from, batch->sizes[piece], soon);
+  else
+    memcpy(to, from, batch->sizes[piece]);
 }
 
 /* Threads claim pieces as they go, so one that gets no core holds nobody up. */
@@ -73,14 +106,10 @@ static void *work(void *argument) {
   Batch *batch = argument;
   size_t i;
   while ((i = atomic_fetch_add(&batch->next, batch->per_claim)) < batch->count) {
+    size_t row = i / batch->per_row, piece = i % batch->per_row;
     for (size_t stop = i + batch->per_claim; i < stop && i < batch->count; i++) {
-      char *to = (char *)(intptr_t)batch->to[i];
-      const char *from = (const char *)(intptr_t)batch->from[i];
-      if (i + 1 < batch->count) look_ahead(batch, i + 1);
-      if (batch->streaming)
-        stream(to, from, batch->sizes[i]);
-      else
-        memcpy(to, from, batch->sizes[i]);
+      copy_piece(batch, i, row, piece);
+      if (++piece == batch->per_row) piece = 0, row++;
     }
   }
   fence();
@@ -89,8 +118,9 @@ static void *work(void *argument) {
 
 static void run(Batch *batch, size_t max_threads) {
   size_t total = 0, started = 0;
-  for (size_t i = 0; i < batch->count; i++) total += batch->sizes[i];
-  if (total == 0) return;
+  for (size_t i = 0; i < batch->per_row; i++) total += batch->sizes[i];
+  if (total == 0 || batch->count == 0) return;
+  total *= batch->count / batch->per_row;
   batch->streaming = total >= MIN_STREAMED_TOTAL;
   batch->per_claim = 1 + BYTES_PER_CLAIM * batch->count / total;
 
@@ -102,11 +132,21 @@ static void run(Batch *batch, size_t max_threads) {
   while (started) pthread_join(helpers[--started], NULL);
 }
 
+static int to_pointer(PyObject *number, void **pointer) {
+  *pointer = PyLong_AsVoidPtr(number);
+  return !PyErr_Occurred();
+}
+
+#define PLACES(p) to_pointer, &p.bases, to_pointer, &p.columns, to_pointer, &p.offsets, &p.num_columns
+
 static PyObject *copy(PyObject *module, PyObject *args) {
-  unsigned long long to, from, sizes;
-  Py_ssize_t count, max_threads;
-  if (!PyArg_ParseTuple(args, "KKKnn", &to, &from, &sizes, &count, &max_threads)) return NULL;
-  Batch batch = {(const int64_t *)to, (const int64_t *)from, (const int64_t *)sizes, count};
+  Batch batch = {0};
+  Py_ssize_t num_rows, per_row, max_threads;
+  if (!PyArg_ParseTuple(args, "(O&O&O&n)(O&O&O&n)O&nnn", PLACES(batch.to), PLACES(batch.from),
+                        to_pointer, &batch.sizes, &num_rows, &per_row, &max_threads))
+    return NULL;
+  batch.per_row = per_row;
+  batch.count = num_rows * per_row;
   Py_BEGIN_ALLOW_THREADS
   run(&batch, max_threads);
   Py_END_ALLOW_THREADS

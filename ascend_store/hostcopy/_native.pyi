@@ -1,2 +1,6 @@
-def copy(targets: int, sources: int, sizes: int, count: int, max_threads: int, /) -> None:
-    """The first three are the addresses of int64 arrays of `count` entries."""
+_Places = tuple[int, int, int, int]
+
+def copy(
+    to: _Places, origin: _Places, sizes: int, num_rows: int, per_row: int, max_threads: int, /
+) -> None:
+    """An array is given as the address of its int64s."""

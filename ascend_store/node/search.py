@@ -1,7 +1,7 @@
 """The part of a lookup that asks the tiers below the memory. A state machine."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import Shape, Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.node.index import unpack
+from ascend_store.node.directories import Directories, Directory
+from ascend_store.node.index import NONE, unpack
 from ascend_store.node.lower.link import Link
 from ascend_store.node.lower.messages import Op
+from ascend_store.node.shapes import place_in
 from ascend_store.node.tier import MemoryTier, short_page_positions
 from ascend_store.pool import wire
 
@@ -31,6 +33,10 @@ class _Search:
         self.request, self.found, self._memory = request, found, memory
         self.keys = unpack(request.prefix + request.checkpoints, 2 * wire.MAX_KEYS)
         self.tiers = np.frombuffer(found.prefix + found.checkpoints, np.uint8).copy()
+        self._layouts = [request.listing.layout, *found.layouts]
+        self._written_as = np.frombuffer(
+            found.written_as or bytes(len(self.tiers)), np.uint8
+        ).copy()
         if request.spans_nodes:
             self.tiers[:] = 0
         self._prefix, self._checkpoints = np.split(self.tiers, [len(found.prefix)])
@@ -44,7 +50,9 @@ class _Search:
             yield np.concatenate([whole[self._prefix[whole] == 0], asked])
             short = np.setdiff1d(self._absent_short_pages(), asked, assume_unique=True)
             if not self.request.spans_nodes:
-                self._prefix[short] = self._memory.has(self.keys[short])
+                rows = self._memory.find(self.keys[short])
+                self._prefix[short] = rows != NONE
+                self._written_as[short] = self._memory.layouts(rows, self._layouts)
             yield short[self._prefix[short] == 0]
             reach = min(reach, _end(self._prefix))
         # Only the last checkpoint is of use, and it is nearly always at the very end.
@@ -55,7 +63,17 @@ class _Search:
             yield len(self._prefix) + np.arange(start, stop)
             stop, count = start, 8 * count
 
+    def note(self, positions: Positions, tier: Tier, layout: bytes) -> None:
+        if len(positions):
+            self.tiers[positions] = tier
+            self._written_as[positions] = place_in(self._layouts, layout)
+
     def answer(self) -> wire.Found:
+        if len(self._layouts) > 1:
+            self.found.layouts, self.found.written_as = (
+                self._layouts[1:],
+                self._written_as.tobytes(),
+            )
         self.found.prefix = self._prefix.tobytes()
         self.found.checkpoints = self._checkpoints.tobytes()
         return self.found
@@ -75,8 +93,10 @@ def _end(tiers: NDArray[np.uint8]) -> int:
 class _Running:
     search: _Search
     send: Send
+    directory: Directory
     deadline: float
-    steps: Iterator[tuple[Link, Positions]]
+    steps: Iterator[Link] = field(default_factory=lambda: iter(()))
+    """Each has made one call to that tier, whose end leads to the next."""
     waits_for: Reason | None = None
 
 
@@ -84,6 +104,7 @@ class Searches:
     def __init__(
         self, memory: MemoryTier, links: Sequence[Link], clock: Callable[[], float]
     ) -> None:
+        self._directories = Directories(links, clock)
         self._memory, self._links, self._clock = memory, links, clock
         self._running: set[_Running] = set()
 
@@ -92,49 +113,72 @@ class Searches:
 
     def start(self, request: wire.Lookup, send: Send, found: wire.Found) -> None:
         """Go on from what the memory has, and send the answer by the request's deadline."""
+        directory = self._directories.use(request.directory, request.listing)
         if not self._links and not request.spans_nodes:
+            found.strangers = directory.strangers(request.listing)
             return send(found)
         search = _Search(request, found, self._memory)
-        running = _Running(search, send, self._clock() + request.wait_s, self._steps(search, send))
+        running = _Running(search, send, directory, self._clock() + request.wait_s)
+        running.steps = self._steps(running)
         self._running.add(running)
         return self._go_on(running)
 
     def tick(self) -> None:
+        self._directories.tick()
         now = self._clock()
         for running in [running for running in self._running if now > running.deadline]:
             running.search.found.trouble = running.waits_for
             self._finish(running)
 
-    def _steps(self, search: _Search, send: Send) -> Iterator[tuple[Link, Positions]]:
-        request, links = search.request, self._links
-        if request.spans_nodes:
+    def _steps(self, running: _Running) -> Iterator[Link]:
+        search, links = running.search, self._links
+        if search.request.spans_nodes:
             links = [link for link in links if link.tier is Tier.BACKEND]
             search.found.trouble = None if links else Reason.NO_BACKEND
         for link in links:
-            for positions in filter(len, search.rounds()):
-                if trouble := link.trouble(request.wait_s):
+            for call in self._calls(running, link):
+                if trouble := link.trouble(search.request.wait_s):
                     search.found.trouble = trouble
                     break
                 if link.latency_s > _BRIEF_S or not link.is_connected:
-                    send(wire.Working(id=request.id))
-                yield link, positions
+                    running.send(wire.Working(id=search.request.id))
+                call()
+                yield link
+
+    def _calls(self, running: _Running, link: Link) -> Iterator[Callable[[], None]]:
+        search, directory, request = running.search, running.directory, running.search.request
+        for i, positions in enumerate(filter(len, search.rounds())):
+            if not i and self._directories.is_stale(directory, link):
+                go_on = partial(self._go_on, running)
+                yield partial(self._directories.exchange, directory, link, go_on)
+            is_checkpoint = int(positions[0] >= len(search.found.prefix))
+            for layout, num_shards, _ in directory.readable_by(request.listing):
+                if len(absent := positions[search.tiers[positions] == 0]):
+                    keys = search.keys[absent].tobytes()
+                    shape = Shape((1,) * num_shards[is_checkpoint], layout)
+                    on_done = partial(self._hear, running, link, absent, layout)
+                    yield partial(link.call, Op.EXISTS, keys, shape, (), on_done)
 
     def _go_on(self, running: _Running) -> None:
-        if (step := next(running.steps, None)) is None:
-            return self._finish(running)
-        link, positions = step
-        running.waits_for = link.late
-        shape = Shape((1,) * running.search.request.num_shards)
-        on_done = partial(self._hear, running, link, positions)
-        return link.call(Op.EXISTS, running.search.keys[positions].tobytes(), shape, (), on_done)
+        if running not in self._running:
+            return
+        if (link := next(running.steps, None)) is None:
+            self._finish(running)
+        else:
+            running.waits_for = link.late
 
     def _hear(
-        self, running: _Running, link: Link, positions: Positions, results: bytes, _: object
+        self,
+        running: _Running,
+        link: Link,
+        positions: Positions,
+        layout: bytes,
+        results: bytes,
+        _: object,
     ) -> None:
         if running in self._running:
-            running.search.tiers[positions[np.frombuffer(results, np.uint8) == Result.OK]] = (
-                link.tier
-            )
+            is_there = np.frombuffer(results, np.uint8) == Result.OK
+            running.search.note(positions[is_there], link.tier, layout)
             if Result.FAILED in results:
                 running.search.found.trouble = link.down
             self._go_on(running)
@@ -142,6 +186,7 @@ class Searches:
     def _finish(self, running: _Running) -> None:
         self._running.remove(running)
         found = running.search.answer()
+        found.strangers = running.directory.strangers(running.search.request.listing)
         if (running.search.tiers > Tier.MEMORY).any():
             found.speeds = {link.tier: link.speeds[Op.GET].bytes_per_s for link in self._links}
         running.send(found)

@@ -24,6 +24,9 @@ class Shapes:
         """0 if no page has it."""
         return self._numbers.get(shape, 0)
 
+    def are_all(self, layout: bytes) -> bool:
+        return all(shape.layout == layout for shape in self._numbers)
+
     def add_page(self, shape: Shape) -> int:
         if not (number := self.number(shape)):
             number = self._last = self._last + 1
@@ -37,9 +40,17 @@ class Shapes:
             del self._num_pages[number], self._numbers[self._by_number.pop(number)]
 
 
+def place_in(layouts: list[bytes], layout: bytes) -> int:
+    """It must fit a byte. Beyond that a page passes for the reader's own, and fails to load."""
+    if layout not in layouts:
+        layouts.append(layout)
+    place = layouts.index(layout)
+    return place if place < 256 else 0
+
+
 def salted(keys: Keys, shape: Shape) -> Keys:
     """A part of a page is indexed under another key than the whole. Twice undoes it."""
-    return keys if shape.is_whole else keys ^ _salt(bytes(map(bool, shape.sizes)))
+    return keys if shape.is_whole else keys ^ _salt(bytes(map(bool, shape.sizes)) + shape.layout)
 
 
 @lru_cache(64)

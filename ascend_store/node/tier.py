@@ -15,7 +15,7 @@ from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.allocator import GRAIN, Allocator, rounded
 from ascend_store.node.eviction import HEAD, Lru, Policy
 from ascend_store.node.index import NONE, Index, Keys, Rows, unpack
-from ascend_store.node.shapes import Shapes, salted
+from ascend_store.node.shapes import Shapes, place_in, salted
 from ascend_store.node.trail import Trail
 from ascend_store.pool import wire
 
@@ -31,8 +31,8 @@ Spared = Sequence[Callable[[int], bool]]
 class _Lease(NamedTuple):
     rows: Rows
     size_bytes: int
-    shard: int | None
-    """None for a read."""
+    shards: int | None
+    """As bits. None for a read."""
 
 
 @dataclass(slots=True)
@@ -42,6 +42,7 @@ class _Unfinished:
     missing: int
     being_written: int = 0
     has_data: bool = False
+    was_idle: bool = False
 
 
 @dataclass(eq=False)
@@ -83,21 +84,24 @@ class MemoryTier:
     def lookup(self, request: wire.Lookup, answer: Callable[[wire.Found], None]) -> Rows:
         """An engine is waiting, so it is answered first. Gives the pages then marked as used."""
         keys, per_page = unpack(request.prefix), request.per_page
-        pages = self._present(keys[per_page - 1 :: per_page])
+        pages = self.find(keys[per_page - 1 :: per_page])
         inside = short_page_positions(pages != NONE, per_page, len(keys))
-        short_pages = self._present(keys[inside])
-        checkpoints = self._present(unpack(request.checkpoints))
-        prefix = np.zeros(len(keys), np.bool_)
+        short_pages = self.find(keys[inside])
+        checkpoints = self.find(unpack(request.checkpoints))
+        prefix = np.zeros(len(keys), np.int32)
         prefix[per_page - 1 :: per_page], prefix[inside] = pages, short_pages
 
-        answer(
-            wire.Found(
-                id=request.id,
-                prefix=prefix.tobytes(),
-                checkpoints=(checkpoints != NONE).tobytes(),
-                num_seen=self._trail.num_seen(keys, per_page),
-            )
+        found = wire.Found(
+            id=request.id,
+            prefix=(prefix != NONE).tobytes(),
+            checkpoints=(checkpoints != NONE).tobytes(),
+            num_seen=self._trail.num_seen(keys, per_page),
         )
+        if not self._shapes.are_all(request.listing.layout):
+            layouts = [request.listing.layout]
+            numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
+            found.layouts, found.written_as = layouts[1:], numbers.tobytes() * (len(layouts) > 1)
+        answer(found)
 
         self._trail.leave(keys)
         # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
@@ -111,15 +115,25 @@ class MemoryTier:
     def use(self, rows: Rows) -> None:
         self._policy.use(np.fromiter(dict.fromkeys(rows.tolist()), np.int32))
 
-    def has(self, keys: Keys) -> NDArray[np.bool_]:
-        return self._present(keys).astype(np.bool_)
+    def find(self, keys: Keys) -> Rows:
+        rows = self._index.find(keys)
+        return rows * self._index.whole.take(rows)
+
+    def layouts(self, rows: Rows, known: list[bytes]) -> NDArray[np.uint8]:
+        """Each page's place in `known`, to which new layouts are added. 0 for no page."""
+        places, at = np.zeros(len(rows), np.uint8), np.flatnonzero(rows)
+        numbers = self._index.shape[rows[at]]
+        for number in set(numbers.tolist()):
+            if place := place_in(known, self._shapes[number].layout):
+                places[at[numbers == number]] = place
+        return places
 
     def rows(self, pages: Pages) -> Rows:
         """Also of pages that are still being written or fetched."""
         return self._index.find(salted(unpack(pages.keys), pages.shape))
 
     def present(self, pages: Pages) -> Rows:
-        return self._present(salted(unpack(pages.keys), pages.shape))
+        return self.find(salted(unpack(pages.keys), pages.shape))
 
     def offsets(self, rows: Rows) -> NDArray[np.int64]:
         return self._index.offset[rows]
@@ -163,8 +177,8 @@ class MemoryTier:
     def write(
         self, tenure: Tenure, request: wire.Write, urgent: bool = False, spared: Spared = ()
     ) -> NDArray[np.int64]:
-        """Lease one shard of as many leading pages as there is room for. Gives their offsets."""
-        shape, bit = request.pages.shape, 1 << request.shard
+        """Lease some shards of as many leading pages as there is room for. Gives their offsets."""
+        shape, bits = request.pages.shape, sum(1 << shard for shard in set(request.shards))
         size = shape.size_bytes
         room = max(self.capacity_bytes // 4 - tenure.write_bytes, 0 if tenure.write_bytes else size)
         placed = self._place(request.pages, urgent, spared)
@@ -173,14 +187,15 @@ class MemoryTier:
         while (len(rows) + 1) * size <= room and (row := next(placed, NONE)):
             page = self._unfinished.get(row)
             fits = self._shapes[self._index.shape.item(row)] == shape
-            if page and page.missing & ~page.being_written & bit and fits:
-                page.being_written |= bit
+            if page and page.missing & ~page.being_written & bits == bits and fits:
+                page.being_written |= bits
+                page.was_idle = False
                 self._index.num_leases[row] += 1
                 rows.append(row)
                 offsets.append(self._index.offset.item(row))
             else:
                 offsets.append(wire.SKIP)
-        lease = _Lease(np.array(rows, np.int32), len(rows) * size, request.shard)
+        lease = _Lease(np.array(rows, np.int32), len(rows) * size, bits)
         self._open(tenure, request.id, lease)
         return np.array(offsets, np.int64)
 
@@ -190,15 +205,15 @@ class MemoryTier:
             return _NO_ROWS
         self._charge(tenure, lease, -1)
         np.subtract.at(self._index.num_leases, lease.rows, 1)
-        if lease.shard is None:
+        if lease.shards is None:
             self.counts["pages_read"] += len(lease.rows)
             return _NO_ROWS
-        bit, stored = 1 << lease.shard, []
+        bits, stored = lease.shards, []
         for row in lease.rows.tolist():
             page = self._unfinished[row]
-            page.being_written &= ~bit
+            page.being_written &= ~bits
             if commit:
-                page.missing &= ~bit
+                page.missing &= ~bits
                 page.has_data = True
             if not page.missing:
                 self._make_present(row)
@@ -208,6 +223,14 @@ class MemoryTier:
                 self.counts["pages_abandoned"] += 1
         self.counts["pages_stored"] += len(stored)
         return np.array(stored, np.int32)
+
+    def sweep(self) -> None:
+        """Drop the pages to which no rank has added a missing shard since the last sweep."""
+        for row, page in list(self._unfinished.items()):
+            if page.was_idle and not page.being_written:
+                self._remove(row)()
+                self.counts["pages_abandoned"] += 1
+            page.was_idle = not page.being_written
 
     def disconnect(self, tenure: Tenure) -> None:
         for lease_id in list(tenure.leases):
@@ -245,10 +268,6 @@ class MemoryTier:
         """Its key is free at once, and its memory when the result is called."""
         self._index.num_leases[row] -= 1
         return self._remove(row)
-
-    def _present(self, keys: Keys) -> Rows:
-        rows = self._index.find(keys)
-        return rows * self._index.whole.take(rows)
 
     def _place(self, pages: Pages, urgent: bool, spared: Spared = ()) -> Iterator[int]:
         """Each page's row, made if need be, until there is no room.
@@ -320,7 +339,7 @@ class MemoryTier:
 
     def _charge(self, tenure: Tenure, lease: _Lease, sign: int) -> None:
         self.leased_bytes += sign * lease.size_bytes
-        if lease.shard is None:
+        if lease.shards is None:
             tenure.read_bytes += sign * lease.size_bytes
         else:
             tenure.write_bytes += sign * lease.size_bytes

@@ -19,6 +19,8 @@ from ascend_store.node.write_back import WriteBack
 from ascend_store.pool import wire
 
 _SIGN_OF_LIFE_S = 0.05
+_SWEEP_INTERVAL_S = 30.0
+"""A pipeline's last stage saves a page several steps after its first."""
 
 
 @dataclass(eq=False)
@@ -50,6 +52,7 @@ class Tiers:
         self._waiting: dict[tuple[Tenure, int], _Waiting] = {}
         self._ahead: list[list[Pages]] = []
         """What follows the pages that have just been granted."""
+        self._next_sweep = 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -61,6 +64,7 @@ class Tiers:
         return sum(below, self.memory.counts + self._fetcher.counts)
 
     def lookup(self, request: wire.Lookup, send: Send) -> None:
+        wire.check_listing(request)
         self._used(self.memory.lookup(request, partial(self._searches.start, request, send)))
 
     def lease(self, tenure: Tenure, request: wire.Read | wire.Write, send: Send) -> None:
@@ -92,6 +96,9 @@ class Tiers:
         self._searches.tick()
         self._serve(list(self._waiting.values()))
         self._fetcher.tick()
+        if self._clock() > self._next_sweep:
+            self._next_sweep = self._clock() + _SWEEP_INTERVAL_S
+            self.memory.sweep()
         for write_back in self.write_backs:
             write_back.pump()
 

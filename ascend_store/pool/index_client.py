@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+import msgspec
+
 from ascend_store.core.errors import StoreError
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.namespace import Namespace
@@ -64,9 +66,7 @@ class IndexClient:
         if not isinstance(found, wire.Found):
             return None
         self._say(_NO_BACKEND if found.trouble is Reason.NO_BACKEND else "")
-        return Presence(
-            found.prefix, found.checkpoints, found.num_seen, found.speeds, found.trouble
-        )
+        return Presence(*msgspec.structs.astuple(found)[1:])
 
     def prefetch(self, pages: Pages) -> None:
         with suppress(PoolError):

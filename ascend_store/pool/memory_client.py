@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.errors import StoreError
-from ascend_store.core.pages import Pages, Tier
+from ascend_store.core.pages import Pages, Shape, Tier
+from ascend_store.core.pool import Pinner
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool import embedded, folder, wire
@@ -65,7 +66,9 @@ class _Attachment:
         return bool(self._connection.refusal)
 
     @contextmanager
-    def lease(self, request: wire.Read | wire.Write, shard_offset: int) -> Iterator[_Lease]:
+    def lease(
+        self, request: wire.Read | wire.Write, shape: Shape, shards: Sequence[int]
+    ) -> Iterator[_Lease]:
         lease = None
         with self._changed:
             if self.ended:
@@ -74,7 +77,7 @@ class _Attachment:
             self._connection.ask(request)
             self._num_leases += 1
         try:
-            lease = self._await(request.id, shard_offset + HEADER_BYTES)
+            lease = self._await(request.id, [shape.offset(i) + HEADER_BYTES for i in shards])
             yield lease
         finally:
             # After a timeout too: the node reads this behind the request, and undoes its grant.
@@ -91,7 +94,7 @@ class _Attachment:
             self._connection.channel.sock.shutdown(socket.SHUT_RD)  # only wakes our listener
         self._thread.join(self._settings.transfer_timeout)
 
-    def _await(self, request_id: int, payload_offset: int) -> _Lease:
+    def _await(self, request_id: int, payload_offsets: list[int]) -> _Lease:
         deadline = time.monotonic() + self._settings.transfer_timeout
         with self._changed:
             while not isinstance(grant := self._connection.answer(request_id), wire.Grant):
@@ -103,8 +106,8 @@ class _Attachment:
             raise PoolError(Reason.NODE_DOWN)
         if grant.trouble:
             raise PoolError(grant.trouble)
-        offsets, start = np.frombuffer(grant.offsets, np.int64), self._mapping.address
-        return _Lease(np.where(offsets == wire.SKIP, 0, offsets + (start + payload_offset)))
+        offsets, start = np.frombuffer(grant.offsets, np.int64)[:, None], self._mapping.address
+        return _Lease(np.where(offsets == wire.SKIP, 0, offsets + start + payload_offsets))
 
     def _listen(self) -> None:
         connection, populating = self._connection, False
@@ -160,6 +163,7 @@ class MemoryClient:
         self._attachment: _Attachment | None = None
         self._retry_at = 0.0
         self._restart_at = 0.0
+        self._pinner: Pinner | None = None
 
     def start(self) -> None:
         """At start-up: refuse bad settings, and have the node there for the first request."""
@@ -168,16 +172,23 @@ class MemoryClient:
         with suppress(PoolError):
             self._attach(_START_TIMEOUT_S)
 
-    def read(self, pages: Pages, shard: int) -> AbstractContextManager[_Lease]:
+    def read(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[_Lease]:
         wait_s = NODES_SHARE * self._settings.transfer_timeout
         request = wire.Read(runs=[pages.cut(0, wire.MAX_KEYS)], wait_s=wait_s)
-        return self._attach(start_timeout_s=0).lease(request, pages.shape.offset(shard))
+        return self._attach(start_timeout_s=0).lease(request, pages.shape, shards)
 
-    def write(self, pages: Pages, shard: int) -> AbstractContextManager[_Lease]:
+    def write(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[_Lease]:
         timeout_s = self._settings.transfer_timeout
         count = min(wire.MAX_WRITE_KEYS, 1 + _WRITE_BYTES // pages.shape.size_bytes)
-        request = wire.Write(pages=pages.cut(0, count), shard=shard, wait_s=timeout_s / 3)
-        return self._attach(timeout_s).lease(request, pages.shape.offset(shard))
+        request = wire.Write(pages=pages.cut(0, count), shards=list(shards), wait_s=timeout_s / 3)
+        return self._attach(timeout_s).lease(request, pages.shape, shards)
+
+    @property
+    def place(self) -> str:
+        return folder.identity(self._settings.dir)
+
+    def pin_for(self, device: Pinner) -> None:
+        self._pinner = device
 
     def close(self) -> None:
         with self._lock:

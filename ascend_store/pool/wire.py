@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ascend_store.core.pages import KEY_BYTES, Pages, Tier
+from ascend_store.core.pages import KEY_BYTES, Listing, Pages, Terms, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.core.shard_format import HEADER_BYTES
 
@@ -19,9 +19,10 @@ MAX_KEYS = 1 << 18
 MAX_WRITE_KEYS = 256
 """Writes are placed one by one, and no lookup should wait long behind them."""
 MAX_SHARDS = 4096
+MAX_LAYOUT_BYTES = 64 << 10
 MAX_FIELDS = 512
 SKIP = -1
-"""In a `Grant` for a write: this shard is stored already, or another rank is writing it."""
+"""In a `Grant` for a write: these shards are stored already, or another rank is writing them."""
 
 Name = Annotated[str, msgspec.Meta(max_length=1024)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
@@ -56,14 +57,15 @@ class Lookup(Message, kw_only=True):
     per_page: Positive
     checkpoints: bytes
     has_prefix: bool = True
-    num_shards: Annotated[int, msgspec.Meta(ge=1, le=MAX_SHARDS)] = 1
+    listing: Listing = Listing()
+    directory: bytes = b""
     spans_nodes: bool = False
     wait_s: Seconds = 0.0
     """For the lower tiers. Then the node answers with what it knows."""
 
 
 class Read(Message, kw_only=True):
-    runs: Annotated[list[Pages], msgspec.Meta(min_length=1, max_length=16)]
+    runs: Annotated[list[Pages], msgspec.Meta(min_length=1, max_length=1 << 16)]
     every_page: bool = False
     """If not, the answer comes as soon as some leading pages can be lent."""
     wait_s: Seconds = 0.0
@@ -72,7 +74,7 @@ class Read(Message, kw_only=True):
 
 class Write(Message, kw_only=True):
     pages: Pages
-    shard: Count
+    shards: Annotated[list[Count], msgspec.Meta(min_length=1, max_length=MAX_SHARDS)]
     wait_s: Seconds = 0.0
     """For pages to reach the lower tiers before they are replaced."""
 
@@ -113,11 +115,16 @@ class Ready(Message, kw_only=True):
 
 
 class Found(Message, kw_only=True):
+    """The fields of `core.hit_rule.Presence`, in its order."""
+
     prefix: bytes
     checkpoints: bytes
     num_seen: int
     speeds: dict[Tier, float] = {}
     trouble: Reason | None = None
+    layouts: list[bytes] = []
+    written_as: bytes = b""
+    strangers: list[Terms] = []
 
 
 class Grant(Message, kw_only=True):
@@ -151,6 +158,15 @@ def count_keys(packed: bytes, limit: int) -> int:
     return len(packed) // KEY_BYTES
 
 
+def check_listing(lookup: Lookup) -> None:
+    layout, num_shards, terms = lookup.listing
+    count_keys(lookup.directory, 1)
+    needed = (lookup.has_prefix, bool(lookup.checkpoints))
+    sound = all(least <= n <= MAX_SHARDS for least, n in zip(needed, num_shards, strict=True))
+    if not sound or len(layout) + sum(map(len, terms)) > MAX_LAYOUT_BYTES:
+        raise ProtocolError("a malformed layout")
+
+
 def check(request: Read | Write) -> None:
     """What the decoder cannot. Sizes become raw addresses in the node's children."""
     for pages in request.runs if isinstance(request, Read) else [request.pages]:
@@ -159,7 +175,12 @@ def check(request: Read | Write) -> None:
             raise ProtocolError("a lease on no pages")
         sizes = [size for size in pages.shape.sizes if size]
         sound = sizes and min(sizes) >= HEADER_BYTES and sum(sizes) < 1 << 48
-        if not sound or len(pages.shape.sizes) > MAX_SHARDS or len(pages.shape.layout) > KEY_BYTES:
+        if (
+            not sound
+            or len(pages.shape.sizes) > MAX_SHARDS
+            or len(pages.shape.layout) > MAX_LAYOUT_BYTES
+        ):
             raise ProtocolError("a malformed shape")
-    if isinstance(request, Write) and not any(request.pages.shape.sizes[request.shard :][:1]):
-        raise ProtocolError(f"shard {request.shard} of {len(request.pages.shape.sizes)}")
+    for shard in request.shards if isinstance(request, Write) else ():
+        if not any(pages.shape.sizes[shard : shard + 1]):
+            raise ProtocolError(f"shard {shard} of {len(pages.shape.sizes)}")

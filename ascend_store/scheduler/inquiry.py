@@ -14,6 +14,8 @@ FRESH_S = 1.0
 """A request that has queued for longer asks again: pages have come and gone meanwhile."""
 _MARGIN_S = 0.05
 """Computing must win by this much. It also takes the device from other requests."""
+_CURES = (Reason.NEEDS_SAME_BLOCK_SIZE, Reason.NEEDS_SAME_CP_SIZE, Reason.NEEDS_SAME_TP_SIZE)
+"""For each of the `Terms`."""
 
 
 class Inquiry:
@@ -75,6 +77,13 @@ class Inquiry:
                 return run.pages(0).cut(at, at + 1)
         return None
 
+    def why_absent(self) -> Reason:
+        """What to tell the operator of pages that were not found."""
+        own = self.chain.shards.listing.terms
+        for terms in self.presence.strangers if self.presence else ():
+            return next(cure for cure, a, b in zip(_CURES, own, terms, strict=True) if a != b)
+        return Reason.NOT_STORED
+
     def close(self) -> None:
         self._drop_ticket()
         self._drop_hold()
@@ -110,7 +119,8 @@ class Inquiry:
             spec.page_tokens // step,
             chain.keys(chain.scope.checkpoint, 0, last_checkpoint, step),
             spec.has_prefix,
-            len(chain.shards.ranks),
+            chain.shards.listing,
+            chain.scope.directory,
             chain.shards.spans_nodes,
         )
         try:

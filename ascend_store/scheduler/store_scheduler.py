@@ -286,7 +286,7 @@ class StoreScheduler:
         outage = inquiry.presence.trouble if inquiry.presence else None
         self.count_miss(Reason.TOO_SLOW, stored - start)
         self.count_miss(outage or Reason.NO_CHECKPOINT, has_pages - stored)
-        self.count_miss(outage or Reason.NOT_STORED, longest - has_pages)
+        self.count_miss(outage or inquiry.why_absent(), longest - has_pages)
 
     def _release_kept(self, request: _Request) -> None:
         if request.plan is not None and request.release_kept is not None:

@@ -1,49 +1,68 @@
-"""One rank's KV tensors, and the copies between their blocks and its shards of pages."""
+"""One rank's KV tensors, and the copies between their blocks and the shards of pages."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from ascend_store.core.jobs import ABSENT, Run
+from ascend_store.core.layouts import RankLayout, decode
 from ascend_store.core.shard_format import HEADER_BYTES
-from ascend_store.core.shards import RankLayout
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.devices import Device, open_device
-from ascend_store.worker.layout import view_blocks
+from ascend_store.worker.layout import view_layer
+from ascend_store.worker.routes import Route, find_route
+
+_MAX_ROUTES = 512
 
 
 class Cache:
     def __init__(
         self, groups: Sequence[Mapping[str, object]], num_blocks: Sequence[int], copy_threads: int
     ) -> None:
-        """`groups` has each group's tensors by name. Raises if it cannot describe one."""
-        views = [
-            {name: view_blocks(name, tensor, count) for name, tensor in layers.items()}
+        """`groups` has each group's layers by name: a `Share`, or the tensors of a whole layer.
+
+        Raises if it cannot describe one.
+        """
+        self._layers = [
+            {name: view_layer(name, cache, count) for name, cache in layers.items()}
             for layers, count in zip(groups, num_blocks, strict=True)
         ]
         self.layout = RankLayout(
-            tuple(sum(view.block_bytes for view in group.values()) for group in views),
-            tuple({name: view.form for name, view in group.items()} for group in views),
+            tuple({name: layer for name, (layer, _) in group.items()} for group in self._layers)
         )
-        self.views = [list(group.values()) for group in views]
+        self.views = [[v for _, views in group.values() for v in views] for group in self._layers]
         self.device: Device = open_device(self.views, copy_threads)
         self._num_blocks = num_blocks
+        self._routes: dict[tuple[object, ...], Route | None] = {}
 
     def blocks_of(
-        self, run: Run, first_page: int, payloads: Addresses, shard: int
-    ) -> Iterator[tuple[int, Addresses, Addresses]]:
-        """Per group, the blocks to copy for some pages of a run, and where in those each lies."""
-        offset, room = 0, run.shapes[shard].sizes[shard] - HEADER_BYTES
-        for group, block_bytes in enumerate(self.layout.block_bytes):
-            count = len(run.block_ids[group]) // run.num_pages
-            listed = run.block_ids[group][first_page * count : (first_page + len(payloads)) * count]
+        self, run: Run, first_page: int, payloads: Addresses, rank: int, is_load: bool
+    ) -> Iterator[tuple[Route, Addresses, Addresses]]:
+        """Per group, the blocks to copy for some pages of a run, and each one's address in each of
+        the route's sources. `payloads` has each page's address in each of the rank's shards.
+        """
+        shape, shards = run.cut.shapes[rank], run.cut.shards[rank]
+        for group, all_ids in enumerate(run.block_ids):
+            if not (count := len(all_ids) // run.num_pages):
+                continue
+            key = (group, shape.layout, run.cut.is_checkpoint, shards, is_load)
+            if key not in self._routes:
+                if len(self._routes) == _MAX_ROUTES:
+                    self._routes.clear()
+                bands = decode(shape.layout).bands(run.cut.is_checkpoint)
+                self._routes[key] = find_route(group, self._layers[group], bands, shards, is_load)
+            if (route := self._routes.get(key)) is None:
+                continue
+            listed = all_ids[first_page * count : (first_page + len(payloads)) * count]
             ids = np.array(listed, np.int64).reshape(len(payloads), count)
-            addresses = payloads[:, None] + offset + np.arange(count) * block_bytes
-            offset += count * block_bytes
+            addresses = np.empty((*ids.shape, len(route.sources)), np.int64)
             # These become raw addresses, so trust neither the job's ids nor its sizes.
-            inside = (ids >= ABSENT) & (ids < self._num_blocks[group])
-            if not inside.all() or offset > room:
+            fits = ((ids >= ABSENT) & (ids < self._num_blocks[group])).all()
+            for i, (column, before, block_bytes) in enumerate(route.sources):
+                offset = sum(run.cut.num_blocks[other] * size for other, size in before)
+                fits &= HEADER_BYTES + offset + count * block_bytes <= shape.sizes[shards[column]]
+                addresses[..., i] = payloads[:, [column]] + offset + np.arange(count) * block_bytes
+            if not fits:
                 raise ValueError("a job does not fit this rank's cache")
-            wanted = (ids != ABSENT) & (payloads != 0)[:, None]
-            if block_bytes and wanted.any():
-                yield group, ids[wanted], addresses[wanted]
+            if (wanted := (ids != ABSENT) & (payloads[:, :1] != 0)).any():
+                yield route, ids[wanted], addresses[wanted]

@@ -21,8 +21,8 @@ class Worker:
     for one thread, the engine's.
     """
 
-    def __init__(self, pool: PoolMemory, shard: int) -> None:
-        self._pool, self._shard = pool, shard
+    def __init__(self, pool: PoolMemory, rank: int) -> None:
+        self._pool, self._rank = pool, rank
         self._loader = futures.ThreadPoolExecutor(1, "ascend-store-load")
         self._far_loader = futures.ThreadPoolExecutor(1, "ascend-store-fetch")
         self._saver = futures.ThreadPoolExecutor(1, "ascend-store-save")
@@ -66,11 +66,12 @@ class Worker:
 
     def _run(self, job: Job, cache: Cache, after: Callable[[], None]) -> Reason | None:
         try:
+            self._check(job)
             after()
             deadline = time.monotonic() + job.worth_s
             for run in job.runs:
                 done = 0
-                while done < run.num_pages:
+                while done < run.num_pages and run.cut.shards[self._rank]:
                     self._check(job)
                     if time.monotonic() > deadline:
                         return Reason.TOO_SLOW
@@ -88,8 +89,9 @@ class Worker:
             if job.is_load
             else (self._pool.write, cache.device.save)
         )
-        with lend(run.pages(self._shard).cut(first, run.num_pages), self._shard) as lease:
-            for blocks in cache.blocks_of(run, first, lease.addresses, self._shard):
+        pages = run.pages(self._rank).cut(first, run.num_pages)
+        with lend(pages, run.cut.shards[self._rank]) as lease:
+            for blocks in cache.blocks_of(run, first, lease.addresses, self._rank, job.is_load):
                 copy(*blocks)
             if not job.is_load:
                 self._check(job)  # if it passes, the blocks were still held when the copy ended

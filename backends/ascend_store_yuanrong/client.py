@@ -159,4 +159,5 @@ def _address(buffer: Any) -> int:
 
 def _copy(targets: Sequence[int], sources: Sequence[int], sizes: Sequence[int]) -> None:
     """In one call, since each return to Python may wait for another thread's library call."""
-    hostcopy.copy(*np.array([targets, sources, sizes], np.int64))
+    to, origin, size = np.array([targets, sources, sizes], np.int64)
+    hostcopy.copy(hostcopy.Places.at(to), hostcopy.Places.at(origin), size)

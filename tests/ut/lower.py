@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import Tier
+from ascend_store.core.pages import Listing, Tier
 from ascend_store.node.lower.link import Link
 from ascend_store.node.lower.messages import Call, Done, Op, State
 from ascend_store.node.tier import MemoryTier, Tenure
@@ -115,8 +115,9 @@ class Node:
             self.tiers.lease(tenure or self.tenure, request, send)
         return answers
 
-    def lookup(self, keys, per_page=1, checkpoints=(), **fields):
+    def lookup(self, keys, per_page=1, checkpoints=(), num_shards=1, **fields):
         request = lookup(keys, per_page, checkpoints)
+        request.listing = Listing(num_shards=(num_shards, num_shards))
         for name, value in ({"wait_s": 0.4} | fields).items():
             setattr(request, name, value)
         return self.ask(request)
@@ -152,7 +153,7 @@ class Node:
         pages = run(keys, parent)
         pages = pages._replace(shape=shape or pages.shape)
         return self._in_turns(
-            pages, lambda rest: wire.Write(pages=rest.cut(0, 256), shard=shard, wait_s=1.0)
+            pages, lambda rest: wire.Write(pages=rest.cut(0, 256), shards=[shard], wait_s=1.0)
         )
 
     def assert_nothing_left(self):

@@ -20,7 +20,7 @@ def run(keys, parent=b"", size=PAGE, num_shards=1, tiers=b""):
 
 
 def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1):
-    return wire.Write(id=next(_ids), pages=run(keys, parent, size, num_shards), shard=shard)
+    return wire.Write(id=next(_ids), pages=run(keys, parent, size, num_shards), shards=[shard])
 
 
 def lookup(keys, per_page=1, checkpoints=()):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ascend_store import hostcopy
+from ascend_store.hostcopy import Places
 
 
 @pytest.fixture(params=["native", "portable", "memmove"])
@@ -40,5 +41,20 @@ def test_pieces_of_any_size_and_alignment_arrive_and_nothing_else_changes(
         to, origin = slot * stride + chance.randrange(128), chance.randrange(len(source) - size)
         expected[to : to + size] = source[origin : origin + size]
         pieces.append((target.ctypes.data + to, source.ctypes.data + origin, size))
-    hostcopy.copy(*np.array(pieces, np.int64).reshape(-1, 3).T, max_threads)
+    targets, sources, sizes = np.array(pieces, np.int64).reshape(-1, 3).T
+    hostcopy.copy(Places.at(targets), Places.at(sources), sizes, max_threads)
     assert np.array_equal(target, expected)
+
+
+@pytest.mark.parametrize("max_threads", [1, 3])
+def test_each_piece_of_a_row_goes_from_its_own_base(routine, max_threads):
+    source = np.random.default_rng(0).integers(1, 256, (2, 700, 4096), np.uint8)
+    target = np.zeros((700, 8192), np.uint8)
+    bases = source.ctypes.data + np.arange(1400).reshape(2, 700).T * 4096
+    hostcopy.copy(
+        Places.at(np.array([0, 4096]), target.ctypes.data + np.arange(700) * 8192),
+        Places(bases, columns=np.array([1, 0]), offsets=np.array([0, 96])),
+        np.array([4096, 4000]),
+        max_threads,
+    )
+    assert np.array_equal(target, np.hstack([source[1], source[0, :, 96:], np.zeros((700, 96))]))

@@ -6,14 +6,19 @@ import pytest
 from ascend_store import Group, Kind
 from ascend_store.core.chain import Chain, Scope
 from ascend_store.core.hit_rule import Hit, Presence
+from ascend_store.core.layouts import Layer, RankLayout
 from ascend_store.core.namespace import Namespace
-from ascend_store.core.shards import RankLayout, ShardMap
+from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 
 FULL, WINDOW = Group(Kind.FULL, 16), Group(Kind.WINDOW, 16, 65)
 SPEC = CacheSpec((FULL, WINDOW), 16)
 SHARDS = ShardMap(
-    [RankLayout((100, 10), ({"a": "x"}, {"b": "y"})), RankLayout((200, 0), ({"c": "x"}, {}))]
+    SPEC,
+    [
+        RankLayout(({"a": Layer("x", 100)}, {"b": Layer("y", 10)})),
+        RankLayout(({"c": Layer("x", 200)}, {}), stage=1),
+    ],
 )
 HASHES = [hashlib.sha256(bytes([i])).digest() for i in range(40)]
 
@@ -21,12 +26,12 @@ HASHES = [hashlib.sha256(bytes([i])).digest() for i in range(40)]
 def test_golden_keys():
     """If this fails, engines of two releases no longer share pages: is that meant?"""
     namespace = Namespace.of(SPEC, "team", weights="w", dtype="bf16")
-    chain = Chain(SPEC, SHARDS, Scope(namespace.id, SHARDS.id, "adapter"), HASHES)
+    chain = Chain(SPEC, SHARDS, Scope(namespace, SHARDS.id, "adapter"), HASHES)
     assert namespace.id == "351280b77c28b0f2022e3ce96c2947f5"
-    assert SHARDS.id == "ca23502dbb5fc2f000ff7a6dc6aa5343"
-    assert chain.keys(chain.scope.prefix, 0, 128, 128).hex() == "f432573052375b37bcf75cf208d09f57"
+    assert SHARDS.id == "aa198012d836900f56d2a1f1b46f6eef"
+    assert chain.keys(chain.scope.prefix, 0, 128, 128).hex() == "c2a26b7925017cddd0732f28f8c4aaa5"
     assert (
-        chain.keys(chain.scope.checkpoint, 0, 128, 128).hex() == "fb2127d78d41944694a0871a035bfffa"
+        chain.keys(chain.scope.checkpoint, 0, 128, 128).hex() == "e389a4813d49569e9ba1c8d5cbb37ef2"
     )
 
 
@@ -46,7 +51,7 @@ def test_w2_every_part_of_a_scope_changes_the_keys():
         Namespace.of(CacheSpec(SPEC.groups, 16, lookahead=1), ""),
     ]
     scopes = [
-        Scope(n.id, layout, adapter) for n in namespaces for layout in "ab" for adapter in ("", "c")
+        Scope(n, layout, adapter) for n in namespaces for layout in "ab" for adapter in ("", "c")
     ]
     assert len({salt for scope in scopes for salt in (scope.prefix, scope.checkpoint)}) == 48
 
@@ -57,20 +62,20 @@ def test_a_value_whose_text_could_vary_is_refused():
 
 
 def test_a_page_is_its_shards_end_to_end():
-    shape, same = SHARDS.shapes((8, 0))
+    shape, same = SHARDS.cut((8, 0)).shapes
     assert (shape.sizes, shape.offset(1), shape.size_bytes) == ((864, 1664), 896, 896 + 1664)
     assert same == shape
-    assert SHARDS.shapes((0, 4))[0].sizes == (104, 64)
+    assert SHARDS.cut((0, 4)).shapes[0].sizes == (104,)
 
 
 def test_a_node_has_only_its_own_ranks_shards():
-    apart = ShardMap([replace(rank, node=str(i)) for i, rank in enumerate(SHARDS.ranks)])
-    assert [shape.sizes for shape in apart.shapes((8, 0))] == [(864, 0), (0, 1664)]
+    apart = ShardMap(SPEC, [replace(rank, node=str(i)) for i, rank in enumerate(SHARDS.ranks)])
+    assert [shape.sizes for shape in apart.cut((8, 0)).shapes] == [(864, 0), (0, 1664)]
     assert (apart.id, apart.spans_nodes, SHARDS.spans_nodes) == (SHARDS.id, True, False)
 
 
 def test_w17_a_load_leaves_out_the_blocks_on_either_side_of_the_hit():
-    chain = Chain(SPEC, SHARDS, Scope("n", "l"), HASHES)
+    chain = Chain(SPEC, SHARDS, Scope(Namespace({}), ""), HASHES)
 
     def table(group, start, stop):
         return [100 * (group + 1) + i for i in range(start, stop)]

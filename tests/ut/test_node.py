@@ -31,14 +31,14 @@ def clients(nodes):
 
 
 def put(memory, key=KEY, data=b"hello"):
-    with memory.write(run([key]), 0) as lease:
-        ctypes.memmove(int(lease.addresses[0]), data, len(data))
+    with memory.write(run([key]), [0]) as lease:
+        ctypes.memmove(int(lease.addresses[0, 0]), data, len(data))
         lease.commit()
 
 
 def get(memory, key=KEY):
-    with memory.read(run([key]), 0) as lease:
-        return ctypes.string_at(int(lease.addresses[0]), 5)
+    with memory.read(run([key]), [0]) as lease:
+        return ctypes.string_at(int(lease.addresses[0, 0]), 5)
 
 
 def has(index, key=KEY):
@@ -68,7 +68,9 @@ def test_a_page_goes_in_and_comes_back(node, clients):
     assert (has(index), failure(get, memory)) == (False, Reason.EVICTED)
     put(memory)
     assert (get(memory), has(index)) == (b"hello", True)
-    assert failure(lambda: memory.read(run([KEY], size=2 * PAGE), 0).__enter__()) == Reason.EVICTED
+    assert (
+        failure(lambda: memory.read(run([KEY], size=2 * PAGE), [0]).__enter__()) == Reason.EVICTED
+    )
     eventually(lambda: node.status()["leased_bytes"] == 0)
     assert {
         "pages": 1,
@@ -105,10 +107,10 @@ def test_h2_only_the_first_call_waits_for_a_stalled_node(node, clients, monkeypa
 def test_a_copy_may_go_on_after_its_node_has_died(node, clients):
     _, memory = clients
     put(memory)
-    with memory.read(run([KEY]), 0) as lease:
+    with memory.read(run([KEY]), [0]) as lease:
         node.restart()
         put(memory, data=b"other")
-        assert ctypes.string_at(int(lease.addresses[0]), 5) == b"hello"
+        assert ctypes.string_at(int(lease.addresses[0, 0]), 5) == b"hello"
     eventually(lambda: num_pools_mapped() == 1)
 
 
@@ -130,7 +132,7 @@ from ascend_store.core.pages import Pages, Shape
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.settings import load_settings
 memory = MemoryClient(load_settings({"dir": sys.argv[1]}))
-with memory.write(Pages(bytes.fromhex(sys.argv[2]), b"", Shape((4096,))), 0):
+with memory.write(Pages(bytes.fromhex(sys.argv[2]), b"", Shape((4096,))), [0]):
     if not os.fork():
         print(os.getpid(), flush=True)
     time.sleep(60)
@@ -181,5 +183,5 @@ def test_memory_is_touched_by_the_node_before_it_is_lent(nodes, clients):
     nodes.serve(memory="256MiB")
     assert nodes.status()["resident_bytes"] == 0
     with closing(MemoryClient(nodes.settings(transfer_timeout=30))) as memory:  # noqa: SIM117
-        with memory.write(run([KEY], size=200 << 20), 0):
+        with memory.write(run([KEY], size=200 << 20), [0]):
             assert nodes.status()["resident_bytes"] >= 200 << 20

@@ -12,9 +12,11 @@ from ascend_store import Group, Kind
 from ascend_store.core.chain import Scope
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.jobs import ABSENT, Outcome
+from ascend_store.core.layouts import Layer, RankLayout
+from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.core.shards import RankLayout, ShardMap
+from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.pool import wire
@@ -23,7 +25,7 @@ from ascend_store.scheduler.store_scheduler import Match, Prompt, StoreScheduler
 from tests.ut import pages
 
 FULL, WINDOW = Group(Kind.FULL, 16), Group(Kind.WINDOW, 16, 64)
-SCOPE = Scope("namespace", "layout")
+SCOPE = Scope(Namespace({}), "terms")
 EVERYTHING = Saving()
 
 
@@ -38,7 +40,9 @@ class FakeIndex:
 
     def ask(self, question) -> int:
         ticket = next(self._tickets)
-        found = pages.find(self.tier, [question.prefix], question.per_page, [question.checkpoints])
+        answers = []
+        self.tier.lookup(wire.Lookup(**question._asdict()), answers.append)
+        (found,) = answers
         self.answers[ticket] = self.edit(Presence(found.prefix, found.checkpoints, found.num_seen))
         return ticket
 
@@ -104,9 +108,13 @@ def blocks_of(job):
 class Engine:
     def __init__(self, groups=(FULL,), num_blocks=10_000):
         self.pool, self.blocks, self.now = FakeIndex(), FakeBlocks(num_blocks), 0.0
-        rank = RankLayout((64,) * len(groups), ({},) * len(groups))
+        spec = CacheSpec(groups, 16)
+        ranks = [
+            RankLayout(tuple({str(i): Layer("", 64, part, 2)} for i in range(len(groups))))
+            for part in (0, 1)
+        ]
         self.store = StoreScheduler(
-            CacheSpec(groups, 16), ShardMap([rank, rank]), self.pool, self.blocks, lambda: self.now
+            spec, ShardMap(spec, ranks), self.pool, self.blocks, lambda: self.now
         )
 
     def admit(self, prompt, num_local=0, saving=EVERYTHING, sources=table):
@@ -120,7 +128,7 @@ class Engine:
         for job in jobs:
             for run in () if job.is_load or failure else job.runs:
                 for shard in (0, 1):
-                    writer, request = Tenure(), wire.Write(pages=run.pages(shard), shard=shard)
+                    writer, request = Tenure(), wire.Write(pages=run.pages(shard), shards=[shard])
                     self.pool.tier.write(writer, request)
                     self.pool.tier.end(writer, request.id, commit=True)
             self.store.settle([Outcome(job.id, None), Outcome(job.id, failure)])

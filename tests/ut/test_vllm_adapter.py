@@ -27,7 +27,6 @@ def test_groups_are_translated_and_a_ring_buffer_is_left_out():
     ("manager", "parallel", "error"),
     [
         ("QuantumManager", {}, r"QuantumManager \(layers.0.attn\)"),
-        ("MambaManager", {"prefill_context_parallel_size": 2}, "prefill context"),
         (
             "MambaManager",
             {"distributed_executor_backend": "external_launcher", "world_size": 2},

@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ascend_store.engines.vllm import ascend_keys, watch
+from ascend_store.engines.vllm.ascend_runner import AscendHooks
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.messages import Handshake, Outcomes, Step
 from ascend_store.engines.vllm.options import check_backend, read_options
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
+class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
     """Neither side exists before the handshake, nor ever for a model that can have no hits."""
 
     _cache_hit_source = CacheHitSource.HOST
@@ -214,7 +215,7 @@ class AscendPoolConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.wait_for_copies()
 
     def get_handshake_metadata(self) -> Handshake | None:
-        return self._worker.handshake if self._worker is not None else None
+        return self._worker.handshake() if self._worker is not None else None
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)

@@ -45,8 +45,6 @@ def why_no_hits(config: "VllmConfig", cache: "KVCacheConfig") -> str:
 def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> Pooled:
     """The groups that the engine itself reuses across requests. Raises for one that is unknown."""
     parallel = config.parallel_config
-    if parallel.prefill_context_parallel_size > 1:
-        raise UnsupportedError("the pool does not support prefill context parallelism")
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise UnsupportedError(
             "the pool does not support external_launcher on several ranks: "

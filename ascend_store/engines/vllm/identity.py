@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ascend_store.core.namespace import digest
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
+from ascend_store.engines.vllm.parallel import context_of
 from ascend_store.scheduler.fingerprint import (
     UnreadableWeightsError,
     changed_since,
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral"}
 _FOLDER_FORMATS |= {"pt", "npcache", "runai_streamer", "sharded_state", "bitsandbytes"}
 _PER_RANK = {"num_kv_heads", "num_head_slots", "num_heads", "shapes", "max_tp_shards"}
-_PER_RANK |= {"page_size_padded", "block_stride_alignment"}
+_PER_RANK |= {"page_size_padded", "block_stride_alignment", "state_content_bytes"}
 _MEDIA = ["mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"]
 _MEDIA += ["video_pruning_rate", "video_pruning_method"]
 
@@ -50,14 +51,12 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
 
 def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> dict[str, object]:
     """All but the weights and the hash scheme, which are not settled at start-up."""
-    parallel = config.parallel_config
     fields: dict[str, object] = {
         "engine": "vllm",
         "layers": digest(layers),
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "kv_cache_layout": config.cache_config.kv_cache_layout,
-        "dcp_size": parallel.decode_context_parallel_size,
-        "dcp_interleave": parallel.cp_kv_cache_interleave_size,
+        "context_parallelism": context_of(config),
         "additional_config": plain(config.additional_config),  # vllm-ascend's byte orders
     }
     for name in sorted({name for layer in layers.values() for name in layer}):

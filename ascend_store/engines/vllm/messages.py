@@ -9,12 +9,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from ascend_store.core.jobs import Job, Outcome
-from ascend_store.core.shards import RankLayout
+from ascend_store.core.layouts import RankLayout
 
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    shard: int
+    rank: int
     layout: RankLayout
     layers: dict[str, dict[str, str]]
     """By layer, what decides its bytes, without anything that follows from the parallel layout."""

@@ -15,6 +15,7 @@ from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
+from ascend_store.engines.vllm.parallel import context_of
 from ascend_store.engines.vllm.scopes import Scopes
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
@@ -37,12 +38,12 @@ class SchedulerSide:
         manager: "KVCacheManager",
         handshakes: Iterable[Handshake],
     ) -> None:
-        ranks = sorted(handshakes, key=lambda handshake: handshake.shard)
-        if [rank.shard for rank in ranks] != list(range(config.parallel_config.world_size)):
+        ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
+        if [rank.rank for rank in ranks] != list(range(config.parallel_config.world_size)):
             raise UnsupportedError("not every worker has told the pool its layout")
         self.blocks = EngineBlocks(manager, pooled)
         self._pool = IndexClient(options.settings)
-        shards = ShardMap([rank.layout for rank in ranks])
+        shards = ShardMap(pooled.spec, [rank.layout for rank in ranks], context_of(config))
         self.store = StoreScheduler(pooled.spec, shards, self._pool, self.blocks)
 
         role = config.kv_transfer_config.kv_role

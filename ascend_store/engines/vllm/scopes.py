@@ -78,7 +78,7 @@ class Scopes:
         if adapter not in self._scopes:
             if len(self._scopes) == _MAX_SCOPES:
                 del self._scopes[next(iter(self._scopes))]
-            self._scopes[adapter] = Scope(namespace.id, self._store.shards.id, adapter)
+            self._scopes[adapter] = Scope(namespace, self._store.shards.id, adapter)
         return self._scopes[adapter]
 
     def leave_namespace(self, why: str) -> None:

@@ -14,8 +14,9 @@ from ascend_store.core.jobs import Job, Outcome
 from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.identity import layer_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
-from ascend_store.pool import folder
-from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.engines.vllm.parallel import stage_of
+from ascend_store.engines.vllm.shares import content_bytes, share_of
+from ascend_store.pool.transfer import open_memory
 from ascend_store.settings import Settings
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.weights import sample_weights
@@ -50,32 +51,38 @@ class WorkerSide:
     ) -> None:
         groups = [cache_config.kv_cache_groups[i] for i in pooled.group_ids]
         _check_every_cache_is_known(cache_config, tensors)
+        specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
+        shares = {name: share_of(config, name, spec, tensors[name]) for name, spec in specs.items()}
         self._cache = Cache(
-            [{name: tensors[name] for name in group.layer_names} for group in groups],
+            [{name: shares[name] for name in group.layer_names} for group in groups],
             [cache_config.num_blocks] * len(groups),
             settings.copy_threads,
         )
-        specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
-        views = [view for group in self._cache.views for view in group]
-        for (name, spec), view in zip(specs.items(), views, strict=True):
-            if view.block_bytes < spec.real_page_size_bytes:
-                raise UnsupportedError(
-                    f"the cache of {name} shows {view.block_bytes} bytes of a block, "
-                    f"and its spec has {spec.real_page_size_bytes}"
-                )
-        shard = config.parallel_config.rank % config.parallel_config.world_size
+        for group in self._cache.layout.layers:
+            for name, layer in group.items():
+                if layer.block_bytes < content_bytes(specs[name]):
+                    raise UnsupportedError(
+                        f"the cache of {name} shows {layer.block_bytes} bytes of a block, "
+                        f"and its spec has {content_bytes(specs[name])}"
+                    )
+        rank = config.parallel_config.rank % config.parallel_config.world_size
         layers = {name: layer_fields(config, name, spec) for name, spec in specs.items()}
-        self._pool = MemoryClient(settings, config.parallel_config.local_world_size)
-        self._pool.start()
-        layout = replace(self._cache.layout, node=folder.identity(settings.dir))
-        self.handshake = Handshake(shard, layout, layers)
-        self._worker = Worker(self._pool, shard)
+        num_local_ranks = config.parallel_config.local_world_size
+        self._pool = open_memory(settings, self._cache.device, num_local_ranks)
+        layout = replace(self._cache.layout, stage=stage_of(config), node=self._pool.place)
+        self._handshake = Handshake(rank, layout, layers)
+        self._worker = Worker(self._pool, rank)
         self._drain_timeout_s = _DRAIN_TIMEOUTS * settings.transfer_timeout
         self._idle = False
         self._saves: list[Job] = []
         self._outcomes: list[Outcome] = []
         self._ended_loads: dict[str, bool] = {}
         _sides[connector_key(config), config.parallel_config.rank] = self
+
+    def handshake(self) -> Handshake:
+        """vLLM asks for this once it has captured its graphs."""
+        self._pool.pin_for(self._cache.device)
+        return self._handshake
 
     def begin_step(self, step: Step) -> None:
         """Loads start here. vLLM's `start_load_kv` comes only after the forward pass."""
@@ -139,6 +146,8 @@ def _check_every_cache_is_known(config: "KVCacheConfig", tensors: Mapping[str, o
 
 
 def _place(tensor: object) -> object:
+    if isinstance(tensor, tuple | list):
+        return tuple(map(_place, tensor))
     if not isinstance(tensor, torch.Tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride()

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import mmap
 import os
 import select
 import signal
@@ -14,10 +15,20 @@ from contextlib import contextmanager
 import msgspec
 
 from ascend_store.backend.tiers import driver_of
-from ascend_store.core.backend import Backend
+from ascend_store.core.backend import Backend, Result
 from ascend_store.node import LOG_FORMAT
-from ascend_store.node.lower import shards
-from ascend_store.node.lower.messages import LANES, Broken, Call, Order, Start, State, Word
+from ascend_store.node.lower import directory, shards
+from ascend_store.node.lower.messages import (
+    LANES,
+    Broken,
+    Call,
+    Done,
+    Op,
+    Order,
+    Start,
+    State,
+    Word,
+)
 from ascend_store.pool.channel import Channel
 from ascend_store.pool.mapping import Mapping
 from ascend_store.pool.wire import Ready
@@ -33,6 +44,7 @@ class _Child:
         self._sending = threading.Lock()
         self._touched = threading.Condition()
         self._ready_bytes = 0
+        self._scratch = ctypes.c_char.from_buffer(mmap.mmap(-1, directory.SCRATCH_BYTES))
 
     def run(self) -> None:
         with self._ending_on_error():
@@ -56,6 +68,7 @@ class _Child:
         assert self._channel.descriptor is not None
         memory = Mapping(self._channel.descriptor)
         backend.register(memory.address, memory.size_bytes)
+        backend.register(ctypes.addressof(self._scratch), directory.SCRATCH_BYTES)
         backend.exists(["ascend-store"])
         lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
         figures, populating = None, True
@@ -78,7 +91,12 @@ class _Child:
             with self._touched:  # the node's first touch would wipe the page
                 self._touched.wait_for(lambda: self._ready_bytes >= end)
         with self._ending_on_error():
-            self._send(shards.run(backend, base_address, call))
+            if call.op is Op.LIST:
+                scratch = ctypes.addressof(self._scratch)
+                found = directory.exchange(backend, scratch, call.keys, dict(call.listings))
+                self._send(Done(id=call.id, results=bytes([Result.OK]), listings=(*found.items(),)))
+            else:
+                self._send(shards.run(backend, base_address, call))
 
     def _orders(self, timeout_s: float) -> Iterator[Order]:
         select.select([self._channel.sock], [], [], timeout_s)

@@ -13,6 +13,7 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Shape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.lower.child import Child
+from ascend_store.node.lower.directory import Listings
 from ascend_store.node.lower.messages import LANES, Broken, Call, Done, Op, State, Word
 from ascend_store.node.lower.speed import Speed
 from ascend_store.pool.wire import Ready
@@ -39,7 +40,7 @@ Spawn = Callable[[Callable[[Child, Word], None]], Child]
 
 class _Pending(NamedTuple):
     call: Call
-    on_done: OnDone
+    on_done: Callable[[Done, Callable[[Action], None]], None]
     size_bytes: int
     sent_at: float
     allowed_s: float
@@ -105,7 +106,7 @@ class Link:
         """Why a lookup that can wait so long should not even ask."""
         if not self.is_open:
             return self.down
-        slow = max(self.latency_s, self.oldest_s(Op.EXISTS)) > wait_s
+        slow = max(self.latency_s, self.oldest_s(Op.EXISTS), self.oldest_s(Op.LIST)) > wait_s
         return self.late if slow or self.oldest_s(Op.GET) > self._timeout_s else None
 
     def oldest_s(self, op: Op) -> float:
@@ -125,14 +126,23 @@ class Link:
         self, op: Op, keys: bytes, shape: Shape, offsets: Sequence[int], on_done: OnDone
     ) -> None:
         """Only while `is_open`. `on_done` is called once, later."""
+        call = Call(op=op, keys=keys, shape=shape, offsets=list(offsets))
+        self._send(call, lambda done, when_safe: on_done(done.results, when_safe))
+
+    def exchange(self, key: bytes, ours: Listings, on_listed: Callable[[Listings], None]) -> None:
+        """The same, for a directory. If it fails, nothing is listed."""
+        call = Call(op=Op.LIST, keys=key, shape=Shape(()), offsets=[], listings=(*ours.items(),))
+        self._send(call, lambda done, _: on_listed(dict(done.listings)))
+
+    def _send(self, call: Call, on_done: Callable[[Done, Callable[[Action], None]], None]) -> None:
         assert self._serving is not None
-        call = Call(id=next(self._ids), op=op, keys=keys, shape=shape, offsets=list(offsets))
-        now, size_bytes = self._clock(), len(offsets) * shape.size_bytes
+        call.id, keys, shape = next(self._ids), call.keys, call.shape
+        now, size_bytes = self._clock(), len(call.offsets) * shape.size_bytes
         others = self._serving.pending.values()
         ahead_bytes = size_bytes and sum(pending.size_bytes for pending in others)
         allowed_s = self._timeout_s + (ahead_bytes + size_bytes) / _SLOWEST_BYTES_PER_S
         allowed_s += len(keys) // KEY_BYTES * len(shape.sizes) / _SLOWEST_KEYS_PER_S
-        mark = self.speeds[op].begin(now)
+        mark = self.speeds[call.op].begin(now)
         self._serving.pending[call.id] = _Pending(call, on_done, size_bytes, now, allowed_s, mark)
         self._serving.child.send(call)
 
@@ -230,7 +240,7 @@ class Link:
             self._probe_at = now + _PROBE_INTERVAL_S
         if done.tainted:
             client.retired_bytes += pending.size_bytes - moved_bytes
-        pending.on_done(done.results, client.after_exit.append if done.tainted else _at_once)
+        pending.on_done(done, client.after_exit.append if done.tainted else _at_once)
 
     def _break(self, client: _Client, error: str) -> None:
         now = self._clock()

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import Any
 
-from ascend_store.core.pages import Shape, Tier
+from ascend_store.core.pages import Listing, Shape, Tier
 from ascend_store.pool.wire import Message, Ready
 
 
@@ -11,9 +11,11 @@ class Op(Enum):
     EXISTS = auto()
     PUT = auto()
     GET = auto()
+    LIST = auto()
+    """Exchange listings with the directory whose key is given."""
 
 
-LANES = {Op.EXISTS: 2, Op.PUT: 2, Op.GET: 4}
+LANES = {Op.EXISTS: 2, Op.PUT: 2, Op.GET: 4, Op.LIST: 1}
 """How many calls of each kind run at once. None waits behind another kind."""
 
 
@@ -32,6 +34,7 @@ class Call(Message, kw_only=True):
     keys: bytes
     shape: Shape
     offsets: list[int]
+    listings: tuple[tuple[Listing, int], ...] = ()
 
 
 class State(Message, kw_only=True):
@@ -45,6 +48,7 @@ class Done(Message, kw_only=True):
     """A `Result` for each page. `WRONG_SIZE` stands for any value that is not intact."""
     tainted: bool = False
     """The library might yet write to the pages that are not `OK`."""
+    listings: tuple[tuple[Listing, int], ...] = ()
 
 
 class Broken(Message, kw_only=True):

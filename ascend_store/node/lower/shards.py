@@ -19,11 +19,11 @@ def run(backend: Backend, base_address: int, call: Call) -> Done:
     sizes, layout = call.shape
     shards = [shard for shard, size in enumerate(sizes) if size]
     if call.op is Op.EXISTS:
-        return Done(id=call.id, results=_exists(backend, keys, shards))
+        return Done(id=call.id, results=_exists(backend, keys, shards, layout))
     starts = [base_address + call.shape.offset(shard) for shard in shards]
     ids = [ShardId(key, shard, len(sizes), layout) for key in keys for shard in shards]
     items = [
-        Item(shard_format.name(key, shard), start + offset, sizes[shard])
+        Item(shard_format.name(key, shard, layout), start + offset, sizes[shard])
         for key, offset in zip(keys, call.offsets, strict=True)
         for shard, start in zip(shards, starts, strict=True)
     ]
@@ -33,11 +33,13 @@ def run(backend: Backend, base_address: int, call: Call) -> Done:
     return Done(id=call.id, results=worst, tainted=tainted)
 
 
-def _exists(backend: Backend, keys: list[bytes], shards: list[int]) -> bytes:
+def _exists(backend: Backend, keys: list[bytes], shards: list[int], layout: bytes) -> bytes:
     """Most keys of a lookup are absent, and one shard is enough to show that."""
 
     def ask(pages: list[bytes], shards: list[int]) -> bytes:
-        results = backend.exists([shard_format.name(key, i) for key in pages for i in shards])
+        results = backend.exists(
+            [shard_format.name(key, i, layout) for key in pages for i in shards]
+        )
         if Result.FAILED in results:
             raise StoreError("it cannot tell which keys it has")
         return _by_page(results, len(shards))

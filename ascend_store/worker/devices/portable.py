@@ -8,8 +8,9 @@ import torch
 
 from ascend_store import hostcopy
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.hostcopy import Addresses
+from ascend_store.hostcopy import Addresses, Places
 from ascend_store.worker.layout import BlockView
+from ascend_store.worker.routes import Route
 
 _STAGING_BYTES = 16 << 20
 """The engine leaves little of the device's memory free."""
@@ -30,6 +31,20 @@ class PortableDevice:
         except (RuntimeError, ValueError) as error:
             raise UnsupportedError(f"cannot order copies on {self._device}: {error}") from None
 
+    @property
+    def index(self) -> int | None:
+        return self._device.index
+
+    def enter(self) -> None:
+        if self._device.type != "cpu":  # a new thread starts on device 0
+            torch.accelerator.set_device_index(self._device)
+
+    def pin(self, address: int, size_bytes: int) -> bool:
+        return False
+
+    def unpin(self, address: int) -> None:
+        """Nothing is ever pinned."""
+
     def mark(self) -> Callable[[], None]:
         if self._device.type == "cpu":
             return lambda: None
@@ -37,27 +52,25 @@ class PortableDevice:
         event.record(torch.accelerator.current_stream(self._device))
         return event.synchronize
 
-    def load(self, group: int, block_ids: Addresses, addresses: Addresses) -> None:
-        views = self._groups[group]
+    def load(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+        views = self._groups[route.group]
         with self._copying():
-            for ids, stored, staging in self._batches(views, block_ids, addresses):
-                hostcopy.copy(*_rows(staging, stored))
+            for ids, blocks, staging in self._batches(views, block_ids, stored):
+                hostcopy.copy(_staged(staging, route), route.on_host(blocks), route.sizes)
                 parts = torch.split(staging.to(self._device), [v.block_bytes for v in views], 1)
-                for (view, _), part in zip(views, parts, strict=True):
+                for (view, *_), part in zip(views, parts, strict=True):
                     view[ids] = part.reshape(-1, *view.shape[1:])
 
-    def save(self, group: int, block_ids: Addresses, addresses: Addresses) -> None:
-        views = self._groups[group]
+    def save(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+        views = self._groups[route.group]
         with self._copying():
-            for ids, stored, staging in self._batches(views, block_ids, addresses):
-                staging.copy_(torch.cat([view[ids].flatten(1) for view, _ in views], 1))
-                staged, stored, size = _rows(staging, stored)
-                hostcopy.copy(stored, staged, size)
+            for ids, blocks, staging in self._batches(views, block_ids, stored):
+                staging.copy_(torch.cat([view[ids].flatten(1) for view, *_ in views], 1))
+                hostcopy.copy(route.on_host(blocks), _staged(staging, route), route.sizes)
 
     @contextmanager
     def _copying(self) -> Iterator[None]:
-        if self._device.type != "cpu":  # a new thread starts on device 0
-            torch.accelerator.set_device_index(self._device)
+        self.enter()
         try:
             with torch.inference_mode():
                 yield
@@ -75,6 +88,5 @@ class PortableDevice:
             yield ids, addresses[start : start + count], staging[: len(ids)]
 
 
-def _rows(staging: torch.Tensor, stored: Addresses) -> tuple[Addresses, Addresses, Addresses]:
-    size = staging.shape[1]
-    return staging.data_ptr() + np.arange(len(stored)) * size, stored, np.array(size)
+def _staged(staging: torch.Tensor, route: Route) -> Places:
+    return Places.at(route.starts, staging.data_ptr() + np.arange(len(staging)) * staging.shape[1])

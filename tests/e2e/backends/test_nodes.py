@@ -18,7 +18,7 @@ from ascend_store.core import shard_format
 from ascend_store.core.reasons import Reason
 from ascend_store.pool import control
 from tests import hosts as network
-from tests.clients import Client
+from tests.clients import LAYOUT, Client
 from tests.e2e.backends.cluster import BACKENDS, cluster
 from tests.nodes import eventually
 from tests.ut.pages import chain
@@ -71,7 +71,7 @@ def test_w12_a_damaged_value_is_a_counted_miss_and_is_stored_afresh(shared, host
     (writer, reader), (first, second) = clients, shared.nodes
     writer.save(keys)
     shared.settled()
-    names = [shard_format.name(key, 0) for key in keys[4:8]]
+    names = [shard_format.name(key, 0, LAYOUT) for key in keys[4:8]]
     url, size = first.env["ASCEND_STORE_BACKEND"], str(writer.shape.sizes[0])
     tamper = [sys.executable, "-m", "tests.e2e.backends.tamper", url, size, *names]
     subprocess.run([*hosts[0].prefix, *tamper], check=True)

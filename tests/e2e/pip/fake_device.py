@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from ascend_store.worker.cache import Cache
+from tests.routes import named, own_route
 from tests.ut.worker.test_layouts import BLOCKS, LAYOUTS, open_cache
 
 _setup_privateuseone_for_python_backend("fake")
@@ -59,13 +60,15 @@ if __name__ == "__main__":
         source, target = (torch.randint(1, 256, (4096,), dtype=torch.uint8) for _ in range(2))
         expected, ids = target.clone(), np.array([4, 1, 3])
         pages = np.zeros((2, 3, 2048), np.uint8)
-        addresses = pages.ctypes.data + np.arange(6).reshape(2, 3) * 2048
-        open_cache(layout(source), "cpu").device.save(0, ids, addresses[0])
-        open_cache(layout(expected), "cpu").device.load(0, ids, addresses[0])
+        addresses = pages.ctypes.data + np.arange(6).reshape(2, 3, 1) * 2048
+        saving, loading = (open_cache(layout(raw), "cpu") for raw in (source, expected))
+        saving.device.save(own_route(saving), ids, addresses[0])
+        loading.device.load(own_route(loading), ids, addresses[0])
         with Bus():
-            device = Cache([dict(enumerate(map(Remote, layout(target))))], [BLOCKS], 1).device
+            cache = Cache([named(map(Remote, layout(target)))], [BLOCKS], 1)
+            device, route = cache.device, own_route(cache)
             device.mark()()
-            device.load(0, ids, addresses[0])
-            device.save(0, ids, addresses[1])
+            device.load(route, ids, addresses[0])
+            device.save(route, ids, addresses[1])
         assert torch.equal(target, expected) and np.array_equal(*pages), name
     print(type(device).__name__, len(LAYOUTS))

@@ -18,7 +18,7 @@ from ascend_store.core import shard_format
 from ascend_store.core.reasons import Reason
 from ascend_store.disk.files import fan_out
 from ascend_store.pool import control
-from tests.clients import Client
+from tests.clients import LAYOUT, Client
 from tests.disks import MiB, du, shard_files
 from tests.nodes import COMMAND, eventually
 from tests.ut.pages import chain
@@ -48,7 +48,7 @@ def client(nodes):
 
 
 def file_of(folder, key, shard=0):
-    return shard_files(folder)[shard_format.name(key, shard)]
+    return shard_files(folder)[shard_format.name(key, shard, LAYOUT)]
 
 
 def test_pages_outlive_the_memory_and_a_killed_node(nodes, serve):
@@ -149,7 +149,7 @@ def test_sigterm_writes_the_most_valuable_pages_that_the_disk_lacks(nodes, serve
     nodes.settled()
     for i in (2, 1, 0):  # long gone from the disk, and now the hottest
         assert client.tiers(chains[i]) == "1" * 16
-    assert shard_format.name(chains[0][0], 0) not in shard_files(folder)
+    assert shard_format.name(chains[0][0], 0, LAYOUT) not in shard_files(folder)
     nodes.process.terminate()
     assert nodes.process.wait(30) == 0
 
@@ -184,7 +184,7 @@ def test_a_node_serves_while_it_finds_100_000_shards(nodes, serve, folder, clien
     client.save(KEYS)
     control.stop(nodes.dir)
     for key in chain("old", 100_000):
-        name = shard_format.name(key, 0)
+        name = shard_format.name(key, 0, LAYOUT)
         path = folder / "v1" / fan_out(name)
         path.mkdir(exist_ok=True)
         os.mknod(path / name)

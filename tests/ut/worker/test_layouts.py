@@ -8,6 +8,7 @@ from ascend_store import UnsupportedError
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.devices import portable
 from ascend_store.worker.weights import sample_weights
+from tests.routes import named, own_route
 
 BLOCKS = 6
 
@@ -48,7 +49,7 @@ LAYOUTS = {
 
 
 def open_cache(tensors, kind):
-    cache = Cache([dict(enumerate(tensors))], [BLOCKS], copy_threads=2)
+    cache = Cache([named(tensors)], [BLOCKS], copy_threads=2)
     if kind == "portable":
         cache.device = portable.PortableDevice(cache.views)
     return cache
@@ -68,12 +69,12 @@ def test_w3_blocks_round_trip_exactly_between_the_two_paths(layout, saver, loade
         for mine, theirs in zip(layout(expected), layout(source), strict=True):
             as_bytes(mine)[[0, 5, 2]] = as_bytes(theirs)[[4, 1, 3]]
     saving, loading = open_cache(layout(source), saver), open_cache(layout(target), loader)
-    (size,) = saving.layout.block_bytes
+    size = sum(layer.block_bytes for layer in saving.layout.layers[0].values())
     assert size * BLOCKS == sum(tensor.nbytes for tensor in layout(source))
     pool = np.zeros((3, size + 1), np.uint8)
-    addresses = pool.ctypes.data + np.array([2, 0, 1]) * (size + 1)
-    saving.device.save(0, np.array([4, 1, 3]), addresses)
-    loading.device.load(0, np.array([0, 5, 2]), addresses)
+    addresses = pool.ctypes.data + np.array([[2], [0], [1]]) * (size + 1)
+    saving.device.save(own_route(saving), np.array([4, 1, 3]), addresses)
+    loading.device.load(own_route(loading), np.array([0, 5, 2]), addresses)
     assert torch.equal(target, expected)
     assert not pool[:, -1].any()
 
@@ -81,7 +82,7 @@ def test_w3_blocks_round_trip_exactly_between_the_two_paths(layout, saver, loade
 def test_byte_orders_and_types_have_different_forms():
     raw = torch.zeros(4096, dtype=torch.uint8)
     forms = {
-        name: open_cache(LAYOUTS[name](raw), "cpu").layout.layers[0][0]
+        name: open_cache(LAYOUTS[name](raw), "cpu").layout.layers[0]["layers.0"].form
         for name in ("LBHNC", "BLHNC", "LBNHC", "fp8")
     }
     assert forms["LBHNC"] == forms["BLHNC"]
@@ -91,9 +92,9 @@ def test_byte_orders_and_types_have_different_forms():
 @pytest.mark.parametrize(
     ("tensor", "error"),
     [
-        ((torch.zeros(BLOCKS), torch.zeros(BLOCKS)), "a tuple, not a tensor"),
+        ({"k": torch.zeros(BLOCKS)}, "a dict, not a tensor"),
         (torch.zeros(2, BLOCKS, 8), "blocks in dimension 0"),
-        (torch.zeros(BLOCKS, 0), "blocks in dimension 0"),
+        (torch.zeros(BLOCKS, 0), "is empty"),
         (torch.zeros(BLOCKS, 1).expand(BLOCKS, 8), "overlaps itself"),
         (torch.zeros(99).as_strided((BLOCKS, 8), (4, 1)), "overlaps itself"),
         (torch.zeros(BLOCKS, 8).to_sparse(), "not plain strided"),

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from ascend_store.core.jobs import Job, Run
-from ascend_store.core.pages import Shape
+from ascend_store.core.layouts import Layer, RankLayout
 from ascend_store.core.reasons import Reason
 from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.worker import Worker
@@ -17,17 +19,19 @@ from tests.ut.pages import chain
 BLOCK_BYTES = (64 << 10) - HEADER_BYTES
 
 
-def job(is_load, block_ids, job_id=1, payloads=(BLOCK_BYTES,)):
+def job(is_load, block_ids, job_id=1, block_bytes=BLOCK_BYTES):
+    """For two stages, of which the second has no layer."""
     keys = b"".join(chain("a", len(block_ids)))
-    shapes = (Shape(tuple(HEADER_BYTES + size for size in payloads)),) * len(payloads)
-    return Job(job_id, "r", is_load, (Run(keys, b"", (list(block_ids),), shapes),))
+    ranks = [RankLayout(({"a": Layer("", block_bytes)},)), RankLayout(({},), stage=1)]
+    cut = ShardMap(CacheSpec((Group(Kind.FULL, 128),), 128), ranks).cut((1,))
+    return Job(job_id, "r", is_load, (Run(keys, b"", (list(block_ids),), cut),))
 
 
 class Rank:
-    def __init__(self, pool, shard=0, layers=1):
+    def __init__(self, pool, rank=0, layers=1):
         self.tensor = torch.randint(0, 256, (32, BLOCK_BYTES), dtype=torch.uint8)
         self.cache = Cache([{"a": self.tensor} if layers else {}], [32], 1)
-        self.worker = Worker(pool, shard)
+        self.worker = Worker(pool, rank)
 
     def run(self, job):
         self.worker.submit([job], self.cache)
@@ -58,8 +62,8 @@ def test_a_job_larger_than_a_lease_goes_in_turns(pool):
 
 
 def test_l2_a_save_ends_with_nothing_to_write(pool, nodes):
-    first, empty = Rank(pool), Rank(pool, shard=1, layers=0)
-    save = job(False, [3, 4], payloads=(BLOCK_BYTES, 0))
+    first, empty = Rank(pool), Rank(pool, rank=1, layers=0)
+    save = job(False, [3, 4])
     assert [rank.run(save) for rank in (first, empty, first, empty)] == [None] * 4
     assert nodes.status()["pages"] == 2
 
@@ -72,7 +76,7 @@ def test_failures_have_their_reasons(pool):
 
 
 @pytest.mark.parametrize(
-    "bad", [job(False, [32]), job(False, [-2]), job(False, [0], payloads=(64,))]
+    "bad", [job(False, [32]), job(False, [-2]), job(False, [0], block_bytes=64)]
 )
 def test_a_job_that_does_not_fit_the_cache_copies_nothing(pool, nodes, bad):
     assert Rank(pool).run(bad) == Reason.COPY_FAILED

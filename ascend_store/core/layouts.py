@@ -1,0 +1,77 @@
+"""How a model's cache is divided among ranks, and so how its pages are cut into shards."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+
+
+class Layer(NamedTuple):
+    """One rank's part of a layer: the `part`-th of `num_parts` equal ranges of its heads."""
+
+    form: str
+    """Equal for two engines exactly when each can cut its blocks from the other's."""
+    block_bytes: int
+    part: int = 0
+    num_parts: int = 1
+
+
+@dataclass(frozen=True)
+class RankLayout:
+    """One rank's cache, as the rank reads it from its tensors."""
+
+    layers: tuple[dict[str, Layer], ...]
+    """Per group, by name, in the order of their bytes."""
+    stage: int = 0
+    node: str = ""
+    """The same for ranks that use the same node."""
+
+
+class Section(NamedTuple):
+    """One group's blocks in a shard."""
+
+    group: int
+    """Its place among the model's distinct `Group`s, sorted. Engines number theirs differently."""
+    layers: tuple[tuple[bytes, int], ...]
+    """Each `layer_id`, and the bytes that it has in a block."""
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(size for _, size in self.layers)
+
+
+class Band(NamedTuple):
+    """Layers that the same ranks hold in the same way. It has a shard for each part."""
+
+    num_parts: int
+    sections: tuple[Section, ...]
+
+
+class Layout(NamedTuple):
+    """The shards of an engine's pages, band by band. Stored, so see docs/format.md."""
+
+    prefix: tuple[Band, ...]
+    checkpoint: tuple[Band, ...]
+
+    def bands(self, is_checkpoint: bool) -> tuple[Band, ...]:
+        return self.checkpoint if is_checkpoint else self.prefix
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+
+@lru_cache(256)
+def decode(layout: bytes) -> Layout:
+    return msgspec.msgpack.decode(layout, type=Layout)
+
+
+def layer_id(name: str) -> bytes:
+    return hashlib.sha256(name.encode()).digest()[:8]
+
+
+def parts_to_read(layer: Layer, num_parts: int) -> range:
+    """Those of a writer's parts that have this rank's heads."""
+    stop = -(-(layer.part + 1) * num_parts // layer.num_parts)
+    return range(layer.part * num_parts // layer.num_parts, stop)

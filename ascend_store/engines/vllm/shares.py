@@ -1,0 +1,139 @@
+"""Which of a layer's heads this rank holds, and where they lie in its tensors.
+
+What is not certain is left unsaid. The layer is then stored by each rank, and is read only by
+engines with as many ranks.
+"""
+
+import re
+from collections.abc import Iterator
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ascend_store.engines.vllm import ascend_runner
+from ascend_store.engines.vllm.parallel import stage_size
+from ascend_store.worker.layout import Axis, Share
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheSpec
+
+_COUNTS_KV_HEADS = re.compile(r"(key_value|kv)_?head|head_kv|query_group")
+
+
+def share_of(config: "VllmConfig", name: str, spec: "KVCacheSpec", tensors: object) -> Share:
+    parallel, size = config.parallel_config, stage_size(config)
+    unknown = Share(tensors, parallel.rank % size, size)
+    draft = config.speculative_config and config.speculative_config.draft_parallel_config
+    if size != parallel.tensor_parallel_size or (draft and draft.tensor_parallel_size != size):
+        return unknown
+    if _is(spec, "MambaSpec"):
+        layer = config.compilation_config.static_forward_context.get(name)
+        return _state_share(unknown, spec, layer)
+    if _is(spec, "AttentionSpec"):
+        return _attention_share(unknown, config, spec)
+    return unknown
+
+
+def content_bytes(spec: "KVCacheSpec") -> int:
+    """Of one block, without padding."""
+    if _is(spec, "MambaSpec"):
+        return sum(prod(s) * t.itemsize for s, t in zip(spec.shapes, spec.dtypes, strict=True))
+    return int(spec.real_page_size_bytes)
+
+
+def _is(spec: object, class_name: str) -> bool:
+    return any(cls.__name__ == class_name for cls in type(spec).__mro__)
+
+
+def _attention_share(unknown: Share, config: "VllmConfig", spec: "KVCacheSpec") -> Share:
+    tensors, rank, size, _ = unknown
+    if _is(spec, "MLAAttentionSpec") or getattr(spec, "max_tp_shards", None) == 1:
+        total = 1
+    else:
+        totals = {n for n in _head_counts(config) if max(1, n // size) == spec.num_kv_heads}
+        if len(totals) != 1 or max(total := totals.pop(), size) % min(total, size):
+            return unknown
+    num_parts, dcp = min(total, size), config.parallel_config.decode_context_parallel_size
+    part = rank * num_parts // size
+    if dcp > 1:  # ranks with the same heads hold different tokens
+        is_regular = size % (num_parts * dcp) == 0
+        return Share(tensors, part * dcp + rank % dcp, num_parts * dcp) if is_regular else unknown
+    axes = _head_axes(config, spec, tensors, total) if total > 1 else None
+    return Share(tensors, part, num_parts, axes)
+
+
+def _head_counts(config: "VllmConfig") -> Iterator[int]:
+    """Every count of KV heads that some layer may have. A spec has only this rank's."""
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    for model in filter(None, (config.model_config, draft)):
+        yield model.get_total_num_kv_heads()
+        for layer in getattr(model.model_arch_config, "per_layer_overrides", None) or ():
+            yield from _named_counts(layer)
+        yield from _named_counts(model.hf_text_config.to_dict())
+
+
+def _named_counts(value: object, name: str = "") -> Iterator[int]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _named_counts(inner, str(key))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _named_counts(inner, name)
+    elif type(value) is int and value > 0 and _COUNTS_KV_HEADS.search(name):
+        yield value
+
+
+def _head_axes(
+    config: "VllmConfig", spec: "KVCacheSpec", tensors: object, total: int
+) -> list[Axis] | None:
+    if isinstance(tensors, tuple | list):
+        return ascend_runner.head_axes(config, spec, tensors, total)
+    if spec.kv_quant_mode.is_per_token_head:
+        return None
+    slots = getattr(spec, "num_head_slots", None)
+    if slots is not None and not spec.kv_head_major_slots:
+        return None
+    length = slots or spec.num_kv_heads
+    if isinstance(tensors, torch.Tensor) and tensors.ndim == 4 and tensors.shape[1] == length:
+        return [Axis(1, ((length, total),))]  # [blocks, heads, tokens, content]
+    return None
+
+
+def _state_share(unknown: Share, spec: "KVCacheSpec", layer: Any) -> Share:
+    if spec.tp_replicated:
+        return Share(unknown.tensors)
+    states = _states(spec, unknown.tensors)
+    if states is None or spec.mamba_type.name not in ("MAMBA2", "GDN_ATTN"):
+        return unknown
+    from vllm.distributed.kv_transfer.kv_connector.v1 import ssm_conv_transfer_utils as utils
+
+    size = unknown.num_parts
+    widths = utils.derive_mamba_conv_split(spec, size, require_dim_first=False).local_proj_dims
+    totals = [width * size for width in widths]
+    if spec.mamba_type.name == "MAMBA2":
+        # The layer's own count is padded: with one group, every rank holds its B and C.
+        num_groups = getattr(getattr(layer, "norm", None), "n_groups", None)
+        if num_groups is None or (num_groups > 1 and num_groups % size):
+            return unknown
+        totals[1:] = num_groups, num_groups
+    conv = Axis(
+        1 if utils.is_conv_state_dim_first() else 2, tuple(zip(widths, totals, strict=True))
+    )
+    num_heads = spec.shapes[1][0]
+    return unknown._replace(tensors=states, axes=[conv, Axis(1, ((num_heads, num_heads * size),))])
+
+
+def _states(spec: "KVCacheSpec", tensors: object) -> list[torch.Tensor] | None:
+    """The convolution's state and the recurrent one, each in its own shape, if that is all."""
+    if isinstance(tensors, torch.Tensor) and tensors.shape[1:3] == (1, 1) and tensors.itemsize == 1:
+        states, offset = [], 0
+        for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
+            size = prod(shape) * dtype.itemsize
+            states.append(tensors[:, 0, 0, offset : offset + size].view(dtype).view(-1, *shape))
+            offset += size + -size % spec.state_alignment
+        tensors = states
+    if not isinstance(tensors, tuple | list) or len(tensors) != 2:
+        return None
+    return list(tensors) if tuple(t.shape[1:] for t in tensors) == tuple(spec.shapes) else None

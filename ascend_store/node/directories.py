@@ -1,0 +1,99 @@
+"""The layouts in which each model's pages are stored, kept in step with the lower tiers.
+
+A state machine, but for the wall clock, which dates what is stored.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+
+from ascend_store.core.pages import Listing, Terms
+from ascend_store.node.lower.directory import NUM_SLOTS, Listings
+from ascend_store.node.lower.link import Link
+
+_MAX_DIRECTORIES = 1024
+_FRESH_S = 1.0
+_IN_USE_S = 3600
+
+
+@dataclass(eq=False)
+class Directory:
+    key: bytes
+    listings: Listings = field(default_factory=dict)
+    exchanged_at: dict[Link, float] = field(default_factory=dict)
+
+    def learn(self, listings: Listings) -> None:
+        for listing, seen_at in listings.items():
+            self.listings[listing] = max(seen_at, self.listings.get(listing, 0))
+        while len(self.listings) >= NUM_SLOTS:
+            del self.listings[min(self.listings, key=self.listings.__getitem__)]
+
+    def readable_by(self, own: Listing) -> list[Listing]:
+        return [own, *(each for each in self.listings if each.terms == own.terms and each != own)]
+
+    def strangers(self, own: Listing) -> list[Terms]:
+        """The terms of engines in use that have the same model, and cannot share with this one."""
+        since = self.listings.get(own, 0) - _IN_USE_S
+        listings = self.listings.items()
+        return [each.terms for each, at in listings if each.terms != own.terms and at > since]
+
+
+class Directories:
+    def __init__(self, links: Sequence[Link], clock: Callable[[], float]) -> None:
+        self._links, self._clock = links, clock
+        self._by_key: dict[bytes, Directory] = {}
+        self._owed: dict[tuple[bytes, Link], Directory] = {}
+        """Those that have been used since the tier last had all of their listings."""
+
+    def use(self, key: bytes, listing: Listing) -> Directory:
+        directory = Directory(key)
+        if not key:
+            return directory
+        directory = self._by_key[key] = self._by_key.pop(key, directory)
+        if listing not in directory.listings:
+            directory.exchanged_at.clear()
+        directory.learn({listing: int(time.time())})
+        self._owed |= {(key, link): directory for link in self._links}
+        if len(self._by_key) > _MAX_DIRECTORIES:
+            oldest = self._by_key.pop(next(iter(self._by_key)))
+            for link in self._links:
+                self._owed.pop((oldest.key, link), None)
+        return directory
+
+    def is_stale(self, directory: Directory, link: Link) -> bool:
+        last = directory.exchanged_at.get(link, -inf)
+        return bool(directory.key) and self._clock() > last + _FRESH_S
+
+    def exchange(
+        self, directory: Directory, link: Link, then: Callable[[], None] = lambda: None
+    ) -> None:
+        # A disk that is still finding its files would show a taken slot as free.
+        may_write = link.is_connected and not link.figures.get("scanning")
+        ours = dict(directory.listings) if may_write else {}
+        if may_write:
+            self._owed.pop((directory.key, link), None)
+        link.exchange(directory.key, ours, partial(self._hear, directory, link, ours, then))
+
+    def tick(self) -> None:
+        for (_, link), directory in list(self._owed.items()):
+            is_ready = link.is_connected and not link.figures.get("scanning")
+            if is_ready and self.is_stale(directory, link):
+                directory.exchanged_at[link] = self._clock()
+                self.exchange(directory, link)
+
+    def _hear(
+        self,
+        directory: Directory,
+        link: Link,
+        ours: Listings,
+        then: Callable[[], None],
+        theirs: Listings,
+    ) -> None:
+        if ours and directory.listings.keys() <= ours.keys() | theirs.keys():
+            directory.exchanged_at[link] = self._clock()
+        if ours.keys() - theirs.keys() and directory.key in self._by_key:
+            self._owed[directory.key, link] = directory
+        directory.learn(theirs)
+        then()

@@ -1,0 +1,176 @@
+"""An engine of any TP and PP size, with the real scheduler and workers and no model.
+
+Every number in its cache tells the layer, the head and the token, so any misplaced byte shows.
+"""
+
+import hashlib
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ascend_store import Group, Kind
+from ascend_store.core.chain import Scope
+from ascend_store.core.jobs import Outcome
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec
+from ascend_store.pool.index_client import IndexClient
+from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.scheduler.saves import Saving
+from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.worker.cache import Cache
+from ascend_store.worker.layout import Axis, Share
+from ascend_store.worker.worker import Worker
+from tests.nodes import eventually
+
+NUM_BLOCKS = 40
+PATIENT = {"autostart": False, "lookup_timeout": 10, "transfer_timeout": 20}
+
+
+class ModelLayer(NamedTuple):
+    kind: Kind = Kind.FULL
+    heads: tuple = (8,)
+    """What lies end to end along the divided dimension. Several make a convolution's state."""
+    head_major: bool = True
+    is_told: bool = True
+    """Whether the engine says where the heads lie."""
+
+
+def content(number, heads, block_size, text):
+    """[blocks, heads, tokens, 2]. `heads` has each one's segment and its number in that."""
+    tokens = np.arange(NUM_BLOCKS * block_size).reshape(NUM_BLOCKS, 1, block_size, 1)
+    heads = np.array([64 * segment + head for segment, head in heads]).reshape(1, -1, 1, 1)
+    return torch.from_numpy(
+        (((text * 64 + number) * 256 + heads) * 4096 + tokens) * 2 + np.arange(2)
+    )
+
+
+class Rank:
+    def __init__(self, engine, layers, rank, tp, settings):
+        self.engine, self.layers, self.tp_rank, self.tp = engine, layers, rank % tp, tp
+        self.tensors = {i: self._allocate(i) for i in layers}
+        groups = [
+            {f"layers.{i}": self._share(i) for i in group if i in layers} for group in engine.groups
+        ]
+        self.cache = Cache(groups, [NUM_BLOCKS] * len(groups), 1)
+        self.layout = replace(self.cache.layout, stage=rank // tp, node=str(settings.dir))
+        self.pool = MemoryClient(settings)
+        self.worker = Worker(self.pool, rank)
+
+    def expected(self, number, text):
+        layer = self.engine.model[number]
+        heads = [
+            (segment, self.tp_rank * total // self.tp + i)
+            for segment, total in enumerate(layer.heads)
+            for i in range(max(1, total // self.tp))
+        ]
+        return content(number, heads, self.engine.block_size, text)
+
+    def _allocate(self, number):
+        blocks, heads, tokens, size = self.expected(number, 0).shape
+        if self.engine.model[number].head_major:
+            return torch.zeros(blocks, heads, tokens, size, dtype=torch.int64)
+        return torch.zeros(blocks, tokens, heads, size, dtype=torch.int64).transpose(1, 2)
+
+    def _share(self, number):
+        layer = self.engine.model[number]
+        num_parts = min(self.tp, max(layer.heads))
+        axis = Axis(1, tuple((max(1, total // self.tp), total) for total in layer.heads))
+        part = self.tp_rank * num_parts // self.tp
+        return Share(self.tensors[number], part, num_parts, [axis] if layer.is_told else None)
+
+
+class Engine:
+    """Block i of each group holds the i-th run of tokens. The ranks are spread over `hosts`."""
+
+    def __init__(
+        self, model, hosts, tp=1, pp=1, block_size=16, group_size=99, name="m", context=""
+    ):
+        self.model, self.block_size = model, block_size
+        kinds = [[i for i, each in enumerate(model) if each.kind is kind] for kind in Kind]
+        self.groups = [
+            k[at : at + group_size] for k in kinds for at in range(0, len(k), group_size)
+        ]
+        groups = [model[group[0]].kind for group in self.groups]
+        spec = CacheSpec(
+            tuple(Group(k, block_size, 40 * (k is Kind.WINDOW)) for k in groups), block_size
+        )
+        stages = np.array_split(np.arange(len(model)), pp)
+        settings = [host.settings(**PATIENT) for host in hosts]
+        self.ranks = [
+            Rank(self, stages[i // tp].tolist(), i, tp, settings[i * len(hosts) // (tp * pp)])
+            for i in range(tp * pp)
+        ]
+        self.index = IndexClient(settings[0])
+        self.shards = ShardMap(spec, [rank.layout for rank in self.ranks], context)
+        self.store = StoreScheduler(spec, self.shards, self.index, self)
+        self.scope = Scope(Namespace.of(spec, name, context_parallelism=context), self.shards.id)
+        self._ids = itertools.count()
+
+    num_blocks = 1 << 30
+
+    def hold(self, block_ids):
+        return lambda: None
+
+    def ask(self, num_tokens, text=1, saves=True):
+        """Load, check, compute the rest and save. Gives the hit, or the reason why it failed."""
+        hashes = [
+            hashlib.sha256(f"{text} {i}".encode()).digest()
+            for i in range(num_tokens // self.block_size)
+        ]
+        prompt = Prompt(str(next(self._ids)), self.scope, hashes, num_tokens, num_tokens)
+        for rank in self.ranks:
+            for tensor in rank.tensors.values():
+                tensor.zero_()
+        (hit, _), store = eventually(lambda: self.store.match(prompt, 0)), self.store
+        store.admit(prompt.id, hit, _table, _table, Saving(saves, saves))
+        failure = self._work()
+        for rank in self.ranks:
+            for group, numbers in zip(store.spec.groups, self.groups, strict=True):
+                for number in set(numbers) & set(rank.layers):
+                    expected, loaded = (
+                        rank.expected(number, text),
+                        torch.zeros_like(rank.tensors[number]),
+                    )
+                    blocks = list(group.blocks_to_resume(hit))
+                    loaded[blocks] = expected[blocks]
+                    assert failure or torch.equal(rank.tensors[number], loaded), (
+                        number,
+                        rank.tp_rank,
+                    )
+                    rank.tensors[number].copy_(expected)
+        store.advance(prompt.id, num_tokens)
+        store.finish(prompt.id, num_tokens)
+        self.save_failure = self._work()
+        return failure or hit
+
+    def misses(self):
+        totals = self.store.totals().items()
+        return {name.partition(".")[2]: n for name, n in totals if name.startswith("tokens_missed")}
+
+    def _work(self):
+        jobs, failures = self.store.take_jobs(), []
+        for rank in self.ranks:
+            rank.worker.submit(jobs, rank.cache)
+        for rank in self.ranks:
+            rank.worker.wait_for_all()
+            outcomes = [Outcome(job.id, failure) for job, failure in rank.worker.take_ended()]
+            self.store.settle(outcomes)
+            failures += [failure for _, failure in outcomes if failure]
+        return next(iter(failures), None)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for rank in self.ranks:
+            rank.worker.close()
+            rank.pool.close()
+        self.index.close()
+
+
+def _table(group, start, stop):
+    return list(range(start, stop))
