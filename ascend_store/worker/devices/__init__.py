@@ -1,14 +1,25 @@
 """How blocks move between a device and host memory. Nothing else differs between devices."""
 
+import functools
+import logging
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Protocol
 
+import torch
+
+from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.pool import Pinner
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.devices.cpu import CpuDevice
 from ascend_store.worker.devices.portable import PortableDevice
 from ascend_store.worker.layout import BlockView
 from ascend_store.worker.routes import Route
+
+logger = logging.getLogger(__name__)
+
+_STREAMED = {"cuda": ("cuda", "CudaDevice"), "npu": ("npu", "NpuDevice")}
+"""By device type. Each imports what only a host with that device has."""
 
 
 class Device(Pinner, Protocol):
@@ -26,6 +37,24 @@ class Device(Pinner, Protocol):
 
 
 def open_device(groups: Sequence[Sequence[BlockView]], copy_threads: int) -> Device:
-    if all(view.bytes.device.type == "cpu" for views in groups for view in views):
+    devices = {view.bytes.device for views in groups for view in views}
+    if all(device.type == "cpu" for device in devices):
         return CpuDevice(copy_threads)
-    return PortableDevice(groups)
+    if len(devices) != 1:
+        names = ", ".join(sorted(map(str, devices)))
+        raise UnsupportedError(f"one rank's cache is on several devices: {names}")
+    return _streamed(*devices) or PortableDevice(groups)
+
+
+@functools.cache
+def _streamed(device: torch.device) -> Device | None:
+    """One for the process, since its streams and buffers are slow to make."""
+    if device.type not in _STREAMED:
+        return None
+    module, name = _STREAMED[device.type]
+    try:
+        opened: Device = getattr(import_module(f"{__name__}.{module}"), name)(device)
+    except Exception as error:  # a missing library, a missing compiler, an unknown driver
+        logger.warning("copies on %s take the slow, portable path: %r", device, error)
+        return None
+    return opened

@@ -20,11 +20,7 @@ class PortableDevice:
     """Gathers some blocks of all layers on the device, and crosses the bus once for them."""
 
     def __init__(self, groups: Sequence[Sequence[BlockView]]) -> None:
-        devices = {view.bytes.device for views in groups for view in views}
-        if len(devices) != 1:
-            names = ", ".join(sorted(map(str, devices)))
-            raise UnsupportedError(f"one rank's cache is on several devices: {names}")
-        (self._device,) = devices
+        (self._device,) = {view.bytes.device for views in groups for view in views}
         self._groups = groups
         try:
             self.mark()()

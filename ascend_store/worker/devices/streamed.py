@@ -1,0 +1,137 @@
+"""What GPUs and NPUs share: copies run beside the engine's work, on streams of their own."""
+
+import logging
+import resource
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from ascend_store.core.pinning import PIN_BYTES
+from ascend_store.hostcopy import Addresses
+from ascend_store.worker.routes import Route
+
+logger = logging.getLogger(__name__)
+
+
+class DriverError(RuntimeError):
+    """A call to the device's driver failed."""
+
+
+class StreamedDevice(ABC):
+    """A copy starts after an event on the engine's stream, and ends when its own streams have.
+
+    Both waits are on the copy's thread, so the engine's stream never waits, and the device is never
+    synchronised. It knows tensors only by a route's addresses, so one serves any number of caches.
+    """
+
+    def __init__(self, runtime: Any, device: torch.device, num_streams: int = 1) -> None:
+        """`runtime` is a module like `torch.cuda`. Loads have `num_streams`, and so have saves."""
+        self._runtime, self._device = runtime, device
+        self._streams = {
+            is_load: [self._new_stream(is_load) for _ in range(num_streams)]
+            for is_load in (True, False)
+        }
+        self._turns = {is_load: threading.Lock() for is_load in (True, False)}
+        self._was_refused = False
+
+    @property
+    def index(self) -> int | None:
+        return self._device.index
+
+    def enter(self) -> None:
+        self._runtime.set_device(self._device)
+
+    def pin(self, address: int, size_bytes: int) -> bool:
+        try:
+            self.enter()
+            self._pin(address, size_bytes)
+        except RuntimeError as error:
+            if not self._was_refused:
+                self._was_refused = True
+                limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+                logger.warning(
+                    "cannot pin all of the pool's memory for %s, so some copies will be slower: "
+                    "%s. The limit on locked memory (ulimit -l) is %s",
+                    self._device,
+                    error,
+                    "unlimited" if limit == resource.RLIM_INFINITY else f"{limit >> 10} KiB",
+                )
+            return False
+        return True
+
+    def unpin(self, address: int) -> None:
+        try:
+            self.enter()
+            self._unpin(address)
+        except RuntimeError as error:  # the device is lost, or the process is ending
+            logger.debug("cannot unpin: %s", error)
+
+    def mark(self) -> Callable[[], None]:
+        event = self._runtime.Event(blocking=True)  # else it spins through a whole forward pass
+        event.record(self._runtime.current_stream(self._device))
+
+        def wait() -> None:
+            self.enter()
+            event.synchronize()
+
+        return wait
+
+    def load(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+        self._copy(route, block_ids, stored, is_load=True)
+
+    def save(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+        self._copy(route, block_ids, stored, is_load=False)
+
+    def _copy(self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+        self.enter()
+        streams = self._streams[is_load]
+        with self._turns[is_load], self._runtime.stream(streams[0]), ExitStack() as afterwards:
+            for stream in streams:
+                afterwards.callback(stream.synchronize)
+            self._queue(route, block_ids, stored, is_load, streams)
+
+    def _new_stream(self, is_load: bool) -> Any:
+        return self._runtime.Stream(self._device)
+
+    @abstractmethod
+    def _queue(
+        self,
+        route: Route,
+        block_ids: Addresses,
+        stored: Addresses,
+        is_load: bool,
+        streams: Sequence[Any],
+    ) -> None:
+        """Queue the copy. The first of `streams` is current, and no other thread is using them."""
+
+    @abstractmethod
+    def _pin(self, address: int, size_bytes: int) -> None:
+        """Raises `RuntimeError` if it cannot."""
+
+    @abstractmethod
+    def _unpin(self, address: int) -> None: ...
+
+
+def cut_at_pins(
+    host: Addresses, device: Addresses, sizes: Addresses
+) -> tuple[Addresses, Addresses, Addresses]:
+    """The same transfers, in order, cut so that each lies within one pinned piece."""
+    which, starts, sizes = cut_at_multiples(host, sizes, PIN_BYTES)
+    return starts, device[which] + starts - host[which], sizes
+
+
+def cut_at_multiples(
+    starts: Addresses, sizes: Addresses, step: int
+) -> tuple[Addresses, Addresses, Addresses]:
+    """For each part of these ranges: which range it is from, its start and its size."""
+    ends, firsts = starts + sizes, starts // step
+    counts = (ends - 1) // step - firsts + 1
+    which = np.repeat(np.arange(len(starts)), counts)
+    cells = (np.arange(len(which)) + (firsts + counts - counts.cumsum())[which]) * step
+    begins = np.maximum(cells, starts[which])
+    return which, begins, np.minimum(cells + step, ends[which]) - begins
