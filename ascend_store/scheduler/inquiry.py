@@ -14,8 +14,6 @@ FRESH_S = 1.0
 """A request that has queued for longer asks again: pages have come and gone meanwhile."""
 _MARGIN_S = 0.05
 """Computing must win by this much. It also takes the device from other requests."""
-_CURES = (Reason.NEEDS_SAME_BLOCK_SIZE, Reason.NEEDS_SAME_CP_SIZE, Reason.NEEDS_SAME_TP_SIZE)
-"""For each of the `Terms`."""
 
 
 class Inquiry:
@@ -80,9 +78,15 @@ class Inquiry:
     def why_absent(self) -> Reason:
         """What to tell the operator of pages that were not found."""
         own = self.chain.shards.listing.terms
-        for terms in self.presence.strangers if self.presence else ():
-            return next(cure for cure, a, b in zip(_CURES, own, terms, strict=True) if a != b)
-        return Reason.NOT_STORED
+        if not (self.presence and self.presence.strangers):
+            return Reason.NOT_STORED
+        # Each of these differences brings those after it.
+        theirs = self.presence.strangers[0]
+        if theirs.context != own.context:
+            return Reason.NEEDS_SAME_CP_SIZE
+        if theirs.block_sizes != own.block_sizes:
+            return Reason.NEEDS_SAME_BLOCK_SIZE
+        return Reason.NEEDS_SAME_TP_SIZE
 
     def close(self) -> None:
         self._drop_ticket()

@@ -195,6 +195,9 @@ class StoreScheduler:
         self._release_kept(request)
         self._report()
 
+    def load_failed(self, request_id: str) -> bool:
+        return request_id in self._requests and self._requests[request_id].load_failed
+
     def stop_saving(self, request_id: str | None = None) -> None:
         """The KV of this request, or of all that are under way, may not answer to its keys."""
         for name in self._requests if request_id is None else [request_id]:

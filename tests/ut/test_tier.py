@@ -187,3 +187,18 @@ def test_l8_keys_that_never_repeat_leave_every_table_bounded():
     ]
     assert max(map(len, tables)) <= 50
     assert tier._index._num_rows <= 50
+
+
+def test_s6_a_page_that_some_rank_never_saves_is_swept_out():
+    tier, tenure = MemoryTier(16 * PAGE), Tenure()
+    lost, late, slow = ([key] for key in chain("a", 3))
+    for keys in (lost, late):
+        store(tier, keys, num_shards=3, size=3072)
+    tier.write(tenure, request := write(slow))
+    tier.sweep()
+    store(tier, late, shard=1, num_shards=3, size=3072)
+    tier.sweep()
+    assert tier.used_bytes == 2 * PAGE
+    store(tier, late, shard=2, num_shards=3, size=3072)
+    tier.end(tenure, request.id, commit=True)
+    assert present(tier, lost + late + slow) == "011"

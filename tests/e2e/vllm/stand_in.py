@@ -49,7 +49,8 @@ def _group(manager, block_size, layers=("a",), ratio=1, **params):
             tokens_per_state=ratio,
         )
     config = ManagerConfig(manager, manager.Params(**params))
-    return KVCacheGroup(dict.fromkeys(layers, spec), config, block_size)
+    specs = dict.fromkeys(layers, spec)
+    return KVCacheGroup(specs, config, block_size, dcp_sharded=spec.dcp_sharded)
 
 
 def full(block_size=16, layers=("a", "b")):
@@ -177,7 +178,7 @@ class StandInWorker:
         start, written = sequence.computed, sequence.computed + count
         end = written - self._random.randint(0, num_drafts)  # less the rejected drafts
         sequence.extend(written + 1)
-        digests = np.array(sequence.digests)
+        digests, parallel = np.array(sequence.digests), self.config.parallel_config
         for number, (group, table) in enumerate(
             zip(self.cache.kv_cache_groups, sequence.tables, strict=True)
         ):
@@ -198,8 +199,11 @@ class StandInWorker:
                 elif group.manager_cls is managers.ChunkedLocalAttentionManager:
                     first = start - start % params.attention_chunk_size
                 ratio = group.kv_cache_specs[name].tokens_per_state
+                phase = 0
+                if (dcp := parallel.decode_context_parallel_size) > 1:  # ranks take tokens in turn
+                    size, ratio, phase = group.block_size * dcp, dcp, self.rank % dcp
                 read, write = (
-                    at[(at + 1) % ratio == 0]
+                    at[(at + 1) % ratio == phase]
                     for at in (np.arange(first, start), np.arange(start, written))
                 )
                 self._check(
@@ -218,7 +222,10 @@ class StandInWorker:
         assert self.tolerates_old_kv or (found == expected).all(), f"wrong KV in {layer} at {start}"
 
     def get_kv_connector_handshake_metadata(self):
-        return {(0, self.rank): self.connector.get_handshake_metadata()}
+        parallel = self.config.parallel_config
+        has_dcp = parallel.decode_context_parallel_size > 1  # without it, PCP ranks share a key
+        rank = self.rank if has_dcp else self.rank % parallel.tensor_parallel_size
+        return {(0, rank): self.connector.get_handshake_metadata()}
 
     def take_draft_token_ids(self):
         return self._drafts
@@ -286,6 +293,8 @@ class StandIn(EngineCore):
         groups,
         num_blocks=1000,
         ranks=1,
+        dcp=1,
+        pcp=1,
         overlap=False,
         drafter=None,
         chunk=512,
@@ -303,7 +312,9 @@ class StandIn(EngineCore):
             **arguments,
         ).create_engine_config()
         # The CPU platform would refuse these, so they go in behind its checks.
-        config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = ranks
+        parallel = config.parallel_config
+        parallel.world_size, parallel.tensor_parallel_size = ranks, ranks // pcp
+        parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size = dcp, pcp
         config.scheduler_config.async_scheduling = overlap
         if drafter:
             config.speculative_config = SpeculativeConfig(

@@ -1,9 +1,10 @@
 """One engine computes, and another, in a new process, gives the same answer from the pool."""
 
+import ctypes
+
 import pytest
 
 from tests.models import tokens
-from tests.nodes import eventually
 
 BLOCK = {"llama": 128, "gemma3": 128, "qwen3next": 256, "granite": 128, "deepseek": 16}
 HYBRIDS = ["gemma3", "qwen3next", "granite"]
@@ -16,9 +17,10 @@ def longest_hit(name, num_tokens):
 def zero_loaded_blocks(llm):
     from ascend_store.worker.devices.cpu import CpuDevice
 
-    def load_zeros(self, group, block_ids, addresses):
-        for view in self._views[group]:
-            view.bytes.numpy()[block_ids] = 0
+    def load_zeros(self, route, block_ids, stored):
+        for addresses in route.on_device(block_ids).addresses().tolist():
+            for address, size in zip(addresses, route.sizes.tolist(), strict=True):
+                ctypes.memset(address, 0, size)
 
     CpuDevice.load = load_zeros
 
@@ -152,28 +154,6 @@ def test_chunked_prefill_saves_every_chunk(start, node, name):
     own_hit = writer.ask(prompt)
     assert own_hit.cached == longest_hit(name, 1500)
     assert reader.ask(prompt) == own_hit
-
-
-@pytest.mark.parametrize(
-    ("name", "layout"),
-    [
-        ("llama", {"tensor_parallel_size": 2}),
-        ("qwen3next", {"tensor_parallel_size": 2}),
-        ("llama", {"pipeline_parallel_size": 2}),
-        ("gemma3", {"pipeline_parallel_size": 2}),
-    ],
-)
-def test_ranks_read_back_their_own_shards(start, node, name, layout):
-    writer, reader = (start(name, in_process=False, **layout) for _ in range(2))
-    single = start(name)
-    prompt = tokens(1000)
-    writer.ask(prompt)
-    own_hit = writer.ask(prompt)
-    writer.forget()
-    assert own_hit.cached == longest_hit(name, 1000)
-    assert reader.ask(prompt) == own_hit
-    assert single.ask(prompt).cached == 0
-    eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
 def test_the_three_roles(start, node):

@@ -1,0 +1,88 @@
+"""Each KV layout of vLLM's GPU runner, as vLLM itself builds it, copied between TP sizes."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from ascend_store import Group, Kind
+from ascend_store.core.jobs import Run
+from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec
+from ascend_store.engines.vllm.shares import share_of
+from ascend_store.worker.cache import Cache
+from tests import models
+
+HEADS, BLOCKS, LAYERS = 4, 12, ["a", "b", "c"]
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    folder = models.save(tmp_path_factory.mktemp("wide"), "llama", num_key_value_heads=HEADS)
+    return EngineArgs(folder, skip_tokenizer_init=True, enforce_eager=True).create_engine_config()
+
+
+def open_ranks(config, size, layout, dtype, kernel_block_size):
+    """Each rank's heads, its tensors as [layers][blocks, heads, tokens, bytes], and its cache."""
+    held = max(1, HEADS // size)
+    spec = interface.AttentionSpec(block_size=32, num_kv_heads=held, head_size=8, dtype=dtype)
+    strides = interface.compute_layout_strides(spec, BLOCKS, len(LAYERS), layout)
+    size_bytes = spec.page_size_bytes * BLOCKS * len(LAYERS)
+    placement = interface.KVCacheTensor(size_bytes, LAYERS, *strides[:2])
+    for rank in range(size):
+        own = copy.copy(config)
+        own.parallel_config = parallel = copy.copy(config.parallel_config)
+        parallel.rank, parallel.tensor_parallel_size = rank, size
+        raw = torch.zeros(size_bytes, dtype=torch.int8)
+        views = interface.create_kv_cache_views(
+            raw, spec, BLOCKS, layout, placement, kernel_block_size
+        )
+        shares = {n: share_of(own, n, spec, view) for n, view in zip(LAYERS, views, strict=True)}
+        heads = slice(rank * HEADS // size, rank * HEADS // size + held)
+        yield heads, [view.view(torch.uint8) for view in views], Cache([shares], [BLOCKS], 1)
+
+
+def copy_page(ranks, cut, block_ids, page, is_load):
+    run = Run(bytes(16), b"", (block_ids,), cut)
+    for rank, (_, _, cache) in enumerate(ranks):
+        if shards := cut.shards[rank]:
+            starts = [page.ctypes.data + cut.shapes[rank].offset(i) + HEADER_BYTES for i in shards]
+            for blocks in cache.blocks_of(run, 0, np.array([starts]), rank, is_load):
+                (cache.device.load if is_load else cache.device.save)(*blocks)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "kernel_block_size"),
+    [*((each, 32) for each in KVCacheLayout), (KVCacheLayout.LBNHC, 16), (KVCacheLayout.LBHNC, 8)],
+)
+def test_every_rank_gets_its_own_heads(config, layout, kernel_block_size, dtype):
+    spec, per_block = CacheSpec((Group(Kind.FULL, 32),), 32), 32 // kernel_block_size
+    engines = [list(open_ranks(config, n, layout, dtype, kernel_block_size)) for n in (1, 2, 4, 8)]
+    maps = [ShardMap(spec, [cache.layout for *_, cache in ranks]) for ranks in engines]
+    assert len({each.id for each in maps}) == 1
+    truth = [torch.randint_like(tensor, 1, 256) for tensor in engines[0][0][1]]
+    for writers, written in zip(engines, maps, strict=True):
+        for heads, tensors, _ in writers:
+            for tensor, whole in zip(tensors, truth, strict=True):
+                tensor.copy_(whole[:, heads])
+        cut = written.cut((4,))
+        page = np.zeros(cut.shapes[0].size_bytes, np.uint8)
+        copy_page(writers, cut, [2, 3, 4, 5], page, is_load=False)
+        for readers, reading in zip(engines, maps, strict=True):
+            for tensor in (tensor for _, tensors, _ in readers for tensor in tensors):
+                tensor.zero_()
+            cut = reading.cut((4,), written.listing.layout)
+            copy_page(readers, cut, [7, 8, 9, 10], page, is_load=True)
+            for heads, tensors, _ in readers:
+                for tensor, whole in zip(tensors, truth, strict=True):
+                    expected = torch.zeros_like(tensor)
+                    expected[7 * per_block : 11 * per_block] = whole[
+                        2 * per_block : 6 * per_block, heads
+                    ]
+                    assert torch.equal(tensor, expected)

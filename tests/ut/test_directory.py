@@ -1,0 +1,60 @@
+"""The list of layouts that each store keeps for a model."""
+
+import ctypes
+
+import pytest
+
+from ascend_store.core.pages import Listing, Terms
+from ascend_store.node.directories import Directory
+from ascend_store.node.lower import directory
+from tests.ut.test_conformance import InMemory
+
+KEY = bytes(range(16))
+A, B, C = (Listing(name.encode()) for name in "abc")
+
+
+@pytest.fixture
+def store():
+    return InMemory()
+
+
+@pytest.fixture
+def exchange(store):
+    scratch = ctypes.create_string_buffer(directory.SCRATCH_BYTES)
+    return lambda ours, key=KEY: directory.exchange(store, ctypes.addressof(scratch), key, ours)
+
+
+def test_nodes_learn_each_others_layouts_of_one_model(exchange, store):
+    assert exchange({A: 1}) == {A: 1}
+    assert exchange({C: 1}, key=bytes(16)) == {C: 1}
+    assert exchange({A: 2, B: 2}) == exchange({}) == {A: 1, B: 2}
+    assert len(store.values) == 3
+
+
+def test_a_layout_in_use_is_renewed_and_keeps_one_slot(exchange, store):
+    for now in range(0, 100_000, 1000):
+        assert exchange({A: now}) == {A: now}
+    assert len(store.values) == 1
+
+
+def test_the_longest_unused_layout_makes_room(exchange):
+    layouts = [Listing(bytes([i])) for i in range(40)]
+    for now, layout in enumerate(layouts):
+        assert layout in exchange({layout: now})
+    assert set(exchange({})) == set(layouts[1 - directory.NUM_SLOTS :])
+
+
+@pytest.mark.parametrize("damage", [lambda value: value[:-1], lambda value: value[:-1] + b"x"])
+def test_a_damaged_slot_is_removed_and_written_again(exchange, store, damage):
+    exchange({A: 1})
+    store.values = {name: damage(value) for name, value in store.values.items()}
+    assert exchange({}) == {}
+    exchange({A: 1})
+    assert exchange({}) == {A: 1}
+
+
+def test_only_layouts_with_equal_terms_are_read_and_only_recent_others_are_blamed():
+    recent, old = (Listing(b"d", terms=Terms(block_sizes=name)) for name in ("recent", "old"))
+    known = Directory(KEY, {B: 1, A: 10_000, recent: 9000, old: 1})
+    assert known.readable_by(A) == [A, B]
+    assert known.strangers(A) == [recent.terms]
