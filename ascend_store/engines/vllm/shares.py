@@ -28,11 +28,11 @@ def share_of(config: "VllmConfig", name: str, spec: "KVCacheSpec", tensors: obje
     draft = config.speculative_config and config.speculative_config.draft_parallel_config
     if size != parallel.tensor_parallel_size or (draft and draft.tensor_parallel_size != size):
         return unknown
+    layer = config.compilation_config.static_forward_context.get(name)
     if _is(spec, "MambaSpec"):
-        layer = config.compilation_config.static_forward_context.get(name)
         return _state_share(unknown, spec, layer)
     if _is(spec, "AttentionSpec"):
-        return _attention_share(unknown, config, spec)
+        return _attention_share(unknown, config, spec, layer)
     return unknown
 
 
@@ -40,16 +40,22 @@ def content_bytes(spec: "KVCacheSpec") -> int:
     """Of one block, without padding."""
     if _is(spec, "MambaSpec"):
         return sum(prod(s) * t.itemsize for s, t in zip(spec.shapes, spec.dtypes, strict=True))
-    return int(spec.real_page_size_bytes)
+    # Some of vllm-ascend's quantised specs correct only the second.
+    return int(min(spec.real_page_size_bytes, spec.page_size_bytes))
 
 
 def _is(spec: object, class_name: str) -> bool:
     return any(cls.__name__ == class_name for cls in type(spec).__mro__)
 
 
-def _attention_share(unknown: Share, config: "VllmConfig", spec: "KVCacheSpec") -> Share:
+def _attention_share(
+    unknown: Share, config: "VllmConfig", spec: "KVCacheSpec", layer: Any
+) -> Share:
     tensors, rank, size, _ = unknown
-    if _is(spec, "MLAAttentionSpec") or getattr(spec, "max_tp_shards", None) == 1:
+    is_mla, max_shards = _is(spec, "MLAAttentionSpec"), getattr(spec, "max_tp_shards", None)
+    if is_mla and max_shards not in (None, 1):  # an indexer whose ranks take the tokens in turn
+        return unknown
+    if is_mla or max_shards == 1:
         total = 1
     else:
         totals = {n for n in _head_counts(config) if max(1, n // size) == spec.num_kv_heads}
@@ -60,7 +66,7 @@ def _attention_share(unknown: Share, config: "VllmConfig", spec: "KVCacheSpec") 
     if dcp > 1:  # ranks with the same heads hold different tokens
         is_regular = size % (num_parts * dcp) == 0
         return Share(tensors, part * dcp + rank % dcp, num_parts * dcp) if is_regular else unknown
-    axes = _head_axes(config, spec, tensors, total) if total > 1 else None
+    axes = _head_axes(config, spec, tensors, total, layer) if total > 1 else None
     return Share(tensors, part, num_parts, axes)
 
 
@@ -86,10 +92,10 @@ def _named_counts(value: object, name: str = "") -> Iterator[int]:
 
 
 def _head_axes(
-    config: "VllmConfig", spec: "KVCacheSpec", tensors: object, total: int
+    config: "VllmConfig", spec: "KVCacheSpec", tensors: object, total: int, layer: Any
 ) -> list[Axis] | None:
     if isinstance(tensors, tuple | list):
-        return ascend_runner.head_axes(config, spec, tensors, total)
+        return ascend_runner.head_axes(config, spec, tensors, total, layer)
     if spec.kv_quant_mode.is_per_token_head:
         return None
     slots = getattr(spec, "num_head_slots", None)

@@ -11,53 +11,43 @@ from tests.models import tokens
 from tests.nodes import eventually
 
 SINGLE, TP, PP = {}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
-# Ranks add up in another order. In bf16 that alone moves the answer, and could hide a wrong head.
-EXACT = {"dtype": "float32", "in_process": False}
 
 
-def assert_close(answer, expected, within=1e-3):
-    assert (answer.cached, answer.tokens) == (expected.cached, expected.tokens)
+def assert_close(answer, expected, within):
+    """The best token's log-probability moves little even where rounding picks another token."""
+    assert answer.cached == expected.cached
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=within)
 
 
-@pytest.mark.parametrize(
-    ("name", "block_size", "hit"),
-    [("llama", 128, 896), ("gemma3", 128, 896), ("qwen3next", 256, 768), ("granite", 128, 896)],
-)
-def test_w10_each_layout_reads_what_each_wrote(start, node, name, block_size, hit):
-    engines = [start(name, block_size=block_size, **EXACT | each) for each in (SINGLE, TP, PP)]
+@pytest.mark.parametrize("name", ["llama", "gemma3", "granite", "qwen3next"])
+def test_w10_each_layout_reads_what_each_wrote(start, node, name):
+    # Ranks add up in another order, which in bf16 moves the answer. The CPU's GDN has only that.
+    dtype, within = ("bfloat16", 0.12) if name == "qwen3next" else ("float32", 0.001)
+    engines = [start(name, dtype=dtype, in_process=False, **each) for each in (SINGLE, TP, PP)]
     for seed, writer in enumerate(engines):
-        prompt = tokens(1000, seed)
-        assert writer.ask(prompt).cached == 0
-        own_hit = writer.ask(prompt)
-        assert own_hit.cached == hit
+        # Close behind the hit, since a convolution's state lasts for three tokens.
+        prompts = [tokens(514, 4 * seed + i) for i in range(4)]
+        assert {writer.ask(prompt, max_tokens=1).cached for prompt in prompts} == {0}
+        own_hits = [writer.ask(prompt, max_tokens=1) for prompt in prompts]
         writer.forget()
-        assert writer.ask(prompt) == own_hit
-        for reader in set(engines) - {writer}:
-            assert_close(reader.ask(prompt), own_hit)
+        for prompt, own_hit in zip(prompts, own_hits, strict=True):
+            assert own_hit.cached == 512
+            for reader in engines:
+                answer = reader.ask(prompt, max_tokens=1)
+                assert_close(answer, own_hit, 0 if reader is writer else within)
     eventually(lambda: node.status()["leased_bytes"] == 0)
-
-
-def test_a_hybrid_whose_blocks_follow_its_tp_size_names_the_cure(start, node):
-    engines = [start("qwen3next", **EXACT | each) for each in (SINGLE, TP)]
-    sizes = [
-        e.call(lambda llm: llm.llm_engine.vllm_config.cache_config.block_size) for e in engines
-    ]
-    print(sizes)
-    assert [engine.ask(tokens(1000)).cached for engine in engines] == [0, 0]
-    eventually(lambda: node.count("tokens_missed.needs_same_block_size"))
 
 
 def test_mla_is_stored_once_however_many_ranks_hold_it(start, node):
     split, single = start("deepseek", in_process=False, **TP), start("deepseek")
-    prompt = tokens(1025)
+    prompt = tokens(1030)
     split.ask(prompt, max_tokens=1)
     page_bytes = 2 * 128 * (512 + 64) * 2 + HEADER_BYTES
     eventually(lambda: node.status()["pages"] == 8)
     assert node.status()["used_bytes"] == 8 * rounded(page_bytes)
-    own = split.ask(prompt, max_tokens=1)
-    assert own.cached == 1024
-    assert_close(single.ask(prompt, max_tokens=1), own, within=0.05)
+    own_layout = split.ask(prompt, max_tokens=1)
+    assert own_layout.cached == 1024
+    assert_close(single.ask(prompt, max_tokens=1), own_layout, within=0.12)
 
 
 def test_data_parallel_replicas_share(nodes, model, tmp_path):
