@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ascend_store.core.namespace import digest
 from ascend_store.engines.hugging_face import local_folder
+from ascend_store.engines.vllm.versions import release
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError, fingerprint, weight_files
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Adapters:
         except (UnreadableWeightsError, OSError, ValueError):
             return None  # not downloaded yet, being rewritten, or about to fail in the worker
         _remember(self._by_number, lora.lora_int_id, loaded)
-        name = hashed_name(lora)
+        name = release().hashed_name(lora)
         if self._by_hashed_name.get(name, loaded.content) != loaded.content:
             self._on_change(lora)
         _remember(self._by_hashed_name, name, loaded.content)
@@ -79,11 +80,6 @@ class Adapters:
                 lora.lora_name,
             )
         return _Loaded(now.stamp, None)
-
-
-def hashed_name(lora: "LoRARequest") -> tuple[str, str]:
-    """All that vLLM's own cache knows an adapter by."""
-    return lora.lora_name, lora.lora_path
 
 
 def _remember(table: dict[K, V], key: K, value: V) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ascend_store.core.jobs import ABSENT
 from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.groups import Pooled
+from ascend_store.engines.vllm.versions import release
 from ascend_store.scheduler.ledger import Release
 
 if TYPE_CHECKING:
@@ -73,4 +74,4 @@ class EngineBlocks:
 
 def final_tokens(request: "Request") -> int:
     """`num_computed_tokens` also counts steps in flight, and their unverified drafts."""
-    return int(max(0, request.num_computed_tokens - request.num_in_flight_tokens))
+    return int(max(0, request.num_computed_tokens - release().get(request, "num_in_flight_tokens")))

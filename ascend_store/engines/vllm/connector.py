@@ -1,25 +1,21 @@
 """vLLM's connector interface, handed on to the scheduler's side or the worker's."""
 
 import logging
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorBase_V1,
-    KVConnectorRole,
-    KVConnectorTransferResults,
-    SupportsHMA,
-)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.platforms import current_platform
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from ascend_store.engines.vllm import ascend_keys, watch
 from ascend_store.engines.vllm.ascend_runner import AscendHooks
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
-from ascend_store.engines.vllm.messages import Handshake, Outcomes, Step
+from ascend_store.engines.vllm.messages import Outcomes, Step
 from ascend_store.engines.vllm.options import check_backend, read_options
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 from ascend_store.engines.vllm.stats import PromMetrics, Stats
-from ascend_store.engines.vllm.worker_side import WorkerSide, connector_key
+from ascend_store.engines.vllm.versions import check_installed, release
+from ascend_store.engines.vllm.worker_side import WorkerSide, connector_key, rpc_handshake
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -31,11 +27,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+check_installed()
+_Base: Any = release().connector_base()
 
-class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
+
+class AscendPoolConnector(AscendHooks, _Base):
     """Neither side exists before the handshake, nor ever for a model that can have no hits."""
-
-    _cache_hit_source = CacheHitSource.HOST
 
     def __init__(
         self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
@@ -49,11 +46,12 @@ class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
         self._scheduler: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
         self._watch: watch.EngineWatch | None = None
-        obstacle = why_no_hits(vllm_config, kv_cache_config)
-        self._pooled = None if obstacle else pooled_groups(vllm_config, kv_cache_config)
+        self._cache_config = release().cache_config(vllm_config, kv_cache_config)
+        obstacle = why_no_hits(vllm_config, self._cache_config)
+        self._pooled = None if obstacle else pooled_groups(vllm_config, self._cache_config)
         if role is not KVConnectorRole.SCHEDULER:
             return
-        for note in self._options.notes + check_backend(self._settings):
+        for note in check_installed() + self._options.notes + check_backend(self._settings):
             logger.warning("%s", note)
         if obstacle:
             logger.warning("the pool is not used: %s", obstacle)
@@ -61,14 +59,18 @@ class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
         # vLLM reads the policy right after this. vllm-ascend allows only `fail` with Mamba.
         fixed = current_platform.device_type == "npu" and vllm_config.model_config.is_hybrid
         transfer.kv_load_failure_policy = "fail" if fixed else self._settings.on_load_failure
-        watch.on_engine(self._adopt)
+        watch.on_handshake(self._shake_hands)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: "KVTransferConfig") -> object:
         # vLLM asks this while it builds its config: the chance to refuse a setting before the
         # weights have been loaded.
-        check_backend(read_options(kv_transfer_config).settings)
+        _check_settings(kv_transfer_config)
         return super().kv_cache_access(kv_transfer_config)
+
+    @classmethod
+    def on_lookup(cls) -> None:
+        release().on_lookup(_check_settings)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: "KVTransferConfig") -> bool:
@@ -102,24 +104,29 @@ class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
 
     # The scheduler's side
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
-        if self._pooled is not None and self._scheduler is None:  # it comes again on waking
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
+        """It may be a sibling's. The default raises under PP."""
+
+    def _shake_hands(self, core: "EngineCore") -> None:
+        """vLLM's own handshake loses ranks that share a key, as under prefill context parallelism.
+
+        Both come again on waking.
+        """
+        key = connector_key(self._vllm_config)
+        handshakes = core.model_executor.collective_rpc(rpc_handshake, args=(key,))
+        if self._pooled is not None and self._scheduler is None:
             self._scheduler = SchedulerSide(
                 self._vllm_config,
                 self._options,
                 self._pooled,
-                self._kv_cache_manager,
-                metadata.values(),
+                core.scheduler.kv_cache_manager,
+                filter(None, handshakes),
             )
-            policy = self._kv_transfer_config.kv_load_failure_policy
-            self._scheduler.store.hold_hits = policy != "recompute"
+            self._adopt(core, self._scheduler)
 
-    def _adopt(self, core: "EngineCore") -> None:
+    def _adopt(self, core: "EngineCore", side: SchedulerSide) -> None:
         from vllm.v1.engine.core import EngineCoreProc
 
-        side = self._scheduler
-        if side is None or side.blocks.manager is not core.scheduler.kv_cache_manager:
-            return
         in_process = not isinstance(core, EngineCoreProc)
         self._watch = watch.EngineWatch(core, side, connector_key(self._vllm_config), in_process)
         if core.scheduler.connector is self:
@@ -136,8 +143,10 @@ class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
             )
 
     def _adopt_as_child(self, core: "EngineCore", side: SchedulerSide) -> None:
-        siblings = getattr(core.scheduler.connector, "sub_connectors", [self])
-        side.follows_another = siblings[0] is not self
+        with suppress(AttributeError):  # a parent of another kind
+            side.follows_another = (
+                release().get(core.scheduler.connector, "sub_connectors")[0] is not self
+            )
         # A child has set the policy only on a copy of the config.
         policy = "recompute" if core.scheduler.recompute_kv_load_failures else "fail"
         if self._options.loads and policy != self._kv_transfer_config.kv_load_failure_policy:
@@ -207,15 +216,12 @@ class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, object]) -> None:
         if self._pooled is not None:
             self._worker = WorkerSide(
-                self._vllm_config, self._settings, self._pooled, self._kv_cache_config, kv_caches
+                self._vllm_config, self._settings, self._pooled, self._cache_config, kv_caches
             )
 
     def unregister_kv_caches(self) -> None:
         if self._worker is not None:  # the tensors come back at the same addresses
             self._worker.wait_for_copies()
-
-    def get_handshake_metadata(self) -> Handshake | None:
-        return self._worker.handshake() if self._worker is not None else None
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -226,10 +232,8 @@ class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
         if self._worker is not None:
             self._worker.start_saves()
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        ended = self._worker.take_ended_loads() if self._worker is not None else {}
-        failed = {request_id for request_id, has_failed in ended.items() if has_failed}
-        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+    def take_ended_loads(self) -> dict[str, bool]:
+        return self._worker.take_ended_loads() if self._worker is not None else {}
 
     def build_connector_worker_meta(self) -> Outcomes | None:
         outcomes = self._worker.take_outcomes() if self._worker is not None else []
@@ -239,6 +243,10 @@ class AscendPoolConnector(AscendHooks, KVConnectorBase_V1, SupportsHMA):
         """Nothing is done layer by layer, so CUDA graphs need not be cut."""
 
     wait_for_layer_load = save_kv_layer = start_load_kv
+
+
+def _check_settings(transfer: "KVTransferConfig") -> None:
+    check_backend(read_options(transfer).settings)
 
 
 def _log_through_vllm() -> None:

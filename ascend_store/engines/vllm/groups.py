@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.engines.vllm.versions import release
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -39,7 +40,7 @@ def why_no_hits(config: "VllmConfig", cache: "KVCacheConfig") -> str:
         return "this model's KV for a token depends on the tokens after it"
     if "MambaManager" in managers and not config.cache_config.enable_prefix_caching:
         return "vLLM keeps Mamba states for reuse only with --enable-prefix-caching"
-    return ""
+    return release().why_no_hits(config)
 
 
 def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> Pooled:
@@ -55,10 +56,10 @@ def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> Pooled:
         for i, group in enumerate(cache.kv_cache_groups)
         if group.prefix_cacheable
     }
-    spec = CacheSpec(
-        tuple(groups.values()), cache.hash_block_size, config.num_hash_lookahead_tokens
+    lookahead = release().get(config, "num_hash_lookahead_tokens")
+    return Pooled(
+        CacheSpec(tuple(groups.values()), cache.hash_block_size, lookahead), tuple(groups)
     )
-    return Pooled(spec, tuple(groups))
 
 
 def _group(group: "KVCacheGroup", dcp_size: int) -> Group:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ascend_store.core.namespace import digest
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
 from ascend_store.engines.vllm.parallel import context_of
+from ascend_store.engines.vllm.versions import release
 from ascend_store.scheduler.fingerprint import (
     UnreadableWeightsError,
     changed_since,
@@ -55,7 +56,7 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
         "engine": "vllm",
         "layers": digest(layers),
         "kv_cache_dtype": config.cache_config.cache_dtype,
-        "kv_cache_layout": config.cache_config.kv_cache_layout,
+        "kv_cache_layout": release().get(config.cache_config, "kv_cache_layout"),
         "context_parallelism": context_of(config),
         "additional_config": plain(config.additional_config),  # vllm-ascend's byte orders
     }
@@ -65,7 +66,7 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
         )
     for prefix, model in _models(config).items():
         fields |= {prefix + name: value for name, value in _model_fields(model).items()}
-    if config.num_hash_lookahead_tokens:
+    if release().get(config, "num_hash_lookahead_tokens"):
         fields["draft.method"] = config.speculative_config.method
     return fields
 
@@ -117,7 +118,7 @@ def _model_fields(model: "ModelConfig") -> dict[str, object]:
     if '"longrope"' in json.dumps(fields):  # vLLM picks its rotary factors by this limit
         fields["max_model_len"] = model.max_model_len
     if (media := model.multimodal_config) is not None:
-        fields |= {f"media.{name}": plain(getattr(media, name)) for name in _MEDIA}
+        fields |= {f"media.{name}": plain(release().get(media, name)) for name in _MEDIA}
         fields["media.processor"] = _processor_id(model)
     return fields
 

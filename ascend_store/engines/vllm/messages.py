@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
@@ -13,7 +12,7 @@ from ascend_store.core.layouts import RankLayout
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
+class Handshake:
     rank: int
     layout: RankLayout
     layers: dict[str, dict[str, str]]
@@ -26,6 +25,7 @@ class Step(KVConnectorMetadata):
     idle: bool = False
     """The engine has nothing to compute until a load ends."""
     last_stale_load: int = 0
+    computes: bool = True
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import logging
 from typing import TYPE_CHECKING
 
-from ascend_store.engines.vllm.adapters import hashed_name
+from ascend_store.engines.vllm.versions import release
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
@@ -36,7 +36,7 @@ class OwnCaches:
             self._kv_is_stale = True
             return True
         lora = request.lora_request
-        stale_adapter = lora is not None and hashed_name(lora) in self._stale_adapters
+        stale_adapter = lora is not None and release().hashed_name(lora) in self._stale_adapters
         return has_own_hit and (self._kv_is_stale or stale_adapter)
 
     def weights_changed(self) -> None:
@@ -50,7 +50,7 @@ class OwnCaches:
 
     def adapter_changed(self, lora: "LoRARequest") -> None:
         if len(self._stale_adapters) < _MAX_ADAPTERS:
-            self._stale_adapters.add(hashed_name(lora))
+            self._stale_adapters.add(release().hashed_name(lora))
         else:
             self._kv_is_stale = True
 

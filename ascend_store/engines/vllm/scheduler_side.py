@@ -17,6 +17,7 @@ from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
 from ascend_store.engines.vllm.parallel import context_of
 from ascend_store.engines.vllm.scopes import Scopes
+from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
 
@@ -63,6 +64,7 @@ class SchedulerSide:
         self._may_wait = config.parallel_config.data_parallel_size == 1
         self._requests: dict[str, Request] = {}
         self._num_local: dict[str, int] = {}  # from a match until the request's first step
+        self._matched: set[str] = set()  # in this step
         self._bypassed: set[str] = set()
         self.loaded: WeakSet[Request] = WeakSet()
         """Requests that have blocks for a load of ours, and have yet to run."""
@@ -74,7 +76,8 @@ class SchedulerSide:
         handed_over = self.follows_another and (request.kv_transfer_params or {}).get(
             "do_remote_prefill"
         )
-        return self._loads and not request.skip_reading_external_kv and not handed_over
+        skips = release().get(request, "skip_reading_external_kv")
+        return self._loads and not skips and not handed_over
 
     def on_new_request(self, request: "Request") -> None:
         self._requests[request.request_id] = request
@@ -85,6 +88,7 @@ class SchedulerSide:
         self.check_weights()
         self._requests[request.request_id] = request
         self._num_local[request.request_id] = num_local
+        self._matched.add(request.request_id)
         if request in self.loaded:
             # Its load was undone, yet vLLM keeps blocks reserved for it, and has it ahead of the
             # requests that hold some. Short of blocks, each would wait for the other for ever.
@@ -130,8 +134,9 @@ class SchedulerSide:
         for request_id in output.preempted_req_ids or ():
             if request_id not in self._num_local:  # after a reset it may be back already
                 self.store.preempt(request_id)
-        for new in output.scheduled_new_reqs:
-            self._first_step(self._requests[new.req_id], output)
+        for request_id in release().starting(output):
+            self._first_step(self._requests[request_id], output)
+        self._matched.clear()
         for request_id, num_tokens in scheduled.items():
             request = self._requests[request_id]
             # Scheduled tokens past the request's own are drafts, or samples yet to come.
@@ -139,7 +144,7 @@ class SchedulerSide:
             self.store.advance(request_id, end)
         idle = self._may_wait and not scheduled and self.store.ledger.num_loads > 0
         idle = idle and not any(map(self._is_under_way, self._requests.values()))
-        return Step(self.store.take_jobs(), idle, self.scopes.last_stale_load)
+        return Step(self.store.take_jobs(), idle, self.scopes.last_stale_load, bool(scheduled))
 
     def finish(self, request: "Request") -> None:
         # A drafter of several modules redoes its last few tokens in the step after.
@@ -189,7 +194,8 @@ class SchedulerSide:
         foreign_hit = start >= num_local + alignment and request not in self.loaded
         self.loaded.discard(request)
         # Of another connector's load within this step, a failure is told only afterwards.
-        unconfirmed = output.has_sync_kv_loads and start > num_local
+        unconfirmed = start > num_local and request.request_id in self._matched
+        unconfirmed = unconfirmed and release().get(output, "has_sync_kv_loads")
         if self.scopes.own_caches.taint(request, own_hit, foreign_hit) or unconfirmed:
             self.store.stop_saving(request.request_id)
 
@@ -200,7 +206,7 @@ class SchedulerSide:
         return Prompt(
             request.request_id,
             scope,
-            request.block_hashes,
+            release().block_hashes(request, self.store.spec.lookahead),
             request.num_tokens,
             request.num_prompt_tokens,
             may_load=may_load,

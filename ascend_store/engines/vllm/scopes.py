@@ -10,6 +10,7 @@ from ascend_store.engines.hugging_face import plain
 from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
 from ascend_store.engines.vllm.own_caches import OwnCaches
+from ascend_store.engines.vllm.versions import release
 from ascend_store.engines.vllm.weight_name import WeightName
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError
 from ascend_store.scheduler.store_scheduler import StoreScheduler
@@ -46,11 +47,17 @@ class Scopes:
         self._scopes: dict[str, Scope] = {}
         self.weights = WeightName(_checkpoint_id(config, settings))
         lora = config.lora_config
-        lora_fields = plain([getattr(lora, name) for name in _LORA_FIELDS] if lora else None)
+        lora_fields = plain([release().get(lora, name) for name in _LORA_FIELDS] if lora else None)
         self.own_caches = OwnCaches()
         self.adapters = Adapters(lora_fields, self.own_caches.adapter_changed)
         self.last_stale_load = 0
         """Loads up to this job id were planned for earlier weights, and are to fail."""
+        self._hashes_are_random = release().hashes_are_random(config)
+        if self._hashes_are_random:
+            logger.warning(
+                "this engine's pages are private, since vLLM seeds its block hashes at random. "
+                "To share them, set PYTHONHASHSEED to the same value, such as 0, for every engine"
+            )
         media = config.model_config.multimodal_config
         # With both of its caches off vLLM names media by a counter, and not by their content.
         self._media_unhashed = (
@@ -83,11 +90,12 @@ class Scopes:
 
     def leave_namespace(self, why: str) -> None:
         if not self.weights.is_private:
-            logger.warning(
-                "%s, so this engine's pages are private from here on; "
-                "engines share again once they are given the same weight version",
-                why,
-            )
+            cure = "engines share again once they are given the same weight version"
+            if not release().has_weight_versions:
+                cure = (
+                    f"vLLM {release().name} has no weight versions, so that lasts until a restart"
+                )
+            logger.warning("%s, so this engine's pages are private from here on; %s", why, cure)
         self.weights.replace()
         self._disown_kv()
 
@@ -115,7 +123,8 @@ class Scopes:
             )
             self._scopes.clear()
             self._announce(self._namespace)
-            sharing = "is private to this engine" if self.weights.is_private else "is shared"
+            is_private = self.weights.is_private or self._hashes_are_random
+            sharing = "is private to this engine" if is_private else "is shared"
             logger.info("namespace %s %s", self._namespace.id, sharing)
         return self._namespace
 

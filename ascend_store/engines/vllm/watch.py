@@ -1,52 +1,39 @@
 """What vLLM does not tell a connector: changes of weights, resets, and an engine that stops.
 
-This wraps methods of the one `EngineCore` that runs our connector. It is the only code that
-reaches past the connector interface.
+This wraps methods of the one `EngineCore` that runs our connector.
 """
 
-import functools
-import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.namespace import digest
 from ascend_store.engines.vllm import worker_side
+from ascend_store.engines.vllm.patching import Call, caller, wrap
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+from ascend_store.engines.vllm.versions import release
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.engine.core import EngineCore
 
-logger = logging.getLogger(__name__)
-
-Call = Callable[..., Any]
-
 _UPDATES = {"reload_weights", "reset_weights", "update_weights", "finish_weight_update"}
 _UPDATES |= {"start_weight_update", "start_draft_weight_update"}
 _HARMLESS = {"has_incomplete_weight_update", "synchronize_device"}
 
-_constructing: list[Callable[["EngineCore"], None]] = []
 
-
-def on_engine(callback: Callable[["EngineCore"], None]) -> None:
-    """Offer `callback` the next engine that finishes its handshake. A connector is not given it."""
+def on_handshake(callback: Callable[["EngineCore"], None]) -> None:
+    """Give `callback` the engine that is building this connector, once its workers are ready."""
     from vllm.v1.engine.core import EngineCore
 
-    _constructing.append(callback)
-    _patch_handshake(EngineCore)
+    if (core := caller(EngineCore)) is None:
+        raise UnsupportedError("the pool's connector works only in a scheduler of an EngineCore")
 
+    def handshake(call: Call) -> object:
+        callback(core)
+        return call()
 
-@functools.cache
-def _patch_handshake(core_class: type["EngineCore"]) -> None:
-    handshake = core_class._set_kv_connector_handshake_metadata
-
-    @functools.wraps(handshake)
-    def handshake_then_offer(core: "EngineCore") -> None:
-        handshake(core)
-        while _constructing:
-            _constructing.pop()(core)
-
-    core_class._set_kv_connector_handshake_metadata = handshake_then_offer
+    wrap(core.model_executor, "get_kv_connector_handshake_metadata", handshake)
 
 
 class EngineWatch:
@@ -55,25 +42,24 @@ class EngineWatch:
         self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
         self.pausing = False
         self._slept = False
-        side.check_weights, side.unreserve = self._check_weights, core.scheduler._unreserve_parked
+        side.check_weights = self._check_weights
+        side.unreserve = release().get(core.scheduler, "_unreserve_parked")
+        release().adopt(core, side, self._wait_for_copies)
         self._check_weights()
 
-        self._wrap("collective_rpc", self._collective_rpc)
-        self._wrap("reset_prefix_cache", self._reset_prefix_cache)
-        self._wrap("reset_encoder_cache", self._reset_encoder_cache)
-        self._wrap("_reset_caches", self._reset_for_pause)
-        self._wrap("sleep", self._sleep)
-        self._wrap("resume_scheduler", self._resume)
-        self._wrap("set_weight_version", self._set_weight_version)
-        self._wrap("add_lora", self._add_lora)
-        self._wrap("remove_lora", self._remove_lora)
+        wrap(core, "collective_rpc", self._collective_rpc)
+        wrap(core, "reset_prefix_cache", self._reset_prefix_cache)
+        wrap(core, "reset_encoder_cache", self._reset_encoder_cache)
+        wrap(core, "_reset_caches", self._reset_for_pause)
+        wrap(core, "sleep", self._sleep)
+        wrap(core, "resume_scheduler", self._resume)
+        wrap(core, "add_lora", self._add_lora)
+        wrap(core, "remove_lora", self._remove_lora)
+        if release().has_weight_versions:
+            wrap(core, "set_weight_version", self._set_weight_version)
         if in_process:
-            self._wrap("post_step", self._drain_if_last)
-            self._wrap("abort_requests", self._drain_if_last)
-
-    def _wrap(self, name: str, around: Call) -> None:
-        method = getattr(self._core, name)
-        setattr(self._core, name, functools.wraps(method)(functools.partial(around, method)))
+            wrap(core, "post_step", self._drain_if_last)
+            wrap(core, "abort_requests", self._drain_if_last)
 
     def _rpc(self, function: Call, *args: object) -> list[Any]:
         return list(self._core.model_executor.collective_rpc(function, args=args))
@@ -93,6 +79,9 @@ class EngineWatch:
             for outcomes in self._rpc(worker_side.rpc_drain, *arguments):
                 store.settle(outcomes)
         store.release_blocks()
+
+    def _wait_for_copies(self) -> None:
+        self._rpc(worker_side.rpc_wait_for_copies, self._key)
 
     def _drain_if_last(self, call: Call, *args: object, **kwargs: object) -> None:
         """In the caller's process, nobody steps the engine after its last token."""
@@ -118,11 +107,11 @@ class EngineWatch:
         scheduler = self._core.scheduler
         requests = [r for r in self._side.loaded if scheduler.requests.get(r.request_id) is r]
         if requests:
-            self._rpc(worker_side.rpc_wait_for_copies, self._key)
+            self._wait_for_copies()
         for request in requests:
             scheduler.kv_cache_manager.free(request)
             request.num_computed_tokens = 0
-            scheduler._refresh_queued_workload(request)
+            release().get(scheduler, "_refresh_queued_workload")(request)
             if request.status.name == "WAITING_FOR_REMOTE_KVS":
                 scheduler.failed_recving_kv_req_ids.add(request.request_id)
 

@@ -16,6 +16,7 @@ from ascend_store.engines.vllm.identity import layer_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.parallel import stage_of
 from ascend_store.engines.vllm.shares import content_bytes, share_of
+from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.transfer import open_memory
 from ascend_store.settings import Settings
 from ascend_store.worker.cache import Cache
@@ -52,7 +53,10 @@ class WorkerSide:
         groups = [cache_config.kv_cache_groups[i] for i in pooled.group_ids]
         _check_every_cache_is_known(cache_config, tensors)
         specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
-        shares = {name: share_of(config, name, spec, tensors[name]) for name, spec in specs.items()}
+        shares = {
+            name: share_of(config, name, spec, release().tensors(config, name, spec, tensors[name]))
+            for name, spec in specs.items()
+        }
         self._cache = Cache(
             [{name: shares[name] for name in group.layer_names} for group in groups],
             [cache_config.num_blocks] * len(groups),
@@ -80,7 +84,7 @@ class WorkerSide:
         _sides[connector_key(config), config.parallel_config.rank] = self
 
     def handshake(self) -> Handshake:
-        """vLLM asks for this once it has captured its graphs."""
+        """Asked for once vLLM has captured its graphs."""
         self._pool.pin_for(self._cache.device)
         return self._handshake
 
@@ -89,6 +93,8 @@ class WorkerSide:
         self._idle, self._worker.loads_cancelled_through = step.idle, step.last_stale_load
         self._worker.submit((job for job in step.jobs if job.is_load), self._cache)
         self._saves += [job for job in step.jobs if not job.is_load]
+        if not step.computes:  # not every runner calls `wait_for_save` in such a step
+            self.start_saves()
 
     def start_saves(self) -> None:
         saves, self._saves = self._saves, []
@@ -156,6 +162,11 @@ def _place(tensor: object) -> object:
 # The scheduler runs these on every worker, between steps, through vLLM's `collective_rpc`.
 
 
+def rpc_handshake(worker: Any, key: str) -> Handshake | None:
+    side = _sides.get((key, worker.rank))
+    return side.handshake() if side is not None else None
+
+
 def rpc_drain(worker: Any, key: str, jobs: list[Job], last_job_id: int) -> list[Outcome]:
     return _sides[key, worker.rank].drain(jobs, last_job_id)
 
@@ -166,7 +177,7 @@ def rpc_wait_for_copies(worker: Any, key: str) -> None:
 
 def rpc_sample_weights(worker: Any) -> list[str]:
     try:
-        models = (worker.get_model(), worker.get_draft_model())
+        models = (worker.get_model(), release().get(worker, "get_draft_model")())
         return [sample_weights(model) for model in models if model is not None]
     except Exception:  # weights that cannot be read are like no others
         logger.exception("cannot sample the weights")

@@ -43,10 +43,10 @@ class Server:
 
         eventually(is_up, timeout_s=400)
 
-    def complete(self, prompt, max_tokens=8, **fields):
+    def complete(self, prompt, max_tokens=8, headers=None, **fields):
         body = {"model": "tiny", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
         body |= {"return_token_ids": True, "ignore_eos": True, **fields}
-        return json.loads(self._fetch("/v1/completions", json.dumps(body).encode()))
+        return json.loads(self._fetch("/v1/completions", json.dumps(body).encode(), headers))
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self._fetch("/metrics"))
@@ -55,8 +55,9 @@ class Server:
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
 
-    def _fetch(self, path, data=None):
-        url, headers = f"http://127.0.0.1:{self._port}{path}", {"Content-Type": "application/json"}
+    def _fetch(self, path, data=None, headers=None):
+        url = f"http://127.0.0.1:{self._port}{path}"
+        headers = {"Content-Type": "application/json", **(headers or {})}
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(urllib.request.Request(url, data, headers), timeout=120) as reply:
             return reply.read().decode()
