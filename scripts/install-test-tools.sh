@@ -1,14 +1,16 @@
 #!/usr/bin/env bash
-# Install the libraries and servers that the backends' tests need, on Debian. Starts no service.
+# Install the libraries and servers that the backends' tests need, on Debian, and fetch the wheels
+# that the Ascend tests read. Starts no service.
 #
 # usage: install-test-tools.sh DIR, then put DIR/bin on the PATH
 #
-# Needs micromamba, and root or sudo if a Debian package is missing.
+# Needs micromamba and pip, and root or sudo if a Debian package is missing.
 set -euo pipefail
 
 root=$(realpath -m "${1:?usage: $0 DIR}")
 debian=(iproute2 libcurl4 libibverbs1 libnuma1 nftables openssl redis-tools)
 conda=(etcd=3.4.16 valkey-server=9.1.0)
+wheels=(torch_npu-2.10.0.post4 torch_npu-2.13.0 vllm_ascend-0.23.0 vllm_ascend-0.35.0rc1)
 
 states=$(dpkg-query -W -f '${db:Status-Status}\n' "${debian[@]}" 2>&1 | sort -u) || true
 if [ "$states" != installed ]; then
@@ -23,6 +25,14 @@ if [ "$(cat "$root/installed" 2> /dev/null)" != "${conda[*]}" ]; then
   micromamba create -q -y -p "$root/conda" -c conda-forge "${conda[@]}"
   echo "${conda[*]}" > "$root/installed"
 fi
+
+# Never installed, so one platform's will do on any host.
+for wheel in "${wheels[@]}"; do
+  compgen -G "$root/wheels/$wheel-*.whl" > /dev/null ||
+    "${PYTHON:-python3}" -m pip download -q --no-deps --only-binary :all: --python-version 3.11 \
+      --platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64 \
+      --dest "$root/wheels" "${wheel/-/==}"
+done
 
 # Not all of conda/bin, where redis-server is another name for Valkey.
 mkdir -p "$root/bin"

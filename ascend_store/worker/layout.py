@@ -13,6 +13,7 @@ from ascend_store.hostcopy import Addresses
 
 _MAX_PIECES = 4096
 """Of one block of one tensor. No kernel keeps its cache in more, so it is likely misread."""
+PLAIN_NPU_FORMATS = {"NCHW": 0, "ND": 2, "NCDHW": 30, "NC": 35, "NCL": 47}
 
 
 class Axis(NamedTuple):
@@ -77,6 +78,15 @@ class BlockView(NamedTuple):
         return np.array(np.broadcast_arrays(starts, view.stride(0), view.shape[-1]))
 
 
+def has_private_format(tensor: torch.Tensor) -> bool:
+    """Such an NPU tensor is tiled and padded whatever its strides say, and a view may be a copy."""
+    if tensor.device.type != "npu":
+        return False
+    import torch_npu
+
+    return int(torch_npu.get_npu_format(tensor)) not in PLAIN_NPU_FORMATS.values()
+
+
 def view_layer(name: str, cache: object, num_blocks: int) -> tuple[Layer, list[BlockView]]:
     share = cache if isinstance(cache, Share) else Share(cache)
     tensors = share.tensors if isinstance(share.tensors, tuple | list) else [share.tensors]
@@ -101,6 +111,8 @@ def _view_blocks(
     what = f"the cache of {name}, of shape {tuple(tensor.shape)},"
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
         raise UnsupportedError(f"{what} is not plain strided memory")
+    if has_private_format(tensor):
+        raise UnsupportedError(f"{what} is in a private format of the NPU, such as FRACTAL_NZ")
     if not tensor.ndim or tensor.shape[0] % num_blocks:
         raise UnsupportedError(f"{what} does not have its {num_blocks} blocks in dimension 0")
     # Not `unflatten`, which forgets the stride of a single head, and with it the heads' order.

@@ -37,5 +37,6 @@ def __getattr__(name: str) -> object:
         from ascend_store.engines.vllm.connector import AscendPoolConnector
 
         register()  # VLLM_PLUGINS may have left the plugin out
+        AscendPoolConnector.on_lookup()
         return AscendPoolConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

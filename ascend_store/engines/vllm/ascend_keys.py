@@ -10,6 +10,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from ascend_store.core.errors import SettingsError, UnsupportedError
+from ascend_store.engines.vllm.versions import release
 from ascend_store.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def _rules(fate: Fate, whys: Mapping[str, str]) -> dict[str, Rule]:
 
 
 _HONOURED = {
-    "backend": "it names the backend of the node that this engine starts",
+    "backend": "it names the backend of a node that this engine starts, or of direct transfer",
     "enable_lookup": "it says whether the engine loads from the pool",
     "save_decode_cache": "it saves what the engine generates, and lets a consumer save",
     "consumer_is_to_load": "on a consumer it is enable_lookup",
@@ -50,18 +51,15 @@ _ACCEPTED = {
         "nothing is loaded layer by layer"
     ),
     "discard_partial_chunks": "only whole blocks are stored",
-    "prefill_tp_size decode_tp_size store_tp_size": (
-        "engines with different TP sizes do not share pages"
-    ),
-    "prefill_pp_size prefill_pp_layer_partition": (
-        "engines with different PP sizes or partitions do not share pages"
+    "prefill_tp_size decode_tp_size store_tp_size prefill_pp_size prefill_pp_layer_partition": (
+        "each page tells which layout wrote it, so none is declared in advance"
     ),
     "prefill_dcp_size decode_dcp_size prefill_pcp_size decode_pcp_size": (
         "engines with different context-parallel sizes do not share pages"
     ),
     "store_lease_ttl_ms": "a page is held for as long as its copy takes",
     "coalesce_prefix_reads": "the node fetches a page once, however many requests want it",
-    "qos_priority register_buffer": "the backend reaches the node's memory, never the device",
+    "qos_priority register_buffer": "the backend reaches host memory, never the KV cache",
 }
 _REFUSED = {
     "layerwise_num_shared_buffers": (
@@ -83,6 +81,16 @@ VARIABLES = {
         Fate.ACCEPTED, "window and Mamba states are saved where prompts end or fork"
     ),
 }
+
+HARMLESS_OPTIONS = {
+    "ascend_compilation_config",
+    "ascend_log_path",
+    "enable_balance_scheduling",
+    "enable_cpu_binding",
+    "recompute_scheduler_enable",
+    "scheduler_config",
+}
+"""Of `additional_config`. Prefill and decode engines differ in these, and their KV does not."""
 
 _SUCCESSORS = {"consumer_is_to_load": "enable_lookup", "consumer_is_to_put": "save_decode_cache"}
 _OUR_KEYS = {setting.name for setting in fields(Settings)} | {"config"}
@@ -127,21 +135,28 @@ def check_backend(address: str) -> None:
         )
 
 
+def options_that_count(additional_config: object) -> object:
+    """For the namespace. An option that is not known may change the KV, as `enable_kv_nz` does."""
+    if not isinstance(additional_config, dict):
+        return additional_config
+    return {key: value for key, value in additional_config.items() if key not in HARMLESS_OPTIONS}
+
+
 def check_features(config: "VllmConfig") -> None:
     """vllm-ascend allows these beside a connector of the old name, taking it for its own."""
     extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    offload = extra.get("sparse_kv_offload_config")
-    offload = offload if isinstance(offload, dict) else {}
     features = {
-        "HiSparse": config.attention_config.hisparse_config is not None,
+        "HiSparse": release().get(config.attention_config, "hisparse_config") is not None,
         "enable_kvpp": _flag("enable_kvpp", extra.get("enable_kvpp")),
-        "sparse_kv_offload_config": _flag("enabled", offload.get("enabled")),
     }
+    for name in ("sparse_kv_offload_config", "hamming_sparse"):
+        section = extra.get(name)
+        features[name] = isinstance(section, dict) and _flag("enabled", section.get("enabled"))
     for name, is_on in features.items():
         if is_on:
             raise UnsupportedError(
-                f"{name} is refused: it keeps KV outside the rank's own device cache, "
-                "which is all that the pool copies"
+                f"{name} is refused: it keeps KV, or what it derives from KV, outside the rank's "
+                "own device cache, which is all that the pool copies"
             )
 
 

@@ -1,0 +1,171 @@
+"""Our calls and our fakes, held to the real torch-npu, CANN's headers in it, and vllm-ascend."""
+
+import ast
+import ctypes
+import inspect
+import re
+
+import pytest
+
+from ascend_store.engines.vllm import ascend_keys, ascend_runner
+from ascend_store.worker import layout
+from ascend_store.worker.devices import npu
+from tests import fake_npu, late_runtime
+from tests.wheels import LATEST, TORCH_NPU, VLLM_ASCEND, wheel
+
+C_TYPES = {
+    "size_t": ctypes.c_size_t,
+    "uint8_t": ctypes.c_uint8,
+    "uint32_t": ctypes.c_uint32,
+    "uint64_t": ctypes.c_uint64,
+    "aclrtMemcpyKind": ctypes.c_int,
+    "aclrtMemLocationType": ctypes.c_int,
+    "aclrtMemLocation": npu.Location,
+    "aclrtStream": ctypes.c_void_p,
+}
+
+
+@pytest.fixture(params=TORCH_NPU)
+def torch_npu(request):
+    return wheel(request.param)
+
+
+@pytest.fixture(params=VLLM_ASCEND)
+def vllm_ascend(request):
+    return wheel(request.param)
+
+
+@pytest.fixture
+def header(torch_npu):
+    text = max(map(torch_npu.text, torch_npu.files("/acl/acl_rt.h")), key=len)
+    return re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
+
+
+def declared(text, separator):
+    """The names and ctypes types in a list of C declarations."""
+    for kind, stars, name, count in re.findall(
+        rf"(\w+)\b\s*(\**)\s*(\w+)(?:\[(\d+)])?\s*(?:{separator}|$)", text
+    ):
+        ctype = ctypes.c_void_p if stars else C_TYPES[kind]
+        yield name, ctype * int(count) if count else ctype
+
+
+def parameters(function):
+    if isinstance(function, ast.FunctionDef):
+        names = [argument.arg for argument in function.args.args]
+    else:
+        names = list(inspect.signature(function).parameters)
+    return [name for name in names if name not in ("self", "cls")]
+
+
+def test_canns_functions(header):
+    for name, types in npu.SIGNATURES.items():
+        (arguments,) = re.findall(rf"aclError {name}\((.*?)\);", header, re.DOTALL)
+        fakes = parameters(getattr(fake_npu.FakeNpu, name))
+        assert list(declared(arguments, ",")) == list(zip(fakes, types, strict=True))
+
+
+def test_canns_structures(header):
+    for name, ours in {
+        "aclrtMemLocation": npu.Location,
+        "aclrtMemcpyBatchAttr": npu.BatchAttributes,
+    }.items():
+        (members,) = re.findall(rf"{{([^{{}}]*)}} {name};", header)
+        assert tuple(declared(members, ";")) == ours._fields_
+
+
+def test_canns_constants(header):
+    real = {name: int(n, 0) for name, n in re.findall(r"#define (ACL_\w+) +(0x[\dA-F]+)", header)}
+    for enum in ("aclrtMemcpyKind", "aclrtMemLocationType"):
+        (members,), value = re.findall(rf"{{([^{{}}]*)}} {enum};", header), -1
+        for name, given in re.findall(r"(\w+)(?: = (\d+))?,", members):
+            real[name] = value = int(given or value + 1)
+    ours = {name: value for name, value in vars(npu).items() if name.startswith("ACL_")}
+    assert len(ours) == 5 and ours == {name: real[name] for name in ours}
+
+
+def test_torch_npus_streams_and_events(torch_npu):
+    runtime, event = late_runtime.LateRuntime, late_runtime.LateEvent
+    for fake, (module, *names) in {
+        runtime.Stream: ("streams", "Stream", "__new__"),
+        fake_npu.FakeNpu.Stream: ("streams", "Stream", "__new__"),
+        late_runtime.LateStream.synchronize: ("streams", "Stream", "synchronize"),
+        runtime.Event: ("streams", "Event", "__new__"),
+        event.record: ("streams", "Event", "record"),
+        event.synchronize: ("streams", "Event", "synchronize"),
+        runtime.set_device: ("utils", "set_device"),
+        runtime.current_stream: ("utils", "current_stream"),
+        runtime.stream: ("utils", "stream"),
+    }.items():
+        assert parameters(fake) == parameters(torch_npu.find(f"torch_npu.npu.{module}", *names))
+        assert f'"{names[0]}"' in torch_npu.source("torch_npu.npu")
+    handle = torch_npu.find("torch_npu.npu.streams", "Stream", "_as_parameter_")
+    assert "c_void_p(self.npu_stream)" in ast.unparse(handle)
+    for name in (
+        "is_available",
+        "get_device_name",
+        "synchronize",
+        "current_device",
+    ):  # the doctor's
+        assert f'"{name}"' in torch_npu.source("torch_npu.npu")
+
+
+def test_torch_npus_formats(torch_npu):
+    members = torch_npu.find("torch_npu.npu._format", "Format").body
+    real = {m.targets[0].id: ast.literal_eval(m.value) for m in members if hasattr(m, "targets")}
+    assert layout.PLAIN_NPU_FORMATS.items() < real.items() and real["FRACTAL_NZ"] == 29
+    manual = torch_npu.source("torch_npu._op_plugin_docs")
+    assert re.search(r"torch_npu\.get_npu_format\(\w+\)", manual)
+    assert re.search(r"torch_npu\.npu_format_cast\(\w+, \d+\)", manual)
+
+
+def sources(package, *folders):
+    prefixes = tuple(f"vllm_ascend/{folder}" for folder in folders)
+    return "".join(package.text(f) for f in package.files(".py") if f.startswith(prefixes))
+
+
+def test_the_names_that_we_read_of_vllm_ascend(vllm_ascend):
+    kernel = ast.unparse(vllm_ascend.find("vllm_ascend.attention.mla_v1", "AscendMLAImpl"))
+    assert all(f"self.{flag} = " in kernel for flag in ascend_runner.ORDER_FLAGS)
+    assert re.search(
+        r"def get_ascend_device_type\(\)|^    get_ascend_device_type,",
+        vllm_ascend.source("vllm_ascend.utils"),
+        re.MULTILINE,
+    )
+
+
+def test_the_backends_and_options_that_we_know_exist():
+    latest = wheel(LATEST)
+    backends = set(re.findall(r"^class (\w+)\(", sources(latest, "attention/"), re.MULTILINE))
+    assert backends > ascend_runner.PLAIN_BACKENDS
+    options = "".join(wheel(name).source("vllm_ascend.ascend_config") for name in VLLM_ASCEND)
+    refused = {"enable_kvpp", "sparse_kv_offload_config", "hamming_sparse"}
+    assert all(f'"{name}"' in options for name in ascend_keys.HARMLESS_OPTIONS | refused)
+    assert not parameters(latest.find("vllm_ascend.cpu_binding", "register_pinned_host_memory"))
+
+
+def test_every_hook_that_the_runner_looks_for_is_set_or_known_to_be_needless():
+    needless = {
+        # Loads within a step, or layer by layer.
+        "requires_mamba_state_copy_after_load",
+        "prepare_mamba_state_copy",
+        "finish_mamba_state_copy",
+        "supports_composite_kv_loads",
+        "supports_composite_kv_saves",
+        "supports_attention_prefetch_gate",
+        "on_kv_cache_written",
+        # Other connectors' own.
+        "_connectors",
+        "connector_worker",
+        "sub_connectors",
+        "has_preempted_request",
+        "update_state_before_preempt",
+    }
+    text = "".join(sources(wheel(n), "worker/", "attention/", "core/") for n in VLLM_ASCEND)
+    asked = set(
+        re.findall(
+            r'(?:getattr\((?:self\.)?(?:connector|child)|drain = getattr\(target), "(\w+)"', text
+        )
+    )
+    ours = {name for name in vars(ascend_runner.AscendHooks) if not name.startswith("_")}
+    assert asked == ours | needless
