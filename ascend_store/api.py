@@ -25,6 +25,7 @@ from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
 from ascend_store.settings import load_settings
 from ascend_store.worker.cache import Cache
+from ascend_store.worker.devices.streamed import StreamedDevice
 from ascend_store.worker.worker import Worker
 
 Caches = Sequence[Sequence[torch.Tensor]]
@@ -118,6 +119,8 @@ class Store:
             for g, group in enumerate(caches)
         ]
         cache = Cache(named, num_blocks, self._settings.copy_threads)
+        if isinstance(cache.device, StreamedDevice):  # the others pin nothing, and hold the tensors
+            self._memory.pin_for(cache.device)
         shards = ShardMap(spec, [cache.layout])
         scope = Scope(self._namespace, shards.id)
         prompt = Prompt("", scope, _hashes(ids, spec.alignment), len(ids), len(ids), may_load)

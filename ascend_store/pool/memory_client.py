@@ -21,12 +21,15 @@ from ascend_store.pool import embedded, folder, wire
 from ascend_store.pool.connection import Connection
 from ascend_store.pool.index_client import NODES_SHARE, RETRY_AFTER_REFUSAL_S
 from ascend_store.pool.mapping import Mapping
+from ascend_store.pool.pins import Pins
 from ascend_store.settings import Settings, format_size
 
 logger = logging.getLogger(__name__)
 
 _WRITE_BYTES = 256 << 20
 """Per lease. The node must be able to touch so much fresh memory well within the deadline."""
+_PINNED_WRITE_BYTES = 1 << 30
+"""Once none is fresh, and the device copies so fast that the pause between two leases counts."""
 _START_TIMEOUT_S = 10.0
 _RESTART_INTERVAL_S = 5.0
 
@@ -47,8 +50,9 @@ class _Attachment:
     the socket stays open and the memory mapped until the last copy has ended.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, pinner: Pinner | None) -> None:
+        self._settings, self._pinner = settings, pinner
+        self._pins: Pins | None = None
         self._connection = Connection(settings.dir, settings.transfer_timeout, maps_memory=True)
         self._changed = threading.Condition()
         self._mapping: Mapping | None = None
@@ -64,6 +68,15 @@ class _Attachment:
     @property
     def refused(self) -> bool:
         return bool(self._connection.refusal)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pins is not None and self._pins.is_complete
+
+    def pin_for(self, device: Pinner) -> None:
+        with self._changed:
+            self._pinner = device
+            self._start_pinning()
 
     @contextmanager
     def lease(
@@ -117,14 +130,21 @@ class _Attachment:
                 connection.pump()
                 if connection.welcome is not None and self._mapping is None:
                     self._map(connection.welcome)
+                    self._start_pinning()
                 self._changed.notify_all()
             if self._mapping is not None:
                 populating = self._mapping.populate_piece(connection.ready_bytes)
         with self._changed:
             self._changed.wait_for(lambda: not self._num_leases)
             connection.close()
+        if self._pins is not None:
+            self._pins.close()
         if self._mapping is not None:
             self._mapping.close()
+
+    def _start_pinning(self) -> None:
+        if self._pinner and self._mapping and self._pins is None and not self.ended:
+            self._pins = Pins(self._mapping, self._pinner, lambda: self._connection.ready_bytes)
 
     def _map(self, welcome: wire.Welcome) -> None:
         channel = self._connection.channel
@@ -179,16 +199,21 @@ class MemoryClient:
 
     def write(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[_Lease]:
         timeout_s = self._settings.transfer_timeout
-        count = min(wire.MAX_WRITE_KEYS, 1 + _WRITE_BYTES // pages.shape.size_bytes)
+        attachment = self._attach(timeout_s)
+        most_bytes = _PINNED_WRITE_BYTES if attachment.is_pinned else _WRITE_BYTES
+        count = min(wire.MAX_WRITE_KEYS, 1 + most_bytes // pages.shape.size_bytes)
         request = wire.Write(pages=pages.cut(0, count), shards=list(shards), wait_s=timeout_s / 3)
-        return self._attach(timeout_s).lease(request, pages.shape, shards)
+        return attachment.lease(request, pages.shape, shards)
 
     @property
     def place(self) -> str:
         return folder.identity(self._settings.dir)
 
     def pin_for(self, device: Pinner) -> None:
-        self._pinner = device
+        with self._lock:
+            self._pinner = device
+            if self._attachment is not None:
+                self._attachment.pin_for(device)
 
     def close(self) -> None:
         with self._lock:
@@ -221,5 +246,5 @@ class MemoryClient:
                 self._attachment = None
             if self._attachment is None and time.monotonic() >= self._retry_at:
                 with suppress(OSError, StoreError):  # the scheduler's half says why
-                    self._attachment = _Attachment(self._settings)
+                    self._attachment = _Attachment(self._settings, self._pinner)
             return self._attachment

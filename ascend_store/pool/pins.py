@@ -1,0 +1,49 @@
+"""Pins the node's memory for a device, in the background."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from ascend_store.core.pinning import PIN_BYTES
+from ascend_store.core.pool import Pinner
+from ascend_store.pool.mapping import Mapping
+
+_REST_PER_WORK = 3
+"""The driver holds a lock while it pins, which the engine needs for every kernel."""
+_POLL_S = 0.1
+
+
+class Pins:
+    """From the start of the memory on, until all is pinned or the device refuses."""
+
+    def __init__(self, mapping: Mapping, device: Pinner, ready_bytes: Callable[[], int]) -> None:
+        """Pinning touches memory, so it stays within `ready_bytes`, which the node has paid for."""
+        self.is_complete = False
+        self._mapping, self._device, self._ready_bytes = mapping, device, ready_bytes
+        self._pinned: list[int] = []
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._pin, name="ascend-store-pin", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """After the last copy, and before the memory is unmapped."""
+        self._stopping.set()
+        self._thread.join()
+        for address in self._pinned:
+            started = time.monotonic()
+            self._device.unpin(address)
+            time.sleep(time.monotonic() - started)  # less rest: a dead node's memory waits for this
+
+    def _pin(self) -> None:
+        first = at = self._mapping.address
+        end, rest_s = first + self._mapping.size_bytes, 0.0
+        while at < end and not self._stopping.wait(rest_s):
+            stop, started = min(end, (at // PIN_BYTES + 1) * PIN_BYTES), time.monotonic()
+            if stop > first + self._ready_bytes():
+                rest_s = _POLL_S
+            elif self._device.pin(at, stop - at):
+                self._pinned.append(at)
+                at, rest_s = stop, _REST_PER_WORK * (time.monotonic() - started)
+            else:
+                return
+        self.is_complete = at == end

@@ -1,0 +1,91 @@
+"""How a route's many small pieces become few large transfers. Arithmetic only."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ascend_store.core.pinning import PIN_BYTES
+from ascend_store.hostcopy import Addresses
+from ascend_store.worker.devices.streamed import cut_at_multiples
+from ascend_store.worker.routes import Route
+
+ROW_BYTES = 512
+
+
+class Strand(NamedTuple):
+    """One range of a block's bytes on the host. A staging buffer holds it just as the host does."""
+
+    source_id: int
+    offset: int
+    size_bytes: int
+    rows: Addresses
+    """The pieces in it, in the host's order, cut to at most `ROW_BYTES`. Of each: its address in
+    block 0, its stride from block to block, its offset in the strand, and its size.
+    """
+    is_aligned: bool
+    is_sparse: bool
+    """Much of it is other ranks' heads."""
+
+
+class Batch(NamedTuple):
+    """What fills a staging buffer once, of the strands of all blocks end to end."""
+
+    rows: range
+    start: int
+    transfers: list[list[int]]
+    """Of each: its host address, its offset in the buffer, and its size."""
+
+
+def find_strands(route: Route, is_load: bool) -> list[Strand]:
+    """A load may read bytes that it has no use for. A save must write none but its own."""
+    order = np.lexsort((route.offsets, route.source_ids))
+    breaks = np.diff(route.source_ids[order]) != 0
+    if not is_load:
+        breaks |= np.diff(route.offsets[order]) != route.sizes[order[:-1]]
+    return [_strand(route, pieces) for pieces in np.split(order, np.flatnonzero(breaks) + 1)]
+
+
+def _strand(route: Route, pieces: Addresses) -> Strand:
+    offset = int(route.offsets[pieces[0]])
+    which, skips, sizes = cut_at_multiples(np.zeros_like(pieces), route.sizes[pieces], ROW_BYTES)
+    of_row = pieces[which]
+    offsets = route.offsets[of_row] + skips - offset
+    rows = np.stack(
+        [route.addresses[of_row] + skips, route.block_strides[of_row], offsets, sizes], 1
+    )
+    size_bytes = int(offsets[-1] + sizes[-1])
+    is_aligned, is_sparse = not (rows & 15).any(), int(sizes.sum()) < 0.75 * size_bytes
+    return Strand(int(route.source_ids[pieces[0]]), offset, size_bytes, rows, is_aligned, is_sparse)
+
+
+def find_batches(strand: Strand, hosts: Addresses, buffer_bytes: int) -> Iterator[Batch]:
+    """`hosts` has the strand's address for each block. A block may be larger than the buffer."""
+    size, num_rows = strand.size_bytes, len(strand.rows)
+    offsets, sizes = strand.rows[:, 2], strand.rows[:, 3]
+
+    # A batch has the rows that start in one step, and the last of them may reach beyond it.
+    block, offset = np.divmod(np.arange(0, len(hosts) * size, buffer_bytes - ROW_BYTES), size)
+    bounds = np.union1d(block * num_rows + offsets.searchsorted(offset), [len(hosts) * num_rows])
+    block, row = np.divmod(bounds[:-1], num_rows)
+    starts = block * size + offsets[row]
+    block, row = np.divmod(bounds[1:] - 1, num_rows)
+    ends = block * size + offsets[row] + sizes[row]
+
+    # A transfer ends with its batch, where the next block is elsewhere, and with a pinned piece.
+    jumps = (np.flatnonzero(np.diff(hosts) != size) + 1) * size
+    edges = np.unique(np.concatenate([starts, ends, jumps]))
+    batch = starts.searchsorted(edges[:-1], "right") - 1
+    wanted = edges[:-1] < ends[batch]
+    at, lengths, batch = edges[:-1][wanted], np.diff(edges)[wanted], batch[wanted]
+    addresses = hosts[at // size] + at % size
+    which, cut, lengths = cut_at_multiples(addresses, lengths, PIN_BYTES)
+    in_buffer = (at - starts[batch] - addresses)[which] + cut
+    transfers = np.stack([cut, in_buffer, lengths], 1).tolist()
+
+    firsts = batch[which].searchsorted(np.arange(len(bounds))).tolist()
+    for rows, start, (first, stop) in zip(
+        pairwise(bounds.tolist()), starts.tolist(), pairwise(firsts), strict=True
+    ):
+        yield Batch(range(*rows), start, transfers[first:stop])
