@@ -6,12 +6,14 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.chain import BlockTable, Scope
 from ascend_store.core.errors import StoreError, UnsupportedError
 from ascend_store.core.jobs import ABSENT, Outcome
@@ -19,12 +21,13 @@ from ascend_store.core.namespace import Namespace
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.pool.index_client import IndexClient
-from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.pool.transfer import open_memory
 from ascend_store.scheduler.ledger import Release
 from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
-from ascend_store.settings import load_settings
+from ascend_store.settings import Settings, load_settings
 from ascend_store.worker.cache import Cache
+from ascend_store.worker.devices import Device
 from ascend_store.worker.devices.streamed import StreamedDevice
 from ascend_store.worker.worker import Worker
 
@@ -53,8 +56,8 @@ class Store:
             raise UnsupportedError(f"model must hold only JSON values: {error}") from None
         self._lock = threading.Lock()
         self._closed, self._pid = False, os.getpid()
-        self._memory, self._index = MemoryClient(self._settings), IndexClient(self._settings)
-        self._memory.start()
+        self._memory = open_memory(self._settings, _link_device(self._settings), 1)
+        self._index, self._is_pinning = IndexClient(self._settings), False
         self._index.describe(str(model.get("name", "")), "api", namespace)
         self._worker = Worker(self._memory, rank=0)
 
@@ -119,9 +122,10 @@ class Store:
             for g, group in enumerate(caches)
         ]
         cache = Cache(named, num_blocks, self._settings.copy_threads)
-        if isinstance(cache.device, StreamedDevice):  # the others pin nothing, and hold the tensors
+        if not self._is_pinning and isinstance(cache.device, StreamedDevice):  # no other pins
+            self._is_pinning = True
             self._memory.pin_for(cache.device)
-        shards = ShardMap(spec, [cache.layout])
+        shards = ShardMap(spec, [replace(cache.layout, node=self._memory.place)])
         scope = Scope(self._namespace, shards.id)
         prompt = Prompt("", scope, _hashes(ids, spec.alignment), len(ids), len(ids), may_load)
         end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
@@ -166,6 +170,13 @@ class _NoHolds:
 
     def hold(self, block_ids: Sequence[int]) -> Release:
         return lambda: None
+
+
+def _link_device(settings: Settings) -> Device:
+    """Direct transfer connects before any tensor is seen, so it takes the current accelerator."""
+    is_direct = direct_driver(settings) is not None
+    kind = torch.accelerator.current_accelerator(check_available=True) if is_direct else None
+    return Cache([{"probe": torch.empty(1, device=kind or "cpu")}], [1], 1).device
 
 
 def _token_ids(tokens: ArrayLike) -> NDArray[np.int64]:

@@ -28,6 +28,10 @@ class Device(Pinner, Protocol):
     When a copy returns or raises, nothing of it is still under way.
     """
 
+    @property
+    def method(self) -> str:
+        """How it copies, in a few words for the operator."""
+
     def mark(self) -> Callable[[], None]:
         """Called on the engine's thread. The result waits for the work queued up to now."""
 

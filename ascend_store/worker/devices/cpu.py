@@ -10,6 +10,7 @@ from ascend_store.worker.routes import Route
 
 class CpuDevice:
     index = None
+    method = "the compiled host copy" if hostcopy.IS_NATIVE else "memmove"
 
     def __init__(self, copy_threads: int) -> None:
         self._load_threads = min(copy_threads, len(os.sched_getaffinity(0)))

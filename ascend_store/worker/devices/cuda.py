@@ -30,6 +30,8 @@ class CudaDevice(StreamedDevice):
     and the order within a stream is all that guards its buffer.
     """
 
+    method = "a Triton kernel and staging buffers"
+
     def __init__(
         self,
         device: torch.device,

@@ -19,6 +19,8 @@ _STAGING_BYTES = 16 << 20
 class PortableDevice:
     """Gathers some blocks of all layers on the device, and crosses the bus once for them."""
 
+    method = "torch's indexing, the slow portable path"
+
     def __init__(self, groups: Sequence[Sequence[BlockView]]) -> None:
         (self._device,) = {view.bytes.device for views in groups for view in views}
         self._groups = groups
