@@ -96,10 +96,13 @@ def _address(value: object) -> str:
     return "" if _word(value) == "none" else _text(value).strip()
 
 
-def _policy(value: object) -> str:
-    if _word(value) not in ("recompute", "fail"):
-        raise ValueError("expected recompute or fail")
-    return _word(value)
+def _one_of(*words: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if _word(value) not in words:
+            raise ValueError(f"expected {', '.join(words[:-1])} or {words[-1]}")
+        return _word(value)
+
+    return parse
 
 
 def _read(parse: Callable[[object], object]) -> dict[str, object]:
@@ -128,11 +131,13 @@ class Settings:
     lookup_timeout: float = field(default=0.5, metadata=_read(_duration))
     transfer_timeout: float = field(default=3.0, metadata=_read(_duration))
     copy_threads: int = field(default=4, metadata=_read(_threads))
+    transfer: str = field(default="auto", metadata=_read(_one_of("auto", "node", "direct")))
+    staging_memory: int = field(default=1 << 30, metadata=_read(parse_size))
     cache_prefix: str = field(default="", metadata=_read(_text))
     weights_id: str = field(default="", metadata=_read(_text))
     enable_lookup: bool | None = field(default=None, metadata=_read(_flag))
     save_decode_cache: bool | None = field(default=None, metadata=_read(_flag))
-    on_load_failure: str = field(default="recompute", metadata=_read(_policy))
+    on_load_failure: str = field(default="recompute", metadata=_read(_one_of("recompute", "fail")))
 
     def as_given(self) -> dict[str, object]:
         """As JSON values, from which `load_settings` makes the same in another process."""

@@ -31,6 +31,12 @@ class Driver(ABC):
     """One line for each part of the configuration that is accepted and has no effect."""
     memory_bytes = 0
     """What the configuration says that each rank's host lends to the store."""
+    device_protocol = ""
+    """Names what binds the configuration to the device, if anything does. It selects direct
+    transfer."""
+    needs_device = False
+    """Whether only a process with a device can move data or lend. `connect` then gives a client
+    that is only asked `exists`."""
 
     @abstractmethod
     def __init__(self, address: str, env: Mapping[str, str]) -> None:
@@ -42,6 +48,13 @@ class Driver(ABC):
     @abstractmethod
     def connect(self, timeout_s: float) -> Backend:
         """A client that lends no memory. `timeout_s` is for the library's own timeouts."""
+
+    def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
+        """For direct transfer, on a thread that has that device. The process is not ours to change.
+
+        `lend_bytes` is 0 unless `needs_device`.
+        """
+        return self.connect(timeout_s)
 
     can_lend: ClassVar[bool] = False
 

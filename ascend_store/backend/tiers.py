@@ -1,6 +1,8 @@
 """The tiers below the memory that the settings ask for. The disk is a backend like any other."""
 
+import os
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 
 from ascend_store import disk
@@ -38,11 +40,35 @@ def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
         tier: driver for tier in (Tier.DISK, Tier.BACKEND) if (driver := driver_of(tier, settings))
     }
     backend = drivers.get(Tier.BACKEND)
+    _check_transfer(settings, backend)
     if settings.backend_memory and not (backend and backend.can_lend):
         raise SettingsError(
             "setting backend_memory needs a backend that takes memory from its clients' hosts"
         )
     return drivers
+
+
+def direct_driver(settings: Settings, env: Mapping[str, str] = os.environ) -> Driver | None:
+    """The backend to which an engine with these settings moves its pages itself, if it does."""
+    try:
+        driver = open_driver(settings.backend, env) if settings.backend else None
+    except SettingsError:
+        if settings.transfer == "direct":
+            raise
+        return None  # beside a served node, an engine needs neither the library nor its files
+    _check_transfer(settings, driver)
+    is_chosen = settings.transfer == "auto" and driver is not None and driver.device_protocol
+    return driver if is_chosen or settings.transfer == "direct" else None
+
+
+def _check_transfer(settings: Settings, backend: Driver | None) -> None:
+    if settings.transfer == "direct" and backend is None:
+        raise SettingsError("setting transfer is direct, which needs the setting backend")
+    if settings.transfer == "node" and backend is not None and backend.needs_device:
+        raise SettingsError(
+            f"setting transfer is node, but {backend.device_protocol} is bound to the device, "
+            "which a node does not have; use direct, or a protocol of the host"
+        )
 
 
 def _check_disk(folder: Path, timeout_s: float) -> None:

@@ -29,12 +29,17 @@ class Item(NamedTuple):
         return memoryview((ctypes.c_char * self.size_bytes).from_address(self.address)).cast("B")
 
 
+def one_line(error: BaseException) -> str:
+    """A library's error, fit for a log and for `status`."""
+    return " ".join(str(error).split())[:500] or type(error).__name__
+
+
 class Backend(ABC):
     """A connected client. A value is never empty, and once stored it never changes.
 
     Each call gives one result per key. If the store as a whole cannot be reached, it raises
-    instead. Calls come from several threads at once, and may block: the node runs them in a process
-    that it kills at their deadline.
+    instead. Calls come from several threads at once, and may block: at their deadline a node kills
+    the process that runs them, and an engine abandons the thread.
 
     A subclass writes the methods with an underscore. They get 1 to `max_keys` distinct keys.
     """
@@ -42,6 +47,8 @@ class Backend(ABC):
     max_keys = 1024
     writes_late = True
     """Whether the library might still write to a range after a get that did not fill it rightly."""
+    reconnects = False
+    """Whether this client works again after an outage. If not, an engine makes a new one."""
 
     def register(self, address: int, size_bytes: int) -> None:  # noqa: B027 (few need it)
         """Called before any put or get, for each of the few regions that all ranges lie in."""

@@ -43,7 +43,10 @@ class PoolIndex(Protocol):
         """Have the first few that are in a lower tier fetched. It promises nothing."""
 
     def hold(self, runs: Sequence[Pages]) -> int:
-        """Start bringing these pages into memory, to stay until the ticket is dropped."""
+        """Start bringing these pages into memory, to stay until the ticket is dropped.
+
+        Under direct transfer there is no such memory, and a fresh lookup is all the hold there is.
+        """
 
     def held(self, ticket: int, wait_s: float) -> bool:
         """False until every one of the pages is held."""
@@ -95,7 +98,7 @@ class PoolMemory(Protocol):
 
     @property
     def place(self) -> str:
-        """The same for ranks that are lent one copy of a page."""
+        """The same for ranks whose saves end in one place, so that only one saves a replica."""
 
     def pin_for(self, device: Pinner) -> None:
         """Start pinning, in the background. Not while the engine may capture graphs."""

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
+from ascend_store.backend.directory import NUM_SLOTS, Listings
 from ascend_store.core.pages import Listing, Terms
-from ascend_store.node.lower.directory import NUM_SLOTS, Listings
 from ascend_store.node.lower.link import Link
+from ascend_store.node.ranks import DirectRanks
 
 _MAX_DIRECTORIES = 1024
 _FRESH_S = 1.0
@@ -41,8 +42,10 @@ class Directory:
 
 
 class Directories:
-    def __init__(self, links: Sequence[Link], clock: Callable[[], float]) -> None:
-        self._links, self._clock = links, clock
+    def __init__(
+        self, links: Sequence[Link], ranks: DirectRanks, clock: Callable[[], float]
+    ) -> None:
+        self._links, self._ranks, self._clock = links, ranks, clock
         self._by_key: dict[bytes, Directory] = {}
         self._owed: dict[tuple[bytes, Link], Directory] = {}
         """Those that have been used since the tier last had all of their listings."""
@@ -63,8 +66,10 @@ class Directories:
         return directory
 
     def is_stale(self, directory: Directory, link: Link) -> bool:
+        """And can be made fresh."""
         last = directory.exchanged_at.get(link, -inf)
-        return bool(directory.key) and self._clock() > last + _FRESH_S
+        is_in_reach = link.moves_data or self._ranks.can_exchange
+        return bool(directory.key) and is_in_reach and self._clock() > last + _FRESH_S
 
     def exchange(
         self, directory: Directory, link: Link, then: Callable[[], None] = lambda: None
@@ -74,7 +79,8 @@ class Directories:
         ours = dict(directory.listings) if may_write else {}
         if may_write:
             self._owed.pop((directory.key, link), None)
-        link.exchange(directory.key, ours, partial(self._hear, directory, link, ours, then))
+        courier = link if link.moves_data else self._ranks
+        courier.exchange(directory.key, ours, partial(self._hear, directory, link, ours, then))
 
     def tick(self) -> None:
         for (_, link), directory in list(self._owed.items()):

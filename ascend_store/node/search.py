@@ -14,6 +14,7 @@ from ascend_store.node.directories import Directories, Directory
 from ascend_store.node.index import NONE, unpack
 from ascend_store.node.lower.link import Link
 from ascend_store.node.lower.messages import Op
+from ascend_store.node.ranks import DirectRanks
 from ascend_store.node.shapes import place_in
 from ascend_store.node.tier import MemoryTier, short_page_positions
 from ascend_store.pool import wire
@@ -102,9 +103,14 @@ class _Running:
 
 class Searches:
     def __init__(
-        self, memory: MemoryTier, links: Sequence[Link], clock: Callable[[], float]
+        self,
+        memory: MemoryTier,
+        links: Sequence[Link],
+        ranks: DirectRanks,
+        clock: Callable[[], float],
     ) -> None:
-        self._directories = Directories(links, clock)
+        self._directories = Directories(links, ranks, clock)
+        self._ranks = ranks
         self._memory, self._links, self._clock = memory, links, clock
         self._running: set[_Running] = set()
 
@@ -131,10 +137,14 @@ class Searches:
             self._finish(running)
 
     def _steps(self, running: _Running) -> Iterator[Link]:
-        search, links = running.search, self._links
+        search, engine = running.search, running.search.request.direct
+        links = [link for link in self._links if link.moves_data or engine is not None]
         if search.request.spans_nodes:
             links = [link for link in links if link.tier is Tier.BACKEND]
             search.found.trouble = None if links else Reason.NO_BACKEND
+        if links and engine is not None and not self._ranks.can_load(engine):
+            search.found.trouble = Reason.BACKEND_DOWN
+            return
         for link in links:
             for call in self._calls(running, link):
                 if trouble := link.trouble(search.request.wait_s):
@@ -189,4 +199,6 @@ class Searches:
         found.strangers = running.directory.strangers(running.search.request.listing)
         if (running.search.tiers > Tier.MEMORY).any():
             found.speeds = {link.tier: link.speeds[Op.GET].bytes_per_s for link in self._links}
+            if (engine := running.search.request.direct) is not None:
+                found.speeds = {Tier.BACKEND: self._ranks.bytes_per_s(engine)}
         running.send(found)

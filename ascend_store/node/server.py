@@ -65,7 +65,8 @@ class Server:
     @property
     def idle_s(self) -> float:
         """How long no engine has been attached. Asking for the status does not count."""
-        if any(c.description or (c.hello and c.hello.maps_memory) for c in self._clients):
+        attached = (c.description or (c.hello and c.hello.maps_memory) for c in self._clients)
+        if self._tiers.ranks or any(attached):
             self._last_engine = time.monotonic()
         return time.monotonic() - self._last_engine
 
@@ -168,6 +169,10 @@ class Server:
                 for name, count in request.counts.items():
                     if name in self._reported or len(self._reported) < _MAX_COUNT_NAMES:
                         self._reported[name] = min(self._reported[name] + count, 1 << 62)
+            case wire.Rank():
+                tiers.ranks.hear(client.tenure, client.pid, send, request)
+            case wire.Listed():
+                tiers.ranks.listed(client.tenure, request)
             case wire.Status():
                 send(wire.State(id=request.id, status=self._status()))
 
@@ -182,6 +187,7 @@ class Server:
             capacity_bytes=self._tier.capacity_bytes,
             embedded=self._embedded,
             tiers={link.tier: link.label for link in self._lower.links},
+            direct_only=not all(link.moves_data for link in self._lower.links),
         )
         client.channel.send(welcome, self._memory.descriptor if hello.maps_memory else None)
         if hello.maps_memory:

@@ -13,6 +13,7 @@ from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.fetch import Fetcher
 from ascend_store.node.index import Rows
 from ascend_store.node.lower.link import Link
+from ascend_store.node.ranks import DirectRanks
 from ascend_store.node.search import Searches, Send
 from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.node.write_back import WriteBack
@@ -46,9 +47,11 @@ class Tiers:
         clock: Callable[[], float],
     ) -> None:
         self.memory, self.links, self._clock = memory, links, clock
-        self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in links]
-        self._searches = Searches(memory, links, clock)
-        self._fetcher = Fetcher(memory, links, self._landed, clock)
+        self._below = [link for link in links if link.moves_data]
+        self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in self._below]
+        self.ranks = DirectRanks(clock)
+        self._searches = Searches(memory, links, self.ranks, clock)
+        self._fetcher = Fetcher(memory, self._below, self._landed, clock)
         self._waiting: dict[tuple[Tenure, int], _Waiting] = {}
         self._ahead: list[list[Pages]] = []
         """What follows the pages that have just been granted."""
@@ -60,7 +63,7 @@ class Tiers:
 
     @property
     def counts(self) -> Counter[str]:
-        below = (back.counts + back.link.counts for back in self.write_backs)
+        below = [back.counts for back in self.write_backs] + [link.counts for link in self.links]
         return sum(below, self.memory.counts + self._fetcher.counts)
 
     def lookup(self, request: wire.Lookup, send: Send) -> None:
@@ -89,6 +92,7 @@ class Tiers:
             if owner is tenure:
                 del self._waiting[owner, lease_id]
         self.memory.disconnect(tenure)
+        self.ranks.disconnect(tenure)
 
     def advance(self) -> None:
         for link in self.links:
@@ -178,10 +182,10 @@ class Tiers:
             return
         patient = self._clock() < waiting.deadline
         owed = [back.is_owed for back in self.write_backs if patient and back.is_keeping_up]
-        offsets = self.memory.write(waiting.tenure, request, bool(self.links), owed)
+        offsets = self.memory.write(waiting.tenure, request, bool(self._below), owed)
         if len(offsets):
             self._answer(waiting, wire.Grant(id=request.id, offsets=offsets.tobytes()))
-            if self.links:  # a page that is saved again was not found, so a tier may lack it
+            if self._below:  # a page that is saved again was not found, so a tier may lack it
                 rows = self.memory.present(request.pages)
                 self._used(rows[rows != 0])
         elif not owed:
@@ -189,7 +193,7 @@ class Tiers:
 
     @property
     def _has_backend(self) -> bool:
-        return any(link.tier is Tier.BACKEND for link in self.links)
+        return any(link.tier is Tier.BACKEND for link in self._below)
 
     def _is_waiting(self, waiting: _Waiting) -> bool:
         return (waiting.tenure, waiting.request.id) in self._waiting

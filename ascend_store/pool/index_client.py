@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.errors import StoreError
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.namespace import Namespace
-from ascend_store.core.pages import KEY_BYTES, Pages
+from ascend_store.core.pages import KEY_BYTES, Pages, Tier
 from ascend_store.core.pool import Question
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.pool import folder, wire
@@ -24,7 +25,9 @@ logger = logging.getLogger(__name__)
 RETRY_AFTER_REFUSAL_S = 5.0
 NODES_SHARE = 0.8
 """Of a timeout. The node gives up first, since it can tell which tier is at fault."""
-_NO_BACKEND = "has no backend, and this engine needs one, since its ranks use several nodes"
+_NO_BACKEND = "has no backend, and this engine needs one, since "
+_NO_HOLD = 0
+"""No message has this id."""
 
 
 class _Ticket(NamedTuple):
@@ -35,8 +38,11 @@ class _Ticket(NamedTuple):
 class IndexClient:
     """A `PoolIndex`. It connects when it is next needed, so nodes may come and go."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, engine: str = "") -> None:
+        """`engine` is the name that this engine's ranks give to `open_memory`."""
+        self._settings, self._engine = settings, engine
+        self._direct = direct_driver(settings)
+        self._checked: Connection | None = None
         self._connection: Connection | None = None
         self._description: wire.Describe | None = None
         self._tickets: dict[int, _Ticket] = {}
@@ -59,24 +65,33 @@ class IndexClient:
         limit = wire.MAX_KEYS * KEY_BYTES
         lookup.prefix, lookup.checkpoints = lookup.prefix[:limit], lookup.checkpoints[:limit]
         lookup.wait_s = NODES_SHARE * self._settings.lookup_timeout
+        if self._direct is not None:
+            lookup.direct, lookup.spans_nodes = self._engine, True
         return self._open(lookup)
 
     def presence(self, ticket: int, wait_s: float) -> Presence | None:
         found = self._poll(ticket, wait_s)
         if not isinstance(found, wire.Found):
             return None
-        self._say(_NO_BACKEND if found.trouble is Reason.NO_BACKEND else "")
+        why = "it uses direct transfer" if self._direct else "its ranks use several nodes"
+        self._say(_NO_BACKEND + why if found.trouble is Reason.NO_BACKEND else "")
+        self._check_backend(self._tickets[ticket].connection)
         return Presence(*msgspec.structs.astuple(found)[1:])
 
     def prefetch(self, pages: Pages) -> None:
-        with suppress(PoolError):
-            self.drop(self._open(wire.Read(runs=[pages])))
+        if self._direct is None:
+            with suppress(PoolError):
+                self.drop(self._open(wire.Read(runs=[pages])))
 
     def hold(self, runs: Sequence[Pages]) -> int:
+        if self._direct is not None:
+            return _NO_HOLD
         wait_s = self._settings.transfer_timeout
         return self._open(wire.Read(runs=list(runs), every_page=True, wait_s=wait_s))
 
     def held(self, ticket: int, wait_s: float) -> bool:
+        if ticket == _NO_HOLD:
+            return True
         grant = self._poll(ticket, wait_s)
         if self._tickets[ticket].connection.ended:
             raise PoolError(Reason.NODE_DOWN)  # and the hold went with it
@@ -85,6 +100,8 @@ class IndexClient:
         return grant is not None
 
     def drop(self, ticket: int) -> None:
+        if ticket == _NO_HOLD:
+            return
         connection, is_lease = self._tickets.pop(ticket)
         connection.forget(ticket)
         if is_lease and not connection.ended:
@@ -146,6 +163,25 @@ class IndexClient:
         if self._description is not None:
             connection.channel.send(self._description)
         return connection
+
+    def _check_backend(self, connection: Connection) -> None:
+        """Say once for each node if it and this engine do not mean the same backend."""
+        if connection is self._checked or (welcome := connection.welcome) is None:
+            return
+        self._checked, theirs = connection, welcome.tiers.get(Tier.BACKEND)
+        if self._direct is None and welcome.direct_only:
+            logger.warning(
+                "this engine shares no page with other hosts: the node's backend (%s) is bound to "
+                "the device, so give the engine the same setting backend",
+                theirs,
+            )
+        elif self._direct is not None and theirs not in (None, self._direct.label):
+            logger.warning(
+                "this engine's pages go to %s, and its node looks for them in %s; "
+                "give both the same setting backend",
+                self._direct.label,
+                theirs,
+            )
 
     def _absence(self) -> str:
         if not (self._settings.dir / folder.SERVED_MARK).exists():

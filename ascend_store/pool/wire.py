@@ -4,7 +4,7 @@ Engines and nodes are upgraded apart. A new optional field needs no new version.
 `Refused` must keep their meaning in every version, so that a mismatch can be told as one.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -62,6 +62,8 @@ class Lookup(Message, kw_only=True):
     spans_nodes: bool = False
     wait_s: Seconds = 0.0
     """For the lower tiers. Then the node answers with what it knows."""
+    direct: Name | None = None
+    """Under direct transfer, the engine's name, as its ranks give it."""
 
 
 class Read(Message, kw_only=True):
@@ -91,6 +93,28 @@ class Report(Message, kw_only=True):
     counts: dict[Name, Count]
 
 
+class Rank(Message, kw_only=True):
+    """How a rank that moves its pages itself is, whenever that changes. Not answered."""
+
+    engine: Name
+    name: Name
+    """The backend's."""
+    state: Literal["connecting", "up", "down"]
+    error: Name = ""
+    staging_bytes: Count = 0
+    leased_bytes: Count = 0
+    retired_bytes: Count = 0
+    backlog_bytes: Count = 0
+    lent_bytes: Count = 0
+    get_bytes_per_s: Positive | None = None
+
+
+class Listed(Message, kw_only=True):
+    """A `Rank`'s answer to an `Exchange`. Empty if that failed."""
+
+    listings: tuple[tuple[Listing, int], ...]
+
+
 class Status(Message):
     pass
 
@@ -100,6 +124,8 @@ class Welcome(Message, kw_only=True):
     embedded: bool
     tiers: dict[Tier, str] = {}
     """The names of those below the memory."""
+    direct_only: bool = False
+    """The backend is bound to the device, so the node cannot move pages to it."""
 
 
 class Refused(Message, kw_only=True):
@@ -138,12 +164,19 @@ class Working(Message):
     """The answer will take a while, so do not block for it. Repeated as a sign of life."""
 
 
+class Exchange(Message, kw_only=True):
+    """The node asks a `Rank` to exchange these with a directory in the backend."""
+
+    directory: bytes
+    listings: tuple[tuple[Listing, int], ...]
+
+
 class State(Message, kw_only=True):
     status: dict[str, Any]
 
 
-Request = Hello | Describe | Lookup | Read | Write | End | Report | Status
-Reply = Welcome | Refused | Ready | Found | Grant | Working | State
+Request = Hello | Describe | Lookup | Read | Write | End | Report | Rank | Listed | Status
+Reply = Welcome | Refused | Ready | Found | Grant | Working | Exchange | State
 
 
 class ProtocolError(Exception):

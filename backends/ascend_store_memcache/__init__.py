@@ -26,21 +26,31 @@ class MemcacheDriver(Driver):
         self.label = "memcache://" + self.config.meta_service.netloc
         self.notes = self.config.notes
         self.memory_bytes = self.config.dram_bytes
+        if protocol := self.config.device_protocol:
+            self.device_protocol, self.needs_device = f"Memcache's protocol {protocol}", True
 
     def connect(self, timeout_s: float) -> Backend:
         values = self.config.for_client(math.ceil(timeout_s))
-        return MemcacheBackend(open_store(self.config, values, timeout_s))
+        moves_data = not self.needs_device
+        return MemcacheBackend(open_store(self.config, values, timeout_s, moves_data=moves_data))
+
+    def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
+        values = self.config.for_rank(math.ceil(timeout_s), self._within_limit(lend_bytes))
+        return MemcacheBackend(open_store(self.config, values, timeout_s, device=device or 0))
 
     def lend(self, size_bytes: int) -> None:
+        values = self.config.for_lender(self._within_limit(size_bytes))
+        self._lender = open_store(self.config, values, timeout_s=10)
+        threading.Event().wait()
+
+    def _within_limit(self, size_bytes: int) -> int:
         if size_bytes > self.config.max_dram_bytes:
             logger.warning(
                 "lending Memcache %s, not %s: max.dram.size allows one process no more",
                 format_size(self.config.max_dram_bytes),
                 format_size(size_bytes),
             )
-        values = self.config.for_lender(min(size_bytes, self.config.max_dram_bytes))
-        self._lender = open_store(self.config, values, timeout_s=10)
-        threading.Event().wait()
+        return min(size_bytes, self.config.max_dram_bytes)
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:

@@ -17,13 +17,14 @@ class MemcacheBackend(Backend):
     """
 
     max_keys = 512
+    reconnects = True
 
     def __init__(self, store: Any) -> None:
         self._store = store
 
     def register(self, address: int, size_bytes: int) -> None:
         if code := self._store.register_buffer(address, size_bytes):
-            raise StoreError(f"Memcache could not register the node's memory (code {code})")
+            raise StoreError(f"Memcache could not register the pool's memory (code {code})")
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
         """Each key goes to the front of the LRU list in turn, so the most valuable goes last."""

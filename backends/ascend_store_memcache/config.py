@@ -50,22 +50,22 @@ _PASSED_ON = {
     for link in (_ALL, _ALL + "config_store.", _LOCAL + "hcom.")
 }
 _NOT_NEEDED = {
-    _RELOAD: "the file is read once, when the node starts",
-    _ALL + "dynamic_config.interval": "the file is read once, when the node starts",
+    _RELOAD: "the file is read once, at start-up",
+    _ALL + "dynamic_config.interval": "the file is read once, at start-up",
+}
+_FOR_DEVICES = {
     _DISK_USERS: "one process lends this host's memory and disks, so it is 1",
+    "MF_DEVICE_UB_QOS": "it is for the device's links, and the protocol is the host's",
 }
 KEYS = {
-    *(_META, _TIMEOUT, _CONFIG_STORE, _PROTOCOL, _DRAM, _MAX_DRAM, *_HBM, _STORAGE, *_NOT_NEEDED),
+    *(_META, _TIMEOUT, _CONFIG_STORE, _PROTOCOL, _DRAM, _MAX_DRAM, *_HBM, _STORAGE, _DISK_USERS),
+    *_NOT_NEEDED,
     *(prefix + name for prefix, names in _PASSED_ON.items() for name in names),
 }
 """Besides these, every `ubsio.` key is passed on."""
 
-_UNUSED_VARIABLES = {
-    "MF_DEVICE_UB_QOS": "it is for the device's links, and the node moves pages from host memory",
-    "MMC_META_CONFIG_PATH": "it is for the MetaService",
-}
 _HOST_PROTOCOLS = ("host_rdma", "host_urma", "host_tcp", "host_shm")
-_FROM_HOST = "is bound to the device, and the node moves pages from host memory"
+_DEVICE_PROTOCOLS = ("device_rdma", "device_sdma", "device_urma", "device_uboe")
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,22 @@ class Config:
     max_dram_bytes: int
     notes: tuple[str, ...]
 
+    @property
+    def device_protocol(self) -> str:
+        return self.values[_PROTOCOL] if self.values[_PROTOCOL] in _DEVICE_PROTOCOLS else ""
+
     def for_client(self, timeout_s: int) -> dict[str, str]:
         values = {key: value for key, value in self.values.items() if not key.startswith(_DISK)}
         timeout_s = min(timeout_s, int(values.get(_TIMEOUT, 60)))
+        values |= dict.fromkeys(values.keys() & _HBM[:1], "0")
         return values | {_DRAM: "0", _STORAGE: "false", _TIMEOUT: str(timeout_s)}
+
+    def for_rank(self, timeout_s: int, lend_bytes: int) -> dict[str, str]:
+        """With a device's protocol, each rank lends as the file says."""
+        client = self.for_client(timeout_s)
+        if self.device_protocol and (lend_bytes or _size(self.values.get(_HBM[0], "0"))):
+            return {**self.values, _DRAM: str(lend_bytes), _TIMEOUT: client[_TIMEOUT]}
+        return client
 
     def for_lender(self, size_bytes: int) -> dict[str, str]:
         disks = {_DISK_USERS: "1"} if _DISK_USERS in self.values else {}
@@ -87,9 +99,7 @@ class Config:
 
 
 def read_config(address: str, env: Mapping[str, str]) -> Config:
-    notes = [
-        f"{name} is not needed: {why}" for name, why in _UNUSED_VARIABLES.items() if env.get(name)
-    ]
+    notes = []
     if address.lower() != "memcache":
         source, given = "the URL", _from_url(address)
         notes += [f"{FILE} is not used: the URL names the store"] if env.get(FILE) else []
@@ -107,10 +117,18 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         except ValueError as error:
             raise SettingsError(f"{key!r} in {source}: {error}") from None
         values[key] = value
-        if key in _NOT_NEEDED:
-            notes.append(f"{key} is not needed: {_NOT_NEEDED[key]}")
     if not values:
         raise SettingsError(f"{FILE}: {source} has no keys")
+    unused = _NOT_NEEDED | {"MMC_META_CONFIG_PATH": "it is for the MetaService"}
+    if values.get(_PROTOCOL) not in _DEVICE_PROTOCOLS:
+        unused |= _FOR_DEVICES
+        if any(_size(values.get(key, "0")) for key in _HBM):
+            raise SettingsError(
+                f"{source} lends HBM, which needs a device_ protocol; or set hbm.size and "
+                "max.hbm.size to 0, and lend with dram.size"
+            )
+    given_names = [*values, *(name for name in env if env[name])]
+    notes += [f"{name} is not needed: {unused[name]}" for name in given_names if name in unused]
 
     meta_service = _endpoint(values.setdefault(_META, "tcp://127.0.0.1:5000"))
     host = meta_service.netloc.rpartition(":")[0]
@@ -129,12 +147,9 @@ def _check(key: str, value: str) -> None:
         raise ValueError("unknown key" + (f"; did you mean {near[0]}?" if near else ""))
     if not value.isprintable():
         raise ValueError("expected one line of text")
-    if key == _PROTOCOL and value not in _HOST_PROTOCOLS:
-        why = f"{value} {_FROM_HOST}" if "device_" in value else f"there is no protocol {value!r}"
-        raise ValueError(f"{why}; use one of {', '.join(_HOST_PROTOCOLS)}, on every member")
-    if key in _HBM and _size(value):
-        raise ValueError(f"HBM {_FROM_HOST}; set it to 0, and lend with dram.size")
-    if key in (_DRAM, _MAX_DRAM):
+    if key == _PROTOCOL and value not in (known := _HOST_PROTOCOLS + _DEVICE_PROTOCOLS):
+        raise ValueError(f"there is no protocol {value!r}; use one of {', '.join(known)}")
+    if key in (_DRAM, _MAX_DRAM, *_HBM):
         _size(value)
     if key == _META:
         _endpoint(value)

@@ -13,14 +13,18 @@ from typing import Any
 from ascend_store.core.errors import StoreError
 from ascend_store_memcache.config import FILE, Config
 
-_DEVICE = 0
 _DRIVER = Path("/dev/davinci_manager")
 _FOLDER = f"ascend-store-memcache-{uuid.uuid4().hex}"
-"""The library learns its file's name when it is imported, and keeps it."""
+"""The library learns its file's name when it is imported, and keeps it. Ranks may be forks."""
 
 
 def open_store(
-    config: Config, values: Mapping[str, str], timeout_s: float, *, moves_data: bool = True
+    config: Config,
+    values: Mapping[str, str],
+    timeout_s: float,
+    *,
+    moves_data: bool = True,
+    device: int = 0,
 ) -> Any:
     """A store that moves no data needs no driver, but crashes if memory is registered with it."""
     meta_service = config.meta_service
@@ -34,11 +38,11 @@ def open_store(
         from memcache_hybrid import DistributedObjectStore
 
         store = DistributedObjectStore()
-        code = store.init(_DEVICE, init_bm=moves_data)
+        code = store.init(device, init_bm=moves_data)
     if code and moves_data and not _DRIVER.exists():
         raise StoreError(
             "Memcache needs an Ascend driver even for host memory, and there is none here"
-            f" (no {_DRIVER}); run the node where it sees an NPU, or choose another backend"
+            f" (no {_DRIVER}); run it where it sees an NPU, or choose another backend"
         )
     if code:
         raise StoreError(f"Memcache's client did not start (code {code}); its own log says why")
@@ -48,7 +52,7 @@ def open_store(
 @contextmanager
 def _as_file(values: Mapping[str, str]) -> Iterator[None]:
     """The library's `LocalConfig` will not do: it lacks many keys, those for disks among them."""
-    folder, before = Path(tempfile.gettempdir(), _FOLDER), os.environ.get(FILE)
+    folder, before = Path(tempfile.gettempdir(), f"{_FOLDER}-{os.getpid()}"), os.environ.get(FILE)
     folder.mkdir(mode=0o700)
     try:
         path = folder / "mmc-local.conf"

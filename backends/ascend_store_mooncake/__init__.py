@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,8 +10,8 @@ from ascend_store.backend import Backend, Driver, Server, Servers, free_port
 from ascend_store.core.errors import SettingsError
 from ascend_store_mooncake import owner
 from ascend_store_mooncake.client import MooncakeBackend
-from ascend_store_mooncake.config import PEER_TO_PEER, read_config
-from ascend_store_mooncake.library import INSTALL, TUNING, set_environment
+from ascend_store_mooncake.config import ASCEND, PEER_TO_PEER, read_config
+from ascend_store_mooncake.library import INSTALL, METADATA_ONLY, TUNING, as_guest, set_environment
 
 
 class MooncakeDriver(Driver):
@@ -25,10 +26,18 @@ class MooncakeDriver(Driver):
         self.label = f"mooncake+{master}" if "://" in master else f"mooncake://{master}"
         self.notes = self.config.notes
         self.memory_bytes = self.config.global_segment_size
+        self.needs_device = self.config.protocol == ASCEND
+        self.device_protocol = "Mooncake's protocol ascend" if self.needs_device else ""
 
     def connect(self, timeout_s: float) -> Backend:
         set_environment(self.config, self._env, timeout_s)
-        return MooncakeBackend(self.config, timeout_s)
+        config = replace(self.config, protocol=METADATA_ONLY) if self.needs_device else self.config
+        return MooncakeBackend(config, timeout_s)
+
+    def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
+        """The library takes the calling thread's device."""
+        with as_guest(self.config, self._env, timeout_s):
+            return MooncakeBackend(self.config, timeout_s, lend_bytes)
 
     def lend(self, size_bytes: int) -> None:
         set_environment(self.config, self._env, owner.TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""The node's client of a Mooncake store.
+"""A client of a Mooncake store.
 
 The library's calls spin on a core until their transfer ends. Over TCP, where its one I/O thread
 needs the CPU, that doubles the cost of a byte, and each further caller slows all of them down.
@@ -7,13 +7,12 @@ needs the CPU, that doubles the cost of a byte, and each further caller slows al
 import os
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from ascend_store.backend import Backend, Item, Result
+from ascend_store.backend import Backend, Item, Result, Threads
 from ascend_store.core.errors import StoreError
-from ascend_store_mooncake import library
+from ascend_store_mooncake import library, owner
 from ascend_store_mooncake.config import PEER_TO_PEER, Config
 
 _NOT_READY, _NOT_FOUND = -703, -704
@@ -28,8 +27,9 @@ _LEASE_S = 5.0
 
 class MooncakeBackend(Backend):
     max_keys = 512
+    reconnects = True
 
-    def __init__(self, config: Config, timeout_s: float) -> None:
+    def __init__(self, config: Config, timeout_s: float, lend_bytes: int = 0) -> None:
         self._master = config.master_server_address
         self._read_timeout_s = min(timeout_s, _LEASE_S)
         self._placement = library.load("store").ReplicateConfig()
@@ -38,9 +38,13 @@ class MooncakeBackend(Backend):
         self._host = library.own_address(config, timeout_s)
         is_tcp = config.protocol == "tcp"
         # Over TCP one thread puts, and its spinning yields to the threads that move the bytes.
-        self._putters = ThreadPoolExecutor(1, "put", os.nice, (10,)) if is_tcp else None
+        self._putters = Threads(1, "put", partial(os.nice, 10)) if is_tcp else None
         self._engine: Any = None
-        if is_tcp and config.metadata_server == PEER_TO_PEER:
+        if lend_bytes:
+            self._store = library.open_store(
+                config, self._host, lend_bytes, **owner.options(config)
+            )
+        elif is_tcp and config.metadata_server == PEER_TO_PEER:
             self._engine = library.open_engine(config, self._host)
             name = f"{self._host}:{self._engine.get_rpc_port()}"
             self._store = library.open_store(config, name, 0, engine=self._engine.get_engine())
@@ -49,10 +53,12 @@ class MooncakeBackend(Backend):
 
     def register(self, address: int, size_bytes: int) -> None:
         if code := self._store.register_buffer(address, size_bytes):
-            raise StoreError(f"Mooncake cannot register the node's memory: error {code}")
+            raise StoreError(f"Mooncake cannot register the pool's memory: error {code}")
 
     def close(self) -> None:
         self._store.close()
+        if self._putters:
+            self._putters.close()
 
     def _exists(self, keys: list[str]) -> list[Result]:
         known = {1: Result.OK, 0: Result.MISSING, _NOT_READY: Result.MISSING}

@@ -13,10 +13,10 @@ from urllib.parse import parse_qsl
 from ascend_store.core.errors import SettingsError
 
 PEER_TO_PEER = "P2PHANDSHAKE"
+ASCEND = "ascend"
 
 _HOST_PROTOCOLS = ("tcp", "rdma", "efa", "barex", "ub", "cxl")
-_DEVICE_PROTOCOLS = (
-    "ascend",
+_DEVICE_MEMORY_PROTOCOLS = (
     "ubshmem",
     "nvlink",
     "nvlink_intra",
@@ -25,7 +25,7 @@ _DEVICE_PROTOCOLS = (
     "maca",
     "sunrise_link",
 )
-_FROM_HOST = "is bound to the device, and the node moves pages from host memory"
+_FROM_HOST = "is for memory that the device allocates, and pages pass through host memory"
 _HOST = r"[\w.-]+|\[[0-9a-fA-F:.]+\]"
 
 _VARIABLES = {
@@ -41,12 +41,12 @@ _DEVICE_VARIABLES = (
     "ASCEND_CONNECT_TIMEOUT",
     "ASCEND_TRANSFER_TIMEOUT",
 )
-_LOCAL_COPY = "the node's own memory is the copy on this host"
-_FETCHES_AT_ONCE = "the node fetches a page as soon as a lookup finds it"
+_LOCAL_COPY = "the master chooses the owner, unless preferred_segment names one"
+_FETCHES_AT_ONCE = "a page is fetched as soon as its request is admitted"
 _NOT_NEEDED = {
-    "local_buffer_size": "pages move straight to and from the node's memory",
+    "local_buffer_size": "pages move straight to and from the pool's own memory",
     "prefer_alloc_in_same_node": _LOCAL_COPY,
-    "enable_offload": "the node reads in small batches, whether or not an owner has a disk",
+    "enable_offload": "pages are read in small batches, whether or not an owner has a disk",
     "enable_ssd_prefetch": _FETCHES_AT_ONCE,
     "ssd_prefetch_cooldown_sec": _FETCHES_AT_ONCE,
     "ssd_prefetch_dedup_ttl_sec": _FETCHES_AT_ONCE,
@@ -85,9 +85,9 @@ def _size(value: object) -> int:
 
 def _protocol(value: object) -> str:
     name = _text(value).lower()
-    if name in _DEVICE_PROTOCOLS:
+    if name in _DEVICE_MEMORY_PROTOCOLS:
         raise ValueError(f"{name} {_FROM_HOST}; use tcp or rdma")
-    if name not in _HOST_PROTOCOLS:
+    if name not in (*_HOST_PROTOCOLS, ASCEND):
         raise ValueError(f"{name} does not move host memory over a network; use tcp or rdma")
     return name
 
@@ -179,14 +179,14 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
     """A URL beats the variables, which beat the file. Only the bare name reads the file."""
     if env.get("ASCEND_ENABLE_USE_FABRIC_MEM", "").strip() == "1":
         raise SettingsError(
-            f"ASCEND_ENABLE_USE_FABRIC_MEM=1 {_FROM_HOST}; unset it, and use tcp or rdma"
+            f"ASCEND_ENABLE_USE_FABRIC_MEM=1 {_FROM_HOST}; unset it on every member"
         )
     path = env.get("MOONCAKE_CONFIG_PATH", "")
     is_url = address.lower() != "mooncake"
     where = "the URL" if is_url else path
     pairs = _from_url(address) if is_url else _from_file(path)
     given = _given(pairs, where)
-    unused = {name: "the node uses no device's link" for name in _DEVICE_VARIABLES if env.get(name)}
+    unused = {}
     if is_url and path:
         unused["MOONCAKE_CONFIG_PATH"] = "the backend is given as a URL"
     for variable, key in _VARIABLES.items():
@@ -206,10 +206,12 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
             values[key] = _PARSERS[key](value)
         except ValueError as error:
             raise SettingsError(f"{source}: {error}") from None
-    if not is_url and "protocol" not in values:
-        raise SettingsError(
-            f"{path} names no protocol, which means ascend; that {_FROM_HOST}; use tcp or rdma"
-        )
+    if not is_url:
+        values.setdefault("protocol", ASCEND)  # as vllm-ascend has it
+    if values.get("protocol") != ASCEND:
+        unused |= {
+            name: "it is for the protocol ascend" for name in _DEVICE_VARIABLES if env.get(name)
+        }
     if not is_url and values.get("mode") != "standalone-store":
         values.setdefault("global_segment_size", 1 << 30)
     if isinstance(values.get("preferred_segment"), bool) and values.pop("preferred_segment"):

@@ -8,6 +8,7 @@ import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from ascend_store.core.errors import SettingsError, StoreError
@@ -17,6 +18,8 @@ INSTALL = (
     'pip install ".[mooncake-cpu]" in a clone; '
     'or ".[mooncake]" beside CUDA, or ".[mooncake-npu]" beside CANN'
 )
+METADATA_ONLY = "rpc_only"
+"""As a protocol: a client of the master alone, which opens no device."""
 TUNING = {
     "MC_TCP_SLICE_SIZE": str(1 << 20),
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
@@ -32,6 +35,7 @@ _CURES = {
     "libnuma": "install it (apt-get install libnuma1, or dnf install numactl-libs)",
     "libcurl": "install it (apt-get install libcurl4, or dnf install libcurl)",
 }
+_owns_stderr = ContextVar("owns_stderr", default=True)
 
 
 def set_environment(config: Config, env: Mapping[str, str], timeout_s: float) -> None:
@@ -51,6 +55,21 @@ def set_environment(config: Config, env: Mapping[str, str], timeout_s: float) ->
         defaults["MC_FORCE_TCP"] = "1"  # or an engine takes any RDMA card that it finds
     own = {name: value for name, value in env.items() if name.startswith(("MC_", "MOONCAKE_"))}
     os.environ.update(defaults | own)
+
+
+@contextmanager
+def as_guest(config: Config, env: Mapping[str, str], timeout_s: float) -> Iterator[None]:
+    """Around a start in an engine, which keeps its stderr, and may have another connector that
+    wants RDMA from the same library.
+    """
+    was_forced, token = "MC_FORCE_TCP" in os.environ, _owns_stderr.set(False)
+    set_environment(config, env, timeout_s)
+    try:
+        yield
+    finally:
+        _owns_stderr.reset(token)
+        if not was_forced:
+            os.environ.pop("MC_FORCE_TCP", None)
 
 
 def load(module: str) -> Any:
@@ -96,7 +115,7 @@ def open_store(config: Config, name: str, segment_bytes: int, **options: object)
         options["tenant_id"] = config.tenant_id
     if config.metadata_server != PEER_TO_PEER:  # or it publishes the first address that it finds
         os.environ.setdefault("MC_TCP_BIND_ADDRESS", name.strip("[]"))
-    devices = "" if config.protocol == "tcp" else config.devices
+    devices = "" if config.protocol in ("tcp", METADATA_ONLY) else config.devices
     arguments = (name, config.metadata_server, segment_bytes, 0, config.protocol, devices)
     with _starting(config):
         store = load("store").MooncakeDistributedStore()
@@ -116,7 +135,7 @@ def _starting(config: Config) -> Iterator[None]:
     """Even a good start logs errors, and a bad one gives its cause nowhere but on stderr."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         stderr = os.dup(2)
-        if os.environ["MC_LOG_LEVEL"] == _QUIET["MC_LOG_LEVEL"]:
+        if _owns_stderr.get() and os.environ["MC_LOG_LEVEL"] == _QUIET["MC_LOG_LEVEL"]:
             os.dup2(log.fileno(), 2)
         try:
             yield

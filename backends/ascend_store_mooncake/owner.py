@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import time
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,14 +16,19 @@ from ascend_store_mooncake.config import Config
 TIMEOUT_S = 30.0
 
 
-def lend(config: Config, size_bytes: int) -> NoReturn:
-    """The library mounts the segment again by itself when its master has restarted."""
+def options(config: Config) -> dict[str, object]:
+    """For the set-up of a client that lends."""
     options: dict[str, object] = {}
     if config.enable_ssd_offload:
         options |= {"enable_ssd_offload": True, "ssd_offload_path": _claim(config.ssd_offload_path)}
     if config.enable_client_http_server:
         options |= {"enable_client_http_server": True, "client_http_port": config.client_http_port}
-    store = library.open_store(config, library.own_address(config, TIMEOUT_S), 0, **options)
+    return options
+
+
+def lend(config: Config, size_bytes: int) -> NoReturn:
+    """The library mounts the segment again by itself when its master has restarted."""
+    store = library.open_store(config, library.own_address(config, TIMEOUT_S), 0, **options(config))
     signals = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     mounted = store.allocate_and_mount_segment(size_bytes, config.protocol)
@@ -37,6 +43,7 @@ def lend(config: Config, size_bytes: int) -> NoReturn:
     os._exit(0)  # behind etcd, the library's own clean-up takes 30 s
 
 
+@cache
 def _claim(parent: str) -> str:
     """Owners that share a folder overwrite each other's files. The lock ends with the process."""
     for number in itertools.count():

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from yr.datasystem import KVClient, WriteMode
 from yr.datasystem.kv_client import ReadParam
 
 from ascend_store import hostcopy
-from ascend_store.backend import Backend, Item, Result
+from ascend_store.backend import Backend, Item, Result, Threads
 from ascend_store.core.errors import StoreError
 from ascend_store_yuanrong.config import Config
 
@@ -35,6 +35,7 @@ class YuanrongError(StoreError):
 class YuanrongBackend(Backend):
     max_keys = 256
     writes_late = False
+    reconnects = True
 
     def __init__(self, config: Config, timeout_s: float) -> None:
         # A full worker says so only when the request's time is up: let that precede the deadline.
@@ -51,10 +52,10 @@ class YuanrongBackend(Backend):
         self._local: OrderedDict[str, bool] = OrderedDict()
         """Keys that we put or got, so that our own worker has a copy."""
         self._local_lock = threading.Lock()
-        self._toucher = ThreadPoolExecutor(1, "yuanrong-touch")
+        self._toucher = Threads(1, "yuanrong-touch")
 
     def close(self) -> None:
-        self._toucher.shutdown(cancel_futures=True)
+        self._toucher.close()
         self._client = None
 
     def _exists(self, keys: list[str]) -> list[Result]:
@@ -68,7 +69,7 @@ class YuanrongBackend(Backend):
                 if self._local.pop(key, False) and is_found
             ]
         for first in range(0, len(local), _KEYS_PER_TOUCH):
-            self._toucher.submit(self._touch, local[first : first + _KEYS_PER_TOUCH])
+            self._toucher.submit(partial(self._touch, local[first : first + _KEYS_PER_TOUCH]))
         return [Result.OK if is_found else absent for is_found in found]
 
     def _put(self, items: list[Item]) -> list[Result]:

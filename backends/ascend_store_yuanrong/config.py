@@ -29,10 +29,15 @@ _TYPES: dict[str, object] = {
     "get_sub_timeout_ms": _Milliseconds,
     "use_layerwise": bool,
 }
+_REMOTE_H2D = (
+    "only selects direct transfer: remote H2D fills device memory alone, and pages pass through "
+    "host memory, by way of this host's worker. The setting transfer=node keeps the library, "
+    "which holds the GIL, out of the engine"
+)
 _NOT_NEEDED = {
-    "remote_h2d_transport_backend": "it is for remote H2D, and the node moves host memory",
-    "enable_fabric_mem": "it is for remote H2D, and the node moves host memory",
-    "enable_dev_mem_pregister": "the node gives Yuanrong no device memory",
+    "remote_h2d_transport_backend": "it is for remote H2D, and pages pass through host memory",
+    "enable_fabric_mem": "it is for remote H2D, and pages pass through host memory",
+    "enable_dev_mem_pregister": "Yuanrong is given no device memory",
     "get_sub_timeout_ms": "a load follows a lookup, so it never waits for a key to appear",
     "use_layerwise": "whole pages are loaded, asynchronously",
 }
@@ -45,6 +50,7 @@ class Config(NamedTuple):
     request_timeout_ms: int
     is_exclusive: bool
     notes: tuple[str, ...]
+    remote_h2d: bool = False
 
 
 class _Given(NamedTuple):
@@ -79,10 +85,7 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         except msgspec.ValidationError as error:
             raise SettingsError(f"{name}: {error}") from None
         if key == "enable_remote_h2d" and values[key]:
-            raise SettingsError(
-                f"{name}: remote H2D is bound to the device, and the node moves pages from host"
-                " memory; set it to false"
-            )
+            notes.append(f"{name} {_REMOTE_H2D}")
         if key in _NOT_NEEDED:
             notes.append(f"{name} is not needed: {_NOT_NEEDED[key]}")
     return Config(
@@ -91,6 +94,7 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         values.get("request_timeout_ms", 0),
         values.get("enable_exclusive_connection", False),
         tuple(notes),
+        values.get("enable_remote_h2d", False),
     )
 
 

@@ -86,9 +86,17 @@ def test_a_variable_that_has_no_effect_is_named(file):
 
 
 @pytest.mark.parametrize("protocol", ["device_rdma", "device_sdma", "device_urma", "device_uboe"])
-def test_a_devices_protocol_is_refused_by_name_with_the_cure(file, protocol):
-    with pytest.raises(SettingsError, match=f"{protocol} is bound to the device.*host_rdma"):
-        MemcacheDriver("memcache", file(TEXT.replace("host_tcp", protocol)))
+def test_with_a_devices_protocol_each_rank_lends_as_the_file_says(file, protocol):
+    text = TEXT.replace("host_tcp", protocol).replace("hbm.size = 0", "hbm.size = 2GB")
+    driver = MemcacheDriver("memcache", file(text) | {"MF_DEVICE_UB_QOS": "3"})
+    assert (driver.needs_device, protocol in driver.device_protocol, driver.notes) == (
+        True,
+        True,
+        (),
+    )
+    keys = (LOCAL + "dram.size", LOCAL + "hbm.size", "ubsio.standalone.device_count")
+    assert [driver.config.for_rank(2, 1024).get(key) for key in keys] == ["1024", "2GB", "8"]
+    assert [driver.config.for_client(2).get(key) for key in keys] == ["0", "0", None]
 
 
 @pytest.mark.parametrize(
@@ -99,8 +107,8 @@ def test_a_devices_protocol_is_refused_by_name_with_the_cure(file, protocol):
         ("memcache://h", "HOST:PORT"),
         ("memcache://h:70000", "HOST:PORT"),
         ("memcache://user:secret@h:1", "HOST:PORT"),
-        ("memcache://h:1?hbm.size=1GB", "HBM is bound to the device.*set it to 0"),
-        ("memcache://h:1?max.hbm.size=1GB", "HBM is bound to the device"),
+        ("memcache://h:1?hbm.size=1GB", "HBM, which needs a device_ protocol.* to 0"),
+        ("memcache://h:1?max.hbm.size=1GB", "HBM, which needs a device_ protocol"),
         ("memcache://h:1?protocol=tcp", "no protocol 'tcp'"),
         ("memcache://h:1?dram_size=secret", "did you mean dram.size"),
         ("memcache://h:1?dram.size=lots", "expected a size"),

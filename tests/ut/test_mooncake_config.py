@@ -147,15 +147,20 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(from_file, encoding):
 @pytest.mark.parametrize(
     ("keys", "env", "name"),
     [
-        ({"protocol": "ascend"}, {}, "ascend"),
-        ({"protocol": None}, {}, "ascend"),
         ({"protocol": "nvlink"}, {}, "nvlink"),
         ({}, {"ASCEND_ENABLE_USE_FABRIC_MEM": "1"}, "ASCEND_ENABLE_USE_FABRIC_MEM"),
     ],
 )
-def test_what_is_bound_to_the_device_is_refused_by_name(from_file, keys, env, name):
-    with pytest.raises(SettingsError, match=f"{name}.* bound to the device.* tcp or rdma"):
+def test_what_reaches_no_host_memory_is_refused_by_name(from_file, keys, env, name):
+    with pytest.raises(SettingsError, match=f"{name}.* memory that the device allocates"):
         from_file(LEAST | keys, **env)
+
+
+@pytest.mark.parametrize("protocol", ["ascend", None])
+def test_the_protocol_ascend_needs_a_device_and_keeps_its_variables(from_file, protocol):
+    driver = from_file(LEAST | {"protocol": protocol}, ASCEND_BUFFER_POOL="4:8")
+    assert (driver.config.protocol, driver.needs_device, driver.notes) == ("ascend", True, ())
+    assert not from_file(LEAST).device_protocol
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def test_durations(text, seconds):
         ("cache_prefix", ["a"]),
         ("dir", ""),
         ("on_load_failure", "retry"),
+        ("transfer", "rdma"),
     ],
 )
 def test_a_bad_value_gives_one_line_that_names_the_setting(name, value):

@@ -5,11 +5,11 @@ from math import inf
 
 import pytest
 
+from ascend_store.backend.speed import Speed
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import Shape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.lower.messages import Broken, Op
-from ascend_store.node.lower.speed import Speed
 from ascend_store.node.tier import Tenure
 from ascend_store.pool import wire
 from tests.ut.lower import Node

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ascend_store.backend.driver import open_driver
+from ascend_store.backend.tiers import direct_driver
 from ascend_store.engines.vllm import OLD_NAMES, ascend_keys
 from ascend_store.pool import embedded
 from ascend_store.scheduler.saves import Saving
@@ -40,10 +41,20 @@ def read_options(transfer: "KVTransferConfig", env: Mapping[str, str] = os.envir
 def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> list[str]:
     """Raise what the node could only write to its log, and give the driver's notes.
 
-    Beside a served node, the engine's container needs neither the library nor its files.
+    Beside a served node, the engine's container needs neither the library nor its files, unless it
+    moves its pages itself.
     """
+    if driver := direct_driver(settings, env):
+        return list(driver.notes)
     if not settings.backend:
         return []
     if not embedded.is_allowed(settings):
         return ["backend has no effect on the pool: this engine uses a node that it does not start"]
     return list(open_driver(settings.backend, env).notes)
+
+
+def holding(settings: Settings) -> str:
+    """What stands between a hit and a failed request, where the engine cannot recompute."""
+    if direct_driver(settings):
+        return "a request fails if the backend loses a page between its lookup and its load"
+    return "a hit is reported only once the node holds its pages in memory"

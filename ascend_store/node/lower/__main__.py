@@ -14,10 +14,11 @@ from contextlib import contextmanager
 
 import msgspec
 
+from ascend_store.backend import directory
 from ascend_store.backend.tiers import driver_of
-from ascend_store.core.backend import Backend, Result
+from ascend_store.core.backend import Backend, Result, one_line
 from ascend_store.node import LOG_FORMAT
-from ascend_store.node.lower import directory, shards
+from ascend_store.node.lower import shards
 from ascend_store.node.lower.messages import (
     LANES,
     Broken,
@@ -60,15 +61,16 @@ class _Child:
             if start.lend_bytes:
                 driver.lend(start.lend_bytes)
             else:
-                self._serve(driver.connect(settings.tier_timeout))
+                self._serve(driver.connect(settings.tier_timeout), not driver.needs_device)
 
-    def _serve(self, backend: Backend) -> None:
+    def _serve(self, backend: Backend, moves_data: bool) -> None:
         # A service manager signals every process, and the node needs this one until it has ended.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         assert self._channel.descriptor is not None
         memory = Mapping(self._channel.descriptor)
-        backend.register(memory.address, memory.size_bytes)
-        backend.register(ctypes.addressof(self._scratch), directory.SCRATCH_BYTES)
+        if moves_data:
+            backend.register(memory.address, memory.size_bytes)
+            backend.register(ctypes.addressof(self._scratch), directory.SCRATCH_BYTES)
         backend.exists(["ascend-store"])
         lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
         figures, populating = None, True
@@ -82,7 +84,7 @@ class _Child:
                     with self._touched:
                         self._ready_bytes = order.size_bytes
                         self._touched.notify_all()
-            populating = memory.populate_piece(self._ready_bytes)
+            populating = moves_data and memory.populate_piece(self._ready_bytes)
         backend.close()
 
     def _call(self, backend: Backend, base_address: int, call: Call) -> None:
@@ -115,7 +117,7 @@ class _Child:
         try:
             yield
         except Exception as error:
-            self._send(Broken(error=" ".join(str(error).split())[:500] or type(error).__name__))
+            self._send(Broken(error=one_line(error)))
             os._exit(1)
 
 

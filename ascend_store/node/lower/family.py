@@ -43,12 +43,18 @@ class Lower:
             start = Start(tier=tier, settings=settings.as_given())
             spawn = partial(Child, loop, start, memory.descriptor)
             link = Link(
-                tier, driver.label, spawn, settings.tier_timeout, memory.size_bytes, time.monotonic
+                tier,
+                driver.label,
+                spawn,
+                settings.tier_timeout,
+                memory.size_bytes,
+                time.monotonic,
+                moves_data=not driver.needs_device,
             )
             self.links.append(link)
             size = settings.backend_memory
             size = driver.memory_bytes * plan.num_local_ranks if size is None else size
-            if size and driver.can_lend:
+            if size and driver.can_lend and not driver.needs_device:  # or the ranks lend
                 start = Start(tier=tier, settings=start.settings, lend_bytes=size)
                 spawn = partial(Child, loop, start, None)
                 self._lenders.append(Lender(link, spawn, size, time.monotonic))
@@ -62,8 +68,10 @@ class Lower:
             "grace_s": self._settings.grace_period + 3 * _CLOSE_S if self.links else 0,
             "lent_bytes": sum(lender.lent_bytes for lender in self._lenders),
         }
-        for back in tiers.write_backs:
-            status[str(back.link.tier)] = back.link.status() | {"backlog_bytes": back.backlog_bytes}
+        backlogs = {back.link: back.backlog_bytes for back in tiers.write_backs}
+        for link in self.links:
+            status[str(link.tier)] = link.status() | {"backlog_bytes": backlogs.get(link, 0)}
+        status["direct"] = tiers.ranks.status()
         return status
 
     def wind_up(self, tiers: Tiers) -> Iterator[None]:

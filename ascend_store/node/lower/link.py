@@ -9,21 +9,19 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
+from ascend_store.backend.directory import Listings
+from ascend_store.backend.shards import GET_BYTES, PUT_BYTES
+from ascend_store.backend.speed import WINDOW_S, Speed
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Shape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.lower.child import Child
-from ascend_store.node.lower.directory import Listings
 from ascend_store.node.lower.messages import LANES, Broken, Call, Done, Op, State, Word
-from ascend_store.node.lower.speed import Speed
 from ascend_store.pool.wire import Ready
 
 logger = logging.getLogger(__name__)
 
-CALL_BYTES = {Op.GET: 16 << 20, Op.PUT: 32 << 20}
-"""Each call has a fixed cost, but the copy to the device cannot start until a get has ended."""
-_WINDOW_S = 0.25
-"""The bytes in flight take about this long, so that a slow link does not starve the lookups."""
+CALL_BYTES = {Op.GET: GET_BYTES, Op.PUT: PUT_BYTES}
 _SLOWEST_BYTES_PER_S, _SLOWEST_KEYS_PER_S = 4 << 20, 10_000
 """Add to a call's deadline. Above these, a tier is slow, and not down."""
 _CONNECT_S, _REGISTER_BYTES_PER_S = 15.0, 1 << 30
@@ -72,8 +70,11 @@ class Link:
         timeout_s: float,
         capacity_bytes: int,
         clock: Callable[[], float],
+        moves_data: bool = True,
     ) -> None:
         self.tier, self.label = tier, label
+        self.moves_data = moves_data
+        """If not, it only takes `EXISTS`, for engines that move their pages themselves."""
         self.down, self.late = Reason(f"{tier}_down"), Reason(f"{tier}_late")
         self.speeds = {op: Speed() for op in Op}
         self.latency_s = 0.0
@@ -116,7 +117,7 @@ class Link:
     def num_pages_to_send(self, op: Op, shape: Shape) -> int:
         """How many the next put or get may have. 0 until one in flight has ended."""
         calls = self._calls(op)
-        window = min(self.speeds[op].bytes_per_s * _WINDOW_S, self._capacity_bytes / 4)
+        window = min(self.speeds[op].bytes_per_s * WINDOW_S, self._capacity_bytes / 4)
         room = window - sum(pending.size_bytes for pending in calls)
         if not self.is_open or len(calls) >= LANES[op] or (calls and room < shape.size_bytes):
             return 0

@@ -40,6 +40,7 @@ class DistributedObjectStore:
         self._lock = threading.Lock()
 
     def init(self, device_id: int, init_bm: bool = True) -> int:
+        self.device_id, self.init_bm = device_id, init_bm
         self.file = Path(os.environ["MMC_LOCAL_CONFIG_PATH"]).read_text()
         return 0
 

@@ -100,6 +100,15 @@ class TestRealMetaService:
         assert "StoreError: Memcache needs an Ascend driver" in ended.stderr
         assert "Failed to determine driver version" in ended.stdout + ended.stderr
 
+    def test_with_a_devices_protocol_a_node_needs_no_driver(self, servers):
+        code = """if True:
+            import sys, ascend_store_memcache as m
+            driver = m.MemcacheDriver(sys.argv[1].replace("host_tcp", "device_rdma"), {})
+            print("answer:", driver.connect(2).exists(["a"]))
+        """
+        node = python(code, servers.url)
+        assert "answer: [<Result.MISSING: 1>]" in node.stdout, node.stderr
+
     def test_the_library_takes_every_key_and_answers_as_the_fake_does(self, servers):
         code = """if True:
             import ctypes, sys
@@ -201,6 +210,13 @@ class TestFakeDataPath(DataConformance):
         driver.lend(asked_gib << 30)
         assert f"local_service.dram.size = {lent_gib << 30}\n" in driver._lender.file
         assert ("max.dram.size" in caplog.text) == (asked_gib != lent_gib)
+
+    def test_a_rank_opens_its_own_device_and_lends_for_itself(self, driver):
+        url = f"{driver.label}?protocol=device_sdma"
+        store = MemcacheDriver(url, {}).connect_in_engine(2, 5, 1 << 30)._store
+        assert (store.device_id, store.init_bm) == (5, True)
+        assert "protocol = device_sdma\n" in store.file
+        assert f"local_service.dram.size = {1 << 30}\n" in store.file
 
     def test_the_first_key_asked_for_is_the_last_to_be_evicted(self, client):
         values = new_values(*[8] * 600)

@@ -19,6 +19,7 @@ from ascend_store.core.reasons import Reason
 from ascend_store.pool import control
 from tests import hosts as network
 from tests.clients import LAYOUT, Client
+from tests.direct import Apart
 from tests.e2e.backends.cluster import BACKENDS, cluster
 from tests.nodes import eventually
 from tests.ut.pages import chain
@@ -50,6 +51,25 @@ def clients(shared):
         yield writer, reader
 
 
+@pytest.fixture(scope="module")
+def direct(shared, hosts):
+    """On the second host. It lives through every fault, as an engine would."""
+    with Apart(shared.nodes[1], hosts[1].prefix, transfer_timeout=5) as client:
+        yield client
+
+
+def test_direct_transfer_and_nodes_read_each_others_pages(shared, clients, direct, keys):
+    (writer, _), beside, theirs = clients, shared.nodes[1], chain((keys, "direct"), 20)
+    used_bytes = beside.status()["used_bytes"]
+    assert writer.save(keys) is direct.save(theirs) is None
+    shared.settled()
+    eventually(lambda: "0" not in writer.tiers(theirs))
+    assert direct.tiers(keys) == writer.tiers(theirs) == "3" * 20
+    assert direct.load([keys[0], *keys]) is writer.load(theirs) is None
+    eventually(lambda: beside.count("bytes_fetched.direct") >= 21 * writer.shape.size_bytes)
+    assert beside.status()["used_bytes"] == used_bytes
+
+
 def test_w14_pages_saved_on_one_host_are_fetched_once_on_the_other(shared, keys):
     first, second = shared.nodes
     with Client(first, num_shards=2) as writer:
@@ -67,8 +87,12 @@ def test_w14_pages_saved_on_one_host_are_fetched_once_on_the_other(shared, keys)
     assert second.count("pages_fetched.backend") == fetched + 20
 
 
-def test_w12_a_damaged_value_is_a_counted_miss_and_is_stored_afresh(shared, hosts, clients, keys):
+@pytest.mark.parametrize("way", ["backend", "direct"])
+def test_w12_a_damaged_value_is_a_counted_miss_and_is_stored_afresh(
+    shared, hosts, clients, direct, keys, way
+):
     (writer, reader), (first, second) = clients, shared.nodes
+    reader = direct if way == "direct" else reader
     writer.save(keys)
     shared.settled()
     names = [shard_format.name(key, 0, LAYOUT) for key in keys[4:8]]
@@ -78,8 +102,10 @@ def test_w12_a_damaged_value_is_a_counted_miss_and_is_stored_afresh(shared, host
 
     assert reader.load(keys) is Reason.CORRUPT
     assert reader.load_each(keys)[None] == 16
-    assert (second.count("pages_corrupt.backend"), second.count("outages.backend")) == (4, 0)
+    eventually(lambda: second.count(f"pages_corrupt.{way}") == 4)
+    assert second.count(f"outages.{way}") == 0
     assert reader.save(keys) is None
+    eventually(lambda: "0" not in direct.tiers(keys))
     shared.empty_the_memory()
     assert writer.load(keys) is None
 
@@ -103,7 +129,9 @@ def cut_off(shared, hosts):
 
 
 @pytest.mark.parametrize("fault", [stopped, cut_off, killed])
-def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(shared, hosts, clients, keys, fault):
+def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(
+    shared, hosts, clients, direct, keys, fault
+):
     writer, reader = clients
     writer.save(keys)
     shared.settled()
@@ -113,12 +141,14 @@ def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(shared, hosts, clients
         assert reader.load(keys) in OUTAGE
         own = chain((keys, "own"), 4)
         assert reader.save(own) is reader.load(own) is None
+        assert direct.load(keys) in OUTAGE
+        assert direct.save(own) is direct.find(keys).trouble is Reason.BACKEND_DOWN
     fresh = (chain((keys, i), 4) for i in range(10_000))
 
     def hits_are_back():
         writer.save(keys := next(fresh))
         shared.settled()
-        return reader.load(keys) is None
+        return reader.load(keys) is direct.load(keys) is direct.find(keys).trouble is None
 
     eventually(hits_are_back, timeout_s=90)
     eventually(lambda: not shared.nodes[1].status()["backend"]["retired_bytes"])

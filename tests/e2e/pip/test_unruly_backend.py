@@ -1,15 +1,12 @@
 """A backend from another package, at its worst, under a real node."""
 
-from pathlib import Path
-
 import pytest
 
 from ascend_store.core.reasons import Reason
 from tests.clients import Client
+from tests.e2e.pip.unruly_backend import install
 from tests.nodes import eventually
 from tests.ut.pages import chain
-
-ENTRY_POINT = "[ascend_store.backends]\nunruly = tests.e2e.pip.unruly_backend:UnrulyDriver\n"
 
 
 @pytest.mark.parametrize(
@@ -22,11 +19,7 @@ ENTRY_POINT = "[ascend_store.backends]\nunruly = tests.e2e.pip.unruly_backend:Un
     ],
 )
 def test_w13_a_get_that_writes_late_harms_no_other_page(nodes, tmp_path, how, reason):
-    (package := tmp_path / "unruly-1.dist-info").mkdir()
-    (package / "METADATA").write_text("Name: unruly\nVersion: 1\n")
-    (package / "entry_points.txt").write_text(ENTRY_POINT)
-    env = {"PYTHONPATH": f"{tmp_path}:{Path(__file__).parents[3]}"}
-    nodes.serve("2MiB", env, backend=f"unruly://{tmp_path}", tier_timeout=1)
+    nodes.serve("2MiB", install(tmp_path), backend=f"unruly://{tmp_path}", tier_timeout=1)
     keys, others = chain("a", 4), (chain(i, 20) for i in range(100_000))
     with Client(nodes) as client:
         client.save(keys)

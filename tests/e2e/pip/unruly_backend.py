@@ -1,52 +1,98 @@
-"""A third party's backend, which writes into a get's range after it has returned."""
+"""A third party's backend, which writes into a get's range after it has returned.
+
+Its values are files. The file `fault` says how gets of pages go wrong, and `fault-put` how puts do.
+"""
 
 import os
 import threading
-import time
 from pathlib import Path
 
 from ascend_store.backend import Backend, Driver, Result
 
+ENTRY_POINT = "[ascend_store.backends]\nunruly = tests.e2e.pip.unruly_backend:UnrulyDriver\n"
+
+
+def install(folder):
+    """Gives the environment in which another process finds it."""
+    (package := folder / "unruly-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: unruly\nVersion: 1\n")
+    (package / "entry_points.txt").write_text(ENTRY_POINT)
+    return {"PYTHONPATH": f"{folder}:{Path(__file__).parents[3]}"}
+
 
 class Unruly(Backend):
+    is_over = threading.Event()
+    """Ends what hangs and scribbles in this process."""
+
     def __init__(self, folder):
-        self._folder = folder
+        self._folder, self._is_over = folder, self.is_over
 
     def _exists(self, keys):
         return [Result.OK if (self._folder / key).exists() else Result.MISSING for key in keys]
 
     def _put(self, items):
+        if (fault := self._folder / "fault-put").exists():
+            how = fault.read_text()
+            self._is_over.wait(600 * (how == "hangs"))
+            return [Result.__members__.get(how, Result.FAILED)] * len(items)
         for item in items:
-            (self._folder / item.key).write_bytes(item.view())
+            (new := self._folder / f"new-{os.getpid()}-{threading.get_ident()}").write_bytes(
+                item.view()
+            )
+            new.rename(self._folder / item.key)
         return [Result.OK] * len(items)
 
     def _get_into(self, items):
-        if (fault := self._folder / "fault").exists():
+        if (fault := self._folder / "fault").exists() and items[0].size_bytes > 16 << 10:
             how = fault.read_text()
-            threading.Thread(target=self._scribble, args=(items,)).start()
+            threading.Thread(target=self._scribble, args=(items,), daemon=True).start()
             if how == "crashes":
                 os.abort()
-            time.sleep(600 * (how == "hangs"))
+            self._is_over.wait(600 * (how == "hangs"))
             return [Result[how]] * len(items)
-        for item in items:
-            item.view()[:] = (self._folder / item.key).read_bytes()
-        return [Result.OK] * len(items)
+        return [self._fill(item) for item in items]
+
+    def _fill(self, item):
+        try:
+            value = (self._folder / item.key).read_bytes()
+        except FileNotFoundError:
+            return Result.MISSING
+        if not value:  # listed, and lost
+            return Result.MISSING
+        item.view()[:] = value
+        return Result.OK
 
     def _remove(self, keys):
+        if not (self._folder / "fault").exists():
+            for key in keys:
+                (self._folder / key).unlink(missing_ok=True)
         return [Result.OK] * len(keys)
 
     def _scribble(self, items):
-        while True:
-            time.sleep(0.002)
+        while not self._is_over.wait(0.002):
             for item in items:
                 item.view()[:] = b"!" * item.size_bytes
+
+
+class MetadataOnly(Unruly):
+    def register(self, *_):
+        os.abort()
+
+    _put = _get_into = register
 
 
 class UnrulyDriver(Driver):
     library, install, label = "os", "", "unruly"
 
     def __init__(self, address, env):
-        self._folder = Path(address.removeprefix("unruly://"))
+        scheme, _, folder = address.partition("://")
+        self._folder, self.needs_device = Path(folder), scheme == "unruly+device"
+        self.device_protocol = "its link" * self.needs_device
 
     def connect(self, timeout_s):
+        return (MetadataOnly if self.needs_device else Unruly)(self._folder)
+
+    def connect_in_engine(self, timeout_s, device, lend_bytes):
+        if (self._folder / "absent").exists():
+            raise ConnectionError("nobody is there")
         return Unruly(self._folder)

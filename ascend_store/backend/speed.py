@@ -3,6 +3,8 @@
 from collections import deque
 from math import inf
 
+WINDOW_S = 0.25
+"""The bytes in flight take about this long, so that a slow link does not starve the lookups."""
 _NUM_SAMPLES = 4
 _TELLING_S = 0.5
 

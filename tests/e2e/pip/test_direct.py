@@ -1,0 +1,301 @@
+"""Direct transfer beside a real node, to a backend from another package at its worst."""
+
+import threading
+from contextlib import ExitStack
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from ascend_store.backend.tiers import checked_drivers, direct_driver
+from ascend_store.core import shard_format
+from ascend_store.core.errors import SettingsError
+from ascend_store.core.pages import Pages
+from ascend_store.core.reasons import Reason
+from ascend_store.core.shards import ShardMap
+from ascend_store.pool import control
+from ascend_store.pool.transfer import open_memory
+from ascend_store.scheduler.store_scheduler import StoreScheduler
+from ascend_store.settings import load_settings
+from ascend_store.worker.worker import Worker
+from tests.clients import LAYOUT, Client
+from tests.direct import Apart, Direct
+from tests.e2e.pip.unruly_backend import Unruly, install
+from tests.nodes import Nodes, eventually
+from tests.ranks import PATIENT, Engine, ModelLayer
+from tests.ut.pages import chain
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    (folder := tmp_path / "store").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", install(tmp_path)["PYTHONPATH"])
+    monkeypatch.setattr(Unruly, "is_over", threading.Event())
+    yield folder
+    Unruly.is_over.set()
+
+
+@pytest.fixture
+def node(nodes, store):
+    """Its client of the store crashes if it is asked to move data."""
+    nodes.serve(backend=f"unruly+device://{store}")
+    nodes.settled()
+    return nodes
+
+
+def rank(node):
+    return next(iter(node.status()["direct"]), {})
+
+
+def stored(client, keys):
+    eventually(lambda: client.save(keys) is None)
+    eventually(lambda: "0" not in client.tiers(keys))
+    return keys
+
+
+class DirectEngine(Engine):
+    """It is given a backend that is bound to the device, and is not told how to transfer."""
+
+    def __init__(self, model, hosts, store, **sizes):
+        given = {"backend": f"unruly+device://{store}", "staging_memory": "8MiB"}
+        settings = [host.settings(**PATIENT, **given) for host in hosts]
+        super().__init__(model, [SimpleNamespace(settings=lambda **_: settings[0])], **sizes)
+        for i, each in enumerate(self.ranks):
+            each.pool = open_memory(settings[i % len(hosts)], each.cache.device, 1)
+            each.worker = Worker(each.pool, i)
+            each.layout = replace(each.layout, node=each.pool.place)
+        self.shards = ShardMap(self.store.spec, [each.layout for each in self.ranks])
+        self.store = StoreScheduler(self.store.spec, self.shards, self.index, self)
+
+
+@pytest.mark.parametrize(
+    ("backend", "transfer", "is_direct"),
+    [
+        ("unruly://", "auto", False),
+        ("unruly://", "direct", True),
+        ("unruly+device://", "auto", True),
+        ("none", "auto", False),
+        ("not-installed://", "auto", False),
+    ],
+)
+def test_a_protocol_that_is_bound_to_the_device_chooses_it(store, backend, transfer, is_direct):
+    settings = load_settings({"backend": backend, "transfer": transfer})
+    assert (direct_driver(settings) is not None) is is_direct
+
+
+@pytest.mark.parametrize("check", [direct_driver, checked_drivers])
+@pytest.mark.parametrize(
+    ("backend", "transfer", "cause"),
+    [
+        ("none", "direct", "needs the setting backend"),
+        ("not-installed://", "direct", "there is no backend"),
+        ("unruly+device://", "node", "its link is bound to the device"),
+    ],
+)
+def test_a_transfer_that_cannot_work_is_refused(store, check, backend, transfer, cause):
+    with pytest.raises(SettingsError, match=cause):
+        check(load_settings({"backend": backend, "transfer": transfer}))
+
+
+def test_layouts_find_each_other_though_their_nodes_move_no_data(node, store, tmp_path):
+    model = [ModelLayer(), ModelLayer(heads=(2,), head_major=False)]
+    with ExitStack() as stack:
+        second, plain = (stack.enter_context(Nodes(tmp_path / name)) for name in "bc")
+        second.serve(backend=f"unruly+device://{store}")
+        plain.serve(backend=f"unruly://{store}")
+        engines = [
+            stack.enter_context(DirectEngine(model, [node], store, tp=4)),
+            stack.enter_context(DirectEngine(model, [second], store, pp=2)),
+            stack.enter_context(Engine(model, [plain], tp=2)),
+        ]
+        for text, writer in enumerate(engines):
+            assert (writer.ask(300, text), writer.save_failure) == (0, None)
+            for reader in engines:
+                eventually(lambda r=reader, t=text: r.ask(300, t, saves=False) == 288)
+        assert [each.status()["used_bytes"] for each in (node, second)] == [0, 0]
+        assert node.count("outages.backend") == second.count("outages.backend") == 0
+
+
+def test_a_replica_is_stored_once_and_hits_where_a_load_must_not_fail(node, store, tmp_path):
+    with Nodes(tmp_path / "b") as second:
+        second.serve(backend=f"unruly+device://{store}")
+        with DirectEngine([ModelLayer(heads=(1,))], [node, second], store, tp=2) as engine:
+            engine.store.hold_hits = True
+            engine.ask(257)
+            eventually(lambda: engine.ask(257, saves=False) == 256)
+        assert [each.count("pages_written.direct") for each in (node, second)] == [2, 0]
+        assert node.count("pages_fetched.direct") == second.count("pages_fetched.direct") >= 2
+        assert node.status()["used_bytes"] == 0
+
+
+def test_a_direct_engine_draws_nothing_from_its_node_or_into_it(nodes, store):
+    nodes.serve(backend=f"unruly://{store}")
+    with Direct(nodes) as direct, Client(nodes) as client:
+        keys = stored(direct, chain("a", 4))
+        pages = Pages(b"".join(keys), b"", direct.shape, bytes([3] * 4))
+        direct.index.prefetch(pages)
+        ticket = direct.index.hold([pages])
+        assert direct.index.held(ticket, 0)
+        direct.index.drop(ticket)
+        assert (direct.tiers(keys), nodes.status()["used_bytes"]) == ("3333", 0)
+        assert client.load(keys) is None
+        (store / shard_format.name(keys[3], 0, LAYOUT)).unlink()
+        assert (client.tiers(keys), direct.tiers(keys)) == ("1111", "3330")
+
+
+def test_an_engine_that_is_not_direct_keeps_the_nodes_memory_and_is_told(node, store, caplog):
+    with Client(node) as client:
+        keys = chain("a", 4)
+        assert client.save(keys) is client.load(keys) is client.find(chain("b", 1)).trouble is None
+    assert "shares no page with other hosts" in caplog.text
+    assert (list(store.iterdir()), node.count("outages.backend")) == ([], 0)
+
+
+def test_a_save_skips_what_is_stored_and_one_that_is_not_committed_stores_nothing(node):
+    keys = chain("a", 6)
+    with Direct(node) as client:
+        stored(client, keys[1::2])
+        with client.memory.write(Pages(b"".join(keys), b"", client.shape), [0]) as lease:
+            assert (lease.addresses[:, 0] != 0).tolist() == [True, False] * 3
+        assert client.tiers(keys) == "030303"
+        assert client.load(stored(client, keys)) is None
+        eventually(lambda: not rank(node)["leased_bytes"])
+    assert node.count("bytes_written.direct") == 6 * client.shape.size_bytes
+
+
+def test_pages_are_fetched_while_earlier_ones_are_copied_on_threads_with_the_device(
+    node, monkeypatch
+):
+    fills = []
+
+    def fill(self, item, fill=Unruly._fill):
+        fills.append((item.address, threading.get_ident()))
+        return fill(self, item)
+
+    with Direct(node, staging_memory="2MiB", transfer_timeout=2) as client:
+        client.memory.pin_for(client.device)
+        ((start, size),) = eventually(lambda: client.device.pinned).items()
+        keys = stored(client, chain("twice the staging", 64))
+        monkeypatch.setattr(Unruly, "_fill", fill)
+        with client.memory.read(Pages(b"".join(keys), b"", client.shape), [0]) as lease:
+            eventually(lambda: len(fills) > len(lease.addresses))
+        eventually(lambda: rank(node)["leased_bytes"])
+        eventually(lambda: not rank(node)["leased_bytes"])  # though that load was given up
+        assert client.load(keys) is None
+    assert all(0 <= at - start < size and thread in client.device.threads for at, thread in fills)
+    assert not client.device.pinned
+
+
+def test_h5_a_value_that_is_listed_and_lost_is_a_miss_and_is_stored_afresh(node, store):
+    with Direct(node) as client:
+        keys = stored(client, chain("a", 8))
+        (store / shard_format.name(keys[5], 0, LAYOUT)).write_bytes(b"")
+        assert client.load(keys) is Reason.EVICTED
+        assert client.load(stored(client, keys)) is None
+    assert node.count("outages.direct") == 0
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ("FAILED", Reason.BACKEND_DOWN),
+        ("OK", Reason.CORRUPT),
+        ("hangs", Reason.BACKEND_LATE),
+        ("raises", Reason.BACKEND_DOWN),
+    ],
+)
+def test_w13_a_get_that_writes_late_harms_no_other_page(node, store, how, reason):
+    with Direct(node, staging_memory="1MiB", transfer_timeout=2) as client:
+        keys = stored(client, chain("a", 3))
+        (store / "fault").write_text(how)
+        assert client.load(keys) is reason
+        eventually(lambda: rank(node)["retired_bytes"] + rank(node)["leased_bytes"])
+        eventually(lambda: how == "hangs" or not rank(node)["leased_bytes"])
+        (store / "fault").unlink()
+        # Every free byte of the staging is reused, and read back.
+        for i in range(5):
+            pages = stored(client, chain(i, 40))
+            assert client.load(pages) is None
+        assert client.load(keys) is None
+        assert node.count("outages.direct") == (how != "OK")
+        Unruly.is_over.set()
+        eventually(lambda: rank(node)["retired_bytes"] and not rank(node)["leased_bytes"])
+
+
+def test_a_library_that_never_writes_late_retires_nothing(node, store, monkeypatch):
+    monkeypatch.setattr(Unruly, "writes_late", False)
+    monkeypatch.setattr(Unruly, "_scribble", lambda *_: None)
+    with Direct(node) as client:
+        keys = stored(client, chain("a", 3))
+        (store / "fault").write_text("FAILED")
+        assert client.load(keys) is Reason.BACKEND_DOWN
+        eventually(lambda: node.count("outages.direct") and not rank(node)["leased_bytes"])
+        assert rank(node)["retired_bytes"] == 0
+
+
+def test_with_all_staging_retired_an_engine_gets_no_hits_and_is_told_why(node, store, caplog):
+    with Direct(node, size_bytes=400 << 10, staging_memory="1MiB") as client:
+        keys = stored(client, chain("a", 2))
+        (store / "fault").write_text("FAILED")
+        eventually(lambda: client.load(keys) and "restart the engine" in rank(node)["error"])
+        (store / "fault").unlink()
+        assert rank(node)["retired_bytes"] == 2 * (404 << 10)
+        assert client.load(keys) is client.find(keys).trouble is Reason.BACKEND_DOWN
+    assert "no longer fits" in caplog.text
+
+
+def test_a_page_larger_than_the_staging_is_shed_with_the_cure(node, caplog):
+    with Direct(node, size_bytes=2 << 20, staging_memory="1MiB") as client:
+        assert client.save(chain("a", 1)) is Reason.POOL_FULL
+    assert "raise the setting staging_memory" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["FULL", "FAILED", "hangs"])
+def test_h3_puts_that_fail_are_counted_and_are_an_outage_unless_the_store_is_full(node, store, how):
+    with Direct(node, transfer_timeout=2) as client:
+        (store / "fault-put").write_text(how)
+        keys = chain("a", 4)
+        assert client.save(keys) is None
+        if how != "FULL":
+            eventually(lambda: client.find(keys).trouble is Reason.BACKEND_DOWN)
+            assert client.save(keys) is Reason.BACKEND_DOWN
+        Unruly.is_over.set()
+        eventually(lambda: node.count("pages_shed.direct") == 4)
+        (store / "fault-put").unlink()
+        assert client.load(stored(client, keys)) is None
+    assert node.count("outages.direct") == (how != "FULL")
+
+
+def test_h1_h2_a_rank_starts_before_its_store_and_its_node_and_outlives_the_node(nodes, store):
+    (store / "absent").touch()
+    with Direct(nodes, backend=f"unruly://{store}") as client:
+        keys = chain("a", 4)
+        assert client.save(keys) is Reason.BACKEND_DOWN
+        nodes.serve(backend=f"unruly://{store}")
+        assert eventually(lambda: rank(nodes))["error"] == "nobody is there"
+        assert client.find(keys).trouble is Reason.BACKEND_DOWN
+        (store / "absent").unlink()
+        stored(client, keys)
+        nodes.kill()
+        assert client.load(keys) is None
+        nodes.serve()
+        eventually(lambda: nodes.count("pages_fetched.direct") == 4)
+
+
+def test_a_rank_starts_the_node_that_serves_its_lookups(nodes, store):
+    with Direct(nodes, autostart=True, memory="8MiB", backend=f"unruly+device://{store}") as client:
+        assert client.load(stored(client, chain("a", 4))) is None
+        control.stop(nodes.dir)
+        keys = chain("b", 4)
+        assert client.save(keys) is None
+        eventually(lambda: rank(nodes))
+        assert (nodes.status()["embedded"], nodes.status()["resident_bytes"]) == (True, 0)
+        stored(client, keys)
+
+
+def test_a_process_exits_while_its_library_hangs(node, store):
+    with Apart(node, transfer_timeout=2) as client:
+        keys = stored(client, chain("a", 4))
+        (store / "fault").write_text("hangs")
+        assert client.load(keys) is Reason.BACKEND_LATE
