@@ -114,6 +114,26 @@ def demo(
     run(model, engine)
 
 
+@app.command()
+def doctor(
+    device: Annotated[
+        bool,
+        typer.Option("--device", help="Save and load pages on this host's NPU, GPU or else CPU."),
+    ] = False,
+    size: Annotated[
+        str, typer.Option("--size", metavar="SIZE", help="How much KV that copies at a time.")
+    ] = "256MiB",
+) -> None:
+    """Show the versions that matter, and check that the device works with the pool."""
+    from ascend_store.cli import doctor
+
+    doctor.show_versions()
+    if device:
+        doctor.check_device(size)
+    else:
+        print("Nothing was checked: add --device.")
+
+
 def main() -> None:
     try:
         app()
