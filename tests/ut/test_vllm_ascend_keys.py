@@ -8,6 +8,7 @@ from ascend_store.backend import driver
 from ascend_store.engines import vllm as plugin
 from ascend_store.engines.vllm import options
 from ascend_store.engines.vllm.ascend_keys import KEYS, VARIABLES, Fate, check_features
+from ascend_store.engines.vllm.identity import engine_fields
 from ascend_store.pool import folder
 from ascend_store.settings import load_settings
 from tests.ut import fake_vllm as fake
@@ -120,12 +121,21 @@ def test_a_bad_key_is_named(keys, error):
         ({"attention_config": fake.AttentionConfig(hisparse_config=object())}, "HiSparse"),
         ({"additional_config": {"enable_kvpp": "true"}}, "enable_kvpp"),
         ({"additional_config": {"sparse_kv_offload_config": {"enabled": True}}}, "sparse_kv"),
+        ({"additional_config": {"hamming_sparse": {"enabled": True}}}, "hamming_sparse"),
     ],
 )
 def test_a_cache_that_is_not_all_on_the_device_is_refused(fields, name):
     check_features(fake.VllmConfig(additional_config={"enable_kvpp": "false"}))
     with pytest.raises(UnsupportedError, match=name):
         check_features(fake.VllmConfig(**fields))
+
+
+def test_only_options_that_are_known_to_be_harmless_stay_out_of_the_namespace():
+    def fields(**options):
+        return engine_fields(fake.VllmConfig(additional_config=options), {})
+
+    assert fields() == fields(enable_cpu_binding=False, recompute_scheduler_enable=True)
+    assert fields(enable_kv_nz=True) != fields() != fields(not_yet_invented=True)
 
 
 def test_the_hand_over_connector_is_refused_with_a_way_out():

@@ -4,22 +4,27 @@ tests/e2e/backends/test_prefill_decode.py has a real point-to-point connector be
 """
 
 import json
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from ascend_store.engines import vllm as plugin
 from ascend_store.engines.vllm import scheduler_side
+from ascend_store.engines.vllm.identity import layer_fields
+from tests.ascend_ranks import attention, check_plugins
 from tests.e2e.vllm.conftest import PATIENT
 from tests.e2e.vllm.engine import connector
 from tests.e2e.vllm.server import Server
 from tests.e2e.vllm.stand_in import full, mamba, window
 from tests.models import tokens
 from tests.nodes import eventually
+from tests.wheels import LATEST
 
 HITS = "vllm:ascend_store_tokens_hit_total"
 MISSES = "vllm:ascend_store_tokens_missed_total"
@@ -141,6 +146,63 @@ def test_the_old_names_are_left_for_vllm_ascend_to_register(monkeypatch):
     assert plugin.AscendStoreConnector is plugin.MooncakeConnectorStoreV1
     plugin.register()
     assert list(KVConnectorFactory._registry) == [plugin.AscendStoreConnector.__name__]
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_both_plugins_register_in_either_order(monkeypatch, ours_first):
+    check_plugins(LATEST, ours_first, monkeypatch)
+
+
+@pytest.fixture
+def chip(monkeypatch):
+    """To our code alone, the platform is vllm-ascend's."""
+    from vllm.platforms import current_platform
+
+    def device_type(platform):
+        return "npu" if sys._getframe(1).f_globals["__name__"].startswith("ascend_store") else "cpu"
+
+    chip = SimpleNamespace(name="A2")
+    monkeypatch.setattr(type(current_platform), "device_type", property(device_type))
+    utils = SimpleNamespace(get_ascend_device_type=lambda: chip)
+    monkeypatch.setitem(sys.modules, "vllm_ascend.utils", utils)
+    return chip
+
+
+def test_the_schedulers_side_never_touches_the_npu(stand_in, node, chip, monkeypatch):
+    """The stand-in's workers share the process, and have their caches on the CPU."""
+    touched, kept = [], []
+
+    class Watched:
+        def __init__(self, real=None):
+            self.real = real
+
+        def __getattr__(self, name):
+            if sys._getframe(1).f_globals["__name__"].startswith("ascend_store"):
+                touched.append(name)
+            return getattr(self.real, name)
+
+    monkeypatch.setattr(torch, "npu", Watched(), raising=False)
+    monkeypatch.setattr(torch, "accelerator", Watched(torch.accelerator))
+    monkeypatch.setitem(sys.modules, "torch_npu", Watched())
+    binding = SimpleNamespace(register_pinned_host_memory=lambda: kept.append(True))
+    monkeypatch.setitem(sys.modules, "vllm_ascend.cpu_binding", binding)
+    writer, reader = (stand_in([full(), mamba()], transfer=old(node)) for _ in range(2))
+    writer.ask(tokens(500))
+    assert reader.ask(tokens(500)).cached == 496
+    assert kept and not touched
+
+
+def test_whatever_picks_the_nz_order_is_in_a_layers_identity(chip):
+    def fields(kernel="AscendMLAImpl", **flags):
+        layer = attention(object, impl=type(kernel, (), flags)())
+        layers = SimpleNamespace(static_forward_context={"a": layer})
+        return str(layer_fields(SimpleNamespace(compilation_config=layers), "a", spec))
+
+    spec = full().kv_cache_specs["a"]
+    seen = [fields(), fields(enable_kv_nz=False), fields(enable_kv_nz=True)]
+    seen += [fields(fa_quant_layer=True), fields("AscendC8AttentionBackendImpl")]
+    chip.name = "A5"
+    assert seen[0] == seen[1] and len({*seen, fields()}) == 5
 
 
 def test_the_old_names_roles_and_their_notes(stand_in, node, said):

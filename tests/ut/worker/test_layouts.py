@@ -43,6 +43,12 @@ LAYOUTS = {
         raw[:960].view(torch.bfloat16).view(BLOCKS, 80),
         raw[960:1050].view(BLOCKS, 15),
     ],
+    "a list of states, each in a plane of its own": lambda raw: [
+        [
+            raw[:360].view(torch.bfloat16).view(BLOCKS, 3, 10),
+            raw[360:1896].view(torch.float32).view(BLOCKS, 4, 4, 4),
+        ]
+    ],
     "every other element": lambda raw: [raw.view(torch.int16)[:120].view(BLOCKS, 20)[:, ::2]],
     "one element": lambda raw: [raw.view(torch.int64)[:BLOCKS]],
 }
@@ -53,6 +59,10 @@ def open_cache(tensors, kind):
     if kind == "portable":
         cache.device = portable.PortableDevice(cache.views)
     return cache
+
+
+def parts(layers):
+    return [part for each in layers for part in (each if isinstance(each, list) else [each])]
 
 
 def as_bytes(tensor):
@@ -66,11 +76,11 @@ def test_w3_blocks_round_trip_exactly_between_the_two_paths(layout, saver, loade
     with torch.inference_mode():  # as vLLM makes its tensors
         source, target = (torch.randint(1, 256, (4096,), dtype=torch.uint8) for _ in range(2))
         expected = target.clone()
-        for mine, theirs in zip(layout(expected), layout(source), strict=True):
+        for mine, theirs in zip(parts(layout(expected)), parts(layout(source)), strict=True):
             as_bytes(mine)[[0, 5, 2]] = as_bytes(theirs)[[4, 1, 3]]
     saving, loading = open_cache(layout(source), saver), open_cache(layout(target), loader)
     size = sum(layer.block_bytes for layer in saving.layout.layers[0].values())
-    assert size * BLOCKS == sum(tensor.nbytes for tensor in layout(source))
+    assert size * BLOCKS == sum(tensor.nbytes for tensor in parts(layout(source)))
     pool = np.zeros((3, size + 1), np.uint8)
     addresses = pool.ctypes.data + np.array([[2], [0], [1]]) * (size + 1)
     saving.device.save(own_route(saving), np.array([4, 1, 3]), addresses)
