@@ -12,7 +12,7 @@ TEST_BACKENDS = status=0; for file in tests/e2e/backends/test_*.py; do \
 # With this set, every engine that starts compiles all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all test-backends lint demo bench vllm
+.PHONY: test test-all test-backends test-gpu test-gpu-vllm bench-gpu lint demo bench vllm
 
 test: lint
 	$(BIN)/pytest tests/ut tests/e2e/pip
@@ -37,6 +37,18 @@ demo: $(if $(wildcard $(VLLM)/built),vllm,.venv/ready)
 # Some backends listen on every address, so this runs where there is only loopback.
 bench: vllm
 	scripts/only-loopback.sh $(VLLM_BIN)/python -m benchmarks $(ARGS)
+
+# These three install nothing: they run on the torch or the vLLM that a GPU's owner has.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu
+
+test-gpu-vllm:
+	@$(PYTHON) -c 'import sys; from vllm.platforms import current_platform as p; \
+		p.is_cuda() or sys.exit("this needs an NVIDIA GPU and a CUDA build of vLLM")'
+	TEST_ON_GPU=1 $(PYTHON) -m pytest $(addprefix tests/e2e/vllm/test_,hits.py faults.py layouts.py)
 
 vllm:
 	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.35.0 $(VLLM)

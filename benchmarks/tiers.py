@@ -13,9 +13,9 @@ import numpy as np
 
 from ascend_store.backend.driver import find_driver, open_driver
 from ascend_store.core import shard_format
+from ascend_store.core.allocator import rounded
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Pages, Shape
-from ascend_store.node.allocator import rounded
 from ascend_store.node.lower import shards
 from ascend_store.node.lower.link import CALL_BYTES
 from ascend_store.node.lower.messages import LANES, Call, Op

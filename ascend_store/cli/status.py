@@ -23,6 +23,9 @@ def show(state: dict[str, Any]) -> None:
         ("pages", f"{state['pages']:,}"),
     ]
     rows += [(name, _tier(state[name])) for name in ("disk", "backend") if name in state]
+    rows += [
+        ("direct", f"process {rank['pid']}, {_tier(rank)}") for rank in state.get("direct", ())
+    ]
     if state.get("lent_bytes"):
         rows.append(("lent", f"{format_size(state['lent_bytes'])} to the backend"))
     for engine in state["engines"]:
@@ -51,6 +54,8 @@ def _tier(tier: dict[str, Any]) -> str:
         ("get_bytes_per_s", "reads {}/s"),
         ("put_bytes_per_s", "writes {}/s"),
         ("backlog_bytes", "{} to write"),
+        ("retired_bytes", "{} retired"),
+        ("lent_bytes", "{} lent"),
     ):
         if tier.get(name):
             parts.append(words.format(format_size(tier[name])))

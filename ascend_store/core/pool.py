@@ -101,6 +101,6 @@ class PoolMemory(Protocol):
         """The same for ranks whose saves end in one place, so that only one saves a replica."""
 
     def pin_for(self, device: Pinner) -> None:
-        """Start pinning, in the background. Not while the engine may capture graphs."""
+        """Start pinning, in the background, once start-up is over. It may be called again."""
 
     def close(self) -> None: ...

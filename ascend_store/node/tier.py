@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ascend_store.core.allocator import GRAIN, Allocator, rounded
 from ascend_store.core.pages import Pages
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.node.allocator import GRAIN, Allocator, rounded
 from ascend_store.node.eviction import HEAD, Lru, Policy
 from ascend_store.node.index import NONE, Index, Keys, Rows, unpack
 from ascend_store.node.shapes import Shapes, place_in, salted

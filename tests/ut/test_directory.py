@@ -4,9 +4,9 @@ import ctypes
 
 import pytest
 
+from ascend_store.backend import directory
 from ascend_store.core.pages import Listing, Terms
 from ascend_store.node.directories import Directory
-from ascend_store.node.lower import directory
 from tests.ut.test_conformance import InMemory
 
 KEY = bytes(range(16))

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from ascend_store.node.allocator import Allocator
+from ascend_store.core.allocator import Allocator
 from ascend_store.node.index import Index
 from ascend_store.node.tier import MemoryTier, Tenure
 from tests.ut.pages import PAGE, chain, find, present, read, run, store, write

@@ -10,7 +10,8 @@ CHECK = """
 import importlib.util, numpy as np
 from ascend_store import hostcopy
 source, target = np.arange(9), np.zeros(9, int)
-hostcopy.copy(np.array([target.ctypes.data]), np.array([source.ctypes.data]), np.array([72]))
+places = [hostcopy.Places.at(np.array([each.ctypes.data])) for each in (target, source)]
+hostcopy.copy(*places, np.array([72]))
 print(hostcopy.IS_NATIVE, target.sum(), importlib.util.find_spec("torch"))
 """
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from ascend_store import Kind
+from ascend_store.core.allocator import rounded
 from ascend_store.core.shard_format import HEADER_BYTES
-from ascend_store.node.allocator import rounded
 from ascend_store.pool import control
 from tests.ranks import Engine, ModelLayer
 

@@ -11,10 +11,10 @@ def fail_loads(worker, rank, group):
     """Load some of a group's blocks, and then fail."""
     from ascend_store.worker.devices.cpu import CpuDevice
 
-    def load(self, loading, block_ids, addresses, load=CpuDevice.load):
-        if loading != group:
-            return load(self, loading, block_ids, addresses)
-        load(self, loading, block_ids[:-1], addresses[:-1])
+    def load(self, route, block_ids, addresses, load=CpuDevice.load):
+        if route.group != group:
+            return load(self, route, block_ids, addresses)
+        load(self, route, block_ids[:-1], addresses[:-1])
         raise OSError("an injected fault")
 
     if worker.rank == rank:

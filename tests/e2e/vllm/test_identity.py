@@ -1,12 +1,10 @@
 """What must never share pages, and what must."""
 
-import json
 import shutil
 
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
@@ -58,36 +56,20 @@ def test_w2_prompt_embeddings(stand_in, node):
         assert reader.ask(tokens(300), prompt_embeds=embeds).cached == 288
 
 
-def write_adapter(folder, seed):
-    torch.manual_seed(seed)
-    weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{side}.weight": torch.randn(
-            shape
-        )
-        / 4
-        for layer in range(4)
-        for side, shape in (("A", (8, 128)), ("B", (64, 8)))
-    }
-    folder.mkdir(exist_ok=True)
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-
-
 def test_w2_adapters_and_their_content(start, node, tmp_path):
     def reload(llm):
         llm.llm_engine.add_lora(LoRARequest("tuned", 1, lora.lora_path, load_inplace=True))
         assert llm.reset_prefix_cache()
 
     writer, reader, late = (start("llama", enable_lora=True, max_lora_rank=8) for _ in range(3))
-    write_adapter(tmp_path / "adapter", 0)
+    models.write_adapter(tmp_path / "adapter", 0)
     lora, prompt = LoRARequest("tuned", 1, str(tmp_path / "adapter")), tokens(500)
     base, cold = writer.ask(prompt), writer.ask(prompt, lora=lora)
     assert (cold.cached, cold.logprobs == base.logprobs) == (0, False)
     own_hit = writer.ask(prompt, lora=lora)
     assert reader.ask(prompt, lora=lora) == own_hit
 
-    write_adapter(tmp_path / "adapter", 1)
+    models.write_adapter(tmp_path / "adapter", 1)
     writer.ask(tokens(500, 1), lora=lora)  # it still computes with the old content
     assert late.ask(tokens(500, 1), lora=lora).cached == 0
     assert late.ask(prompt, lora=lora).cached == 0
@@ -97,8 +79,8 @@ def test_w2_adapters_and_their_content(start, node, tmp_path):
 
 @pytest.mark.parametrize("how", ["in place", "removed"])
 def test_w2_an_adapter_swapped_under_a_request_poisons_nothing(start, node, tmp_path, how):
-    write_adapter(tmp_path / "old", 0)
-    write_adapter(tmp_path / "new", 1)
+    models.write_adapter(tmp_path / "old", 0)
+    models.write_adapter(tmp_path / "new", 1)
     old = LoRARequest("tuned", 1, str(tmp_path / "old"))
 
     def swap_in_mid_prefill(llm):

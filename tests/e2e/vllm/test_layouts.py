@@ -2,8 +2,8 @@
 
 import pytest
 
+from ascend_store.core.allocator import rounded
 from ascend_store.core.shard_format import HEADER_BYTES
-from ascend_store.node.allocator import rounded
 from tests.e2e.vllm.engine import connector
 from tests.e2e.vllm.server import Server
 from tests.e2e.vllm.stand_in import full, mamba

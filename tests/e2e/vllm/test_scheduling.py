@@ -172,13 +172,13 @@ def test_w8_h6_h10_a_failed_load_is_recomputed_once(stand_in, node, gate, failin
     writer.ask(prompt := tokens(330))
     device, attempts = reader.workers[1].connector._worker._cache.device, []
 
-    def load(group, block_ids, addresses, load=device.load):
+    def load(route, block_ids, addresses, load=device.load):
         attempts.append(group)
-        if failing == "one block" and group == 0:
-            load(group, block_ids[:6], addresses[:6])
-        if failing == "one rank" or group == (failing == "the states"):
+        if failing == "one block" and route.group == 0:
+            load(route, block_ids[:6], addresses[:6])
+        if failing == "one rank" or route.group == (failing == "the states"):
             raise OSError("an injected fault")
-        load(group, block_ids, addresses)
+        load(route, block_ids, addresses)
 
     device.load = load
     slow_rank = gate(reader.workers[2], "load")
