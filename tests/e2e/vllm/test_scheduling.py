@@ -173,7 +173,7 @@ def test_w8_h6_h10_a_failed_load_is_recomputed_once(stand_in, node, gate, failin
     device, attempts = reader.workers[1].connector._worker._cache.device, []
 
     def load(route, block_ids, addresses, load=device.load):
-        attempts.append(group)
+        attempts.append(route.group)
         if failing == "one block" and route.group == 0:
             load(route, block_ids[:6], addresses[:6])
         if failing == "one rank" or route.group == (failing == "the states"):
