@@ -1,9 +1,11 @@
 """Tiny models with random weights, over 512 token ids."""
 
+import json
 import random
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -125,6 +127,22 @@ def save_llava(folder):
         num_additional_image_tokens=1,
     ).save_pretrained(folder)
     return str(folder)
+
+
+def write_adapter(folder, seed):
+    torch.manual_seed(seed)
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{side}.weight": torch.randn(
+            shape
+        )
+        / 4
+        for layer in range(4)
+        for side, shape in (("A", (8, 128)), ("B", (64, 8)))
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
 def tokens(count, seed=0):

@@ -11,7 +11,7 @@ from ascend_store.engines.vllm import ascend_keys, watch
 from ascend_store.engines.vllm.ascend_runner import AscendHooks
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.messages import Outcomes, Step
-from ascend_store.engines.vllm.options import check_backend, read_options
+from ascend_store.engines.vllm.options import check_backend, holding, read_options
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 from ascend_store.engines.vllm.stats import PromMetrics, Stats
 from ascend_store.engines.vllm.versions import check_installed, release
@@ -138,8 +138,8 @@ class AscendPoolConnector(AscendHooks, _Base):
         side.store.hold_hits = not core.scheduler.recompute_kv_load_failures
         if side.store.hold_hits and self._options.loads:
             logger.warning(
-                "a failed load fails its request (kv_load_failure_policy is 'fail'), so a hit is "
-                "reported only once the node holds its pages in memory"
+                "a failed load fails its request (kv_load_failure_policy is 'fail'), so %s",
+                holding(self._settings),
             )
 
     def _adopt_as_child(self, core: "EngineCore", side: SchedulerSide) -> None:

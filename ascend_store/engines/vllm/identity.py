@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ascend_store.core.namespace import digest
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
+from ascend_store.engines.vllm import ascend_keys
 from ascend_store.engines.vllm.parallel import context_of
 from ascend_store.engines.vllm.versions import release
 from ascend_store.scheduler.fingerprint import (
@@ -26,7 +27,12 @@ if TYPE_CHECKING:
 _FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral"}
 _FOLDER_FORMATS |= {"pt", "npcache", "runai_streamer", "sharded_state", "bitsandbytes"}
 _PER_RANK = {"num_kv_heads", "num_head_slots", "num_heads", "shapes", "max_tp_shards"}
-_PER_RANK |= {"page_size_padded", "block_stride_alignment", "state_content_bytes"}
+_PER_RANK |= {
+    "page_size_padded",
+    "block_stride_alignment",
+    "state_content_bytes",
+    "num_query_heads",
+}
 _MEDIA = ["mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"]
 _MEDIA += ["video_pruning_rate", "video_pruning_method"]
 
@@ -35,6 +41,8 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
     """On a worker. Tensors of one shape hold different byte orders on different kernels."""
     import torch
     from vllm.platforms import current_platform
+
+    from ascend_store.engines.vllm import ascend_runner
 
     fields = {
         field.name: str(getattr(spec, field.name))
@@ -47,6 +55,8 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
         device += f" {platform.machine()} {features}"
     layer = config.compilation_config.static_forward_context.get(name)
     backend = layer.get_attn_backend().__name__ if layer is not None else ""
+    if current_platform.device_type == "npu":
+        fields |= ascend_runner.order_fields(layer)
     return fields | {"spec": type(spec).__name__, "backend": backend, "device": device}
 
 
@@ -58,7 +68,7 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "kv_cache_layout": release().get(config.cache_config, "kv_cache_layout"),
         "context_parallelism": context_of(config),
-        "additional_config": plain(config.additional_config),  # vllm-ascend's byte orders
+        "additional_config": plain(ascend_keys.options_that_count(config.additional_config)),
     }
     for name in sorted({name for layer in layers.values() for name in layer}):
         fields[f"layers.{name}"] = sorted(

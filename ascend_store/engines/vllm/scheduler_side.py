@@ -43,7 +43,7 @@ class SchedulerSide:
         if [rank.rank for rank in ranks] != list(range(config.parallel_config.world_size)):
             raise UnsupportedError("not every worker has told the pool its layout")
         self.blocks = EngineBlocks(manager, pooled)
-        self._pool = IndexClient(options.settings)
+        self._pool = IndexClient(options.settings, str(config.instance_id))
         shards = ShardMap(pooled.spec, [rank.layout for rank in ranks], context_of(config))
         self.store = StoreScheduler(pooled.spec, shards, self._pool, self.blocks)
 

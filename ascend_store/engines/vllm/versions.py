@@ -171,6 +171,7 @@ class Release023(Release):
         (_SCHEDULER, "finished_recving_kv_req_ids has_finished_requests make_stats"),
         (_REQUEST, "num_output_placeholders skip_reading_prefix_cache"),
         ("vllm.v1.core.sched.output:CachedRequestData", "resumed_req_ids"),
+        (f"{_CACHE}:KVCacheConfig", "has_mamba_layers"),
         ("vllm.v1.core.kv_cache_utils", "resolve_kv_cache_block_sizes"),
         ("vllm.v1.kv_cache_spec_registry:KVCacheSpecRegistry", "get_manager_class"),
         ("vllm.v1.attention.backend:AttentionBackend", "get_kv_cache_block_dim"),
@@ -193,19 +194,12 @@ class Release023(Release):
         """No hook sees the config before the weights are loaded, but building it leads here."""
         from vllm.config import KVTransferConfig, VllmConfig
 
-        if (config := caller(VllmConfig)) is not None:
-            self._refuse_states(config)
-            if (transfer := caller(KVTransferConfig, "kv_transfer_config")) is not None:
-                check_settings(transfer)
-
-    def _refuse_states(self, config: "VllmConfig") -> None:
-        model = config.model_config
-        if model is not None and (model.is_hybrid or model.has_inner_state):
-            raise UnsupportedError(
-                f"on vLLM {self.name} the pool cannot serve {model.architecture}, which has Mamba "
-                "or linear-attention layers: that version offers a connector none of their states, "
-                f"and cannot recover such a model from a failed load. Use vLLM {Release.name}"
-            )
+        if (config := caller(VllmConfig)) is None or (model := config.model_config) is None:
+            return
+        if model.is_hybrid or (model.is_attention_free and model.has_inner_state):
+            raise _no_states(config)
+        if (transfer := caller(KVTransferConfig, "kv_transfer_config")) is not None:
+            check_settings(transfer)
 
     def why_no_hits(self, config: "VllmConfig") -> str:
         if getattr(config.cache_config, "calculate_kv_scales", False):
@@ -215,7 +209,8 @@ class Release023(Release):
     def cache_config(self, config: "VllmConfig", cache: "KVCacheConfig") -> "KVCacheConfig":
         from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
-        self._refuse_states(config)
+        if cache.has_mamba_layers:
+            raise _no_states(config)
         return SimpleNamespace(
             num_blocks=cache.num_blocks,
             hash_block_size=resolve_kv_cache_block_sizes(cache, config)[1],
@@ -257,6 +252,14 @@ class Release023(Release):
         _Scheduling(core.scheduler, side)
 
 
+def _no_states(config: "VllmConfig") -> UnsupportedError:
+    return UnsupportedError(
+        f"on vLLM 0.23 the pool cannot serve {config.model_config.architecture}, which has Mamba "
+        "or linear-attention layers: that version offers a connector none of their states, and "
+        f"cannot recover such a model from a failed load. Use vLLM {Release.name}"
+    )
+
+
 def _lookahead(config: "VllmConfig") -> int:
     """A whole block, since a block is then named by the next one's hash."""
     drafts, parallel = config.speculative_config, config.parallel_config
@@ -296,7 +299,6 @@ _STAND_INS: dict[str, Callable[[Any], object]] = {
 }
 # Their caches hold what their shapes say. ROCm's kernels have byte orders of their own.
 _PLAIN_BACKENDS = {"FlashAttentionBackend", "FlashInferBackend", "TritonAttentionBackend"}
-_PLAIN_BACKENDS |= {"FlexAttentionBackend"}
 
 
 def _heads_second(cache: Any) -> object:
@@ -409,9 +411,12 @@ class _Scheduling:
         return outputs
 
     def _make_stats(
-        self, call: Call, drafts: object = None, ours: object = None, *rest: object
+        self, call: Call, drafts: object = None, ours: Any = None, *rest: object
     ) -> object:
         """vLLM asks the scheduler's side for stats only when the workers have sent some."""
         if ours is None and self._scheduler.log_stats:
             ours = self._scheduler.connector.get_kv_connector_stats()
+            # In one process, /metrics fails on a MultiConnector's unless they look as if decoded.
+            for name, child in ours.data.items() if ours else ():
+                ours.data[name] = child if isinstance(child, int) else {"data": child.data}
         return call(drafts, ours, *rest)

@@ -72,7 +72,9 @@ class WorkerSide:
         rank = config.parallel_config.rank % config.parallel_config.world_size
         layers = {name: layer_fields(config, name, spec) for name, spec in specs.items()}
         num_local_ranks = config.parallel_config.local_world_size
-        self._pool = open_memory(settings, self._cache.device, num_local_ranks)
+        self._pool = open_memory(
+            settings, self._cache.device, num_local_ranks, str(config.instance_id)
+        )
         layout = replace(self._cache.layout, stage=stage_of(config), node=self._pool.place)
         self._handshake = Handshake(rank, layout, layers)
         self._worker = Worker(self._pool, rank)

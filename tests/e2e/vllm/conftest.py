@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests import models
-from tests.e2e.vllm.engine import ENVIRONMENT, Engine, connector
+from tests.e2e.vllm.engine import ENVIRONMENT, ON_GPU, Engine, connector
 
 os.environ.update(ENVIRONMENT)
 
@@ -17,6 +17,11 @@ ARGUMENTS = {
     "granite": {"max_num_batched_tokens": 128},  # vLLM's CPU Mamba2 takes a block at a time
     "deepseek": {"max_num_batched_tokens": 4096},  # and its MLA no chunks at all
 }
+
+
+def pytest_runtest_setup(item):
+    if ON_GPU and item.name == "test_s11_mla_hits_although_the_engine_has_no_prefix_cache":
+        pytest.skip("only the CPU turns MLA's prefix cache off")
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +51,7 @@ def start(model, nodes, tmp_path):
         engine.close()
     for log in sorted(tmp_path.glob("engine*.log")):
         print(f"--- {log.name}\n{log.read_text()[-6000:]}")
+        assert not (ON_GPU and "portable path" in log.read_text())
 
 
 @pytest.fixture

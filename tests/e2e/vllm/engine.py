@@ -1,4 +1,4 @@
-"""Real vLLM engines on the CPU, each in a process of its own."""
+"""Real vLLM engines, each in a process of its own. On the CPU, unless TEST_ON_GPU is set."""
 
 import ctypes
 import multiprocessing
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import cloudpickle
 
+ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -31,8 +32,16 @@ DEFAULTS = {
     "gpu_memory_utilization": 0.1,
 }
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.e2e.vllm.preload"])
+if ON_GPU:
+    del ENVIRONMENT["TORCHDYNAMO_DISABLE"]
+    ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # CUDA does not survive a fork
+    # CUDA graphs, without a run of torch.compile for each of many engines.
+    DEFAULTS["enforce_eager"] = False
+    DEFAULTS["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    _context = multiprocessing.get_context("spawn")
+else:
+    _context = multiprocessing.get_context("forkserver")
+    _context.set_forkserver_preload(["tests.e2e.vllm.preload"])
 
 
 class Answer(NamedTuple):
@@ -65,6 +74,8 @@ class Engine:
         os.environ.update(ENVIRONMENT)
         env = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)), **(env or {})}
         arguments = {**DEFAULTS, "model": model, "kv_transfer_config": transfer, **arguments}
+        if ON_GPU:
+            _need_gpus(arguments)
         self._log = log
         self._pipe, theirs = _context.Pipe()
         self.process = _context.Process(target=_serve, args=(theirs, env, log, network, arguments))
@@ -101,6 +112,15 @@ class Engine:
             raise EngineError("the engine did not shut down")
 
 
+def _need_gpus(arguments):
+    import pytest
+    import torch
+
+    ranks = arguments.get("tensor_parallel_size", 1) * arguments.get("pipeline_parallel_size", 1)
+    if ranks > torch.cuda.device_count():
+        pytest.skip(f"needs {ranks} GPUs")
+
+
 def _generate(llm, prompts, max_tokens, lora, sampling):
     from vllm import SamplingParams
 
@@ -135,7 +155,10 @@ def _generate(llm, prompts, max_tokens, lora, sampling):
 def _serve(pipe, env, log, network, arguments):
     if network is not None:
         assert ctypes.CDLL(None).setns(os.open(network, os.O_RDONLY), 0) == 0
-    os.environ.update(env)
+    for name, value in env.items():
+        os.environ.pop(name, None)
+        if value is not None:
+            os.environ[name] = value
     if log is not None:
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(descriptor, 1)
