@@ -59,7 +59,6 @@ class StoreClient:
         self._up_at: float | None = None
         self._pause_s = 0.0
         self._deadlines: dict[Future[Any], float] = {}
-        self._probe_key = secrets.token_bytes(KEY_BYTES)
         threading.Thread(target=self._keep, name="ascend-store-breaker", daemon=True).start()
 
     @property
@@ -164,11 +163,12 @@ class StoreClient:
 
     def _probe(self, backend: Backend) -> None:
         """A store may answer lookups and move no data, and each get that fails costs staging."""
-        value = (self._probe_key, _PROBE, [self._staging.scratch + directory.SCRATCH_BYTES])
+        key = secrets.token_bytes(KEY_BYTES)  # a store may skip the put of one that failed before
+        value = (key, _PROBE, [self._staging.scratch + directory.SCRATCH_BYTES])
         (result,) = shards.put(backend, *value)
         if result == Result.OK:
             (result,) = shards.get(backend, *value)
-            backend.remove([shard_format.name(self._probe_key, 0, _PROBE.layout)])
+            backend.remove([shard_format.name(key, 0, _PROBE.layout)])
         if result in (Result.FAILED, Result.WRONG_SIZE):
             raise StoreError("it answers, but a test value does not get there and back")
 

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ascend_store.core.errors import SettingsError, StoreError
-from ascend_store_mooncake.config import PEER_TO_PEER, Config
+from ascend_store_mooncake.config import ASCEND, PEER_TO_PEER, Config
 
 INSTALL = (
     'pip install ".[mooncake-cpu]" in a clone; '
@@ -144,6 +144,8 @@ def _starting(config: Config) -> Iterator[None]:
             errors = (line.partition("] ")[2].strip() for line in log if line.startswith("E"))
             causes = [e for e in dict.fromkeys(errors) if "Local segment descriptor" not in e]
             cause = "; ".join(causes[:3]).replace(config.metadata_server, "metadata_server")
+            if not cause and config.protocol == ASCEND:
+                cause = "see its log; the protocol ascend needs its npu build, CANN and an NPU"
             raise StoreError(
                 f"cannot join Mooncake at {config.master_server_address}: {cause or 'see its log'}"
             ) from None

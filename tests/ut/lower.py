@@ -81,13 +81,13 @@ class FakeStore:
 
 
 class Node:
-    def __init__(self, num_pages=64, tiers=(Tier.BACKEND,), stores=None):
+    def __init__(self, num_pages=64, tiers=(Tier.BACKEND,), stores=None, moves_data=True):
         self.now, self._ids = 100.0, itertools.count(1)
         self.memory = MemoryTier(num_pages * PAGE)
         self.stores = stores or {tier: FakeStore() for tier in tiers}
         self.backend, self.disk = self.stores.get(Tier.BACKEND), self.stores.get(Tier.DISK)
         links = [
-            Link(tier, "fake", store.spawn, 2.0, num_pages * PAGE, lambda: self.now)
+            Link(tier, "fake", store.spawn, 2.0, num_pages * PAGE, lambda: self.now, moves_data)
             for tier, store in self.stores.items()
         ]
         self.tiers = Tiers(self.memory, links, 30.0, lambda: self.now)

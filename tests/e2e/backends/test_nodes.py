@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -152,6 +152,14 @@ def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(
 
     eventually(hits_are_back, timeout_s=90)
     eventually(lambda: not shared.nodes[1].status()["backend"]["retired_bytes"])
+
+
+def test_a_direct_rank_exits_while_its_store_is_stopped(shared, hosts, keys):
+    shared.settled()
+    with ExitStack() as later, Apart(shared.nodes[0], hosts[0].prefix) as client:
+        eventually(lambda: client.save(keys) is client.load(keys) is None, timeout_s=60)
+        later.enter_context(stopped(shared, hosts))
+        assert client.load(keys) in OUTAGE
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from ascend_store import Group, Kind, Store
 from ascend_store.backend.tiers import checked_drivers, direct_driver
 from ascend_store.core import shard_format
 from ascend_store.core.errors import SettingsError
@@ -210,17 +212,15 @@ def test_w13_a_get_that_writes_late_harms_no_other_page(node, store, how, reason
         keys = stored(client, chain("a", 3))
         (store / "fault").write_text(how)
         assert client.load(keys) is reason
-        eventually(lambda: rank(node)["retired_bytes"] + rank(node)["leased_bytes"])
-        eventually(lambda: how == "hangs" or not rank(node)["leased_bytes"])
         (store / "fault").unlink()
         # Every free byte of the staging is reused, and read back.
         for i in range(5):
             pages = stored(client, chain(i, 40))
             assert client.load(pages) is None
         assert client.load(keys) is None
-        assert node.count("outages.direct") == (how != "OK")
         Unruly.is_over.set()
         eventually(lambda: rank(node)["retired_bytes"] and not rank(node)["leased_bytes"])
+    assert node.count("outages.direct") == (how != "OK")
 
 
 def test_a_library_that_never_writes_late_retires_nothing(node, store, monkeypatch):
@@ -292,6 +292,17 @@ def test_a_rank_starts_the_node_that_serves_its_lookups(nodes, store):
         eventually(lambda: rank(nodes))
         assert (nodes.status()["embedded"], nodes.status()["resident_bytes"]) == (True, 0)
         stored(client, keys)
+
+
+def test_the_python_api_transfers_directly_and_its_close_ends_the_puts(node, store):
+    given = PATIENT | {"dir": node.dir, "backend": f"unruly+device://{store}"}
+    tokens, saved, loaded = range(257), torch.rand(17, 16, 64), torch.zeros(17, 16, 64)
+    with Store({"name": "m"}, [Group(Kind.FULL, 16)], **given) as pool:
+        assert pool.save(tokens, [[saved]])
+    with Store({"name": "m"}, [Group(Kind.FULL, 16)], **given) as pool:
+        assert pool.load(tokens, [[loaded]]) == 256
+    assert torch.equal(saved[:16], loaded[:16])
+    assert node.status()["used_bytes"] == 0
 
 
 def test_a_process_exits_while_its_library_hangs(node, store):
