@@ -69,7 +69,7 @@ class SchedulerSide:
         self.loaded: WeakSet[Request] = WeakSet()
         """Requests that have blocks for a load of ours, and have yet to run."""
         self._counted: Counter[str] = Counter()
-        self._next_count = 0.0
+        self.next_count = 0.0
 
     def may_load(self, request: "Request") -> bool:
         # The child before us brings all of that prompt, and should not wait for our hit.
@@ -157,9 +157,9 @@ class SchedulerSide:
     def take_counts(self) -> dict[str, int]:
         """What the counts have gained. An idle engine may not step again, so it tells at once."""
         now = time.monotonic()
-        if now < self._next_count and (self._requests or len(self.store.ledger)):
+        if now < self.next_count and (self._requests or len(self.store.ledger)):
             return {}
-        self._next_count = now + _STATS_INTERVAL_S
+        self.next_count = now + _STATS_INTERVAL_S
         before, self._counted = self._counted, self.store.totals()
         return dict(self._counted - before)
 

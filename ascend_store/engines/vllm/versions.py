@@ -168,7 +168,7 @@ class Release023(Release):
     needs = (
         (_CONNECTOR, "get_finished"),
         (_SCHEDULER, "skipped_waiting _select_waiting_queue_for_scheduling _inflight_prefills"),
-        (_SCHEDULER, "finished_recving_kv_req_ids has_finished_requests make_stats"),
+        (_SCHEDULER, "finished_recving_kv_req_ids has_finished_requests"),
         (_REQUEST, "num_output_placeholders skip_reading_prefix_cache"),
         ("vllm.v1.core.sched.output:CachedRequestData", "resumed_req_ids"),
         (f"{_CACHE}:KVCacheConfig", "has_mamba_layers"),
@@ -361,7 +361,6 @@ class _Scheduling:
         wrap(scheduler, "schedule", self._schedule)
         wrap(scheduler, "_select_waiting_queue_for_scheduling", self._select_queue)
         wrap(scheduler, "update_from_output", self._update)
-        wrap(scheduler, "make_stats", self._make_stats)
 
     def _keep_stepping(self, call: Call) -> bool:
         """An idle engine would otherwise leave its last saves unsent, and their blocks held."""
@@ -390,13 +389,21 @@ class _Scheduling:
         return (self._side.loaded and self._scheduler.skipped_waiting) or call()
 
     def _update(self, call: Call, *args: object, **kwargs: object) -> object:
+        outputs = call(*args, **kwargs)
+        self._undo_failed_loads(outputs)
+        for batch in outputs.values():
+            if batch.outputs and batch.scheduler_stats is not None:  # `LLM` would drop the rest
+                self._add_counts(batch.scheduler_stats)
+        return outputs
+
+    def _undo_failed_loads(self, outputs: dict[int, Any]) -> None:
         """A worker could only name the blocks that failed, and vLLM would go on from the first of
         them, even where the window before it was never loaded.
         """
         from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
         from vllm.v1.request import RequestStatus
 
-        outputs, scheduler = call(*args, **kwargs), self._scheduler
+        scheduler = self._scheduler
         for request_id in list(scheduler.finished_recving_kv_req_ids):
             request = scheduler.requests[request_id]
             if request not in self._side.loaded or not self._side.store.load_failed(request_id):
@@ -408,15 +415,17 @@ class _Scheduling:
                 scheduler.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
                 last = EngineCoreOutput(request_id, [], finish_reason=request.get_finished_reason())
                 outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(last)
-        return outputs
 
-    def _make_stats(
-        self, call: Call, drafts: object = None, ours: Any = None, *rest: object
-    ) -> object:
-        """vLLM asks the scheduler's side for stats only when the workers have sent some."""
-        if ours is None and self._scheduler.log_stats:
-            ours = self._scheduler.connector.get_kv_connector_stats()
-            # In one process, /metrics fails on a MultiConnector's unless they look as if decoded.
-            for name, child in ours.data.items() if ours else ():
-                ours.data[name] = child if isinstance(child, int) else {"data": child.data}
-        return call(drafts, ours, *rest)
+    def _add_counts(self, stats: Any) -> None:
+        """vLLM asks the scheduler's side for them only when the workers have sent some."""
+        if not self._scheduler.has_unfinished_requests():
+            self._side.next_count = 0.0
+        if stats.kv_connector_stats or not (
+            ours := self._scheduler.connector.get_kv_connector_stats()
+        ):
+            return
+        # In one process, the metrics fail on a MultiConnector's unless they look as if decoded.
+        stats.kv_connector_stats = {
+            name: value if isinstance(value, int) else {"data": value.data}
+            for name, value in ours.data.items()
+        }
