@@ -25,6 +25,13 @@ class YuanrongDriver(Driver):
 
         return YuanrongBackend(self.config, timeout_s)
 
+    def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
+        from ascend_store_yuanrong.client import YuanrongBackend
+
+        backend = YuanrongBackend(self.config, timeout_s)
+        backend.never_destroy()
+        return backend
+
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
         """A value lives in the worker that it was put through, so each gets `memory_bytes`."""

@@ -1,5 +1,6 @@
 """Yuanrong's `KVClient`, whose every call holds the GIL: so calls are short, and copy nothing."""
 
+import ctypes
 import re
 import threading
 import time
@@ -53,6 +54,10 @@ class YuanrongBackend(Backend):
         """Keys that we put or got, so that our own worker has a copy."""
         self._local_lock = threading.Lock()
         self._toucher = Threads(1, "yuanrong-touch")
+
+    def never_destroy(self) -> None:
+        """Its destructor waits for a stalled worker, with the GIL, and heeds no timeout."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._client))
 
     def close(self) -> None:
         self._toucher.close()

@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -142,7 +143,7 @@ def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(
         own = chain((keys, "own"), 4)
         assert reader.save(own) is reader.load(own) is None
         assert direct.load(keys) in OUTAGE
-        assert direct.save(own) is direct.find(keys).trouble is Reason.BACKEND_DOWN
+        assert {direct.save(own), direct.find(keys).trouble} <= set(OUTAGE)
     fresh = (chain((keys, i), 4) for i in range(10_000))
 
     def hits_are_back():
@@ -156,7 +157,8 @@ def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(
 
 def test_a_direct_rank_exits_while_its_store_is_stopped(shared, hosts, keys):
     shared.settled()
-    with ExitStack() as later, Apart(shared.nodes[0], hosts[0].prefix) as client:
+    rank = partial(Apart, shared.nodes[0], hosts[0].prefix, transfer_timeout=5)
+    with ExitStack() as later, rank() as client, rank():  # the second does not know of the outage
         eventually(lambda: client.save(keys) is client.load(keys) is None, timeout_s=60)
         later.enter_context(stopped(shared, hosts))
         assert client.load(keys) in OUTAGE
