@@ -6,7 +6,7 @@ from ascend_store import Group, Kind, UnsupportedError
 from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
-from ascend_store.engines.vllm.identity import checkpoint_id, engine_fields
+from ascend_store.engines.vllm.identity import checkpoint_id, engine_fields, model_fields
 from ascend_store.engines.vllm.weight_name import WeightName
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError
 from tests.ut import fake_vllm as fake
@@ -52,7 +52,8 @@ def test_s11_models_that_cannot_hit_are_told_from_those_that_can():
 def fields(hf=None, cache_dtype="auto", layer=None, **model):
     model_config = fake.ModelConfig(hf_config=fake.HfConfig(hf or {}), **model)
     config = fake.VllmConfig(model_config, fake.CacheConfig(cache_dtype))
-    return repr(engine_fields(config, {"layers.0.attn": layer or {"backend": "Flash"}}))
+    layers = {"layers.0.attn": layer or {"backend": "Flash"}}
+    return repr(engine_fields(config, layers) | model_fields(config))
 
 
 def test_w2_whatever_changes_the_kv_changes_the_namespace():

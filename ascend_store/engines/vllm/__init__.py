@@ -34,6 +34,9 @@ def __getattr__(name: str) -> object:
             "to decode. Put AscendStoreConnector in a MultiConnector, after a point-to-point one"
         )
     if name == NAME or name in OLD_NAMES:
+        from ascend_store.engines.vllm.versions import check_installed
+
+        check_installed()  # first, or an unfit vLLM would show as an ImportError
         from ascend_store.engines.vllm.connector import AscendPoolConnector
 
         register()  # VLLM_PLUGINS may have left the plugin out

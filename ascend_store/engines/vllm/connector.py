@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-check_installed()
 _Base: Any = release().connector_base()
 
 

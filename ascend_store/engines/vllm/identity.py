@@ -61,7 +61,7 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
 
 
 def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> dict[str, object]:
-    """All but the weights and the hash scheme, which are not settled at start-up."""
+    """All but `model_fields`, the weights and the hash scheme."""
     fields: dict[str, object] = {
         "engine": "vllm",
         "layers": digest(layers),
@@ -74,11 +74,18 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
         fields[f"layers.{name}"] = sorted(
             {layer[name] for layer in layers.values() if name in layer}
         )
-    for prefix, model in _models(config).items():
-        fields |= {prefix + name: value for name, value in _model_fields(model).items()}
     if release().get(config, "num_hash_lookahead_tokens"):
         fields["draft.method"] = config.speculative_config.method
     return fields
+
+
+def model_fields(config: "VllmConfig") -> dict[str, object]:
+    """On a worker. Building a model changes its config, which a scheduler sees only at TP 1."""
+    return {
+        prefix + name: value
+        for prefix, model in _models(config).items()
+        for name, value in _model_fields(model).items()
+    }
 
 
 def hash_probe(config: "VllmConfig") -> str:

@@ -17,6 +17,7 @@ class Handshake:
     layout: RankLayout
     layers: dict[str, dict[str, str]]
     """By layer, what decides its bytes, without anything that follows from the parallel layout."""
+    model: dict[str, object]
 
 
 @dataclass

@@ -13,6 +13,7 @@ from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.groups import Pooled
+from ascend_store.engines.vllm.identity import engine_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
 from ascend_store.engines.vllm.parallel import context_of
@@ -51,7 +52,8 @@ class SchedulerSide:
         announce = partial(self._pool.describe, str(config.model_config.served_model_name), role)
         announce(None)
         layers = {name: fields for rank in ranks for name, fields in rank.layers.items()}
-        self.scopes = Scopes(config, options.settings, self.store, layers, announce)
+        fields = engine_fields(config, layers) | ranks[-1].model  # the last stage has the drafter
+        self.scopes = Scopes(config, options.settings, self.store, fields, announce)
         # `EngineWatch` sets these two, which need the engine itself.
         self.check_weights: Callable[[], None] = lambda: None
         self.unreserve: Callable[[Request], None] = lambda request: None

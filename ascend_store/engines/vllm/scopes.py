@@ -37,12 +37,11 @@ class Scopes:
         config: "VllmConfig",
         settings: Settings,
         store: StoreScheduler,
-        layers: dict[str, dict[str, str]],
+        fields: dict[str, object],
         announce: Callable[[Namespace], None],
     ) -> None:
         self._config, self._settings, self._store = config, settings, store
-        self._announce = announce
-        self._fields = identity.engine_fields(config, layers)
+        self._fields, self._announce = fields, announce
         self._namespace: Namespace | None = None
         self._scopes: dict[str, Scope] = {}
         self.weights = WeightName(_checkpoint_id(config, settings))

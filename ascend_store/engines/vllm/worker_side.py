@@ -12,7 +12,7 @@ import torch
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.jobs import Job, Outcome
 from ascend_store.engines.vllm.groups import Pooled
-from ascend_store.engines.vllm.identity import layer_fields
+from ascend_store.engines.vllm.identity import layer_fields, model_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.parallel import stage_of
 from ascend_store.engines.vllm.shares import content_bytes, share_of
@@ -76,7 +76,7 @@ class WorkerSide:
             settings, self._cache.device, num_local_ranks, str(config.instance_id)
         )
         layout = replace(self._cache.layout, stage=stage_of(config), node=self._pool.place)
-        self._handshake = Handshake(rank, layout, layers)
+        self._handshake = Handshake(rank, layout, layers, model_fields(config))
         self._worker = Worker(self._pool, rank)
         self._drain_timeout_s = _DRAIN_TIMEOUTS * settings.transfer_timeout
         self._idle = False

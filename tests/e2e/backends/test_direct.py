@@ -159,7 +159,7 @@ def test_w10_two_direct_ranks_whose_loads_must_not_fail_share_with_one_rank(
     model = models.save(tmp_path / "model", "llama")
     settings = {"transfer": "direct", "on_load_failure": "fail"}
     direct = start(model, node, settings, dtype="float32", in_process=False, tensor_parallel_size=2)
-    other = start(model, plain, dtype="float32", in_process=False)
+    other = start(model, plain, dtype="float32")
     for seed, (writer, reader) in enumerate([(direct, other), (other, direct)]):
         own_hit = compute(writer, prompt := tokens(1000, seed), 896)
         plain.settled()
