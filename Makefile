@@ -3,23 +3,28 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ascend-store
 BIN := .venv/bin
 VLLM := $(CACHE)/vllm-0.35.0
 VLLM_BIN := $(VLLM)/venv/bin
+VLLM_023 := $(CACHE)/vllm-0.23.0
+PYTEST := $(shell grep ^pytest requirements-dev.txt)
 
 # A process for each file: importing two of the backends' libraries into one can crash it.
 TEST_BACKENDS = status=0; for file in tests/e2e/backends/test_*.py; do \
-	scripts/only-loopback.sh $(VLLM_BIN)/python -m pytest --no-skips $$file || status=1; \
+	scripts/only-loopback.sh $(VLLM_BIN)/python -m pytest $$file || status=1; \
 	done; exit $$status
 
 # With this set, every engine that starts compiles all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all test-backends test-gpu test-gpu-vllm bench-gpu lint demo bench vllm
+.PHONY: test test-all test-backends test-gpu test-gpu-vllm bench-gpu lint demo bench \
+	vllm vllm-0.23
 
 test: lint
 	$(BIN)/pytest tests/ut tests/e2e/pip
 
-test-all: lint vllm
-	$(BIN)/pytest --no-skips tests/ut tests/e2e/pip
-	$(VLLM_BIN)/python -m pytest --no-skips tests/e2e/vllm
+test-all test-backends: export PYTEST_ADDOPTS += --no-skips
+
+test-all: test vllm vllm-0.23
+	$(VLLM_BIN)/python -m pytest tests/e2e/vllm
+	$(VLLM_023)/venv/bin/python -m pytest tests/e2e/vllm_023
 	$(TEST_BACKENDS)
 
 test-backends: vllm
@@ -52,8 +57,11 @@ test-gpu-vllm:
 
 vllm:
 	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.35.0 $(VLLM)
-	$(VLLM_BIN)/python -m pip install -q -e . -r requirements-backends.txt \
-		$(shell grep ^pytest requirements-dev.txt)
+	$(VLLM_BIN)/python -m pip install -q -e . -r requirements-backends.txt $(PYTEST)
+
+vllm-0.23:
+	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.23.0 $(VLLM_023)
+	$(VLLM_023)/venv/bin/python -m pip install -q -e . $(PYTEST)
 
 .venv/ready: pyproject.toml requirements-dev.txt ascend_store/hostcopy/_native.c
 	$(PYTHON) -m venv .venv
