@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -57,18 +58,20 @@ class PoolIndex(Protocol):
         """Add to the counts that the operator sees. False if they must be offered again."""
 
 
-class Lease(Protocol):
+@dataclass
+class Lease:
     """Memory lent for one copy. Its addresses are valid until the `with` block ends."""
 
-    @property
-    def addresses(self) -> NDArray[np.int64]:
-        """Of each shard's payload, in a row for each of the leading pages, at least one.
+    addresses: NDArray[np.int64]
+    """Of each shard's payload, in a row for each of the leading pages, at least one.
 
-        A row is 0 where there is nothing to write.
-        """
+    A row is 0 where there is nothing to write.
+    """
+    committed: bool = False
 
     def commit(self) -> None:
         """Declare the shards written. Without this, a write is abandoned."""
+        self.committed = True
 
 
 class Pinner(Protocol):

@@ -20,7 +20,7 @@ from ascend_store.backend.driver import Driver
 from ascend_store.backend.speed import WINDOW_S, Speed
 from ascend_store.core.backend import Backend, Result
 from ascend_store.core.pages import Pages, Shape
-from ascend_store.core.pool import Pinner
+from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool import wire
@@ -35,15 +35,6 @@ _GETS_AHEAD, _PUTS_BEHIND = 4, 2
 _SPEED_LASTS_S = 10.0
 """A store that is thought too slow gets no loads, and would never be seen to have recovered."""
 _REASONS = {Result.MISSING: Reason.EVICTED, Result.WRONG_SIZE: Reason.CORRUPT}
-
-
-@dataclass
-class _Lease:
-    addresses: NDArray[np.int64]
-    committed: bool = False
-
-    def commit(self) -> None:
-        self.committed = True
 
 
 class _Get(NamedTuple):
@@ -146,7 +137,7 @@ class DirectMemory:
         logger.info("direct transfer to %s, through %s of staging", self._client.label, size)
 
     @contextmanager
-    def read(self, pages: Pages, shards: Sequence[int]) -> Iterator[_Lease]:
+    def read(self, pages: Pages, shards: Sequence[int]) -> Iterator[Lease]:
         deadline = time.monotonic() + self._settings.transfer_timeout
         stream = self._stream(_only(pages, shards))
         try:
@@ -161,7 +152,7 @@ class DirectMemory:
                 raise PoolError(_REASONS.get(Result(results[0]), Reason.BACKEND_DOWN))
             if count == len(results):
                 self._get_ahead(stream)
-            yield _Lease(_payloads(get.slots[:count], get.pages.shape, shards))
+            yield Lease(_payloads(get.slots[:count], get.pages.shape, shards))
         except BaseException as error:
             if isinstance(error, PoolError) and error.reason is Reason.BACKEND_LATE:
                 self._getting.start_over()
@@ -180,7 +171,7 @@ class DirectMemory:
                 self._streams[threading.get_ident()] = stream
 
     @contextmanager
-    def write(self, pages: Pages, shards: Sequence[int]) -> Iterator[_Lease]:
+    def write(self, pages: Pages, shards: Sequence[int]) -> Iterator[Lease]:
         deadline = time.monotonic() + self._settings.transfer_timeout
         pages = _only(pages, shards)
         shape, pages = pages.shape, pages.cut(0, self._putting.num_pages(pages.shape))
@@ -189,7 +180,7 @@ class DirectMemory:
         absent = [i for i, result in enumerate(found) if result != Result.OK]
         slots = self._room_to_put(len(absent), shape, deadline) if absent else []
         count = absent[len(slots)] if len(slots) < len(absent) else len(found)
-        lease = _Lease(np.zeros((count, len(shards)), np.int64))
+        lease = Lease(np.zeros((count, len(shards)), np.int64))
         lease.addresses[absent[: len(slots)]] = _payloads(slots, shape, shards)
         keys = b"".join(pages.cut(i, i + 1).keys for i in absent[: len(slots)])
         try:

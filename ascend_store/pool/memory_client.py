@@ -7,14 +7,12 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ascend_store.core.errors import StoreError
 from ascend_store.core.pages import Pages, Shape, Tier
-from ascend_store.core.pool import Pinner
+from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool import embedded, folder, wire
@@ -32,15 +30,6 @@ _PINNED_WRITE_BYTES = 1 << 30
 """Once none is fresh, and the device copies so fast that the pause between two leases counts."""
 _START_TIMEOUT_S = 10.0
 _RESTART_INTERVAL_S = 5.0
-
-
-@dataclass
-class _Lease:
-    addresses: NDArray[np.int64]
-    committed: bool = False
-
-    def commit(self) -> None:
-        self.committed = True
 
 
 class _Attachment:
@@ -81,7 +70,7 @@ class _Attachment:
     @contextmanager
     def lease(
         self, request: wire.Read | wire.Write, shape: Shape, shards: Sequence[int]
-    ) -> Iterator[_Lease]:
+    ) -> Iterator[Lease]:
         lease = None
         with self._changed:
             if self.ended:
@@ -107,7 +96,7 @@ class _Attachment:
             self._connection.channel.sock.shutdown(socket.SHUT_RD)  # only wakes our listener
         self._thread.join(self._settings.transfer_timeout)
 
-    def _await(self, request_id: int, payload_offsets: list[int]) -> _Lease:
+    def _await(self, request_id: int, payload_offsets: list[int]) -> Lease:
         deadline = time.monotonic() + self._settings.transfer_timeout
         with self._changed:
             while not isinstance(grant := self._connection.answer(request_id), wire.Grant):
@@ -120,7 +109,7 @@ class _Attachment:
         if grant.trouble:
             raise PoolError(grant.trouble)
         offsets, start = np.frombuffer(grant.offsets, np.int64)[:, None], self._mapping.address
-        return _Lease(np.where(offsets == wire.SKIP, 0, offsets + start + payload_offsets))
+        return Lease(np.where(offsets == wire.SKIP, 0, offsets + start + payload_offsets))
 
     def _listen(self) -> None:
         connection, populating = self._connection, False
@@ -192,12 +181,12 @@ class MemoryClient:
         with suppress(PoolError):
             self._attach(_START_TIMEOUT_S)
 
-    def read(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[_Lease]:
+    def read(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[Lease]:
         wait_s = NODES_SHARE * self._settings.transfer_timeout
         request = wire.Read(runs=[pages.cut(0, wire.MAX_KEYS)], wait_s=wait_s)
         return self._attach(start_timeout_s=0).lease(request, pages.shape, shards)
 
-    def write(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[_Lease]:
+    def write(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[Lease]:
         timeout_s = self._settings.transfer_timeout
         attachment = self._attach(timeout_s)
         most_bytes = _PINNED_WRITE_BYTES if attachment.is_pinned else _WRITE_BYTES
