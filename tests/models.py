@@ -35,6 +35,21 @@ CONFIGS = {
         "head_dim": 32,
         "query_pre_attn_scalar": 32,
     },
+    "gemma4": {
+        "model_type": "gemma4_text",
+        "layer_types": [
+            "full_attention",
+            "sliding_attention",
+            "sliding_attention",
+            "full_attention",
+        ],
+        "sliding_window": 256,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+    },
     "qwen3next": {
         "model_type": "qwen3_next",
         "layer_types": ["linear_attention"] * 3 + ["full_attention"],

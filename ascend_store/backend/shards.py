@@ -82,7 +82,7 @@ def is_tainted(backend: Backend, result: int) -> bool:
 def _values(
     keys: bytes, shape: Shape, addresses: Sequence[int]
 ) -> tuple[list[Item], list[ShardId]]:
-    sizes, layout = shape
+    sizes, layout, _ = shape
     pages, offsets = _split(keys), {shard: shape.offset(shard) for shard in _shards(shape)}
     items = [
         Item(shard_format.name(key, shard, layout), address + offset, sizes[shard])

@@ -20,6 +20,8 @@ class Cut(NamedTuple):
     num_blocks: tuple[int, ...]
     """By `Section.group`."""
     is_checkpoint: bool
+    fetched_bytes: int
+    """By one node or, under direct transfer, by one rank."""
 
 
 class Run(NamedTuple):

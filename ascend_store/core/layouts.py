@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
+DIRECT = "direct"
+"""In place of a node, for a rank that reaches the backend itself."""
+
 
 class Layer(NamedTuple):
     """One rank's part of a layer: the `part`-th of `num_parts` equal ranges of its heads."""

@@ -42,6 +42,8 @@ class Shape(NamedTuple):
     """Of each of the page's shards, with its header. 0 if only other nodes' ranks need it."""
     layout: bytes = b""
     """The writer's `Layout`, encoded."""
+    spans_nodes: bool = False
+    """Its engine's lookups pass the memory by, which may have the same page in another layout."""
 
     @property
     def size_bytes(self) -> int:
@@ -49,7 +51,7 @@ class Shape(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return all(self.sizes)
+        return all(self.sizes) and not self.spans_nodes
 
     def offset(self, shard: int) -> int:
         return sum(-(-size // _CACHE_LINE) for size in self.sizes[:shard]) * _CACHE_LINE

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.jobs import Cut
 from ascend_store.core.layouts import (
+    DIRECT,
     Band,
     Layer,
     Layout,
@@ -111,15 +112,18 @@ class ShardMap:
             # Of the ranks that hold the same bytes, the first on each node saves them.
             shards.append(wanted - on_node[rank.node] if written_as is None else wanted)
             on_node[rank.node] |= wanted
+        spans_nodes = self.spans_nodes
         shapes = {
-            node: Shape(tuple(size * (i in here) for i, size in enumerate(sizes)), layout)
+            node: Shape(tuple(n * (i in here) for i, n in enumerate(sizes)), layout, spans_nodes)
             for node, here in on_node.items()
         }
+        first = self.ranks[0].node
         return Cut(
             tuple(shapes[rank.node] for rank in self.ranks),
             tuple(tuple(sorted(each)) for each in shards),
             by_group,
             is_checkpoint,
+            sum(sizes[i] for i in (max(shards, key=len) if first == DIRECT else on_node[first])),
         )
 
 

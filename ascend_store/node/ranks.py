@@ -46,8 +46,8 @@ class DirectRanks:
         return all(said.state == "up" for said in self._of(engine))
 
     def bytes_per_s(self, engine: str) -> float:
-        """Its ranks fetch side by side."""
-        return sum(said.get_bytes_per_s or inf for said in self._of(engine)) or inf
+        """Its ranks fetch side by side, and a load ends with the slowest."""
+        return min((said.get_bytes_per_s or inf for said in self._of(engine)), default=inf)
 
     @property
     def can_exchange(self) -> bool:

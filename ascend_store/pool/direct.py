@@ -19,6 +19,7 @@ from ascend_store.backend import directory, shards
 from ascend_store.backend.driver import Driver
 from ascend_store.backend.speed import WINDOW_S, Speed
 from ascend_store.core.backend import Backend, Result
+from ascend_store.core.layouts import DIRECT
 from ascend_store.core.pages import Pages, Shape
 from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError, Reason
@@ -101,7 +102,7 @@ class _Flow:
 class DirectMemory:
     """A `PoolMemory`. It keeps no page: a read is a get, and a commit starts a put."""
 
-    place = "backend"
+    place = DIRECT
 
     def __init__(
         self, settings: Settings, driver: Driver, device: Pinner, num_local_ranks: int, engine: str

@@ -34,7 +34,7 @@ class Pace:
 
 def fetching_s(runs: Sequence[Run], speeds: Mapping[Tier, float]) -> float:
     return sum(
-        run.tiers.count(tier) * run.cut.shapes[0].size_bytes / speed
+        run.tiers.count(tier) * run.cut.fetched_bytes / speed
         for run in runs
         for tier, speed in speeds.items()
     )

@@ -44,12 +44,12 @@ def test_a_rank_that_is_down_costs_its_own_engine_its_hits_and_no_other(node):
     assert all(node.find(KEYS, **DIRECT).prefix)
 
 
-def test_the_stores_speed_is_that_of_the_engines_ranks_together(node):
+def test_the_stores_speed_is_that_of_the_engines_slowest_rank(node):
     attach(node, "theirs", get_bytes_per_s=1000)
     assert node.find(KEYS, **DIRECT).speeds == {Tier.BACKEND: inf}
-    attach(node, get_bytes_per_s=10)
-    attach(node, get_bytes_per_s=20)
-    assert node.find(KEYS, **DIRECT).speeds == {Tier.BACKEND: 30}
+    attach(node, get_bytes_per_s=2000)
+    attach(node, get_bytes_per_s=3000)
+    assert node.find(KEYS, **DIRECT).speeds == {Tier.BACKEND: 2000}
 
 
 def test_a_rank_that_stalls_on_the_directory_is_passed_over(node):

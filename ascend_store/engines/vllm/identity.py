@@ -55,6 +55,8 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
         device += f" {platform.machine()} {features}"
     layer = config.compilation_config.static_forward_context.get(name)
     backend = layer.get_attn_backend().__name__ if layer is not None else ""
+    if getattr(getattr(layer, "impl", None), "_soa_store", False):  # TurboQuant, with FlyDSL
+        fields["scales"] = "after the data"
     if current_platform.device_type == "npu":
         fields |= ascend_runner.order_fields(layer)
     return fields | {"spec": type(spec).__name__, "backend": backend, "device": device}

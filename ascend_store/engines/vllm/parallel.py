@@ -6,6 +6,11 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
+def engine_name(config: "VllmConfig") -> str:
+    """The same for a scheduler and its ranks. Data-parallel replicas share an `instance_id`."""
+    return f"{config.instance_id} {config.parallel_config.data_parallel_index}"
+
+
 def stage_size(config: "VllmConfig") -> int:
     parallel = config.parallel_config
     return int(parallel.tensor_parallel_size * parallel.prefill_context_parallel_size)

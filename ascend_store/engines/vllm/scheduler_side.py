@@ -16,7 +16,7 @@ from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.identity import engine_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
-from ascend_store.engines.vllm.parallel import context_of
+from ascend_store.engines.vllm.parallel import context_of, engine_name
 from ascend_store.engines.vllm.scopes import Scopes
 from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.index_client import IndexClient
@@ -44,7 +44,7 @@ class SchedulerSide:
         if [rank.rank for rank in ranks] != list(range(config.parallel_config.world_size)):
             raise UnsupportedError("not every worker has told the pool its layout")
         self.blocks = EngineBlocks(manager, pooled)
-        self._pool = IndexClient(options.settings, str(config.instance_id))
+        self._pool = IndexClient(options.settings, engine_name(config))
         shards = ShardMap(pooled.spec, [rank.layout for rank in ranks], context_of(config))
         self.store = StoreScheduler(pooled.spec, shards, self._pool, self.blocks)
 

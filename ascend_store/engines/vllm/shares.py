@@ -4,10 +4,9 @@ What is not certain is left unsaid. The layer is then stored by each rank, and i
 engines with as many ranks.
 """
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -19,10 +18,28 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheSpec
 
-_COUNTS_KV_HEADS = re.compile(r"(key_value|kv)_?head|head_kv|query_group")
+# Other modes may keep a head's scales or codes outside the head's own part of a block.
+_PLAIN_QUANT_MODES = ("NONE", "FP8_PER_TENSOR")
 
 
-def share_of(config: "VllmConfig", name: str, spec: "KVCacheSpec", tensors: object) -> Share:
+def count_replicas(models: Iterable[torch.nn.Module]) -> dict[str, int]:
+    """By layer, how many ranks hold each KV head, as the projection beside it has them.
+
+    A spec has only this rank's heads, and configs count a layer's in too many ways to be read.
+    """
+    counts = {}
+    for parent in (module for model in models for module in model.modules()):
+        children = list(parent.children())
+        found = {c.num_kv_head_replicas for c in children if _is(c, "QKVParallelLinear")}
+        layers = [child for child in children if _is(child, "Attention")]
+        if len(found) == len(layers) == 1:
+            counts[str(layers[0].layer_name)] = cast(int, found.pop())
+    return counts
+
+
+def share_of(
+    config: "VllmConfig", name: str, spec: "KVCacheSpec", tensors: object, num_replicas: int = 1
+) -> Share:
     parallel, size = config.parallel_config, stage_size(config)
     unknown = Share(tensors, parallel.rank % size, size)
     draft = config.speculative_config and config.speculative_config.draft_parallel_config
@@ -32,7 +49,7 @@ def share_of(config: "VllmConfig", name: str, spec: "KVCacheSpec", tensors: obje
     if _is(spec, "MambaSpec"):
         return _state_share(unknown, spec, layer)
     if _is(spec, "AttentionSpec"):
-        return _attention_share(unknown, config, spec, layer)
+        return _attention_share(unknown, config, spec, layer, num_replicas)
     return unknown
 
 
@@ -49,18 +66,16 @@ def _is(spec: object, class_name: str) -> bool:
 
 
 def _attention_share(
-    unknown: Share, config: "VllmConfig", spec: "KVCacheSpec", layer: Any
+    unknown: Share, config: "VllmConfig", spec: "KVCacheSpec", layer: Any, num_replicas: int
 ) -> Share:
     tensors, rank, size, _ = unknown
     is_mla, max_shards = _is(spec, "MLAAttentionSpec"), getattr(spec, "max_tp_shards", None)
     if is_mla and max_shards not in (None, 1):  # an indexer whose ranks take the tokens in turn
         return unknown
-    if is_mla or max_shards == 1:
-        total = 1
-    else:
-        totals = {n for n in _head_counts(config) if max(1, n // size) == spec.num_kv_heads}
-        if len(totals) != 1 or max(total := totals.pop(), size) % min(total, size):
-            return unknown
+    if num_replicas > 1 and spec.num_kv_heads > 1:
+        return unknown
+    # Replicas that go unseen make this too large. Being in the form, it then only costs hits.
+    total = 1 if is_mla or max_shards == 1 else spec.num_kv_heads * size // num_replicas
     num_parts, dcp = min(total, size), config.parallel_config.decode_context_parallel_size
     part = rank * num_parts // size
     if dcp > 1:  # ranks with the same heads hold different tokens
@@ -70,33 +85,12 @@ def _attention_share(
     return Share(tensors, part, num_parts, axes)
 
 
-def _head_counts(config: "VllmConfig") -> Iterator[int]:
-    """Every count of KV heads that some layer may have. A spec has only this rank's."""
-    draft = config.speculative_config and config.speculative_config.draft_model_config
-    for model in filter(None, (config.model_config, draft)):
-        yield model.get_total_num_kv_heads()
-        for layer in getattr(model.model_arch_config, "per_layer_overrides", None) or ():
-            yield from _named_counts(layer)
-        yield from _named_counts(model.hf_text_config.to_dict())
-
-
-def _named_counts(value: object, name: str = "") -> Iterator[int]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _named_counts(inner, str(key))
-    elif isinstance(value, list | tuple):
-        for inner in value:
-            yield from _named_counts(inner, name)
-    elif type(value) is int and value > 0 and _COUNTS_KV_HEADS.search(name):
-        yield value
-
-
 def _head_axes(
     config: "VllmConfig", spec: "KVCacheSpec", tensors: object, total: int, layer: Any
 ) -> list[Axis] | None:
     if isinstance(tensors, tuple | list):
         return ascend_runner.head_axes(config, spec, tensors, total, layer)
-    if spec.kv_quant_mode.is_per_token_head:
+    if spec.kv_quant_mode.name not in _PLAIN_QUANT_MODES:
         return None
     slots = getattr(spec, "num_head_slots", None)
     if slots is not None and not spec.kv_head_major_slots:
@@ -111,14 +105,16 @@ def _state_share(unknown: Share, spec: "KVCacheSpec", layer: Any) -> Share:
     if spec.tp_replicated:
         return Share(unknown.tensors)
     states = _states(spec, unknown.tensors)
-    if states is None or spec.mamba_type.name not in ("MAMBA2", "GDN_ATTN"):
+    # By class: other layers report these two's `mamba_type`, and order their channels otherwise.
+    is_mamba2 = _is(layer, "MambaMixer2")
+    if states is None or not (is_mamba2 or _is(layer, "GatedDeltaNetAttention")):
         return unknown
     from vllm.distributed.kv_transfer.kv_connector.v1 import ssm_conv_transfer_utils as utils
 
     size = unknown.num_parts
     widths = utils.derive_mamba_conv_split(spec, size, require_dim_first=False).local_proj_dims
     totals = [width * size for width in widths]
-    if spec.mamba_type.name == "MAMBA2":
+    if is_mamba2:
         # The layer's own count is padded: with one group, every rank holds its B and C.
         num_groups = getattr(getattr(layer, "norm", None), "n_groups", None)
         if num_groups is None or (num_groups > 1 and num_groups % size):

@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -61,14 +62,14 @@ def check_installed() -> list[str]:
     """A warning if the version is untested. Raises if its interface does not fit."""
     from vllm import __version__
 
-    if __version__.startswith(f"{release().name}."):
-        return []
     advice = f"The pool is tested on vLLM {_TESTED}"
     if missing := release().missing():
         raise UnsupportedError(
             f"the pool cannot work with vLLM {__version__}, which lacks {', '.join(missing)}. "
             + advice
         )
+    if re.fullmatch(rf"{release().name}\.\d+(\.post\d+)?(\+.*)?", __version__):
+        return []
     return [f"vLLM {__version__} is untested, and is treated as {release().name}. {advice}"]
 
 

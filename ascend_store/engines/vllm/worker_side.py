@@ -8,14 +8,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.v1.worker.worker_base import WorkerBase
 
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.jobs import Job, Outcome
 from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.identity import layer_fields, model_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
-from ascend_store.engines.vllm.parallel import stage_of
-from ascend_store.engines.vllm.shares import content_bytes, share_of
+from ascend_store.engines.vllm.parallel import engine_name, stage_of
+from ascend_store.engines.vllm.patching import caller
+from ascend_store.engines.vllm.shares import content_bytes, count_replicas, share_of
 from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.transfer import open_memory
 from ascend_store.settings import Settings
@@ -53,10 +55,11 @@ class WorkerSide:
         groups = [cache_config.kv_cache_groups[i] for i in pooled.group_ids]
         _check_every_cache_is_known(cache_config, tensors)
         specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
-        shares = {
-            name: share_of(config, name, spec, release().tensors(config, name, spec, tensors[name]))
-            for name, spec in specs.items()
-        }
+        worker, shares = caller(WorkerBase), {}
+        replicas = count_replicas(_models(worker) if worker is not None else ())
+        for name, spec in specs.items():
+            cache = release().tensors(config, name, spec, tensors[name])
+            shares[name] = share_of(config, name, spec, cache, replicas.get(name, 1))
         self._cache = Cache(
             [{name: shares[name] for name in group.layer_names} for group in groups],
             [cache_config.num_blocks] * len(groups),
@@ -71,10 +74,9 @@ class WorkerSide:
                     )
         rank = config.parallel_config.rank % config.parallel_config.world_size
         layers = {name: layer_fields(config, name, spec) for name, spec in specs.items()}
-        num_local_ranks = config.parallel_config.local_world_size
-        self._pool = open_memory(
-            settings, self._cache.device, num_local_ranks, str(config.instance_id)
-        )
+        parallel = config.parallel_config
+        num_local_ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+        self._pool = open_memory(settings, self._cache.device, num_local_ranks, engine_name(config))
         layout = replace(self._cache.layout, stage=stage_of(config), node=self._pool.place)
         self._handshake = Handshake(rank, layout, layers, model_fields(config))
         self._worker = Worker(self._pool, rank)
@@ -153,6 +155,11 @@ def _check_every_cache_is_known(config: "KVCacheConfig", tensors: Mapping[str, o
             )
 
 
+def _models(worker: Any) -> list[torch.nn.Module]:
+    models = (worker.get_model(), release().get(worker, "get_draft_model")())
+    return [model for model in models if model is not None]
+
+
 def _place(tensor: object) -> object:
     if isinstance(tensor, tuple | list):
         return tuple(map(_place, tensor))
@@ -179,8 +186,7 @@ def rpc_wait_for_copies(worker: Any, key: str) -> None:
 
 def rpc_sample_weights(worker: Any) -> list[str]:
     try:
-        models = (worker.get_model(), release().get(worker, "get_draft_model")())
-        return [sample_weights(model) for model in models if model is not None]
+        return [sample_weights(model) for model in _models(worker)]
     except Exception:  # weights that cannot be read are like no others
         logger.exception("cannot sample the weights")
         return [secrets.token_hex(16)]

@@ -4,6 +4,7 @@ vLLM's MooncakeConnector, over TCP, stands in for vllm-ascend's MooncakeConnecto
 every address, so this runs where there is only loopback.
 """
 
+import re
 import socket
 import uuid
 
@@ -91,7 +92,7 @@ def test_the_documented_servers_hit_the_pool_and_report_both_children(node, tmp_
         eventually(lambda: prefill.metric(HITS) == 896)
         assert prefill.metric(MISSES, reason="not_stored") == 896
         eventually(lambda: prefill.metric("vllm:mooncake_bytes_transferred_count") == 2)
-        eventually(lambda: "AscendPoolConnector={'tokens_hit': 896}" in prefill.log())
+        eventually(lambda: re.search("AscendPoolConnector={[^}]*'tokens_hit': 896", prefill.log()))
         eventually(lambda: "MooncakeConnector={" in prefill.log())
         eventually(lambda: decode.metric(MISSES, reason="bypassed") == 3 * 896)
         assert decode.metric(HITS) == 0

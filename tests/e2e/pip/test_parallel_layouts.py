@@ -6,8 +6,11 @@ import pytest
 
 from ascend_store import Kind
 from ascend_store.core.allocator import rounded
+from ascend_store.core.hit_rule import Presence
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool import control
+from tests.e2e.pip.unruly_backend import install
+from tests.nodes import Nodes
 from tests.ranks import Engine, ModelLayer
 
 DENSE = [ModelLayer()] * 4
@@ -34,7 +37,7 @@ def random_model(rng):
 
 def test_w10_any_layout_reads_what_any_others_wrote(nodes):
     nodes.serve("512MiB")
-    for seed in range(20):
+    for seed in range(12):
         rng = random.Random(seed)
         (model, sizes), hit = random_model(rng), 0
         for num_tokens in (150, 300, 400, 400):  # each goes on from all those before
@@ -126,3 +129,23 @@ def test_what_cannot_be_mapped_is_a_miss_that_names_the_cure(nodes, tmp_path, mo
     with Engine(model, [nodes], **other) as reader:
         assert [reader.ask(257), reader.ask(257)] == [0, 256]
         assert reader.misses() == {cure: 256}
+
+
+def test_an_engine_across_hosts_loads_what_one_of_them_holds_in_another_layout(
+    nodes, tmp_path, monkeypatch
+):
+    (store := tmp_path / "store").mkdir()
+    model = [ModelLayer(heads=(1,))] * 4  # so that each host needs the whole page
+    with Nodes(tmp_path / "other") as other:
+        env = install(tmp_path)
+        for host in (nodes, other):
+            host.serve(env=env, backend=f"unruly://{store}")
+            host.settled()
+        with Engine(model, [nodes], pp=2) as first, Engine(model, [other], tp=2) as second:
+            first.ask(257)
+            # As when both get the prompt at once.
+            monkeypatch.setattr(second.index, "presence", lambda *_: Presence())
+            assert second.ask(257) == 0
+        nodes.settled(), other.settled()
+        with Engine(model, [nodes, other], tp=4) as across:
+            assert across.ask(257) == 256

@@ -105,7 +105,8 @@ class Allocator:
             mamba_type=MambaAttentionBackendEnum["GDN_ATTN" if has_ssm else "SHORT_CONV"],
             page_size_padded=page_bytes,
         )
-        return spec, attention(type("AscendGDNAttentionBackend", (), {}))
+        layer = type("GatedDeltaNetAttention" if has_ssm else "ShortConv", (SimpleNamespace,), {})
+        return spec, layer(**vars(attention(type("AscendGDNAttentionBackend", (), {}))))
 
     def hybrid(self, tp, make, **options):
         """Blocks of two kernel blocks each, padded, in one allocation with the states."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ascend_store import Group, Kind
@@ -16,15 +17,14 @@ from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.vllm.shares import share_of
 from ascend_store.worker.cache import Cache
-from tests import models
 
 HEADS, BLOCKS, LAYERS = 4, 12, ["a", "b", "c"]
 
 
 @pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    folder = models.save(tmp_path_factory.mktemp("wide"), "llama", num_key_value_heads=HEADS)
-    return EngineArgs(folder, skip_tokenizer_init=True, enforce_eager=True).create_engine_config()
+def config(model):
+    arguments = EngineArgs(model("llama"), skip_tokenizer_init=True, enforce_eager=True)
+    return arguments.create_engine_config()
 
 
 def open_ranks(config, size, layout, dtype, kernel_block_size):
@@ -42,7 +42,10 @@ def open_ranks(config, size, layout, dtype, kernel_block_size):
         views = interface.create_kv_cache_views(
             raw, spec, BLOCKS, layout, placement, kernel_block_size
         )
-        shares = {n: share_of(own, n, spec, view) for n, view in zip(LAYERS, views, strict=True)}
+        shares = {
+            name: share_of(own, name, spec, view, num_replicas=max(1, size // HEADS))
+            for name, view in zip(LAYERS, views, strict=True)
+        }
         heads = slice(rank * HEADS // size, rank * HEADS // size + held)
         yield heads, [view.view(torch.uint8) for view in views], Cache([shares], [BLOCKS], 1)
 
@@ -86,3 +89,27 @@ def test_every_rank_gets_its_own_heads(config, layout, kernel_block_size, dtype)
                         2 * per_block : 6 * per_block, heads
                     ]
                     assert torch.equal(tensor, expected)
+
+
+def test_a_cache_whose_order_is_not_certain_gets_no_head_axis(config):
+    tensor = torch.zeros(BLOCKS, HEADS, 32, 16, dtype=torch.uint8)
+    fields = {"block_size": 32, "num_kv_heads": HEADS, "head_size": 8, "dtype": torch.uint8}
+    specs = [interface.AttentionSpec(**fields, kv_quant_mode=m) for m in interface.KVQuantMode]
+    told = [spec.kv_quant_mode.name for spec in specs if share_of(config, "a", spec, tensor).axes]
+    assert told == ["NONE", "FP8_PER_TENSOR"]
+
+
+def test_a_state_of_an_unknown_layer_gets_no_head_axis(config):
+    """Nemotron's GDP calls itself a gated delta net, and has its channels in another order."""
+    shapes = (3, 96), (2, 16, 16)
+    spec = interface.MambaSpec(
+        16,
+        shapes=shapes,
+        dtypes=(torch.float32,) * 2,
+        mamba_type=MambaAttentionBackendEnum.GDN_ATTN,
+    )
+    states = [torch.zeros(BLOCKS, *shape) for shape in shapes]
+    layers = config.compilation_config.static_forward_context
+    layers |= {name: type(name, (), {})() for name in ("GatedDeltaNetAttention", "GDPMixer")}
+    assert share_of(config, "GatedDeltaNetAttention", spec, states).axes
+    assert share_of(config, "GDPMixer", spec, states).axes is None

@@ -40,6 +40,17 @@ def test_w10_each_layout_reads_what_each_wrote(start, node, name):
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
+def test_each_layer_is_stored_once_for_each_of_its_own_heads(start, node):
+    """At TP 2 a rank has one KV head of each layer, and only the full layers' are replicas."""
+    options = {"dtype": "float32", "disable_hybrid_kv_cache_manager": True}
+    split, single = (start("gemma4", **options | each) for each in (TP, SINGLE))
+    split.ask(prompt := tokens(514))
+    own_hit = split.ask(prompt)
+    split.forget()
+    assert (own_hit.cached, split.ask(prompt)) == (512, own_hit)
+    assert_close(single.ask(prompt), own_hit, within=0.001)
+
+
 def test_mla_is_stored_once_however_many_ranks_hold_it(start, node):
     split, single = start("deepseek", **TP), start("deepseek")
     prompt = tokens(1030)

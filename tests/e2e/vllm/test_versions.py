@@ -8,11 +8,12 @@ from ascend_store import UnsupportedError
 from ascend_store.engines.vllm.versions import check_installed
 
 
-def test_an_untested_version_gets_a_warning(monkeypatch):
+@pytest.mark.parametrize("version", ["0.99.0", "0.35.1rc1.dev900+g1234"])
+def test_an_untested_version_gets_a_warning(monkeypatch, version):
     assert check_installed() == []
-    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    monkeypatch.setattr(vllm, "__version__", version)
     (warning,) = check_installed()
-    assert "vLLM 0.99.0 is untested" in warning
+    assert f"vLLM {version} is untested" in warning
 
 
 def test_an_interface_that_does_not_fit_is_refused_by_what_it_lacks(monkeypatch):
