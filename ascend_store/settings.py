@@ -58,7 +58,7 @@ def parse_size(value: object) -> int:
 
 
 def _size_or_zero(value: object) -> int:
-    return 0 if _word(value) == "0" else parse_size(value)
+    return parse_size(value) if _quantity(value, _BYTES, "0, or a size such as 64GiB") else 0
 
 
 def _duration(value: object) -> float:

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
@@ -58,8 +58,11 @@ class Driver(ABC):
 
     can_lend: ClassVar[bool] = False
 
-    def lend(self, size_bytes: int) -> None:
-        """Lend memory to the store for as long as this process lives. It never returns."""
+    def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:
+        """Lend memory to the store for as long as this process lives. It never returns.
+
+        `on_lent` is told the size, once the store has it.
+        """
         raise NotImplementedError
 
     @classmethod

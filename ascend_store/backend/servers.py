@@ -68,6 +68,8 @@ class Servers:
     url: str
     members: Sequence[Server]
     """They start in this order."""
+    warning: str = ""
+    """For whoever starts them: that one listens beyond its address, say."""
 
     def start(self) -> None:
         """Also after `kill`, on the same ports."""

@@ -48,6 +48,14 @@ def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
     return drivers
 
 
+def bytes_to_lend(driver: Driver, settings: Settings, num_local_ranks: int) -> int:
+    """By a node that is started with these settings."""
+    if not driver.can_lend or driver.needs_device:  # then the ranks lend
+        return 0
+    size = settings.backend_memory
+    return driver.memory_bytes * num_local_ranks if size is None else size
+
+
 def direct_driver(settings: Settings, env: Mapping[str, str] = os.environ) -> Driver | None:
     """The backend to which an engine with these settings moves its pages itself, if it does."""
     try:

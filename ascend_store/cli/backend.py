@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +21,10 @@ def up(
     ],
     memory: Annotated[str, typer.Option(metavar="SIZE", help="What the store may hold.")] = "1GiB",
 ) -> None:
-    """Run a backend's real servers on loopback, to try it out, until Ctrl-C."""
+    """Run a backend's real servers, to try it out, until Ctrl-C.
+
+    They listen on loopback, but for Mooncake's owner, which listens on every address.
+    """
     from tempfile import TemporaryDirectory
 
     from ascend_store.backend.driver import find_driver
@@ -32,6 +36,8 @@ def up(
     driver = find_driver(name)
     with TemporaryDirectory(prefix="ascend-store-") as folder:
         servers = driver.servers(Path(folder), "127.0.0.1", memory_bytes)
+        if servers.warning:
+            print(f"ascend-store: warning: {servers.warning}", file=sys.stderr)
         # An exception from the handler could be swallowed in a fork, or cut the cleaning up short.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup

@@ -28,6 +28,8 @@ def show(state: dict[str, Any]) -> None:
     ]
     if state.get("lent_bytes"):
         rows.append(("lent", f"{format_size(state['lent_bytes'])} to the backend"))
+    elif state.get("to_lend_bytes"):
+        rows.append(("lent", f"nothing: {state['lend_error'] or 'waiting for the backend'}"))
     for engine in state["engines"]:
         namespace = f"namespace {engine['namespace']}" if engine["namespace"] else "no request yet"
         if engine["fields"].get("weights", "").startswith('"private'):
@@ -47,6 +49,8 @@ def show(state: dict[str, Any]) -> None:
 
 def _tier(tier: dict[str, Any]) -> str:
     parts = [tier["name"], ": ".join(filter(None, [tier["state"], tier["error"]]))]
+    if tier.get("put_error"):
+        parts.append(f"takes no pages: {tier['put_error']}")
     if tier.get("scanning"):
         parts.append("finding its files")
     for name, words in (

@@ -1,5 +1,6 @@
 """Keeps the memory's pages in one lower tier, in the background. A state machine."""
 
+import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,9 +15,14 @@ from ascend_store.node.index import NONE, Rows, column
 from ascend_store.node.lower.link import Action, Link
 from ascend_store.node.lower.messages import Op
 from ascend_store.node.tier import MemoryTier
+from ascend_store.settings import format_size
+
+logger = logging.getLogger(__name__)
 
 _CHECK_PAGES = 512
 _KEEPING_UP_S = 1.0
+_MAX_FAILURES = 3
+"""Of one page's puts. The page may itself be what breaks the client."""
 
 
 class WriteBack:
@@ -32,9 +38,13 @@ class WriteBack:
         self.link = link
         self.counts: Counter[str] = Counter()
         self.backlog_bytes = 0
+        self.error = ""
+        """Why the tier does not store pages, until it has stored one again."""
+        self._logged: set[str] = set()
         self._memory, self._refresh_s, self._clock = memory, refresh_s, clock
         self._due: NDArray[np.float64] = column(memory.max_pages + 1, np.float64)
         """By row, when a use should next lead to a check. Infinite while one is under way."""
+        self._failures: NDArray[np.uint8] = column(memory.max_pages + 1, np.uint8)
         self._to_check: deque[Pages] = deque()
         self._to_put: deque[Pages] = deque()
         self._is_checking = False
@@ -55,7 +65,7 @@ class WriteBack:
     def saved(self, rows: Rows) -> None:
         """Without asking: a store may list a key whose value it has lost."""
         self._enqueue(self._to_put, self._memory.pages(rows))
-        self._due[rows] = inf
+        self._due[rows], self._failures[rows] = inf, 0
 
     def fetched(self, rows: Rows, is_there: bool) -> None:
         self._due[rows] = self._clock() + self._refresh_s if is_there else 0
@@ -86,7 +96,7 @@ class WriteBack:
         while self.backlog_bytes > 2 * self._memory.capacity_bytes and (
             queue := self._to_put or self._to_check
         ):
-            self._settle(queue.popleft(), is_there=False)
+            self._settle(queue.popleft(), "shed")
         if not link.is_connected or link.figures.get("scanning"):
             return
         if self._to_check and not self._is_checking:
@@ -95,7 +105,7 @@ class WriteBack:
         while self._to_put and (count := link.num_pages_to_send(Op.PUT, self._to_put[0].shape)):
             pages = _take(self._to_put, count)
             rows = self._memory.present(pages)
-            self._settle(_select(pages, rows == NONE), is_there=False)
+            self._settle(_select(pages, rows == NONE), "shed")
             if rows.any():
                 pages, rows = _select(pages, rows != NONE), rows[rows != NONE]
                 on_done = partial(self._put, pages, self._memory.hold(rows))
@@ -113,24 +123,48 @@ class WriteBack:
             self._to_check.appendleft(pages)
             return
         is_there = np.frombuffer(results, np.uint8) == Result.OK
-        self._settle(_select(pages, is_there), is_there=True)
+        self._settle(_select(pages, is_there))
         if not is_there.all():
             self._to_put.append(_select(pages, ~is_there))
 
     def _put(
         self, pages: Pages, release: Action, results: bytes, when_safe: Callable[[Action], None]
     ) -> None:
-        is_there = np.frombuffer(results, np.uint8) == Result.OK
-        self._settle(_select(pages, is_there), is_there=True)
-        self._settle(_select(pages, ~is_there), is_there=False)
+        codes, rows = np.frombuffer(results, np.uint8), self._memory.present(pages)
+        is_there, is_refused = codes == Result.OK, codes == Result.FULL
+        has_failed = ~is_there & ~is_refused
+        self._failures[rows[has_failed]] += 1
+        again = has_failed & (self._failures[rows] < _MAX_FAILURES)
+        if again.any():
+            self._to_put.appendleft(_select(pages, again))
+        self._settle(_select(pages, is_there))
+        self._settle(_select(pages, is_refused), "refused")
+        self._settle(_select(pages, has_failed & ~again), "failed")
+        if is_there.any():
+            self.error = ""
+        elif is_refused.any():
+            size = format_size(pages.shape.size_bytes)
+            self._say(self.link.refusal or f"it has no room for a page of {size}")
+        elif not again.all():
+            self._say("its puts fail")
         self.counts[f"pages_written.{self.link.tier}"] += results.count(Result.OK)
         when_safe(release)
 
-    def _settle(self, pages: Pages, is_there: bool) -> None:
+    def _say(self, error: str) -> None:
+        self.error = error
+        if error not in self._logged:
+            self._logged.add(error)
+            logger.warning("the %s (%s) takes no pages: %s", self.link.tier, self.link.label, error)
+
+    def _settle(self, pages: Pages, loss: str = "") -> None:
+        """`loss` is what they are counted as, if the tier does not have them."""
         if pages.keys:
             self.backlog_bytes -= _size(pages)
-            self._due[self._memory.present(pages)] = is_there * (self._clock() + self._refresh_s)
-            self.counts[f"pages_shed.{self.link.tier}"] += 0 if is_there else pages.num_pages
+            rows = self._memory.present(pages)
+            self._due[rows] = 0 if loss else self._clock() + self._refresh_s
+            self._failures[rows] = 0
+            if loss:
+                self.counts[f"pages_{loss}.{self.link.tier}"] += pages.num_pages
 
 
 def _size(pages: Pages) -> int:

@@ -15,6 +15,7 @@ from ascend_store.backend.directory import Listings
 from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import PoolError
 from ascend_store.pool import embedded, folder, wire
+from ascend_store.pool.arrival import meet_node
 from ascend_store.pool.connection import Connection
 from ascend_store.pool.index_client import RETRY_AFTER_REFUSAL_S
 from ascend_store.settings import Settings
@@ -68,6 +69,8 @@ class Liaison:
         self._thread.start()
         if is_coming and not self._is_known.wait(START_TIMEOUT_S):
             logger.warning("no node answers: see %s", self._settings.dir / folder.LOG)
+        else:
+            meet_node(self._settings, self._num_local_ranks)
 
     def close(self) -> None:
         self._closing.set()

@@ -16,6 +16,7 @@ from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool import embedded, folder, wire
+from ascend_store.pool.arrival import meet_node
 from ascend_store.pool.connection import Connection
 from ascend_store.pool.index_client import NODES_SHARE, RETRY_AFTER_REFUSAL_S
 from ascend_store.pool.mapping import Mapping
@@ -157,7 +158,8 @@ class _Attachment:
         for tier in wanted.keys() - welcome.tiers.keys():
             if wanted[tier]:
                 logger.warning(
-                    "the setting %s has no effect: the node in %s was started without one",
+                    "the setting %s has no effect: the node in %s was started without one. "
+                    "To change that, end it with `ascend-store stop`",
                     tier,
                     self._settings.dir,
                 )
@@ -180,6 +182,7 @@ class MemoryClient:
             embedded.check(self._settings)
         with suppress(PoolError):
             self._attach(_START_TIMEOUT_S)
+            meet_node(self._settings, self._num_local_ranks)
 
     def read(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[Lease]:
         wait_s = NODES_SHARE * self._settings.transfer_timeout

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ascend_store.backend import Backend, Driver, Server, Servers, free_port
@@ -38,9 +38,10 @@ class MemcacheDriver(Driver):
         values = self.config.for_rank(math.ceil(timeout_s), self._within_limit(lend_bytes))
         return MemcacheBackend(open_store(self.config, values, timeout_s, device=device or 0))
 
-    def lend(self, size_bytes: int) -> None:
-        values = self.config.for_lender(self._within_limit(size_bytes))
+    def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:
+        values = self.config.for_lender(size_bytes := self._within_limit(size_bytes))
         self._lender = open_store(self.config, values, timeout_s=10)
+        on_lent(size_bytes)
         threading.Event().wait()
 
     def _within_limit(self, size_bytes: int) -> int:

@@ -50,8 +50,8 @@ _PASSED_ON = {
     for link in (_ALL, _ALL + "config_store.", _LOCAL + "hcom.")
 }
 _NOT_NEEDED = {
-    _RELOAD: "the file is read once, at start-up",
-    _ALL + "dynamic_config.interval": "the file is read once, at start-up",
+    _RELOAD: "the file is read only when a client connects",
+    _ALL + "dynamic_config.interval": "the file is read only when a client connects",
 }
 _FOR_DEVICES = {
     _DISK_USERS: "one process lends this host's memory and disks, so it is 1",

@@ -1,7 +1,7 @@
 """Mooncake Store as the pool's backend. docs/mooncake.md is its manual."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,9 +39,9 @@ class MooncakeDriver(Driver):
         with as_guest(self.config, self._env, timeout_s):
             return MooncakeBackend(self.config, timeout_s, lend_bytes)
 
-    def lend(self, size_bytes: int) -> None:
+    def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:
         set_environment(self.config, self._env, owner.TIMEOUT_S)
-        owner.lend(self.config, size_bytes)
+        owner.lend(self.config, size_bytes, on_lent)
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
@@ -67,7 +67,11 @@ class MooncakeDriver(Driver):
             Server("mooncake_master", master, (host, port)),
             Server("mooncake_client", standalone, (host, owner_port), env=tuning),
         ]
-        return Servers(folder, f"mooncake://{host}:{port}", members)
+        warning = (
+            "mooncake_client listens on every address of this host, with no authentication, "
+            "and has no setting against that: use it on a trusted network only"
+        )
+        return Servers(folder, f"mooncake://{host}:{port}", members, warning)
 
 
 def _program(name: str) -> str:

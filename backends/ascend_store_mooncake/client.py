@@ -28,6 +28,7 @@ _LEASE_S = 5.0
 class MooncakeBackend(Backend):
     max_keys = 512
     reconnects = True
+    refusal = "it is full, or no owner has given it memory"
 
     def __init__(self, config: Config, timeout_s: float, lend_bytes: int = 0) -> None:
         self._master = config.master_server_address

@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import time
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
@@ -26,7 +27,7 @@ def options(config: Config) -> dict[str, object]:
     return options
 
 
-def lend(config: Config, size_bytes: int) -> NoReturn:
+def lend(config: Config, size_bytes: int, on_lent: Callable[[int], None]) -> NoReturn:
     """The library mounts the segment again by itself when its master has restarted."""
     store = library.open_store(config, library.own_address(config, TIMEOUT_S), 0, **options(config))
     signals = []
@@ -34,6 +35,7 @@ def lend(config: Config, size_bytes: int) -> NoReturn:
     mounted = store.allocate_and_mount_segment(size_bytes, config.protocol)
     if mounted["ret"]:
         raise StoreError(f"Mooncake cannot mount {size_bytes} bytes: error {mounted['ret']}")
+    on_lent(size_bytes)
     while not signals:
         time.sleep(0.2)
     # Without this, the segment's keys are false hits for 10 s.

@@ -30,7 +30,8 @@ _REPLIES = {
     b"GET": {_NIL: Result.MISSING},
     b"UNLINK": {b":1\r\n": Result.OK, b":0\r\n": Result.OK},
 }
-_ERRORS = {b"-OOM": Result.FULL, b"-WRONGTYPE": Result.WRONG_SIZE}
+_REFUSALS = (b"-OOM", b"-NOREPLICAS", b"-MISCONF", b"-READONLY")
+"""Of a server that takes no writes, and still serves reads."""
 
 
 class Request(NamedTuple):
@@ -45,9 +46,14 @@ class Redirect(NamedTuple):
     is_ask: bool
 
 
+class Refusal(NamedTuple):
+    words: str
+
+
 class RedisBackend(Backend):
     max_keys = 4096
     writes_late = False
+    refusal = ""
 
     def __init__(self, url: Url, timeout_s: float) -> None:
         self._url = url
@@ -93,14 +99,21 @@ class RedisBackend(Backend):
         for _ in range(_MAX_REDIRECTS):
             batches = {node: [requests[i] for i in place] for node, place in places.items()}
             order = [i for place in places.values() for i in place]
-            places, moved_to = defaultdict(list), None
+            places, moved_to, refusal = defaultdict(list), None, ""
             for i, reply in zip(order, self._exchange(command, batches), strict=True):
                 if isinstance(reply, Result):
                     results[i] = reply
                     continue
+                if isinstance(reply, Refusal):
+                    results[i] = Result.FULL if command == b"SET" else Result.FAILED
+                    self.refusal = refusal = reply.words
+                    continue
                 places[reply.address].append(i)
                 requests[i] = requests[i]._replace(is_asking=reply.is_ask)
                 moved_to = moved_to if reply.is_ask else reply.address
+            if refusal.startswith("READONLY"):  # after a failover, the name leads elsewhere
+                for pool in list(self._pools.values()):
+                    pool.disconnect(inuse_connections=False)
             if not places:
                 break
             if moved_to:
@@ -109,9 +122,9 @@ class RedisBackend(Backend):
 
     def _exchange(
         self, command: bytes, batches: dict[Address, list[Request]]
-    ) -> list[Result | Redirect]:
+    ) -> list[Result | Redirect | Refusal]:
         """Every node is asked before any is heard, so that they work at the same time."""
-        replies: list[Result | Redirect] = []
+        replies: list[Result | Redirect | Refusal] = []
         with ExitStack() as stack:
             sockets = {}
             for node, batch in batches.items():
@@ -199,7 +212,7 @@ def _pack(command: bytes, requests: list[Request]) -> Iterator[bytearray | memor
 
 def _read(
     stream: BufferedReader, command: bytes, request: Request, node: Address
-) -> Result | Redirect:
+) -> Result | Redirect | Refusal:
     if request.is_asking and (line := stream.readline()) != b"+OK\r\n":
         raise _unexpected(line)
     line = stream.readline()
@@ -210,8 +223,10 @@ def _read(
     if command == b"GET" and request.value is not None and line.startswith(b"$"):
         return _read_value(stream, int(line[1:]), request.value)
     word, _, rest = line.rstrip().partition(b" ")
-    if word in _ERRORS:
-        return _ERRORS[word]
+    if word == b"-WRONGTYPE":
+        return Result.WRONG_SIZE
+    if word in _REFUSALS and command in (b"SET", b"UNLINK"):
+        return Refusal(str(_unexpected(line)))
     if word not in (b"-MOVED", b"-ASK"):
         raise _unexpected(line)
     host, _, port = rest.decode().split()[1].rpartition(":")

@@ -80,6 +80,8 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
             raise SettingsError(f"{name} is unknown; the keys are {', '.join(_TYPES)}")
         if key in values:
             raise SettingsError(f"{name} is given twice")
+        if value is None:  # the default
+            continue
         try:
             values[key] = msgspec.convert(value, _TYPES[key], strict=False)
         except msgspec.ValidationError as error:

@@ -38,7 +38,7 @@ class FakeStore:
 
     def __init__(self):
         self.shards, self.faults, self.children, self.log = set(), {}, [], []
-        self.stalled = set()
+        self.stalled, self.put_result = set(), Result.OK
         self.connects = self.dies = True
 
     def add(self, keys, shards=(0,)):
@@ -74,6 +74,8 @@ class FakeStore:
         self.log.append((call.op, key))
         wanted = {(key, shard) for shard, size in enumerate(call.shape.sizes) if size}
         if call.op is Op.PUT:
+            if self.put_result is not Result.OK:
+                return self.put_result
             self.shards |= wanted
         if call.op is Op.GET and key in self.faults:
             return self.faults[key]

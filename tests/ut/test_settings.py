@@ -105,3 +105,8 @@ def test_a_bad_file_is_named(tmp_path, content, error):
         (tmp_path / "pool.toml").write_text(content)
     with pytest.raises(SettingsError, match=error):
         load({"config": tmp_path / "pool.toml"})
+
+
+@pytest.mark.parametrize("zero", [0, "0", "0GiB", "0.0 MB"])
+def test_no_memory_may_be_lent_in_any_unit(zero):
+    assert load_settings({"backend_memory": zero}, env={}).backend_memory == 0

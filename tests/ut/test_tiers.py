@@ -1,6 +1,7 @@
 """The memory over a disk and a backend, with every order of events in the test's hands."""
 
 import random
+from collections import Counter
 from math import inf
 
 import pytest
@@ -9,10 +10,11 @@ from ascend_store.backend.speed import Speed
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import Shape, Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.node.lower.messages import Broken, Op
+from ascend_store.node.lower.lender import Lender
+from ascend_store.node.lower.messages import Broken, Op, State
 from ascend_store.node.tier import Tenure
 from ascend_store.pool import wire
-from tests.ut.lower import Node
+from tests.ut.lower import FakeStore, Node
 from tests.ut.pages import PAGE, chain, present, run, write
 
 KEYS = chain("a", 12)
@@ -251,6 +253,49 @@ def test_a_child_that_dies_fails_its_calls_as_an_outage(node):
     child.hear(child, Broken(error="its process has ended"))
     node.tiers.advance()
     assert found[0].trouble is granted[0].trouble is Reason.BACKEND_DOWN
+
+
+def test_pages_whose_put_meets_an_outage_are_written_when_it_ends(node):
+    node.backend.stalled = {Op.PUT}
+    node.save(KEYS)
+    node.settle(2.5)
+    node.backend.stalled = set()
+    node.settle(1)
+    assert node.tiers.counts == node.memory.counts + Counter(
+        {"outages.backend": 1, "pages_written.backend": 12}
+    )
+
+
+@pytest.mark.parametrize(
+    ("result", "name", "num_puts", "cause"),
+    [(Result.FULL, "refused", 1, "no room for a page of"), (Result.FAILED, "failed", 3, "fail")],
+)
+def test_a_tier_that_stores_nothing_says_why_once(node, caplog, result, name, num_puts, cause):
+    node.backend.put_result = result
+    node.save(KEYS[:6])
+    node.save(KEYS[6:])
+    (back,), counts = node.tiers.write_backs, node.tiers.counts
+    assert (counts[f"pages_{name}.backend"], counts["pages_shed.backend"]) == (12, 0)
+    assert len(node.backend.asked(Op.PUT)) == 12 * num_puts
+    assert cause in back.error and caplog.text.count(back.error) == 1
+    node.backend.put_result = Result.OK
+    node.save(chain("b", 1))
+    assert not back.error
+
+
+def test_memory_is_lent_if_it_is_free_and_counts_once_the_store_has_it(node):
+    store, free = FakeStore(), [99]
+    lender = Lender(node.tiers.links[0], store.spawn, 100, lambda: free[0], lambda: node.now)
+    lender.tick()
+    assert not store.children and "more than is free" in lender.error
+    free[0], node.now = 100, node.now + 5
+    lender.tick()
+    (child,) = store.children
+    assert lender.lent_bytes == 0
+    child.hear(child, State(figures={"lent_bytes": 100}))
+    assert (lender.lent_bytes, lender.error) == (100, "")
+    child.hear(child, Broken(error="cannot mount"))
+    assert (lender.lent_bytes, lender.error) == (0, "cannot mount")
 
 
 def test_a_page_in_use_is_kept_in_the_backend_and_put_back_if_it_has_gone(node):

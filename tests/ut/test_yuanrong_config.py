@@ -111,3 +111,9 @@ def test_a_bad_file_is_refused_with_its_cause(file, text, cause):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(SettingsError, match=r"YR_CONFIG_PATH: cannot read .*absent"):
         YuanrongDriver("yuanrong", {"YR_CONFIG_PATH": str(tmp_path / "absent")})
+
+
+def test_null_is_the_default(file):
+    nulls = dict.fromkeys(DOCUMENTED) | {"worker_addr": "w:1"}
+    plain = YuanrongDriver("yuanrong://w:1", {}).config
+    assert YuanrongDriver("yuanrong", file(json.dumps(nulls))).config == plain

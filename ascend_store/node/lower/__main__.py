@@ -16,7 +16,9 @@ import msgspec
 
 from ascend_store.backend import directory
 from ascend_store.backend.tiers import driver_of
+from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, Result, one_line
+from ascend_store.core.pages import KEY_BYTES
 from ascend_store.node import LOG_FORMAT
 from ascend_store.node.lower import shards
 from ascend_store.node.lower.messages import (
@@ -55,11 +57,15 @@ class _Child:
             # A library that holds the GIL would keep this process from seeing its socket close.
             last_signal = signal.SIGTERM if start.lend_bytes else signal.SIGKILL
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, last_signal)
+            if os.getppid() != start.node_pid:  # it has died already, so no signal will come
+                return
             settings = load_settings(start.settings, env={})
             driver = driver_of(start.tier, settings)
             assert driver is not None
             if start.lend_bytes:
-                driver.lend(start.lend_bytes)
+                driver.lend(
+                    start.lend_bytes, lambda n: self._send(State(figures={"lent_bytes": n}))
+                )
             else:
                 self._serve(driver.connect(settings.tier_timeout), not driver.needs_device)
 
@@ -71,7 +77,8 @@ class _Child:
         if moves_data:
             backend.register(memory.address, memory.size_bytes)
             backend.register(ctypes.addressof(self._scratch), directory.SCRATCH_BYTES)
-        backend.exists(["ascend-store"])
+        # A login may be allowed no names but those of shards.
+        backend.exists([shard_format.name(bytes(KEY_BYTES), 0, b"")])
         lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
         figures, populating = None, True
         while not self._channel.ended:

@@ -1,12 +1,17 @@
 """A node's children: which it has, and how they end."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
+from ascend_store import host
 from ascend_store.backend.driver import Driver
+from ascend_store.backend.tiers import bytes_to_lend
 from ascend_store.core.pages import Tier
 from ascend_store.node.loop import Loop
 from ascend_store.node.lower.child import Child
@@ -35,12 +40,13 @@ class Plan(NamedTuple):
 class Lower:
     def __init__(self, plan: Plan, loop: Loop, memory: Memory) -> None:
         self._settings = settings = plan.settings
+        self._memory = memory
         self.links: list[Link] = []
         self._lenders: list[Lender] = []
         for tier, driver in plan.drivers.items():
             for note in driver.notes:
                 logger.info("%s", note)
-            start = Start(tier=tier, settings=settings.as_given())
+            start = Start(tier=tier, settings=settings.as_given(), node_pid=os.getpid())
             spawn = partial(Child, loop, start, memory.descriptor)
             link = Link(
                 tier,
@@ -52,12 +58,13 @@ class Lower:
                 moves_data=not driver.needs_device,
             )
             self.links.append(link)
-            size = settings.backend_memory
-            size = driver.memory_bytes * plan.num_local_ranks if size is None else size
-            if size and driver.can_lend and not driver.needs_device:  # or the ranks lend
-                start = Start(tier=tier, settings=start.settings, lend_bytes=size)
-                spawn = partial(Child, loop, start, None)
-                self._lenders.append(Lender(link, spawn, size, time.monotonic))
+            if size := bytes_to_lend(driver, settings, plan.num_local_ranks):
+                spawn = partial(Child, loop, replace(start, lend_bytes=size), None)
+                self._lenders.append(Lender(link, spawn, size, self._free_bytes, time.monotonic))
+
+    def _free_bytes(self) -> int:
+        """Once the node has touched all of its own."""
+        return host.free_memory() - (self._memory.size_bytes - self._memory.ready_bytes)
 
     def tick(self) -> None:
         for lender in self._lenders:
@@ -67,10 +74,15 @@ class Lower:
         status: dict[str, Any] = {
             "grace_s": self._settings.grace_period + 3 * _CLOSE_S if self.links else 0,
             "lent_bytes": sum(lender.lent_bytes for lender in self._lenders),
+            "to_lend_bytes": sum(lender.size_bytes for lender in self._lenders),
+            "lend_error": "".join(lender.error for lender in self._lenders),
         }
-        backlogs = {back.link: back.backlog_bytes for back in tiers.write_backs}
         for link in self.links:
-            status[str(link.tier)] = link.status() | {"backlog_bytes": backlogs.get(link, 0)}
+            status[str(link.tier)] = link.status() | {"backlog_bytes": 0, "put_error": ""}
+        for back in tiers.write_backs:
+            status[str(back.link.tier)].update(
+                backlog_bytes=back.backlog_bytes, put_error=back.error
+            )
         status["direct"] = tiers.ranks.status()
         return status
 

@@ -79,6 +79,8 @@ class Link:
         self.speeds = {op: Speed() for op in Op}
         self.latency_s = 0.0
         """Of the last `EXISTS`."""
+        self.refusal = ""
+        """As the last `PUT` gave it."""
         self.figures: dict[str, int] = {}
         self.counts: Counter[str] = Counter()
         self._spawn, self._timeout_s, self._clock = spawn, timeout_s, clock
@@ -239,6 +241,8 @@ class Link:
         if op is Op.EXISTS:
             self.latency_s = now - pending.sent_at if telling else 0.0
             self._probe_at = now + _PROBE_INTERVAL_S
+        if op is Op.PUT:
+            self.refusal = done.refusal
         if done.tainted:
             client.retired_bytes += pending.size_bytes - moved_bytes
         pending.on_done(done, client.after_exit.append if done.tainted else _at_once)

@@ -24,6 +24,7 @@ class Start(Message, kw_only=True):
 
     tier: Tier
     settings: dict[str, Any]
+    node_pid: int
     lend_bytes: int = 0
 
 
@@ -49,6 +50,8 @@ class Done(Message, kw_only=True):
     tainted: bool = False
     """The library might yet write to the pages that are not `OK`."""
     listings: tuple[tuple[Listing, int], ...] = ()
+    refusal: str = ""
+    """Why a put found the store `FULL`, if its client can tell."""
 
 
 class Broken(Message, kw_only=True):

@@ -92,7 +92,7 @@ class TestRealMetaService:
         self.expect_health(children())
 
     @pytest.mark.skipif(Path("/dev/davinci_manager").exists(), reason="there is an Ascend driver")
-    @pytest.mark.parametrize("call", ["connect(2)", "lend(64 << 20)"])
+    @pytest.mark.parametrize("call", ["connect(2)", "lend(64 << 20, print)"])
     def test_a_host_with_no_driver_is_told_so(self, servers, call):
         code = "import sys, ascend_store_memcache as m; m.MemcacheDriver(sys.argv[1], {})."
         ended = python(code + call, servers.url)
@@ -207,7 +207,7 @@ class TestFakeDataPath(DataConformance):
         self, driver, monkeypatch, caplog, asked_gib, lent_gib
     ):
         monkeypatch.setattr(threading.Event, "wait", lambda _: None)
-        driver.lend(asked_gib << 30)
+        driver.lend(asked_gib << 30, lambda _: None)
         assert f"local_service.dram.size = {lent_gib << 30}\n" in driver._lender.file
         assert ("max.dram.size" in caplog.text) == (asked_gib != lent_gib)
 

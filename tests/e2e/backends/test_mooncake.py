@@ -31,7 +31,7 @@ LEND = """
 import os, sys
 from ascend_store_mooncake import MooncakeDriver
 driver = MooncakeDriver(sys.argv[1], os.environ)
-driver.lend(driver.memory_bytes)
+driver.lend(driver.memory_bytes, lambda _: None)
 """
 
 

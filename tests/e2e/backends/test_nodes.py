@@ -222,7 +222,7 @@ def test_memory_that_a_host_lends_outlasts_its_nodes_client(nodes, servers, tmp_
         nodes.serve("2MiB", env, backend="mooncake")
         probes = (chain(i, 1) for i in range(10_000))
         eventually(lambda: client.save(next(probes)) or nodes.count("pages_written.backend"), 60)
-        assert nodes.status()["lent_bytes"] == 64 << 20
+        eventually(lambda: nodes.status()["lent_bytes"] == 64 << 20)
         client.save(keys)
         nodes.settled()
         client.save(chain("flood", 40))

@@ -20,6 +20,8 @@ from ascend_store.backend.conformance import FULL, MISSING, OK, Client, MiB, exp
 from ascend_store.backend.driver import open_driver
 from ascend_store.core.errors import StoreError
 from ascend_store_redis import RedisDriver
+from tests import clients
+from tests.ut.pages import chain
 
 HOST = "127.0.0.1"
 PASSWORD = "hunter2 /?#@:%é"
@@ -239,6 +241,37 @@ def test_a_server_that_may_not_evict_is_full_and_still_serves(start, connect):
     assert set(results) == {OK, FULL}
     found = client.get(values[:6]) + client.get(values[6:])
     assert found == [OK if result is OK else MISSING for result in results]
+
+
+def test_the_manuals_acl_is_enough_for_a_node(start, nodes):
+    member, rules = start(), "on >pw ~as1-* +get +set +touch +unlink"
+    admin(member).execute_command("ACL", "SETUSER", "pool", *rules.split())
+    nodes.serve("2MiB", backend=f"redis://pool:pw@{where(member)}")
+    wait_until(lambda: nodes.status()["backend"]["state"] != "connecting")
+    assert nodes.status()["backend"]["error"] == ""
+    with clients.Client(nodes) as client:
+        client.save(chain("a", 2))
+        client.save(chain("flood", 40))
+        nodes.settled()
+        assert client.load(chain("a", 2)) is None
+    assert not nodes.count("outages.backend")
+
+
+@pytest.mark.parametrize("word", ["NOREPLICAS", "READONLY"])
+def test_a_server_that_refuses_writes_still_serves(start, connect, word):
+    member, primary = start(), start("--requirepass", "so that it never syncs")
+    client, node = connect(f"redis://{where(member)}"), admin(member)
+    values = round_trip(client)
+    if word == "READONLY":
+        node.replicaof(*primary.address)
+    else:
+        node.config_set("min-replicas-to-write", 1)
+    before = node.info()["total_connections_received"]
+    expect(client.put(new_values(1, 1)), FULL)
+    assert client.backend.refusal.startswith(word)
+    expect(client.exists(values) + client.get(values), OK)
+    assert node.info()["total_connections_received"] - before == (word == "READONLY")
+    expect(client.remove(values), Result.FAILED)
 
 
 def test_databases_are_apart_and_a_unix_socket_reaches_them(start, connect):

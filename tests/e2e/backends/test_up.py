@@ -75,7 +75,9 @@ def test_the_printed_url_works_and_ctrl_c_leaves_nothing(name):
                 expect(client.call("exists", values, 60), MISSING)
                 expect(client.call("put", values, 60) + client.call("get", values, 60), OK)
         os.killpg(up.process.pid, signal.SIGINT)
-        assert up.finish() == (0, "")
+        status, errors = up.finish()
+        assert status == 0
+        assert "listens on every address" in errors if name == "mooncake" else not errors
         assert not list(up.folder.iterdir())
 
 

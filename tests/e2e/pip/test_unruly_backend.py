@@ -1,8 +1,19 @@
 """A backend from another package, at its worst, under a real node."""
 
+import os
+import socket
+import subprocess
+import sys
+
+import msgspec
 import pytest
 
+from ascend_store.cli.status import show
+from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
+from ascend_store.node.lower.messages import Start, Word
+from ascend_store.pool import arrival
+from ascend_store.pool.channel import Channel
 from tests.clients import Client
 from tests.e2e.pip.unruly_backend import install
 from tests.nodes import eventually
@@ -39,3 +50,56 @@ def test_w13_a_get_that_writes_late_harms_no_other_page(nodes, tmp_path, how, re
 
         eventually(is_over)
         eventually(lambda: client.load(keys) is None)
+
+
+@pytest.fixture
+def url(tmp_path, monkeypatch):
+    """Of a backend that this process and its children can find."""
+    monkeypatch.setenv("PYTHONPATH", install(tmp_path)["PYTHONPATH"])
+    monkeypatch.syspath_prepend(tmp_path)
+    return f"unruly://{tmp_path}"
+
+
+def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignores(
+    nodes, tmp_path, url, caplog, monkeypatch, capsys
+):
+    monkeypatch.setattr(arrival, "_YOUNG_S", 60)  # a loaded machine is slow
+    given = {"backend": url, "backend_memory": "1MiB", "disk": tmp_path / "a", "disk_size": "8MiB"}
+    with Client(nodes, autostart=True, memory="2MiB", **given) as client:
+        client.memory.start()
+        assert [nodes.status()[tier]["state"] for tier in ("disk", "backend")] == ["up", "up"]
+        assert not caplog.messages
+        eventually(lambda: nodes.status()["lent_bytes"] == 1 << 20)
+        (tmp_path / "fault-put").write_text("FULL")
+        client.save(chain("a", 1))
+        eventually(lambda: nodes.count("pages_refused.backend"))
+        show(nodes.status() | {"dir": nodes.dir})
+        assert "takes no pages: it has no room" in " ".join(capsys.readouterr().out.split())
+    with Client(nodes, **given | {"disk": tmp_path / "b", "backend_memory": "2MiB"}) as client:
+        client.memory.start()
+    disk, lent = caplog.messages
+    assert all(str(each) in disk for each in (tmp_path / "a", tmp_path / "b", "ascend-store stop"))
+    assert "would lend 2 MiB" in lent and "the 1 MiB" in lent
+
+
+def test_start_up_does_not_wait_for_the_silent_backend_of_an_older_node(
+    nodes, tmp_path, url, monkeypatch
+):
+    monkeypatch.setattr(arrival, "_YOUNG_S", 0.1)
+    (tmp_path / "silent").touch()
+    nodes.serve("2MiB", backend=url)
+    with Client(nodes) as client:
+        client.memory.start()
+    assert nodes.status()["backend"]["state"] == "connecting"
+
+
+def test_a_lender_whose_node_died_while_it_was_starting_ends(url):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        not_its_parent = os.getppid()
+        start = Start(
+            tier=Tier.BACKEND, settings={"backend": url}, node_pid=not_its_parent, lend_bytes=1
+        )
+        Channel(ours, msgspec.msgpack.Decoder(Word)).send(start)
+        command = [sys.executable, "-m", "ascend_store.node.lower"]
+        subprocess.run(command, stdin=theirs, timeout=30, check=True)

@@ -89,7 +89,14 @@ class UnrulyDriver(Driver):
         self._folder, self.needs_device = Path(folder), scheme == "unruly+device"
         self.device_protocol = "its link" * self.needs_device
 
+    can_lend = True
+
+    def lend(self, size_bytes, on_lent):
+        on_lent(size_bytes)
+        threading.Event().wait()
+
     def connect(self, timeout_s):
+        threading.Event().wait(600 * (self._folder / "silent").exists())
         return (MetadataOnly if self.needs_device else Unruly)(self._folder)
 
     def connect_in_engine(self, timeout_s, device, lend_bytes):
