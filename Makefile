@@ -44,13 +44,21 @@ bench: vllm
 	scripts/only-loopback.sh $(VLLM_BIN)/python -m benchmarks $(ARGS)
 
 # These three install nothing: they run on the torch or the vLLM that a GPU's owner has.
+NEED = @$(PYTHON) -c 'import sys; from importlib.util import find_spec; \
+	missing = [name for name in sys.argv[1:] if not find_spec(name)]; \
+	missing and sys.exit("missing " + ", ".join(missing) + \
+	": beside a CUDA build of torch, run `pip install . pytest`")' torch msgspec numpy rich typer xxhash
+
 test-gpu:
+	$(NEED) pytest
 	$(PYTHON) -m pytest tests/gpu
 
 bench-gpu:
+	$(NEED)
 	$(PYTHON) -m benchmarks.gpu
 
 test-gpu-vllm:
+	$(NEED) pytest
 	@$(PYTHON) -c 'import sys; from vllm.platforms import current_platform as p; \
 		p.is_cuda() or sys.exit("this needs an NVIDIA GPU and a CUDA build of vLLM")'
 	TEST_ON_GPU=1 $(PYTHON) -m pytest $(addprefix tests/e2e/vllm/test_,hits.py faults.py layouts.py)

@@ -79,6 +79,25 @@ def run(folder, device, num_pages=79, memory="4GiB", matrix=8192, rounds=11, **s
         slowdown = (times["beside"] / times["alone"] - 1) * 100
         yield Row("the same beside a save", slowdown, "% slower", at_most=3)
 
+        def beside_products(job):
+            def copy():
+                one.start(job)  # first, since a copy waits for what the engine has queued
+                for _ in range(3 * len(repeats)):  # to outlast the copy
+                    torch.mm(square, square, out=product)
+                one.wait()
+
+            elapsed = seconds(copy)
+            timed(lambda: None)()
+            return elapsed
+
+        times = medians(
+            rounds,
+            save=lambda: beside_products(one.save_job(scattered())),
+            load=lambda: beside_products(one.load_job(scattered())),
+        )
+        yield Row(f"load of {tokens} beside products", times["load"] * 1e3, "ms")
+        yield Row("save beside products", size_bytes / times["save"] / 1e9, "GB/s")
+
         for model in (one, two):
             model.run(model.save_job(scattered()))
         times = medians(

@@ -6,6 +6,7 @@ headers.
 
 import ctypes
 from ctypes import c_int, c_size_t
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -19,11 +20,13 @@ MAX_BATCH = 4096
 
 
 class FakeNpu(LateRuntime):
-    def __init__(self, *memory, lacks=(), seed=0):
+    def __init__(self, *memory, lacks=(), seed=0, linux="5.15.0-91-generic"):
         """`memory` has the tensors that count as the device's."""
         super().__init__(seed)
         self.memory, self.sizes, self.errors = list(memory), [], []
-        self.refuses = set()
+        self.refuses, self.linux, self.buffers = set(), linux, []
+        self.num_unpinned = 0
+        """Pieces that CANN would have copied one by one, before it returned."""
         self.library = type("Library", (), {})()
         for name in npu.SIGNATURES.keys() - set(lacks):
             prototype = ctypes.CFUNCTYPE(c_int, *npu.SIGNATURES[name])
@@ -31,9 +34,18 @@ class FakeNpu(LateRuntime):
 
     def open(self, monkeypatch):
         monkeypatch.setattr(npu, "_libraries", lambda: (self, self.library))
+        monkeypatch.setattr(npu, "platform", SimpleNamespace(release=lambda: self.linux))
+        monkeypatch.setattr(npu, "_pinned_buffer", self._pinned_buffer)
         return npu.NpuDevice(torch.device("cpu"))
 
+    def _pinned_buffer(self, size_bytes):
+        self.buffers.append(torch.zeros(size_bytes, dtype=torch.uint8))
+        return self.buffers[-1]
+
     def Stream(self, device=None, priority=0):
+        raise AssertionError("its handle and its waits would drain the engine's task queue")
+
+    def SyncLaunchStream(self, device=None, priority=0):
         stream = super().Stream(device, priority)
         stream.npu_stream = len(self.side_streams)
         return stream
@@ -89,7 +101,10 @@ class FakeNpu(LateRuntime):
         """The lists are read again when the copy runs."""
         targets, sources, sizes = lists
         on_device, on_host = (targets, sources) if is_load else (sources, targets)
-        assert self._is_device(on_device, sizes).all() and not self._is_device(on_host, sizes).any()
+        memory = _spans(self.memory)
+        assert _within(memory, on_device, sizes).all() and not _within(memory, on_host, sizes).any()
+        pinned = [*self.pinned.copy().items(), *_spans(self.buffers)]
+        self.num_unpinned += int(np.sum(~_within(pinned, on_host, sizes)))
         self.check_transfer(*max(zip(on_host, sizes, strict=True), key=_reach))
         self.sizes += sizes.tolist()
         pieces = np.array(lists)
@@ -102,9 +117,13 @@ class FakeNpu(LateRuntime):
         self.queue(work, self.side_streams[stream - 1])
         return 0
 
-    def _is_device(self, addresses, sizes):
-        spans = [(each.data_ptr(), each.data_ptr() + each.nbytes) for each in self.memory]
-        return np.any([(addresses >= a) & (addresses + sizes <= b) for a, b in spans], 0)
+
+def _spans(tensors):
+    return [(each.data_ptr(), each.nbytes) for each in tensors]
+
+
+def _within(spans, addresses, sizes):
+    return np.any([(addresses >= a) & (addresses + sizes <= a + n) for a, n in spans], 0)
 
 
 def _reach(transfer):

@@ -25,7 +25,9 @@ def show(label: str, text: str) -> None:
 
 
 def show_versions() -> None:
-    found = [f"Python {platform.python_version()} on {platform.machine()}"]
+    found = [
+        f"Python {platform.python_version()} on Linux {platform.release()} ({platform.machine()})"
+    ]
     for name in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{name} {importlib.metadata.version(name)}")

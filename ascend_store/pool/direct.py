@@ -193,8 +193,7 @@ class DirectMemory:
             self._staging.end(slots, shape.size_bytes)
 
     def pin_for(self, device: Pinner) -> None:
-        name = "ascend-store-pin"
-        threading.Thread(target=self._staging.pin, args=(device,), name=name, daemon=True).start()
+        self._staging.pin(device)
 
     def close(self) -> None:
         if self._liaison.is_closed:

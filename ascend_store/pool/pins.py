@@ -1,8 +1,12 @@
-"""Pins the node's memory for a device, in the background."""
+"""Pins host memory for a device, in the background."""
 
+import ctypes
+import mmap
 import threading
 import time
 from collections.abc import Callable
+
+import numpy as np
 
 from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.core.pool import Pinner
@@ -38,12 +42,20 @@ class Pins:
         first = at = self._mapping.address
         end, rest_s = first + self._mapping.size_bytes, 0.0
         while at < end and not self._stopping.wait(rest_s):
-            stop, started = min(end, (at // PIN_BYTES + 1) * PIN_BYTES), time.monotonic()
+            stop = min(end, (at // PIN_BYTES + 1) * PIN_BYTES)
             if stop > first + self._ready_bytes():
                 rest_s = _POLL_S
-            elif self._device.pin(at, stop - at):
-                self._pinned.append(at)
-                at, rest_s = stop, _REST_PER_WORK * (time.monotonic() - started)
-            else:
+                continue
+            _touch(at, stop - at)
+            started = time.monotonic()
+            if not self._device.pin(at, stop - at):
                 return
+            self._pinned.append(at)
+            at, rest_s = stop, _REST_PER_WORK * (time.monotonic() - started)
         self.is_complete = at == end
+
+
+def _touch(address: int, size_bytes: int) -> None:
+    """Take the page faults outside the driver's lock. By reading, since copies may be under way."""
+    memory = np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))
+    memory[:: mmap.PAGESIZE].max()

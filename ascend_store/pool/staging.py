@@ -8,6 +8,7 @@ from ascend_store.core.allocator import Allocator, rounded
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.pool import Pinner
 from ascend_store.pool.mapping import Mapping
+from ascend_store.pool.pins import Pins
 
 
 class Staging:
@@ -32,7 +33,7 @@ class Staging:
         self._allocator = Allocator(self.size_bytes)
         self._changed = threading.Condition()
         self._pinning = threading.Lock()
-        self._pinner: Pinner | None = None
+        self._pins: Pins | None = None
         self._is_closed = False
 
     @property
@@ -63,15 +64,16 @@ class Staging:
             self._changed.notify_all()
 
     def pin(self, device: Pinner) -> None:
+        """In the background."""
         with self._pinning:
-            if self._pinner is None and not self._is_closed and device.pin(*self.region):
-                self._pinner = device
+            if self._pins is None and not self._is_closed:
+                self._pins = Pins(self._mapping, device, lambda: self._mapping.size_bytes)
 
     def close(self, may_be_written: bool) -> None:
         """Memory that a library may still write to stays mapped, or another use could get it."""
         with self._pinning:
             self._is_closed = True
-            if self._pinner is not None:
-                self._pinner.unpin(self._mapping.address)
+            if self._pins is not None:
+                self._pins.close()
             if not may_be_written and not self._allocator.used_bytes:
                 self._mapping.close()

@@ -8,13 +8,11 @@ import pytest
 import torch
 
 from ascend_store.core.pinning import PIN_BYTES
-from ascend_store.engines.transformers import PromptCache
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.worker import cache as cache_module
 from ascend_store.worker.devices import cuda
 from ascend_store.worker.devices.cpu import CpuDevice
 from tests.gpu.rig import Model, pin_all
-from tests.models import build, tokens
 from tests.routes import own_route
 from tests.ut.worker.test_layouts import LAYOUTS, open_cache
 
@@ -132,6 +130,10 @@ class Copies:
         assert saves_what_is_computed(gpu, model())
 
     def test_transformers_gets_its_cache_back(self, gpu, node):
+        # Here, so that an older Transformers fails this test alone.
+        from ascend_store.engines.transformers import PromptCache
+        from tests.models import build, tokens
+
         model = build("llama").to(gpu.torch_device)
         prompt = torch.tensor([tokens(40)], device=gpu.torch_device)
         with PromptCache(model, dir=node.dir, lookup_timeout=10, transfer_timeout=60) as pool:

@@ -1,7 +1,6 @@
 """A cache on an NVIDIA GPU: a kernel gathers blocks into staging, and that crosses the bus."""
 
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,12 +10,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.devices import cuda_kernel
 from ascend_store.worker.devices.cuda_driver import Driver
 from ascend_store.worker.devices.strands import ROW_BYTES, Strand, find_batches, find_strands
-from ascend_store.worker.devices.streamed import DriverError, StreamedDevice, cut_at_multiples
+from ascend_store.worker.devices.streamed import DriverError, StreamedDevice
 from ascend_store.worker.routes import Route, Source
 
 _BUFFER_BYTES = 16 << 20
@@ -40,10 +38,6 @@ class CudaDevice(StreamedDevice):
         launch: Callable[..., None] = cuda_kernel.launch,
     ) -> None:
         self._driver, self._launch = driver or Driver(device.index), launch
-        self._pins = np.zeros(
-            (2, 1), np.int64
-        )  # starts and ends, ascending; never changed in place
-        self._pins_lock = threading.Lock()
         self._strands: dict[bool, WeakKeyDictionary[Route, list[tuple[Strand, torch.Tensor]]]]
         self._strands = {is_load: WeakKeyDictionary() for is_load in (True, False)}
         self._blocks: dict[bool, torch.Tensor] = {}
@@ -134,20 +128,12 @@ class CudaDevice(StreamedDevice):
         return torch.from_numpy(table).to(self._device)
 
     def _kernels_reach(self, hosts: Addresses, size_bytes: int) -> bool:
-        starts, ends = self._pins
-        _, parts, sizes = cut_at_multiples(hosts, np.full_like(hosts, size_bytes), PIN_BYTES)
-        is_pinned = (parts + sizes <= ends[starts.searchsorted(parts, "right") - 1]).all()
-        return self._driver.kernels_reach_pins and bool(is_pinned)
+        return self._driver.kernels_reach_pins and self._is_pinned(hosts, size_bytes)
 
     def _pin(self, address: int, size_bytes: int) -> None:
         self._driver.pin(address, size_bytes)
-        with self._pins_lock:
-            at = self._pins[0].searchsorted(address)
-            self._pins = np.insert(self._pins, at, [address, address + size_bytes], axis=1)
 
     def _unpin(self, address: int) -> None:
-        with self._pins_lock:
-            self._pins = self._pins[:, self._pins[0] != address]
         self._driver.unpin(address)
 
 

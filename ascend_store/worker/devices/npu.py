@@ -6,9 +6,10 @@ need that engine. torch's indexing will not do: on a strided view it may rewrite
 
 import ctypes
 import logging
-import mmap
 import os
-from collections.abc import Sequence
+import platform
+import re
+from collections.abc import Iterator, Sequence
 from ctypes import c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -57,6 +58,11 @@ def _libraries() -> tuple[Any, Any]:
     return torch_npu.npu, ctypes.CDLL("libascendcl.so")
 
 
+def _pinned_buffer(size_bytes: int) -> torch.Tensor:
+    """CANN allocates it, so it is pinned on any kernel."""
+    return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
 class NpuDevice(StreamedDevice):
     def __init__(self, device: torch.device) -> None:
         runtime, library = _libraries()
@@ -67,11 +73,16 @@ class NpuDevice(StreamedDevice):
             call.argtypes = SIGNATURES[name]
         super().__init__(runtime, device)
         self._has_batches = "aclrtMemcpyBatchAsync" in self._calls
-        self._staging = np.empty((2, 0), np.uint8)
+        self._staging: dict[bool, torch.Tensor] = {}
+        self._linux = platform.release()
 
     @property
     def method(self) -> str:
         return "CANN's batched copy" if self._has_batches else "a call to CANN for each piece"
+
+    def _new_stream(self, is_load: bool) -> Any:
+        # Any other stream's handle and waits drain the engine's task queue, partly with the GIL.
+        return self._runtime.SyncLaunchStream(self._device)
 
     def _queue(
         self,
@@ -82,52 +93,64 @@ class NpuDevice(StreamedDevice):
         streams: Sequence[Any],
     ) -> None:
         (stream,) = streams
-        if is_load and len(firsts := _runs_worth_staging(route)):
-            self._load_staged(route, firsts, block_ids, stored, stream)
-        else:
+        # In memory that is not pinned, CANN copies piece by piece and waits for each.
+        is_pinned = all(
+            self._is_pinned(stored[:, i], source.block_bytes)
+            for i, source in enumerate(route.sources)
+        )
+        if is_pinned and not (is_load and _has_small_pieces(route)):
             host, device = route.on_host(stored), route.on_device(block_ids)
             held = self._start(host, device, route.sizes, is_load, stream)
             stream.synchronize()
             del held
+        else:
+            self._copy_staged(route, block_ids, stored, is_load, stream)
 
-    def _load_staged(
-        self, route: Route, firsts: Addresses, block_ids: Addresses, stored: Addresses, stream: Any
+    def _copy_staged(
+        self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool, stream: Any
     ) -> None:
-        """The CPU puts some blocks in the device's order, while those before cross the bus."""
-        block_bytes, sizes = int(route.sizes.sum()), np.add.reduceat(route.sizes, firsts)
-        halves = self._staging_for(block_bytes)
-        count = halves.shape[1] // block_bytes
-        num_threads, held = min(_MAX_THREADS, len(os.sched_getaffinity(0))), None
-        for turn, start in enumerate(range(0, len(block_ids), count)):
-            ids, sources = block_ids[start : start + count], stored[start : start + count]
-            rows = halves[turn % 2].ctypes.data + np.arange(len(ids)) * block_bytes
-            hostcopy.copy(
-                Places.at(route.starts, rows), route.on_host(sources), route.sizes, num_threads
-            )
-            stream.synchronize()  # the other half is filled next
-            bases, columns, offsets = route.on_device(ids)
+        """The CPU fills or empties one half of a buffer, while the other half is on the bus."""
+        firsts = _runs(route)
+        sizes = np.add.reduceat(route.sizes, firsts)
+        # Nobody waits for a save, and the engine needs the cores.
+        num_threads = min(_MAX_THREADS, len(os.sched_getaffinity(0))) if is_load else 1
+        held, arriving = None, None
+        for blocks, rows in self._halves(route, len(block_ids), is_load):
+            staged, host = Places.at(route.starts, rows), route.on_host(stored[blocks])
+            if is_load:
+                hostcopy.copy(staged, host, route.sizes, num_threads)
+            stream.synchronize()  # the CPU takes the other half next
+            bases, columns, offsets = route.on_device(block_ids[blocks])
             device = Places(bases, columns[firsts], offsets[firsts])
-            held = self._start(Places.at(route.starts[firsts], rows), device, sizes, True, stream)
+            held = self._start(
+                Places.at(route.starts[firsts], rows), device, sizes, is_load, stream
+            )
+            if arriving:
+                hostcopy.copy(*arriving, route.sizes, num_threads)
+            arriving = None if is_load else (host, staged)
         stream.synchronize()
         del held
+        if arriving:
+            hostcopy.copy(*arriving, route.sizes, num_threads)
 
-    def _staging_for(self, block_bytes: int) -> Any:
-        if self._staging.shape[1] < block_bytes:
-            if self._staging.size:
-                self.unpin(self._staging.ctypes.data)
-            size = -(-block_bytes // _STAGING_BYTES) * _STAGING_BYTES
-            self._staging = np.frombuffer(mmap.mmap(-1, 2 * size), np.uint8).reshape(2, size)
-            self._staging.fill(0)
-            self.pin(self._staging.ctypes.data, self._staging.size)
-        return self._staging
+    def _halves(
+        self, route: Route, num_blocks: int, is_load: bool
+    ) -> Iterator[tuple[slice, Addresses]]:
+        """For each turn, its blocks and their addresses in staging."""
+        block_bytes = int(route.starts[-1] + route.sizes[-1])  # a save may leave gaps
+        if is_load not in self._staging or len(self._staging[is_load]) < 2 * block_bytes:
+            size_bytes = -(-block_bytes // _STAGING_BYTES) * _STAGING_BYTES
+            self._staging[is_load] = _pinned_buffer(2 * size_bytes)
+        halves = self._staging[is_load].view(2, -1)
+        count = halves.shape[1] // block_bytes
+        for turn, start in enumerate(range(0, num_blocks, count)):
+            offsets = np.arange(min(count, num_blocks - start)) * block_bytes
+            yield slice(start, start + count), halves[turn % 2].data_ptr() + offsets
 
     def _start(
         self, host: Places, device: Places, sizes: Addresses, is_load: bool, stream: Any
     ) -> object:
-        """Keep the result until the stream has ended: CANN does not say when it reads its lists.
-
-        Where the host's memory is not pinned, CANN copies before it returns.
-        """
+        """Keep the result until the stream has ended: CANN does not say when it reads its lists."""
         flat = host.addresses().ravel(), device.addresses().ravel(), np.tile(sizes, len(host.bases))
         on_host, on_device, sizes = cut_at_pins(*flat)
         ends = (on_device, on_host) if is_load else (on_host, on_device)
@@ -162,6 +185,9 @@ class NpuDevice(StreamedDevice):
             self._call("aclrtMemcpyAsync", target, size, source, size, kind, stream)
 
     def _pin(self, address: int, size_bytes: int) -> None:
+        if tuple(map(int, re.findall(r"\d+", self._linux)[:2])) <= (5, 10):
+            # CANN's reference warns of faults there, and promises no error.
+            raise DriverError(f"CANN needs a Linux newer than 5.10 for that, not {self._linux}")
         self._call("aclrtHostRegisterV2", address, size_bytes, ACL_HOST_REG_PINNED)
 
     def _unpin(self, address: int) -> None:
@@ -174,12 +200,14 @@ class NpuDevice(StreamedDevice):
             raise DriverError(f"{name} gave error {code}")
 
 
-def _runs_worth_staging(route: Route) -> Addresses:
-    """The first piece of each run that is contiguous on the device, or none if DMA will do.
-
-    Another layout's page can come in pieces as small as one head of one token.
-    """
+def _runs(route: Route) -> Addresses:
+    """The first piece of each run that is contiguous on the device and in staging."""
     follows = (np.diff(route.addresses) == route.sizes[:-1]) & (np.diff(route.block_strides) == 0)
-    firsts = np.flatnonzero(np.append(True, ~follows))
-    is_worth = route.sizes.mean() < _SMALL_PIECE_BYTES and 2 * len(firsts) <= len(route.sizes)
-    return firsts if is_worth else firsts[:0]
+    follows &= np.diff(route.starts) == route.sizes[:-1]
+    return np.flatnonzero(np.append(True, ~follows))
+
+
+def _has_small_pieces(route: Route) -> bool:
+    """Another layout's page can come in pieces as small as one head of one token."""
+    is_small = bool(route.sizes.mean() < _SMALL_PIECE_BYTES)
+    return is_small and 2 * len(_runs(route)) <= len(route.sizes)

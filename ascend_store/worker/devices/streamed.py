@@ -38,6 +38,8 @@ class StreamedDevice(ABC):
         }
         self._turns = {is_load: threading.Lock() for is_load in (True, False)}
         self._was_refused = False
+        self._pins = np.zeros((2, 1), np.int64)  # starts and ends, ascending; replaced, not changed
+        self._pins_lock = threading.Lock()
 
     @property
     def index(self) -> int | None:
@@ -62,9 +64,14 @@ class StreamedDevice(ABC):
                     "unlimited" if limit == resource.RLIM_INFINITY else f"{limit >> 10} KiB",
                 )
             return False
+        with self._pins_lock:
+            at = self._pins[0].searchsorted(address)
+            self._pins = np.insert(self._pins, at, [address, address + size_bytes], axis=1)
         return True
 
     def unpin(self, address: int) -> None:
+        with self._pins_lock:
+            self._pins = self._pins[:, self._pins[0] != address]
         try:
             self.enter()
             self._unpin(address)
@@ -95,8 +102,14 @@ class StreamedDevice(ABC):
                 afterwards.callback(stream.synchronize)
             self._queue(route, block_ids, stored, is_load, streams)
 
-    def _new_stream(self, is_load: bool) -> Any:
-        return self._runtime.Stream(self._device)
+    def _is_pinned(self, hosts: Addresses, size_bytes: int) -> bool:
+        """Whether so many bytes are, at each of these addresses."""
+        starts, ends = self._pins
+        _, parts, sizes = cut_at_multiples(hosts, np.full_like(hosts, size_bytes), PIN_BYTES)
+        return bool((parts + sizes <= ends[starts.searchsorted(parts, "right") - 1]).all())
+
+    @abstractmethod
+    def _new_stream(self, is_load: bool) -> Any: ...
 
     @abstractmethod
     def _queue(

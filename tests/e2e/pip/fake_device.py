@@ -65,7 +65,9 @@ if __name__ == "__main__":
         saving.device.save(own_route(saving), ids, addresses[0])
         loading.device.load(own_route(loading), ids, addresses[0])
         with Bus():
-            cache = Cache([named(map(Remote, layout(target)))], [BLOCKS], 1)
+            cache = Cache(
+                [named(tree_map_only(torch.Tensor, Remote, list(layout(target))))], [BLOCKS], 1
+            )
             device, route = cache.device, own_route(cache)
             device.mark()()
             device.load(route, ids, addresses[0])

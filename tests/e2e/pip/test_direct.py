@@ -177,7 +177,8 @@ def test_pages_are_fetched_while_earlier_ones_are_copied_on_threads_with_the_dev
 
     with Direct(node, staging_memory="2MiB", transfer_timeout=2) as client:
         client.memory.pin_for(client.device)
-        ((start, size),) = eventually(lambda: client.device.pinned).items()
+        start, size = client.memory._staging.region
+        eventually(lambda: sum(client.device.pinned.copy().values()) == size)
         keys = stored(client, chain("twice the staging", 64))
         monkeypatch.setattr(Unruly, "_fill", fill)
         with client.memory.read(Pages(b"".join(keys), b"", client.shape), [0]) as lease:

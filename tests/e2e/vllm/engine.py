@@ -35,6 +35,7 @@ DEFAULTS = {
 if ON_GPU:
     del ENVIRONMENT["TORCHDYNAMO_DISABLE"]
     ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # CUDA does not survive a fork
+    DEFAULTS["block_size"] = 128  # the CPU's default, which the tests' counts assume
     # CUDA graphs, without a run of torch.compile for each of many engines.
     DEFAULTS["enforce_eager"] = False
     DEFAULTS["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
@@ -74,8 +75,9 @@ class Engine:
         os.environ.update(ENVIRONMENT)
         env = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)), **(env or {})}
         arguments = {**DEFAULTS, "model": model, "kv_transfer_config": transfer, **arguments}
-        if ON_GPU:
-            _need_gpus(arguments)
+        need_gpus(
+            arguments.get("tensor_parallel_size", 1) * arguments.get("pipeline_parallel_size", 1)
+        )
         self._log = log
         self._pipe, theirs = _context.Pipe()
         self.process = _context.Process(target=_serve, args=(theirs, env, log, network, arguments))
@@ -112,13 +114,20 @@ class Engine:
             raise EngineError("the engine did not shut down")
 
 
-def _need_gpus(arguments):
-    import pytest
-    import torch
+def need_gpus(count):
+    if ON_GPU:
+        import pytest
+        import torch
 
-    ranks = arguments.get("tensor_parallel_size", 1) * arguments.get("pipeline_parallel_size", 1)
-    if ranks > torch.cuda.device_count():
-        pytest.skip(f"needs {ranks} GPUs")
+        if count > torch.cuda.device_count():
+            pytest.skip(f"needs {count} GPUs")
+
+
+def device_class():
+    """In a worker's process: the class of the device that copies its blocks."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    return type(get_kv_transfer_group()._worker._cache.device)
 
 
 def _generate(llm, prompts, max_tokens, lora, sampling):

@@ -3,22 +3,23 @@
 import pytest
 
 from ascend_store.pool import control
+from tests.e2e.vllm.engine import connector, device_class
 from tests.models import tokens
 from tests.nodes import eventually
 
 
 def fail_loads(worker, rank, group):
     """Load some of a group's blocks, and then fail."""
-    from ascend_store.worker.devices.cpu import CpuDevice
+    device = device_class()
 
-    def load(self, route, block_ids, addresses, load=CpuDevice.load):
+    def load(self, route, block_ids, addresses, load=device.load):
         if route.group != group:
             return load(self, route, block_ids, addresses)
         load(self, route, block_ids[:-1], addresses[:-1])
         raise OSError("an injected fault")
 
     if worker.rank == rank:
-        CpuDevice.load = load
+        device.load = load
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("llama", 1), ("qwen3next", 1), ("gemma3", 2)])
@@ -97,8 +98,6 @@ def test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(start, nod
 
 
 def test_a_multiconnectors_child_holds_its_hits(start, node):
-    from tests.e2e.vllm.engine import connector
-
     children = {"connectors": [connector(node.dir, lookup_timeout=10)]}
     parent = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
     writer = start("qwen3next")

@@ -1,9 +1,9 @@
 """One engine computes, and another, in a new process, gives the same answer from the pool."""
 
-import ctypes
-
+import numpy as np
 import pytest
 
+from tests.e2e.vllm.engine import ON_GPU, device_class
 from tests.models import tokens
 
 BLOCK = {"llama": 128, "gemma3": 128, "qwen3next": 256, "granite": 128, "deepseek": 16}
@@ -15,14 +15,13 @@ def longest_hit(name, num_tokens):
 
 
 def zero_loaded_blocks(llm):
-    from ascend_store.worker.devices.cpu import CpuDevice
+    device = device_class()
 
-    def load_zeros(self, route, block_ids, stored):
-        for addresses in route.on_device(block_ids).addresses().tolist():
-            for address, size in zip(addresses, route.sizes.tolist(), strict=True):
-                ctypes.memset(address, 0, size)
+    def load_zeros(self, route, block_ids, stored, load=device.load):
+        zeros = np.zeros((route.offsets + route.sizes).max(), np.uint8)
+        load(self, route, block_ids, np.full_like(stored, zeros.ctypes.data))
 
-    CpuDevice.load = load_zeros
+    device.load = load_zeros
 
 
 def assert_close(answer, expected):
@@ -48,6 +47,24 @@ def test_w4_a_pool_hit_equals_the_engines_own_hit(start, node, name):
     wrong = reader.ask(prompt)
     assert wrong.cached == own_hit.cached
     assert wrong.logprobs != pytest.approx(own_hit.logprobs, abs=0.05)
+
+
+if ON_GPU:  # the CPU has no such cache
+
+    def test_w4_with_the_extensible_cache_that_is_cudas_default(start, node):
+        writer, prompt = start("llama"), tokens(1000)
+        writer.ask(prompt)
+        own_hit = writer.ask(prompt)
+        # Only now, since it sizes its cache by the memory that it finds free.
+        reader = start("llama", kv_cache_memory_bytes=None)
+        assert reader.call(
+            lambda llm: llm.llm_engine.vllm_config.cache_config.enable_extensible_kv_cache
+        )
+        assert (own_hit.cached, reader.ask(prompt)) == (896, own_hit)
+        reader.ask(other := tokens(1000, 1))
+        own_hit = reader.ask(other)
+        reader.forget()
+        assert writer.ask(other) == own_hit
 
 
 def test_s11_mla_hits_although_the_engine_has_no_prefix_cache(start, node):

@@ -4,7 +4,7 @@ import pytest
 
 from ascend_store.core.allocator import rounded
 from ascend_store.core.shard_format import HEADER_BYTES
-from tests.e2e.vllm.engine import connector
+from tests.e2e.vllm.engine import connector, need_gpus
 from tests.e2e.vllm.server import Server
 from tests.e2e.vllm.stand_in import full, mamba
 from tests.models import tokens
@@ -64,6 +64,7 @@ def test_mla_is_stored_once_however_many_ranks_hold_it(start, node):
 
 
 def test_data_parallel_replicas_share(nodes, model, tmp_path):
+    need_gpus(2)
     nodes.serve()
     transfer = connector(nodes.dir, lookup_timeout=10)
     env = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}  # one NUMA node

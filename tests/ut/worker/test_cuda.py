@@ -86,6 +86,7 @@ class TestCopies(copies.Copies):
         small = {"num_pages": 1, "matrix": 64, "rounds": 1, "layers": 1, "head_size": 4}
         rows = list(benchmark.run(tmp_path / "bench", gpu.torch_device, memory="64MiB", **small))
         assert sum(bool(row.at_most or row.at_least) for row in rows) == 6
+        assert sum("beside products" in row.name for row in rows) == 2
         assert all(np.isfinite(row.value) for row in rows)
 
 

@@ -1,5 +1,6 @@
 """The NPU's copies, on a fake whose streams run late. None of this shows what an NPU does."""
 
+import dataclasses
 import mmap
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +28,8 @@ IDS = np.random.default_rng(0).permutation(BLOCKS)[:750]
 class Bench:
     """Six pieces to a block, so more than one batch. The host's side spans two pinned pieces."""
 
-    def __init__(self, monkeypatch, **options):
+    def __init__(self, monkeypatch, num_pins=2, **options):
+        monkeypatch.setattr(npu, "_STAGING_BYTES", 40_000)  # six turns, the last one short
         self.memory = torch.randint(1, 256, (6, BLOCKS, 50), dtype=torch.uint8)
         self.route = own_route(Cache([named(self.memory)], [BLOCKS], 1))
         self.fake = FakeNpu(self.memory, **options)
@@ -36,6 +38,8 @@ class Bench:
         start = -host.ctypes.data % PIN_BYTES + PIN_BYTES - 1234
         self.host = host[start : start + len(IDS) * 300].reshape(len(IDS), 6, 50)
         self.stored = self.host.ctypes.data + np.arange(len(IDS))[:, None] * 300
+        edge = self.host.ctypes.data + 1234
+        self.pins = [self.device.pin(at, PIN_BYTES) for at in (edge - PIN_BYTES, edge)[:num_pins]]
 
     def copy(self, direction):
         """As the worker does: marked on this thread, and run on another."""
@@ -47,7 +51,7 @@ class Bench:
 
         with ThreadPoolExecutor(1) as thread:
             thread.submit(job).result()
-        assert self.fake.is_idle and not self.fake.errors
+        assert self.fake.is_idle and not self.fake.errors and not self.fake.num_unpinned
 
     def round_trip(self):
         computed, expected = self.memory.flip(1), torch.zeros_like(self.memory)
@@ -65,7 +69,36 @@ class Bench:
 def test_w7_copies_follow_the_forward_pass_and_the_zeroing(monkeypatch, lacks):
     bench = Bench(monkeypatch, lacks=lacks)
     bench.round_trip()
-    assert ("batched" in bench.device.method) == (not lacks)
+    assert ("batched" in bench.device.method) == (not lacks) and not bench.fake.buffers
+
+
+@pytest.mark.parametrize("num_pins", [0, 1])
+def test_w7_memory_that_is_not_all_pinned_is_copied_through_pinned_buffers(monkeypatch, num_pins):
+    bench = Bench(monkeypatch, num_pins)
+    bench.round_trip()
+    assert len(bench.fake.buffers) == 2  # a load and a save may run at once
+
+
+@pytest.mark.parametrize(
+    ("linux", "can_pin"),
+    [("4.19.90-24.4.v2101.ky10.aarch64", False), ("5.10.0-60.oe2203", False), ("6.6.0", True)],
+)
+def test_nothing_is_registered_on_an_old_linux(monkeypatch, caplog, linux, can_pin):
+    bench = Bench(monkeypatch, linux=linux)
+    assert bench.pins == [can_pin] * 2 and bool(bench.fake.pinned) == can_pin
+    assert caplog.text.count(f"newer than 5.10 for that, not {linux}") == (not can_pin)
+    bench.round_trip()
+
+
+def test_a_save_of_some_layers_leaves_the_others_alone(monkeypatch):
+    bench, own = Bench(monkeypatch, num_pins=0), [0, 2, 5]
+    names = ("starts", "addresses", "block_strides", "source_ids", "offsets", "sizes")
+    bench.route = dataclasses.replace(
+        bench.route, **{name: getattr(bench.route, name)[own] for name in names}
+    )
+    bench.copy("save")
+    assert np.array_equal(bench.host[:, own], bench.memory[own][:, IDS].transpose(0, 1))
+    assert not bench.host[:, [1, 3, 4]].any()
 
 
 def test_a_chip_without_batches_is_found_out_once(monkeypatch, caplog):
@@ -86,7 +119,7 @@ def test_a_copy_that_fails_raises_and_changes_no_method(monkeypatch):
 
 @pytest.mark.parametrize("lacks", [(), ("aclrtHostRegisterV2",)], ids=["refused", "absent"])
 def test_h13_memory_that_cannot_be_pinned_is_still_copied(monkeypatch, caplog, lacks):
-    bench = Bench(monkeypatch, lacks=lacks)
+    bench = Bench(monkeypatch, num_pins=0, lacks=lacks)
     bench.fake.pin_limit_bytes = 4096
     assert [bench.device.pin(at, 4096) for at in (4096, 8192, 12288)] == [not lacks, False, False]
     assert caplog.text.count("aclrtHostRegisterV2") == 1
@@ -102,10 +135,11 @@ def test_another_layouts_small_pieces_cross_the_bus_as_whole_blocks(node, monkey
         (rank,) = reader.ranks
         fake = FakeNpu(*rank.tensors.values())
         rank.cache.device = fake.open(monkeypatch)
+        rank.cache.device._is_pinned = lambda *_: True  # so that only the pieces' size decides
         writer.ask(300)
         assert reader.ask(300, saves=False) == 288
     assert np.median(fake.sizes) == 2048  # the page has pieces of 32 bytes
-    assert list(fake.pinned.values()) == [2 * 16384] and not fake.errors
+    assert len(fake.buffers[-1]) == 2 * 16384 and not fake.errors
 
 
 class OnNpu(torch.Tensor):

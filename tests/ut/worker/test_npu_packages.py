@@ -88,8 +88,8 @@ def test_torch_npus_streams_and_events(torch_npu):
     runtime, event = late_runtime.LateRuntime, late_runtime.LateEvent
     for fake, (module, *names) in {
         runtime.Stream: ("streams", "Stream", "__new__"),
-        fake_npu.FakeNpu.Stream: ("streams", "Stream", "__new__"),
-        late_runtime.LateStream.synchronize: ("streams", "Stream", "synchronize"),
+        fake_npu.FakeNpu.SyncLaunchStream: ("streams", "SyncLaunchStream", "__new__"),
+        late_runtime.LateStream.synchronize: ("streams", "SyncLaunchStream", "synchronize"),
         runtime.Event: ("streams", "Event", "__new__"),
         event.record: ("streams", "Event", "record"),
         event.synchronize: ("streams", "Event", "synchronize"),
@@ -99,7 +99,7 @@ def test_torch_npus_streams_and_events(torch_npu):
     }.items():
         assert parameters(fake) == parameters(torch_npu.find(f"torch_npu.npu.{module}", *names))
         assert f'"{names[0]}"' in torch_npu.source("torch_npu.npu")
-    handle = torch_npu.find("torch_npu.npu.streams", "Stream", "_as_parameter_")
+    handle = torch_npu.find("torch_npu.npu.streams", "SyncLaunchStream", "_as_parameter_")
     assert "c_void_p(self.npu_stream)" in ast.unparse(handle)
     for name in (
         "is_available",
