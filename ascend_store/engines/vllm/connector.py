@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
 
 from ascend_store.engines.vllm import ascend_keys, watch
@@ -12,10 +13,11 @@ from ascend_store.engines.vllm.ascend_runner import AscendHooks
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.messages import Outcomes, Step
 from ascend_store.engines.vllm.options import check_backend, holding, read_options
+from ascend_store.engines.vllm.patching import caller
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 from ascend_store.engines.vllm.stats import PromMetrics, Stats
 from ascend_store.engines.vllm.versions import check_installed, release
-from ascend_store.engines.vllm.worker_side import WorkerSide, connector_key, rpc_handshake
+from ascend_store.engines.vllm.worker_side import WorkerSide, rpc_handshake
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -42,6 +44,8 @@ class AscendPoolConnector(AscendHooks, _Base):
         self._options = read_options(transfer)
         self._settings = self._options.settings
         ascend_keys.check_features(vllm_config)
+        parent = caller(MultiConnector)  # which is building its children in order
+        self._position = len(parent._connectors) if parent is not None else 0
         self._scheduler: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
         self._watch: watch.EngineWatch | None = None
@@ -111,8 +115,7 @@ class AscendPoolConnector(AscendHooks, _Base):
 
         Both come again on waking.
         """
-        key = connector_key(self._vllm_config)
-        handshakes = core.model_executor.collective_rpc(rpc_handshake, args=(key,))
+        handshakes = core.model_executor.collective_rpc(rpc_handshake, args=(self._position,))
         if self._pooled is not None and self._scheduler is None:
             self._scheduler = SchedulerSide(
                 self._vllm_config,
@@ -127,7 +130,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         from vllm.v1.engine.core import EngineCoreProc
 
         in_process = not isinstance(core, EngineCoreProc)
-        self._watch = watch.EngineWatch(core, side, connector_key(self._vllm_config), in_process)
+        self._watch = watch.EngineWatch(core, side, self._position, in_process)
         if core.scheduler.connector is self:
             # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
             # step is in flight. Our loads wait for the steps before them.
@@ -215,7 +218,12 @@ class AscendPoolConnector(AscendHooks, _Base):
     def register_kv_caches(self, kv_caches: dict[str, object]) -> None:
         if self._pooled is not None:
             self._worker = WorkerSide(
-                self._vllm_config, self._settings, self._pooled, self._cache_config, kv_caches
+                self._vllm_config,
+                self._settings,
+                self._pooled,
+                self._cache_config,
+                kv_caches,
+                self._position,
             )
 
     def unregister_kv_caches(self) -> None:

@@ -37,8 +37,10 @@ def on_handshake(callback: Callable[["EngineCore"], None]) -> None:
 
 
 class EngineWatch:
-    def __init__(self, core: "EngineCore", side: SchedulerSide, key: str, in_process: bool) -> None:
-        self._core, self._side, self._key = core, side, key
+    def __init__(
+        self, core: "EngineCore", side: SchedulerSide, position: int, in_process: bool
+    ) -> None:
+        self._core, self._side, self._position = core, side, position
         self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
         self.pausing = False
         self._slept = False
@@ -75,13 +77,13 @@ class EngineWatch:
         """End the saves now, and hold none of the engine's blocks."""
         store = self._store
         if store.ledger.num_held_blocks:
-            arguments = (self._key, store.take_jobs(), store.ledger.last_job_id)
+            arguments = (self._position, store.take_jobs(), store.ledger.last_job_id)
             for outcomes in self._rpc(worker_side.rpc_drain, *arguments):
                 store.settle(outcomes)
         store.release_blocks()
 
     def _wait_for_copies(self) -> None:
-        self._rpc(worker_side.rpc_wait_for_copies, self._key)
+        self._rpc(worker_side.rpc_wait_for_copies, self._position)
 
     def _drain_if_last(self, call: Call, *args: object, **kwargs: object) -> None:
         """In the caller's process, nobody steps the engine after its last token."""

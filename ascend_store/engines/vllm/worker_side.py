@@ -35,12 +35,12 @@ _IDLE_WAIT_S = 0.05
 """An idle engine would spin through empty steps, and take the GIL and a core from the copy."""
 _DRAIN_TIMEOUTS = 10
 
-_sides: "weakref.WeakValueDictionary[tuple[str, int], WorkerSide]" = weakref.WeakValueDictionary()
+_sides: "weakref.WeakValueDictionary[object, WorkerSide]" = weakref.WeakValueDictionary()
 
 
-def connector_key(config: "VllmConfig") -> str:
-    """The same on both sides, and different for two of our connectors under one MultiConnector."""
-    return str(config.instance_id) + repr(config.kv_transfer_config.kv_connector_extra_config)
+def _address(config: "VllmConfig", rank: int, position: int) -> object:
+    """Within this process. Each host of an engine has an `instance_id` and settings of its own."""
+    return config.instance_id, rank, position
 
 
 class WorkerSide:
@@ -51,7 +51,9 @@ class WorkerSide:
         pooled: Pooled,
         cache_config: "KVCacheConfig",
         tensors: Mapping[str, object],
+        position: int,
     ) -> None:
+        """`position` is the connector's among a MultiConnector's children."""
         groups = [cache_config.kv_cache_groups[i] for i in pooled.group_ids]
         _check_every_cache_is_known(cache_config, tensors)
         specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
@@ -85,7 +87,7 @@ class WorkerSide:
         self._saves: list[Job] = []
         self._outcomes: list[Outcome] = []
         self._ended_loads: dict[str, bool] = {}
-        _sides[connector_key(config), config.parallel_config.rank] = self
+        _sides[_address(config, parallel.rank, position)] = self
 
     def handshake(self) -> Handshake:
         """Asked for once vLLM has captured its graphs."""
@@ -171,17 +173,17 @@ def _place(tensor: object) -> object:
 # The scheduler runs these on every worker, between steps, through vLLM's `collective_rpc`.
 
 
-def rpc_handshake(worker: Any, key: str) -> Handshake | None:
-    side = _sides.get((key, worker.rank))
+def rpc_handshake(worker: Any, position: int) -> Handshake | None:
+    side = _sides.get(_address(worker.vllm_config, worker.rank, position))
     return side.handshake() if side is not None else None
 
 
-def rpc_drain(worker: Any, key: str, jobs: list[Job], last_job_id: int) -> list[Outcome]:
-    return _sides[key, worker.rank].drain(jobs, last_job_id)
+def rpc_drain(worker: Any, position: int, jobs: list[Job], last_job_id: int) -> list[Outcome]:
+    return _sides[_address(worker.vllm_config, worker.rank, position)].drain(jobs, last_job_id)
 
 
-def rpc_wait_for_copies(worker: Any, key: str) -> None:
-    _sides[key, worker.rank].wait_for_copies()
+def rpc_wait_for_copies(worker: Any, position: int) -> None:
+    _sides[_address(worker.vllm_config, worker.rank, position)].wait_for_copies()
 
 
 def rpc_sample_weights(worker: Any) -> list[str]:

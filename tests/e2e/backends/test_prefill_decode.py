@@ -68,9 +68,8 @@ def test_the_documented_servers_hit_the_pool_and_report_both_children(node, tmp_
     model = models.save(tmp_path / "llama", "llama", 0)
 
     def serve(role):
-        options = ("--no-enable-prefix-caching", "--block-size", "128")
-        log = tmp_path / f"{role}.log"
-        return Server(model, documented(role, node), log, *options, PYTHONHASHSEED="0")
+        transfer, log = documented(role, node), tmp_path / f"{role}.log"
+        return Server(model, transfer, log, "--no-enable-prefix-caching", PYTHONHASHSEED="0")
 
     def ask():
         to_prefill, to_decode = hand_over()

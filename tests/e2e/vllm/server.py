@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -10,22 +12,29 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ascend_store.backend import free_port
 from tests.e2e.vllm.engine import ENVIRONMENT
 from tests.nodes import eventually
 
 OPTIONS = (
     "--host 127.0.0.1 --served-model-name tiny --enforce-eager --skip-tokenizer-init "
     "--max-model-len 4096 --kv-cache-memory-bytes 67108864 --gpu-memory-utilization 0.1 "
-    "--enable-prompt-tokens-details"
+    "--enable-prompt-tokens-details --block-size 128"
 )
+
+
+def _spare_port():
+    """Below those that the kernel hands out, since vLLM takes many seconds to bind it."""
+    while True:
+        port = random.SystemRandom().randrange(21_000, 32_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Server:
     """It starts in the background."""
 
     def __init__(self, model, transfer, log, *options, **env):
-        self._port, self.log = free_port("127.0.0.1"), log.read_text
+        self._port, self.log = _spare_port(), log.read_text
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *options]
         command += [*OPTIONS.split(), "--port", str(self._port)]
         command += ["--kv-transfer-config", json.dumps(transfer)]

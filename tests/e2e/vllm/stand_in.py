@@ -109,7 +109,7 @@ class _Sequence:
 class StandInWorker:
     def __init__(self, config, rank):
         self.rank = rank
-        self.config = copy.copy(config)
+        self.config = self.vllm_config = copy.copy(config)
         self.config.parallel_config = copy.copy(config.parallel_config)
         self.config.parallel_config.rank = rank
         self.model = torch.nn.Linear(1, 1, bias=False)
