@@ -104,7 +104,8 @@ def node_timers(first, second, own, stack):
             status["backend"]["backlog_bytes"]
         ):
             time.sleep(0.004)
-        assert "pages_shed.backend" not in status["counts"]
+        lost = {f"pages_{how}.backend" for how in ("shed", "refused", "failed")}
+        assert lost.isdisjoint(status["counts"])
 
     return put_then_get(own, keys, put, lambda: lease_all(reader.memory.read, reader, keys))
 

@@ -47,6 +47,8 @@ class Backend(ABC):
     max_keys = 1024
     writes_late = True
     """Whether the library might still write to a range after a get that did not fill it rightly."""
+    refusal = ""
+    """Why a put gives `FULL`, for the operator."""
     reconnects = False
     """Whether this client works again after an outage. If not, an engine makes a new one."""
 

@@ -11,5 +11,4 @@ def run(backend: Backend, base_address: int, call: Call) -> Done:
     move = shards.put if call.op is Op.PUT else shards.get
     results = move(backend, call.keys, call.shape, [base_address + at for at in call.offsets])
     tainted = call.op is Op.GET and shards.is_tainted(backend, max(results))
-    refusal = getattr(backend, "refusal", "")
-    return Done(id=call.id, results=results, tainted=tainted, refusal=refusal)
+    return Done(id=call.id, results=results, tainted=tainted, refusal=backend.refusal)
