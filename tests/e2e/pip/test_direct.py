@@ -218,8 +218,7 @@ def test_w13_a_get_that_writes_late_harms_no_other_page(node, store, how, reason
         for i in range(5):
             pages = stored(client, chain(i, 40))
             assert client.load(pages) is None
-        # A get that ran ahead may have removed its "damaged" value once the fault was gone.
-        assert client.load(stored(client, keys)) is None
+        assert client.load(keys) is None
         Unruly.is_over.set()
         eventually(lambda: rank(node)["retired_bytes"] and not rank(node)["leased_bytes"])
     assert node.count("outages.direct") == (how != "OK")

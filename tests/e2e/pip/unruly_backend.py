@@ -5,6 +5,7 @@ Its values are files. The file `fault` says how gets of pages go wrong, and `fau
 
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from ascend_store.backend import Backend, Driver, Result
@@ -26,13 +27,13 @@ class Unruly(Backend):
 
     def __init__(self, folder):
         self._folder, self._is_over = folder, self.is_over
+        self._spared = set()  # sound values, which a faulty get made look damaged
 
     def _exists(self, keys):
         return [Result.OK if (self._folder / key).exists() else Result.MISSING for key in keys]
 
     def _put(self, items):
-        if (fault := self._folder / "fault-put").exists():
-            how = fault.read_text()
+        if how := self._fault("fault-put"):
             self._is_over.wait(600 * (how == "hangs"))
             return [Result.__members__.get(how, Result.FAILED)] * len(items)
         for item in items:
@@ -43,8 +44,8 @@ class Unruly(Backend):
         return [Result.OK] * len(items)
 
     def _get_into(self, items):
-        if (fault := self._folder / "fault").exists() and items[0].size_bytes > 16 << 10:
-            how = fault.read_text()
+        if (how := self._fault("fault")) and items[0].size_bytes > 16 << 10:
+            self._spared.update(item.key for item in items)
             threading.Thread(target=self._scribble, args=(items,), daemon=True).start()
             if how == "crashes":
                 os.abort()
@@ -63,10 +64,13 @@ class Unruly(Backend):
         return Result.OK
 
     def _remove(self, keys):
-        if not (self._folder / "fault").exists():
-            for key in keys:
-                (self._folder / key).unlink(missing_ok=True)
+        for key in set(keys) - self._spared:
+            (self._folder / key).unlink(missing_ok=True)
         return [Result.OK] * len(keys)
+
+    def _fault(self, name):
+        with suppress(FileNotFoundError):
+            return (self._folder / name).read_text()
 
     def _scribble(self, items):
         while not self._is_over.wait(0.002):
