@@ -1,15 +1,16 @@
 """One rank's KV tensors, and the copies between their blocks and the shards of pages."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
 from ascend_store.core.jobs import ABSENT, Run
-from ascend_store.core.layouts import RankLayout, decode
+from ascend_store.core.layouts import Layer, RankLayout, decode
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.devices import Device, open_device
-from ascend_store.worker.layout import view_layer
+from ascend_store.worker.layout import BlockView, view_layer
 from ascend_store.worker.routes import Route, find_route
 
 _MAX_ROUTES = 512
@@ -33,7 +34,7 @@ class Cache:
         self.views = [[v for _, views in group.values() for v in views] for group in self._layers]
         self.device: Device = open_device(self.views, copy_threads)
         self._num_blocks = num_blocks
-        self._routes: dict[tuple[object, ...], Route | None] = {}
+        self._route = lru_cache(_MAX_ROUTES)(partial(_route, self._layers))
 
     def blocks_of(
         self, run: Run, first_page: int, payloads: Addresses, rank: int, is_load: bool
@@ -45,13 +46,8 @@ class Cache:
         for group, all_ids in enumerate(run.block_ids):
             if not (count := len(all_ids) // run.num_pages):
                 continue
-            key = (group, shape.layout, run.cut.is_checkpoint, shards, is_load)
-            if key not in self._routes:
-                if len(self._routes) == _MAX_ROUTES:
-                    self._routes.clear()
-                bands = decode(shape.layout).bands(run.cut.is_checkpoint)
-                self._routes[key] = find_route(group, self._layers[group], bands, shards, is_load)
-            if (route := self._routes.get(key)) is None:
+            route = self._route(group, shape.layout, run.cut.is_checkpoint, shards, is_load)
+            if route is None:
                 continue
             listed = all_ids[first_page * count : (first_page + len(payloads)) * count]
             ids = np.array(listed, np.int64).reshape(len(payloads), count)
@@ -66,3 +62,15 @@ class Cache:
                 raise ValueError("a job does not fit this rank's cache")
             if (wanted := (ids != ABSENT) & (payloads[:, :1] != 0)).any():
                 yield route, ids[wanted], addresses[wanted]
+
+
+def _route(
+    layers: Sequence[Mapping[str, tuple[Layer, Sequence[BlockView]]]],
+    group: int,
+    layout: bytes,
+    is_checkpoint: bool,
+    shards: tuple[int, ...],
+    is_load: bool,
+) -> Route | None:
+    """Not a method: a cache that refers to itself would keep its tensors until a collection."""
+    return find_route(group, layers[group], decode(layout).bands(is_checkpoint), shards, is_load)
