@@ -1,7 +1,10 @@
 """Pages as a node sees them: keys, the sizes of their shards, and the tier that has them."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
+
+from ascend_store.core.shard_format import HEADER_BYTES
 
 KEY_BYTES = 16
 _CACHE_LINE = 64
@@ -55,6 +58,9 @@ class Shape(NamedTuple):
 
     def offset(self, shard: int) -> int:
         return sum(-(-size // _CACHE_LINE) for size in self.sizes[:shard]) * _CACHE_LINE
+
+    def payload_offsets(self, shards: Iterable[int]) -> list[int]:
+        return [self.offset(shard) + HEADER_BYTES for shard in shards]
 
 
 class Pages(NamedTuple):

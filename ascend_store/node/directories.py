@@ -74,8 +74,7 @@ class Directories:
     def exchange(
         self, directory: Directory, link: Link, then: Callable[[], None] = lambda: None
     ) -> None:
-        # A disk that is still finding its files would show a taken slot as free.
-        may_write = link.is_connected and not link.figures.get("scanning")
+        may_write = link.knows_its_keys  # or a taken slot could show as free
         ours = dict(directory.listings) if may_write else {}
         if may_write:
             self._owed.pop((directory.key, link), None)
@@ -84,8 +83,7 @@ class Directories:
 
     def tick(self) -> None:
         for (_, link), directory in list(self._owed.items()):
-            is_ready = link.is_connected and not link.figures.get("scanning")
-            if is_ready and self.is_stale(directory, link):
+            if link.knows_its_keys and self.is_stale(directory, link):
                 directory.exchanged_at[link] = self._clock()
                 self.exchange(directory, link)
 

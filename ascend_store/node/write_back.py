@@ -97,7 +97,7 @@ class WriteBack:
             queue := self._to_put or self._to_check
         ):
             self._settle(queue.popleft(), "shed")
-        if not link.is_connected or link.figures.get("scanning"):
+        if not link.knows_its_keys:
             return
         if self._to_check and not self._is_checking:
             pages, self._is_checking = _take(self._to_check, _CHECK_PAGES), True

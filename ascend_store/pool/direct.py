@@ -23,7 +23,6 @@ from ascend_store.core.layouts import DIRECT
 from ascend_store.core.pages import Pages, Shape
 from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool import wire
 from ascend_store.pool.liaison import START_TIMEOUT_S, Liaison
 from ascend_store.pool.staging import Staging
@@ -370,7 +369,7 @@ def _only(pages: Pages, wanted: Sequence[int]) -> Pages:
 
 
 def _payloads(slots: list[int], shape: Shape, wanted: Sequence[int]) -> NDArray[np.int64]:
-    offsets = np.array([shape.offset(i) + HEADER_BYTES for i in wanted], np.int64)
+    offsets = np.array(shape.payload_offsets(wanted), np.int64)
     return np.array(slots, np.int64)[:, None] + offsets
 
 

@@ -14,7 +14,6 @@ from ascend_store.core.errors import StoreError
 from ascend_store.core.pages import Pages, Shape, Tier
 from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool import embedded, folder, wire
 from ascend_store.pool.arrival import meet_node
 from ascend_store.pool.connection import Connection
@@ -80,7 +79,7 @@ class _Attachment:
             self._connection.ask(request)
             self._num_leases += 1
         try:
-            lease = self._await(request.id, [shape.offset(i) + HEADER_BYTES for i in shards])
+            lease = self._await(request.id, shape.payload_offsets(shards))
             yield lease
         finally:
             # After a timeout too: the node reads this behind the request, and undoes its grant.

@@ -53,7 +53,6 @@ class Refusal(NamedTuple):
 class RedisBackend(Backend):
     max_keys = 4096
     writes_late = False
-    refusal = ""
 
     def __init__(self, url: Url, timeout_s: float) -> None:
         self._url = url

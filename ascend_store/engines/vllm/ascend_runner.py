@@ -9,7 +9,6 @@ import torch
 from ascend_store.worker.layout import Axis
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheSpec
 
     from ascend_store.engines.vllm.worker_side import WorkerSide
@@ -54,11 +53,7 @@ def order_fields(layer: object) -> dict[str, str]:
 
 
 def head_axes(
-    config: "VllmConfig",
-    spec: "KVCacheSpec",
-    tensors: Sequence[object],
-    total: int,
-    layer: Any,
+    spec: "KVCacheSpec", tensors: Sequence[object], total: int, layer: Any
 ) -> list[Axis] | None:
     """Where the heads lie in a layer that comes as several tensors. None if that is not certain."""
     if layer is None or layer.get_attn_backend().__name__ not in PLAIN_BACKENDS:

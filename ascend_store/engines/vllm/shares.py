@@ -81,15 +81,13 @@ def _attention_share(
     if dcp > 1:  # ranks with the same heads hold different tokens
         is_regular = size % (num_parts * dcp) == 0
         return Share(tensors, part * dcp + rank % dcp, num_parts * dcp) if is_regular else unknown
-    axes = _head_axes(config, spec, tensors, total, layer) if total > 1 else None
+    axes = _head_axes(spec, tensors, total, layer) if total > 1 else None
     return Share(tensors, part, num_parts, axes)
 
 
-def _head_axes(
-    config: "VllmConfig", spec: "KVCacheSpec", tensors: object, total: int, layer: Any
-) -> list[Axis] | None:
+def _head_axes(spec: "KVCacheSpec", tensors: object, total: int, layer: Any) -> list[Axis] | None:
     if isinstance(tensors, tuple | list):
-        return ascend_runner.head_axes(config, spec, tensors, total, layer)
+        return ascend_runner.head_axes(spec, tensors, total, layer)
     if spec.kv_quant_mode.name not in _PLAIN_QUANT_MODES:
         return None
     slots = getattr(spec, "num_head_slots", None)

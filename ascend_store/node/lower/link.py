@@ -98,6 +98,11 @@ class Link:
         return self._serving is not None
 
     @property
+    def knows_its_keys(self) -> bool:
+        """A disk that is still finding its files would show a stored value as absent."""
+        return self.is_connected and not self.figures.get("scanning")
+
+    @property
     def is_connected(self) -> bool:
         return self._serving is not None and self._serving.up_at is not None
 
