@@ -72,6 +72,7 @@ class Pages(NamedTuple):
     shape: Shape
     tiers: bytes = b""
     """Where the lookup found each. Empty if that was the memory, or is not known."""
+    is_checkpoint: bool = False
 
     @property
     def num_pages(self) -> int:
@@ -80,4 +81,5 @@ class Pages(NamedTuple):
     def cut(self, start: int, stop: int) -> "Pages":
         at = start * KEY_BYTES
         parent = self.keys[at - KEY_BYTES : at] if start else self.parent
-        return Pages(self.keys[at : stop * KEY_BYTES], parent, self.shape, self.tiers[start:stop])
+        keys = self.keys[at : stop * KEY_BYTES]
+        return Pages(keys, parent, self.shape, self.tiers[start:stop], self.is_checkpoint)

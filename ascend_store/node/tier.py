@@ -1,5 +1,6 @@
 """The memory tier's books: pages, leases and eviction. A state machine, with no I/O or clock."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from ascend_store.core.allocator import GRAIN, Allocator, rounded
 from ascend_store.core.pages import Pages
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.node.eviction import HEAD, Lru, Policy
+from ascend_store.node.eviction import EVICTIONS, HEAD, Asked, Clock, MakeEviction
 from ascend_store.node.index import NONE, Index, Keys, Rows, unpack
 from ascend_store.node.shapes import Shapes, place_in, salted
 from ascend_store.node.trail import Trail
@@ -57,7 +58,12 @@ class Tenure:
 class MemoryTier:
     """A page is one stretch of memory for all its shards here, so they come and go together."""
 
-    def __init__(self, capacity_bytes: int, policy: Policy | None = None) -> None:
+    def __init__(
+        self,
+        capacity_bytes: int,
+        eviction: MakeEviction = EVICTIONS["lru"],
+        clock: Clock = time.monotonic,
+    ) -> None:
         self.capacity_bytes = capacity_bytes
         self.max_pages = min(capacity_bytes // GRAIN, MAX_PAGES)
         self.leased_bytes = 0
@@ -65,7 +71,8 @@ class MemoryTier:
         """No memory beyond this has ever been lent."""
         self.counts: Counter[str] = Counter()
         self._index = Index(self.max_pages)
-        self._policy = policy or Lru(self.max_pages)
+        self.eviction = eviction(self._index, clock)
+        self._policy = self.eviction.policy()
         self._allocator = Allocator(capacity_bytes)
         self._shapes = Shapes()
         self._trail = Trail()
@@ -87,7 +94,7 @@ class MemoryTier:
         pages = self.find(keys[per_page - 1 :: per_page])
         inside = short_page_positions(pages != NONE, per_page, len(keys))
         short_pages = self.find(keys[inside])
-        checkpoints = self.find(unpack(request.checkpoints))
+        checkpoints = self.find(checkpoint_keys := unpack(request.checkpoints))
         prefix = np.zeros(len(keys), np.int32)
         prefix[per_page - 1 :: per_page], prefix[inside] = pages, short_pages
 
@@ -109,7 +116,17 @@ class MemoryTier:
         used = np.concatenate([pages[pages != NONE], *last])
         if len(set(used.tolist())) < len(used):
             raise wire.ProtocolError("a chain in which a key comes twice")
+        self.eviction.asked(
+            Asked(
+                keys[per_page - 1 :: per_page],
+                pages,
+                checkpoint_keys,
+                checkpoints,
+                request.has_prefix,
+            )
+        )
         self._policy.use(used)
+        self.eviction.awaited(used)
         return used
 
     def use(self, rows: Rows) -> None:
@@ -207,6 +224,7 @@ class MemoryTier:
         np.subtract.at(self._index.num_leases, lease.rows, 1)
         if lease.shards is None:
             self.counts["pages_read"] += len(lease.rows)
+            self.eviction.read(lease.rows)
             return _NO_ROWS
         bits, stored = lease.shards, []
         for row in lease.rows.tolist():
@@ -261,6 +279,7 @@ class MemoryTier:
 
     def land(self, rows: Rows) -> None:
         self._index.num_leases[rows] -= 1
+        self.eviction.awaited(rows)
         for row in rows.tolist():
             self._make_present(row)
 
@@ -280,6 +299,7 @@ class MemoryTier:
         parent = HEAD
         if pages.parent:
             parent = index.get(*salted(unpack(pages.parent), shape)[0].tolist())
+        self.eviction.saving(pages, parent)
         last_victim = self.counts["pages_evicted"] + _MAX_VICTIMS
         for low, high in salted(unpack(pages.keys), shape).tolist():
             if (row := index.get(low, high)) == NONE:

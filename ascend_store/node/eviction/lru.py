@@ -1,34 +1,19 @@
-"""Which page goes when room is needed."""
+"""The setting `eviction = lru`."""
 
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 
+from ascend_store.node.eviction.base import HEAD, Eviction, Policy
 from ascend_store.node.index import NONE, Rows, column
 
-HEAD = -1
-"""As a parent: this page starts its chain. `NONE` is a parent that is not in the pool."""
+
+class Lru(Eviction):
+    def policy(self) -> Policy:
+        return Recency(self.index.max_pages)
 
 
-class Policy(Protocol):
-    """Ranks pages, by their rows in the index. It knows nothing of leases or of memory."""
-
-    def add(self, row: int, parent: int) -> None: ...
-
-    def use(self, rows: Rows) -> None:
-        """A lookup found these distinct pages of one chain, given from its head on."""
-
-    def remove(self, row: int) -> None: ...
-
-    def victims(self, parent: int) -> Iterator[int]:
-        """The pages that a new child of `parent` may replace, the least valuable first.
-
-        The caller may remove each before it asks for the next.
-        """
-
-
-class Lru:
+class Recency:
     """Least recently used, and of one chain the tail first: a page is no use without its parent.
 
     A chain is saved piece by piece from its head, so a new page is not the most recent. It ranks

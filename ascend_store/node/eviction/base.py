@@ -1,0 +1,74 @@
+"""What the memory tier asks of an eviction policy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+from ascend_store.core.pages import Pages
+from ascend_store.node.index import Index, Keys, Rows
+
+Clock = Callable[[], float]
+
+HEAD = -1
+"""As a parent: this page starts its chain. `NONE` is a parent that is not in the pool."""
+
+
+class Policy(Protocol):
+    """Ranks one tenant's pages, by their rows in the index. It knows nothing of leases."""
+
+    def add(self, row: int, parent: int) -> None: ...
+
+    def use(self, rows: Rows) -> None:
+        """A lookup found these distinct pages of one chain, given from its head on."""
+
+    def remove(self, row: int) -> None: ...
+
+    def victims(self, parent: int) -> Iterator[int]:
+        """The pages that a new child of `parent` may replace, the least valuable first.
+
+        The caller may remove each before it asks for the next.
+        """
+
+
+class Asked(NamedTuple):
+    """One lookup. Each key has its row, or `NONE`."""
+
+    pages: Keys
+    """Of the whole prefix pages."""
+    page_rows: Rows
+    checkpoints: Keys
+    checkpoint_rows: Rows
+    has_prefix: bool
+
+
+class Eviction(ABC):
+    """One for a tier: it makes each tenant's `Policy`, and has whatever they share."""
+
+    def __init__(self, index: Index, clock: Clock) -> None:
+        self.index, self.clock = index, clock
+
+    @abstractmethod
+    def policy(self) -> Policy: ...
+
+    def asked(self, lookup: Asked) -> None:
+        """Comes before the `use` of what it found."""
+        return
+
+    def saving(self, pages: Pages, parent: int) -> None:
+        """Comes before room is made for these."""
+        return
+
+    def awaited(self, rows: Rows) -> None:
+        """An engine is about to read these."""
+        return
+
+    def read(self, rows: Rows) -> None:
+        """It has done so."""
+        return
+
+    def finished(self, pages: Keys) -> None:
+        """A client says that no request will follow on from the one that had these pages."""
+        return
+
+
+MakeEviction = Callable[[Index, Clock], Eviction]
