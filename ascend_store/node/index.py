@@ -70,6 +70,9 @@ class Index:
     def keys(self, rows: Rows) -> Keys:
         return np.stack([self._low[rows], self._high[rows]], 1)
 
+    def first_word(self, row: int) -> int:
+        return self._low.item(row)
+
     def get(self, low: int, high: int) -> int:
         row = self._first.item(low & self._mask)
         while row and (self._low.item(row) != low or self._high.item(row) != high):

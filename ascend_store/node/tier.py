@@ -116,15 +116,8 @@ class MemoryTier:
         used = np.concatenate([pages[pages != NONE], *last])
         if len(set(used.tolist())) < len(used):
             raise wire.ProtocolError("a chain in which a key comes twice")
-        self.eviction.asked(
-            Asked(
-                keys[per_page - 1 :: per_page],
-                pages,
-                checkpoint_keys,
-                checkpoints,
-                request.has_prefix,
-            )
-        )
+        found_rows = (pages, checkpoints, last[0])
+        self.eviction.asked(Asked(keys, per_page, checkpoint_keys, request.has_prefix, *found_rows))
         self._policy.use(used)
         self.eviction.awaited(used)
         return used

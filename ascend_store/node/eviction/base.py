@@ -31,14 +31,21 @@ class Policy(Protocol):
 
 
 class Asked(NamedTuple):
-    """One lookup. Each key has its row, or `NONE`."""
+    """One lookup, and the row of each page or `NONE`."""
 
-    pages: Keys
-    """Of the whole prefix pages."""
-    page_rows: Rows
+    keys: Keys
+    per_page: int
     checkpoints: Keys
-    checkpoint_rows: Rows
     has_prefix: bool
+    page_rows: Rows
+    checkpoint_rows: Rows
+    short_rows: Rows
+    """The last short page that was found, if one was."""
+
+    @property
+    def pages(self) -> Keys:
+        """Of the whole prefix pages."""
+        return self.keys[self.per_page - 1 :: self.per_page]
 
 
 class Eviction(ABC):

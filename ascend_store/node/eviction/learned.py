@@ -1,0 +1,166 @@
+"""The setting `eviction = learned`: gives each page its run, and each run its worth."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.pages import Pages
+from ascend_store.node.eviction.base import Asked, Clock, Eviction, Policy
+from ascend_store.node.eviction.forecast import BAND_OF, MAX_AGE
+from ascend_store.node.eviction.guard import Guard
+from ascend_store.node.eviction.history import NUM_RUNS, SLOT, History, Runs, Stretch
+from ascend_store.node.eviction.leaves import Forest, Leaves
+from ascend_store.node.index import NONE, Index, Keys, Rows, column, unpack
+from ascend_store.pool.wire import MAX_KEYS
+
+_LOG_AGE = np.log1p(np.arange(MAX_AGE + 1))
+_FORGOTTEN = -100.0
+_AWAITED_S = 2.0
+"""An engine that has not begun to load a second after its lookup asks again."""
+_STATE_PAGES = 16.0
+"""What a checkpoint counts as, where there are no pages to measure it by."""
+
+
+class Learned(Eviction):
+    """All tenants share what is learned, so that each one's policy is only a list of its leaves."""
+
+    def __init__(self, index: Index, clock: Clock) -> None:
+        super().__init__(index, clock)
+        self.history = History()
+        self.guard = Guard(self.history)
+        self.version = 0
+        self.takes_orphans = False
+        self.runs: Runs = column(index.max_pages + 1, np.int64)
+        self._size: Any = column(index.max_pages + 1, np.float32).data
+        self._awaited_until: NDArray[np.float64] = column(index.max_pages + 1, np.float64)
+        self._forest = Forest(index.max_pages)
+        self._checkpoint_pages = 0.0
+        self._saving: dict[int, int] = {}
+        self._saving_size = 1.0
+
+    def policy(self) -> Policy:
+        return Leaves(self._forest, self)
+
+    def asked(self, lookup: Asked) -> None:
+        chain, per_page = lookup.pages, lookup.per_page
+        if not len(chain):
+            return
+        history, old = self.history, self.history.stretches(chain)
+        known = sum(num_pages for _, num_pages in old)
+        at_the_end = bool(old) and history.ended_with(old[-1].run, chain[known - 1])
+        num_hit, checkpoint_pages = len(chain), 0.0
+        if lookup.has_prefix and not lookup.page_rows.item(gap := int(lookup.page_rows.argmin())):
+            num_hit = gap
+        stored = lookup.checkpoint_rows.nonzero()[0][-1:].tolist()
+        if len(lookup.checkpoints):
+            num_hit = min(num_hit, (stored[0] + 1) // per_page if stored else 0)
+            checkpoint_pages = self._checkpoint_pages
+        self.guard.compare(old, num_hit, len(chain))
+
+        length = len(lookup.keys) / per_page
+        runs = self._visit(chain, old, length, checkpoint_pages, lookup.has_prefix)
+        self.runs[lookup.page_rows] = runs
+        self.runs[lookup.short_rows] = runs.item(max(known, 1) - 1)
+        # One at the end of the turn before has now served, and this turn will save a better one.
+        if stored and not (at_the_end and known == num_hit < len(chain)):
+            page = min(max(1, (stored[0] + 1) // per_page), len(chain)) - 1
+            self.runs[lookup.checkpoint_rows.item(stored[0])] = runs.item(page)
+        if not lookup.has_prefix:  # a checkpoint will name no parent by which to find its run
+            ends = lookup.checkpoints[per_page - 1 :: per_page][: len(runs)]
+            history.note(ends, runs[: len(ends)])
+            history.note(lookup.checkpoints[-1:], runs.item(-1))
+
+    def saving(self, pages: Pages, parent: int) -> None:
+        if not pages.keys:
+            return
+        history, both = self.history, unpack(pages.parent + pages.keys, MAX_KEYS + 1)
+        found = history.find(both)
+        keys, runs = both[-pages.num_pages :], found[-pages.num_pages :]
+        above, run = found.item(0) if pages.parent else 0, runs.item(0)
+        share = pages.shape.size_bytes / self.index.size.item(parent) if parent > NONE else 0
+        self._saving_size = 1.0
+        if pages.is_checkpoint:
+            self._saving_size = self._checkpoint_pages = share or _STATE_PAGES
+        self.takes_orphans = bool(run) and history.began_with(run, keys[0])
+
+        if run and pages.is_checkpoint:
+            self.guard.grow(run, self._saving_size)
+        elif self.takes_orphans and above and history.graft(run, above, both[0]):
+            self.version += 1
+            self.runs[max(parent, NONE)] = run
+        elif run or runs.any():
+            pass
+        elif above and (pages.is_checkpoint or history.is_own(above)):
+            runs[:] = above  # what no lookup has: a resume point, or what the request generated
+            history.note(keys, above)
+            self.guard.grow(above, len(keys) * self._saving_size)
+            if not pages.is_checkpoint and not 0 < share < 1:
+                history.extend(above, keys)
+        else:
+            runs = self._visit(keys, [], len(keys), 0, True)
+        self._saving = dict(zip(keys[:, 0].tolist(), runs.tolist(), strict=True))
+
+    def awaited(self, rows: Rows) -> None:
+        self._awaited_until[rows] = self.clock() + _AWAITED_S
+
+    def read(self, rows: Rows) -> None:
+        self._awaited_until[rows] = 0
+
+    def finished(self, pages: Keys) -> None:
+        self.history.finish(pages)
+        self.version += 1
+
+    # For `Leaves`
+
+    def enter(self, row: int, parent: int) -> None:
+        run = self._saving.get(self.index.first_word(row))
+        self.runs[row] = run or (self.runs.item(parent) if parent > NONE else self.history.last_run)
+        self._size[row] = self._saving_size
+        self.guard.capacity += self._size[row]
+
+    def leave(self, row: int) -> None:
+        self.guard.capacity -= self._size[row]
+        self._awaited_until[row] = 0
+
+    def cut(self, run: int) -> None:
+        if run > self.history.last_run - NUM_RUNS:
+            self.guard.was_cut[run & SLOT] = True
+
+    def is_awaited(self, row: int) -> bool:
+        until: float = self._awaited_until.item(row)
+        return until > 0 and until > self.clock()
+
+    def worths(self, runs: Runs) -> NDArray[np.float64]:
+        """With no trust this ranks by age alone. A run too old to be remembered goes first."""
+        history, slots, trust = self.history, runs & SLOT, self.guard.trust
+        ages = np.minimum(history.now - history.opened_at.take(slots), MAX_AGE)
+        worths: NDArray[np.float64] = trust * history.worth[slots, BAND_OF.take(ages)].astype(
+            np.float64
+        )
+        worths -= (1 - trust) * _LOG_AGE.take(ages)
+        worths[runs <= history.last_run - NUM_RUNS] = _FORGOTTEN
+        return worths
+
+    def worth(self, run: int) -> float:
+        history, slot, trust = self.history, run & SLOT, self.guard.trust
+        if run <= history.last_run - NUM_RUNS:
+            return _FORGOTTEN
+        age = min(history.now - history.opened_at.item(slot), MAX_AGE)
+        worth: float = trust * history.worth.item(slot, BAND_OF.item(age))
+        return worth - (1 - trust) * float(_LOG_AGE.item(age))
+
+    def _visit(
+        self, chain: Keys, old: list[Stretch], length: float, checkpoint: float, has_pages: bool
+    ) -> Runs:
+        """Gives each key's run."""
+        for run, num_pages in old if has_pages else ():
+            self.guard.grow(run, -num_pages)
+        new = self.history.visit(chain, old, length, checkpoint)
+        for run, num_pages in reversed(new):
+            self.guard.open(run, num_pages * has_pages)
+        numbers, counts = zip(*new, strict=True)
+        runs = np.array(numbers).repeat(counts)
+        self.history.note(chain, runs)
+        self.version += 1
+        return runs
