@@ -84,3 +84,14 @@ def in_turn(count, *streams):
     """So many requests of each, round and round."""
     for stream in itertools.cycle(streams):
         yield from itertools.islice(stream, count)
+
+
+def with_true_hints(requests):
+    """Mark each request that no later one goes on from: none has any of its last quarter."""
+    last_use, marked = {}, []
+    chains = [list(r.hash_ids[: r.input_length // BLOCK_TOKENS]) for r in requests]
+    for i, ids in enumerate(chains):
+        last_use |= dict.fromkeys(ids, i)
+    for i, (request, ids) in enumerate(zip(requests, chains, strict=True)):
+        marked.append(request._replace(is_last=bool(ids) and last_use[ids[len(ids) * 3 // 4]] == i))
+    return marked

@@ -1,8 +1,11 @@
 """Which shards are on disk, and when each page was last used. No I/O, and no lock.
 
 A dict of two million names takes 400 MB, and stalls when it grows. Here a shard is a line of text
-in one of a fixed number of buckets, `page/suffix row size`, and a page is a row in two arrays. The
+in one of a fixed number of buckets, `page/suffix row size`, and a page is a row in flat arrays. The
 collector sees none of it. A use only writes the page's stamp: the order is worked out on demand.
+
+Pages go by the grade that their `Outlook` gives them now, and then by their stamps. Those that have
+none, as after a restart, go first.
 """
 
 from array import array
@@ -11,10 +14,16 @@ from collections.abc import Container, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ascend_store.core.outlook import BAND_OF, NUM_BANDS, Outlook
+
 _MASK = (1 << 18) - 1
 _FREE = (1 << 63) - 1
 """The stamp of a row that has no page."""
 _QUEUE_LENGTH = 1024
+_MAX_RANKED = 1 << 17
+_GRADE = 1 << 53
+"""In nanoseconds, a hundred days."""
+_UNGRADED = bytes(NUM_BANDS)
 
 
 def page_of(key: str) -> str:
@@ -28,6 +37,8 @@ class Index:
         self._buckets: NDArray[np.object_] = np.full(_MASK + 1, "", object)
         self._bucket_of = array("i")
         self._stamps = array("q")
+        self._asked_at, self._grades = array("q"), bytearray()
+        self._now = self._num_rankings = 0
         self._free_rows = array("i")
         self._queue: list[tuple[int, int]] = []
         """Stamps and rows of the coldest pages, coldest last. One used since is passed over."""
@@ -57,6 +68,8 @@ class Index:
                 self._free_rows.append(len(self._stamps))
                 self._stamps.append(_FREE)
                 self._bucket_of.append(0)
+                self._asked_at.append(0)
+                self._grades += _UNGRADED
             row = self._free_rows.pop()
             self._bucket_of[row], self._stamps[row] = number, stamp
         self._stamps[row] = max(self._stamps[row], stamp)
@@ -65,6 +78,15 @@ class Index:
         self.num_shards += 1
         if self._queue and stamp < self._queue[0][0]:
             self._queue.clear()
+
+    def grade(self, keys: Sequence[str], outlook: Outlook) -> None:
+        """One key of each of its pages."""
+        self._now = max(self._now, outlook.now)
+        for i, key in enumerate(keys):
+            if (row := self._row(page_of(key))) is not None:
+                grades = outlook.grades[i * NUM_BANDS : (i + 1) * NUM_BANDS]
+                self._grades[row * NUM_BANDS : (row + 1) * NUM_BANDS] = grades
+                self._asked_at[row] = outlook.asked_at[i]
 
     def discard(self, key: str) -> None:
         page = page_of(key)
@@ -79,6 +101,7 @@ class Index:
         self.num_shards -= 1
         if self._row(page) is None:
             self._stamps[row] = _FREE
+            self._grades[row * NUM_BANDS : (row + 1) * NUM_BANDS] = _UNGRADED
             self._free_rows.append(row)
 
     def page_bytes(self, page: str) -> int:
@@ -89,10 +112,10 @@ class Index:
         return list(self._shards(row)), self._stamps[row]
 
     def coldest(self, spared: Container[str]) -> list[str]:
-        """The keys of the least recently used page that is not spared, if there is one."""
+        """The keys of the coldest page that is not spared, if there is one."""
         while self._queue and self._stamps[self._queue[-1][1]] != self._queue[-1][0]:
             self._queue.pop()
-        length = _QUEUE_LENGTH
+        length = min(_QUEUE_LENGTH, len(self._stamps) // 64 + 16)  # or it would go stale
         while True:
             for stamp, row in reversed(self._queue):
                 if self._stamps[row] == stamp:
@@ -114,11 +137,25 @@ class Index:
         """About so many of the coldest pages. A sample sets the bar, to save sorting them all."""
         stamps = np.frombuffer(self._stamps, np.int64)
         stride = len(stamps) // 65536 + 1
-        sample, place = stamps[::stride], length // stride
+        sample, place = self._warmth(slice(None, None, stride)), length // stride
         bar = np.partition(sample, place)[place] if place < len(sample) else _FREE
-        rows = np.flatnonzero(stamps <= min(bar, _FREE - 1))
-        rows = rows[np.argsort(-stamps[rows])][-2 * length :]
+        # A look at each grade takes long, so a large disk has a stripe of its rows ranked in turn.
+        step = len(stamps) // _MAX_RANKED + 1 if self._now else 1
+        self._num_rankings += 1
+        first = self._num_rankings % step
+        warmth = self._warmth(slice(first, None, step))
+        places = np.flatnonzero(warmth <= min(bar, _FREE - 1))
+        rows = places[np.argsort(-warmth[places])][-2 * length :] * step + first
         return list(zip(stamps[rows].tolist(), rows.tolist(), strict=True))
+
+    def _warmth(self, rows: slice) -> NDArray[np.int64]:
+        stamps = np.frombuffer(self._stamps, np.int64)[rows]
+        if not self._now:
+            return stamps
+        ages = self._now - np.frombuffer(self._asked_at, np.int64)[rows]
+        table = np.frombuffer(self._grades, np.uint8).reshape(-1, NUM_BANDS)[rows]
+        grades = table[np.arange(len(ages)), BAND_OF.take(ages, mode="clip")]
+        return stamps + grades.astype(np.int64) * _GRADE
 
     def _row(self, page: str) -> int | None:
         _, here, rest = self._buckets.item(hash(page) & _MASK).partition(f"\n{page}/")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ascend_store.core.backend import Backend, Item, Result
 from ascend_store.core.errors import StoreError
+from ascend_store.core.outlook import Outlook
 from ascend_store.disk.files import FAN_OUT, NO_SPACE, Files, fan_out, is_key
 from ascend_store.disk.index import Index, page_of
 from ascend_store.disk.reader import Reader
@@ -63,6 +64,10 @@ class Disk(Backend):
             "scanning": int(self._scanning),
             "pages_evicted": self._num_evicted,
         }
+
+    def grade(self, keys: list[str], outlook: Outlook) -> None:
+        with self._books:
+            self._index.grade(keys, outlook)
 
     def close(self) -> None:
         self._closing = True

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
+from ascend_store.core.outlook import Outlook
 from ascend_store.core.pages import Pages
 from ascend_store.node.index import Index, Keys, Rows
 
@@ -56,6 +57,14 @@ class Eviction(ABC):
 
     @abstractmethod
     def policy(self) -> Policy: ...
+
+    def walk(self, policy: Policy) -> Iterator[int]:
+        """All its pages, the least valuable first, at a small cost for each. None may change."""
+        return policy.victims(HEAD)
+
+    def outlook(self, keys: bytes) -> Outlook | None:
+        """For the disk to evict by. With none, it goes by last use."""
+        return None
 
     def asked(self, lookup: Asked) -> None:
         """Comes before the `use` of what it found."""

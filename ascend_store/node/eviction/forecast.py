@@ -7,17 +7,14 @@ the traffic's pace, a quiet night is no evidence, and a replay at any speed give
 import numpy as np
 from numpy.typing import NDArray
 
+from ascend_store.core.outlook import BAND_OF, EDGES, NUM_BANDS
+
 Floats = NDArray[np.float32]
 
-_EDGES = np.unique(np.round(2 ** (np.arange(-2, 35) / 2)).astype(np.int64))
-"""Ages fall into bands that grow by a factor of √2."""
-NUM_BANDS = len(_EDGES) - 1
-MAX_AGE = int(_EDGES[-1]) - 1
-BAND_OF = np.arange(NUM_BANDS, dtype=np.uint8).repeat(np.diff(_EDGES))
 NO_BAND = NUM_BANDS
 
 _BANDS = np.arange(NUM_BANDS)
-_STARTS, _WIDTHS = _EDGES[:-1].astype(np.float32), np.diff(_EDGES).astype(np.float32)
+_STARTS, _WIDTHS = EDGES[:-1].astype(np.float32), np.diff(EDGES).astype(np.float32)
 _NOT_BEFORE = _BANDS[:, None] <= _BANDS
 _SHAPES = np.vstack(
     [np.ones(NUM_BANDS), np.exp(-((_BANDS - _BANDS[::4, None]) ** 2) / 18) / 2]

@@ -46,25 +46,14 @@ class Guard:
             self._size[run & SLOT] += size
             self._held += size
 
-    def compare(self, old: list[Stretch], num_hit: int, num_asked: int) -> None:
+    def compare(self, old: list[Stretch], num_hit: int, num_asked: int, is_hybrid: bool) -> None:
         """A lookup had these stretches, and so many of its pages were a hit."""
-        history = self._history
-        for _ in range(min(_MAX_STEPS, history.last_run - self._oldest)):
-            if self._held - self._size.item(self._oldest & SLOT) < self.capacity:
-                break
-            self._drop_oldest()
-        theirs, was_cut = 0.0, False
-        for run, num_pages in old:
-            if run < self._oldest:
-                break
-            excess = max(0, self._held - self.capacity) if run == self._oldest else 0
-            theirs += (
-                min(num_pages, max(0, self._size.item(run & SLOT) - excess))
-                if excess
-                else num_pages
-            )
-            was_cut |= self.was_cut.item(run & SLOT)
-        lead = min(num_hit, sum(num_pages for _, num_pages in old)) - theirs
+        history, known = self._history, sum(num_pages for _, num_pages in old)
+        theirs = self._hit(old)
+        if is_hybrid and theirs < known:  # a conversation's checkpoint would have gone first
+            theirs = self._hit([stretch for stretch in old if not history.is_own(stretch.run)])
+        lead = min(num_hit, known) - theirs
+        was_cut = lead < 0 and any(self.was_cut.item(run & SLOT) for run, _ in old)
 
         horizon = history.now - history.opened_at.item(self._oldest & SLOT)
         keep = 1 - 1 / max(_MIN_MEMORY, _HORIZONS * horizon)
@@ -73,6 +62,18 @@ class Guard:
         self._lead = min(self._lead, _MAX_CREDIT * self._asked)
         if history.now >= FIRST_LESSON:
             self.trust = min(1, max(_LEAST_TRUST, 1 + self._lead / (_TOLERANCE * self._asked)))
+
+    def _hit(self, old: list[Stretch]) -> float:
+        for _ in range(min(_MAX_STEPS, self._history.last_run - self._oldest)):
+            if self._held - self._size.item(self._oldest & SLOT) < self.capacity:
+                break
+            self._drop_oldest()
+        excess = max(0, self._held - self.capacity)
+        return sum(
+            max(0, num_pages - excess * (run == self._oldest))
+            for run, num_pages in old
+            if run >= self._oldest
+        )
 
     def _drop_oldest(self) -> None:
         self._held -= self._size.item(self._oldest & SLOT)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.node.eviction.forecast import BAND_OF, MAX_AGE, NO_BAND, NUM_BANDS, Forecast
+from ascend_store.core.outlook import BAND_OF, MAX_AGE, NUM_BANDS
+from ascend_store.node.eviction.forecast import NO_BAND, Forecast
 from ascend_store.node.eviction.turns import NUM_TRAITS, Turn
 from ascend_store.node.index import Keys, column
 
@@ -146,7 +147,7 @@ class History:
 
         If another request ended there, this is its next turn.
         """
-        if not (onto < run and self.is_own(onto) and self.ended_with(onto, parent)):
+        if not (0 < onto < run and self.is_own(onto) and self.ended_with(onto, parent)):
             return False
         slot, before = run & SLOT, self._turns[onto & SLOT]
         gap, known = max(1, self._age(onto) - self._age(run)), int(before.length)
@@ -184,13 +185,13 @@ class History:
         ]
 
     def _score(self, slots: list[int], checkpoint_pages: float) -> None:
+        """Of one request's runs, from its tail on. None is worth less than one that needs it."""
         worths = self._forecast.worth(self._traits.take(slots, 0), self._gaps.take(slots, 0))
-        for slot, worth in zip(slots, worths, strict=True):
-            if checkpoint_pages:
-                turn, is_shared = self._turns[slot], self._sharers.item(slot) > 1
-                saved = max(1, turn.shared if is_shared else turn.length - turn.shared)
-                worth += log(saved / (saved + checkpoint_pages))
-            self.worth[slot] = worth
+        for slot, worth in zip(slots, worths, strict=True) if checkpoint_pages else ():
+            turn, is_shared = self._turns[slot], self._sharers.item(slot) > 1
+            saved = max(1, turn.shared if is_shared else turn.length - turn.shared)
+            worth += log(saved / (saved + checkpoint_pages))
+        self.worth[slots] = np.maximum.accumulate(worths)
 
     def _learn(self) -> None:
         """From a sample that favours the recent runs and the long ones."""

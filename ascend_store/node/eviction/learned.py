@@ -1,17 +1,19 @@
 """The setting `eviction = learned`: gives each page its run, and each run its worth."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ascend_store.core.outlook import BAND_OF, EDGES, MAX_AGE, Outlook
 from ascend_store.core.pages import Pages
 from ascend_store.node.eviction.base import Asked, Clock, Eviction, Policy
-from ascend_store.node.eviction.forecast import BAND_OF, MAX_AGE
 from ascend_store.node.eviction.guard import Guard
 from ascend_store.node.eviction.history import NUM_RUNS, SLOT, History, Runs, Stretch
 from ascend_store.node.eviction.leaves import Forest, Leaves
 from ascend_store.node.index import NONE, Index, Keys, Rows, column, unpack
+from ascend_store.node.shapes import salted
 from ascend_store.pool.wire import MAX_KEYS
 
 _LOG_AGE = np.log1p(np.arange(MAX_AGE + 1))
@@ -38,14 +40,30 @@ class Learned(Eviction):
         self._checkpoint_pages = 0.0
         self._saving: dict[int, int] = {}
         self._saving_size = 1.0
+        self._page_bytes = 0
 
     def policy(self) -> Policy:
         return Leaves(self._forest, self)
 
+    def walk(self, policy: Policy) -> Iterator[int]:
+        assert isinstance(policy, Leaves)
+        return policy.walk()
+
+    def outlook(self, keys: bytes) -> Outlook:
+        history, trust = self.history, self.guard.trust
+        runs = history.find(unpack(keys))
+        slots = np.where(runs, runs, history.last_run) & SLOT
+        worths = trust * history.worth[slots] - (1 - trust) * _LOG_AGE.take(EDGES[:-1])
+        grades = (255 + 10 * worths).clip(1, 255).astype(np.uint8)
+        return Outlook(history.now, history.opened_at[slots].tolist(), grades.tobytes())
+
     def asked(self, lookup: Asked) -> None:
-        chain, per_page = lookup.pages, lookup.per_page
-        if not len(chain):
+        if not len(lookup.keys):
             return
+        if len(lookup.keys) < lookup.per_page:  # take its short page for a whole one
+            rows = np.append(lookup.short_rows, np.int32(NONE))[:1]
+            lookup = lookup._replace(per_page=len(lookup.keys), page_rows=rows)
+        chain, per_page = lookup.pages, lookup.per_page
         history, old = self.history, self.history.stretches(chain)
         known = sum(num_pages for _, num_pages in old)
         at_the_end = bool(old) and history.ended_with(old[-1].run, chain[known - 1])
@@ -56,7 +74,7 @@ class Learned(Eviction):
         if len(lookup.checkpoints):
             num_hit = min(num_hit, (stored[0] + 1) // per_page if stored else 0)
             checkpoint_pages = self._checkpoint_pages
-        self.guard.compare(old, num_hit, len(chain))
+        self.guard.compare(old, num_hit, len(chain), bool(len(lookup.checkpoints)))
 
         length = len(lookup.keys) / per_page
         runs = self._visit(chain, old, length, checkpoint_pages, lookup.has_prefix)
@@ -74,20 +92,26 @@ class Learned(Eviction):
     def saving(self, pages: Pages, parent: int) -> None:
         if not pages.keys:
             return
-        history, both = self.history, unpack(pages.parent + pages.keys, MAX_KEYS + 1)
+        history, both = (
+            self.history,
+            salted(unpack(pages.parent + pages.keys, MAX_KEYS + 1), pages.shape),
+        )
         found = history.find(both)
         keys, runs = both[-pages.num_pages :], found[-pages.num_pages :]
         above, run = found.item(0) if pages.parent else 0, runs.item(0)
-        share = pages.shape.size_bytes / self.index.size.item(parent) if parent > NONE else 0
-        self._saving_size = 1.0
+        size_bytes, self._saving_size = pages.shape.size_bytes, 1.0
+        if parent > NONE:
+            self._page_bytes = self.index.size.item(parent)
         if pages.is_checkpoint:
-            self._saving_size = self._checkpoint_pages = share or _STATE_PAGES
+            has_pages = pages.parent and self._page_bytes
+            self._saving_size = size_bytes / self._page_bytes if has_pages else _STATE_PAGES
+            self._checkpoint_pages = self._saving_size
         self.takes_orphans = bool(run) and history.began_with(run, keys[0])
 
         if run and pages.is_checkpoint:
             self.guard.grow(run, self._saving_size)
-        elif self.takes_orphans and above and history.graft(run, above, both[0]):
-            self.version += 1
+        elif self.takes_orphans and pages.parent:  # the engine has used that, and not said so
+            self.version += history.graft(run, above, both[0])
             self.runs[max(parent, NONE)] = run
         elif run or runs.any():
             pass
@@ -95,7 +119,7 @@ class Learned(Eviction):
             runs[:] = above  # what no lookup has: a resume point, or what the request generated
             history.note(keys, above)
             self.guard.grow(above, len(keys) * self._saving_size)
-            if not pages.is_checkpoint and not 0 < share < 1:
+            if not pages.is_checkpoint and size_bytes >= self._page_bytes:
                 history.extend(above, keys)
         else:
             runs = self._visit(keys, [], len(keys), 0, True)

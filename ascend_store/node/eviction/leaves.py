@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _SAMPLE = 1024
 _SHORTLIST = 32
 _MAX_STALENESS = 16
+_SWEEPS = 8
 
 
 class Forest:
@@ -124,6 +125,27 @@ class Leaves:
             learned.cut(bar[1])
         del passed[parent]
         yield from self._last_resorts(passed, awaited)
+
+    def walk(self) -> Iterator[int]:
+        """Each leaf with what then has no child left, in a few sweeps from the least worth up."""
+        learned, leaves = self._learned, np.array(self._leaves, np.int32)
+        if not len(leaves):
+            return
+        stride = len(leaves) // _SAMPLE + 1
+        runs = learned.runs.take(leaves[::stride])
+        bars = np.sort(learned.worths(runs))[np.arange(1, _SWEEPS) * len(runs) // _SWEEPS]
+        num_walked = column(len(learned.runs), np.int32).data
+        for bar in [*bars.tolist(), inf]:
+            for at in range(stride):
+                some = leaves[at::stride]
+                worths = learned.worths(runs := learned.runs.take(some))
+                order = np.lexsort((runs, worths))
+                order = order[(worths[order] <= bar) & (some[order] != NONE)]
+                rows, some[order] = some[order].tolist(), NONE
+                for row in rows:
+                    while row and num_walked[row] == self._forest.num_children[row]:
+                        yield row
+                        num_walked[row := self._parent(row)] += 1
 
     def _last_resorts(self, passed: dict[int, None], awaited: list[int]) -> Iterator[int]:
         """The leaves that a reader awaits, and the pages above those that have not gone."""

@@ -1,0 +1,199 @@
+import random
+
+import pytest
+
+from ascend_store.disk.index import Index as DiskIndex
+from ascend_store.node.eviction import HEAD, guard, history, leaves
+from ascend_store.node.eviction.forecast import Forecast
+from ascend_store.node.eviction.learned import Learned
+from ascend_store.node.eviction.lru import Lru
+from ascend_store.node.index import unpack
+from ascend_store.node.tier import MemoryTier, Tenure
+from ascend_store.planning.replay import Engine, Replay, Request, SimulatedNode, page_keys, replay
+from tests import traffic
+from tests.ut.pages import PAGE, chain, find, present, read, store
+
+
+def percent(requests, num_pages, eviction, **engine):
+    return 100 * replay(requests, num_pages * PAGE, eviction, Engine(**engine)).hit_ratio
+
+
+def gain(requests, num_pages, **engine):
+    ours, theirs = (percent(requests, num_pages, each, **engine) for each in (Learned, Lru))
+    return ours - theirs
+
+
+def taught(requests, num_pages, **engine):
+    player = Replay(node := SimulatedNode(num_pages * PAGE, Learned), Engine(**engine))
+    for request in requests:
+        player.play(request)
+    return node, player
+
+
+def keys_of(request):
+    return [key.tobytes() for key in page_keys(request, Engine())]
+
+
+def test_a_replay_counts_as_a_list_does():
+    requests = traffic.trace(traffic.conversations(gap=10, length=4), 300)
+    requests = [r._replace(input_length=r.input_length - i % 2) for i, r in enumerate(requests)]
+    cache, hits = [], 0
+    for _, num_tokens, ids, _ in requests:
+        full = ids[: num_tokens // 512]
+        hits += sum(block in cache for block in full)
+        cache = (full + [block for block in cache if block not in full])[:60]
+    tally = replay(requests, 60 * PAGE, Lru)
+    assert (tally.hit_blocks, tally.num_blocks) == (hits, sum(len(r.hash_ids) for r in requests))
+
+
+@pytest.mark.parametrize(
+    ("chains", "num_pages", "engine"),
+    [
+        (traffic.conversations(gap=30, length=4), 90, {}),
+        (traffic.documents(length=4), 80, {}),
+        (traffic.loop(count=40, length=4), 80, {}),
+        (traffic.conversations(gap=30, length=4), 90, {"cache_blocks": 40}),
+        (traffic.conversations(gap=30, length=4), 150, {"checkpoint_bytes": 3 * PAGE}),
+        (traffic.conversations(gap=30, length=4), 20, {"checkpoint_bytes": PAGE, "page_bytes": 0}),
+    ],
+    ids=["conversations", "documents", "loop", "hidden prefixes", "hybrid", "states alone"],
+)
+def test_it_hits_more_than_lru(chains, num_pages, engine):
+    assert gain(traffic.trace(chains, 700), num_pages, **engine) > 3
+
+
+def test_it_keeps_up_where_lru_is_best():
+    assert gain(traffic.trace(traffic.recent(depth=15, length=4), 1000), 80) > -0.5
+
+
+def test_it_soon_gives_up_what_it_learned_of_other_traffic():
+    before = traffic.trace(traffic.loop(count=40, length=4), 400)
+    after = traffic.trace(traffic.pairs(gap=5, length=4), 400)
+    hits = []
+    for eviction in (Learned, Lru):
+        player = Replay(SimulatedNode(80 * PAGE, eviction), Engine())
+        for request in before + after[:200]:
+            player.play(request)
+        player.tally.hit_blocks = player.tally.num_blocks = 0
+        for request in after[200:]:
+            player.play(request)
+        hits.append(100 * player.tally.hit_ratio)
+    assert hits[0] > hits[1] - 1
+
+
+def test_the_guard_bounds_the_harm_of_a_forecast_that_is_all_wrong(monkeypatch):
+    worth = Forecast.worth
+    monkeypatch.setattr(Forecast, "worth", lambda *args: -worth(*args))
+    monkeypatch.setattr(Forecast, "learn", lambda *_: None)
+    requests = traffic.trace(traffic.recent(depth=15, length=4), 1000)
+    assert gain(requests, 80) > -1
+    monkeypatch.setattr(guard, "_TOLERANCE", 1e9)
+    assert gain(requests[:400], 80) < -10
+
+
+def test_timestamps_do_not_matter():
+    requests = traffic.trace(traffic.conversations(gap=10, length=4), 200, interval_ms=0)
+    slow = [request._replace(timestamp=i * 1e7) for i, request in enumerate(requests)]
+    assert percent(requests, 40, Learned) == percent(slow, 40, Learned)
+
+
+def test_a_finished_conversation_goes_first_and_leaves_what_it_shares():
+    tier, system = MemoryTier(12 * PAGE, Learned), chain("system", 1)
+    a, b, c = (system + chain(name, 3) for name in "abc")
+    for keys in (a, b, c):
+        find(tier, keys)
+        store(tier, keys)
+    tier.eviction.finished(unpack(b"".join(c)))
+    store(tier, chain("new", 6))
+    assert [present(tier, keys) for keys in (a, b, c)] == ["1110", "1111", "1000"]
+
+
+def test_pages_that_a_lookup_found_stay_until_they_are_read_or_given_up():
+    node, _ = taught(traffic.trace(traffic.pairs(gap=3, length=2), 300), 40)
+    tier, tenure = node.tier, Tenure()
+
+    def flood():
+        for _ in range(4):
+            find(tier, keys := chain(traffic.fresh(1), 3))
+            store(tier, keys)
+
+    for is_read in (True, False):
+        for _ in range(2):  # and no prompt has ever come a third time
+            find(tier, keys := chain(is_read, 3))
+            store(tier, keys)
+        tier.eviction.finished(unpack(b"".join(keys)))
+        flood()
+        assert present(tier, keys) == "111"
+        if is_read:
+            read(tier, tenure, keys, lease_id=1)
+            tier.end(tenure, 1)
+        else:
+            node.now_s += 3
+        flood()
+        assert present(tier, keys) == "000"
+
+
+def test_of_two_checkpoints_the_one_that_saves_fewer_tokens_goes(monkeypatch):
+    monkeypatch.setattr(Forecast, "learn", lambda *_: None)
+    engine = {"checkpoint_bytes": 8 * PAGE}
+    _, player = taught(traffic.trace(traffic.flood(length=1), 70), 60, **engine)
+    long, *short = (Request(0, n * 512, traffic.fresh(n)) for n in (24, 1, 1, 1, 1, 1))
+    for request in (long, *short, long):
+        player.play(request)
+    assert player.tally.hit_blocks == 24
+
+
+def test_the_books_stay_whole_whatever_comes_and_goes(monkeypatch):
+    monkeypatch.setattr(leaves, "_SAMPLE", 8)
+    monkeypatch.setattr(leaves, "_SHORTLIST", 2)
+    chance, tier = random.Random(0), MemoryTier(100 * PAGE, Learned)
+    eviction, ours, parents = tier.eviction, [{}, {}], {}
+    policies = [eviction.policy(), eviction.policy()]
+    for step in range(1500):
+        policy, rows = policies[step % 2], ours[step % 2]
+        row = chance.randint(1, 100)
+        if row in rows and chance.random() < 0.5:
+            row = next(policy.victims(HEAD))
+            assert row not in [parents[other] for other in rows]
+        if row in rows:
+            policy.remove(row)
+            del rows[row]
+            parents = {child: HEAD if up == row else up for child, up in parents.items()}
+        elif row not in ours[1 - step % 2]:
+            parents[row] = chance.choice([HEAD, *rows])
+            find(tier, chain(step, 1))
+            policy.add(row, parents[row])
+            rows[row] = None
+        for order in (list(policy.victims(HEAD)), list(eviction.walk(policy))) * (step % 25 == 0):
+            assert sorted(order) == sorted(rows)
+            assert all(parents[row] not in order[:i] for i, row in enumerate(order))
+
+
+def test_pages_older_than_the_history_go_first_and_oldest_first():
+    tier = MemoryTier(6 * PAGE, Learned)
+    a, b, c = (chain(name, 2) for name in "abc")
+    for keys in (a, b):
+        store(tier, keys)
+    tier.eviction.history.last_run += history.NUM_RUNS - 1
+    tier.eviction.guard._oldest = tier.eviction.history.last_run
+    store(tier, c)
+    store(tier, chain("new", 3))
+    assert [present(tier, keys) for keys in (a, b, c)] == ["00", "10", "11"]
+
+
+def test_the_disk_keeps_what_tends_to_come_back_over_what_is_newer():
+    again = traffic.trace(traffic.loop(count=20, length=3), 150)
+    once = traffic.trace(traffic.flood(length=1), 150)
+    node, _ = taught([request for pair in zip(again, once, strict=True) for request in pair], 80)
+    index = DiskIndex()
+    index.add("ungraded-0", 1, 1000)
+    for name, request, stamp in [("again", again[-10], 10), ("once", once[-1], 20)]:
+        names = [f"{name}{i}-0" for i in range(len(request.hash_ids))]
+        for i, key in enumerate(names):
+            index.add(key, 1, stamp - i)
+        index.grade(names, node.tier.eviction.outlook(b"".join(keys_of(request))))
+    order = []
+    while keys := index.coldest(()):
+        index.discard(*keys)
+        order.append(keys[0].removesuffix("-0"))
+    assert (order[0], order[-4:]) == ("ungraded", ["once0", "again2", "again1", "again0"])
