@@ -15,7 +15,8 @@ from ascend_store.node.lower.link import Link
 from ascend_store.node.ranks import DirectRanks
 
 _MAX_DIRECTORIES = 1024
-_FRESH_S = 1.0
+FRESH_S = 1.0
+"""A layout that another node has just listed may go unseen for so long."""
 _IN_USE_S = 3600
 
 
@@ -69,7 +70,7 @@ class Directories:
         """And can be made fresh."""
         last = directory.exchanged_at.get(link, -inf)
         is_in_reach = link.moves_data or self._ranks.can_exchange
-        return bool(directory.key) and is_in_reach and self._clock() > last + _FRESH_S
+        return bool(directory.key) and is_in_reach and self._clock() > last + FRESH_S
 
     def exchange(
         self, directory: Directory, link: Link, then: Callable[[], None] = lambda: None

@@ -3,11 +3,13 @@
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 
 import pytest
 
 from ascend_store.core.reasons import Reason
+from ascend_store.node.directories import FRESH_S
 from ascend_store_mooncake import MooncakeDriver
 from tests import models
 from tests.direct import Apart
@@ -164,6 +166,7 @@ def test_w10_two_direct_ranks_whose_loads_must_not_fail_share_with_one_rank(
         own_hit = compute(writer, prompt := tokens(1000, seed), 896)
         plain.settled()
         eventually(lambda: node.count("pages_written.direct") >= 14)
+        time.sleep(FRESH_S)  # the reader's node may have read the directory just before the writer
         answer = reader.ask(prompt)
         assert (answer.cached, answer.tokens) == (896, own_hit.tokens)
         assert answer.logprobs == pytest.approx(own_hit.logprobs, abs=0.001)
