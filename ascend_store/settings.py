@@ -96,6 +96,26 @@ def _address(value: object) -> str:
     return "" if _word(value) == "none" else _text(value).strip()
 
 
+def _name(value: object) -> str:
+    if not 0 < len(name := _text(value).strip()) <= 253 or not name.isprintable():
+        raise ValueError("expected a name of 1 to 253 printable characters")
+    return name
+
+
+def _name_or_nothing(value: object) -> str:
+    return _text(value) and _name(value)
+
+
+def _host_and_port(value: object) -> str:
+    """A port alone is on loopback. Port 0 is any that is free."""
+    if not (address := _address(value)):
+        return ""
+    match = re.fullmatch(r"(?:(\[[0-9a-fA-F:.]+\]|[\w.-]+):)?([0-9]{1,5})", address)
+    if not match or int(match[2]) > 65535:
+        raise ValueError("expected a port, or an address such as 0.0.0.0:7400 or [::1]:7400")
+    return f"{match[1] or '127.0.0.1'}:{int(match[2])}"
+
+
 def _one_of(*words: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if _word(value) not in words:
@@ -138,6 +158,20 @@ class Settings:
     enable_lookup: bool | None = field(default=None, metadata=_read(_flag))
     save_decode_cache: bool | None = field(default=None, metadata=_read(_flag))
     on_load_failure: str = field(default="recompute", metadata=_read(_one_of("recompute", "fail")))
+    tenant: str = field(default="default", metadata=_read(_name))
+    engine_name: str = field(default="", metadata=_read(_name_or_nothing))
+    node_name: str = field(default="", metadata=_read(_name_or_nothing))
+    admin_dir: Path | None = field(default=None, metadata=_read(_path))
+    admin: str = field(default="", metadata=_read(_host_and_port))
+    admin_cert: Path | None = field(default=None, metadata=_read(_path))
+    admin_key: Path | None = field(default=None, metadata=_read(_path))
+    admin_client_ca: Path | None = field(default=None, metadata=_read(_path))
+    admin_token_file: Path | None = field(default=None, metadata=_read(_path))
+    admin_read_token_file: Path | None = field(default=None, metadata=_read(_path))
+    insecure: bool = field(default=False, metadata=_read(_flag))
+    fleet: str = field(default="", repr=False, metadata=_read(_address))
+    metrics: str = field(default="", metadata=_read(_host_and_port))
+    log_format: str = field(default="plain", metadata=_read(_one_of("plain", "json")))
 
     def as_given(self) -> dict[str, object]:
         """As JSON values, from which `load_settings` makes the same in another process."""

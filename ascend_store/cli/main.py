@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs, so that `--help` stays quick."""
 
 import json
-import logging
 import os
 import sys
 from enum import StrEnum
@@ -61,9 +60,8 @@ def serve(
 ) -> None:
     """Run this host's node until it is stopped."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
-    from ascend_store.node import LOG_FORMAT, service
+    from ascend_store.node import service
 
-    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     given = {"memory": memory, "dir": folder, "config": config}
     given |= {"disk": disk, "disk_size": disk_size}
     given |= {"backend": backend, "backend_memory": backend_memory}

@@ -8,7 +8,8 @@ import numpy as np
 from ascend_store.core.hit_rule import Hit, Presence
 from ascend_store.core.jobs import ABSENT, Run
 from ascend_store.core.namespace import Namespace, digest
-from ascend_store.core.pages import KEY_BYTES, Tier
+from ascend_store.core.pages import KEY_BYTES, Origin, Tier
+from ascend_store.core.profile import Profile
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec, Kind
 
@@ -17,18 +18,29 @@ BlockTable = Callable[[int, int, int], list[int]]
 
 
 class Scope:
-    """Turns a block hash into a key that only its namespace, terms and adapter can ask for.
+    """Turns a block hash into a key that only its namespace, terms, adapter and epoch ask for.
 
     The key is the hash XOR a digest of those. Both are uniform, so the result is as good as hashing
     them together, which for a long prompt would take longer than the whole lookup.
     """
 
-    def __init__(self, namespace: Namespace, terms_id: str, adapter_id: str = "") -> None:
-        self.directory = namespace.directory
+    def __init__(
+        self, namespace: Namespace | Profile, terms_id: str, adapter_id: str = "", epoch: int = 0
+    ) -> None:
+        self.namespace, self.terms_id, self.adapter_id = namespace, terms_id, adapter_id
+        self.directory, self.epoch = namespace.directory, epoch
+        since = [epoch] if epoch else []
         self.prefix, self.checkpoint = (
-            bytes.fromhex(digest(namespace.id, terms_id, adapter_id, kind))
+            bytes.fromhex(digest(namespace.id, terms_id, adapter_id, kind, *since))
             for kind in ("prefix", "checkpoint")
         )
+        self.prefix_origin = Origin(namespace.id, namespace.tenant, epoch, self.prefix, False)
+        self.checkpoint_origin = Origin(
+            namespace.id, namespace.tenant, epoch, self.checkpoint, True
+        )
+
+    def at(self, epoch: int) -> "Scope":
+        return Scope(self.namespace, self.terms_id, self.adapter_id, epoch)
 
 
 class Chain:
@@ -84,7 +96,9 @@ class Chain:
             else []
             for i, group in enumerate(self.spec.groups)
         ]
-        return self._run(self._page_keys(start, stop, step), start, ids, layout)
+        return self._run(
+            self._page_keys(start, stop, step), start, ids, layout, self.scope.prefix_origin
+        )
 
     def checkpoint_run(self, position: int, table: BlockTable, layout: bytes | None = None) -> Run:
         ids = []
@@ -93,7 +107,8 @@ class Chain:
             ids.append([] if group.kind is Kind.FULL else table(i, needed.start, needed.stop))
         step = self.spec.alignment
         key = self.keys(self.scope.checkpoint, position - step, position, step)
-        return self._run(key, position - position % self.spec.page_tokens, ids, layout)
+        after = position - position % self.spec.page_tokens
+        return self._run(key, after, ids, layout, self.scope.checkpoint_origin)
 
     def load_runs(
         self, hit: Hit, num_local: int, table: BlockTable, presence: Presence
@@ -138,7 +153,9 @@ class Chain:
                     runs.append(located(run, presence.prefix, b))
         return tuple(runs)
 
-    def _run(self, keys: bytes, after: int, ids: list[list[int]], layout: bytes | None) -> Run:
+    def _run(
+        self, keys: bytes, after: int, ids: list[list[int]], layout: bytes | None, origin: Origin
+    ) -> Run:
         page, num_pages = self.spec.page_tokens, len(keys) // KEY_BYTES
         has_parent = after and self.spec.has_prefix
         return Run(
@@ -146,4 +163,6 @@ class Chain:
             self._page_keys(after - page, after, page) if has_parent else b"",
             tuple(ids),
             self.shards.cut(tuple(len(group) // num_pages for group in ids), layout),
+            b"",
+            origin,
         )

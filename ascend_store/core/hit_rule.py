@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ascend_store.core.pages import Terms, Tier
-from ascend_store.core.reasons import Reason
+from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.specs import CacheSpec, Kind
 
 
@@ -29,6 +29,9 @@ class Presence(NamedTuple):
     `layouts`. Empty if those are."""
     strangers: Sequence[Terms] = ()
     """Of engines that use the pool with the same model, and whose pages this one cannot read."""
+    epoch: int = 0
+    """The namespace's. If the question had another, nothing is present: ask again with this."""
+    mode: Mode = Mode.ON
 
     def within(self, farthest: Tier) -> "Presence":
         """With a 1 for each page in that tier or a nearer one."""

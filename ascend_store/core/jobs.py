@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from ascend_store.core.pages import KEY_BYTES, Pages, Shape
+from ascend_store.core.pages import KEY_BYTES, Origin, Pages, Shape
 from ascend_store.core.reasons import Reason
 
 ABSENT = -1
@@ -33,13 +33,14 @@ class Run(NamedTuple):
     """Per group, the ids of the engine's blocks, page by page."""
     cut: Cut
     tiers: bytes = b""
+    origin: Origin = Origin()
 
     @property
     def num_pages(self) -> int:
         return len(self.keys) // KEY_BYTES
 
     def pages(self, rank: int) -> Pages:
-        return Pages(self.keys, self.parent, self.cut.shapes[rank], self.tiers)
+        return Pages(self.keys, self.parent, self.cut.shapes[rank], self.tiers, self.origin)
 
 
 class Job(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
+from ascend_store.core.pages import DEFAULT_TENANT
 from ascend_store.core.specs import CacheSpec
 
 PAGE_FORMAT = 1
@@ -29,6 +30,8 @@ class Namespace:
 
     @classmethod
     def of(cls, spec: CacheSpec, cache_prefix: str, **model: object) -> "Namespace":
+        if model.get("tenant") == DEFAULT_TENANT:
+            del model["tenant"]
         kinds = {digest(asdict(group)): asdict(group) for group in spec.groups}
         return cls(
             {
@@ -46,6 +49,10 @@ class Namespace:
     @cached_property
     def id(self) -> str:
         return digest(self.fields)
+
+    @property
+    def tenant(self) -> str:
+        return str(self.fields.get("tenant", DEFAULT_TENANT))
 
     @cached_property
     def directory(self) -> bytes:

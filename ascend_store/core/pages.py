@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ascend_store.core.shard_format import HEADER_BYTES
 
 KEY_BYTES = 16
+DEFAULT_TENANT = "default"
 _CACHE_LINE = 64
 
 
@@ -63,6 +64,18 @@ class Shape(NamedTuple):
         return [self.offset(shard) + HEADER_BYTES for shard in shards]
 
 
+class Origin(NamedTuple):
+    """Whose a page is. It follows from the page's key, and cannot be read back from it."""
+
+    namespace: str = ""
+    tenant: str = DEFAULT_TENANT
+    epoch: int = 0
+    """The namespace's, which each invalidation raises."""
+    salt: bytes = b""
+    """A key XOR this is the start of its block's hash."""
+    is_checkpoint: bool = False
+
+
 class Pages(NamedTuple):
     """Pages of one shape that follow each other in a chain."""
 
@@ -72,6 +85,7 @@ class Pages(NamedTuple):
     shape: Shape
     tiers: bytes = b""
     """Where the lookup found each. Empty if that was the memory, or is not known."""
+    origin: Origin = Origin()
 
     @property
     def num_pages(self) -> int:
@@ -80,4 +94,5 @@ class Pages(NamedTuple):
     def cut(self, start: int, stop: int) -> "Pages":
         at = start * KEY_BYTES
         parent = self.keys[at - KEY_BYTES : at] if start else self.parent
-        return Pages(self.keys[at : stop * KEY_BYTES], parent, self.shape, self.tiers[start:stop])
+        keys = self.keys[at : stop * KEY_BYTES]
+        return Pages(keys, parent, self.shape, self.tiers[start:stop], self.origin)

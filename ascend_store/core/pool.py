@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.hit_rule import Presence
-from ascend_store.core.pages import Listing, Pages
+from ascend_store.core.pages import Listing, Origin, Pages
 
 
 class Question(NamedTuple):
@@ -26,6 +26,12 @@ class Question(NamedTuple):
     """Names the model. Pages are looked for in every layout that is listed under it."""
     spans_nodes: bool = False
     """If so, only the backend can have every shard."""
+    origin: Origin = Origin()
+    """Of the prefix pages."""
+    request: str = ""
+    """Its id, with `num_tokens` and `adapter`, lets the operator ask about the request later."""
+    num_tokens: int = 0
+    adapter: str = ""
 
 
 class PoolIndex(Protocol):

@@ -27,6 +27,23 @@ class Reason(StrEnum):
     STALE = "stale"
     CANCELLED = "cancelled"
     COPY_FAILED = "copy_failed"
+    SAVE_SHED = "save_shed"
+    SHARD_MISSING = "shard_missing"
+    OVER_QUOTA = "over_quota"
+    OTHER_NAMESPACE = "other_namespace"
+    INVALIDATED = "invalidated"
+    EXPIRED = "expired"
+    SWITCHED_OFF = "switched_off"
+    DRAINING = "draining"
+    FLEET_DOWN = "fleet_down"
+
+
+class Mode(StrEnum):
+    """What the operator lets an engine do with the pool."""
+
+    ON = "on"
+    SAVE_ONLY = "save_only"
+    OFF = "off"
 
 
 class PoolError(Exception):

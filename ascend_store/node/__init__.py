@@ -1,3 +1,1 @@
 """The pool's service on one host. It never looks inside a page."""
-
-LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"

@@ -1,7 +1,6 @@
 """The embedded node, as `pool.embedded` launches it."""
 
 import json
-import logging
 import os
 import sys
 from contextlib import suppress
@@ -15,13 +14,11 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
     from ascend_store.core.errors import StoreError
-    from ascend_store.node import LOG_FORMAT
     from ascend_store.node.service import run
     from ascend_store.settings import load_settings
 
     if not given["settings"]["backend"]:  # whose files may be named from where the engine is
         os.chdir("/")
-    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     try:
         run(load_settings(given["settings"], env={}), True, given["num_local_ranks"])
     except StoreError as error:

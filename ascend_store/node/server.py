@@ -14,6 +14,11 @@ import msgspec
 
 from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import Reason
+from ascend_store.core.rules import Rules
+from ascend_store.node.desk import lower, pages, pins, prompts, rule_file
+from ascend_store.node.desk.context import Context
+from ascend_store.node.desk.keeper import Keeper
+from ascend_store.node.journal import Journal
 from ascend_store.node.loop import Loop
 from ascend_store.node.lower.family import Lower, Plan
 from ascend_store.node.memory import Memory
@@ -54,13 +59,32 @@ class Server:
         self._loop.on_readable(listener.fileno(), self._accept)
         self._loop.on_readable(self._wake, self._lend_touched_memory)
         self._memory = Memory(capacity_bytes, self.wake)
-        self._tier = MemoryTier(capacity_bytes)
+        self._settings, self._rules = plan.settings, Rules()
+        self._rules.is_current = not plan.settings.fleet
+        self._tier = MemoryTier(capacity_bytes, rules=self._rules)
         self._lower = Lower(plan, self._loop, self._memory)
         refresh_s = plan.settings.refresh_interval
         self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic)
         self._reported: Counter[str] = Counter()
         self._clients: set[_Client] = set()
         self._started = self._last_engine = time.monotonic()
+        self._journal = Journal(self._tiers, self._rules)
+        node = Context(
+            plan.settings.node_name,
+            plan.settings,
+            self._tiers,
+            self._rules,
+            self._journal,
+            self._engines,
+            self._status,
+        )
+        handlers = {
+            name: handler
+            for part in (lower, pages, pins, prompts)
+            for name, handler in part.handlers(node).items()
+        }
+        self._rules.merge(rule_file.load(plan.settings))
+        self._admin = Keeper(plan.settings, self._loop, self._rules, handlers, not embedded)
 
     @property
     def idle_s(self) -> float:
@@ -76,8 +100,11 @@ class Server:
 
     def serve(self) -> None:
         """Whatever has come, or comes within a moment."""
-        self._loop.turn(0.02 if self._tiers.is_busy else 0.25)
-        self._tiers.advance()
+        tiers, desk = self._tiers, self._admin.desk
+        is_busy = tiers.is_busy or desk.is_waiting
+        self._loop.turn(0 if tiers.has_more or desk.has_more else 0.02 if is_busy else 0.25)
+        tiers.advance()
+        self._admin.tick()
         self._lower.tick()
         if self._tier.high_water:
             self._touch_ahead()
@@ -92,6 +119,7 @@ class Server:
             if give_up():
                 break
             self.serve()
+        self._admin.close()
         self._lower.close()
 
     def _accept(self) -> None:
@@ -154,7 +182,7 @@ class Server:
             case wire.Describe():
                 client.description = request
             case wire.Lookup():
-                tiers.lookup(request, send)
+                tiers.lookup(request, partial(self._answer, client, request))
             case wire.Read():
                 tiers.lease(client.tenure, request, send)
             case wire.Write():
@@ -166,7 +194,7 @@ class Server:
                 if unsent:
                     send(wire.Grant(id=request.id, trouble=Reason.CANCELLED))
             case wire.Report():
-                for name, count in request.counts.items():
+                for name, count in self._journal.hear(client.description, request).items():
                     if name in self._reported or len(self._reported) < _MAX_COUNT_NAMES:
                         self._reported[name] = min(self._reported[name] + count, 1 << 62)
             case wire.Rank():
@@ -175,6 +203,14 @@ class Server:
                 tiers.ranks.listed(client.tenure, request)
             case wire.Status():
                 send(wire.State(id=request.id, status=self._status()))
+
+    def _answer(self, client: _Client, lookup: wire.Lookup, reply: wire.Reply) -> None:
+        self._send(client, reply)
+        if isinstance(reply, wire.Found):
+            self._journal.looked_up(client.description, lookup, reply)
+
+    def _engines(self) -> list[wire.Describe]:
+        return [client.description for client in self._clients if client.description]
 
     def _greet(self, client: _Client, hello: wire.Hello) -> None:
         if hello.protocol != wire.PROTOCOL:
@@ -235,6 +271,7 @@ class Server:
             "leased_bytes": tier.leased_bytes,
             "resident_bytes": self._memory.ready_bytes,
             "counts": dict(sorted((self._reported + self._tiers.counts).items())),
+            **self._admin.status,
             **self._lower.status(self._tiers),
             "engines": [
                 {

@@ -8,21 +8,25 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ascend_store import host
+from ascend_store import host, logs
 from ascend_store.backend.tiers import checked_drivers
 from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.core.namespace import digest
 from ascend_store.node.lower.family import Plan
 from ascend_store.node.server import Server
 from ascend_store.pool import control, folder
-from ascend_store.settings import Settings, format_size
+from ascend_store.settings import Settings, default_dir, format_size
 
 logger = logging.getLogger(__name__)
 
 
 def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""
+    logs.start(settings.log_format)
+    settings = replace(settings, admin_dir=folder.for_admin(settings), node_name=_name(settings))
     plan = Plan(settings, checked_drivers(settings), num_local_ranks)
     folder.prepare(settings.dir)
     # The lock is on the folder itself, which also keeps cleaners of /tmp out of it.
@@ -61,6 +65,12 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     (settings.dir / folder.SOCKET).unlink(missing_ok=True)
     server.close(give_up=lambda: signal.SIGINT in signals[1:])
     logger.info("node %d ends", os.getpid())
+
+
+def _name(settings: Settings) -> str:
+    """The same after a restart, and another for each of a host's nodes."""
+    place = "" if settings.dir == default_dir() else f"-{digest(str(settings.dir))[:6]}"
+    return settings.node_name or socket.gethostname() + place
 
 
 def _claim(lock: int) -> bool:

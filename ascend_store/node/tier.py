@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.allocator import GRAIN, Allocator, rounded
-from ascend_store.core.pages import Pages
+from ascend_store.core.pages import Origin, Pages
 from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.rules import Rules
 from ascend_store.node.eviction import HEAD, Lru, Policy
+from ascend_store.node.fates import Fates
 from ascend_store.node.index import NONE, Index, Keys, Rows, unpack
 from ascend_store.node.shapes import Shapes, place_in, salted
 from ascend_store.node.trail import Trail
@@ -26,6 +28,12 @@ _NO_ROWS: Rows = np.empty(0, np.int32)
 
 Spared = Sequence[Callable[[int], bool]]
 """Tests of a row. A page that passes one is not replaced."""
+
+
+class Use(NamedTuple):
+    pages: int
+    used_bytes: int
+    pinned_bytes: int
 
 
 class _Lease(NamedTuple):
@@ -57,7 +65,11 @@ class Tenure:
 class MemoryTier:
     """A page is one stretch of memory for all its shards here, so they come and go together."""
 
-    def __init__(self, capacity_bytes: int, policy: Policy | None = None) -> None:
+    def __init__(
+        self, capacity_bytes: int, policy: Policy | None = None, rules: Rules | None = None
+    ) -> None:
+        self.rules = rules or Rules()
+        self.fates = Fates()
         self.capacity_bytes = capacity_bytes
         self.max_pages = min(capacity_bytes // GRAIN, MAX_PAGES)
         self.leased_bytes = 0
@@ -78,6 +90,10 @@ class MemoryTier:
     @property
     def used_bytes(self) -> int:
         return self._allocator.used_bytes
+
+    def usage(self) -> dict[Origin, Use]:
+        """Of each origin that has pages here. Its cost does not grow with their number."""
+        return {}
 
     # Finding pages
 

@@ -47,6 +47,7 @@ class Tiers:
         clock: Callable[[], float],
     ) -> None:
         self.memory, self.links, self._clock = memory, links, clock
+        self.is_draining = False
         self._below = [link for link in links if link.moves_data]
         self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in self._below]
         self.ranks = DirectRanks(clock)
@@ -65,6 +66,15 @@ class Tiers:
     def counts(self) -> Counter[str]:
         below = [back.counts for back in self.write_backs] + [link.counts for link in self.links]
         return sum(below, self.memory.counts + self._fetcher.counts)
+
+    @property
+    def has_more(self) -> bool:
+        """`advance` has work left that waits for nothing."""
+        return False
+
+    def queues(self) -> dict[str, int | float]:
+        """The fields of the API's `Queues`."""
+        return {}
 
     def lookup(self, request: wire.Lookup, send: Send) -> None:
         wire.check_listing(request)

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ascend_store.core.errors import SettingsError
-from ascend_store.settings import default_dir
+from ascend_store.core.namespace import digest
+from ascend_store.settings import Settings, default_dir
 
 SOCKET = "node.sock"
 LOG = "node.log"
@@ -33,9 +34,23 @@ def identity(folder: Path) -> str:
     return f"{host} {folder}"
 
 
+def for_admin(settings: Settings) -> Path:
+    """The node's own folder, outside that which engines mount. It is made if need be."""
+    root = settings.admin_dir or _admin_root()
+    prepare(root)
+    if settings.admin_dir:
+        return root
+    prepare(folder := root / digest(str(settings.dir.resolve()))[:16])
+    return folder
+
+
+def _admin_root() -> Path:
+    return Path(f"{default_dir()}-admin")
+
+
 def _check_private(folder: Path) -> None:
     """Anyone can make the default folder first, and would then be sent this user's KV cache."""
-    if folder == default_dir():
+    if folder in (default_dir(), _admin_root()):
         stat = folder.lstat()
         if stat.st_uid != os.getuid() or stat.st_mode & 0o077:
             raise SettingsError(

@@ -8,11 +8,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ascend_store.core.pages import KEY_BYTES, Listing, Pages, Terms, Tier
-from ascend_store.core.reasons import Reason
+from ascend_store.core.pages import DEFAULT_TENANT, KEY_BYTES, Listing, Origin, Pages, Terms, Tier
+from ascend_store.core.profile import Profile
+from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.core.visits import Loss, Visit
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_KEYS = 1 << 18
 """In one lookup or read. At blocks of 16 that is four million tokens."""
@@ -48,6 +50,12 @@ class Describe(Message, kw_only=True):
     role: Name
     namespace: Name
     fields: Annotated[dict[Name, Name], msgspec.Meta(max_length=MAX_FIELDS)]
+    engine: Name = ""
+    """What the operator calls it."""
+    tenant: Name = DEFAULT_TENANT
+    profile: Profile | None = None
+    follows_removals: bool = False
+    """If so, it is sent `Removed` notices of this namespace's pages."""
 
 
 class Lookup(Message, kw_only=True):
@@ -60,6 +68,10 @@ class Lookup(Message, kw_only=True):
     listing: Listing = Listing()
     directory: bytes = b""
     spans_nodes: bool = False
+    origin: Origin = Origin()
+    request: Name = ""
+    num_tokens: Count = 0
+    adapter: Name = ""
     wait_s: Seconds = 0.0
     """For the lower tiers. Then the node answers with what it knows."""
     direct: Name | None = None
@@ -91,6 +103,9 @@ class Report(Message, kw_only=True):
     """Not answered."""
 
     counts: dict[Name, Count]
+    visits: list[Visit] = []
+    """The requests whose hits and misses are in `counts`."""
+    losses: list[Loss] = []
 
 
 class Rank(Message, kw_only=True):
@@ -151,6 +166,8 @@ class Found(Message, kw_only=True):
     layouts: list[bytes] = []
     written_as: bytes = b""
     strangers: list[Terms] = []
+    epoch: int = 0
+    mode: Mode = Mode.ON
 
 
 class Grant(Message, kw_only=True):
@@ -171,12 +188,26 @@ class Exchange(Message, kw_only=True):
     listings: tuple[tuple[Listing, int], ...]
 
 
+class Removed(Message, kw_only=True):
+    """Pages that have left the node: its memory, and its disk if it has one."""
+
+    keys: bytes
+    everything: bool = False
+    """Or so many that the node has lost track."""
+
+
 class State(Message, kw_only=True):
     status: dict[str, Any]
 
 
+class Broken(Message, kw_only=True):
+    """The last word of one of a node's children."""
+
+    error: str
+
+
 Request = Hello | Describe | Lookup | Read | Write | End | Report | Rank | Listed | Status
-Reply = Welcome | Refused | Ready | Found | Grant | Working | Exchange | State
+Reply = Welcome | Refused | Ready | Found | Grant | Working | Exchange | Removed | State
 
 
 class ProtocolError(Exception):

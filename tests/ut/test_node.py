@@ -163,7 +163,7 @@ def test_h9_a_client_of_another_protocol_is_told_so_and_serves_on(
     index, memory = clients
     for _ in range(2):
         assert failure(has, index) == failure(put, memory) == Reason.NODE_DOWN
-    assert "protocol 99, and speaks 2" in caplog.text
+    assert f"protocol 99, and speaks {wire.PROTOCOL}" in caplog.text
     monkeypatch.undo()
     assert node.count("clients_refused") == 2  # and not again for every request
 

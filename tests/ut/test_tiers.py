@@ -11,9 +11,10 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import Shape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.lower.lender import Lender
-from ascend_store.node.lower.messages import Broken, Op, State
+from ascend_store.node.lower.messages import Op, State
 from ascend_store.node.tier import Tenure
 from ascend_store.pool import wire
+from ascend_store.pool.wire import Broken
 from tests.ut.lower import FakeStore, Node
 from tests.ut.pages import PAGE, chain, present, run, write
 

@@ -1,7 +1,6 @@
 """The child: a backend's client over the node's memory, or the owner of memory lent to one."""
 
 import ctypes
-import logging
 import mmap
 import os
 import select
@@ -14,16 +13,15 @@ from contextlib import contextmanager
 
 import msgspec
 
+from ascend_store import logs
 from ascend_store.backend import directory
 from ascend_store.backend.tiers import driver_of
 from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, Result, one_line
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.node import LOG_FORMAT
 from ascend_store.node.lower import shards
 from ascend_store.node.lower.messages import (
     LANES,
-    Broken,
     Call,
     Done,
     Op,
@@ -34,7 +32,7 @@ from ascend_store.node.lower.messages import (
 )
 from ascend_store.pool.channel import Channel
 from ascend_store.pool.mapping import Mapping
-from ascend_store.pool.wire import Ready
+from ascend_store.pool.wire import Broken, Ready
 from ascend_store.settings import load_settings
 
 _PR_SET_PDEATHSIG = 1
@@ -60,6 +58,7 @@ class _Child:
             if os.getppid() != start.node_pid:  # it has died already, so no signal will come
                 return
             settings = load_settings(start.settings, env={})
+            logs.start(settings.log_format)
             driver = driver_of(start.tier, settings)
             assert driver is not None
             if start.lend_bytes:
@@ -129,6 +128,5 @@ class _Child:
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     _Child().run()
     os._exit(0)  # without waiting for calls that hang

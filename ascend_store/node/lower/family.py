@@ -13,11 +13,11 @@ from ascend_store import host
 from ascend_store.backend.driver import Driver
 from ascend_store.backend.tiers import bytes_to_lend
 from ascend_store.core.pages import Tier
+from ascend_store.node.child import Child
 from ascend_store.node.loop import Loop
-from ascend_store.node.lower.child import Child
 from ascend_store.node.lower.lender import Lender
 from ascend_store.node.lower.link import Link
-from ascend_store.node.lower.messages import Start
+from ascend_store.node.lower.messages import Start, Word
 from ascend_store.node.memory import Memory
 from ascend_store.node.tiers import Tiers
 from ascend_store.node.write_back import WriteBack
@@ -25,6 +25,7 @@ from ascend_store.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_child = partial(Child, "ascend_store.node.lower", Word)
 _CLOSE_S = 2.0
 _DISK_SHARE = 0.9
 """Writing more than the disk holds would replace the most valuable pages, which went first."""
@@ -47,7 +48,7 @@ class Lower:
             for note in driver.notes:
                 logger.info("%s", note)
             start = Start(tier=tier, settings=settings.as_given(), node_pid=os.getpid())
-            spawn = partial(Child, loop, start, memory.descriptor)
+            spawn = partial(_child, loop, start, memory.descriptor)
             link = Link(
                 tier,
                 driver.label,
@@ -59,7 +60,7 @@ class Lower:
             )
             self.links.append(link)
             if size := bytes_to_lend(driver, settings, plan.num_local_ranks):
-                spawn = partial(Child, loop, replace(start, lend_bytes=size), None)
+                spawn = partial(_child, loop, replace(start, lend_bytes=size), None)
                 self._lenders.append(Lender(link, spawn, size, self._free_bytes, time.monotonic))
 
     def _free_bytes(self) -> int:

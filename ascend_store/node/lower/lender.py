@@ -7,9 +7,10 @@ import logging
 import signal
 from collections.abc import Callable
 
-from ascend_store.node.lower.child import Child
+from ascend_store.node.child import Child
 from ascend_store.node.lower.link import Link, Spawn
-from ascend_store.node.lower.messages import Broken, State, Word
+from ascend_store.node.lower.messages import State, Word
+from ascend_store.pool.wire import Broken
 from ascend_store.settings import format_size
 
 logger = logging.getLogger(__name__)

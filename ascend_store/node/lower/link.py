@@ -15,9 +15,9 @@ from ascend_store.backend.speed import WINDOW_S, Speed
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Shape, Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.node.lower.child import Child
-from ascend_store.node.lower.messages import LANES, Broken, Call, Done, Op, State, Word
-from ascend_store.pool.wire import Ready
+from ascend_store.node.child import Child
+from ascend_store.node.lower.messages import LANES, Call, Done, Op, State, Word
+from ascend_store.pool.wire import Broken, Ready
 
 logger = logging.getLogger(__name__)
 

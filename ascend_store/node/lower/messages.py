@@ -4,7 +4,7 @@ from enum import Enum, auto
 from typing import Any
 
 from ascend_store.core.pages import Listing, Shape, Tier
-from ascend_store.pool.wire import Message, Ready
+from ascend_store.pool.wire import Broken, Message, Ready
 
 
 class Op(Enum):
@@ -52,10 +52,6 @@ class Done(Message, kw_only=True):
     listings: tuple[tuple[Listing, int], ...] = ()
     refusal: str = ""
     """Why a put found the store `FULL`, if its client can tell."""
-
-
-class Broken(Message, kw_only=True):
-    error: str
 
 
 Order = Start | Call | Ready

@@ -7,30 +7,40 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
 from ascend_store.node.loop import Loop
-from ascend_store.node.lower.messages import Broken, Order, Start, Word
 from ascend_store.pool.channel import Channel
-
-_decoder: msgspec.msgpack.Decoder[Word] = msgspec.msgpack.Decoder(Word)
+from ascend_store.pool.wire import Broken, Message
 
 
 class Child:
     def __init__(
-        self, loop: Loop, start: Start, memory: int | None, hear: Callable[["Child", Word], None]
+        self,
+        module: str,
+        words: object,
+        loop: Loop,
+        start: Message,
+        memory: int | None,
+        hear: Callable[["Child", Any], None],
     ) -> None:
+        """`words` is the union of the messages that it sends, `Broken` among them."""
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "ascend_store.node.lower"],
+                [sys.executable, "-P", "-m", module],
                 stdin=theirs.fileno(),
                 env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the node
             )
         self.pid = self._process.pid
-        self._loop, self._hear, self._channel = loop, hear, Channel(ours, _decoder)
+        self._loop, self._hear, self._channel = (
+            loop,
+            hear,
+            Channel(ours, msgspec.msgpack.Decoder(words)),
+        )
         self._channel.send(start, memory)
         loop.watch(self._channel, self._serve)
 
@@ -39,7 +49,7 @@ class Child:
         """Only then is it certain that it touches the memory no more."""
         return self._process.poll() is not None
 
-    def send(self, order: Order) -> None:
+    def send(self, order: Message) -> None:
         if not self._channel.ended:
             self._channel.send(order)
             self._loop.watch(self._channel, self._serve)

@@ -1,0 +1,103 @@
+"""The admin process's line to its node, and its copy of the node's rules."""
+
+import asyncio
+import itertools
+import socket
+from typing import Any
+
+import msgspec
+
+from ascend_store.core.rules import Rules
+from ascend_store.node.desk.messages import (
+    Answer,
+    Call,
+    Cancel,
+    Changed,
+    Listening,
+    RefusalError,
+    Start,
+    ToAdmin,
+)
+from ascend_store.pool.channel import Channel
+from ascend_store.pool.wire import Message
+from ascend_store.v1 import admin_pb2 as pb
+
+
+class Line:
+    """A rule that is merged into `rules` reaches the node before any later call does."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.rules = Rules()
+        self.ended = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._channel: Channel[ToAdmin] = Channel(sock, msgspec.msgpack.Decoder(ToAdmin))
+        self._start: asyncio.Future[Start] = self._loop.create_future()
+        self._has_rules = asyncio.Event()
+        self._answers: dict[int, asyncio.Future[Answer]] = {}
+        self._ids = itertools.count(1)
+        self._status: dict[str, Any] = {}
+        self._is_hearing = self._is_listening = False
+        self.rules.listeners.append(self._tell)
+        self._loop.add_reader(sock, self._hear)
+
+    async def started(self) -> Start:
+        await self._has_rules.wait()
+        return await self._start
+
+    async def call(self, call: Call) -> Answer:
+        """Raises the node's `RefusalError`. It has no deadline of its own: cancel it."""
+        call_id = next(self._ids)
+        self._answers[call_id] = self._loop.create_future()
+        self.send(msgspec.structs.replace(call, id=call_id))
+        try:
+            reply = await self._answers[call_id]
+        except asyncio.CancelledError:
+            self.send(Cancel(id=call_id))
+            raise
+        finally:
+            del self._answers[call_id]
+        if reply.code:
+            raise RefusalError(reply.code, reply.error)
+        return reply
+
+    def say(self, is_listening: bool = False, **status: object) -> None:
+        """Add to the node's status. It shows nothing until the API `is_listening`."""
+        self._status |= status
+        self._is_listening |= is_listening
+        if self._is_listening:
+            self.send(Listening(status=self._status))
+
+    def send(self, message: Message) -> None:
+        self._channel.send(message)
+        if self._channel.backlog:
+            self._loop.add_writer(self._channel.sock, self._flush)
+
+    def _flush(self) -> None:
+        self._channel.flush()
+        if not self._channel.backlog:
+            self._loop.remove_writer(self._channel.sock)
+
+    def _tell(self, rule: pb.Rule) -> None:
+        if not self._is_hearing:
+            self.send(Changed(rules=[rule.SerializeToString()]))
+
+    def _hear(self) -> None:
+        self._channel.fill()
+        for message in self._channel.take():
+            match message:
+                case Start():
+                    self._start.set_result(message)
+                case Answer():
+                    if (answer := self._answers.get(message.id)) and not answer.done():
+                        answer.set_result(message)
+                case Changed():
+                    self._is_hearing = True
+                    try:
+                        self.rules.merge(map(pb.Rule.FromString, message.rules))
+                    finally:
+                        self._is_hearing = False
+                    if message.is_current:
+                        self._has_rules.set()
+        if self._channel.ended:
+            self._loop.remove_reader(self._channel.sock)
+            self.ended.set()

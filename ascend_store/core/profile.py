@@ -1,0 +1,34 @@
+"""What a node must know of a namespace, to find a prompt's pages with no engine's help."""
+
+from typing import NamedTuple
+
+from ascend_store.core.hashing import Hashing
+from ascend_store.core.pages import Listing
+from ascend_store.core.specs import CacheSpec
+
+
+class Profile(NamedTuple):
+    id: str
+    tenant: str
+    directory: bytes
+    spec: CacheSpec
+    listing: Listing
+    """Of the engine that gave it."""
+    hashing: Hashing | None = None
+    """None if only the engine can turn tokens into its hashes."""
+    models: tuple[str, ...] = ()
+    """The names under which it is served."""
+    fields: tuple[tuple[str, str], ...] = ()
+    """As `Namespace.summary` gives them."""
+
+
+class Hashed(NamedTuple):
+    """A prompt in one namespace, with nothing left of its tokens."""
+
+    profile: Profile
+    hashes: bytes
+    """The first `KEY_BYTES` of the hash at each multiple of the spec's alignment."""
+    num_tokens: int
+    adapter: str = ""
+    is_near_miss: bool = False
+    """Nobody asked about this namespace. It is given in case it has the pages."""

@@ -1,0 +1,107 @@
+"""Keeps the admin process running, and its rules in step with the node's."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ascend_store.core.errors import StoreError
+from ascend_store.core.rules import Rules
+from ascend_store.node.child import Child
+from ascend_store.node.desk.desk import Desk
+from ascend_store.node.desk.messages import Call, Cancel, Changed, Listening, Start, ToNode
+from ascend_store.node.desk.work import Handler
+from ascend_store.node.loop import Loop
+from ascend_store.pool.wire import Broken, Message
+from ascend_store.settings import Settings
+from ascend_store.v1 import admin_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+_PAUSE_S, _MAX_PAUSE_S, _CLOSE_S = 0.5, 60.0, 2.0
+
+
+class Keeper:
+    """gRPC, TLS and Redis have a process of their own, so that they never hold the node's GIL."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        loop: Loop,
+        rules: Rules,
+        handlers: Mapping[str, Handler],
+        is_needed: bool,
+    ) -> None:
+        """If `is_needed`, a first start that fails ends the node."""
+        self.desk = Desk(handlers, self._send)
+        self.status: dict[str, Any] = {}
+        self._settings, self._loop, self._rules = settings, loop, rules
+        self._is_needed, self._pause_s, self._retry_at = is_needed, _PAUSE_S, 0.0
+        self._child: Child | None = None
+        self._is_hearing = False
+        rules.listeners.append(self._tell)
+        self.tick()
+
+    def tick(self) -> None:
+        self.desk.advance()
+        if self._child is None and time.monotonic() >= self._retry_at:
+            self.status = {"admin_state": "starting"}
+            start = Start(settings=self._settings.as_given(), node_pid=os.getpid())
+            try:
+                self._child = Child(
+                    "ascend_store.admin", ToNode, self._loop, start, None, self._hear
+                )
+            except OSError as error:
+                self._break(f"cannot start its process: {error.strerror}")
+                return
+            for rule in self._rules:
+                self._tell(rule)
+            self._send(Changed(rules=[], is_current=True))
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.end(signal.SIGTERM)
+            self._child.wait(_CLOSE_S)
+            self._child.end()
+
+    def _tell(self, rule: pb.Rule) -> None:
+        if not self._is_hearing:
+            self._send(Changed(rules=[rule.SerializeToString()]))
+
+    def _send(self, message: Message) -> None:
+        if self._child is not None:
+            self._child.send(message)
+
+    def _hear(self, child: Child, word: ToNode) -> None:
+        if child is not self._child:
+            return
+        match word:
+            case Call():
+                self.desk.take(word)
+            case Cancel():
+                self.desk.cancel(word.id)
+            case Changed():
+                self._is_hearing = True
+                try:
+                    self._rules.merge(map(pb.Rule.FromString, word.rules))
+                finally:
+                    self._is_hearing = False
+                self._rules.is_current |= word.is_current
+            case Listening():
+                self.status = {"admin_state": "up", "admin_pid": child.pid} | word.status
+                self._is_needed, self._pause_s = False, _PAUSE_S
+            case Broken():
+                child.end()
+                child.wait(_CLOSE_S)
+                self._break(word.error)
+
+    def _break(self, error: str) -> None:
+        if self._is_needed:
+            raise StoreError(f"the admin API cannot start: {error}")
+        logger.warning("the admin API is down: %s", error)
+        self.desk.cancel_all()
+        self._child, self.status = None, {"admin_state": "down", "admin_error": error}
+        self._retry_at = time.monotonic() + self._pause_s
+        self._pause_s = min(2 * self._pause_s, _MAX_PAUSE_S)

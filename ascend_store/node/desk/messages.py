@@ -1,0 +1,77 @@
+"""Between a node and its admin process, which are always of the same release.
+
+The API's own messages pass through as they are, so there is one schema.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from ascend_store.core.errors import StoreError
+from ascend_store.core.profile import Hashed
+from ascend_store.pool.wire import Broken, Message
+
+Code = Literal[
+    "INVALID_ARGUMENT",
+    "NOT_FOUND",
+    "FAILED_PRECONDITION",
+    "RESOURCE_EXHAUSTED",
+    "UNAVAILABLE",
+    "DEADLINE_EXCEEDED",
+    "INTERNAL",
+]
+
+
+class RefusalError(StoreError):
+    """A call fails with this gRPC status."""
+
+    def __init__(self, code: Code, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+class Start(Message, kw_only=True):
+    settings: dict[str, Any]
+    """With `node_name` and `admin_dir` filled in."""
+    node_pid: int
+
+
+class Listening(Message, kw_only=True):
+    """The admin process's part of the node's status, at first and whenever it changes."""
+
+    status: dict[str, Any]
+
+
+class Call(Message, kw_only=True):
+    method: str
+    """Of `AdminService`, or one of `INTERNAL`."""
+    request: bytes = b""
+    """With no `prompt`, but for its `request_id`."""
+    prompts: Sequence[Hashed] = ()
+    """The prompt in each namespace that it may mean."""
+    author: str = ""
+
+
+class Cancel(Message):
+    """Nobody waits for the call of this id any more."""
+
+
+class Answer(Message, kw_only=True):
+    response: bytes = b""
+    prompts: Sequence[Hashed] = ()
+    code: Code | None = None
+    error: str = ""
+
+
+class Changed(Message, kw_only=True):
+    """Either side's news, as serialised `Rule`s. A call's own come before its answer."""
+
+    rules: list[bytes]
+    is_current: bool = False
+    """All have now been sent: the node's to a new admin process, or the fleet's to the node."""
+
+
+INTERNAL = ("FindRequest",)
+"""It takes a `Prompt` with a `request_id`, and is answered with `prompts` alone."""
+
+ToAdmin = Start | Answer | Changed
+ToNode = Listening | Call | Cancel | Changed | Broken

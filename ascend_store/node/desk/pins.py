@@ -1,0 +1,8 @@
+"""The calls that pin prompts."""
+
+from ascend_store.node.desk.context import Context
+from ascend_store.node.desk.work import Handler
+
+
+def handlers(node: Context) -> dict[str, Handler]:
+    return {}

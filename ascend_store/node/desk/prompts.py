@@ -1,0 +1,8 @@
+"""The calls about prompts and requests: locating, explaining and prefetching."""
+
+from ascend_store.node.desk.context import Context
+from ascend_store.node.desk.work import Handler
+
+
+def handlers(node: Context) -> dict[str, Handler]:
+    return {}

@@ -1,0 +1,26 @@
+"""What a call's handler is."""
+
+from collections.abc import Callable, Generator
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from ascend_store.core.profile import Hashed
+from ascend_store.node.desk.messages import Call
+
+T = TypeVar("T")
+
+
+class Pause(Enum):
+    MORE = auto()
+    """It has more to do, once the engines have had their turn. A slice takes about 2 ms."""
+    WAIT = auto()
+    """It waits for the tiers, and looks again at the node's next turn."""
+
+
+Work = Generator[Pause, None, T]
+"""It is closed if its caller gives up."""
+Result = Message | list[Hashed]
+Handler = Callable[[Any, Call], Result | Work[Result]]
+"""Takes the API's request, and gives this node's part of its response. Raises `RefusalError`."""
