@@ -55,6 +55,26 @@ def serve(
     backend_memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="What this host lends to the backend.")
     ] = None,
+    fleet: Annotated[
+        str | None, typer.Option(metavar="URL", help="The Redis in which nodes find each other.")
+    ] = None,
+    node_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default after the host.")
+    ] = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /metrics, /healthz, /readyz.")
+    ] = None,
+    log_format: Annotated[str | None, typer.Option(metavar="plain|json")] = None,
+    admin: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve the admin API here too.")
+    ] = None,
+    admin_dir: Annotated[str | None, typer.Option(metavar="DIR")] = None,
+    admin_cert: Annotated[str | None, typer.Option(metavar="FILE")] = None,
+    admin_key: Annotated[str | None, typer.Option(metavar="FILE")] = None,
+    admin_client_ca: Annotated[str | None, typer.Option(metavar="FILE")] = None,
+    admin_token_file: Annotated[str | None, typer.Option(metavar="FILE")] = None,
+    admin_read_token_file: Annotated[str | None, typer.Option(metavar="FILE")] = None,
+    insecure: Annotated[bool, typer.Option("--insecure")] = False,
     folder: Folder = None,
     config: Config = None,
 ) -> None:
@@ -65,6 +85,11 @@ def serve(
     given = {"memory": memory, "dir": folder, "config": config}
     given |= {"disk": disk, "disk_size": disk_size}
     given |= {"backend": backend, "backend_memory": backend_memory}
+    given |= {"fleet": fleet, "node_name": node_name, "metrics": metrics, "log_format": log_format}
+    given |= {"admin": admin, "admin_dir": admin_dir, "admin_client_ca": admin_client_ca}
+    given |= {"admin_cert": admin_cert, "admin_key": admin_key}
+    given |= {"admin_token_file": admin_token_file, "admin_read_token_file": admin_read_token_file}
+    given |= {"insecure": "true" if insecure else None}
     service.run(load_settings(given), embedded=False)
 
 
@@ -79,7 +104,7 @@ def status(
     from ascend_store.pool import control
 
     directory = load_settings({"dir": folder, "config": config}).dir
-    state = {"dir": str(directory)} | control.status(directory)
+    state = {"dir": str(directory)} | control.started_status(directory)
     if as_json:
         print(json.dumps(state, indent=2))
     else:

@@ -15,6 +15,7 @@ from ascend_store.pool import wire
 from ascend_store.pool.connection import Connection
 
 TIMEOUT_S = 5.0
+_ADMIN_START_S = 20.0
 
 
 class NoNodeError(StoreError):
@@ -30,6 +31,16 @@ def status(directory: Path) -> dict[str, Any]:
             raise StoreError(f"cannot ask the node in {directory}: {trouble}") from None
     assert isinstance(reply, wire.State)
     return reply.status
+
+
+def started_status(directory: Path) -> dict[str, Any]:
+    """The status once the admin process has come up or failed, so that it names the API."""
+    deadline = time.monotonic() + _ADMIN_START_S
+    while (state := status(directory)).get("admin_state") == "starting":
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.02)
+    return state
 
 
 def stop(directory: Path) -> int:
