@@ -4,10 +4,10 @@ import logging
 import os
 import socket
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -15,9 +15,11 @@ import msgspec
 from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import Reason
 from ascend_store.core.rules import Rules
-from ascend_store.node.desk import lower, pages, pins, prompts, rule_file
+from ascend_store.node import usage
+from ascend_store.node.desk import lower, pages, pins, prompts, rule_file, status
 from ascend_store.node.desk.context import Context
 from ascend_store.node.desk.keeper import Keeper
+from ascend_store.node.engines import Engine, Engines
 from ascend_store.node.journal import Journal
 from ascend_store.node.loop import Loop
 from ascend_store.node.lower.family import Lower, Plan
@@ -31,18 +33,17 @@ from ascend_store.pool.control import peer_pid
 logger = logging.getLogger(__name__)
 
 _decoder: msgspec.msgpack.Decoder[wire.Request] = msgspec.msgpack.Decoder(wire.Request)
+_VERSION = version("ascend-store")
 _EMBEDDED_HEADROOM_BYTES = 1 << 30
 """Nobody asked an embedded node for its memory, so it takes only this much ahead of need."""
 _MAX_BACKLOG_BYTES = 4 << 20
-_MAX_COUNT_NAMES = 256
 
 
 @dataclass(eq=False)
 class _Client:
     channel: Channel[wire.Request]
-    pid: int
+    engine: Engine = field(init=False)
     hello: wire.Hello | None = None
-    description: wire.Describe | None = None
     refused: bool = False
     tenure: Tenure = field(default_factory=Tenure)
     held_back: dict[int, tuple[int, wire.Reply]] = field(default_factory=dict)
@@ -65,22 +66,22 @@ class Server:
         self._lower = Lower(plan, self._loop, self._memory)
         refresh_s = plan.settings.refresh_interval
         self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic)
-        self._reported: Counter[str] = Counter()
         self._clients: set[_Client] = set()
         self._started = self._last_engine = time.monotonic()
         self._journal = Journal(self._tiers, self._rules)
+        self._engines = Engines(self._tiers, self._rules, self._journal)
         node = Context(
             plan.settings.node_name,
             plan.settings,
             self._tiers,
             self._rules,
             self._journal,
-            self._engines,
+            self._engines.descriptions,
             self._status,
         )
         handlers = {
             name: handler
-            for part in (lower, pages, pins, prompts)
+            for part in (lower, pages, pins, prompts, status)
             for name, handler in part.handlers(node).items()
         }
         self._rules.merge(rule_file.load(plan.settings))
@@ -89,8 +90,8 @@ class Server:
     @property
     def idle_s(self) -> float:
         """How long no engine has been attached. Asking for the status does not count."""
-        attached = (c.description or (c.hello and c.hello.maps_memory) for c in self._clients)
-        if self._tiers.ranks or any(attached):
+        workers = (client.hello and client.hello.maps_memory for client in self._clients)
+        if self._engines or self._tiers.ranks or any(workers):
             self._last_engine = time.monotonic()
         return time.monotonic() - self._last_engine
 
@@ -113,6 +114,7 @@ class Server:
         """Let the engines go, and then spend the grace period on the lower tiers."""
         self._loop.forget(self._listener.fileno())
         self._listener.close()
+        self._tiers.is_draining = True
         for client in list(self._clients):
             self._drop(client)
         for _ in self._lower.wind_up(self._tiers):
@@ -129,7 +131,8 @@ class Server:
             logger.warning("cannot accept a client: %s", error.strerror)
             time.sleep(0.01)  # out of descriptors, and the listener stays readable
             return
-        client = _Client(Channel(sock, _decoder), peer_pid(sock))
+        client = _Client(Channel(sock, _decoder))
+        client.engine = Engine(peer_pid(sock), partial(self._send, client))
         self._clients.add(client)
         self._watch(client)
 
@@ -143,7 +146,7 @@ class Server:
                 self._handle(client, request)
         except wire.ProtocolError as error:
             # Its leases stand until it closes the socket: it may still be copying.
-            logger.warning("refusing process %d, which sent %s", client.pid, error)
+            logger.warning("refusing process %d, which sent %s", client.engine.pid, error)
             self._tier.counts["clients_refused"] += 1
             client.refused = True
             channel.send(wire.Refused(error=f"the node was sent {error}"))
@@ -158,6 +161,7 @@ class Server:
         self._loop.close(client.channel)
         self._clients.remove(client)
         self._tiers.disconnect(client.tenure)
+        self._engines.disconnect(client.engine)
 
     def _watch(self, client: _Client) -> None:
         """A client that does not read its answers is not read from either."""
@@ -173,16 +177,16 @@ class Server:
             self._watch(client)
 
     def _handle(self, client: _Client, request: wire.Request) -> None:
-        send, tiers = partial(self._send, client), self._tiers
+        send, tiers = client.engine.send, self._tiers
         if (client.hello is None) != isinstance(request, wire.Hello):
             raise wire.ProtocolError(f"{type(request).__name__} out of turn")
         match request:
             case wire.Hello():
                 self._greet(client, request)
             case wire.Describe():
-                client.description = request
+                self._engines.describe(client.engine, request)
             case wire.Lookup():
-                tiers.lookup(request, partial(self._answer, client, request))
+                self._engines.lookup(client.engine, request)
             case wire.Read():
                 tiers.lease(client.tenure, request, send)
             case wire.Write():
@@ -194,23 +198,13 @@ class Server:
                 if unsent:
                     send(wire.Grant(id=request.id, trouble=Reason.CANCELLED))
             case wire.Report():
-                for name, count in self._journal.hear(client.description, request).items():
-                    if name in self._reported or len(self._reported) < _MAX_COUNT_NAMES:
-                        self._reported[name] = min(self._reported[name] + count, 1 << 62)
+                self._engines.report(client.engine, request)
             case wire.Rank():
-                tiers.ranks.hear(client.tenure, client.pid, send, request)
+                tiers.ranks.hear(client.tenure, client.engine.pid, send, request)
             case wire.Listed():
                 tiers.ranks.listed(client.tenure, request)
             case wire.Status():
                 send(wire.State(id=request.id, status=self._status()))
-
-    def _answer(self, client: _Client, lookup: wire.Lookup, reply: wire.Reply) -> None:
-        self._send(client, reply)
-        if isinstance(reply, wire.Found):
-            self._journal.looked_up(client.description, lookup, reply)
-
-    def _engines(self) -> list[wire.Describe]:
-        return [client.description for client in self._clients if client.description]
 
     def _greet(self, client: _Client, hello: wire.Hello) -> None:
         if hello.protocol != wire.PROTOCOL:
@@ -260,28 +254,28 @@ class Server:
             self._watch(client)
 
     def _status(self) -> dict[str, Any]:
-        tier = self._tier
+        tier, tiers = self._tier, self._tiers
+        latencies = {"lookup": self._engines.lookups}
+        for part in (tier, *self._lower.links):
+            latencies |= getattr(part, "latencies", {})
         return {
+            "node": self._settings.node_name,
+            "version": _VERSION,
             "pid": os.getpid(),
             "embedded": self._embedded,
             "uptime_s": round(time.monotonic() - self._started, 1),
+            "draining": tiers.is_draining,
             "pages": tier.num_pages,
             "capacity_bytes": tier.capacity_bytes,
             "used_bytes": tier.used_bytes,
             "leased_bytes": tier.leased_bytes,
             "resident_bytes": self._memory.ready_bytes,
-            "counts": dict(sorted((self._reported + self._tiers.counts).items())),
+            **usage.status(tier, self._rules),
+            "queues": tiers.queues(),
+            "recent": self._journal.recent(),
+            "counts": dict(sorted((self._engines.counts + tiers.counts).items())),
+            "latencies": {name: each.status() for name, each in latencies.items()},
             **self._admin.status,
-            **self._lower.status(self._tiers),
-            "engines": [
-                {
-                    "pid": client.pid,
-                    "model": said.model,
-                    "role": said.role,
-                    "namespace": said.namespace,
-                    "fields": said.fields,
-                }
-                for client in sorted(self._clients, key=lambda client: client.pid)
-                if (said := client.description)
-            ],
+            **self._lower.status(tiers),
+            "engines": self._engines.status(),
         }

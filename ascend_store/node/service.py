@@ -9,6 +9,7 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from ascend_store import host, logs
@@ -27,6 +28,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""
     logs.start(settings.log_format)
     settings = replace(settings, admin_dir=folder.for_admin(settings), node_name=_name(settings))
+    _check_fleet(settings.fleet)
     plan = Plan(settings, checked_drivers(settings), num_local_ranks)
     folder.prepare(settings.dir)
     # The lock is on the folder itself, which also keeps cleaners of /tmp out of it.
@@ -65,6 +67,20 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     (settings.dir / folder.SOCKET).unlink(missing_ok=True)
     server.close(give_up=lambda: signal.SIGINT in signals[1:])
     logger.info("node %d ends", os.getpid())
+
+
+def _check_fleet(url: str) -> None:
+    if not url:
+        return
+    from ascend_store_redis.url import parse_url
+
+    try:
+        if parse_url(url).is_cluster:
+            raise SettingsError("give one server, and not a cluster")
+        if not find_spec("redis"):
+            raise SettingsError("it needs a library: pip install redis")
+    except SettingsError as error:
+        raise SettingsError(f"setting fleet: {error}") from None
 
 
 def _name(settings: Settings) -> str:

@@ -1,0 +1,88 @@
+"""The node's HTTP port: /metrics, /healthz and /readyz."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Iterable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import NamedTuple
+
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+
+from ascend_store.admin.line import Line
+from ascend_store.admin.metrics import families
+from ascend_store.core.errors import SettingsError
+from ascend_store.core.near_miss import near_misses
+from ascend_store.node.desk.messages import Call, RefusalError
+from ascend_store.settings import Settings
+from ascend_store.v1 import admin_pb2 as pb
+
+_TIMEOUT_S = 5.0
+
+
+class _Scrape(NamedTuple):
+    node: pb.NodeStatus
+    num_near_misses: int
+
+    def collect(self) -> Iterable[Metric]:
+        return families(self.node, self.num_near_misses)
+
+
+def serve(settings: Settings, line: Line) -> None:
+    """From the event loop. It goes on in threads of its own, if the settings ask for it."""
+    if not settings.metrics:
+        return
+    loop = asyncio.get_running_loop()
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = _TIMEOUT_S
+
+        def do_GET(self) -> None:
+            page = _page(self.path.partition("?")[0], line)
+            status, kind, body = asyncio.run_coroutine_threadsafe(page, loop).result()
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: object) -> None:
+            """Probes come every few seconds."""
+
+    host, _, port = settings.metrics.rpartition(":")
+
+    class Server(ThreadingTCPServer):
+        address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            """A scraper has hung up."""
+
+    try:
+        server = Server((host.strip("[]"), int(port)), Handler)
+    except OSError as error:
+        where = f"setting metrics: cannot listen on {settings.metrics}"
+        raise SettingsError(f"{where}: {error.strerror}") from None
+    threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
+    line.say(metrics_address=f"{host}:{server.server_address[1]}")
+
+
+async def _page(path: str, line: Line) -> tuple[HTTPStatus, str, bytes]:
+    """A tier that is down costs only hits, so it fails no probe."""
+    if path not in ("/metrics", "/healthz", "/readyz"):
+        return HTTPStatus.NOT_FOUND, "text/plain", b"try /metrics, /healthz or /readyz\n"
+    try:
+        answer = await asyncio.wait_for(line.call(Call(method="GetStatus")), _TIMEOUT_S)
+    except (TimeoutError, RefusalError):
+        return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"the node does not answer\n"
+    (node,) = pb.GetStatusResponse.FromString(answer.response).nodes
+    if path == "/metrics":
+        profiles = line.rules.profiles
+        in_use = [profiles[name] for name in profiles.keys() & {e.namespace for e in node.engines}]
+        count = sum(bool(near_misses(each, profiles.values())) for each in in_use)
+        return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(_Scrape(node, count))
+    if path == "/readyz" and node.draining:
+        return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"draining\n"
+    return HTTPStatus.OK, "text/plain", b"ok\n"

@@ -1,0 +1,93 @@
+"""The node's side of an engine's scheduler: its lookups under the operator's rules, and its counts.
+
+A state machine.
+"""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ascend_store.core.reasons import Mode
+from ascend_store.core.rules import Rules
+from ascend_store.node.journal import Journal
+from ascend_store.node.latencies import Histogram
+from ascend_store.node.search import Send
+from ascend_store.node.tiers import Tiers
+from ascend_store.pool import wire
+
+_MAX_COUNT_NAMES = 256
+
+
+@dataclass(eq=False)
+class Engine:
+    pid: int
+    send: Send
+    said: wire.Describe | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+class Engines:
+    def __init__(self, tiers: Tiers, rules: Rules, journal: Journal) -> None:
+        self.counts: Counter[str] = Counter()
+        self.lookups = Histogram()
+        self._tiers, self._rules, self._journal = tiers, rules, journal
+        self._described: dict[Engine, wire.Describe] = {}
+
+    def __len__(self) -> int:
+        return len(self._described)
+
+    def descriptions(self) -> list[wire.Describe]:
+        return list(self._described.values())
+
+    def describe(self, engine: Engine, said: wire.Describe) -> None:
+        engine.said = self._described[engine] = said
+
+    def disconnect(self, engine: Engine) -> None:
+        self._described.pop(engine, None)
+
+    def lookup(self, engine: Engine, lookup: wire.Lookup) -> None:
+        self._rules.learn_epoch(lookup.origin.namespace, lookup.origin.epoch)
+        self._tiers.lookup(lookup, partial(self._answer, engine, lookup, time.monotonic()))
+
+    def report(self, engine: Engine, report: wire.Report) -> None:
+        for name, count in self._journal.hear(engine.said, report).items():
+            for counts in (self.counts, engine.counts):
+                if name in counts or len(counts) < _MAX_COUNT_NAMES:
+                    counts[name] = min(counts[name] + count, 1 << 56)
+
+    def status(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": said.engine,
+                "pid": engine.pid,
+                "model": said.model,
+                "role": said.role,
+                "tenant": said.tenant,
+                "mode": str(self._mode(engine)),
+                "namespace": said.namespace,
+                "fields": said.fields,
+                "counts": dict(engine.counts),
+            }
+            for engine, said in sorted(self._described.items(), key=lambda item: item[0].pid)
+        ]
+
+    def _answer(
+        self, engine: Engine, lookup: wire.Lookup, asked_at: float, reply: wire.Reply
+    ) -> None:
+        if not isinstance(reply, wire.Found):
+            return engine.send(reply)
+        # Only now: the search may have learnt of an invalidation from the backend.
+        epoch = self._rules.epoch(lookup.origin.namespace)
+        if epoch != lookup.origin.epoch:
+            prefix, checkpoints = bytes(len(reply.prefix)), bytes(len(reply.checkpoints))
+            reply = wire.Found(id=reply.id, prefix=prefix, checkpoints=checkpoints, num_seen=0)
+        reply.epoch, reply.mode = epoch, self._mode(engine)
+        engine.send(reply)
+        self.lookups.add(time.monotonic() - asked_at)
+        return self._journal.looked_up(engine.said, lookup, reply)
+
+    def _mode(self, engine: Engine) -> Mode:
+        said = engine.said
+        return self._rules.mode(said.engine, said.model) if said else self._rules.mode()
