@@ -7,8 +7,9 @@ from ascend_store.core.specs import Group, Kind
 
 if TYPE_CHECKING:
     from ascend_store.api import Store
+    from ascend_store.client import Client
 
-__all__ = ["Group", "Kind", "SettingsError", "Store", "StoreError", "UnsupportedError"]
+__all__ = ["Client", "Group", "Kind", "SettingsError", "Store", "StoreError", "UnsupportedError"]
 
 
 def __getattr__(name: str) -> object:
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> object:
         from ascend_store.api import Store
 
         return Store
+    if name == "Client":  # needs gRPC, which engines do without
+        from ascend_store.client import Client
+
+        return Client
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -19,8 +19,10 @@ from ascend_store.node.desk.messages import (
     ToAdmin,
 )
 from ascend_store.pool.channel import Channel
-from ascend_store.pool.wire import Message
+from ascend_store.pool.wire import MAX_MESSAGE_BYTES, Message
 from ascend_store.v1 import admin_pb2 as pb
+
+_MAX_CALL_BYTES = MAX_MESSAGE_BYTES // 2  # the rest is for the prompts' profiles
 
 
 class Line:
@@ -31,7 +33,7 @@ class Line:
         self.ended = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._channel: Channel[ToAdmin] = Channel(sock, msgspec.msgpack.Decoder(ToAdmin))
-        self._start: asyncio.Future[Start] = self._loop.create_future()
+        self._start: Start | None = None
         self._has_rules = asyncio.Event()
         self._answers: dict[int, asyncio.Future[Answer]] = {}
         self._ids = itertools.count(1)
@@ -40,12 +42,20 @@ class Line:
         self.rules.listeners.append(self._tell)
         self._loop.add_reader(sock, self._hear)
 
-    async def started(self) -> Start:
+    async def started(self) -> Start | None:
+        """None if the node has ended already."""
         await self._has_rules.wait()
-        return await self._start
+        return None if self.ended.is_set() else self._start
 
     async def call(self, call: Call) -> Answer:
         """Raises the node's `RefusalError`. It has no deadline of its own: cancel it."""
+        size = len(call.request) + sum(len(prompt.hashes) for prompt in call.prompts)
+        if size > _MAX_CALL_BYTES:
+            raise RefusalError(
+                "RESOURCE_EXHAUSTED",
+                f"the limit is {_MAX_CALL_BYTES >> 20} MiB of hashes over all the namespaces "
+                "that a prompt may mean; name one",
+            )
         call_id = next(self._ids)
         self._answers[call_id] = self._loop.create_future()
         self.send(msgspec.structs.replace(call, id=call_id))
@@ -86,7 +96,7 @@ class Line:
         for message in self._channel.take():
             match message:
                 case Start():
-                    self._start.set_result(message)
+                    self._start = message
                 case Answer():
                     if (answer := self._answers.get(message.id)) and not answer.done():
                         answer.set_result(message)
@@ -101,3 +111,4 @@ class Line:
         if self._channel.ended:
             self._loop.remove_reader(self._channel.sock)
             self.ended.set()
+            self._has_rules.set()

@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ascend_store import host, logs
+from ascend_store.admin import access
 from ascend_store.backend.tiers import checked_drivers
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.core.namespace import digest
@@ -29,6 +30,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     logs.start(settings.log_format)
     settings = replace(settings, admin_dir=folder.for_admin(settings), node_name=_name(settings))
     _check_fleet(settings.fleet)
+    access.check(settings)
     plan = Plan(settings, checked_drivers(settings), num_local_ranks)
     folder.prepare(settings.dir)
     # The lock is on the folder itself, which also keeps cleaners of /tmp out of it.
@@ -39,6 +41,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     try:
         if not embedded:
             _take_over(settings.dir, lock, settings.grace_period)
+        _claim_admin_dir(settings)
         listener = _listen(settings.dir)
     except OSError as error:
         raise SettingsError(f"setting dir: cannot use {settings.dir}: {error.strerror}") from None
@@ -95,6 +98,20 @@ def _claim(lock: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _claim_admin_dir(settings: Settings) -> None:
+    """For as long as this process lives. One that is just ending is waited for."""
+    assert settings.admin_dir is not None
+    try:
+        lock = os.open(settings.admin_dir, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise SettingsError(f"setting admin_dir: {settings.admin_dir}: {error.strerror}") from None
+    deadline = time.monotonic() + control.TIMEOUT_S
+    while not _claim(lock):
+        if time.monotonic() > deadline:
+            raise SettingsError(f"setting admin_dir: another node is using {settings.admin_dir}")
+        time.sleep(0.02)
 
 
 def _take_over(directory: Path, lock: int, grace_s: float) -> None:

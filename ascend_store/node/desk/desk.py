@@ -12,7 +12,8 @@ from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-_REQUESTS: dict[str, type[Message]] = {"FindRequest": pb.Prompt} | {
+_REQUESTS: dict[str, type[Message]] = {"FindRequest": pb.Prompt, "AskBackend": pb.LocateRequest}
+_REQUESTS |= {
     method.name: GetMessageClass(method.input_type)
     for method in pb.DESCRIPTOR.services_by_name["AdminService"].methods
 }
@@ -56,6 +57,8 @@ class Desk:
     def _work(self, call: Call) -> Work[Result]:
         if len(self._ready) + len(self._waiting) >= _MAX_CALLS:
             raise RefusalError("RESOURCE_EXHAUSTED", f"the limit is {_MAX_CALLS} calls at once")
+        if call.method not in self._handlers:  # from a node of a later release
+            raise RefusalError("UNIMPLEMENTED", f"this node's release has no {call.method}")
         result = self._handlers[call.method](_REQUESTS[call.method].FromString(call.request), call)
         return (yield from result) if isinstance(result, Generator) else result
 

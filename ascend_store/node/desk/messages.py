@@ -18,6 +18,9 @@ Code = Literal[
     "UNAVAILABLE",
     "DEADLINE_EXCEEDED",
     "INTERNAL",
+    "UNIMPLEMENTED",
+    "UNAUTHENTICATED",
+    "PERMISSION_DENIED",
 ]
 
 
@@ -43,7 +46,7 @@ class Listening(Message, kw_only=True):
 
 class Call(Message, kw_only=True):
     method: str
-    """Of `AdminService`, or one of `INTERNAL`."""
+    """Of `AdminService`, or one of the desk's own, which are answered with `prompts` alone."""
     request: bytes = b""
     """With no `prompt`, but for its `request_id`."""
     prompts: Sequence[Hashed] = ()
@@ -69,9 +72,6 @@ class Changed(Message, kw_only=True):
     is_current: bool = False
     """All have now been sent: the node's to a new admin process, or the fleet's to the node."""
 
-
-INTERNAL = ("FindRequest",)
-"""It takes a `Prompt` with a `request_id`, and is answered with `prompts` alone."""
 
 ToAdmin = Start | Answer | Changed
 ToNode = Listening | Call | Cancel | Changed | Broken

@@ -1,0 +1,118 @@
+"""The files of tokens and certificates, which may change while the node runs."""
+
+import codecs
+import logging
+import os
+import re
+import ssl
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from ascend_store.core.errors import SettingsError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_MAX_FILE_BYTES = 1 << 20
+_TOKEN_LINE = re.compile(r"(?:(.{1,100}?):\s+)?([!-~]{1,4096})")
+
+
+class Tls(NamedTuple):
+    cert: bytes
+    key: bytes
+    client_ca: bytes | None
+
+
+class Reloaded(Generic[T]):
+    """What some files say now, or said when they last made sense.
+
+    They are read at every use, which no swap of links and no coarse timestamp can deceive.
+    """
+
+    def __init__(self, parse: Callable[..., T], **paths: Path | None) -> None:
+        """`parse` takes each file's text under the name of its setting."""
+        self._parse, self._paths = parse, {name: path for name, path in paths.items() if path}
+        self._texts, self._error = self._read(), ""
+        self._value = parse(**self._texts)
+
+    def get(self) -> T:
+        try:
+            if (texts := self._read()) != self._texts:
+                self._value, self._texts = self._parse(**texts), texts
+                logger.info("reloaded %s", ", ".join(texts))
+            self._error = ""
+        except SettingsError as error:
+            if str(error) != self._error:
+                self._error = str(error)
+                logger.warning("%s; what was read before stays in use", error)
+        return self._value
+
+    def _read(self) -> dict[str, str]:
+        return {name: read_text(path, f"setting {name}") for name, path in self._paths.items()}
+
+
+def read_text(path: Path, what: str) -> str:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise SettingsError(f"{what}: {path} is not a plain file")
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"{what}: cannot read {path}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise SettingsError(f"{what}: {path} is over the limit of 1 MiB")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_wide else "utf-8", errors="replace")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_tokens(text: str, what: str) -> dict[str, str]:
+    """Whose each token is. A line is `TOKEN` or `NAME: TOKEN`, and no error repeats it."""
+    names = {}
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if match := not line.startswith("#") and _TOKEN_LINE.fullmatch(line):
+            names[match[2]] = match[1] or f"on line {number}"
+        elif line and not line.startswith("#"):
+            raise SettingsError(
+                f"{what}: line {number} is neither TOKEN nor NAME: TOKEN, "
+                "where a token is up to 4096 ASCII characters with no space"
+            )
+    if not names:
+        raise SettingsError(f"{what}: there is no token")
+    return names
+
+
+def parse_tls(admin_cert: str, admin_key: str, admin_client_ca: str | None = None) -> Tls:
+    """gRPC would take anything, and fail later without saying why."""
+    for name, text in (("admin_cert", admin_cert), ("admin_client_ca", admin_client_ca)):
+        if text is not None and not has_certificate(text):
+            raise SettingsError(f"setting {name}: the file has no certificate in PEM")
+    try:
+        with _as_file(admin_cert) as cert, _as_file(admin_key) as key:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password=b"")
+    except ssl.SSLError as error:
+        cause = (error.reason or "not a key in PEM, with no passphrase").lower().replace("_", " ")
+        raise SettingsError(f"setting admin_key: it cannot serve admin_cert: {cause}") from None
+    client_ca = None if admin_client_ca is None else admin_client_ca.encode()
+    return Tls(admin_cert.encode(), admin_key.encode(), client_ca)
+
+
+def has_certificate(text: str) -> bool:
+    try:
+        with _as_file(text) as path:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(path)
+    except ssl.SSLError:
+        return False
+    return True
+
+
+@contextmanager
+def _as_file(text: str) -> Iterator[str]:
+    """`ssl` takes paths, and the real file may have changed since it was read."""
+    with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as file:
+        file.write(text.encode())
+        yield f"/proc/self/fd/{file.fileno()}"

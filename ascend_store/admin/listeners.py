@@ -1,0 +1,130 @@
+"""The API's two servers. Each has limits of its own, so that no crowd locks the owner out."""
+
+import logging
+import os
+import socket
+from collections.abc import Mapping
+from urllib.parse import quote
+
+import grpc
+from grpc_reflection.v1alpha import reflection
+
+from ascend_store.admin import health, service
+from ascend_store.admin.access import Access, Identity
+from ascend_store.admin.calls import Rpc
+from ascend_store.admin.credentials import Reloaded, Tls
+from ascend_store.admin.line import Line
+from ascend_store.core.errors import SettingsError
+from ascend_store.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_SOCKET = "admin.sock"
+_MAX_SOCKET_PATH, _MAX_CALLS = 107, 1024
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or two nodes on one port would each get some of the calls
+    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.keepalive_time_ms", 60_000),  # frees the streams of readers whose hosts have gone
+]
+
+
+class Listeners:
+    def __init__(self, settings: Settings, rpcs: Mapping[str, Rpc], line: Line) -> None:
+        self._settings, self._rpcs, self._health = settings, rpcs, health.Health(line)
+        self._servers: list[grpc.aio.Server] = []
+
+    async def start(self) -> dict[str, str]:
+        """Gives their addresses, under the names that status has for them."""
+        addresses = {"admin_address": self._listen_for_owner()}
+        if self._settings.admin:
+            addresses["admin_tcp_address"] = self._listen_on_tcp()
+        for server in self._servers:
+            await server.start()
+        return addresses
+
+    async def stop(self) -> None:
+        for server in self._servers:
+            await server.stop(None)
+
+    def _listen_for_owner(self) -> str:
+        folder = self._settings.admin_dir
+        assert folder is not None
+        owner = Identity(f"the owner, uid {os.getuid()}", is_admin=True)
+        server, path = self._server(lambda _: owner), str(folder / _SOCKET)
+        mask = os.umask(0o177)
+        try:
+            if len(os.fsencode(path)) > _MAX_SOCKET_PATH or quote(os.fsencode(path)) != path:
+                # Sockets take no longer path, and clients differ over escapes in a target.
+                path = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}/{_SOCKET}"
+            (folder / _SOCKET).unlink(missing_ok=True)
+            server.add_insecure_port(f"unix://{path}")
+        except (OSError, RuntimeError):
+            raise SettingsError(f"setting admin_dir: cannot make {folder / _SOCKET}") from None
+        finally:
+            os.umask(mask)
+        return f"unix://{path}"
+
+    def _listen_on_tcp(self) -> str:
+        access, address = Access(self._settings), self._settings.admin
+
+        def identify(context: service.Grpc) -> Identity:
+            header = dict(context.invocation_metadata() or ()).get("authorization", "")
+            subjects = context.auth_context().get("x509_subject", ())
+            subject = next((each.decode(errors="replace") for each in subjects), None)
+            name, is_admin = access.identify(str(header), subject)
+            return Identity(f"{name} at {service.peer(context)}", is_admin)
+
+        server, host = self._server(identify), address.rpartition(":")[0]
+        # Of a name's two addresses gRPC would settle for one, and leave the other to its holder.
+        bound = address.replace("localhost:", "127.0.0.1:") if host == "localhost" else address
+        try:
+            if access.tls:
+                port = server.add_secure_port(bound, _credentials(access.tls))
+            else:
+                port = server.add_insecure_port(bound)
+        except RuntimeError:
+            raise SettingsError(
+                f"setting admin: cannot listen on {address}: {_cause(bound)}"
+            ) from None
+        if access.is_open:
+            logger.warning("whoever can reach %s:%d has the admin role", host, port)
+        return f"{host}:{port}"
+
+    def _server(self, identify: service.Identify) -> grpc.aio.Server:
+        handlers = [service.handler(self._rpcs, identify), self._health.handler()]
+        server = grpc.aio.server(None, handlers, None, _OPTIONS, _MAX_CALLS)
+        names = [service.SERVICE.full_name, health.NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        self._servers.append(server)
+        return server
+
+
+def _credentials(files: Reloaded[Tls]) -> grpc.ServerCredentials:
+    current = files.get()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        pairs = [(current.key, current.cert)]
+        return grpc.ssl_server_certificate_configuration(pairs, current.client_ca)
+
+    def at_each_connection() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal current
+        before, current = current, files.get()
+        return None if current is before else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(),
+        at_each_connection,  # type: ignore[arg-type]  # None means no change
+        require_client_authentication=current.client_ca is not None,
+    )
+
+
+def _cause(address: str) -> str:
+    """gRPC does not say."""
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        with socket.socket(family) as sock:
+            sock.bind((host.strip("[]"), int(port)))
+    except OSError as error:
+        return error.strerror or str(error)
+    return "gRPC cannot use it, or cannot use this kind of admin_key"

@@ -1,0 +1,277 @@
+"""A client of the admin API. docs/api.md describes it, and admin.proto its messages."""
+
+import os
+import time
+from collections.abc import Generator, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import grpc
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from ascend_store.admin import access, credentials
+from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.pool import control
+from ascend_store.settings import load_settings
+from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.v1.admin_pb2 import Prompt
+
+__all__ = ["AdminError", "Client", "Prompt", "pb"]
+
+M = TypeVar("M", bound=Message)
+File = str | os.PathLike[str] | None
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["AdminService"]
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new client would inherit an old one's backoff
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+class AdminError(StoreError):
+    """A call has failed. `code` names its gRPC status, such as `NOT_FOUND`."""
+
+    def __init__(self, text: str, code: str = "UNAVAILABLE") -> None:
+        super().__init__(text)
+        self.code = code
+
+
+class Client:
+    """With no `address`, it calls the node in `dir`, which defaults as the setting does.
+
+    It uses TLS if it is given `ca` or `cert`, and else beyond loopback unless `insecure`.
+    Threads may share one.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        dir: File = None,
+        ca: File = None,
+        cert: File = None,
+        key: File = None,
+        token: str | None = None,
+        token_file: File = None,
+        insecure: bool = False,
+        timeout_s: float = 60.0,
+    ) -> None:
+        self._timeout_s, self._metadata = timeout_s, _authorization(token, token_file)
+        self._calls: dict[type[Message], Any] = {}
+        if not address:
+            address = _local_address(load_settings({"dir": dir and Path(dir)}).dir, timeout_s)
+        self.address = address
+        is_plain = insecure or access.is_loopback(address)
+        if address.startswith("unix:") or (is_plain and not ca and not cert):
+            self._channel = grpc.insecure_channel(address, _OPTIONS)
+        else:
+            self._channel = grpc.secure_channel(address, _tls(ca, cert, key), _OPTIONS)
+        for method in _SERVICE.methods:
+            make = self._channel.unary_stream if method.server_streaming else None
+            request = GetMessageClass(method.input_type)
+            self._calls[request] = (make or self._channel.unary_unary)(
+                f"/{_SERVICE.full_name}/{method.name}",
+                request.SerializeToString,
+                GetMessageClass(method.output_type).FromString,
+            )
+
+    def status(self, node: str = "") -> pb.GetStatusResponse:
+        """Of all nodes, however many pages that takes."""
+        whole = pb.GetStatusResponse()
+        for page in self.pages(pb.GetStatusRequest(node=node)):
+            whole.MergeFrom(page)
+        whole.ClearField("next_page_token")
+        return whole
+
+    def list_namespaces(self, model: str = "") -> Iterator[pb.Namespace]:
+        for page in self.pages(pb.ListNamespacesRequest(model=model)):
+            yield from page.namespaces
+
+    def list_pages(
+        self, node: str = "", namespace: str = "", tier: pb.Tier = pb.TIER_MEMORY
+    ) -> Iterator[pb.Page]:
+        request = pb.ListPagesRequest(node=node, namespace=namespace, tier=tier, page_size=1000)
+        for page in self.pages(request):
+            yield from page.pages
+
+    def list_requests(self, node: str = "") -> Iterator[pb.Explanation]:
+        for page in self.pages(pb.ListRequestsRequest(node=node)):
+            yield from page.requests
+
+    def list_rules(self) -> Iterator[pb.Rule]:
+        for page in self.pages(pb.ListRulesRequest()):
+            yield from page.rules
+
+    def locate(
+        self, prompt: Prompt, node: str = "", farthest: pb.Tier = pb.TIER_UNSPECIFIED
+    ) -> pb.LocateResponse:
+        request = pb.LocateRequest(prompt=prompt, node=node, farthest=farthest)
+        return self._typed(request, pb.LocateResponse)
+
+    def explain(self, prompt: Prompt, node: str = "") -> pb.ExplainResponse:
+        return self._typed(pb.ExplainRequest(prompt=prompt, node=node), pb.ExplainResponse)
+
+    def summarize_misses(self, since_s: float = 600, node: str = "") -> pb.SummarizeMissesResponse:
+        request = pb.SummarizeMissesRequest(since=_duration(since_s), node=node)
+        return self._typed(request, pb.SummarizeMissesResponse)
+
+    def watch_events(
+        self, node: str = "", after_sequence: int | None = None, stream_id: str = ""
+    ) -> Generator[pb.WatchEventsResponse, None, None]:
+        """It has no deadline. Close it to end the stream."""
+        request = pb.WatchEventsRequest(
+            node=node, after_sequence=after_sequence, stream_id=stream_id
+        )
+        stream = self._calls[type(request)](request, metadata=self._metadata)
+        try:
+            yield from stream
+        except grpc.RpcError as error:
+            raise self._failure(error) from None
+        finally:
+            stream.cancel()
+
+    def pin(self, prompt: Prompt, ttl_s: float) -> pb.PinResponse:
+        return self._typed(pb.PinRequest(prompt=prompt, ttl=_duration(ttl_s)), pb.PinResponse)
+
+    def unpin(self, pin: str | Prompt) -> pb.Outcome:
+        """By its id, or by its prompt."""
+        request = pb.UnpinRequest(id=pin) if isinstance(pin, str) else pb.UnpinRequest(prompt=pin)
+        return self._typed(request, pb.UnpinResponse).outcome
+
+    def prefetch(self, prompt: Prompt, node: str = "") -> pb.PrefetchResponse:
+        return self._typed(pb.PrefetchRequest(prompt=prompt, node=node), pb.PrefetchResponse)
+
+    def evict(
+        self, prompt: Prompt | None = None, *, namespace: str = "", tenant: str = "", node: str = ""
+    ) -> pb.EvictResponse:
+        request = pb.EvictRequest(prompt=prompt, namespace=namespace, tenant=tenant, node=node)
+        return self._typed(request, pb.EvictResponse)
+
+    def invalidate(self, namespace: str = "", *, model: str = "") -> pb.Outcome:
+        request = pb.InvalidateRequest(namespace=namespace, model=model)
+        return self._typed(request, pb.InvalidateResponse).outcome
+
+    def set_quota(
+        self,
+        tenant: str,
+        max_bytes: int = 0,
+        reserved_bytes: int = 0,
+        max_pinned_bytes: int | None = None,
+    ) -> pb.Outcome:
+        """With no bound, it removes the tenant's quota."""
+        quota = pb.Quota(
+            tenant=tenant,
+            max_bytes=max_bytes,
+            reserved_bytes=reserved_bytes,
+            max_pinned_bytes=max_pinned_bytes,
+        )
+        return self._typed(pb.SetQuotaRequest(quota=quota), pb.SetQuotaResponse).outcome
+
+    def set_max_age(self, age_s: float, namespace: str = "") -> pb.Outcome:
+        """0 removes the limit."""
+        request = pb.SetMaxAgeRequest(max_age=pb.MaxAge(namespace=namespace, age=_duration(age_s)))
+        return self._typed(request, pb.SetMaxAgeResponse).outcome
+
+    def set_mode(self, mode: pb.Mode, engine: str = "") -> pb.Outcome:
+        request = pb.SetModeRequest(switch=pb.Switch(engine=engine, mode=mode))
+        return self._typed(request, pb.SetModeResponse).outcome
+
+    def drain(
+        self, node: str = "", *, resume: bool = False, timeout_s: float | None = None
+    ) -> pb.DrainResponse:
+        timeout = None if timeout_s is None else _duration(timeout_s)
+        request = pb.DrainRequest(node=node, resume=resume, timeout=timeout)
+        return self._typed(request, pb.DrainResponse)
+
+    def probe_tiers(self, node: str = "") -> pb.ProbeTiersResponse:
+        return self._typed(pb.ProbeTiersRequest(node=node), pb.ProbeTiersResponse)
+
+    def call(self, request: Message) -> Any:
+        """The call that takes this request."""
+        timeout_s = self._timeout_s
+        if isinstance(request, pb.DrainRequest):
+            timeout_s += 2 * max(request.timeout.seconds, 0)
+        try:
+            return self._calls[type(request)](request, timeout_s, self._metadata)
+        except grpc.RpcError as error:
+            raise self._failure(error) from None
+
+    def pages(self, request: Message) -> Iterator[Any]:
+        """Each response of a list, from the request's `page_token` on."""
+        following: Any = type(request).FromString(request.SerializeToString())
+        while True:
+            response = self.call(following)
+            following.page_token = response.next_page_token
+            yield response
+            if not following.page_token:
+                return
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _typed(self, request: Message, _: type[M]) -> M:
+        response: M = self.call(request)
+        return response
+
+    def _failure(self, error: grpc.RpcError) -> AdminError:
+        code, text = error.code().name, error.details() or ""
+        if code in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
+            text = f"{self.address}: {text}"
+        return AdminError(text, code)
+
+
+def _local_address(folder: Path, timeout_s: float) -> str:
+    deadline = time.monotonic() + timeout_s
+    try:
+        status = control.status(folder)
+        while status.get("admin_state") == "starting" and time.monotonic() < deadline:
+            time.sleep(0.02)
+            status = control.status(folder)
+    except StoreError as error:
+        raise AdminError(str(error)) from error
+    if "admin_address" not in status:
+        trouble = status.get("admin_error", "it has not started")
+        raise AdminError(f"the admin API of the node in {folder} is down: {trouble}")
+    return str(status["admin_address"])
+
+
+def _authorization(token: str | None, file: File) -> tuple[tuple[str, str], ...]:
+    if token is None and file:
+        token = credentials.read_text(Path(file), "token file")
+    if token is None:
+        return ()
+    return (("authorization", f"Bearer {next(iter(credentials.parse_tokens(token, 'token')))}"),)
+
+
+def _tls(ca: File, cert: File, key: File) -> grpc.ChannelCredentials:
+    def read(what: str, file: File) -> bytes | None:
+        if not file:
+            return None
+        text = credentials.read_text(Path(file), what)
+        if what != "key" and not credentials.has_certificate(text):
+            raise SettingsError(f"{what}: {file} has no certificate in PEM")
+        return text.encode()
+
+    return grpc.ssl_channel_credentials(
+        read("ca", ca), read("key", cert and (key or cert)), read("cert", cert)
+    )
+
+
+def _duration(seconds: float) -> Duration:
+    duration = Duration()
+    try:
+        duration.FromTimedelta(timedelta(seconds=seconds))
+    except (OverflowError, ValueError):
+        raise AdminError(f"{seconds} seconds is out of range", "INVALID_ARGUMENT") from None
+    return duration
