@@ -1,6 +1,7 @@
-"""Why a token missed or a page was not saved. docs/operating.md explains each to the operator."""
+"""Why a token missed or a page was not saved. docs/misses.md has each for the operator."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Reason(StrEnum):
@@ -31,11 +32,119 @@ class Reason(StrEnum):
     SHARD_MISSING = "shard_missing"
     OVER_QUOTA = "over_quota"
     OTHER_NAMESPACE = "other_namespace"
+    OTHER_NODE = "other_node"
     INVALIDATED = "invalidated"
     EXPIRED = "expired"
     SWITCHED_OFF = "switched_off"
     DRAINING = "draining"
     FLEET_DOWN = "fleet_down"
+
+
+class Advice(NamedTuple):
+    detail: str
+    remedy: str
+
+
+_MORE_MEMORY = "Give the node more memory."
+_SEE_ERROR = "`ascend-store status` has its error."
+_SEE_SPEED = "See its speed in `ascend-store status`, or raise lookup_timeout and transfer_timeout."
+ADVICE = {
+    Reason.NOT_STORED: Advice(
+        "Never stored, as far as this node knows.",
+        "None for a new prompt. If it is not new, `ascend-store doctor` tells whether engines save.",
+    ),
+    Reason.NO_CHECKPOINT: Advice(
+        "The full-attention pages were there, but no window or state to resume from.",
+        "None: a request that misses so saves a checkpoint there for the next.",
+    ),
+    Reason.NEEDS_SAME_BLOCK_SIZE: Advice(
+        "Not stored for this block size, and the model is also served with another.",
+        "Give both engines the same --block-size.",
+    ),
+    Reason.NEEDS_SAME_CP_SIZE: Advice(
+        "Not stored for this context parallelism, and the model is also served with another.",
+        "Give both engines the same context-parallel sizes.",
+    ),
+    Reason.NEEDS_SAME_TP_SIZE: Advice(
+        "Not stored for this TP size, and this cache cannot be cut from another's.",
+        "Give both engines the same --tensor-parallel-size.",
+    ),
+    Reason.NODE_DOWN: Advice(
+        "The engine had no node, or one of another protocol version.", "See the engine's log."
+    ),
+    Reason.NODE_LATE: Advice("The node did not answer in time.", "Give it a core of its own."),
+    Reason.DISK_DOWN: Advice("The disk was down. It may have the pages.", _SEE_ERROR),
+    Reason.DISK_LATE: Advice("The disk did not answer in time.", _SEE_SPEED),
+    Reason.BACKEND_DOWN: Advice("The backend was down. It may have the pages.", _SEE_ERROR),
+    Reason.BACKEND_LATE: Advice("The backend did not answer in time.", _SEE_SPEED),
+    Reason.NO_BACKEND: Advice(
+        "The engine spans nodes or uses direct transfer, and there is no backend.",
+        "Give its nodes one.",
+    ),
+    Reason.TOO_SLOW: Advice(
+        "The pages were in a lower tier, and computing was quicker than fetching them.",
+        "Use a faster tier or more memory, or prefetch the prompt.",
+    ),
+    Reason.CORRUPT: Advice(
+        "A shard failed its checksum, and was removed.",
+        "If it recurs, check the disk, the backend and the network.",
+    ),
+    Reason.EVICTED: Advice(
+        "Stored, and then evicted.", "Add memory, a disk or a backend, or pin the prompt."
+    ),
+    Reason.NOT_HELD: Advice(
+        "The hit could not be held: it is over half of the memory, or the engine spans hosts.",
+        _MORE_MEMORY,
+    ),
+    Reason.BYPASSED: Advice(
+        "The request could not use the pool, or another connector served it.",
+        "None. The manual's page on vLLM lists such requests.",
+    ),
+    Reason.POOL_FULL: Advice("No page in memory could make room.", _MORE_MEMORY),
+    Reason.BACKLOG: Advice(
+        "Saves already held half of the engine's blocks.",
+        "Give the engine more KV cache, or the node a core of its own.",
+    ),
+    Reason.BLOCKS_GONE: Advice(
+        "The engine no longer had the window or state to save.", "None: a later request saves it."
+    ),
+    Reason.STALE: Advice(
+        "The request may have rested on earlier weights.",
+        "Reset the engine's caches after each weight update.",
+    ),
+    Reason.CANCELLED: Advice("A reset or a weight update overtook the copy.", "None."),
+    Reason.COPY_FAILED: Advice("The copy failed.", "The engine's log has the traceback."),
+    Reason.SAVE_SHED: Advice(
+        "An earlier request computed these tokens, but their save was shed.",
+        "Give the node more memory, or a faster tier below it.",
+    ),
+    Reason.SHARD_MISSING: Advice(
+        "Some ranks' shards were stored, and another's was missing.",
+        "See the log of each rank, and whether the backend evicts or loses values.",
+    ),
+    Reason.OVER_QUOTA: Advice(
+        "The tenant's quota left no room for these pages.", "Raise the tenant's quota."
+    ),
+    Reason.OTHER_NAMESPACE: Advice(
+        "Stored under another namespace.", "Make the fields that differ equal."
+    ),
+    Reason.OTHER_NODE: Advice(
+        "Stored on another node, and in no tier that this one can reach.",
+        "Give the nodes one backend, or route requests by Locate.",
+    ),
+    Reason.INVALIDATED: Advice(
+        "Stored before the namespace was invalidated.", "None: the pages are stored afresh."
+    ),
+    Reason.EXPIRED: Advice("Stored, and then older than the greatest age.", "Raise that age."),
+    Reason.SWITCHED_OFF: Advice(
+        "The pool was switched off, or to save-only, for this engine.", "Switch it on."
+    ),
+    Reason.DRAINING: Advice("The node was draining, and took no pages.", "End the drain."),
+    Reason.FLEET_DOWN: Advice(
+        "The node had yet to hear the fleet's rules, and may have missed an invalidation.",
+        "Bring the fleet's Redis back. " + _SEE_ERROR,
+    ),
+}
 
 
 class Mode(StrEnum):
