@@ -32,3 +32,5 @@ class Hashed(NamedTuple):
     adapter: str = ""
     is_near_miss: bool = False
     """Nobody asked about this namespace. It is given in case it has the pages."""
+    in_backend: tuple[str, bytes] = ("", b"")
+    """Which backend another node has just asked about it, and the answers. See `search.Peek`."""

@@ -22,7 +22,7 @@ from ascend_store.core.layouts import (
 from ascend_store.core.namespace import digest
 from ascend_store.core.pages import Listing, Shape, Terms
 from ascend_store.core.shard_format import HEADER_BYTES
-from ascend_store.core.specs import CacheSpec, Kind
+from ascend_store.core.specs import CacheSpec, Group, Kind
 
 
 class _Holding(NamedTuple):
@@ -39,7 +39,7 @@ class ShardMap:
         self.ranks = tuple(ranks)
         self.spans_nodes = len({rank.node for rank in ranks}) > 1
         self._groups = spec.groups
-        self._distinct = sorted(set(spec.groups), key=astuple)
+        self._distinct = _distinct(spec)
         self._layers = [
             {layer_id(name): layer for group in rank.layers for name, layer in group.items()}
             for rank in ranks
@@ -100,11 +100,7 @@ class ShardMap:
         is_checkpoint = not any(counts[g] for g in self._distinct if g.kind is Kind.FULL)
         layout = self.listing.layout if written_as is None else written_as
         bands = decode(layout).bands(is_checkpoint)
-        sizes = [
-            HEADER_BYTES + sum(by_group[s.group] * s.block_bytes for s in band.sections)
-            for band in bands
-            for _ in range(band.num_parts)
-        ]
+        sizes = _sizes(bands, by_group)
         on_node: dict[str, set[int]] = defaultdict(set)
         shards = []
         for rank, layers in zip(self.ranks, self._layers, strict=True):
@@ -125,6 +121,28 @@ class ShardMap:
             is_checkpoint,
             sum(sizes[i] for i in (max(shards, key=len) if first == DIRECT else on_node[first])),
         )
+
+
+def whole_shape(spec: CacheSpec, layout: bytes, end: int, is_checkpoint: bool) -> Shape:
+    """Of the page that ends at this token, with all of its shards. It takes no ranks to tell."""
+    num_tokens = (end - 1) % spec.page_tokens + 1
+    by_group = [
+        len(group.blocks_to_resume(end if is_checkpoint else num_tokens))
+        for group in _distinct(spec)
+    ]
+    return Shape(_sizes(decode(layout).bands(is_checkpoint), by_group), layout)
+
+
+def _distinct(spec: CacheSpec) -> list[Group]:
+    return sorted(set(spec.groups), key=astuple)
+
+
+def _sizes(bands: Sequence[Band], by_group: Sequence[int]) -> tuple[int, ...]:
+    return tuple(
+        HEADER_BYTES + sum(by_group[s.group] * s.block_bytes for s in band.sections)
+        for band in bands
+        for _ in range(band.num_parts)
+    )
 
 
 def _shards_with(layers: dict[bytes, Layer], bands: Sequence[Band]) -> Iterator[int]:

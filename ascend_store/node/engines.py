@@ -5,6 +5,7 @@ A state machine.
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -32,6 +33,8 @@ class Engines:
     def __init__(self, tiers: Tiers, rules: Rules, journal: Journal) -> None:
         self.counts: Counter[str] = Counter()
         self.lookups = Histogram()
+        self.listeners: list[Callable[[wire.Lookup, wire.Found], None]] = []
+        """Each is told of every lookup, once it has been answered."""
         self._tiers, self._rules, self._journal = tiers, rules, journal
         self._described: dict[Engine, wire.Describe] = {}
 
@@ -86,6 +89,8 @@ class Engines:
         reply.epoch, reply.mode = epoch, self._mode(engine)
         engine.send(reply)
         self.lookups.add(time.monotonic() - asked_at)
+        for listener in self.listeners:
+            listener(lookup, reply)
         return self._journal.looked_up(engine.said, lookup, reply)
 
     def _mode(self, engine: Engine) -> Mode:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,16 @@ Send = Callable[[wire.Reply], None]
 _BRIEF_S = 0.003
 """If a tier takes longer than this, the engine is told to go on with its step."""
 _FIRST_CHECKPOINTS = 64
+
+_UNKNOWN, _ABSENT, _PRESENT = range(3)
+
+
+class Peek(NamedTuple):
+    """Makes a search an operator's, which leaves no trace in any tier."""
+
+    farthest: Tier
+    in_backend: NDArray[np.uint8]
+    """By position, what the backend has answered so far, here or on another node. 0 at first."""
 
 
 class _Search:
@@ -69,6 +80,12 @@ class _Search:
             self.tiers[positions] = tier
             self._written_as[positions] = place_in(self._layouts, layout)
 
+    def recall(self, in_backend: NDArray[np.uint8], positions: Positions) -> Positions:
+        """Note the answers that are known already, and give the positions that have none."""
+        known = in_backend[positions]
+        self.tiers[positions[known == _PRESENT]] = Tier.BACKEND
+        return positions.compress(known == _UNKNOWN)
+
     def answer(self) -> wire.Found:
         if len(self._layouts) > 1:
             self.found.layouts, self.found.written_as = (
@@ -96,6 +113,7 @@ class _Running:
     send: Send
     directory: Directory
     deadline: float
+    peek: Peek | None
     steps: Iterator[Link] = field(default_factory=lambda: iter(()))
     """Each has made one call to that tier, whose end leads to the next."""
     waits_for: Reason | None = None
@@ -117,14 +135,19 @@ class Searches:
     def __len__(self) -> int:
         return len(self._running)
 
-    def start(self, request: wire.Lookup, send: Send, found: wire.Found) -> None:
+    def start(
+        self, request: wire.Lookup, send: Send, found: wire.Found, peek: Peek | None = None
+    ) -> None:
         """Go on from what the memory has, and send the answer by the request's deadline."""
-        directory = self._directories.use(request.directory, request.listing)
+        if peek:
+            directory = self._directories.known(request.directory)
+        else:
+            directory = self._directories.use(request.directory, request.listing)
         if not self._links and not request.spans_nodes:
             found.strangers = directory.strangers(request.listing)
             return send(found)
         search = _Search(request, found, self._memory)
-        running = _Running(search, send, directory, self._clock() + request.wait_s)
+        running = _Running(search, send, directory, self._clock() + request.wait_s, peek)
         running.steps = self._steps(running)
         self._running.add(running)
         return self._go_on(running)
@@ -139,9 +162,14 @@ class Searches:
     def _steps(self, running: _Running) -> Iterator[Link]:
         search, engine = running.search, running.search.request.direct
         links = [link for link in self._links if link.moves_data or engine is not None]
+        if running.peek:
+            links = [link for link in self._links if link.tier <= running.peek.farthest]
         if search.request.spans_nodes:
             links = [link for link in links if link.tier is Tier.BACKEND]
             search.found.trouble = None if links else Reason.NO_BACKEND
+        if links and not self._memory.rules.is_current:  # their pages may have been invalidated
+            search.found.trouble = Reason.FLEET_DOWN
+            return
         if links and engine is not None and not self._ranks.can_load(engine):
             search.found.trouble = Reason.BACKEND_DOWN
             return
@@ -157,17 +185,22 @@ class Searches:
 
     def _calls(self, running: _Running, link: Link) -> Iterator[Callable[[], None]]:
         search, directory, request = running.search, running.directory, running.search.request
-        for i, positions in enumerate(filter(len, search.rounds())):
-            if not i and self._directories.is_stale(directory, link):
-                go_on = partial(self._go_on, running)
-                yield partial(self._directories.exchange, directory, link, go_on)
+        directories, rounds = self._directories, search.rounds()
+        op, is_stale, renew = Op.EXISTS, directories.is_stale, directories.exchange
+        if peek := running.peek:
+            op, is_stale, renew = Op.PEEK, directories.is_unread, directories.read
+            if link.tier is Tier.BACKEND and not link.trouble(request.wait_s):
+                rounds = map(partial(search.recall, peek.in_backend), rounds)
+        for i, positions in enumerate(filter(len, rounds)):
+            if not i and is_stale(directory, link):
+                yield partial(renew, directory, link, partial(self._go_on, running))
             is_checkpoint = int(positions[0] >= len(search.found.prefix))
             for layout, num_shards, _ in directory.readable_by(request.listing):
                 if len(absent := positions[search.tiers[positions] == 0]):
                     keys = search.keys[absent].tobytes()
                     shape = Shape((1,) * num_shards[is_checkpoint], layout)
                     on_done = partial(self._hear, running, link, absent, layout)
-                    yield partial(link.call, Op.EXISTS, keys, shape, (), on_done)
+                    yield partial(link.call, op, keys, shape, (), on_done)
 
     def _go_on(self, running: _Running) -> None:
         if running not in self._running:
@@ -189,6 +222,8 @@ class Searches:
         if running in self._running:
             is_there = np.frombuffer(results, np.uint8) == Result.OK
             running.search.note(positions[is_there], link.tier, layout)
+            if running.peek and link.tier is Tier.BACKEND:
+                running.peek.in_backend[positions] = np.where(is_there, _PRESENT, _ABSENT)
             if Result.FAILED in results:
                 running.search.found.trouble = link.down
             self._go_on(running)

@@ -16,14 +16,16 @@ from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import Reason
 from ascend_store.core.rules import Rules
 from ascend_store.node import usage
-from ascend_store.node.desk import lower, pages, pins, prompts, rule_file, status
+from ascend_store.node.desk import lower, pages, prompts, rule_file, status
 from ascend_store.node.desk.context import Context
 from ascend_store.node.desk.keeper import Keeper
+from ascend_store.node.desk.pins import Pins
 from ascend_store.node.engines import Engine, Engines
 from ascend_store.node.journal import Journal
 from ascend_store.node.loop import Loop
 from ascend_store.node.lower.family import Lower, Plan
 from ascend_store.node.memory import Memory
+from ascend_store.node.profiles import Profiles
 from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.node.tiers import Tiers
 from ascend_store.pool import wire
@@ -81,9 +83,12 @@ class Server:
         )
         handlers = {
             name: handler
-            for part in (lower, pages, pins, prompts, status)
+            for part in (lower, pages, prompts, status)
             for name, handler in part.handlers(node).items()
         }
+        self._profiles, self._pins = Profiles(self._rules, node.engines), Pins(node)
+        self._engines.listeners.append(self._pins.looked_up)
+        handlers |= self._pins.handlers()
         self._rules.merge(rule_file.load(plan.settings))
         self._admin = Keeper(plan.settings, self._loop, self._rules, handlers, not embedded)
 
@@ -103,9 +108,12 @@ class Server:
         """Whatever has come, or comes within a moment."""
         tiers, desk = self._tiers, self._admin.desk
         is_busy = tiers.is_busy or desk.is_waiting
-        self._loop.turn(0 if tiers.has_more or desk.has_more else 0.02 if is_busy else 0.25)
+        has_more = tiers.has_more or desk.has_more or self._pins.has_more
+        self._loop.turn(0 if has_more else 0.02 if is_busy else 0.25)
         tiers.advance()
         self._admin.tick()
+        self._profiles.tick()
+        self._pins.tick()
         self._lower.tick()
         if self._tier.high_water:
             self._touch_ahead()
@@ -184,6 +192,7 @@ class Server:
             case wire.Hello():
                 self._greet(client, request)
             case wire.Describe():
+                self._profiles.hear(request)
                 self._engines.describe(client.engine, request)
             case wire.Lookup():
                 self._engines.lookup(client.engine, request)

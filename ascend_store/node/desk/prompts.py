@@ -1,8 +1,264 @@
-"""The calls about prompts and requests: locating, explaining and prefetching."""
+"""The calls that find a prompt's pages, and bring them into memory."""
 
+import re
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from itertools import groupby
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from ascend_store.core.chain import Scope
+from ascend_store.core.hit_rule import Hit, Presence, find_hit
+from ascend_store.core.namespace import digest
+from ascend_store.core.pages import KEY_BYTES, Origin, Pages, Tier
+from ascend_store.core.profile import Hashed, Profile
+from ascend_store.core.reasons import Mode, Reason
+from ascend_store.core.shards import whole_shape
+from ascend_store.core.specs import CacheSpec
 from ascend_store.node.desk.context import Context
-from ascend_store.node.desk.work import Handler
+from ascend_store.node.desk.messages import Call
+from ascend_store.node.desk.work import Handler, Pause, Work
+from ascend_store.node.index import unpack
+from ascend_store.node.profiles import is_layout_of
+from ascend_store.node.search import Peek
+from ascend_store.node.tier import Tenure
+from ascend_store.pool import wire
+from ascend_store.v1 import admin_pb2 as pb
+
+_IS_THERE = b"\0".ljust(256, b"\1")
+
+
+class Keyed(NamedTuple):
+    """A prompt's keys in the present epoch, one of each kind for each aligned position."""
+
+    scope: Scope
+    prefix: bytes
+    checkpoints: bytes
+    """Empty if the model has none."""
 
 
 def handlers(node: Context) -> dict[str, Handler]:
-    return {}
+    return {
+        "Locate": partial(_locate, node),
+        "AskBackend": partial(_ask_backend, node),
+        "Prefetch": partial(_prefetch, node),
+    }
+
+
+def keyed(node: Context, hashed: Hashed) -> Keyed:
+    profile = hashed.profile
+    scope = _scope(profile, hashed.adapter, node.rules.epoch(profile.id))
+    checkpoints = _keys(hashed, scope.checkpoint) if profile.spec.has_checkpoints else b""
+    return Keyed(scope, _keys(hashed, scope.prefix), checkpoints)
+
+
+def look(node: Context, hashed: Hashed, farthest: Tier = Tier.BACKEND) -> Work[wire.Found]:
+    """What an engine's lookup would find. It changes nothing."""
+    request = _lookup(node, hashed)
+    backend, answers = hashed.in_backend
+    if not answers or backend != _backend_id(node.settings.backend, request.origin.epoch):
+        answers = bytes(_num_positions(request))
+    peek = Peek(farthest, np.frombuffer(bytearray(answers), np.uint8))
+    return (yield from _search(node, request, peek))
+
+
+def hit_of(hashed: Hashed, found: wire.Found) -> Hit:
+    """For an engine that has none of the prompt itself."""
+    spec = hashed.profile.spec
+    presence = Presence(found.prefix.translate(_IS_THERE), found.checkpoints.translate(_IS_THERE))
+    hit = find_hit(spec, presence, hashed.num_tokens, 0)
+    has_pages = spec.has_prefix or spec.needs_checkpoint(hit.position)
+    return hit if has_pages else hit._replace(position=0)
+
+
+def fetch(
+    node: Context, hashed: Hashed, found: wire.Found, max_bytes: float = inf
+) -> Work[Reason | None]:
+    """Bring a hit's pages into memory, as an engine's load would. Gives why some did not come.
+
+    It adds no more than `max_bytes`, and like any client holds no more than half of the memory.
+    """
+    room = node.tiers.memory.capacity_bytes // 2
+    runs, trouble = [], None
+    for run in _runs(node, hashed, found):
+        size = run.shape.size_bytes
+        added = np.cumsum(np.frombuffer(run.tiers, np.uint8) > Tier.MEMORY) * size
+        if count := min(int(added.searchsorted(max_bytes, "right")), room // size):
+            runs.append(run.cut(0, count))
+            room, max_bytes = room - count * size, max_bytes - int(added[count - 1])
+        if count < run.num_pages:
+            trouble = Reason.POOL_FULL
+            break
+    if not any(max(run.tiers) > Tier.MEMORY for run in runs):
+        return trouble
+    # Holding all of them keeps the prompt's tail from replacing its head.
+    request = wire.Read(runs=runs, every_page=True, wait_s=node.settings.transfer_timeout)
+    tenure, replies = Tenure(is_counted=False), list[wire.Reply]()
+    try:
+        node.tiers.lease(tenure, request, replies.append)
+        while not (grants := [reply for reply in replies if isinstance(reply, wire.Grant)]):
+            replies.clear()
+            yield Pause.WAIT
+    finally:
+        node.tiers.disconnect(tenure)
+    return grants[0].trouble or trouble
+
+
+def _locate(node: Context, request: pb.LocateRequest, call: Call) -> Work[pb.LocateResponse]:
+    response = pb.LocateResponse()
+    for i, hashed in enumerate(call.prompts):
+        if i:
+            yield Pause.MORE
+        found = yield from look(node, hashed, Tier(request.farthest or Tier.BACKEND))
+        _describe(node, hashed, found, response.locations.add())
+    return response
+
+
+def _ask_backend(node: Context, _: pb.LocateRequest, call: Call) -> Work[list[Hashed]]:
+    """The backend's answers are the same on every node that has it, so one asks for all."""
+    prompts = []
+    for hashed in call.prompts:
+        request = _lookup(node, hashed)
+        request.spans_nodes = True  # which asks the backend alone
+        peek = Peek(Tier.BACKEND, np.zeros(_num_positions(request), np.uint8))
+        found = yield from _search(node, request, peek)
+        backend = _backend_id(node.settings.backend, request.origin.epoch)
+        answers = b"" if found.trouble else peek.in_backend.tobytes()
+        prompts.append(hashed._replace(in_backend=(backend, answers)))
+    return prompts
+
+
+def _prefetch(node: Context, _: pb.PrefetchRequest, call: Call) -> Work[pb.PrefetchResponse]:
+    response = pb.PrefetchResponse()
+    for hashed in call.prompts:
+        found = yield from look(node, hashed)
+        yield Pause.MORE
+        trouble = yield from fetch(node, hashed, found)
+        yield Pause.MORE
+        found = yield from look(node, hashed)
+        found.trouble = trouble or found.trouble
+        _describe(node, hashed, found, response.locations.add())
+    return response
+
+
+def _lookup(node: Context, hashed: Hashed) -> wire.Lookup:
+    profile, spec = hashed.profile, hashed.profile.spec
+    scope, prefix, checkpoints = keyed(node, hashed)
+    return wire.Lookup(
+        prefix=prefix,
+        per_page=spec.page_tokens // spec.alignment,
+        checkpoints=checkpoints[
+            : spec.longest_hit(hashed.num_tokens) // spec.alignment * KEY_BYTES
+        ],
+        has_prefix=spec.has_prefix,
+        listing=profile.listing,
+        directory=profile.directory,
+        origin=scope.prefix_origin,
+        wait_s=node.settings.lookup_timeout,
+    )
+
+
+def _search(node: Context, request: wire.Lookup, peek: Peek) -> Work[wire.Found]:
+    replies: list[wire.Reply] = []
+    node.tiers.searches.start(request, replies.append, node.tiers.memory.peek(request), peek)
+    while not replies or not isinstance(found := replies[-1], wire.Found):
+        yield Pause.WAIT
+    found.epoch = node.rules.epoch(request.origin.namespace)
+    if found.epoch != request.origin.epoch:  # it was invalidated meanwhile
+        found.prefix, found.checkpoints = bytes(len(found.prefix)), bytes(len(found.checkpoints))
+        found.trouble = Reason.INVALIDATED
+    return found
+
+
+def _describe(node: Context, hashed: Hashed, found: wire.Found, location: pb.Location) -> None:
+    profile, spec, hit = hashed.profile, hashed.profile.spec, hit_of(hashed, found)
+    engines = [said for said in node.engines() if said.namespace == profile.id]
+    location.node, location.namespace = node.name, profile.id
+    location.engines.extend(sorted({said.engine for said in engines}))
+    location.trouble = found.trouble or ""
+    start = 0
+    for tier, pages in groupby(_by_page(spec, found.prefix, hit)):
+        end = min(start + len(bytes(pages)) * spec.page_tokens, hit.position)
+        location.stretches.add(start_token=start, end_token=end, tier=pb.Tier.ValueType(tier))
+        start = end
+    if spec.needs_checkpoint(hit.position):
+        tier = found.checkpoints[hit.position // spec.alignment - 1]
+        location.checkpoint_tier = pb.Tier.ValueType(tier)
+    modes = [node.rules.mode(said.engine, said.model) for said in engines]
+    if Mode.ON in (modes or [node.rules.mode(*profile.models)]):
+        location.hit_tokens = hit.position
+    else:
+        location.trouble = Reason.SWITCHED_OFF
+
+
+def pages_end(spec: CacheSpec, hit: Hit) -> int:
+    """The last prefix page of a hit may go on beyond it."""
+    page_end = -(-hit.position // spec.page_tokens) * spec.page_tokens
+    return min(hit.reach, page_end) if spec.has_prefix else 0
+
+
+def _by_page(spec: CacheSpec, by_position: bytes, hit: Hit) -> bytes:
+    """The entries of a hit's prefix pages: the whole ones, and then the short one."""
+    per_page, stop = spec.page_tokens // spec.alignment, pages_end(spec, hit) // spec.alignment
+    short = by_position[stop - 1 : stop] if stop % per_page else b""
+    return by_position[per_page - 1 : stop : per_page] + short
+
+
+def _runs(node: Context, hashed: Hashed, found: wire.Found) -> Iterator[Pages]:
+    """A hit's pages in the order of its tokens, each in the layout in which it was found."""
+    profile, spec, hit = hashed.profile, hashed.profile.spec, hit_of(hashed, found)
+    scope, prefix, checkpoints = keyed(node, hashed)
+    if scope.epoch != found.epoch:
+        return
+    step, page, stop = spec.alignment, spec.page_tokens, pages_end(spec, hit)
+    layouts = [profile.listing.layout, *found.layouts]
+    written_as = found.written_as or bytes(len(found.prefix) + len(found.checkpoints))
+
+    def keys(packed: bytes, first: int, last: int) -> bytes:
+        return unpack(packed)[first // step - 1 : last // step : page // step].tobytes()
+
+    def run(first: int, last: int, place: int, origin: Origin) -> Iterator[Pages]:
+        """The pages that end at `first`, and at each page's length from there up to `last`."""
+        is_checkpoint, layout = origin.is_checkpoint, layouts[place]
+        packed, tiers = (
+            (checkpoints, found.checkpoints) if is_checkpoint else (prefix, found.prefix)
+        )
+        after = (first - (not is_checkpoint)) // page * page
+        parent = keys(prefix, after, after) if after and spec.has_prefix else b""
+        if is_layout_of(profile, layout):  # a tier's directory is anybody's to write
+            shape = whole_shape(spec, layout, first, is_checkpoint)
+            tiers = tiers[first // step - 1 : last // step : page // step]
+            yield Pages(keys(packed, first, last), parent, shape, tiers, origin)
+
+    start = 0
+    for place, pages in groupby(_by_page(spec, written_as, hit)[: stop // page]):
+        end = start + len(bytes(pages)) * page
+        yield from run(start + page, end, place, scope.prefix_origin)
+        start = end
+    if start < stop:
+        yield from run(stop, stop, written_as[stop // step - 1], scope.prefix_origin)
+    if spec.needs_checkpoint(end := hit.position):
+        place = written_as[len(found.prefix) + end // step - 1]
+        yield from run(end, end, place, scope.checkpoint_origin)
+
+
+def _keys(hashed: Hashed, salt: bytes) -> bytes:
+    salts = salt * (len(hashed.hashes) // len(salt))  # numpy broadcasts a row of two slowly
+    return (unpack(hashed.hashes) ^ unpack(salts)).tobytes()
+
+
+def _num_positions(request: wire.Lookup) -> int:
+    return (len(request.prefix) + len(request.checkpoints)) // KEY_BYTES
+
+
+@lru_cache(256)
+def _scope(profile: Profile, adapter: str, epoch: int) -> Scope:
+    return Scope(profile, digest(profile.listing.terms), adapter, epoch)
+
+
+@lru_cache(16)
+def _backend_id(url: str, epoch: int) -> str:
+    """Without its password."""
+    return digest(re.sub("//.*@", "//", url), epoch)
