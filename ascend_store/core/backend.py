@@ -17,6 +17,10 @@ class Result(IntEnum):
     """The value is not as long as the range. Nothing was written outside the range."""
     FULL = 3
     FAILED = 4
+    PARTIAL = 5
+    """Of a page, never of a value: the store has some of its shards, and lacks others."""
+    EXPIRED = 6
+    """The same: it was older than the greatest age, and has been removed."""
 
 
 class Item(NamedTuple):
@@ -59,6 +63,10 @@ class Backend(ABC):
         """This counts as a use of the keys, as far as the store lets it. It may be out of date."""
         return self._each_once(self._exists, keys, keys)
 
+    def peek(self, keys: Sequence[str]) -> list[Result]:
+        """As `exists`, and no use of the keys, if the store can be asked in such a way."""
+        return self._each_once(self._peek, keys, keys)
+
     def put(self, items: Sequence[Item]) -> list[Result]:
         """`OK` also if the key was there already, whichever value it keeps."""
         return self._each_once(self._put, [item.key for item in items], items)
@@ -87,6 +95,9 @@ class Backend(ABC):
 
     @abstractmethod
     def _exists(self, keys: list[str]) -> list[Result]: ...
+
+    def _peek(self, keys: list[str]) -> list[Result]:
+        return self._exists(keys)
 
     @abstractmethod
     def _put(self, items: list[Item]) -> list[Result]: ...

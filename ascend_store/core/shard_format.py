@@ -1,6 +1,7 @@
 """A shard as disks and backends hold it: a header, then its payload. See docs/format.md."""
 
 import hashlib
+import re
 import struct
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,7 +10,9 @@ import xxhash
 
 VERSION = 1
 HEADER_BYTES = 64
-_FIELDS = struct.Struct("<4sHHH6x16s16sQ")
+_FIELDS = struct.Struct("<4sHHH6s16s16sQ")
+_NAME = re.compile(rf"as{VERSION}-([0-9a-f]{{32}})-([0-9a-f]{{16}})-").match
+_SAVED_AT = slice(10, 16)
 
 
 class ShardId(NamedTuple):
@@ -25,24 +28,37 @@ def name(key: bytes, shard: int, layout: bytes) -> str:
     return f"as{VERSION}-{key.hex()}-{_layout_id(layout)[:8].hex()}-{shard}"
 
 
+def key_in(name: str, but_for: tuple[bytes, ...] = ()) -> bytes | None:
+    """None unless it is a name of this format, in none of those layouts."""
+    match = _NAME(name)
+    if match is None or any(match[2] == _layout_id(each)[:8].hex() for each in but_for):
+        return None
+    return bytes.fromhex(match[1])
+
+
 @lru_cache(256)
 def _layout_id(layout: bytes) -> bytes:
     return hashlib.sha256(layout).digest()[:16]
 
 
-def seal(shard: memoryview, identity: ShardId) -> None:
+def seal(shard: memoryview, identity: ShardId, saved_at: float = 0) -> None:
     """Write the header into the room that the shard has for it."""
-    shard[:HEADER_BYTES] = _header(shard, identity)
+    shard[:HEADER_BYTES] = _header(shard, identity, int(saved_at * 1000).to_bytes(6, "little"))
+
+
+def saved_at(shard: memoryview) -> float:
+    """When an engine saved an intact shard, in Unix seconds. 0 if that is not known."""
+    return int.from_bytes(shard[_SAVED_AT], "little") / 1000
 
 
 def is_intact(shard: memoryview, identity: ShardId) -> bool:
-    return shard[:HEADER_BYTES] == _header(shard, identity)
+    return shard[:HEADER_BYTES] == _header(shard, identity, bytes(shard[_SAVED_AT]))
 
 
-def _header(shard: memoryview, identity: ShardId) -> bytes:
+def _header(shard: memoryview, identity: ShardId, when: bytes) -> bytes:
     key, number, num_shards, layout = identity
     payload = shard[HEADER_BYTES:]
     written_as = _layout_id(layout)
-    fields = _FIELDS.pack(b"ASKV", VERSION, number, num_shards, key, written_as, len(payload))
+    fields = _FIELDS.pack(b"ASKV", VERSION, number, num_shards, when, key, written_as, len(payload))
     checksum = xxhash.xxh3_64_intdigest(payload, seed=xxhash.xxh3_64_intdigest(fields))
     return fields + checksum.to_bytes(8, "little")

@@ -126,6 +126,12 @@ class Files:
             return None
         return self._charge(found), min(max(found.st_mtime_ns, 0), 1 << 62)
 
+    def size(self, key: str) -> int:
+        try:
+            return os.lstat(self._path(key)).st_size
+        except OSError:
+            return 0
+
     def write(self, item: Item, stamp: int) -> int:
         """Returns the cost. After an error, call `clean`."""
         incoming = f"{self._root}/{_INCOMING}"

@@ -6,7 +6,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Container
+from collections import defaultdict, deque
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -23,6 +24,7 @@ _OPEN_FILES = 32
 """For each get. Several run at once, and a process may be allowed only 1,024."""
 _MAX_STUCK = 4
 """Pages that will not be deleted, after which the fault is taken to be the disk's."""
+_MAX_EVICTED = 1 << 16
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -50,6 +52,8 @@ class Disk(Backend):
         self._outage = ""
         self._last_warning = ""
         self._num_evicted = 0
+        self.evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
+        """A key of each page that has been evicted, for whoever takes them."""
         self._closing = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="disk-upkeep", daemon=True)
@@ -63,6 +67,17 @@ class Disk(Backend):
             "scanning": int(self._scanning),
             "pages_evicted": self._num_evicted,
         }
+
+    def pages(self, after: str = "") -> Iterator[tuple[str, int]]:
+        """Each page's name and size, in an order that no change or restart disturbs."""
+        first = fan_out(after) if after else FAN_OUT[0]
+        for folder in FAN_OUT[FAN_OUT.index(first) :]:
+            pages = defaultdict(list)
+            for key in self._files.keys(folder):
+                pages[page_of(key)].append(key)
+            for page in sorted(page for page in pages if folder != first or page > after):
+                if size_bytes := sum(map(self._files.size, pages[page])):
+                    yield page, size_bytes
 
     def close(self) -> None:
         self._closing = True
@@ -79,6 +94,14 @@ class Disk(Backend):
 
     def _exists(self, keys: list[str]) -> list[Result]:
         return self._use(keys)[0]
+
+    def _peek(self, keys: list[str]) -> list[Result]:
+        if self._outage:
+            raise StoreError(self._outage)
+        if self._scanning:
+            return [self._look(key) for key in keys]
+        with self._books:
+            return [Result.OK if key in self._index else Result.MISSING for key in keys]
 
     def _get_into(self, items: list[Item]) -> list[Result]:
         results, _ = self._use([item.key for item in items])
@@ -152,14 +175,15 @@ class Disk(Backend):
             self._clock = max(time.time_ns(), self._clock + len(keys))
             return self._index.use(keys, self._clock), self._clock
 
-    def _look(self, key: str, stamp: int) -> Result:
+    def _look(self, key: str, stamp: int | None = None) -> Result:
         """For a file that the scan has not reached. It will find this use in the mtime."""
         try:
             if not self._files.find(key):
                 return Result.MISSING
         except OSError:
             return Result.FAILED
-        self._files.touch(key, stamp)
+        if stamp is not None:
+            self._files.touch(key, stamp)
         return Result.OK
 
     def _unreadable(self, key: str, error: OSError) -> Result:
@@ -253,6 +277,7 @@ class Disk(Backend):
                 break
             if self._delete(keys):
                 self._num_evicted += 1
+                self.evicted.append(keys[0])
                 continue
             self._stamp(keys)  # so that it does not stand in the way of every write
             if (num_stuck := num_stuck + 1) == _MAX_STUCK:

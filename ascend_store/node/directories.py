@@ -25,6 +25,7 @@ class Directory:
     key: bytes
     listings: Listings = field(default_factory=dict)
     exchanged_at: dict[Link, float] = field(default_factory=dict)
+    read_at: dict[Link, float] = field(default_factory=dict)
 
     def learn(self, listings: Listings) -> None:
         for listing, seen_at in listings.items():
@@ -51,19 +52,24 @@ class Directories:
         self._owed: dict[tuple[bytes, Link], Directory] = {}
         """Those that have been used since the tier last had all of their listings."""
 
-    def use(self, key: bytes, listing: Listing) -> Directory:
+    def known(self, key: bytes) -> Directory:
+        """For one who only looks: nothing is listed, and nothing is owed."""
         directory = Directory(key)
-        if not key:
-            return directory
-        directory = self._by_key[key] = self._by_key.pop(key, directory)
-        if listing not in directory.listings:
-            directory.exchanged_at.clear()
-        directory.learn({listing: int(time.time())})
-        self._owed |= {(key, link): directory for link in self._links}
+        if key:
+            directory = self._by_key[key] = self._by_key.pop(key, directory)
         if len(self._by_key) > _MAX_DIRECTORIES:
             oldest = self._by_key.pop(next(iter(self._by_key)))
             for link in self._links:
                 self._owed.pop((oldest.key, link), None)
+        return directory
+
+    def use(self, key: bytes, listing: Listing) -> Directory:
+        directory = self.known(key)
+        if key:
+            if listing not in directory.listings:
+                directory.exchanged_at.clear()
+            directory.learn({listing: int(time.time())})
+            self._owed |= {(key, link): directory for link in self._links}
         return directory
 
     def is_stale(self, directory: Directory, link: Link) -> bool:
@@ -71,6 +77,15 @@ class Directories:
         last = directory.exchanged_at.get(link, -inf)
         is_in_reach = link.moves_data or self._ranks.can_exchange
         return bool(directory.key) and is_in_reach and self._clock() > last + FRESH_S
+
+    def is_unread(self, directory: Directory, link: Link) -> bool:
+        last = directory.read_at.get(link, -inf)
+        return self.is_stale(directory, link) and self._clock() > last + FRESH_S
+
+    def read(self, directory: Directory, link: Link, then: Callable[[], None]) -> None:
+        """An exchange that adds nothing."""
+        courier = link if link.moves_data else self._ranks
+        courier.exchange(directory.key, {}, partial(self._hear, directory, link, {}, then))
 
     def exchange(
         self, directory: Directory, link: Link, then: Callable[[], None] = lambda: None
@@ -94,8 +109,11 @@ class Directories:
         link: Link,
         ours: Listings,
         then: Callable[[], None],
-        theirs: Listings,
+        theirs: Listings | None,
     ) -> None:
+        if theirs is not None:
+            directory.read_at[link] = self._clock()
+        theirs = theirs or {}
         if ours and directory.listings.keys() <= ours.keys() | theirs.keys():
             directory.exchanged_at[link] = self._clock()
         if ours.keys() - theirs.keys() and directory.key in self._by_key:

@@ -8,10 +8,13 @@ from typing import Any
 
 import msgspec
 
-from ascend_store.backend.directory import NUM_SLOTS, Listings
+from ascend_store.backend.directory import NUM_SLOTS, Listings, OnListed
+from ascend_store.core.rules import Rules
 from ascend_store.pool import wire
+from ascend_store.v1 import admin_pb2 as pb
 
 _STALLED_S = 1.0
+_MAX_ERRANDS = 64
 
 
 @dataclass(eq=False)
@@ -19,7 +22,7 @@ class _Rank:
     pid: int
     send: Callable[[wire.Reply], None]
     said: wire.Rank
-    errands: dict[int, tuple[float, Callable[[Listings], None]]] = field(default_factory=dict)
+    errands: dict[int, tuple[float, Callable[[wire.Listed], None]]] = field(default_factory=dict)
 
 
 class DirectRanks:
@@ -27,6 +30,19 @@ class DirectRanks:
         self._clock = clock
         self._ranks: dict[Hashable, _Rank] = {}
         self._ids = itertools.count(1)
+        self._ages = wire.Ages(max_age_s={})
+
+    def follow(self, rules: Rules) -> None:
+        """Ranks check the age of what they fetch, so they are told the limits."""
+
+        def hear(rule: pb.Rule) -> None:
+            if rule.name.startswith("max_age/"):
+                names = [each.max_age.namespace for each in rules.in_force("max_age/")]
+                self._ages = wire.Ages(max_age_s={name: rules.max_age_s(name) for name in names})
+                for rank in list(self._ranks.values()):
+                    rank.send(self._ages)
+
+        rules.listeners.append(hear)
 
     def __len__(self) -> int:
         return len(self._ranks)
@@ -34,12 +50,14 @@ class DirectRanks:
     def hear(
         self, client: Hashable, pid: int, send: Callable[[wire.Reply], None], said: wire.Rank
     ) -> None:
+        if client not in self._ranks:
+            send(self._ages)
         self._ranks.setdefault(client, _Rank(pid, send, said)).said = said
 
     def disconnect(self, client: Hashable) -> None:
         if (rank := self._ranks.pop(client, None)) is not None:
-            for _, on_listed in rank.errands.values():
-                on_listed({})
+            for _, on_answer in rank.errands.values():
+                on_answer(wire.Listed(error="the rank that was asked has gone"))
 
     def can_load(self, engine: str) -> bool:
         """A hit is of no use to an engine if one of its ranks cannot fetch it."""
@@ -53,12 +71,23 @@ class DirectRanks:
     def can_exchange(self) -> bool:
         return self._deputy() is not None
 
-    def exchange(self, key: bytes, ours: Listings, on_listed: Callable[[Listings], None]) -> None:
-        """As `Link.exchange`, by the hand of a rank. Only while `can_exchange`."""
-        rank, errand = self._deputy(), next(self._ids)
+    @property
+    def can_be_asked(self) -> bool:
+        """If need be, behind an errand that has stalled."""
+        return self._deputy(patient=True) is not None
+
+    def exchange(self, key: bytes, ours: Listings, on_listed: OnListed) -> None:
+        """As `Link.exchange`, by the hand of a rank. Only while `can_be_asked`."""
+        errand = wire.Exchange(directory=key, listings=(*ours.items(),))
+        self.ask(errand, lambda answer: on_listed(None if answer.error else dict(answer.listings)))
+
+    def ask(
+        self, errand: wire.Exchange | wire.Probe, on_answer: Callable[[wire.Listed], None]
+    ) -> None:
+        rank, errand.id = self._deputy() or self._deputy(patient=True), next(self._ids)
         assert rank is not None
-        rank.errands[errand] = (self._clock(), on_listed)
-        rank.send(wire.Exchange(id=errand, directory=key, listings=(*ours.items(),)))
+        rank.errands[errand.id] = (self._clock(), on_answer)
+        rank.send(errand)
 
     def listed(self, client: Hashable, answer: wire.Listed) -> None:
         rank = self._ranks.get(client)
@@ -67,7 +96,7 @@ class DirectRanks:
         for listing, _ in answer.listings:
             if not all(0 <= count <= wire.MAX_SHARDS for count in listing.num_shards):
                 raise wire.ProtocolError("a malformed layout")
-        rank.errands.pop(answer.id)[1](dict(answer.listings))
+        rank.errands.pop(answer.id)[1](answer)
 
     def status(self) -> list[dict[str, Any]]:
         return [
@@ -79,12 +108,14 @@ class DirectRanks:
     def _of(self, engine: str) -> list[wire.Rank]:
         return [rank.said for rank in self._ranks.values() if rank.said.engine == engine]
 
-    def _deputy(self) -> _Rank | None:
+    def _deputy(self, patient: bool = False) -> _Rank | None:
         """One that has stalled is passed over until it answers."""
-        since = self._clock() - _STALLED_S
+        since = -inf if patient else self._clock() - _STALLED_S
         fit = [
             rank
             for rank in self._ranks.values()
-            if rank.said.state == "up" and all(at > since for at, _ in rank.errands.values())
+            if rank.said.state == "up"
+            and len(rank.errands) < _MAX_ERRANDS
+            and all(at > since for at, _ in rank.errands.values())
         ]
         return min(fit, key=lambda rank: len(rank.errands), default=None)

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 _GETS_AHEAD, _PUTS_BEHIND = 4, 2
 _SPEED_LASTS_S = 10.0
 """A store that is thought too slow gets no loads, and would never be seen to have recovered."""
-_REASONS = {Result.MISSING: Reason.EVICTED, Result.WRONG_SIZE: Reason.CORRUPT}
+_REASONS = {Result.MISSING: Reason.EVICTED} | shards.LOSSES
 
 
 class _Get(NamedTuple):
@@ -116,10 +116,12 @@ class DirectMemory:
         self._streams: dict[int, _Stream] = {}
         self._puts: dict[Future[bytes], int] = {}
         self._has_warned = False
+        self._put_error = ""
+        self._logged: set[str] = set()
         # Half of the staging is enough to keep both ways busy.
         self._getting = _Flow(min(shards.GET_BYTES, settings.staging_memory // 4 // _GETS_AHEAD))
         self._putting = _Flow(min(shards.PUT_BYTES, settings.staging_memory // 4 // _PUTS_BEHIND))
-        self._liaison = Liaison(settings, num_local_ranks, self._report, self._exchange)
+        self._liaison = Liaison(settings, num_local_ranks, self._report, self._run_errand)
         self._staging = Staging(settings.staging_memory, SCRATCH_BYTES)
         self._client = StoreClient(
             driver.label,
@@ -148,6 +150,8 @@ class DirectMemory:
             get = stream.gets[0]
             results = self._client.result(get.results, deadline)
             count = len(results) - len(results.lstrip(bytes([Result.OK])))
+            if results[0] == Result.EXPIRED:  # or each later load would find one more
+                self._client.start(partial(_remove, stream.rest))
             if not count:
                 raise PoolError(_REASONS.get(Result(results[0]), Reason.BACKEND_DOWN))
             if count == len(results):
@@ -248,13 +252,15 @@ class DirectMemory:
 
     def _get(self, pages: Pages, slots: list[int], tainted: set[int], backend: Backend) -> bytes:
         results = bytes([Result.FAILED]) * len(slots)
+        since = time.time() - self._liaison.max_age_s(pages.origin.namespace)
         try:
             # Saves skip what the store lists, so a key without its value would never be mended.
-            results = shards.get(backend, pages.keys, pages.shape, slots, unlist=True)
+            results, _ = shards.get(backend, pages.keys, pages.shape, slots, since, unlist=True)
         finally:
             pairs = zip(slots, results, strict=True)
             tainted.update(slot for slot, result in pairs if shards.is_tainted(backend, result))
         self._count("corrupt", results.count(Result.WRONG_SIZE))
+        self._count("expired", results.count(Result.EXPIRED))
         if Result.FAILED in results:
             self._client.fail("a get failed")
         return results
@@ -289,12 +295,18 @@ class DirectMemory:
             results = shards.put(backend, pages.keys, pages.shape, slots)
             if Result.FAILED in results:
                 self._client.fail("a put failed")
+            if Result.OK in results:
+                self._put_error = ""
+            elif Result.FULL in results:
+                size = format_size(pages.shape.size_bytes)
+                self._say(backend.refusal or f"it has no room for a page of {size}")
             return results
 
         def end(results: Future[bytes]) -> None:
-            num_written = _codes(results, len(slots)).count(Result.OK)
-            self._count("written", num_written, pages.shape)
-            self._count("shed", len(slots) - num_written)
+            codes = _codes(results, len(slots))
+            self._count("written", codes.count(Result.OK), pages.shape)
+            self._count("refused", codes.count(Result.FULL))
+            self._count("shed", codes.count(Result.FAILED))
             self._staging.end(slots, pages.shape.size_bytes)
             with self._lock:
                 self._puts.pop(results, None)
@@ -304,6 +316,12 @@ class DirectMemory:
             self._puts[results] = len(slots) * pages.shape.size_bytes
         self._putting.measure(results, pages.shape)
         results.add_done_callback(end)
+
+    def _say(self, error: str) -> None:
+        self._put_error = error
+        if error not in self._logged:
+            self._logged.add(error)
+            logger.warning("the backend (%s) takes no pages: %s", self._client.label, error)
 
     # Both
 
@@ -343,6 +361,7 @@ class DirectMemory:
             name=client.label,
             state="up" if client.is_up else "down" if client.error else "connecting",
             error=client.error,
+            put_error=self._put_error,
             staging_bytes=staging.size_bytes,
             leased_bytes=max(0, staging.leased_bytes),
             retired_bytes=staging.retired_bytes,
@@ -352,10 +371,25 @@ class DirectMemory:
         )
         return rank, counts
 
-    def _exchange(self, key: bytes, ours: directory.Listings) -> directory.Listings:
+    def _run_errand(self, errand: wire.Exchange | wire.Probe) -> wire.Listed:
+        def run(backend: Backend) -> wire.Listed:
+            scratch = self._staging.scratch
+            if isinstance(errand, wire.Probe):
+                return wire.Listed(id=errand.id, error=shards.round_trip(backend, scratch)[1])
+            found = directory.exchange(backend, scratch, errand.directory, dict(errand.listings))
+            if found is None:
+                return wire.Listed(id=errand.id, error="a get failed")
+            return wire.Listed(id=errand.id, listings=(*found.items(),))
+
         deadline = time.monotonic() + self._settings.transfer_timeout
-        call = partial(directory.exchange, scratch=self._staging.scratch, directory=key, ours=ours)
-        return self._client.result(self._client.start(call), deadline)
+        try:
+            return self._client.result(self._client.start(run), deadline)
+        except PoolError as error:
+            return wire.Listed(id=errand.id, error=self._client.error or error.reason)
+
+
+def _remove(pages: Pages, backend: Backend) -> bytes:
+    return shards.remove(backend, pages.keys, pages.shape)
 
 
 def _exists(pages: Pages, backend: Backend) -> bytes:
@@ -365,7 +399,7 @@ def _exists(pages: Pages, backend: Backend) -> bytes:
 def _only(pages: Pages, wanted: Sequence[int]) -> Pages:
     """Each rank moves its own shards."""
     sizes = tuple(size * (i in wanted) for i, size in enumerate(pages.shape.sizes))
-    return Pages(pages.keys, pages.parent, pages.shape._replace(sizes=sizes))
+    return pages._replace(shape=pages.shape._replace(sizes=sizes), tiers=b"")
 
 
 def _payloads(slots: list[int], shape: Shape, wanted: Sequence[int]) -> NDArray[np.int64]:

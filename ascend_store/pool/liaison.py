@@ -1,7 +1,7 @@
 """A direct rank's line to its node. No page goes over it.
 
-The rank says how it is and what it has counted. It also reads and writes the layouts' directory
-for a node whose own client can move no data.
+The rank says how it is and what it has counted. It hears the greatest ages, and runs errands
+in the backend for a node whose own client can move no data.
 """
 
 import logging
@@ -10,10 +10,9 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 
-from ascend_store.backend.directory import Listings
 from ascend_store.core.errors import StoreError
-from ascend_store.core.reasons import PoolError
 from ascend_store.pool import embedded, folder, wire
 from ascend_store.pool.arrival import meet_node
 from ascend_store.pool.connection import Connection
@@ -29,13 +28,16 @@ _RESTART_INTERVAL_S = 15.0
 
 class _Line(Connection):
     def __init__(self, settings: Settings) -> None:
-        self.errands: deque[wire.Exchange] = deque()
+        self.errands: deque[wire.Exchange | wire.Probe] = deque()
+        self.ages: wire.Ages | None = None
         self.said: wire.Rank | None = None
         super().__init__(settings.dir, settings.transfer_timeout)
 
     def _file(self, reply: wire.Reply) -> None:
-        if isinstance(reply, wire.Exchange):
+        if isinstance(reply, wire.Exchange | wire.Probe):
             self.errands.append(reply)
+        elif isinstance(reply, wire.Ages):
+            self.ages = reply
         else:
             super()._file(reply)
 
@@ -48,10 +50,11 @@ class Liaison:
         settings: Settings,
         num_local_ranks: int,
         report: Callable[[], tuple[wire.Rank, Counter[str]]],
-        exchange: Callable[[bytes, Listings], Listings],
+        run: Callable[[wire.Exchange | wire.Probe], wire.Listed],
     ) -> None:
         self._settings, self._num_local_ranks = settings, num_local_ranks
-        self._report, self._exchange = report, exchange
+        self._report, self._run_errand = report, run
+        self._max_age_s: dict[str, float] = {}
         self._reported: Counter[str] = Counter()
         self._is_known, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="ascend-store-node", daemon=True)
@@ -61,6 +64,11 @@ class Liaison:
     @property
     def is_closed(self) -> bool:
         return self._closing.is_set()
+
+    def max_age_s(self, namespace: str) -> float:
+        """As a node last said."""
+        limits = self._max_age_s
+        return limits.get(namespace, limits.get("", inf))
 
     def start(self) -> None:
         if line := self._connect():
@@ -112,12 +120,10 @@ class Liaison:
                 if rank != line.said:
                     line.channel.send(rank)
                 self._reported, line.said = counts, rank
-            if line.welcome is not None:
-                self._is_known.set()
             line.wait(0 if is_last else _INTERVAL_S)
             line.pump()
+            if line.ages is not None:
+                self._max_age_s = line.ages.max_age_s
+                self._is_known.set()
             while line.errands:
-                errand, found = line.errands.popleft(), Listings()
-                with suppress(PoolError):
-                    found = self._exchange(errand.directory, dict(errand.listings))
-                line.channel.send(wire.Listed(id=errand.id, listings=(*found.items(),)))
+                line.channel.send(self._run_errand(line.errands.popleft()))

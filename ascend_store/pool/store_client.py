@@ -5,7 +5,6 @@ on owning its memory until it returns.
 """
 
 import logging
-import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -15,10 +14,8 @@ from typing import Any, TypeVar
 
 from ascend_store.backend import directory, shards
 from ascend_store.backend.threads import Threads
-from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, Result, one_line
 from ascend_store.core.errors import StoreError
-from ascend_store.core.pages import KEY_BYTES, Shape
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.pool.staging import Staging
 
@@ -26,8 +23,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PROBE = Shape((4096,), b"probe")
-SCRATCH_BYTES = directory.SCRATCH_BYTES + _PROBE.size_bytes
+SCRATCH_BYTES = directory.SCRATCH_BYTES + shards.PROBE.size_bytes
 _MAX_THREADS = 32
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.25, 4.0
 _STABLE_S = 30.0
@@ -163,12 +159,7 @@ class StoreClient:
 
     def _probe(self, backend: Backend) -> None:
         """A store may answer lookups and move no data, and each get that fails costs staging."""
-        key = secrets.token_bytes(KEY_BYTES)  # a store may skip the put of one that failed before
-        value = (key, _PROBE, [self._staging.scratch + directory.SCRATCH_BYTES])
-        (result,) = shards.put(backend, *value)
-        if result == Result.OK:
-            (result,) = shards.get(backend, *value)
-            backend.remove([shard_format.name(key, 0, _PROBE.layout)])
+        result, _ = shards.round_trip(backend, self._staging.scratch + directory.SCRATCH_BYTES)
         if result in (Result.FAILED, Result.WRONG_SIZE):
             raise StoreError("it answers, but a test value does not get there and back")
 

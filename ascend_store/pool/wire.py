@@ -122,12 +122,14 @@ class Rank(Message, kw_only=True):
     backlog_bytes: Count = 0
     lent_bytes: Count = 0
     get_bytes_per_s: Positive | None = None
+    put_error: Name = ""
 
 
 class Listed(Message, kw_only=True):
-    """A `Rank`'s answer to an `Exchange`. Empty if that failed."""
+    """A `Rank`'s answer to an `Exchange` or a `Probe`."""
 
-    listings: tuple[tuple[Listing, int], ...]
+    listings: tuple[tuple[Listing, int], ...] = ()
+    error: Name = ""
 
 
 class Status(Message):
@@ -188,12 +190,31 @@ class Exchange(Message, kw_only=True):
     listings: tuple[tuple[Listing, int], ...]
 
 
+class Probe(Message):
+    """The node asks a `Rank` to send a test value to the backend and back."""
+
+
+class Ages(Message, kw_only=True):
+    """To a `Rank`, at first and whenever they change."""
+
+    max_age_s: dict[str, float]
+    """By namespace. The empty name stands for all others."""
+
+
 class Removed(Message, kw_only=True):
     """Pages that have left the node: its memory, and its disk if it has one."""
 
     keys: bytes
     everything: bool = False
     """Or so many that the node has lost track."""
+
+
+class Orders(Message, kw_only=True):
+    """What a `Found` would say, for an engine that asks nothing. Sent when it may have changed."""
+
+    namespace: str
+    epoch: int
+    mode: Mode
 
 
 class State(Message, kw_only=True):
@@ -207,7 +228,7 @@ class Broken(Message, kw_only=True):
 
 
 Request = Hello | Describe | Lookup | Read | Write | End | Report | Rank | Listed | Status
-Reply = Welcome | Refused | Ready | Found | Grant | Working | Exchange | Removed | State
+Reply = Welcome | Refused | Ready | Found | Grant | Working | Exchange | Probe | Ages | Removed | Orders | State
 
 
 class ProtocolError(Exception):

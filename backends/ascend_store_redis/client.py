@@ -26,6 +26,7 @@ _GET_BYTES = 4 << 20
 _NIL = b"$-1\r\n"
 _REPLIES = {
     b"TOUCH": {b":1\r\n": Result.OK, b":0\r\n": Result.MISSING},
+    b"EXISTS": {b":1\r\n": Result.OK, b":0\r\n": Result.MISSING},
     b"SET": {b"+OK\r\n": Result.OK, _NIL: Result.OK},
     b"GET": {_NIL: Result.MISSING},
     b"UNLINK": {b":1\r\n": Result.OK, b":0\r\n": Result.OK},
@@ -74,6 +75,11 @@ class RedisBackend(Backend):
     def _exists(self, keys: list[str]) -> list[Result]:
         """EXISTS would not count as a use."""
         return self._run(b"TOUCH", [Request(key.encode()) for key in keys])
+
+    def _peek(self, keys: list[str]) -> list[Result]:
+        """A login that may not use EXISTS is no reason to take the store for down."""
+        results = self._run(b"EXISTS", [Request(key.encode()) for key in keys])
+        return self._exists(keys) if Result.FAILED in results else results
 
     def _put(self, items: list[Item]) -> list[Result]:
         return self._run(b"SET", [Request(item.key.encode(), item.view()) for item in items])
@@ -224,6 +230,8 @@ def _read(
     word, _, rest = line.rstrip().partition(b" ")
     if word == b"-WRONGTYPE":
         return Result.WRONG_SIZE
+    if word == b"-NOPERM" and command == b"EXISTS":
+        return Result.FAILED
     if word in _REFUSALS and command in (b"SET", b"UNLINK"):
         return Refusal(str(_unexpected(line)))
     if word not in (b"-MOVED", b"-ASK"):

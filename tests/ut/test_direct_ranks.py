@@ -30,6 +30,7 @@ def attach(node, engine="ours", state="up", **said):
     rank, errands = Tenure(), []
     said = wire.Rank(engine=engine, name="fake", state=state, **said)
     node.tiers.ranks.hear(rank, 1, errands.append, said)
+    assert errands.pop() == wire.Ages(max_age_s={})
     return rank, errands
 
 

@@ -1,37 +1,93 @@
-"""The rules, kept where the node finds them when it starts."""
+"""The rules, kept where the node finds them when it starts. See docs/format.md."""
 
+import logging
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
+import xxhash
 from google.protobuf.message import DecodeError
 
 from ascend_store.core.errors import StoreError
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
 
+logger = logging.getLogger(__name__)
+
 _NAME = "rules.v1"
+_MAGIC = b"ASRULES1"
+_HEADER_BYTES = len(_MAGIC) + 8
+_MAX_BYTES = 1 << 30
 
 
 def load(settings: Settings) -> list[pb.Rule]:
-    """Without a damaged file's rules, invalidated pages would come back."""
-    rules: list[pb.Rule] = []
-    for path in filter(Path.exists, _paths(settings)):
+    """Of both copies. If there are only bad ones it raises, since rules would be forgotten."""
+    copies, faults = [], []
+    for path in _paths(settings):
         try:
-            rules += pb.ListRulesResponse.FromString(path.read_bytes()).rules
-        except (OSError, DecodeError) as error:
-            raise StoreError(f"cannot read the rules in {path}: {error}") from None
-    return rules
+            copies.append(_read(path))
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            faults.append(f"cannot read {path}: {error.strerror}")
+        except DecodeError:
+            faults.append(f"{path} is damaged")
+    if faults and not copies:
+        raise StoreError(
+            f"{', and '.join(faults)}. It has this node's invalidations, quotas, pins, ages and "
+            "switches. Restore it, or delete it and start again: the disk and the backend then give "
+            "back the invalidations, and a fleet gives back all rules"
+        )
+    for fault in faults:
+        logger.warning("%s; the rules are taken from the other copy", fault)
+    return [rule for copy in copies for rule in copy]
 
 
 def save(settings: Settings, rules: Iterable[pb.Rule]) -> None:
-    content = pb.ListRulesResponse(rules=rules).SerializeToString()
+    """Each copy is replaced whole or not at all. Raises the first `OSError`, having tried both."""
+    body = pb.ListRulesResponse(rules=rules).SerializeToString()
+    errors = []
     for path in _paths(settings):
-        with (new := path.with_suffix(".new")).open("wb") as file:
+        try:
+            _write(path, _header(body) + body)
+        except OSError as error:
+            errors.append(OSError(error.errno, error.strerror, str(path)))
+    if errors:
+        raise errors[0]
+
+
+def _header(body: bytes) -> bytes:
+    return _MAGIC + xxhash.xxh3_64_intdigest(body).to_bytes(8, "little")
+
+
+def _read(path: Path) -> list[pb.Rule]:
+    with path.open("rb") as file:
+        size_bytes = min(os.fstat(file.fileno()).st_size, _MAX_BYTES)
+        header, body = file.read(_HEADER_BYTES), file.read(size_bytes)
+    if header != _header(body):
+        raise DecodeError
+    return list(pb.ListRulesResponse.FromString(body).rules)
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    new = path.with_name(f"{_NAME}.new")
+    try:
+        with open(new, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         new.replace(path)
+    except OSError:
+        with suppress(OSError):
+            new.unlink()
+        raise
+    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def _paths(settings: Settings) -> list[Path]:

@@ -14,17 +14,15 @@ from contextlib import contextmanager
 import msgspec
 
 from ascend_store import logs
-from ascend_store.backend import directory
 from ascend_store.backend.tiers import driver_of
 from ascend_store.core import shard_format
-from ascend_store.core.backend import Backend, Result, one_line
+from ascend_store.core.backend import Backend, one_line
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.node.lower import shards
 from ascend_store.node.lower.messages import (
     LANES,
     Call,
-    Done,
-    Op,
+    Evicted,
     Order,
     Start,
     State,
@@ -42,10 +40,10 @@ class _Child:
     def __init__(self) -> None:
         decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
         self._channel = Channel(socket.socket(fileno=0), decoder)
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
         self._touched = threading.Condition()
         self._ready_bytes = 0
-        self._scratch = ctypes.c_char.from_buffer(mmap.mmap(-1, directory.SCRATCH_BYTES))
+        self._scratch = ctypes.c_char.from_buffer(mmap.mmap(-1, shards.SCRATCH_BYTES))
 
     def run(self) -> None:
         with self._ending_on_error():
@@ -75,13 +73,14 @@ class _Child:
         memory = Mapping(self._channel.descriptor)
         if moves_data:
             backend.register(memory.address, memory.size_bytes)
-            backend.register(ctypes.addressof(self._scratch), directory.SCRATCH_BYTES)
+            backend.register(ctypes.addressof(self._scratch), shards.SCRATCH_BYTES)
         # A login may be allowed no names but those of shards.
         backend.exists([shard_format.name(bytes(KEY_BYTES), 0, b"")])
         lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
         figures, populating = None, True
         while not self._channel.ended:
             if figures != (figures := backend.status()):
+                self._tell_evicted(backend)
                 self._send(State(figures=figures))
             for order in self._orders(0.001 if populating else 0.1):
                 if isinstance(order, Call):
@@ -99,12 +98,14 @@ class _Child:
             with self._touched:  # the node's first touch would wipe the page
                 self._touched.wait_for(lambda: self._ready_bytes >= end)
         with self._ending_on_error():
-            if call.op is Op.LIST:
-                scratch = ctypes.addressof(self._scratch)
-                found = directory.exchange(backend, scratch, call.keys, dict(call.listings))
-                self._send(Done(id=call.id, results=bytes([Result.OK]), listings=(*found.items(),)))
-            else:
-                self._send(shards.run(backend, base_address, call))
+            done = shards.run(backend, base_address, call, ctypes.addressof(self._scratch))
+            self._tell_evicted(backend)  # first, since this call may have stored one again
+            self._send(done)
+
+    def _tell_evicted(self, backend: Backend) -> None:
+        with self._sending:
+            if keys := shards.evicted(backend):
+                self._send(Evicted(keys=keys))
 
     def _orders(self, timeout_s: float) -> Iterator[Order]:
         select.select([self._channel.sock], [], [], timeout_s)

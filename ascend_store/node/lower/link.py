@@ -3,20 +3,21 @@
 import itertools
 import logging
 import signal
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
-from ascend_store.backend.directory import Listings
+from ascend_store.backend.directory import Listings, OnListed
 from ascend_store.backend.shards import GET_BYTES, PUT_BYTES
 from ascend_store.backend.speed import WINDOW_S, Speed
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Shape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.child import Child
-from ascend_store.node.lower.messages import LANES, Call, Done, Op, State, Word
+from ascend_store.node.latencies import Histogram
+from ascend_store.node.lower.messages import LANES, Call, Done, Evicted, Op, State, Word
 from ascend_store.pool.wire import Broken, Ready
 
 logger = logging.getLogger(__name__)
@@ -74,20 +75,24 @@ class Link:
     ) -> None:
         self.tier, self.label = tier, label
         self.moves_data = moves_data
-        """If not, it only takes `EXISTS`, for engines that move their pages themselves."""
+        """If not, it only takes `EXISTS` and `PEEK`, for engines that move their pages themselves."""
         self.down, self.late = Reason(f"{tier}_down"), Reason(f"{tier}_late")
         self.speeds = {op: Speed() for op in Op}
         self.latency_s = 0.0
         """Of the last `EXISTS`."""
         self.refusal = ""
         """As the last `PUT` gave it."""
+        self.num_unrecorded = 0
+        """Namespaces whose last invalidation is not yet written down in this tier."""
         self.figures: dict[str, int] = {}
         self.counts: Counter[str] = Counter()
+        self.latencies: dict[str, Histogram] = defaultdict(Histogram)
+        self.on_evicted: Callable[[bytes], None] = lambda keys: None
         self._spawn, self._timeout_s, self._clock = spawn, timeout_s, clock
         self._capacity_bytes, self._ready_bytes = capacity_bytes, 0
         self._ids = itertools.count(1)
         self._clients: list[_Client] = []
-        self._error = ""
+        self.error = ""
         self._pause_s, self._retry_at, self._probe_at = _MIN_PAUSE_S, 0.0, 0.0
         self._serving: _Client | None = None
         """The first child takes calls while it connects. Later ones must show that they can."""
@@ -135,14 +140,19 @@ class Link:
     ) -> None:
         """Only while `is_open`. `on_done` is called once, later."""
         call = Call(op=op, keys=keys, shape=shape, offsets=list(offsets))
-        self._send(call, lambda done, when_safe: on_done(done.results, when_safe))
+        self.send(call, lambda done, when_safe: on_done(done.results, when_safe))
 
-    def exchange(self, key: bytes, ours: Listings, on_listed: Callable[[Listings], None]) -> None:
-        """The same, for a directory. If it fails, nothing is listed."""
-        call = Call(op=Op.LIST, keys=key, shape=Shape(()), offsets=[], listings=(*ours.items(),))
-        self._send(call, lambda done, _: on_listed(dict(done.listings)))
+    def exchange(self, key: bytes, ours: Listings, on_listed: OnListed) -> None:
+        """The same, for a directory."""
+        self.send(
+            Call(op=Op.LIST, keys=key, listings=(*ours.items(),)),
+            lambda done, _: on_listed(
+                None if Result.FAILED in done.results else dict(done.listings)
+            ),
+        )
 
-    def _send(self, call: Call, on_done: Callable[[Done, Callable[[Action], None]], None]) -> None:
+    def send(self, call: Call, on_done: Callable[[Done, Callable[[Action], None]], None]) -> None:
+        """The same, for any call, and with all of its answer."""
         assert self._serving is not None
         call.id, keys, shape = next(self._ids), call.keys, call.shape
         now, size_bytes = self._clock(), len(call.offsets) * shape.size_bytes
@@ -191,8 +201,9 @@ class Link:
         return {
             "name": self.label,
             "state": "up" if self.is_connected else "connecting" if self.is_open else "down",
-            "error": self._error,
+            "error": self.error,
             "pid": self._serving.child.pid if self._serving else None,
+            "unrecorded_invalidations": self.num_unrecorded,
             "retired_bytes": sum(client.retired_bytes for client in self._clients),
             **{f"{op}_bytes_per_s": None if s == inf else round(s) for op, s in speeds.items()},
             **self.figures,
@@ -230,6 +241,8 @@ class Link:
                 if client.up_at is None:
                     client.up_at, self._serving, self.latency_s = self._clock(), client, 0.0
                     self._say("")
+            case Evicted():
+                self.on_evicted(word.keys)
             case Done():
                 self._end(client, client.pending.pop(word.id), word)
                 if client.retired_bytes > max(self._capacity_bytes // 4, CALL_BYTES[Op.GET]):
@@ -243,6 +256,8 @@ class Link:
         gave_up = not client.killed and now - pending.sent_at > self._timeout_s / 2
         measured_bytes = pending.size_bytes if gave_up else moved_bytes
         self.speeds[op].end(now, pending.mark, measured_bytes if telling else 0)
+        if telling:
+            self.latencies[f"{op.name.lower()}.{self.tier}"].add(now - pending.sent_at)
         if op is Op.EXISTS:
             self.latency_s = now - pending.sent_at if telling else 0.0
             self._probe_at = now + _PROBE_INTERVAL_S
@@ -274,11 +289,11 @@ class Link:
 
     def _say(self, error: str) -> None:
         """One line when the state changes, not one for each attempt."""
-        if error and not self._error:
+        if error and not self.error:
             logger.warning("the %s (%s) is down: %s", self.tier, self.label, error)
-        elif self._error and not error:
+        elif self.error and not error:
             logger.info("the %s (%s) is up again", self.tier, self.label)
-        self._error = error
+        self.error = error
 
 
 def _at_once(action: Action) -> None:

@@ -1,21 +1,30 @@
 """Between a node and its children, which are always of the same release."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
+from math import inf
 from typing import Any
 
-from ascend_store.core.pages import Listing, Shape, Tier
+from ascend_store.core.pages import KEY_BYTES, Listing, Shape, Tier
 from ascend_store.pool.wire import Broken, Message, Ready
 
 
 class Op(Enum):
     EXISTS = auto()
+    PEEK = auto()
+    """As `EXISTS`, and no use of the pages, where the store allows that."""
     PUT = auto()
     GET = auto()
+    REMOVE = auto()
     LIST = auto()
     """Exchange listings with the directory whose key is given."""
+    PROBE = auto()
+    """Send a test value there and back."""
+    SCAN = auto()
+    """Give some of the disk's pages."""
 
 
-LANES = {Op.EXISTS: 2, Op.PUT: 2, Op.GET: 4, Op.LIST: 1}
+LANES = dict.fromkeys(Op, 1) | {Op.EXISTS: 2, Op.PEEK: 2, Op.PUT: 2, Op.GET: 4}
 """How many calls of each kind run at once. None waits behind another kind."""
 
 
@@ -32,10 +41,17 @@ class Call(Message, kw_only=True):
     """About those shards of some pages that have a size in `shape`."""
 
     op: Op
-    keys: bytes
-    shape: Shape
-    offsets: list[int]
+    keys: bytes = bytes(KEY_BYTES)
+    shape: Shape = Shape(())
+    offsets: Sequence[int] = ()
+    saved_at: Sequence[float] = ()
+    """For a put, each page's time in Unix seconds."""
+    saved_since: float = -inf
+    """For a get. An older page has expired."""
     listings: tuple[tuple[Listing, int], ...] = ()
+    after: str = ""
+    count: int = 0
+    """For a scan: so many pages, after the one of that name."""
 
 
 class State(Message, kw_only=True):
@@ -51,8 +67,18 @@ class Done(Message, kw_only=True):
     """The library might yet write to the pages that are not `OK`."""
     listings: tuple[tuple[Listing, int], ...] = ()
     refusal: str = ""
-    """Why a put found the store `FULL`, if its client can tell."""
+    """Why a put found the store `FULL`, if its client can tell, or why a probe or scan failed."""
+    saved_at: Sequence[float] = ()
+    """Of each page of a get."""
+    pages: Sequence[tuple[str, bytes, int]] = ()
+    """Of a scan: each one's name, key and size."""
+
+
+class Evicted(Message, kw_only=True):
+    """From the disk. No backend tells."""
+
+    keys: bytes
 
 
 Order = Start | Call | Ready
-Word = State | Done | Broken
+Word = State | Done | Evicted | Broken

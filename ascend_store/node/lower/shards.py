@@ -1,14 +1,52 @@
-"""A node's call about pages, as its child carries it out."""
+"""A node's call, as its child carries it out."""
 
-from ascend_store.backend import shards
-from ascend_store.core.backend import Backend
+from itertools import islice
+
+from ascend_store.backend import directory, shards
+from ascend_store.core.backend import Backend, Result
+from ascend_store.disk import Disk
 from ascend_store.node.lower.messages import Call, Done, Op
 
+SCRATCH_BYTES = directory.SCRATCH_BYTES + shards.PROBE.size_bytes
 
-def run(backend: Backend, base_address: int, call: Call) -> Done:
-    if call.op is Op.EXISTS:
-        return Done(id=call.id, results=shards.exists(backend, call.keys, call.shape))
-    move = shards.put if call.op is Op.PUT else shards.get
-    results = move(backend, call.keys, call.shape, [base_address + at for at in call.offsets])
-    tainted = call.op is Op.GET and shards.is_tainted(backend, max(results))
-    return Done(id=call.id, results=results, tainted=tainted, refusal=backend.refusal)
+
+def run(backend: Backend, base_address: int, call: Call, scratch: int = 0) -> Done:
+    done, pages = Done(id=call.id, results=bytes([Result.OK])), (backend, call.keys, call.shape)
+    addresses = [base_address + at for at in call.offsets]
+    match call.op:
+        case Op.EXISTS | Op.PEEK:
+            done.results = shards.exists(*pages, peek=call.op is Op.PEEK)
+        case Op.PUT:
+            done.results = shards.put(*pages, addresses, call.saved_at)
+            done.refusal = backend.refusal
+        case Op.GET:
+            done.results, done.saved_at = shards.get(*pages, addresses, call.saved_since)
+            done.tainted = any(shards.is_tainted(backend, result) for result in set(done.results))
+        case Op.REMOVE:
+            done.results = shards.remove(*pages)
+        case Op.LIST:
+            found = directory.exchange(backend, scratch, call.keys, dict(call.listings))
+            if found is None:
+                done.results = bytes([Result.FAILED])
+            else:
+                done.listings = (*found.items(),)
+        case Op.PROBE:
+            _, done.refusal = shards.round_trip(backend, scratch + directory.SCRATCH_BYTES)
+        case Op.SCAN:
+            assert isinstance(backend, Disk)
+            named = (
+                (name, shards.page_key(name), size) for name, size in backend.pages(call.after)
+            )
+            try:
+                done.pages = list(islice(((n, key, s) for n, key, s in named if key), call.count))
+            except OSError as error:
+                done.refusal = f"cannot list its files: {error.strerror}"
+    return done
+
+
+def evicted(backend: Backend) -> bytes:
+    """The keys of the pages that a disk has evicted since the last time. One caller at a time."""
+    if not isinstance(backend, Disk):
+        return b""
+    names = [backend.evicted.popleft() for _ in range(len(backend.evicted))]
+    return b"".join(filter(None, map(shards.page_key, names)))
