@@ -1,6 +1,6 @@
 """The pool for a program with KV tensors of its own, over the engines' scheduler and worker."""
 
-import hashlib
+import itertools
 import math
 import os
 import threading
@@ -16,14 +16,18 @@ from numpy.typing import ArrayLike, NDArray
 from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.chain import BlockTable, Scope
 from ascend_store.core.errors import StoreError, UnsupportedError
+from ascend_store.core.hashing import STORE, store_hashes
 from ascend_store.core.jobs import ABSENT, Outcome
 from ascend_store.core.namespace import Namespace
+from ascend_store.core.pages import Listing
+from ascend_store.core.reasons import Mode
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.transfer import open_memory
 from ascend_store.scheduler.ledger import Release
 from ascend_store.scheduler.saves import Saving
+from ascend_store.scheduler.standing import Standing
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
 from ascend_store.settings import Settings, load_settings
 from ascend_store.worker.cache import Cache
@@ -33,6 +37,8 @@ from ascend_store.worker.worker import Worker
 
 Caches = Sequence[Sequence[torch.Tensor]]
 Tables = Sequence[Sequence[int]]
+
+_loads = itertools.count(1)
 
 
 class Store:
@@ -49,7 +55,8 @@ class Store:
         step = math.lcm(*(group.block_size for group in groups))
         self._spec = CacheSpec(tuple(groups), hash_block_size=step)
         fields = {f"model.{name}": value for name, value in model.items()}
-        namespace = Namespace.of(self._spec, self._settings.cache_prefix, engine="api", **fields)
+        fields |= {"engine": "api", "tenant": self._settings.tenant}
+        namespace = Namespace.of(self._spec, self._settings.cache_prefix, **fields)
         try:
             self._namespace, _ = namespace, namespace.id
         except TypeError as error:
@@ -58,8 +65,15 @@ class Store:
         self._closed, self._pid = False, os.getpid()
         self._memory = open_memory(self._settings, _link_device(self._settings), 1)
         self._index, self._is_pinning = IndexClient(self._settings), False
-        self._index.describe(str(model.get("name", "")), "api", namespace)
+        self._name, self._standing = str(model.get("name", "")), Standing()
+        self._listing: Listing | None = None  # only tensors can tell
+        self._index.describe(self._name, "api", namespace)
         self._worker = Worker(self._memory, rank=0)
+
+    @property
+    def epoch(self) -> int:
+        """As of the last call. It rises whenever the operator invalidates this model's pages."""
+        return self._standing.epoch(self._namespace.id)
 
     def load(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> int:
         """Fill the blocks of the longest stored prefix short of the last token; give its length.
@@ -71,23 +85,35 @@ class Store:
             call = self._begin(tokens, caches, tables, may_load=True)
             call.admit(Saving(False, False))
             call.store.finish(call.prompt.id, 0)
-            return call.num_hit if self._run(call) else 0
+            is_loaded = self._run(call)
+            return call.num_hit if is_loaded and self.epoch == call.epoch else 0
 
-    def save(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> bool:
+    def save(
+        self,
+        tokens: ArrayLike,
+        caches: Caches,
+        tables: Tables | None = None,
+        *,
+        epoch: int | None = None,
+    ) -> bool:
         """Store the whole blocks of these tokens. False if the pool could not take them all.
 
         In `tables`, -1 is a block that is gone. A state group needs a table, which names a block
-        only where it holds the state at that block's end.
+        only where it holds the state at that block's end. If the KV rests on a `load`, give the
+        `epoch` that followed it: then nothing is stored if those pages have been invalidated since.
         """
         if tables is None and any(group.kind is Kind.STATE for group in self._spec.groups):
             raise UnsupportedError("to save a state group, give tables")
         with self._lock:
             call = self._begin(tokens, caches, tables, may_load=False)
             call.admit(Saving())
-            call.store.counts.clear()  # this lookup only tells what to skip: it is no miss
+            is_stale = epoch is not None and epoch < self.epoch
+            if is_stale:
+                call.store.stop_saving()
             call.store.advance(call.prompt.id, call.prompt.num_tokens)
             call.store.finish(call.prompt.id, call.prompt.num_tokens)
-            return self._run(call) and call.can_resume()
+            is_refused = is_stale or self._standing.mode is Mode.OFF
+            return self._run(call) and not is_refused and call.can_resume()
 
     def close(self) -> None:
         with self._lock:
@@ -127,10 +153,18 @@ class Store:
             self._memory.pin_for(cache.device)
         shards = ShardMap(spec, [replace(cache.layout, node=self._memory.place)])
         scope = Scope(self._namespace, shards.id)
-        prompt = Prompt("", scope, _hashes(ids, spec.alignment), len(ids), len(ids), may_load)
+        if shards.listing != self._listing:
+            self._listing = shards.listing
+            profile = self._namespace.profile(spec, shards.listing, STORE, [self._name])
+            self._index.describe(self._name, "api", self._namespace, profile)
+        # A save's lookup only tells what to skip. It is no request, and misses nothing.
+        name = f"load-{self._pid}-{next(_loads)}" if may_load else ""
+        hashes = store_hashes(ids.tobytes(), spec.alignment)
+        prompt = Prompt(name, scope, hashes, len(ids), len(ids), may_load)
         end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
         table = _table(spec, tables, num_blocks, end, allow_gaps=not may_load)
-        return _Call(StoreScheduler(spec, shards, self._index, _NoHolds()), prompt, cache, table)
+        store = StoreScheduler(spec, shards, self._index, _NoHolds(), standing=self._standing)
+        return _Call(store, prompt, cache, table)
 
     def _run(self, call: "_Call") -> bool:
         self._worker.submit(call.store.take_jobs(), call.cache)
@@ -148,12 +182,13 @@ class _Call:
         self, store: StoreScheduler, prompt: Prompt, cache: Cache, table: BlockTable
     ) -> None:
         self.store, self.prompt, self.cache, self._table = store, prompt, cache, table
-        self.num_hit = 0
+        self.num_hit = self.epoch = 0
 
     def admit(self, saving: Saving) -> None:
         while (match := self.store.match(self.prompt, 0)) is None:
             time.sleep(0.001)  # until the lookup's own deadline at most
         self.num_hit = match.num_tokens
+        self.epoch = self.store.standing.epoch(self.prompt.scope.namespace.id)
         self.store.admit(self.prompt.id, self.num_hit, self._table, self._table, saving)
 
     def can_resume(self) -> bool:
@@ -184,14 +219,6 @@ def _token_ids(tokens: ArrayLike) -> NDArray[np.int64]:
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise UnsupportedError("tokens must be one sequence of integers")
     return ids.astype("<i8")
-
-
-def _hashes(ids: NDArray[np.int64], step: int) -> list[bytes]:
-    running, hashes = hashlib.sha256(), []
-    for end in range(step, len(ids) + 1, step):
-        running.update(ids[end - step : end].tobytes())
-        hashes.append(running.digest())
-    return hashes
 
 
 def _table(

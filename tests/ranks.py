@@ -3,7 +3,6 @@
 Every number in its cache tells the layer, the head and the token, so any misplaced byte shows.
 """
 
-import hashlib
 import itertools
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import torch
 
 from ascend_store import Group, Kind
 from ascend_store.core.chain import Scope
+from ascend_store.core.hashing import STORE, block_hashes
 from ascend_store.core.jobs import Outcome
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.shards import ShardMap
@@ -28,6 +28,12 @@ from tests.nodes import eventually
 
 NUM_BLOCKS = 40
 PATIENT = {"autostart": False, "lookup_timeout": 10, "transfer_timeout": 20}
+_engines = itertools.count(1)
+
+
+def prompt(num_tokens, text=1):
+    """Token ids. Those of one `text` are each other's prefixes."""
+    return [text * 100_000 + i for i in range(num_tokens)]
 
 
 class ModelLayer(NamedTuple):
@@ -87,8 +93,21 @@ class Engine:
     """Block i of each group holds the i-th run of tokens. The ranks are spread over `hosts`."""
 
     def __init__(
-        self, model, hosts, tp=1, pp=1, block_size=16, group_size=99, name="m", context=""
+        self,
+        model,
+        hosts,
+        tp=1,
+        pp=1,
+        block_size=16,
+        group_size=99,
+        name="m",
+        context="",
+        tenant="default",
+        engine_name="",
+        fields=None,
+        settings=None,
     ):
+        """`name` is the served model's and the cache prefix. `fields` go into the namespace."""
         self.model, self.block_size = model, block_size
         kinds = [[i for i, each in enumerate(model) if each.kind is kind] for kind in Kind]
         self.groups = [
@@ -99,7 +118,7 @@ class Engine:
             tuple(Group(k, block_size, 40 * (k is Kind.WINDOW)) for k in groups), block_size
         )
         stages = np.array_split(np.arange(len(model)), pp)
-        settings = [host.settings(**PATIENT) for host in hosts]
+        settings = [host.settings(**PATIENT | (settings or {})) for host in hosts]
         self.ranks = [
             Rank(self, stages[i // tp].tolist(), i, tp, settings[i * len(hosts) // (tp * pp)])
             for i in range(tp * pp)
@@ -107,7 +126,12 @@ class Engine:
         self.index = IndexClient(settings[0])
         self.shards = ShardMap(spec, [rank.layout for rank in self.ranks], context)
         self.store = StoreScheduler(spec, self.shards, self.index, self)
-        self.scope = Scope(Namespace.of(spec, name, context_parallelism=context), self.shards.id)
+        fields = {"context_parallelism": context, "tenant": tenant} | (fields or {})
+        self.namespace = Namespace.of(spec, name, **fields)
+        self.scope = Scope(self.namespace, self.shards.id)
+        self.name = engine_name or f"engine{next(_engines)}"
+        self.profile = self.namespace.profile(spec, self.shards.listing, STORE, [name])
+        self.index.describe(name, "kv_both", self.namespace, self.profile, self.name)
         self._ids = itertools.count()
 
     num_blocks = 1 << 30
@@ -115,18 +139,24 @@ class Engine:
     def hold(self, block_ids):
         return lambda: None
 
-    def ask(self, num_tokens, text=1, saves=True):
-        """Load, check, compute the rest and save. Gives the hit, or the reason why it failed."""
-        hashes = [
-            hashlib.sha256(f"{text} {i}".encode()).digest()
-            for i in range(num_tokens // self.block_size)
-        ]
-        prompt = Prompt(str(next(self._ids)), self.scope, hashes, num_tokens, num_tokens)
+    def hashes(self, tokens):
+        return block_hashes(STORE, self.store.spec, tokens)
+
+    def ask(self, tokens, text=1, saves=True, request_id=None):
+        """Load, check, compute the rest and save. Gives the hit, or the reason why it failed.
+
+        `tokens` are ids, or how many of `prompt(..., text)`. Prompts that share a start need the
+        same `text`, which is in their KV. The request's id is left in `last_request`.
+        """
+        tokens = prompt(tokens, text) if isinstance(tokens, int) else tokens
+        num_tokens = len(tokens)
+        self.last_request = request_id or f"{self.name}-{next(self._ids)}"
+        request = Prompt(self.last_request, self.scope, self.hashes(tokens), num_tokens, num_tokens)
         for rank in self.ranks:
             for tensor in rank.tensors.values():
                 tensor.zero_()
-        (hit, _), store = eventually(lambda: self.store.match(prompt, 0)), self.store
-        store.admit(prompt.id, hit, _table, _table, Saving(saves, saves))
+        (hit, _), store = eventually(lambda: self.store.match(request, 0)), self.store
+        store.admit(request.id, hit, _table, _table, Saving(saves, saves))
         failure = self._work()
         for rank in self.ranks:
             for group, numbers in zip(store.spec.groups, self.groups, strict=True):
@@ -142,8 +172,8 @@ class Engine:
                         rank.tp_rank,
                     )
                     rank.tensors[number].copy_(expected)
-        store.advance(prompt.id, num_tokens)
-        store.finish(prompt.id, num_tokens)
+        store.advance(request.id, num_tokens)
+        store.finish(request.id, num_tokens)
         self.save_failure = self._work()
         return failure or hit
 

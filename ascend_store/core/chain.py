@@ -29,6 +29,7 @@ class Scope:
     ) -> None:
         self.namespace, self.terms_id, self.adapter_id = namespace, terms_id, adapter_id
         self.directory, self.epoch = namespace.directory, epoch
+        self._other: Scope | None = None
         since = [epoch] if epoch else []
         self.prefix, self.checkpoint = (
             bytes.fromhex(digest(namespace.id, terms_id, adapter_id, kind, *since))
@@ -40,7 +41,9 @@ class Scope:
         )
 
     def at(self, epoch: int) -> "Scope":
-        return Scope(self.namespace, self.terms_id, self.adapter_id, epoch)
+        if self._other is None or self._other.epoch != epoch:  # each request asks for the same
+            self._other = Scope(self.namespace, self.terms_id, self.adapter_id, epoch)
+        return self._other
 
 
 class Chain:
@@ -96,9 +99,8 @@ class Chain:
             else []
             for i, group in enumerate(self.spec.groups)
         ]
-        return self._run(
-            self._page_keys(start, stop, step), start, ids, layout, self.scope.prefix_origin
-        )
+        keys = self._page_keys(start, stop, step)
+        return self._run(keys, start, stop, ids, layout, self.scope.prefix_origin)
 
     def checkpoint_run(self, position: int, table: BlockTable, layout: bytes | None = None) -> Run:
         ids = []
@@ -108,7 +110,7 @@ class Chain:
         step = self.spec.alignment
         key = self.keys(self.scope.checkpoint, position - step, position, step)
         after = position - position % self.spec.page_tokens
-        return self._run(key, after, ids, layout, self.scope.checkpoint_origin)
+        return self._run(key, after, position, ids, layout, self.scope.checkpoint_origin)
 
     def load_runs(
         self, hit: Hit, num_local: int, table: BlockTable, presence: Presence
@@ -153,8 +155,28 @@ class Chain:
                     runs.append(located(run, presence.prefix, b))
         return tuple(runs)
 
+    def tokens_by_tier(self, runs: Sequence[Run], start: int, stop: int) -> dict[Tier, int]:
+        """Whence a load's tokens come: their prefix page's tier, or else the checkpoint's."""
+        if not any(run.tiers for run in runs):
+            return {Tier.MEMORY: stop - start}
+        if not self.spec.has_prefix:
+            return {Tier(runs[0].tiers[0]): stop - start}
+        pages = (run for run in runs if not run.origin.is_checkpoint)
+        tiers = b"".join(run.tiers or bytes([Tier.MEMORY]) * run.num_pages for run in pages)
+        page = self.spec.page_tokens
+        tokens = {Tier(tier): tiers.count(tier) * page for tier in dict.fromkeys(tiers)}
+        tokens[Tier(tiers[0])] -= start % page
+        tokens[Tier(tiers[-1])] -= -stop % page
+        return tokens
+
     def _run(
-        self, keys: bytes, after: int, ids: list[list[int]], layout: bytes | None, origin: Origin
+        self,
+        keys: bytes,
+        after: int,
+        end: int,
+        ids: list[list[int]],
+        layout: bytes | None,
+        origin: Origin,
     ) -> Run:
         page, num_pages = self.spec.page_tokens, len(keys) // KEY_BYTES
         has_parent = after and self.spec.has_prefix
@@ -165,4 +187,5 @@ class Chain:
             self.shards.cut(tuple(len(group) // num_pages for group in ids), layout),
             b"",
             origin,
+            end,
         )

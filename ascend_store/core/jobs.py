@@ -34,6 +34,8 @@ class Run(NamedTuple):
     cut: Cut
     tiers: bytes = b""
     origin: Origin = Origin()
+    end: int = 0
+    """The position, in tokens, at which its last page ends."""
 
     @property
     def num_pages(self) -> int:

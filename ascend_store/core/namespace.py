@@ -2,15 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import islice
 
-from ascend_store.core.pages import DEFAULT_TENANT
+from ascend_store.core.hashing import Hashing
+from ascend_store.core.pages import DEFAULT_TENANT, Listing
+from ascend_store.core.profile import Profile
 from ascend_store.core.specs import CacheSpec
 
 PAGE_FORMAT = 1
 """Changes whenever a key would come to name other bytes."""
+_MAX_FIELDS = 512
 _SET_BY_LAYOUT = {"groups", "hash_block_size", "page_tokens", "layers", "layers.block_size"}
 _SET_BY_LAYOUT |= {"context_parallelism"}
 
@@ -62,6 +66,12 @@ class Namespace:
 
     def summary(self) -> Iterator[tuple[str, str]]:
         """Each field as short text. A long value is given by its digest."""
-        for name, value in self.fields.items():
+        for name, value in islice(self.fields.items(), _MAX_FIELDS):
             text = json.dumps(value, sort_keys=True)
             yield name[:200], text if len(text) <= 500 else f"digest {digest(value)}"
+
+    def profile(
+        self, spec: CacheSpec, listing: Listing, hashing: Hashing | None, models: Iterable[str]
+    ) -> Profile:
+        names, fields = tuple(name[-1024:] for name in models if name), tuple(self.summary())
+        return Profile(self.id, self.tenant, self.directory, spec, listing, hashing, names, fields)

@@ -1,6 +1,6 @@
 """The contract between an engine and the pool: one half for its scheduler, one for its workers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -10,6 +10,11 @@ from numpy.typing import NDArray
 
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.pages import Listing, Origin, Pages
+from ascend_store.core.reasons import Mode
+from ascend_store.core.visits import Loss, Visit
+
+MAX_REQUEST_CHARS = 256
+"""An engine's users choose its request ids. The pool knows a longer one by its start."""
 
 
 class Question(NamedTuple):
@@ -32,6 +37,15 @@ class Question(NamedTuple):
     """Its id, with `num_tokens` and `adapter`, lets the operator ask about the request later."""
     num_tokens: int = 0
     adapter: str = ""
+
+
+class News(NamedTuple):
+    """What the node has said unasked."""
+
+    orders: tuple[str, int, Mode] | None = None
+    """A namespace, its epoch, and the engine's mode."""
+    removed: bytes | None = b""
+    """For an engine that follows them, the keys of pages that have left. None if any may have."""
 
 
 class PoolIndex(Protocol):
@@ -60,8 +74,13 @@ class PoolIndex(Protocol):
 
     def drop(self, ticket: int) -> None: ...
 
-    def report(self, counts: Mapping[str, int]) -> bool:
-        """Add to the counts that the operator sees. False if they must be offered again."""
+    def report(
+        self, counts: Mapping[str, int], visits: Iterable[Visit] = (), losses: Iterable[Loss] = ()
+    ) -> bool:
+        """Add to what the operator sees. False if it must be offered again."""
+
+    def news(self) -> News:
+        """Since the last call."""
 
 
 @dataclass

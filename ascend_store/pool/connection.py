@@ -9,11 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.pool import folder, wire
 from ascend_store.pool.channel import Channel
 
 _decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
+_MAX_REMOVED_BYTES = 16 << 20
 _ids = itertools.count(1)
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -26,6 +27,11 @@ class Connection:
         self.welcome: wire.Welcome | None = None
         self.refusal = ""
         self.ready_bytes = 0
+        self.mode = Mode.ON
+        """The latest that the node has said. An answer that is taken late may have an older one."""
+        self.orders: wire.Orders | None = None
+        self.removed: bytearray | None = bytearray()
+        """As in `News`. Whoever takes this or `orders` resets it."""
         self._timeout_s = timeout_s
         self._unanswered: dict[int, bool] = {}  # and whether the answer is still wanted
         self._answers: dict[int, wire.Reply] = {}
@@ -112,7 +118,16 @@ class Connection:
             self._slow.add(reply.id)
             return
         self._slow.discard(reply.id)
-        if isinstance(reply, wire.Refused):
+        if isinstance(reply, wire.Found):
+            self.mode = reply.mode
+        elif isinstance(reply, wire.Orders):
+            self.mode, self.orders = reply.mode, reply
+        elif isinstance(reply, wire.Removed):
+            if self.removed is None or reply.everything or len(self.removed) > _MAX_REMOVED_BYTES:
+                self.removed = None
+            else:
+                self.removed += reply.keys
+        elif isinstance(reply, wire.Refused):
             self.refusal = reply.error
         elif isinstance(reply, wire.Ready):
             self.ready_bytes = reply.size_bytes

@@ -1,10 +1,11 @@
 """The scheduler's half of the pool, over a node's socket."""
 
 import logging
+import os
+import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 import msgspec
@@ -14,8 +15,10 @@ from ascend_store.core.errors import StoreError
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import KEY_BYTES, Pages, Tier
-from ascend_store.core.pool import Question
+from ascend_store.core.pool import News, Question
+from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.visits import Loss, Visit
 from ascend_store.pool import folder, wire
 from ascend_store.pool.connection import Connection
 from ascend_store.settings import Settings
@@ -28,6 +31,12 @@ NODES_SHARE = 0.8
 _NO_BACKEND = "has no backend, and this engine needs one, since "
 _NO_HOLD = 0
 """No message has this id."""
+_NO_NEWS = News()
+
+
+def default_name(place: str = "") -> str:
+    """For an engine that was given none. `place` tells it from the others on its host."""
+    return f"{socket.gethostname().partition('.')[0]}-{place or os.getpid()}"
 
 
 class _Ticket(NamedTuple):
@@ -48,17 +57,38 @@ class IndexClient:
         self._tickets: dict[int, _Ticket] = {}
         self._retry_at = 0.0
         self._trouble = ""
+        self._followed: Connection | None = None
 
-    def describe(self, model: str, role: str, namespace: Namespace | None) -> None:
+    def describe(
+        self,
+        model: str,
+        role: str,
+        namespace: Namespace | None,
+        profile: Profile | None = None,
+        name: str = "",
+        follows_removals: bool = False,
+    ) -> None:
         """Tell this node, and every later one, who is asking."""
         self._description = wire.Describe(
             model=model[-1024:],
             role=role,
             namespace=namespace.id if namespace else "",
-            fields=dict(islice(namespace.summary(), wire.MAX_FIELDS)) if namespace else {},
+            fields=dict(namespace.summary()) if namespace else {},
+            engine=name or self._settings.engine_name or default_name(),
+            tenant=namespace.tenant if namespace else self._settings.tenant,
+            profile=profile,
+            follows_removals=follows_removals,
         )
+        before = self._connection
         with suppress(PoolError):
-            self._healthy().channel.send(self._description)
+            self._healthy()
+        if before is not None and before is self._connection:  # late or not; a new one was told
+            before.channel.send(self._description)
+
+    def attach(self) -> None:
+        """For an idle engine, which would otherwise stay unknown to a node that has restarted."""
+        with suppress(PoolError):
+            self._healthy()
 
     def ask(self, question: Question) -> int:
         lookup = wire.Lookup(**question._asdict())
@@ -75,7 +105,8 @@ class IndexClient:
             return None
         why = "it uses direct transfer" if self._direct else "its ranks use several nodes"
         self._say(_NO_BACKEND + why if found.trouble is Reason.NO_BACKEND else "")
-        self._check_backend(self._tickets[ticket].connection)
+        self._check_backend(connection := self._tickets[ticket].connection)
+        found.mode = connection.mode
         return Presence(*msgspec.structs.astuple(found)[1:])
 
     def prefetch(self, pages: Pages) -> None:
@@ -107,12 +138,35 @@ class IndexClient:
         if is_lease and not connection.ended:
             connection.channel.send(wire.End(id=ticket))
 
-    def report(self, counts: Mapping[str, int]) -> bool:
+    def report(
+        self, counts: Mapping[str, int], visits: Iterable[Visit] = (), losses: Iterable[Loss] = ()
+    ) -> bool:
         connection = self._connection
         if connection is None or connection.ended or connection.channel.backlog:
             return False
-        connection.channel.send(wire.Report(counts=dict(counts)))
+        connection.channel.send(
+            wire.Report(counts=dict(counts), visits=[*visits], losses=[*losses])
+        )
         return True
+
+    def news(self) -> News:
+        followed, connection = self._followed, self._connection
+        if connection is not None:
+            connection.pump()
+        if connection is None or connection.ended:
+            self._followed = None
+            return News(removed=None)
+        self._followed = connection
+        said, removed = connection.orders, connection.removed
+        if followed is not None and followed is not connection:
+            removed = None
+        if said is None and removed is not None and not removed:
+            return _NO_NEWS
+        connection.orders, connection.removed = None, bytearray()
+        return News(
+            (said.namespace, said.epoch, connection.mode) if said else None,
+            None if removed is None else bytes(removed),
+        )
 
     def close(self) -> None:
         if self._connection is not None:

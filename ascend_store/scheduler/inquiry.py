@@ -4,9 +4,10 @@ from ascend_store.core.chain import Chain
 from ascend_store.core.hit_rule import Hit, Presence, find_hit
 from ascend_store.core.jobs import Run
 from ascend_store.core.pages import Pages, Tier
-from ascend_store.core.pool import PoolIndex, Question
+from ascend_store.core.pool import MAX_REQUEST_CHARS, PoolIndex, Question
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.scheduler.pace import Pace, fetching_s
+from ascend_store.scheduler.standing import Standing
 
 BRIEF_WAIT_S = 0.01
 """Letting a step pass costs a request more than waiting this long for a healthy node."""
@@ -18,10 +19,20 @@ _MARGIN_S = 0.05
 
 class Inquiry:
     def __init__(
-        self, pool: PoolIndex, pace: Pace, chain: Chain, num_tokens: int, now: float
+        self,
+        pool: PoolIndex,
+        pace: Pace,
+        standing: Standing,
+        chain: Chain,
+        request_id: str,
+        num_tokens: int,
+        now: float,
     ) -> None:
+        self._standing, self._request_id = standing, request_id[:MAX_REQUEST_CHARS]
         self._pool, self._pace, self.chain, self.num_tokens = pool, pace, chain, num_tokens
         self.presence: Presence | None = None
+        self.found_at = now
+        """When the question that `presence` answers was asked."""
         self.trouble: Reason | None = None
         self.seen: int | None = None
         """How far an earlier prompt ran alongside. Only the first answer can tell."""
@@ -39,7 +50,13 @@ class Inquiry:
         if self._ticket is None and now > self._asked_at + FRESH_S:
             self._ask(now)
             self._collect(now)
-        if self.presence is None:
+        if self._standing.is_behind(self.chain.scope):
+            self.close()
+            old, self.presence, self.seen = self.chain, None, None
+            self.chain = Chain(old.spec, old.shards, self._standing.current(old.scope), old.hashes)
+            self._ask(now)
+            self._collect(now)
+        if self.presence is None or self._standing.is_behind(self.chain.scope):
             return None
         self.farthest, self.declined = Tier.BACKEND, None
         if self.trouble is not None:
@@ -126,6 +143,10 @@ class Inquiry:
             chain.shards.listing,
             chain.scope.directory,
             chain.shards.spans_nodes,
+            chain.scope.prefix_origin,
+            self._request_id,
+            self.num_tokens,
+            chain.scope.adapter_id,
         )
         try:
             self._ticket = self._pool.ask(question)
@@ -142,7 +163,8 @@ class Inquiry:
         else:
             if presence is None:
                 return
-            self.presence, self.trouble = presence, None
+            self.presence, self.trouble, self.found_at = presence, None, self._asked_at
+            self._standing.hear(self.chain.scope.namespace.id, presence.epoch, presence.mode)
             if self.seen is None:
                 self.seen = presence.num_seen * self.chain.spec.alignment
         self._drop_ticket()

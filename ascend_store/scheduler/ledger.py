@@ -1,6 +1,5 @@
 """The jobs in flight, and the engine's blocks that they hold."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -8,8 +7,10 @@ from typing import Protocol
 
 from ascend_store.core.jobs import ABSENT, Job, Outcome, Run
 from ascend_store.core.reasons import Reason
+from ascend_store.scheduler.reports import Reports
 
 Release = Callable[[], None]
+OnEnd = Callable[[Reason | None], None]
 
 
 class Blocks(Protocol):
@@ -25,7 +26,9 @@ class Blocks(Protocol):
 @dataclass(slots=True)
 class _Entry:
     ranks_left: int
-    on_end: Callable[[Reason | None], None] | None = None
+    runs: tuple[Run, ...]
+    on_end: OnEnd | None = None
+    on_saved: Callable[[Sequence[Run]], None] | None = None
     release: Release | None = None
     num_blocks: int = 0
     failure: Reason | None = None
@@ -34,8 +37,8 @@ class _Entry:
 class Ledger:
     """A job ends when its last rank has answered, and fails if any rank failed."""
 
-    def __init__(self, blocks: Blocks, num_ranks: int, counts: Counter[str]) -> None:
-        self._blocks, self._num_ranks, self._counts = blocks, num_ranks, counts
+    def __init__(self, blocks: Blocks, num_ranks: int, reports: Reports) -> None:
+        self._blocks, self._num_ranks, self._reports = blocks, num_ranks, reports
         self._entries: dict[int, _Entry] = {}
         self._outbox: list[Job] = []
         self.last_job_id = 0
@@ -50,33 +53,34 @@ class Ledger:
         """Saves hold half of the engine's cache, and no more may start."""
         return 2 * self.num_held_blocks >= self._blocks.num_blocks
 
-    def load(
-        self,
-        request_id: str,
-        runs: tuple[Run, ...],
-        worth_s: float,
-        on_end: Callable[[Reason | None], None],
-    ) -> None:
+    def load(self, request_id: str, runs: tuple[Run, ...], worth_s: float, on_end: OnEnd) -> None:
         """The engine itself keeps a load's blocks until every rank has answered."""
         self.num_loads += 1
-        self._add(_Entry(self._num_ranks, on_end), request_id, runs, worth_s)
+        self._add(request_id, True, runs, worth_s).on_end = on_end
 
-    def save(self, request_id: str, parts: Iterable[Sequence[Run]], shed: bool) -> None:
+    def save(
+        self,
+        request_id: str,
+        parts: Iterable[Sequence[Run]],
+        shed: bool,
+        on_saved: Callable[[Sequence[Run]], None] | None = None,
+    ) -> None:
         """Save the parts whose blocks are all still there, or count them as shed."""
         runs: list[Run] = []
         ids: list[int] = []
         for part in filter(None, parts):
             groups = [group for run in part for group in run.block_ids]
             if shed or any(ABSENT in group for group in groups):
-                self.count_drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE)
+                self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE, part)
             else:
                 runs += part
                 for group in groups:
                     ids += group
         if runs:
             self.num_held_blocks += len(ids)
-            entry = _Entry(self._num_ranks, None, self._blocks.hold(ids), len(ids))
-            self._add(entry, request_id, tuple(runs), inf)
+            entry = self._add(request_id, False, tuple(runs), inf)
+            entry.release, entry.num_blocks = self._blocks.hold(ids), len(ids)
+            entry.on_saved = on_saved
 
     def take_jobs(self) -> list[Job]:
         jobs, self._outbox = self._outbox, []
@@ -95,18 +99,20 @@ class Ledger:
                 self.num_loads -= 1
                 entry.on_end(entry.failure)
             elif entry.failure is not None:
-                self.count_drop(entry.failure)
+                self._drop(entry.failure, entry.runs)
+            elif entry.on_saved is not None:
+                entry.on_saved(entry.runs)
 
     def release_all(self) -> None:
         """Only once every rank has promised to commit none of the saves that it has not ended."""
         for entry in self._entries.values():
             self._release(entry)
 
-    def _add(self, entry: _Entry, request_id: str, runs: tuple[Run, ...], worth_s: float) -> None:
+    def _add(self, request_id: str, is_load: bool, runs: tuple[Run, ...], worth_s: float) -> _Entry:
         self.last_job_id += 1
-        self._entries[self.last_job_id] = entry
-        is_load = entry.on_end is not None
         self._outbox.append(Job(self.last_job_id, request_id, is_load, runs, worth_s))
+        entry = self._entries[self.last_job_id] = _Entry(self._num_ranks, runs)
+        return entry
 
     def _release(self, entry: _Entry) -> None:
         if entry.release is not None:
@@ -114,5 +120,5 @@ class Ledger:
             entry.release = None
             self.num_held_blocks -= entry.num_blocks
 
-    def count_drop(self, reason: Reason) -> None:
-        self._counts[f"saves_dropped.{reason}"] += 1
+    def _drop(self, reason: Reason, runs: Sequence[Run]) -> None:
+        self._reports.drop(reason, b"".join(run.keys for run in runs))

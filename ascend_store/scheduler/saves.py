@@ -1,11 +1,12 @@
 """What of one request to save, and when."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ascend_store.core.chain import BlockTable, Chain
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.jobs import ABSENT, Run
+from ascend_store.core.pages import KEY_BYTES
 from ascend_store.core.specs import Kind
 
 _MAX_BATCH_TOKENS = 32768
@@ -37,7 +38,7 @@ class SavePlan:
         fork: int,
     ) -> None:
         spec = chain.spec
-        self._chain, self._spec, self._table, self._stored = chain, spec, table, stored
+        self.chain, self._spec, self._table, self._stored = chain, spec, table, stored
         self._prompt_end = spec.longest_hit(num_prompt_tokens)
         self._limit = None if saving.output else num_prompt_tokens
         self._pages_end = 0 if saving.prompt else self._page_start(num_prompt_tokens)
@@ -73,7 +74,7 @@ class SavePlan:
         self._pages_end = stop
         while start < stop and self._has(self._stored.prefix, start + self._spec.page_tokens):
             start += self._spec.page_tokens
-        return self._chain.prefix_run(start, stop, self._table) if start < stop else None
+        return self.chain.prefix_run(start, stop, self._table) if start < stop else None
 
     def take_points(self) -> Iterator[list[Run]]:
         """The pages of each resume point that has been reached. They are of use only together."""
@@ -81,10 +82,29 @@ class SavePlan:
         while self._points and self._points[0] <= self._position:
             point, runs = self._points.pop(0), []
             if spec.has_prefix and point % spec.page_tokens and not self._has(stored.prefix, point):
-                runs.append(self._chain.prefix_run(self._page_start(point), point, self._table))
+                runs.append(self.chain.prefix_run(self._page_start(point), point, self._table))
             if spec.needs_checkpoint(point) and not self._has(stored.checkpoints, point):
-                runs.append(self._chain.checkpoint_run(point, self._table_with_kept))
+                runs.append(self.chain.checkpoint_run(point, self._table_with_kept))
             yield runs
+
+    def unsaved_keys(self) -> bytes:
+        """Of the prompt's pages that the pool lacks, and that have yet to be taken."""
+        spec, scope, keys = self._spec, self.chain.scope, []
+
+        def add(salt: bytes, present: bytes, ends: Iterable[int]) -> None:
+            every = self.chain.keys(salt, 0, self._prompt_end, spec.alignment)
+            for end in ends:
+                if not self._has(present, end):
+                    at = end // spec.alignment * KEY_BYTES
+                    keys.append(every[at - KEY_BYTES : at])
+
+        if spec.has_prefix:
+            page = spec.page_tokens
+            whole = range(self._pages_end + page, self._prompt_end + 1, page)
+            add(scope.prefix, self._stored.prefix, sorted({*whole, *self._points}))
+        if spec.has_checkpoints:
+            add(scope.checkpoint, self._stored.checkpoints, self._points)
+        return b"".join(keys)
 
     def blocks_to_keep(self) -> dict[tuple[int, int], int]:
         """Any boundary may turn out to be the turn's last, and a window slides on meanwhile.
@@ -115,7 +135,7 @@ class SavePlan:
         return ids
 
     def _boundary(self, num_tokens: int) -> int:
-        return self._spec.align(min(num_tokens, self._limit or num_tokens, self._chain.end))
+        return self._spec.align(min(num_tokens, self._limit or num_tokens, self.chain.end))
 
     def _page_start(self, position: int) -> int:
         return position - position % self._spec.page_tokens

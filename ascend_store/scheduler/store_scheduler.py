@@ -4,35 +4,46 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
 from ascend_store.core.chain import BlockTable, Chain, Scope
 from ascend_store.core.hit_rule import Hit, Presence
 from ascend_store.core.jobs import Job, Outcome, Run
+from ascend_store.core.pages import Tier
 from ascend_store.core.pool import PoolIndex
-from ascend_store.core.reasons import Reason
+from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
+from ascend_store.core.visits import Visit
+from ascend_store.scheduler.catalog import Catalog, Source
 from ascend_store.scheduler.inquiry import Inquiry
 from ascend_store.scheduler.ledger import Blocks, Ledger, Release
 from ascend_store.scheduler.pace import Pace
+from ascend_store.scheduler.reports import Reports
 from ascend_store.scheduler.saves import SavePlan, Saving
+from ascend_store.scheduler.standing import Standing
 
 _NO_HIT = Hit(0, 0)
-_REPORT_INTERVAL_S = 1.0
+_NEWS_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
+
+_Misses = tuple[tuple[Reason, int], ...]
 
 
 class Prompt(NamedTuple):
     """A request as it stands. After a preemption, `num_tokens` covers what it had generated."""
 
     id: str
+    """Empty if it is no user's request. Then its misses do not count."""
     scope: Scope
     hashes: Sequence[bytes]
     num_tokens: int
     num_prompt_tokens: int
     may_load: bool = True
+    source: Source | None = None
+    """For the catalog."""
 
 
 class Match(NamedTuple):
@@ -49,6 +60,9 @@ class _Request:
     """From arrival, or a preemption, until admission."""
     num_local: int = 0
     hit: Hit = _NO_HIT
+    tiers: dict[Tier, int] | None = None
+    """The tokens of its last load."""
+    mode: Mode = Mode.ON
     fork: int = 0
     was_admitted: bool = False
     load_failed: bool = False
@@ -75,18 +89,22 @@ class StoreScheduler:
         pool: PoolIndex,
         blocks: Blocks,
         clock: Callable[[], float] = time.monotonic,
+        standing: Standing | None = None,
     ) -> None:
         self.spec, self.shards = spec, shards
         self.hold_hits = False
         """For an engine that cannot survive a failed load: hold a hit before reporting it."""
-        self.counts: Counter[str] = Counter()
-        """What has yet to be reported to the node."""
-        self._reported: Counter[str] = Counter()
-        self.ledger = Ledger(blocks, len(shards.ranks), self.counts)
+        self.catalog: Catalog | None = None
+        """For an engine that tells routers what the pool has."""
+        self.on_invalidation: Callable[[], None] = lambda: None
+        self.standing = standing or Standing()
+        self.standing.on_change = self._obey
+        self.reports = Reports(pool, clock())
+        self.ledger = Ledger(blocks, len(shards.ranks), self.reports)
         self._pool, self._blocks, self._clock = pool, blocks, clock
         self._requests: dict[str, _Request] = {}
         self._pace = Pace()
-        self._next_report = clock() + _REPORT_INTERVAL_S
+        self._next_news = clock() + _NEWS_INTERVAL_S
         self._next_probe = -inf
 
     def arrive(self, prompt: Prompt) -> None:
@@ -100,7 +118,8 @@ class StoreScheduler:
         if hit is None:
             return None
         has_pages = self.spec.has_prefix or self.spec.needs_checkpoint(hit.position)
-        if request.load_failed or not prompt.may_load or not has_pages:
+        request.mode = self.standing.mode
+        if request.load_failed or not (prompt.may_load and has_pages and request.mode is Mode.ON):
             hit = hit._replace(position=num_local)
         if self.hold_hits and hit.position > num_local:
             held = inquiry.hold(hit, num_local, self._clock())
@@ -133,12 +152,20 @@ class StoreScheduler:
         request.inquiry, request.was_admitted = None, True
         start = request.num_local + num_external
         request.prefill_start, request.prefill_started_at = start, None
-        self._count_misses(request, inquiry, start)
-        self._probe(inquiry, request.num_local)
+        misses = self._misses(request, inquiry, start)
+        visit = Visit(request_id, request.prompt.num_tokens, request.num_local, (), misses)
+        if request.mode is Mode.ON:
+            self._probe(inquiry, request.num_local)
+        if self.catalog is not None and inquiry.presence and not inquiry.trouble:
+            self.catalog.found(
+                request.prompt.source, inquiry.chain, inquiry.presence, inquiry.found_at
+            )
         if num_external:
-            self._load(request, inquiry, request.hit._replace(position=start), targets)
+            self._load(request, inquiry, request.hit._replace(position=start), targets, visit)
         else:
             inquiry.close()
+            if request_id and not request.load_failed:  # that was told when it failed
+                self.reports.visit(visit)
         if any(saving):
             stored = None if request.load_failed or inquiry.trouble else inquiry.presence
             request.plan = SavePlan(
@@ -150,6 +177,13 @@ class StoreScheduler:
                 start,
                 max(request.fork, self.spec.align(fork)),
             )
+            if self.standing.mode is Mode.OFF:
+                self._abandon(request, Reason.SWITCHED_OFF)
+
+    def bypass(self, request_id: str, num_tokens: int, num_local: int) -> None:
+        """The engine has admitted a request that must do without the pool."""
+        misses = _some((Reason.BYPASSED, self.spec.longest_hit(num_tokens) - num_local))
+        self.reports.visit(Visit(request_id, num_tokens, num_local, (), misses))
 
     def advance(self, request_id: str, num_tokens: int) -> None:
         """Once this step has run, so many tokens will have their final KV."""
@@ -168,7 +202,7 @@ class StoreScheduler:
             return
         # Prefix pages stay in the request's table, so they can wait for the backlog to clear.
         shed = self.ledger.backlogged
-        self._save(request_id, plan, None if shed else plan.take_pages(), shed)
+        self._save(request, plan, None if shed else plan.take_pages(), shed)
         if (keep := plan.blocks_to_keep()) != plan.kept:
             release = self._blocks.hold(list(keep.values()))
             self._release_kept(request)
@@ -182,28 +216,24 @@ class StoreScheduler:
 
     def finish(self, request_id: str, num_tokens: int) -> None:
         """So many tokens have their final KV, and the engine is about to free the blocks."""
-        if (request := self._requests.pop(request_id, None)) is None:
-            return
-        if request.inquiry is not None:
-            request.inquiry.close()
-        if num_tokens >= request.prompt.num_tokens:
-            self._time_prefill(request)
-        # Until its first step, a request's count of tokens includes a load that may not end.
-        if request.plan is not None and request.computing:
-            request.plan.end_turn(num_tokens)
-            self._save(request_id, request.plan, request.plan.take_pages(), self.ledger.backlogged)
-        self._release_kept(request)
-        self._report()
+        if (request := self._requests.pop(request_id, None)) is not None:
+            self._finish(request, num_tokens)
+        # Whoever gets the response may ask the node about it next.
+        self._report(self.reports.has_visit(request_id))
 
     def load_failed(self, request_id: str) -> bool:
         return request_id in self._requests and self._requests[request_id].load_failed
 
+    def hit_tiers(self, request_id: str) -> dict[Tier, int]:
+        """Whence the tokens of the load that `admit` has started come."""
+        request = self._requests.get(request_id)
+        return (request and request.tiers) or {}
+
     def stop_saving(self, request_id: str | None = None) -> None:
         """The KV of this request, or of all that are under way, may not answer to its keys."""
         for name in self._requests if request_id is None else [request_id]:
-            if name in self._requests and self._requests[name].plan is not None:
-                self.ledger.count_drop(Reason.STALE)
-                self.preempt(name)
+            if name in self._requests:
+                self._abandon(self._requests[name], Reason.STALE)
 
     def release_blocks(self) -> None:
         """Hold nothing of the engine's. See `Ledger.release_all` for when that is safe."""
@@ -212,8 +242,19 @@ class StoreScheduler:
             self._release_kept(request)
 
     def take_jobs(self) -> list[Job]:
+        if self._clock() > self._next_news:
+            self.hear_news()
         self._report()
         return self.ledger.take_jobs()
+
+    def hear_news(self) -> None:
+        """An engine that is not stepping should call this now and then."""
+        self._next_news = self._clock() + _NEWS_INTERVAL_S
+        orders, removed = self._pool.news()
+        if orders is not None:
+            self.standing.hear(*orders)
+        if self.catalog is not None and removed != b"":
+            self.catalog.remove(removed, self._clock())
 
     def settle(self, outcomes: Iterable[Outcome]) -> None:
         self.ledger.settle(outcomes)
@@ -221,11 +262,34 @@ class StoreScheduler:
 
     def totals(self) -> Counter[str]:
         """Every count since the start."""
-        return self._reported + self.counts
+        return self.reports.totals()
 
-    def count_miss(self, reason: Reason, num_tokens: int) -> None:
-        if num_tokens > 0:
-            self.counts[f"tokens_missed.{reason}"] += num_tokens
+    def _obey(self, was_invalidated: bool) -> None:
+        for request in self._requests.values():
+            if request.plan is not None and self.standing.is_behind(request.plan.chain.scope):
+                self._abandon(request, Reason.INVALIDATED)
+            elif self.standing.mode is Mode.OFF:
+                self._abandon(request, Reason.SWITCHED_OFF)
+        if was_invalidated:
+            if self.catalog is not None:
+                self.catalog.remove(None, self._clock())
+            self.on_invalidation()
+
+    def _abandon(self, request: _Request, reason: Reason) -> None:
+        if request.plan is not None:
+            self.reports.drop(reason, request.plan.unsaved_keys())
+            self.preempt(request.prompt.id)
+
+    def _finish(self, request: _Request, num_tokens: int) -> None:
+        if request.inquiry is not None:
+            request.inquiry.close()
+        if num_tokens >= request.prompt.num_tokens:
+            self._time_prefill(request)
+        # Until its first step, a request's count of tokens includes a load that may not end.
+        if request.plan is not None and request.computing:
+            request.plan.end_turn(num_tokens)
+            self._save(request, request.plan, request.plan.take_pages(), self.ledger.backlogged)
+        self._release_kept(request)
 
     def _inquire(self, prompt: Prompt) -> tuple[_Request, Inquiry]:
         request = self._requests.setdefault(prompt.id, _Request(prompt))
@@ -235,27 +299,43 @@ class StoreScheduler:
             if request.inquiry is not None:
                 request.inquiry.close()
             self.preempt(prompt.id)
-            chain = Chain(self.spec, self.shards, prompt.scope, prompt.hashes)
+            if self.catalog is not None:
+                self.hear_news()  # what was removed before this question cannot undo its answer
+            chain = Chain(
+                self.spec, self.shards, self.standing.current(prompt.scope), prompt.hashes
+            )
             request.inquiry = Inquiry(
-                self._pool, self._pace, chain, prompt.num_tokens, self._clock()
+                self._pool,
+                self._pace,
+                self.standing,
+                chain,
+                prompt.id,
+                prompt.num_tokens,
+                self._clock(),
             )
         return request, request.inquiry
 
-    def _load(self, request: _Request, inquiry: Inquiry, hit: Hit, targets: BlockTable) -> None:
-        num_tokens = hit.position - request.num_local
+    def _load(
+        self, request: _Request, inquiry: Inquiry, hit: Hit, targets: BlockTable, visit: Visit
+    ) -> None:
+        num_tokens, chain = hit.position - request.num_local, inquiry.chain
+        # Should the engine cut a hit to where no page ends, the empty load fails on every rank.
+        aligned = hit.position == self.spec.align(hit.position)
+        found = inquiry.presence or Presence()
+        runs = chain.load_runs(hit, request.num_local, targets, found) if aligned else ()
+        tiers = request.tiers = chain.tokens_by_tier(runs, request.num_local, hit.position)
+        on_loaded = self._cataloguing(request, chain)
 
         def on_end(failure: Reason | None) -> None:
             inquiry.close()
             if failure is None:
-                self.counts["tokens_hit"] += num_tokens
+                self.reports.visit(visit._replace(hits=tuple(tiers.items())))
+                if on_loaded is not None:
+                    on_loaded(runs)
             else:
                 request.load_failed = True  # or the engine would ask, and fail, for ever
-                self.count_miss(failure, num_tokens)
+                self.reports.visit(visit._replace(misses=((failure, num_tokens), *visit.misses)))
 
-        # Should the engine cut a hit to where no page ends, the empty load fails on every rank.
-        aligned = hit.position == self.spec.align(hit.position)
-        found = inquiry.presence or Presence()
-        runs = inquiry.chain.load_runs(hit, request.num_local, targets, found) if aligned else ()
         may_give_up = not self.hold_hits and any(run.tiers for run in runs)
         worth_s = self._pace.patience_s(num_tokens) if may_give_up else inf
         self.ledger.load(request.prompt.id, runs, worth_s, on_end)
@@ -273,34 +353,42 @@ class StoreScheduler:
             if page := inquiry.far_page(inquiry.declined, num_local):
                 self._pool.prefetch(page)
 
-    def _save(self, request_id: str, plan: SavePlan, pages: Run | None, shed: bool) -> None:
-        self.ledger.save(request_id, [[pages] if pages else [], *plan.take_points()], shed)
+    def _save(self, request: _Request, plan: SavePlan, pages: Run | None, shed: bool) -> None:
+        parts = [[pages] if pages else [], *plan.take_points()]
+        self.ledger.save(request.prompt.id, parts, shed, self._cataloguing(request, plan.chain))
 
-    def _count_misses(self, request: _Request, inquiry: Inquiry, start: int) -> None:
-        if request.load_failed:
-            return  # counted when it was first admitted
+    def _cataloguing(
+        self, request: _Request, chain: Chain
+    ) -> Callable[[Sequence[Run]], None] | None:
+        """What to do once a job that starts now has put its pages into the node."""
+        if self.catalog is None:
+            return None
+        return partial(self.catalog.copied, request.prompt.source, chain, self._clock())
+
+    def _misses(self, request: _Request, inquiry: Inquiry, start: int) -> _Misses:
         longest = self.spec.longest_hit(request.prompt.num_tokens)
+        if request.mode is not Mode.ON:
+            return _some((Reason.SWITCHED_OFF, longest - start))
         if inquiry.trouble or not request.prompt.may_load or start < request.hit.position:
-            self.count_miss(inquiry.trouble or Reason.BYPASSED, longest - start)
-            return
+            return _some((inquiry.trouble or Reason.BYPASSED, longest - start))
         hit = inquiry.declined or request.hit
         stored = max(hit.position, start)
         has_pages = min(max(hit.reach, stored), longest) if self.spec.has_prefix else stored
         outage = inquiry.presence.trouble if inquiry.presence else None
-        self.count_miss(Reason.TOO_SLOW, stored - start)
-        self.count_miss(outage or Reason.NO_CHECKPOINT, has_pages - stored)
-        self.count_miss(outage or inquiry.why_absent(), longest - has_pages)
+        return _some(
+            (Reason.TOO_SLOW, stored - start),
+            (outage or Reason.NO_CHECKPOINT, has_pages - stored),
+            (outage or inquiry.why_absent(), longest - has_pages),
+        )
 
     def _release_kept(self, request: _Request) -> None:
         if request.plan is not None and request.release_kept is not None:
             request.release_kept()
             request.plan.kept, request.release_kept = {}, None
 
-    def _report(self) -> None:
-        """Each report wakes the node, so a busy engine gathers its counts for a while."""
-        busy = self._requests or len(self.ledger)
-        if self.counts and (not busy or self._clock() > self._next_report):
-            self._next_report = self._clock() + _REPORT_INTERVAL_S
-            if self._pool.report(self.counts):
-                self._reported.update(self.counts)
-                self.counts.clear()
+    def _report(self, at_once: bool = False) -> None:
+        self.reports.send(self._clock(), at_once or not (self._requests or len(self.ledger)))
+
+
+def _some(*misses: tuple[Reason, int]) -> _Misses:
+    return tuple([miss for miss in misses if miss[1] > 0])

@@ -15,6 +15,7 @@ from ascend_store.core.jobs import ABSENT, Outcome
 from ascend_store.core.layouts import Layer, RankLayout
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
+from ascend_store.core.pool import News
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
@@ -34,7 +35,8 @@ class FakeIndex:
         self.tier, self.tenure = MemoryTier(1 << 20), Tenure()
         self.answers, self.prefetched = {}, []
         self.counts: Counter[str] = Counter()
-        self.silent = False
+        self.visits, self.losses, self.unheard = [], [], News()
+        self.silent = self.deaf = False
         self.failure: Reason | None = None
         self._tickets = itertools.count(1)
 
@@ -72,9 +74,16 @@ class FakeIndex:
         del self.answers[ticket]
         self.tier.end(self.tenure, ticket)
 
-    def report(self, counts: Mapping[str, int]) -> bool:
-        self.counts.update(counts)
-        return True
+    def report(self, counts: Mapping[str, int], visits=(), losses=()) -> bool:
+        if not self.deaf:
+            self.counts.update(counts)
+            self.visits += visits
+            self.losses += losses
+        return not self.deaf
+
+    def news(self) -> News:
+        news, self.unheard = self.unheard, News()
+        return news
 
 
 class FakeBlocks:

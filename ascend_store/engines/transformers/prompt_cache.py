@@ -34,6 +34,7 @@ class PromptCache:
             raise UnsupportedError(f"{type(model).__name__} does not keep keys and values by token")
         self._weights = sample_weights(model)
         self._begun_under: WeakKeyDictionary[DynamicCache, str] = WeakKeyDictionary()
+        self._loaded_in: WeakKeyDictionary[DynamicCache, int] = WeakKeyDictionary()
         self._store = self._open()
 
     def restore(self, tokens: torch.Tensor | list[int]) -> DynamicCache:
@@ -48,6 +49,7 @@ class PromptCache:
             return cache
         tensors = [t.new_empty(1, t.shape[1], len(ids), t.shape[3]) for t in self._like]
         if num_hit := self._store.load(ids, [[_blocks(tensor) for tensor in tensors]]):
+            self._loaded_in[cache] = self._store.epoch
             for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
                 cache.update(keys[:, :, :num_hit], values[:, :, :num_hit], layer)
         return cache
@@ -68,7 +70,8 @@ class PromptCache:
             )
         if not sample_weights(self._model) == self._begun_under[cache] == self._weights:
             return False  # nobody knows which weights computed it
-        return self._store.save(ids[:length], [[_blocks(t.contiguous()) for t in tensors]])
+        blocks = [_blocks(tensor.contiguous()) for tensor in tensors]
+        return self._store.save(ids[:length], [blocks], epoch=self._loaded_in.get(cache))
 
     def close(self) -> None:
         self._store.close()

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.core.reasons import Reason
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
@@ -115,8 +114,7 @@ class SchedulerSide:
         num_local = self._num_local.get(request_id, 0)
         if request_id in self._bypassed:
             self._bypassed.remove(request_id)
-            longest = self.store.spec.longest_hit(request.num_tokens)
-            self.store.count_miss(Reason.BYPASSED, longest - num_local)
+            self.store.bypass(request_id, request.num_tokens, num_local)
         if num_external:
             self.loaded.add(request)
         self.scopes.own_caches.admit(request)
