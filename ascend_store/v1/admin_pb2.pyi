@@ -662,7 +662,7 @@ class Explanation(_message.Message):
     def __init__(self, node: _Optional[str] = ..., namespace: _Optional[str] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., engine: _Optional[str] = ..., arrive_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., num_tokens: _Optional[int] = ..., local_tokens: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_tokens_by_tier: _Optional[_Mapping[str, int]] = ..., misses: _Optional[_Iterable[_Union[Miss, _Mapping]]] = ...) -> None: ...
 
 class Miss(_message.Message):
-    __slots__ = ("reason", "num_tokens", "detail", "remedy", "loss_time", "near_miss", "num_requests", "example_request_id")
+    __slots__ = ("reason", "num_tokens", "detail", "remedy", "loss_time", "near_miss", "num_requests", "example_request_id", "unproven")
     REASON_FIELD_NUMBER: _ClassVar[int]
     NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
@@ -671,6 +671,7 @@ class Miss(_message.Message):
     NEAR_MISS_FIELD_NUMBER: _ClassVar[int]
     NUM_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    UNPROVEN_FIELD_NUMBER: _ClassVar[int]
     reason: str
     num_tokens: int
     detail: str
@@ -679,7 +680,8 @@ class Miss(_message.Message):
     near_miss: NearMiss
     num_requests: int
     example_request_id: str
-    def __init__(self, reason: _Optional[str] = ..., num_tokens: _Optional[int] = ..., detail: _Optional[str] = ..., remedy: _Optional[str] = ..., loss_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., near_miss: _Optional[_Union[NearMiss, _Mapping]] = ..., num_requests: _Optional[int] = ..., example_request_id: _Optional[str] = ...) -> None: ...
+    unproven: bool
+    def __init__(self, reason: _Optional[str] = ..., num_tokens: _Optional[int] = ..., detail: _Optional[str] = ..., remedy: _Optional[str] = ..., loss_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., near_miss: _Optional[_Union[NearMiss, _Mapping]] = ..., num_requests: _Optional[int] = ..., example_request_id: _Optional[str] = ..., unproven: bool = ...) -> None: ...
 
 class SummarizeMissesRequest(_message.Message):
     __slots__ = ("since", "node")
