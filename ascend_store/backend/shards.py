@@ -127,7 +127,7 @@ def remove(backend: Backend, keys: bytes, shape: Shape) -> bytes:
 
 
 def round_trip(backend: Backend, address: int) -> tuple[Result, str]:
-    """Put a test value from so many bytes as `PROBE` has, get it, and remove it. Says what failed."""
+    """Put, get, compare and remove a value of the shape `PROBE`. Says what failed."""
     key = secrets.token_bytes(KEY_BYTES)  # a store may skip the put of one that failed before
     value, size = Item("", address, PROBE.size_bytes).view(), PROBE.size_bytes - HEADER_BYTES
     value[HEADER_BYTES:] = sent = secrets.token_bytes(size)

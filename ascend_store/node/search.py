@@ -12,6 +12,7 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import Shape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.directories import Directories, Directory
+from ascend_store.node.epochs import Epochs
 from ascend_store.node.index import NONE, unpack
 from ascend_store.node.lower.link import Link
 from ascend_store.node.lower.messages import Op
@@ -128,6 +129,7 @@ class Searches:
         clock: Callable[[], float],
     ) -> None:
         self._directories = Directories(links, ranks, clock)
+        self._epochs = Epochs(memory.rules, links, ranks, clock)
         self._ranks = ranks
         self._memory, self._links, self._clock = memory, links, clock
         self._running: set[_Running] = set()
@@ -154,6 +156,7 @@ class Searches:
 
     def tick(self) -> None:
         self._directories.tick()
+        self._epochs.tick()
         now = self._clock()
         for running in [running for running in self._running if now > running.deadline]:
             running.search.found.trouble = running.waits_for
@@ -167,21 +170,29 @@ class Searches:
         if search.request.spans_nodes:
             links = [link for link in links if link.tier is Tier.BACKEND]
             search.found.trouble = None if links else Reason.NO_BACKEND
-        if links and not self._memory.rules.is_current:  # their pages may have been invalidated
-            search.found.trouble = Reason.FLEET_DOWN
-            return
         if links and engine is not None and not self._ranks.can_load(engine):
             search.found.trouble = Reason.BACKEND_DOWN
             return
+        epochs, origin, wait_s = self._epochs, search.request.origin, search.request.wait_s
+        for link in epochs.stale(origin.namespace):
+            if epochs.can_exchange(link) and not link.trouble(wait_s):
+                self._expect_delay(running, link)
+                epochs.exchange(origin.namespace, link, partial(self._go_on, running))
+                yield link
+        if origin.epoch < self._memory.rules.epoch(origin.namespace):
+            return  # asking would keep the invalidated pages from ageing out
         for link in links:
             for call in self._calls(running, link):
-                if trouble := link.trouble(search.request.wait_s):
+                if trouble := link.trouble(wait_s) or epochs.doubt(origin.namespace, link):
                     search.found.trouble = trouble
                     break
-                if link.latency_s > _BRIEF_S or not link.is_connected:
-                    running.send(wire.Working(id=search.request.id))
+                self._expect_delay(running, link)
                 call()
                 yield link
+
+    def _expect_delay(self, running: _Running, link: Link) -> None:
+        if link.latency_s > _BRIEF_S or not link.is_connected:
+            running.send(wire.Working(id=running.search.request.id))
 
     def _calls(self, running: _Running, link: Link) -> Iterator[Callable[[], None]]:
         search, directory, request = running.search, running.directory, running.search.request
@@ -224,6 +235,10 @@ class Searches:
             running.search.note(positions[is_there], link.tier, layout)
             if running.peek and link.tier is Tier.BACKEND:
                 running.peek.in_backend[positions] = np.where(is_there, _PRESENT, _ABSENT)
+            if Result.PARTIAL in results and not running.peek:
+                in_part = positions[np.frombuffer(results, np.uint8) == Result.PARTIAL]
+                keys, now = running.search.keys[in_part], self._memory.rules.clock()
+                self._memory.fates.note(keys, Reason.SHARD_MISSING, now)
             if Result.FAILED in results:
                 running.search.found.trouble = link.down
             self._go_on(running)

@@ -39,6 +39,7 @@ class FakeStore:
     def __init__(self):
         self.shards, self.faults, self.children, self.log = set(), {}, [], []
         self.stalled, self.put_result = set(), Result.OK
+        self.directories, self.list_result, self.saved_at = {}, Result.OK, {}
         self.connects = self.dies = True
 
     def add(self, keys, shards=(0,)):
@@ -65,10 +66,22 @@ class FakeStore:
                 for call in [call for call in child.calls if call.op not in self.stalled][:1]:
                     worked = True
                     child.calls.remove(call)
-                    results = bytes(self._do(call, key) for key in split(call.keys))
-                    tainted = call.op is Op.GET and max(results) > Result.MISSING
-                    child.hear(child, Done(id=call.id, results=results, tainted=tainted))
+                    child.hear(child, self._answer(call))
         return worked
+
+    def _answer(self, call):
+        if call.op is Op.LIST:
+            self.log.append((call.op, call.keys))
+            listings = self.directories.setdefault(call.keys, {})
+            listings |= dict(call.listings)
+            results = bytes([self.list_result])
+            return Done(id=call.id, results=results, listings=(*listings.items(),))
+        results = bytes(self._do(call, key) for key in split(call.keys))
+        tainted = call.op is Op.GET and any(Result.MISSING < r <= Result.FAILED for r in results)
+        if call.op is Op.PUT:
+            self.saved_at |= zip(split(call.keys), call.saved_at, strict=False)
+        saved_at = [self.saved_at.get(key, 0) for key in split(call.keys)]
+        return Done(id=call.id, results=results, tainted=tainted, saved_at=saved_at)
 
     def _do(self, call, key):
         self.log.append((call.op, key))
@@ -77,6 +90,9 @@ class FakeStore:
             if self.put_result is not Result.OK:
                 return self.put_result
             self.shards |= wanted
+        if call.op is Op.REMOVE:
+            self.shards -= wanted
+            return Result.OK
         if call.op is Op.GET and key in self.faults:
             return self.faults[key]
         return Result.OK if wanted <= self.shards else Result.MISSING
@@ -164,6 +180,6 @@ class Node:
         memory = self.memory
         assert not memory._index.num_leases.any()
         assert memory.used_bytes == len(memory._index) * PAGE
-        assert not self.tiers._waiting and not self.tiers._searches
+        assert not self.tiers._waiting and not self.tiers.searches
         assert not self.tiers._fetcher._under_way and not self.tiers._fetcher._failed
         assert not any(back.backlog_bytes for back in self.tiers.write_backs)

@@ -36,8 +36,8 @@ def load(settings: Settings) -> list[pb.Rule]:
     if faults and not copies:
         raise StoreError(
             f"{', and '.join(faults)}. It has this node's invalidations, quotas, pins, ages and "
-            "switches. Restore it, or delete it and start again: the disk and the backend then give "
-            "back the invalidations, and a fleet gives back all rules"
+            "switches. Restore it, or delete it and start again: the disk and the backend then "
+            "give back the invalidations, and a fleet gives back all rules"
         )
     for fault in faults:
         logger.warning("%s; the rules are taken from the other copy", fault)

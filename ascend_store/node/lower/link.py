@@ -75,7 +75,7 @@ class Link:
     ) -> None:
         self.tier, self.label = tier, label
         self.moves_data = moves_data
-        """If not, it only takes `EXISTS` and `PEEK`, for engines that move their pages themselves."""
+        """If not, it only tells which keys it has, for engines that move their pages themselves."""
         self.down, self.late = Reason(f"{tier}_down"), Reason(f"{tier}_late")
         self.speeds = {op: Speed() for op in Op}
         self.latency_s = 0.0
