@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 _PREFIX = "ASCEND_STORE_"
 # What Kubernetes puts into every Pod for a Service whose name starts with ours.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)$")
+_OF_COMMANDS = {"address", "ca", "cert", "key", "token", "token_file", "engine_url"}
+"""Variables that the command line reads, and that are no settings."""
 _BYTES = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgtp", 1)
@@ -66,6 +68,10 @@ def _duration(value: object) -> float:
     if not 0 < seconds <= 365 * 86400:
         raise ValueError("expected more than 0 and at most 365d")
     return seconds
+
+
+def parse_duration(value: object) -> float:
+    return _duration(value)
 
 
 def _flag(value: object) -> bool:
@@ -207,7 +213,7 @@ def _from_env(env: Mapping[str, str]) -> dict[str, object]:
         name = variable.removeprefix(_PREFIX).lower()
         if name in _PARSERS or name == "config":
             found[name] = value
-        elif not _SERVICE_LINK.search(variable):
+        elif name not in _OF_COMMANDS and not _SERVICE_LINK.search(variable):
             _warn_once(variable)
     return found
 
