@@ -36,7 +36,9 @@ class Cause(NamedTuple):
         if near := self.near_miss:
             fields = ", ".join(each.field for each in near.differences)
             place = f" on node {self.node}" * bool(self.node)
-            detail += f" Namespace {near.namespace} {verb} the pages{place}. It differs in {fields}."
+            detail += (
+                f" Namespace {near.namespace} {verb} the pages{place}. It differs in {fields}."
+            )
             remedy = " ".join(dict.fromkeys(each.remedy for each in near.differences))
         elif self.node:
             detail += f" Node {self.node} had the pages."
@@ -44,9 +46,8 @@ class Cause(NamedTuple):
             detail += f" An engine of the other layout {verb} the pages."
         if self.is_guess:
             detail += " The prompt may also be new."
-        miss = pb.Miss(
-            reason=self.reason, num_tokens=num_tokens, detail=detail, remedy=remedy, near_miss=near
-        )
+        miss = pb.Miss(reason=self.reason, num_tokens=num_tokens, detail=detail, remedy=remedy)
+        miss.MergeFrom(pb.Miss(near_miss=near, unproven=self.is_guess))
         if self.lost_at:
             miss.loss_time.FromSeconds(int(self.lost_at))
         return miss

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from ascend_store.core.pages import DEFAULT_TENANT
 from ascend_store.core.profile import Profile
+from ascend_store.core.rules import Rules
 from ascend_store.v1 import admin_pb2 as pb
 
 MAX_DIFFERENCES = 8
 MAX_RELATIVES = 16
 """Training leaves a namespace behind at each step, all under one name."""
+_IN_USE_S = 3600
 _UNSET = "unset"
 _WEIGHTS = ("weights", "model.weights")
 _HASHING = ("engine", "hash_probe")
@@ -84,6 +86,11 @@ def hash_alike(ours: Profile, theirs: Profile) -> bool:
         return profile.hashing, sizes, [fields.get(name) for name in _HASHING]
 
     return scheme(ours) == scheme(theirs)
+
+
+def is_in_use(rules: Rules, namespace: str) -> bool:
+    rule = rules.get(f"profile/{namespace}")
+    return rule is not None and rule.update_time.seconds > rules.clock() - _IN_USE_S
 
 
 def _weights(profile: Profile) -> str:

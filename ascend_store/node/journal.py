@@ -26,7 +26,11 @@ _MAX_TOKENS = 1 << 31
 _MISSED = "tokens_missed."
 _BY_COUNT = {_MISSED + reason: reason for reason in Reason}
 _SHARD_MISSING = REASONS.index(Reason.SHARD_MISSING)
-_ID_FORMS = ("{}", r"(\d+_)?{}-[0-9a-f]{{8}}", r"(\d+_)?([a-z]+-){{0,2}}{}([-_]\d+)?(-[0-9a-f]{{8}})?")
+_ID_FORMS = (
+    "{}",
+    r"(\d+_)?{}-[0-9a-f]{{8}}",
+    r"(\d+_)?([a-z]+-){{0,2}}{}([-_]\d+)?(-[0-9a-f]{{8}})?",
+)
 """From the closest. Around a client's id vLLM puts a sample's number, the kind of call, a prompt's
 number and eight random digits.
 """

@@ -16,7 +16,7 @@ from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import Reason
 from ascend_store.core.rules import Rules
 from ascend_store.node import usage
-from ascend_store.node.desk import lower, pages, prompts, rule_file, status
+from ascend_store.node.desk import explain, lower, pages, prompts, rule_file, status
 from ascend_store.node.desk.context import Context
 from ascend_store.node.desk.keeper import Keeper
 from ascend_store.node.desk.pins import Pins
@@ -83,7 +83,7 @@ class Server:
         )
         handlers = {
             name: handler
-            for part in (lower, pages, prompts, status)
+            for part in (explain, lower, pages, prompts, status)
             for name, handler in part.handlers(node).items()
         }
         self._profiles, self._pins = Profiles(self._rules, node.engines), Pins(node)

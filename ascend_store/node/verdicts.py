@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ascend_store.core.causes import UNEXPLAINED, Cause
 from ascend_store.core.chain import Scope
 from ascend_store.core.namespace import digest
-from ascend_store.core.near_miss import hash_alike, near_misses
+from ascend_store.core.near_miss import hash_alike, is_in_use, near_misses
 from ascend_store.core.pages import Terms
 from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import Reason
@@ -35,7 +35,6 @@ _MAX_SPANS = 64
 _MAX_ELSEWHERE = 4
 """Of each kind: earlier epochs, other layouts and near misses. Each costs a pass of the index."""
 _MAX_SURROUNDINGS = 256
-_IN_USE_S = 3600
 
 
 class _Elsewhere(NamedTuple):
@@ -176,14 +175,10 @@ class Judge:
                 seen.append(other.listing.terms)
             if other.directory == profile.directory:
                 layouts.add(other.id)
-            if (self._has_lower_tiers or not is_alike) and self._is_in_use(other):
+            if (self._has_lower_tiers or not is_alike) and is_in_use(rules, other.id):
                 suspects.append(near)
         sees_all = not self._has_lower_tiers and set(found.strangers) <= set(seen)
         return _Surroundings(elsewhere, suspects, frozenset(layouts), sees_all)
-
-    def _is_in_use(self, profile: Profile) -> bool:
-        rule = self._rules.get(f"profile/{profile.id}")
-        return rule is not None and rule.update_time.seconds > self._rules.clock() - _IN_USE_S
 
     def _hear(self, rule: pb.Rule) -> None:
         if rule.HasField("invalidation"):
