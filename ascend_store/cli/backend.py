@@ -1,5 +1,6 @@
 """`ascend-store backend`."""
 
+import json
 import shlex
 import signal
 import sys
@@ -8,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.cli.options import AsJson, parsed
+from ascend_store.core.errors import StoreError
 from ascend_store.settings import format_size, parse_size
 
 app = typer.Typer(help="The stores that join nodes into one pool.", no_args_is_help=True)
@@ -20,6 +22,7 @@ def up(
         str, typer.Argument(metavar="NAME", help="mooncake, memcache, yuanrong or redis.")
     ],
     memory: Annotated[str, typer.Option(metavar="SIZE", help="What the store may hold.")] = "1GiB",
+    as_json: AsJson = False,
 ) -> None:
     """Run a backend's real servers, to try it out, until Ctrl-C.
 
@@ -29,10 +32,7 @@ def up(
 
     from ascend_store.backend.driver import find_driver
 
-    try:
-        memory_bytes = parse_size(memory)
-    except ValueError as error:
-        raise SettingsError(f"--memory {memory!r}: {error}") from None
+    memory_bytes = parsed(parse_size, "--memory", memory)
     driver = find_driver(name)
     with TemporaryDirectory(prefix="ascend-store-") as folder:
         servers = driver.servers(Path(folder), "127.0.0.1", memory_bytes)
@@ -44,8 +44,10 @@ def up(
                 signal.signal(number, lambda *_: servers.cancel())
         try:
             with servers:
-                print(f"{name} is up with {format_size(memory_bytes)}, and logs to {folder}. Use:")
-                print(f"  ascend-store serve --backend {shlex.quote(servers.url)}", flush=True)
+                text = f"{name} is up with {format_size(memory_bytes)}, and logs to {folder}. Use:"
+                text += f"\n  ascend-store serve --backend {shlex.quote(servers.url)}"
+                found = {"url": servers.url, "memory_bytes": memory_bytes, "log_dir": folder}
+                print(json.dumps(found) if as_json else text, flush=True)
                 servers.watch()
         except StoreError:
             if not servers.members[0].is_cancelled:

@@ -19,14 +19,14 @@ from ascend_store.settings import format_size
 _LOG_LINES = 15
 
 
-def run(model: str, engine: str | None) -> None:
+def run(model: str, engine: str | None, as_json: bool) -> None:
     engine = engine or ("vllm" if importlib.util.find_spec("vllm") else "transformers")
     for needed in ("torch", engine):
         if not importlib.util.find_spec(needed):
             raise StoreError(
                 f"the demo needs {needed}: install vLLM, or this package with [transformers]"
             )
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(markup=False, highlight=False, emoji=False, stderr=as_json)
     console.print(f"{model} on {engine}", style="bold")
     with tempfile.TemporaryDirectory(prefix="ascend-store-demo-") as name:
         folder = Path(name)
@@ -52,6 +52,8 @@ def run(model: str, engine: str | None) -> None:
         f"Tokens reused                       {pooled['reused']:,} of {result['num_tokens']:,}\n"
         f"Answers match                       {'yes' if same else 'no'}"
     )
+    if as_json:
+        print(json.dumps({"model": model, "engine": engine, "answers_match": same} | result))
     if not pooled["reused"]:
         raise StoreError("the second process found nothing in the pool")
     if not same:

@@ -1,14 +1,16 @@
-"""The commands. Each imports what it needs, so that `--help` stays quick."""
+"""The `ascend-store` command, and those of its commands that start and end processes."""
 
 import json
 import os
 import sys
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from ascend_store.cli.backend import app as backend_app
+from ascend_store.cli import backend, look, steer
+from ascend_store.cli.options import AsJson, Config, Exit, Folder, command, option
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.settings import load_settings
 
@@ -17,14 +19,15 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's help takes longer to import than all the rest
 )
-app.add_typer(backend_app, name="backend")
 
-Folder = Annotated[
-    str | None,
-    typer.Option("--dir", metavar="DIR", help="The node's folder, as in ASCEND_STORE_DIR."),
-]
-Config = Annotated[str | None, typer.Option(metavar="FILE", help="A TOML file of settings.")]
+_EXITS = {
+    "INVALID_ARGUMENT": Exit.USAGE,
+    "NOT_FOUND": Exit.NOT_FOUND,
+    "UNAUTHENTICATED": Exit.DENIED,
+    "PERMISSION_DENIED": Exit.DENIED,
+}
 
 
 class Engine(StrEnum):
@@ -32,94 +35,73 @@ class Engine(StrEnum):
     TRANSFORMERS = "transformers"
 
 
-@app.command()
-def serve(
+@dataclass(frozen=True)
+class Flags:
+    """Each is the setting of the same name."""
+
     memory: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Such as 64GiB. By default a quarter of what is free."),
-    ] = None,
-    disk: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Keep pages on disk too, in this folder.")
-    ] = None,
-    disk_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The most that the disk tier takes.")
-    ] = None,
+        str | None, option("SIZE", "Such as 64GiB. By default a quarter of what is free.")
+    ] = None
+    disk: Annotated[str | None, option("DIR", "Keep pages on disk too, in this folder.")] = None
+    disk_size: Annotated[str | None, option("SIZE", "The most that the disk tier takes.")] = None
     backend: Annotated[
         str | None,
-        typer.Option(
-            metavar="URL",
-            help="The store shared with other hosts: mooncake://, memcache://, yuanrong:// or "
+        option(
+            "URL",
+            "The store shared with other hosts: mooncake://, memcache://, yuanrong:// or "
             "redis://, or a bare name for that product's own config file.",
         ),
-    ] = None,
+    ] = None
     backend_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="What this host lends to the backend.")
-    ] = None,
-    fleet: Annotated[
-        str | None, typer.Option(metavar="URL", help="The Redis in which nodes find each other.")
-    ] = None,
-    node_name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default after the host.")
-    ] = None,
+        str | None, option("SIZE", "What this host lends to the backend.")
+    ] = None
+    fleet: Annotated[str | None, option("URL", "The Redis in which nodes find each other.")] = None
+    node_name: Annotated[str | None, option("NAME", "By default after the host.")] = None
     metrics: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve /metrics, /healthz, /readyz.")
-    ] = None,
-    log_format: Annotated[str | None, typer.Option(metavar="plain|json")] = None,
-    admin: Annotated[
-        str | None, typer.Option(metavar="[HOST:]PORT", help="Serve the admin API here too.")
-    ] = None,
-    admin_dir: Annotated[str | None, typer.Option(metavar="DIR")] = None,
-    admin_cert: Annotated[str | None, typer.Option(metavar="FILE")] = None,
-    admin_key: Annotated[str | None, typer.Option(metavar="FILE")] = None,
-    admin_client_ca: Annotated[str | None, typer.Option(metavar="FILE")] = None,
-    admin_token_file: Annotated[str | None, typer.Option(metavar="FILE")] = None,
-    admin_read_token_file: Annotated[str | None, typer.Option(metavar="FILE")] = None,
-    insecure: Annotated[bool, typer.Option("--insecure")] = False,
-    folder: Folder = None,
-    config: Config = None,
+        str | None, option("[HOST:]PORT", "Serve /metrics, /healthz and /readyz here.")
+    ] = None
+    log_format: Annotated[str | None, option("plain|json", "How it logs.")] = None
+    admin: Annotated[str | None, option("[HOST:]PORT", "Serve the admin API here too.")] = None
+    admin_dir: Annotated[str | None, option("DIR", "For the API's socket and the rules.")] = None
+    admin_cert: Annotated[str | None, option("FILE", "The API's TLS certificate.")] = None
+    admin_key: Annotated[str | None, option("FILE", "Its key.")] = None
+    admin_client_ca: Annotated[str | None, option("FILE", "What signs its clients.")] = None
+    admin_token_file: Annotated[str | None, option("FILE", "The admin role's token.")] = None
+    admin_read_token_file: Annotated[str | None, option("FILE", "The read-only role's.")] = None
+    insecure: Annotated[
+        bool | None,
+        typer.Option("--insecure", help="Allow --admin beyond loopback without TLS or a token."),
+    ] = None
+    dir: Folder = None
+    config: Config = None
+
+
+@command(app)
+def serve(
+    flags: Flags,
+    as_json: Annotated[bool, typer.Option("--json", help="As --log-format json.")] = False,
 ) -> None:
     """Run this host's node until it is stopped."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
     from ascend_store.node import service
 
-    given = {"memory": memory, "dir": folder, "config": config}
-    given |= {"disk": disk, "disk_size": disk_size}
-    given |= {"backend": backend, "backend_memory": backend_memory}
-    given |= {"fleet": fleet, "node_name": node_name, "metrics": metrics, "log_format": log_format}
-    given |= {"admin": admin, "admin_dir": admin_dir, "admin_client_ca": admin_client_ca}
-    given |= {"admin_cert": admin_cert, "admin_key": admin_key}
-    given |= {"admin_token_file": admin_token_file, "admin_read_token_file": admin_read_token_file}
-    given |= {"insecure": "true" if insecure else None}
-    service.run(load_settings(given), embedded=False)
+    given = vars(flags) | {"insecure": flags.insecure or None}
+    service.run(load_settings(given | ({"log_format": "json"} if as_json else {})), embedded=False)
 
 
 @app.command()
-def status(
-    as_json: Annotated[bool, typer.Option("--json", help="Print it for a program.")] = False,
-    folder: Folder = None,
-    config: Config = None,
-) -> None:
-    """Show the node's tiers, its engines, and its hits and misses."""
-    from ascend_store.cli.status import show
-    from ascend_store.pool import control
+def stop(as_json: AsJson = False, folder: Folder = None, config: Config = None) -> None:
+    """End the node, once its disk has its pages.
 
-    directory = load_settings({"dir": folder, "config": config}).dir
-    state = {"dir": str(directory)} | control.started_status(directory)
-    if as_json:
-        print(json.dumps(state, indent=2))
-    else:
-        show(state)
-
-
-@app.command()
-def stop(folder: Folder = None, config: Config = None) -> None:
-    """End the node, once its disk has its pages. Running engines may start an embedded one."""
+    Running engines may start an embedded one.
+    """
     from ascend_store.pool import control
 
     try:
-        print(f"stopped node {control.stop(load_settings({'dir': folder, 'config': config}).dir)}")
+        pid = control.stop(load_settings({"dir": folder, "config": config}).dir)
+        print(json.dumps({"stopped": True, "pid": pid}) if as_json else f"stopped node {pid}")
     except control.NoNodeError as error:
-        print(error)
+        print(json.dumps({"stopped": False}) if as_json else error)
 
 
 @app.command()
@@ -130,36 +112,24 @@ def demo(
     engine: Annotated[
         Engine | None, typer.Option(help="By default vLLM if it is installed.")
     ] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Have one process read a long text, and a second answer from the pool."""
+    """Have one process read a text, and another reuse it."""
     from ascend_store.cli.demo import run
 
-    run(model, engine)
+    run(model, engine, as_json)
 
 
-@app.command()
-def doctor(
-    device: Annotated[
-        bool,
-        typer.Option("--device", help="Save and load pages on this host's NPU, GPU or else CPU."),
-    ] = False,
-    size: Annotated[
-        str, typer.Option("--size", metavar="SIZE", help="How much KV that copies at a time.")
-    ] = "256MiB",
-) -> None:
-    """Show the versions that matter, and check that the device works with the pool."""
-    from ascend_store.cli import doctor
-
-    doctor.show_versions()
-    if device:
-        doctor.check_device(size)
-    else:
-        print("Nothing was checked: add --device.")
+app.registered_commands += look.app.registered_commands + steer.app.registered_commands
+app.add_typer(backend.app, name="backend")
 
 
 def main() -> None:
     try:
-        app()
+        app(prog_name="ascend-store")
     except StoreError as error:
-        print(f"ascend-store: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, SettingsError) else 1)
+        from ascend_store.cli.output import warn
+
+        warn(error)
+        otherwise = Exit.USAGE if isinstance(error, SettingsError) else Exit.FAILED
+        sys.exit(_EXITS.get(getattr(error, "code", ""), otherwise))

@@ -1,5 +1,6 @@
 """`ascend-store doctor`, on the CPU and on a fake NPU."""
 
+import json
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from ascend_store.cli import device_check, doctor
+from ascend_store.cli.options import Target
 from ascend_store.core.errors import StoreError
 from ascend_store.worker import cache
 from ascend_store.worker.devices.cpu import CpuDevice
@@ -34,9 +36,13 @@ def test_the_device_is_checked_on_a_node_that_is_gone_afterwards(tmp_path_factor
     assert not list(folder.glob("ascend-store-*"))
 
 
-def test_without_the_flag_it_says_that_nothing_was_checked():
-    result = run()
-    assert result.returncode == 0 and "torch 2." in result.stdout and "--device" in result.stdout
+def test_a_devices_findings_and_its_fault_are_given_as_json(monkeypatch, capsys):
+    child = "from ascend_store.cli.doctor import show; show('Load, other TP', 'fast'); exit(1)"
+    monkeypatch.setattr(doctor, "_CHECK", ("-c", child))
+    assert not doctor.run(Target(as_json=True), "4MiB")
+    versions, line, fault = json.loads(capsys.readouterr().out)["findings"]
+    assert "torch 2." in versions["text"] and fault["level"] == "fault"
+    assert (line["level"], line["check"], line["text"]) == ("ok", "Load, other TP", "fast")
 
 
 @pytest.mark.parametrize("size", ["large", "1MiB"])

@@ -1,0 +1,102 @@
+"""From successive statuses to what `top` shows."""
+
+from collections import Counter, deque
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from ascend_store.cli.options import Json
+
+WINDOW_S = 60
+_TIERS = {
+    "memory": ("bytes_read", "bytes_stored"),
+    "disk": ("bytes_fetched.disk", "bytes_written.disk"),
+    "backend": ("bytes_fetched.backend", "bytes_written.backend"),
+    "direct": ("bytes_fetched.direct", "bytes_written.direct"),
+}
+
+
+class Rates:
+    """Bandwidth is since the sample before. Hits and misses come in bursts, so they are summed
+    over the last minute, or as much of it as has been watched."""
+
+    def __init__(self) -> None:
+        self._before: dict[str, tuple[float, Json]] = {}
+        self._window: deque[tuple[float, Counter[str]]] = deque()
+
+    def sample(self, answer: Json, now: float) -> Json:
+        nodes, speeds = answer["nodes"], Counter[str]()
+        rows = []
+        for node in nodes:
+            own = Counter[str]()
+            if node["node"] in self._before:
+                then, before = self._before[node["node"]]
+                is_same = node["pid"] == before["pid"] and node["uptime_s"] >= before["uptime_s"]
+                grown = Counter(node["counts"]) - Counter(before["counts"] if is_same else {})
+                own.update({name: round(n / (now - then)) for name, n in grown.items()})
+                if now - then <= 2 * WINDOW_S:
+                    self._window.append((now, grown))
+            self._before[node["node"]] = now, node
+            speeds += own
+            row = {
+                name: node[name] for name in ("node", "used_bytes", "capacity_bytes", "draining")
+            }
+            row |= {
+                "engines": len(node["engines"]),
+                "hit_rate": node.get("recent", {}).get("hit_rate"),
+            }
+            rows.append(row | _speeds(own, "memory"))
+        while self._window and self._window[0][0] <= now - WINDOW_S:
+            self._window.popleft()
+        recent, total = Counter[str](), Counter[str]()
+        for _, grown in self._window:
+            recent.update(grown)
+        for node in nodes:
+            total.update(node["counts"])
+        tiers = {name: _tier(nodes, name) for name in _TIERS}
+        return {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "now": _tokens(speeds),
+            "recent": _tokens(recent),
+            "total": _tokens(total),
+            "tiers": {name: tier | _speeds(speeds, name) for name, tier in tiers.items() if tier},
+            "nodes": rows,
+            "unreached": answer["unreached"],
+        }
+
+
+def _speeds(speeds: Mapping[str, int], tier: str) -> Json:
+    read, written = _TIERS[tier]
+    return {"read_bytes_per_s": speeds[read], "write_bytes_per_s": speeds[written]}
+
+
+def _tokens(counts: Counter[str]) -> Json:
+    def by(prefix: str) -> dict[str, int]:
+        found = counts.most_common()
+        return {name.removeprefix(prefix): n for name, n in found if name.startswith(prefix) and n}
+
+    hit, missed = counts["tokens_hit"], by("tokens_missed.")
+    asked = hit + sum(missed.values())
+    return {
+        "hit_rate": hit / asked if asked else None,
+        "tokens_asked": asked,
+        "tokens_hit": hit,
+        "tokens_hit_by_tier": by("tokens_hit."),
+        "tokens_missed": missed,
+        "saves_dropped": by("saves_dropped."),
+    }
+
+
+def _tier(nodes: list[Json], name: str) -> Json:
+    """The worst state of any node's, and the sum of their sizes."""
+    if name == "memory":
+        parts = [node | {"state": "draining" if node["draining"] else "up"} for node in nodes]
+    elif name == "direct":
+        parts = [rank for node in nodes for rank in node["direct"]]
+    else:
+        parts = [node[name] for node in nodes if name in node]
+    if not parts:
+        return {}
+    sizes = {f"{size}_bytes" for size in ("used", "capacity", "backlog")}
+    states = {part["state"] for part in parts}
+    state = "down" if "down" in states else min(states - {"up"}, default="up")
+    return {"state": state} | {size: sum(p.get(size, 0) for p in parts) for size in sorted(sizes)}

@@ -1,0 +1,101 @@
+"""The admin API in plain values, which are also what `--json` prints."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from ascend_store.cli.options import Json, Target
+from ascend_store.client import Client
+from ascend_store.core.errors import SettingsError
+from ascend_store.settings import load_settings
+from ascend_store.v1 import admin_pb2 as pb
+
+_PAGE_SIZE = 1000
+
+
+class Remote:
+    def __init__(self, target: Target, timeout_s: float = 60) -> None:
+        if not target.address:
+            folder = load_settings({"dir": target.folder, "config": target.config}).dir
+            self._client = Client(dir=folder, timeout_s=timeout_s)
+            return
+        self._client = Client(
+            target.address,
+            ca=target.ca,
+            cert=target.cert,
+            key=target.key,
+            token=None if target.token_file else os.environ.get("ASCEND_STORE_TOKEN") or None,
+            token_file=target.token_file,
+            insecure=target.insecure,
+            timeout_s=timeout_s,
+        )
+
+    def call(self, rpc: str, **fields: Any) -> Json:
+        return plain(self._client.call(_request(rpc, fields)))
+
+    def collect(self, rpc: str, entries: str, limit: int = 0, **fields: Any) -> Json:
+        """A list's pages as one response, in which `more` tells whether the limit cut it short."""
+        request = _request(rpc, fields | {"page_size": min(limit or _PAGE_SIZE, _PAGE_SIZE)})
+        whole: Json = {}
+        for page in map(plain, self._client.pages(request)):
+            has_more = bool(page.pop("next_page_token"))
+            if whole:
+                whole[entries] += page[entries]
+                for node in page.get("unreached", ()):
+                    if node not in whole["unreached"]:
+                        whole["unreached"].append(node)
+            whole = whole or page
+            whole["more"] = has_more or 0 < limit < len(whole[entries])
+            if 0 < limit <= len(whole[entries]):
+                del whole[entries][limit:]
+                break
+        return whole
+
+    def watch(self, **fields: Any) -> Iterator[Json]:
+        return map(plain, self._client.watch_events(**fields))
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def _request(rpc: str, fields: Json) -> Any:
+    try:
+        return getattr(pb, f"{rpc}Request")(**fields)
+    except ValueError as error:  # a number out of range, or an argument that is not UTF-8
+        raise SettingsError(f"a value cannot be sent: {error}") from None
+
+
+def plain(message: Message) -> Json:
+    """Protobuf's own JSON has 64-bit numbers as strings, and hashes in base64."""
+    return {
+        field.name: _plain(field, getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
+    }
+
+
+def _plain(field: FieldDescriptor | Any, value: Any) -> Any:
+    match value:
+        case Timestamp():
+            return value.ToJsonString()
+        case Duration():
+            return value.ToNanoseconds() / 1e9
+        case Message():
+            return plain(value)
+        case bytes():
+            return value.hex()
+        case str():
+            return value
+        case Mapping():
+            return {key: _plain(field, value[key]) for key in sorted(value)}
+        case Sequence():
+            return [_plain(field, each) for each in value]
+    if field.enum_type and value in field.enum_type.values_by_number:
+        name = field.enum_type.values_by_number[value].name
+        return name.partition("_")[2].lower() if value else ""
+    return value

@@ -1,0 +1,147 @@
+"""The commands that change what the pool does."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ascend_store.cli.look import ask
+from ascend_store.cli.options import (
+    AnyNode,
+    Exit,
+    OneNode,
+    Prompt,
+    Target,
+    command,
+    duration,
+    option,
+    parsed,
+)
+from ascend_store.core.errors import SettingsError
+from ascend_store.settings import parse_size
+
+app = typer.Typer()
+
+
+class Position(StrEnum):
+    ON = "on"
+    SAVE_ONLY = "save-only"
+    OFF = "off"
+    UNSPECIFIED = "clear"
+
+
+@command(app)
+def pin(
+    target: Target, prompt: Prompt, ttl: Annotated[str, option("TIME", "For how long.")] = "24h"
+) -> None:
+    """Keep a prompt's pages in memory."""
+    ask(target, "outcome", "Pin", prompt, ttl=duration("--ttl", ttl))
+
+
+@command(app)
+def unpin(
+    target: Target,
+    prompt: Prompt,
+    pin_id: Annotated[str, typer.Argument(metavar="[PIN]", help="Its id, as `rules` lists.")] = "",
+) -> None:
+    """End a pin early, by its id or its prompt."""
+    if bool(pin_id) == bool(prompt.forms):
+        raise SettingsError("give either a pin's id or its prompt")
+    ask(target, "outcome", "Unpin", None if pin_id else prompt, id=pin_id)
+
+
+@command(app)
+def prefetch(target: Target, prompt: Prompt, node: AnyNode = "") -> None:
+    """Bring a prompt's pages into memory."""
+    ask(target, "locations", "Prefetch", prompt, node=node)
+
+
+@command(app)
+def evict(target: Target, prompt: Prompt, node: AnyNode = "") -> None:
+    """Free the memory of a prompt, a namespace or a tenant."""
+    if prompt.forms:
+        ask(target, "evictions", "Evict", prompt, node=node)
+    elif prompt.model or bool(prompt.namespace) == bool(prompt.tenant):
+        raise SettingsError("give a prompt, or --namespace alone, or --tenant alone")
+    else:
+        ask(
+            target,
+            "evictions",
+            "Evict",
+            node=node,
+            namespace=prompt.namespace,
+            tenant=prompt.tenant,
+        )
+
+
+@command(app)
+def invalidate(
+    target: Target,
+    namespace: Annotated[str, option("ID", "A namespace's id, or its start.")] = "",
+    model: Annotated[str, option("NAME", "Every namespace of this served name.")] = "",
+) -> None:
+    """Make a namespace's pages unreachable, for good."""
+    if bool(namespace) == bool(model):
+        raise SettingsError("give either --namespace or --model")
+    ask(target, "outcome", "Invalidate", namespace=namespace, model=model)
+
+
+@command(app)
+def quota(
+    target: Target,
+    tenant: Annotated[str, typer.Argument(metavar="TENANT")],
+    most: Annotated[str | None, option("SIZE", "Its most memory on each node.", "--max")] = None,
+    reserved: Annotated[str | None, option("SIZE", "What no other tenant takes from it.")] = None,
+    max_pinned: Annotated[str | None, option("SIZE", "By default half of what it may use.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove its quota.")] = False,
+) -> None:
+    """Bound a tenant's memory and pins, and reserve its share.
+
+    This replaces the tenant's whole quota.
+    """
+    sizes = {
+        f"{name.replace('-', '_')}_bytes": 0
+        if size == "0"
+        else parsed(parse_size, f"--{name}", size)
+        for name, size in (("max", most), ("reserved", reserved), ("max-pinned", max_pinned))
+        if size is not None
+    }
+    if clear == bool(sizes):
+        raise SettingsError("give any of --max, --reserved and --max-pinned, or else --clear")
+    ask(target, "outcome", "SetQuota", quota={"tenant": tenant, **sizes})
+
+
+@command(app)
+def max_age(
+    target: Target,
+    age: Annotated[str, typer.Argument(metavar="TIME", help="Such as 12h, or clear.")],
+    namespace: Annotated[str, option("ID", "By default all.")] = "",
+) -> None:
+    """Serve no page that was saved longer ago than this."""
+    limit = {} if age in ("clear", "0") else duration("the age", age)
+    ask(target, "outcome", "SetMaxAge", max_age={"namespace": namespace, "age": limit})
+
+
+@command(app)
+def switch(
+    target: Target,
+    position: Annotated[Position, typer.Argument(metavar="on|save-only|off|clear")],
+    engine: Annotated[str, option("NAME", "An engine or a served model. By default all.")] = "",
+) -> None:
+    """Switch the pool on, to save-only or off."""
+    ask(target, "outcome", "SetMode", switch={"engine": engine, "mode": f"MODE_{position.name}"})
+
+
+@command(app)
+def drain(
+    target: Target,
+    node: OneNode = "",
+    timeout: Annotated[str | None, option("TIME", "By default its grace period.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="End the drain instead.")] = False,
+) -> None:
+    """Have a node take no more pages, and write out its own."""
+    wait = duration("--timeout", timeout) if timeout else None
+    view = "resumed" if resume else "drain"
+    answer = ask(target, view, "Drain", node=node, resume=resume, timeout=wait)
+    if not (resume or answer["drained"]):
+        raise typer.Exit(Exit.FAILED)

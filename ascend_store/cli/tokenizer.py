@@ -1,0 +1,97 @@
+"""A vLLM server's `/tokenize`, which has the very tokenizer and template that its requests get."""
+
+import http.client
+import json
+import os
+import urllib.error
+import urllib.parse
+import urllib.request
+from typing import Any
+
+from ascend_store.cli.options import Json
+from ascend_store.core.errors import SettingsError, StoreError
+
+_TIMEOUT_S = 30
+_MAX_REPLY_BYTES = 64 << 20
+_RENDERED = (
+    *("messages", "tools", "documents", "response_format", "reasoning_effort", "chat_template"),
+    *("chat_template_kwargs", "add_special_tokens", "add_generation_prompt"),
+    "continue_final_message",
+)
+_NEXT_TURNS = ("a", "\n1")
+"""The second also shows whether the token before a user's words can merge with them."""
+
+
+class RefusedError(StoreError):
+    """The engine cannot render this."""
+
+
+class Tokenizer:
+    def __init__(self, url: str, model: str) -> None:
+        try:
+            parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("expected one such as http://127.0.0.1:8000")
+            if parts.username is not None:
+                raise ValueError("the key belongs in VLLM_API_KEY")
+        except ValueError as error:
+            raise SettingsError(f"--engine-url: {error}") from None
+        self._url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+        is_local = parts.hostname in ("127.0.0.1", "::1", "localhost")
+        proxies = urllib.request.ProxyHandler({} if is_local else None)
+        self._opener = urllib.request.build_opener(proxies)
+        self.model: str = model or self._ask("/v1/models", None, "data", 0, "id")
+
+    def completion(self, text: str) -> list[int]:
+        return self._tokenize({"prompt": text})
+
+    def chat(self, body: Json) -> list[int]:
+        """A chat that awaits its answer is rendered as it is. Any other is the start of later ones.
+
+        Alone, such a start may be refused by the template, or closed with tokens that later chats
+        lack. So it is what two renderings with different next turns have in common.
+        """
+        body = {name: body[name] for name in _RENDERED if body.get(name) is not None}
+        messages = body["messages"]
+        if messages[-1]["role"] in ("user", "tool") or body.get("continue_final_message"):
+            return self._tokenize(body)
+        first, second = (
+            self._tokenize(body | {"messages": [*messages, {"role": "user", "content": turn}]})
+            for turn in _NEXT_TURNS
+        )
+        pairs = enumerate(zip(first, second, strict=False))
+        return first[: next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))]
+
+    def _tokenize(self, body: Json) -> list[int]:
+        return list(self._ask("/tokenize", body | {"model": self.model}, "tokens"))
+
+    def _ask(self, path: str, body: Json | None, *keys: str | int) -> Any:
+        url, data = self._url + path, json.dumps(body).encode() if body else None
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        if key := os.environ.get("VLLM_API_KEY", "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise SettingsError("VLLM_API_KEY has characters that a header cannot carry")
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        try:
+            with self._opener.open(request, timeout=_TIMEOUT_S) as reply:
+                found = json.loads(reply.read(_MAX_REPLY_BYTES))
+            for step in keys:
+                found = found[step]
+        except urllib.error.HTTPError as error:
+            if error.code in (401, 403):
+                raise StoreError(f"{url} needs its API key: set VLLM_API_KEY to it") from None
+            kind = RefusedError if error.code in (400, 500) else StoreError
+            raise kind(f"{url} answers {error.code}: {_complaint(error.read(4096))}") from None
+        except OSError as error:
+            why = error.reason if isinstance(error, urllib.error.URLError) else error
+            raise StoreError(f"no engine at {self._url} ({why}): give its --engine-url") from None
+        except (ValueError, LookupError, TypeError, http.client.HTTPException):
+            raise StoreError(f"{url} does not answer as vLLM does: check --engine-url") from None
+        return found
+
+
+def _complaint(reply: bytes) -> str:
+    try:
+        return str(json.loads(reply)["error"]["message"])[:300]
+    except (ValueError, LookupError, TypeError):
+        return reply[:300].decode(errors="replace")
