@@ -183,7 +183,10 @@ class Searches:
             return  # asking would keep the invalidated pages from ageing out
         for link in links:
             for call in self._calls(running, link):
-                if trouble := link.trouble(wait_s) or epochs.doubt(origin.namespace, link):
+                trouble = link.trouble(wait_s) or epochs.doubt(origin.namespace, link)
+                if running.peek and link.oldest_s(Op.PEEK) > wait_s:
+                    trouble = trouble or link.late  # or a flood of them would open the breaker
+                if trouble:
                     search.found.trouble = trouble
                     break
                 self._expect_delay(running, link)

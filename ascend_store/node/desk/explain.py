@@ -155,7 +155,7 @@ def _foreseen(node: Context, hashed: Hashed, found: wire.Found) -> Record:
         num_tokens=hashed.num_tokens,
         model=next(iter(profile.models), ""),
         namespace=profile.id,
-        verdict=node.journal.judge.verdict(profile, prompts._lookup(node, hashed), found),
+        verdict=node.journal.judge.verdict(profile, prompts.lookup_of(node, hashed), found),
         visit=Visit("", hashed.num_tokens, 0, tuple(hits.items()), misses),
     )
 
@@ -164,7 +164,7 @@ def _by_tier(hashed: Hashed, found: wire.Found) -> Iterator[tuple[Tier, int]]:
     spec, hit, start = hashed.profile.spec, prompts.hit_of(hashed, found), 0
     if hit.position and not spec.has_prefix:
         yield Tier(found.checkpoints[hit.position // spec.alignment - 1]), hit.position
-    for tier, pages in groupby(prompts._by_page(spec, found.prefix, hit)):
+    for tier, pages in groupby(prompts.by_page(spec, found.prefix, hit)):
         end = min(start + len(bytes(pages)) * spec.page_tokens, hit.position)
         yield Tier(tier), end - start
         start = end

@@ -103,7 +103,7 @@ class Pins:
         self._pause = next(self._fetching, None)
 
     def looked_up(self, lookup: wire.Lookup, found: wire.Found) -> None:
-        """Follow a pinned prompt to where requests fork. The engine saves its resume point there."""
+        """Follow a pinned prompt to where requests fork, since the engine will resume there."""
         salt, fork = lookup.origin.salt, found.num_seen * KEY_BYTES
         for end, chains in self._by_end.get(salt, {}).items():
             if end < fork and (chain := chains.get(lookup.prefix[end - KEY_BYTES : end])):

@@ -56,12 +56,16 @@ def keyed(node: Context, hashed: Hashed) -> Keyed:
 
 def look(node: Context, hashed: Hashed, farthest: Tier = Tier.BACKEND) -> Work[wire.Found]:
     """What an engine's lookup would find. It changes nothing."""
-    request = _lookup(node, hashed)
-    backend, answers = hashed.in_backend
-    if not answers or backend != _backend_id(node.settings.backend, request.origin.epoch):
-        answers = bytes(_num_positions(request))
-    peek = Peek(farthest, np.frombuffer(bytearray(answers), np.uint8))
-    return (yield from _search(node, request, peek))
+    while True:
+        request = lookup_of(node, hashed)
+        backend, answers = hashed.in_backend
+        if not answers or backend != _backend_id(node.settings.backend, request.origin.epoch):
+            answers = bytes(_num_positions(request))
+        peek = Peek(farthest, np.frombuffer(bytearray(answers), np.uint8))
+        found = yield from _search(node, request, peek)
+        found.epoch = request.origin.epoch
+        if found.epoch == node.rules.epoch(hashed.profile.id):  # or it has just been invalidated
+            return found
 
 
 def hit_of(hashed: Hashed, found: wire.Found) -> Hit:
@@ -120,7 +124,7 @@ def _ask_backend(node: Context, _: pb.LocateRequest, call: Call) -> Work[list[Ha
     """The backend's answers are the same on every node that has it, so one asks for all."""
     prompts = []
     for hashed in call.prompts:
-        request = _lookup(node, hashed)
+        request = lookup_of(node, hashed)
         request.spans_nodes = True  # which asks the backend alone
         peek = Peek(Tier.BACKEND, np.zeros(_num_positions(request), np.uint8))
         found = yield from _search(node, request, peek)
@@ -143,7 +147,7 @@ def _prefetch(node: Context, _: pb.PrefetchRequest, call: Call) -> Work[pb.Prefe
     return response
 
 
-def _lookup(node: Context, hashed: Hashed) -> wire.Lookup:
+def lookup_of(node: Context, hashed: Hashed) -> wire.Lookup:
     profile, spec = hashed.profile, hashed.profile.spec
     scope, prefix, checkpoints = keyed(node, hashed)
     return wire.Lookup(
@@ -165,10 +169,6 @@ def _search(node: Context, request: wire.Lookup, peek: Peek) -> Work[wire.Found]
     node.tiers.searches.start(request, replies.append, node.tiers.memory.peek(request), peek)
     while not replies or not isinstance(found := replies[-1], wire.Found):
         yield Pause.WAIT
-    found.epoch = node.rules.epoch(request.origin.namespace)
-    if found.epoch != request.origin.epoch:  # it was invalidated meanwhile
-        found.prefix, found.checkpoints = bytes(len(found.prefix)), bytes(len(found.checkpoints))
-        found.trouble = Reason.INVALIDATED
     return found
 
 
@@ -179,7 +179,7 @@ def _describe(node: Context, hashed: Hashed, found: wire.Found, location: pb.Loc
     location.engines.extend(sorted({said.engine for said in engines}))
     location.trouble = found.trouble or ""
     start = 0
-    for tier, pages in groupby(_by_page(spec, found.prefix, hit)):
+    for tier, pages in groupby(by_page(spec, found.prefix, hit)):
         end = min(start + len(bytes(pages)) * spec.page_tokens, hit.position)
         location.stretches.add(start_token=start, end_token=end, tier=pb.Tier.ValueType(tier))
         start = end
@@ -199,7 +199,7 @@ def pages_end(spec: CacheSpec, hit: Hit) -> int:
     return min(hit.reach, page_end) if spec.has_prefix else 0
 
 
-def _by_page(spec: CacheSpec, by_position: bytes, hit: Hit) -> bytes:
+def by_page(spec: CacheSpec, by_position: bytes, hit: Hit) -> bytes:
     """The entries of a hit's prefix pages: the whole ones, and then the short one."""
     per_page, stop = spec.page_tokens // spec.alignment, pages_end(spec, hit) // spec.alignment
     short = by_position[stop - 1 : stop] if stop % per_page else b""
@@ -233,7 +233,7 @@ def _runs(node: Context, hashed: Hashed, found: wire.Found) -> Iterator[Pages]:
             yield Pages(keys(packed, first, last), parent, shape, tiers, origin)
 
     start = 0
-    for place, pages in groupby(_by_page(spec, written_as, hit)[: stop // page]):
+    for place, pages in groupby(by_page(spec, written_as, hit)[: stop // page]):
         end = start + len(bytes(pages)) * page
         yield from run(start + page, end, place, scope.prefix_origin)
         start = end
