@@ -37,8 +37,12 @@ class Index:
     def __init__(self, max_pages: int) -> None:
         self.max_pages = max_pages
         self.offset: NDArray[np.int64] = column(max_pages + 1, np.int64)
-        self.size: NDArray[np.int64] = column(max_pages + 1, np.int64)
-        self.shape: NDArray[np.int64] = column(max_pages + 1, np.int64)
+        self.lot: NDArray[np.int32] = column(max_pages + 1, np.int32)
+        """0 in a free row."""
+        self.stored_at: NDArray[np.float64] = column(max_pages + 1, np.float64)
+        self.used_at: NDArray[np.float32] = column(max_pages + 1, np.float32)
+        self.ranked_by: NDArray[np.uint8] = column(max_pages + 1, np.uint8)
+        """The number of the tenant whose policy has the page. 0 while it is pinned."""
         self.num_leases: NDArray[np.int32] = column(max_pages + 1, np.int32)
         self.whole: NDArray[np.bool_] = column(max_pages + 1, np.bool_)
         """Every shard is written. Until then a page has a row, but is not present."""
@@ -47,11 +51,14 @@ class Index:
         self._next: Rows = column(max_pages + 1, np.int32)
         self._low: Keys = column(max_pages + 1, np.uint64)
         self._high: Keys = column(max_pages + 1, np.uint64)
+        self._parent_low: Keys = column(max_pages + 1, np.uint64)
+        self._parent_high: Keys = column(max_pages + 1, np.uint64)
         self._free_rows = array("i")
-        self._num_rows = 0
+        self.num_rows = 0
+        """No row beyond this has ever been used."""
 
     def __len__(self) -> int:
-        return self._num_rows - len(self._free_rows)
+        return self.num_rows - len(self._free_rows)
 
     def find(self, keys: Keys) -> Rows:
         low, high = keys[:, 0], keys[:, 1]
@@ -68,7 +75,14 @@ class Index:
         return found
 
     def keys(self, rows: Rows) -> Keys:
-        return np.stack([self._low[rows], self._high[rows]], 1)
+        return _paired(self._low, self._high, rows)
+
+    def parents(self, rows: Rows) -> Keys:
+        """Their keys, since a page may outlast its parent's row. Zeros at a chain's head."""
+        return _paired(self._parent_low, self._parent_high, rows)
+
+    def set_parent(self, row: int, low: int, high: int) -> None:
+        self._parent_low[row], self._parent_high[row] = low, high
 
     def get(self, low: int, high: int) -> int:
         row = self._first.item(low & self._mask)
@@ -76,20 +90,32 @@ class Index:
             row = self._next.item(row)
         return row
 
-    def add(self, low: int, high: int, offset: int, size: int) -> int:
+    def add(self, low: int, high: int, offset: int, lot: int) -> int:
         """The key must be new, and the index not full."""
         if not self._free_rows:
-            self._num_rows += 1
-            self._free_rows.append(self._num_rows)
+            self.num_rows += 1
+            self._free_rows.append(self.num_rows)
         row, bucket = self._free_rows.pop(), low & self._mask
-        self._low[row], self._high[row], self.offset[row], self.size[row] = low, high, offset, size
+        self._low[row], self._high[row], self.offset[row], self.lot[row] = low, high, offset, lot
         self._next[row], self._first[bucket] = self._first[bucket], row
         return row
 
-    def remove(self, row: int) -> None:
-        links, at = self._first, self._low.item(row) & self._mask
+    def unlink(self, row: int) -> tuple[int, int]:
+        """Gives its key, which is free for another row. This one is taken until it is freed."""
+        low = self._low.item(row)
+        links, at = self._first, low & self._mask
         while links.item(at) != row:
             links, at = self._next, links.item(at)
-        links[at] = self._next[row]
-        self.whole[row] = False
+        links[at] = self._next.item(row)
+        self.whole[row], self.ranked_by[row] = False, 0
+        return low, self._high.item(row)
+
+    def free(self, row: int) -> None:
+        self.lot[row] = 0
         self._free_rows.append(row)
+
+
+def _paired(low: Keys, high: Keys, rows: Rows) -> Keys:
+    keys = np.empty((len(rows), 2), np.uint64)
+    keys[:, 0], keys[:, 1] = low.take(rows), high.take(rows)
+    return keys

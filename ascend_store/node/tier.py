@@ -1,39 +1,34 @@
-"""The memory tier's books: pages, leases and eviction. A state machine, with no I/O or clock."""
+"""The memory tier: finding and leasing pages. A state machine, with no I/O."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from ascend_store.core.allocator import GRAIN, Allocator, rounded
 from ascend_store.core.pages import Origin, Pages
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.rules import Rules
-from ascend_store.node.eviction import HEAD, Lru, Policy
-from ascend_store.node.fates import Fates
-from ascend_store.node.index import NONE, Index, Keys, Rows, unpack
-from ascend_store.node.shapes import Shapes, place_in, salted
+from ascend_store.node.eviction import Lru, Policy
+from ascend_store.node.index import NONE, Keys, Rows, unpack
+from ascend_store.node.lots import Use, is_old
+from ascend_store.node.pinning import Pinning
+from ascend_store.node.placement import Placement, Spared
+from ascend_store.node.shapes import place_in, salted
+from ascend_store.node.shelf import Shelf
 from ascend_store.node.trail import Trail
+from ascend_store.node.upkeep import Upkeep, best_first
 from ascend_store.pool import wire
 
-MAX_PAGES = 1 << 23
-_MAX_VICTIMS = 4096
-"""For one write. Beyond this it is shed, and the next goes on: lookups are waiting."""
 _NO_ROWS: Rows = np.empty(0, np.int32)
 
-Spared = Sequence[Callable[[int], bool]]
-"""Tests of a row. A page that passes one is not replaced."""
 
-
-class Use(NamedTuple):
+class Evicted(NamedTuple):
     pages: int
-    used_bytes: int
-    pinned_bytes: int
+    size_bytes: int
+    kept_pages: int
 
 
 class _Lease(NamedTuple):
@@ -43,16 +38,6 @@ class _Lease(NamedTuple):
     """As bits. None for a read."""
 
 
-@dataclass(slots=True)
-class _Unfinished:
-    """A page's shards, as bits."""
-
-    missing: int
-    being_written: int = 0
-    has_data: bool = False
-    was_idle: bool = False
-
-
 @dataclass(eq=False)
 class Tenure:
     """One client's leases. They are capped, so that a stopped client cannot starve the rest."""
@@ -60,45 +45,68 @@ class Tenure:
     leases: dict[int, _Lease] = field(default_factory=dict)
     read_bytes: int = 0
     write_bytes: int = 0
+    is_counted: bool = True
+    """Not if the node reads for itself."""
 
 
 class MemoryTier:
     """A page is one stretch of memory for all its shards here, so they come and go together."""
 
     def __init__(
-        self, capacity_bytes: int, policy: Policy | None = None, rules: Rules | None = None
+        self,
+        capacity_bytes: int,
+        new_policy: Callable[[int], Policy] = Lru,
+        rules: Rules | None = None,
     ) -> None:
-        self.rules = rules or Rules()
-        self.fates = Fates()
-        self.capacity_bytes = capacity_bytes
-        self.max_pages = min(capacity_bytes // GRAIN, MAX_PAGES)
+        """`new_policy` makes each tenant's, for so many rows."""
+        self.rules, self.capacity_bytes = rules or Rules(), capacity_bytes
+        self.shelf = shelf = Shelf(capacity_bytes, new_policy, self.rules)
+        self.fates, self.events, self.counts = shelf.fates, shelf.events, shelf.counts
+        self.max_pages = shelf.index.max_pages
         self.leased_bytes = 0
-        self.high_water = 0
-        """No memory beyond this has ever been lent."""
-        self.counts: Counter[str] = Counter()
-        self._index = Index(self.max_pages)
-        self._policy = policy or Lru(self.max_pages)
-        self._allocator = Allocator(capacity_bytes)
-        self._shapes = Shapes()
-        self._trail = Trail()
-        self._unfinished: dict[int, _Unfinished] = {}
+        self._index, self._trail, self._pinning = shelf.index, Trail(), Pinning(shelf)
+        self.upkeep = Upkeep(shelf, self._pinning)
 
     @property
     def num_pages(self) -> int:
-        return len(self._index) - len(self._unfinished)
+        return self.shelf.num_present
 
     @property
     def used_bytes(self) -> int:
-        return self._allocator.used_bytes
+        return self.shelf.allocator.used_bytes
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self.shelf.pinned_bytes
+
+    @property
+    def high_water(self) -> int:
+        """No memory beyond this has ever been lent."""
+        return self.shelf.high_water
 
     def usage(self) -> dict[Origin, Use]:
         """Of each origin that has pages here. Its cost does not grow with their number."""
-        return {}
+        return self.shelf.lots.usage()
 
     # Finding pages
 
     def lookup(self, request: wire.Lookup, answer: Callable[[wire.Found], None]) -> Rows:
         """An engine is waiting, so it is answered first. Gives the pages then marked as used."""
+        found, pages, *others = self._look(request)
+        answer(found)
+        self._trail.leave(unpack(request.prefix))
+        # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
+        used = np.concatenate([pages[pages != NONE], *(rows[rows != NONE][-1:] for rows in others)])
+        if len(set(used.tolist())) < len(used):
+            raise wire.ProtocolError("a chain in which a key comes twice")
+        self.shelf.use(used)
+        return used
+
+    def peek(self, request: wire.Lookup) -> wire.Found:
+        """A lookup that marks nothing."""
+        return self._look(request)[0]
+
+    def _look(self, request: wire.Lookup) -> tuple[wire.Found, Rows, Rows, Rows]:
         keys, per_page = unpack(request.prefix), request.per_page
         pages = self.find(keys[per_page - 1 :: per_page])
         inside = short_page_positions(pages != NONE, per_page, len(keys))
@@ -113,40 +121,33 @@ class MemoryTier:
             checkpoints=(checkpoints != NONE).tobytes(),
             num_seen=self._trail.num_seen(keys, per_page),
         )
-        if not self._shapes.are_all(request.listing.layout):
+        if not self.shelf.lots.are_all(request.listing.layout):
             layouts = [request.listing.layout]
             numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
             found.layouts, found.written_as = layouts[1:], numbers.tobytes() * (len(layouts) > 1)
-        answer(found)
-
-        self._trail.leave(keys)
-        # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
-        last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
-        used = np.concatenate([pages[pages != NONE], *last])
-        if len(set(used.tolist())) < len(used):
-            raise wire.ProtocolError("a chain in which a key comes twice")
-        self._policy.use(used)
-        return used
+        return found, pages, short_pages, checkpoints
 
     def use(self, rows: Rows) -> None:
-        self._policy.use(np.fromiter(dict.fromkeys(rows.tolist()), np.int32))
+        self.shelf.use(np.fromiter(dict.fromkeys(rows.tolist()), np.int32))
 
     def find(self, keys: Keys) -> Rows:
-        rows = self._index.find(keys)
-        return rows * self._index.whole.take(rows)
+        return self.shelf.find(keys)
 
     def layouts(self, rows: Rows, known: list[bytes]) -> NDArray[np.uint8]:
         """Each page's place in `known`, to which new layouts are added. 0 for no page."""
         places, at = np.zeros(len(rows), np.uint8), np.flatnonzero(rows)
-        numbers = self._index.shape[rows[at]]
+        numbers = self._index.lot[rows[at]]
         for number in set(numbers.tolist()):
-            if place := place_in(known, self._shapes[number].layout):
+            if place := place_in(known, self.shelf.lots[number].shape.layout):
                 places[at[numbers == number]] = place
         return places
 
     def rows(self, pages: Pages) -> Rows:
         """Also of pages that are still being written or fetched."""
-        return self._index.find(salted(unpack(pages.keys), pages.shape))
+        rows = self._index.find(salted(unpack(pages.keys), pages.shape))
+        if self.shelf.lots.mortal:
+            rows[self.shelf.is_dead(rows) & self._index.whole[rows]] = NONE
+        return rows
 
     def present(self, pages: Pages) -> Rows:
         return self.find(salted(unpack(pages.keys), pages.shape))
@@ -154,25 +155,61 @@ class MemoryTier:
     def offsets(self, rows: Rows) -> NDArray[np.int64]:
         return self._index.offset[rows]
 
+    def stored_at(self, rows: Rows) -> NDArray[np.float64]:
+        """When an engine saved each, in Unix seconds."""
+        return self._index.stored_at[rows]
+
+    def parents(self, rows: Rows) -> bytes:
+        return self._index.parents(rows).tobytes()
+
     def pages(self, rows: Rows) -> Iterator[Pages]:
         """The same rows in the same order, by their keys, which outlast a row."""
-        numbers = self._index.shape[rows]
-        for run in filter(len, np.split(rows, np.flatnonzero(numbers[:-1] != numbers[1:]) + 1)):
-            shape = self._shapes[self._index.shape.item(run[0])]
-            yield Pages(salted(self._index.keys(run), shape).tobytes(), b"", shape)
+        for run, lot in self.shelf.runs(rows):
+            yield Pages(self.shelf.keys(run, lot).tobytes(), b"", lot.shape, b"", lot.origin)
+
+    def best_first(self, size_bytes: int) -> Iterator[Rows]:
+        return best_first(self.shelf, size_bytes)
 
     def best(self, size_bytes: int) -> Rows:
-        """The most valuable pages first, as many as fit in so many bytes."""
-        rows = np.fromiter(self._policy.victims(HEAD), np.int32)[::-1]
-        rows = rows[self._index.whole[rows]]
-        sizes = -(-self._index.size[rows] // GRAIN) * GRAIN
-        return rows[: sizes.cumsum().searchsorted(size_bytes, "right")]
+        return np.concatenate([_NO_ROWS, *self.best_first(size_bytes)])
+
+    # The operator's changes
+
+    def set_pins(self, pin_id: str, origin_keys: Mapping[Origin, bytes]) -> None:
+        """None lifts it. An absent page is pinned when it comes. A long prompt takes slices."""
+        self._pinning.set(pin_id, origin_keys)
+
+    def max_pinned_bytes(self, tenant: str) -> int:
+        return self.shelf.tenants.max_pinned_bytes(tenant)
+
+    def evict(self, rows: Rows) -> Evicted:
+        """Those that are present and not pinned. Give a slice's worth."""
+        rows = np.unique(rows[self._index.whole[rows]])
+        victims = rows[self._index.ranked_by[rows] != 0].tolist()
+        size_bytes = sum(self.shelf.lot(row).size_bytes for row in victims)
+        for row in victims:
+            self.shelf.drop(row, Reason.EVICTED)
+        self.shelf.flush()
+        return Evicted(len(victims), size_bytes, len(rows) - len(victims))
 
     # Clients' leases
 
     def can_hold(self, runs: Sequence[Pages]) -> bool:
-        sizes = [run.num_pages * run.shape.size_bytes for run in runs]
-        return sum(sizes) <= self.capacity_bytes // 2
+        size_bytes = sum(run.num_pages * run.shape.size_bytes for run in runs)
+        quota = self.shelf.tenants.max_bytes(runs[0].origin.tenant) if runs else 0
+        return size_bytes <= min(self.capacity_bytes // 2, quota)
+
+    def why_no_room(self, pages: Pages) -> Reason:
+        if (tenant := self.shelf.tenants.get(pages.origin.tenant)) is None:
+            return Reason.OVER_QUOTA
+        is_at_limit = tenant.used_bytes + pages.shape.size_bytes > tenant.max_bytes
+        has_quota = tenant.max_bytes < self.capacity_bytes
+        return Reason.OVER_QUOTA if has_quota and is_at_limit else Reason.POOL_FULL
+
+    def refused(self, pages: Pages, reason: Reason) -> None:
+        """Remember why a save of these did not take place."""
+        fate = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
+        self.fates.note(unpack(pages.keys)[self.rows(pages) == NONE], fate, self.rules.clock())
 
     def read(self, tenure: Tenure, lease_id: int, pages: Pages) -> Rows:
         """Add to a lease the leading pages that are present, as far as the cap allows."""
@@ -181,9 +218,10 @@ class MemoryTier:
         rows = self.present(pages.cut(0, max(room // size, not tenure.read_bytes)))
         rows = rows[: np.append(rows, NONE).argmin()]
         if len(rows):
-            if (self._index.shape[rows] != self._shapes.number(pages.shape)).any():
+            numbers = set(self._index.lot[rows].tolist())
+            if any(self.shelf.lots[number].shape != pages.shape for number in numbers):
                 raise PoolError(Reason.EVICTED)
-            np.add.at(self._index.num_leases, rows, 1)
+            self.shelf.hold(rows)
             before = tenure.leases.get(lease_id, _Lease(_NO_ROWS, 0, None))
             self._charge(tenure, before, -1)
             lease = _Lease(np.append(before.rows, rows), before.size_bytes + len(rows) * size, None)
@@ -197,13 +235,12 @@ class MemoryTier:
         shape, bits = request.pages.shape, sum(1 << shard for shard in set(request.shards))
         size = shape.size_bytes
         room = max(self.capacity_bytes // 4 - tenure.write_bytes, 0 if tenure.write_bytes else size)
+        shelf, rows, offsets = self.shelf, list[int](), []
         placed = self._place(request.pages, urgent, spared)
-        rows: list[int] = []
-        offsets = []
         while (len(rows) + 1) * size <= room and (row := next(placed, NONE)):
-            page = self._unfinished.get(row)
-            fits = self._shapes[self._index.shape.item(row)] == shape
-            if page and page.missing & ~page.being_written & bits == bits and fits:
+            page = shelf.unfinished.get(row)
+            is_wanted = page and page.missing & ~page.being_written & bits == bits
+            if page and is_wanted and shelf.lot(row).shape == shape:
                 page.being_written |= bits
                 page.was_idle = False
                 self._index.num_leases[row] += 1
@@ -211,6 +248,7 @@ class MemoryTier:
                 offsets.append(self._index.offset.item(row))
             else:
                 offsets.append(wire.SKIP)
+        shelf.flush()
         lease = _Lease(np.array(rows, np.int32), len(rows) * size, bits)
         self._open(tenure, request.id, lease)
         return np.array(offsets, np.int64)
@@ -220,33 +258,40 @@ class MemoryTier:
         if (lease := tenure.leases.pop(lease_id, None)) is None:
             return _NO_ROWS
         self._charge(tenure, lease, -1)
-        np.subtract.at(self._index.num_leases, lease.rows, 1)
-        if lease.shards is None:
+        stored = _NO_ROWS
+        if lease.shards is not None:
+            stored = self._end_write(lease.rows, lease.shards, commit)
+        elif tenure.is_counted:
             self.counts["pages_read"] += len(lease.rows)
-            return _NO_ROWS
-        bits, stored = lease.shards, []
-        for row in lease.rows.tolist():
-            page = self._unfinished[row]
-            page.being_written &= ~bits
-            if commit:
-                page.missing &= ~bits
-                page.has_data = True
-            if not page.missing:
-                self._make_present(row)
-                stored.append(row)
-            elif not page.has_data and not page.being_written:
-                self._remove(row)()
-                self.counts["pages_abandoned"] += 1
-        self.counts["pages_stored"] += len(stored)
-        return np.array(stored, np.int32)
+            self.counts["bytes_read"] += lease.size_bytes
+        self.shelf.release(lease.rows)
+        return stored
 
-    def sweep(self) -> None:
-        """Drop the pages to which no rank has added a missing shard since the last sweep."""
-        for row, page in list(self._unfinished.items()):
-            if page.was_idle and not page.being_written:
-                self._remove(row)()
-                self.counts["pages_abandoned"] += 1
-            page.was_idle = not page.being_written
+    def _end_write(self, rows: Rows, bits: int, commit: bool) -> Rows:
+        shelf, lot = self.shelf, self.shelf.lot(rows.item(0))
+        is_invalidated = shelf.lots.is_invalidated(lot)
+        stored, begun, completed = [], [], []
+        for row in rows.tolist():
+            page = shelf.unfinished[row]
+            page.being_written &= ~bits
+            if commit and not is_invalidated:
+                page.missing &= ~bits
+                if not page.missing:
+                    stored.append(row)
+                    if page.has_data:
+                        completed.append(row)
+                elif not page.has_data:
+                    begun.append(row)
+                page.has_data = True
+            elif not page.being_written and (is_invalidated or not page.has_data):
+                shelf.drop(row, Reason.INVALIDATED if is_invalidated else Reason.SAVE_SHED)
+        shelf.flush()
+        for some, fate in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
+            if some:
+                self.fates.note(shelf.keys(np.array(some), lot), fate, self.rules.clock())
+        self.counts["pages_stored"] += len(stored)
+        self.counts["bytes_stored"] += len(stored) * lot.shape.size_bytes
+        return self._make_present(np.array(stored, np.int32))
 
     def disconnect(self, tenure: Tenure) -> None:
         for lease_id in list(tenure.leases):
@@ -256,8 +301,8 @@ class MemoryTier:
 
     def hold(self, rows: Rows) -> Callable[[], None]:
         """Keep these until the result is called."""
-        np.add.at(self._index.num_leases, rows, 1)
-        return partial(np.subtract.at, self._index.num_leases, rows, 1)
+        self.shelf.hold(rows)
+        return partial(self.shelf.release, rows)
 
     def claim(self, pages: Pages, urgent: bool) -> Rows:
         """Room for the leading pages that nobody has or is writing. Each must `land`, or be
@@ -265,88 +310,34 @@ class MemoryTier:
         """
         rows = []
         for row in self._place(pages, urgent):
-            page = self._unfinished.get(row)
-            if not page or page.being_written:
-                break
-            if self._shapes[self._index.shape.item(row)] != pages.shape:
+            page = self.shelf.unfinished.get(row)
+            if not page or page.being_written or self.shelf.lot(row).shape != pages.shape:
                 break
             page.being_written = -1
             self._index.num_leases[row] += 1
             rows.append(row)
+        self.shelf.flush()
         return np.array(rows, np.int32)
 
-    def land(self, rows: Rows) -> None:
-        self._index.num_leases[rows] -= 1
-        for row in rows.tolist():
-            self._make_present(row)
+    def land(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
+        if stored_at is not None:
+            self._index.stored_at[rows] = stored_at
+        self.shelf.release(self._make_present(rows))
 
     def abandon(self, row: int) -> Callable[[], None]:
         """Its key is free at once, and its memory when the result is called."""
-        self._index.num_leases[row] -= 1
-        return self._remove(row)
+        self.shelf.drop(row, None)
+        return partial(self.shelf.release, np.array([row], np.int32))
 
     def _place(self, pages: Pages, urgent: bool, spared: Spared = ()) -> Iterator[int]:
-        """Each page's row, made if need be, until there is no room.
+        is_refused = is_old(pages.origin, self.rules)
+        return iter(() if is_refused else Placement(self.shelf, pages, urgent, spared))
 
-        A page replaces none of more worth than its parent, unless it is `urgent`: with a tier
-        below, a chain is of use even if its head leaves the memory.
-        """
-        index, shape, size = self._index, pages.shape, pages.shape.size_bytes
-        shards = sum(bool(size) << shard for shard, size in enumerate(shape.sizes))
-        parent = HEAD
-        if pages.parent:
-            parent = index.get(*salted(unpack(pages.parent), shape)[0].tolist())
-        last_victim = self.counts["pages_evicted"] + _MAX_VICTIMS
-        for low, high in salted(unpack(pages.keys), shape).tolist():
-            if (row := index.get(low, high)) == NONE:
-                offset = None
-                if parent != NONE or not urgent:
-                    offset = self._make_room(size, parent, last_victim, spared)
-                if offset is None and urgent:
-                    parent = HEAD
-                    offset = self._make_room(size, HEAD, last_victim, spared)
-                if offset is None:
-                    return
-                row = index.add(low, high, offset, size)
-                index.shape[row] = self._shapes.add_page(shape)
-                self._policy.add(row, parent)
-                self._unfinished[row] = _Unfinished(shards)
-            yield row
-            parent = row
-
-    def _make_room(self, size: int, parent: int, last_victim: int, spared: Spared) -> int | None:
-        if rounded(size) > self.capacity_bytes:
-            return None
-        victims = (
-            row
-            for row in islice(
-                self._policy.victims(parent), last_victim - self.counts["pages_evicted"]
-            )
-            if not self._index.num_leases.item(row) and not any(test(row) for test in spared)
-        )
-        while (
-            len(self._index) == self.max_pages or (offset := self._allocator.allocate(size)) is None
-        ):
-            if (victim := next(victims, NONE)) == NONE:
-                return None
-            self._remove(victim)()
-            self.counts["pages_evicted"] += 1
-        self.high_water = max(self.high_water, offset + size)
-        return offset
-
-    def _make_present(self, row: int) -> None:
-        del self._unfinished[row]
-        self._index.whole[row] = True
-
-    def _remove(self, row: int) -> Callable[[], None]:
-        """Gives the function that frees its memory."""
-        index = self._index
-        free = partial(self._allocator.free, index.offset.item(row), index.size.item(row))
-        self._unfinished.pop(row, None)
-        self._shapes.remove_page(index.shape.item(row))
-        self._policy.remove(row)
-        index.remove(row)
-        return free
+    def _make_present(self, rows: Rows) -> Rows:
+        if len(rows):
+            self.shelf.make_present(rows)
+            self._pinning.arrived(rows)
+        return rows
 
     def _open(self, tenure: Tenure, lease_id: int, lease: _Lease) -> None:
         if len(lease.rows):

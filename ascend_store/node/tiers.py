@@ -10,8 +10,11 @@ from functools import partial
 
 from ascend_store.core.pages import Pages, Tier
 from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.node.fates import REASONS
 from ascend_store.node.fetch import Fetcher
-from ascend_store.node.index import Rows
+from ascend_store.node.index import Rows, unpack
+from ascend_store.node.latencies import Histogram
+from ascend_store.node.lots import is_old
 from ascend_store.node.lower.link import Link
 from ascend_store.node.ranks import DirectRanks
 from ascend_store.node.search import Searches, Send
@@ -19,9 +22,9 @@ from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.node.write_back import WriteBack
 from ascend_store.pool import wire
 
+DISK_SHARE = 0.9
+"""Of a disk, what a node that empties its memory fills."""
 _SIGN_OF_LIFE_S = 0.05
-_SWEEP_INTERVAL_S = 30.0
-"""A pipeline's last stage saves a page several steps after its first."""
 
 
 @dataclass(eq=False)
@@ -48,19 +51,22 @@ class Tiers:
     ) -> None:
         self.memory, self.links, self._clock = memory, links, clock
         self.is_draining = False
+        self.latencies = {"load": Histogram(), "save": Histogram()}
+        """For how long clients have held their leases."""
         self._below = [link for link in links if link.moves_data]
         self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in self._below]
         self.ranks = DirectRanks(clock)
-        self._searches = Searches(memory, links, self.ranks, clock)
+        self.searches = Searches(memory, links, self.ranks, clock)
         self._fetcher = Fetcher(memory, self._below, self._landed, clock)
         self._waiting: dict[tuple[Tenure, int], _Waiting] = {}
         self._ahead: list[list[Pages]] = []
         """What follows the pages that have just been granted."""
-        self._next_sweep = 0.0
+        self._granted_at: dict[tuple[Tenure, int], float] = {}
+        """Of the clients' leases, the oldest first."""
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._waiting or self._searches) or any(link.is_busy for link in self.links)
+        return bool(self._waiting or self.searches) or any(link.is_busy for link in self.links)
 
     @property
     def counts(self) -> Counter[str]:
@@ -70,15 +76,23 @@ class Tiers:
     @property
     def has_more(self) -> bool:
         """`advance` has work left that waits for nothing."""
-        return False
+        return self.memory.upkeep.has_more
 
     def queues(self) -> dict[str, int | float]:
         """The fields of the API's `Queues`."""
-        return {}
+        saves = sum(isinstance(each.request, wire.Write) for each in self._waiting.values())
+        now = self._clock()
+        return {
+            "lookups": len(self.searches),
+            "loads": len(self._waiting) - saves,
+            "saves": saves,
+            "leases": len(self._granted_at),
+            "oldest_lease_s": now - next(iter(self._granted_at.values()), now),
+        }
 
     def lookup(self, request: wire.Lookup, send: Send) -> None:
         wire.check_listing(request)
-        self._used(self.memory.lookup(request, partial(self._searches.start, request, send)))
+        self._used(self.memory.lookup(request, partial(self.searches.start, request, send)))
 
     def lease(self, tenure: Tenure, request: wire.Read | wire.Write, send: Send) -> None:
         """`send` gets one `Grant`, now or later."""
@@ -93,6 +107,9 @@ class Tiers:
     def end(self, tenure: Tenure, lease_id: int, commit: bool = False) -> None:
         if (waiting := self._waiting.get((tenure, lease_id))) is not None:
             self._refuse(waiting, Reason.CANCELLED)
+        if (granted_at := self._granted_at.pop((tenure, lease_id), None)) is not None:
+            call = "load" if tenure.leases[lease_id].shards is None else "save"
+            self.latencies[call].add(self._clock() - granted_at)
         stored = self.memory.end(tenure, lease_id, commit)
         for write_back in self.write_backs if len(stored) else ():
             write_back.saved(stored)
@@ -101,18 +118,18 @@ class Tiers:
         for owner, lease_id in list(self._waiting):
             if owner is tenure:
                 del self._waiting[owner, lease_id]
+        for lease_id in tenure.leases:
+            self._granted_at.pop((tenure, lease_id), None)
         self.memory.disconnect(tenure)
         self.ranks.disconnect(tenure)
 
     def advance(self) -> None:
         for link in self.links:
             link.tick()
-        self._searches.tick()
+        self.searches.tick()
         self._serve(list(self._waiting.values()))
         self._fetcher.tick()
-        if self._clock() > self._next_sweep:
-            self._next_sweep = self._clock() + _SWEEP_INTERVAL_S
-            self.memory.sweep()
+        self.memory.upkeep.advance(self._clock())
         for write_back in self.write_backs:
             write_back.pump()
 
@@ -149,6 +166,8 @@ class Tiers:
 
     def _lend(self, waiting: _Waiting, request: wire.Read) -> None:
         tenure, runs = waiting.tenure, waiting.runs
+        if any(is_old(run.origin, self.memory.rules) for run in request.runs):
+            raise PoolError(Reason.INVALIDATED)
         if request.every_page and not self.memory.can_hold(request.runs):
             raise PoolError(Reason.NOT_HELD)
         while runs and not self._fetcher.is_under_way(runs[0]):
@@ -176,17 +195,30 @@ class Tiers:
                 waiting.blame = Reason.POOL_FULL
             else:
                 waiting.blame = self._fetcher.demand(first)
+                if waiting.blame is Reason.POOL_FULL:
+                    waiting.blame = self.memory.why_no_room(first)
             if now >= waiting.deadline:
                 raise PoolError(waiting.blame)
         except PoolError as error:
-            self._refuse(waiting, error.reason)
+            is_gone = error.reason is Reason.EVICTED
+            self._refuse(waiting, self._why_gone(first) if is_gone else error.reason)
             return
         # A scheduler's connection takes a short silence for a stalled node.
         if now > waiting.told_at + _SIGN_OF_LIFE_S and request.every_page:
             waiting.told_at = now
             waiting.send(wire.Working(id=waiting.request.id))
 
+    def _why_gone(self, pages: Pages) -> Reason:
+        fate = REASONS[self.memory.fates.of(unpack(pages.cut(0, 1).keys))[0][0]]
+        return fate if fate in (Reason.EXPIRED, Reason.OVER_QUOTA) else Reason.EVICTED
+
     def _write(self, waiting: _Waiting, request: wire.Write) -> None:
+        if is_old(request.pages.origin, self.memory.rules):
+            self._refuse(waiting, Reason.INVALIDATED)
+            return
+        if self.is_draining:
+            self._refuse(waiting, Reason.DRAINING)
+            return
         if not request.pages.shape.is_whole and not self._has_backend:
             self._refuse(waiting, Reason.NO_BACKEND)
             return
@@ -199,7 +231,7 @@ class Tiers:
                 rows = self.memory.present(request.pages)
                 self._used(rows[rows != 0])
         elif not owed:
-            self._refuse(waiting, Reason.POOL_FULL)
+            self._refuse(waiting, self.memory.why_no_room(request.pages))
 
     @property
     def _has_backend(self) -> bool:
@@ -218,9 +250,13 @@ class Tiers:
         return False
 
     def _refuse(self, waiting: _Waiting, reason: Reason) -> None:
+        if isinstance(waiting.request, wire.Write):
+            self.memory.refused(waiting.request.pages, reason)
         self.memory.end(waiting.tenure, waiting.request.id)
         self._answer(waiting, wire.Grant(id=waiting.request.id, trouble=reason))
 
     def _answer(self, waiting: _Waiting, grant: wire.Grant) -> None:
         del self._waiting[waiting.tenure, waiting.request.id]
+        if grant.id in waiting.tenure.leases:
+            self._granted_at[waiting.tenure, grant.id] = self._clock()
         waiting.send(grant)

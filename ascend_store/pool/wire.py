@@ -266,6 +266,9 @@ def check(request: Read | Write) -> None:
             or len(pages.shape.layout) > MAX_LAYOUT_BYTES
         ):
             raise ProtocolError("a malformed shape")
+        namespace, tenant, _, salt, *_ = pages.origin
+        if max(len(namespace), len(tenant)) > 1024 or len(salt) not in (0, KEY_BYTES):
+            raise ProtocolError("a malformed origin")
     for shard in request.shards if isinstance(request, Write) else ():
         if not any(pages.shape.sizes[shard : shard + 1]):
             raise ProtocolError(f"shard {shard} of {len(pages.shape.sizes)}")

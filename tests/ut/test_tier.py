@@ -16,7 +16,8 @@ def test_the_index_agrees_with_a_dict():
     for _ in range(3000):
         key = chance.choice(keys)
         if key in model:
-            index.remove(model.pop(key))
+            assert index.unlink(model[key]) == key
+            index.free(model.pop(key))
         elif len(model) < 64:
             model[key] = index.add(*key, 0, 0)
         assert index.get(*key) == model.get(key, 0)
@@ -179,14 +180,14 @@ def test_l8_keys_that_never_repeat_leave_every_table_bounded():
         find(tier, keys)
         store(tier, keys, size=(1 + i % 3) * PAGE, num_shards=1 + i % 2)  # half stay unfinished
     tables = [
-        tier._unfinished,
+        tier.shelf.unfinished,
         tier._index._free_rows,
-        tier._shapes._numbers,
-        tier._allocator._size_at,
-        tier._allocator._starts_of,
+        tier.shelf.lots._by_name,
+        tier.shelf.allocator._size_at,
+        tier.shelf.allocator._starts_of,
     ]
     assert max(map(len, tables)) <= 50
-    assert tier._index._num_rows <= 50
+    assert tier._index.num_rows <= 50
 
 
 def test_s6_a_page_that_some_rank_never_saves_is_swept_out():
@@ -195,9 +196,9 @@ def test_s6_a_page_that_some_rank_never_saves_is_swept_out():
     for keys in (lost, late):
         store(tier, keys, num_shards=3, size=3072)
     tier.write(tenure, request := write(slow))
-    tier.sweep()
+    tier.upkeep.advance(0)
     store(tier, late, shard=1, num_shards=3, size=3072)
-    tier.sweep()
+    tier.upkeep.advance(30)
     assert tier.used_bytes == 2 * PAGE
     store(tier, late, shard=2, num_shards=3, size=3072)
     tier.end(tenure, request.id, commit=True)

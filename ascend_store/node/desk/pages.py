@@ -1,8 +1,205 @@
 """The calls about the memory's pages: listing, events, evicting and draining."""
 
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.pages import KEY_BYTES, Origin, Tier
 from ascend_store.node.desk.context import Context
-from ascend_store.node.desk.work import Handler
+from ascend_store.node.desk.lower import list_disk
+from ascend_store.node.desk.messages import Call, RefusalError
+from ascend_store.node.desk.prompts import keyed
+from ascend_store.node.desk.work import Handler, Pause, Work
+from ascend_store.node.events import NO_PARENT
+from ascend_store.node.index import NONE, Rows
+from ascend_store.node.lots import Lot
+from ascend_store.node.pinning import rows_of
+from ascend_store.node.shelf import SLICE_PAGES, Shelf
+from ascend_store.node.tiers import DISK_SHARE
+from ascend_store.v1 import admin_pb2 as pb
+
+_NS = 10**9
+_PAGE_SIZE, _MAX_EVENTS, _SLICE_MESSAGES = 100, 1024, 128
+_WATCH_S = 1.0
 
 
 def handlers(node: Context) -> dict[str, Handler]:
-    return {}
+    return {
+        "ListPages": partial(_list_pages, node),
+        "WatchEvents": partial(_watch_events, node),
+        "Evict": partial(_evict, node),
+        "Drain": partial(_drain, node),
+    }
+
+
+def _list_pages(node: Context, request: pb.ListPagesRequest, _: Call) -> Work[pb.ListPagesResponse]:
+    events, count = node.tiers.memory.events, request.page_size or _PAGE_SIZE
+    response = pb.ListPagesResponse(stream_id=events.stream_id, sequence=events.sequence)
+    tier = request.tier or pb.TIER_MEMORY
+    listing = f"{events.stream_id}/{tier}/"
+    if request.page_token and not request.page_token.startswith(listing):
+        raise RefusalError(
+            "FAILED_PRECONDITION",
+            "page_token is of another node or tier, or from before a restart: list from the start",
+        )
+    cursor = request.page_token.removeprefix(listing)
+    if tier == pb.TIER_MEMORY:
+        cursor = yield from _list_memory(node, request.namespace, cursor, count, response)
+    elif tier != pb.TIER_DISK:
+        raise RefusalError("INVALID_ARGUMENT", "only the memory and the disk can list their pages")
+    elif request.namespace:
+        raise RefusalError("INVALID_ARGUMENT", "the disk cannot list its pages by namespace")
+    else:
+        keys, after = yield from list_disk(node, cursor.encode("latin-1"), count)
+        for at in range(0, len(keys), KEY_BYTES):
+            response.pages.add(key=keys[at : at + KEY_BYTES], tier=pb.TIER_DISK)
+        cursor = after.decode("latin-1")
+    response.next_page_token = cursor and listing + cursor
+    return response
+
+
+def _list_memory(
+    node: Context, namespace: str, cursor: str, count: int, response: pb.ListPagesResponse
+) -> Work[str]:
+    """By row, which a page keeps for as long as it is there. No lookup finds a part of a page."""
+    shelf, index = node.tiers.memory.shelf, node.tiers.memory.shelf.index
+    if cursor and not (cursor.isdecimal() and len(cursor) < 10 and int(cursor)):
+        raise RefusalError("INVALID_ARGUMENT", "page_token is not one that this list gave")
+    test = _present(
+        shelf, lambda lot: lot.shape.is_whole and namespace in ("", lot.origin.namespace)
+    )
+    start = int(cursor or 1)
+    while start and (room := count - len(response.pages)):
+        rows, start = shelf.scan(test, start, min(room, _SLICE_MESSAGES))
+        for row, key, parent in zip(
+            rows.tolist(), index.keys(rows), index.parents(rows), strict=True
+        ):
+            lot, page = shelf.lot(row), response.pages.add(tier=pb.TIER_MEMORY)
+            page.size_bytes, page.pinned = lot.size_bytes, not index.ranked_by.item(row)
+            _describe(page, key.tobytes(), parent.tobytes(), lot.origin, index.stored_at.item(row))
+        yield Pause.MORE
+    return str(start or "")
+
+
+def _watch_events(
+    node: Context, request: pb.WatchEventsRequest, _: Call
+) -> Work[pb.WatchEventsResponse]:
+    events, after = node.tiers.memory.events, request.after_sequence
+    response = pb.WatchEventsResponse(stream_id=events.stream_id, sequence=events.sequence)
+    if not request.HasField("after_sequence"):
+        return response
+    if request.stream_id not in ("", events.stream_id) or after > events.sequence:
+        response.gap, after = True, 0
+    deadline = time.monotonic() + _WATCH_S
+    while after == events.sequence and not response.gap and time.monotonic() < deadline:
+        yield Pause.WAIT
+    batch = events.after(after, _MAX_EVENTS)
+    response.gap |= bool(batch) and batch[0].sequence > after + 1
+    response.sequence = batch[-1].sequence if batch else after
+    for i, event in enumerate(batch):
+        if not i % _SLICE_MESSAGES:
+            yield Pause.MORE
+        told = response.events.add(
+            sequence=event.sequence, removed=bool(event.reason), reason=event.reason
+        )
+        told.time.FromNanoseconds(int(event.at * _NS))
+        told.page.tier, told.page.size_bytes = pb.Tier.ValueType(event.tier), event.size_bytes
+        _describe(told.page, event.key, event.parent, event.origin, event.stored_at)
+    return response
+
+
+def _describe(
+    page: pb.Page, key: bytes, parent: bytes, origin: Origin | None, stored_at: float
+) -> None:
+    page.key = key
+    if stored_at:
+        page.store_time.FromNanoseconds(int(stored_at * _NS))
+    if origin is not None:
+        page.namespace, page.is_checkpoint = origin.namespace, origin.is_checkpoint
+        page.block_hash = _unsalted(key, origin.salt)
+        if parent != NO_PARENT and not origin.is_checkpoint:
+            page.parent_block_hash = _unsalted(parent, origin.salt)
+
+
+def _unsalted(key: bytes, salt: bytes) -> bytes:
+    return (int.from_bytes(key) ^ int.from_bytes(salt)).to_bytes(KEY_BYTES)
+
+
+def _evict(node: Context, request: pb.EvictRequest, call: Call) -> Work[pb.EvictResponse]:
+    response = pb.EvictResponse()
+    total = response.evictions.add(node=node.name)
+    for rows in _chosen(node, request, call):
+        evicted = node.tiers.memory.evict(rows)
+        total.pages += evicted.pages
+        total.size_bytes += evicted.size_bytes
+        total.kept_pages += evicted.kept_pages
+        yield Pause.MORE
+    return response
+
+
+def _chosen(node: Context, request: pb.EvictRequest, call: Call) -> Iterator[Rows]:
+    shelf = node.tiers.memory.shelf
+    if not request.namespace and not request.tenant:
+        for hashed in call.prompts:
+            _, prefix, checkpoints = keyed(node, hashed)
+            keys, step = prefix + checkpoints, SLICE_PAGES * KEY_BYTES
+            yield from (rows_of(shelf, keys[at : at + step]) for at in range(0, len(keys), step))
+        return
+
+    def is_meant(lot: Lot) -> bool:
+        if request.tenant:
+            return lot.origin.tenant == request.tenant
+        return lot.origin.namespace == request.namespace
+
+    start, test = 1, _present(shelf, is_meant)
+    while start != NONE:
+        rows, start = shelf.scan(test, start, SLICE_PAGES)
+        yield rows
+
+
+def _present(shelf: Shelf, is_meant: Callable[[Lot], bool]) -> Callable[[slice], NDArray[np.bool_]]:
+    def test(rows: slice) -> NDArray[np.bool_]:
+        numbers = shelf.index.lot[rows] * shelf.index.whole[rows]
+        meant = np.bincount(numbers, minlength=1).astype(np.bool_)
+        for number in np.flatnonzero(meant).tolist():
+            meant[number] = number and is_meant(shelf.lots[number])
+        return meant.take(numbers)
+
+    return test
+
+
+def _drain(node: Context, request: pb.DrainRequest, _: Call) -> Work[pb.DrainResponse]:
+    tiers, response = node.tiers, pb.DrainResponse(node=node.name)
+    tiers.is_draining = not request.resume
+    timeout_s = node.settings.grace_period
+    if request.HasField("timeout"):
+        timeout_s = request.timeout.ToNanoseconds() / _NS
+    deadline = time.monotonic() + timeout_s
+    for pause in _write_out(node) if tiers.is_draining else ():
+        if not tiers.is_draining or time.monotonic() > deadline:
+            break
+        yield pause
+    else:
+        response.drained = tiers.is_draining and not any(back.error for back in tiers.write_backs)
+    response.backlog_bytes = sum(back.backlog_bytes for back in tiers.write_backs)
+    response.leased_bytes = tiers.memory.leased_bytes
+    return response
+
+
+def _write_out(node: Context) -> Iterator[Pause]:
+    """A tier may have lost what it was once given, so every page is asked for."""
+    memory, backs = node.tiers.memory, node.tiers.write_backs
+    for back in backs:
+        while back.backlog_bytes:
+            yield Pause.WAIT
+        room = memory.capacity_bytes
+        if back.link.tier is Tier.DISK:
+            room = int(DISK_SHARE * (node.settings.disk_size or 0))
+        for rows in memory.best_first(room):
+            back.fetched(rows, is_there=False)
+            yield Pause.MORE
+    while memory.leased_bytes or any(back.backlog_bytes for back in backs):
+        yield Pause.WAIT

@@ -1,0 +1,118 @@
+"""What pages have in common. There is little variety, so a page has only a number for all of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.allocator import rounded
+from ascend_store.core.pages import Origin, Shape
+from ascend_store.core.rules import Rules
+from ascend_store.node.index import column
+from ascend_store.node.tenants import Tenant
+from ascend_store.v1 import admin_pb2 as pb
+
+
+class Use(NamedTuple):
+    pages: int
+    used_bytes: int
+    pinned_bytes: int
+
+
+@dataclass(eq=False, slots=True)
+class Lot:
+    """The pages of one shape and origin."""
+
+    number: int
+    shape: Shape
+    origin: Origin
+    tenant: Tenant
+    size_bytes: int
+    """The memory that each takes."""
+    num_rows: int = 0
+    num_present: int = 0
+    num_pinned: int = 0
+
+
+class Lots:
+    """A lot lasts as long as it has a row."""
+
+    def __init__(self, max_pages: int, rules: Rules) -> None:
+        self.life_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
+        """By number, for how long its pages are served. Minus infinity once invalidated."""
+        self.life_s[0] = inf
+        self.mortal: set[int] = set()
+        """The numbers of those whose life is limited."""
+        self.parts: set[Lot] = set()
+        """Those whose pages are partly on other nodes."""
+        self._rules = rules
+        self._by_number: dict[int, Lot] = {}
+        self._by_name: dict[tuple[Shape, Origin], Lot] = {}
+        self._free_numbers: list[int] = []
+        self._layouts: Counter[bytes] = Counter()
+        rules.listeners.append(self._follow)
+
+    def __getitem__(self, number: int) -> Lot:
+        return self._by_number[number]
+
+    def __iter__(self) -> Iterator[Lot]:
+        return iter(self._by_number.values())
+
+    def are_all(self, layout: bytes) -> bool:
+        return self._layouts[layout] == len(self._by_number)
+
+    def is_invalidated(self, lot: Lot) -> bool:
+        return bool(self.life_s.item(lot.number) == -inf)
+
+    def usage(self) -> dict[Origin, Use]:
+        usage: dict[Origin, Use] = {}
+        for lot in self:
+            pages, used, pinned = usage.get(lot.origin, (0, 0, 0))
+            usage[lot.origin] = Use(
+                pages + lot.num_present,
+                used + lot.num_rows * lot.size_bytes,
+                pinned + lot.num_pinned * lot.size_bytes,
+            )
+        return usage
+
+    def open(self, shape: Shape, origin: Origin, tenant: Tenant) -> Lot:
+        """The caller gives it a row at once."""
+        if (lot := self._by_name.get((shape, origin))) is None:
+            number = self._free_numbers.pop() if self._free_numbers else len(self._by_number) + 1
+            lot = Lot(number, shape, origin, tenant, rounded(shape.size_bytes))
+            self._by_number[number] = self._by_name[shape, origin] = lot
+            self._layouts[shape.layout] += 1
+            if not shape.is_whole:
+                self.parts.add(lot)
+            self._set_life(lot, self._rules.max_age_s(origin.namespace))
+        return lot
+
+    def close(self, lot: Lot) -> None:
+        del self._by_number[lot.number], self._by_name[lot.shape, lot.origin]
+        self._free_numbers.append(lot.number)
+        self.mortal.discard(lot.number)
+        self.parts.discard(lot)
+        self._layouts[lot.shape.layout] -= 1
+        if not self._layouts[lot.shape.layout]:
+            del self._layouts[lot.shape.layout]
+
+    def _follow(self, rule: pb.Rule) -> None:
+        kind, _, namespace = rule.name.partition("/")
+        if kind in ("invalidation", "max_age"):
+            lots = [lot for lot in self if namespace in ("", lot.origin.namespace)]
+            ages = {n: self._rules.max_age_s(n) for n in {lot.origin.namespace for lot in lots}}
+            for lot in lots:
+                self._set_life(lot, ages[lot.origin.namespace])
+
+    def _set_life(self, lot: Lot, max_age_s: float) -> None:
+        life_s = -inf if is_old(lot.origin, self._rules) else max_age_s
+        self.life_s[lot.number] = life_s
+        (self.mortal.add if life_s < inf else self.mortal.discard)(lot.number)
+
+
+def is_old(origin: Origin, rules: Rules) -> bool:
+    return origin.epoch < rules.epoch(origin.namespace)

@@ -1,0 +1,115 @@
+"""Each tenant's quota, its use of the memory, and the ranking of its own pages."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from ascend_store.core.rules import Rules
+from ascend_store.node.eviction import Policy
+from ascend_store.node.index import Rows
+from ascend_store.v1 import admin_pb2 as pb
+
+MAX_TENANTS = 128
+"""With pages in one node. Each one's policy has columns of its own."""
+
+
+@dataclass(eq=False, slots=True)
+class Tenant:
+    number: int
+    name: str
+    policy: Policy
+    """Of its pages that are not pinned."""
+    max_bytes: int = 0
+    reserved_bytes: int = 0
+    used_bytes: int = 0
+    pinned_bytes: int = 0
+
+
+class Tenants:
+    def __init__(self, capacity_bytes: int, new_policy: Callable[[], Policy], rules: Rules) -> None:
+        self.by_number: dict[int, Tenant] = {}
+        self.num_freezes = 0
+        self._capacity_bytes, self._new_policy, self._rules = capacity_bytes, new_policy, rules
+        self._by_name: dict[str, Tenant] = {}
+        rules.listeners.append(self._follow)
+
+    def __iter__(self) -> Iterator[Tenant]:
+        return iter(list(self._by_name.values()))
+
+    def get(self, name: str) -> Tenant | None:
+        """None if there is no place for another. An empty one keeps its own until it is needed."""
+        if tenant := self._by_name.get(name):
+            return tenant
+        if (number := len(self._by_name) + 1) > MAX_TENANTS:
+            if (empty := next((each for each in self if not each.used_bytes), None)) is None:
+                return None
+            number = self._by_name.pop(empty.name).number
+        tenant = Tenant(number, name, self._new_policy())
+        self._by_name[name] = self.by_number[number] = tenant
+        self._read_quota(tenant)
+        return tenant
+
+    def max_bytes(self, name: str) -> int:
+        return min(self._rules.quota(name).max_bytes or self._capacity_bytes, self._capacity_bytes)
+
+    def max_pinned_bytes(self, name: str) -> int:
+        quota, max_bytes = self._rules.quota(name), self.max_bytes(name)
+        wanted = quota.max_pinned_bytes if quota.HasField("max_pinned_bytes") else max_bytes // 2
+        return min(wanted, max_bytes, self._capacity_bytes // 2)
+
+    @contextmanager
+    def frozen(self) -> Iterator[list[Policy]]:
+        """Gives the policies, which stay as they are, so that they can be walked in slices."""
+        stand_ins = [(tenant, _Deferred.of(tenant)) for tenant in self]
+        self.num_freezes += 1
+        try:
+            yield [stand_in.policy for _, stand_in in stand_ins]
+        finally:
+            self.num_freezes -= 1
+            for tenant, stand_in in stand_ins:
+                stand_in.end(tenant)
+
+    def _follow(self, rule: pb.Rule) -> None:
+        kind, _, name = rule.name.partition("/")
+        if kind == "quota" and name in self._by_name:
+            self._read_quota(self._by_name[name])
+
+    def _read_quota(self, tenant: Tenant) -> None:
+        tenant.max_bytes = self.max_bytes(tenant.name)
+        tenant.reserved_bytes = self._rules.quota(tenant.name).reserved_bytes
+
+
+class _Deferred:
+    """Stands in for a frozen policy. It offers no victims, and lets uses pass unnoticed."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._num_walks = 0
+        self._changes: list[Callable[[], None]] = []
+
+    @classmethod
+    def of(cls, tenant: Tenant) -> "_Deferred":
+        stand_in = tenant.policy if isinstance(tenant.policy, cls) else cls(tenant.policy)
+        stand_in._num_walks += 1
+        tenant.policy = stand_in
+        return stand_in
+
+    def end(self, tenant: Tenant) -> None:
+        self._num_walks -= 1
+        if not self._num_walks:
+            tenant.policy = self.policy
+            for change in self._changes:
+                change()
+
+    def add(self, row: int, parent: int) -> None:
+        self._changes.append(partial(self.policy.add, row, parent))
+
+    def use(self, rows: Rows) -> None:
+        pass
+
+    def remove(self, row: int) -> None:
+        self._changes.append(partial(self.policy.remove, row))
+
+    def victims(self, parent: int) -> Iterator[int]:
+        return iter(())
