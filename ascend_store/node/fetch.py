@@ -6,12 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from ascend_store.backend.shards import LOSSES
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Pages, Tier
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.node.index import NONE, Rows
+from ascend_store.node.index import NONE, Rows, unpack
 from ascend_store.node.lower.link import Action, Link
-from ascend_store.node.lower.messages import Op
+from ascend_store.node.lower.messages import Call, Done, Op
 from ascend_store.node.tier import MemoryTier
 
 _LOOK_AHEAD_PAGES = 1024
@@ -89,36 +90,48 @@ class Fetcher:
             count = len(tiers) - len(tiers.lstrip(tiers[:1]))
         rows = self._memory.claim(pages.cut(0, count), urgent)
         if len(rows):
-            self._send(link, pages.cut(0, len(rows)), rows, Reason.EVICTED)
+            self._send(link, pages, rows, Reason.EVICTED)
         return bool(len(rows))
 
-    def _send(self, link: Link, pages: Pages, rows: Rows, reason: Reason) -> None:
-        self._under_way |= dict.fromkeys(_split(pages.keys), link)
-        on_done = partial(self._hear, link, pages, rows, reason)
-        link.call(Op.GET, pages.keys, pages.shape, self._memory.offsets(rows).tolist(), on_done)
+    def _send(self, link: Link, run: Pages, rows: Rows, reason: Reason) -> None:
+        """Get the first pages of the run into these rows."""
+        keys, rules = run.keys[: len(rows) * KEY_BYTES], self._memory.rules
+        self._under_way |= dict.fromkeys(_split(keys), link)
+        call = Call(op=Op.GET, keys=keys, shape=run.shape)
+        call.offsets = self._memory.offsets(rows).tolist()
+        call.saved_since = rules.clock() - rules.max_age_s(run.origin.namespace)
+        link.send(call, partial(self._hear, link, run, rows, reason))
 
     def _hear(
         self,
         link: Link,
-        pages: Pages,
+        run: Pages,
         rows: Rows,
         earlier: Reason,
-        results: bytes,
+        done: Done,
         when_safe: Callable[[Action], None],
     ) -> None:
+        results, pages = done.results, run.cut(0, len(rows))
         keys, codes = _split(pages.keys), np.frombuffer(results, np.uint8)
         for key in keys:
             self._under_way.pop(key, None)
-        reasons = {Result.MISSING: earlier, Result.WRONG_SIZE: Reason.CORRUPT}
+        reasons = {Result.MISSING: earlier} | LOSSES
         farther = [other for other in self._links if other.tier > link.tier and other.is_open]
-        self.counts[f"pages_fetched.{link.tier}"] += results.count(Result.OK)
+        landed = rows[codes == Result.OK]
+        self.counts[f"pages_fetched.{link.tier}"] += len(landed)
+        self.counts[f"bytes_fetched.{link.tier}"] += len(landed) * sum(pages.shape.sizes)
         self.counts[f"pages_corrupt.{link.tier}"] += results.count(Result.WRONG_SIZE)
+        self.counts[f"pages_expired.{link.tier}"] += results.count(Result.EXPIRED)
         again = []
         for i in np.flatnonzero(codes != Result.OK).tolist():
             when_safe(self._memory.abandon(int(rows[i])))
             again.append((i, reasons.get(Result(results[i]), link.down)))
-        landed = rows[codes == Result.OK]
-        self._memory.land(landed)
+            if loss := LOSSES.get(Result(results[i])):
+                self._lose(link, pages.cut(i, i + 1), loss)
+        if results[-1] == Result.EXPIRED:
+            self._expire(link, run.cut(len(rows), run.num_pages))
+        if len(landed):
+            self._memory.land(landed, np.array(done.saved_at)[codes == Result.OK])
         self._on_landed(landed, link)
         for i, reason in again:
             page = pages.cut(i, i + 1)
@@ -126,6 +139,20 @@ class Fetcher:
                 self._send(farther[0], page, row, reason)
             else:
                 self._failed[keys[i]] = (reason, self._clock() + _REMEMBER_S)
+
+    def _expire(self, link: Link, rest: Pages) -> None:
+        """A lookup cannot tell a page's age, so each later load would find one more that is too
+        old. An engine is about to compute these anyway.
+        """
+        if rest.keys and link.is_open:
+            link.call(Op.REMOVE, rest.keys, rest.shape, (), lambda *_: None)
+            self._lose(link, rest, Reason.EXPIRED)
+
+    def _lose(self, link: Link, pages: Pages, reason: Reason) -> None:
+        memory = self._memory
+        memory.fates.note(unpack(pages.keys), reason, memory.rules.clock())
+        if link.tier is Tier.BACKEND or pages.shape.is_whole:
+            memory.events.removed(link.tier, pages.keys, reason, pages.origin)
 
 
 def _split(keys: bytes) -> list[bytes]:

@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import KEY_BYTES, Pages
-from ascend_store.node.index import NONE, Rows, column
+from ascend_store.core.pages import KEY_BYTES, Pages, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.node.fates import REASONS
+from ascend_store.node.index import NONE, Rows, column, unpack
 from ascend_store.node.lower.link import Action, Link
-from ascend_store.node.lower.messages import Op
+from ascend_store.node.lower.messages import Call, Done, Op
 from ascend_store.node.tier import MemoryTier
 from ascend_store.settings import format_size
 
@@ -23,6 +25,7 @@ _CHECK_PAGES = 512
 _KEEPING_UP_S = 1.0
 _MAX_FAILURES = 3
 """Of one page's puts. The page may itself be what breaks the client."""
+_PLAIN_FATES = [REASONS.index(Reason.NOT_STORED), REASONS.index(Reason.EVICTED)]
 
 
 class WriteBack:
@@ -48,6 +51,7 @@ class WriteBack:
         self._to_check: deque[Pages] = deque()
         self._to_put: deque[Pages] = deque()
         self._is_checking = False
+        link.on_evicted = self._evicted
 
     @property
     def is_keeping_up(self) -> bool:
@@ -107,10 +111,36 @@ class WriteBack:
             rows = self._memory.present(pages)
             self._settle(_select(pages, rows == NONE), "shed")
             if rows.any():
-                pages, rows = _select(pages, rows != NONE), rows[rows != NONE]
-                on_done = partial(self._put, pages, self._memory.hold(rows))
-                offsets = self._memory.offsets(rows).tolist()
-                link.call(Op.PUT, pages.keys, pages.shape, offsets, on_done)
+                self._send(_select(pages, rows != NONE), rows[rows != NONE])
+
+    def _send(self, pages: Pages, rows: Rows) -> None:
+        memory, tier, shape = self._memory, self.link.tier, pages.shape
+        release, parents, saved_at = memory.hold(rows), memory.parents(rows), memory.stored_at(rows)
+
+        def hear(done: Done, when_safe: Callable[[Action], None]) -> None:
+            self._put(pages, done.results)
+            when_safe(release)
+            # Of the nodes that have a part of a page, the first speaks for the backend.
+            if shape.is_whole or (tier is Tier.BACKEND and shape.sizes[0]):
+                ok = np.frombuffer(done.results, np.uint8) == Result.OK
+                keys, above = _packed(pages.keys, ok), _packed(parents, ok)
+                memory.events.stored(
+                    tier, keys, pages.origin, above, shape.size_bytes, saved_at[ok]
+                )
+
+        call = Call(op=Op.PUT, keys=pages.keys, shape=shape, saved_at=saved_at.tolist())
+        call.offsets = memory.offsets(rows).tolist()
+        self.link.send(call, hear)
+
+    def _evicted(self, keys: bytes) -> None:
+        self._note(keys, Reason.EVICTED)
+        self._memory.events.removed(self.link.tier, keys, Reason.EVICTED)
+
+    def _note(self, packed: bytes, reason: Reason) -> None:
+        """A page that has expired, say, stays one that has expired."""
+        fates, keys = self._memory.fates, unpack(packed)
+        is_plain = np.isin(fates.of(keys)[0], _PLAIN_FATES)
+        fates.note(keys[is_plain], reason, self._memory.rules.clock())
 
     def _enqueue(self, queue: deque[Pages], runs: Iterable[Pages]) -> None:
         for pages in runs:
@@ -127,9 +157,7 @@ class WriteBack:
         if not is_there.all():
             self._to_put.append(_select(pages, ~is_there))
 
-    def _put(
-        self, pages: Pages, release: Action, results: bytes, when_safe: Callable[[Action], None]
-    ) -> None:
+    def _put(self, pages: Pages, results: bytes) -> None:
         codes, rows = np.frombuffer(results, np.uint8), self._memory.present(pages)
         is_there, is_refused = codes == Result.OK, codes == Result.FULL
         has_failed = ~is_there & ~is_refused
@@ -147,8 +175,9 @@ class WriteBack:
             self._say(self.link.refusal or f"it has no room for a page of {size}")
         elif not again.all():
             self._say("its puts fail")
-        self.counts[f"pages_written.{self.link.tier}"] += results.count(Result.OK)
-        when_safe(release)
+        count = results.count(Result.OK)
+        self.counts[f"pages_written.{self.link.tier}"] += count
+        self.counts[f"bytes_written.{self.link.tier}"] += count * sum(pages.shape.sizes)
 
     def _say(self, error: str) -> None:
         self.error = error
@@ -165,6 +194,7 @@ class WriteBack:
             self._failures[rows] = 0
             if loss:
                 self.counts[f"pages_{loss}.{self.link.tier}"] += pages.num_pages
+                self._note(pages.keys, Reason.SAVE_SHED)
 
 
 def _size(pages: Pages) -> int:
@@ -172,15 +202,21 @@ def _size(pages: Pages) -> int:
 
 
 def _select(pages: Pages, chosen: NDArray[np.bool_]) -> Pages:
-    return Pages(np.frombuffer(pages.keys, f"V{KEY_BYTES}")[chosen].tobytes(), b"", pages.shape)
+    return Pages(_packed(pages.keys, chosen), b"", pages.shape, origin=pages.origin)
+
+
+def _packed(keys: bytes, chosen: NDArray[np.bool_]) -> bytes:
+    return np.frombuffer(keys, f"V{KEY_BYTES}")[chosen].tobytes()
 
 
 def _take(queue: deque[Pages], count: int) -> Pages:
-    """Up to so many pages of one shape, from the front."""
-    shape, keys = queue[0].shape, b""
-    while queue and queue[0].shape == shape and (room := count - len(keys) // KEY_BYTES):
+    """Up to so many pages of one shape and origin, from the front."""
+    shape, origin, keys = queue[0].shape, queue[0].origin, b""
+    while queue and (room := count - len(keys) // KEY_BYTES):
+        if (queue[0].shape, queue[0].origin) != (shape, origin):
+            break
         pages = queue.popleft()
         keys += pages.cut(0, room).keys
         if pages.num_pages > room:
             queue.appendleft(pages.cut(room, pages.num_pages))
-    return Pages(keys, b"", shape)
+    return Pages(keys, b"", shape, origin=origin)

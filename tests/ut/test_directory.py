@@ -5,6 +5,7 @@ import ctypes
 import pytest
 
 from ascend_store.backend import directory
+from ascend_store.core.backend import Result
 from ascend_store.core.pages import Listing, Terms
 from ascend_store.node.directories import Directory
 from tests.ut.test_conformance import InMemory
@@ -58,3 +59,19 @@ def test_only_layouts_with_equal_terms_are_read_and_only_recent_others_are_blame
     known = Directory(KEY, {B: 1, A: 10_000, recent: 9000, old: 1})
     assert known.readable_by(A) == [A, B]
     assert known.strangers(A) == [recent.terms]
+
+
+def test_a_slot_that_cannot_be_read_fails_the_exchange(exchange, store, monkeypatch):
+    exchange({A: 1})
+    monkeypatch.setattr(store, "load", lambda *_: Result.FAILED)
+    assert exchange({B: 1}) is None
+    assert len(store.values) == 1
+
+
+def test_the_last_epoch_outlasts_any_number_before_it_and_the_loss_of_two_copies(exchange, store):
+    for epoch in range(1, 20):
+        for _ in range(3):
+            exchange(directory.epoch_listings(epoch))
+    for name in list(store.values)[-2:]:
+        del store.values[name]
+    assert max(exchange({}).values()) == 19

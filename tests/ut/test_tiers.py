@@ -263,7 +263,7 @@ def test_pages_whose_put_meets_an_outage_are_written_when_it_ends(node):
     node.backend.stalled = set()
     node.settle(1)
     assert node.tiers.counts == node.memory.counts + Counter(
-        {"outages.backend": 1, "pages_written.backend": 12}
+        {"outages.backend": 1, "pages_written.backend": 12, "bytes_written.backend": 12 * PAGE}
     )
 
 

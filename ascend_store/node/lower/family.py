@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from ascend_store import host
@@ -93,10 +94,13 @@ class Lower:
             return
         deadline = time.monotonic() + self._settings.grace_period
         disks = [back for back in tiers.write_backs if back.link.tier is Tier.DISK]
-        best = tiers.memory.best(int(_DISK_SHARE * (self._settings.disk_size or 0)))
+        size_bytes = int(_DISK_SHARE * (self._settings.disk_size or 0))
         for step in (WriteBack.start_over, WriteBack.rank):
-            for disk in disks:
-                step(disk, best)
+            for disk in disks:  # in one go: the engines have left, and a row is good until a yield
+                step(
+                    disk,
+                    np.concatenate([np.empty(0, np.int32), *tiers.memory.best_first(size_bytes)]),
+                )
             while any(back.backlog_bytes and back.link.is_open for back in tiers.write_backs):
                 if time.monotonic() > deadline:
                     logger.warning("the grace period has ended before every page was written")

@@ -1,0 +1,84 @@
+"""The record of a namespace's epoch in the lower tiers, through outages that are in our hands."""
+
+import pytest
+
+from ascend_store.backend.directory import epoch_listings, epochs_key
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import Origin, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.core.rules import invalidation
+from ascend_store.node.lower.messages import Op
+from tests.ut.lower import Node
+from tests.ut.pages import chain
+
+KEYS, RECORD, OLD = chain("a", 3), epochs_key("ns"), Origin("ns")
+
+
+@pytest.fixture
+def node():
+    node = Node(tiers=(Tier.DISK, Tier.BACKEND))
+    node.disk.add(KEYS[:2])
+    node.backend.add(KEYS)
+    return node
+
+
+def ask(node):
+    found = node.find(KEYS, origin=OLD)
+    return "".join(map(str, found.prefix)), found.trouble
+
+
+def unrecorded(node):
+    return [link.status()["unrecorded_invalidations"] for link in node.tiers.links]
+
+
+@pytest.mark.parametrize("tier", [Tier.DISK, Tier.BACKEND])
+def test_either_tiers_record_is_learnt_before_any_page_is_asked_for_and_is_passed_on(node, tier):
+    node.stores[tier].directories[RECORD] = epoch_listings(7)
+    assert (ask(node), node.memory.rules.epoch("ns")) == (("000", None), 7)
+    assert not node.disk.asked(Op.EXISTS) and not node.backend.asked(Op.EXISTS)
+    node.settle(0.1)
+    assert node.disk.directories == node.backend.directories == {RECORD: epoch_listings(7)}
+
+
+def test_a_record_that_cannot_be_read_is_not_an_empty_one(node):
+    node.backend.list_result = Result.FAILED
+    assert ask(node) == ("000", Reason.BACKEND_DOWN)
+    node.backend.list_result = Result.OK
+    assert ask(node) == ("223", None)
+    node.backend.list_result = Result.FAILED
+    node.settle(1.1)
+    assert ask(node) == ("220", Reason.BACKEND_DOWN)
+
+
+def test_the_disk_waits_for_the_fleets_rules(node):
+    node.memory.rules.is_current = False
+    assert ask(node) == ("333", Reason.FLEET_DOWN)
+    node.memory.rules.is_current = True
+    assert ask(node) == ("223", None)
+
+
+def test_a_namespace_in_use_is_polled_and_an_idle_one_is_read_at_its_next_lookup(node):
+    ask(node)
+    node.backend.directories[RECORD] = epoch_listings(7)
+    node.settle(1.1)
+    assert node.memory.rules.epoch("ns") == 7
+    node.find(KEYS, origin=Origin("idle"))
+    node.settle(3600)
+    node.backend.directories[epochs_key("idle")] = epoch_listings(8)
+    node.settle(5)
+    assert node.memory.rules.epoch("idle") == 0
+    assert not any(node.find(KEYS, origin=Origin("idle")).prefix)
+
+
+def test_a_record_is_written_with_no_engine_outlasts_an_outage_and_is_written_again(node):
+    node.backend.list_result = Result.FAILED
+    node.memory.rules.merge([invalidation("ns", 7)])
+    node.settle()
+    assert unrecorded(node) == [0, 1]
+    node.backend.list_result = Result.OK
+    for _ in range(3):
+        node.settle(1.1)
+    assert unrecorded(node) == [0, 0]
+    node.backend.directories.clear()
+    node.settle(31)
+    assert node.backend.directories == {RECORD: epoch_listings(7)}
