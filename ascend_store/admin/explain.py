@@ -95,9 +95,9 @@ async def _look_around(
     for namespace, nears in kin.items():
         own = chains[namespace]
         for other in (rules.profiles[each.namespace] for each in nears):
-            if other.id not in chains and hash_alike(own.profile, other):
-                if (room := room - len(own.hashes)) >= 0:
-                    chains[other.id] = own._replace(profile=other)
+            is_wanted = other.id not in chains and hash_alike(own.profile, other)
+            if is_wanted and (room := room - len(own.hashes)) >= 0:
+                chains[other.id] = own._replace(profile=other)
     call = Call(method="FindHolders", request=when.SerializeToString(), prompts=[*chains.values()])
     answers, unreached = await context.nodes.ask(call, (), _wait_s(caller))
     holders = pb.LocateResponse.FromString(b"".join(each.response for each in answers.values()))

@@ -51,7 +51,7 @@ _SEE_SPEED = "See its speed in `ascend-store status`, or raise lookup_timeout an
 ADVICE = {
     Reason.NOT_STORED: Advice(
         "Never stored, as far as this node knows.",
-        "None for a new prompt. If it is not new, `ascend-store doctor` tells whether engines save.",
+        "None for a new prompt. Otherwise `ascend-store doctor` tells whether engines save.",
     ),
     Reason.NO_CHECKPOINT: Advice(
         "The full-attention pages were there, but no window or state to resume from.",
