@@ -17,6 +17,7 @@ from ascend_store.node.latencies import Histogram
 from ascend_store.node.search import Send
 from ascend_store.node.tiers import Tiers
 from ascend_store.pool import wire
+from ascend_store.v1 import admin_pb2 as pb
 
 _MAX_COUNT_NAMES = 256
 
@@ -37,6 +38,7 @@ class Engines:
         """Each is told of every lookup, once it has been answered."""
         self._tiers, self._rules, self._journal = tiers, rules, journal
         self._described: dict[Engine, wire.Describe] = {}
+        rules.listeners.append(self._pass_on)
 
     def __len__(self) -> int:
         return len(self._described)
@@ -46,6 +48,9 @@ class Engines:
 
     def describe(self, engine: Engine, said: wire.Describe) -> None:
         engine.said = self._described[engine] = said
+        orders = self._orders(engine, said)
+        if orders.epoch or orders.mode is not Mode.ON:
+            engine.send(orders)
 
     def disconnect(self, engine: Engine) -> None:
         self._described.pop(engine, None)
@@ -92,6 +97,17 @@ class Engines:
         for listener in self.listeners:
             listener(lookup, reply)
         return self._journal.looked_up(engine.said, lookup, reply)
+
+    def _pass_on(self, rule: pb.Rule) -> None:
+        """An engine that is idle, or only decodes, makes no lookup from which to learn of it."""
+        kind, _, name = rule.name.partition("/")
+        for engine, said in self._described.items():
+            if kind == "switch" or (kind == "invalidation" and name == said.namespace):
+                engine.send(self._orders(engine, said))
+
+    def _orders(self, engine: Engine, said: wire.Describe) -> wire.Orders:
+        epoch = self._rules.epoch(said.namespace)
+        return wire.Orders(namespace=said.namespace, epoch=epoch, mode=self._mode(engine))
 
     def _mode(self, engine: Engine) -> Mode:
         said = engine.said
