@@ -143,7 +143,8 @@ class DataConformance:
         expect(client.exists(values), MISSING)
         expect(client.get(values), MISSING)
         expect(client.put(values[1::2]), OK)
-        for results in (client.exists(values), client.get(values)):
+        peeked = client.backend.peek([key for key, _ in values])
+        for results in (peeked, client.exists(values), client.get(values)):
             expect(results[::2], MISSING)
             expect(results[1::2], OK)
 

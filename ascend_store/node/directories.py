@@ -87,9 +87,7 @@ class Directories:
         courier = link if link.moves_data else self._ranks
         courier.exchange(directory.key, {}, partial(self._hear, directory, link, {}, then))
 
-    def exchange(
-        self, directory: Directory, link: Link, then: Callable[[], None] = lambda: None
-    ) -> None:
+    def exchange(self, directory: Directory, link: Link, then: Callable[[], None]) -> None:
         may_write = link.knows_its_keys  # or a taken slot could show as free
         ours = dict(directory.listings) if may_write else {}
         if may_write:
@@ -101,7 +99,7 @@ class Directories:
         for (_, link), directory in list(self._owed.items()):
             if link.knows_its_keys and self.is_stale(directory, link):
                 directory.exchanged_at[link] = self._clock()
-                self.exchange(directory, link)
+                self.exchange(directory, link, lambda: None)
 
     def _hear(
         self,

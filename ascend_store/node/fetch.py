@@ -134,9 +134,9 @@ class Fetcher:
             self._memory.land(landed, np.array(done.saved_at)[codes == Result.OK])
         self._on_landed(landed, link)
         for i, reason in again:
-            page = pages.cut(i, i + 1)
-            if farther and len(row := self._memory.claim(page, urgent=True)):
-                self._send(farther[0], page, row, reason)
+            rest = run.cut(i, i + 1 if i + 1 < len(rows) else run.num_pages)
+            if farther and len(row := self._memory.claim(rest.cut(0, 1), urgent=True)):
+                self._send(farther[0], rest, row, reason)
             else:
                 self._failed[keys[i]] = (reason, self._clock() + _REMEMBER_S)
 

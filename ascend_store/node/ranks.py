@@ -26,23 +26,11 @@ class _Rank:
 
 
 class DirectRanks:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
+    def __init__(self, rules: Rules, clock: Callable[[], float]) -> None:
+        self._rules, self._clock = rules, clock
         self._ranks: dict[Hashable, _Rank] = {}
         self._ids = itertools.count(1)
-        self._ages = wire.Ages(max_age_s={})
-
-    def follow(self, rules: Rules) -> None:
-        """Ranks check the age of what they fetch, so they are told the limits."""
-
-        def hear(rule: pb.Rule) -> None:
-            if rule.name.startswith("max_age/"):
-                names = [each.max_age.namespace for each in rules.in_force("max_age/")]
-                self._ages = wire.Ages(max_age_s={name: rules.max_age_s(name) for name in names})
-                for rank in list(self._ranks.values()):
-                    rank.send(self._ages)
-
-        rules.listeners.append(hear)
+        rules.listeners.append(self._hear_rule)
 
     def __len__(self) -> int:
         return len(self._ranks)
@@ -51,7 +39,7 @@ class DirectRanks:
         self, client: Hashable, pid: int, send: Callable[[wire.Reply], None], said: wire.Rank
     ) -> None:
         if client not in self._ranks:
-            send(self._ages)
+            send(self._ages())
         self._ranks.setdefault(client, _Rank(pid, send, said)).said = said
 
     def disconnect(self, client: Hashable) -> None:
@@ -104,6 +92,17 @@ class DirectRanks:
             | {name: v for name, v in msgspec.structs.asdict(rank.said).items() if name != "id"}
             for rank in self._ranks.values()
         ]
+
+    def _ages(self) -> wire.Ages:
+        """A rank checks the age of what it fetches."""
+        names = [rule.max_age.namespace for rule in self._rules.in_force("max_age/")]
+        return wire.Ages(max_age_s={name: self._rules.max_age_s(name) for name in names})
+
+    def _hear_rule(self, rule: pb.Rule) -> None:
+        if rule.name.startswith("max_age/") and self._ranks:
+            ages = self._ages()
+            for rank in list(self._ranks.values()):
+                rank.send(ages)
 
     def _of(self, engine: str) -> list[wire.Rank]:
         return [rank.said for rank in self._ranks.values() if rank.said.engine == engine]

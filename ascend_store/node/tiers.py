@@ -55,7 +55,7 @@ class Tiers:
         """For how long clients have held their leases."""
         self._below = [link for link in links if link.moves_data]
         self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in self._below]
-        self.ranks = DirectRanks(clock)
+        self.ranks = DirectRanks(memory.rules, clock)
         self.searches = Searches(memory, links, self.ranks, clock)
         self._fetcher = Fetcher(memory, self._below, self._landed, clock)
         self._waiting: dict[tuple[Tenure, int], _Waiting] = {}

@@ -18,7 +18,7 @@ from ascend_store.disk import Disk, check, index, store
 from ascend_store.disk.files import Files
 from tests.disks import KiB, MiB, du, get, put, scanned, shard_files, wait_until
 
-OK, MISSING, WRONG_SIZE, FULL, FAILED = Result
+OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
 
 
 @pytest.fixture

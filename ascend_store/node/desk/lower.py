@@ -15,7 +15,6 @@ from ascend_store.v1 import admin_pb2 as pb
 
 
 def handlers(node: Context) -> dict[str, Handler]:
-    node.tiers.ranks.follow(node.rules)
     return {"ProbeTiers": partial(_probe_tiers, node)}
 
 

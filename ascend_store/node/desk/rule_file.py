@@ -4,11 +4,13 @@ import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import xxhash
 from google.protobuf.message import DecodeError
 
+from ascend_store.backend.threads import Threads
 from ascend_store.core.errors import StoreError
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
@@ -19,18 +21,28 @@ _NAME = "rules.v1"
 _MAGIC = b"ASRULES1"
 _HEADER_BYTES = len(_MAGIC) + 8
 _MAX_BYTES = 1 << 30
+_READ_S = 5.0
 
 
 def load(settings: Settings) -> list[pb.Rule]:
-    """Of both copies. If there are only bad ones it raises, since rules would be forgotten."""
-    copies, faults = [], []
-    for path in _paths(settings):
+    """Of both copies. If there are only bad ones it raises, since rules would be forgotten.
+
+    A disk that fails or stalls keeps no node from starting. It has its own record of the epochs.
+    """
+    copies, faults, threads = [], [], Threads(2, "rule-file")
+    reads = {path: threads.submit(partial(_read, path)) for path in _paths(settings)}
+    threads.close()
+    for path, read in reads.items():
         try:
-            copies.append(_read(path))
+            copies.append(read.result(_READ_S))
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
-            faults.append(f"cannot read {path}: {error.strerror}")
+            fault = f"cannot read {path}: {error.strerror or 'its disk does not answer'}"
+            if path.parent == settings.disk:
+                logger.warning("%s", fault)
+            else:
+                faults.append(fault)
         except DecodeError:
             faults.append(f"{path} is damaged")
     if faults and not copies:

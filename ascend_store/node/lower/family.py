@@ -20,7 +20,7 @@ from ascend_store.node.lower.lender import Lender
 from ascend_store.node.lower.link import Link
 from ascend_store.node.lower.messages import Start, Word
 from ascend_store.node.memory import Memory
-from ascend_store.node.tiers import Tiers
+from ascend_store.node.tiers import DISK_SHARE, Tiers
 from ascend_store.node.write_back import WriteBack
 from ascend_store.settings import Settings
 
@@ -28,8 +28,6 @@ logger = logging.getLogger(__name__)
 
 _child = partial(Child, "ascend_store.node.lower", Word)
 _CLOSE_S = 2.0
-_DISK_SHARE = 0.9
-"""Writing more than the disk holds would replace the most valuable pages, which went first."""
 
 
 class Plan(NamedTuple):
@@ -94,7 +92,7 @@ class Lower:
             return
         deadline = time.monotonic() + self._settings.grace_period
         disks = [back for back in tiers.write_backs if back.link.tier is Tier.DISK]
-        size_bytes = int(_DISK_SHARE * (self._settings.disk_size or 0))
+        size_bytes = int(DISK_SHARE * (self._settings.disk_size or 0))
         for step in (WriteBack.start_over, WriteBack.rank):
             for disk in disks:  # in one go: the engines have left, and a row is good until a yield
                 step(

@@ -243,6 +243,17 @@ def test_a_server_that_may_not_evict_is_full_and_still_serves(start, connect):
     assert found == [OK if result is OK else MISSING for result in results]
 
 
+@pytest.mark.parametrize(("allowed", "num_touches"), [("+exists", 0), ("-exists", 1)])
+def test_a_peek_is_no_use_unless_the_login_leaves_no_choice(start, connect, allowed, num_touches):
+    member, rules = start(), f"on >pw ~as1-* +get +set +touch +unlink {allowed}"
+    admin(member).execute_command("ACL", "SETUSER", "pool", *rules.split())
+    client, values = connect(f"redis://pool:pw@{where(member)}"), new_values(100)
+    expect(client.put(values), OK)
+    expect(client.backend.peek([values[0][0]]), OK)
+    touches = admin(member).info("commandstats").get("cmdstat_touch", {"calls": 0})
+    assert touches["calls"] == num_touches
+
+
 def test_the_manuals_acl_is_enough_for_a_node(start, nodes):
     member, rules = start(), "on >pw ~as1-* +get +set +touch +unlink"
     admin(member).execute_command("ACL", "SETUSER", "pool", *rules.split())

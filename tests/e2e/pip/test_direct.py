@@ -20,6 +20,7 @@ from ascend_store.pool.transfer import open_memory
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import load_settings
 from ascend_store.worker.worker import Worker
+from tests import admin
 from tests.clients import LAYOUT, Client
 from tests.direct import Apart, Direct
 from tests.e2e.pip.unruly_backend import Unruly, install
@@ -262,9 +263,14 @@ def test_h3_puts_that_fail_are_counted_and_are_an_outage_unless_the_store_is_ful
             eventually(lambda: client.find(keys).trouble is Reason.BACKEND_DOWN)
             assert client.save(keys) is Reason.BACKEND_DOWN
         Unruly.is_over.set()
-        eventually(lambda: node.count("pages_shed.direct") == 4)
+        eventually(
+            lambda: node.count(f"pages_{'refused' if how == 'FULL' else 'shed'}.direct") == 4
+        )
+        if how == "FULL":
+            eventually(lambda: "no room for a page" in rank(node)["put_error"])
         (store / "fault-put").unlink()
         assert client.load(stored(client, keys)) is None
+        eventually(lambda: not rank(node)["put_error"])
     assert node.count("outages.direct") == (how != "FULL")
 
 
@@ -311,3 +317,22 @@ def test_a_process_exits_while_its_library_hangs(node, store):
         keys = stored(client, chain("a", 4))
         (store / "fault").write_text("hangs")
         assert client.load(keys) is Reason.BACKEND_LATE
+
+
+def test_a_rank_probes_the_store_and_keeps_the_record_of_an_invalidation(node, store, tmp_path):
+    model = [ModelLayer()]
+    with admin.client(node) as api:
+        assert "no engine's rank" in api.probe_tiers().probes[0].error
+        with DirectEngine(model, [node], store) as engine:
+            eventually(lambda: engine.ask(257) == 256)
+            assert api.probe_tiers().probes[0].error == ""
+            api.invalidate(model="m")
+            eventually(lambda: not node.status()["backend"]["unrecorded_invalidations"])
+    node.kill()
+    with Nodes(tmp_path / "new") as new:
+        new.serve(backend=f"unruly+device://{store}")
+        new.settled()
+        with DirectEngine(model, [new], store) as engine:
+            eventually(lambda: rank(new).get("state") == "up")
+            assert engine.ask(257) == 0 and "backend_down" not in engine.misses()
+            eventually(lambda: engine.ask(257) == 256)
