@@ -74,6 +74,8 @@ class Origin(NamedTuple):
     salt: bytes = b""
     """A key XOR this is the start of its block's hash."""
     is_checkpoint: bool = False
+    parent_salt: bytes = b""
+    """Of a checkpoint: that of the prefix page before it."""
 
 
 class Pages(NamedTuple):

@@ -266,8 +266,9 @@ def check(request: Read | Write) -> None:
             or len(pages.shape.layout) > MAX_LAYOUT_BYTES
         ):
             raise ProtocolError("a malformed shape")
-        namespace, tenant, _, salt, *_ = pages.origin
-        if max(len(namespace), len(tenant)) > 1024 or len(salt) not in (0, KEY_BYTES):
+        origin = pages.origin
+        salts = {len(origin.salt), len(origin.parent_salt)}
+        if max(len(origin.namespace), len(origin.tenant)) > 1024 or salts - {0, KEY_BYTES}:
             raise ProtocolError("a malformed origin")
     for shard in request.shards if isinstance(request, Write) else ():
         if not any(pages.shape.sizes[shard : shard + 1]):
