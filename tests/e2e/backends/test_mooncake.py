@@ -25,7 +25,7 @@ from ascend_store.backend.conformance import (
 from ascend_store.core.errors import StoreError
 from ascend_store_mooncake import MooncakeDriver
 
-OK, MISSING, WRONG_SIZE, FULL, FAILED = Result
+OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
 HOST = "127.0.0.1"
 LEND = """
 import os, sys

@@ -22,7 +22,7 @@ from ascend_store.disk import Disk, check
 from ascend_store.disk.files import FAN_OUT, fan_out
 from tests.disks import KiB, MiB, du, get, put, scanned, shard_files, value
 
-OK, MISSING, WRONG_SIZE, FULL, FAILED = Result
+OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
 
 
 class TestDisk(DataConformance):
