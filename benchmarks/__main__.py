@@ -1,4 +1,4 @@
-"""usage: python -m benchmarks [hit] [remote_hit] [tiers] [copy] [scheduler] [node]
+"""usage: python -m benchmarks [hit] [remote_hit] [tiers] [copy] [scheduler] [node] [admin]
 
 The exit status is 1 if a target is missed. docs/performance.md has the methods.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.e2e.vllm.engine import ENVIRONMENT
 
-NAMES = ["hit", "remote_hit", "tiers", "copy", "scheduler", "node"]
+NAMES = ["hit", "remote_hit", "tiers", "copy", "scheduler", "node", "admin"]
 
 
 def main():

@@ -3,10 +3,12 @@
 import asyncio
 import struct
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from ascend_store.admin.calls import WAIT_S, Caller, Context, Rpc
 from ascend_store.admin.nodes import Nodes
+from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.hashing import block_hashes
 from ascend_store.core.near_miss import relatives
 from ascend_store.core.pages import KEY_BYTES
@@ -83,8 +85,9 @@ async def resolve(
             if all(each.profile.id != near.namespace for each in meant)
         )
         if others := [rules.profiles[i] for i in ids if rules.profiles[i].hashing]:
-            also = await _hashed(prompt, others[:_MAX_NAMESPACES])
-            meant += [hashed._replace(is_near_miss=True) for hashed in also]
+            with suppress(RefusalError):  # nobody asked about these
+                also = await _hashed(prompt, others[:_MAX_NAMESPACES])
+                meant += [hashed._replace(is_near_miss=True) for hashed in also]
     while sum(len(hashed.hashes) for hashed in meant) > _MAX_POSITIONS * KEY_BYTES:
         meant.pop()
     return meant
@@ -219,9 +222,12 @@ async def _hashed(prompt: pb.Prompt, profiles: Sequence[Profile]) -> list[Hashed
             f"only its engine can hash tokens for namespace {profiles[0].id}: "
             "give a request id or block hashes",
         )
-    if len(prompt.token_ids) * len(profiles) <= _BRIEF_TOKENS:
-        return _from_tokens(prompt, profiles)
-    return await asyncio.to_thread(_from_tokens, prompt, profiles)
+    try:
+        if len(prompt.token_ids) * len(profiles) <= _BRIEF_TOKENS:
+            return _from_tokens(prompt, profiles)
+        return await asyncio.to_thread(_from_tokens, prompt, profiles)
+    except UnsupportedError as error:
+        raise RefusalError("FAILED_PRECONDITION", str(error)) from None
 
 
 def _from_tokens(prompt: pb.Prompt, profiles: Sequence[Profile]) -> list[Hashed]:

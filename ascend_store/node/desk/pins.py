@@ -254,11 +254,16 @@ class Pins:
         if (ends := (hit.position, pages_end(hashed.profile.spec, hit))) != chain.hit_ends:
             chain.hit_ends = ends
             self._stale[chain.pin_id] = None
-        tenant = hashed.profile.tenant
-        usage = self._memory.usage().items()
-        pinned = sum(use.pinned_bytes for origin, use in usage if origin.tenant == tenant)
-        if not node.tiers.is_draining:
-            yield from fetch(node, hashed, found, self._memory.max_pinned_bytes(tenant) - pinned)
+        if found.speeds and not node.tiers.is_draining:  # some are in a lower tier
+            yield from fetch(node, hashed, found, self._room(hashed.profile.tenant))
+
+    def _room(self, tenant: str) -> int:
+        """A page that is fetched beyond this would not stay, and be fetched again and again."""
+        pinned: Counter[str] = Counter()
+        for origin, use in self._memory.usage().items():
+            pinned[origin.tenant] += use.pinned_bytes
+        own = self._memory.max_pinned_bytes(tenant) - pinned[tenant]
+        return min(own, self._memory.capacity_bytes // 2 - pinned.total())
 
 
 def _identity(hashed: Hashed) -> tuple[str, str, str]:

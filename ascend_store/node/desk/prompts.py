@@ -184,8 +184,8 @@ def _describe(node: Context, hashed: Hashed, found: wire.Found, location: pb.Loc
         location.stretches.add(start_token=start, end_token=end, tier=pb.Tier.ValueType(tier))
         start = end
     if spec.needs_checkpoint(hit.position):
-        tier = found.checkpoints[hit.position // spec.alignment - 1]
-        location.checkpoint_tier = pb.Tier.ValueType(tier)
+        last = hit.position // spec.alignment - 1
+        location.checkpoint_tier = pb.Tier.ValueType(found.checkpoints[last])
     modes = [node.rules.mode(said.engine, said.model) for said in engines]
     if Mode.ON in (modes or [node.rules.mode(*profile.models)]):
         location.hit_tokens = hit.position

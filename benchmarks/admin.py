@@ -1,0 +1,136 @@
+"""What Locate costs a router, and what an operator's calls cost an engine, at a million pages."""
+
+import multiprocessing
+import os
+import time
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
+
+import grpc
+
+from ascend_store.client import Prompt, pb
+from ascend_store.core.chain import Chain, Scope
+from ascend_store.core.layouts import Layer, RankLayout
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.pages import KEY_BYTES, Pages
+from ascend_store.core.profile import Profile
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.pool import wire
+from ascend_store.pool.connection import Connection
+from benchmarks.measure import Row, medians, seconds
+from tests import admin
+from tests.nodes import Nodes, eventually
+
+NUM_PAGES, NUM_HASHES = 1_000_000, 1024
+SPEC = CacheSpec((Group(Kind.FULL, 16),), 16)
+SHARDS = ShardMap(SPEC, [RankLayout(({f"layers.{i}": Layer("form", 8) for i in range(32)},))])
+NAMESPACE = Namespace.of(SPEC, "", **{f"config.key_{i}": i for i in range(100)})
+SCOPE = Scope(NAMESPACE, SHARDS.id)
+PROFILE = Profile(
+    NAMESPACE.id,
+    NAMESPACE.tenant,
+    NAMESPACE.directory,
+    SPEC,
+    SHARDS.listing,
+    models=("model",),
+    fields=tuple(NAMESPACE.summary()),
+)
+
+
+def fill(nodes, hashes):
+    """With the prompt's pages, and others of its namespace."""
+    run = Chain(SPEC, SHARDS, SCOPE, hashes).prefix_run(
+        0, len(hashes) * 16, lambda _, start, stop: list(range(start, stop))
+    )
+    own = run.pages(0)
+    sizes = [min(250, left) for left in range(NUM_PAGES - own.num_pages, 0, -250)]
+    others = (Pages(os.urandom(n * KEY_BYTES), b"", own.shape, b"", own.origin) for n in sizes)
+    with closing(Connection(nodes.dir, timeout_s=60)) as connection:
+        said = wire.Describe(
+            model="model", role="", namespace=PROFILE.id, fields={}, profile=PROFILE
+        )
+        connection.channel.send(said)
+        for pages in (*others, own):
+            request = wire.Write(pages=pages, shards=[0])
+            connection.call(request)
+            connection.channel.send(wire.End(id=request.id, commit=True))
+        assert connection.call(wire.Status()).status["pages"] == NUM_PAGES
+
+
+def look_up(folder, hashes, pipe):
+    """As an engine, in a process of its own. Answers a word with the worst time since the last."""
+    keys, times = Chain(SPEC, SHARDS, SCOPE, hashes).prefix_keys, [0.0]
+    lookup = wire.Lookup(
+        prefix=keys, per_page=8, checkpoints=b"", listing=SHARDS.listing, origin=SCOPE.prefix_origin
+    )
+    with closing(Connection(folder, timeout_s=60)) as connection:
+        while True:
+            times.append(seconds(connection.call, lookup))
+            if pipe.poll(0.001):
+                pipe.recv()
+                pipe.send(max(times))
+                times.clear()
+
+
+def locate(client, hashes):
+    request = pb.LocateRequest(prompt=Prompt(model="model", block_hashes=hashes))
+    assert client.call(request).locations[0].hit_tokens == 16 * len(hashes)
+    with grpc.insecure_channel(client.address) as channel:
+        empty = channel.unary_unary("/grpc.health.v1.Health/Check")
+        times = medians(
+            1000,
+            empty=partial(seconds, empty, b"", 60),
+            locate=partial(seconds, client.call, request),
+        )
+    yield Row("admin: an empty gRPC call", times["empty"] * 1e6, "µs")
+    name = f"admin: Locate of {len(hashes):,} hashes"
+    yield Row(name, times["locate"] / times["empty"], "x empty call", at_most=3)
+
+
+def delays(nodes, client, hashes):
+    metrics_address = nodes.status()["metrics_address"]
+
+    def scrape():
+        for _ in range(20):
+            with closing(HTTPConnection(metrics_address)) as connection:
+                connection.request("GET", "/metrics")
+                assert b"ascend_store_" in connection.getresponse().read()
+
+    def list_all():
+        assert sum(1 for _ in client.list_pages()) == NUM_PAGES
+
+    def invalidate():
+        client.invalidate(PROFILE.id)
+        eventually(lambda: not nodes.status()["pages"], timeout_s=300)
+
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = spawn.Pipe()
+    engine = spawn.Process(target=look_up, args=(nodes.dir, hashes, theirs))
+    engine.start()
+    try:
+        for name, call, at_most in (
+            ("with no admin call", partial(time.sleep, 5), None),
+            ("during scrapes", scrape, 20),
+            ("while all pages are listed", list_all, 20),
+            ("while all pages are invalidated", invalidate, 20),
+        ):
+            ours.send(None)
+            ours.recv()
+            call()
+            ours.send(None)
+            yield Row(f"admin: slowest lookup {name}", ours.recv() * 1e3, "ms", at_most)
+    finally:
+        engine.kill()
+        engine.join()
+
+
+def run(folder):
+    hashes = [os.urandom(32) for _ in range(NUM_HASHES)]
+    with Nodes(folder / "pool") as nodes:
+        nodes.serve(memory="4GiB", metrics="127.0.0.1:0")
+        fill(nodes, hashes)
+        with admin.client(nodes) as client:
+            yield from locate(client, hashes)
+            yield from delays(nodes, client, hashes)
