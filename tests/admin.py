@@ -33,3 +33,8 @@ def grpcurl(*args, request=None):
     data = [] if request is None else ["-d", "@"]
     command = ["grpcurl", *data, *map(str, args)]
     return subprocess.run(command, input=json.dumps(request), capture_output=True, text=True)
+
+
+def logging_to(path):
+    """A prefix for `Nodes`, whose log then goes to this file."""
+    return ["sh", "-c", 'exec "$@" 2>> "$0"', path]

@@ -7,7 +7,7 @@ import signal
 import socket
 
 from ascend_store import logs
-from ascend_store.admin import changes, nodes, prompts, relayed
+from ascend_store.admin import changes, explain, nodes, prompts, relayed
 from ascend_store.admin.calls import Context
 from ascend_store.admin.line import Line
 from ascend_store.core.errors import StoreError
@@ -34,10 +34,8 @@ async def _serve(settings: Settings, line: Line) -> None:
     from ascend_store.admin.listeners import Listeners
 
     context = Context(settings, line.rules, await nodes.join(settings.node_name, settings, line))
-    rpcs = relayed.calls(context) | changes.calls(context) | prompts.calls(context)
-    for late in ("explain",):
-        if os.path.exists(f"{os.path.dirname(__file__)}/{late}.py"):
-            rpcs |= __import__(f"ascend_store.admin.{late}", fromlist=["calls"]).calls(context)
+    parts = (changes, explain, prompts, relayed)
+    rpcs = {name: rpc for part in parts for name, rpc in part.calls(context).items()}
     listeners = Listeners(settings, rpcs, line)
     try:
         if settings.metrics:

@@ -6,7 +6,7 @@ import ipaddress
 import re
 from typing import NamedTuple
 
-from ascend_store.admin.credentials import Reloaded, parse_tls, parse_tokens
+from ascend_store.admin.credentials import Reloaded, Tls, parse_tls, parse_tokens
 from ascend_store.core.errors import SettingsError
 from ascend_store.node.desk.messages import RefusalError
 from ascend_store.settings import Settings
@@ -45,12 +45,14 @@ class Access:
         self._tokens = [
             Reloaded(_identities, **{name: path}) for name, path in token_files.items() if path
         ]
-        self.tls = settings.admin_cert and Reloaded(
-            parse_tls,
-            admin_cert=settings.admin_cert,
-            admin_key=settings.admin_key,
-            admin_client_ca=settings.admin_client_ca,
-        )
+        self.tls: Reloaded[Tls] | None = None
+        if settings.admin_cert:
+            self.tls = Reloaded(
+                parse_tls,
+                admin_cert=settings.admin_cert,
+                admin_key=settings.admin_key,
+                admin_client_ca=settings.admin_client_ca,
+            )
 
     def identify(self, authorization: str, subject: str | None) -> Identity:
         """By the call's header, and the subject of a certificate that TLS has verified."""

@@ -5,7 +5,7 @@ A module adds its RPCs with `def calls(context: Context) -> dict[str, Rpc]`.
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from math import inf
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from google.protobuf.message import Message
 
@@ -88,5 +88,5 @@ class Context(NamedTuple):
         if unreached:
             if "unreached" not in whole.DESCRIPTOR.fields_by_name:
                 raise RefusalError("UNAVAILABLE", f"node {unreached[0].node}: {unreached[0].error}")
-            whole.MergeFrom(response(unreached=unreached))
+            cast(Any, whole).unreached.extend(unreached)
         return whole

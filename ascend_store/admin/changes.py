@@ -14,7 +14,7 @@ _MAX_AGE_DAYS = 3650
 _MAX_RULES_OF_A_KIND = 4096
 
 
-async def enact(context: Context, rule: pb.Rule, caller: Caller) -> pb.Outcome:
+async def _enact(context: Context, rule: pb.Rule, caller: Caller) -> pb.Outcome:
     """Sign, date and spread a rule. One of no kind lifts that of its name."""
     rules, kind = context.rules, rule.name.partition("/")[0]
     if not rule.WhichOneof("kind"):
@@ -55,7 +55,7 @@ def calls(context: Context) -> dict[str, Rpc]:
         if quota == pb.Quota(tenant=quota.tenant):
             names.check_tenant(rules, quota.tenant)
             rule.ClearField("quota")
-        return pb.SetQuotaResponse(outcome=await enact(context, rule, caller))
+        return pb.SetQuotaResponse(outcome=await _enact(context, rule, caller))
 
     async def set_max_age(request: pb.SetMaxAgeRequest, caller: Caller) -> pb.SetMaxAgeResponse:
         limit = request.max_age
@@ -64,7 +64,7 @@ def calls(context: Context) -> dict[str, Rpc]:
             raise RefusalError("INVALID_ARGUMENT", f"give an age from 0 to {_MAX_AGE_DAYS} days")
         limit.namespace = limit.namespace and names.one_namespace(rules, limit.namespace)
         rule = pb.Rule(name=f"max_age/{limit.namespace}", max_age=limit if age_ns else None)
-        return pb.SetMaxAgeResponse(outcome=await enact(context, rule, caller))
+        return pb.SetMaxAgeResponse(outcome=await _enact(context, rule, caller))
 
     async def set_mode(request: pb.SetModeRequest, caller: Caller) -> pb.SetModeResponse:
         switch = request.switch
@@ -74,7 +74,7 @@ def calls(context: Context) -> dict[str, Rpc]:
         if switch.engine:
             await _check_engine(context, switch.engine, caller)
         rule = pb.Rule(name=f"switch/{switch.engine}", switch=switch if switch.mode else None)
-        return pb.SetModeResponse(outcome=await enact(context, rule, caller))
+        return pb.SetModeResponse(outcome=await _enact(context, rule, caller))
 
     return {
         "ListRules": list_rules,

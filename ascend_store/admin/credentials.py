@@ -95,7 +95,7 @@ def parse_tls(admin_cert: str, admin_key: str, admin_client_ca: str | None = Non
         with _as_file(admin_cert) as cert, _as_file(admin_key) as key:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password=b"")
     except ssl.SSLError as error:
-        cause = (error.reason or "not a key in PEM, with no passphrase").lower().replace("_", " ")
+        cause = (error.reason or "").lower().replace("_", " ") or "no unencrypted key in PEM"
         raise SettingsError(f"setting admin_key: it cannot serve admin_cert: {cause}") from None
     client_ca = None if admin_client_ca is None else admin_client_ca.encode()
     return Tls(admin_cert.encode(), admin_key.encode(), client_ca)

@@ -22,7 +22,7 @@ from ascend_store.pool.channel import Channel
 from ascend_store.pool.wire import MAX_MESSAGE_BYTES, Message
 from ascend_store.v1 import admin_pb2 as pb
 
-_MAX_CALL_BYTES = MAX_MESSAGE_BYTES // 2  # the rest is for the prompts' profiles
+_MAX_CALL_BYTES = MAX_MESSAGE_BYTES * 3 // 4  # the rest is for the prompts' profiles
 
 
 class Line:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 import grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 
 from ascend_store.admin import health, service
 from ascend_store.admin.access import Access, Identity

@@ -1,6 +1,7 @@
 """The calls that the nodes answer with little help: status, pages, events, drains and probes."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from ascend_store.admin import paging
 from ascend_store.admin.calls import WAIT_S, Caller, Context, Rpc
@@ -34,15 +35,21 @@ def calls(context: Context) -> dict[str, Rpc]:
         return response
 
     async def watch_events(
-        request: pb.WatchEventsRequest, caller: Caller
+        request: pb.WatchEventsRequest, _: Caller
     ) -> AsyncIterator[pb.WatchEventsResponse]:
         """The next batch is asked for when the reader has taken the last, so none piles up."""
-        request.node = request.node or nodes.name
-        batch = await context.gather(request, pb.WatchEventsResponse, Caller(caller.author))
+        node = request.node or nodes.name
+        ask = partial(
+            context.gather, response=pb.WatchEventsResponse, caller=Caller(), nodes=[node]
+        )
+        batch = await ask(pb.WatchEventsRequest())  # where things stand, with no wait for news
+        resumed = (request.stream_id or batch.stream_id, request.after_sequence)
+        if request.HasField("after_sequence") and resumed != (batch.stream_id, batch.sequence):
+            batch = await ask(request)
         yield batch
         while True:
             request.stream_id, request.after_sequence = batch.stream_id, batch.sequence
-            batch = await context.gather(request, pb.WatchEventsResponse, Caller(caller.author))
+            batch = await ask(request)
             if batch.events or batch.gap:
                 yield batch
 

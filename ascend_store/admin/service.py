@@ -32,14 +32,14 @@ Identify = Callable[[Grpc], Identity]
 
 
 def handler(rpcs: Mapping[str, Rpc], identify: Identify) -> grpc.GenericRpcHandler:
-    """Requests are parsed here, so that none is before its caller is known."""
-    handlers = {}
+    """Each takes its one request as a stream, so that a stranger's is never read into memory."""
+    handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
     for name, rpc in rpcs.items():
         method = _Method(SERVICE.methods_by_name[name], rpc, identify)
         handlers[name] = (
-            grpc.unary_stream_rpc_method_handler(method.stream)
+            grpc.stream_stream_rpc_method_handler(method.stream)
             if SERVICE.methods_by_name[name].server_streaming
-            else grpc.unary_unary_rpc_method_handler(method.answer)
+            else grpc.stream_unary_rpc_method_handler(method.answer)
         )
     return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
@@ -51,11 +51,11 @@ class _Method:
         self._is_change = method.GetOptions().idempotency_level != MethodOptions.NO_SIDE_EFFECTS
         self._streams = 0
 
-    async def answer(self, data: bytes, context: Grpc) -> bytes:
+    async def answer(self, _: object, context: Grpc) -> bytes:
         caller = await self._admit(context)
         shown, outcome = {}, "CANCELLED"
         try:
-            request = self._parse(data)
+            request = await self._read(context)
             if self._is_change:
                 shown = _shown(request)
             response = await cast(Awaitable[Message], self._rpc(request, caller))
@@ -69,14 +69,14 @@ class _Method:
             if self._is_change:
                 self._log(caller.author, outcome, shown)
 
-    async def stream(self, data: bytes, context: Grpc) -> None:
+    async def stream(self, _: object, context: Grpc) -> None:
         caller = await self._admit(context)
         self._streams += 1
         try:
             if self._streams > _MAX_STREAMS:
                 raise RefusalError("RESOURCE_EXHAUSTED", f"the limit is {_MAX_STREAMS} streams")
-            responses = cast(AsyncIterator[Message], self._rpc(self._parse(data), caller))
-            async for response in responses:
+            request = await self._read(context)
+            async for response in cast(AsyncIterator[Message], self._rpc(request, caller)):
                 await self._admit(context)  # its token may have been withdrawn
                 await context.write(response.SerializeToString())
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
@@ -98,7 +98,10 @@ class _Method:
         remaining_s = context.time_remaining()
         return Caller(author, inf if remaining_s is None else remaining_s)
 
-    def _parse(self, data: bytes) -> Message:
+    async def _read(self, context: Grpc) -> Message:
+        if not isinstance(data := await context.read(), bytes):
+            # If one came that is too large, gRPC has told the caller so already.
+            raise RefusalError("INVALID_ARGUMENT", "the call has no request")
         try:
             request = self._request.FromString(data)
         except DecodeError:
@@ -118,11 +121,12 @@ class _Method:
 
     def _log(self, author: str, outcome: str, request: dict[str, Any]) -> None:
         """As JSON even in a plain log, so that no caller's text can pass for more than that."""
+        fields = {"call": self._name, "request": request, "by": author, "outcome": outcome}
         logger.log(
             logging.INFO if outcome == "OK" else logging.WARNING,
             "%s %s by %s: %s",
             *(self._name, json.dumps(request), json.dumps(author), outcome),
-            extra={"fields": dict(call=self._name, request=request, by=author, outcome=outcome)},
+            extra={"fields": fields},
         )
 
 

@@ -107,7 +107,7 @@ def _claim_admin_dir(settings: Settings) -> None:
         lock = os.open(settings.admin_dir, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         raise SettingsError(f"setting admin_dir: {settings.admin_dir}: {error.strerror}") from None
-    deadline = time.monotonic() + control.TIMEOUT_S
+    deadline = time.monotonic() + 2
     while not _claim(lock):
         if time.monotonic() > deadline:
             raise SettingsError(f"setting admin_dir: another node is using {settings.admin_dir}")

@@ -46,7 +46,7 @@ class Listening(Message, kw_only=True):
 
 class Call(Message, kw_only=True):
     method: str
-    """Of `AdminService`, or one of the desk's own, which are answered with `prompts` alone."""
+    """Of `AdminService`, or one of the desk's own."""
     request: bytes = b""
     """With no `prompt`, but for its `request_id`."""
     prompts: Sequence[Hashed] = ()
