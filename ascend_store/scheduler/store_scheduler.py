@@ -235,6 +235,11 @@ class StoreScheduler:
             if name in self._requests:
                 self._abandon(self._requests[name], Reason.STALE)
 
+    def withdraw_pages(self) -> None:
+        """Routers are to forget all that they were told, and learn anew what is found."""
+        if self.catalog is not None:
+            self.catalog.remove(None, self._clock())
+
     def release_blocks(self) -> None:
         """Hold nothing of the engine's. See `Ledger.release_all` for when that is safe."""
         self.ledger.release_all()
@@ -247,8 +252,12 @@ class StoreScheduler:
         self._report()
         return self.ledger.take_jobs()
 
+    def keep_in_touch(self) -> None:
+        """Now and then, for an engine that is not stepping."""
+        self.hear_news()
+        self._report(at_once=True)
+
     def hear_news(self) -> None:
-        """An engine that is not stepping should call this now and then."""
         self._next_news = self._clock() + _NEWS_INTERVAL_S
         orders, removed = self._pool.news()
         if orders is not None:
@@ -271,8 +280,7 @@ class StoreScheduler:
             elif self.standing.mode is Mode.OFF:
                 self._abandon(request, Reason.SWITCHED_OFF)
         if was_invalidated:
-            if self.catalog is not None:
-                self.catalog.remove(None, self._clock())
+            self.withdraw_pages()
             self.on_invalidation()
 
     def _abandon(self, request: _Request, reason: Reason) -> None:

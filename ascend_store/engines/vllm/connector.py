@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
 
+from ascend_store.core.pages import Tier
 from ascend_store.engines.vllm import ascend_keys, watch
 from ascend_store.engines.vllm.ascend_runner import AscendHooks
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
@@ -16,6 +17,7 @@ from ascend_store.engines.vllm.options import check_backend, holding, read_optio
 from ascend_store.engines.vllm.patching import caller
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 from ascend_store.engines.vllm.stats import PromMetrics, Stats
+from ascend_store.engines.vllm.upkeep import Upkeep
 from ascend_store.engines.vllm.versions import check_installed, release
 from ascend_store.engines.vllm.worker_side import WorkerSide, rpc_handshake
 
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# vLLM's own name for a remote store is its last: `p2p` is another engine's memory.
+_SOURCES = {Tier.MEMORY: "host", Tier.DISK: "disk", Tier.BACKEND: "external_unspecified"}
 _Base: Any = release().connector_base()
 
 
@@ -121,7 +125,7 @@ class AscendPoolConnector(AscendHooks, _Base):
                 self._vllm_config,
                 self._options,
                 self._pooled,
-                core.scheduler.kv_cache_manager,
+                core,
                 filter(None, handshakes),
             )
             self._adopt(core, self._scheduler)
@@ -131,6 +135,7 @@ class AscendPoolConnector(AscendHooks, _Base):
 
         in_process = not isinstance(core, EngineCoreProc)
         self._watch = watch.EngineWatch(core, side, self._position, in_process)
+        Upkeep(core, side, in_process, is_alone=core.scheduler.connector is self)
         if core.scheduler.connector is self:
             # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
             # step is in flight. Our loads wait for the steps before them.
@@ -179,6 +184,19 @@ class AscendPoolConnector(AscendHooks, _Base):
     ) -> None:
         if self._scheduler is not None:
             self._scheduler.admit(request, num_external_tokens)
+
+    def get_external_cache_hit_sources(
+        self, request: "Request", num_external_tokens: int
+    ) -> dict[object, int]:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+        if self._scheduler is None or not num_external_tokens:
+            return {}
+        tiers = self._scheduler.store.hit_tiers(request.request_id)
+        return {CacheHitSource(_SOURCES[tier]): count for tier, count in tiers.items()}
+
+    def take_events(self) -> list[object]:
+        return self._scheduler.take_events() if self._scheduler is not None else []
 
     def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> Step:
         if self._scheduler is None:

@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
+import logging
 import platform
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ascend_store.core.hashing import Hashing, block_hashes
 from ascend_store.core.namespace import digest
+from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
 from ascend_store.engines.vllm import ascend_keys
 from ascend_store.engines.vllm.parallel import context_of
@@ -21,7 +24,10 @@ from ascend_store.scheduler.fingerprint import (
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.kv_cache_interface import KVCacheSpec
+
+logger = logging.getLogger(__name__)
 
 # The loaders that take the weights from the model's own folder.
 _FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral"}
@@ -91,12 +97,37 @@ def model_fields(config: "VllmConfig") -> dict[str, object]:
 
 
 def hash_probe(config: "VllmConfig") -> str:
-    """Only once requests come: vLLM seeds its hashes after the handshake."""
+    """Only once the engine is built: vLLM seeds its hashes after the handshake."""
     from vllm.utils.hashing import get_hash_fn_by_name
     from vllm.v1.core.kv_cache_utils import hash_block_tokens
 
     function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
     return bytes(hash_block_tokens(function, None, (1, 2, 3))).hex()[:32]
+
+
+def hashing(core: "EngineCore", spec: CacheSpec) -> Hashing | None:
+    """How others can turn tokens into this engine's hashes, if a probe shows that they can."""
+    from vllm import SamplingParams
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.request import Request
+
+    scheme = f"vllm-{release().name} {core.vllm_config.cache_config.prefix_caching_hash_algo}"
+    tokens = [7 ** (i % 7) for i in range(3 * spec.hash_block_size + spec.lookahead + 1)]
+
+    def own_hashes(salt: str) -> list[bytes]:
+        fields = {"cache_salt": salt or None, "block_hasher": core.request_block_hasher}
+        request = Request("probe", tokens, SamplingParams(max_tokens=1), None, **fields)
+        return list(release().block_hashes(request, spec.lookahead))
+
+    try:
+        ours = Hashing(scheme, bytes(kv_cache_utils.NONE_HASH))
+        if all(block_hashes(ours, spec, tokens, salt) == own_hashes(salt) for salt in ("", "s")):
+            return ours
+        why = "they differ from those that the pool knows"
+    except Exception as error:  # a fork's own algorithm or request: it can serve all the same
+        why = str(error)
+    logger.warning("the admin API cannot compute this engine's block hashes from tokens: %s", why)
+    return None
 
 
 def checkpoint_id(config: "VllmConfig") -> str:

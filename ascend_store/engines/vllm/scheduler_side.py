@@ -7,24 +7,29 @@ from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.pages import Tier
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
+from ascend_store.engines.vllm.events import Events
 from ascend_store.engines.vllm.groups import Pooled
-from ascend_store.engines.vllm.identity import engine_fields
+from ascend_store.engines.vllm.identity import engine_fields, hashing
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
-from ascend_store.engines.vllm.parallel import context_of, engine_name
+from ascend_store.engines.vllm.parallel import context_of, engine_name, public_name
 from ascend_store.engines.vllm.scopes import Scopes
 from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.index_client import IndexClient
+from ascend_store.scheduler.catalog import Catalog
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
 
 _STATS_INTERVAL_S = 1.0
@@ -36,19 +41,39 @@ class SchedulerSide:
         config: "VllmConfig",
         options: Options,
         pooled: Pooled,
-        manager: "KVCacheManager",
+        core: "EngineCore",
         handshakes: Iterable[Handshake],
     ) -> None:
         ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
         if [rank.rank for rank in ranks] != list(range(config.parallel_config.world_size)):
             raise UnsupportedError("not every worker has told the pool its layout")
+        manager = core.scheduler.kv_cache_manager
         self.blocks = EngineBlocks(manager, pooled)
         self._pool = IndexClient(options.settings, engine_name(config))
         shards = ShardMap(pooled.spec, [rank.layout for rank in ranks], context_of(config))
         self.store = StoreScheduler(pooled.spec, shards, self._pool, self.blocks)
 
-        role = config.kv_transfer_config.kv_role
-        announce = partial(self._pool.describe, str(config.model_config.served_model_name), role)
+        self.events: Events | None = None
+        if core.scheduler.enable_kv_cache_events:
+            in_backend = shards.spans_nodes or direct_driver(options.settings) is not None
+            farthest = Tier.BACKEND if in_backend else Tier.DISK
+            self.store.catalog = Catalog(pooled.spec, farthest, time.monotonic)
+            self.events = Events(self.store.catalog, manager, pooled, in_backend)
+
+        def announce(namespace: Namespace | None) -> None:
+            model, spec = str(config.model_config.served_model_name), pooled.spec
+            profile = None
+            if namespace is not None:
+                profile = namespace.profile(spec, shards.listing, hashing(core, spec), [model])
+            self._pool.describe(
+                model,
+                config.kv_transfer_config.kv_role,
+                namespace,
+                profile,
+                public_name(config, options.settings.engine_name),
+                follows_removals=self.events is not None,
+            )
+
         announce(None)
         layers = {name: fields for rank in ranks for name, fields in rank.layers.items()}
         fields = engine_fields(config, layers) | ranks[-1].model  # the last stage has the drafter
@@ -57,6 +82,9 @@ class SchedulerSide:
         self.check_weights: Callable[[], None] = lambda: None
         self.unreserve: Callable[[Request], None] = lambda request: None
 
+        self.store.on_invalidation = self._disown_loads
+        self._caches_loads = bool(manager.enable_caching)
+        self._pauses_admission = False
         self._loads, self._saving = options.loads, options.saving
         self.follows_another = False
         """In a MultiConnector, where the first child with a hit serves the request."""
@@ -102,7 +130,7 @@ class SchedulerSide:
             self._bypassed.add(request.request_id)
             return 0
         self._bypassed.discard(request.request_id)
-        if (match := self.store.match(prompt, num_local)) is None:
+        if (match := self.store.match(prompt, num_local)) is None or self._pauses_admission:
             return None
         if self._has_states and self._saving.prompt:
             # vLLM ends a chunk there, which is the only way to get a state in mid-prompt.
@@ -117,7 +145,7 @@ class SchedulerSide:
             self.store.bypass(request_id, request.num_tokens, num_local)
         if num_external:
             self.loaded.add(request)
-        self.scopes.own_caches.admit(request)
+        self.scopes.own_caches.admit(request, self._caches_loads and num_external > 0)
         self.store.admit(
             request_id,
             num_external,
@@ -128,7 +156,7 @@ class SchedulerSide:
         )
 
     def step(self, output: "SchedulerOutput") -> Step:
-        scheduled = output.num_scheduled_tokens
+        scheduled, self._pauses_admission = output.num_scheduled_tokens, False
         if scheduled:
             self.check_weights()
         for request_id in output.preempted_req_ids or ():
@@ -163,6 +191,17 @@ class SchedulerSide:
         before, self._counted = self._counted, self.store.totals()
         return dict(self._counted - before)
 
+    def take_events(self) -> list[object]:
+        if self.events is None:
+            return []
+        self.store.hear_news()
+        return self.events.take()
+
+    def keep_in_touch(self) -> None:
+        self._pool.attach()
+        self.store.keep_in_touch()
+        self._pauses_admission = False
+
     def drop_adapter(self, number: int) -> None:
         """Requests under way with this adapter go on with whatever the workers load next."""
         self.scopes.adapters.forget(number)
@@ -173,6 +212,11 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _disown_loads(self) -> None:
+        """Let a step pass, after which an engine that runs nothing can reset its cache."""
+        self.scopes.own_caches.pages_were_invalidated()
+        self._pauses_admission = self.scopes.own_caches.has_invalidated_kv
 
     def _is_under_way(self, request: "Request") -> bool:
         """It computes, or another connector loads it: a wait for our loads would hold it up."""
@@ -209,5 +253,6 @@ class SchedulerSide:
             release().block_hashes(request, self.store.spec.lookahead),
             request.num_tokens,
             request.num_prompt_tokens,
-            may_load=may_load,
+            may_load,
+            request if self.events else None,
         )

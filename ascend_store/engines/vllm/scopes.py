@@ -80,12 +80,30 @@ class Scopes:
             adapter = content
         if self._media_unhashed and request.mm_features:
             return None
-        namespace = self._current_namespace()
+        namespace = self.namespace()
         if adapter not in self._scopes:
             if len(self._scopes) == _MAX_SCOPES:
                 del self._scopes[next(iter(self._scopes))]
             self._scopes[adapter] = Scope(namespace, self._store.shards.id, adapter)
         return self._scopes[adapter]
+
+    def namespace(self) -> Namespace:
+        if self._namespace is None or self._namespace.fields["weights"] != self.weights.name:
+            self._namespace = Namespace.of(
+                self._store.spec,
+                self._settings.cache_prefix,
+                tenant=self._settings.tenant,
+                weights=self.weights.name,
+                hash_probe=identity.hash_probe(self._config),
+                **self._fields,
+            )
+            self._scopes.clear()
+            self._store.withdraw_pages()
+            self._announce(self._namespace)
+            is_private = self.weights.is_private or self._hashes_are_random
+            sharing = "is private to this engine" if is_private else "is shared"
+            logger.info("namespace %s %s", self._namespace.id, sharing)
+        return self._namespace
 
     def leave_namespace(self, why: str) -> None:
         if not self.weights.is_private:
@@ -107,25 +125,10 @@ class Scopes:
 
     def _disown_kv(self) -> None:
         self._store.stop_saving()
+        self._store.withdraw_pages()
         self.own_caches.weights_changed()
         if not self._store.hold_hits:  # or it would fail the request
             self.last_stale_load = self._store.ledger.last_job_id
-
-    def _current_namespace(self) -> Namespace:
-        if self._namespace is None or self._namespace.fields["weights"] != self.weights.name:
-            self._namespace = Namespace.of(
-                self._store.spec,
-                self._settings.cache_prefix,
-                weights=self.weights.name,
-                hash_probe=identity.hash_probe(self._config),
-                **self._fields,
-            )
-            self._scopes.clear()
-            self._announce(self._namespace)
-            is_private = self.weights.is_private or self._hashes_are_random
-            sharing = "is private to this engine" if is_private else "is shared"
-            logger.info("namespace %s %s", self._namespace.id, sharing)
-        return self._namespace
 
 
 def _checkpoint_id(config: "VllmConfig", settings: Settings) -> str | None:

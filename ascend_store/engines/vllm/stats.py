@@ -8,10 +8,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from ascend_store.core.pages import Tier
+
 # When vLLM sets its metrics up again, it unregisters only those that start with "vllm:".
 _PREFIX = "vllm:ascend_store_"
 _COUNTERS = {
-    "tokens_hit": ("Tokens loaded from the pool.", []),
+    "tokens_hit": ("Tokens loaded from the pool.", ["tier"]),
     "tokens_missed": ("Tokens that the pool did not supply.", ["reason"]),
     "saves_dropped": ("Saves that did not reach the pool.", ["reason"]),
 }
@@ -45,11 +47,12 @@ class PromMetrics(KVConnectorPromMetrics):
             for name, (text, labels) in _COUNTERS.items()
         }
         for engine in self.per_engine_labelvalues.values():
-            self._counters["tokens_hit"].labels(*engine)  # shows as 0 until the first hit
+            for tier in Tier:
+                self._counters["tokens_hit"].labels(*engine, str(tier))  # shows as 0 until a hit
 
     def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
         for name, count in transfer_stats_data.items():
-            counter, *reason = name.split(".")
-            if counter in _COUNTERS:
-                self._counters[counter].labels(*engine, *reason).inc(count)
+            counter, _, label = name.partition(".")
+            if label and counter in _COUNTERS:  # plain `tokens_hit` is the tiers' sum
+                self._counters[counter].labels(*engine, label).inc(count)

@@ -19,6 +19,7 @@ from ascend_store.engines.vllm.patching import Call, caller, wrap
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
     from vllm.lora.request import LoRARequest
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
@@ -39,8 +40,10 @@ _ALWAYS_NEEDED = (
     (_BASE, "KVConnectorWorkerMetadata SupportsHMA"),
     (_CONNECTOR, "on_new_request build_connector_worker_meta update_connector_output reset_cache"),
     (_CORE, "collective_rpc reset_prefix_cache reset_encoder_cache _reset_caches sleep post_step"),
-    (_CORE, "resume_scheduler add_lora remove_lora abort_requests"),
+    (_CORE, "resume_scheduler add_lora remove_lora abort_requests get_supported_tasks"),
+    (f"{_CORE}Proc", "run_busy_loop _notify_idle_state_callbacks"),
     (_SCHEDULER, "recompute_kv_load_failures failed_recving_kv_req_ids kv_cache_manager"),
+    (_SCHEDULER, "enable_kv_cache_events kv_event_publisher"),
     (_STEP, "preempted_req_ids"),
     (_REQUEST, "block_hashes mm_features"),
     ("vllm.v1.executor:Executor", "get_kv_connector_handshake_metadata"),
@@ -82,6 +85,14 @@ def _has(path: str, name: str) -> bool:
     return hasattr(owner, name) or (constructor is not None and name in constructor.co_names)
 
 
+def _extra_keys(generate: Call, request: "Request", starts: range) -> list[object]:
+    every, next_medium = [], 0
+    for start in starts:
+        keys, next_medium = generate(request, start, start + starts.step, next_medium)
+        every.append(keys)
+    return every
+
+
 class Release:
     name = "0.35"
     has_weight_versions = True
@@ -116,11 +127,8 @@ class Release:
     def connector_base(self) -> type:
         """vLLM's base class, with the hook that reports the connector's `take_ended_loads`."""
         from vllm.distributed.kv_transfer.kv_connector.v1 import base
-        from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
         class Base(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]  # untyped
-            _cache_hit_source = CacheHitSource.HOST
-
             def get_transfer_results(self, finished_req_ids: set[str]) -> object:
                 ended = self.take_ended_loads()
                 failed = {request_id for request_id, has_failed in ended.items() if has_failed}
@@ -154,6 +162,18 @@ class Release:
     def hashed_name(self, lora: "LoRARequest") -> tuple[str, str]:
         """All that vLLM's own cache knows an adapter by."""
         return lora.lora_name, lora.lora_path
+
+    def hashed_beside_tokens(
+        self, manager: "KVCacheManager", request: "Request", starts: range
+    ) -> dict[str, object]:
+        """The fields of `BlockStored` from which a router computes the hashes of these blocks."""
+        from vllm.v1.core.kv_cache_utils import to_event_extra_keys
+
+        pool, ahead = manager.block_pool, None
+        keys = _extra_keys(pool.generate_event_extra_keys, request, starts)
+        if pool.num_hash_lookahead_tokens:
+            ahead = [pool.get_lookahead_token_ids(request, at + starts.step) for at in starts]
+        return {"extra_keys": to_event_extra_keys(keys), "lookahead_token_ids": ahead}
 
     def starting(self, step: "SchedulerOutput") -> Iterable[str]:
         """The requests that run for the first time, or the first since a preemption."""
@@ -240,6 +260,13 @@ class Release023(Release):
 
     def hashed_name(self, lora: "LoRARequest") -> tuple[str, str]:
         return lora.lora_name, ""
+
+    def hashed_beside_tokens(
+        self, manager: "KVCacheManager", request: "Request", starts: range
+    ) -> dict[str, object]:
+        from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
+
+        return {"extra_keys": _extra_keys(generate_block_hash_extra_keys, request, starts)}
 
     def starting(self, step: "SchedulerOutput") -> Iterable[str]:
         return [*super().starting(step), *step.scheduled_cached_reqs.resumed_req_ids]

@@ -99,6 +99,7 @@ class EngineWatch:
             self._preempt_loads()
         if was_reset := bool(call(reset_running_requests, reset_connector)):
             self._scopes.own_caches.prefix_cache_was_reset()
+            self._store.withdraw_pages()  # some routers take vLLM's event to clear every medium
         return was_reset
 
     def _preempt_loads(self) -> None:

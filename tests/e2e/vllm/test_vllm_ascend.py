@@ -101,13 +101,16 @@ def test_a_lone_connector_shows_its_stats(start, node, name):
     def read(llm):
         ours = [metric for metric in llm.get_metrics() if "ascend_store" in metric.name]
         llm.llm_engine.do_log_stats()
-        return {(metric.name, metric.labels.get("reason")): metric.value for metric in ours}
+        return {(m.name, m.labels.get("reason") or m.labels["tier"]): m.value for m in ours}
 
     assert engine.call(read) == {
-        ("vllm:ascend_store_tokens_hit", None): 896,
+        ("vllm:ascend_store_tokens_hit", "memory"): 896,
+        ("vllm:ascend_store_tokens_hit", "disk"): 0,
+        ("vllm:ascend_store_tokens_hit", "backend"): 0,
         ("vllm:ascend_store_tokens_missed", "not_stored"): 896,
     }
-    assert "KV Transfer metrics: tokens_hit=896, tokens_missed.not_stored=896" in engine.log()
+    line = "tokens_hit=896, tokens_hit.memory=896, tokens_missed.not_stored=896"
+    assert f"KV Transfer metrics: {line}" in engine.log()
 
 
 def test_a_busy_engine_gathers_stats_once_a_second_and_an_idle_one_at_once(

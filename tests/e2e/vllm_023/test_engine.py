@@ -82,9 +82,9 @@ def test_w10_layouts_share_and_a_failure_on_one_rank_is_recomputed(start, node):
 
     def counts(llm):
         ours = [metric for metric in llm.get_metrics() if "ascend_store" in metric.name]
-        return {metric.labels.get("reason", "hit"): metric.value for metric in ours}
+        return {m.labels.get("reason") or m.labels["tier"]: m.value for m in ours if m.value}
 
-    assert split.call(counts) == {"hit": 3 * 512, "not_stored": 384 + 896, "copy_failed": 896}
+    assert split.call(counts) == {"memory": 3 * 512, "not_stored": 384 + 896, "copy_failed": 896}
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
@@ -219,7 +219,7 @@ def test_children_of_a_multiconnector_share_its_policy(start, node):
         return run(llm)["r"][1]
 
     def hits(llm):
-        return [m.value for m in llm.get_metrics() if m.name == "vllm:ascend_store_tokens_hit"]
+        return [m.value for m in llm.get_metrics() if m.labels.get("tier") == "memory"]
 
     children = [connector(node.dir, **PATIENT, cache_prefix=prefix) for prefix in "ab"]
     parent = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
