@@ -37,7 +37,7 @@ class Scope:
         )
         self.prefix_origin = Origin(namespace.id, namespace.tenant, epoch, self.prefix, False)
         self.checkpoint_origin = Origin(
-            namespace.id, namespace.tenant, epoch, self.checkpoint, True
+            namespace.id, namespace.tenant, epoch, self.checkpoint, True, self.prefix
         )
 
     def at(self, epoch: int) -> "Scope":

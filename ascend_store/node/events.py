@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,24 +12,20 @@ from ascend_store.core.pages import KEY_BYTES, Origin, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.index import column
 
-_KEY = np.dtype(f"V{KEY_BYTES}")
 NO_PARENT = bytes(KEY_BYTES)
-_RECORD = np.dtype(
-    [("key", _KEY), ("parent", _KEY), ("size", np.int64), ("stored_at", float), ("at", float)]
-)
 
 
 class Event(NamedTuple):
     sequence: int
     key: bytes
     parent: bytes
-    size_bytes: int
     stored_at: float
     at: float
     tier: Tier
     origin: Origin | None
     reason: Reason | None
     """None if the page was stored."""
+    size_bytes: int
 
 
 class Events:
@@ -40,10 +37,11 @@ class Events:
         """Of the latest."""
         self.on_removed: list[Callable[[Tier, bytes, Origin | None], None]] = []
         """Told of packed keys, perhaps in the middle of a write: they must change no page."""
-        self._clock = clock
-        self._records = column(size, _RECORD)
+        self._clock, self._size = clock, size
+        self._keys, self._parents = (column(size * KEY_BYTES, np.uint8).data for _ in range(2))
+        self._stored_at, self._at = column(size, float), column(size, float)
         self._labels: NDArray[Any] = np.empty(size, object)
-        """A batch shares one tuple of tier, origin and reason."""
+        """The rest of an event's fields."""
 
     def stored(
         self,
@@ -55,37 +53,43 @@ class Events:
         stored_at: ArrayLike = 0,
     ) -> None:
         """`parents` has a key for each page, or `NO_PARENT`."""
-        records = self._new(keys)
-        records["size"], records["stored_at"] = size_bytes, stored_at
-        if parents:
-            records["parent"] = np.frombuffer(parents, _KEY)
-        self._append(records, (tier, origin, None))
+        self._append(keys, parents, stored_at, _shared((tier, origin, None, size_bytes)))
 
     def removed(
         self, tier: Tier, keys: bytes, reason: Reason, origin: Origin | None = None
     ) -> None:
-        self._append(self._new(keys), (tier, origin, reason))
+        self._append(keys, b"", 0, _shared((tier, origin, reason, 0)))
         for listener in self.on_removed:
             listener(tier, keys, origin)
 
     def after(self, sequence: int, limit: int) -> list[Event]:
         """The earliest that are still known, which after a gap do not start at the next."""
-        first = max(sequence, self.sequence - len(self._records)) + 1
-        numbers = np.arange(first, min(first + limit, self.sequence + 1))
-        slots = (numbers - 1) % len(self._records)
-        columns = numbers.tolist(), self._records[slots].tolist(), self._labels[slots]
-        return [Event(n, *record, *label) for n, record, label in zip(*columns, strict=True)]
+        first = max(sequence, self.sequence - self._size)
+        return list(map(self._event, range(first, min(first + limit, self.sequence))))
 
-    def _new(self, keys: bytes) -> NDArray[Any]:
-        records = np.zeros(len(keys) // KEY_BYTES, _RECORD)
-        records["key"], records["at"] = np.frombuffer(keys, _KEY), self._clock()
-        return records
+    def _event(self, number: int) -> Event:
+        slot = number % self._size
+        place = slice(slot * KEY_BYTES, (slot + 1) * KEY_BYTES)
+        keys = self._keys[place].tobytes(), self._parents[place].tobytes()
+        times = self._stored_at.item(slot), self._at.item(slot)
+        return Event(number + 1, *keys, *times, *self._labels[slot])
 
-    def _append(self, records: NDArray[Any], label: object) -> None:
-        while len(records):
-            start = self.sequence % len(self._records)
-            count = min(len(records), len(self._records) - start)
-            self._records[start : start + count] = records[:count]
-            self._labels[start : start + count].fill(label)
-            self.sequence += count
-            records = records[count:]
+    def _append(self, keys: bytes, parents: bytes, stored_at: ArrayLike, label: object) -> None:
+        start, count = self.sequence % self._size, len(keys) // KEY_BYTES
+        if (room := self._size - start) < count:
+            cut, times = room * KEY_BYTES, np.broadcast_to(stored_at, count)
+            self._append(keys[:cut], parents[:cut], times[:room], label)
+            self._append(keys[cut:], parents[cut:], times[room:], label)
+            return
+        slots = slice(start, start + count)
+        place = slice(slots.start * KEY_BYTES, slots.stop * KEY_BYTES)
+        self._keys[place], self._parents[place] = keys, parents or bytes(len(keys))
+        self._stored_at[slots], self._at[slots] = stored_at, self._clock()
+        self._labels[slots].fill(label)
+        self.sequence += count
+
+
+@lru_cache(4096)
+def _shared(label: object) -> object:
+    """A tuple for each event would stop the node for the collector."""
+    return label

@@ -12,7 +12,7 @@ from ascend_store.node.shapes import salted
 from ascend_store.node.shelf import Shelf, Unfinished
 from ascend_store.node.tenants import Tenant
 
-_MAX_EFFORT, _EFFORT_TO_EVICT = 6144, 5
+_MAX_EFFORT, _EFFORT_TO_EVICT = 6144, 11
 """Of one write, in victims looked at. Beyond this it is cut short: lookups are waiting."""
 
 Spared = Sequence[Callable[[int], bool]]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,11 +68,11 @@ class Shelf:
 
     def runs(self, rows: Rows) -> Iterator[tuple[Rows, Lot]]:
         """The same rows in the same order, cut wherever the lot changes."""
-        numbers = self.index.lot[rows]
-        ends = ((numbers[:-1] != numbers[1:]).nonzero()[0] + 1).tolist()
-        for start, stop in zip([0, *ends], [*ends, len(rows)], strict=True):
-            if start < stop:
-                yield rows[start:stop], self.lots[numbers.item(start)]
+        start = 0
+        for number, run in groupby(self.index.lot.take(rows).tolist()):
+            stop = start + len(list(run))
+            yield rows[start:stop], self.lots[number]
+            start = stop
 
     def find(self, keys: Keys) -> Rows:
         """Of the pages that may be served."""
@@ -115,7 +116,7 @@ class Shelf:
 
     def use(self, rows: Rows) -> None:
         """Distinct pages of one chain, from its head on."""
-        self.index.used_at[rows] = self.uptime_s()
+        self.index.used_at.put(rows, self.uptime_s())
         owners = self.index.ranked_by.take(rows)
         packed = owners.tobytes()
         if packed and packed[0] and packed.count(packed[0]) == len(packed):
@@ -137,13 +138,13 @@ class Shelf:
     def make_present(self, rows: Rows) -> None:
         for row in rows.tolist():
             del self.unfinished[row]
-        self.index.whole[rows] = True
+        self.index.whole.put(rows, True)
         self.num_present += len(rows)
         for run, lot in self.runs(rows):
             lot.num_present += len(run)
             if lot.shape.is_whole:  # no lookup finds a part
                 keys, parents = self.index.keys(run).tobytes(), self.index.parents(run).tobytes()
-                stored_at = self.index.stored_at[run]
+                stored_at = self.index.stored_at.take(run)
                 self.events.stored(
                     Tier.MEMORY, keys, lot.origin, parents, lot.size_bytes, stored_at
                 )

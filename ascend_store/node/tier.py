@@ -170,9 +170,6 @@ class MemoryTier:
     def best_first(self, size_bytes: int) -> Iterator[Rows]:
         return best_first(self.shelf, size_bytes)
 
-    def best(self, size_bytes: int) -> Rows:
-        return np.concatenate([_NO_ROWS, *self.best_first(size_bytes)])
-
     # The operator's changes
 
     def set_pins(self, pin_id: str, origin_keys: Mapping[Origin, bytes]) -> None:
@@ -184,7 +181,7 @@ class MemoryTier:
 
     def evict(self, rows: Rows) -> Evicted:
         """Those that are present and not pinned. Give a slice's worth."""
-        rows = np.unique(rows[self._index.whole[rows]])
+        rows = np.fromiter(set(rows[self._index.whole[rows]].tolist()), np.int32)
         victims = rows[self._index.ranked_by[rows] != 0].tolist()
         size_bytes = sum(self.shelf.lot(row).size_bytes for row in victims)
         for row in victims:
@@ -218,7 +215,7 @@ class MemoryTier:
         rows = self.present(pages.cut(0, max(room // size, not tenure.read_bytes)))
         rows = rows[: np.append(rows, NONE).argmin()]
         if len(rows):
-            numbers = set(self._index.lot[rows].tolist())
+            numbers = set(self._index.lot.take(rows).tolist())
             if any(self.shelf.lots[number].shape != pages.shape for number in numbers):
                 raise PoolError(Reason.EVICTED)
             self.shelf.hold(rows)

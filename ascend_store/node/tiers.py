@@ -25,6 +25,8 @@ from ascend_store.pool import wire
 DISK_SHARE = 0.9
 """Of a disk, what a node that empties its memory fills."""
 _SIGN_OF_LIFE_S = 0.05
+_MAX_VICTIMS = 4096
+"""For one page. Beyond this it is shed, and the next goes on."""
 
 
 @dataclass(eq=False)
@@ -37,6 +39,7 @@ class _Waiting:
     """Of a read, what is not yet leased."""
     blame: Reason = Reason.POOL_FULL
     told_at: float = 0.0
+    num_victims: int = 0
 
 
 class Tiers:
@@ -61,6 +64,7 @@ class Tiers:
         self._waiting: dict[tuple[Tenure, int], _Waiting] = {}
         self._ahead: list[list[Pages]] = []
         """What follows the pages that have just been granted."""
+        self._is_making_room = False
         self._granted_at: dict[tuple[Tenure, int], float] = {}
         """Of the clients' leases, the oldest first."""
 
@@ -76,7 +80,7 @@ class Tiers:
     @property
     def has_more(self) -> bool:
         """`advance` has work left that waits for nothing."""
-        return self.memory.upkeep.has_more
+        return self._is_making_room or self.memory.upkeep.has_more
 
     def queues(self) -> dict[str, int | float]:
         """The fields of the API's `Queues`."""
@@ -124,6 +128,7 @@ class Tiers:
         self.ranks.disconnect(tenure)
 
     def advance(self) -> None:
+        self._is_making_room = False
         for link in self.links:
             link.tick()
         self.searches.tick()
@@ -224,12 +229,17 @@ class Tiers:
             return
         patient = self._clock() < waiting.deadline
         owed = [back.is_owed for back in self.write_backs if patient and back.is_keeping_up]
+        before = self.memory.counts["pages_evicted"]
         offsets = self.memory.write(waiting.tenure, request, bool(self._below), owed)
+        num_victims = self.memory.counts["pages_evicted"] - before
+        waiting.num_victims += num_victims
         if len(offsets):
             self._answer(waiting, wire.Grant(id=request.id, offsets=offsets.tobytes()))
             if self._below:  # a page that is saved again was not found, so a tier may lack it
                 rows = self.memory.present(request.pages)
                 self._used(rows[rows != 0])
+        elif num_victims and patient and waiting.num_victims < _MAX_VICTIMS:
+            self._is_making_room = True  # a large page among small ones takes several turns
         elif not owed:
             self._refuse(waiting, self.memory.why_no_room(request.pages))
 

@@ -66,7 +66,7 @@ class Upkeep:
 
         def is_due(rows: slice) -> NDArray[np.bool_]:
             is_being_written = ~index.whole[rows] & (index.num_leases[rows] != 0)
-            return np.logical_and(shelf.is_dead(rows), ~is_being_written)
+            return np.asarray(shelf.is_dead(rows) & ~is_being_written)
 
         start, pinned_bytes = 1, shelf.pinned_bytes
         while start and shelf.lots.mortal:
@@ -98,9 +98,8 @@ class Upkeep:
         shelf, index = self._shelf, self._shelf.index
 
         def is_waiting(rows: slice) -> NDArray[np.bool_]:
-            return np.logical_and(
-                index.lot[rows], ~index.whole[rows] & (index.num_leases[rows] == 0)
-            )
+            is_unfinished = (index.lot[rows] != 0) & ~index.whole[rows]
+            return np.asarray(is_unfinished & (index.num_leases[rows] == 0))
 
         start = 1
         while start and shelf.unfinished:

@@ -3,11 +3,12 @@
 import hashlib
 import itertools
 
-from ascend_store.core.pages import Pages, Shape
+from ascend_store.core.pages import Origin, Pages, Shape
 from ascend_store.node.tier import Tenure
 from ascend_store.pool import wire
 
 PAGE = 4096
+ANYONE = Origin()
 _ids = itertools.count(1)
 
 
@@ -15,12 +16,13 @@ def chain(name, count):
     return [hashlib.md5(f"{name} {i}".encode()).digest() for i in range(count)]
 
 
-def run(keys, parent=b"", size=PAGE, num_shards=1, tiers=b""):
-    return Pages(b"".join(keys), parent, Shape((size // num_shards,) * num_shards), tiers)
+def run(keys, parent=b"", size=PAGE, num_shards=1, tiers=b"", origin=ANYONE):
+    return Pages(b"".join(keys), parent, Shape((size // num_shards,) * num_shards), tiers, origin)
 
 
-def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1):
-    return wire.Write(id=next(_ids), pages=run(keys, parent, size, num_shards), shards=[shard])
+def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1, origin=ANYONE):
+    pages = run(keys, parent, size, num_shards, origin=origin)
+    return wire.Write(id=next(_ids), pages=pages, shards=[shard])
 
 
 def lookup(keys, per_page=1, checkpoints=()):

@@ -24,6 +24,7 @@ from ascend_store.v1 import admin_pb2 as pb
 _NS = 10**9
 _PAGE_SIZE, _MAX_EVENTS, _SLICE_MESSAGES = 100, 1024, 128
 _WATCH_S = 1.0
+_TIERS = {Tier.MEMORY: pb.TIER_MEMORY, Tier.DISK: pb.TIER_DISK, Tier.BACKEND: pb.TIER_BACKEND}
 
 
 def handlers(node: Context) -> dict[str, Handler]:
@@ -106,7 +107,7 @@ def _watch_events(
             sequence=event.sequence, removed=bool(event.reason), reason=event.reason
         )
         told.time.FromNanoseconds(int(event.at * _NS))
-        told.page.tier, told.page.size_bytes = pb.Tier.ValueType(event.tier), event.size_bytes
+        told.page.tier, told.page.size_bytes = _TIERS[event.tier], event.size_bytes
         _describe(told.page, event.key, event.parent, event.origin, event.stored_at)
     return response
 
@@ -120,8 +121,8 @@ def _describe(
     if origin is not None:
         page.namespace, page.is_checkpoint = origin.namespace, origin.is_checkpoint
         page.block_hash = _unsalted(key, origin.salt)
-        if parent != NO_PARENT and not origin.is_checkpoint:
-            page.parent_block_hash = _unsalted(parent, origin.salt)
+        if parent != NO_PARENT:
+            page.parent_block_hash = _unsalted(parent, origin.parent_salt or origin.salt)
 
 
 def _unsalted(key: bytes, salt: bytes) -> bytes:
@@ -177,16 +178,21 @@ def _drain(node: Context, request: pb.DrainRequest, _: Call) -> Work[pb.DrainRes
     timeout_s = node.settings.grace_period
     if request.HasField("timeout"):
         timeout_s = request.timeout.ToNanoseconds() / _NS
-    deadline = time.monotonic() + timeout_s
+    deadline, num_unwritten = time.monotonic() + timeout_s, _num_unwritten(node)
     for pause in _write_out(node) if tiers.is_draining else ():
         if not tiers.is_draining or time.monotonic() > deadline:
             break
         yield pause
     else:
-        response.drained = tiers.is_draining and not any(back.error for back in tiers.write_backs)
+        response.drained = tiers.is_draining and _num_unwritten(node) == num_unwritten
     response.backlog_bytes = sum(back.backlog_bytes for back in tiers.write_backs)
     response.leased_bytes = tiers.memory.leased_bytes
     return response
+
+
+def _num_unwritten(node: Context) -> int:
+    counts = node.tiers.counts
+    return sum(counts[f"pages_{how}.{tier}"] for how in ("refused", "failed") for tier in Tier)
 
 
 def _write_out(node: Context) -> Iterator[Pause]:
