@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from ascend_store.cli import views
 from ascend_store.cli.options import Json
-from ascend_store.cli.output import short, span
+from ascend_store.cli.output import span
 from ascend_store.cli.status import is_private
 from ascend_store.settings import format_size
 
@@ -131,7 +131,7 @@ def namespaces(nodes: list[Json], known: list[Json]) -> Iterator[Finding]:
             differences = theirs["differences"]
             is_meant = any(each["field"] in _DELIBERATE for each in differences)
             text = f"{users[ours['id']]} and {users[theirs['namespace']]} share no page: "
-            text += f"beside {short(ours['id'])}, namespace {views.near_miss(theirs)}"
+            text += f"their namespaces differ in {views.differences(theirs)}"
             remedy = " ".join(dict.fromkeys(each["remedy"] for each in differences))
             finding = Finding("warning" if is_meant else "fault", "Namespaces", text, remedy)
             pairs.setdefault(frozenset((ours["id"], theirs["namespace"])), finding)

@@ -96,7 +96,9 @@ def _tier(nodes: list[Json], name: str) -> Json:
         parts = [node[name] for node in nodes if name in node]
     if not parts:
         return {}
-    sizes = {f"{size}_bytes" for size in ("used", "capacity", "backlog")}
     states = {part["state"] for part in parts}
     state = "down" if "down" in states else min(states - {"up"}, default="up")
-    return {"state": state} | {size: sum(p.get(size, 0) for p in parts) for size in sorted(sizes)}
+    tier: Json = {"state": state}
+    for size in ("used_bytes", "capacity_bytes", "backlog_bytes"):
+        tier[size] = sum(part.get(size, 0) for part in parts)
+    return tier

@@ -21,10 +21,11 @@ def namespaces(answer: Json) -> None:
 
 
 def near_miss(other: Json) -> str:
-    differences = (
-        f"{d['field']} ({d['ours']} against {d['theirs']})" for d in other["differences"]
-    )
-    return f"{short(other['namespace'])} differs in {', '.join(differences)}"
+    return f"{short(other['namespace'])} differs in {differences(other)}"
+
+
+def differences(other: Json) -> str:
+    return ", ".join("{field} ({ours} against {theirs})".format(**d) for d in other["differences"])
 
 
 def pages(answer: Json) -> None:
@@ -142,6 +143,7 @@ def summary(answer: Json, since: str) -> None:
 
 def _advice(miss: Json) -> list[tuple[str, str]]:
     lines = [miss["detail"], "loss_time" in miss and f"Lost at {local_time(miss['loss_time'])}."]
+    lines.append("near_miss" in miss and f"Namespace {near_miss(miss['near_miss'])}.")
     lines.append(miss["remedy"] and f"Remedy: {miss['remedy']}")
     return [("", line) for line in lines if line]
 

@@ -1,0 +1,132 @@
+"""What the command line reads, works out and draws, with no node."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from ascend_store.cli import checks, inputs
+from ascend_store.cli.main import app
+from ascend_store.cli.rates import Rates
+from ascend_store.cli.remote import plain
+from ascend_store.cli.screen import draw
+from ascend_store.core.errors import SettingsError
+from ascend_store.v1 import admin_pb2 as pb
+
+CHAT = [{"role": "system", "content": "Sé breve."}]
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "ascend_store.cli", "pin", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "typer" in imported and "--messages" in result.stdout
+    assert not imported & {"grpc", "google.protobuf", "numpy", "torch"}
+
+
+def test_every_command_has_json_and_none_takes_a_secret():
+    commands = dict(typer.main.get_command(app).commands)
+    commands |= commands.pop("backend").commands
+    for name, command in commands.items():
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        assert "--json" in flags and not flags & {"--token", "--api-key"}, name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, end):
+    def saved(content):
+        (path := tmp_path / "file").write_text(content + "\n", encoding, newline=end)
+        return f"@{path}"
+
+    assert inputs.text("--text", saved(" Sé\nbreve.")) == " Sé\nbreve."
+    assert inputs.tokens(saved("1\n2\n3")) == [1, 2, 3]
+    assert inputs.chat(saved(json.dumps(CHAT, indent=1, ensure_ascii=False))) == {"messages": CHAT}
+
+
+@pytest.mark.parametrize("given", ["7,8", "7 8", "[7, 8]", '{"count": 2, "tokens": [7, 8]}'])
+def test_tokens_in_their_usual_forms(given):
+    assert inputs.tokens(given) == [7, 8]
+
+
+def test_hashes_and_messages_in_their_usual_forms():
+    assert inputs.hashes(f'["0x{"AB" * 16}", "{"cd" * 32}"]') == [b"\xab" * 16, b"\xcd" * 32]
+    assert inputs.chat(json.dumps(CHAT[0])) == {"messages": CHAT}
+    assert inputs.chat(json.dumps(body := {"messages": CHAT, "tools": []})) == body
+
+
+@pytest.mark.parametrize(
+    ("read", "given", "error"),
+    [
+        (inputs.tokens, "1, -2", "entry 2, '-2', is not a token id"),
+        (inputs.tokens, "4294967296", "not a token id"),
+        (inputs.tokens, "[]", "is empty"),
+        (inputs.tokens, '{"prompt": "words"}', 'no list "tokens"'),
+        (inputs.tokens, "@no-such-file", "cannot read no-such-file: No such file"),
+        (inputs.hashes, "abcd", "16 or more bytes"),
+        (inputs.chat, "chat.jsno", "neither JSON nor a file"),
+        (inputs.chat, '[{"content": "x"}]', 'message 1 has no "role"'),
+        (inputs.chat, '{"role": "user", "content": [{"image_url": {}}]}', "has media"),
+        (lambda given: inputs.text("--text", given), __file__, "write --text @"),
+    ],
+    ids=lambda _: "",
+)
+def test_bad_input_is_named(read, given, error):
+    with pytest.raises(SettingsError, match=error):
+        read(given)
+
+
+def test_json_has_numbers_as_numbers_and_hashes_in_hex():
+    page = pb.Page(
+        key=b"\x01\xff", tier=pb.TIER_DISK, size_bytes=1 << 40, store_time={"seconds": 60}
+    )
+    found = plain(pb.Event(page=page))
+    assert found["sequence"] == 0 and "time" not in found
+    wanted = {"key": "01ff", "tier": "disk", "size_bytes": 1 << 40}
+    assert (wanted | {"store_time": "1970-01-01T00:01:00Z"}).items() < found["page"].items()
+    assert plain(pb.MaxAge(age={"seconds": 1, "nanos": 500_000_000}))["age"] == 1.5
+
+
+def status(*nodes):
+    return plain(pb.GetStatusResponse(nodes=nodes))
+
+
+def test_rates_follow_the_counts_through_a_restart_and_forget_after_a_minute():
+    def at(now, pid, **counts):
+        counts = {name.replace("__", "."): count for name, count in counts.items()}
+        return rates.sample(status({"node": "a", "pid": pid, "counts": counts, "disk": {}}), now)
+
+    rates = Rates()
+    assert at(0, 1, tokens_hit=1000, bytes_read=500)["recent"]["hit_rate"] is None
+    sample = at(2, 1, tokens_hit=1300, tokens_missed__evicted=100, bytes_read=700)
+    assert sample["recent"]["hit_rate"] == 0.75 and sample["total"]["tokens_hit"] == 1300
+    assert sample["tiers"]["memory"]["read_bytes_per_s"] == 100
+    sample = at(4, 2, tokens_hit=50, bytes_written__disk=80)
+    assert sample["recent"]["tokens_hit"] == 350
+    assert sample["tiers"]["disk"]["write_bytes_per_s"] == 40
+    assert at(63, 2, tokens_hit=50)["recent"]["tokens_hit"] == 50
+
+
+def test_a_large_fleet_fits_a_small_terminal_with_its_trouble_in_view():
+    counts = {f"tokens_missed.reason_{i}": 10**15 for i in range(30)}
+    common = {"capacity_bytes": 1 << 45, "used_bytes": 1 << 44, "counts": counts}
+    common |= {"disk": {"state": "up"}, "backend": {"state": "down"}, "direct": [{"state": "up"}]}
+    answer = status(*({"node": f"{'long-' * 9}{i}", **common} for i in range(99)))
+    answer["unreached"] = [{"node": "[red]\x1b[2J", "error": "late " * 50}]
+    lines = draw(Rates().sample(answer, 0), [0.5] * 100, 80, 24).plain.split("\n")
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "more" in lines[-1]
+    assert any(line.startswith("[red]?[2J") for line in lines)
+    assert any(line.split()[:2] == ["backend", "down"] for line in lines)
+
+
+def test_consumers_alone_are_a_fault_unless_they_hit():
+    def levels(*engines):
+        found = checks.engines(status({"engines": engines})["nodes"])
+        return [each.level for each in found if each.check == "Roles"]
+
+    consumer = {"model": "m", "role": "kv_consumer"}
+    assert levels(consumer, {"model": "other", "role": "kv_both"}) == ["fault"]
+    assert levels(consumer | {"counts": {"tokens_hit": 1}}) == ["warning"]
+    assert levels(consumer, {"model": "m", "role": "kv_producer"}) == []
