@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import Mode
 from ascend_store.core.rules import Rules
 from ascend_store.node.journal import Journal
@@ -45,6 +46,14 @@ class Engines:
 
     def descriptions(self) -> list[wire.Describe]:
         return list(self._described.values())
+
+    def followers(self) -> list[tuple[Profile, Send]]:
+        """Those that want to hear of removals."""
+        return [
+            (said.profile, engine.send)
+            for engine, said in self._described.items()
+            if said.follows_removals and said.profile
+        ]
 
     def describe(self, engine: Engine, said: wire.Describe) -> None:
         engine.said = self._described[engine] = said

@@ -26,6 +26,7 @@ from ascend_store.node.loop import Loop
 from ascend_store.node.lower.family import Lower, Plan
 from ascend_store.node.memory import Memory
 from ascend_store.node.profiles import Profiles
+from ascend_store.node.removals import Removals
 from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.node.tiers import Tiers
 from ascend_store.pool import wire
@@ -47,6 +48,7 @@ class _Client:
     engine: Engine = field(init=False)
     hello: wire.Hello | None = None
     refused: bool = False
+    has_lost_track: bool = False
     tenure: Tenure = field(default_factory=Tenure)
     held_back: dict[int, tuple[int, wire.Reply]] = field(default_factory=dict)
     """By lease, grants that wait until so many bytes of the memory have been touched."""
@@ -72,6 +74,7 @@ class Server:
         self._started = self._last_engine = time.monotonic()
         self._journal = Journal(self._tiers, self._rules)
         self._engines = Engines(self._tiers, self._rules, self._journal)
+        self._removals = Removals(self._tier, self._lower.links, self._engines.followers)
         node = Context(
             plan.settings.node_name,
             plan.settings,
@@ -109,11 +112,13 @@ class Server:
         tiers, desk = self._tiers, self._admin.desk
         is_busy = tiers.is_busy or desk.is_waiting
         has_more = tiers.has_more or desk.has_more or self._pins.has_more
+        has_more = has_more or self._removals.has_more
         self._loop.turn(0 if has_more else 0.02 if is_busy else 0.25)
         tiers.advance()
         self._admin.tick()
         self._profiles.tick()
         self._pins.tick()
+        self._removals.tick()
         self._lower.tick()
         if self._tier.high_water:
             self._touch_ahead()
@@ -180,6 +185,13 @@ class Server:
         channel = client.channel
         if client not in self._clients or (isinstance(reply, wire.Working) and channel.backlog):
             return
+        if isinstance(reply, wire.Removed):  # an engine that nobody steps reads none of them
+            was_told = client.has_lost_track
+            client.has_lost_track = channel.backlog > _MAX_BACKLOG_BYTES // 4
+            if client.has_lost_track:
+                if was_told:
+                    return
+                reply = wire.Removed(keys=b"", everything=True)
         channel.send(reply)
         if channel.backlog:
             self._watch(client)
@@ -265,8 +277,8 @@ class Server:
     def _status(self) -> dict[str, Any]:
         tier, tiers = self._tier, self._tiers
         latencies = {"lookup": self._engines.lookups}
-        for part in (tier, *self._lower.links):
-            latencies |= getattr(part, "latencies", {})
+        for part in (tiers, *self._lower.links):
+            latencies |= part.latencies
         return {
             "node": self._settings.node_name,
             "version": _VERSION,

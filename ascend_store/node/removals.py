@@ -1,0 +1,88 @@
+"""Tells the engines that follow them of pages that have left the node. A state machine."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import KEY_BYTES, Origin, Shape, Tier
+from ascend_store.core.profile import Profile
+from ascend_store.node.index import NONE, unpack
+from ascend_store.node.lower.link import Link
+from ascend_store.node.lower.messages import Op
+from ascend_store.node.search import Send
+from ascend_store.node.tier import MemoryTier
+from ascend_store.pool import wire
+
+_BATCH_BYTES = 1024 * KEY_BYTES
+_MAX_WAITING_BYTES = 4 << 20
+
+Followers = Callable[[], Iterable[tuple[Profile, Send]]]
+
+
+class Removals:
+    """A page that leaves the memory may be on the disk, and the other way round.
+
+    Where that cannot be told it counts as gone: the engine's next lookup finds it again.
+    """
+
+    def __init__(self, memory: MemoryTier, links: Sequence[Link], followers: Followers) -> None:
+        self._memory, self._followers = memory, followers
+        self._disk = next((link for link in links if link.tier is Tier.DISK), None)
+        self._waiting: deque[tuple[Tier, bytes, Origin | None]] = deque()
+        self._waiting_bytes = 0
+        self._is_asking = False
+        memory.events.on_removed.append(self._note)
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._waiting) and not self._is_asking
+
+    def tick(self) -> None:
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            self._waiting.clear()
+            self._waiting_bytes = 0
+            for _, send in self._followers():
+                send(wire.Removed(keys=b"", everything=True))
+        if not self.has_more:
+            return
+        tier, keys, origin = self._waiting.popleft()
+        while (
+            len(keys) < _BATCH_BYTES and self._waiting and self._waiting[0][::2] == (tier, origin)
+        ):
+            keys += self._waiting.popleft()[1]
+        self._waiting_bytes -= len(keys)
+        disk, followers = self._disk, self._of(origin)
+        if followers and origin and tier is Tier.MEMORY and disk and disk.knows_its_keys:
+            layout, num_shards, _ = followers[0][0].listing
+            shape = Shape((1,) * num_shards[origin.is_checkpoint], layout)
+            self._is_asking = True
+            disk.call(Op.PEEK, keys, shape, (), partial(self._hear, keys, origin))
+        else:
+            self._tell(keys, origin)
+
+    def _note(self, tier: Tier, keys: bytes, origin: Origin | None) -> None:
+        if tier is not Tier.BACKEND and self._of(origin):
+            self._waiting_bytes += len(keys)
+            for at in range(0, len(keys), _BATCH_BYTES):
+                self._waiting.append((tier, keys[at : at + _BATCH_BYTES], origin))
+
+    def _hear(self, keys: bytes, origin: Origin, results: bytes, _: object) -> None:
+        self._is_asking = False
+        self._tell(_chosen(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
+
+    def _tell(self, keys: bytes, origin: Origin | None) -> None:
+        if keys and (gone := _chosen(keys, self._memory.find(unpack(keys)) == NONE)):
+            for _, send in self._of(origin):
+                send(wire.Removed(keys=gone))
+
+    def _of(self, origin: Origin | None) -> list[tuple[Profile, Send]]:
+        """The disk does not know whose a page was."""
+        return [each for each in self._followers() if not origin or each[0].id == origin.namespace]
+
+
+def _chosen(keys: bytes, mask: NDArray[np.bool_]) -> bytes:
+    return np.frombuffer(keys, f"V{KEY_BYTES}")[mask].tobytes()
