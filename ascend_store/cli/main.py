@@ -125,6 +125,7 @@ app.add_typer(backend.app, name="backend")
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs beside our one line of error
     try:
         app(prog_name="ascend-store")
     except StoreError as error:
