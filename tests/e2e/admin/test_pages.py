@@ -75,7 +75,8 @@ def test_s7_events_rebuild_the_index_with_the_engines_own_hashes(shared):
             batch = next(stream)
             assert not batch.gap
             for event in batch.events:
-                assert event.sequence == (sequence := sequence + 1)
+                sequence += 1
+                assert event.sequence == sequence
                 if event.page.namespace == engine.profile.id:
                     index[event.page.key] = event.page
                     if event.removed:
