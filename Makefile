@@ -15,7 +15,7 @@ TEST_BACKENDS = status=0; for file in tests/e2e/backends/test_*.py; do \
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-all test-backends test-gpu test-gpu-vllm bench-gpu lint demo bench \
-	vllm vllm-0.23
+	proto vllm vllm-0.23
 
 test: lint
 	$(BIN)/pytest tests/ut tests/e2e/pip
@@ -23,6 +23,7 @@ test: lint
 test-all test-backends: export PYTEST_ADDOPTS += --no-skips
 
 test-all: test vllm vllm-0.23
+	$(BIN)/pytest tests/e2e/admin
 	$(VLLM_BIN)/python -m pytest tests/e2e/vllm
 	$(VLLM_023)/venv/bin/python -m pytest tests/e2e/vllm_023
 	$(TEST_BACKENDS)
@@ -34,6 +35,9 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+proto:
+	scripts/generate-proto.sh
 
 # On vLLM once `make vllm` has built it, else on Transformers.
 demo: $(if $(wildcard $(VLLM)/built),vllm,.venv/ready)

@@ -1,13 +1,14 @@
 """Real nodes, in processes of their own."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 
-from ascend_store.pool import control
+from ascend_store.pool import control, folder
 from ascend_store.settings import load_settings
 
 COMMAND = [sys.executable, "-m", "ascend_store.cli"]
@@ -27,8 +28,8 @@ def eventually(check, timeout_s=20):
 class Nodes:
     """One folder, and the nodes that run in it one after another."""
 
-    def __init__(self, folder, prefix=()):
-        self.dir, self.prefix, self.env = folder, prefix, {}
+    def __init__(self, directory, prefix=()):
+        self.dir, self.prefix, self.env = directory, prefix, {}
         self.process = None
 
     def settings(self, **given):
@@ -85,3 +86,4 @@ class Nodes:
             self.kill()
         with suppress(control.NoNodeError):
             control.stop(self.dir)  # one that the test's engines started
+        shutil.rmtree(folder.for_admin(self.settings()), ignore_errors=True)

@@ -43,8 +43,10 @@ async def _serve(settings: Settings, line: Line) -> None:
 
             probes.serve(settings, line)
         line.say(is_listening=True, **await listeners.start())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, line.ended.set)
-        await line.ended.wait()
+        # Not at the line's end: a node that has died must stay listed in its fleet.
+        dismissed = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, dismissed.set)
+        await dismissed.wait()
     finally:
         await context.nodes.close()
         await listeners.stop()

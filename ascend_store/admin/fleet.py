@@ -123,8 +123,8 @@ class Fleet:
                 outage = _cause(error)
         absent = [name for name in nodes or self.names() if name not in (self.name, *by_node)]
         if outage:
-            error = f"the fleet's Redis cannot be reached: {outage}"
-            return Answers(by_node, [pb.Unreached(node=n, error=error) for n in absent or [""]])
+            why = f"the fleet's Redis cannot be reached: {outage}"
+            return Answers(by_node, [pb.Unreached(node=n, error=why) for n in absent or [""]])
         return Answers(by_node, [self._absence(name, timeout_s) for name in absent])
 
     async def _collect(

@@ -1,7 +1,7 @@
 """A node's status as Prometheus metrics. No label comes from a request, a model or a namespace."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, product
+from itertools import accumulate
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -83,7 +83,7 @@ def _counters(node: pb.NodeStatus) -> Iterator[Metric]:
         # By convention the unit comes last.
         words = name.split("_")[:: -1 if name.startswith("bytes") else 1]
         family = CounterMetricFamily(_PREFIX + "_".join(words), text, labels=[label] * bool(label))
-        for values in product(*[_LABELS[label]] * bool(label)):
+        for values in [[value] for value in _LABELS[label]] if label else [[]]:
             family.add_metric(values, node.counts.get(".".join((name, *values)), 0))
         yield family
     missed = sum(n for name, n in node.counts.items() if name.startswith("tokens_missed."))

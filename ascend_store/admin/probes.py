@@ -1,7 +1,9 @@
 """The node's HTTP port: /metrics, /healthz and /readyz."""
 
 import asyncio
+import logging
 import socket
+import sys
 import threading
 from collections.abc import Iterable
 from http import HTTPStatus
@@ -18,6 +20,8 @@ from ascend_store.core.near_miss import near_misses
 from ascend_store.node.desk.messages import Call, RefusalError
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
+
+logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 5.0
 
@@ -58,7 +62,8 @@ def serve(settings: Settings, line: Line) -> None:
         allow_reuse_address = daemon_threads = True
 
         def handle_error(self, request: object, client_address: object) -> None:
-            """A scraper has hung up."""
+            if not isinstance(sys.exception(), OSError):  # a scraper has hung up
+                logger.exception("a scrape failed")
 
     try:
         server = Server((host.strip("[]"), int(port)), Handler)

@@ -71,7 +71,7 @@ class CacheSpec:
     def __post_init__(self) -> None:
         if not self.groups:
             raise UnsupportedError("a cache needs at least one group")
-        if self.alignment % self.hash_block_size:
+        if self.hash_block_size < 1 or self.alignment % self.hash_block_size:
             raise UnsupportedError(
                 f"blocks of {self.alignment} tokens do not end on hashes of {self.hash_block_size}"
             )

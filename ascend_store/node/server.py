@@ -276,9 +276,9 @@ class Server:
 
     def _status(self) -> dict[str, Any]:
         tier, tiers = self._tier, self._tiers
-        latencies = {"lookup": self._engines.lookups}
-        for part in (tiers, *self._lower.links):
-            latencies |= part.latencies
+        latencies = {"lookup": self._engines.lookups} | tiers.latencies
+        for link in self._lower.links:
+            latencies |= link.latencies
         return {
             "node": self._settings.node_name,
             "version": _VERSION,

@@ -12,6 +12,7 @@ def handlers(node: Context) -> dict[str, Handler]:
         status = _known(node.status(), pb.NodeStatus.DESCRIPTOR)
         for tier in status.keys() & {"disk", "backend"}:  # a backend may have figures of its own
             status[tier] = _known(status[tier], pb.TierStatus.DESCRIPTOR)
+        status["latencies"] = {n: pb.Latencies(**each) for n, each in status["latencies"].items()}
         return pb.GetStatusResponse(nodes=[pb.NodeStatus(**status)])
 
     return {"GetStatus": get_status}
