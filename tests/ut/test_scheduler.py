@@ -2,9 +2,11 @@
 
 import hashlib
 import itertools
+import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,11 +18,15 @@ from ascend_store.core.layouts import Layer, RankLayout
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
 from ascend_store.core.pool import News
-from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
+from ascend_store.core.visits import Visit
+from ascend_store.node.index import unpack
 from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.pool import wire
+from ascend_store.scheduler.catalog import Catalog, Stored
+from ascend_store.scheduler.reports import MAX_LOSSES, MAX_VISITS
 from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.store_scheduler import Match, Prompt, StoreScheduler
 from tests.ut import pages
@@ -35,7 +41,7 @@ class FakeIndex:
         self.tier, self.tenure = MemoryTier(1 << 20), Tenure()
         self.answers, self.prefetched = {}, []
         self.counts: Counter[str] = Counter()
-        self.visits, self.losses, self.unheard = [], [], News()
+        self.questions, self.visits, self.losses, self.unheard = [], [], [], News()
         self.silent = self.deaf = False
         self.failure: Reason | None = None
         self._tickets = itertools.count(1)
@@ -43,6 +49,7 @@ class FakeIndex:
     def ask(self, question) -> int:
         ticket = next(self._tickets)
         answers = []
+        self.questions.append(question)
         self.tier.lookup(wire.Lookup(**question._asdict()), answers.append)
         (found,) = answers
         self.answers[ticket] = self.edit(Presence(found.prefix, found.checkpoints, found.num_seen))
@@ -398,3 +405,163 @@ def test_what_a_tier_could_not_be_asked_for_is_an_outage_and_not_a_miss(engine):
     engine.serve(prompt(300))
     assert engine.pool.counts == {"tokens_missed.backend_down": 288}
     assert engine.serve(prompt(300)) == 288
+
+
+def test_a_visit_gives_hits_by_tier_and_then_misses_in_order(engine):
+    engine.serve(prompt(600))
+    tiers = b"\1" * 16 + b"\2" * 16 + b"\3" * 30
+
+    def edit(presence):
+        prefix = bytes(
+            is_there * tier for is_there, tier in zip(presence.prefix, tiers, strict=True)
+        )
+        return presence._replace(prefix=prefix, speeds={Tier.DISK: inf, Tier.BACKEND: inf})
+
+    engine.pool.edit = edit
+    engine.serve(prompt(1000, request_id="x" * 5000), num_local=48)
+    hits = ((Tier.MEMORY, 256 - 48), (Tier.DISK, 256), (Tier.BACKEND, 80))
+    assert engine.pool.visits[1:] == [Visit("x" * 256, 1000, 48, hits, ((Reason.NOT_STORED, 400),))]
+    assert engine.pool.questions[-1].request == "x" * 256
+    assert (engine.pool.counts["tokens_hit"], engine.pool.counts["tokens_hit.disk"]) == (544, 256)
+
+
+def test_a_busy_engine_tells_of_a_request_before_its_response_leaves(engine):
+    engine.serve(prompt(300))
+    engine.admit(prompt(300, "b", "long"), saving=Saving(False, False))
+    engine.admit(prompt(400, request_id="failed"))
+    engine.work(failure=Reason.CORRUPT)
+    engine.admit(prompt(400, request_id="failed"))
+    engine.store.bypass("bypassed", 100, 16)
+    assert len(engine.pool.visits) == 1
+    engine.store.finish("bypassed", 100)
+    assert [(visit.request, visit.hits, visit.misses) for visit in engine.pool.visits[2:]] == [
+        ("failed", (), ((Reason.CORRUPT, 288), (Reason.NOT_STORED, 96))),
+        ("bypassed", (), ((Reason.BYPASSED, 80),)),
+    ]
+    for name in ("long", "failed"):
+        engine.store.finish(name, 0)
+
+
+def test_what_no_node_takes_stays_bounded_and_its_counts_stay_whole(engine):
+    engine.pool.deaf = True
+    for i in range(300):
+        engine.admit(prompt(129, i, str(i)))
+        engine.store.advance(str(i), 129)
+        engine.store.finish(str(i), 129)
+        (job,) = engine.work(failure=Reason.NODE_DOWN)
+    engine.pool.deaf = False
+    engine.store.keep_in_touch()
+    assert (len(engine.pool.visits), len(engine.pool.losses)) == (MAX_VISITS, MAX_LOSSES)
+    assert engine.pool.losses[-1] == (Reason.NODE_DOWN, job.runs[0].keys)
+    assert engine.pool.counts["saves_dropped.node_down"] == 300
+
+
+def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engine):
+    engine.serve(prompt(300))
+    engine.admit(prompt(300, "b", "running"))
+    engine.store.arrive(prompt(300, request_id="queued"))
+    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 288
+    engine.pool.edit, engine.pool.questions = lambda presence: presence._replace(epoch=7), []
+    assert engine.admit(prompt(300), saving=Saving(False, False)) == 0
+    assert engine.serve(prompt(300, request_id="queued")) == 0
+    assert engine.serve(prompt(300, request_id="later")) == 288
+    assert [question.origin.epoch for question in engine.pool.questions] == [0, 7, 7, 7]
+    engine.store.advance("running", 300)
+    for name in ("running", "r"):
+        engine.store.finish(name, 300)
+    assert (engine.work(), engine.pool.counts["saves_dropped.invalidated"]) == ([], 1)
+
+
+def test_the_switch_reaches_running_requests_and_outlasts_the_node(engine):
+    engine.serve(prompt(300))
+    engine.pool.edit = lambda presence: presence._replace(mode=Mode.SAVE_ONLY)
+    assert (engine.serve(prompt(400)), engine.pool.tier.num_pages) == (0, 5)
+    engine.admit(prompt(300, "b", "running"))
+    engine.pool.unheard, engine.now = News((SCOPE.namespace.id, 0, Mode.OFF)), 0.5
+    engine.work()
+    engine.pool.failure = Reason.NODE_DOWN
+    assert engine.serve(prompt(300, "c")) == 0
+    engine.store.advance("running", 300)
+    engine.store.finish("running", 300)
+    assert (engine.work(), engine.pool.tier.num_pages) == ([], 5)
+    assert engine.pool.counts["tokens_missed.switched_off"] == 384 + 288 + 288
+
+    engine.pool.failure, engine.pool.edit = None, lambda presence: presence
+    engine.admit(prompt(300, "b"))
+    engine.store.advance("r", 300)
+    engine.store.finish("r", 300)
+    (job,) = engine.work()
+    assert engine.pool.losses[0] == (Reason.SWITCHED_OFF, b"".join(run.keys for run in job.runs))
+    assert engine.pool.counts["saves_dropped.switched_off"] == 2
+
+
+class Announcing(Engine):
+    def __init__(self, max_pages=1000):
+        super().__init__()
+        self.index, ticks = set(), itertools.count()
+        self.store._clock = clock = lambda: next(ticks) / 1e6
+        self.store.catalog = Catalog(self.store.spec, Tier.DISK, clock, max_pages)
+
+    def prompt(self, num_tokens, text="a"):
+        plain = prompt(num_tokens, text)
+        return plain._replace(source=SimpleNamespace(block_hashes=plain.hashes))
+
+    def lose(self, keys):
+        self.pool.unheard = News(removed=keys)
+        self.store.hear_news()
+
+    def announced(self):
+        for change in self.store.catalog.take_changes():
+            if isinstance(change, Stored):
+                new = {change.source.block_hashes[i] for i in change.blocks}
+                assert not new & self.index
+                self.index |= new
+            else:
+                for name in change.hashes:
+                    self.index.remove(name)
+        return self.index
+
+
+def test_s7_a_block_is_announced_while_any_page_has_it():
+    engine, choose = Announcing(), random.Random(0)
+    saved = {}  # by key, a page's blocks
+    for _ in range(150):
+        request = engine.prompt(choose.randrange(20, 600), choose.choice("ab"))
+        engine.admit(request)
+        engine.work()
+        engine.store.advance("r", request.num_tokens)
+        engine.store.finish("r", request.num_tokens)
+        failure = choose.choice([None, None, Reason.POOL_FULL])
+        for job in engine.work(failure=failure):
+            for run in () if failure else job.runs:
+                size = len(run.block_ids[0]) // run.num_pages
+                for i in range(run.num_pages):
+                    blocks = run.block_ids[0][i * size : (i + 1) * size]
+                    saved[run.keys[16 * i : 16 * i + 16]] = [request.hashes[b] for b in blocks]
+        for key in choose.sample(sorted(saved), len(saved) // 4):
+            del saved[key]
+            engine.pool.tier.evict(engine.pool.tier.find(unpack(key)))
+            engine.lose(key)
+        assert engine.announced() == {block for blocks in saved.values() for block in blocks}
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_a_page_that_leaves_before_its_save_is_heard_to_end_is_not_announced(everything):
+    engine = Announcing()
+    request = engine.prompt(257)
+    engine.admit(request)
+    engine.store.advance("r", 257)
+    (job,) = engine.store.take_jobs()
+    engine.lose(None if everything else job.runs[0].keys[:16])
+    engine.work([job])
+    assert engine.announced() == set(() if everything else request.hashes[8:])
+
+
+def test_the_catalog_withdraws_what_it_cannot_follow():
+    engine = Announcing(max_pages=3)
+    first, second = engine.prompt(257), engine.prompt(257, "b")
+    engine.serve(first), engine.serve(second)
+    assert engine.announced() == {*first.hashes[8:], *second.hashes}
+    engine.pool.edit = lambda presence: presence._replace(prefix=bytes(16))  # gone, with no notice
+    engine.serve(second, saving=Saving(False, False))
+    assert engine.announced() == {*first.hashes[8:]}
