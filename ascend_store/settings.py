@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 _PREFIX = "ASCEND_STORE_"
 # What Kubernetes puts into every Pod for a Service whose name starts with ours.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)$")
+_OF_COMMANDS = {"address", "ca", "cert", "key", "token", "token_file", "engine_url"}
+"""Variables that the command line reads, and that are no settings."""
 _BYTES = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgtp", 1)
@@ -68,6 +70,10 @@ def _duration(value: object) -> float:
     return seconds
 
 
+def parse_duration(value: object) -> float:
+    return _duration(value)
+
+
 def _flag(value: object) -> bool:
     if _word(value) not in _TRUTH:
         raise ValueError("expected true or false")
@@ -96,6 +102,26 @@ def _address(value: object) -> str:
     return "" if _word(value) == "none" else _text(value).strip()
 
 
+def _name(value: object) -> str:
+    if not 0 < len(name := _text(value).strip()) <= 253 or not name.isprintable():
+        raise ValueError("expected a name of 1 to 253 printable characters")
+    return name
+
+
+def _name_or_nothing(value: object) -> str:
+    return _text(value) and _name(value)
+
+
+def _host_and_port(value: object) -> str:
+    """A port alone is on loopback. Port 0 is any that is free."""
+    if not (address := _address(value)):
+        return ""
+    match = re.fullmatch(r"(?:(\[[0-9a-fA-F:.]+\]|[\w.-]+):)?([0-9]{1,5})", address)
+    if not match or int(match[2]) > 65535:
+        raise ValueError("expected a port, or an address such as 0.0.0.0:7400 or [::1]:7400")
+    return f"{match[1] or '127.0.0.1'}:{int(match[2])}"
+
+
 def _one_of(*words: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if _word(value) not in words:
@@ -119,6 +145,7 @@ class Settings:
 
     dir: Path = field(default_factory=default_dir, metadata=_read(_path))
     memory: int | None = field(default=None, metadata=_read(parse_size))
+    eviction: str = field(default="learned", metadata=_read(_one_of("learned", "lru")))
     disk: Path | None = field(default=None, metadata=_read(_path))
     disk_size: int | None = field(default=None, metadata=_read(parse_size))
     backend: str = field(default="", repr=False, metadata=_read(_address))
@@ -138,6 +165,20 @@ class Settings:
     enable_lookup: bool | None = field(default=None, metadata=_read(_flag))
     save_decode_cache: bool | None = field(default=None, metadata=_read(_flag))
     on_load_failure: str = field(default="recompute", metadata=_read(_one_of("recompute", "fail")))
+    tenant: str = field(default="default", metadata=_read(_name))
+    engine_name: str = field(default="", metadata=_read(_name_or_nothing))
+    node_name: str = field(default="", metadata=_read(_name_or_nothing))
+    admin_dir: Path | None = field(default=None, metadata=_read(_path))
+    admin: str = field(default="", metadata=_read(_host_and_port))
+    admin_cert: Path | None = field(default=None, metadata=_read(_path))
+    admin_key: Path | None = field(default=None, metadata=_read(_path))
+    admin_client_ca: Path | None = field(default=None, metadata=_read(_path))
+    admin_token_file: Path | None = field(default=None, metadata=_read(_path))
+    admin_read_token_file: Path | None = field(default=None, metadata=_read(_path))
+    insecure: bool = field(default=False, metadata=_read(_flag))
+    fleet: str = field(default="", repr=False, metadata=_read(_address))
+    metrics: str = field(default="", metadata=_read(_host_and_port))
+    log_format: str = field(default="plain", metadata=_read(_one_of("plain", "json")))
 
     def as_given(self) -> dict[str, object]:
         """As JSON values, from which `load_settings` makes the same in another process."""
@@ -173,7 +214,7 @@ def _from_env(env: Mapping[str, str]) -> dict[str, object]:
         name = variable.removeprefix(_PREFIX).lower()
         if name in _PARSERS or name == "config":
             found[name] = value
-        elif not _SERVICE_LINK.search(variable):
+        elif name not in _OF_COMMANDS and not _SERVICE_LINK.search(variable):
             _warn_once(variable)
     return found
 

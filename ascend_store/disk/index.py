@@ -4,8 +4,9 @@ A dict of two million names takes 400 MB, and stalls when it grows. Here a shard
 in one of a fixed number of buckets, `page/suffix row size`, and a page is a row in flat arrays. The
 collector sees none of it. A use only writes the page's stamp: the order is worked out on demand.
 
-Pages go by the grade that their `Outlook` gives them now, and then by their stamps. Those that have
-none, as after a restart, go first.
+Pages go by the grade that the node's `Outlook` gives them at their age, and then by their stamps.
+A use gives the best grades until the node says more. So a value that it never grades, such as the
+record of an invalidation, outlasts every page that was used before it.
 """
 
 from array import array
@@ -14,7 +15,7 @@ from collections.abc import Container, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.outlook import BAND_OF, NUM_BANDS, Outlook
+from ascend_store.core.outlook import BAND_OF, EDGES, NUM_BANDS, PLAIN_WORTH, Outlook, grades
 
 _MASK = (1 << 18) - 1
 _FREE = (1 << 63) - 1
@@ -23,7 +24,7 @@ _QUEUE_LENGTH = 1024
 _MAX_RANKED = 1 << 17
 _GRADE = 1 << 53
 """In nanoseconds, a hundred days."""
-_UNGRADED = bytes(NUM_BANDS)
+_BEST, _PLAIN = grades(np.zeros(NUM_BANDS)), grades(PLAIN_WORTH[EDGES[:-1]])
 
 
 def page_of(key: str) -> str:
@@ -55,12 +56,13 @@ class Index:
             page = key[:cut]
             _, here, rest = bucket(hash(page) & _MASK).partition(f"\n{page}/{key[cut:]} ")
             if here:
-                stamps[int(rest[:8], 16)] = i
+                stamps[row := int(rest[:8], 16)] = i
+                self._grade(row, _BEST, self._now)
             found.append(here != "")
         return found[::-1]
 
-    def add(self, key: str, size_bytes: int, stamp: int) -> None:
-        """The key must be new. Its page keeps the latest stamp of its shards."""
+    def add(self, key: str, size_bytes: int, stamp: int, is_new: bool = True) -> None:
+        """The key must not be here. Its page keeps the latest stamp of its shards."""
         page = page_of(key)
         number = hash(page) & _MASK
         if (row := self._row(page)) is None:
@@ -69,24 +71,23 @@ class Index:
                 self._stamps.append(_FREE)
                 self._bucket_of.append(0)
                 self._asked_at.append(0)
-                self._grades += _UNGRADED
+                self._grades += _PLAIN
             row = self._free_rows.pop()
             self._bucket_of[row], self._stamps[row] = number, stamp
         self._stamps[row] = max(self._stamps[row], stamp)
+        self._grade(row, *((_BEST, self._now) if is_new else (_PLAIN, 0)))
         self._buckets[number] += f"{_start(key, page)}{row:08x} {size_bytes:x}"
         self.used_bytes += size_bytes
         self.num_shards += 1
         if self._queue and stamp < self._queue[0][0]:
             self._queue.clear()
 
-    def grade(self, keys: Sequence[str], outlook: Outlook) -> None:
-        """One key of each of its pages."""
+    def grade(self, keys: dict[int, str], outlook: Outlook) -> None:
+        """A key of some of its pages, by their places in it."""
         self._now = max(self._now, outlook.now)
-        for i, key in enumerate(keys):
+        for i, key in keys.items():
             if (row := self._row(page_of(key))) is not None:
-                grades = outlook.grades[i * NUM_BANDS : (i + 1) * NUM_BANDS]
-                self._grades[row * NUM_BANDS : (row + 1) * NUM_BANDS] = grades
-                self._asked_at[row] = outlook.asked_at[i]
+                self._grade(row, outlook.grades[i * NUM_BANDS : (i + 1) * NUM_BANDS], self._now)
 
     def discard(self, key: str) -> None:
         page = page_of(key)
@@ -101,7 +102,7 @@ class Index:
         self.num_shards -= 1
         if self._row(page) is None:
             self._stamps[row] = _FREE
-            self._grades[row * NUM_BANDS : (row + 1) * NUM_BANDS] = _UNGRADED
+            self._grade(row, bytes(NUM_BANDS), 0)  # or its warmth would overflow
             self._free_rows.append(row)
 
     def page_bytes(self, page: str) -> int:
@@ -148,14 +149,18 @@ class Index:
         rows = places[np.argsort(-warmth[places])][-2 * length :] * step + first
         return list(zip(stamps[rows].tolist(), rows.tolist(), strict=True))
 
+    def _grade(self, row: int, by_band: bytes, asked_at: int) -> None:
+        self._grades[row * NUM_BANDS : (row + 1) * NUM_BANDS] = by_band
+        self._asked_at[row] = asked_at
+
     def _warmth(self, rows: slice) -> NDArray[np.int64]:
         stamps = np.frombuffer(self._stamps, np.int64)[rows]
         if not self._now:
             return stamps
         ages = self._now - np.frombuffer(self._asked_at, np.int64)[rows]
         table = np.frombuffer(self._grades, np.uint8).reshape(-1, NUM_BANDS)[rows]
-        grades = table[np.arange(len(ages)), BAND_OF.take(ages, mode="clip")]
-        return stamps + grades.astype(np.int64) * _GRADE
+        steps = table[np.arange(len(ages)), BAND_OF.take(ages, mode="clip")]
+        return stamps + steps.astype(np.int64) * _GRADE
 
     def _row(self, page: str) -> int | None:
         _, here, rest = self._buckets.item(hash(page) & _MASK).partition(f"\n{page}/")

@@ -8,21 +8,29 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
-from ascend_store import host
+from ascend_store import host, logs
+from ascend_store.admin import access
 from ascend_store.backend.tiers import checked_drivers
 from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.core.namespace import digest
 from ascend_store.node.lower.family import Plan
 from ascend_store.node.server import Server
 from ascend_store.pool import control, folder
-from ascend_store.settings import Settings, format_size
+from ascend_store.settings import Settings, default_dir, format_size
 
 logger = logging.getLogger(__name__)
 
 
 def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""
+    logs.start(settings.log_format)
+    settings = replace(settings, admin_dir=folder.for_admin(settings), node_name=_name(settings))
+    _check_fleet(settings.fleet)
+    access.check(settings)
     plan = Plan(settings, checked_drivers(settings), num_local_ranks)
     folder.prepare(settings.dir)
     # The lock is on the folder itself, which also keeps cleaners of /tmp out of it.
@@ -33,6 +41,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     try:
         if not embedded:
             _take_over(settings.dir, lock, settings.grace_period)
+        _claim_admin_dir(settings)
         listener = _listen(settings.dir)
     except OSError as error:
         raise SettingsError(f"setting dir: cannot use {settings.dir}: {error.strerror}") from None
@@ -63,12 +72,46 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     logger.info("node %d ends", os.getpid())
 
 
+def _check_fleet(url: str) -> None:
+    if not url:
+        return
+    from ascend_store_redis.url import parse_url
+
+    try:
+        if parse_url(url).is_cluster:
+            raise SettingsError("give one server, and not a cluster")
+        if not find_spec("redis"):
+            raise SettingsError("it needs a library: pip install redis")
+    except SettingsError as error:
+        raise SettingsError(f"setting fleet: {error}") from None
+
+
+def _name(settings: Settings) -> str:
+    """The same after a restart, and another for each of a host's nodes."""
+    place = "" if settings.dir == default_dir() else f"-{digest(str(settings.dir))[:6]}"
+    return settings.node_name or socket.gethostname() + place
+
+
 def _claim(lock: int) -> bool:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
+
+
+def _claim_admin_dir(settings: Settings) -> None:
+    """For as long as this process lives. One that is just ending is waited for."""
+    assert settings.admin_dir is not None
+    try:
+        lock = os.open(settings.admin_dir, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise SettingsError(f"setting admin_dir: {settings.admin_dir}: {error.strerror}") from None
+    deadline = time.monotonic() + 2
+    while not _claim(lock):
+        if time.monotonic() > deadline:
+            raise SettingsError(f"setting admin_dir: another node is using {settings.admin_dir}")
+        time.sleep(0.02)
 
 
 def _take_over(directory: Path, lock: int, grace_s: float) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.allocator import GRAIN
-from ascend_store.core.pages import Pages, Shape
+from ascend_store.core.pages import Origin, Pages, Shape
+from ascend_store.core.rules import Rules
 from ascend_store.node.eviction import MakeEviction
 from ascend_store.node.index import Keys
 from ascend_store.node.tier import MemoryTier, Tenure
@@ -74,7 +75,7 @@ class SimulatedNode:
 
     def __init__(self, capacity_bytes: int, eviction: MakeEviction) -> None:
         self.now_s = 0.0
-        self.tier = MemoryTier(capacity_bytes, eviction, lambda: self.now_s)
+        self.tier = MemoryTier(capacity_bytes, eviction, Rules(lambda: self.now_s))
         self._tenure = Tenure()
 
     def lookup(self, request: wire.Lookup, now_s: float) -> wire.Found:
@@ -169,7 +170,11 @@ class Replay:
 
     def _save(self, keys: Keys, before: Keys, size_bytes: int, is_checkpoint: bool = False) -> None:
         pages = Pages(
-            keys.tobytes(), before[-1:].tobytes(), Shape((size_bytes,)), b"", is_checkpoint
+            keys.tobytes(),
+            before[-1:].tobytes(),
+            Shape((size_bytes,)),
+            b"",
+            Origin(is_checkpoint=is_checkpoint),
         )
         while pages.keys and (taken := self._node.write(pages.cut(0, wire.MAX_WRITE_KEYS))):
             pages = pages.cut(taken, pages.num_pages)

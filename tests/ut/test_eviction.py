@@ -186,14 +186,15 @@ def test_the_disk_keeps_what_tends_to_come_back_over_what_is_newer():
     once = traffic.trace(traffic.flood(length=1), 150)
     node, _ = taught([request for pair in zip(again, once, strict=True) for request in pair], 80)
     index = DiskIndex()
-    index.add("ungraded-0", 1, 1000)
+    index.grade({}, node.tier.eviction.outlook(b""))
+    index.add("ungraded-0", 1, 0)
     for name, request, stamp in [("again", again[-10], 10), ("once", once[-1], 20)]:
         names = [f"{name}{i}-0" for i in range(len(request.hash_ids))]
         for i, key in enumerate(names):
             index.add(key, 1, stamp - i)
-        index.grade(names, node.tier.eviction.outlook(b"".join(keys_of(request))))
+        index.grade(dict(enumerate(names)), node.tier.eviction.outlook(b"".join(keys_of(request))))
     order = []
     while keys := index.coldest(()):
         index.discard(*keys)
         order.append(keys[0].removesuffix("-0"))
-    assert (order[0], order[-4:]) == ("ungraded", ["once0", "again2", "again1", "again0"])
+    assert order[-5:] == ["once0", "again2", "again1", "again0", "ungraded"]

@@ -70,8 +70,8 @@ class Eviction(ABC):
         """Comes before the `use` of what it found."""
         return
 
-    def saving(self, pages: Pages, parent: int) -> None:
-        """Comes before room is made for these."""
+    def saving(self, pages: Pages, parent: int, parent_bytes: int) -> None:
+        """Comes before room is made for these. The parent's size is 0 if it is not here."""
         return
 
     def awaited(self, rows: Rows) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.outlook import BAND_OF, EDGES, MAX_AGE, Outlook
+from ascend_store.core.outlook import BAND_OF, EDGES, MAX_AGE, PLAIN_WORTH, Outlook, grades
 from ascend_store.core.pages import Pages
 from ascend_store.node.eviction.base import Asked, Clock, Eviction, Policy
 from ascend_store.node.eviction.guard import Guard
@@ -16,7 +16,6 @@ from ascend_store.node.index import NONE, Index, Keys, Rows, column, unpack
 from ascend_store.node.shapes import salted
 from ascend_store.pool.wire import MAX_KEYS
 
-_LOG_AGE = np.log1p(np.arange(MAX_AGE + 1))
 _FORGOTTEN = -100.0
 _AWAITED_S = 2.0
 """An engine that has not begun to load a second after its lookup asks again."""
@@ -50,12 +49,10 @@ class Learned(Eviction):
         return policy.walk()
 
     def outlook(self, keys: bytes) -> Outlook:
-        history, trust = self.history, self.guard.trust
-        runs = history.find(unpack(keys))
-        slots = np.where(runs, runs, history.last_run) & SLOT
-        worths = trust * history.worth[slots] - (1 - trust) * _LOG_AGE.take(EDGES[:-1])
-        grades = (255 + 10 * worths).clip(1, 255).astype(np.uint8)
-        return Outlook(history.now, history.opened_at[slots].tolist(), grades.tobytes())
+        runs = self.history.find(unpack(keys, 2 * MAX_KEYS))
+        trust = self.guard.trust * (runs != 0)[:, None]
+        worths = trust * self.history.worth[runs & SLOT] + (1 - trust) * PLAIN_WORTH[EDGES[:-1]]
+        return Outlook(self.history.now, grades(worths))
 
     def asked(self, lookup: Asked) -> None:
         if not len(lookup.keys):
@@ -89,7 +86,7 @@ class Learned(Eviction):
             history.note(ends, runs[: len(ends)])
             history.note(lookup.checkpoints[-1:], runs.item(-1))
 
-    def saving(self, pages: Pages, parent: int) -> None:
+    def saving(self, pages: Pages, parent: int, parent_bytes: int) -> None:
         if not pages.keys:
             return
         history, both = (
@@ -100,26 +97,25 @@ class Learned(Eviction):
         keys, runs = both[-pages.num_pages :], found[-pages.num_pages :]
         above, run = found.item(0) if pages.parent else 0, runs.item(0)
         size_bytes, self._saving_size = pages.shape.size_bytes, 1.0
-        if parent > NONE:
-            self._page_bytes = self.index.size.item(parent)
-        if pages.is_checkpoint:
+        self._page_bytes = parent_bytes or self._page_bytes
+        if is_checkpoint := pages.origin.is_checkpoint:
             has_pages = pages.parent and self._page_bytes
             self._saving_size = size_bytes / self._page_bytes if has_pages else _STATE_PAGES
             self._checkpoint_pages = self._saving_size
         self.takes_orphans = bool(run) and history.began_with(run, keys[0])
 
-        if run and pages.is_checkpoint:
+        if run and is_checkpoint:
             self.guard.grow(run, self._saving_size)
         elif self.takes_orphans and pages.parent:  # the engine has used that, and not said so
             self.version += history.graft(run, above, both[0])
             self.runs[max(parent, NONE)] = run
         elif run or runs.any():
             pass
-        elif above and (pages.is_checkpoint or history.is_own(above)):
+        elif above and (is_checkpoint or history.is_own(above)):
             runs[:] = above  # what no lookup has: a resume point, or what the request generated
             history.note(keys, above)
             self.guard.grow(above, len(keys) * self._saving_size)
-            if not pages.is_checkpoint and size_bytes >= self._page_bytes:
+            if not is_checkpoint and size_bytes >= self._page_bytes:
                 history.extend(above, keys)
         else:
             runs = self._visit(keys, [], len(keys), 0, True)
@@ -162,7 +158,7 @@ class Learned(Eviction):
         worths: NDArray[np.float64] = trust * history.worth[slots, BAND_OF.take(ages)].astype(
             np.float64
         )
-        worths -= (1 - trust) * _LOG_AGE.take(ages)
+        worths += (1 - trust) * PLAIN_WORTH.take(ages)
         worths[runs <= history.last_run - NUM_RUNS] = _FORGOTTEN
         return worths
 
@@ -172,7 +168,7 @@ class Learned(Eviction):
             return _FORGOTTEN
         age = min(history.now - history.opened_at.item(slot), MAX_AGE)
         worth: float = trust * history.worth.item(slot, BAND_OF.item(age))
-        return worth - (1 - trust) * float(_LOG_AGE.item(age))
+        return worth + (1 - trust) * float(PLAIN_WORTH.item(age))
 
     def _visit(
         self, chain: Keys, old: list[Stretch], length: float, checkpoint: float, has_pages: bool

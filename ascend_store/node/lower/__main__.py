@@ -1,7 +1,6 @@
 """The child: a backend's client over the node's memory, or the owner of memory lent to one."""
 
 import ctypes
-import logging
 import mmap
 import os
 import select
@@ -14,19 +13,16 @@ from contextlib import contextmanager
 
 import msgspec
 
-from ascend_store.backend import directory
+from ascend_store import logs
 from ascend_store.backend.tiers import driver_of
 from ascend_store.core import shard_format
-from ascend_store.core.backend import Backend, Result, one_line
+from ascend_store.core.backend import Backend, one_line
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.node import LOG_FORMAT
 from ascend_store.node.lower import shards
 from ascend_store.node.lower.messages import (
     LANES,
-    Broken,
     Call,
-    Done,
-    Op,
+    Evicted,
     Order,
     Start,
     State,
@@ -34,7 +30,7 @@ from ascend_store.node.lower.messages import (
 )
 from ascend_store.pool.channel import Channel
 from ascend_store.pool.mapping import Mapping
-from ascend_store.pool.wire import Ready
+from ascend_store.pool.wire import Broken, Ready
 from ascend_store.settings import load_settings
 
 _PR_SET_PDEATHSIG = 1
@@ -44,10 +40,10 @@ class _Child:
     def __init__(self) -> None:
         decoder: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
         self._channel = Channel(socket.socket(fileno=0), decoder)
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
         self._touched = threading.Condition()
         self._ready_bytes = 0
-        self._scratch = ctypes.c_char.from_buffer(mmap.mmap(-1, directory.SCRATCH_BYTES))
+        self._scratch = ctypes.c_char.from_buffer(mmap.mmap(-1, shards.SCRATCH_BYTES))
 
     def run(self) -> None:
         with self._ending_on_error():
@@ -60,6 +56,7 @@ class _Child:
             if os.getppid() != start.node_pid:  # it has died already, so no signal will come
                 return
             settings = load_settings(start.settings, env={})
+            logs.start(settings.log_format)
             driver = driver_of(start.tier, settings)
             assert driver is not None
             if start.lend_bytes:
@@ -76,13 +73,14 @@ class _Child:
         memory = Mapping(self._channel.descriptor)
         if moves_data:
             backend.register(memory.address, memory.size_bytes)
-            backend.register(ctypes.addressof(self._scratch), directory.SCRATCH_BYTES)
+            backend.register(ctypes.addressof(self._scratch), shards.SCRATCH_BYTES)
         # A login may be allowed no names but those of shards.
         backend.exists([shard_format.name(bytes(KEY_BYTES), 0, b"")])
         lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
         figures, populating = None, True
         while not self._channel.ended:
             if figures != (figures := backend.status()):
+                self._tell_evicted(backend)
                 self._send(State(figures=figures))
             for order in self._orders(0.001 if populating else 0.1):
                 if isinstance(order, Call):
@@ -100,12 +98,14 @@ class _Child:
             with self._touched:  # the node's first touch would wipe the page
                 self._touched.wait_for(lambda: self._ready_bytes >= end)
         with self._ending_on_error():
-            if call.op is Op.LIST:
-                scratch = ctypes.addressof(self._scratch)
-                found = directory.exchange(backend, scratch, call.keys, dict(call.listings))
-                self._send(Done(id=call.id, results=bytes([Result.OK]), listings=(*found.items(),)))
-            else:
-                self._send(shards.run(backend, base_address, call))
+            done = shards.run(backend, base_address, call, ctypes.addressof(self._scratch))
+            self._tell_evicted(backend)  # first, since this call may have stored one again
+            self._send(done)
+
+    def _tell_evicted(self, backend: Backend) -> None:
+        with self._sending:
+            if keys := shards.evicted(backend):
+                self._send(Evicted(keys=keys))
 
     def _orders(self, timeout_s: float) -> Iterator[Order]:
         select.select([self._channel.sock], [], [], timeout_s)
@@ -129,6 +129,5 @@ class _Child:
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     _Child().run()
     os._exit(0)  # without waiting for calls that hang

@@ -7,27 +7,27 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from ascend_store import host
 from ascend_store.backend.driver import Driver
 from ascend_store.backend.tiers import bytes_to_lend
 from ascend_store.core.pages import Tier
+from ascend_store.node.child import Child
 from ascend_store.node.loop import Loop
-from ascend_store.node.lower.child import Child
 from ascend_store.node.lower.lender import Lender
 from ascend_store.node.lower.link import Link
-from ascend_store.node.lower.messages import Start
+from ascend_store.node.lower.messages import Start, Word
 from ascend_store.node.memory import Memory
-from ascend_store.node.tiers import Tiers
+from ascend_store.node.tiers import DISK_SHARE, Tiers
 from ascend_store.node.write_back import WriteBack
 from ascend_store.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_child = partial(Child, "ascend_store.node.lower", Word)
 _CLOSE_S = 2.0
-_DISK_SHARE = 0.9
-"""Writing more than the disk holds would replace the most valuable pages, which went first."""
 
 
 class Plan(NamedTuple):
@@ -47,7 +47,7 @@ class Lower:
             for note in driver.notes:
                 logger.info("%s", note)
             start = Start(tier=tier, settings=settings.as_given(), node_pid=os.getpid())
-            spawn = partial(Child, loop, start, memory.descriptor)
+            spawn = partial(_child, loop, start, memory.descriptor)
             link = Link(
                 tier,
                 driver.label,
@@ -59,7 +59,7 @@ class Lower:
             )
             self.links.append(link)
             if size := bytes_to_lend(driver, settings, plan.num_local_ranks):
-                spawn = partial(Child, loop, replace(start, lend_bytes=size), None)
+                spawn = partial(_child, loop, replace(start, lend_bytes=size), None)
                 self._lenders.append(Lender(link, spawn, size, self._free_bytes, time.monotonic))
 
     def _free_bytes(self) -> int:
@@ -92,10 +92,13 @@ class Lower:
             return
         deadline = time.monotonic() + self._settings.grace_period
         disks = [back for back in tiers.write_backs if back.link.tier is Tier.DISK]
-        best = tiers.memory.best(int(_DISK_SHARE * (self._settings.disk_size or 0)))
+        size_bytes = int(DISK_SHARE * (self._settings.disk_size or 0))
         for step in (WriteBack.start_over, WriteBack.rank):
-            for disk in disks:
-                step(disk, best)
+            for disk in disks:  # in one go: the engines have left, and a row is good until a yield
+                step(
+                    disk,
+                    np.concatenate([np.empty(0, np.int32), *tiers.memory.best_first(size_bytes)]),
+                )
             while any(back.backlog_bytes and back.link.is_open for back in tiers.write_backs):
                 if time.monotonic() > deadline:
                     logger.warning("the grace period has ended before every page was written")
