@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_store.core.specs import Kind
+from ascend_store_redis import RedisDriver
 from tests.admin import admin_status, client, logging_to
 from tests.nodes import COMMAND, Nodes, eventually
 from tests.ranks import Engine, ModelLayer
@@ -36,24 +37,31 @@ def scrape(node):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("metrics")
-    with socket.socket() as closed, Nodes(folder / "pool", logging_to(folder / "log")) as node:
-        closed.bind(("127.0.0.1", 0))
-        backend = f"redis://:hunter2@127.0.0.1:{closed.getsockname()[1]}"
+def redis(tmp_path_factory):
+    with RedisDriver.servers(tmp_path_factory.mktemp("redis"), "127.0.0.1", 64 << 20) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def served(redis):
+    folder = redis.folder
+    subprocess.run(["redis-cli", "-u", redis.url, "config", "set", "requirepass", "hunter2"])
+    with Nodes(folder / "pool", logging_to(folder / "log")) as node:
+        backend = redis.url.replace("//", "//:hunter2@")
         disk = {"disk": folder / "disk", "disk_size": "64MiB"}
         node.serve(metrics=0, log_format="json", backend=backend, **disk)
-        eventually(lambda: (s := node.status())["backend"]["error"] and s["disk"]["state"] == "up")
-        eventually(lambda: not node.status()["disk"].get("scanning"))
+        node.settled()
         yield node
 
 
-def test_the_metrics_tell_what_happened_and_are_clean(served):
+def test_the_metrics_tell_what_happened_and_are_clean(served, redis):
     before = scrape(served)
     model = [ModelLayer(), ModelLayer(kind=Kind.WINDOW), ModelLayer(kind=Kind.STATE)]
     with Engine(model, [served], tenant=TENANT) as engine, client(served) as admin:
         assert (engine.ask(257), engine.ask(257)) == (0, 256)
-        eventually(lambda: served.count("pages_written.disk") == 3)
+        served.settled()
+        redis.kill()
+        eventually(lambda: served.status()["backend"]["state"] == "down")
         eventually(lambda: admin.evict(tenant=TENANT) and not served.status()["pages"])
         assert engine.ask(257) == 256
         eventually(lambda: served.count("tokens_hit") == 512)
@@ -61,7 +69,7 @@ def test_the_metrics_tell_what_happened_and_are_clean(served):
     checked = subprocess.run(["promtool", "check", "metrics"], input=text, text=True)
     assert checked.returncode == 0 and "hunter2" not in text
     assert now["tokens_hit_total", "memory"] == now["tokens_hit_total", "disk"] == 256
-    assert (now["tokens_missed_total", "backend_down"], now["tokens_asked_total",]) == (256, 768)
+    assert (now["tokens_missed_total", "not_stored"], now["tokens_asked_total",]) == (256, 768)
     assert (now["breaker_open", "backend"], now["breaker_open", "disk"]) == (1, 0)
     assert now["pages_removed_total", "evicted"] == now["pages_fetched_total", "disk"] == 3
     assert now["fetched_bytes_total", "disk"] == now["written_bytes_total", "disk"] > 0
@@ -93,7 +101,7 @@ def test_every_process_logs_json(served):
     text = (served.dir.parent / "log").read_text()
     entries = [json.loads(line) for line in text.splitlines()]
     assert all({"time", "level", "message"} <= entry.keys() for entry in entries)
-    assert any("is down" in entry["message"] for entry in entries)
+    assert any(" serves " in entry["message"] for entry in entries)
     assert any("SetQuota" in entry["message"] for entry in entries)
     assert "hunter2" not in text
 
