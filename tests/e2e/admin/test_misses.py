@@ -5,6 +5,7 @@ import time
 import pytest
 
 from ascend_store import Kind
+from ascend_store.backend.driver import find_driver
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.v1 import admin_pb2 as pb
 from tests import admin
@@ -236,3 +237,35 @@ def test_bad_questions_are_refused(api):
     admin.refused("INVALID_ARGUMENT", api.explain, pb.Prompt(request_id="a", token_ids=[1]))
     admin.refused("INVALID_ARGUMENT", api.call, pb.ListRequestsRequest(page_token="x"))
     admin.refused("NOT_FOUND", api.explain, pb.Prompt(request_id=".*"))
+
+
+def test_pages_on_another_node_are_found_if_they_were_there_before(engine, tmp_path):
+    with (
+        find_driver("redis").servers(tmp_path, "127.0.0.1", 16 << 20) as redis,
+        Nodes(tmp_path / "a") as a,
+        Nodes(tmp_path / "b") as b,
+    ):
+        for host in (a, b):
+            host.serve("8MiB", fleet=redis.url, node_name=host.dir.name)
+        for host in (a, b):
+            eventually(lambda host=host: admin.admin_status(host)["fleet"]["nodes"] == 2, 60)
+            eventually(lambda host=host: host.status()["fleet"]["state"] == "up", 60)
+        ours, twin = engine(host=a), engine(host=b)
+        theirs = engine(host=b, fields={"dtype": "other"})
+        store(theirs, 385)
+        store(twin, 257, text=2)
+        with admin.client(a) as api:
+            eventually(lambda: len(list(api.list_namespaces())) == 2)
+            ours.ask(513, saves=False)
+            near, _ = (explanation := told(api, ours)).misses
+            assert reasons(explanation) == [("other_namespace", 384), ("not_stored", 128)]
+            assert fields(near) == ["dtype"] and "on node b" in near.detail
+
+            ours.ask(385, text=2, saves=False)
+            store(twin, 385, text=2)
+            assert reasons(told(api, ours)) == [("other_node", 256), ("not_stored", 128)]
+            assert reasons(foreseen(api, ours, 385, text=2, node="a")) == [("other_node", 384)]
+
+            told(api, twin)
+            parts = [api.summarize_misses(node=name).missed_tokens for name in "ab"]
+            assert parts[0] == 512 + 384 and api.summarize_misses().missed_tokens == sum(parts)
