@@ -7,8 +7,6 @@ from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
 
-import grpc
-
 from ascend_store.client import Prompt, pb
 from ascend_store.core.chain import Chain, Scope
 from ascend_store.core.layouts import Layer, RankLayout
@@ -77,13 +75,13 @@ def look_up(folder, hashes, pipe):
 def locate(client, hashes):
     request = pb.LocateRequest(prompt=Prompt(model="model", block_hashes=hashes))
     assert client.call(request).locations[0].hit_tokens == 16 * len(hashes)
-    with grpc.insecure_channel(client.address) as channel:
-        empty = channel.unary_unary("/grpc.health.v1.Health/Check")
-        times = medians(
-            1000,
-            empty=partial(seconds, empty, b"", 60),
-            locate=partial(seconds, client.call, request),
-        )
+    empty = pb.ListRulesRequest()  # unlike a health check, it does not go as far as the node
+    assert not client.call(empty).ByteSize()
+    times = medians(
+        1000,
+        empty=partial(seconds, client.call, empty),
+        locate=partial(seconds, client.call, request),
+    )
     yield Row("admin: an empty gRPC call", times["empty"] * 1e6, "µs")
     name = f"admin: Locate of {len(hashes):,} hashes"
     yield Row(name, times["locate"] / times["empty"], "x empty call", at_most=3)

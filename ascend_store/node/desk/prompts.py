@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascend_store.core.allocator import rounded
 from ascend_store.core.chain import Scope
 from ascend_store.core.hit_rule import Hit, Presence, find_hit
 from ascend_store.core.namespace import digest
@@ -82,12 +83,13 @@ def fetch(
 ) -> Work[Reason | None]:
     """Bring a hit's pages into memory, as an engine's load would. Gives why some did not come.
 
-    It adds no more than `max_bytes`, and like any client holds no more than half of the memory.
+    It adds no more than `max_bytes`, and holds no more than an engine of its tenant may.
     """
-    room = node.tiers.memory.capacity_bytes // 2
+    memory = node.tiers.memory
+    room = min(memory.capacity_bytes // 2, memory.shelf.tenants.max_bytes(hashed.profile.tenant))
     runs, trouble = [], None
     for run in _runs(node, hashed, found):
-        size = run.shape.size_bytes
+        size = rounded(run.shape.size_bytes)
         added = np.cumsum(np.frombuffer(run.tiers, np.uint8) > Tier.MEMORY) * size
         if count := min(int(added.searchsorted(max_bytes, "right")), room // size):
             runs.append(run.cut(0, count))

@@ -1,20 +1,21 @@
 """Locate and Prefetch on real nodes, checked against what engines then get, byte for byte."""
 
+import os
 import random
+from contextlib import ExitStack
 
 import pytest
 
-from ascend_store import Kind
 from ascend_store.client import Prompt, pb
 from ascend_store.pool import control
+from ascend_store_redis import RedisDriver
 from tests import admin
+from tests.e2e.pip.test_parallel_layouts import DENSE, HYBRID, shard_files
 from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, ModelLayer, prompt
+from tests.ranks import Engine, prompt
 
-DENSE = [ModelLayer()] * 4
-HYBRID = [ModelLayer(Kind.STATE, (8, 1, 1), False), ModelLayer(Kind.WINDOW), ModelLayer()] * 2
 MODELS = {"dense": DENSE, "hybrid": HYBRID, "states": HYBRID[:1]}
-MEMORY, DISK = pb.TIER_MEMORY, pb.TIER_DISK
+MEMORY, DISK, BACKEND = pb.TIER_MEMORY, pb.TIER_DISK, pb.TIER_BACKEND
 
 
 @pytest.fixture(scope="module")
@@ -159,3 +160,48 @@ def test_prefetch_brings_each_page_in_its_writers_layout_with_no_engine_attached
     with Engine(HYBRID, [nodes], 4) as engine:
         assert ask(nodes, engine, 500) == 416
     assert nodes.count("pages_fetched.disk") == fetched
+
+    nodes.settled()
+    with admin.client(nodes) as client:
+        client.set_quota("default", max_bytes=80 << 10)
+        client.evict(tenant="default")
+        (found,) = client.prefetch(asked).locations
+        assert (where(found)[0], found.trouble) == ((0, 256, MEMORY), "pool_full")
+        client.set_quota("default")
+        for file in shard_files(tmp_path / "disk"):
+            with file.open("r+b") as opened:
+                opened.seek(-8, os.SEEK_END)
+                opened.write(b"damaged!")
+        assert client.prefetch(asked).locations[0].trouble == "corrupt"
+
+
+def test_one_node_asks_the_backend_for_a_whole_fleet(tmp_path):
+    asked = Prompt(token_ids=prompt(500))
+    with ExitStack() as stack:
+        redis = stack.enter_context(RedisDriver.servers(tmp_path, "127.0.0.1", 64 << 20))
+        a, b, _ = fleet = [stack.enter_context(Nodes(tmp_path / name)) for name in "abc"]
+        for nodes, backend in zip(fleet, (redis.url, redis.url, ""), strict=True):
+            patient = {"lookup_timeout": 10, "tier_timeout": 20, "transfer_timeout": 20}
+            nodes.serve(fleet=redis.url, node_name=nodes.dir.name, backend=backend, **patient)
+        client = stack.enter_context(admin.client(a))
+        eventually(lambda: len(client.status().nodes) == 3, 60)
+        for nodes in (a, b):
+            nodes.settled()
+        with Engine(HYBRID, [a]) as engine:
+            ask(a, engine, 300)
+            await_profile(client, engine)
+        a.settled()
+
+        def peeks():
+            return sum(b.status()["latencies"].get("peek.backend", {}).get("counts", ()))
+
+        def locate(node=""):
+            """With whether b asked the backend itself, as it does if a is slow to."""
+            before, found = peeks(), client.locate(asked, node).locations
+            return [(e.node, where(e), e.checkpoint_tier) for e in found], peeks() > before
+
+        on_a, on_b = ("a", [(0, 288, MEMORY)], MEMORY), ("b", [(0, 288, BACKEND)], BACKEND)
+        eventually(lambda: locate("b") == ([on_b], True))
+        eventually(lambda: locate() == ([on_a, on_b, ("c", [], 0)], False))
+        (found,) = client.prefetch(asked, "b").locations
+        assert (where(found), found.checkpoint_tier) == on_a[1:]
