@@ -26,6 +26,8 @@ class Directory:
     listings: Listings = field(default_factory=dict)
     exchanged_at: dict[Link, float] = field(default_factory=dict)
     read_at: dict[Link, float] = field(default_factory=dict)
+    offered_at: dict[Link, float] = field(default_factory=dict)
+    """When the last exchange that no lookup waits for began. It is not fresh until that ends."""
 
     def learn(self, listings: Listings) -> None:
         for listing, seen_at in listings.items():
@@ -68,6 +70,7 @@ class Directories:
         if key:
             if listing not in directory.listings:
                 directory.exchanged_at.clear()
+                directory.offered_at.clear()
             directory.learn({listing: int(time.time())})
             self._owed |= {(key, link): directory for link in self._links}
         return directory
@@ -97,8 +100,9 @@ class Directories:
 
     def tick(self) -> None:
         for (_, link), directory in list(self._owed.items()):
-            if link.knows_its_keys and self.is_stale(directory, link):
-                directory.exchanged_at[link] = self._clock()
+            is_due = self._clock() > directory.offered_at.get(link, -inf) + FRESH_S
+            if is_due and link.knows_its_keys and self.is_stale(directory, link):
+                directory.offered_at[link] = self._clock()
                 self.exchange(directory, link, lambda: None)
 
     def _hear(
