@@ -33,8 +33,7 @@ class Rates:
                 is_same = node["pid"] == before["pid"] and node["uptime_s"] >= before["uptime_s"]
                 grown = Counter(node["counts"]) - Counter(before["counts"] if is_same else {})
                 own.update({name: round(n / (now - then)) for name, n in grown.items()})
-                if now - then <= 2 * WINDOW_S:
-                    self._window.append((now, grown))
+                self._window.append((now, grown))
             self._before[node["node"]] = now, node
             speeds += own
             row = {
@@ -45,6 +44,9 @@ class Rates:
                 "hit_rate": node.get("recent", {}).get("hit_rate"),
             }
             rows.append(row | _speeds(own, "memory"))
+        self._before = {n: seen for n, seen in self._before.items() if seen[0] > now - WINDOW_S}
+        listed = {node["node"] for node in nodes + answer["unreached"]}
+        gone = [{"node": n, "error": "it has left"} for n in self._before if n not in listed]
         while self._window and self._window[0][0] <= now - WINDOW_S:
             self._window.popleft()
         recent, total = Counter[str](), Counter[str]()
@@ -60,7 +62,7 @@ class Rates:
             "total": _tokens(total),
             "tiers": {name: tier | _speeds(speeds, name) for name, tier in tiers.items() if tier},
             "nodes": rows,
-            "unreached": answer["unreached"],
+            "unreached": answer["unreached"] + gone,
         }
 
 

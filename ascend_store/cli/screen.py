@@ -45,7 +45,7 @@ def _hits(sample: Json, history: Sequence[float | None]) -> list[Text]:
             _bar(recent["hit_rate"] or 0, 20, "green"),
             f"  {asked} in the last minute",
         ),
-        Text.assemble(f"{'in all':<9}{_percent(total['hit_rate']):>4} ", (sparks[-66:], "green")),
+        Text.assemble(f"{'overall':<9}{_percent(total['hit_rate']):>4} ", (sparks[-66:], "green")),
     ]
 
 
@@ -62,7 +62,7 @@ def _tiers(sample: Json) -> list[Text]:
 
 def _misses(sample: Json, room: int) -> list[Text]:
     recent, total = sample["recent"]["tokens_missed"], sample["total"]["tokens_missed"]
-    lines = [Text(f"{'TOKENS MISSED':<48}{'SHARE':>6}{'LAST MINUTE':>13}{'IN ALL':>13}", _HEAD)]
+    lines = [Text(f"{'TOKENS MISSED':<48}{'SHARE':>6}{'LAST MINUTE':>13}{'SINCE START':>13}", _HEAD)]
     for reason in list(recent | total)[:room]:
         share = recent.get(reason, 0) / max(1, sum(recent.values()))
         counts = "".join(f"{_count(each.get(reason, 0)):>13}" for each in (recent, total))

@@ -107,6 +107,8 @@ def test_rates_follow_the_counts_through_a_restart_and_forget_after_a_minute():
     assert sample["recent"]["tokens_hit"] == 350
     assert sample["tiers"]["disk"]["write_bytes_per_s"] == 40
     assert at(63, 2, tokens_hit=50)["recent"]["tokens_hit"] == 50
+    assert rates.sample(status(), 64)["unreached"] == [{"node": "a", "error": "it has left"}]
+    assert not rates.sample(status(), 124)["unreached"]
 
 
 def test_a_large_fleet_fits_a_small_terminal_with_its_trouble_in_view():
