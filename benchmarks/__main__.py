@@ -1,5 +1,6 @@
-"""usage: python -m benchmarks [hit] [remote_hit] [tiers] [copy] [scheduler] [node] [admin]
+"""usage: python -m benchmarks [NAME...]
 
+The names are hit, remote_hit, tiers, copy, scheduler, node, admin and eviction; by default all.
 The exit status is 1 if a target is missed. docs/performance.md has the methods.
 """
 
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from tests.e2e.vllm.engine import ENVIRONMENT
 
-NAMES = ["hit", "remote_hit", "tiers", "copy", "scheduler", "node", "admin"]
+NAMES = ["hit", "remote_hit", "tiers", "copy", "scheduler", "node", "admin", "eviction"]
 
 
 def main():

@@ -127,25 +127,24 @@ class Leaves:
         yield from self._last_resorts(passed, awaited)
 
     def walk(self) -> Iterator[int]:
-        """Each leaf with what then has no child left, in a few sweeps from the least worth up."""
-        learned, leaves = self._learned, np.array(self._leaves, np.int32)
-        if not len(leaves):
-            return
-        stride = len(leaves) // _SAMPLE + 1
-        runs = learned.runs.take(leaves[::stride])
-        bars = np.sort(learned.worths(runs))[np.arange(1, _SWEEPS) * len(runs) // _SWEEPS]
+        """Each leaf with what then has no child left. A sweep takes about the worst of the rest."""
+        learned, forest, leaves = self._learned, self._forest, np.array(self._leaves, np.int32)
         num_walked = column(len(learned.runs), np.int32).data
-        for bar in [*bars.tolist(), inf]:
-            for at in range(stride):
-                some = leaves[at::stride]
+        for num_sweeps in range(_SWEEPS, 0, -1):
+            if not len(leaves := leaves[leaves != NONE]):
+                return
+            stride = len(leaves) // _SAMPLE + 1
+            sample = np.sort(learned.worths(learned.runs.take(leaves[::stride])))
+            bar = sample[len(sample) // num_sweeps] if num_sweeps > 1 else inf
+            for some in (leaves[at::stride] for at in range(stride)):
                 worths = learned.worths(runs := learned.runs.take(some))
-                order = np.lexsort((runs, worths))
-                order = order[(worths[order] <= bar) & (some[order] != NONE)]
+                order = np.lexsort((runs, worths))[: np.count_nonzero(worths <= bar)]
                 rows, some[order] = some[order].tolist(), NONE
                 for row in rows:
-                    while row and num_walked[row] == self._forest.num_children[row]:
+                    while row and num_walked[row] == forest.num_children[row]:
                         yield row
-                        num_walked[row := self._parent(row)] += 1
+                        row = self._parent(row)
+                        num_walked[row] += 1
 
     def _last_resorts(self, passed: dict[int, None], awaited: list[int]) -> Iterator[int]:
         """The leaves that a reader awaits, and the pages above those that have not gone."""

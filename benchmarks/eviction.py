@@ -1,0 +1,121 @@
+"""usage: python -m benchmarks.eviction TRACE [PART...]
+
+TRACE is in Mooncake's format. The parts are hits, node, hints, hybrid and hidden; by default all.
+Without a trace, `python -m benchmarks eviction` measures the cost.
+"""
+
+import gzip
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ascend_store.core.allocator import GRAIN
+from ascend_store.core.pages import KEY_BYTES
+from ascend_store.node.eviction import EVICTIONS
+from ascend_store.planning.replay import Engine, Replay, Request, SimulatedNode, replay
+from benchmarks import textbook
+from benchmarks.measure import Row
+from tests import traffic
+from tests.nodes import Nodes
+from tests.replays import replay_on
+from tests.ut import pages
+
+SIZES = (3000, 5000, 10000, 30000)
+
+
+def percent(requests, num_blocks, policy, **engine):
+    return 100 * replay(requests, num_blocks * GRAIN, EVICTIONS[policy], Engine(**engine)).hit_ratio
+
+
+def beside_lru(name, requests, num_blocks, **engine):
+    lru = percent(requests, num_blocks, "lru", **engine)
+    yield Row(f"{name}: LRU", lru, "%")
+    ours = percent(requests, num_blocks, "learned", **engine)
+    yield Row(f"{name}: learned", ours, "%", at_least=lru - 0.5)
+
+
+def hits(requests):
+    for size in SIZES:
+        for name, cache in (("ARC", textbook.Arc), ("S3-FIFO", textbook.S3Fifo)):
+            yield Row(
+                f"{size} blocks: {name}", 100 * textbook.hit_ratio(cache(size), requests), "%"
+            )
+        yield from beside_lru(f"{size} blocks", requests, size)
+
+
+def node(requests, size=5000):
+    yield Row(f"{size} blocks: simulated", simulated := percent(requests, size, "learned"), "%")
+    with tempfile.TemporaryDirectory() as folder, Nodes(Path(folder)) as nodes:
+        nodes.serve(memory=str(size * GRAIN))
+        real = 100 * replay_on(nodes, requests).hit_ratio
+    yield Row(f"{size} blocks: a real node", real, "%", at_least=simulated - 0.5)
+
+
+def hints(requests):
+    requests = traffic.with_true_hints(requests)
+    for size in SIZES[:3]:
+        yield Row(
+            f"{size} blocks: learned, with true hints", percent(requests, size, "learned"), "%"
+        )
+
+
+def hybrid(requests):
+    name = "10000 blocks, checkpoints of 3"
+    yield from beside_lru(name, requests, 10000, checkpoint_bytes=3 * GRAIN)
+
+
+def hidden(requests):
+    for name, asks_for_all in (("hides them", False), ("asks for all", True)):
+        name = f"5000 blocks, an engine has 1000 and {name}"
+        yield from beside_lru(name, requests, 5000, cache_blocks=1000, asks_for_all=asks_for_all)
+
+
+def costs(num_pages, requests):
+    """By policy, the CPU time of each request in a full pool. They take turns."""
+    players = {}
+    for name, eviction in EVICTIONS.items():
+        players[name] = Replay(node := SimulatedNode(num_pages * GRAIN, eviction), Engine())
+        for _ in range(num_pages // 64):
+            pages.store(node.tier, [os.urandom(64 * KEY_BYTES)])
+    times = {name: [] for name in players}
+    for request in requests:
+        for name, player in players.items():
+            started = time.thread_time()
+            player.play(request)
+            times[name].append(time.thread_time() - started)
+    return times
+
+
+def run(_):
+    requests = traffic.trace(traffic.conversations(gap=300, length=24), 4000)
+    num_blocks = sum(len(request.hash_ids) for request in requests)
+    for num_pages in (10_000, 1_000_000):
+        times = costs(num_pages, requests)
+        ours, name = sum(times["learned"]), f"eviction: {num_pages:,} pages"
+        yield Row(f"{name}, the tier's work", 1e6 * ours / num_blocks, "µs a page")
+        yield Row(f"{name}, against LRU", ours / sum(times["lru"]), "times", at_most=3)
+        yield Row(f"{name}, longest request", 1e3 * max(times["learned"]), "ms", at_most=20)
+
+
+def main():
+    parts = {part.__name__: part for part in (hits, node, hints, hybrid, hidden)}
+    if len(sys.argv) < 2 or set(sys.argv[2:]) - set(parts):
+        sys.exit(__doc__)
+    path, missed = Path(sys.argv[1]), False
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+        lines = [json.loads(line) for line in file if line.strip()]
+    requests = [
+        Request(each["timestamp"], each["input_length"], each["hash_ids"]) for each in lines
+    ]
+    for name in sys.argv[2:] or parts:
+        for row in parts[name](requests):
+            print(row, flush=True)
+            missed |= not row.met
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

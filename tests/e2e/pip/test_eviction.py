@@ -1,0 +1,20 @@
+"""Eviction in a real node."""
+
+import pytest
+
+from ascend_store.node.eviction import EVICTIONS
+from ascend_store.planning.replay import replay
+from tests import traffic
+from tests.replays import replay_on
+from tests.ut.pages import PAGE
+
+
+@pytest.mark.parametrize("setting", [{}, {"eviction": "lru"}], ids=["default", "lru"])
+def test_a_node_hits_as_the_simulator_says(nodes, setting):
+    """A loop that is longer than the memory, where LRU never hits."""
+    requests = traffic.trace(traffic.loop(count=40, length=10), 300)
+    nodes.serve(memory="1MiB", **setting)
+    simulated = replay(requests, 256 * PAGE, EVICTIONS[setting.get("eviction", "learned")])
+    real = replay_on(nodes, requests)
+    assert real.hit_ratio == pytest.approx(simulated.hit_ratio, abs=0.01)
+    assert real.hit_ratio < 0.01 if setting else real.hit_ratio > 0.25
