@@ -6,6 +6,7 @@ import numpy as np
 
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import Listing, Tier
+from ascend_store.node.eviction import EVICTIONS
 from ascend_store.node.lower.link import Link
 from ascend_store.node.lower.messages import Call, Done, Op, State
 from ascend_store.node.tier import MemoryTier, Tenure
@@ -99,9 +100,11 @@ class FakeStore:
 
 
 class Node:
-    def __init__(self, num_pages=64, tiers=(Tier.BACKEND,), stores=None, moves_data=True):
+    def __init__(
+        self, num_pages=64, tiers=(Tier.BACKEND,), stores=None, moves_data=True, eviction="lru"
+    ):
         self.now, self._ids = 100.0, itertools.count(1)
-        self.memory = MemoryTier(num_pages * PAGE)
+        self.memory = MemoryTier(num_pages * PAGE, EVICTIONS[eviction])
         self.stores = stores or {tier: FakeStore() for tier in tiers}
         self.backend, self.disk = self.stores.get(Tier.BACKEND), self.stores.get(Tier.DISK)
         links = [

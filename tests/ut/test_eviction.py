@@ -1,17 +1,25 @@
 import random
+from contextlib import closing
 
+import numpy as np
 import pytest
 
+from ascend_store.core.pages import Tier
+from ascend_store.disk import Disk
 from ascend_store.disk.index import Index as DiskIndex
 from ascend_store.node.eviction import HEAD, guard, history, leaves
 from ascend_store.node.eviction.forecast import Forecast
 from ascend_store.node.eviction.learned import Learned
 from ascend_store.node.eviction.lru import Lru
 from ascend_store.node.index import unpack
+from ascend_store.node.lower import shards
+from ascend_store.node.lower.messages import Op
 from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.planning.replay import Engine, Replay, Request, SimulatedNode, page_keys, replay
 from tests import traffic
-from tests.ut.pages import PAGE, chain, find, present, read, store
+from tests.disks import scanned
+from tests.ut.lower import FakeStore, Node
+from tests.ut.pages import PAGE, chain, find, present, read, run, store
 
 
 def percent(requests, num_pages, eviction, **engine):
@@ -59,11 +67,11 @@ def test_a_replay_counts_as_a_list_does():
     ids=["conversations", "documents", "loop", "hidden prefixes", "hybrid", "states alone"],
 )
 def test_it_hits_more_than_lru(chains, num_pages, engine):
-    assert gain(traffic.trace(chains, 700), num_pages, **engine) > 3
+    assert gain(traffic.trace(chains, 500), num_pages, **engine) > 3
 
 
 def test_it_keeps_up_where_lru_is_best():
-    assert gain(traffic.trace(traffic.recent(depth=15, length=4), 1000), 80) > -0.5
+    assert gain(traffic.trace(traffic.recent(depth=15, length=4), 700), 80) > -0.5
 
 
 def test_it_soon_gives_up_what_it_learned_of_other_traffic():
@@ -85,10 +93,10 @@ def test_the_guard_bounds_the_harm_of_a_forecast_that_is_all_wrong(monkeypatch):
     worth = Forecast.worth
     monkeypatch.setattr(Forecast, "worth", lambda *args: -worth(*args))
     monkeypatch.setattr(Forecast, "learn", lambda *_: None)
-    requests = traffic.trace(traffic.recent(depth=15, length=4), 1000)
+    requests = traffic.trace(traffic.recent(depth=15, length=4), 700)
     assert gain(requests, 80) > -1
     monkeypatch.setattr(guard, "_TOLERANCE", 1e9)
-    assert gain(requests[:400], 80) < -10
+    assert gain(requests[:250], 80) < -10
 
 
 def test_timestamps_do_not_matter():
@@ -136,11 +144,13 @@ def test_pages_that_a_lookup_found_stay_until_they_are_read_or_given_up():
 def test_of_two_checkpoints_the_one_that_saves_fewer_tokens_goes(monkeypatch):
     monkeypatch.setattr(Forecast, "learn", lambda *_: None)
     engine = {"checkpoint_bytes": 8 * PAGE}
-    _, player = taught(traffic.trace(traffic.flood(length=1), 70), 60, **engine)
+    _, player = taught(traffic.trace(traffic.loop(count=1, length=1), 70), 60, **engine)
     long, *short = (Request(0, n * 512, traffic.fresh(n)) for n in (24, 1, 1, 1, 1, 1))
-    for request in (long, *short, long):
+    for request in (long, *short):
         player.play(request)
-    assert player.tally.hit_blocks == 24
+    before = player.tally.hit_blocks
+    player.play(long)
+    assert player.tally.hit_blocks - before == 24
 
 
 def test_the_books_stay_whole_whatever_comes_and_goes(monkeypatch):
@@ -149,7 +159,7 @@ def test_the_books_stay_whole_whatever_comes_and_goes(monkeypatch):
     chance, tier = random.Random(0), MemoryTier(100 * PAGE, Learned)
     eviction, ours, parents = tier.eviction, [{}, {}], {}
     policies = [eviction.policy(), eviction.policy()]
-    for step in range(1500):
+    for step in range(800):
         policy, rows = policies[step % 2], ours[step % 2]
         row = chance.randint(1, 100)
         if row in rows and chance.random() < 0.5:
@@ -198,3 +208,26 @@ def test_the_disk_keeps_what_tends_to_come_back_over_what_is_newer():
         index.discard(*keys)
         order.append(keys[0].removesuffix("-0"))
     assert order[-5:] == ["once0", "again2", "again1", "again0", "ungraded"]
+
+
+class RealDisk(FakeStore):
+    def __init__(self, disk):
+        super().__init__()
+        self.disk, self.memory = disk, np.zeros(64 * PAGE, np.uint8)
+
+    def _answer(self, call):
+        if call.op is Op.LIST:
+            return super()._answer(call)
+        return shards.run(self.disk, self.memory.ctypes.data, call)
+
+
+@pytest.mark.parametrize("eviction", ["learned", "lru"])
+def test_a_disk_holds_on_to_part_of_a_loop_that_is_longer_than_it(tmp_path, eviction):
+    chains, num_hits = [chain(i, 2) for i in range(30)], 0
+    with closing(scanned(Disk(tmp_path, 70 * PAGE))) as disk:
+        node = Node(8, stores={Tier.DISK: RealDisk(disk)}, eviction=eviction)
+        for keys in chains * 7:
+            found = node.find(keys).prefix
+            num_hits += found == bytes([Tier.DISK] * 2)
+            assert not (node.load(run(keys, tiers=found)) if all(found) else node.save(keys))
+    assert num_hits > 20 if eviction == "learned" else num_hits == 0

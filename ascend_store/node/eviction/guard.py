@@ -33,6 +33,11 @@ class Guard:
         self._size: NDArray[np.float64] = column(NUM_RUNS, np.float64)
         self._oldest, self._held = 1, 0.0
         self._lead = self._asked = 0.0
+        self._num_returns = 0
+
+    @property
+    def is_lru(self) -> bool:
+        return self.trust == _LEAST_TRUST
 
     def open(self, run: int, size: float) -> None:
         if run - self._oldest == NUM_RUNS:
@@ -60,7 +65,8 @@ class Guard:
         self._asked = keep * self._asked + num_asked
         self._lead = keep * self._lead + (lead if lead > 0 or was_cut else 0)
         self._lead = min(self._lead, _MAX_CREDIT * self._asked)
-        if history.now >= FIRST_LESSON:
+        self._num_returns += bool(old)
+        if self._num_returns >= FIRST_LESSON:  # until prompts come back, there is nothing to go by
             self.trust = min(1, max(_LEAST_TRUST, 1 + self._lead / (_TOLERANCE * self._asked)))
 
     def _hit(self, old: list[Stretch]) -> float:

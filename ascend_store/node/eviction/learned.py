@@ -50,7 +50,7 @@ class Learned(Eviction):
 
     def outlook(self, keys: bytes) -> Outlook:
         runs = self.history.find(unpack(keys, 2 * MAX_KEYS))
-        trust = self.guard.trust * (runs != 0)[:, None]
+        trust = (0 if self.guard.is_lru else self.guard.trust) * (runs != 0)[:, None]
         worths = trust * self.history.worth[runs & SLOT] + (1 - trust) * PLAIN_WORTH[EDGES[:-1]]
         return Outlook(self.history.now, grades(worths))
 
@@ -148,8 +148,9 @@ class Learned(Eviction):
             self.guard.was_cut[run & SLOT] = True
 
     def is_awaited(self, row: int) -> bool:
+        """Under LRU such a page is the last to go anyway."""
         until: float = self._awaited_until.item(row)
-        return until > 0 and until > self.clock()
+        return until > 0 and not self.guard.is_lru and until > self.clock()
 
     def worths(self, runs: Runs) -> NDArray[np.float64]:
         """With no trust this ranks by age alone. A run too old to be remembered goes first."""

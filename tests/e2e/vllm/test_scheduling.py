@@ -95,7 +95,7 @@ def test_an_unknown_kind_of_group_is_refused_by_name(stand_in, node):
 @each_model
 @each_overlap
 def test_h11_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes, groups, overlap):
-    nodes.serve(memory="1MiB")  # so that pages are also evicted between lookup and load
+    nodes.serve(memory="1MiB", eviction="lru")  # so that pages also go between lookup and load
     blocks = 55 * len(groups)
     engines = [stand_in(groups, overlap=overlap, ranks=2, num_blocks=blocks) for _ in range(2)]
     chance, texts, requests = random.Random(1), [tokens(150)], []
