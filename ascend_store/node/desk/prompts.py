@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import groupby
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -183,11 +183,11 @@ def _describe(node: Context, hashed: Hashed, found: wire.Found, location: pb.Loc
     start = 0
     for tier, pages in groupby(by_page(spec, found.prefix, hit)):
         end = min(start + len(bytes(pages)) * spec.page_tokens, hit.position)
-        location.stretches.add(start_token=start, end_token=end, tier=pb.Tier.ValueType(tier))
+        location.stretches.add(start_token=start, end_token=end, tier=cast(pb.Tier, tier))
         start = end
     if spec.needs_checkpoint(hit.position):
         last = hit.position // spec.alignment - 1
-        location.checkpoint_tier = pb.Tier.ValueType(found.checkpoints[last])
+        location.checkpoint_tier = cast(pb.Tier, found.checkpoints[last])
     modes = [node.rules.mode(said.engine, said.model) for said in engines]
     if Mode.ON in (modes or [node.rules.mode(*profile.models)]):
         location.hit_tokens = hit.position
