@@ -1,5 +1,6 @@
 """The `ascend-store` command, and those of its commands that start and end processes."""
 
+import io
 import json
 import os
 import sys
@@ -126,6 +127,8 @@ app.add_typer(backend.app, name="backend")
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs beside our one line of error
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # names and bars, in a locale that is not UTF-8
     try:
         app(prog_name="ascend-store")
     except StoreError as error:

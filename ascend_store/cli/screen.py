@@ -62,7 +62,9 @@ def _tiers(sample: Json) -> list[Text]:
 
 def _misses(sample: Json, room: int) -> list[Text]:
     recent, total = sample["recent"]["tokens_missed"], sample["total"]["tokens_missed"]
-    lines = [Text(f"{'TOKENS MISSED':<48}{'SHARE':>6}{'LAST MINUTE':>13}{'SINCE START':>13}", _HEAD)]
+    lines = [
+        Text(f"{'TOKENS MISSED':<48}{'SHARE':>6}{'LAST MINUTE':>13}{'SINCE START':>13}", _HEAD)
+    ]
     for reason in list(recent | total)[:room]:
         share = recent.get(reason, 0) / max(1, sum(recent.values()))
         counts = "".join(f"{_count(each.get(reason, 0)):>13}" for each in (recent, total))
