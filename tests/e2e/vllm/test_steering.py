@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from vllm import SamplingParams
@@ -15,8 +16,9 @@ from ascend_store.client import Prompt, pb
 from ascend_store.core.hashing import Hashing, block_hashes
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.vllm import upkeep
+from ascend_store.engines.vllm.parallel import public_name
 from ascend_store.engines.vllm.versions import release
-from tests.admin import client
+from tests.admin import client, refused
 from tests.e2e.vllm.router import Router
 from tests.models import tokens
 from tests.nodes import eventually
@@ -207,3 +209,36 @@ def test_s7_an_index_rebuilt_from_the_events_agrees_with_lookup(stand_in, node):
         eventually(lambda: located(admin, "tiny", prompt) == 544)
         engine.ask(prompt, 1)
         eventually(lambda: router.hit(prompt) == 544)
+
+
+def test_an_engine_whose_hashes_cannot_be_reproduced_says_so_and_serves(stand_in, node, said):
+    from tests.e2e.vllm.stand_in import full
+
+    engine = stand_in([full()], served_model_name="tiny")
+    hasher = engine.request_block_hasher
+    engine.request_block_hasher = lambda request: [each[::-1] for each in hasher(request)]
+    engine.ask(tokens(300), 1)
+    assert "cannot compute this engine's block hashes" in said()
+    eventually(lambda: node.status()["pages"] == 3)
+    with client(node) as admin:
+        assert "hash" in refused("FAILED_PRECONDITION", located, admin, "tiny", tokens(300))
+        assert admin.locate(Prompt(request_id="r0")).locations[0].hit_tokens == 288
+
+
+@pytest.mark.parametrize(
+    ("given", "engine_id", "size", "index", "expected"),
+    [
+        ("", "a", 1, 0, "box-dev2"),
+        ("chat", "a", 1, 0, "chat"),
+        ("chat", "a_dp0", 1, 0, "chat-dp0"),
+        ("", "a", 2, 1, "box-dev2-dp1"),
+    ],
+)
+def test_an_engines_name(monkeypatch, given, engine_id, size, index, expected):
+    monkeypatch.setattr("socket.gethostname", lambda: "box.example")
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "2,3")
+    config = SimpleNamespace(
+        kv_transfer_config=SimpleNamespace(engine_id=engine_id),
+        parallel_config=SimpleNamespace(data_parallel_size=size, data_parallel_index=index),
+    )
+    assert public_name(config, given) == expected
