@@ -1,7 +1,8 @@
 """The calls that say why the pool misses. What one node cannot see is looked for in the others."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -37,32 +38,31 @@ def calls(context: Context) -> dict[str, Rpc]:
 async def _explain(
     context: Context, request: pb.ExplainRequest, caller: Caller
 ) -> pb.ExplainResponse:
-    prompt = request.prompt
+    prompt, deadline = request.prompt, time.monotonic() + caller.deadline_s
     if prompt.request_id and not (prompt.token_ids or prompt.block_hashes or prompt.cache_salt):
-        return await _explain_request(context, request, caller)
+        return await _explain_request(context, request, caller, deadline)
     prompts = await resolve(prompt, context.rules, context.nodes, near_misses=True)
     meant = [hashed for hashed in prompts if not hashed.is_near_miss]
     response = await context.gather(request, pb.ExplainResponse, caller, meant)
-    await _look_around(context, caller, response.explanations, prompts, pb.Explanation())
+    await _look_around(context, deadline, response, prompts)
     response.explanations.sort(key=lambda each: -each.hit_tokens)
     return response
 
 
 async def _explain_request(
-    context: Context, request: pb.ExplainRequest, caller: Caller
+    context: Context, request: pb.ExplainRequest, caller: Caller, deadline: float
 ) -> pb.ExplainResponse:
     async def follow(case: pb.Explanation) -> None:
         prompt = pb.Prompt(request_id=case.request_id)
         call = Call(method="FindRequest", request=prompt.SerializeToString())
-        answers, _ = await context.nodes.ask(call, [case.node], _wait_s(caller))
+        answers, _ = await context.nodes.ask(call, [case.node], _wait_s(deadline))
         prompts = [
             hashed._replace(num_tokens=min(hashed.num_tokens, case.num_tokens))
             for answer in answers.values()
             for hashed in answer.prompts
             if hashed.profile.id == case.namespace
         ]
-        when = pb.Explanation(arrive_time=case.arrive_time)
-        await _look_around(context, caller, [case], prompts, when)
+        await _look_around(context, deadline, response, prompts, case)
 
     request_id = request.prompt.request_id
     response = await context.gather(request, pb.ExplainResponse, caller)
@@ -76,21 +76,45 @@ async def _explain_request(
 
 async def _look_around(
     context: Context,
-    caller: Caller,
-    explanations: Sequence[pb.Explanation],
+    deadline: float,
+    response: pb.ExplainResponse,
     prompts: Sequence[Hashed],
-    when: pb.Explanation,
+    request: pb.Explanation | None = None,
 ) -> None:
     """Look on every node, and under every like namespace, for what seems never stored."""
-    rules = context.rules
+    rules, explanations = context.rules, [request] if request else response.explanations
     if not prompts or not any(_is_open(miss) for each in explanations for miss in each.misses):
         return
-    chains = {hashed.profile.id: hashed for hashed in prompts}
     kin = {
         hashed.profile.id: relatives(hashed.profile, rules.profiles.values())
         for hashed in prompts
         if not hashed.is_near_miss
     }
+    chains = _with_kin(rules, prompts, kin)
+    when = pb.Explanation(arrive_time=request.arrive_time if request else None)
+    call = Call(method="FindHolders", request=when.SerializeToString(), prompts=[*chains.values()])
+    locations = await _ask_the_reachable(context, call, deadline, response)
+    seen = set(chains) - {each.namespace for each in locations if each.trouble}
+    if response.unreached:
+        seen.clear()
+    locations.sort(key=lambda each: -each.hit_tokens)
+    # The best may be the very node that is explained.
+    holders = {name: [each for each in locations if each.namespace == name][:2] for name in chains}
+    for namespace, nears in kin.items():
+        faults = near_misses(chains[namespace].profile, rules.profiles.values())
+        unseen = (n for n in faults if n.namespace not in seen and is_in_use(rules, n.namespace))
+        suspect = next(unseen, None)
+        for explanation in (each for each in explanations if each.namespace == namespace):
+            revised = pb.Explanation(misses=_revised(explanation, holders, nears, seen, suspect))
+            del explanation.misses[:]
+            explanation.MergeFrom(revised)
+
+
+def _with_kin(
+    rules: Rules, prompts: Sequence[Hashed], kin: Mapping[str, Sequence[pb.NearMiss]]
+) -> dict[str, Hashed]:
+    """By namespace. A prompt's hashes serve for those that hash alike."""
+    chains = {hashed.profile.id: hashed for hashed in prompts}
     room = _MAX_HASH_BYTES - sum(len(hashed.hashes) for hashed in prompts)
     for namespace, nears in kin.items():
         own = chains[namespace]
@@ -98,27 +122,26 @@ async def _look_around(
             is_wanted = other.id not in chains and hash_alike(own.profile, other)
             if is_wanted and (room := room - len(own.hashes)) >= 0:
                 chains[other.id] = own._replace(profile=other)
-    call = Call(method="FindHolders", request=when.SerializeToString(), prompts=[*chains.values()])
-    answers, unreached = await context.nodes.ask(call, (), _wait_s(caller))
-    holders = pb.LocateResponse.FromString(b"".join(each.response for each in answers.values()))
-    seen = set(chains) - {each.namespace for each in holders.locations if each.trouble}
-    if unreached or any(answer.code for answer in answers.values()):
-        seen.clear()
-    for namespace, nears in kin.items():
-        faults = near_misses(chains[namespace].profile, rules.profiles.values())
-        unseen = (n for n in faults if n.namespace not in seen and is_in_use(rules, n.namespace))
-        suspect = next(unseen, None)
-        for explanation in (each for each in explanations if each.namespace == namespace):
-            revised = pb.Explanation(
-                misses=_revised(explanation, holders.locations, nears, seen, suspect)
-            )
-            del explanation.misses[:]
-            explanation.MergeFrom(revised)
+    return chains
+
+
+async def _ask_the_reachable(
+    context: Context, call: Call, deadline: float, response: pb.ExplainResponse
+) -> list[pb.Location]:
+    """No node is waited for twice. Those that fail now join the response's `unreached`."""
+    silent = {each.node for each in response.unreached}
+    names = [name for name in context.nodes.names() if name not in silent]
+    answers, unreached = await context.nodes.ask(call, names, _wait_s(deadline))
+    refused = [pb.Unreached(node=name, error=a.error) for name, a in answers.items() if a.code]
+    silent = {each.node for each in response.unreached}
+    response.unreached.extend(each for each in unreached + refused if each.node not in silent)
+    found = pb.LocateResponse.FromString(b"".join(each.response for each in answers.values()))
+    return list(found.locations)
 
 
 def _revised(
     explanation: pb.Explanation,
-    holders: Sequence[pb.Location],
+    holders: Mapping[str, Sequence[pb.Location]],
     nears: Sequence[pb.NearMiss],
     seen: set[str],
     suspect: pb.NearMiss | None,
@@ -127,7 +150,7 @@ def _revised(
     order = {explanation.namespace: None} | {each.namespace: each for each in nears}
     own = (explanation.node, explanation.namespace)
     best = max(
-        (h for name in order for h in holders if h.namespace == name and (h.node, name) != own),
+        (each for name in order for each in holders.get(name, ()) if (each.node, name) != own),
         key=lambda holder: holder.hit_tokens,
         default=pb.Location(),
     )
@@ -152,8 +175,8 @@ def _is_open(miss: pb.Miss) -> bool:
     return miss.reason == Reason.NOT_STORED or (miss.reason in UNEXPLAINED and miss.unproven)
 
 
-def _wait_s(caller: Caller) -> float:
-    return min(WAIT_S, caller.deadline_s / 8)
+def _wait_s(deadline: float) -> float:
+    return max(0.0, min(WAIT_S, (deadline - time.monotonic()) / 2))
 
 
 async def _summarize(

@@ -106,6 +106,8 @@ class Judge:
         self, lookup: wire.Lookup, found: wire.Found, around: _Surroundings, step: int
     ) -> Spans:
         keys, per_page = unpack(lookup.prefix), lookup.per_page
+        if 0 not in found.prefix[per_page - 1 :: per_page] + found.prefix[-1:]:
+            return ()
         is_present = np.frombuffer(found.prefix, np.uint8) != 0
         is_known = is_present[per_page - 1 :: per_page]
         asked = np.flatnonzero(~is_known) * per_page + per_page - 1

@@ -97,9 +97,8 @@ class Pool:
         result = admin.grpcurl("-plaintext", address, method, request=request)
         assert not result.returncode, result
         (bare,) = json.loads(result.stdout)["explanations"]
-        assert [(m["reason"], int(m["num_tokens"])) for m in bare["misses"]] == reasons(
-            misses := told["misses"]
-        )
+        misses = told["misses"]
+        assert [(m["reason"], int(m["num_tokens"])) for m in bare["misses"]] == reasons(misses)
         assert all(miss["detail"] and miss["remedy"] for miss in misses)
         supplied = told["local_tokens"] + told["hit_tokens"]
         assert supplied + sum(miss["num_tokens"] for miss in misses) == told["num_tokens"] - 1
@@ -278,7 +277,7 @@ def test_too_slow(pool, served, backend):
         link.bytes_per_s = 400 * KiB
 
         def is_declined():
-            """A first load may go ahead, which shows the link's speed. A busy host computes slowly."""
+            """A first load shows the link's speed, and a busy host computes slowly too."""
             link.bytes_per_s = max(link.bytes_per_s / 2, 20 * KiB)
             served.forget()
             pool.empty_the_memory()
