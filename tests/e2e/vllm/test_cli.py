@@ -1,0 +1,75 @@
+"""Text and messages, rendered by a real `vllm serve` for the real command."""
+
+import json
+
+import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+
+from tests import models
+from tests.cli import Cli
+from tests.e2e.vllm import server
+from tests.e2e.vllm.conftest import PATIENT
+from tests.e2e.vllm.engine import connector
+from tests.nodes import eventually
+
+KEY = "the-engines-key"
+TEMPLATE = (
+    "{% if messages[-1].role == 'system' %}{{ raise_exception('no user message') }}{% endif %}"
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+SYSTEM = "Answer in one line.\n" * 14 + "Sé breve."
+TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "Finds. " * 30}}]
+
+
+def save_chat_model(folder):
+    """A token is a byte."""
+    models.save(folder, "llama")
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    transformers.TokenizersBackend(
+        tokenizer_object=tokenizer, chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def test_a_pinned_system_prompt_is_the_start_of_later_chats(node, tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "OPTIONS", server.OPTIONS.replace("--skip-tokenizer-init", ""))
+    folder, transfer = save_chat_model(tmp_path / "model"), connector(node.dir, **PATIENT)
+    with server.Server(folder, transfer, tmp_path / "log", VLLM_API_KEY=KEY) as vllm:
+        vllm.wait_until_up()
+        url = f"http://127.0.0.1:{vllm._port}/v1"
+        cli = Cli(node.dir, ASCEND_STORE_ENGINE_URL=url, VLLM_API_KEY=KEY)
+
+        def post(path, body):
+            """Gives the hit that it leaves, once that is stored. No two of them share a page."""
+            before = node.status()["pages"]
+            data = json.dumps({"model": "tiny", "max_tokens": 1} | body).encode()
+            reply = vllm._fetch(f"/v1/{path}", data, {"Authorization": f"Bearer {KEY}"})
+            num_tokens = json.loads(reply)["usage"]["prompt_tokens"]
+            eventually(lambda: node.status()["pages"] == before + num_tokens // 128, 60)
+            return (num_tokens - 1) // 128 * 128
+
+        def hit(*arguments, **options):
+            return cli.json("locate", *arguments, **options)["locations"][0]["hit_tokens"]
+
+        post("completions", {"prompt": "Once upon a time. " * 8})
+        assert hit("--text", "Once upon a time. " * 8) == 128
+
+        (file := tmp_path / "system.txt").write_text(SYSTEM + "\n", "utf-8-sig", newline="\r\n")
+        (rule,) = cli.json("pin", "--text", f"@{file}")["outcome"]["rules"]
+        assert rule["pin"]["num_tokens"] == len(f"<system>{SYSTEM}</><user>".encode())
+        chat = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Why? " * 20}]
+        post("chat/completions", {"messages": chat})
+        assert sum(page["pinned"] for page in cli.json("pages")["pages"]) == 2
+
+        body = {"messages": chat, "tools": TOOLS, "tool_choice": "none", "cache_salt": "s" * 43}
+        left = post("chat/completions", body)
+        assert hit("--messages", "-", stdin=json.dumps(body)) == left > 512
+
+        keyless = Cli(node.dir, ASCEND_STORE_ENGINE_URL=url, VLLM_API_KEY="")
+        assert "set VLLM_API_KEY" in keyless.error("locate", "--text", "a", status=1)
