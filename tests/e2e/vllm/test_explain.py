@@ -1,6 +1,6 @@
 """Each reason for a miss, brought about under real vLLM, and read with the CLI and with grpcurl.
 
-The two engines serve all tests, and each test has a node of its own.
+The two engines are shared, and each test has a node of its own.
 """
 
 import itertools
@@ -23,6 +23,7 @@ from tests.cli import Cli
 from tests.e2e.vllm.conftest import PATIENT
 from tests.e2e.vllm.engine import Engine, connector
 from tests.e2e.vllm.server import Server
+from tests.e2e.vllm.stand_in import full
 from tests.models import tokens
 from tests.nodes import Nodes, eventually
 
@@ -285,3 +286,26 @@ def test_too_slow(pool, served, backend):
             return told.misses and request_id
 
         assert reasons(pool.explain(eventually(is_declined, 120))) == [("too_slow", 512)]
+
+
+def test_s3_another_hash_seed_is_suspected_for_a_request_and_proven_for_tokens(
+    stand_in, node, monkeypatch
+):
+    """vLLM's seed is the process's, so the first engine is done before the second starts."""
+    monkeypatch.setenv("PYTHONHASHSEED", "1")
+    stand_in([full()]).ask(tokens(513))
+    eventually(lambda: node.status()["pages"] == 4)
+    monkeypatch.setenv("PYTHONHASHSEED", "2")
+    assert stand_in([full()]).ask(tokens(129), request_id="second").cached == 0
+
+    with admin.client(node) as api:
+        (told,) = api.explain(pb.Prompt(request_id="second")).explanations
+        (miss,) = told.misses
+        assert (miss.reason, miss.unproven) == ("not_stored", True)
+        assert "may have" in miss.detail and "PYTHONHASHSEED" in miss.remedy
+        eventually(lambda: node.status()["pages"] == 5)
+        prompt = pb.Prompt(namespace=told.namespace, token_ids=tokens(513) + tokens(128, 1))
+        near, new = api.explain(prompt).explanations[0].misses
+    assert (near.reason, near.num_tokens, near.unproven) == ("other_namespace", 384, False)
+    assert [each.field for each in near.near_miss.differences] == ["hash_probe"]
+    assert (new.reason, new.num_tokens, new.unproven) == ("not_stored", 128, False)
