@@ -33,6 +33,7 @@ _COUNTERS = {
     "pages_refused": ("tier", "Pages for which a tier had no room."),
     "pages_failed": ("tier", "Pages that could not be written to a tier."),
     "pages_corrupt": ("tier", "Pages that failed their checksum."),
+    "pages_expired": ("tier", "Pages that were found too old when they were fetched."),
     "outages": ("tier", "Times that a tier's circuit breaker has opened."),
     "clients_refused": ("", "Clients that broke the protocol."),
 }

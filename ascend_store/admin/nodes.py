@@ -14,7 +14,9 @@ from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-SPREAD_TIMEOUT_S = 3.0
+SPREAD_TIMEOUT_S = 5.0
+_RECORD_TIMEOUT_S = 20.0
+"""An fsync waits for the disk tier's own writes."""
 _RECORD_INTERVAL_S = 0.25
 _RETRY_S = 10.0
 
@@ -70,7 +72,7 @@ class Alone:
     async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
         self._line.rules.merge(rules)
         try:
-            await asyncio.wait_for(asyncio.shield(self._record()), SPREAD_TIMEOUT_S)
+            await asyncio.wait_for(asyncio.shield(self._record()), _RECORD_TIMEOUT_S)
         except OSError as error:
             raise RefusalError(
                 "UNAVAILABLE",
