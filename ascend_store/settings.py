@@ -70,6 +70,10 @@ def _duration(value: object) -> float:
     return seconds
 
 
+def _duration_or_zero(value: object) -> float:
+    return _duration(value) if _quantity(value, _SECONDS, "0, or a duration such as 15m") else 0.0
+
+
 def parse_duration(value: object) -> float:
     return _duration(value)
 
@@ -146,6 +150,7 @@ class Settings:
     dir: Path = field(default_factory=default_dir, metadata=_read(_path))
     memory: int | None = field(default=None, metadata=_read(parse_size))
     eviction: str = field(default="learned", metadata=_read(_one_of("learned", "lru")))
+    max_keep: float = field(default=0.0, metadata=_read(_duration_or_zero))
     disk: Path | None = field(default=None, metadata=_read(_path))
     disk_size: int | None = field(default=None, metadata=_read(parse_size))
     backend: str = field(default="", repr=False, metadata=_read(_address))

@@ -142,16 +142,18 @@ class Engine:
     def hashes(self, tokens):
         return block_hashes(STORE, self.store.spec, tokens)
 
-    def ask(self, tokens, text=1, saves=True, request_id=None):
+    def ask(self, tokens, text=1, saves=True, request_id=None, hint=None, output=()):
         """Load, check, compute the rest and save. Gives the hit, or the reason why it failed.
 
         `tokens` are ids, or how many of `prompt(..., text)`. Prompts that share a start need the
-        same `text`, which is in their KV. The request's id is left in `last_request`.
+        same `text`, which is in their KV. The request's id is left in `last_request`. It
+        generates the token ids in `output`.
         """
         tokens = prompt(tokens, text) if isinstance(tokens, int) else tokens
         num_tokens = len(tokens)
         self.last_request = request_id or f"{self.name}-{next(self._ids)}"
-        request = Prompt(self.last_request, self.scope, self.hashes(tokens), num_tokens, num_tokens)
+        hashes = self.hashes(tokens)
+        request = Prompt(self.last_request, self.scope, hashes, num_tokens, num_tokens, hint=hint)
         for rank in self.ranks:
             for tensor in rank.tensors.values():
                 tensor.zero_()
@@ -173,7 +175,10 @@ class Engine:
                     )
                     rank.tensors[number].copy_(expected)
         store.advance(request.id, num_tokens)
-        store.finish(request.id, num_tokens)
+        if output:
+            hashes[:] = self.hashes([*tokens, *output])
+            store.advance(request.id, num_tokens + len(output))
+        store.finish(request.id, num_tokens + len(output))
         self.save_failure = self._work()
         return failure or hit
 

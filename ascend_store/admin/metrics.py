@@ -10,12 +10,14 @@ from prometheus_client.core import (
     Metric,
 )
 
+from ascend_store.core.hints import Refusal, Wish
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.v1 import admin_pb2 as pb
 
 _PREFIX = "ascend_store_"
 _LABELS = {"reason": list(map(str, Reason)), "tier": [*map(str, Tier), "direct"]}
+_LABELS |= {"hint": list(map(str, Wish)), "cause": list(map(str, Refusal))}
 _COUNTERS = {
     "tokens_hit": ("tier", "Tokens loaded from the pool, by the tier that had them."),
     "tokens_missed": ("reason", "Tokens that neither the engine's cache nor the pool supplied."),
@@ -35,6 +37,8 @@ _COUNTERS = {
     "pages_corrupt": ("tier", "Pages that failed their checksum."),
     "pages_expired": ("tier", "Pages that were found too old when they were fetched."),
     "outages": ("tier", "Times that a tier's circuit breaker has opened."),
+    "hints_honoured": ("hint", "Requests' hints that took effect."),
+    "hints_refused": ("cause", "Requests' hints that did not."),
     "clients_refused": ("", "Clients that broke the protocol."),
 }
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ascend_store.core.hints import Notice
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.pages import Listing, Origin, Pages
 from ascend_store.core.reasons import Mode
@@ -78,6 +79,9 @@ class PoolIndex(Protocol):
         self, counts: Mapping[str, int], visits: Iterable[Visit] = (), losses: Iterable[Loss] = ()
     ) -> bool:
         """Add to what the operator sees. False if it must be offered again."""
+
+    def hint(self, notice: Notice) -> bool:
+        """False if there is no node to take it, or the pages are in no node's memory."""
 
     def news(self) -> News:
         """Since the last call."""

@@ -1,6 +1,6 @@
 """Which pages are pinned: those that some pin names, as far as the bounds allow."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 
@@ -10,16 +10,26 @@ from ascend_store.core.pages import KEY_BYTES, Origin
 from ascend_store.node.index import NONE, Rows, unpack
 from ascend_store.node.shapes import salted
 from ascend_store.node.shelf import SLICE_PAGES, Shelf
+from ascend_store.node.tenants import Tenant
 from ascend_store.v1 import admin_pb2 as pb
 
 
 class Pinning:
-    """Half of the memory is never pinned. Over a bound, pins keep the start of their prompts."""
+    """Half of the memory is never pinned. Over a bound, pins keep the start of their prompts.
+
+    A *keep* is a pin that gives way to the others. What it has lost, it does not get back.
+    """
 
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
         self._pins: dict[str, bytes] = {}
         self._named: Counter[bytes] = Counter()
+        self._keeps: dict[str, bytes] = {}
+        self._named_by_keeps: Counter[bytes] = Counter()
+        self._kept: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
+        """By tenant, the sizes of the pages that only keeps have pinned, the newest last."""
+        self._keepers: dict[bytes, str] = {}
+        self.kept_bytes: Counter[str] = Counter()
         self._changes: list[Iterator[bool]] = []
         """Work in slices, in its order."""
         self._is_short = False
@@ -31,13 +41,19 @@ class Pinning:
     def has_more(self) -> bool:
         return bool(self._changes) or self._needs_review
 
-    def set(self, pin_id: str, origin_keys: Mapping[Origin, bytes]) -> None:
-        keys, before = b"".join(origin_keys.values()), self._pins.pop(pin_id, b"")
+    def set(self, pin_id: str, origin_keys: Mapping[Origin, bytes], is_keep: bool) -> None:
+        pins, named = (self._keeps, self._named_by_keeps) if is_keep else (self._pins, self._named)
+        keys, before = b"".join(origin_keys.values()), pins.pop(pin_id, b"")
         if keys:
-            self._pins[pin_id] = keys
+            pins[pin_id] = keys
         if keys != before:
-            self._changes.append(self._replace(before, keys))
+            self._changes.append(self._replace(named, before, keys))
             self.advance()
+
+    def room(self, tenant: Tenant, max_bytes: int) -> tuple[int, int]:
+        """Under the tenant's bound, and under the node's."""
+        shelf = self._shelf
+        return max_bytes - tenant.pinned_bytes, shelf.capacity_bytes // 2 - shelf.pinned_bytes
 
     def advance(self) -> None:
         """One slice."""
@@ -48,14 +64,14 @@ class Pinning:
             del self._changes[0]
 
     def arrived(self, rows: Rows) -> None:
-        if self._named:
+        if self._named or self._named_by_keeps:
             self._settle(rows)
 
     def fill_up(self) -> None:
         """Pinned pages have gone, so others may fit."""
         self._needs_review |= self._is_short
 
-    def _replace(self, before: bytes, keys: bytes) -> Iterator[bool]:
+    def _replace(self, named: Counter[bytes], before: bytes, keys: bytes) -> Iterator[bool]:
         steps = [(part, +1) for part in _slices(keys)] + [(part, -1) for part in _slices(before)]
         effort = 0
         for part, sign in steps:
@@ -63,17 +79,23 @@ class Pinning:
                 effort = 0
                 yield True
             for key in _split(part):
-                self._named[key] += sign
-                if not self._named[key]:
-                    del self._named[key]
+                named[key] += sign
+                if not named[key]:
+                    del named[key]
+                    if key not in self._named_by_keeps:
+                        self._forget_kept(key)
             self._settle(rows_of(self._shelf, part))
             effort += len(part) // KEY_BYTES
-        if before:
+        if before and named is self._named:
             self.fill_up()
 
     def _review(self) -> Iterator[bool]:
         """Let go from the newest pin's end, and then take from the oldest one's start."""
         self._is_short, pins = False, list(self._pins.values())
+        for tenant in self._shelf.tenants:
+            while self._evict_keep(tenant, 0):
+                if not len(self._keepers) % (SLICE_PAGES // 4):
+                    yield True
         for step in (-1, 1):
             for keys in pins[::step]:
                 for part in _slices(keys)[::step]:
@@ -82,24 +104,50 @@ class Pinning:
 
     def _settle(self, rows: Rows, may_pin: bool = True) -> None:
         shelf, max_bytes = self._shelf, cache(self._shelf.tenants.max_pinned_bytes)
+        ranked_by = shelf.index.ranked_by
         for run, lot in shelf.runs(rows):
-            tenant, keys = lot.tenant, _split(shelf.keys(run, lot).tobytes())
+            tenant, size, keys = lot.tenant, lot.size_bytes, _split(shelf.keys(run, lot).tobytes())
             for row, key in zip(run.tolist(), keys, strict=True):
-                room = min(
-                    max_bytes(tenant.name) - tenant.pinned_bytes,
-                    shelf.capacity_bytes // 2 - shelf.pinned_bytes,
-                )
-                if not shelf.index.ranked_by.item(row):
-                    if key not in self._named or (room < 0 and not may_pin):
+                is_named, is_kept = key in self._named, key in self._named_by_keeps
+                if is_named:
+                    self._forget_kept(key)
+                    while may_pin and ranked_by.item(row) and self._evict_keep(tenant, size):
+                        pass
+                room = min(self.room(tenant, max_bytes(tenant.name)))
+                if not ranked_by.item(row):
+                    if not (is_named or is_kept) or (room < 0 and not may_pin):
                         shelf.unpin(row)
-                elif key in self._named and may_pin:
-                    if room >= lot.size_bytes:
+                elif (is_named or is_kept) and may_pin:
+                    if room >= size:
                         shelf.pin(row)
                     else:
-                        self._is_short = True
+                        self._is_short |= is_named
+                if is_kept and not (is_named or ranked_by.item(row) or key in self._keepers):
+                    self._keepers[key], self._kept[tenant.name][key] = tenant.name, size
+                    self.kept_bytes[tenant.name] += size
+
+    def _evict_keep(self, tenant: Tenant, size_bytes: int) -> bool:
+        """Let the newest page of a keep go, if that helps a pin of this size to fit."""
+        if not self._kept:
+            return False
+        own, common = self.room(tenant, self._shelf.tenants.max_pinned_bytes(tenant.name))
+        loser = tenant.name if own < size_bytes else self.kept_bytes.most_common(1)[0][0]
+        if min(own, common) >= size_bytes or loser not in self._kept:
+            return False
+        self._forget_kept(key := next(reversed(self._kept[loser])))
+        for row in rows_of(self._shelf, key).tolist():
+            if not self._shelf.index.ranked_by.item(row):
+                self._shelf.unpin(row)
+        return True
+
+    def _forget_kept(self, key: bytes) -> None:
+        if (tenant := self._keepers.pop(key, None)) is not None:
+            self.kept_bytes[tenant] -= self._kept[tenant].pop(key)
+            if not self._kept[tenant]:
+                del self._kept[tenant], self.kept_bytes[tenant]
 
     def _follow(self, rule: pb.Rule) -> None:
-        self._needs_review |= rule.name.startswith("quota/") and bool(self._pins)
+        self._needs_review |= rule.name.startswith("quota/") and bool(self._pins or self._keeps)
 
 
 def rows_of(shelf: Shelf, packed: bytes) -> Rows:

@@ -22,6 +22,7 @@ from ascend_store.node.desk.keeper import Keeper
 from ascend_store.node.desk.pins import Pins
 from ascend_store.node.engines import Engine, Engines
 from ascend_store.node.eviction import EVICTIONS
+from ascend_store.node.hints import Hints
 from ascend_store.node.journal import Journal
 from ascend_store.node.loop import Loop
 from ascend_store.node.lower.family import Lower, Plan
@@ -93,6 +94,8 @@ class Server:
         self._profiles, self._pins = Profiles(self._rules, node.engines), Pins(node)
         self._engines.listeners.append(self._pins.looked_up)
         handlers |= self._pins.handlers()
+        self._hints = Hints(self._tier, plan.settings.max_keep, time.monotonic)
+        self._engines.listeners.append(self._hints.forks.looked_up)
         self._rules.merge(rule_file.load(plan.settings))
         self._admin = Keeper(plan.settings, self._loop, self._rules, handlers, not embedded)
 
@@ -113,12 +116,13 @@ class Server:
         tiers, desk = self._tiers, self._admin.desk
         is_busy = tiers.is_busy or desk.is_waiting
         has_more = tiers.has_more or desk.has_more or self._pins.has_more
-        has_more = has_more or self._removals.has_more
+        has_more = has_more or self._removals.has_more or self._hints.has_more
         self._loop.turn(0 if has_more else 0.02 if is_busy else 0.25)
         tiers.advance()
         self._admin.tick()
         self._profiles.tick()
         self._pins.tick()
+        self._hints.tick()
         self._removals.tick()
         self._lower.tick()
         if self._tier.high_water:
@@ -225,6 +229,8 @@ class Server:
                 tiers.ranks.hear(client.tenure, client.engine.pid, send, request)
             case wire.Listed():
                 tiers.ranks.listed(client.tenure, request)
+            case wire.Hinted():
+                self._hints.hear(request.notice)
             case wire.Status():
                 send(wire.State(id=request.id, status=self._status()))
 

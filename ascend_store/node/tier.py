@@ -1,6 +1,7 @@
 """The memory tier: finding and leasing pages. A state machine, with no I/O."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -180,9 +181,40 @@ class MemoryTier:
 
     # The operator's changes
 
-    def set_pins(self, pin_id: str, origin_keys: Mapping[Origin, bytes]) -> None:
-        """None lifts it. An absent page is pinned when it comes. A long prompt takes slices."""
-        self._pinning.set(pin_id, origin_keys)
+    def set_pins(
+        self, pin_id: str, origin_keys: Mapping[Origin, bytes], gives_way: bool = False
+    ) -> None:
+        """None lifts it. An absent page is pinned when it comes. A long prompt takes slices.
+
+        A pin that `gives_way` has only the room that no other wants.
+        """
+        self._pinning.set(pin_id, origin_keys, gives_way)
+
+    def can_pin(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
+        """Beside what is pinned now. `pages` are keys, and the bytes that each of them takes."""
+        needed = 0
+        for keys, size_bytes in pages:
+            rows = self.find(unpack(keys))
+            needed += size_bytes * np.count_nonzero((rows == NONE) | self._index.ranked_by[rows])
+        return (owner := self.shelf.tenants.get(tenant)) is not None and (
+            needed <= min(self._pinning.room(owner, self.max_pinned_bytes(tenant)))
+        )
+
+    def kept_bytes(self) -> Counter[str]:
+        """By tenant, what only pins that give way hold."""
+        return self._pinning.kept_bytes
+
+    def give_up(self, keys: Keys, per_page: int, checkpoints: Keys, num_shared: int) -> None:
+        """No request will go on from this chain. So many of its keys are others' as well."""
+        pages, num_pages = keys[per_page - 1 :: per_page], num_shared // per_page
+        self.eviction.finished(pages, num_pages)
+        is_short = np.arange(num_shared + 1, len(keys) + 1) % per_page != 0
+        own = [pages[num_pages:], keys[num_shared:][is_short], checkpoints[num_shared:]]
+        rows = np.fromiter(dict.fromkeys(self.find(np.concatenate(own)).tolist()), np.int32)
+        rows = rows[self._index.ranked_by[rows] != 0]
+        self._index.used_at[rows] = 0  # or they would shield their tenant's other pages
+        for run, lot in self.shelf.runs(rows):
+            self.eviction.demote(lot.tenant.policy, run)
 
     def max_pinned_bytes(self, tenant: str) -> int:
         return self.shelf.tenants.max_pinned_bytes(tenant)

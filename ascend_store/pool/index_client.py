@@ -12,6 +12,7 @@ import msgspec
 
 from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.errors import StoreError
+from ascend_store.core.hints import Notice
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import KEY_BYTES, Pages, Tier
@@ -147,6 +148,16 @@ class IndexClient:
         connection.channel.send(
             wire.Report(counts=dict(counts), visits=[*visits], losses=[*losses])
         )
+        return True
+
+    def hint(self, notice: Notice) -> bool:
+        connection = self._connection
+        if self._direct or connection is None or connection.ended or connection.late:
+            return False
+        is_too_long = len(notice.prefix) > wire.MAX_KEYS * KEY_BYTES // 2
+        if is_too_long or connection.channel.backlog > wire.MAX_MESSAGE_BYTES:
+            return False
+        connection.channel.send(wire.Hinted(notice=notice))
         return True
 
     def news(self) -> News:

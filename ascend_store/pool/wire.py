@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from ascend_store.core.hints import Notice
 from ascend_store.core.pages import DEFAULT_TENANT, KEY_BYTES, Listing, Origin, Pages, Terms, Tier
 from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import Mode, Reason
@@ -106,6 +107,12 @@ class Report(Message, kw_only=True):
     visits: list[Visit] = []
     """The requests whose hits and misses are in `counts`."""
     losses: list[Loss] = []
+
+
+class Hinted(Message, kw_only=True):
+    """Not answered."""
+
+    notice: Notice
 
 
 class Rank(Message, kw_only=True):
@@ -227,8 +234,21 @@ class Broken(Message, kw_only=True):
     error: str
 
 
-Request = Hello | Describe | Lookup | Read | Write | End | Report | Rank | Listed | Status
-Reply = Welcome | Refused | Ready | Found | Grant | Working | Exchange | Probe | Ages | Removed | Orders | State
+Request = Hello | Describe | Lookup | Read | Write | End | Report | Hinted | Rank | Listed | Status
+Reply = (
+    Welcome
+    | Refused
+    | Ready
+    | Found
+    | Grant
+    | Working
+    | Exchange
+    | Probe
+    | Ages
+    | Removed
+    | Orders
+    | State
+)
 
 
 class ProtocolError(Exception):

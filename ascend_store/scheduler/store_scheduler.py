@@ -9,6 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from ascend_store.core.chain import BlockTable, Chain, Scope
+from ascend_store.core.hints import REFUSED, Hint, Refusal
 from ascend_store.core.hit_rule import Hit, Presence
 from ascend_store.core.jobs import Job, Outcome, Run
 from ascend_store.core.pages import Tier
@@ -18,6 +19,7 @@ from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.core.visits import Visit
 from ascend_store.scheduler.catalog import Catalog, Source
+from ascend_store.scheduler.hints import Hinted, HintReader
 from ascend_store.scheduler.inquiry import Inquiry
 from ascend_store.scheduler.ledger import Blocks, Ledger, Release
 from ascend_store.scheduler.pace import Pace
@@ -44,6 +46,7 @@ class Prompt(NamedTuple):
     may_load: bool = True
     source: Source | None = None
     """For the catalog."""
+    hint: Hint | None = None
 
 
 class Match(NamedTuple):
@@ -72,6 +75,7 @@ class _Request:
     """In tokens, from admission until the prefill has been timed."""
     prefill_started_at: float | None = None
     release_kept: Release | None = None
+    hinted: Hinted | None = None
 
 
 class StoreScheduler:
@@ -100,6 +104,7 @@ class StoreScheduler:
         self.standing = standing or Standing()
         self.standing.on_change = self._obey
         self.reports = Reports(pool, clock())
+        self.hints = HintReader(self.reports.counts)
         self.ledger = Ledger(blocks, len(shards.ranks), self.reports)
         self._pool, self._blocks, self._clock = pool, blocks, clock
         self._requests: dict[str, _Request] = {}
@@ -149,6 +154,8 @@ class StoreScheduler:
         request = self._requests.get(request_id)
         if request is None or (inquiry := request.inquiry) is None:
             return  # the engine says so again when the load has ended
+        if (hint := request.prompt.hint) is not None and not request.was_admitted:
+            self._start_hint(request, hint, inquiry.chain, saving)
         request.inquiry, request.was_admitted = None, True
         start = request.num_local + num_external
         request.prefill_start, request.prefill_started_at = start, None
@@ -166,6 +173,13 @@ class StoreScheduler:
             inquiry.close()
             if request_id and not request.load_failed:  # that was told when it failed
                 self.reports.visit(visit)
+        num_prompt_tokens = request.prompt.num_prompt_tokens
+        if hint is not None:
+            if not hint.stores or (hint.is_last_turn and not request.fork):
+                saving = Saving(False, False)
+            elif hint.is_last_turn:  # only what an earlier prompt had too can serve a later one
+                saving = saving._replace(output=False)
+                num_prompt_tokens, fork = request.fork + max(1, self.spec.lookahead), 0
         if any(saving):
             stored = None if request.load_failed or inquiry.trouble else inquiry.presence
             request.plan = SavePlan(
@@ -173,15 +187,19 @@ class StoreScheduler:
                 sources,
                 stored.within(inquiry.farthest) if stored else Presence(),
                 saving,
-                request.prompt.num_prompt_tokens,
+                num_prompt_tokens,
                 start,
                 max(request.fork, self.spec.align(fork)),
             )
             if self.standing.mode is Mode.OFF:
                 self._abandon(request, Reason.SWITCHED_OFF)
 
-    def bypass(self, request_id: str, num_tokens: int, num_local: int) -> None:
+    def bypass(
+        self, request_id: str, num_tokens: int, num_local: int, hint: Hint | None = None
+    ) -> None:
         """The engine has admitted a request that must do without the pool."""
+        if hint is not None:
+            self._refuse(hint, Refusal.NO_NODE)
         misses = _some((Reason.BYPASSED, self.spec.longest_hit(num_tokens) - num_local))
         self.reports.visit(Visit(request_id, num_tokens, num_local, (), misses))
 
@@ -298,6 +316,24 @@ class StoreScheduler:
             request.plan.end_turn(num_tokens)
             self._save(request, request.plan, request.plan.take_pages(), self.ledger.backlogged)
         self._release_kept(request)
+        hinted, num_tokens = request.hinted, num_tokens * request.computing
+        if hinted is not None and not hinted.tell(self._pool, num_tokens, has_ended=True):
+            self._refuse(hinted.hint, Refusal.NO_NODE)
+
+    def _start_hint(self, request: _Request, hint: Hint, chain: Chain, saving: Saving) -> None:
+        if not hint.num_for_node:
+            return
+        if self.shards.spans_nodes or self.standing.mode is Mode.OFF:
+            self._refuse(hint, Refusal.NO_NODE)
+            return
+        points = request.fork, self.spec.longest_hit(request.prompt.num_prompt_tokens)
+        request.hinted = Hinted(hint, chain, points, saving.output)
+        if hint.keeps or hint.releases:
+            request.hinted.tell(self._pool, 0, has_ended=False)
+
+    def _refuse(self, hint: Hint, refusal: Refusal) -> None:
+        if hint.num_for_node:
+            self.reports.counts[REFUSED + refusal] += hint.num_for_node
 
     def _inquire(self, prompt: Prompt) -> tuple[_Request, Inquiry]:
         request = self._requests.setdefault(prompt.id, _Request(prompt))
@@ -317,7 +353,8 @@ class StoreScheduler:
                 self._pace,
                 self.standing,
                 chain,
-                prompt.id,
+                # The node keeps the keys of a lookup only if it names a request.
+                prompt.id if prompt.hint is None or prompt.hint.stores else "",
                 prompt.num_tokens,
                 self._clock(),
             )

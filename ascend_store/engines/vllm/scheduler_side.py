@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.hints import Hint
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
 from ascend_store.core.shards import ShardMap
@@ -24,6 +25,7 @@ from ascend_store.engines.vllm.scopes import Scopes
 from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.scheduler.catalog import Catalog
+from ascend_store.scheduler.hints import KEY, RELEASE, RETAIN, Action
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
 
 if TYPE_CHECKING:
@@ -95,6 +97,7 @@ class SchedulerSide:
         self._num_local: dict[str, int] = {}  # from a match until the request's first step
         self._matched: set[str] = set()  # in this step
         self._bypassed: set[str] = set()
+        self._hints: dict[str, Hint | None] = {}
         self.loaded: WeakSet[Request] = WeakSet()
         """Requests that have blocks for a load of ours, and have yet to run."""
         self._counted: Counter[str] = Counter()
@@ -142,7 +145,7 @@ class SchedulerSide:
         num_local = self._num_local.get(request_id, 0)
         if request_id in self._bypassed:
             self._bypassed.remove(request_id)
-            self.store.bypass(request_id, request.num_tokens, num_local)
+            self.store.bypass(request_id, request.num_tokens, num_local, self._hint(request))
         if num_external:
             self.loaded.add(request)
         self.scopes.own_caches.admit(request, self._caches_loads and num_external > 0)
@@ -180,6 +183,7 @@ class SchedulerSide:
         self.store.finish(request.request_id, final_tokens(request) - unsettled)
         self._requests.pop(request.request_id, None)
         self._num_local.pop(request.request_id, None)
+        self._hints.pop(request.request_id, None)
         self._bypassed.discard(request.request_id)
 
     def take_counts(self) -> dict[str, int]:
@@ -255,4 +259,19 @@ class SchedulerSide:
             request.num_prompt_tokens,
             may_load,
             request if self.events else None,
+            self._hint(request),
         )
+
+    def _hint(self, request: "Request") -> Hint | None:
+        params, envelope = request.kv_transfer_params, release().get(request, "kv_hints")
+        if not params and envelope is None:
+            return None
+        if request.request_id not in self._hints:
+            actions: list[Action] = []
+            if isinstance(params, dict) and params.get(KEY) is not None:
+                actions.append((KEY, "1", params[KEY]))
+            for action in envelope.actions if envelope is not None else ():
+                if action.action_type in (KEY, RETAIN, RELEASE):
+                    actions.append((action.action_type, action.action_version, action.payload))
+            self._hints[request.request_id] = self.store.hints.read(actions)
+        return self._hints[request.request_id]

@@ -103,6 +103,7 @@ class Release:
         (_SCHEDULER, "_unreserve_parked _refresh_queued_workload"),
         (_STEP, "has_sync_kv_loads"),
         (_REQUEST, "num_in_flight_tokens skip_reading_external_kv shared_prefix_boundary"),
+        (_REQUEST, "kv_hints"),
         (f"{_CACHE}:KVCacheConfig", "hash_block_size"),
         (f"{_CACHE}:KVCacheGroup", "manager_cls prefix_cacheable sliding_window_reach dcp_sharded"),
         (f"{_CACHE}:KVCacheGroup", "kv_cache_specs host_resident enable_kv_transfer"),
@@ -313,6 +314,7 @@ def _layout(cache_config: object) -> str:
 _STAND_INS: dict[str, Callable[[Any], object]] = {
     "num_hash_lookahead_tokens": _lookahead,
     "kv_cache_layout": _layout,
+    "kv_hints": lambda request: None,
     "hisparse_config": lambda attention: None,
     "video_pruning_method": lambda media: None,
     "enable_embedding_modules": lambda lora: None,

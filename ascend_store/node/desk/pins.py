@@ -262,6 +262,7 @@ class Pins:
         pinned: Counter[str] = Counter()
         for origin, use in self._memory.usage().items():
             pinned[origin.tenant] += use.pinned_bytes
+        pinned -= self._memory.kept_bytes()
         own = self._memory.max_pinned_bytes(tenant) - pinned[tenant]
         return min(own, self._memory.capacity_bytes // 2 - pinned.total())
 

@@ -82,8 +82,15 @@ class Eviction(ABC):
         """It has done so."""
         return
 
-    def finished(self, pages: Keys) -> None:
-        """A client says that no request will follow on from the one that had these pages."""
+    def finished(self, pages: Keys, num_shared: int = 0) -> None:
+        """A client says that no request will follow on from the one that had these pages.
+
+        So many of them are known to be other conversations' as well.
+        """
+        return
+
+    def demote(self, policy: Policy, rows: Rows) -> None:
+        """Follows `finished`, with those of its own pages that this policy has, parents first."""
         return
 
 

@@ -157,9 +157,10 @@ class History:
         self._score([slot], 0)
         return True
 
-    def finish(self, chain: Keys) -> None:
-        for run, _ in self.stretches(chain) if len(chain) else ():
-            if self.is_own(run):
+    def finish(self, chain: Keys, num_shared: int) -> None:
+        for run, num_pages in self.stretches(chain) if len(chain) else ():
+            is_shared, num_shared = num_shared > 0, num_shared - num_pages
+            if self.is_own(run) and not is_shared:
                 self.worth[run & SLOT] = -_FINISHED
                 self._size[run & SLOT] = 0  # it has nothing to teach about runs without the hint
 

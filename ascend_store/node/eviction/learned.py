@@ -127,9 +127,13 @@ class Learned(Eviction):
     def read(self, rows: Rows) -> None:
         self._awaited_until[rows] = 0
 
-    def finished(self, pages: Keys) -> None:
-        self.history.finish(pages)
+    def finished(self, pages: Keys, num_shared: int = 0) -> None:
+        self.history.finish(pages, num_shared)
         self.version += 1
+
+    def demote(self, policy: Policy, rows: Rows) -> None:
+        """The history may have them in one run with a long system prompt, and have spared it."""
+        self.runs[rows] = -NUM_RUNS  # too old to be remembered
 
     # For `Leaves`
 

@@ -12,6 +12,11 @@ class Lru(Eviction):
     def policy(self) -> Policy:
         return Recency(self.index.max_pages)
 
+    def demote(self, policy: Policy, rows: Rows) -> None:
+        for row in rows.tolist():
+            policy.remove(row)
+            policy.add(row, NONE)
+
 
 class Recency:
     """Least recently used, and of one chain the tail first: a page is no use without its parent.

@@ -19,6 +19,7 @@ from ascend_store.engines.vllm import upkeep
 from ascend_store.engines.vllm.parallel import public_name
 from ascend_store.engines.vllm.versions import release
 from tests.admin import client, refused
+from tests.e2e.vllm import hints
 from tests.e2e.vllm.router import Router
 from tests.models import tokens
 from tests.nodes import eventually
@@ -54,7 +55,8 @@ def test_token_ids_hash_to_the_engines_own_chain(algorithm, monkeypatch):
             assert block_hashes(hashing, spec, prompt, salt) == theirs
 
 
-def test_a_real_engine_is_seen_switched_and_invalidated_and_tells_a_router(start, node):
+def test_a_real_engine_is_seen_switched_and_invalidated_and_tells_a_router(start, nodes):
+    (node := nodes).serve(max_keep="1h")
     config, subscription = publishing(node)
     settings = {"tenant": "blue", "engine_name": "first"}
     options = {"kv_events_config": config, "served_model_name": "tiny", "disable_log_stats": False}
@@ -101,6 +103,7 @@ def test_a_real_engine_is_seen_switched_and_invalidated_and_tells_a_router(start
         eventually(lambda: not router.listen().stored[0])
         assert ask(prompt) == 0
         eventually(lambda: router.hit(prompt) == 896)
+        hints.check(engine, node, admin)
         node.restart()
         eventually(lambda: not router.listen().stored[0])
         assert eventually(attached) == [("first", "blue")]

@@ -1,0 +1,139 @@
+"""Reading hints, and their limits in the node. tests/e2e/admin has them on real nodes."""
+
+import logging
+import os
+from collections import Counter
+
+import pytest
+
+from ascend_store.core.hints import Hint, Notice
+from ascend_store.node import hints as node_hints
+from ascend_store.node.forks import Forks
+from ascend_store.node.hints import Hints
+from ascend_store.node.index import unpack
+from ascend_store.pool import wire
+from ascend_store.scheduler.hints import KEY, RELEASE, RETAIN, HintReader
+from tests.ut.pages import PAGE, store
+from tests.ut.test_tenants import A, B, Memory, pin, pinned, set_quota
+
+
+def chain(count):
+    return [os.urandom(16) for _ in range(count)]
+
+
+def read(*actions):
+    counts = Counter()
+    hint = HintReader(counts).read([(kind, "1", payload) for kind, payload in actions])
+    return hint, counts["hints_refused.malformed"]
+
+
+@pytest.mark.parametrize("keep", [90, 90.0, "90", "1.5m", " 90 S"])
+def test_a_keep_is_seconds_or_a_duration(keep):
+    assert read((KEY, {"keep": keep, "store": None})) == (Hint((("", 90),)), 0)
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        *({"keep": v} for v in (0, -1, True, float("nan"), "", "\ud800", [1], -(10**5000))),
+        {"keep": "9" * 100_000},
+        {"last_turn": "yes"},
+        {"kept": 1},
+        {1: 1},
+        "keep",
+    ],
+    ids=lambda _: "",
+)
+def test_a_malformed_hint_is_counted_and_logged_once(payload, caplog):
+    counts = Counter()
+    reader = HintReader(counts)
+    with caplog.at_level(logging.WARNING):
+        assert [reader.read([(KEY, "1", payload)]) for _ in range(3)] == [None] * 3
+    (message,) = caplog.messages
+    assert counts == {"hints_refused.malformed": 3} and len(message) < 200
+
+
+def test_a_doubtful_wish_not_to_be_stored_holds():
+    for payload in ({"store": "false"}, {"store": False, "keep": 5}, {"store": False, "x": 1}):
+        assert read((KEY, payload)) == (Hint(stores=False), 1)
+
+
+def test_a_release_undoes_the_retains_before_it():
+    a, b = {"lease_id": "a"}, {"lease_id": "b"}
+    hint, num_malformed = read((RETAIN, a), (RETAIN, b), (RELEASE, a), (RELEASE, {}))
+    assert ([s for _, s in hint.keeps], len(hint.releases), num_malformed) == ([300], 1, 1)
+
+
+class Keeping:
+    def __init__(self, num_pages=40):
+        self.tier = Memory(num_pages)
+        self.hints = Hints(self.tier, 100, lambda: self.tier.now)
+
+    def keep(self, keys, seconds=50, origin=A, name=""):
+        packed = b"".join(keys)
+        hint, pages = Hint(((name, seconds),)), ((packed, PAGE),)
+        self.hints.hear(Notice(hint, os.urandom(16), True, origin, packed, 1, b"", pages))
+        store(self.tier, keys, origin=origin)
+        self.settle()
+
+    def settle(self, seconds=0):
+        self.tier.now += seconds
+        self.hints.tick()
+        self.tier.settle()
+
+
+def test_a_keep_lasts_no_longer_than_the_operator_allows_and_no_other_keep_shortens_it():
+    node, keys = Keeping(), chain(4)
+    node.keep(keys[:2], 1e6)
+    node.keep(keys, 10)
+    states = []
+    for seconds in (0, 11, 90):
+        node.settle(seconds)
+        states.append(pinned(node.tier, keys))
+    assert states == ["1111", "1100", "0000"]
+    assert not node.tier.kept_bytes()
+
+
+def test_a_tenant_has_half_of_the_keeps_and_a_conversation_takes_one(monkeypatch):
+    monkeypatch.setattr(node_hints, "MAX_KEEPS", 4)
+    node, turns = Keeping(), chain(5)
+    for length in range(1, 6):
+        node.keep(turns[:length])
+    for origin in (A, A, B):
+        node.keep(chain(1), origin=origin)
+    counts = node.tier.counts
+    assert (counts["hints_honoured.keep"], counts["hints_refused.too_many"]) == (7, 1)
+    assert node.tier.pinned_bytes == 7 * PAGE
+
+
+def test_keeps_give_way_to_pins_under_every_bound():
+    node, own, others, firm = Keeping(16), chain(3), chain(5), chain(4)
+    tier = node.tier
+    node.keep(own)
+    node.keep(others, origin=B)
+    store(tier, firm, origin=A)
+    pin(tier, "firm", [own[0], *firm[:2]])  # half of the memory is taken, by both tenants
+    assert [pinned(tier, keys) for keys in (firm, own, others)] == ["1100", "111", "11100"]
+    set_quota(tier, "a", pinned=4)
+    node.settle()
+    assert [pinned(tier, keys) for keys in (firm, own)] == ["1100", "110"]
+    node.settle(60)
+    assert [pinned(tier, keys) for keys in (firm, own, others)] == ["1100", "100", "00000"]
+
+
+def test_a_prefix_is_shared_once_two_requests_part_ways_after_it():
+    forks, keys, seen = Forks(), chain(9), set()
+
+    def ask(request, *keys):
+        packed = b"".join(keys)
+        lookup = wire.Lookup(prefix=packed, per_page=1, checkpoints=b"", request=request)
+        num_seen = len(seen.intersection(keys))
+        forks.looked_up(lookup, wire.Found(prefix=b"", checkpoints=b"", num_seen=num_seen))
+        seen.update(keys)
+        return forks.num_shared(unpack(packed))
+
+    assert [ask("a", *keys[:3]), ask("a", *keys[:3]), ask("next turn", *keys[:5])] == [0, 0, 0]
+    assert ask("stranger", *keys[:2], *chain(1)) == 2
+    assert ask("another next turn", *keys[:3], *chain(1)) == 3
+    assert ask("the same prompt", *keys[:5]) == 5
+    assert ask("going on from it", *keys) == 5
