@@ -31,7 +31,9 @@ class Learned(Eviction):
         self.history = History()
         self.guard = Guard(self.history)
         self.version = 0
+        """Grows whenever the pages' worth has changed."""
         self.takes_orphans = False
+        """The engine that is saving did not ask for the parent, so it can do without."""
         self.runs: Runs = column(index.max_pages + 1, np.int64)
         self._size: Any = column(index.max_pages + 1, np.float32).data
         self._awaited_until: NDArray[np.float64] = column(index.max_pages + 1, np.float64)
@@ -89,10 +91,8 @@ class Learned(Eviction):
     def saving(self, pages: Pages, parent: int, parent_bytes: int) -> None:
         if not pages.keys:
             return
-        history, both = (
-            self.history,
-            salted(unpack(pages.parent + pages.keys, MAX_KEYS + 1), pages.shape),
-        )
+        history = self.history
+        both = salted(unpack(pages.parent + pages.keys, MAX_KEYS + 1), pages.shape)
         found = history.find(both)
         keys, runs = both[-pages.num_pages :], found[-pages.num_pages :]
         above, run = found.item(0) if pages.parent else 0, runs.item(0)
@@ -105,12 +105,13 @@ class Learned(Eviction):
         self.takes_orphans = bool(run) and history.began_with(run, keys[0])
 
         if run and is_checkpoint:
-            self.guard.grow(run, self._saving_size)
+            if keys.item(0) not in self._saving and not self.index.find(keys).any():
+                self.guard.grow(run, self._saving_size)  # once, however many ranks save it
         elif self.takes_orphans and pages.parent:  # the engine has used that, and not said so
             self.version += history.graft(run, above, both[0])
             self.runs[max(parent, NONE)] = run
         elif run or runs.any():
-            pass
+            pass  # their lookup has given them their runs
         elif above and (is_checkpoint or history.is_own(above)):
             runs[:] = above  # what no lookup has: a resume point, or what the request generated
             history.note(keys, above)
