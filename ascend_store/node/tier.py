@@ -195,7 +195,8 @@ class MemoryTier:
         needed = 0
         for keys, size_bytes in pages:
             rows = self.find(unpack(keys))
-            needed += size_bytes * np.count_nonzero((rows == NONE) | self._index.ranked_by[rows])
+            is_new = (rows == NONE) | (self._index.ranked_by[rows] != 0)
+            needed += size_bytes * int(is_new.sum())
         return (owner := self.shelf.tenants.get(tenant)) is not None and (
             needed <= min(self._pinning.room(owner, self.max_pinned_bytes(tenant)))
         )
