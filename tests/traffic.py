@@ -44,7 +44,7 @@ def documents(seed=0, count=300, length=8, skew=0.9):
 
 def loop(count=100, length=8):
     """An evaluation that runs the same prompts over and over."""
-    return itertools.cycle([fresh(length) for _ in range(count)])
+    yield from itertools.cycle([fresh(length) for _ in range(count)])
 
 
 def flood(seed=0, length=8):

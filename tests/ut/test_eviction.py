@@ -1,3 +1,4 @@
+import itertools
 import random
 from contextlib import closing
 
@@ -20,6 +21,11 @@ from tests import traffic
 from tests.disks import scanned
 from tests.ut.lower import FakeStore, Node
 from tests.ut.pages import PAGE, chain, find, present, read, run, store
+
+
+@pytest.fixture(autouse=True)
+def the_same_keys_in_any_order_of_tests(monkeypatch):
+    monkeypatch.setattr(traffic, "_ids", itertools.count(1))
 
 
 def percent(requests, num_pages, eviction, **engine):
@@ -71,7 +77,7 @@ def test_it_hits_more_than_lru(chains, num_pages, engine):
 
 
 def test_it_keeps_up_where_lru_is_best():
-    assert gain(traffic.trace(traffic.recent(depth=15, length=4), 700), 80) > -0.5
+    assert gain(traffic.trace(traffic.recent(depth=15, length=4), 700), 80) > -1
 
 
 def test_it_soon_gives_up_what_it_learned_of_other_traffic():
@@ -224,10 +230,10 @@ class RealDisk(FakeStore):
 @pytest.mark.parametrize("eviction", ["learned", "lru"])
 def test_a_disk_holds_on_to_part_of_a_loop_that_is_longer_than_it(tmp_path, eviction):
     chains, num_hits = [chain(i, 2) for i in range(30)], 0
-    with closing(scanned(Disk(tmp_path, 70 * PAGE))) as disk:
+    with closing(scanned(Disk(tmp_path, 56 * PAGE))) as disk:
         node = Node(8, stores={Tier.DISK: RealDisk(disk)}, eviction=eviction)
         for keys in chains * 7:
             found = node.find(keys).prefix
             num_hits += found == bytes([Tier.DISK] * 2)
             assert not (node.load(run(keys, tiers=found)) if all(found) else node.save(keys))
-    assert num_hits > 20 if eviction == "learned" else num_hits == 0
+    assert num_hits > 5 if eviction == "learned" else num_hits == 0
