@@ -27,6 +27,8 @@ def status(directory: Path) -> dict[str, Any]:
         try:
             reply = connection.call(wire.Status())
         except PoolError:
+            if connection.ended and not connection.refusal:
+                raise NoNodeError(f"the node in {directory} has just ended") from None
             trouble = connection.refusal or "it does not answer"
             raise StoreError(f"cannot ask the node in {directory}: {trouble}") from None
     assert isinstance(reply, wire.State)
