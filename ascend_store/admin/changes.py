@@ -1,7 +1,5 @@
 """The calls that make rules, and the one that lists them."""
 
-from collections.abc import Sequence
-
 from ascend_store.admin import names, paging
 from ascend_store.admin.calls import Caller, Context, Rpc
 from ascend_store.core.rules import invalidation
@@ -24,7 +22,7 @@ async def _enact(context: Context, rule: pb.Rule, caller: Caller) -> pb.Outcome:
             "RESOURCE_EXHAUSTED", f"the limit is {_MAX_RULES_OF_A_KIND} rules of the kind {kind}"
         )
     rule.author = caller.author
-    return await _spread(context, [rules.dated(rule)])
+    return await context.nodes.spread([rules.dated(rule)])
 
 
 def calls(context: Context) -> dict[str, Rpc]:
@@ -34,7 +32,9 @@ def calls(context: Context) -> dict[str, Rpc]:
         listed = (rule for rule in rules.in_force() if not rule.HasField("profile"))
         page, token = paging.page(request, listed, lambda rule: rule.name)
         response = pb.ListRulesResponse(rules=page, next_page_token=token)
-        _hide_prompts(response.rules)
+        for rule in response.rules:
+            if rule.HasField("pin"):
+                rule.pin.ClearField("chains")
         return response
 
     async def invalidate(request: pb.InvalidateRequest, caller: Caller) -> pb.InvalidateResponse:
@@ -46,7 +46,7 @@ def calls(context: Context) -> dict[str, Rpc]:
             raise names.unknown("model", request.model, names.models(rules))
         now = int(rules.clock())
         made = [invalidation(n, max(now, rules.epoch(n) + 1), caller.author) for n in sorted(found)]
-        return pb.InvalidateResponse(outcome=await _spread(context, made))
+        return pb.InvalidateResponse(outcome=await context.nodes.spread(made))
 
     async def set_quota(request: pb.SetQuotaRequest, caller: Caller) -> pb.SetQuotaResponse:
         quota = request.quota
@@ -83,18 +83,6 @@ def calls(context: Context) -> dict[str, Rpc]:
         "SetMaxAge": set_max_age,
         "SetMode": set_mode,
     }
-
-
-async def _spread(context: Context, rules: Sequence[pb.Rule]) -> pb.Outcome:
-    outcome = await context.nodes.spread(rules)
-    _hide_prompts(outcome.rules)
-    return outcome
-
-
-def _hide_prompts(rules: Sequence[pb.Rule]) -> None:
-    for rule in rules:
-        if rule.HasField("pin"):
-            rule.pin.ClearField("chains")
 
 
 def _check_quota(quota: pb.Quota) -> None:

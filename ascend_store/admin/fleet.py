@@ -25,8 +25,6 @@ _BEAT_S = 1.0
 _SILENT_S = 6.0
 """After so long with no sign of life, a node is not waited for."""
 _LIST_EVERY_BEATS = 10
-_SETTLE_S = 3.0
-"""A Redis that has restarted empty lacks the rules until the other nodes have noticed."""
 _FOLLOW = "FollowRules"
 _DOWN = (RedisError, OSError)
 
@@ -189,7 +187,7 @@ class Fleet:
             namesakes = await self._publish(self.name, _Notice(is_echo=True)) - 1
             await asyncio.wait_for(self._echo.wait(), TIMEOUT_S)
             self._outage, num_beats = "", num_beats + 1
-            if not self._is_current and registry.now() > registry.born_at + _SETTLE_S:
+            if not self._is_current and registry.is_settled:
                 await registry.exchange_rules()
                 self._is_current = True
                 self._line.send(Changed(rules=[], is_current=True))

@@ -92,7 +92,7 @@ class Alone:
         """The node makes some rules itself, and the fleet brings others."""
         while await self._is_unrecorded.wait():
             try:
-                await self._record()
+                await asyncio.shield(self._record())  # or `close` would write beside its thread
                 await asyncio.sleep(_RECORD_INTERVAL_S)
             except OSError as error:
                 logger.warning("cannot record the rules: %s", error)

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 TIMEOUT_S = 3.0
 _FORGET_NODE_S = 900.0
+_SETTLE_S = 3.0
 _PREFIX = "as1-fleet"
 _NODES, _RULES = f"{_PREFIX}-nodes", f"{_PREFIX}-rules"
 _STAMP, _BORN = b"stamp", b"born"
@@ -41,13 +42,18 @@ class Registry:
     def __init__(self, client: Any, db: int, name: str, rules: Rules) -> None:
         self.seen_at: dict[str, float] = {}
         """By node, its last sign of life."""
-        self.born_at = 0.0
+        self._born_at = 0.0
         """Since when Redis has had the rules."""
         self._client, self._db, self._name, self._rules = client, db, name, rules
         self._offset_s = 0.0
         self._stamp: bytes | None = None
         """Of the rules in Redis, when they were last equal to ours."""
         rules.listeners.append(self._note_change)
+
+    @property
+    def is_settled(self) -> bool:
+        """A Redis that has restarted empty lacks nodes and rules until all nodes have noticed."""
+        return self.now() > self._born_at + _SETTLE_S
 
     def now(self) -> float:
         return time.monotonic() + self._offset_s
@@ -63,7 +69,7 @@ class Registry:
         batch = self._client.pipeline(transaction=False)
         batch.zadd(_NODES, {self._name: self.now()}).hsetnx(_RULES, _BORN, self.now())
         is_new, _, (stamp, born_at) = await batch.hmget(_RULES, _STAMP, _BORN).execute()
-        self.born_at = float(born_at or self.now())
+        self._born_at = float(born_at or self.now())
         if stamp is None or stamp != self._stamp:
             await self.exchange_rules()
         return bool(is_new)
@@ -72,7 +78,8 @@ class Registry:
         batch = self._client.pipeline(transaction=False)
         batch.zremrangebyscore(_NODES, 0, self.now() - _FORGET_NODE_S)
         _, listed = await batch.zrange(_NODES, 0, -1, withscores=True).execute()
-        self.seen_at = {name.decode(errors="replace"): at for name, at in listed}
+        known = {} if self.is_settled else self.seen_at
+        self.seen_at = known | {name.decode(errors="replace"): at for name, at in listed}
 
     async def leave(self) -> None:
         await self._client.zrem(_NODES, self._name)

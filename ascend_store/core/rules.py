@@ -1,5 +1,6 @@
 """The operator's lasting changes. Copies that merge each other's rules, in any order, end equal."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from math import inf
@@ -10,9 +11,18 @@ from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import Mode
 from ascend_store.v1 import admin_pb2 as pb
 
+logger = logging.getLogger(__name__)
+
 _NS = 10**9
 _MODES = {pb.MODE_ON: Mode.ON, pb.MODE_SAVE_ONLY: Mode.SAVE_ONLY, pb.MODE_OFF: Mode.OFF}
 MAX_PROFILES = 1024
+MAX_LIFTED_PINS = 4096
+"""A router may pin and unpin every session's prompt."""
+MAX_EPOCH = 1 << 37
+"""A rule is dated by its epoch, and a date ends with the year 9999."""
+
+_Dates = dict[str, tuple[int, str]]
+"""By a rule's name, its date and its name again, so that all nodes agree on the oldest."""
 
 
 def invalidation(namespace: str, epoch: int, author: str = "") -> pb.Rule:
@@ -39,6 +49,9 @@ class Rules:
         """Each is told of every rule that wins."""
         self.profiles: dict[str, Profile] = {}
         self._rules: dict[str, pb.Rule] = {}
+        self._lapses_at: dict[str, float] = {}
+        self._profile_dates: _Dates = {}
+        self._lift_dates: _Dates = {}
 
     def __iter__(self) -> Iterator[pb.Rule]:
         """Those that lift others too."""
@@ -47,7 +60,9 @@ class Rules:
     def get(self, name: str) -> pb.Rule | None:
         """If it is in force."""
         rule = self._rules.get(name)
-        return rule if rule and rule.WhichOneof("kind") and not self._has_lapsed(rule) else None
+        if rule and rule.WhichOneof("kind") and self._lapses_at.get(name, inf) > self.clock():
+            return rule
+        return None
 
     def in_force(self, kind: str = "") -> list[pb.Rule]:
         return [r for name in self._rules if name.startswith(kind) and (r := self.get(name))]
@@ -71,8 +86,9 @@ class Rules:
         return news
 
     def forget_lapsed(self) -> None:
-        for rule in filter(self._has_lapsed, self):
-            self._forget(rule.name)
+        now = self.clock()
+        for name in [name for name, at in self._lapses_at.items() if at <= now]:
+            self._forget(name)
 
     def epoch(self, namespace: str) -> int:
         rule = self._rules.get(f"invalidation/{namespace}")
@@ -98,23 +114,33 @@ class Rules:
         return _MODES.get(latest.switch.mode, Mode.ON) if latest else Mode.ON
 
     def _keep(self, rule: pb.Rule) -> None:
-        self._rules[rule.name] = rule
+        name = rule.name
+        self._rules[name] = rule
+        self._lapses_at.pop(name, None)
+        self._lift_dates.pop(name, None)
+        if rule.HasField("expire_time"):
+            self._lapses_at[name] = rule.expire_time.ToNanoseconds() / _NS
         if rule.HasField("profile"):
-            profile = msgspec.msgpack.decode(rule.profile, type=Profile)
-            self.profiles[profile.id] = profile
-            if len(self.profiles) > MAX_PROFILES:
-                names = (f"profile/{namespace}" for namespace in self.profiles)
-                self._forget(min(names, key=lambda n: self._rules[n].update_time.seconds))
+            try:
+                profile = msgspec.msgpack.decode(rule.profile, type=Profile)
+                self.profiles[profile.id] = profile
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                logger.warning("cannot read %r, which another release made: %s", name, error)
+            self._bound(self._profile_dates, rule, MAX_PROFILES)
+        elif name.startswith("pin/") and not rule.WhichOneof("kind"):
+            self._bound(self._lift_dates, rule, MAX_LIFTED_PINS)
+
+    def _bound(self, dates: _Dates, rule: pb.Rule, limit: int) -> None:
+        dates[rule.name] = (rule.update_time.ToNanoseconds(), rule.name)
+        if len(dates) > limit:
+            self._forget(min(dates.values())[1])
 
     def _forget(self, name: str) -> None:
-        del self._rules[name]
+        for table in (self._rules, self._lapses_at, self._profile_dates, self._lift_dates):
+            table.pop(name, None)
         self.profiles.pop(name.removeprefix("profile/"), None)
 
-    def _has_lapsed(self, rule: pb.Rule) -> bool:
-        return (
-            rule.HasField("expire_time") and rule.expire_time.ToNanoseconds() <= self.clock() * _NS
-        )
 
-
-def _rank(rule: pb.Rule) -> tuple[int, bytes]:
-    return rule.update_time.ToNanoseconds(), rule.SerializeToString(deterministic=True)
+def _rank(rule: pb.Rule) -> tuple[int, str, bytes]:
+    """An invalidation that was only learnt has no author, and gives way to the one that has."""
+    return rule.update_time.ToNanoseconds(), rule.author, rule.SerializeToString(deterministic=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import Mode
-from ascend_store.core.rules import Rules
+from ascend_store.core.rules import MAX_EPOCH, Rules
 from ascend_store.node.journal import Journal
 from ascend_store.node.latencies import Histogram
 from ascend_store.node.search import Send
@@ -65,6 +65,8 @@ class Engines:
         self._described.pop(engine, None)
 
     def lookup(self, engine: Engine, lookup: wire.Lookup) -> None:
+        if not 0 <= lookup.origin.epoch < MAX_EPOCH or len(lookup.origin.namespace) > 1024:
+            raise wire.ProtocolError("a malformed origin")
         self._rules.learn_epoch(lookup.origin.namespace, lookup.origin.epoch)
         self._tiers.lookup(lookup, partial(self._answer, engine, lookup, time.monotonic()))
 

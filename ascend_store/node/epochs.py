@@ -13,7 +13,7 @@ from math import inf
 from ascend_store.backend.directory import Listings, epoch_listings, epochs_key
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.core.rules import Rules
+from ascend_store.core.rules import MAX_EPOCH, Rules
 from ascend_store.node.lower.link import Link
 from ascend_store.node.ranks import DirectRanks
 from ascend_store.v1 import admin_pb2 as pb
@@ -28,8 +28,6 @@ _REFRESH_S = 30.0
 _IN_USE_S = 600.0
 _SCAN_S = 0.05
 _MAX_IN_USE = 1024
-_MAX_EPOCH = 1 << 37
-"""A rule is dated by its epoch, and a date ends with the year 9999."""
 
 
 @dataclass(slots=True)
@@ -153,7 +151,7 @@ class Epochs:
     ) -> None:
         record.has_failed = theirs is None
         if theirs is not None:
-            epoch = max((each for each in theirs.values() if each < _MAX_EPOCH), default=0)
+            epoch = max((each for each in theirs.values() if each < MAX_EPOCH), default=0)
             if epoch > self._rules.epoch(namespace):
                 logger.info("a tier records that the namespace %s was invalidated", namespace)
                 self._rules.learn_epoch(namespace, epoch)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ascend_store.core.pages import KEY_BYTES
 from ascend_store.pool import wire
 
 Rows = NDArray[np.int32]
@@ -29,6 +30,14 @@ def column(length: int, dtype: DTypeLike) -> NDArray[Any]:
 
 def unpack(packed: bytes, limit: int = wire.MAX_KEYS) -> Keys:
     return np.frombuffer(packed, np.uint64, 2 * wire.count_keys(packed, limit)).reshape(-1, 2)
+
+
+def split(packed: bytes) -> list[bytes]:
+    return [packed[at : at + KEY_BYTES] for at in range(0, len(packed), KEY_BYTES)]
+
+
+def only(packed: bytes, chosen: NDArray[np.bool_]) -> bytes:
+    return np.frombuffer(packed, f"V{KEY_BYTES}")[chosen].tobytes()
 
 
 class Index:

@@ -52,6 +52,7 @@ class Lots:
         self._rules = rules
         self._by_number: dict[int, Lot] = {}
         self._by_name: dict[tuple[Shape, Origin], Lot] = {}
+        self._by_namespace: dict[str, set[Lot]] = {}
         self._free_numbers: list[int] = []
         self._layouts: Counter[bytes] = Counter()
         rules.listeners.append(self._follow)
@@ -85,6 +86,7 @@ class Lots:
             number = self._free_numbers.pop() if self._free_numbers else len(self._by_number) + 1
             lot = Lot(number, shape, origin, tenant, rounded(shape.size_bytes))
             self._by_number[number] = self._by_name[shape, origin] = lot
+            self._by_namespace.setdefault(origin.namespace, set()).add(lot)
             self._layouts[shape.layout] += 1
             if not shape.is_whole:
                 self.parts.add(lot)
@@ -93,6 +95,9 @@ class Lots:
 
     def close(self, lot: Lot) -> None:
         del self._by_number[lot.number], self._by_name[lot.shape, lot.origin]
+        self._by_namespace[namespace := lot.origin.namespace].remove(lot)
+        if not self._by_namespace[namespace]:
+            del self._by_namespace[namespace]
         self._free_numbers.append(lot.number)
         self.mortal.discard(lot.number)
         self.parts.discard(lot)
@@ -103,10 +108,10 @@ class Lots:
     def _follow(self, rule: pb.Rule) -> None:
         kind, _, namespace = rule.name.partition("/")
         if kind in ("invalidation", "max_age"):
-            lots = [lot for lot in self if namespace in ("", lot.origin.namespace)]
-            ages = {n: self._rules.max_age_s(n) for n in {lot.origin.namespace for lot in lots}}
-            for lot in lots:
-                self._set_life(lot, ages[lot.origin.namespace])
+            for name in [namespace] if namespace else self._by_namespace:
+                max_age_s = self._rules.max_age_s(name)
+                for lot in self._by_namespace.get(name, ()):
+                    self._set_life(lot, max_age_s)
 
     def _set_life(self, lot: Lot, max_age_s: float) -> None:
         life_s = -inf if is_old(lot.origin, self._rules) else max_age_s

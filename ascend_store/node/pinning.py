@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from ascend_store.core.pages import KEY_BYTES, Origin
-from ascend_store.node.index import NONE, Rows, unpack
+from ascend_store.node.index import NONE, Rows, split, unpack
 from ascend_store.node.shapes import salted
 from ascend_store.node.shelf import SLICE_PAGES, Shelf
 from ascend_store.v1 import admin_pb2 as pb
@@ -62,7 +62,7 @@ class Pinning:
             if effort >= 2 * SLICE_PAGES:
                 effort = 0
                 yield True
-            for key in _split(part):
+            for key in split(part):
                 self._named[key] += sign
                 if not self._named[key]:
                     del self._named[key]
@@ -83,7 +83,7 @@ class Pinning:
     def _settle(self, rows: Rows, may_pin: bool = True) -> None:
         shelf, max_bytes = self._shelf, cache(self._shelf.tenants.max_pinned_bytes)
         for run, lot in shelf.runs(rows):
-            tenant, keys = lot.tenant, _split(shelf.keys(run, lot).tobytes())
+            tenant, keys = lot.tenant, split(shelf.keys(run, lot).tobytes())
             for row, key in zip(run.tolist(), keys, strict=True):
                 room = min(
                     max_bytes(tenant.name) - tenant.pinned_bytes,
@@ -115,7 +115,3 @@ def rows_of(shelf: Shelf, packed: bytes) -> Rows:
 def _slices(keys: bytes) -> list[bytes]:
     step = SLICE_PAGES * KEY_BYTES
     return [keys[at : at + step] for at in range(0, len(keys), step)]
-
-
-def _split(keys: bytes) -> list[bytes]:
-    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]

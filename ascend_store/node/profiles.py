@@ -32,7 +32,9 @@ class Profiles:
         self._keep(profile)
 
     def tick(self) -> None:
-        """Renew those in use, and put back a name that lost to another node's rule."""
+        """Renew those in use, and put back a name that lost to another node's rule. Then forget
+        all rules that have lapsed.
+        """
         if abs(self._rules.clock() - self._checked_at) < _CHECK_INTERVAL_S:
             return
         self._checked_at = self._rules.clock()
@@ -40,6 +42,7 @@ class Profiles:
             known = self._rules.profiles.get(own.id, own)
             has_room = len(known.models) < _MAX_MODELS
             self._keep(known._replace(models=own.models) if has_room else known)
+        self._rules.forget_lapsed()
 
     def _keep(self, profile: Profile) -> None:
         rules, name = self._rules, f"profile/{profile.id}"
@@ -56,7 +59,7 @@ class Profiles:
 
 def _is_sound(profile: Profile) -> bool:
     """Every node of a fleet will keep it, and work out the sizes of pages from it."""
-    spec = profile.spec
+    spec, (layout, num_shards, _) = profile.spec, profile.listing
     return (
         re.fullmatch("[0-9a-f]{32}", profile.id) is not None
         and len(profile.directory) == KEY_BYTES
@@ -65,14 +68,15 @@ def _is_sound(profile: Profile) -> bool:
         and len(spec.groups) <= _MAX_GROUPS
         and 0 < spec.hash_block_size <= spec.alignment <= _MAX_ALIGNMENT
         and 0 <= spec.lookahead <= _MAX_ALIGNMENT
-        and is_layout_of(profile, profile.listing.layout)
+        and is_layout_of(profile, layout)
+        and num_shards == tuple(sum(band.num_parts for band in half) for half in decode(layout))
     )
 
 
 def is_layout_of(profile: Profile, layout: bytes) -> bool:
     try:
         halves = decode(layout)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return False
     spec, bands = profile.spec, [*halves.prefix, *halves.checkpoint]
     sections = [section for band in bands for section in band.sections]

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Origin, Shape, Tier
 from ascend_store.core.profile import Profile
-from ascend_store.node.index import NONE, unpack
+from ascend_store.node.index import NONE, only, unpack
 from ascend_store.node.lower.link import Link
 from ascend_store.node.lower.messages import Op
 from ascend_store.node.search import Send
@@ -72,17 +71,13 @@ class Removals:
 
     def _hear(self, keys: bytes, origin: Origin, results: bytes, _: object) -> None:
         self._is_asking = False
-        self._tell(_chosen(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
+        self._tell(only(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
 
     def _tell(self, keys: bytes, origin: Origin | None) -> None:
-        if keys and (gone := _chosen(keys, self._memory.find(unpack(keys)) == NONE)):
+        if keys and (gone := only(keys, self._memory.find(unpack(keys)) == NONE)):
             for _, send in self._of(origin):
                 send(wire.Removed(keys=gone))
 
     def _of(self, origin: Origin | None) -> list[tuple[Profile, Send]]:
         """The disk does not know whose a page was."""
         return [each for each in self._followers() if not origin or each[0].id == origin.namespace]
-
-
-def _chosen(keys: bytes, mask: NDArray[np.bool_]) -> bytes:
-    return np.frombuffer(keys, f"V{KEY_BYTES}")[mask].tobytes()

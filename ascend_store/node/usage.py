@@ -8,47 +8,49 @@ from typing import Any
 from ascend_store.core.layouts import decode
 from ascend_store.core.rules import Rules
 from ascend_store.core.specs import CacheSpec, Kind
+from ascend_store.node.lots import Use
 from ascend_store.node.tier import MemoryTier
+from ascend_store.v1 import admin_pb2 as pb
 
 _MAX_NAMESPACES = 64
+_NO_QUOTA = pb.Quota()
 
 
 def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
-    kinds: Counter[str] = Counter()
-    namespaces: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    tenants = defaultdict(
-        Counter, {r.quota.tenant: Counter[str]() for r in rules.in_force("quota/")}
-    )
+    quotas = {rule.quota.tenant: rule.quota for rule in rules.in_force("quota/")}
+    kinds: Counter[Kind] = Counter()
+    namespaces: dict[tuple[str, str], list[Use]] = defaultdict(list)
+    tenants: dict[str, list[Use]] = defaultdict(list, {tenant: [] for tenant in quotas})
     for origin, use in memory.usage().items():
-        namespaces[origin.namespace, origin.tenant].update(use._asdict())
-        tenants[origin.tenant].update(use._asdict())
-        shares = {Kind.FULL: 1.0}
-        if origin.is_checkpoint:
-            profile = rules.profiles.get(origin.namespace)
-            shares = _checkpoint_shares(profile.spec, profile.listing.layout) if profile else {}
-        kinds.update({str(kind): round(use.used_bytes * part) for kind, part in shares.items()})
-    largest = sorted(namespaces.items(), key=lambda item: -item[1]["used_bytes"])
+        namespaces[origin.namespace, origin.tenant].append(use)
+        tenants[origin.tenant].append(use)
+        if not origin.is_checkpoint:
+            kinds[Kind.FULL] += use.used_bytes
+        elif profile := rules.profiles.get(origin.namespace):
+            for kind, share in _checkpoint_shares(profile.spec, profile.listing.layout).items():
+                kinds[kind] += round(use.used_bytes * share)
+    largest = sorted(namespaces.items(), key=lambda item: -sum(u.used_bytes for u in item[1]))
     return {
-        "pinned_bytes": sum(use["pinned_bytes"] for use in tenants.values()),
-        "kinds": dict(kinds),
+        "pinned_bytes": memory.pinned_bytes,
+        "kinds": {str(kind): size for kind, size in kinds.items()},
         "namespaces": [
             {
                 "namespace": name,
                 "model": ", ".join(rules.profiles[name].models) if name in rules.profiles else "",
                 "tenant": tenant,
-                "pages": use["pages"],
-                "used_bytes": use["used_bytes"],
+                "pages": sum(use.pages for use in uses),
+                "used_bytes": sum(use.used_bytes for use in uses),
             }
-            for (name, tenant), use in largest[:_MAX_NAMESPACES]
+            for (name, tenant), uses in largest[:_MAX_NAMESPACES]
         ],
         "tenants": [
             {
                 "tenant": tenant,
-                **{name: use[name] for name in ("pages", "used_bytes", "pinned_bytes")},
-                "max_bytes": rules.quota(tenant).max_bytes,
-                "reserved_bytes": rules.quota(tenant).reserved_bytes,
+                **{name: sum(use[i] for use in uses) for i, name in enumerate(Use._fields)},
+                "max_bytes": quotas.get(tenant, _NO_QUOTA).max_bytes,
+                "reserved_bytes": quotas.get(tenant, _NO_QUOTA).reserved_bytes,
             }
-            for tenant, use in sorted(tenants.items())
+            for tenant, uses in sorted(tenants.items())
         ],
     }
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import KEY_BYTES, Pages, Tier
+from ascend_store.core.pages import KEY_BYTES, Origin, Pages, Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.node.fates import REASONS
-from ascend_store.node.index import NONE, Rows, column, unpack
+from ascend_store.node.fates import REASONS, Fates
+from ascend_store.node.index import NONE, Rows, column, only, unpack
 from ascend_store.node.lower.link import Action, Link
 from ascend_store.node.lower.messages import Call, Done, Op
 from ascend_store.node.tier import MemoryTier
@@ -51,7 +51,10 @@ class WriteBack:
         self._to_check: deque[Pages] = deque()
         self._to_put: deque[Pages] = deque()
         self._is_checking = False
+        self._unkept: Fates | None = None
+        """The pages that the tier did not take, once there have been any."""
         link.on_evicted = self._evicted
+        memory.events.on_removed.append(self._left)
 
     @property
     def is_keeping_up(self) -> bool:
@@ -123,7 +126,7 @@ class WriteBack:
             # Of the nodes that have a part of a page, the first speaks for the backend.
             if shape.is_whole or (tier is Tier.BACKEND and shape.sizes[0]):
                 ok = np.frombuffer(done.results, np.uint8) == Result.OK
-                keys, above = _packed(pages.keys, ok), _packed(parents, ok)
+                keys, above = only(pages.keys, ok), only(parents, ok)
                 memory.events.stored(
                     tier, keys, pages.origin, above, shape.size_bytes, saved_at[ok]
                 )
@@ -135,6 +138,14 @@ class WriteBack:
     def _evicted(self, keys: bytes) -> None:
         self._note(keys, Reason.EVICTED)
         self._memory.events.removed(self.link.tier, keys, Reason.EVICTED)
+
+    def _left(self, tier: Tier, keys: bytes, _: Origin | None) -> None:
+        """The memory's eviction would have lost nothing, had this tier taken the page."""
+        if tier is Tier.MEMORY and (unkept := self._among_unkept(keys)):
+            self._note(unkept, Reason.SAVE_SHED)
+
+    def _among_unkept(self, keys: bytes) -> bytes:
+        return only(keys, self._unkept.of(unpack(keys))[0] != 0) if self._unkept else b""
 
     def _note(self, packed: bytes, reason: Reason) -> None:
         """A page that has expired, say, stays one that has expired."""
@@ -195,6 +206,10 @@ class WriteBack:
             if loss:
                 self.counts[f"pages_{loss}.{self.link.tier}"] += pages.num_pages
                 self._note(pages.keys, Reason.SAVE_SHED)
+                self._unkept = self._unkept or Fates()
+                self._unkept.note(unpack(pages.keys), Reason.SAVE_SHED, 0)
+            elif self._unkept:
+                self._unkept.note(unpack(self._among_unkept(pages.keys)), Reason.NOT_STORED, 0)
 
 
 def _size(pages: Pages) -> int:
@@ -202,11 +217,7 @@ def _size(pages: Pages) -> int:
 
 
 def _select(pages: Pages, chosen: NDArray[np.bool_]) -> Pages:
-    return Pages(_packed(pages.keys, chosen), b"", pages.shape, origin=pages.origin)
-
-
-def _packed(keys: bytes, chosen: NDArray[np.bool_]) -> bytes:
-    return np.frombuffer(keys, f"V{KEY_BYTES}")[chosen].tobytes()
+    return Pages(only(pages.keys, chosen), b"", pages.shape, origin=pages.origin)
 
 
 def _take(queue: deque[Pages], count: int) -> Pages:

@@ -3,6 +3,7 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from ascend_store.core.pages import Origin
 from ascend_store.pool import folder, wire
 from ascend_store.pool.connection import Connection
 from ascend_store.pool.memory_client import MemoryClient
@@ -27,6 +28,10 @@ def framed(message):
     return len(body).to_bytes(4, "little") + body
 
 
+def in_epoch(epoch):
+    return msgspec.structs.replace(lookup([KEY]), origin=Origin("ns", epoch=epoch))
+
+
 @pytest.mark.parametrize(
     ("sent", "error"),
     [
@@ -38,6 +43,7 @@ def framed(message):
         (framed(wire.Hello()), "out of turn"),
         (framed(lookup([b"short"])), "16 bytes each"),
         (framed(lookup([KEY, KEY])), "comes twice"),
+        (framed(in_epoch(1 << 60)), "malformed origin"),
         (framed(write(chain("many", 257))), "the limit is 256"),
         (framed(write([KEY], shard=2, num_shards=2)), "shard 2 of 2"),
         (framed(write([KEY], size=0)), "malformed"),

@@ -6,7 +6,7 @@ from ascend_store.backend.directory import epoch_listings, epochs_key
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import Origin, Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.core.rules import invalidation
+from ascend_store.core.rules import Rules, invalidation
 from ascend_store.node.lower.messages import Op
 from tests.ut.lower import Node
 from tests.ut.pages import chain
@@ -82,3 +82,9 @@ def test_a_record_is_written_with_no_engine_outlasts_an_outage_and_is_written_ag
     node.backend.directories.clear()
     node.settle(31)
     assert node.backend.directories == {RECORD: epoch_listings(7)}
+
+
+def test_an_invalidation_that_a_tier_told_of_first_keeps_its_author():
+    rules, signed = Rules(), invalidation("ns", 7, "alice")
+    rules.learn_epoch("ns", 7)
+    assert rules.merge([signed, invalidation("ns", 7)]) == [signed]

@@ -1,16 +1,22 @@
 import os
 import time
 
+import msgspec
 import pytest
 
+from ascend_store.core import rules
+from ascend_store.core.backend import Result
 from ascend_store.core.profile import Hashed, Profile
 from ascend_store.node.desk import pins
 from ascend_store.node.desk.context import Context
 from ascend_store.node.desk.desk import Desk
 from ascend_store.node.desk.messages import Call
+from ascend_store.node.lower.messages import Op
 from ascend_store.node.tier import MemoryTier
 from ascend_store.node.tiers import Tiers
+from ascend_store.settings import load_settings
 from ascend_store.v1 import admin_pb2 as pb
+from tests.ut.lower import Node
 from tests.ut.test_profiles import LISTING, SPEC
 
 PROFILE = Profile("0" * 32, "default", bytes(16), SPEC, LISTING)
@@ -37,3 +43,42 @@ def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, err
     first, second, third = (os.urandom(1600) for _ in range(3))
     assert [pin(first), pin(second), pin(first)] == ["", "", ""]
     assert pin(third).startswith(error)
+
+
+@pytest.mark.parametrize(
+    "chains", [b"noise", msgspec.msgpack.encode([Hashed(PROFILE, b"odd", 99)])]
+)
+def test_a_pin_that_cannot_be_followed_is_given_up_with_one_line(caplog, chains):
+    memory = MemoryTier(64 << 20)
+    node = Context("n", None, Tiers(memory, [], 60, time.monotonic), memory.rules, None, list, dict)
+    follower = pins.Pins(node)
+    rule = pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})
+    memory.rules.merge([rule])
+    while follower.has_more:
+        follower.tick()
+    assert caplog.messages == ["cannot follow pin 'p'"]
+
+
+def test_the_records_of_lifted_pins_are_bounded_alike_on_every_node(monkeypatch):
+    monkeypatch.setattr(rules, "MAX_LIFTED_PINS", 2)
+    made = [pb.Rule(name=f"pin/{i}", update_time={"seconds": i // 2}) for i in range(3)]
+    made += [pb.Rule(name="pin/held", pin={}), pb.Rule(name="switch/lifted")]
+    for order in (made, made[::-1]):
+        (copy := rules.Rules()).merge(order)
+        assert {rule.name for rule in copy} == {"pin/1", "pin/2", "pin/held", "switch/lifted"}
+
+
+def test_a_pin_looks_again_soon_after_a_long_outage():
+    node = Node()
+    copy = node.memory.rules
+    copy.clock = lambda: node.now
+    follower = pins.Pins(Context("n", load_settings({}), node.tiers, copy, None, list, dict))
+    chains = msgspec.msgpack.encode([Hashed(PROFILE, os.urandom(64), 129)])
+    copy.merge([pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})])
+    for result, seconds in ((Result.FAILED, 70), (Result.OK, 30)):
+        assert not node.backend.asked(Op.PEEK)
+        node.backend.list_result = result
+        for _ in range(4 * seconds):
+            node.settle(0.25)
+            follower.tick()
+    assert node.backend.asked(Op.PEEK)

@@ -34,7 +34,6 @@ class Node:
     def wait(self, seconds):
         self.now += seconds
         self.profiles.tick()
-        self.rules.forget_lapsed()
 
     def resolve(self, **fields):
         return asyncio.run(resolve(pb.Prompt(**fields), self.rules, None))
@@ -56,6 +55,13 @@ def test_a_profile_gathers_names_is_renewed_while_in_use_and_lapses():
     assert not node.rules.profiles
 
 
+def test_a_profile_of_another_release_is_passed_on_unread():
+    node = Node()
+    rule = pb.Rule(name="profile/later", profile=b"\x91\x01")
+    node.rules.merge([rule])
+    assert (node.changes, node.rules.profiles) == ([rule], {})
+
+
 def test_too_many_names_do_not_keep_the_fleet_talking():
     node = Node()
     for model in range(100):
@@ -71,6 +77,7 @@ def test_too_many_names_do_not_keep_the_fleet_talking():
         {"id": "another"},
         {"directory": b""},
         {"listing": LISTING._replace(layout=b"noise")},
+        {"listing": LISTING._replace(num_shards=(1 << 40, 0))},
         {"spec": CacheSpec((Group(Kind.STATE, 32),), 16)},
         {"spec": CacheSpec(SPEC.groups, 16, -1)},
         {"fields": (("long", "x" * (1 << 20)),)},

@@ -95,6 +95,12 @@ def test_a_refused_write_back_is_a_shed_save():
     node.save(KEYS)
     assert set(fates(node, KEYS)) == {Reason.SAVE_SHED}
     assert {event.tier for event in node.memory.events.after(0, 99)} == {Tier.MEMORY}
+    node.memory.evict(node.memory.present(run(KEYS)))
+    assert set(fates(node, KEYS)) == {Reason.SAVE_SHED}
+    node.backend.put_result = OK
+    node.save(KEYS)
+    node.memory.evict(node.memory.present(run(KEYS)))
+    assert set(fates(node, KEYS)) == {Reason.EVICTED}
 
 
 def test_a_peek_at_the_disk_keeps_no_page_from_eviction(tmp_path):

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import inf
 
@@ -34,6 +35,8 @@ _SLACK_TOKENS = 128
 system prompt in one way if it stands alone, and in another if a question follows."""
 _SLICE_S = 0.002
 _MIN_PAUSE_S, _MAX_PAUSE_S = 1.0, 60.0
+_RETRY_S = 5.0
+"""While a tier cannot be asked, as after a start."""
 
 
 @dataclass(eq=False)
@@ -75,6 +78,8 @@ class Pins:
         self._pins: dict[str, _Pin] = {}
         self._stale: dict[str, None] = {}
         """The pins whose keys have changed since the memory was told."""
+        self._invalidated: set[str] = set()
+        """Namespaces whose pins are yet to be marked so. One call may bring a thousand."""
         self._by_end: dict[bytes, dict[int, dict[bytes, _Chain]]] = {}
         """By salt, by length in bytes, and by last key."""
         self._fetching: Iterator[Pause] = iter(())
@@ -85,7 +90,7 @@ class Pins:
 
     @property
     def has_more(self) -> bool:
-        return bool(self._stale) or self._pause is Pause.MORE
+        return bool(self._stale or self._invalidated) or self._pause is Pause.MORE
 
     def handlers(self) -> dict[str, Handler]:
         return {"Pin": self._pin, "Unpin": self._unpin}
@@ -98,8 +103,13 @@ class Pins:
                 self._replace(pin_id, None)
             if self._pause is None:
                 self._fetching = self._fetch_due(now)
+        for pin_id, pin in self._pins.items() if self._invalidated else ():
+            if any(chain.hashed.profile.id in self._invalidated for chain in pin.chains):
+                self._stale[pin_id] = None
+        self._invalidated.clear()
         while self._stale and time.monotonic() < stop:
-            self._apply(next(iter(self._stale)))
+            with self._or_give_up(pin_id := next(iter(self._stale))):
+                self._apply(pin_id)
         self._pause = next(self._fetching, None)
 
     def looked_up(self, lookup: wire.Lookup, found: wire.Found) -> None:
@@ -182,18 +192,22 @@ class Pins:
         kind, _, subject = rule.name.partition("/")
         if kind == "pin":
             is_in_force = self._node.rules.get(rule.name) is not None
-            self._replace(subject, self._read(subject, rule) if is_in_force else None)
+            with self._or_give_up(subject):
+                self._replace(subject, self._read(subject, rule) if is_in_force else None)
         elif kind == "invalidation":
-            for pin_id, pin in self._pins.items():
-                if any(chain.hashed.profile.id == subject for chain in pin.chains):
-                    self._stale[pin_id] = None
+            self._invalidated.add(subject)
 
-    def _read(self, pin_id: str, rule: pb.Rule) -> _Pin | None:
+    @contextmanager
+    def _or_give_up(self, pin_id: str) -> Iterator[None]:
+        """A pin may be another release's. If it ended this node it would end all, at each start."""
         try:
-            prompts = msgspec.msgpack.decode(rule.pin.chains, type=list[Hashed])
-        except msgspec.DecodeError as error:
-            logger.warning("cannot follow pin %s, which another release made: %s", pin_id, error)
-            return None
+            yield
+        except Exception:
+            logger.exception("cannot follow pin %r", pin_id)
+            self._replace(pin_id, None)
+
+    def _read(self, pin_id: str, rule: pb.Rule) -> _Pin:
+        prompts = msgspec.msgpack.decode(rule.pin.chains, type=list[Hashed])
         before = self._pins.get(pin_id, _Pin([], 0)).chains
         beyond = {_identity(chain.hashed): chain.beyond for chain in before}
         chains = [_Chain(pin_id, each, beyond.get(_identity(each), b"")) for each in prompts]
@@ -244,12 +258,15 @@ class Pins:
             pin.fetch_at, pin.pause_s = now + pin.pause_s, min(2 * pin.pause_s, _MAX_PAUSE_S)
             for chain in pin.chains:
                 if self._pins.get(chain.pin_id) is pin:
-                    yield from self._fetch(chain)
+                    with self._or_give_up(chain.pin_id):
+                        yield from self._fetch(pin, chain)
                     yield Pause.MORE
 
-    def _fetch(self, chain: _Chain) -> Work[None]:
+    def _fetch(self, pin: _Pin, chain: _Chain) -> Work[None]:
         node, hashed = self._node, chain.whole
         found = yield from look(node, hashed)
+        if found.trouble:
+            pin.fetch_at = min(pin.fetch_at, node.rules.clock() + _RETRY_S)
         hit = hit_of(hashed, found)
         if (ends := (hit.position, pages_end(hashed.profile.spec, hit))) != chain.hit_ends:
             chain.hit_ends = ends
@@ -259,11 +276,10 @@ class Pins:
 
     def _room(self, tenant: str) -> int:
         """A page that is fetched beyond this would not stay, and be fetched again and again."""
-        pinned: Counter[str] = Counter()
-        for origin, use in self._memory.usage().items():
-            pinned[origin.tenant] += use.pinned_bytes
-        own = self._memory.max_pinned_bytes(tenant) - pinned[tenant]
-        return min(own, self._memory.capacity_bytes // 2 - pinned.total())
+        memory = self._memory
+        pinned = sum(each.pinned_bytes for each in memory.shelf.tenants if each.name == tenant)
+        own = memory.max_pinned_bytes(tenant) - pinned
+        return min(own, memory.capacity_bytes // 2 - memory.pinned_bytes)
 
 
 def _identity(hashed: Hashed) -> tuple[str, str, str]:

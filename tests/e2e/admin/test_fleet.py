@@ -1,5 +1,6 @@
 """Five real nodes and a real Redis."""
 
+import asyncio
 import json
 import shutil
 import signal
@@ -8,8 +9,11 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from ascend_store.admin import registry
 from ascend_store.client import Prompt, pb
+from ascend_store.core.rules import Rules
 from ascend_store_redis import RedisDriver
+from ascend_store_redis.url import parse_url
 from tests.admin import admin_status, client, refused
 from tests.nodes import COMMAND, Nodes, eventually
 from tests.ranks import Engine, ModelLayer, prompt
@@ -164,7 +168,8 @@ def test_an_invalidated_page_stays_gone_after_every_node_and_redis_have_restarte
             bad.ask(257), good.ask(257)
     fleet.knows("a", "bad")
     fleet.nodes["e"].kill()
-    assert list(fleet.ask("a", "invalidate", model="bad").nodes) == [*"abcd"]
+    outcome = fleet.ask("a", "invalidate", model="bad")
+    assert list(outcome.nodes) == [*"abcd"]
     for name in "abcd":
         fleet.nodes[name].kill()
         shutil.rmtree(fleet.folder / f"{name}-admin")  # as when a container is replaced
@@ -178,10 +183,25 @@ def test_an_invalidated_page_stays_gone_after_every_node_and_redis_have_restarte
         admin_status(fleet.nodes[name])
     fleet.redis.start()
     fleet.wait(*NAMES)
-    eventually(lambda: any(r.HasField("invalidation") for r in fleet.ask("e", "list_rules")))
+    eventually(lambda: outcome.rules[0] in fleet.ask("e", "list_rules"))
     for name in "de":
         with fleet.engine(name, "bad") as bad, fleet.engine(name, "good") as good:
             assert (bad.ask(257, saves=False), good.ask(257)) == (0, 256)
+
+
+def test_the_first_node_back_at_an_empty_redis_still_knows_the_others(running, monkeypatch):
+    """Or a change would seem to have reached the whole fleet."""
+
+    async def listed():
+        async with registry.connect(parse_url(f"{running.redis.url}/5")) as redis:
+            first, other = (registry.Registry(redis, 5, name, Rules()) for name in "xy")
+            for step in (other.beat, first.beat, first.list_nodes, redis.flushdb, first.beat):
+                await step()
+            await first.list_nodes()
+            return set(first.seen_at)
+
+    monkeypatch.setattr(registry, "_SETTLE_S", 3600)
+    assert asyncio.run(listed()) == {"x", "y"}
 
 
 def test_two_nodes_of_one_name_are_told_of(fleet, nodes):
