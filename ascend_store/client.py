@@ -1,6 +1,7 @@
 """A client of the admin API. docs/api.md describes it, and admin.proto its messages."""
 
 import os
+import re
 import time
 from collections.abc import Generator, Iterator
 from datetime import timedelta
@@ -63,11 +64,10 @@ class Client:
     ) -> None:
         self._timeout_s, self._metadata = timeout_s, _authorization(token, token_file)
         self._calls: dict[type[Message], Any] = {}
-        if not address:
-            address = _local_address(load_settings({"dir": dir and Path(dir)}).dir, timeout_s)
-        self.address = address
-        is_plain = insecure or access.is_loopback(address)
-        if address.startswith("unix:") or (is_plain and not ca and not cert):
+        self.address = address = _target(address) if address else _local_address(dir, timeout_s)
+        may_be_plain = (insecure or access.is_loopback(address)) and not (ca or cert or key)
+        self._is_plain = may_be_plain or address.startswith("unix:")
+        if self._is_plain:
             self._channel = grpc.insecure_channel(address, _OPTIONS)
         else:
             self._channel = grpc.secure_channel(address, _tls(ca, cert, key), _OPTIONS)
@@ -227,11 +227,37 @@ class Client:
     def _failure(self, error: grpc.RpcError) -> AdminError:
         code, text = error.code().name, error.details() or ""
         if code in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
-            text = f"{self.address}: {text}"
+            text = f"{self.address}: {_cause(text, self._is_plain)}"
         return AdminError(text, code)
 
 
-def _local_address(folder: Path, timeout_s: float) -> str:
+def _cause(text: str, is_plain: bool) -> str:
+    """gRPC tells of a failed connection in its libraries' words, and never what to change."""
+    if not (failed := re.match(r"failed to connect.*?last error: (?:\S+: ){0,2}(.*)", text)):
+        return text
+    if "CERTIFICATE_VERIFY_FAILED" in text:
+        why = text.partition("CERTIFICATE_VERIFY_FAILED")[2].removesuffix(": OK")
+        return f"its certificate is not trusted{why}. Give the CA that signed it"
+    if "Hostname Verification" in text:
+        return "its certificate is not for this name or address"
+    if "WRONG_VERSION_NUMBER" in text:
+        return "it does not use TLS"
+    if "Failed parsing HTTP/2" in text:
+        return "what answers there is not the admin API"
+    if re.search("Socket closed|reset by peer|Broken pipe", text):
+        wanted = "TLS: give its CA" if is_plain else "a client certificate that its CA has signed"
+        return f"it closed the connection, as a node does that needs {wanted}"
+    return failed[1]
+
+
+def _target(address: str) -> str:
+    if address.startswith(("http://", "https://")):
+        raise SettingsError("the address is HOST:PORT, with no http:// or https:// before it")
+    return f"127.0.0.1:{address}" if address.isdecimal() else address
+
+
+def _local_address(given: File, timeout_s: float) -> str:
+    folder = load_settings({"dir": given and Path(given)}).dir
     deadline = time.monotonic() + timeout_s
     try:
         status = control.status(folder)
@@ -255,17 +281,21 @@ def _authorization(token: str | None, file: File) -> tuple[tuple[str, str], ...]
 
 
 def _tls(ca: File, cert: File, key: File) -> grpc.ChannelCredentials:
-    def read(what: str, file: File) -> bytes | None:
+    def read(what: str, file: File) -> str:
         if not file:
-            return None
+            return ""
         text = credentials.read_text(Path(file), what)
         if what != "key" and not credentials.has_certificate(text):
             raise SettingsError(f"{what}: {file} has no certificate in PEM")
-        return text.encode()
+        return text
 
-    return grpc.ssl_channel_credentials(
-        read("ca", ca), read("key", cert and (key or cert)), read("cert", cert)
-    )
+    if key and not cert:
+        raise SettingsError("a key needs its certificate: give cert too")
+    roots, chain, secret = read("ca", ca), read("cert", cert), read("key", key or cert)
+    if cert and (cause := credentials.key_trouble(chain, secret)):
+        trouble = f"{key} does not fit {cert}: {cause}" if key else f"give that of {cert}"
+        raise SettingsError(f"key: {trouble}")
+    return grpc.ssl_channel_credentials(*(pem.encode() or None for pem in (roots, secret, chain)))
 
 
 def _duration(seconds: float) -> Duration:

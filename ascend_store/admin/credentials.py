@@ -91,14 +91,20 @@ def parse_tls(admin_cert: str, admin_key: str, admin_client_ca: str | None = Non
     for name, text in (("admin_cert", admin_cert), ("admin_client_ca", admin_client_ca)):
         if text is not None and not has_certificate(text):
             raise SettingsError(f"setting {name}: the file has no certificate in PEM")
-    try:
-        with _as_file(admin_cert) as cert, _as_file(admin_key) as key:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password=b"")
-    except ssl.SSLError as error:
-        cause = (error.reason or "").lower().replace("_", " ") or "no unencrypted key in PEM"
-        raise SettingsError(f"setting admin_key: it cannot serve admin_cert: {cause}") from None
+    if cause := key_trouble(admin_cert, admin_key):
+        raise SettingsError(f"setting admin_key: it cannot serve admin_cert: {cause}")
     client_ca = None if admin_client_ca is None else admin_client_ca.encode()
     return Tls(admin_cert.encode(), admin_key.encode(), client_ca)
+
+
+def key_trouble(cert: str, key: str) -> str:
+    """Why the key cannot be used with the certificate, if it cannot."""
+    try:
+        with _as_file(cert) as cert_path, _as_file(key) as key_path:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert_path, key_path, b"")
+    except ssl.SSLError as error:
+        return (error.reason or "").lower().replace("_", " ") or "no unencrypted key in PEM"
+    return ""
 
 
 def has_certificate(text: str) -> bool:

@@ -13,6 +13,7 @@ from ascend_store.client import Client, pb
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import load_settings
 from tests.admin import SERVICE, admin_status, grpcurl, logging_to, refused
+from tests.cli import Cli
 from tests.clients import Client as Engine
 from tests.nodes import COMMAND, Nodes
 
@@ -111,7 +112,8 @@ def test_tokens_over_tls(pki, tmp_path):
         assert curl(change, "s3cret-c", QUOTA) == "OK"
         secret.put(admin_key=pki / "node2.key")
         assert curl(status, "s3cret-c", ca="ca2") == "OK"
-        refused("UNAVAILABLE", call, address, pb.GetStatusRequest(), ca=ca, token="s3cret-c")
+        said = refused("UNAVAILABLE", call, address, pb.GetStatusRequest(), ca=ca, token="s3cret-c")
+        assert "Give the CA that signed it" in said
 
         assert "s3cret" not in log.read_text() + json.dumps(nodes.status())
         entries = [json.loads(line) for line in log.read_text().splitlines()]
@@ -146,6 +148,8 @@ def test_client_certificates(pki, tmp_path):
         assert rule.author.startswith("certificate CN=alice,O=ascend-store-admin at ")
         flags = ["-cacert", ca, "-cert", pki / "router.crt", "-key", pki / "router.key"]
         assert grpcurl(*flags, address, f"{SERVICE}/GetStatus").returncode == 0
+        options = (f"--{name}={path}" for name, path in shown("router").items())
+        assert "certificate CN=alice" in Cli().text("rules", "--address", address, *options)
         refused("PERMISSION_DENIED", call, address, change, **shown("router"))
         assert call(address, change, token="s3cret", **shown("router")).outcome.nodes
         refused("UNAUTHENTICATED", call, address, status, token="wrong", **shown("alice"))
@@ -158,6 +162,21 @@ def test_client_certificates(pki, tmp_path):
         secret.put(admin_client_ca=pki / "ca2.crt")
         assert call(address, status, **shown("carol")).nodes
         refused("UNAVAILABLE", call, address, status, **shown("alice"))
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"cert": "alice.crt", "key": "router.key"}, "router.key does not fit alice.crt"),
+        ({"cert": "alice.crt"}, "key: give that of alice.crt"),
+        ({"key": "alice.key"}, "needs its certificate"),
+        ({"address": "https://127.0.0.1:1"}, "HOST:PORT"),
+    ],
+)
+def test_a_clients_mistake_is_named_before_it_connects(pki, monkeypatch, given, cause):
+    monkeypatch.chdir(pki)
+    with pytest.raises(SettingsError, match=cause):
+        Client(**{"address": "127.0.0.1:1"} | given)
 
 
 def test_a_withdrawn_token_ends_its_stream(nodes, tmp_path):
