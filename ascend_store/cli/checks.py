@@ -8,6 +8,7 @@ from ascend_store.cli import views
 from ascend_store.cli.options import Json
 from ascend_store.cli.output import span
 from ascend_store.cli.status import is_private
+from ascend_store.core.reasons import ADVICE
 from ascend_store.settings import format_size
 
 _STUCK_LEASE_S = 60
@@ -44,7 +45,7 @@ def node(state: Json, version: str) -> Iterator[Finding]:
         remedy = f"Unless it is about to stop, run `ascend-store drain --resume --node {name}`."
         yield Finding("fault", "Node", f"{name} is draining, so it stores nothing", remedy)
     if (held_s := state.get("queues", {}).get("oldest_lease_s", 0)) > _STUCK_LEASE_S:
-        text = f"a worker has held memory of {name} for {span(held_s)}"
+        text = f"on {name}, a worker has held a lease for {span(held_s)}"
         yield Finding("warning", "Node", text, "Resume or end the engine that has stopped.")
     if state["lend_error"]:
         text = f"{name} lends the backend no memory: {state['lend_error']}"
@@ -55,9 +56,10 @@ def node(state: Json, version: str) -> Iterator[Finding]:
             yield Finding("fault", "Backend", text, _MENDS["backend"])
 
 
-def tiers(state: Json, probes: list[Json]) -> Iterator[Finding]:
+def tiers(state: Json, probes: list[Json] | None) -> Iterator[Finding]:
+    """`probes` is None if the role may not make them."""
     for tier in filter(state.__contains__, _MENDS):
-        own = (p for p in probes if (p["node"], p["tier"]) == (state["node"], tier))
+        own = (p for p in probes or () if (p["node"], p["tier"]) == (state["node"], tier))
         probe, status = next(own, None), state[tier]
         where = f"{status['name']} on {state['node']}"
         if probe and probe["error"]:
@@ -70,6 +72,11 @@ def tiers(state: Json, probes: list[Json]) -> Iterator[Finding]:
         elif probe:
             text = f"{where} gave a value back intact in {probe['seconds'] * 1000:.1f} ms"
             yield Finding("ok", tier.title(), text)
+        elif status["state"] != "up":
+            text = ": ".join(filter(None, [f"{where} is {status['state']}", status["error"]]))
+            yield Finding("fault", tier.title(), text, _MENDS[tier])
+        elif probes is None:
+            yield Finding("ok", tier.title(), f"{where} is up")
         else:
             yield Finding("warning", tier.title(), f"{where} was not probed", "Try again.")
 
@@ -77,7 +84,7 @@ def tiers(state: Json, probes: list[Json]) -> Iterator[Finding]:
 def fleet(nodes: list[Json], unreached: list[Json]) -> Iterator[Finding]:
     for each in unreached:
         if each["node"]:  # or it stands for Redis, of which the nodes tell
-            text = f"{each['node']} does not answer: {each['error']}"
+            text = f"{each['node']} was not reached: {each['error']}"
             yield Finding("fault", "Fleet", text, "Run `ascend-store doctor` on its host.")
     links = {state["node"]: state["fleet"] for state in nodes if "fleet" in state}
     for name, link in links.items():
@@ -147,7 +154,16 @@ def saves(state: Json) -> Iterator[Finding]:
         reason = dropped[0].partition(".")[2]
         if reason not in ("switched_off", "draining"):  # which have their own checks
             text = f"{state['node']} has stored nothing: its engines' saves fail as {reason}"
-            yield Finding("fault", "Saves", text, "`ascend-store explain` and their logs say more.")
+            remedies = {each.value: advice.remedy for each, advice in ADVICE.items()}
+            yield Finding("fault", "Saves", text, remedies.get(reason, "See their logs."))
+
+
+def reserves(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
+    reserved = sum(rule["quota"]["reserved_bytes"] for rule in rules if "quota" in rule)
+    if full := [state["node"] for state in nodes if reserved >= state["capacity_bytes"]]:
+        text = f"tenants reserve {format_size(reserved)}, all the memory of {', '.join(full)}"
+        remedy = "Lower a --reserved, or a tenant that has none may be left no room."
+        yield Finding("warning", "Quotas", text, remedy)
 
 
 def misses(summary: Json) -> Iterator[Finding]:

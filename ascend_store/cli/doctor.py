@@ -24,6 +24,8 @@ from ascend_store.settings import default_dir, format_size, load_settings, parse
 _PACKAGES = ("ascend-store", "torch", "torch-npu", "triton", "vllm", "vllm-ascend")
 _CHECK = ("-m", "ascend_store.cli.device_check")
 _TIMEOUT_S = 55
+_HASTY_PROBE_S = 10
+"""Where a node is known to be silent, and would be waited for in vain."""
 _LEAST_BYTES = 4 << 20
 _LABEL_WIDTH = 16
 
@@ -65,6 +67,7 @@ def _versions() -> Finding:
 
 def _pool(target: Target) -> Iterator[Finding]:
     from ascend_store.cli.remote import Remote  # `--device` needs no gRPC
+    from ascend_store.client import AdminError
 
     where = "the node's folder"
     if not target.address:
@@ -89,17 +92,19 @@ def _pool(target: Target) -> Iterator[Finding]:
         known = remote.collect("ListNamespaces", "namespaces")["namespaces"]
         rules = remote.collect("ListRules", "rules")["rules"]
         summary = remote.call("SummarizeMisses")
-    except SettingsError:
-        raise
-    except StoreError as error:
-        remedy = "Check --address, --ca and the token." if target.address else "See the node's log."
+    except AdminError as error:
+        if error.code == "UNAUTHENTICATED":
+            raise
+        remedy = "Check --address, --ca and --cert." if target.address else "See the node's log."
         yield Finding("fault", "Admin API", str(error), remedy)
         return
-    nodes, probes = answer["nodes"], []
+    nodes, probes = answer["nodes"], None
     try:
-        probes = remote.call("ProbeTiers")["probes"]
-    except StoreError as error:
-        remedy = "The round trips write, so they need the admin role."
+        prober = Remote(target, _HASTY_PROBE_S) if answer["unreached"] else remote
+        probes = prober.call("ProbeTiers")["probes"]
+    except AdminError as error:
+        is_reader = error.code == "PERMISSION_DENIED"
+        remedy = "Give an admin's token or certificate." if is_reader else "Try again."
         yield Finding("warning", "Admin API", f"no tier was probed: {error}", remedy)
     for state in nodes:
         yield from checks.node(state, importlib.metadata.version("ascend-store"))
@@ -111,6 +116,7 @@ def _pool(target: Target) -> Iterator[Finding]:
         yield Finding("warning", "Engines", "none is attached, so nothing is stored", remedy)
     yield from checks.engines(nodes)
     yield from checks.switches(nodes, rules)
+    yield from checks.reserves(nodes, rules)
     yield from checks.namespaces(nodes, known)
     yield from checks.misses(summary)
 

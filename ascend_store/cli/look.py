@@ -124,7 +124,7 @@ def explain(
 
     period = duration("--since", since or "10m")
     answer = remote.Remote(target).call("SummarizeMisses", since=period, node=node)
-    output.finish(answer, target.as_json, lambda _: views.summary(answer, since or "10m"))
+    output.finish(answer, target.as_json, lambda _: views.summary(answer, period["seconds"]))
 
 
 @command(app)
@@ -182,6 +182,8 @@ def events(
     count: Annotated[int, typer.Option(min=0, metavar="N", help="End after so many.")] = 0,
 ) -> None:
     """Follow the pages that a node stores and removes."""
+    if stream and after is None:
+        raise SettingsError("--stream goes with --after")
     from ascend_store.cli import output, remote, views
 
     printed = 0

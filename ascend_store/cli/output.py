@@ -51,13 +51,13 @@ def table(rows: Iterable[Sequence[object]], *headers: str) -> None:
 
 def finish(answer: Json, as_json: bool, show: Callable[[Json], None]) -> None:
     """Print a command's answer, and end with a status of its own if a node had no part in it."""
+    unreached = answer.get("outcome", answer).get("unreached")
     if as_json:
         print(json.dumps(answer, indent=2))
-    else:
+    elif not unreached or any(answer[name] for name in answer if name != "unreached"):
         show(answer)
         if answer.get("more"):
             warn("there are more: raise --limit")
-    unreached = answer.get("outcome", answer).get("unreached")
     for node in unreached or ():
         later = "; it will follow when it is back" if "outcome" in answer else ""
         who = f"node {node['node']}" if node["node"] else "the rest of the fleet"

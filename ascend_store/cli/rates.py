@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from math import inf
 
 from ascend_store.cli.options import Json
 
@@ -22,8 +23,10 @@ class Rates:
     def __init__(self) -> None:
         self._before: dict[str, tuple[float, Json]] = {}
         self._window: deque[tuple[float, Counter[str]]] = deque()
+        self._start = inf
 
     def sample(self, answer: Json, now: float) -> Json:
+        self._start = min(self._start, now)
         nodes, speeds = answer["nodes"], Counter[str]()
         rows = []
         for node in nodes:
@@ -57,6 +60,7 @@ class Rates:
         tiers = {name: _tier(nodes, name) for name in _TIERS}
         return {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "recent_s": min(WINDOW_S, round(now - self._start)),
             "now": _tokens(speeds),
             "recent": _tokens(recent),
             "total": _tokens(total),

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ascend_store.cli.options import Json, Target
-from ascend_store.client import Client
+from ascend_store.client import AdminError, Client
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import load_settings
 from ascend_store.v1 import admin_pb2 as pb
@@ -36,7 +36,7 @@ class Remote:
         )
 
     def call(self, rpc: str, **fields: Any) -> Json:
-        return plain(self._client.call(_request(rpc, fields)))
+        return _answered(plain(self._client.call(_request(rpc, fields))), fields)
 
     def collect(self, rpc: str, entries: str, limit: int = 0, **fields: Any) -> Json:
         """A list's pages as one response, in which `more` tells whether the limit cut it short."""
@@ -54,13 +54,21 @@ class Remote:
             if 0 < limit <= len(whole[entries]):
                 del whole[entries][limit:]
                 break
-        return whole
+        return _answered(whole, fields)
 
     def watch(self, **fields: Any) -> Iterator[Json]:
         return map(plain, self._client.watch_events(**fields))
 
     def close(self) -> None:
         self._client.close()
+
+
+def _answered(answer: Json, fields: Json) -> Json:
+    """Without the one node that was asked for, an empty answer would pass for that node's."""
+    for each in answer.get("unreached", ()):
+        if each["node"] and each["node"] == fields.get("node"):
+            raise AdminError(f"node {each['node']} was not reached: {each['error']}")
+    return answer
 
 
 def _request(rpc: str, fields: Json) -> Any:

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from ascend_store.cli.options import Json
 from ascend_store.cli.output import clean, local_time
+from ascend_store.cli.rates import WINDOW_S
 from ascend_store.settings import format_size
 
 _SPARKS = "▁▂▃▄▅▆▇█"
@@ -43,7 +44,7 @@ def _hits(sample: Json, history: Sequence[float | None]) -> list[Text]:
             ("HIT RATE ", _HEAD),
             (f"{_percent(recent['hit_rate']):>4} ", "bold"),
             _bar(recent["hit_rate"] or 0, 20, "green"),
-            f"  {asked} in the last minute",
+            f"  {asked} in the {_period(sample)}",
         ),
         Text.assemble(f"{'overall':<9}{_percent(total['hit_rate']):>4} ", (sparks[-66:], "green")),
     ]
@@ -62,9 +63,8 @@ def _tiers(sample: Json) -> list[Text]:
 
 def _misses(sample: Json, room: int) -> list[Text]:
     recent, total = sample["recent"]["tokens_missed"], sample["total"]["tokens_missed"]
-    lines = [
-        Text(f"{'TOKENS MISSED':<48}{'SHARE':>6}{'LAST MINUTE':>13}{'SINCE START':>13}", _HEAD)
-    ]
+    period = _period(sample).upper()
+    lines = [Text(f"{'TOKENS MISSED':<48}{'SHARE':>6}{period:>13}{'SINCE START':>13}", _HEAD)]
     for reason in list(recent | total)[:room]:
         share = recent.get(reason, 0) / max(1, sum(recent.values()))
         counts = "".join(f"{_count(each.get(reason, 0)):>13}" for each in (recent, total))
@@ -93,6 +93,10 @@ def _nodes(sample: Json, room: int) -> list[Text]:
         lines[room - 1 :] = [Text(f"and {len(lines) - room + 1} more", "dim")]
     head = f"{'NODE':<20}{'MEMORY':<26}{'HIT RATE':>8}{'READ':>13}{'WRITE':>13}"
     return [Text(head, _HEAD), *lines]
+
+
+def _period(sample: Json) -> str:
+    return "last minute" if sample["recent_s"] == WINDOW_S else f"last {sample['recent_s']} s"
 
 
 def _name(name: str) -> str:

@@ -108,6 +108,12 @@ def quota(
     }
     if clear == bool(sizes):
         raise SettingsError("give any of --max, --reserved and --max-pinned, or else --clear")
+    if any(sizes.values()):
+        from ascend_store.cli import output, remote
+
+        known = remote.Remote(target).collect("ListNamespaces", "namespaces")["namespaces"]
+        if (tenants := sorted({each["tenant"] for each in known})) and tenant not in tenants:
+            output.warn(f"no engine has named {tenant!r} yet, only {', '.join(tenants[:10])}")
     ask(target, "outcome", "SetQuota", quota={"tenant": tenant, **sizes})
 
 

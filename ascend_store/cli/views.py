@@ -9,19 +9,18 @@ from ascend_store.settings import format_size
 
 def namespaces(answer: Json) -> None:
     if not answer["namespaces"]:
-        say("No engine has made a request yet.")
+        say("None found. A node learns of a namespace from an engine's first request.")
     for number, each in enumerate(answer["namespaces"]):
         rows = [("namespace", each["id"]), ("models", ", ".join(each["models"]))]
         rows += [("tenant", each["tenant"]), ("last used", local_time(each.get("use_time")))]
         rows.append(("invalidated", local_time(each.get("invalidate_time"))))
-        rows += [("near miss", near_miss(other)) for other in each["near_misses"]]
+        rows += [
+            ("near miss", f"{short(other['namespace'])} differs in {differences(other)}")
+            for other in each["near_misses"]
+        ]
         if number:
             print()
         table(row for row in rows if row[1])
-
-
-def near_miss(other: Json) -> str:
-    return f"{short(other['namespace'])} differs in {differences(other)}"
 
 
 def differences(other: Json) -> str:
@@ -37,6 +36,8 @@ def pages(answer: Json) -> None:
             format_size(page["size_bytes"]),
             local_time(page.get("store_time")),
         )
+        if page["size_bytes"]
+        else (page["key"], short(page["namespace"]))  # all that the disk knows of it
         for page in answer["pages"]
     )
     table(rows, "key", "namespace", "kind", "size>", "stored")
@@ -111,8 +112,10 @@ def locations(answer: Json) -> None:
 def explanations(answer: Json) -> None:
     for number, each in enumerate(answer["explanations"]):
         tiers = ", ".join(f"{tier} {n:,}" for tier, n in each["hit_tokens_by_tier"].items())
+        arrival = f"to {each['engine']} " * bool(each["engine"])
+        arrival += f"at {local_time(each.get('arrive_time'))}"
         rows = [
-            ("request", f"{each['request_id']}, at {local_time(each.get('arrive_time'))}"),
+            ("request", f"{each['request_id']}, {arrival}"),
             ("where", f"{each['model']} on {each['node']}, namespace {short(each['namespace'])}"),
             ("tokens", f"{each['num_tokens']:,}, of which the engine had {each['local_tokens']:,}"),
             ("hit", f"{each['hit_tokens']:,}" + (f" ({tiers})" if tiers else "")),
@@ -126,8 +129,8 @@ def explanations(answer: Json) -> None:
         table(rows)
 
 
-def summary(answer: Json, since: str) -> None:
-    hit, missed = answer["hit_tokens"], answer["missed_tokens"]
+def summary(answer: Json, since_s: float) -> None:
+    hit, missed, since = answer["hit_tokens"], answer["missed_tokens"], span(since_s)
     if not hit + missed:
         say(f"The pool was asked for nothing in the last {since}.")
         return
@@ -143,7 +146,8 @@ def summary(answer: Json, since: str) -> None:
 
 def _advice(miss: Json) -> list[tuple[str, str]]:
     lines = [miss["detail"], "loss_time" in miss and f"Lost at {local_time(miss['loss_time'])}."]
-    lines.append("near_miss" in miss and f"Namespace {near_miss(miss['near_miss'])}.")
+    for each in miss.get("near_miss", {}).get("differences", ()):
+        lines.append("{field} is {ours} here, and {theirs} there.".format(**each))
     lines.append(miss["remedy"] and f"Remedy: {miss['remedy']}")
     return [("", line) for line in lines if line]
 

@@ -7,12 +7,13 @@ import sys
 import pytest
 import typer
 
-from ascend_store.cli import checks, inputs
+from ascend_store.cli import checks, inputs, output, remote, views
 from ascend_store.cli.main import app
+from ascend_store.cli.options import Target
 from ascend_store.cli.rates import Rates
 from ascend_store.cli.remote import plain
 from ascend_store.cli.screen import draw
-from ascend_store.core.errors import SettingsError
+from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.v1 import admin_pb2 as pb
 
 CHAT = [{"role": "system", "content": "Sé breve."}]
@@ -103,6 +104,7 @@ def test_rates_follow_the_counts_through_a_restart_and_forget_after_a_minute():
     sample = at(2, 1, tokens_hit=1300, tokens_missed__evicted=100, bytes_read=700)
     assert sample["recent"]["hit_rate"] == 0.75 and sample["total"]["tokens_hit"] == 1300
     assert sample["tiers"]["memory"]["read_bytes_per_s"] == 100
+    assert "300 of 400 tokens in the last 2 s" in draw(sample, [], 80, 24).plain
     sample = at(4, 2, tokens_hit=50, bytes_written__disk=80)
     assert sample["recent"]["tokens_hit"] == 350
     assert sample["tiers"]["disk"]["write_bytes_per_s"] == 40
@@ -121,6 +123,38 @@ def test_a_large_fleet_fits_a_small_terminal_with_its_trouble_in_view():
     assert len(lines) <= 24 and max(map(len, lines)) <= 80 and "more" in lines[-1]
     assert any(line.startswith("[red]?[2J") for line in lines)
     assert any(line.split()[:2] == ["backend", "down"] for line in lines)
+
+
+def test_silence_does_not_pass_for_an_empty_answer(monkeypatch, capsys):
+    silence = pb.SummarizeMissesResponse(unreached=[{"node": "b", "error": "late"}])
+    monkeypatch.setattr(remote.Client, "call", lambda *_: silence)
+    node = remote.Remote(Target(address="unix:never-called"))
+    with pytest.raises(StoreError, match="node b was not reached: late"):
+        node.call("SummarizeMisses", node="b")
+    with pytest.raises(typer.Exit):
+        output.finish(node.call("SummarizeMisses"), False, lambda each: views.summary(each, 60))
+    assert not capsys.readouterr().out
+    node.close()
+
+
+def test_a_page_on_disk_is_given_no_size_or_kind_that_is_not_known(capsys):
+    views.pages(plain(pb.ListPagesResponse(pages=[{"key": b"\xab", "tier": pb.TIER_DISK}])))
+    assert capsys.readouterr().out.splitlines()[1:] == ["ab"]
+
+
+def test_a_tier_that_is_down_is_a_fault_with_no_round_trip():
+    (node,) = status({"disk": {"state": "up"}, "backend": {"state": "down"}})["nodes"]
+    assert [each.level for each in checks.tiers(node, None)] == ["ok", "fault"]
+
+
+def test_doctor_tells_of_a_drain_a_stuck_lease_dropped_saves_and_reserves():
+    state = {"draining": True, "queues": {"oldest_lease_s": 61}, "capacity_bytes": 8}
+    (node,) = status(state | {"counts": {"saves_dropped.pool_full": 1}})["nodes"]
+    assert [each.level for each in checks.node(node, "")] == ["ok", "fault", "warning"]
+    (dropped,) = checks.saves(node)
+    assert "pool_full" in dropped.text and "more memory" in dropped.remedy
+    half = plain(pb.Rule(quota={"reserved_bytes": 4}))
+    assert [len(list(checks.reserves([node], [half] * count))) for count in (1, 2)] == [0, 1]
 
 
 def test_consumers_alone_are_a_fault_unless_they_hit():

@@ -66,7 +66,8 @@ def test_a_prompt_is_found_explained_pinned_evicted_and_fetched(nodes, cli, tmp_
 
         assert engine.namespace.id in cli.text("namespaces")
         cli.run("invalidate", "--model", "m")
-        cli.run("quota", "team", "--max", "8MiB", "--max-pinned", "0")
+        noted = cli.run("quota", "team", "--max", "8MiB", "--max-pinned", "0").stderr
+        assert "no engine has named 'team' yet, only default" in noted
         cli.run("max-age", "2h")
         rules = cli.text("rules")
         assert "quota of team: at most 8 MiB, pins up to 0 B" in rules
@@ -90,6 +91,7 @@ def test_a_remote_node_takes_its_token_from_a_file_or_a_variable(nodes, tmp_path
     reader = Cli(ASCEND_STORE_ADDRESS=address, ASCEND_STORE_TOKEN="read-0123456789abcdef")
     assert reader.json("status")["pid"] == nodes.process.pid
     reader.error("switch", "off", status=5)
+    Cli().error("doctor", "--address", address.rpartition(":")[2], status=5)
     assert "switch of all: off" in reader.text("switch", "off", "--token-file", tmp_path / "admin")
 
 
@@ -150,6 +152,7 @@ def test_s8_doctor_names_a_wrong_folder_backend_and_fleet(nodes, cli, tmp_path):
 
 
 def test_top_counts_traffic_and_outlives_a_restart(node, cli):
+    admin_status(node)  # top gives an API that is still starting only 10 s
     with cli.start("top", "--json", "--interval", "100ms") as top:
 
         def until(check, has="nodes"):
@@ -178,6 +181,7 @@ def test_top_counts_traffic_and_outlives_a_restart(node, cli):
 
 
 def test_top_ends_on_q_and_leaves_the_terminal_as_it_was(node):
+    admin_status(node)
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     before, shown = termios.tcgetattr(theirs), bytearray()
