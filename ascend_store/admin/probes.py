@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from ascend_store.admin.line import Line
 from ascend_store.admin.metrics import families
 from ascend_store.core.errors import SettingsError
-from ascend_store.core.near_miss import near_misses
+from ascend_store.core.near_miss import is_in_use, near_misses
 from ascend_store.node.desk.messages import Call, RefusalError
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
@@ -86,7 +86,8 @@ async def _page(path: str, line: Line) -> tuple[HTTPStatus, str, bytes]:
     if path == "/metrics":
         profiles = line.rules.profiles
         in_use = [profiles[name] for name in profiles.keys() & {e.namespace for e in node.engines}]
-        count = sum(bool(near_misses(each, profiles.values())) for each in in_use)
+        recent = [each for each in profiles.values() if is_in_use(line.rules, each.id)]
+        count = sum(bool(near_misses(each, recent)) for each in in_use)
         return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(_Scrape(node, count))
     if path == "/readyz" and node.draining:
         return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"draining\n"
