@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from ascend_store.core.pages import KEY_BYTES, Origin
-from ascend_store.node.index import NONE, Rows, unpack
+from ascend_store.node.index import NONE, Rows, split, unpack
 from ascend_store.node.shapes import salted
 from ascend_store.node.shelf import SLICE_PAGES, Shelf
 from ascend_store.node.tenants import Tenant
@@ -78,7 +78,7 @@ class Pinning:
             if effort >= 2 * SLICE_PAGES:
                 effort = 0
                 yield True
-            for key in _split(part):
+            for key in split(part):
                 named[key] += sign
                 if not named[key]:
                     del named[key]
@@ -106,7 +106,7 @@ class Pinning:
         shelf, max_bytes = self._shelf, cache(self._shelf.tenants.max_pinned_bytes)
         ranked_by = shelf.index.ranked_by
         for run, lot in shelf.runs(rows):
-            tenant, size, keys = lot.tenant, lot.size_bytes, _split(shelf.keys(run, lot).tobytes())
+            tenant, size, keys = lot.tenant, lot.size_bytes, split(shelf.keys(run, lot).tobytes())
             for row, key in zip(run.tolist(), keys, strict=True):
                 is_named, is_kept = key in self._named, key in self._named_by_keeps
                 if is_named:
@@ -163,7 +163,3 @@ def rows_of(shelf: Shelf, packed: bytes) -> Rows:
 def _slices(keys: bytes) -> list[bytes]:
     step = SLICE_PAGES * KEY_BYTES
     return [keys[at : at + step] for at in range(0, len(keys), step)]
-
-
-def _split(keys: bytes) -> list[bytes]:
-    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
