@@ -15,6 +15,8 @@ from pathlib import Path
 from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.node.eviction import EVICTIONS
+from ascend_store.node.forks import Forks
+from ascend_store.node.index import split
 from ascend_store.planning.replay import Engine, Replay, Request, SimulatedNode, replay
 from benchmarks import textbook
 from benchmarks.measure import Row
@@ -54,12 +56,35 @@ def node(requests, size=5000):
     yield Row(f"{size} blocks: a real node", real, "%", at_least=simulated - 0.5)
 
 
+class Hinted(SimulatedNode):
+    """Takes `last_turn` as a node does, and like an engine saves nothing new of such a turn."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.forks, self.is_last, self.unsaved = Forks(), False, set()
+
+    def lookup(self, request, now_s):
+        found = super().lookup(request, now_s)
+        self.forks.looked_up(request, found)
+        self.unsaved = set(split(request.prefix)[found.num_seen :] if self.is_last else ())
+        return found
+
+    def write(self, pages):
+        count = sum(key not in self.unsaved for key in split(pages.keys))
+        return count and super().write(pages.cut(0, count))
+
+    def finish(self, keys):
+        self.tier.give_up(keys, 1, keys[:0], self.forks.num_shared(keys))
+
+
 def hints(requests):
     requests = traffic.with_true_hints(requests)
     for size in SIZES[:3]:
-        yield Row(
-            f"{size} blocks: learned, with true hints", percent(requests, size, "learned"), "%"
-        )
+        player = Replay(node := Hinted(size * GRAIN, EVICTIONS["learned"]), Engine())
+        for request in requests:
+            node.is_last = request.is_last
+            player.play(request)
+        yield Row(f"{size} blocks: learned, with true hints", 100 * player.tally.hit_ratio, "%")
 
 
 def hybrid(requests):
