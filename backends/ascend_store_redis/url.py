@@ -1,5 +1,6 @@
 """The URL. No error quotes it, since a mistyped password can land in any part."""
 
+import codecs
 import re
 import ssl
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ _URL = re.compile(
 )
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_MAX_PASSWORD_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,13 @@ def parse_url(text: str) -> Url:
         )
     scheme, kind, path = url["scheme"].lower(), (url["kind"] or "").lower(), url["path"] or "/"
     has_tls = url["name"].lower() == "rediss"
-    options = _options(url["query"] or "", scheme, ("db", *_TLS_FILES) if has_tls else ("db",))
+    known = ("db", "password_file", *(_TLS_FILES if has_tls else ()))
+    options = _options(url["query"] or "", scheme, known)
+    password = unquote_to_bytes(url["password"] or "") or None
+    if "password_file" in options:
+        if password:
+            raise SettingsError("the URL gives both a password and password_file")
+        password = _read_password(Path(options.pop("password_file")))
     if kind == "+unix":
         if url["hosts"] or path == "/" or has_tls:
             raise SettingsError("expected redis+unix:///PATH, with three slashes and no TLS")
@@ -72,7 +80,7 @@ def parse_url(text: str) -> Url:
         is_cluster=kind == "+cluster",
         db=db,
         username=unquote_to_bytes(url["user"] or "") or None,
-        password=unquote_to_bytes(url["password"] or "") or None,
+        password=password,
         tls_files=_tls_files(options) if has_tls else None,
     )
 
@@ -96,6 +104,20 @@ def _options(query: str, scheme: str, known: tuple[str, ...]) -> dict[str, str]:
             raise SettingsError(f"the option {name} needs exactly one value")
         options[name] = unquote(value)
     return options
+
+
+def _read_password(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            raise SettingsError(f"password_file: there is no file {path}")
+        with path.open("rb") as file:
+            data = file.read(_MAX_PASSWORD_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"password_file: cannot read {path}: {error.strerror}") from None
+    lines = data.removeprefix(codecs.BOM_UTF8).strip(b"\r\n").splitlines()
+    if len(lines) != 1 or b"\0" in data or len(data) > _MAX_PASSWORD_BYTES:
+        raise SettingsError(f"password_file: {path} must be one line of UTF-8, of at most 64 KiB")
+    return lines[0]
 
 
 def _tls_files(options: dict[str, str]) -> dict[str, str]:

@@ -56,6 +56,26 @@ def test_a_bad_url_is_refused_in_one_line_without_its_password(text, cause):
     assert "hunter2" not in str(error.value) and "\n" not in str(error.value)
 
 
+@pytest.mark.parametrize("form", [b"%s", b"%s\n", b"\xef\xbb\xbf%s\r\n\r\n"])
+def test_a_password_from_a_file_needs_no_escapes(tmp_path, form):
+    password = " p@ss/w?rd%2F#é ".encode()
+    (tmp_path / "password").write_bytes(form % password)
+    url = parse_url(f"rediss://me:@cache/2?password_file={tmp_path}/password")
+    assert (url.username, url.password, url.db, url.tls_files) == (b"me", password, 2, {})
+
+
+def test_a_bad_password_file_is_refused(tmp_path):
+    path = tmp_path / "password"
+    with pytest.raises(SettingsError, match="no file"):
+        parse_url(f"redis://cache?password_file={path}")
+    for content in (b"", b"\n", b"one\ntwo", "wide".encode("utf-16"), b"x" * 70_000):
+        path.write_bytes(content)
+        with pytest.raises(SettingsError, match="one line"):
+            parse_url(f"redis://cache?password_file={path}")
+    with pytest.raises(SettingsError, match="both"):
+        parse_url(f"redis://:hunter2@cache?password_file={path}")
+
+
 def test_servers_need_either_program_on_the_path(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SettingsError, match="neither valkey-server nor redis-server"):
