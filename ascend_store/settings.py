@@ -136,7 +136,11 @@ def _read(parse: Callable[[object], object]) -> dict[str, object]:
 
 
 def default_dir() -> Path:
-    return Path(tempfile.gettempdir(), f"ascend-store-{os.getuid()}")
+    try:
+        parent = tempfile.gettempdir()
+    except FileNotFoundError:  # a container that can write nowhere may still use another folder
+        parent = "/tmp"
+    return Path(parent, f"ascend-store-{os.getuid()}")
 
 
 @dataclass(frozen=True)
