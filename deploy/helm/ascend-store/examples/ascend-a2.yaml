@@ -1,0 +1,63 @@
+# vllm-ascend on Atlas A2, with a disk on each host and Mooncake over the hosts' network.
+# It has never run on an NPU. It expects Ascend's device plugin and container runtime, which give
+# the Pod its devices and the driver. The pool's own Pods need neither.
+node:
+  memory: 128Gi
+  cpu: "2"
+  pod:
+    spec:
+      nodeSelector: {accelerator: huawei-Ascend910}
+disk:
+  size: 200Gi
+backend:
+  type: mooncake
+  mooncake:
+    owners: {replicas: 2, memory: 64Gi}
+
+engines:
+  qwen:
+    replicas: 2
+    pod:
+      spec:
+        nodeSelector: {accelerator: huawei-Ascend910}
+        tolerations:
+          - {key: huawei.com/Ascend910, operator: Exists}
+        containers:
+          - name: vllm
+            # Yours: vllm-ascend's image for A2, with this project installed.
+            image: registry.example/vllm-ascend-with-ascend-store:0.23.0
+            # Not `command`, which would skip an entry point that sets CANN's variables.
+            args:
+              - vllm
+              - serve
+              - Qwen/Qwen3-32B
+              - --tensor-parallel-size=4
+              - --max-model-len=32768
+              - --enable-prompt-tokens-details
+              - --kv-transfer-config
+              - '{"kv_connector": "AscendPoolConnector", "kv_role": "kv_both"}'
+            env:
+              # Without it, engines of vLLM 0.23 share nothing.
+              - {name: PYTHONHASHSEED, value: "0"}
+              - {name: HF_HOME, value: /models}
+              - {name: PYTORCH_NPU_ALLOC_CONF, value: "expandable_segments:True"}
+              - {name: HCCL_OP_EXPANSION_MODE, value: AIV}
+              - {name: HCCL_BUFFSIZE, value: "512"}
+              - {name: HCCL_IF_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+              - {name: HCCL_SOCKET_IFNAME, value: eth0}
+              - {name: GLOO_SOCKET_IFNAME, value: eth0}
+            ports:
+              - {name: http, containerPort: 8000}
+            readinessProbe:
+              httpGet: {path: /health, port: 8000}
+            resources:
+              requests: {cpu: "16", memory: 128Gi}
+              # A host has 8.
+              # Some clusters name it huawei.com/ascend-1980: see `kubectl describe node`.
+              limits: {memory: 128Gi, huawei.com/Ascend910: 4}
+            volumeMounts:
+              - {name: models, mountPath: /models}
+              - {name: shm, mountPath: /dev/shm}
+        volumes:
+          - {name: models, emptyDir: {}}
+          - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}

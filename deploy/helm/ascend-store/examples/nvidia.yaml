@@ -1,0 +1,49 @@
+# vLLM on NVIDIA GPUs, with a disk on each host and Mooncake between the hosts.
+# It has never run on a GPU.
+node:
+  memory: 64Gi
+  cpu: "2"
+  pod:
+    spec:
+      nodeSelector: {nvidia.com/gpu.present: "true"}
+disk:
+  size: 200Gi
+backend:
+  type: mooncake
+  mooncake:
+    owners: {replicas: 2, memory: 64Gi}
+
+engines:
+  qwen:
+    replicas: 2
+    pod:
+      spec:
+        nodeSelector: {nvidia.com/gpu.present: "true"}
+        tolerations:
+          - {key: nvidia.com/gpu, operator: Exists}
+        containers:
+          - name: vllm
+            # Yours: vLLM's image, with this project installed.
+            image: registry.example/vllm-with-ascend-store:0.35.0
+            command: [vllm, serve, Qwen/Qwen3-8B]
+            args:
+              - --enable-prompt-tokens-details
+              - --kv-transfer-config
+              - '{"kv_connector": "AscendPoolConnector", "kv_role": "kv_both"}'
+            env:
+              - {name: HF_HOME, value: /models}
+              - name: HF_TOKEN
+                valueFrom: {secretKeyRef: {name: hugging-face, key: token, optional: true}}
+            ports:
+              - {name: http, containerPort: 8000}
+            readinessProbe:
+              httpGet: {path: /health, port: 8000}
+            resources:
+              requests: {cpu: "8", memory: 32Gi}
+              limits: {memory: 32Gi, nvidia.com/gpu: 1}
+            volumeMounts:
+              - {name: models, mountPath: /models}
+              - {name: shm, mountPath: /dev/shm}
+        volumes:
+          - {name: models, emptyDir: {}}
+          - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}

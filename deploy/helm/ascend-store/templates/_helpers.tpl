@@ -1,0 +1,161 @@
+{{/* The start of every name. A release's own may be too long, or no Service's. */}}
+{{- define "ascend-store.name" -}}
+{{- $name := .Release.Name -}}
+{{- if not (contains "ascend-store" $name) }}{{ $name = printf "%s-ascend-store" $name }}{{ end -}}
+{{- if regexMatch "^[a-z][a-z0-9-]{0,39}$" $name -}}
+{{ $name }}
+{{- else -}}
+pool-{{ .Release.Name | replace "." "-" | trunc 26 }}-{{ sha256sum .Release.Name | trunc 8 }}
+{{- end -}}
+{{- end }}
+
+{{/* Takes (list $ SUFFIX), and optionally further labels. */}}
+{{- define "ascend-store.metadata" -}}
+{{- $ := first . -}}
+name: {{ include "ascend-store.name" $ }}-{{ index . 1 }}
+namespace: {{ $.Release.Namespace | quote }}
+labels:
+  app.kubernetes.io/name: ascend-store
+  app.kubernetes.io/instance: {{ $.Release.Name | quote }}
+  app.kubernetes.io/component: {{ index . 1 }}
+  app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $.Release.Service }}
+  {{- range slice . 2 }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
+{{- end }}
+
+{{/* Takes (list $ ROLE). The keys are our own, since a sidecar's Pod is someone else's. */}}
+{{- define "ascend-store.selector" -}}
+ascend-store/pool: {{ include "ascend-store.name" (first .) }}
+ascend-store/role: {{ last . }}
+{{- end }}
+
+{{/* Takes (list $ SUFFIX). */}}
+{{- define "ascend-store.host" -}}
+{{ include "ascend-store.name" (first .) }}-{{ last . }}.{{ (first .).Release.Namespace }}.svc
+{{- end }}
+
+{{- define "ascend-store.bytes" -}}
+{{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- if . }}{{ mulf (regexFind "^[0-9.]+" .) (get $units (regexFind "[MGT]i?$" .)) | int64 }}{{ else }}0{{ end -}}
+{{- end }}
+
+{{/* Takes (list NAME LIMIT RESERVED_BYTES PERCENT): that share of the rest, in MiB. */}}
+{{- define "ascend-store.share" -}}
+{{- $rest := sub (include "ascend-store.bytes" (index . 1)) (index . 2) -}}
+{{- if lt $rest 67108864 -}}
+{{- fail (printf "%s is %s, which leaves no room for pages: give at least %dMi" (first .) (index . 1) (add 65 (div (index . 2) 1048576))) -}}
+{{- end -}}
+{{ div (mul $rest (last .)) 104857600 }}
+{{- end }}
+
+{{- define "ascend-store.image" -}}
+{{- $image := required "image.repository is not set, and the project publishes no image: build deploy/Dockerfile, push it, and name it here" .Values.image.repository -}}
+image: {{ with .Values.image.digest }}{{ printf "%s@%s" $image . | quote }}{{ else }}{{ printf "%s:%s" $image (include "ascend-store.tag" .) | quote }}{{ end }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* A tag of digits alone comes out of a values file as a float. */}}
+{{- define "ascend-store.tag" -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}
+{{- end }}
+
+{{- define "ascend-store.securityContext" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: {{ int64 .Values.user }}
+  runAsGroup: {{ int64 .Values.group }}
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* Takes (list VALUES FURTHER_LIMITS). */}}
+{{- define "ascend-store.resources" -}}
+resources:
+  requests: {cpu: {{ (first .).cpu | quote }}, memory: {{ (first .).memory }}}
+  limits: {{ merge (dict "memory" (first .).memory) (last .) | toJson }}
+{{- end }}
+
+{{- define "ascend-store.rdma" -}}
+{{ with .Values.rdma.resource }}{{ dict . 1 | toJson }}{{ else }}{}{{ end }}
+{{- end }}
+
+{{/* Takes (list $ ROLE POD_VALUES SPEC), and gives a Pod's template. The values win. */}}
+{{- define "ascend-store.pod" -}}
+{{- $ := first . -}}
+{{- $given := deepCopy (index . 2 | default dict) -}}
+{{- $spec := dict "automountServiceAccountToken" false "enableServiceLinks" false -}}
+{{- range $.Values.image.pullSecrets -}}
+{{- $_ := set $spec "imagePullSecrets" (append ($spec.imagePullSecrets | default list) (dict "name" .)) -}}
+{{- end -}}
+{{- $own := last . | fromYaml -}}
+{{- with $own.Error }}{{ fail . }}{{ end -}}
+{{- $names := dict "app.kubernetes.io/name" "ascend-store" "app.kubernetes.io/instance" $.Release.Name -}}
+metadata:
+  labels:
+    {{- merge (include "ascend-store.selector" (slice . 0 2) | fromYaml) ($given.labels | default dict) $names | toYaml | nindent 4 }}
+  {{- with $given.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec: {{- mergeOverwrite $spec $own ($given.spec | default dict) | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* Takes (list $ ROLE PORT). */}}
+{{- define "ascend-store.service" -}}
+apiVersion: v1
+kind: Service
+metadata: {{- include "ascend-store.metadata" (slice . 0 2) | nindent 2 }}
+spec:
+  selector: {{- include "ascend-store.selector" (slice . 0 2) | nindent 4 }}
+  ports:
+    - {name: tcp, port: {{ last . }}}
+{{- end }}
+
+{{/* The next three give the name of a Secret. */}}
+{{- define "ascend-store.generated" -}}
+{{ include "ascend-store.name" . }}-generated
+{{- end }}
+
+{{- define "ascend-store.tlsSecret" -}}
+{{- if .Values.admin.tls.issuerRef }}{{ include "ascend-store.name" . }}-tls
+{{- else }}{{ .Values.admin.tls.secret | default (include "ascend-store.generated" .) }}{{ end -}}
+{{- end }}
+
+{{- define "ascend-store.tokenSecret" -}}
+{{ .Values.admin.tokens.secret | default (include "ascend-store.generated" .) }}
+{{- end }}
+
+{{/* Takes (list $ "backend") or (list $ "fleet"), and gives a projected volume's source, if any. */}}
+{{- define "ascend-store.password" -}}
+{{- $store := get (first .).Values (last .) -}}
+{{- $path := printf "%s-password" (last .) -}}
+{{- if $store.password.secret -}}
+- secret: {name: {{ quote $store.password.secret }}, items: [{key: {{ quote $store.password.key }}, path: {{ $path }}}]}
+{{- else if and (eq $store.type "redis") (not $store.url) -}}
+- secret: {name: {{ include "ascend-store.generated" (first .) }}, items: [{key: {{ $path }}, path: {{ $path }}}]}
+{{- end -}}
+{{- end }}
+
+{{/* Takes the same. */}}
+{{- define "ascend-store.url" -}}
+{{- $ := first . -}}
+{{- $store := get $.Values (last .) -}}
+{{- $url := $store.url -}}
+{{- if $url -}}
+{{- else if eq $store.type "redis" -}}
+{{- $url = printf "redis://%s:6379" (include "ascend-store.host" .) -}}
+{{- else if eq $store.type "mooncake" -}}
+{{- $url = printf "mooncake://%s:50051" (include "ascend-store.host" (list $ "master")) -}}
+{{- end -}}
+{{- $options := list -}}
+{{- if include "ascend-store.password" . -}}
+{{- if not (regexMatch "^(redis|valkey)" $url) }}{{ fail (printf "%s.password is for Redis alone" (last .)) }}{{ end -}}
+{{- $options = append $options (printf "password_file=/etc/ascend-store/%s-password" (last .)) -}}
+{{- end -}}
+{{- if and $.Values.rdma.resource (regexMatch "^mooncake.*://" $url) (not (contains "protocol=" $url)) -}}
+{{- $options = append $options (printf "protocol=rdma&device_name=%s" $.Values.rdma.devices) -}}
+{{- end -}}
+{{ $url }}{{ with $options }}{{ contains "?" $url | ternary "&" "?" }}{{ join "&" . }}{{ end }}
+{{- end }}

@@ -1,0 +1,95 @@
+{{- define "ascend-store.masterSpec" -}}
+{{- $master := .Values.backend.mooncake.master -}}
+containers:
+  - name: master
+    {{- include "ascend-store.image" . | nindent 4 }}
+    command: [mooncake_master]
+    args:
+      - --rpc_address={{ trimAll "[]" .Values.node.listenOn }}
+      - --rpc_port=50051
+      - --metrics_port=9003
+      {{- with $master.args }}{{ toYaml . | nindent 6 }}{{ end }}
+    env:
+      - {name: HOME, value: /tmp}
+      {{- with $master.env }}{{ toYaml . | nindent 6 }}{{ end }}
+    ports:
+      - {name: rpc, containerPort: 50051}
+      - {name: metrics, containerPort: 9003}
+    readinessProbe: {tcpSocket: {port: 50051}, periodSeconds: 5}
+    volumeMounts:
+      - {name: tmp, mountPath: /tmp}
+    {{- include "ascend-store.resources" (list $master dict) | nindent 4 }}
+    {{- include "ascend-store.securityContext" . | nindent 4 }}
+volumes:
+  - {name: tmp, emptyDir: {}}
+{{- end }}
+
+{{- define "ascend-store.ownerSpec" -}}
+{{- $owners := .Values.backend.mooncake.owners -}}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "ascend-store.selector" (list . "owner") | nindent 8 }}
+containers:
+  - name: owner
+    {{- include "ascend-store.image" . | nindent 4 }}
+    command: [mooncake_client]
+    args:
+      - --host=$(POD_IP)
+      - --port=50052
+      - --master_server_address={{ include "ascend-store.host" (list . "master") }}:50051
+      - --metadata_server=P2PHANDSHAKE
+      - --global_segment_size={{ mul 1048576 (include "ascend-store.share" (list "backend.mooncake.owners.memory" $owners.memory 536870912 98)) }}
+      {{- if .Values.rdma.resource }}
+      - --protocol=rdma
+      - --device_names={{ .Values.rdma.devices }}
+      {{- else }}
+      - --protocol=tcp
+      {{- end }}
+      {{- with $owners.args }}{{ toYaml . | nindent 6 }}{{ end }}
+    env:
+      - {name: HOME, value: /tmp}
+      - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+      {{- if not .Values.rdma.resource }}
+      - {name: MC_FORCE_TCP, value: "1"}
+      - {name: MC_TCP_SLICE_SIZE, value: "1048576"}
+      {{- end }}
+      {{- with $owners.env }}{{ toYaml . | nindent 6 }}{{ end }}
+    # It listens here once the master has its memory.
+    readinessProbe: {tcpSocket: {port: 50052}, periodSeconds: 5}
+    volumeMounts:
+      - {name: tmp, mountPath: /tmp}
+    {{- include "ascend-store.resources" (list $owners (include "ascend-store.rdma" . | fromJson)) | nindent 4 }}
+    {{- include "ascend-store.securityContext" . | nindent 4 }}
+volumes:
+  - {name: tmp, emptyDir: {}}
+{{- end }}
+{{- if eq .Values.backend.type "mooncake" }}
+{{- $mooncake := .Values.backend.mooncake }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "ascend-store.metadata" (list . "master") | nindent 2 }}
+spec:
+  replicas: 1
+  # Two masters behind one Service would be two stores.
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "ascend-store.selector" (list . "master") | nindent 6 }}
+  template: {{- include "ascend-store.pod" (list . "master" $mooncake.master.pod (include "ascend-store.masterSpec" .)) | nindent 4 }}
+---
+{{ include "ascend-store.service" (list . "master" 50051) }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "ascend-store.metadata" (list . "owner") | nindent 2 }}
+spec:
+  replicas: {{ $mooncake.owners.replicas }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels: {{- include "ascend-store.selector" (list . "owner") | nindent 6 }}
+  template: {{- include "ascend-store.pod" (list . "owner" $mooncake.owners.pod (include "ascend-store.ownerSpec" .)) | nindent 4 }}
+{{- end }}

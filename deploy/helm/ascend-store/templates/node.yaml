@@ -1,0 +1,34 @@
+{{- define "ascend-store.nodeSpec" -}}
+{{- /* The drain, then the same again after SIGTERM, and the children's ends. */ -}}
+terminationGracePeriodSeconds: {{ add 15 (mul 2 .Values.node.gracePeriodSeconds) }}
+containers: {{- include "ascend-store.nodeContainer" . | nindent 2 }}
+volumes: {{- include "ascend-store.nodeVolumes" . | nindent 2 }}
+{{- end }}
+{{- if eq .Values.mode "daemonset" }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "ascend-store.metadata" (list . "node") | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- include "ascend-store.selector" (list . "node") | nindent 6 }}
+  minReadySeconds: 10
+  updateStrategy:
+    type: RollingUpdate
+    # A folder takes one node at a time, and a host has the memory for one.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.node.maxUnavailable }}}
+  template: {{- include "ascend-store.pod" (list . "node" .Values.node.pod (include "ascend-store.nodeSpec" .)) | nindent 4 }}
+---
+{{- end }}
+apiVersion: v1
+kind: Service
+metadata: {{- include "ascend-store.metadata" (list . "admin") | nindent 2 }}
+spec:
+  selector: {{- include "ascend-store.selector" (list . "node") | nindent 4 }}
+  ports:
+    - {name: tls-admin, port: {{ .Values.admin.port }}}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "ascend-store.metadata" (list . "join") | nindent 2 }}
+data:
+  patch: | {{- include "ascend-store.patch" . | nindent 4 }}
