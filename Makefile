@@ -14,15 +14,15 @@ TEST_BACKENDS = status=0; for file in tests/e2e/backends/test_*.py; do \
 # With this set, every engine that starts compiles all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all test-backends test-gpu test-gpu-vllm bench-gpu lint demo bench \
+.PHONY: test test-all test-backends test-helm test-gpu test-gpu-vllm bench-gpu lint demo bench \
 	proto vllm vllm-0.23
 
 test: lint
 	$(BIN)/pytest tests/ut tests/e2e/pip
 
-test-all test-backends: export PYTEST_ADDOPTS += --no-skips
+test-all test-backends test-helm: export PYTEST_ADDOPTS += --no-skips
 
-test-all: test vllm vllm-0.23
+test-all: test vllm vllm-0.23 test-helm
 	$(BIN)/pytest tests/e2e/admin
 	$(VLLM_BIN)/python -m pytest tests/e2e/vllm
 	$(VLLM_023)/venv/bin/python -m pytest tests/e2e/vllm_023
@@ -30,6 +30,10 @@ test-all: test vllm vllm-0.23
 
 test-backends: vllm
 	$(TEST_BACKENDS)
+
+# Needs root, to run Pods under their own user ids.
+test-helm: vllm
+	$(VLLM_BIN)/python -m pytest tests/e2e/helm
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -46,6 +50,18 @@ demo: $(if $(wildcard $(VLLM)/built),vllm,.venv/ready)
 # Some backends listen on every address, so this runs where there is only loopback.
 bench: vllm
 	scripts/only-loopback.sh $(VLLM_BIN)/python -m benchmarks $(ARGS)
+
+.PHONY: image test-image
+IMAGE ?= ascend-store
+BACKENDS ?= mooncake-cpu
+
+image:
+	buildah build --layers -f deploy/Dockerfile -t $(IMAGE) --build-arg BACKENDS=$(BACKENDS) \
+		$(if $(BASE),--build-arg BASE=$(BASE)) .
+
+# As root. It is no part of test-all, since the base comes from a registry.
+test-image: image .venv/ready
+	IMAGE=$(IMAGE) BACKENDS=$(BACKENDS) $(BIN)/pytest tests/image
 
 # These three install nothing: they run on the torch or the vLLM that a GPU's owner has.
 NEED = @$(PYTHON) -c 'import sys; from importlib.util import find_spec; \
