@@ -22,11 +22,12 @@ test: lint
 
 test-all test-backends test-helm: export PYTEST_ADDOPTS += --no-skips
 
-test-all: test vllm vllm-0.23 test-helm
+test-all: test vllm vllm-0.23
 	$(BIN)/pytest tests/e2e/admin
 	$(VLLM_BIN)/python -m pytest tests/e2e/vllm
 	$(VLLM_023)/venv/bin/python -m pytest tests/e2e/vllm_023
 	$(TEST_BACKENDS)
+	$(MAKE) -o vllm test-helm
 
 test-backends: vllm
 	$(TEST_BACKENDS)

@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 
 from ascend_store import SettingsError
@@ -110,3 +112,11 @@ def test_a_bad_file_is_named(tmp_path, content, error):
 @pytest.mark.parametrize("zero", [0, "0", "0GiB", "0.0 MB"])
 def test_no_memory_may_be_lent_in_any_unit(zero):
     assert load_settings({"backend_memory": zero}, env={}).backend_memory == 0
+
+
+def test_settings_load_where_nothing_can_be_written(monkeypatch):
+    def no_folder():
+        raise FileNotFoundError
+
+    monkeypatch.setattr(tempfile, "gettempdir", no_folder)
+    assert str(load().dir.parent) == "/tmp"

@@ -1,0 +1,41 @@
+import ctypes
+import os
+
+import pytest
+
+from tests.e2e.helm.cluster import Cluster
+from tests.e2e.helm.kubelet import Kubelet, add_bridge, ip
+
+_NEW_NETWORK = 0x40000000
+
+
+@pytest.fixture(scope="package")
+def network():
+    """This thread, and all that it starts, have a network that leads nowhere."""
+    if os.geteuid():
+        pytest.skip("needs root, to run Pods under their own user ids")
+    libc = ctypes.CDLL(None, use_errno=True)
+    outside = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+    assert libc.unshare(_NEW_NETWORK) == 0, os.strerror(ctypes.get_errno())
+    ip("link set lo up")
+    add_bridge()
+    yield
+    assert libc.setns(outside, _NEW_NETWORK) == 0
+    os.close(outside)
+
+
+@pytest.fixture(scope="package")
+def cluster(network, tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.close()
+
+
+@pytest.fixture
+def kubelet(cluster, tmp_path):
+    kubelet = Kubelet(cluster, tmp_path)
+    yield kubelet
+    kubelet.close()

@@ -1,0 +1,277 @@
+"""The chart's Pods, taken from the API server and run."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ascend_store.pool import control
+from tests import models
+from tests.e2e.helm.cluster import HOSTS, make_certificate, wait
+from tests.e2e.vllm.engine import ENVIRONMENT
+from tests.e2e.vllm.server import OPTIONS
+
+SMALL = {"memory": "640Mi", "env": [{"name": "ASCEND_STORE_TIER_TIMEOUT", "value": "20s"}]}
+PASSWORD = "--p@ss/w?rd %2F#'\"$(HOME) `é`\\"
+
+
+def container(user=2000, **fields):
+    context = {"runAsUser": user, "runAsGroup": user, "runAsNonRoot": True}
+    context |= {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    context |= {"seccompProfile": {"type": "RuntimeDefault"}}
+    own = {"name": "vllm", "image": "engine", "command": ["sleep", "infinity"]}
+    return own | {"securityContext": context} | fields
+
+
+BARE = {"bare": {"replicas": 2, "pod": {"spec": {"containers": [container()]}}}}
+
+
+def bare(pod, verb, seed="0"):
+    """Why it failed, or nothing."""
+    done = pod.main.exec("python", "-m", "tests.e2e.helm.engine", verb, seed)
+    return done.returncode and done.stderr
+
+
+def metric(pod, name, **labels):
+    text = pod.containers["ascend-store"].fetch(7401, "/metrics")
+    lines = [line for line in text.splitlines() if re.match(rf"ascend_store_{name}[ {{]", line)]
+    lines = [line for line in lines if all(f'{k}="{v}"' in line for k, v in labels.items())]
+    return sum(float(line.split()[-1]) for line in lines)
+
+
+def wait_for_tier(node, tier):
+    folder = (
+        node.volumes["ascend-store"]
+        / node.containers["ascend-store"].spec["volumeMounts"][0]["subPath"]
+    )
+    wait(lambda: control.status(folder)[tier]["state"] == "up")
+
+
+def start(kubelet, namespace, role, count=1, **labels):
+    pods = [kubelet.run(pod) for pod in kubelet.cluster.pods(namespace, role, count, **labels)]
+    return [pod.wait_until_ready() for pod in pods]
+
+
+def wait_for_fleet(*nodes):
+    for node in nodes:
+        wait(lambda node=node: metric(node, "fleet_up") * metric(node, "fleet_nodes") == len(nodes))
+
+
+def helm_test(kubelet, namespace, release):
+    """The hook's Pod. `helm test` itself would wait for a kubelet to report its end."""
+    cluster = kubelet.cluster
+    hook = cluster.run("helm", "get", "hooks", "-n", namespace, release).stdout
+    created = cluster.run("kubectl", "create", "-o", "json", "-f", "-", input=hook).stdout
+    doctor = kubelet.run(json.loads(created)).main
+    assert doctor.process.wait(180) == 0, doctor.log()
+    return doctor.log()
+
+
+def of_each_process(container, name):
+    text = ""
+    for process in Path(f"/proc/{container.pid}/root/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has just ended
+            text += (process / name).read_text()
+    return text
+
+
+def own_memory_bytes(container):
+    """Of all its processes, without the pool."""
+    text = of_each_process(container, "status")
+    return 1024 * sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\s+(\d+)", text)))
+
+
+def maps_a_pool(container):
+    return "memfd:ascend-store" in of_each_process(container, "maps")
+
+
+def test_vllm_joins_by_the_notes_and_hits_across_an_upgrade(cluster, kubelet, tmp_path):
+    # This name makes the Services' variables start like our own.
+    namespace, release = cluster.namespace("vllm"), "ascend-store"
+    values = {"node": SMALL | {"memory": "768Mi"}, "disk": {"size": "1Gi"}}
+    notes = cluster.helm("install", namespace, release, values=values).stdout
+    patch = re.search(r"^spec:\n(?: .*\n)+", notes, re.MULTILINE)[0]
+    (transfer,) = re.findall(r"--kv-transfer-config '(.*)'", notes)
+    (config,) = [c for c in cluster.items(namespace, "configmaps") if "patch" in c["data"]]
+    assert yaml.safe_load(config["data"]["patch"]) == yaml.safe_load(patch)
+
+    model = Path(models.save(tmp_path / "host-a/model", "llama"))
+    for path in (model, *model.iterdir()):
+        path.chmod(0o755)
+    env = ENVIRONMENT | {"HOME": "/tmp", "USER": "vllm", "VLLM_SERVER_DEV_MODE": "1"}
+    env |= {"ASCEND_STORE_LOOKUP_TIMEOUT": "20", "ASCEND_STORE_TRANSFER_TIMEOUT": "20"}
+    engine = container(
+        command=["python", "-m", "vllm.entrypoints.cli.main", "serve", "/model"],
+        args=[*OPTIONS.split(), "--host=0.0.0.0", "--kv-transfer-config", transfer],
+        env=[{"name": name, "value": value} for name, value in env.items()],
+        volumeMounts=[{"name": name, "mountPath": f"/{name}"} for name in ("model", "tmp")],
+        readinessProbe={"httpGet": {"path": "/health", "port": 8000}},
+    )
+    volumes = [{"name": "model", "hostPath": {"path": "/model"}}, {"name": "tmp", "emptyDir": {}}]
+    labels = {"ascend-store/engine": "own"}
+    pod = {"metadata": {"labels": labels}, "spec": {"containers": [engine], "volumes": volumes}}
+    spec = {"replicas": 0, "selector": {"matchLabels": labels}, "template": pod}
+    cluster.create("Deployment", "own", namespace, group="apis/apps/v1", spec=spec)
+    cluster.run("kubectl", "-n", namespace, "patch", "deployment", "own", "--patch", patch)
+    cluster.run("kubectl", "-n", namespace, "scale", "deployment", "own", "--replicas=1")
+    vllm = kubelet.run(cluster.pods(namespace, count=1, engine="own")[0]).main
+    assert "ASCEND_STORE_ADMIN_PORT" in vllm.env
+
+    def complete(seed):
+        wait(lambda: json.loads(vllm.fetch(8000, "/reset_prefix_cache", {"": 0}))["success"])
+        body = {"prompt": models.tokens(1000, seed), "max_tokens": 4, "temperature": 0}
+        reply = json.loads(vllm.fetch(8000, "/v1/completions", body | {"return_token_ids": True}))
+        details = reply["usage"]["prompt_tokens_details"] or {"cached_tokens": 0}
+        return details["cached_tokens"], reply["choices"][0]["token_ids"]
+
+    # The engine comes first, serves without the pool, and starts no node of its own.
+    (fleet,) = start(kubelet, namespace, "fleet")
+    wait(vllm.is_ready)
+    assert complete(0)[0] == 0
+    assert not list(
+        (tmp_path / f"host-a/var/tmp/ascend-store/{namespace}/{release}/pool").iterdir()
+    )
+
+    old = cluster.pods(namespace, "node", 2)[0]
+    node = kubelet.run(old).wait_until_ready()
+    wait_for_tier(node, "disk")
+    wait_for_fleet(node)
+    hits = [wait(lambda n=n: (reply := complete(n))[0] == 896 and reply) for n in range(4)]
+    assert maps_a_pool(vllm)
+    assert "unknown variable" not in vllm.log()
+    assert node.main.exec("ascend-store", "quota", "team", "--max", "32MiB").returncode == 0
+
+    cluster.helm("upgrade", namespace, release, values=values | {"node": SMALL})
+    assert node.terminate() == 0
+    wait(lambda: not maps_a_pool(vllm))  # so the host needs room for one pool only
+    fleet.close()  # the rule must come from the host's folder
+
+    def replacement():
+        pods = cluster.pods(namespace, "node")
+        return len(pods) == 2 and pods[0]["spec"] != old["spec"] and pods[0]
+
+    node = kubelet.run(wait(replacement), HOSTS[0]).wait_until_ready()
+    assert "team" in node.main.exec("ascend-store", "rules", "--json").stdout
+    start(kubelet, namespace, "fleet")
+    wait_for_fleet(node)
+    wait_for_tier(node, "disk")
+    # Each is asked once, so a hit is from the old node. The first may come while it attaches.
+    replies = [complete(n) for n in range(4)]
+    pairs = [(new, old) for new, old in zip(replies, hits, strict=True) if new[0] == 896]
+    assert pairs and all(new == old for new, old in pairs)
+    assert metric(node, "pages_fetched_total", tier="disk") >= 7
+
+
+@pytest.mark.parametrize("backend", ["mooncake", "redis"])
+def test_two_hosts_share_through_the_charts_backend(cluster, kubelet, backend):
+    namespace = cluster.namespace(f"run-{backend}")
+    stores = {"type": backend, "mooncake": {"owners": {"replicas": 1, "memory": "640Mi"}}}
+    values = {"node": SMALL, "backend": stores, "disk": {"size": "64Mi"}, "engines": BARE}
+    if backend == "redis":
+        cluster.create("Secret", "own", namespace, stringData={"password": f"\ufeff{PASSWORD}\r\n"})
+        stores["password"] = {"secret": "own"}
+    cluster.helm("install", namespace, "pool", values=values)
+    roles = ["master", "owner"] if backend == "mooncake" else ["backend"]
+    servers = [start(kubelet, namespace, role)[0] for role in ["fleet", *roles]]
+    nodes = start(kubelet, namespace, "node", 2)
+    writer, reader = map(kubelet.run, cluster.pods(namespace, count=2, engine="bare"), HOSTS)
+    wait_for_fleet(*nodes)
+    for node in nodes:
+        wait_for_tier(node, "backend")
+        wait_for_tier(node, "disk")
+
+    assert "miss" in bare(reader, "load")
+    assert not bare(writer, "save")
+    wait(lambda: metric(nodes[0], "pages_written_total", tier="backend") == 8)
+    assert not bare(reader, "load")
+    assert metric(nodes[1], "pages_fetched_total", tier="backend") == 8
+
+    report = helm_test(kubelet, namespace, "pool")
+    assert all(host in report for host in HOSTS)
+    pool_bytes = metric(nodes[0], "capacity_bytes", tier="memory")
+    drain_bytes = 100 << 20
+    assert pool_bytes + own_memory_bytes(nodes[0].main) + drain_bytes < 640 << 20
+
+    if backend == "redis":
+        ping = "import redis, sys; redis.Redis(password=sys.argv[1] or None).ping()"
+        assert servers[1].main.exec("python", "-c", ping, PASSWORD).returncode == 0
+        assert "AuthenticationError" in servers[1].main.exec("python", "-c", ping, "").stderr
+    for server in reversed(servers):
+        server.terminate()
+
+
+def test_releases_of_one_name_keep_apart_on_one_host(cluster, kubelet):
+    """Only an engine with the pool's group gets in, and it needs to write nowhere."""
+    namespaces = [cluster.namespace(name) for name in ("one", "two")]
+    for namespace in namespaces:
+        cluster.helm("install", namespace, "pool", values={"engines": BARE, "node": SMALL})
+    nodes = [kubelet.run(cluster.pods(namespace, "node", 2)[0]) for namespace in namespaces]
+    manifests = [cluster.pods(namespace, count=2, engine="bare")[0] for namespace in namespaces]
+    engines = list(map(kubelet.run, manifests))
+    for node in nodes:
+        node.wait_until_ready()  # although its fleet is down
+    assert not bare(engines[0], "save")
+    assert "miss" in bare(engines[1], "load")
+
+    manifests[0]["spec"]["containers"][0]["securityContext"] |= {"runAsUser": 3, "runAsGroup": 3}
+    assert not bare(kubelet.run(manifests[0]), "load")
+    manifests[0]["spec"]["securityContext"] = {}
+    refusal = kubelet.run(manifests[0]).main.exec("ascend-store", "status").stderr
+    assert "Permission denied" in refusal
+
+    ours, theirs = (cluster.secret(name, "pool-ascend-store-generated") for name in namespaces)
+    ca = engines[0].volumes["ascend-store"] / "ascend-store/one/pool/pool/ca.crt"
+    ca.write_bytes(ours["ca.crt"])
+    ca.chmod(0o644)
+
+    def call(token, *command):
+        where = ["--address=pool-ascend-store-admin.one.svc:7400", "--ca=/run/ascend-store/ca.crt"]
+        variable = f"ASCEND_STORE_TOKEN={token.decode()}"
+        return engines[0].main.exec("env", variable, "ascend-store", *command, *where).returncode
+
+    denied, some_unreached = 5, 3
+    assert call(ours["read-token"], "status") == 0
+    assert call(ours["read-token"], "switch", "off") == denied
+    assert call(theirs["admin-token"], "status") == denied
+    assert call(ours["admin-token"], "switch", "off") in (0, some_unreached)
+
+
+def test_sidecars_share_under_restricted_with_secrets_of_ones_own(cluster, kubelet, tmp_path):
+    namespace = cluster.namespace("run-sidecar", "restricted")
+    # A Redis that is already running: another release's.
+    shared = {"password": {"secret": "own", "key": "redis"}}
+    cluster.create("Secret", "own", namespace, stringData={"redis": PASSWORD, "a.b": "me: t0ken\n"})
+    other = {"mode": "sidecar", "backend": shared | {"type": "redis"}, "fleet": {"type": "none"}}
+    cluster.helm("install", namespace, "other", values=other)
+    url = f"redis://other-ascend-store-backend.{namespace}.svc"
+    values = {"mode": "sidecar", "node": SMALL, "disk": {"size": "64Mi"}}
+    values |= {"backend": shared | {"url": url}, "fleet": shared | {"url": f"{url}?db=1"}}
+    values["admin"] = {"tokens": {"secret": "own", "adminKey": "a.b", "readKey": ""}}
+    values["admin"]["tls"] = {"issuerRef": {"name": "ca", "kind": "ClusterIssuer"}}
+    spec = {"containers": [container()], "enableServiceLinks": True}
+    values["engines"] = {"bare": {"replicas": 2, "pod": {"spec": spec}}}
+    cluster.helm("install", namespace, "ascend-store", values=values)
+    secrets = [secret["metadata"]["name"] for secret in cluster.items(namespace, "secrets")]
+    assert "ascend-store-generated" not in secrets
+
+    # What cert-manager would do.
+    (wanted,) = cluster.items(namespace, "certificates", "apis/cert-manager.io/v1")
+    cert, key = make_certificate(tmp_path, *(f"DNS:{name}" for name in wanted["spec"]["dnsNames"]))
+    files = {"tls.crt": cert.read_text(), "ca.crt": cert.read_text(), "tls.key": key.read_text()}
+    cluster.create("Secret", wanted["spec"]["secretName"], namespace, stringData=files)
+
+    start(kubelet, namespace, "backend")
+    writer, reader = start(kubelet, namespace, "node", 2)
+    wait_for_fleet(writer, reader)
+    for pod in (writer, reader):
+        wait_for_tier(pod, "backend")
+        wait_for_tier(pod, "disk")
+    assert not bare(writer, "save")
+    wait(lambda: metric(writer, "pages_written_total", tier="backend") == 8)
+    assert not bare(reader, "load")
+    assert reader.name in helm_test(kubelet, namespace, "ascend-store")
+    assert "ASCEND_STORE_ADMIN_PORT" in reader.containers["ascend-store"].env
+    assert "unknown variable" not in reader.containers["ascend-store"].log()

@@ -1,0 +1,238 @@
+"""Releases, as a real API server with Pod Security takes them. Helm succeeds whatever it says."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from tests.e2e.helm.cluster import CHART, IMAGE, wait
+
+STORES = {"none": {}, "redis": {"backend": 1}, "mooncake": {"master": 1, "owner": 2}}
+CASES = {name: {"backend": {"type": name}} for name in STORES}
+CASES |= {path.stem: yaml.safe_load(path.read_text()) for path in (CHART / "examples").iterdir()}
+MONITORING = {name: {"enabled": True} for name in ("podMonitor", "rules", "dashboard")}
+
+
+def render(cluster, values, release="pool", namespace="default"):
+    text = cluster.helm("template", namespace, release, values=values).stdout
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each
+    }
+
+
+def node_of(spec):
+    (node,) = [
+        c
+        for c in spec["containers"] + spec.get("initContainers", [])
+        if c["name"] == "ascend-store"
+    ]
+    return node
+
+
+def variables(container):
+    return {each["name"]: each.get("value") for each in container["env"]}
+
+
+def node_spec(cluster, values):
+    return render(cluster, values)["DaemonSet", "pool-ascend-store-node"]["spec"]["template"][
+        "spec"
+    ]
+
+
+def check_restricted(cluster, namespace, pod):
+    """But for its host paths, by the API server's own judgement."""
+    spec = json.loads(json.dumps(pod["spec"]))
+    assert spec["automountServiceAccountToken"] is False
+    assert all(each["securityContext"]["readOnlyRootFilesystem"] for each in spec["containers"])
+    for volume in spec["volumes"]:
+        if volume.pop("hostPath", None):
+            volume["emptyDir"] = {}
+    body = {"metadata": {"name": "trial"}, "spec": spec}
+    cluster.api(f"/api/v1/namespaces/{namespace}/pods?dryRun=All", body)
+
+
+@pytest.fixture(scope="module")
+def restricted(cluster):
+    return cluster.namespace("restricted", "restricted")
+
+
+@pytest.mark.parametrize("case", sorted(CASES))
+def test_install_upgrade_roll_back_and_uninstall(cluster, restricted, case):
+    values = CASES[case]
+    for engine in values.get("engines", {}).values():
+        engine["strategy"] = {"type": "Recreate"}  # or it would wait for the first to be ready
+    is_sidecar = values.get("mode") == "sidecar"
+    namespace = cluster.namespace(case, "restricted" if is_sidecar else "privileged")
+    num_engines = sum(each["replicas"] for each in values.get("engines", {}).values())
+    counts = {"node": 2, "fleet": 1} | STORES[values["backend"]["type"]]
+    num_pods = sum(counts.values()) + (0 if is_sidecar else num_engines)
+
+    def helm(*arguments):
+        cluster.run("helm", "-n", namespace, *arguments)
+
+    def wait_for_tag(tag):
+        """A rolling update ends Pods that are not ready, so it gets on with no kubelet."""
+
+        def images():
+            return [node_of(pod["spec"])["image"] for pod in cluster.pods(namespace, "node")]
+
+        wait(lambda: images() == [f"{IMAGE['repository']}:{tag}"] * 2)
+
+    def engine_templates():
+        deployments = cluster.items(namespace, "deployments", "apis/apps/v1")
+        return [d["spec"]["template"] for d in deployments if "-engine-" in d["metadata"]["name"]]
+
+    cluster.helm("install", namespace, "pool", values=values)
+    pods = cluster.pods(namespace, count=num_pods)
+    for role, count in counts.items():
+        pod = cluster.pods(namespace, role, count)[0]
+        if not is_sidecar:
+            check_restricted(cluster, restricted, pod)
+    engines = [pod for pod in pods if "ascend-store/engine" in pod["metadata"]["labels"]]
+    assert len(engines) == num_engines
+    pool = node_of(cluster.pods(namespace, "node")[0]["spec"])["volumeMounts"][0]
+    for engine in (pod["spec"]["containers"][0] for pod in engines):
+        assert pool | {"readOnly": True} in engine["volumeMounts"]
+        assert variables(engine)["ASCEND_STORE_DIR"] == pool["mountPath"]
+        assert "AscendPoolConnector" in json.dumps(json.loads(engine["args"][-1]))
+    secret, before = cluster.secret(namespace, "pool-ascend-store-generated"), engine_templates()
+
+    cluster.helm("upgrade", namespace, "pool", values=values | {"image": IMAGE | {"tag": 20270101}})
+    wait_for_tag(20270101)
+    assert (engine_templates() != before) == is_sidecar
+    helm("rollback", "pool")
+    wait_for_tag("0.1.0")
+    assert engine_templates() == before
+    assert cluster.secret(namespace, "pool-ascend-store-generated") == secret
+
+    helm("uninstall", "pool")
+    cluster.pods(namespace, count=0)
+    assert not cluster.items(namespace, "secrets") + cluster.items(namespace, "services")
+
+
+def test_pod_security_is_on_and_refuses_the_daemonset(cluster):
+    namespace = cluster.namespace("baseline", "baseline")
+    cluster.helm("install", namespace, "pool")
+    wait(lambda: any("hostPath" in str(event) for event in cluster.items(namespace, "events")))
+    assert not cluster.pods(namespace, "node")
+
+
+def test_releases_in_one_namespace_share_no_name_folder_or_pod(cluster):
+    namespace = cluster.namespace("several")
+    releases = ["1.x", "x" * 52 + "a", "x" * 52 + "b"]
+    values = {"backend": {"type": "mooncake"}, "metrics": MONITORING}
+    for release in releases:
+        cluster.helm("install", namespace, release, values=values)
+    nodes = cluster.pods(namespace, "node", 6)
+    assert len({node_of(pod["spec"])["volumeMounts"][0]["subPath"] for pod in nodes}) == 3
+    pods = cluster.pods(namespace, count=18)
+    for service in cluster.items(namespace, "services"):
+        labels = (pod["metadata"]["labels"] for pod in pods)
+        chosen = [each for each in labels if service["spec"]["selector"].items() <= each.items()]
+        owners = {each["app.kubernetes.io/instance"] for each in chosen}
+        assert owners == {service["metadata"]["labels"]["app.kubernetes.io/instance"]}
+
+    group = "apis/monitoring.coreos.com/v1"
+    monitors, jobs = cluster.items(namespace, "podmonitors", group), set()
+    for monitor, rules in zip(
+        monitors, cluster.items(namespace, "prometheusrules", group), strict=True
+    ):
+        (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
+        assert endpoint["port"] in [port["name"] for port in node_of(nodes[0]["spec"])["ports"]]
+        jobs.add(job := endpoint["relabelings"][0]["replacement"])
+        for rule in (rule for each in rules["spec"]["groups"] for rule in each["rules"]):
+            assert set(re.findall(r'job="(.*?)"', rule["expr"])) == {job}
+    maps = [each["data"] for each in cluster.items(namespace, "configmaps")]
+    boards = [json.loads(text) for data in maps for name, text in data.items() if ".json" in name]
+    assert len(jobs) == len({board["uid"] for board in boards if board["panels"]}) == 3
+    assert {board["templating"]["list"][1]["current"]["value"] for board in boards} == jobs
+
+
+def test_a_rendering_cannot_replace_the_generated_secret(cluster):
+    namespace = cluster.namespace("gitops")
+
+    def apply(values):
+        text = cluster.helm("template", namespace, "pool", "--skip-tests", values=values).stdout
+        return cluster.run("kubectl", "apply", "-f", "-", input=text, check=False)
+
+    assert apply({}).returncode == 0
+    assert "immutable" in apply({}).stderr
+    own = {"admin": {"tls": {"secret": "a"}, "tokens": {"secret": "b"}}}
+    own["fleet"] = {"password": {"secret": "c"}}
+    assert render(cluster, own) == render(cluster, own)
+
+
+def test_the_policies_admit_only_the_pool_and_those_named(cluster):
+    def rules(values):
+        found = render(cluster, values).items()
+        return {
+            name.split("-")[-1]: each["spec"]["ingress"]
+            for (kind, name), each in found
+            if kind == "NetworkPolicy"
+        }
+
+    pool = {"podSelector": {"matchLabels": {"ascend-store/pool": "pool-ascend-store"}}}
+    closed = {"networkPolicy": {"adminFrom": [], "metricsFrom": []}}
+    assert rules(closed) == {
+        "node": [{"from": [pool], "ports": [{"port": 7400}]}],
+        "stores": [{"from": [pool]}],
+    }
+    assert {"from": [pool]} in rules({"backend": {"type": "mooncake", "lend": "1Gi"}})["node"]
+    assert list(rules({"mode": "sidecar"})) == ["stores"]
+
+
+def test_the_pool_is_what_the_pods_other_needs_leave(cluster):
+    def pool(values):
+        node = node_of(node_spec(cluster, values))
+        assert node["resources"]["requests"]["memory"] == node["resources"]["limits"]["memory"]
+        return variables(node)["ASCEND_STORE_MEMORY"]
+
+    assert pool({}) == "3404MiB"
+    assert pool({"node": {"memory": "1.5T"}}) == "1358499MiB"
+    lent = {"backend": {"type": "mooncake", "lend": "32Gi"}, "disk": {"size": "2Ti"}}
+    assert pool(lent | {"node": {"memory": "64Gi"}}) == "29670MiB"
+
+
+@pytest.mark.parametrize("url", ["mooncake://m:1", "memcache://m:1", "yuanrong://$(HOST_IP):1"])
+def test_a_running_backend_is_only_named(cluster, url):
+    found = render(cluster, {"backend": {"url": url}, "fleet": {"type": "none"}})
+    assert "Deployment" not in [kind for kind, _ in found]
+    node = node_of(found["DaemonSet", "pool-ascend-store-node"]["spec"]["template"]["spec"])
+    assert variables(node)["ASCEND_STORE_BACKEND"] == url
+
+
+def test_rdma_and_devices_are_asked_for_by_name(cluster, restricted):
+    namespace = cluster.namespace("rdma")
+    values = {"backend": {"type": "mooncake"}, "rdma": {"resource": "rdma/hca", "devices": "a,b"}}
+    values["node"] = {"limits": {"huawei.com/Ascend910": 1}}
+    cluster.helm("install", namespace, "pool", values=values)
+    node, owner = (cluster.pods(namespace, role, 2)[0] for role in ("node", "owner"))
+    limits = {"memory": "4Gi", "rdma/hca": "1", "huawei.com/Ascend910": "1"}
+    assert node_of(node["spec"])["resources"]["limits"] == limits
+    url = variables(node_of(node["spec"]))["ASCEND_STORE_BACKEND"]
+    assert url.endswith("?protocol=rdma&device_name=a,b")
+    assert "--protocol=rdma" in owner["spec"]["containers"][0]["args"]
+    check_restricted(cluster, restricted, owner)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"image": {}}, "publishes no image"),
+        ({"node": {"memroy": "8Gi"}}, "memroy"),
+        ({"node": {"memory": "8GB"}}, "memory"),
+        ({"node": {"memory": "512Mi"}}, "at least 577Mi"),
+        ({"user": 0}, "user"),
+        ({"backend": {"type": "redis", "url": "redis://cache"}}, "not both"),
+        ({"backend": {"url": "redis://:a/b@cache"}}, "has a password"),
+        ({"backend": {"type": "mooncake", "password": {"secret": "a"}}}, "Redis alone"),
+        ({"backend": {"type": "redis", "lend": "1Gi"}}, "Mooncake and Memcache"),
+        ({"disk": {"hostPath": "/mnt"}}, "needs disk.size"),
+        ({"metrics": {"rules": {"enabled": True}}}, "needs metrics.podMonitor"),
+        ({"engines": {"a": {"pod": {"spec": {}}}}}, "containers"),
+    ],
+)
+def test_bad_values_are_refused_with_their_cause(cluster, values, cause):
+    done = cluster.helm("template", "default", "pool", values=values, check=False)
+    assert done.returncode and cause in done.stderr
