@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from math import inf
 
 from ascend_store.cli.options import Json
 
@@ -22,8 +23,10 @@ class Rates:
     def __init__(self) -> None:
         self._before: dict[str, tuple[float, Json]] = {}
         self._window: deque[tuple[float, Counter[str]]] = deque()
+        self._start = inf
 
     def sample(self, answer: Json, now: float) -> Json:
+        self._start = min(self._start, now)
         nodes, speeds = answer["nodes"], Counter[str]()
         rows = []
         for node in nodes:
@@ -33,8 +36,7 @@ class Rates:
                 is_same = node["pid"] == before["pid"] and node["uptime_s"] >= before["uptime_s"]
                 grown = Counter(node["counts"]) - Counter(before["counts"] if is_same else {})
                 own.update({name: round(n / (now - then)) for name, n in grown.items()})
-                if now - then <= 2 * WINDOW_S:
-                    self._window.append((now, grown))
+                self._window.append((now, grown))
             self._before[node["node"]] = now, node
             speeds += own
             row = {
@@ -45,6 +47,9 @@ class Rates:
                 "hit_rate": node.get("recent", {}).get("hit_rate"),
             }
             rows.append(row | _speeds(own, "memory"))
+        self._before = {n: seen for n, seen in self._before.items() if seen[0] > now - WINDOW_S}
+        listed = {node["node"] for node in nodes + answer["unreached"]}
+        gone = [{"node": n, "error": "it has left"} for n in self._before if n not in listed]
         while self._window and self._window[0][0] <= now - WINDOW_S:
             self._window.popleft()
         recent, total = Counter[str](), Counter[str]()
@@ -55,12 +60,13 @@ class Rates:
         tiers = {name: _tier(nodes, name) for name in _TIERS}
         return {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "recent_s": min(WINDOW_S, round(now - self._start)),
             "now": _tokens(speeds),
             "recent": _tokens(recent),
             "total": _tokens(total),
             "tiers": {name: tier | _speeds(speeds, name) for name, tier in tiers.items() if tier},
             "nodes": rows,
-            "unreached": answer["unreached"],
+            "unreached": answer["unreached"] + gone,
         }
 
 

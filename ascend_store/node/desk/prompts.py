@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import groupby
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from ascend_store.core.allocator import rounded
 from ascend_store.core.chain import Scope
 from ascend_store.core.hit_rule import Hit, Presence, find_hit
 from ascend_store.core.namespace import digest
@@ -82,12 +83,13 @@ def fetch(
 ) -> Work[Reason | None]:
     """Bring a hit's pages into memory, as an engine's load would. Gives why some did not come.
 
-    It adds no more than `max_bytes`, and like any client holds no more than half of the memory.
+    It adds no more than `max_bytes`, and holds no more than an engine of its tenant may.
     """
-    room = node.tiers.memory.capacity_bytes // 2
+    memory = node.tiers.memory
+    room = min(memory.capacity_bytes // 2, memory.shelf.tenants.max_bytes(hashed.profile.tenant))
     runs, trouble = [], None
     for run in _runs(node, hashed, found):
-        size = run.shape.size_bytes
+        size = rounded(run.shape.size_bytes)
         added = np.cumsum(np.frombuffer(run.tiers, np.uint8) > Tier.MEMORY) * size
         if count := min(int(added.searchsorted(max_bytes, "right")), room // size):
             runs.append(run.cut(0, count))
@@ -181,11 +183,11 @@ def _describe(node: Context, hashed: Hashed, found: wire.Found, location: pb.Loc
     start = 0
     for tier, pages in groupby(by_page(spec, found.prefix, hit)):
         end = min(start + len(bytes(pages)) * spec.page_tokens, hit.position)
-        location.stretches.add(start_token=start, end_token=end, tier=pb.Tier.ValueType(tier))
+        location.stretches.add(start_token=start, end_token=end, tier=cast(pb.Tier, tier))
         start = end
     if spec.needs_checkpoint(hit.position):
         last = hit.position // spec.alignment - 1
-        location.checkpoint_tier = pb.Tier.ValueType(found.checkpoints[last])
+        location.checkpoint_tier = cast(pb.Tier, found.checkpoints[last])
     modes = [node.rules.mode(said.engine, said.model) for said in engines]
     if Mode.ON in (modes or [node.rules.mode(*profile.models)]):
         location.hit_tokens = hit.position
