@@ -173,8 +173,6 @@ class Container:
         self._as_user += [f"--reuid={context['runAsUser']}", f"--regid={groups[0]}"]
         self._as_user += [f"--groups={','.join(map(str, groups))}"]
         command = [_expand(word, self.env) for word in spec["command"] + spec.get("args", [])]
-        if pod.spec.get("shareProcessNamespace"):
-            command = ["timeout", "0", *command]  # as process 1, which passes signals on
         (root := pod.folder / f"{spec['name']}.root").mkdir()
         plan = json.dumps([str(root), self._mounts(), self._as_user + command])
         unshare = ["unshare", "--mount", "--ipc", "--pid", "--fork", "--kill-child"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,13 +62,16 @@ def wait_for_fleet(*nodes):
 
 
 def helm_test(kubelet, namespace, release):
-    """The hook's Pod. `helm test` itself would wait for a kubelet to report its end."""
+    """Gives the log of its Pod."""
     cluster = kubelet.cluster
-    hook = cluster.run("helm", "get", "hooks", "-n", namespace, release).stdout
-    created = cluster.run("kubectl", "create", "-o", "json", "-f", "-", input=hook).stdout
-    doctor = kubelet.run(json.loads(created)).main
-    assert doctor.process.wait(180) == 0, doctor.log()
-    return doctor.log()
+    with ThreadPoolExecutor() as threads:
+        helm = threads.submit(cluster.run, "helm", "test", "-n", namespace, release)
+        pod = kubelet.run(cluster.pods(namespace, "test", 1)[0])
+        phase = "Failed" if pod.main.process.wait(180) else "Succeeded"
+        report = ["--subresource=status", "--patch", json.dumps({"status": {"phase": phase}})]
+        cluster.run("kubectl", "-n", namespace, "patch", "pod", pod.name, *report)
+        assert "Succeeded" in helm.result().stdout
+    return pod.main.log()
 
 
 def of_each_process(container, name):
@@ -199,8 +203,7 @@ def test_two_hosts_share_through_the_charts_backend(cluster, kubelet, backend):
         ping = "import redis, sys; redis.Redis(password=sys.argv[1] or None).ping()"
         assert servers[1].main.exec("python", "-c", ping, PASSWORD).returncode == 0
         assert "AuthenticationError" in servers[1].main.exec("python", "-c", ping, "").stderr
-    for server in reversed(servers):
-        server.terminate()
+        assert servers[1].terminate() == 0
 
 
 def test_releases_of_one_name_keep_apart_on_one_host(cluster, kubelet):

@@ -1,7 +1,5 @@
 {{- define "ascend-store.masterSpec" -}}
 {{- $master := .Values.backend.mooncake.master -}}
-# As process 1, Mooncake's programs do not end on SIGTERM.
-shareProcessNamespace: true
 containers:
   - name: master
     {{- include "ascend-store.image" . | nindent 4 }}
@@ -28,7 +26,6 @@ volumes:
 
 {{- define "ascend-store.ownerSpec" -}}
 {{- $owners := .Values.backend.mooncake.owners -}}
-shareProcessNamespace: true
 topologySpreadConstraints:
   - maxSkew: 1
     topologyKey: kubernetes.io/hostname
