@@ -228,7 +228,20 @@ class Broken(Message, kw_only=True):
 
 
 Request = Hello | Describe | Lookup | Read | Write | End | Report | Rank | Listed | Status
-Reply = Welcome | Refused | Ready | Found | Grant | Working | Exchange | Probe | Ages | Removed | Orders | State
+Reply = (
+    Welcome
+    | Refused
+    | Ready
+    | Found
+    | Grant
+    | Working
+    | Exchange
+    | Probe
+    | Ages
+    | Removed
+    | Orders
+    | State
+)
 
 
 class ProtocolError(Exception):
