@@ -23,6 +23,7 @@ class Reason(StrEnum):
     NOT_HELD = "not_held"
     BYPASSED = "bypassed"
     POOL_FULL = "pool_full"
+    DECLINED = "declined"
     BACKLOG = "backlog"
     BLOCKS_GONE = "blocks_gone"
     STALE = "stale"
@@ -101,6 +102,10 @@ ADVICE = {
         "None. The manual's page on vLLM lists such requests.",
     ),
     Reason.POOL_FULL: Advice("No page in memory could make room.", _MORE_MEMORY),
+    Reason.DECLINED: Advice(
+        "The memory was full of pages that were likelier to be used again, and kept those.",
+        "None: this is eviction at work. For more hits add memory, a disk or a backend.",
+    ),
     Reason.BACKLOG: Advice(
         "Saves already held half of the engine's blocks.",
         "Give the engine more KV cache, or the node a core of its own.",

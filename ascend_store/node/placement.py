@@ -31,7 +31,7 @@ class Placement:
         self._size = rounded(pages.shape.size_bytes)
         self._effort = 0
         self._rivals: list[tuple[float, int, Iterator[int]]] | None = None
-        """A heap of the other tenants' next victims, by their last use."""
+        """A heap of the other tenants' next victims, by their rank."""
 
     def __iter__(self) -> Iterator[int]:
         """Each page's row, made if need be, until there is no room."""
@@ -88,7 +88,9 @@ class Placement:
             rivals = self._rivals_of(tenant) if parent != NONE else []
             if not rivals or tenant.used_bytes + size > tenant.reserved_bytes:
                 own = own or next(victims, NONE)
-            if rivals and (not own or rivals[0][0] <= index.used_at.item(own)):
+                if rivals and not own and shelf.eviction.declines(parent, rivals[0][1]):
+                    return None
+            if rivals and (not own or rivals[0][0] <= shelf.eviction.rank(own)):
                 _, row, following = heapq.heappop(rivals)
                 self._evict(row, Reason.EVICTED)
                 self._enter(rivals, following)
@@ -115,7 +117,7 @@ class Placement:
         if row := next(victims, NONE):
             lot = self._shelf.lot(row)
             if lot.tenant.used_bytes - lot.size_bytes >= lot.tenant.reserved_bytes:
-                heapq.heappush(rivals, (self._shelf.index.used_at.item(row), row, victims))
+                heapq.heappush(rivals, (self._shelf.eviction.rank(row), row, victims))
 
     def _victims(self, tenant: Tenant, parent: int) -> Iterator[int]:
         num_leases, spared = self._shelf.index.num_leases, self._spared

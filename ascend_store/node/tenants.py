@@ -32,6 +32,9 @@ class Tenants:
         self.num_freezes = 0
         self._capacity_bytes, self._new_policy, self._rules = capacity_bytes, new_policy, rules
         self._by_name: dict[str, Tenant] = {}
+        self._frozen: list[tuple[Tenant, Policy]] = []
+        self._changes: list[Callable[[], None]] = []
+        """To the frozen policies, in one order: a row may pass from one tenant to another."""
         rules.listeners.append(self._follow)
 
     def __iter__(self) -> Iterator[Tenant]:
@@ -48,6 +51,8 @@ class Tenants:
         tenant = Tenant(number, name, self._new_policy())
         self._by_name[name] = self.by_number[number] = tenant
         self._read_quota(tenant)
+        if self.num_freezes:
+            self._freeze(tenant)
         return tenant
 
     def max_bytes(self, name: str) -> int:
@@ -61,14 +66,24 @@ class Tenants:
     @contextmanager
     def frozen(self) -> Iterator[list[Policy]]:
         """Gives the policies, which stay as they are, so that they can be walked in slices."""
-        stand_ins = [(tenant, _Deferred.of(tenant)) for tenant in self]
+        if not self.num_freezes:
+            for tenant in self:
+                self._freeze(tenant)
         self.num_freezes += 1
         try:
-            yield [stand_in.policy for _, stand_in in stand_ins]
+            yield [policy for _, policy in self._frozen]
         finally:
             self.num_freezes -= 1
-            for tenant, stand_in in stand_ins:
-                stand_in.end(tenant)
+            if not self.num_freezes:
+                for tenant, policy in self._frozen:
+                    tenant.policy = policy
+                for change in self._changes:
+                    change()
+                self._frozen, self._changes = [], []
+
+    def _freeze(self, tenant: Tenant) -> None:
+        self._frozen.append((tenant, tenant.policy))
+        tenant.policy = _Deferred(tenant.policy, self._changes)
 
     def _follow(self, rule: pb.Rule) -> None:
         kind, _, name = rule.name.partition("/")
@@ -83,24 +98,8 @@ class Tenants:
 class _Deferred:
     """Stands in for a frozen policy. It offers no victims, and lets uses pass unnoticed."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        self._num_walks = 0
-        self._changes: list[Callable[[], None]] = []
-
-    @classmethod
-    def of(cls, tenant: Tenant) -> "_Deferred":
-        stand_in = tenant.policy if isinstance(tenant.policy, cls) else cls(tenant.policy)
-        stand_in._num_walks += 1
-        tenant.policy = stand_in
-        return stand_in
-
-    def end(self, tenant: Tenant) -> None:
-        self._num_walks -= 1
-        if not self._num_walks:
-            tenant.policy = self.policy
-            for change in self._changes:
-                change()
+    def __init__(self, policy: Policy, changes: list[Callable[[], None]]) -> None:
+        self.policy, self._changes = policy, changes
 
     def add(self, row: int, parent: int) -> None:
         self._changes.append(partial(self.policy.add, row, parent))

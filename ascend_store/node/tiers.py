@@ -231,7 +231,7 @@ class Tiers:
             return
         patient = self._clock() < waiting.deadline
         owed = [back.is_owed for back in self.write_backs if patient and back.is_keeping_up]
-        before = self.memory.counts["pages_evicted"]
+        before, declined = self.memory.counts["pages_evicted"], self.memory.eviction.num_declined
         offsets = self.memory.write(waiting.tenure, request, bool(self._below), owed)
         num_victims = self.memory.counts["pages_evicted"] - before
         waiting.num_victims += num_victims
@@ -243,7 +243,10 @@ class Tiers:
         elif num_victims and patient and waiting.num_victims < _MAX_VICTIMS:
             self._is_making_room = True  # a large page among small ones takes several turns
         elif not owed:
-            self._refuse(waiting, self.memory.why_no_room(request.pages))
+            reason = self.memory.why_no_room(request.pages)
+            is_choice = not self._below and self.memory.eviction.num_declined > declined
+            is_declined = is_choice and reason is Reason.POOL_FULL
+            self._refuse(waiting, Reason.DECLINED if is_declined else reason)
 
     @property
     def _has_backend(self) -> bool:

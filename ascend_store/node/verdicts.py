@@ -28,7 +28,7 @@ Spans = tuple[tuple[int, Cause], ...]
 """Each cause holds from the end of the one before, up to this token."""
 
 _FATES = {Reason.EVICTED, Reason.EXPIRED, Reason.INVALIDATED, Reason.OVER_QUOTA, Reason.CORRUPT}
-_FATES |= {Reason.SHARD_MISSING, Reason.SAVE_SHED}
+_FATES |= {Reason.SHARD_MISSING, Reason.SAVE_SHED, Reason.DECLINED}
 """Any other is why a save was shed."""
 _EVICTED = REASONS.index(Reason.EVICTED)
 _MAX_SPANS = 64

@@ -5,18 +5,29 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from ascend_store.core.pages import Tier
+from ascend_store.core.pages import Origin, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.core.rules import Rules
 from ascend_store.disk import Disk
 from ascend_store.disk.index import Index as DiskIndex
 from ascend_store.node.eviction import HEAD, guard, history, leaves
 from ascend_store.node.eviction.forecast import Forecast
 from ascend_store.node.eviction.learned import Learned
 from ascend_store.node.eviction.lru import Lru
+from ascend_store.node.fates import REASONS
 from ascend_store.node.index import unpack
 from ascend_store.node.lower import shards
 from ascend_store.node.lower.messages import Op
 from ascend_store.node.tier import MemoryTier, Tenure
-from ascend_store.planning.replay import Engine, Replay, Request, SimulatedNode, page_keys, replay
+from ascend_store.planning.replay import (
+    Engine,
+    Replay,
+    Request,
+    SimulatedNode,
+    checkpoint_keys,
+    page_keys,
+    replay,
+)
 from tests import traffic
 from tests.disks import scanned
 from tests.ut.lower import FakeStore, Node
@@ -237,3 +248,89 @@ def test_a_disk_holds_on_to_part_of_a_loop_that_is_longer_than_it(tmp_path, evic
             num_hits += found == bytes([Tier.DISK] * 2)
             assert not (node.load(run(keys, tiers=found)) if all(found) else node.save(keys))
     assert num_hits > 5 if eviction == "learned" else num_hits == 0
+
+
+def busy_node():
+    """Full, with no tier below, and taught by a loop that it cannot hold."""
+    node = Node(40, tiers=(), eviction="learned")
+    node.memory.eviction.clock = itertools.count(0, 10).__next__  # no page is awaited
+    for keys in [chain(i, 4) for i in range(15)] * 20:
+        node.find(keys)
+        node.save(keys)
+    return node
+
+
+def test_a_save_that_is_not_worth_its_room_is_declined_until_it_is_a_habit():
+    node, keys = busy_node(), chain("new", 5)
+    node.find(keys)
+    assert node.save(keys[:4]) is node.save(keys[4:], keys[3]) is Reason.DECLINED
+    assert REASONS[node.memory.fates.of(unpack(keys[3]))[0][0]] is Reason.DECLINED
+    for _ in range(2):
+        node.find(keys)
+        node.save(keys)
+    assert all(node.find(keys).prefix)
+
+
+def test_a_checkpoint_that_is_saved_again_is_worth_what_its_prompt_is_now():
+    node, player = taught([], 20, checkpoint_bytes=3 * PAGE)
+    request, tier = Request(0, 1024, traffic.fresh(2)), node.tier
+    keys = page_keys(request, Engine())
+    player.play(request)
+    tier.evict(tier.find(checkpoint_keys(keys)))
+    player.play(request)
+    page, checkpoint = tier.find(keys)[-1], tier.find(checkpoint_keys(keys))[-1]
+    assert checkpoint and tier.eviction.runs[checkpoint] == tier.eviction.runs[page]
+
+
+def test_a_memory_that_is_all_leased_is_full_whatever_the_policy():
+    node = busy_node()
+    node.memory.hold(np.arange(1, 41, dtype=np.int32))
+    assert node.save(chain("new", 1)) is Reason.POOL_FULL
+
+
+def test_l6_a_write_does_not_look_past_every_page_that_lookups_found(monkeypatch):
+    node, _ = taught(traffic.trace(traffic.loop(count=1, length=1), 70), 300)
+    chains = [chain(i, 1) for i in range(300)]
+    for keys in chains:
+        store(node.tier, keys)
+    for keys in chains:
+        find(node.tier, keys)
+    assert not node.tier.eviction.guard.is_lru
+    looks, is_awaited = [], Learned.is_awaited
+    monkeypatch.setattr(Learned, "is_awaited", lambda *args: looks.append(1) or is_awaited(*args))
+    assert store(node.tier, chain("new", 10)) == 10
+    assert len(looks) < 10 * 50
+
+
+def test_a_tenant_whose_prompts_never_return_does_not_push_out_one_whose_prompts_do():
+    def hits(eviction):
+        now = itertools.count(0, 10)
+        tier, num_hits = MemoryTier(60 * PAGE, eviction, Rules(now.__next__)), 0
+        for i in range(200):
+            for tenant, keys in [("a", chain(i % 12, 4)), ("b", chain(("once", i), 4))]:
+                num_hits += all(find(tier, keys).prefix)
+                store(tier, keys, origin=Origin(tenant, tenant))
+        return num_hits
+
+    assert hits(Learned) > hits(Lru) + 90
+
+
+def test_a_row_may_pass_to_another_tenant_during_a_walk():
+    tier = MemoryTier(4 * PAGE, Learned)
+    a, b, c = (Origin(name, name) for name in "abc")
+    for name, origin in [(0, b), (1, b), (2, b), (3, a)]:
+        store(tier, chain(name, 1), origin=origin)
+    with tier.shelf.tenants.frozen():
+        for name, origin in [(3, b), (0, c)]:
+            tier.evict(tier.find(unpack(*chain(name, 1))))
+            store(tier, chain(("new", name), 1), origin=origin)
+    assert sorted(np.concatenate(list(tier.best_first(4 * PAGE)))) == [1, 2, 3, 4]
+
+
+def test_a_page_that_is_back_from_a_pin_counts_as_what_it_did():
+    tier, keys = MemoryTier(20 * PAGE, Learned), chain("a", 2)
+    store(tier, keys)
+    store(tier, chain("state", 1), keys[-1], size=8 * PAGE, origin=Origin(is_checkpoint=True))
+    tier.set_pins("pin", {Origin(): b"".join(keys)})
+    tier.set_pins("pin", {})
+    assert tier.eviction.guard.capacity == 10

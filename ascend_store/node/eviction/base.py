@@ -54,6 +54,8 @@ class Eviction(ABC):
 
     def __init__(self, index: Index, clock: Clock) -> None:
         self.index, self.clock = index, clock
+        self.num_declined = 0
+        """How often a policy has offered no victim because the new page was not worth one."""
 
     @abstractmethod
     def policy(self) -> Policy: ...
@@ -61,6 +63,15 @@ class Eviction(ABC):
     def walk(self, policy: Policy) -> Iterator[int]:
         """All its pages, the least valuable first, at a small cost for each. None may change."""
         return policy.victims(HEAD)
+
+    def rank(self, row: int) -> float:
+        """Of several tenants' next victims, the lowest goes."""
+        used_at: float = self.index.used_at.item(row)
+        return used_at
+
+    def declines(self, parent: int, rival: int) -> bool:
+        """Whether a new child of `parent` should do without, and spare another tenant's page."""
+        return False
 
     def outlook(self, keys: bytes) -> Outlook | None:
         """For the disk to evict by. With none, it goes by last use."""

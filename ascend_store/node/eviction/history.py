@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.outlook import BAND_OF, MAX_AGE, NUM_BANDS
+from ascend_store.core.outlook import BAND_OF, EDGES, MAX_AGE, NUM_BANDS
 from ascend_store.node.eviction.forecast import NO_BAND, Forecast
 from ascend_store.node.eviction.turns import NUM_TRAITS, Turn
 from ascend_store.node.index import Keys, column
@@ -29,6 +29,14 @@ _MAX_STRETCHES = 64
 _BATCH = 256
 _LEFT_BEHIND = log(8)
 _FINISHED = 1e6
+_HABIT = 2
+"""So many repeats of a prompt. One may be a decode engine's, after a prefill engine's."""
+_HABITUAL = np.where(
+    np.tri(NUM_BANDS, k=3, dtype=np.bool_), -np.log(EDGES[1:, None] + EDGES[:-1]), -np.inf
+)
+"""By the bands of its last gap and of its age, the least that such a prompt is worth: it is taken
+to come again within three such gaps, however new that is to the forecast.
+"""
 
 
 class Stretch(NamedTuple):
@@ -192,6 +200,8 @@ class History:
             turn, is_shared = self._turns[slot], self._sharers.item(slot) > 1
             saved = max(1, turn.shared if is_shared else turn.length - turn.shared)
             worth += log(saved / (saved + checkpoint_pages))
+        if self._turns[slots[0]].repeats >= _HABIT and self._gaps.item(slots[0], 0) != NO_BAND:
+            worths[0] = np.maximum(worths[0], _HABITUAL[self._gaps.item(slots[0], 0)])
         self.worth[slots] = np.maximum.accumulate(worths)
 
     def _learn(self) -> None:

@@ -50,6 +50,16 @@ class Learned(Eviction):
         assert isinstance(policy, Leaves)
         return policy.walk()
 
+    def rank(self, row: int) -> float:
+        return super().rank(row) if self.guard.is_lru else self.worth(self.runs.item(row))
+
+    def declines(self, parent: int, rival: int) -> bool:
+        if parent <= NONE or self.guard.is_lru or self.rank(rival) <= self.rank(parent):
+            return False
+        self.cut(self.runs.item(parent))
+        self.decline()
+        return True
+
     def outlook(self, keys: bytes) -> Outlook:
         runs = self.history.find(unpack(keys, 2 * MAX_KEYS))
         trust = (0 if self.guard.is_lru else self.guard.trust) * (runs != 0)[:, None]
@@ -102,6 +112,9 @@ class Learned(Eviction):
             has_pages = pages.parent and self._page_bytes
             self._saving_size = size_bytes / self._page_bytes if has_pages else _STATE_PAGES
             self._checkpoint_pages = self._saving_size
+        is_short = size_bytes < self._page_bytes and history.is_own(above)
+        if above > run and (is_checkpoint or is_short):
+            runs[:] = run = 0  # no lookup renews these, so that is the run of an earlier save
         self.takes_orphans = bool(run) and history.began_with(run, keys[0])
 
         if run and is_checkpoint:
@@ -141,7 +154,8 @@ class Learned(Eviction):
     def enter(self, row: int, parent: int) -> None:
         run = self._saving.get(self.index.first_word(row))
         self.runs[row] = run or (self.runs.item(parent) if parent > NONE else self.history.last_run)
-        self._size[row] = self._saving_size
+        if not self.index.whole.item(row):  # or it is back from a pin, and has its size
+            self._size[row] = self._saving_size
         self.guard.capacity += self._size[row]
 
     def leave(self, row: int) -> None:
@@ -151,6 +165,10 @@ class Learned(Eviction):
     def cut(self, run: int) -> None:
         if run > self.history.last_run - NUM_RUNS:
             self.guard.was_cut[run & SLOT] = True
+
+    def decline(self) -> None:
+        """Under LRU, a page finds no room only if its chain is too long for the memory."""
+        self.num_declined += not self.guard.is_lru
 
     def is_awaited(self, row: int) -> bool:
         """Under LRU such a page is the last to go anyway."""

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _SAMPLE = 1024
 _SHORTLIST = 32
 _MAX_STALENESS = 16
+_MAX_AWAITED = 32
+"""Each new page looks past these again, and a client may look up the whole pool."""
 _SWEEPS = 8
 
 
@@ -88,6 +90,7 @@ class Leaves:
     def victims(self, parent: int) -> Iterator[int]:
         learned, forest, runs = self._learned, self._forest, self._runs
         if parent == NONE and not learned.takes_orphans:
+            learned.decline()
             return
         # Every tenant may be asked for its next victim, and a ranking for each would be too slow.
         if learned.version - self._version >= min(forest.num_tenants_ever, _MAX_STALENESS):
@@ -108,11 +111,12 @@ class Leaves:
                 del self._queue[at]
             elif entry > bar and not awaited:
                 learned.cut(bar[1])
+                learned.decline()
                 return
             elif row in passed:
                 at += 1
-            elif learned.is_awaited(row):  # if this is worth less, the new page has earned room
-                awaited.append(row)
+            elif len(awaited) < _MAX_AWAITED and learned.is_awaited(row):
+                awaited.append(row)  # if this is worth less, the new page has earned room
                 passed[row] = None
             else:
                 learned.cut(run)

@@ -79,6 +79,7 @@ CASES = {
         "steadily": Case(20, NODE | {"reason": "backlog"}, dropped("backlog", "0+5x30")),
         "in a burst": Case(20, None, dropped("backlog", "0x15 900x10")),
         "on purpose": Case(20, None, dropped("switched_off", "0+500x30")),
+        "by eviction's choice": Case(20, None, dropped("declined", "0+500x30")),
     },
     "WritesShed": {
         "a third": Case(20, NODE | {"tier": "disk"}, writes(shed=11, refused=11, failed=11)),

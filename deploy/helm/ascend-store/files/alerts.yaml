@@ -92,7 +92,8 @@ groups:
         expr: |
           60 * sum by (job, namespace, instance, reason) (
             rate(ascend_store_saves_dropped_total{
-              job="ascend-store", reason!~"blocks_gone|cancelled|draining|over_quota|switched_off"
+              job="ascend-store",
+              reason!~"blocks_gone|cancelled|declined|draining|over_quota|switched_off"
             }[5m])
           ) > 1
         for: 15m
