@@ -32,7 +32,9 @@ def ip(*lines, prefix=()):
 
 
 def add_bridge():
-    ip("link add pods type bridge", f"address add {GATEWAY}/16 dev pods", "link set pods up")
+    """With an Ethernet address of its own, or it would change as Pods come and go."""
+    bridge = "link add pods address 02:00:00:00:00:01 type bridge"
+    ip(bridge, f"address add {GATEWAY}/16 dev pods", "link set pods up")
 
 
 def _expand(text, env):
@@ -169,7 +171,8 @@ class Container:
         self.env = pod.kubelet.env | self._variables()
         context = spec["securityContext"]
         groups = [context["runAsGroup"], *pod.spec["securityContext"].get("supplementalGroups", [])]
-        self._as_user = ["setpriv", "--no-new-privs", "--bounding-set=-all"]
+        # A change of user clears the signal by which `unshare --kill-child` ends it.
+        self._as_user = ["setpriv", "--pdeathsig=keep", "--no-new-privs", "--bounding-set=-all"]
         self._as_user += [f"--reuid={context['runAsUser']}", f"--regid={groups[0]}"]
         self._as_user += [f"--groups={','.join(map(str, groups))}"]
         command = [_expand(word, self.env) for word in spec["command"] + spec.get("args", [])]

@@ -1,6 +1,7 @@
 """The chart's Pods, taken from the API server and run."""
 
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -162,7 +163,8 @@ def test_vllm_joins_by_the_notes_and_hits_across_an_upgrade(cluster, kubelet, tm
     start(kubelet, namespace, "fleet")
     wait_for_fleet(node)
     wait_for_tier(node, "disk")
-    # Each is asked once, so a hit is from the old node. The first may come while it attaches.
+    wait(lambda: complete(4)[0] == 896)  # the engine has attached
+    # Each is asked once, so a hit is from the old node.
     replies = [complete(n) for n in range(4)]
     pairs = [(new, old) for new, old in zip(replies, hits, strict=True) if new[0] == 896]
     assert pairs and all(new == old for new, old in pairs)
@@ -240,6 +242,12 @@ def test_releases_of_one_name_keep_apart_on_one_host(cluster, kubelet):
     assert call(ours["read-token"], "switch", "off") == denied
     assert call(theirs["admin-token"], "status") == denied
     assert call(ours["admin-token"], "switch", "off") in (0, some_unreached)
+
+    # The stand-in for the kubelet leaves no process behind.
+    program = Path(f"/proc/{nodes[0].main.pid}/exe")
+    assert program.exists()
+    nodes[0].close()
+    wait(lambda: not os.path.exists(program))  # noqa: PTH110 (Path's may raise as it ends)
 
 
 def test_sidecars_share_under_restricted_with_secrets_of_ones_own(cluster, kubelet, tmp_path):
