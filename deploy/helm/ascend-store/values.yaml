@@ -35,7 +35,8 @@ node:
   logFormat: json
   # "[::]" in a cluster with only IPv6.
   listenOn: 0.0.0.0
-  # As in a container. ASCEND_STORE_* variables set any other setting.
+  # As in a container. ASCEND_STORE_* variables set any other setting. A name here replaces the
+  # chart's own, and the URLs below may use it as $(NAME).
   env: []
   volumes: []
   volumeMounts: []
@@ -44,7 +45,8 @@ node:
   pod:
     labels: {}
     annotations: {}
-    # Any fields of a Pod's spec, such as nodeSelector, affinity and priorityClassName.
+    # Fields of a Pod's spec, such as nodeSelector, affinity and priorityClassName, but not its
+    # containers or volumes. The stores below each take the same `pod`.
     spec:
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}
@@ -53,7 +55,8 @@ node:
 disk:
   # Setting it turns the disk tier on.
   size: ""
-  # A folder of mode 1777 on a local disk. By default `hostPath`. A sidecar uses an emptyDir.
+  # A folder of mode 1777 on a local disk. By default `hostPath`, whose disk is usually the kubelet's,
+  # which evicts Pods when it fills. A sidecar uses an emptyDir.
   hostPath: ""
 
 # The store that joins the hosts into one pool.
@@ -120,12 +123,12 @@ admin:
     issuerRef: {}
     # The key that holds the CA, for `helm test`. Empty for a public CA.
     caKey: ca.crt
-    # Besides the Service's and localhost.
+    # Besides the Service's and localhost. A generated certificate keeps those of the install.
     dnsNames: []
   tokens:
     secret: ""
     adminKey: admin-token
-    # Empty for no read-only role.
+    # Empty for no read-only role. No node starts while the Secret lacks a key that is named here.
     readKey: read-token
 
 metrics:

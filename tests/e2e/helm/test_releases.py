@@ -216,10 +216,68 @@ def test_rdma_and_devices_are_asked_for_by_name(cluster, restricted):
     check_restricted(cluster, restricted, owner)
 
 
+def test_a_given_variable_replaces_the_charts_own(cluster):
+    namespace = cluster.namespace("variables")
+    names = ("HOME", "POD_IP", "ASCEND_STORE_DIR", "MC_FORCE_TCP")
+    given = [{"name": name, "value": "0"} for name in names]
+    stores = {"master": {"env": given}, "owners": {"env": given, "replicas": 1}}
+    values = {"node": {"env": given}, "backend": {"type": "mooncake", "mooncake": stores}}
+    engine = {"name": "vllm", "image": "engine", "env": given}
+    values |= {"engines": {"a": {"pod": {"spec": {"containers": [engine]}}}}}
+    cluster.helm("install", namespace, "pool", values=values | {"fleet": {"type": "none"}})
+    for pod in cluster.pods(namespace, count=5):
+        assert [
+            each for each in pod["spec"]["containers"][0]["env"] if each["name"] in names
+        ] == given
+    order = list(variables(node_of(cluster.pods(namespace, "node")[0]["spec"])))
+    # A kubelet fills in only those that come earlier.
+    assert order.index("HOST_IP") < order.index("POD_IP") < order.index("ASCEND_STORE_BACKEND")
+
+
+def test_a_key_that_is_left_blank_is_as_an_empty_one(cluster):
+    own = {"tls": {"secret": "a", "dnsNames": None}, "tokens": {"secret": "b"}}
+    values = {"admin": own, "node": {"limits": None, "env": None, "pod": None}}
+    values |= {"networkPolicy": {"adminFrom": None, "backendFrom": None}}
+    values |= {"backend": {"type": "mooncake", "url": None}, "fleet": {"type": "none", "url": None}}
+    values |= {"rdma": {"resource": "rdma/hca", "devices": None}}
+    url = variables(node_of(node_spec(cluster, values)))["ASCEND_STORE_BACKEND"]
+    assert url.endswith(":50051?protocol=rdma&device_name=")
+
+
+def test_a_sidecars_patch_keeps_text_and_asks_for_its_disk(cluster):
+    text = 'a: "{{ b }}" #\n\n\\c é\n'
+    values = {"mode": "sidecar", "disk": {"size": "1.5Gi"}, "user": 1000680000}
+    values["node"] = {"env": [{"name": "TEXT", "value": text}]}
+    values["backend"] = {"url": "redis://cache\r\n", "password": {"secret": "a"}}
+    patch = render(cluster, values)["ConfigMap", "pool-ascend-store-join"]["data"]["patch"]
+    node = node_of(yaml.safe_load(patch)["spec"]["template"]["spec"])
+    assert variables(node)["TEXT"] == text
+    assert variables(node)["ASCEND_STORE_BACKEND"].startswith("redis://cache?password_file=")
+    assert node["securityContext"]["runAsUser"] == 1000680000
+    assert node["resources"]["requests"]["ephemeral-storage"] == "1.5Gi"
+
+
+def test_a_node_on_the_hosts_network_still_finds_services(cluster):
+    spec = node_spec(cluster, {"node": {"pod": {"spec": {"hostNetwork": True}}}})
+    assert spec["dnsPolicy"] == "ClusterFirstWithHostNet"
+
+
+def test_the_notes_warn_of_a_tier_on_the_kubelets_disk(cluster):
+    def notes(values):
+        return cluster.helm("install", "default", "pool", "--dry-run=client", values=values).stdout
+
+    assert "evicts Pods" in notes({"disk": {"size": "200Gi"}})
+    assert "evicts Pods" not in notes(CASES["nvidia"])
+
+
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
         ({"image": {}}, "publishes no image"),
+        ({"image": {"repository": "registry.example:5000/pool:1"}}, "has a tag"),
+        ({"node": {"limits": {"memory": "64Gi"}}}, "in node.memory"),
+        ({"node": {"pod": {"spec": {"volumes": []}}}}, "in node.volumes"),
+        ({"node": {"env": [{"name": "A", "value": 1}]}}, "want string"),
         ({"node": {"memroy": "8Gi"}}, "memroy"),
         ({"node": {"memory": "8GB"}}, "memory"),
         ({"node": {"memory": "512Mi"}}, "at least 577Mi"),

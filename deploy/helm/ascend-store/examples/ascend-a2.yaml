@@ -4,15 +4,21 @@
 node:
   memory: 128Gi
   cpu: "2"
-  pod:
+  pod: &hosts
     spec:
       nodeSelector: {accelerator: huawei-Ascend910}
+      tolerations:
+        - {key: huawei.com/Ascend910, operator: Exists}
 disk:
   size: 200Gi
+  # Not on the kubelet's disk. First, on each host: install -d -m 1777 /mnt/nvme/kv
+  hostPath: /mnt/nvme/kv
 backend:
   type: mooncake
   mooncake:
-    owners: {replicas: 2, memory: 64Gi}
+    # They run the nodes' image, and these hosts are often a cluster's only ones with Arm.
+    master: {pod: *hosts}
+    owners: {replicas: 2, memory: 64Gi, pod: *hosts}
 
 engines:
   qwen:

@@ -5,13 +5,17 @@
 node:
   memory: 128Gi
   cpu: "2"
-  pod:
+  pod: &hosts
     spec:
       nodeSelector: {accelerator: huawei-Ascend910}
+      tolerations:
+        - {key: huawei.com/Ascend910, operator: Exists}
 backend:
   type: mooncake
   mooncake:
-    owners: {replicas: 2, memory: 64Gi}
+    # They run the nodes' image, and these hosts are often a cluster's only ones with Arm.
+    master: {pod: *hosts}
+    owners: {replicas: 2, memory: 64Gi, pod: *hosts}
 
 engines:
   prefill:

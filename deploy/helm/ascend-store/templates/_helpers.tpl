@@ -71,10 +71,31 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
+{{/*
+Takes (list OWN GIVEN), two lists of variables. A given one replaces ours, since server-side apply
+refuses a name that comes twice. It may use the Pod's addresses, and our settings may use it.
+*/}}
+{{- define "ascend-store.env" -}}
+{{- $given := last . | default list -}}
+{{- $names := list }}{{ $before := list }}{{ $after := list -}}
+{{- range $given }}{{ $names = append $names .name }}{{ end -}}
+{{- range first . -}}
+{{- if has .name $names -}}
+{{- else if .valueFrom }}{{ $before = append $before . -}}
+{{- else }}{{ $after = append $after . }}{{ end -}}
+{{- end -}}
+{{ concat $before $given $after | toYaml }}
+{{- end }}
+
 {{/* Takes (list VALUES FURTHER_LIMITS). */}}
 {{- define "ascend-store.resources" -}}
 resources:
-  requests: {cpu: {{ (first .).cpu | quote }}, memory: {{ (first .).memory }}}
+  requests:
+    cpu: {{ (first .).cpu | quote }}
+    memory: {{ (first .).memory }}
+    {{- with (first .).storage }}
+    ephemeral-storage: {{ . }}
+    {{- end }}
   limits: {{ merge (dict "memory" (first .).memory) (last .) | toJson }}
 {{- end }}
 
@@ -90,6 +111,13 @@ resources:
 {{- range $.Values.image.pullSecrets -}}
 {{- $_ := set $spec "imagePullSecrets" (append ($spec.imagePullSecrets | default list) (dict "name" .)) -}}
 {{- end -}}
+{{- range $key := list "containers" "volumes" -}}
+{{- if hasKey ($given.spec | default dict) $key -}}
+{{- fail (printf "pod.spec.%s would replace the chart's own; a node takes further volumes in node.volumes" $key) -}}
+{{- end -}}
+{{- end -}}
+{{- /* Otherwise such a Pod asks the host's resolver, which knows no Service. */ -}}
+{{- if ($given.spec).hostNetwork }}{{ $_ := set $spec "dnsPolicy" "ClusterFirstWithHostNet" }}{{ end -}}
 {{- $own := last . | fromYaml -}}
 {{- with $own.Error }}{{ fail . }}{{ end -}}
 {{- $names := dict "app.kubernetes.io/name" "ascend-store" "app.kubernetes.io/instance" $.Release.Name -}}
@@ -142,7 +170,7 @@ spec:
 {{- define "ascend-store.url" -}}
 {{- $ := first . -}}
 {{- $store := get $.Values (last .) -}}
-{{- $url := $store.url -}}
+{{- $url := $store.url | default "" | trim -}}
 {{- if $url -}}
 {{- else if eq $store.type "redis" -}}
 {{- $url = printf "redis://%s:6379" (include "ascend-store.host" .) -}}
@@ -155,7 +183,7 @@ spec:
 {{- $options = append $options (printf "password_file=/etc/ascend-store/%s-password" (last .)) -}}
 {{- end -}}
 {{- if and $.Values.rdma.resource (regexMatch "^mooncake.*://" $url) (not (contains "protocol=" $url)) -}}
-{{- $options = append $options (printf "protocol=rdma&device_name=%s" $.Values.rdma.devices) -}}
+{{- $options = append $options (printf "protocol=rdma&device_name=%s" ($.Values.rdma.devices | default "")) -}}
 {{- end -}}
 {{ $url }}{{ with $options }}{{ contains "?" $url | ternary "&" "?" }}{{ join "&" . }}{{ end }}
 {{- end }}

@@ -47,8 +47,8 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
             {{- with .Values.admin.tokens.readKey }}
             - {key: {{ $.Values.admin.tokens.secret | empty | ternary "read-token" . | quote }}, path: read-token}
             {{- end }}
-      {{- include "ascend-store.password" (list . "backend") | nindent 6 }}
-      {{- include "ascend-store.password" (list . "fleet") | nindent 6 }}
+      {{- with include "ascend-store.password" (list . "backend") }}{{ nindent 6 . }}{{ end }}
+      {{- with include "ascend-store.password" (list . "fleet") }}{{ nindent 6 . }}{{ end }}
 {{- with .Values.node.volumes }}
 {{ toYaml . }}
 {{- end }}
@@ -58,45 +58,51 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{ .Values.admin.tokens.secret | empty | ternary "admin-token" .Values.admin.tokens.adminKey }}
 {{- end }}
 
+{{- define "ascend-store.nodeEnv" -}}
+{{- $node := .Values.node -}}
+{{- $isSidecar := eq .Values.mode "sidecar" -}}
+- {name: HOME, value: /tmp}
+- {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+- {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+- name: ASCEND_STORE_NODE_NAME
+  valueFrom: {fieldRef: {fieldPath: {{ ternary "metadata.name" "spec.nodeName" $isSidecar }}}}
+- {name: ASCEND_STORE_DIR, value: /run/ascend-store}
+- {name: ASCEND_STORE_MEMORY, value: {{ include "ascend-store.poolMiB" . }}MiB}
+{{- with .Values.disk.size }}
+- {name: ASCEND_STORE_DISK, value: /var/cache/ascend-store/private}
+- {name: ASCEND_STORE_DISK_SIZE, value: {{ . }}}
+{{- end }}
+{{- with include "ascend-store.url" (list . "backend") }}
+- {name: ASCEND_STORE_BACKEND, value: {{ quote . }}}
+- {name: ASCEND_STORE_BACKEND_MEMORY, value: {{ $.Values.backend.lend | default "0" | quote }}}
+{{- end }}
+{{- with include "ascend-store.url" (list . "fleet") }}
+- {name: ASCEND_STORE_FLEET, value: {{ quote . }}}
+{{- end }}
+- {name: ASCEND_STORE_GRACE_PERIOD, value: {{ $node.gracePeriodSeconds }}s}
+- {name: ASCEND_STORE_LOG_FORMAT, value: {{ $node.logFormat }}}
+- {name: ASCEND_STORE_METRICS, value: "{{ $node.listenOn }}:{{ .Values.metrics.port }}"}
+- {name: ASCEND_STORE_ADMIN, value: "{{ $node.listenOn }}:{{ .Values.admin.port }}"}
+- {name: ASCEND_STORE_ADMIN_DIR, value: /var/lib/ascend-store/private}
+- {name: ASCEND_STORE_ADMIN_CERT, value: /etc/ascend-store/tls.crt}
+- {name: ASCEND_STORE_ADMIN_KEY, value: /etc/ascend-store/tls.key}
+- {name: ASCEND_STORE_ADMIN_TOKEN_FILE, value: /etc/ascend-store/admin-token}
+{{- if .Values.admin.tokens.readKey }}
+- {name: ASCEND_STORE_ADMIN_READ_TOKEN_FILE, value: /etc/ascend-store/read-token}
+{{- end }}
+{{- end }}
+
 {{- define "ascend-store.nodeContainer" -}}
 {{- $node := .Values.node -}}
 {{- $isSidecar := eq .Values.mode "sidecar" -}}
 {{- $folder := include "ascend-store.folder" . -}}
-{{- $limits := merge (include "ascend-store.rdma" . | fromJson) $node.limits -}}
+{{- $limits := merge (include "ascend-store.rdma" . | fromJson) ($node.limits | default dict) -}}
+{{- /* A sidecar's disk is the kubelet's own, on which the scheduler must find room. */ -}}
+{{- $needs := dict "cpu" $node.cpu "memory" $node.memory "storage" (and $isSidecar .Values.disk.size) -}}
 - name: ascend-store
   {{- include "ascend-store.image" . | nindent 2 }}
   command: [ascend-store, serve]
-  env:
-    - {name: HOME, value: /tmp}
-    - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
-    - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-    - name: ASCEND_STORE_NODE_NAME
-      valueFrom: {fieldRef: {fieldPath: {{ ternary "metadata.name" "spec.nodeName" $isSidecar }}}}
-    - {name: ASCEND_STORE_DIR, value: /run/ascend-store}
-    - {name: ASCEND_STORE_MEMORY, value: {{ include "ascend-store.poolMiB" . }}MiB}
-    {{- with .Values.disk.size }}
-    - {name: ASCEND_STORE_DISK, value: /var/cache/ascend-store/private}
-    - {name: ASCEND_STORE_DISK_SIZE, value: {{ . }}}
-    {{- end }}
-    {{- with include "ascend-store.url" (list . "backend") }}
-    - {name: ASCEND_STORE_BACKEND, value: {{ quote . }}}
-    - {name: ASCEND_STORE_BACKEND_MEMORY, value: {{ $.Values.backend.lend | default "0" | quote }}}
-    {{- end }}
-    {{- with include "ascend-store.url" (list . "fleet") }}
-    - {name: ASCEND_STORE_FLEET, value: {{ quote . }}}
-    {{- end }}
-    - {name: ASCEND_STORE_GRACE_PERIOD, value: {{ $node.gracePeriodSeconds }}s}
-    - {name: ASCEND_STORE_LOG_FORMAT, value: {{ $node.logFormat }}}
-    - {name: ASCEND_STORE_METRICS, value: "{{ $node.listenOn }}:{{ .Values.metrics.port }}"}
-    - {name: ASCEND_STORE_ADMIN, value: "{{ $node.listenOn }}:{{ .Values.admin.port }}"}
-    - {name: ASCEND_STORE_ADMIN_DIR, value: /var/lib/ascend-store/private}
-    - {name: ASCEND_STORE_ADMIN_CERT, value: /etc/ascend-store/tls.crt}
-    - {name: ASCEND_STORE_ADMIN_KEY, value: /etc/ascend-store/tls.key}
-    - {name: ASCEND_STORE_ADMIN_TOKEN_FILE, value: /etc/ascend-store/admin-token}
-    {{- if .Values.admin.tokens.readKey }}
-    - {name: ASCEND_STORE_ADMIN_READ_TOKEN_FILE, value: /etc/ascend-store/read-token}
-    {{- end }}
-    {{- with $node.env }}{{ toYaml . | nindent 4 }}{{ end }}
+  env: {{- include "ascend-store.env" (list (include "ascend-store.nodeEnv" . | fromYamlArray) $node.env) | nindent 4 }}
   ports:
     - {name: pool-admin, containerPort: {{ .Values.admin.port }}}
     - {name: pool-metrics, containerPort: {{ .Values.metrics.port }}}
@@ -109,7 +115,7 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
     - {name: ascend-store-secrets, mountPath: /etc/ascend-store, readOnly: true}
     - {name: ascend-store-tmp, mountPath: /tmp}
     {{- with $node.volumeMounts }}{{ toYaml . | nindent 4 }}{{ end }}
-  {{- include "ascend-store.resources" (list $node $limits) | nindent 2 }}
+  {{- include "ascend-store.resources" (list $needs $limits) | nindent 2 }}
   {{- include "ascend-store.securityContext" . | nindent 2 }}
   livenessProbe:
     httpGet: {path: /healthz, port: {{ .Values.metrics.port }}}
@@ -166,5 +172,5 @@ spec:
 
 {{- define "ascend-store.patch" -}}
 spec:
-  template: {{- regexReplaceAll "\n\\s*\n" (include "ascend-store.join" .) "\n" | trim | nindent 4 }}
+  template: {{- include "ascend-store.join" . | nindent 4 }}
 {{- end }}

@@ -1,11 +1,17 @@
 {{- /* What the schema cannot say, or cannot say clearly. */ -}}
 {{- $backend := .Values.backend -}}
 {{- $_ := include "ascend-store.image" . -}}
+{{- if regexMatch "[:@][^/]*$" (.Values.image.repository | default "") -}}
+{{- fail "image.repository has a tag or a digest: give that in image.tag or image.digest" -}}
+{{- end -}}
+{{- if (.Values.node.limits).memory -}}
+{{- fail "node.limits has memory: give that in node.memory, from which the pool is sized" -}}
+{{- end -}}
 {{- if and $backend.url (ne $backend.type "none") -}}
 {{- fail "give backend.type for the chart to deploy one, or backend.url for one that is running, and not both" -}}
 {{- end -}}
 {{- range $name := list "backend" "fleet" -}}
-{{- if regexMatch "://[^/?@]*:[^@]+@" (get $.Values $name).url -}}
+{{- if regexMatch "://[^/?@]*:[^@]+@" ((get $.Values $name).url | default "") -}}
 {{- fail (printf "%s.url has a password, which anyone who can read Pods would see: put it in a Secret, name that in %s.password, and write a user as USER:@HOST" $name $name) -}}
 {{- end -}}
 {{- end -}}

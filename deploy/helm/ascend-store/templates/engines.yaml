@@ -6,9 +6,9 @@
 {{- with get $join.spec $key }}{{ $_ := set $spec $key (concat . (get $spec $key | default list) | uniq) }}{{ end }}
 {{- end }}
 {{- $container := first $spec.containers }}
-{{- range $key := list "env" "volumeMounts" }}
-{{- $_ := set $container $key (concat (get (first $join.spec.containers) $key) (get $container $key | default list)) }}
-{{- end }}
+{{- $needs := first $join.spec.containers }}
+{{- $_ := set $container "env" (include "ascend-store.env" (list $needs.env $container.env) | fromYamlArray) }}
+{{- $_ := set $container "volumeMounts" (concat $needs.volumeMounts ($container.volumeMounts | default list) | uniq) }}
 {{- $groups := concat $join.spec.securityContext.supplementalGroups ($spec.securityContext.supplementalGroups | default list) }}
 {{- $_ := set $spec.securityContext "supplementalGroups" $groups }}
 {{- $selector := dict "app.kubernetes.io/instance" $.Release.Name "ascend-store/engine" $name }}

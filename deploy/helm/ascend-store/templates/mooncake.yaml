@@ -9,9 +9,7 @@ containers:
       - --rpc_port=50051
       - --metrics_port=9003
       {{- with $master.args }}{{ toYaml . | nindent 6 }}{{ end }}
-    env:
-      - {name: HOME, value: /tmp}
-      {{- with $master.env }}{{ toYaml . | nindent 6 }}{{ end }}
+    env: {{- include "ascend-store.env" (list (list (dict "name" "HOME" "value" "/tmp")) $master.env) | nindent 6 }}
     ports:
       - {name: rpc, containerPort: 50051}
       - {name: metrics, containerPort: 9003}
@@ -22,6 +20,15 @@ containers:
     {{- include "ascend-store.securityContext" . | nindent 4 }}
 volumes:
   - {name: tmp, emptyDir: {}}
+{{- end }}
+
+{{- define "ascend-store.ownerEnv" -}}
+- {name: HOME, value: /tmp}
+- {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+{{- if not .Values.rdma.resource }}
+- {name: MC_FORCE_TCP, value: "1"}
+- {name: MC_TCP_SLICE_SIZE, value: "1048576"}
+{{- end }}
 {{- end }}
 
 {{- define "ascend-store.ownerSpec" -}}
@@ -49,14 +56,7 @@ containers:
       - --protocol=tcp
       {{- end }}
       {{- with $owners.args }}{{ toYaml . | nindent 6 }}{{ end }}
-    env:
-      - {name: HOME, value: /tmp}
-      - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-      {{- if not .Values.rdma.resource }}
-      - {name: MC_FORCE_TCP, value: "1"}
-      - {name: MC_TCP_SLICE_SIZE, value: "1048576"}
-      {{- end }}
-      {{- with $owners.env }}{{ toYaml . | nindent 6 }}{{ end }}
+    env: {{- include "ascend-store.env" (list (include "ascend-store.ownerEnv" . | fromYamlArray) $owners.env) | nindent 6 }}
     # It listens here once the master has its memory.
     readinessProbe: {tcpSocket: {port: 50052}, periodSeconds: 5}
     volumeMounts:

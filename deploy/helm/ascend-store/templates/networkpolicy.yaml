@@ -13,7 +13,7 @@ spec:
     matchLabels: {{- include "ascend-store.selector" (list . "node") | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - from: {{- concat $members $policy.adminFrom | toYaml | nindent 8 }}
+    - from: {{- concat $members ($policy.adminFrom | default list) | toYaml | nindent 8 }}
       ports: [{port: {{ .Values.admin.port }}}]
     {{- with $policy.metricsFrom }}
     - from: {{- toYaml . | nindent 8 }}
@@ -21,7 +21,7 @@ spec:
     {{- end }}
     {{- if or .Values.backend.lend .Values.rdma.resource $policy.backendFrom }}
     # Mooncake's and Memcache's members take any ports.
-    - from: {{- concat $members $policy.backendFrom | toYaml | nindent 8 }}
+    - from: {{- concat $members ($policy.backendFrom | default list) | toYaml | nindent 8 }}
     {{- end }}
 {{- end }}
 ---
@@ -35,5 +35,5 @@ spec:
       - {key: ascend-store/role, operator: In, values: [backend, fleet, master, owner]}
   policyTypes: [Ingress]
   ingress:
-    - from: {{- concat $members $policy.backendFrom | toYaml | nindent 8 }}
+    - from: {{- concat $members ($policy.backendFrom | default list) | toYaml | nindent 8 }}
 {{- end }}

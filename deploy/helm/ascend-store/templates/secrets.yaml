@@ -1,7 +1,7 @@
 {{- $name := include "ascend-store.name" . -}}
 {{- $host := include "ascend-store.host" (list . "admin") -}}
 {{- $hosts := list (printf "%s-admin" $name) (trimSuffix ".svc" $host) $host (printf "%s.cluster.local" $host) -}}
-{{- $hosts = concat $hosts (list "localhost") .Values.admin.tls.dnsNames -}}
+{{- $hosts = concat $hosts (list "localhost") (.Values.admin.tls.dnsNames | default list) -}}
 {{- $generated := include "ascend-store.generated" . -}}
 {{- if contains $generated (include "ascend-store.nodeVolumes" .) }}
 apiVersion: v1

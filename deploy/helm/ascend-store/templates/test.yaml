@@ -28,7 +28,7 @@ volumes:
             items: [{key: {{ quote . }}, path: ca.crt}]
         {{- end }}
 {{- end }}
-{{- $placement := dict "spec" (pick (.Values.node.pod.spec | default dict) "nodeSelector" "tolerations") }}
+{{- $placement := dict "spec" (pick ((.Values.node.pod).spec | default dict) "nodeSelector" "tolerations") }}
 {{- $pod := include "ascend-store.pod" (list . "test" $placement (include "ascend-store.testSpec" .)) | fromYaml }}
 apiVersion: v1
 kind: Pod
