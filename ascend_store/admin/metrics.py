@@ -10,7 +10,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from ascend_store.core.pages import Tier
+from ascend_store.core.pages import MEMORY_FACTORS, Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.v1 import admin_pb2 as pb
 
@@ -70,6 +70,7 @@ def families(node: pb.NodeStatus, num_near_misses: int) -> Iterator[Metric]:
         tenants = (([each.tenant], getattr(each, name)) for each in node.tenants)
         yield _gauge(f"tenant_{name}", text, ["tenant"], tenants)
     yield from _tiers(node)
+    yield from _estimates(node.estimates)
     if node.HasField("fleet"):
         is_up = node.fleet.state == "up"
         yield _gauge("fleet_up", "1 while the fleet's Redis answers.", [], [([], is_up)])
@@ -89,6 +90,18 @@ def _counters(node: pb.NodeStatus) -> Iterator[Metric]:
     missed = sum(n for name, n in node.counts.items() if name.startswith("tokens_missed."))
     text = "Tokens that engines lacked: the sum of those hit and those missed."
     yield CounterMetricFamily(_PREFIX + "tokens_asked", text, node.counts["tokens_hit"] + missed)
+
+
+def _estimates(estimates: pb.Estimates) -> Iterator[Metric]:
+    """Counters, so that a query can choose the period."""
+    text = "Tokens that the estimates cover."
+    yield CounterMetricFamily(_PREFIX + "estimate_tokens_asked", text, estimates.tokens_asked)
+    text = "Tokens that the memory would have supplied at a multiple of its size."
+    family = CounterMetricFamily(_PREFIX + "estimate_tokens_hit", text, labels=["memory"])
+    hits = {size.memory_factor: size.tokens_hit for size in estimates.sizes}
+    for factor in (*MEMORY_FACTORS, 0):
+        family.add_metric([f"{factor:g}x" if factor else "unlimited"], hits.get(factor, 0))
+    yield family
 
 
 def _tiers(node: pb.NodeStatus) -> Iterator[Metric]:

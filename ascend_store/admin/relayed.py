@@ -53,6 +53,12 @@ def calls(context: Context) -> dict[str, Rpc]:
             if batch.events or batch.gap:
                 yield batch
 
+    async def trace_requests(
+        request: pb.TraceRequestsRequest, caller: Caller
+    ) -> pb.TraceRequestsResponse:
+        request.node = request.node or nodes.name
+        return await context.gather(request, pb.TraceRequestsResponse, caller)
+
     async def evict(request: pb.EvictRequest, caller: Caller) -> pb.EvictResponse:
         if request.HasField("prompt") + bool(request.namespace) + bool(request.tenant) != 1:
             raise RefusalError("INVALID_ARGUMENT", "give one of prompt, namespace and tenant")
@@ -83,6 +89,7 @@ def calls(context: Context) -> dict[str, Rpc]:
         "GetStatus": get_status,
         "ListPages": list_pages,
         "WatchEvents": watch_events,
+        "TraceRequests": trace_requests,
         "Evict": evict,
         "Drain": drain,
         "ProbeTiers": probe_tiers,

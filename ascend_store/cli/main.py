@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from ascend_store.cli import backend, look, steer
+from ascend_store.cli import backend, look, plan, steer
 from ascend_store.cli.options import AsJson, Config, Exit, Folder, command, option
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.settings import load_settings
@@ -123,6 +123,7 @@ def demo(
 
 
 app.registered_commands += look.app.registered_commands + steer.app.registered_commands
+app.registered_commands += plan.app.registered_commands
 app.add_typer(backend.app, name="backend")
 
 

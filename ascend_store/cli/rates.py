@@ -60,6 +60,7 @@ class Rates:
             "now": _tokens(speeds),
             "recent": _tokens(recent),
             "total": _tokens(total),
+            "estimates": _estimates(nodes),
             "tiers": {name: tier | _speeds(speeds, name) for name, tier in tiers.items() if tier},
             "nodes": rows,
             "unreached": answer["unreached"] + gone,
@@ -86,6 +87,15 @@ def _tokens(counts: Counter[str]) -> Json:
         "tokens_missed": missed,
         "saves_dropped": by("saves_dropped."),
     }
+
+
+def _estimates(nodes: list[Json]) -> list[Json]:
+    """If every node had that multiple of its memory."""
+    asked, hits = 0, Counter[float]()
+    for estimates in (node["estimates"] for node in nodes if "estimates" in node):
+        asked += estimates["tokens_asked"]
+        hits.update({size["memory_factor"]: size["tokens_hit"] for size in estimates["sizes"]})
+    return [{"memory_factor": factor, "hit_rate": hit / asked} for factor, hit in hits.items()]
 
 
 def _tier(nodes: list[Json], name: str) -> Json:

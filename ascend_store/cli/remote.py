@@ -59,6 +59,12 @@ class Remote:
     def watch(self, **fields: Any) -> Iterator[Json]:
         return map(plain, self._client.watch_events(**fields))
 
+    def trace(self, node: str, stream_id: str, after: int) -> pb.TraceRequestsResponse:
+        """As it comes: there is too much of it to turn into plain values."""
+        fields = {"node": node, "stream_id": stream_id, "after_sequence": after}
+        response: pb.TraceRequestsResponse = self._client.call(_request("TraceRequests", fields))
+        return response
+
     def close(self) -> None:
         self._client.close()
 

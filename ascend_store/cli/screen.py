@@ -38,6 +38,12 @@ def _hits(sample: Json, history: Sequence[float | None]) -> list[Text]:
     recent, total = sample["recent"], sample["total"]
     sparks = "".join(" " if rate is None else _SPARKS[round(rate * 7)] for rate in history)
     asked = f"{_count(recent['tokens_hit'])} of {_count(recent['tokens_asked'])} tokens"
+    estimates = [
+        f"{_percent(size['hit_rate'])} "
+        + (f"at {size['memory_factor']:g}x" if size["memory_factor"] else "unlimited")
+        + " memory" * (not i)
+        for i, size in enumerate(sample["estimates"])
+    ]
     return [
         Text.assemble(
             ("HIT RATE ", _HEAD),
@@ -46,6 +52,7 @@ def _hits(sample: Json, history: Sequence[float | None]) -> list[Text]:
             f"  {asked} in the last minute",
         ),
         Text.assemble(f"{'overall':<9}{_percent(total['hit_rate']):>4} ", (sparks[-66:], "green")),
+        *([Text(f"{'would be':<10}{'   '.join(estimates)}")] if estimates else []),
     ]
 
 

@@ -31,6 +31,9 @@ def show(state: Json) -> None:
     waiting = (name for name in ("lookups", "loads", "saves", "leases") if queues.get(name))
     rows.append(("queues", _listed(*(f"{queues[name]} {name}" for name in waiting))))
     rows.append(("hit rate", _hit_rate(state) and f"{_hit_rate(state)} in the last minute"))
+    rows.append(
+        ("would hit", _listed(*map(_estimate, state.get("estimates", {}).get("sizes", ()))))
+    )
     rows += [("engine", _engine(engine)) for engine in state["engines"]]
     for use in state.get("namespaces", ()):
         owner = _listed(short(use["namespace"]), use["model"], use["tenant"])
@@ -79,6 +82,11 @@ def _sizes(state: Json, *names: str) -> str:
 def _hit_rate(state: Json) -> str:
     rate = state.get("recent", {}).get("hit_rate")
     return "" if rate is None else f"{rate:.0%}"
+
+
+def _estimate(size: Json) -> str:
+    memory = format_size(size["capacity_bytes"]) if size["capacity_bytes"] else "no limit"
+    return f"{size['hit_rate']:.0%} with {memory}{' (now)' * (size['memory_factor'] == 1)}"
 
 
 def _engine(engine: Json) -> str:

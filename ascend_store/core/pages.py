@@ -8,6 +8,8 @@ from ascend_store.core.shard_format import HEADER_BYTES
 
 KEY_BYTES = 16
 DEFAULT_TENANT = "default"
+MEMORY_FACTORS = (0.5, 1.0, 2.0, 4.0)
+"""The multiples of its memory at which a node estimates its hit rate."""
 _CACHE_LINE = 64
 
 

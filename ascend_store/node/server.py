@@ -16,7 +16,8 @@ from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import Reason
 from ascend_store.core.rules import Rules
 from ascend_store.node import usage
-from ascend_store.node.desk import explain, lower, pages, prompts, rule_file, status
+from ascend_store.node.demand import Demand
+from ascend_store.node.desk import explain, lower, pages, prompts, requests, rule_file, status
 from ascend_store.node.desk.context import Context
 from ascend_store.node.desk.keeper import Keeper
 from ascend_store.node.desk.pins import Pins
@@ -75,6 +76,7 @@ class Server:
         self._started = self._last_engine = time.monotonic()
         self._journal = Journal(self._tiers, self._rules)
         self._engines = Engines(self._tiers, self._rules, self._journal)
+        self._demand = Demand(self._tier)
         self._removals = Removals(self._tier, self._lower.links, self._engines.followers)
         node = Context(
             plan.settings.node_name,
@@ -92,7 +94,7 @@ class Server:
         }
         self._profiles, self._pins = Profiles(self._rules, node.engines), Pins(node)
         self._engines.listeners.append(self._pins.looked_up)
-        handlers |= self._pins.handlers()
+        handlers |= self._pins.handlers() | requests.handlers(node, self._demand.log)
         self._rules.merge(rule_file.load(plan.settings))
         self._admin = Keeper(plan.settings, self._loop, self._rules, handlers, not embedded)
 
@@ -209,10 +211,12 @@ class Server:
                 self._engines.describe(client.engine, request)
             case wire.Lookup():
                 self._engines.lookup(client.engine, request)
+                self._demand.looked_up(client.engine.said, request)
             case wire.Read():
                 tiers.lease(client.tenure, request, send)
             case wire.Write():
                 tiers.lease(client.tenure, request, partial(self._grant, client, request))
+                self._demand.saving(request.pages)
             case wire.End():
                 # A grant that never left was never written, and is still owed an answer.
                 unsent = client.held_back.pop(request.id, None)
@@ -221,6 +225,7 @@ class Server:
                     send(wire.Grant(id=request.id, trouble=Reason.CANCELLED))
             case wire.Report():
                 self._engines.report(client.engine, request)
+                self._demand.reported(client.engine.said, request)
             case wire.Rank():
                 tiers.ranks.hear(client.tenure, client.engine.pid, send, request)
             case wire.Listed():
@@ -295,6 +300,7 @@ class Server:
             **usage.status(tier, self._rules),
             "queues": tiers.queues(),
             "recent": self._journal.recent(),
+            **self._demand.status(),
             "counts": dict(sorted((self._engines.counts + tiers.counts).items())),
             "latencies": {name: each.status() for name, each in latencies.items()},
             **self._admin.status,

@@ -106,6 +106,10 @@ class MemoryTier:
         self.shelf.use(used)
         return used
 
+    def was_asked_for(self, key: bytes) -> bool:
+        """Lately. Only a hint."""
+        return self._trail.has(key)
+
     def peek(self, request: wire.Lookup) -> wire.Found:
         """A lookup that marks nothing."""
         return self._look(request)[0]

@@ -20,6 +20,10 @@ class Trail:
         slots, tags = self._place(keys)
         self._tags[slots] = tags
 
+    def has(self, key: bytes) -> bool:
+        low, high = memoryview(key).cast("Q")
+        return bool(self._tags.item(low & (len(self._tags) - 1)) == high & 0xFFFFFFFF | 1)
+
     def num_seen(self, keys: Keys, stride: int) -> int:
         """How many leading keys an earlier chain had too: found in strides, then key by key."""
         start = self._last_seen(keys[stride - 1 :: stride]) * stride

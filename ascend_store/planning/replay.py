@@ -27,6 +27,10 @@ class Request(NamedTuple):
     """One for each block, of 64 bits. The last block may be partial, and is then never stored."""
     is_last: bool = False
     """It carries the hint that its conversation is over."""
+    local_blocks: int = 0
+    """What the engine's own cache is known to have supplied."""
+    output_ids: Sequence[int] | NDArray[np.int64] = ()
+    """Full blocks that it generates, after the prompt's."""
 
 
 class Engine(NamedTuple):
@@ -105,6 +109,13 @@ def page_keys(request: Request, engine: Engine) -> Keys:
     return np.stack([_mixed(low), _mixed(~low)], 1)
 
 
+def with_output(request: Request, engine: Engine) -> Request:
+    if not len(request.output_ids):
+        return request
+    ids = [*request.hash_ids[: request.input_length // engine.block_tokens], *request.output_ids]
+    return Request(request.timestamp, len(ids) * engine.block_tokens, ids)
+
+
 def checkpoint_keys(pages: Keys) -> Keys:
     """Of the checkpoints at these pages' ends."""
     return pages ^ _CHECKPOINT_SALT
@@ -126,13 +137,14 @@ class Replay:
 
     def play(self, request: Request) -> None:
         engine, keys = self._engine, page_keys(request, self._engine)
-        local = self._engine_hit(keys)
+        local = max(self._engine_hit(keys), request.local_blocks * engine.pages_per_block)
         first = 0 if engine.asks_for_all else local
         checkpoints = checkpoint_keys(keys) if engine.checkpoint_bytes else keys[:0]
         self.tally.num_requests += 1
         self.tally.num_blocks += len(request.hash_ids)
         self.tally.engine_blocks += local // engine.pages_per_block
         if first == len(keys):
+            self._generate(request, len(keys))
             return
         lookup = wire.Lookup(
             prefix=keys[first:].tobytes(),
@@ -160,8 +172,17 @@ class Replay:
             if engine.checkpoint_bytes and not stored[stop - 1]:
                 before = keys[: stop if engine.page_bytes else 0]
                 self._save(checkpoints[stop - 1 : stop], before, engine.checkpoint_bytes, True)
+        self._generate(request, len(keys))
         if request.is_last:
             self._node.finish(keys)
+
+    def _generate(self, request: Request, start: int) -> None:
+        if len(request.output_ids):
+            engine = self._engine
+            keys = page_keys(with_output(request, engine), engine)
+            self._save(keys[start:], keys[:start], engine.page_bytes)
+            before = keys[: len(keys) if engine.page_bytes else 0]
+            self._save(checkpoint_keys(keys[-1:]), before, engine.checkpoint_bytes, True)
 
     def _load(self, keys: Keys, size_bytes: int) -> None:
         pages = Pages(keys.tobytes(), b"", Shape((size_bytes,)))
@@ -176,7 +197,11 @@ class Replay:
             b"",
             Origin(is_checkpoint=is_checkpoint),
         )
-        while pages.keys and (taken := self._node.write(pages.cut(0, wire.MAX_WRITE_KEYS))):
+        while (
+            size_bytes
+            and pages.keys
+            and (taken := self._node.write(pages.cut(0, wire.MAX_WRITE_KEYS)))
+        ):
             pages = pages.cut(taken, pages.num_pages)
 
     def _engine_hit(self, keys: Keys) -> int:

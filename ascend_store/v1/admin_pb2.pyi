@@ -79,7 +79,7 @@ class GetStatusResponse(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., unreached: _Optional[_Iterable[_Union[Unreached, _Mapping]]] = ..., next_page_token: _Optional[str] = ..., answered_by: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("node", "version", "pid", "embedded", "uptime_s", "admin_address", "admin_tcp_address", "metrics_address", "draining", "pages", "capacity_bytes", "used_bytes", "leased_bytes", "pinned_bytes", "resident_bytes", "disk", "backend", "fleet", "direct", "lent_bytes", "to_lend_bytes", "lend_error", "engines", "queues", "recent", "kinds", "namespaces", "tenants", "counts", "grace_s", "latencies")
+    __slots__ = ("node", "version", "pid", "embedded", "uptime_s", "admin_address", "admin_tcp_address", "metrics_address", "draining", "pages", "capacity_bytes", "used_bytes", "leased_bytes", "pinned_bytes", "resident_bytes", "disk", "backend", "fleet", "direct", "lent_bytes", "to_lend_bytes", "lend_error", "engines", "queues", "recent", "kinds", "namespaces", "tenants", "counts", "grace_s", "latencies", "estimates")
     class KindsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +132,7 @@ class NodeStatus(_message.Message):
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     GRACE_S_FIELD_NUMBER: _ClassVar[int]
     LATENCIES_FIELD_NUMBER: _ClassVar[int]
+    ESTIMATES_FIELD_NUMBER: _ClassVar[int]
     node: str
     version: str
     pid: int
@@ -163,7 +164,8 @@ class NodeStatus(_message.Message):
     counts: _containers.ScalarMap[str, int]
     grace_s: float
     latencies: _containers.MessageMap[str, Latencies]
-    def __init__(self, node: _Optional[str] = ..., version: _Optional[str] = ..., pid: _Optional[int] = ..., embedded: bool = ..., uptime_s: _Optional[float] = ..., admin_address: _Optional[str] = ..., admin_tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., draining: bool = ..., pages: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., disk: _Optional[_Union[TierStatus, _Mapping]] = ..., backend: _Optional[_Union[TierStatus, _Mapping]] = ..., fleet: _Optional[_Union[FleetStatus, _Mapping]] = ..., direct: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., lent_bytes: _Optional[int] = ..., to_lend_bytes: _Optional[int] = ..., lend_error: _Optional[str] = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., queues: _Optional[_Union[Queues, _Mapping]] = ..., recent: _Optional[_Union[Recent, _Mapping]] = ..., kinds: _Optional[_Mapping[str, int]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceUse, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantUse, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ..., grace_s: _Optional[float] = ..., latencies: _Optional[_Mapping[str, Latencies]] = ...) -> None: ...
+    estimates: Estimates
+    def __init__(self, node: _Optional[str] = ..., version: _Optional[str] = ..., pid: _Optional[int] = ..., embedded: bool = ..., uptime_s: _Optional[float] = ..., admin_address: _Optional[str] = ..., admin_tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., draining: bool = ..., pages: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., disk: _Optional[_Union[TierStatus, _Mapping]] = ..., backend: _Optional[_Union[TierStatus, _Mapping]] = ..., fleet: _Optional[_Union[FleetStatus, _Mapping]] = ..., direct: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., lent_bytes: _Optional[int] = ..., to_lend_bytes: _Optional[int] = ..., lend_error: _Optional[str] = ..., engines: _Optional[_Iterable[_Union[Engine, _Mapping]]] = ..., queues: _Optional[_Union[Queues, _Mapping]] = ..., recent: _Optional[_Union[Recent, _Mapping]] = ..., kinds: _Optional[_Mapping[str, int]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceUse, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantUse, _Mapping]]] = ..., counts: _Optional[_Mapping[str, int]] = ..., grace_s: _Optional[float] = ..., latencies: _Optional[_Mapping[str, Latencies]] = ..., estimates: _Optional[_Union[Estimates, _Mapping]] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("name", "state", "error", "put_error", "pid", "backlog_bytes", "retired_bytes", "get_bytes_per_s", "put_bytes_per_s", "used_bytes", "capacity_bytes", "scanning", "unrecorded_invalidations")
@@ -294,6 +296,26 @@ class Recent(_message.Message):
     tokens_hit: int
     hit_rate: float
     def __init__(self, tokens_asked: _Optional[int] = ..., tokens_hit: _Optional[int] = ..., hit_rate: _Optional[float] = ...) -> None: ...
+
+class Estimates(_message.Message):
+    __slots__ = ("tokens_asked", "sizes")
+    TOKENS_ASKED_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    tokens_asked: int
+    sizes: _containers.RepeatedCompositeFieldContainer[Estimate]
+    def __init__(self, tokens_asked: _Optional[int] = ..., sizes: _Optional[_Iterable[_Union[Estimate, _Mapping]]] = ...) -> None: ...
+
+class Estimate(_message.Message):
+    __slots__ = ("memory_factor", "capacity_bytes", "tokens_hit", "hit_rate")
+    MEMORY_FACTOR_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_HIT_FIELD_NUMBER: _ClassVar[int]
+    HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    memory_factor: float
+    capacity_bytes: int
+    tokens_hit: int
+    hit_rate: float
+    def __init__(self, memory_factor: _Optional[float] = ..., capacity_bytes: _Optional[int] = ..., tokens_hit: _Optional[int] = ..., hit_rate: _Optional[float] = ...) -> None: ...
 
 class NamespaceUse(_message.Message):
     __slots__ = ("namespace", "model", "tenant", "pages", "used_bytes")
@@ -738,6 +760,50 @@ class Event(_message.Message):
     reason: str
     page: Page
     def __init__(self, sequence: _Optional[int] = ..., time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., removed: bool = ..., reason: _Optional[str] = ..., page: _Optional[_Union[Page, _Mapping]] = ...) -> None: ...
+
+class TraceRequestsRequest(_message.Message):
+    __slots__ = ("node", "stream_id", "after_sequence")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    STREAM_ID_FIELD_NUMBER: _ClassVar[int]
+    AFTER_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    stream_id: str
+    after_sequence: int
+    def __init__(self, node: _Optional[str] = ..., stream_id: _Optional[str] = ..., after_sequence: _Optional[int] = ...) -> None: ...
+
+class TraceRequestsResponse(_message.Message):
+    __slots__ = ("stream_id", "sequence", "steps", "lost_steps", "has_more")
+    STREAM_ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOST_STEPS_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    stream_id: str
+    sequence: int
+    steps: _containers.RepeatedCompositeFieldContainer[RequestStep]
+    lost_steps: int
+    has_more: bool
+    def __init__(self, stream_id: _Optional[str] = ..., sequence: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[RequestStep, _Mapping]]] = ..., lost_steps: _Optional[int] = ..., has_more: bool = ...) -> None: ...
+
+class RequestStep(_message.Message):
+    __slots__ = ("request", "blocks", "arrive_time", "num_tokens", "block_tokens", "block_bytes", "checkpoint_bytes", "local_tokens")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ARRIVE_TIME_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    arrive_time: _timestamp_pb2.Timestamp
+    num_tokens: int
+    block_tokens: int
+    block_bytes: int
+    checkpoint_bytes: int
+    local_tokens: int
+    def __init__(self, request: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., arrive_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., num_tokens: _Optional[int] = ..., block_tokens: _Optional[int] = ..., block_bytes: _Optional[int] = ..., checkpoint_bytes: _Optional[int] = ..., local_tokens: _Optional[int] = ...) -> None: ...
 
 class PinRequest(_message.Message):
     __slots__ = ("prompt", "ttl")

@@ -1,8 +1,11 @@
 """What the memory tier asks of an eviction policy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ascend_store.core.outlook import Outlook
 from ascend_store.core.pages import Pages
@@ -49,6 +52,16 @@ class Asked(NamedTuple):
         return self.keys[self.per_page - 1 :: self.per_page]
 
 
+class Prospects(NamedTuple):
+    """What a lookup's whole pages will be worth, in runs from its head on."""
+
+    lengths: Sequence[int]
+    worths: NDArray[np.float32]
+    """For each run and band of age, as logarithms."""
+    trust: float
+    """Their weight, from 0 to 1. The rest goes to `PLAIN_WORTH`."""
+
+
 class Eviction(ABC):
     """One for a tier: it makes each tenant's `Policy`, and has whatever they share."""
 
@@ -64,6 +77,10 @@ class Eviction(ABC):
 
     def outlook(self, keys: bytes) -> Outlook | None:
         """For the disk to evict by. With none, it goes by last use."""
+        return None
+
+    def prospects(self) -> Prospects | None:
+        """Of the last lookup, for the estimates at other sizes. With none, they go by last use."""
         return None
 
     def asked(self, lookup: Asked) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ascend_store.core.outlook import BAND_OF, EDGES, MAX_AGE, PLAIN_WORTH, Outlook, grades
 from ascend_store.core.pages import Pages
-from ascend_store.node.eviction.base import Asked, Clock, Eviction, Policy
+from ascend_store.node.eviction.base import Asked, Clock, Eviction, Policy, Prospects
 from ascend_store.node.eviction.guard import Guard
 from ascend_store.node.eviction.history import NUM_RUNS, SLOT, History, Runs, Stretch
 from ascend_store.node.eviction.leaves import Forest, Leaves
@@ -40,6 +40,7 @@ class Learned(Eviction):
         self._saving: dict[int, int] = {}
         self._saving_size = 1.0
         self._page_bytes = 0
+        self._latest: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
 
     def policy(self) -> Policy:
         return Leaves(self._forest, self)
@@ -53,6 +54,10 @@ class Learned(Eviction):
         trust = self.guard.trust * (runs != 0)[:, None]
         worths = trust * self.history.worth[runs & SLOT] + (1 - trust) * PLAIN_WORTH[EDGES[:-1]]
         return Outlook(self.history.now, grades(worths))
+
+    def prospects(self) -> Prospects:
+        runs, lengths = self._latest
+        return Prospects(lengths, self.history.worth.take(runs, 0, mode="wrap"), self.guard.trust)
 
     def asked(self, lookup: Asked) -> None:
         if not len(lookup.keys):
@@ -180,6 +185,7 @@ class Learned(Eviction):
         for run, num_pages in reversed(new):
             self.guard.open(run, num_pages * has_pages)
         numbers, counts = zip(*new, strict=True)
+        self._latest = numbers, counts
         runs = np.array(numbers).repeat(counts)
         self.history.note(chain, runs)
         self.version += 1

@@ -1,0 +1,81 @@
+"""Traces, played to a real node by a client that tells of itself and its requests as engines do."""
+
+from contextlib import closing
+
+from ascend_store.core.allocator import GRAIN
+from ascend_store.core.layouts import Band, Layout, Section
+from ascend_store.core.pages import Listing
+from ascend_store.core.profile import Profile
+from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.core.visits import Visit
+from ascend_store.node.demand import Demand
+from ascend_store.planning.replay import Engine, Replay, SimulatedNode
+from ascend_store.pool import wire
+from ascend_store.pool.connection import Connection
+from tests.replays import RealNode
+
+
+def description(engine=Engine()):  # noqa: B008, a tuple
+    def bands(group, size_bytes):
+        section = Section(group, ((b"layer", size_bytes - HEADER_BYTES),))
+        return (Band(1, (section,)),) if size_bytes else ()
+
+    groups = [Group(Kind.FULL, engine.block_tokens)]
+    groups += [Group(Kind.STATE, engine.block_tokens)] if engine.checkpoint_bytes else []
+    layout = Layout(bands(0, engine.page_bytes), bands(1, engine.checkpoint_bytes))
+    spec, name = CacheSpec(tuple(groups), engine.block_tokens), "0" * 32
+    profile = Profile(name, "default", bytes(16), spec, Listing(layout.encode()))
+    return wire.Describe(model="trace", role="", namespace=name, fields={}, profile=profile)
+
+
+def play(node, requests, engine, report):
+    """`node.asking` has what a lookup tells of its request."""
+    player = Replay(node, engine)
+    for number, request in enumerate(requests):
+        node.asking = str(number), request.input_length
+        player.play(request)
+        local = request.local_blocks * engine.block_tokens
+        report(wire.Report(counts={}, visits=[Visit(*node.asking, local, (), ())]))
+    return player.tally
+
+
+class _Real(RealNode):
+    def lookup(self, request, now_s):
+        request.request, request.num_tokens = self.asking
+        return super().lookup(request, now_s)
+
+
+def play_to(nodes, requests):
+    with closing(Connection(nodes.dir, timeout_s=60)) as connection:
+        connection.channel.send(description())
+        tally = play(_Real(connection), requests, Engine(), connection.channel.send)
+        return tally, connection.call(wire.Status()).status
+
+
+class _Simulated(SimulatedNode):
+    def __init__(self, capacity_bytes, eviction, engine):
+        super().__init__(capacity_bytes, eviction)
+        self.demand, self.said = Demand(self.tier), description(engine)
+
+    def lookup(self, request, now_s):
+        request.request, request.num_tokens = self.asking
+        found = super().lookup(request, now_s)
+        self.demand.looked_up(self.said, request)
+        return found
+
+    def write(self, pages):
+        taken = super().write(pages)
+        self.demand.saving(pages)
+        return taken
+
+
+def estimate(requests, num_blocks, eviction, engine=Engine(asks_for_all=True)):  # noqa: B008
+    """With no process. Gives the tally, and the estimates by memory factor."""
+    node = _Simulated(num_blocks * GRAIN, eviction, engine)
+    tally = play(node, requests, engine, lambda report: node.demand.reported(node.said, report))
+    return tally, rates(node.demand.status())
+
+
+def rates(status):
+    return {size["memory_factor"]: size["hit_rate"] for size in status["estimates"]["sizes"]}
