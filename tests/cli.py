@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import contextmanager
 
 from tests.nodes import COMMAND
 
@@ -35,3 +36,17 @@ class Cli:
     def start(self, *arguments, **options):
         options = options or {"stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen([*COMMAND, *map(str, arguments)], env=self.env, **options)
+
+    @contextmanager
+    def recording(self, file, *options):
+        """`record`, which misses nothing that follows. What it said is left in `ended`."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with self.start("record", file, "--json", *options, **pipes) as process:
+            try:
+                assert "recording to" in (line := process.stderr.readline()), line
+                yield process
+                process.terminate()
+                summary, errors = process.communicate(timeout=120)
+            finally:
+                process.kill()
+        self.ended = process.returncode, json.loads(summary), errors

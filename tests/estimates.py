@@ -29,6 +29,16 @@ def description(engine=Engine()):  # noqa: B008, a tuple
     return wire.Describe(model="trace", role="", namespace=name, fields={}, profile=profile)
 
 
+def renumbered(requests):
+    """As `record` numbers them, so that no key depends on which tests have run before."""
+    ids = {}
+
+    def numbers(blocks):
+        return [ids.setdefault(block, len(ids)) for block in blocks]
+
+    return [r._replace(hash_ids=numbers(r.hash_ids), output_ids=numbers(r.output_ids)) for r in requests]
+
+
 def play(node, requests, engine, report):
     """`node.asking` has what a lookup tells of its request."""
     player = Replay(node, engine)

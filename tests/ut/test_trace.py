@@ -1,0 +1,85 @@
+"""Reading traces."""
+
+import gzip
+import json
+
+import pytest
+
+from ascend_store.core.errors import SettingsError
+from ascend_store.planning import trace
+
+FIRST = {"timestamp": 0, "input_length": 1100, "output_length": 9, "hash_ids": [0, 1, 2]}
+SECOND = {"timestamp": 5, "input_length": 1024, "output_length": 1, "hash_ids": [0, 3]}
+CLEAN = f"{json.dumps(FIRST)}\n{json.dumps(SECOND)}\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, *args):
+        (path := tmp_path / "trace").write_bytes(data.encode() if isinstance(data, str) else data)
+        return [(e.timestamp, e.input_length, list(e.hash_ids)) for e in trace.read(str(path), *args)]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.rstrip(),
+        CLEAN.replace("\n", "\r\n\r\n  "),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("{", "\ufeff{"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("1100", "1100.0").replace("5,", '"5",'),
+        CLEAN.replace("{", '{"user": "é", ').encode("latin-1"),
+        "".join(reversed(CLEAN.splitlines(keepends=True))),
+        gzip.compress(CLEAN.encode("utf-8-sig"), mtime=0),
+        b"".join(gzip.compress(line, mtime=0) for line in CLEAN.encode().splitlines(True)),
+    ],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(read, data):
+    assert read(data) == [(0, 1100, [0, 1, 2]), (5, 1024, [0, 3])]
+
+
+def test_ids_may_be_hashes_of_any_length(read):
+    ids = [2**64 - 1, 2**127, 2**64 - 1]
+    ((*_, (first, second, third)),) = read(json.dumps(FIRST | {"hash_ids": ids}))
+    assert first == third != second
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (json.dumps(FIRST)[:40], "truncated"),
+        (json.dumps(FIRST | {"hash_ids": [0, "a", 2]}), "hash_ids[1]"),
+        (json.dumps(FIRST | {"hash_ids": [0, 1.5, 2]}), "hash_ids[1]"),
+        (json.dumps(FIRST | {"input_length": -1}), "input_length"),
+        (json.dumps(FIRST | {"timestamp": None}), "timestamp"),
+        (json.dumps(FIRST | {"input_length": 40}), "give --block-tokens"),
+        (json.dumps(FIRST | {"local_length": 2000}), "local_length"),
+        ('{"timestamp": 1, "input_length": 3}', "missing required field `hash_ids`"),
+        (json.dumps([FIRST]), "jq -c"),
+        ("timestamp,input_length", "expected a JSON object"),
+        ("version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("<!DOCTYPE html>", "raw file"),
+    ],
+)
+def test_a_bad_line_is_named_with_its_cause(read, line, cause):
+    with pytest.raises(SettingsError, match="line 4: ") as caught:
+        read(f"{CLEAN}\n{line}\n")
+    assert cause in str(caught.value)
+
+
+def test_a_file_that_is_no_whole_trace_is_refused(read, tmp_path, monkeypatch):
+    for data, cause in (
+        ("\n", "has no requests"),
+        (gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        (gzip.compress(b" " * (trace.MAX_LINE_CHARS + 1)), "line 1: longer than the limit"),
+    ):
+        with pytest.raises(SettingsError, match=cause):
+            read(data)
+    with pytest.raises(SettingsError, match="Is a directory"):
+        trace.read(str(tmp_path))
+    monkeypatch.setattr(trace, "MAX_REQUESTS", 1)
+    with pytest.raises(SettingsError, match="line 2: the limit is 1 requests"):
+        read(CLEAN)
