@@ -94,7 +94,7 @@ class Server:
         }
         self._profiles, self._pins = Profiles(self._rules, node.engines), Pins(node)
         self._engines.listeners.append(self._pins.looked_up)
-        handlers |= self._pins.handlers() | requests.handlers(node, self._demand.log)
+        handlers |= self._pins.handlers() | requests.handlers(node, self._demand)
         self._rules.merge(rule_file.load(plan.settings))
         self._admin = Keeper(plan.settings, self._loop, self._rules, handlers, not embedded)
 

@@ -8,7 +8,7 @@ import pytest
 from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import Pages, Shape
 from ascend_store.core.visits import Visit
-from ascend_store.node import demand
+from ascend_store.node import demand, steps
 from ascend_store.node.eviction import EVICTIONS
 from ascend_store.node.tier import MemoryTier
 from ascend_store.planning.optimal import Future
@@ -57,10 +57,10 @@ def test_a_request_that_asks_again_does_not_hit_itself():
 
 def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(monkeypatch):
     monkeypatch.setattr(demand, "_MAX_OPEN", 8)
-    monkeypatch.setattr(demand, "_MAX_LOG_BYTES", 10_000)
+    monkeypatch.setattr(steps, "_MAX_BYTES", 10_000)
     chance, said = random.Random(0), description()
     node = demand.Demand(memory := MemoryTier(1 << 16, EVICTIONS["learned"]))
-    node.log.listen(float("inf"))
+    node.steps.listen(float("inf"))
     chains = [chance.randbytes(16 * 300) for _ in range(20)]
     for _ in range(1500):
         name, chain = str(chance.randrange(12)), chance.choice(chains)
@@ -85,7 +85,7 @@ def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(monkeypat
     estimates = list(rates(node.status()).values())
     assert estimates == sorted(estimates) and 0 <= estimates[0] < estimates[-1] <= 1
     assert len(node._waiting) <= 8 and len(node._ends) <= 8
-    assert 0 < len(node.log.steps) < 40 < node.log.sequence
+    assert 0 < len(node.steps.latest) < 40 < node.steps.sequence
 
 
 def naive_optimum(chains, capacity):

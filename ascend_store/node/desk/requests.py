@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from ascend_store.node.demand import Log
+from ascend_store.node.demand import Demand
 from ascend_store.node.desk.context import Context
 from ascend_store.node.desk.messages import Call, RefusalError
 from ascend_store.node.desk.work import Handler, Pause, Work
@@ -18,13 +18,15 @@ _STEP_BLOCKS = 32
 """A step costs as much as so many blocks."""
 
 
-def handlers(node: Context, log: Log) -> dict[str, Handler]:
-    return {"TraceRequests": partial(_trace_requests, node, log)}
+def handlers(node: Context, demand: Demand) -> dict[str, Handler]:
+    return {"TraceRequests": partial(_trace_requests, node, demand)}
 
 
 def _trace_requests(
-    node: Context, log: Log, request: pb.TraceRequestsRequest, _: Call
+    node: Context, demand: Demand, request: pb.TraceRequestsRequest, _: Call
 ) -> Work[pb.TraceRequestsResponse]:
+    demand.catch_up()
+    log = demand.steps
     log.listen(node.rules.clock())
     stream_id, after = node.tiers.memory.events.stream_id, request.after_sequence
     response = pb.TraceRequestsResponse(stream_id=stream_id, sequence=log.sequence)
@@ -35,11 +37,12 @@ def _trace_requests(
     deadline = time.monotonic() + _WAIT_S
     while after == log.sequence and time.monotonic() < deadline:
         yield Pause.WAIT
-    before_log = log.sequence - len(log.steps)
+        demand.catch_up()
+    before_log = log.sequence - len(log.latest)
     response.sequence = max(after, before_log)
     response.lost_steps = response.sequence - after
     first, num_blocks, sliced = response.sequence - before_log, 0, 0
-    for step in list(islice(log.steps, first, first + _MAX_STEPS)):
+    for step in list(islice(log.latest, first, first + _MAX_STEPS)):
         words = np.frombuffer(step.keys, np.uint64)[2 * step.per_page - 2 :: 2 * step.per_page]
         told = response.steps.add(
             request=step.request, blocks=words.tolist(), local_tokens=step.local_tokens

@@ -1,0 +1,49 @@
+"""The latest steps of requests, for whoever records a trace."""
+
+from collections import deque
+from typing import NamedTuple
+
+from ascend_store.node.shadows import Sizes
+
+_MAX_BYTES, _STEP_BYTES = 32 << 20, 256
+_LISTENER_S = 60.0
+
+
+class Step(NamedTuple):
+    """A request's arrival, its admission, or pages that it has generated."""
+
+    request: int
+    keys: bytes = b""
+    """With `per_page` keys to each page."""
+    per_page: int = 1
+    local_tokens: int = 0
+    arrival: tuple[float, int, Sizes] | None = None
+    """The time, and the prompt's tokens."""
+
+
+class Steps:
+    """It keeps none unless somebody has listened within the last minute."""
+
+    def __init__(self) -> None:
+        self.latest: deque[Step] = deque()
+        self.sequence = 0
+        """Of the last step, kept or not."""
+        self._size_bytes, self._until = 0, 0.0
+
+    def listen(self, now: float) -> None:
+        self._until = now + _LISTENER_S
+
+    def is_heard(self, now: float) -> bool:
+        """If not, the step is counted as lost."""
+        if now < self._until:
+            return True
+        self.sequence, self._size_bytes = self.sequence + 1, 0
+        self.latest.clear()
+        return False
+
+    def add(self, step: Step) -> None:
+        self.latest.append(step)
+        self.sequence += 1
+        self._size_bytes += len(step.keys) + _STEP_BYTES
+        while self._size_bytes > _MAX_BYTES:
+            self._size_bytes -= len(self.latest.popleft().keys) + _STEP_BYTES
