@@ -30,11 +30,12 @@ _MAX_LAYOUTS = 256
 class Demand:
     def __init__(self, memory: MemoryTier) -> None:
         self.steps = Steps()
-        self._memory, self._rules = memory, memory.rules
+        self._capacity_bytes, self._clock = memory.capacity_bytes, memory.rules.clock
+        self._trail, self._prospects = memory.trail, memory.eviction.prospects
         self._shadows = Shadows(memory.capacity_bytes)
         self._sizes: dict[tuple[str, bytes], Sizes] = {}
         self._notes: list[tuple[Any, ...]] = []
-        """Each has a method, the time, and the method's arguments."""
+        """Each has a method, and its arguments."""
         self._room = _BATCH_BYTES
         self._num_requests = 0
         self._waiting: dict[tuple[str, str, int], int] = {}
@@ -49,38 +50,43 @@ class Demand:
 
     def looked_up(self, engine: wire.Describe | None, lookup: wire.Lookup) -> None:
         """The policy has just been told of it."""
-        if engine and lookup.origin.epoch == self._rules.epoch(lookup.origin.namespace):
-            prospects = self._memory.eviction.prospects()
-            self._notes.append((self._arrive, self._rules.clock(), engine, lookup, prospects))
-            self._spend(max(2 * len(lookup.prefix), _BATCH_BYTES // _BATCH))
+        if engine:
+            self._notes.append((Demand._arrive, engine, lookup, self._clock(), self._prospects()))
+            self._room -= _BATCH_BYTES // _BATCH + len(lookup.prefix) + len(lookup.checkpoints)
+            if self._room <= 0:
+                self._settle()
 
     def saving(self, pages: Pages) -> None:
         """Pages that no prompt has had were generated, and the next turn may hit them."""
-        if not self._memory.was_asked_for(pages.keys[:KEY_BYTES]):
-            self._notes.append((self._generate, self._rules.clock(), pages))
-            self._spend(len(pages.keys) + _BATCH_BYTES // _BATCH // 4)
+        if not self._trail.has_first(pages.keys):
+            self._notes.append((Demand._generate, pages))
+            self._room -= _BATCH_BYTES // _BATCH // 4
+            if self._room <= 0:
+                self._settle()
 
     def reported(self, engine: wire.Describe | None, report: wire.Report) -> None:
-        if engine and report.visits:
-            self._notes.append((self._admit, self._rules.clock(), engine, report.visits))
-            self._spend(1024 * len(report.visits))
+        if engine and (visits := report.visits):
+            self._notes.append((Demand._admit, engine, visits))
+            self._room -= 1024 * len(visits)
+            if self._room <= 0:
+                self._settle()
 
     def catch_up(self) -> None:
         """Bring `steps` up to date."""
         notes, self._notes = self._notes, []
-        for method, *arguments in notes:
-            method(*arguments)
+        self.steps.tick(self._clock(), len(notes))
+        for note in notes:
+            note[0](self, *note[1:])
 
     def status(self) -> dict[str, Any]:
         """The API's `Estimates`, in a node's status."""
         self._settle()
         if not (asked := self._tokens_asked):
             return {}
-        capacity = self._memory.capacity_bytes
         sizes = [
             {
                 "memory_factor": factor,
-                "capacity_bytes": int(factor * capacity),
+                "capacity_bytes": int(factor * self._capacity_bytes),
                 "tokens_hit": int(hit),
                 "hit_rate": hit / asked,
             }
@@ -88,13 +94,8 @@ class Demand:
         ]
         return {"estimates": {"tokens_asked": asked, "sizes": sizes}}
 
-    def _spend(self, size_bytes: int) -> None:
-        self._room -= size_bytes
-        if self._room <= 0:
-            self._settle()
-
     def _arrive(
-        self, now: float, engine: wire.Describe, lookup: wire.Lookup, prospects: Prospects | None
+        self, engine: wire.Describe, lookup: wire.Lookup, now: float, prospects: Prospects | None
     ) -> None:
         """A request that queues asks again and again, and counts once."""
         name, profile = (engine.engine, lookup.request, lookup.num_tokens), engine.profile
@@ -108,10 +109,10 @@ class Demand:
         if prospects and not 0 < stop == sum(prospects.lengths):
             prospects = None
         self._use(number, Use(keys, per_page, 0, stop, sizes, prospects))
-        if self.steps.is_heard(now):
+        if self.steps.is_heard:
             self.steps.add(Step(number, keys, per_page, arrival=(now, lookup.num_tokens, sizes)))
 
-    def _generate(self, now: float, pages: Pages) -> None:
+    def _generate(self, pages: Pages) -> None:
         if (end := self._ends.get(pages.parent)) is None or pages.origin.is_checkpoint:
             return
         number, start, sizes, prospects = end
@@ -121,15 +122,15 @@ class Demand:
         if prospects:
             prospects = Prospects((pages.num_pages,), prospects.worths[-1:], prospects.trust)
         self._use(number, Use(pages.keys, 1, start, start + pages.num_pages, sizes, prospects))
-        if self.steps.is_heard(now):
+        if self.steps.is_heard:
             self.steps.add(Step(number, pages.keys))
 
-    def _admit(self, now: float, engine: wire.Describe, visits: list[Visit]) -> None:
+    def _admit(self, engine: wire.Describe, visits: list[Visit]) -> None:
         for request, num_tokens, num_local, _, _ in visits:
             number = self._waiting.pop((engine.engine, request, num_tokens), None)
             if number is not None and 0 <= num_local <= num_tokens < 1 << 31:
                 self._admitted.append((number, num_tokens, num_local))
-                if num_local and self.steps.is_heard(now):
+                if num_local and self.steps.is_heard:
                     self.steps.add(Step(number, local_tokens=num_local))
 
     def _measure(self, profile: Profile) -> Sizes:

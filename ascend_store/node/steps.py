@@ -28,18 +28,18 @@ class Steps:
         self.latest: deque[Step] = deque()
         self.sequence = 0
         """Of the last step, kept or not."""
+        self.is_heard = False
         self._size_bytes, self._until = 0, 0.0
 
     def listen(self, now: float) -> None:
         self._until = now + _LISTENER_S
 
-    def is_heard(self, now: float) -> bool:
-        """If not, the step is counted as lost."""
-        if now < self._until:
-            return True
-        self.sequence, self._size_bytes = self.sequence + 1, 0
-        self.latest.clear()
-        return False
+    def tick(self, now: float, num_steps: int) -> None:
+        """At most so many are about to come. If nobody listens, they count as lost."""
+        self.is_heard = now < self._until
+        if not self.is_heard:
+            self.sequence, self._size_bytes = self.sequence + num_steps, 0
+            self.latest.clear()
 
     def add(self, step: Step) -> None:
         self.latest.append(step)

@@ -64,7 +64,7 @@ class MemoryTier:
         self.fates, self.events, self.counts = shelf.fates, shelf.events, shelf.counts
         self.max_pages = shelf.index.max_pages
         self.leased_bytes = 0
-        self._index, self._trail, self._pinning = shelf.index, Trail(), Pinning(shelf)
+        self._index, self.trail, self._pinning = shelf.index, Trail(), Pinning(shelf)
         self.upkeep = Upkeep(shelf, self._pinning)
 
     @property
@@ -94,7 +94,7 @@ class MemoryTier:
         """An engine is waiting, so it is answered first. Gives the pages then marked as used."""
         found, pages, short_pages, checkpoints = self._look(request)
         answer(found)
-        self._trail.leave(keys := unpack(request.prefix))
+        self.trail.leave(keys := unpack(request.prefix))
         # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
         last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
         used = np.concatenate([pages[pages != NONE], *last])
@@ -105,10 +105,6 @@ class MemoryTier:
         self.eviction.awaited(used)
         self.shelf.use(used)
         return used
-
-    def was_asked_for(self, key: bytes) -> bool:
-        """Lately. Only a hint."""
-        return self._trail.has(key)
 
     def peek(self, request: wire.Lookup) -> wire.Found:
         """A lookup that marks nothing."""
@@ -127,7 +123,7 @@ class MemoryTier:
             id=request.id,
             prefix=(prefix != NONE).tobytes(),
             checkpoints=(checkpoints != NONE).tobytes(),
-            num_seen=self._trail.num_seen(keys, per_page),
+            num_seen=self.trail.num_seen(keys, per_page),
         )
         if not self.shelf.lots.are_all(request.listing.layout):
             layouts = [request.listing.layout]

@@ -1,9 +1,13 @@
 """A short memory of which prefixes have been asked for, to see where prompts fork."""
 
+import struct
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.node.index import Keys, column
+
+_KEY = struct.Struct("QQ")
 
 
 class Trail:
@@ -15,14 +19,15 @@ class Trail:
 
     def __init__(self, num_tags: int = 1 << 21) -> None:
         self._tags = column(num_tags, np.uint32)
+        self._view = self._tags.data
 
     def leave(self, keys: Keys) -> None:
         slots, tags = self._place(keys)
         self._tags[slots] = tags
 
-    def has(self, key: bytes) -> bool:
-        low, high = memoryview(key).cast("Q")
-        return bool(self._tags.item(low & (len(self._tags) - 1)) == high & 0xFFFFFFFF | 1)
+    def has_first(self, keys: bytes) -> bool:
+        low, high = _KEY.unpack_from(keys)
+        return bool(self._view[low & (len(self._view) - 1)] == high & 0xFFFFFFFF | 1)
 
     def num_seen(self, keys: Keys, stride: int) -> int:
         """How many leading keys an earlier chain had too: found in strides, then key by key."""

@@ -31,6 +31,5 @@ def test_a_recorded_trace_gives_the_nodes_hit_rate(start, model, node, tmp_path)
     assert [len(line.get("output_ids", ())) for line in lines] == [1] * 3 + [0] * 6
     assert lines[0]["block_bytes"] == 64 + 128 * load(model("llama")).token_bytes
     (row,) = cli.json("simulate", file, "--memory", "64MiB", "--policy", "learned")
-    print(hit / asked, row, rates(status), lines)
     assert hit / asked > 0.3
     assert [row["hit_ratio"], rates(status)[1]] == pytest.approx([hit / asked] * 2, abs=0.02)
