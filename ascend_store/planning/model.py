@@ -34,7 +34,7 @@ _PATTERNS = {
 """With no `layer_types`: the layers' kind, and the key and default of how often one is full."""
 _MAMBA = "granitemoehybrid"
 _DERIVED_HEAD_DIM = {"llama", "mistral", "mixtral", "phi3", "granite", "granitemoe", _MAMBA}
-_DERIVED_HEAD_DIM |= {"smollm3", "olmo2", "olmo3", "cohere", "cohere2", "gpt2"}
+_DERIVED_HEAD_DIM |= {"smollm3", "olmo2", "olmo3", "cohere", "cohere2", "ernie4_5_moe", "gpt2"}
 _GPT2 = {"num_hidden_layers": "n_layer", "hidden_size": "n_embd"}
 _GPT2 |= {"num_attention_heads": "n_head", "num_key_value_heads": "n_head"}
 _GEMMA3 = {"num_key_value_heads": 4, "head_dim": 256}
@@ -129,7 +129,11 @@ class _Config:
             if not isinstance(kinds, list) or len(kinds) != count:
                 raise ValueError(f"layer_types is not a list of {count}")
             return list(map(str, kinds))
-        if self._type in _PATTERNS and not values.get("no_rope_layers"):
+        if self._type == "llama4_text" and (has_rope := values.get("no_rope_layers")):
+            if not isinstance(has_rope, list) or len(has_rope) != count:
+                raise ValueError(f"no_rope_layers is not a list of {count}")
+            return ["chunked_attention" if each else "full_attention" for each in has_rope]
+        if self._type in _PATTERNS:
             kind, key, default = _PATTERNS[self._type]
             period = self._number(key, default)
             return [kind if (i + 1) % period else "full_attention" for i in range(count)]

@@ -150,7 +150,7 @@ def _cause(text: str, error: Exception) -> str:
     if text.startswith("<"):
         return "this is a web page: download the raw file"
     if text.startswith("[") or text == "{":
-        return "expected a whole JSON object on each line: `jq -c` writes that"
+        return "expected a whole JSON object on each line. For a list, `jq -c '.[]'` writes that"
     if not text.startswith("{"):
         return f"expected a JSON object, not {text[:40]!r}"
     return str(error).replace("`$.", "`")
