@@ -20,7 +20,7 @@ from ascend_store.node.steps import Step, Steps
 from ascend_store.node.tier import MemoryTier
 from ascend_store.pool import wire
 
-_BATCH, _BATCH_BYTES = 128, 8 << 20
+_BATCH, _BATCH_BYTES = 256, 8 << 20
 _MAX_OPEN = 1 << 13
 """Requests that wait to be admitted, and those that may still be generating."""
 _RING = 4 * _MAX_OPEN

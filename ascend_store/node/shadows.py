@@ -37,7 +37,7 @@ _POSITIONS: list[int] = _SAMPLED.tolist()
 
 _SLOT_BITS, _RUN_BITS = 21, 40
 _NUM_RUNS, _MAX_LIVE = 1 << 18, 1 << 15
-_CELLS = 1 << 14
+_CELLS = 1 << 15
 """Of runs by moments, in one batch. A small pool changes fast, and gets more moments."""
 _STEPS, _NUM_LEVELS = 16, 384
 """Levels of worth, from the best: so many to a factor of e, and in all."""
