@@ -25,7 +25,9 @@ def description(engine=Engine()):  # noqa: B008, a tuple
     groups += [Group(Kind.STATE, engine.block_tokens)] if engine.checkpoint_bytes else []
     layout = Layout(bands(0, engine.page_bytes), bands(1, engine.checkpoint_bytes))
     spec, name = CacheSpec(tuple(groups), engine.block_tokens), "0" * 32
-    profile = Profile(name, "default", bytes(16), spec, Listing(layout.encode()))
+    profile = Profile(
+        name, "default", bytes(16), spec, Listing(layout.encode(), tuple(map(len, layout)))
+    )
     return wire.Describe(model="trace", role="", namespace=name, fields={}, profile=profile)
 
 
@@ -36,7 +38,9 @@ def renumbered(requests):
     def numbers(blocks):
         return [ids.setdefault(block, len(ids)) for block in blocks]
 
-    return [r._replace(hash_ids=numbers(r.hash_ids), output_ids=numbers(r.output_ids)) for r in requests]
+    return [
+        r._replace(hash_ids=numbers(r.hash_ids), output_ids=numbers(r.output_ids)) for r in requests
+    ]
 
 
 def play(node, requests, engine, report):

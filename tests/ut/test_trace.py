@@ -17,7 +17,9 @@ CLEAN = f"{json.dumps(FIRST)}\n{json.dumps(SECOND)}\n"
 def read(tmp_path):
     def read(data, *args):
         (path := tmp_path / "trace").write_bytes(data.encode() if isinstance(data, str) else data)
-        return [(e.timestamp, e.input_length, list(e.hash_ids)) for e in trace.read(str(path), *args)]
+        return [
+            (e.timestamp, e.input_length, list(e.hash_ids)) for e in trace.read(str(path), *args)
+        ]
 
     return read
 

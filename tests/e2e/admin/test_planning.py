@@ -29,14 +29,18 @@ def test_a_recording_simulates_as_the_node_ran_and_the_estimates_show(nodes, tmp
     lines = [json.loads(line) for line in gzip.decompress(file.read_bytes()).splitlines()]
     assert [line["input_length"] for line in lines] == [each.input_length for each in requests]
     assert [i for i, line in enumerate(lines) if line["output_length"]] == [7]
-    ids = list(dict.fromkeys(i for each in lines for i in each["hash_ids"] + each.get("output_ids", [])))
+    ids = list(
+        dict.fromkeys(i for each in lines for i in each["hash_ids"] + each.get("output_ids", []))
+    )
     assert ids == list(range(len(ids)))
     (row,) = cli.json("simulate", file, "--memory", "1MiB", "--policy", "learned")
     assert row["hit_ratio"] == pytest.approx(tally.hit_ratio)
     assert "--force" in cli.error("record", file, status=2)
 
     estimates = rates(status)
-    assert estimates[0.5] < estimates[2] and estimates[1] == pytest.approx(tally.hit_ratio, abs=0.04)
+    assert estimates[0.5] < estimates[2] and estimates[1] == pytest.approx(
+        tally.hit_ratio, abs=0.04
+    )
     with client(nodes) as api:
         sizes = api.status().nodes[0].estimates.sizes
     assert {size.memory_factor: size.hit_rate for size in sizes} == estimates
@@ -56,7 +60,9 @@ def test_a_reader_is_told_of_what_it_has_lost(nodes):
         engine.channel.send(description())
         for number in range(12):  # 48 MiB of keys
             keys = bytes([number + 1]) * (16 * wire.MAX_KEYS)
-            engine.call(wire.Lookup(prefix=keys, per_page=4096, checkpoints=b"", request=str(number)))
+            engine.call(
+                wire.Lookup(prefix=keys, per_page=4096, checkpoints=b"", request=str(number))
+            )
         batch = api.call(pb.TraceRequestsRequest(stream_id=start.stream_id))
         assert batch.lost_steps == 5 and [step.request for step in batch.steps] == [*range(5, 12)]
         stale = pb.TraceRequestsRequest(stream_id="another")
