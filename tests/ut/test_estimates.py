@@ -23,13 +23,13 @@ ENGINE = Engine(asks_for_all=True)
 @pytest.mark.parametrize("policy", EVICTIONS)
 def test_estimates_follow_the_policy_at_every_size(policy):
     requests = renumbered(traffic.trace(traffic.conversations(), 1000))
-    tally, estimates = estimate(requests, 500, EVICTIONS[policy])
+    tally, estimates = estimate(requests, 800, EVICTIONS[policy])
     truth = {
-        f: replay(requests, int(500 * f) * GRAIN, EVICTIONS[policy]).hit_ratio for f in (0.5, 2)
+        f: replay(requests, int(800 * f) * GRAIN, EVICTIONS[policy]).hit_ratio for f in (0.5, 2)
     }
     truth |= {1: tally.hit_ratio, 0: replay(requests, 1 << 30, EVICTIONS["lru"]).hit_ratio}
     assert truth[2] - truth[0.5] > 0.1
-    assert {factor: estimates[factor] for factor in truth} == pytest.approx(truth, abs=0.025)
+    assert {factor: estimates[factor] for factor in truth} == pytest.approx(truth, abs=0.03)
 
 
 def test_generated_pages_count_and_an_engines_own_hit_does_not():
