@@ -166,23 +166,32 @@ class Shadows:
         for earlier, later in pairwise(held):  # quicker than cumsum
             later += earlier
         np.maximum(held, 0, out=held)
-        levels = self._level(runs, moments[:, None] - births, trust)
-        cells = levels + _NUM_LEVELS * np.arange(len(moments))[:, None]
-        at_level = np.bincount(cells.ravel(), held.ravel(), len(moments) * _NUM_LEVELS)
-        at_level = at_level.reshape(len(moments), -1)
-        depths = at_level.cumsum(1) - at_level / 2
+        moment, ages = np.maximum(after - 1, 0), claimed_at - births.take(at)
 
-        moment = np.maximum(after - 1, 0)
-        level = self._level(claims.run, claimed_at - births.take(at), trust)
-        own = held[moment, at] * (1 + np.sign(level - levels[moment, at])) / 2
-        room = self._capacities[:, None] - (depths[moment, level] - own)
-        shares: Floats = (room / np.maximum(claims.size_bytes, 1)).clip(0, 1) * is_live
+        def judge(trust: float) -> tuple[Floats, Ints, Floats]:
+            """Also gives each run's last level, and the bytes at better ones."""
+            levels = self._level(runs, moments[:, None] - births, trust)
+            cells = levels + _NUM_LEVELS * np.arange(len(moments))[:, None]
+            at_level = np.bincount(cells.ravel(), held.ravel(), len(moments) * _NUM_LEVELS)
+            at_level = at_level.reshape(len(moments), -1)
+            above, level = at_level.cumsum(1) - at_level, self._level(claims.run, ages, trust)
+            own = held[moment, at] * (1 + np.sign(level - levels[moment, at])) / 2
+            depths = above[moment, level] + at_level[moment, level] / 2 - own
+            room = self._capacities[:, None] - depths
+            shares = (room / np.maximum(claims.size_bytes, 1)).clip(0, 1) * is_live
+            return shares, levels[-1], above[-1].take(levels[-1])
 
-        is_near = depths[-1].take(levels[-1]) - at_level[-1].take(levels[-1]) / 2
-        kept = (is_near < 1.25 * self._capacities[-1]) & (held[-1] > 0)
+        shares, levels, above = judge(trust)
+        if 0 < trust < 1:
+            # The policy has fallen back on LRU at this size. With less room its forecast may win.
+            trusting = judge(1)[0][0]
+            if trusting @ claims.num_tokens > shares[0] @ claims.num_tokens:
+                shares[0] = trusting
+
+        kept = (above < 1.25 * self._capacities[-1]) & (held[-1] > 0)
         kept = (kept & (runs > self._num_runs - _NUM_RUNS // 2)).nonzero()[0]
         if len(kept) > _MAX_LIVE:
-            kept = np.sort(kept.take(levels[-1].take(kept).argpartition(_MAX_LIVE)[:_MAX_LIVE]))
+            kept = np.sort(kept.take(levels.take(kept).argpartition(_MAX_LIVE)[:_MAX_LIVE]))
         self._live, self._held = runs.take(kept), held[-1].take(kept)
         return shares
 
