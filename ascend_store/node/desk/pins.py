@@ -276,10 +276,10 @@ class Pins:
 
     def _room(self, tenant: str) -> int:
         """A page that is fetched beyond this would not stay, and be fetched again and again."""
-        memory = self._memory
+        memory, kept = self._memory, self._memory.kept_bytes()
         pinned = sum(each.pinned_bytes for each in memory.shelf.tenants if each.name == tenant)
-        own = memory.max_pinned_bytes(tenant) - pinned
-        return min(own, memory.capacity_bytes // 2 - memory.pinned_bytes)
+        own = memory.max_pinned_bytes(tenant) - pinned + kept[tenant]
+        return min(own, memory.capacity_bytes // 2 - memory.pinned_bytes + kept.total())
 
 
 def _identity(hashed: Hashed) -> tuple[str, str, str]:
