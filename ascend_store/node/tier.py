@@ -65,7 +65,7 @@ class MemoryTier:
         self.fates, self.events, self.counts = shelf.fates, shelf.events, shelf.counts
         self.max_pages = shelf.index.max_pages
         self.leased_bytes = 0
-        self._index, self._trail, self._pinning = shelf.index, Trail(), Pinning(shelf)
+        self._index, self.trail, self._pinning = shelf.index, Trail(), Pinning(shelf)
         self.upkeep = Upkeep(shelf, self._pinning)
 
     @property
@@ -95,7 +95,7 @@ class MemoryTier:
         """An engine is waiting, so it is answered first. Gives the pages then marked as used."""
         found, pages, short_pages, checkpoints = self._look(request)
         answer(found)
-        self._trail.leave(keys := unpack(request.prefix))
+        self.trail.leave(keys := unpack(request.prefix))
         # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
         last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
         used = np.concatenate([pages[pages != NONE], *last])
@@ -124,7 +124,7 @@ class MemoryTier:
             id=request.id,
             prefix=(prefix != NONE).tobytes(),
             checkpoints=(checkpoints != NONE).tobytes(),
-            num_seen=self._trail.num_seen(keys, per_page),
+            num_seen=self.trail.num_seen(keys, per_page),
         )
         if not self.shelf.lots.are_all(request.listing.layout):
             layouts = [request.listing.layout]
