@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Generator, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -258,12 +257,8 @@ def _target(address: str) -> str:
 
 def _local_address(given: File, timeout_s: float) -> str:
     folder = load_settings({"dir": given and Path(given)}).dir
-    deadline = time.monotonic() + timeout_s
     try:
-        status = control.status(folder)
-        while status.get("admin_state") == "starting" and time.monotonic() < deadline:
-            time.sleep(0.02)
-            status = control.status(folder)
+        status = control.started_status(folder, timeout_s)
     except StoreError as error:
         raise AdminError(str(error)) from error
     if "admin_address" not in status:

@@ -63,7 +63,7 @@ def _size_or_zero(value: object) -> int:
     return parse_size(value) if _quantity(value, _BYTES, "0, or a size such as 64GiB") else 0
 
 
-def _duration(value: object) -> float:
+def parse_duration(value: object) -> float:
     seconds = float(_quantity(value, _SECONDS, "a duration such as 500ms, 2s or 15m"))
     if not 0 < seconds <= 365 * 86400:
         raise ValueError("expected more than 0 and at most 365d")
@@ -71,11 +71,9 @@ def _duration(value: object) -> float:
 
 
 def _duration_or_zero(value: object) -> float:
-    return _duration(value) if _quantity(value, _SECONDS, "0, or a duration such as 15m") else 0.0
-
-
-def parse_duration(value: object) -> float:
-    return _duration(value)
+    return (
+        parse_duration(value) if _quantity(value, _SECONDS, "0, or a duration such as 15m") else 0.0
+    )
 
 
 def _flag(value: object) -> bool:
@@ -159,13 +157,13 @@ class Settings:
     disk_size: int | None = field(default=None, metadata=_read(parse_size))
     backend: str = field(default="", repr=False, metadata=_read(_address))
     backend_memory: int | None = field(default=None, metadata=_read(_size_or_zero))
-    tier_timeout: float = field(default=2.0, metadata=_read(_duration))
-    refresh_interval: float = field(default=30.0, metadata=_read(_duration))
-    grace_period: float = field(default=20.0, metadata=_read(_duration))
+    tier_timeout: float = field(default=2.0, metadata=_read(parse_duration))
+    refresh_interval: float = field(default=30.0, metadata=_read(parse_duration))
+    grace_period: float = field(default=20.0, metadata=_read(parse_duration))
     autostart: bool = field(default=True, metadata=_read(_flag))
-    idle_exit: float = field(default=900.0, metadata=_read(_duration))
-    lookup_timeout: float = field(default=0.5, metadata=_read(_duration))
-    transfer_timeout: float = field(default=3.0, metadata=_read(_duration))
+    idle_exit: float = field(default=900.0, metadata=_read(parse_duration))
+    lookup_timeout: float = field(default=0.5, metadata=_read(parse_duration))
+    transfer_timeout: float = field(default=3.0, metadata=_read(parse_duration))
     copy_threads: int = field(default=4, metadata=_read(_threads))
     transfer: str = field(default="auto", metadata=_read(_one_of("auto", "node", "direct")))
     staging_memory: int = field(default=1 << 30, metadata=_read(parse_size))

@@ -35,9 +35,9 @@ def status(directory: Path) -> dict[str, Any]:
     return reply.status
 
 
-def started_status(directory: Path) -> dict[str, Any]:
+def started_status(directory: Path, timeout_s: float = _ADMIN_START_S) -> dict[str, Any]:
     """The status once the admin process has come up or failed, so that it names the API."""
-    deadline = time.monotonic() + _ADMIN_START_S
+    deadline = time.monotonic() + timeout_s
     while (state := status(directory)).get("admin_state") == "starting":
         if time.monotonic() > deadline:
             break
