@@ -19,6 +19,7 @@ from ascend_store.pool.wire import MAX_KEYS
 _FORGOTTEN = -100.0
 _AWAITED_S = 2.0
 """An engine that has not begun to load a second after its lookup asks again."""
+_RECENT = 31 / 32
 _STATE_PAGES = 16.0
 """What a checkpoint counts as, where there are no pages to measure it by."""
 
@@ -35,13 +36,15 @@ class Learned(Eviction):
         self.takes_orphans = False
         """The engine that is saving did not ask for the parent, so it can do without."""
         self.runs: Runs = column(index.max_pages + 1, np.int64)
-        self._size: Any = column(index.max_pages + 1, np.float32).data
+        self.held_bytes = 0.0
+        self._size_bytes: Any = column(index.max_pages + 1, np.float32).data
         self._awaited_until: NDArray[np.float64] = column(index.max_pages + 1, np.float64)
         self._forest = Forest(index.max_pages)
         self._checkpoint_pages = 0.0
         self._saving: dict[int, int] = {}
-        self._saving_size = 1.0
-        self._page_bytes = 0
+        self._saving_bytes = self._page_bytes = 0
+        self._recent_pages, self._recent_bytes = 0.0, 0.0
+        """Of the latest saves. The guard counts the memory in pages of their size."""
         self._latest: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
 
     def policy(self) -> Policy:
@@ -88,6 +91,7 @@ class Learned(Eviction):
         if len(lookup.checkpoints):
             num_hit = min(num_hit, (stored[0] + 1) // per_page if stored else 0)
             checkpoint_pages = self._checkpoint_pages
+        self.guard.capacity = self.held_bytes * (self._recent_pages / (self._recent_bytes or 1))
         self.guard.compare(old, num_hit, len(chain), bool(len(lookup.checkpoints)))
 
         length = len(lookup.keys) / per_page
@@ -111,12 +115,15 @@ class Learned(Eviction):
         found = history.find(both)
         keys, runs = both[-pages.num_pages :], found[-pages.num_pages :]
         above, run = found.item(0) if pages.parent else 0, runs.item(0)
-        size_bytes, self._saving_size = pages.shape.size_bytes, 1.0
+        size_bytes = self._saving_bytes = pages.shape.size_bytes
+        size = 1.0
         self._page_bytes = parent_bytes or self._page_bytes
         if is_checkpoint := pages.origin.is_checkpoint:
             has_pages = pages.parent and self._page_bytes
-            self._saving_size = size_bytes / self._page_bytes if has_pages else _STATE_PAGES
-            self._checkpoint_pages = self._saving_size
+            size = size_bytes / self._page_bytes if has_pages else _STATE_PAGES
+            self._checkpoint_pages = size
+        self._recent_pages = _RECENT * self._recent_pages + size * len(keys)
+        self._recent_bytes = _RECENT * self._recent_bytes + size_bytes * len(keys)
         is_short = size_bytes < self._page_bytes and history.is_own(above)
         if above > run and (is_checkpoint or is_short):
             runs[:] = run = 0  # no lookup renews these, so that is the run of an earlier save
@@ -124,7 +131,7 @@ class Learned(Eviction):
 
         if run and is_checkpoint:
             if keys.item(0) not in self._saving and not self.index.find(keys).any():
-                self.guard.grow(run, self._saving_size)  # once, however many ranks save it
+                self.guard.grow(run, size)  # once, however many ranks save it
         elif self.takes_orphans and pages.parent:  # the engine has used that, and not said so
             self.version += history.graft(run, above, both[0])
             self.runs[max(parent, NONE)] = run
@@ -133,7 +140,7 @@ class Learned(Eviction):
         elif above and (is_checkpoint or history.is_own(above)):
             runs[:] = above  # what no lookup has: a resume point, or what the request generated
             history.note(keys, above)
-            self.guard.grow(above, len(keys) * self._saving_size)
+            self.guard.grow(above, len(keys) * size)
             if not is_checkpoint and size_bytes >= self._page_bytes:
                 history.extend(above, keys)
         else:
@@ -160,11 +167,11 @@ class Learned(Eviction):
         run = self._saving.get(self.index.first_word(row))
         self.runs[row] = run or (self.runs.item(parent) if parent > NONE else self.history.last_run)
         if not self.index.whole.item(row):  # or it is back from a pin, and has its size
-            self._size[row] = self._saving_size
-        self.guard.capacity += self._size[row]
+            self._size_bytes[row] = self._saving_bytes
+        self.held_bytes += self._size_bytes[row]
 
     def leave(self, row: int) -> None:
-        self.guard.capacity -= self._size[row]
+        self.held_bytes -= self._size_bytes[row]
         self._awaited_until[row] = 0
 
     def cut(self, run: int) -> None:

@@ -59,10 +59,14 @@ def test_a_kept_turn_stays_with_its_answer_until_it_is_released(served, name):
         assert ask(nodes, engine, second, saves=False) == 0
 
 
-def test_a_keep_lapses_has_a_quota_and_gives_way_to_the_operators_pin(served):
-    nodes, client = served["learned"]
+def test_a_keep_lapses_has_a_quota_and_gives_way_to_the_operators_pin(nodes):
+    """Its own node: the shared one would learn from however many lookups this takes."""
+    nodes.serve("2MiB", max_keep="1h", metrics=0)
     before = scrape(nodes)
-    with Engine(DENSE, [nodes], name="bounded", tenant="small") as engine:
+    with (
+        admin.client(nodes) as client,
+        Engine(DENSE, [nodes], name="bounded", tenant="small") as engine,
+    ):
         hinted(nodes, engine, 257, keep="50ms")
         eventually(lambda: not nodes.status()["pinned_bytes"])
         hinted(nodes, engine, 257, keep=600)
