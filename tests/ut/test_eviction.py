@@ -63,7 +63,7 @@ def test_a_replay_counts_as_a_list_does():
     requests = traffic.trace(traffic.conversations(gap=10, length=4), 300)
     requests = [r._replace(input_length=r.input_length - i % 2) for i, r in enumerate(requests)]
     cache, hits = [], 0
-    for _, num_tokens, ids, _ in requests:
+    for _, num_tokens, ids, *_ in requests:
         full = ids[: num_tokens // 512]
         hits += sum(block in cache for block in full)
         cache = (full + [block for block in cache if block not in full])[:60]
