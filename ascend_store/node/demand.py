@@ -21,6 +21,8 @@ from ascend_store.node.tier import MemoryTier
 from ascend_store.pool import wire
 
 _BATCH, _BATCH_BYTES = 256, 8 << 20
+_YOUNG = 2048
+"""Batches are smaller for so many requests: the tables are untouched, and the policy changes."""
 _MAX_OPEN = 1 << 13
 """Requests that wait to be admitted, and those that may still be generating."""
 _RING = 4 * _MAX_OPEN
@@ -36,7 +38,7 @@ class Demand:
         self._sizes: dict[tuple[str, bytes], Sizes] = {}
         self._notes: list[tuple[Any, ...]] = []
         """Each has a method, and its arguments."""
-        self._room = _BATCH_BYTES
+        self._room = _BATCH_BYTES // 8
         self._num_requests = 0
         self._waiting: dict[tuple[str, str, int], int] = {}
         """Each request's number, until it is admitted."""
@@ -147,6 +149,8 @@ class Demand:
 
     def _use(self, number: int, use: Use) -> None:
         keys, per_page, start, stop, sizes, prospects = use
+        if start and use.is_sampled:  # an answer comes in many saves, and has one checkpoint
+            sizes = sizes._replace(checkpoint_bytes=min(sizes.checkpoint_bytes, 1))
         if stop:
             end = (stop - start) * per_page * KEY_BYTES
             self._ends[keys[end - KEY_BYTES : end]] = number, stop, sizes, prospects
@@ -154,7 +158,8 @@ class Demand:
 
     def _settle(self) -> None:
         self.catch_up()
-        uses, self._uses, self._room = self._uses, [], _BATCH_BYTES
+        uses, self._uses = self._uses, []
+        self._room = int(_BATCH_BYTES * min(max(self._num_requests / _YOUNG, 1 / 8), 1))
         if uses:
             hits = self._shadows.play(uses)[[not use.start for use in uses]]
             self._hits[np.arange(self._num_requests - len(hits), self._num_requests) % _RING] = hits

@@ -24,12 +24,13 @@ from ascend_store.pool.wire import MAX_KEYS
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 _SPACING = 16
 _BOUNDS = [0]
 while _BOUNDS[-1] < 2 * MAX_KEYS:
     _BOUNDS.append(_BOUNDS[-1] + 1 + _BOUNDS[-1] // _SPACING)
-_WIDTHS = np.diff(_BOUNDS)
+_WIDTHS, _STOPS = np.diff(_BOUNDS), np.array(_BOUNDS[1:], np.float64)
 _SAMPLED = np.array(_BOUNDS[:-1]) + _WIDTHS // 2
 """The positions in a chain whose pages stand for those around them. Sampling by hash would take
 or leave a prefix that every request has, and with it a large share of the hits."""
@@ -61,14 +62,27 @@ class Use(NamedTuple):
     sizes: Sizes
     prospects: Prospects | None
 
+    @property
+    def is_sampled(self) -> bool:
+        return bisect_left(_POSITIONS, self.start) < bisect_left(_POSITIONS, self.stop)
+
 
 class _Claims(NamedTuple):
-    """Stretches of pages that were used again, and so have left a run."""
+    """Stretches of pages that were used again, and checkpoints that were met."""
 
     use: Ints
     run: Ints
     num_tokens: Floats
+    """That it saves."""
     size_bytes: Floats
+    """That leave the run."""
+    is_checkpoint: Flags
+
+    def hits(self, shares: Floats, num_uses: int) -> Floats:
+        """Pages add up, and of checkpoints only the last counts."""
+        tokens, hits, at = shares * self.num_tokens, np.zeros(num_uses), self.is_checkpoint
+        np.maximum.at(hits, self.use[at], tokens[at])
+        return hits + np.bincount(self.use, tokens * ~at, num_uses)
 
 
 class Shadows:
@@ -79,6 +93,8 @@ class Shadows:
         self._now, self._num_runs = 0, 1
         self._latest: Ints = column(1 << _SLOT_BITS, np.int64)
         """By a key's first bits, its last bits and its latest run."""
+        self._checkpoints: Ints = column(1 << _SLOT_BITS, np.int64)
+        """The same, for the checkpoint after that page."""
         self._levels = column(_NUM_RUNS * NUM_BANDS, np.int16).reshape(_NUM_RUNS, -1)
         self._born: Ints = column(_NUM_RUNS, np.int64)
         self._live: Ints = np.empty(0, np.int64)
@@ -98,25 +114,30 @@ class Shadows:
         run = np.cumsum(lengths).searchsorted(_SAMPLED.take(sample) + offsets.take(use), "right")
         before = self._swap(words, run + first, use)
 
-        # From here on, samples that came from one run and went to one run are one stretch.
+        # Samples that came from one run and went to one run are one stretch.
         is_first = np.ones(len(run), np.bool_)
         is_first[1:] = (run[1:] != run[:-1]) | (before[1:] != before[:-1])
         at = is_first.nonzero()[0]
         num_pages = np.add.reduceat(_WIDTHS.take(sample), at).astype(np.float64)
-        use, run, before = use.take(at), run.take(at), before.take(at)
-        size_bytes, is_old = num_pages * page_bytes.take(use), before > 0
-        claims = _Claims(
-            use[is_old],
-            before[is_old],
-            (num_pages * page_tokens.take(use))[is_old],
-            size_bytes[is_old],
-        )
-        has_new_end = ~is_old & (np.diff(use, append=-1) != 0)
-        born = np.bincount(run, size_bytes + has_new_end * checkpoint_bytes.take(use), len(lengths))
-        shares = self._shares(claims, times, born.astype(np.float64), trust)
+        born = np.zeros(len(lengths))
+        np.add.at(born, run.take(at), num_pages * page_bytes.take(use.take(at)))
+        is_old = before.take(at) > 0
+        at, num_pages = at[is_old], num_pages[is_old]
+        by = use.take(at)
+        tokens = num_pages * (page_tokens * (checkpoint_bytes == 0)).take(by)
+        claims = _Claims(by, before.take(at), tokens, num_pages * page_bytes.take(by), at < 0)
+
+        if checkpoint_bytes.any():
+            sizes = checkpoint_bytes.take(use).astype(np.float64)
+            met, is_saved = self._meet(words, run + first, before, use, sizes > 0, trust > 0)
+            np.add.at(born, run[is_saved], sizes[is_saved])
+            at = met.nonzero()[0]
+            tokens = _STOPS.take(sample.take(at)) * page_tokens.take(use.take(at))
+            more = use.take(at), met.take(at), tokens, (sizes * is_saved).take(at), at >= 0
+            claims = _Claims._make(map(np.concatenate, zip(claims, more, strict=True)))
+        shares = self._shares(claims, times, born, trust)
         self._now = times.item(-1)
-        hits = [*(shares * claims.num_tokens), claims.num_tokens]
-        return np.stack([np.bincount(claims.use, each, len(uses)) for each in hits], 1)
+        return np.stack([claims.hits(each, len(uses)) for each in (*shares, np.ones(1))], 1)
 
     def _open(self, uses: list[Use], times: Ints) -> tuple[list[int], float]:
         """Number the new runs. Gives their lengths, and the policy's trust in their worths."""
@@ -139,12 +160,38 @@ class Shadows:
         old[1:] = np.where(is_repeat, entries[:-1], old[1:])
         self._latest.put(slots, entries)
         before = np.empty_like(words)
-        before[order] = (old & ((1 << _RUN_BITS) - 1)) * ((old ^ entries) >> _RUN_BITS == 0)
+        before[order] = _run_of(old, entries)
         # Another key may have taken a page's slot. If its child is known, so was it.
         for _ in range(2):
             lost = ((before[:-1] == 0) & (before[1:] != 0) & (use[:-1] == use[1:])).nonzero()[0]
             before[lost] = before[lost + 1]
         return before
+
+    def _meet(
+        self, words: Ints, runs: Ints, before: Ints, use: Ints, is_hybrid: Flags, is_learned: bool
+    ) -> tuple[Ints, Flags]:
+        """For each sample, the run of the checkpoint that it finds or 0, and whether it saves one.
+
+        They are saved at a use's end, and where it parts from all earlier ones.
+        """
+        is_end = (np.diff(use, append=-1) != 0) & is_hybrid
+        is_fork = (before > 0) & np.append(before[1:] == 0, False) & is_hybrid & ~is_end
+        ended = self._swap_checkpoints(words, runs, is_end)
+        if is_learned:  # it does not renew the checkpoint of the turn before
+            is_fork &= ended != before
+        forked = self._swap_checkpoints(words ^ 1, runs, is_fork)
+        return np.maximum(ended, forked) * is_hybrid, is_end | is_fork
+
+    def _swap_checkpoints(self, words: Ints, runs: Ints, is_saved: Flags) -> Ints:
+        """As `_swap`, but only some are noted."""
+        slots, entries = words & ((1 << _SLOT_BITS) - 1), words & (-1 << _RUN_BITS) | runs
+        places = slots << 32 | np.arange(len(words))
+        saved = np.append(-1, np.sort(places[is_saved]))
+        last = saved.take(saved.searchsorted(places) - 1)
+        in_batch = entries.take(last & 0xFFFFFFFF, mode="clip")
+        old = np.where(last >> 32 == slots, in_batch, self._checkpoints.take(slots))
+        self._checkpoints.put(slots[is_saved], entries[is_saved])
+        return _run_of(old, entries)
 
     def _shares(self, claims: _Claims, times: Ints, born: Floats, trust: float) -> Floats:
         """By factor, how much of each claim is a hit. It is judged at the last moment before it."""
@@ -178,14 +225,16 @@ class Shadows:
             own = held[moment, at] * (1 + np.sign(level - levels[moment, at])) / 2
             depths = above[moment, level] + at_level[moment, level] / 2 - own
             room = self._capacities[:, None] - depths
-            shares = (room / np.maximum(claims.size_bytes, 1)).clip(0, 1) * is_live
-            return shares, levels[-1], above[-1].take(levels[-1])
+            shares = (room / np.maximum(claims.size_bytes, 1)).clip(0, 1)
+            # A checkpoint is the first of its run to go.
+            shares = np.where(claims.is_checkpoint, room >= held[moment, at], shares)
+            return shares * is_live, levels[-1], above[-1].take(levels[-1])
 
         shares, levels, above = judge(trust)
         if 0 < trust < 1:
             # The policy has fallen back on LRU at this size. With less room its forecast may win.
             trusting = judge(1)[0][0]
-            if trusting @ claims.num_tokens > shares[0] @ claims.num_tokens:
+            if claims.hits(trusting, len(times)).sum() > claims.hits(shares[0], len(times)).sum():
                 shares[0] = trusting
 
         kept = (above < 1.25 * self._capacities[-1]) & (held[-1] > 0)
@@ -202,6 +251,12 @@ class Shadows:
             levels += np.float32(trust) * self._levels.take(cells)
         whole: Ints = np.minimum(levels, _NUM_LEVELS - 1).astype(np.int64)
         return whole
+
+
+def _run_of(old: Ints, entries: Ints) -> Ints:
+    """0 where the old entry is another key's."""
+    runs: Ints = (old & ((1 << _RUN_BITS) - 1)) * ((old ^ entries) >> _RUN_BITS == 0)
+    return runs
 
 
 def _samples(uses: list[Use]) -> tuple[Ints, Ints, Ints]:

@@ -20,16 +20,31 @@ from tests.estimates import description, estimate, rates, renumbered
 ENGINE = Engine(asks_for_all=True)
 
 
-@pytest.mark.parametrize("policy", EVICTIONS)
-def test_estimates_follow_the_policy_at_every_size(policy):
+@pytest.mark.parametrize(
+    ("policy", "num_blocks", "checkpoint_blocks"),
+    [("learned", 250, 0), ("lru", 250, 0), ("lru", 1000, 3)],
+)
+def test_estimates_follow_the_policy_at_every_size(policy, num_blocks, checkpoint_blocks):
     requests = renumbered(traffic.trace(traffic.conversations(), 1000))
-    tally, estimates = estimate(requests, 800, EVICTIONS[policy])
+    engine = ENGINE._replace(checkpoint_bytes=checkpoint_blocks * GRAIN)
+    tally, estimates = estimate(requests, num_blocks, EVICTIONS[policy], engine)
     truth = {
-        f: replay(requests, int(800 * f) * GRAIN, EVICTIONS[policy]).hit_ratio for f in (0.5, 2)
+        f: replay(requests, int(num_blocks * f) * GRAIN, EVICTIONS[policy], engine).hit_ratio
+        for f in (0.5, 2)
     }
-    truth |= {1: tally.hit_ratio, 0: replay(requests, 1 << 30, EVICTIONS["lru"]).hit_ratio}
+    truth |= {1: tally.hit_ratio, 0: replay(requests, 1 << 30, EVICTIONS["lru"], engine).hit_ratio}
     assert truth[2] - truth[0.5] > 0.1
-    assert {factor: estimates[factor] for factor in truth} == pytest.approx(truth, abs=0.03)
+    assert {factor: estimates[factor] for factor in truth} == pytest.approx(truth, abs=0.02)
+
+
+@pytest.mark.parametrize("policy", EVICTIONS)
+def test_a_hybrid_model_hits_at_an_end_and_at_a_fork_from_its_third_request(policy):
+    chains = [[1, 2, 3], [1, 2, 4], [1, 2, 5], [1, 2, 5, 6], [1, 7]]
+    requests = [Request(0, 512 * len(ids), ids) for ids in chains]
+    engine = ENGINE._replace(checkpoint_bytes=GRAIN)
+    tally, estimates = estimate(requests, 100, EVICTIONS[policy], engine)
+    assert tally.hit_blocks == 2 + 3
+    assert estimates == dict.fromkeys((0.5, 1, 2, 4, 0), pytest.approx(5 / 15))
 
 
 def test_generated_pages_count_and_an_engines_own_hit_does_not():
@@ -57,10 +72,11 @@ def test_a_request_that_asks_again_does_not_hit_itself():
     assert set(rates(node.status()).values()) == {0}
 
 
-def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(monkeypatch):
+@pytest.mark.parametrize("checkpoint", [0, GRAIN])
+def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(checkpoint, monkeypatch):
     monkeypatch.setattr(demand, "_MAX_OPEN", 8)
     monkeypatch.setattr(steps, "_MAX_BYTES", 10_000)
-    chance, said = random.Random(0), description()
+    chance, said = random.Random(0), description(Engine(checkpoint_bytes=checkpoint))
     node = demand.Demand(memory := MemoryTier(1 << 16, EVICTIONS["learned"]))
     node.steps.listen(float("inf"))
     chains = [chance.randbytes(16 * 300) for _ in range(20)]

@@ -19,12 +19,12 @@ from tests.estimates import description, play_to, rates, renumbered
 def test_a_recording_simulates_as_the_node_ran_and_the_estimates_show(nodes, tmp_path):
     nodes.serve("1MiB", metrics="127.0.0.1:0")
     cli, file = Cli(nodes.dir), tmp_path / "trace.jsonl.gz"
-    requests = traffic.trace(traffic.conversations(gap=20), 300)
+    requests = traffic.trace(traffic.conversations(gap=20), 600)
     requests[7] = requests[7]._replace(output_ids=traffic.fresh(2))
     requests = renumbered(requests)
     with cli.recording(file):
         tally, status = play_to(nodes, requests)
-    assert cli.ended == (0, {"file": str(file), "requests": 300, "lost_steps": 0, "error": ""}, "")
+    assert cli.ended == (0, {"file": str(file), "requests": 600, "lost_steps": 0, "error": ""}, "")
 
     lines = [json.loads(line) for line in gzip.decompress(file.read_bytes()).splitlines()]
     assert [line["input_length"] for line in lines] == [each.input_length for each in requests]
@@ -39,7 +39,7 @@ def test_a_recording_simulates_as_the_node_ran_and_the_estimates_show(nodes, tmp
 
     estimates = rates(status)
     assert estimates[0.5] < estimates[2] and estimates[1] == pytest.approx(
-        tally.hit_ratio, abs=0.04
+        tally.hit_ratio, abs=0.02
     )
     with client(nodes) as api:
         sizes = api.status().nodes[0].estimates.sizes
