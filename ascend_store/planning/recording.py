@@ -28,9 +28,11 @@ class Recording:
             now_ms = step.arrive_time.ToMilliseconds()
             self._start_ms = now_ms if self._start_ms is None else self._start_ms
             self.num_requests += 1
+            # Under speculative decoding, a block has no hash until some tokens follow it.
+            least = len(step.blocks) * step.block_tokens
             self._held[step.request] = Line(
                 max(0, now_ms - self._start_ms),
-                step.num_tokens,
+                min(max(step.num_tokens, least), least + step.block_tokens - 1),
                 self._numbered(step.blocks),
                 output_length=0,
                 block_tokens=step.block_tokens,

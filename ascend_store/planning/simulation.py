@@ -30,10 +30,7 @@ class Simulation:
         self._engines = {kind: _engine(sized[kind]) for kind in kinds}
         self._requests = [(_request(entry), self._engines[entry.blocks]) for entry in entries]
         self.num_requests = len(entries)
-        self._num_tokens = sum(
-            (len(request.hash_ids) - request.local_blocks) * engine.block_tokens
-            for request, engine in self._requests
-        )
+        self._num_tokens = sum(map(_num_lacked, entries))
 
     @property
     def engines(self) -> list[Engine]:
@@ -87,6 +84,13 @@ def _engine(blocks: Blocks) -> Engine:
         checkpoint_bytes=rounded(blocks.checkpoint_bytes),
         asks_for_all=True,
     )
+
+
+def _num_lacked(entry: Entry) -> int:
+    """A recording has no id for a partial block, whose tokens the node's hit rate counts too."""
+    size, size_bytes, checkpoint_bytes = entry.blocks
+    partial = entry.input_length if size_bytes or checkpoint_bytes else 0
+    return max(len(entry.hash_ids) * size, partial) - entry.local_length // size * size
 
 
 def _request(entry: Entry) -> Request:

@@ -3,10 +3,14 @@
 import gzip
 import json
 
+import msgspec
 import pytest
 
 from ascend_store.core.errors import SettingsError
 from ascend_store.planning import trace
+from ascend_store.planning.recording import Recording
+from ascend_store.planning.simulation import Simulation
+from ascend_store.v1 import admin_pb2 as pb
 
 FIRST = {"timestamp": 0, "input_length": 1100, "output_length": 9, "hash_ids": [0, 1, 2]}
 SECOND = {"timestamp": 5, "input_length": 1024, "output_length": 1, "hash_ids": [0, 3]}
@@ -85,3 +89,26 @@ def test_a_file_that_is_no_whole_trace_is_refused(read, tmp_path, monkeypatch):
     monkeypatch.setattr(trace, "MAX_REQUESTS", 1)
     with pytest.raises(SettingsError, match="line 2: the limit is 1 requests"):
         read(CLEAN)
+
+
+def recorded(folder, *prompts):
+    recording = Recording()
+    for number, (num_tokens, blocks) in enumerate(prompts):
+        step = pb.RequestStep(
+            request=number, num_tokens=num_tokens, blocks=blocks, block_tokens=128, block_bytes=4096
+        )
+        step.arrive_time.FromSeconds(number)
+        recording.add(step)
+    lines = map(msgspec.json.encode, recording.take(everything=True))
+    (path := folder / "trace").write_bytes(b"\n".join(lines))
+    return trace.read(str(path))
+
+
+def test_a_recording_reads_though_a_prompts_last_block_had_no_hash_yet(tmp_path):
+    (entry,) = recorded(tmp_path, (256, [7]))
+    assert (entry.input_length, entry.hash_ids.tolist()) == (255, [0])
+
+
+def test_a_recordings_ratio_counts_partial_blocks_as_the_node_does(tmp_path):
+    simulation = Simulation(recorded(tmp_path, (200, [7]), (200, [7])))
+    assert simulation.ceiling() == simulation.hit_ratio("lru", 1 << 20, lambda: None) == 128 / 400
