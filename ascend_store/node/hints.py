@@ -16,7 +16,7 @@ MAX_KEEPS = 4096
 MAX_KEYS = 1 << 19
 """Of all keeps together. One tenant may have half of each limit."""
 _CHECK_INTERVAL_S = 0.25
-_LIFTS_PER_TURN = 8
+_LIFTS_PER_TURN = 4
 
 
 @dataclass(slots=True)

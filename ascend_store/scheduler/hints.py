@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 KEY = "ascend_store"
 RETAIN, RELEASE = "cpu.retain", "cpu.release"
 MAX_ACTIONS = 16
+_MAX_KEEPS = 2
+"""Of one request. Each holds the node's thread for milliseconds if the prompt is long."""
 _FIELDS = ("keep", "last_turn", "store")
 _MAX_NAME_CHARS = 256
 _RETAIN_S = 300
@@ -50,6 +52,9 @@ class HintReader:
         if hint.keeps and (hint.is_last_turn or not hint.stores):
             self._refuse("keep cannot go with last_turn, nor with store: false", hint.keeps[0][1])
             hint = hint._replace(keeps=())
+        if len(hint.keeps) > _MAX_KEEPS:
+            self._counts[REFUSED + Refusal.TOO_MANY] += len(hint.keeps) - _MAX_KEEPS
+            hint = hint._replace(keeps=hint.keeps[:_MAX_KEEPS])
         if not hint.stores:
             self._counts[HONOURED + Wish.NO_STORE] += 1
         return None if hint == Hint() else hint

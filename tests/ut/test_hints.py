@@ -64,6 +64,12 @@ def test_a_release_undoes_the_retains_before_it():
     assert ([s for _, s in hint.keeps], len(hint.releases), num_malformed) == ([300], 1, 1)
 
 
+def test_a_request_has_two_keeps_at_most():
+    counts = Counter()
+    hint = HintReader(counts).read([(RETAIN, "1", {"lease_id": str(i)}) for i in range(16)])
+    assert len(hint.keeps) == 2 and counts == {"hints_refused.too_many": 14}
+
+
 class Keeping:
     def __init__(self, num_pages=40):
         self.tier = Memory(num_pages)
