@@ -4,8 +4,6 @@ TRACE is in Mooncake's format. The parts are hits, node, hints, hybrid and hidde
 Without a trace, `python -m benchmarks eviction` measures the cost.
 """
 
-import gzip
-import json
 import os
 import sys
 import tempfile
@@ -17,6 +15,7 @@ from ascend_store.core.pages import KEY_BYTES
 from ascend_store.node.eviction import EVICTIONS
 from ascend_store.node.forks import Forks
 from ascend_store.node.index import split
+from ascend_store.planning import trace
 from ascend_store.planning.replay import Engine, Replay, Request, SimulatedNode, replay
 from benchmarks import textbook
 from benchmarks.measure import Row
@@ -129,12 +128,8 @@ def main():
     parts = {part.__name__: part for part in (hits, node, hints, hybrid, hidden)}
     if len(sys.argv) < 2 or set(sys.argv[2:]) - set(parts):
         sys.exit(__doc__)
-    path, missed = Path(sys.argv[1]), False
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-        lines = [json.loads(line) for line in file if line.strip()]
-    requests = [
-        Request(each["timestamp"], each["input_length"], each["hash_ids"]) for each in lines
-    ]
+    entries, missed = trace.read(sys.argv[1]), False
+    requests = [Request(e.timestamp, e.input_length, e.hash_ids.tolist()) for e in entries]
     for name in sys.argv[2:] or parts:
         for row in parts[name](requests):
             print(row, flush=True)
