@@ -1,6 +1,7 @@
 """A node's life: claim the folder, serve, and leave nothing behind."""
 
 import fcntl
+import gc
 import logging
 import os
 import resource
@@ -49,6 +50,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
 
     server = Server(listener, capacity, embedded, plan)
+    gc.freeze()  # or each full collection would look at every module, and hold lookups for 25 ms
     signals = []
 
     def stop(number: int, _: object) -> None:
