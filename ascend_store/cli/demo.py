@@ -29,7 +29,7 @@ def run(model: str, engine: str | None, as_json: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False, stderr=as_json)
     console.print(f"{model} on {engine}", style="bold")
     with tempfile.TemporaryDirectory(prefix="ascend-store-demo-") as name:
-        folder = Path(name)
+        folder = Path(name, "pool")
         try:
             console.print("\nProcess 1 reads a chapter of the Python language reference.")
             _process(console, folder, "read", engine, model)
@@ -64,7 +64,8 @@ def _process(console: Console, folder: Path, *arguments: str) -> dict[str, Any]:
     """Run one, and show its progress. An engine's own output is shown only if it fails."""
     env = {name: value for name, value in os.environ.items() if "ASCEND_STORE_" not in name}
     env |= {"ASCEND_STORE_DIR": str(folder), "ASCEND_STORE_IDLE_EXIT": "10m"}
-    log, event = folder / "engine.log", {}
+    env["ASCEND_STORE_ADMIN_DIR"] = str(folder.with_name("admin"))
+    log, event = folder.with_name("engine.log"), {}
     with (
         log.open("w") as errors,
         subprocess.Popen(

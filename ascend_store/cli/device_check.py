@@ -160,6 +160,7 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
     expected = torch.randint(1 << 62, (size_bytes // 4,)).view(torch.int8).view(shape)
     computed, memory = expected.to(device), torch.zeros(shape, dtype=torch.int8, device=device)
     given = {"dir": folder, "memory": 2 * size_bytes + (32 << 20), "idle_exit": 60}
+    given["admin_dir"] = f"{folder}-admin"
     settings = load_settings(given | {"lookup_timeout": 10, "transfer_timeout": 20}, env={})
 
     with (

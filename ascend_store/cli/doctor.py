@@ -161,8 +161,9 @@ def check_device(size: str, lines: IO[str] | None = None) -> None:
         raise SettingsError(f"--size is {size!r}: one page takes 4MiB")
     if not importlib.util.find_spec("torch"):
         raise StoreError("the check needs torch: run it in the engine's environment")
-    with tempfile.TemporaryDirectory(prefix="ascend-store-doctor-") as folder:
-        command = [sys.executable, *_CHECK, folder, str(size_bytes)]
+    with tempfile.TemporaryDirectory(prefix="ascend-store-doctor-") as name:
+        folder = Path(name, "pool")
+        command = [sys.executable, *_CHECK, str(folder), str(size_bytes)]
         try:
             code = subprocess.run(command, stdout=lines, timeout=_TIMEOUT_S, check=False).returncode
         except subprocess.TimeoutExpired:
@@ -172,7 +173,7 @@ def check_device(size: str, lines: IO[str] | None = None) -> None:
             ) from None
         finally:
             with suppress(control.NoNodeError):
-                control.stop(Path(folder))
+                control.stop(folder)
     if code < 0:
         raise StoreError(f"the check crashed after the last line above: {signal.strsignal(-code)}")
     if code:
