@@ -41,6 +41,11 @@ def finish(node, *engines):
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
+def lookups_are_answered(node):
+    """The node takes these first. A request whose answer is late would be overtaken."""
+    node.status()
+
+
 def test_the_stand_in_notices_a_wrong_byte(stand_in, node):
     writer, reader = stand_in([full()]), stand_in([full()])
     writer.ask(tokens(300))
@@ -210,6 +215,7 @@ def test_h11_a_failed_load_does_not_block_the_loads_behind_it(stand_in, node, ga
     opened = gate(reader.workers[0], "load")
     # A load takes three blocks, and to recompute takes more than the other loads leave.
     requests = [reader.add(prompt) for prompt in prompts]
+    lookups_are_answered(node)
     reader.turn()
     opened.set()
     finish(node, reader)
@@ -222,6 +228,7 @@ def test_h11_loads_that_a_reset_has_undone_reserve_no_blocks(stand_in, node):
     for prompt in prompts:
         writer.ask(prompt)
     requests = [engine.add(prompt) for prompt in prompts]
+    lookups_are_answered(node)
     engine.turn()
     engine.abort(requests.pop(0))
     assert engine.reset_prefix_cache(reset_running_requests=True)
