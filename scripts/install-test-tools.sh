@@ -8,7 +8,7 @@
 set -euo pipefail
 
 root=$(realpath -m "${1:?usage: $0 DIR}")
-debian=(iproute2 libcurl4 libibverbs1 libnuma1 nftables openssl redis-tools)
+debian=(iproute2 libcurl4 libibverbs1 libnuma1 libssl-dev nftables openssl redis-tools)
 conda=(buf=1.66.0 etcd=3.4.16 grpcurl=1.9.3 valkey-server=9.1.0
   kubernetes-client=1.34.3 kubernetes-helm=4.2.0 kubernetes-server=1.34.3)
 wheels=(torch_npu-2.10.0.post4 torch_npu-2.13.0 vllm_ascend-0.23.0 vllm_ascend-0.35.0rc1)
