@@ -172,6 +172,8 @@ class Settings:
     enable_lookup: bool | None = field(default=None, metadata=_read(_flag))
     save_decode_cache: bool | None = field(default=None, metadata=_read(_flag))
     on_load_failure: str = field(default="recompute", metadata=_read(_one_of("recompute", "fail")))
+    handover: bool = field(default=False, metadata=_read(_flag))
+    handover_timeout: float = field(default=10.0, metadata=_read(parse_duration))
     tenant: str = field(default="default", metadata=_read(_name))
     engine_name: str = field(default="", metadata=_read(_name_or_nothing))
     node_name: str = field(default="", metadata=_read(_name_or_nothing))

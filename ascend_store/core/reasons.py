@@ -39,6 +39,8 @@ class Reason(StrEnum):
     SWITCHED_OFF = "switched_off"
     DRAINING = "draining"
     FLEET_DOWN = "fleet_down"
+    HANDOVER_LATE = "handover_late"
+    HANDOVER_REFUSED = "handover_refused"
 
 
 class Advice(NamedTuple):
@@ -148,6 +150,14 @@ ADVICE = {
     Reason.FLEET_DOWN: Advice(
         "The node had yet to hear the fleet's rules, and may have missed an invalidation.",
         "Bring the fleet's Redis back. " + _SEE_ERROR,
+    ),
+    Reason.HANDOVER_LATE: Advice(
+        "The prefill engine's pages had not come when the wait for them ended.",
+        "See the prefill engine's log and its node's status, or raise handover_timeout.",
+    ),
+    Reason.HANDOVER_REFUSED: Advice(
+        "The prefill engine said that it could not hand these tokens over.",
+        "The decode engine's log has its reason.",
     ),
 }
 
