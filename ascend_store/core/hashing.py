@@ -4,6 +4,7 @@ import hashlib
 import pickle
 import struct
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import xxhash
@@ -14,12 +15,12 @@ from ascend_store.core.specs import CacheSpec
 
 class Hashing(NamedTuple):
     scheme: str
-    """`store`, or a release and one of its algorithms, such as `vllm-0.35 sha256_cbor`."""
+    """`store`, `sglang`, or a release and one of its algorithms, such as `vllm-0.35 sha256_cbor`."""
     seed: bytes = b""
     """The parent of a prompt's first block."""
 
 
-STORE = Hashing("store")
+STORE, SGLANG = Hashing("store"), Hashing("sglang")
 
 
 def block_hashes(
@@ -34,6 +35,8 @@ def block_hashes(
         if cache_salt:
             raise UnsupportedError("the Python Store takes no cache_salt")
         return store_hashes(struct.pack(f"<{len(ids)}q", *ids), step)
+    if hashing == SGLANG:
+        return _sglang_hashes(ids, step, bool(spec.lookahead), cache_salt)
     release, _, algorithm = hashing.scheme.partition(" ")
     if release not in ("vllm-0.23", "vllm-0.35") or algorithm not in _ALGORITHMS:
         raise UnsupportedError(f"the hash scheme {hashing.scheme!r} is unknown to this version")
@@ -56,6 +59,21 @@ def store_hashes(packed: bytes, step: int) -> list[bytes]:
     for end in range(size, len(packed) + 1, size):
         running.update(packed[end - size : end])
         hashes.append(running.digest())
+    return hashes
+
+
+def _sglang_hashes(ids: list[int], step: int, in_pairs: bool, cache_salt: str) -> list[bytes]:
+    """With a drafter, each token is hashed together with the next."""
+    if ids and not 0 <= min(ids) <= max(ids) < 1 << 32:
+        raise UnsupportedError("only SGLang itself can hash the placeholders of media")
+    if in_pairs:
+        ids, step = [token for pair in pairwise(ids) for token in pair], 2 * step
+    last, hashes, size = b"", [], 4 * step
+    if salt := cache_salt.encode():
+        last = _sha256(b"sglang-cache-namespace-v1\0\1" + len(salt).to_bytes(8, "little") + salt)
+    packed = struct.pack(f"<{len(ids)}I", *ids)
+    for end in range(size, len(packed) + 1, size):
+        hashes.append(last := _sha256(last + packed[end - size : end]))
     return hashes
 
 

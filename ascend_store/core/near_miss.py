@@ -17,6 +17,7 @@ _HASHING = ("engine", "hash_probe")
 _FOLLOW_FROM = {
     "context_parallelism": ("hash_block_size", "page_tokens", "groups", "layers.block_size"),
     "hash_block_size": ("page_tokens", "groups", "layers.block_size"),
+    "page_size": ("hash_block_size", "page_tokens", "groups"),
     "dtype": ("config.dtype", "config.torch_dtype", "layers.dtype"),
     "kv_cache_dtype": ("layers.dtype", "layers.cache_dtype_str", "layers.kv_quant_mode"),
 }
@@ -26,6 +27,9 @@ _REMEDIES = {
     "hash_probe": "Give both the same PYTHONHASHSEED, such as 0, and --prefix-caching-hash-algo.",
     "hash_block_size": "Give both the same --block-size.",
     "groups": "Give both the same --block-size and --disable-hybrid-kv-cache-manager.",
+    "page_size": "Give both the same --page-size.",
+    "host_layout": "Give both the same --hicache-mem-layout and --hicache-io-backend.",
+    "adapters": "Give both the same --lora-paths, with the same files.",
     "hash_lookahead": "Give both the same --speculative-config.",
     "draft": "Give both the same --speculative-config.",
     "context_parallelism": "Give both the same context-parallel sizes.",

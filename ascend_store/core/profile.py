@@ -6,6 +6,9 @@ from ascend_store.core.hashing import Hashing
 from ascend_store.core.pages import Listing
 from ascend_store.core.specs import CacheSpec
 
+FURTHER_RANK = "rank"
+"""The role of a client that must obey an engine's orders, and is no engine of its own."""
+
 
 class Profile(NamedTuple):
     id: str

@@ -67,10 +67,14 @@ class CacheSpec:
     hash_block_size: int
     lookahead: int = 0
     """Tokens past a block's end that its hash covers, since a drafter's KV depends on them."""
+    min_page_tokens: int = MIN_PAGE_TOKENS
+    """1 for an engine that stores and asks for its blocks one by one."""
 
     def __post_init__(self) -> None:
         if not self.groups:
             raise UnsupportedError("a cache needs at least one group")
+        if not 1 <= self.min_page_tokens <= MIN_PAGE_TOKENS:
+            raise UnsupportedError(f"min_page_tokens must be from 1 to {MIN_PAGE_TOKENS}")
         if self.hash_block_size < 1 or self.alignment % self.hash_block_size:
             raise UnsupportedError(
                 f"blocks of {self.alignment} tokens do not end on hashes of {self.hash_block_size}"
@@ -83,7 +87,7 @@ class CacheSpec:
 
     @cached_property
     def page_tokens(self) -> int:
-        return -(-MIN_PAGE_TOKENS // self.alignment) * self.alignment
+        return -(-self.min_page_tokens // self.alignment) * self.alignment
 
     @cached_property
     def has_prefix(self) -> bool:
