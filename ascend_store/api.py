@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
 from ascend_store.backend.tiers import direct_driver
+from ascend_store.compat import Self
 from ascend_store.core.chain import BlockTable, Scope
 from ascend_store.core.errors import StoreError, UnsupportedError
 from ascend_store.core.hashing import STORE, store_hashes

@@ -5,7 +5,7 @@ import re
 from collections.abc import Generator, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.duration_pb2 import Duration
@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from ascend_store.admin import access, credentials
+from ascend_store.compat import Self
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.pool import control
 from ascend_store.settings import load_settings

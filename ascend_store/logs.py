@@ -2,13 +2,14 @@
 
 import json
 import logging
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        made = datetime.fromtimestamp(record.created, timezone.utc)
         entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "time": made.isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),

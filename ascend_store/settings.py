@@ -6,13 +6,13 @@ import logging
 import os
 import re
 import tempfile
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from ascend_store.compat import tomllib
 from ascend_store.core.errors import SettingsError
 
 logger = logging.getLogger(__name__)

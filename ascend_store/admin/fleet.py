@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from redis import RedisError
 from ascend_store.admin.line import Line
 from ascend_store.admin.nodes import SPREAD_TIMEOUT_S, Alone, Answers, check_names, silent
 from ascend_store.admin.registry import TIMEOUT_S, Registry, adopt, connect
+from ascend_store.compat import timeout
 from ascend_store.core.backend import one_line
 from ascend_store.node.desk.messages import Answer, Call, Changed, RefusalError
 from ascend_store.settings import Settings
@@ -101,7 +102,7 @@ class Fleet:
         self._runner.cancel()
         await self._own.close()
         with suppress(*_DOWN):
-            async with asyncio.timeout(_BEAT_S):
+            async with timeout(_BEAT_S):
                 await self._registry.leave()
                 await self._publish("", _Notice())
 
@@ -112,10 +113,11 @@ class Fleet:
         deadline = self._registry.now() + timeout_s
         if not outage:
             try:
-                await asyncio.wait_for(self._registry.list_nodes(), timeout_s)
+                async with timeout(timeout_s):
+                    await self._registry.list_nodes()
                 check_names(nodes, self.names())
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(deadline - self._registry.now()):
+                    async with timeout(deadline - self._registry.now()):
                         await self._collect(call, nodes, deadline, by_node)
             except _DOWN as error:
                 outage = _cause(error)
@@ -164,13 +166,12 @@ class Fleet:
     async def _run(self) -> None:
         while True:
             try:
-                async with self._client.pubsub() as news, asyncio.TaskGroup() as group:
+                async with self._client.pubsub() as news:
                     await news.subscribe(*map(self._registry.channel, ("", self.name)))
                     await news.get_message(timeout=TIMEOUT_S)
-                    group.create_task(self._listen(news))
-                    await self._beat()
-            except* Exception as errors:
-                self._outage = _cause(errors.exceptions[0])
+                    await _until_one_fails(self._listen(news), self._beat())
+            except Exception as error:
+                self._outage = _cause(error)
             self._say("down", self._outage)
             with suppress(*_DOWN):
                 await self._client.connection_pool.disconnect()
@@ -185,7 +186,8 @@ class Fleet:
                 await registry.list_nodes()
             self._echo.clear()
             namesakes = await self._publish(self.name, _Notice(is_echo=True)) - 1
-            await asyncio.wait_for(self._echo.wait(), TIMEOUT_S)
+            async with timeout(TIMEOUT_S):
+                await self._echo.wait()
             self._outage, num_beats = "", num_beats + 1
             if not self._is_current and registry.is_settled:
                 await registry.exchange_rules()
@@ -241,6 +243,16 @@ class Fleet:
         self._status = {"name": label, "state": state, "error": error, "nodes": len(self.names())}
         if self._status != before:
             self._line.say(fleet=self._status)
+
+
+async def _until_one_fails(*loops: Coroutine[Any, Any, None]) -> None:
+    tasks = [asyncio.create_task(each) for each in loops]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 def _cause(error: Exception) -> str:

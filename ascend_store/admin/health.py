@@ -12,6 +12,7 @@ from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped]
 
 from ascend_store.admin.line import Line
 from ascend_store.admin.service import SERVICE
+from ascend_store.compat import timeout
 from ascend_store.node.desk.messages import Call, RefusalError
 from ascend_store.v1 import admin_pb2 as pb
 
@@ -57,7 +58,8 @@ class Health:
 
     async def _is_serving(self) -> bool:
         try:
-            answer = await asyncio.wait_for(self._line.call(Call(method="GetStatus")), _TIMEOUT_S)
+            async with timeout(_TIMEOUT_S):
+                answer = await self._line.call(Call(method="GetStatus"))
         except (TimeoutError, RefusalError):
             return False
         return not pb.GetStatusResponse.FromString(answer.response).nodes[0].draining

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from ascend_store.admin.line import Line
+from ascend_store.compat import timeout
 from ascend_store.node.desk import rule_file
 from ascend_store.node.desk.messages import Answer, Call, RefusalError
 from ascend_store.settings import Settings
@@ -62,7 +63,7 @@ class Alone:
     async def ask(self, call: Call, nodes: Sequence[str], timeout_s: float) -> Answers:
         check_names(nodes, self.names())
         try:
-            async with asyncio.timeout(timeout_s):
+            async with timeout(timeout_s):
                 return Answers({self.name: await self._line.call(call)}, [])
         except RefusalError as error:
             return Answers({self.name: Answer(code=error.code, error=str(error))}, [])
@@ -72,7 +73,8 @@ class Alone:
     async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
         self._line.rules.merge(rules)
         try:
-            await asyncio.wait_for(asyncio.shield(self._record()), _RECORD_TIMEOUT_S)
+            async with timeout(_RECORD_TIMEOUT_S):
+                await asyncio.shield(self._record())
         except OSError as error:
             raise RefusalError(
                 "UNAVAILABLE",

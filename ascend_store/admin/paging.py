@@ -26,7 +26,7 @@ def size(request: Paged) -> int:
 def token(request: Paged, position: str) -> str:
     """It is good for this kind of request alone. No position gives no token."""
     data = position.encode()
-    check = zlib.crc32(type(request).__name__.encode() + data).to_bytes(4)
+    check = zlib.crc32(type(request).__name__.encode() + data).to_bytes(4, "big")
     return base64.urlsafe_b64encode(check + data).decode() if position else ""
 
 

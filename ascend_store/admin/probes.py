@@ -15,6 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 
 from ascend_store.admin.line import Line
 from ascend_store.admin.metrics import families
+from ascend_store.compat import timeout
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.near_miss import is_in_use, near_misses
 from ascend_store.node.desk.messages import Call, RefusalError
@@ -62,7 +63,7 @@ def serve(settings: Settings, line: Line) -> None:
         allow_reuse_address = daemon_threads = True
 
         def handle_error(self, request: object, client_address: object) -> None:
-            if not isinstance(sys.exception(), OSError):  # a scraper has hung up
+            if not isinstance(sys.exc_info()[1], OSError):  # a scraper has hung up
                 logger.exception("a scrape failed")
 
     try:
@@ -79,7 +80,8 @@ async def _page(path: str, line: Line) -> tuple[HTTPStatus, str, bytes]:
     if path not in ("/metrics", "/healthz", "/readyz"):
         return HTTPStatus.NOT_FOUND, "text/plain", b"try /metrics, /healthz or /readyz\n"
     try:
-        answer = await asyncio.wait_for(line.call(Call(method="GetStatus")), _TIMEOUT_S)
+        async with timeout(_TIMEOUT_S):
+            answer = await line.call(Call(method="GetStatus"))
     except (TimeoutError, RefusalError):
         return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"the node does not answer\n"
     (node,) = pb.GetStatusResponse.FromString(answer.response).nodes

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
+from ascend_store.compat import Self
 from ascend_store.core.errors import StoreError
 
 _START_TIMEOUT_S = 90.0

@@ -12,6 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
+from ascend_store.compat import module_command
 from ascend_store.core.errors import StoreError
 from ascend_store.pool import control
 from ascend_store.settings import format_size
@@ -69,7 +70,7 @@ def _process(console: Console, folder: Path, *arguments: str) -> dict[str, Any]:
     with (
         log.open("w") as errors,
         subprocess.Popen(
-            [sys.executable, "-m", "ascend_store.engines.demo", *arguments],
+            [*module_command("ascend_store.engines.demo"), *arguments],
             stdout=subprocess.PIPE,
             stderr=errors,
             env=env,

@@ -1,7 +1,6 @@
 """The commands that change nothing. Each imports what it needs, so that `--help` stays quick."""
 
 import json
-from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
@@ -19,6 +18,7 @@ from ascend_store.cli.options import (
     option,
     parsed,
 )
+from ascend_store.compat import StrEnum
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import load_settings, parse_duration
 

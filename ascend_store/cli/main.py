@@ -5,13 +5,13 @@ import json
 import os
 import sys
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from ascend_store.cli import backend, look, plan, steer
 from ascend_store.cli.options import AsJson, Config, Exit, Folder, command, option
+from ascend_store.compat import StrEnum
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.settings import load_settings
 

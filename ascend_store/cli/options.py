@@ -4,11 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
-from enum import IntEnum, StrEnum
+from enum import IntEnum
 from typing import Annotated, Any
 
 import typer
 
+from ascend_store.compat import StrEnum
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import parse_duration
 

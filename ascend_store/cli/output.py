@@ -67,7 +67,10 @@ def finish(answer: Json, as_json: bool, show: Callable[[Json], None]) -> None:
 
 
 def local_time(time: str | None) -> str:
-    return f"{datetime.fromisoformat(time).astimezone():%Y-%m-%d %H:%M:%S}" if time else ""
+    """Of a time in UTC, as RFC 3339 writes it. Python 3.10 reads neither its Z nor nanoseconds."""
+    if not time:
+        return ""
+    return f"{datetime.fromisoformat(time[:19] + '+00:00').astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def span(seconds: float) -> str:

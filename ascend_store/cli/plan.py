@@ -1,11 +1,11 @@
 """The commands for capacity planning. Each imports what it needs, so that `--help` stays quick."""
 
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from ascend_store.cli.options import AsJson, OneNode, Target, command, option, parsed
+from ascend_store.compat import StrEnum
 from ascend_store.settings import parse_duration
 
 app = typer.Typer()

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from math import inf
 
 from ascend_store.cli.options import Json
@@ -59,7 +59,7 @@ class Rates:
             total.update(node["counts"])
         tiers = {name: _tier(nodes, name) for name in _TIERS}
         return {
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
             "recent_s": min(WINDOW_S, round(now - self._start)),
             "now": _tokens(speeds),
             "recent": _tokens(recent),

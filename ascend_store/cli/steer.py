@@ -1,6 +1,5 @@
 """The commands that change what the pool does."""
 
-from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -17,6 +16,7 @@ from ascend_store.cli.options import (
     option,
     parsed,
 )
+from ascend_store.compat import StrEnum
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import parse_size
 

@@ -11,7 +11,7 @@ import tty
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from itertools import islice
 
 from rich.console import Console
@@ -63,7 +63,7 @@ def _samples(target: Target, node: str, wait: Callable[[], None]) -> Iterator[Js
             if remote:
                 remote.close()  # gRPC's own reconnecting backs off for up to two minutes
             remote = None
-            sample = {"time": datetime.now(UTC).isoformat(timespec="milliseconds")}
+            sample = {"time": datetime.now(timezone.utc).isoformat(timespec="milliseconds")}
             sample["error"] = str(error)
         yield sample
         is_first = False

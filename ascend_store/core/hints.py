@@ -1,8 +1,8 @@
 """What a request may say of its own pages, and what the node is told of that."""
 
-from enum import StrEnum
 from typing import NamedTuple
 
+from ascend_store.compat import StrEnum
 from ascend_store.core.pages import Origin
 
 HONOURED, REFUSED = "hints_honoured.", "hints_refused."

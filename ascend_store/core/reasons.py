@@ -1,7 +1,8 @@
 """Why a token missed or a page was not saved. docs/misses.md has each for the operator."""
 
-from enum import StrEnum
 from typing import NamedTuple
+
+from ascend_store.compat import StrEnum
 
 
 class Reason(StrEnum):

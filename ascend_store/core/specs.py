@@ -1,10 +1,10 @@
 """The shape of a model's cache, as far as hits depend on it."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import cached_property
 from math import lcm
 
+from ascend_store.compat import StrEnum
 from ascend_store.core.errors import UnsupportedError
 
 MIN_PAGE_TOKENS = 128

@@ -4,7 +4,7 @@
  * kilobytes, so there each line of the destination would first be read from memory, only to be
  * overwritten. Streaming stores skip that read. Elsewhere than on x86-64 this is plain memcpy:
  * ARM's server cores notice a run of whole-line stores by themselves. */
-#define Py_LIMITED_API 0x030B0000
+#define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 #include <pthread.h>
 #include <stdatomic.h>

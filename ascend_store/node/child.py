@@ -4,13 +4,13 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from ascend_store.compat import module_command
 from ascend_store.node.loop import Loop
 from ascend_store.pool.channel import Channel
 from ascend_store.pool.wire import Broken, Message
@@ -30,7 +30,7 @@ class Child:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module],
+                module_command(module),
                 stdin=theirs.fileno(),
                 env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the node

@@ -4,10 +4,10 @@ import json
 import logging
 import os
 import subprocess
-import sys
 
 from ascend_store import host
 from ascend_store.backend.tiers import checked_drivers
+from ascend_store.compat import module_command
 from ascend_store.core.errors import StoreError
 from ascend_store.pool import folder
 from ascend_store.settings import Settings
@@ -35,7 +35,7 @@ def start(settings: Settings, num_local_ranks: int, timeout_s: float) -> bool:
         check(settings)
         with (settings.dir / folder.LOG).open("ab") as log:
             subprocess.run(
-                [sys.executable, "-m", "ascend_store.node"],
+                module_command("ascend_store.node"),
                 input=json.dumps(given).encode(),  # a URL may hold a password
                 stdout=log,
                 stderr=log,

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from ascend_store.backend import directory, shards
 from ascend_store.backend.threads import Threads
+from ascend_store.compat import result_within
 from ascend_store.core.backend import Backend, Result, one_line
 from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import PoolError, Reason
@@ -153,7 +154,7 @@ class StoreClient:
             self._is_registered = True
         probe = self._threads.submit(lambda: self._probe(backend))
         try:
-            probe.result(self._timeout_s)
+            result_within(probe, self._timeout_s)
         finally:
             probe.cancel()
 

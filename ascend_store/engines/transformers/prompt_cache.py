@@ -1,7 +1,7 @@
 """Restores a prompt's `DynamicCache` from the pool, and saves one to it."""
 
 import json
-from typing import Any, Self
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,6 +9,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ascend_store.api import Store
+from ascend_store.compat import Self
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.specs import Group, Kind
 from ascend_store.engines.hugging_face import config_fields

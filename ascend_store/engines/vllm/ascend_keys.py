@@ -6,9 +6,9 @@ docs/vllm-ascend.md repeats these tables. Its backends' files and variables are 
 import difflib
 from collections.abc import Mapping
 from dataclasses import fields
-from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
+from ascend_store.compat import StrEnum
 from ascend_store.core.errors import SettingsError, UnsupportedError
 from ascend_store.engines.vllm.versions import release
 from ascend_store.settings import Settings, load_settings

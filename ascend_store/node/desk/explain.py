@@ -7,6 +7,7 @@ from functools import partial
 from itertools import groupby, islice
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ascend_store.core.causes import Cause
 from ascend_store.core.pages import KEY_BYTES, Tier
@@ -129,7 +130,7 @@ def _find_holders(node: Context, case: pb.Explanation, call: Call) -> Work[pb.Lo
 
 def _stored_by(node: Context, keys: bytes, tiers: bytes, moment: float) -> bytes:
     memory = node.tiers.memory
-    was_there = np.frombuffer(tiers.translate(_IN_MEMORY), np.bool_).copy()
+    was_there: NDArray[np.bool_] = np.frombuffer(tiers.translate(_IN_MEMORY), np.bool_).copy()
     at = np.flatnonzero(was_there)
     rows = memory.find(unpack(keys)[at])
     was_there[at] = (rows != 0) & (memory.stored_at(rows) <= moment)

@@ -126,7 +126,7 @@ def _describe(
 
 
 def _unsalted(key: bytes, salt: bytes) -> bytes:
-    return (int.from_bytes(key) ^ int.from_bytes(salt)).to_bytes(KEY_BYTES)
+    return (int.from_bytes(key, "big") ^ int.from_bytes(salt, "big")).to_bytes(KEY_BYTES, "big")
 
 
 def _evict(node: Context, request: pb.EvictRequest, call: Call) -> Work[pb.EvictResponse]:

@@ -11,6 +11,7 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from ascend_store.backend.threads import Threads
+from ascend_store.compat import result_within
 from ascend_store.core.errors import StoreError
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
@@ -34,7 +35,7 @@ def load(settings: Settings) -> list[pb.Rule]:
     threads.close()
     for path, read in reads.items():
         try:
-            copies.append(read.result(_READ_S))
+            copies.append(result_within(read, _READ_S))
         except (FileNotFoundError, NotADirectoryError):
             pass
         except OSError as error:
