@@ -1,5 +1,9 @@
 #!/bin/sh
-# Run a command in a network namespace that has only loopback. Needs no privileges.
+# Run a command where it sees only loopback and its own processes, which end with it.
+# Needs no privileges.
 #
 # usage: only-loopback.sh COMMAND...
-exec unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' sh "$@"
+#
+# The shell stays as the first process, to reap orphans.
+exec unshare --map-root-user --net --pid --mount-proc --kill-child \
+  sh -c 'ip link set lo up && "$@"; exit $?' sh "$@"
