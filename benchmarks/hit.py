@@ -1,7 +1,6 @@
 """What a hit from the pool costs beyond the engine's own hit, on real vLLM."""
 
 import json
-import socket
 import time
 from contextlib import ExitStack, closing, contextmanager
 
@@ -10,6 +9,7 @@ from ascend_store_mooncake.library import TUNING
 from benchmarks.measure import Row, medians, memcpy
 from tests import models
 from tests.e2e.vllm.engine import Engine, connector
+from tests.hosts import need_only_loopback
 from tests.nodes import Nodes, eventually
 
 WIDE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8}
@@ -42,7 +42,7 @@ def overhead(engine, prompt=PROMPTS[0]):
 @contextmanager
 def engines(folder, owner_bytes, peer_bytes):
     """Gives a Mooncake store's URL, and a function that starts an engine."""
-    assert socket.if_nameindex() == [(1, "lo")], "run this through `make bench`"
+    need_only_loopback()
     model = models.save(folder / "wide", "llama", **WIDE)
     servers = MooncakeDriver.servers(folder, "127.0.0.1", owner_bytes)
     servers.members = servers.members[: 2 if owner_bytes else 1]

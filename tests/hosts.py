@@ -1,11 +1,20 @@
 """Hosts as network namespaces, on a bridge in the caller's, which must be a private one."""
 
+import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 SWITCH = "10.77.0.254"
 """The caller's own address, for servers that are on neither host."""
+
+# A kernel with tunnel modules puts their idle devices in every new namespace.
+_IDLE = {"erspan0", "gre0", "gretap0", "ip6_vti0", "ip6gre0", "ip6tnl0", "ip_vti0", "sit0", "tunl0"}
+
+
+def need_only_loopback():
+    names = {name for _, name in socket.if_nameindex()}
+    assert names - _IDLE == {"lo"}, "put scripts/only-loopback.sh before the command"
 
 
 def run(command, prefix=()):

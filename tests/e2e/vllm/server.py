@@ -2,18 +2,12 @@
 
 import json
 import os
-import random
-import socket
 import subprocess
 import sys
-import urllib.request
-from contextlib import suppress
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from tests.e2e.vllm.engine import ENVIRONMENT
-from tests.nodes import eventually
+from tests.serving import Http, spare_port
 
 OPTIONS = (
     "--host 127.0.0.1 --served-model-name tiny --enforce-eager --skip-tokenizer-init "
@@ -22,21 +16,13 @@ OPTIONS = (
 )
 
 
-def _spare_port():
-    """Below those that the kernel hands out, since vLLM takes many seconds to bind it."""
-    while True:
-        port = random.SystemRandom().randrange(21_000, 32_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-
-
-class Server:
+class Server(Http):
     """It starts in the background."""
 
     def __init__(self, model, transfer, log, *options, **env):
-        self._port, self.log = _spare_port(), log.read_text
+        super().__init__(spare_port(), log)
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *options]
-        command += [*OPTIONS.split(), "--port", str(self._port)]
+        command += [*OPTIONS.split(), "--port", str(self.port)]
         command += ["--kv-transfer-config", json.dumps(transfer)]
         env = os.environ | ENVIRONMENT | {"VLLM_LOG_STATS_INTERVAL": "0.5"} | env
         with log.open("w") as output:
@@ -45,31 +31,12 @@ class Server:
             )
 
     def wait_until_up(self):
-        def is_up():
-            assert self._process.poll() is None
-            with suppress(OSError):
-                return self._fetch("/health") == ""
-
-        eventually(is_up, timeout_s=400)
+        self.wait_for(lambda: self.fetch("/health") == "", lambda: self._process.poll() is None)
 
     def complete(self, prompt, max_tokens=8, headers=None, **fields):
         body = {"model": "tiny", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
         body |= {"return_token_ids": True, "ignore_eos": True, **fields}
-        return json.loads(self._fetch("/v1/completions", json.dumps(body).encode(), headers))
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self._fetch("/metrics"))
-        samples = (sample for family in families for sample in family.samples)
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
-
-    def _fetch(self, path, data=None, headers=None):
-        url = f"http://127.0.0.1:{self._port}{path}"
-        headers = {"Content-Type": "application/json", **(headers or {})}
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(urllib.request.Request(url, data, headers), timeout=120) as reply:
-            return reply.read().decode()
+        return self.post("/v1/completions", body, headers)
 
     def __enter__(self):
         return self

@@ -42,14 +42,14 @@ def test_a_pinned_system_prompt_is_the_start_of_later_chats(node, tmp_path, monk
     folder, transfer = save_chat_model(tmp_path / "model"), connector(node.dir, **PATIENT)
     with server.Server(folder, transfer, tmp_path / "log", VLLM_API_KEY=KEY) as vllm:
         vllm.wait_until_up()
-        url = f"http://127.0.0.1:{vllm._port}/v1"
+        url = f"http://127.0.0.1:{vllm.port}/v1"
         cli = Cli(node.dir, ASCEND_STORE_ENGINE_URL=url, VLLM_API_KEY=KEY)
 
         def post(path, body):
             """Gives the hit that it leaves, once that is stored. No two of them share a page."""
             before = node.status()["pages"]
             data = json.dumps({"model": "tiny", "max_tokens": 1} | body).encode()
-            reply = vllm._fetch(f"/v1/{path}", data, {"Authorization": f"Bearer {KEY}"})
+            reply = vllm.fetch(f"/v1/{path}", data, {"Authorization": f"Bearer {KEY}"})
             num_tokens = json.loads(reply)["usage"]["prompt_tokens"]
             eventually(lambda: node.status()["pages"] == before + num_tokens // 128, 60)
             return (num_tokens - 1) // 128 * 128

@@ -41,7 +41,7 @@ class Served:
         return self._server.complete(prompt, max_tokens=1)["id"]
 
     def forget(self):
-        eventually(lambda: json.loads(self._server._fetch("/reset_prefix_cache", b""))["success"])
+        eventually(lambda: json.loads(self._server.fetch("/reset_prefix_cache", b""))["success"])
 
 
 class Split:

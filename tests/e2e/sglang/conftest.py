@@ -1,0 +1,39 @@
+import functools
+
+import pytest
+
+from tests.e2e.sglang.server import MODELS, Server, import_on_cpu, save_model
+from tests.hosts import need_only_loopback
+
+import_on_cpu()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_loopback():
+    """SGLang listens on every address, and a part of it that fails signals whoever adopted it."""
+    need_only_loopback()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    @functools.cache
+    def folder(name, seed=0):
+        return save_model(tmp_path_factory.mktemp("models") / name, name, seed)
+
+    return folder
+
+
+@pytest.fixture
+def start(model, tmp_path):
+    """Starts a server on a tiny model's name or a folder. It is not up yet."""
+    servers = []
+
+    def start(name, *options, **env):
+        log = tmp_path / f"server{len(servers)}.log"
+        servers.append(Server(model(name) if name in MODELS else name, log, *options, **env))
+        return servers[-1]
+
+    yield start
+    for number, server in enumerate(servers):
+        server.close()
+        print(f"--- server {number}\n{server.log()[-6000:]}")

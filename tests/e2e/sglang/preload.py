@@ -1,0 +1,16 @@
+"""Run once, in the process from which servers are forked: an import outlasts a tiny server."""
+
+import gc
+import multiprocessing
+
+import sglang.launch_server
+import sglang.srt.disaggregation.mooncake.conn
+import sglang.srt.entrypoints.http_server
+import sglang.srt.layers.attention.torch_native_backend
+import sglang.srt.managers.tp_worker
+import sglang.srt.models.registry  # noqa: F401
+
+# SGLang's own processes fork too. The examples have them spawned, as users do.
+multiprocessing.set_start_method("fork", force=True)
+multiprocessing.set_start_method = lambda method, force: None
+gc.freeze()
