@@ -15,6 +15,8 @@ from ascend_store.pool.channel import Channel
 
 _decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
 _MAX_REMOVED_BYTES = 16 << 20
+_OVERDUE_S = 0.01
+"""A node that keeps up has answered by then, or has said that it is working."""
 _ids = itertools.count(1)
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -35,7 +37,7 @@ class Connection:
         self._timeout_s = timeout_s
         self._unanswered: dict[int, bool] = {}  # and whether the answer is still wanted
         self._answers: dict[int, wire.Reply] = {}
-        self._slow: set[int] = set()
+        self._imminent: dict[int, float] = {}  # and when it was asked
         self._last_progress = 0.0
         _open.add(self)
         self.forget(self.ask(wire.Hello(maps_memory=maps_memory)))
@@ -60,9 +62,11 @@ class Connection:
             raise PoolError(Reason.NODE_LATE)
 
     def ask(self, request: wire.Request) -> int:
-        request.id = next(_ids)
+        request.id, now = next(_ids), time.monotonic()
         if not self._unanswered:
-            self._last_progress = time.monotonic()
+            self._last_progress = now
+        if now < next(iter(self._imminent.values()), now) + _OVERDUE_S:
+            self._imminent[request.id] = now
         self._unanswered[request.id] = True
         self.channel.send(request)
         return request.id
@@ -74,7 +78,8 @@ class Connection:
         return self._answers.get(request_id)
 
     def is_slow(self, request_id: int) -> bool:
-        return request_id in self._slow
+        """The node has said so, or an earlier answer was overdue when this was asked."""
+        return request_id not in self._imminent
 
     def forget(self, request_id: int) -> None:
         self._answers.pop(request_id, None)
@@ -114,10 +119,9 @@ class Connection:
         self.channel.close()
 
     def _file(self, reply: wire.Reply) -> None:
+        self._imminent.pop(reply.id, None)
         if isinstance(reply, wire.Working):
-            self._slow.add(reply.id)
             return
-        self._slow.discard(reply.id)
         if isinstance(reply, wire.Found):
             self.mode = reply.mode
         elif isinstance(reply, wire.Orders):

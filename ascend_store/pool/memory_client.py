@@ -29,7 +29,8 @@ _WRITE_BYTES = 256 << 20
 _PINNED_WRITE_BYTES = 1 << 30
 """Once none is fresh, and the device copies so fast that the pause between two leases counts."""
 _START_TIMEOUT_S = 10.0
-_RESTART_INTERVAL_S = 5.0
+_MIN_RESTART_PAUSE_S, _MAX_RESTART_PAUSE_S = 5.0, 300.0
+"""After a node has failed to start. Each attempt keeps the saves waiting, and their blocks held."""
 
 
 class _Attachment:
@@ -172,7 +173,7 @@ class MemoryClient:
         self._lock = threading.Lock()
         self._attachment: _Attachment | None = None
         self._retry_at = 0.0
-        self._restart_at = 0.0
+        self._restart_at, self._restart_pause_s = 0.0, _MIN_RESTART_PAUSE_S
         self._pinner: Pinner | None = None
 
     def start(self) -> None:
@@ -217,15 +218,17 @@ class MemoryClient:
         if attachment := self._connect():
             return attachment
         now = time.monotonic()
-        if start_timeout_s and now >= max(self._restart_at, self._retry_at):
-            self._restart_at = now + start_timeout_s + _RESTART_INTERVAL_S
+        is_due = start_timeout_s and now >= max(self._restart_at, self._retry_at)
+        if is_due and embedded.is_allowed(self._settings):
+            self._restart_at = now + start_timeout_s + self._restart_pause_s
+            self._restart_pause_s = min(2 * self._restart_pause_s, _MAX_RESTART_PAUSE_S)
             if embedded.start(self._settings, self._num_local_ranks, start_timeout_s):
                 while not (attachment := self._connect()):
                     if time.monotonic() > now + start_timeout_s:
                         logger.warning("no node started: see %s", self._settings.dir / folder.LOG)
                         raise PoolError(Reason.NODE_DOWN)
                     time.sleep(0.01)
-                self._restart_at = 0.0
+                self._restart_at, self._restart_pause_s = 0.0, _MIN_RESTART_PAUSE_S
                 return attachment
         raise PoolError(Reason.NODE_DOWN)
 
