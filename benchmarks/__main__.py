@@ -1,7 +1,7 @@
 """usage: python -m benchmarks [NAME...]
 
-The names are hit, remote_hit, tiers, copy, scheduler, node, admin and eviction; by default all.
-The exit status is 1 if a target is missed. docs/performance.md has the methods.
+By default all are run. The exit status is 1 if a target is missed. docs/performance.md has the
+methods. The names are:
 """
 
 import importlib
@@ -12,13 +12,13 @@ from pathlib import Path
 
 from tests.e2e.vllm.engine import ENVIRONMENT
 
-NAMES = ["hit", "remote_hit", "tiers", "copy", "scheduler", "node", "admin", "eviction"]
+NAMES = ["hit", "remote_hit", "tiers", "copy", "scheduler", "node", "scale", "admin", "eviction"]
 
 
 def main():
     names = sys.argv[1:] or NAMES
     if set(names) - set(NAMES):
-        sys.exit(__doc__)
+        sys.exit(__doc__ + ", ".join(NAMES))
     os.environ.update(ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
     missed = False
     for name in names:

@@ -40,12 +40,13 @@ def overhead(engine, prompt=PROMPTS[0]):
 
 
 @contextmanager
-def engines(folder, owner_bytes, peer_bytes):
+def engines(folder, owner_bytes, peer_bytes, master_flags=()):
     """Gives a Mooncake store's URL, and a function that starts an engine."""
     need_only_loopback()
     model = models.save(folder / "wide", "llama", **WIDE)
     servers = MooncakeDriver.servers(folder, "127.0.0.1", owner_bytes)
     servers.members = servers.members[: 2 if owner_bytes else 1]
+    servers.members[0].command += master_flags
     config = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", "device_name": ""}
     config |= {"master_server_address": servers.url.removeprefix("mooncake://")}
     config |= {"global_segment_size": peer_bytes, "local_buffer_size": 64 << 20}
@@ -55,9 +56,10 @@ def engines(folder, owner_bytes, peer_bytes):
     env = TUNING | {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json")}
     with servers, ExitStack() as stack:
 
-        def start(name, transfer):
-            options = {"kv_cache_memory_bytes": 640 << 20, "log": folder / f"{name}.log"}
-            engine = Engine(model, transfer, in_process=False, env=env, **options)
+        def start(name, transfer, **changes):
+            options = {"model": model, "in_process": False, "kv_cache_memory_bytes": 640 << 20}
+            options |= {"env": env, "log": folder / f"{name}.log", **changes}
+            engine = Engine(transfer=transfer, **options)
             return stack.enter_context(closing(engine))
 
         yield servers.url, start
@@ -87,7 +89,8 @@ def run(folder):
     ratio = {name: value / times["memcpy"] for name, value in times.items()}
     yield Row("memcpy of 256 MiB", times["memcpy"] * 1000, "ms")
     yield Row("time to first token, cold", cold, "s")
-    yield Row("hit overhead", ratio["ours"], "x memcpy", at_most=min(1.3, ratio["peer"]))
+    yield Row("hit overhead", ratio["ours"], "x memcpy", at_most=1)
+    yield Row("hit overhead", ratio["ours"] / ratio["peer"], "x the peer", at_most=0.6)
     yield Row("hit overhead, a new engine's first hit", first / times["memcpy"], "x memcpy")
     yield Row("hit overhead, copy_threads = 1", ratio["one_thread"], "x memcpy")
     yield Row("hit overhead, MooncakeStoreConnector", ratio["peer"], "x memcpy")

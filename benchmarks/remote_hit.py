@@ -42,4 +42,4 @@ def run(folder):
     yield Row(
         "remote hit overhead, MooncakeStoreConnector", times["peer"] / times["memcpy"], "x memcpy"
     )
-    yield Row("remote hit overhead", times["ours"] / times["peer"], "x the peer", at_most=0.8)
+    yield Row("remote hit overhead", times["ours"] / times["peer"], "x the peer", at_most=0.6)
