@@ -7,31 +7,36 @@ VLLM_023 := $(CACHE)/vllm-0.23.0
 SGLANG := $(CACHE)/sglang-0.5.23
 PYTEST := $(shell grep ^pytest requirements-dev.txt)
 
-# A process for each file: importing two of the backends' libraries into one can crash it.
-TEST_BACKENDS = status=0; for file in tests/e2e/backends/test_*.py; do \
-	scripts/only-loopback.sh $(VLLM_BIN)/python -m pytest $$file || status=1; \
-	done; exit $$status
-
 # With this set, every engine that starts compiles all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all test-backends test-helm test-gpu test-gpu-vllm bench-gpu lint demo bench \
-	proto vllm vllm-0.23 sglang
+SUITES := test-admin test-vllm test-sglang test-backends test-helm
+
+.PHONY: test test-all $(SUITES) test-gpu test-gpu-vllm bench-gpu lint demo bench proto \
+	engines vllm vllm-0.23 sglang
 
 test: lint
 	$(BIN)/pytest tests/ut tests/e2e/pip
 
-test-all test-backends test-helm: export PYTEST_ADDOPTS += --no-skips
+test-all $(SUITES): export PYTEST_ADDOPTS += --no-skips
 
-test-all: test vllm vllm-0.23
+test-all: test $(SUITES)
+
+test-admin: .venv/ready
 	$(BIN)/pytest tests/e2e/admin
+
+test-vllm: vllm vllm-0.23
 	$(VLLM_BIN)/python -m pytest tests/e2e/vllm
 	$(VLLM_023)/venv/bin/python -m pytest tests/e2e/vllm_023
-	$(TEST_BACKENDS)
-	$(MAKE) -o vllm test-helm
 
+test-sglang: sglang
+	scripts/only-loopback.sh $(SGLANG)/venv/bin/python -m pytest tests/e2e/sglang
+
+# A process for each file: importing two of the backends' libraries into one can crash it.
 test-backends: vllm
-	$(TEST_BACKENDS)
+	status=0; for file in tests/e2e/backends/test_*.py; do \
+		scripts/only-loopback.sh $(VLLM_BIN)/python -m pytest $$file || status=1; \
+	done; exit $$status
 
 # Needs root, to run Pods under their own user ids.
 test-helm: vllm
@@ -84,6 +89,12 @@ test-gpu-vllm:
 	@$(PYTHON) -c 'import sys; from vllm.platforms import current_platform as p; \
 		p.is_cuda() or sys.exit("this needs an NVIDIA GPU and a CUDA build of vLLM")'
 	TEST_ON_GPU=1 $(PYTHON) -m pytest $(addprefix tests/e2e/vllm/test_,hits.py faults.py layouts.py)
+
+# The slow part of the next three, which writes nothing in this tree.
+engines:
+	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.35.0 $(VLLM)
+	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.23.0 $(VLLM_023)
+	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh $(SGLANG)
 
 vllm:
 	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.35.0 $(VLLM)

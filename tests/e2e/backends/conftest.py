@@ -1,4 +1,3 @@
-
 import pytest
 
 from tests.hosts import need_only_loopback
