@@ -8,6 +8,8 @@ from ascend_store.core.shard_format import HEADER_BYTES
 
 KEY_BYTES = 16
 DEFAULT_TENANT = "default"
+IN_TRANSIT = "in-transit"
+"""The namespace of pages that are written for one reader, and that no lookup will ask for."""
 MEMORY_FACTORS = (0.5, 1.0, 2.0, 4.0)
 """The multiples of its memory at which a node estimates its hit rate."""
 _CACHE_LINE = 64
@@ -78,6 +80,10 @@ class Origin(NamedTuple):
     is_checkpoint: bool = False
     parent_salt: bytes = b""
     """Of a checkpoint: that of the prefix page before it."""
+
+    @property
+    def is_in_transit(self) -> bool:
+        return self.namespace == IN_TRANSIT
 
 
 class Pages(NamedTuple):

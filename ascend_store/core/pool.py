@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ascend_store.core.hints import Notice
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.pages import Listing, Origin, Pages
-from ascend_store.core.reasons import Mode
+from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.visits import Loss, Visit
 
 MAX_REQUEST_CHARS = 256
@@ -38,6 +38,8 @@ class Question(NamedTuple):
     """Its id, with `num_tokens` and `adapter`, lets the operator ask about the request later."""
     num_tokens: int = 0
     adapter: str = ""
+    is_repeat: bool = False
+    """It is asked again and again until some pages have come, and so leaves no trace."""
 
 
 class News(NamedTuple):
@@ -47,6 +49,8 @@ class News(NamedTuple):
     """A namespace, its epoch, and the engine's mode."""
     removed: bytes | None = b""
     """For an engine that follows them, the keys of pages that have left. None if any may have."""
+    delivered: tuple[tuple[str, Reason | None], ...] = ()
+    """Promises of pages in transit, by name: the backend has the pages, or why it never will."""
 
 
 class PoolIndex(Protocol):
@@ -82,6 +86,18 @@ class PoolIndex(Protocol):
 
     def hint(self, notice: Notice) -> bool:
         """False if there is no node to take it, or the pages are in no node's memory."""
+
+    def promise(
+        self, name: str, runs: Sequence[Pages], seconds: float, travels: bool = True
+    ) -> bool:
+        """Keep these for another engine, be they stored already or not, until the name is released
+        or so long has passed. If they are to travel, they go to the backend before all others.
+
+        A name may be given again for more pages. False if there is no node that can take it.
+        """
+
+    def release(self, name: str) -> None:
+        """End this node's promises of that name, whoever made them."""
 
     def news(self) -> News:
         """Since the last call."""

@@ -104,6 +104,8 @@ class Engines:
             reply = wire.Found(id=reply.id, prefix=prefix, checkpoints=checkpoints, num_seen=0)
         reply.epoch, reply.mode = epoch, self._mode(engine)
         engine.send(reply)
+        if lookup.is_repeat:
+            return None
         self.lookups.add(time.monotonic() - asked_at)
         for listener in self.listeners:
             listener(lookup, reply)

@@ -106,6 +106,8 @@ class Pinning:
         shelf, max_bytes = self._shelf, cache(self._shelf.tenants.max_pinned_bytes)
         ranked_by = shelf.index.ranked_by
         for run, lot in shelf.runs(rows):
+            if lot.origin.is_in_transit:
+                continue
             tenant, size, keys = lot.tenant, lot.size_bytes, split(shelf.keys(run, lot).tobytes())
             for row, key in zip(run.tolist(), keys, strict=True):
                 is_named, is_kept = key in self._named, key in self._named_by_keeps

@@ -47,7 +47,8 @@ class Placement:
             parent_key = unpack(self._pages.parent)[0].tolist()
             parent = index.get(*salted(unpack(self._pages.parent), shape)[0].tolist())
         parent_bytes = shelf.lot(parent).shape.size_bytes if parent > NONE else 0
-        shelf.eviction.saving(self._pages, parent, parent_bytes)
+        if not origin.is_in_transit:
+            shelf.eviction.saving(self._pages, parent, parent_bytes)
         keys = unpack(self._pages.keys)
         for key, (low, high) in zip(keys.tolist(), salted(keys, shape).tolist(), strict=True):
             row = index.get(low, high)

@@ -215,12 +215,14 @@ class Server:
                 self._engines.describe(client.engine, request)
             case wire.Lookup():
                 self._engines.lookup(client.engine, request)
-                self._demand.looked_up(client.engine.said, request)
+                if not request.is_repeat:
+                    self._demand.looked_up(client.engine.said, request)
             case wire.Read():
                 tiers.lease(client.tenure, request, send)
             case wire.Write():
                 tiers.lease(client.tenure, request, partial(self._grant, client, request))
-                self._demand.saving(request.pages)
+                if not request.pages.origin.is_in_transit:
+                    self._demand.saving(request.pages)
             case wire.End():
                 # A grant that never left was never written, and is still owed an answer.
                 unsent = client.held_back.pop(request.id, None)
@@ -236,6 +238,10 @@ class Server:
                 tiers.ranks.listed(client.tenure, request)
             case wire.Hinted():
                 self._hints.hear(request.notice)
+            case wire.Promise():
+                tiers.promises.make(client.tenure, request, send)
+            case wire.Release():
+                tiers.promises.release(request.name)
             case wire.Status():
                 send(wire.State(id=request.id, status=self._status()))
 
@@ -251,6 +257,7 @@ class Server:
             embedded=self._embedded,
             tiers={link.tier: link.label for link in self._lower.links},
             direct_only=not all(link.moves_data for link in self._lower.links),
+            takes_promises=True,
         )
         client.channel.send(welcome, self._memory.descriptor if hello.maps_memory else None)
         if hello.maps_memory:
@@ -302,6 +309,7 @@ class Server:
             "capacity_bytes": tier.capacity_bytes,
             "used_bytes": tier.used_bytes,
             "leased_bytes": tier.leased_bytes,
+            "promises": len(tiers.promises),
             "resident_bytes": self._memory.ready_bytes,
             **usage.status(tier, self._rules),
             "queues": tiers.queues(),

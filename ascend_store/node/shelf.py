@@ -48,7 +48,7 @@ class Shelf:
         self.fates, self.events = Fates(), Events(rules.clock)
         self.counts: Counter[str] = Counter()
         self.unfinished: dict[int, Unfinished] = {}
-        self.num_present = self.pinned_bytes = self.high_water = 0
+        self.num_present = self.pinned_bytes = self.in_transit_bytes = self.high_water = 0
         self._started = rules.clock()
         self._leaving: set[int] = set()
         """Rows that have lost their key, and keep their memory until their leases end."""
@@ -127,8 +127,11 @@ class Shelf:
         index, tenant = self.index, lot.tenant
         row = index.add(low, high, offset, lot.number)
         index.stored_at[row], index.used_at[row] = now, now - self._started
-        index.ranked_by[row] = tenant.number
-        tenant.policy.add(row, parent)
+        if lot.origin.is_in_transit:  # no policy hears of it, so none can evict it
+            self._count_pin(lot, +1)
+        else:
+            index.ranked_by[row] = tenant.number
+            tenant.policy.add(row, parent)
         lot.num_rows += 1
         tenant.used_bytes += lot.size_bytes
         return row
@@ -140,7 +143,7 @@ class Shelf:
         self.num_present += len(rows)
         for run, lot in self.runs(rows):
             lot.num_present += len(run)
-            if lot.shape.is_whole:  # no lookup finds a part
+            if lot.shape.is_whole and not lot.origin.is_in_transit:  # no lookup finds the others
                 keys, parents = self.index.keys(run).tobytes(), self.index.parents(run).tobytes()
                 stored_at = self.index.stored_at.take(run)
                 self.events.stored(
@@ -172,7 +175,7 @@ class Shelf:
         else:
             self._count_pin(lot, -1)
         key = index.unlink(row)
-        if reason:
+        if reason and not lot.origin.is_in_transit:
             self._lost[lot, reason, was_present] += key
         if index.num_leases.item(row):
             self._leaving.add(row)
@@ -213,6 +216,9 @@ class Shelf:
             self.lots.close(lot)
 
     def _count_pin(self, lot: Lot, sign: int) -> None:
+        if lot.origin.is_in_transit:
+            self.in_transit_bytes += sign * lot.size_bytes
+            return
         lot.num_pinned += sign
         lot.tenant.pinned_bytes += sign * lot.size_bytes
         self.pinned_bytes += sign * lot.size_bytes

@@ -171,6 +171,10 @@ class MemoryTier:
     def parents(self, rows: Rows) -> bytes:
         return self._index.parents(rows).tobytes()
 
+    def is_in_transit(self, rows: Rows) -> bool:
+        """Of pages that have come or are leased together."""
+        return bool(len(rows)) and self.shelf.lot(rows.item(0)).origin.is_in_transit
+
     def pages(self, rows: Rows) -> Iterator[Pages]:
         """The same rows in the same order, by their keys, which outlast a row."""
         for run, lot in self.shelf.runs(rows):
@@ -230,6 +234,14 @@ class MemoryTier:
         self.shelf.flush()
         return Evicted(len(victims), size_bytes, len(rows) - len(victims))
 
+    def discard(self, rows: Rows) -> bool:
+        """Pages of whose going nobody need hear. False if one stays, since it is being written."""
+        rows = rows[rows != NONE]
+        stays = ~self._index.whole[rows] & (self._index.num_leases[rows] != 0)
+        for row in set(rows[~stays].tolist()):
+            self.shelf.drop(row, None)
+        return not stays.any()
+
     # Clients' leases
 
     def can_hold(self, runs: Sequence[Pages]) -> bool:
@@ -246,6 +258,8 @@ class MemoryTier:
 
     def refused(self, pages: Pages, reason: Reason) -> None:
         """Remember why a save of these did not take place."""
+        if pages.origin.is_in_transit:
+            return
         fate = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
         self.fates.note(unpack(pages.keys)[self.rows(pages) == NONE], fate, self.rules.clock())
 
@@ -274,6 +288,8 @@ class MemoryTier:
         size = shape.size_bytes
         room = max(self.capacity_bytes // 4 - tenure.write_bytes, 0 if tenure.write_bytes else size)
         shelf, rows, offsets = self.shelf, list[int](), []
+        if request.pages.origin.is_in_transit and not self._fits_in_transit(request.pages):
+            room = 0
         placed = self._place(request.pages, urgent, spared)
         while (len(rows) + 1) * size <= room and (row := next(placed, NONE)):
             page = shelf.unfinished.get(row)
@@ -291,6 +307,13 @@ class MemoryTier:
         self._open(tenure, request.id, lease)
         return np.array(offsets, np.int64)
 
+    def _fits_in_transit(self, pages: Pages) -> bool:
+        """All or none, or writers could fill the room with runs that no reader can take. Half of
+        the memory stays for all else, such as the pages that other nodes send here.
+        """
+        new_bytes = int((self.rows(pages) == NONE).sum()) * pages.shape.size_bytes
+        return not new_bytes or self.shelf.in_transit_bytes + new_bytes <= self.capacity_bytes // 2
+
     def end(self, tenure: Tenure, lease_id: int, commit: bool = False) -> Rows:
         """Gives the pages that this has made present."""
         if (lease := tenure.leases.pop(lease_id, None)) is None:
@@ -299,7 +322,7 @@ class MemoryTier:
         stored = _NO_ROWS
         if lease.shards is not None:
             stored = self._end_write(lease.rows, lease.shards, commit)
-        elif tenure.is_counted:
+        elif tenure.is_counted and not self.is_in_transit(lease.rows):
             self.eviction.read(lease.rows)
             self.counts["pages_read"] += len(lease.rows)
             self.counts["bytes_read"] += lease.size_bytes
@@ -325,6 +348,8 @@ class MemoryTier:
             elif not page.being_written and (is_invalidated or not page.has_data):
                 shelf.drop(row, Reason.INVALIDATED if is_invalidated else Reason.SAVE_SHED)
         shelf.flush()
+        if lot.origin.is_in_transit:
+            return self._make_present(np.array(stored, np.int32))
         for some, fate in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
             if some:
                 self.fates.note(shelf.keys(np.array(some), lot), fate, self.rules.clock())
@@ -361,7 +386,8 @@ class MemoryTier:
     def land(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
         if stored_at is not None:
             self._index.stored_at[rows] = stored_at
-        self.eviction.awaited(rows)
+        if not self.is_in_transit(rows):
+            self.eviction.awaited(rows)
         self.shelf.release(self._make_present(rows))
 
     def abandon(self, row: int) -> Callable[[], None]:
@@ -376,7 +402,8 @@ class MemoryTier:
     def _make_present(self, rows: Rows) -> Rows:
         if len(rows):
             self.shelf.make_present(rows)
-            self._pinning.arrived(rows)
+            if not self.is_in_transit(rows):
+                self._pinning.arrived(rows)
         return rows
 
     def _open(self, tenure: Tenure, lease_id: int, lease: _Lease) -> None:

@@ -16,6 +16,7 @@ from ascend_store.node.index import Rows, unpack
 from ascend_store.node.latencies import Histogram
 from ascend_store.node.lots import is_old
 from ascend_store.node.lower.link import Link
+from ascend_store.node.promises import Promises
 from ascend_store.node.ranks import DirectRanks
 from ascend_store.node.search import Searches, Send
 from ascend_store.node.tier import MemoryTier, Tenure
@@ -60,6 +61,7 @@ class Tiers:
         for link in links:
             link.outlook = memory.eviction.outlook
         self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in self._below]
+        self.promises = Promises(memory, self.write_backs, clock)
         self.ranks = DirectRanks(memory.rules, clock)
         self.searches = Searches(memory, links, self.ranks, clock)
         self._fetcher = Fetcher(memory, self._below, self._landed, clock)
@@ -98,7 +100,11 @@ class Tiers:
 
     def lookup(self, request: wire.Lookup, send: Send) -> None:
         wire.check_listing(request)
-        self._used(self.memory.lookup(request, partial(self.searches.start, request, send)))
+        search = partial(self.searches.start, request, send)
+        if request.is_repeat:
+            search(self.memory.peek(request))
+        else:
+            self._used(self.memory.lookup(request, search))
 
     def lease(self, tenure: Tenure, request: wire.Read | wire.Write, send: Send) -> None:
         """`send` gets one `Grant`, now or later."""
@@ -116,7 +122,7 @@ class Tiers:
         if (granted_at := self._granted_at.pop((tenure, lease_id), None)) is not None:
             call = "load" if tenure.leases[lease_id].shards is None else "save"
             self.latencies[call].add(self._clock() - granted_at)
-        stored = self.memory.end(tenure, lease_id, commit)
+        stored = self.promises.arrived(self.memory.end(tenure, lease_id, commit))
         for write_back in self.write_backs if len(stored) else ():
             write_back.saved(stored)
 
@@ -127,6 +133,7 @@ class Tiers:
         for lease_id in tenure.leases:
             self._granted_at.pop((tenure, lease_id), None)
         self.memory.disconnect(tenure)
+        self.promises.disconnect(tenure)
         self.ranks.disconnect(tenure)
 
     def advance(self) -> None:
@@ -136,12 +143,14 @@ class Tiers:
         self.searches.tick()
         self._serve(list(self._waiting.values()))
         self._fetcher.tick()
+        self.promises.tick()
         self.memory.upkeep.advance(self._clock())
         for write_back in self.write_backs:
             write_back.pump()
 
     def _landed(self, rows: Rows, source: Link) -> None:
         """The readers get these before anything else can replace them."""
+        rows = self.promises.arrived(rows)
         for write_back in self.write_backs:
             write_back.fetched(rows, is_there=write_back.link is source)
         self._lend_to_readers(list(self._waiting.values()))
@@ -180,7 +189,8 @@ class Tiers:
         while runs and not self._fetcher.is_under_way(runs[0]):
             if not len(rows := self.memory.read(tenure, request.id, runs[0])):
                 break
-            if not runs[0].shape.is_whole:  # its lookups go to another node, or pass the memory by
+            # A part's lookups go to another node, or pass the memory by.
+            if not runs[0].shape.is_whole and not runs[0].origin.is_in_transit:
                 self.memory.use(rows)
                 self._used(rows)
             runs[0] = runs[0].cut(len(rows), runs[0].num_pages)
@@ -232,7 +242,8 @@ class Tiers:
         patient = self._clock() < waiting.deadline
         owed = [back.is_owed for back in self.write_backs if patient and back.is_keeping_up]
         before, declined = self.memory.counts["pages_evicted"], self.memory.eviction.num_declined
-        offsets = self.memory.write(waiting.tenure, request, bool(self._below), owed)
+        urgent = bool(self._below) or self.promises.covers(request.pages)
+        offsets = self.memory.write(waiting.tenure, request, urgent, owed)
         num_victims = self.memory.counts["pages_evicted"] - before
         waiting.num_victims += num_victims
         if len(offsets):

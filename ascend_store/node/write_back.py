@@ -13,7 +13,7 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Origin, Pages, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.fates import REASONS, Fates
-from ascend_store.node.index import NONE, Rows, column, only, unpack
+from ascend_store.node.index import NONE, Rows, column, only, split, unpack
 from ascend_store.node.lower.link import Action, Link
 from ascend_store.node.lower.messages import Call, Done, Op
 from ascend_store.node.tier import MemoryTier
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 _CHECK_PAGES = 512
 _KEEPING_UP_S = 1.0
+_MAX_REMOVALS = 1 << 14
+"""That wait for a tier that is down. It evicts what is left over."""
 _MAX_FAILURES = 3
 """Of one page's puts. The page may itself be what breaks the client."""
 _PLAIN_FATES = [REASONS.index(Reason.NOT_STORED), REASONS.index(Reason.EVICTED)]
@@ -50,7 +52,13 @@ class WriteBack:
         self._failures: NDArray[np.uint8] = column(memory.max_pages + 1, np.uint8)
         self._to_check: deque[Pages] = deque()
         self._to_put: deque[Pages] = deque()
-        self._is_checking = False
+        self._awaited: deque[Pages] = deque()
+        """To put before those, and never to shed."""
+        self._to_remove: deque[Pages] = deque(maxlen=_MAX_REMOVALS)
+        self.is_awaited: Callable[[bytes], bool] | None = None
+        """Whether an engine waits for the page of this key. No other page in transit is put."""
+        self.on_settled: Callable[[Pages, bool], None] = lambda pages, is_there: None
+        self._is_checking = self._is_removing = False
         self._unkept: Fates | None = None
         """The pages that the tier did not take, once there have been any."""
         link.on_evicted = self._evicted
@@ -74,6 +82,16 @@ class WriteBack:
         self._enqueue(self._to_put, self._memory.pages(rows))
         self._due[rows], self._failures[rows] = inf, 0
 
+    def hasten(self, rows: Rows) -> None:
+        """An engine has begun to wait for these pages, which are in memory already."""
+        for pages in reversed(list(self._memory.pages(rows))):
+            self._to_check.appendleft(pages)
+            self.backlog_bytes += _size(pages)
+        self._due[rows] = inf
+
+    def remove(self, pages: Pages) -> None:
+        self._to_remove.append(pages)
+
     def fetched(self, rows: Rows, is_there: bool) -> None:
         self._due[rows] = self._clock() + self._refresh_s if is_there else 0
         if not is_there:
@@ -86,7 +104,7 @@ class WriteBack:
 
     def start_over(self, rows: Rows) -> None:
         """Forget what waits, and see to these pages, in this order."""
-        for queue in (self._to_check, self._to_put):
+        for queue in (self._to_check, self._to_put, self._awaited):
             self.backlog_bytes -= sum(map(_size, queue))
             queue.clear()
         self._enqueue(self._to_check, self._memory.pages(rows))
@@ -109,8 +127,13 @@ class WriteBack:
         if self._to_check and not self._is_checking:
             pages, self._is_checking = _take(self._to_check, _CHECK_PAGES), True
             link.call(Op.EXISTS, pages.keys, pages.shape, (), partial(self._checked, pages))
-        while self._to_put and (count := link.num_pages_to_send(Op.PUT, self._to_put[0].shape)):
-            pages = _take(self._to_put, count)
+        if self._to_remove and not self._is_removing:
+            pages, self._is_removing = _take(self._to_remove, _CHECK_PAGES), True
+            link.call(Op.REMOVE, pages.keys, pages.shape, (), self._removed)
+        while (queue := self._awaited or self._to_put) and (
+            count := link.num_pages_to_send(Op.PUT, queue[0].shape)
+        ):
+            pages = _take(queue, count)
             rows = self._memory.present(pages)
             self._settle(_select(pages, rows == NONE), "shed")
             if rows.any():
@@ -124,7 +147,8 @@ class WriteBack:
             self._put(pages, done.results)
             when_safe(release)
             # Of the nodes that have a part of a page, the first speaks for the backend.
-            if shape.is_whole or (tier is Tier.BACKEND and shape.sizes[0]):
+            speaks = shape.is_whole or (tier is Tier.BACKEND and shape.sizes[0])
+            if speaks and not pages.origin.is_in_transit:
                 ok = np.frombuffer(done.results, np.uint8) == Result.OK
                 keys, above = only(pages.keys, ok), only(parents, ok)
                 memory.events.stored(
@@ -134,6 +158,9 @@ class WriteBack:
         call = Call(op=Op.PUT, keys=pages.keys, shape=shape, saved_at=saved_at.tolist())
         call.offsets = memory.offsets(rows).tolist()
         self.link.send(call, hear)
+
+    def _removed(self, *_: object) -> None:
+        self._is_removing = False
 
     def _evicted(self, keys: bytes) -> None:
         self._note(keys, Reason.EVICTED)
@@ -155,8 +182,22 @@ class WriteBack:
 
     def _enqueue(self, queue: deque[Pages], runs: Iterable[Pages]) -> None:
         for pages in runs:
-            queue.append(pages)
-            self.backlog_bytes += _size(pages)
+            if queue is self._to_put:
+                pages = self._enqueue_awaited(pages)
+            if pages.keys and not pages.origin.is_in_transit:
+                queue.append(pages)
+                self.backlog_bytes += _size(pages)
+
+    def _enqueue_awaited(self, pages: Pages) -> Pages:
+        """Gives the others."""
+        if self.is_awaited is None:
+            return pages
+        chosen = np.array([self.is_awaited(key) for key in split(pages.keys)], np.bool_)
+        if not chosen.any():
+            return pages
+        self._awaited.append(awaited := _select(pages, chosen))
+        self.backlog_bytes += _size(awaited)
+        return _select(pages, ~chosen)
 
     def _checked(self, pages: Pages, results: bytes, _: object) -> None:
         self._is_checking = False
@@ -166,7 +207,8 @@ class WriteBack:
         is_there = np.frombuffer(results, np.uint8) == Result.OK
         self._settle(_select(pages, is_there))
         if not is_there.all():
-            self._to_put.append(_select(pages, ~is_there))
+            self.backlog_bytes -= _size(absent := _select(pages, ~is_there))
+            self._enqueue(self._to_put, [absent])
 
     def _put(self, pages: Pages, results: bytes) -> None:
         codes, rows = np.frombuffer(results, np.uint8), self._memory.present(pages)
@@ -175,7 +217,8 @@ class WriteBack:
         self._failures[rows[has_failed]] += 1
         again = has_failed & (self._failures[rows] < _MAX_FAILURES)
         if again.any():
-            self._to_put.appendleft(_select(pages, again))
+            was_awaited = self.is_awaited is not None and self.is_awaited(pages.keys[:KEY_BYTES])
+            (self._awaited if was_awaited else self._to_put).appendleft(_select(pages, again))
         self._settle(_select(pages, is_there))
         self._settle(_select(pages, is_refused), "refused")
         self._settle(_select(pages, has_failed & ~again), "failed")
@@ -203,6 +246,9 @@ class WriteBack:
             rows = self._memory.present(pages)
             self._due[rows] = 0 if loss else self._clock() + self._refresh_s
             self._failures[rows] = 0
+            self.on_settled(pages, not loss)
+            if pages.origin.is_in_transit:
+                return
             if loss:
                 self.counts[f"pages_{loss}.{self.link.tier}"] += pages.num_pages
                 self._note(pages.keys, Reason.SAVE_SHED)

@@ -34,6 +34,7 @@ class Connection:
         self.orders: wire.Orders | None = None
         self.removed: bytearray | None = bytearray()
         """As in `News`. Whoever takes this or `orders` resets it."""
+        self.delivered: list[tuple[str, Reason | None]] = []
         self._timeout_s = timeout_s
         self._unanswered: dict[int, bool] = {}  # and whether the answer is still wanted
         self._answers: dict[int, wire.Reply] = {}
@@ -131,6 +132,8 @@ class Connection:
                 self.removed = None
             else:
                 self.removed += reply.keys
+        elif isinstance(reply, wire.Delivered):
+            self.delivered.append((reply.name, reply.trouble))
         elif isinstance(reply, wire.Refused):
             self.refusal = reply.error
         elif isinstance(reply, wire.Ready):

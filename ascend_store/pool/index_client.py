@@ -160,6 +160,20 @@ class IndexClient:
         connection.channel.send(wire.Hinted(notice=notice))
         return True
 
+    def promise(
+        self, name: str, runs: Sequence[Pages], seconds: float, travels: bool = True
+    ) -> bool:
+        if not runs or sum(run.num_pages for run in runs) > wire.MAX_KEYS:
+            return False
+        return self._notify(wire.Promise(name=name, runs=[*runs], seconds=seconds, travels=travels))
+
+    def release(self, name: str) -> None:
+        self._notify(wire.Release(name=name))
+
+    def welcome(self) -> wire.Welcome | None:
+        """What the node has said of itself, once it has. Raises `PoolError` if it is not there."""
+        return self._healthy().welcome
+
     def news(self) -> News:
         followed, connection = self._followed, self._connection
         if connection is not None:
@@ -171,18 +185,32 @@ class IndexClient:
         said, removed = connection.orders, connection.removed
         if followed is not None and followed is not connection:
             removed = None
-        if said is None and removed is not None and not removed:
+        if said is None and removed is not None and not removed and not connection.delivered:
             return _NO_NEWS
         connection.orders, connection.removed = None, bytearray()
+        delivered, connection.delivered = tuple(connection.delivered), []
         return News(
             (said.namespace, said.epoch, connection.mode) if said else None,
             None if removed is None else bytes(removed),
+            delivered,
         )
 
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
             self._connection = None
+
+    def _notify(self, request: wire.Promise | wire.Release) -> bool:
+        try:
+            connection = self._healthy()
+        except PoolError:
+            return False
+        if self._direct or connection.welcome is None or not connection.welcome.takes_promises:
+            return False
+        if connection.channel.backlog > wire.MAX_MESSAGE_BYTES:
+            return False
+        connection.channel.send(request)
+        return True
 
     def _open(self, request: wire.Request) -> int:
         connection = self._healthy()

@@ -77,6 +77,7 @@ class Lookup(Message, kw_only=True):
     """For the lower tiers. Then the node answers with what it knows."""
     direct: Name | None = None
     """Under direct transfer, the engine's name, as its ranks give it."""
+    is_repeat: bool = False
 
 
 class Read(Message, kw_only=True):
@@ -115,6 +116,21 @@ class Hinted(Message, kw_only=True):
     notice: Notice
 
 
+class Promise(Message, kw_only=True):
+    """See `PoolIndex.promise`. Only to a node that `takes_promises`. Not answered."""
+
+    name: Name
+    runs: Annotated[list[Pages], msgspec.Meta(min_length=1, max_length=1 << 12)]
+    seconds: Seconds
+    travels: bool = True
+
+
+class Release(Message, kw_only=True):
+    """Ends the promises of this name. Not answered."""
+
+    name: Name
+
+
 class Rank(Message, kw_only=True):
     """How a rank that moves its pages itself is, whenever that changes. Not answered."""
 
@@ -150,6 +166,7 @@ class Welcome(Message, kw_only=True):
     """The names of those below the memory."""
     direct_only: bool = False
     """The backend is bound to the device, so the node cannot move pages to it."""
+    takes_promises: bool = False
 
 
 class Refused(Message, kw_only=True):
@@ -216,6 +233,13 @@ class Removed(Message, kw_only=True):
     """Or so many that the node has lost track."""
 
 
+class Delivered(Message, kw_only=True):
+    """See `News.delivered`."""
+
+    name: str
+    trouble: Reason | None = None
+
+
 class Orders(Message, kw_only=True):
     """What a `Found` would say, for an engine that asks nothing. Sent when it may have changed."""
 
@@ -234,7 +258,21 @@ class Broken(Message, kw_only=True):
     error: str
 
 
-Request = Hello | Describe | Lookup | Read | Write | End | Report | Hinted | Rank | Listed | Status
+Request = (
+    Hello
+    | Describe
+    | Lookup
+    | Read
+    | Write
+    | End
+    | Report
+    | Hinted
+    | Promise
+    | Release
+    | Rank
+    | Listed
+    | Status
+)
 Reply = (
     Welcome
     | Refused
@@ -246,6 +284,7 @@ Reply = (
     | Probe
     | Ages
     | Removed
+    | Delivered
     | Orders
     | State
 )
@@ -272,11 +311,14 @@ def check_listing(lookup: Lookup) -> None:
         raise ProtocolError("a malformed layout")
 
 
-def check(request: Read | Write) -> None:
+def check(request: Read | Write | Promise) -> None:
     """What the decoder cannot. Sizes become raw addresses in the node's children."""
-    for pages in request.runs if isinstance(request, Read) else [request.pages]:
+    runs = [request.pages] if isinstance(request, Write) else request.runs
+    if len({pages.origin.is_in_transit for pages in runs}) > 1:
+        raise ProtocolError("pages in transit together with others")
+    for pages in runs:
         count_keys(pages.parent, 1)
-        if not count_keys(pages.keys, MAX_KEYS if isinstance(request, Read) else MAX_WRITE_KEYS):
+        if not count_keys(pages.keys, MAX_WRITE_KEYS if isinstance(request, Write) else MAX_KEYS):
             raise ProtocolError("a lease on no pages")
         sizes = [size for size in pages.shape.sizes if size]
         sound = sizes and min(sizes) >= HEADER_BYTES and sum(sizes) < 1 << 48

@@ -277,7 +277,7 @@ class StoreScheduler:
 
     def hear_news(self) -> None:
         self._next_news = self._clock() + _NEWS_INTERVAL_S
-        orders, removed = self._pool.news()
+        orders, removed, _ = self._pool.news()
         if orders is not None:
             self.standing.hear(*orders)
         if self.catalog is not None and removed != b"":
