@@ -134,10 +134,18 @@ class WriteBack:
             count := link.num_pages_to_send(Op.PUT, queue[0].shape)
         ):
             pages = _take(queue, count)
-            rows = self._memory.present(pages)
+            rows = self._rows(pages)
             self._settle(_select(pages, rows == NONE), "shed")
             if rows.any():
                 self._send(_select(pages, rows != NONE), rows[rows != NONE])
+
+    def _rows(self, pages: Pages) -> Rows:
+        """While a page waits, it may be evicted and saved again in another layout."""
+        rows, shelf = self._memory.present(pages), self._memory.shelf
+        for number in set(shelf.index.lot[rows[rows != NONE]].tolist()):
+            if shelf.lots[number].shape != pages.shape:
+                rows[shelf.index.lot[rows] == number] = NONE
+        return rows
 
     def _send(self, pages: Pages, rows: Rows) -> None:
         memory, tier, shape = self._memory, self.link.tier, pages.shape
@@ -211,7 +219,7 @@ class WriteBack:
             self._enqueue(self._to_put, [absent])
 
     def _put(self, pages: Pages, results: bytes) -> None:
-        codes, rows = np.frombuffer(results, np.uint8), self._memory.present(pages)
+        codes, rows = np.frombuffer(results, np.uint8), self._rows(pages)
         is_there, is_refused = codes == Result.OK, codes == Result.FULL
         has_failed = ~is_there & ~is_refused
         self._failures[rows[has_failed]] += 1
@@ -243,7 +251,7 @@ class WriteBack:
         """`loss` is what they are counted as, if the tier does not have them."""
         if pages.keys:
             self.backlog_bytes -= _size(pages)
-            rows = self._memory.present(pages)
+            rows = self._rows(pages)
             self._due[rows] = 0 if loss else self._clock() + self._refresh_s
             self._failures[rows] = 0
             self.on_settled(pages, not loss)

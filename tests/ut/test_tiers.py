@@ -247,6 +247,21 @@ def test_an_outage_is_seen_with_no_request(node):
     assert node.tiers.links[0].status()["state"] == "down"
 
 
+def test_a_page_that_comes_back_in_another_layout_is_not_put_in_the_first(node):
+    first, second = Shape((PAGE // 2,) * 2, b"first"), Shape((PAGE,), b"second")
+    node.backend.connects = False
+    child = node.backend.children[0]
+    child.hear(child, Broken(error="gone"))
+    for shard in (0, 1):
+        node.save(KEYS[:1], shard=shard, shape=first)
+    node.memory.evict(node.memory.present(run(KEYS[:1])))
+    node.save(KEYS[:1], shape=second)
+    node.backend.connects = True
+    node.settle(5)
+    assert node.backend.shards == {(KEYS[0], 0)}
+    assert node.backend.asked(Op.PUT) == KEYS[:1]
+
+
 def test_a_child_that_dies_fails_its_calls_as_an_outage(node):
     node.backend.add(KEYS)
     found, granted = node.lookup(KEYS), node.read(run(KEYS))
