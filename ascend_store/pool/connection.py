@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ascend_store.core.reasons import Mode, PoolError, Reason
-from ascend_store.pool import folder, wire
+from ascend_store.pool import folder, replies, wire
 from ascend_store.pool.channel import Channel
 
 _decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
@@ -36,7 +36,7 @@ class Connection:
         """As in `News`. Whoever takes this or `orders` resets it."""
         self.delivered: list[tuple[str, Reason | None]] = []
         self._timeout_s = timeout_s
-        self._unanswered: dict[int, bool] = {}  # and whether the answer is still wanted
+        self._unanswered: dict[int, wire.Request | None] = {}  # None once no answer is wanted
         self._answers: dict[int, wire.Reply] = {}
         self._imminent: dict[int, float] = {}  # and when it was asked
         self._last_progress = 0.0
@@ -68,7 +68,7 @@ class Connection:
             self._last_progress = now
         if now < next(iter(self._imminent.values()), now) + _OVERDUE_S:
             self._imminent[request.id] = now
-        self._unanswered[request.id] = True
+        self._unanswered[request.id] = request
         self.channel.send(request)
         return request.id
 
@@ -85,7 +85,7 @@ class Connection:
     def forget(self, request_id: int) -> None:
         self._answers.pop(request_id, None)
         if request_id in self._unanswered:
-            self._unanswered[request_id] = False
+            self._unanswered[request_id] = None
 
     def pump(self) -> None:
         """Move what bytes can be moved."""
@@ -94,6 +94,7 @@ class Connection:
             progressed = True
             try:
                 for reply in self.channel.take():
+                    replies.check(reply, self._unanswered.get(reply.id), self.welcome)
                     self._file(reply)
             except wire.ProtocolError as error:
                 self.refusal = f"the node sent {error}"
@@ -140,7 +141,7 @@ class Connection:
             self.ready_bytes = reply.size_bytes
         elif isinstance(reply, wire.Welcome):
             self.welcome = reply
-        if self._unanswered.pop(reply.id, False):
+        if self._unanswered.pop(reply.id, None) is not None:
             self._answers[reply.id] = reply
 
 
