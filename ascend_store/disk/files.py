@@ -128,9 +128,10 @@ class Files:
 
     def size(self, key: str) -> int:
         try:
-            return os.lstat(self._path(key)).st_size
+            found = os.lstat(self._path(key))
         except OSError:
             return 0
+        return found.st_size if stat.S_ISREG(found.st_mode) else 0
 
     def write(self, item: Item, stamp: int) -> int:
         """Returns the cost. After an error, call `clean`."""

@@ -17,6 +17,9 @@ _MIN_WINDOWS = 3
 _MAX_EMBEDDING_BYTES = 4 << 30
 """Up to this an embedding is read whole: tuning a few added tokens changes only their rows."""
 _MAX_HEADER_BYTES = 100 << 20  # as in the safetensors library
+_BAD_FILE = (OSError, ValueError, OverflowError, RecursionError, zipfile.BadZipFile)
+_BAD_SHAPE = (KeyError, TypeError, AttributeError)
+"""Of JSON that is not as expected."""
 
 
 class UnreadableWeightsError(Exception):
@@ -38,7 +41,8 @@ def weight_files(folder: Path, prefer_pickles: bool = False) -> list[Path]:
             tensors |= {
                 folder / name for name in json.loads(index.read_bytes())["weight_map"].values()
             }
-    except (OSError, ValueError, KeyError) as error:
+        tensors = {path for path in tensors if path.exists()}
+    except _BAD_FILE + _BAD_SHAPE as error:
         raise UnreadableWeightsError(f"cannot list the weights in {folder}: {error}") from None
     pickles = {
         path
@@ -46,7 +50,7 @@ def weight_files(folder: Path, prefer_pickles: bool = False) -> list[Path]:
         for path in folder.glob(pattern)
         if path.stem not in ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
     }
-    files = pickles if prefer_pickles else {path for path in tensors if path.exists()} or pickles
+    files = pickles if prefer_pickles else tensors or pickles
     if not files:
         raise UnreadableWeightsError(f"{folder} has no safetensors or PyTorch files")
     return sorted(files)
@@ -61,7 +65,7 @@ def fingerprint(files: Sequence[Path]) -> str:
         for path, in_file in groupby(tensors, lambda tensor: tensor.path):
             with path.open("rb") as file:
                 digests += [_sample(file.fileno(), tensor, num_windows) for tensor in in_file]
-    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+    except _BAD_FILE + _BAD_SHAPE as error:
         raise UnreadableWeightsError(
             f"cannot read the weights in {files[0].parent}: {error}"
         ) from None
