@@ -18,6 +18,7 @@ from ascend_store.core.errors import SettingsError
 logger = logging.getLogger(__name__)
 
 _PREFIX = "ASCEND_STORE_"
+_MAX_VALUE_CHARS, _MAX_FILE_BYTES = 4096, 1 << 20
 # What Kubernetes puts into every Pod for a Service whose name starts with ours.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)$")
 _OF_COMMANDS = {"address", "ca", "cert", "key", "token", "token_file", "engine_url"}
@@ -42,7 +43,7 @@ _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 
 
 def _quantity(value: object, units: Mapping[str, int | Decimal], example: str) -> Decimal:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[+-]?[0-9]{1,2})?)\s*([a-z]*)", _word(value))
+    match = re.fullmatch(r"((?:[0-9]*\.)?[0-9]+(?:e[+-]?[0-9]{1,2})?)\s*([a-z]*)", _word(value))
     if not match or match[2] not in units:
         raise ValueError(f"expected {example}")
     return Decimal(match[1]) * units[match[2]]
@@ -234,12 +235,23 @@ def _warn_once(variable: str) -> None:
     logger.warning("ignoring the unknown variable %s: %s", variable, hint)
 
 
-def _from_file(path: Path) -> dict[str, object]:
+def read_file(path: Path, what: str) -> bytes:
+    """A file of settings or credentials. `what` is the setting or variable that names it."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise SettingsError(f"setting config: cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+        raise SettingsError(f"{what}: cannot read {path}: {error.strerror}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise SettingsError(f"{what}: {path} is over the limit of {format_size(_MAX_FILE_BYTES)}")
+    return data
+
+
+def _from_file(path: Path) -> dict[str, object]:
+    data = read_file(path, "setting config")
+    try:
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"setting config: {path} is not TOML in UTF-8: {error}") from None
 
 
@@ -251,6 +263,13 @@ def _parse_all(values: Mapping[str, object], where: Callable[[str], str]) -> dic
 
 
 def _parse(parse: Callable[[object], Any], value: object, where: str) -> Any:
+    # These two do not repeat the value, which may be a URL with a password.
+    if len(text := str(value)) > _MAX_VALUE_CHARS:
+        raise SettingsError(
+            f"setting {where} is {len(text):,} characters: expected at most {_MAX_VALUE_CHARS:,}"
+        )
+    if re.search("[\ud800-\udfff]", text):
+        raise SettingsError(f"setting {where} is not valid text: expected UTF-8")
     try:
         return parse(value)
     except (ValueError, RuntimeError) as error:  # the second is pathlib's, for an unknown ~user

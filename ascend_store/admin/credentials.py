@@ -7,17 +7,17 @@ import re
 import ssl
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from ascend_store.core.errors import SettingsError
+from ascend_store.settings import read_file
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MAX_FILE_BYTES = 1 << 20
 _TOKEN_LINE = re.compile(r"(?:(.{1,100}?):\s+)?([!-~]{1,4096})")
 
 
@@ -56,15 +56,10 @@ class Reloaded(Generic[T]):
 
 
 def read_text(path: Path, what: str) -> str:
-    try:
+    with suppress(OSError):
         if not stat.S_ISREG(path.stat().st_mode):
             raise SettingsError(f"{what}: {path} is not a plain file")
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(f"{what}: cannot read {path}: {error.strerror}") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise SettingsError(f"{what}: {path} is over the limit of 1 MiB")
+    data = read_file(path, what)
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_wide else "utf-8", errors="replace")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")

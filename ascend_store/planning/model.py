@@ -62,6 +62,8 @@ def load(name: str, kv_bytes: int = _ACTIVATION_BYTES) -> Model:
         return _Config(json.loads(data)).model(kv_bytes)
     except OSError as error:
         raise SettingsError(f"--model: cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise SettingsError(f"--model: {path} is not JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"--model: cannot size {path}: {error}") from None
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from ascend_store.core.errors import SettingsError
+from ascend_store.settings import read_file
 
 FILE = "MMC_LOCAL_CONFIG_PATH"
 
@@ -168,10 +169,9 @@ def _from_url(url: str) -> Iterator[tuple[str, str]]:
 
 
 def _from_file(path: Path) -> Iterator[tuple[str, str]]:
+    data = read_file(path, FILE)
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except OSError as error:
-        raise SettingsError(f"{FILE}: cannot read {path}: {error.strerror}") from None
+        lines = data.decode("utf-8-sig").splitlines()
     except ValueError:
         raise SettingsError(f"{FILE}: {path} is not text in UTF-8") from None
     for number, line in enumerate(map(str.strip, lines), 1):

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from ascend_store.core.errors import SettingsError
+from ascend_store.settings import read_file
 
 PEER_TO_PEER = "P2PHANDSHAKE"
 ASCEND = "ascend"
@@ -74,7 +75,7 @@ def _number(value: object) -> int:
 
 def _size(value: object) -> int:
     """Unlike in our own settings, a GB is 1024 MB."""
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*(?:([kmgt])i?)?b?", str(value).lower())
+    match = re.fullmatch(r"((?:[0-9]*\.)?[0-9]+)\s*(?:([kmgt])i?)?b?", str(value).lower())
     if not match:
         raise ValueError("expected a size such as 1073741824, 512MB or 1.5GB")
     size = int(Decimal(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
@@ -277,11 +278,10 @@ def _from_file(path: str) -> list[tuple[str, object]]:
             "the bare name mooncake reads the file that MOONCAKE_CONFIG_PATH names; "
             "set that, or give mooncake://HOST:PORT"
         )
+    data = read_file(Path(path), "MOONCAKE_CONFIG_PATH")
     try:
-        pairs = json.loads(Path(path).read_bytes(), object_pairs_hook=tuple)
-    except OSError as error:
-        raise SettingsError(f"cannot read MOONCAKE_CONFIG_PATH, {path}: {error.strerror}") from None
-    except ValueError as error:
+        pairs = json.loads(data, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not JSON: {error}") from None
     if not isinstance(pairs, tuple):
         raise SettingsError(f"{path} must hold one JSON object")

@@ -114,7 +114,7 @@ def _read_password(path: Path) -> bytes:
             data = file.read(_MAX_PASSWORD_BYTES + 1)
     except OSError as error:
         raise SettingsError(f"password_file: cannot read {path}: {error.strerror}") from None
-    lines = data.removeprefix(codecs.BOM_UTF8).strip(b"\r\n").splitlines()
+    lines = [line for line in data.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
     if len(lines) != 1 or b"\0" in data or len(data) > _MAX_PASSWORD_BYTES:
         raise SettingsError(f"password_file: {path} must be one line of UTF-8, of at most 64 KiB")
     return lines[0]

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 import msgspec
 
 from ascend_store.core.errors import SettingsError
+from ascend_store.settings import read_file
 
 _FILE = "YR_CONFIG_PATH"
 _VARIABLES = {
@@ -110,11 +111,10 @@ def _from_url(url: str) -> list[_Given]:
 
 
 def _from_file(path: Path) -> list[_Given]:
+    data = read_file(path, _FILE)
     try:
-        pairs = json.loads(path.read_bytes(), object_pairs_hook=tuple)
-    except OSError as error:
-        raise SettingsError(f"{_FILE}: cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+        pairs = json.loads(data, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"{_FILE}: {path} is not JSON: {error}") from None
     if not isinstance(pairs, tuple):
         raise SettingsError(f"{_FILE}: {path} must hold a JSON object")

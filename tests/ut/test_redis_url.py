@@ -56,7 +56,7 @@ def test_a_bad_url_is_refused_in_one_line_without_its_password(text, cause):
     assert "hunter2" not in str(error.value) and "\n" not in str(error.value)
 
 
-@pytest.mark.parametrize("form", [b"%s", b"%s\n", b"\xef\xbb\xbf%s\r\n\r\n"])
+@pytest.mark.parametrize("form", [b"%s\n  \n", b"%s", b"%s\n", b"\xef\xbb\xbf%s\r\n\r\n"])
 def test_a_password_from_a_file_needs_no_escapes(tmp_path, form):
     password = " p@ss/w?rd%2F#é ".encode()
     (tmp_path / "password").write_bytes(form % password)
