@@ -1,0 +1,88 @@
+"""A small hybrid model on two ranks, and what a sound engine says of it."""
+
+import hashlib
+
+from ascend_store.core.chain import Chain, Scope
+from ascend_store.core.hashing import STORE
+from ascend_store.core.hints import Hint, Notice
+from ascend_store.core.layouts import Layer, RankLayout
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.pages import Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.core.visits import Loss, Visit
+from ascend_store.pool import wire
+
+SPEC = CacheSpec((Group(Kind.FULL, 64), Group(Kind.WINDOW, 64, 100)), 64)
+NUM_TOKENS = 449
+
+
+def shard_map(tp):
+    layers = [[{name: Layer("", 4096 // tp, part, tp)} for name in "ab"] for part in range(tp)]
+    return ShardMap(SPEC, [RankLayout(tuple(each)) for each in layers])
+
+
+SHARDS, OTHER_SHARDS = shard_map(2), shard_map(1)
+NAMESPACE = Namespace.of(SPEC, "")
+SCOPE = Scope(NAMESPACE, SHARDS.id)
+PROFILE = NAMESPACE.profile(SPEC, SHARDS.listing, STORE, ["model"])
+
+
+def table(group, start, stop):
+    return list(range(start, stop))
+
+
+def chain(text, scope=SCOPE):
+    hashes = [hashlib.sha256(f"{text} {i}".encode()).digest() for i in range(NUM_TOKENS // 64)]
+    return Chain(SPEC, SHARDS, scope, hashes)
+
+
+def pages(chain):
+    """The whole pages, the short one and the checkpoint."""
+    runs = [chain.prefix_run(*span, table) for span in ((0, 384), (384, 448))]
+    return [run.pages(0) for run in (*runs, chain.checkpoint_run(448, table))]
+
+
+def lookup(chain, request="r", **fields):
+    return wire.Lookup(
+        prefix=chain.prefix_keys,
+        per_page=2,
+        checkpoints=chain.keys(chain.scope.checkpoint, 0, 448, 64),
+        listing=SHARDS.listing,
+        directory=chain.scope.directory,
+        origin=chain.scope.prefix_origin,
+        request=request,
+        num_tokens=NUM_TOKENS,
+        wait_s=60.0,
+        **fields,
+    )
+
+
+def describe():
+    return wire.Describe(
+        model="model",
+        role="kv_both",
+        namespace=NAMESPACE.id,
+        fields=dict(NAMESPACE.summary()),
+        engine="engine",
+        profile=PROFILE,
+        follows_removals=True,
+    )
+
+
+def report(chain, request="r"):
+    misses = ((Reason.NOT_STORED, 256),)
+    return wire.Report(
+        counts={"tokens_hit": 128, "tokens_missed.not_stored": 256},
+        visits=[Visit(request, NUM_TOKENS, 64, ((Tier.MEMORY, 128),), misses)],
+        losses=[Loss(Reason.SAVE_SHED, chain.prefix_keys)],
+    )
+
+
+def hinted(chain, hint=None):
+    asked, kept = lookup(chain), tuple((run.keys, run.shape.size_bytes) for run in pages(chain))
+    hint = hint or Hint((("name", 60.0),))
+    return wire.Hinted(
+        notice=Notice(hint, b"id", True, asked.origin, asked.prefix, 2, asked.checkpoints, kept)
+    )

@@ -1,0 +1,164 @@
+"""The node's real server in this process, one turn at a time, so that a failure has a traceback.
+
+Its children's work is done in place, over a backend that is a dict.
+"""
+
+import ctypes
+import os
+import socket
+from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest import mock
+
+import msgspec
+import numpy as np
+
+from ascend_store.core.pages import Tier
+from ascend_store.node import server
+from ascend_store.node.desk.desk import Desk
+from ascend_store.node.desk.messages import Call as AdminCall
+from ascend_store.node.lower import family, shards
+from ascend_store.node.lower.messages import Call, State
+from ascend_store.node.memory import Memory
+from ascend_store.pool import wire
+from ascend_store.pool.channel import Channel
+from ascend_store.pool.mapping import Mapping
+from ascend_store.settings import Settings
+from tests.nodes import eventually
+from tests.ut.test_conformance import InMemory
+
+CAPACITY_BYTES = 256 << 10
+_decoder = msgspec.msgpack.Decoder(wire.Reply)
+
+
+class _Child:
+    pid, has_exited = 0, False
+
+    def __init__(self, hear):
+        self.hear, self.orders = hear, [None]
+
+    def send(self, order):
+        if isinstance(order, Call):
+            self.orders.append(order)
+
+    def end(self, number=None):
+        self.has_exited = True
+
+
+class Node(ExitStack):
+    def __init__(self, has_backend=True, eviction="learned"):
+        super().__init__()
+        self.backend, self._children, self._answers = InMemory(), [], []
+        self._scratch = ctypes.create_string_buffer(shards.SCRATCH_BYTES)
+        driver = SimpleNamespace(label="a dict", notes=(), needs_device=False, can_lend=False)
+        settings = Settings(eviction=eviction, max_keep=600, tier_timeout=600, node_name="node")
+        plan = family.Plan(settings, {Tier.BACKEND: driver} if has_backend else {}, 1)
+        idle, _ = map(self.enter_context, socket.socketpair())
+        self._listener = SimpleNamespace(fileno=idle.fileno)
+        self.enter_context(mock.patch.object(family, "_child", self._spawn))
+        with mock.patch.object(server, "Keeper", self._keeper), mock.patch.object(Memory, "_touch"):
+            self.server = server.Server(self._listener, CAPACITY_BYTES, False, plan)
+        memory = self.server._memory
+        self.mapping = Mapping(memory.descriptor)
+        self.callback(self._close)
+        memory.ready_bytes = CAPACITY_BYTES
+        self.settle()
+
+    def connect(self):
+        ours, theirs = socket.socketpair()
+        self._listener.accept = lambda: (theirs, None)
+        self.server._accept()
+        self.callback(ours.close)
+        self.callback(theirs.close)
+        client = Client(self, ours)
+        client.send(wire.Hello())
+        return client
+
+    def settle(self):
+        while True:
+            self.server.wake()  # or it would wait for something to come
+            self.server.serve()
+            work = [(child, order) for child in self._children for order in child.orders]
+            if not work and not self.server._admin.desk.has_more:
+                return
+            for child, order in work:
+                child.orders.remove(order)
+                child.hear(child, self._carry_out(order) if order else State(figures={}))
+
+    def admin(self, method, request):
+        """Gives the desk's answer."""
+        call = AdminCall(id=1, method=method, request=request.SerializeToString())
+        self.server._admin.desk.take(call)
+        return eventually(lambda: self.settle() or (self._answers and self._answers.pop()))
+
+    def _carry_out(self, call):
+        assert all(0 <= at <= CAPACITY_BYTES - call.shape.size_bytes for at in call.offsets)
+        call = msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=Call)
+        return shards.run(self.backend, self.mapping.address, call, ctypes.addressof(self._scratch))
+
+    def _spawn(self, loop, start, descriptor, hear):
+        self._children.append(_Child(hear))
+        return self._children[-1]
+
+    def _keeper(self, settings, loop, rules, handlers, is_needed):
+        desk = Desk(handlers, self._answers.append)
+        return SimpleNamespace(desk=desk, tick=desk.advance, status={})
+
+    def _close(self):
+        self.mapping.close()
+        os.close(self.server._wake)
+        self.server._loop._selector.close()
+        os.close(self.server._memory.descriptor)
+
+
+class Client:
+    def __init__(self, node, sock):
+        self.node, self.channel, self.replies = node, Channel(sock, _decoder), []
+
+    def send(self, message):
+        """A message, or the body of one. Gives the replies that have come since the last."""
+        body = message if isinstance(message, bytes) else msgspec.msgpack.encode(message)
+        return self.send_raw(len(body).to_bytes(4, "little") + body)
+
+    def send_raw(self, data):
+        self.channel._unsent += data
+        while self.channel.flush():
+            self.node.settle()
+        while self.channel.fill():
+            self.node.settle()
+        replies = list(self.channel.take())
+        self.replies += replies
+        return replies
+
+    def close(self):
+        self.channel.close()
+        self.node.settle()
+
+    def save(self, pages, content):
+        """False if the node refused."""
+        shards = list(range(len(pages.shape.sizes)))
+        return self._copy(pages, lambda rest: wire.Write(pages=rest, shards=shards), content, True)
+
+    def load(self, pages, content):
+        """The same, and fails the test on a wrong byte."""
+        return self._copy(pages, lambda rest: wire.Read(runs=[rest], wait_s=60.0), content, False)
+
+    def _copy(self, pages, request, content, is_write):
+        shape = pages.shape
+        while pages.keys:
+            grants = [each for each in self.send(request(pages)) if isinstance(each, wire.Grant)]
+            (grant,) = grants
+            if grant.trouble:
+                return False
+            offsets = np.frombuffer(grant.offsets, np.int64).tolist()
+            for i, offset in enumerate(offsets):
+                for shard, at in enumerate(shape.payload_offsets(range(len(shape.sizes)))):
+                    data = content(pages.cut(i, i + 1).keys, shard, shape.sizes[shard] - 64)
+                    address = self.node.mapping.address + offset + at
+                    if not is_write:
+                        assert ctypes.string_at(address, len(data)) == data
+                    elif offset != wire.SKIP:
+                        ctypes.memmove(address, data, len(data))
+            self.send(wire.End(commit=True))
+            pages = pages.cut(len(offsets), pages.num_pages)
+        return True

@@ -1,0 +1,180 @@
+"""Whatever a node answers, the engine gets a sound hit or a miss, and never a stray address."""
+
+import os
+import socket
+import threading
+from contextlib import ExitStack, closing, contextmanager, suppress
+from unittest import mock
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ascend_store.core.jobs import Outcome
+from ascend_store.core.layouts import decode, layer_id
+from ascend_store.core.pages import Terms, Tier
+from ascend_store.core.reasons import PoolError
+from ascend_store.pool import folder, wire
+from ascend_store.pool.index_client import IndexClient
+from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.scheduler.catalog import Catalog
+from ascend_store.scheduler.saves import Saving
+from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.settings import Settings
+from tests.fuzz import model
+from tests.fuzz.mutations import examples, mutated, plain
+from tests.nodes import eventually
+from tests.ut.test_scheduler import FakeBlocks
+
+CAPACITY_BYTES = 1 << 20
+SETTINGS = Settings(autostart=False, lookup_timeout=60, transfer_timeout=60)
+CHAIN = model.chain("a")
+PAGES = model.pages(CHAIN)[0]
+FOUND = wire.Found(
+    prefix=b"\0\1\0\3\0\3\2",
+    checkpoints=bytes(6) + b"\3",
+    num_seen=3,
+    speeds={Tier.DISK: 1e9, Tier.BACKEND: 1e9},
+    layouts=[model.OTHER_SHARDS.listing.layout],
+    written_as=bytes(3) + b"\1" * 11,
+    strangers=[Terms("other")],
+)
+GRANT = wire.Grant(offsets=(np.arange(3) * PAGES.shape.size_bytes).tobytes())
+WELCOME = wire.Welcome(capacity_bytes=CAPACITY_BYTES, embedded=False)
+NOTICES = [
+    wire.Ready(size_bytes=CAPACITY_BYTES),
+    wire.Removed(keys=PAGES.keys),
+    wire.Orders(namespace=model.NAMESPACE.id, epoch=0, mode=wire.Mode.ON),
+    wire.Delivered(name="r"),
+    wire.Working(),
+]
+
+
+def in_place_of(sound):
+    """That reply changed, or one of another kind."""
+    others = st.sampled_from([plain(each) for each in (FOUND, GRANT, WELCOME, *NOTICES)])
+    return st.one_of(*[mutated(plain(sound))] * 2, others, others.flatmap(mutated))
+
+
+@contextmanager
+def node_that_says(first, instead_of):
+    """Once, before its sound answer to a request of that type."""
+    ours, theirs = socket.socketpair()
+    memory = os.memfd_create("fuzz")
+    os.ftruncate(memory, CAPACITY_BYTES)
+
+    def send(reply, request_id, descriptors=()):
+        if isinstance(reply, dict) and reply.get("id") == 0:
+            reply = reply | {"id": request_id}
+        body = msgspec.msgpack.encode(reply)
+        socket.send_fds(theirs, [len(body).to_bytes(4, "little") + body], descriptors)
+
+    def serve():
+        lies = [first]
+        with theirs, theirs.makefile("rb") as stream, suppress(OSError):
+            while size := int.from_bytes(stream.read(4), "little"):
+                request = msgspec.msgpack.decode(stream.read(size), type=wire.Request)
+                if isinstance(request, instead_of) and lies:
+                    send(lies.pop(), request.id)
+                if isinstance(request, wire.Hello):
+                    send(plain(WELCOME), request.id, [memory])
+                elif isinstance(request, wire.Lookup):
+                    send(plain(FOUND), request.id)
+                elif isinstance(request, wire.Read | wire.Write):
+                    runs = request.runs if isinstance(request, wire.Read) else [request.pages]
+                    count = sum(run.num_pages for run in runs)
+                    send(plain(wire.Grant(offsets=bytes(8 * count))), request.id)
+
+    (thread := threading.Thread(target=serve)).start()
+    connections = [ours, *[ConnectionRefusedError] * 100]
+    with ExitStack() as stack, mock.patch.object(folder, "connect", side_effect=connections):
+        for end in (lambda: os.close(memory), thread.join, ours.close):
+            stack.callback(end)
+        yield
+
+
+def hit_after(reply, hold_hits=False):
+    with node_that_says(reply, wire.Lookup), closing(IndexClient(SETTINGS)) as pool:
+        store = StoreScheduler(model.SPEC, model.SHARDS, pool, blocks := FakeBlocks(1000))
+        store.hold_hits, store.catalog = hold_hits, Catalog(model.SPEC, Tier.DISK, lambda: 0)
+        source = mock.Mock(block_hashes=CHAIN.hashes)
+        size = model.NUM_TOKENS
+        prompt = Prompt("r", model.SCOPE, CHAIN.hashes, size, size, source=source)
+        hit = eventually(lambda: store.match(prompt, 0)).num_tokens
+        store.admit("r", hit, model.table, model.table, Saving())
+        for step in (store.hear_news, lambda: store.advance("r", size), lambda: None):
+            step()
+            for job in store.take_jobs():
+                for run in job.runs if job.is_load else ():
+                    assert_loads_every_layer(run)
+                store.settle([Outcome(job.id, None)] * 2)
+        store.finish("r", size)
+        assert hit in range(0, size, 64) and not (blocks.held and not len(store.ledger))
+    return hit
+
+
+def assert_loads_every_layer(run):
+    """A rank with no shard to read would report its load as done."""
+    bands = decode(run.cut.shapes[0].layout).bands(run.cut.is_checkpoint)
+    names = [name for band in bands for section in band.sections for name, _ in section.layers]
+    assert all(run.cut.shards) and names == [layer_id("ab"[run.cut.is_checkpoint])]
+
+
+def lease_after(reply, is_write):
+    with node_that_says(reply, wire.Read | wire.Write), closing(MemoryClient(SETTINGS)) as pool:
+        with suppress(PoolError), (pool.write if is_write else pool.read)(PAGES, [1]) as lease:
+            start, size = pool._attachment._mapping.address, PAGES.shape.sizes[1] - 64
+            addresses = lease.addresses[:, 0].tolist()
+            assert 1 <= len(addresses) <= PAGES.num_pages
+            for at in addresses:
+                assert start < at <= start + CAPACITY_BYTES - size or (is_write and not at)
+            return len(addresses)
+        return 0
+
+
+def test_the_sound_replies_give_a_hit_and_a_lease():
+    assert hit_after(plain(FOUND)) == hit_after(plain(FOUND), hold_hits=True) == 448
+    assert lease_after(plain(GRANT), False) == lease_after(plain(GRANT), True) == 3
+
+
+def _offsets(*offsets):
+    return {"offsets": np.array(offsets).tobytes()}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"prefix": FOUND.prefix[:-1]},
+        {"prefix": b"\0\1\0\4\0\3\2"},
+        {"speeds": {Tier.BACKEND: 0.0}},
+        {"written_as": b"\2" * 14},
+        {"layouts": [b"garbage"]},
+        {"layouts": [model.OTHER_SHARDS.listing.layout.replace(layer_id("a"), layer_id("c"))]},
+        plain(GRANT),
+    ],
+)
+def test_h9_a_malformed_answer_to_a_lookup_is_a_miss(change):
+    assert hit_after(plain(FOUND) | change) == 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [_offsets(CAPACITY_BYTES - 64), _offsets(-2), _offsets(0, 0, 0, 0), {"offsets": b"\0"}],
+)
+def test_h9_a_grant_of_anything_but_the_pages_in_the_nodes_memory_is_no_lease(change):
+    assert lease_after(plain(GRANT) | change, False) == 0
+    assert lease_after(plain(GRANT) | change, True) == 0
+
+
+@examples(300)
+@given(in_place_of(FOUND), st.booleans())
+def test_answers_to_a_lookup(reply, hold_hits):
+    hit_after(reply, hold_hits)
+
+
+@examples(100)
+@given(in_place_of(GRANT), st.booleans())
+def test_answers_to_a_lease(reply, is_write):
+    lease_after(reply, is_write)

@@ -1,0 +1,151 @@
+"""Whatever one client sends, the node lives, and another client's pages stay right."""
+
+import ctypes
+from contextlib import contextmanager
+
+import msgspec
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ascend_store.core.chain import Scope
+from ascend_store.core.hints import Hint
+from ascend_store.core.pages import IN_TRANSIT, Origin
+from ascend_store.pool import wire
+from ascend_store.v1 import admin_pb2 as pb
+from tests.clients import payload
+from tests.fuzz import model
+from tests.fuzz.mutations import damaged, examples, mutated, plain
+from tests.fuzz.node import CAPACITY_BYTES, Node
+
+OURS, THEIRS = model.chain("ours"), model.chain("theirs")
+RANK = wire.Rank(engine="engine", name="a dict", state="up", get_bytes_per_s=1000)
+
+
+def turn(chain):
+    """One request. Those who share a node can write anywhere, so it writes only its own pages."""
+    messages = [model.lookup(OURS, "other"), model.lookup(chain)]
+    for number, pages in enumerate(model.pages(chain), 1):
+        for shard in (0, 1):
+            write = wire.Write(id=10 * number + shard, pages=pages, shards=[shard])
+            messages += [write, wire.End(id=write.id, commit=True)] if number < 3 else [write]
+    messages += [wire.End(id=30, commit=True), wire.End(id=31, commit=True), model.report(chain)]
+    messages += [wire.Read(id=40, runs=model.pages(OURS), every_page=True), wire.End(id=40)]
+    messages += [wire.Read(id=41, runs=model.pages(chain)[:1], wait_s=1.0), model.hinted(chain)]
+    return [*messages, model.hinted(OURS, Hint(releases=("name",), is_last_turn=True))]
+
+
+def hand_over(chain):
+    """Ordinary pages, and then pages in transit, of which some are never collected."""
+    first, _, last = (pages._replace(origin=Origin(IN_TRANSIT)) for pages in model.pages(chain))
+    first = first.cut(0, 1)
+    return [
+        wire.Promise(name="ordinary", runs=model.pages(THEIRS), seconds=600.0),
+        model.lookup(THEIRS, is_repeat=True),
+        wire.Promise(name="far", runs=[first], seconds=600.0),
+        wire.Promise(name="near", runs=[first, last], seconds=600.0, travels=False),
+        wire.Write(id=50, pages=first, shards=[0, 1]),
+        wire.Write(id=51, pages=last, shards=[0, 1]),
+        wire.End(id=50, commit=True),
+        wire.Read(id=52, runs=[first]),
+        wire.Release(name="far"),
+        wire.End(id=52),
+        wire.End(id=51, commit=True),
+        wire.Release(name="ordinary"),
+    ]
+
+
+SESSION = [
+    plain(message)
+    for message in (
+        model.describe(),
+        RANK,
+        *turn(THEIRS),
+        *hand_over(model.chain("in transit")),
+        model.lookup(THEIRS, "again", direct="engine"),
+        wire.Listed(id=1, listings=((model.SHARDS.listing, 5),)),
+    )
+]
+
+
+@st.composite
+def sessions(draw):
+    """A sound session, but for a few messages that are changed, repeated or left out."""
+    session = list(SESSION)
+    for _ in range(draw(st.integers(1, 2))):
+        kind = draw(st.sampled_from(sorted({message["type"] for message in SESSION})))
+        at = draw(st.sampled_from([i for i, each in enumerate(SESSION) if each["type"] == kind]))
+        to = draw(st.sampled_from([at, at, *range(len(session))]))
+        session[to] = draw(mutated(SESSION[at]))
+    return session
+
+
+@contextmanager
+def beside_a_bystander(**options):
+    with Node(**options) as node:
+        bystander = node.connect()
+        bystander.send(model.describe())
+        assert all(bystander.save(pages, payload) for pages in model.pages(OURS))
+        yield (client := node.connect())
+        for pages in model.pages(OURS):
+            bystander.load(pages, payload)  # they may have been evicted, or invalidated
+        client.close()
+
+        fresh = model.chain("fresh")
+        (found,) = [
+            reply for reply in bystander.send(model.lookup(fresh)) if isinstance(reply, wire.Found)
+        ]
+        assert found.trouble is None
+        fresh = model.chain("fresh", Scope(model.NAMESPACE, model.SHARDS.id, epoch=found.epoch))
+        for pages in model.pages(fresh):
+            assert bystander.save(pages, payload) and bystander.load(pages, payload)
+        bystander.send(model.report(fresh))
+        status = bystander.send(wire.Status())[-1].status
+        assert (status["leased_bytes"], status["queues"]["leases"]) == (0, 0)
+        assert node.server._tier.shelf.in_transit_bytes == 0
+        for method in ("GetStatus", "ListRequests", "ListPages", "SummarizeMisses"):
+            assert not node.admin(method, getattr(pb, f"{method}Request")()).code
+
+
+def scribble(client, message, replies):
+    """Over all that a write was lent, which shows if that is anyone else's."""
+    for grant in replies:
+        if isinstance(grant, wire.Grant) and grant.offsets and message["type"] == "Write":
+            size = msgspec.convert(message, wire.Write).pages.shape.size_bytes
+            for offset in set(np.frombuffer(grant.offsets, np.int64).tolist()) - {wire.SKIP}:
+                assert 0 <= offset <= CAPACITY_BYTES - size
+                ctypes.memset(client.node.mapping.address + offset, 0xEE, size)
+
+
+def play(session, **options):
+    with beside_a_bystander(**options) as client:
+        for message in session:
+            replies = client.send(message)
+            if any(isinstance(reply, wire.Refused) for reply in replies):
+                break
+            scribble(client, message, [each for each in replies if each.id == message.get("id")])
+    return client.replies
+
+
+def test_the_sound_session_gets_to_its_last_message():
+    replies = play(SESSION)
+    assert [bool(each.offsets) for each in replies if isinstance(each, wire.Grant)] == [True] * 11
+    assert "not asked for" in replies[-1].error
+
+
+@examples(120)
+@given(sessions(), st.booleans(), st.sampled_from(["learned", "lru"]))
+def test_senseless_messages(session, has_backend, eviction):
+    play(session, has_backend=has_backend, eviction=eviction)
+
+
+def _framed(message):
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4, "little") + body
+
+
+@examples(30)
+@given(st.sampled_from([_framed(each) for each in SESSION]).flatmap(damaged))
+def test_damaged_bytes(data):
+    with beside_a_bystander() as client:
+        client.send_raw(data)
