@@ -142,12 +142,12 @@ class Engine:
     def hashes(self, tokens):
         return block_hashes(STORE, self.store.spec, tokens)
 
-    def ask(self, tokens, text=1, saves=True, request_id=None, hint=None, output=()):
+    def ask(self, tokens, text=1, saves=True, request_id=None, hint=None, output=(), num_local=0):
         """Load, check, compute the rest and save. Gives the hit, or the reason why it failed.
 
         `tokens` are ids, or how many of `prompt(..., text)`. Prompts that share a start need the
         same `text`, which is in their KV. The request's id is left in `last_request`. It
-        generates the token ids in `output`.
+        generates the token ids in `output`. `num_local` is its own hit, which the pool's follows.
         """
         tokens = prompt(tokens, text) if isinstance(tokens, int) else tokens
         num_tokens = len(tokens)
@@ -157,7 +157,7 @@ class Engine:
         for rank in self.ranks:
             for tensor in rank.tensors.values():
                 tensor.zero_()
-        (hit, _), store = eventually(lambda: self.store.match(request, 0)), self.store
+        (hit, _), store = eventually(lambda: self.store.match(request, num_local)), self.store
         store.admit(request.id, hit, _table, _table, Saving(saves, saves))
         failure = self._work()
         for rank in self.ranks:
@@ -167,7 +167,8 @@ class Engine:
                         rank.expected(number, text),
                         torch.zeros_like(rank.tensors[number]),
                     )
-                    blocks = list(group.blocks_to_resume(hit))
+                    needed = group.blocks_to_resume(num_local + hit)
+                    blocks = [i for i in needed if i >= num_local // self.block_size]
                     loaded[blocks] = expected[blocks]
                     assert failure or torch.equal(rank.tensors[number], loaded), (
                         number,

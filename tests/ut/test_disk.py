@@ -338,8 +338,8 @@ def test_it_keeps_out_of_a_new_folder_that_another_node_holds(start, folder):
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.EROFS])
-def test_a_write_that_fails_halfway_costs_its_page_alone(start, folder, monkeypatch, number):
-    """W11. Each shard takes two writes, and the second of every tenth fails."""
+def test_w11_a_write_that_fails_halfway_costs_its_page_alone(start, folder, monkeypatch, number):
+    """Each shard takes two writes, and the second of every tenth fails."""
     disk, write, calls = start(4 * MiB), os.write, iter(range(1, 1000))
     monkeypatch.setattr(os, "write", lambda descriptor, data: write(descriptor, data[: 40 * KiB]))
     fail(monkeypatch, "write", number, lambda *_: next(calls) % 20 == 0)

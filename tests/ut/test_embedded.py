@@ -57,7 +57,7 @@ def test_by_default_it_takes_a_quarter_of_what_is_free(nodes):
         assert nodes.status()["capacity_bytes"] == pytest.approx(free_memory() / 4, rel=0.2)
 
 
-def test_it_stays_for_an_idle_engine_and_leaves_after_the_last(nodes):
+def test_s12_it_stays_for_an_idle_engine_and_leaves_after_the_last(nodes):
     with attach(nodes, idle_exit="1s"):
         eventually(lambda: nodes.status()["uptime_s"] > 2)
     eventually(lambda: not (nodes.dir / "node.sock").exists())
