@@ -16,7 +16,7 @@ esac
 
 out=${OUT_DIR:-.}
 with-oldest-grpc "${PYTHON:-python3}" -m grpc_tools.protoc -Iproto \
-  --python_out="$out" --pyi_out="$out" proto/ascend_store/v1/admin.proto
+  --python_out="$out" --pyi_out="$out" proto/ascend_store/v1/*.proto
 if [ "${1:-}" = --baseline ]; then
   buf build proto --exclude-source-info -o proto/baseline.binpb
 fi

@@ -52,7 +52,7 @@ if [ ! -x "$root/bin/promtool" ]; then
 fi
 
 # `with-oldest-grpc COMMAND` runs Python on the oldest gRPC and protobuf that pyproject.toml allows.
-oldest=(grpcio{,-tools,-health-checking,-reflection}==1.71.0 protobuf==5.29.1)
+oldest=(grpcio{,-tools}==1.71.0 protobuf==5.29.1)
 if [ "$(cat "$root/oldest-grpc/installed" 2> /dev/null)" != "${oldest[*]}" ]; then
   rm -rf "$root/oldest-grpc"
   "${PYTHON:-python3}" -m pip install -q --target "$root/oldest-grpc" "${oldest[@]}"

@@ -5,18 +5,15 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
-from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped]
-    HealthCheckRequest,
-    HealthCheckResponse,
-)
 
 from ascend_store.admin.line import Line
 from ascend_store.admin.service import SERVICE
 from ascend_store.compat import timeout
 from ascend_store.node.desk.messages import Call, RefusalError
 from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-NAME = "grpc.health.v1.Health"
+_NAME = "grpc.health.v1.Health"
 _TIMEOUT_S, _WATCH_S = 5.0, 1.0
 
 
@@ -33,7 +30,7 @@ class Health:
             "Check": grpc.unary_unary_rpc_method_handler(self._check, *codec),
             "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codec),
         }
-        return grpc.method_handlers_generic_handler(NAME, handlers)
+        return grpc.method_handlers_generic_handler(_NAME, handlers)
 
     async def _check(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
         response = await self._state(request.service)

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 import grpc
-from grpc_reflection.v1alpha import reflection  # type: ignore[import-untyped]
 
-from ascend_store.admin import health, service
+from ascend_store.admin import health, reflection, service
 from ascend_store.admin.access import Access, Identity
 from ascend_store.admin.calls import Rpc
 from ascend_store.admin.credentials import Reloaded, Tls
@@ -92,9 +91,7 @@ class Listeners:
 
     def _server(self, identify: service.Identify) -> grpc.aio.Server:
         handlers = [service.handler(self._rpcs, identify), self._health.handler()]
-        server = grpc.aio.server(None, handlers, None, _OPTIONS, _MAX_CALLS)
-        names = [service.SERVICE.full_name, health.NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
+        server = grpc.aio.server(None, handlers + reflection.handlers(), None, _OPTIONS, _MAX_CALLS)
         self._servers.append(server)
         return server
 

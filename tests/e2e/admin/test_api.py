@@ -55,6 +55,8 @@ def failure_to_serve(folder, **settings):
 def test_bare_grpcurl_finds_and_calls_everything(pool):
     address = pool.client.address
     assert SERVICE in grpcurl("-plaintext", address, "list").stdout.split()
+    assert "rpc Pin (" in grpcurl("-plaintext", address, "describe", f"{SERVICE}.Pin").stdout
+    assert "not found" in grpcurl("-plaintext", address, "describe", "no.Such").stderr
     status = json.loads(grpcurl("-plaintext", address, f"{SERVICE}/GetStatus").stdout)
     assert status["nodes"][0]["pid"] == pool.nodes.process.pid
     assert status["nodes"][0]["admin_address"] == address

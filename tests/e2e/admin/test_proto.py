@@ -38,7 +38,9 @@ def test_the_proto_is_clean_and_breaks_no_client(tmp_path):
 def test_the_committed_code_is_what_the_proto_generates(tmp_path):
     env = os.environ | {"OUT_DIR": str(tmp_path), "PYTHON": sys.executable}
     subprocess.run([ROOT / "scripts/generate-proto.sh"], env=env, check=True)
-    for name in ("ascend_store/v1/admin_pb2.py", "ascend_store/v1/admin_pb2.pyi"):
+    names = [path.relative_to(tmp_path) for path in tmp_path.glob("ascend_store/v1/*")]
+    assert len(names) == 2 * len(list(ROOT.glob("proto/ascend_store/v1/*.proto")))
+    for name in names:
         is_same = (tmp_path / name).read_text() == (ROOT / name).read_text()
         assert is_same, "run scripts/generate-proto.sh"
 
