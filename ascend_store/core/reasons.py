@@ -42,6 +42,7 @@ class Reason(StrEnum):
     FLEET_DOWN = "fleet_down"
     HANDOVER_LATE = "handover_late"
     HANDOVER_REFUSED = "handover_refused"
+    UNKNOWN = "unknown"
 
 
 class Advice(NamedTuple):
@@ -159,6 +160,10 @@ ADVICE = {
     Reason.HANDOVER_REFUSED: Advice(
         "The prefill engine said that it could not hand these tokens over.",
         "The decode engine's log has its reason.",
+    ),
+    Reason.UNKNOWN: Advice(
+        "The engine or the node gave a reason that only its later release has.",
+        "Upgrade the other.",
     ),
 }
 

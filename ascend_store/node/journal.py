@@ -102,7 +102,10 @@ class Journal:
 
     def hear(self, engine: wire.Describe | None, report: wire.Report) -> Counter[str]:
         """Gives the report's counts, with each miss under the best reason that is known."""
-        counts: Counter[str] = Counter(report.counts)
+        counts: Counter[str] = Counter()
+        for name, count in report.counts.items():
+            is_new = name.startswith(_MISSED) and name not in _BY_COUNT
+            counts[_MISSED + Reason.UNKNOWN if is_new else name] += count
         tallies: Tallies = {}
         for visit in filter(_is_sound, report.visits):
             record = self._visited(engine or _NOBODY, visit)

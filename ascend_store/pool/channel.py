@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from ascend_store.pool import later
 from ascend_store.pool.wire import MAX_MESSAGE_BYTES, Message, ProtocolError
 
 T = TypeVar("T")
@@ -89,9 +90,9 @@ class Channel(Generic[T]):
             body = self._received[_HEADER : _HEADER + size]
             del self._received[: _HEADER + size]
             try:
-                message = self._decoder.decode(body)
+                message = later.decode(self._decoder, body)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise ProtocolError(f"a malformed message: {error}") from None
+                raise ProtocolError(f"a malformed message, or a later release's: {error}") from None
             yield message
 
     def discard(self) -> None:

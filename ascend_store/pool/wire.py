@@ -1,7 +1,8 @@
 """The messages between an engine and its node: MessagePack, each behind a 4-byte length.
 
-Engines and nodes are upgraded apart. A new optional field needs no new version. `Hello` and
-`Refused` must keep their meaning in every version, so that a mismatch can be told as one.
+Engines and nodes are upgraded apart. A new `Reason`, or a last, optional field that the other side
+may ignore, needs no new version. A new message goes only to a side that has said that it takes it.
+`Hello` and `Refused` keep their meaning in every version, so that a mismatch can be told as one.
 """
 
 from typing import Annotated, Any, Literal

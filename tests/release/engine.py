@@ -1,0 +1,11 @@
+"""An engine that is asked one prompt twice, on the node in the folder given. It prints the hits."""
+
+import sys
+from pathlib import Path
+
+from tests.nodes import Nodes
+from tests.ranks import Engine, ModelLayer
+
+if __name__ == "__main__":
+    with Engine([ModelLayer()], [Nodes(Path(sys.argv[1]))]) as engine:
+        print(engine.ask(257), engine.ask(257), *engine.misses())

@@ -1,0 +1,60 @@
+"""Runs a module as a later release: `python -m tests.release.other KIND MODULE ARGUMENT...`.
+
+`additions` has one more field wherever one can be added, and new names for its reasons.
+`protocol` has the next version of the protocol. `message` sends a message of a new type unasked.
+"""
+
+import dataclasses
+import runpy
+import sys
+
+import msgspec
+
+from ascend_store.core.reasons import Reason
+from ascend_store.pool import channel, wire
+
+NEW = {"a": [1, b"new field"]}
+
+
+def grown(value):
+    if isinstance(value, Reason):
+        return f"later_{value}"
+    if isinstance(value, msgspec.Struct):
+        config = value.__struct_config__
+        tag = {config.tag_field: config.tag} if config.tag else {}
+        return tag | grown(msgspec.structs.asdict(value)) | {"new": NEW}
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return grown(fields) | {"new": NEW}
+    if isinstance(value, dict):
+        return {_renamed(name): grown(each) for name, each in value.items()}
+    if isinstance(value, tuple | list):
+        return [*map(grown, value), *[NEW] * hasattr(value, "_fields")]
+    return value
+
+
+def _renamed(name):
+    return name.replace("tokens_missed.", "tokens_missed.later_") if isinstance(name, str) else name
+
+
+def next_protocol(message):
+    is_hello = isinstance(message, wire.Hello)
+    return msgspec.structs.replace(message, protocol=wire.PROTOCOL) if is_hello else message
+
+
+def new_message(message):
+    return {"type": "Teleport"} if isinstance(message, wire.Lookup | wire.Found) else message
+
+
+if __name__ == "__main__":
+    _, kind, module, *arguments = sys.argv
+    wire.PROTOCOL += kind == "protocol"
+    change = {"additions": grown, "protocol": next_protocol, "message": new_message}[kind]
+    send = channel.Channel.send
+
+    def send_changed(self, message, descriptor=None):
+        is_to_peer = isinstance(message, wire.Request | wire.Reply)  # a node's children are its own
+        send(self, change(message) if is_to_peer else message, descriptor)
+
+    channel.Channel.send, sys.argv[1:] = send_changed, arguments
+    runpy.run_module(module, run_name="__main__")
