@@ -38,6 +38,7 @@ class Channel(Generic[T]):
     def send(self, message: Message, descriptor: int | None = None) -> None:
         """A descriptor may only go with the first message, which always fits the socket."""
         start = len(self._unsent)
+        self._unsent += bytes(_HEADER)  # msgspec 0.18 writes at no offset beyond the end
         _encoder.encode_into(message, self._unsent, start + _HEADER)
         size = len(self._unsent) - start - _HEADER
         self._unsent[start : start + _HEADER] = size.to_bytes(_HEADER, "little")
