@@ -32,8 +32,8 @@ async def _answer(
             for file in _SERVED:
                 for service in file.services_by_name.values():
                     response.list_services_response.service.add(name=service.full_name)
-        elif file := _find(request):
-            files = dict.fromkeys(each.serialized_pb for each in _with_imports(file))
+        elif found := _find(request):
+            files = dict.fromkeys(each.serialized_pb for each in _with_imports(found))
             response.file_descriptor_response.file_descriptor_proto.extend(files)
         else:
             response.error_response.error_code = grpc.StatusCode.NOT_FOUND.value[0]

@@ -3,6 +3,7 @@
 The decoder passes over a struct's new fields by itself, but not a named tuple's or a new `Reason`.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ T = TypeVar("T")
 _MAX_BYTES = 1 << 20
 """This reads a message before its form is known, so the node's thread could be kept for seconds."""
 _REASONS = frozenset(Reason)
-_form_of = cache(inspect.type_info)
+_form_of: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 def decode(decoder: msgspec.msgpack.Decoder[T], body: bytearray) -> T:
