@@ -44,6 +44,9 @@ class Flags:
         str | None, option("SIZE", "Such as 64GiB. By default a quarter of what is free.")
     ] = None
     eviction: Annotated[str | None, option("learned|lru", "Which pages give way.")] = None
+    max_keep: Annotated[
+        str | None, option("TIME", "The longest that a request's hint may keep its pages.")
+    ] = None
     disk: Annotated[str | None, option("DIR", "Keep pages on disk too, in this folder.")] = None
     disk_size: Annotated[str | None, option("SIZE", "The most that the disk tier takes.")] = None
     backend: Annotated[

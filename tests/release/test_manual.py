@@ -1,0 +1,47 @@
+"""The manual's links lead somewhere, and its commands and options exist."""
+
+import re
+
+import typer
+
+from ascend_store.cli.main import app
+from tests.release.installs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CODE = re.compile(r"```.*?```", re.DOTALL)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", CODE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_every_link_leads_to_a_file_and_its_heading():
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", CODE.sub("", page.read_text())):
+            file, _, anchor = link.partition("#")
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
+
+
+def test_every_command_and_option_exists():
+    lines = [
+        line
+        for page in PAGES
+        for line in re.findall(
+            r"(?:^|[`(]|-- )ascend-store ([a-z][^`|#&\n]*)",
+            page.read_text().replace("\\\n", ""),
+            re.MULTILINE,
+        )
+    ]
+    assert len(lines) > 40
+    for line in lines:
+        command, words = typer.main.get_command(app), line.split()
+        while words and hasattr(command, "commands"):
+            assert words[0] in command.commands, line
+            command = command.commands[words.pop(0)]
+        options = {option for parameter in command.params for option in parameter.opts}
+        assert {word for word in words if word.startswith("--")} <= options | {"--help"}, line
