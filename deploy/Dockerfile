@@ -2,7 +2,7 @@
 #
 #   docker build -f deploy/Dockerfile --build-arg BACKENDS=mooncake-cpu,yuanrong -t IMAGE .
 
-# Debian or Ubuntu, with Python 3.11 or newer as python3. The backend `mooncake` needs a base that has
+# Debian or Ubuntu, with Python 3.10 or newer as python3. The backend `mooncake` needs a base that has
 # CUDA's runtime, and `mooncake-npu` one that has CANN.
 ARG BASE=python:3.11-slim-bookworm
 
