@@ -36,7 +36,8 @@ class MemcacheDriver(Driver):
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
         values = self.config.for_rank(math.ceil(timeout_s), self._within_limit(lend_bytes))
-        return MemcacheBackend(open_store(self.config, values, timeout_s, device=device or 0))
+        store = open_store(self.config, values, timeout_s, device=device or 0, in_engine=True)
+        return MemcacheBackend(store)
 
     def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:
         values = self.config.for_lender(size_bytes := self._within_limit(size_bytes))

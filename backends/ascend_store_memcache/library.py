@@ -1,12 +1,14 @@
 """Starting Memcache's client, of which a process has one."""
 
+import ctypes
 import os
 import shutil
+import signal
 import socket
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from ascend_store_memcache.config import FILE, Config
 _DRIVER = Path("/dev/davinci_manager")
 _FOLDER = f"ascend-store-memcache-{uuid.uuid4().hex}"
 """The library learns its file's name when it is imported, and keeps it. Ranks may be forks."""
+_SIGACTION_BYTES = 256
+"""More than the struct takes in any C library."""
 
 
 def open_store(
@@ -25,6 +29,7 @@ def open_store(
     *,
     moves_data: bool = True,
     device: int = 0,
+    in_engine: bool = False,
 ) -> Any:
     """A store that moves no data needs no driver, but crashes if memory is registered with it."""
     meta_service = config.meta_service
@@ -37,7 +42,8 @@ def open_store(
     with _as_file(values):
         from memcache_hybrid import DistributedObjectStore
 
-        store = DistributedObjectStore()
+        with _keeping_signals() if in_engine else nullcontext():
+            store = DistributedObjectStore()
         code = store.init(device, init_bm=moves_data)
     if code and moves_data and not _DRIVER.exists():
         raise StoreError(
@@ -47,6 +53,24 @@ def open_store(
     if code:
         raise StoreError(f"Memcache's client did not start (code {code}); its own log says why")
     return store
+
+
+@contextmanager
+def _keeping_signals() -> Iterator[None]:
+    """The library's own handlers end the process at once, before an engine could drain.
+
+    Through C, since Python sets a handler only from its main thread.
+    """
+    sigaction = ctypes.CDLL(None).sigaction
+    taken = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+    actions = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in taken}
+    for number, action in actions.items():
+        sigaction(number, None, action)
+    try:
+        yield
+    finally:
+        for number, action in actions.items():
+            sigaction(number, action, None)
 
 
 @contextmanager

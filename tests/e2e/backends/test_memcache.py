@@ -109,6 +109,24 @@ class TestRealMetaService:
         node = python(code, servers.url)
         assert "answer: [<Result.MISSING: 1>]" in node.stdout, node.stderr
 
+    def test_a_client_in_an_engine_leaves_it_its_signals(self, servers):
+        """The library takes them before it finds that there is no driver."""
+        code = """if True:
+            import signal, sys, ascend_store_memcache as m
+            from ascend_store.backend import Threads
+
+            numbers = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+            for number in numbers:
+                signal.signal(number, lambda *_: print("the engine's own handler", flush=True))
+            driver = m.MemcacheDriver(sys.argv[1], {})
+            Threads(1, "").submit(lambda: driver.connect_in_engine(2, 0, 0)).exception()
+            assert "memcache_hybrid" in sys.modules
+            for number in numbers:
+                signal.raise_signal(number)
+        """
+        ended = python(code, servers.url)
+        assert (ended.returncode, ended.stdout.count("own handler")) == (0, 3), ended.stderr
+
     def test_the_library_takes_every_key_and_answers_as_the_fake_does(self, servers):
         code = """if True:
             import ctypes, sys
