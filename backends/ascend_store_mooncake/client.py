@@ -15,8 +15,14 @@ from ascend_store.core.errors import StoreError
 from ascend_store_mooncake import library, owner
 from ascend_store_mooncake.config import PEER_TO_PEER, Config
 
-_NOT_READY, _NOT_FOUND = -703, -704
-_NO_ROOM = (-200, -1700)  # the second is a tenant's quota
+_NOT_READY, _NOT_FOUND, _BAD_CHECKSUM = -703, -704, -801
+_REFUSALS = {
+    -200: "it is full, or no owner has given it memory",
+    -600: "its master rejects the value, as --memory_allocator=cachelib does from 16 MiB on",
+    -1700: "the quota of this tenant_id is used up",
+    -1701: "its master has no quota for this tenant_id",
+}
+"""Of a put, by a store that still serves reads."""
 _MASTER_ERRORS = range(-1099, -899)  # of RPC, etcd, and a master that does not lead
 _NOT_STARTED = (0, -1, 2**64 - 1)  # by version; polling one of these would crash
 _FASTEST_BYTES_PER_S = 8e9
@@ -28,7 +34,6 @@ _LEASE_S = 5.0
 class MooncakeBackend(Backend):
     max_keys = 512
     reconnects = True
-    refusal = "it is full, or no owner has given it memory"
 
     def __init__(self, config: Config, timeout_s: float, lend_bytes: int = 0) -> None:
         self._master = config.master_server_address
@@ -69,7 +74,8 @@ class MooncakeBackend(Backend):
     def _put(self, items: list[Item]) -> list[Result]:
         put = partial(self._store.batch_put_from, *zip(*items, strict=True), self._placement)
         codes = self._putters.submit(put).result() if self._putters else put()
-        known = {0: Result.OK} | dict.fromkeys(_NO_ROOM, Result.FULL)
+        self.refusal = next((_REFUSALS[code] for code in codes if code in _REFUSALS), self.refusal)
+        known = {0: Result.OK} | dict.fromkeys(_REFUSALS, Result.FULL)
         return [known.get(code, Result.FAILED) for code in self._answered(codes)]
 
     def _remove(self, keys: list[str]) -> list[Result]:
@@ -90,6 +96,8 @@ class MooncakeBackend(Backend):
             return Result.OK
         if code in (_NOT_FOUND, _NOT_READY):
             return Result.MISSING
+        if code == _BAD_CHECKSUM:  # with MOONCAKE_STORE_CHECKSUM. So answered, it gets removed.
+            return Result.WRONG_SIZE
         # A range that is too long has the same code as a transfer that failed.
         (size_bytes,) = self._answered([self._store.get_size(item.key)])
         return Result.WRONG_SIZE if 0 < size_bytes != item.size_bytes else Result.FAILED

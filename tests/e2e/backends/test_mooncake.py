@@ -33,6 +33,18 @@ from ascend_store_mooncake import MooncakeDriver
 driver = MooncakeDriver(sys.argv[1], os.environ)
 driver.lend(driver.memory_bytes, lambda _: None)
 """
+DAMAGE = """
+import mmap, sys
+from ascend_store.backend.conformance import Client, new_values
+from ascend_store_mooncake import MooncakeDriver
+backend = MooncakeDriver(sys.argv[1], {}).connect(30)
+client, values = Client.register(backend, mmap.mmap(-1, 1 << 20)), new_values(1024)
+client.put(values)
+held = backend._nearest(backend._store.get_replica_desc(values[0][0]))
+engine, backend._engine = backend._engine, None  # so gets take the library's path, as over RDMA
+engine.transfer_sync_write(held.transport_endpoint, client.address, held.buffer_address, 16)
+print("answer:", client.get(values)[0].name, flush=True)
+"""
 
 
 class TestMooncake(Conformance):
@@ -78,9 +90,9 @@ def servers(tmp_path, stack):
 
 @pytest.fixture
 def connect(servers, stack):
-    def connect(url: str, timeout_s: float = 10) -> Client:
+    def connect(url: str, timeout_s: float = 10, memory_bytes: int = 8 * MiB) -> Client:
         backend = stack.enter_context(closing(MooncakeDriver(url, {}).connect(timeout_s)))
-        return Client.register(backend, mmap(-1, 8 * MiB))
+        return Client.register(backend, mmap(-1, memory_bytes))
 
     return connect
 
@@ -118,6 +130,35 @@ def test_lent_memory_outlasts_its_master_and_leaves_no_stale_key(servers, connec
     owner.terminate()
     assert owner.wait(60) == 0
     expect(client.exists(values), MISSING)
+
+
+def test_a_put_that_the_master_refuses_is_no_outage_and_names_the_cause(servers, connect):
+    (servers.folder / "quotas.yaml").write_text("version: 1\ntenants: [{name: a, quota: 2MB}]")
+    servers.members[0].command += [
+        "--memory_allocator=cachelib",
+        "--enable_multi_tenants=true",
+        "--tenant_quota_connector_uri=quotas.yaml",
+    ]
+    servers.start()
+    known, unknown = (connect(f"{servers.url}?tenant_id={name}", 10, 17 * MiB) for name in "ab")
+    for client, size_bytes, cause in [
+        (known, 4 * MiB, "used up"),
+        (known, 16 * MiB, "cachelib"),
+        (unknown, KiB, "no quota for this tenant_id"),
+    ]:
+        expect(client.put(new_values(size_bytes)), FULL)
+        assert cause in client.backend.refusal
+    assert takes_values(known)
+
+
+def test_a_value_that_fails_the_librarys_own_checksum_is_corrupt(servers, monkeypatch):
+    """As a failure it would never be removed, and each get of it would retire memory."""
+    monkeypatch.setenv("MOONCAKE_STORE_CHECKSUM", "1")
+    servers.start()
+    ended = subprocess.run(
+        [sys.executable, "-c", DAMAGE, servers.url], capture_output=True, timeout=60, check=False
+    )
+    assert b"answer: WRONG_SIZE" in ended.stdout, ended.stderr
 
 
 def test_a_stopped_or_killed_owner_is_a_failure_and_never_a_miss(servers, connect, capfd):
