@@ -64,17 +64,21 @@ class YuanrongBackend(Backend):
         self._client = None
 
     def _exists(self, keys: list[str]) -> list[Result]:
-        start = time.monotonic()
-        found = _call(self._client.exist, keys)
-        absent = Result.FAILED if self._gave_up(start) else Result.MISSING
+        results = self._peek(keys)
         with self._local_lock:
             local = [
                 key
-                for key, is_found in zip(keys, found, strict=True)
-                if self._local.pop(key, False) and is_found
+                for key, result in zip(keys, results, strict=True)
+                if self._local.pop(key, False) and result is Result.OK
             ]
         for first in range(0, len(local), _KEYS_PER_TOUCH):
             self._toucher.submit(partial(self._touch, local[first : first + _KEYS_PER_TOUCH]))
+        return results
+
+    def _peek(self, keys: list[str]) -> list[Result]:
+        start = time.monotonic()
+        found = _call(self._client.exist, keys)
+        absent = Result.FAILED if self._gave_up(start) else Result.MISSING
         return [Result.OK if is_found else absent for is_found in found]
 
     def _put(self, items: list[Item]) -> list[Result]:

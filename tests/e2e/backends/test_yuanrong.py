@@ -75,6 +75,14 @@ class TestYuanrong(Conformance):
         assert client.put([("too-large", bytes(129 * MiB))]) == [FULL]
         expect(client.put(new_values(MiB)), OK)
 
+    def test_a_peek_reads_nothing_and_so_is_no_use(self, client, monkeypatch):
+        backend, read = client.backend, []
+        monkeypatch.setattr(backend._client, "read", read.extend)
+        peeked, used = values = new_values(KiB, KiB)
+        expect(client.put(values) + backend.peek([peeked[0]]) + client.exists([used]), OK)
+        backend._toucher.submit(lambda: None).result(60)
+        assert [each.key for each in read] == [used[0]]
+
     def test_keys_that_are_asked_for_outlive_those_that_are_not(self, client):
         def fill(size_bytes: int, hot) -> None:
             for _ in range(size_bytes // (4 * MiB)):
