@@ -22,6 +22,8 @@ _SLOTS = 16384
 _MAX_REDIRECTS = 5
 _GET_BYTES = 4 << 20
 """Asked for at a time. Redis copies all replies before it sends any, so more is slower."""
+_SEND_BYTES = 4 << 20
+"""At a time. A socket's timeout is for the whole of a `sendall`, however steadily that moves."""
 
 _NIL = b"$-1\r\n"
 _REPLIES = {
@@ -210,7 +212,7 @@ def _pack(command: bytes, requests: list[Request]) -> Iterator[bytearray | memor
         text += b"%b$%d\r\n%b\r\n" % (start, len(key), key)
         if command == b"SET" and value is not None:
             yield text + b"$%d\r\n" % len(value)
-            yield value
+            yield from (value[at : at + _SEND_BYTES] for at in range(0, len(value), _SEND_BYTES))
             text = bytearray(b"\r\n$2\r\nNX\r\n")
     yield text
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -128,6 +129,19 @@ class TestRedis(Suite):
         tracemalloc.stop()
         assert (results, target.view() == data) == ([OK, OK], True)
         assert peak_bytes < MiB
+
+    def test_the_timeout_is_for_each_4_mib_of_a_value(self, client, monkeypatch):
+        """As a node's deadline is. Python times a `sendall` as a whole."""
+        sizes, sendall = [], socket.socket.sendall
+
+        def record(sock, data):
+            sizes.append(len(data))
+            sendall(sock, data)
+
+        monkeypatch.setattr(socket.socket, "sendall", record)
+        values = new_values(9 * MiB)
+        expect(client.put(values) + client.get(values), OK)
+        assert max(sizes) == 4 * MiB
 
     def test_a_connection_that_the_server_closed_while_idle_is_no_outage(self, servers, client):
         admin(servers.members[0]).client_kill_filter(_type="normal", skipme=True)
