@@ -1,6 +1,7 @@
 """Restores a prompt's `DynamicCache` from the pool, and saves one to it."""
 
 import json
+import re
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,8 @@ from ascend_store.worker.weights import sample_weights
 _BLOCK_SIZE = 16
 _ATTENTION = {DynamicLayer, DynamicSlidingWindowLayer}
 """Given a plain `DynamicCache`, a window layer keeps every token, and its mask does the rest."""
+_MEDIA_TOKEN = re.compile(r'"(?:image|video|audio)_token_(?:id|index)": (\d+)')
+_DROPOUT = re.compile(r'"\w*(?:dropout|pdrop)\w*": ([\d.e-]+)')
 
 
 class PromptCache:
@@ -26,6 +29,9 @@ class PromptCache:
     def __init__(self, model: PreTrainedModel, **settings: object) -> None:
         _check_supported(model)
         self._model, self._settings = model, settings
+        config = model.config.to_json_string(use_diff=False)
+        self._media_tokens = torch.tensor([int(token) for token in _MEDIA_TOKEN.findall(config)])
+        self._has_dropout = any(map(float, _DROPOUT.findall(config)))
         probe = DynamicCache()
         with torch.no_grad():
             one_token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
@@ -44,7 +50,7 @@ class PromptCache:
             self._store.close()
             self._weights = weights
             self._store = self._open()
-        ids, cache = _sequence(tokens), DynamicCache()
+        ids, cache = self._text(tokens), DynamicCache()
         self._begun_under[cache] = weights
         if len(ids) <= _BLOCK_SIZE:
             return cache
@@ -57,7 +63,9 @@ class PromptCache:
 
     def save(self, tokens: torch.Tensor | list[int], cache: DynamicCache) -> bool:
         """Store what `cache` has of these tokens. False if the pool could not take it all."""
-        ids, length = _sequence(tokens), cache.get_seq_length()
+        ids, length = self._text(tokens), cache.get_seq_length()
+        if self._model.training and self._has_dropout:
+            raise UnsupportedError("in training mode, dropout makes the cache random: call eval()")
         if length > len(ids):
             raise UnsupportedError(f"the cache has {length} tokens, and only {len(ids)} are given")
         if length < _BLOCK_SIZE:
@@ -83,6 +91,14 @@ class PromptCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _text(self, tokens: torch.Tensor | list[int]) -> torch.Tensor:
+        ids = _sequence(tokens).cpu()
+        if torch.isin(ids, self._media_tokens).any():
+            raise UnsupportedError(
+                "these tokens stand for an image, a video or a sound, and do not say which"
+            )
+        return ids
+
     def _open(self) -> Store:
         identity = config_fields(self._model.config.to_dict())
         identity |= {"name": type(self._model).__name__, "weights": self._weights}
@@ -98,6 +114,12 @@ def _check_supported(model: PreTrainedModel) -> None:
         obstacle = f"it has layers of {other.pop().__name__}; use vLLM for those"
     elif '"dynamic"' in rope or '"longrope"' in rope:
         obstacle = "its rotary scaling makes a token's KV depend on the prompt's length"
+    elif (
+        config.get("use_bidirectional_attention") in (True, "all")
+        or config.get("is_causal") is False
+        or config.get("prefix_lm")
+    ):
+        obstacle = "its attention makes a token's KV depend on the tokens after it"
     elif getattr(model, "peft_config", None):
         obstacle = "it has PEFT adapters; merge them first"
     else:

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, LlavaForConditionalGeneration
 
 from ascend_store import UnsupportedError
 from ascend_store.engines.transformers import PromptCache
-from tests.models import build, tokens
+from tests.models import IMAGE_TOKEN, build, save_llava, tokens
 
 
 def answer(model, prompt, cache):
@@ -59,6 +59,8 @@ def test_w1_w16_other_weights_share_nothing(node):
     [
         ("qwen3next", {}, "LinearAttention"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rotary"),
+        ("llama", {"is_causal": False}, "tokens after it"),
+        ("gemma3", {"use_bidirectional_attention": True}, "tokens after it"),
     ],
 )
 def test_a_model_that_cannot_be_stored_is_refused(name, changes, error):
@@ -76,3 +78,26 @@ def test_a_cache_that_is_not_one_whole_sequence_is_refused(node):
             pool.save(prompt, sliding)
         with pytest.raises(UnsupportedError, match="one sequence"):
             pool.restore(torch.tensor([prompt, prompt]))
+
+
+def test_a_model_for_images_is_served_for_text_alone(node, tmp_path):
+    model = LlavaForConditionalGeneration.from_pretrained(save_llava(tmp_path / "llava"))
+    text, with_image = tokens(40), [IMAGE_TOKEN] * 16 + tokens(24)
+    with PromptCache(model, dir=node.dir) as pool, torch.no_grad():
+        model(torch.tensor([text]), cache=(cache := pool.restore(text)))
+        assert pool.save(text, cache)
+        assert pool.restore(text).get_seq_length() == 32
+        with pytest.raises(UnsupportedError, match="an image"):
+            pool.restore(with_image)
+        with pytest.raises(UnsupportedError, match="an image"):
+            pool.save(with_image, cache)
+
+
+def test_a_cache_that_dropout_has_made_random_is_refused(node):
+    model, prompt = build("llama", attention_dropout=0.5).train(), tokens(40)
+    with PromptCache(model, dir=node.dir) as pool, torch.no_grad():
+        model(torch.tensor([prompt]), cache=(cache := pool.restore(prompt)))
+        with pytest.raises(UnsupportedError, match="dropout"):
+            pool.save(prompt, cache)
+        model.eval()(torch.tensor([prompt]), cache=(cache := pool.restore(prompt)))
+        assert pool.save(prompt, cache)
