@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from ascend_store.core.pinning import PIN_BYTES
+from ascend_store.pool.direct.staging import Staging
 from ascend_store.pool.pins import Pins
-from ascend_store.pool.staging import Staging
 from tests.nodes import eventually
 
 

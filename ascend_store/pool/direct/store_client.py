@@ -18,7 +18,7 @@ from ascend_store.compat import result_within
 from ascend_store.core.backend import Backend, Result, one_line
 from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.pool.staging import Staging
+from ascend_store.pool.direct.staging import Staging
 
 logger = logging.getLogger(__name__)
 
