@@ -35,7 +35,11 @@ def invalidation(namespace: str, epoch: int, author: str = "") -> pb.Rule:
 
 class Rules:
     """Of two rules with one name the later counts. One is lifted by a later one of no kind, which
-    is kept, so that a node that was away does not bring the first back.
+    is kept, so that a node that was away does not bring the first back. A pin that was cut short
+    leaves such a rule when it lapses.
+
+    An invalidation is kept for good: no backend can tell when the last page that it rules out has
+    gone.
 
     Names are `invalidation/NAMESPACE`, `quota/TENANT`, `max_age/NAMESPACE`, `switch/ENGINE`,
     `pin/ID` and `profile/NAMESPACE`.
@@ -50,12 +54,17 @@ class Rules:
         self.profiles: dict[str, Profile] = {}
         self._rules: dict[str, pb.Rule] = {}
         self._lapses_at: dict[str, float] = {}
+        self._beaten_until_ns: dict[str, int] = {}
+        """By a pin's name, the last expiry of the rules that it has beaten, if that is later."""
         self._profile_dates: _Dates = {}
         self._lift_dates: _Dates = {}
 
     def __iter__(self) -> Iterator[pb.Rule]:
-        """Those that lift others too."""
-        return iter(list(self._rules.values()))
+        """All that a copy needs. So those that lift others too, and for a pin that was cut short
+        one that loses to it, and tells when it would have lapsed.
+        """
+        beaten = [self._lift(name, earlier_ns=1) for name in self._beaten_until_ns]
+        return iter([*self._rules.values(), *beaten])
 
     def get(self, name: str) -> pb.Rule | None:
         """If it is in force."""
@@ -78,7 +87,10 @@ class Rules:
         news = []
         for rule in rules:
             before = self._rules.get(rule.name)
-            if before is None or _rank(rule) > _rank(before):
+            is_news = before is None or _rank(rule) > _rank(before)
+            if before is not None and rule.name.startswith("pin/"):
+                self._note_beaten(*((rule, before) if is_news else (before, rule)))
+            if is_news:
                 self._keep(rule)
                 news.append(rule)
                 for listener in self.listeners:
@@ -88,7 +100,10 @@ class Rules:
     def forget_lapsed(self) -> None:
         now = self.clock()
         for name in [name for name, at in self._lapses_at.items() if at <= now]:
+            is_needed = self._beaten_until_ns.get(name, 0) > now * _NS
+            lifts = [self._lift(name)] if is_needed else []
             self._forget(name)
+            self.merge(lifts)
 
     def epoch(self, namespace: str) -> int:
         rule = self._rules.get(f"invalidation/{namespace}")
@@ -130,6 +145,18 @@ class Rules:
         elif name.startswith("pin/") and not rule.WhichOneof("kind"):
             self._bound(self._lift_dates, rule, MAX_LIFTED_PINS)
 
+    def _note_beaten(self, winner: pb.Rule, loser: pb.Rule) -> None:
+        until_ns = max(self._beaten_until_ns.pop(winner.name, 0), loser.expire_time.ToNanoseconds())
+        if until_ns > winner.expire_time.ToNanoseconds():
+            self._beaten_until_ns[winner.name] = until_ns
+
+    def _lift(self, name: str, earlier_ns: int = 0) -> pb.Rule:
+        """Of all that this pin has beaten."""
+        rule = pb.Rule(name=name)
+        rule.update_time.FromNanoseconds(self._rules[name].update_time.ToNanoseconds() - earlier_ns)
+        rule.expire_time.FromNanoseconds(self._beaten_until_ns[name])
+        return rule
+
     def _bound(self, dates: _Dates, rule: pb.Rule, limit: int) -> None:
         dates[rule.name] = (rule.update_time.ToNanoseconds(), rule.name)
         if len(dates) > limit:
@@ -138,6 +165,7 @@ class Rules:
     def _forget(self, name: str) -> None:
         for table in (self._rules, self._lapses_at, self._profile_dates, self._lift_dates):
             table.pop(name, None)
+        self._beaten_until_ns.pop(name, None)
         self.profiles.pop(name.removeprefix("profile/"), None)
 
 

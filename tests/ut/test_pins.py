@@ -1,3 +1,4 @@
+import itertools
 import os
 import time
 
@@ -66,6 +67,26 @@ def test_the_records_of_lifted_pins_are_bounded_alike_on_every_node(monkeypatch)
     for order in (made, made[::-1]):
         (copy := rules.Rules()).merge(order)
         assert {rule.name for rule in copy} == {"pin/1", "pin/2", "pin/held", "switch/lifted"}
+
+
+@pytest.mark.parametrize("last", [{"pin": {}}, {}], ids=["lapsed", "unpinned"])
+def test_a_node_that_was_away_does_not_bring_back_a_pin_that_was_cut_short(last):
+    def version(made_s, until_s, **kind):
+        times = {"update_time": {"seconds": made_s}, "expire_time": {"seconds": until_s}}
+        return pb.Rule(name="pin/p", author="alice", **times, **kind)
+
+    def restarted(held, now):
+        (copy := rules.Rules(lambda: now)).merge(held)
+        copy.forget_lapsed()
+        return copy
+
+    made = [version(1, 1000, pin={}), version(2, 500, pin={}), version(3, 10, **last)]
+    for order in itertools.permutations(made):
+        copy = restarted(restarted(order, now=4), now=5)
+        assert copy.in_force() == made[2:] * bool(last)
+        copy = restarted(copy, now=20)
+        assert copy.merge(made[:2]) == [] and copy.in_force() == []
+        assert list(restarted(copy, now=1000)) == []
 
 
 def test_a_pin_looks_again_soon_after_a_long_outage():
