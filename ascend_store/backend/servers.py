@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,9 +18,15 @@ _START_TIMEOUT_S = 90.0
 _PR_SET_PDEATHSIG = 1
 
 
+def free_ports(host: str, count: int) -> list[int]:
+    """All are held until the last is found, or one could come twice."""
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
 def free_port(host: str) -> int:
-    with socket.create_server((host, 0)) as listener:
-        return int(listener.getsockname()[1])
+    return free_ports(host, 1)[0]
 
 
 @dataclass

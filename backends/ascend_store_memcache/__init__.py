@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ascend_store.backend import Backend, Driver, Server, Servers, free_port
+from ascend_store.backend import Backend, Driver, Server, Servers
+from ascend_store.backend.servers import free_ports
 from ascend_store.settings import format_size
 from ascend_store_memcache.client import MemcacheBackend
 from ascend_store_memcache.config import read_config
@@ -57,13 +58,11 @@ class MemcacheDriver(Driver):
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
         """The MetaService holds no values: the URL has each node lend `memory_bytes`."""
-        ports: set[int] = set()
-        while len(ports) < 3:
-            ports.add(free_port(host))
+        ports = free_ports(host, 3)
         meta, config_store, metrics = (f"{host}:{port}" for port in ports)
         command = [sys.executable, "-m", f"{__name__}.meta_service", meta, config_store, metrics]
         url = (
             f"memcache://{meta}?config_store_url=tcp://{config_store}&protocol=host_tcp"
             f"&hcom_url=tcp://{host}:7000&dram.size={memory_bytes}"
         )
-        return Servers(folder, url, [Server("meta-service", command, (host, next(iter(ports))))])
+        return Servers(folder, url, [Server("meta-service", command, (host, ports[0]))])

@@ -6,7 +6,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from ascend_store.backend import Backend, Driver, Server, Servers, free_port
+from ascend_store.backend import Backend, Driver, Server, Servers
+from ascend_store.backend.servers import free_ports
 from ascend_store.core.errors import SettingsError
 from ascend_store_mooncake import owner
 from ascend_store_mooncake.client import MooncakeBackend
@@ -45,7 +46,7 @@ class MooncakeDriver(Driver):
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
-        port, metrics_port, owner_port = (free_port(host) for _ in range(3))
+        port, metrics_port, owner_port = free_ports(host, 3)
         master = [
             _program("mooncake_master"),
             f"--rpc_address={host}",

@@ -1,7 +1,6 @@
 """A URL, or vllm-ascend's JSON file, and the variables beside them, read through one table."""
 
 import difflib
-import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
+from ascend_store.backend.config_file import read_pairs
 from ascend_store.core.errors import SettingsError
-from ascend_store.settings import read_file
 
 PEER_TO_PEER = "P2PHANDSHAKE"
 ASCEND = "ascend"
@@ -278,11 +277,4 @@ def _from_file(path: str) -> list[tuple[str, object]]:
             "the bare name mooncake reads the file that MOONCAKE_CONFIG_PATH names; "
             "set that, or give mooncake://HOST:PORT"
         )
-    data = read_file(Path(path), "MOONCAKE_CONFIG_PATH")
-    try:
-        pairs = json.loads(data, object_pairs_hook=tuple)
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not JSON: {error}") from None
-    if not isinstance(pairs, tuple):
-        raise SettingsError(f"{path} must hold one JSON object")
-    return list(pairs)
+    return read_pairs("MOONCAKE_CONFIG_PATH", Path(path))

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ascend_store.backend import Backend, Driver, Servers, free_port
+from ascend_store.backend import Backend, Driver, Servers
+from ascend_store.backend.servers import free_ports
 from ascend_store_yuanrong.config import read_config
 from ascend_store_yuanrong.servers import host_port, worker
 
@@ -35,10 +36,7 @@ class YuanrongDriver(Driver):
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
         """A value lives in the worker that it was put through, so each gets `memory_bytes`."""
-        ports: set[int] = set()
-        while len(ports) < 3:
-            ports.add(free_port(host))
-        metastore, head, second = ((host, port) for port in ports)
+        metastore, head, second = ((host, port) for port in free_ports(host, 3))
         members = [
             worker(folder, address, metastore, memory_bytes, is_head=address == head)
             for address in (head, second)

@@ -1,6 +1,5 @@
 """Which worker to use, and how: from a URL, or as vllm-ascend is told."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -8,8 +7,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
+from ascend_store.backend.config_file import read_pairs
 from ascend_store.core.errors import SettingsError
-from ascend_store.settings import read_file
 
 _FILE = "YR_CONFIG_PATH"
 _VARIABLES = {
@@ -111,14 +110,7 @@ def _from_url(url: str) -> list[_Given]:
 
 
 def _from_file(path: Path) -> list[_Given]:
-    data = read_file(path, _FILE)
-    try:
-        pairs = json.loads(data, object_pairs_hook=tuple)
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{_FILE}: {path} is not JSON: {error}") from None
-    if not isinstance(pairs, tuple):
-        raise SettingsError(f"{_FILE}: {path} must hold a JSON object")
-    return [_Given(key, value, f"{key!r} in {path}") for key, value in pairs]
+    return [_Given(key, value, f"{key!r} in {path}") for key, value in read_pairs(_FILE, path)]
 
 
 def _worker(address: str, source: str) -> tuple[str, int]:

@@ -198,6 +198,8 @@ def test_a_bad_address_names_its_cause_and_no_secret(address, cause):
         (b"", "not JSON"),
         (b'{"protocol": "tcp",}', "line 1"),
         (b"[]", "one JSON object"),
+        pytest.param(b"[" * (1 << 20), "not JSON", id="nested too deeply"),
+        pytest.param(b" " * (1 << 20) + b"{}", "limit of 1 MiB", id="too long"),
         ({"protocol": "tcp"}, "no master_server_address"),
         (LEAST | {"tenant_id": 7}, "tenant_id in .*mooncake.json: expected text"),
         (LEAST | {"device_name": {"0": "mlx5_0"}}, "device_name in .*: expected text"),
