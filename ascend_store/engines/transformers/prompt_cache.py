@@ -19,8 +19,10 @@ from ascend_store.worker.weights import sample_weights
 _BLOCK_SIZE = 16
 _ATTENTION = {DynamicLayer, DynamicSlidingWindowLayer}
 """Given a plain `DynamicCache`, a window layer keeps every token, and its mask does the rest."""
-_MEDIA_TOKEN = re.compile(r'"(?:image|video|audio)_token_(?:id|index)": (\d+)')
-_DROPOUT = re.compile(r'"\w*(?:dropout|pdrop)\w*": ([\d.e-]+)')
+_MEDIA_TOKEN = re.compile(
+    r'"(?:image|img|video|audio|sound)(?:_context|_latent|_prompt)?_token_(?:id|index)": (\d+)'
+)
+_DROPOUT = re.compile(r'"\w*(?:drop|jitter)\w*": ([\d.e-]+)')
 
 
 class PromptCache:
@@ -32,6 +34,8 @@ class PromptCache:
         config = model.config.to_json_string(use_diff=False)
         self._media_tokens = torch.tensor([int(token) for token in _MEDIA_TOKEN.findall(config)])
         self._has_dropout = any(map(float, _DROPOUT.findall(config)))
+        self._shifters: list[Any] = [m for m in model.modules() if hasattr(m, "rope_deltas")]
+        """After an image, Qwen-VL and its like shift the positions behind any cache with tokens."""
         probe = DynamicCache()
         with torch.no_grad():
             one_token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
@@ -52,6 +56,8 @@ class PromptCache:
             self._store = self._open()
         ids, cache = self._text(tokens), DynamicCache()
         self._begun_under[cache] = weights
+        for module in self._shifters:
+            module.rope_deltas = None
         if len(ids) <= _BLOCK_SIZE:
             return cache
         tensors = [t.new_empty(1, t.shape[1], len(ids), t.shape[3]) for t in self._like]
@@ -79,6 +85,8 @@ class PromptCache:
             )
         if not sample_weights(self._model) == self._begun_under[cache] == self._weights:
             return False  # nobody knows which weights computed it
+        if any(m.rope_deltas is not None and m.rope_deltas.any() for m in self._shifters):
+            return False  # the model has seen an image since the restore
         blocks = [_blocks(tensor.contiguous()) for tensor in tensors]
         return self._store.save(ids[:length], [blocks], epoch=self._loaded_in.get(cache))
 
@@ -114,17 +122,24 @@ def _check_supported(model: PreTrainedModel) -> None:
         obstacle = f"it has layers of {other.pop().__name__}; use vLLM for those"
     elif '"dynamic"' in rope or '"longrope"' in rope:
         obstacle = "its rotary scaling makes a token's KV depend on the prompt's length"
-    elif (
-        config.get("use_bidirectional_attention") in (True, "all")
-        or config.get("is_causal") is False
-        or config.get("prefix_lm")
-    ):
+    elif _looks_ahead(model, config):
         obstacle = "its attention makes a token's KV depend on the tokens after it"
     elif getattr(model, "peft_config", None):
         obstacle = "it has PEFT adapters; merge them first"
     else:
         return
     raise UnsupportedError(f"the pool cannot store the cache of {name}: {obstacle}")
+
+
+def _looks_ahead(model: PreTrainedModel, config: dict[str, Any]) -> bool:
+    """BERT's family is causal only with `is_decoder`, which GPT-NeoX has too, and ignores."""
+    has_causal_layer = any(getattr(module, "is_causal", False) for module in model.modules())
+    return bool(
+        config.get("use_bidirectional_attention") in (True, "all")
+        or config.get("is_causal") is False
+        or config.get("prefix_lm")
+        or (config.get("is_decoder") is False and not has_causal_layer)
+    )
 
 
 def _tensors(cache: DynamicCache) -> list[torch.Tensor]:

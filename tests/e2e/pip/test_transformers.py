@@ -1,6 +1,11 @@
 import pytest
 import torch
-from transformers import DynamicCache, LlavaForConditionalGeneration
+from transformers import (
+    DynamicCache,
+    LlavaForConditionalGeneration,
+    Qwen2VLConfig,
+    Qwen2VLForConditionalGeneration,
+)
 
 from ascend_store import UnsupportedError
 from ascend_store.engines.transformers import PromptCache
@@ -60,12 +65,25 @@ def test_w1_w16_other_weights_share_nothing(node):
         ("qwen3next", {}, "LinearAttention"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rotary"),
         ("llama", {"is_causal": False}, "tokens after it"),
+        ("llama", {"model_type": "bert"}, "tokens after it"),
         ("gemma3", {"use_bidirectional_attention": True}, "tokens after it"),
     ],
 )
 def test_a_model_that_cannot_be_stored_is_refused(name, changes, error):
     with pytest.raises(UnsupportedError, match=error):
         PromptCache(build(name, **changes), autostart=False)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"model_type": "bert", "is_decoder": True}, {"model_type": "gpt_neox"}]
+)
+def test_a_model_that_is_causal_is_served_whatever_its_family(node, changes):
+    model, prompt = build("llama", **changes), tokens(40)
+    with PromptCache(model, dir=node.dir) as pool:
+        turn, logits = answer(model, prompt, cache := pool.restore(prompt))
+        assert pool.save(turn, cache)
+        assert (cache := pool.restore(prompt)).get_seq_length() == 32
+        assert torch.allclose(answer(model, prompt, cache)[1], logits, atol=1e-3)
 
 
 def test_a_cache_that_is_not_one_whole_sequence_is_refused(node):
@@ -91,6 +109,34 @@ def test_a_model_for_images_is_served_for_text_alone(node, tmp_path):
             pool.restore(with_image)
         with pytest.raises(UnsupportedError, match="an image"):
             pool.save(with_image, cache)
+
+
+def test_an_earlier_image_does_not_shift_the_positions_after_a_restored_cache(node):
+    """Qwen-VL keeps the shift in the model, and applies it to any cache that is not empty."""
+    text = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
+    text |= {"bos_token_id": 1, "eos_token_id": 2}
+    text["rope_parameters"] = {"rope_type": "default", "mrope_section": [4, 6, 6]}
+    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
+    config = Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=IMAGE_TOKEN)
+    torch.manual_seed(0)
+    model, prompt = Qwen2VLForConditionalGeneration(config).eval(), tokens(40)
+
+    def look_at_an_image():
+        ids = torch.tensor([tokens(4) + [IMAGE_TOKEN] * 16 + tokens(4)])
+        image = {"pixel_values": torch.randn(64, 24), "image_grid_thw": torch.tensor([[1, 8, 8]])}
+        model.generate(ids, mm_token_type_ids=(ids == IMAGE_TOKEN).int(), **image, max_new_tokens=1)
+
+    with PromptCache(model, dir=node.dir) as pool:
+        turn, logits = answer(model, prompt, cache := pool.restore(prompt))
+        assert pool.save(turn, cache)
+        look_at_an_image()
+        assert (cache := pool.restore(prompt)).get_seq_length() == 32
+        assert torch.allclose(answer(model, prompt, cache)[1], logits, atol=1e-3)
+
+        cache = pool.restore(prompt)
+        look_at_an_image()
+        assert not pool.save(answer(model, prompt, cache)[0], cache)
 
 
 def test_a_cache_that_dropout_has_made_random_is_refused(node):
