@@ -36,9 +36,7 @@ class _Scrape(NamedTuple):
 
 
 def serve(settings: Settings, line: Line) -> None:
-    """From the event loop. It goes on in threads of its own, if the settings ask for it."""
-    if not settings.metrics:
-        return
+    """From the event loop. It goes on in threads of its own."""
     loop = asyncio.get_running_loop()
 
     class Handler(BaseHTTPRequestHandler):

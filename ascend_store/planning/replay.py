@@ -54,8 +54,7 @@ class Tally:
     num_blocks: int = 0
     """Partial ones too."""
     hit_blocks: float = 0
-    """From the node, beyond `engine_blocks`."""
-    engine_blocks: int = 0
+    """From the node, beyond what the engine had itself."""
 
     @property
     def hit_ratio(self) -> float:
@@ -143,7 +142,6 @@ class Replay:
         checkpoints = checkpoint_keys(keys) if engine.checkpoint_bytes else keys[:0]
         self.tally.num_requests += 1
         self.tally.num_blocks += len(request.hash_ids)
-        self.tally.engine_blocks += local // engine.pages_per_block
         if first == len(keys):
             self._generate(request, len(keys))
             return

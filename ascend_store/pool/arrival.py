@@ -36,6 +36,16 @@ def meet_node(settings: Settings, num_local_ranks: int) -> None:
             time.sleep(0.02)
 
 
+def warn_of_no_effect(settings: Settings, setting: str, started: str) -> None:
+    logger.warning(
+        "the setting %s has no effect: the node in %s was started %s. "
+        "To change that, end it with `ascend-store stop`",
+        setting,
+        settings.dir,
+        started,
+    )
+
+
 def _compare(settings: Settings, num_local_ranks: int, status: dict[str, Any]) -> None:
     for tier in _TIERS:
         driver = None
@@ -44,14 +54,7 @@ def _compare(settings: Settings, num_local_ranks: int, status: dict[str, Any]) -
         if driver is None or str(tier) not in status:
             continue
         if driver.label != (theirs := status[str(tier)]["name"]):
-            logger.warning(
-                "the setting %s (%s) has no effect: the node in %s was started with %s. "
-                "To change that, end it with `ascend-store stop`",
-                tier,
-                driver.label,
-                settings.dir,
-                theirs,
-            )
+            warn_of_no_effect(settings, f"{tier} ({driver.label})", f"with {theirs}")
         elif wanted := bytes_to_lend(driver, settings, num_local_ranks):
             lends = status.get("to_lend_bytes", 0)
             if lends >= wanted and status["uptime_s"] < 2 * _YOUNG_S:

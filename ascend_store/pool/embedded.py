@@ -14,6 +14,8 @@ from ascend_store.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+START_TIMEOUT_S = 10.0
+
 
 def is_allowed(settings: Settings) -> bool:
     return settings.autostart and not (settings.dir / folder.SERVED_MARK).exists()

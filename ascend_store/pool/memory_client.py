@@ -15,7 +15,7 @@ from ascend_store.core.pages import Pages, Shape, Tier
 from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.pool import embedded, folder, wire
-from ascend_store.pool.arrival import meet_node
+from ascend_store.pool.arrival import meet_node, warn_of_no_effect
 from ascend_store.pool.connection import Connection
 from ascend_store.pool.index_client import NODES_SHARE, RETRY_AFTER_REFUSAL_S
 from ascend_store.pool.mapping import Mapping
@@ -28,7 +28,6 @@ _WRITE_BYTES = 256 << 20
 """Per lease. The node must be able to touch so much fresh memory well within the deadline."""
 _PINNED_WRITE_BYTES = 1 << 30
 """Once none is fresh, and the device copies so fast that the pause between two leases counts."""
-_START_TIMEOUT_S = 10.0
 _MIN_RESTART_PAUSE_S, _MAX_RESTART_PAUSE_S = 5.0, 300.0
 """After a node has failed to start. Each attempt keeps the saves waiting, and their blocks held."""
 
@@ -157,12 +156,7 @@ class _Attachment:
         wanted = {Tier.DISK: self._settings.disk, Tier.BACKEND: self._settings.backend}
         for tier in wanted.keys() - welcome.tiers.keys():
             if wanted[tier]:
-                logger.warning(
-                    "the setting %s has no effect: the node in %s was started without one. "
-                    "To change that, end it with `ascend-store stop`",
-                    tier,
-                    self._settings.dir,
-                )
+                warn_of_no_effect(self._settings, str(tier), "without one")
 
 
 class MemoryClient:
@@ -181,7 +175,7 @@ class MemoryClient:
         if self._connect() is None and embedded.is_allowed(self._settings):
             embedded.check(self._settings)
         with suppress(PoolError):
-            self._attach(_START_TIMEOUT_S)
+            self._attach(embedded.START_TIMEOUT_S)
             meet_node(self._settings, self._num_local_ranks)
 
     def read(self, pages: Pages, shards: Sequence[int]) -> AbstractContextManager[Lease]:

@@ -21,7 +21,6 @@ from ascend_store.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-START_TIMEOUT_S = 10.0
 _INTERVAL_S = 0.1
 _RESTART_INTERVAL_S = 15.0
 
@@ -75,7 +74,7 @@ class Liaison:
             line.close()
         is_coming = line or self._start_node()
         self._thread.start()
-        if is_coming and not self._is_known.wait(START_TIMEOUT_S):
+        if is_coming and not self._is_known.wait(embedded.START_TIMEOUT_S):
             logger.warning("no node answers: see %s", self._settings.dir / folder.LOG)
         else:
             meet_node(self._settings, self._num_local_ranks)
@@ -102,7 +101,7 @@ class Liaison:
             self._closing.wait(_INTERVAL_S)
 
     def _start_node(self) -> bool:
-        return embedded.start(self._settings, self._num_local_ranks, START_TIMEOUT_S)
+        return embedded.start(self._settings, self._num_local_ranks, embedded.START_TIMEOUT_S)
 
     def _connect(self) -> _Line | None:
         with suppress(OSError, StoreError):

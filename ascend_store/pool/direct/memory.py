@@ -14,9 +14,9 @@ from ascend_store.core.layouts import DIRECT
 from ascend_store.core.pages import Pages
 from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError
-from ascend_store.pool import wire
+from ascend_store.pool import embedded, wire
 from ascend_store.pool.direct.flow import GETS_AHEAD, PUTS_BEHIND, Flow
-from ascend_store.pool.direct.liaison import START_TIMEOUT_S, Liaison
+from ascend_store.pool.direct.liaison import Liaison
 from ascend_store.pool.direct.loads import Loads
 from ascend_store.pool.direct.passage import Passage
 from ascend_store.pool.direct.saves import Saves
@@ -58,7 +58,7 @@ class DirectMemory:
 
     def start(self) -> None:
         """Have the store and the node there for the first request, if they can be had."""
-        self._client.has_tried.wait(START_TIMEOUT_S)
+        self._client.has_tried.wait(embedded.START_TIMEOUT_S)
         self._liaison.start()
         size = format_size(self._staging.size_bytes)
         logger.info("direct transfer to %s, through %s of staging", self._client.label, size)
