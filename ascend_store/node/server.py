@@ -17,7 +17,8 @@ from ascend_store.core.reasons import Reason
 from ascend_store.core.rules import Rules
 from ascend_store.node import usage
 from ascend_store.node.demand import Demand
-from ascend_store.node.desk import explain, lower, pages, prompts, requests, rule_file, status
+from ascend_store.node.desk import rule_file
+from ascend_store.node.desk.calls import all_handlers
 from ascend_store.node.desk.context import Context
 from ascend_store.node.desk.keeper import Keeper
 from ascend_store.node.desk.pins import Pins
@@ -79,26 +80,13 @@ class Server:
         self._engines = Engines(self._tiers, self._rules, self._journal)
         self._demand = Demand(self._tier)
         self._removals = Removals(self._tier, self._lower.links, self._engines.followers)
-        node = Context(
-            plan.settings.node_name,
-            plan.settings,
-            self._tiers,
-            self._rules,
-            self._journal,
-            self._engines.descriptions,
-            self._status,
-        )
-        handlers = {
-            name: handler
-            for part in (explain, lower, pages, prompts, status)
-            for name, handler in part.handlers(node).items()
-        }
-        self._profiles, self._pins = Profiles(self._rules, node.engines), Pins(node)
-        self._engines.listeners.append(self._pins.looked_up)
-        handlers |= self._pins.handlers() | requests.handlers(node, self._demand)
+        self._profiles = Profiles(self._rules, self._engines.descriptions)
         self._hints = Hints(self._tier, plan.settings.max_keep, time.monotonic)
-        self._engines.listeners.append(self._hints.forks.looked_up)
-        self._rules.merge(rule_file.load(plan.settings))
+        node = self._context()
+        self._pins = Pins(node)
+        self._engines.listeners += [self._pins.looked_up, self._hints.forks.looked_up]
+        self._rules.merge(rule_file.load(plan.settings))  # once all that follow rules listen
+        handlers = all_handlers(node, self._pins, self._demand)
         self._admin = Keeper(plan.settings, self._loop, self._rules, handlers, not embedded)
 
     @property
@@ -143,6 +131,17 @@ class Server:
             self.serve()
         self._admin.close()
         self._lower.close()
+
+    def _context(self) -> Context:
+        return Context(
+            self._settings.node_name,
+            self._settings,
+            self._tiers,
+            self._rules,
+            self._journal,
+            self._engines.descriptions,
+            self._status,
+        )
 
     def _accept(self) -> None:
         try:
