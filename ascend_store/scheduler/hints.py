@@ -59,6 +59,11 @@ class HintReader:
             self._counts[HONOURED + Wish.NO_STORE] += 1
         return None if hint == Hint() else hint
 
+    def lacks_node(self, hint: Hint) -> None:
+        """No node can take the wishes that need one."""
+        if hint.num_for_node:
+            self._counts[REFUSED + Refusal.NO_NODE] += hint.num_for_node
+
     def _own(self, hint: Hint, given: dict[object, object]) -> Hint:
         if (unknown := next((key for key in given if key not in _FIELDS), None)) is not None:
             self._refuse(f"the keys are {', '.join(_FIELDS)}", unknown)

@@ -40,14 +40,25 @@ class Inquiry:
         """The last hit draws on no tier beyond this."""
         self.declined: Hit | None = None
         """A longer hit than that, which would take too long to fetch."""
+        self.takes_any_tier = False
+        """However long its pages take to fetch."""
+        self.asked_at = self._waits_until = now
         self._ticket: int | None = None
         self._hold: tuple[int, list[bytes], float] | None = None
         self._ask(now)
 
+    @property
+    def is_asking(self) -> bool:
+        return self._ticket is not None
+
+    def poll(self, now: float) -> None:
+        """Ask again, for pages that are on their way. No step waits for the answer."""
+        self._ask(now, is_repeat=True)
+
     def hit(self, num_local: int, now: float) -> Hit | None:
         """None until the pool has answered or failed to."""
         self._collect(now)
-        if self._ticket is None and now > self._asked_at + FRESH_S:
+        if self._ticket is None and now > self.asked_at + FRESH_S:
             self._ask(now)
             self._collect(now)
         if self._standing.is_behind(self.chain.scope):
@@ -62,7 +73,7 @@ class Inquiry:
         if self.trouble is not None:
             return Hit(num_local, 0)
         hit = self._hit_within(Tier.BACKEND, self.presence, num_local)
-        if self.presence.speeds and hit.position > num_local:
+        if self.presence.speeds and hit.position > num_local and not self.takes_any_tier:
             return self._quickest(hit, self.presence, num_local)
         return hit
 
@@ -92,18 +103,13 @@ class Inquiry:
                 return run.pages(0).cut(at, at + 1)
         return None
 
-    def why_absent(self) -> Reason:
-        """What to tell the operator of pages that were not found."""
-        own = self.chain.shards.listing.terms
-        if not (self.presence and self.presence.strangers):
-            return Reason.NOT_STORED
-        # Each of these differences brings those after it.
-        theirs = self.presence.strangers[0]
-        if theirs.context != own.context:
-            return Reason.NEEDS_SAME_CP_SIZE
-        if theirs.block_sizes != own.block_sizes:
-            return Reason.NEEDS_SAME_BLOCK_SIZE
-        return Reason.NEEDS_SAME_TP_SIZE
+    def stored(self, for_other_hosts: bool) -> Presence:
+        """The pages that need not be saved again."""
+        if (presence := self.presence) is None or self.trouble is not None:
+            return Presence()
+        if for_other_hosts and Tier.DISK in presence.prefix + presence.checkpoints:
+            return presence.within(Tier.MEMORY)  # they cannot read this one's disk
+        return presence.within(self.farthest)
 
     def close(self) -> None:
         self._drop_ticket()
@@ -131,10 +137,10 @@ class Inquiry:
             hit, num_local, lambda _, start, stop: [0] * (stop - start), self.presence or Presence()
         )
 
-    def _ask(self, now: float) -> None:
+    def _ask(self, now: float, is_repeat: bool = False) -> None:
         chain, spec, step = self.chain, self.chain.spec, self.chain.spec.alignment
         last_checkpoint = spec.longest_hit(self.num_tokens) if spec.has_checkpoints else 0
-        self._asked_at = now
+        self.asked_at, self._waits_until = now, now if is_repeat else now + BRIEF_WAIT_S
         question = Question(
             chain.prefix_keys,
             spec.page_tokens // step,
@@ -147,6 +153,7 @@ class Inquiry:
             self._request_id,
             self.num_tokens,
             chain.scope.adapter_id,
+            is_repeat,
         )
         try:
             self._ticket = self._pool.ask(question)
@@ -157,13 +164,13 @@ class Inquiry:
         if self._ticket is None:
             return
         try:
-            presence = self._pool.presence(self._ticket, self._asked_at + BRIEF_WAIT_S - now)
+            presence = self._pool.presence(self._ticket, self._waits_until - now)
         except PoolError as error:
             self.presence, self.trouble = Presence(), error.reason
         else:
             if presence is None:
                 return
-            self.presence, self.trouble, self.found_at = presence, None, self._asked_at
+            self.presence, self.trouble, self.found_at = presence, None, self.asked_at
             self._standing.hear(self.chain.scope.namespace.id, presence.epoch, presence.mode)
             if self.seen is None:
                 self.seen = presence.num_seen * self.chain.spec.alignment

@@ -11,6 +11,8 @@ from ascend_store.scheduler.reports import Reports
 
 Release = Callable[[], None]
 OnEnd = Callable[[Reason | None], None]
+OnSaved = Callable[[Sequence[Run]], None]
+OnLost = Callable[[Reason, Sequence[Run]], None]
 
 
 class Blocks(Protocol):
@@ -28,7 +30,8 @@ class _Entry:
     ranks_left: int
     runs: tuple[Run, ...]
     on_end: OnEnd | None = None
-    on_saved: Callable[[Sequence[Run]], None] | None = None
+    on_saved: OnSaved | None = None
+    on_lost: OnLost | None = None
     release: Release | None = None
     num_blocks: int = 0
     failure: Reason | None = None
@@ -38,7 +41,7 @@ class Ledger:
     """A job ends when its last rank has answered, and fails if any rank failed."""
 
     def __init__(self, blocks: Blocks, num_ranks: int, reports: Reports) -> None:
-        self._blocks, self._num_ranks, self._reports = blocks, num_ranks, reports
+        self.blocks, self._num_ranks, self.reports = blocks, num_ranks, reports
         self._entries: dict[int, _Entry] = {}
         self._outbox: list[Job] = []
         self.last_job_id = 0
@@ -51,7 +54,7 @@ class Ledger:
     @property
     def backlogged(self) -> bool:
         """Saves hold half of the engine's cache, and no more may start."""
-        return 2 * self.num_held_blocks >= self._blocks.num_blocks
+        return 2 * self.num_held_blocks >= self.blocks.num_blocks
 
     def load(self, request_id: str, runs: tuple[Run, ...], worth_s: float, on_end: OnEnd) -> None:
         """The engine itself keeps a load's blocks until every rank has answered."""
@@ -63,7 +66,8 @@ class Ledger:
         request_id: str,
         parts: Iterable[Sequence[Run]],
         shed: bool,
-        on_saved: Callable[[Sequence[Run]], None] | None = None,
+        on_saved: OnSaved | None = None,
+        on_lost: OnLost | None = None,
     ) -> None:
         """Save the parts whose blocks are all still there, or count them as shed."""
         runs: list[Run] = []
@@ -71,7 +75,7 @@ class Ledger:
         for part in filter(None, parts):
             groups = [group for run in part for group in run.block_ids]
             if shed or any(ABSENT in group for group in groups):
-                self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE, part)
+                self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE, part, on_lost)
             else:
                 runs += part
                 for group in groups:
@@ -79,8 +83,8 @@ class Ledger:
         if runs:
             self.num_held_blocks += len(ids)
             entry = self._add(request_id, False, tuple(runs), inf)
-            entry.release, entry.num_blocks = self._blocks.hold(ids), len(ids)
-            entry.on_saved = on_saved
+            entry.release, entry.num_blocks = self.blocks.hold(ids), len(ids)
+            entry.on_saved, entry.on_lost = on_saved, on_lost
 
     def take_jobs(self) -> list[Job]:
         jobs, self._outbox = self._outbox, []
@@ -99,7 +103,7 @@ class Ledger:
                 self.num_loads -= 1
                 entry.on_end(entry.failure)
             elif entry.failure is not None:
-                self._drop(entry.failure, entry.runs)
+                self._drop(entry.failure, entry.runs, entry.on_lost)
             elif entry.on_saved is not None:
                 entry.on_saved(entry.runs)
 
@@ -120,5 +124,7 @@ class Ledger:
             entry.release = None
             self.num_held_blocks -= entry.num_blocks
 
-    def _drop(self, reason: Reason, runs: Sequence[Run]) -> None:
-        self._reports.drop(reason, b"".join(run.keys for run in runs))
+    def _drop(self, reason: Reason, runs: Sequence[Run], on_lost: OnLost | None) -> None:
+        self.reports.drop(reason, b"".join(run.keys for run in runs))
+        if on_lost is not None:
+            on_lost(reason, runs)

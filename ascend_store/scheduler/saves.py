@@ -36,7 +36,9 @@ class SavePlan:
         num_prompt_tokens: int,
         start: int,
         fork: int,
+        is_awaited: bool = False,
     ) -> None:
+        """If another engine awaits the pages, each step's are saved while the next is computed."""
         spec = chain.spec
         self.chain, self._spec, self._table, self._stored = chain, spec, table, stored
         self._prompt_end = spec.longest_hit(num_prompt_tokens)
@@ -45,6 +47,7 @@ class SavePlan:
         points = {fork, self._prompt_end} if saving.prompt else set()
         self._points = sorted(point for point in points if point >= max(1, start))
         self._position, self._due = 0, spec.alignment
+        self._max_batch = spec.alignment if is_awaited else _MAX_BATCH_TOKENS
         self.kept: dict[tuple[int, int], int] = {}
         """By (group, index), blocks that the engine would free before the turn's end is known."""
 
@@ -57,7 +60,7 @@ class SavePlan:
         if position < self._prompt_end:
             # A job for each chunk of a long prefill would cost more than its lookup does.
             points = [point for point in self._points if point > position]
-            self._due = min(position + min(position, _MAX_BATCH_TOKENS), self._prompt_end, *points)
+            self._due = min(position + min(position, self._max_batch), self._prompt_end, *points)
         return True
 
     def end_turn(self, num_tokens: int) -> None:

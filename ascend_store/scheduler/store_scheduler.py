@@ -9,9 +9,9 @@ from math import inf
 from typing import NamedTuple
 
 from ascend_store.core.chain import BlockTable, Chain, Scope
-from ascend_store.core.hints import REFUSED, Hint, Refusal
+from ascend_store.core.hints import Hint
 from ascend_store.core.hit_rule import Hit, Presence
-from ascend_store.core.jobs import Job, Outcome, Run
+from ascend_store.core.jobs import Job, Outcome
 from ascend_store.core.pages import Tier
 from ascend_store.core.pool import PoolIndex
 from ascend_store.core.reasons import Mode, Reason
@@ -19,19 +19,20 @@ from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.core.visits import Visit
 from ascend_store.scheduler.catalog import Catalog, Source
+from ascend_store.scheduler.handover import Offer, Wait
 from ascend_store.scheduler.hints import Hinted, HintReader
 from ascend_store.scheduler.inquiry import Inquiry
-from ascend_store.scheduler.ledger import Blocks, Ledger, Release
+from ascend_store.scheduler.ledger import Blocks, Ledger, OnSaved
+from ascend_store.scheduler.misses import Misses, all_missed, beyond_hit
 from ascend_store.scheduler.pace import Pace
 from ascend_store.scheduler.reports import Reports
+from ascend_store.scheduler.saver import Saver
 from ascend_store.scheduler.saves import SavePlan, Saving
 from ascend_store.scheduler.standing import Standing
 
 _NO_HIT = Hit(0, 0)
 _NEWS_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
-
-_Misses = tuple[tuple[Reason, int], ...]
 
 
 class Prompt(NamedTuple):
@@ -47,6 +48,8 @@ class Prompt(NamedTuple):
     source: Source | None = None
     """For the catalog."""
     hint: Hint | None = None
+    handover: Offer | Wait | None = None
+    """The engine makes it, gives the same each time, and ends it."""
 
 
 class Match(NamedTuple):
@@ -69,13 +72,14 @@ class _Request:
     fork: int = 0
     was_admitted: bool = False
     load_failed: bool = False
-    plan: SavePlan | None = None
+    saver: Saver | None = None
     computing: bool = False
     prefill_start: int | None = None
     """In tokens, from admission until the prefill has been timed."""
     prefill_started_at: float | None = None
-    release_kept: Release | None = None
     hinted: Hinted | None = None
+    wait: Wait | None = None
+    """Until its first admission."""
 
 
 class StoreScheduler:
@@ -106,7 +110,7 @@ class StoreScheduler:
         self.reports = Reports(pool, clock())
         self.hints = HintReader(self.reports.counts)
         self.ledger = Ledger(blocks, len(shards.ranks), self.reports)
-        self._pool, self._blocks, self._clock = pool, blocks, clock
+        self._pool, self._clock = pool, clock
         self._requests: dict[str, _Request] = {}
         self._pace = Pace()
         self._next_news = clock() + _NEWS_INTERVAL_S
@@ -124,7 +128,13 @@ class StoreScheduler:
             return None
         has_pages = self.spec.has_prefix or self.spec.needs_checkpoint(hit.position)
         request.mode = self.standing.mode
-        if request.load_failed or not (prompt.may_load and has_pages and request.mode is Mode.ON):
+        may_load = prompt.may_load and request.mode is Mode.ON and not request.load_failed
+        if request.wait is not None:
+            if not may_load:
+                request.wait.close()
+            elif request.wait.goes_on(inquiry, hit, num_local):
+                return None
+        if not (may_load and has_pages):
             hit = hit._replace(position=num_local)
         if self.hold_hits and hit.position > num_local:
             held = inquiry.hold(hit, num_local, self._clock())
@@ -171,36 +181,20 @@ class StoreScheduler:
             self._load(request, inquiry, request.hit._replace(position=start), targets, visit)
         else:
             inquiry.close()
+            if request.wait is not None:
+                request.wait.close()
             if request_id and not request.load_failed:  # that was told when it failed
                 self.reports.visit(visit)
-        num_prompt_tokens = request.prompt.num_prompt_tokens
-        if hint is not None:
-            if not hint.stores or (hint.is_last_turn and not request.fork):
-                saving = Saving(False, False)
-            elif hint.is_last_turn:  # only what an earlier prompt had too can serve a later one
-                saving = saving._replace(output=False)
-                num_prompt_tokens, fork = request.fork + max(1, self.spec.lookahead), 0
-        if any(saving):
-            stored = None if request.load_failed or inquiry.trouble else inquiry.presence
-            request.plan = SavePlan(
-                inquiry.chain,
-                sources,
-                stored.within(inquiry.farthest) if stored else Presence(),
-                saving,
-                num_prompt_tokens,
-                start,
-                max(request.fork, self.spec.align(fork)),
-            )
-            if self.standing.mode is Mode.OFF:
-                self._abandon(request, Reason.SWITCHED_OFF)
+        request.wait = None
+        self._plan_saves(request, inquiry, sources, saving, start, fork)
 
     def bypass(
         self, request_id: str, num_tokens: int, num_local: int, hint: Hint | None = None
     ) -> None:
         """The engine has admitted a request that must do without the pool."""
         if hint is not None:
-            self._refuse(hint, Refusal.NO_NODE)
-        misses = _some((Reason.BYPASSED, self.spec.longest_hit(num_tokens) - num_local))
+            self.hints.lacks_node(hint)
+        misses = all_missed(Reason.BYPASSED, self.spec.longest_hit(num_tokens) - num_local)
         self.reports.visit(Visit(request_id, num_tokens, num_local, (), misses))
 
     def advance(self, request_id: str, num_tokens: int) -> None:
@@ -213,24 +207,17 @@ class StoreScheduler:
                 request.prefill_started_at = self._clock()
             elif num_tokens > request.prompt.num_tokens:  # its first token has come back
                 self._time_prefill(request)
-        if (plan := request.plan) is None:
-            return
-        request.computing = True
-        if not plan.advance(num_tokens):
-            return
-        # Prefix pages stay in the request's table, so they can wait for the backlog to clear.
-        shed = self.ledger.backlogged
-        self._save(request, plan, None if shed else plan.take_pages(), shed)
-        if (keep := plan.blocks_to_keep()) != plan.kept:
-            release = self._blocks.hold(list(keep.values()))
-            self._release_kept(request)
-            plan.kept, request.release_kept = keep, release
+        if (saver := request.saver) is not None:
+            request.computing = True
+            if saver.plan.advance(num_tokens):
+                saver.save_due()
 
     def preempt(self, request_id: str) -> None:
         """The request's blocks are no longer its own."""
         if (request := self._requests.get(request_id)) is not None:
-            self._release_kept(request)
-            request.plan, request.computing, request.prefill_start = None, False, None
+            if request.saver is not None:
+                request.saver.release()
+            request.saver, request.computing, request.prefill_start = None, False, None
 
     def finish(self, request_id: str, num_tokens: int) -> None:
         """So many tokens have their final KV, and the engine is about to free the blocks."""
@@ -262,7 +249,8 @@ class StoreScheduler:
         """Hold nothing of the engine's. See `Ledger.release_all` for when that is safe."""
         self.ledger.release_all()
         for request in self._requests.values():
-            self._release_kept(request)
+            if request.saver is not None:
+                request.saver.release()
 
     def take_jobs(self) -> list[Job]:
         if self._clock() > self._next_news:
@@ -293,7 +281,7 @@ class StoreScheduler:
 
     def _obey(self, was_invalidated: bool) -> None:
         for request in self._requests.values():
-            if request.plan is not None and self.standing.is_behind(request.plan.chain.scope):
+            if request.saver and self.standing.is_behind(request.saver.plan.chain.scope):
                 self._abandon(request, Reason.INVALIDATED)
             elif self.standing.mode is Mode.OFF:
                 self._abandon(request, Reason.SWITCHED_OFF)
@@ -302,8 +290,8 @@ class StoreScheduler:
             self.on_invalidation()
 
     def _abandon(self, request: _Request, reason: Reason) -> None:
-        if request.plan is not None:
-            self.reports.drop(reason, request.plan.unsaved_keys())
+        if request.saver is not None:
+            request.saver.abandon(reason)
             self.preempt(request.prompt.id)
 
     def _finish(self, request: _Request, num_tokens: int) -> None:
@@ -311,32 +299,29 @@ class StoreScheduler:
             request.inquiry.close()
         if num_tokens >= request.prompt.num_tokens:
             self._time_prefill(request)
-        # Until its first step, a request's count of tokens includes a load that may not end.
-        if request.plan is not None and request.computing:
-            request.plan.end_turn(num_tokens)
-            self._save(request, request.plan, request.plan.take_pages(), self.ledger.backlogged)
-        self._release_kept(request)
+        if request.saver is not None:
+            # Until its first step, a request's count of tokens includes a load that may not end.
+            if request.computing:
+                request.saver.end_turn(num_tokens)
+            request.saver.release()
         hinted, num_tokens = request.hinted, num_tokens * request.computing
         if hinted is not None and not hinted.tell(self._pool, num_tokens, has_ended=True):
-            self._refuse(hinted.hint, Refusal.NO_NODE)
+            self.hints.lacks_node(hinted.hint)
 
     def _start_hint(self, request: _Request, hint: Hint, chain: Chain, saving: Saving) -> None:
         if not hint.num_for_node:
             return
         if self.shards.spans_nodes or self.standing.mode is Mode.OFF:
-            self._refuse(hint, Refusal.NO_NODE)
+            self.hints.lacks_node(hint)
             return
         points = request.fork, self.spec.longest_hit(request.prompt.num_prompt_tokens)
         request.hinted = Hinted(hint, chain, points, saving.output)
         if hint.keeps or hint.releases:
             request.hinted.tell(self._pool, 0, has_ended=False)
 
-    def _refuse(self, hint: Hint, refusal: Refusal) -> None:
-        if hint.num_for_node:
-            self.reports.counts[REFUSED + refusal] += hint.num_for_node
-
     def _inquire(self, prompt: Prompt) -> tuple[_Request, Inquiry]:
-        request = self._requests.setdefault(prompt.id, _Request(prompt))
+        if (request := self._requests.get(prompt.id)) is None:
+            request = self._requests[prompt.id] = _Request(prompt)
         before, request.prompt = request.prompt, prompt
         same = before.scope is prompt.scope and before.num_tokens == prompt.num_tokens
         if request.inquiry is None or not same:
@@ -358,6 +343,8 @@ class StoreScheduler:
                 prompt.num_tokens,
                 self._clock(),
             )
+            if isinstance(prompt.handover, Wait) and not request.was_admitted:
+                request.wait, request.inquiry.takes_any_tier = prompt.handover, True
         return request, request.inquiry
 
     def _load(
@@ -369,10 +356,12 @@ class StoreScheduler:
         found = inquiry.presence or Presence()
         runs = chain.load_runs(hit, request.num_local, targets, found) if aligned else ()
         tiers = request.tiers = chain.tokens_by_tier(runs, request.num_local, hit.position)
-        on_loaded = self._cataloguing(request, chain)
+        on_loaded, wait = self._cataloguing(request.prompt.source, chain), request.wait
 
         def on_end(failure: Reason | None) -> None:
             inquiry.close()
+            if wait is not None:
+                wait.close()
             if failure is None:
                 self.reports.visit(visit._replace(hits=tuple(tiers.items())))
                 if on_loaded is not None:
@@ -383,6 +372,8 @@ class StoreScheduler:
 
         may_give_up = not self.hold_hits and any(run.tiers for run in runs)
         worth_s = self._pace.patience_s(num_tokens) if may_give_up else inf
+        if wait is not None:
+            worth_s = max(worth_s, wait.timeout_s)
         self.ledger.load(request.prompt.id, runs, worth_s, on_end)
 
     def _time_prefill(self, request: _Request) -> None:
@@ -398,42 +389,50 @@ class StoreScheduler:
             if page := inquiry.far_page(inquiry.declined, num_local):
                 self._pool.prefetch(page)
 
-    def _save(self, request: _Request, plan: SavePlan, pages: Run | None, shed: bool) -> None:
-        parts = [[pages] if pages else [], *plan.take_points()]
-        self.ledger.save(request.prompt.id, parts, shed, self._cataloguing(request, plan.chain))
+    def _plan_saves(
+        self,
+        request: _Request,
+        inquiry: Inquiry,
+        sources: BlockTable,
+        saving: Saving,
+        start: int,
+        fork: int,
+    ) -> None:
+        prompt, chain = request.prompt, inquiry.chain
+        offer = prompt.handover if isinstance(prompt.handover, Offer) else None
+        num_prompt_tokens = prompt.num_prompt_tokens
+        if (hint := prompt.hint) is not None:
+            is_last_turn = hint.is_last_turn and offer is None
+            if not hint.stores or (is_last_turn and not request.fork):
+                return
+            if is_last_turn:  # only what an earlier prompt had too can serve a later one
+                saving = saving._replace(output=False)
+                num_prompt_tokens, fork = request.fork + max(1, self.spec.lookahead), 0
+        if not any(saving):
+            return
+        stored = Presence() if request.load_failed else inquiry.stored(for_other_hosts=bool(offer))
+        if offer is not None:
+            offer.start(inquiry, num_prompt_tokens)
+        fork = max(request.fork, self.spec.align(fork))
+        plan = SavePlan(chain, sources, stored, saving, num_prompt_tokens, start, fork, bool(offer))
+        cataloguing = partial(self._cataloguing, prompt.source, chain)
+        request.saver = Saver(prompt.id, plan, self.ledger, offer, cataloguing)
+        if self.standing.mode is Mode.OFF:
+            self._abandon(request, Reason.SWITCHED_OFF)
 
-    def _cataloguing(
-        self, request: _Request, chain: Chain
-    ) -> Callable[[Sequence[Run]], None] | None:
+    def _cataloguing(self, source: Source | None, chain: Chain) -> OnSaved | None:
         """What to do once a job that starts now has put its pages into the node."""
         if self.catalog is None:
             return None
-        return partial(self.catalog.copied, request.prompt.source, chain, self._clock())
+        return partial(self.catalog.copied, source, chain, self._clock())
 
-    def _misses(self, request: _Request, inquiry: Inquiry, start: int) -> _Misses:
-        longest = self.spec.longest_hit(request.prompt.num_tokens)
+    def _misses(self, request: _Request, inquiry: Inquiry, start: int) -> Misses:
+        num_tokens = self.spec.longest_hit(request.prompt.num_tokens) - start
         if request.mode is not Mode.ON:
-            return _some((Reason.SWITCHED_OFF, longest - start))
+            return all_missed(Reason.SWITCHED_OFF, num_tokens)
         if inquiry.trouble or not request.prompt.may_load or start < request.hit.position:
-            return _some((inquiry.trouble or Reason.BYPASSED, longest - start))
-        hit = inquiry.declined or request.hit
-        stored = max(hit.position, start)
-        has_pages = min(max(hit.reach, stored), longest) if self.spec.has_prefix else stored
-        outage = inquiry.presence.trouble if inquiry.presence else None
-        return _some(
-            (Reason.TOO_SLOW, stored - start),
-            (outage or Reason.NO_CHECKPOINT, has_pages - stored),
-            (outage or inquiry.why_absent(), longest - has_pages),
-        )
-
-    def _release_kept(self, request: _Request) -> None:
-        if request.plan is not None and request.release_kept is not None:
-            request.release_kept()
-            request.plan.kept, request.release_kept = {}, None
+            return all_missed(inquiry.trouble or Reason.BYPASSED, num_tokens)
+        return beyond_hit(inquiry, request.hit, start, request.wait and request.wait.trouble)
 
     def _report(self, at_once: bool = False) -> None:
         self.reports.send(self._clock(), at_once or not (self._requests or len(self.ledger)))
-
-
-def _some(*misses: tuple[Reason, int]) -> _Misses:
-    return tuple([miss for miss in misses if miss[1] > 0])

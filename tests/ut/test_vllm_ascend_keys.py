@@ -139,7 +139,7 @@ def test_only_options_that_are_known_to_be_harmless_stay_out_of_the_namespace():
 
 
 def test_the_hand_over_connector_is_refused_with_a_way_out():
-    with pytest.raises(UnsupportedError, match="MultiConnector"):
+    with pytest.raises(UnsupportedError, match='"handover": true'):
         plugin.LayerwisePoolConnector  # noqa: B018 - vLLM does just this
 
 

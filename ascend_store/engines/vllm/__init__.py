@@ -30,8 +30,8 @@ def register() -> None:
 def __getattr__(name: str) -> object:
     if name == "LayerwisePoolConnector":
         raise UnsupportedError(
-            "LayerwisePoolConnector is not provided: the pool does not hand a request from prefill "
-            "to decode. Put AscendStoreConnector in a MultiConnector, after a point-to-point one"
+            "LayerwisePoolConnector is not provided. To hand requests from prefill to decode "
+            'through the pool, name AscendPoolConnector, with "handover": true'
         )
     if name == NAME or name in OLD_NAMES:
         from ascend_store.engines.vllm.versions import check_installed

@@ -66,7 +66,7 @@ _REFUSED = {
         "layers would share device buffers, which only vllm-ascend's own connector can refill"
     ),
     "handoff_ttl_s background_pd_receive": (
-        "it belongs to LayerwisePoolConnector, which is not provided"
+        "it belongs to LayerwisePoolConnector, which handover and handover_timeout replace"
     ),
 }
 KEYS = (

@@ -8,8 +8,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
 
+from ascend_store.core.errors import SettingsError
 from ascend_store.core.pages import Tier
-from ascend_store.engines.vllm import ascend_keys, watch
+from ascend_store.core.reasons import Reason
+from ascend_store.engines.vllm import ascend_keys, handover, watch
 from ascend_store.engines.vllm.ascend_runner import AscendHooks
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.messages import Outcomes, Step
@@ -20,6 +22,7 @@ from ascend_store.engines.vllm.stats import PromMetrics, Stats
 from ascend_store.engines.vllm.upkeep import Upkeep
 from ascend_store.engines.vllm.versions import check_installed, release
 from ascend_store.engines.vllm.worker_side import WorkerSide, rpc_handshake
+from ascend_store.scheduler.handover import Receipt
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -49,6 +52,12 @@ class AscendPoolConnector(AscendHooks, _Base):
         self._settings = self._options.settings
         ascend_keys.check_features(vllm_config)
         parent = caller(MultiConnector)  # which is building its children in order
+        if parent is not None and self._settings.handover:
+            # vLLM's engine dies if two children answer with the same key.
+            raise SettingsError(
+                "setting 'handover' is refused in a MultiConnector, where another child may "
+                "answer the same kv_transfer_params: name this connector alone"
+            )
         self._position = len(parent._connectors) if parent is not None else 0
         self._scheduler: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
@@ -209,10 +218,14 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     def request_finished_all_groups(
         self, request: "Request", block_ids: object
-    ) -> tuple[bool, None]:
+    ) -> tuple[bool, handover.Params | None]:
+        params = None
         if self._scheduler is not None:
-            self._scheduler.finish(request)
-        return False, None  # saves hold the blocks that they read, so vLLM may free the rest
+            params = self._scheduler.finish(request)
+        elif self._settings.handover:
+            refusal = Receipt(refusal=Reason.BYPASSED)
+            params = handover.answer(request, self._kv_transfer_config.kv_role, refusal)
+        return False, params  # saves hold the blocks that they read, so vLLM may free the rest
 
     request_finished = request_finished_all_groups
 

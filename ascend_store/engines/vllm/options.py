@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ascend_store.backend.driver import open_driver
 from ascend_store.backend.tiers import direct_driver
+from ascend_store.core.errors import SettingsError
 from ascend_store.engines.vllm import OLD_NAMES, ascend_keys
 from ascend_store.pool import embedded
 from ascend_store.scheduler.saves import Saving
@@ -31,10 +32,16 @@ def read_options(transfer: "KVTransferConfig", env: Mapping[str, str] = os.envir
         defaults = {"enable_lookup": not consumer, "backend": "mooncake"}
         notes += ascend_keys.variable_notes(env)
     settings = load_settings(given, env, defaults)
+    if settings.handover and transfer.kv_role != "kv_producer":
+        defaults |= {"enable_lookup": True, "save_decode_cache": True}
+        settings = load_settings(given, env, defaults)
+    if settings.handover and transfer.kv_role != "kv_producer" and not settings.enable_lookup:
+        raise SettingsError(f"setting 'handover' needs enable_lookup on a {transfer.kv_role}")
     ascend_keys.check_backend(settings.backend)
     saves_output = bool(settings.save_decode_cache)
-    # vllm-ascend's consumer, once it saves, also fills in what the pool lacks of the prompt.
-    saving = Saving(not consumer or (old_name and saves_output), saves_output)
+    # Such a consumer, once it saves, also fills in what the pool lacks of the prompt.
+    fills_in = (old_name or settings.handover) and saves_output
+    saving = Saving(not consumer or fills_in, saves_output)
     return Options(settings, bool(settings.enable_lookup), saving, notes)
 
 

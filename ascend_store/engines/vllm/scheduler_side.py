@@ -17,6 +17,7 @@ from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.events import Events
 from ascend_store.engines.vllm.groups import Pooled
+from ascend_store.engines.vllm.handover import Exchange, Params
 from ascend_store.engines.vllm.identity import engine_fields, hashing
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
@@ -25,6 +26,7 @@ from ascend_store.engines.vllm.scopes import Scopes
 from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.scheduler.catalog import Catalog
+from ascend_store.scheduler.handover import Handovers, Wait
 from ascend_store.scheduler.hints import KEY, RELEASE, RETAIN, Action
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
 
@@ -93,6 +95,13 @@ class SchedulerSide:
         self._has_states = any(group.kind is Kind.STATE for group in pooled.spec.groups)
         # Data-parallel peers step together, so there one engine's wait would be everyone's.
         self._may_wait = config.parallel_config.data_parallel_size == 1
+        self._exchange: Exchange | None = None
+        if options.settings.handover:
+            handovers = Handovers(self._pool, options.settings.handover_timeout, time.monotonic)
+            role = config.kv_transfer_config.kv_role
+            self._exchange = Exchange(handovers, role, self.store.ledger)
+            if self._may_wait:
+                self._exchange.rest_while_waiting(core)
         self._requests: dict[str, Request] = {}
         self._num_local: dict[str, int] = {}  # from a match until the request's first step
         self._matched: set[str] = set()  # in this step
@@ -177,7 +186,7 @@ class SchedulerSide:
         idle = idle and not any(map(self._is_under_way, self._requests.values()))
         return Step(self.store.take_jobs(), idle, self.scopes.last_stale_load, bool(scheduled))
 
-    def finish(self, request: "Request") -> None:
+    def finish(self, request: "Request") -> Params | None:
         # A drafter of several modules redoes its last few tokens in the step after.
         unsettled = max(0, self.store.spec.lookahead - 1)
         self.store.finish(request.request_id, final_tokens(request) - unsettled)
@@ -185,6 +194,7 @@ class SchedulerSide:
         self._num_local.pop(request.request_id, None)
         self._hints.pop(request.request_id, None)
         self._bypassed.discard(request.request_id)
+        return self._exchange.finish(request) if self._exchange else None
 
     def take_counts(self) -> dict[str, int]:
         """What the counts have gained. An idle engine may not step again, so it tells at once."""
@@ -249,7 +259,10 @@ class SchedulerSide:
 
     def _prompt(self, request: "Request") -> Prompt | None:
         may_load = self.may_load(request)
+        handover = self._exchange.part(request) if self._exchange else None
         if not (may_load or any(self._saving)) or (scope := self.scopes.of(request)) is None:
+            if isinstance(handover, Wait):
+                handover.close()
             return None
         return Prompt(
             request.request_id,
@@ -260,6 +273,7 @@ class SchedulerSide:
             may_load,
             request if self.events else None,
             self._hint(request),
+            handover,
         )
 
     def _hint(self, request: "Request") -> Hint | None:

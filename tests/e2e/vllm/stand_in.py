@@ -344,13 +344,13 @@ class StandIn(EngineCore):
         self.model_executor.collective_rpc("initialize", args=(cache,))
         return cache
 
-    def add(self, tokens, max_tokens=4, request_id=None, **fields):
-        params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0)
+    def add(self, tokens, max_tokens=4, request_id=None, params=None, **fields):
+        params = params or SamplingParams(max_tokens=max_tokens, ignore_eos=True, temperature=0)
         request_id = request_id or f"r{next(self._ids)}"
         request = Request(
             request_id, list(tokens), params, None, block_hasher=self.request_block_hasher, **fields
         )
-        request.cached = None
+        request.cached = request.reply = None
         self.add_request(request)
         return request
 
@@ -367,6 +367,8 @@ class StandIn(EngineCore):
         outputs, executed = self.step_fn()
         for batch in (outputs or {}).values():
             for output in batch.outputs:
+                if output.kv_transfer_params is not None:
+                    requests[output.request_id].reply = output.kv_transfer_params
                 if output.prefill_stats is not None:
                     requests[output.request_id].cached = output.prefill_stats.num_cached_tokens
         # The class's own method, not the one that the connector wraps for an in-process engine:

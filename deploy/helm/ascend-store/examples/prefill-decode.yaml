@@ -1,6 +1,6 @@
-# Prefill and decode apart, on Atlas A2. vllm-ascend's connector hands each request over. The pool
-# keeps prompts, and what the decoder generates, for the prefill of later turns.
-# Put vllm-ascend's proxy, or your own router, in front of the two Services.
+# Prefill and decode apart, on Atlas A2. The pool hands each request over, and keeps its prompt and
+# its answer for the prefill of later turns.
+# Put vllm-ascend's load-balancing proxy, or your own router, in front of the two Services.
 # It has never run on an NPU.
 node:
   memory: 128Gi
@@ -37,23 +37,15 @@ engines:
               - --max-model-len=32768
               - --kv-transfer-config
               - |
-                {"kv_connector": "MultiConnector", "kv_role": "kv_producer",
-                 "kv_load_failure_policy": "recompute",
-                 "kv_connector_extra_config": {"connectors": [
-                   {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer", "kv_port": "20001",
-                    "kv_connector_extra_config": {"prefill": {"dp_size": 1, "tp_size": 2},
-                                                  "decode": {"dp_size": 1, "tp_size": 2}}},
-                   {"kv_connector": "AscendPoolConnector", "kv_role": "kv_producer"}]}}
+                {"kv_connector": "AscendPoolConnector", "kv_role": "kv_producer",
+                 "kv_connector_extra_config": {"handover": true}}
             env: &env
               - {name: PYTHONHASHSEED, value: "0"}
               - {name: HF_HOME, value: /models}
               - {name: PYTORCH_NPU_ALLOC_CONF, value: "expandable_segments:True"}
-              - {name: VLLM_HOST_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
               - {name: HCCL_IF_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
               - {name: HCCL_SOCKET_IFNAME, value: eth0}
               - {name: GLOO_SOCKET_IFNAME, value: eth0}
-              # On A2 alone.
-              - {name: HCCL_INTRA_ROCE_ENABLE, value: "1"}
             readinessProbe: &probe
               httpGet: {path: /health, port: 8000}
             resources: &resources
@@ -62,11 +54,9 @@ engines:
             volumeMounts: &mounts
               - {name: models, mountPath: /models}
               - {name: shm, mountPath: /dev/shm}
-              - {name: hccn, mountPath: /etc/hccn.conf, readOnly: true}
         volumes: &volumes
           - {name: models, emptyDir: {}}
           - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
-          - {name: hccn, hostPath: {path: /etc/hccn.conf, type: File}}
   decode:
     replicas: 1
     pod:
@@ -86,14 +76,8 @@ engines:
               - --max-model-len=32768
               - --kv-transfer-config
               - |
-                {"kv_connector": "MultiConnector", "kv_role": "kv_consumer",
-                 "kv_load_failure_policy": "recompute",
-                 "kv_connector_extra_config": {"connectors": [
-                   {"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_consumer", "kv_port": "20001",
-                    "kv_connector_extra_config": {"prefill": {"dp_size": 1, "tp_size": 2},
-                                                  "decode": {"dp_size": 1, "tp_size": 2}}},
-                   {"kv_connector": "AscendPoolConnector", "kv_role": "kv_consumer",
-                    "kv_connector_extra_config": {"enable_lookup": false, "save_decode_cache": true}}]}}
+                {"kv_connector": "AscendPoolConnector", "kv_role": "kv_consumer",
+                 "kv_connector_extra_config": {"handover": true}}
             env: *env
             readinessProbe: *probe
             resources: *resources

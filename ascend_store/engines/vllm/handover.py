@@ -1,0 +1,123 @@
+"""Reads and answers the `kv_transfer_params` with which a proxy joins prefill to decode."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+
+from ascend_store.core.reasons import Reason
+from ascend_store.engines.vllm.patching import Call, wrap
+from ascend_store.scheduler import hints
+from ascend_store.scheduler.handover import Handovers, Offer, Receipt, Wait
+from ascend_store.scheduler.ledger import Ledger
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.request import Request
+
+KEY = "ascend_store_handover"
+Params = dict[str, object]
+_Id = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{32})?\Z")]
+
+
+class _SoundReceipt(msgspec.Struct):
+    sender: _Id
+    namespace: _Id
+    num_tokens: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+    name: _Id
+    refusal: Reason | None = None
+
+
+class Exchange:
+    """Each request's part in a hand-over, from its arrival to its end."""
+
+    def __init__(self, handovers: Handovers, role: str, ledger: Ledger) -> None:
+        self._handovers, self._role, self._ledger = handovers, role, ledger
+        self._parts: dict[str, Offer | Wait | None] = {}
+
+    def part(self, request: "Request") -> Offer | Wait | None:
+        if request.request_id not in self._parts:
+            self._parts[request.request_id] = self._read(request)
+        return self._parts[request.request_id]
+
+    def finish(self, request: "Request") -> Params | None:
+        """For the response, which the proxy passes on to the decode engine."""
+        part = self.part(request)
+        del self._parts[request.request_id]
+        if isinstance(part, Wait):
+            part.close()
+        elif isinstance(part, Offer):
+            if request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
+                return answer(request, self._role, part.receipt())
+            part.withdraw()
+        return None
+
+    def rest_while_waiting(self, core: "EngineCore") -> None:
+        """With only such requests, vLLM would make an empty step every millisecond."""
+        from vllm.v1.engine.core import EngineCoreProc
+
+        def post_step(call: Call, *args: object, **kwargs: object) -> None:
+            call(*args, **kwargs)
+            if not (seconds := self._idle_s()):
+                return
+            if not isinstance(core, EngineCoreProc):
+                time.sleep(seconds)
+                return
+            with core.input_queue.not_empty:  # a new request ends the rest, and stays in the queue
+                if not core.input_queue.queue:
+                    core.input_queue.not_empty.wait(seconds)
+
+        wrap(core, "post_step", post_step)
+
+    def _idle_s(self) -> float:
+        polls = []
+        for part in self._parts.values():
+            if not isinstance(part, Wait) or part.is_over:
+                return 0.0
+            polls.append(part.next_look)
+        if not polls or len(self._ledger):
+            return 0.0
+        return max(min(polls) - self._handovers.clock(), 0.0)
+
+    def _read(self, request: "Request") -> Offer | Wait | None:
+        params = _params(request)
+        if _is_prefill(request, self._role):
+            return Offer(self._handovers)
+        if self._role == "kv_producer":
+            return None
+        if "do_remote_prefill" not in params and self._role == "kv_consumer":
+            return Wait(self._handovers, None, is_announced=False)
+        if params.get("do_remote_prefill") is not True:
+            return None
+        if KEY not in params:  # the proxy has called both engines at once
+            return Wait(self._handovers, None, is_announced=True)
+        try:
+            # Not strictly, since a proxy that speaks protobuf turns every number into a float.
+            sound = msgspec.convert(params[KEY], _SoundReceipt, strict=False)
+        except (msgspec.ValidationError, UnicodeError):
+            self._handovers.warn(f"a request's {KEY} is malformed, so it waits for no pages")
+            return None
+        return Wait(self._handovers, Receipt(*msgspec.structs.astuple(sound)), is_announced=True)
+
+
+def answer(request: "Request", role: str, receipt: Receipt) -> Params | None:
+    params = _params(request)
+    if role == "kv_consumer" or params.get("do_remote_decode") is not True:
+        return None
+    refusal = receipt.refusal and receipt.refusal.value
+    reply: Params = {"do_remote_prefill": True, "do_remote_decode": False}
+    if hints.KEY in params:  # the proxy puts this reply in the place of all that its client sent
+        reply[hints.KEY] = params[hints.KEY]
+    return reply | {KEY: receipt._asdict() | {"refusal": refusal}}
+
+
+def _is_prefill(request: "Request", role: str) -> bool:
+    """Some proxies say so only by asking a producer for one token."""
+    is_implied = role == "kv_producer" and request.max_tokens == 1 and not request.pooling_params
+    said = _params(request).get("do_remote_decode", is_implied)
+    return role != "kv_consumer" and said is True
+
+
+def _params(request: "Request") -> Params:
+    params = request.kv_transfer_params
+    return params if isinstance(params, dict) else {}

@@ -1,0 +1,249 @@
+"""Prefill hands over to decode through one node: the example, real engines, and stand-ins."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from urllib.error import URLError
+
+import psutil
+import pytest
+import vllm
+from tokenizers import Tokenizer, pre_tokenizers
+
+from ascend_store.core.errors import SettingsError
+from tests import models
+from tests.e2e.vllm.conftest import PATIENT
+from tests.e2e.vllm.engine import connector, device_class
+from tests.models import tokens
+from tests.nodes import eventually
+from tests.serving import Http, spare_port
+
+ROOT = Path(__file__).parents[3]
+HANDOVER = {"handover": True, "handover_timeout": 300, "transfer_timeout": 120}
+TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None}
+UNPOOLED = {"kv_transfer_params": {"ascend_store": {"store": False}, "do_remote_prefill": False}}
+
+
+def prefill(engine, prompt):
+    """Gives what a proxy would add to the decode engine's request, and the tokens that it hit."""
+
+    def generate(llm, prompt, params):
+        sampling = vllm.SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
+        (result,) = llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+        return {"kv_transfer_params": result.kv_transfer_params}, result.num_cached_tokens
+
+    return engine.call(generate, prompt, TO_PREFILL)
+
+
+def own_hit(engine, prompt, num_hit, **options):
+    """The answer from so long a hit in the engine's own cache. It leaves no trace."""
+    engine.ask(prompt[: num_hit + 1], max_tokens=1, extra_args=UNPOOLED)
+    answer = engine.ask(prompt, extra_args=UNPOOLED, **options)
+    assert answer.cached == num_hit
+    engine.forget()
+    return answer[1:]
+
+
+def hold_saves(worker, num_free, folder):
+    """After so many copies, each marks `held` and waits for `open` to appear."""
+    device, copies = device_class(), []
+
+    def save(self, *args, save=device.save):
+        copies.append(None)
+        if len(copies) > num_free:
+            (folder / "held").touch()
+            while not (folder / "open").exists():
+                time.sleep(0.01)
+        save(self, *args)
+
+    device.save = save
+
+
+def hold_back(engine, num_free, folder):
+    engine.call(lambda llm: llm.collective_rpc(hold_saves, args=(num_free, folder)))
+
+
+def test_the_example_and_then_vllms_own_proxy_in_front_of_its_servers(node, tmp_path):
+    model = models.save(tmp_path / "llama", "llama")
+    words = Tokenizer.from_file(f"{model}/tokenizer.json")
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.save(f"{model}/tokenizer.json")
+    settings = PATIENT | {"dir": node.dir, "handover_timeout": 120}
+    env = os.environ | {f"ASCEND_STORE_{k.upper()}": str(v) for k, v in settings.items()}
+    env["no_proxy"] = "127.0.0.1"
+
+    ports = set()
+    while len(ports) < 3:
+        ports.add(spare_port())
+    prefiller, decoder, proxy = (Http(port, tmp_path / "log") for port in ports)
+
+    with ExitStack() as stack:
+
+        def run(script, *options, **pipes):
+            command = [sys.executable, script, *map(str, options)]
+            process = stack.enter_context(subprocess.Popen(command, env=env, cwd=ROOT, **pipes))
+            stack.callback(process.terminate)
+            return process
+
+        options = "--enforce-eager --kv-cache-memory-bytes=67108864 --gpu-memory-utilization=0.1"
+        options = ["--model", model, "--keep", "--block-size=128", *options.split()]
+        options += ["--ports", prefiller.port, decoder.port]
+        example = run("examples/vllm_prefill_decode.py", *options, stdout=subprocess.PIPE)
+        first, _, second, _, _ = (
+            [int(number) for number in re.findall(rb"\d+", example.stdout.readline())]
+            for _ in range(5)
+        )
+        assert first == [1, 603, 0, 512]
+        # Prefill has 512 tokens itself, and decode 896. The page before those was saved long ago.
+        assert second[:2] == [2, 910] and second[2] in (256, 384) and second[3] == 0
+
+        folder = Path(vllm.__file__).resolve().parents[1] / "tests/v1/kv_connector/nixl_integration"
+        options = ["--host", "127.0.0.1", "--port", proxy.port]
+        options += ["--prefiller-hosts", "127.0.0.1", "--prefiller-ports", prefiller.port]
+        options += ["--decoder-hosts", "127.0.0.1", "--decoder-ports", decoder.port]
+        run(folder / "toy_proxy_server.py", *options)
+
+        def complete(server):
+            body = {"prompt": tokens(1000), "temperature": 0, "return_token_ids": True}
+            with suppress(URLError):  # the proxy is still starting
+                return server.post("/v1/completions", body)["choices"][0]["token_ids"]
+
+        def decoder_hits():
+            (said,) = (each for each in node.status()["engines"] if each["role"] == "kv_consumer")
+            return said["counts"].get("tokens_hit")
+
+        answer = eventually(lambda: complete(proxy), timeout_s=120)
+        eventually(lambda: decoder_hits() == 512 + 896)
+        assert complete(prefiller) == answer
+        eventually(lambda: not node.status()["promises"])
+    assert example.returncode == 0
+
+
+def test_h4_the_consumer_computes_what_a_producer_killed_in_mid_transfer_never_sent(
+    start, node, tmp_path
+):
+    options = {"in_process": False, "max_num_batched_tokens": 512}
+    producer = start("llama", role="kv_producer", settings=HANDOVER, **options)
+    hasty = HANDOVER | {"handover_timeout": 4}
+    consumer = start("llama", role="kv_consumer", settings=hasty, **options)
+    prompt = tokens(1500)
+    expected = own_hit(consumer, prompt, 512)
+
+    hold_back(producer, 1, tmp_path)
+    handed, _ = prefill(producer, prompt)
+    eventually((tmp_path / "held").exists)
+    eventually(lambda: node.status()["pages"] == 4 and node.status()["leased_bytes"])
+    family = psutil.Process(producer.process.pid)
+    with ThreadPoolExecutor() as thread:
+        answer = thread.submit(consumer.ask, prompt, extra_args=handed)
+        for process in [family, *family.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        assert answer.result()[1:] == expected
+    eventually(lambda: node.count("tokens_missed.handover_late") == 1408 - 512)
+    assert node.count("tokens_hit") == 512
+    eventually(lambda: not (node.status()["leased_bytes"] or node.status()["promises"]))
+    eventually(lambda: node.status()["pages"] == 11)  # the consumer has filled in the rest
+
+
+@pytest.fixture
+def side(stand_in, nodes):
+    def side(role, groups, settings=None, **options):
+        transfer = connector(nodes.dir, role, **PATIENT | HANDOVER | (settings or {}))
+        return stand_in(groups, transfer=transfer, **options)
+
+    return side
+
+
+def add(engine, prompt, params, max_tokens=1):
+    """The request gets the `kv_transfer_params` of its response, as `reply`."""
+    sampling = vllm.SamplingParams(
+        max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}
+    )
+    return engine.add(prompt, params=sampling)
+
+
+def finish(engine, request):
+    eventually(lambda: engine.turn() or request.is_finished(), timeout_s=120)
+    return request
+
+
+def cases():
+    from tests.e2e.vllm.stand_in import DRAFT, full, mamba, window
+
+    return {
+        "dense": [full()],
+        "window": [full(), window(64)],
+        "mamba": [full(), mamba()],
+        "drafter": [full(layers=("a", DRAFT)), mamba()],
+    }
+
+
+@pytest.mark.parametrize("kind", ["dense", "window", "mamba", "drafter"])
+def test_every_byte_is_handed_over_and_the_next_turn_hits_on_the_answer(
+    side, node, gate, model, kind
+):
+    options = {"ranks": 2, "overlap": True, "drafter": kind == "drafter" and model("llama")}
+    producer = side("kv_producer", cases()[kind], **options)
+    consumer = side("kv_consumer", cases()[kind], **options)
+    opened = gate(producer.workers[1], "save")
+    for length in (17, 600, 768, 1281):
+        opened.clear()
+        prompt = tokens(length, length)
+        params = finish(producer, add(producer, prompt, TO_PREFILL)).reply
+        waiting = add(consumer, prompt, params, 150)
+        finish(consumer, add(consumer, tokens(40), {"do_remote_prefill": False}, 5))
+        assert waiting.status.name == "WAITING" and node.status()["promises"] == 1
+        opened.set()
+        producer.run()
+        assert finish(consumer, waiting).cached == (length - 1) // 16 * 16
+        consumer.run()
+        eventually(lambda: not node.status()["promises"])
+
+        turn = [*waiting.all_token_ids, *tokens(20)]
+        assert producer.ask(turn).cached >= (length + 149) // 16 * 16 - 16 * (kind == "drafter")
+    assert not [name for name in node.status()["counts"] if "dropped" in name or "lapsed" in name]
+    for engine in (producer, consumer):
+        engine.assert_nothing_held()
+
+
+def test_l1_an_engine_that_only_waits_makes_few_steps_and_an_abort_frees_the_pages(
+    side, node, gate
+):
+    producer = side("kv_producer", cases()["dense"])
+    consumer = side("kv_consumer", cases()["dense"])
+    gate(producer.workers[0], "save")
+    params = finish(producer, add(producer, tokens(600), TO_PREFILL)).reply
+    waiting, started = add(consumer, tokens(600), params), time.monotonic()
+    for _ in range(100):
+        consumer.post_step(consumer.step_fn()[1])
+    assert time.monotonic() - started > 0.2  # a slow machine only makes this longer
+    consumer.abort(waiting)
+    consumer.run()
+    eventually(lambda: not node.status()["promises"])
+    consumer.assert_nothing_held()
+
+
+def test_another_namespace_is_named_and_not_waited_for(side, node, said):
+    producer = side("kv_producer", cases()["dense"], {"cache_prefix": "other"})
+    consumer = side("kv_consumer", cases()["dense"])
+    params = finish(producer, add(producer, tokens(600), TO_PREFILL)).reply
+    assert finish(consumer, add(consumer, tokens(600), params)).cached == 0
+    eventually(lambda: node.count("tokens_missed.other_namespace") == 592)
+    assert "no request can be handed over from namespace" in said()
+    eventually(lambda: not node.status()["promises"])
+
+
+def test_a_multi_connector_is_refused(stand_in, nodes):
+    child = connector(nodes.dir, "kv_producer", **HANDOVER)
+    transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_producer"}
+    with pytest.raises(SettingsError, match="'handover' is refused in a MultiConnector"):
+        stand_in(
+            cases()["dense"],
+            transfer=transfer | {"kv_connector_extra_config": {"connectors": [child]}},
+        )
