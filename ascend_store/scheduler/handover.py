@@ -103,11 +103,11 @@ class Offer:
         self._doubt: Reason | None = None
         self._promised_at = -inf
 
-    def start(self, inquiry: Inquiry, num_prompt_tokens: int) -> None:
-        """The request has been admitted, or admitted again, and its prompt will be saved."""
+    def start(self, inquiry: Inquiry, num_tokens: int) -> None:
+        """The request has been admitted, or admitted again, and so long a hit will be saved."""
         self.withdraw()
         chain, outage = inquiry.chain, inquiry.presence.trouble if inquiry.presence else None
-        end = min(chain.spec.longest_hit(num_prompt_tokens), chain.end)
+        end = min(num_tokens, chain.end)
         self._receipt = Receipt(
             self._handovers.sender, chain.scope.namespace.id, end, _name(chain, end)
         )

@@ -17,6 +17,8 @@ class Saving(NamedTuple):
 
     prompt: bool = True
     output: bool = True
+    max_tokens: int = 0
+    """None after so many, unless it is 0."""
 
 
 class SavePlan:
@@ -41,10 +43,13 @@ class SavePlan:
         """If another engine awaits the pages, each step's are saved while the next is computed."""
         spec = chain.spec
         self.chain, self._spec, self._table, self._stored = chain, spec, table, stored
-        self._prompt_end = spec.longest_hit(num_prompt_tokens)
+        self.prompt_end = spec.longest_hit(num_prompt_tokens)
         self._limit = None if saving.output else num_prompt_tokens
+        if cap := saving.max_tokens:
+            self.prompt_end = min(self.prompt_end, spec.align(cap))
+            self._limit, fork = min(self._limit or cap, cap), min(fork, self.prompt_end)
         self._pages_end = 0 if saving.prompt else self._page_start(num_prompt_tokens)
-        points = {fork, self._prompt_end} if saving.prompt else set()
+        points = {fork, self.prompt_end} if saving.prompt else set()
         self._points = sorted(point for point in points if point >= max(1, start))
         self._position, self._due = 0, spec.alignment
         self._max_batch = spec.alignment if is_awaited else _MAX_BATCH_TOKENS
@@ -57,16 +62,16 @@ class SavePlan:
             return False
         self._position = position
         self._due = position + self._spec.alignment
-        if position < self._prompt_end:
+        if position < self.prompt_end:
             # A job for each chunk of a long prefill would cost more than its lookup does.
             points = [point for point in self._points if point > position]
-            self._due = min(position + min(position, self._max_batch), self._prompt_end, *points)
+            self._due = min(position + min(position, self._max_batch), self.prompt_end, *points)
         return True
 
     def end_turn(self, num_tokens: int) -> None:
         """This may lie behind the last `advance`: an abort does not wait for steps in flight."""
         self._position = self._boundary(num_tokens)
-        if self._position > self._prompt_end:
+        if self._position > self.prompt_end:
             self._points.append(self._position)
 
     def take_pages(self) -> Run | None:
@@ -95,7 +100,7 @@ class SavePlan:
         spec, scope, keys = self._spec, self.chain.scope, []
 
         def add(salt: bytes, present: bytes, ends: Iterable[int]) -> None:
-            every = self.chain.keys(salt, 0, self._prompt_end, spec.alignment)
+            every = self.chain.keys(salt, 0, self.prompt_end, spec.alignment)
             for end in ends:
                 if not self._has(present, end):
                     at = end // spec.alignment * KEY_BYTES
@@ -103,7 +108,7 @@ class SavePlan:
 
         if spec.has_prefix:
             page = spec.page_tokens
-            whole = range(self._pages_end + page, self._prompt_end + 1, page)
+            whole = range(self._pages_end + page, self.prompt_end + 1, page)
             add(scope.prefix, self._stored.prefix, sorted({*whole, *self._points}))
         if spec.has_checkpoints:
             add(scope.checkpoint, self._stored.checkpoints, self._points)
@@ -116,8 +121,8 @@ class SavePlan:
         """
         position, step = self._position, self._spec.alignment
         keep: dict[tuple[int, int], int] = {}
-        if self._spec.has_checkpoints and position >= self._prompt_end:
-            candidate = max(position, self._prompt_end + step)
+        if self._spec.has_checkpoints and position >= self.prompt_end:
+            candidate = max(position, self.prompt_end + step)
             for i, group in enumerate(self._spec.groups):
                 if group.kind in (Kind.WINDOW, Kind.STATE):
                     start = group.blocks_to_resume(candidate).start

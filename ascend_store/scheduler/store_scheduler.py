@@ -411,10 +411,10 @@ class StoreScheduler:
         if not any(saving):
             return
         stored = Presence() if request.load_failed else inquiry.stored(for_other_hosts=bool(offer))
-        if offer is not None:
-            offer.start(inquiry, num_prompt_tokens)
         fork = max(request.fork, self.spec.align(fork))
         plan = SavePlan(chain, sources, stored, saving, num_prompt_tokens, start, fork, bool(offer))
+        if offer is not None:
+            offer.start(inquiry, plan.prompt_end)
         cataloguing = partial(self._cataloguing, prompt.source, chain)
         request.saver = Saver(prompt.id, plan, self.ledger, offer, cataloguing)
         if self.standing.mode is Mode.OFF:

@@ -384,3 +384,14 @@ def test_a_reader_loads_and_saves_by_default(name):
     assert not options("kv_producer", enable_lookup=False).loads
     with pytest.raises(SettingsError, match="'handover' needs enable_lookup on a kv_consumer"):
         options("kv_consumer", enable_lookup=False)
+
+
+def test_the_reader_waits_only_for_as_many_tokens_as_the_writer_may_save():
+    producer, consumer = pair((FULL, WINDOW))
+    producer.add(TO_PREFILL)
+    producer.store.match(producer.prompt, 0)
+    producer.store.admit("r", 0, table, table, Saving(max_tokens=300))
+    producer.store.advance("r", 600)
+    params = producer.end()
+    producer.work()
+    assert consumer.decode(params) == (0, 288, {"not_stored": 304})

@@ -28,6 +28,7 @@ from ascend_store.pool.index_client import IndexClient
 from ascend_store.scheduler.catalog import Catalog
 from ascend_store.scheduler.handover import Handovers, Wait
 from ascend_store.scheduler.hints import KEY, RELEASE, RETAIN, Action
+from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
 
 if TYPE_CHECKING:
@@ -146,7 +147,9 @@ class SchedulerSide:
             return None
         if self._has_states and self._saving.prompt:
             # vLLM ends a chunk there, which is the only way to get a state in mid-prompt.
-            request.shared_prefix_boundary = max(request.shared_prefix_boundary, match.fork)
+            cap = self._saving_of(request).max_tokens
+            point = self.store.spec.align(cap) if 0 < cap < prompt.num_tokens else match.fork
+            request.shared_prefix_boundary = max(request.shared_prefix_boundary, point)
         return match.num_tokens
 
     def admit(self, request: "Request", num_external: int) -> None:
@@ -163,7 +166,7 @@ class SchedulerSide:
             num_external,
             partial(self.blocks.targets, request),
             partial(self.blocks.sources, request),
-            self._saving,
+            self._saving_of(request),
             request.shared_prefix_boundary if self._has_states else 0,
         )
 
@@ -275,6 +278,14 @@ class SchedulerSide:
             self._hint(request),
             handover,
         )
+
+    def _saving_of(self, request: "Request") -> Saving:
+        """vLLM's own connectors take this cap, and also ignore one that is no count."""
+        params = request.kv_transfer_params
+        cap = params.get("max_offload_tokens") if isinstance(params, dict) else None
+        if type(cap) is not int or cap < 0 or not any(self._saving):
+            return self._saving
+        return self._saving._replace(max_tokens=cap) if cap else Saving(False, False)
 
     def _hint(self, request: "Request") -> Hint | None:
         params, envelope = request.kv_transfer_params, release().get(request, "kv_hints")

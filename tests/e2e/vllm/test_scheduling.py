@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from vllm import SamplingParams
 from vllm.v1.request import RequestStatus
 
 from ascend_store import UnsupportedError
@@ -349,3 +350,15 @@ def test_vllm_ascend_keeps_its_policy_for_a_mamba_model(stand_in, node, model, s
     hybrid = stand_in([full(), mamba()], model=model("qwen3next"))
     assert not hybrid.scheduler.recompute_kv_load_failures
     assert "reported only once the node holds" in said()
+
+
+@pytest.mark.parametrize("name", ["full", "full+window", "full+mamba"])
+def test_max_offload_tokens_caps_what_a_request_saves(stand_in, node, name):
+    writer, reader = stand_in(MODELS[name]), stand_in(MODELS[name])
+    for seed, (cap, hit) in enumerate([(0, 0), (300, 288), (610, 608), (-1, 624), (True, 624)]):
+        extra = {"kv_transfer_params": {"max_offload_tokens": cap}}
+        params = SamplingParams(max_tokens=40, ignore_eos=True, extra_args=extra)
+        turn = writer.ask(tokens(600, seed), 40, params=params).all_token_ids
+        finish(node, writer)
+        assert reader.ask(list(turn)).cached == hit
+    finish(node, reader)
