@@ -1,0 +1,227 @@
+"""Fills in what vLLM 0.23 lacks."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.engines.vllm.patching import Call, caller, wrap
+from ascend_store.engines.vllm.versions.interface import (
+    CACHE,
+    CONNECTOR,
+    REQUEST,
+    SCHEDULER,
+)
+from ascend_store.engines.vllm.versions.newest import Release, extra_keys
+from ascend_store.engines.vllm.versions.v023_scheduling import Scheduling
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig, VllmConfig
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
+    from vllm.v1.request import Request
+
+    from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+
+
+class Release023(Release):
+    name = "0.23"
+    has_weight_versions = False
+    needs = (
+        (CONNECTOR, "get_finished"),
+        (SCHEDULER, "skipped_waiting _select_waiting_queue_for_scheduling _inflight_prefills"),
+        (SCHEDULER, "finished_recving_kv_req_ids has_finished_requests"),
+        (REQUEST, "num_output_placeholders skip_reading_prefix_cache"),
+        ("vllm.v1.core.sched.output:CachedRequestData", "resumed_req_ids"),
+        (f"{CACHE}:KVCacheConfig", "has_mamba_layers"),
+        ("vllm.v1.core.kv_cache_utils", "resolve_kv_cache_block_sizes"),
+        ("vllm.v1.kv_cache_spec_registry:KVCacheSpecRegistry", "get_manager_class"),
+        ("vllm.v1.attention.backend:AttentionBackend", "get_kv_cache_block_dim"),
+    )
+
+    def get(self, owner: object, name: str) -> Any:
+        return _STAND_INS[name](owner) if name in _STAND_INS else getattr(owner, name)
+
+    def connector_base(self) -> type:
+        """Without `SupportsHMA`, so that vLLM folds window layers into the full ones' group."""
+        from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+        class Base(KVConnectorBase_V1):  # type: ignore[misc]  # untyped
+            def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+                return None, set(self.take_ended_loads())  # `Scheduling` sees to the failures
+
+        return Base
+
+    def on_lookup(self, check_settings: Callable[["KVTransferConfig"], None]) -> None:
+        """No hook sees the config before the weights are loaded, but building it leads here."""
+        from vllm.config import KVTransferConfig, VllmConfig
+
+        if (config := caller(VllmConfig)) is None or (model := config.model_config) is None:
+            return
+        if model.is_hybrid or (model.is_attention_free and model.has_inner_state):
+            raise _no_states(config)
+        if (transfer := caller(KVTransferConfig, "kv_transfer_config")) is not None:
+            check_settings(transfer)
+
+    def why_no_hits(self, config: "VllmConfig") -> str:
+        if getattr(config.cache_config, "calculate_kv_scales", False):
+            return "with --calculate-kv-scales each engine scales its KV by its own first batch"
+        return ""
+
+    def cache_config(self, config: "VllmConfig", cache: "KVCacheConfig") -> "KVCacheConfig":
+        from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
+
+        if cache.has_mamba_layers:
+            raise _no_states(config)
+        return SimpleNamespace(
+            num_blocks=cache.num_blocks,
+            hash_block_size=resolve_kv_cache_block_sizes(cache, config)[1],
+            kv_cache_groups=[_group(config, group) for group in cache.kv_cache_groups],
+        )
+
+    def tensors(self, config: "VllmConfig", name: str, spec: "KVCacheSpec", cache: Any) -> object:
+        if isinstance(cache, tuple | list) or cache.ndim < 4:  # vllm-ascend's, or MLA's
+            return cache
+        backend = config.compilation_config.static_forward_context[name].get_attn_backend()
+        if backend.__name__ == "CPUAttentionBackend":
+            return cache
+        if cache.ndim == 4:  # tokens come before heads
+            return cache.unsqueeze(1)
+        sizes = spec.block_size, spec.num_kv_heads, spec.head_size
+        blocks_at = backend.get_kv_cache_block_dim(*sizes, config.cache_config.cache_dtype)
+        cache = cache.movedim(blocks_at, 0)
+        is_plain = backend.__name__ in _PLAIN_BACKENDS and not spec.kv_quant_mode.is_nvfp4
+        return _heads_second(cache) if is_plain else cache
+
+    def hashes_are_random(self, config: "VllmConfig") -> bool:
+        return "PYTHONHASHSEED" not in os.environ
+
+    def block_hashes(self, request: "Request", lookahead: int) -> Sequence[bytes]:
+        return _NextHashes(request.block_hashes) if lookahead else super().block_hashes(request, 0)
+
+    def hashed_name(self, lora: "LoRARequest") -> tuple[str, str]:
+        return lora.lora_name, ""
+
+    def hashed_beside_tokens(
+        self, manager: "KVCacheManager", request: "Request", starts: range
+    ) -> dict[str, object]:
+        from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
+
+        return {"extra_keys": extra_keys(generate_block_hash_extra_keys, request, starts)}
+
+    def starting(self, step: "SchedulerOutput") -> Iterable[str]:
+        return [*super().starting(step), *step.scheduled_cached_reqs.resumed_req_ids]
+
+    def adopt(self, core: "EngineCore", side: "SchedulerSide", wait: Callable[[], object]) -> None:
+        def sleep(call: Call, *args: object, **kwargs: object) -> object:
+            wait()  # the workers are not told that their tensors are about to go
+            return call(*args, **kwargs)
+
+        wrap(core.model_executor, "sleep", sleep)
+        Scheduling(core.scheduler, side)
+
+
+def _no_states(config: "VllmConfig") -> UnsupportedError:
+    return UnsupportedError(
+        f"on vLLM 0.23 the pool cannot serve {config.model_config.architecture}, which has Mamba "
+        "or linear-attention layers: that version offers a connector none of their states, and "
+        f"cannot recover such a model from a failed load. Use vLLM {Release.name}"
+    )
+
+
+def _lookahead(config: "VllmConfig") -> int:
+    """A whole block, since a block is then named by the next one's hash."""
+    drafts, parallel = config.speculative_config, config.parallel_config
+    if drafts is None or not (drafts.use_eagle() or drafts.uses_draft_model()):
+        return 0
+    ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    return int(config.cache_config.block_size * ranks)
+
+
+def _draft_model(worker: Any) -> object:
+    runner = worker.model_runner
+    drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
+    return getattr(drafter, "model", None)
+
+
+def _layout(cache_config: object) -> str:
+    """Keeps these pages from a later version's, whose kernels may order a block's bytes anew."""
+    from vllm import envs
+
+    return "of vLLM 0.23" + (", shuffled" if envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT else "")
+
+
+_STAND_INS: dict[str, Callable[[Any], object]] = {
+    "num_hash_lookahead_tokens": _lookahead,
+    "kv_cache_layout": _layout,
+    "kv_hints": lambda request: None,
+    "hisparse_config": lambda attention: None,
+    "video_pruning_method": lambda media: None,
+    "enable_embedding_modules": lambda lora: None,
+    "skip_reading_external_kv": lambda request: request.skip_reading_prefix_cache,
+    # Chunks of a prefill in flight are not counted, but a save is ordered after them.
+    "num_in_flight_tokens": lambda request: request.num_output_placeholders,
+    "has_sync_kv_loads": lambda step: True,
+    "sub_connectors": lambda parent: parent._connectors,
+    "get_draft_model": lambda worker: functools.partial(_draft_model, worker),
+    "_unreserve_parked": lambda scheduler: scheduler._inflight_prefills.discard,
+    "_refresh_queued_workload": lambda scheduler: lambda request: None,
+}
+# Their caches hold what their shapes say. ROCm's kernels have byte orders of their own.
+_PLAIN_BACKENDS = {"FlashAttentionBackend", "FlashInferBackend", "TritonAttentionBackend"}
+
+
+def _heads_second(cache: Any) -> object:
+    """From [blocks, K and V, tokens, heads, head size], whether tokens or heads lie outermost."""
+    blocks, _, tokens, heads, size = cache.shape
+    block, half, token, head, element = cache.stride()
+    if head > token == size * element:
+        return cache.as_strided((blocks, heads, 2, tokens * size), (block, head, half, element))
+    if half == tokens * token:
+        return cache.as_strided((blocks, heads, 2 * tokens, size), (block, head, token, element))
+    return cache
+
+
+def _group(config: "VllmConfig", group: Any) -> SimpleNamespace:
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+    from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
+
+    whole = group.kv_cache_spec
+    by_layer = getattr(whole, "kv_cache_specs", {})  # if the layers differ in size
+    specs = list(by_layer.values()) or [whole]
+    manager = KVCacheSpecRegistry.get_manager_class(specs[0])
+    if manager.__name__ == "CompressAttentionManager" and all(
+        getattr(spec, "compress_ratio", 1) == 1 for spec in specs
+    ):
+        manager = FullAttentionManager  # vllm-ascend has that one for every MLA layer
+    return SimpleNamespace(
+        layer_names=group.layer_names,
+        kv_cache_specs={name: by_layer.get(name, whole) for name in group.layer_names},
+        manager_cls=manager,
+        manager_config=SimpleNamespace(params=specs[0]),
+        sliding_window_reach=(getattr(specs[0], "sliding_window", None) or 1) - 1,
+        block_size=whole.block_size * config.parallel_config.prefill_context_parallel_size,
+        dcp_sharded=True,
+        prefix_cacheable=True,
+        host_resident=False,
+        enable_kv_transfer=True,
+    )
+
+
+class _NextHashes(Sequence[bytes]):
+    """A drafter's KV for a block rests on the token after it, which only the next hash covers."""
+
+    def __init__(self, hashes: Sequence[bytes]) -> None:
+        self._hashes = hashes
+
+    def __len__(self) -> int:
+        return max(0, len(self._hashes) - 1)
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(1, len(self._hashes))[index]
+        return [self._hashes[i] for i in at] if isinstance(at, range) else self._hashes[at]

@@ -1,0 +1,85 @@
+"""What later schedulers do for a connector, added to that of vLLM 0.23."""
+
+from typing import TYPE_CHECKING, Any
+
+from ascend_store.engines.vllm.patching import Call, wrap
+
+if TYPE_CHECKING:
+    from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+
+
+class Scheduling:
+    def __init__(self, scheduler: Any, side: "SchedulerSide") -> None:
+        self._scheduler, self._side = scheduler, side
+        wrap(scheduler, "has_finished_requests", self._keep_stepping)
+        wrap(scheduler, "schedule", self._schedule)
+        wrap(scheduler, "_select_waiting_queue_for_scheduling", self._select_queue)
+        wrap(scheduler, "update_from_output", self._update)
+
+    def _keep_stepping(self, call: Call) -> bool:
+        """An idle engine would otherwise leave its last saves unsent, and their blocks held."""
+        return call() or self._side.store.ledger.num_held_blocks > 0
+
+    def _schedule(self, call: Call, *args: object, **kwargs: object) -> object:
+        """vLLM stops at the first request that lacks room, though a loaded one behind it has the
+        blocks that it waits for. So those without blocks go back to the ordinary queue.
+        """
+        scheduler = self._scheduler
+        if self._side.loaded and (
+            empty := [
+                request
+                for request in scheduler.skipped_waiting
+                if request.status.name in ("WAITING", "PREEMPTED")
+                and not request.num_computed_tokens
+            ]
+        ):
+            scheduler.skipped_waiting.remove_requests(empty)
+            for request in reversed(empty):
+                scheduler.waiting.prepend_request(request)
+        return call(*args, **kwargs)
+
+    def _select_queue(self, call: Call) -> object:
+        """The same holds for a request of higher priority."""
+        return (self._side.loaded and self._scheduler.skipped_waiting) or call()
+
+    def _update(self, call: Call, *args: object, **kwargs: object) -> object:
+        outputs = call(*args, **kwargs)
+        self._undo_failed_loads(outputs)
+        for batch in outputs.values():
+            if batch.outputs and batch.scheduler_stats is not None:  # `LLM` would drop the rest
+                self._add_counts(batch.scheduler_stats)
+        return outputs
+
+    def _undo_failed_loads(self, outputs: dict[int, Any]) -> None:
+        """A worker could only name the blocks that failed, and vLLM would go on from the first of
+        them, even where the window before it was never loaded.
+        """
+        from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+        from vllm.v1.request import RequestStatus
+
+        scheduler = self._scheduler
+        for request_id in list(scheduler.finished_recving_kv_req_ids):
+            request = scheduler.requests[request_id]
+            if request not in self._side.loaded or not self._side.store.load_failed(request_id):
+                continue
+            if scheduler.recompute_kv_load_failures:
+                request.num_computed_tokens = 0
+                scheduler.failed_recving_kv_req_ids.add(request_id)
+            else:
+                scheduler.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
+                last = EngineCoreOutput(request_id, [], finish_reason=request.get_finished_reason())
+                outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(last)
+
+    def _add_counts(self, stats: Any) -> None:
+        """vLLM asks the scheduler's side for them only when the workers have sent some."""
+        if not self._scheduler.has_unfinished_requests():
+            self._side.next_count = 0.0
+        if stats.kv_connector_stats or not (
+            ours := self._scheduler.connector.get_kv_connector_stats()
+        ):
+            return
+        # In one process, the metrics fail on a MultiConnector's unless they look as if decoded.
+        stats.kv_connector_stats = {
+            name: value if isinstance(value, int) else {"data": value.data}
+            for name, value in ours.data.items()
+        }
