@@ -210,6 +210,8 @@ class Tiers:
             is_here = not self._fetcher.is_under_way(first) and self.memory.present(first.cut(0, 1))
             if is_here or self._is_behind(waiting):
                 waiting.blame = Reason.POOL_FULL
+            elif self._is_being_sent(first):
+                waiting.blame = Reason.HANDOVER_LATE
             else:
                 waiting.blame = self._fetcher.demand(first)
                 if waiting.blame is Reason.POOL_FULL:
@@ -224,6 +226,12 @@ class Tiers:
         if now > waiting.told_at + _SIGN_OF_LIFE_S and request.every_page:
             waiting.told_at = now
             waiting.send(wire.Working(id=waiting.request.id))
+
+    def _is_being_sent(self, pages: Pages) -> bool:
+        """A writer's word to its reader can overtake its commit, which comes on another socket."""
+        if not pages.origin.is_in_transit or self._fetcher.is_under_way(pages):
+            return False
+        return bool(self.memory.rows(pages.cut(0, 1)))
 
     def _why_gone(self, pages: Pages) -> Reason:
         fate = REASONS[self.memory.fates.of(unpack(pages.cut(0, 1).keys))[0][0]]

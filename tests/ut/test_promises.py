@@ -120,6 +120,18 @@ def test_pages_in_transit_reach_another_node_and_are_then_removed_everywhere():
     assert not near.backend.shards and not near.disk.shards
 
 
+@pytest.mark.parametrize("commit", [True, False])
+def test_a_reader_that_overtakes_the_commit_waits_for_it(commit):
+    node = Node(tiers=())
+    promise(node, PARCEL)
+    grant = begin(node, PARCEL)
+    answers = node.ask(wire.Read(runs=[PARCEL], wait_s=5))
+    assert not answers
+    node.tiers.end(node.tenure, grant.id, commit)
+    node.settle()
+    assert [answer.trouble for answer in answers] == [None if commit else Reason.EVICTED]
+
+
 def test_a_put_that_ends_after_the_release_is_undone():
     node = Node()
     node.backend.stalled = {Op.PUT}
