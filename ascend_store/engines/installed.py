@@ -1,5 +1,6 @@
 """Whether the installed engine has the internals on which an adapter rests."""
 
+import dis
 import inspect
 import pkgutil
 from collections.abc import Iterable
@@ -28,7 +29,7 @@ def refuse_if_lacking(lacks: list[str], user: str, engine: str, advice: str) -> 
 
 
 def _has(path: str, name: str) -> bool:
-    """An attribute of a class's instances counts if one of its methods names it."""
+    """An attribute of a class's instances counts if one of its methods sets it."""
     try:
         owner = pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -36,4 +37,9 @@ def _has(path: str, name: str) -> bool:
     if hasattr(owner, name):
         return True
     methods = inspect.getmembers(owner, inspect.isfunction) if inspect.isclass(owner) else []
-    return any(name in inspect.unwrap(method).__code__.co_names for _, method in methods)
+    return any(
+        (step.opname, step.argval) == ("STORE_ATTR", name)
+        for _, method in methods
+        if name in (code := inspect.unwrap(method).__code__).co_names
+        for step in dis.get_instructions(code)
+    )

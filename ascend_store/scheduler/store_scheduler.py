@@ -432,7 +432,8 @@ class StoreScheduler:
             return all_missed(Reason.SWITCHED_OFF, num_tokens)
         if inquiry.trouble or not request.prompt.may_load or start < request.hit.position:
             return all_missed(inquiry.trouble or Reason.BYPASSED, num_tokens)
-        return beyond_hit(inquiry, request.hit, start, request.wait and request.wait.trouble)
+        lateness = request.wait.trouble if request.wait else None
+        return beyond_hit(inquiry, request.hit, start, lateness)
 
     def _report(self, at_once: bool = False) -> None:
         self.reports.send(self._clock(), at_once or not (self._requests or len(self.ledger)))

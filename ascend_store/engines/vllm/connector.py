@@ -11,12 +11,12 @@ from vllm.platforms import current_platform
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
+from ascend_store.engines.patching import caller
 from ascend_store.engines.vllm import ascend_keys, handover, watch
 from ascend_store.engines.vllm.ascend_runner import AscendHooks
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.messages import Outcomes, Step
 from ascend_store.engines.vllm.options import check_backend, holding, read_options
-from ascend_store.engines.vllm.patching import caller
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 from ascend_store.engines.vllm.stats import PromMetrics, Stats
 from ascend_store.engines.vllm.upkeep import Upkeep

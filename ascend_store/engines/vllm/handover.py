@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 
 from ascend_store.core.reasons import Reason
-from ascend_store.engines.vllm.patching import Call, wrap
+from ascend_store.engines.patching import Call, wrap
 from ascend_store.scheduler import hints
 from ascend_store.scheduler.handover import Handovers, Offer, Receipt, Wait
 from ascend_store.scheduler.ledger import Ledger

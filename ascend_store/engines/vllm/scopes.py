@@ -11,7 +11,7 @@ from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
 from ascend_store.engines.vllm.own_caches import OwnCaches
 from ascend_store.engines.vllm.versions import release
-from ascend_store.engines.vllm.weight_name import WeightName
+from ascend_store.engines.weight_name import WeightName
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings

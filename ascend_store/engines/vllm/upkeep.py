@@ -5,7 +5,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ascend_store.engines.vllm.patching import Call, wrap
+from ascend_store.engines.patching import Call, wrap
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.namespace import digest
+from ascend_store.engines.patching import Call, caller, wrap
 from ascend_store.engines.vllm import worker_side
-from ascend_store.engines.vllm.patching import Call, caller, wrap
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 from ascend_store.engines.vllm.versions import release
 

@@ -12,11 +12,11 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.jobs import Job, Outcome
+from ascend_store.engines.patching import caller
 from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.identity import layer_fields, model_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.parallel import engine_name, stage_of
-from ascend_store.engines.vllm.patching import caller
 from ascend_store.engines.vllm.shares import content_bytes, count_replicas, share_of
 from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.transfer import open_memory

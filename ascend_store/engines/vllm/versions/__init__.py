@@ -6,8 +6,8 @@ To drop 0.23, delete the files named for it, and their mentions here.
 import functools
 import re
 
-from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.vllm.versions.interface import missing_of
+from ascend_store.engines.installed import missing, refuse_if_lacking
+from ascend_store.engines.vllm.versions.interface import ALWAYS_NEEDED
 from ascend_store.engines.vllm.versions.newest import Release
 from ascend_store.engines.vllm.versions.v023 import Release023
 
@@ -29,11 +29,8 @@ def check_installed() -> list[str]:
     from vllm import __version__
 
     advice = f"The pool is tested on vLLM {_TESTED}"
-    if missing := missing_of(release().needs):
-        raise UnsupportedError(
-            f"the pool cannot work with vLLM {__version__}, which lacks {', '.join(missing)}. "
-            + advice
-        )
+    lacks = missing((*ALWAYS_NEEDED, *release().needs))
+    refuse_if_lacking(lacks, "the pool", f"vLLM {__version__}", advice)
     if re.fullmatch(rf"{release().name}\.\d+(\.post\d+)?(\+.*)?", __version__):
         return []
     return [f"vLLM {__version__} is untested, and is treated as {release().name}. {advice}"]

@@ -1,10 +1,4 @@
-"""Finds what the adapter relies on, and the installed vLLM does not have."""
-
-import inspect
-import pkgutil
-
-Needs = tuple[tuple[str, str], ...]
-"""Each is a module or a class, and names that it must have."""
+"""What the adapter relies on in every version of vLLM."""
 
 BASE = "vllm.distributed.kv_transfer.kv_connector.v1.base"
 CONNECTOR = f"{BASE}:KVConnectorBase_V1"
@@ -13,7 +7,7 @@ SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 STEP = "vllm.v1.core.sched.output:SchedulerOutput"
 REQUEST = "vllm.v1.request:Request"
 CACHE = "vllm.v1.kv_cache_interface"
-_ALWAYS_NEEDED: Needs = (
+ALWAYS_NEEDED = (
     (BASE, "KVConnectorWorkerMetadata SupportsHMA"),
     (CONNECTOR, "on_new_request build_connector_worker_meta update_connector_output reset_cache"),
     (CORE, "collective_rpc reset_prefix_cache reset_encoder_cache _reset_caches sleep post_step"),
@@ -26,22 +20,3 @@ _ALWAYS_NEEDED: Needs = (
     ("vllm.v1.executor:Executor", "get_kv_connector_handshake_metadata"),
     ("vllm.v1.core.kv_cache_utils", "hash_block_tokens"),
 )
-
-
-def missing_of(needs: Needs) -> list[str]:
-    """Of these, and of what every version needs."""
-    return [
-        f"{path.replace(':', '.')}.{name}"
-        for path, names in (*_ALWAYS_NEEDED, *needs)
-        for name in names.split()
-        if not _has(path, name)
-    ]
-
-
-def _has(path: str, name: str) -> bool:
-    try:
-        owner = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
-        return False
-    constructor = getattr(inspect.unwrap(owner.__init__), "__code__", None)
-    return hasattr(owner, name) or (constructor is not None and name in constructor.co_names)

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ascend_store.engines.vllm.patching import Call
+from ascend_store.engines.installed import Needs
+from ascend_store.engines.patching import Call
 from ascend_store.engines.vllm.versions.interface import (
     BASE,
     CACHE,
@@ -13,7 +14,6 @@ from ascend_store.engines.vllm.versions.interface import (
     REQUEST,
     SCHEDULER,
     STEP,
-    Needs,
 )
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.vllm.patching import Call, caller, wrap
+from ascend_store.engines.patching import Call, caller, wrap
 from ascend_store.engines.vllm.versions.interface import (
     CACHE,
     CONNECTOR,

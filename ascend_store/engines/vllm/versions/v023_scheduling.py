@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ascend_store.engines.vllm.patching import Call, wrap
+from ascend_store.engines.patching import Call, wrap
 
 if TYPE_CHECKING:
     from ascend_store.engines.vllm.scheduler_side import SchedulerSide

@@ -1,4 +1,4 @@
-"""Reaching the objects of vLLM's that a connector is not given. No class is ever changed."""
+"""Reaching the objects of an engine's that an adapter is not given. No class is ever changed."""
 
 import functools
 import inspect
