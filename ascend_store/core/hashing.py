@@ -15,7 +15,7 @@ from ascend_store.core.specs import CacheSpec
 
 class Hashing(NamedTuple):
     scheme: str
-    """`store`, `sglang`, or a release and one of its algorithms, such as `vllm-0.35 sha256_cbor`."""
+    """`store`, `sglang`, or a release with its algorithm, such as `vllm-0.35 sha256_cbor`."""
     seed: bytes = b""
     """The parent of a prompt's first block."""
 

@@ -103,7 +103,7 @@ ADVICE = {
     ),
     Reason.BYPASSED: Advice(
         "The request could not use the pool, or another connector served it.",
-        "None. The manual's page on vLLM lists such requests.",
+        "None. The manual's page on the engine lists such requests.",
     ),
     Reason.POOL_FULL: Advice("No page in memory could make room.", _MORE_MEMORY),
     Reason.DECLINED: Advice(

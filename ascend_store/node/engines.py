@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ascend_store.core.profile import Profile
+from ascend_store.core.profile import FURTHER_RANK, Profile
 from ascend_store.core.reasons import Mode
 from ascend_store.core.rules import MAX_EPOCH, Rules
 from ascend_store.node.journal import Journal
@@ -90,6 +90,7 @@ class Engines:
                 "counts": dict(engine.counts),
             }
             for engine, said in sorted(self._described.items(), key=lambda item: item[0].pid)
+            if said.role != FURTHER_RANK
         ]
 
     def _answer(

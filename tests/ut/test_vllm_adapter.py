@@ -7,7 +7,7 @@ from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.identity import checkpoint_id, engine_fields, model_fields
-from ascend_store.engines.vllm.weight_name import WeightName
+from ascend_store.engines.weight_name import WeightName
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError
 from tests.ut import fake_vllm as fake
 from tests.ut.checkpoints import random_tensors, write_safetensors

@@ -135,7 +135,7 @@ def adapter_fields(loaded_after_ns: int | None = None) -> dict[str, object]:
 
 
 def num_plain_heads() -> int:
-    """The model's KV heads, if a token's are known to lie side by side in the cache. Otherwise 0."""
+    """The model's KV heads, if a token's are known to lie side by side in the cache, or 0."""
     import torch
     from sglang.srt.runtime_context import process_model_config
 

@@ -1,7 +1,7 @@
 """An SGLang plugin that does in torch what SGLang does only on a GPU.
 
 It touches nothing that the pool talks to: the copies between the device's cache and the host's,
-and attention.
+attention and convolution.
 """
 
 import copy
@@ -88,8 +88,37 @@ def sliding_windows():
     Backend.forward_decode = with_window_slots(Backend.forward_decode)
 
 
+def _convolve(inputs, state, weight, bias):
+    """One sequence's (channel, token) inputs. `state` has those before them, and is moved on."""
+    whole = torch.cat([state.to(inputs.dtype), inputs], 1)
+    state.copy_(whole[:, -state.shape[1] :])
+    return torch.nn.functional.conv1d(whole, weight[:, None], bias, groups=len(weight))
+
+
+def short_convolutions():
+    """LFM2's recurrent layers, whose state lies in the Mamba pool."""
+    from sglang.srt.models import lfm2
+
+    for name in ("fused_sigmoid_gating_delta_rule_update_cpu", "fused_gdn_gating_cpu"):
+        setattr(torch.ops.sgl_kernel, name, None)  # every hybrid model imports GDN's kernels
+
+    def prefill(
+        x, weight, bias, query_start_loc, cache_indices, has_initial_state, conv_states, **_
+    ):
+        conv_states[cache_indices[~has_initial_state]] = 0
+        pairs = zip(x.split(query_start_loc.diff().tolist(), 1), cache_indices, strict=True)
+        return torch.cat([_convolve(own, conv_states[at], weight, bias) for own, at in pairs], 1)
+
+    def decode(x, states, weight, bias, conv_state_indices, **_):
+        pairs = zip(x[..., None], conv_state_indices, strict=True)
+        return torch.cat([_convolve(own, states[at], weight, bias) for own, at in pairs], 1).T
+
+    lfm2.causal_conv1d_fn, lfm2.causal_conv1d_update = prefill, decode
+
+
 def register():
     host_pools()
     mooncake_sender()
     latent_attention()
     sliding_windows()
+    short_convolutions()

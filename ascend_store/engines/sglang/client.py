@@ -1,0 +1,257 @@
+"""One rank's blocking calls to the pool, for an engine that schedules its own loads and saves."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from ascend_store.core.chain import Chain, Scope
+from ascend_store.core.hit_rule import Presence
+from ascend_store.core.jobs import Run
+from ascend_store.core.namespace import Namespace, digest
+from ascend_store.core.pages import KEY_BYTES, Tier
+from ascend_store.core.pool import MAX_REQUEST_CHARS, PoolMemory, Question
+from ascend_store.core.profile import Profile
+from ascend_store.core.reasons import Mode, PoolError, Reason
+from ascend_store.core.specs import CacheSpec
+from ascend_store.core.visits import Visit
+from ascend_store.engines.sglang.host_pools import HostPool, Ranks
+from ascend_store.pool.index_client import IndexClient
+from ascend_store.scheduler.reports import MAX_VISITS, Reports
+from ascend_store.scheduler.standing import Standing
+
+logger = logging.getLogger(__name__)
+
+_UPKEEP_S = 0.25
+_MAX_WHEREABOUTS = 1 << 18
+
+
+class Pages(NamedTuple):
+    """Pages of one host pool that follow each other."""
+
+    pool: HostPool
+    hashes: Sequence[str]
+    block_ids: list[int]
+    parent: str = ""
+
+
+class Client:
+    """Lookups, loads and saves may run side by side. Each ends by the settings' timeouts.
+
+    SGLang's scheduler never waits here for the node: what it has to report goes through a thread.
+    """
+
+    def __init__(
+        self, index: IndexClient, memory: PoolMemory, spec: CacheSpec, ranks: Ranks
+    ) -> None:
+        self._index, self._memory, self._spec, self._ranks = index, memory, spec, ranks
+        self.standing = Standing()
+        self._lock = threading.Lock()
+        """For the index, the reports, and changes to the standing and the whereabouts."""
+        self._reports = Reports(index, time.monotonic())
+        self._notes: deque[Callable[[], None]] = deque(maxlen=16 * MAX_VISITS)
+        self._whereabouts: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
+        """The tier and layout of pages that lookups found, unless in memory and in our own."""
+        self._is_closed, self._wake = False, threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="ascend-store", daemon=True)
+        self._thread.start()
+
+    def describe(
+        self, model: str, role: str, namespace: Namespace, profile: Profile | None, name: str
+    ) -> None:
+        with self._lock:
+            self._index.describe(model, role, namespace, profile, name)
+
+    def look(
+        self,
+        namespace: Namespace,
+        pools: Sequence[HostPool],
+        hashes: Sequence[str],
+        request: str = "",
+        num_tokens: int = 0,
+        is_repeat: bool = False,
+    ) -> list[Presence]:
+        """A chain's pages in each pool. The request goes with the first. Raises `PoolError`."""
+        told = (request[:MAX_REQUEST_CHARS], num_tokens)
+        with self._lock:
+            for _ in range(2):
+                epoch = self.standing.epoch(namespace.id)
+                questions = [
+                    self._question(self._chain(namespace, epoch, pool, hashes), pool)._replace(
+                        is_repeat=is_repeat or self._ranks.own > 0
+                    )
+                    for pool in pools
+                ]
+                questions[0] = questions[0]._replace(request=told[0], num_tokens=told[1])
+                answers = self._ask(questions)
+                for answer in answers:
+                    self.standing.hear(namespace.id, answer.epoch, answer.mode)
+                if self.standing.epoch(namespace.id) == epoch:
+                    break
+            else:
+                raise PoolError(Reason.INVALIDATED)
+            if self.standing.mode is not Mode.ON:
+                raise PoolError(Reason.SWITCHED_OFF)
+            for question, answer in zip(questions, answers, strict=True):
+                self._note_whereabouts(question, answer)
+        return answers
+
+    def load(self, namespace: Namespace, epoch: int, pages: Pages) -> tuple[int, Reason | None]:
+        """How many leading pages it has filled, and why no more."""
+        if self.standing.mode is not Mode.ON:
+            return 0, Reason.SWITCHED_OFF
+        run = self._run(namespace, epoch, pages)
+        usual = (int(Tier.MEMORY), pages.pool.shards.listing.layout)
+        places = [self._whereabouts.get(key, usual) for key in _each(run.keys)]
+        start = 0
+        for layout, alike in groupby(places, lambda place: place[1]):
+            tiers = bytes(tier for tier, _ in alike)
+            part = _cut(run, start, start + len(tiers))
+            part = part._replace(cut=pages.pool.shards.cut((1,), layout), tiers=tiers)
+            count, failure = self._copy(pages.pool, part, is_load=True)
+            start += count
+            if failure:
+                return start, failure
+        return start, None
+
+    def save(self, namespace: Namespace, epoch: int, pages: Pages, refusal: Reason | None) -> int:
+        """How many leading pages the pool has taken, or had. With a `refusal` it only reports."""
+        run = self._run(namespace, epoch, pages)
+        if not run.cut.shards[self._ranks.own]:
+            return run.num_pages
+        if self.standing.mode is Mode.OFF:
+            refusal = Reason.SWITCHED_OFF
+        count, failure = (0, refusal) if refusal else self._copy(pages.pool, run, is_load=False)
+        if failure:
+            self._tell(partial(self._reports.drop, failure, run.keys[count * KEY_BYTES :]))
+        return count
+
+    def report(self, visit: Visit) -> None:
+        self._tell(partial(self._reports.visit, visit))
+
+    def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
+        """As the operator would. A node learns of the new epoch from its next lookup."""
+        with self._lock:
+            self._hear_news()
+            epoch = max(int(time.time()), self.standing.epoch(namespace.id) + 1)
+            self.standing.hear(namespace.id, epoch, self.standing.mode)
+            self._ask([self._question(self._chain(namespace, epoch, pool, ()), pool)])
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake.set()
+        self._thread.join()
+        self._memory.close()
+        with self._lock:
+            self._index.close()
+
+    def _chain(
+        self, namespace: Namespace, epoch: int, pool: HostPool, hashes: Sequence[str]
+    ) -> Chain:
+        scope = Scope(namespace, pool.shards.id, epoch=epoch)
+        return Chain(self._spec, pool.shards, scope, list(map(bytes.fromhex, hashes)))
+
+    def _question(self, chain: Chain, pool: HostPool) -> Question:
+        directory = chain.scope.directory
+        if pool.name != "kv" or self._ranks.stage:  # or each would seem another engine's layout
+            directory = bytes.fromhex(digest(directory.hex(), pool.name, self._ranks.stage))
+        return Question(
+            chain.prefix_keys,
+            per_page=1,
+            checkpoints=b"",
+            listing=pool.shards.listing,
+            directory=directory,
+            spans_nodes=pool.shards.spans_nodes,
+            origin=chain.scope.prefix_origin,
+        )
+
+    def _ask(self, questions: Sequence[Question]) -> list[Presence]:
+        tickets, answers = [], []
+        try:
+            for question in questions:
+                tickets.append(self._index.ask(question))  # each must be dropped
+            for ticket in tickets:
+                while (answer := self._index.presence(ticket, 0.02)) is None:
+                    time.sleep(0.0005)  # until the lookup's own deadline at most
+                answers.append(answer)
+        finally:
+            for ticket in tickets:
+                self._index.drop(ticket)
+        return answers
+
+    def _note_whereabouts(self, question: Question, answer: Presence) -> None:
+        known, layouts = self._whereabouts, (question.listing.layout, *answer.layouts)
+        if not (known or answer.speeds or answer.layouts):
+            return
+        written_as = answer.written_as or bytes(len(answer.prefix))
+        for key, tier, at in zip(_each(question.prefix), answer.prefix, written_as, strict=False):
+            if tier > Tier.MEMORY or at:
+                known[key] = (tier, layouts[at])
+                known.move_to_end(key)
+            else:
+                known.pop(key, None)
+        while len(known) > _MAX_WHEREABOUTS:
+            known.popitem(last=False)
+
+    def _run(self, namespace: Namespace, epoch: int, pages: Pages) -> Run:
+        before = [pages.parent] if pages.parent else []
+        chain = self._chain(namespace, epoch, pages.pool, [*before, *pages.hashes])
+        keys, at = chain.prefix_keys, len(before) * KEY_BYTES
+        cut, origin = pages.pool.shards.cut((1,)), chain.scope.prefix_origin
+        return Run(keys[at:], keys[:at], (pages.block_ids,), cut, origin=origin)
+
+    def _copy(self, pool: HostPool, run: Run, is_load: bool) -> tuple[int, Reason | None]:
+        rank, cache, done = self._ranks.own, pool.cache, 0
+        lend = self._memory.read if is_load else self._memory.write
+        copy = cache.device.load if is_load else cache.device.save
+        try:
+            while done < run.num_pages:
+                with lend(run.pages(rank).cut(done, run.num_pages), run.cut.shards[rank]) as lease:
+                    for blocks in cache.blocks_of(run, done, lease.addresses, rank, is_load):
+                        copy(*blocks)
+                    if not is_load:
+                        lease.commit()
+                done += len(lease.addresses)
+        except PoolError as error:
+            return done, error.reason
+        except Exception:  # a fault of ours must cost a hit, and be counted
+            logger.exception("a %s failed", "load" if is_load else "save")
+            return done, Reason.COPY_FAILED
+        return done, None
+
+    def _tell(self, note: Callable[[], None]) -> None:
+        self._notes.append(note)
+        self._wake.set()
+
+    def _keep_up(self) -> None:
+        """An idle server must hear the operator, and be known to a node that has restarted."""
+        is_last = False
+        while not is_last:
+            self._wake.wait(_UPKEEP_S)
+            self._wake.clear()
+            is_last = self._is_closed
+            with self._lock:
+                self._index.attach()
+                self._hear_news()
+                while self._notes:
+                    self._notes.popleft()()
+                    if not len(self._notes) % (MAX_VISITS // 2):
+                        self._reports.send(time.monotonic(), at_once=True)
+                self._reports.send(time.monotonic(), at_once=True)
+
+    def _hear_news(self) -> None:
+        if (orders := self._index.news().orders) is not None:
+            self.standing.hear(*orders)
+
+
+def _each(keys: bytes) -> list[bytes]:
+    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
+
+
+def _cut(run: Run, start: int, stop: int) -> Run:
+    keys, parent, *_ = run.pages(0).cut(start, stop)
+    return run._replace(keys=keys, parent=parent, block_ids=(run.block_ids[0][start:stop],))

@@ -1,0 +1,113 @@
+"""SGLang's host pools as the worker's caches, so that the pool copies straight to and from them."""
+
+import ctypes
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.shards import ShardMap
+from ascend_store.core.specs import CacheSpec
+from ascend_store.worker.cache import Cache
+from ascend_store.worker.layout import Axis, Share
+
+
+class Ranks(NamedTuple):
+    """Those that divide a page among them: the tensor-parallel ranks of one pipeline stage."""
+
+    own: int
+    places: tuple[str, ...]
+    """Of each, as in `RankLayout.node`."""
+    stage: str
+    """Tells which layers they hold. Empty if that is all."""
+    share_kv: bool
+    """As under MLA, where SGLang has only the first of them save."""
+    num_heads: int
+    """As `identity.num_plain_heads` gives it."""
+
+
+class HostPool:
+    """Each pool has pages and keys of its own, since SGLang stores and asks for each by itself."""
+
+    def __init__(
+        self, name: str, pool: Any, spec: CacheSpec, ranks: Ranks, copy_threads: int
+    ) -> None:
+        self.name, self._pool = name, pool  # whose memory the cache points into
+        self._num_pages = pool.size // pool.page_size
+        try:
+            share = _share(name, pool, _spans(pool, self._num_pages), ranks)
+        except (NotImplementedError, AttributeError, ValueError) as error:
+            raise UnsupportedError(
+                f"the pool cannot store SGLang's {name} pool, a {type(pool).__name__} in the "
+                f"layout {pool.layout}: {error}"
+            ) from None
+        form = f"{name} {type(pool).__name__} {pool.layout} {pool.dtype} {pool.storage_format_tag}"
+        self.cache = Cache([{form: share}], [self._num_pages], copy_threads)
+        layer = self.cache.layout.layers[0][form]
+        layouts = [
+            replace(
+                self.cache.layout,
+                layers=({form: layer._replace(part=rank % layer.num_parts)},),
+                node=place,
+            )
+            for rank, place in enumerate(ranks.places)
+        ]
+        self.shards = ShardMap(spec, layouts, ranks.stage)
+
+    def block_ids(self, slots: torch.Tensor, num_pages: int) -> list[int]:
+        size = self._pool.page_size
+        firsts = slots.cpu().numpy()[::size]
+        if len(slots) != num_pages * size or (firsts % size).any() or (firsts < 0).any():
+            raise UnsupportedError(f"{len(slots)} slots are not {num_pages} pages of {self.name}")
+        return list((firsts // size).tolist())
+
+
+def has_bytes(pool: Any) -> bool:
+    """DeepSeek-V4's main pool only lends its slots' numbers to the others."""
+    from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+
+    return not isinstance(pool, LogicalHostPool)
+
+
+def _spans(pool: Any, num_pages: int) -> list[torch.Tensor]:
+    """For each contiguous piece of a page, that piece of every page, as [pages, bytes].
+
+    Every kind of pool can tell where a page lies, but too slowly to be asked at each copy.
+    """
+
+    def where(page: int) -> list[tuple[int, int]]:
+        slots = torch.arange(page * pool.page_size, (page + 1) * pool.page_size)
+        return list(zip(*pool.get_page_buffer_meta(slots), strict=True))
+
+    last, spans = num_pages - 1, []
+    for (start, size), (second, _), end in zip(*map(where, (0, min(1, last), last)), strict=True):
+        stride = second - start if last else size
+        if stride < size or end != (start + last * stride, size):
+            raise ValueError("its pages do not lie at even distances")
+        if size:
+            memory = (ctypes.c_uint8 * (last * stride + size)).from_address(start)
+            flat = torch.frombuffer(memory, dtype=torch.uint8)
+            spans.append(flat.as_strided((num_pages, size), (stride, 1)))
+    return spans
+
+
+def _share(name: str, pool: Any, spans: list[torch.Tensor], ranks: Ranks) -> Share:
+    from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+
+    num_ranks = len(ranks.places)
+    if ranks.share_kv and name != "mamba":
+        if isinstance(pool, MHATokenToKVPoolHost) and num_ranks > 1:
+            raise ValueError("its heads are divided among ranks, and beside MLA only one saves")
+        return Share(spans)
+    is_plain = type(pool) is MHATokenToKVPoolHost and name in ("kv", "swa")
+    total = ranks.num_heads if is_plain else 0
+    is_even = total and not max(total, num_ranks) % min(total, num_ranks)
+    if not is_even or pool.head_num != max(1, total // num_ranks):
+        return Share(spans, ranks.own, num_ranks)
+    # With the heads marked out, a server of another TP size can cut its own from these pages.
+    width = pool.head_num * pool.head_dim * pool.dtype.itemsize
+    if pool.layout == "page_head":
+        width = spans[0].shape[1]
+    rows = [torch.unflatten(span, 1, (-1, width)) for span in spans]
+    return Share(rows, ranks.own, num_ranks, [Axis(2, ((width, total),))] * len(rows))

@@ -1,0 +1,310 @@
+"""The pool as the storage backend of SGLang's hierarchical cache."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransfer,
+    PoolTransferResult,
+)
+from sglang.srt.observability.metrics_collector import StorageMetrics
+
+from ascend_store.core.errors import StoreError, UnsupportedError
+from ascend_store.core.hashing import SGLANG
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.profile import FURTHER_RANK
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.engines.patching import caller
+from ascend_store.engines.sglang import host, identity, weights
+from ascend_store.engines.sglang.client import Client, Pages
+from ascend_store.engines.sglang.host_pools import HostPool, has_bytes
+from ascend_store.engines.sglang.loaded import Loaded
+from ascend_store.engines.sglang.requests import Finding, Requests
+from ascend_store.pool.index_client import IndexClient
+from ascend_store.pool.transfer import open_memory
+from ascend_store.settings import load_settings
+from ascend_store.worker.devices.cpu import CpuDevice
+
+logger = logging.getLogger(__name__)
+
+_SGLANGS_KEYS = {"backend_name", "module_path", "class_name", "interface_v1", "allocator"}
+_SGLANGS_KEYS |= {"file_storage_path", "tp_lcm_size", "hicache_storage_pass_prefix_keys"}
+_SGLANGS_KEYS |= {"prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"}
+_SMALL_PAGE = 16
+_MAX_TIMINGS = 4096
+
+_Results = dict[str, list[bool]]
+
+
+class AscendPoolStorage(HiCacheStorage):
+    """SGLang's `dynamic` loader makes one on each rank. Its extra config takes the pool's settings.
+
+    A pool that is dead, slow or full never raises: it has no pages, and takes none.
+    """
+
+    def __init__(self, config: Any, _: object = None) -> None:
+        from sglang.srt.managers.scheduler import Scheduler
+
+        host.refuse_unsupported(config)
+        given = {k: v for k, v in (config.extra_config or {}).items() if k not in _SGLANGS_KEYS}
+        self._config, self._settings = config, load_settings(given)
+        if config.extra_config is not None:
+            config.extra_config["interface_v1"] = 1  # which SGLang reads next
+        self._scheduler, self._controller = caller(Scheduler), caller(HiCacheController)
+        self._weights = weights.watch(self._scheduler) if self._scheduler else None
+        if self._weights is None:
+            self._host = host.alone(config, self._settings)
+        else:
+            self._host = host.of_scheduler(self._scheduler, self._weights, config, self._settings)
+        self._is_leader = not (config.tp_rank or config.pp_rank)
+        self._pools: dict[str, HostPool] = {}
+        self._namespace: Namespace | None = None
+        """None while the weights are changing."""
+        self._described: Namespace | None = None
+        self._loaded = Loaded()
+        self._gets: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMINGS)
+        self._sets: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMINGS)
+        self._is_open = False
+
+    # Attaching
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        settings, self.mem_pool_host = self._settings, mem_pool_host
+        page = mem_pool_host.page_size
+        if page < _SMALL_PAGE:
+            logger.warning("each page costs a key: give --page-size %d or more", _SMALL_PAGE)
+        self._spec = CacheSpec((Group(Kind.FULL, page),), page, self._host.lookahead, 1)
+        self._hashing = identity.hashing(self._spec) if self._scheduler else SGLANG
+        device, name = CpuDevice(settings.copy_threads), self._host.name
+        memory = open_memory(settings, device, self._host.ranks_per_machine, name)
+        self._ranks = self._host.ranks(self._config, memory.place)
+        self._client = Client(IndexClient(settings, name), memory, self._spec, self._ranks)
+        report = self._client.report if self._is_leader else lambda visit: None
+        self._requests, self._is_open = Requests(self._spec, report), True
+        self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        name, threads = str(host_pool_name), self._settings.copy_threads
+        if name not in self._pools and has_bytes(host_pool):
+            try:
+                self._pools[name] = HostPool(name, host_pool, self._spec, self._ranks, threads)
+            except StoreError:
+                self.close()  # SGLang does so only for its main pool
+                raise
+
+    def on_host_pools_registered(self) -> None:
+        if self._weights is None:
+            return self.rename(weights.AS_LOADED)
+        self._requests.follow(self._scheduler, self._controller)
+        return self._weights.add(self)
+
+    def rename(self, name: str | None) -> None:
+        if name is None:
+            self._namespace = None
+            return
+        namespace = Namespace.of(
+            self._spec,
+            self._settings.cache_prefix,
+            tenant=self._settings.tenant,
+            weights=self._host.checkpoint if name == weights.AS_LOADED else name,
+            page_size=self._spec.page_tokens,
+            host_layout=self.mem_pool_host.layout,
+            **self._host.fields,
+        )
+        if namespace != self._described:
+            self._describe(namespace)
+        self._namespace = self._described = namespace
+
+    def flushed(self) -> None:
+        self._loaded.clear()
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open, self._namespace = False, None
+            if self._weights is not None:
+                self._weights.remove(self)
+            self._requests.close()
+            self._client.close()
+
+    # SGLang's calls
+
+    def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
+        return int(self.batch_exists_v2(keys, None, extra_info).kv_hit_pages)
+
+    def batch_exists_v2(
+        self, keys: list[str], pool_transfers: Sequence[Any] | None = None, extra_info: Any = None
+    ) -> Any:
+        trip = self._requests.current
+        try:
+            result, finding = self._find(_before(extra_info) or [], keys, pool_transfers or ())
+        except PoolError as error:
+            result, finding = PoolTransferResult(0, {}, []), Finding(0, 0, b"", error.reason)
+        if trip is not None:
+            trip.finding = finding
+        return result
+
+    def batch_get_v1(
+        self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None
+    ) -> list[bool]:
+        return self._get(PoolTransfer(PoolName.KV, host_indices, keys=keys), extra_info)
+
+    def batch_set_v1(
+        self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None
+    ) -> list[bool]:
+        return self._set(PoolTransfer(PoolName.KV, host_indices, keys=keys), extra_info)
+
+    def batch_get_v2(self, transfers: Sequence[Any], extra_info: Any = None) -> _Results:
+        return {transfer.name: self._get(transfer, extra_info) for transfer in transfers}
+
+    def batch_set_v2(self, transfers: Sequence[Any], extra_info: Any = None) -> _Results:
+        return {transfer.name: self._set(transfer, extra_info) for transfer in transfers}
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def get(self, *_: object, **__: object) -> NoReturn:
+        raise UnsupportedError("the pool has only SGLang's zero-copy calls, such as batch_get_v1")
+
+    set = batch_get = batch_set = get
+
+    def clear(self) -> None:
+        """Invalidates this namespace for every server, since no backend can list what it holds."""
+        self._loaded.clear()  # nothing is wrong with those pages
+        if self._is_leader and (namespace := self._described):
+            try:
+                self._client.invalidate(namespace, self._main_pool)
+            except PoolError as error:
+                raise StoreError(
+                    f"the pool is not cleared until this server reaches a node: {error.reason}"
+                ) from None
+
+    def get_stats(self) -> Any:
+        """Pages and gigabytes a second, for each copy since the last call."""
+        if not (self._gets or self._sets):
+            return None
+        gets, sets = ([q.popleft() for _ in range(len(q))] for q in (self._gets, self._sets))
+        return StorageMetrics(
+            prefetch_pgs=[num_pages for num_pages, _ in gets],
+            backup_pgs=[num_pages for num_pages, _ in sets],
+            prefetch_bandwidth=[speed for _, speed in gets],
+            backup_bandwidth=[speed for _, speed in sets],
+        )
+
+    @property
+    def _main_pool(self) -> HostPool:
+        return next(iter(self._pools.values()))
+
+    def _describe(self, namespace: Namespace) -> None:
+        model, role, profile = self._host.model, FURTHER_RANK, None
+        if self._is_leader:
+            role, listing = self._host.role, self._main_pool.shards.listing
+            profile = namespace.profile(self._spec, listing, self._hashing, [model])
+            is_private = str(namespace.fields["weights"]).startswith("private ")
+            logger.info("namespace %s is %s", namespace.id, "private" if is_private else "shared")
+        self._client.describe(model, role, namespace, profile, self._host.name)
+
+    def _find(
+        self, before: list[str], keys: list[str], transfers: Sequence[Any]
+    ) -> tuple[Any, Finding]:
+        """The node is asked about the whole chain, from which it learns what to keep."""
+        if (namespace := self._namespace) is None:
+            raise PoolError(Reason.STALE)
+        wanted = {"kv": 0} if "kv" in self._pools else {}
+        for transfer in transfers:
+            if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # those never limit a hit
+                is_trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
+                wanted[str(transfer.name)] = is_trailing * max(1, len(transfer.keys or ()))
+        if not wanted or self._settings.enable_lookup is False:
+            raise PoolError(Reason.BYPASSED)
+        names = sorted(wanted, key=list(self._pools).index)
+        pools, trip = [self._pools[name] for name in names], self._requests.current
+        told = (trip.id, trip.num_tokens) if trip and self._is_leader else ("", 0)
+        is_repeat = bool(trip and trip.finding)
+        answers = self._client.look(namespace, pools, before + keys, *told, is_repeat)
+        if not any(wanted.values()):  # otherwise SGLang may have the KV, and lack only a window
+            self._loaded.forget(keys, answers[0].epoch)
+
+        start, usable = len(before), {}
+        for name, answer in zip(names, answers, strict=True):
+            usable[name] = _usable(answer.prefix[start:].ljust(len(keys), b"\0"), wanted[name])
+        lengths = (np.flatnonzero(np.logical_and.reduce(list(usable.values()))) + 1).tolist()
+        ends = {name: len(each.tobytes().rstrip(b"\0")) for name, each in usable.items()}
+        hit = max(lengths, default=0)
+        reach = min((ends[name] for name in names if not wanted[name]), default=hit)
+        absence = Reason.NEEDS_SAME_TP_SIZE if answers[0].strangers else Reason.NOT_STORED
+        outage = next((answer.trouble for answer in answers if answer.trouble), None)
+        finding = Finding(start + hit, start + reach, answers[0].prefix, absence, outage)
+        by_pool = {PoolName(name): end for name, end in ends.items()}
+        return PoolTransferResult(hit, by_pool, lengths), finding
+
+    def _get(self, transfer: Any, extra_info: Any) -> list[bool]:
+        if (pages := self._pages(transfer, extra_info)) is None:
+            return [True] * len(transfer.keys or ())
+        if self._weights is not None:
+            self._weights.has_loaded = True  # first, so that an update sees this or stops it
+        started, namespace, count = time.perf_counter(), self._namespace, 0
+        failure: Reason | None = Reason.STALE
+        if namespace is not None:
+            epoch = self._client.standing.epoch(namespace.id)
+            count, failure = self._client.load(namespace, epoch, pages)
+            if count:
+                self._loaded.add(pages.hashes[0], epoch)
+        trip = self._requests.current
+        if trip is not None and (failure or trip.why_not_loaded is Reason.BYPASSED):
+            trip.why_not_loaded = failure or Reason.TOO_SLOW  # should SGLang not wait for it
+        return _ended(self._gets, pages, count, started)
+
+    def _set(self, transfer: Any, extra_info: Any) -> list[bool]:
+        if (pages := self._pages(transfer, extra_info)) is None:
+            return [True] * len(transfer.keys or ())
+        started, namespace = time.perf_counter(), self._namespace
+        is_stale = namespace is None or (self._weights is not None and self._weights.has_old_kv)
+        if (namespace := namespace or self._described) is None:
+            return [False] * len(pages.hashes)
+        epoch, before = self._client.standing.epoch(namespace.id), _before(extra_info)
+        refusal = Reason.STALE if is_stale else None
+        if self._loaded.is_behind(None if before is None else before + transfer.keys, epoch):
+            refusal = Reason.INVALIDATED
+        count = self._client.save(namespace, epoch, pages, refusal)
+        return _ended(self._sets, pages, count, started)
+
+    def _pages(self, transfer: Any, extra_info: Any) -> Pages | None:
+        """None if there is nothing to copy."""
+        name = str(transfer.name)
+        if not transfer.keys or (name == "kv" and name not in self._pools):
+            return None
+        pool, before = self._pools[name], _before(extra_info)
+        # A window or a state is of use without the page before it.
+        has_parent = before and transfer.hit_policy == PoolHitPolicy.ALL_PAGES
+        block_ids = pool.block_ids(transfer.host_indices, len(transfer.keys))
+        return Pages(pool, transfer.keys, block_ids, before[-1] if before and has_parent else "")
+
+
+def _before(extra_info: Any) -> list[str] | None:
+    """The chain up to a call's keys."""
+    return None if extra_info is None else extra_info.prefix_keys
+
+
+def _usable(tiers: bytes, window: int) -> np.typing.NDArray[np.bool_]:
+    """For each page, whether a hit can end with it. Without a window, it needs all before it."""
+    gaps = np.cumsum(np.frombuffer(tiers, np.uint8) == 0)
+    if 0 < window < len(gaps):
+        gaps[window:] -= gaps[:-window].copy()
+    return np.asarray(gaps == 0)
+
+
+def _ended(timings: deque[tuple[int, float]], pages: Pages, count: int, since: float) -> list[bool]:
+    if count:
+        size_bytes = count * sum(view.block_bytes for view in pages.pool.cache.views[0])
+        timings.append((count, size_bytes / 1e9 / (time.perf_counter() - since)))
+    return [True] * count + [False] * (len(pages.hashes) - count)

@@ -1,0 +1,313 @@
+"""Real SGLang servers with the pool behind their hierarchical cache."""
+
+import json
+import os
+import re
+import shutil
+import string
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import zmq
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import TokenizersBackend
+
+from ascend_store.v1 import admin_pb2 as pb
+from tests import admin, models
+from tests.cli import Cli
+from tests.e2e.sglang.host_pools import LOADER
+from tests.e2e.sglang.server import HICACHE, OPTIONS, Server
+from tests.models import tokens
+from tests.nodes import Nodes, eventually
+from tests.serving import spare_port
+
+PATIENCE_S = 120
+
+
+def pooled(nodes, **settings):
+    """A server's options. Unless told otherwise, it outwaits a busy machine."""
+    extra = {"dir": str(nodes.dir), "autostart": False, "prefetch_threshold": 16}
+    extra |= {"lookup_timeout": "60s", "transfer_timeout": "60s"} | settings
+    backend = ["--hicache-storage-backend", "dynamic", "--hicache-storage-backend-extra-config"]
+    return [*HICACHE.split(), "--skip-server-warmup", *backend, json.dumps(LOADER | extra)]
+
+
+def up(*servers):
+    return [server.wait_until_up() for server in servers]
+
+
+def from_storage(reply):
+    return (reply["meta_info"].get("cached_tokens_details") or {}).get("storage") or 0
+
+
+def is_same(reply, other):
+    """A wrong page moves these models' log-probabilities by far more, even if no token changes."""
+    ours, theirs = (
+        [p for p, *_ in r["meta_info"]["output_token_logprobs"]] for r in (reply, other)
+    )
+    return reply["output_ids"] == other["output_ids"] and ours == pytest.approx(theirs, abs=2e-3)
+
+
+def fill(server, prompt, **fields):
+    """Compute a prompt. SGLang empties its caches only once its saves have ended."""
+    reply = server.generate(prompt, **fields)
+    assert from_storage(reply) == 0
+    server.forget()
+    return reply
+
+
+def hit(server, prompt, expected, num_tokens, **fields):
+    reply = server.generate(prompt, **fields)
+    server.forget()
+    assert from_storage(reply) == num_tokens
+    assert is_same(reply, expected)
+
+
+def settled(nodes):
+    eventually(lambda: not nodes.status()["leased_bytes"], PATIENCE_S)
+    return nodes.status()
+
+
+class TestDense:
+    """One server with TP 1 and one with TP 2, on two copies of a checkpoint."""
+
+    @pytest.fixture(scope="class")
+    def rig(self, model, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("dense")
+        (folder / "copy").symlink_to(model("llama"))
+        events = {"publisher": "zmq", "bind": True, "endpoint": f"ipc://{folder}/events"}
+        with ExitStack() as stack:
+            nodes = stack.enter_context(Nodes(folder / "pool"))
+            nodes.serve()
+            servers = []
+            for name, path, options in (
+                ("one", model("llama"), ["--kv-events-config", json.dumps(events)]),
+                ("two", folder / "copy", ["--tp-size", "2"]),
+            ):
+                options += [*pooled(nodes, engine_name=name), "--served-model-name", "tiny"]
+                servers.append(Server(path, folder / f"{name}.log", *options))
+                stack.callback(lambda server=servers[-1]: print(server.log()[-6000:]))
+                stack.callback(servers[-1].close)
+            one, two = up(*servers)
+            client = stack.enter_context(admin.client(nodes))
+            yield SimpleNamespace(one=one, two=two, nodes=nodes, client=client, events=events)
+
+    def test_w1_w10_each_hits_what_the_other_computed(self, rig):
+        for seed, (writer, reader) in enumerate([(rig.one, rig.two), (rig.two, rig.one)]):
+            prompt = tokens(200, seed)
+            expected = fill(writer, prompt)
+            settled(rig.nodes)
+            hit(reader, prompt, expected, 192)
+            hit(writer, prompt, expected, 192)
+
+    def test_w2_a_salt_or_an_extra_key_keeps_prompts_apart(self, rig):
+        prompt = tokens(100, seed=2)
+        fill(rig.one, prompt)
+        for fields in ({"cache_salt": "a"}, {"extra_key": "a"}):
+            expected = fill(rig.two, prompt, **fields)
+            settled(rig.nodes)
+            hit(rig.one, prompt, expected, 96, **fields)
+
+    def test_status_and_explain_know_both(self, rig):
+        prompt, cli = tokens(300, seed=3), Cli(rig.nodes.dir)
+        fill(rig.one, prompt[:200], max_tokens=1)
+        settled(rig.nodes)
+        rig.two.generate(prompt[:70], max_tokens=1)
+        reply = rig.two.generate(prompt, rid="asked")
+        rig.two.forget()
+        assert from_storage(reply) == 128
+        (told,) = cli.json("explain", "--request", "asked")["explanations"]
+        assert (told["engine"], told["local_tokens"], told["hit_tokens"]) == ("two", 64, 128)
+        assert [(m["reason"], m["num_tokens"]) for m in told["misses"]] == [("not_stored", 96)]
+
+        engines = [each for each in rig.nodes.status()["engines"] if each["role"] == "sglang"]
+        assert sorted((e["name"], e["model"]) for e in engines) == [
+            ("one", "tiny"),
+            ("two", "tiny"),
+        ]
+        assert engines[0]["namespace"] == engines[1]["namespace"]
+        (node,) = rig.client.status().nodes
+        assert sorted(engine.name for engine in node.engines) == ["one", "two"]
+        settled(rig.nodes)
+        (place,) = rig.client.locate(pb.Prompt(model="tiny", token_ids=prompt)).locations
+        assert place.hit_tokens == 288
+
+    def test_sglangs_metrics_and_the_nodes_agree(self, rig):
+        def counts():
+            return [
+                rig.one.metric("sglang:cached_tokens_total", cache_source="storage"),
+                rig.one.metric("sglang:prefetched_tokens_total"),
+                rig.one.metric("sglang:prefetch_pgs_sum") * 16,
+                next(e for e in rig.nodes.status()["engines"] if e["name"] == "one")["counts"].get(
+                    "tokens_hit", 0
+                ),
+            ]
+
+        def agree():
+            rig.one.generate([5], max_tokens=1)  # SGLang gathers stats when it makes a step
+            now = counts()
+            return len(set(now)) == 1 and now
+
+        prompt, before = tokens(200, seed=4), eventually(agree, PATIENCE_S)[0]
+        expected = fill(rig.two, prompt)
+        settled(rig.nodes)
+        hit(rig.one, prompt, expected, 192)
+        assert eventually(agree, PATIENCE_S)[0] == before + 192
+
+    def test_kv_events_tell_of_pages_from_the_pool(self, rig):
+        prompt, events = tokens(100, seed=5), []
+
+        def heard():
+            while socket.poll(0):
+                events.extend(msgspec.msgpack.decode(socket.recv_multipart()[-1])[1])
+            return events
+
+        def stored(medium):
+            own = [e for e in heard() if e["type"] == "BlockStored" and e["medium"] == medium]
+            return [token for event in own for token in event["token_ids"]][:96]
+
+        expected = fill(rig.two, prompt)
+        settled(rig.nodes)
+        with zmq.Context() as context, context.socket(zmq.SUB) as socket:
+            socket.subscribe("")
+            socket.connect(rig.events["endpoint"])
+            eventually(lambda: rig.one.forget() or heard(), PATIENCE_S)
+            hit(rig.one, prompt, expected, 96)
+            eventually(lambda: stored("CPU_PINNED") == stored("GPU") == prompt[:96], PATIENCE_S)
+
+    def test_the_operator_can_switch_a_server_off_and_invalidate(self, rig):
+        prompt = tokens(100, seed=6)
+        expected = fill(rig.one, prompt)
+        settled(rig.nodes)
+        rig.client.set_mode(pb.MODE_OFF, "two")
+        hit(rig.two, prompt, expected, 0)
+        rig.client.set_mode(pb.MODE_ON, "two")
+        hit(rig.two, prompt, expected, 96)
+        rig.client.invalidate(model="tiny")
+        hit(rig.two, prompt, expected, 0)
+        settled(rig.nodes)
+        hit(rig.one, prompt, expected, 96)
+
+    def test_w16_no_older_page_is_served_after_an_update(self, rig, model):
+        def update(server, seed, **fields):
+            body = {"model_path": model("llama", seed), **fields}
+            assert server.post("/update_weights_from_disk", body)["success"]
+
+        prompt = tokens(100, seed=7)
+        old = fill(rig.one, prompt)
+        update(rig.two, 1)
+        new = fill(rig.two, prompt)
+        assert not is_same(old, new)
+        settled(rig.nodes)
+        hit(rig.one, prompt, old, 96)
+        hit(rig.two, prompt, new, 96)
+        update(rig.one, 1)
+        assert is_same(fill(rig.one, prompt), new)
+
+        # Nothing is saved that rests on the KV which an update without a flush leaves behind.
+        longer = prompt + tokens(100, seed=8)
+        update(rig.two, 0)
+        expected = fill(rig.two, longer)
+        rig.one.generate(prompt)
+        update(rig.one, 0, weight_version="2", flush_cache=False)
+        assert not is_same(rig.one.generate(longer), expected)
+        rig.one.forget()
+        eventually(lambda: rig.nodes.count("saves_dropped.stale"), PATIENCE_S)
+        fill(rig.one, prompt)
+        settled(rig.nodes)
+        hit(rig.one, longer, expected, 96)
+
+
+def test_w1_w16_servers_share_only_equal_weights_under_one_version(node, start, model):
+    one, other = up(start("window", *pooled(node)), start(model("window", 1), *pooled(node)))
+    prompt = tokens(200)
+    expected = fill(one, prompt)
+    assert not is_same(fill(other, prompt), expected)
+    for server in (one, other):
+        server.post("/update_weight_version", {"new_version": "1"})
+        fill(server, prompt)
+
+    body = {"model_path": model("window"), "weight_version": "1"}
+    assert other.post("/update_weights_from_disk", body)["success"]
+    settled(node)
+    hit(other, prompt, expected, 192)
+
+
+def test_a_sliding_window(node, start):
+    writer, reader = up(*(start("window", *pooled(node)) for _ in range(2)))
+    prompt = tokens(300)
+    expected = fill(writer, prompt)
+    settled(node)
+    hit(reader, prompt, expected, 288)
+    assert {"sglang"} == {engine["role"] for engine in node.status()["engines"]}
+
+
+def test_mla_is_stored_once_and_read_at_any_tp_size(node, start):
+    two, one = up(start("mla", *pooled(node), "--tp-size", "2"), start("mla", *pooled(node)))
+    prompt = tokens(200)
+    expected = fill(two, prompt, max_tokens=4)
+    status, payload = settled(node), 192 * 2 * (64 + 64) * 4  # tokens, layers, latent and rope
+    assert status["pages"] == 12 and payload < status["used_bytes"] < 1.5 * payload
+    hit(one, prompt, expected, 192, max_tokens=4)
+    hit(two, prompt, expected, 192, max_tokens=4)
+
+
+def test_a_model_with_state_in_the_mamba_pool(node, start, tmp_path):
+    kinds = ["conv", "full_attention", "conv", "conv"]
+    shape = {"layer_types": kinds, "block_auto_adjust_ff_dim": False, "conv_L_cache": 8}
+    folder = models.save(tmp_path / "lfm2", "llama", model_type="lfm2", **shape)
+    options = [*pooled(node), "--page-size", "1", "--max-mamba-cache-size", "32"]
+    writer, reader = up(*(start(folder, *options) for _ in range(2)))
+    prompt = tokens(110)
+    expected = fill(writer, prompt)
+    fill(writer, prompt[:108], max_tokens=1)
+    settled(node)
+    hit(reader, prompt, expected, 108)
+
+
+def test_h1_h2_h3_a_server_outlives_its_nodes(nodes, start):
+    server = start("llama", *pooled(nodes, lookup_timeout="1s", transfer_timeout="1s"))
+    prompt = tokens(100)
+    expected = fill(server.wait_until_up(), prompt)
+
+    def hits():
+        reply = server.generate(prompt)
+        server.forget()
+        assert is_same(reply, expected)
+        return from_storage(reply) == 96
+
+    nodes.serve()
+    eventually(hits, PATIENCE_S)
+    with nodes.stalled():
+        hit(server, prompt, expected, 0)
+    eventually(hits, PATIENCE_S)
+    for reason in ("node_down", "node_late"):
+        eventually(lambda reason=reason: nodes.count(f"tokens_missed.{reason}") >= 96, PATIENCE_S)
+    nodes.kill()
+    hit(server, prompt, expected, 0)
+    nodes.serve()
+    eventually(hits, PATIENCE_S)
+
+
+def test_the_example(nodes, model, tmp_path):
+    """With spawned processes and the embedded node, as a user has them."""
+    folder = tmp_path / "model"
+    shutil.copytree(model("llama"), folder)
+    letters = {letter: i for i, letter in enumerate(sorted(string.printable))}
+    tokenizer = Tokenizer(BPE(letters | {f"w{i}": i for i in range(len(letters), 512)}, []))
+    TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(folder)
+    example = Path(__file__).parents[3] / "examples" / "sglang_hicache.py"
+    command = [sys.executable, example, "--model", folder, "--port", str(spare_port())]
+    command += [*OPTIONS.split(), *HICACHE.split(), "--context-length", "4096"]
+    settings = {"DIR": nodes.dir, "MEMORY": "64MiB", "LOOKUP_TIMEOUT": 60, "TRANSFER_TIMEOUT": 60}
+    env = {f"ASCEND_STORE_{name}": str(value) for name, value in settings.items()}
+    printed = subprocess.check_output(command, env=os.environ | env, text=True)
+    first, second = re.findall(r"^(\d+) of (\d+) tokens from the pool: (.+)", printed, re.MULTILINE)
+    assert (first[0], int(second[0])) == ("0", (int(second[1]) - 1) // 16 * 16)
+    assert int(second[0]) > 2000 and first[2] == second[2] != "''"
