@@ -50,6 +50,15 @@ def open_device(groups: Sequence[Sequence[BlockView]], copy_threads: int) -> Dev
     return _streamed(*devices) or PortableDevice(groups)
 
 
+def open_by_address(device: torch.device, copy_threads: int) -> Device:
+    """For a cache whose tensors are not known. The portable path needs them."""
+    if device.type == "cpu":
+        return CpuDevice(copy_threads)
+    if (opened := _streamed(device)) is None:
+        raise UnsupportedError(f"cannot copy by address on {device}")
+    return opened
+
+
 @functools.cache
 def _streamed(device: torch.device) -> Device | None:
     """One for the process, since its streams and buffers are slow to make."""

@@ -1,0 +1,231 @@
+"""The four classes of a transfer backend, as SGLang's schedulers use them."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+from sglang.srt.disaggregation.base.conn import (
+    BaseKVBootstrapServer,
+    BaseKVManager,
+    BaseKVReceiver,
+    BaseKVSender,
+    KVPoll,
+    KVTransferMetric,
+)
+from sglang.srt.disaggregation.common.conn import KVTransferError
+from sglang.srt.environ import envs
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.utils.network import NetworkAddress
+
+from ascend_store.engines.patching import caller
+from ascend_store.engines.sglang import host, identity, weights
+from ascend_store.engines.sglang.transfer import rank
+from ascend_store.engines.sglang.transfer.courier import Courier
+from ascend_store.engines.sglang.transfer.exchange import (
+    Exchange,
+    Receiving,
+    Sending,
+    Station,
+    Wait,
+)
+from ascend_store.engines.sglang.transfer.relay import Relay
+from ascend_store.settings import load_settings
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class BootstrapServer(BaseKVBootstrapServer):
+    def __init__(self, host: str, port: int) -> None:
+        memory_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
+        self.close = Relay(host, port, load_settings({}).handover_timeout, memory_s).close
+
+
+class _EveryServer:
+    """Any data-parallel rank finds the room, so decode need learn nothing of a prefill server."""
+
+    def get(self, bootstrap_addr: str) -> object:
+        return SimpleNamespace(dp_size=1)
+
+
+class Manager(BaseKVManager):
+    """One for each rank. Its settings come from the environment."""
+
+    prefill_info_table = _EveryServer()
+
+    def __init__(
+        self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False
+    ) -> None:
+        from sglang.srt.managers.scheduler import Scheduler
+
+        self.kv_args, self._scheduler = args, caller(Scheduler)
+        settings, parallel, given = load_settings({}), get_parallel(), identity.arguments()
+        rank.refuse_unsupported(args, settings)
+        watched = weights.watch(self._scheduler)
+        config = SimpleNamespace(dp_rank=parallel.attn_dp_rank)
+        own = host.of_scheduler(self._scheduler, watched, config, settings)
+        groups = rank.find_groups(args, is_mla_backend, self._scheduler, settings)
+        self._checkpoint = own.checkpoint
+        self._terms = rank.find_terms(args, is_mla_backend, groups, dict(own.fields), settings)
+        courier = Courier(settings, own.ranks_per_machine)
+        self.station = Station(
+            parallel.attn_tp_rank, parallel.attn_tp_size, groups, courier, settings.handover_timeout
+        )
+        leader = given["dist_init_addr"]
+        at = NetworkAddress.parse(leader).host if leader else given["host"]
+        self.own_rooms = _LOOPBACK.get(at, at), given["disaggregation_bootstrap_port"]
+        self._is_pinning = False
+        self.rename(weights.AS_LOADED)
+        watched.add(self)
+
+    def register_to_bootstrap(self) -> None:
+        """A rank joins each room by itself."""
+
+    def submit_prefill_recompute(self, kv_receiver: "Receiver", payload: object) -> None:
+        kv_receiver.exchange.abort("retracted the request, and cannot ask for its prefill again")
+
+    def rename(self, name: str | None) -> None:
+        """The weights'. While they are changing, no other server's are the same."""
+        known = self._checkpoint if name == weights.AS_LOADED else name
+        terms = {"weights": (known or f"changing {secrets.token_hex(16)}")[:1024], **self._terms}
+        self.station.terms = terms
+        for exchange in list(self.station.exchanges) if known else ():
+            if exchange.terms != terms:
+                exchange.abort("changed its weights")
+
+    def flushed(self) -> None:
+        """Nothing of the cache is kept here."""
+
+    def join(self, exchange: Exchange, address: tuple[str, int], room: int | None) -> None:
+        if not self._is_pinning:
+            self._is_pinning = True
+            self.station.courier.memory.pin_for(self.station.groups[0].device)
+        if not room:  # SGLang takes 0 for a first token that has not come
+            exchange.fail("a request needs a bootstrap_room other than 0")
+            return
+        request, prompt = caller(Req, "req"), ""
+        if request is not None and request.multimodal_inputs is None:
+            prompt = hashlib.sha256(np.array(request.origin_input_ids, np.int64).data).hexdigest()
+        exchange.join(address, room, prompt)
+
+    def blocks(self, pages: object, states: Sequence[Any] | None, first: object) -> list[object]:
+        kinds = self.kv_args.state_types
+        given = zip(kinds, states or [None] * len(kinds), strict=True)
+        rows = [ids and ids[:1] if kind.value == "dsa_tail" else ids for kind, ids in given]
+        return [pages, *rows, first]
+
+    def mark(self, is_forward: bool = False) -> Wait:
+        """The work that is queued on the scheduler's stream, or on that of its forward passes."""
+        scheduler, device = self._scheduler, self.station.groups[0].device
+        if not (is_forward and scheduler.enable_overlap and device.index is not None):
+            return device.mark()
+        with scheduler.device_module.stream(scheduler.forward_stream):
+            return device.mark()
+
+
+class _Side:
+    exchange: Exchange
+    bootstrap_room: int
+
+    def failure_exception(self) -> NoReturn:
+        reason = self.exchange.reason
+        self.exchange.abort("failed on another rank")
+        raise KVTransferError(self.bootstrap_room, self.exchange.reason, not reason)
+
+    def clear(self) -> None:
+        self.exchange.close()
+
+    def abort(self) -> None:
+        self.exchange.abort()
+
+    def _poll(self, otherwise: int) -> int:
+        if self.exchange.has_failed:
+            return int(KVPoll.Failed)
+        return int(KVPoll.Success) if self.exchange.has_succeeded else otherwise
+
+
+class Sender(_Side, BaseKVSender):
+    exchange: Sending
+
+    def __init__(
+        self,
+        mgr: Manager,
+        bootstrap_addr: str,
+        bootstrap_room: int,
+        req_has_disagg_prefill_dp_rank: bool = False,
+    ) -> None:
+        self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
+        self._aux_index: int | None = None
+        self._early_send_wait_event: Any = None
+        """SGLang sets it when a forward pass may still be writing the next chunk."""
+        wait_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
+        self.exchange = Sending(mgr.station, wait_s, self)
+        mgr.join(self.exchange, mgr.own_rooms, bootstrap_room)
+
+    def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
+        self._aux_index = aux_index
+
+    def pop_decode_prefix_len(self) -> int:
+        return self.exchange.met.ready.num_cached_tokens if self.exchange.met else 0
+
+    def should_send_kv_chunk(self, num_pages: int, last_chunk: bool) -> bool:
+        return num_pages > 0 or last_chunk
+
+    def send(
+        self,
+        kv_indices: object,
+        state_indices: Sequence[Any] | None = None,
+        num_kv_tokens: int | None = None,
+    ) -> None:
+        is_last = state_indices is not None
+        blocks = self.kv_mgr.blocks(kv_indices, state_indices, self._aux_index if is_last else None)
+        is_early, self._early_send_wait_event = self._early_send_wait_event is not None, None
+        self.exchange.send(blocks, self.kv_mgr.mark(is_forward=is_early), is_last)
+
+    def poll(self) -> int:
+        if self.exchange.has_begun:
+            return self._poll(KVPoll.Transferring)
+        return self._poll(KVPoll.WaitingForInput if self.exchange.met else KVPoll.Bootstrapping)
+
+    def get_transfer_metric(self) -> Any:
+        return KVTransferMetric(
+            transfer_latency_s=self.exchange.busy_s, transfer_total_bytes=self.exchange.num_bytes
+        )
+
+
+class Receiver(_Side, BaseKVReceiver):
+    exchange: Receiving
+    require_staging = False
+
+    def __init__(self, mgr: Manager, bootstrap_addr: str, bootstrap_room: int) -> None:
+        self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
+        self._state: int = KVPoll.Bootstrapping
+        wait_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        self.exchange = Receiving(mgr.station, wait_s, self)
+        try:
+            address = NetworkAddress.parse(bootstrap_addr)
+        except ValueError as error:
+            self.exchange.fail(f"bad bootstrap_host or bootstrap_port: {error}")
+        else:
+            mgr.join(self.exchange, (address.host, address.port), bootstrap_room)
+
+    def init(self, prefill_dp_rank: int) -> None:
+        self._state = KVPoll.WaitingForInput
+
+    def send_metadata(
+        self,
+        kv_indices: object,
+        aux_index: int | None = None,
+        state_indices: Sequence[Any] | None = None,
+        decode_prefix_len: int | None = None,
+    ) -> None:
+        self._state = KVPoll.Transferring
+        blocks = self.kv_mgr.blocks(kv_indices, state_indices, aux_index)
+        # The last step of a request that has just ended may still write to these blocks.
+        self.exchange.expect(blocks, decode_prefix_len or 0, self.kv_mgr.mark(is_forward=True))
+
+    def poll(self) -> int:
+        return self._poll(self._state)

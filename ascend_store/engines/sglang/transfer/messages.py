@@ -1,0 +1,79 @@
+"""What ranks say in a room. A message's `id` is its rank's ticket for one request."""
+
+from typing import Annotated
+
+import msgspec
+
+from ascend_store.pool.wire import Count, Message, Name
+
+PROTOCOL = 1
+"""One of the terms, so two releases that cannot work together say so."""
+MAX_REASON_CHARS = 4000
+
+Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
+Key = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+
+
+class Join(Message, kw_only=True):
+    room: Name
+    is_decode: bool
+    rank: Rank
+    size: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    """The server's attention TP size."""
+    place: Name
+    """The same for ranks that use one node."""
+    terms: Annotated[dict[Name, Name], msgspec.Meta(max_length=1024)]
+    """All that the two servers must have in common."""
+    prompt: Name = ""
+    """A digest, unless the servers may have different tokens for the same prompt."""
+
+
+class Ready(Message, kw_only=True):
+    """A decode rank has set blocks aside."""
+
+    num_cached_tokens: Count
+    counts: list[Count]
+    """Of blocks, in each group."""
+
+
+class Met(Message, kw_only=True):
+    """From the room, once every rank has joined and those of the decode server are ready."""
+
+    places: Annotated[list[Name], msgspec.Meta(min_length=1)]
+    """Of the other server's ranks."""
+    ready: Ready
+
+
+class Sent(Message, kw_only=True):
+    """Some blocks of one group lie in the pool, where these readers can get them."""
+
+    writer: Rank
+    readers: list[Rank]
+    key: Key
+    group: Count
+    first: Count
+    count: Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
+
+
+class Received(Message, kw_only=True):
+    writer: Rank
+    reader: Rank
+    key: Key
+
+
+class Leave(Message, kw_only=True):
+    """A rank is done. With a reason it has failed, and the room says the same to all others."""
+
+    reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON_CHARS)] = ""
+
+
+class Ping(Message, kw_only=True):
+    """From a rank that is in any room. It is sent back."""
+
+
+Request = Join | Ready | Sent | Received | Leave | Ping
+Reply = Met | Sent | Received | Leave | Ping
+
+
+def server_name(is_decode: bool) -> str:
+    return "the decode server" if is_decode else "the prefill server"
