@@ -41,7 +41,7 @@ class Nodes:
         self.env |= {f"ASCEND_STORE_{name.upper()}": str(v) for name, v in settings.items()}
         command = [*self.prefix, *COMMAND, "serve", "--dir", self.dir, "--memory", memory]
         self.process = subprocess.Popen(command, env=os.environ | self.env)
-        eventually(lambda: self.status()["pid"] == self.process.pid)
+        eventually(lambda: self.status()["pid"] == self.process.pid, timeout_s=120)
 
     def settled(self):
         """Wait until the tiers below the memory are up, and have all that is owed to them."""

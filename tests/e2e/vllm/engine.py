@@ -4,9 +4,11 @@ import ctypes
 import multiprocessing
 import os
 import traceback
+from contextlib import suppress
 from typing import NamedTuple
 
 import cloudpickle
+import psutil
 
 ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
 ENVIRONMENT = {
@@ -31,6 +33,13 @@ DEFAULTS = {
     "kv_cache_memory_bytes": 64 << 20,
     "gpu_memory_utilization": 0.1,
 }
+WORKER_IN_CORE = {
+    "in_process": False,
+    "distributed_executor_backend": "vllm.v1.executor.uniproc_executor.UniProcExecutor",
+}
+"""As a server on one GPU runs. On a CPU, vLLM replaces `uni` with a worker's process, which spins
+for a second after each step.
+"""
 
 if ON_GPU:
     del ENVIRONMENT["TORCHDYNAMO_DISABLE"]
@@ -105,6 +114,21 @@ class Engine:
     def log(self):
         self.call(lambda llm: None)
         return self._log.read_text()
+
+    def processes(self):
+        """Its own, and then those that vLLM has started."""
+        own = psutil.Process(self.process.pid)
+        return [own, *own.children(recursive=True)]
+
+    def kill(self):
+        """All of its processes at once, so that none sees another go. A call under way fails."""
+        with suppress(psutil.NoSuchProcess):
+            processes = self.processes()
+            for end in (psutil.Process.suspend, psutil.Process.kill):
+                for process in processes:
+                    with suppress(psutil.NoSuchProcess):
+                        end(process)
+        self.process.join()
 
     def close(self):
         self._pipe.close()

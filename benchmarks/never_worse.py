@@ -1,0 +1,174 @@
+"""What a pool that only misses costs real vLLM: healthy, dead and stalled."""
+
+import itertools
+import json
+import random
+import signal
+import socket
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from math import inf
+
+import numpy as np
+
+from ascend_store_mooncake import MooncakeDriver
+from ascend_store_mooncake.library import TUNING
+from benchmarks.hit import PEER
+from benchmarks.measure import Row
+from tests import models
+from tests.e2e.vllm.engine import WORKER_IN_CORE, Engine, connector
+from tests.nodes import Nodes, eventually
+
+# Three of SmolLM2-135M's thirty layers, so a request's fixed costs weigh ten times what they would.
+SHAPE = {"num_hidden_layers": 3, "hidden_size": 576, "intermediate_size": 1536}
+SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+ROUNDS, ROUNDS_OF_FAULTY_PEER = 40, 5
+BATCH, PROMPT_TOKENS, OUTPUT_TOKENS = 4, 260, 8
+POOL_BYTES = 256 << 20
+"""Room for every page, so that none of the copies is declined."""
+ONSET_S = 4
+"""By then a lookup and a save have each met their default deadline."""
+DEADLINE_S = 15
+_seeds = itertools.count()
+
+
+def flop_per_kv_byte():
+    """Of the linear layers, in float32. For Llama 3 8B in bfloat16 it is 106,000."""
+    hidden, head = SHAPE["hidden_size"], SHAPE["head_dim"]
+    queries, keys = head * SHAPE["num_attention_heads"], head * SHAPE["num_key_value_heads"]
+    return 2 * hidden * (2 * queries + 2 * keys + 3 * SHAPE["intermediate_size"]) / (2 * keys * 4)
+
+
+def generate(llm, prompts):
+    from vllm import SamplingParams
+
+    params = SamplingParams(
+        temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True, detokenize=False
+    )
+    started = time.perf_counter()
+    results = llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+    elapsed = time.perf_counter() - started
+    for result in results:
+        assert (result.num_cached_tokens, len(result.outputs[0].token_ids)) == (0, OUTPUT_TOKENS)
+    return elapsed
+
+
+def batch_s(engine):
+    prompts = [models.tokens(PROMPT_TOKENS, next(_seeds)) for _ in range(BATCH)]
+    return engine.call(generate, prompts)
+
+
+def batch_s_or_never(engine):
+    """At the deadline the engine is killed, and serves no later batch either."""
+    deadline = threading.Timer(DEADLINE_S, engine.kill)
+    deadline.start()
+    try:
+        return batch_s(engine)
+    except (EOFError, OSError):
+        return inf
+    finally:
+        deadline.cancel()
+
+
+def take_turns(rounds, engines, timer=batch_s):
+    """Each engine's times. The order changes, so that none always follows the same one."""
+    times, order = {name: [] for name in engines}, random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(engines), len(engines)):
+            times[name].append(timer(engines[name]))
+    return {name: np.array(each) for name, each in times.items()}
+
+
+def throughput(times, plain):
+    """Of totals: a median would hide a pause that comes only now and then."""
+    return plain.sum() / times.sum()
+
+
+def standard_error(times, plain):
+    residuals = plain - throughput(times, plain) * times
+    return residuals.std(ddof=1) / times.mean() / len(times) ** 0.5
+
+
+@contextmanager
+def started(folder, name, transfer=None, env=None):
+    log = folder / f"{name}.log"
+    options = WORKER_IN_CORE | {"dtype": "float32", "env": env, "log": log}
+    engine = Engine(str(folder / "model"), transfer, **options)
+    try:
+        for _ in range(2):  # an engine's first batches are slow, whatever they are
+            batch_s(engine)
+        yield engine
+    finally:
+        engine.kill()
+
+
+@contextmanager
+def peer(folder, name):
+    """Gives an engine that keeps its pages in its own memory, and its Mooncake master."""
+    master = MooncakeDriver.servers(folder, "127.0.0.1", 0)
+    master.members = master.members[:1]
+    config = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", "device_name": ""}
+    config |= {"master_server_address": master.url.removeprefix("mooncake://")}
+    config |= {"global_segment_size": POOL_BYTES, "local_buffer_size": 64 << 20}
+    (path := folder / f"{name}.json").write_text(json.dumps(config))
+    env = TUNING | {"MOONCAKE_CONFIG_PATH": str(path)}
+    with master, started(folder, name, PEER, env) as engine:
+        yield engine, master
+
+
+def all_in_turn(folder, plain):
+    with ExitStack() as stack:
+        engines = {"plain": plain, "control": stack.enter_context(started(folder, "control"))}
+        engines["peer"], _ = stack.enter_context(peer(folder, "peer"))
+        pools = {name: Nodes(folder / name) for name in ("healthy", "dead", "stalled")}
+        for name, nodes in pools.items():
+            stack.enter_context(nodes).serve(memory=str(POOL_BYTES))
+            engines[name] = stack.enter_context(started(folder, name, connector(nodes.dir)))
+        pools["dead"].kill()
+        with pools["stalled"].stalled():
+            onset = []  # paid once, so as a ratio it would show only the length of the run
+            while sum(onset) < ONSET_S:
+                onset.append(batch_s(engines["stalled"]))
+            times = take_turns(ROUNDS, engines)
+
+        # Each pool was in the state that it is named for, all along.
+        num_pages = ROUNDS * BATCH * (PROMPT_TOKENS // 128)
+        assert pools["healthy"].status()["pages"] >= num_pages
+        pools["dead"].serve()
+        eventually(lambda: pools["dead"].count("tokens_missed.node_down") >= 128 * num_pages)
+        eventually(lambda: pools["stalled"].count("tokens_missed.node_late") >= 128 * num_pages)
+    return times, np.array(onset)
+
+
+def faulty_peer(folder, plain, name, number):
+    """Apart from the rest, whose times its retries could disturb."""
+    with peer(folder, f"{name} peer") as (engine, master):
+        master.signal(number)
+        engines = {"plain": plain, "peer": engine}
+        times = take_turns(ROUNDS_OF_FAULTY_PEER, engines, batch_s_or_never)
+    label = f"MooncakeStoreConnector, its master {name}"
+    if inf in times["peer"]:
+        return Row(f"{label}: hangs for", DEADLINE_S, "s, or longer")
+    return Row(label, throughput(times["peer"], times["plain"]), "x no connector")
+
+
+def run(folder):
+    assert socket.if_nameindex() == [(1, "lo")], "run this through `make bench`"
+    models.save(folder / "model", "llama", **SHAPE)
+    yield Row("the model's arithmetic per byte of KV", flop_per_kv_byte() / 1000, "kFLOP")
+    with started(folder, "plain") as engine:
+        times, onset = all_in_turn(folder, engine)
+        plain = times.pop("plain")
+        ratios = {name: throughput(each, plain) for name, each in times.items()}
+        num_tokens = BATCH * (PROMPT_TOKENS + OUTPUT_TOKENS)
+        yield Row("throughput with no connector", num_tokens / plain.mean(), "tokens/s")
+        yield Row("a second engine with no connector", ratios["control"], "x no connector")
+        for name in ("healthy", "dead", "stalled"):
+            yield Row(f"throughput, the node {name}", ratios[name], "x no connector", at_least=0.97)
+        error = max(standard_error(each, plain) for each in times.values())
+        yield Row("the greatest standard error of these ratios", error, "")
+        yield Row("lost once, as a stall begins", (onset - plain.mean()).sum(), "s")
+        yield Row("MooncakeStoreConnector, healthy", ratios["peer"], "x no connector")
+        yield faulty_peer(folder, engine, "dead", signal.SIGKILL)
+        yield faulty_peer(folder, engine, "stalled", signal.SIGSTOP)

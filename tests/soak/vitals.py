@@ -1,0 +1,84 @@
+"""The memory, descriptors and threads of every process, over its life."""
+
+import time
+from collections import defaultdict
+from contextlib import suppress
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+
+from ascend_store.core.errors import StoreError
+
+
+class Vitals(NamedTuple):
+    memory_mib: float
+    descriptors: float
+    threads: float
+
+    def __str__(self):
+        return "{:7.1f} MiB {:4.0f} descriptors {:3.0f} threads".format(*self)
+
+
+MOST_GROWTH = Vitals(memory_mib=8, descriptors=2, threads=1)
+
+
+class Trend(NamedTuple):
+    """Medians, since a fault moves each figure for a moment. A life's first quarter warms up."""
+
+    lived_s: float
+    second_quarter: Vitals
+    last_quarter: Vitals
+
+    @property
+    def is_flat(self):
+        figures = zip(self.second_quarter, self.last_quarter, MOST_GROWTH, strict=True)
+        return all(late - early <= most for early, late, most in figures)
+
+
+def children_of(node):
+    """Their process ids by job, or None where there is none just now."""
+    status = node.status()
+    pids = {tier: status[tier]["pid"] for tier in ("disk", "backend")}
+    return pids | {"admin": status.get("admin_pid")}
+
+
+class Watch:
+    def __init__(self, site, table):
+        """Every sample is also written to the file `table`."""
+        self._site, self._table = site, table
+        self._samples = defaultdict(lambda: defaultdict(list))
+
+    def sample(self):
+        for role, pid in self._roles().items():
+            with suppress(psutil.NoSuchProcess):
+                process = psutil.Process(pid)
+                memory = process.memory_info().rss / 2**20
+                vitals = Vitals(memory, process.num_fds(), process.num_threads())
+                self._samples[role][pid].append((now := time.monotonic(), vitals))
+                print(f"{now:.0f}", role, pid, *vitals, sep="\t", file=self._table, flush=True)
+
+    def trends(self):
+        """By role, that of the process which has held it the longest."""
+        trends = {}
+        for role, lives in sorted(self._samples.items()):
+            times, vitals = zip(*max(lives.values(), key=len), strict=True)
+            size = max(1, len(vitals) // 4)
+            quarters = vitals[size : 2 * size] or vitals, vitals[-size:]
+            medians = (Vitals(*map(median, zip(*each, strict=True))) for each in quarters)
+            trends[role] = Trend(times[-1] - times[0], *medians)
+        return trends
+
+    def _roles(self):
+        """Of the processes that the faults spare."""
+        roles = {}
+        for seat in self._site.seats:
+            if not seat.is_mortal:
+                for i, process in enumerate(seat.engine.processes()):
+                    roles[f"{seat.name}, {f'child {i}' if i else 'front end'}"] = process.pid
+        roles["node on host 1"] = (node := self._site.nodes[0]).process.pid
+        if psutil.Process(node.process.pid).status() != psutil.STATUS_STOPPED:
+            with suppress(StoreError):
+                children = children_of(node).items()
+                roles |= {f"node on host 1, {job} child": pid for job, pid in children if pid}
+        return roles
