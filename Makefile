@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 SUITES := test-admin test-vllm test-sglang test-backends test-helm
 
 .PHONY: test test-all $(SUITES) test-gpu test-gpu-vllm bench-gpu lint demo bench proto \
-	engines vllm vllm-0.23 sglang
+	bench-sglang engines vllm vllm-0.23 sglang
 
 test: lint
 	$(BIN)/pytest tests/ut tests/e2e/pip
@@ -57,6 +57,9 @@ demo: $(if $(wildcard $(VLLM)/built),vllm,.venv/ready)
 # Some backends listen on every address, so this runs where there is only loopback.
 bench: vllm
 	scripts/only-loopback.sh $(VLLM_BIN)/python -m benchmarks $(ARGS)
+
+bench-sglang: sglang
+	scripts/only-loopback.sh $(SGLANG)/venv/bin/python -m benchmarks $(ARGS)
 
 .PHONY: image test-image
 IMAGE ?= ascend-store

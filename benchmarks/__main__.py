@@ -1,18 +1,22 @@
 """usage: python -m benchmarks [NAME...]
 
 By default all are run. The exit status is 1 if a target is missed. docs/performance.md has the
-methods. The names are:
+methods. With this environment's engine, the names are:
 """
 
 import importlib
 import os
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from tests.e2e.vllm.engine import ENVIRONMENT
 
-NAMES = ["hit", "remote_hit", "tiers", "copy", "scheduler", "node", "scale", "admin", "eviction"]
+ON_VLLM = ["hit", "remote_hit", "never_worse", "tiers", "copy", "scheduler"]
+ON_VLLM += ["node", "scale", "admin", "eviction"]
+ON_SGLANG = ["sglang_storage", "sglang_transfer"]
+NAMES = ON_SGLANG if find_spec("sglang") else ON_VLLM
 
 
 def main():

@@ -12,8 +12,6 @@ from tests.e2e.vllm.engine import Engine, connector
 from tests.hosts import need_only_loopback
 from tests.nodes import Nodes, eventually
 
-WIDE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8}
-WIDE |= {"head_dim": 128, "hidden_size": 64, "intermediate_size": 64}
 PROMPTS = [models.tokens(2049, seed) for seed in range(3)]
 KV_BYTES = 256 << 20
 PEER = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
@@ -43,7 +41,7 @@ def overhead(engine, prompt=PROMPTS[0]):
 def engines(folder, owner_bytes, peer_bytes, master_flags=()):
     """Gives a Mooncake store's URL, and a function that starts an engine."""
     need_only_loopback()
-    model = models.save(folder / "wide", "llama", **WIDE)
+    model = models.save(folder / "wide", "llama", **models.WIDE)
     servers = MooncakeDriver.servers(folder, "127.0.0.1", owner_bytes)
     servers.members = servers.members[: 2 if owner_bytes else 1]
     servers.members[0].command += master_flags

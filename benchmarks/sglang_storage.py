@@ -1,17 +1,13 @@
-"""usage: python -m benchmarks.sglang_storage [PAGES [ROUNDS]]
+"""Gets and sets of SGLang's storage backends, as its cache controller calls them.
 
-Gets and sets of SGLang's storage backends, as its cache controller calls them, between scattered
-pages of its real host pool and each backend on this host. It needs SGLang's environment, and
-scripts/only-loopback.sh. The exit status is 1 if a target is missed.
+They are between scattered pages of its real host pool and each backend on this host.
 """
 
 import itertools
 import os
-import sys
 import tempfile
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -125,16 +121,3 @@ def run(folder, num_pages=32, rounds=21):
         for call in ("set", "get"):
             ratio, target = times["memcpy"] / times[call], 0.8 if start is _ours else None
             yield Row(f"HiCache {call}: {label}", ratio, "x memcpy", at_least=target)
-
-
-def main():
-    missed = False
-    with tempfile.TemporaryDirectory() as folder:
-        for row in run(Path(folder), *map(int, sys.argv[1:])):
-            print(row, flush=True)
-            missed |= not row.met
-    sys.exit(missed)
-
-
-if __name__ == "__main__":
-    main()

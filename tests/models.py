@@ -91,6 +91,9 @@ CONFIGS = {
         **_EXPERTS,
     },
 }
+WIDE = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8}
+WIDE |= {"head_dim": 128, "hidden_size": 64, "intermediate_size": 64}
+"""Changes that give the Llama the KV cache of Llama-3.1-8B, and little arithmetic."""
 
 
 def build(name, seed=0, **changes):

@@ -3,10 +3,16 @@
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
+import string
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import TokenizersBackend
 
 from tests import models
 from tests.serving import Http, spare_port
@@ -38,12 +44,17 @@ HICACHE = (
 )
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "mscale": 1.0}
 _YARN |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
+_CONVOLUTIONS = ["conv", "full_attention", "conv", "conv"]
+_LFM2 = {"block_auto_adjust_ff_dim": False, "conv_L_cache": 8}
+STATES = ("--page-size", "1", "--max-mamba-cache-size", "32")
+"""For the model with a Mamba pool."""
 MODELS = {
     "llama": ("llama", {}),
     "window": (
         "llama",
         {"is_hybrid_swa": True, "sliding_window": 64, "hybrid_layer_pattern": [1, 0, 1, 0]},
     ),
+    "mamba": ("llama", {"model_type": "lfm2", "layer_types": _CONVOLUTIONS, **_LFM2}),
     "mla": ("deepseek", {"kv_lora_rank": 64, "moe_layer_freq": 1, "rope_parameters": _YARN}),
 }
 
@@ -62,6 +73,15 @@ def import_on_cpu():
 def save_model(folder, name, seed=0, **changes):
     base, own = MODELS[name]
     return models.save(folder, base, seed, **own | changes)
+
+
+def with_letters(model, folder):
+    """A copy of a model, with a tokenizer that takes any text."""
+    shutil.copytree(model, folder)
+    letters = {letter: i for i, letter in enumerate(sorted(string.printable))}
+    tokenizer = Tokenizer(BPE(letters | {f"w{i}": i for i in range(len(letters), 512)}, []))
+    TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
 
 
 class Server(Http):

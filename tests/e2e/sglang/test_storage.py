@@ -22,7 +22,7 @@ from ascend_store.v1 import admin_pb2 as pb
 from tests import admin, models
 from tests.cli import Cli
 from tests.e2e.sglang.host_pools import LOADER
-from tests.e2e.sglang.server import HICACHE, OPTIONS, Server
+from tests.e2e.sglang.server import HICACHE, OPTIONS, STATES, Server, with_letters
 from tests.models import tokens
 from tests.nodes import Nodes, eventually
 from tests.serving import spare_port
@@ -78,7 +78,8 @@ class TestDense:
     """One server with TP 1 and one with TP 2, on two copies of a checkpoint."""
 
     @pytest.fixture(scope="class")
-    def rig(self, model, tmp_path_factory):
+    @classmethod
+    def rig(cls, model, tmp_path_factory):
         folder = tmp_path_factory.mktemp("dense")
         (folder / "copy").symlink_to(model("llama"))
         events = {"publisher": "zmq", "bind": True, "endpoint": f"ipc://{folder}/events"}
@@ -258,12 +259,8 @@ def test_mla_is_stored_once_and_read_at_any_tp_size(node, start):
     hit(two, prompt, expected, 192, max_tokens=4)
 
 
-def test_a_model_with_state_in_the_mamba_pool(node, start, tmp_path):
-    kinds = ["conv", "full_attention", "conv", "conv"]
-    shape = {"layer_types": kinds, "block_auto_adjust_ff_dim": False, "conv_L_cache": 8}
-    folder = models.save(tmp_path / "lfm2", "llama", model_type="lfm2", **shape)
-    options = [*pooled(node), "--page-size", "1", "--max-mamba-cache-size", "32"]
-    writer, reader = up(*(start(folder, *options) for _ in range(2)))
+def test_a_model_with_state_in_the_mamba_pool(node, start):
+    writer, reader = up(*(start("mamba", *pooled(node), *STATES) for _ in range(2)))
     prompt = tokens(110)
     expected = fill(writer, prompt)
     fill(writer, prompt[:108], max_tokens=1)
@@ -297,11 +294,7 @@ def test_h1_h2_h3_a_server_outlives_its_nodes(nodes, start):
 
 def test_the_example(nodes, model, tmp_path):
     """With spawned processes and the embedded node, as a user has them."""
-    folder = tmp_path / "model"
-    shutil.copytree(model("llama"), folder)
-    letters = {letter: i for i, letter in enumerate(sorted(string.printable))}
-    tokenizer = Tokenizer(BPE(letters | {f"w{i}": i for i in range(len(letters), 512)}, []))
-    TokenizersBackend(tokenizer_object=tokenizer).save_pretrained(folder)
+    folder = with_letters(model("llama"), tmp_path / "model")
     example = Path(__file__).parents[3] / "examples" / "sglang_hicache.py"
     command = [sys.executable, example, "--model", folder, "--port", str(spare_port())]
     command += [*OPTIONS.split(), *HICACHE.split(), "--context-length", "4096"]

@@ -115,7 +115,8 @@ POOLS["fp8"] = partial(mha, dtype=torch.float8_e4m3fn)
 
 class TestLayouts:
     @pytest.fixture(scope="class")
-    def nodes(self, tmp_path_factory):
+    @classmethod
+    def nodes(cls, tmp_path_factory):
         with Nodes(tmp_path_factory.mktemp("layouts") / "pool") as nodes:
             nodes.serve()
             yield nodes

@@ -1,0 +1,58 @@
+"""A hand-over between real SGLang servers on one host, beside SGLang's `mooncake_tcp`."""
+
+from contextlib import ExitStack, closing
+from functools import partial
+
+from benchmarks.measure import Row, medians, memcpy, seconds
+from tests import models
+from tests.e2e.sglang.pair import Pair, options
+from tests.e2e.sglang.server import Server
+from tests.hosts import need_only_loopback
+from tests.nodes import Nodes
+from tests.serving import spare_port
+
+TOKENS = 1024
+KV_BYTES = 256 << 20
+"""In float32."""
+
+
+def first_token_s(pair, prompt):
+    """Prefill has the prompt in its own cache, so it computes one page and sends all."""
+    return seconds(pair.generate, prompt, 1)
+
+
+def run(folder):
+    need_only_loopback()
+    model = models.save(folder / "wide", "llama", **models.WIDE)
+    prompt, size = models.tokens(TOKENS), ("--max-total-tokens", 2 * TOKENS)
+    with ExitStack() as stack:
+        nodes = stack.enter_context(Nodes(folder / "pool"))
+        nodes.serve(memory="512MiB")
+
+        def start(name, *given):
+            server = Server(
+                model, folder / f"{name}.log", *size, *given, ASCEND_STORE_DIR=str(nodes.dir)
+            )
+            return stack.enter_context(closing(server)).wait_until_up()
+
+        pairs = {}
+        for backend in ("ascend_store", "mooncake_tcp"):
+            port, modes = spare_port(), ("prefill", "decode")
+            servers = [start(f"{backend} {mode}", *options(mode, port, backend)) for mode in modes]
+            pairs[backend] = Pair(*servers, port)
+        alone = start("alone")
+        expected = alone.generate(prompt)["output_ids"]
+        for pair in pairs.values():
+            assert pair.generate(prompt)["output_ids"] == expected
+        times = medians(
+            11,
+            memcpy=memcpy(KV_BYTES),
+            alone=lambda: seconds(alone.generate, prompt, 1),
+            **{name: partial(first_token_s, pair, prompt) for name, pair in pairs.items()},
+        )
+    ratio = times["ascend_store"] / times["mooncake_tcp"]
+    yield Row("SGLang, one server's time to first token", times["alone"] * 1000, "ms")
+    yield Row("SGLang, a pair's time to first token", ratio, "x mooncake_tcp", at_most=1)
+    for name in pairs:
+        added = (times[name] - times["alone"]) / times["memcpy"]
+        yield Row(f"SGLang, what the hand-over adds: {name}", added, "x memcpy")
