@@ -10,10 +10,10 @@ PYTEST := $(shell grep ^pytest requirements-dev.txt)
 # With this set, every engine that starts compiles all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-SUITES := test-admin test-vllm test-sglang test-backends test-helm
+SUITES := test-admin test-promises test-vllm test-sglang test-backends test-helm
 
 .PHONY: test test-all $(SUITES) test-gpu test-gpu-vllm bench-gpu lint demo bench proto \
-	bench-sglang engines vllm vllm-0.23 sglang
+	bench-sglang test-release soak engines vllm vllm-0.23 sglang
 
 test: lint
 	$(BIN)/pytest tests/ut tests/e2e/pip
@@ -24,6 +24,15 @@ test-all: test $(SUITES)
 
 test-admin: .venv/ready
 	$(BIN)/pytest tests/e2e/admin
+
+test-promises: .venv/ready
+	$(BIN)/pytest tests/simulation tests/fuzz
+
+test-release: .venv/ready
+	$(BIN)/pytest tests/release
+
+soak: vllm
+	scripts/only-loopback.sh $(VLLM_BIN)/python -m tests.soak $(ARGS)
 
 test-vllm: vllm vllm-0.23
 	$(VLLM_BIN)/python -m pytest tests/e2e/vllm

@@ -3,8 +3,6 @@
 import json
 import os
 import re
-import shutil
-import string
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -14,12 +12,9 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import zmq
-from tokenizers import Tokenizer
-from tokenizers.models import BPE
-from transformers import TokenizersBackend
 
 from ascend_store.v1 import admin_pb2 as pb
-from tests import admin, models
+from tests import admin
 from tests.cli import Cli
 from tests.e2e.sglang.host_pools import LOADER
 from tests.e2e.sglang.server import HICACHE, OPTIONS, STATES, Server, with_letters

@@ -1,0 +1,55 @@
+"""Bugs to plant in the product, which show that the simulation can fail."""
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+
+from ascend_store.core import shard_format
+from ascend_store.node.leases import LeasedMemory
+from ascend_store.node.lower.link import Link
+from ascend_store.pool.connection import Connection
+from ascend_store.scheduler.ledger import Ledger
+from ascend_store.worker.worker import Worker
+
+
+class Bug(NamedTuple):
+    function: Callable
+    right: str
+    wrong: str
+    symptom: str
+    """The kind of `Violation` that it leads to."""
+
+    @contextmanager
+    def planted(self):
+        source = textwrap.dedent(inspect.getsource(self.function))
+        assert source.count(self.right) == 1, f"{self.function} has changed: plant this bug anew"
+        defined = {}
+        exec(source.replace(self.right, self.wrong), self.function.__globals__, defined)
+        (changed,) = defined.values()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self.function, "__code__", getattr(changed, "fget", changed).__code__)
+            yield
+
+
+BUGS = {
+    "a save does not hold its blocks": Bug(Ledger.save, "ids += group", "pass", "wrong bytes"),
+    "a save does not wait for the device": Bug(Worker._run, "after()", "pass", "wrong bytes"),
+    "a cancelled save is committed": Bug(Worker._copy, "self._check(job)", "pass", "wrong bytes"),
+    "a write that has failed is committed": Bug(
+        LeasedMemory.end, "lease.shards, commit", "lease.shards, True", "wrong bytes"
+    ),
+    "a checksum covers only the header": Bug(
+        shard_format._header, "(payload, seed", '(b"", seed', "wrong bytes"
+    ),
+    "the memory of a failed get is reused at once": Bug(
+        Link._end, "client.after_exit.append if done.tainted else ", "", "wrong bytes"
+    ),
+    "a dead client keeps its leases": Bug(
+        LeasedMemory.disconnect, "self.end(tenure, lease_id)", "pass", "leak"
+    ),
+    "a silent node is awaited for ever": Bug(Connection.check, "self.late", "False", "stuck"),
+}

@@ -1,0 +1,163 @@
+"""A host's node: the real `Server`, in one process after another."""
+
+import errno
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from ascend_store.core.allocator import GRAIN
+from ascend_store.core.pages import Tier
+from ascend_store.node.lower.family import Plan
+from ascend_store.node.server import Server
+from ascend_store.settings import Settings
+from tests.simulation.kernel import Process, Signal, kernel
+from tests.simulation.sockets import socketpair
+from tests.simulation.stores import Store
+
+_DRIVER = SimpleNamespace(label="simulated", notes=(), needs_device=False, can_lend=False)
+
+
+class Memory:
+    """The node's `Memory`, and a worker's `Mapping` of it. The first touch may come late."""
+
+    error = None
+
+    def __init__(self, size_bytes, on_progress):
+        self._bytes = np.zeros(size_bytes, np.uint8)
+        self.address, self.descriptor = self._bytes.ctypes.data, next(kernel.ids)
+        self.size_bytes = self.ready_bytes = size_bytes
+        self.touched = Signal()
+        if kernel.strikes("untouched memory"):
+            self.ready_bytes = 0
+            kernel.spawn(kernel.process, lambda: self._touch(on_progress))
+
+    def want(self, size_bytes):
+        pass
+
+    def populate_piece(self, ready_bytes):
+        return False
+
+    def close(self):
+        pass
+
+    def _touch(self, on_progress):
+        for stop in (GRAIN, self.size_bytes // 2, self.size_bytes):
+            kernel.sleep(kernel.a_while() / 4)
+            self._bytes[self.ready_bytes : stop] = 0
+            self.ready_bytes = stop
+            self.touched.notify_all()
+            on_progress()
+
+
+class _Listener:
+    def __init__(self):
+        self.number, self.backlog, self.is_closed = next(kernel.ids), [], False
+
+    def fileno(self):
+        return self.number
+
+    def accept(self):
+        return self.backlog.pop(0), None
+
+    def close(self):
+        self.is_closed = True
+        for sock in self.backlog:
+            sock.close()
+
+
+class Node:
+    def __init__(self, name, backend, page_bytes):
+        rng = kernel.rng
+        self.name, self.stores, self.memories, self.process = name, {}, {}, None
+        if rng.random() < 0.3:
+            self.stores[Tier.DISK] = Store(f"{name}'s disk")
+        if backend is not None:
+            self.stores[Tier.BACKEND] = backend
+        self.capacity_bytes = page_bytes * rng.choice([2, 3, 4, 6] * bool(self.stores) + [4, 8, 32])
+        self.settings = Settings(
+            dir=Path("/dev/null", name),
+            eviction=rng.choice(["learned", "lru"]),
+            autostart=False,
+            lookup_timeout=rng.choice([0.02, 0.1]),
+            transfer_timeout=rng.choice([0.05, 0.2]),
+            tier_timeout=rng.choice([0.03, 0.15]),
+            refresh_interval=rng.choice([0.05, 30.0]),
+            grace_period=0.1,
+            max_keep=0.2,
+        )
+        kernel.note(name, self.capacity_bytes, self.settings.eviction, *map(str, self.stores))
+        self.start()
+
+    def start(self):
+        if self.process is not None and self.process.is_alive:
+            return
+        self.process = Process(self.name)
+        self.process.node = self
+        self.server, self._listener, self.is_ending = None, _Listener(), False
+        self.process.on_exit.append(self._listener.close)
+        kernel.spawn(self.process, self._run)
+
+    def connect(self):
+        if self.server is None or self._listener.is_closed:
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "no node")
+        ours, theirs = socketpair(kernel.process, self.process)
+        self._listener.backlog.append(theirs)
+        self.server._loop.ring(self._listener.number)
+        return ours
+
+    def new_memory(self, size_bytes, on_progress):
+        """Workers may go on copying to a dead node's, so none is ever freed."""
+        self.memory = Memory(size_bytes, on_progress)
+        self.memories[self.memory.descriptor] = self.memory
+        return self.memory
+
+    def operate(self, change):
+        """As the desk would, between two messages."""
+        if (server := self.server) is not None:
+            server._loop.post(lambda: change(server._tier))
+
+    def end(self):
+        """As SIGTERM does."""
+        self.is_ending = True
+        self.operate(lambda tier: None)
+
+    def leftovers(self):
+        """By name, whatever a node with nothing to do should not have."""
+        if (server := self.server) is None or self.is_ending:
+            return {"not running": 1}
+        tier, tiers, shelf = server._tier, server._tiers, server._tier.shelf
+        rows = np.flatnonzero(shelf.index.whole)
+        page_bytes = sum(shelf.lot(row).size_bytes for row in rows.tolist())
+        return {
+            "leased rows": np.count_nonzero(shelf.index.num_leases),
+            "leased bytes": tier.leased_bytes,
+            "leases": len(tiers._granted_at) + sum(len(c.tenure.leases) for c in server._clients),
+            "closed clients": sum(c.channel.sock.peer.is_closed for c in server._clients),
+            "grants held back": sum(len(client.held_back) for client in server._clients),
+            "waiting requests": len(tiers._waiting) + len(tiers.searches),
+            "fetches": len(tiers._fetcher._under_way),
+            "rows of no page": len(shelf.index) - len(rows),
+            "bytes of no page": tier.used_bytes - page_bytes,
+            "miscounted pages": tier.num_pages - len(rows),
+            "miscounted tenants": sum(each.used_bytes for each in shelf.tenants) - page_bytes,
+            "empty lots": sum(not lot.num_rows for lot in shelf.lots),
+            "pinned bytes": tier.pinned_bytes,
+            "backlog": sum(back.backlog_bytes for back in tiers.write_backs),
+            "owed pages": sum(b.is_owed(row) for b in tiers.write_backs for row in rows.tolist()),
+            "spare children": sum(len(link._clients) > 1 for link in tiers.links),
+        }
+
+    def _run(self):
+        plan = Plan(self.settings, dict.fromkeys(self.stores, _DRIVER), 1)
+        self.server = server = Server(self._listener, self.capacity_bytes, False, plan)
+        self.process.on_exit.append(lambda: self.count(server))
+        while not self.is_ending:
+            server.serve()
+        server.close(give_up=lambda: False)
+        self.process.kill()
+
+    def count(self, server):
+        for name, count in server._tiers.counts.items():
+            kernel.counts[f"node.{name}"] += count
+        self.server = None

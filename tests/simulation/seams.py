@@ -1,0 +1,125 @@
+"""Where the product meets the operating system, and what stands there in the simulation."""
+
+import builtins
+import itertools
+import logging
+import mmap
+import os
+import select
+import sys
+import time
+import zlib
+from contextlib import contextmanager
+from functools import cache, partial
+from types import SimpleNamespace
+
+import pytest
+
+from ascend_store.core.rules import Rules
+from ascend_store.node import events, fates, forks, index, search, server, trail, upkeep
+from ascend_store.node.lower import family
+from ascend_store.pool import channel, connection, memory_client
+from ascend_store.scheduler import hints
+from ascend_store.worker import worker
+from tests.simulation import sockets, stores
+from tests.simulation.blocks import DeviceError
+from tests.simulation.kernel import Executor, Signal, Thread, Violation, kernel, wait_for_futures
+
+
+def _but(module, **replaced):
+    return SimpleNamespace(**vars(module) | replaced)
+
+
+def _nothing(*_):
+    pass
+
+
+class _Keeper:
+    """There is no admin process."""
+
+    desk = SimpleNamespace(is_waiting=False, has_more=False)
+    __init__ = tick = close = _nothing
+
+
+def _node():
+    return kernel.process.node
+
+
+@cache
+def _fixed():
+    clock = _but(time, monotonic=kernel.monotonic, time=kernel.time, sleep=kernel.sleep)
+    system = _but(
+        os,
+        close=_nothing,
+        urandom=lambda size: kernel.rng.randbytes(size),
+        eventfd=lambda *_: next(kernel.ids),
+        eventfd_read=_nothing,
+        eventfd_write=lambda descriptor, _: _node().server._loop.ring(descriptor),
+    )
+    futures = _but(worker.futures, ThreadPoolExecutor=Executor, wait=wait_for_futures)
+    threading = SimpleNamespace(Thread=Thread, Condition=Signal, Lock=Signal)
+    # A small table costs less on the heap than in a mapping of its own.
+    tables = _but(
+        mmap, mmap=lambda *args: mmap.mmap(*args) if args[1] >> 16 else bytearray(args[1])
+    )
+    product = [module for name, module in sys.modules.items() if name.startswith("ascend_store.")]
+    return [
+        *((module, "time", clock) for module in product if vars(module).get("time") is time),
+        *((module, "os", system) for module in (server, channel, memory_client, hints)),
+        (worker, "futures", futures),
+        (memory_client, "threading", threading),
+        (connection, "select", _but(select, poll=sockets.Poll)),
+        (server, "Loop", sockets.Loop),
+        (server, "Memory", lambda *args: _node().new_memory(*args)),
+        (server, "Keeper", _Keeper),
+        (server, "Rules", partial(Rules, kernel.time)),
+        (server, "peer_pid", lambda sock: sock.number),
+        (server.rule_file, "load", lambda settings: []),
+        (family, "_child", lambda *args: stores.Child(_node(), *args)),
+        (index, "mmap", tables),
+        (channel, "bytearray", lambda size=0: bytearray(min(size, 1 << 12))),  # to read into
+        (fates.Fates.__init__, "__defaults__", (256,)),
+        (trail.Trail.__init__, "__defaults__", (1024,)),
+        (events.Events.__init__, "__defaults__", (64,)),
+        (upkeep, "_ROUND_INTERVAL_S", 0.1),
+        (upkeep, "_SWEEP_INTERVAL_S", 0.2),
+        (forks, "hash", lambda text: zlib.crc32(text.encode())),
+        # These are kept in sets, whose order must not depend on addresses.
+        (server._Client, "__hash__", lambda client: client.channel.sock.number),
+        (search._Running, "__hash__", lambda running: running.search.request.id),
+    ]
+
+
+class _Log(logging.Handler):
+    def emit(self, record):
+        if record.exc_info and not isinstance(error := record.exc_info[1], DeviceError):
+            raise Violation("crash", record.getMessage()) from error
+        if record.msg.startswith("refusing process"):
+            raise Violation("crash", record.getMessage())
+        kernel.note("log:", record.getMessage())
+
+
+@contextmanager
+def simulated(nodes):
+    """`nodes` is a list that the caller goes on to fill."""
+
+    def connect(directory):
+        return next(node for node in nodes if node.settings.dir == directory).connect()
+
+    def mapping(descriptor):
+        return next(node.memories[descriptor] for node in nodes if descriptor in node.memories)
+
+    logger = logging.getLogger("ascend_store")
+    seams = [
+        *_fixed(),
+        (connection, "folder", SimpleNamespace(connect=connect)),
+        (connection, "_ids", itertools.count(1)),
+        (connection, "_open", set()),
+        (memory_client, "Mapping", mapping),
+        (logger, "handlers", [_Log()]),
+        (logger, "propagate", False),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name, value in seams:
+            patch.setattr(owner, name, value, raising=not hasattr(builtins, name))
+        yield

@@ -1,0 +1,159 @@
+"""The disk and the backend as unreliable stores, and the children that serve a node from them."""
+
+import signal
+from functools import partial
+
+import numpy as np
+
+from ascend_store.core.backend import Backend, Result
+from ascend_store.core.errors import StoreError
+from ascend_store.node.lower import shards
+from ascend_store.node.lower.messages import LANES, Call, Op, State
+from ascend_store.pool.wire import Broken
+from tests.simulation.kernel import Executor, Process, Signal, kernel
+from tests.simulation.sockets import Wire
+
+
+class Store:
+    """Its values outlast every node."""
+
+    def __init__(self, name):
+        self.name, self.values = name, {}
+        self._is_stalled, self._resumed = False, Signal()
+
+    def stop(self):
+        self._is_stalled = True
+
+    def resume(self):
+        self._is_stalled = False
+        self._resumed.notify_all()
+
+    def reach(self):
+        """The way there, or back."""
+        kernel.sleep(kernel.a_while() if kernel.strikes("slow store") else 5 * kernel.moment())
+        self._resumed.wait_for(lambda: not self._is_stalled)
+
+    def damaged(self, value):
+        rng, at = kernel.rng, kernel.rng.randrange(len(value))
+        alike = [other for other in self.values.values() if len(other) == len(value)]
+        flipped = value[:at] + bytes([value[at] ^ 1 << rng.randrange(8)]) + value[at + 1 :]
+        torn = value[:at].ljust(len(value), b"\0")
+        return rng.choice([flipped, flipped, torn, value[: at or 1], rng.choice(alike)])
+
+
+class _Client(Backend):
+    def __init__(self, store):
+        self._store, self._values = store, store.values
+
+    def _exists(self, keys):
+        self._reach()
+        return [Result.OK if key in self._values else Result.MISSING for key in keys]
+
+    def _put(self, items):
+        self._reach()  # so the memory is read well after the call was made
+        return [self._put_one(item) for item in items]
+
+    def _put_one(self, item):
+        if kernel.strikes("refused put", item.key):
+            return kernel.rng.choice([Result.FULL, Result.FAILED])
+        if not kernel.strikes("lost value", item.key):
+            self._values.setdefault(item.key, bytes(item.view()))
+        return Result.OK
+
+    def _get_into(self, items):
+        self._reach()
+        return [self._get_one(item) for item in items]
+
+    def _get_one(self, item):
+        if item.key in self._values and kernel.strikes("lost value", item.key):
+            del self._values[item.key]
+        if (value := self._values.get(item.key)) is None:
+            return Result.MISSING
+        if kernel.strikes("corrupt value", item.key):
+            value = self._values[item.key] = self._store.damaged(value)
+        if len(value) != item.size_bytes:
+            return Result.WRONG_SIZE
+        if kernel.strikes("late write", item.key):
+            kernel.later(kernel.a_while() / 4, kernel.process.run, _write, item, value)
+            return Result.FAILED
+        _write(item, value)
+        return Result.OK
+
+    def _remove(self, keys):
+        self._reach()
+        for key in keys:
+            self._values.pop(key, None)
+        return [Result.OK] * len(keys)
+
+    def _reach(self):
+        self._store.reach()
+        if kernel.strikes("store error"):
+            raise StoreError("it cannot be reached")
+
+
+def _write(item, value):
+    item.view()[:] = value
+
+
+class Child:
+    """A node's `Child`, and the process behind it, which runs the real calls."""
+
+    def __init__(self, node, loop, start, memory, hear):
+        self._memory, self._store = node.memory, node.stores[start.tier]
+        self.pid, self._process = next(kernel.ids), Process(f"{node.name}/{start.tier}")
+        node.process.on_exit.append(self._process.kill)
+        self._hear, self._is_heard = hear, True
+        self._words = Wire(lambda word: loop.post(partial(self._tell, word)))
+        self._orders = []
+        self._ordered = Signal()
+        self._scratch = np.empty(shards.SCRATCH_BYTES, np.uint8)
+        kernel.spawn(self._process, self._serve)
+
+    @property
+    def has_exited(self):
+        return not self._process.is_alive
+
+    def send(self, order):
+        if isinstance(order, Call):
+            self._orders.append(order)
+            self._ordered.notify_all()
+
+    def end(self, number=signal.SIGKILL):
+        """A signal takes its time, and meanwhile the calls go on."""
+        self._is_heard = False
+        is_slow = kernel.strikes("slow exit", self._process.name)
+        kernel.later(kernel.a_while() if is_slow else kernel.moment(), self._process.kill)
+
+    def wait(self, timeout_s):
+        kernel.sleep(0)
+
+    def _serve(self):
+        self._store.reach()
+        self._words.send(State(figures={}))
+        backend, lanes = _Client(self._store), {}
+        while True:
+            self._ordered.wait_for(lambda: self._orders)
+            call = self._orders.pop(0)
+            if call.op not in lanes:
+                lanes[call.op] = Executor(LANES[call.op])
+            lanes[call.op].submit(self._call, backend, call)
+
+    def _call(self, backend, call):
+        memory, name = self._memory, self._process.name
+        if call.offsets:
+            end = max(call.offsets) + call.shape.size_bytes
+            memory.touched.wait_for(lambda: memory.ready_bytes >= end)
+        try:
+            done = shards.run(backend, memory.address, call, self._scratch.ctypes.data)
+        except StoreError as error:
+            self._words.send(Broken(error=str(error)))
+            self._process.kill()
+            kernel.sleep(None)
+        if call.op is not Op.LIST:
+            kernel.note(name, call.op.name, call.keys[:4].hex(), call.offsets, [*done.results])
+        if not kernel.strikes("lost answer", name):
+            self._words.send(done)
+
+    def _tell(self, word):
+        if self._is_heard:
+            self._hear(self, word)

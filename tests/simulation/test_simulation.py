@@ -1,0 +1,63 @@
+"""The same seeds at every run, and no real time: what fails here fails again."""
+
+import gc
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.simulation.bugs import BUGS
+from tests.simulation.faults import BLOWS, ODDS
+from tests.simulation.world import run
+
+SEEDS = range(800)
+MUST_OCCUR = [
+    *(f"fault.{name}" for name in (*ODDS, *BLOWS)),
+    *(f"tokens_hit.{tier}" for tier in ("memory", "disk", "backend")),
+    *(f"tokens_missed.{why}" for why in ("corrupt", "node_down", "node_late", "copy_failed")),
+    *(f"saves_dropped.{why}" for why in ("backlog", "cancelled", "pool_full")),
+    "loads from another layout",
+    "loads across nodes",
+    "node.pages_evicted",
+    "preempted for blocks",
+    "recoveries",
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def test_every_load_is_right_every_request_ends_and_nothing_stays_held():
+    counts = Counter()
+    for seed in SEEDS:
+        result = run(seed)
+        assert not result.violation, f"replay it: python -m tests.simulation --seeds {seed}"
+        counts += result.counts
+    assert [name for name in MUST_OCCUR if not counts[name]] == []
+    assert counts["loads checked"] > len(SEEDS)
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name):
+    with BUGS[name].planted():
+        results = ((seed, run(seed).violation) for seed in range(5000))
+        caught = (seed for seed, found in results if found and found.kind == BUGS[name].symptom)
+        seed = next(caught, None)
+    assert seed is not None
+    assert run(seed).violation is None
+
+
+def test_a_seed_goes_the_same_way_in_another_process_and_after_other_seeds():
+    seeds = range(20, 40)
+    command = [sys.executable, "-m", "tests.simulation", "--trace", "--seeds", "20:40"]
+    env = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    traces = {seed: list(run(seed).lines()) for seed in reversed(seeds)}
+    lines = [line for seed in seeds for line in traces[seed]]
+    assert printed.splitlines()[: len(lines)] == lines
