@@ -257,8 +257,9 @@ def test_mla_is_stored_once_and_read_at_any_tp_size(node, start):
 def test_a_model_with_state_in_the_mamba_pool(node, start):
     writer, reader = up(*(start("mamba", *pooled(node), *STATES) for _ in range(2)))
     prompt = tokens(110)
-    expected = fill(writer, prompt)
-    fill(writer, prompt[:108], max_tokens=1)
+    writer.generate(prompt[:108], max_tokens=1)
+    expected = fill(writer, prompt)  # its own hit: a state is rounded, so a cold run differs
+    assert expected["meta_info"]["cached_tokens"] == 108
     settled(node)
     hit(reader, prompt, expected, 108)
 
