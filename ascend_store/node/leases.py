@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ascend_store.core.allocator import rounded
 from ascend_store.core.pages import Pages
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.index import NONE, Keys, Rows, unpack
@@ -68,7 +69,7 @@ class LeasedMemory:
     # Clients' leases
 
     def can_hold(self, runs: Sequence[Pages]) -> bool:
-        size_bytes = sum(run.num_pages * run.shape.size_bytes for run in runs)
+        size_bytes = sum(run.num_pages * rounded(run.shape.size_bytes) for run in runs)
         quota = self.shelf.tenants.max_bytes(runs[0].origin.tenant) if runs else 0
         return size_bytes <= min(self.capacity_bytes // 2, quota)
 

@@ -135,6 +135,12 @@ def test_s13_holds_that_do_not_fit_together_go_in_turn(node):
     assert grant.trouble is Reason.NOT_HELD
 
 
+def test_a_hold_of_small_pages_is_judged_by_the_room_that_they_take(node):
+    node.backend.add(keys := chain("small", 65))
+    (grant,) = node.read(run(keys, size=PAGE // 16), every_page=True)
+    assert grant.trouble is Reason.NOT_HELD
+
+
 def test_a_page_whose_parent_is_only_below_is_saved_into_a_full_memory(node):
     node.save(chain("flood", 64))
     assert node.save(KEYS[1:], parent=KEYS[0]) is None
