@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 PROMPT = "".join(f"Locker {i} holds {i * 7 % 31} coins.\n" for i in range(100)) + "In short,"
@@ -56,7 +57,10 @@ def route(prefill: Server, decode: Server, bootstrap_port: int, body: dict[str, 
     room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": bootstrap_port}
     body = body | room | {"bootstrap_room": 1 + secrets.randbits(62)}
     with ThreadPoolExecutor() as threads:
-        _, answer = threads.map(lambda server: server.fetch("/generate", body), (prefill, decode))
+        try:
+            _, answer = threads.map(lambda each: each.fetch("/generate", body), (prefill, decode))
+        except HTTPError as error:
+            sys.exit(error.read().decode())
     return json.loads(answer)
 
 

@@ -333,7 +333,8 @@ def test_h6_one_ranks_failure_reaches_all_the_others_even_those_that_come_later(
 def test_l3_a_room_serves_one_request_at_a_time_and_then_the_next():
     hall = Hall()
     old = [hall.enter(False), hall.enter(True)]
-    assert hall.enter(True).heard == ["another request is using this bootstrap_room"]
+    (refusal,) = hall.enter(True).heard
+    assert "another request is using this bootstrap_room" in refusal
     hall.hear(old[1], Leave(id=1))
     new = [hall.enter(True), hall.enter(False)]
     hall.hear(old[0], Leave(id=1, reason="late"))

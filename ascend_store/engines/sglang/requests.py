@@ -16,9 +16,10 @@ from ascend_store.engines.sglang import identity
 from ascend_store.engines.sglang.weights import once_built
 
 NEEDS = (
-    ("managers.scheduler:Scheduler", "_prefetch_kvcache run_batch"),
+    ("managers.scheduler:Scheduler", "_prefetch_kvcache run_batch decode_offload_manager"),
     ("managers.cache_controller:HiCacheController", "_storage_hit_query _page_transfer"),
     ("managers.schedule_batch:Req", "full_untruncated_fill_ids extra_key cache_salt"),
+    ("managers.schedule_batch:Req", "skip_radix_cache_insert"),
     (
         "managers.schedule_batch:Req",
         "cached_tokens_device cached_tokens_host cached_tokens_storage",
@@ -67,7 +68,10 @@ class Requests:
         def begin() -> None:
             self._tree = scheduler.tree_cache
             if getattr(self._tree, "cache_controller", None) is not controller:
-                return  # it only offloads a decode server's output, and serves no requests
+                # It only offloads a decode server's output, and serves no requests.
+                if offloader := scheduler.decode_offload_manager:
+                    self._wrap(offloader, "offload_kv_cache", _offload)
+                return
             self._wrap(scheduler, "_prefetch_kvcache", self._arrive)
             self._wrap(scheduler, "run_batch", self._step)
             self._wrap(controller, "_storage_hit_query", self._look)
@@ -135,3 +139,8 @@ class Requests:
                 start = end
         by_tier = tuple((tier, count * page) for tier, count in hits.items())
         return Visit(trip.id, trip.num_tokens, num_local, by_tier, tuple(misses))
+
+
+def _offload(offload: Call, req: Any) -> bool:
+    """SGLang would also save KV that it keeps out of its own cache, such as a fake transfer's."""
+    return not req.skip_radix_cache_insert and bool(offload(req))

@@ -14,6 +14,7 @@ import pytest
 from ascend_store.backend.driver import find_driver
 from tests.e2e.sglang.pair import DECODE, Pair, new_room, options
 from tests.e2e.sglang.server import OPTIONS, STATES, Server, with_letters
+from tests.e2e.sglang.test_storage import fill, from_storage, pooled, settled, up
 from tests.models import tokens
 from tests.nodes import Nodes, eventually
 from tests.serving import spare_port
@@ -165,6 +166,11 @@ class TestOneSite:
         assert site.alone.generate(prompt)["output_ids"] != before["output_ids"]
         site.assert_serves(prompt)
 
+        site.pair.decode.post("/update_weights_from_disk", update | {"model_path": model("llama")})
+        for answer in site.pair.start(prompt):
+            assert "differ in a sample of the weights" in answer.result()
+        site.pair.decode.post("/update_weights_from_disk", update)
+
     def test_the_death_of_decode_fails_prefill_and_frees_the_pages(self, site):
         far, room, prompt = site.far, new_room(), tokens(200, seed=8)
         lost = far.ask(far.decode, prompt, room)
@@ -203,6 +209,55 @@ def test_w10_other_caches_and_tp_sizes(start, node, name, prefill_tp, decode_tp)
     for prompt in (tokens(300), tokens(40, seed=1)):
         assert_same(pair.generate(prompt), alone.wait_until_up().generate(prompt))
     assert_empty(node)
+    for server in pair[:2]:
+        server.post("/update_weight_version", {"new_version": "2"})
+    assert_same(pair.generate(prompt), alone.generate(prompt))
+
+
+def test_w16_decode_saves_no_kv_that_is_fake_or_of_old_weights(start, node, model):
+    from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
+
+    port, offload = spare_port(), "--disaggregation-decode-enable-offload-kvcache"
+    decode, cached = options("decode", port), "--disaggregation-decode-enable-radix-cache"
+    storage = [each for each in pooled(node) if each != "--enable-hierarchical-cache"]
+    prefill, caching, offloading, reader = up(
+        start("llama", *options("prefill", port), **on(node)),
+        start("llama", *decode, cached, *pooled(node), **on(node)),
+        start("llama", *decode, offload, *storage, **on(node)),
+        start("llama", *pooled(node)),
+    )
+
+    def num_stored(prompt, writer):
+        writer.forget()
+        settled(node)
+        reply = reader.generate(prompt)
+        reader.forget()
+        return from_storage(reply)
+
+    fill(reader, prompt := tokens(64))
+    output = offloading.generate(prompt, 40, bootstrap_host=FAKE_BOOTSTRAP_HOST, bootstrap_room=5)
+    assert num_stored(prompt + output["output_ids"], offloading) == 64
+    output = Pair(prefill, offloading, port).generate(prompt, 40)
+    assert num_stored(prompt + output["output_ids"], offloading) == 96
+
+    pair, prompt = Pair(prefill, caching, port), tokens(200, seed=1)
+    pair.generate(prompt)
+    assert num_stored(prompt, caching) == 192
+    update = {"model_path": model("llama", 1), "weight_version": "2"}
+    for server in (prefill, caching, reader):
+        server.post("/update_weights_from_disk", update | {"flush_cache": server is not prefill})
+    pair.generate(prompt)
+    assert num_stored(prompt, caching) == 0
+    prefill.forget()
+    pair.generate(prompt := tokens(200, seed=2))
+    assert num_stored(prompt, caching) == 192
+
+
+def test_what_is_not_supported_stops_the_server_by_name(start, node):
+    staging = on(node, SGLANG_DISAGG_STAGING_BUFFER="1")
+    server = start("llama", *options("decode", spare_port()), **staging)
+    server.process.join(120)
+    assert "SGLANG_DISAGG_STAGING_BUFFER" in server.log() and not server.process.is_alive()
 
 
 def test_the_example(nodes, model, tmp_path):

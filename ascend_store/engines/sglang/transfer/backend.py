@@ -64,7 +64,7 @@ class Manager(BaseKVManager):
         self.kv_args, self._scheduler = args, caller(Scheduler)
         settings, parallel, given = load_settings({}), get_parallel(), identity.arguments()
         rank.refuse_unsupported(args, settings)
-        watched = weights.watch(self._scheduler)
+        watched = self.weights = weights.watch(self._scheduler)
         config = SimpleNamespace(dp_rank=parallel.attn_dp_rank)
         own = host.of_scheduler(self._scheduler, watched, config, settings)
         groups = rank.find_groups(args, is_mla_backend, self._scheduler, settings)
@@ -90,7 +90,7 @@ class Manager(BaseKVManager):
     def rename(self, name: str | None) -> None:
         """The weights'. While they are changing, no other server's are the same."""
         known = self._checkpoint if name == weights.AS_LOADED else name
-        terms = {"weights": (known or f"changing {secrets.token_hex(16)}")[:1024], **self._terms}
+        terms = rank.weight_terms(known or f"changing {secrets.token_hex(16)}") | self._terms
         self.station.terms = terms
         for exchange in list(self.station.exchanges) if known else ():
             if exchange.terms != terms:
@@ -109,7 +109,7 @@ class Manager(BaseKVManager):
         request, prompt = caller(Req, "req"), ""
         if request is not None and request.multimodal_inputs is None:
             prompt = hashlib.sha256(np.array(request.origin_input_ids, np.int64).data).hexdigest()
-        exchange.join(address, room, prompt)
+        exchange.join(address, room, prompt, self.weights.has_old_kv)
 
     def blocks(self, pages: object, states: Sequence[Any] | None, first: object) -> list[object]:
         kinds = self.kv_args.state_types
@@ -228,4 +228,8 @@ class Receiver(_Side, BaseKVReceiver):
         self.exchange.expect(blocks, decode_prefix_len or 0, self.kv_mgr.mark(is_forward=True))
 
     def poll(self) -> int:
-        return self._poll(self._state)
+        state = self._poll(self._state)
+        if met := self.exchange.met:  # this server may save what it is handed
+            self.kv_mgr.weights.has_loaded = True
+            self.kv_mgr.weights.has_old_kv |= met.has_old_kv
+        return state

@@ -84,12 +84,14 @@ class Exchange(ABC):
         self._ticket = self._num_copies = 0
         self._deadline = inf
         self._has_ended = self.has_failed = self.has_succeeded = False
-        self.terms, self.reason = station.terms, ""
+        self.terms, self.reason, self._address = station.terms, "", ""
         self.met: Met | None = None
         station.exchanges.add(self)
 
-    def join(self, address: tuple[str, int], room: int, prompt: str = "") -> None:
-        at = self._station
+    def join(
+        self, address: tuple[str, int], room: int, prompt: str = "", has_old_kv: bool = False
+    ) -> None:
+        at, self._address = self._station, f"{address[0]}:{address[1]}"
         join = Join(
             room=str(room),
             is_decode=self._IS_DECODE,
@@ -98,6 +100,7 @@ class Exchange(ABC):
             place=at.place,
             terms=self.terms,
             prompt=prompt,
+            has_old_kv=has_old_kv,
         )
         with self._changed:
             while not (link := at.link(address)).admit(self, join):
@@ -339,4 +342,4 @@ class Receiving(Exchange):
         if now <= self._deadline:
             return ""
         what = "send all of this request" if self.met else "get this request"
-        return f"the prefill server did not {what} within {self._wait_s:g} s"
+        return f"the prefill server at {self._address} did not {what} within {self._wait_s:g} s"

@@ -117,7 +117,7 @@ class Link:
                 next_check, guests = now + TICK_S, list(self._guests.values())
                 if now > self._heard_at + (self._timeout_s if guests else IDLE_S):
                     self.has_ended = True
-                    return f"has not answered for {self._timeout_s:g} s"
+                    return f"has not answered for {self._timeout_s:g} s. Is this a bootstrap port?"
                 if guests and now >= next_ping:
                     next_ping = now + min(1.0, self._timeout_s / 4)
                     channel.send(Ping())

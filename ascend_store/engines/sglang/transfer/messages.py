@@ -9,6 +9,8 @@ from ascend_store.pool.wire import Count, Message, Name
 PROTOCOL = 1
 """One of the terms, so two releases that cannot work together say so."""
 MAX_REASON_CHARS = 4000
+SAMPLE = "a sample of the weights"
+"""Terms that begin so count only if both servers have them."""
 
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 Key = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
@@ -26,6 +28,8 @@ class Join(Message, kw_only=True):
     """All that the two servers must have in common."""
     prompt: Name = ""
     """A digest, unless the servers may have different tokens for the same prompt."""
+    has_old_kv: bool = False
+    """Its cache may have KV of earlier weights."""
 
 
 class Ready(Message, kw_only=True):
@@ -42,6 +46,8 @@ class Met(Message, kw_only=True):
     places: Annotated[list[Name], msgspec.Meta(min_length=1)]
     """Of the other server's ranks."""
     ready: Ready
+    has_old_kv: bool = False
+    """Any of them."""
 
 
 class Sent(Message, kw_only=True):

@@ -1,5 +1,6 @@
 """What a rank of an SGLang server holds, and on what terms another server may have it."""
 
+import re
 from typing import Any
 
 import torch
@@ -8,10 +9,10 @@ from sglang.srt.runtime_context import get_parallel
 
 from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.core.namespace import Namespace
+from ascend_store.core.namespace import Namespace, digest
 from ascend_store.engines.sglang import identity
 from ascend_store.engines.sglang.transfer.groups import Group
-from ascend_store.engines.sglang.transfer.messages import PROTOCOL
+from ascend_store.engines.sglang.transfer.messages import PROTOCOL, SAMPLE
 from ascend_store.settings import Settings
 from ascend_store.worker.devices import open_by_address
 
@@ -19,6 +20,7 @@ _KNOWN_STATES = {"mamba", "swa", "swa_ring", "dsa", "dsa_tail", "c128_state", "r
 _KNOWN_STATES |= {"qsa_pending", "qsa_compressed", "minimax_index_k", "minimax_dense_kv"}
 _KNOWN_STATES |= {"block_scale", "block_scale_swa"}
 """In these a block is at its id times its size. Of a `dsa_tail`, only the first index is an id."""
+_DIVIDE_WEIGHTS = re.compile(r"(tp|dp|ep)_size|moe_\w+|enable_dp_\w+")
 
 
 def refuse_unsupported(args: Any, settings: Settings) -> None:
@@ -85,3 +87,12 @@ def find_terms(
     }
     forms = {f"cache {number}": f"{g.name} of {g.form}" for number, g in enumerate(groups)}
     return dict(Namespace(terms).summary()) | forms
+
+
+def weight_terms(name: str) -> dict[str, str]:
+    """A version comes with a sample of each rank's part, which no other layout can match."""
+    if not name.startswith("version "):
+        return {"weights": name[:1024]}
+    version, _, sample = name.rpartition(" ")
+    layout = {k: str(v) for k, v in identity.arguments().items() if _DIVIDE_WEIGHTS.fullmatch(k)}
+    return {"weights": version[:1024], f"{SAMPLE} in the layout {digest(layout)[:8]}": sample}

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from ascend_store.engines.sglang.transfer.messages import (
     MAX_REASON_CHARS,
+    SAMPLE,
     Join,
     Leave,
     Met,
@@ -22,6 +23,11 @@ from ascend_store.pool.wire import Message, ProtocolError
 MAX_ROOMS = 1 << 16
 """That are open. As many that have failed are remembered."""
 _MAX_DIFFERENCES = 6
+_TAKEN = "another request is using this bootstrap_room, or this one asks for n > 1"
+_NAME_THE_WEIGHTS = (
+    ". If their weights are the same, post one version to /update_weight_version on both, "
+    "or start both with one ASCEND_STORE_WEIGHTS_ID"
+)
 
 _Seat = tuple[bool, int]
 """Whether it is the decode server's, and the rank."""
@@ -115,7 +121,7 @@ class Rooms:
         if (room := self._open.get(join.room)) is None:
             return f"over {MAX_ROOMS} rooms are open" if len(self._open) >= MAX_ROOMS else ""
         is_taken = seat in room.seats and not room.seats[seat].has_left
-        return "another request is using this bootstrap_room" if is_taken else ""
+        return _TAKEN if is_taken else ""
 
     def _pass_on(self, guest: _Guest, message: Ready | Sent | Received | Leave) -> None:
         room = guest.room
@@ -142,6 +148,7 @@ class Rooms:
             return
         for side, others in ((decode, prefill), (prefill, decode)):
             met = Met(places=[other.join.place for other in others], ready=ready)
+            met.has_old_kv = any(other.join.has_old_kv for other in others)
             for guest in side:
                 guest.tell(met)
 
@@ -166,15 +173,17 @@ class Rooms:
 
 
 def _mismatch(one: Join, other: Join) -> str:
-    if one.terms != other.terms:
-        one, other = sorted((one, other), key=lambda join: join.is_decode)
-        differences = [
-            f"{name} ({one.terms.get(name, 'unset')} against {other.terms.get(name, 'unset')})"
-            for name in one.terms | other.terms
-            if one.terms.get(name) != other.terms.get(name)
-        ]
+    one, other = sorted((one, other), key=lambda join: join.is_decode)
+    differences = {
+        name: f"{name} ({one.terms.get(name, 'unset')} against {other.terms.get(name, 'unset')})"
+        for name in one.terms | other.terms
+        if one.terms.get(name) != other.terms.get(name)
+        and (not name.startswith(SAMPLE) or (name in one.terms and name in other.terms))
+    }
+    if differences:
         names = f"{server_name(one.is_decode)} and {server_name(other.is_decode)}"
-        return f"{names} differ in {', '.join(differences[:_MAX_DIFFERENCES])}"
+        listed = ", ".join([*differences.values()][:_MAX_DIFFERENCES])
+        return f"{names} differ in {listed}{_NAME_THE_WEIGHTS * ('weights' in differences)}"
     if one.prompt and other.prompt and one.prompt != other.prompt:
         return "two different prompts came with this bootstrap_room"
     return ""
