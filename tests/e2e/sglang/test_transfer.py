@@ -257,7 +257,7 @@ def test_what_is_not_supported_stops_the_server_by_name(start, node):
     staging = on(node, SGLANG_DISAGG_STAGING_BUFFER="1")
     server = start("llama", *options("decode", spare_port()), **staging)
     server.process.join(120)
-    assert "SGLANG_DISAGG_STAGING_BUFFER" in server.log() and not server.process.is_alive()
+    assert "ascend_store does not support" in server.log() and not server.process.is_alive()
 
 
 def test_the_example(nodes, model, tmp_path):
