@@ -11,8 +11,6 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.e2e.vllm.engine import ENVIRONMENT
-
 ON_VLLM = ["hit", "remote_hit", "never_worse", "tiers", "copy", "scheduler"]
 ON_VLLM += ["node", "scale", "admin", "eviction"]
 ON_SGLANG = ["sglang_storage", "sglang_transfer"]
@@ -23,7 +21,10 @@ def main():
     names = sys.argv[1:] or NAMES
     if set(names) - set(NAMES):
         sys.exit(__doc__ + ", ".join(NAMES))
-    os.environ.update(ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
+    if NAMES is ON_VLLM:
+        from tests.e2e.vllm.engine import ENVIRONMENT
+
+        os.environ.update(ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
     missed = False
     for name in names:
         with tempfile.TemporaryDirectory() as folder:

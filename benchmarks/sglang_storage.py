@@ -21,6 +21,8 @@ from tests.nodes import Nodes, eventually
 PAGE_TOKENS = 64
 SHAPE = {"layer_num": 32, "head_num": 8, "head_dim": 128}  # Llama-3.1-8B's cache
 PAGE_BYTES = 8 << 20
+ROOM = 6
+"""For so many sets. A node lends a client at most a quarter of its memory at once."""
 _seeds = itertools.count()
 
 
@@ -69,10 +71,13 @@ def _ours(stack, folder, size_bytes):
     from tests.e2e.sglang.host_pools import LOADER
 
     nodes = stack.enter_context(Nodes(folder / "pool"))
-    nodes.serve(memory=f"{4 * size_bytes >> 20}MiB")
-    eventually(lambda: nodes.status()["resident_bytes"] == 4 * size_bytes, 120)
+    nodes.serve(memory=f"{ROOM * size_bytes >> 20}MiB")
     settings = {"dir": str(nodes.dir), "autostart": False, "weights_id": "any", "copy_threads": 1}
-    return "dynamic", LOADER | settings, lambda storage: None  # a full node evicts as it is set
+
+    def make_room(storage):
+        """A full node evicts as it is set. Its first rounds have touched all its memory."""
+
+    return "dynamic", LOADER | settings, make_room
 
 
 def _file(stack, folder, size_bytes):
@@ -91,7 +96,7 @@ def _mooncake(stack, folder, size_bytes):
     os.environ.setdefault("MC_STORE_MEMCPY", "1")
     extra = {"master_server_address": "{}:{}".format(*master.address), "protocol": "tcp"}
     extra |= {"metadata_server": "P2PHANDSHAKE", "local_hostname": "127.0.0.1"}
-    extra |= {"global_segment_size": 4 * size_bytes}
+    extra |= {"global_segment_size": ROOM * size_bytes}
     return "mooncake", extra, lambda storage: storage.store.remove_all(True)
 
 

@@ -6,14 +6,14 @@ from functools import partial
 from benchmarks.measure import Row, medians, memcpy, seconds
 from tests import models
 from tests.e2e.sglang.pair import Pair, options
-from tests.e2e.sglang.server import Server
+from tests.e2e.sglang.server import Server, import_on_cpu
 from tests.hosts import need_only_loopback
 from tests.nodes import Nodes
 from tests.serving import spare_port
 
-TOKENS = 1024
-KV_BYTES = 256 << 20
-"""In float32."""
+# Llama-2-7B's cache in float32. On the CPU, attention over a longer prompt would hide the copies.
+SHAPE = models.WIDE | {"num_attention_heads": 32, "num_key_value_heads": 32}
+TOKENS, KV_BYTES = 256, 256 << 20
 
 
 def first_token_s(pair, prompt):
@@ -23,8 +23,9 @@ def first_token_s(pair, prompt):
 
 def run(folder):
     need_only_loopback()
-    model = models.save(folder / "wide", "llama", **models.WIDE)
-    prompt, size = models.tokens(TOKENS), ("--max-total-tokens", 2 * TOKENS)
+    import_on_cpu()
+    model = models.save(folder / "wide", "llama", **SHAPE)
+    prompt, size = models.tokens(TOKENS), ("--max-total-tokens", 4 * TOKENS)
     with ExitStack() as stack:
         nodes = stack.enter_context(Nodes(folder / "pool"))
         nodes.serve(memory="512MiB")
@@ -45,7 +46,7 @@ def run(folder):
         for pair in pairs.values():
             assert pair.generate(prompt)["output_ids"] == expected
         times = medians(
-            11,
+            21,
             memcpy=memcpy(KV_BYTES),
             alone=lambda: seconds(alone.generate, prompt, 1),
             **{name: partial(first_token_s, pair, prompt) for name, pair in pairs.items()},

@@ -17,7 +17,7 @@ enum {
   SMALL_PIECE = 4 << 10,
   LOOK_AHEAD_STRIDE = 16 << 10,
   MAX_THREADS = 64,
-  MIN_STREAMED_PIECE = 256,
+  MIN_STREAMED_PIECE = 256, /* enough for one step of `stream_avx2` */
   MIN_STREAMED_TOTAL = 1 << 20, /* less than this is worth keeping in the cache */
   BYTES_PER_CLAIM = 1 << 19,
   BYTES_PER_THREAD = 4 << 20, /* what it takes to repay starting one */
@@ -26,15 +26,38 @@ enum {
 #if defined(__x86_64__) && !defined(ASCEND_STORE_PORTABLE)
 #include <immintrin.h>
 
-__attribute__((target("avx2"))) static void stream_avx2(char *to, const char *from, size_t size,
-                                                        const char *soon) {
-  for (size_t i = 0; i < size; i += LINE) {
-    _mm_prefetch(soon + i, _MM_HINT_T0); /* never faults, even past the end */
-    __m256i low = _mm256_loadu_si256((const __m256i *)(from + i));
-    __m256i high = _mm256_loadu_si256((const __m256i *)(from + i + 32));
-    _mm256_stream_si256((__m256i *)(to + i), low);
-    _mm256_stream_si256((__m256i *)(to + i + 32), high);
+typedef struct {
+  __m256i a, b, c, d;
+} Lines;
+
+#define AVX2 __attribute__((target("avx2"))) static inline
+
+AVX2 Lines load(const char *from, const char *soon) {
+  const __m256i *at = (const __m256i *)from;
+  _mm_prefetch(soon, _MM_HINT_T0); /* never faults, even past the end */
+  _mm_prefetch(soon + LINE, _MM_HINT_T0);
+  return (Lines){_mm256_loadu_si256(at), _mm256_loadu_si256(at + 1), _mm256_loadu_si256(at + 2),
+                 _mm256_loadu_si256(at + 3)};
+}
+
+AVX2 void store(char *to, Lines lines) {
+  __m256i *at = (__m256i *)to;
+  _mm256_stream_si256(at, lines.a);
+  _mm256_stream_si256(at + 1, lines.b);
+  _mm256_stream_si256(at + 2, lines.c);
+  _mm256_stream_si256(at + 3, lines.d);
+}
+
+/* The loads run a step ahead. A load stalls behind a store to the same offset in another 4 KiB
+ * page, and a shard's header puts the destination just one line beyond the source. */
+AVX2 void stream_avx2(char *to, const char *from, size_t size, const char *soon) {
+  Lines lines = load(from, soon);
+  for (size_t i = sizeof lines; i < size; i += sizeof lines) {
+    Lines next = load(from + i, soon + i);
+    store(to + i - sizeof lines, lines);
+    lines = next;
   }
+  store(to + size - sizeof lines, lines);
 }
 
 static void stream(char *to, const char *from, size_t size, const char *soon) {
@@ -42,7 +65,7 @@ static void stream(char *to, const char *from, size_t size, const char *soon) {
     memcpy(to, from, size);
     return;
   }
-  size_t head = -(uintptr_t)to % LINE, body = (size - head) / LINE * LINE;
+  size_t head = -(uintptr_t)to % LINE, body = (size - head) / sizeof(Lines) * sizeof(Lines);
   memcpy(to, from, head);
   stream_avx2(to + head, from + head, body, soon);
   memcpy(to + head + body, from + head + body, size - head - body);

@@ -4,6 +4,9 @@ import fcntl
 import os
 import threading
 from collections.abc import Callable
+from contextlib import closing
+
+from ascend_store.pool.mapping import HUGE_PAGE_BYTES, Mapping
 
 _ZEROS_BYTES = 1 << 20
 _STEP_BYTES = 32 << 20
@@ -36,15 +39,25 @@ class Memory:
                 self._wanted.notify()
 
     def _touch(self) -> None:
-        zeros = memoryview(bytes(_ZEROS_BYTES))
-        while self.ready_bytes < self.size_bytes and self.error is None:
-            with self._wanted:
-                self._wanted.wait_for(lambda: self.ready_bytes < self._wanted_bytes)
-            at, stop = self.ready_bytes, min(self.ready_bytes + _STEP_BYTES, self.size_bytes)
-            try:
-                while at < stop:
-                    at += os.pwrite(self.descriptor, zeros[: stop - at], at)
-                self.ready_bytes = stop
-            except OSError as error:
-                self.error = error
+        try:
+            with closing(Mapping(self.descriptor)) as mapping:
+                while self.ready_bytes < self.size_bytes:
+                    with self._wanted:
+                        self._wanted.wait_for(lambda: self.ready_bytes < self._wanted_bytes)
+                    stop = min(self.ready_bytes + _STEP_BYTES, self.size_bytes)
+                    self._fill(mapping, self.ready_bytes, stop)
+                    self.ready_bytes = stop
+                    self._on_progress()
+        except OSError as error:
+            self.error = error
             self._on_progress()
+
+    def _fill(self, mapping: Mapping, at: int, stop: int) -> None:
+        """With huge pages if they are to be had: copies are quicker, and mapping costs nothing."""
+        for start in range(at, stop, HUGE_PAGE_BYTES):
+            os.pwrite(self.descriptor, b"\0", start)
+        mapping.make_huge(at, stop - at)
+        if os.fstat(self.descriptor).st_blocks * 512 < stop:
+            zeros = memoryview(bytes(_ZEROS_BYTES))
+            while at < stop:
+                at += os.pwrite(self.descriptor, zeros[: stop - at], at)

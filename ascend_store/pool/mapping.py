@@ -15,18 +15,24 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _MADV_POPULATE_READ = 22  # Linux 5.14. For shared memory the entries that it makes are writable.
+_MADV_COLLAPSE = 25  # Linux 6.1
+_MAP_FIXED = 0x10
+HUGE_PAGE_BYTES = 2 << 20
 _PIECE_BYTES = 8 << 20  # the engine's own mmap calls wait while one is populated
 
 
 class Mapping:
     def __init__(self, descriptor: int) -> None:
         self.size_bytes = os.fstat(descriptor).st_size
-        protection = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(
-            None, self.size_bytes, protection, mmap.MAP_SHARED, descriptor, 0
-        )
-        if self.address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        # A huge page is mapped as one only at a multiple of its size.
+        self._room = _map(None, self.size_bytes + HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE, -1)
+        self.address = self._room + -self._room % HUGE_PAGE_BYTES
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        try:
+            _map(self.address, self.size_bytes, protection, flags, descriptor)
+        except OSError:
+            self.close()
+            raise
         for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
             _libc.madvise(self.address, self.size_bytes, advice)
         self._populated = 0
@@ -41,5 +47,17 @@ class Mapping:
         self._populated += size
         return True
 
+    def make_huge(self, start: int, size_bytes: int) -> None:
+        """If the kernel will. It fills each huge page of which any byte has been written."""
+        for advice in (_MADV_COLLAPSE, mmap.MADV_DONTNEED):  # the second only unmaps them here
+            _libc.madvise(self.address + start, size_bytes, advice)
+
     def close(self) -> None:
-        _libc.munmap(self.address, self.size_bytes)
+        _libc.munmap(self._room, self.size_bytes + HUGE_PAGE_BYTES)
+
+
+def _map(address: int | None, size_bytes: int, protection: int, flags: int, descriptor: int) -> int:
+    flags |= mmap.MAP_ANONYMOUS * (descriptor < 0)
+    if (mapped := _libc.mmap(address, size_bytes, protection, flags, descriptor, 0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(mapped)

@@ -254,10 +254,11 @@ def test_w16_decode_saves_no_kv_that_is_fake_or_of_old_weights(start, node, mode
 
 
 def test_what_is_not_supported_stops_the_server_by_name(start, node):
-    staging = on(node, SGLANG_DISAGG_STAGING_BUFFER="1")
-    server = start("llama", *options("decode", spare_port()), **staging)
-    server.process.join(120)
-    assert "ascend_store does not support" in server.log() and not server.process.is_alive()
+    backend = f"redis://127.0.0.1:{spare_port()}"
+    direct = on(node, ASCEND_STORE_TRANSFER="direct", ASCEND_STORE_BACKEND=backend)
+    server = start("llama", *options("decode", spare_port()), **direct)
+    eventually(lambda: not server.process.is_alive(), timeout_s=400)
+    assert "ascend_store does not support direct transfer" in server.log()
 
 
 def test_the_example(nodes, model, tmp_path):
