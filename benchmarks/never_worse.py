@@ -1,10 +1,10 @@
 """What a pool that only misses costs real vLLM: healthy, dead and stalled."""
 
+import ctypes
 import itertools
 import json
 import random
 import signal
-import socket
 import threading
 import time
 from contextlib import ExitStack, contextmanager
@@ -18,6 +18,7 @@ from benchmarks.hit import PEER
 from benchmarks.measure import Row
 from tests import models
 from tests.e2e.vllm.engine import WORKER_IN_CORE, Engine, connector
+from tests.hosts import need_only_loopback
 from tests.nodes import Nodes, eventually
 
 # Three of SmolLM2-135M's thirty layers, so a request's fixed costs weigh ten times what they would.
@@ -90,12 +91,20 @@ def standard_error(times, plain):
     return residuals.std(ddof=1) / times.mean() / len(times) ** 0.5
 
 
+def keep_the_heap(worker):
+    """Or glibc returns each step's buffers, and an engine's luck with that moves it by 2%."""
+    trim_threshold, mmap_threshold = -1, -3
+    for option, size_bytes in ((trim_threshold, 1 << 30), (mmap_threshold, 32 << 20)):
+        assert ctypes.CDLL(None).mallopt(option, size_bytes)
+
+
 @contextmanager
 def started(folder, name, transfer=None, env=None):
     log = folder / f"{name}.log"
     options = WORKER_IN_CORE | {"dtype": "float32", "env": env, "log": log}
     engine = Engine(str(folder / "model"), transfer, **options)
     try:
+        engine.call(lambda llm: llm.collective_rpc(keep_the_heap))
         for _ in range(2):  # an engine's first batches are slow, whatever they are
             batch_s(engine)
         yield engine
@@ -154,7 +163,7 @@ def faulty_peer(folder, plain, name, number):
 
 
 def run(folder):
-    assert socket.if_nameindex() == [(1, "lo")], "run this through `make bench`"
+    need_only_loopback()
     models.save(folder / "model", "llama", **SHAPE)
     yield Row("the model's arithmetic per byte of KV", flop_per_kv_byte() / 1000, "kFLOP")
     with started(folder, "plain") as engine:
