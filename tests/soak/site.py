@@ -17,13 +17,10 @@ from tests.e2e.vllm.engine import WORKER_IN_CORE, Engine, connector
 from tests.nodes import Nodes
 
 MAX_TOKENS = 1536
-MODELS = {
-    "llama": {},
-    # Rounding can tip a router's choice of experts, so every token gets them all.
-    "qwen3next": {"num_experts": 2, "num_experts_per_tok": 2},
-}
-_BLOCKS = {"llama": 22, "qwen3next": 28}
-"""Not enough for two of the longest requests."""
+MODELS = {"llama": 22, "gemma3": 40}
+"""And their blocks, too few for two of the longest requests. The oracle needs float32, in which
+vLLM cannot batch a Mamba model on the CPU.
+"""
 _ENGINE = {"dtype": "float32", "max_model_len": MAX_TOKENS, "max_num_batched_tokens": 512}
 # The conversations under way come to several times the memory and the disk together.
 _NODE = {"memory": "12MiB", "disk_size": "24MiB", "tier_timeout": 5}
@@ -41,7 +38,7 @@ class Seat:
             "transfer": connector(node.dir, autostart=False, lookup_timeout=1),
             "log": folder / f"{model}{host.number}.log",
             "network": host.network,
-            "num_gpu_blocks_override": _BLOCKS[model],
+            "num_gpu_blocks_override": MODELS[model],
         }
         self.start()
 
@@ -64,8 +61,8 @@ class Site(NamedTuple):
 
 @contextmanager
 def site(folder, backend):
-    for name, changes in MODELS.items():
-        models.save(folder / name, name, **changes)
+    for name in MODELS:
+        models.save(folder / name, name)
     (folder / backend).mkdir()
     with ExitStack() as stack:
         hosts = stack.enter_context(network.hosts(2))
