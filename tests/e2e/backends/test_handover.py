@@ -26,7 +26,8 @@ ROUNDING = 0.12
 
 
 def test_w10_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts, folder):  # noqa: F811
-    model = models.save(folder / "model", "qwen3next")
+    # Rounding can tip a router's choice of experts, so every token gets them all.
+    model = models.save(folder / "model", "qwen3next", num_experts=2)
     with cluster("redis", hosts, folder) as running:
         near, far = running.nodes
 
@@ -37,7 +38,7 @@ def test_w10_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts
         producer = engine(0, "kv_producer", tensor_parallel_size=2, in_process=False)
         consumer = engine(1, "kv_consumer")
         prompt = tokens(514)  # close behind the hit, where a wrong state shows
-        _, logprobs, _ = own_hit(consumer, prompt, 512)
+        _, logprobs, _ = own_hit(producer, prompt, 512)
 
         hold_back(producer, 0, folder)
         handed, _ = prefill(producer, prompt)

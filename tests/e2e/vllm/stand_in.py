@@ -191,6 +191,9 @@ class StandInWorker:
                 if group.manager_cls is managers.MambaManager:
                     read = np.arange(max(0, start - 1), start)
                     self._check(memory[table[read // size], 0], values[read], name, start)
+                    # As vLLM's runner does, when accepted drafts cross a block's end.
+                    if num_drafts and (crossed := end // size * size) > start:
+                        memory[table[crossed // size - 1], 0] = values[crossed - 1]
                     memory[table[(end - 1) // size], 0] = values[end - 1]
                     continue
                 first = 0
