@@ -26,7 +26,7 @@ test-admin: .venv/ready
 	$(BIN)/pytest tests/e2e/admin
 
 test-promises: .venv/ready
-	$(BIN)/pytest tests/simulation tests/fuzz
+	$(BIN)/pytest tests/simulation tests/fuzz tests/release/test_manual.py tests/release/test_upgrades.py
 
 test-release: .venv/ready
 	$(BIN)/pytest tests/release

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from ascend_store.core.errors import SettingsError
+from ascend_store.pool.mapping import memory_file
 from ascend_store.settings import read_file
 
 logger = logging.getLogger(__name__)
@@ -114,6 +115,7 @@ def has_certificate(text: str) -> bool:
 @contextmanager
 def _as_file(text: str) -> Iterator[str]:
     """`ssl` takes paths, and the real file may have changed since it was read."""
-    with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as file:
-        file.write(text.encode())
+    data = text.encode()
+    with os.fdopen(memory_file("pem", len(data)), "wb", buffering=0) as file:
+        file.write(data)
         yield f"/proc/self/fd/{file.fileno()}"

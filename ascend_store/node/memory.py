@@ -1,12 +1,11 @@
 """The memory that pages live in, and the thread that touches it first."""
 
-import fcntl
 import os
 import threading
 from collections.abc import Callable
 from contextlib import closing
 
-from ascend_store.pool.mapping import HUGE_PAGE_BYTES, Mapping
+from ascend_store.pool.mapping import HUGE_PAGE_BYTES, Mapping, memory_file
 
 _ZEROS_BYTES = 1 << 20
 _STEP_BYTES = 32 << 20
@@ -20,10 +19,7 @@ class Memory:
     """
 
     def __init__(self, size_bytes: int, on_progress: Callable[[], None]) -> None:
-        self.descriptor = os.memfd_create("ascend-store", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.descriptor, size_bytes)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
+        self.descriptor = memory_file("ascend-store", size_bytes)
         self.size_bytes = size_bytes
         self.ready_bytes = 0
         self.error: OSError | None = None

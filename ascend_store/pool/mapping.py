@@ -1,10 +1,11 @@
 """The node's memory, mapped into a worker.
 
 This calls libc itself. Python's `mmap` keeps a descriptor that forked children would inherit, and
-holds the GIL while it populates.
+holds the GIL while it populates. Conda's builds of Python know nothing of memfds.
 """
 
 import ctypes
+import fcntl
 import mmap
 import os
 
@@ -17,8 +18,20 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MADV_POPULATE_READ = 22  # Linux 5.14. For shared memory the entries that it makes are writable.
 _MADV_COLLAPSE = 25  # Linux 6.1
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 HUGE_PAGE_BYTES = 2 << 20
 _PIECE_BYTES = 8 << 20  # the engine's own mmap calls wait while one is populated
+
+
+def memory_file(name: str, size_bytes: int) -> int:
+    """The descriptor of a new memfd, whose size nobody can change."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise _last_error()
+    os.ftruncate(descriptor, size_bytes)
+    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    return descriptor
 
 
 class Mapping:
@@ -59,5 +72,9 @@ class Mapping:
 def _map(address: int | None, size_bytes: int, protection: int, flags: int, descriptor: int) -> int:
     flags |= mmap.MAP_ANONYMOUS * (descriptor < 0)
     if (mapped := _libc.mmap(address, size_bytes, protection, flags, descriptor, 0)) == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     return int(mapped)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -28,7 +28,7 @@ def test_every_command_works_from_a_git_url(repository, nodes, tmp_path):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_what_the_extras_bring_works(origin, wheel, repository, nodes, tmp_path):
     programs = environment(tmp_path / "venv")
-    url = wheel.as_uri() if origin == "wheel" else f"git+{repository.as_uri()}"
+    url = wheel.as_uri() if origin == "wheel" else f"git+file://localhost{repository}"
     pins = ROOT / "requirements-dev.txt"
     pip(programs, "install", "--no-compile", "-c", pins, f"ascend-store[{EXTRAS}] @ {url}")
     cli = Installed(programs, nodes)
@@ -36,7 +36,7 @@ def test_what_the_extras_bring_works(origin, wheel, repository, nodes, tmp_path)
     demo = json.loads(cli("demo --json"))
     assert demo["answers_match"] and demo["cold"]["reused"] == 0
     assert demo["num_tokens"] - 160 < demo["pooled"]["reused"] < demo["num_tokens"]
-    assert "No fault found" in cli("doctor --device --size 16MiB")
+    assert "exact: 16 MiB" in cli("doctor --device --size 16MiB")
 
     request = {"timestamp": 0, "input_length": 1024, "output_length": 1, "hash_ids": [0, 1]}
     (tmp_path / "trace.jsonl").write_text(f"{json.dumps(request)}\n" * 2)

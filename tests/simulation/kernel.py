@@ -103,6 +103,7 @@ class Kernel:
         self._is_halted = True
         for thread in self._threads:
             thread.throw()
+        for thread in self._threads:
             thread.process = None  # the collector does not free a cycle through a greenlet
         self._events, self._threads = [], []
 

@@ -46,5 +46,6 @@ def trends(by_role, shortest_s):
 
 def tracebacks(folder):
     for log in sorted(folder.glob("*.log")):
-        if "Traceback" in log.read_text(errors="replace"):
+        text = log.read_text(errors="replace")
+        if text.count("Traceback") > text.count("Chat template warmup failed"):  # no tokenizer
             yield f"has a traceback: {log}"

@@ -21,6 +21,7 @@ class Vitals(NamedTuple):
 
 
 MOST_GROWTH = Vitals(memory_mib=8, descriptors=2, threads=1)
+_NODE = "node on host 1"
 
 
 class Trend(NamedTuple):
@@ -53,8 +54,9 @@ class Watch:
         for role, pid in self._roles().items():
             with suppress(psutil.NoSuchProcess):
                 process = psutil.Process(pid)
-                memory = process.memory_info().rss / 2**20
-                vitals = Vitals(memory, process.num_fds(), process.num_threads())
+                # A node's fixed tables are allocated at its start, and become resident with use.
+                memory = getattr(process.memory_info(), "data" if role == _NODE else "rss")
+                vitals = Vitals(memory / 2**20, process.num_fds(), process.num_threads())
                 self._samples[role][pid].append((now := time.monotonic(), vitals))
                 print(f"{now:.0f}", role, pid, *vitals, sep="\t", file=self._table, flush=True)
 
@@ -76,9 +78,9 @@ class Watch:
             if not seat.is_mortal:
                 for i, process in enumerate(seat.engine.processes()):
                     roles[f"{seat.name}, {f'child {i}' if i else 'front end'}"] = process.pid
-        roles["node on host 1"] = (node := self._site.nodes[0]).process.pid
+        roles[_NODE] = (node := self._site.nodes[0]).process.pid
         if psutil.Process(node.process.pid).status() != psutil.STATUS_STOPPED:
             with suppress(StoreError):
                 children = children_of(node).items()
-                roles |= {f"node on host 1, {job} child": pid for job, pid in children if pid}
+                roles |= {f"{_NODE}, {job} child": pid for job, pid in children if pid}
         return roles

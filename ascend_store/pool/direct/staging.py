@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ascend_store.core.allocator import Allocator, rounded
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.pool import Pinner
-from ascend_store.pool.mapping import Mapping
+from ascend_store.pool.mapping import Mapping, memory_file
 from ascend_store.pool.pins import Pins
 
 
@@ -20,9 +20,8 @@ class Staging:
     def __init__(self, size_bytes: int, scratch_bytes: int) -> None:
         """The scratch comes on top, and never holds a page."""
         self.size_bytes, self.retired_bytes = rounded(size_bytes), 0
-        descriptor = os.memfd_create("ascend-store-staging", os.MFD_CLOEXEC)
+        descriptor = memory_file("ascend-store-staging", self.size_bytes + rounded(scratch_bytes))
         try:
-            os.ftruncate(descriptor, self.size_bytes + rounded(scratch_bytes))
             self._mapping = Mapping(descriptor)
         except OSError as error:
             raise SettingsError(f"setting staging_memory: {error.strerror}") from None
