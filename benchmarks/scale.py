@@ -66,10 +66,12 @@ def under_many_clients(nodes):
 def all_look_up(connections, keys):
     asked = [(connection, connection.ask(pages.lookup(keys))) for connection in connections]
     for connection, request_id in asked:
-        while connection.answer(request_id) is None:
+        while (found := connection.answer(request_id)) is None:
             connection.wait(1)
             connection.pump()
         connection.forget(request_id)
+        assert found.prefix == b"\1" * len(keys)
+    connections[0].call(pages.lookup([]))  # the node's work after its last answer counts too
 
 
 def growth(folder):

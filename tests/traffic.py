@@ -80,12 +80,6 @@ def mixed(*streams, seed=0):
         yield next(chance.choice(streams))
 
 
-def in_turn(count, *streams):
-    """So many requests of each, round and round."""
-    for stream in itertools.cycle(streams):
-        yield from itertools.islice(stream, count)
-
-
 def with_true_hints(requests):
     """Mark each request that no later one goes on from: none has any of its last quarter."""
     last_use, marked = {}, []

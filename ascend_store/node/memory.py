@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import closing
 
+from ascend_store.core.errors import SettingsError
 from ascend_store.pool.mapping import HUGE_PAGE_BYTES, Mapping, memory_file
 
 _ZEROS_BYTES = 1 << 20
@@ -19,7 +20,10 @@ class Memory:
     """
 
     def __init__(self, size_bytes: int, on_progress: Callable[[], None]) -> None:
-        self.descriptor = memory_file("ascend-store", size_bytes)
+        try:
+            self.descriptor = memory_file("ascend-store", size_bytes)
+        except OSError as error:
+            raise SettingsError(f"setting memory: the host refuses it: {error.strerror}") from None
         self.size_bytes = size_bytes
         self.ready_bytes = 0
         self.error: OSError | None = None

@@ -1,4 +1,4 @@
-"""The node's memory, mapped into a worker.
+"""Memory that processes share: making it, and mapping it.
 
 This calls libc itself. Python's `mmap` keeps a descriptor that forked children would inherit, and
 holds the GIL while it populates. Conda's builds of Python know nothing of memfds.
@@ -29,8 +29,12 @@ def memory_file(name: str, size_bytes: int) -> int:
     descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise _last_error()
-    os.ftruncate(descriptor, size_bytes)
-    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    try:
+        os.ftruncate(descriptor, size_bytes)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor
 
 

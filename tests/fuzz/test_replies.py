@@ -18,6 +18,7 @@ from ascend_store.core.pages import Terms, Tier
 from ascend_store.core.reasons import PoolError
 from ascend_store.pool import folder, wire
 from ascend_store.pool.index_client import IndexClient
+from ascend_store.pool.mapping import memory_file
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.scheduler.catalog import Catalog
 from ascend_store.scheduler.saves import Saving
@@ -62,8 +63,7 @@ def in_place_of(sound):
 def node_that_says(first, instead_of):
     """Once, before its sound answer to a request of that type."""
     ours, theirs = socket.socketpair()
-    memory = os.memfd_create("fuzz")
-    os.ftruncate(memory, CAPACITY_BYTES)
+    memory = memory_file("fuzz", CAPACITY_BYTES)
 
     def send(reply, request_id, descriptors=()):
         if isinstance(reply, dict) and reply.get("id") == 0:

@@ -1,6 +1,6 @@
 """The memory through which a rank's pages pass under direct transfer."""
 
-import os
+import io
 import threading
 from collections.abc import Iterable
 
@@ -20,13 +20,12 @@ class Staging:
     def __init__(self, size_bytes: int, scratch_bytes: int) -> None:
         """The scratch comes on top, and never holds a page."""
         self.size_bytes, self.retired_bytes = rounded(size_bytes), 0
-        descriptor = memory_file("ascend-store-staging", self.size_bytes + rounded(scratch_bytes))
+        total_bytes = self.size_bytes + rounded(scratch_bytes)
         try:
-            self._mapping = Mapping(descriptor)
+            with io.FileIO(memory_file("ascend-store-staging", total_bytes)) as file:
+                self._mapping = Mapping(file.fileno())
         except OSError as error:
             raise SettingsError(f"setting staging_memory: {error.strerror}") from None
-        finally:
-            os.close(descriptor)
         self.region = (self._mapping.address, self._mapping.size_bytes)
         self.scratch = self._mapping.address + self.size_bytes
         self._allocator = Allocator(self.size_bytes)
