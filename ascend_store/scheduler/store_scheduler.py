@@ -408,7 +408,7 @@ class StoreScheduler:
             if is_last_turn:  # only what an earlier prompt had too can serve a later one
                 saving = saving._replace(output=False)
                 num_prompt_tokens, fork = request.fork + max(1, self.spec.lookahead), 0
-        if not any(saving):
+        if not (saving.prompt or saving.output):
             return
         stored = Presence() if request.load_failed else inquiry.stored(for_other_hosts=bool(offer))
         fork = max(request.fork, self.spec.align(fork))

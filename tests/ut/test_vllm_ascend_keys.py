@@ -77,7 +77,8 @@ def test_the_manual_has_the_same_tables():
 )
 def test_each_name_has_its_own_roles(name, role, keys, loads_prompts_output):
     read_as = read(name, role, **keys)
-    assert [read_as.loads, *read_as.saving] == [letter == "y" for letter in loads_prompts_output]
+    found = [read_as.loads, read_as.saving.prompt, read_as.saving.output]
+    assert found == [letter == "y" for letter in loads_prompts_output]
 
 
 def test_a_consumers_key_on_a_producer_is_noted():

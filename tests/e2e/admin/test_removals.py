@@ -2,7 +2,7 @@
 
 from ascend_store.core.chain import Chain
 from ascend_store.core.pages import Tier
-from ascend_store.core.pool import Question
+from ascend_store.core.pool import News, Question
 from tests.nodes import eventually
 from tests.ranks import Engine, ModelLayer, prompt
 
@@ -13,7 +13,7 @@ def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp
     with Engine([ModelLayer()] * 4, [nodes]) as engine:
         index, removed, keys = engine.index, bytearray(), []
         index.describe("m", "kv_both", engine.namespace, engine.profile, follows_removals=True)
-        news, index.news = index.news, lambda: (None, b"")  # they are this test's to read
+        news, index.news = index.news, News  # they are this test's to read
         for text in range(24):
             engine.ask(513, text)
             nodes.settled()
