@@ -355,7 +355,9 @@ def test_vllm_ascend_keeps_its_policy_for_a_mamba_model(stand_in, node, model, s
 @pytest.mark.parametrize("name", ["full", "full+window", "full+mamba"])
 def test_max_offload_tokens_caps_what_a_request_saves(stand_in, node, name):
     writer, reader = stand_in(MODELS[name]), stand_in(MODELS[name])
-    for seed, (cap, hit) in enumerate([(0, 0), (300, 288), (610, 608), (-1, 624), (True, 624)]):
+    in_output = 592 if "mamba" in name else 608  # that state is gone by the turn's end
+    cases = [(0, 0), (300, 288), (610, in_output), (-1, 624), (True, 624)]
+    for seed, (cap, hit) in enumerate(cases):
         extra = {"kv_transfer_params": {"max_offload_tokens": cap}}
         params = SamplingParams(max_tokens=40, ignore_eos=True, extra_args=extra)
         turn = writer.ask(tokens(600, seed), 40, params=params).all_token_ids
