@@ -83,9 +83,10 @@ class SchedulerSide:
         layers = {name: fields for rank in ranks for name, fields in rank.layers.items()}
         fields = engine_fields(config, layers) | ranks[-1].model  # the last stage has the drafter
         self.scopes = Scopes(config, options.settings, self.store, fields, announce)
-        # `EngineWatch` sets these two, which need the engine itself.
+        # `EngineWatch` sets these three, which need the engine itself.
         self.check_weights: Callable[[], None] = lambda: None
         self.unreserve: Callable[[Request], None] = lambda request: None
+        self.undo_load: Callable[[Request], None] = lambda request: None
 
         self.store.on_invalidation = self._disown_loads
         self._caches_loads = bool(manager.enable_caching)
@@ -174,6 +175,8 @@ class SchedulerSide:
         scheduled, self._pauses_admission = output.num_scheduled_tokens, False
         if scheduled:
             self.check_weights()
+        elif len(self.loaded) > 1 and not len(self.store.ledger):
+            self._break_deadlock()
         for request_id in output.preempted_req_ids or ():
             if request_id not in self._num_local:  # after a reset it may be back already
                 self.store.preempt(request_id)
@@ -234,6 +237,18 @@ class SchedulerSide:
         """Let a step pass, after which an engine that runs nothing can reset its cache."""
         self.scopes.own_caches.pages_were_invalidated()
         self._pauses_admission = self.scopes.own_caches.has_invalidated_kv
+
+    def _break_deadlock(self) -> None:
+        """vLLM reserves too little for the windows of a loaded request's first step, and cannot
+        preempt one that has yet to run. So several can wait for each other's blocks for ever.
+        """
+        requests = self._requests.values()
+        if not any(map(self._is_under_way, requests)):
+            for request in requests:
+                has_tried = request.status.name in ("WAITING", "PREEMPTED")
+                if has_tried and request.num_computed_tokens and request in self.loaded:
+                    self.undo_load(request)
+                    return
 
     def _is_under_way(self, request: "Request") -> bool:
         """It computes, or another connector loads it: a wait for our loads would hold it up."""

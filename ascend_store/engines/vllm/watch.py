@@ -46,6 +46,7 @@ class EngineWatch:
         self._slept = False
         side.check_weights = self._check_weights
         side.unreserve = release().get(core.scheduler, "_unreserve_parked")
+        side.undo_load = self._undo_load
         release().adopt(core, side, self._wait_for_copies)
         self._check_weights()
 
@@ -112,11 +113,16 @@ class EngineWatch:
         if requests:
             self._wait_for_copies()
         for request in requests:
-            scheduler.kv_cache_manager.free(request)
-            request.num_computed_tokens = 0
-            release().get(scheduler, "_refresh_queued_workload")(request)
-            if request.status.name == "WAITING_FOR_REMOTE_KVS":
-                scheduler.failed_recving_kv_req_ids.add(request.request_id)
+            self._undo_load(request)
+
+    def _undo_load(self, request: Any) -> None:
+        """Its copies have ended."""
+        scheduler = self._core.scheduler
+        scheduler.kv_cache_manager.free(request)
+        request.num_computed_tokens = 0
+        release().get(scheduler, "_refresh_queued_workload")(request)
+        if request.status.name == "WAITING_FOR_REMOTE_KVS":
+            scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
     def _reset_encoder_cache(self, call: Call) -> None:
         call()

@@ -364,3 +364,19 @@ def test_max_offload_tokens_caps_what_a_request_saves(stand_in, node, name):
         finish(node, writer)
         assert reader.ask(list(turn)).cached == hit
     finish(node, reader)
+
+
+@each_overlap
+def test_loaded_requests_do_not_wait_for_each_others_blocks(stand_in, node, overlap):
+    """Each load takes 14 of the 39 blocks, and either's first step would take 12 more."""
+    groups = [*(window(256, 128) for _ in range(3)), full(128)]
+    options = {"num_blocks": 40, "max_model_len": 1536, "overlap": overlap}
+    writer, reader = stand_in(groups, **options), stand_in(groups, **options)
+    prompts = [tokens(1350, seed) for seed in range(2)]
+    for prompt in prompts:
+        writer.ask(prompt[:1025], 1)
+    finish(node, writer)
+    requests = [reader.add(prompt) for prompt in prompts]
+    finish(node, reader)
+    assert [request.num_output_tokens for request in requests] == [4, 4]
+    assert min(request.cached for request in requests) >= 1024
