@@ -1,5 +1,6 @@
 """What befalls the site. The faults of one lane follow each other, and the lanes overlap."""
 
+import os
 import random
 import signal
 from collections import Counter
@@ -91,7 +92,8 @@ class Faults:
     def disk_damaged(self, draw):
         """Such a page is found by the lookup, and fails in the load."""
         at = draw.randrange(2)
-        files = sorted(Path(self._site.nodes[at].env["ASCEND_STORE_DISK"]).glob("*/??/as*"))
+        walk = os.walk(self._site.nodes[at].env["ASCEND_STORE_DISK"])  # folders come and go
+        files = sorted(Path(top, n) for top, _, names in walk for n in names if n.startswith("as"))
         assert files, "nothing is on the disk"
         for path in draw.sample(files, len(files) // 4):
             with suppress(FileNotFoundError), path.open("r+b") as file:

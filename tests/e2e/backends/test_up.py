@@ -24,7 +24,7 @@ class Up:
         self._scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self._scratch.name)
         self.process = subprocess.Popen(
-            [*COMMAND, *arguments],
+            ["env", "--default-signal=HUP", *COMMAND, *arguments],  # the tests may be under nohup
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
