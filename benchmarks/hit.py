@@ -33,7 +33,6 @@ def forget(engine):
 
 
 def overhead(engine, prompt=PROMPTS[0]):
-    time.sleep(1.2)  # another engine's worker spins for a second after its last step
     forget(engine)
     return engine.call(first_token, prompt, 2048) - engine.call(first_token, prompt, 2048)
 
