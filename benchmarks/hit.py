@@ -37,11 +37,8 @@ def overhead(engine, prompt=PROMPTS[0]):
     return engine.call(first_token, prompt, 2048) - engine.call(first_token, prompt, 2048)
 
 
-@contextmanager
-def engines(folder, owner_bytes, peer_bytes, master_flags=()):
-    """Gives a Mooncake store's URL, and a function that starts an engine."""
-    need_only_loopback()
-    model = models.save(folder / "wide", "llama", **models.WIDE)
+def peers_store(folder, owner_bytes, peer_bytes, master_flags=()):
+    """A Mooncake store's servers, not yet started, and the environment of a peer that uses it."""
     servers = MooncakeDriver.servers(folder, "127.0.0.1", owner_bytes)
     servers.members = servers.members[: 2 if owner_bytes else 1]
     servers.members[0].command += master_flags
@@ -51,7 +48,15 @@ def engines(folder, owner_bytes, peer_bytes, master_flags=()):
     config |= {} if peer_bytes else {"mode": "standalone-store"}
     (folder / "mooncake.json").write_text(json.dumps(config))
     # The peer gets the same settings of the library as ours.
-    env = TUNING | {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json")}
+    return servers, TUNING | {"MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json")}
+
+
+@contextmanager
+def engines(folder, owner_bytes, peer_bytes, master_flags=()):
+    """Gives a Mooncake store's URL, and a function that starts an engine."""
+    need_only_loopback()
+    model = models.save(folder / "wide", "llama", **models.WIDE)
+    servers, env = peers_store(folder, owner_bytes, peer_bytes, master_flags)
     with servers, ExitStack() as stack:
 
         def start(name, transfer, **changes):

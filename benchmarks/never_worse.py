@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import json
 import random
 import signal
 import threading
@@ -12,9 +11,7 @@ from math import inf
 
 import numpy as np
 
-from ascend_store_mooncake import MooncakeDriver
-from ascend_store_mooncake.library import TUNING
-from benchmarks.hit import PEER
+from benchmarks.hit import PEER, peers_store
 from benchmarks.measure import Row
 from tests import models
 from tests.e2e.vllm.engine import WORKER_IN_CORE, Engine, connector
@@ -115,13 +112,7 @@ def started(folder, name, transfer=None, env=None):
 @contextmanager
 def peer(folder, name):
     """Gives an engine that keeps its pages in its own memory, and its Mooncake master."""
-    master = MooncakeDriver.servers(folder, "127.0.0.1", 0)
-    master.members = master.members[:1]
-    config = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", "device_name": ""}
-    config |= {"master_server_address": master.url.removeprefix("mooncake://")}
-    config |= {"global_segment_size": POOL_BYTES, "local_buffer_size": 64 << 20}
-    (path := folder / f"{name}.json").write_text(json.dumps(config))
-    env = TUNING | {"MOONCAKE_CONFIG_PATH": str(path)}
+    master, env = peers_store(folder, 0, POOL_BYTES)
     with master, started(folder, name, PEER, env) as engine:
         yield engine, master
 

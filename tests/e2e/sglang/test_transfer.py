@@ -14,7 +14,7 @@ import pytest
 from ascend_store.backend.driver import find_driver
 from tests.e2e.sglang.pair import DECODE, Pair, new_room, options
 from tests.e2e.sglang.server import OPTIONS, STATES, Server, with_letters
-from tests.e2e.sglang.test_storage import fill, from_storage, pooled, settled, up
+from tests.e2e.sglang.test_storage import fill, from_storage, is_same, pooled, settled, up
 from tests.models import tokens
 from tests.nodes import Nodes, eventually
 from tests.serving import spare_port
@@ -30,11 +30,7 @@ def on(node, **env):
 
 def assert_same(answer, expected):
     assert (answer["output_ids"], answer["text"]) == (expected["output_ids"], expected["text"])
-    ours, theirs = (
-        [score for score, *_ in each["meta_info"]["output_token_logprobs"]]
-        for each in (answer, expected)
-    )
-    assert ours == pytest.approx(theirs, abs=2e-3)
+    assert is_same(answer, expected)
 
 
 def assert_empty(*nodes):
