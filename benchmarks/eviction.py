@@ -11,10 +11,9 @@ import time
 from pathlib import Path
 
 from ascend_store.core.allocator import GRAIN
-from ascend_store.core.pages import KEY_BYTES
+from ascend_store.core.pages import KEY_BYTES, split_keys
 from ascend_store.node.eviction import EVICTIONS
 from ascend_store.node.forks import Forks
-from ascend_store.node.index import split
 from ascend_store.planning import trace
 from ascend_store.planning.replay import Engine, Replay, Request, SimulatedNode, replay
 from benchmarks import textbook
@@ -65,11 +64,11 @@ class Hinted(SimulatedNode):
     def lookup(self, request, now_s):
         found = super().lookup(request, now_s)
         self.forks.looked_up(request, found)
-        self.unsaved = set(split(request.prefix)[found.num_seen :] if self.is_last else ())
+        self.unsaved = set(split_keys(request.prefix)[found.num_seen :] if self.is_last else ())
         return found
 
     def write(self, pages):
-        count = sum(key not in self.unsaved for key in split(pages.keys))
+        count = sum(key not in self.unsaved for key in split_keys(pages.keys))
         return count and super().write(pages.cut(0, count))
 
     def finish(self, keys):

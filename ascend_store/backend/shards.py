@@ -13,7 +13,7 @@ from ascend_store.backend import directory
 from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, Item, Result
 from ascend_store.core.errors import StoreError
-from ascend_store.core.pages import KEY_BYTES, Shape
+from ascend_store.core.pages import KEY_BYTES, Shape, split_keys
 from ascend_store.core.reasons import Reason
 from ascend_store.core.shard_format import HEADER_BYTES, ShardId
 
@@ -45,7 +45,7 @@ def exists(backend: Backend, keys: bytes, shape: Shape, peek: bool = False) -> b
             raise StoreError("it cannot tell which keys it has")
         return results
 
-    pages, (head, *tail) = _split(keys), _shards(shape)
+    pages, (head, *tail) = split_keys(keys), _shards(shape)
     first = ask(_names(pages, [head], shape) + _names(pages[:1], tail, shape))
     results = first[: len(pages)]
     if not tail or not pages:
@@ -122,7 +122,7 @@ def get(
 
 def remove(backend: Backend, keys: bytes, shape: Shape) -> bytes:
     shards = _shards(shape)
-    results = backend.remove(_names(_split(keys), shards, shape))
+    results = backend.remove(_names(split_keys(keys), shards, shape))
     return bytes(map(max, _by_page(results, len(shards))))
 
 
@@ -159,17 +159,13 @@ def _values(
     keys: bytes, shape: Shape, addresses: Sequence[int]
 ) -> tuple[list[Item], list[ShardId]]:
     sizes, layout, _ = shape
-    pages, offsets = _split(keys), {shard: shape.offset(shard) for shard in _shards(shape)}
+    pages, offsets = split_keys(keys), {shard: shape.offset(shard) for shard in _shards(shape)}
     items = [
         Item(shard_format.name(key, shard, layout), address + offset, sizes[shard])
         for key, address in zip(pages, addresses, strict=True)
         for shard, offset in offsets.items()
     ]
     return items, [ShardId(key, shard, len(sizes), layout) for key in pages for shard in offsets]
-
-
-def _split(keys: bytes) -> list[bytes]:
-    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
 
 
 def _shards(shape: Shape) -> list[int]:

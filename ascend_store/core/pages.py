@@ -15,6 +15,10 @@ MEMORY_FACTORS = (0.5, 1.0, 2.0, 4.0)
 _CACHE_LINE = 64
 
 
+def split_keys(keys: bytes) -> list[bytes]:
+    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
+
+
 class Tier(IntEnum):
     """From the nearest to the farthest. As a byte, 0 is no tier."""
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from ascend_store.backend.shards import LOSSES
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import KEY_BYTES, Pages, Tier
+from ascend_store.core.pages import KEY_BYTES, Pages, Tier, split_keys
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.node.index import NONE, Rows, split, unpack
+from ascend_store.node.index import NONE, Rows, unpack
 from ascend_store.node.lower.link import Action, Link
 from ascend_store.node.lower.messages import Call, Done, Op
 from ascend_store.node.tier import MemoryTier
@@ -96,7 +96,7 @@ class Fetcher:
     def _send(self, link: Link, run: Pages, rows: Rows, reason: Reason) -> None:
         """Get the first pages of the run into these rows."""
         keys, rules = run.keys[: len(rows) * KEY_BYTES], self._memory.rules
-        self._under_way |= dict.fromkeys(split(keys), link)
+        self._under_way |= dict.fromkeys(split_keys(keys), link)
         call = Call(op=Op.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
         call.saved_since = rules.clock() - rules.max_age_s(run.origin.namespace)
@@ -112,7 +112,7 @@ class Fetcher:
         when_safe: Callable[[Action], None],
     ) -> None:
         results, pages = done.results, run.cut(0, len(rows))
-        keys, codes = split(pages.keys), np.frombuffer(results, np.uint8)
+        keys, codes = split_keys(pages.keys), np.frombuffer(results, np.uint8)
         for key in keys:
             self._under_way.pop(key, None)
         reasons = {Result.MISSING: earlier} | LOSSES

@@ -32,10 +32,6 @@ def unpack(packed: bytes, limit: int = wire.MAX_KEYS) -> Keys:
     return np.frombuffer(packed, np.uint64, 2 * wire.count_keys(packed, limit)).reshape(-1, 2)
 
 
-def split(packed: bytes) -> list[bytes]:
-    return [packed[at : at + KEY_BYTES] for at in range(0, len(packed), KEY_BYTES)]
-
-
 def only(packed: bytes, chosen: NDArray[np.bool_]) -> bytes:
     return np.frombuffer(packed, f"V{KEY_BYTES}")[chosen].tobytes()
 

@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from ascend_store.core.pages import KEY_BYTES, Origin
-from ascend_store.node.index import NONE, Rows, split, unpack
+from ascend_store.core.pages import KEY_BYTES, Origin, split_keys
+from ascend_store.node.index import NONE, Rows, unpack
 from ascend_store.node.shapes import salted
 from ascend_store.node.shelf import SLICE_PAGES, Shelf
 from ascend_store.node.tenants import Tenant
@@ -78,7 +78,7 @@ class Pinning:
             if effort >= 2 * SLICE_PAGES:
                 effort = 0
                 yield True
-            for key in split(part):
+            for key in split_keys(part):
                 named[key] += sign
                 if not named[key]:
                     del named[key]
@@ -108,7 +108,8 @@ class Pinning:
         for run, lot in shelf.runs(rows):
             if lot.origin.is_in_transit:
                 continue
-            tenant, size, keys = lot.tenant, lot.size_bytes, split(shelf.keys(run, lot).tobytes())
+            tenant, size = lot.tenant, lot.size_bytes
+            keys = split_keys(shelf.keys(run, lot).tobytes())
             for row, key in zip(run.tolist(), keys, strict=True):
                 is_named, is_kept = key in self._named, key in self._named_by_keeps
                 if is_named:

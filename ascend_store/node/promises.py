@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ascend_store.core.pages import KEY_BYTES, Pages, Tier
+from ascend_store.core.pages import KEY_BYTES, Pages, Tier, split_keys
 from ascend_store.core.reasons import Reason
-from ascend_store.node.index import NONE, Rows, split
+from ascend_store.node.index import NONE, Rows
 from ascend_store.node.search import Send
 from ascend_store.node.tier import MemoryTier
 from ascend_store.node.write_back import WriteBack
@@ -72,7 +72,7 @@ class Promises:
             self._memory.counts["promises_refused"] += 1
             send(wire.Delivered(name=request.name, trouble=Reason.POOL_FULL))
             return
-        distinct = set(split(keys))
+        distinct = set(split_keys(keys))
         undelivered = set(distinct) if request.travels and self._backend else set()
         promise = _Promise(
             request, owner, send, self._clock() + request.seconds, distinct, undelivered
@@ -103,7 +103,7 @@ class Promises:
         """Gives those of these new pages that stay. A promise may end before its pages come."""
         if not len(rows) or not self._memory.is_in_transit(rows):
             return rows
-        keys = split(b"".join(pages.keys for pages in self._memory.pages(rows)))
+        keys = split_keys(b"".join(pages.keys for pages in self._memory.pages(rows)))
         self._memory.discard(rows[[key not in self._by_key for key in keys]])
         return rows[[key in self._by_key for key in keys]]
 
@@ -127,7 +127,7 @@ class Promises:
     def _settled(self, pages: Pages, is_there: bool) -> None:
         if not self._by_key and not pages.origin.is_in_transit:
             return
-        for key in split(pages.keys):
+        for key in split_keys(pages.keys):
             if pages.origin.is_in_transit and key not in self._by_key and self._backend:
                 self._backend.remove(pages._replace(keys=key))  # its put was under way
             for promise in [p for p in self._by_key.get(key, ()) if key in p.undelivered]:
@@ -159,7 +159,7 @@ class Promises:
                 self._backend.remove(run)
 
     def _discard(self, run: Pages) -> None:
-        keys = b"".join(key for key in split(run.keys) if key not in self._by_key)
+        keys = b"".join(key for key in split_keys(run.keys) if key not in self._by_key)
         if not self._memory.discard(self._memory.rows(run._replace(keys=keys))):
             self._being_written.append(run)
 

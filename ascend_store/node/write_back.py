@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import KEY_BYTES, Origin, Pages, Tier
+from ascend_store.core.pages import KEY_BYTES, Origin, Pages, Tier, split_keys
 from ascend_store.core.reasons import Reason
 from ascend_store.node.fates import REASONS, Fates
-from ascend_store.node.index import NONE, Rows, column, only, split, unpack
+from ascend_store.node.index import NONE, Rows, column, only, unpack
 from ascend_store.node.lower.link import Action, Link
 from ascend_store.node.lower.messages import Call, Done, Op
 from ascend_store.node.tier import MemoryTier
@@ -200,7 +200,7 @@ class WriteBack:
         """Gives the others."""
         if self.is_awaited is None:
             return pages
-        chosen = np.array([self.is_awaited(key) for key in split(pages.keys)], np.bool_)
+        chosen = np.array([self.is_awaited(key) for key in split_keys(pages.keys)], np.bool_)
         if not chosen.any():
             return pages
         self._awaited.append(awaited := _select(pages, chosen))

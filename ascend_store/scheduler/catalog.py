@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from ascend_store.core.chain import Chain
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.jobs import Run
-from ascend_store.core.pages import KEY_BYTES, Tier
+from ascend_store.core.pages import KEY_BYTES, Tier, split_keys
 from ascend_store.core.specs import CacheSpec, Kind
 
 MAX_PAGES = 1 << 16
@@ -73,7 +73,7 @@ class Catalog:
             if not (is_checkpoint or self._spec.has_prefix):
                 continue
             salt = chain.scope.checkpoint if is_checkpoint else chain.scope.prefix
-            keys = _each(chain.keys(salt, 0, len(tiers) * step, step))
+            keys = split_keys(chain.keys(salt, 0, len(tiers) * step, step))
             present = []
             for i, (key, tier) in enumerate(zip(keys, tiers, strict=False), 1):
                 if 0 < tier <= self._farthest:
@@ -94,7 +94,7 @@ class Catalog:
             # A streaming session can replace the tokens that it had when the job began.
             if chain.keys(run.origin.salt, run.end - step, run.end, step) == run.keys[-KEY_BYTES:]:
                 ends = range(run.end - (run.num_pages - 1) * page, run.end + 1, page)
-                pages = zip(_each(run.keys), ends, strict=True)
+                pages = zip(split_keys(run.keys), ends, strict=True)
                 self._add(source, pages, run.origin.is_checkpoint, since)
 
     def remove(self, keys: bytes | None, now: float) -> None:
@@ -105,7 +105,7 @@ class Catalog:
             self._holders = [Counter() for _ in self._holders]
             self._forgotten_at = now
             return
-        for key in _each(keys):
+        for key in split_keys(keys):
             self._departures[key] = now
             self._departures.move_to_end(key)
             if key in self._pages:
@@ -168,10 +168,6 @@ def hashes_of(source: Source, blocks: range, per_block: int) -> Sequence[bytes]:
     """A block goes by the last of the hashes that it spans."""
     first, stop = (blocks.start + 1) * per_block - 1, blocks.stop * per_block
     return source.block_hashes[first:stop:per_block]
-
-
-def _each(keys: bytes) -> Iterator[bytes]:
-    return (keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES))
 
 
 def _spans(indices: list[int]) -> Iterator[range]:

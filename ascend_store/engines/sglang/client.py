@@ -13,7 +13,7 @@ from ascend_store.core.chain import Chain, Scope
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.jobs import Run
 from ascend_store.core.namespace import Namespace, digest
-from ascend_store.core.pages import KEY_BYTES, Tier
+from ascend_store.core.pages import KEY_BYTES, Tier, split_keys
 from ascend_store.core.pool import MAX_REQUEST_CHARS, PoolMemory, Question
 from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import Mode, PoolError, Reason
@@ -106,7 +106,7 @@ class Client:
             return 0, Reason.SWITCHED_OFF
         run = self._run(namespace, epoch, pages)
         usual = (int(Tier.MEMORY), pages.pool.shards.listing.layout)
-        places = [self._whereabouts.get(key, usual) for key in _each(run.keys)]
+        places = [self._whereabouts.get(key, usual) for key in split_keys(run.keys)]
         start = 0
         for layout, alike in groupby(places, lambda place: place[1]):
             tiers = bytes(tier for tier, _ in alike)
@@ -188,7 +188,9 @@ class Client:
         if not (known or answer.speeds or answer.layouts):
             return
         written_as = answer.written_as or bytes(len(answer.prefix))
-        for key, tier, at in zip(_each(question.prefix), answer.prefix, written_as, strict=False):
+        for key, tier, at in zip(
+            split_keys(question.prefix), answer.prefix, written_as, strict=False
+        ):
             if tier > Tier.MEMORY or at:
                 known[key] = (tier, layouts[at])
                 known.move_to_end(key)
@@ -246,10 +248,6 @@ class Client:
     def _hear_news(self) -> None:
         if (orders := self._index.news().orders) is not None:
             self.standing.hear(*orders)
-
-
-def _each(keys: bytes) -> list[bytes]:
-    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
 
 
 def _cut(run: Run, start: int, stop: int) -> Run:

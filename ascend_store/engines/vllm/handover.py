@@ -80,7 +80,7 @@ class Exchange:
         return max(min(polls) - self._handovers.clock(), 0.0)
 
     def _read(self, request: "Request") -> Offer | Wait | None:
-        params = _params(request)
+        params = params_of(request)
         if _is_prefill(request, self._role):
             return Offer(self._handovers)
         if self._role == "kv_producer":
@@ -101,7 +101,7 @@ class Exchange:
 
 
 def answer(request: "Request", role: str, receipt: Receipt) -> Params | None:
-    params = _params(request)
+    params = params_of(request)
     if role == "kv_consumer" or params.get("do_remote_decode") is not True:
         return None
     refusal = receipt.refusal and receipt.refusal.value
@@ -114,10 +114,10 @@ def answer(request: "Request", role: str, receipt: Receipt) -> Params | None:
 def _is_prefill(request: "Request", role: str) -> bool:
     """Some proxies say so only by asking a producer for one token."""
     is_implied = role == "kv_producer" and request.max_tokens == 1 and not request.pooling_params
-    said = _params(request).get("do_remote_decode", is_implied)
+    said = params_of(request).get("do_remote_decode", is_implied)
     return role != "kv_consumer" and said is True
 
 
-def _params(request: "Request") -> Params:
+def params_of(request: "Request") -> Params:
     params = request.kv_transfer_params
     return params if isinstance(params, dict) else {}

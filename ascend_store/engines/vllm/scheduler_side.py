@@ -17,7 +17,7 @@ from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.events import Events
 from ascend_store.engines.vllm.groups import Pooled
-from ascend_store.engines.vllm.handover import Exchange, Params
+from ascend_store.engines.vllm.handover import Exchange, Params, params_of
 from ascend_store.engines.vllm.identity import engine_fields, hashing
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
@@ -296,8 +296,7 @@ class SchedulerSide:
 
     def _saving_of(self, request: "Request") -> Saving:
         """vLLM's own connectors take this cap, and also ignore one that is no count."""
-        params = request.kv_transfer_params
-        cap = params.get("max_offload_tokens") if isinstance(params, dict) else None
+        cap = params_of(request).get("max_offload_tokens")
         if type(cap) is not int or cap < 0 or not any(self._saving):
             return self._saving
         return self._saving._replace(max_tokens=cap) if cap else Saving(False, False)

@@ -5,7 +5,7 @@ from itertools import islice
 from ascend_store.backend import directory, shards
 from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, Result
-from ascend_store.core.pages import KEY_BYTES
+from ascend_store.core.pages import split_keys
 from ascend_store.disk import Disk
 from ascend_store.node.lower.messages import Call, Done, Op
 
@@ -44,10 +44,9 @@ def run(backend: Backend, base_address: int, call: Call, scratch: int = 0) -> Do
             except OSError as error:
                 done.refusal = f"cannot list its files: {error.strerror}"
     if call.outlook and isinstance(backend, Disk):
-        keys = (call.keys[at : at + KEY_BYTES] for at in range(0, len(call.keys), KEY_BYTES))
         names = {
             i: shard_format.name(key, 0, call.shape.layout)
-            for i, key in enumerate(keys)
+            for i, key in enumerate(split_keys(call.keys))
             if done.results[i] != Result.MISSING
         }
         backend.grade(names, call.outlook)
