@@ -86,7 +86,11 @@ def rule(rule: Json) -> str:
             return f"switch of {switch['engine'] or 'all'}: {switch['mode'].replace('_', '-')}"
         case {"invalidation": invalidation}:
             return f"invalidation of {invalidation['namespace']}"
-    return f"{rule['name'].removesuffix('/')} is lifted"
+    kind, _, name = rule["name"].partition("/")
+    subject = {"pin": name, "max_age": f"of {short(name) or 'all'}"}.get(
+        kind, f"of {name or 'all'}"
+    )
+    return f"{kind.replace('_', '-')} {subject} is lifted"
 
 
 def outcome(answer: Json) -> None:

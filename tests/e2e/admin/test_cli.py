@@ -57,7 +57,7 @@ def test_a_prompt_is_found_explained_pinned_evicted_and_fetched(nodes, cli, tmp_
         pin = cli.json("pin", "--tokens", f"@{file}", "--ttl", "1h")["id"]
         listing = cli.json("pages", "--limit", 1)
         assert [page["pinned"] for page in listing["pages"]] == [True] and listing["more"]
-        assert f"pin/{pin} is lifted" in cli.text("unpin", pin)
+        assert f"pin {pin} is lifted" in cli.text("unpin", pin)
         hashes = ",".join(each.hex() for each in engine.hashes(tokens))
         assert cli.json("evict", "--hashes", hashes)["evictions"][0]["pages"] == 2
         assert "memory 256" in cli.text("prefetch", "--request", "second")
