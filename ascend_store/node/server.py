@@ -4,7 +4,8 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
@@ -75,6 +76,8 @@ class Server:
         refresh_s = plan.settings.refresh_interval
         self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic)
         self._clients: set[_Client] = set()
+        self._writes: dict[_Client, wire.Write] = {}
+        """One is taken in each turn. Nobody waits for a save, so lookups and loads go first."""
         self._started = self._last_engine = time.monotonic()
         self._journal = Journal(self._tiers, self._rules)
         self._engines = Engines(self._tiers, self._rules, self._journal)
@@ -107,7 +110,10 @@ class Server:
         is_busy = tiers.is_busy or desk.is_waiting
         has_more = tiers.has_more or desk.has_more or self._pins.has_more
         has_more = has_more or self._removals.has_more or self._hints.has_more
-        self._loop.turn(0 if has_more else 0.02 if is_busy else 0.25)
+        self._loop.turn(0 if has_more or self._writes else 0.02 if is_busy else 0.25)
+        if self._writes:
+            with self._answering(client := next(iter(self._writes))):
+                self._take_write(client)
         tiers.advance()
         self._admin.tick()
         self._profiles.tick()
@@ -160,9 +166,15 @@ class Server:
         channel.flush()
         if channel.backlog < _MAX_BACKLOG_BYTES:
             channel.fill()
-        try:
+        with self._answering(client):
             for request in () if client.refused else channel.take():
                 self._handle(client, request)
+
+    @contextmanager
+    def _answering(self, client: _Client) -> Iterator[None]:
+        channel = client.channel
+        try:
+            yield
         except wire.ProtocolError as error:
             # Its leases stand until it closes the socket: it may still be copying.
             logger.warning("refusing process %d, which sent %s", client.engine.pid, error)
@@ -179,6 +191,7 @@ class Server:
     def _drop(self, client: _Client) -> None:
         self._loop.close(client.channel)
         self._clients.remove(client)
+        self._writes.pop(client, None)
         self._tiers.disconnect(client.tenure)
         self._engines.disconnect(client.engine)
 
@@ -204,6 +217,7 @@ class Server:
 
     def _handle(self, client: _Client, request: wire.Request) -> None:
         send, tiers = client.engine.send, self._tiers
+        self._take_write(client)  # one client's requests keep their order
         if (client.hello is None) != isinstance(request, wire.Hello):
             raise wire.ProtocolError(f"{type(request).__name__} out of turn")
         match request:
@@ -219,9 +233,7 @@ class Server:
             case wire.Read():
                 tiers.lease(client.tenure, request, send)
             case wire.Write():
-                tiers.lease(client.tenure, request, partial(self._grant, client, request))
-                if not request.pages.origin.is_in_transit:
-                    self._demand.saving(request.pages)
+                self._writes[client] = request
             case wire.End():
                 # A grant that never left was never written, and is still owed an answer.
                 unsent = client.held_back.pop(request.id, None)
@@ -243,6 +255,12 @@ class Server:
                 tiers.promises.release(request.name)
             case wire.Status():
                 send(wire.State(id=request.id, status=self._status()))
+
+    def _take_write(self, client: _Client) -> None:
+        if (request := self._writes.pop(client, None)) is not None:
+            self._tiers.lease(client.tenure, request, partial(self._grant, client, request))
+            if not request.pages.origin.is_in_transit:
+                self._demand.saving(request.pages)
 
     def _greet(self, client: _Client, hello: wire.Hello) -> None:
         if hello.protocol != wire.PROTOCOL:

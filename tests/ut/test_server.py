@@ -1,0 +1,46 @@
+"""The order in which the node answers its clients."""
+
+import pytest
+
+from ascend_store.pool import wire
+from tests.fuzz.node import Node
+from tests.ut import pages
+
+KEYS = pages.chain("prompt", 2)
+
+
+@pytest.fixture
+def node():
+    with Node(has_backend=False) as node:
+        yield node
+
+
+def after_one_turn(node, clients):
+    node.server.serve()
+    for client in clients:
+        client.channel.fill()
+    return [[type(reply) for reply in client.channel.take()] for client in clients]
+
+
+def test_a_lookup_goes_before_the_saves_that_wait_and_none_of_them_is_forgotten(node):
+    *writers, reader = clients = [node.connect() for _ in range(3)]
+    for writer, key in zip(writers, KEYS, strict=True):
+        writer.channel.send(pages.write([key]))
+    reader.channel.send(pages.lookup(KEYS))
+    assert after_one_turn(node, clients) == [[wire.Grant], [], [wire.Found]]
+    assert after_one_turn(node, clients) == [[], [wire.Grant], []]
+
+
+def test_a_save_that_its_client_gives_up_before_its_turn_holds_nothing(node):
+    client, write = node.connect(), pages.write(KEYS)
+    client.channel.send(write)
+    (grant,) = client.send(wire.End(id=write.id, commit=False))
+    assert grant.id == write.id
+    (state,) = client.send(wire.Status())
+    assert state.status["leased_bytes"] == state.status["used_bytes"] == 0
+
+
+def test_a_malformed_save_that_has_waited_refuses_its_own_client_alone(node):
+    client, other = node.connect(), node.connect()
+    assert [type(reply) for reply in client.send(pages.write(KEYS, shard=5))] == [wire.Refused]
+    assert [type(reply) for reply in other.send(pages.write(KEYS))] == [wire.Grant]
