@@ -26,9 +26,10 @@ from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.transfer import open_memory
 from ascend_store.scheduler.ledger import Release
+from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.standing import Standing
-from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings, load_settings
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.devices import Device

@@ -19,8 +19,9 @@ from ascend_store.engines import vllm as plugin
 from ascend_store.engines.vllm import AscendPoolConnector
 from ascend_store.engines.vllm.messages import Step
 from ascend_store.pool.index_client import IndexClient
+from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.scheduler.store_scheduler import StoreScheduler
 from tests.e2e.vllm.engine import connector
 from tests.fake_npu import FakeNpu
 from tests.nodes import eventually

@@ -19,8 +19,9 @@ from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.layout import Axis, Share
 from ascend_store.worker.worker import Worker

@@ -24,8 +24,9 @@ from ascend_store.pool import control
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.scheduler.ledger import Release
+from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings, format_size, load_settings
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.devices.streamed import StreamedDevice

@@ -2,13 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from ascend_store.core.chain import BlockTable, Chain, Scope
+from ascend_store.core.chain import BlockTable, Chain
 from ascend_store.core.hints import Hint
 from ascend_store.core.hit_rule import Hit, Presence
 from ascend_store.core.jobs import Job, Outcome
@@ -19,37 +18,20 @@ from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.core.visits import Visit
 from ascend_store.scheduler.catalog import Catalog, Source
-from ascend_store.scheduler.handover import Offer, Wait
+from ascend_store.scheduler.handover import Wait
 from ascend_store.scheduler.hints import Hinted, HintReader
 from ascend_store.scheduler.inquiry import Inquiry
 from ascend_store.scheduler.ledger import Blocks, Ledger, OnSaved
-from ascend_store.scheduler.misses import Misses, all_missed, beyond_hit
+from ascend_store.scheduler.misses import all_missed
 from ascend_store.scheduler.pace import Pace
 from ascend_store.scheduler.reports import Reports
+from ascend_store.scheduler.request import Prompt, Request
 from ascend_store.scheduler.saver import Saver
-from ascend_store.scheduler.saves import SavePlan, Saving
+from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.standing import Standing
 
-_NO_HIT = Hit(0, 0)
 _NEWS_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
-
-
-class Prompt(NamedTuple):
-    """A request as it stands. After a preemption, `num_tokens` covers what it had generated."""
-
-    id: str
-    """Empty if it is no user's request. Then its misses do not count."""
-    scope: Scope
-    hashes: Sequence[bytes]
-    num_tokens: int
-    num_prompt_tokens: int
-    may_load: bool = True
-    source: Source | None = None
-    """For the catalog."""
-    hint: Hint | None = None
-    handover: Offer | Wait | None = None
-    """The engine makes it, gives the same each time, and ends it."""
 
 
 class Match(NamedTuple):
@@ -57,29 +39,6 @@ class Match(NamedTuple):
     """Beyond the engine's own hit."""
     fork: int
     """Where a checkpoint would serve later prompts, or 0. The engine should stop a chunk there."""
-
-
-@dataclass(slots=True)
-class _Request:
-    prompt: Prompt
-    inquiry: Inquiry | None = None
-    """From arrival, or a preemption, until admission."""
-    num_local: int = 0
-    hit: Hit = _NO_HIT
-    tiers: dict[Tier, int] | None = None
-    """The tokens of its last load."""
-    mode: Mode = Mode.ON
-    fork: int = 0
-    was_admitted: bool = False
-    load_failed: bool = False
-    saver: Saver | None = None
-    computing: bool = False
-    prefill_start: int | None = None
-    """In tokens, from admission until the prefill has been timed."""
-    prefill_started_at: float | None = None
-    hinted: Hinted | None = None
-    wait: Wait | None = None
-    """Until its first admission."""
 
 
 class StoreScheduler:
@@ -111,7 +70,7 @@ class StoreScheduler:
         self.hints = HintReader(self.reports.counts)
         self.ledger = Ledger(blocks, len(shards.ranks), self.reports)
         self._pool, self._clock = pool, clock
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, Request] = {}
         self._pace = Pace()
         self._next_news = clock() + _NEWS_INTERVAL_S
         self._next_probe = -inf
@@ -169,7 +128,7 @@ class StoreScheduler:
         request.inquiry, request.was_admitted = None, True
         start = request.num_local + num_external
         request.prefill_start, request.prefill_started_at = start, None
-        misses = self._misses(request, inquiry, start)
+        misses = request.misses(inquiry, start)
         visit = Visit(request_id, request.prompt.num_tokens, request.num_local, (), misses)
         if request.mode is Mode.ON:
             self._probe(inquiry, request.num_local)
@@ -186,7 +145,11 @@ class StoreScheduler:
             if request_id and not request.load_failed:  # that was told when it failed
                 self.reports.visit(visit)
         request.wait = None
-        self._plan_saves(request, inquiry, sources, saving, start, fork)
+        if plan := request.plan_saves(inquiry, sources, saving, start, fork):
+            cataloguing = partial(self._cataloguing, request.prompt.source, inquiry.chain)
+            request.saver = Saver(request_id, plan, self.ledger, request.offer, cataloguing)
+            if self.standing.mode is Mode.OFF:
+                request.abandon(Reason.SWITCHED_OFF)
 
     def bypass(
         self, request_id: str, num_tokens: int, num_local: int, hint: Hint | None = None
@@ -206,7 +169,7 @@ class StoreScheduler:
             if request.prefill_started_at is None:
                 request.prefill_started_at = self._clock()
             elif num_tokens > request.prompt.num_tokens:  # its first token has come back
-                self._time_prefill(request)
+                request.time_prefill(self._pace, self._clock())
         if (saver := request.saver) is not None:
             request.computing = True
             if saver.plan.advance(num_tokens):
@@ -215,9 +178,7 @@ class StoreScheduler:
     def preempt(self, request_id: str) -> None:
         """The request's blocks are no longer its own."""
         if (request := self._requests.get(request_id)) is not None:
-            if request.saver is not None:
-                request.saver.release()
-            request.saver, request.computing, request.prefill_start = None, False, None
+            request.lose_blocks()
 
     def finish(self, request_id: str, num_tokens: int) -> None:
         """So many tokens have their final KV, and the engine is about to free the blocks."""
@@ -238,7 +199,7 @@ class StoreScheduler:
         """The KV of this request, or of all that are under way, may not answer to its keys."""
         for name in self._requests if request_id is None else [request_id]:
             if name in self._requests:
-                self._abandon(self._requests[name], Reason.STALE)
+                self._requests[name].abandon(Reason.STALE)
 
     def withdraw_pages(self) -> None:
         """Routers are to forget all that they were told, and learn anew what is found."""
@@ -282,23 +243,18 @@ class StoreScheduler:
     def _obey(self, was_invalidated: bool) -> None:
         for request in self._requests.values():
             if request.saver and self.standing.is_behind(request.saver.plan.chain.scope):
-                self._abandon(request, Reason.INVALIDATED)
+                request.abandon(Reason.INVALIDATED)
             elif self.standing.mode is Mode.OFF:
-                self._abandon(request, Reason.SWITCHED_OFF)
+                request.abandon(Reason.SWITCHED_OFF)
         if was_invalidated:
             self.withdraw_pages()
             self.on_invalidation()
 
-    def _abandon(self, request: _Request, reason: Reason) -> None:
-        if request.saver is not None:
-            request.saver.abandon(reason)
-            self.preempt(request.prompt.id)
-
-    def _finish(self, request: _Request, num_tokens: int) -> None:
+    def _finish(self, request: Request, num_tokens: int) -> None:
         if request.inquiry is not None:
             request.inquiry.close()
         if num_tokens >= request.prompt.num_tokens:
-            self._time_prefill(request)
+            request.time_prefill(self._pace, self._clock())
         if request.saver is not None:
             # Until its first step, a request's count of tokens includes a load that may not end.
             if request.computing:
@@ -308,7 +264,7 @@ class StoreScheduler:
         if hinted is not None and not hinted.tell(self._pool, num_tokens, has_ended=True):
             self.hints.lacks_node(hinted.hint)
 
-    def _start_hint(self, request: _Request, hint: Hint, chain: Chain, saving: Saving) -> None:
+    def _start_hint(self, request: Request, hint: Hint, chain: Chain, saving: Saving) -> None:
         if not hint.num_for_node:
             return
         if self.shards.spans_nodes or self.standing.mode is Mode.OFF:
@@ -319,15 +275,15 @@ class StoreScheduler:
         if hint.keeps or hint.releases:
             request.hinted.tell(self._pool, 0, has_ended=False)
 
-    def _inquire(self, prompt: Prompt) -> tuple[_Request, Inquiry]:
+    def _inquire(self, prompt: Prompt) -> tuple[Request, Inquiry]:
         if (request := self._requests.get(prompt.id)) is None:
-            request = self._requests[prompt.id] = _Request(prompt)
+            request = self._requests[prompt.id] = Request(prompt)
         before, request.prompt = request.prompt, prompt
         same = before.scope is prompt.scope and before.num_tokens == prompt.num_tokens
         if request.inquiry is None or not same:
             if request.inquiry is not None:
                 request.inquiry.close()
-            self.preempt(prompt.id)
+            request.lose_blocks()
             if self.catalog is not None:
                 self.hear_news()  # what was removed before this question cannot undo its answer
             chain = Chain(
@@ -348,7 +304,7 @@ class StoreScheduler:
         return request, request.inquiry
 
     def _load(
-        self, request: _Request, inquiry: Inquiry, hit: Hit, targets: BlockTable, visit: Visit
+        self, request: Request, inquiry: Inquiry, hit: Hit, targets: BlockTable, visit: Visit
     ) -> None:
         num_tokens, chain = hit.position - request.num_local, inquiry.chain
         # Should the engine cut a hit to where no page ends, the empty load fails on every rank.
@@ -376,12 +332,6 @@ class StoreScheduler:
             worth_s = max(worth_s, wait.timeout_s)
         self.ledger.load(request.prompt.id, runs, worth_s, on_end)
 
-    def _time_prefill(self, request: _Request) -> None:
-        start, request.prefill_start = request.prefill_start, None
-        if start is not None and request.prefill_started_at is not None:
-            seconds = self._clock() - request.prefill_started_at
-            self._pace.record(request.prompt.num_tokens - start, seconds)
-
     def _probe(self, inquiry: Inquiry, num_local: int) -> None:
         """A tier that no request loads from would never be seen to have recovered."""
         if inquiry.declined is not None and self._clock() > self._next_probe:
@@ -389,51 +339,11 @@ class StoreScheduler:
             if page := inquiry.far_page(inquiry.declined, num_local):
                 self._pool.prefetch(page)
 
-    def _plan_saves(
-        self,
-        request: _Request,
-        inquiry: Inquiry,
-        sources: BlockTable,
-        saving: Saving,
-        start: int,
-        fork: int,
-    ) -> None:
-        prompt, chain = request.prompt, inquiry.chain
-        offer = prompt.handover if isinstance(prompt.handover, Offer) else None
-        num_prompt_tokens = prompt.num_prompt_tokens
-        if (hint := prompt.hint) is not None:
-            is_last_turn = hint.is_last_turn and offer is None
-            if not hint.stores or (is_last_turn and not request.fork):
-                return
-            if is_last_turn:  # only what an earlier prompt had too can serve a later one
-                saving = saving._replace(output=False)
-                num_prompt_tokens, fork = request.fork + max(1, self.spec.lookahead), 0
-        if not (saving.prompt or saving.output):
-            return
-        stored = Presence() if request.load_failed else inquiry.stored(for_other_hosts=bool(offer))
-        fork = max(request.fork, self.spec.align(fork))
-        plan = SavePlan(chain, sources, stored, saving, num_prompt_tokens, start, fork, bool(offer))
-        if offer is not None:
-            offer.start(inquiry, plan.prompt_end)
-        cataloguing = partial(self._cataloguing, prompt.source, chain)
-        request.saver = Saver(prompt.id, plan, self.ledger, offer, cataloguing)
-        if self.standing.mode is Mode.OFF:
-            self._abandon(request, Reason.SWITCHED_OFF)
-
     def _cataloguing(self, source: Source | None, chain: Chain) -> OnSaved | None:
         """What to do once a job that starts now has put its pages into the node."""
         if self.catalog is None:
             return None
         return partial(self.catalog.copied, source, chain, self._clock())
-
-    def _misses(self, request: _Request, inquiry: Inquiry, start: int) -> Misses:
-        num_tokens = self.spec.longest_hit(request.prompt.num_tokens) - start
-        if request.mode is not Mode.ON:
-            return all_missed(Reason.SWITCHED_OFF, num_tokens)
-        if inquiry.trouble or not request.prompt.may_load or start < request.hit.position:
-            return all_missed(inquiry.trouble or Reason.BYPASSED, num_tokens)
-        lateness = request.wait.trouble if request.wait else None
-        return beyond_hit(inquiry, request.hit, start, lateness)
 
     def _report(self, at_once: bool = False) -> None:
         self.reports.send(self._clock(), at_once or not (self._requests or len(self.ledger)))

@@ -21,8 +21,9 @@ from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.mapping import memory_file
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.scheduler.catalog import Catalog
+from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings
 from tests.fuzz import model
 from tests.fuzz.mutations import examples, mutated, plain

@@ -10,8 +10,9 @@ from ascend_store.core.specs import Kind
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.scheduler.catalog import Catalog
+from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.worker.worker import Worker
 from tests.simulation.blocks import Blocks, Device, Stream
 from tests.simulation.kernel import Process, Violation, kernel

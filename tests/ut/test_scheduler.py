@@ -27,8 +27,9 @@ from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.pool import wire
 from ascend_store.scheduler.catalog import Catalog, Stored
 from ascend_store.scheduler.reports import MAX_LOSSES, MAX_VISITS
+from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.store_scheduler import Match, Prompt, StoreScheduler
+from ascend_store.scheduler.store_scheduler import Match, StoreScheduler
 from tests.ut import pages
 
 FULL, WINDOW = Group(Kind.FULL, 16), Group(Kind.WINDOW, 16, 64)

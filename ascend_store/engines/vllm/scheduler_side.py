@@ -28,8 +28,9 @@ from ascend_store.pool.index_client import IndexClient
 from ascend_store.scheduler.catalog import Catalog
 from ascend_store.scheduler.handover import Handovers, Wait
 from ascend_store.scheduler.hints import KEY, RELEASE, RETAIN, Action
+from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.store_scheduler import Prompt, StoreScheduler
+from ascend_store.scheduler.store_scheduler import StoreScheduler
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
