@@ -7,6 +7,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
@@ -139,6 +140,24 @@ static void *work(void *argument) {
   return NULL;
 }
 
+/* A host that has been idle may start a thread on its parent's core, and move it only once the
+ * copy is over. So it is placed on another, and then left free to move. */
+static int start_elsewhere(pthread_t *thread, Batch *batch) {
+  pthread_attr_t attributes;
+  cpu_set_t cores;
+  if (pthread_attr_init(&attributes)) return 0;
+  int has_choice = sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) > 1;
+  if (has_choice) {
+    cpu_set_t others = cores;
+    CPU_CLR(sched_getcpu(), &others);
+    pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
+  }
+  int has_started = pthread_create(thread, &attributes, work, batch) == 0;
+  if (has_started && has_choice) pthread_setaffinity_np(*thread, sizeof cores, &cores);
+  pthread_attr_destroy(&attributes);
+  return has_started;
+}
+
 static void run(Batch *batch, size_t max_threads) {
   size_t total = 0, started = 0;
   for (size_t i = 0; i < batch->per_row; i++) total += batch->sizes[i];
@@ -149,7 +168,7 @@ static void run(Batch *batch, size_t max_threads) {
 
   pthread_t helpers[MAX_THREADS];
   while (started + 1 < max_threads && started + 1 < total / BYTES_PER_THREAD &&
-         started < MAX_THREADS && pthread_create(&helpers[started], NULL, work, batch) == 0)
+         started < MAX_THREADS && start_elsewhere(&helpers[started], batch))
     started++;
   work(batch);
   while (started) pthread_join(helpers[--started], NULL);
