@@ -33,6 +33,8 @@ def forget(engine):
 
 
 def overhead(engine, prompt=PROMPTS[0]):
+    # A vLLM worker spins for a second after its last step, and would take a core from the next.
+    time.sleep(1.2)
     forget(engine)
     return engine.call(first_token, prompt, 2048) - engine.call(first_token, prompt, 2048)
 

@@ -1,18 +1,11 @@
 """The same overhead as `hit`, with the pages in another process's Mooncake segment."""
 
 import itertools
-import time
 
 from benchmarks.hit import KV_BYTES, PEER, PROMPTS, engines, first_token, forget, overhead
 from benchmarks.measure import Row, medians, memcpy
 from tests.e2e.vllm.engine import connector
 from tests.nodes import Nodes
-
-
-def alone(engine, prompt):
-    """A vLLM worker spins for a second after its last step, and would take a core from the next."""
-    time.sleep(1.2)
-    return overhead(engine, prompt)
 
 
 def run(folder):
@@ -28,7 +21,7 @@ def run(folder):
         def from_the_backend():
             """The node holds less than two prompts, so none of the third is left in it."""
             fetched = nodes.count("pages_fetched.backend")
-            seconds = alone(ours, next(our_turns))
+            seconds = overhead(ours, next(our_turns))
             assert nodes.count("pages_fetched.backend") == fetched + 16
             return seconds
 
@@ -36,7 +29,7 @@ def run(folder):
             21,
             memcpy=memcpy(KV_BYTES),
             ours=from_the_backend,
-            peer=lambda: alone(peer, next(peers_turns)),
+            peer=lambda: overhead(peer, next(peers_turns)),
         )
     yield Row("remote hit overhead", times["ours"] / times["memcpy"], "x memcpy")
     yield Row(
