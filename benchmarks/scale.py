@@ -43,8 +43,8 @@ def converse(folder, barrier, results):
         for _ in range(NUM_TURNS):
             time.sleep(random.expovariate(TURNS_PER_S))
             end = new_keys(NEW_PAGES)
-            times.append(seconds(connection.call, pages.lookup(keys + end)))
-            save(connection, end, keys[-1])
+            lookup_s = seconds(connection.call, pages.lookup(keys + end))
+            times.append((lookup_s, seconds(save, connection, end, keys[-1])))
     barrier.wait()  # a process that ends takes a core from the others
     results.put(times)
 
@@ -58,9 +58,10 @@ def under_many_clients(nodes):
     times = [results.get(timeout=600) for _ in clients]
     for client in clients:
         client.join()
-    middle, tail = np.percentile(times, [50, 99])
+    (middle, _), (tail, saves_tail) = np.percentile(times, [50, 99], axis=(0, 1))
     yield Row(f"{NUM_CLIENTS} clients: median lookup", middle * 1e3, "ms")
     yield Row(f"{NUM_CLIENTS} clients: 99th percentile", tail / middle, "x the median", at_most=5)
+    yield Row(f"{NUM_CLIENTS} clients: a save's lease, 99th percentile", saves_tail * 1e3, "ms")
 
 
 def all_look_up(connections, keys):

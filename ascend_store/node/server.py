@@ -45,6 +45,8 @@ _VERSION = version("ascend-store")
 _EMBEDDED_HEADROOM_BYTES = 1 << 30
 """Nobody asked an embedded node for its memory, so it takes only this much ahead of need."""
 _MAX_BACKLOG_BYTES = 4 << 20
+_GIVE_WAY_S = 0.005
+"""How long a save lets lookups and loads go first. A hand-over may be waiting for it."""
 
 
 @dataclass(eq=False)
@@ -76,8 +78,8 @@ class Server:
         refresh_s = plan.settings.refresh_interval
         self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic)
         self._clients: set[_Client] = set()
-        self._writes: dict[_Client, wire.Write] = {}
-        """One is taken in each turn. Nobody waits for a save, so lookups and loads go first."""
+        self._writes: dict[_Client, tuple[wire.Write, float]] = {}
+        """The saves that are giving way, and until when. The oldest is first."""
         self._started = self._last_engine = time.monotonic()
         self._journal = Journal(self._tiers, self._rules)
         self._engines = Engines(self._tiers, self._rules, self._journal)
@@ -111,9 +113,7 @@ class Server:
         has_more = tiers.has_more or desk.has_more or self._pins.has_more
         has_more = has_more or self._removals.has_more or self._hints.has_more
         self._loop.turn(0 if has_more or self._writes else 0.02 if is_busy else 0.25)
-        if self._writes:
-            with self._answering(client := next(iter(self._writes))):
-                self._take_write(client)
+        self._take_writes()
         tiers.advance()
         self._admin.tick()
         self._profiles.tick()
@@ -180,6 +180,7 @@ class Server:
             logger.warning("refusing process %d, which sent %s", client.engine.pid, error)
             self._tier.counts["clients_refused"] += 1
             client.refused = True
+            self._writes.pop(client, None)
             channel.send(wire.Refused(error=f"the node was sent {error}"))
         if client.refused:
             channel.discard()
@@ -217,7 +218,9 @@ class Server:
 
     def _handle(self, client: _Client, request: wire.Request) -> None:
         send, tiers = client.engine.send, self._tiers
-        self._take_write(client)  # one client's requests keep their order
+        waiting, _ = self._writes.get(client, (None, 0))
+        if waiting and (isinstance(request, wire.Write) or request.id == waiting.id):
+            self._take_write(client)
         if (client.hello is None) != isinstance(request, wire.Hello):
             raise wire.ProtocolError(f"{type(request).__name__} out of turn")
         match request:
@@ -233,7 +236,7 @@ class Server:
             case wire.Read():
                 tiers.lease(client.tenure, request, send)
             case wire.Write():
-                self._writes[client] = request
+                self._writes[client] = request, time.monotonic() + _GIVE_WAY_S
             case wire.End():
                 # A grant that never left was never written, and is still owed an answer.
                 unsent = client.held_back.pop(request.id, None)
@@ -256,11 +259,20 @@ class Server:
             case wire.Status():
                 send(wire.State(id=request.id, status=self._status()))
 
+    def _take_writes(self) -> None:
+        """The first, and any that have given way for long enough."""
+        now = time.monotonic()
+        for place, (client, (_, due)) in enumerate(list(self._writes.items())):
+            if place and now < due:
+                return
+            with self._answering(client):
+                self._take_write(client)
+
     def _take_write(self, client: _Client) -> None:
-        if (request := self._writes.pop(client, None)) is not None:
-            self._tiers.lease(client.tenure, request, partial(self._grant, client, request))
-            if not request.pages.origin.is_in_transit:
-                self._demand.saving(request.pages)
+        request, _ = self._writes.pop(client)
+        self._tiers.lease(client.tenure, request, partial(self._grant, client, request))
+        if not request.pages.origin.is_in_transit:
+            self._demand.saving(request.pages)
 
     def _greet(self, client: _Client, hello: wire.Hello) -> None:
         if hello.protocol != wire.PROTOCOL:
@@ -312,6 +324,8 @@ class Server:
 
     def _status(self) -> dict[str, Any]:
         tier, tiers = self._tier, self._tiers
+        queues = tiers.queues()
+        queues["saves"] += len(self._writes)
         latencies = {"lookup": self._engines.lookups} | tiers.latencies
         for link in self._lower.links:
             latencies |= link.latencies
@@ -329,7 +343,7 @@ class Server:
             "promises": len(tiers.promises),
             "resident_bytes": self._memory.ready_bytes,
             **usage.status(tier, self._rules),
-            "queues": tiers.queues(),
+            "queues": queues,
             "recent": self._journal.recent(),
             **self._demand.status(),
             "counts": dict(sorted((self._engines.counts + tiers.counts).items())),

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ascend_store.node import server
 from ascend_store.pool import wire
 from tests.fuzz.node import Node
 from tests.ut import pages
@@ -10,7 +11,8 @@ KEYS = pages.chain("prompt", 2)
 
 
 @pytest.fixture
-def node():
+def node(monkeypatch):
+    monkeypatch.setattr(server, "_GIVE_WAY_S", 600)
     with Node(has_backend=False) as node:
         yield node
 
@@ -44,3 +46,24 @@ def test_a_malformed_save_that_has_waited_refuses_its_own_client_alone(node):
     client, other = node.connect(), node.connect()
     assert [type(reply) for reply in client.send(pages.write(KEYS, shard=5))] == [wire.Refused]
     assert [type(reply) for reply in other.send(pages.write(KEYS))] == [wire.Grant]
+
+
+def test_saves_give_way_for_a_moment_only(node, monkeypatch):
+    monkeypatch.setattr(server, "_GIVE_WAY_S", 0)
+    writers = [node.connect() for _ in KEYS]
+    for writer, key in zip(writers, KEYS, strict=True):
+        writer.channel.send(pages.write([key]))
+    assert after_one_turn(node, writers) == [[wire.Grant]] * 2
+
+
+def test_a_save_that_waits_shows_in_the_status(node):
+    client = node.connect()
+    client.channel.send(pages.write(KEYS))
+    state, _ = client.send(wire.Status())
+    assert state.status["queues"]["saves"] == 1
+
+
+def test_a_client_that_is_refused_while_its_save_waits_gets_no_lease(node):
+    client = node.connect()
+    client.channel.send(pages.write(KEYS))
+    assert [type(reply) for reply in client.send(b"\xc1")] == [wire.Refused]
