@@ -155,7 +155,8 @@ static int start_elsewhere(pthread_t *thread, Batch *batch) {
   int has_started = pthread_create(thread, &attributes, work, batch) == 0;
   if (has_started && has_choice) pthread_setaffinity_np(*thread, sizeof cores, &cores);
   pthread_attr_destroy(&attributes);
-  return has_started;
+  /* A sandbox may forbid the choice. */
+  return has_started || pthread_create(thread, NULL, work, batch) == 0;
 }
 
 static void run(Batch *batch, size_t max_threads) {
