@@ -245,7 +245,9 @@ def _cause(text: str, is_plain: bool) -> str:
     if "Failed parsing HTTP/2" in text:
         return "what answers there is not the admin API"
     if re.search("Socket closed|reset by peer|Broken pipe", text):
-        wanted = "TLS: give its CA" if is_plain else "a client certificate that its CA has signed"
+        wanted = (
+            "TLS: give its CA (--ca)" if is_plain else "a client certificate that its CA has signed"
+        )
         return f"it closed the connection, as a node does that needs {wanted}"
     return failed[1]
 

@@ -113,7 +113,7 @@ def _pool(target: Target) -> Iterator[Finding]:
     yield from checks.fleet(nodes, answer["unreached"])
     if not any(state["engines"] for state in nodes):
         remedy = f"If one runs, give it the connector, and set its ASCEND_STORE_DIR to {where}."
-        yield Finding("warning", "Engines", "none is attached, so nothing is stored", remedy)
+        yield Finding("warning", "Engines", "none is attached, so nothing new is stored", remedy)
     yield from checks.engines(nodes)
     yield from checks.switches(nodes, rules)
     yield from checks.reserves(nodes, rules)

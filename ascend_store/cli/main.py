@@ -36,6 +36,23 @@ class Engine(StrEnum):
     TRANSFORMERS = "transformers"
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"ascend-store {version('ascend-store')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Those that go before the command."""
+
+
 @dataclass(frozen=True)
 class Flags:
     """Each is the setting of the same name."""

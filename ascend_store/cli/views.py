@@ -87,10 +87,10 @@ def rule(rule: Json) -> str:
         case {"invalidation": invalidation}:
             return f"invalidation of {invalidation['namespace']}"
     kind, _, name = rule["name"].partition("/")
-    subject = {"pin": name, "max_age": f"of {short(name) or 'all'}"}.get(
-        kind, f"of {name or 'all'}"
-    )
-    return f"{kind.replace('_', '-')} {subject} is lifted"
+    if kind == "pin":
+        return f"pin {name} is lifted"
+    subject = short(name) if kind == "max_age" else name
+    return f"{kind.replace('_', '-')} of {subject or 'all'} is lifted"
 
 
 def outcome(answer: Json) -> None:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import typer
@@ -25,6 +26,14 @@ def test_help_imports_nothing_heavy():
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert "typer" in imported and "--messages" in result.stdout
     assert not imported & {"grpc", "google.protobuf", "numpy", "torch"}
+
+
+def test_the_version_is_the_package_s():
+    command = [sys.executable, "-m", "ascend_store.cli", "--version"]
+    assert subprocess.check_output(command, text=True).split() == [
+        "ascend-store",
+        version("ascend-store"),
+    ]
 
 
 def test_every_command_has_json_and_none_takes_a_secret():
