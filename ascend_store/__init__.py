@@ -1,4 +1,4 @@
-"""A KV-cache pool for LLM serving. The names here are the whole public API: see docs/python.md."""
+"""A KV-cache pool for LLM serving. docs/python.md lists the public names."""
 
 from typing import TYPE_CHECKING
 

@@ -18,7 +18,7 @@ from ascend_store.scheduler.pace import Pace
 from ascend_store.scheduler.saver import Saver
 from ascend_store.scheduler.saves import SavePlan, Saving
 
-NO_HIT = Hit(0, 0)
+_NO_HIT = Hit(0, 0)
 
 
 class Prompt(NamedTuple):
@@ -44,7 +44,7 @@ class Request:
     inquiry: Inquiry | None = None
     """From arrival, or a preemption, until admission."""
     num_local: int = 0
-    hit: Hit = NO_HIT
+    hit: Hit = _NO_HIT
     tiers: dict[Tier, int] | None = None
     """The tokens of its last load."""
     mode: Mode = Mode.ON
