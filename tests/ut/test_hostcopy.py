@@ -1,5 +1,7 @@
 import importlib.util
+import mmap
 import random
+import resource
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 from ascend_store import hostcopy
 from ascend_store.hostcopy import Places
+from tests.nodes import eventually
 
 
 @pytest.fixture(params=["native", "portable", "memmove"])
@@ -58,3 +61,26 @@ def test_each_piece_of_a_row_goes_from_its_own_base(routine, max_threads):
         max_threads,
     )
     assert np.array_equal(target, np.hstack([source[1], source[0, :, 96:], np.zeros((700, 96))]))
+
+
+def test_a_large_copy_is_shared_with_another_thread():
+    """Whichever thread first writes to a page is charged with a fault."""
+    source, count = np.ones(1 << 20, np.uint8), 64
+
+    def faults_of_other_threads():
+        process, thread = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_THREAD))
+        return process.ru_minflt - thread.ru_minflt
+
+    def is_shared():
+        untouched = mmap.mmap(-1, count * len(source))
+        untouched.madvise(mmap.MADV_NOHUGEPAGE)
+        target, before = np.frombuffer(untouched, np.uint8), faults_of_other_threads()
+        hostcopy.copy(
+            Places.at(np.array([0]), target.ctypes.data + np.arange(count) * len(source)),
+            Places.at(np.array([0]), np.full(count, source.ctypes.data)),
+            np.array([len(source)]),
+            max_threads=2,
+        )
+        return faults_of_other_threads() - before > target.size // mmap.PAGESIZE // 8
+
+    eventually(is_shared)
