@@ -1,5 +1,6 @@
 """Waits for sockets, and runs their handlers in the node's one thread."""
 
+import os
 import selectors
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,6 +36,11 @@ class Loop:
         channel.close()
 
     def turn(self, timeout_s: float) -> None:
-        for key, _ in self._selector.select(timeout_s):
+        ready = self._selector.select(timeout_s)
+        for key, _ in ready:
             if key.fd in self._selector.get_map():  # an earlier handler may have closed it
                 key.data()
+        # Linux tends to wake a client on the core that answered it, where it would wait until the
+        # node is idle. Yielding after each answer would starve the node on a busy host.
+        if ready:
+            os.sched_yield()
