@@ -47,7 +47,10 @@ class Faults:
 
     @contextmanager
     def backend_killed(self, draw):
+        """The disks suffer too: a damaged page fails its load only if the backend has lost it."""
         self._site.backend.kill()
+        for node in self._site.nodes:
+            _damage(node, draw)
         yield self._site.backend.url
         self._site.backend.start()
 
@@ -90,16 +93,11 @@ class Faults:
 
     @contextmanager
     def disk_damaged(self, draw):
-        """Such a page is found by the lookup, and fails in the load."""
+        """Such a page is found by the lookup, and then has to come from the backend."""
         at = draw.randrange(2)
-        walk = os.walk(self._site.nodes[at].env["ASCEND_STORE_DISK"])  # folders come and go
-        files = sorted(Path(top, n) for top, _, names in walk for n in names if n.startswith("as"))
-        assert files, "nothing is on the disk"
-        for path in draw.sample(files, len(files) // 4):
-            with suppress(FileNotFoundError), path.open("r+b") as file:
-                file.seek(draw.randrange(max(1, path.stat().st_size)))
-                file.write(draw.randbytes(4096))
-        yield f"{len(files) // 4} files on host {at + 1}"
+        num_files = _damage(self._site.nodes[at], draw)
+        assert num_files, "nothing is on the disk"
+        yield f"{num_files} files on host {at + 1}"
 
     @contextmanager
     def engine_killed(self, draw):
@@ -131,3 +129,15 @@ def _is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def _damage(node, draw):
+    """A quarter of the files on its disk. Gives their number."""
+    walk = os.walk(node.env["ASCEND_STORE_DISK"])  # folders come and go
+    files = sorted(Path(top, n) for top, _, names in walk for n in names if n.startswith("as"))
+    chosen = draw.sample(files, (len(files) + 3) // 4)
+    for path in chosen:
+        with suppress(FileNotFoundError), path.open("r+b") as file:
+            file.seek(draw.randrange(max(1, path.stat().st_size)))
+            file.write(draw.randbytes(4096))
+    return len(chosen)
