@@ -68,6 +68,11 @@ class FakeNpu(LateRuntime):
         self.unpin(ptr)
         return 0
 
+    def aclrtMallocHost(self, hostPtr, size):
+        self.check_device()
+        c_size_t.from_address(hostPtr).value = self._pinned_buffer(size).data_ptr()
+        return 0
+
     def aclrtMemcpyAsync(self, dst, destMax, src, count, kind, stream):
         assert count <= destMax
         is_load = {npu.ACL_MEMCPY_HOST_TO_DEVICE: True, npu.ACL_MEMCPY_DEVICE_TO_HOST: False}[kind]

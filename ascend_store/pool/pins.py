@@ -5,25 +5,35 @@ import mmap
 import threading
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.core.pool import Pinner
-from ascend_store.pool.mapping import Mapping
 
 _REST_PER_WORK = 3
 """The driver holds a lock while it pins, which the engine needs for every kernel."""
 _POLL_S = 0.1
 
 
+class Region(Protocol):
+    """A range of host memory."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def size_bytes(self) -> int: ...
+
+
 class Pins:
     """From the start of the memory on, until all is pinned or the device refuses."""
 
-    def __init__(self, mapping: Mapping, device: Pinner, ready_bytes: Callable[[], int]) -> None:
+    def __init__(self, region: Region, device: Pinner, ready_bytes: Callable[[], int]) -> None:
         """Pinning touches memory, so it stays within `ready_bytes`, which the node has paid for."""
         self.is_complete = False
-        self._mapping, self._device, self._ready_bytes = mapping, device, ready_bytes
+        self._region, self._device, self._ready_bytes = region, device, ready_bytes
         self._pinned: list[int] = []
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._pin, name="ascend-store-pin", daemon=True)
@@ -39,8 +49,8 @@ class Pins:
             time.sleep(time.monotonic() - started)  # less rest: a dead node's memory waits for this
 
     def _pin(self) -> None:
-        first = at = self._mapping.address
-        end, rest_s = first + self._mapping.size_bytes, 0.0
+        first = at = self._region.address
+        end, rest_s = first + self._region.size_bytes, 0.0
         while at < end and not self._stopping.wait(rest_s):
             stop = min(end, (at // PIN_BYTES + 1) * PIN_BYTES)
             if stop > first + self._ready_bytes():

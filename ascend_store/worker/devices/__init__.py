@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.core.pool import Pinner
+from ascend_store.core.pinning import HostAllocator
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.devices.cpu import CpuDevice
 from ascend_store.worker.devices.portable import PortableDevice
@@ -22,7 +22,7 @@ _STREAMED = {"cuda": ("cuda", "CudaDevice"), "npu": ("npu", "NpuDevice")}
 """By device type. Each imports what only a host with that device has."""
 
 
-class Device(Pinner, Protocol):
+class Device(HostAllocator, Protocol):
     """`stored` has each block's host address in each of the route's sources.
 
     When a copy returns or raises, nothing of it is still under way.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from ascend_store import hostcopy
 from ascend_store.hostcopy import Addresses
+from ascend_store.worker.devices.host_memory import map_host_memory
 from ascend_store.worker.routes import Route
 
 
@@ -17,6 +18,9 @@ class CpuDevice:
 
     def enter(self) -> None:
         """Every thread is on it."""
+
+    def allocate_host(self, num_bytes: int) -> memoryview:
+        return map_host_memory(num_bytes)
 
     def pin(self, address: int, size_bytes: int) -> bool:
         return False

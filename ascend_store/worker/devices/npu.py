@@ -6,6 +6,7 @@ need that engine. torch's indexing will not do: on a strided view it may rewrite
 
 import ctypes
 import logging
+import mmap
 import os
 import platform
 import re
@@ -29,6 +30,7 @@ ACL_MEM_LOCATION_TYPE_HOST, ACL_MEM_LOCATION_TYPE_DEVICE = 0, 1
 SIGNATURES: dict[str, list[Any]] = {
     "aclrtHostRegisterV2": [c_void_p, c_uint64, c_uint32],
     "aclrtHostUnregister": [c_void_p],
+    "aclrtMallocHost": [c_void_p, c_size_t],
     "aclrtMemcpyAsync": [c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_void_p],
     "aclrtMemcpyBatchAsync": [
         *[c_void_p] * 4,
@@ -75,10 +77,36 @@ class NpuDevice(StreamedDevice):
         self._has_batches = "aclrtMemcpyBatchAsync" in self._calls
         self._staging: dict[bool, torch.Tensor] = {}
         self._linux = platform.release()
+        self._host_allocations: list[range] = []
 
     @property
     def method(self) -> str:
         return "CANN's batched copy" if self._has_batches else "a call to CANN for each piece"
+
+    def allocate_host(self, num_bytes: int) -> memoryview:
+        """On A2 and A3, CANN's transfer library registers only what `aclrtMallocHost` gave."""
+        self.enter()
+        start = c_void_p()
+        try:
+            # CANN promises an alignment of only 64 bytes.
+            self._call("aclrtMallocHost", ctypes.byref(start), num_bytes + mmap.PAGESIZE)
+        except DriverError as error:
+            raise MemoryError(str(error)) from None
+        assert start.value is not None
+        address = start.value + -start.value % mmap.PAGESIZE
+        self._host_allocations.append(range(address, address + num_bytes))
+        self._record_pinned(address, num_bytes)
+        return memoryview((c_uint8 * num_bytes).from_address(address)).cast("B")
+
+    def pin(self, address: int, size_bytes: int) -> bool:
+        return self._is_allocated_by_cann(address) or super().pin(address, size_bytes)
+
+    def unpin(self, address: int) -> None:
+        if not self._is_allocated_by_cann(address):
+            super().unpin(address)
+
+    def _is_allocated_by_cann(self, address: int) -> bool:
+        return any(int(address) in allocation for allocation in self._host_allocations)
 
     def _new_stream(self, is_load: bool) -> Any:
         # Any other stream's handle and waits drain the engine's task queue, partly with the GIL.

@@ -9,6 +9,7 @@ import torch
 from ascend_store import hostcopy
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.hostcopy import Addresses, Places
+from ascend_store.worker.devices.host_memory import map_host_memory
 from ascend_store.worker.layout import BlockView
 from ascend_store.worker.routes import Route
 
@@ -36,6 +37,9 @@ class PortableDevice:
     def enter(self) -> None:
         if self._device.type != "cpu":  # a new thread starts on device 0
             torch.accelerator.set_device_index(self._device)
+
+    def allocate_host(self, num_bytes: int) -> memoryview:
+        return map_host_memory(num_bytes)
 
     def pin(self, address: int, size_bytes: int) -> bool:
         return False

@@ -13,6 +13,7 @@ import torch
 
 from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.hostcopy import Addresses
+from ascend_store.worker.devices.host_memory import map_host_memory
 from ascend_store.worker.routes import Route
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,9 @@ class StreamedDevice(ABC):
     def enter(self) -> None:
         self._runtime.set_device(self._device)
 
+    def allocate_host(self, num_bytes: int) -> memoryview:
+        return map_host_memory(num_bytes)
+
     def pin(self, address: int, size_bytes: int) -> bool:
         try:
             self.enter()
@@ -64,9 +68,7 @@ class StreamedDevice(ABC):
                     "unlimited" if limit == resource.RLIM_INFINITY else f"{limit >> 10} KiB",
                 )
             return False
-        with self._pins_lock:
-            at = self._pins[0].searchsorted(address)
-            self._pins = np.insert(self._pins, at, [address, address + size_bytes], axis=1)
+        self._record_pinned(address, size_bytes)
         return True
 
     def unpin(self, address: int) -> None:
@@ -101,6 +103,11 @@ class StreamedDevice(ABC):
             for stream in streams:
                 afterwards.callback(stream.synchronize)
             self._queue(route, block_ids, stored, is_load, streams)
+
+    def _record_pinned(self, address: int, size_bytes: int) -> None:
+        with self._pins_lock:
+            at = self._pins[0].searchsorted(address)
+            self._pins = np.insert(self._pins, at, [address, address + size_bytes], axis=1)
 
     def _is_pinned(self, hosts: Addresses, size_bytes: int) -> bool:
         """Whether so many bytes are, at each of these addresses."""

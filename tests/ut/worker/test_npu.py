@@ -90,6 +90,18 @@ def test_nothing_is_registered_on_an_old_linux(monkeypatch, caplog, linux, can_p
     bench.round_trip()
 
 
+def test_memory_from_allocate_host_is_neither_registered_nor_bounced(monkeypatch):
+    bench = Bench(monkeypatch, num_pins=0, linux="5.10.0-60.oe2203")
+    memory = np.frombuffer(bench.device.allocate_host(bench.host.nbytes), np.uint8)
+    address = memory.ctypes.data
+    bench.host = memory.reshape(bench.host.shape)
+    bench.stored += address - bench.stored[0]
+    assert address % mmap.PAGESIZE == 0 and bench.device.pin(address, memory.nbytes)
+    bench.device.unpin(address)
+    bench.round_trip()
+    assert len(bench.fake.buffers) == 1 and not bench.fake.pinned
+
+
 def test_a_save_of_some_layers_leaves_the_others_alone(monkeypatch):
     bench, own = Bench(monkeypatch, num_pins=0), [0, 2, 5]
     names = ("starts", "addresses", "block_strides", "source_ids", "offsets", "sizes")
