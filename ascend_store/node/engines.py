@@ -125,4 +125,4 @@ class Engines:
 
     def _mode(self, engine: Engine) -> Mode:
         said = engine.said
-        return self._rules.mode(said.engine, said.model) if said else self._rules.mode()
+        return self._rules.mode(*said.names) if said else self._rules.mode()

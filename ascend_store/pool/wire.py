@@ -59,6 +59,11 @@ class Describe(Message, kw_only=True):
     follows_removals: bool = False
     """If so, it is sent `Removed` notices of this namespace's pages."""
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The engine's own name and all of its served names. A switch may give any of them."""
+        return (self.engine, self.model, *(self.profile.models if self.profile else ()))
+
 
 class Lookup(Message, kw_only=True):
     """See `core.pool.Question`."""

@@ -15,6 +15,7 @@ from ascend_store.core.pages import Tier
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
+from ascend_store.engines.vllm.command_line import served_names
 from ascend_store.engines.vllm.events import Events
 from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.handover import Exchange, Params, params_of
@@ -66,13 +67,14 @@ class SchedulerSide:
             self.store.catalog = Catalog(pooled.spec, farthest, time.monotonic)
             self.events = Events(self.store.catalog, manager, pooled, in_backend)
 
+        models = served_names(config)
+
         def announce(namespace: Namespace | None) -> None:
-            model, spec = str(config.model_config.served_model_name), pooled.spec
-            profile = None
+            spec, profile = pooled.spec, None
             if namespace is not None:
-                profile = namespace.profile(spec, shards.listing, hashing(core, spec), [model])
+                profile = namespace.profile(spec, shards.listing, hashing(core, spec), models)
             self._pool.describe(
-                model,
+                models[0],
                 config.kv_transfer_config.kv_role,
                 namespace,
                 profile,

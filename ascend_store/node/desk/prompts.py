@@ -188,7 +188,7 @@ def _describe(node: Context, hashed: Hashed, found: wire.Found, location: pb.Loc
     if spec.needs_checkpoint(hit.position):
         last = hit.position // spec.alignment - 1
         location.checkpoint_tier = cast(pb.Tier, found.checkpoints[last])
-    modes = [node.rules.mode(said.engine, said.model) for said in engines]
+    modes = [node.rules.mode(*said.names) for said in engines]
     if Mode.ON in (modes or [node.rules.mode(*profile.models)]):
         location.hit_tokens = hit.position
     else:
