@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ascend_store.backend.addresses import is_ipv6
 from ascend_store.compat import Self
 from ascend_store.core.errors import StoreError
 
@@ -20,8 +21,12 @@ _PR_SET_PDEATHSIG = 1
 
 def free_ports(host: str, count: int) -> list[int]:
     """All are held until the last is found, or one could come twice."""
+    family = socket.AF_INET6 if is_ipv6(host) else socket.AF_INET
     with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
+        listeners = [
+            stack.enter_context(socket.create_server((host, 0), family=family))
+            for _ in range(count)
+        ]
         return [listener.getsockname()[1] for listener in listeners]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ascend_store.backend import Backend, Driver, Server, Servers
+from ascend_store.backend.addresses import join_host_port
 from ascend_store.backend.servers import free_ports
 from ascend_store.settings import format_size
 from ascend_store_memcache.client import MemcacheBackend
@@ -59,10 +60,10 @@ class MemcacheDriver(Driver):
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
         """The MetaService holds no values: the URL has each node lend `memory_bytes`."""
         ports = free_ports(host, 3)
-        meta, config_store, metrics = (f"{host}:{port}" for port in ports)
+        meta, config_store, metrics = (join_host_port(host, port) for port in ports)
         command = [sys.executable, "-m", f"{__name__}.meta_service", meta, config_store, metrics]
         url = (
             f"memcache://{meta}?config_store_url=tcp://{config_store}&protocol=host_tcp"
-            f"&hcom_url=tcp://{host}:7000&dram.size={memory_bytes}"
+            f"&hcom_url=tcp://{join_host_port(host, 7000)}&dram.size={memory_bytes}"
         )
         return Servers(folder, url, [Server("meta-service", command, (host, ports[0]))])

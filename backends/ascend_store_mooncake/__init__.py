@@ -7,12 +7,20 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ascend_store.backend import Backend, Driver, Server, Servers
+from ascend_store.backend.addresses import is_ipv6, join_host_port
 from ascend_store.backend.servers import free_ports
 from ascend_store.core.errors import SettingsError
 from ascend_store_mooncake import owner
 from ascend_store_mooncake.client import MooncakeBackend
 from ascend_store_mooncake.config import ASCEND, PEER_TO_PEER, read_config
-from ascend_store_mooncake.library import INSTALL, METADATA_ONLY, TUNING, as_guest, set_environment
+from ascend_store_mooncake.library import (
+    INSTALL,
+    METADATA_ONLY,
+    TUNING,
+    USE_IPV6,
+    as_guest,
+    set_environment,
+)
 
 
 class MooncakeDriver(Driver):
@@ -47,6 +55,7 @@ class MooncakeDriver(Driver):
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
         port, metrics_port, owner_port = free_ports(host, 3)
+        master_address = join_host_port(host, port)
         master = [
             _program("mooncake_master"),
             f"--rpc_address={host}",
@@ -58,21 +67,23 @@ class MooncakeDriver(Driver):
             _program("mooncake_client"),
             f"--host={host}",
             f"--port={owner_port}",
-            f"--master_server_address={host}:{port}",
+            f"--master_server_address={master_address}",
             f"--metadata_server={PEER_TO_PEER}",
             "--protocol=tcp",
             f"--global_segment_size={memory_bytes}",
         ]
-        tuning = {name: os.environ.get(name, value) for name, value in TUNING.items()}
+        owner_env = {name: os.environ.get(name, value) for name, value in TUNING.items()}
+        if is_ipv6(host):
+            owner_env[USE_IPV6] = "1"
         members = [
             Server("mooncake_master", master, (host, port)),
-            Server("mooncake_client", standalone, (host, owner_port), env=tuning),
+            Server("mooncake_client", standalone, (host, owner_port), env=owner_env),
         ]
         warning = (
             "mooncake_client listens on every address of this host, with no authentication, "
             "and has no setting against that: use it on a trusted network only"
         )
-        return Servers(folder, f"mooncake://{host}:{port}", members, warning)
+        return Servers(folder, f"mooncake://{master_address}", members, warning)
 
 
 def _program(name: str) -> str:

@@ -52,8 +52,7 @@ class MooncakeBackend(Backend):
             )
         elif is_tcp and config.metadata_server == PEER_TO_PEER:
             self._engine = library.open_engine(config, self._host)
-            name = f"{self._host}:{self._engine.get_rpc_port()}"
-            self._store = library.open_store(config, name, 0, engine=self._engine.get_engine())
+            self._store = library.open_store(config, self._host, 0, self._engine)
         else:
             self._store = library.open_store(config, self._host, 0)
 
@@ -128,8 +127,11 @@ class MooncakeBackend(Backend):
             for replica in replicas
             if replica.is_memory_replica()
         )
-        here = f"{self._host}:"
-        return max(sources, key=lambda s: s.transport_endpoint.startswith(here), default=None)
+        return max(sources, key=self._is_on_this_host, default=None)
+
+    def _is_on_this_host(self, source: Any) -> bool:
+        """The library writes an IPv6 endpoint sometimes with brackets and sometimes without."""
+        return bool(source.transport_endpoint.rpartition(":")[0].strip("[]") == self._host)
 
     def _wait(self, read: int, start: float, pause_s: float) -> Result:
         while read not in _NOT_STARTED:

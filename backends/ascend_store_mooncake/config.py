@@ -1,6 +1,7 @@
 """A URL, or vllm-ascend's JSON file, and the variables beside them, read through one table."""
 
 import difflib
+import ipaddress
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -26,7 +27,8 @@ _DEVICE_MEMORY_PROTOCOLS = (
     "sunrise_link",
 )
 _FROM_HOST = "is for memory that the device allocates, and pages pass through host memory"
-_HOST = r"[\w.-]+|\[[0-9a-fA-F:.]+\]"
+_NAME = r"[\w.-]+"
+_HOST = rf"{_NAME}|\[[0-9a-fA-F:.]+\]"
 
 _VARIABLES = {
     "MOONCAKE_MASTER": "master_server_address",
@@ -108,9 +110,15 @@ def _master(value: object) -> str:
 
 
 def _hostname(value: object) -> str:
-    if not re.fullmatch(_HOST, _text(value)) or value in ("0.0.0.0", "[::]"):
+    """An IPv6 address may be given with or without brackets. The result has none."""
+    host = _text(value).removeprefix("[").removesuffix("]")
+    try:
+        is_valid = not ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        is_valid = re.fullmatch(_NAME, _text(value)) is not None
+    if not is_valid:
         raise ValueError("expected one name or address of this host, without a port")
-    return _text(value)
+    return host
 
 
 def _devices(value: object) -> str:

@@ -7,10 +7,11 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
+from ascend_store.backend.addresses import is_ipv6, join_host_port, url_host
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store_mooncake.config import ASCEND, PEER_TO_PEER, Config
 
@@ -26,6 +27,8 @@ TUNING = {
     # By default, whatever is queued for one owner beyond about 2048 pieces fails.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
 }
+USE_IPV6 = "MC_USE_IPV6"
+"""The library reaches its peers over IPv6 if this variable is set, and otherwise only over IPv4."""
 _QUIET = {"MC_LOG_LEVEL": "ERROR", "MC_YLT_LOG_LEVEL": "critical"}
 _CPU_BUILD = "uninstall it and run pip install mooncake-transfer-engine-non-cuda"
 _CURES = {
@@ -82,39 +85,77 @@ def load(module: str) -> Any:
 
 
 def own_address(config: Config, timeout_s: float) -> str:
-    """Also the quick way to learn that the master is down: the library takes 4 s a try."""
-    for endpoint in config.endpoints:
+    """Return the name or address at which peers reach this host. An IPv6 address has no brackets.
+
+    This is also the quick way to learn that the master is down: the library takes 4 s a try.
+    """
+    for host, port in config.endpoints:
         try:
-            with socket.create_connection(endpoint, timeout_s / len(config.endpoints)) as probe:
-                routed: str = probe.getsockname()[0]
-                break
+            routed = _source_address(host, port, timeout_s / len(config.endpoints))
+            break
         except OSError as error:
             cause = error.strerror or str(error)
     else:
         raise StoreError(f"cannot reach Mooncake at {config.master_server_address}: {cause}")
-    is_local = config.local_hostname.startswith(("127.", "[::1]", "localhost"))
+    name = config.local_hostname
+    is_local = name == "::1" or name.startswith(("127.", "localhost"))
     if is_local and not ipaddress.ip_address(routed).is_loopback:
         raise SettingsError(
-            f"other hosts cannot reach local_hostname {config.local_hostname}; "
-            f"leave it out to use {routed}"
+            f"other hosts cannot reach local_hostname {name}; leave it out to use {routed}"
         )
-    return config.local_hostname or (f"[{routed}]" if ":" in routed else routed)
+    return name or routed
+
+
+def _source_address(host: str, port: int, timeout_s: float) -> str:
+    """Connect to a server, and return the local address that the connection uses.
+
+    IPv4 is tried first, because the owners of a dual-stack cluster use IPv4 by default.
+    """
+    *earlier, last = sorted(_resolve(host), key=is_ipv6)
+    for address in earlier:
+        with suppress(OSError), socket.create_connection((address, port), timeout_s) as probe:
+            return str(probe.getsockname()[0])
+    with socket.create_connection((last, port), timeout_s) as probe:
+        return str(probe.getsockname()[0])
+
+
+def _resolve(host: str) -> list[str]:
+    answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [str(address[0]) for *_, address in answers]
+
+
+def _select_ip_version(host: str) -> None:
+    """Switch the library to IPv6 if this host's name or address cannot be reached over IPv4."""
+    with suppress(socket.gaierror):  # a name that only the other hosts can resolve
+        if all(map(is_ipv6, _resolve(host))):
+            os.environ.setdefault(USE_IPV6, "1")
 
 
 def open_engine(config: Config, host: str) -> Any:
+    _select_ip_version(host)
     with _starting(config):
         engine = load("engine").TransferEngine()
-        if engine.initialize(host, config.metadata_server, config.protocol, ""):
+        if engine.initialize(url_host(host), config.metadata_server, config.protocol, ""):
             raise ConnectionError
     return engine
 
 
-def open_store(config: Config, name: str, segment_bytes: int, **options: object) -> Any:
-    """Older builds lack some options, so pass only those that are not the default."""
+def open_store(
+    config: Config, host: str, segment_bytes: int, engine: Any = None, **options: object
+) -> Any:
+    """Join the store as `host`. Without an `engine`, the library makes a transfer engine itself.
+
+    Older builds lack some options, so pass only those that are not the default.
+    """
+    _select_ip_version(host)
+    name = url_host(host)
+    if engine is not None:
+        name = join_host_port(host, engine.get_rpc_port())
+        options["engine"] = engine.get_engine()
     if config.tenant_id != Config.tenant_id:
         options["tenant_id"] = config.tenant_id
     if config.metadata_server != PEER_TO_PEER:  # or it publishes the first address that it finds
-        os.environ.setdefault("MC_TCP_BIND_ADDRESS", name.strip("[]"))
+        os.environ.setdefault("MC_TCP_BIND_ADDRESS", host)
     devices = "" if config.protocol in ("tcp", METADATA_ONLY) else config.devices
     arguments = (name, config.metadata_server, segment_bytes, 0, config.protocol, devices)
     with _starting(config):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
+from ascend_store.backend.addresses import join_host_port
 from ascend_store.core.errors import SettingsError
 
 Address = tuple[str, int]
@@ -38,7 +39,7 @@ class Url:
 
 def join_address(address: Address) -> str:
     host, port = address
-    return host if port == 0 else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return host if port == 0 else join_host_port(host, port)
 
 
 def parse_url(text: str) -> Url:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ascend_store.backend import Backend, Driver, Servers
+from ascend_store.backend.addresses import join_host_port
 from ascend_store.backend.servers import free_ports
 from ascend_store_yuanrong.config import read_config
-from ascend_store_yuanrong.servers import host_port, worker
+from ascend_store_yuanrong.servers import worker
 
 __all__ = ["YuanrongDriver", "worker"]
 
@@ -17,7 +18,7 @@ class YuanrongDriver(Driver):
 
     def __init__(self, address: str, env: Mapping[str, str]) -> None:
         self.config = read_config(address, env)
-        self.label = f"yuanrong://{host_port(self.config.worker)}"
+        self.label = f"yuanrong://{join_host_port(*self.config.worker)}"
         self.notes = self.config.notes
         self.device_protocol = "Yuanrong's remote H2D" if self.config.remote_h2d else ""
 
@@ -41,4 +42,4 @@ class YuanrongDriver(Driver):
             worker(folder, address, metastore, memory_bytes, is_head=address == head)
             for address in (head, second)
         ]
-        return Servers(folder, f"yuanrong://{host_port(head)}", members)
+        return Servers(folder, f"yuanrong://{join_host_port(*head)}", members)

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ascend_store.backend import Server
+from ascend_store.backend.addresses import join_host_port
 from ascend_store.core.errors import SettingsError
 
 Address = tuple[str, int]
@@ -29,11 +30,6 @@ class _Worker(Server):
         super().start(folder)
 
 
-def host_port(address: Address) -> str:
-    host, port = address
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def worker(
     folder: Path,
     address: Address,
@@ -53,8 +49,8 @@ def worker(
     folder, name = folder.absolute(), f"worker-{address[1]}"
     ready = folder / name / "ready"
     own = {
-        "worker_address": host_port(address),
-        "metastore_address": host_port(metastore),
+        "worker_address": join_host_port(*address),
+        "metastore_address": join_host_port(*metastore),
         "start_metastore_service": str(is_head).lower(),
         "shared_memory_size_mb": memory_bytes >> 20,
         "log_dir": folder / name / "log",

@@ -180,6 +180,9 @@ def test_the_protocol_ascend_needs_a_device_and_keeps_its_variables(from_file, p
         (f"{URL}?global_segment_size=-1GB", "expected a size"),
         (f"{URL}?replica_num=0", "replica_num in the URL"),
         (f"{URL}?local_hostname=0.0.0.0", "address of this host"),
+        (f"{URL}?local_hostname=[::]", "address of this host"),
+        (f"{URL}?local_hostname=[::1]:80", "without a port"),
+        (f"{URL}?local_hostname=host:80", "without a port"),
         (f"{URL}?enable_ssd_offload=1", "needs ssd_offload_path"),
         (f"{URL}?ssd_offload_path=ssd", "absolute"),
         (f"{URL}?mode=standalone-store&global_segment_size=1GB", "lends no memory"),
@@ -221,6 +224,22 @@ def test_the_address_given_out_is_the_one_that_routes_to_the_master():
         assert library.own_address(config, 10) == "127.0.0.1"
     with pytest.raises(StoreError, match=r"cannot reach Mooncake at 127\.0\.0\.1"):
         library.own_address(config, 10)
+
+
+@pytest.mark.parametrize("given", ["fd00::7", "[fd00::7]"])
+def test_this_hosts_ipv6_address_may_be_given_with_or_without_brackets(given):
+    driver = MooncakeDriver(URL, {"MOONCAKE_REQUESTER_LOCAL_HOSTNAME": given})
+    assert driver.config.local_hostname == "fd00::7"
+
+
+def test_a_master_whose_name_has_both_kinds_of_address_is_reached_over_ipv4(monkeypatch):
+    monkeypatch.setattr(library, "_resolve", lambda _: ["::1", "127.0.0.1"])
+    with socket.create_server(("::1", 0), family=socket.AF_INET6) as on_ipv6:
+        port = on_ipv6.getsockname()[1]
+        config = Config(master_server_address=f"master:{port}")
+        with socket.create_server(("127.0.0.1", port)):
+            assert library.own_address(config, 10) == "127.0.0.1"
+        assert library.own_address(config, 10) == "::1"
 
 
 @pytest.mark.parametrize(

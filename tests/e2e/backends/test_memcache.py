@@ -37,9 +37,14 @@ HEALTHY = {"exists": MISSING, "get": MISSING, "put": FULL, "remove": OK}
 
 
 @pytest.fixture
-def servers(tmp_path) -> Iterator[Servers]:
+def host() -> str:
+    return "127.0.0.1"
+
+
+@pytest.fixture
+def servers(tmp_path, host) -> Iterator[Servers]:
     """The MetaService locks one file for the whole machine, so it is shown another."""
-    servers = MemcacheDriver.servers(tmp_path, "127.0.0.1", 64 * MiB)
+    servers = MemcacheDriver.servers(tmp_path, host, 64 * MiB)
     lock = "/tmp/mmc_meta_service.lock"
     script = f'touch lock; test -e {lock} || touch {lock}; mount --bind lock {lock} && exec "$@"'
     (member,) = servers.members
@@ -100,6 +105,7 @@ class TestRealMetaService:
         assert "StoreError: Memcache needs an Ascend driver" in ended.stderr
         assert "Failed to determine driver version" in ended.stdout + ended.stderr
 
+    @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
     def test_with_a_devices_protocol_a_node_needs_no_driver(self, servers):
         code = """if True:
             import sys, ascend_store_memcache as m

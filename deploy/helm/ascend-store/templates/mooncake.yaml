@@ -5,8 +5,9 @@ containers:
     {{- include "ascend-store.image" . | nindent 4 }}
     command: [mooncake_master]
     args:
-      - --rpc_address={{ trimAll "[]" .Values.node.listenOn }}
+      - "--rpc_address={{ trimAll "[]" .Values.node.listenOn }}"
       - --rpc_port=50051
+      - "--metrics_host={{ trimAll "[]" .Values.node.listenOn }}"
       - --metrics_port=9003
       {{- with $master.args }}{{ toYaml . | nindent 6 }}{{ end }}
     env: {{- include "ascend-store.env" (list (list (dict "name" "HOME" "value" "/tmp")) $master.env) | nindent 6 }}
@@ -25,6 +26,9 @@ volumes:
 {{- define "ascend-store.ownerEnv" -}}
 - {name: HOME, value: /tmp}
 - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+{{- if eq .Values.node.listenOn "[::]" }}
+- {name: MC_USE_IPV6, value: "1"}
+{{- end }}
 {{- if not .Values.rdma.resource }}
 - {name: MC_FORCE_TCP, value: "1"}
 - {name: MC_TCP_SLICE_SIZE, value: "1048576"}
