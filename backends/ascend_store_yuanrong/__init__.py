@@ -20,7 +20,6 @@ class YuanrongDriver(Driver):
         self.config = read_config(address, env)
         self.label = f"yuanrong://{join_host_port(*self.config.worker)}"
         self.notes = self.config.notes
-        self.device_protocol = "Yuanrong's remote H2D" if self.config.remote_h2d else ""
 
     def connect(self, timeout_s: float) -> Backend:
         from ascend_store_yuanrong.client import YuanrongBackend

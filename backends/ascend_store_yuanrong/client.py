@@ -1,6 +1,8 @@
 """Yuanrong's `KVClient`, whose every call holds the GIL: so calls are short, and copy nothing."""
 
 import ctypes
+import inspect
+import logging
 import re
 import threading
 import time
@@ -18,6 +20,9 @@ from ascend_store.backend import Backend, Item, Result, Threads
 from ascend_store.core.errors import StoreError
 from ascend_store_yuanrong.config import Config
 
+logger = logging.getLogger(__name__)
+
+_EXCLUSIVE = "enable_exclusive_connection"
 _NOT_FOUND, _OUT_OF_MEMORY = "Key not found", "Out of memory"
 _MIN_CONNECT_MS = 500
 _MAX_REMEMBERED = 1 << 17
@@ -47,7 +52,7 @@ class YuanrongBackend(Backend):
             *config.worker,
             max(_MIN_CONNECT_MS, config.connect_timeout_ms or int(timeout_s * 1000)),
             req_timeout_ms=request_ms,
-            enable_exclusive_connection=config.is_exclusive,
+            **_exclusive_connection(config),
         )
         _call(self._client.init)
         self._local: OrderedDict[str, bool] = OrderedDict()
@@ -154,6 +159,16 @@ class YuanrongBackend(Backend):
             self._local.update(dict.fromkeys(keys, True))
             while len(self._local) > _MAX_REMEMBERED:
                 self._local.popitem(last=False)
+
+
+def _exclusive_connection(config: Config) -> dict[str, bool]:
+    """Return `KVClient`'s keyword for an exclusive connection, which Yuanrong 0.9.1 removed."""
+    if not config.is_exclusive:
+        return {}
+    if _EXCLUSIVE not in inspect.signature(KVClient).parameters:
+        logger.warning("%s has no effect: this release of Yuanrong has removed it", _EXCLUSIVE)
+        return {}
+    return {_EXCLUSIVE: True}
 
 
 def _call(method: Callable[..., Any], *arguments: object) -> Any:

@@ -30,9 +30,8 @@ _TYPES: dict[str, object] = {
     "use_layerwise": bool,
 }
 _REMOTE_H2D = (
-    "only selects direct transfer: remote H2D fills device memory alone, and pages pass through "
-    "host memory, by way of this host's worker. The setting transfer=node keeps the library, "
-    "which holds the GIL, out of the engine"
+    "remote H2D fills device memory alone, and pages pass through host memory, "
+    "by way of this host's worker"
 )
 _NOT_NEEDED = {
     "remote_h2d_transport_backend": "it is for remote H2D, and pages pass through host memory",
@@ -50,7 +49,6 @@ class Config(NamedTuple):
     request_timeout_ms: int
     is_exclusive: bool
     notes: tuple[str, ...]
-    remote_h2d: bool = False
 
 
 class _Given(NamedTuple):
@@ -87,7 +85,7 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         except msgspec.ValidationError as error:
             raise SettingsError(f"{name}: {error}") from None
         if key == "enable_remote_h2d" and values[key]:
-            notes.append(f"{name} {_REMOTE_H2D}")
+            notes.append(f"{name} is not needed: {_REMOTE_H2D}")
         if key in _NOT_NEEDED:
             notes.append(f"{name} is not needed: {_NOT_NEEDED[key]}")
     return Config(
@@ -96,7 +94,6 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         values.get("request_timeout_ms", 0),
         values.get("enable_exclusive_connection", False),
         tuple(notes),
-        values.get("enable_remote_h2d", False),
     )
 
 

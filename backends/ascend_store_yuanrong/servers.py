@@ -1,5 +1,9 @@
 """Yuanrong's real workers, with flags that make them quick to start and small on disk."""
 
+import os
+import re
+import subprocess
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -59,13 +63,22 @@ def worker(
         "health_check_path": folder / name / "healthy",
         "ready_check_path": ready,
     }
-    return _Worker(
-        name,
-        [
-            package / "datasystem_worker",
-            *(f"--{flag}={value}" for flag, value in (_FLAGS | own | flags).items()),
-        ],
-        address,
-        ready.exists,
-        {"LD_LIBRARY_PATH": str(package / "lib")},
+    program, env = package / "datasystem_worker", {"LD_LIBRARY_PATH": str(package / "lib")}
+    known = _known_flags(program, env)
+    tuning = {flag: value for flag, value in _FLAGS.items() if flag in known}
+    command: list[str | Path] = [program]
+    command += [f"--{flag}={value}" for flag, value in (tuning | own | flags).items()]
+    return _Worker(name, command, address, ready.exists, env)
+
+
+def _known_flags(program: Path, env: Mapping[str, str]) -> set[str]:
+    """Ask the worker for its flags: releases remove some, and it refuses one that it lacks."""
+    usage = subprocess.run(
+        [program, "--help"],
+        env={**os.environ, **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
     )
+    return set(re.findall(r"^\s*--?(\w+)", usage.stdout, re.MULTILINE))

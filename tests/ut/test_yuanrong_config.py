@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.errors import SettingsError
+from ascend_store.settings import load_settings
 from ascend_store_yuanrong import YuanrongDriver
 
 DOCUMENTED = {
@@ -42,7 +44,7 @@ def test_each_key_of_vllm_ascends_file_is_honoured_or_has_a_note(file, encoding)
 def test_a_url_takes_the_same_keys():
     url = "yuanrong://[fd00::7]:31501/?request_timeout_ms=300&enable_exclusive_connection=true"
     driver = YuanrongDriver(url, {})
-    assert driver.config == (("fd00::7", 31501), 0, 300, True, (), False)
+    assert driver.config == (("fd00::7", 31501), 0, 300, True, ())
     assert driver.label == "yuanrong://[fd00::7]:31501"
 
 
@@ -52,7 +54,7 @@ def test_a_url_beats_the_file_which_beats_the_variables_and_the_loser_is_named(f
         "DS_ENABLE_EXCLUSIVE_CONNECTION": "1",
         "DS_ENABLE_REMOTE_H2D": "0",
     }
-    assert YuanrongDriver("yuanrong", env).config == (("old", 1), 0, 0, True, (), False)
+    assert YuanrongDriver("yuanrong", env).config == (("old", 1), 0, 0, True, ())
     both = env | file('{"worker_addr": "file:2"}')
     for address, worker, unused in (
         ("yuanrong", ("file", 2), env),
@@ -63,7 +65,8 @@ def test_a_url_beats_the_file_which_beats_the_variables_and_the_loser_is_named(f
         assert {note.split()[0] for note in driver.notes} == unused.keys()
 
 
-def test_remote_h2d_selects_direct_transfer_and_says_that_it_does_no_more(file):
+def test_remote_h2d_leaves_pages_going_through_the_node(file, monkeypatch):
+    monkeypatch.setattr(YuanrongDriver, "library", "os")
     for address, env, name in [
         ("yuanrong://h:1?enable_remote_h2d=1", {}, "enable_remote_h2d"),
         ("yuanrong", file(json.dumps(DOCUMENTED | {"enable_remote_h2d": True})), "yr.json"),
@@ -73,9 +76,10 @@ def test_remote_h2d_selects_direct_transfer_and_says_that_it_does_no_more(file):
             "DS_ENABLE_REMOTE_H2D",
         ),
     ]:
-        driver = YuanrongDriver(address, env)
-        assert driver.device_protocol and not driver.needs_device
-        assert any(name in note and "only selects direct" in note for note in driver.notes)
+        notes = YuanrongDriver(address, env).notes
+        assert any(name in note and "not needed: remote H2D" in note for note in notes)
+        assert direct_driver(load_settings({"backend": address}), env) is None
+        assert direct_driver(load_settings({"backend": address, "transfer": "direct"}), env)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from ascend_store.backend.conformance import (
 )
 from ascend_store.core.errors import StoreError
 from ascend_store_yuanrong import YuanrongDriver, worker
+from ascend_store_yuanrong import servers as worker_commands
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -69,6 +70,38 @@ class TestYuanrong(Conformance):
             "DS_ENABLE_EXCLUSIVE_CONNECTION": "1",
         }
         self.test_threads_share_one_client(connect("yuanrong", env, 32 * MiB))
+
+    @pytest.mark.parametrize("is_exclusive", [False, True])
+    def test_a_client_with_the_constructor_of_0_9_1_connects(
+        self, servers, connect, monkeypatch, caplog, is_exclusive
+    ):
+        from yr.datasystem import KVClient
+
+        class NewerClient(KVClient):
+            def __init__(
+                self,
+                host="",
+                port=0,
+                connect_timeout_ms=9000,
+                token="",
+                client_public_key="",
+                client_private_key="",
+                server_public_key="",
+                access_key="",
+                secret_key="",
+                tenant_id="",
+                enable_cross_node_connection=False,
+                req_timeout_ms=0,
+                fast_transport_mem_size=256 * MiB,
+                service_discovery=None,
+            ):
+                super().__init__(host, port, connect_timeout_ms, req_timeout_ms=req_timeout_ms)
+
+        monkeypatch.setattr("ascend_store_yuanrong.client.KVClient", NewerClient)
+        client = connect(f"{servers.url}?enable_exclusive_connection={is_exclusive}")
+        values = new_values(KiB)
+        expect(client.put(values) + client.get(values), OK)
+        assert ("enable_exclusive_connection has no effect" in caplog.text) == is_exclusive
 
     def test_a_value_larger_than_the_worker_is_full_and_no_outage(self, servers, connect):
         client = connect(f"{servers.url}?request_timeout_ms=1000", memory_bytes=130 * MiB)
@@ -142,3 +175,12 @@ def test_a_dead_second_worker_is_never_a_miss(connect, spreads_metadata):
                 if OK in outcome(client.put, fresh):
                     expect(client.get(fresh), OK)
             client.backend.close()
+
+
+def test_a_worker_is_given_only_the_tuning_flags_that_its_release_has(tmp_path, monkeypatch):
+    ours = dict(worker_commands._FLAGS)
+    monkeypatch.setitem(worker_commands._FLAGS, "removed_in_this_release", 1)
+    address = ("127.0.0.1", 1)
+    _, *arguments = worker(tmp_path, address, address, MiB, is_head=True).command
+    assert {f"--{flag}={value}" for flag, value in ours.items()} <= set(arguments)
+    assert "--removed_in_this_release=1" not in arguments
