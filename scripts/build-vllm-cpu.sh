@@ -1,24 +1,30 @@
 #!/usr/bin/env bash
 # Build an official vLLM release for the CPU, in a virtual environment of its own: DIR/venv.
 #
-# usage: build-vllm-cpu.sh 0.35.0|0.23.0 DIR
+# usage: build-vllm-cpu.sh VERSION DIR
 #
-# Takes about six minutes, and nothing when DIR already holds what this script would build.
+# 0.36.0, 0.35.0 and 0.23.0 are known to build, and their source releases are checked by hash.
+# Takes up to six minutes, and nothing when DIR already holds what this script would build.
 # Needs x86-64 with AVX2, g++ 12 and Python's headers. vLLM's own CPU build wants a newer compiler,
 # oneDNN and triton-cpu, so this one compiles only the AVX2 kernels and selects the model runner
 # that needs no Triton. The scheduler and the connector code stay as released.
 set -euo pipefail
 
-usage="usage: $0 0.35.0|0.23.0 DIR"
+usage="usage: $0 VERSION DIR"
 version=${1:?$usage}
+pins=() runner=(csrc/cpu/input_batch.cpp csrc/cpu/block_table.cpp)
+# Attention takes most of the time, for each size of head. Only the main build serves any model.
+head_sizes="32, 64, 128"
 case $version in
+  0.36.0)
+    sha256=bed160ade6d9683b1001be352e5c8f23a32173185044aca96a8d0f23223f369a
+    head_sizes= ;;
   0.35.0)
-    sha256=758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a
-    pins=() runner=(csrc/cpu/input_batch.cpp csrc/cpu/block_table.cpp) ;;
+    sha256=758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a ;;
   0.23.0)
     sha256=760269db3d9611e12e524681df1bca0977d5d2f5fcb4481cc34d33efc4ae7ff5
     pins=('transformers<5.12') runner=() ;;
-  *) echo "$usage" >&2; exit 2 ;;
+  *) sha256= ;;
 esac
 recipe="$version $(sha256sum < "$0")"
 root=$(realpath -m "${2:?$usage}")
@@ -33,10 +39,10 @@ fetch() {
   "${PYTHON:-python3}" -m venv venv
   "$python" -m pip install -q torch==2.13.0 uv numpy packaging wheel \
     'setuptools>=77.0.3,<81' setuptools-scm setuptools-rust
-  echo "vllm==$version --hash=sha256:$sha256" > source.txt
+  echo "vllm==$version${sha256:+ --hash=sha256:$sha256}" > source.txt
   # pip runs setup.py to read the metadata, and that would look for a GPU.
   VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$version "$python" -m pip download -q \
-    --no-deps --no-binary vllm --no-build-isolation --require-hashes -r source.txt
+    --no-deps --no-binary vllm --no-build-isolation -r source.txt
   tar xzf "vllm-$version.tar.gz" --no-same-owner
   rm "vllm-$version.tar.gz" source.txt
   "$python" -m uv pip install -q -p "$python" -r "vllm-$version/requirements/common.txt" \
@@ -45,6 +51,8 @@ fetch() {
 }
 
 compile() {
+  [ -z "$head_sizes" ] || sed -i -e "s/^HEAD_DIMS_32 = .*/HEAD_DIMS_32 = [$head_sizes]/" \
+    -e 's/^HEAD_DIMS_16 = .*/HEAD_DIMS_16 = []/' csrc/cpu/generate_cpu_attn_dispatch.py
   (cd csrc/cpu && "$python" generate_cpu_attn_dispatch.py > /dev/null)
   # Without its oneDNN operators, vLLM falls back to torch's linear layers.
   "$python" - << 'PY'

@@ -24,6 +24,7 @@ _FOLLOW_FROM = {
 _REMEDIES = {
     "tenant": "None: tenants share no page. To share, give both engines the same setting tenant.",
     "cache_prefix": "Give both the same setting cache_prefix. To keep them apart, name tenants.",
+    "engine_version": "Run the same releases of the engine and its device plugin on both.",
     "hash_probe": "Give both the same PYTHONHASHSEED, such as 0, and --prefix-caching-hash-algo.",
     "hash_block_size": "Give both the same --block-size.",
     "groups": "Give both the same --block-size and --disable-hybrid-kv-cache-manager.",

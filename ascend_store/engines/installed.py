@@ -1,24 +1,56 @@
-"""Whether the installed engine has the internals on which an adapter rests."""
+"""Checks whether the installed engine has the internals on which an adapter rests."""
 
 import dis
 import inspect
 import pkgutil
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from inspect import Parameter
 
 from ascend_store.core.errors import UnsupportedError
 
 Needs = Iterable[tuple[str, str]]
-"""A module or `module:Class`, and names in it with spaces between."""
+"""Pairs of a module or `module:Class`, and the names needed in it, with spaces between.
+
+A function's name may be followed by the parameters that the adapter relies on, without `self`:
+
+    sleep(level)         `level` comes first, and any other parameter has a default
+    sleep(level, ...)    `level` comes first, and any parameters may follow
+    reset(force=)        there is a parameter `force`, and any other has a default
+"""
+
+_NEED = re.compile(r"(\w+)(\(.*?\))?")
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def missing(needs: Needs, package: str = "") -> list[str]:
-    """`package` is what the modules' names start with, if they leave that out."""
+    """Return the full name of each need that is absent, or that has another signature.
+
+    `package` is what the modules' names start with, if they leave that out.
+    """
     return [
-        f"{path.replace(':', '.')}.{name}"
+        f"{path.replace(':', '.')}.{name}{signature}"
         for path, names in needs
-        for name in names.split()
-        if not _has(package + path, name)
+        for name, signature in _NEED.findall(names)
+        if not _has(package + path, name, signature)
     ]
+
+
+def unfit_overrides(subclass: type, base: type) -> list[str]:
+    """Return the methods of an engine's `base` whose calls our `subclass` would not accept."""
+    unfit = sorted(getattr(subclass, "__abstractmethods__", ()))
+    for name, declared in inspect.getmembers(base, inspect.isroutine):
+        override = getattr(subclass, name)
+        if hasattr(object, name) or not inspect.isroutine(override):
+            continue
+        parameters = [p for p in _parameters(declared) if p.kind not in _VARIADIC]
+        positional = [p.name for p in parameters if p.kind is not Parameter.KEYWORD_ONLY]
+        keywords = {p.name: None for p in parameters if p.kind is Parameter.KEYWORD_ONLY}
+        try:
+            inspect.Signature(_parameters(override)).bind(*positional, **keywords)
+        except TypeError:
+            unfit.append(f"{name}({', '.join(p.name for p in parameters)})")
+    return [f"{base.__name__}.{name}" for name in unfit]
 
 
 def refuse_if_lacking(lacks: list[str], user: str, engine: str, advice: str) -> None:
@@ -28,18 +60,48 @@ def refuse_if_lacking(lacks: list[str], user: str, engine: str, advice: str) -> 
         )
 
 
-def _has(path: str, name: str) -> bool:
-    """An attribute of a class's instances counts if one of its methods sets it."""
+def _has(path: str, name: str, signature: str) -> bool:
     try:
         owner = pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
         return False
-    if hasattr(owner, name):
+    if signature:
+        return _fits(owner, name, re.findall(r"[\w.]+=?", signature))
+    return hasattr(owner, name) or (inspect.isclass(owner) and _instances_have(owner, name))
+
+
+def _instances_have(owner: type, name: str) -> bool:
+    """Whether the class or one of its bases declares this field, or has a method that sets it."""
+    if name in getattr(owner, "__dataclass_fields__", ()):
         return True
-    methods = inspect.getmembers(owner, inspect.isfunction) if inspect.isclass(owner) else []
+    members = (member for base in owner.__mro__ for member in vars(base).values())
+    codes = (inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member))
     return any(
         (step.opname, step.argval) == ("STORE_ATTR", name)
-        for _, method in methods
-        if name in (code := inspect.unwrap(method).__code__).co_names
+        for code in codes
+        if name in code.co_names
         for step in dis.get_instructions(code)
     )
+
+
+def _fits(owner: object, name: str, expected: list[str]) -> bool:
+    if not callable(function := getattr(owner, name, None)):
+        return False
+    parameters = _parameters(function)
+    if inspect.isclass(owner) and parameters and all(p.kind in _VARIADIC for p in parameters):
+        # An override that passes every argument on has the signature of what it overrides.
+        bases = [base for base in owner.__mro__[1:] if name in vars(base)]
+        return not bases or _fits(bases[0], name, expected)
+    leading = [each for each in expected if each.isidentifier()]
+    keywords = {each.removesuffix("=") for each in expected if each.endswith("=")}
+    first, others = parameters[: len(leading)], parameters[len(leading) :]
+    required = {p.name for p in others if p.default is p.empty and p.kind not in _VARIADIC}
+    return (
+        [p.name for p in first if p.kind is not Parameter.KEYWORD_ONLY] == leading
+        and keywords <= {p.name for p in others}
+        and ("..." in expected or required <= keywords)
+    )
+
+
+def _parameters(function: Callable[..., object]) -> list[Parameter]:
+    return [p for p in inspect.signature(function).parameters.values() if p.name != "self"]

@@ -301,6 +301,7 @@ class StoreScheduler:
             )
             if isinstance(prompt.handover, Wait) and not request.was_admitted:
                 request.wait, request.inquiry.takes_any_tier = prompt.handover, True
+                request.wait.start(request.inquiry)
         return request, request.inquiry
 
     def _load(

@@ -3,10 +3,20 @@
 import time
 from dataclasses import dataclass, field
 
+import pytest
+
+from ascend_store.engines.vllm import identity
+
+
+@pytest.fixture(autouse=True)
+def vllm_release(monkeypatch):
+    monkeypatch.setattr(identity, "installed_versions", lambda: "vLLM 0.36.0")
+
 
 @dataclass
 class HfConfig:
     values: dict[str, object] = field(default_factory=dict)
+    is_causal: bool = True
 
     def to_dict(self) -> dict[str, object]:
         return self.values

@@ -40,6 +40,8 @@ EXCEPTIONS = {
     ("node.service", "backends"),
     ("admin.fleet", "backends"),
     ("admin.registry", "backends"),
+    # `doctor` reads a vLLM server's command line as the engine does.
+    ("cli.vllm_servers", "engines"),
 }
 
 HOMES = {

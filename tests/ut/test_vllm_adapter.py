@@ -7,10 +7,12 @@ from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
 from ascend_store.engines.vllm.identity import checkpoint_id, engine_fields, model_fields
+from ascend_store.engines.vllm.refusals import check_launcher
 from ascend_store.engines.weight_name import WeightName
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError
 from tests.ut import fake_vllm as fake
 from tests.ut.checkpoints import random_tensors, write_safetensors
+from tests.ut.fake_vllm import vllm_release  # noqa: F401
 
 FULL = fake.KVCacheGroup("FullAttentionManager")
 
@@ -23,21 +25,13 @@ def test_groups_are_translated_and_a_ring_buffer_is_left_out():
     assert (spec.groups, group_ids) == ((Group(Kind.FULL, 32), Group(Kind.WINDOW, 16, 128)), (0, 2))
 
 
-@pytest.mark.parametrize(
-    ("manager", "parallel", "error"),
-    [
-        ("QuantumManager", {}, r"QuantumManager \(layers.0.attn\)"),
-        (
-            "MambaManager",
-            {"distributed_executor_backend": "external_launcher", "world_size": 2},
-            "external_launcher",
-        ),
-    ],
-)
-def test_what_the_pool_cannot_store_is_refused_by_name(manager, parallel, error):
-    config = fake.VllmConfig(parallel_config=fake.ParallelConfig(**parallel))
-    with pytest.raises(UnsupportedError, match=error):
-        pooled_groups(config, fake.KVCacheConfig([FULL, fake.KVCacheGroup(manager)]))
+def test_what_the_pool_cannot_store_is_refused_by_name():
+    cache = fake.KVCacheConfig([FULL, fake.KVCacheGroup("QuantumManager")])
+    with pytest.raises(UnsupportedError, match=r"QuantumManager \(layers.0.attn\)"):
+        pooled_groups(fake.VllmConfig(), cache)
+    parallel = fake.ParallelConfig(world_size=2, distributed_executor_backend="external_launcher")
+    with pytest.raises(UnsupportedError, match="external_launcher"):
+        check_launcher(fake.VllmConfig(parallel_config=parallel))
 
 
 def test_s11_models_that_cannot_hit_are_told_from_those_that_can():
@@ -47,6 +41,8 @@ def test_s11_models_that_cannot_hit_are_told_from_those_that_can():
     assert "no KV cache" in why_no_hits(uncached, fake.KVCacheConfig([]))
     assert "Mamba" in why_no_hits(uncached, fake.KVCacheConfig([fake.KVCacheGroup("MambaManager")]))
     assert "tokens after" in why_no_hits(non_causal, fake.KVCacheConfig([FULL]))
+    bidirectional = fake.VllmConfig(fake.ModelConfig(hf_config=fake.HfConfig(is_causal=False)))
+    assert "tokens after" in why_no_hits(bidirectional, fake.KVCacheConfig([FULL]))
 
 
 def fields(hf=None, cache_dtype="auto", layer=None, **model):

@@ -7,11 +7,13 @@ from ascend_store import SettingsError, UnsupportedError
 from ascend_store.backend import driver
 from ascend_store.engines import vllm as plugin
 from ascend_store.engines.vllm import options
-from ascend_store.engines.vllm.ascend_keys import KEYS, VARIABLES, Fate, check_features
+from ascend_store.engines.vllm.ascend_keys import KEYS, VARIABLES, Fate
 from ascend_store.engines.vllm.identity import engine_fields
+from ascend_store.engines.vllm.refusals import check_cache_is_on_device
 from ascend_store.pool import folder
 from ascend_store.settings import load_settings
 from tests.ut import fake_vllm as fake
+from tests.ut.fake_vllm import vllm_release  # noqa: F401
 
 OLD, NEW = "AscendStoreConnector", "AscendPoolConnector"
 # From vllm-ascend's code and tutorials, of August 2026 and of 0.35.0rc1.
@@ -43,6 +45,12 @@ def test_a_key_changes_something_or_is_noted_or_is_refused(key):
         assert given.settings != plain.settings and not given.notes
     else:
         assert given == plain._replace(notes=[f"{key} has no effect on the pool: {why}"])
+
+
+def test_keys_that_vllm_ascend_reads_itself_are_left_alone():
+    theirs = {"ascend_local_comm_res_path": "/etc/hixl", "dspark_aux_hidden_state_layer_ids": [1]}
+    theirs |= {"prefill": {"tp_size": 2}, "decode": {"tp_size": 1}}
+    assert read(**theirs) == read()
 
 
 def test_the_manual_has_the_same_tables():
@@ -126,9 +134,9 @@ def test_a_bad_key_is_named(keys, error):
     ],
 )
 def test_a_cache_that_is_not_all_on_the_device_is_refused(fields, name):
-    check_features(fake.VllmConfig(additional_config={"enable_kvpp": "false"}))
+    check_cache_is_on_device(fake.VllmConfig(additional_config={"enable_kvpp": "false"}))
     with pytest.raises(UnsupportedError, match=name):
-        check_features(fake.VllmConfig(**fields))
+        check_cache_is_on_device(fake.VllmConfig(**fields))
 
 
 def test_only_options_that_are_known_to_be_harmless_stay_out_of_the_namespace():

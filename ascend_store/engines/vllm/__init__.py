@@ -20,11 +20,14 @@ registry, and under these it would find vllm-ascend's.
 
 
 def register() -> None:
-    """Runs in every vLLM process, so it imports no more of ours and changes nothing else."""
+    """Runs in every vLLM process, so it imports little of ours and changes nothing else."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    from ascend_store.engines.vllm.command_line import warn_if_replaced
 
     with suppress(ValueError):  # it is there already
         KVConnectorFactory.register_connector(NAME, __name__, NAME)
+    warn_if_replaced()
 
 
 def __getattr__(name: str) -> object:
@@ -34,11 +37,12 @@ def __getattr__(name: str) -> object:
             'through the pool, name AscendPoolConnector, with "handover": true'
         )
     if name == NAME or name in OLD_NAMES:
-        from ascend_store.engines.vllm.versions import check_installed
+        from ascend_store.engines.vllm.versions import check_hooks, check_installed
 
         check_installed()  # first, or an unfit vLLM would show as an ImportError
         from ascend_store.engines.vllm.connector import AscendPoolConnector
 
+        check_hooks(AscendPoolConnector)
         register()  # VLLM_PLUGINS may have left the plugin out
         AscendPoolConnector.on_lookup()
         return AscendPoolConnector

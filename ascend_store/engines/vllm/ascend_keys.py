@@ -6,21 +6,18 @@ docs/vllm-ascend.md repeats these tables. Its backends' files and variables are 
 import difflib
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ascend_store.compat import StrEnum
-from ascend_store.core.errors import SettingsError, UnsupportedError
-from ascend_store.engines.vllm.versions import release
+from ascend_store.core.errors import SettingsError
 from ascend_store.settings import Settings, load_settings
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 
 class Fate(StrEnum):
     HONOURED = "honoured"
     ACCEPTED = "accepted"
     REFUSED = "refused"
+    LEFT = "left"
 
 
 class Rule(NamedTuple):
@@ -69,10 +66,16 @@ _REFUSED = {
         "it belongs to LayerwisePoolConnector, which handover and handover_timeout replace"
     ),
 }
+_LEFT = {
+    "ascend_local_comm_res_path dspark_aux_hidden_state_layer_ids prefill decode": (
+        "vllm-ascend's own worker and config read it, whatever the connector"
+    ),
+}
 KEYS = (
     _rules(Fate.HONOURED, _HONOURED)
     | _rules(Fate.ACCEPTED, _ACCEPTED)
     | _rules(Fate.REFUSED, _REFUSED)
+    | _rules(Fate.LEFT, _LEFT)
 )
 VARIABLES = {
     "PYTHONHASHSEED": Rule(Fate.HONOURED, "only engines with the same value share pages"),
@@ -110,14 +113,16 @@ def translate(given: Mapping[str, object], role: str) -> tuple[dict[str, object]
             raise SettingsError(f"setting {key!r} is refused: {rule.why}")
         elif rule.fate is Fate.ACCEPTED:
             notes.append(_note(key, rule.why))
+        elif rule.fate is Fate.LEFT:
+            continue
         elif key not in _SUCCESSORS:
             ours[key] = value
         elif role != "kv_consumer":
             notes.append(_note(key, "only a kv_consumer reads it"))
         else:
             new = _SUCCESSORS[key]
-            ours[new] = _flag(key, value)
-            if new in given and _flag(new, given[new]) != ours[new]:
+            ours[new] = read_flag(key, value)
+            if new in given and read_flag(new, given[new]) != ours[new]:
                 raise SettingsError(f"settings {key!r} and {new!r} disagree; keep the second")
     return ours, notes
 
@@ -142,29 +147,11 @@ def options_that_count(additional_config: object) -> object:
     return {key: value for key, value in additional_config.items() if key not in HARMLESS_OPTIONS}
 
 
-def check_features(config: "VllmConfig") -> None:
-    """vllm-ascend allows these beside a connector of the old name, taking it for its own."""
-    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    features = {
-        "HiSparse": release().get(config.attention_config, "hisparse_config") is not None,
-        "enable_kvpp": _flag("enable_kvpp", extra.get("enable_kvpp")),
-    }
-    for name in ("sparse_kv_offload_config", "hamming_sparse"):
-        section = extra.get(name)
-        features[name] = isinstance(section, dict) and _flag("enabled", section.get("enabled"))
-    for name, is_on in features.items():
-        if is_on:
-            raise UnsupportedError(
-                f"{name} is refused: it keeps KV, or what it derives from KV, outside the rank's "
-                "own device cache, which is all that the pool copies"
-            )
-
-
 def _note(name: str, why: str) -> str:
     return f"{name} has no effect on the pool: {why}"
 
 
-def _flag(name: str, value: object) -> bool:
+def read_flag(name: str, value: object) -> bool:
     try:
         return bool(load_settings({"enable_lookup": value}, env={}).enable_lookup)
     except SettingsError:

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
+from vllm.v1.worker.worker_base import WorkerBase
 
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.engines.patching import caller
-from ascend_store.engines.vllm import ascend_keys, handover, watch
+from ascend_store.engines.vllm import handover, refusals, watch
 from ascend_store.engines.vllm.ascend_runner import AscendHooks
-from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
+from ascend_store.engines.vllm.groups import pooled_groups, why_backends_allow_no_hits, why_no_hits
 from ascend_store.engines.vllm.messages import Outcomes, Step
 from ascend_store.engines.vllm.options import check_backend, holding, read_options
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
-from ascend_store.engines.vllm.stats import PromMetrics, Stats
 from ascend_store.engines.vllm.upkeep import Upkeep
-from ascend_store.engines.vllm.versions import check_installed, release
+from ascend_store.engines.vllm.versions import Ability, check_installed, has, release
 from ascend_store.engines.vllm.worker_side import WorkerSide, rpc_handshake
 from ascend_store.scheduler.handover import Receipt
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
+
+    from ascend_store.engines.vllm.stats import PromMetrics, Stats
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +52,8 @@ class AscendPoolConnector(AscendHooks, _Base):
         transfer = self._kv_transfer_config
         self._options = read_options(transfer)
         self._settings = self._options.settings
-        ascend_keys.check_features(vllm_config)
         parent = caller(MultiConnector)  # which is building its children in order
+        refusals.check_config(vllm_config if parent is None else parent._vllm_config)
         if parent is not None and self._settings.handover:
             # vLLM's engine dies if two children answer with the same key.
             raise SettingsError(
@@ -66,6 +68,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         obstacle = why_no_hits(vllm_config, self._cache_config)
         self._pooled = None if obstacle else pooled_groups(vllm_config, self._cache_config)
         if role is not KVConnectorRole.SCHEDULER:
+            release().adopt_worker(caller(WorkerBase))
             return
         for note in check_installed() + self._options.notes + check_backend(self._settings):
             logger.warning("%s", note)
@@ -86,7 +89,12 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     @classmethod
     def on_lookup(cls) -> None:
-        release().on_lookup(_check_settings)
+        """vLLM looks this class up while it builds its config, before it loads any weights."""
+        from vllm.config import VllmConfig
+
+        if (config := caller(VllmConfig)) is not None and config.model_config is not None:
+            refusals.check_config(config)
+            release().on_lookup(config, _check_settings)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: "KVTransferConfig") -> bool:
@@ -95,6 +103,10 @@ class AscendPoolConnector(AscendHooks, _Base):
     @property
     def requires_kv_delivery(self) -> bool:
         return False  # a lost save is only a later miss
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        return False  # a load waits for all that the engine has queued on the device
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -106,11 +118,19 @@ class AscendPoolConnector(AscendHooks, _Base):
         return not self._options.loads and self._kv_transfer_config.kv_role == "kv_consumer"
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> "Stats | None":
+        if not has(Ability.METRICS):
+            return None
+        from ascend_store.engines.vllm.stats import Stats
+
         return Stats(data or {})
 
     @classmethod
-    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> PromMetrics:
+    def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> "PromMetrics | None":
+        if not has(Ability.METRICS):
+            return None
+        from ascend_store.engines.vllm.stats import PromMetrics
+
         return PromMetrics(*args, **kwargs)
 
     def shutdown(self) -> None:
@@ -128,16 +148,19 @@ class AscendPoolConnector(AscendHooks, _Base):
 
         Both come again on waking.
         """
-        handshakes = core.model_executor.collective_rpc(rpc_handshake, args=(self._position,))
-        if self._pooled is not None and self._scheduler is None:
-            self._scheduler = SchedulerSide(
-                self._vllm_config,
-                self._options,
-                self._pooled,
-                core,
-                filter(None, handshakes),
-            )
-            self._adopt(core, self._scheduler)
+        replies = core.model_executor.collective_rpc(rpc_handshake, args=(self._position,))
+        if self._pooled is None or self._scheduler is not None:
+            return
+        handshakes = [reply for reply in replies if reply is not None]
+        backends = {layer["backend"] for rank in handshakes for layer in rank.layers.values()}
+        if obstacle := why_backends_allow_no_hits(backends):
+            logger.warning("the pool is not used: %s", obstacle)
+            self._pooled = None
+            return
+        self._scheduler = SchedulerSide(
+            self._vllm_config, self._options, self._pooled, core, handshakes
+        )
+        self._adopt(core, self._scheduler)
 
     def _adopt(self, core: "EngineCore", side: SchedulerSide) -> None:
         from vllm.v1.engine.core import EngineCoreProc
@@ -197,10 +220,10 @@ class AscendPoolConnector(AscendHooks, _Base):
     def get_external_cache_hit_sources(
         self, request: "Request", num_external_tokens: int
     ) -> dict[object, int]:
+        if self._scheduler is None or not has(Ability.HIT_SOURCES) or not num_external_tokens:
+            return dict(super().get_external_cache_hit_sources(request, num_external_tokens))
         from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-        if self._scheduler is None or not num_external_tokens:
-            return {}
         tiers = self._scheduler.store.hit_tiers(request.request_id)
         return {CacheHitSource(_SOURCES[tier]): count for tier, count in tiers.items()}
 
@@ -229,9 +252,9 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     request_finished = request_finished_all_groups
 
-    def get_kv_connector_stats(self) -> Stats | None:
+    def get_kv_connector_stats(self) -> "Stats | None":
         counts = self._scheduler.take_counts() if self._scheduler is not None else None
-        return Stats(counts) if counts else None
+        return self.build_kv_connector_stats(counts) if counts else None
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler is not None and self._scheduler.store.ledger.num_held_blocks > 0

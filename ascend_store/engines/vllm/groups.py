@@ -15,11 +15,15 @@ _KINDS = {
     "FullAttentionManager": Kind.FULL,
     "SinkFullAttentionManager": Kind.FULL,
     "SlidingWindowManager": Kind.WINDOW,
+    # A drafter's, which has blocks only near a step's end. A hit needs no more than a window's.
+    "DFlashSlidingWindowManager": Kind.WINDOW,
     "ChunkedLocalAttentionManager": Kind.CHUNKED,
     "MambaManager": Kind.STATE,
 }
 # vLLM turns its own prefix caching off for these, and nothing else marks them.
 _NON_CAUSAL_PREFILL = {"HrmTextForCausalLM"}
+# Under VLLM_BATCH_INVARIANT it does the same for these, once a worker has chosen one of them.
+_VARIANT_AFTER_A_HIT = {"FlashInferBackend", "TritonMLABackend"}
 
 
 class Pooled(NamedTuple):
@@ -36,21 +40,26 @@ def why_no_hits(config: "VllmConfig", cache: "KVCacheConfig") -> str:
         return "this model has no KV cache that a later request could use"
     if model.runner_type == "pooling" and not model.is_prefix_caching_supported:
         return "this model pools over every token of a prompt, so none can be skipped"
-    if model.architecture in _NON_CAUSAL_PREFILL:
+    is_causal = getattr(model.hf_config, "is_causal", True) is not False
+    if model.architecture in _NON_CAUSAL_PREFILL or not is_causal:
         return "this model's KV for a token depends on the tokens after it"
     if "MambaManager" in managers and not config.cache_config.enable_prefix_caching:
         return "vLLM keeps Mamba states for reuse only with --enable-prefix-caching"
     return release().why_no_hits(config)
 
 
+def why_backends_allow_no_hits(attention_backends: set[str]) -> str:
+    """Like `why_no_hits`, for the classes of the attention back ends that the workers chose."""
+    from vllm import envs
+
+    if envs.VLLM_BATCH_INVARIANT and (variant := attention_backends & _VARIANT_AFTER_A_HIT):
+        return f"VLLM_BATCH_INVARIANT is set, and with {min(variant)} a hit changes the output"
+    return ""
+
+
 def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> Pooled:
     """The groups that the engine itself reuses across requests. Raises for one that is unknown."""
     parallel = config.parallel_config
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        raise UnsupportedError(
-            "the pool does not support external_launcher on several ranks: "
-            "their schedulers would have to see the same hits at the same step"
-        )
     groups = {
         i: _group(group, parallel.decode_context_parallel_size)
         for i, group in enumerate(cache.kv_cache_groups)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 import platform
 import re
 from pathlib import Path
@@ -14,7 +15,7 @@ from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
 from ascend_store.engines.vllm import ascend_keys
 from ascend_store.engines.vllm.parallel import context_of
-from ascend_store.engines.vllm.versions import release
+from ascend_store.engines.vllm.versions import Ability, has, installed_versions, release
 from ascend_store.scheduler.fingerprint import (
     UnreadableWeightsError,
     changed_since,
@@ -38,6 +39,7 @@ _PER_RANK |= {
     "block_stride_alignment",
     "state_content_bytes",
     "num_query_heads",
+    "component_specs",
 }
 _MEDIA = ["mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"]
 _MEDIA += ["video_pruning_rate", "video_pruning_method"]
@@ -59,6 +61,9 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
     if current_platform.is_cpu():
         features = (torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported())
         device += f" {platform.machine()} {features}"
+    elif config.cache_config.cache_dtype != "auto" and current_platform.is_cuda_alike():
+        # One back end packs a quantised cache differently for each generation of GPU.
+        device += f" {current_platform.get_device_capability()}"
     layer = config.compilation_config.static_forward_context.get(name)
     backend = layer.get_attn_backend().__name__ if layer is not None else ""
     if getattr(getattr(layer, "impl", None), "_soa_store", False):  # TurboQuant, with FlyDSL
@@ -72,6 +77,7 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
     """All but `model_fields`, the weights and the hash scheme."""
     fields: dict[str, object] = {
         "engine": "vllm",
+        "engine_version": installed_versions(),
         "layers": digest(layers),
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "kv_cache_layout": release().get(config.cache_config, "kv_cache_layout"),
@@ -96,6 +102,12 @@ def model_fields(config: "VllmConfig") -> dict[str, object]:
     }
 
 
+def hashes_are_random(config: "VllmConfig") -> bool:
+    """Whether the seed is secret, as vLLM keeps it for a hash in which collisions can be made."""
+    is_weak = "xxhash" in config.cache_config.prefix_caching_hash_algo
+    return is_weak and "PYTHONHASHSEED" not in os.environ
+
+
 def hash_probe(config: "VllmConfig") -> str:
     """Only once the engine is built: vLLM seeds its hashes after the handshake."""
     from vllm.utils.hashing import get_hash_fn_by_name
@@ -107,11 +119,13 @@ def hash_probe(config: "VllmConfig") -> str:
 
 def hashing(core: "EngineCore", spec: CacheSpec) -> Hashing | None:
     """How others can turn tokens into this engine's hashes, if a probe shows that they can."""
+    if not has(Ability.HASHES_FROM_TOKENS):
+        return None
     from vllm import SamplingParams
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.request import Request
 
-    scheme = f"vllm-{release().name} {core.vllm_config.cache_config.prefix_caching_hash_algo}"
+    scheme = f"{release().hash_scheme} {core.vllm_config.cache_config.prefix_caching_hash_algo}"
     tokens = [7 ** (i % 7) for i in range(3 * spec.hash_block_size + spec.lookahead + 1)]
 
     def own_hashes(salt: str) -> list[bytes]:

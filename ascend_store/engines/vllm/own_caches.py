@@ -37,7 +37,7 @@ class OwnCaches:
         ):
             self._kv_is_stale = True
             return True
-        lora = request.lora_request
+        lora = request.lora_request if self._stale_adapters else None
         stale_adapter = lora is not None and release().hashed_name(lora) in self._stale_adapters
         return has_own_hit and (self._kv_is_stale or stale_adapter)
 

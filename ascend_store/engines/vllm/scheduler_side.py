@@ -16,15 +16,14 @@ from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.command_line import served_names
-from ascend_store.engines.vllm.events import Events
 from ascend_store.engines.vllm.groups import Pooled
-from ascend_store.engines.vllm.handover import Exchange, Params, params_of
+from ascend_store.engines.vllm.handover import Exchange, Params, max_offload_tokens
 from ascend_store.engines.vllm.identity import engine_fields, hashing
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
 from ascend_store.engines.vllm.parallel import context_of, engine_name, public_name
 from ascend_store.engines.vllm.scopes import Scopes
-from ascend_store.engines.vllm.versions import release
+from ascend_store.engines.vllm.versions import Ability, has, release
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.scheduler.catalog import Catalog
 from ascend_store.scheduler.handover import Handovers, Wait
@@ -38,6 +37,8 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
+
+    from ascend_store.engines.vllm.events import Events
 
 _STATS_INTERVAL_S = 1.0
 
@@ -61,11 +62,13 @@ class SchedulerSide:
         self.store = StoreScheduler(pooled.spec, shards, self._pool, self.blocks)
 
         self.events: Events | None = None
-        if core.scheduler.enable_kv_cache_events:
+        if has(Ability.KV_EVENTS) and core.scheduler.enable_kv_cache_events:
+            from ascend_store.engines.vllm import events
+
             in_backend = shards.spans_nodes or direct_driver(options.settings) is not None
             farthest = Tier.BACKEND if in_backend else Tier.DISK
             self.store.catalog = Catalog(pooled.spec, farthest, time.monotonic)
-            self.events = Events(self.store.catalog, manager, pooled, in_backend)
+            self.events = events.Events(self.store.catalog, manager, pooled, in_backend)
 
         models = served_names(config)
 
@@ -175,6 +178,8 @@ class SchedulerSide:
         )
 
     def step(self, output: "SchedulerOutput") -> Step:
+        if self._exchange is not None:
+            self._exchange.step()
         scheduled, self._pauses_admission = output.num_scheduled_tokens, False
         if scheduled:
             self.check_weights()
@@ -204,6 +209,12 @@ class SchedulerSide:
         self._hints.pop(request.request_id, None)
         self._bypassed.discard(request.request_id)
         return self._exchange.finish(request) if self._exchange else None
+
+    def dropped(self, request_id: str) -> None:
+        """A scheduler has freed this request's blocks and forgotten it, and has not told us."""
+        if (request := self._requests.get(request_id)) is not None:
+            self.store.preempt(request_id)
+            self.finish(request)
 
     def take_counts(self) -> dict[str, int]:
         """What the counts have gained. An idle engine may not step again, so it tells at once."""
@@ -261,7 +272,8 @@ class SchedulerSide:
         )
 
     def _first_step(self, request: "Request", output: "SchedulerOutput") -> None:
-        if (lora := request.lora_request) is not None and lora.load_inplace:
+        lora = request.lora_request
+        if lora is not None and has(Ability.ADAPTERS) and lora.load_inplace:
             self.drop_adapter(lora.lora_int_id)
             self.scopes.adapters.content(lora)
         num_local = self._num_local.pop(request.request_id, None)
@@ -298,9 +310,8 @@ class SchedulerSide:
         )
 
     def _saving_of(self, request: "Request") -> Saving:
-        """vLLM's own connectors take this cap, and also ignore one that is no count."""
-        cap = params_of(request).get("max_offload_tokens")
-        if type(cap) is not int or cap < 0 or not any(self._saving):
+        cap = max_offload_tokens(request)
+        if cap is None or not any(self._saving):
             return self._saving
         return self._saving._replace(max_tokens=cap) if cap else Saving(False, False)
 

@@ -10,7 +10,7 @@ from ascend_store.engines.hugging_face import plain
 from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
 from ascend_store.engines.vllm.own_caches import OwnCaches
-from ascend_store.engines.vllm.versions import release
+from ascend_store.engines.vllm.versions import Ability, has, release
 from ascend_store.engines.weight_name import WeightName
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError
 from ascend_store.scheduler.store_scheduler import StoreScheduler
@@ -46,15 +46,17 @@ class Scopes:
         self._scopes: dict[str, Scope] = {}
         self.weights = WeightName(_checkpoint_id(config, settings))
         lora = config.lora_config
-        lora_fields = plain([release().get(lora, name) for name in _LORA_FIELDS] if lora else None)
+        lora_fields = None
+        if lora is not None and has(Ability.ADAPTERS):
+            lora_fields = plain([release().get(lora, name) for name in _LORA_FIELDS])
         self.own_caches = OwnCaches()
         self.adapters = Adapters(lora_fields, self.own_caches.adapter_changed)
         self.last_stale_load = 0
         """Loads up to this job id were planned for earlier weights, and are to fail."""
-        self._hashes_are_random = release().hashes_are_random(config)
+        self._hashes_are_random = identity.hashes_are_random(config)
         if self._hashes_are_random:
             logger.warning(
-                "this engine's pages are private, since vLLM seeds its block hashes at random. "
+                "this engine's pages are private, since vLLM seeds xxhash at random. "
                 "To share them, set PYTHONHASHSEED to the same value, such as 0, for every engine"
             )
         media = config.model_config.multimodal_config
@@ -74,6 +76,8 @@ class Scopes:
         """None if this request must do without the pool."""
         adapter, lora = "", request.lora_request
         if lora is not None:
+            if not has(Ability.ADAPTERS):
+                return None
             content = self.adapters.content(lora)
             if content is None or lora.load_inplace:
                 return None
@@ -108,10 +112,8 @@ class Scopes:
     def leave_namespace(self, why: str) -> None:
         if not self.weights.is_private:
             cure = "engines share again once they are given the same weight version"
-            if not release().has_weight_versions:
-                cure = (
-                    f"vLLM {release().name} has no weight versions, so that lasts until a restart"
-                )
+            if not has(Ability.WEIGHT_VERSIONS):
+                cure = "this vLLM has no weight versions, so that lasts until a restart"
             logger.warning("%s, so this engine's pages are private from here on; %s", why, cure)
         self.weights.replace()
         self._disown_kv()

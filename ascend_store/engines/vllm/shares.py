@@ -5,13 +5,14 @@ engines with as many ranks.
 """
 
 from collections.abc import Iterable
-from math import prod
-from typing import TYPE_CHECKING, Any, cast
+from math import ceil, prod
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ascend_store.engines.vllm import ascend_runner
 from ascend_store.engines.vllm.parallel import stage_size
+from ascend_store.engines.vllm.versions import Ability, has, release
 from ascend_store.worker.layout import Axis, Share
 
 if TYPE_CHECKING:
@@ -30,10 +31,11 @@ def count_replicas(models: Iterable[torch.nn.Module]) -> dict[str, int]:
     counts = {}
     for parent in (module for model in models for module in model.modules()):
         children = list(parent.children())
-        found = {c.num_kv_head_replicas for c in children if _is(c, "QKVParallelLinear")}
+        projections = [child for child in children if _is(child, "QKVParallelLinear")]
+        found = {getattr(projection, "num_kv_head_replicas", 1) for projection in projections}
         layers = [child for child in children if _is(child, "Attention")]
         if len(found) == len(layers) == 1:
-            counts[str(layers[0].layer_name)] = cast(int, found.pop())
+            counts[str(layers[0].layer_name)] = found.pop()
     return counts
 
 
@@ -46,9 +48,9 @@ def share_of(
     if size != parallel.tensor_parallel_size or (draft and draft.tensor_parallel_size != size):
         return unknown
     layer = config.compilation_config.static_forward_context.get(name)
-    if _is(spec, "MambaSpec"):
+    if _is(spec, "MambaSpec") and has(Ability.STATES_ACROSS_TP_SIZES):
         return _state_share(unknown, spec, layer)
-    if _is(spec, "AttentionSpec"):
+    if _is(spec, "AttentionSpec") and has(Ability.HEADS_ACROSS_TP_SIZES):
         return _attention_share(unknown, config, spec, layer, num_replicas)
     return unknown
 
@@ -59,6 +61,18 @@ def content_bytes(spec: "KVCacheSpec") -> int:
         return sum(prod(s) * t.itemsize for s, t in zip(spec.shapes, spec.dtypes, strict=True))
     # Some of vllm-ascend's quantised specs correct only the second.
     return int(min(spec.real_page_size_bytes, spec.page_size_bytes))
+
+
+def committed_blocks(cache: object, spec: "KVCacheSpec", num_blocks: int) -> object:
+    """Return the part of an extensible cache's tensor that has memory behind it.
+
+    In some layouts the tensor spans every block that vLLM reserved addresses for. Its first
+    dimension counts the kernel's blocks, of which several may make up one of the engine's.
+    """
+    if not isinstance(cache, torch.Tensor) or not cache.numel():
+        return cache
+    kernel_blocks_per_block = ceil(content_bytes(spec) / (cache[0].numel() * cache.itemsize))
+    return cache[: num_blocks * kernel_blocks_per_block]
 
 
 def _is(spec: object, class_name: str) -> bool:
@@ -107,10 +121,17 @@ def _state_share(unknown: Share, spec: "KVCacheSpec", layer: Any) -> Share:
     is_mamba2 = _is(layer, "MambaMixer2")
     if states is None or not (is_mamba2 or _is(layer, "GatedDeltaNetAttention")):
         return unknown
-    from vllm.distributed.kv_transfer.kv_connector.v1 import ssm_conv_transfer_utils as utils
+    from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-    size = unknown.num_parts
-    widths = utils.derive_mamba_conv_split(spec, size, require_dim_first=False).local_proj_dims
+    # The convolution's channels are x, B and C in Mamba2, and Q, K and V in a gated delta net.
+    # x and V have a channel for each row of the recurrent state, and the other two are equal.
+    size, channel_dim = unknown.num_parts, 1 if is_conv_state_dim_first() else 2
+    num_heads, head_size = spec.shapes[1][:2]
+    values = num_heads * head_size
+    keys, odd = divmod(states[0].shape[channel_dim] - values, 2)
+    if keys <= 0 or odd:
+        return unknown
+    widths = (values, keys, keys) if is_mamba2 else (keys, keys, values)
     totals = [width * size for width in widths]
     if is_mamba2:
         # The layer's own count is padded: with one group, every rank holds its B and C.
@@ -118,22 +139,14 @@ def _state_share(unknown: Share, spec: "KVCacheSpec", layer: Any) -> Share:
         if num_groups is None or (num_groups > 1 and num_groups % size):
             return unknown
         totals[1:] = num_groups, num_groups
-    conv = Axis(
-        1 if utils.is_conv_state_dim_first() else 2, tuple(zip(widths, totals, strict=True))
-    )
-    num_heads = spec.shapes[1][0]
+    conv = Axis(channel_dim, tuple(zip(widths, totals, strict=True)))
     return unknown._replace(tensors=states, axes=[conv, Axis(1, ((num_heads, num_heads * size),))])
 
 
 def _states(spec: "KVCacheSpec", tensors: object) -> list[torch.Tensor] | None:
     """The convolution's state and the recurrent one, each in its own shape, if that is all."""
     if isinstance(tensors, torch.Tensor) and tensors.shape[1:3] == (1, 1) and tensors.itemsize == 1:
-        states, offset = [], 0
-        for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
-            size = prod(shape) * dtype.itemsize
-            states.append(tensors[:, 0, 0, offset : offset + size].view(dtype).view(-1, *shape))
-            offset += size + -size % spec.state_alignment
-        tensors = states
+        tensors = release().split_states(spec, tensors)
     if not isinstance(tensors, tuple | list) or len(tensors) != 2:
         return None
     return list(tensors) if tuple(t.shape[1:] for t in tensors) == tuple(spec.shapes) else None

@@ -37,15 +37,15 @@ class Upkeep:
             wrap(core, "run_busy_loop", self._run)
             wrap(core, "_notify_idle_state_callbacks", self._idle)
 
-    def _introduce(self, call: Call) -> object:
+    def _introduce(self, call: Call, *args: object, **kwargs: object) -> object:
         self._side.scopes.namespace()
-        return call()
+        return call(*args, **kwargs)
 
-    def _run(self, call: Call) -> object:
+    def _run(self, call: Call, *args: object, **kwargs: object) -> object:
         stopped = threading.Event()
         threading.Thread(target=self._tick, args=(stopped,), name="pool-tick", daemon=True).start()
         try:
-            return self._introduce(call)
+            return self._introduce(call, *args, **kwargs)
         finally:
             stopped.set()
 
@@ -58,8 +58,8 @@ class Upkeep:
                 self._is_idle.clear()
                 self._core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
-    def _idle(self, call: Call) -> None:
-        call()
+    def _idle(self, call: Call, *args: object, **kwargs: object) -> None:
+        call(*args, **kwargs)
         self._side.keep_in_touch()
         self._reset_if_invalidated(may_preempt=False)
         self._publish()

@@ -11,7 +11,7 @@ from ascend_store.core.namespace import digest
 from ascend_store.engines.patching import Call, caller, wrap
 from ascend_store.engines.vllm import worker_side
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
-from ascend_store.engines.vllm.versions import release
+from ascend_store.engines.vllm.versions import Ability, has, release
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
@@ -29,9 +29,9 @@ def on_handshake(callback: Callable[["EngineCore"], None]) -> None:
     if (core := caller(EngineCore)) is None:
         raise UnsupportedError("the pool's connector works only in a scheduler of an EngineCore")
 
-    def handshake(call: Call) -> object:
+    def handshake(call: Call, *args: object, **kwargs: object) -> object:
         callback(core)
-        return call()
+        return call(*args, **kwargs)
 
     wrap(core.model_executor, "get_kv_connector_handshake_metadata", handshake)
 
@@ -56,9 +56,10 @@ class EngineWatch:
         wrap(core, "_reset_caches", self._reset_for_pause)
         wrap(core, "sleep", self._sleep)
         wrap(core, "resume_scheduler", self._resume)
-        wrap(core, "add_lora", self._add_lora)
-        wrap(core, "remove_lora", self._remove_lora)
-        if release().has_weight_versions:
+        if has(Ability.ADAPTERS):
+            wrap(core, "add_lora", self._add_lora)
+            wrap(core, "remove_lora", self._remove_lora)
+        if has(Ability.WEIGHT_VERSIONS):
             wrap(core, "set_weight_version", self._set_weight_version)
         if in_process:
             wrap(core, "post_step", self._drain_if_last)
@@ -86,19 +87,20 @@ class EngineWatch:
     def _wait_for_copies(self) -> None:
         self._rpc(worker_side.rpc_wait_for_copies, self._position)
 
-    def _drain_if_last(self, call: Call, *args: object, **kwargs: object) -> None:
+    def _drain_if_last(self, call: Call, *args: object, **kwargs: object) -> object:
         """In the caller's process, nobody steps the engine after its last token."""
-        call(*args, **kwargs)
+        result = call(*args, **kwargs)
         if not self._core.scheduler.has_unfinished_requests():
             self._drain()
+        return result
 
     def _reset_prefix_cache(
-        self, call: Call, reset_running_requests: bool = False, reset_connector: bool = False
+        self, call: Call, reset_running_requests: bool = False, *args: object, **kwargs: object
     ) -> bool:
         self._drain()  # vLLM refuses to reset while any block is held
         if reset_running_requests:
             self._preempt_loads()
-        if was_reset := bool(call(reset_running_requests, reset_connector)):
+        if was_reset := bool(call(reset_running_requests, *args, **kwargs)):
             self._scopes.own_caches.prefix_cache_was_reset()
             self._store.withdraw_pages()  # some routers take vLLM's event to clear every medium
         return was_reset
@@ -124,15 +126,16 @@ class EngineWatch:
         if request.status.name == "WAITING_FOR_REMOTE_KVS":
             scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
-    def _reset_encoder_cache(self, call: Call) -> None:
-        call()
+    def _reset_encoder_cache(self, call: Call, *args: object, **kwargs: object) -> object:
+        result = call(*args, **kwargs)
         self._scopes.own_caches.encoder_cache_was_reset()
+        return result
 
-    def _reset_for_pause(self, call: Call, *args: object, **kwargs: object) -> None:
+    def _reset_for_pause(self, call: Call, *args: object, **kwargs: object) -> object:
         """The connector gets the same call for this as for a reset that the user asked for."""
         self.pausing = True
         try:
-            call(*args, **kwargs)
+            return call(*args, **kwargs)
         finally:
             self.pausing = False
 
@@ -140,9 +143,9 @@ class EngineWatch:
         self._slept = level == 2
         return call(level, *args, **kwargs)
 
-    def _resume(self, call: Call) -> None:
+    def _resume(self, call: Call, *args: object, **kwargs: object) -> object:
         self._weights.needs_check = True
-        call()
+        return call(*args, **kwargs)
 
     def _collective_rpc(
         self,
@@ -151,6 +154,8 @@ class EngineWatch:
         timeout: float | None = None,
         args: tuple[object, ...] = (),
         kwargs: dict[str, object] | None = None,
+        *more: object,
+        **named: object,
     ) -> object:
         name = method if isinstance(method, str) else ""
         # A deep sleep discards the weights, and this is how they come back.
@@ -159,19 +164,24 @@ class EngineWatch:
             self._scopes.leave_namespace(f"the weights are being updated ({name})")
         elif name not in _HARMLESS:  # a worker extension can do anything
             self._weights.needs_check = True
-        return call(method, timeout, args, kwargs)
+        return call(method, timeout, args, kwargs, *more, **named)
 
-    def _set_weight_version(self, call: Call, weight_version: str) -> None:
-        call(weight_version)
+    def _set_weight_version(
+        self, call: Call, weight_version: str, *args: object, **kwargs: object
+    ) -> object:
+        result = call(weight_version, *args, **kwargs)
         self._weights.set_version(weight_version)
+        return result
 
-    def _add_lora(self, call: Call, lora_request: "LoRARequest") -> object:
-        added = call(lora_request)
+    def _add_lora(
+        self, call: Call, lora_request: "LoRARequest", *args: object, **kwargs: object
+    ) -> object:
+        added = call(lora_request, *args, **kwargs)
         if lora_request.load_inplace:
             self._side.drop_adapter(lora_request.lora_int_id)
         self._scopes.adapters.content(lora_request)
         return added
 
-    def _remove_lora(self, call: Call, lora_id: int) -> object:
+    def _remove_lora(self, call: Call, lora_id: int, *args: object, **kwargs: object) -> object:
         self._side.drop_adapter(lora_id)
-        return call(lora_id)
+        return call(lora_id, *args, **kwargs)

@@ -17,7 +17,12 @@ from ascend_store.engines.vllm.groups import Pooled
 from ascend_store.engines.vllm.identity import layer_fields, model_fields
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.parallel import engine_name, stage_of
-from ascend_store.engines.vllm.shares import content_bytes, count_replicas, share_of
+from ascend_store.engines.vllm.shares import (
+    committed_blocks,
+    content_bytes,
+    count_replicas,
+    share_of,
+)
 from ascend_store.engines.vllm.versions import release
 from ascend_store.pool.transfer import open_memory
 from ascend_store.settings import Settings
@@ -38,9 +43,14 @@ _DRAIN_TIMEOUTS = 10
 _sides: "weakref.WeakValueDictionary[object, WorkerSide]" = weakref.WeakValueDictionary()
 
 
-def _address(config: "VllmConfig", rank: int, position: int) -> object:
-    """Within this process. Each host of an engine has an `instance_id` and settings of its own."""
-    return config.instance_id, rank, position
+def _address(config: "VllmConfig", position: int) -> object:
+    """Return what names a worker's side within its process.
+
+    The parallel config is the one object that a worker shares with the copies of its config that
+    a MultiConnector's children get. The `instance_id` will not do: under the `uni` executor the
+    engine core draws a new one for the worker's own config once it has started.
+    """
+    return id(config.parallel_config), position
 
 
 class WorkerSide:
@@ -61,6 +71,8 @@ class WorkerSide:
         replicas = count_replicas(_models(worker) if worker is not None else ())
         for name, spec in specs.items():
             cache = release().tensors(config, name, spec, tensors[name])
+            if release().get(config.cache_config, "enable_extensible_kv_cache"):
+                cache = committed_blocks(cache, spec, cache_config.num_blocks)
             shares[name] = share_of(config, name, spec, cache, replicas.get(name, 1))
         self._cache = Cache(
             [{name: shares[name] for name in group.layer_names} for group in groups],
@@ -87,7 +99,8 @@ class WorkerSide:
         self._saves: list[Job] = []
         self._outcomes: list[Outcome] = []
         self._ended_loads: dict[str, bool] = {}
-        _sides[_address(config, parallel.rank, position)] = self
+        self._config = config  # while it lives, no other object can take its address
+        _sides[_address(config, position)] = self
 
     def handshake(self) -> Handshake:
         """Asked for once vLLM has captured its graphs."""
@@ -158,7 +171,7 @@ def _check_every_cache_is_known(config: "KVCacheConfig", tensors: Mapping[str, o
 
 
 def _models(worker: Any) -> list[torch.nn.Module]:
-    models = (worker.get_model(), release().get(worker, "get_draft_model")())
+    models = (worker.get_model(), release().draft_model(worker))
     return [model for model in models if model is not None]
 
 
@@ -174,16 +187,16 @@ def _place(tensor: object) -> object:
 
 
 def rpc_handshake(worker: Any, position: int) -> Handshake | None:
-    side = _sides.get(_address(worker.vllm_config, worker.rank, position))
+    side = _sides.get(_address(worker.vllm_config, position))
     return side.handshake() if side is not None else None
 
 
 def rpc_drain(worker: Any, position: int, jobs: list[Job], last_job_id: int) -> list[Outcome]:
-    return _sides[_address(worker.vllm_config, worker.rank, position)].drain(jobs, last_job_id)
+    return _sides[_address(worker.vllm_config, position)].drain(jobs, last_job_id)
 
 
 def rpc_wait_for_copies(worker: Any, position: int) -> None:
-    _sides[_address(worker.vllm_config, worker.rank, position)].wait_for_copies()
+    _sides[_address(worker.vllm_config, position)].wait_for_copies()
 
 
 def rpc_sample_weights(worker: Any) -> list[str]:

@@ -1,16 +1,22 @@
-"""Real vLLM engines, each in a process of its own. On the CPU, unless TEST_ON_GPU is set."""
+"""Real vLLM engines, each in a process of its own.
+
+They run on the CPU, unless TEST_ON_GPU is set. Where vllm-ascend is installed, they run on that,
+over the stand-in for the NPU in tests/e2e/ascend/npu_on_cpu.
+"""
 
 import ctypes
 import multiprocessing
 import os
 import traceback
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import cloudpickle
 import psutil
 
 ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
+ON_ASCEND = find_spec("vllm_ascend") is not None
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -40,7 +46,16 @@ WORKER_IN_CORE = {
 """As a server on one GPU runs. On a CPU, vLLM replaces `uni` with a worker's process, which spins
 for a second after each step.
 """
+EXECUTORS = {
+    "uni": {"in_process": False} if ON_GPU or ON_ASCEND else WORKER_IN_CORE,
+    "mp": {"in_process": False, "distributed_executor_backend": "mp"},
+}
+"""The two ways in which a server runs its workers: on one device, and on several."""
 
+if ON_ASCEND:
+    DEFAULTS["dtype"] = "float16"  # in bfloat16, rounding alone changes a random model's tokens
+    DEFAULTS["additional_config"] = {"enable_cpu_binding": False}  # which asks npu-smi
+    DEFAULTS["gpu_memory_utilization"] = 0.2
 if ON_GPU:
     del ENVIRONMENT["TORCHDYNAMO_DISABLE"]
     ENVIRONMENT["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # CUDA does not survive a fork

@@ -1,23 +1,55 @@
 """Run once, in the process from which engines are forked: an import outlasts a tiny engine."""
 
 import gc
+import importlib
 import multiprocessing
+import os
 
 import vllm.entrypoints.llm
-import vllm.lora.punica_wrapper.utils
-import vllm.model_executor.models.transformers
-import vllm.v1.engine.core
-import vllm.v1.worker.cpu_worker
 from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
 
 # vLLM's own processes fork too. tests/e2e/vllm/test_serve.py has them spawned, as users do.
 _fork = multiprocessing.get_context("fork")
 multiprocessing.get_context = lambda method=None: _fork
 # It would import all of vLLM again, in a new process, to look at a model's class.
 registry._run_in_subprocess = lambda function: function()
-if vllm.__version__.startswith("0.23."):
-    # With a drafter, the sampler's warm-up passes a CPU kernel an argument that it lacks.
-    vllm.v1.worker.cpu_worker.CPUModelRunner._dummy_sampler_run = lambda runner, states: None
-    # This was imported before the CPU worker replaced it.
-    vllm.lora.punica_wrapper.utils.async_tensor_h2d = vllm.utils.torch_utils.async_tensor_h2d
+
+
+def preload_for_the_cpu():
+    import vllm.lora.punica_wrapper.utils
+    import vllm.model_executor.models.transformers
+    import vllm.v1.engine.core
+    import vllm.v1.worker.cpu_worker
+
+    if vllm.__version__.startswith("0.23."):
+        # With a drafter, the sampler's warm-up passes a CPU kernel an argument that it lacks.
+        vllm.v1.worker.cpu_worker.CPUModelRunner._dummy_sampler_run = lambda runner, states: None
+        # This was imported before the CPU worker replaced it.
+        vllm.lora.punica_wrapper.utils.async_tensor_h2d = vllm.utils.torch_utils.async_tensor_h2d
+
+    platform = type(current_platform)
+    update_config = platform.check_and_update_config
+
+    def keep_async_scheduling(config):
+        """The CPU platform turns it off, and every other has it on by default."""
+        was_on = config.scheduler_config.async_scheduling
+        update_config(config)
+        if os.environ.get("TEST_ASYNC_SCHEDULING"):
+            config.scheduler_config.async_scheduling = was_on
+
+    platform.check_and_update_config = staticmethod(keep_async_scheduling)
+
+
+def preload_for_ascend():
+    """In an engine's own order: the platform's patches come before the worker's modules."""
+    current_platform.pre_register_and_update()
+    vllm.plugins.load_general_plugins()
+    importlib.import_module("vllm_ascend.worker.worker")
+
+
+if current_platform.is_cpu():
+    preload_for_the_cpu()
+else:
+    preload_for_ascend()
 gc.freeze()

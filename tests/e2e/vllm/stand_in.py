@@ -66,6 +66,12 @@ def window(size, block_size=16):
     return _group(managers.SlidingWindowManager, block_size, sliding_window=size)
 
 
+def drafter_window(size, block_size=16):
+    """A DFlash drafter's, which has blocks only for the tokens near the end of a step."""
+    params = {"sliding_window": size, "num_speculative_tokens": NUM_DRAFTS}
+    return _group(managers.DFlashSlidingWindowManager, block_size, **params)
+
+
 def chunked(size, block_size=16):
     return _group(managers.ChunkedLocalAttentionManager, block_size, attention_chunk_size=size)
 
@@ -196,8 +202,15 @@ class StandInWorker:
                         memory[table[crossed // size - 1], 0] = values[crossed - 1]
                     memory[table[(end - 1) // size], 0] = values[end - 1]
                     continue
-                first = 0
-                if group.manager_cls is managers.SlidingWindowManager:
+                first, first_written = 0, start
+                if group.manager_cls is managers.DFlashSlidingWindowManager:
+                    # It drafts only past the last token, and writes no KV where it has no block.
+                    first = max(0, end - params.sliding_window + 1)
+                    backed = np.flatnonzero(table[np.arange(start, written) // size])
+                    first_written = start + backed[0]
+                    if end < sequence.num_known:
+                        first = start
+                elif group.manager_cls is managers.SlidingWindowManager:
                     first = max(0, start - params.sliding_window + 1)
                 elif group.manager_cls is managers.ChunkedLocalAttentionManager:
                     first = start - start % params.attention_chunk_size
@@ -207,7 +220,7 @@ class StandInWorker:
                     size, ratio, phase = group.block_size * dcp, dcp, self.rank % dcp
                 read, write = (
                     at[(at + 1) % ratio == phase]
-                    for at in (np.arange(first, start), np.arange(start, written))
+                    for at in (np.arange(first, start), np.arange(first_written, written))
                 )
                 self._check(
                     memory[table[read // size], read % size // ratio], values[read], name, start

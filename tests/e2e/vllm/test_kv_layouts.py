@@ -15,7 +15,7 @@ from ascend_store.core.jobs import Run
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.vllm.shares import share_of
+from ascend_store.engines.vllm.shares import committed_blocks, share_of
 from ascend_store.worker.cache import Cache
 
 HEADS, BLOCKS, LAYERS = 4, 12, ["a", "b", "c"]
@@ -89,6 +89,30 @@ def test_every_rank_gets_its_own_heads(config, layout, kernel_block_size, dtype)
                         2 * per_block : 6 * per_block, heads
                     ]
                     assert torch.equal(tensor, expected)
+
+
+@pytest.mark.parametrize("num_reserved", [2 * BLOCKS, BLOCKS + 5])
+@pytest.mark.parametrize(
+    ("layout", "kernel_block_size"),
+    [(KVCacheLayout.LHBNC, 32), (KVCacheLayout.BHLNC, 32), (KVCacheLayout.LBNHC, 16)],
+)
+def test_an_extensible_cache_is_cut_to_its_committed_blocks(
+    layout, kernel_block_size, num_reserved
+):
+    """Twice as many reserved blocks would otherwise pass for two kernel blocks to each."""
+    spec = interface.AttentionSpec(
+        block_size=32, num_kv_heads=HEADS, head_size=8, dtype=torch.bfloat16
+    )
+    strides = interface.compute_layout_strides(spec, num_reserved, 1, layout)
+    raw = torch.zeros(spec.page_size_bytes * num_reserved, dtype=torch.int8)
+    placement = interface.KVCacheTensor(len(raw), ["a"], *strides[:2])
+    (view,) = interface.create_kv_cache_views(
+        raw, spec, num_reserved, layout, placement, kernel_block_size
+    )
+    committed = committed_blocks(view, spec, BLOCKS)
+    (layers,) = Cache([{"a": committed}], [BLOCKS], 1).layout.layers
+    assert layers["a"].block_bytes == spec.page_size_bytes
+    assert (committed.data_ptr(), committed.stride()) == (view.data_ptr(), view.stride())
 
 
 def test_a_cache_whose_order_is_not_certain_gets_no_head_axis(config):

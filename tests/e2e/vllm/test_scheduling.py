@@ -8,7 +8,17 @@ from vllm.v1.request import RequestStatus
 
 from ascend_store import UnsupportedError
 from tests.e2e.vllm.engine import connector
-from tests.e2e.vllm.stand_in import DRAFT, chunked, compressed, full, mamba, ring, unknown, window
+from tests.e2e.vllm.stand_in import (
+    DRAFT,
+    chunked,
+    compressed,
+    drafter_window,
+    full,
+    mamba,
+    ring,
+    unknown,
+    window,
+)
 from tests.models import tokens
 from tests.nodes import eventually
 
@@ -91,6 +101,39 @@ def test_w15_a_drafters_layers_are_stored(stand_in, node, model, overlap, others
     assert reader.ask([*turn.all_token_ids, 5]).cached == 736
     assert stand_in(groups, drafter=model("llama", 2)).ask(prompt).cached == 0
     finish(node, writer, reader)
+
+
+@each_overlap
+def test_a_drafters_sliding_window_is_stored(stand_in, node, overlap):
+    groups = [full(), drafter_window(64)]
+    writer, reader = (stand_in(groups, overlap=overlap, chunk=200) for _ in range(2))
+    for seed, length in enumerate([639, 640, 641, 700]):
+        turn = writer.ask(prompt := tokens(length, seed), 70)
+        assert reader.ask(prompt).cached == aligned(groups, length - 1)
+        follow_up = reader.ask([*turn.all_token_ids, *tokens(10)])
+        assert follow_up.cached == aligned(groups, turn.num_tokens - 1)
+    finish(node, writer, reader)
+
+    # The control: the workers would notice a window that was not loaded.
+    reader.reset_prefix_cache()
+    device = reader.workers[0].connector._worker._cache.device
+    device.load = lambda route, *args, load=device.load: route.group or load(route, *args)
+    reader.workers[0].memory.zero_()
+    with pytest.raises(AssertionError, match=r"wrong KV in 1\.a"):
+        reader.ask(prompt)
+
+
+@pytest.mark.parametrize(("backend", "hit"), [("FlashInferBackend", 0), ("OtherBackend", 288)])
+def test_batch_invariance_turns_the_pool_off_where_vllm_turns_its_own_cache_off(
+    stand_in, node, said, monkeypatch, backend, hit
+):
+    from ascend_store.engines.vllm import worker_side
+
+    monkeypatch.setattr(worker_side, "layer_fields", lambda *_: {"backend": backend})
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    stand_in([full()]).ask(tokens(300))
+    assert stand_in([full()]).ask(tokens(300)).cached == hit
+    assert ("the pool is not used: VLLM_BATCH_INVARIANT" in said()) is (hit == 0)
 
 
 def test_an_unknown_kind_of_group_is_refused_by_name(stand_in, node):

@@ -40,7 +40,7 @@ def located(admin, model, prompt, **fields):
 def test_token_ids_hash_to_the_engines_own_chain(algorithm, monkeypatch):
     function = get_hash_fn_by_name(algorithm)
     monkeypatch.setattr(kv_cache_utils, "NONE_HASH", function("seed"), raising=False)
-    hashing = Hashing(f"vllm-{release().name} {algorithm}", function("seed"))
+    hashing = Hashing(f"{release().hash_scheme} {algorithm}", function("seed"))
     prompt = [0, 23, 24, 255, 256, 65_535, 65_536, 1 << 30, *tokens(89)]
     for lookahead in (0, 16) if release().name == "0.23" else (0, 1, 3):
         ahead = () if release().name == "0.23" else (lookahead,)

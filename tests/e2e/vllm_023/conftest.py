@@ -1,10 +1,7 @@
 """The fixtures of the newest vLLM's tests, in 0.23's environment."""
 
-import os
-
 from vllm.model_executor.models import registry
 
 from tests.e2e.vllm.conftest import model, start  # noqa: F401
 
-os.environ["PYTHONHASHSEED"] = "0"
 registry._run_in_subprocess = lambda function: function()  # as in the engines

@@ -19,12 +19,10 @@ from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.vllm.groups import why_no_hits
-from ascend_store.engines.vllm.identity import engine_fields
 from ascend_store.engines.vllm.shares import share_of
 from ascend_store.engines.vllm.versions import release
 from ascend_store.worker.cache import Cache
 from tests.e2e.vllm.engine import connector
-from tests.e2e.vllm.test_versions import *  # noqa: F403  # they hold on every version
 
 BLOCKS = 9
 
@@ -39,7 +37,7 @@ def build_config(folder, transfer):
 def test_a_mamba_model_and_a_bad_setting_are_refused_before_the_weights_are_loaded(model, nodes):
     parent = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
     for name, settings, error in [
-        ("qwen3next", {}, r"on vLLM 0\.23 .* Mamba .* Use vLLM 0\.35"),
+        ("qwen3next", {}, r"on vLLM 0\.23 .* Mamba .* Use vLLM 0\.36"),
         ("llama", {"memory": "plenty"}, "setting 'memory' is 'plenty'"),
     ]:
         ours = connector(nodes.dir, **settings)
@@ -52,10 +50,6 @@ def test_a_mamba_model_and_a_bad_setting_are_refused_before_the_weights_are_load
 def config(model):
     yield build_config(model("llama"), connector("/unused"))
     set_kv_cache_layout(None)
-
-
-def test_w2_its_pages_are_not_another_versions(config):
-    assert engine_fields(config, {})["kv_cache_layout"] == "of vLLM 0.23"
 
 
 def test_w2_scales_that_each_engine_calculates_leave_no_hits(config, monkeypatch):

@@ -193,7 +193,7 @@ def test_l1_s12_w16_aborts_resets_sleep_and_new_weights(start, node, model):
     engine.call(lambda llm: llm.collective_rpc("reload_weights", kwargs=weights))
     engine.forget()
     assert engine.ask(tokens(700)) == updated.ask(tokens(700))
-    assert "vLLM 0.23 has no weight versions" in engine.log()
+    assert "this vLLM has no weight versions" in engine.log()
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
@@ -236,8 +236,14 @@ def test_children_of_a_multiconnector_share_its_policy(start, node):
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
-def test_w1_without_a_hash_seed_the_engine_says_why_it_shares_nothing(start, node):
-    engines = [start("llama", env={"PYTHONHASHSEED": None}) for _ in range(2)]
+def test_engines_share_without_a_hash_seed_and_with_those_that_set_it_to_zero(start, node):
+    engines = [start("llama", env={"PYTHONHASHSEED": seed}) for seed in (None, None, "0")]
+    assert [engine.ask(tokens(300)).cached for engine in engines] == [0, 256, 256]
+
+
+def test_w1_a_weak_hash_keeps_its_secret_seed_and_the_engine_says_so(start, node):
+    options = {"env": {"PYTHONHASHSEED": None}, "prefix_caching_hash_algo": "xxhash"}
+    engines = [start("llama", **options) for _ in range(2)]
     assert [engine.ask(tokens(300)).cached for engine in engines] == [0, 0]
     assert "set PYTHONHASHSEED" in engines[0].log()
     engines[0].forget()

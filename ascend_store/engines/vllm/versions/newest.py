@@ -1,22 +1,15 @@
-"""vLLM 0.35, in those points where another version differs."""
+"""vLLM 0.36, in those points where another version differs."""
 
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ascend_store.engines.installed import Needs
 from ascend_store.engines.patching import Call
-from ascend_store.engines.vllm.versions.interface import (
-    BASE,
-    CACHE,
-    CONNECTOR,
-    CORE,
-    REQUEST,
-    SCHEDULER,
-    STEP,
-)
+from ascend_store.engines.vllm.versions import interface
+from ascend_store.engines.vllm.versions.interface import Ability
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import KVTransferConfig, VllmConfig
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -37,23 +30,17 @@ def extra_keys(generate: Call, request: "Request", starts: range) -> list[object
 
 
 class Release:
-    name = "0.35"
-    has_weight_versions = True
-    needs: ClassVar[Needs] = (
-        (BASE, "KVConnectorTransferResults"),
-        (CONNECTOR, "get_transfer_results has_pending_push_work unregister_kv_caches"),
-        (CORE, "set_weight_version"),
-        (SCHEDULER, "_unreserve_parked _refresh_queued_workload"),
-        (STEP, "has_sync_kv_loads"),
-        (REQUEST, "num_in_flight_tokens skip_reading_external_kv shared_prefix_boundary"),
-        (REQUEST, "kv_hints"),
-        (f"{CACHE}:KVCacheConfig", "hash_block_size"),
-        (f"{CACHE}:KVCacheGroup", "manager_cls prefix_cacheable sliding_window_reach dcp_sharded"),
-        (f"{CACHE}:KVCacheGroup", "kv_cache_specs host_resident enable_kv_transfer"),
-        ("vllm.config:VllmConfig", "num_hash_lookahead_tokens"),
-        ("vllm.config:CacheConfig", "kv_cache_layout"),
-        ("vllm.v1.metrics.cache_hit_source", "CacheHitSource"),
-    )
+    name = "0.36"
+    hash_scheme = "vllm-0.35"
+    """The name of its block hashes in `core.hashing`, which is that of the first such release."""
+    needs: ClassVar[Needs] = interface.SINCE_0_35
+    optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_SINCE_0_35 | {
+        Ability.STATES_ACROSS_TP_SIZES: (
+            *interface.MAMBA_STATES,
+            (f"{interface.CACHE}:MambaSpec", "split_states(cache)"),
+        ),
+    }
+    """What each ability needs beyond `interface.OPTIONAL`. One that is not here is unavailable."""
 
     def get(self, owner: object, name: str) -> Any:
         """An attribute of vLLM's that not every version has."""
@@ -73,8 +60,10 @@ class Release:
 
         return Base
 
-    def on_lookup(self, check_settings: Callable[["KVTransferConfig"], None]) -> None:
-        """vLLM is looking up the connector's class."""
+    def on_lookup(
+        self, config: "VllmConfig", check_settings: Callable[["KVTransferConfig"], None]
+    ) -> None:
+        """vLLM is looking up the connector's class while it builds `config`."""
 
     def why_no_hits(self, config: "VllmConfig") -> str:
         return ""
@@ -86,9 +75,14 @@ class Release:
         """A layer's cache with its blocks first. In four dimensions, the second counts heads."""
         return cache
 
-    def hashes_are_random(self, config: "VllmConfig") -> bool:
-        is_weak = "xxhash" in config.cache_config.prefix_caching_hash_algo
-        return is_weak and "PYTHONHASHSEED" not in os.environ
+    def draft_model(self, worker: Any) -> "torch.nn.Module | None":
+        """Return the drafter's model on this rank. Not every platform's worker has the method."""
+        model: torch.nn.Module | None = getattr(worker, "get_draft_model", lambda: None)()
+        return model
+
+    def split_states(self, spec: "KVCacheSpec", pages: "torch.Tensor") -> list["torch.Tensor"]:
+        """Return a view of each of a Mamba layer's states within its pages of bytes."""
+        return list(spec.split_states(pages))
 
     def block_hashes(self, request: "Request", lookahead: int) -> Sequence[bytes]:
         hashes: Sequence[bytes] = request.block_hashes
@@ -116,3 +110,6 @@ class Release:
 
     def adopt(self, core: "EngineCore", side: "SchedulerSide", wait: Callable[[], object]) -> None:
         """Once, before the first request. `wait` returns when no worker is copying."""
+
+    def adopt_worker(self, worker: Any) -> None:
+        """Once on each rank, before its first step. `worker` is None if it is of another kind."""

@@ -2,22 +2,20 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ascend_store.core.errors import UnsupportedError
+from ascend_store.engines.installed import Needs
 from ascend_store.engines.patching import Call, caller, wrap
-from ascend_store.engines.vllm.versions.interface import (
-    CACHE,
-    CONNECTOR,
-    REQUEST,
-    SCHEDULER,
-)
+from ascend_store.engines.vllm.versions import interface
+from ascend_store.engines.vllm.versions.interface import Ability
 from ascend_store.engines.vllm.versions.newest import Release, extra_keys
 from ascend_store.engines.vllm.versions.v023_scheduling import Scheduling
 
 if TYPE_CHECKING:
+    import torch
     from vllm.config import KVTransferConfig, VllmConfig
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -31,18 +29,9 @@ if TYPE_CHECKING:
 
 class Release023(Release):
     name = "0.23"
-    has_weight_versions = False
-    needs = (
-        (CONNECTOR, "get_finished"),
-        (SCHEDULER, "skipped_waiting _select_waiting_queue_for_scheduling _inflight_prefills"),
-        (SCHEDULER, "finished_recving_kv_req_ids has_finished_requests"),
-        (REQUEST, "num_output_placeholders skip_reading_prefix_cache"),
-        ("vllm.v1.core.sched.output:CachedRequestData", "resumed_req_ids"),
-        (f"{CACHE}:KVCacheConfig", "has_mamba_layers"),
-        ("vllm.v1.core.kv_cache_utils", "resolve_kv_cache_block_sizes"),
-        ("vllm.v1.kv_cache_spec_registry:KVCacheSpecRegistry", "get_manager_class"),
-        ("vllm.v1.attention.backend:AttentionBackend", "get_kv_cache_block_dim"),
-    )
+    hash_scheme = "vllm-0.23"
+    needs: ClassVar[Needs] = interface.IN_0_23
+    optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_IN_0_23
 
     def get(self, owner: object, name: str) -> Any:
         return _STAND_INS[name](owner) if name in _STAND_INS else getattr(owner, name)
@@ -57,12 +46,13 @@ class Release023(Release):
 
         return Base
 
-    def on_lookup(self, check_settings: Callable[["KVTransferConfig"], None]) -> None:
+    def on_lookup(
+        self, config: "VllmConfig", check_settings: Callable[["KVTransferConfig"], None]
+    ) -> None:
         """No hook sees the config before the weights are loaded, but building it leads here."""
-        from vllm.config import KVTransferConfig, VllmConfig
+        from vllm.config import KVTransferConfig
 
-        if (config := caller(VllmConfig)) is None or (model := config.model_config) is None:
-            return
+        model = config.model_config
         if model.is_hybrid or (model.is_attention_free and model.has_inner_state):
             raise _no_states(config)
         if (transfer := caller(KVTransferConfig, "kv_transfer_config")) is not None:
@@ -98,8 +88,10 @@ class Release023(Release):
         is_plain = backend.__name__ in _PLAIN_BACKENDS and not spec.kv_quant_mode.is_nvfp4
         return _heads_second(cache) if is_plain else cache
 
-    def hashes_are_random(self, config: "VllmConfig") -> bool:
-        return "PYTHONHASHSEED" not in os.environ
+    def draft_model(self, worker: Any) -> "torch.nn.Module | None":
+        runner = getattr(worker, "model_runner", None)
+        drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
+        return getattr(drafter, "model", None)
 
     def block_hashes(self, request: "Request", lookahead: int) -> Sequence[bytes]:
         return _NextHashes(request.block_hashes) if lookahead else super().block_hashes(request, 0)
@@ -124,6 +116,31 @@ class Release023(Release):
 
         wrap(core.model_executor, "sleep", sleep)
         Scheduling(core.scheduler, side)
+        _fix_hash_seed()
+
+    def adopt_worker(self, worker: Any) -> None:
+        # vllm-ascend takes any producer for a prefill node that never decodes, and so its last
+        # pipeline stage keeps the sampled tokens from the others. This flag does nothing else.
+        runner = getattr(worker, "model_runner", None)
+        if runner is not None and getattr(runner, "is_kv_producer", False):
+            runner.is_kv_producer = False
+
+
+@functools.cache
+def _fix_hash_seed() -> None:
+    """Seed SHA-256 block hashes as PYTHONHASHSEED=0 would, where this release draws a seed.
+
+    Later releases have a fixed seed too. The engine core seeds right after the handshake.
+    """
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.engine import core
+
+    def init_none_hash(call: Call, hash_fn: Call, *args: object, **kwargs: object) -> None:
+        call(hash_fn, *args, **kwargs)
+        if "PYTHONHASHSEED" not in os.environ and hash_fn.__name__.startswith("sha256"):
+            kv_cache_utils.NONE_HASH = hash_fn("0")
+
+    wrap(core, "init_none_hash", init_none_hash)
 
 
 def _no_states(config: "VllmConfig") -> UnsupportedError:
@@ -143,22 +160,17 @@ def _lookahead(config: "VllmConfig") -> int:
     return int(config.cache_config.block_size * ranks)
 
 
-def _draft_model(worker: Any) -> object:
-    runner = worker.model_runner
-    drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
-    return getattr(drafter, "model", None)
-
-
 def _layout(cache_config: object) -> str:
-    """Keeps these pages from a later version's, whose kernels may order a block's bytes anew."""
+    """This release has no such setting. A tensor's strides tell the rest of its layout."""
     from vllm import envs
 
-    return "of vLLM 0.23" + (", shuffled" if envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT else "")
+    return "shuffled" if envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT else "as its strides say"
 
 
 _STAND_INS: dict[str, Callable[[Any], object]] = {
     "num_hash_lookahead_tokens": _lookahead,
     "kv_cache_layout": _layout,
+    "enable_extensible_kv_cache": lambda cache: False,
     "kv_hints": lambda request: None,
     "hisparse_config": lambda attention: None,
     "video_pruning_method": lambda media: None,
@@ -168,7 +180,6 @@ _STAND_INS: dict[str, Callable[[Any], object]] = {
     "num_in_flight_tokens": lambda request: request.num_output_placeholders,
     "has_sync_kv_loads": lambda step: True,
     "sub_connectors": lambda parent: parent._connectors,
-    "get_draft_model": lambda worker: functools.partial(_draft_model, worker),
     "_unreserve_parked": lambda scheduler: scheduler._inflight_prefills.discard,
     "_refresh_queued_workload": lambda scheduler: lambda request: None,
 }

@@ -15,10 +15,15 @@ class Scheduling:
         wrap(scheduler, "schedule", self._schedule)
         wrap(scheduler, "_select_waiting_queue_for_scheduling", self._select_queue)
         wrap(scheduler, "update_from_output", self._update)
+        # vllm-ascend never preempts on a producer, for the sake of point-to-point connectors.
+        # One that decodes in a full cache then waits for ever.
+        is_alone = getattr(scheduler.connector, "_scheduler", None) is side
+        if is_alone and getattr(scheduler, "_disable_preemption", False):
+            scheduler._disable_preemption = False
 
-    def _keep_stepping(self, call: Call) -> bool:
+    def _keep_stepping(self, call: Call, *args: object, **kwargs: object) -> bool:
         """An idle engine would otherwise leave its last saves unsent, and their blocks held."""
-        return call() or self._side.store.ledger.num_held_blocks > 0
+        return call(*args, **kwargs) or self._side.store.ledger.num_held_blocks > 0
 
     def _schedule(self, call: Call, *args: object, **kwargs: object) -> object:
         """vLLM stops at the first request that lacks room, though a loaded one behind it has the
@@ -36,11 +41,15 @@ class Scheduling:
             scheduler.skipped_waiting.remove_requests(empty)
             for request in reversed(empty):
                 scheduler.waiting.prepend_request(request)
-        return call(*args, **kwargs)
+        step = call(*args, **kwargs)
+        # vllm-ascend's recompute scheduler hands these back to the proxy, and tells no connector.
+        for dropped in getattr(step, "recomputed_reqs", None) or ():
+            self._side.dropped(dropped.request_id)
+        return step
 
-    def _select_queue(self, call: Call) -> object:
+    def _select_queue(self, call: Call, *args: object, **kwargs: object) -> object:
         """The same holds for a request of higher priority."""
-        return (self._side.loaded and self._scheduler.skipped_waiting) or call()
+        return (self._side.loaded and self._scheduler.skipped_waiting) or call(*args, **kwargs)
 
     def _update(self, call: Call, *args: object, **kwargs: object) -> object:
         outputs = call(*args, **kwargs)

@@ -1,0 +1,178 @@
+"""One engine computes and another loads, through faults, resets, invalidation and preemption."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+from vllm import SamplingParams
+
+from tests.admin import client
+from tests.e2e.scenarios.conftest import BLOCK, CACHE_TOKENS, new_prompt
+from tests.e2e.vllm.engine import ON_ASCEND, Answer, device_class
+from tests.nodes import eventually
+
+
+def on_workers(engine, function, *args):
+    return engine.call(lambda llm: llm.collective_rpc(function, args=args))
+
+
+def spoil_next_load(worker, how):
+    """The next load brings zeros, or fails after all its blocks but one."""
+    device = device_class()
+
+    def spoilt(self, route, block_ids, stored, load=device.load):
+        device.load = load
+        if how == "zeros":
+            zeros = np.zeros((route.offsets + route.sizes).max(), np.uint8)
+            return load(self, route, block_ids, np.full_like(stored, zeros.ctypes.data))
+        load(self, route, block_ids[1:], stored[1:])
+        raise OSError("an injected fault")
+
+    device.load = spoilt
+
+
+def delay_next_save(worker):
+    """It then still holds its blocks when its request has ended, as a large model's save does."""
+    device = device_class()
+
+    def late(self, *args, save=device.save):
+        device.save = save
+        time.sleep(1)
+        save(self, *args)
+
+    device.save = late
+
+
+def stored(site, length=520):
+    """Return a prompt that the first engine has computed and saved, and that engine's own hit."""
+    prompt = new_prompt(length)
+    assert site.first.ask(prompt, max_tokens=1).cached == 0
+    own_hit = site.first.ask(prompt, max_tokens=4)
+    assert own_hit.cached == (length - 1) // BLOCK * BLOCK
+    for engine in (site.first, site.second):
+        engine.forget()
+    return prompt, own_hit
+
+
+def begin(llm, prompt, max_tokens):
+    """Start a request, and return once it has its first token."""
+    params = SamplingParams(
+        temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False, logprobs=0
+    )
+    llm.llm_engine.add_request("running", {"prompt_token_ids": prompt}, params)
+    while not llm.llm_engine.step():
+        pass
+
+
+def finish(llm):
+    while llm.llm_engine.has_unfinished_requests():
+        results = llm.llm_engine.step()
+    (output,) = results[-1].outputs
+    steps = zip(output.token_ids, output.logprobs, strict=True)
+    logprobs = [step[token].logprob for token, step in steps]
+    return Answer(results[-1].num_cached_tokens, list(output.token_ids), logprobs)
+
+
+def test_the_engines_run_as_in_production(site, request):
+    def describe(worker):
+        config = worker.vllm_config
+        return (
+            config.scheduler_config.async_scheduling,
+            config.cache_config.block_size,
+            device_class().__name__,
+        )
+
+    device = "NpuDevice" if ON_ASCEND else "CpuDevice"
+    assert on_workers(site.first, describe) == [(True, BLOCK, device)]
+    workers_apart = request.node.callspec.params["site"] == "mp"
+    (pid,) = on_workers(site.first, lambda worker: os.getpid())
+    (worker,) = (each for each in site.first.processes() if each.pid == pid)
+    assert (worker.ppid() != site.first.process.pid) is workers_apart
+
+
+def test_the_main_job_a_second_engine_loads_what_the_first_computed(site):
+    for length in (512, 513):
+        prompt, own_hit = stored(site, length)
+        assert site.second.ask(prompt, max_tokens=4) == own_hit
+        assert site.is_right(prompt, own_hit)
+
+    # The control: these comparisons would notice wrong pages.
+    site.second.forget()
+    on_workers(site.second, spoil_next_load, "zeros")
+    wrong = site.second.ask(prompt, max_tokens=4)
+    assert wrong.cached == own_hit.cached and not site.is_right(prompt, wrong)
+
+
+def test_a_failed_load_is_recomputed(site):
+    prompt, _ = stored(site)
+    failed_before = site.node.count("tokens_missed.copy_failed")
+    on_workers(site.second, spoil_next_load, "fault")
+    assert site.is_right(prompt, site.second.ask(prompt, max_tokens=4))
+    eventually(lambda: site.node.count("tokens_missed.copy_failed") == failed_before + 512)
+
+
+def test_a_reset_waits_for_the_saves_under_way(site):
+    on_workers(site.first, delay_next_save)
+    site.first.ask(prompt := new_prompt(513), max_tokens=1)
+    site.first.forget()
+    answer = site.second.ask(prompt, max_tokens=4)
+    assert answer.cached == 512 and site.is_right(prompt, answer)
+
+
+def test_a_forced_reset_sends_a_running_request_back_through_the_pool(site):
+    prompt, _ = stored(site)
+    site.second.call(begin, prompt, 24)
+    assert site.second.call(lambda llm: llm.reset_prefix_cache(reset_running_requests=True))
+    answer = site.second.call(finish)
+    assert len(answer.tokens) == 24 and site.is_right(prompt, answer)
+
+
+def test_an_engine_serves_on_when_pages_that_it_loaded_are_invalidated(site):
+    prompt, own_hit = stored(site)
+    assert site.second.ask(prompt, max_tokens=4) == own_hit
+    on_workers(site.second, delay_next_save)
+    with client(site.node) as admin:
+        site.second.call(begin, running := new_prompt(300), 24)
+        admin.invalidate(model="tiny")
+    assert site.is_right(running, site.second.call(finish))
+
+    # Once it has heard, it empties its own cache too.
+    eventually(lambda: "so it will be reset" in site.second.log())
+    answer = site.second.ask(prompt, max_tokens=4)
+    assert answer.cached == 0 and site.is_right(prompt, answer)
+    site.second.forget()
+    assert site.first.ask(prompt, max_tokens=4) == own_hit
+
+
+def test_preempted_requests_come_back_through_the_pool(site):
+    def count_preemptions(llm):
+        return sum(each.value for each in llm.get_metrics() if each.name == "vllm:num_preemptions")
+
+    # Together they fill the cache, and each soon needs another block.
+    prompts = [new_prompt(CACHE_TOKENS // 4 - 8) for _ in range(4)]
+    site.first.forget()
+    preemptions, hits = site.first.call(count_preemptions), site.node.count("tokens_hit")
+    answers = site.first.ask_all(prompts, max_tokens=32)
+    assert all(map(site.is_right, prompts, answers))
+    assert site.first.call(count_preemptions) > preemptions
+    eventually(lambda: site.node.count("tokens_hit") > hits)
+
+
+def test_engines_serve_without_their_node_and_share_again_when_it_is_back(site):
+    def is_shared():
+        prompt, own_hit = stored(site, 130)
+        answer = site.second.ask(prompt, max_tokens=4)
+        assert site.is_right(prompt, answer)
+        return answer == own_hit
+
+    site.node.kill()
+    assert not is_shared()
+    site.node.serve()
+    eventually(is_shared, timeout_s=120)
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_leased(site):
+    yield
+    eventually(lambda: site.node.status()["leased_bytes"] == 0)

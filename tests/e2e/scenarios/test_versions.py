@@ -1,0 +1,135 @@
+"""The installed vLLM, and the same taken for a release that nobody has tested."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import vllm
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.engine.core import EngineCore
+
+import ascend_store
+from ascend_store.engines.vllm import versions
+from ascend_store.engines.vllm.identity import engine_fields
+from ascend_store.engines.vllm.versions import Ability, check_installed, has, interface
+from tests.e2e.vllm.engine import connector
+
+
+@pytest.fixture
+def build_config(model, nodes):
+    """As an engine does, long before it loads any weights."""
+
+    def build_config():
+        versions._lacks.cache_clear()
+        versions.check_hooks.cache_clear()
+        transfer = KVTransferConfig(**connector(nodes.dir))
+        options = {"skip_tokenizer_init": True, "enforce_eager": True}
+        arguments = EngineArgs(model("llama"), kv_transfer_config=transfer, **options)
+        return arguments.create_engine_config()
+
+    yield build_config
+    versions._lacks.cache_clear()
+
+
+def test_a_tested_release_has_all_that_the_connector_looks_for(build_config):
+    build_config()
+    assert check_installed() == []
+
+
+@pytest.mark.parametrize("version", ["0.99.0", "0.36.1rc1.dev900+g1234"])
+def test_an_untested_release_gets_a_warning_and_pages_of_its_own(
+    build_config, monkeypatch, version
+):
+    config = build_config()
+    tested = engine_fields(config, {})
+    monkeypatch.setattr(vllm, "__version__", version)
+    (warning,) = check_installed()
+    assert warning.startswith(f"vLLM {version} ") and "is untested" in warning
+    assert engine_fields(config, {}) != tested
+
+
+def test_a_required_name_that_is_gone_is_refused_by_that_name(build_config, monkeypatch):
+    monkeypatch.delattr(EngineCore, "_reset_caches")
+    with pytest.raises(ValueError, match=r"lacks vllm\.v1\.engine\.core\.EngineCore\._reset_c"):
+        build_config()
+
+
+def test_so_is_a_method_that_we_wrap_if_its_arguments_have_changed(build_config, monkeypatch):
+    monkeypatch.setattr(EngineCore, "sleep", lambda self, mode, level=1: None)
+    with pytest.raises(ValueError, match=r"EngineCore\.sleep\(level, \.\.\.\)"):
+        build_config()
+
+
+def test_so_is_a_hook_that_vllm_would_call_with_another_argument(build_config, monkeypatch):
+    build_config()
+    monkeypatch.setattr(KVConnectorBase_V1, "on_new_request", lambda self, request, now: None)
+    with pytest.raises(ValueError, match=r"KVConnectorBase_V1\.on_new_request\(request, now\)"):
+        build_config()
+
+
+def test_an_optional_ability_that_does_not_fit_is_turned_off_with_one_line(
+    build_config, monkeypatch
+):
+    monkeypatch.setattr(EngineCore, "add_lora", lambda self, adapters: None)
+    build_config()
+    (line,) = check_installed()
+    assert re.match(
+        r"requests with a LoRA adapter bypass the pool, since .* lacks .*add_lora", line
+    )
+    assert not has(Ability.ADAPTERS) and has(Ability.KV_EVENTS)
+
+
+def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
+    """That is every name which the adapter imports from vLLM, wraps, or reads as an attribute,
+    unless this package or one of its libraries has a name like it.
+    """
+    import argparse
+    import collections
+    import concurrent.futures
+    import logging
+    import queue
+    import threading
+
+    import msgspec
+    import torch
+
+    def walk(folder):
+        paths = folder.rglob("*.py")
+        return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+    package = Path(ascend_store.__file__).parent
+    ours = set()
+    for node in walk(package):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            ours.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            is_own = isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
+            ours.add(node.attr if is_own else getattr(node, "id", None))
+    libraries = [str, bytes, dict, set, list, range, type, Path(), Path().stat(), re.compile("")]
+    libraries += [collections.Counter, concurrent.futures.Future, logging.root, queue.Queue()]
+    libraries += [threading.Event, threading.Thread, threading.Condition(), argparse.ArgumentParser]
+    libraries += [torch.Tensor, torch.nn.Module, torch.cpu, torch.backends.cpu, msgspec.structs]
+    known = ours.union(*map(dir, libraries))
+
+    used, modules = set(), set()
+    nodes = walk(package / "engines/vllm")
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            modules.update(alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING":
+            for statement in node.body:
+                statement.module = ""
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") not in modules:
+            used |= {node.attr} - known
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("vllm"):
+            used.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "wrap":
+            used.add(node.args[1].value)
+
+    table = Path(interface.__file__).read_text() + repr(versions.release().optional)
+    table += repr([release.optional for release in (versions.Release, versions.Release035)])
+    assert used - set(re.findall(r"\w+", table)) == set()
