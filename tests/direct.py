@@ -1,5 +1,6 @@
 """The client of bare pages, under direct transfer."""
 
+import mmap
 import os
 import socket
 import subprocess
@@ -13,12 +14,15 @@ from tests.nodes import Nodes
 
 
 class Device:
-    """A `Pinner` that remembers."""
+    """A `HostAllocator` that remembers."""
 
     index = None
 
     def __init__(self):
         self.threads, self.pinned = set(), {}
+
+    def allocate_host(self, num_bytes):
+        return memoryview(mmap.mmap(-1, num_bytes))
 
     def enter(self):
         self.threads.add(threading.get_ident())
@@ -32,11 +36,11 @@ class Device:
 
 
 class Direct(Client):
-    def __init__(self, nodes, size_bytes=64 << 10, num_shards=1, **settings):
+    def __init__(self, nodes, size_bytes=64 << 10, num_shards=1, device=None, **settings):
         given = {"transfer": "direct", "backend": nodes.env.get("ASCEND_STORE_BACKEND")}
         given |= {"autostart": False, "transfer_timeout": 20, "staging_memory": "64MiB"} | settings
         super().__init__(nodes, size_bytes, num_shards, **given)
-        self.device = Device()
+        self.device = device or Device()
         self.memory = open_memory(nodes.settings(**given), self.device, 1)
 
 

@@ -37,6 +37,12 @@ class Driver(ABC):
     needs_device = False
     """Whether only a process with a device can move data or lend. `connect` then gives a client
     that is only asked `exists`."""
+    uses_host_nic = False
+    """Whether the library registers memory with an RDMA card of the host. Such a card cannot use
+    memory that an NPU's driver allocates, so a rank's staging is then ordinary memory."""
+    link_setup_s = 0.0
+    """How long the library may spend on its first call to each peer. A rank adds this to its
+    deadline for a call."""
 
     @abstractmethod
     def __init__(self, address: str, env: Mapping[str, str]) -> None:
@@ -55,6 +61,10 @@ class Driver(ABC):
         `lend_bytes` is 0 unless `needs_device`.
         """
         return self.connect(timeout_s)
+
+    def bytes_lent_by_rank(self, wanted_bytes: int) -> int:
+        """Return how much the calling rank can lend. `connect_in_engine` is given the result."""
+        return wanted_bytes
 
     can_lend: ClassVar[bool] = False
 

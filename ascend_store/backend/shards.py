@@ -3,6 +3,7 @@
 Each function is about those shards that have a size in `shape`, and gives a `Result` for each page.
 """
 
+import ctypes
 import secrets
 import time
 from collections.abc import Sequence
@@ -87,21 +88,30 @@ def get(
     addresses: Sequence[int],
     saved_since: float = -inf,
     unlist: bool = False,
+    bounce_addresses: Sequence[int] | None = None,
 ) -> tuple[bytes, list[float]]:
     """Also gives each page's time of saving, which is that of its oldest shard.
 
     `WRONG_SIZE` stands for any value that is not intact. A store may list a key whose value it has
     lost. With `unlist`, such a key is removed too.
+
+    With `bounce_addresses`, the library writes each page there, and the page is copied to its own
+    address before it is checked. A later write to the bounce address then cannot change it.
     """
     items, ids = _values(keys, shape, addresses)
     count, views = len(_shards(shape)), [item.view() for item in items]
-    for view in views:  # or a get that wrote nothing could pass on what was there before
-        view[:HEADER_BYTES] = bytes(HEADER_BYTES)
+    targets = items if bounce_addresses is None else _values(keys, shape, bounce_addresses)[0]
+    for target in targets:  # or a get that wrote nothing could pass on what was there before
+        target.view()[:HEADER_BYTES] = bytes(HEADER_BYTES)
+    fetched = backend.get_into(targets)
+    for item, target in zip(items, targets, strict=True):
+        if target.address != item.address:
+            ctypes.memmove(item.address, target.address, item.size_bytes)
     results = [
         Result.WRONG_SIZE
         if result is Result.OK and not shard_format.is_intact(view, identity)
         else result
-        for result, view, identity in zip(backend.get_into(items), views, ids, strict=True)
+        for result, view, identity in zip(fetched, views, ids, strict=True)
     ]
     saved_at = list(map(min, _by_page([shard_format.saved_at(view) for view in views], count)))
     pages = bytes(

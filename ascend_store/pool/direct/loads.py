@@ -130,12 +130,21 @@ class Loads:
     def _get(self, pages: Pages, slots: list[int], tainted: set[int], backend: Backend) -> bytes:
         results = bytes([Result.FAILED]) * len(slots)
         since = time.time() - self._max_age_s(pages.origin.namespace)
-        try:
-            # Saves skip what the store lists, so a key without its value would never be mended.
-            results, _ = shards.get(backend, pages.keys, pages.shape, slots, since, unlist=True)
-        finally:
-            pairs = zip(slots, results, strict=True)
-            tainted.update(slot for slot, result in pairs if shards.is_tainted(backend, result))
+        with self._staging.bounce_slots(len(slots), pages.shape.size_bytes) as bounce:
+            exposed = slots[len(bounce) :]  # the library writes straight into these
+            try:
+                results, _ = shards.get(
+                    backend,
+                    pages.keys,
+                    pages.shape,
+                    slots,
+                    since,
+                    unlist=True,  # saves skip a listed key, so a lost value would never be mended
+                    bounce_addresses=bounce + exposed,
+                )
+            finally:
+                pairs = zip(exposed, results[len(bounce) :], strict=True)
+                tainted.update(slot for slot, result in pairs if shards.is_tainted(backend, result))
         self._passage.count("corrupt", results.count(Result.WRONG_SIZE))
         self._passage.count("expired", results.count(Result.EXPIRED))
         if Result.FAILED in results:

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from math import inf
+from typing import cast
 
 from ascend_store.backend import directory, shards
 from ascend_store.backend.driver import Driver
 from ascend_store.core.backend import Backend
 from ascend_store.core.layouts import DIRECT
 from ascend_store.core.pages import Pages
+from ascend_store.core.pinning import HostAllocator
 from ascend_store.core.pool import Lease, Pinner
 from ascend_store.core.reasons import PoolError
 from ascend_store.pool import embedded, wire
@@ -33,28 +35,36 @@ class DirectMemory:
     place = DIRECT
 
     def __init__(
-        self, settings: Settings, driver: Driver, device: Pinner, num_local_ranks: int, engine: str
+        self,
+        settings: Settings,
+        driver: Driver,
+        device: Pinner,
+        num_local_ranks: int,
+        engine: str,
     ) -> None:
-        self._settings, self._engine = settings, engine
+        self._engine = engine
+        self._timeout_s = settings.transfer_timeout + driver.link_setup_s
         self._lend_bytes = 0
         if driver.needs_device:  # the node has none, so it cannot lend
             total = settings.backend_memory
-            self._lend_bytes = driver.memory_bytes if total is None else total // num_local_ranks
+            wanted_bytes = driver.memory_bytes if total is None else total // num_local_ranks
+            self._lend_bytes = driver.bytes_lent_by_rank(wanted_bytes)
         self._liaison = Liaison(settings, num_local_ranks, self._report, self._run_errand)
-        self._staging = Staging(settings.staging_memory, SCRATCH_BYTES)
+        allocator = None if driver.uses_host_nic else cast(HostAllocator, device)
+        self._staging = Staging(settings.staging_memory, SCRATCH_BYTES, allocator)
         self._client = StoreClient(
             driver.label,
             lambda: driver.connect_in_engine(settings.tier_timeout, device.index, self._lend_bytes),
             device.enter,
             self._staging,
-            settings.transfer_timeout,
+            self._timeout_s,
         )
         self._passage = passage = Passage(self._staging, self._client)
         # Half of the staging is enough to keep both ways busy.
         getting = Flow(min(shards.GET_BYTES, settings.staging_memory // 4 // GETS_AHEAD))
         putting = Flow(min(shards.PUT_BYTES, settings.staging_memory // 4 // PUTS_BEHIND))
-        self._loads = Loads(passage, getting, settings.transfer_timeout, self._liaison.max_age_s)
-        self._saves = Saves(passage, putting, settings.transfer_timeout)
+        self._loads = Loads(passage, getting, self._timeout_s, self._liaison.max_age_s)
+        self._saves = Saves(passage, putting, self._timeout_s)
 
     def start(self) -> None:
         """Have the store and the node there for the first request, if they can be had."""
@@ -110,7 +120,7 @@ class DirectMemory:
                 return wire.Listed(id=errand.id, error="a get failed")
             return wire.Listed(id=errand.id, listings=(*found.items(),))
 
-        deadline = time.monotonic() + self._settings.transfer_timeout
+        deadline = time.monotonic() + self._timeout_s
         try:
             return self._client.result(self._client.start(run), deadline)
         except PoolError as error:

@@ -35,7 +35,7 @@ class Passage:
         if slots is None and shape.size_bytes <= staging.size_bytes:
             self.client.fail(
                 f"failed gets have retired {format_size(staging.retired_bytes)} of staging_memory, "
-                f"and a page of {size} no longer fits; restart the engine",
+                f"and a page of {size} no longer fits; restart the engine with more of it",
                 for_good=True,
             )
             raise PoolError(Reason.BACKEND_DOWN)

@@ -1,9 +1,12 @@
 """Direct transfer beside a real node, to a backend from another package at its worst."""
 
+import ctypes
 import threading
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -21,9 +24,10 @@ from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import load_settings
 from ascend_store.worker.worker import Worker
 from tests import admin
-from tests.clients import LAYOUT, Client
+from tests.clients import LAYOUT, Client, payload
 from tests.direct import Apart, Direct
-from tests.e2e.pip.unruly_backend import Unruly, install
+from tests.e2e.pip.unruly_backend import Unruly, UnrulyDriver, install
+from tests.fake_npu import FakeNpu
 from tests.nodes import Nodes, eventually
 from tests.ranks import PATIENT, Engine, ModelLayer
 from tests.ut.pages import chain
@@ -236,13 +240,64 @@ def test_a_library_that_never_writes_late_retires_nothing(node, store, monkeypat
         assert rank(node)["retired_bytes"] == 0
 
 
-def test_with_all_staging_retired_an_engine_gets_no_hits_and_is_told_why(node, store, caplog):
-    with Direct(node, size_bytes=400 << 10, staging_memory="1MiB") as client:
+def test_any_number_of_failed_gets_leaves_staging_for_hits(node, store, monkeypatch):
+    """Each failure spoils more than a tenth of the staging, and is followed by a late write."""
+    late_writes = []
+    monkeypatch.setattr(Unruly, "_scribble", lambda _, items: late_writes.extend(items))
+    with Direct(node, size_bytes=120 << 10, staging_memory="1MiB") as client:
+        keys = stored(client, chain("a", 1))
+        (store / "fault").write_text("OK")
+        for _ in range(20):
+            assert client.load(keys) is Reason.CORRUPT
+        (store / "fault").unlink()
+        assert client.memory._staging.retired_bytes == 3 * (124 << 10)
+
+        with client.memory.read(Pages(keys[0], b"", client.shape), [0]) as lease:
+            eventually(lambda: len(late_writes) == 20)
+            for item in late_writes:  # after the checksum, and before the copy to the device
+                item.view()[:] = b"!" * item.size_bytes
+            loaded = ctypes.string_at(int(lease.addresses[0, 0]), client.size_bytes)
+        assert loaded == payload(keys[0], 0, client.size_bytes)
+        assert client.load(stored(client, chain("b", 20))) is None
+
+
+def test_a_call_that_sets_up_a_link_has_the_librarys_time_for_that(nodes, store, monkeypatch):
+    def fill_after_linking(self, item, fill=Unruly._fill):
+        time.sleep(0.1)
+        return fill(self, item)
+
+    monkeypatch.setattr(Unruly, "_fill", fill_after_linking)
+    monkeypatch.setattr(UnrulyDriver, "link_setup_s", 20.0)
+    with Direct(nodes, backend=f"unruly://{store}", transfer_timeout="20ms") as client:
+        keys = chain("a", 1)
+        assert client.save(keys) is None
+        eventually((store / shard_format.name(keys[0], 0, LAYOUT)).exists)
+        assert client.load(keys) is None
+
+
+@pytest.mark.parametrize("uses_host_nic", [False, True])
+def test_on_an_npu_staging_comes_from_cann_unless_a_card_of_the_host_registers_it(
+    nodes, store, monkeypatch, uses_host_nic
+):
+    npu = FakeNpu()
+    device = npu.open(monkeypatch)
+    npu.aclrtMallocHost = allocate = Mock(wraps=npu.aclrtMallocHost)
+    npu.aclrtHostRegisterV2 = register = Mock(wraps=npu.aclrtHostRegisterV2)
+    monkeypatch.setattr(UnrulyDriver, "uses_host_nic", uses_host_nic)
+    with Direct(nodes, backend=f"unruly://{store}", staging_memory="1MiB", device=device) as client:
+        client.memory.pin_for(device)
+        eventually(lambda: client.memory._staging._pins.is_complete)
+        assert client.save(chain("a", 1)) is None
+    assert (allocate.called, register.called) == (not uses_host_nic, uses_host_nic)
+
+
+def test_with_no_room_left_for_a_page_an_engine_gets_no_hits_and_is_told_why(node, store, caplog):
+    with Direct(node, size_bytes=600 << 10, staging_memory="1MiB") as client:
         keys = stored(client, chain("a", 2))
         (store / "fault").write_text("FAILED")
         eventually(lambda: client.load(keys) and "restart the engine" in rank(node)["error"])
         (store / "fault").unlink()
-        assert rank(node)["retired_bytes"] == 2 * (404 << 10)
+        assert rank(node)["retired_bytes"] == 604 << 10
         assert client.load(keys) is client.find(keys).trouble is Reason.BACKEND_DOWN
     assert "no longer fits" in caplog.text
 

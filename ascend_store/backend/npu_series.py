@@ -1,0 +1,21 @@
+"""Which generation of Ascend NPU this process has. The transfer libraries' rules differ by it."""
+
+import ctypes
+from enum import Enum
+
+
+class NpuSeries(Enum):
+    A2 = "Ascend910B"
+    A3 = "Ascend910_93"
+    """Each value is the prefix that the names of the series' chips share."""
+
+
+def npu_series() -> NpuSeries | None:
+    """Return None for any other chip, and without CANN. Call this only in an engine's rank."""
+    try:
+        get_soc_name = ctypes.CDLL("libascendcl.so").aclrtGetSocName
+    except (OSError, AttributeError):
+        return None
+    get_soc_name.restype = ctypes.c_char_p
+    name = (get_soc_name() or b"").decode()
+    return next((series for series in NpuSeries if name.startswith(series.value)), None)
