@@ -8,11 +8,13 @@ from pathlib import Path
 
 from ascend_store.backend import Backend, Driver, Server, Servers
 from ascend_store.backend.addresses import is_ipv6, join_host_port
+from ascend_store.backend.npu_series import NpuSeries, npu_series
 from ascend_store.backend.servers import free_ports
 from ascend_store.core.errors import SettingsError
 from ascend_store_mooncake import owner
 from ascend_store_mooncake.client import MooncakeBackend
 from ascend_store_mooncake.config import ASCEND, PEER_TO_PEER, read_config
+from ascend_store_mooncake.hixl import RESOURCE_CONFIG, read_hixl_config
 from ascend_store_mooncake.library import (
     INSTALL,
     METADATA_ONLY,
@@ -37,6 +39,12 @@ class MooncakeDriver(Driver):
         self.memory_bytes = self.config.global_segment_size
         self.needs_device = self.config.protocol == ASCEND
         self.device_protocol = "Mooncake's protocol ascend" if self.needs_device else ""
+        self._hixl = read_hixl_config(env) if self.needs_device else None
+        if self._hixl is None:
+            self.uses_host_nic = self.config.protocol != "tcp"
+        else:
+            self.uses_host_nic = self._hixl.uses_host_nic
+            self.link_setup_s = self._hixl.connect_timeout_s
 
     def connect(self, timeout_s: float) -> Backend:
         set_environment(self.config, self._env, timeout_s)
@@ -45,7 +53,10 @@ class MooncakeDriver(Driver):
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
         """The library takes the calling thread's device."""
-        with as_guest(self.config, self._env, timeout_s):
+        for_the_store = {}
+        if self._hixl is not None and npu_series() in (NpuSeries.A2, NpuSeries.A3):
+            for_the_store[RESOURCE_CONFIG] = self._hixl.for_a2_and_a3()
+        with as_guest(self.config, self._env, timeout_s, for_the_store):
             return MooncakeBackend(self.config, timeout_s, lend_bytes)
 
     def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:

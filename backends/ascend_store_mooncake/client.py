@@ -4,6 +4,7 @@ The library's calls spin on a core until their transfer ends. Over TCP, where it
 needs the CPU, that doubles the cost of a byte, and each further caller slows all of them down.
 """
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -12,12 +13,20 @@ from typing import Any
 
 from ascend_store.backend import Backend, Item, Result, Threads
 from ascend_store.core.errors import StoreError
+from ascend_store.settings import format_size
 from ascend_store_mooncake import library, owner
 from ascend_store_mooncake.config import PEER_TO_PEER, Config
 
-_NOT_READY, _NOT_FOUND, _BAD_CHECKSUM = -703, -704, -801
+logger = logging.getLogger(__name__)
+
+FILE_BUFFER_BYTES = 128 << 20
+"""The library reads a value whose only replica is a file through a buffer of its own."""
+_LARGEST_FILE_SHARE = 0.75
+"""The share of that buffer that one value can have. The library's allocator rounds sizes up."""
+_FILE_BUFFER_POLL_S = 0.005
+_NO_ROOM, _NOT_READY, _NOT_FOUND, _BAD_CHECKSUM = -200, -703, -704, -801
 _REFUSALS = {
-    -200: "it is full, or no owner has given it memory",
+    _NO_ROOM: "it is full, or no owner has given it memory",
     -600: "its master rejects the value, as --memory_allocator=cachelib does from 16 MiB on",
     -1700: "the quota of this tenant_id is used up",
     -1701: "its master has no quota for this tenant_id",
@@ -38,23 +47,28 @@ class MooncakeBackend(Backend):
     def __init__(self, config: Config, timeout_s: float, lend_bytes: int = 0) -> None:
         self._master = config.master_server_address
         self._read_timeout_s = min(timeout_s, _LEASE_S)
+        self._has_warned_of_large_files = False
         self._placement = library.load("store").ReplicateConfig()
         self._placement.replica_num = config.replica_num
-        self._placement.preferred_segment = config.preferred_segment
         self._host = library.own_address(config, timeout_s)
         is_tcp = config.protocol == "tcp"
         # Over TCP one thread puts, and its spinning yields to the threads that move the bytes.
         self._putters = Threads(1, "put", partial(os.nice, 10)) if is_tcp else None
         self._engine: Any = None
-        if lend_bytes:
-            self._store = library.open_store(
-                config, self._host, lend_bytes, **owner.options(config)
-            )
-        elif is_tcp and config.metadata_server == PEER_TO_PEER:
+        if is_tcp and config.metadata_server == PEER_TO_PEER and not lend_bytes:
             self._engine = library.open_engine(config, self._host)
-            self._store = library.open_store(config, self._host, 0, self._engine)
-        else:
-            self._store = library.open_store(config, self._host, 0)
+        self._store = library.open_store(
+            config,
+            self._host,
+            segment_bytes=lend_bytes,
+            local_buffer_bytes=0 if config.protocol == library.METADATA_ONLY else FILE_BUFFER_BYTES,
+            engine=self._engine,
+            **(owner.options(config) if lend_bytes else {}),
+        )
+        if isinstance(config.preferred_segment, str):
+            self._placement.preferred_segment = config.preferred_segment
+        elif config.preferred_segment and lend_bytes:
+            self._placement.preferred_segment = self._store.get_hostname()
 
     def register(self, address: int, size_bytes: int) -> None:
         if code := self._store.register_buffer(address, size_bytes):
@@ -91,6 +105,10 @@ class MooncakeBackend(Backend):
         return [results[item.key] for item in items]
 
     def _outcome(self, item: Item, code: int) -> Result:
+        if code == _NO_ROOM:
+            if item.size_bytes > _LARGEST_FILE_SHARE * FILE_BUFFER_BYTES:
+                return self._discard_unreadable_file(item)
+            code = self._get_when_the_file_buffer_has_room(item)
         if code == item.size_bytes:
             return Result.OK
         if code in (_NOT_FOUND, _NOT_READY):
@@ -100,6 +118,26 @@ class MooncakeBackend(Backend):
         # A range that is too long has the same code as a transfer that failed.
         (size_bytes,) = self._answered([self._store.get_size(item.key)])
         return Result.WRONG_SIZE if 0 < size_bytes != item.size_bytes else Result.FAILED
+
+    def _get_when_the_file_buffer_has_room(self, item: Item) -> int:
+        """The other values of the batch, or another thread's gets, had filled the buffer."""
+        deadline = time.monotonic() + self._read_timeout_s
+        while True:
+            (code,) = self._answered(self._store.batch_get_into(*zip(item)))
+            if code != _NO_ROOM or time.monotonic() > deadline:
+                return code
+            time.sleep(_FILE_BUFFER_POLL_S)
+
+    def _discard_unreadable_file(self, item: Item) -> Result:
+        """Remove the key, so that lookups stop finding it and the next save stores it in memory."""
+        if not self._has_warned_of_large_files:
+            self._has_warned_of_large_files = True
+            logger.warning(
+                "Mooncake has a shard of %s only as a file, and cannot read back one so large: "
+                "such pages are misses once they have left its memory",
+                format_size(item.size_bytes),
+            )
+        return Result.MISSING if self._remove([item.key]) == [Result.OK] else Result.FAILED
 
     def _read_from_owners(self, items: list[Item]) -> dict[str, Result]:
         """What the library's get does for values in memory, but asleep while they move.

@@ -43,11 +43,10 @@ _DEVICE_VARIABLES = (
     "ASCEND_CONNECT_TIMEOUT",
     "ASCEND_TRANSFER_TIMEOUT",
 )
-_LOCAL_COPY = "the master chooses the owner, unless preferred_segment names one"
 _FETCHES_AT_ONCE = "a page is fetched as soon as its request is admitted"
 _NOT_NEEDED = {
-    "local_buffer_size": "pages move straight to and from the pool's own memory",
-    "prefer_alloc_in_same_node": _LOCAL_COPY,
+    "local_buffer_size": "only reads from files need that buffer, and its size is fixed",
+    "prefer_alloc_in_same_node": "the master chooses the owner, unless preferred_segment does",
     "enable_offload": "pages are read in small batches, whether or not an owner has a disk",
     "enable_ssd_prefetch": _FETCHES_AT_ONCE,
     "ssd_prefetch_cooldown_sec": _FETCHES_AT_ONCE,
@@ -160,7 +159,8 @@ class Config:
     local_hostname: str = _read(_hostname, "")
     tenant_id: str = _read(_text, "default")
     replica_num: int = _read(_number, 1)
-    preferred_segment: str = _read(_segment, "")
+    preferred_segment: str | bool = _read(_segment, False)
+    """The name of an owner's segment, or True for the segment that the client itself lends."""
     mode: str = _read(_mode, "embedded")
     global_segment_size: int = _read(_size, 0)
     enable_ssd_offload: bool = _read(_flag, False)
@@ -187,7 +187,8 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
     """A URL beats the variables, which beat the file. Only the bare name reads the file."""
     if env.get("ASCEND_ENABLE_USE_FABRIC_MEM", "").strip() == "1":
         raise SettingsError(
-            f"ASCEND_ENABLE_USE_FABRIC_MEM=1 {_FROM_HOST}; unset it on every member"
+            f"ASCEND_ENABLE_USE_FABRIC_MEM=1 {_FROM_HOST}; unset it on every member, "
+            "and the store uses the NPUs' RoCE network"
         )
     path = env.get("MOONCAKE_CONFIG_PATH", "")
     is_url = address.lower() != "mooncake"
@@ -222,8 +223,9 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         }
     if not is_url and values.get("mode") != "standalone-store":
         values.setdefault("global_segment_size", 1 << 30)
-    if isinstance(values.get("preferred_segment"), bool) and values.pop("preferred_segment"):
-        unused["preferred_segment"] = _LOCAL_COPY
+    if values.get("preferred_segment") is True and values.get("protocol") != ASCEND:
+        del values["preferred_segment"]
+        unused["preferred_segment"] = "true is for the protocol ascend, with which each rank lends"
     unused |= _check(Config(**values), where)
     notes = tuple(f"{name} is not needed here: {reason}" for name, reason in unused.items())
     return Config(**values, notes=notes)

@@ -61,18 +61,27 @@ def set_environment(config: Config, env: Mapping[str, str], timeout_s: float) ->
 
 
 @contextmanager
-def as_guest(config: Config, env: Mapping[str, str], timeout_s: float) -> Iterator[None]:
-    """Around a start in an engine, which keeps its stderr, and may have another connector that
-    wants RDMA from the same library.
+def as_guest(
+    config: Config, env: Mapping[str, str], timeout_s: float, for_the_store: Mapping[str, str]
+) -> Iterator[None]:
+    """Wrap the start of a client inside an engine, which keeps its stderr.
+
+    Another connector in the engine may use the same library over another link. So the variables
+    that choose the store's link, `for_the_store` among them, are set only during the start.
     """
-    was_forced, token = "MC_FORCE_TCP" in os.environ, _owns_stderr.set(False)
+    before = {name: os.environ.get(name) for name in ("MC_FORCE_TCP", *for_the_store)}
+    token = _owns_stderr.set(False)
     set_environment(config, env, timeout_s)
+    os.environ.update(for_the_store)
     try:
         yield
     finally:
         _owns_stderr.reset(token)
-        if not was_forced:
-            os.environ.pop("MC_FORCE_TCP", None)
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def load(module: str) -> Any:
@@ -141,7 +150,13 @@ def open_engine(config: Config, host: str) -> Any:
 
 
 def open_store(
-    config: Config, host: str, segment_bytes: int, engine: Any = None, **options: object
+    config: Config,
+    host: str,
+    *,
+    segment_bytes: int = 0,
+    local_buffer_bytes: int = 0,
+    engine: Any = None,
+    **options: object,
 ) -> Any:
     """Join the store as `host`. Without an `engine`, the library makes a transfer engine itself.
 
@@ -157,7 +172,8 @@ def open_store(
     if config.metadata_server != PEER_TO_PEER:  # or it publishes the first address that it finds
         os.environ.setdefault("MC_TCP_BIND_ADDRESS", host)
     devices = "" if config.protocol in ("tcp", METADATA_ONLY) else config.devices
-    arguments = (name, config.metadata_server, segment_bytes, 0, config.protocol, devices)
+    sizes = (segment_bytes, local_buffer_bytes)
+    arguments = (name, config.metadata_server, *sizes, config.protocol, devices)
     with _starting(config):
         store = load("store").MooncakeDistributedStore()
         try:

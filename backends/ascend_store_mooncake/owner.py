@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store_mooncake import library
@@ -17,9 +17,9 @@ from ascend_store_mooncake.config import Config
 TIMEOUT_S = 30.0
 
 
-def options(config: Config) -> dict[str, object]:
+def options(config: Config) -> dict[str, Any]:
     """For the set-up of a client that lends."""
-    options: dict[str, object] = {}
+    options: dict[str, Any] = {}
     if config.enable_ssd_offload:
         options |= {"enable_ssd_offload": True, "ssd_offload_path": _claim(config.ssd_offload_path)}
     if config.enable_client_http_server:
@@ -29,7 +29,7 @@ def options(config: Config) -> dict[str, object]:
 
 def lend(config: Config, size_bytes: int, on_lent: Callable[[int], None]) -> NoReturn:
     """The library mounts the segment again by itself when its master has restarted."""
-    store = library.open_store(config, library.own_address(config, TIMEOUT_S), 0, **options(config))
+    store = library.open_store(config, library.own_address(config, TIMEOUT_S), **options(config))
     signals = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     mounted = store.allocate_and_mount_segment(size_bytes, config.protocol)

@@ -163,6 +163,12 @@ def test_the_protocol_ascend_needs_a_device_and_keeps_its_variables(from_file, p
     assert not from_file(LEAST).device_protocol
 
 
+def test_with_the_protocol_ascend_a_rank_may_prefer_its_own_segment(from_file):
+    driver = from_file(VLLM_ASCEND | {"protocol": "ascend"})
+    assert driver.config.preferred_segment is True
+    assert "preferred_segment" not in noted(driver)
+
+
 @pytest.mark.parametrize(
     ("address", "cause"),
     [

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from mmap import mmap
 
 import pytest
@@ -217,6 +218,44 @@ def test_values_that_left_lent_memory_come_back_from_its_disk(servers, connect, 
     owner.terminate()
     owner.wait(60)
     expect(client.exists(first), MISSING)
+
+
+def test_values_that_the_master_keeps_only_as_files_come_back(
+    servers, connect, lend, monkeypatch, caplog
+):
+    monkeypatch.setattr("ascend_store_mooncake.client.FILE_BUFFER_BYTES", 8 * MiB)
+    master = servers.members[0]
+    master.command += [f"--root_fs_dir={servers.folder}"]
+    master.start(servers.folder)
+    owner = lend(servers.url)
+    client = connect(servers.url, memory_bytes=32 * MiB)
+    wait_until(lambda: takes_values(client))
+    *values, too_large = everything = new_values(*[3 * MiB] * 4, 9 * MiB)
+    expect(client.put(everything), OK)
+
+    def replicas():
+        return [client.backend._store.get_replica_desc(key) for key, _ in everything]
+
+    wait_until(lambda: all(len(each) == 2 for each in replicas()))
+    owner.terminate()
+    wait_until(lambda: all(replica.is_disk_replica() for each in replicas() for replica in each))
+
+    expect(client.get(values), OK)  # together they are more than the buffer holds
+    expect(client.get([too_large]) + client.exists([too_large]), MISSING)
+    assert "only as a file" in caplog.text
+
+
+def test_a_client_that_prefers_its_own_segment_puts_there(servers, stack):
+    """Over TCP, with the calls that the protocol ascend makes."""
+    servers.start()
+    driver = MooncakeDriver(servers.url, {})
+    driver.config = replace(driver.config, preferred_segment=True)
+    backend = stack.enter_context(closing(driver.connect_in_engine(10, None, 16 * MiB)))
+    client, values = Client.register(backend, mmap(-1, MiB)), new_values(*[KiB] * 32)
+    expect(client.put(values), OK)
+    servers.members[1].process.kill()
+    servers.members[1].process.wait()
+    expect(client.get(values), OK)
 
 
 def test_etcd_names_the_master_and_holds_the_metadata(servers, lend, stack):
