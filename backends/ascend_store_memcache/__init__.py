@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ascend_store.backend import Backend, Driver, Server, Servers
 from ascend_store.backend.addresses import join_host_port
+from ascend_store.backend.npu_series import NpuSeries, npu_series
 from ascend_store.backend.servers import free_ports
 from ascend_store.settings import format_size
 from ascend_store_memcache.client import MemcacheBackend
@@ -17,10 +18,14 @@ from ascend_store_memcache.library import open_store
 
 logger = logging.getLogger(__name__)
 
+_STANDALONE_ON_A3 = (
+    "on Atlas A3 its memory must come from a standalone LocalService that starts before the engine"
+)
+
 
 class MemcacheDriver(Driver):
     library = "memcache_hybrid"
-    install = "pip install memcache-hybrid"
+    install = "pip install 'memcache-hybrid>=1.3'"
     can_lend = True
 
     def __init__(self, address: str, env: Mapping[str, str]) -> None:
@@ -30,16 +35,31 @@ class MemcacheDriver(Driver):
         self.memory_bytes = self.config.dram_bytes
         if protocol := self.config.device_protocol:
             self.device_protocol, self.needs_device = f"Memcache's protocol {protocol}", True
+        self.uses_host_nic = self.config.uses_host_nic
 
     def connect(self, timeout_s: float) -> Backend:
         values = self.config.for_client(math.ceil(timeout_s))
         moves_data = not self.needs_device
         return MemcacheBackend(open_store(self.config, values, timeout_s, moves_data=moves_data))
 
+    def bytes_lent_by_rank(self, wanted_bytes: int) -> int:
+        if npu_series() is not NpuSeries.A3:
+            return self._within_limit(wanted_bytes)
+        if wanted_bytes or self.config.hbm_bytes:
+            logger.warning("this rank lends Memcache no memory: %s", _STANDALONE_ON_A3)
+        return 0
+
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
-        values = self.config.for_rank(math.ceil(timeout_s), self._within_limit(lend_bytes))
+        is_a3 = self.needs_device and npu_series() is NpuSeries.A3
+        if is_a3:
+            values = self.config.for_client(math.ceil(timeout_s))
+        else:
+            values = self.config.for_rank(math.ceil(timeout_s), lend_bytes)
         store = open_store(self.config, values, timeout_s, device=device or 0, in_engine=True)
-        return MemcacheBackend(store)
+        backend = MemcacheBackend(store)
+        if is_a3:
+            backend.refusal = f"it is full, or has no memory: {_STANDALONE_ON_A3}"
+        return backend
 
     def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:
         values = self.config.for_lender(size_bytes := self._within_limit(size_bytes))

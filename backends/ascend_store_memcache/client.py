@@ -1,6 +1,7 @@
 """Memcache's `DistributedObjectStore`, on host memory."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from ascend_store.backend import Backend, Item, Result
@@ -8,6 +9,8 @@ from ascend_store.core.errors import StoreError
 
 GLOBAL_TO_HOST, HOST_TO_GLOBAL = 2, 3
 ERROR, NO_OBJECT, NO_KEY = -1, -3007, -3102
+MAX_REGISTERED_BYTES = 1 << 40
+"""The library refuses to register a larger region in one call."""
 _NO_LEASE = 0
 
 
@@ -21,10 +24,16 @@ class MemcacheBackend(Backend):
 
     def __init__(self, store: Any) -> None:
         self._store = store
+        self._seams: list[int] = []
+        """The addresses at which two registered pieces of one region meet."""
 
     def register(self, address: int, size_bytes: int) -> None:
-        if code := self._store.register_buffer(address, size_bytes):
-            raise StoreError(f"Memcache could not register the pool's memory (code {code})")
+        end = address + size_bytes
+        starts = range(address, end, MAX_REGISTERED_BYTES)
+        for start in starts:
+            if code := self._store.register_buffer(start, min(MAX_REGISTERED_BYTES, end - start)):
+                raise StoreError(f"Memcache could not register the pool's memory (code {code})")
+        self._seams += starts[1:]
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
         """Each key goes to the front of the LRU list in turn, so the most valuable goes last."""
@@ -37,13 +46,17 @@ class MemcacheBackend(Backend):
         return _decode(self._store.batch_is_exist(keys), keys, {1: Result.OK, 0: Result.MISSING})
 
     def _put(self, items: list[Item]) -> list[Result]:
-        codes = _one_each(self._store.batch_put_from_layers(*_ranges(items), HOST_TO_GLOBAL), items)
+        codes = _one_each(
+            self._store.batch_put_from_layers(*self._ranges(items), HOST_TO_GLOBAL), items
+        )
         if any(codes):
             self._exists([items[0].key])
         return [{0: Result.OK, ERROR: Result.FULL}.get(code, Result.FAILED) for code in codes]
 
     def _get_into(self, items: list[Item]) -> list[Result]:
-        codes = _one_each(self._store.batch_get_into_layers(*_ranges(items), GLOBAL_TO_HOST), items)
+        codes = _one_each(
+            self._store.batch_get_into_layers(*self._ranges(items), GLOBAL_TO_HOST), items
+        )
         results = [Result.MISSING if code else Result.OK for code in codes]
         if unclear := [i for i, code in enumerate(codes) if code not in (0, NO_OBJECT)]:
             found = self._store.batch_get_key_info([items[i].key for i in unclear], _NO_LEASE)
@@ -57,13 +70,18 @@ class MemcacheBackend(Backend):
     def _remove(self, keys: list[str]) -> list[Result]:
         return _decode(self._store.remove_batch(keys), keys, {0: Result.OK, NO_KEY: Result.OK})
 
+    def _ranges(self, items: list[Item]) -> tuple[list[str], list[list[int]], list[list[int]]]:
+        """Return the keys, and the addresses and sizes of each value's layers.
 
-def _ranges(items: list[Item]) -> tuple[list[str], list[list[int]], list[list[int]]]:
-    return (
-        [item.key for item in items],
-        [[item.address] for item in items],
-        [[item.size_bytes] for item in items],
-    )
+        A value is one layer, unless it lies across a seam: each layer must be in one piece.
+        """
+        addresses, sizes = [], []
+        for _, start, size_bytes in items:
+            end = start + size_bytes
+            cuts = [start, *(seam for seam in self._seams if start < seam < end), end]
+            addresses.append(cuts[:-1])
+            sizes.append([after - before for before, after in pairwise(cuts)])
+        return [item.key for item in items], addresses, sizes
 
 
 def _one_each(answers: list[Any], asked: Sequence[object]) -> list[Any]:

@@ -63,7 +63,7 @@ KEYS = {
     *_NOT_NEEDED,
     *(prefix + name for prefix, names in _PASSED_ON.items() for name in names),
 }
-"""Besides these, every `ubsio.` key is passed on."""
+"""The keys of version 1.3.0. Any other `ock.mmc.` or `ubsio.` key is passed on too."""
 
 _HOST_PROTOCOLS = ("host_rdma", "host_urma", "host_tcp", "host_shm")
 _DEVICE_PROTOCOLS = ("device_rdma", "device_sdma", "device_urma", "device_uboe")
@@ -81,6 +81,20 @@ class Config:
     def device_protocol(self) -> str:
         return self.values[_PROTOCOL] if self.values[_PROTOCOL] in _DEVICE_PROTOCOLS else ""
 
+    @property
+    def uses_host_nic(self) -> bool:
+        return self.values[_PROTOCOL] in ("host_rdma", "host_urma")
+
+    @property
+    def hbm_bytes(self) -> int:
+        return _size(self.values.get(_HBM[0], "0"))
+
+    @property
+    def unknown_keys(self) -> list[str]:
+        """Describe each `ock.mmc.` key that version 1.3.0 lacks. A later release may have it."""
+        unknown = (key for key in self.values if key.startswith(_ALL) and key not in KEYS)
+        return [f"{key}{_hint(key)}" for key in unknown]
+
     def for_client(self, timeout_s: int) -> dict[str, str]:
         values = {key: value for key, value in self.values.items() if not key.startswith(_DISK)}
         timeout_s = min(timeout_s, int(values.get(_TIMEOUT, 60)))
@@ -90,7 +104,7 @@ class Config:
     def for_rank(self, timeout_s: int, lend_bytes: int) -> dict[str, str]:
         """With a device's protocol, each rank lends as the file says."""
         client = self.for_client(timeout_s)
-        if self.device_protocol and (lend_bytes or _size(self.values.get(_HBM[0], "0"))):
+        if self.device_protocol and (lend_bytes or self.hbm_bytes):
             return {**self.values, _DRAM: str(lend_bytes), _TIMEOUT: client[_TIMEOUT]}
         return client
 
@@ -142,10 +156,8 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
 
 
 def _check(key: str, value: str) -> None:
-    if key not in KEYS and not re.fullmatch(r"ubsio\.[\w.]+", key):
-        spellings = sorted(KEYS | {known.removeprefix(_LOCAL).removeprefix(_ALL) for known in KEYS})
-        near = difflib.get_close_matches(key, spellings, n=1)
-        raise ValueError("unknown key" + (f"; did you mean {near[0]}?" if near else ""))
+    if not re.fullmatch(r"(ock\.mmc|ubsio)\.[\w.]+", key):
+        raise ValueError(f"unknown key{_hint(key)}")
     if not value.isprintable():
         raise ValueError("expected one line of text")
     if key == _PROTOCOL and value not in (known := _HOST_PROTOCOLS + _DEVICE_PROTOCOLS):
@@ -156,6 +168,20 @@ def _check(key: str, value: str) -> None:
         _endpoint(value)
     if key == _TIMEOUT and not (value.isdecimal() and int(value)):
         raise ValueError("expected a whole number of seconds, at least 1")
+
+
+def _hint(unknown_key: str) -> str:
+    """Suggest a known key. Prefixes are left out, or they would make all keys look alike."""
+    by_short_name = {_short_name(key): key for key in sorted(KEYS)}
+    near = difflib.get_close_matches(_short_name(unknown_key), by_short_name, n=1, cutoff=0.75)
+    if not near:
+        return ""
+    known = by_short_name[near[0]] if unknown_key.startswith(_ALL) else near[0]
+    return f" (did you mean {known}?)"
+
+
+def _short_name(key: str) -> str:
+    return key.removeprefix(_LOCAL).removeprefix(_ALL)
 
 
 def _from_url(url: str) -> Iterator[tuple[str, str]]:
@@ -175,7 +201,7 @@ def _from_file(path: Path) -> Iterator[tuple[str, str]]:
     except ValueError:
         raise SettingsError(f"{FILE}: {path} is not text in UTF-8") from None
     for number, line in enumerate(map(str.strip, lines), 1):
-        if line and not line.startswith("#"):
+        if line and not line.startswith(("#", ";")):
             key, equals, value = line.partition("=")
             if not equals:
                 raise SettingsError(f"{FILE}: line {number} of {path} is not `key = value`")

@@ -45,6 +45,11 @@ def open_store(
         with _keeping_signals() if in_engine else nullcontext():
             store = DistributedObjectStore()
         code = store.init(device, init_bm=moves_data)
+    if code and config.unknown_keys:
+        raise StoreError(
+            f"Memcache's client did not start (code {code}); its own log says why. It refuses a key"
+            f" that its release lacks, and these are not in 1.3.0: {', '.join(config.unknown_keys)}"
+        )
     if code and moves_data and not _DRIVER.exists():
         raise StoreError(
             "Memcache needs an Ascend driver even for host memory, and there is none here"

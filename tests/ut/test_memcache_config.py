@@ -75,6 +75,22 @@ def test_sizes_are_in_powers_of_1024_as_in_memcache(size, size_bytes):
     assert MemcacheDriver(f"memcache://h:1?dram.size={size}", {}).memory_bytes == size_bytes
 
 
+def test_a_key_of_a_later_release_reaches_the_library_and_a_typo_gets_a_hint(file):
+    later, typo = LOCAL + "placement.policy", LOCAL + "world_sise"
+    driver = MemcacheDriver("memcache", file(f"; a comment\n{later} = near\n{typo} = 8\n"))
+    for values in (driver.config.for_client(2), driver.config.for_lender(1 << 30)):
+        assert values[later] == "near"
+    assert driver.config.unknown_keys == [later, f"{typo} (did you mean {LOCAL}world_size?)"]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "uses_host_nic"),
+    [("host_rdma", True), ("host_tcp", False), ("device_rdma", False)],
+)
+def test_only_the_hosts_rdma_needs_ordinary_memory(protocol, uses_host_nic):
+    assert MemcacheDriver(f"memcache://h:1?protocol={protocol}", {}).uses_host_nic is uses_host_nic
+
+
 def test_disks_on_a_host_that_lends_nothing_have_a_note():
     (note,) = MemcacheDriver("memcache://h:1?storage.enabled=true", {}).notes
     assert "storage.enabled has no effect" in note

@@ -31,12 +31,13 @@ class KeyInfo:
 
 class DistributedObjectStore:
     capacity_bytes = 64 << 20
+    max_registered_bytes = 1 << 40
 
     def __init__(self) -> None:
         self.file = ""
         self.values: OrderedDict[str, bytes] = OrderedDict()
         self._used_bytes = 0
-        self._registered = range(0)
+        self._registered: list[range] = []
         self._lock = threading.Lock()
 
     def init(self, device_id: int, init_bm: bool = True) -> int:
@@ -48,7 +49,9 @@ class DistributedObjectStore:
         return 0
 
     def register_buffer(self, buffer_ptr: int, size: int) -> int:
-        self._registered = range(buffer_ptr, buffer_ptr + size)
+        if size > self.max_registered_bytes:
+            return INVALID
+        self._registered.append(range(buffer_ptr, buffer_ptr + size))
         return 0
 
     def batch_is_exist(self, keys: Sequence[str]) -> list[int]:
@@ -84,28 +87,32 @@ class DistributedObjectStore:
         if len(keys) > MAX_KEYS:
             return [INVALID]
         codes = []
-        for key, (address,), (size,) in zip(keys, buffer_ptrs, sizes, strict=True):
-            assert address in self._registered and address + size - 1 in self._registered
+        for key, addresses, lengths in zip(keys, buffer_ptrs, sizes, strict=True):
+            layers = list(zip(addresses, lengths, strict=True))
+            for address, size in layers:
+                assert any(address in r and address + size - 1 in r for r in self._registered)
             with self._lock:
-                codes.append(call(key, address, size))
+                codes.append(call(key, layers, sum(lengths)))
         return codes
 
-    def _put(self, key: str, address: int, size: int) -> int:
+    def _put(self, key: str, layers: list[tuple[int, int]], size: int) -> int:
         if size > self.capacity_bytes:
             return ERROR
         if key not in self.values:
             while self._used_bytes + size > self.capacity_bytes:
                 self._remove(next(iter(self.values)))
-            self.values[key] = ctypes.string_at(address, size)
+            self.values[key] = b"".join(ctypes.string_at(*layer) for layer in layers)
             self._used_bytes += size
         return 0
 
-    def _get(self, key: str, address: int, size: int) -> int:
+    def _get(self, key: str, layers: list[tuple[int, int]], size: int) -> int:
         if (value := self._use(key)) is None:
             return NO_OBJECT
         if len(value) != size:
             return ERROR
-        ctypes.memmove(address, value, size)
+        for address, length in layers:
+            ctypes.memmove(address, value, length)
+            value = value[length:]
         return 0
 
     def _use(self, key: str) -> bytes | None:

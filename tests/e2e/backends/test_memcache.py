@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from mmap import mmap
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,11 +23,13 @@ from ascend_store.backend.conformance import (
     MISSING,
     OK,
     Child,
+    Client,
     DataConformance,
     MiB,
     expect,
     new_values,
 )
+from ascend_store.backend.npu_series import NpuSeries
 from ascend_store.core.errors import StoreError
 from ascend_store_memcache import MemcacheDriver, client, config
 from tests.e2e.backends import fake_memcache as fake
@@ -114,6 +117,14 @@ class TestRealMetaService:
         """
         node = python(code, servers.url)
         assert "answer: [<Result.MISSING: 1>]" in node.stdout, node.stderr
+
+    def test_a_key_that_the_library_refuses_is_named(self, servers):
+        code = (
+            "import sys, ascend_store_memcache as m; m.MemcacheDriver(sys.argv[1], {}).connect(2)"
+        )
+        url = servers.url.replace("host_tcp", "device_rdma")
+        ended = python(code, f"{url}&ock.mmc.log_levle=warn")
+        assert "ock.mmc.log_levle (did you mean ock.mmc.log_level?)" in ended.stderr
 
     def test_a_client_in_an_engine_leaves_it_its_signals(self, servers):
         """The library takes them before it finds that there is no driver."""
@@ -241,6 +252,26 @@ class TestFakeDataPath(DataConformance):
         assert (store.device_id, store.init_bm) == (5, True)
         assert "protocol = device_sdma\n" in store.file
         assert f"local_service.dram.size = {1 << 30}\n" in store.file
+
+    @pytest.mark.parametrize("series", [NpuSeries.A2, NpuSeries.A3])
+    def test_a_rank_lends_as_it_is_told_except_on_a3(self, driver, monkeypatch, caplog, series):
+        monkeypatch.setattr("ascend_store_memcache.npu_series", lambda: series)
+        url = f"{driver.label}?protocol=device_sdma&hbm.size=2GB&storage.enabled=true"
+        driver, is_a3 = MemcacheDriver(url, {}), series is NpuSeries.A3
+        backend = driver.connect_in_engine(2, 0, lent_bytes := driver.bytes_lent_by_rank(1 << 30))
+        values = dict(line.split(" = ") for line in backend._store.file.splitlines())
+        keys = ("dram.size", "hbm.size", "storage.enabled")
+        lent = [values[f"ock.mmc.local_service.{key}"] for key in keys]
+        assert lent == (["0", "0", "false"] if is_a3 else [str(1 << 30), "2GB", "true"])
+        assert str(lent_bytes) == lent[0]
+        assert ("standalone" in caplog.text) == ("standalone" in backend.refusal) == is_a3
+
+    def test_memory_beyond_the_limit_of_one_registration_is_used_whole(self, backend, monkeypatch):
+        monkeypatch.setattr(client, "MAX_REGISTERED_BYTES", MiB)
+        monkeypatch.setattr(backend._store, "max_registered_bytes", MiB)
+        user = Client.register(backend, mmap(-1, 4 * MiB + 4096))
+        values = new_values(MiB // 2, MiB, 2 * MiB + MiB // 2)
+        expect(user.put(values) + user.get(values[::-1]), OK)
 
     def test_the_first_key_asked_for_is_the_last_to_be_evicted(self, client):
         values = new_values(*[8] * 600)
