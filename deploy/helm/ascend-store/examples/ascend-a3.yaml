@@ -43,8 +43,6 @@ engines:
               - --kv-transfer-config
               - '{"kv_connector": "AscendPoolConnector", "kv_role": "kv_both"}'
             env:
-              # Without it, engines of vLLM 0.23 share nothing.
-              - {name: PYTHONHASHSEED, value: "0"}
               - {name: HF_HOME, value: /models}
               - {name: PYTORCH_NPU_ALLOC_CONF, value: "expandable_segments:True"}
               - {name: HCCL_OP_EXPANSION_MODE, value: AIV}

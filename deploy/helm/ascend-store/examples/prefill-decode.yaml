@@ -40,7 +40,6 @@ engines:
                 {"kv_connector": "AscendPoolConnector", "kv_role": "kv_producer",
                  "kv_connector_extra_config": {"handover": true}}
             env: &env
-              - {name: PYTHONHASHSEED, value: "0"}
               - {name: HF_HOME, value: /models}
               - {name: PYTORCH_NPU_ALLOC_CONF, value: "expandable_segments:True"}
               - {name: HCCL_IF_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
