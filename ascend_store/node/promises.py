@@ -90,6 +90,10 @@ class Promises:
                 rows = self._memory.present(run)
                 self._backend.hasten(rows[rows != NONE])
 
+    def renew(self, name: str, seconds: float) -> None:
+        for promise in self._by_name.get(name, ()):
+            promise.lapses_at = max(promise.lapses_at, self._clock() + seconds)
+
     def release(self, name: str) -> None:
         for promise in list(self._by_name.get(name, ())):
             self._end(promise)

@@ -254,6 +254,8 @@ class Server:
                 self._hints.hear(request.notice)
             case wire.Promise():
                 tiers.promises.make(client.tenure, request, send)
+            case wire.Renew():
+                tiers.promises.renew(request.name, request.seconds)
             case wire.Release():
                 tiers.promises.release(request.name)
             case wire.Status():
@@ -287,6 +289,7 @@ class Server:
             tiers={link.tier: link.label for link in self._lower.links},
             direct_only=not all(link.moves_data for link in self._lower.links),
             takes_promises=True,
+            takes_renewals=True,
         )
         client.channel.send(welcome, self._memory.descriptor if hello.maps_memory else None)
         if hello.maps_memory:

@@ -167,6 +167,9 @@ class IndexClient:
             return False
         return self._notify(wire.Promise(name=name, runs=[*runs], seconds=seconds, travels=travels))
 
+    def renew(self, name: str, seconds: float) -> None:
+        self._notify(wire.Renew(name=name, seconds=seconds))
+
     def release(self, name: str) -> None:
         self._notify(wire.Release(name=name))
 
@@ -200,12 +203,14 @@ class IndexClient:
             self._connection.close()
             self._connection = None
 
-    def _notify(self, request: wire.Promise | wire.Release) -> bool:
+    def _notify(self, request: wire.Promise | wire.Renew | wire.Release) -> bool:
         try:
             connection = self._healthy()
         except PoolError:
             return False
         if self._direct or connection.welcome is None or not connection.welcome.takes_promises:
+            return False
+        if isinstance(request, wire.Renew) and not connection.welcome.takes_renewals:
             return False
         if connection.channel.backlog > wire.MAX_MESSAGE_BYTES:
             return False

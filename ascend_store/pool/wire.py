@@ -131,6 +131,16 @@ class Promise(Message, kw_only=True):
     travels: bool = True
 
 
+class Renew(Message, kw_only=True):
+    """Gives the promises of this name so many seconds from now, if they have not ended.
+
+    Only to a node that `takes_renewals`. Not answered.
+    """
+
+    name: Name
+    seconds: Seconds
+
+
 class Release(Message, kw_only=True):
     """Ends the promises of this name. Not answered."""
 
@@ -173,6 +183,7 @@ class Welcome(Message, kw_only=True):
     direct_only: bool = False
     """The backend is bound to the device, so the node cannot move pages to it."""
     takes_promises: bool = False
+    takes_renewals: bool = False
 
 
 class Refused(Message, kw_only=True):
@@ -274,6 +285,7 @@ Request = (
     | Report
     | Hinted
     | Promise
+    | Renew
     | Release
     | Rank
     | Listed

@@ -1,19 +1,26 @@
 """Hands a request from a prefill engine to a decode engine, in the pool's ordinary pages.
 
 The first makes an `Offer`, whose `Receipt` travels with the request. The second `Wait`s for it.
+
+One API call can be many requests: one for each prompt of a list, times one for each of `n` samples.
+Its response leaves when the last of them has finished, and has room for only one receipt. So the
+prefill engine keeps the pages of a `Batch` together, and a decode request that is given the receipt
+of another prompt works out for itself which pages will come.
 """
 
 import logging
 import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ascend_store.core.chain import Chain
 from ascend_store.core.hit_rule import Hit
 from ascend_store.core.jobs import Run
 from ascend_store.core.namespace import digest
-from ascend_store.core.pool import PoolIndex
+from ascend_store.core.pages import Pages
 from ascend_store.core.reasons import Reason
 from ascend_store.scheduler.inquiry import Inquiry
 
@@ -42,6 +49,43 @@ class Receipt(NamedTuple):
     """Follows from the last page's key, so the reader can tell whether it would find that page."""
     refusal: Reason | None = None
     """Why the pages will not come."""
+    prompt_index: int = 0
+    """Which of its batch's prompts `num_tokens` and `name` are about."""
+    scope: str = ""
+    """A digest of all that goes into the batch's keys, except the tokens."""
+    max_tokens: int = 0
+    """No prompt of the batch is stored beyond so many tokens, unless it is 0."""
+
+
+class Position(NamedTuple):
+    """Where a request stands in its API call."""
+
+    call_id: str
+    prompt_index: int = 0
+    sample_index: int = 0
+
+
+@dataclass(eq=False)
+class Batch:
+    """The requests of one API call that have reached this prefill engine."""
+
+    arrived: set[Position] = field(default_factory=set)
+    num_running: int = 0
+    held: set[str] = field(default_factory=set)
+    """The names of the pages that are promised for its finished requests."""
+    finished_at: float = inf
+    """When a request of the batch last finished."""
+
+
+class PromisingPool(Protocol):
+    """The calls that a hand-over makes to the node. `PoolIndex` describes the first and last."""
+
+    def promise(self, name: str, runs: Sequence[Pages], seconds: float) -> bool: ...
+
+    def renew(self, name: str, seconds: float) -> None:
+        """Give the promises of that name so long from now. One that has ended stays ended."""
+
+    def release(self, name: str) -> None: ...
 
 
 class _Strikes(NamedTuple):
@@ -52,11 +96,52 @@ class _Strikes(NamedTuple):
 class Handovers:
     """One engine's, on either side."""
 
-    def __init__(self, pool: PoolIndex, timeout_s: float, clock: Callable[[], float]) -> None:
+    def __init__(self, pool: PromisingPool, timeout_s: float, clock: Callable[[], float]) -> None:
         self.pool, self.timeout_s, self.clock = pool, timeout_s, clock
         self.sender = secrets.token_hex(16)
         self._strikes: dict[str, _Strikes] = {}
         self._warned: set[tuple[object, ...]] = set()
+        self._batches: dict[str, Batch] = {}
+        self._next_renewal = -inf
+        self._num_readers: Counter[str] = Counter()
+
+    def join_batch(self, position: Position) -> Batch:
+        """A client may reuse a call's id, so a position that is taken starts a new batch."""
+        batch = self._batches.get(position.call_id)
+        if batch is None or position in batch.arrived:
+            batch = self._batches[position.call_id] = Batch()
+        batch.arrived.add(position)
+        batch.num_running += 1
+        return batch
+
+    def renew_batches(self) -> None:
+        """Keep the pages of finished requests while others of their batch delay the response.
+
+        The engine calls this in every step. A batch is remembered for as long as its pages are
+        kept, since its first request can finish before its second arrives.
+        """
+        if (now := self.clock()) < self._next_renewal:
+            return
+        self._next_renewal = now + self.timeout_s / 4
+        for call_id, batch in list(self._batches.items()):
+            if batch.num_running:
+                self.renew(batch)
+            elif now > batch.finished_at + self.timeout_s:
+                del self._batches[call_id]
+
+    def renew(self, batch: Batch) -> None:
+        for name in batch.held:
+            self.pool.renew(_promise_name(name), self.timeout_s)
+
+    def add_reader(self, name: str) -> None:
+        self._num_readers[name] += 1
+
+    def remove_reader(self, name: str) -> None:
+        """Requests with one prompt share their pages, which the last of them releases."""
+        self._num_readers[name] -= 1
+        if not self._num_readers[name]:
+            del self._num_readers[name]
+            _release(self.pool, name)
 
     def is_worth_waiting(self, sender: str) -> bool:
         """Engines that share no node and no backend cannot tell, except by waiting in vain.
@@ -93,11 +178,16 @@ class Handovers:
 
 
 class Offer:
-    """The prefill engine's side of one request. Its owner ends it with `receipt` or `withdraw`."""
+    """The prefill engine's side of one request. Its owner ends it with `receipt` or `abort`."""
 
-    def __init__(self, handovers: Handovers) -> None:
-        self._handovers = handovers
-        self._receipt = Receipt(handovers.sender, refusal=Reason.BYPASSED)
+    def __init__(self, handovers: Handovers, position: Position, max_tokens: int) -> None:
+        self._handovers, self._batch = handovers, handovers.join_batch(position)
+        self._receipt = Receipt(
+            handovers.sender,
+            refusal=Reason.BYPASSED,
+            prompt_index=position.prompt_index,
+            max_tokens=max_tokens,
+        )
         self._page_tokens = 1
         self._runs: list[Run] = []
         self._doubt: Reason | None = None
@@ -105,11 +195,15 @@ class Offer:
 
     def start(self, inquiry: Inquiry, num_tokens: int) -> None:
         """The request has been admitted, or admitted again, and so long a hit will be saved."""
-        self.withdraw()
+        self._withdraw()
         chain, outage = inquiry.chain, inquiry.presence.trouble if inquiry.presence else None
         end = min(num_tokens, chain.end)
-        self._receipt = Receipt(
-            self._handovers.sender, chain.scope.namespace.id, end, _name(chain, end)
+        self._receipt = self._receipt._replace(
+            namespace=chain.scope.namespace.id,
+            num_tokens=end,
+            name=_name(chain, end),
+            refusal=None,
+            scope=_scope_name(chain),
         )
         self._page_tokens, self._runs = chain.spec.page_tokens, _runs(chain, end)
         self._doubt = inquiry.trouble or (outage if outage is Reason.BACKEND_DOWN else None)
@@ -133,20 +227,38 @@ class Offer:
         self._receipt = self._receipt._replace(refusal=self._receipt.refusal or reason)
 
     def receipt(self) -> Receipt:
-        """The request has ended. The reader's time starts now."""
-        if not self._promise() and self._doubt is not None:
+        """The request has ended. If it is its batch's last, the readers' time starts now."""
+        self._leave_batch()
+        if not self._batch.num_running:
+            self._handovers.renew(self._batch)
+        if self._promise():
+            self._batch.held.add(self._receipt.name)
+        elif self._doubt is not None:
             self.refuse(self._doubt)
         return self._receipt
 
-    def withdraw(self) -> None:
-        if self._promised_at > -inf:
-            self._promised_at = -inf
+    def abort(self) -> None:
+        """The call will have no response, so nobody comes for the pages of its other requests."""
+        self._leave_batch()
+        self._withdraw()
+        while self._batch.held:
+            _release(self._handovers.pool, self._batch.held.pop())
+
+    def _leave_batch(self) -> None:
+        self._batch.num_running -= 1
+        self._batch.finished_at = self._handovers.clock()
+
+    def _withdraw(self) -> None:
+        if self._promised_at > -inf and self._receipt.name not in self._batch.held:
             _release(self._handovers.pool, self._receipt.name)
+        self._promised_at = -inf
 
     def _promise(self) -> bool:
-        self.withdraw()
+        self._withdraw()
         if self._receipt.refusal is not None or not self._runs:
             return False
+        if self._receipt.name in self._batch.held:
+            return True  # a request with the same prompt has, and its reader may have released them
         pool, pages = self._handovers.pool, [run.pages(0) for run in self._runs]
         self._promised_at = self._handovers.clock()
         return pool.promise(_promise_name(self._receipt.name), pages, self._handovers.timeout_s)
@@ -155,11 +267,20 @@ class Offer:
 class Wait:
     """The decode engine's side of one request, from its arrival. Its owner ends it with `close`."""
 
-    def __init__(self, handovers: Handovers, receipt: Receipt | None, is_announced: bool) -> None:
+    def __init__(
+        self,
+        handovers: Handovers,
+        receipt: Receipt | None,
+        is_announced: bool,
+        prompt_index: int = 0,
+    ) -> None:
         """A request that is not announced as handed over may have come straight to this engine."""
         self._handovers, self._receipt, self._is_announced = handovers, receipt, is_announced
         self._sender = receipt.sender if receipt else _ANY_SENDER if is_announced else _NO_SENDER
-        self._name = receipt.name if receipt else ""
+        self._has_own_receipt = receipt is not None and receipt.prompt_index == prompt_index
+        self._name = ""
+        if receipt is not None and self._has_own_receipt:
+            self._read(receipt.name)
         self._since = self._progress_at = self._next_poll = handovers.clock()
         self.next_look = self._since
         """When the engine should ask again, if nothing else makes it step."""
@@ -169,6 +290,11 @@ class Wait:
         self.trouble: Reason | None = None
         """Why the pages that are absent did not come."""
 
+    def start(self, inquiry: Inquiry) -> None:
+        """The request's keys are known. It may be aborted before the engine first asks for them."""
+        if not (self._has_own_receipt or self.is_over):
+            self._read(_name(inquiry.chain, self._expected_hit(inquiry)))
+
     def goes_on(self, inquiry: Inquiry, hit: Hit, num_local: int) -> bool:
         """Given the latest answer, whether the request is to wait for a longer hit."""
         self.is_over = self.is_over or not self._should_wait(inquiry, hit, num_local)
@@ -176,17 +302,31 @@ class Wait:
 
     def close(self) -> None:
         """This engine has the pages, or will do without them."""
-        name, self._name, self.is_over = self._name, "", True
+        self.is_over = True
+        self._read("")
+
+    def _read(self, name: str) -> None:
+        """Become a reader of these pages, and of no others."""
+        before, self._name = self._name, name
         if name:
-            _release(self._handovers.pool, name)
+            self._handovers.add_reader(name)
+        if before:
+            self._handovers.remove_reader(before)
+
+    def _expected_hit(self, inquiry: Inquiry) -> int:
+        """How many of this request's tokens the prefill engine stores, if all goes well."""
+        receipt, chain = self._receipt, inquiry.chain
+        end = min(chain.spec.longest_hit(inquiry.num_tokens), chain.end)
+        if receipt is None:
+            return end
+        if self._has_own_receipt and receipt.refusal is None:
+            return min(end, chain.spec.align(receipt.num_tokens))
+        return min(end, chain.spec.align(receipt.max_tokens or end))
 
     def _should_wait(self, inquiry: Inquiry, hit: Hit, num_local: int) -> bool:
         handovers, receipt, chain = self._handovers, self._receipt, inquiry.chain
-        end = min(chain.spec.longest_hit(inquiry.num_tokens), chain.end)
-        if receipt is None:
-            self._name = self._name or _name(chain, end)
-        elif receipt.refusal is None:
-            end = min(end, chain.spec.align(receipt.num_tokens))
+        self.start(inquiry)  # the lookup may have learnt of a later epoch, and so of other keys
+        end = self._expected_hit(inquiry)
         if hit.position >= end:
             if end > num_local:
                 handovers.note_arrival(self._sender)
@@ -228,7 +368,7 @@ class Wait:
                 receipt.namespace,
                 own,
             )
-        elif receipt.name != _name(chain, receipt.num_tokens):
+        elif self._has_other_keys(receipt, chain):
             warn(
                 "a prefill engine has stored a request under other keys than this engine has for "
                 "it. Their tokens or adapters differ, this cache needs the same TP size on both, "
@@ -237,6 +377,15 @@ class Wait:
         else:
             return False
         return True
+
+    def _has_other_keys(self, receipt: Receipt, chain: Chain) -> bool:
+        if self._has_own_receipt:
+            return receipt.name != _name(chain, receipt.num_tokens)
+        return bool(receipt.scope) and receipt.scope != _scope_name(chain)
+
+
+def _scope_name(chain: Chain) -> str:
+    return digest(chain.scope.prefix.hex())
 
 
 def _name(chain: Chain, end: int) -> str:
@@ -250,7 +399,7 @@ def _promise_name(name: str) -> str:
     return f"prompt/{name}"
 
 
-def _release(pool: PoolIndex, name: str) -> None:
+def _release(pool: PromisingPool, name: str) -> None:
     pool.release(_promise_name(name))
 
 

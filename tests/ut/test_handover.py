@@ -1,5 +1,6 @@
 """Two store schedulers on one tier, joined as a proxy joins them, with the time in hand."""
 
+import itertools
 import json
 import logging
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from ascend_store.core.jobs import ABSENT
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, Reason
-from ascend_store.engines.vllm.handover import KEY, Exchange
+from ascend_store.engines.vllm.handover import KEY, Exchange, position_of
 from ascend_store.engines.vllm.options import read_options
 from ascend_store.scheduler.handover import BRIEF_S, Handovers
 from ascend_store.scheduler.saves import Saving
@@ -34,6 +35,7 @@ class Side(Engine):
         if beside:
             self.pool.tier = beside.pool.tier
         self.pool.promise, self.pool.release = self._promise, self._release
+        self.pool.renew = self._renew
         handovers = Handovers(self.pool, TIMEOUT_S, lambda: self.now)
         self.exchange = Exchange(handovers, role, self.store.ledger)
 
@@ -42,27 +44,38 @@ class Side(Engine):
             self.promised[name] = sum(run.num_pages for run in runs), self.now + seconds
         return not self.pool.failure
 
+    def _renew(self, name, seconds):
+        if name in self.promised:
+            self.promised[name] = self.promised[name][0], self.now + seconds
+
     def _release(self, name):
         self.promised.pop(name, None)
 
-    def add(self, params, num_tokens=600, text="a", max_tokens=1, **fields):
+    def add(self, params, num_tokens=600, text="a", max_tokens=1, id="r", **fields):
+        """The other methods are about this request, until `turn_to` is given an earlier one."""
         self.request = SimpleNamespace(
-            request_id="r", kv_transfer_params=params, max_tokens=max_tokens, pooling_params=None
+            request_id=id, kv_transfer_params=params, max_tokens=max_tokens, pooling_params=None
         )
         part = self.exchange.part(self.request)
-        self.prompt = prompt(num_tokens, text, handover=part)._replace(**fields)
+        self.prompt = prompt(num_tokens, text, handover=part)._replace(id=id, **fields)
         self.store.arrive(self.prompt)
+        return self.request, self.prompt
+
+    def turn_to(self, added):
+        self.request, self.prompt = added
+        return self
 
     def end(self, status="FINISHED_LENGTH_CAPPED"):
         self.request.status = SimpleNamespace(name=status)
-        self.store.finish("r", self.prompt.num_tokens)
+        self.store.finish(self.prompt.id, self.prompt.num_tokens)
         return json.loads(json.dumps(self.exchange.finish(self.request)))
 
     def prefill(self, params=TO_PREFILL, sources=table, **request):
         """Its saves are still to be made."""
-        self.add(params, **request)
+        if params is not ...:
+            self.add(params, **request)
         self.admit(self.prompt, sources=sources)
-        self.store.advance("r", self.prompt.num_tokens)
+        self.store.advance(self.prompt.id, self.prompt.num_tokens)
         return self.end()
 
     def wait(self, until=float("inf")):
@@ -77,7 +90,7 @@ class Side(Engine):
         if params is not ...:
             self.add(params, **request)
         num_tokens = self.wait().num_tokens
-        self.store.admit("r", num_tokens, table, table, Saving(False, False))
+        self.store.admit(self.prompt.id, num_tokens, table, table, Saving(False, False))
         self.work()
         assert self.end() is None
         return self.now - started, num_tokens, dict(self.pool.visits[-1].misses)
@@ -309,6 +322,7 @@ def test_an_engine_of_both_roles_does_as_each_request_says():
         *(None, 7, "x", [], {}),
         *({"num_tokens": value} for value in (-1, 1 << 70, True, 1.5, "many", None)),
         *({"name": value} for value in ("x" * 10**6, "\ud800", "0" * 32 + "\n", 3)),
+        *({"prompt_index": -1}, {"max_tokens": "all"}, {"scope": "x"}),
         *({"sender": []}, {"namespace": "%s\n"}, {"refusal": "tired"}, {"refusal": {}}),
     ],
     ids=lambda damage: ascii(damage)[:30],
@@ -395,3 +409,171 @@ def test_the_reader_waits_only_for_as_many_tokens_as_the_writer_may_save():
     params = producer.end()
     producer.work()
     assert consumer.decode(params) == (0, 288, {"not_stored": 304})
+
+
+LENGTHS = {"a": 600, "b": 300, "c": 900}
+
+
+def call(side, params, texts="abc", n=1, **fields):
+    """Add the requests that vLLM makes of one completion call, and return them in that order."""
+    return [
+        side.add(params, LENGTHS[text], text, id=f"{sample}cmpl-x-{index}-0badcafe", **fields)
+        for index, text in enumerate(texts)
+        for sample in ([f"{each}_" for each in range(n)] if n > 1 else [""])
+    ]
+
+
+def prefill_call(producer, params=TO_PREFILL, **options):
+    """Return the `kv_transfer_params` that each request finishes with."""
+    return [producer.turn_to(each).prefill(...) for each in call(producer, params, **options)]
+
+
+def idle(side, seconds):
+    """Step for so long, and check that no promise runs out meanwhile."""
+    for _ in range(seconds):
+        side.now += 1
+        assert all(lapses_at > side.now for _, lapses_at in side.promised.values())
+        side.exchange.step()
+
+
+@pytest.mark.parametrize(
+    ("request_id", "position"),
+    [
+        ("cmpl-abc-2-0badcafe", ("cmpl-abc", 2, 0)),
+        ("cmpl-abc-2-12345678", ("cmpl-abc", 2, 0)),
+        ("cmpl-abc-12", ("cmpl-abc", 12, 0)),
+        ("3_cmpl-my-7-0badcafe-1-0badcafe", ("cmpl-my-7-0badcafe", 1, 3)),
+        ("3_chatcmpl-my-7-0badcafe", ("chatcmpl-my-7-0badcafe", 0, 3)),
+        ("17-0badcafe", ("17-0badcafe", 0, 0)),
+    ],
+)
+def test_a_requests_id_tells_its_place_in_its_call(request_id, position):
+    assert position_of(request_id) == position
+
+
+@pytest.mark.parametrize("groups", [(FULL,), (FULL, WINDOW)])
+@pytest.mark.parametrize("passed_on", [0, 1, 2])
+def test_any_one_receipt_hands_over_every_prompt_of_a_list(groups, passed_on, caplog):
+    producer, consumer = pair(groups)
+    readers = call(consumer, prefill_call(producer)[passed_on])
+    assert all(consumer.turn_to(each).wait(until=consumer.now + 1) is None for each in readers)
+    producer.work()
+    for reader, hit, num_left in zip(readers[::-1], (896, 288, 592), (2, 1, 0), strict=True):
+        assert consumer.turn_to(reader).decode(...)[1:] == (hit, {})
+        assert len(producer.promised) == num_left
+    assert not caplog.text
+
+
+def test_a_prompt_that_goes_on_from_the_first_is_awaited_to_its_own_end():
+    producer, consumer = pair()
+    params = producer.prefill(id="cmpl-x-0", num_tokens=300)
+    producer.work()
+    producer.prefill(id="cmpl-x-1")
+    consumer.add(params, id="cmpl-x-1")
+    assert consumer.wait(until=1) is None
+    producer.work()
+    assert consumer.decode(...)[1:] == (592, {})
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_pages_are_kept_from_the_end_of_the_lists_last_prompt(order):
+    producer, _ = pair()
+    requests = call(producer, TO_PREFILL)
+    for index in order:
+        idle(producer, 3 * TIMEOUT_S + 1)
+        producer.turn_to(requests[index]).prefill(...)
+    assert [at for _, at in producer.promised.values()] == [producer.now + TIMEOUT_S] * 3
+    with pytest.raises(AssertionError):  # with no reader, they do lapse
+        idle(producer, TIMEOUT_S)
+
+
+def test_a_prompt_may_finish_before_the_next_arrives_and_a_calls_id_may_be_used_again():
+    producer, _ = pair()
+    producer.prefill(id="cmpl-x-0")
+    idle(producer, 3)
+    producer.add(TO_PREFILL, text="b", id="cmpl-x-1")
+    idle(producer, 3 * TIMEOUT_S)
+    producer.prefill(...)
+
+    producer.promised.clear()  # as their readers do
+    producer.prefill(id="cmpl-x-0")
+    assert len(producer.promised) == 1
+    producer.now += 2 * TIMEOUT_S
+    producer.exchange.step()
+    assert not producer.exchange._handovers._batches
+
+
+@pytest.mark.parametrize("options", [{"texts": "aa"}, {"texts": "a", "n": 2}])
+def test_the_last_reader_of_equal_prompts_releases_them(options):
+    producer, consumer = pair()
+    first, second = call(consumer, prefill_call(producer, **options)[0], **options)
+    producer.work()
+    assert consumer.turn_to(first).decode(...)[1] == 592 and producer.promised
+    assert consumer.turn_to(second).decode(...)[1] == 592 and not producer.promised
+
+
+def test_pages_that_were_read_before_their_list_ended_are_not_held_again():
+    producer, consumer = pair()
+    first, same, last = call(producer, TO_PREFILL, "aab")
+    producer.turn_to(first).prefill(...)
+    producer.work()
+    for reader in call(consumer, AT_ONCE, "aa"):
+        consumer.turn_to(reader).decode(...)
+    idle(producer, TIMEOUT_S)
+    for request in (same, last):
+        producer.turn_to(request).prefill(...)
+    assert [num_pages for num_pages, _ in producer.promised.values()] == [3]
+
+
+def test_a_list_that_is_aborted_on_either_side_leaves_nothing_held():
+    producer, consumer = pair()
+    first, *others = call(producer, TO_PREFILL)
+    producer.turn_to(first).prefill(...)
+    for request in others:
+        producer.turn_to(request).end("FINISHED_ABORTED")
+    assert not producer.promised
+
+    for reader in call(consumer, prefill_call(producer)[0]):
+        assert producer.promised
+        consumer.turn_to(reader).end("FINISHED_ABORTED")  # before the engine has asked for it
+    assert not producer.promised
+
+
+@pytest.mark.parametrize("why", ["handover_refused", "other_namespace", "not_stored"])
+def test_no_prompt_of_a_list_waits_where_the_first_would_wait_in_vain(why):
+    producer, consumer = pair()
+    own = prompt(1).scope
+    fields = {
+        "handover_refused": {"hint": Hint(stores=False)},
+        "other_namespace": {"scope": Scope(Namespace({"weights": "other"}), own.terms_id)},
+        "not_stored": {"scope": Scope(own.namespace, "another TP size")},
+    }
+    _, reader, _ = call(consumer, prefill_call(producer, **fields[why])[0])
+    assert consumer.turn_to(reader).decode(...) == (0, 0, {why: 288})
+
+
+def test_a_cap_on_the_tokens_to_save_holds_for_every_prompt_of_a_list():
+    producer, consumer = pair()
+    replies = []
+    for request in call(producer, TO_PREFILL | {"max_offload_tokens": 400}, "ba"):
+        added = producer.turn_to(request).prompt
+        producer.store.match(added, 0)
+        producer.store.admit(added.id, 0, table, table, Saving(max_tokens=400))
+        producer.store.advance(added.id, added.num_tokens)
+        replies.append(producer.end())
+    producer.work()
+    found = [consumer.turn_to(each).decode(...) for each in call(consumer, replies[0], "ba")]
+    assert found == [(0, 288, {}), (0, 400, {"not_stored": 192})]
+    assert not producer.promised
+
+
+def test_a_receipt_of_the_release_before_hands_over_a_list_too():
+    producer, consumer = pair()
+    params = prefill_call(producer)[0]
+    for field in ("prompt_index", "scope", "max_tokens"):
+        del params[KEY][field]
+    readers = call(consumer, params)
+    assert consumer.turn_to(readers[2]).wait(until=1) is None
+    producer.work()
+    assert [consumer.turn_to(each).decode(...)[1] for each in readers] == [592, 288, 896]
+    assert not producer.promised

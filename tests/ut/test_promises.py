@@ -1,5 +1,7 @@
 """Pages that one engine has promised to another: ordinary ones, and those in transit."""
 
+import signal
+
 import pytest
 
 from ascend_store.core.backend import Result
@@ -9,6 +11,9 @@ from ascend_store.node import promises
 from ascend_store.node.lower.messages import Op
 from ascend_store.node.tier import Tenure
 from ascend_store.pool import wire
+from ascend_store.pool.index_client import IndexClient
+from ascend_store.settings import load_settings
+from tests.nodes import eventually
 from tests.ut.lower import Node
 from tests.ut.pages import PAGE, chain, present, run
 
@@ -58,6 +63,37 @@ def test_promised_pages_enter_a_full_memory_and_stay_until_the_promise_ends(evic
     node.settle(11 if ends_by == "time" else 0)
     assert (node.memory.pinned_bytes, len(node.tiers.promises)) == (0, 0)
     assert node.memory.counts["promises_lapsed"] == (ends_by == "time")
+
+
+def test_a_renewal_prolongs_a_promise_and_revives_none():
+    node = Node(tiers=())
+    for name in "ab":
+        promise(node, run(KEYS), name)
+    node.tiers.promises.release("b")
+    node.settle(8)
+    for name in "ab":
+        node.tiers.promises.renew(name, 10)
+    node.settle(8)
+    assert len(node.tiers.promises) == 1
+    node.settle(3)
+    assert (len(node.tiers.promises), node.memory.counts["promises_lapsed"]) == (0, 1)
+
+
+def test_a_client_sends_renewals_only_to_a_node_that_takes_them(node):
+    pool = IndexClient(load_settings({"dir": node.dir}))
+    welcome = eventually(pool.welcome)
+    node.process.send_signal(signal.SIGSTOP)  # so that it reads all of these in one turn
+    try:
+        assert pool.promise("renewed", [run(KEYS)], 0)
+        pool.renew("renewed", 600)
+        welcome.takes_renewals = False
+        assert pool.promise("not renewed", [run(KEYS)], 0)
+        pool.renew("not renewed", 600)
+    finally:
+        node.process.send_signal(signal.SIGCONT)
+    eventually(lambda: node.count("promises_lapsed"))
+    assert (node.status()["promises"], node.count("promises_lapsed")) == (1, 1)
+    pool.close()
 
 
 def test_promised_pages_go_to_the_backend_first_and_that_ends_the_promise():

@@ -1,5 +1,6 @@
 """Reads and answers the `kv_transfer_params` with which a proxy joins prefill to decode."""
 
+import re
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +9,7 @@ import msgspec
 from ascend_store.core.reasons import Reason
 from ascend_store.engines.patching import Call, wrap
 from ascend_store.scheduler import hints
-from ascend_store.scheduler.handover import Handovers, Offer, Receipt, Wait
+from ascend_store.scheduler.handover import Handovers, Offer, Position, Receipt, Wait
 from ascend_store.scheduler.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -18,14 +19,22 @@ if TYPE_CHECKING:
 KEY = "ascend_store_handover"
 Params = dict[str, object]
 _Id = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{32})?\Z")]
+_MAX_COUNT = (1 << 31) - 1
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_COUNT)]
+
+_SAMPLE_ID = re.compile(r"(?P<index>\d{1,7})_(?P<parent>.+)", re.DOTALL)
+_PROMPT_ID = re.compile(r"(?P<call>cmpl-.*?)-(?P<index>\d{1,7})(-[0-9a-f]{8})?", re.DOTALL)
 
 
 class _SoundReceipt(msgspec.Struct):
     sender: _Id
     namespace: _Id
-    num_tokens: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+    num_tokens: _Count
     name: _Id
     refusal: Reason | None = None
+    prompt_index: _Count = 0
+    scope: _Id = ""
+    max_tokens: _Count = 0
 
 
 class Exchange:
@@ -49,8 +58,11 @@ class Exchange:
         elif isinstance(part, Offer):
             if request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
                 return answer(request, self._role, part.receipt())
-            part.withdraw()
+            part.abort()
         return None
+
+    def step(self) -> None:
+        self._handovers.renew_batches()
 
     def rest_while_waiting(self, core: "EngineCore") -> None:
         """With only such requests, vLLM would make an empty step every millisecond."""
@@ -80,9 +92,10 @@ class Exchange:
         return max(min(polls) - self._handovers.clock(), 0.0)
 
     def _read(self, request: "Request") -> Offer | Wait | None:
-        params = params_of(request)
+        params, position = params_of(request), position_of(request.request_id)
         if _is_prefill(request, self._role):
-            return Offer(self._handovers)
+            max_tokens = min(max_offload_tokens(request) or 0, _MAX_COUNT)
+            return Offer(self._handovers, position, max_tokens)
         if self._role == "kv_producer":
             return None
         if "do_remote_prefill" not in params and self._role == "kv_consumer":
@@ -97,7 +110,22 @@ class Exchange:
         except (msgspec.ValidationError, UnicodeError):
             self._handovers.warn(f"a request's {KEY} is malformed, so it waits for no pages")
             return None
-        return Wait(self._handovers, Receipt(*msgspec.structs.astuple(sound)), is_announced=True)
+        receipt = Receipt(**msgspec.structs.asdict(sound))
+        return Wait(self._handovers, receipt, is_announced=True, prompt_index=position.prompt_index)
+
+
+def position_of(request_id: str) -> Position:
+    """vLLM tells the engine which requests are of one API call only through their ids.
+
+    Prompt 2 of a completion call is `cmpl-<call>-2`, to which vLLM appends eight random hex digits
+    unless that is turned off. With `n` above 1, sample 3 of any request has `3_` in front.
+    """
+    sample_index = 0
+    if sample := _SAMPLE_ID.fullmatch(request_id):
+        request_id, sample_index = sample["parent"], int(sample["index"])
+    if prompt := _PROMPT_ID.fullmatch(request_id):
+        return Position(prompt["call"], int(prompt["index"]), sample_index)
+    return Position(request_id, 0, sample_index)
 
 
 def answer(request: "Request", role: str, receipt: Receipt) -> Params | None:
@@ -116,6 +144,12 @@ def _is_prefill(request: "Request", role: str) -> bool:
     is_implied = role == "kv_producer" and request.max_tokens == 1 and not request.pooling_params
     said = params_of(request).get("do_remote_decode", is_implied)
     return role != "kv_consumer" and said is True
+
+
+def max_offload_tokens(request: "Request") -> int | None:
+    """vLLM's own connectors take this cap, and also ignore one that is no count."""
+    cap = params_of(request).get("max_offload_tokens")
+    return cap if type(cap) is int and cap >= 0 else None
 
 
 def params_of(request: "Request") -> Params:

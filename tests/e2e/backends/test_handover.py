@@ -7,6 +7,7 @@ import pytest
 from tests import models
 from tests.e2e.backends.cluster import cluster
 from tests.e2e.backends.test_two_hosts import PATIENT, folder, hosts, start  # noqa: F401
+from tests.e2e.vllm.conftest import gate  # noqa: F401
 from tests.e2e.vllm.engine import ENVIRONMENT, connector
 from tests.e2e.vllm.test_handover import (
     HANDOVER,
@@ -62,27 +63,55 @@ def test_w10_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts
         eventually(lambda: near.count("tokens_hit.backend") == 256)
 
 
-def test_with_direct_transfer(hosts, folder, monkeypatch):  # noqa: F811
+@pytest.fixture
+def running(hosts, folder):  # noqa: F811
+    with cluster("redis", hosts, folder) as running:
+        yield running
+
+
+@pytest.fixture
+def stand_ins(running, folder, monkeypatch):  # noqa: F811
+    """Starts a prefill engine on the first host's node, and a decode engine on the second's."""
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     from tests.e2e.vllm.stand_in import StandIn
 
-    model = models.save(folder / "model", "llama")
-    with cluster("redis", hosts, folder) as running:
-        direct = {"transfer": "direct", "backend": running.servers.url, "staging_memory": "16MiB"}
-        producer, consumer = (
-            StandIn(
-                model, connector(node.dir, role, **PATIENT | HANDOVER | direct), cases()["mamba"]
-            )
-            for node, role in zip(running.nodes, ("kv_producer", "kv_consumer"), strict=True)
-        )
-        try:
-            waiting = add(consumer, tokens(600), {"do_remote_prefill": True}, 20)
-            for _ in range(10):
-                consumer.turn()
-            finish(producer, add(producer, tokens(600), TO_PREFILL))
-            assert finish(consumer, waiting).cached == 592
-            assert [node.status()["pages"] for node in running.nodes] == [0, 0]
-        finally:
-            producer.shutdown()
-            consumer.shutdown()
+    model, engines = models.save(folder / "model", "llama"), []
+
+    def stand_ins(**settings):
+        for node, role in zip(running.nodes, ("kv_producer", "kv_consumer"), strict=True):
+            transfer = connector(node.dir, role, **PATIENT | HANDOVER | settings)
+            engines.append(StandIn(model, transfer, cases()["mamba"]))
+        return engines
+
+    yield stand_ins
+    for engine in engines:
+        engine.shutdown()
+
+
+def test_with_direct_transfer(running, stand_ins):
+    direct = {"transfer": "direct", "backend": running.servers.url, "staging_memory": "16MiB"}
+    producer, consumer = stand_ins(**direct)
+    waiting = add(consumer, tokens(600), {"do_remote_prefill": True}, 20)
+    for _ in range(10):
+        consumer.turn()
+    finish(producer, add(producer, tokens(600), TO_PREFILL))
+    assert finish(consumer, waiting).cached == 592
+    assert [node.status()["pages"] for node in running.nodes] == [0, 0]
+
+
+def test_every_prompt_of_a_list_reaches_the_other_host(running, stand_ins, gate):  # noqa: F811
+    producer, consumer = stand_ins()
+    prompts = {f"cmpl-call-{i}": tokens(length, i) for i, length in enumerate((900, 300, 600))}
+    opened = gate(producer.workers[0], "save")
+    made = [add(producer, prompt, TO_PREFILL, 1, name) for name, prompt in prompts.items()]
+    params, *_ = (finish(producer, request).reply for request in made)
+    waiting = [add(consumer, prompt, params, 5, name) for name, prompt in prompts.items()]
+    finish(consumer, add(consumer, tokens(40), {"do_remote_prefill": False}, 5))
+    assert {request.status.name for request in waiting} == {"WAITING"}
+    opened.set()
+    producer.run()
+    assert [finish(consumer, request).cached for request in waiting] == [896, 288, 592]
+    near = running.nodes[0]
+    eventually(lambda: not near.status()["promises"])
+    assert not near.count("promises_lapsed")

@@ -121,7 +121,65 @@ def test_the_example_and_then_vllms_own_proxy_in_front_of_its_servers(node, tmp_
         eventually(lambda: decoder_hits() == 512 + 896)
         assert complete(prefiller) == answer
         eventually(lambda: not node.status()["promises"])
+
+        # The response has one `kv_transfer_params` for all of a list's prompts and samples.
+        prompts = [tokens(length, length) for length in (300, 700, 500, 700)]
+        body = {"prompt": prompts, "n": 2, "max_tokens": 4}
+        assert len(proxy.post("/v1/completions", body)["choices"]) == 8
+        eventually(lambda: decoder_hits() >= 512 + 896 + 256 + 640 + 384)
+        eventually(lambda: not node.status()["promises"])
+        assert not node.count("promises_lapsed")
     assert example.returncode == 0
+
+
+def complete_list(llm, prompts, params):
+    """Make the requests that the API server makes of one completion call with `n` of 2.
+
+    Return each prompt's `kv_transfer_params` and samples.
+    """
+    sampling = vllm.SamplingParams(
+        n=2,
+        top_k=1,
+        max_tokens=1 if params == TO_PREFILL else 8,
+        ignore_eos=True,
+        detokenize=False,
+        output_kind=vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        extra_args={"kv_transfer_params": params},
+    )
+    for index, prompt in enumerate(prompts):
+        llm.llm_engine.add_request(f"cmpl-call-{index}", {"prompt_token_ids": prompt}, sampling)
+    results = {}
+    while llm.llm_engine.has_unfinished_requests():
+        results |= {result.request_id: result for result in llm.llm_engine.step()}
+    return [
+        (result.kv_transfer_params, [list(output.token_ids) for output in result.outputs])
+        for _, result in sorted(results.items())
+    ]
+
+
+def test_every_prompt_of_a_list_is_handed_over(start, node, tmp_path):
+    producer = start("llama", role="kv_producer", settings=HANDOVER, in_process=False)
+    consumer = start("llama", role="kv_consumer", settings=HANDOVER)
+    prompts = [tokens(length, length) for length in (300, 900, 600)]
+    expected = [own_hit(consumer, prompt, len(prompt) // 128 * 128)[0] for prompt in prompts]
+
+    def num_lookups():
+        return sum(node.status()["latencies"]["lookup"]["counts"])
+
+    hold_back(producer, 0, tmp_path)
+    with ThreadPoolExecutor() as thread:
+        try:
+            (handed, _), *_ = producer.call(complete_list, prompts, TO_PREFILL)
+            before = num_lookups()
+            asked = thread.submit(consumer.call, complete_list, prompts, handed)
+            eventually(lambda: num_lookups() >= before + 6)
+            assert node.status()["promises"] == 3 and not asked.done()
+        finally:
+            (tmp_path / "open").touch()
+        assert [samples for _, samples in asked.result()] == [[each] * 2 for each in expected]
+    eventually(lambda: node.count("tokens_hit") >= 256 + 896 + 512)
+    eventually(lambda: not node.status()["promises"])
+    assert not [name for name in node.status()["counts"] if "handover" in name or "lapsed" in name]
 
 
 def test_h4_the_consumer_computes_what_a_producer_killed_in_mid_transfer_never_sent(
@@ -160,12 +218,12 @@ def side(stand_in, nodes):
     return side
 
 
-def add(engine, prompt, params, max_tokens=1):
+def add(engine, prompt, params, max_tokens=1, request_id=None):
     """The request gets the `kv_transfer_params` of its response, as `reply`."""
     sampling = vllm.SamplingParams(
         max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}
     )
-    return engine.add(prompt, params=sampling)
+    return engine.add(prompt, request_id=request_id, params=sampling)
 
 
 def finish(engine, request):
@@ -210,6 +268,18 @@ def test_every_byte_is_handed_over_and_the_next_turn_hits_on_the_answer(
     assert not [name for name in node.status()["counts"] if "dropped" in name or "lapsed" in name]
     for engine in (producer, consumer):
         engine.assert_nothing_held()
+
+
+def test_each_step_keeps_a_lists_first_prompt_while_its_second_runs(side, node, monkeypatch):
+    producer = side("kv_producer", cases()["dense"])
+    handovers, renewed = producer.scheduler.connector._scheduler._exchange._handovers, []
+    monkeypatch.setattr(handovers.pool, "renew", lambda *renewal: renewed.append(renewal))
+    first = add(producer, tokens(300), TO_PREFILL, request_id="cmpl-call-0")
+    add(producer, tokens(600, 1), TO_PREFILL, 1000, "cmpl-call-1")
+    name = finish(producer, first).reply["ascend_store_handover"]["name"]
+    handovers.clock = lambda: time.monotonic() + 150
+    producer.turn()
+    assert renewed == [(f"prompt/{name}", 300)]
 
 
 def test_l1_an_engine_that_only_waits_makes_few_steps_and_an_abort_frees_the_pages(
