@@ -67,11 +67,13 @@ def _versions() -> Finding:
 
 def _pool(target: Target) -> Iterator[Finding]:
     from ascend_store.cli.remote import Remote  # `--device` needs no gRPC
+    from ascend_store.cli.vllm_servers import replaced_connectors
     from ascend_store.client import AdminError
 
     where = "the node's folder"
     if not target.address:
         where = str(folder := load_settings({"dir": target.folder, "config": target.config}).dir)
+        yield from replaced_connectors(folder)
         try:
             state = control.started_status(folder)
         except StoreError as error:

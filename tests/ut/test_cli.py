@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 import typer
@@ -15,6 +16,7 @@ from ascend_store.cli.rates import Rates
 from ascend_store.cli.remote import plain
 from ascend_store.cli.screen import draw
 from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.engines.vllm.command_line import served_names
 from ascend_store.v1 import admin_pb2 as pb
 
 CHAT = [{"role": "system", "content": "Sé breve."}]
@@ -175,3 +177,26 @@ def test_consumers_alone_are_a_fault_unless_they_hit():
     assert levels(consumer, {"model": "other", "role": "kv_both"}) == ["fault"]
     assert levels(consumer | {"counts": {"tokens_hit": 1}}) == ["warning"]
     assert levels(consumer, {"model": "m", "role": "kv_producer"}) == []
+
+
+SNAPSHOT = "/hub/models--acme--tiny/snapshots/0123abcd"
+
+
+@pytest.mark.parametrize(
+    ("command", "configured", "names"),
+    [
+        ("vllm serve /m --served-model-name a b a --port 1", "a", ["a", "b"]),
+        ("vllm serve acme/tiny", SNAPSHOT, ["acme/tiny", SNAPSHOT]),
+        ("program.py", SNAPSHOT, ["acme/tiny", SNAPSHOT]),
+        (f"vllm serve {SNAPSHOT}", SNAPSHOT, [SNAPSHOT]),
+        ("api_server.py --model acme/v1.5", "/ms/acme/v1___5", ["acme/v1.5", "/ms/acme/v1___5"]),
+        ("program.py --served-model-name other b", "a", ["a"]),
+        ("program.py --served-model-name --config absent.yaml", "a", ["a"]),
+    ],
+)
+def test_the_names_that_commands_take_are_those_that_clients_use(
+    command, configured, names, monkeypatch
+):
+    monkeypatch.setattr(sys, "argv", command.split())
+    config = SimpleNamespace(model_config=SimpleNamespace(served_model_name=configured))
+    assert served_names(config) == names

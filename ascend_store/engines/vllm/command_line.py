@@ -1,14 +1,18 @@
 """What a vLLM server's command line says, and its `VllmConfig` no longer does.
 
-The API server answers to every `--served-model-name`, but the config keeps only the first. With
-none, it answers to the model as the user typed it, while under `HF_HUB_OFFLINE` the config has the
-model's folder in the hub cache.
+- The API server answers to every `--served-model-name`, but the config keeps only the first.
+- With no such name it answers to the model as the user typed it. Under `HF_HUB_OFFLINE`, the config
+  has the model's folder in the hub cache instead.
+- `--kv-offloading-size` overwrites the connector that `--kv-transfer-config` names.
 
 `multiprocessing` gives each child its parent's `sys.argv`, so the engine core can read the server's
-command line. This module imports no vLLM, whose own parser takes seconds to build.
+command line. This module imports no vLLM, because `ascend-store doctor` uses it too.
 """
 
 import argparse
+import json
+import logging
+import multiprocessing
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,9 +21,18 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import yaml  # type: ignore[import-untyped]
 
+from ascend_store.engines.vllm import NAME
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+logger = logging.getLogger(__name__)
+
+REPLACED = f"--kv-offloading-size makes vLLM replace {NAME} with its own connector"
+REMEDY = (
+    "Remove --kv-offloading-size, since the pool keeps pages in host memory itself. To run both, "
+    f"remove it and name {NAME} and OffloadingConnector in a MultiConnector."
+)
 _HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
 
 
@@ -28,6 +41,15 @@ class CommandLine(NamedTuple):
 
     model: str = ""
     served_model_names: tuple[str, ...] = ()
+    has_offloading_size: bool = False
+    transfer_fields: tuple[tuple[str, str], ...] = ()
+    """The keys of `--kv-transfer-config` at any depth that have a string, with that string."""
+
+    @property
+    def replaces_connector(self) -> bool:
+        """Whether the server was given our connector, and runs vLLM's offloading in its place."""
+        ours = {("kv_connector", NAME), ("kv_connector_module_path", "ascend_store.engines.vllm")}
+        return self.has_offloading_size and not ours.isdisjoint(self.transfer_fields)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,27 +57,42 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
-def parse(argv: Sequence[str], cwd: Path) -> CommandLine:
-    """Read the options as vLLM does, including those of a `--config` file relative to `cwd`.
+def parse(argv: Sequence[str], process: Path = Path("/proc/self")) -> CommandLine:
+    """Read the options as vLLM does. A command line that vLLM would refuse gives none.
 
-    A command line that vLLM would refuse gives no options.
+    `process` is the server's folder in /proc, through which a `--config` file is read.
     """
+    words = list(argv)
+    if "--config" in words[:-1]:
+        file = path_in(process, words[words.index("--config") + 1])
+        # The file's options go first, so that those on the command line win. The unknown option
+        # between them keeps a list at the file's end from taking in the program's name.
+        words = [*_config_words(file), "--end-of-file", *words]
     parser = _Parser(add_help=False)
     parser.add_argument("--model", default="")
     parser.add_argument("--served-model-name", nargs="+", default=())
-    words = list(argv)
-    if "--config" in words[:-1]:
-        # The file's options go first, so that those on the command line win.
-        words = [*_config_words(cwd / words[words.index("--config") + 1]), *words]
+    parser.add_argument("--kv-offloading-size")
+    parser.add_argument("--kv-transfer-config", default="")
+    parser.add_argument("--transfer-field", nargs=2, action="append", default=[])
     try:
-        options, _ = parser.parse_known_args([_with_dashes(word) for word in words])
+        options, _ = parser.parse_known_args([part for word in words for part in _spell_out(word)])
     except ValueError:
         return CommandLine()
     after_serve = argv[argv.index("serve") + 1] if "serve" in argv[:-1] else "-"
+    transfer = options.transfer_field or [("", options.kv_transfer_config)]
     return CommandLine(
         model=options.model if after_serve.startswith("-") else after_serve,
         served_model_names=tuple(options.served_model_name),
+        has_offloading_size=options.kv_offloading_size is not None,
+        transfer_fields=tuple(
+            field for key, text in transfer for field in _strings(key, _json_or_text(text))
+        ),
     )
+
+
+def path_in(process: Path, path: str) -> Path:
+    """Return the file that a process means by this path, although it may run in a container."""
+    return process / "root" / path.lstrip("/") if path.startswith("/") else process / "cwd" / path
 
 
 def served_names(config: "VllmConfig") -> list[str]:
@@ -63,8 +100,7 @@ def served_names(config: "VllmConfig") -> list[str]:
 
     The config's name is always among them, since it labels vLLM's metrics.
     """
-    name = str(config.model_config.served_model_name)
-    given = parse(sys.argv, Path())
+    name, given = str(config.model_config.served_model_name), parse(sys.argv)
     # A program that embeds vLLM has a command line of its own, which may be about another model.
     if given.served_model_names[:1] == (name,):
         return list(dict.fromkeys(given.served_model_names))
@@ -77,22 +113,56 @@ def served_names(config: "VllmConfig") -> list[str]:
     return [name]
 
 
-def _with_dashes(word: str) -> str:
-    """vLLM takes underscores for dashes in an option's name."""
+def warn_if_replaced() -> None:
+    """Log that this server will run without the pool. Only its first process does so."""
+    if multiprocessing.parent_process() is None and parse(sys.argv).replaces_connector:
+        logger.warning("%s, so this server will not use the pool. %s", REPLACED, REMEDY)
+
+
+def _spell_out(word: str) -> list[str]:
+    """Rewrite vLLM's further spellings of an option into words that `argparse` takes.
+
+    vLLM takes underscores for dashes, and `--option.key.key` for one field of a JSON option.
+    """
     if not word.startswith("--"):
-        return word
+        return [word]
     option, equals, value = word.partition("=")
-    return option.replace("_", "-") + equals + value
+    option, dot, keys = option.partition(".")
+    option = option.replace("_", "-")
+    if dot and option == "--kv-transfer-config":
+        return ["--transfer-field", keys.rpartition(".")[2], *([value] if equals else [])]
+    return [option + dot + keys + equals + value]
 
 
 def _config_words(path: Path) -> Iterator[str]:
     """Turn a YAML file into options. A file that has since gone or been spoilt gives none."""
     try:
-        config = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError):
+        config = yaml.safe_load(path.read_bytes()) if path.is_file() else None
+    except (OSError, ValueError, yaml.YAMLError):
         return
-    if isinstance(config, dict):
-        for option, value in config.items():
-            if values := value if isinstance(value, list) else [value]:
-                yield f"--{option}"
-                yield from map(str, values)
+    if not isinstance(config, dict):
+        return
+    for option, value in config.items():
+        if isinstance(value, dict):
+            yield from (f"--{option}", json.dumps(value, default=str, skipkeys=True))
+        elif values := value if isinstance(value, list) else [value]:
+            yield from (f"--{option}", *map(str, values))
+
+
+def _json_or_text(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _strings(key: str, value: object) -> Iterator[tuple[str, str]]:
+    """Yield each string within a JSON value, with the innermost key that it lies under."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(key, item)
+    elif isinstance(value, dict):
+        for inner_key, item in value.items():
+            yield from _strings(inner_key, item)

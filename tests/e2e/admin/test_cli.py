@@ -8,6 +8,8 @@ import select
 import signal
 import socket
 import struct
+import subprocess
+import sys
 import termios
 from contextlib import ExitStack
 
@@ -149,6 +151,37 @@ def test_s8_doctor_names_a_wrong_folder_backend_and_fleet(nodes, cli, tmp_path):
 
         result = cli.run("switch", "save-only", "--json", status=3)
         assert json.loads(result.stdout)["outcome"]["unreached"] and "not reached" in result.stderr
+
+
+def test_doctor_names_each_server_of_its_pool_whose_connector_vllm_replaces(node, cli, tmp_path):
+    ours = ["--kv-transfer-config", '{"kv_connector": "AscendPoolConnector"}']
+    size = ["--kv-offloading-size", "4"]
+    (tmp_path / "vllm.yaml").write_text("model: from-file\nkv_offloading_size: 4")
+    (tmp_path / "link").symlink_to(node.dir)
+    servers = [
+        (["plain", *ours, *size], node.dir),
+        (["--config", "vllm.yaml", *ours], tmp_path / "link"),
+        (["sound", *ours], node.dir),
+        (["not-ours", *size], node.dir),
+        (["other-pool", *ours, *size], tmp_path),
+    ]
+    with ExitStack() as stack:
+        pids = []
+        for options, folder in servers:
+            # Each has a server's command line, and lasts until its input is closed.
+            command = [sys.executable, "-c", "import sys; sys.stdin.read()", "vllm", "serve"]
+            env = {"ASCEND_STORE_DIR": str(folder)}
+            server = subprocess.Popen(
+                [*command, *options], stdin=subprocess.PIPE, cwd=tmp_path, env=env
+            )
+            pids.append(stack.enter_context(server).pid)
+        found = [f for f in cli.json("doctor", status=1)["findings"] if f["level"] == "fault"]
+    assert sorted(each["text"].partition(" does not use the pool")[0] for each in found) == [
+        f"the server of from-file (pid {pids[1]})",
+        f"the server of plain (pid {pids[0]})",
+    ]
+    assert all("Remove --kv-offloading-size" in each["remedy"] for each in found)
+    assert "No fault found" in cli.text("doctor")
 
 
 def test_top_counts_traffic_and_outlives_a_restart(node, cli):

@@ -10,7 +10,7 @@ from tests.e2e.vllm.engine import ENVIRONMENT
 from tests.serving import Http, spare_port
 
 OPTIONS = (
-    "--host 127.0.0.1 --served-model-name tiny --enforce-eager --skip-tokenizer-init "
+    "--host 127.0.0.1 --served-model-name tiny alias --enforce-eager --skip-tokenizer-init "
     "--max-model-len 4096 --kv-cache-memory-bytes 67108864 --gpu-memory-utilization 0.1 "
     "--enable-prompt-tokens-details --block-size 128"
 )
@@ -29,6 +29,10 @@ class Server(Http):
             self._process = subprocess.Popen(
                 command, env=env, cwd=Path(__file__).parents[3], stdout=output, stderr=output
             )
+
+    @property
+    def pid(self):
+        return self._process.pid
 
     def wait_until_up(self):
         self.wait_for(lambda: self.fetch("/health") == "", lambda: self._process.poll() is None)

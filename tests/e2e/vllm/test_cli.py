@@ -14,6 +14,7 @@ from tests.e2e.vllm.engine import connector
 from tests.nodes import eventually
 
 KEY = "the-engines-key"
+HUB_NAME = "acme/tiny-chat"
 TEMPLATE = (
     "{% if messages[-1].role == 'system' %}{{ raise_exception('no user message') }}{% endif %}"
     "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -37,10 +38,22 @@ def save_chat_model(folder):
     return str(folder)
 
 
-def test_a_pinned_system_prompt_is_the_start_of_later_chats(node, tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "OPTIONS", server.OPTIONS.replace("--skip-tokenizer-init", ""))
-    folder, transfer = save_chat_model(tmp_path / "model"), connector(node.dir, **PATIENT)
-    with server.Server(folder, transfer, tmp_path / "log", VLLM_API_KEY=KEY) as vllm:
+def offline_hub(cache):
+    """Put the model in a hub cache, and return the variables that have vLLM look only there."""
+    repository, commit = cache / f"models--{HUB_NAME.replace('/', '--')}", "0123abcd" * 5
+    save_chat_model(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    return {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+
+
+def test_prompts_are_located_pinned_and_invalidated_by_an_offline_hub_name(
+    node, tmp_path, monkeypatch
+):
+    for option in ("--skip-tokenizer-init", "--served-model-name tiny alias"):
+        monkeypatch.setattr(server, "OPTIONS", server.OPTIONS.replace(option, ""))
+    env, transfer = offline_hub(tmp_path / "hub"), connector(node.dir, **PATIENT)
+    with server.Server(HUB_NAME, transfer, tmp_path / "log", VLLM_API_KEY=KEY, **env) as vllm:
         vllm.wait_until_up()
         url = f"http://127.0.0.1:{vllm.port}/v1"
         cli = Cli(node.dir, ASCEND_STORE_ENGINE_URL=url, VLLM_API_KEY=KEY)
@@ -48,7 +61,7 @@ def test_a_pinned_system_prompt_is_the_start_of_later_chats(node, tmp_path, monk
         def post(path, body):
             """Gives the hit that it leaves, once that is stored. No two of them share a page."""
             before = node.status()["pages"]
-            data = json.dumps({"model": "tiny", "max_tokens": 1} | body).encode()
+            data = json.dumps({"model": HUB_NAME, "max_tokens": 1} | body).encode()
             reply = vllm.fetch(f"/v1/{path}", data, {"Authorization": f"Bearer {KEY}"})
             num_tokens = json.loads(reply)["usage"]["prompt_tokens"]
             eventually(lambda: node.status()["pages"] == before + num_tokens // 128, 60)
@@ -73,3 +86,12 @@ def test_a_pinned_system_prompt_is_the_start_of_later_chats(node, tmp_path, monk
 
         keyless = Cli(node.dir, ASCEND_STORE_ENGINE_URL=url, VLLM_API_KEY="")
         assert "set VLLM_API_KEY" in keyless.error("locate", "--text", "a", status=1)
+
+        assert [engine["model"] for engine in node.status()["engines"]] == [HUB_NAME]
+        named = ("--messages", json.dumps(body | {"model": HUB_NAME}))
+        cli.run("switch", "off", "--engine", HUB_NAME)
+        assert hit(*named) == 0
+        cli.run("switch", "clear", "--engine", HUB_NAME)
+        assert hit(*named) == left
+        cli.run("invalidate", "--model", HUB_NAME)
+        assert hit(*named) == 0
