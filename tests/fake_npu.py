@@ -1,4 +1,4 @@
-"""torch-npu and CANN's library over CPU memory, on streams that run late.
+"""The real `NpuDevice` without an NPU: late streams over CPU memory, and a fake of CANN's library.
 
 The calls go through ctypes both ways. tests/ut/worker/test_npu_packages.py holds them to the real
 headers.
@@ -6,41 +6,45 @@ headers.
 
 import ctypes
 from ctypes import c_int, c_size_t
+from functools import partial
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 
-from ascend_store.core.pinning import PIN_BYTES
-from ascend_store.worker.devices import npu
+from ascend_store.worker.devices import npu_driver
+from ascend_store.worker.devices.npu import NpuDevice
 from tests.late_runtime import LateRuntime
 
 NOT_SUPPORTED, INVALID = 207000, 107000
-MAX_BATCH = 4096
 
 
 class FakeNpu(LateRuntime):
     def __init__(self, *memory, lacks=(), seed=0, linux="5.15.0-91-generic"):
         """`memory` has the tensors that count as the device's."""
         super().__init__(seed)
-        self.memory, self.sizes, self.errors = list(memory), [], []
-        self.refuses, self.linux, self.buffers = set(), linux, []
-        self.num_unpinned = 0
-        """Pieces that CANN would have copied one by one, before it returned."""
-        self.library = type("Library", (), {})()
-        for name in npu.SIGNATURES.keys() - set(lacks):
-            prototype = ctypes.CFUNCTYPE(c_int, *npu.SIGNATURES[name])
-            setattr(self.library, name, prototype(self._guarded(name)))
+        self.memory, self.errors, self.refuses = list(memory), [], set()
+        self.transfers, self.launches = [], []
+        """The size of each copy over the bus, and the number of rows of each kernel."""
+        self.buffers = []
+        """What `aclrtMallocHost` has given out."""
+        self.interprets = False
+        """Whether the real kernel runs, in Triton's interpreter, at milliseconds for each row.
+        Otherwise a loop over its tables stands in for it.
+        """
+        self._is_open = False
+        functions = {
+            name: ctypes.CFUNCTYPE(c_int, *types)(partial(self._call, name))
+            for name, types in npu_driver.SIGNATURES.items()
+            if name not in lacks
+        }
+        self._driver = npu_driver.Driver(SimpleNamespace(**functions), linux)
 
-    def open(self, monkeypatch):
-        monkeypatch.setattr(npu, "_libraries", lambda: (self, self.library))
-        monkeypatch.setattr(npu, "platform", SimpleNamespace(release=lambda: self.linux))
-        monkeypatch.setattr(npu, "_pinned_buffer", self._pinned_buffer)
-        return npu.NpuDevice(torch.device("cpu"))
-
-    def _pinned_buffer(self, size_bytes):
-        self.buffers.append(torch.zeros(size_bytes, dtype=torch.uint8))
-        return self.buffers[-1]
+    def open(self, monkeypatch=None):
+        device = NpuDevice(torch.device("cpu"), self, self._driver, self._launch)
+        self._staging, self._is_open = device._staging, True
+        self.transfers.clear()
+        self.launches.clear()
+        return device
 
     def Stream(self, device=None, priority=0):
         raise AssertionError("its handle and its waits would drain the engine's task queue")
@@ -48,88 +52,76 @@ class FakeNpu(LateRuntime):
     def SyncLaunchStream(self, device=None, priority=0):
         stream = super().Stream(device, priority)
         stream.npu_stream = len(self.side_streams)
+        assert stream.npu_stream <= 4, "torch-npu would hand out the first one again"
         return stream
 
-    def _guarded(self, name):
-        def call(*arguments):
-            try:
-                return NOT_SUPPORTED if name in self.refuses else getattr(self, name)(*arguments)
-            except Exception as error:  # ctypes would print it, and return anything
-                self.errors.append(error)
-                return INVALID
+    def _launch(self, rows, blocks, span, shift, is_load):
+        self._check_thread()
+        self.launches.append(len(span))
+        move = _interpret_kernel if self.interprets else self._move_rows
+        self.queue(partial(move, rows, blocks, span, shift, is_load))
 
-        return call
+    def _move_rows(self, rows, blocks, span, shift, is_load):
+        rows, blocks = rows.tolist(), blocks.tolist()
+        for block, row in (divmod(at, len(rows)) for at in span):
+            (block_id, position), (address, stride, offset, size) = blocks[block], rows[row]
+            in_cache, in_staging = address + block_id * stride, position + offset + shift
+            if self._is_open:  # the trial copy has a cache of its own
+                assert _is_in(self.memory, in_cache, size)
+                assert _is_in([self._staging], in_staging, size)
+            ctypes.memmove(*((in_cache, in_staging) if is_load else (in_staging, in_cache)), size)
+
+    def _check_thread(self):
+        self.check_device()
+        assert self._thread.capture_mode == npu_driver.ACL_MODEL_RI_CAPTURE_MODE_RELAXED
+
+    def _call(self, name, *arguments):
+        try:
+            return NOT_SUPPORTED if name in self.refuses else getattr(self, name)(*arguments) or 0
+        except Exception as error:  # ctypes would print it, and return anything
+            self.errors.append(error)
+            return INVALID
+
+    def aclmdlRICaptureThreadExchangeMode(self, mode):
+        self._thread.capture_mode = c_int.from_address(mode).value
 
     def aclrtHostRegisterV2(self, ptr, size, flag):
-        assert flag == npu.ACL_HOST_REG_PINNED and ptr % 4096 == 0
+        self._check_thread()
+        assert flag == npu_driver.ACL_HOST_REG_PINNED and ptr % 4096 == 0
         return 0 if self.pin(ptr, size) else NOT_SUPPORTED
 
     def aclrtHostUnregister(self, ptr):
         self.unpin(ptr)
-        return 0
 
     def aclrtMallocHost(self, hostPtr, size):
-        self.check_device()
-        c_size_t.from_address(hostPtr).value = self._pinned_buffer(size).data_ptr()
-        return 0
+        self._check_thread()
+        self.buffers.append(torch.empty(size, dtype=torch.uint8))
+        c_size_t.from_address(hostPtr).value = self.buffers[-1].data_ptr()
 
     def aclrtMemcpyAsync(self, dst, destMax, src, count, kind, stream):
+        self._check_thread()
         assert count <= destMax
-        is_load = {npu.ACL_MEMCPY_HOST_TO_DEVICE: True, npu.ACL_MEMCPY_DEVICE_TO_HOST: False}[kind]
-        return self._copy(np.array([[dst], [src], [count]]), is_load, stream)
-
-    def aclrtMemcpyBatchAsync(
-        self,
-        dsts,
-        destMaxs,
-        srcs,
-        sizes,
-        numBatches,
-        attrs,
-        attrsIndexes,
-        numAttrs,
-        failIndex,
-        stream,
-    ):
-        lists = [
-            np.ctypeslib.as_array((ctypes.c_int64 * numBatches).from_address(each))
-            for each in (dsts, srcs, sizes, destMaxs)
-        ]
-        assert 0 < numBatches <= MAX_BATCH and (lists[2] <= lists.pop()).all()
-        assert numAttrs == 1 and c_size_t.from_address(attrsIndexes).value == 0
-        c_size_t.from_address(failIndex).value = -1
-        where = npu.BatchAttributes.from_address(attrs)
-        assert where.dstLoc.type != where.srcLoc.type
-        return self._copy(lists, where.dstLoc.type == npu.ACL_MEM_LOCATION_TYPE_DEVICE, stream)
-
-    def _copy(self, lists, is_load, stream):
-        """The lists are read again when the copy runs."""
-        targets, sources, sizes = lists
-        on_device, on_host = (targets, sources) if is_load else (sources, targets)
-        memory = _spans(self.memory)
-        assert _within(memory, on_device, sizes).all() and not _within(memory, on_host, sizes).any()
-        pinned = [*self.pinned.copy().items(), *_spans(self.buffers)]
-        self.num_unpinned += int(np.sum(~_within(pinned, on_host, sizes)))
-        self.check_transfer(*max(zip(on_host, sizes, strict=True), key=_reach))
-        self.sizes += sizes.tolist()
-        pieces = np.array(lists)
-
-        def work():
-            assert np.array_equal(lists, pieces), "the lists were freed too soon"
-            for piece in pieces.T.tolist():
-                ctypes.memmove(*piece)
-
-        self.queue(work, self.side_streams[stream - 1])
-        return 0
+        if kind != npu_driver.ACL_MEMCPY_DEVICE_TO_DEVICE:
+            host, device = {
+                npu_driver.ACL_MEMCPY_HOST_TO_DEVICE: (src, dst),
+                npu_driver.ACL_MEMCPY_DEVICE_TO_HOST: (dst, src),
+            }[kind]
+            assert not self._is_open or _is_in([self._staging], device, count)
+            if not _is_in(self.buffers, host, count):
+                self.check_transfer(host, count)
+                pieces = self.pinned.copy().items()
+                assert any(a <= host and host + count <= a + n for a, n in pieces), "not pinned"
+            self.transfers.append(count)
+        self.queue(partial(ctypes.memmove, dst, src, count), self.side_streams[stream - 1])
 
 
-def _spans(tensors):
-    return [(each.data_ptr(), each.nbytes) for each in tensors]
+def _interpret_kernel(*arguments):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from ascend_store.worker.devices import npu_kernel
+
+    npu_kernel.launch(*arguments, kernel=InterpretedFunction(npu_kernel.move_npu_rows.fn))
 
 
-def _within(spans, addresses, sizes):
-    return np.any([(addresses >= a) & (addresses + sizes <= a + n) for a, n in spans], 0)
-
-
-def _reach(transfer):
-    return transfer[0] % PIN_BYTES + transfer[1]
+def _is_in(tensors, address, size_bytes):
+    return any(0 <= address - each.data_ptr() <= each.nbytes - size_bytes for each in tensors)

@@ -10,7 +10,7 @@ import torch
 from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.worker import cache as cache_module
-from ascend_store.worker.devices import cuda
+from ascend_store.worker.devices import staged
 from ascend_store.worker.devices.cpu import CpuDevice
 from tests.gpu.rig import Model, pin_all
 from tests.routes import own_route
@@ -32,7 +32,7 @@ class Copies:
 
     @pytest.fixture
     def model(self, gpu, pool, monkeypatch):
-        monkeypatch.setattr(cuda, "_BUFFER_BYTES", 20_000)  # a page takes each buffer twice
+        monkeypatch.setattr(staged, "BUFFER_BYTES", 20_000)  # a page takes each buffer twice
         return lambda **layout: Model(pool, gpu.torch_device, 16, layers=2, head_size=8, **layout)
 
     @pytest.fixture
@@ -50,7 +50,7 @@ class Copies:
     def test_w3_every_layout_moves_the_same_bytes_as_on_the_cpu(
         self, gpu, host, layout, monkeypatch
     ):
-        monkeypatch.setattr(cuda, "_BUFFER_BYTES", 1200)
+        monkeypatch.setattr(staged, "BUFFER_BYTES", 1200)
         raw = torch.randint(1, 256, (4096,), dtype=torch.uint8)
         results = []
         for device, where in ((CpuDevice(1), "cpu"), (gpu.device, gpu.torch_device)):

@@ -68,6 +68,8 @@ def _streamed(device: torch.device) -> Device | None:
     try:
         opened: Device = getattr(import_module(f"{__name__}.{module}"), name)(device)
     except Exception as error:  # a missing library, a missing compiler, an unknown driver
+        if device.type == "npu":  # there, the portable path's indexing may overwrite other blocks
+            raise UnsupportedError(f"cannot copy between {device} and the host: {error}") from error
         logger.warning("copies on %s take the slow, portable path: %r", device, error)
         return None
     return opened

@@ -9,8 +9,7 @@ from typing import Any
 import triton  # type: ignore[import-untyped]
 import triton.language as tl  # type: ignore[import-untyped]
 
-from ascend_store.worker.devices.strands import ROW_BYTES
-
+ROW_BYTES = 512
 _NUM_PROGRAMS = 32
 """A quarter of an H100's SMs. They move bytes many times faster than the bus does."""
 _NUM_WARPS = 8

@@ -1,241 +1,270 @@
-"""A cache on an Ascend NPU: the DMA engine copies each piece, with no kernel and no device buffer.
+"""A cache on an Ascend NPU.
 
-This calls CANN itself, as vllm-ascend's own operators do. Those are not loaded on every chip, and
-need that engine. torch's indexing will not do: on a strided view it may rewrite the whole view.
+Neither CANN nor torch can gather blocks in place of our kernel. CANN's batched copy is a loop of
+single copies. torch's indexing takes a launch for each layer's K and V, and on a strided view it
+may rewrite the whole view, over what the engine writes there meanwhile.
 """
 
 import ctypes
+import itertools
 import logging
-import mmap
 import os
-import platform
-import re
-from collections.abc import Iterator, Sequence
-from ctypes import c_int, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from ascend_store import hostcopy
+from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.hostcopy import Addresses, Places
-from ascend_store.worker.devices.streamed import DriverError, StreamedDevice, cut_at_pins
-from ascend_store.worker.routes import Route
+from ascend_store.worker.devices import staged
+from ascend_store.worker.devices.npu_driver import Driver
+from ascend_store.worker.devices.staged import KernelTables, Lane, StagedDevice, UploadedStrand
+from ascend_store.worker.devices.streamed import DriverError
+from ascend_store.worker.routes import Route, Source
 
 logger = logging.getLogger(__name__)
 
-ACL_HOST_REG_PINNED = 0x10000000
-ACL_MEMCPY_HOST_TO_DEVICE, ACL_MEMCPY_DEVICE_TO_HOST = 1, 2
-ACL_MEM_LOCATION_TYPE_HOST, ACL_MEM_LOCATION_TYPE_DEVICE = 0, 1
-SIGNATURES: dict[str, list[Any]] = {
-    "aclrtHostRegisterV2": [c_void_p, c_uint64, c_uint32],
-    "aclrtHostUnregister": [c_void_p],
-    "aclrtMallocHost": [c_void_p, c_size_t],
-    "aclrtMemcpyAsync": [c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_void_p],
-    "aclrtMemcpyBatchAsync": [
-        *[c_void_p] * 4,
-        *[c_size_t, c_void_p, c_void_p],
-        *[c_size_t, c_void_p, c_void_p],
-    ],
-}
-
-_MAX_BATCH = 2047
-"""CANN refuses more than 4,096, and vllm-ascend keeps to this many on the Ascend 950."""
+_ROW_BYTES = 32 << 10
+"""One head's K or V in a block of 128 tokens. A full staging buffer then has 512 rows."""
 _SMALL_PIECE_BYTES = 16 << 10
-_STAGING_BYTES = 16 << 20
+_MIN_TRANSFER_BYTES = 4 << 20
+"""A block of up to this size is never cut in two at the end of a pinned piece."""
 _MAX_THREADS = 4
 
 
-class Location(ctypes.Structure):
-    _fields_ = (("id", c_uint32), ("type", c_int))
+class _Turn(NamedTuple):
+    """The blocks that fill a bounce buffer once."""
+
+    tables: KernelTables
+    stored: Addresses
 
 
-class BatchAttributes(ctypes.Structure):
-    _fields_ = (("dstLoc", Location), ("srcLoc", Location), ("rsv", c_uint8 * 16))
+def _launch_kernel(*args: Any) -> None:
+    from ascend_store.worker.devices import npu_kernel  # this fails without triton-ascend
+
+    npu_kernel.launch(*args)
 
 
-def _libraries() -> tuple[Any, Any]:
-    import torch_npu
+class NpuDevice(StagedDevice):
+    """A block crosses the bus straight from or to the pool's memory if it can.
 
-    return torch_npu.npu, ctypes.CDLL("libascendcl.so")
+    Otherwise the CPU copies it through a bounce buffer, which is pinned host memory of our own.
+    `_needs_bounce` has the cases.
+    """
 
+    def __init__(
+        self,
+        device: torch.device,
+        runtime: Any = None,
+        driver: Driver | None = None,
+        launch: Callable[..., None] = _launch_kernel,
+    ) -> None:
+        if runtime is None:
+            import torch_npu
 
-def _pinned_buffer(size_bytes: int) -> torch.Tensor:
-    """CANN allocates it, so it is pinned on any kernel."""
-    return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-
-class NpuDevice(StreamedDevice):
-    def __init__(self, device: torch.device) -> None:
-        runtime, library = _libraries()
-        self._calls = {
-            name: getattr(library, name) for name in SIGNATURES if hasattr(library, name)
-        }
-        for name, call in self._calls.items():
-            call.argtypes = SIGNATURES[name]
-        super().__init__(runtime, device)
-        self._has_batches = "aclrtMemcpyBatchAsync" in self._calls
-        self._staging: dict[bool, torch.Tensor] = {}
-        self._linux = platform.release()
+            runtime = torch_npu.npu
+        self._driver = driver or Driver()
+        self._launch: Callable[..., None] | None = launch
         self._host_allocations: list[range] = []
+        self._bounce_buffers: dict[bool, np.ndarray] = {}
+        self._packed_routes: WeakKeyDictionary[Route, Route] = WeakKeyDictionary()
+        super().__init__(runtime, device, _ROW_BYTES)
 
     @property
     def method(self) -> str:
-        return "CANN's batched copy" if self._has_batches else "a call to CANN for each piece"
+        if self._launch is None:
+            return "a call to CANN for each piece and staging buffers, the slow path"
+        return "a Triton kernel and staging buffers"
+
+    def enter(self) -> None:
+        super().enter()
+        self._driver.relax_capture_mode()
 
     def allocate_host(self, num_bytes: int) -> memoryview:
         """On A2 and A3, CANN's transfer library registers only what `aclrtMallocHost` gave."""
         self.enter()
-        start = c_void_p()
         try:
-            # CANN promises an alignment of only 64 bytes.
-            self._call("aclrtMallocHost", ctypes.byref(start), num_bytes + mmap.PAGESIZE)
+            address = self._driver.allocate_host(num_bytes)
         except DriverError as error:
             raise MemoryError(str(error)) from None
-        assert start.value is not None
-        address = start.value + -start.value % mmap.PAGESIZE
         self._host_allocations.append(range(address, address + num_bytes))
         self._record_pinned(address, num_bytes)
-        return memoryview((c_uint8 * num_bytes).from_address(address)).cast("B")
+        return memoryview((ctypes.c_uint8 * num_bytes).from_address(address)).cast("B")
 
     def pin(self, address: int, size_bytes: int) -> bool:
-        return self._is_allocated_by_cann(address) or super().pin(address, size_bytes)
+        return self._is_one_allocation(np.array([address])) or super().pin(address, size_bytes)
 
     def unpin(self, address: int) -> None:
-        if not self._is_allocated_by_cann(address):
+        if not self._is_one_allocation(np.array([address])):
             super().unpin(address)
 
-    def _is_allocated_by_cann(self, address: int) -> bool:
-        return any(int(address) in allocation for allocation in self._host_allocations)
+    def _is_one_allocation(self, addresses: Addresses) -> bool:
+        """Return whether all of these lie in the memory from one call of `allocate_host`."""
+        lowest, highest = int(addresses.min()), int(addresses.max())
+        return any(lowest in each and highest in each for each in self._host_allocations)
+
+    def _check_copies(self) -> None:
+        try:
+            super()._check_copies()
+        except Exception as error:  # a missing triton-ascend, its compiler, or wrong bytes
+            self._launch = None
+            super()._check_copies()
+            logger.warning(
+                "copies on %s take a call to CANN for each piece, which is much slower, since "
+                "their Triton kernel failed: %r",
+                self._device,
+                error,
+            )
 
     def _new_stream(self, is_load: bool) -> Any:
         # Any other stream's handle and waits drain the engine's task queue, partly with the GIL.
+        # torch-npu has four of these for each device, which is as many as we take.
         return self._runtime.SyncLaunchStream(self._device)
 
-    def _queue(
-        self,
-        route: Route,
-        block_ids: Addresses,
-        stored: Addresses,
-        is_load: bool,
-        streams: Sequence[Any],
-    ) -> None:
-        (stream,) = streams
-        # In memory that is not pinned, CANN copies piece by piece and waits for each.
-        is_pinned = all(
-            self._is_pinned(stored[:, i], source.block_bytes)
-            for i, source in enumerate(route.sources)
-        )
-        if is_pinned and not (is_load and _has_small_pieces(route)):
-            host, device = route.on_host(stored), route.on_device(block_ids)
-            held = self._start(host, device, route.sizes, is_load, stream)
-            stream.synchronize()
-            del held
-        else:
-            self._copy_staged(route, block_ids, stored, is_load, stream)
+    def _queue(self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+        bounces = self._needs_bounce(route, stored, is_load)
+        direct, bounced = np.flatnonzero(~bounces), np.flatnonzero(bounces)
+        strands = self._strands_of(route, is_load) if len(direct) else []
+        parts = [(strand, block_ids[direct], None) for strand in strands]
+        batches: list[Addresses] = []
+        if len(bounced):
+            packed = self._packed_strand(route, is_load)
+            per_turn = max(1, staged.BUFFER_BYTES // packed.strand.size_bytes)
+            batches = np.split(bounced, range(per_turn, len(bounced), per_turn))
+            parts += [(packed, block_ids[batch], None) for batch in batches]
 
-    def _copy_staged(
-        self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool, stream: Any
+        all_tables, lanes = self._upload_tables(parts, is_load), self._lanes(is_load)
+        is_one_allocation = self._is_one_allocation(stored)
+        for tables in all_tables[: len(strands)]:
+            hosts = tables.strand.on_host(stored[direct])
+            self._stage(tables, hosts, is_load, lanes, is_one_allocation)
+        if batches:
+            pairs = zip(all_tables[len(strands) :], batches, strict=True)
+            self._bounce(route, [_Turn(each, stored[at]) for each, at in pairs], is_load, lanes)
+
+    def _needs_bounce(self, route: Route, stored: Addresses, is_load: bool) -> np.ndarray:
+        """Return for each block whether it must pass through a bounce buffer."""
+        if is_load and self._needs_reordering(route):
+            return np.ones(len(stored), bool)
+        bounces = np.zeros(len(stored), bool)
+        if self._is_one_allocation(stored):
+            return bounces
+        for hosts, source in zip(stored.T, route.sources, strict=True):
+            # In memory that is not pinned, CANN's copy is slow and blocks its caller.
+            bounces |= ~self._are_pinned(hosts, source.block_bytes)
+            if source.block_bytes <= _MIN_TRANSFER_BYTES:
+                # In a bounce buffer, several such blocks share one transfer and need no cut.
+                bounces |= hosts % PIN_BYTES + source.block_bytes > PIN_BYTES
+        return bounces
+
+    def _needs_reordering(self, route: Route) -> bool:
+        """Return whether the CPU should pick this rank's bytes out of another layout's page.
+
+        Such a page may consist mostly of other ranks' heads, which should not cross the bus. Its
+        pieces may also be as small as one head of one token, and the kernel pays for each.
+        """
+        are_small = route.sizes.mean() < _SMALL_PIECE_BYTES
+        if are_small and 2 * len(self._packed_route(route).sizes) <= len(route.sizes):
+            return True
+        return any(strand.is_sparse for strand, _ in self._strands_of(route, is_load=True))
+
+    def _packed_route(self, route: Route) -> Route:
+        if (packed := self._packed_routes.get(route)) is None:
+            packed = self._packed_routes[route] = _pack(route)
+        return packed
+
+    def _packed_strand(self, route: Route, is_load: bool) -> UploadedStrand:
+        (strand,) = self._strands_of(self._packed_route(route), is_load)
+        return strand
+
+    def _bounce(
+        self, route: Route, turns: Sequence[_Turn], is_load: bool, lanes: Iterator[Lane]
     ) -> None:
-        """The CPU fills or empties one half of a buffer, while the other half is on the bus."""
-        firsts = _runs(route)
-        sizes = np.add.reduceat(route.sizes, firsts)
+        """The CPU fills or empties one lane's bounce buffer while the other's is on the bus."""
+        block_bytes, offsets = int(route.sizes.sum()), route.sizes.cumsum() - route.sizes
+        buffers = [(next(lanes), address) for address in self._bounce_buffers_for(route, is_load)]
         # Nobody waits for a save, and the engine needs the cores.
         num_threads = min(_MAX_THREADS, len(os.sched_getaffinity(0))) if is_load else 1
-        held, arriving = None, None
-        for blocks, rows in self._halves(route, len(block_ids), is_load):
-            staged, host = Places.at(route.starts, rows), route.on_host(stored[blocks])
+
+        def slots(number: int) -> Addresses:
+            return buffers[number % 2][1] + np.arange(len(turns[number].stored)) * block_bytes
+
+        def copy_on_cpu(number: int) -> None:
+            in_buffer = Places.at(offsets, slots(number))
+            in_pool = route.on_host(turns[number].stored)
+            target, source = (in_buffer, in_pool) if is_load else (in_pool, in_buffer)
+            hostcopy.copy(target, source, route.sizes, num_threads)
+
+        for number, turn in enumerate(turns):
+            lane, _ = buffers[number % 2]
+            if number >= 2:  # the buffer is still in use for the turn before the last
+                lane.stream.synchronize()
+                if not is_load:
+                    copy_on_cpu(number - 2)
             if is_load:
-                hostcopy.copy(staged, host, route.sizes, num_threads)
-            stream.synchronize()  # the CPU takes the other half next
-            bases, columns, offsets = route.on_device(block_ids[blocks])
-            device = Places(bases, columns[firsts], offsets[firsts])
-            held = self._start(
-                Places.at(route.starts[firsts], rows), device, sizes, is_load, stream
+                copy_on_cpu(number)
+            self._stage(
+                turn.tables, slots(number), is_load, itertools.repeat(lane), is_one_allocation=True
             )
-            if arriving:
-                hostcopy.copy(*arriving, route.sizes, num_threads)
-            arriving = None if is_load else (host, staged)
-        stream.synchronize()
-        del held
-        if arriving:
-            hostcopy.copy(*arriving, route.sizes, num_threads)
+        if not is_load:
+            for number in range(len(turns))[-2:]:
+                buffers[number % 2][0].stream.synchronize()
+                copy_on_cpu(number)
 
-    def _halves(
-        self, route: Route, num_blocks: int, is_load: bool
-    ) -> Iterator[tuple[slice, Addresses]]:
-        """For each turn, its blocks and their addresses in staging."""
-        block_bytes = int(route.starts[-1] + route.sizes[-1])  # a save may leave gaps
-        if is_load not in self._staging or len(self._staging[is_load]) < 2 * block_bytes:
-            size_bytes = -(-block_bytes // _STAGING_BYTES) * _STAGING_BYTES
-            self._staging[is_load] = _pinned_buffer(2 * size_bytes)
-        halves = self._staging[is_load].view(2, -1)
-        count = halves.shape[1] // block_bytes
-        for turn, start in enumerate(range(0, num_blocks, count)):
-            offsets = np.arange(min(count, num_blocks - start)) * block_bytes
-            yield slice(start, start + count), halves[turn % 2].data_ptr() + offsets
+    def _bounce_buffers_for(self, route: Route, is_load: bool) -> list[int]:
+        """Return the addresses of two buffers, each of which holds at least one block."""
+        size_bytes = max(staged.BUFFER_BYTES, int(route.sizes.sum()))
+        buffers = self._bounce_buffers.get(is_load)
+        if buffers is None or buffers.shape[1] < size_bytes:
+            # The old ones are never freed. That is rare, since a model has few sizes of block.
+            buffers = np.frombuffer(self.allocate_host(2 * size_bytes), np.uint8).reshape(2, -1)
+            self._bounce_buffers[is_load] = buffers
+        return [buffer.ctypes.data for buffer in buffers]
 
-    def _start(
-        self, host: Places, device: Places, sizes: Addresses, is_load: bool, stream: Any
-    ) -> object:
-        """Keep the result until the stream has ended: CANN does not say when it reads its lists."""
-        flat = host.addresses().ravel(), device.addresses().ravel(), np.tile(sizes, len(host.bases))
-        on_host, on_device, sizes = cut_at_pins(*flat)
-        ends = (on_device, on_host) if is_load else (on_host, on_device)
-        table, handle = np.array([*ends, sizes], np.int64), stream.npu_stream
-        if not self._has_batches:
-            self._start_each(table, is_load, handle)
-            return table
-        try:
-            self._start_batches(table, is_load, handle)
-        except DriverError as error:  # not every chip and driver has them
-            stream.synchronize()
-            self._start_each(table, is_load, handle)
-            self._has_batches = False
-            logger.warning("copies on %s go piece by piece from now on: %s", self._device, error)
-        return table
+    def _move_rows(self, tables: KernelTables, span: range, shift: int, is_load: bool) -> None:
+        if self._launch is not None:
+            self._launch(tables.rows, tables.blocks, span, shift, is_load)
+            return
+        stream = self._runtime.current_stream(self._device).npu_stream
+        blocks, rows = np.divmod(np.arange(span.start, span.stop), len(tables.rows))
+        block_ids, positions = tables.blocks_on_host[blocks].T
+        addresses, strides, offsets, sizes = tables.strand.rows[rows].T
+        in_cache, in_staging = addresses + block_ids * strides, positions + offsets + shift
+        ends = (in_cache, in_staging) if is_load else (in_staging, in_cache)
+        for target, source, size_bytes in np.stack([*ends, sizes], axis=1).tolist():
+            self._driver.within_device(target, source, size_bytes, stream)
 
-    def _start_batches(self, table: Addresses, is_load: bool, stream: int) -> None:
-        host = Location(0, ACL_MEM_LOCATION_TYPE_HOST)
-        device = Location(self.index or 0, ACL_MEM_LOCATION_TYPE_DEVICE)
-        attributes = BatchAttributes(*((device, host) if is_load else (host, device)))
-        first, failed = c_size_t(0), c_size_t(0)
-        options = ctypes.byref(attributes), ctypes.byref(first), 1, ctypes.byref(failed), stream
-        for start in range(0, table.shape[1], _MAX_BATCH):
-            batch = table[:, start : start + _MAX_BATCH]
-            targets, sources, sizes = (row.ctypes.data for row in batch)
-            lists = targets, sizes, sources, sizes, batch.shape[1]
-            self._call("aclrtMemcpyBatchAsync", *lists, *options)
-
-    def _start_each(self, table: Addresses, is_load: bool, stream: int) -> None:
-        kind = ACL_MEMCPY_HOST_TO_DEVICE if is_load else ACL_MEMCPY_DEVICE_TO_HOST
-        for target, source, size in table.T.tolist():
-            self._call("aclrtMemcpyAsync", target, size, source, size, kind, stream)
+    def _transfer(
+        self, host: int, device: int, size_bytes: int, is_load: bool, stream: Any
+    ) -> None:
+        copy = self._driver.to_device if is_load else self._driver.to_host
+        copy(host, device, size_bytes, stream.npu_stream)
 
     def _pin(self, address: int, size_bytes: int) -> None:
-        if tuple(map(int, re.findall(r"\d+", self._linux)[:2])) <= (5, 10):
-            # CANN's reference warns of faults there, and promises no error.
-            raise DriverError(f"CANN needs a Linux newer than 5.10 for that, not {self._linux}")
-        self._call("aclrtHostRegisterV2", address, size_bytes, ACL_HOST_REG_PINNED)
+        self._driver.pin(address, size_bytes)
 
     def _unpin(self, address: int) -> None:
-        self._call("aclrtHostUnregister", address)
-
-    def _call(self, name: str, *arguments: object) -> None:
-        if name not in self._calls:
-            raise DriverError(f"this CANN has no {name}")
-        if code := self._calls[name](*arguments):
-            raise DriverError(f"{name} gave error {code}")
+        self._driver.unpin(address)
 
 
-def _runs(route: Route) -> Addresses:
-    """The first piece of each run that is contiguous on the device and in staging."""
+def _pack(route: Route) -> Route:
+    """Return the route to a bounce buffer, which has a block's pieces end to end.
+
+    Pieces that follow one another on the device become one.
+    """
     follows = (np.diff(route.addresses) == route.sizes[:-1]) & (np.diff(route.block_strides) == 0)
-    follows &= np.diff(route.starts) == route.sizes[:-1]
-    return np.flatnonzero(np.append(True, ~follows))
-
-
-def _has_small_pieces(route: Route) -> bool:
-    """Another layout's page can come in pieces as small as one head of one token."""
-    is_small = bool(route.sizes.mean() < _SMALL_PIECE_BYTES)
-    return is_small and 2 * len(_runs(route)) <= len(route.sizes)
+    firsts = np.flatnonzero(np.append(True, ~follows))
+    sizes = np.add.reduceat(route.sizes, firsts)
+    return Route(
+        group=route.group,
+        sources=(Source(0, (), int(sizes.sum())),),
+        starts=route.starts[firsts],
+        addresses=route.addresses[firsts],
+        block_strides=route.block_strides[firsts],
+        source_ids=np.zeros_like(firsts),
+        offsets=sizes.cumsum() - sizes,
+        sizes=sizes,
+    )

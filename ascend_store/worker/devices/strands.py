@@ -8,10 +8,7 @@ import numpy as np
 
 from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.hostcopy import Addresses
-from ascend_store.worker.devices.streamed import cut_at_multiples
 from ascend_store.worker.routes import Route
-
-ROW_BYTES = 512
 
 
 class Strand(NamedTuple):
@@ -21,12 +18,16 @@ class Strand(NamedTuple):
     offset: int
     size_bytes: int
     rows: Addresses
-    """The pieces in it, in the host's order, cut to at most `ROW_BYTES`. Of each: its address in
-    block 0, its stride from block to block, its offset in the strand, and its size.
+    """The pieces in it, in the host's order, cut to the length that the kernel wants. Of each: its
+    address in block 0, its stride from block to block, its offset in the strand, and its size.
     """
     is_aligned: bool
     is_sparse: bool
     """Much of it is other ranks' heads."""
+
+    def on_host(self, stored: Addresses) -> Addresses:
+        """Return this strand's address for each block, given the blocks' in each source."""
+        return stored[:, self.source_id] + self.offset
 
 
 class Batch(NamedTuple):
@@ -38,18 +39,19 @@ class Batch(NamedTuple):
     """Of each: its host address, its offset in the buffer, and its size."""
 
 
-def find_strands(route: Route, is_load: bool) -> list[Strand]:
+def find_strands(route: Route, is_load: bool, row_bytes: int) -> list[Strand]:
     """A load may read bytes that it has no use for. A save must write none but its own."""
     order = np.lexsort((route.offsets, route.source_ids))
     breaks = np.diff(route.source_ids[order]) != 0
     if not is_load:
         breaks |= np.diff(route.offsets[order]) != route.sizes[order[:-1]]
-    return [_strand(route, pieces) for pieces in np.split(order, np.flatnonzero(breaks) + 1)]
+    runs = np.split(order, np.flatnonzero(breaks) + 1)
+    return [_strand(route, pieces, row_bytes) for pieces in runs]
 
 
-def _strand(route: Route, pieces: Addresses) -> Strand:
+def _strand(route: Route, pieces: Addresses, row_bytes: int) -> Strand:
     offset = int(route.offsets[pieces[0]])
-    which, skips, sizes = cut_at_multiples(np.zeros_like(pieces), route.sizes[pieces], ROW_BYTES)
+    which, skips, sizes = cut_at_multiples(np.zeros_like(pieces), route.sizes[pieces], row_bytes)
     of_row = pieces[which]
     offsets = route.offsets[of_row] + skips - offset
     rows = np.stack(
@@ -60,13 +62,20 @@ def _strand(route: Route, pieces: Addresses) -> Strand:
     return Strand(int(route.source_ids[pieces[0]]), offset, size_bytes, rows, is_aligned, is_sparse)
 
 
-def find_batches(strand: Strand, hosts: Addresses, buffer_bytes: int) -> Iterator[Batch]:
-    """`hosts` has the strand's address for each block. A block may be larger than the buffer."""
+def find_batches(
+    strand: Strand, hosts: Addresses, buffer_bytes: int, is_one_allocation: bool = False
+) -> Iterator[Batch]:
+    """`hosts` has the strand's address for each block. A block may be larger than the buffer.
+
+    Transfers are cut where pinned pieces may meet, unless all of `hosts` was pinned as one.
+    """
     size, num_rows = strand.size_bytes, len(strand.rows)
     offsets, sizes = strand.rows[:, 2], strand.rows[:, 3]
 
-    # A batch has the rows that start in one step, and the last of them may reach beyond it.
-    block, offset = np.divmod(np.arange(0, len(hosts) * size, buffer_bytes - ROW_BYTES), size)
+    # A batch has the rows that start in one step. That is whole blocks if one fits, since a cut
+    # costs a transfer. Otherwise the last row may reach beyond the step.
+    step = buffer_bytes // size * size or buffer_bytes - int(sizes.max())
+    block, offset = np.divmod(np.arange(0, len(hosts) * size, step), size)
     bounds = np.union1d(block * num_rows + offsets.searchsorted(offset), [len(hosts) * num_rows])
     block, row = np.divmod(bounds[:-1], num_rows)
     starts = block * size + offsets[row]
@@ -80,7 +89,9 @@ def find_batches(strand: Strand, hosts: Addresses, buffer_bytes: int) -> Iterato
     wanted = edges[:-1] < ends[batch]
     at, lengths, batch = edges[:-1][wanted], np.diff(edges)[wanted], batch[wanted]
     addresses = hosts[at // size] + at % size
-    which, cut, lengths = cut_at_multiples(addresses, lengths, PIN_BYTES)
+    which, cut = np.arange(len(addresses)), addresses
+    if not is_one_allocation:
+        which, cut, lengths = cut_at_multiples(addresses, lengths, PIN_BYTES)
     in_buffer = (at - starts[batch] - addresses)[which] + cut
     transfers = np.stack([cut, in_buffer, lengths], 1).tolist()
 
@@ -89,3 +100,15 @@ def find_batches(strand: Strand, hosts: Addresses, buffer_bytes: int) -> Iterato
         pairwise(bounds.tolist()), starts.tolist(), pairwise(firsts), strict=True
     ):
         yield Batch(range(*rows), start, transfers[first:stop])
+
+
+def cut_at_multiples(
+    starts: Addresses, sizes: Addresses, step: int
+) -> tuple[Addresses, Addresses, Addresses]:
+    """For each part of these ranges: which range it is from, its start and its size."""
+    ends, firsts = starts + sizes, starts // step
+    counts = (ends - 1) // step - firsts + 1
+    which = np.repeat(np.arange(len(starts)), counts)
+    cells = (np.arange(len(which)) + (firsts + counts - counts.cumsum())[which]) * step
+    begins = np.maximum(cells, starts[which])
+    return which, begins, np.minimum(cells + step, ends[which]) - begins

@@ -4,7 +4,7 @@ import logging
 import resource
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.devices.host_memory import map_host_memory
+from ascend_store.worker.devices.strands import cut_at_multiples
 from ascend_store.worker.routes import Route
 
 logger = logging.getLogger(__name__)
@@ -30,13 +31,10 @@ class StreamedDevice(ABC):
     synchronised. It knows tensors only by a route's addresses, so one serves any number of caches.
     """
 
-    def __init__(self, runtime: Any, device: torch.device, num_streams: int = 1) -> None:
-        """`runtime` is a module like `torch.cuda`. Loads have `num_streams`, and so have saves."""
+    def __init__(self, runtime: Any, device: torch.device) -> None:
+        """`runtime` is a module like `torch.cuda`. Call `_open_streams` before the first copy."""
         self._runtime, self._device = runtime, device
-        self._streams = {
-            is_load: [self._new_stream(is_load) for _ in range(num_streams)]
-            for is_load in (True, False)
-        }
+        self._streams: dict[bool, list[Any]] = {}
         self._turns = {is_load: threading.Lock() for is_load in (True, False)}
         self._was_refused = False
         self._pins = np.zeros((2, 1), np.int64)  # starts and ends, ascending; replaced, not changed
@@ -96,38 +94,45 @@ class StreamedDevice(ABC):
     def save(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
         self._copy(route, block_ids, stored, is_load=False)
 
+    def _open_streams(self, num_streams: int) -> None:
+        """Give loads this many streams, and saves as many."""
+        for is_load in (True, False):
+            self._streams[is_load] = [self._new_stream(is_load) for _ in range(num_streams)]
+
     def _copy(self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+        if not len(block_ids):
+            return
         self.enter()
-        streams = self._streams[is_load]
-        with self._turns[is_load], self._runtime.stream(streams[0]), ExitStack() as afterwards:
-            for stream in streams:
-                afterwards.callback(stream.synchronize)
-            self._queue(route, block_ids, stored, is_load, streams)
+        with self._turns[is_load], self._runtime.stream(self._streams[is_load][0]):
+            try:
+                self._queue(route, block_ids, stored, is_load)
+            finally:
+                self._wait_for_streams(is_load)
+
+    def _wait_for_streams(self, is_load: bool) -> None:
+        with ExitStack() as waits:  # so that one stream's error does not skip the other's wait
+            for stream in self._streams[is_load]:
+                waits.callback(stream.synchronize)
 
     def _record_pinned(self, address: int, size_bytes: int) -> None:
         with self._pins_lock:
             at = self._pins[0].searchsorted(address)
             self._pins = np.insert(self._pins, at, [address, address + size_bytes], axis=1)
 
-    def _is_pinned(self, hosts: Addresses, size_bytes: int) -> bool:
-        """Whether so many bytes are, at each of these addresses."""
+    def _are_pinned(self, hosts: Addresses, size_bytes: int) -> np.ndarray:
+        """Return for each address whether this many bytes from there on are pinned."""
         starts, ends = self._pins
-        _, parts, sizes = cut_at_multiples(hosts, np.full_like(hosts, size_bytes), PIN_BYTES)
-        return bool((parts + sizes <= ends[starts.searchsorted(parts, "right") - 1]).all())
+        which, parts, sizes = cut_at_multiples(hosts, np.full_like(hosts, size_bytes), PIN_BYTES)
+        are_pinned = np.ones(len(hosts), bool)
+        are_pinned[which[parts + sizes > ends[starts.searchsorted(parts, "right") - 1]]] = False
+        return are_pinned
 
     @abstractmethod
     def _new_stream(self, is_load: bool) -> Any: ...
 
     @abstractmethod
-    def _queue(
-        self,
-        route: Route,
-        block_ids: Addresses,
-        stored: Addresses,
-        is_load: bool,
-        streams: Sequence[Any],
-    ) -> None:
-        """Queue the copy. The first of `streams` is current, and no other thread is using them."""
+    def _queue(self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+        """Queue the copy. Its first stream is current, and no other thread is using its streams."""
 
     @abstractmethod
     def _pin(self, address: int, size_bytes: int) -> None:
@@ -135,23 +140,3 @@ class StreamedDevice(ABC):
 
     @abstractmethod
     def _unpin(self, address: int) -> None: ...
-
-
-def cut_at_pins(
-    host: Addresses, device: Addresses, sizes: Addresses
-) -> tuple[Addresses, Addresses, Addresses]:
-    """The same transfers, in order, cut so that each lies within one pinned piece."""
-    which, starts, sizes = cut_at_multiples(host, sizes, PIN_BYTES)
-    return starts, device[which] + starts - host[which], sizes
-
-
-def cut_at_multiples(
-    starts: Addresses, sizes: Addresses, step: int
-) -> tuple[Addresses, Addresses, Addresses]:
-    """For each part of these ranges: which range it is from, its start and its size."""
-    ends, firsts = starts + sizes, starts // step
-    counts = (ends - 1) // step - firsts + 1
-    which = np.repeat(np.arange(len(starts)), counts)
-    cells = (np.arange(len(which)) + (firsts + counts - counts.cumsum())[which]) * step
-    begins = np.maximum(cells, starts[which])
-    return which, begins, np.minimum(cells + step, ends[which]) - begins

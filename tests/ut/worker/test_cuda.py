@@ -112,7 +112,7 @@ def test_batches_stage_each_row_once_whatever_the_gaps_and_sizes(is_load):
         sizes, sources = random.integers(1, 1500, 5), random.integers(0, 2, 5)
         offsets = (sizes + random.choice([0, 0, 9, 5000], 5)).cumsum() - sizes
         route = Route(0, (), offsets, offsets, sizes, sources, offsets, sizes)
-        found, buffer_bytes = find_strands(route, is_load), int(random.integers(600, 9000))
+        found, buffer_bytes = find_strands(route, is_load, 512), int(random.integers(600, 9000))
         assert sum(strand.rows[:, 3].sum() for strand in found) == sizes.sum()
         for strand in found:
             size, rows = strand.size_bytes, []
@@ -134,7 +134,7 @@ def test_batches_stage_each_row_once_whatever_the_gaps_and_sizes(is_load):
 def test_llamas_blocks_cross_the_bus_in_large_pieces():
     layers, size = np.arange(32), 64 << 10
     columns = [layers * size, layers << 30, np.full(32, size), layers * 0, layers * size]
-    (strand,) = find_strands(Route(0, (), *columns, np.full(32, size)), is_load=False)
+    (strand,) = find_strands(Route(0, (), *columns, np.full(32, size)), False, 512)
     pages = np.random.permutation(200)[:79, None] * ((16 << 20) + 4096) + 64
     hosts = (pages + np.arange(8) * 32 * size).ravel()
     sizes = [size for b in find_batches(strand, hosts, 16 << 20) for *_, size in b.transfers]

@@ -1,0 +1,172 @@
+"""How GPUs and NPUs copy: a kernel gathers blocks into a staging buffer on the device, and that
+crosses the bus in large transfers. A load is the reverse.
+"""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from ascend_store.hostcopy import Addresses
+from ascend_store.worker.devices.strands import Strand, find_batches, find_strands
+from ascend_store.worker.devices.streamed import DriverError, StreamedDevice
+from ascend_store.worker.routes import Route, Source
+
+BUFFER_BYTES = 16 << 20
+"""A third of a millisecond on PCIe 5, which is several times what it takes to queue a batch."""
+
+
+class Lane(NamedTuple):
+    """A stream, and the address of the staging buffer that only this stream uses."""
+
+    stream: Any
+    buffer: int
+
+
+class UploadedStrand(NamedTuple):
+    strand: Strand
+    rows: torch.Tensor
+    """`strand.rows`, on the device."""
+
+
+class KernelTables(NamedTuple):
+    """What a kernel needs to move one strand of some blocks."""
+
+    strand: Strand
+    rows: torch.Tensor
+    """`strand.rows`, on the device."""
+    blocks: torch.Tensor
+    """For each block, its id and the position of its strand. This is on the device."""
+    blocks_on_host: Addresses
+
+
+class StagedDevice(StreamedDevice):
+    """Loads have two lanes, and so have saves.
+
+    Batches take turns between the two, so one's kernel runs while the other's bytes are on the bus,
+    and the order within a stream is all that guards its buffer.
+    """
+
+    def __init__(self, runtime: Any, device: torch.device, row_bytes: int) -> None:
+        """`row_bytes` is the most that the kernel moves as one row. Raises if copies are wrong."""
+        self._row_bytes = row_bytes
+        self._strands: dict[bool, WeakKeyDictionary[Route, list[UploadedStrand]]]
+        self._strands = {is_load: WeakKeyDictionary() for is_load in (True, False)}
+        self._block_tables: dict[bool, torch.Tensor] = {}
+        super().__init__(runtime, device)
+        # On the engine's thread, the buffers could come from memory that it gives up in a sleep.
+        with ThreadPoolExecutor(1, "ascend-store-device") as thread:
+            thread.submit(self._open).result()
+
+    def _open(self) -> None:
+        self.enter()
+        self._open_streams(num_streams=2)
+        with self._runtime.stream(self._streams[True][0]):
+            self._staging = torch.empty(2, 2, BUFFER_BYTES, dtype=torch.uint8, device=self._device)
+            self._check_copies()
+
+    def _check_copies(self) -> None:
+        """This also compiles each variant of the kernel, so that no step has to wait for one."""
+        for piece_bytes in (2 * self._row_bytes, 2 * self._row_bytes - 1):
+            self._check_round_trip(piece_bytes)
+
+    def _check_round_trip(self, piece_bytes: int) -> None:
+        """Load one of three blocks of two layers, and save another. torch's copy is the judge."""
+        random = np.random.default_rng()
+        expected = random.integers(256, size=(2, 3, piece_bytes), dtype=np.uint8)
+        cache = torch.from_numpy(expected.copy()).to(self._device)
+        loaded, saved = random.integers(256, size=(2, 2, piece_bytes), dtype=np.uint8)
+        offsets, sizes = np.array([0, piece_bytes]), np.full(2, piece_bytes)
+        route = Route(
+            group=0,
+            sources=(Source(0, (), 2 * piece_bytes),),
+            starts=offsets,
+            addresses=cache.data_ptr() + 3 * offsets,
+            block_strides=sizes,
+            source_ids=np.zeros_like(offsets),
+            offsets=offsets,
+            sizes=sizes,
+        )
+        self.load(route, np.array([1]), np.array([[loaded.ctypes.data]]))
+        self.save(route, np.array([2]), np.array([[saved.ctypes.data]]))
+        expected[:, 1] = loaded
+        if (cache.cpu().numpy() != expected).any() or (saved != expected[:, 2]).any():
+            raise DriverError("a trial copy gave wrong bytes")
+
+    def _lanes(self, is_load: bool) -> Iterator[Lane]:
+        """Return the lanes of loads or of saves, taking turns for ever."""
+        first = self._staging.data_ptr() + is_load * self._staging.stride(0)
+        return itertools.cycle(
+            Lane(stream, first + i * self._staging.stride(1))
+            for i, stream in enumerate(self._streams[is_load])
+        )
+
+    def _strands_of(self, route: Route, is_load: bool) -> list[UploadedStrand]:
+        if (strands := self._strands[is_load].get(route)) is None:
+            found = find_strands(route, is_load, self._row_bytes)
+            strands = [UploadedStrand(strand, self._upload(strand.rows)) for strand in found]
+            self._strands[is_load][route] = strands
+        return strands
+
+    def _upload_tables(
+        self, parts: Iterable[tuple[UploadedStrand, Addresses, Addresses | None]], is_load: bool
+    ) -> list[KernelTables]:
+        """Send the block tables for all parts of one copy to the device, in a single transfer.
+
+        A part is a strand, block ids, and the addresses at which the kernel finds each block's
+        strand. Without addresses the strands lie end to end, as `_stage` needs them.
+        """
+        strands, tables = [], []
+        for uploaded, block_ids, positions in parts:
+            if positions is None:
+                positions = np.arange(len(block_ids)) * uploaded.strand.size_bytes
+            strands.append(uploaded)
+            tables.append(np.stack([block_ids, positions], axis=1))
+        # The tensor must outlive the kernels, which are still to be queued.
+        self._block_tables[is_load] = whole = self._upload(np.concatenate(tables))
+        on_device = torch.split(whole, [len(table) for table in tables])
+        return [
+            KernelTables(*uploaded, blocks, table)
+            for uploaded, blocks, table in zip(strands, on_device, tables, strict=True)
+        ]
+
+    def _upload(self, table: Addresses) -> torch.Tensor:
+        """This waits for the current stream alone. Afterwards every stream may read the table."""
+        return torch.from_numpy(table).to(self._device)
+
+    def _stage(
+        self,
+        tables: KernelTables,
+        hosts: Addresses,
+        is_load: bool,
+        lanes: Iterator[Lane],
+        is_one_allocation: bool = False,
+    ) -> None:
+        """Queue the kernels and transfers that move a strand of some blocks from or to `hosts`."""
+        for batch in find_batches(tables.strand, hosts, BUFFER_BYTES, is_one_allocation):
+            stream, buffer = next(lanes)
+            with self._runtime.stream(stream):
+                if not is_load:
+                    self._move_rows(tables, batch.rows, buffer - batch.start, is_load)
+                for host, offset, size_bytes in batch.transfers:
+                    self._transfer(host, buffer + offset, size_bytes, is_load, stream)
+                if is_load:
+                    self._move_rows(tables, batch.rows, buffer - batch.start, is_load)
+
+    @abstractmethod
+    def _move_rows(self, tables: KernelTables, span: range, shift: int, is_load: bool) -> None:
+        """Queue, on the current stream, a span of the rows of all blocks end to end.
+
+        The rows move between the cache and each block's position plus `shift`.
+        """
+
+    @abstractmethod
+    def _transfer(
+        self, host: int, device: int, size_bytes: int, is_load: bool, stream: Any
+    ) -> None:
+        """Queue one copy over the bus."""
