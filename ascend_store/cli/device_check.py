@@ -30,7 +30,8 @@ from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings, format_size, load_settings
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.devices.streamed import StreamedDevice
-from ascend_store.worker.layout import Axis, Share
+from ascend_store.worker.layout import Axis, Share, has_private_format
+from ascend_store.worker.weights import sample_weights
 from ascend_store.worker.worker import Worker
 
 _LAYERS, _HEADS, _HEAD_BYTES = 32, 2, 256  # Llama-3.1-8B on one rank of four
@@ -39,6 +40,7 @@ _PAGE_TOKENS = 128
 _ROUNDS = 4
 """By the last, the node has used all of its memory once."""
 _PIN_WAIT_S = 5
+_FRACTAL_NZ = 29
 
 
 def find_device() -> torch.device:
@@ -189,6 +191,8 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
             reader.check_load(_ROUNDS, expected)
         show("Round trip", f"exact: {format_size(size_bytes)} in blocks of {block_size} tokens")
 
+    _check_weight_samples(device)
+
     on_device = memory.view(-1)[:size_bytes]
     on_host = torch.zeros(size_bytes, dtype=torch.int8, pin_memory=not is_cpu)
     down, up = (
@@ -202,6 +206,35 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
     ):
         speed, limit = (size_bytes / seconds / 1e9 for seconds in (min(times), limit_s))
         show(label, f"{speed:5.1f} GB/s, {speed / limit:.2f} of a plain copy's {limit:.1f} GB/s")
+
+
+def _check_weight_samples(device: torch.device) -> None:
+    """Equal weights must give equal samples, and a change to any one row must show."""
+    values = torch.randint(100, (2, 256, 1024), dtype=torch.int8)
+    model = _as_model(values, device)
+    original = sample_weights(model)
+    if sample_weights(_as_model(values, device)) != original:
+        raise StoreError("equal weights gave different samples: engines would stop sharing pages")
+    for row in ((0, 0), (0, 137), (1, 255)):
+        changed = values.clone()
+        changed[row] += 1
+        if sample_weights(_as_model(changed, device)) == original:
+            raise StoreError("a sample of the weights missed a changed row: do not use the pool")
+    in_format = " in the NZ format" if has_private_format(model.get_parameter("weight")) else ""
+    show("Weights", f"a sample{in_format} sees a changed row")
+
+
+def _as_model(values: torch.Tensor, device: torch.device) -> torch.nn.Module:
+    """Keep int8 values as vllm-ascend keeps W4A8 experts: in the NZ format, viewed as int32."""
+    weight = values.to(device, copy=True)
+    if device.type == "npu":
+        import torch_npu
+
+        torch_npu.npu.config.allow_internal_format = True
+        weight = torch_npu.npu_format_cast(weight, _FRACTAL_NZ)
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(weight.view(torch.int32), requires_grad=False)
+    return model
 
 
 def _plain_copy_s(target: torch.Tensor, source: torch.Tensor, wait: Callable[[], None]) -> float:

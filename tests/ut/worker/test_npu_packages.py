@@ -7,20 +7,18 @@ import re
 
 import pytest
 
+from ascend_store.cli import device_check
 from ascend_store.engines.vllm import ascend_keys, ascend_runner
 from ascend_store.worker import layout
-from ascend_store.worker.devices import npu
+from ascend_store.worker.devices import npu_driver
 from tests import fake_npu, late_runtime
 from tests.wheels import LATEST, TORCH_NPU, VLLM_ASCEND, wheel
 
 C_TYPES = {
     "size_t": ctypes.c_size_t,
-    "uint8_t": ctypes.c_uint8,
     "uint32_t": ctypes.c_uint32,
     "uint64_t": ctypes.c_uint64,
     "aclrtMemcpyKind": ctypes.c_int,
-    "aclrtMemLocationType": ctypes.c_int,
-    "aclrtMemLocation": npu.Location,
     "aclrtStream": ctypes.c_void_p,
 }
 
@@ -41,13 +39,10 @@ def header(torch_npu):
     return re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
 
 
-def declared(text, separator):
-    """The names and ctypes types in a list of C declarations."""
-    for kind, stars, name, count in re.findall(
-        rf"(\w+)\b\s*(\**)\s*(\w+)(?:\[(\d+)])?\s*(?:{separator}|$)", text
-    ):
-        ctype = ctypes.c_void_p if stars else C_TYPES[kind]
-        yield name, ctype * int(count) if count else ctype
+def declared(text):
+    """The names and ctypes types in a list of C parameters."""
+    for kind, stars, name in re.findall(r"(\w+)\b\s*(\**)\s*(\w+)\s*(?:,|$)", text):
+        yield name, ctypes.c_void_p if stars else C_TYPES[kind]
 
 
 def parameters(function):
@@ -59,28 +54,19 @@ def parameters(function):
 
 
 def test_canns_functions(header):
-    for name, types in npu.SIGNATURES.items():
+    for name, types in npu_driver.SIGNATURES.items():
         (arguments,) = re.findall(rf"aclError {name}\((.*?)\);", header, re.DOTALL)
         fakes = parameters(getattr(fake_npu.FakeNpu, name))
-        assert list(declared(arguments, ",")) == list(zip(fakes, types, strict=True))
-
-
-def test_canns_structures(header):
-    for name, ours in {
-        "aclrtMemLocation": npu.Location,
-        "aclrtMemcpyBatchAttr": npu.BatchAttributes,
-    }.items():
-        (members,) = re.findall(rf"{{([^{{}}]*)}} {name};", header)
-        assert tuple(declared(members, ";")) == ours._fields_
+        assert list(declared(arguments)) == list(zip(fakes, types, strict=True))
 
 
 def test_canns_constants(header):
     real = {name: int(n, 0) for name, n in re.findall(r"#define (ACL_\w+) +(0x[\dA-F]+)", header)}
-    for enum in ("aclrtMemcpyKind", "aclrtMemLocationType"):
+    for enum in ("aclrtMemcpyKind", "aclmdlRICaptureMode"):
         (members,), value = re.findall(rf"{{([^{{}}]*)}} {enum};", header), -1
         for name, given in re.findall(r"(\w+)(?: = (\d+))?,", members):
             real[name] = value = int(given or value + 1)
-    ours = {name: value for name, value in vars(npu).items() if name.startswith("ACL_")}
+    ours = {name: value for name, value in vars(npu_driver).items() if name.startswith("ACL_")}
     assert len(ours) == 5 and ours == {name: real[name] for name in ours}
 
 
@@ -113,7 +99,10 @@ def test_torch_npus_streams_and_events(torch_npu):
 def test_torch_npus_formats(torch_npu):
     members = torch_npu.find("torch_npu.npu._format", "Format").body
     real = {m.targets[0].id: ast.literal_eval(m.value) for m in members if hasattr(m, "targets")}
-    assert layout.PLAIN_NPU_FORMATS.items() < real.items() and real["FRACTAL_NZ"] == 29
+    assert (
+        layout.PLAIN_NPU_FORMATS.items() < real.items()
+        and real["FRACTAL_NZ"] == device_check._FRACTAL_NZ
+    )
     manual = torch_npu.source("torch_npu._op_plugin_docs")
     assert re.search(r"torch_npu\.get_npu_format\(\w+\)", manual)
     assert re.search(r"torch_npu\.npu_format_cast\(\w+, \d+\)", manual)
