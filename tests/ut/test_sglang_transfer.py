@@ -358,6 +358,6 @@ def test_another_sglang_is_told_what_it_lacks(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "sglang", sglang := ModuleType("sglang"))
     sglang.__version__ = "0.9.0"
     plugin.register()
-    assert "ascend_store cannot work with SGLang 0.9.0, which lacks server_args" in caplog.text
-    with pytest.raises(UnsupportedError, match=r"BaseKVSender\.init"):
-        plugin._classes()
+    assert "ascend_store is not available: SGLang 0.9.0 lacks srt.plugins" in caplog.text
+    with pytest.raises(UnsupportedError, match=r"0\.9\.0, which lacks .*BaseKVSender\.init"):
+        plugin.backend_classes()

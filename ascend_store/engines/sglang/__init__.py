@@ -12,18 +12,19 @@ __all__ = ["AscendPoolStorage"]
 def __getattr__(name: str) -> object:
     if name != "AscendPoolStorage":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ascend_store.engines.sglang import host, versions
+    from ascend_store.engines.sglang import launch, needs, versions
 
-    # First, or an unfit SGLang would show as an ImportError.
-    for warning in versions.check_installed(host.NEEDS):
-        logging.getLogger(__name__).warning("%s", warning)
-    from ascend_store.engines.sglang.storage import AscendPoolStorage
-
-    return AscendPoolStorage
+    storage_class = versions.storage_class()
+    if not launch.has_checked_storage():
+        for line in versions.warnings(needs.OPTIONAL_FOR_STORAGE):
+            logging.getLogger(__name__).warning("%s", line)
+    return storage_class
 
 
 def register() -> None:
-    """Runs in every SGLang process, whether or not it uses the pool."""
+    """SGLang calls this in each of its processes, whether or not the server uses the pool."""
+    from ascend_store.engines.sglang import launch
     from ascend_store.engines.sglang.transfer import plugin
 
+    launch.register()
     plugin.register()

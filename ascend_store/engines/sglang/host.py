@@ -8,27 +8,13 @@ from typing import Any, NamedTuple
 
 from ascend_store.core.errors import SettingsError, UnsupportedError
 from ascend_store.core.layouts import DIRECT
-from ascend_store.engines.sglang import identity, requests, weights
+from ascend_store.engines.sglang import identity, weights
 from ascend_store.engines.sglang.host_pools import Ranks
 from ascend_store.pool.index_client import default_name
 from ascend_store.scheduler.fingerprint import UnreadableWeightsError
 from ascend_store.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-NEEDS = (
-    *identity.NEEDS,
-    *requests.NEEDS,
-    *weights.NEEDS,
-    ("mem_cache.hicache_storage", "PoolHitPolicy PoolName PoolTransfer PoolTransferResult"),
-    ("mem_cache.hicache_storage:HiCacheStorage", "batch_exists_v2 batch_get_v1 batch_get_v2"),
-    ("mem_cache.hicache_storage:HiCacheStorage", "on_host_pools_registered"),
-    ("mem_cache.memory_pool_host", "LogicalHostPool"),
-    ("mem_cache.pool_host.mha:MHATokenToKVPoolHost", "get_page_buffer_meta storage_format_tag"),
-    ("observability.metrics_collector", "StorageMetrics"),
-    ("runtime_context", "get_lora get_parallel"),
-)
-"""All that the storage backend takes from SGLang."""
 
 
 class Host(NamedTuple):
@@ -51,7 +37,10 @@ class Host(NamedTuple):
         if config.pp_size > 1:
             partition = os.environ.get("SGLANG_PP_LAYER_PARTITION", "evenly")
             stage = f"stage {config.pp_rank} of {config.pp_size}, divided {partition}"
-        return Ranks(config.tp_rank, places, stage, config.is_mla_model, self.num_heads)
+        # An MLA pool differs between ranks if it also holds the heads of a drafter. Releases
+        # without `is_rank_replicated` have no such pool.
+        is_replicated = getattr(config, "is_rank_replicated", config.is_mla_model)
+        return Ranks(config.tp_rank, places, stage, is_replicated, self.num_heads)
 
 
 def refuse_unsupported(config: Any) -> None:

@@ -12,6 +12,9 @@ from ascend_store.core.specs import CacheSpec
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.layout import Axis, Share
 
+_PLAIN_LAYOUTS = ("layer_first", "page_first", "page_first_direct", "page_head")
+"""The host layouts in which the place of each head within a page is known."""
+
 
 class Ranks(NamedTuple):
     """Those that divide a page among them: the tensor-parallel ranks of one pipeline stage."""
@@ -21,8 +24,8 @@ class Ranks(NamedTuple):
     """Of each, as in `RankLayout.node`."""
     stage: str
     """Tells which layers they hold. Empty if that is all."""
-    share_kv: bool
-    """As under MLA, where SGLang has only the first of them save."""
+    is_replicated: bool
+    """Whether all hold the same KV, as under MLA. SGLang then has only the first of them save."""
     num_heads: int
     """As `identity.num_plain_heads` gives it."""
 
@@ -96,11 +99,16 @@ def _share(name: str, pool: Any, spans: list[torch.Tensor], ranks: Ranks) -> Sha
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
     num_ranks = len(ranks.places)
-    if ranks.share_kv and name != "mamba":
+    if ranks.is_replicated and name != "mamba":
         if isinstance(pool, MHATokenToKVPoolHost) and num_ranks > 1:
             raise ValueError("its heads are divided among ranks, and beside MLA only one saves")
         return Share(spans)
-    is_plain = type(pool) is MHATokenToKVPoolHost and name in ("kv", "swa")
+    is_plain = (
+        type(pool) is MHATokenToKVPoolHost
+        and name in ("kv", "swa")
+        and pool.layout in _PLAIN_LAYOUTS
+        and pool.storage_format_tag is None  # A tag marks another order of bytes, such as HND.
+    )
     total = ranks.num_heads if is_plain else 0
     is_even = total and not max(total, num_ranks) % min(total, num_ranks)
     if not is_even or pool.head_num != max(1, total // num_ranks):

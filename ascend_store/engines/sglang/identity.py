@@ -15,6 +15,7 @@ from ascend_store.core.hashing import SGLANG, Hashing, block_hashes
 from ascend_store.core.namespace import digest
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
+from ascend_store.engines.sglang import needs, versions
 from ascend_store.scheduler.fingerprint import (
     UnreadableWeightsError,
     changed_since,
@@ -24,31 +25,26 @@ from ascend_store.scheduler.fingerprint import (
 
 logger = logging.getLogger(__name__)
 
-NEEDS = (
-    ("runtime_context", "get_server_args process_model_config attention_backends"),
-    ("server_args:ServerArgs", "resolved_dict"),
-    ("mem_cache.utils", "get_storage_hash_str"),
-    ("mem_cache.radix_cache", "RadixKey"),
-)
-
 # The loaders that take the weights from the model's own folder.
 _FOLDER_FORMATS = {"auto", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"}
 _FOLDER_FORMATS |= {"npcache", "runai_streamer", "sharded_state", "bitsandbytes", "layered"}
 _ARGUMENTS = re.compile(
     r"(prefill_)?kv_cache_\w*dtype|model_impl|is_embedding|modelopt_quant|quantize_and_serve"
-    r"|rl_quant_profile|qsa_indexer_dtype|enable_deepseek_v4_fp4_indexer|mamba_ssm_dtype"
+    r"|rl_quant_profile|qsa_indexer_dtype|enable_(\w+_)?fp4_indexer|mamba_ssm_dtype"
     r"|enable_int8_mamba_checkpoint|linear_attn_(prefill_|decode_)?backend|enable_linear_replayssm"
     r"|ds(a|v4)_(prefill|decode|attn)_backend|enable_page_major_kv_layout|enable_unified_memory"
     r"|disable_hybrid_swa_memory|enable_\w+_swa_bounded_replay|enable_mis|dllm_algorithm"
-    r"|enable_precise_embedding_interpolation|kt_method"
+    r"|enable_precise_embedding_interpolation|kt_method|indexer_kv_cache_dtype"
+    r"|enable_flashindexer|training_free_loop|inkling2_loop_\w+|enable_token_space_processor"
 )
 _DRAFT_ARGUMENTS = re.compile(
-    r"speculative_algorithm|enable_multi_layer_eagle|speculative_draft_"
+    r"speculative_algorithm|enable_multi_layer_eagle|speculative_dflash_draft_kv_ring"
+    r"|speculative_draft_"
     r"(attention_backend|kv_cache_dtype|window_size|sink_size|model_quantization)"
 )
 _VARIABLES = re.compile(
     r"SGLANG_\w*(KV(_?CACHE)?_LAYOUT|HND_KVCACHE|_NZ|UNIFIED_KV_FP8|FP8_INDEX_CACHE|PHASE_LAYOUT"
-    r"|IGNORED_LAYERS|ONLINE_QUANT_CONFIG)"
+    r"|IGNORED_LAYERS|ONLINE_QUANT_CONFIG|KV_FORMAT|ONLINE_MXFP4|ONLINE_DENSE_LINEAR|DENSE_FP8)"
 )
 """These change the order of a page's bytes, or which weights are quantised."""
 
@@ -72,6 +68,7 @@ def model_fields() -> dict[str, object]:
     fields |= _variables()
     fields |= {
         "engine": "sglang",
+        "engine.version": versions.installed(),
         "dtype": str(model.dtype),
         "quantization": model.quantization,
         "layers.backend": attention_backends(),
@@ -147,19 +144,29 @@ def num_plain_heads() -> int:
 
 
 def page_hashes(
-    tokens: "array[int]", spec: CacheSpec, extra_key: str | None, cache_salt: str | None
+    tokens: "array[int]",
+    spec: CacheSpec,
+    extra_key: str | None,
+    cache_salt: str | None,
+    media: object = None,
 ) -> list[str]:
-    """SGLang's own keys for the whole pages of a prompt."""
+    """Return SGLang's own keys for the whole pages of a prompt.
+
+    `media` is the request's `media_prefix_identity`, in the releases that have one.
+    """
     from sglang.srt.mem_cache.radix_cache import RadixKey
     from sglang.srt.mem_cache.utils import get_storage_hash_str
 
-    key = RadixKey(tokens, extra_key, bool(spec.lookahead), cache_salt=cache_salt)
+    more = {} if media is None else {"media_identity": media}
+    key = RadixKey(tokens, extra_key, bool(spec.lookahead), cache_salt=cache_salt, **more)
     key = key.page_aligned(spec.page_tokens)
     return list(get_storage_hash_str(key, None, spec.page_tokens)) if len(key) else []
 
 
 def hashing(spec: CacheSpec) -> Hashing | None:
     """How others can turn tokens into this server's keys, if a probe shows that they can."""
+    if not needs.PAGE_HASHES.fits:
+        return None
     tokens = [7 ** (i % 7) for i in range(3 * spec.page_tokens + 1)]
     for salt in ("", "s"):
         ours = [each.hex() for each in block_hashes(SGLANG, spec, tokens, salt)]

@@ -12,20 +12,8 @@ from ascend_store.core.reasons import Reason
 from ascend_store.core.specs import CacheSpec
 from ascend_store.core.visits import Visit
 from ascend_store.engines.patching import Call, wrap
-from ascend_store.engines.sglang import identity
+from ascend_store.engines.sglang import identity, needs
 from ascend_store.engines.sglang.weights import once_built
-
-NEEDS = (
-    ("managers.scheduler:Scheduler", "_prefetch_kvcache run_batch decode_offload_manager"),
-    ("managers.cache_controller:HiCacheController", "_storage_hit_query _page_transfer"),
-    ("managers.schedule_batch:Req", "full_untruncated_fill_ids extra_key cache_salt"),
-    ("managers.schedule_batch:Req", "skip_radix_cache_insert"),
-    (
-        "managers.schedule_batch:Req",
-        "cached_tokens_device cached_tokens_host cached_tokens_storage",
-    ),
-    ("mem_cache.unified_radix_cache:UnifiedRadixCache", "hicache_storage_pass_prefix_keys"),
-)
 
 
 class Finding(NamedTuple):
@@ -67,10 +55,12 @@ class Requests:
     def follow(self, scheduler: Any, controller: Any) -> None:
         def begin() -> None:
             self._tree = scheduler.tree_cache
-            if getattr(self._tree, "cache_controller", None) is not controller:
-                # It only offloads a decode server's output, and serves no requests.
-                if offloader := scheduler.decode_offload_manager:
-                    self._wrap(offloader, "offload_kv_cache", _offload)
+            offloader = scheduler.decode_offload_manager
+            if offloader is not None and offloader.cache_controller is controller:
+                # This controller only saves a decode server's output, and serves no requests.
+                self._wrap(offloader, "offload_kv_cache", _offload)
+                return
+            if not needs.REQUEST_TRACKING.fits:
                 return
             self._wrap(scheduler, "_prefetch_kvcache", self._arrive)
             self._wrap(scheduler, "run_batch", self._step)
@@ -81,7 +71,8 @@ class Requests:
 
     def close(self) -> None:
         while self._wrapped:
-            delattr(*self._wrapped.pop())
+            owner, name = self._wrapped.pop()
+            setattr(owner, name, getattr(owner, name).__wrapped__)
 
     def _wrap(self, owner: object, name: str, around: Call) -> None:
         wrap(owner, name, around)
@@ -95,21 +86,22 @@ class Requests:
             trips[name] = Trip(name, num_tokens, weakref.ref(req, lambda _: trips.pop(name, None)))
         return prefetch(req, *args, **kwargs)
 
-    def _look(self, query: Call, operation: Any) -> Any:
+    def _look(self, query: Call, operation: Any, *args: object, **kwargs: object) -> Any:
         """SGLang's own list of the keys before a lookup's leaves out the last node's."""
         trip = self._trips.get(operation.request_id)
         operation.prefix_keys = [operation.last_hash] if operation.last_hash else []
         if operation.last_hash and trip and (req := trip.request()):
             tokens = req.full_untruncated_fill_ids[:]
-            hashes = identity.page_hashes(tokens, self._spec, req.extra_key, req.cache_salt)
+            media = getattr(req, "media_prefix_identity", None)
+            hashes = identity.page_hashes(tokens, self._spec, req.extra_key, req.cache_salt, media)
             if operation.last_hash in hashes:
                 operation.prefix_keys = hashes[: hashes.index(operation.last_hash) + 1]
-        return self._serve(query, operation)
+        return self._serve(query, operation, *args, **kwargs)
 
-    def _serve(self, method: Call, operation: Any) -> Any:
+    def _serve(self, method: Call, operation: Any, *args: object, **kwargs: object) -> Any:
         self._local.trip = self._trips.get(operation.request_id)
         try:
-            return method(operation)
+            return method(operation, *args, **kwargs)
         finally:
             self._local.trip = None
 
@@ -141,6 +133,6 @@ class Requests:
         return Visit(trip.id, trip.num_tokens, num_local, by_tier, tuple(misses))
 
 
-def _offload(offload: Call, req: Any) -> bool:
+def _offload(offload: Call, req: Any, *args: object, **kwargs: object) -> bool:
     """SGLang would also save KV that it keeps out of its own cache, such as a fake transfer's."""
-    return not req.skip_radix_cache_insert and bool(offload(req))
+    return not req.skip_radix_cache_insert and bool(offload(req, *args, **kwargs))

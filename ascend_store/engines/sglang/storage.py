@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,7 +16,6 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransfer,
     PoolTransferResult,
 )
-from sglang.srt.observability.metrics_collector import StorageMetrics
 
 from ascend_store.core.errors import StoreError, UnsupportedError
 from ascend_store.core.hashing import SGLANG
@@ -25,7 +24,7 @@ from ascend_store.core.profile import FURTHER_RANK
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.engines.patching import caller
-from ascend_store.engines.sglang import host, identity, weights
+from ascend_store.engines.sglang import host, identity, needs, weights
 from ascend_store.engines.sglang.client import Client, Pages
 from ascend_store.engines.sglang.host_pools import HostPool, has_bytes
 from ascend_store.engines.sglang.loaded import Loaded
@@ -164,10 +163,10 @@ class AscendPoolStorage(HiCacheStorage):
         return self._set(PoolTransfer(PoolName.KV, host_indices, keys=keys), extra_info)
 
     def batch_get_v2(self, transfers: Sequence[Any], extra_info: Any = None) -> _Results:
-        return {transfer.name: self._get(transfer, extra_info) for transfer in transfers}
+        return _by_pool(self._get, transfers, extra_info)
 
     def batch_set_v2(self, transfers: Sequence[Any], extra_info: Any = None) -> _Results:
-        return {transfer.name: self._set(transfer, extra_info) for transfer in transfers}
+        return _by_pool(self._set, transfers, extra_info)
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -190,8 +189,10 @@ class AscendPoolStorage(HiCacheStorage):
 
     def get_stats(self) -> Any:
         """Pages and gigabytes a second, for each copy since the last call."""
-        if not (self._gets or self._sets):
+        if not (self._gets or self._sets) or not needs.STORAGE_METRICS.fits:
             return None
+        from sglang.srt.observability.metrics_collector import StorageMetrics
+
         gets, sets = ([q.popleft() for _ in range(len(q))] for q in (self._gets, self._sets))
         return StorageMetrics(
             prefetch_pgs=[num_pages for num_pages, _ in gets],
@@ -244,8 +245,7 @@ class AscendPoolStorage(HiCacheStorage):
         absence = Reason.NEEDS_SAME_TP_SIZE if answers[0].strangers else Reason.NOT_STORED
         outage = next((answer.trouble for answer in answers if answer.trouble), None)
         finding = Finding(start + hit, start + reach, answers[0].prefix, absence, outage)
-        by_pool = {PoolName(name): end for name, end in ends.items()}
-        return PoolTransferResult(hit, by_pool, lengths), finding
+        return PoolTransferResult(hit, ends, lengths), finding
 
     def _get(self, transfer: Any, extra_info: Any) -> list[bool]:
         if (pages := self._pages(transfer, extra_info)) is None:
@@ -288,6 +288,16 @@ class AscendPoolStorage(HiCacheStorage):
         has_parent = before and transfer.hit_policy == PoolHitPolicy.ALL_PAGES
         block_ids = pool.block_ids(transfer.host_indices, len(transfer.keys))
         return Pages(pool, transfer.keys, block_ids, before[-1] if before and has_parent else "")
+
+
+def _by_pool(
+    copy: Callable[[Any, Any], list[bool]], transfers: Sequence[Any], extra_info: Any
+) -> _Results:
+    """Join the results of a pool's transfers, so that a later one cannot hide a failed page."""
+    results: _Results = {}
+    for transfer in transfers:
+        results.setdefault(transfer.name, []).extend(copy(transfer, extra_info))
+    return results
 
 
 def _before(extra_info: Any) -> list[str] | None:

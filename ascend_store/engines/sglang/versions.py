@@ -1,21 +1,51 @@
-"""Whether the installed SGLang is one that an adapter can work with."""
+"""Checks whether the installed SGLang is one that the adapter can work with."""
 
 import re
+from collections.abc import Iterable
 
-from ascend_store.engines.installed import Needs, missing, refuse_if_lacking
+from ascend_store.engines.installed import missing, refuse_if_lacking, unfit_overrides
+from ascend_store.engines.sglang import needs
 
-TESTED = "0.5.23"
+TESTED = "1.0.1"
 
 
-def check_installed(needs: Needs, user: str = "the pool") -> list[str]:
-    """A warning if the version is untested. Raises if its interface does not fit.
-
-    `needs` names modules under `sglang.srt`.
-    """
+def installed() -> str:
     from sglang import __version__
 
-    advice = f"It is tested on SGLang {TESTED}"
-    refuse_if_lacking(missing(needs, "sglang.srt."), user, f"SGLang {__version__}", advice)
-    if re.fullmatch(rf"{re.escape(TESTED)}(\.post\d+)?(\+.*)?", __version__):
-        return []
-    return [f"SGLang {__version__} is untested, though it has all that {user} needs. {advice}"]
+    return str(__version__)
+
+
+def refuse(lacks: list[str], user: str) -> None:
+    """Raise `UnsupportedError` if SGLang lacks anything that `user` cannot do without."""
+    refuse_if_lacking(lacks, user, f"SGLang {installed()}", f"It is tested on SGLang {TESTED}")
+
+
+def why_off(ability: needs.OptionalAbility) -> str:
+    """Return the line for the log that tells of an ability that does not fit."""
+    return f"{ability.consequence}: SGLang {installed()} lacks {', '.join(ability.lacks)}"
+
+
+def warnings(abilities: Iterable[needs.OptionalAbility]) -> list[str]:
+    """Return a line if the release is untested, and one for each ability that is turned off."""
+    lines = [why_off(ability) for ability in abilities if not ability.fits]
+    if not re.fullmatch(rf"{re.escape(TESTED)}(\.post\d+)?(\+.*)?", installed()):
+        lines.insert(0, f"SGLang {installed()} is untested. The pool is tested on SGLang {TESTED}")
+    return lines
+
+
+def storage_class() -> type:
+    """Return the storage backend, or raise `UnsupportedError` if this SGLang does not fit it."""
+    # The names are checked first, or an unfit SGLang would show as an ImportError.
+    refuse(missing(needs.STORAGE, needs.PACKAGE), "the pool")
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
+
+    from ascend_store.engines.sglang.storage import AscendPoolStorage
+
+    refuse(
+        unfit_overrides(
+            AscendPoolStorage,
+            HiCacheStorage,
+        ),
+        "the pool",
+    )
+    return AscendPoolStorage

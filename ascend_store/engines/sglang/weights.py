@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from ascend_store.core.namespace import digest
 from ascend_store.engines.patching import Call, wrap
+from ascend_store.engines.sglang import needs
 from ascend_store.engines.weight_name import WeightName
 
 logger = logging.getLogger(__name__)
@@ -15,12 +16,6 @@ T = TypeVar("T")
 
 AS_LOADED = "as loaded"
 """Stands for the checkpoint's fingerprint."""
-_UPDATES = {
-    "UpdateWeightFromDiskReqInput",
-    "UpdateWeightsFromTensorReqInput",
-    "UpdateWeightsFromDistributedReqInput",
-    "UpdateWeightsFromIPCReqInput",
-}
 _SESSION = {"BeginWeightUpdateReqInput", "EndWeightUpdateReqInput"}
 _MAY_CHANGE = {
     "ReleaseMemoryOccupationReqInput",
@@ -28,16 +23,15 @@ _MAY_CHANGE = {
     "CheckWeightsReqInput",
 }
 _VERSION = "UpdateWeightVersionReqInput"
-_WATCHED = {*_UPDATES, *_SESSION, *_MAY_CHANGE, _VERSION}
-NEEDS = (
-    ("managers.io_struct", " ".join(sorted(_WATCHED))),
-    ("managers.scheduler:Scheduler", "init_request_dispatcher _request_dispatcher forward_ct"),
-    ("managers.scheduler:Scheduler", "weight_updater scheduler_startup_begin"),
-    (
-        "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager",
-        "_session _select_runners offload_tags",
-    ),
-)
+_HARMLESS = {
+    "GetWeightsByNameReqInput",
+    "InitWeightsUpdateGroupReqInput",
+    "DestroyWeightsUpdateGroupReqInput",
+    "InitWeightsSendGroupForRemoteInstanceReqInput",
+    "SendWeightsToRemoteInstanceReqInput",
+}
+_NOT_UPDATES = {*_SESSION, *_MAY_CHANGE, _VERSION, *_HARMLESS}
+"""Every other request with `Weight` in its name counts as an update, since releases add more."""
 
 
 class Listener(Protocol):
@@ -85,18 +79,21 @@ class Weights:
         if self._can_sample:
             self._check()  # to know them again, after a sleep or under a new version
 
-    def _flush(self, reset: Call) -> None:
-        reset()
+    def _flush(self, reset: Call, *args: object, **kwargs: object) -> Any:
+        result = reset(*args, **kwargs)
         self.has_old_kv = self.has_loaded = False
         self._flushed_at = self._scheduler.forward_ct
         for listener in self._listeners:
             listener.flushed()
+        return result
 
-    def _dispatch(self, dispatch: Call, request: Any) -> Any:
-        if (kind := type(request).__name__) not in _WATCHED:
-            return dispatch(request)
+    def _dispatch(self, dispatch: Call, request: Any, *args: object, **kwargs: object) -> Any:
+        kind = type(request).__name__
+        is_update = "Weight" in kind and kind not in _NOT_UPDATES
+        if not (is_update or kind in _SESSION or kind in _MAY_CHANGE or kind == _VERSION):
+            return dispatch(request, *args, **kwargs)
         self._announce(None)
-        if kind in _UPDATES | _SESSION or (kind in _MAY_CHANGE and not self._can_sample):
+        if is_update or kind in _SESSION or (kind in _MAY_CHANGE and not self._can_sample):
             if self._listeners and not self._name.is_private:
                 logger.warning(
                     "the weights are changing, so this server's pages are private from here on; "
@@ -106,11 +103,12 @@ class Weights:
             self._disown()
         elif kind in _MAY_CHANGE and self._is_at_rest and self._name.needs_check:
             self._check()
-        reply = dispatch(request)
+        reply = dispatch(request, *args, **kwargs)
         if kind == _VERSION:
             self._version = request.new_version
-        elif kind in _UPDATES:
-            self._version = (request.weight_version or self._version) if reply.success else None
+        elif is_update:
+            version = getattr(request, "weight_version", None) or self._version
+            self._version = version if getattr(reply, "success", False) else None
         self._settle(may_differ=kind in _MAY_CHANGE)
         return reply
 
@@ -159,6 +157,8 @@ class Weights:
         """Only ranks that are in step can compare. A stage's KV rests on the stages before it."""
         from sglang.srt.runtime_context import get_parallel
 
+        if not needs.WEIGHT_SAMPLES.fits:
+            return False
         parallel = get_parallel()
         is_apart = parallel.pp_size > 1 or parallel.enable_dp_attention_local_control_broadcast
         return bool(self._listeners) and not is_apart
@@ -176,18 +176,20 @@ def watch(scheduler: Any) -> Weights:
 
 def is_built(scheduler: Any) -> bool:
     """A storage backend that the command line names is made before much of the scheduler."""
-    return "_request_dispatcher" in vars(scheduler)
+    return not scheduler.is_initializing
 
 
 def once_built(scheduler: Any, then: Callable[[], None]) -> None:
-    def build(method: Call) -> None:
-        method()
+    """Call `then` now, or as the last step of the scheduler's constructor if that still runs."""
+
+    def build(method: Call, *args: object, **kwargs: object) -> Any:
         then()
+        return method(*args, **kwargs)
 
     if is_built(scheduler):
         then()
     else:
-        wrap(scheduler, "init_request_dispatcher", build)
+        wrap(scheduler, "init_startup_timing_summary", build)
 
 
 def gather(value: T, group: Any = None) -> list[T]:

@@ -50,9 +50,11 @@ def mha(layout="page_first", num_pages=32, page_size=PAGE, **changes):
     return host_pool(get_mha_host_pool_cls(info), info, layout, num_pages, device.layer_num)
 
 
-def config(extra, tp=(0, 1), pp=(0, 1), cp=(0, 1), is_mla=False):
+def config(extra, tp=(0, 1), pp=(0, 1), cp=(0, 1), is_mla=False, **more):
     """Each pair is a rank and a size."""
-    return HiCacheStorageConfig(*tp, *pp, *cp, is_mla, True, False, "tiny", extra_config=extra)
+    return HiCacheStorageConfig(
+        *tp, *pp, *cp, is_mla, True, False, "tiny", extra_config=extra, **more
+    )
 
 
 def attach(backend, config, kv, **extra_pools):

@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import shutil
 import signal
 import string
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -18,6 +20,8 @@ from tests import models
 from tests.serving import Http, spare_port
 
 ON_CPU = Path(__file__).with_name("on_cpu")
+_ADMIN_KEY = "test"
+"""SGLang updates weights only for a client that has the server's admin key."""
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(ON_CPU), *filter(None, [os.environ.get("PYTHONPATH")])]),
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # for ninja
@@ -34,7 +38,7 @@ ENVIRONMENT = {
 OPTIONS = (
     "--host 127.0.0.1 --device cpu --attention-backend torch_native --dtype float32 "
     "--page-size 16 --max-total-tokens 4096 --context-length 2048 --max-running-requests 4 "
-    "--mem-fraction-static 0.5 --disable-overlap-schedule --grammar-backend none "
+    "--mem-fraction-static 0.5 --grammar-backend none "
     "--sleep-on-idle --enable-metrics"
 )
 HICACHE = (
@@ -62,10 +66,17 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.e2e.sglang.preload"])
 
 
+def _other_models():
+    """Return SGLang's modules for the models that no test serves. Each server would import all."""
+    (package,) = find_spec("sglang").submodule_search_locations
+    names = {module.name for module in pkgutil.iter_modules([f"{package}/srt/models"])}
+    return sorted(names - {"llama", "deepseek_v2", "lfm2"})
+
+
 def import_on_cpu():
     """Lets this process, and those that it starts, import SGLang."""
     if str(ON_CPU) not in sys.path:
-        os.environ.update(ENVIRONMENT)
+        os.environ.update(ENVIRONMENT, SGLANG_DISABLED_MODEL_ARCHS=",".join(_other_models()))
         sys.path.insert(0, str(ON_CPU))
         runpy.run_path(str(ON_CPU / "sitecustomize.py"))
 
@@ -85,15 +96,25 @@ def with_letters(model, folder):
 
 
 class Server(Http):
-    """It starts in the background. A later option beats an earlier one, and those of `OPTIONS`."""
+    """It starts in the background. A later option beats an earlier one, and those of `OPTIONS`.
 
-    def __init__(self, model, log, *options, **env):
+    `prepare` is a function that runs in the server's first process, before SGLang's launcher.
+    """
+
+    def __init__(self, model, log, *options, prepare=None, **env):
         import_on_cpu()
         super().__init__(spare_port(), log)
         arguments = ["--model-path", model, "--port", self.port, *OPTIONS.split(), *options]
+        arguments += ["--admin-api-key", _ADMIN_KEY]
         env = os.environ | {"SGLANG_CPU_OMP_THREADS_BIND": _cores(arguments)} | env
-        self.process = _context.Process(target=_serve, args=(list(map(str, arguments)), env, log))
+        given = (list(map(str, arguments)), env, log, prepare)
+        self.process = _context.Process(target=_serve, args=given)
         self.process.start()
+
+    def fetch(self, path, data=None, headers=None):
+        return super().fetch(
+            path, data, {"Authorization": f"Bearer {_ADMIN_KEY}", **(headers or {})}
+        )
 
     def wait_until_up(self):
         self.wait_for(lambda: "ready to roll" in self.log(), self.process.is_alive)
@@ -129,11 +150,17 @@ def _cores(arguments):
     return "|".join(str(cores[rank % len(cores)]) for rank in range(size))
 
 
-def _serve(arguments, env, log):
+def _serve(arguments, env, log, prepare):
     os.setsid()
     os.environ.update(env)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    # SGLang's own processes fork too. The examples have them spawned, as users do. This cannot be
+    # preloaded, since a new process takes its start method from the context that started it.
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda method, force: None
+    if prepare is not None:
+        prepare()
     sys.argv[1:] = arguments
     runpy.run_module("sglang.launch_server", run_name="__main__")

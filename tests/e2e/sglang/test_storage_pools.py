@@ -1,17 +1,14 @@
 """The storage backend between SGLang's real host pools and a real node."""
 
-import logging
 from contextlib import ExitStack
 from functools import partial
 
 import msgspec
 import pytest
-import sglang
 import torch
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.device_pool_info import MLASplitBuffers
 from sglang.srt.mem_cache.hicache_storage import (
-    HiCacheStorage,
     HiCacheStorageExtraInfo,
     PoolHitPolicy,
     PoolName,
@@ -66,13 +63,35 @@ def states(layout="page_first", **more):
     return mamba.MambaPoolHost(info, 8, 0, device_capacity=4, pin_memory=False, layout=layout)
 
 
+def sparse(layout="page_first"):
+    """The two host pools of sparse attention: the latent KV, and the indexer's keys."""
+    with get_parallel().override(attn_dcp_size=1):
+        device = memory_pool.DSATokenToKVPool(
+            64, 64, 32, torch.bfloat16, 8, 3, "cpu", 128, False, kv_cache_dim=40
+        )
+    indexer = dsa.DSAIndexerPoolHost(
+        device.get_device_pool_infos()[1].buffer_info,
+        layer_mapping={layer: layer for layer in range(3)},
+        target_device_layer_num=3,
+        num_host_pages=32,
+        transfer_page_size=64,
+        layout=layout,
+        buffer_device="cpu",
+        dtype=device.store_dtype,
+        pin_memory=False,
+    )
+    return latent(layout, device), {"indexer": indexer}
+
+
 def buffers(pool):
     """Each of its tensors as bytes, with the pages in dimension 0. From the layouts' own shapes."""
     if isinstance(pool, mamba.MambaPoolHost):
         tensors = [pool.temporal_buffer, *pool.conv_buffer]
     elif isinstance(pool, dsa.DSAIndexerPoolHost):
         tensors = [pool.index_k_with_scale_buffer]
-    elif isinstance(pool, mla.MLATokenToKVPoolHost) and pool.layout != "page_first_kv_split":
+    elif pool.layout == "page_unified" or (
+        isinstance(pool, mla.MLATokenToKVPoolHost) and pool.layout != "page_first_kv_split"
+    ):
         tensors = [pool.kv_buffer]
     else:
         tensors = [pool.k_buffer, pool.v_buffer]
@@ -107,7 +126,7 @@ def trailing(name, names, pages=(0,), page_size=PAGE):
 
 
 LAYOUTS = ["layer_first", "page_first", "page_first_direct"]
-POOLS = {f"mha {name}": partial(mha, name) for name in (*LAYOUTS, "page_head")}
+POOLS = {f"mha {name}": partial(mha, name) for name in (*LAYOUTS, "page_head", "page_unified")}
 POOLS |= {f"mla {name}": partial(latent, name) for name in (*LAYOUTS, "page_first_kv_split")}
 POOLS |= {f"narrow v {name}": partial(mha, name, v_head_dim=4) for name in LAYOUTS[1:]}
 POOLS["fp8"] = partial(mha, dtype=torch.float8_e4m3fn)
@@ -136,8 +155,8 @@ class TestLayouts:
         eventually(lambda: not nodes.status()["leased_bytes"])
 
     def test_w3_a_pool_that_cannot_tell_where_its_pages_lie_is_refused(self, attach):
-        with pytest.raises(UnsupportedError, match="in the layout page_unified"):
-            attach(mha("page_unified"))
+        with pytest.raises(UnsupportedError, match=r"indexer pool.*in the layout layer_first"):
+            attach(*sparse("layer_first"))
         with pytest.raises(UnsupportedError, match=r"mamba pool.*side states"):
             attach(mha(), {"mamba": states(extra_checkpoint_buffers=(torch.zeros(4, 2),))})
 
@@ -164,6 +183,20 @@ class TestLayouts:
             assert all(get(reader))
             for tensor, own in zip(buffers(target), heads(rank, read), strict=True):
                 assert torch.equal(tensor[TARGETS], own[SOURCES])
+
+    @pytest.mark.parametrize(("layout", "tag"), [("page_unified", None), ("page_first", "hnd")])
+    def test_w10_heads_in_another_order_are_not_cut(self, attach, monkeypatch, layout, tag):
+        def pool(num_heads):
+            made = mha(layout, head_num=num_heads)
+            made.storage_format_tag = tag
+            return made
+
+        alone = host.alone
+        monkeypatch.setattr(host, "alone", lambda *given: alone(*given)._replace(num_heads=4))
+        writer = attach(pool(4))
+        assert all(put(writer))
+        eventually(lambda: writer.batch_exists(KEYS) == 6)
+        assert attach(pool(2), tp=(0, 2)).batch_exists(KEYS) == 0
 
 
 def test_w2_pages_of_equal_size_and_other_bytes_are_kept_apart(node, attach):
@@ -227,6 +260,32 @@ def test_l2_mla_is_stored_once_and_the_state_beside_it_for_each_rank(node, attac
         assert has(target, kv) and has(pools["mamba"], own[rank], [8], [3])
 
 
+def test_w9_an_mla_pool_that_differs_between_ranks_is_stored_for_each(node, attach):
+    """That is so when the pool also holds the heads of a drafter."""
+    sources = [scrambled(latent()) for _ in range(2)]
+    attach_rank = partial(attach, is_mla=True, rank_replicated=False)
+    for rank, source in enumerate(sources):
+        writer = attach_rank(source, tp=(rank, 2))
+        assert all(put(writer))
+    eventually(lambda: writer.batch_exists(KEYS) == 6)
+    for rank, source in enumerate(sources):
+        assert all(get(attach_rank(target := latent(), tp=(rank, 2)))) and has(target, source)
+
+
+def test_a_window_may_have_any_name_and_come_in_several_transfers(node, attach):
+    def window(names, pages):
+        policy = PoolHitPolicy.TRAILING_PAGES
+        return PoolTransfer("window_128", slots(pages), keys=names, hit_policy=policy)
+
+    storage = attach(mha(), {"window_128": mha()})
+    assert all(put(storage))
+    saved = storage.batch_set_v2([window(KEYS[4:5], [0]), window(KEYS[5:], [1])])
+    assert saved == {"window_128": [True, True]}
+    eventually(lambda: storage.batch_exists_v2(KEYS, [window(["?"] * 2, [0, 1])]).kv_hit_pages == 6)
+    loaded = storage.batch_get_v2([window(KEYS[3:4], [2]), window(KEYS[4:], [3, 4])])
+    assert loaded == {"window_128": [False, True, True]}
+
+
 def test_a_hit_ends_only_where_a_whole_window_is_stored(node, attach):
     names, window = keys(12), scrambled(mha())
     storage = attach(mha(), {"swa": window})
@@ -246,18 +305,11 @@ def test_a_hit_ends_only_where_a_whole_window_is_stored(node, attach):
 
 
 def test_w20_an_indexer_is_stored_with_the_rest(node, attach):
-    def pools():
-        with get_parallel().override(attn_dcp_size=1):
-            device = memory_pool.DSATokenToKVPool(
-                64, 64, 32, torch.bfloat16, 8, 3, "cpu", 128, False, kv_cache_dim=40
-            )
-        kv, decl = latent(device=device), dsa.make_dsa_indexer_pool_decl(device)
-        return kv, {"indexer": scrambled(dsa.DSAIndexerPoolHost(decl, kv, pin_memory=False))}
-
     def indexer(pages):
         return [PoolTransfer(PoolName.INDEXER, slots(pages, 64), keys=KEYS[: len(pages)])]
 
-    source, target = pools(), pools()
+    source, target = sparse(), sparse()
+    scrambled(source[1]["indexer"])
     writer, reader = attach(*source), attach(*target)
     assert all(put(writer)) and all(writer.batch_set_v2(indexer(SOURCES[:4]))["indexer"])
     eventually(lambda: node.status()["pages"] == 10)
@@ -365,15 +417,3 @@ def test_bad_input_is_named(node, attach):
     assert storage.batch_set_v1(KEYS[:1], slots([32])) == [False]
     with pytest.raises(UnsupportedError, match="zero-copy"):
         storage.batch_get(KEYS)
-
-
-def test_an_untested_sglang_gets_a_warning_and_an_unfit_one_an_error(
-    node, attach, monkeypatch, caplog
-):
-    monkeypatch.setattr(sglang, "__version__", "0.9.0")
-    with caplog.at_level(logging.WARNING):
-        attach(mha())
-    assert "SGLang 0.9.0 is untested" in caplog.text
-    monkeypatch.delattr(HiCacheStorage, "on_host_pools_registered")
-    with pytest.raises(UnsupportedError, match=r"0\.9\.0, which lacks .*on_host_pools_registered"):
-        attach(mha())

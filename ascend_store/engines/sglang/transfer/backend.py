@@ -17,8 +17,7 @@ from sglang.srt.disaggregation.base.conn import (
 )
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.environ import envs
-from sglang.srt.managers.schedule_batch import Req
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils.network import NetworkAddress
 
 from ascend_store.engines.patching import caller
@@ -55,6 +54,8 @@ class Manager(BaseKVManager):
     """One for each rank. Its settings come from the environment."""
 
     prefill_info_table = _EveryServer()
+    deferred_bootstrap = None
+    """Only the allocation policy `prefill_complete` has one, which SGLang refuses here."""
 
     def __init__(
         self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False
@@ -100,6 +101,8 @@ class Manager(BaseKVManager):
         """Nothing of the cache is kept here."""
 
     def join(self, exchange: Exchange, address: tuple[str, int], room: int | None) -> None:
+        from sglang.srt.managers.scheduler import Req
+
         if not self._is_pinning:
             self._is_pinning = True
             self.station.courier.memory.pin_for(self.station.groups[0].device)
@@ -117,13 +120,24 @@ class Manager(BaseKVManager):
         rows = [ids and ids[:1] if kind.value == "dsa_tail" else ids for kind, ids in given]
         return [pages, *rows, first]
 
-    def mark(self, is_forward: bool = False) -> Wait:
-        """The work that is queued on the scheduler's stream, or on that of its forward passes."""
-        scheduler, device = self._scheduler, self.station.groups[0].device
-        if not (is_forward and scheduler.enable_overlap and device.index is not None):
-            return device.mark()
-        with scheduler.device_module.stream(scheduler.forward_stream):
-            return device.mark()
+    def mark_writes(self, forward_done: Any) -> Wait:
+        """Return a wait for the work on the scheduler's stream, and for this event, if any."""
+        wait_for_stream = self.station.groups[0].device.mark()
+
+        def wait() -> None:
+            wait_for_stream()
+            if forward_done is not None:
+                forward_done.synchronize()
+
+        return wait
+
+    def record_forward(self) -> Any:
+        """Return an event behind the forward passes in flight, or None if there can be none."""
+        if not get_schedule().launches_before_result or self._scheduler.device == "cpu":
+            return None
+        event = self._scheduler.device_module.Event(blocking=True)  # Or its waiter would spin.
+        event.record(self._scheduler.forward_stream)
+        return event
 
 
 class _Side:
@@ -159,8 +173,8 @@ class Sender(_Side, BaseKVSender):
     ) -> None:
         self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
         self._aux_index: int | None = None
-        self._early_send_wait_event: Any = None
-        """SGLang sets it when a forward pass may still be writing the next chunk."""
+        self._next_send_wait_event: Any = None
+        """SGLang sets this event when a forward pass may still be writing the next chunk."""
         wait_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
         self.exchange = Sending(mgr.station, wait_s, self)
         mgr.join(self.exchange, mgr.own_rooms, bootstrap_room)
@@ -171,9 +185,6 @@ class Sender(_Side, BaseKVSender):
     def pop_decode_prefix_len(self) -> int:
         return self.exchange.met.ready.num_cached_tokens if self.exchange.met else 0
 
-    def should_send_kv_chunk(self, num_pages: int, last_chunk: bool) -> bool:
-        return num_pages > 0 or last_chunk
-
     def send(
         self,
         kv_indices: object,
@@ -182,8 +193,8 @@ class Sender(_Side, BaseKVSender):
     ) -> None:
         is_last = state_indices is not None
         blocks = self.kv_mgr.blocks(kv_indices, state_indices, self._aux_index if is_last else None)
-        is_early, self._early_send_wait_event = self._early_send_wait_event is not None, None
-        self.exchange.send(blocks, self.kv_mgr.mark(is_forward=is_early), is_last)
+        forward_done, self._next_send_wait_event = self._next_send_wait_event, None
+        self.exchange.send(blocks, self.kv_mgr.mark_writes(forward_done), is_last)
 
     def poll(self) -> int:
         if self.exchange.has_begun:
@@ -221,11 +232,14 @@ class Receiver(_Side, BaseKVReceiver):
         aux_index: int | None = None,
         state_indices: Sequence[Any] | None = None,
         decode_prefix_len: int | None = None,
+        destination: object = None,
     ) -> None:
+        """The destination is always the device, since the manager offers no other."""
         self._state = KVPoll.Transferring
         blocks = self.kv_mgr.blocks(kv_indices, state_indices, aux_index)
         # The last step of a request that has just ended may still write to these blocks.
-        self.exchange.expect(blocks, decode_prefix_len or 0, self.kv_mgr.mark(is_forward=True))
+        wait = self.kv_mgr.mark_writes(self.kv_mgr.record_forward())
+        self.exchange.expect(blocks, decode_prefix_len or 0, wait)
 
     def poll(self) -> int:
         state = self._poll(self._state)

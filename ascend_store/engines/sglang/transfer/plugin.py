@@ -1,41 +1,23 @@
 """Adds `--disaggregation-transfer-backend ascend_store`. SGLang has no registry for these."""
 
+import inspect
 import logging
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.sglang.versions import check_installed
+from ascend_store.engines.installed import missing, unfit_overrides
+from ascend_store.engines.patching import Call
+from ascend_store.engines.sglang import needs, versions
 
 logger = logging.getLogger(__name__)
 
 NAME = "ascend_store"
 _USER = f"the transfer backend {NAME}"
-_TO_REGISTER = (
-    ("server_args", "add_disagg_transfer_backend_choices"),
-    ("plugins.hook_registry", "HookRegistry HookType"),
-    ("disaggregation.utils", "TransferBackend get_kv_class"),
-)
-NEEDS = (
-    ("disaggregation.base.conn", "BaseKVManager BaseKVBootstrapServer KVPoll KVTransferMetric"),
-    ("disaggregation.base.conn:BaseKVSender", "init send poll failure_exception clear abort"),
-    ("disaggregation.base.conn:BaseKVSender", "pop_decode_prefix_len should_send_kv_chunk"),
-    ("disaggregation.base.conn:BaseKVReceiver", "init send_metadata poll failure_exception clear"),
-    ("disaggregation.common.conn", "KVTransferError"),
-    ("disaggregation.common.conn:CommonKVManager", "prefill_info_table submit_prefill_recompute"),
-    ("disaggregation.prefill:SchedulerDisaggregationPrefillMixin", "_early_send_wait_event"),
-    ("managers.schedule_batch:Req", "origin_input_ids multimodal_inputs"),
-    ("managers.scheduler:Scheduler", "disagg_metadata_buffers forward_stream device_module"),
-    ("utils.network", "NetworkAddress"),
-)
 
 
 def register() -> None:
-    try:
-        check_installed(_TO_REGISTER, _USER)
-    except UnsupportedError as error:  # most servers do not ask for it
-        logger.warning("%s", error)
+    if not needs.TRANSFER_CHOICE.fits:  # This is no error, since most servers do not ask for it.
+        logger.warning("%s", versions.why_off(needs.TRANSFER_CHOICE))
         return
     from sglang.srt.disaggregation.utils import TransferBackend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -48,23 +30,35 @@ def register() -> None:
     add_disagg_transfer_backend_choices([NAME])
 
 
-def _choose(original: Callable[..., Any], transfer_backend: Any, class_type: Any) -> Any:
-    if transfer_backend.value != NAME or class_type.value == "kvargs":
-        return original(transfer_backend, class_type)
-    return _classes()[class_type.value]
-
-
 @cache
-def _classes() -> dict[str, type]:
-    from ascend_store.engines.sglang import identity, weights
+def backend_classes() -> dict[str, type]:
+    """Return the class for each `KVClassType`, or raise `UnsupportedError` if SGLang is unfit."""
+    versions.refuse(missing(needs.TRANSFER, needs.PACKAGE), _USER)
+    from sglang.srt.disaggregation.base.conn import KVArgs
 
-    for warning in check_installed((*NEEDS, *identity.NEEDS, *weights.NEEDS), _USER):
-        logger.warning("%s", warning)
     from ascend_store.engines.sglang.transfer import backend
 
-    return {
-        "manager": backend.Manager,
-        "sender": backend.Sender,
-        "receiver": backend.Receiver,
-        "bootstrap_server": backend.BootstrapServer,
+    classes: dict[str, type] = {
+        "MANAGER": backend.Manager,
+        "SENDER": backend.Sender,
+        "RECEIVER": backend.Receiver,
+        "BOOTSTRAP_SERVER": backend.BootstrapServer,
     }
+    lacks = [f"KVArgs.{name}" for name in needs.KV_ARGS if name not in KVArgs.__annotations__]
+    for ours in classes.values():
+        base = ours.__bases__[-1]
+        lacks += unfit_overrides(ours, base)
+        # The schedulers call the constructors too, with all the arguments that the bases declare.
+        parameters = list(inspect.signature(ours).parameters)
+        if parameters != list(inspect.signature(base).parameters):
+            lacks.append(f"{base.__name__}({', '.join(parameters)})")
+    versions.refuse(lacks, _USER)
+    return classes
+
+
+def _choose(
+    original: Call, transfer_backend: Any, class_type: Any, *args: object, **kwargs: object
+) -> Any:
+    if transfer_backend.value != NAME or class_type.name == "KVARGS":
+        return original(transfer_backend, class_type, *args, **kwargs)
+    return backend_classes()[class_type.name]

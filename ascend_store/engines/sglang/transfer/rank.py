@@ -20,7 +20,8 @@ _KNOWN_STATES = {"mamba", "swa", "swa_ring", "dsa", "dsa_tail", "c128_state", "r
 _KNOWN_STATES |= {"qsa_pending", "qsa_compressed", "minimax_index_k", "minimax_dense_kv"}
 _KNOWN_STATES |= {"block_scale", "block_scale_swa"}
 """In these a block is at its id times its size. Of a `dsa_tail`, only the first index is an id."""
-_DIVIDE_WEIGHTS = re.compile(r"(tp|dp|ep)_size|moe_\w+|enable_dp_\w+")
+_KERNELS = re.compile(r".*backend|enable_flashindexer")
+_DIVIDE_WEIGHTS = re.compile(r"(tp|(attn_)?dp|ep|\w+_(vp|dwdp))_size|moe_\w+|enable_dp_\w+")
 
 
 def refuse_unsupported(args: Any, settings: Settings) -> None:
@@ -29,6 +30,8 @@ def refuse_unsupported(args: Any, settings: Settings) -> None:
         "pipeline parallelism": parallel.pp_size > 1,
         "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
         "a cache that is sharded by page": parallel.enable_kv_cache_sharding,
+        # It moves pages at any time, and waits only for the sends of SGLang's own backends.
+        "unified memory": given["enable_unified_memory"],
         "HiSparse": given["enable_hisparse"],
         "SGLANG_DISAGG_STAGING_BUFFER": envs.SGLANG_DISAGG_STAGING_BUFFER.get(),
         "direct transfer": direct_driver(settings) is not None,
@@ -44,7 +47,7 @@ def num_shared_heads(args: Any, is_mla: bool) -> int:
     is_uniform = len(set(args.kv_item_lens).union(*args.state_item_lens)) == 1
     if is_mla:  # a drafter may have plain heads
         is_latent = not args.num_draft_entries or len(set(args.kv_item_lens)) == 1
-        return int(is_latent and states <= {"dsa"})
+        return int(is_latent and not args.draft_kv_head_num and states <= {"dsa"})
     is_plain = not states or (
         states == {"swa"} and is_uniform and args.swa_kv_cache_layout == "nhd"
     )
@@ -83,7 +86,7 @@ def find_terms(
         "tp_size": "any" if num_shared_heads(args, is_mla) else get_parallel().attn_tp_size,
         "page_size": args.page_size,
         "kv_layout": [args.kv_cache_dtype_str, args.kv_layout, args.swa_kv_cache_layout],
-        **{name: value for name, value in fields.items() if not name.endswith("backend")},
+        **{name: value for name, value in fields.items() if not _KERNELS.fullmatch(name)},
     }
     forms = {f"cache {number}": f"{g.name} of {g.form}" for number, g in enumerate(groups)}
     return dict(Namespace(terms).summary()) | forms

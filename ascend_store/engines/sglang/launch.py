@@ -1,0 +1,58 @@
+"""Checks the installed SGLang in its launcher, before any scheduler has loaded weights.
+
+SGLang creates both backends only after the weights have loaded, which can take many minutes.
+"""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ascend_store.engines.patching import Call
+from ascend_store.engines.sglang import identity, needs, versions
+from ascend_store.engines.sglang.transfer import plugin
+
+logger = logging.getLogger(__name__)
+
+_is_registered = False
+
+
+def register() -> None:
+    global _is_registered
+    if not needs.LAUNCH_CHECK.fits:
+        logger.warning("%s", versions.why_off(needs.LAUNCH_CHECK))
+        return
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    target = "sglang.srt.server_args.ServerArgs.check_server_args"
+    HookRegistry.register(target, _check_server_args, HookType.AROUND)
+    _is_registered = True
+
+
+def has_checked_storage() -> bool:
+    """Tell a scheduler whether its launcher has already logged the storage backend's warnings."""
+    return _is_registered and _names_storage(identity.arguments())
+
+
+def _check_server_args(original: Call, server_args: Any, *args: object, **kwargs: object) -> Any:
+    result = original(server_args, *args, **kwargs)
+    given, lines = server_args.resolved_dict(), []
+    if _names_storage(given):
+        versions.storage_class()
+        lines += versions.warnings(needs.OPTIONAL_FOR_STORAGE)
+    if given["disaggregation_transfer_backend"] == plugin.NAME:
+        plugin.backend_classes()
+        lines += versions.warnings(needs.OPTIONAL_FOR_TRANSFER)
+    for line in dict.fromkeys(lines):
+        logger.warning("%s", line)
+    return result
+
+
+def _names_storage(given: Mapping[str, Any]) -> bool:
+    """Whether these server arguments choose the pool as the storage backend."""
+    if given["hicache_storage_backend"] != "dynamic":
+        return False
+    config = str(given["hicache_storage_backend_extra_config"])
+    if config.startswith("@"):  # The name of a JSON, TOML or YAML file.
+        config = Path(config[1:]).read_text()
+    return "ascend_store.engines.sglang" in config
