@@ -62,6 +62,18 @@ CONFIGS = {
         "shared_expert_intermediate_size": 64,
         **_EXPERTS,
     },
+    # A dense Qwen3.5. Its linear attention has the released models' head size and state dtype,
+    # by which vllm-ascend chooses its kernels.
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "head_dim": 256,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "mamba_ssm_dtype": "float32",
+    },
     "granite": {
         "model_type": "granitemoehybrid",
         "layer_types": ["mamba"] * 3 + ["attention"],
