@@ -1,19 +1,27 @@
 PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ascend-store
 BIN := .venv/bin
-VLLM := $(CACHE)/vllm-0.35.0
+VLLM := $(CACHE)/vllm-0.36.0
 VLLM_BIN := $(VLLM)/venv/bin
+VLLM_035 := $(CACHE)/vllm-0.35.0
 VLLM_023 := $(CACHE)/vllm-0.23.0
-SGLANG := $(CACHE)/sglang-0.5.23
+ASCEND_035 := $(CACHE)/vllm-ascend-0.35.0rc1
+ASCEND_023 := $(CACHE)/vllm-ascend-0.23.0
+SGLANG := $(CACHE)/sglang-1.0.1
 PYTEST := $(shell grep ^pytest requirements-dev.txt)
+INSTALL := -m pip install -q --no-compile -e . $(PYTEST)
+export PYTHON
 
 # With this set, every engine that starts compiles all its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-SUITES := test-admin test-promises test-vllm test-sglang test-backends test-helm
+# The longest come first, for `make --jobs`.
+SUITES := test-vllm test-backends test-ascend test-sglang test-vllm-older test-helm test-admin \
+	test-promises
+ENGINES := vllm vllm-older vllm-ascend sglang
 
 .PHONY: test test-all $(SUITES) test-gpu test-gpu-vllm bench-gpu lint demo bench proto \
-	bench-sglang test-release soak engines vllm vllm-0.23 sglang
+	bench-sglang test-release test-latest soak engines $(ENGINES)
 
 test: lint
 	$(BIN)/pytest tests/ut tests/e2e/pip
@@ -34,9 +42,21 @@ test-release: .venv/ready
 soak: vllm
 	scripts/only-loopback.sh $(VLLM_BIN)/python -m tests.soak $(ARGS)
 
-test-vllm: vllm vllm-0.23
-	$(VLLM_BIN)/python -m pytest tests/e2e/vllm
-	$(VLLM_023)/venv/bin/python -m pytest tests/e2e/vllm_023
+test-vllm: vllm
+	$(VLLM_BIN)/python -m pytest tests/e2e/scenarios tests/e2e/vllm
+
+# The scenarios under one executor, and what is particular to each release.
+test-vllm-older: vllm-older
+	$(VLLM_035)/venv/bin/python -m pytest tests/e2e/scenarios tests/e2e/vllm_035 -k 'not [mp]'
+	$(VLLM_023)/venv/bin/python -m pytest tests/e2e/scenarios tests/e2e/vllm_023 -k 'not [mp]'
+
+test-ascend: vllm-ascend
+	scripts/only-loopback.sh $(ASCEND_035)/venv/bin/python -m pytest tests/e2e/scenarios tests/e2e/ascend
+	scripts/only-loopback.sh $(ASCEND_023)/venv/bin/python -m pytest tests/e2e/scenarios tests/e2e/ascend
+
+# It is no part of test-all, since its result changes as engines are released.
+test-latest:
+	scripts/test-latest.sh $(CACHE)
 
 test-sglang: sglang
 	scripts/only-loopback.sh $(SGLANG)/venv/bin/python -m pytest tests/e2e/sglang
@@ -102,25 +122,39 @@ test-gpu-vllm:
 		p.is_cuda() or sys.exit("this needs an NVIDIA GPU and a CUDA build of vLLM")'
 	TEST_ON_GPU=1 $(PYTHON) -m pytest $(addprefix tests/e2e/vllm/test_,hits.py faults.py layouts.py)
 
-# The slow part of the next three, which writes nothing in this tree.
-engines:
-	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.35.0 $(VLLM)
-	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.23.0 $(VLLM_023)
-	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh $(SGLANG)
+# The slow part of each of the ENGINES, which writes nothing in this tree.
+engines: $(addprefix build-,$(ENGINES))
+.PHONY: $(addprefix build-,$(ENGINES))
 
-vllm:
-	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.35.0 $(VLLM)
-	$(VLLM_BIN)/python -m pip install -q -e . -r requirements-backends.txt $(PYTEST)
+build-vllm:
+	scripts/build-vllm-cpu.sh 0.36.0 $(VLLM)
 
-vllm-0.23:
-	PYTHON=$(PYTHON) scripts/build-vllm-cpu.sh 0.23.0 $(VLLM_023)
-	$(VLLM_023)/venv/bin/python -m pip install -q -e . $(PYTEST)
+build-vllm-older:
+	scripts/build-vllm-cpu.sh 0.35.0 $(VLLM_035)
+	scripts/build-vllm-cpu.sh 0.23.0 $(VLLM_023)
 
-sglang:
-	PYTHON=$(PYTHON) scripts/install-sglang-cpu.sh $(SGLANG)
-	$(SGLANG)/venv/bin/python -m pip install -q -e . $(PYTEST) $(shell grep ^redis requirements-dev.txt)
+build-vllm-ascend:
+	scripts/install-vllm-ascend-cpu.sh 0.35.0rc1 $(ASCEND_035)
+	scripts/install-vllm-ascend-cpu.sh 0.23.0 $(ASCEND_023)
+
+build-sglang:
+	scripts/install-sglang-cpu.sh 1.0.1 $(SGLANG)
+
+vllm: build-vllm
+	$(VLLM_BIN)/python $(INSTALL) -r requirements-backends.txt
+
+vllm-older: build-vllm-older
+	$(VLLM_035)/venv/bin/python $(INSTALL)
+	$(VLLM_023)/venv/bin/python $(INSTALL)
+
+vllm-ascend: build-vllm-ascend
+	$(ASCEND_035)/venv/bin/python $(INSTALL)
+	$(ASCEND_023)/venv/bin/python $(INSTALL)
+
+sglang: build-sglang
+	$(SGLANG)/venv/bin/python $(INSTALL) $(shell grep ^redis requirements-dev.txt)
 
 .venv/ready: pyproject.toml requirements-dev.txt ascend_store/hostcopy/_native.c
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt -e .
 	touch $@

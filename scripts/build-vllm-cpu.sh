@@ -37,7 +37,7 @@ cd "$root"
 
 fetch() {
   "${PYTHON:-python3}" -m venv venv
-  "$python" -m pip install -q torch==2.13.0 uv numpy packaging wheel \
+  "$python" -m pip install -q --no-compile torch==2.13.0 uv numpy packaging wheel \
     'setuptools>=77.0.3,<81' setuptools-scm setuptools-rust
   echo "vllm==$version${sha256:+ --hash=sha256:$sha256}" > source.txt
   # pip runs setup.py to read the metadata, and that would look for a GPU.

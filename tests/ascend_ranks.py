@@ -67,7 +67,7 @@ class Ranks:
 
     num_blocks = 1 << 30
 
-    def __init__(self, config, allocate, tp, name, monkeypatch):
+    def __init__(self, config, allocate, tp, name):
         self.connectors, self.caches, self.memory, self.fakes = [], [], [], []
         for rank in range(tp):
             own = copy.copy(config)
@@ -80,7 +80,7 @@ class Ranks:
                 AscendPoolConnector(own, KVConnectorRole.WORKER, self.cache_config)
             )
             self.connectors[-1].register_kv_caches(caches)
-            self._adopt(caches, monkeypatch)
+            self._adopt(caches)
         shakes = [each._worker._handshake for each in self.connectors]
         self.spec = self.connectors[0]._pooled.spec
         self.layouts = [shake.layout for shake in shakes]
@@ -91,13 +91,13 @@ class Ranks:
             Namespace.of(self.spec, name, layers=digest(shakes[0].layers)), shards.id
         )
 
-    def _adopt(self, caches, monkeypatch):
+    def _adopt(self, caches):
         storages = [part.untyped_storage() for cache in caches.values() for part in parts(cache)]
         memory = {s.data_ptr(): torch.empty(0, dtype=torch.uint8).set_(s) for s in storages}
         for raw in memory.values():
             raw[: len(raw) // 8 * 8].view(torch.int64).random_()
         self.fakes.append(FakeNpu(*memory.values()))
-        self.connectors[-1]._worker._cache.device = self.fakes[-1].open(monkeypatch)
+        self.connectors[-1]._worker._cache.device = self.fakes[-1].open()
         self.caches.append(caches)
         self.memory.append(memory)
 

@@ -39,7 +39,7 @@ class FakeNpu(LateRuntime):
         }
         self._driver = npu_driver.Driver(SimpleNamespace(**functions), linux)
 
-    def open(self, monkeypatch=None):
+    def open(self):
         device = NpuDevice(torch.device("cpu"), self, self._driver, self._launch)
         self._staging, self._is_open = device._staging, True
         self.transfers.clear()

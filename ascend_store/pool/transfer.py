@@ -1,14 +1,15 @@
 """Which implementation of the worker's half of the pool an engine gets."""
 
 from ascend_store.backend.tiers import direct_driver
-from ascend_store.core.pool import Pinner, PoolMemory
+from ascend_store.core.pinning import HostAllocator
+from ascend_store.core.pool import PoolMemory
 from ascend_store.pool.direct import DirectMemory
 from ascend_store.pool.memory_client import MemoryClient
 from ascend_store.settings import Settings
 
 
 def open_memory(
-    settings: Settings, device: Pinner, num_local_ranks: int, engine: str = ""
+    settings: Settings, device: HostAllocator, num_local_ranks: int, engine: str = ""
 ) -> PoolMemory:
     """`engine` tells this engine's ranks from the others of their node."""
     memory = (

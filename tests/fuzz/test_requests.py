@@ -44,6 +44,7 @@ def hand_over(chain):
         model.lookup(THEIRS, is_repeat=True),
         wire.Promise(name="far", runs=[first], seconds=600.0),
         wire.Promise(name="near", runs=[first, last], seconds=600.0, travels=False),
+        wire.Renew(name="far", seconds=300.0),
         wire.Write(id=50, pages=first, shards=[0, 1]),
         wire.Write(id=51, pages=last, shards=[0, 1]),
         wire.End(id=50, commit=True),

@@ -29,11 +29,12 @@ def test_every_dependency_has_a_wheel_for_arm(version, repository):
 @pytest.mark.parametrize(
     ("engine", "as_of"),
     [
+        ("vllm==0.36.0", ""),
         ("vllm==0.35.0", ""),
         ("vllm==0.23.0", "2026-07-01"),
         ("vllm==0.35.0 vllm-ascend==0.35.0rc1", ""),
         ("vllm==0.23.0 vllm-ascend==0.23.0", "2026-09-01"),
-        ("sglang==0.5.23", ""),
+        ("sglang==1.0.1", ""),
     ],
 )
 def test_pip_changes_nothing_that_an_engine_has_installed(engine, as_of, wheel, tmp_path):

@@ -35,7 +35,7 @@ def count_replicas(models: Iterable[torch.nn.Module]) -> dict[str, int]:
         found = {getattr(projection, "num_kv_head_replicas", 1) for projection in projections}
         layers = [child for child in children if _is(child, "Attention")]
         if len(found) == len(layers) == 1:
-            counts[str(layers[0].layer_name)] = found.pop()
+            counts[getattr(layers[0], "layer_name", "")] = found.pop()
     return counts
 
 

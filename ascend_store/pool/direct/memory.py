@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from math import inf
-from typing import cast
 
 from ascend_store.backend import directory, shards
 from ascend_store.backend.driver import Driver
@@ -38,7 +37,7 @@ class DirectMemory:
         self,
         settings: Settings,
         driver: Driver,
-        device: Pinner,
+        device: HostAllocator,
         num_local_ranks: int,
         engine: str,
     ) -> None:
@@ -50,7 +49,7 @@ class DirectMemory:
             wanted_bytes = driver.memory_bytes if total is None else total // num_local_ranks
             self._lend_bytes = driver.bytes_lent_by_rank(wanted_bytes)
         self._liaison = Liaison(settings, num_local_ranks, self._report, self._run_errand)
-        allocator = None if driver.uses_host_nic else cast(HostAllocator, device)
+        allocator = None if driver.uses_host_nic else device
         self._staging = Staging(settings.staging_memory, SCRATCH_BYTES, allocator)
         self._client = StoreClient(
             driver.label,

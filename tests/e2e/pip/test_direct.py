@@ -280,7 +280,7 @@ def test_on_an_npu_staging_comes_from_cann_unless_a_card_of_the_host_registers_i
     nodes, store, monkeypatch, uses_host_nic
 ):
     npu = FakeNpu()
-    device = npu.open(monkeypatch)
+    device = npu.open()
     npu.aclrtMallocHost = allocate = Mock(wraps=npu.aclrtMallocHost)
     npu.aclrtHostRegisterV2 = register = Mock(wraps=npu.aclrtHostRegisterV2)
     monkeypatch.setattr(UnrulyDriver, "uses_host_nic", uses_host_nic)

@@ -68,7 +68,7 @@ def test_a_check_that_does_not_end_well_fails(monkeypatch, child, error):
 
 def test_it_tells_how_an_npu_copies_and_pins(nodes, monkeypatch, capsys):
     fake = FakeNpu()
-    device = fake.open(monkeypatch)
+    device = fake.open()
 
     def open_device(groups, copy_threads):
         storage = groups[0][0].bytes.untyped_storage()
@@ -78,7 +78,7 @@ def test_it_tells_how_an_npu_copies_and_pins(nodes, monkeypatch, capsys):
     monkeypatch.setattr(cache, "open_device", open_device)
     device_check.check(CPU, nodes.dir, 4 << 20)
     said = capsys.readouterr().out
-    assert "CANN's batched copy" in said and re.search(r"Pinned +[1-9][\d.]* MiB", said)
+    assert "a Triton kernel" in said and re.search(r"Pinned +[1-9][\d.]* MiB", said)
     assert not fake.errors
 
 

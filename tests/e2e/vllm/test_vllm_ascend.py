@@ -17,14 +17,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from ascend_store.engines import vllm as plugin
 from ascend_store.engines.vllm import scheduler_side
 from ascend_store.engines.vllm.identity import layer_fields
-from tests.ascend_ranks import attention, check_plugins
+from tests.ascend_ranks import attention
 from tests.e2e.vllm.conftest import PATIENT
 from tests.e2e.vllm.engine import connector
 from tests.e2e.vllm.server import Server
 from tests.e2e.vllm.stand_in import full, mamba, window
 from tests.models import tokens
 from tests.nodes import eventually
-from tests.wheels import LATEST
 
 HITS = "vllm:ascend_store_tokens_hit_total"
 MISSES = "vllm:ascend_store_tokens_missed_total"
@@ -149,11 +148,6 @@ def test_the_old_names_are_left_for_vllm_ascend_to_register(monkeypatch):
     assert plugin.AscendStoreConnector is plugin.MooncakeConnectorStoreV1
     plugin.register()
     assert list(KVConnectorFactory._registry) == [plugin.AscendStoreConnector.__name__]
-
-
-@pytest.mark.parametrize("ours_first", [True, False])
-def test_both_plugins_register_in_either_order(monkeypatch, ours_first):
-    check_plugins(LATEST, ours_first, monkeypatch)
 
 
 @pytest.fixture

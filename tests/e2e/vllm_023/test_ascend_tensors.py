@@ -99,7 +99,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_w3_each_form_round_trips_and_meets_another_tp_only_where_that_is_certain(
-    config, real, monkeypatch, name
+    config, real, name
 ):
     options, length, is_shared = FORMS[name]
 
@@ -107,7 +107,7 @@ def test_w3_each_form_round_trips_and_meets_another_tp_only_where_that_is_certai
         def make(own, tp):
             return allocate(real, own, tp, **options)
 
-        return Ranks(config, make, tp, f"{name} {text}", monkeypatch)
+        return Ranks(config, make, tp, f"{name} {text}")
 
     with ranks(2, "own") as writer, ranks(2, "own") as reader:
         assert [len(each) for each in reader.caches[0].values()] == [length] * 2

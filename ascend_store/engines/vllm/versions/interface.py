@@ -27,9 +27,11 @@ _BASE = f"{_CONNECTORS}.v1.base"
 _CONNECTOR = f"{_BASE}:KVConnectorBase_V1"
 _MULTI = f"{_CONNECTORS}.v1.multi_connector:MultiConnector"
 _CORE = "vllm.v1.engine.core:EngineCore"
+_CORE_PROCESS = "vllm.v1.engine.core:EngineCoreProc"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _OUTPUT = "vllm.v1.core.sched.output"
 _REQUEST = "vllm.v1.request:Request"
+_STATUS = "vllm.v1.request:RequestStatus"
 _MANAGER = "vllm.v1.core.kv_cache_manager:KVCacheManager"
 _MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 _BLOCK_POOL = "vllm.v1.core.block_pool:BlockPool"
@@ -39,6 +41,7 @@ _EVENTS = "vllm.distributed.kv_events"
 CACHE = "vllm.v1.kv_cache_interface"
 
 REQUIRED: Needs = (
+    ("vllm", "__version__"),
     # The connector's interface. `check_hooks` compares the signatures of the hooks.
     (f"{_CONNECTORS}.factory:KVConnectorFactory", "register_connector(name, module_path, ...)"),
     (_BASE, "KVConnectorMetadata KVConnectorWorkerMetadata SupportsHMA"),
@@ -55,7 +58,7 @@ REQUIRED: Needs = (
     (_CORE, "reset_prefix_cache(reset_running_requests) reset_encoder_cache(...)"),
     (_CORE, "_reset_caches(...) resume_scheduler(...) post_step(...) abort_requests(...)"),
     (_CORE, "get_supported_tasks(...) scheduler model_executor vllm_config"),
-    (f"{_CORE}Proc", "run_busy_loop(...) _notify_idle_state_callbacks(...) input_queue"),
+    (_CORE_PROCESS, "run_busy_loop(...) _notify_idle_state_callbacks(...) input_queue"),
     ("vllm.v1.engine:EngineCoreRequestType", "WAKEUP"),
     ("vllm.v1.executor:Executor", "get_kv_connector_handshake_metadata(...) is_sleeping"),
     ("vllm.v1.executor:Executor", "collective_rpc(method, args=)"),
@@ -68,8 +71,8 @@ REQUIRED: Needs = (
     (_REQUEST, "request_id status block_hashes mm_features lora_request kv_transfer_params"),
     (_REQUEST, "num_tokens num_prompt_tokens num_computed_tokens num_preemptions"),
     (_REQUEST, "max_tokens pooling_params"),
-    (f"{_REQUEST}Status", "WAITING WAITING_FOR_REMOTE_KVS RUNNING PREEMPTED"),
-    (f"{_REQUEST}Status", "FINISHED_STOPPED FINISHED_LENGTH_CAPPED"),
+    (_STATUS, "WAITING WAITING_FOR_REMOTE_KVS RUNNING PREEMPTED"),
+    (_STATUS, "FINISHED_STOPPED FINISHED_LENGTH_CAPPED"),
     (_MANAGER, "block_pool coordinator enable_caching free(request)"),
     ("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator", "single_type_managers"),
     (f"{_MANAGERS}:SingleTypeKVCacheManager", "req_to_blocks"),
@@ -150,7 +153,7 @@ IN_0_23: Needs = (
     ("vllm.v1.core.sched.request_queue:RequestQueue", "prepend_request(request)"),
     (_REQUEST, "num_output_placeholders skip_reading_prefix_cache"),
     (_REQUEST, "client_index get_finished_reason()"),
-    (f"{_REQUEST}Status", "FINISHED_ERROR"),
+    (_STATUS, "FINISHED_ERROR"),
     (f"{_OUTPUT}:SchedulerOutput", "scheduled_cached_reqs"),
     (f"{_OUTPUT}:CachedRequestData", "resumed_req_ids"),
     (f"{CACHE}:KVCacheConfig", "has_mamba_layers"),

@@ -26,7 +26,7 @@ engines:
         containers:
           - name: vllm
             # Yours: vLLM's image, with this project installed.
-            image: registry.example/vllm-with-ascend-store:0.35.0
+            image: registry.example/vllm-with-ascend-store:0.36.0
             command: [vllm, serve, Qwen/Qwen3-8B]
             args:
               - --enable-prompt-tokens-details

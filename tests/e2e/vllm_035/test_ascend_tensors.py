@@ -19,7 +19,15 @@ from vllm.v1.kv_cache_interface import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from tests.ascend_ranks import HEADS, NUM_BLOCKS, Ranks, attention, engine_config, round_trip
+from tests.ascend_ranks import (
+    HEADS,
+    NUM_BLOCKS,
+    Ranks,
+    attention,
+    check_plugins,
+    engine_config,
+    round_trip,
+)
 from tests.nodes import Nodes
 from tests.wheels import LATEST, Lifted
 
@@ -234,7 +242,7 @@ FORMS = SHARED_ACROSS_TP | KEPT_BY_EACH_RANK
 
 @pytest.mark.parametrize("name", FORMS)
 def test_w3_each_form_round_trips_and_meets_another_tp_only_where_that_is_certain(
-    config, allocator, monkeypatch, name
+    config, allocator, name
 ):
     groups, options, lengths = FORMS[name]
 
@@ -242,7 +250,7 @@ def test_w3_each_form_round_trips_and_meets_another_tp_only_where_that_is_certai
         def allocate(own, tp):
             return allocator.allocate(own, groups(allocator, tp), **options)
 
-        return Ranks(config, allocate, tp, f"{name} {text}", monkeypatch)
+        return Ranks(config, allocate, tp, f"{name} {text}")
 
     with ranks(2, "own") as writer, ranks(2, "own") as reader:
         caches = reader.caches[0].values()
@@ -253,3 +261,8 @@ def test_w3_each_form_round_trips_and_meets_another_tp_only_where_that_is_certai
         assert round_trip(writer, reader)
     with ranks(1, "other") as writer, ranks(2, "other") as reader:
         assert bool(round_trip(writer, reader, CONV)) == (name in SHARED_ACROSS_TP)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_both_plugins_register_in_either_order(monkeypatch, ours_first):
+    check_plugins(LATEST, ours_first, monkeypatch)
