@@ -5,7 +5,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.mem_cache import utils
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
-from sglang.srt.observability import metrics_collector
+from sglang.srt.observability.metrics_collector import StorageMetrics
 
 
 def without_a_required_method():
@@ -20,4 +20,5 @@ def without_any_optional_ability():
     Scheduler.run_batch = lambda self, renamed: run_batch(self, renamed)
     utils.get_storage_hash_str = lambda renamed, *args, **more: get_hashes(renamed, *args, **more)
     del SchedulerWeightUpdaterManager._select_runners
-    del metrics_collector.StorageMetrics
+    initialise = StorageMetrics.__init__
+    StorageMetrics.__init__ = lambda self: initialise(self)
