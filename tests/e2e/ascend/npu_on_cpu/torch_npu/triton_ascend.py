@@ -36,7 +36,15 @@ backends["ascend"] = Backend(None, Driver)
 interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
 interpreter.GridExecutor._restore_args_dev = lambda *args: None
 
-_binary_op = interpreter.InterpreterBuilder.binary_op
+_binary_op, _get_np_dtype = interpreter.InterpreterBuilder.binary_op, interpreter._get_np_dtype
+_np_dtypes = {}
+
+
+def _cached_np_dtype(dtype):
+    """Remember each answer. The interpreter builds a table of all types for every load."""
+    if dtype.name not in _np_dtypes:
+        _np_dtypes[dtype.name] = _get_np_dtype(dtype)
+    return _np_dtypes[dtype.name]
 
 
 def _typed_binary_op(*args):
@@ -52,6 +60,7 @@ def _arange(semantic, start, end, *, ret_ty=None):
     return tl.tensor(semantic.builder.create_make_range(None, start, end), shape)
 
 
+interpreter._get_np_dtype = _cached_np_dtype
 interpreter.InterpreterBuilder.binary_op = _typed_binary_op
 # On an NPU, a block's size need not be a power of two.
 interpreter.TritonSemantic.arange, _utils.is_power_of_two = _arange, lambda size: True
