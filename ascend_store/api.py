@@ -31,8 +31,9 @@ from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.standing import Standing
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings, load_settings
-from ascend_store.worker.cache import Cache
+from ascend_store.worker.cache import Cache, current_device
 from ascend_store.worker.devices import Device
+from ascend_store.worker.devices.cpu import CpuDevice
 from ascend_store.worker.devices.streamed import StreamedDevice
 from ascend_store.worker.worker import Worker
 
@@ -210,9 +211,7 @@ class _NoHolds:
 
 def _link_device(settings: Settings) -> Device:
     """Direct transfer connects before any tensor is seen, so it takes the current accelerator."""
-    is_direct = direct_driver(settings) is not None
-    kind = torch.accelerator.current_accelerator(check_available=True) if is_direct else None
-    return Cache([{"probe": torch.empty(1, device=kind or "cpu")}], [1], 1).device
+    return CpuDevice(1) if direct_driver(settings) is None else current_device()
 
 
 def _token_ids(tokens: ArrayLike) -> NDArray[np.int64]:

@@ -21,8 +21,8 @@ _PREFIX = "ASCEND_STORE_"
 _MAX_VALUE_CHARS, _MAX_FILE_BYTES = 4096, 1 << 20
 # What Kubernetes puts into every Pod for a Service whose name starts with ours.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)$")
-_OF_COMMANDS = {"address", "ca", "cert", "key", "token", "token_file", "engine_url"}
-"""Variables that the command line reads, and that are no settings."""
+_NOT_SETTINGS = {"address", "ca", "cert", "key", "token", "token_file", "engine_url", "npu_kernel"}
+"""Variables that the command line reads, and one that the NPU's device does."""
 _BYTES = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgtp", 1)
@@ -224,7 +224,7 @@ def _from_env(env: Mapping[str, str]) -> dict[str, object]:
         name = variable.removeprefix(_PREFIX).lower()
         if name in _PARSERS or name == "config":
             found[name] = value
-        elif name not in _OF_COMMANDS and not _SERVICE_LINK.search(variable):
+        elif name not in _NOT_SETTINGS and not _SERVICE_LINK.search(variable):
             _warn_once(variable)
     return found
 

@@ -29,7 +29,8 @@ scripts/install-vllm-ascend-cpu.sh "$ascend" "$cache/vllm-ascend-$ascend" "$its_
   failed+=("vllm-ascend $ascend")
 
 scripts/install-sglang-cpu.sh "$sglang" "$cache/sglang-$sglang" &&
-  main_job "$cache/sglang-$sglang" tests/e2e/sglang -k main_job || failed+=("SGLang $sglang")
+  main_job "$cache/sglang-$sglang" tests/e2e/sglang \
+    -k "each_hits_what_the_other_computed or has_every_ability" || failed+=("SGLang $sglang")
 
 echo "Tried vLLM $vllm, vllm-ascend $ascend and SGLang $sglang. Failed: ${failed[*]:-none}"
 [ "${#failed[@]}" = 0 ]

@@ -75,7 +75,8 @@ def _instances_have(owner: type, name: str) -> bool:
     if name in getattr(owner, "__dataclass_fields__", ()):
         return True
     members = (member for base in owner.__mro__ for member in vars(base).values())
-    codes = (inspect.unwrap(member).__code__ for member in members if inspect.isfunction(member))
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    codes = (function.__code__ for function in functions if inspect.isfunction(function))
     return any(
         (step.opname, step.argval) == ("STORE_ATTR", name)
         for code in codes

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
+import torch
 
 from ascend_store.core.jobs import ABSENT, Run
 from ascend_store.core.layouts import Layer, RankLayout, decode
@@ -62,6 +63,12 @@ class Cache:
                 raise ValueError("a job does not fit this rank's cache")
             if (wanted := (ids != ABSENT) & (payloads[:, :1] != 0)).any():
                 yield route, ids[wanted], addresses[wanted]
+
+
+def current_device() -> Device:
+    """Open this thread's accelerator, or the CPU if there is none, before any cache is known."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return Cache([{"probe": torch.empty(1, device=kind or "cpu")}], [1], 1).device
 
 
 def _route(

@@ -1,6 +1,7 @@
 """The check of an engine's internals, on classes that stand for an engine's."""
 
 import abc
+import functools
 from dataclasses import dataclass
 
 import pytest
@@ -25,6 +26,10 @@ class PluginScheduler(Scheduler):
 
     def reset(self, *args, **kwargs):
         super().reset(*args, **kwargs)
+
+    @functools.wraps(functools.partial(print))
+    def wraps_something_with_no_code(self):
+        pass
 
 
 @dataclass

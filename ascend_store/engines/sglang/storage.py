@@ -17,6 +17,7 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 
+from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.errors import StoreError, UnsupportedError
 from ascend_store.core.hashing import SGLANG
 from ascend_store.core.namespace import Namespace
@@ -32,6 +33,7 @@ from ascend_store.engines.sglang.requests import Finding, Requests
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.transfer import open_memory
 from ascend_store.settings import load_settings
+from ascend_store.worker.cache import current_device
 from ascend_store.worker.devices.cpu import CpuDevice
 
 logger = logging.getLogger(__name__)
@@ -84,7 +86,9 @@ class AscendPoolStorage(HiCacheStorage):
             logger.warning("each page costs a key: give --page-size %d or more", _SMALL_PAGE)
         self._spec = CacheSpec((Group(Kind.FULL, page),), page, self._host.lookahead, 1)
         self._hashing = identity.hashing(self._spec) if self._scheduler else SGLANG
-        device, name = CpuDevice(settings.copy_threads), self._host.name
+        # SGLang's pages are in host memory, but a protocol that is bound to the device needs it.
+        driver, name = direct_driver(settings), self._host.name
+        device = current_device() if driver and driver.needs_device else CpuDevice(1)
         memory = open_memory(settings, device, self._host.ranks_per_machine, name)
         self._ranks = self._host.ranks(self._config, memory.place)
         self._client = Client(IndexClient(settings, name), memory, self._spec, self._ranks)

@@ -90,6 +90,7 @@ HARMLESS_OPTIONS = {
     "ascend_log_path",
     "enable_balance_scheduling",
     "enable_cpu_binding",
+    "mlapo_keep_prefill_weights",
     "recompute_scheduler_enable",
     "scheduler_config",
 }

@@ -53,7 +53,8 @@ class AscendPoolConnector(AscendHooks, _Base):
         self._options = read_options(transfer)
         self._settings = self._options.settings
         parent = caller(MultiConnector)  # which is building its children in order
-        refusals.check_config(vllm_config if parent is None else parent._vllm_config)
+        engine_config = vllm_config if parent is None else parent._vllm_config
+        refusals.check_config(engine_config)
         if parent is not None and self._settings.handover:
             # vLLM's engine dies if two children answer with the same key.
             raise SettingsError(
@@ -68,6 +69,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         obstacle = why_no_hits(vllm_config, self._cache_config)
         self._pooled = None if obstacle else pooled_groups(vllm_config, self._cache_config)
         if role is not KVConnectorRole.SCHEDULER:
+            refusals.check_layers(engine_config)
             release().adopt_worker(caller(WorkerBase))
             return
         for note in check_installed() + self._options.notes + check_backend(self._settings):

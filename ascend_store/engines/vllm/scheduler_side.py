@@ -144,6 +144,7 @@ class SchedulerSide:
             # An answer of None sends it back to the ordinary queue.
             self.loaded.remove(request)
             self.unreserve(request)
+            release().heed_connector_again(request)
             return None
         if (prompt := self._prompt(request)) is None:
             self.store.finish(request.request_id, 0)

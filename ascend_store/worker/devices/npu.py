@@ -68,6 +68,10 @@ class NpuDevice(StagedDevice):
             runtime = torch_npu.npu
         self._driver = driver or Driver()
         self._launch: Callable[..., None] | None = launch
+        # The way out where the kernel does worse than raise. It is no setting of an engine's,
+        # since all engines and stores of a process share this device.
+        if os.environ.get("ASCEND_STORE_NPU_KERNEL") == "0":
+            self._launch = None
         self._host_allocations: list[range] = []
         self._bounce_buffers: dict[bool, np.ndarray] = {}
         self._packed_routes: WeakKeyDictionary[Route, Route] = WeakKeyDictionary()

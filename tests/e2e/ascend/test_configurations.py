@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import vllm
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 
+from ascend_store.engines.vllm.refusals import check_layers
 from tests.e2e.scenarios.conftest import ROUNDING, error_of
 from tests.e2e.vllm.conftest import PATIENT
 from tests.e2e.vllm.engine import DEFAULTS, connector
@@ -108,8 +110,31 @@ def test_a_quantised_mla_cache_is_refused_where_only_half_of_vllm_ascend_would_u
     recipe = {"fa_quant_type": "FAKQuant", "model.layers.0.self_attn.fa_k.scale": "FAKQuant"}
     options = {} if IS_STABLE else {"kv_cache_dtype": "int8"}
     build_config("deepseek", recipe, "kv_producer", **options)
-    with pytest.raises(ValueError, match=r"quantised MLA cache .* Use kv_producer"):
-        build_config("deepseek", recipe, "kv_both", **options)
+    for role in ("kv_both", "kv_consumer"):
+        with pytest.raises(ValueError, match=r"quantised MLA cache .* Use kv_producer"):
+            build_config("deepseek", recipe, role, **options)
+
+
+def test_replicas_with_experts_are_refused_the_recompute_scheduler(build_config):
+    recompute = {"recompute_scheduler_enable": True}
+    options = with_options(**recompute if IS_STABLE else {"scheduler_config": recompute})
+    build_config("deepseek", role="kv_consumer", **options)
+    with pytest.raises(ValueError, match="recompute_scheduler_enable is refused"):
+        build_config("deepseek", role="kv_consumer", data_parallel_size=2, **options)
+
+
+def test_a_consumer_whose_prefill_weights_mlapo_has_dropped_is_refused(build_config):
+    config = build_config(role="kv_consumer")
+    kernel = type("AscendMLAImpl", (SimpleNamespace,), {})(q_proj=SimpleNamespace(weight=[1]))
+    config.compilation_config.static_forward_context["layer"] = SimpleNamespace(impl=kernel)
+    check_layers(config)
+    kernel.q_proj.weight = None
+    with pytest.raises(ValueError, match=r"MLAPO is refused .* mlapo_keep_prefill_weights"):
+        check_layers(config)
+    # A point-to-point connector brings all of a prompt, so that engine never prefills.
+    children = [{"kv_connector": "MooncakeConnectorV1"}, {"kv_connector": "AscendPoolConnector"}]
+    config.kv_transfer_config.kv_connector_extra_config = {"connectors": children}
+    check_layers(config)
 
 
 if IS_STABLE:

@@ -20,7 +20,7 @@ from tests.e2e.vllm.engine import connector
 # These are the names of other libraries.
 NOT_IN_THE_TABLE = {"Module", "_asdict", "inc", "kv_offloading_size", "to_dict", "transfer_field"}
 # These are used only where they exist. The last is set once the engine is built.
-NOT_IN_THE_TABLE |= {"_disable_preemption", "is_kv_producer", "NONE_HASH"}
+NOT_IN_THE_TABLE |= {"_disable_preemption", "get_draft_model", "is_kv_producer", "NONE_HASH"}
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 from vllm.v1.request import RequestStatus
 
 from ascend_store import UnsupportedError
@@ -130,7 +130,7 @@ def test_batch_invariance_turns_the_pool_off_where_vllm_turns_its_own_cache_off(
     from ascend_store.engines.vllm import worker_side
 
     monkeypatch.setattr(worker_side, "layer_fields", lambda *_: {"backend": backend})
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setitem(vars(envs), "VLLM_BATCH_INVARIANT", True)
     stand_in([full()]).ask(tokens(300))
     assert stand_in([full()]).ask(tokens(300)).cached == hit
     assert ("the pool is not used: VLLM_BATCH_INVARIANT" in said()) is (hit == 0)

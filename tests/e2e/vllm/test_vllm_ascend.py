@@ -161,6 +161,7 @@ def chip(monkeypatch):
     chip = SimpleNamespace(name="A2")
     monkeypatch.setattr(type(current_platform), "device_type", property(device_type))
     utils = SimpleNamespace(get_ascend_device_type=lambda: chip)
+    monkeypatch.setitem(sys.modules, "vllm_ascend", SimpleNamespace(utils=utils))
     monkeypatch.setitem(sys.modules, "vllm_ascend.utils", utils)
     return chip
 

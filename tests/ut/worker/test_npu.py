@@ -192,6 +192,15 @@ def test_without_triton_ascend_copies_take_the_slow_path(monkeypatch, caplog):
     assert SLOW_PATH in FakeNpu().open().method and "triton" in caplog.text
 
 
+def test_the_operator_can_keep_the_kernel_from_ever_running(monkeypatch):
+    launches = []
+    monkeypatch.setattr(FakeNpu, "_launch", lambda *args: launches.append(args))
+    monkeypatch.setenv("ASCEND_STORE_NPU_KERNEL", "0")
+    bench = Bench(monkeypatch)
+    bench.round_trip()
+    assert SLOW_PATH in bench.device.method and not launches
+
+
 def test_an_npu_whose_every_copy_is_wrong_is_refused(monkeypatch):
     monkeypatch.setattr(FakeNpu, "aclrtMemcpyAsync", lambda *_: 0)
     broken = SimpleNamespace(NpuDevice=lambda device: FakeNpu().open())

@@ -2,6 +2,9 @@
 
 It is all checked while vLLM builds its config. The engine is refused if a required name does not
 fit, and an `Ability` is turned off if one of its names does not.
+
+A device's worker and a model's layers are not here, since they must not be imported that early.
+The adapter shares a layer that it does not recognise only between engines of one TP size.
 """
 
 from enum import Enum
@@ -93,7 +96,7 @@ REQUIRED: Needs = (
     ("vllm.config:ModelConfig", "model model_weights revision served_model_name hf_config dtype"),
     ("vllm.config:ModelConfig", "quantization quantization_config disable_sliding_window"),
     ("vllm.config:ModelConfig", "max_model_len multimodal_config architecture runner_type"),
-    ("vllm.config:ModelConfig", "is_hybrid is_prefix_caching_supported"),
+    ("vllm.config:ModelConfig", "is_hybrid is_moe is_prefix_caching_supported"),
     ("vllm.config:MultiModalConfig", "mm_processor_kwargs media_io_kwargs mm_encoder_attn_dtype"),
     ("vllm.config:MultiModalConfig", "video_pruning_rate mm_processor_cache_gb"),
     ("vllm.config:CacheConfig", "cache_dtype enable_prefix_caching prefix_caching_hash_algo"),
@@ -138,6 +141,8 @@ SINCE_0_35: Needs = (
     ("vllm.config:MultiModalConfig", "video_pruning_method"),
 )
 
+SINCE_0_36: Needs = ((_REQUEST, "has_failed_kv_load"),)
+
 IN_0_23: Needs = (
     (_CONNECTOR, "get_finished"),
     ("vllm.v1.engine.core", "init_none_hash(hash_fn, ...)"),
@@ -174,6 +179,7 @@ IN_0_23: Needs = (
 ON_ASCEND: Needs = (
     ("vllm_ascend.utils", "get_ascend_device_type()"),
     ("vllm_ascend.quantization.utils", "enable_fa_quant(vllm_config)"),
+    ("vllm_ascend.quantization:AscendModelSlimConfig", "enable_c8_quant enable_fa_quant"),
 )
 
 OPTIONAL: dict[Ability, Needs] = {

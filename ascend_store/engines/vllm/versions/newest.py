@@ -33,7 +33,7 @@ class Release:
     name = "0.36"
     hash_scheme = "vllm-0.35"
     """The name of its block hashes in `core.hashing`, which is that of the first such release."""
-    needs: ClassVar[Needs] = interface.SINCE_0_35
+    needs: ClassVar[Needs] = (*interface.SINCE_0_35, *interface.SINCE_0_36)
     optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_SINCE_0_35 | {
         Ability.STATES_ACROSS_TP_SIZES: (
             *interface.MAMBA_STATES,
@@ -76,8 +76,9 @@ class Release:
         return cache
 
     def draft_model(self, worker: Any) -> "torch.nn.Module | None":
-        """Return the drafter's model on this rank. Not every platform's worker has the method."""
-        model: torch.nn.Module | None = getattr(worker, "get_draft_model", lambda: None)()
+        """Return the drafter's model on this rank, if it has one."""
+        has_drafter = worker.vllm_config.speculative_config is not None
+        model: torch.nn.Module | None = worker.get_draft_model() if has_drafter else None
         return model
 
     def split_states(self, spec: "KVCacheSpec", pages: "torch.Tensor") -> list["torch.Tensor"]:
@@ -103,6 +104,14 @@ class Release:
         if pool.num_hash_lookahead_tokens:
             ahead = [pool.get_lookahead_token_ids(request, at + starts.step) for at in starts]
         return {"extra_keys": to_event_extra_keys(keys), "lookahead_token_ids": ahead}
+
+    def heed_connector_again(self, request: "Request") -> None:
+        """After a failed load, vLLM takes any answer for the request as a miss, even "not yet".
+
+        The store scheduler itself offers such a request no second load. Earlier releases never
+        read this flag.
+        """
+        request.has_failed_kv_load = False
 
     def starting(self, step: "SchedulerOutput") -> Iterable[str]:
         """The requests that run for the first time, or the first since a preemption."""

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class Release035(Release):
     name = "0.35"
+    needs: ClassVar[Needs] = interface.SINCE_0_35
     optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_SINCE_0_35 | {
         Ability.STATES_ACROSS_TP_SIZES: (
             *interface.MAMBA_STATES,
