@@ -6,6 +6,7 @@ executor. docs/testing.md lists the settings in which the CPU platform differs f
 
 import itertools
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import pytest
 
@@ -19,7 +20,9 @@ BLOCK = 128 if ON_ASCEND else 32
 """The default on an NPU. CUDA's is 16, and the CPU's kernels take nothing nearer to that."""
 CACHE_TOKENS = 1536
 PRODUCTION = {} if ON_ASCEND else {"block_size": BLOCK, "dtype": "float32"}
-PRODUCTION |= {"env": {"TEST_ASYNC_SCHEDULING": "1", "PYTHONHASHSEED": None}}
+IS_ASYNC = ON_ASCEND or not version("vllm").startswith("0.23.")
+"""Async scheduling is production's default. The CPU runner of 0.23 would need CUDA for it."""
+PRODUCTION["env"] = {"TEST_ASYNC_SCHEDULING": "1" if IS_ASYNC else None, "PYTHONHASHSEED": None}
 ROUNDING = 0.05 if ON_ASCEND else TOLERANCE
 """How far a log-probability may be from Transformers'. An NPU computes in 16 bits."""
 _seeds = itertools.count()

@@ -8,7 +8,7 @@ import pytest
 from vllm import SamplingParams
 
 from tests.admin import client
-from tests.e2e.scenarios.conftest import BLOCK, CACHE_TOKENS, new_prompt
+from tests.e2e.scenarios.conftest import BLOCK, CACHE_TOKENS, IS_ASYNC, new_prompt
 from tests.e2e.vllm.engine import ON_ASCEND, Answer, device_class
 from tests.nodes import eventually
 
@@ -84,7 +84,7 @@ def test_the_engines_run_as_in_production(site, request):
         )
 
     device = "NpuDevice" if ON_ASCEND else "CpuDevice"
-    assert on_workers(site.first, describe) == [(True, BLOCK, device)]
+    assert on_workers(site.first, describe) == [(IS_ASYNC, BLOCK, device)]
     workers_apart = request.node.callspec.params["site"] == "mp"
     (pid,) = on_workers(site.first, lambda worker: os.getpid())
     (worker,) = (each for each in site.first.processes() if each.pid == pid)
@@ -151,12 +151,15 @@ def test_preempted_requests_come_back_through_the_pool(site):
 
     # Together they fill the cache, and each soon needs another block.
     prompts = [new_prompt(CACHE_TOKENS // 4 - 8) for _ in range(4)]
-    site.first.forget()
+    for prompt in prompts:  # one at a time, or their saves would hold too much of the cache
+        site.first.ask(prompt, max_tokens=1)
+        site.first.forget()
+    first_hits = sum((len(prompt) - 1) // BLOCK * BLOCK for prompt in prompts)
     preemptions, hits = site.first.call(count_preemptions), site.node.count("tokens_hit")
     answers = site.first.ask_all(prompts, max_tokens=32)
     assert all(map(site.is_right, prompts, answers))
     assert site.first.call(count_preemptions) > preemptions
-    eventually(lambda: site.node.count("tokens_hit") > hits)
+    eventually(lambda: site.node.count("tokens_hit") > hits + first_hits)
 
 
 def test_engines_serve_without_their_node_and_share_again_when_it_is_back(site):
