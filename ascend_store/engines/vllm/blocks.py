@@ -1,6 +1,7 @@
 """vLLM's block manager, as the store scheduler needs it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.request import Request
 
+Checkpoints = Mapping[int, Mapping[str, tuple[int, int]]]
+"""By vLLM's group number and request id: after how many of a step's tokens the step writes a
+Mamba state to a block that is in no table, and that block's id.
+"""
+
 
 class EngineBlocks:
     def __init__(self, manager: "KVCacheManager", pooled: Pooled) -> None:
@@ -22,12 +28,27 @@ class EngineBlocks:
         self.num_blocks: int = manager.block_pool.num_gpu_blocks
         managers = manager.coordinator.single_type_managers
         self._tables = [managers[i].req_to_blocks for i in pooled.group_ids]
+        self._checkpoints: Checkpoints = {}
+
+    @contextmanager
+    def with_checkpoints(self, checkpoints: Checkpoints | None) -> Iterator[None]:
+        """Let `sources` give these blocks, which a later step may reuse unless they are held."""
+        self._checkpoints = checkpoints or {}
+        try:
+            yield
+        finally:
+            self._checkpoints = {}
 
     def hold(self, block_ids: Sequence[int]) -> Release:
-        """These are in a live table, so vLLM's `touch` would only count, at thrice the cost."""
-        every = self.manager.block_pool.blocks
+        """For a block that is in use, vLLM's `touch` would only count, at thrice the cost."""
+        pool = self.manager.block_pool
+        every = pool.blocks
         for i in block_ids:
-            every[i].ref_cnt += 1
+            block = every[i]
+            if block.ref_cnt:
+                block.ref_cnt += 1
+            else:  # a checkpoint's, which is on the free list already
+                pool.touch([block])
         return partial(self._release, block_ids)
 
     def _release(self, block_ids: Sequence[int]) -> None:
@@ -52,9 +73,18 @@ class EngineBlocks:
         if self._pooled.spec.groups[group].kind is not Kind.STATE:
             return ids
         return [
-            block if block != ABSENT and self._ends_block(request, group, at) else ABSENT
+            block
+            if block != ABSENT and self._ends_block(request, group, at)
+            else self._checkpoint_block(request, group, at)
             for at, block in enumerate(ids, start)
         ]
+
+    def _checkpoint_block(self, request: "Request", group: int, index: int) -> int:
+        """Return the block outside the table to which this step writes the state at that end."""
+        of_group = self._checkpoints.get(self._pooled.group_ids[group], {})
+        offset, block_id = of_group.get(request.request_id, (0, ABSENT))
+        end = (index + 1) * self._pooled.spec.groups[group].block_size
+        return block_id if request.num_computed_tokens + offset == end else ABSENT
 
     def _ends_block(self, request: "Request", group: int, index: int) -> bool:
         """A Mamba block holds whatever state was written last, often one from mid-block."""

@@ -192,11 +192,12 @@ class SchedulerSide:
         for request_id in release().starting(output):
             self._first_step(self._requests[request_id], output)
         self._matched.clear()
-        for request_id, num_tokens in scheduled.items():
-            request = self._requests[request_id]
-            # Scheduled tokens past the request's own are drafts, or samples yet to come.
-            end = min(request.num_computed_tokens + num_tokens, request.num_tokens)
-            self.store.advance(request_id, end)
+        with self.blocks.with_checkpoints(release().detached_checkpoints(output)):
+            for request_id, num_tokens in scheduled.items():
+                request = self._requests[request_id]
+                # Scheduled tokens past the request's own are drafts, or samples yet to come.
+                end = min(request.num_computed_tokens + num_tokens, request.num_tokens)
+                self.store.advance(request_id, end)
         idle = self._may_wait and not scheduled and self.store.ledger.num_loads > 0
         idle = idle and not any(map(self._is_under_way, self._requests.values()))
         return Step(self.store.take_jobs(), idle, self.scopes.last_stale_load, bool(scheduled))

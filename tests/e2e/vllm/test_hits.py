@@ -36,9 +36,10 @@ def test_w4_a_pool_hit_equals_the_engines_own_hit(start, node, name):
     for seed, length in enumerate([1000, 767, 768, 769]):
         prompt = tokens(length, seed)
         assert writer.ask(prompt).cached == 0
+        from_pool = reader.ask(prompt)  # first, since the writer's own hit may save what it lacked
         own_hit = writer.ask(prompt)
         assert own_hit.cached == longest_hit(name, length)
-        assert reader.ask(prompt) == own_hit
+        assert from_pool == own_hit
     assert node.status()["leased_bytes"] == 0
 
     # The control: these comparisons would notice wrong pages.

@@ -79,7 +79,7 @@ REQUIRED: Needs = (
     (_MANAGER, "block_pool coordinator enable_caching free(request)"),
     ("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator", "single_type_managers"),
     (f"{_MANAGERS}:SingleTypeKVCacheManager", "req_to_blocks"),
-    (_BLOCK_POOL, "blocks num_gpu_blocks free_blocks(ordered_blocks)"),
+    (_BLOCK_POOL, "blocks num_gpu_blocks free_blocks(ordered_blocks) touch(blocks)"),
     (f"{_CACHE_UTILS}:KVCacheBlock", "block_id ref_cnt block_hash"),
     (_CACHE_UTILS, "hash_block_tokens(hash_function, parent_block_hash, curr_block_token_ids)"),
     ("vllm.utils.hashing", "get_hash_fn_by_name(hash_fn_name)"),
@@ -141,7 +141,10 @@ SINCE_0_35: Needs = (
     ("vllm.config:MultiModalConfig", "video_pruning_method"),
 )
 
-SINCE_0_36: Needs = ((_REQUEST, "has_failed_kv_load"),)
+SINCE_0_36: Needs = (
+    (_REQUEST, "has_failed_kv_load"),
+    (f"{_OUTPUT}:SchedulerOutput", "mamba_prefill_checkpoints"),
+)
 
 IN_0_23: Needs = (
     (_CONNECTOR, "get_finished"),

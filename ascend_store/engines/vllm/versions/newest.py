@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
     from vllm.v1.request import Request
 
+    from ascend_store.engines.vllm.blocks import Checkpoints
     from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 
 
@@ -112,6 +113,13 @@ class Release:
         read this flag.
         """
         request.has_failed_kv_load = False
+
+    def detached_checkpoints(self, step: "SchedulerOutput") -> "Checkpoints | None":
+        """Return the Mamba states that the step's kernels export from the middle of a prefill.
+
+        Earlier releases keep those in the request's block table.
+        """
+        return getattr(step, "mamba_prefill_checkpoints", None)
 
     def starting(self, step: "SchedulerOutput") -> Iterable[str]:
         """The requests that run for the first time, or the first since a preemption."""
