@@ -138,7 +138,8 @@ def test_nothing_torn_is_served_after_kill_9_at_any_moment(nodes, serve, folder)
         serve(memory="32MiB", disk_size="96MiB")
         outcomes = client.load_each(written)
     assert outcomes[None] > 0
-    assert set(outcomes) <= {None, Reason.EVICTED}
+    # A kill between the files of a page's two shards leaves one of them, which is a miss too.
+    assert set(outcomes) <= {None, Reason.EVICTED, Reason.SHARD_MISSING}
 
 
 def test_sigterm_writes_the_most_valuable_pages_that_the_disk_lacks(nodes, serve, folder, client):
