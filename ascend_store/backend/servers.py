@@ -1,10 +1,10 @@
 """A backend's real servers, as child processes: for trying it out, and for tests."""
 
-import ctypes
 import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -16,7 +16,13 @@ from ascend_store.compat import Self
 from ascend_store.core.errors import StoreError
 
 _START_TIMEOUT_S = 90.0
-_PR_SET_PDEATHSIG = 1
+_EXEC_TIED_TO_PARENT = """
+import ctypes, os, signal, sys
+ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+"""A `preexec_fn` would make Python fork, and gRPC's handlers for that can deadlock the caller."""
 
 
 def free_ports(host: str, count: int) -> list[int]:
@@ -47,17 +53,15 @@ class Server:
 
     def start(self, folder: Path) -> None:
         """The server is killed when the calling thread ends, however that happens."""
-        prctl = ctypes.CDLL(None).prctl
         with (folder / f"{self.name}.log").open("ab") as output:
             self.process = subprocess.Popen(
-                self.command,
+                [sys.executable, "-I", "-S", "-c", _EXEC_TIED_TO_PARENT, *self.command],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 cwd=folder,
                 env={**os.environ, **self.env},
                 start_new_session=True,  # Ctrl-C is for the caller, who ends them in order
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
             )
         deadline = time.monotonic() + _START_TIMEOUT_S
         while self.process.poll() is None and not self.is_cancelled and time.monotonic() < deadline:
