@@ -4,9 +4,11 @@ import random
 
 import pytest
 from vllm import SamplingParams, envs
+from vllm.config import KVEventsConfig
 from vllm.v1.request import RequestStatus
 
 from ascend_store import UnsupportedError
+from ascend_store.engines.vllm import versions
 from tests.e2e.vllm.engine import connector
 from tests.e2e.vllm.stand_in import (
     DRAFT,
@@ -134,6 +136,22 @@ def test_batch_invariance_turns_the_pool_off_where_vllm_turns_its_own_cache_off(
     stand_in([full()]).ask(tokens(300))
     assert stand_in([full()]).ask(tokens(300)).cached == hit
     assert ("the pool is not used: VLLM_BATCH_INVARIANT" in said()) is (hit == 0)
+
+
+def test_an_engine_hits_with_every_optional_ability_turned_off(stand_in, node, said, monkeypatch):
+    lacks = versions._Lacks([], {ability: ["something"] for ability in versions.Ability})
+    monkeypatch.setattr(versions, "_lacks", lambda: lacks)
+    events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+    writer = stand_in([full(), mamba()], ranks=2, kv_events_config=events)
+    assert [said().count(ability.value) for ability in versions.Ability] == [1] * len(
+        lacks.optional
+    )
+    reader = stand_in([full(), mamba()], ranks=2)
+    writer.ask(tokens(300))
+    assert reader.ask(tokens(300)).cached == 288
+    assert writer.scheduler.connector.take_events() == []
+    assert reader.scheduler.connector.get_kv_connector_stats() is None
+    finish(node, writer, reader)
 
 
 def test_an_unknown_kind_of_group_is_refused_by_name(stand_in, node):
