@@ -1,7 +1,6 @@
 """A backend's real servers, as child processes: for trying it out, and for tests."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
