@@ -3,8 +3,8 @@
 #
 # usage: install-sglang-cpu.sh VERSION DIR
 #
-# VERSION is a release such as 1.0.1, or `latest` for the newest one on the package index. The
-# packages that SGLang pins get the versions that this release asks for, except torch.
+# VERSION is a release such as 1.0.1. The packages that SGLang pins get the versions that this
+# release asks for, except torch.
 #
 # Does nothing when DIR already holds what this script would install. No file of SGLang is changed:
 # tests/e2e/sglang/on_cpu stands in for what needs a GPU. SGLang compiles its page hasher on first
@@ -16,9 +16,6 @@ version=${1:?$usage}
 root=$(realpath -m "${2:?$usage}")
 python=$root/venv/bin/python
 
-if [ "$version" = latest ]; then
-  version=$("${PYTHON:-python3}" -m pip index versions sglang | sed -n 's/^sglang (\(.*\))$/\1/p')
-fi
 recipe="$version $(sha256sum < "$0")"
 [ "$(cat "$root/built" 2> /dev/null)" = "$recipe" ] && exit 0
 rm -rf "$root/built" "$root/venv"

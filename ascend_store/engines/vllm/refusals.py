@@ -1,7 +1,7 @@
 """Configurations in which an engine with this connector would fail late, or give wrong output."""
 
 import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.engines.vllm import NAME, OLD_NAMES
@@ -59,7 +59,7 @@ def check_launcher(config: "VllmConfig") -> None:
 
 def check_cache_is_on_device(config: "VllmConfig") -> None:
     """vllm-ascend allows these beside a connector of the old name, taking it for its own."""
-    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    extra = _additional_config(config)
     features = {
         "HiSparse": release().get(config.attention_config, "hisparse_config") is not None,
         "enable_kvpp": read_flag("enable_kvpp", extra.get("enable_kvpp")),
@@ -128,7 +128,7 @@ def _check_pipeline_on_ascend(config: "VllmConfig") -> None:
 
 def _check_experts_on_ascend(config: "VllmConfig") -> None:
     """With the recompute scheduler, replicas do not tell each other how large their steps are."""
-    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
+    extra = _additional_config(config)
     options = extra | (extra.get("scheduler_config") or {})
 
     def is_on(name: str) -> bool:
@@ -147,3 +147,8 @@ def _check_experts_on_ascend(config: "VllmConfig") -> None:
             "peers, and all would hang. Drop the option, or on vllm-ascend 0.35 also set "
             "decoder_append_prefill_enable"
         )
+
+
+def _additional_config(config: "VllmConfig") -> dict[str, Any]:
+    """Return `--additional-config`. A program may give any object there, which has no options."""
+    return config.additional_config if isinstance(config.additional_config, dict) else {}
