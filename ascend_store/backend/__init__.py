@@ -3,6 +3,16 @@
 from ascend_store.backend.driver import Driver
 from ascend_store.backend.servers import Server, Servers, free_port
 from ascend_store.backend.threads import Threads
-from ascend_store.core.backend import Backend, Item, Result
+from ascend_store.core.backend import Backend, Item, Result, is_record
 
-__all__ = ["Backend", "Driver", "Item", "Result", "Server", "Servers", "Threads", "free_port"]
+__all__ = [
+    "Backend",
+    "Driver",
+    "Item",
+    "Result",
+    "Server",
+    "Servers",
+    "Threads",
+    "free_port",
+    "is_record",
+]

@@ -6,7 +6,12 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
+from ascend_store.core import shard_format
+
 T = TypeVar("T")
+
+RECORD_LAYOUT = b"directory"
+"""The layout in the name of every record. See `is_record`."""
 
 
 class Result(IntEnum):
@@ -31,6 +36,16 @@ class Item(NamedTuple):
 
     def view(self) -> memoryview:
         return memoryview((ctypes.c_char * self.size_bytes).from_address(self.address)).cast("B")
+
+
+def is_record(key: str) -> bool:
+    """Return whether a key names one of the pool's small records, such as an epoch, and no page.
+
+    A backend that can should keep records out of its eviction, and take them when it is full of
+    pages. The name is the mark, so it also holds for a record that is found by listing the store.
+    """
+    is_ours = shard_format.key_in(key) is not None
+    return is_ours and shard_format.key_in(key, but_for=(RECORD_LAYOUT,)) is None
 
 
 def one_line(error: BaseException) -> str:
