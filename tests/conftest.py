@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from ascend_store import logs
+from ascend_store.node.features import Feature
 from tests.nodes import Nodes
 
 
@@ -11,6 +13,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "accelerator: may be skipped on a host that has none")
+    config.addinivalue_line("markers", "breaks_features: a node's features are meant to fail")
     for name in list(os.environ):
         if name.startswith("ASCEND_STORE_"):
             del os.environ[name]
@@ -32,6 +35,20 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return _fail_if_skipped((yield), collector)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_hidden(request):
+    """A node in this process raises its features' exceptions, and no earlier test mutes a log."""
+
+    def reraise(_, error):
+        raise error
+
+    logs.rate_limit.reset()
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("breaks_features"):
+            patch.setattr(Feature, "fail", reraise)
+        yield
 
 
 @pytest.fixture

@@ -13,11 +13,13 @@ from prometheus_client.core import (
 from ascend_store.core.hints import Refusal, Wish
 from ascend_store.core.pages import MEMORY_FACTORS, Tier
 from ascend_store.core.reasons import Mode, Reason
+from ascend_store.node.features import Features
 from ascend_store.v1 import admin_pb2 as pb
 
 _PREFIX = "ascend_store_"
 _LABELS = {"reason": list(map(str, Reason)), "tier": [*map(str, Tier), "direct"]}
 _LABELS |= {"hint": list(map(str, Wish)), "cause": list(map(str, Refusal))}
+_LABELS |= {"feature": [each.name for each in Features().all]}
 _COUNTERS = {
     "tokens_hit": ("tier", "Tokens loaded from the pool, by the tier that had them."),
     "tokens_missed": ("reason", "Tokens that neither the engine's cache nor the pool supplied."),
@@ -40,6 +42,7 @@ _COUNTERS = {
     "hints_honoured": ("hint", "Requests' hints that took effect."),
     "hints_refused": ("cause", "Requests' hints that did not."),
     "clients_refused": ("", "Clients that broke the protocol."),
+    "features_failed": ("feature", "Optional features that have raised, and are off."),
 }
 
 Series = Iterable[tuple[Sequence[str], float]]

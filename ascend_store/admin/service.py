@@ -122,11 +122,12 @@ class _Method:
     def _log(self, author: str, outcome: str, request: dict[str, Any]) -> None:
         """As JSON even in a plain log, so that no caller's text can pass for more than that."""
         fields = {"call": self._name, "request": request, "by": author, "outcome": outcome}
+        is_admitted = outcome not in ("UNAUTHENTICATED", "PERMISSION_DENIED")
         logger.log(
             logging.INFO if outcome == "OK" else logging.WARNING,
             "%s %s by %s: %s",
             *(self._name, json.dumps(request), json.dumps(author), outcome),
-            extra={"fields": fields},
+            extra={"fields": fields, "is_audit": is_admitted},
         )
 
 

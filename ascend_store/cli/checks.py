@@ -41,6 +41,11 @@ def node(state: Json, version: str) -> Iterator[Finding]:
     if refused := state["counts"].get("clients_refused"):
         text = f"{name} has refused {refused} clients, which may be of another release"
         yield Finding("warning", "Node", text, "Its log says why. Upgrade the older side.")
+    for count in state["counts"]:
+        if count.startswith("features_failed."):
+            text = f"on {name}, the feature {count.partition('.')[2]} has failed, and is off"
+            remedy = "Report the traceback in the node's log as a bug. A restart turns it on again."
+            yield Finding("fault", "Node", text, remedy)
     if state["draining"]:
         remedy = f"Unless it is about to stop, run `ascend-store drain --resume --node {name}`."
         yield Finding("fault", "Node", f"{name} is draining, so it stores nothing", remedy)

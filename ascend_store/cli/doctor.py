@@ -93,7 +93,9 @@ def _pool(target: Target) -> Iterator[Finding]:
         answer = remote.collect("GetStatus", "nodes")
         known = remote.collect("ListNamespaces", "namespaces")["namespaces"]
         rules = remote.collect("ListRules", "rules")["rules"]
-        summary = remote.call("SummarizeMisses")
+        counts = [state["counts"] for state in answer["nodes"]]
+        can_explain = not all("features_failed.miss_analysis" in each for each in counts)
+        summary = remote.call("SummarizeMisses") if can_explain else None
     except AdminError as error:
         if error.code == "UNAUTHENTICATED":
             raise
@@ -120,7 +122,8 @@ def _pool(target: Target) -> Iterator[Finding]:
     yield from checks.switches(nodes, rules)
     yield from checks.reserves(nodes, rules)
     yield from checks.namespaces(nodes, known)
-    yield from checks.misses(summary)
+    if summary is not None:
+        yield from checks.misses(summary)
 
 
 def _memory(state: Json) -> Finding:

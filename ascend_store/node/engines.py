@@ -13,7 +13,7 @@ from typing import Any
 from ascend_store.core.profile import FURTHER_RANK, Profile
 from ascend_store.core.reasons import Mode
 from ascend_store.core.rules import MAX_EPOCH, Rules
-from ascend_store.node.journal import Journal
+from ascend_store.node.journal import Journal, reported_counts
 from ascend_store.node.latencies import Histogram
 from ascend_store.node.search import Send
 from ascend_store.node.tiers import Tiers
@@ -38,6 +38,7 @@ class Engines:
         self.listeners: list[Callable[[wire.Lookup, wire.Found], None]] = []
         """Each is told of every lookup, once it has been answered."""
         self._tiers, self._rules, self._journal = tiers, rules, journal
+        self._miss_analysis = tiers.memory.features.miss_analysis
         self._described: dict[Engine, wire.Describe] = {}
         rules.listeners.append(self._pass_on)
 
@@ -71,7 +72,8 @@ class Engines:
         self._tiers.lookup(lookup, partial(self._answer, engine, lookup, time.monotonic()))
 
     def report(self, engine: Engine, report: wire.Report) -> None:
-        for name, count in self._journal.hear(engine.said, report).items():
+        explained = self._miss_analysis.call_for_client(self._journal.hear, engine.said, report)
+        for name, count in (explained or reported_counts(report)).items():
             for counts in (self.counts, engine.counts):
                 if name in counts or len(counts) < _MAX_COUNT_NAMES:
                     counts[name] = min(counts[name] + count, 1 << 56)
@@ -110,7 +112,7 @@ class Engines:
         self.lookups.add(time.monotonic() - asked_at)
         for listener in self.listeners:
             listener(lookup, reply)
-        return self._journal.looked_up(engine.said, lookup, reply)
+        return self._miss_analysis.call(self._journal.looked_up, engine.said, lookup, reply)
 
     def _pass_on(self, rule: pb.Rule) -> None:
         """An engine that is idle, or only decodes, makes no lookup from which to learn of it."""

@@ -17,6 +17,7 @@ MAX_KEYS = 1 << 19
 """Of all keeps together. One tenant may have half of each limit."""
 _CHECK_INTERVAL_S = 0.25
 _LIFTS_PER_TURN = 4
+_KEEP = "keep/"
 
 
 @dataclass(slots=True)
@@ -58,6 +59,11 @@ class Hints:
         for _ in range(min(len(self._ended), _LIFTS_PER_TURN)):
             self._memory.set_pins(self._ended.popitem()[0], {}, gives_way=True)
 
+    def end_all_keeps(self) -> None:
+        """Lift every keep. This asks the memory, since it runs after a failure of this class."""
+        for pin_id in self._memory.pin_ids(_KEEP):
+            self._memory.set_pins(pin_id, {}, gives_way=True)
+
     def hear(self, notice: Notice) -> None:
         hint, tenant, counts = notice.hint, notice.origin.tenant, self._memory.counts
         if not 0 < notice.per_page <= wire.MAX_KEYS:
@@ -78,7 +84,7 @@ class Hints:
     def _keep(self, notice: Notice, name: str, seconds: float) -> Refusal | None:
         if not self._max_keep_s:
             return Refusal.NOT_ALLOWED
-        tenant, pin_id = notice.origin.tenant, f"keep/{notice.request.hex()}/{name}"
+        tenant, pin_id = notice.origin.tenant, f"{_KEEP}{notice.request.hex()}/{name}"
         keys = b"".join(keys for keys, _ in notice.pages)
         if not (num_keys := wire.count_keys(keys, wire.MAX_KEYS)):
             return None

@@ -102,10 +102,7 @@ class Journal:
 
     def hear(self, engine: wire.Describe | None, report: wire.Report) -> Counter[str]:
         """Gives the report's counts, with each miss under the best reason that is known."""
-        counts: Counter[str] = Counter()
-        for name, count in report.counts.items():
-            is_new = name.startswith(_MISSED) and name not in _BY_COUNT
-            counts[_MISSED + Reason.UNKNOWN if is_new else name] += count
+        counts = reported_counts(report)
         tallies: Tallies = {}
         for visit in filter(_is_sound, report.visits):
             record = self._visited(engine or _NOBODY, visit)
@@ -174,6 +171,15 @@ class Journal:
             self._size_bytes -= len(oldest.keys)
             if self._latest.get(oldest.key) is oldest:
                 del self._latest[oldest.key]
+
+
+def reported_counts(report: wire.Report) -> Counter[str]:
+    """Return the engine's own counts, with the reasons of a later release under `unknown`."""
+    counts: Counter[str] = Counter()
+    for name, count in report.counts.items():
+        is_new = name.startswith(_MISSED) and name not in _BY_COUNT
+        counts[_MISSED + Reason.UNKNOWN if is_new else name] += count
+    return +counts
 
 
 def _is_sound(visit: Visit) -> bool:

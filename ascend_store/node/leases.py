@@ -27,6 +27,8 @@ class _Lease(NamedTuple):
     size_bytes: int
     shards: int | None
     """As bits. None for a read."""
+    is_hold: bool = False
+    """A hold lasts until its request is scheduled, so its pages count toward the budget."""
 
 
 @dataclass(eq=False)
@@ -87,8 +89,12 @@ class LeasedMemory:
         fate = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
         self.fates.note(unpack(pages.keys)[self.rows(pages) == NONE], fate, self.rules.clock())
 
-    def read(self, tenure: Tenure, lease_id: int, pages: Pages) -> Rows:
-        """Add to a lease the leading pages that are present, as far as the cap allows."""
+    def read(self, tenure: Tenure, lease_id: int, pages: Pages, is_hold: bool = False) -> Rows:
+        """Add to a lease the leading pages that are present, as far as the client's cap allows.
+
+        A client's hold is limited by the budget too, and raises `PoolError` if waiting for room
+        would be in vain.
+        """
         size = pages.shape.size_bytes
         room = self.capacity_bytes // 2 - tenure.read_bytes
         rows = self.present(pages.cut(0, max(room // size, not tenure.read_bytes)))
@@ -97,12 +103,32 @@ class LeasedMemory:
             numbers = set(self._index.lot.take(rows).tolist())
             if any(self.shelf.lots[number].shape != pages.shape for number in numbers):
                 raise PoolError(Reason.EVICTED)
-            self.shelf.hold(rows)
             before = tenure.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
+            # The node's own hold, for a prefetch, ends as soon as its pages have come.
+            if is_hold := is_hold and tenure.is_counted:
+                rows = self._charge_hold(before.rows, rows)
+            self.shelf.hold(rows)
             self._charge(tenure, before, -1)
-            lease = _Lease(np.append(before.rows, rows), before.size_bytes + len(rows) * size, None)
+            size_bytes = before.size_bytes + len(rows) * size
+            lease = _Lease(np.append(before.rows, rows), size_bytes, None, is_hold)
             self._open(tenure, lease_id, lease)
         return rows
+
+    def _charge_hold(self, held: Rows, rows: Rows) -> Rows:
+        """Charge to the budget the leading rows that fit, which extend a hold, and return them."""
+        shelf, budget = self.shelf, self.shelf.budget
+        size, count = shelf.lot(rows.item(0)).size_bytes, 0
+        for row in rows.tolist():
+            if size > budget.free_bytes and not budget.covers(row):
+                break
+            budget.charge(row, size, +1)
+            count += 1
+        if not count:
+            unpinned = held[self._index.ranked_by[held] != 0]
+            own_bytes = sum(len(run) * lot.size_bytes for run, lot in shelf.runs(unpinned))
+            if self._pinning.lasting_bytes + own_bytes + size > budget.max_bytes:
+                raise PoolError(Reason.NOT_HELD)
+        return rows[:count]
 
     def write(
         self, tenure: Tenure, request: wire.Write, urgent: bool = False, spared: Spared = ()
@@ -132,11 +158,13 @@ class LeasedMemory:
         return np.array(offsets, np.int64)
 
     def _fits_in_transit(self, pages: Pages) -> bool:
-        """All or none, or writers could fill the room with runs that no reader can take. Half of
-        the memory stays for all else, such as the pages that other nodes send here.
+        """Return whether the whole run fits, since no reader can use a part of one.
+
+        Pages in transit take at most half of the memory, and leave the rest of the budget to pins.
         """
-        new_bytes = int((self.rows(pages) == NONE).sum()) * pages.shape.size_bytes
-        return not new_bytes or self.shelf.in_transit_bytes + new_bytes <= self.capacity_bytes // 2
+        new_bytes = int((self.rows(pages) == NONE).sum()) * rounded(pages.shape.size_bytes)
+        own_room = self.capacity_bytes // 2 - self.shelf.in_transit_bytes
+        return not new_bytes or new_bytes <= min(own_room, self.shelf.budget.free_bytes)
 
     def end(self, tenure: Tenure, lease_id: int, commit: bool = False) -> Rows:
         """Gives the pages that this has made present."""
@@ -150,6 +178,8 @@ class LeasedMemory:
             self.eviction.read(lease.rows)
             self.counts["pages_read"] += len(lease.rows)
             self.counts["bytes_read"] += lease.size_bytes
+        for row in lease.rows.tolist() if lease.is_hold else ():
+            self.shelf.budget.charge(row, self.shelf.lot(row).size_bytes, -1)
         self.shelf.release(lease.rows)
         return stored
 
@@ -196,6 +226,9 @@ class LeasedMemory:
         """Room for the leading pages that nobody has or is writing. Each must `land`, or be
         `abandon`ed.
         """
+        if pages.origin.is_in_transit:
+            room = self.shelf.budget.free_bytes_for_incoming
+            pages = pages.cut(0, max(room, 0) // rounded(pages.shape.size_bytes))
         rows = []
         for row in self._place(pages, urgent):
             page = self.shelf.unfinished.get(row)

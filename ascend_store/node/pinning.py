@@ -1,7 +1,7 @@
 """Which pages are pinned: those that some pin names, as far as the bounds allow."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 import numpy as np
@@ -15,12 +15,15 @@ from ascend_store.v1 import admin_pb2 as pb
 
 
 class Pinning:
-    """Half of the memory is never pinned. Over a bound, pins keep the start of their prompts.
+    """Pins stay within their tenant's bound and the node's `Budget`, from their prompts' start.
 
-    A *keep* is a pin that gives way to the others. What it has lost, it does not get back.
+    A *keep* is a pin that gives way to the others. What it has lost, it does not get back. A page
+    that is promised for a hand-over is kept in the same way, and may exceed the bounds on pins by
+    half, so that full pins do not stop hand-overs.
     """
 
     def __init__(self, shelf: Shelf) -> None:
+        self.is_promised: Callable[[bytes], bool] = lambda key: False
         self._shelf = shelf
         self._pins: dict[str, bytes] = {}
         self._named: Counter[bytes] = Counter()
@@ -34,12 +37,19 @@ class Pinning:
         """Work in slices, in its order."""
         self._is_short = False
         """A named page may have found no room under the bounds."""
+        self._awaited_bytes = 0
+        """If not 0, the size of a named page that waits for others to free some of the budget."""
         self._needs_review = False
         shelf.rules.listeners.append(self._follow)
 
     @property
     def has_more(self) -> bool:
         return bool(self._changes) or self._needs_review
+
+    @property
+    def lasting_bytes(self) -> int:
+        """The memory that the operator's pins hold, which no request can wait for."""
+        return self._shelf.pinned_bytes - self.kept_bytes.total()
 
     def set(self, pin_id: str, origin_keys: Mapping[Origin, bytes], is_keep: bool) -> None:
         pins, named = (self._keeps, self._named_by_keeps) if is_keep else (self._pins, self._named)
@@ -50,10 +60,22 @@ class Pinning:
             self._changes.append(self._replace(named, before, keys))
             self.advance()
 
+    def ids(self, prefix: str) -> list[str]:
+        return [pin_id for pin_id in (*self._pins, *self._keeps) if pin_id.startswith(prefix)]
+
     def room(self, tenant: Tenant, max_bytes: int) -> tuple[int, int]:
-        """Under the tenant's bound, and under the node's."""
-        shelf = self._shelf
-        return max_bytes - tenant.pinned_bytes, shelf.capacity_bytes // 2 - shelf.pinned_bytes
+        """Return the room under the tenant's bound, and under the node's.
+
+        Either is negative if pages must be unpinned. Holds and pages in transit never cause that.
+        """
+        shelf, budget = self._shelf, self._shelf.budget
+        common = min(budget.max_pinned_bytes - shelf.pinned_bytes, max(budget.free_bytes, 0))
+        return max_bytes - tenant.pinned_bytes, common
+
+    def retry(self) -> None:
+        """Pin the pages that had to wait for holds and hand-overs, if those have left room."""
+        if 0 < self._awaited_bytes <= self._shelf.budget.free_bytes:
+            self._awaited_bytes, self._needs_review = 0, True
 
     def advance(self) -> None:
         """One slice."""
@@ -121,10 +143,15 @@ class Pinning:
                     if not (is_named or is_kept) or (room < 0 and not may_pin):
                         shelf.unpin(row)
                 elif (is_named or is_kept) and may_pin:
+                    if is_kept and not is_named and self.is_promised(key):
+                        own = min(max_bytes(tenant.name) * 3 // 2, tenant.max_bytes)
+                        room = min(own - tenant.pinned_bytes, shelf.budget.free_bytes)
                     if room >= size:
                         shelf.pin(row)
-                    else:
-                        self._is_short |= is_named
+                    elif is_named:
+                        self._is_short = True
+                        if shelf.budget.free_bytes < size:
+                            self._awaited_bytes = size
                 if is_kept and not (is_named or ranked_by.item(row) or key in self._keepers):
                     self._keepers[key], self._kept[tenant.name][key] = tenant.name, size
                     self.kept_bytes[tenant.name] += size

@@ -51,6 +51,7 @@ class Promises:
         self._memory, self._clock = memory, clock
         self._by_name: dict[str, list[_Promise]] = {}
         self._by_key: dict[bytes, list[_Promise]] = {}
+        memory.follow_promises(self._by_key.__contains__)
         self._count = self._num_keys = 0
         self._being_written: list[Pages] = []
         """To discard as soon as they no longer are."""

@@ -42,10 +42,7 @@ class Removals:
 
     def tick(self) -> None:
         if self._waiting_bytes > _MAX_WAITING_BYTES:
-            self._waiting.clear()
-            self._waiting_bytes = 0
-            for _, send in self._followers():
-                send(wire.Removed(keys=b"", everything=True))
+            self.withdraw_all()
         if not self.has_more:
             return
         tier, keys, origin = self._waiting.popleft()
@@ -59,9 +56,16 @@ class Removals:
             layout, num_shards, _ = followers[0][0].listing
             shape = Shape((1,) * num_shards[origin.is_checkpoint], layout)
             self._is_asking = True
-            disk.call(Op.PEEK, keys, shape, (), partial(self._hear, keys, origin))
+            disk.call(Op.PEEK, keys, shape, (), partial(self._on_peek, keys, origin))
         else:
             self._tell(keys, origin)
+
+    def withdraw_all(self) -> None:
+        """Tell the engines that any page may have gone."""
+        self._waiting.clear()
+        self._waiting_bytes = 0
+        for _, send in self._followers():
+            send(wire.Removed(keys=b"", everything=True))
 
     def _note(self, tier: Tier, keys: bytes, origin: Origin | None) -> None:
         if tier is not Tier.BACKEND and self._of(origin):
@@ -69,8 +73,11 @@ class Removals:
             for at in range(0, len(keys), _BATCH_BYTES):
                 self._waiting.append((tier, keys[at : at + _BATCH_BYTES], origin))
 
-    def _hear(self, keys: bytes, origin: Origin, results: bytes, _: object) -> None:
+    def _on_peek(self, keys: bytes, origin: Origin, results: bytes, _: object) -> None:
         self._is_asking = False
+        self._memory.features.events.call(self._tell_absent, keys, origin, results)
+
+    def _tell_absent(self, keys: bytes, origin: Origin, results: bytes) -> None:
         self._tell(only(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
 
     def _tell(self, keys: bytes, origin: Origin | None) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import Any
 import msgspec
 
 from ascend_store.core.errors import StoreError
+from ascend_store.core.hints import REFUSED, Notice, Refusal
 from ascend_store.core.reasons import Reason
 from ascend_store.core.rules import Rules
 from ascend_store.node import usage
@@ -25,6 +27,8 @@ from ascend_store.node.desk.keeper import Keeper
 from ascend_store.node.desk.pins import Pins
 from ascend_store.node.engines import Engine, Engines
 from ascend_store.node.eviction import EVICTIONS
+from ascend_store.node.eviction.fallback import with_lru_fallback
+from ascend_store.node.features import Feature, Features
 from ascend_store.node.hints import Hints
 from ascend_store.node.journal import Journal
 from ascend_store.node.loop import Loop
@@ -45,6 +49,7 @@ _VERSION = version("ascend-store")
 _EMBEDDED_HEADROOM_BYTES = 1 << 30
 """Nobody asked an embedded node for its memory, so it takes only this much ahead of need."""
 _MAX_BACKLOG_BYTES = 4 << 20
+_ACCEPT_PAUSE_S = 0.25
 _GIVE_WAY_S = 0.005
 """How long a save lets lookups and loads go first. A hand-over may be waiting for it."""
 
@@ -67,13 +72,17 @@ class Server:
     ) -> None:
         self._listener, self._embedded = listener, embedded
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._accept_again_at: float | None = None
+        """When to watch the listener again, after the node has failed to accept a client."""
         self._loop = Loop()
         self._loop.on_readable(listener.fileno(), self._accept)
         self._loop.on_readable(self._wake, self._lend_touched_memory)
         self._memory = Memory(capacity_bytes, self.wake)
         self._settings, self._rules = plan.settings, Rules()
         self._rules.is_current = not plan.settings.fleet
-        self._tier = MemoryTier(capacity_bytes, EVICTIONS[plan.settings.eviction], self._rules)
+        self._features = features = Features()
+        eviction = with_lru_fallback(EVICTIONS[plan.settings.eviction], features.learned_eviction)
+        self._tier = MemoryTier(capacity_bytes, eviction, self._rules, features)
         self._lower = Lower(plan, self._loop, self._memory)
         refresh_s = plan.settings.refresh_interval
         self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic)
@@ -89,7 +98,17 @@ class Server:
         self._hints = Hints(self._tier, plan.settings.max_keep, time.monotonic)
         node = self._context()
         self._pins = Pins(node)
-        self._engines.listeners += [self._pins.looked_up, self._hints.forks.looked_up]
+        self._engines.listeners += [
+            partial(features.pins.call, self._pins.looked_up),
+            partial(features.hints.call, self._hints.forks.looked_up),
+        ]
+        self._background: list[tuple[Feature, Pins | Hints | Removals]] = [
+            (features.pins, self._pins),
+            (features.hints, self._hints),
+            (features.events, self._removals),
+        ]
+        features.hints.on_failure.append(self._hints.end_all_keeps)
+        features.events.on_failure.append(self._removals.withdraw_all)
         self._rules.merge(rule_file.load(plan.settings))  # once all that follow rules listen
         handlers = all_handlers(node, self._pins, self._demand)
         self._admin = Keeper(plan.settings, self._loop, self._rules, handlers, not embedded)
@@ -110,16 +129,17 @@ class Server:
         """Whatever has come, or comes within a moment."""
         tiers, desk = self._tiers, self._admin.desk
         is_busy = tiers.is_busy or desk.is_waiting
-        has_more = tiers.has_more or desk.has_more or self._pins.has_more
-        has_more = has_more or self._removals.has_more or self._hints.has_more
+        has_more = tiers.has_more or desk.has_more
+        for feature, task in self._background:
+            has_more = has_more or (feature.is_on and task.has_more)
         self._loop.turn(0 if has_more or self._writes else 0.02 if is_busy else 0.25)
         self._take_writes()
         tiers.advance()
         self._admin.tick()
         self._profiles.tick()
-        self._pins.tick()
-        self._hints.tick()
-        self._removals.tick()
+        for feature, task in self._background:
+            feature.call(task.tick)
+        self._resume_accepting()
         self._lower.tick()
         if self._tier.high_water:
             self._touch_ahead()
@@ -128,6 +148,7 @@ class Server:
         """Let the engines go, and then spend the grace period on the lower tiers."""
         self._loop.forget(self._listener.fileno())
         self._listener.close()
+        self._accept_again_at = None
         self._tiers.is_draining = True
         for client in list(self._clients):
             self._drop(client)
@@ -154,12 +175,19 @@ class Server:
             sock, _ = self._listener.accept()
         except OSError as error:
             logger.warning("cannot accept a client: %s", error.strerror)
-            time.sleep(0.01)  # out of descriptors, and the listener stays readable
+            # The listener stays readable, so watching it would keep the node's thread spinning.
+            self._loop.forget(self._listener.fileno())
+            self._accept_again_at = time.monotonic() + _ACCEPT_PAUSE_S
             return
         client = _Client(Channel(sock, _decoder))
         client.engine = Engine(peer_pid(sock), partial(self._send, client))
         self._clients.add(client)
         self._watch(client)
+
+    def _resume_accepting(self) -> None:
+        if self._accept_again_at is not None and time.monotonic() >= self._accept_again_at:
+            self._accept_again_at = None
+            self._loop.on_readable(self._listener.fileno(), self._accept)
 
     def _serve(self, client: _Client) -> None:
         channel = client.channel
@@ -217,7 +245,7 @@ class Server:
             self._watch(client)
 
     def _handle(self, client: _Client, request: wire.Request) -> None:
-        send, tiers = client.engine.send, self._tiers
+        send, tiers, estimates = client.engine.send, self._tiers, self._features.estimates
         waiting, _ = self._writes.get(client, (None, 0))
         if waiting and (isinstance(request, wire.Write) or request.id == waiting.id):
             self._take_write(client)
@@ -232,7 +260,7 @@ class Server:
             case wire.Lookup():
                 self._engines.lookup(client.engine, request)
                 if not request.is_repeat:
-                    self._demand.looked_up(client.engine.said, request)
+                    estimates.call(self._demand.looked_up, client.engine.said, request)
             case wire.Read():
                 tiers.lease(client.tenure, request, send)
             case wire.Write():
@@ -245,13 +273,13 @@ class Server:
                     send(wire.Grant(id=request.id, trouble=Reason.CANCELLED))
             case wire.Report():
                 self._engines.report(client.engine, request)
-                self._demand.reported(client.engine.said, request)
+                estimates.call(self._demand.reported, client.engine.said, request)
             case wire.Rank():
                 tiers.ranks.hear(client.tenure, client.engine.pid, send, request)
             case wire.Listed():
                 tiers.ranks.listed(client.tenure, request)
             case wire.Hinted():
-                self._hints.hear(request.notice)
+                self._hear_hint(request.notice)
             case wire.Promise():
                 tiers.promises.make(client.tenure, request, send)
             case wire.Renew():
@@ -260,6 +288,11 @@ class Server:
                 tiers.promises.release(request.name)
             case wire.Status():
                 send(wire.State(id=request.id, status=self._status()))
+
+    def _hear_hint(self, notice: Notice) -> None:
+        self._features.hints.call_for_client(self._hints.hear, notice)
+        if notice.has_ended and not self._features.hints.is_on:
+            self._tier.counts[REFUSED + Refusal.NO_NODE] += notice.hint.num_for_node
 
     def _take_writes(self) -> None:
         """The first, and any that have given way for long enough."""
@@ -274,7 +307,7 @@ class Server:
         request, _ = self._writes.pop(client)
         self._tiers.lease(client.tenure, request, partial(self._grant, client, request))
         if not request.pages.origin.is_in_transit:
-            self._demand.saving(request.pages)
+            self._features.estimates.call(self._demand.saving, request.pages)
 
     def _greet(self, client: _Client, hello: wire.Hello) -> None:
         if hello.protocol != wire.PROTOCOL:
@@ -332,6 +365,11 @@ class Server:
         latencies = {"lookup": self._engines.lookups} | tiers.latencies
         for link in self._lower.links:
             latencies |= link.latencies
+        features = self._features
+        shares = features.usage.call(usage.status, tier, self._rules) or {}
+        recent = features.miss_analysis.call(self._journal.recent) or {}
+        estimates = features.estimates.call(self._demand.status) or {}
+        counts = self._engines.counts + tiers.counts + Counter(features.counts())
         return {
             "node": self._settings.node_name,
             "version": _VERSION,
@@ -345,11 +383,12 @@ class Server:
             "leased_bytes": tier.leased_bytes,
             "promises": len(tiers.promises),
             "resident_bytes": self._memory.ready_bytes,
-            **usage.status(tier, self._rules),
+            "pinned_bytes": tier.pinned_bytes,
+            **shares,
             "queues": queues,
-            "recent": self._journal.recent(),
-            **self._demand.status(),
-            "counts": dict(sorted((self._engines.counts + tiers.counts).items())),
+            "recent": recent,
+            **estimates,
+            "counts": dict(sorted(counts.items())),
             "latencies": {name: each.status() for name, each in latencies.items()},
             **self._admin.status,
             **self._lower.status(tiers),

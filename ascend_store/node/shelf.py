@@ -12,9 +12,10 @@ from ascend_store.core.allocator import GRAIN, Allocator
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.core.rules import Rules
-from ascend_store.node.events import Events
+from ascend_store.node.budget import Budget
 from ascend_store.node.eviction import HEAD, MakeEviction
-from ascend_store.node.fates import Fates
+from ascend_store.node.features import Features
+from ascend_store.node.guarded import GuardedEvents, GuardedFates
 from ascend_store.node.index import NONE, Index, Keys, Rows
 from ascend_store.node.lots import Lot, Lots
 from ascend_store.node.shapes import salted
@@ -37,15 +38,19 @@ class Unfinished:
 
 
 class Shelf:
-    def __init__(self, capacity_bytes: int, eviction: MakeEviction, rules: Rules) -> None:
+    def __init__(
+        self, capacity_bytes: int, eviction: MakeEviction, rules: Rules, features: Features
+    ) -> None:
         max_pages = min(capacity_bytes // GRAIN, MAX_PAGES)
         self.capacity_bytes, self.rules = capacity_bytes, rules
         self.index = Index(max_pages)
         self.allocator = Allocator(capacity_bytes)
+        self.budget = Budget(capacity_bytes, max_pages)
         self.lots = Lots(max_pages, rules)
         self.eviction = eviction(self.index, rules.clock)
         self.tenants = Tenants(capacity_bytes, self.eviction.policy, rules)
-        self.fates, self.events = Fates(), Events(rules.clock)
+        self.fates = GuardedFates(features.miss_analysis)
+        self.events = GuardedEvents(features.events, rules.clock)
         self.counts: Counter[str] = Counter()
         self.unfinished: dict[int, Unfinished] = {}
         self.num_present = self.pinned_bytes = self.in_transit_bytes = self.high_water = 0
@@ -128,7 +133,7 @@ class Shelf:
         row = index.add(low, high, offset, lot.number)
         index.stored_at[row], index.used_at[row] = now, now - self._started
         if lot.origin.is_in_transit:  # no policy hears of it, so none can evict it
-            self._count_pin(lot, +1)
+            self._count_pin(row, lot, +1)
         else:
             index.ranked_by[row] = tenant.number
             tenant.policy.add(row, parent)
@@ -154,14 +159,14 @@ class Shelf:
         lot = self.lot(row)
         lot.tenant.policy.remove(row)
         self.index.ranked_by[row] = 0
-        self._count_pin(lot, +1)
+        self._count_pin(row, lot, +1)
 
     def unpin(self, row: int) -> None:
         index, lot = self.index, self.lot(row)
         parent = index.get(*salted(index.parents(np.array([row])), lot.shape)[0].tolist())
         lot.tenant.policy.add(row, self.ranked_parent(parent or HEAD, lot.tenant))
         index.ranked_by[row], index.used_at[row] = lot.tenant.number, self.uptime_s()
-        self._count_pin(lot, -1)
+        self._count_pin(row, lot, -1)
 
     def drop(self, row: int, reason: Reason | None) -> None:
         """Its key goes now, and its memory once it has no lease. Call `flush` after a batch."""
@@ -173,7 +178,7 @@ class Shelf:
         if index.ranked_by.item(row):
             lot.tenant.policy.remove(row)
         else:
-            self._count_pin(lot, -1)
+            self._count_pin(row, lot, -1)
         key = index.unlink(row)
         if reason and not lot.origin.is_in_transit:
             self._lost[lot, reason, was_present] += key
@@ -215,7 +220,8 @@ class Shelf:
         if not lot.num_rows:
             self.lots.close(lot)
 
-    def _count_pin(self, lot: Lot, sign: int) -> None:
+    def _count_pin(self, row: int, lot: Lot, sign: int) -> None:
+        self.budget.charge(row, lot.size_bytes, sign)
         if lot.origin.is_in_transit:
             self.in_transit_bytes += sign * lot.size_bytes
             return

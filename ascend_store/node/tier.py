@@ -11,6 +11,7 @@ from ascend_store.core.pages import Origin, Pages
 from ascend_store.core.reasons import Reason
 from ascend_store.core.rules import Rules
 from ascend_store.node.eviction import EVICTIONS, Asked, MakeEviction
+from ascend_store.node.features import Features
 from ascend_store.node.index import NONE, Keys, Rows, unpack
 from ascend_store.node.leases import NO_ROWS, LeasedMemory, Tenure
 from ascend_store.node.lots import Use
@@ -35,8 +36,10 @@ class MemoryTier(LeasedMemory):
         capacity_bytes: int,
         eviction: MakeEviction = EVICTIONS["lru"],
         rules: Rules | None = None,
+        features: Features | None = None,
     ) -> None:
-        super().__init__(shelf := Shelf(capacity_bytes, eviction, rules or Rules()))
+        self.features = features or Features(reraises=True)
+        super().__init__(shelf := Shelf(capacity_bytes, eviction, rules or Rules(), self.features))
         self.events, self.max_pages = shelf.events, shelf.index.max_pages
         self.trail, self.upkeep = Trail(), Upkeep(shelf, self._pinning)
 
@@ -67,7 +70,8 @@ class MemoryTier(LeasedMemory):
         """An engine is waiting, so it is answered first. Gives the pages then marked as used."""
         found, pages, short_pages, checkpoints = self._look(request)
         answer(found)
-        self.trail.leave(keys := unpack(request.prefix))
+        keys = unpack(request.prefix)
+        self.features.fork_detection.call(self.trail.leave, keys)
         # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
         last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
         used = np.concatenate([pages[pages != NONE], *last])
@@ -96,7 +100,7 @@ class MemoryTier(LeasedMemory):
             id=request.id,
             prefix=(prefix != NONE).tobytes(),
             checkpoints=(checkpoints != NONE).tobytes(),
-            num_seen=self.trail.num_seen(keys, per_page),
+            num_seen=self.features.fork_detection.call(self.trail.num_seen, keys, per_page) or 0,
         )
         if not self.shelf.lots.are_all(request.listing.layout):
             layouts = [request.listing.layout]
@@ -148,6 +152,14 @@ class MemoryTier(LeasedMemory):
         A pin that `gives_way` has only the room that no other wants.
         """
         self._pinning.set(pin_id, origin_keys, gives_way)
+
+    def follow_promises(self, is_promised: Callable[[bytes], bool]) -> None:
+        """Let the kept pages whose keys pass this test exceed the bounds on pins."""
+        self._pinning.is_promised = is_promised
+
+    def pin_ids(self, prefix: str) -> list[str]:
+        """Return the ids with this prefix of the pins that have been set and not lifted."""
+        return self._pinning.ids(prefix)
 
     def can_pin(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
         """Beside what is pinned now. `pages` are keys, and the bytes that each of them takes."""

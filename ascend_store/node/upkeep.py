@@ -55,6 +55,7 @@ class Upkeep:
         self._is_due |= rule.name.startswith(("invalidation/", "max_age/", "quota/"))
 
     def _chores(self, now: float) -> Iterator[bool]:
+        self._pinning.retry()
         yield from self._reap()
         yield from self._shrink()
         if now >= self._next_sweep:

@@ -13,6 +13,7 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, Origin, Pages, Tier, split_keys
 from ascend_store.core.reasons import Reason
 from ascend_store.node.fates import REASONS, Fates
+from ascend_store.node.guarded import GuardedFates
 from ascend_store.node.index import NONE, Rows, column, only, unpack
 from ascend_store.node.lower.link import Action, Link
 from ascend_store.node.lower.messages import Call, Done, Op
@@ -260,7 +261,7 @@ class WriteBack:
             if loss:
                 self.counts[f"pages_{loss}.{self.link.tier}"] += pages.num_pages
                 self._note(pages.keys, Reason.SAVE_SHED)
-                self._unkept = self._unkept or Fates()
+                self._unkept = self._unkept or GuardedFates(self._memory.features.miss_analysis)
                 self._unkept.note(unpack(pages.keys), Reason.SAVE_SHED, 0)
             elif self._unkept:
                 self._unkept.note(unpack(self._among_unkept(pages.keys)), Reason.NOT_STORED, 0)

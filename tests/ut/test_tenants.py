@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partialmethod
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -315,7 +316,7 @@ def test_a_drain_puts_back_what_a_tier_has_lost_and_says_if_it_cannot():
 
 
 def test_s7_a_reader_that_falls_behind_sees_the_gap_and_catches_up(monkeypatch):
-    monkeypatch.setattr(shelf_module, "Events", lambda clock: Events(clock, size=64))
+    monkeypatch.setattr(Events, "__init__", partialmethod(Events.__init__, size=64))
     monkeypatch.setattr(shelf_module, "_SCAN_ROWS", 16)
     chance, tier, chains = random.Random(0), Memory(50), [chain(i, 9) for i in range(20)]
     parents = {key: keys[i - 1] if i else b"" for keys in chains for i, key in enumerate(keys)}

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 
 import msgspec
@@ -86,7 +87,7 @@ class Pins:
         self._pause: Pause | None = None
         """Where `_fetching` has stopped. None once it has ended."""
         self._checked_at = 0.0
-        node.rules.listeners.append(self._hear)
+        node.rules.listeners.append(partial(self._memory.features.pins.call, self._hear))
 
     @property
     def has_more(self) -> bool:
@@ -169,22 +170,28 @@ class Pins:
             text = f"the limit is {limit} for the hashes and layouts of all pinned prompts"
             raise RefusalError("RESOURCE_EXHAUSTED", text)
         pins = [pin for pin_id, pin in self._pins.items() if pin_id != rule.pin.id]
-        tenants = {hashed.profile.tenant for hashed in prompts}
         needed: Counter[str] = Counter()
         counted: dict[tuple[str, str], set[bytes]] = defaultdict(set)
         for hashed in [*prompts, *(chain.hashed for pin in pins for chain in pin.chains)]:
-            if hashed.profile.tenant in tenants:  # pins that begin alike share those pages
-                sizes, seen = _sizes(hashed), counted[hashed.profile.id, hashed.adapter]
-                needed[hashed.profile.tenant] += sum(map(sizes.__getitem__, sizes.keys() - seen))
-                seen.update(sizes)
-                yield Pause.MORE
-        for tenant, size in needed.items():
-            if size > (bound := self._memory.max_pinned_bytes(tenant)):
+            # Pins that begin alike share those pages.
+            sizes, seen = _sizes(hashed), counted[hashed.profile.id, hashed.adapter]
+            needed[hashed.profile.tenant] += sum(map(sizes.__getitem__, sizes.keys() - seen))
+            seen.update(sizes)
+            yield Pause.MORE
+        for tenant in dict.fromkeys(hashed.profile.tenant for hashed in prompts):
+            if (size := needed[tenant]) > (bound := self._memory.max_pinned_bytes(tenant)):
                 raise RefusalError(
                     "RESOURCE_EXHAUSTED",
                     f"the pins of tenant {tenant!r} would take {format_size(size)}; the limit is "
                     f"{format_size(bound)}, its max_pinned_bytes on node {self._node.name}",
                 )
+        total = sum(min(size, self._memory.max_pinned_bytes(t)) for t, size in needed.items())
+        if total > (bound := self._memory.shelf.budget.max_pinned_bytes):
+            raise RefusalError(
+                "RESOURCE_EXHAUSTED",
+                f"the pins of all tenants would take {format_size(total)}; the limit is "
+                f"{format_size(bound)}, half of the memory of node {self._node.name}",
+            )
 
     # Following the rules
 
@@ -279,7 +286,9 @@ class Pins:
         memory, kept = self._memory, self._memory.kept_bytes()
         pinned = sum(each.pinned_bytes for each in memory.shelf.tenants if each.name == tenant)
         own = memory.max_pinned_bytes(tenant) - pinned + kept[tenant]
-        return min(own, memory.capacity_bytes // 2 - memory.pinned_bytes + kept.total())
+        budget = memory.shelf.budget
+        common = min(budget.max_pinned_bytes - memory.pinned_bytes, budget.free_bytes)
+        return min(own, common + kept.total())
 
 
 def _identity(hashed: Hashed) -> tuple[str, str, str]:

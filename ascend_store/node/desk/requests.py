@@ -25,7 +25,8 @@ def handlers(node: Context, demand: Demand) -> dict[str, Handler]:
 def _trace_requests(
     node: Context, demand: Demand, request: pb.TraceRequestsRequest, _: Call
 ) -> Work[pb.TraceRequestsResponse]:
-    demand.catch_up()
+    estimates = node.tiers.memory.features.estimates
+    estimates.call(demand.catch_up)
     log = demand.steps
     log.listen(node.rules.clock())
     stream_id, after = node.tiers.memory.events.stream_id, request.after_sequence
@@ -37,7 +38,7 @@ def _trace_requests(
     deadline = time.monotonic() + _WAIT_S
     while after == log.sequence and time.monotonic() < deadline:
         yield Pause.WAIT
-        demand.catch_up()
+        estimates.call(demand.catch_up)
     before_log = log.sequence - len(log.latest)
     response.sequence = max(after, before_log)
     response.lost_steps = response.sequence - after

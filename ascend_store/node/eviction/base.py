@@ -67,8 +67,11 @@ class Eviction(ABC):
 
     def __init__(self, index: Index, clock: Clock) -> None:
         self.index, self.clock = index, clock
-        self.num_declined = 0
+
+    @property
+    def num_declined(self) -> int:
         """How often a policy has offered no victim because the new page was not worth one."""
+        return 0
 
     @abstractmethod
     def policy(self) -> Policy: ...

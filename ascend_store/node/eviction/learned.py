@@ -46,6 +46,11 @@ class Learned(Eviction):
         self._recent_pages, self._recent_bytes = 0.0, 0.0
         """Of the latest saves. The guard counts the memory in pages of their size."""
         self._latest: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
+        self._num_declined = 0
+
+    @property
+    def num_declined(self) -> int:
+        return self._num_declined
 
     def policy(self) -> Policy:
         return Leaves(self._forest, self)
@@ -180,7 +185,7 @@ class Learned(Eviction):
 
     def decline(self) -> None:
         """Under LRU, a page finds no room only if its chain is too long for the memory."""
-        self.num_declined += not self.guard.is_lru
+        self._num_declined += not self.guard.is_lru
 
     def is_awaited(self, row: int) -> bool:
         """Under LRU such a page is the last to go anyway."""
