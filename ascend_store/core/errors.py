@@ -11,3 +11,7 @@ class SettingsError(StoreError, ValueError):
 
 class UnsupportedError(StoreError, ValueError):
     """The pool cannot store this model's cache, or these tensors, correctly."""
+
+
+class UnreadableWeightsError(Exception):
+    """The weights or the code that an engine runs cannot be told from their files."""

@@ -10,6 +10,8 @@ from pathlib import Path
 from stat import S_ISDIR
 from typing import NamedTuple
 
+from ascend_store.core.errors import UnreadableWeightsError as UnreadableWeightsError
+
 _WINDOW_BYTES = 4096
 _WINDOWS = 16384
 """Over the whole checkpoint. A tensor smaller than its share of them is read whole."""
@@ -20,10 +22,6 @@ _MAX_HEADER_BYTES = 100 << 20  # as in the safetensors library
 _BAD_FILE = (OSError, ValueError, OverflowError, RecursionError, zipfile.BadZipFile)
 _BAD_SHAPE = (KeyError, TypeError, AttributeError)
 """Of JSON that is not as expected."""
-
-
-class UnreadableWeightsError(Exception):
-    pass
 
 
 class _Tensor(NamedTuple):

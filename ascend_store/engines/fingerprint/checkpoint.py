@@ -1,0 +1,171 @@
+"""A digest of every byte of a checkpoint, whatever its path and however it is sharded."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from ascend_store.core.errors import UnreadableWeightsError
+from ascend_store.core.namespace import digest
+from ascend_store.core.threads import parallel_map
+from ascend_store.engines.fingerprint import digest_cache
+from ascend_store.engines.fingerprint.files import (
+    FileStamp,
+    changed_since,
+    wait_for_next_tick,
+)
+
+NUM_THREADS = 8
+"""An NVMe drive or a file server reaches its speed only with several reads in flight."""
+_CHUNK_BYTES = 64 << 20
+"""A tensor is hashed in chunks of this size, in parallel. It is part of the digest's definition."""
+_READ_BYTES = 4 << 20
+_MAX_HEADER_BYTES = 100 << 20  # as in the safetensors library
+_METADATA = "__metadata__"
+_INDEXES = "*.safetensors.index.json"
+_TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
+
+
+class _Tensor(NamedTuple):
+    """A range of a file. A PyTorch file counts as one tensor, since only torch can parse it."""
+
+    name: str
+    form: object
+    start: int
+    stop: int
+
+
+def weight_files(folder: Path, prefer_pickles: bool = False) -> list[Path]:
+    """Return the files in a model's or an adapter's folder that an engine may load."""
+    with _reading(folder):
+        tensors = {*folder.glob("*.safetensors"), *_indexed_files(folder)}
+        tensors = {path for path in tensors if path.exists()}
+        pickles = {
+            path
+            for pattern in ("*.bin", "*.pt", "*.pth")
+            for path in folder.glob(pattern)
+            if not path.stem.startswith(_TRAINING_STATE)
+        }
+    files = pickles if prefer_pickles else tensors or pickles
+    if not files:
+        raise UnreadableWeightsError(f"{folder} has no safetensors or PyTorch files")
+    return sorted(files)
+
+
+def checkpoint_digest(files: Sequence[Path], loaded_after_ns: int | None = None) -> str:
+    """Return a digest of each tensor's name, type, shape and bytes.
+
+    This blocks while it reads the files whose digests it does not remember. Call it once the engine
+    has loaded them, with a Unix time from before the load. It raises `UnreadableWeightsError` if
+    they are damaged, or have changed between that time and the end of hashing.
+    """
+    folder = files[0].parent
+    with _reading(folder):
+        stamps = [FileStamp.of(path) for path in files]
+        known = {stamp: digest_cache.recall(stamp) for stamp in stamps}
+        unknown = {s: path for s, path in zip(stamps, files, strict=True) if known[s] is None}
+        lasting = [stamp for stamp in unknown if digest_cache.can_remember(stamp)]
+        wait_for_next_tick(unknown)
+        hashed = _hash_files(unknown)
+        contents = [known[stamp] or hashed.get(stamp, {}) for stamp in stamps]
+        result = _combine(files, contents)
+        if stamps != [FileStamp.of(path) for path in files]:
+            raise UnreadableWeightsError(f"the files in {folder} changed while they were hashed")
+        digest_cache.remember({stamp: hashed[stamp] for stamp in lasting})
+        sources = [*files, *folder.glob(_INDEXES)]
+        if loaded_after_ns is not None and changed_since(sources, loaded_after_ns):
+            raise UnreadableWeightsError(f"the files in {folder} changed while the engine started")
+    return result
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    bad_file = (OSError, ValueError, OverflowError, RecursionError)
+    unexpected_json = (KeyError, TypeError, AttributeError)
+    try:
+        yield
+    except bad_file + unexpected_json as error:
+        raise UnreadableWeightsError(f"cannot read the weights in {folder}: {error}") from None
+
+
+def _indexed_files(folder: Path) -> set[Path]:
+    indexes = [json.loads(index.read_bytes()) for index in folder.glob(_INDEXES)]
+    return {folder / name for index in indexes for name in index["weight_map"].values()}
+
+
+def _combine(files: Sequence[Path], contents: list[dict[str, str]]) -> str:
+    """Leave the file names out, unless they decide which of the tensors an engine loads."""
+    names = [name for content in contents for name in content if not name.startswith(_METADATA)]
+    indexed = _indexed_files(files[0].parent)
+    if len(set(names)) == len(names) and (not indexed or indexed >= set(files)):
+        return digest(sorted({item for content in contents for item in content.items()}))
+    indexes = {
+        index.name: json.loads(index.read_bytes())["weight_map"]
+        for index in files[0].parent.glob(_INDEXES)
+    }
+    return digest([path.name for path in files], contents, indexes)
+
+
+def _hash_files(files: dict[FileStamp, Path]) -> dict[FileStamp, dict[str, str]]:
+    """Return the digest of each tensor of each file, by the tensor's name."""
+    tensors = {stamp: _list_tensors(path, stamp.size) for stamp, path in files.items()}
+    buffers = threading.local()
+
+    def chunks_of(stamp: FileStamp, tensor: _Tensor) -> list[tuple[str, int, int]]:
+        starts = range(tensor.start, tensor.stop, _CHUNK_BYTES)
+        return [(stamp.path, start, min(start + _CHUNK_BYTES, tensor.stop)) for start in starts]
+
+    def hash_chunk(chunk: tuple[str, int, int]) -> str:
+        if not hasattr(buffers, "view"):
+            buffers.view = memoryview(bytearray(_READ_BYTES))
+        return _hash_range(*chunk, buffers.view)
+
+    chunks = [c for stamp in files for tensor in tensors[stamp] for c in chunks_of(stamp, tensor)]
+    hashes = dict(zip(chunks, parallel_map(hash_chunk, chunks, NUM_THREADS), strict=True))
+    return {
+        stamp: {
+            tensor.name: digest(tensor.form, [hashes[c] for c in chunks_of(stamp, tensor)])
+            for tensor in tensors[stamp]
+        }
+        for stamp in files
+    }
+
+
+def _hash_range(path: str, start: int, stop: int, buffer: memoryview) -> str:
+    """Read with `preadv`: a memory map would kill the engine if the file were cut short."""
+    hasher, descriptor = xxhash.xxh3_128(), os.open(path, os.O_RDONLY)
+    try:
+        while start < stop:
+            num_read = os.preadv(descriptor, [buffer[: stop - start]], start)
+            if not num_read:
+                raise ValueError(f"{Path(path).name} is cut short")
+            hasher.update(buffer[:num_read])
+            start += num_read
+    finally:
+        os.close(descriptor)
+    return hasher.hexdigest()
+
+
+def _list_tensors(path: Path, file_bytes: int) -> list[_Tensor]:
+    """Return the file's tensors in the order of their bytes."""
+    if path.suffix != ".safetensors":
+        return [_Tensor(path.name, "PyTorch file", 0, file_bytes)]
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > _MAX_HEADER_BYTES:
+            raise ValueError(f"{path.name} is not a safetensors file")
+        header = dict(json.loads(file.read(header_bytes)))
+    # Some quantisation schemes, such as torchao's, say in the metadata how to read the tensors.
+    metadata = header.pop(_METADATA, None) or {}
+    tensors = [_Tensor(f"{_METADATA}.{k}", v, 0, 0) for k, v in metadata.items() if k != "format"]
+    for name, entry in header.items():
+        start, stop = (8 + header_bytes + offset for offset in entry["data_offsets"])
+        if not 8 + header_bytes <= start <= stop <= file_bytes:
+            raise ValueError(f"{path.name} is cut short")
+        tensors.append(_Tensor(name, [entry["dtype"], entry["shape"]], start, stop))
+    return sorted(tensors, key=lambda tensor: tensor.start)

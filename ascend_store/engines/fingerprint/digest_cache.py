@@ -1,0 +1,105 @@
+"""Remembers the digests of files between starts, in the user's cache folder.
+
+Each entry is a small file that is named by a `FileStamp` and written by an atomic rename, so any
+number of engines can share the folder. Whatever goes wrong here costs only a read of the weights.
+"""
+
+import json
+import logging
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ascend_store.core.namespace import digest
+from ascend_store.engines.fingerprint.files import FileStamp
+
+logger = logging.getLogger(__name__)
+
+_FORMAT = 1
+"""Changes whenever a file would get other digests."""
+_MAX_ENTRIES = 8192
+_KEEP_CTIME = {"ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "virtiofs"}
+_KEEP_CTIME |= {"nfs", "nfs4", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.juicefs"}
+"""The file systems on which every write changes the ctime.
+
+Images and object stores make a ctime up, and tmpfs misses writes through a memory map.
+"""
+
+
+def recall(stamp: FileStamp) -> dict[str, str] | None:
+    """Return the digests that `remember` was given for this very stamp, if they are intact."""
+    try:
+        entry = _entry_path(stamp)
+        checksum, digests = json.loads(entry.read_bytes())
+        if checksum == digest(stamp, digests):
+            with suppress(OSError):
+                entry.touch()  # so that it is the last to be pruned
+            return dict(digests)
+    except (OSError, ValueError, TypeError, RuntimeError):
+        pass
+    return None
+
+
+def can_remember(stamp: FileStamp) -> bool:
+    """Return whether every later write to the file will change its stamp. Call it before reading.
+
+    A write through a memory map changes the ctime only if the page was clean, so this flushes the
+    file's dirty pages.
+    """
+    try:
+        with Path(stamp.path).open("rb", buffering=0) as file:
+            kind = _file_system(file.fileno())
+            # Elsewhere than on Lustre, whole seconds are the mark of a tool that builds images.
+            if kind not in _KEEP_CTIME or (stamp.has_coarse_ctime and kind != "lustre"):
+                return False
+            if not os.fstatvfs(file.fileno()).f_flag & os.ST_RDONLY:
+                os.fdatasync(file.fileno())
+    except OSError:
+        return False
+    return True
+
+
+def remember(files: dict[FileStamp, dict[str, str]]) -> None:
+    """Store the digests of each file."""
+    if not files:
+        return
+    try:
+        for stamp, digests in files.items():
+            entry = _entry_path(stamp)
+            descriptor, temporary = tempfile.mkstemp(dir=entry.parent)
+            with os.fdopen(descriptor, "w") as file:
+                json.dump([digest(stamp, digests), digests], file)
+            Path(temporary).replace(entry)
+        _prune(entry.parent)
+    except (OSError, RuntimeError) as error:
+        logger.info("the weights will be hashed again at the next start: %s", error)
+
+
+def _entry_path(stamp: FileStamp) -> Path:
+    """Raises `OSError` unless only this user can write the folder: an entry is trusted."""
+    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = Path(base, "ascend-store", "digests")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    stat = folder.stat()
+    if stat.st_uid != os.geteuid() or stat.st_mode & 0o022:
+        raise PermissionError(f"other users can write to {folder}")
+    return folder / digest(_FORMAT, stamp)
+
+
+def _prune(folder: Path) -> None:
+    entries = list(folder.iterdir())
+    if len(entries) > _MAX_ENTRIES:
+        with suppress(FileNotFoundError):  # another engine is pruning
+            entries.sort(key=lambda entry: entry.stat().st_mtime_ns)
+            for entry in entries[: -_MAX_ENTRIES // 2]:
+                entry.unlink()
+
+
+def _file_system(descriptor: int) -> str:
+    """Return the type of the file system that an open file is on, or "" if it is unknown."""
+    mount = re.search(r"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{descriptor}").read_text())
+    mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
+    line = mount and re.search(rf"^{mount[1]} .*? - (\S+)", mounts, re.MULTILINE)
+    return line[1] if line else ""

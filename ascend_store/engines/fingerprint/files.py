@@ -1,0 +1,65 @@
+"""How to tell that a file has changed, without reading it."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from stat import S_ISDIR
+from typing import NamedTuple
+
+_NS_PER_S = 10**9
+_FINE_TICK_S = 0.02
+"""Linux takes file times from a clock that advances at least every 10 ms."""
+_COARSE_TICK_S = 2.0
+"""The longest step of a file system that stores whole seconds."""
+_MAX_CLOCK_SKEW_S = 3600
+
+
+class FileStamp(NamedTuple):
+    """What a rewrite of a file changes. A program can restore the mtime, but not the ctime."""
+
+    path: str
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "FileStamp":
+        # Opening the file makes NFS ask its server, where `stat` may answer from a cache.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            stat = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        resolved = os.path.realpath(path)
+        return cls(resolved, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    @property
+    def has_coarse_ctime(self) -> bool:
+        return self.ctime_ns % _NS_PER_S == 0
+
+
+def wait_for_next_tick(stamps: Iterable[FileStamp]) -> None:
+    """Sleep until any further write to these files must give them another ctime.
+
+    Two writes within one tick of the file system's clock leave the same stamp. This sleeps for a
+    whole tick, because a file server's clock cannot be compared closely with ours.
+    """
+    recent_ns = time.time_ns() - _MAX_CLOCK_SKEW_S * _NS_PER_S
+    if recent := [stamp for stamp in stamps if stamp.ctime_ns > recent_ns]:
+        is_coarse = any(stamp.has_coarse_ctime for stamp in recent)
+        time.sleep(_COARSE_TICK_S if is_coarse else _FINE_TICK_S)
+
+
+def changed_since(files: Sequence[Path], time_ns: int) -> bool:
+    """Return whether these paths may have led to other bytes at that Unix time."""
+    paths = {path for file in files for path in (file.absolute(), file.resolve())}
+    paths |= {parent for path in paths for parent in path.parents}
+    for path in paths:
+        stat = path.lstat()
+        # A folder that has only gained or lost an entry has the two times alike.
+        is_news = not S_ISDIR(stat.st_mode) or stat.st_ctime_ns != stat.st_mtime_ns
+        if is_news and stat.st_ctime_ns > time_ns:
+            return True
+    return False

@@ -1,0 +1,140 @@
+"""A digest of the code that a model brings with it, which no release of an engine covers."""
+
+import hashlib
+import inspect
+import json
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from types import CodeType
+from typing import TYPE_CHECKING
+
+from ascend_store.core.errors import UnreadableWeightsError
+from ascend_store.core.namespace import digest
+from ascend_store.engines.fingerprint.files import changed_since
+from ascend_store.engines.hugging_face import local_folder
+
+if TYPE_CHECKING:
+    import torch
+
+_REMOTE_CODE = "transformers_modules"
+"""The package into which Transformers imports the files of `trust_remote_code`."""
+_CONFIGS = ("config.json", "*processor_config.json")
+
+
+def model_classes(models: Iterable["torch.nn.Module"]) -> set[type]:
+    """Return the classes of these models' modules, with their bases. This reads no file."""
+    kinds = {type(module) for model in models for module in model.modules()}
+    return {base for kind in kinds for base in kind.__mro__}
+
+
+def model_code_fields(
+    classes: Iterable[type],
+    versioned_packages: Collection[str],
+    remote_code_folders: Iterable[Path] = (),
+    loaded_after_ns: int | None = None,
+) -> dict[str, object]:
+    """Return the namespace fields `model_code` and `transformers_version`, where they apply.
+
+    `versioned_packages` are those whose release is in the namespace already, such as "vllm".
+    `remote_code_folders` are the model's folders if `trust_remote_code` is on: their configs name
+    code that runs in other processes too, such as an image processor.
+
+    This blocks while it reads files. It raises `UnreadableWeightsError` if it cannot, or if a
+    package's source has changed since `loaded_after_ns`, a Unix time from before its import.
+    """
+    fields: dict[str, object] = {}
+    skipped = {"torch", "transformers", *versioned_packages, *sys.stdlib_module_names}
+    by_package: dict[str, list[type]] = {}
+    for kind in classes:
+        by_package.setdefault(kind.__module__.partition(".")[0], []).append(kind)
+    if "transformers" in by_package:
+        fields["transformers_version"] = sys.modules["transformers"].__version__
+    parts: set[str] = set()
+    try:
+        for folder in remote_code_folders:
+            parts.update(map(_file_digest, _with_imports(_auto_map_files(folder))))
+        for package in by_package.keys() - skipped:
+            kinds = by_package[package]
+            if package == _REMOTE_CODE:
+                files = _with_imports(Path(inspect.getfile(kind)) for kind in kinds)
+            else:
+                files = _package_files(package)
+            parts.update(map(_file_digest, files), map(_class_digest, kinds))
+            # Transformers copies remote code while it loads it, so those files are always new.
+            if (
+                package != _REMOTE_CODE
+                and loaded_after_ns
+                and changed_since(files, loaded_after_ns)
+            ):
+                raise UnreadableWeightsError(f"{package} changed while the engine started")
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UnreadableWeightsError(f"cannot read the model's code: {error}") from None
+    if parts:
+        fields["model_code"] = digest(sorted(parts))
+    return fields
+
+
+def _auto_map_files(folder: Path) -> Iterator[Path]:
+    """Yield the files of the config and processor classes that a model's configs name.
+
+    A model class counts only if it is loaded, since an engine may use its own in its place.
+    """
+    for config in (path for pattern in _CONFIGS for path in folder.glob(pattern)):
+        for auto_class, named in (json.loads(config.read_bytes()).get("auto_map") or {}).items():
+            if auto_class.startswith(("AutoModel", "AutoTokenizer")):
+                continue
+            for reference in filter(None, [named] if isinstance(named, str) else named):
+                repository, _, name = reference.rpartition("--")
+                file = name.rpartition(".")[0] + ".py"
+                try:
+                    source = local_folder(repository, landmarks=[file]) if repository else folder
+                except UnreadableWeightsError:
+                    continue  # it was never downloaded, so it does not run
+                if (source / file).exists():
+                    yield source / file
+
+
+def _with_imports(files: Iterable[Path]) -> list[Path]:
+    """Return these files of remote code, and all that they import from their repository."""
+    found = set(files)
+    for file in list(found):
+        from transformers.dynamic_module_utils import get_relative_import_files
+
+        found.update(map(Path, get_relative_import_files(file)))
+    return sorted(found)
+
+
+def _package_files(name: str) -> list[Path]:
+    """Return all the source of a package, since its classes may call any of it."""
+    package = sys.modules.get(name)
+    if folders := getattr(package, "__path__", None):
+        return [path for folder in folders for path in Path(folder).rglob("*.py")]
+    file = getattr(package, "__file__", None)  # a notebook has none
+    return [Path(file)] if file and Path(file).is_file() else []
+
+
+def _file_digest(path: Path) -> str:
+    return digest(path.name, hashlib.sha256(path.read_bytes()).hexdigest())
+
+
+def _class_digest(kind: type) -> str:
+    """Digest the methods as they were imported. Their file may have been edited since."""
+    members = {name: getattr(member, "__func__", member) for name, member in vars(kind).items()}
+    methods = {
+        name: _describe(getattr(inspect.unwrap(member), "__code__", None))
+        for name, member in members.items()
+        if inspect.isfunction(member)
+    }
+    return digest(kind.__qualname__, methods)
+
+
+def _describe(constant: object) -> object:
+    """Return bytecode or one of its constants as JSON values, with no path and no line number."""
+    if isinstance(constant, CodeType):
+        return [constant.co_code.hex(), constant.co_names, _describe(constant.co_consts)]
+    if isinstance(constant, tuple):
+        return [_describe(item) for item in constant]
+    if isinstance(constant, frozenset):
+        return sorted(map(repr, constant))
+    return repr(constant)
