@@ -121,6 +121,17 @@ class Server:
             self._last_engine = time.monotonic()
         return time.monotonic() - self._last_engine
 
+    @property
+    def admin(self) -> Keeper:
+        return self._admin
+
+    def replace_listener(self, listener: socket.socket) -> None:
+        """Accept new clients on `listener`. Those that are connected stay."""
+        self._loop.forget(self._listener.fileno())
+        self._listener.close()
+        self._listener, self._accept_again_at = listener, None
+        self._loop.on_readable(listener.fileno(), self._accept)
+
     def wake(self) -> None:
         """From any thread or signal handler: end `serve` soon."""
         os.eventfd_write(self._wake, 1)
