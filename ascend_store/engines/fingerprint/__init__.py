@@ -5,10 +5,10 @@ functions through `in_background`, and shares no page until the result is there.
 """
 
 from ascend_store.core.errors import UnreadableWeightsError
-from ascend_store.core.threads import in_background
 from ascend_store.engines.fingerprint.checkpoint import checkpoint_digest, weight_files
 from ascend_store.engines.fingerprint.files import changed_since
 from ascend_store.engines.fingerprint.model_code import model_classes, model_code_fields
+from ascend_store.worker.threads import in_background
 
 __all__ = [
     "UnreadableWeightsError",

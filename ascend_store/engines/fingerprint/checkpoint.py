@@ -12,13 +12,13 @@ import xxhash
 
 from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.core.namespace import digest
-from ascend_store.core.threads import parallel_map
 from ascend_store.engines.fingerprint import digest_cache
 from ascend_store.engines.fingerprint.files import (
     FileStamp,
     changed_since,
     wait_for_next_tick,
 )
+from ascend_store.worker.threads import parallel_map
 
 NUM_THREADS = 8
 """An NVMe drive or a file server reaches its speed only with several reads in flight."""
