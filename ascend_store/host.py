@@ -1,5 +1,7 @@
-"""How much memory this host, or this container, has to spare."""
+"""How much memory this host or container has to spare, and who gives way when it has none."""
 
+import functools
+import logging
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +10,9 @@ from pathlib import Path
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import format_size
 
+logger = logging.getLogger(__name__)
+
+_MAX_OOM_SCORE_ADJ = 1000
 # By cgroup version: the mount, the limit, the use, and the part of the use that can be reclaimed.
 _V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 _V2 = ("", "memory.max", "memory.current", "inactive_file")
@@ -28,6 +33,36 @@ def capacity(memory: int | None) -> int:
 def free_memory(root: Path = Path("/")) -> int:
     available = _table(root / "proc/meminfo")["MemAvailable:"] * 1024
     return max(0, min([available, *_room_in_cgroups(root)]))
+
+
+def put_first_for_oom_killer() -> None:
+    """Have the kernel kill this process, a node, before any engine when memory runs out.
+
+    Workers map the whole pool, so it counts toward their size, yet killing one frees none of it.
+    """
+    try:
+        _inherited_oom_score_adj()
+        Path("/proc/self/oom_score_adj").write_text(str(_MAX_OOM_SCORE_ADJ))
+    except OSError as error:
+        logger.warning(
+            "cannot set oom_score_adj (%s), so a host that runs out of memory may kill an engine "
+            "before this node",
+            error.strerror,
+        )
+
+
+def put_behind_for_oom_killer(child_pid: int) -> None:
+    """Give a node's child the score that the node started with.
+
+    Killing a child frees none of the pool, and the node would only start another.
+    """
+    with suppress(OSError):
+        Path(f"/proc/{child_pid}/oom_score_adj").write_text(_inherited_oom_score_adj())
+
+
+@functools.cache
+def _inherited_oom_score_adj() -> str:
+    return Path("/proc/self/oom_score_adj").read_text()
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:

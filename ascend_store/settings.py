@@ -178,6 +178,7 @@ class Settings:
     tenant: str = field(default="default", metadata=_read(_name))
     engine_name: str = field(default="", metadata=_read(_name_or_nothing))
     node_name: str = field(default="", metadata=_read(_name_or_nothing))
+    state_dir: Path | None = field(default=None, metadata=_read(_path))
     admin_dir: Path | None = field(default=None, metadata=_read(_path))
     admin: str = field(default="", metadata=_read(_host_and_port))
     admin_cert: Path | None = field(default=None, metadata=_read(_path))

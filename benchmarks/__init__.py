@@ -1,0 +1,3 @@
+from tests import home
+
+home.use_temporary_folders()

@@ -4,6 +4,7 @@ import pytest
 
 from ascend_store import logs
 from ascend_store.node.features import Feature
+from tests import home
 from tests.nodes import Nodes
 
 
@@ -17,6 +18,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith("ASCEND_STORE_"):
             del os.environ[name]
+    home.use_temporary_folders()
 
 
 def _fail_if_skipped(report, node):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from ascend_store.pool import control, folder
 from ascend_store.settings import load_settings
@@ -86,4 +87,12 @@ class Nodes:
             self.kill()
         with suppress(control.NoNodeError):
             control.stop(self.dir)  # one that the test's engines started
-        shutil.rmtree(folder.for_admin(self.settings()), ignore_errors=True)
+        self.forget_rules()
+
+    def forget_rules(self):
+        """Delete the default admin folder and state folders, while no node runs."""
+        admin = folder.for_admin(self.settings())
+        shutil.rmtree(admin, ignore_errors=True)
+        if states := os.environ.get("XDG_STATE_HOME"):
+            for state in Path(states).glob(f"ascend-store/{admin.name}-*"):
+                shutil.rmtree(state, ignore_errors=True)

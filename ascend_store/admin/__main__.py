@@ -53,6 +53,6 @@ async def _serve(settings: Settings, line: Line) -> None:
 
 
 if __name__ == "__main__":
-    # However the node ends, its successor must find the ports and the rule file free.
+    # However the node ends, its successor must find the ports free.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     asyncio.run(main())

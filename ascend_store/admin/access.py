@@ -6,12 +6,14 @@ import ipaddress
 import re
 from typing import NamedTuple
 
-from ascend_store.admin.credentials import Reloaded, Tls, parse_tls, parse_tokens
+from ascend_store.admin.credentials import Reloaded, Tls, TokenFile, parse_tls
 from ascend_store.core.errors import SettingsError
 from ascend_store.node.desk.messages import RefusalError
+from ascend_store.pool import trust
 from ascend_store.settings import Settings
 
 _ADMIN_ORGANIZATION = "O=ascend-store-admin"
+_TOKEN_KINDS = {"admin_token_file": "admin token", "admin_read_token_file": "read-only token"}
 _ATTRIBUTE = re.compile(r"(?:\\.|[^,+\\])+")  # of a subject, as RFC 2253 writes it
 
 
@@ -32,19 +34,21 @@ class Access:
             "admin_token_file": settings.admin_token_file,
             "admin_read_token_file": settings.admin_read_token_file,
         }
-        self.is_open = not (settings.admin_client_ca or any(token_files.values()))
-        lacks = ["TLS (admin_cert and admin_key)"] * (not settings.admin_cert)
-        lacks += ["a token or client certificates (admin_token_file or admin_client_ca)"] * (
-            self.is_open
-        )
+        has_login = bool(settings.admin_client_ca or any(token_files.values()))
+        self.is_open = not has_login and settings.insecure
+        self.is_for_owner_only = not has_login and not settings.insecure
+        """The address is on loopback, and callers are known by the user that they run as."""
+        lacks = []
+        if not settings.admin_cert:
+            lacks.append("TLS (admin_cert and admin_key)")
+        if not has_login:
+            lacks.append("a token or client certificates (admin_token_file or admin_client_ca)")
         if lacks and not settings.insecure and not is_loopback(settings.admin):
             raise SettingsError(
                 f"setting admin: {settings.admin} is not loopback, so it needs "
                 f"{' and '.join(lacks)}, or else --insecure"
             )
-        self._tokens = [
-            Reloaded(_identities, **{name: path}) for name, path in token_files.items() if path
-        ]
+        self._tokens = {name: TokenFile(path, name) for name, path in token_files.items() if path}
         self.tls: Reloaded[Tls] | None = None
         if settings.admin_cert:
             self.tls = Reloaded(
@@ -75,8 +79,13 @@ class Access:
                 "UNAUTHENTICATED", "this node needs a token, as `authorization: Bearer TOKEN`"
             )
         given = _digest(token.strip())
-        known = (entry for file in self._tokens for entry in file.get())
-        if matches := [identity for ours, identity in known if hmac.compare_digest(ours, given)]:
+        matches = [
+            Identity(f"{_TOKEN_KINDS[setting]} {name}", is_admin=setting == "admin_token_file")
+            for setting, file in self._tokens.items()
+            for ours, name in file.tokens().items()
+            if hmac.compare_digest(_digest(ours), given)
+        ]
+        if matches:
             return matches[-1]  # the lesser role, if it is in both files
         raise RefusalError("UNAUTHENTICATED", "the token is not one of this node's")
 
@@ -92,12 +101,15 @@ def check(settings: Settings) -> None:
         Access(settings)
 
 
-def _identities(**files: str) -> list[tuple[bytes, Identity]]:
-    ((setting, text),) = files.items()
-    is_admin = setting == "admin_token_file"
-    kind = "admin token" if is_admin else "read-only token"
-    names = parse_tokens(text, f"setting {setting}")
-    return [(_digest(token), Identity(f"{kind} {name}", is_admin)) for token, name in names.items()]
+def identify_owner(uid: int | None) -> Identity:
+    """Admit a caller on loopback who could also open the admin socket: the node's user, or root."""
+    if uid is None or not trust.is_own_user_or_root(uid):
+        raise RefusalError(
+            "UNAUTHENTICATED",
+            "this node has no tokens, so it takes calls only from its own user and root. "
+            "For others, start it with --admin-token-file",
+        )
+    return Identity(f"the owner, uid {uid}", is_admin=True)
 
 
 def _digest(token: str) -> bytes:

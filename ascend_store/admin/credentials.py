@@ -56,6 +56,36 @@ class Reloaded(Generic[T]):
         return {name: read_text(path, f"setting {name}") for name, path in self._paths.items()}
 
 
+class TokenFile:
+    """A token counts only while it is in the file, so that no slip in an edit undoes a revocation.
+
+    The file must be faultless at first. Later a malformed line is passed over, and a file that
+    cannot be read has no tokens.
+    """
+
+    def __init__(self, path: Path, setting: str) -> None:
+        self._path, self._what = path, f"setting {setting}"
+        self._text: str | None = read_text(path, self._what)
+        self._tokens = parse_tokens(self._text, self._what)
+
+    def tokens(self) -> dict[str, str]:
+        """Read the file, and return whose each token is."""
+        try:
+            text = read_text(self._path, self._what)
+        except SettingsError as error:
+            if self._text is not None:
+                logger.warning("%s; none of its tokens is accepted", error)
+            self._text, self._tokens = None, {}
+            return self._tokens
+        if text != self._text:
+            self._text, (self._tokens, trouble) = text, _well_formed_tokens(text)
+            if trouble:
+                logger.warning("%s: %s; only well-formed tokens are accepted", self._what, trouble)
+            else:
+                logger.info("reloaded %s", self._what.removeprefix("setting "))
+        return self._tokens
+
+
 def read_text(path: Path, what: str) -> str:
     with suppress(OSError):
         if not stat.S_ISREG(path.stat().st_mode):
@@ -68,18 +98,26 @@ def read_text(path: Path, what: str) -> str:
 
 def parse_tokens(text: str, what: str) -> dict[str, str]:
     """Whose each token is. A line is `TOKEN` or `NAME: TOKEN`, and no error repeats it."""
-    names = {}
+    names, trouble = _well_formed_tokens(text)
+    if trouble:
+        raise SettingsError(f"{what}: {trouble}")
+    return names
+
+
+def _well_formed_tokens(text: str) -> tuple[dict[str, str], str]:
+    """Return whose each token is, and the first thing that is wrong with the text, if any."""
+    names, trouble = {}, ""
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if match := not line.startswith("#") and _TOKEN_LINE.fullmatch(line):
             names[match[2]] = match[1] or f"on line {number}"
-        elif line and not line.startswith("#"):
-            raise SettingsError(
-                f"{what}: line {number} is neither TOKEN nor NAME: TOKEN, "
+        elif line and not line.startswith("#") and not trouble:
+            trouble = (
+                f"line {number} is neither TOKEN nor NAME: TOKEN, "
                 "where a token is up to 4096 ASCII characters with no space"
             )
-    if not names:
-        raise SettingsError(f"{what}: there is no token")
-    return names
+    if not names and not trouble:
+        trouble = "there is no token"
+    return names, trouble
 
 
 def parse_tls(admin_cert: str, admin_key: str, admin_client_ca: str | None = None) -> Tls:

@@ -18,7 +18,7 @@ _TIMEOUT_S, _WATCH_S = 5.0, 1.0
 
 
 class Health:
-    """The node is serving if it answers, and is not draining."""
+    """The node is serving if it answers, has no fault, and is not draining."""
 
     def __init__(self, line: Line) -> None:
         self._line = line
@@ -54,6 +54,8 @@ class Health:
         return HealthCheckResponse(status="SERVING" if is_serving else "NOT_SERVING")
 
     async def _is_serving(self) -> bool:
+        if any(self._line.faults.values()):
+            return False
         try:
             async with timeout(_TIMEOUT_S):
                 answer = await self._line.call(Call(method="GetStatus"))

@@ -13,6 +13,7 @@ from ascend_store.node.desk.messages import (
     Call,
     Cancel,
     Changed,
+    Faults,
     Listening,
     RefusalError,
     Start,
@@ -31,6 +32,8 @@ class Line:
     def __init__(self, sock: socket.socket) -> None:
         self.rules = Rules()
         self.ended = asyncio.Event()
+        self.faults: dict[str, list[str]] = {}
+        """What is deleted and cannot be restored, by who has found it. Any fails the probes."""
         self._loop = asyncio.get_running_loop()
         self._channel: Channel[ToAdmin] = Channel(sock, msgspec.msgpack.Decoder(ToAdmin))
         self._start: Start | None = None
@@ -97,6 +100,8 @@ class Line:
             match message:
                 case Start():
                     self._start = message
+                case Faults():
+                    self.faults["node"] = message.faults
                 case Answer():
                     if (answer := self._answers.get(message.id)) and not answer.done():
                         answer.set_result(message)

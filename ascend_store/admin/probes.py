@@ -5,11 +5,12 @@ import logging
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 
@@ -25,6 +26,7 @@ from ascend_store.v1 import admin_pb2 as pb
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 5.0
+_ACCEPT_PAUSE_S = 0.25
 
 
 class _Scrape(NamedTuple):
@@ -60,6 +62,14 @@ def serve(settings: Settings, line: Line) -> None:
         address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         allow_reuse_address = daemon_threads = True
 
+        def get_request(self) -> tuple[socket.socket, Any]:
+            try:
+                return super().get_request()
+            except OSError as error:  # Out of descriptors, the server would try again at once.
+                logger.warning("cannot accept a scrape or a probe: %s", error.strerror)
+                time.sleep(_ACCEPT_PAUSE_S)
+                raise
+
         def handle_error(self, request: object, client_address: object) -> None:
             if not isinstance(sys.exc_info()[1], OSError):  # a scraper has hung up
                 logger.exception("a scrape failed")
@@ -89,6 +99,8 @@ async def _page(path: str, line: Line) -> tuple[HTTPStatus, str, bytes]:
         recent = [each for each in profiles.values() if is_in_use(line.rules, each.id)]
         count = sum(bool(near_misses(each, recent)) for each in in_use)
         return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(_Scrape(node, count))
+    if faults := "".join(f"{fault}\n" for each in line.faults.values() for fault in each):
+        return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", faults.encode(errors="replace")
     if path == "/readyz" and node.draining:
         return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"draining\n"
     return HTTPStatus.OK, "text/plain", b"ok\n"

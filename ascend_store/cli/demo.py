@@ -66,6 +66,7 @@ def _process(console: Console, folder: Path, *arguments: str) -> dict[str, Any]:
     env = {name: value for name, value in os.environ.items() if "ASCEND_STORE_" not in name}
     env |= {"ASCEND_STORE_DIR": str(folder), "ASCEND_STORE_IDLE_EXIT": "10m"}
     env["ASCEND_STORE_ADMIN_DIR"] = str(folder.with_name("admin"))
+    env["ASCEND_STORE_STATE_DIR"] = str(folder.with_name("state"))
     log, event = folder.with_name("engine.log"), {}
     with (
         log.open("w") as errors,

@@ -79,12 +79,15 @@ class Flags:
     ] = None
     fleet: Annotated[str | None, option("URL", "The Redis in which nodes find each other.")] = None
     node_name: Annotated[str | None, option("NAME", "By default after the host.")] = None
+    state_dir: Annotated[
+        str | None, option("DIR", "Keep the rules here. By default under ~/.local/state.")
+    ] = None
     metrics: Annotated[
         str | None, option("[HOST:]PORT", "Serve /metrics, /healthz and /readyz here.")
     ] = None
     log_format: Annotated[str | None, option("plain|json", "How it logs.")] = None
     admin: Annotated[str | None, option("[HOST:]PORT", "Serve the admin API here too.")] = None
-    admin_dir: Annotated[str | None, option("DIR", "For the API's socket and the rules.")] = None
+    admin_dir: Annotated[str | None, option("DIR", "For the API's socket.")] = None
     admin_cert: Annotated[str | None, option("FILE", "The API's TLS certificate.")] = None
     admin_key: Annotated[str | None, option("FILE", "Its key.")] = None
     admin_client_ca: Annotated[str | None, option("FILE", "What signs its clients.")] = None

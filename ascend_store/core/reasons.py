@@ -13,6 +13,7 @@ class Reason(StrEnum):
     NEEDS_SAME_TP_SIZE = "needs_same_tp_size"
     NODE_DOWN = "node_down"
     NODE_LATE = "node_late"
+    NODE_UNTRUSTED = "node_untrusted"
     DISK_DOWN = "disk_down"
     DISK_LATE = "disk_late"
     BACKEND_DOWN = "backend_down"
@@ -78,6 +79,10 @@ ADVICE = {
         "The engine had no node, or one of another protocol version.", "See the engine's log."
     ),
     Reason.NODE_LATE: Advice("The node did not answer in time.", "Give it a core of its own."),
+    Reason.NODE_UNTRUSTED: Advice(
+        "Another user listened on the node's socket, in a place that any user can write to.",
+        "The engine's log names the user and the folder. Give the node a private folder.",
+    ),
     Reason.DISK_DOWN: Advice("The disk was down. It may have the pages.", _SEE_ERROR),
     Reason.DISK_LATE: Advice("The disk did not answer in time.", _SEE_SPEED),
     Reason.BACKEND_DOWN: Advice("The backend was down. It may have the pages.", _SEE_ERROR),

@@ -5,11 +5,13 @@ import fcntl
 import os
 import re
 import stat
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ascend_store import private_files
 from ascend_store.core.backend import Item
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.core.shard_format import VERSION
@@ -22,6 +24,7 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 FAN_OUT = tuple(f"{number:02x}" for number in range(256))
 is_key = re.compile(r"[A-Za-z0-9_-]{1,255}").fullmatch
 _INCOMING = "incoming"
+_MAX_SPARE_BYTES = 64 << 20
 
 
 def check(folder: Path) -> None:
@@ -85,8 +88,15 @@ class Files:
         return (4 + count // 4) * self._block_bytes
 
     def free_bytes(self) -> int | None:
+        """Return the space that pages may still take, which is negative if they must give some up.
+
+        A little is left free, for the rule files and for whatever else must write here.
+        """
         usage = os.fstatvfs(self._lock)
-        return usage.f_bavail * usage.f_frsize if usage.f_blocks else None
+        if not usage.f_blocks:
+            return None
+        spare_bytes = min(_MAX_SPARE_BYTES, usage.f_blocks * usage.f_frsize // 100)
+        return usage.f_bavail * usage.f_frsize - spare_bytes
 
     def clean(self) -> None:
         """Remove what a write that was cut short has left."""
@@ -186,8 +196,8 @@ class Files:
 
 
 def _open_lock(root: Path) -> int:
-    root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    root.mkdir(mode=0o700, exist_ok=True)
+    private_files.make_folders(root)
+    _check_owner(root)
     if root.stat().st_mode & 0o077:
         root.chmod(0o700)
     descriptor = os.open(root / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -195,6 +205,15 @@ def _open_lock(root: Path) -> int:
         os.close(descriptor)
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(root))
     return descriptor
+
+
+def _check_owner(root: Path) -> None:
+    """Root could use a folder that another user has made, and would serve that user's pages."""
+    if (owner := root.stat().st_uid) in (0, os.geteuid()):
+        return
+    with tempfile.TemporaryFile(dir=root) as ours:  # NFS may give our files to `nobody`.
+        if os.fstat(ours.fileno()).st_uid != owner:
+            raise PermissionError(errno.EPERM, f"{root} belongs to user {owner}")
 
 
 def _cannot_use(folder: Path, error: OSError) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from ascend_store import host
 from ascend_store.compat import module_command
 from ascend_store.node.loop import Loop
 from ascend_store.pool.channel import Channel
@@ -36,6 +37,7 @@ class Child:
                 start_new_session=True,  # Ctrl-C is for the node
             )
         self.pid = self._process.pid
+        host.put_behind_for_oom_killer(self.pid)
         self._loop, self._hear, self._channel = (
             loop,
             hear,

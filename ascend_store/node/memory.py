@@ -2,8 +2,8 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
-from contextlib import closing
 
 from ascend_store.core.errors import SettingsError
 from ascend_store.pool.mapping import HUGE_PAGE_BYTES, Mapping, memory_file
@@ -17,6 +17,10 @@ class Memory:
 
     Whoever touches a page first is charged for it, and waits many times longer than for a copy.
     So the node does that, from the start on, and lends nothing beyond `ready_bytes`.
+
+    The node never reads a page, but keeps them all mapped, so that the OOM killer counts the pool
+    toward its size as it does toward each worker's. `oom_score_adj` alone would not put the node
+    first under Kubernetes, which gives a Burstable engine up to 999.
     """
 
     def __init__(self, size_bytes: int, on_progress: Callable[[], None]) -> None:
@@ -40,14 +44,17 @@ class Memory:
 
     def _touch(self) -> None:
         try:
-            with closing(Mapping(self.descriptor)) as mapping:
-                while self.ready_bytes < self.size_bytes:
-                    with self._wanted:
-                        self._wanted.wait_for(lambda: self.ready_bytes < self._wanted_bytes)
-                    stop = min(self.ready_bytes + _STEP_BYTES, self.size_bytes)
-                    self._fill(mapping, self.ready_bytes, stop)
-                    self.ready_bytes = stop
-                    self._on_progress()
+            mapping = Mapping(self.descriptor)
+            weakref.finalize(self, mapping.close).atexit = False
+            while self.ready_bytes < self.size_bytes:
+                with self._wanted:
+                    self._wanted.wait_for(lambda: self.ready_bytes < self._wanted_bytes)
+                stop = min(self.ready_bytes + _STEP_BYTES, self.size_bytes)
+                self._fill(mapping, self.ready_bytes, stop)
+                self.ready_bytes = stop
+                self._on_progress()
+                while mapping.populate_piece(stop):
+                    pass
         except OSError as error:
             self.error = error
             self._on_progress()

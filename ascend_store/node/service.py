@@ -1,6 +1,5 @@
-"""A node's life: claim the folder, serve, and leave nothing behind."""
+"""A node's life: claim its folders, serve, repair what is deleted, and end."""
 
-import fcntl
 import gc
 import logging
 import os
@@ -8,48 +7,56 @@ import resource
 import signal
 import socket
 import time
-from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 
 from ascend_store import host, logs
 from ascend_store.admin import access
 from ascend_store.backend.tiers import checked_drivers
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.core.namespace import digest
+from ascend_store.node import state_folder
+from ascend_store.node.claims import AdminFolder, EnginesFolder, SupersededError
 from ascend_store.node.lower.family import Plan
 from ascend_store.node.server import Server
-from ascend_store.pool import control, folder
+from ascend_store.pool import folder
 from ascend_store.settings import Settings, default_dir, format_size
 
 logger = logging.getLogger(__name__)
+
+_CHECK_INTERVAL_S = 0.2
 
 
 def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""
     logs.start(settings.log_format)
-    settings = replace(settings, admin_dir=folder.for_admin(settings), node_name=_name(settings))
+    admin_dir = folder.for_admin(settings)
+    settings = replace(settings, admin_dir=admin_dir, node_name=_name(settings))
     _check_fleet(settings.fleet)
     access.check(settings)
-    plan = Plan(settings, checked_drivers(settings), num_local_ranks)
-    folder.prepare(settings.dir)
-    # The lock is on the folder itself, which also keeps cleaners of /tmp out of it.
-    lock = os.open(settings.dir, os.O_RDONLY | os.O_DIRECTORY)
-    if embedded and (not _claim(lock) or (settings.dir / folder.SERVED_MARK).exists()):
-        return
-    capacity = host.capacity(settings.memory)
+    state_folder.check(settings)
+    drivers = checked_drivers(settings)
+    admin_folder = AdminFolder(admin_dir)
     try:
+        engines_folder = EnginesFolder(settings.dir, is_embedded=embedded)
+        if embedded and not engines_folder.claim_if_free():
+            return
+        capacity = host.capacity(settings.memory)
         if not embedded:
-            _take_over(settings.dir, lock, settings.grace_period)
-        _claim_admin_dir(settings)
-        listener = _listen(settings.dir)
+            engines_folder.take_over(settings.grace_period)
+        admin_folder.claim()
+        state = state_folder.claim(settings)
+        listener = engines_folder.listen()
     except OSError as error:
         raise SettingsError(f"setting dir: cannot use {settings.dir}: {error.strerror}") from None
+    settings = replace(settings, state_dir=state.path)
     _, max_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
+    host.put_first_for_oom_killer()
 
+    plan = Plan(settings, drivers, num_local_ranks, state.node_id)
     server = Server(listener, capacity, embedded, plan)
+    server.admin.record_rules_in(state)
     gc.freeze()  # or each full collection would look at every module, and hold lookups for 25 ms
     signals = []
 
@@ -60,18 +67,49 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     logger.info("node %d serves %s in %s", os.getpid(), format_size(capacity), settings.dir)
-    next_check = 0.0
+    logger.info("its id and its rules are kept in %s", state.path)
+    next_check, superseded = 0.0, None
     while not signals:
         if time.monotonic() > next_check:
-            next_check = time.monotonic() + 0.2
-            if embedded and server.idle_s > settings.idle_exit:
+            next_check = time.monotonic() + _CHECK_INTERVAL_S
+            if embedded and _is_unwanted(server, engines_folder, settings.idle_exit):
                 break
-            if not os.fstat(lock).st_nlink:
-                raise StoreError(f"{settings.dir} was removed, so no engine can find this node")
+            try:
+                _repair(server, engines_folder, admin_folder)
+            except SupersededError as error:
+                superseded = error
+                break
         server.serve()
-    (settings.dir / folder.SOCKET).unlink(missing_ok=True)
+    engines_folder.remove_socket()
     server.close(give_up=lambda: signal.SIGINT in signals[1:])
+    if superseded:
+        raise superseded
     logger.info("node %d ends", os.getpid())
+
+
+def _is_unwanted(server: Server, engines_folder: EnginesFolder, idle_exit_s: float) -> bool:
+    """An embedded node that no engine uses does not bring back a folder that was deleted."""
+    idle_s = server.idle_s
+    return idle_s > idle_exit_s or (idle_s > _CHECK_INTERVAL_S / 2 and engines_folder.is_lost)
+
+
+def _repair(server: Server, engines_folder: EnginesFolder, admin_folder: AdminFolder) -> None:
+    """Restore what has been deleted. Whatever cannot be restored fails the node's probes."""
+
+    def repair_engines_folder() -> None:
+        if listener := engines_folder.repair():
+            server.replace_listener(listener)
+
+    faults = []
+    for name, repair in (("engines'", repair_engines_folder), ("admin", admin_folder.repair)):
+        try:
+            repair()
+        except SupersededError:
+            raise
+        except (OSError, StoreError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            faults.append(f"cannot restore the {name} folder: {cause}")
+    server.admin.report_faults(faults)
 
 
 def _check_fleet(url: str) -> None:
@@ -92,50 +130,3 @@ def _name(settings: Settings) -> str:
     """The same after a restart, and another for each of a host's nodes."""
     place = "" if settings.dir == default_dir() else f"-{digest(str(settings.dir))[:6]}"
     return settings.node_name or socket.gethostname() + place
-
-
-def _claim(lock: int) -> bool:
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def _claim_admin_dir(settings: Settings) -> None:
-    """For as long as this process lives. One that is just ending is waited for."""
-    assert settings.admin_dir is not None
-    try:
-        lock = os.open(settings.admin_dir, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        raise SettingsError(f"setting admin_dir: {settings.admin_dir}: {error.strerror}") from None
-    deadline = time.monotonic() + 2
-    while not _claim(lock):
-        if time.monotonic() > deadline:
-            raise SettingsError(f"setting admin_dir: another node is using {settings.admin_dir}")
-        time.sleep(0.02)
-
-
-def _take_over(directory: Path, lock: int, grace_s: float) -> None:
-    """An embedded node gives way, and one that is writing out its pages is waited for."""
-    (directory / folder.SERVED_MARK).touch()
-    deadline = time.monotonic() + grace_s + control.TIMEOUT_S
-    while not _claim(lock):
-        with suppress(control.NoNodeError):  # it is just starting, or just ending
-            status = control.status(directory)
-            if not status["embedded"]:
-                raise StoreError(f"node {status['pid']} is already running in {directory}")
-            logger.info("replacing the embedded node %d", control.stop(directory))
-        if time.monotonic() > deadline:
-            raise StoreError(f"another process has locked {directory}")
-        time.sleep(0.02)
-
-
-def _listen(directory: Path) -> socket.socket:
-    (directory / folder.SOCKET).unlink(missing_ok=True)
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    with folder.socket_address(directory) as address:
-        listener.bind(address)
-    (directory / folder.SOCKET).chmod(0o660)
-    listener.listen(1024)
-    return listener

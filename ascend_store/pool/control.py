@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import struct
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import PoolError
-from ascend_store.pool import wire
+from ascend_store.pool import trust, wire
 from ascend_store.pool.connection import Connection
 
 TIMEOUT_S = 5.0
@@ -22,8 +21,8 @@ class NoNodeError(StoreError):
     pass
 
 
-def status(directory: Path) -> dict[str, Any]:
-    with closing(_connect(directory)) as connection:
+def status(directory: Path, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
+    with closing(_connect(directory, timeout_s)) as connection:
         try:
             reply = connection.call(wire.Status())
         except PoolError:
@@ -69,8 +68,7 @@ def stop(directory: Path) -> int:
 
 def peer_pid(sock: socket.socket) -> int:
     """0 for a process that is not visible from this container."""
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return int(struct.unpack("3i", credentials)[0])
+    return trust.peer_of(sock).pid
 
 
 def _has_gone(pid: int, timeout_s: float) -> bool:
@@ -86,9 +84,9 @@ def _has_gone(pid: int, timeout_s: float) -> bool:
     return False
 
 
-def _connect(directory: Path) -> Connection:
+def _connect(directory: Path, timeout_s: float = TIMEOUT_S) -> Connection:
     try:
-        return Connection(directory, TIMEOUT_S)
+        return Connection(directory, timeout_s)
     except (FileNotFoundError, ConnectionRefusedError):
         raise NoNodeError(f"no node is running in {directory}") from None
     except OSError as error:

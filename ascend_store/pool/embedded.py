@@ -35,7 +35,7 @@ def start(settings: Settings, num_local_ranks: int, timeout_s: float) -> bool:
     given = {"settings": settings.as_given(), "num_local_ranks": num_local_ranks}
     try:
         check(settings)
-        with (settings.dir / folder.LOG).open("ab") as log:
+        with folder.open_log(settings.dir) as log:
             subprocess.run(
                 module_command("ascend_store.node"),
                 input=json.dumps(given).encode(),  # a URL may hold a password

@@ -5,9 +5,12 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
+from ascend_store import private_files
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.namespace import digest
+from ascend_store.pool import trust
 from ascend_store.settings import Settings, default_dir
 
 SOCKET = "node.sock"
@@ -36,12 +39,27 @@ def identity(folder: Path) -> str:
 
 def for_admin(settings: Settings) -> Path:
     """The node's own folder, outside that which engines mount. It is made if need be."""
-    root = settings.admin_dir or _admin_root()
-    prepare(root)
-    if settings.admin_dir:
-        return root
-    prepare(folder := root / digest(str(settings.dir.resolve()))[:16])
+    folder = settings.admin_dir or _admin_root() / digest(str(settings.dir.resolve()))[:16]
+    prepare_admin(folder)
     return folder
+
+
+def prepare_admin(folder: Path) -> None:
+    """Create an admin folder. The default one's parent must be this user's, and is kept private."""
+    try:
+        if folder.is_relative_to(root := _admin_root()):
+            private_files.make_private(root)
+        private_files.make_folders(folder)
+    except OSError as error:
+        where = error.filename or folder
+        raise SettingsError(f"setting admin_dir: cannot use {where}: {error.strerror}") from None
+
+
+def open_log(folder: Path) -> BinaryIO:
+    """Open an embedded node's log for appending, but not through a link that another has left."""
+    return open(
+        folder / LOG, "ab", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW, 0o644)
+    )
 
 
 def _admin_root() -> Path:
@@ -50,7 +68,7 @@ def _admin_root() -> Path:
 
 def _check_private(folder: Path) -> None:
     """Anyone can make the default folder first, and would then be sent this user's KV cache."""
-    if folder in (default_dir(), _admin_root()):
+    if folder == default_dir():
         stat = folder.lstat()
         if stat.st_uid != os.getuid() or stat.st_mode & 0o077:
             raise SettingsError(
@@ -70,12 +88,13 @@ def socket_address(folder: Path) -> Iterator[str]:
 
 
 def connect(folder: Path) -> socket.socket:
-    """Connects or raises at once, even if the node is stopped."""
+    """Connect, or raise at once even if the node is stopped, or if a stranger listens."""
     _check_private(folder)
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         with socket_address(folder) as address:
             sock.connect(address)
+        trust.check_listener(sock, folder)
     except OSError:
         sock.close()
         raise

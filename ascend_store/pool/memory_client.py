@@ -20,6 +20,7 @@ from ascend_store.pool.connection import Connection
 from ascend_store.pool.index_client import NODES_SHARE, RETRY_AFTER_REFUSAL_S
 from ascend_store.pool.mapping import Mapping
 from ascend_store.pool.pins import Pins
+from ascend_store.pool.trust import UntrustedListenerError
 from ascend_store.settings import Settings, format_size
 
 logger = logging.getLogger(__name__)
@@ -169,6 +170,7 @@ class MemoryClient:
         self._retry_at = 0.0
         self._restart_at, self._restart_pause_s = 0.0, _MIN_RESTART_PAUSE_S
         self._pinner: Pinner | None = None
+        self._has_met_stranger = False
 
     def start(self) -> None:
         """At start-up: refuse bad settings, and have the node there for the first request."""
@@ -211,6 +213,8 @@ class MemoryClient:
     def _attach(self, start_timeout_s: float) -> _Attachment:
         if attachment := self._connect():
             return attachment
+        if self._has_met_stranger:
+            raise PoolError(Reason.NODE_UNTRUSTED)
         now = time.monotonic()
         is_due = start_timeout_s and now >= max(self._restart_at, self._retry_at)
         if is_due and embedded.is_allowed(self._settings):
@@ -233,6 +237,9 @@ class MemoryClient:
                     self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
                 self._attachment = None
             if self._attachment is None and time.monotonic() >= self._retry_at:
-                with suppress(OSError, StoreError):  # the scheduler's half says why
+                self._has_met_stranger = False
+                try:
                     self._attachment = _Attachment(self._settings, self._pinner)
+                except (OSError, StoreError) as error:  # the scheduler's half says why
+                    self._has_met_stranger = isinstance(error, UntrustedListenerError)
             return self._attachment

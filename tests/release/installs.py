@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import home
+
 ROOT = Path(__file__).parents[2]
 PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 
@@ -33,8 +35,7 @@ def uv(*arguments, **options):
 def python(version):
     """From the PATH or pyenv. Otherwise conda-forge's, which is kept."""
     name = f"python{version}"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    prefix = cache / "ascend-store" / name
+    prefix = home.real_cache() / "ascend-store" / name
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     found = [shutil.which(name), *pyenv.glob(f"versions/{version}.*/bin/{name}")]
     for each in filter(None, [*found, *prefix.glob(f"bin/{name}")]):

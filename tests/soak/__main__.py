@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests import home
+
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
@@ -23,6 +25,7 @@ def main():
     if socket.if_nameindex() != [(1, "lo")]:
         parser.error("it makes its own network: run it through `make soak`")
     os.environ["OMP_NUM_THREADS"] = "1"
+    home.use_temporary_folders()
     from tests.soak.run import soak  # torch reads that as it is imported
 
     folder = Path(tempfile.mkdtemp(prefix="soak-"))

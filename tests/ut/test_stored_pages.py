@@ -5,6 +5,7 @@ from math import inf
 
 import pytest
 
+from ascend_store import private_files
 from ascend_store.backend import shards
 from ascend_store.core.backend import Result
 from ascend_store.core.errors import StoreError
@@ -119,10 +120,12 @@ DAMAGE = [lambda b: b"", lambda b: b[:16], lambda b: b[:-1], lambda b: b[:-1] + 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_rule_file_gives_way_to_the_other_and_two_stop_the_node(tmp_path, damage):
-    settings = load_settings({"admin_dir": tmp_path / "a", "disk": tmp_path / "d"})
+    settings = load_settings({"state_dir": tmp_path / "a", "disk": tmp_path / "d"})
     rules, paths = [invalidation("ns", 7)], [tmp_path / each / "rules.v1" for each in "ad"]
     assert rule_file.load(settings) == []
-    rule_file.save(settings, rules)
+    for path in paths:
+        path.parent.mkdir()
+        private_files.replace(path, rule_file.encode(rules))
     assert list((tmp_path / "a").iterdir()) == paths[:1] and paths[0].stat().st_mode & 0o77 == 0
     paths[0].write_bytes(damage(paths[0].read_bytes()))
     assert rule_file.load(settings) == rules

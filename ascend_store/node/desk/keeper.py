@@ -1,4 +1,4 @@
-"""Keeps the admin process running, and its rules in step with the node's."""
+"""Keeps the admin process running, and its rules and the rule files in step with the node's."""
 
 import logging
 import os
@@ -11,9 +11,11 @@ from ascend_store.core.errors import StoreError
 from ascend_store.core.rules import Rules
 from ascend_store.node.child import Child
 from ascend_store.node.desk.desk import Desk
-from ascend_store.node.desk.messages import Call, Cancel, Changed, Listening, Start, ToNode
+from ascend_store.node.desk.messages import Call, Cancel, Changed, Faults, Listening, Start, ToNode
+from ascend_store.node.desk.recorder import RuleRecorder
 from ascend_store.node.desk.work import Handler
 from ascend_store.node.loop import Loop
+from ascend_store.node.state_folder import StateFolder
 from ascend_store.pool.wire import Broken, Message
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
@@ -35,8 +37,11 @@ class Keeper:
         is_needed: bool,
     ) -> None:
         """If `is_needed`, a first start that fails ends the node."""
-        self.desk = Desk(handlers, self._send)
-        self.status: dict[str, Any] = {}
+        self._handlers = dict(handlers)
+        self.desk = Desk(self._handlers, self._send)
+        self._status: dict[str, Any] = {}
+        self._recorder: RuleRecorder | None = None
+        self._faults: list[str] = []
         self._settings, self._loop, self._rules = settings, loop, rules
         self._is_needed, self._pause_s, self._retry_at = is_needed, _PAUSE_S, 0.0
         self._child: Child | None = None
@@ -44,10 +49,31 @@ class Keeper:
         rules.listeners.append(self._tell)
         self.tick()
 
+    @property
+    def status(self) -> dict[str, Any]:
+        return {"state_dir": str(self._settings.state_dir), "faults": self._faults} | self._status
+
+    def record_rules_in(self, state: StateFolder) -> None:
+        """The node writes the rule files itself, so they are kept while the admin API is down."""
+        self._recorder = RuleRecorder(self._settings, state, self._rules)
+        self._handlers["RecordRules"] = self._recorder.record
+
+    def report_faults(self, faults: list[str]) -> None:
+        """Fail the probes while there are any faults: these, or one of the state folder."""
+        if self._recorder and self._recorder.fault:
+            faults = [*faults, self._recorder.fault]
+        if faults != self._faults:
+            for fault in set(faults).difference(self._faults):
+                logger.error("%s", fault)
+            self._faults = faults
+            self._send(Faults(faults=faults))
+
     def tick(self) -> None:
+        if self._recorder:
+            self._recorder.tick()
         self.desk.advance()
         if self._child is None and time.monotonic() >= self._retry_at:
-            self.status = {"admin_state": "starting"}
+            self._status = {"admin_state": "starting"}
             start = Start(settings=self._settings.as_given(), node_pid=os.getpid())
             try:
                 self._child = Child(
@@ -58,6 +84,7 @@ class Keeper:
                 return
             for rule in self._rules:
                 self._tell(rule)
+            self._send(Faults(faults=self._faults))
             self._send(Changed(rules=[], is_current=True))
 
     def close(self) -> None:
@@ -65,6 +92,8 @@ class Keeper:
             self._child.end(signal.SIGTERM)
             self._child.wait(_CLOSE_S)
             self._child.end()
+        if self._recorder:
+            self._recorder.close()
 
     def _tell(self, rule: pb.Rule) -> None:
         if not self._is_hearing:
@@ -90,7 +119,7 @@ class Keeper:
                     self._is_hearing = False
                 self._rules.is_current |= word.is_current
             case Listening():
-                self.status = {"admin_state": "up", "admin_pid": child.pid} | word.status
+                self._status = {"admin_state": "up", "admin_pid": child.pid} | word.status
                 self._is_needed, self._pause_s = False, _PAUSE_S
             case Broken():
                 child.end()
@@ -102,6 +131,6 @@ class Keeper:
             raise StoreError(f"the admin API cannot start: {error}")
         logger.warning("the admin API is down: %s", error)
         self.desk.cancel_all()
-        self._child, self.status = None, {"admin_state": "down", "admin_error": error}
+        self._child, self._status = None, {"admin_state": "down", "admin_error": error}
         self._retry_at = time.monotonic() + self._pause_s
         self._pause_s = min(2 * self._pause_s, _MAX_PAUSE_S)

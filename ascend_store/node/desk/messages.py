@@ -34,7 +34,7 @@ class RefusalError(StoreError):
 
 class Start(Message, kw_only=True):
     settings: dict[str, Any]
-    """With `node_name` and `admin_dir` filled in."""
+    """With `node_name`, `state_dir` and `admin_dir` filled in."""
     node_pid: int
 
 
@@ -73,5 +73,11 @@ class Changed(Message, kw_only=True):
     """All have now been sent: the node's to a new admin process, or the fleet's to the node."""
 
 
-ToAdmin = Start | Answer | Changed
+class Faults(Message, kw_only=True):
+    """All that was deleted under the node and cannot be restored. Any fault fails the probes."""
+
+    faults: list[str]
+
+
+ToAdmin = Start | Answer | Changed | Faults
 ToNode = Listening | Call | Cancel | Changed | Broken

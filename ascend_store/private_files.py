@@ -1,0 +1,124 @@
+"""Files and folders that only this user may write, in places where others may write too."""
+
+import errno
+import fcntl
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+
+def make_folders(folder: Path) -> None:
+    """Create `folder` and its missing parents, all with mode 0700.
+
+    `Path.mkdir` would give the parents the umask's mode.
+    """
+    if not folder.parent.exists():
+        make_folders(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def make_private(folder: Path) -> None:
+    """Create `folder`, or close the existing one to others. Raise if another user owns it."""
+    make_folders(folder)
+    found = folder.stat()
+    if found.st_uid != os.geteuid() or folder.lstat().st_uid not in (0, os.geteuid()):
+        raise PermissionError(errno.EPERM, "it belongs to another user", str(folder))
+    if found.st_mode & 0o077:
+        folder.chmod(0o700)
+
+
+def read(path: Path, max_bytes: int) -> bytes:
+    """Read a file, and raise `ForeignFileError` if another user may have put it there."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.EACCES):
+            _check_is_ours(path.lstat())
+        raise
+    try:
+        found = os.fstat(descriptor)
+        _check_is_ours(found)
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read(min(found.st_size, max_bytes))
+    finally:
+        os.close(descriptor)
+
+
+class ForeignFileError(PermissionError):
+    """A file is not one that this user or root has written."""
+
+
+def _check_is_ours(found: os.stat_result) -> None:
+    if stat.S_ISLNK(found.st_mode):
+        raise ForeignFileError(errno.EPERM, "it is a symbolic link")
+    if found.st_uid not in (0, os.geteuid()):
+        raise ForeignFileError(errno.EPERM, f"it belongs to user {found.st_uid}")
+    if stat.S_ISREG(found.st_mode) and found.st_mode & stat.S_IWOTH:
+        raise ForeignFileError(errno.EPERM, "every user may write to it")
+
+
+def replace(path: Path, content: bytes) -> None:
+    """Replace a file whole or not at all, so that it survives a power cut. Its mode is 0600."""
+    new = path.with_name(f"{path.name}.new")
+    new.unlink(missing_ok=True)
+    try:
+        with open(new, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        new.replace(path)
+    except OSError:
+        with suppress(OSError):
+            new.unlink()
+        raise
+    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+class Lock:
+    """An exclusive `flock` on a folder or a file, which notices when that has been deleted."""
+
+    def __init__(self, path: Path, *, is_folder: bool) -> None:
+        self.path = path
+        # NFS passes a lock on to its server only for a file that is open for writing.
+        file_flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        self._flags = os.O_RDONLY | os.O_DIRECTORY if is_folder else file_flags
+        self._descriptor: int | None = None
+
+    def is_held(self) -> bool:
+        """Return whether this process has locked what is at the path now."""
+        if self._descriptor is None:
+            return False
+        try:
+            found = self.path.stat()
+            # A mount goes on showing a folder that was deleted outside it, with no links.
+            return found.st_nlink > 0 and os.path.samestat(found, os.fstat(self._descriptor))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                return False
+            raise
+
+    def acquire(self) -> bool:
+        """Lock what is at the path now. Return False at once if another process holds it."""
+        if self.is_held():
+            return True
+        self.release()
+        self._descriptor = os.open(self.path, self._flags, 0o600)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self.release()
+            if isinstance(error, BlockingIOError):
+                return False
+            raise
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            with suppress(OSError):
+                os.close(descriptor)
