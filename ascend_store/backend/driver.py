@@ -80,6 +80,14 @@ class Driver(ABC):
         """The real servers of a small store on that address, not yet started."""
         raise SettingsError(f"{cls.__name__} cannot start servers of its own")
 
+    @classmethod
+    def trial_servers(cls, folder: Path, memory_bytes: int) -> Servers:
+        """Return the servers for `ascend-store backend up`, which other hosts must not reach.
+
+        `folder` is private to the user, so it can hold a password.
+        """
+        return cls.servers(folder, "127.0.0.1", memory_bytes)
+
 
 def find_driver(name: str) -> type[Driver]:
     known = entry_points(group=ENTRY_POINTS)

@@ -41,8 +41,8 @@ class Item(NamedTuple):
 def is_record(key: str) -> bool:
     """Return whether a key names one of the pool's small records, such as an epoch, and no page.
 
-    A backend that can should keep records out of its eviction, and take them when it is full of
-    pages. The name is the mark, so it also holds for a record that is found by listing the store.
+    If it can, a backend should not evict a record in use for pages, and should take one when it is
+    full of pages. The name is the mark, so it also holds for a key found by listing the store.
     """
     is_ours = shard_format.key_in(key) is not None
     return is_ours and shard_format.key_in(key, but_for=(RECORD_LAYOUT,)) is None

@@ -1,8 +1,10 @@
 """Redis and Valkey: one server or a cluster."""
 
+import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 from ascend_store.backend import Backend, Driver, Server, Servers, free_port
 from ascend_store.core.errors import SettingsError
@@ -32,7 +34,24 @@ class RedisDriver(Driver):
         address = (host, free_port(host))
         command = [
             *(program, "--bind", host, "--port", str(address[1]), "--protected-mode", "no"),
-            *("--maxmemory", str(memory_bytes), "--maxmemory-policy", "allkeys-lru", "--save", ""),
+            *("--maxmemory", str(memory_bytes), "--save", ""),
         ]
         server = Server(Path(program).name, command, address)
         return Servers(folder, f"redis://{join_address(address)}", [server])
+
+    @classmethod
+    def trial_servers(cls, folder: Path, memory_bytes: int) -> Servers:
+        """Every account on the host can read command lines, so the password is only in files."""
+        servers, password = super().trial_servers(folder, memory_bytes), secrets.token_hex(16)
+        password_file = _write_private(folder / "password", password)
+        config_file = _write_private(folder / "redis.conf", f"requirepass {password}")
+        (server,) = servers.members
+        server.command = [server.command[0], config_file, *server.command[1:]]
+        servers.url += f"?password_file={quote(str(password_file))}"
+        return servers
+
+
+def _write_private(path: Path, line: str) -> Path:
+    path.touch(mode=0o600)
+    path.write_text(f"{line}\n")
+    return path.absolute()

@@ -9,6 +9,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from ascend_store.backend.addresses import join_host_port
 from ascend_store.core.errors import SettingsError
+from ascend_store.settings import parse_size
 
 Address = tuple[str, int]
 """A host and a port, or a unix socket's path and 0."""
@@ -35,6 +36,8 @@ class Url:
     password: bytes | None = field(repr=False)
     tls_files: dict[str, str] | None
     """None without TLS. The names are redis-py's."""
+    size_bytes: int | None = None
+    """The most that the pool's pages may take, on all servers together."""
 
 
 def join_address(address: Address) -> str:
@@ -51,7 +54,7 @@ def parse_url(text: str) -> Url:
         )
     scheme, kind, path = url["scheme"].lower(), (url["kind"] or "").lower(), url["path"] or "/"
     has_tls = url["name"].lower() == "rediss"
-    known = ("db", "password_file", *(_TLS_FILES if has_tls else ()))
+    known = ("db", "size", "password_file", *(_TLS_FILES if has_tls else ()))
     options = _options(url["query"] or "", scheme, known)
     password = unquote_to_bytes(url["password"] or "") or None
     if "password_file" in options:
@@ -74,6 +77,7 @@ def parse_url(text: str) -> Url:
     db = int(number)
     if db and kind == "+cluster":
         raise SettingsError("a cluster takes no database number")
+    size_bytes = _size(options.pop("size")) if "size" in options else None
     suffix = "" if not db else f"?db={db}" if kind == "+unix" else f"/{db}"
     return Url(
         label=f"{scheme}://{','.join(map(join_address, addresses))}{suffix}",
@@ -83,7 +87,15 @@ def parse_url(text: str) -> Url:
         username=unquote_to_bytes(url["user"] or "") or None,
         password=password,
         tls_files=_tls_files(options) if has_tls else None,
+        size_bytes=size_bytes,
     )
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError:
+        raise SettingsError("the option size must be from 1MiB to 1PiB, such as 64GiB") from None
 
 
 def _address(text: str) -> Address:

@@ -37,6 +37,8 @@ def test_a_url_is_read_and_its_label_has_no_secret(text, label, user, password):
         ("redis://cache:0", "1 to 65535"),
         ("redis://cache/hunter2", "must be a number"),
         ("redis://cache/1?db=2", "twice"),
+        ("redis://cache?size=hunter2", "size must be from 1MiB"),
+        ("redis://cache?size=64", "size must be from 1MiB"),
         ("redis://cache?db=1&db=2", "exactly one value"),
         ("redis://cache?password=hunter2", "no option 'password', only db"),
         ("rediss://cache?ssl_cert_reqs=none", "no option 'ssl_cert_reqs'"),

@@ -1,0 +1,287 @@
+"""Pipelined commands to one Redis server, or to the primaries of a cluster.
+
+redis-py connects, authenticates and encrypts. The replies are read here, since its parsers would
+build each value as `bytes`, which costs more than the transfer.
+"""
+
+import random
+from binascii import crc_hqx
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from io import BufferedReader
+from typing import Any, NamedTuple
+
+import redis
+
+from ascend_store.core.errors import StoreError
+from ascend_store_redis.url import Address, Url, join_address
+
+_SLOTS = 16384
+_MAX_REDIRECTS = 5
+_SEND_BYTES = 4 << 20
+"""The most for one `sendall`, whose timeout covers the whole call however steadily it moves."""
+
+_ASKING = b"*1\r\n$6\r\nASKING\r\n"
+_COMMON_REPLIES = {b":1\r\n": 1, b":0\r\n": 0, b"+OK\r\n": b"OK", b"$-1\r\n": None}
+_WRITE_REFUSALS = ("OOM", "NOREPLICAS", "MISCONF", "READONLY")
+_COMMAND_ERRORS = (*_WRITE_REFUSALS, "MOVED", "ASK", "NOPERM", "WRONGTYPE", "ERR")
+"""The errors that concern one command. Any other, such as `LOADING`, is an outage."""
+
+
+class Command(NamedTuple):
+    """One command in the wire format. The functions below build it."""
+
+    key: bytes
+    """The key whose slot decides which primary gets the command."""
+    text: bytes
+    value: memoryview | None = None
+    """A value that is sent after `text` with no copy, and is followed by `suffix`."""
+    suffix: bytes = b""
+    into: memoryview | None = None
+    """The range that receives a string reply. The reply is then whether the string fitted."""
+
+
+class ErrorReply(NamedTuple):
+    address: Address
+    words: str
+
+    @property
+    def code(self) -> str:
+        return self.words.partition(" ")[0]
+
+    @property
+    def is_write_refusal(self) -> bool:
+        """Whether the server takes no writes for now, although it still serves reads."""
+        return self.code in _WRITE_REFUSALS
+
+    def as_outage(self) -> StoreError:
+        return StoreError(f"{join_address(self.address)}: {self.words}")
+
+
+def command(*words: bytes) -> Command:
+    """Build any command. The word after its name is taken as its key."""
+    return Command(words[1], b"*%d\r\n%b" % (len(words), _strings(words)))
+
+
+def key_commands(name: bytes, keys: Sequence[str]) -> list[Command]:
+    """Build the command `name KEY` for each key."""
+    start = b"*2\r\n" + _strings([name])
+    return [
+        Command(key, b"%b$%d\r\n%b\r\n" % (start, len(key), key)) for key in map(str.encode, keys)
+    ]
+
+
+def get_command(key: bytes, into: memoryview) -> Command:
+    return Command(key, b"*2\r\n$3\r\nGET\r\n$%d\r\n%b\r\n" % (len(key), key), into=into)
+
+
+def set_command(key: bytes, value: memoryview, options: Sequence[bytes]) -> Command:
+    text = b"*%d\r\n%b$%d\r\n" % (3 + len(options), _strings([b"SET", key]), len(value))
+    return Command(key, text, value, b"\r\n" + _strings(options))
+
+
+def _strings(words: Sequence[bytes]) -> bytes:
+    return b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
+
+
+class Connections:
+    """Runs batches of commands, and raises `StoreError` for an outage. Thread-safe.
+
+    A reply is an int, bytes, None, a list of replies, or an `ErrorReply`.
+    """
+
+    def __init__(self, url: Url, timeout_s: float) -> None:
+        self._url = url
+        self._timeout_s = timeout_s
+        self._pools: dict[Address, Any] = {}
+        self._owners: list[Address] | None = None
+        """In a cluster, the primary for each slot."""
+        self.primaries: dict[Address, float] = {url.addresses[0]: 1.0}
+        """Each primary, with the share of all keys that it holds."""
+        if url.is_cluster:
+            # A silent host uses up the deadline, so the next try must not start with it again.
+            self.learn_slots(random.sample(url.addresses, len(url.addresses)))
+        else:
+            with self._connection(url.addresses[0]):
+                pass
+
+    def close(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.disconnect()
+
+    def run(self, commands: Sequence[Command]) -> list[Any]:
+        """Send each command to the primary of its key, and follow the cluster's redirects."""
+        replies: list[Any] = [None] * len(commands)
+        places: dict[Address, list[int]] = defaultdict(list)
+        owners, only = self._owners, self._url.addresses[0]
+        for i, each in enumerate(commands):
+            places[owners[crc_hqx(each.key, 0) % _SLOTS] if owners else only].append(i)
+        asking: set[int] = set()
+        for _ in range(_MAX_REDIRECTS):
+            batches = {
+                node: [(commands[i], i in asking) for i in place] for node, place in places.items()
+            }
+            order = [i for place in places.values() for i in place]
+            places, asking, moved_to, is_read_only = defaultdict(list), set(), None, False
+            for i, reply in zip(order, self._exchange(batches), strict=True):
+                replies[i] = reply
+                if not isinstance(reply, ErrorReply):
+                    continue
+                is_read_only |= reply.code == "READONLY"
+                if reply.code in ("MOVED", "ASK"):
+                    host, _, port = reply.words.split()[2].rpartition(":")
+                    target = (host or reply.address[0], int(port))
+                    places[target].append(i)
+                    if reply.code == "ASK":
+                        asking.add(i)
+                    else:
+                        moved_to = target
+            if is_read_only:  # after a failover, the server's name leads elsewhere
+                for pool in list(self._pools.values()):
+                    pool.disconnect(inuse_connections=False)
+            if not places:
+                break
+            if moved_to:
+                self.learn_slots([moved_to])
+        return replies
+
+    def run_on(self, nodes: Sequence[Address], keyless: Command) -> list[Any]:
+        """Send a command that has no key, such as INFO, to each of these servers."""
+        return self._exchange({node: [(keyless, False)] for node in nodes})
+
+    def learn_slots(self, nodes: Sequence[Address]) -> None:
+        """Read the cluster's map from the first of these servers that answers.
+
+        A slot with no owner is sent to that server, whose error then says why it has none.
+        """
+        for node in nodes:
+            try:
+                with self._connection(node) as connection:
+                    connection.send_command("CLUSTER", "SLOTS")
+                    ranges = connection.read_response()
+                break
+            except StoreError:
+                if node == nodes[-1]:
+                    raise
+        owners = [node] * _SLOTS
+        for first, last, (host, port, *_), *_ in ranges:
+            owner = (host.decode() if host else node[0], port)
+            owners[first : last + 1] = [owner] * (last + 1 - first)
+        self._owners = owners
+        self.primaries = {owner: count / _SLOTS for owner, count in Counter(owners).items()}
+
+    def _exchange(self, batches: Mapping[Address, list[tuple[Command, bool]]]) -> list[Any]:
+        """Write to every server before reading from any, so that they work at the same time.
+
+        Each command comes with whether it follows an `ASK` redirect.
+        """
+        replies: list[Any] = []
+        with ExitStack() as stack:
+            sockets = {}
+            for node, batch in batches.items():
+                sockets[node] = stack.enter_context(self._connection(node))._sock
+                for piece in _pack(batch):
+                    sockets[node].sendall(piece)
+            for node, batch in batches.items():
+                with _blaming(node), sockets[node].makefile("rb") as stream:
+                    for each, is_asking in batch:
+                        if is_asking and (line := stream.readline()) != b"+OK\r\n":
+                            raise _unexpected(line)
+                        replies.append(_read(stream, node, each.into))
+        return replies
+
+    @contextmanager
+    def _connection(self, node: Address) -> Iterator[Any]:
+        pool = self._pools.get(node) or self._pools.setdefault(node, self._new_pool(node))
+        with _blaming(node):
+            connection = pool.get_connection()
+            try:
+                yield connection
+            except BaseException:
+                connection.disconnect()  # replies may still be on their way
+                raise
+            finally:
+                pool.release(connection)
+
+    def _new_pool(self, node: Address) -> Any:
+        url, (host, port) = self._url, node
+        options: dict[str, Any] = {"host": host, "port": port}
+        if port == 0:
+            options = {"connection_class": redis.UnixDomainSocketConnection, "path": host}
+        elif url.tls_files is not None:
+            options |= {"connection_class": redis.SSLConnection, **url.tls_files}
+            options |= {"ssl_cert_reqs": "required", "ssl_check_hostname": True}
+        return redis.ConnectionPool(
+            db=url.db,
+            username=url.username,
+            password=url.password,
+            protocol=2,  # in which a server sends nothing unasked
+            socket_timeout=self._timeout_s,
+            socket_connect_timeout=self._timeout_s,
+            **options,
+        )
+
+
+@contextmanager
+def _blaming(node: Address) -> Iterator[None]:
+    try:
+        yield
+    except (redis.RedisError, OSError) as error:
+        cause = str(error).partition(", with args")[0]  # which may be those of AUTH
+        if isinstance(error, redis.AuthenticationError) or cause.startswith("NOAUTH"):
+            cause = f"the user or password is wrong or missing: {cause}"
+        raise StoreError(f"{join_address(node)}: {cause}") from None
+
+
+def _pack(batch: list[tuple[Command, bool]]) -> Iterator[bytearray | memoryview]:
+    pending = bytearray()
+    for (_, text, value, suffix, _), is_asking in batch:
+        if is_asking:
+            pending += _ASKING
+        pending += text
+        if value is not None:
+            yield pending
+            yield from (value[at : at + _SEND_BYTES] for at in range(0, len(value), _SEND_BYTES))
+            pending = bytearray(suffix)
+    yield pending
+
+
+def _read(stream: BufferedReader, node: Address, into: memoryview | None = None) -> Any:
+    line = stream.readline()
+    if line in _COMMON_REPLIES:
+        return _COMMON_REPLIES[line]
+    kind, rest = line[:1], line[1:-2]
+    if not line.endswith(b"\r\n"):
+        raise _unexpected(line)
+    if kind == b"$":
+        string = stream.read(int(rest)) if into is None else _read_value(stream, int(rest), into)
+        if stream.read(2) != b"\r\n":
+            raise redis.ConnectionError("the server's reply was cut short")
+        return string
+    if kind == b":":
+        return int(rest)
+    if kind == b"*":
+        return [_read(stream, node) for _ in range(int(rest))]
+    if kind == b"-" and (error := ErrorReply(node, _words(line))).code in _COMMAND_ERRORS:
+        return error
+    raise _unexpected(line)
+
+
+def _read_value(stream: BufferedReader, size_bytes: int, into: memoryview) -> bool:
+    """All but a few KiB at each end of a value go from the socket straight into the range."""
+    fits = size_bytes == len(into)
+    if fits:
+        stream.readinto(into)
+    else:
+        for start in range(0, size_bytes, 1 << 20):
+            stream.read(min(1 << 20, size_bytes - start))
+    return fits
+
+
+def _words(line: bytes) -> str:
+    return line[:400].decode(errors="replace").strip().removeprefix("-")
+
+
+def _unexpected(line: bytes) -> redis.RedisError:
+    return redis.ConnectionError(_words(line) or "the server closed the connection")

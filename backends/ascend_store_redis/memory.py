@@ -1,0 +1,81 @@
+"""What each primary says of its memory, and how much of that the pool may take."""
+
+from typing import NamedTuple
+
+from ascend_store_redis.connections import Connections, command
+from ascend_store_redis.url import Address
+
+DEFAULT_BYTES = 1 << 30
+"""The pool's budget on a server with no known limit. It is small, and not a share of the host's
+memory, because a server in a container reports its host's memory and not the container's limit."""
+_AMPLE_HEADROOM_BYTES = 256 << 20
+RESERVE_BYTES = 8 << 20
+"""A large server with less free memory than this is too full even for records and the index."""
+
+
+class ServerMemory(NamedTuple):
+    """A figure is 0 if the server does not give it, or if the login may not ask."""
+
+    address: Address
+    key_share: float
+    used_bytes: int
+    max_bytes: int
+    host_bytes: int
+
+    @property
+    def shortfall_bytes(self) -> int:
+        """How much must be freed before even a small write is safe."""
+        if not self.max_bytes:
+            return 0
+        reserve_bytes = min(self.max_bytes // 16, RESERVE_BYTES)
+        return max(0, self.used_bytes + reserve_bytes - self.max_bytes)
+
+    def budget_bytes(self, stored_bytes: int, incoming_bytes: int) -> int:
+        """Return how large the whole pool may be, as far as this server is concerned.
+
+        The pool takes three quarters of the memory that other keys leave, or half of it on a small
+        server. The rest is for other applications to grow into, for the server's own buffers, and
+        for the writes that other clients have in flight. All of `incoming_bytes` may land here.
+        """
+        if not self.max_bytes:
+            return int(min(DEFAULT_BYTES, self.host_bytes // 4 or DEFAULT_BYTES) / self.key_share)
+        others_bytes = max(0.0, self.used_bytes - stored_bytes * self.key_share)
+        room_bytes = max(0.0, self.max_bytes - others_bytes - incoming_bytes)
+        headroom_bytes = max(room_bytes / 4, min(room_bytes / 2, _AMPLE_HEADROOM_BYTES))
+        return int((room_bytes - headroom_bytes) / self.key_share)
+
+
+class MemoryReader:
+    """Reads the primaries' memory with INFO, which managed services allow, unlike CONFIG."""
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        primaries = list(connections.primaries)
+        (reply,) = connections.run_on(primaries[:1], command(b"INFO", b"cluster"))
+        self._is_allowed = isinstance(reply, bytes)
+        if len(primaries) == 1 and _figure(reply, b"cluster_enabled"):
+            connections.learn_slots(primaries)  # a plain URL has named one member of a cluster
+
+    def read(self) -> list[ServerMemory]:
+        primaries = self._connections.primaries
+        replies = [None] * len(primaries)
+        if self._is_allowed:
+            replies = self._connections.run_on(list(primaries), command(b"INFO", b"memory"))
+        return [
+            ServerMemory(
+                address,
+                key_share,
+                used_bytes=_figure(reply, b"used_memory")
+                - _figure(reply, b"mem_not_counted_for_evict"),
+                max_bytes=_figure(reply, b"maxmemory"),
+                host_bytes=_figure(reply, b"total_system_memory"),
+            )
+            for (address, key_share), reply in zip(primaries.items(), replies, strict=True)
+        ]
+
+
+def _figure(info: object, name: bytes) -> int:
+    if not isinstance(info, bytes):
+        return 0
+    text = info.partition(b"\n%b:" % name)[2].partition(b"\r")[0]
+    return int(text) if text.isdigit() else 0
