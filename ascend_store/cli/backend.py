@@ -26,7 +26,7 @@ def up(
 ) -> None:
     """Run a backend's real servers, to try it out, until Ctrl-C.
 
-    They listen on loopback, but for Mooncake's owner, which listens on every address.
+    Only this host can reach them. Redis also needs a password, from a file that only you can read.
     """
     from tempfile import TemporaryDirectory
 
@@ -35,7 +35,7 @@ def up(
     memory_bytes = parsed(parse_size, "--memory", memory)
     driver = find_driver(name)
     with TemporaryDirectory(prefix="ascend-store-") as folder:
-        servers = driver.servers(Path(folder), "127.0.0.1", memory_bytes)
+        servers = driver.trial_servers(Path(folder), memory_bytes)
         if servers.warning:
             print(f"ascend-store: warning: {servers.warning}", file=sys.stderr)
         # An exception from the handler could be swallowed in a fork, or cut the cleaning up short.

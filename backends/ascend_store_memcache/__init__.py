@@ -40,7 +40,8 @@ class MemcacheDriver(Driver):
     def connect(self, timeout_s: float) -> Backend:
         values = self.config.for_client(math.ceil(timeout_s))
         moves_data = not self.needs_device
-        return MemcacheBackend(open_store(self.config, values, timeout_s, moves_data=moves_data))
+        store = open_store(self.config, values, timeout_s, moves_data=moves_data)
+        return MemcacheBackend(store, self.config.uses_tcp)
 
     def bytes_lent_by_rank(self, wanted_bytes: int) -> int:
         if npu_series() is not NpuSeries.A3:
@@ -56,7 +57,7 @@ class MemcacheDriver(Driver):
         else:
             values = self.config.for_rank(math.ceil(timeout_s), lend_bytes)
         store = open_store(self.config, values, timeout_s, device=device or 0, in_engine=True)
-        backend = MemcacheBackend(store)
+        backend = MemcacheBackend(store, self.config.uses_tcp)
         if is_a3:
             backend.refusal = f"it is full, or has no memory: {_STANDALONE_ON_A3}"
         return backend

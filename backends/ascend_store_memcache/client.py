@@ -22,12 +22,15 @@ class MemcacheBackend(Backend):
     max_keys = 512
     reconnects = True
 
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, uses_tcp: bool = False) -> None:
+        self._store, self._uses_tcp = store, uses_tcp
         self._seams: list[int] = []
         """The addresses at which two registered pieces of one region meet."""
 
     def register(self, address: int, size_bytes: int) -> None:
+        """Over TCP the library needs no registration, and would serve the region to its peers."""
+        if self._uses_tcp:
+            return
         end = address + size_bytes
         starts = range(address, end, MAX_REGISTERED_BYTES)
         for start in starts:

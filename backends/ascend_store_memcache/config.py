@@ -86,6 +86,10 @@ class Config:
         return self.values[_PROTOCOL] in ("host_rdma", "host_urma")
 
     @property
+    def uses_tcp(self) -> bool:
+        return self.values[_PROTOCOL] == "host_tcp"
+
+    @property
     def hbm_bytes(self) -> int:
         return _size(self.values.get(_HBM[0], "0"))
 

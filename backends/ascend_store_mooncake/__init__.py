@@ -1,6 +1,7 @@
 """Mooncake Store as the pool's backend. docs/mooncake.md is its manual."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
@@ -61,7 +62,7 @@ class MooncakeDriver(Driver):
 
     def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:
         set_environment(self.config, self._env, owner.TIMEOUT_S)
-        owner.lend(self.config, size_bytes, on_lent)
+        owner.lend(owner.join(self.config), self.config, size_bytes, on_lent)
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
@@ -90,11 +91,16 @@ class MooncakeDriver(Driver):
             Server("mooncake_master", master, (host, port)),
             Server("mooncake_client", standalone, (host, owner_port), env=owner_env),
         ]
-        warning = (
-            "mooncake_client listens on every address of this host, with no authentication, "
-            "and has no setting against that: use it on a trusted network only"
-        )
-        return Servers(folder, f"mooncake://{master_address}", members, warning)
+        return Servers(folder, f"mooncake://{master_address}", members)
+
+    @classmethod
+    def trial_servers(cls, folder: Path, memory_bytes: int) -> Servers:
+        """`mooncake_client` offers its memory on every address, so an owner of ours replaces it."""
+        servers = super().trial_servers(folder, memory_bytes)
+        master, standalone = servers.members
+        command = [sys.executable, "-m", f"{__name__}.loopback_owner", servers.url]
+        command += map(str, (memory_bytes, *standalone.address))
+        return replace(servers, members=[master, Server("owner", command, standalone.address)])
 
 
 def _program(name: str) -> str:

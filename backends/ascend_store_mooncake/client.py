@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ascend_store.backend import Backend, Item, Result, Threads
+from ascend_store.backend import Backend, Item, Result, Threads, is_record
 from ascend_store.core.errors import StoreError
 from ascend_store.settings import format_size
-from ascend_store_mooncake import library, owner
+from ascend_store_mooncake import library, owner, ports
 from ascend_store_mooncake.config import PEER_TO_PEER, Config
 
 logger = logging.getLogger(__name__)
@@ -48,30 +48,54 @@ class MooncakeBackend(Backend):
         self._master = config.master_server_address
         self._read_timeout_s = min(timeout_s, _LEASE_S)
         self._has_warned_of_large_files = False
-        self._placement = library.load("store").ReplicateConfig()
-        self._placement.replica_num = config.replica_num
+        library.load("store")  # A build that cannot load is a worse fault than a master's absence.
         self._host = library.own_address(config, timeout_s)
         is_tcp = config.protocol == "tcp"
         # Over TCP one thread puts, and its spinning yields to the threads that move the bytes.
         self._putters = Threads(1, "put", partial(os.nice, 10)) if is_tcp else None
         self._engine: Any = None
-        if is_tcp and config.metadata_server == PEER_TO_PEER and not lend_bytes:
-            self._engine = library.open_engine(config, self._host)
-        self._store = library.open_store(
-            config,
-            self._host,
-            segment_bytes=lend_bytes,
-            local_buffer_bytes=0 if config.protocol == library.METADATA_ONLY else FILE_BUFFER_BYTES,
-            engine=self._engine,
-            **(owner.options(config) if lend_bytes else {}),
-        )
+        with ports.watch() as new_listeners:
+            if is_tcp and config.metadata_server == PEER_TO_PEER and not lend_bytes:
+                self._engine = library.open_engine(config, self._host)
+            moves_data = config.protocol != library.METADATA_ONLY
+            self._store = library.open_store(
+                config,
+                self._host,
+                segment_bytes=lend_bytes,
+                local_buffer_bytes=FILE_BUFFER_BYTES if moves_data else 0,
+                engine=self._engine,
+                **(owner.options(config) if lend_bytes else {}),
+            )
+            try:
+                listeners = new_listeners() if library.may_use_tcp(config) else []
+                data_port = ports.find_data_port(listeners, is_expected=is_tcp)
+            except StoreError:
+                self.close()
+                raise
+            # Only an owner needs others to reach it. Its port stays open, so it registers nothing.
+            self._must_register = not is_tcp and not (data_port and lend_bytes)
+            if data_port and not lend_bytes:
+                ports.close(data_port)
+        self._page_placement = self._new_placement(config, lend_bytes)
+        self._record_placement = self._new_placement(config, lend_bytes)
+        # A soft pin lapses, so the records of namespaces that nobody uses do not pile up.
+        if action := getattr(library.load("store"), "SoftPinAction", None):
+            self._record_placement.soft_pin_action = action.ENABLE
+        else:
+            self._record_placement.with_soft_pin = True
+
+    def _new_placement(self, config: Config, lend_bytes: int) -> Any:
+        placement = library.load("store").ReplicateConfig()
+        placement.replica_num = config.replica_num
         if isinstance(config.preferred_segment, str):
-            self._placement.preferred_segment = config.preferred_segment
+            placement.preferred_segment = config.preferred_segment
         elif config.preferred_segment and lend_bytes:
-            self._placement.preferred_segment = self._store.get_hostname()
+            placement.preferred_segment = self._store.get_hostname()
+        return placement
 
     def register(self, address: int, size_bytes: int) -> None:
-        if code := self._store.register_buffer(address, size_bytes):
+        """Over TCP a transfer needs no registration, whose only effect is to let peers in."""
+        if self._must_register and (code := self._store.register_buffer(address, size_bytes)):
             raise StoreError(f"Mooncake cannot register the pool's memory: error {code}")
 
     def close(self) -> None:
@@ -85,7 +109,31 @@ class MooncakeBackend(Backend):
         return [known.get(code, Result.FAILED) for code in codes]
 
     def _put(self, items: list[Item]) -> list[Result]:
-        put = partial(self._store.batch_put_from, *zip(*items, strict=True), self._placement)
+        records = [item for item in items if is_record(item.key)]
+        pages = [item for item in items if item not in records]
+        results: dict[Item, Result] = {}
+        if records:
+            results.update(zip(records, self._put_records(records), strict=True))
+        if pages:
+            results.update(zip(pages, self._put_placed(pages, self._page_placement), strict=True))
+        return [results[item] for item in items]
+
+    def _put_records(self, items: list[Item]) -> list[Result]:
+        """The library reports success for a key whose earlier put never ended, and stores nothing.
+
+        For a page that is a later miss. A record must be there once its put has succeeded.
+        """
+        results = self._put_placed(items, self._record_placement)
+        for i, found in enumerate(self._exists([item.key for item in items])):
+            if results[i] is Result.OK and found is not Result.OK:
+                results[i], self.refusal = (
+                    Result.FULL,
+                    "an unfinished put still holds a record's key",
+                )
+        return results
+
+    def _put_placed(self, items: list[Item], placement: Any) -> list[Result]:
+        put = partial(self._store.batch_put_from, *zip(*items, strict=True), placement)
         codes = self._putters.submit(put).result() if self._putters else put()
         self.refusal = next((_REFUSALS[code] for code in codes if code in _REFUSALS), self.refusal)
         known = {0: Result.OK} | dict.fromkeys(_REFUSALS, Result.FULL)

@@ -84,6 +84,11 @@ def as_guest(
                 os.environ[name] = value
 
 
+def may_use_tcp(config: Config) -> bool:
+    """Return whether the library might choose TCP. Only `ascend` never falls back to it."""
+    return config.protocol != ASCEND or "MC_FORCE_TCP" in os.environ
+
+
 def load(module: str) -> Any:
     try:
         return importlib.import_module(f"mooncake.{module}")

@@ -27,9 +27,13 @@ def options(config: Config) -> dict[str, Any]:
     return options
 
 
-def lend(config: Config, size_bytes: int, on_lent: Callable[[int], None]) -> NoReturn:
+def join(config: Config) -> Any:
+    """Return a client of the store that has no memory yet."""
+    return library.open_store(config, library.own_address(config, TIMEOUT_S), **options(config))
+
+
+def lend(store: Any, config: Config, size_bytes: int, on_lent: Callable[[int], None]) -> NoReturn:
     """The library mounts the segment again by itself when its master has restarted."""
-    store = library.open_store(config, library.own_address(config, TIMEOUT_S), **options(config))
     signals = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     mounted = store.allocate_and_mount_segment(size_bytes, config.protocol)
@@ -52,6 +56,7 @@ def _claim(parent: str) -> str:
         folder = Path(parent, f"owner_{number}")
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o700)  # the library's files, which hold pages, are readable by everyone
             lock = os.open(f"{folder}.lock", os.O_CREAT | os.O_WRONLY, 0o600)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break

@@ -90,7 +90,8 @@ class DistributedObjectStore:
         for key, addresses, lengths in zip(keys, buffer_ptrs, sizes, strict=True):
             layers = list(zip(addresses, lengths, strict=True))
             for address, size in layers:
-                assert any(address in r and address + size - 1 in r for r in self._registered)
+                is_inside = any(address in r and address + size - 1 in r for r in self._registered)
+                assert is_inside or "protocol = host_tcp" in self.file
             with self._lock:
                 codes.append(call(key, layers, sum(lengths)))
         return codes

@@ -233,6 +233,14 @@ class TestFakeDataPath(DataConformance):
         with closing(driver.connect(2)) as backend:
             yield backend
 
+    def test_over_tcp_no_memory_is_registered_where_peers_could_reach_it(self, driver):
+        driver = MemcacheDriver(f"{driver.label}?protocol=host_tcp", {})
+        for connect in (driver.connect, lambda s: driver.connect_in_engine(s, None, 0)):
+            with closing(connect(2)) as backend:
+                user, values = Client.register(backend, mmap(-1, MiB)), new_values(4096)
+                expect(user.put(values) + user.get(values), OK)
+                assert not backend._store._registered
+
     def test_the_client_lends_nothing_and_leaves_nothing_behind(self, backend):
         assert "local_service.dram.size = 0\n" in backend._store.file
         assert config.FILE not in os.environ

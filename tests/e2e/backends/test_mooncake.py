@@ -25,6 +25,12 @@ from ascend_store.backend.conformance import (
 )
 from ascend_store.core.errors import StoreError
 from ascend_store_mooncake import MooncakeDriver
+from tests import clients
+from tests.direct import Apart
+from tests.e2e.backends import mooncake_peer
+from tests.e2e.backends.records import new_record
+from tests.nodes import eventually
+from tests.ut.pages import chain
 
 OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
 HOST = "127.0.0.1"
@@ -108,6 +114,47 @@ def lend(servers, stack):
         return process
 
     return lend
+
+
+@pytest.mark.parametrize("protocol", ["tcp", "rdma"])
+def test_another_client_reaches_no_memory_of_a_node_or_a_rank(servers, nodes, protocol):
+    """With no RDMA card, the library silently uses TCP for `rdma` too."""
+    servers.start()
+    nodes.serve("8MiB", backend=f"{servers.url}?protocol={protocol}", tier_timeout=20)
+    nodes.settled()
+    keys = chain("a", 4)
+    with clients.Client(nodes) as writer, Apart(nodes, staging_memory="8MiB") as rank:
+        assert writer.save(keys) is None
+        eventually(lambda: nodes.count("pages_written.backend") == len(keys))
+        assert rank.load(keys) is None
+        pids = (servers.members[1].process.pid, nodes.status()["backend"]["pid"], rank.process.pid)
+        of_owner, of_node, of_rank = mooncake_peer.reachable_ranges(pids)
+        assert of_owner, "an owner's memory is open, so the other client must have reached it"
+        assert (of_node, of_rank) == ([], [])
+        assert writer.load(keys) is rank.load(keys) is None
+
+
+def test_a_record_outlasts_a_flood_of_pages_and_can_be_removed(servers, connect):
+    servers.members[0].command.append("--default_kv_lease_ttl=100ms")
+    servers.start()
+    client, record, page = connect(servers.url), new_record(), new_values(16 * KiB)
+    expect(client.put(record + page), OK)
+    for _ in range(48):
+        values = new_values(4 * MiB)
+        wait_until(lambda: client.put(values) == [OK])  # noqa: B023 (called at once)
+    assert client.get(record + page) == [OK, MISSING]
+    assert client.remove(record) + client.exists(record) == [OK, MISSING]
+
+
+def test_a_record_whose_key_an_unfinished_put_holds_is_refused(servers, connect):
+    servers.start()
+    client, other, record = connect(servers.url), connect(servers.url), new_record()
+    ((key, data),) = record
+    other.backend._store.batch_put_session_start([key], [len(data)])
+    expect(client.put(record), FULL)
+    assert "unfinished put" in client.backend.refusal
+    other.backend._store.batch_put_session_revoke([key])
+    expect(client.put(record) + client.get(record), OK)
 
 
 def test_lent_memory_outlasts_its_master_and_leaves_no_stale_key(servers, connect, lend):
@@ -208,6 +255,7 @@ def test_values_that_left_lent_memory_come_back_from_its_disk(servers, connect, 
     )
     client, first = connect(servers.url), new_values(MiB)
     wait_until(lambda: takes_values(client) and any(tmp_path.glob("ssd/owner_0/*")))
+    assert (tmp_path / "ssd/owner_0").stat().st_mode & 0o077 == 0
     expect(client.put(first), OK)
     for _ in range(12):
         values = new_values(4 * MiB)

@@ -4,6 +4,7 @@ import os
 import select
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,10 @@ from types import SimpleNamespace
 import pytest
 
 from ascend_store.backend.conformance import MISSING, OK, Child, expect, new_values
-from ascend_store.backend.driver import find_driver
+from ascend_store.backend.driver import find_driver, open_driver
+from ascend_store.core.errors import StoreError
+from tests import hosts
+from tests.e2e.backends.mooncake_peer import wildcard_ports
 
 COMMAND = [Path(sys.executable).with_name("ascend-store"), "backend", "up"]
 
@@ -75,10 +79,34 @@ def test_the_printed_url_works_and_ctrl_c_leaves_nothing(name):
                 expect(client.call("exists", values, 60), MISSING)
                 expect(client.call("put", values, 60) + client.call("get", values, 60), OK)
         os.killpg(up.process.pid, signal.SIGINT)
-        status, errors = up.finish()
-        assert status == 0
-        assert "listens on every address" in errors if name == "mooncake" else not errors
+        assert up.finish() == (0, "")
         assert not list(up.folder.iterdir())
+
+
+def test_redis_needs_a_password_that_other_accounts_cannot_see():
+    with closing(Up("redis")) as up:
+        url = up.wait_for_url()
+        with pytest.raises(StoreError, match="password is wrong or missing"):
+            open_driver(url.partition("?")[0]).connect(30)
+        password = Path(url.partition("password_file=")[2])
+        assert password.stat().st_mode & 0o077 == password.parent.stat().st_mode & 0o077 == 0
+        commands = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, check=True)
+        assert password.read_bytes().strip() not in commands.stdout
+
+
+def test_another_host_reaches_none_of_mooncakes_ports():
+    def can_connect(host, port):
+        code = f"import socket; socket.create_connection(({hosts.SWITCH!r}, {port}), timeout=1)"
+        command = [*host.prefix, sys.executable, "-c", code]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+    with hosts.hosts(1) as (host,), closing(Up("mooncake", "--memory", "64MiB")) as up:
+        up.wait_for_url()
+        children = Path(f"/proc/{up.process.pid}/task/{up.process.pid}/children").read_text()
+        ports = [port for pid in children.split() for port in wildcard_ports(pid)]
+        assert ports and not [port for port in ports if can_connect(host, port)]
+        with socket.create_server(("", 0)) as ordinary:
+            assert can_connect(host, ordinary.getsockname()[1])
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])

@@ -1,0 +1,172 @@
+"""Closing the TCP port through which Mooncake serves a client's memory.
+
+Every transfer engine that uses TCP listens on a *data port*, on every address and with no login.
+There it serves reads and writes of all registered memory, and in older releases of any address in
+the process. The library also chooses TCP silently, for example when `rdma` finds no card. It has no
+setting against any of this, and does not say which ports it has opened. So they are found among the
+process's own sockets.
+"""
+
+import ctypes
+import os
+import socket
+import struct
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ascend_store.core.errors import StoreError
+
+_DEFAULT_PORTS = range(15000, 17001)
+_SO_ATTACH_FILTER = 26
+_ACCEPT_QUEUE_LENGTH = struct.Struct("24xI")
+"""Where TCP_INFO gives, for a listener, the connections that wait to be accepted."""
+_ONLY_LOOPBACK = (
+    (0x20, 0, 0, 0xFFFFF000 + 28),  # Load the type of the interface that the packet came in by.
+    (0x15, 0, 1, 772),  # If it is ARPHRD_LOOPBACK,
+    (0x06, 0, 0, 0xFFFFFFFF),  # keep the whole packet,
+    (0x06, 0, 0, 0),  # and otherwise drop it.
+)
+"""A socket filter in classic BPF. Unlike SO_BINDTODEVICE, it needs no privilege on old kernels."""
+
+
+class Listener(NamedTuple):
+    descriptor: int
+    """The library's own descriptor."""
+    sock: socket.socket
+    """A duplicate of it."""
+
+    @property
+    def port(self) -> int:
+        return int(self.sock.getsockname()[1])
+
+    @property
+    def is_handshake(self) -> bool:
+        """The port on which engines exchange metadata is polled, so it has a receive timeout."""
+        return any(self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
+
+
+@contextmanager
+def watch() -> Iterator[Callable[[], list[Listener]]]:
+    """Give a function that lists the listeners on every address that have been opened since."""
+    with ExitStack() as stack:
+        before = {_inode(sock) for _, sock in _tcp_sockets() if _listens_widely(sock)}
+        yield lambda: [
+            Listener(descriptor, stack.enter_context(_wrap(os.dup(sock.fileno()))))
+            for descriptor, sock in _tcp_sockets()
+            if _listens_widely(sock) and _inode(sock) not in before
+        ]
+
+
+def find_data_port(listeners: list[Listener], is_expected: bool) -> Listener | None:
+    """Return the data port of the one transfer engine that has just started, if it has one."""
+    candidates = [listener for listener in listeners if listener.port in _port_range()]
+    data_ports = [listener for listener in candidates if not listener.is_handshake]
+    if len(data_ports) > 1 or len(candidates) - len(data_ports) > 1:
+        raise StoreError(
+            "cannot tell Mooncake's data port from a port that this process opened at the same time"
+        )
+    if is_expected and not data_ports:
+        raise StoreError(
+            "cannot find Mooncake's TCP data port, which would leave this process's memory open to "
+            "the network; use a release of Mooncake that docs/mooncake.md names"
+        )
+    return data_ports[0] if data_ports else None
+
+
+def close(listener: Listener) -> None:
+    """Close a port that the library still believes to be its own, and end its connections.
+
+    The descriptor is pointed at a listener that nobody can reach. If it were closed or shut down
+    instead, the library would retry its `accept` in a busy loop.
+    """
+    with socket.socket(socket.AF_UNIX) as unreachable:
+        with tempfile.TemporaryDirectory() as folder, _opened(folder) as descriptor:
+            unreachable.bind(f"/proc/self/fd/{descriptor}/s")  # a socket's path must be short
+        unreachable.setblocking(False)
+        unreachable.listen()
+        os.dup2(unreachable.fileno(), listener.descriptor, inheritable=False)
+    port = listener.port
+    listener.sock.close()
+    _end_connections(port)
+
+
+def confine_to_loopback(listener: Listener) -> None:
+    """Make a port ignore other hosts, and end the connections that it has."""
+    program = ctypes.create_string_buffer(
+        b"".join(struct.pack("HBBI", *instruction) for instruction in _ONLY_LOOPBACK)
+    )
+    header = struct.pack("HP", len(_ONLY_LOOPBACK), ctypes.addressof(program))
+    listener.sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
+    while _num_waiting(listener.sock):
+        time.sleep(0.01)
+    _end_connections(listener.port)
+
+
+def _num_waiting(listener: socket.socket) -> int:
+    info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ACCEPT_QUEUE_LENGTH.size)
+    return int(_ACCEPT_QUEUE_LENGTH.unpack(info)[0])
+
+
+def _end_connections(port: int) -> None:
+    for _, sock in _tcp_sockets():
+        with suppress(OSError):  # the listener itself has no peer
+            if sock.getsockname()[1] == port and sock.getpeername():
+                sock.shutdown(socket.SHUT_RDWR)
+
+
+def _port_range() -> range:
+    """Return the ports from which the library chooses. It also reads the misspelt variables."""
+    names = (f"MC_{end}_{word}_PORT" for end in ("MIN", "MAX") for word in ("RPC", "PRC"))
+    given = [int(text) for name in names if (text := os.environ.get(name, "")).isdigit()]
+    ends = [_DEFAULT_PORTS[0], _DEFAULT_PORTS[-1], *given]
+    return range(min(ends), max(ends) + 1)
+
+
+def _tcp_sockets() -> Iterator[tuple[int, socket.socket]]:
+    """Yield each TCP socket's descriptor, with a duplicate that is valid until the next one.
+
+    Other files are never duplicated, since closing a duplicate would release the file's locks.
+    """
+    for link in list(Path("/proc/self/fd").iterdir()):
+        try:
+            if not str(link.readlink()).startswith("socket:"):
+                continue
+            duplicate = os.dup(int(link.name))
+        except OSError:  # another thread has closed it
+            continue
+        try:
+            sock = _wrap(duplicate)
+        except OSError:
+            os.close(duplicate)
+            continue
+        with sock:
+            is_stream = sock.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+            if is_stream and sock.family in (socket.AF_INET, socket.AF_INET6):
+                yield int(link.name), sock
+
+
+def _wrap(descriptor: int) -> socket.socket:
+    """With SOCK_NONBLOCK as its type, Python leaves the blocking mode of a shared socket alone."""
+    return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
+
+
+def _listens_widely(sock: socket.socket) -> bool:
+    is_listening = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    return bool(is_listening) and sock.getsockname()[0] in ("0.0.0.0", "::")
+
+
+def _inode(sock: socket.socket) -> int:
+    return os.fstat(sock.fileno()).st_ino
+
+
+@contextmanager
+def _opened(folder: str) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
