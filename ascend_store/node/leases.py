@@ -99,14 +99,16 @@ class LeasedMemory:
         room = self.capacity_bytes // 2 - tenure.read_bytes
         rows = self.present(pages.cut(0, max(room // size, not tenure.read_bytes)))
         rows = rows[: np.append(rows, NONE).argmin()]
+        numbers = set(self._index.lot.take(rows).tolist())
+        if any(self.shelf.lots[number].shape != pages.shape for number in numbers):
+            raise PoolError(Reason.EVICTED)
+        before = tenure.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
+        # The node's own hold, for a prefetch, ends as soon as its pages have come.
+        if is_hold := is_hold and tenure.is_counted:
+            rows = self._charge_hold(rows, rounded(size))
+            if not len(rows) and self.lacks_budget(tenure, pages):
+                self._refuse_if_hopeless(before.rows, rounded(size))
         if len(rows):
-            numbers = set(self._index.lot.take(rows).tolist())
-            if any(self.shelf.lots[number].shape != pages.shape for number in numbers):
-                raise PoolError(Reason.EVICTED)
-            before = tenure.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
-            # The node's own hold, for a prefetch, ends as soon as its pages have come.
-            if is_hold := is_hold and tenure.is_counted:
-                rows = self._charge_hold(before.rows, rows)
             self.shelf.hold(rows)
             self._charge(tenure, before, -1)
             size_bytes = before.size_bytes + len(rows) * size
@@ -114,21 +116,25 @@ class LeasedMemory:
             self._open(tenure, lease_id, lease)
         return rows
 
-    def _charge_hold(self, held: Rows, rows: Rows) -> Rows:
-        """Charge to the budget the leading rows that fit, which extend a hold, and return them."""
-        shelf, budget = self.shelf, self.shelf.budget
-        size, count = shelf.lot(rows.item(0)).size_bytes, 0
-        for row in rows.tolist():
-            if size > budget.free_bytes and not budget.covers(row):
-                break
-            budget.charge(row, size, +1)
-            count += 1
-        if not count:
-            unpinned = held[self._index.ranked_by[held] != 0]
-            own_bytes = sum(len(run) * lot.size_bytes for run, lot in shelf.runs(unpinned))
-            if self._pinning.lasting_bytes + own_bytes + size > budget.max_bytes:
-                raise PoolError(Reason.NOT_HELD)
-        return rows[:count]
+    def lacks_budget(self, tenure: Tenure, pages: Pages) -> bool:
+        """Return whether this client's hold could not take a further page of this size now."""
+        return tenure.is_counted and self.shelf.budget.free_bytes < rounded(pages.shape.size_bytes)
+
+    def _charge_hold(self, rows: Rows, page_bytes: int) -> Rows:
+        """Charge to the budget the leading rows that fit, and return those."""
+        budget = self.shelf.budget
+        for count, row in enumerate(rows.tolist()):
+            if page_bytes > budget.free_bytes and not budget.covers(row):
+                return rows[:count]
+            budget.charge(row, page_bytes, +1)
+        return rows
+
+    def _refuse_if_hopeless(self, held: Rows, page_bytes: int) -> None:
+        """Raise if a hold of these rows could not grow by a page even beside the pins alone."""
+        unpinned = held[self._index.ranked_by[held] != 0]
+        own_bytes = sum(len(run) * lot.size_bytes for run, lot in self.shelf.runs(unpinned))
+        if self._pinning.lasting_bytes + own_bytes + page_bytes > self.shelf.budget.max_bytes:
+            raise PoolError(Reason.NOT_HELD)
 
     def write(
         self, tenure: Tenure, request: wire.Write, urgent: bool = False, spared: Spared = ()

@@ -46,6 +46,23 @@ def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, err
     assert pin(third).startswith(error)
 
 
+def test_a_pin_is_refused_if_other_tenants_pins_leave_it_no_room():
+    hashes = os.urandom(1600)
+    size_bytes = sum(pins._sizes(Hashed(PROFILE, hashes, 3201)).values())
+    memory, answers = MemoryTier(3 * size_bytes), []
+    node = Context("n", None, Tiers(memory, [], 60, time.monotonic), memory.rules, None, list, dict)
+    desk = Desk(pins.Pins(node).handlers(), answers.append)
+    request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
+    for tenant in "ab":
+        prompt = Hashed(PROFILE._replace(id=tenant * 32, tenant=tenant), hashes, 3201)
+        desk.take(Call(method="Pin", request=request, prompts=[prompt]))
+        while desk.has_more:
+            desk.advance()
+        memory.rules.merge(pb.PinResponse.FromString(answers[-1].response).outcome.rules)
+    assert [answer.code for answer in answers] == [None, "RESOURCE_EXHAUSTED"]
+    assert answers[1].error.startswith("the pins of all tenants")
+
+
 @pytest.mark.parametrize(
     "chains", [b"noise", msgspec.msgpack.encode([Hashed(PROFILE, b"odd", 99)])]
 )
