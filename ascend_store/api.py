@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -41,6 +42,7 @@ Caches = Sequence[Sequence[torch.Tensor]]
 Tables = Sequence[Sequence[int]]
 
 _loads = itertools.count(1)
+_MAX_REMEMBERED_HASHES = 1 << 17
 
 
 class Store:
@@ -70,11 +72,16 @@ class Store:
         self._name, self._standing = str(model.get("name", "")), Standing()
         self._listing: Listing | None = None  # only tensors can tell
         self._index.describe(self._name, "api", namespace)
+        self._load_history, self._thread_state = _LoadHistory(), threading.local()
         self._worker = Worker(self._memory, rank=0)
 
     @property
     def epoch(self) -> int:
-        """As of the last call. It rises whenever the operator invalidates this model's pages."""
+        """The epoch as of this thread's last call, which each invalidation of the model raises."""
+        return getattr(self._thread_state, "epoch", self._latest_epoch)
+
+    @property
+    def _latest_epoch(self) -> int:
         return self._standing.epoch(self._namespace.id)
 
     def load(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> int:
@@ -88,7 +95,10 @@ class Store:
             call.admit(Saving(False, False))
             call.store.finish(call.prompt.id, 0)
             is_loaded = self._run(call)
-            return call.num_hit if is_loaded and self.epoch == call.epoch else 0
+            epoch = self._thread_state.epoch = self._latest_epoch
+            num_hit = call.num_hit if is_loaded and epoch == call.epoch else 0
+            self._load_history.add(call.hashes, epoch if num_hit else None)
+            return num_hit
 
     def save(
         self,
@@ -101,15 +111,19 @@ class Store:
         """Store the whole blocks of these tokens. False if the pool could not take them all.
 
         In `tables`, -1 is a block that is gone. A state group needs a table, which names a block
-        only where it holds the state at that block's end. If the KV rests on a `load`, give the
-        `epoch` that followed it: then nothing is stored if those pages have been invalidated since.
+        only where it holds the state at that block's end.
+
+        Nothing is stored if the KV rests on a load whose pages have been invalidated since. That
+        is taken to be this store's last load of the prompt, unless `epoch` names an earlier one.
         """
         if tables is None and any(group.kind is Kind.STATE for group in self._spec.groups):
             raise UnsupportedError("to save a state group, give tables")
         with self._lock:
             call = self._begin(tokens, caches, tables, may_load=False)
             call.admit(Saving())
-            is_stale = epoch is not None and epoch < self.epoch
+            latest = self._thread_state.epoch = self._latest_epoch
+            epochs = epoch, self._load_history.epoch_of(call.hashes)
+            is_stale = any(each is not None and each < latest for each in epochs)
             if is_stale:
                 call.store.stop_saving()
             call.store.advance(call.prompt.id, call.prompt.num_tokens)
@@ -166,7 +180,7 @@ class Store:
         end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
         table = _table(spec, tables, num_blocks, end, allow_gaps=not may_load)
         store = StoreScheduler(spec, shards, self._index, _NoHolds(), standing=self._standing)
-        return _Call(store, prompt, cache, table)
+        return _Call(store, prompt, hashes, cache, table)
 
     def _run(self, call: "_Call") -> bool:
         self._worker.submit(call.store.take_jobs(), call.cache)
@@ -181,8 +195,14 @@ class Store:
 
 class _Call:
     def __init__(
-        self, store: StoreScheduler, prompt: Prompt, cache: Cache, table: BlockTable
+        self,
+        store: StoreScheduler,
+        prompt: Prompt,
+        hashes: list[bytes],
+        cache: Cache,
+        table: BlockTable,
     ) -> None:
+        self.hashes = hashes
         self.store, self.prompt, self.cache, self._table = store, prompt, cache, table
         self.num_hit = self.epoch = 0
 
@@ -198,6 +218,30 @@ class _Call:
         end = self.store.spec.align(self.prompt.num_tokens)
         needed = [group.blocks_to_resume(end) for group in self.store.spec.groups]
         return not any(ABSENT in self._table(g, r.start, r.stop) for g, r in enumerate(needed))
+
+
+class _LoadHistory:
+    """The epochs of recent loads, so that a save does not bring invalidated pages back."""
+
+    def __init__(self) -> None:
+        self._epochs: OrderedDict[bytes, int | None] = OrderedDict()
+        """By the hashes of a prompt's first and last blocks. None if its load found nothing."""
+
+    def add(self, hashes: list[bytes], epoch: int | None) -> None:
+        for block in hashes[:1] + hashes[-1:]:
+            self._epochs[block] = epoch
+            self._epochs.move_to_end(block)
+        while len(self._epochs) > _MAX_REMEMBERED_HASHES:
+            self._epochs.popitem(last=False)
+
+    def epoch_of(self, hashes: list[bytes]) -> int | None:
+        """Return the epoch of the load that a save of these blocks rests on, if it hit.
+
+        That is the last load of the longest prompt that the blocks start with. Failing that, it is
+        the last load that had the same first block.
+        """
+        known = (block for block in reversed(hashes) if block in self._epochs)
+        return self._epochs.get(next(known, b""))
 
 
 class _NoHolds:

@@ -1,7 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from ascend_store import Group, Kind, SettingsError, Store, StoreError, UnsupportedError
+from ascend_store.client import Client
+from tests.nodes import eventually
 
 MODEL = {"name": "test"}
 FULL = [Group(Kind.FULL, 16)]
@@ -37,6 +41,24 @@ def test_a_hybrid_cache_resumes_where_it_was_saved(node):
         assert store.load(TOKENS, target, [blocks, blocks, [0] * 18]) == 288
     assert torch.equal(target[1][0][16:18], source[1][0][16:18])
     assert torch.equal(target[2][0][0], source[2][0][5])
+
+
+def test_a_save_does_not_bring_back_pages_that_were_invalidated_after_their_load(node):
+    other_prompt = [*TOKENS[:200], *range(100)]
+    with Store(MODEL, FULL, dir=node.dir) as store, Client(dir=node.dir) as admin:
+        assert store.save(TOKENS[:256], caches())
+        assert store.load(TOKENS[:280], loaded := caches()) == 256
+        epoch = store.epoch
+        eventually(lambda: list(admin.list_namespaces()))
+        admin.invalidate(model="test")
+        with ThreadPoolExecutor(1) as other_thread:
+            assert other_thread.submit(store.load, other_prompt, caches()).result() == 0
+        assert store.epoch == epoch
+
+        assert not store.save(TOKENS, loaded)
+        assert store.load(TOKENS, caches()) == 0
+        assert store.save(other_prompt, caches()) and store.save(TOKENS, caches())
+        assert store.load(TOKENS, caches()) == 288
 
 
 def test_a_save_with_nothing_to_resume_from_says_so(node):
