@@ -4,11 +4,16 @@ import json
 import os
 import re
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from ascend_store.admin.prompts import MAX_TOKENS
 from ascend_store.cli.options import Json
 from ascend_store.core.errors import SettingsError
+from ascend_store.pool.wire import MAX_KEYS
 
 _MAX_BYTES = 64 << 20
 
@@ -20,7 +25,8 @@ def _read(name: str, path: str) -> str:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise SettingsError(f"{name}: {path} is larger than the limit of 64 MiB")
-        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data))).rstrip("\n")
+        content = data.decode(json.detect_encoding(data))
+        return content.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
     except (OSError, RuntimeError) as error:  # the second is pathlib's, for an unknown ~user
         why = error.strerror if isinstance(error, OSError) else error
         raise SettingsError(f"{name}: cannot read {path}: {why}") from None
@@ -41,7 +47,11 @@ def text(name: str, value: str) -> str:
 
 
 def tokens(value: str) -> list[int]:
-    words = _words("--tokens", value, "tokens", "token_ids", "prompt_token_ids", "prompt")
+    keys = "tokens", "token_ids", "prompt_token_ids", "prompt"
+    listed = _list_text("--tokens", value, *keys)
+    # A table of floats writes a whole number as 7.0.
+    words = [word.removesuffix(".0") for word in _words("--tokens", listed, MAX_TOKENS)]
+    _check_separators(listed)
     for number, word in enumerate(words, 1):
         if not re.fullmatch("[0-9]{1,10}", word) or int(word) >> 32:
             raise SettingsError(f"--tokens: entry {number}, {word[:40]!r}, is not a token id")
@@ -49,9 +59,10 @@ def tokens(value: str) -> list[int]:
 
 
 def hashes(value: str) -> list[bytes]:
-    words = [w.lower().removeprefix("0x") for w in _words("--hashes", value, "block_hashes")]
+    words = _words("--hashes", _list_text("--hashes", value, "block_hashes"), MAX_KEYS)
+    words = [word.lower().removeprefix("0x") for word in words]
     for number, word in enumerate(words, 1):
-        if not re.fullmatch("(?:[0-9a-f]{2}){16,}", word):
+        if len(word) % 2 or not re.fullmatch("[0-9a-f]{32,}", word):
             raise SettingsError(
                 f"--hashes: entry {number}, {word[:80]!r}, is not 16 or more bytes in hex"
             )
@@ -66,6 +77,8 @@ def chat(value: str) -> Json:
     messages = body["messages"]
     if not isinstance(messages, list) or not messages:
         raise SettingsError("--messages: expected a list of messages, or a request that has one")
+    if len(messages) > MAX_TOKENS:
+        raise SettingsError(f"--messages has too many messages: the limit is {MAX_TOKENS:,} tokens")
     for number, message in enumerate(messages, 1):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise SettingsError(f'--messages: message {number} has no "role"')
@@ -85,21 +98,46 @@ def _is_media(part: Json) -> bool:
     return bool(re.search("image|audio|video|file|embeds", " ".join(part)))
 
 
-def _words(name: str, value: str, *keys: str) -> list[str]:
-    """Of a JSON list, which may be under one of `keys`, or between commas or white space."""
+def _check_separators(listed: str) -> None:
+    """Refuse a list of numbers that splitting would silently turn into another prompt."""
+    grouped = re.search(r'"\d{1,3}(?:[,\s]\d{3})+"', listed)
+    if not grouped and re.search("[,;\t]", listed):
+        grouped = re.search(r"\b\d{1,3}[^\S\t\n]\d{3}\b", listed)
+    if grouped:
+        raise SettingsError(f"--tokens has {grouped[0][:40]!r}: write ids with no thousands marks")
+    if gap := re.search(r"(?:^|[,;]) *[,;] *\d+", listed):
+        raise SettingsError(f"--tokens has an empty entry, at {gap[0][:40]!r}")
+
+
+def _list_text(name: str, value: str, *keys: str) -> str:
+    """Return a list without its brackets. It may be given in a JSON object, under one of `keys`."""
     content = text(name, value).strip()
     if content.startswith("{"):
-        found = _json(name, content)
-        listed = next((found[key] for key in keys if isinstance(found.get(key), list)), None)
-        if listed is None:
-            raise SettingsError(f'{name}: the object has no list "{keys[0]}"')
-        words = list(map(str, listed))
-    else:
-        inner = content.removeprefix("[").removesuffix("]")
-        words = [word.strip("\"'") for word in re.findall(r"[^\s,;]+", inner)]
+        content = _list_in_object(name, content, keys)
+    return content.removeprefix("[").removesuffix("]")
+
+
+def _words(name: str, listed: str, limit: int) -> list[str]:
+    """Split at commas and white space, and stop at the limit, so millions are refused at once."""
+    matches = re.finditer(r"[^\s,;]+", listed)
+    words = [match[0] for match in islice(matches, limit + 1)]
     if not words:
         raise SettingsError(f"{name} is empty")
-    return words
+    if len(words) > limit:
+        raise SettingsError(f"{name} has too many entries: the limit is {limit:,}")
+    return [word.strip("\"'") for word in words]
+
+
+def _list_in_object(name: str, content: str, keys: tuple[str, ...]) -> str:
+    """Return the text of the first list that a JSON object has under one of these keys."""
+    try:
+        fields = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{name} is neither JSON nor a file of it: {error}") from None
+    for key in keys:
+        if (listed := bytes(fields.get(key, b""))).startswith(b"["):
+            return listed.decode()
+    raise SettingsError(f'{name}: the object has no list "{keys[0]}"')
 
 
 def _json(name: str, content: str) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
 
 from ascend_store.cli.options import Json, parsed
-from ascend_store.cli.output import clean, say, table
+from ascend_store.cli.output import clean, say, table, warn
 from ascend_store.core.errors import SettingsError
 from ascend_store.planning import model, plot, trace
 from ascend_store.planning.simulation import POLICIES, Simulation
@@ -45,6 +45,8 @@ def run(
     sized = None if model_name is None else model.load(model_name, kv_bytes)
     simulation = Simulation(trace.read(path, block_tokens), sized)
     capacities, block_bytes = _capacities(simulation, counts, sizes), simulation.block_bytes
+    if (count := simulation.num_recordings) > 1:
+        warn(f"{count} recordings are joined: they are played side by side, and share no blocks")
 
     progress = _Progress(len(policies) * len(capacities) * simulation.num_requests)
     curves: dict[str, dict[int, float]] = {name: {} for name in policies}

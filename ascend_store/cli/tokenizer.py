@@ -8,6 +8,7 @@ import urllib.parse
 import urllib.request
 from typing import Any
 
+from ascend_store.admin.prompts import MAX_TOKENS
 from ascend_store.cli.options import Json
 from ascend_store.core.errors import SettingsError, StoreError
 
@@ -63,7 +64,12 @@ class Tokenizer:
         return first[: next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))]
 
     def _tokenize(self, body: Json) -> list[int]:
-        return list(self._ask("/tokenize", body | {"model": self.model}, "tokens"))
+        tokens = list(self._ask("/tokenize", body | {"model": self.model}, "tokens"))
+        if len(tokens) > MAX_TOKENS:
+            raise SettingsError(
+                f"the prompt has {len(tokens):,} tokens: the limit is {MAX_TOKENS:,}"
+            )
+        return tokens
 
     def _ask(self, path: str, body: Json | None, *keys: str | int) -> Any:
         url, data = self._url + path, json.dumps(body).encode() if body else None

@@ -96,6 +96,8 @@ def rule(rule: Json) -> str:
 def outcome(answer: Json) -> None:
     for each in answer["outcome"]["rules"]:
         say(rule(each))
+        if "max_age" in each:
+            say("Older pages are no longer served. Copies on disk and in a backend are not erased.")
     nodes = answer["outcome"]["nodes"]
     say(f"In force on {', '.join(nodes) if 0 < len(nodes) < 9 else f'{len(nodes)} nodes'}.")
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import Origin, Pages, Shape
+from ascend_store.core.reasons import PoolError
 from ascend_store.core.rules import Rules
 from ascend_store.node.eviction import MakeEviction
 from ascend_store.node.index import Keys
@@ -31,6 +32,8 @@ class Request(NamedTuple):
     """What the engine's own cache is known to have supplied."""
     output_ids: Sequence[int] | NDArray[np.int64] = ()
     """Full blocks that it generates, after the prompt's."""
+    id_space: int = 0
+    """Requests in different spaces share no block, whatever their ids."""
 
 
 class Engine(NamedTuple):
@@ -88,7 +91,11 @@ class SimulatedNode:
         return answers[0]
 
     def read(self, pages: Pages) -> int:
-        rows = self.tier.read(self._tenure, 0, pages)
+        try:
+            rows = self.tier.read(self._tenure, 0, pages)
+        except PoolError:  # an engine of another layout wrote some, so read them as they are stored
+            run, lot = next(self.tier.shelf.runs(self.tier.present(pages)))
+            rows = self.tier.read(self._tenure, 0, pages.cut(0, len(run))._replace(shape=lot.shape))
         self.tier.end(self._tenure, 0)
         return len(rows)
 
@@ -105,6 +112,7 @@ def page_keys(request: Request, engine: Engine) -> Keys:
     """Of its full blocks. Like an engine's hashes, each depends on all that is before it."""
     ids = np.array(request.hash_ids[: request.input_length // engine.block_tokens], np.int64)
     low = _mixed(ids.view(np.uint64).repeat(engine.pages_per_block)).cumsum(dtype=np.uint64)
+    low += np.uint64(request.id_space)
     return np.stack([_mixed(low), _mixed(~low)], 1)
 
 
@@ -112,7 +120,9 @@ def with_output(request: Request, engine: Engine) -> Request:
     if not len(request.output_ids):
         return request
     ids = [*request.hash_ids[: request.input_length // engine.block_tokens], *request.output_ids]
-    return Request(request.timestamp, len(ids) * engine.block_tokens, ids)
+    return Request(
+        request.timestamp, len(ids) * engine.block_tokens, ids, id_space=request.id_space
+    )
 
 
 def checkpoint_keys(pages: Keys) -> Keys:

@@ -28,7 +28,13 @@ class Simulation:
             )
         self.has_bytes = told.pop()
         self._engines = {kind: _engine(sized[kind]) for kind in kinds}
-        self._requests = [(_request(entry), self._engines[entry.blocks]) for entry in entries]
+        # Equal ids name equal blocks only within one recording, and at one size in tokens.
+        spaces: dict[tuple[int, int], int] = {}
+        self._requests = []
+        for entry in entries:
+            space = spaces.setdefault((entry.recording, entry.blocks.num_tokens), len(spaces))
+            self._requests.append((_request(entry, space), self._engines[entry.blocks]))
+        self.num_recordings = len({entry.recording for entry in entries})
         self.num_requests = len(entries)
         self._num_tokens = sum(map(_num_lacked, entries))
 
@@ -93,11 +99,12 @@ def _num_lacked(entry: Entry) -> int:
     return max(len(entry.hash_ids) * size, partial) - entry.local_length // size * size
 
 
-def _request(entry: Entry) -> Request:
+def _request(entry: Entry, id_space: int) -> Request:
     return Request(
         entry.timestamp,
         entry.input_length,
         entry.hash_ids,
         local_blocks=entry.local_length // entry.blocks.num_tokens,
         output_ids=entry.output_ids,
+        id_space=id_space,
     )

@@ -57,6 +57,8 @@ class Entry(NamedTuple):
     hash_ids: NDArray[np.int64]
     output_ids: NDArray[np.int64]
     blocks: Blocks
+    recording: int = 0
+    """Which of several joined recordings it is from. Each numbers its blocks from 0."""
 
 
 _decode = msgspec.json.Decoder(Line, strict=False).decode
@@ -67,7 +69,7 @@ def read(path: str, block_tokens: int = BLOCK_TOKENS) -> list[Entry]:
     """In the order of their timestamps. `block_tokens` is for lines that do not say."""
     entries: list[Entry] = []
     kinds: dict[Blocks, Blocks] = {}
-    num_blocks = 0
+    num_blocks = num_starts = 0
     for number, text in _lines(path):
         try:
             entry = _entry(text, block_tokens)
@@ -79,10 +81,21 @@ def read(path: str, block_tokens: int = BLOCK_TOKENS) -> list[Entry]:
                 )
         except (ValueError, RecursionError) as error:
             raise SettingsError(f"{path}, line {number}: {error}") from None
-        entries.append(entry._replace(blocks=kinds.setdefault(entry.blocks, entry.blocks)))
+        num_starts += _starts_a_recording(entry, entries[-1] if entries else None)
+        blocks = kinds.setdefault(entry.blocks, entry.blocks)
+        entries.append(entry._replace(blocks=blocks, recording=max(num_starts - 1, 0)))
     if not num_blocks:
         raise SettingsError(f"{path} has no {'blocks' if entries else 'requests'}")
     return sorted(entries, key=lambda entry: entry.timestamp)
+
+
+def _starts_a_recording(entry: Entry, previous: Entry | None) -> bool:
+    """Return whether this is a first line as `record` writes it: at time 0, with ids from 0."""
+    if entry.timestamp or not (entry.blocks.size_bytes or entry.blocks.checkpoint_bytes):
+        return False
+    if previous and not previous.timestamp and previous.blocks == entry.blocks:
+        return False  # a second request in the recording's first millisecond
+    return np.array_equal(entry.hash_ids, np.arange(len(entry.hash_ids)))
 
 
 def _lines(path: str) -> Iterator[tuple[int, str]]:

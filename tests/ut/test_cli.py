@@ -75,6 +75,9 @@ def test_hashes_and_messages_in_their_usual_forms():
         (inputs.tokens, "1, -2", "entry 2, '-2', is not a token id"),
         (inputs.tokens, "4294967296", "not a token id"),
         (inputs.tokens, "[]", "is empty"),
+        (inputs.tokens, '"128,000","9,906",11', "no thousands marks"),
+        (inputs.tokens, "128 000;9 906;11", "no thousands marks"),
+        (inputs.tokens, "7,,8", "an empty entry"),
         (inputs.tokens, '{"prompt": "words"}', 'no list "tokens"'),
         (inputs.tokens, "@no-such-file", "cannot read no-such-file: No such file"),
         (inputs.hashes, "abcd", "16 or more bytes"),
@@ -88,6 +91,19 @@ def test_hashes_and_messages_in_their_usual_forms():
 def test_bad_input_is_named(read, given, error):
     with pytest.raises(SettingsError, match=error):
         read(given)
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]", '{{"count": 1, "tokens": [{}]}}'])
+def test_too_many_tokens_are_refused_before_any_is_checked(form):
+    with pytest.raises(SettingsError, match="the limit is 1,048,576"):
+        inputs.tokens(form.format('"not a token"' + ",1" * (8 << 20)))
+
+
+def test_as_many_hashes_as_the_limit_are_read_and_no_more():
+    listed = f"{'ab' * 16}\n" * 262_144
+    assert len(inputs.hashes(listed)) == 262_144
+    with pytest.raises(SettingsError, match="the limit is 262,144"):
+        inputs.hashes(listed + "ab" * 16)
 
 
 def test_json_has_numbers_as_numbers_and_hashes_in_hex():

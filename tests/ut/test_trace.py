@@ -112,3 +112,32 @@ def test_a_recording_reads_though_a_prompts_last_block_had_no_hash_yet(tmp_path)
 def test_a_recordings_ratio_counts_partial_blocks_as_the_node_does(tmp_path):
     simulation = Simulation(recorded(tmp_path, (200, [7]), (200, [7])))
     assert simulation.ceiling() == simulation.hit_ratio("lru", 1 << 20, lambda: None) == 128 / 400
+
+
+def simulation_of(folder, *lines):
+    """Each line is a timestamp, the ids, and a block's tokens and bytes."""
+    fields = "timestamp", "hash_ids", "block_tokens", "block_bytes"
+    objects = [dict(zip(fields, line, strict=True)) for line in lines]
+    for each in objects:
+        each["input_length"] = len(each["hash_ids"]) * each["block_tokens"]
+    (path := folder / "joined").write_text("\n".join(map(json.dumps, objects)))
+    return Simulation(trace.read(str(path)))
+
+
+@pytest.mark.parametrize("second", [(128, 4096), (128, 8192), (256, 8192)])
+@pytest.mark.parametrize("policy", ["learned", "lru", "optimal"])
+def test_joined_recordings_share_no_blocks_whatever_their_sizes(tmp_path, second, policy):
+    lines = [(at, [0, 1, 2], *sizes) for sizes in ((128, 4096), second) for at in (0, 10)]
+    simulation = simulation_of(tmp_path, *lines)
+    assert simulation.num_recordings == 2
+    assert simulation.ceiling() == simulation.hit_ratio(policy, 1 << 20, lambda: None) == 0.5
+
+
+def test_one_recording_stays_one_in_any_order_of_its_lines(tmp_path):
+    lines = [(at, [0, 1, 2], 128, 4096) for at in (20, 0, 0, 10)]
+    assert simulation_of(tmp_path, *lines).ceiling() == 0.75
+
+
+def test_two_layouts_in_one_recording_read_each_others_pages(tmp_path):
+    lines = (0, [0], 128, 4096), (1, [0, 1], 128, 8192), (2, [0, 1, 2], 128, 4096)
+    assert simulation_of(tmp_path, *lines).hit_ratio("lru", 1 << 20, lambda: None) == 0.5
