@@ -15,13 +15,14 @@ from ascend_store.core.errors import StoreError
 from ascend_store.core.hints import Notice
 from ascend_store.core.hit_rule import Presence
 from ascend_store.core.namespace import Namespace
-from ascend_store.core.pages import KEY_BYTES, Pages, Tier
+from ascend_store.core.pages import KEY_BYTES, Origin, Pages, Tier
 from ascend_store.core.pool import News, Question
 from ascend_store.core.profile import Profile
-from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.core.visits import Loss, Visit
 from ascend_store.pool import folder, wire
 from ascend_store.pool.connection import Connection
+from ascend_store.pool.trust import UntrustedListenerError
 from ascend_store.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,10 @@ class IndexClient:
         self._retry_at = 0.0
         self._trouble = ""
         self._followed: Connection | None = None
+        self._caught_up_with: Connection | None = None
+        self._catch_up_ticket: int | None = None
+        self._unread_orders: tuple[str, int, Mode] | None = None
+        """What a node has said, until `news` passes it on. It outlasts the node's connection."""
 
     def describe(
         self,
@@ -80,6 +85,7 @@ class IndexClient:
             profile=profile,
             follows_removals=follows_removals,
         )
+        self._restart_catching_up()
         before = self._connection
         with suppress(PoolError):
             self._healthy()
@@ -90,6 +96,33 @@ class IndexClient:
         """For an idle engine, which would otherwise stay unknown to a node that has restarted."""
         with suppress(PoolError):
             self._healthy()
+
+    def has_caught_up(self, wait_s: float) -> bool:
+        """Return whether `news` now has every invalidation that the node has reported as done.
+
+        That is False from connecting, or describing a namespace, until the node has answered. It is
+        True when there is no node. Raises `PoolError`, once, if the answer does not come in time.
+        """
+        self.attach()
+        connection, described = self._connection, self._description
+        if connection is None or connection is self._caught_up_with:
+            return True
+        if described is None or not described.namespace:
+            return True
+        try:
+            if self._catch_up_ticket is None:
+                # The node sends the epoch in reply to the description, and so before this answer.
+                origin = Origin(described.namespace, described.tenant)
+                question = Question(b"", 1, b"", origin=origin, is_repeat=True)
+                self._catch_up_ticket = self.ask(question)
+            if self._poll(self._catch_up_ticket, wait_s) is None:
+                return False
+        except PoolError as error:
+            if error.reason is Reason.NODE_LATE:
+                self._caught_up_with = connection
+                raise
+        self._caught_up_with = connection
+        return True
 
     def ask(self, question: Question) -> int:
         lookup = wire.Lookup(**question._asdict())
@@ -181,27 +214,40 @@ class IndexClient:
         followed, connection = self._followed, self._connection
         if connection is not None:
             connection.pump()
+            self._take_orders(connection)
+        orders, self._unread_orders = self._unread_orders, None
         if connection is None or connection.ended:
             self._followed = None
-            return News(removed=None)
-        self._followed = connection
-        said, removed = connection.orders, connection.removed
+            return News(orders, removed=None)
+        self._followed, removed = connection, connection.removed
         if followed is not None and followed is not connection:
             removed = None
-        if said is None and removed is not None and not removed and not connection.delivered:
+        if orders is None and removed is not None and not removed and not connection.delivered:
             return _NO_NEWS
-        connection.orders, connection.removed = None, bytearray()
+        connection.removed = bytearray()
         delivered, connection.delivered = tuple(connection.delivered), []
-        return News(
-            (said.namespace, said.epoch, connection.mode) if said else None,
-            None if removed is None else bytes(removed),
-            delivered,
-        )
+        return News(orders, None if removed is None else bytes(removed), delivered)
 
     def close(self) -> None:
         if self._connection is not None:
+            self._take_orders(self._connection)
+            self._restart_catching_up()
             self._connection.close()
             self._connection = None
+
+    def _restart_catching_up(self) -> None:
+        if self._catch_up_ticket is not None:
+            self.drop(self._catch_up_ticket)
+        self._caught_up_with = self._catch_up_ticket = None
+
+    def _take_orders(self, connection: Connection) -> None:
+        said, connection.orders = connection.orders, None
+        if said is None:
+            return
+        epoch, unread = said.epoch, self._unread_orders
+        if unread is not None and unread[0] == said.namespace:
+            epoch = max(epoch, unread[1])  # a restarted node may know less than the one before
+        self._unread_orders = said.namespace, epoch, connection.mode
 
     def _notify(self, request: wire.Promise | wire.Renew | wire.Release) -> bool:
         try:
@@ -257,7 +303,8 @@ class IndexClient:
         except (OSError, StoreError) as error:
             absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
             self._say(self._absence() if absent else f"cannot be reached: {error}")
-            raise PoolError(Reason.NODE_DOWN) from None
+            is_stranger = isinstance(error, UntrustedListenerError)
+            raise PoolError(Reason.NODE_UNTRUSTED if is_stranger else Reason.NODE_DOWN) from None
         if self._description is not None:
             connection.channel.send(self._description)
         return connection

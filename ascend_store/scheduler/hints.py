@@ -10,6 +10,7 @@ from ascend_store.core.chain import Chain
 from ascend_store.core.hints import HONOURED, REFUSED, Hint, Notice, Refusal, Wish
 from ascend_store.core.pool import PoolIndex
 from ascend_store.core.shards import whole_shape
+from ascend_store.scheduler.no_store import forbids_storing
 from ascend_store.settings import parse_duration
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,14 @@ class HintReader:
         self._counts = counts
         self._logged: set[str] = set()
 
-    def read(self, actions: Sequence[Action]) -> Hint | None:
-        hint = Hint()
+    def read(self, actions: Sequence[Action], other_fields: object = None) -> Hint | None:
+        """Return what the pool's own actions ask for, or None if they ask for nothing.
+
+        `other_fields` is all else that the client has sent. Only a wish not to be stored is read
+        from there. That wish also holds in an action that is refused.
+        """
+        own = [{KEY: payload} for kind, _, payload in actions if kind == KEY]
+        hint = Hint(stores=not forbids_storing([*own, other_fields]))
         if len(actions) > MAX_ACTIONS:
             self._refuse(f"a request may have {MAX_ACTIONS} actions", len(actions))
         for kind, version, payload in actions[:MAX_ACTIONS]:
@@ -73,9 +80,7 @@ class HintReader:
         for name, value in (("last_turn", last_turn), ("store", store)):
             if not isinstance(value, bool | None):
                 self._refuse(f"{name} must be true or false", value)
-        # Whoever wrote "false" or 0 would rather lose a hit than be stored.
-        stores = hint.stores and (store is None or store is True)
-        return hint._replace(is_last_turn=hint.is_last_turn or last_turn is True, stores=stores)
+        return hint._replace(is_last_turn=hint.is_last_turn or last_turn is True)
 
     def _lease(self, hint: Hint, kind: str, given: dict[object, object]) -> Hint:
         name, seconds = given.get("lease_id"), given.get("ttl_s")

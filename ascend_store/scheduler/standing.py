@@ -5,8 +5,6 @@ from collections.abc import Callable
 from ascend_store.core.chain import Scope
 from ascend_store.core.reasons import Mode
 
-_MAX_NAMESPACES = 64
-
 
 class Standing:
     """It outlasts the node that told it."""
@@ -15,6 +13,7 @@ class Standing:
         self.mode = Mode.ON
         self.on_change: Callable[[bool], None] = lambda was_invalidated: None
         self._epochs: dict[str, int] = {}
+        """The invalidated namespaces that this engine has used. None may ever be forgotten."""
 
     def epoch(self, namespace: str) -> int:
         return self._epochs.get(namespace, 0)
@@ -28,8 +27,6 @@ class Standing:
     def hear(self, namespace: str, epoch: int, mode: Mode) -> None:
         if was_invalidated := epoch > self.epoch(namespace):
             self._epochs[namespace] = epoch
-            if len(self._epochs) > _MAX_NAMESPACES:
-                del self._epochs[next(iter(self._epochs))]
         if was_invalidated or mode is not self.mode:
             self.mode = mode
             self.on_change(was_invalidated)

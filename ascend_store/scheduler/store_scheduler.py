@@ -71,6 +71,8 @@ class StoreScheduler:
         self.ledger = Ledger(blocks, len(shards.ranks), self.reports)
         self._pool, self._clock = pool, clock
         self._requests: dict[str, Request] = {}
+        self.awaiting_keys: set[str] = set()
+        """Running requests that may still be saved, through `start_saving`, once they have keys."""
         self._pace = Pace()
         self._next_news = clock() + _NEWS_INTERVAL_S
         self._next_probe = -inf
@@ -152,13 +154,44 @@ class StoreScheduler:
                 request.abandon(Reason.SWITCHED_OFF)
 
     def bypass(
-        self, request_id: str, num_tokens: int, num_local: int, hint: Hint | None = None
+        self,
+        request_id: str,
+        num_tokens: int,
+        num_local: int,
+        hint: Hint | None = None,
+        reason: Reason = Reason.BYPASSED,
     ) -> None:
         """The engine has admitted a request that must do without the pool."""
+        if reason is Reason.HASHING:
+            self.awaiting_keys.add(request_id)
         if hint is not None:
             self.hints.lacks_node(hint)
-        misses = all_missed(Reason.BYPASSED, self.spec.longest_hit(num_tokens) - num_local)
+        misses = all_missed(reason, self.spec.longest_hit(num_tokens) - num_local)
         self.reports.visit(Visit(request_id, num_tokens, num_local, (), misses))
+
+    def pause_saving(self) -> None:
+        """The keys of running requests are in doubt. `start_saving` resumes each request."""
+        for request_id, request in self._requests.items():
+            if request.offer is not None:  # the engine that waits for these pages must be told
+                request.abandon(Reason.HASHING)
+            elif request.saver is not None:
+                request.lose_blocks()
+                self.awaiting_keys.add(request_id)
+
+    def start_saving(self, prompt: Prompt, sources: BlockTable, saving: Saving) -> None:
+        """Save a request of `awaiting_keys` from its start. Call it until the request has left."""
+        # With a length that grows, each call would ask the node anew.
+        prompt = prompt._replace(num_tokens=prompt.num_prompt_tokens, handover=None)
+        request, inquiry = self._inquire(prompt)
+        if inquiry.hit(0, self._clock()) is None or prompt.id not in self.awaiting_keys:
+            return  # the answer has not come, or has told of an invalidation
+        self.awaiting_keys.remove(prompt.id)
+        inquiry.close()
+        request.inquiry, request.was_admitted = None, True
+        plan = request.plan_saves(inquiry, sources, saving, start=0, fork=0)
+        if plan is not None and self.standing.mode is not Mode.OFF:
+            cataloguing = partial(self._cataloguing, prompt.source, inquiry.chain)
+            request.saver = Saver(prompt.id, plan, self.ledger, None, cataloguing)
 
     def advance(self, request_id: str, num_tokens: int) -> None:
         """Once this step has run, so many tokens will have their final KV."""
@@ -177,11 +210,13 @@ class StoreScheduler:
 
     def preempt(self, request_id: str) -> None:
         """The request's blocks are no longer its own."""
+        self.awaiting_keys.discard(request_id)
         if (request := self._requests.get(request_id)) is not None:
             request.lose_blocks()
 
     def finish(self, request_id: str, num_tokens: int) -> None:
         """So many tokens have their final KV, and the engine is about to free the blocks."""
+        self.awaiting_keys.discard(request_id)
         if (request := self._requests.pop(request_id, None)) is not None:
             self._finish(request, num_tokens)
         # Whoever gets the response may ask the node about it next.
@@ -195,11 +230,15 @@ class StoreScheduler:
         request = self._requests.get(request_id)
         return (request and request.tiers) or {}
 
-    def stop_saving(self, request_id: str | None = None) -> None:
+    def stop_saving(self, request_id: str | None = None, reason: Reason = Reason.STALE) -> None:
         """The KV of this request, or of all that are under way, may not answer to its keys."""
+        if request_id is None:
+            self.awaiting_keys.clear()
+        else:
+            self.awaiting_keys.discard(request_id)
         for name in self._requests if request_id is None else [request_id]:
             if name in self._requests:
-                self._requests[name].abandon(Reason.STALE)
+                self._requests[name].abandon(reason)
 
     def withdraw_pages(self) -> None:
         """Routers are to forget all that they were told, and learn anew what is found."""
@@ -247,6 +286,7 @@ class StoreScheduler:
             elif self.standing.mode is Mode.OFF:
                 request.abandon(Reason.SWITCHED_OFF)
         if was_invalidated:
+            self.awaiting_keys.clear()
             self.withdraw_pages()
             self.on_invalidation()
 

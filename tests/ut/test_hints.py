@@ -39,7 +39,6 @@ def test_a_keep_is_seconds_or_a_duration(keep):
         {"keep": "9" * 100_000},
         {"last_turn": "yes"},
         {"kept": 1},
-        {1: 1},
         "keep",
     ],
     ids=lambda _: "",
@@ -56,6 +55,67 @@ def test_a_malformed_hint_is_counted_and_logged_once(payload, caplog):
 def test_a_doubtful_wish_not_to_be_stored_holds():
     for payload in ({"store": "false"}, {"store": False, "keep": 5}, {"store": False, "x": 1}):
         assert read((KEY, payload)) == (Hint(stores=False), 1)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ascend-store": {"store": False}},
+        {"ascend_store": {"Store": False}},
+        *({"AscendStore": {" STORE ": no}} for no in ("false", "No", 0, 0.0, "off", "?", [], {})),
+        *({"ascend store": {key: True}} for key in ("no_store", "doNotStore", "don't-save")),
+        *({"ascend_store": no} for no in (False, "off", "no-store", ["no_store"], "store=false")),
+        {"ascend_store": '{"store": false}'},
+        {"ascend_store": "{'store': False"},
+        {"ascend_store": {"stroe": False}},
+        {"ascend_store": {"hints": {"store": False}}},
+        {"ascend_store": {"store": True, "Store": False}},
+        {"ascend_store": {"secret": True}},
+        {"acsend_store": {"store": False}},
+        {"AscendPoolConnector": {"save": "no"}},
+        {"ascend_store.store": "false"},
+        {"x-ascend-store-no-store": 1},
+        {"kv_transfer_params": '{"ascend_store": {"store": false}}'},
+        {"kvTransferParams.ascendStore.store": 0},
+        {"store": False},
+        {"no_store": "yes"},
+        {"cache": False},
+        {"Cache-Control": "no-store"},
+        {"maxOffloadTokens": 0},
+        {"cache_salt": "mine"},
+        {**{f"key{i}": i for i in range(5000)}, "store": False},
+        {"ascend_store": "[" * 5000},
+    ],
+    ids=lambda fields: str(fields)[:60],
+)
+def test_a_wish_not_to_be_stored_holds_however_it_is_spelt(fields):
+    for place in (fields, {"kv_transfer_params": fields}):
+        counts = Counter()
+        assert HintReader(counts).read([], place) == Hint(stores=False)
+        assert counts == {"hints_honoured.no_store": 1}
+    if KEY in fields:
+        assert not read((KEY, fields[KEY]))[0].stores
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"ascend_store": {"store": yes}} for yes in (True, None, 1, "true")),
+        *({"ascend_store": hint} for hint in ({}, None, {"no_store": False}, {"lastTurn": False})),
+        {"ascend_store_handover": {"sender": "", "refusal": None, "num_tokens": 0}},
+        {"do_remote_decode": False, "remote_block_ids": [list(range(9999))], "remote_port": 0},
+        {"session_id": "no-store", "cache": "redis", "max_offload_tokens": -1},
+    ],
+    ids=lambda fields: str(fields)[:60],
+)
+def test_other_fields_do_not_stop_a_request_from_being_stored(fields):
+    assert HintReader(Counter()).read([], {"kv_transfer_params": fields}) is None
+
+
+def test_a_wish_not_to_be_stored_holds_in_an_action_that_is_refused():
+    wish = {"store": False}
+    for actions in ([(KEY, "2", wish)], [(KEY, "1", {})] * 16 + [(KEY, "1", wish)]):
+        assert HintReader(Counter()).read(actions) == Hint(stores=False)
 
 
 def test_a_release_undoes_the_retains_before_it():

@@ -19,6 +19,7 @@ from ascend_store.engines.vllm.groups import pooled_groups, why_backends_allow_n
 from ascend_store.engines.vllm.messages import Outcomes, Step
 from ascend_store.engines.vllm.options import check_backend, holding, read_options
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+from ascend_store.engines.vllm.siblings import Siblings, siblings_of
 from ascend_store.engines.vllm.upkeep import Upkeep
 from ascend_store.engines.vllm.versions import Ability, check_installed, has, release
 from ascend_store.engines.vllm.worker_side import WorkerSide, rpc_handshake
@@ -77,7 +78,9 @@ class AscendPoolConnector(AscendHooks, _Base):
         if obstacle:
             logger.warning("the pool is not used: %s", obstacle)
             return
-        # vLLM reads the policy right after this. vllm-ascend allows only `fail` with Mamba.
+        # vLLM reads the policy right after this. With Mamba, vllm-ascend allows only `fail`, since
+        # vLLM cannot resume such a model from a failed block. The pool fails a load as a whole,
+        # before its request has run, so `Release.adopt` recomputes it under either policy.
         fixed = current_platform.device_type == "npu" and vllm_config.model_config.is_hybrid
         transfer.kv_load_failure_policy = "fail" if fixed else self._settings.on_load_failure
         watch.on_handshake(self._shake_hands)
@@ -168,33 +171,33 @@ class AscendPoolConnector(AscendHooks, _Base):
         from vllm.v1.engine.core import EngineCoreProc
 
         in_process = not isinstance(core, EngineCoreProc)
+        side.store.hold_hits = (
+            self._settings.on_load_failure == "fail"
+            and not core.scheduler.recompute_kv_load_failures
+        )
         self._watch = watch.EngineWatch(core, side, self._position, in_process)
-        Upkeep(core, side, in_process, is_alone=core.scheduler.connector is self)
+        Upkeep(core, side, in_process)
         if core.scheduler.connector is self:
             # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
             # step is in flight. Our loads wait for the steps before them.
             core.scheduler.defer_block_free = False
         else:
             self._adopt_as_child(core, side)
-        side.store.hold_hits = not core.scheduler.recompute_kv_load_failures
         if side.store.hold_hits and self._options.loads:
             logger.warning(
-                "a failed load fails its request (kv_load_failure_policy is 'fail'), so %s",
+                "a failed load fails its request (on_load_failure is 'fail'), so %s",
                 holding(self._settings),
             )
 
     def _adopt_as_child(self, core: "EngineCore", side: SchedulerSide) -> None:
         with suppress(AttributeError):  # a parent of another kind
-            side.follows_another = (
-                release().get(core.scheduler.connector, "sub_connectors")[0] is not self
-            )
-        # A child has set the policy only on a copy of the config.
-        policy = "recompute" if core.scheduler.recompute_kv_load_failures else "fail"
-        if self._options.loads and policy != self._kv_transfer_config.kv_load_failure_policy:
+            children = release().get(core.scheduler.connector, "sub_connectors")
+            side.follows_another = children[0] is not self
+            side.invalidations.siblings = Siblings(siblings_of(self, core.scheduler.connector))
+        if self._settings.on_load_failure == "fail" and not side.store.hold_hits:
             logger.warning(
-                "the MultiConnector's own kv_load_failure_policy applies, which is %r; "
-                "a child's on_load_failure has no effect",
-                policy,
+                "on_load_failure has no effect, since the MultiConnector's own "
+                "kv_load_failure_policy is 'recompute'"
             )
 
     def on_new_request(self, request: "Request") -> None:

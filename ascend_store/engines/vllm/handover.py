@@ -11,12 +11,14 @@ from ascend_store.engines.patching import Call, wrap
 from ascend_store.scheduler import hints
 from ascend_store.scheduler.handover import Handovers, Offer, Position, Receipt, Wait
 from ascend_store.scheduler.ledger import Ledger
+from ascend_store.scheduler.no_store import forbids_storing
 
 if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
 
 KEY = "ascend_store_handover"
+MAX_OFFLOAD_TOKENS = "max_offload_tokens"
 Params = dict[str, object]
 _Id = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{32})?\Z")]
 _MAX_COUNT = (1 << 31) - 1
@@ -136,6 +138,8 @@ def answer(request: "Request", role: str, receipt: Receipt) -> Params | None:
     reply: Params = {"do_remote_prefill": True, "do_remote_decode": False}
     if hints.KEY in params:  # the proxy puts this reply in the place of all that its client sent
         reply[hints.KEY] = params[hints.KEY]
+    if forbids_storing({name: params[name] for name in params.keys() - {MAX_OFFLOAD_TOKENS}}):
+        reply[hints.KEY] = {"store": False}
     return reply | {KEY: receipt._asdict() | {"refusal": refusal}}
 
 
@@ -146,9 +150,14 @@ def _is_prefill(request: "Request", role: str) -> bool:
     return role != "kv_consumer" and said is True
 
 
+def is_remote_prefill(request: "Request") -> bool:
+    """Return whether a prefill engine has computed this request's prompt for it."""
+    return bool(params_of(request).get("do_remote_prefill"))
+
+
 def max_offload_tokens(request: "Request") -> int | None:
-    """vLLM's own connectors take this cap, and also ignore one that is no count."""
-    cap = params_of(request).get("max_offload_tokens")
+    """Return vLLM's own cap on the tokens that a request saves, if the request has a valid one."""
+    cap = params_of(request).get(MAX_OFFLOAD_TOKENS)
     return cap if type(cap) is int and cap >= 0 else None
 
 

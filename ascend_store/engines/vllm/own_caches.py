@@ -1,4 +1,4 @@
-"""What vLLM's own caches may still hold of earlier weights, or of invalidated pages."""
+"""What vLLM's own caches may still hold of earlier weights."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -21,12 +21,10 @@ class OwnCaches:
         self._has_kv = self._has_embeddings = False
         self._kv_is_stale = self._embeddings_are_stale = False
         self._stale_adapters: set[tuple[str, str]] = set()
-        self._weights_have_changed = self._has_loaded_kv = False
-        self.has_invalidated_kv = False
+        self._weights_have_changed = False
 
-    def admit(self, request: "Request", caches_a_load: bool) -> None:
+    def admit(self, request: "Request") -> None:
         self._has_kv = True
-        self._has_loaded_kv |= caches_a_load
         self._has_embeddings |= bool(request.mm_features)
 
     def taint(self, request: "Request", has_own_hit: bool, has_foreign_hit: bool) -> bool:
@@ -50,15 +48,6 @@ class OwnCaches:
         self._embeddings_are_stale |= self._has_embeddings
         self._weights_have_changed = True
 
-    def pages_were_invalidated(self) -> None:
-        """What the engine computed from tokens alone is as good as what it would compute anew."""
-        if self._has_loaded_kv and not self.has_invalidated_kv:
-            logger.warning(
-                "the pool's pages were invalidated, and the engine's prefix cache has some of "
-                "them, so it will be reset. Until then, requests that hit it go unsaved"
-            )
-            self._kv_is_stale = self.has_invalidated_kv = True
-
     def adapter_changed(self, lora: "LoRARequest") -> None:
         if len(self._stale_adapters) < _MAX_ADAPTERS:
             self._stale_adapters.add(release().hashed_name(lora))
@@ -66,7 +55,7 @@ class OwnCaches:
             self._kv_is_stale = True
 
     def prefix_cache_was_reset(self) -> None:
-        self._has_kv = self._kv_is_stale = self._has_loaded_kv = self.has_invalidated_kv = False
+        self._has_kv = self._kv_is_stale = False
         self._stale_adapters.clear()
 
     def encoder_cache_was_reset(self) -> None:

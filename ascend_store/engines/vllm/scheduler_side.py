@@ -12,22 +12,29 @@ from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.hints import Hint
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
+from ascend_store.core.reasons import Reason
 from ascend_store.core.shards import ShardMap
 from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.command_line import served_names
 from ascend_store.engines.vllm.groups import Pooled
-from ascend_store.engines.vllm.handover import Exchange, Params, max_offload_tokens
+from ascend_store.engines.vllm.handover import (
+    Exchange,
+    Params,
+    is_remote_prefill,
+    max_offload_tokens,
+)
 from ascend_store.engines.vllm.identity import engine_fields, hashing
+from ascend_store.engines.vllm.invalidation import Invalidations
 from ascend_store.engines.vllm.messages import Handshake, Step
 from ascend_store.engines.vllm.options import Options
 from ascend_store.engines.vllm.parallel import context_of, engine_name, public_name
+from ascend_store.engines.vllm.request_hints import read_hint
 from ascend_store.engines.vllm.scopes import Scopes
 from ascend_store.engines.vllm.versions import Ability, has, release
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.scheduler.catalog import Catalog
 from ascend_store.scheduler.handover import Handovers, Wait
-from ascend_store.scheduler.hints import KEY, RELEASE, RETAIN, Action
 from ascend_store.scheduler.request import Prompt
 from ascend_store.scheduler.saves import Saving
 from ascend_store.scheduler.store_scheduler import StoreScheduler
@@ -41,6 +48,8 @@ if TYPE_CHECKING:
     from ascend_store.engines.vllm.events import Events
 
 _STATS_INTERVAL_S = 1.0
+_YIELD_S = 0.001
+"""An engine that spins through empty steps would keep the GIL from the threads that hash."""
 
 
 class SchedulerSide:
@@ -89,14 +98,15 @@ class SchedulerSide:
         layers = {name: fields for rank in ranks for name, fields in rank.layers.items()}
         fields = engine_fields(config, layers) | ranks[-1].model  # the last stage has the drafter
         self.scopes = Scopes(config, options.settings, self.store, fields, announce)
-        # `EngineWatch` sets these three, which need the engine itself.
+        # `EngineWatch` sets these four, which need the engine itself.
         self.check_weights: Callable[[], None] = lambda: None
+        self.poll_digests: Callable[[], None] = lambda: None
         self.unreserve: Callable[[Request], None] = lambda request: None
         self.undo_load: Callable[[Request], None] = lambda request: None
 
-        self.store.on_invalidation = self._disown_loads
-        self._caches_loads = bool(manager.enable_caching)
-        self._pauses_admission = False
+        self.invalidations = Invalidations(
+            core.scheduler, self.store, self._pool, self.scopes.own_caches
+        )
         self._loads, self._saving = options.loads, options.saving
         self.follows_another = False
         """In a MultiConnector, where the first child with a hit serves the request."""
@@ -113,7 +123,8 @@ class SchedulerSide:
         self._requests: dict[str, Request] = {}
         self._num_local: dict[str, int] = {}  # from a match until the request's first step
         self._matched: set[str] = set()  # in this step
-        self._bypassed: set[str] = set()
+        self._bypassed: dict[str, Reason] = {}
+        self._awaits_digest = False  # whether a request was held back for one in this step
         self._hints: dict[str, Hint | None] = {}
         self.loaded: WeakSet[Request] = WeakSet()
         """Requests that have blocks for a load of ours, and have yet to run."""
@@ -122,14 +133,13 @@ class SchedulerSide:
 
     def may_load(self, request: "Request") -> bool:
         # The child before us brings all of that prompt, and should not wait for our hit.
-        handed_over = self.follows_another and (request.kv_transfer_params or {}).get(
-            "do_remote_prefill"
-        )
+        handed_over = self.follows_another and is_remote_prefill(request)
         skips = release().get(request, "skip_reading_external_kv")
         return self._loads and not skips and not handed_over
 
     def on_new_request(self, request: "Request") -> None:
         self._requests[request.request_id] = request
+        self._note_media(request)
         if (prompt := self._prompt(request)) is not None:
             self.store.arrive(prompt)
 
@@ -138,6 +148,7 @@ class SchedulerSide:
         self._requests[request.request_id] = request
         self._num_local[request.request_id] = num_local
         self._matched.add(request.request_id)
+        self.invalidations.start_afresh(request)
         if request in self.loaded:
             # Its load was undone, yet vLLM keeps blocks reserved for it, and has it ahead of the
             # requests that hold some. Short of blocks, each would wait for the other for ever.
@@ -146,12 +157,19 @@ class SchedulerSide:
             self.unreserve(request)
             release().heed_connector_again(request)
             return None
+        self._note_media(request)  # a streaming session gains items
         if (prompt := self._prompt(request)) is None:
             self.store.finish(request.request_id, 0)
-            self._bypassed.add(request.request_id)
-            return 0
-        self._bypassed.discard(request.request_id)
-        if (match := self.store.match(prompt, num_local)) is None or self._pauses_admission:
+            is_pending = self.scopes.is_pending(request)
+            if is_pending and self.scopes.should_wait(request):
+                self._awaits_digest = True
+                return None
+            self._close_wait(request)
+            self._bypassed[request.request_id] = Reason.HASHING if is_pending else Reason.BYPASSED
+            return None if self.invalidations.holds_back_requests else 0
+        self._bypassed.pop(request.request_id, None)
+        match = self.store.match(prompt, num_local)
+        if match is None or self.invalidations.holds_back_requests:
             return None
         if self._has_states and self._saving.prompt:
             # vLLM ends a chunk there, which is the only way to get a state in mid-prompt.
@@ -163,12 +181,14 @@ class SchedulerSide:
     def admit(self, request: "Request", num_external: int) -> None:
         request_id = request.request_id
         num_local = self._num_local.get(request_id, 0)
-        if request_id in self._bypassed:
-            self._bypassed.remove(request_id)
-            self.store.bypass(request_id, request.num_tokens, num_local, self._hint(request))
+        if (reason := self._bypassed.pop(request_id, None)) is not None:
+            hint = self._hint(request)
+            self.store.bypass(request_id, request.num_tokens, num_local, hint, reason)
+        else:
+            self.invalidations.has_used_pool = True
         if num_external:
             self.loaded.add(request)
-        self.scopes.own_caches.admit(request, self._caches_loads and num_external > 0)
+        self.scopes.own_caches.admit(request)
         self.store.admit(
             request_id,
             num_external,
@@ -181,11 +201,14 @@ class SchedulerSide:
     def step(self, output: "SchedulerOutput") -> Step:
         if self._exchange is not None:
             self._exchange.step()
-        scheduled, self._pauses_admission = output.num_scheduled_tokens, False
+        scheduled = output.num_scheduled_tokens
         if scheduled:
             self.check_weights()
         elif len(self.loaded) > 1 and not len(self.store.ledger):
             self._break_deadlock()
+        if self._awaits_digest and not scheduled:
+            time.sleep(_YIELD_S)
+        self._awaits_digest = False
         for request_id in output.preempted_req_ids or ():
             if request_id not in self._num_local:  # after a reset it may be back already
                 self.store.preempt(request_id)
@@ -197,6 +220,8 @@ class SchedulerSide:
                 request = self._requests[request_id]
                 # Scheduled tokens past the request's own are drafts, or samples yet to come.
                 end = min(request.num_computed_tokens + num_tokens, request.num_tokens)
+                if request_id in self.store.awaiting_keys:
+                    self._start_saving(request)
                 self.store.advance(request_id, end)
         idle = self._may_wait and not scheduled and self.store.ledger.num_loads > 0
         idle = idle and not any(map(self._is_under_way, self._requests.values()))
@@ -209,7 +234,7 @@ class SchedulerSide:
         self._requests.pop(request.request_id, None)
         self._num_local.pop(request.request_id, None)
         self._hints.pop(request.request_id, None)
-        self._bypassed.discard(request.request_id)
+        self._bypassed.pop(request.request_id, None)
         return self._exchange.finish(request) if self._exchange else None
 
     def dropped(self, request_id: str) -> None:
@@ -234,9 +259,11 @@ class SchedulerSide:
         return self.events.take()
 
     def keep_in_touch(self) -> None:
+        self.poll_digests()
+        self.scopes.namespace()  # which tells the node, once the digests have come
         self._pool.attach()
         self.store.keep_in_touch()
-        self._pauses_admission = False
+        self.invalidations.apply()
 
     def drop_adapter(self, number: int) -> None:
         """Requests under way with this adapter go on with whatever the workers load next."""
@@ -248,11 +275,6 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._pool.close()
-
-    def _disown_loads(self) -> None:
-        """Let a step pass, after which an engine that runs nothing can reset its cache."""
-        self.scopes.own_caches.pages_were_invalidated()
-        self._pauses_admission = self.scopes.own_caches.has_invalidated_kv
 
     def _break_deadlock(self) -> None:
         """vLLM reserves too little for the windows of a loaded request's first step, and cannot
@@ -277,10 +299,16 @@ class SchedulerSide:
         lora = request.lora_request
         if lora is not None and has(Ability.ADAPTERS) and lora.load_inplace:
             self.drop_adapter(lora.lora_int_id)
-            self.scopes.adapters.content(lora)
+            self.scopes.adapters.loaded(lora, time.time_ns())
+        if self.invalidations.is_outdated(request):
+            self.store.stop_saving(request.request_id, Reason.INVALIDATED)
         num_local = self._num_local.pop(request.request_id, None)
         if num_local is None:
-            return  # a streaming session goes on
+            # A streaming session goes on, perhaps with more media.
+            self._note_media(request)
+            if self._max_tokens(request) is not None:
+                self.store.stop_saving(request.request_id, Reason.MEDIA_UUID)
+            return
         start, alignment = request.num_computed_tokens, self.store.spec.alignment
         # We are told of the engine's own hit only in whole blocks.
         own_hit = bool(num_local or start % alignment)
@@ -289,6 +317,9 @@ class SchedulerSide:
         # Of another connector's load within this step, a failure is told only afterwards.
         unconfirmed = start > num_local and request.request_id in self._matched
         unconfirmed = unconfirmed and release().get(output, "has_sync_kv_loads")
+        # Until an adapter's digest is known, nobody can tell which content left that hit.
+        if own_hit and lora is not None and request.request_id in self.store.awaiting_keys:
+            unconfirmed = True
         if self.scopes.own_caches.taint(request, own_hit, foreign_hit) or unconfirmed:
             self.store.stop_saving(request.request_id)
 
@@ -296,37 +327,59 @@ class SchedulerSide:
         may_load = self.may_load(request)
         handover = self._exchange.part(request) if self._exchange else None
         if not (may_load or any(self._saving)) or (scope := self.scopes.of(request)) is None:
-            if isinstance(handover, Wait):
-                handover.close()
             return None
+        hashes = release().block_hashes(request, self.store.spec.lookahead)
+        if (max_tokens := self._max_tokens(request)) is not None:
+            hashes = hashes[: max_tokens // self.store.spec.hash_block_size]
         return Prompt(
             request.request_id,
             scope,
-            release().block_hashes(request, self.store.spec.lookahead),
+            hashes,
             request.num_tokens,
             request.num_prompt_tokens,
             may_load,
             request if self.events else None,
             self._hint(request),
             handover,
+            cut_by=None if max_tokens is None else Reason.MEDIA_UUID,
         )
 
+    def _close_wait(self, request: "Request") -> None:
+        if self._exchange and isinstance(handover := self._exchange.part(request), Wait):
+            handover.close()
+
+    def _start_saving(self, request: "Request") -> None:
+        """Save a request that began before its digest was known, if that is known by now."""
+        if self.invalidations.is_outdated(request):
+            self.store.stop_saving(request.request_id, Reason.INVALIDATED)
+        elif (prompt := self._prompt(request)) is not None:
+            self.invalidations.has_used_pool = True
+            sources = partial(self.blocks.sources, request)
+            self.store.start_saving(prompt, sources, self._saving_of(request))
+        elif not self.scopes.is_pending(request):
+            self.store.stop_saving(request.request_id)
+
+    def _note_media(self, request: "Request") -> None:
+        """An item that a client has named may reach running requests through vLLM's caches."""
+        if self.scopes.media.note(request):
+            for other in self._requests.values():
+                if other is not request and self.scopes.media.shares_an_asserted_item(other):
+                    self.store.stop_saving(other.request_id, Reason.MEDIA_UUID)
+
+    def _max_tokens(self, request: "Request") -> int | None:
+        """Return how many of the request's tokens the pool may hold, or None if it may hold all."""
+        start = self.scopes.media.first_untrusted_token(request)
+        # A drafter's KV for a token depends on the tokens just after it.
+        return None if start is None else max(0, start - self.store.spec.lookahead)
+
     def _saving_of(self, request: "Request") -> Saving:
-        cap = max_offload_tokens(request)
+        caps = (max_offload_tokens(request), self._max_tokens(request))
+        cap = min((cap for cap in caps if cap is not None), default=None)
         if cap is None or not any(self._saving):
             return self._saving
         return self._saving._replace(max_tokens=cap) if cap else Saving(False, False)
 
     def _hint(self, request: "Request") -> Hint | None:
-        params, envelope = request.kv_transfer_params, release().get(request, "kv_hints")
-        if not params and envelope is None:
-            return None
         if request.request_id not in self._hints:
-            actions: list[Action] = []
-            if isinstance(params, dict) and params.get(KEY) is not None:
-                actions.append((KEY, "1", params[KEY]))
-            for action in envelope.actions if envelope is not None else ():
-                if action.action_type in (KEY, RETAIN, RELEASE):
-                    actions.append((action.action_type, action.action_version, action.payload))
-            self._hints[request.request_id] = self.store.hints.read(actions)
+            self._hints[request.request_id] = read_hint(request, self.store.hints)
         return self._hints[request.request_id]

@@ -189,7 +189,7 @@ def generate(llm, prompt):
 
 
 def test_a_failed_load_never_reaches_an_answer(deployment):
-    """The request is recomputed. For a hybrid vllm-ascend forbids that, so it ends in an error."""
+    """The request is recomputed, also for a hybrid, for which the engine's policy is `fail`."""
     node, reader = deployment.node, deployment.reader
     for group in {0, NUM_GROUPS[deployment.name] - 1}:  # a hybrid's groups are of two kinds
         prompt = tokens(300, f"failed load {group}")
@@ -198,7 +198,7 @@ def test_a_failed_load_never_reaches_an_answer(deployment):
         failed_tokens = node.count("tokens_missed.copy_failed") + 256
         with faulty_loads(reader, group, load_garbage_and_fail):
             outcome = reader.call(generate, prompt)
-        assert outcome == (("error", []) if deployment.name == HYBRID else ("length", cold.tokens))
+        assert outcome == ("length", cold.tokens)
         eventually(lambda n=failed_tokens: node.count("tokens_missed.copy_failed") == n)
 
         # The engine serves on, and has kept none of the garbage in its own cache.

@@ -68,10 +68,24 @@ def begin(llm, prompt, max_tokens):
 def finish(llm):
     while llm.llm_engine.has_unfinished_requests():
         results = llm.llm_engine.step()
-    (output,) = results[-1].outputs
+    return answer_of(results[-1])
+
+
+def finish_beside(llm, prompt):
+    """Add a request beside the running one. Return its cached tokens, and the other's answer."""
+    params = SamplingParams(max_tokens=1, detokenize=False)
+    llm.llm_engine.add_request("later", {"prompt_token_ids": prompt}, params)
+    results = {}
+    while llm.llm_engine.has_unfinished_requests():
+        results |= {result.request_id: result for result in llm.llm_engine.step()}
+    return results["later"].num_cached_tokens, answer_of(results["running"])
+
+
+def answer_of(result):
+    (output,) = result.outputs
     steps = zip(output.token_ids, output.logprobs, strict=True)
     logprobs = [step[token].logprob for token, step in steps]
-    return Answer(results[-1].num_cached_tokens, list(output.token_ids), logprobs)
+    return Answer(result.num_cached_tokens, list(output.token_ids), logprobs)
 
 
 def test_the_engines_run_as_in_production(site, request):
@@ -128,19 +142,16 @@ def test_a_forced_reset_sends_a_running_request_back_through_the_pool(site):
     assert len(answer.tokens) == 24 and site.is_right(prompt, answer)
 
 
-def test_an_engine_serves_on_when_pages_that_it_loaded_are_invalidated(site):
+def test_a_busy_engine_serves_on_and_hits_nothing_from_before_an_invalidation(site):
     prompt, own_hit = stored(site)
     assert site.second.ask(prompt, max_tokens=4) == own_hit
     on_workers(site.second, delay_next_save)
     with client(site.node) as admin:
         site.second.call(begin, running := new_prompt(300), 24)
         admin.invalidate(model="tiny")
-    assert site.is_right(running, site.second.call(finish))
-
-    # Once it has heard, it empties its own cache too.
-    eventually(lambda: "so it will be reset" in site.second.log())
-    answer = site.second.ask(prompt, max_tokens=4)
-    assert answer.cached == 0 and site.is_right(prompt, answer)
+    cached, answer = site.second.call(finish_beside, prompt)
+    assert cached == 0 and site.is_right(running, answer)
+    assert site.second.ask(running + answer.tokens, max_tokens=1).cached == 0
     site.second.forget()
     assert site.first.ask(prompt, max_tokens=4) == own_hit
 

@@ -44,7 +44,13 @@ def check(engine, node, admin):
     assert ask(turn + tokens(200, 13), {"last_turn": True}).cached == 256
     for hint in ({"keep": "soon"}, {"keep": -1}, [1]):
         assert ask(turn, hint).cached == 256
-    counts = {"keep": 1, "no_store": 1, "last_turn": 1, "malformed": 3}
+    for extra in (
+        {"kv_transfer_params": {"ascend-store": {"store": False}}},
+        {"ascend_store.store": 0},  # as vllm_xargs delivers it
+    ):
+        engine.ask(turn + tokens(200, 16), extra_args=extra)
+        engine.forget()
+    counts = {"keep": 1, "no_store": 3, "last_turn": 1, "malformed": 3}
     await_counts(**counts)
     assert node.count("pages_stored") == stored
     assert engine.log().count("a malformed hint") == 2
@@ -57,6 +63,6 @@ def check(engine, node, admin):
     await_pages(4)
     actions = {"cpu.release": lease, "ascend_store": {"store": False}}
     engine.call(_with_actions, tokens(300, 15), actions)
-    await_counts(**counts | {"keep": 2, "no_store": 2, "release": 1})
+    await_counts(**counts | {"keep": 2, "no_store": 4, "release": 1})
     await_pages(2)
     assert node.count("pages_stored") == stored + 2

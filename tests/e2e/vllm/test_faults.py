@@ -1,5 +1,6 @@
 """The real engine, with a pool that fails."""
 
+import psutil
 import pytest
 
 from ascend_store.pool import control
@@ -97,12 +98,28 @@ def test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(start, nod
     assert node.status()["leased_bytes"] == 0
 
 
-def test_a_multiconnectors_child_holds_its_hits(start, node):
-    children = {"connectors": [connector(node.dir, lookup_timeout=10)]}
+def kill_node_before_the_load(llm, pid):
+    """The scheduler has its hit by the time a worker is handed the job."""
+    from ascend_store.worker.worker import Worker
+
+    def submit(self, jobs, cache, submit=Worker.submit):
+        jobs = list(jobs)
+        if any(job.is_load for job in jobs):
+            Worker.submit = submit
+            node = psutil.Process(pid)
+            node.kill()
+            eventually(lambda: node.status() == psutil.STATUS_ZOMBIE and node.num_threads() == 1)
+        submit(self, jobs, cache)
+
+    Worker.submit = submit
+
+
+def test_in_a_multiconnector_a_node_that_dies_between_lookup_and_load_fails_no_request(start, node):
+    children = {"connectors": [connector(node.dir, lookup_timeout=10, autostart=False)]}
     parent = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
-    writer = start("qwen3next")
-    reader = start("qwen3next", transfer=parent | {"kv_connector_extra_config": children})
-    writer.ask(tokens(600))
-    assert reader.ask(tokens(600)) == writer.ask(tokens(600))
-    assert "reported only once the node holds" in reader.log()
-    eventually(lambda: node.status()["leased_bytes"] == 0)
+    engine = start("qwen3next", transfer=parent | {"kv_connector_extra_config": children})
+    cold = engine.ask(tokens(600))
+    engine.forget()
+    engine.call(kill_node_before_the_load, node.process.pid)
+    assert engine.ask(tokens(600)) == cold
+    assert "failed: node_down" in engine.log()

@@ -379,9 +379,7 @@ def test_h5_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):
 def test_where_a_failed_load_is_fatal_a_hit_is_held_first(stand_in, nodes, gate, said, how):
     nodes.serve(memory="1MiB")
     writer = stand_in([full()])
-    ours = connector(
-        nodes.dir, lookup_timeout=10, on_load_failure="fail" if how == "setting" else None
-    )
+    ours = connector(nodes.dir, lookup_timeout=10, on_load_failure="fail")
     parent = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
     parent["kv_connector_extra_config"] = {"connectors": [ours]}
     assert "reported only once the node holds" not in said()
@@ -410,14 +408,14 @@ def test_vllm_ascend_keeps_its_policy_for_a_mamba_model(stand_in, node, model, s
     assert stand_in([full()]).scheduler.recompute_kv_load_failures
     hybrid = stand_in([full(), mamba()], model=model("qwen3next"))
     assert not hybrid.scheduler.recompute_kv_load_failures
-    assert "reported only once the node holds" in said()
+    assert "reported only once the node holds" not in said()  # the pool's loads are recomputed
 
 
 @pytest.mark.parametrize("name", ["full", "full+window", "full+mamba"])
 def test_max_offload_tokens_caps_what_a_request_saves(stand_in, node, name):
     writer, reader = stand_in(MODELS[name]), stand_in(MODELS[name])
     in_output = 592 if "mamba" in name else 608  # that state is gone by the turn's end
-    cases = [(0, 0), (300, 288), (610, in_output), (-1, 624), (True, 624)]
+    cases = [(0, 0), (300, 288), (610, in_output), (-1, 624), (True, 0), ("0", 0)]
     for seed, (cap, hit) in enumerate(cases):
         extra = {"kv_transfer_params": {"max_offload_tokens": cap}}
         params = SamplingParams(max_tokens=40, ignore_eos=True, extra_args=extra)

@@ -15,7 +15,6 @@ from ascend_store import Group, Kind
 from ascend_store.client import Prompt, pb
 from ascend_store.core.hashing import Hashing, block_hashes
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.vllm import upkeep
 from ascend_store.engines.vllm.parallel import public_name
 from ascend_store.engines.vllm.versions import release
 from tests.admin import client, refused
@@ -133,42 +132,6 @@ def test_tenants_share_nothing_and_each_hit_is_credited_to_its_tier(stand_in, no
     blue.run()
     counts = connector._scheduler.store.totals()
     assert (counts["tokens_hit.memory"], counts["tokens_hit.disk"]) == (256, 256 + 432)
-
-
-@pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
-def test_a_busy_engine_saves_nothing_that_rests_on_invalidated_pages(
-    stand_in, node, monkeypatch, overlap
-):
-    from tests.e2e.vllm.stand_in import full, window
-
-    engine = stand_in([full(), window(64)], overlap=overlap, served_model_name="tiny")
-    store = engine.scheduler.connector._scheduler.store
-
-    def run(until):
-        engine.run(lambda: engine.post_step(False) or until())
-
-    monkeypatch.setattr(upkeep, "LULL_TIMEOUT_S", 1e9)
-    engine.ask(tokens(300))
-    assert engine.reset_prefix_cache()
-    with client(node) as admin:
-        eventually(lambda: located(admin, "tiny", tokens(300)) == 288)
-        running = engine.add(tokens(300), 300)
-        run(lambda: running.num_output_tokens > 1)
-        assert running.cached == 288
-        admin.invalidate(model="tiny")
-        tainted = engine.add(tokens(400), 1)
-        run(tainted.is_finished)
-        assert tainted.cached >= 288
-        assert store.totals()["saves_dropped.invalidated"] >= 1
-        assert store.totals()["saves_dropped.stale"] == 1
-        assert located(admin, "tiny", tokens(400)) == 0
-
-        monkeypatch.setattr(upkeep, "LULL_TIMEOUT_S", 0)
-        run(running.is_finished)
-        engine.run()
-        assert (running.num_preemptions, running.num_output_tokens) == (1, 300)
-        eventually(lambda: located(admin, "tiny", list(running.all_token_ids)) == 592)
-    engine.assert_nothing_held()
 
 
 def test_s7_an_index_rebuilt_from_the_events_agrees_with_lookup(stand_in, node):

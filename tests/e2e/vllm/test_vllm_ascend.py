@@ -333,12 +333,17 @@ def test_only_a_child_that_never_loads_lets_local_hits_diverge(stand_in, node):
 
 
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
-def test_a_childs_failed_load_follows_the_parents_policy(stand_in, node, said, policy):
+@pytest.mark.parametrize("setting", [None, "fail"])
+def test_a_childs_failed_load_is_recomputed_unless_both_say_fail(
+    stand_in, node, said, policy, setting
+):
     groups = [full(), mamba()]
     stand_in(groups).ask(tokens(500))
-    transfer = multi(sibling(), old(node), kv_load_failure_policy=policy)
+    transfer = multi(sibling(), old(node, on_load_failure=setting), kv_load_failure_policy=policy)
     reader = stand_in(groups, transfer=transfer)
-    assert ("on_load_failure has no effect" in said()) is (policy == "fail")
+    assert ("on_load_failure has no effect" in said()) is (
+        (policy, setting) == ("recompute", "fail")
+    )
 
     def broken(*args):
         raise RuntimeError("the copy failed")
@@ -346,6 +351,26 @@ def test_a_childs_failed_load_follows_the_parents_policy(stand_in, node, said, p
     reader.workers[0].connector.sub_connectors[1]._worker._cache.device.load = broken
     request = reader.add(tokens(500))
     reader.run()
-    assert request.num_output_tokens == (4 if policy == "recompute" else 0)
+    assert request.num_output_tokens == (0 if policy == setting == "fail" else 4)
     reader.assert_nothing_held()
     eventually(lambda: node.count("tokens_missed.copy_failed") == 496)
+
+
+class FailingSibling(Sibling):
+    """It has a hit for every request, and every load of it fails."""
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        return 16, True
+
+    def get_transfer_results(self, finished_req_ids):
+        return base.KVConnectorTransferResults(finished_recving={"r0"}, failed_recving={"r0"})
+
+
+def test_a_siblings_failed_load_still_follows_the_parents_policy(stand_in, node):
+    failing = sibling() | {"kv_connector": "FailingSibling"}
+    engine = stand_in([full()], transfer=multi(failing, old(node)))
+    request = engine.add(tokens(500))
+    while request.status.name != "WAITING_FOR_REMOTE_KVS":
+        step = engine.scheduler.schedule()
+    engine.scheduler.update_from_output(step, engine.model_executor.execute_model(step).result())
+    assert request.status.name == "FINISHED_ERROR"

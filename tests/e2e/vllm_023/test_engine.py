@@ -212,7 +212,7 @@ def test_w2_adapters_of_one_name_are_told_apart(start, node, tmp_path):
     assert engine.ask(tokens(300), lora=loras[0]) == own_hit
 
 
-def test_children_of_a_multiconnector_share_its_policy(start, node):
+def test_a_multiconnectors_children_hit_and_recompute_their_failed_loads(start, node):
     def fail(llm):
         llm.collective_rpc(fail_loads, args=(0, 1))
         add(llm, "r", tokens(700))
@@ -232,7 +232,7 @@ def test_children_of_a_multiconnector_share_its_policy(start, node):
     assert engine.ask(tokens(700)) == own_hit
     assert engine.call(hits) == [640]
     engine.forget()
-    assert engine.call(fail) == "error"
+    assert engine.call(fail) == "length"
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 

@@ -20,6 +20,7 @@ class Ability(Enum):
     HEADS_ACROSS_TP_SIZES = "attention pages are shared only between engines of one TP size"
     HIT_SOURCES = "vLLM's counts by source do not name the pool's tiers"
     KV_EVENTS = "the pool publishes no KV events"
+    MEDIA = "requests use the pool only up to their first media item"
     METRICS = "the connector adds nothing to vLLM's metrics"
     STATES_ACROSS_TP_SIZES = "Mamba states are shared only between engines of one TP size"
     WEIGHT_VERSIONS = "after an update of its weights, the engine's pages stay private"
@@ -45,6 +46,9 @@ CACHE = "vllm.v1.kv_cache_interface"
 
 REQUIRED: Needs = (
     ("vllm", "__version__"),
+    ("vllm.config:ModelConfig", "trust_remote_code"),
+    ("vllm.multimodal.inputs:MultiModalFeatureSpec", "mm_position"),
+    ("vllm.multimodal.inputs:PlaceholderRange", "offset"),
     # The connector's interface. `check_hooks` compares the signatures of the hooks.
     (f"{_CONNECTORS}.factory:KVConnectorFactory", "register_connector(name, module_path, ...)"),
     (_BASE, "KVConnectorMetadata KVConnectorWorkerMetadata SupportsHMA"),
@@ -68,18 +72,21 @@ REQUIRED: Needs = (
     ("vllm.v1.worker.worker_base:WorkerBase", "get_model() vllm_config"),
     # The scheduler, its requests and its blocks.
     (_SCHEDULER, "connector requests running kv_cache_manager has_unfinished_requests()"),
-    (_SCHEDULER, "recompute_kv_load_failures failed_recving_kv_req_ids"),
+    (_SCHEDULER, "recompute_kv_load_failures failed_recving_kv_req_ids schedule(...)"),
     (f"{_OUTPUT}:SchedulerOutput", "preempted_req_ids num_scheduled_tokens scheduled_new_reqs"),
     (f"{_OUTPUT}:NewRequestData", "req_id"),
     (_REQUEST, "request_id status block_hashes mm_features lora_request kv_transfer_params"),
     (_REQUEST, "num_tokens num_prompt_tokens num_computed_tokens num_preemptions"),
-    (_REQUEST, "max_tokens pooling_params"),
+    (_REQUEST, "max_tokens pooling_params sampling_params"),
+    ("vllm:SamplingParams", "extra_args"),
+    ("vllm:PoolingParams", "extra_kwargs"),
     (_STATUS, "WAITING WAITING_FOR_REMOTE_KVS RUNNING PREEMPTED"),
     (_STATUS, "FINISHED_STOPPED FINISHED_LENGTH_CAPPED"),
     (_MANAGER, "block_pool coordinator enable_caching free(request)"),
     ("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator", "single_type_managers"),
     (f"{_MANAGERS}:SingleTypeKVCacheManager", "req_to_blocks"),
     (_BLOCK_POOL, "blocks num_gpu_blocks free_blocks(ordered_blocks) touch(blocks)"),
+    (_BLOCK_POOL, "evict_blocks(block_ids) get_cached_block(...) cache_full_blocks(request, ...)"),
     (f"{_CACHE_UTILS}:KVCacheBlock", "block_id ref_cnt block_hash"),
     (_CACHE_UTILS, "hash_block_tokens(hash_function, parent_block_hash, curr_block_token_ids)"),
     ("vllm.utils.hashing", "get_hash_fn_by_name(hash_fn_name)"),
@@ -122,6 +129,8 @@ SINCE_0_35: Needs = (
     (_CONNECTOR, "unregister_kv_caches kv_cache_access(kv_transfer_config)"),
     (_MULTI, "sub_connectors"),
     (_SCHEDULER, "_unreserve_parked(request) _refresh_queued_workload(request) defer_block_free"),
+    (_SCHEDULER, "_handle_failed_recving(failed_req_ids)"),
+    (_BLOCK_POOL, "cache_partial_block(request, ...)"),
     (f"{_OUTPUT}:SchedulerOutput", "has_sync_kv_loads"),
     (_REQUEST, "num_in_flight_tokens skip_reading_external_kv shared_prefix_boundary"),
     # A hint may forbid storing a prompt, so the pool cannot do without reading them.
@@ -153,7 +162,7 @@ IN_0_23: Needs = (
     ("vllm.v1.engine:EngineCoreOutput", "request_id new_token_ids finish_reason"),
     ("vllm.v1.engine:EngineCoreOutputs", "outputs scheduler_stats"),
     ("vllm.v1.metrics.stats:SchedulerStats", "kv_connector_stats"),
-    (_SCHEDULER, "schedule(...) update_from_output(...) has_finished_requests(...)"),
+    (_SCHEDULER, "update_from_output(...) has_finished_requests(...)"),
     (_SCHEDULER, "_select_waiting_queue_for_scheduling(...) _inflight_prefills"),
     (_SCHEDULER, "waiting skipped_waiting finished_recving_kv_req_ids"),
     (_SCHEDULER, "finish_requests(request_ids, finished_status)"),
@@ -217,6 +226,13 @@ OPTIONAL: dict[Ability, Needs] = {
             "kv_cache_spec_sliding_window=)",
         ),
     ),
+    Ability.MEDIA: (
+        ("vllm.multimodal.processing.inputs:ProcessorInputs", "get_mm_hashes mm_uuid_items"),
+        ("vllm.v1.engine.input_processor:InputProcessor", "process_inputs"),
+        ("vllm.v1.engine:EngineCoreRequest", "mm_features trace_headers"),
+        ("vllm.multimodal.inputs:MultiModalFeatureSpec", "identifier mm_hash"),
+        (_REQUEST, "trace_headers"),
+    ),
     Ability.METRICS: (
         (f"{_CONNECTORS}.v1.metrics:KVConnectorStats", "data"),
         (f"{_CONNECTORS}.v1.metrics:KVConnectorPromMetrics", "_counter_cls _labelnames"),
@@ -239,6 +255,7 @@ OPTIONAL_SINCE_0_35: dict[Ability, Needs] = {
         (_CACHE_UTILS, "to_event_extra_keys(...)"),
         (f"{_EVENTS}:BlockStored", "lookahead_token_ids"),
     ),
+    Ability.MEDIA: (),
     Ability.METRICS: (),
     Ability.WEIGHT_VERSIONS: ((_CORE, "set_weight_version(weight_version, ...)"),),
 }
@@ -253,5 +270,6 @@ OPTIONAL_IN_0_23: dict[Ability, Needs] = {
     Ability.HASHES_FROM_TOKENS: (),
     Ability.HEADS_ACROSS_TP_SIZES: (),
     Ability.KV_EVENTS: ((_CACHE_UTILS, "generate_block_hash_extra_keys(request, ...)"),),
+    Ability.MEDIA: (),
     Ability.METRICS: (),
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ascend_store.engines.installed import Needs
-from ascend_store.engines.patching import Call
+from ascend_store.engines.patching import Call, wrap
 from ascend_store.engines.vllm.versions import interface
 from ascend_store.engines.vllm.versions.interface import Ability
 
@@ -42,6 +42,9 @@ class Release:
         ),
     }
     """What each ability needs beyond `interface.OPTIONAL`. One that is not here is unavailable."""
+
+    caching_methods: ClassVar[Sequence[str]] = ("cache_full_blocks", "cache_partial_block")
+    """The methods of `BlockPool` through which a request's blocks enter the prefix cache."""
 
     def get(self, owner: object, name: str) -> Any:
         """An attribute of vLLM's that not every version has."""
@@ -127,6 +130,21 @@ class Release:
 
     def adopt(self, core: "EngineCore", side: "SchedulerSide", wait: Callable[[], object]) -> None:
         """Once, before the first request. `wait` returns when no worker is copying."""
+        scheduler = core.scheduler
+        if scheduler.recompute_kv_load_failures or side.store.hold_hits:
+            return
+
+        def handle_failed_loads(call: Call, request_ids: set[str]) -> set[str]:
+            """Recompute the pool's failed loads, and leave the others to the engine's policy."""
+            ours = {each for each in request_ids if scheduler.requests.get(each) in side.loaded}
+            scheduler.recompute_kv_load_failures = True
+            try:
+                call(ours)
+            finally:
+                scheduler.recompute_kv_load_failures = False
+            return set(call(request_ids - ours))
+
+        wrap(scheduler, "_handle_failed_recving", handle_failed_loads)
 
     def adopt_worker(self, worker: Any) -> None:
         """Once on each rank, before its first step. `worker` is None if it is of another kind."""

@@ -32,6 +32,7 @@ class Release023(Release):
     hash_scheme = "vllm-0.23"
     needs: ClassVar[Needs] = interface.IN_0_23
     optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_IN_0_23
+    caching_methods: ClassVar[Sequence[str]] = ("cache_full_blocks",)
 
     def get(self, owner: object, name: str) -> Any:
         return _STAND_INS[name](owner) if name in _STAND_INS else getattr(owner, name)

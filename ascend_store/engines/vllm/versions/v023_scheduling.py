@@ -71,7 +71,7 @@ class Scheduling:
             request = scheduler.requests[request_id]
             if request not in self._side.loaded or not self._side.store.load_failed(request_id):
                 continue
-            if scheduler.recompute_kv_load_failures:
+            if not self._side.store.hold_hits:
                 request.num_computed_tokens = 0
                 scheduler.failed_recving_kv_req_ids.add(request_id)
             else:
