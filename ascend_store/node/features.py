@@ -54,6 +54,10 @@ class Feature:
                 self.fail(error)
         return None
 
+    def listener(self, function: Callable[P, None]) -> Callable[P, None]:
+        """Return a callback that runs the function through `call`."""
+        return lambda *args, **kwargs: self.call(function, *args, **kwargs)
+
     def fail(self, error: Exception) -> None:
         """Turn the feature off because of this exception."""
         if self._reraises:

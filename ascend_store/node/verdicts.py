@@ -4,7 +4,6 @@ It is judged at the lookup, since the request's own save soon covers the traces.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -89,7 +88,7 @@ class Judge:
         self._memory, self._has_lower_tiers, self._rules = tiers.memory, bool(tiers.links), rules
         self._epochs: dict[str, list[int]] = {}
         self._surroundings: dict[object, _Surroundings] = {}
-        rules.listeners.append(partial(tiers.memory.features.miss_analysis.call, self._hear))
+        rules.listeners.append(tiers.memory.features.miss_analysis.listener(self._hear))
 
     def verdict(self, profile: Profile, lookup: wire.Lookup, found: wire.Found) -> Verdict:
         key = (profile.id, lookup.listing.terms, lookup.adapter, found.epoch, *found.strangers)

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from math import inf
 
 import msgspec
@@ -87,7 +86,7 @@ class Pins:
         self._pause: Pause | None = None
         """Where `_fetching` has stopped. None once it has ended."""
         self._checked_at = 0.0
-        node.rules.listeners.append(partial(self._memory.features.pins.call, self._hear))
+        node.rules.listeners.append(self._memory.features.pins.listener(self._hear))
 
     @property
     def has_more(self) -> bool:
