@@ -15,7 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 from ascend_store.admin import access, credentials
 from ascend_store.compat import Self
 from ascend_store.core.errors import SettingsError, StoreError
-from ascend_store.pool import control
+from ascend_store.pool import control, trust
 from ascend_store.settings import load_settings
 from ascend_store.v1 import admin_pb2 as pb
 from ascend_store.v1.admin_pb2 import Prompt
@@ -65,6 +65,10 @@ class Client:
         self._timeout_s, self._metadata = timeout_s, _authorization(token, token_file)
         self._calls: dict[type[Message], Any] = {}
         self.address = address = _target(address) if address else _local_address(dir, timeout_s)
+        try:
+            trust.check_grpc_target(address)
+        except trust.UntrustedListenerError as error:
+            raise AdminError(f"{address}: {error}", "PERMISSION_DENIED") from None
         may_be_plain = (insecure or access.is_loopback(address)) and not (ca or cert or key)
         self._is_plain = may_be_plain or address.startswith("unix:")
         if self._is_plain:
@@ -152,8 +156,13 @@ class Client:
         request = pb.EvictRequest(prompt=prompt, namespace=namespace, tenant=tenant, node=node)
         return self._typed(request, pb.EvictResponse)
 
-    def invalidate(self, namespace: str = "", *, model: str = "") -> pb.Outcome:
-        request = pb.InvalidateRequest(namespace=namespace, model=model)
+    def invalidate(
+        self, namespace: str = "", *, model: str = "", forget_absent: bool = False
+    ) -> pb.Outcome:
+        """Make a namespace's pages unreachable. It holds everywhere if no node is `unreached`."""
+        request = pb.InvalidateRequest(
+            namespace=namespace, model=model, forget_absent=forget_absent
+        )
         return self._typed(request, pb.InvalidateResponse).outcome
 
     def set_quota(

@@ -1,52 +1,46 @@
 """The calls that make rules, and the one that lists them."""
 
-from ascend_store.admin import names, paging
+from functools import partial
+
+from ascend_store.admin import invalidation, names, paging
 from ascend_store.admin.calls import Caller, Context, Rpc
-from ascend_store.core.rules import invalidation
 from ascend_store.node.desk.messages import RefusalError
 from ascend_store.v1 import admin_pb2 as pb
 
 _DAY_S = 86400
-_LIFTED_FOR_S = 30 * _DAY_S  # a node that was away for longer may bring the rule back
 _MAX_AGE_DAYS = 3650
 _MAX_RULES_OF_A_KIND = 4096
+_UNLISTED = ("profile", "member")
 
 
 async def _enact(context: Context, rule: pb.Rule, caller: Caller) -> pb.Outcome:
     """Sign, date and spread a rule. One of no kind lifts that of its name."""
     rules, kind = context.rules, rule.name.partition("/")[0]
     if not rule.WhichOneof("kind"):
-        rule.expire_time.FromSeconds(int(rules.clock()) + _LIFTED_FOR_S)
-    elif not rules.get(rule.name) and len(rules.in_force(f"{kind}/")) >= _MAX_RULES_OF_A_KIND:
+        return await context.nodes.spread([rules.tombstone(rule.name, caller.author)])
+    if not rules.get(rule.name) and len(rules.in_force(f"{kind}/")) >= _MAX_RULES_OF_A_KIND:
         raise RefusalError(
             "RESOURCE_EXHAUSTED", f"the limit is {_MAX_RULES_OF_A_KIND} rules of the kind {kind}"
         )
     rule.author = caller.author
-    return await context.nodes.spread([rules.dated(rule)])
+    made = [rules.dated(rule)]
+    if rule.name == "switch/":  # Or clearing this switch would bring back the ones that it beat.
+        beaten = [each.name for each in rules.in_force("switch/") if each.name != rule.name]
+        made += [rules.tombstone(name, caller.author) for name in beaten]
+    return await context.nodes.spread(made)
 
 
 def calls(context: Context) -> dict[str, Rpc]:
     rules = context.rules
 
     async def list_rules(request: pb.ListRulesRequest, _: Caller) -> pb.ListRulesResponse:
-        listed = (rule for rule in rules.in_force() if not rule.HasField("profile"))
+        listed = (rule for rule in rules.in_force() if rule.WhichOneof("kind") not in _UNLISTED)
         page, token = paging.page(request, listed, lambda rule: rule.name)
         response = pb.ListRulesResponse(rules=page, next_page_token=token)
         for rule in response.rules:
             if rule.HasField("pin"):
                 rule.pin.ClearField("chains")
         return response
-
-    async def invalidate(request: pb.InvalidateRequest, caller: Caller) -> pb.InvalidateResponse:
-        if bool(request.namespace) == bool(request.model):
-            raise RefusalError("INVALID_ARGUMENT", "give one of namespace and model")
-        if request.namespace:
-            found = [names.one_namespace(rules, request.namespace)]
-        elif not (found := [p.id for p in rules.profiles.values() if request.model in p.models]):
-            raise names.unknown("model", request.model, names.models(rules))
-        now = int(rules.clock())
-        made = [invalidation(n, max(now, rules.epoch(n) + 1), caller.author) for n in sorted(found)]
-        return pb.InvalidateResponse(outcome=await context.nodes.spread(made))
 
     async def set_quota(request: pb.SetQuotaRequest, caller: Caller) -> pb.SetQuotaResponse:
         quota = request.quota
@@ -74,11 +68,18 @@ def calls(context: Context) -> dict[str, Rpc]:
         if switch.engine:
             await _check_engine(context, switch.engine, caller)
         rule = pb.Rule(name=f"switch/{switch.engine}", switch=switch if switch.mode else None)
+        others = [each.switch.engine or "all engines" for each in rules.in_force("switch/")]
+        if not switch.mode and others and not rules.get(rule.name):
+            raise RefusalError(
+                "NOT_FOUND",
+                f"there is no switch for {switch.engine or 'all engines'} to clear, "
+                f"only for {', '.join(others[:10])}",
+            )
         return pb.SetModeResponse(outcome=await _enact(context, rule, caller))
 
     return {
         "ListRules": list_rules,
-        "Invalidate": invalidate,
+        "Invalidate": partial(invalidation.invalidate, context),
         "SetQuota": set_quota,
         "SetMaxAge": set_max_age,
         "SetMode": set_mode,

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 import msgspec
@@ -15,6 +17,7 @@ from ascend_store.admin.nodes import SPREAD_TIMEOUT_S, Alone, Answers, check_nam
 from ascend_store.admin.registry import TIMEOUT_S, Registry, adopt, connect
 from ascend_store.compat import timeout
 from ascend_store.core.backend import one_line
+from ascend_store.core.membership import RENEW_S, member_rule_name, membership
 from ascend_store.node.desk.messages import Answer, Call, Changed, RefusalError
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
@@ -65,6 +68,7 @@ class Fleet:
         self._status: dict[str, object] = {}
         self._outage = "it is not connected yet"
         self._is_current = False
+        self._has_disk, self._renewed_at = settings.disk is not None, -inf
         self._say("connecting")
         self._runner = asyncio.create_task(self._run())
 
@@ -103,6 +107,7 @@ class Fleet:
         await self._own.close()
         with suppress(*_DOWN):
             async with timeout(_BEAT_S):
+                await self._registry.exchange_rules()  # The node may have ended its membership.
                 await self._registry.leave()
                 await self._publish("", _Notice())
 
@@ -189,6 +194,7 @@ class Fleet:
             async with timeout(TIMEOUT_S):
                 await self._echo.wait()
             self._outage, num_beats = "", num_beats + 1
+            await self._renew_membership()
             if not self._is_current and registry.is_settled:
                 await registry.exchange_rules()
                 self._is_current = True
@@ -196,6 +202,16 @@ class Fleet:
             clash = "another node has this name: give each its own node_name" * bool(namesakes)
             self._say("up" if self._is_current else "connecting", clash)
             await asyncio.sleep(_BEAT_S)
+
+    async def _renew_membership(self) -> None:
+        """Keep up the rule by which an invalidation knows to wait for this node."""
+        rules, name = self._line.rules, member_rule_name(self.name)
+        has_left = self._renewed_at > -inf and rules.lifted_by(name) == self.name
+        is_due = not self._has_disk and time.monotonic() > self._renewed_at + RENEW_S
+        if not has_left and (is_due or self._renewed_at == -inf or not rules.get(name)):
+            rules.merge([rules.dated(membership(self.name, self._has_disk, rules.clock()))])
+            self._renewed_at = time.monotonic()
+            await self._registry.exchange_rules()
 
     async def _listen(self, news: Any) -> None:
         while True:

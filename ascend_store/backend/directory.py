@@ -1,16 +1,18 @@
-"""The layouts in which a model's pages are stored. No store can list its keys, so each layout is
-written down in one of a few values with known names. A namespace's epochs are written down in the
-same way, in a directory of their own. See docs/format.md.
+"""Directories: small sets of listings that are stored in a tier under names that all nodes know.
+
+No store can list its keys, so each layout in which a model's pages are stored is written down in
+one of a directory's slots. A namespace's epoch is written down in the same way, in a directory of
+its own. See docs/format.md.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 
 import msgspec
 
 from ascend_store.core import shard_format
-from ascend_store.core.backend import Backend, Item, Result
+from ascend_store.core.backend import RECORD_LAYOUT, Backend, Item, Result
 from ascend_store.core.pages import KEY_BYTES, Listing
 from ascend_store.core.shard_format import HEADER_BYTES, ShardId
 
@@ -18,30 +20,51 @@ NUM_SLOTS, SLOT_BYTES = 16, 16 << 10
 SCRATCH_BYTES = NUM_SLOTS * SLOT_BYTES
 _RENEW_S = 600
 _COPIES = 3
-LAYOUT = b"directory"
+LAYOUT = RECORD_LAYOUT
 
 Listings = dict[Listing, int]
-"""With the last time, in Unix seconds, at which an engine of each is known to have been in use."""
+"""Each layout, with the last time at which an engine is known to have used it, in Unix seconds.
+In an epoch record, the number is the epoch."""
 OnListed = Callable[[Listings | None], None]
 
 
+def layouts_key(directory: bytes) -> bytes:
+    """Return the key under which a backend lists the layouts of a model's directory."""
+    return hashlib.sha256(b"layouts/" + directory).digest()[:KEY_BYTES]
+
+
 def epochs_key(namespace: str) -> bytes:
+    """Return the key of a namespace's epoch record."""
     return hashlib.sha256(f"epochs/{namespace}".encode()).digest()[:KEY_BYTES]
 
 
-def epoch_listings(epoch: int) -> Listings:
-    """Several copies, which a store of several servers spreads over them.
+def epoch_listings(epoch: int, valid_since_ms: int = 0) -> Listings:
+    """Return the listings that record an epoch, and the time from which its pages are valid.
 
-    No copy replaces one of an earlier epoch, so a reader that a writer overtakes still sees that.
+    An invalidation has several copies, which a store of several servers spreads over them.
     """
-    return {Listing(b"%d/%d" % (epoch, copy)): epoch for copy in range(_COPIES)} if epoch else {}
+    since = b"/%d" % valid_since_ms if valid_since_ms else b""
+    copies = range(_COPIES if epoch else 1)
+    return {Listing(b"%d/%d%s" % (epoch, copy, since)): epoch for copy in copies}
+
+
+def valid_since_ms(listing: Listing) -> int:
+    """Return the time in one of `epoch_listings`, in Unix milliseconds."""
+    since = b"".join(listing.layout.split(b"/")[2:3])
+    return int(since) if since.isdigit() and len(since) < 16 else 0
 
 
 def exchange(
-    backend: Backend, scratch: int, directory: bytes, ours: Mapping[Listing, int]
+    backend: Backend,
+    scratch: int,
+    directory: bytes,
+    ours: Mapping[Listing, int],
+    superseded: Collection[Listing] = (),
 ) -> Listings | None:
-    """Add to the store those of ours that it lacks, and give all that it has. None if a slot could
-    not be read, and may have anything.
+    """Add those of our listings that the store lacks, and return all that it then has.
+
+    The `superseded` listings are removed, once at least one of ours is stored. The result is None
+    if a slot could not be read, since that slot may have anything.
 
     Two nodes may take one slot at once. The loser takes another in its next exchange.
     """
@@ -59,31 +82,45 @@ def exchange(
     found: Listings = dict(sorted(slots.values(), key=lambda entry: entry[1]))
     free = [slot for slot, result in enumerate(there) if result is Result.MISSING]
     for listing, seen_at in ours.items():
-        text = msgspec.msgpack.encode((listing, seen_at))
+        record = msgspec.msgpack.encode((listing, seen_at))
         is_new = listing not in found or seen_at > found[listing] + _RENEW_S
-        if is_new and free and len(text) <= SLOT_BYTES - HEADER_BYTES - 4:
-            item, identity = items[free[0]], ids[free.pop(0)]
-            record = len(text).to_bytes(4, "little") + text
-            item.view()[HEADER_BYTES:] = record.ljust(SLOT_BYTES - HEADER_BYTES, b"\0")
-            shard_format.seal(item.view(), identity)
-            if backend.put([item]) == [Result.OK]:
+        if is_new and free and len(record) <= SLOT_BYTES - HEADER_BYTES - 4:
+            slot = free.pop(0)
+            shard_format.seal_record(items[slot].view(), ids[slot], record)
+            if backend.put([items[slot]]) == [Result.OK]:
                 found[listing] = seen_at
-    stale = [slot for slot, (listing, seen_at) in slots.items() if seen_at < found[listing]]
-    if slots and not free and not stale:  # keep one free, at the cost of the longest unused
-        stale = [min(slots, key=lambda slot: slots[slot][1])]
-    backend.remove([items[slot].key for slot in stale])
+
+    unwanted = superseded if ours.keys() & found.keys() else ()
+    stale = _stale_slots(slots, found, unwanted)
+    if slots and not free and not stale:  # Keep a slot free, at the cost of the longest unused.
+        stale = [min(slots, key=lambda slot: (slots[slot][0] in ours, slots[slot][1]))]
+    removals = backend.remove([items[slot].key for slot in stale])
+    if set(removals) <= {Result.OK}:
+        found = {listing: number for listing, number in found.items() if listing not in unwanted}
     return found
+
+
+def _stale_slots(
+    slots: dict[int, tuple[Listing, int]], latest: Listings, unwanted: Collection[Listing]
+) -> list[int]:
+    """Return the slots whose listing is unwanted, renewed, or also in an earlier slot."""
+    stale, kept = [], set()
+    for slot, (listing, seen_at) in slots.items():
+        if listing in unwanted or listing in kept or seen_at < latest[listing]:
+            stale.append(slot)
+        else:
+            kept.add(listing)
+    return stale
 
 
 def _read(
     backend: Backend, items: list[Item], ids: list[ShardId], results: dict[int, Result]
 ) -> Iterator[tuple[int, tuple[Listing, int]]]:
+    """Yield the listing in each slot that was fetched, and remove the slots that are damaged."""
     for slot, result in results.items():
-        value = memoryview(bytes(items[slot].view()))  # the library may write there later
-        if result is Result.OK and shard_format.is_intact(value, ids[slot]):
-            record = value[HEADER_BYTES:]
+        record = shard_format.open_record(items[slot].view(), ids[slot])
+        if result is Result.OK and record is not None:
             with suppress(msgspec.DecodeError):
-                text = record[4 : 4 + int.from_bytes(record[:4], "little")]
-                yield slot, msgspec.msgpack.decode(text, type=tuple[Listing, int])
+                yield slot, msgspec.msgpack.decode(record, type=tuple[Listing, int])
         elif result in (Result.OK, Result.WRONG_SIZE):
             backend.remove([items[slot].key])

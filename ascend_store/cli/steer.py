@@ -53,7 +53,9 @@ def unpin(
 @command(app)
 def prefetch(target: Target, prompt: Prompt, node: AnyNode = "") -> None:
     """Bring a prompt's pages into memory."""
-    ask(target, "locations", "Prefetch", prompt, node=node)
+    answer = ask(target, "locations", "Prefetch", prompt, node=node)
+    if any(each["trouble"] not in ("", "switched_off") for each in answer["locations"]):
+        raise typer.Exit(Exit.FAILED)
 
 
 @command(app)
@@ -79,11 +81,31 @@ def invalidate(
     target: Target,
     namespace: Annotated[str, option("ID", "A namespace's id, or its start.")] = "",
     model: Annotated[str, option("NAME", "Every namespace of this served name.")] = "",
+    forget_absent: Annotated[
+        bool,
+        typer.Option("--forget-absent", help="Take nodes that do not confirm as gone for good."),
+    ] = False,
 ) -> None:
-    """Make a namespace's pages unreachable, for good."""
+    """Make a namespace's pages unreachable, for good.
+
+    It succeeds only once every node that may hold such pages has confirmed.
+    """
+    from ascend_store.cli import output
+
     if bool(namespace) == bool(model):
         raise SettingsError("give either --namespace or --model")
-    ask(target, "outcome", "Invalidate", namespace=namespace, model=model)
+    fields = {"namespace": namespace, "model": model, "forget_absent": forget_absent}
+    try:
+        answer = ask(target, "outcome", "Invalidate", None, **fields)
+    except typer.Exit as ending:
+        if ending.exit_code == Exit.UNREACHED:
+            output.warn(
+                "such nodes may still serve the earlier pages. Invalidate again when they are "
+                "back, or with --forget-absent if they are gone for good"
+            )
+        raise
+    for node in answer["forgotten"]:
+        output.warn(f"node {node} did not confirm, and is taken as gone for good")
 
 
 @command(app)

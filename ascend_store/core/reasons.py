@@ -43,6 +43,8 @@ class Reason(StrEnum):
     FLEET_DOWN = "fleet_down"
     HANDOVER_LATE = "handover_late"
     HANDOVER_REFUSED = "handover_refused"
+    HASHING = "hashing_weights"
+    MEDIA_UUID = "media_uuid"
     UNKNOWN = "unknown"
 
 
@@ -155,7 +157,7 @@ ADVICE = {
     ),
     Reason.DRAINING: Advice("The node was draining, and took no pages.", "End the drain."),
     Reason.FLEET_DOWN: Advice(
-        "The node had yet to hear the fleet's rules, and may have missed an invalidation.",
+        "The node was out of touch with the fleet, and may have missed an invalidation.",
         "Bring the fleet's Redis back. " + _SEE_ERROR,
     ),
     Reason.HANDOVER_LATE: Advice(
@@ -165,6 +167,14 @@ ADVICE = {
     Reason.HANDOVER_REFUSED: Advice(
         "The prefill engine said that it could not hand these tokens over.",
         "The decode engine's log has its reason.",
+    ),
+    Reason.HASHING: Advice(
+        "The engine was still hashing its weights or the request's adapter.",
+        "None if it passes. If it lasts, check the file system that holds them.",
+    ),
+    Reason.MEDIA_UUID: Advice(
+        "These tokens follow a media item that was named by a uuid, and not by its content.",
+        "Send the item without a uuid.",
     ),
     Reason.UNKNOWN: Advice(
         "The engine or the node gave a reason that only its later release has.",

@@ -14,6 +14,8 @@ from ascend_store.v1 import admin_pb2 as pb
 logger = logging.getLogger(__name__)
 
 _NS = 10**9
+_TOMBSTONE_S = 30 * 86400
+"""A node that was away for longer than this may bring a lifted rule back."""
 _MODES = {pb.MODE_ON: Mode.ON, pb.MODE_SAVE_ONLY: Mode.SAVE_ONLY, pb.MODE_OFF: Mode.OFF}
 MAX_PROFILES = 1024
 MAX_LIFTED_PINS = 4096
@@ -42,7 +44,7 @@ class Rules:
     gone.
 
     Names are `invalidation/NAMESPACE`, `quota/TENANT`, `max_age/NAMESPACE`, `switch/ENGINE`,
-    `pin/ID` and `profile/NAMESPACE`.
+    `pin/ID`, `profile/NAMESPACE` and `member/NODE`.
     """
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
@@ -77,10 +79,27 @@ class Rules:
         return [r for name in self._rules if name.startswith(kind) and (r := self.get(name))]
 
     def dated(self, rule: pb.Rule) -> pb.Rule:
-        """Make it the latest of its name, whatever the clocks say."""
-        before = self._rules.get(rule.name, pb.Rule()).update_time.ToNanoseconds()
+        """Date a rule later than every rule that it must win against, whatever the clocks say.
+
+        Those are the rule of the same name and, for a switch, all other switches.
+        """
+        rivals = [self._rules.get(rule.name, pb.Rule())]
+        if rule.name.startswith("switch/"):
+            rivals += self.in_force("switch/")
+        before = max(rival.update_time.ToNanoseconds() for rival in rivals)
         rule.update_time.FromNanoseconds(max(int(self.clock() * _NS), before + 1))
         return rule
+
+    def tombstone(self, name: str, author: str) -> pb.Rule:
+        """Return a dated rule that lifts the rule of this name."""
+        rule = pb.Rule(name=name, author=author)
+        rule.expire_time.FromSeconds(int(self.clock()) + _TOMBSTONE_S)
+        return self.dated(rule)
+
+    def lifted_by(self, name: str) -> str | None:
+        """Return who lifted the rule of this name, or None if it is not lifted."""
+        rule = self._rules.get(name)
+        return rule.author if rule and not rule.WhichOneof("kind") else None
 
     def merge(self, rules: Iterable[pb.Rule]) -> list[pb.Rule]:
         """Gives those that were news."""
@@ -108,6 +127,16 @@ class Rules:
     def epoch(self, namespace: str) -> int:
         rule = self._rules.get(f"invalidation/{namespace}")
         return rule.invalidation.epoch if rule else 0
+
+    def next_epoch(self, namespace: str) -> int:
+        """Return the epoch for a new invalidation: the time, or else one above the present epoch.
+
+        A namespace that has reached the last epoch stays there.
+        """
+        now = int(self.clock())
+        return min(
+            max(now if now < MAX_EPOCH // 2 else 0, self.epoch(namespace) + 1), MAX_EPOCH - 1
+        )
 
     def learn_epoch(self, namespace: str, epoch: int) -> None:
         """From an engine or a tier that remembers an invalidation."""

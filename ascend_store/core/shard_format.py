@@ -55,6 +55,22 @@ def is_intact(shard: memoryview, identity: ShardId) -> bool:
     return shard[:HEADER_BYTES] == _header(shard, identity, bytes(shard[_SAVED_AT]))
 
 
+def seal_record(value: memoryview, identity: ShardId, record: bytes) -> None:
+    """Fill a value with a short record: its length in 4 bytes, the record itself, and zeros."""
+    payload = len(record).to_bytes(4, "little") + record
+    value[HEADER_BYTES:] = payload.ljust(len(value) - HEADER_BYTES, b"\0")
+    seal(value, identity)
+
+
+def open_record(value: memoryview, identity: ShardId) -> bytes | None:
+    """Return the record that `seal_record` wrote, or None if the value is not intact."""
+    value = memoryview(bytes(value))  # A backend's library may write to the original later.
+    if not is_intact(value, identity):
+        return None
+    payload = value[HEADER_BYTES:]
+    return bytes(payload[4 : 4 + int.from_bytes(payload[:4], "little")])
+
+
 def _header(shard: memoryview, identity: ShardId, when: bytes) -> bytes:
     key, number, num_shards, layout = identity
     payload = shard[HEADER_BYTES:]

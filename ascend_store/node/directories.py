@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
-from ascend_store.backend.directory import NUM_SLOTS, Listings
-from ascend_store.core.pages import Listing, Terms
+from ascend_store.backend.directory import NUM_SLOTS, Listings, layouts_key
+from ascend_store.core.pages import Listing, Terms, Tier
 from ascend_store.node.lower.link import Link
 from ascend_store.node.ranks import DirectRanks
 
@@ -28,6 +28,9 @@ class Directory:
     read_at: dict[Link, float] = field(default_factory=dict)
     offered_at: dict[Link, float] = field(default_factory=dict)
     """When the last exchange that no lookup waits for began. It is not fresh until that ends."""
+    has_unrecorded_pages: bool | None = None
+    """Whether the backend has this model's pages from before epoch 0 had a record, or None if it
+    has not been asked. See `Directories.look_for_unrecorded_pages`."""
 
     def learn(self, listings: Listings) -> None:
         for listing, seen_at in listings.items():
@@ -56,7 +59,7 @@ class Directories:
 
     def known(self, key: bytes) -> Directory:
         """For one who only looks: nothing is listed, and nothing is owed."""
-        directory = Directory(key)
+        directory = Directory(key, has_unrecorded_pages=None if key else False)
         if key:
             directory = self._by_key[key] = self._by_key.pop(key, directory)
         if len(self._by_key) > _MAX_DIRECTORIES:
@@ -87,16 +90,32 @@ class Directories:
 
     def read(self, directory: Directory, link: Link, then: Callable[[], None]) -> None:
         """An exchange that adds nothing."""
+        self._exchange(directory, link, {}, then)
+
+    def look_for_unrecorded_pages(
+        self, directory: Directory, link: Link, then: Callable[[], None]
+    ) -> None:
+        """Read the directory that the first release kept in the backend, and take over its layouts.
+
+        That release wrote no record of a namespace until it was invalidated. Since no later one
+        writes this directory, it tells such pages from pages whose record has been lost.
+        """
+
+        def hear(listings: Listings | None) -> None:
+            if listings is not None:
+                directory.has_unrecorded_pages = bool(listings)
+                directory.learn(listings)
+            then()
+
         courier = link if link.moves_data else self._ranks
-        courier.exchange(directory.key, {}, partial(self._hear, directory, link, {}, then))
+        courier.exchange(directory.key, {}, hear)
 
     def exchange(self, directory: Directory, link: Link, then: Callable[[], None]) -> None:
         may_write = link.knows_its_keys  # or a taken slot could show as free
         ours = dict(directory.listings) if may_write else {}
         if may_write:
             self._owed.pop((directory.key, link), None)
-        courier = link if link.moves_data else self._ranks
-        courier.exchange(directory.key, ours, partial(self._hear, directory, link, ours, then))
+        self._exchange(directory, link, ours, then)
 
     def tick(self) -> None:
         for (_, link), directory in list(self._owed.items()):
@@ -104,6 +123,13 @@ class Directories:
             if is_due and link.knows_its_keys and self.is_stale(directory, link):
                 directory.offered_at[link] = self._clock()
                 self.exchange(directory, link, lambda: None)
+
+    def _exchange(
+        self, directory: Directory, link: Link, ours: Listings, then: Callable[[], None]
+    ) -> None:
+        key = layouts_key(directory.key) if link.tier is Tier.BACKEND else directory.key
+        courier = link if link.moves_data else self._ranks
+        courier.exchange(key, ours, partial(self._hear, directory, link, ours, then))
 
     def _hear(
         self,

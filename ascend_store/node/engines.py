@@ -58,6 +58,7 @@ class Engines:
 
     def describe(self, engine: Engine, said: wire.Describe) -> None:
         engine.said = self._described[engine] = said
+        self._tiers.searches.epochs.use(said.namespace)  # Its own cache may be invalidated.
         orders = self._orders(engine, said)
         if orders.epoch or orders.mode is not Mode.ON:
             engine.send(orders)

@@ -26,8 +26,13 @@ class Fetcher:
         memory: MemoryTier,
         links: Sequence[Link],
         on_landed: Callable[[Rows, Link], None],
+        valid_since: Callable[[str], float],
         clock: Callable[[], float],
     ) -> None:
+        """`valid_since` gives the time before which a namespace's pages in the backend may have
+        been invalidated.
+        """
+        self._valid_since = valid_since
         self.counts: Counter[str] = Counter()
         self._memory, self._links, self._on_landed, self._clock = memory, links, on_landed, clock
         self._under_way: dict[bytes, Link] = {}
@@ -100,7 +105,10 @@ class Fetcher:
         call = Call(op=Op.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
         call.saved_since = rules.clock() - rules.max_age_s(run.origin.namespace)
-        link.send(call, partial(self._hear, link, run, rows, reason))
+        losses, valid_since = LOSSES, self._valid_since(run.origin.namespace)
+        if link.tier is Tier.BACKEND and valid_since > call.saved_since:
+            call.saved_since, losses = valid_since, LOSSES | {Result.EXPIRED: Reason.INVALIDATED}
+        link.send(call, partial(self._hear, link, run, rows, reason, losses))
 
     def _hear(
         self,
@@ -108,6 +116,7 @@ class Fetcher:
         run: Pages,
         rows: Rows,
         earlier: Reason,
+        losses: dict[Result, Reason],
         done: Done,
         when_safe: Callable[[Action], None],
     ) -> None:
@@ -115,7 +124,7 @@ class Fetcher:
         keys, codes = split_keys(pages.keys), np.frombuffer(results, np.uint8)
         for key in keys:
             self._under_way.pop(key, None)
-        reasons = {Result.MISSING: earlier} | LOSSES
+        reasons = {Result.MISSING: earlier} | losses
         farther = [other for other in self._links if other.tier > link.tier and other.is_open]
         landed = rows[codes == Result.OK]
         self.counts[f"pages_fetched.{link.tier}"] += len(landed)
@@ -126,10 +135,10 @@ class Fetcher:
         for i in np.flatnonzero(codes != Result.OK).tolist():
             when_safe(self._memory.abandon(int(rows[i])))
             again.append((i, reasons.get(Result(results[i]), link.down)))
-            if loss := LOSSES.get(Result(results[i])):
+            if loss := losses.get(Result(results[i])):
                 self._lose(link, pages.cut(i, i + 1), loss)
         if results[-1] == Result.EXPIRED:
-            self._expire(link, run.cut(len(rows), run.num_pages))
+            self._expire(link, run.cut(len(rows), run.num_pages), losses[Result.EXPIRED])
         if len(landed):
             self._memory.land(landed, np.array(done.saved_at)[codes == Result.OK])
         self._on_landed(landed, link)
@@ -140,13 +149,13 @@ class Fetcher:
             else:
                 self._failed[keys[i]] = (reason, self._clock() + _REMEMBER_S)
 
-    def _expire(self, link: Link, rest: Pages) -> None:
+    def _expire(self, link: Link, rest: Pages, reason: Reason) -> None:
         """A lookup cannot tell a page's age, so each later load would find one more that is too
         old. An engine is about to compute these anyway.
         """
         if rest.keys and link.is_open:
             link.call(Op.REMOVE, rest.keys, rest.shape, (), lambda *_: None)
-            self._lose(link, rest, Reason.EXPIRED)
+            self._lose(link, rest, reason)
 
     def _lose(self, link: Link, pages: Pages, reason: Reason) -> None:
         memory = self._memory

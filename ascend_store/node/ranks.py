@@ -1,7 +1,7 @@
 """The ranks that move their pages themselves, as their node knows them. A state machine."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any
@@ -9,12 +9,16 @@ from typing import Any
 import msgspec
 
 from ascend_store.backend.directory import NUM_SLOTS, Listings, OnListed
+from ascend_store.core.pages import Listing
 from ascend_store.core.rules import Rules
+from ascend_store.core.slot_call import OnRecords, SlotCall
 from ascend_store.pool import wire
 from ascend_store.v1 import admin_pb2 as pb
 
 _STALLED_S = 1.0
 _MAX_ERRANDS = 64
+_MAX_NAMESPACES = 1024
+_INTERNAL_FIELDS = ("id", "takes_slot_calls")
 
 
 @dataclass(eq=False)
@@ -30,6 +34,7 @@ class DirectRanks:
         self._rules, self._clock = rules, clock
         self._ranks: dict[Hashable, _Rank] = {}
         self._ids = itertools.count(1)
+        self._valid_since: dict[str, float] = {}
         rules.listeners.append(self._hear_rule)
 
     def __len__(self) -> int:
@@ -64,16 +69,36 @@ class DirectRanks:
         """If need be, behind an errand that has stalled."""
         return self._deputy(patient=True) is not None
 
-    def exchange(self, key: bytes, ours: Listings, on_listed: OnListed) -> None:
+    @property
+    def can_run_slot_calls(self) -> bool:
+        return self._deputy(for_slots=True) is not None
+
+    def set_valid_since(self, namespace: str, unix_time: float) -> None:
+        """Tell the ranks to load none of a namespace's pages that were saved before this time."""
+        before = self._valid_since.pop(namespace, -inf)
+        if unix_time > -inf:
+            self._valid_since[namespace] = unix_time
+        if len(self._valid_since) > _MAX_NAMESPACES:  # Its next lookup sets it again.
+            del self._valid_since[next(iter(self._valid_since))]
+        if unix_time != before:
+            self._send_ages()
+
+    def exchange(
+        self, key: bytes, ours: Listings, on_listed: OnListed, superseded: Sequence[Listing] = ()
+    ) -> None:
         """As `Link.exchange`, by the hand of a rank. Only while `can_be_asked`."""
-        errand = wire.Exchange(directory=key, listings=(*ours.items(),))
+        errand = wire.Exchange(directory=key, listings=(*ours.items(),), superseded=(*superseded,))
         self.ask(errand, lambda answer: on_listed(None if answer.error else dict(answer.listings)))
 
-    def ask(
-        self, errand: wire.Exchange | wire.Probe, on_answer: Callable[[wire.Listed], None]
-    ) -> None:
-        rank, errand.id = self._deputy() or self._deputy(patient=True), next(self._ids)
+    def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
+        """Have a rank do what `Link.run_slot_call` does. Only while `can_run_slot_calls`."""
+        errand = wire.Slots(call=call)
+        self.ask(errand, lambda answer: on_records(None if answer.error else answer.records))
+
+    def ask(self, errand: wire.Errand, on_answer: Callable[[wire.Listed], None]) -> None:
+        rank = self._deputy(for_slots=isinstance(errand, wire.Slots)) or self._deputy(patient=True)
         assert rank is not None
+        errand.id = next(self._ids)
         rank.errands[errand.id] = (self._clock(), on_answer)
         rank.send(errand)
 
@@ -89,17 +114,26 @@ class DirectRanks:
     def status(self) -> list[dict[str, Any]]:
         return [
             {"pid": rank.pid}
-            | {name: v for name, v in msgspec.structs.asdict(rank.said).items() if name != "id"}
+            | {
+                name: value
+                for name, value in msgspec.structs.asdict(rank.said).items()
+                if name not in _INTERNAL_FIELDS
+            }
             for rank in self._ranks.values()
         ]
 
     def _ages(self) -> wire.Ages:
         """A rank checks the age of what it fetches."""
         names = [rule.max_age.namespace for rule in self._rules.in_force("max_age/")]
-        return wire.Ages(max_age_s={name: self._rules.max_age_s(name) for name in names})
+        max_age_s = {name: self._rules.max_age_s(name) for name in names}
+        return wire.Ages(max_age_s=max_age_s, valid_since=self._valid_since)
 
     def _hear_rule(self, rule: pb.Rule) -> None:
-        if rule.name.startswith("max_age/") and self._ranks:
+        if rule.name.startswith("max_age/"):
+            self._send_ages()
+
+    def _send_ages(self) -> None:
+        if self._ranks:
             ages = self._ages()
             for rank in list(self._ranks.values()):
                 rank.send(ages)
@@ -107,13 +141,14 @@ class DirectRanks:
     def _of(self, engine: str) -> list[wire.Rank]:
         return [rank.said for rank in self._ranks.values() if rank.said.engine == engine]
 
-    def _deputy(self, patient: bool = False) -> _Rank | None:
+    def _deputy(self, patient: bool = False, for_slots: bool = False) -> _Rank | None:
         """One that has stalled is passed over until it answers."""
         since = -inf if patient else self._clock() - _STALLED_S
         fit = [
             rank
             for rank in self._ranks.values()
             if rank.said.state == "up"
+            and (rank.said.takes_slot_calls or not for_slots)
             and len(rank.errands) < _MAX_ERRANDS
             and all(at > since for at, _ in rank.errands.values())
         ]

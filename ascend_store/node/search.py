@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.backend import Result
+from ascend_store.core.membership import NodeIdentity
 from ascend_store.core.pages import Shape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.directories import Directories, Directory
 from ascend_store.node.epochs import Epochs
+from ascend_store.node.fleet_lease import FleetLease
 from ascend_store.node.index import NONE, unpack
 from ascend_store.node.lower.link import Link
 from ascend_store.node.lower.messages import Op
 from ascend_store.node.ranks import DirectRanks
+from ascend_store.node.roster import Roster
 from ascend_store.node.shapes import place_in
 from ascend_store.node.tier import MemoryTier, short_page_positions
 from ascend_store.pool import wire
@@ -118,6 +121,8 @@ class _Running:
     steps: Iterator[Link] = field(default_factory=lambda: iter(()))
     """Each has made one call to that tier, whose end leads to the next."""
     waits_for: Reason | None = None
+    ticket: int | None = None
+    """If set, nothing may be served unless the backend's epoch record is read after this ticket."""
 
 
 class Searches:
@@ -127,9 +132,17 @@ class Searches:
         links: Sequence[Link],
         ranks: DirectRanks,
         clock: Callable[[], float],
+        identity: NodeIdentity,
     ) -> None:
+        rules = memory.rules
+        self.epochs = Epochs(rules, links, ranks, clock)
+        self.roster: Roster | None = None
+        self._backend = next((link for link in links if link.tier is Tier.BACKEND), None)
+        if self._backend is not None:
+            self.roster = Roster(identity, self._backend, ranks, self.epochs, clock, rules.clock)
+        self._fleet_lease = FleetLease(identity, rules, clock) if identity.is_in_fleet else None
+        self._has_disk = identity.has_disk
         self._directories = Directories(links, ranks, clock)
-        self._epochs = Epochs(memory.rules, links, ranks, clock)
         self._ranks = ranks
         self._memory, self._links, self._clock = memory, links, clock
         self._running: set[_Running] = set()
@@ -145,18 +158,36 @@ class Searches:
             directory = self._directories.known(request.directory)
         else:
             directory = self._directories.use(request.directory, request.listing)
+        if self._fleet_lease and self._fleet_lease.has_lapsed and self.roster is None:
+            return send(_nothing(found, Reason.FLEET_DOWN))
         if not self._links and not request.spans_nodes:
             found.strangers = directory.strangers(request.listing)
             return send(found)
         search = _Search(request, found, self._memory)
         running = _Running(search, send, directory, self._clock() + request.wait_s, peek)
+        if self.roster and not self.roster.vouches and request.origin.namespace:
+            running.ticket = self.epochs.new_ticket()
         running.steps = self._steps(running)
         self._running.add(running)
         return self._go_on(running)
 
+    def leave(self, has_engines: bool) -> None:
+        """Spare other nodes' invalidations the wait for this node, which is ending.
+
+        It stays a member if pages outlast it, on its disk or in the caches of running engines.
+        """
+        if has_engines or self._has_disk:
+            return
+        if self.roster is not None:
+            self.roster.leave()
+        if self._fleet_lease is not None:
+            self._fleet_lease.leave()
+
     def tick(self) -> None:
         self._directories.tick()
-        self._epochs.tick()
+        if self.roster is not None:
+            self.roster.tick()
+        self.epochs.tick()
         now = self._clock()
         for running in [running for running in self._running if now > running.deadline]:
             running.search.found.trouble = running.waits_for
@@ -173,12 +204,8 @@ class Searches:
         if links and engine is not None and not self._ranks.can_load(engine):
             search.found.trouble = Reason.BACKEND_DOWN
             return
-        epochs, origin, wait_s = self._epochs, search.request.origin, search.request.wait_s
-        for link in epochs.stale(origin.namespace):
-            if epochs.can_exchange(link) and not link.trouble(wait_s):
-                self._expect_delay(running, link)
-                epochs.exchange(origin.namespace, link, partial(self._go_on, running))
-                yield link
+        epochs, origin, wait_s = self.epochs, search.request.origin, search.request.wait_s
+        yield from self._read_epochs(running)
         if origin.epoch < self._memory.rules.epoch(origin.namespace):
             return  # asking would keep the invalidated pages from ageing out
         for link in links:
@@ -191,6 +218,30 @@ class Searches:
                     break
                 self._expect_delay(running, link)
                 call()
+                yield link
+
+    def _read_epochs(self, running: _Running) -> Iterator[Link]:
+        """Read the tiers' epoch records, where this node's knowledge of them is not fresh."""
+        epochs, directory, request = self.epochs, running.directory, running.search.request
+        namespace, go_on = request.origin.namespace, partial(self._go_on, running)
+
+        def can_ask(link: Link) -> bool:
+            return epochs.can_exchange(link) and not link.trouble(request.wait_s)
+
+        if not namespace:
+            return
+        epochs.use(namespace)
+        backend = self._backend
+        if backend and directory.has_unrecorded_pages is None and can_ask(backend):
+            self._expect_delay(running, backend)
+            self._directories.look_for_unrecorded_pages(directory, backend, go_on)
+            yield backend
+        if directory.has_unrecorded_pages is not None:
+            epochs.note_unrecorded_pages(namespace, directory.has_unrecorded_pages)
+        for link in epochs.stale(namespace, needs_new_reading=running.ticket is not None):
+            if can_ask(link):
+                self._expect_delay(running, link)
+                epochs.exchange(namespace, link, go_on)
                 yield link
 
     def _expect_delay(self, running: _Running, link: Link) -> None:
@@ -248,10 +299,20 @@ class Searches:
 
     def _finish(self, running: _Running) -> None:
         self._running.remove(running)
-        found = running.search.answer()
+        found, namespace = running.search.answer(), running.search.request.origin.namespace
+        if running.ticket is not None and not self.epochs.was_read(namespace, running.ticket):
+            return running.send(_nothing(found, found.trouble or Reason.BACKEND_DOWN))
         found.strangers = running.directory.strangers(running.search.request.listing)
         if (running.search.tiers > Tier.MEMORY).any():
             found.speeds = {link.tier: link.speeds[Op.GET].bytes_per_s for link in self._links}
             if (engine := running.search.request.direct) is not None:
                 found.speeds = {Tier.BACKEND: self._ranks.bytes_per_s(engine)}
-        running.send(found)
+        return running.send(found)
+
+
+def _nothing(found: wire.Found, trouble: Reason) -> wire.Found:
+    """Return the answer of a node that may have missed an invalidation, and so serves no page."""
+    prefix, checkpoints = bytes(len(found.prefix)), bytes(len(found.checkpoints))
+    return wire.Found(
+        id=found.id, prefix=prefix, checkpoints=checkpoints, num_seen=0, trouble=trouble
+    )

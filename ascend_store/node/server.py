@@ -85,7 +85,7 @@ class Server:
         self._tier = MemoryTier(capacity_bytes, eviction, self._rules, features)
         self._lower = Lower(plan, self._loop, self._memory)
         refresh_s = plan.settings.refresh_interval
-        self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic)
+        self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic, plan.identity)
         self._clients: set[_Client] = set()
         self._writes: dict[_Client, tuple[wire.Write, float]] = {}
         """The saves that are giving way, and until when. The oldest is first."""
@@ -99,8 +99,8 @@ class Server:
         node = self._context()
         self._pins = Pins(node)
         self._engines.listeners += [
-            partial(features.pins.call, self._pins.looked_up),
-            partial(features.hints.call, self._hints.forks.looked_up),
+            features.pins.listener(self._pins.looked_up),
+            features.hints.listener(self._hints.forks.looked_up),
         ]
         self._background: list[tuple[Feature, Pins | Hints | Removals]] = [
             (features.pins, self._pins),
@@ -161,6 +161,7 @@ class Server:
         self._listener.close()
         self._accept_again_at = None
         self._tiers.is_draining = True
+        self._tiers.searches.leave(has_engines=bool(self._engines))
         for client in list(self._clients):
             self._drop(client)
         for _ in self._lower.wind_up(self._tiers):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from ascend_store.core.membership import NodeIdentity
 from ascend_store.core.pages import Pages, Tier
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.fates import REASONS
@@ -25,6 +26,7 @@ from ascend_store.pool import wire
 
 DISK_SHARE = 0.9
 """Of a disk, what a node that empties its memory fills."""
+_UNNAMED = NodeIdentity(id="", name="")
 _SIGN_OF_LIFE_S = 0.05
 _MAX_VICTIMS = 4096
 """For one page. Beyond this it is shed, and the next goes on."""
@@ -52,6 +54,7 @@ class Tiers:
         links: Sequence[Link],
         refresh_s: float,
         clock: Callable[[], float],
+        identity: NodeIdentity = _UNNAMED,
     ) -> None:
         self.memory, self.links, self._clock = memory, links, clock
         self.is_draining = False
@@ -63,8 +66,9 @@ class Tiers:
         self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in self._below]
         self.promises = Promises(memory, self.write_backs, clock)
         self.ranks = DirectRanks(memory.rules, clock)
-        self.searches = Searches(memory, links, self.ranks, clock)
-        self._fetcher = Fetcher(memory, self._below, self._landed, clock)
+        self.searches = Searches(memory, links, self.ranks, clock, identity)
+        valid_since = self.searches.epochs.valid_since
+        self._fetcher = Fetcher(memory, self._below, self._landed, valid_since, clock)
         self._waiting: dict[tuple[Tenure, int], _Waiting] = {}
         self._ahead: list[list[Pages]] = []
         """What follows the pages that have just been granted."""
@@ -74,6 +78,8 @@ class Tiers:
 
     @property
     def is_busy(self) -> bool:
+        if self.searches.roster is not None and self.searches.roster.is_busy:
+            return True
         return bool(self._waiting or self.searches) or any(link.is_busy for link in self.links)
 
     @property
@@ -168,7 +174,7 @@ class Tiers:
             else:
                 self._fetch_for(waiting, waiting.request)
         ahead, self._ahead = self._ahead, []
-        ahead += [w.runs for w in requests if self._is_waiting(w) and not self._is_behind(w)]
+        ahead += [w.runs for w in requests if self._is_waiting(w) and self._may_fetch(w)]
         for runs in ahead:
             self._fetcher.read_ahead(runs)
 
@@ -187,7 +193,8 @@ class Tiers:
         if request.every_page and not self.memory.can_hold(request.runs):
             raise PoolError(Reason.NOT_HELD)
         while runs and not self._fetcher.is_under_way(runs[0]):
-            if not len(rows := self.memory.read(tenure, request.id, runs[0])):
+            rows = self.memory.read(tenure, request.id, runs[0], is_hold=request.every_page)
+            if not len(rows):
                 break
             # A part's lookups go to another node, or pass the memory by.
             if not runs[0].shape.is_whole and not runs[0].origin.is_in_transit:
@@ -208,7 +215,7 @@ class Tiers:
         now, first = self._clock(), waiting.runs[0]
         try:
             is_here = not self._fetcher.is_under_way(first) and self.memory.present(first.cut(0, 1))
-            if is_here or self._is_behind(waiting):
+            if is_here or not self._may_fetch(waiting):
                 waiting.blame = Reason.POOL_FULL
             elif self._is_being_sent(first):
                 waiting.blame = Reason.HANDOVER_LATE
@@ -273,6 +280,13 @@ class Tiers:
 
     def _is_waiting(self, waiting: _Waiting) -> bool:
         return (waiting.tenure, waiting.request.id) in self._waiting
+
+    def _may_fetch(self, waiting: _Waiting) -> bool:
+        """Pages that a hold cannot take yet would only evict those of other waiting holds."""
+        if not isinstance(waiting.request, wire.Read) or not waiting.request.every_page:
+            return True
+        lacks_budget = self.memory.lacks_budget(waiting.tenure, waiting.runs[0])
+        return not (lacks_budget or self._is_behind(waiting))
 
     def _is_behind(self, waiting: _Waiting) -> bool:
         """One client's holds go in turn. Side by side, each could take another's room."""

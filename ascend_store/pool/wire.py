@@ -14,6 +14,7 @@ from ascend_store.core.pages import DEFAULT_TENANT, KEY_BYTES, Listing, Origin, 
 from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.core.slot_call import SlotCall
 from ascend_store.core.visits import Loss, Visit
 
 PROTOCOL = 3
@@ -162,13 +163,15 @@ class Rank(Message, kw_only=True):
     lent_bytes: Count = 0
     get_bytes_per_s: Positive | None = None
     put_error: Name = ""
+    takes_slot_calls: bool = False
 
 
 class Listed(Message, kw_only=True):
-    """A `Rank`'s answer to an `Exchange` or a `Probe`."""
+    """A `Rank`'s answer to an `Exchange`, a `Slots` or a `Probe`."""
 
     listings: tuple[tuple[Listing, int], ...] = ()
     error: Name = ""
+    records: dict[int, bytes] = {}
 
 
 class Status(Message):
@@ -229,6 +232,13 @@ class Exchange(Message, kw_only=True):
 
     directory: bytes
     listings: tuple[tuple[Listing, int], ...]
+    superseded: tuple[Listing, ...] = ()
+
+
+class Slots(Message, kw_only=True):
+    """The node asks a `Rank` that `takes_slot_calls` to run a call on the backend's roster."""
+
+    call: SlotCall
 
 
 class Probe(Message):
@@ -240,6 +250,8 @@ class Ages(Message, kw_only=True):
 
     max_age_s: dict[str, float]
     """By namespace. The empty name stands for all others."""
+    valid_since: dict[str, float] = {}
+    """By namespace, the Unix time before which the backend's pages may have been invalidated."""
 
 
 class Removed(Message, kw_only=True):
@@ -299,6 +311,7 @@ Reply = (
     | Grant
     | Working
     | Exchange
+    | Slots
     | Probe
     | Ages
     | Removed
@@ -306,6 +319,8 @@ Reply = (
     | Orders
     | State
 )
+Errand = Exchange | Slots | Probe
+"""What a node whose own client can move no data asks a rank to do in the backend."""
 
 
 class ProtocolError(Exception):

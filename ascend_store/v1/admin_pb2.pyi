@@ -507,7 +507,7 @@ class ListRulesResponse(_message.Message):
     def __init__(self, rules: _Optional[_Iterable[_Union[Rule, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class Rule(_message.Message):
-    __slots__ = ("name", "update_time", "author", "expire_time", "invalidation", "quota", "max_age", "switch", "pin", "profile")
+    __slots__ = ("name", "update_time", "author", "expire_time", "invalidation", "quota", "max_age", "switch", "pin", "profile", "member")
     NAME_FIELD_NUMBER: _ClassVar[int]
     UPDATE_TIME_FIELD_NUMBER: _ClassVar[int]
     AUTHOR_FIELD_NUMBER: _ClassVar[int]
@@ -518,6 +518,7 @@ class Rule(_message.Message):
     SWITCH_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
     name: str
     update_time: _timestamp_pb2.Timestamp
     author: str
@@ -528,7 +529,8 @@ class Rule(_message.Message):
     switch: Switch
     pin: PinnedPrompt
     profile: bytes
-    def __init__(self, name: _Optional[str] = ..., update_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., author: _Optional[str] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., invalidation: _Optional[_Union[Invalidation, _Mapping]] = ..., quota: _Optional[_Union[Quota, _Mapping]] = ..., max_age: _Optional[_Union[MaxAge, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ..., pin: _Optional[_Union[PinnedPrompt, _Mapping]] = ..., profile: _Optional[bytes] = ...) -> None: ...
+    member: str
+    def __init__(self, name: _Optional[str] = ..., update_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., author: _Optional[str] = ..., expire_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., invalidation: _Optional[_Union[Invalidation, _Mapping]] = ..., quota: _Optional[_Union[Quota, _Mapping]] = ..., max_age: _Optional[_Union[MaxAge, _Mapping]] = ..., switch: _Optional[_Union[Switch, _Mapping]] = ..., pin: _Optional[_Union[PinnedPrompt, _Mapping]] = ..., profile: _Optional[bytes] = ..., member: _Optional[str] = ...) -> None: ...
 
 class Invalidation(_message.Message):
     __slots__ = ("namespace", "epoch")
@@ -886,18 +888,22 @@ class Eviction(_message.Message):
     def __init__(self, node: _Optional[str] = ..., pages: _Optional[int] = ..., size_bytes: _Optional[int] = ..., kept_pages: _Optional[int] = ...) -> None: ...
 
 class InvalidateRequest(_message.Message):
-    __slots__ = ("namespace", "model")
+    __slots__ = ("namespace", "model", "forget_absent")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    FORGET_ABSENT_FIELD_NUMBER: _ClassVar[int]
     namespace: str
     model: str
-    def __init__(self, namespace: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    forget_absent: bool
+    def __init__(self, namespace: _Optional[str] = ..., model: _Optional[str] = ..., forget_absent: bool = ...) -> None: ...
 
 class InvalidateResponse(_message.Message):
-    __slots__ = ("outcome",)
+    __slots__ = ("outcome", "forgotten")
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     outcome: Outcome
-    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+    forgotten: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ..., forgotten: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SetQuotaRequest(_message.Message):
     __slots__ = ("quota",)

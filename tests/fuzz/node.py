@@ -52,7 +52,7 @@ class Node(ExitStack):
         self._scratch = ctypes.create_string_buffer(shards.SCRATCH_BYTES)
         driver = SimpleNamespace(label="a dict", notes=(), needs_device=False, can_lend=False)
         settings = Settings(eviction=eviction, max_keep=600, tier_timeout=600, node_name="node")
-        plan = family.Plan(settings, {Tier.BACKEND: driver} if has_backend else {}, 1)
+        plan = family.Plan(settings, {Tier.BACKEND: driver} if has_backend else {}, 1, "id")
         idle, _ = map(self.enter_context, socket.socketpair())
         self._listener = SimpleNamespace(fileno=idle.fileno)
         self.enter_context(mock.patch.object(family, "_child", self._spawn))

@@ -9,6 +9,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 from tests.simulation.bugs import BUGS
+from tests.simulation.invalidations import STORIES
 from tests.simulation.world import run
 
 _PROGRESS_SEEDS = 500
@@ -27,12 +28,13 @@ def main():
     parser.add_argument("--seeds", type=seeds, required=True, help="A:B, which leaves out B; or A")
     parser.add_argument("--trace", action="store_true", help="print every event and message")
     parser.add_argument("--plant", choices=BUGS, help="run with this bug in the product")
+    parser.add_argument("--story", choices=STORIES, help="run this story of an invalidation")
     args = parser.parse_args()
     gc.freeze()  # or each collection would look at all of torch
     counts, failed, started = Counter(), [], time.process_time()
     with BUGS[args.plant].planted() if args.plant else nullcontext():
         for seed in args.seeds:
-            result = run(seed)
+            result = run(seed, args.story)
             counts += result.counts
             if args.trace or (result.violation and len(args.seeds) == 1):
                 print(*result.lines(), sep="\n")

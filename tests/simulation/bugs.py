@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import pytest
 
+from ascend_store.admin import invalidation
 from ascend_store.core import shard_format
+from ascend_store.node.epochs import Epochs
 from ascend_store.node.leases import LeasedMemory
 from ascend_store.node.lower.link import Link
+from ascend_store.node.roster import Roster
 from ascend_store.pool.connection import Connection
 from ascend_store.scheduler.ledger import Ledger
 from ascend_store.worker.worker import Worker
@@ -22,6 +25,8 @@ class Bug(NamedTuple):
     wrong: str
     symptom: str
     """The kind of `Violation` that it leads to."""
+    story: str | None = None
+    """The one of `invalidations.STORIES` that shows it, if the usual traffic does not."""
 
     @contextmanager
     def planted(self):
@@ -52,4 +57,28 @@ BUGS = {
         LeasedMemory.disconnect, "self.end(tenure, lease_id)", "pass", "leak"
     ),
     "a silent node is awaited for ever": Bug(Connection.check, "self.late", "False", "stuck"),
+    "a new epoch ignores those of other nodes": Bug(
+        invalidation._Sync._ask,
+        "for rule in outcome.rules",
+        "for rule in ()",
+        "invalidated page",
+        "a node that was never there invalidates",
+    ),
+    "an invalidation waits for no other node": Bug(
+        Roster.unconfirmed,
+        "entry_id not in roll_call.confirmed",
+        "False",
+        "invalidated page",
+        "at random",
+    ),
+    "a node that is cut off serves for ever": Bug(
+        Roster._has_lapsed.fget,
+        "return has_expired",
+        "return False",
+        "invalidated page",
+        "a node is cut off",
+    ),
+    "a missing record counts as no invalidation": Bug(
+        Epochs.valid_since, "if since_ms", "if False", "invalidated page", "every record is lost"
+    ),
 }

@@ -43,8 +43,11 @@ class Request:
 
 
 class Engine:
-    def __init__(self, name, rig, nodes):
-        """`nodes` has each rank's."""
+    def __init__(self, name, rig, nodes, watcher=None):
+        """`nodes` has each rank's. A `watcher` hears of every save and every good load.
+
+        An engine with a watcher saves everything, and has no hits of its own.
+        """
         rng = kernel.rng
         self.name, self.rig, self.nodes, self.spec = name, rig, nodes, rig.spec
         self.tenant = "other" if rng.random() < 0.05 else "default"
@@ -52,6 +55,9 @@ class Engine:
         self._chunk_tokens = rng.choice([100, 256, 512, 512])
         self._num_blocks = int(rig.blocks_per_request * rng.choice([1, 1, 1.5, 3]))
         self._holds_hits, self._has_catalog = rng.random() < 0.2, rng.random() < 0.1
+        self._watcher = watcher
+        if watcher is not None:
+            self.tenant, self._saving = "default", Saving()
         kernel.note(name, f"TP {rig.tp} PP {rig.pp}", *(n.name for n in nodes), rig.spec)
         self.process = None
         self.start()
@@ -199,7 +205,7 @@ class Engine:
         ends = {}
         for request in list(self._waiting):
             num_local = 0
-            if kernel.rng.random() < 0.2:
+            if kernel.rng.random() < 0.2 and self._watcher is None:
                 num_local = self.spec.align(kernel.rng.randrange(request.num_tokens - 1))
             if (match := self.store.match(self._prompt(request), num_local)) is None:
                 continue
@@ -344,6 +350,9 @@ class Engine:
             self._free(request)
 
     def _submit(self, jobs):
+        for job in jobs if self._watcher else ():
+            if not job.is_load:
+                self._watcher.saves(job)
         for worker, cache in zip(self._workers, self._caches, strict=True) if jobs else ():
             worker.submit(jobs, cache)
 
@@ -361,6 +370,8 @@ class Engine:
         if not has_failed:
             self._check(request)
             kernel.count("loads checked", request.id)
+            if self._watcher is not None:
+                self._watcher.has_loaded(job)
             own = self.store.shards.listing.layout
             if any(run.cut.shapes[0].layout != own for run in job.runs):
                 kernel.count("loads from another layout")

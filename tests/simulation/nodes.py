@@ -67,27 +67,34 @@ class _Listener:
 
 
 class Node:
-    def __init__(self, name, backend, page_bytes):
-        rng = kernel.rng
+    def __init__(self, name, backend, capacity_bytes, has_disk, is_patient=False):
+        """A node that `is_patient` has timeouts that only an outage reaches."""
+        rng, self.capacity_bytes = kernel.rng, capacity_bytes
+        self.id = name
+        self.clock_offset_s, self.is_cut_off, self.rule_file = 0, False, []
         self.name, self.stores, self.memories, self.process = name, {}, {}, None
-        if rng.random() < 0.3:
+        if has_disk:
             self.stores[Tier.DISK] = Store(f"{name}'s disk")
         if backend is not None:
             self.stores[Tier.BACKEND] = backend
-        self.capacity_bytes = page_bytes * rng.choice([2, 3, 4, 6] * bool(self.stores) + [4, 8, 32])
         self.settings = Settings(
             dir=Path("/dev/null", name),
+            node_name=name,
+            backend="simulated" if backend else "",
             eviction=rng.choice(["learned", "lru"]),
             autostart=False,
-            lookup_timeout=rng.choice([0.02, 0.1]),
-            transfer_timeout=rng.choice([0.05, 0.2]),
-            tier_timeout=rng.choice([0.03, 0.15]),
+            lookup_timeout=0.5 if is_patient else rng.choice([0.02, 0.1]),
+            transfer_timeout=1.0 if is_patient else rng.choice([0.05, 0.2]),
+            tier_timeout=0.5 if is_patient else rng.choice([0.03, 0.15]),
             refresh_interval=rng.choice([0.05, 30.0]),
             grace_period=0.1,
             max_keep=0.2,
         )
         kernel.note(name, self.capacity_bytes, self.settings.eviction, *map(str, self.stores))
         self.start()
+
+    def wall_clock(self):
+        return kernel.time() + self.clock_offset_s
 
     def start(self):
         if self.process is not None and self.process.is_alive:
@@ -142,6 +149,7 @@ class Node:
             "miscounted pages": tier.num_pages - len(rows),
             "miscounted tenants": sum(each.used_bytes for each in shelf.tenants) - page_bytes,
             "empty lots": sum(not lot.num_rows for lot in shelf.lots),
+            "budgeted bytes": shelf.budget.used_bytes,
             "pinned bytes": tier.pinned_bytes,
             "backlog": sum(back.backlog_bytes for back in tiers.write_backs),
             "owed pages": sum(b.is_owed(row) for b in tiers.write_backs for row in rows.tolist()),
@@ -149,7 +157,7 @@ class Node:
         }
 
     def _run(self):
-        plan = Plan(self.settings, dict.fromkeys(self.stores, _DRIVER), 1)
+        plan = Plan(self.settings, dict.fromkeys(self.stores, _DRIVER), 1, self.id)
         self.server = server = Server(self._listener, self.capacity_bytes, False, plan)
         self.process.on_exit.append(lambda: self.count(server))
         while not self.is_ending:
@@ -160,4 +168,5 @@ class Node:
     def count(self, server):
         for name, count in server._tiers.counts.items():
             kernel.counts[f"node.{name}"] += count
+        self.rule_file[:] = [rule for rule in server._rules if rule.HasField("invalidation")]
         self.server = None

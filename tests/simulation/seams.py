@@ -10,20 +10,24 @@ import sys
 import time
 import zlib
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
+from ascend_store import logs
 from ascend_store.core.rules import Rules
-from ascend_store.node import events, fates, forks, index, search, server, trail, upkeep
+from ascend_store.node import events, fates, forks, index, roster, search, server, trail, upkeep
 from ascend_store.node.lower import family
 from ascend_store.pool import channel, connection, memory_client
 from ascend_store.scheduler import hints
 from ascend_store.worker import worker
-from tests.simulation import sockets, stores
+from tests.simulation import operator, sockets, stores
 from tests.simulation.blocks import DeviceError
 from tests.simulation.kernel import Executor, Signal, Thread, Violation, kernel, wait_for_futures
+
+LISTED_FOR_S = 20.0
+"""How long a node stays on the roster without a renewal. The product's hour would take too long."""
 
 
 def _but(module, **replaced):
@@ -32,13 +36,6 @@ def _but(module, **replaced):
 
 def _nothing(*_):
     pass
-
-
-class _Keeper:
-    """There is no admin process."""
-
-    desk = SimpleNamespace(is_waiting=False, has_more=False)
-    __init__ = tick = close = _nothing
 
 
 def _node():
@@ -71,10 +68,10 @@ def _fixed():
         (connection, "select", _but(select, poll=sockets.Poll)),
         (server, "Loop", sockets.Loop),
         (server, "Memory", lambda *args: _node().new_memory(*args)),
-        (server, "Keeper", _Keeper),
-        (server, "Rules", partial(Rules, kernel.time)),
+        (server, "Keeper", operator.Keeper),
+        (server, "Rules", lambda: Rules(_node().wall_clock)),
         (server, "peer_pid", lambda sock: sock.number),
-        (server.rule_file, "load", lambda settings: []),
+        (server.rule_file, "load", lambda settings: _node().rule_file),
         (family, "_child", lambda *args: stores.Child(_node(), *args)),
         (index, "mmap", tables),
         (channel, "bytearray", lambda size=0: bytearray(min(size, 1 << 12))),  # to read into
@@ -83,6 +80,11 @@ def _fixed():
         (events.Events.__init__, "__defaults__", (64,)),
         (upkeep, "_ROUND_INTERVAL_S", 0.1),
         (upkeep, "_SWEEP_INTERVAL_S", 0.2),
+        (roster, "RENEW_S", LISTED_FOR_S / 12),
+        (roster, "SERVES_FOR_S", LISTED_FOR_S * 5 / 6),
+        (roster, "LISTED_FOR_S", LISTED_FOR_S),
+        (roster, "NUM_SLOTS", 400),
+        (logs.rate_limit, "filter", lambda record: True),
         (forks, "hash", lambda text: zlib.crc32(text.encode())),
         # These are kept in sets, whose order must not depend on addresses.
         (server._Client, "__hash__", lambda client: client.channel.sock.number),

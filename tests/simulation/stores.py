@@ -7,6 +7,7 @@ import numpy as np
 
 from ascend_store.core.backend import Backend, Result
 from ascend_store.core.errors import StoreError
+from ascend_store.core.pages import Tier
 from ascend_store.node.lower import shards
 from ascend_store.node.lower.messages import LANES, Call, Op, State
 from ascend_store.pool.wire import Broken
@@ -18,7 +19,7 @@ class Store:
     """Its values outlast every node."""
 
     def __init__(self, name):
-        self.name, self.values = name, {}
+        self.name, self.values, self.refuses_writes = name, {}, False
         self._is_stalled, self._resumed = False, Signal()
 
     def stop(self):
@@ -42,8 +43,8 @@ class Store:
 
 
 class _Client(Backend):
-    def __init__(self, store):
-        self._store, self._values = store, store.values
+    def __init__(self, store, node):
+        self._store, self._values, self._node = store, store.values, node
 
     def _exists(self, keys):
         self._reach()
@@ -54,6 +55,8 @@ class _Client(Backend):
         return [self._put_one(item) for item in items]
 
     def _put_one(self, item):
+        if self._store.refuses_writes:
+            return Result.FULL
         if kernel.strikes("refused put", item.key):
             return kernel.rng.choice([Result.FULL, Result.FAILED])
         if not kernel.strikes("lost value", item.key):
@@ -87,8 +90,12 @@ class _Client(Backend):
 
     def _reach(self):
         self._store.reach()
-        if kernel.strikes("store error"):
+        if _is_cut_off(self._node, self._store) or kernel.strikes("store error"):
             raise StoreError("it cannot be reached")
+
+
+def _is_cut_off(node, store):
+    return node.is_cut_off and store is node.stores.get(Tier.BACKEND)
 
 
 def _write(item, value):
@@ -99,7 +106,7 @@ class Child:
     """A node's `Child`, and the process behind it, which runs the real calls."""
 
     def __init__(self, node, loop, start, memory, hear):
-        self._memory, self._store = node.memory, node.stores[start.tier]
+        self._node, self._memory, self._store = node, node.memory, node.stores[start.tier]
         self.pid, self._process = next(kernel.ids), Process(f"{node.name}/{start.tier}")
         node.process.on_exit.append(self._process.kill)
         self._hear, self._is_heard = hear, True
@@ -129,8 +136,11 @@ class Child:
 
     def _serve(self):
         self._store.reach()
+        if _is_cut_off(self._node, self._store):
+            self._words.send(Broken(error="it cannot be reached"))
+            return
         self._words.send(State(figures={}))
-        backend, lanes = _Client(self._store), {}
+        backend, lanes = _Client(self._store, self._node), {}
         while True:
             self._ordered.wait_for(lambda: self._orders)
             call = self._orders.pop(0)
@@ -149,7 +159,7 @@ class Child:
             self._words.send(Broken(error=str(error)))
             self._process.kill()
             kernel.sleep(None)
-        if call.op is not Op.LIST:
+        if call.op not in (Op.LIST, Op.SLOTS):
             kernel.note(name, call.op.name, call.keys[:4].hex(), call.offsets, [*done.results])
         if not kernel.strikes("lost answer", name):
             self._words.send(done)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.simulation.bugs import BUGS
 from tests.simulation.faults import BLOWS, ODDS
+from tests.simulation.invalidations import STORIES
 from tests.simulation.world import run
 
 SEEDS = range(800)
@@ -43,14 +44,23 @@ def test_every_load_is_right_every_request_ends_and_nothing_stays_held():
     assert counts["loads checked"] > len(SEEDS)
 
 
+@pytest.mark.parametrize("story", STORIES)
+def test_no_page_is_served_once_its_invalidation_has_succeeded(story):
+    for seed in range(20 if story == "at random" else 2):
+        violation = run(seed, story).violation
+        replay = f"python -m tests.simulation --story '{story}' --seeds {seed}"
+        assert not violation, f"replay it: {replay}"
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
+    story = BUGS[name].story
     with BUGS[name].planted():
-        results = ((seed, run(seed).violation) for seed in range(5000))
+        results = ((seed, run(seed, story).violation) for seed in range(40 if story else 5000))
         caught = (seed for seed, found in results if found and found.kind == BUGS[name].symptom)
         seed = next(caught, None)
     assert seed is not None
-    assert run(seed).violation is None
+    assert run(seed, story).violation is None
 
 
 def test_a_seed_goes_the_same_way_in_another_process_and_after_other_seeds():

@@ -9,6 +9,7 @@ import msgspec
 from ascend_store.core.hints import Hint
 from tests.simulation.engines import Engine, Request
 from tests.simulation.faults import BLOWS, ODDS, ROT, Blows
+from tests.simulation.invalidations import STORIES, Pool
 from tests.simulation.kernel import Process, Violation, kernel
 from tests.simulation.models import MAX_TOKENS, SEEDS_PER_MODEL, model_of
 from tests.simulation.nodes import Node
@@ -32,9 +33,11 @@ class Result(NamedTuple):
             yield f"{now:10.5f} " + " ".join(map(_show, words))
 
 
-def run(seed):
+def run(seed, story=None):
+    """With a `story`, run that one of `invalidations.STORIES` in place of the usual traffic."""
     kernel.boot(seed)
-    world, violation = _World(model_of(seed // SEEDS_PER_MODEL)), None
+    model, violation = model_of(seed // SEEDS_PER_MODEL), None
+    world = _Story(STORIES[story], model) if story else _World(model)
     with simulated(world.nodes):
         try:
             kernel.spawn(Process("world"), world.live)
@@ -49,6 +52,17 @@ def run(seed):
     return result
 
 
+class _Story:
+    def __init__(self, story, model):
+        self.nodes, self.has_ended = [], False
+        self._story, self._pool = story, Pool(self.nodes, model)
+
+    def live(self):
+        self._story(self._pool)
+        self._pool.close()
+        self.has_ended = True
+
+
 class _World:
     def __init__(self, model):
         self.nodes, self._engines, self._model, self._earlier = [], [], model, []
@@ -60,7 +74,9 @@ class _World:
         num_requests = min(200, int(2.4 * rng.paretovariate(2.4)))
         most = 2 + (num_requests > 4)
         for i in range(min(most, rng.choice([1, 1, 2, 3])) if backend else 1):
-            self.nodes.append(Node(f"node{i}", backend, rigs[0].page_bytes))
+            has_disk = rng.random() < 0.3
+            num_pages = rng.choice([2, 3, 4, 6] * bool(has_disk or backend) + [4, 8, 32])
+            self.nodes.append(Node(f"node{i}", backend, num_pages * rigs[0].page_bytes, has_disk))
         share = rng.choice([0.05, 0.2, 0.2, 0.5])
         kernel.odds = {fault: odds for fault, odds in ODDS.items() if rng.random() < share}
         if rng.random() < 0.25:  # few seeds get as far as a fetch, so these need more chances

@@ -42,6 +42,7 @@ class FakeStore:
         self.stalled, self.put_result = set(), Result.OK
         self.directories, self.list_result, self.saved_at = {}, Result.OK, {}
         self.connects = self.dies = True
+        self.records = {}
 
     def add(self, keys, shards=(0,)):
         self.shards |= set(itertools.product(keys, shards))
@@ -75,8 +76,19 @@ class FakeStore:
             self.log.append((call.op, call.keys))
             listings = self.directories.setdefault(call.keys, {})
             listings |= dict(call.listings)
+            for listing in call.superseded if call.listings else ():
+                listings.pop(listing, None)
             results = bytes([self.list_result])
             return Done(id=call.id, results=results, listings=(*listings.items(),))
+        if call.op is Op.SLOTS:
+            self.records = call.slot_call.write | self.records
+            for slot in call.slot_call.remove:
+                self.records.pop(slot, None)
+            read = {
+                slot: self.records[slot] for slot in call.slot_call.read if slot in self.records
+            }
+            records = read if self.list_result is Result.OK else None
+            return Done(id=call.id, results=bytes([Result.OK]), records=records)
         results = bytes(self._do(call, key) for key in split(call.keys))
         tainted = call.op is Op.GET and any(Result.MISSING < r <= Result.FAILED for r in results)
         if call.op is Op.PUT:

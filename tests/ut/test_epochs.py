@@ -1,5 +1,7 @@
 """The record of a namespace's epoch in the lower tiers, through outages that are in our hands."""
 
+import time
+
 import pytest
 
 from ascend_store.backend.directory import epoch_listings, epochs_key
@@ -17,6 +19,8 @@ KEYS, RECORD, OLD = chain("a", 3), epochs_key("ns"), Origin("ns")
 @pytest.fixture
 def node():
     node = Node(tiers=(Tier.DISK, Tier.BACKEND))
+    offset_s = time.time() - node.now
+    node.memory.rules.clock = lambda: node.now + offset_s
     node.disk.add(KEYS[:2])
     node.backend.add(KEYS)
     return node
@@ -25,6 +29,10 @@ def node():
 def ask(node):
     found = node.find(KEYS, origin=OLD)
     return "".join(map(str, found.prefix)), found.trouble
+
+
+def recorded(store):
+    return list(store.directories[RECORD].values())
 
 
 def unrecorded(node):
@@ -37,7 +45,7 @@ def test_either_tiers_record_is_learnt_before_any_page_is_asked_for_and_is_passe
     assert (ask(node), node.memory.rules.epoch("ns")) == (("000", None), 7)
     assert not node.disk.asked(Op.EXISTS) and not node.backend.asked(Op.EXISTS)
     node.settle(0.1)
-    assert node.disk.directories == node.backend.directories == {RECORD: epoch_listings(7)}
+    assert recorded(node.disk) == recorded(node.backend) == [7, 7, 7]
 
 
 def test_a_record_that_cannot_be_read_is_not_an_empty_one(node):
@@ -63,7 +71,7 @@ def test_a_namespace_in_use_is_polled_and_an_idle_one_is_read_at_its_next_lookup
     node.settle(1.1)
     assert node.memory.rules.epoch("ns") == 7
     node.find(KEYS, origin=Origin("idle"))
-    node.settle(3600)
+    node.settle(700)
     node.backend.directories[epochs_key("idle")] = epoch_listings(8)
     node.settle(5)
     assert node.memory.rules.epoch("idle") == 0
@@ -81,7 +89,7 @@ def test_a_record_is_written_with_no_engine_outlasts_an_outage_and_is_written_ag
     assert unrecorded(node) == [0, 0]
     node.backend.directories.clear()
     node.settle(31)
-    assert node.backend.directories == {RECORD: epoch_listings(7)}
+    assert recorded(node.backend) == [7, 7, 7]
 
 
 def test_an_invalidation_that_a_tier_told_of_first_keeps_its_author():

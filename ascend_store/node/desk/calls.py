@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ascend_store.node.demand import Demand
-from ascend_store.node.desk import explain, lower, pages, prompts, requests, status
+from ascend_store.node.desk import explain, invalidations, lower, pages, prompts, requests, status
 from ascend_store.node.desk.context import Context
 from ascend_store.node.desk.messages import Call, RefusalError
 from ascend_store.node.desk.pins import Pins
@@ -14,7 +14,7 @@ from ascend_store.node.features import Feature
 
 def all_handlers(node: Context, pins: Pins, demand: Demand) -> dict[str, Handler]:
     handlers = pins.handlers() | requests.handlers(node, demand)
-    for part in (explain, lower, pages, prompts, status):
+    for part in (explain, invalidations, lower, pages, prompts, status):
         handlers |= part.handlers(node)
     features = node.tiers.memory.features
     for feature, methods in (

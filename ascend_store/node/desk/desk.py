@@ -13,7 +13,8 @@ from ascend_store.v1 import admin_pb2 as pb
 logger = logging.getLogger(__name__)
 
 _REQUESTS: dict[str, type[Message]] = {"FindRequest": pb.Prompt, "AskBackend": pb.LocateRequest}
-_REQUESTS |= {"FindHolders": pb.Explanation}
+_REQUESTS |= {"FindHolders": pb.Explanation, "RecordRules": pb.Outcome}
+_REQUESTS |= dict.fromkeys(("RecordEpochs", "ConfirmEpochs", "ConfirmEpochsOrForget"), pb.Outcome)
 _REQUESTS |= {
     method.name: GetMessageClass(method.input_type)
     for method in pb.DESCRIPTOR.services_by_name["AdminService"].methods

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from ascend_store import host
 from ascend_store.backend.driver import Driver
 from ascend_store.backend.tiers import bytes_to_lend
+from ascend_store.core.membership import NodeIdentity
 from ascend_store.core.pages import Tier
 from ascend_store.node.child import Child
 from ascend_store.node.loop import Loop
@@ -35,6 +36,17 @@ class Plan(NamedTuple):
     drivers: dict[Tier, Driver]
     num_local_ranks: int
     """Of the engine that started the node. A backend's own file gives the memory for each."""
+    node_id: str
+    """From the node's state folder."""
+
+    @property
+    def identity(self) -> NodeIdentity:
+        return NodeIdentity(
+            id=self.node_id,
+            name=self.settings.node_name,
+            has_disk=Tier.DISK in self.drivers,
+            is_in_fleet=bool(self.settings.fleet),
+        )
 
 
 class Lower:
@@ -91,6 +103,7 @@ class Lower:
         if not self.links:
             return
         deadline = time.monotonic() + self._settings.grace_period
+        yield from self._finish_records(tiers)
         disks = [back for back in tiers.write_backs if back.link.tier is Tier.DISK]
         size_bytes = int(DISK_SHARE * (self._settings.disk_size or 0))
         for step in (WriteBack.start_over, WriteBack.rank):
@@ -104,6 +117,16 @@ class Lower:
                     logger.warning("the grace period has ended before every page was written")
                     return
                 yield
+
+    def _finish_records(self, tiers: Tiers) -> Iterator[None]:
+        """Write the last epoch records, and this node's departure. The caller serves at a yield."""
+        searches, deadline = tiers.searches, time.monotonic() + _CLOSE_S
+        roster = searches.roster
+        while time.monotonic() < deadline and (
+            searches.epochs.has_writes_due
+            or (roster and roster.has_changes_due and roster.can_reach_backend)
+        ):
+            yield
 
     def close(self) -> None:
         for link in self.links:

@@ -14,8 +14,9 @@ from ascend_store.backend.shards import GET_BYTES, PUT_BYTES
 from ascend_store.backend.speed import WINDOW_S, Speed
 from ascend_store.core.backend import Result
 from ascend_store.core.outlook import Outlook
-from ascend_store.core.pages import KEY_BYTES, Shape, Tier
+from ascend_store.core.pages import KEY_BYTES, Listing, Shape, Tier
 from ascend_store.core.reasons import Reason
+from ascend_store.core.slot_call import OnRecords, SlotCall
 from ascend_store.node.child import Child
 from ascend_store.node.latencies import Histogram
 from ascend_store.node.lower.messages import LANES, Call, Done, Evicted, Op, State, Word
@@ -144,14 +145,20 @@ class Link:
         call = Call(op=op, keys=keys, shape=shape, offsets=list(offsets))
         self.send(call, lambda done, when_safe: on_done(done.results, when_safe))
 
-    def exchange(self, key: bytes, ours: Listings, on_listed: OnListed) -> None:
+    def exchange(
+        self, key: bytes, ours: Listings, on_listed: OnListed, superseded: Sequence[Listing] = ()
+    ) -> None:
         """The same, for a directory."""
         self.send(
-            Call(op=Op.LIST, keys=key, listings=(*ours.items(),)),
+            Call(op=Op.LIST, keys=key, listings=(*ours.items(),), superseded=(*superseded,)),
             lambda done, _: on_listed(
                 None if Result.FAILED in done.results else dict(done.listings)
             ),
         )
+
+    def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
+        """The same, for the table that holds the roster."""
+        self.send(Call(op=Op.SLOTS, slot_call=call), lambda done, _: on_records(done.records))
 
     def send(self, call: Call, on_done: Callable[[Done, Callable[[Action], None]], None]) -> None:
         """The same, for any call, and with all of its answer."""

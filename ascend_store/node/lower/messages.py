@@ -7,6 +7,7 @@ from typing import Any
 
 from ascend_store.core.outlook import Outlook
 from ascend_store.core.pages import KEY_BYTES, Listing, Shape, Tier
+from ascend_store.core.slot_call import Records, SlotCall
 from ascend_store.pool.wire import Broken, Message, Ready
 
 
@@ -19,6 +20,8 @@ class Op(Enum):
     REMOVE = auto()
     LIST = auto()
     """Exchange listings with the directory whose key is given."""
+    SLOTS = auto()
+    """Run a call on the table that holds the roster."""
     PROBE = auto()
     """Send a test value there and back."""
     SCAN = auto()
@@ -52,6 +55,8 @@ class Call(Message, kw_only=True):
     outlook: Outlook | None = None
     """For the disk to evict by."""
     listings: tuple[tuple[Listing, int], ...] = ()
+    superseded: tuple[Listing, ...] = ()
+    slot_call: SlotCall = SlotCall()
     after: str = ""
     count: int = 0
     """For a scan: so many pages, after the one of that name."""
@@ -69,6 +74,7 @@ class Done(Message, kw_only=True):
     tainted: bool = False
     """The library might yet write to the pages that are not `OK`."""
     listings: tuple[tuple[Listing, int], ...] = ()
+    records: Records | None = None
     refusal: str = ""
     """Why a put found the store `FULL`, if its client can tell, or why a probe or scan failed."""
     saved_at: Sequence[float] = ()

@@ -2,14 +2,17 @@
 
 from itertools import islice
 
-from ascend_store.backend import directory, shards
+from ascend_store.backend import directory, shards, slots
 from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, Result
 from ascend_store.core.pages import split_keys
 from ascend_store.disk import Disk
 from ascend_store.node.lower.messages import Call, Done, Op
 
-SCRATCH_BYTES = directory.SCRATCH_BYTES + shards.PROBE.size_bytes
+# Each kind of call runs on a lane of its own, and so has its own part of the scratch memory.
+_SLOTS_AT = directory.SCRATCH_BYTES
+_PROBE_AT = _SLOTS_AT + slots.SCRATCH_BYTES
+SCRATCH_BYTES = _PROBE_AT + shards.PROBE.size_bytes
 
 
 def run(backend: Backend, base_address: int, call: Call, scratch: int = 0) -> Done:
@@ -27,13 +30,16 @@ def run(backend: Backend, base_address: int, call: Call, scratch: int = 0) -> Do
         case Op.REMOVE:
             done.results = shards.remove(*pages)
         case Op.LIST:
-            found = directory.exchange(backend, scratch, call.keys, dict(call.listings))
+            ours = dict(call.listings)
+            found = directory.exchange(backend, scratch, call.keys, ours, call.superseded)
             if found is None:
                 done.results = bytes([Result.FAILED])
             else:
                 done.listings = (*found.items(),)
+        case Op.SLOTS:
+            done.records = slots.run(backend, scratch + _SLOTS_AT, call.slot_call)
         case Op.PROBE:
-            _, done.refusal = shards.round_trip(backend, scratch + directory.SCRATCH_BYTES)
+            _, done.refusal = shards.round_trip(backend, scratch + _PROBE_AT)
         case Op.SCAN:
             assert isinstance(backend, Disk)
             named = (

@@ -27,13 +27,13 @@ _RESTART_INTERVAL_S = 15.0
 
 class _Line(Connection):
     def __init__(self, settings: Settings) -> None:
-        self.errands: deque[wire.Exchange | wire.Probe] = deque()
+        self.errands: deque[wire.Errand] = deque()
         self.ages: wire.Ages | None = None
         self.said: wire.Rank | None = None
         super().__init__(settings.dir, settings.transfer_timeout)
 
     def _file(self, reply: wire.Reply) -> None:
-        if isinstance(reply, wire.Exchange | wire.Probe):
+        if isinstance(reply, wire.Errand):
             self.errands.append(reply)
         elif isinstance(reply, wire.Ages):
             self.ages = reply
@@ -49,11 +49,11 @@ class Liaison:
         settings: Settings,
         num_local_ranks: int,
         report: Callable[[], tuple[wire.Rank, Counter[str]]],
-        run: Callable[[wire.Exchange | wire.Probe], wire.Listed],
+        run: Callable[[wire.Errand], wire.Listed],
     ) -> None:
         self._settings, self._num_local_ranks = settings, num_local_ranks
         self._report, self._run_errand = report, run
-        self._max_age_s: dict[str, float] = {}
+        self._ages = wire.Ages(max_age_s={})
         self._reported: Counter[str] = Counter()
         self._is_known, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="ascend-store-node", daemon=True)
@@ -65,9 +65,9 @@ class Liaison:
         return self._closing.is_set()
 
     def max_age_s(self, namespace: str) -> float:
-        """As a node last said."""
-        limits = self._max_age_s
-        return limits.get(namespace, limits.get("", inf))
+        """Return the age beyond which a page must not be loaded, as a node last said."""
+        limits, valid_since = self._ages.max_age_s, self._ages.valid_since.get(namespace, -inf)
+        return min(limits.get(namespace, limits.get("", inf)), time.time() - valid_since)
 
     def start(self) -> None:
         if line := self._connect():
@@ -122,7 +122,7 @@ class Liaison:
             line.wait(0 if is_last else _INTERVAL_S)
             line.pump()
             if line.ages is not None:
-                self._max_age_s = line.ages.max_age_s
+                self._ages = line.ages
                 self._is_known.set()
             while line.errands:
                 line.channel.send(self._run_errand(line.errands.popleft()))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from math import inf
 
-from ascend_store.backend import directory, shards
+from ascend_store.backend import directory, shards, slots
 from ascend_store.backend.driver import Driver
 from ascend_store.core.backend import Backend
 from ascend_store.core.layouts import DIRECT
@@ -106,15 +106,21 @@ class DirectMemory:
             backlog_bytes=self._saves.backlog_bytes,
             lent_bytes=self._lend_bytes * client.is_connected,
             get_bytes_per_s=None if speed == inf else max(1, round(speed)),
+            takes_slot_calls=True,
         )
         return rank, self._passage.counts()
 
-    def _run_errand(self, errand: wire.Exchange | wire.Probe) -> wire.Listed:
+    def _run_errand(self, errand: wire.Errand) -> wire.Listed:
         def run(backend: Backend) -> wire.Listed:
             scratch = self._staging.scratch
             if isinstance(errand, wire.Probe):
                 return wire.Listed(id=errand.id, error=shards.round_trip(backend, scratch)[1])
-            found = directory.exchange(backend, scratch, errand.directory, dict(errand.listings))
+            if isinstance(errand, wire.Slots):
+                records = slots.run(backend, scratch, errand.call)
+                error = "a get failed" if records is None else ""
+                return wire.Listed(id=errand.id, records=records or {}, error=error)
+            ours = dict(errand.listings)
+            found = directory.exchange(backend, scratch, errand.directory, ours, errand.superseded)
             if found is None:
                 return wire.Listed(id=errand.id, error="a get failed")
             return wire.Listed(id=errand.id, listings=(*found.items(),))

@@ -8,6 +8,7 @@ import redis
 
 from ascend_store.backend.directory import epochs_key
 from ascend_store.backend.driver import find_driver
+from ascend_store.backend.shards import page_key
 from ascend_store.core import shard_format
 from ascend_store.core.reasons import Reason
 from ascend_store.v1 import admin_pb2 as pb
@@ -154,7 +155,8 @@ def test_the_disks_listing_is_what_its_events_leave_and_probes_tell(tmp_path, no
             return {probe.tier: probe.error for probe in api.probe_tiers().probes}
 
         assert errors() == {pb.TIER_DISK: "", pb.TIER_BACKEND: ""}
-        assert store(servers).dbsize() == 24
+        names = (name.decode() for name in store(servers).scan_iter())
+        assert {page_key(name) for name in names} - {None} == set(keys)
         store(servers).config_set("min-replicas-to-write", 1)
         assert "NOREPLICAS" in errors()[pb.TIER_BACKEND]
         servers.kill()

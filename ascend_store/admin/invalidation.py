@@ -1,0 +1,164 @@
+"""The `Invalidate` call. It succeeds only if no node can serve an earlier page afterwards.
+
+1. Every node that can be reached syncs its epochs, so that the highest one in use becomes known.
+   A new epoch that was not above it would change nothing, and no clock can rule that out.
+2. The next epoch becomes a rule, here and across the fleet.
+3. Every node syncs again, which writes the new epoch to the backends and confirms it.
+
+A fault in step 1 or 3 fails the call, but the rule is made all the same: it protects the nodes that
+it reaches, and the others follow when they are back.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from ascend_store.admin import names
+from ascend_store.admin.calls import Caller, Context
+from ascend_store.core.membership import member_rule_name
+from ascend_store.core.rules import Rules, invalidation
+from ascend_store.node.desk.invalidations import WAIT_S, WAIT_S_PER_NAMESPACE
+from ascend_store.node.desk.messages import Call, RefusalError
+from ascend_store.v1 import admin_pb2 as pb
+
+_SHARE_OF_DEADLINE = 0.2
+"""Of the caller's deadline, for each of the four waits. The rest is for the rule itself."""
+
+
+async def invalidate(
+    context: Context, request: pb.InvalidateRequest, caller: Caller
+) -> pb.InvalidateResponse:
+    rules, namespaces = context.rules, _namespaces(context.rules, request)
+    sync = _Sync(context, caller, namespaces, request.forget_absent)
+    await sync.run()
+    made = [invalidation(name, rules.next_epoch(name), caller.author) for name in namespaces]
+    if any(rule.invalidation.epoch <= rules.epoch(rule.invalidation.namespace) for rule in made):
+        raise RefusalError(
+            "RESOURCE_EXHAUSTED",
+            "this namespace has reached the last epoch: give its engines a new cache_prefix",
+        )
+    outcome = await context.nodes.spread(made)
+    sync.note_absent(outcome.unreached)
+    await sync.run()
+    if sync.failures:
+        raise RefusalError(
+            "UNAVAILABLE",
+            f"{sync.failures[0]}. The invalidation holds on node {context.nodes.name}, but other "
+            "nodes may go on serving the earlier pages. Invalidate again when that is mended",
+        )
+
+    absent = sync.absent
+    if context.settings.fleet:
+        for rule in rules.in_force("member/"):
+            if rule.member not in outcome.nodes:
+                absent.setdefault(rule.member, "it is a member of the fleet, and is not running")
+    response = pb.InvalidateResponse()
+    if request.forget_absent:
+        response.forgotten.extend(await _forget(context, caller, absent))
+    response.outcome.rules.extend(made)
+    response.outcome.nodes.extend(sorted((sync.confirmed | set(outcome.nodes)) - absent.keys()))
+    for node, error in sorted(absent.items()):
+        if node not in response.forgotten:
+            response.outcome.unreached.add(node=node, error=error)
+    return response
+
+
+def _namespaces(rules: Rules, request: pb.InvalidateRequest) -> list[str]:
+    if bool(request.namespace) == bool(request.model):
+        raise RefusalError("INVALID_ARGUMENT", "give one of namespace and model")
+    if request.namespace:
+        return [names.one_namespace(rules, request.namespace)]
+    found = [profile.id for profile in rules.profiles.values() if request.model in profile.models]
+    if not found:
+        raise names.unknown("model", request.model, names.models(rules))
+    return sorted(found)
+
+
+async def _forget(context: Context, caller: Caller, absent: dict[str, str]) -> list[str]:
+    """End the membership of absent nodes in the fleet, and return the names of all absent nodes.
+
+    The empty name stands for a fleet that is out of reach, and this node itself is not absent.
+    """
+    rules, forgotten = context.rules, sorted(absent.keys() - {"", context.nodes.name})
+    members = [name for name in map(member_rule_name, forgotten) if rules.get(name)]
+    if members:
+        await context.nodes.spread([rules.tombstone(name, caller.author) for name in members])
+    return forgotten
+
+
+@dataclass
+class _Sync:
+    """Brings every node that can be reached, and every backend, to the highest epochs in use."""
+
+    context: Context
+    caller: Caller
+    namespaces: list[str]
+    forgets: bool
+    confirmed: set[str] = field(default_factory=set)
+    absent: dict[str, str] = field(default_factory=dict)
+    """The nodes that have missed a step, each with the reason."""
+    failures: list[str] = field(default_factory=list)
+
+    async def run(self) -> None:
+        own_name = self.context.nodes.name
+        recorded = await self._ask("RecordEpochs", nodes=(), confirmed=())
+        by_backend = await self._by_backend(list(recorded))
+        callers = []
+        for nodes in by_backend.values():
+            if able := [node for node in nodes if not recorded[node].unreached]:
+                callers.append(own_name if own_name in able else able[0])
+            else:
+                self.failures.append(recorded[nodes[0]].unreached[0].error)
+        if callers:
+            method = "ConfirmEpochsOrForget" if self.forgets else "ConfirmEpochs"
+            confirmed = recorded.keys() if self.context.settings.fleet else ()
+            for outcome in (await self._ask(method, callers, confirmed)).values():
+                self.confirmed.update(outcome.nodes)
+                self.note_absent(outcome.unreached)
+
+    def note_absent(self, unreached: Sequence[pb.Unreached]) -> None:
+        for each in unreached:
+            self.absent.setdefault(each.node, each.error)
+
+    async def _ask(
+        self, method: str, nodes: Sequence[str], confirmed: Collection[str]
+    ) -> dict[str, pb.Outcome]:
+        """Make a call of `node/desk/invalidations.py`, and learn the epochs in the answers."""
+        request = pb.Outcome(
+            rules=[invalidation(name, 0) for name in self.namespaces],
+            nodes=confirmed,
+            unreached=[pb.Unreached(node=name) for name in self.absent],
+        )
+        # The node's own deadlines come first, since it can tell what it was waiting for.
+        num_waits = 1 if method == "RecordEpochs" else 3
+        wait_s = 1 + num_waits * (WAIT_S + WAIT_S_PER_NAMESPACE * len(self.namespaces))
+        timeout_s = min(wait_s, _SHARE_OF_DEADLINE * self.caller.deadline_s)
+        call = Call(method=method, request=request.SerializeToString())
+        answers, unreached = await self.context.nodes.ask(call, nodes, timeout_s)
+        if nodes:  # The other nodes of its backend are unaccounted for.
+            self.failures += [
+                f"node {each.node} was not reached: {each.error}" for each in unreached
+            ]
+        self.note_absent(unreached)
+        outcomes = {}
+        for node, answer in answers.items():
+            if not answer.code:
+                outcomes[node] = pb.Outcome.FromString(answer.response)
+            elif answer.code != "UNIMPLEMENTED":  # An earlier release follows the rule by itself.
+                self.failures.append(answer.error)
+        for rule in (rule for outcome in outcomes.values() for rule in outcome.rules):
+            self.context.rules.learn_epoch(rule.invalidation.namespace, rule.invalidation.epoch)
+        return outcomes
+
+    async def _by_backend(self, nodes: list[str]) -> dict[str, list[str]]:
+        """Group those of the nodes that have a backend by its name."""
+        if nodes in ([], [self.context.nodes.name]):
+            return {"": nodes} if nodes and self.context.settings.backend else {}
+        status = await self.context.gather(
+            pb.GetStatusRequest(), pb.GetStatusResponse, self.caller, nodes=nodes
+        )
+        self.note_absent(status.unreached)
+        groups: dict[str, list[str]] = {}
+        for node in status.nodes:
+            if node.backend.name:
+                groups.setdefault(node.backend.name, []).append(node.node)
+        return groups
