@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ascend_store.backend import is_record
 from ascend_store.core.errors import StoreError
 from ascend_store.settings import format_size
-from ascend_store_redis.connections import Connections, ErrorReply, command
+from ascend_store_redis.connections import Connections, ErrorReply, key_commands
 from ascend_store_redis.index import Entry, Index, PrivateIndex, SharedIndex
 from ascend_store_redis.memory import RESERVE_BYTES, MemoryReader, ServerMemory
 from ascend_store_redis.sweep import Sweep
@@ -31,6 +31,8 @@ _MAX_RENEWALS = 4096
 _BATCHES_PER_BUDGET = 128
 """Each client may write one batch that the others have not seen, so a batch must be small."""
 _MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 64 << 10, 32 << 20
+_SLACK_SHARE = 1 / 32
+"""An eviction frees this much of the budget beyond what is needed, so most puts need none."""
 _RECORDS_SHARE, _MIN_RECORDS_BYTES = 1 / 16, 4 << 20
 """Records may take this much beside the budget. Each namespace leaves a few behind."""
 _RECORD_RENEWAL_S = 5.0
@@ -195,9 +197,11 @@ class Budget:
                 return None
             if is_late and freed_bytes:
                 return "the pool is over its budget, and is still evicting its oldest pages"
-            evicted = self._evict(self._pages, excess_bytes)
+            evicted = self._evict(self._pages, excess_bytes + int(budget_bytes * _SLACK_SHARE))
             if isinstance(evicted, ErrorReply):
                 return evicted.words
+            if evicted >= excess_bytes:
+                return None
             if is_late and not evicted:
                 return "the pool is at its budget, and other clients take the room that it frees"
             freed_bytes += evicted
@@ -229,7 +233,7 @@ class Budget:
         """Delete the oldest values. Return the cost of those that no other client deleted first."""
         self._renew_hits()
         victims = index.oldest(wanted_bytes)
-        replies = self._connections.run([command(b"UNLINK", key) for key, _ in victims])
+        replies = self._connections.run(key_commands(b"UNLINK", (key for key, _ in victims)))
         if error := next((reply for reply in replies if isinstance(reply, ErrorReply)), None):
             return error
         if victims:

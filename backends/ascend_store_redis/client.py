@@ -10,7 +10,7 @@ from ascend_store_redis.connections import (
     ErrorReply,
     get_command,
     key_commands,
-    set_command,
+    set_commands,
 )
 from ascend_store_redis.index import Entry, cost_of
 from ascend_store_redis.url import Url
@@ -43,14 +43,14 @@ class RedisBackend(Backend):
 
     def _exists(self, keys: list[str]) -> list[Result]:
         """TOUCH, unlike EXISTS, also counts as a use for the server's own eviction."""
-        replies = self._connections.run(key_commands(b"TOUCH", keys))
+        replies = self._connections.run(key_commands(b"TOUCH", map(str.encode, keys)))
         results = [_PRESENCE[reply] if reply in _PRESENCE else _failure(reply) for reply in replies]
         self._note_hits(keys, results)
         return results
 
     def _peek(self, keys: list[str]) -> list[Result]:
         """A login that may not use EXISTS is no reason to take the store for down."""
-        replies = self._connections.run(key_commands(b"EXISTS", keys))
+        replies = self._connections.run(key_commands(b"EXISTS", map(str.encode, keys)))
         if all(reply in _PRESENCE for reply in replies):
             return [_PRESENCE[reply] for reply in replies]
         return self._exists(keys)
@@ -75,7 +75,7 @@ class RedisBackend(Backend):
         return results
 
     def _remove(self, keys: list[str]) -> list[Result]:
-        replies = self._connections.run(key_commands(b"UNLINK", keys))
+        replies = self._connections.run(key_commands(b"UNLINK", map(str.encode, keys)))
         results = [Result.OK if reply in _PRESENCE else _failure(reply) for reply in replies]
         self._budget.forget([key for key, reply in zip(keys, replies, strict=True) if reply == 1])
         return results
@@ -111,9 +111,8 @@ class RedisBackend(Backend):
             options = self._budget.page_options
         else:
             self._budget.admit_records(entries)
-        return self._connections.run(
-            [set_command(i.key.encode(), i.view(), options) for i in items]
-        )
+        values = {item.key.encode(): item.view() for item in items}
+        return self._connections.run(set_commands(values, options))
 
     def _outcome_of_set(self, reply: Any) -> Result:
         if isinstance(reply, ErrorReply):

@@ -7,7 +7,7 @@ build each value as `bytes`, which costs more than the transfer.
 import random
 from binascii import crc_hqx
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from io import BufferedReader
 from typing import Any, NamedTuple
@@ -64,21 +64,22 @@ def command(*words: bytes) -> Command:
     return Command(words[1], b"*%d\r\n%b" % (len(words), _strings(words)))
 
 
-def key_commands(name: bytes, keys: Sequence[str]) -> list[Command]:
+def key_commands(name: bytes, keys: Iterable[bytes]) -> list[Command]:
     """Build the command `name KEY` for each key."""
     start = b"*2\r\n" + _strings([name])
-    return [
-        Command(key, b"%b$%d\r\n%b\r\n" % (start, len(key), key)) for key in map(str.encode, keys)
-    ]
+    return [Command(key, b"%b$%d\r\n%b\r\n" % (start, len(key), key)) for key in keys]
 
 
 def get_command(key: bytes, into: memoryview) -> Command:
     return Command(key, b"*2\r\n$3\r\nGET\r\n$%d\r\n%b\r\n" % (len(key), key), into=into)
 
 
-def set_command(key: bytes, value: memoryview, options: Sequence[bytes]) -> Command:
-    text = b"*%d\r\n%b$%d\r\n" % (3 + len(options), _strings([b"SET", key]), len(value))
-    return Command(key, text, value, b"\r\n" + _strings(options))
+def set_commands(values: Mapping[bytes, memoryview], options: Sequence[bytes]) -> list[Command]:
+    start, suffix = b"*%d\r\n$3\r\nSET\r\n" % (3 + len(options)), b"\r\n" + _strings(options)
+    return [
+        Command(key, b"%b$%d\r\n%b\r\n$%d\r\n" % (start, len(key), key, len(value)), value, suffix)
+        for key, value in values.items()
+    ]
 
 
 def _strings(words: Sequence[bytes]) -> bytes:

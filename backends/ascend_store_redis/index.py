@@ -8,6 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ascend_store.core import shard_format
@@ -27,6 +28,7 @@ class Entry(NamedTuple):
     cost_bytes: int
 
 
+@lru_cache(256)
 def cost_of(size_bytes: int) -> int:
     """Return the memory that Redis takes for a value. Its allocator has four sizes per doubling."""
     size_bytes = max(size_bytes + 16, _SMALLEST_BYTES)

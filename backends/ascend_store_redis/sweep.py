@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from ascend_store.backend import is_record
 from ascend_store.core import shard_format
-from ascend_store_redis.connections import Connections, command
+from ascend_store_redis.connections import Connections, command, key_commands
 from ascend_store_redis.index import (
     INDEX_PREFIX,
     KEY_PREFIX,
@@ -72,7 +72,7 @@ class Sweep:
         cursor, strays = self._scan(node, self._relief_cursors.get(node, b"0"))
         if strays:
             victims = first_entries(sorted(strays, key=strays.__getitem__), wanted_bytes)
-            self._connections.run([command(b"UNLINK", key) for key, _ in victims])
+            self._connections.run(key_commands(b"UNLINK", (key for key, _ in victims)))
             self._cursors = dict.fromkeys(self._connections.primaries, b"0")  # to adopt the rest
             self.expects_strays = True
             return True
@@ -92,7 +92,7 @@ class Sweep:
         if not isinstance(reply, list):  # this login may not scan
             return b"0", {}
         keys = [key for key in reply[1] if _is_page(key.decode(errors="replace"))]
-        sizes = self._connections.run([command(b"STRLEN", key) for key in keys])
+        sizes = self._connections.run(key_commands(b"STRLEN", keys))
         strays = self._index.unlisted(
             [
                 Entry(key, cost_of(size))
