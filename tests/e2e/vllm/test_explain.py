@@ -187,7 +187,7 @@ def backend(tmp_path):
 
 def shards(store):
     """The names of pages' values. A directory's are smaller."""
-    return [name for name in store.scan_iter() if store.strlen(name) > 32 * KiB]
+    return [name for name in store.scan_iter(_type="string") if store.strlen(name) > 32 * KiB]
 
 
 def test_never_stored_no_checkpoint_and_evicted(pool, served):
