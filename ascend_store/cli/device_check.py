@@ -31,7 +31,7 @@ from ascend_store.settings import Settings, format_size, load_settings
 from ascend_store.worker.cache import Cache
 from ascend_store.worker.devices.streamed import StreamedDevice
 from ascend_store.worker.layout import Axis, Share, has_private_format
-from ascend_store.worker.weights import sample_weights
+from ascend_store.worker.weights import LiveDigest, sample_weights
 from ascend_store.worker.worker import Worker
 
 _LAYERS, _HEADS, _HEAD_BYTES = 32, 2, 256  # Llama-3.1-8B on one rank of four
@@ -164,6 +164,7 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
     computed, memory = expected.to(device), torch.zeros(shape, dtype=torch.int8, device=device)
     given = {"dir": folder, "memory": 2 * size_bytes + (32 << 20), "idle_exit": 60}
     given["admin_dir"] = f"{folder}-admin"
+    given["state_dir"] = f"{folder}-state"
     settings = load_settings(given | {"lookup_timeout": 10, "transfer_timeout": 20}, env={})
 
     with (
@@ -191,7 +192,7 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
             reader.check_load(_ROUNDS, expected)
         show("Round trip", f"exact: {format_size(size_bytes)} in blocks of {block_size} tokens")
 
-    _check_weight_samples(device)
+    _check_weights(device)
 
     on_device = memory.view(-1)[:size_bytes]
     on_host = torch.zeros(size_bytes, dtype=torch.int8, pin_memory=not is_cpu)
@@ -208,20 +209,28 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
         show(label, f"{speed:5.1f} GB/s, {speed / limit:.2f} of a plain copy's {limit:.1f} GB/s")
 
 
-def _check_weight_samples(device: torch.device) -> None:
-    """Equal weights must give equal samples, and a change to any one row must show."""
+def _check_weights(device: torch.device) -> None:
+    """Equal weights must give equal digests. One changed byte must show, and a row in a sample."""
     values = torch.randint(100, (2, 256, 1024), dtype=torch.int8)
-    model = _as_model(values, device)
-    original = sample_weights(model)
-    if sample_weights(_as_model(values, device)) != original:
-        raise StoreError("equal weights gave different samples: engines would stop sharing pages")
+
+    def read(values: torch.Tensor) -> tuple[str, str]:
+        model = _as_model(values, device)
+        return LiveDigest([model]).future.result(), sample_weights(model)
+
+    digest, sample = read(values)
+    if read(values) != (digest, sample):
+        raise StoreError("equal weights gave different digests: engines would stop sharing pages")
     for row in ((0, 0), (0, 137), (1, 255)):
         changed = values.clone()
+        changed[row][-1] += 1
+        if read(changed)[0] == digest:
+            raise StoreError("the digest of the weights missed a changed byte: do not use the pool")
         changed[row] += 1
-        if sample_weights(_as_model(changed, device)) == original:
+        if read(changed)[1] == sample:
             raise StoreError("a sample of the weights missed a changed row: do not use the pool")
-    in_format = " in the NZ format" if has_private_format(model.get_parameter("weight")) else ""
-    show("Weights", f"a sample{in_format} sees a changed row")
+    weight = _as_model(values, device).get_parameter("weight")
+    in_format = " in the NZ format" if has_private_format(weight) else ""
+    show("Weights", f"a digest{in_format} sees a changed byte")
 
 
 def _as_model(values: torch.Tensor, device: torch.device) -> torch.nn.Module:

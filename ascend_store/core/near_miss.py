@@ -25,6 +25,8 @@ _REMEDIES = {
     "tenant": "None: tenants share no page. To share, give both engines the same setting tenant.",
     "cache_prefix": "Give both the same setting cache_prefix. To keep them apart, name tenants.",
     "engine_version": "Run the same releases of the engine and its device plugin on both.",
+    "model_code": "Give both the same code for the model: its remote code, or its plugin.",
+    "transformers_version": "Install the same release of Transformers for both.",
     "hash_probe": "Give both the same PYTHONHASHSEED, such as 0, and --prefix-caching-hash-algo.",
     "hash_block_size": "Give both the same --block-size.",
     "groups": "Give both the same --block-size and --disable-hybrid-kv-cache-manager.",
@@ -121,5 +123,8 @@ def _is_near(near_miss: pb.NearMiss) -> bool:
 def _remedy(name: str, values: tuple[str, str]) -> str:
     if name in _WEIGHTS and any(value.startswith('"private ') for value in values):
         return _PRIVATE
+    name = name.removeprefix("model.") if name.endswith(("_version", "_code")) else name
     general = _REMEDIES.get(name.partition(".")[0], f"Give both the same {name}.")
+    if name.endswith("_version"):
+        general = f"Install the same release of {name.removesuffix('_version')} for both."
     return _REMEDIES.get(name, general)

@@ -26,6 +26,16 @@ def beyond_hit(inquiry: Inquiry, hit: Hit, start: int, cause: Reason | None) -> 
     )
 
 
+def replace_after(misses: Misses, num_tokens: int, reason: Reason) -> Misses:
+    """Return these misses with `reason` for all but their first so many tokens."""
+    kept, left = [], max(0, num_tokens)
+    for cause, count in misses:
+        kept.append((cause, min(count, left)))
+        left -= kept[-1][1]
+    num_replaced = sum(count for _, count in misses) - sum(count for _, count in kept)
+    return _some(*kept, (reason, num_replaced))
+
+
 def _why_absent(inquiry: Inquiry) -> Reason:
     if not (inquiry.presence and inquiry.presence.strangers):
         return Reason.NOT_STORED

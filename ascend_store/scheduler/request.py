@@ -13,7 +13,7 @@ from ascend_store.scheduler.catalog import Source
 from ascend_store.scheduler.handover import Offer, Wait
 from ascend_store.scheduler.hints import Hinted
 from ascend_store.scheduler.inquiry import Inquiry
-from ascend_store.scheduler.misses import Misses, all_missed, beyond_hit
+from ascend_store.scheduler.misses import Misses, all_missed, beyond_hit, replace_after
 from ascend_store.scheduler.pace import Pace
 from ascend_store.scheduler.saver import Saver
 from ascend_store.scheduler.saves import SavePlan, Saving
@@ -36,6 +36,8 @@ class Prompt(NamedTuple):
     hint: Hint | None = None
     handover: Offer | Wait | None = None
     """The engine makes it, gives the same each time, and ends it."""
+    cut_by: Reason | None = None
+    """Why `hashes` ends before the request does, if it does."""
 
 
 @dataclass(slots=True)
@@ -71,7 +73,10 @@ class Request:
             return all_missed(Reason.SWITCHED_OFF, num_tokens)
         if inquiry.trouble or not self.prompt.may_load or start < self.hit.position:
             return all_missed(inquiry.trouble or Reason.BYPASSED, num_tokens)
-        return beyond_hit(inquiry, self.hit, start, self.wait.trouble if self.wait else None)
+        misses = beyond_hit(inquiry, self.hit, start, self.wait.trouble if self.wait else None)
+        if self.prompt.cut_by is None:
+            return misses
+        return replace_after(misses, inquiry.chain.end - start, self.prompt.cut_by)
 
     def plan_saves(
         self, inquiry: Inquiry, sources: BlockTable, saving: Saving, start: int, fork: int

@@ -164,7 +164,7 @@ def _chunks(tensor: torch.Tensor) -> Iterator[np.ndarray]:
             yield _read_storage(tensor, np.array([whole]), num_bytes - whole)
         return
     # In memory order, so that flattening a transposed weight copies nothing.
-    ordered = torch.atleast_1d(tensor.detach().permute(_memory_order(tensor)))
+    ordered = tensor.detach().permute(_memory_order(tensor))
     if ordered.is_contiguous():
         ordered = ordered.view(-1)
     num_rows = max(1, _CHUNK_BYTES * len(ordered) // (ordered.numel() * ordered.itemsize))

@@ -15,9 +15,9 @@ from ascend_store.admin import credentials
 from ascend_store.cli import inputs
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.hints import Hint
+from ascend_store.engines.fingerprint import UnreadableWeightsError, checkpoint_digest, weight_files
 from ascend_store.planning import model, trace
 from ascend_store.planning.simulation import POLICIES, Simulation
-from ascend_store.scheduler.fingerprint import UnreadableWeightsError, fingerprint, weight_files
 from ascend_store.scheduler.hints import KEY, RELEASE, RETAIN, HintReader
 from ascend_store.settings import load_settings
 from tests.fuzz.mutations import as_json, damaged, examples, mutated, tidily, written
@@ -122,7 +122,7 @@ def test_a_checkpoint_has_a_fingerprint_or_is_called_unreadable(contents):
         weights = len(header).to_bytes(8, "little") + header + bytes(128)
         Path(folder, "model.safetensors").write_bytes(weights)
         Path(folder, "model.safetensors.index.json").write_bytes(index)
-        assert len(fingerprint(weight_files(Path(folder)))) == 32
+        assert len(checkpoint_digest(weight_files(Path(folder)))) == 32
 
 
 _CHAT = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}

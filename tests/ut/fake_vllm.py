@@ -11,6 +11,7 @@ from ascend_store.engines.vllm import identity
 @pytest.fixture(autouse=True)
 def vllm_release(monkeypatch):
     monkeypatch.setattr(identity, "installed_versions", lambda: "vLLM 0.36.0")
+    monkeypatch.setattr(identity, "_platform_package", lambda: "vllm")
 
 
 @dataclass

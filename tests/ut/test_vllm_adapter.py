@@ -1,15 +1,18 @@
+import threading
 import time
 
 import pytest
 
 from ascend_store import Group, Kind, UnsupportedError
+from ascend_store.core.errors import UnreadableWeightsError
+from ascend_store.engines.vllm import adapters as adapters_module
 from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
 from ascend_store.engines.vllm.groups import pooled_groups, why_no_hits
-from ascend_store.engines.vllm.identity import checkpoint_id, engine_fields, model_fields
+from ascend_store.engines.vllm.identity import engine_fields, model_fields
 from ascend_store.engines.vllm.refusals import check_launcher
 from ascend_store.engines.weight_name import WeightName
-from ascend_store.scheduler.fingerprint import UnreadableWeightsError
+from tests.nodes import eventually
 from tests.ut import fake_vllm as fake
 from tests.ut.checkpoints import random_tensors, write_safetensors
 from tests.ut.fake_vllm import vllm_release  # noqa: F401
@@ -74,6 +77,10 @@ def test_w1_names_and_limits_do_not():
     assert fields(named, model="/b", max_model_len=99) == fields({"text_config": {}})
 
 
+def checkpoint_id(config):
+    return identity.checkpoint_id(config, identity.started_ns(config))
+
+
 @pytest.mark.parametrize("swap", ["the link", "the folder", "the file", "nothing"])
 def test_w1_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, swap):
     for seed, name in enumerate(("old", "new")):
@@ -118,7 +125,7 @@ def test_dummy_weights_have_no_fingerprint():
         checkpoint_id(fake.VllmConfig(load_config=fake.LoadConfig("dummy")))
 
 
-def test_w16_a_name_holds_only_while_the_sample_does():
+def test_w16_a_name_holds_only_while_the_live_digest_does():
     weights = WeightName("checkpoint")
     assert not weights.check("a") and weights.name == "checkpoint"
     assert weights.check("b") and weights.is_private
@@ -142,6 +149,18 @@ def write_adapter(folder, seed, config="{}"):
     return str(folder)
 
 
+def content(adapters, lora):
+    """Return what a request that arrives now is told, once the files have been checked."""
+    arrival, answers = time.monotonic(), []
+
+    def is_answered():
+        answers.append(adapters.content(lora, arrival))
+        return adapters.pending_since(lora, arrival) is None
+
+    eventually(is_answered)
+    return answers[-1]
+
+
 def test_w2_an_adapter_is_known_by_its_content(tmp_path):
     adapters = Adapters(None, on_change=pytest.fail)
     paths = [
@@ -150,7 +169,7 @@ def test_w2_an_adapter_is_known_by_its_content(tmp_path):
         write_adapter(tmp_path / "c", 1),
     ]
     paths.append(write_adapter(tmp_path / "d", 0, '{"lora_alpha": 2}'))
-    a, b, c, d = (adapters.content(fake.LoRARequest("n", i, path)) for i, path in enumerate(paths))
+    a, b, c, d = (content(adapters, fake.LoRARequest("n", i, path)) for i, path in enumerate(paths))
     assert a == b and len({a, c, d, None}) == 4
 
 
@@ -158,14 +177,55 @@ def test_w2_an_adapter_rewritten_on_disk_is_in_doubt_until_it_is_reloaded(tmp_pa
     changes = []
     adapters = Adapters(None, on_change=changes.append)
     lora = fake.LoRARequest("n", 1, write_adapter(tmp_path, 0))
-    before = adapters.content(lora)
+    before = content(adapters, lora)
     write_adapter(tmp_path, 1)
-    assert adapters.content(lora) is None and changes
+    assert content(adapters, lora) is None and changes
     adapters.forget(1)
-    assert adapters.content(lora) not in (None, before)
+    assert content(adapters, lora) not in (None, before)
 
 
 def test_a_number_reused_for_another_adapter_is_in_doubt(tmp_path):
     adapters = Adapters(None, on_change=lambda lora: None)
-    assert adapters.content(fake.LoRARequest("a", 1, write_adapter(tmp_path / "a", 0)))
-    assert adapters.content(fake.LoRARequest("b", 1, write_adapter(tmp_path / "b", 1))) is None
+    assert content(adapters, fake.LoRARequest("a", 1, write_adapter(tmp_path / "a", 0)))
+    assert content(adapters, fake.LoRARequest("b", 1, write_adapter(tmp_path / "b", 1))) is None
+
+
+def test_every_byte_of_an_adapter_counts(tmp_path):
+    adapters, contents = Adapters(None, on_change=pytest.fail), set()
+    for number, middle in enumerate((b"0", b"1")):
+        folder = tmp_path / str(number)
+        write_adapter(folder, 0)
+        tensors = {f"lora.{i}": b"" for i in range(6000)}
+        tensors["lora.A"] = bytes(300_000) + middle + bytes(700_000)
+        write_safetensors(folder / "adapter_model.safetensors", tensors)
+        contents.add(content(adapters, fake.LoRARequest("n", number, str(folder))))
+    assert len(contents - {None}) == 2
+
+
+def test_a_mount_that_hangs_holds_one_thread_and_never_the_caller(tmp_path, monkeypatch):
+    mount_answers, callers, find = threading.Event(), [], adapters_module.local_folder
+
+    def hang(name):
+        callers.append(threading.current_thread())
+        assert mount_answers.wait(60)
+        return find(name)
+
+    monkeypatch.setattr(adapters_module, "local_folder", hang)
+    adapters = Adapters(None, on_change=pytest.fail)
+    lora = fake.LoRARequest("n", 1, write_adapter(tmp_path, 0))
+    for _ in range(100):
+        assert adapters.content(lora, arrival := time.monotonic()) is None
+        assert adapters.pending_since(lora, arrival) is not None
+    eventually(lambda: callers)
+    assert len(callers) == 1 and callers[0] is not threading.current_thread()
+    mount_answers.set()
+    assert content(adapters, lora)
+
+
+def test_an_adapter_rewritten_between_its_load_and_its_hash_has_no_content(tmp_path):
+    adapters = Adapters(None, on_change=pytest.fail)
+    lora, before_load_ns = fake.LoRARequest("n", 1, write_adapter(tmp_path, 0)), time.time_ns()
+    time.sleep(0.02)  # files are stamped by a coarser clock
+    write_adapter(tmp_path, 1)
+    adapters.loaded(lora, before_load_ns)
+    assert content(adapters, lora) is None

@@ -160,9 +160,9 @@ def _list_tensors(path: Path, file_bytes: int) -> list[_Tensor]:
         if header_bytes > _MAX_HEADER_BYTES:
             raise ValueError(f"{path.name} is not a safetensors file")
         header = dict(json.loads(file.read(header_bytes)))
-    # Some quantisation schemes, such as torchao's, say in the metadata how to read the tensors.
-    metadata = header.pop(_METADATA, None) or {}
-    tensors = [_Tensor(f"{_METADATA}.{k}", v, 0, 0) for k, v in metadata.items() if k != "format"]
+    metadata, tensors = header.pop(_METADATA, None) or {}, []
+    if "tensor_names" in metadata:  # torchao says there how its tensors are quantised
+        tensors += [_Tensor(f"{_METADATA}.{key}", text, 0, 0) for key, text in metadata.items()]
     for name, entry in header.items():
         start, stop = (8 + header_bytes + offset for offset in entry["data_offsets"])
         if not 8 + header_bytes <= start <= stop <= file_bytes:

@@ -1,7 +1,9 @@
 """Restores a prompt's `DynamicCache` from the pool, and saves one to it."""
 
 import json
+import logging
 import re
+import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,11 +13,16 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ascend_store.api import Store
 from ascend_store.compat import Self
-from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.errors import StoreError, UnsupportedError
 from ascend_store.core.specs import Group, Kind
-from ascend_store.engines.hugging_face import config_fields
-from ascend_store.worker.weights import sample_weights
+from ascend_store.engines.transformers.live_model import ModelState
+from ascend_store.settings import load_settings
 
+logger = logging.getLogger(__name__)
+
+_RESTORE_WAIT_S = 2.0
+"""For so long after hashing began, a restore waits for the digest instead of missing."""
+_SAVE_WAIT_S = 60.0
 _BLOCK_SIZE = 16
 _ATTENTION = {DynamicLayer, DynamicSlidingWindowLayer}
 """Given a plain `DynamicCache`, a window layer keeps every token, and its mask does the rest."""
@@ -30,6 +37,7 @@ class PromptCache:
 
     def __init__(self, model: PreTrainedModel, **settings: object) -> None:
         _check_supported(model)
+        load_settings(settings)  # to refuse a bad one now
         self._model, self._settings = model, settings
         config = model.config.to_json_string(use_diff=False)
         self._media_tokens = torch.tensor([int(token) for token in _MEDIA_TOKEN.findall(config)])
@@ -43,26 +51,29 @@ class PromptCache:
         self._like = _tensors(probe)
         if not self._like or any(t is None or t.shape[::2] != (1, 1) for t in self._like):
             raise UnsupportedError(f"{type(model).__name__} does not keep keys and values by token")
-        self._weights = sample_weights(model)
-        self._begun_under: WeakKeyDictionary[DynamicCache, str] = WeakKeyDictionary()
+        self._state = ModelState(model)
+        self._begun_under: WeakKeyDictionary[DynamicCache, ModelState] = WeakKeyDictionary()
         self._loaded_in: WeakKeyDictionary[DynamicCache, int] = WeakKeyDictionary()
-        self._store = self._open()
+        self._store: Store | None = None
+        self._identity: dict[str, object] | None = None  # that of the store
+        self._is_closed = False
 
     def restore(self, tokens: torch.Tensor | list[int]) -> DynamicCache:
         """A cache of the longest stored prefix, perhaps empty, to pass as `cache`."""
-        if (weights := sample_weights(self._model)) != self._weights:
-            self._store.close()
-            self._weights = weights
-            self._store = self._open()
+        if not self._state.is_current():
+            self._state.close()
+            self._state = ModelState(self._model)
         ids, cache = self._text(tokens), DynamicCache()
-        self._begun_under[cache] = weights
+        self._begun_under[cache] = self._state
         for module in self._shifters:
             module.rope_deltas = None
         if len(ids) <= _BLOCK_SIZE:
             return cache
+        if (store := self._open(_RESTORE_WAIT_S)) is None:
+            return cache
         tensors = [t.new_empty(1, t.shape[1], len(ids), t.shape[3]) for t in self._like]
-        if num_hit := self._store.load(ids, [[_blocks(tensor) for tensor in tensors]]):
-            self._loaded_in[cache] = self._store.epoch
+        if num_hit := store.load(ids, [[_blocks(tensor) for tensor in tensors]]):
+            self._loaded_in[cache] = store.epoch
             for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
                 cache.update(keys[:, :, :num_hit], values[:, :, :num_hit], layer)
         return cache
@@ -83,15 +94,20 @@ class PromptCache:
                 "the cache is not one whole sequence of this model: start from restore(), "
                 "with no batch and no beams"
             )
-        if not sample_weights(self._model) == self._begun_under[cache] == self._weights:
+        if self._begun_under[cache] is not self._state or not self._state.is_current():
             return False  # nobody knows which weights computed it
         if any(m.rope_deltas is not None and m.rope_deltas.any() for m in self._shifters):
             return False  # the model has seen an image since the restore
+        if (store := self._open(_SAVE_WAIT_S)) is None:
+            return False
         blocks = [_blocks(tensor.contiguous()) for tensor in tensors]
-        return self._store.save(ids[:length], [blocks], epoch=self._loaded_in.get(cache))
+        return store.save(ids[:length], [blocks], epoch=self._loaded_in.get(cache))
 
     def close(self) -> None:
-        self._store.close()
+        self._is_closed = True
+        self._state.close()
+        if self._store is not None:
+            self._store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -107,10 +123,23 @@ class PromptCache:
             )
         return ids
 
-    def _open(self) -> Store:
-        identity = config_fields(self._model.config.to_dict())
-        identity |= {"name": type(self._model).__name__, "weights": self._weights}
-        return Store(identity, [Group(Kind.FULL, _BLOCK_SIZE)], **self._settings)
+    def _open(self, wait_s: float) -> Store | None:
+        """Return the store for the model's state, unless hashing that takes longer than this."""
+        if self._is_closed:
+            raise StoreError("this store is closed")
+        identity = self._state.identity(self._state.started_at + wait_s - time.monotonic())
+        if identity is None:
+            logger.warning("the pool is not used yet: the model's weights are still being hashed")
+            return None
+        if identity != self._identity:
+            if not self._state.is_current():  # another thread wrote to it while it was hashed
+                return None
+            if self._store is not None:
+                self._store.close()
+            self._store, self._identity = None, None
+            self._store = Store(identity, [Group(Kind.FULL, _BLOCK_SIZE)], **self._settings)
+            self._identity = identity
+        return self._store
 
 
 def _check_supported(model: PreTrainedModel) -> None:

@@ -41,9 +41,11 @@ def __getattr__(name: str) -> object:
 
         check_installed()  # first, or an unfit vLLM would show as an ImportError
         from ascend_store.engines.vllm.connector import AscendPoolConnector
+        from ascend_store.engines.vllm.media import watch_front_end
 
         check_hooks(AscendPoolConnector)
         register()  # VLLM_PLUGINS may have left the plugin out
+        watch_front_end()
         AscendPoolConnector.on_lookup()
         return AscendPoolConnector
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

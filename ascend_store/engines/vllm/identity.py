@@ -6,22 +6,21 @@ import logging
 import os
 import platform
 import re
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.core.hashing import Hashing, block_hashes
 from ascend_store.core.namespace import digest
 from ascend_store.core.specs import CacheSpec
+from ascend_store.engines.fingerprint import checkpoint_digest, model_code_fields, weight_files
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
 from ascend_store.engines.vllm import ascend_keys
 from ascend_store.engines.vllm.parallel import context_of
 from ascend_store.engines.vllm.versions import Ability, has, installed_versions, release
-from ascend_store.scheduler.fingerprint import (
-    UnreadableWeightsError,
-    changed_since,
-    fingerprint,
-    weight_files,
-)
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -77,7 +76,7 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
     """All but `model_fields`, the weights and the hash scheme."""
     fields: dict[str, object] = {
         "engine": "vllm",
-        "engine_version": installed_versions(),
+        "engine_version": installed_versions() + _other_plugin_version(),
         "layers": digest(layers),
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "kv_cache_layout": release().get(config.cache_config, "kv_cache_layout"),
@@ -144,26 +143,65 @@ def hashing(core: "EngineCore", spec: CacheSpec) -> Hashing | None:
     return None
 
 
-def checkpoint_id(config: "VllmConfig") -> str:
-    """A fingerprint of the weights that the engine loaded, the drafter's too."""
+def started_ns(config: "VllmConfig") -> int | None:
+    """Return a Unix time from before the engine loaded anything. vLLM names an instance by it."""
+    started = re.match(r"\d{18,}", config.instance_id)
+    return int(started[0]) if started else None
+
+
+def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None) -> str:
+    """Return a digest of the checkpoints that the engine loaded. This blocks while it reads."""
     load_format = str(config.load_config.load_format)
     if load_format not in _FOLDER_FORMATS:
         raise UnreadableWeightsError(f"load format {load_format!r} reads no checkpoint folder")
-    # vLLM names an instance by the time at which its config was made, before it loads anything.
-    started = re.match(r"\d{18,}", config.instance_id)
-    prints = []
+    digests = []
     sources = {(m.model_weights or m.model, m.revision): m for m in _models(config).values()}
     for (name, revision), model in sources.items():
         folder = local_folder(name, revision, config.load_config.download_dir)
         files = weight_files(folder, prefer_pickles=load_format in ("pt", "npcache"))
-        prints.append(fingerprint(files))
-        if Path(name).is_dir():
-            swapped = started and changed_since(files, int(started[0]))
-        else:  # a snapshot of the hub's never changes, but which one a branch names does
-            swapped = getattr(model.hf_config, "_commit_hash", None) not in (None, folder.name)
-        if swapped:
+        # A snapshot of the hub's never changes, but which one a branch names does.
+        is_snapshot = not Path(name).is_dir()
+        commit = getattr(model.hf_config, "_commit_hash", None)
+        if is_snapshot and commit not in (None, folder.name):
             raise UnreadableWeightsError(f"the files in {folder} changed while the engine started")
-    return " ".join(prints)
+        digests.append(checkpoint_digest(files, None if is_snapshot else loaded_after_ns))
+    return " ".join(digests)
+
+
+def code_fields(
+    config: "VllmConfig", classes: Iterable[type], loaded_after_ns: int | None
+) -> dict[str, object]:
+    """Return the fields for a model's own code and its processor's settings. This reads files."""
+    folders = []
+    for model in _models(config).values():
+        if model.trust_remote_code:
+            with suppress(UnreadableWeightsError):  # such as a GGUF file, which brings no code
+                folders.append(local_folder(model.model, model.revision))
+    fields = model_code_fields(classes, {"vllm", _platform_package()}, folders, loaded_after_ns)
+    if config.model_config.multimodal_config is not None:
+        fields["media.processor"] = _processor_id(config.model_config)
+    return fields
+
+
+def _platform_package() -> str:
+    from vllm.platforms import current_platform
+
+    return type(current_platform).__module__.partition(".")[0]
+
+
+def _other_plugin_version() -> str:
+    """Return the release of a platform plugin that `installed_versions` does not name."""
+    package = _platform_package()
+    if package in ("vllm", "vllm_ascend"):
+        return ""
+    # The plugin's entry point may be in another package than its platform's class.
+    entries = metadata.entry_points(group="vllm.platform_plugins")
+    owners = [entry.dist for entry in entries if entry.module.partition(".")[0] == package]
+    if not owners:
+        owners = [entry.dist for entry in entries]
+        owners += map(metadata.distribution, metadata.packages_distributions().get(package, ()))
+    releases = sorted({f"{owner.name} {owner.version}" for owner in owners if owner is not None})
+    return f" with {', '.join(releases) or package}"
 
 
 def _models(config: "VllmConfig") -> dict[str, "ModelConfig"]:
@@ -183,7 +221,8 @@ def _model_fields(model: "ModelConfig") -> dict[str, object]:
         fields["max_model_len"] = model.max_model_len
     if (media := model.multimodal_config) is not None:
         fields |= {f"media.{name}": plain(release().get(media, name)) for name in _MEDIA}
-        fields["media.processor"] = _processor_id(model)
+        # Its processors turn the media into the model's input.
+        fields["transformers_version"] = metadata.version("transformers")
     return fields
 
 

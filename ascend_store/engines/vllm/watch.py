@@ -3,15 +3,16 @@
 This wraps methods of the one `EngineCore` that runs our connector.
 """
 
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.core.namespace import digest
 from ascend_store.engines.patching import Call, caller, wrap
 from ascend_store.engines.vllm import worker_side
 from ascend_store.engines.vllm.scheduler_side import SchedulerSide
 from ascend_store.engines.vllm.versions import Ability, has, release
+from ascend_store.engines.vllm.weight_checks import WeightChecks
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
@@ -48,7 +49,10 @@ class EngineWatch:
         side.unreserve = release().get(core.scheduler, "_unreserve_parked")
         side.undo_load = self._undo_load
         release().adopt(core, side, self._wait_for_copies)
-        self._check_weights()
+        self._checks = WeightChecks(
+            side.scopes, lambda function, *args: self._rpc(function, position, *args)
+        )
+        side.poll_digests = self._checks.poll
 
         wrap(core, "collective_rpc", self._collective_rpc)
         wrap(core, "reset_prefix_cache", self._reset_prefix_cache)
@@ -62,6 +66,7 @@ class EngineWatch:
         if has(Ability.WEIGHT_VERSIONS):
             wrap(core, "set_weight_version", self._set_weight_version)
         if in_process:
+            self._watch_local_model()
             wrap(core, "post_step", self._drain_if_last)
             wrap(core, "abort_requests", self._drain_if_last)
 
@@ -70,10 +75,22 @@ class EngineWatch:
 
     def _check_weights(self) -> None:
         """Only where the engine is about to use its weights: in mid-update they may be gone."""
-        if not self._weights.needs_check or self._core.model_executor.is_sleeping:
-            return
-        self._slept = False
-        self._scopes.check_weights(digest(self._rpc(worker_side.rpc_sample_weights)))
+        if self._checks.is_due and not self._core.model_executor.is_sleeping:
+            self._slept = False
+            self._checks.start()
+        self._checks.poll()
+
+    def _watch_local_model(self) -> None:
+        """A trainer in this process can load weights into the model with no call to the engine."""
+
+        def load_weights(call: Call, *args: object, **kwargs: object) -> object:
+            self._checks.doubt()
+            return call(*args, **kwargs)
+
+        if (worker := getattr(self._core.model_executor, "driver_worker", None)) is not None:
+            model = worker.get_model()
+            if hasattr(model, "load_weights"):
+                wrap(model, "load_weights", load_weights)
 
     def _drain(self) -> None:
         """End the saves now, and hold none of the engine's blocks."""
@@ -102,6 +119,7 @@ class EngineWatch:
             self._preempt_loads()
         if was_reset := bool(call(reset_running_requests, *args, **kwargs)):
             self._scopes.own_caches.prefix_cache_was_reset()
+            self._scopes.adapters.prefix_cache_was_reset()
             self._store.withdraw_pages()  # some routers take vLLM's event to clear every medium
         return was_reset
 
@@ -140,11 +158,12 @@ class EngineWatch:
             self.pausing = False
 
     def _sleep(self, call: Call, level: int = 1, *args: object, **kwargs: object) -> object:
+        self._checks.before_change()
         self._slept = level == 2
         return call(level, *args, **kwargs)
 
     def _resume(self, call: Call, *args: object, **kwargs: object) -> object:
-        self._weights.needs_check = True
+        self._checks.doubt()
         return call(*args, **kwargs)
 
     def _collective_rpc(
@@ -161,25 +180,28 @@ class EngineWatch:
         # A deep sleep discards the weights, and this is how they come back.
         restores = self._slept and name == "reload_weights" and not args and not kwargs
         if name in _UPDATES and not restores:
+            self._checks.cancel()
             self._scopes.leave_namespace(f"the weights are being updated ({name})")
-        elif name not in _HARMLESS:  # a worker extension can do anything
-            self._weights.needs_check = True
+        if name not in _HARMLESS:  # a worker extension can do anything
+            self._checks.doubt()
         return call(method, timeout, args, kwargs, *more, **named)
 
     def _set_weight_version(
         self, call: Call, weight_version: str, *args: object, **kwargs: object
     ) -> object:
         result = call(weight_version, *args, **kwargs)
+        self._checks.doubt()
         self._weights.set_version(weight_version)
         return result
 
     def _add_lora(
         self, call: Call, lora_request: "LoRARequest", *args: object, **kwargs: object
     ) -> object:
+        started_ns = time.time_ns()
         added = call(lora_request, *args, **kwargs)
         if lora_request.load_inplace:
             self._side.drop_adapter(lora_request.lora_int_id)
-        self._scopes.adapters.content(lora_request)
+        self._scopes.adapters.loaded(lora_request, started_ns)
         return added
 
     def _remove_lora(self, call: Call, lora_id: int, *args: object, **kwargs: object) -> object:

@@ -1,7 +1,6 @@
 """The connector in each of vLLM's workers: it hands the step's jobs to the pool's worker."""
 
 import logging
-import secrets
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,10 +23,10 @@ from ascend_store.engines.vllm.shares import (
     share_of,
 )
 from ascend_store.engines.vllm.versions import release
+from ascend_store.engines.vllm.worker_digests import FileDigests, WorkerDigests
 from ascend_store.pool.transfer import open_memory
 from ascend_store.settings import Settings
 from ascend_store.worker.cache import Cache
-from ascend_store.worker.weights import sample_weights
 from ascend_store.worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -100,6 +99,13 @@ class WorkerSide:
         self._outcomes: list[Outcome] = []
         self._ended_loads: dict[str, bool] = {}
         self._config = config  # while it lives, no other object can take its address
+        # Each host has a copy of the checkpoint, and any one of them may differ.
+        is_first_on_host = getattr(worker, "local_rank", rank) % parallel.local_world_size == 0
+        hashes_checkpoint = (rank == 0 or is_first_on_host) and not settings.weights_id
+        before = _sides.get(_address(config, position))  # vLLM registers its caches again on waking
+        self.digests: WorkerDigests = (
+            before.digests if before else WorkerDigests(config, hashes_checkpoint)
+        )
         _sides[_address(config, position)] = self
 
     def handshake(self) -> Handshake:
@@ -145,6 +151,7 @@ class WorkerSide:
         self._worker.wait_for_all()
 
     def close(self) -> None:
+        self.digests.cancel_live()
         self._worker.close()
         self._pool.close()
 
@@ -199,9 +206,17 @@ def rpc_wait_for_copies(worker: Any, position: int) -> None:
     _sides[_address(worker.vllm_config, position)].wait_for_copies()
 
 
-def rpc_sample_weights(worker: Any) -> list[str]:
-    try:
-        return [sample_weights(model) for model in _models(worker)]
-    except Exception:  # weights that cannot be read are like no others
-        logger.exception("cannot sample the weights")
-        return [secrets.token_hex(16)]
+def rpc_file_digests(worker: Any, position: int) -> FileDigests | None:
+    return _sides[_address(worker.vllm_config, position)].digests.files(_models(worker))
+
+
+def rpc_start_live_digest(worker: Any, position: int) -> list[str]:
+    return _sides[_address(worker.vllm_config, position)].digests.start_live(_models(worker))
+
+
+def rpc_live_digest(worker: Any, position: int, timeout_s: float) -> str | None:
+    return _sides[_address(worker.vllm_config, position)].digests.live(timeout_s)
+
+
+def rpc_cancel_live_digest(worker: Any, position: int) -> None:
+    _sides[_address(worker.vllm_config, position)].digests.cancel_live()

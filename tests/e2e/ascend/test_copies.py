@@ -99,7 +99,7 @@ def test_doctor_passes_on_the_npu(nodes, monkeypatch, capsys):
     assert re.search(r"Round trip +exact", said) and re.search(r"Weights +a sample", said)
 
 
-def test_weights_in_the_nz_format_are_sampled_by_our_own_copy(monkeypatch, capsys):
+def test_weights_in_the_nz_format_are_hashed_by_our_own_copy(monkeypatch, capsys):
     def tiled(weight, acl_format):
         strips = weight.unflatten(-1, (-1, 32)).transpose(-2, -3)
         return strips.contiguous().view(weight.shape)
@@ -108,8 +108,8 @@ def test_weights_in_the_nz_format_are_sampled_by_our_own_copy(monkeypatch, capsy
     monkeypatch.setattr(torch_npu, "get_npu_format", lambda weight: 29)
     monkeypatch.setattr(weights, "_SAMPLES", 1)  # one strip, as of a real model's weights
     before = npu.side_stream_counts()
-    device_check._check_weight_samples(device_check.find_device())
-    assert "a sample in the NZ format sees a changed row" in capsys.readouterr().out
+    device_check._check_weights(device_check.find_device())
+    assert "a digest in the NZ format sees a changed byte" in capsys.readouterr().out
     assert (npu.side_stream_counts() - before)["device_to_host"] >= 5
 
 

@@ -1,3 +1,6 @@
+import sys
+import threading
+
 import pytest
 import torch
 from transformers import (
@@ -8,7 +11,10 @@ from transformers import (
 )
 
 from ascend_store import UnsupportedError
-from ascend_store.engines.transformers import PromptCache
+from ascend_store.engines.transformers import PromptCache, prompt_cache
+from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.worker import weights
+from tests import admin
 from tests.models import IMAGE_TOKEN, build, save_llava, tokens
 
 
@@ -147,3 +153,63 @@ def test_a_cache_that_dropout_has_made_random_is_refused(node):
             pool.save(prompt, cache)
         model.eval()(torch.tensor([prompt]), cache=(cache := pool.restore(prompt)))
         assert pool.save(prompt, cache)
+
+
+def remember(pool, model, prompt):
+    with torch.no_grad():
+        model(torch.tensor([prompt]), cache=(cache := pool.restore(prompt)))
+    return pool.save(prompt, cache)
+
+
+def edit_an_element(model):
+    with torch.no_grad():
+        model.model.layers[1].mlp.up_proj.weight[3, 4] += 1
+
+
+def edit_a_row_behind_torchs_back(model):
+    model.model.layers[1].mlp.up_proj.weight.data[3] += 1
+
+
+def edit_the_rotary_frequencies(model):
+    model.model.rotary_emb.inv_freq /= 2
+
+
+@pytest.mark.parametrize(
+    "edit", [edit_an_element, edit_a_row_behind_torchs_back, edit_the_rotary_frequencies]
+)
+def test_w1_a_small_edit_shares_nothing_whether_before_or_after_the_cache_is_built(node, edit):
+    model, edited, prompt = build("llama"), build("llama"), tokens(40)
+    edit(edited)
+    with PromptCache(model, dir=node.dir) as pool, PromptCache(edited, dir=node.dir) as other:
+        assert remember(pool, model, prompt)
+        assert other.restore(prompt).get_seq_length() == 0
+        edit(model)
+        assert pool.restore(prompt).get_seq_length() == 0
+        assert remember(other, edited, prompt)
+        assert pool.restore(prompt).get_seq_length() == 32
+
+
+def test_a_prompt_that_began_before_the_digest_came_is_saved(node, monkeypatch):
+    model, prompt = build("llama"), tokens(40)
+    may_hash, chunks = threading.Event(), weights._chunks
+    monkeypatch.setattr(weights, "_chunks", lambda tensor: may_hash.wait(60) and chunks(tensor))
+    monkeypatch.setattr(prompt_cache, "_RESTORE_WAIT_S", 0)
+    with PromptCache(model, dir=node.dir) as pool, torch.no_grad():
+        model(torch.tensor([prompt]), cache=(cache := pool.restore(prompt)))
+        assert not node.status()["engines"]
+        may_hash.set()
+        assert pool.save(prompt, cache)
+        assert pool.restore(prompt).get_seq_length() == 32
+
+
+def test_explain_names_another_release_of_transformers(node, monkeypatch):
+    model, prompt = build("llama"), tokens(300)
+    with PromptCache(model, dir=node.dir) as pool:
+        assert remember(pool, model, prompt)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "99.0")
+    with PromptCache(model, dir=node.dir) as pool, admin.client(node) as api:
+        assert pool.restore(prompt).get_seq_length() == 0
+        asked = pb.Prompt(namespace=pool._store._namespace.id, token_ids=prompt)
+        miss = api.explain(asked).explanations[0].misses[0]
+    assert [each.field for each in miss.near_miss.differences] == ["model.transformers_version"]
+    assert "release of Transformers" in miss.remedy

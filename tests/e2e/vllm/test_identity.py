@@ -11,10 +11,9 @@ from vllm.lora.request import LoRARequest
 from ascend_store import UnsupportedError
 from tests import models
 from tests.e2e.vllm.engine import EngineError
+from tests.e2e.vllm.media import LLAVA, check_that_a_uuid_names_no_page
 from tests.e2e.vllm.stand_in import full
 from tests.models import tokens
-
-LLAVA = {"skip_tokenizer_init": False, "model_impl": "transformers"}  # vLLM's needs torchvision
 
 
 def with_image(color):
@@ -138,11 +137,13 @@ def test_w2_images(start, node, tmp_path, hashed):
     red, blue = with_image("red"), with_image("blue")
     cold = writer.ask(red)
     other_image = reader.ask(blue)
-    assert other_image.cached == (128 if hashed else 0)
+    assert other_image.cached == 128
     assert other_image.logprobs != cold.logprobs
     again = reader.ask(red)
     assert again == writer.ask(red)
-    assert again.cached == (384 if hashed else 0)
+    assert again.cached == (384 if hashed else 128)
+    if hashed:
+        check_that_a_uuid_names_no_page(writer, node)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Samples of weights in an NPU's NZ format, which no torch operator may touch."""
+"""Digests and samples of weights in an NPU's NZ format, which no torch operator may touch."""
 
 import sys
+from collections import namedtuple
 from types import SimpleNamespace
 
 import pytest
@@ -10,15 +11,17 @@ from torch.nn.functional import pad
 from ascend_store.worker import weights
 from tests.fake_npu import FakeNpu
 
+_STAMP = ("data_ptr", "is_inference", "_version")
+
 
 class NzWeight:
     """It describes itself as a tensor does, and has no operators. Its storage is really tiled."""
 
-    device = SimpleNamespace(type="npu")
+    device = namedtuple("Device", "type")("npu")
 
     def __init__(self, values, viewed_as, tile_columns):
         described = values.view(viewed_as)
-        for name in ("dtype", "shape", "ndim", "itemsize", "stride", "numel"):
+        for name in ("dtype", "shape", "ndim", "itemsize", "stride", "numel", *_STAMP):
             setattr(self, name, getattr(described, name))
         num_rows, num_columns = values.shape[-2:]
         padded = pad(values, (0, -num_columns % tile_columns, 0, -num_rows % 16))
@@ -35,9 +38,29 @@ def npu(monkeypatch):
     return fake
 
 
-def sample(npu, weight):
+def model_of(npu, weight):
     npu.memory = [weight.tiled]
-    return weights.sample_weights(SimpleNamespace(named_parameters=lambda: [("w", weight)]))
+    return SimpleNamespace(named_parameters=lambda: [("w", weight)], named_modules=list)
+
+
+def sample(npu, weight):
+    return weights.sample_weights(model_of(npu, weight))
+
+
+def test_a_digest_of_the_raw_storage_sees_each_byte(npu, monkeypatch):
+    monkeypatch.setattr(weights, "_CHUNK_BYTES", 128 << 10)
+    values = torch.randint(100, (3, 330, 400), dtype=torch.int8)
+
+    def digest():
+        model = model_of(npu, NzWeight(values, torch.int32, 32))
+        return weights.LiveDigest([model]).future.result()
+
+    digests = [digest(), digest()]
+    for element in ((0, 0, 0), (1, 100, 177), (2, 7, 45), (2, 329, 399)):
+        values[element] += 1
+        digests.append(digest())
+    assert digests[0] == digests[1] and len(set(digests)) == 5
+    assert not npu.errors
 
 
 @pytest.mark.parametrize(

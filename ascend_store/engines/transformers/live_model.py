@@ -1,0 +1,72 @@
+"""What decides the KV of a Transformers model that its owner may change at any time."""
+
+import logging
+import secrets
+import time
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from ascend_store.engines.fingerprint import in_background, model_classes, model_code_fields
+from ascend_store.engines.hugging_face import config_fields, plain
+from ascend_store.worker.weights import LiveDigest, sample_weights, weight_tensors, weights_stamp
+
+logger = logging.getLogger(__name__)
+
+
+class ModelState:
+    """One state of a model, which is hashed in the background. Any change calls for a new one."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self.started_at = model, time.monotonic()
+        self._fields, self._signs = _quick_fields(model), _signs_of_change(model)
+        self._weights = LiveDigest([model], all_buffers=True)
+        classes = model_classes([model]) | set(type(model.config).__mro__)
+        self._code = in_background(partial(model_code_fields, classes, ()))
+        self._identity: dict[str, object] | None = None
+
+    def is_current(self) -> bool:
+        """Return whether the model shows no sign of a change. This does not read all of it."""
+        model = self._model
+        return self._signs == _signs_of_change(model) and self._fields == _quick_fields(model)
+
+    def identity(self, timeout_s: float) -> dict[str, object] | None:
+        """Return the model's fields for a `Store`, or None if they have not come in time.
+
+        They may be of a mix of two states, unless `is_current` is true afterwards.
+        """
+        if self._identity is None:
+            futures: list[Future[Any]] = [self._weights.future, self._code]
+            if wait(futures, max(0.0, timeout_s)).not_done:
+                return None
+            try:
+                hashed = self._code.result() | {"weights": self._weights.future.result()}
+            except Exception as error:
+                logger.warning("this model's pages are private, since it has no digest: %r", error)
+                hashed = {"weights": f"private {secrets.token_hex(16)}"}
+            self._identity = self._fields | hashed
+        return self._identity
+
+    def close(self) -> None:
+        self._weights.cancel()
+
+
+def _signs_of_change(model: PreTrainedModel) -> object:
+    """Torch counts most writes. The sample sees the others, if they change a whole row."""
+    stamp = weights_stamp(weight_tensors(model, all_buffers=True))
+    return stamp, sample_weights(model, all_buffers=True), model_classes([model])
+
+
+def _quick_fields(model: PreTrainedModel) -> dict[str, object]:
+    devices = sorted({parameter.device.type for parameter in model.parameters()})
+    return config_fields(model.config.to_dict()) | {
+        "name": type(model).__name__,
+        "transformers_version": transformers.__version__,
+        "torch_version": str(torch.__version__),
+        "device": devices,
+        "attention": plain(model.config._attn_implementation),
+    }

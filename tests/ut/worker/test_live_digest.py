@@ -1,0 +1,81 @@
+"""The digest of weights in memory covers every byte of every parameter and persistent buffer."""
+
+import threading
+from concurrent.futures import CancelledError
+
+import pytest
+import torch
+
+from ascend_store.core.errors import UnreadableWeightsError
+from ascend_store.worker import weights
+from ascend_store.worker.weights import LiveDigest
+
+
+def digest(model, **options):
+    return LiveDigest([model], **options).future.result()
+
+
+@pytest.fixture
+def halfway(monkeypatch):
+    """Events that tell when hashing has read a first chunk, and that let it go on."""
+    has_begun, may_go_on, chunks = threading.Event(), threading.Event(), weights._chunks
+
+    def held(tensor):
+        for chunk in chunks(tensor):
+            yield chunk
+            has_begun.set()
+            assert may_go_on.wait(60)
+
+    monkeypatch.setattr(weights, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(weights, "_chunks", held)
+    return has_begun, may_go_on
+
+
+def test_one_element_of_any_tensor_changes_it(monkeypatch):
+    monkeypatch.setattr(weights, "_CHUNK_BYTES", 10_000)
+    model = torch.nn.Linear(512, 512).bfloat16()
+    model.scale = torch.nn.Parameter(torch.tensor(1.0))
+    model.transposed = torch.nn.Parameter(torch.zeros(300, 200).T)
+    model.spaced = torch.nn.Parameter(torch.zeros(300, 200)[:, ::2])
+    model.register_buffer("k_scale", torch.ones(3))
+    digests = [digest(model), digest(model)]
+    for tensor in model.state_dict().values():
+        for place in (0, 1, -1):
+            tensor[(place,) * tensor.ndim] += 1
+            digests.append(digest(model))
+    assert digests[0] == digests[1] and len(set(digests)) == 1 + 6 * 3
+
+
+def test_scratch_buffers_count_only_on_request():
+    model = torch.nn.Linear(4, 4)
+    model.register_buffer("workspace", torch.zeros(4), persistent=False)
+    persistent, every = digest(model), digest(model, all_buffers=True)
+    model.workspace += 1
+    assert digest(model) == persistent and digest(model, all_buffers=True) != every
+
+
+def test_a_transposed_view_of_the_same_bytes_is_another_weight():
+    model = torch.nn.Linear(4, 4)
+    before = digest(model)
+    model.weight.data = model.weight.data.T
+    assert digest(model) != before
+
+
+def test_weights_that_change_while_they_are_hashed_have_no_digest(halfway):
+    (has_begun, may_go_on), model = halfway, torch.nn.Linear(16, 16, bias=False)
+    live = LiveDigest([model])
+    assert has_begun.wait(60)
+    with torch.no_grad():
+        model.weight[0, 0] += 1
+    may_go_on.set()
+    with pytest.raises(UnreadableWeightsError, match="changed while"):
+        live.future.result()
+
+
+def test_cancel_returns_only_once_nothing_reads_the_weights(halfway):
+    has_begun, may_go_on = halfway
+    live = LiveDigest([torch.nn.Linear(16, 16, bias=False)])
+    assert has_begun.wait(60)
+    threading.Thread(target=lambda: live._is_cancelled.wait(60) and may_go_on.set()).start()
+    live.cancel()
+    assert live.future.done() and isinstance(live.future.exception(), CancelledError)
