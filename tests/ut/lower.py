@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from ascend_store.core.backend import Result
+from ascend_store.core.membership import NodeIdentity
 from ascend_store.core.pages import Listing, Tier
 from ascend_store.node.eviction import EVICTIONS
 from ascend_store.node.lower.link import Link
@@ -13,6 +14,8 @@ from ascend_store.node.tier import MemoryTier, Tenure
 from ascend_store.node.tiers import Tiers
 from ascend_store.pool import wire
 from tests.ut.pages import PAGE, lookup, run
+
+_ALONE = NodeIdentity("id", "node")
 
 
 def split(keys):
@@ -113,7 +116,13 @@ class FakeStore:
 
 class Node:
     def __init__(
-        self, num_pages=64, tiers=(Tier.BACKEND,), stores=None, moves_data=True, eviction="lru"
+        self,
+        num_pages=64,
+        tiers=(Tier.BACKEND,),
+        stores=None,
+        moves_data=True,
+        eviction="lru",
+        identity=_ALONE,
     ):
         self.now, self._ids = 100.0, itertools.count(1)
         self.memory = MemoryTier(num_pages * PAGE, EVICTIONS[eviction])
@@ -123,7 +132,7 @@ class Node:
             Link(tier, "fake", store.spawn, 2.0, num_pages * PAGE, lambda: self.now, moves_data)
             for tier, store in self.stores.items()
         ]
-        self.tiers = Tiers(self.memory, links, 30.0, lambda: self.now)
+        self.tiers = Tiers(self.memory, links, 30.0, lambda: self.now, identity)
         self.tenure = Tenure()
         self.settle()
 

@@ -6,10 +6,12 @@ import pytest
 
 from ascend_store.backend.directory import epoch_listings, epochs_key
 from ascend_store.core.backend import Result
+from ascend_store.core.membership import SERVES_FOR_S, NodeIdentity, membership
 from ascend_store.core.pages import Origin, Tier
-from ascend_store.core.reasons import Reason
+from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.rules import Rules, invalidation
 from ascend_store.node.lower.messages import Op
+from ascend_store.v1 import admin_pb2 as pb
 from tests.ut.lower import Node
 from tests.ut.pages import chain
 
@@ -96,3 +98,26 @@ def test_an_invalidation_that_a_tier_told_of_first_keeps_its_author():
     rules, signed = Rules(), invalidation("ns", 7, "alice")
     rules.learn_epoch("ns", 7)
     assert rules.merge([signed, invalidation("ns", 7)]) == [signed]
+
+
+def test_a_switch_wins_against_one_that_a_faster_clock_has_dated():
+    rules = Rules(lambda: 1000.0)
+    ahead = pb.Rule(name="switch/a", switch={"engine": "a", "mode": pb.MODE_ON})
+    ahead.update_time.FromSeconds(2000)
+    rules.merge([ahead])
+    rules.merge([rules.dated(pb.Rule(name="switch/", switch={"mode": pb.MODE_OFF}))])
+    assert rules.mode("a") is Mode.OFF
+
+
+@pytest.mark.parametrize("has_disk", [False, True])
+def test_a_node_that_its_fleet_no_longer_waits_for_serves_nothing(has_disk):
+    node = Node(tiers=(), identity=NodeIdentity("id", "a", has_disk, is_in_fleet=True))
+    rules = node.memory.rules
+    node.save(KEYS)
+    rules.merge([rules.dated(membership("a", has_disk, rules.clock()))])
+    node.settle(SERVES_FOR_S - 1)
+    assert ask(node) == ("111", None)
+    node.settle(2)
+    assert ask(node) == (("111", None) if has_disk else ("000", Reason.FLEET_DOWN))
+    rules.merge([rules.dated(membership("a", has_disk, rules.clock()))])
+    assert ask(node) == ("111", None)

@@ -179,6 +179,13 @@ def test_changes_become_rules_that_the_node_follows(pool):
         client.set_mode(pb.MODE_UNSPECIFIED, name)
     assert mode() == "on"
 
+    client.set_mode(pb.MODE_OFF, "decode-0")
+    assert "only for decode-0" in refused("NOT_FOUND", client.set_mode, pb.MODE_UNSPECIFIED)
+    client.set_mode(pb.MODE_ON)
+    client.set_mode(pb.MODE_UNSPECIFIED)
+    assert mode() == "on"
+    assert not any(rule.HasField("switch") for rule in client.list_rules())
+
     (rule,) = client.set_max_age(3600, pool.namespace[:6]).rules
     assert rule.max_age.namespace == pool.namespace and rule in client.list_rules()
     assert rule.author == f"the owner, uid {os.getuid()}"

@@ -1,7 +1,6 @@
 """`invalidate` holds on every node or fails: real nodes, the real command and a real Redis."""
 
 import signal
-import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -11,7 +10,8 @@ from ascend_store.backend.driver import find_driver
 from ascend_store.cli.options import Exit
 from ascend_store.core.backend import is_record
 from tests import admin
-from tests.nodes import COMMAND, Nodes, eventually
+from tests.cli import Cli
+from tests.nodes import Nodes, eventually
 from tests.ranks import Engine, ModelLayer, prompt
 
 MODEL, HIT = [ModelLayer()], 256
@@ -46,17 +46,17 @@ def site(tmp_path):
         yield Site(tmp_path, servers, stack)
 
 
-def hit(node, saves=False, tokens=None):
+def hit(node, saves=False):
     """Ask from a new engine, which remembers no epoch."""
     with Engine(MODEL, [node], name="m") as engine:
-        num_tokens = engine.ask(tokens or prompt(HIT + 1), saves=saves)
+        num_tokens = engine.ask(HIT + 1, saves=saves)
     node.settled()
     return num_tokens
 
 
-def invalidate(node, *flags):
-    command = [*COMMAND, "invalidate", "--dir", node.dir, "--model", "m", *flags]
-    return subprocess.run(command, capture_output=True, text=True, timeout=90)
+def invalidate(node, *flags, status=0):
+    """Run the command, and return what it writes to stderr."""
+    return Cli(node.dir).run("invalidate", "--model", "m", *flags, status=status).stderr
 
 
 def stop(node):
@@ -81,8 +81,7 @@ def test_it_fails_while_the_backend_refuses_writes_and_spreads_afterwards(site):
     a, b = site.start("a"), site.start("b")
     assert (hit(a, saves=True), hit(b)) == (0, HIT)
     site.redis.config_set("min-replicas-to-write", 1)
-    ended = invalidate(a)
-    assert ended.returncode and "refuses writes" in ended.stderr
+    assert "refuses writes" in invalidate(a, status=Exit.FAILED)
     assert hit(a) == 0
     site.redis.config_set("min-replicas-to-write", 0)
     eventually(lambda: hit(b) == 0)
@@ -93,19 +92,17 @@ def test_it_names_a_node_that_does_not_confirm_until_that_is_forgotten(site):
     assert (hit(a, saves=True), hit(b), hit(c)) == (0, HIT, HIT)
     stop(c)
     b.process.send_signal(signal.SIGSTOP)
-    ended = invalidate(a)
-    assert ended.returncode == Exit.UNREACHED
-    assert "node b " in ended.stderr and "node c " not in ended.stderr
+    said = invalidate(a, status=Exit.UNREACHED)
+    assert "node b " in said and "node c " not in said
     b.kill()
-    ended = invalidate(a, "--forget-absent")
-    assert ended.returncode == 0 and "node b " in ended.stderr
-    assert invalidate(a).returncode == 0
+    assert "node b " in invalidate(a, "--forget-absent")
+    assert not invalidate(a)
 
 
 def test_a_new_node_loads_no_earlier_page_from_a_backend_that_has_lost_every_record(site):
     a = site.start("a")
     hit(a, saves=True)
-    assert invalidate(a).returncode == 0
+    invalidate(a)
     stop(a)
     site.lose_records()
     b = site.start("b")
@@ -113,6 +110,15 @@ def test_a_new_node_loads_no_earlier_page_from_a_backend_that_has_lost_every_rec
         engine.ask(HIT + 1, saves=False)
         assert engine.misses() == {"invalidated": HIT}
     assert (hit(b, saves=True), hit(site.start("c"))) == (0, HIT)
+
+
+def test_a_prefetch_whose_pages_do_not_come_fails(site):
+    a = site.start("a")
+    hit(a, saves=True)
+    cli, tokens = Cli(a.dir), ",".join(map(str, prompt(HIT + 1)))
+    cli.run("evict", "--tokens", tokens)
+    site.servers.kill()
+    assert "backend_down" in cli.text("prefetch", "--tokens", tokens, status=Exit.FAILED)
 
 
 def test_a_fleet_waits_for_a_stopped_node_with_a_disk_and_for_no_other(site):

@@ -18,11 +18,13 @@ from ascend_store.backend.driver import find_driver
 from ascend_store.core import shard_format
 from ascend_store.core.reasons import Reason
 from ascend_store.pool import control
+from tests import admin
 from tests import hosts as network
 from tests.clients import LAYOUT, Client
 from tests.direct import Apart
 from tests.e2e.backends.cluster import BACKENDS, cluster
 from tests.nodes import eventually
+from tests.ranks import Engine, ModelLayer
 from tests.ut.pages import chain
 
 OUTAGE = (Reason.BACKEND_DOWN, Reason.BACKEND_LATE)
@@ -69,6 +71,22 @@ def test_direct_transfer_and_nodes_read_each_others_pages(shared, clients, direc
     assert direct.load([keys[0], *keys]) is writer.load(theirs) is None
     eventually(lambda: beside.count("bytes_fetched.direct") >= 21 * writer.shape.size_bytes)
     assert beside.status()["used_bytes"] == used_bytes
+
+
+def test_an_invalidation_is_confirmed_by_the_other_host_through_the_backend(shared):
+    first, second = shared.nodes
+
+    def hit(node):
+        with Engine([ModelLayer()], [node], name="invalidated") as engine:
+            return engine.ask(257, saves=node is first)
+
+    hit(first)
+    eventually(lambda: hit(second) == 256)
+    with admin.client(first) as api:
+        outcome = api.invalidate(model="invalidated")
+    assert (len(outcome.nodes), list(outcome.unreached), hit(second)) == (2, [], 0)
+    assert hit(first) == 0
+    eventually(lambda: hit(second) == 256)
 
 
 def test_w14_pages_saved_on_one_host_are_fetched_once_on_the_other(shared, keys):

@@ -381,8 +381,9 @@ def test_a_rank_probes_the_store_and_keeps_the_record_of_an_invalidation(node, s
         with DirectEngine(model, [node], store) as engine:
             eventually(lambda: engine.ask(257) == 256)
             assert api.probe_tiers().probes[0].error == ""
-            api.invalidate(model="m")
-            eventually(lambda: not node.status()["backend"]["unrecorded_invalidations"])
+            assert not api.invalidate(model="m").unreached
+        eventually(lambda: not node.status()["direct"])
+        assert "no rank" in admin.refused("UNAVAILABLE", api.invalidate, model="m")
     node.kill()
     with Nodes(tmp_path / "new") as new:
         new.serve(backend=f"unruly+device://{store}")
