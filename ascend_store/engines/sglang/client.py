@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -27,6 +27,12 @@ from ascend_store.scheduler.standing import Standing
 logger = logging.getLogger(__name__)
 
 _UPKEEP_S = 0.25
+_POLL_S = 0.001
+"""The longest that a lookup waits with the lock held, which the scheduler's thread takes too."""
+_CATCH_UP_S = 0.02
+"""How long the scheduler's thread waits, once, for the epoch of a node that has restarted."""
+UNHEARD = "unheard"
+"""A pretended namespace, whose epoch rises when an invalidation may not have been heard yet."""
 _MAX_WHEREABOUTS = 1 << 18
 
 
@@ -42,7 +48,7 @@ class Pages(NamedTuple):
 class Client:
     """Lookups, loads and saves may run side by side. Each ends by the settings' timeouts.
 
-    SGLang's scheduler never waits here for the node: what it has to report goes through a thread.
+    What SGLang's scheduler has to report goes through a thread, so it does not wait for the node.
     """
 
     def __init__(
@@ -50,6 +56,8 @@ class Client:
     ) -> None:
         self._index, self._memory, self._spec, self._ranks = index, memory, spec, ranks
         self.standing = Standing()
+        self._epochs: dict[str, int] = {}
+        self._was_caught_up = False
         self._lock = threading.Lock()
         """For the index, the reports, and changes to the standing and the whereabouts."""
         self._reports = Reports(index, time.monotonic())
@@ -61,9 +69,10 @@ class Client:
         self._thread.start()
 
     def describe(
-        self, model: str, role: str, namespace: Namespace, profile: Profile | None, name: str
+        self, model: str, role: str, namespace: Namespace | None, profile: Profile | None, name: str
     ) -> None:
         with self._lock:
+            self._was_caught_up = False
             self._index.describe(model, role, namespace, profile, name)
 
     def look(
@@ -77,28 +86,44 @@ class Client:
     ) -> list[Presence]:
         """A chain's pages in each pool. The request goes with the first. Raises `PoolError`."""
         told = (request[:MAX_REQUEST_CHARS], num_tokens)
-        with self._lock:
-            for _ in range(2):
-                epoch = self.standing.epoch(namespace.id)
-                questions = [
-                    self._question(self._chain(namespace, epoch, pool, hashes), pool)._replace(
-                        is_repeat=is_repeat or self._ranks.own > 0
-                    )
-                    for pool in pools
-                ]
-                questions[0] = questions[0]._replace(request=told[0], num_tokens=told[1])
-                answers = self._ask(questions)
+        for _ in range(2):
+            epoch = self.standing.epoch(namespace.id)
+            questions = [
+                self._question(self._chain(namespace, epoch, pool, hashes), pool)._replace(
+                    is_repeat=is_repeat or self._ranks.own > 0
+                )
+                for pool in pools
+            ]
+            questions[0] = questions[0]._replace(request=told[0], num_tokens=told[1])
+            answers = self._ask(questions)
+            with self._lock:
                 for answer in answers:
-                    self.standing.hear(namespace.id, answer.epoch, answer.mode)
-                if self.standing.epoch(namespace.id) == epoch:
-                    break
-            else:
-                raise PoolError(Reason.INVALIDATED)
-            if self.standing.mode is not Mode.ON:
-                raise PoolError(Reason.SWITCHED_OFF)
+                    self._hear(namespace.id, answer.epoch, answer.mode)
+            if self.standing.epoch(namespace.id) == epoch:
+                break
+        else:
+            raise PoolError(Reason.INVALIDATED)
+        if self.standing.mode is not Mode.ON:
+            raise PoolError(Reason.SWITCHED_OFF)
+        with self._lock:
             for question, answer in zip(questions, answers, strict=True):
                 self._note_whereabouts(question, answer)
         return answers
+
+    def epochs(self) -> dict[str, int]:
+        """Read all that the node has written, and return each invalidated namespace's epoch."""
+        with self._lock:
+            if self._was_caught_up and not self._catch_up(_CATCH_UP_S):
+                self._was_caught_up = False
+                self._epochs[UNHEARD] = self._epochs.get(UNHEARD, 0) + 1
+            self._hear_news()
+            return dict(self._epochs)
+
+    def adopt(self, epochs: Mapping[str, int]) -> None:
+        """Use these epochs from now on. Another rank's node may have heard of them first."""
+        with self._lock:
+            for namespace, epoch in epochs.items():
+                self._hear(namespace, epoch, self.standing.mode)
 
     def load(self, namespace: Namespace, epoch: int, pages: Pages) -> tuple[int, Reason | None]:
         """How many leading pages it has filled, and why no more."""
@@ -138,8 +163,8 @@ class Client:
         with self._lock:
             self._hear_news()
             epoch = max(int(time.time()), self.standing.epoch(namespace.id) + 1)
-            self.standing.hear(namespace.id, epoch, self.standing.mode)
-            self._ask([self._question(self._chain(namespace, epoch, pool, ()), pool)])
+            self._hear(namespace.id, epoch, self.standing.mode)
+        self._ask([self._question(self._chain(namespace, epoch, pool, ()), pool)])
 
     def close(self) -> None:
         self._is_closed = True
@@ -170,17 +195,23 @@ class Client:
         )
 
     def _ask(self, questions: Sequence[Question]) -> list[Presence]:
-        tickets, answers = [], []
+        tickets: list[int] = []
+        answers: list[Presence] = []
         try:
-            for question in questions:
-                tickets.append(self._index.ask(question))  # each must be dropped
-            for ticket in tickets:
-                while (answer := self._index.presence(ticket, 0.02)) is None:
-                    time.sleep(0.0005)  # until the lookup's own deadline at most
-                answers.append(answer)
+            with self._lock:
+                for question in questions:
+                    tickets.append(self._index.ask(question))  # each must be dropped
+            while len(answers) < len(tickets):
+                with self._lock:
+                    answer = self._index.presence(tickets[len(answers)], _POLL_S)
+                if answer is None:
+                    time.sleep(_POLL_S / 2)  # until the lookup's own deadline at most
+                else:
+                    answers.append(answer)
         finally:
-            for ticket in tickets:
-                self._index.drop(ticket)
+            with self._lock:
+                for ticket in tickets:
+                    self._index.drop(ticket)
         return answers
 
     def _note_whereabouts(self, question: Question, answer: Presence) -> None:
@@ -237,7 +268,7 @@ class Client:
             self._wake.clear()
             is_last = self._is_closed
             with self._lock:
-                self._index.attach()
+                self._was_caught_up |= self._catch_up(0)
                 self._hear_news()
                 while self._notes:
                     self._notes.popleft()()
@@ -245,9 +276,21 @@ class Client:
                         self._reports.send(time.monotonic(), at_once=True)
                 self._reports.send(time.monotonic(), at_once=True)
 
+    def _catch_up(self, wait_s: float) -> bool:
+        """Connect if need be, and return whether the node has told its epoch, or there is none."""
+        try:
+            return self._index.has_caught_up(wait_s)
+        except PoolError:
+            return False
+
     def _hear_news(self) -> None:
         if (orders := self._index.news().orders) is not None:
-            self.standing.hear(*orders)
+            self._hear(*orders)
+
+    def _hear(self, namespace: str, epoch: int, mode: Mode) -> None:
+        if epoch > self._epochs.get(namespace, 0):
+            self._epochs[namespace] = epoch
+        self.standing.hear(namespace, epoch, mode)
 
 
 def _cut(run: Run, start: int, stop: int) -> Run:

@@ -8,26 +8,20 @@ import logging
 import os
 import re
 from array import array
-from pathlib import Path
+from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
 from ascend_store.core.hashing import SGLANG, Hashing, block_hashes
-from ascend_store.core.namespace import digest
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.hugging_face import config_fields, local_folder, plain
-from ascend_store.engines.sglang import needs, versions
-from ascend_store.scheduler.fingerprint import (
-    UnreadableWeightsError,
-    changed_since,
-    fingerprint,
-    weight_files,
-)
+from ascend_store.engines.hugging_face import config_fields, plain
+from ascend_store.engines.sglang import versions
+from ascend_store.engines.sglang.options import HARMLESS_OPTIONS, HARMLESS_VARIABLES
 
 logger = logging.getLogger(__name__)
 
-# The loaders that take the weights from the model's own folder.
-_FOLDER_FORMATS = {"auto", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"}
-_FOLDER_FORMATS |= {"npcache", "runai_streamer", "sharded_state", "bitsandbytes", "layered"}
+_KERNEL_PACKAGES = {"torch", "torch-npu", "triton", "triton-ascend", "sgl-kernel", "sglang-kernel"}
+_KERNEL_PACKAGES |= {"sgl-kernel-npu", "flashinfer-python", "amd-aiter", "sgl-deep-gemm"}
 _ARGUMENTS = re.compile(
     r"(prefill_)?kv_cache_\w*dtype|model_impl|is_embedding|modelopt_quant|quantize_and_serve"
     r"|rl_quant_profile|qsa_indexer_dtype|enable_(\w+_)?fp4_indexer|mamba_ssm_dtype"
@@ -57,7 +51,7 @@ def arguments() -> dict[str, Any]:
 
 
 def model_fields() -> dict[str, object]:
-    """All but the weights, the page size and the parallel layout, as JSON values."""
+    """Return what is known to decide the KV, apart from files, page size and parallel layout."""
     import torch
     from sglang.kernels.ops.quantization.fp8_kernel import is_fp8_fnuz
     from sglang.srt.runtime_context import attention_backends, process_model_config
@@ -68,7 +62,7 @@ def model_fields() -> dict[str, object]:
     fields |= _variables()
     fields |= {
         "engine": "sglang",
-        "engine.version": versions.installed(),
+        "engine_version": versions.installed(),
         "dtype": str(model.dtype),
         "quantization": model.quantization,
         "layers.backend": attention_backends(),
@@ -77,58 +71,41 @@ def model_fields() -> dict[str, object]:
     if '"longrope"' in json.dumps(fields, default=str):  # the limit may pick its rotary factors
         fields["context_length"] = model.context_len
     if model.is_multimodal:
-        fields |= {"media.options": given["mm_process_config"], "media.processor": _processor()}
+        fields["media.options"] = given["mm_process_config"]
     if given["speculative_algorithm"] not in (None, "NGRAM"):
         fields["draft.method"] = {k: v for k, v in given.items() if _DRAFT_ARGUMENTS.fullmatch(k)}
     return dict(plain(fields))
 
 
-def checkpoint_id(loaded_after_ns: int | None = None) -> str:
-    """A fingerprint of the files that the server started with: the drafter's and KV scales too.
+def precautionary_fields() -> dict[str, object]:
+    """Return the kernels' releases, and the options and variables not known to be harmless.
 
-    Raises `UnreadableWeightsError`, also if they have changed since that Unix time.
+    These keep stored pages apart. They do not fail a hand-over, since prefill and decode servers
+    are tuned differently on purpose.
     """
-    given = arguments()
-    sources = [(given["model_path"], given["revision"], given["load_format"])]
-    if draft := given["speculative_draft_model_path"]:
-        load_format = given["speculative_draft_load_format"] or given["load_format"]
-        sources.append((draft, given["speculative_draft_model_revision"], load_format))
-    prints = []
-    for name, revision, load_format in dict.fromkeys(sources):
-        if load_format not in _FOLDER_FORMATS:
-            raise UnreadableWeightsError(f"load format {load_format!r} reads no checkpoint folder")
-        folder = local_folder(name, revision, given["download_dir"])
-        files = weight_files(folder, prefer_pickles=load_format in ("pt", "npcache"))
-        prints.append(fingerprint(files))
-        _check_age(name, files, loaded_after_ns)
-        if prints[1:]:
-            prints.append(_content(folder / "config.json"))
-    for name in ("modelopt_checkpoint_restore_path", "kt_weight_path"):
-        if given[name]:
-            raise UnreadableWeightsError(f"some of them come from {name}")
-    if scales := given["quantization_param_path"]:
-        prints.append(_content(Path(scales)))
-    return " ".join(prints)
+    from sglang.srt.environ import envs
+
+    options = {
+        name: value
+        for name, value in arguments().items()
+        # SGLang notes under a leading underscore whether another option was given or derived.
+        if not (name in HARMLESS_OPTIONS or name.startswith("_") or _ARGUMENTS.fullmatch(name))
+        and not _DRAFT_ARGUMENTS.fullmatch(name)
+    }
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("SGLANG_") and hasattr(envs, name)
+        if not HARMLESS_VARIABLES.fullmatch(name)
+    }
+    return dict(plain(options | variables | _kernel_versions()))
 
 
-def adapter_fields(loaded_after_ns: int | None = None) -> dict[str, object]:
-    """SGLang's keys know an adapter of `--lora-paths` by its name and path alone.
+def ranks_per_machine() -> int:
+    from sglang.srt.runtime_context import get_parallel
 
-    One that is loaded later has a random id, and needs nothing. Raises as `checkpoint_id` does.
-    """
-    from sglang.srt.runtime_context import get_lora
-
-    given = arguments()
-    paths = {ref.lora_name: ref.lora_path for ref in get_lora().lora_paths or ()}
-    if given["uno_lora_path"]:
-        paths[""] = given["uno_lora_path"]
-    contents = {}
-    for name, path in paths.items():
-        folder = local_folder(path)
-        files = weight_files(folder)
-        contents[name] = digest(_content(folder / "adapter_config.json"), fingerprint(files))
-        _check_age(path, files, loaded_after_ns)
-    return {"adapters": contents} if contents else {}
+    parallel = get_parallel()
+    return int(max(1, parallel.tp_size * parallel.pp_size // arguments()["nnodes"]))
 
 
 def num_plain_heads() -> int:
@@ -165,8 +142,6 @@ def page_hashes(
 
 def hashing(spec: CacheSpec) -> Hashing | None:
     """How others can turn tokens into this server's keys, if a probe shows that they can."""
-    if not needs.PAGE_HASHES.fits:
-        return None
     tokens = [7 ** (i % 7) for i in range(3 * spec.page_tokens + 1)]
     for salt in ("", "s"):
         ours = [each.hex() for each in block_hashes(SGLANG, spec, tokens, salt)]
@@ -180,24 +155,11 @@ def _variables() -> dict[str, object]:
     return {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
 
 
-def _check_age(name: str, files: list[Path], loaded_after_ns: int | None) -> None:
-    """A snapshot of the hub's never changes, and may have been downloaded since."""
-    if loaded_after_ns and Path(name).is_dir() and changed_since(files, loaded_after_ns):
-        raise UnreadableWeightsError(f"the files in {name} have changed since the server started")
-
-
-def _content(path: Path) -> str:
-    try:
-        return digest(config_fields(json.loads(path.read_bytes())))
-    except (OSError, ValueError) as error:
-        raise UnreadableWeightsError(f"cannot read {path}: {error}") from None
-
-
-def _processor() -> str:
-    """An image's hash may cover its pixels, and not how the model's processor scales them."""
-    given = arguments()
-    try:
-        folder = local_folder(given["model_path"], given["revision"], given["download_dir"])
-        return digest([_content(path) for path in sorted(folder.glob("*processor_config.json"))])
-    except UnreadableWeightsError:
-        return ""
+def _kernel_versions() -> dict[str, object]:
+    """Return the releases of the installed kernel packages and device plugins."""
+    plugins = metadata.entry_points(group="sglang.srt.platforms")
+    releases = {plugin.dist.name: plugin.dist.version for plugin in plugins if plugin.dist}
+    for package in sorted(_KERNEL_PACKAGES):
+        with suppress(metadata.PackageNotFoundError):
+            releases[package] = metadata.version(package)
+    return {f"{package}_version": release for package, release in releases.items()}

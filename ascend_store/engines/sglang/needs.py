@@ -13,6 +13,7 @@ PACKAGE = "sglang."
 _SCHEDULER = "srt.managers.scheduler:Scheduler"
 _REQUEST = "srt.managers.scheduler:Req"
 _UPDATER = "srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+_RECEIVER = "srt.managers.scheduler_components.request_receiver:SchedulerRequestReceiver"
 _OPTIONS = "srt.server_args:ServerArgs"
 _PARALLEL = "srt.arg_groups.fields.parallel:Parallel"
 _HICACHE = "srt.mem_cache.hicache_storage"
@@ -47,11 +48,16 @@ _IDENTITY = (
     (_OPTIONS, "speculative_algorithm speculative_draft_model_path speculative_draft_load_format"),
     (_OPTIONS, "speculative_draft_model_revision quantization_param_path kt_weight_path"),
     (_OPTIONS, "modelopt_checkpoint_restore_path mm_process_config kv_cache_dtype"),
-    (_OPTIONS, "enable_page_major_kv_layout enable_unified_memory"),
+    (_OPTIONS, "enable_page_major_kv_layout enable_unified_memory trust_remote_code"),
+    ("srt.environ", "envs"),
+    (_SCHEDULER, "tp_worker"),
+    ("srt.managers.tp_worker:TpModelWorker", "model_runner"),
+    ("srt.model_executor.model_runner:ModelRunner", "model"),
     (_PARALLEL, "tp_size pp_size attn_dp_size dp_rank tp_group attn_tp_group"),
+    (_PARALLEL, "attn_tp_rank pp_rank"),
     ("srt.configs.model_config:ModelConfig", "hf_config dtype quantization context_len"),
     ("srt.configs.model_config:ModelConfig", "is_multimodal get_total_num_kv_heads()"),
-    ("srt.distributed.parallel_state:GroupCoordinator", "all_gather_object(obj)"),
+    ("srt.distributed.parallel_state:GroupCoordinator", "all_gather_object(obj) world_size"),
     ("srt.lora.lora_registry:LoRARef", "lora_name lora_path"),
     ("srt.speculative.spec_info:SpeculativeAlgorithm", "is_eagle()"),
     (_SCHEDULER, "spec_algorithm scheduler_startup_begin"),
@@ -67,13 +73,43 @@ _WEIGHT_UPDATES = (
     ("srt.managers.io_struct", "BeginWeightUpdateReqInput EndWeightUpdateReqInput"),
     ("srt.managers.io_struct", "ReleaseMemoryOccupationReqInput ResumeMemoryOccupationReqInput"),
     (_SCHEDULER, "weight_updater tree_cache forward_ct"),
+    # Patched, to act in each step, between receiving requests and dispatching them.
+    (_SCHEDULER, "request_receiver last_batch"),
+    (_RECEIVER, "recv_requests(...)"),
     (_UPDATER, "_session offload_tags"),
     # Patched, to learn when the server's own caches hold no KV of earlier weights.
     ("srt.mem_cache.base_prefix_cache:BasePrefixCache", "reset(...)"),
 )
+_GENERATIONS = (
+    # Patched, to tag a request that comes after an invalidation, and to learn its keys.
+    (_SCHEDULER, "_maybe_namespace_elastic_radix_cache(req, ...) _add_request_to_queue(req, ...)"),
+    ("srt.mem_cache.base_prefix_cache:BasePrefixCache", "checkpoint(req, ...)"),
+    (_REQUEST, "extra_key cache_salt origin_input_ids output_ids session"),
+    # Patched, also to keep a decode server from saving the KV of a fake transfer.
+    (
+        "srt.disaggregation.decode_kvcache_offload_manager:DecodeKVCacheOffloadManager",
+        "offload_kv_cache(req, ...) cache_controller ongoing_backup",
+    ),
+    (_SCHEDULER, "decode_offload_manager"),
+    (_REQUEST, "skip_radix_cache_insert"),
+    # These drop the KV from before an invalidation.
+    (_SCHEDULER, "flush_cache(empty_cache=) is_fully_idle() waiting_queue session_controller"),
+    (_SCHEDULER, "on_idle(...)"),
+    ("srt.session.session_controller:SessionController", "sessions"),
+    ("srt.session.session_controller:Session", "streaming session_id"),
+    ("srt.mem_cache.base_prefix_cache:BasePrefixCache", "release_session(session_id)"),
+)
 STORAGE = (
     *_IDENTITY,
     *_WEIGHT_UPDATES,
+    *_GENERATIONS,
+    # SGLang's keys for a request's pages.
+    ("srt.mem_cache.radix_cache", "RadixKey(token_ids, extra_key, is_bigram, cache_salt=)"),
+    ("srt.mem_cache.radix_cache:RadixKey", "page_aligned(page_size)"),
+    ("srt.mem_cache.utils", "get_storage_hash_str(key, prior_hash, page_size)"),
+    # These tell whether those keys cover all that decides a request's KV.
+    (_REQUEST, "input_embeds positional_embed_overrides multimodal_inputs"),
+    ("srt.managers.io_struct:TokenizedGenerateReqInput", "mm_inputs"),
     # The interface of a storage backend.
     (f"{_HICACHE}:HiCacheStorage", "batch_exists(keys, extra_info) on_host_pools_registered()"),
     (f"{_HICACHE}:HiCacheStorage", "batch_exists_v2(keys, pool_transfers, extra_info)"),
@@ -96,17 +132,11 @@ STORAGE = (
     ("srt.mem_cache.pool_host.base:HostKVCache", "size page_size layout dtype storage_format_tag"),
     ("srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost", "get_page_buffer_meta(indices)"),
     ("srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost", "head_num head_dim"),
-    # Patched, to keep a decode server from saving the KV of a fake transfer.
-    (
-        "srt.disaggregation.decode_kvcache_offload_manager:DecodeKVCacheOffloadManager",
-        "offload_kv_cache(req, ...) cache_controller",
-    ),
-    (_SCHEDULER, "decode_offload_manager"),
-    (_REQUEST, "skip_radix_cache_insert"),
 )
 TRANSFER = (
     *_IDENTITY,
     *_WEIGHT_UPDATES,
+    *_GENERATIONS,
     # The interface of a transfer backend.
     (_CONNECTION, "KVArgs BaseKVManager BaseKVBootstrapServer"),
     (_CONNECTION, "KVTransferMetric(transfer_latency_s=, transfer_total_bytes=)"),
@@ -180,24 +210,26 @@ TRANSFER_CHOICE = OptionalAbility(
         ("srt.server_args", "add_disagg_transfer_backend_choices"),
     ),
 )
-WEIGHT_SAMPLES = OptionalAbility(
+LIVE_DIGESTS = OptionalAbility(
     "servers do not share pages after a weight update or a sleep",
     (
         (_UPDATER, "_select_runners()"),
-        ("srt.model_executor.model_runner:ModelRunner", "model"),
+        (_OPTIONS, "elastic_ep_backend"),
         (_PARALLEL, "enable_dp_attention_local_control_broadcast"),
     ),
 )
-_HASHES = (
-    ("srt.mem_cache.radix_cache", "RadixKey(token_ids, extra_key, is_bigram, cache_salt=)"),
-    ("srt.mem_cache.radix_cache:RadixKey", "page_aligned(page_size)"),
-    ("srt.mem_cache.utils", "get_storage_hash_str(key, prior_hash, page_size)"),
+MEDIA_DIGESTS = OptionalAbility(
+    "requests with media do not use the pool",
+    (
+        # A release without these lets a client's hash stand for an image.
+        ("srt.multimodal.cache.identity", "resolve_multimodal_item_identity(feature=, ...)"),
+        ("srt.managers.req_types:MultimodalDataItem", "cache_key format"),
+        ("srt.managers.req_types:MultimodalProcessorOutput", "mm_items"),
+    ),
 )
-PAGE_HASHES = OptionalAbility("the admin API cannot find this server's pages by tokens", _HASHES)
 REQUEST_TRACKING = OptionalAbility(
     "the pool does not count or explain this server's hits and misses",
     (
-        *_HASHES,
         # Patched, to see a request arrive, and to count its hits at its first step.
         (_SCHEDULER, "_prefetch_kvcache(req, ...) run_batch(batch, ...)"),
         # Patched, to know the request behind each lookup and each load.
@@ -221,5 +253,5 @@ STORAGE_METRICS = OptionalAbility(
         ),
     ),
 )
-OPTIONAL_FOR_STORAGE = (WEIGHT_SAMPLES, PAGE_HASHES, REQUEST_TRACKING, STORAGE_METRICS)
-OPTIONAL_FOR_TRANSFER = (WEIGHT_SAMPLES,)
+OPTIONAL_FOR_STORAGE = (LIVE_DIGESTS, MEDIA_DIGESTS, REQUEST_TRACKING, STORAGE_METRICS)
+OPTIONAL_FOR_TRANSFER = (LIVE_DIGESTS,)

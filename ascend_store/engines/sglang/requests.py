@@ -13,7 +13,7 @@ from ascend_store.core.specs import CacheSpec
 from ascend_store.core.visits import Visit
 from ascend_store.engines.patching import Call, wrap
 from ascend_store.engines.sglang import identity, needs
-from ascend_store.engines.sglang.weights import once_built
+from ascend_store.engines.sglang.lockstep import once_built
 
 
 class Finding(NamedTuple):
@@ -35,6 +35,8 @@ class Trip:
     id: str
     num_tokens: int
     request: "weakref.ref[Any]"
+    is_stored: bool
+    """If not, the node is not told whose keys these are, so that nobody can pin or record them."""
     finding: Finding | None = None
     why_not_loaded: Reason = Reason.BYPASSED
     """Until a load begins: SGLang leaves out a hit that is short, or that it has no room for."""
@@ -57,9 +59,7 @@ class Requests:
             self._tree = scheduler.tree_cache
             offloader = scheduler.decode_offload_manager
             if offloader is not None and offloader.cache_controller is controller:
-                # This controller only saves a decode server's output, and serves no requests.
-                self._wrap(offloader, "offload_kv_cache", _offload)
-                return
+                return  # This controller only saves a decode server's output.
             if not needs.REQUEST_TRACKING.fits:
                 return
             self._wrap(scheduler, "_prefetch_kvcache", self._arrive)
@@ -83,7 +83,8 @@ class Requests:
         trips, name = self._trips, req.rid
         if name not in trips or trips[name].request() is not req:
             num_tokens = len(req.origin_input_ids) + len(req.output_ids)
-            trips[name] = Trip(name, num_tokens, weakref.ref(req, lambda _: trips.pop(name, None)))
+            request = weakref.ref(req, lambda _: trips.pop(name, None))
+            trips[name] = Trip(name, num_tokens, request, not req.skip_radix_cache_insert)
         return prefetch(req, *args, **kwargs)
 
     def _look(self, query: Call, operation: Any, *args: object, **kwargs: object) -> Any:
@@ -131,8 +132,3 @@ class Requests:
                 start = end
         by_tier = tuple((tier, count * page) for tier, count in hits.items())
         return Visit(trip.id, trip.num_tokens, num_local, by_tier, tuple(misses))
-
-
-def _offload(offload: Call, req: Any, *args: object, **kwargs: object) -> bool:
-    """SGLang would also save KV that it keeps out of its own cache, such as a fake transfer's."""
-    return not req.skip_radix_cache_insert and bool(offload(req, *args, **kwargs))

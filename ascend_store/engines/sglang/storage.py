@@ -25,10 +25,9 @@ from ascend_store.core.profile import FURTHER_RANK
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.engines.patching import caller
-from ascend_store.engines.sglang import host, identity, needs, weights
+from ascend_store.engines.sglang import generations, host, identity, needs, weights
 from ascend_store.engines.sglang.client import Client, Pages
 from ascend_store.engines.sglang.host_pools import HostPool, has_bytes
-from ascend_store.engines.sglang.loaded import Loaded
 from ascend_store.engines.sglang.requests import Finding, Requests
 from ascend_store.pool.index_client import IndexClient
 from ascend_store.pool.transfer import open_memory
@@ -54,25 +53,23 @@ class AscendPoolStorage(HiCacheStorage):
     """
 
     def __init__(self, config: Any, _: object = None) -> None:
-        from sglang.srt.managers.scheduler import Scheduler
-
         host.refuse_unsupported(config)
         given = {k: v for k, v in (config.extra_config or {}).items() if k not in _SGLANGS_KEYS}
         self._config, self._settings = config, load_settings(given)
         if config.extra_config is not None:
             config.extra_config["interface_v1"] = 1  # which SGLang reads next
-        self._scheduler, self._controller = caller(Scheduler), caller(HiCacheController)
+        self._scheduler, self._controller = host.find_scheduler(), caller(HiCacheController)
         self._weights = weights.watch(self._scheduler) if self._scheduler else None
-        if self._weights is None:
+        self._generations = generations.watch(self._scheduler) if self._scheduler else None
+        if self._scheduler is None:
             self._host = host.alone(config, self._settings)
         else:
-            self._host = host.of_scheduler(self._scheduler, self._weights, config, self._settings)
+            self._host = host.of_scheduler(self._scheduler, config, self._settings)
         self._is_leader = not (config.tp_rank or config.pp_rank)
         self._pools: dict[str, HostPool] = {}
-        self._namespace: Namespace | None = None
-        """None while the weights are changing."""
+        self._namespace: Namespace | Reason = Reason.HASHING
+        """The reason why there is none, while the weights are changing or being hashed."""
         self._described: Namespace | None = None
-        self._loaded = Loaded()
         self._gets: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMINGS)
         self._sets: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMINGS)
         self._is_open = False
@@ -106,36 +103,32 @@ class AscendPoolStorage(HiCacheStorage):
                 raise
 
     def on_host_pools_registered(self) -> None:
-        if self._weights is None:
-            return self.rename(weights.AS_LOADED)
-        self._requests.follow(self._scheduler, self._controller)
-        return self._weights.add(self)
-
-    def rename(self, name: str | None) -> None:
-        if name is None:
-            self._namespace = None
+        if self._weights is None or self._generations is None:
+            name = f"named {self._settings.weights_id}"
+            self.rename(weights.WeightState(name, name))
             return
-        namespace = Namespace.of(
-            self._spec,
-            self._settings.cache_prefix,
-            tenant=self._settings.tenant,
-            weights=self._host.checkpoint if name == weights.AS_LOADED else name,
-            page_size=self._spec.page_tokens,
-            host_layout=self.mem_pool_host.layout,
-            **self._host.fields,
-        )
+        self._describe(None)
+        self._requests.follow(self._scheduler, self._controller)
+        self._generations.spec = self._spec
+        self._generations.sources.append(self._client)
+        self._weights.add(self, self._settings.weights_id)
+
+    def rename(self, state: weights.WeightState) -> None:
+        if state.name is None:
+            self._namespace = Reason.STALE if state.label is None else Reason.HASHING
+            return
+        namespace = self._namespace_of(state)
         if namespace != self._described:
             self._describe(namespace)
         self._namespace = self._described = namespace
 
-    def flushed(self) -> None:
-        self._loaded.clear()
-
     def close(self) -> None:
         if self._is_open:
-            self._is_open, self._namespace = False, None
+            self._is_open, self._namespace = False, Reason.CANCELLED
             if self._weights is not None:
                 self._weights.remove(self)
+            if self._generations is not None and self._client in self._generations.sources:
+                self._generations.sources.remove(self._client)
             self._requests.close()
             self._client.close()
 
@@ -182,10 +175,11 @@ class AscendPoolStorage(HiCacheStorage):
 
     def clear(self) -> None:
         """Invalidates this namespace for every server, since no backend can list what it holds."""
-        self._loaded.clear()  # nothing is wrong with those pages
-        if self._is_leader and (namespace := self._described):
+        if self._described is None:
+            raise StoreError("the pool cannot be cleared until the weights have been hashed")
+        if self._is_leader:
             try:
-                self._client.invalidate(namespace, self._main_pool)
+                self._client.invalidate(self._described, self._main_pool)
             except PoolError as error:
                 raise StoreError(
                     f"the pool is not cleared until this server reaches a node: {error.reason}"
@@ -209,21 +203,53 @@ class AscendPoolStorage(HiCacheStorage):
     def _main_pool(self) -> HostPool:
         return next(iter(self._pools.values()))
 
-    def _describe(self, namespace: Namespace) -> None:
-        model, role, profile = self._host.model, FURTHER_RANK, None
-        if self._is_leader:
-            role, listing = self._host.role, self._main_pool.shards.listing
+    def _namespace_of(self, state: weights.WeightState) -> Namespace:
+        return Namespace.of(
+            self._spec,
+            self._settings.cache_prefix,
+            tenant=self._settings.tenant,
+            weights=state.name,
+            page_size=self._spec.page_tokens,
+            host_layout=self.mem_pool_host.layout,
+            **state.fields,
+            **self._host.fields,
+        )
+
+    def _describe(self, namespace: Namespace | None) -> None:
+        model, profile = self._host.model, None
+        role = self._host.role if self._is_leader else FURTHER_RANK
+        if self._is_leader and namespace is not None:
+            listing = self._main_pool.shards.listing
             profile = namespace.profile(self._spec, listing, self._hashing, [model])
-            is_private = str(namespace.fields["weights"]).startswith("private ")
+            is_private = any(str(each).startswith("private ") for each in namespace.fields.values())
             logger.info("namespace %s is %s", namespace.id, "private" if is_private else "shared")
         self._client.describe(model, role, namespace, profile, self._host.name)
+
+    def _destination(self, pages: Pages, is_save: bool) -> tuple[Namespace, int, Pages]:
+        """Return the pages' namespace, epoch and keys in the pool, or raise `PoolError`."""
+        if isinstance(namespace := self._namespace, Reason):
+            raise PoolError(namespace)
+        epoch = self._client.standing.epoch(namespace.id)
+        if self._weights is None or self._generations is None:
+            return namespace, epoch, pages
+        generation = self._generations.current
+        if is_save and self._weights.has_old_kv:
+            raise PoolError(Reason.STALE)
+        if is_save and epoch > generation.epochs.get(namespace.id, 0):
+            raise PoolError(Reason.INVALIDATED)  # and no request has arrived since
+        parent = generation.keys.translate([pages.parent])[0] if pages.parent else ""
+        hashes = generation.keys.translate(pages.hashes)
+        return namespace, epoch, pages._replace(hashes=hashes, parent=parent)
 
     def _find(
         self, before: list[str], keys: list[str], transfers: Sequence[Any]
     ) -> tuple[Any, Finding]:
         """The node is asked about the whole chain, from which it learns what to keep."""
-        if (namespace := self._namespace) is None:
-            raise PoolError(Reason.STALE)
+        if isinstance(namespace := self._namespace, Reason):
+            raise PoolError(namespace)
+        chain = before + keys
+        if self._generations is not None:
+            chain = self._generations.current.keys.translate(chain)
         wanted = {"kv": 0} if "kv" in self._pools else {}
         for transfer in transfers:
             if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # those never limit a hit
@@ -233,11 +259,11 @@ class AscendPoolStorage(HiCacheStorage):
             raise PoolError(Reason.BYPASSED)
         names = sorted(wanted, key=list(self._pools).index)
         pools, trip = [self._pools[name] for name in names], self._requests.current
-        told = (trip.id, trip.num_tokens) if trip and self._is_leader else ("", 0)
+        told = ("", 0)
+        if trip is not None and self._is_leader:
+            told = (trip.id if trip.is_stored else "", trip.num_tokens)
         is_repeat = bool(trip and trip.finding)
-        answers = self._client.look(namespace, pools, before + keys, *told, is_repeat)
-        if not any(wanted.values()):  # otherwise SGLang may have the KV, and lack only a window
-            self._loaded.forget(keys, answers[0].epoch)
+        answers = self._client.look(namespace, pools, chain, *told, is_repeat)
 
         start, usable = len(before), {}
         for name, answer in zip(names, answers, strict=True):
@@ -256,13 +282,11 @@ class AscendPoolStorage(HiCacheStorage):
             return [True] * len(transfer.keys or ())
         if self._weights is not None:
             self._weights.has_loaded = True  # first, so that an update sees this or stops it
-        started, namespace, count = time.perf_counter(), self._namespace, 0
-        failure: Reason | None = Reason.STALE
-        if namespace is not None:
-            epoch = self._client.standing.epoch(namespace.id)
-            count, failure = self._client.load(namespace, epoch, pages)
-            if count:
-                self._loaded.add(pages.hashes[0], epoch)
+        started = time.perf_counter()
+        try:
+            count, failure = self._client.load(*self._destination(pages, is_save=False))
+        except PoolError as error:
+            count, failure = 0, error.reason
         trip = self._requests.current
         if trip is not None and (failure or trip.why_not_loaded is Reason.BYPASSED):
             trip.why_not_loaded = failure or Reason.TOO_SLOW  # should SGLang not wait for it
@@ -271,15 +295,13 @@ class AscendPoolStorage(HiCacheStorage):
     def _set(self, transfer: Any, extra_info: Any) -> list[bool]:
         if (pages := self._pages(transfer, extra_info)) is None:
             return [True] * len(transfer.keys or ())
-        started, namespace = time.perf_counter(), self._namespace
-        is_stale = namespace is None or (self._weights is not None and self._weights.has_old_kv)
-        if (namespace := namespace or self._described) is None:
-            return [False] * len(pages.hashes)
-        epoch, before = self._client.standing.epoch(namespace.id), _before(extra_info)
-        refusal = Reason.STALE if is_stale else None
-        if self._loaded.is_behind(None if before is None else before + transfer.keys, epoch):
-            refusal = Reason.INVALIDATED
-        count = self._client.save(namespace, epoch, pages, refusal)
+        started = time.perf_counter()
+        try:
+            count = self._client.save(*self._destination(pages, is_save=True), refusal=None)
+        except PoolError as error:
+            namespace = self._described or self._namespace_of(weights.WeightState(None))
+            epoch = self._client.standing.epoch(namespace.id)
+            count = self._client.save(namespace, epoch, pages, refusal=error.reason)
         return _ended(self._sets, pages, count, started)
 
     def _pages(self, transfer: Any, extra_info: Any) -> Pages | None:

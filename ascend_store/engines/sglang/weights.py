@@ -1,45 +1,73 @@
-"""What a scheduler's live weights are called. SGLang tells a storage backend of no update."""
+"""Names a scheduler's live weights. SGLang tells a storage backend of no update.
+
+So this module sees each request that the scheduler dispatches. After one that is not known to be
+harmless, the weights are hashed again in the background, and nothing is shared until that ends.
+"""
 
 import logging
 import time
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ascend_store.core.namespace import digest
 from ascend_store.engines.patching import Call, wrap
-from ascend_store.engines.sglang import needs
+from ascend_store.engines.sglang import identity, needs
+from ascend_store.engines.sglang.lockstep import gather, is_built, on_receive, once_built
+from ascend_store.engines.sglang.model_files import ModelFiles
 from ascend_store.engines.weight_name import WeightName
+
+if TYPE_CHECKING:
+    from ascend_store.worker.weights import LiveDigest
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 AS_LOADED = "as loaded"
-"""Stands for the checkpoint's fingerprint."""
+"""Stands for the checkpoint's digest."""
+HARMLESS_REQUESTS = frozenset(
+    """
+    TokenizedGenerateReqInput TokenizedEmbeddingReqInput BatchTokenizedGenerateReqInput
+    BatchTokenizedEmbeddingReqInput AbortReq PauseGenerationReqInput ContinueGenerationReqInput
+    OpenSessionReqInput CloseSessionReqInput ReleaseUocrDocReqInput SlowDownReqInput ShutdownReq
+
+    FlushCacheReqInput ClearHiCacheReqInput AttachHiCacheStorageReqInput
+    DetachHiCacheStorageReqInput UpdateCacheLinkerReqInput GetHiCacheL3LayoutReq CheckpointReqInput
+    PdRoleSwitchReqInput ScaleElasticEPReqInput NewGeneration
+
+    GetInternalStateReq SetInternalStateReq ProfileReq FreezeGCReq ConfigureLoggingReq
+    ExpertDistributionReq AddExternalCorpusReqInput RemoveExternalCorpusReqInput
+    ListExternalCorporaReqInput
+
+    LoadLoRAAdapterReqInput LoadLoRAAdapterFromTensorsReqInput UnloadLoRAAdapterReqInput
+    GetWeightsByNameReqInput InitWeightsUpdateGroupReqInput DestroyWeightsUpdateGroupReqInput
+    InitWeightsSendGroupForRemoteInstanceReqInput SendWeightsToRemoteInstanceReqInput
+    """.split()  # noqa: SIM905
+)
+"""The classes of the requests that are known to leave the weights alone."""
+_VERSION = "UpdateWeightVersionReqInput"
 _SESSION = {"BeginWeightUpdateReqInput", "EndWeightUpdateReqInput"}
 _MAY_CHANGE = {
     "ReleaseMemoryOccupationReqInput",
     "ResumeMemoryOccupationReqInput",
     "CheckWeightsReqInput",
+    "RpcReqInput",
 }
-_VERSION = "UpdateWeightVersionReqInput"
-_HARMLESS = {
-    "GetWeightsByNameReqInput",
-    "InitWeightsUpdateGroupReqInput",
-    "DestroyWeightsUpdateGroupReqInput",
-    "InitWeightsSendGroupForRemoteInstanceReqInput",
-    "SendWeightsToRemoteInstanceReqInput",
-}
-_NOT_UPDATES = {*_SESSION, *_MAY_CHANGE, _VERSION, *_HARMLESS}
-"""Every other request with `Weight` in its name counts as an update, since releases add more."""
+"""These are treated like any unknown request, but are known to reach all ranks in one step."""
+_POLL_STEPS = 16
+"""While a digest is pending, a busy server's ranks compare their progress once in so many steps."""
+
+
+class WeightState(NamedTuple):
+    label: str | None
+    """What is known with no digest, such as "version 2". None while the weights are changing."""
+    name: str | None = None
+    """What the namespace calls the weights. None until every digest is known."""
+    fields: Mapping[str, object] = {}
+    """The namespace's other fields that take reading files."""
 
 
 class Listener(Protocol):
-    def rename(self, weights: str | None) -> None:
-        """None while they are changing."""
-
-    def flushed(self) -> None:
-        """The server's own caches are empty."""
+    def rename(self, state: WeightState) -> None:
+        """Take note of the weights' state. All ranks that divide a page get it in the same step."""
 
 
 class Weights:
@@ -47,16 +75,24 @@ class Weights:
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._name = scheduler, WeightName(AS_LOADED)
-        self.loaded_after_ns = time.time_ns() - int(
+        self._loaded_after_ns = time.time_ns() - int(
             (time.perf_counter() - scheduler.scheduler_startup_begin) * 1e9
         )
         self.has_old_kv = False
         """The server's caches may hold KV of earlier weights, on which all that follows rests."""
         self.has_loaded = False
-        """Since the last flush."""
-        self._listeners: list[Listener] = []
+        """Whether KV has come from the pool since the last flush."""
+        self._listeners: dict[Listener, str] = {}
+        """Each with its setting `weights_id`."""
+        self._files: dict[str, ModelFiles] = {}
+        self._live: LiveDigest | None = None
+        self._has_baseline = False
+        """Whether the weights have been hashed since the last update."""
+        self._is_in_doubt = False
+        """Whether the name waits for the live digest."""
         self._version: str | None = None
-        self._flushed_at = 0
+        """A version that has been given, and waits for the live digest."""
+        self._flushed_at = self._num_steps = 0
         if is_built(scheduler):
             logger.warning(
                 "this server's pages are private, since its weights may have been updated before "
@@ -65,135 +101,190 @@ class Weights:
             self._disown()
         once_built(scheduler, self._watch)
 
-    def add(self, listener: Listener) -> None:
-        self._listeners.append(listener)
-        self._settle()
+    def add(self, listener: Listener, weights_id: str) -> None:
+        def begin() -> None:
+            if weights_id not in self._files:
+                logger.info("hashing the model's files")
+                self._files[weights_id] = ModelFiles(
+                    self._models(), weights_id, self._loaded_after_ns
+                )
+            self._announce()
+
+        self._listeners[listener] = weights_id
+        listener.rename(WeightState(_as_loaded(weights_id)))
+        once_built(self._scheduler, begin)
 
     def remove(self, listener: Listener) -> None:
-        if listener in self._listeners:
-            self._listeners.remove(listener)
+        self._listeners.pop(listener, None)
 
     def _watch(self) -> None:
         wrap(self._scheduler, "_request_dispatcher", self._dispatch)
+        on_receive(self._scheduler, self._step)
         wrap(self._scheduler.tree_cache, "reset", self._flush)
-        if self._can_sample:
-            self._check()  # to know them again, after a sleep or under a new version
+        self._start_hashing()  # to know these weights again, as after a sleep
 
     def _flush(self, reset: Call, *args: object, **kwargs: object) -> Any:
         result = reset(*args, **kwargs)
         self.has_old_kv = self.has_loaded = False
         self._flushed_at = self._scheduler.forward_ct
-        for listener in self._listeners:
-            listener.flushed()
         return result
+
+    def _step(self, received: list[Any]) -> None:
+        """Adopt the digests that are ready, at steps on which the ranks agree without a word."""
+        self._num_steps += 1
+        pending = [files for files in self._files.values() if files.digests is None]
+        if pending or self._live is not None:
+            is_due = self._num_steps % _POLL_STEPS == 0
+            is_convenient = bool(received) or self._scheduler.last_batch is None
+            has_news = (is_due or is_convenient) and any(files.poll() for files in pending)
+            if is_due or (is_convenient and not _has_attention_dp()):
+                has_news |= self._poll_live()
+            if has_news:
+                self._announce()
 
     def _dispatch(self, dispatch: Call, request: Any, *args: object, **kwargs: object) -> Any:
         kind = type(request).__name__
-        is_update = "Weight" in kind and kind not in _NOT_UPDATES
-        if not (is_update or kind in _SESSION or kind in _MAY_CHANGE or kind == _VERSION):
+        if kind in HARMLESS_REQUESTS:
             return dispatch(request, *args, **kwargs)
-        self._announce(None)
-        if is_update or kind in _SESSION or (kind in _MAY_CHANGE and not self._can_sample):
+        is_update = "Weight" in kind and kind != _VERSION and kind not in _MAY_CHANGE
+        # An unknown request may go to one data-parallel group alone, which must then start no
+        # collective that the others would have to join.
+        is_everywhere = "Weight" in kind or kind in _MAY_CHANGE or not _has_attention_dp()
+        if is_everywhere:
+            self._poll_live()
+        if self._live is not None:
+            self._live.cancel()
+        for listener in self._listeners:
+            listener.rename(WeightState(None))
+        if is_update or not is_everywhere or (kind != _VERSION and not self._has_baseline):
             if self._listeners and not self._name.is_private:
                 logger.warning(
-                    "the weights are changing, so this server's pages are private from here on; "
-                    "servers share again once they are given the same weight version"
+                    "%s may change the weights, so this server's pages are private from here on; "
+                    "servers share again once they are given the same weight version",
+                    kind,
                 )
-            self._version = None if self._is_at_rest else self._version
+            if is_update and self._is_at_rest:
+                self._version = None
             self._disown()
-        elif kind in _MAY_CHANGE and self._is_at_rest and self._name.needs_check:
-            self._check()
+
         reply = dispatch(request, *args, **kwargs)
+
         if kind == _VERSION:
             self._version = request.new_version
-        elif is_update:
+        elif is_update and kind not in _SESSION:
             version = getattr(request, "weight_version", None) or self._version
             self._version = version if getattr(reply, "success", False) else None
-        self._settle(may_differ=kind in _MAY_CHANGE)
+        if is_everywhere:
+            self._start_hashing()
+        self._is_in_doubt = self._live is not None and (
+            self._has_baseline or self._version is not None
+        )
+        self._announce()
         return reply
 
     def _disown(self) -> None:
         self._name.replace()
+        self._has_baseline = False
         self._doubt_kv()
 
     def _doubt_kv(self) -> None:
         self.has_old_kv |= self.has_loaded or self._scheduler.forward_ct != self._flushed_at
 
-    def _settle(self, may_differ: bool = False) -> None:
-        if not self._listeners or not self._is_at_rest:
-            return
-        if self._can_sample and (may_differ or self._version is not None):
-            if self._version is not None:
-                self._name.set_version(self._version)
-            self._check()
-        self._version = None
-        if self.has_old_kv:
-            logger.warning("nothing is saved until /flush_cache: the cache may have older KV")
-        self._announce(gather(self._name.name)[0])
+    def _start_hashing(self) -> None:
+        from ascend_store.worker.weights import LiveDigest
 
-    def _check(self) -> None:
+        self._live = None
+        if self._is_at_rest and _can_hash_live_weights():
+            logger.info("hashing the live weights")
+            self._live = LiveDigest(self._models())
+
+    def _poll_live(self) -> bool:
+        """Settle the name and return True once every rank has hashed its part of the weights."""
         from sglang.srt.runtime_context import get_parallel
 
-        from ascend_store.worker.weights import sample_weights
+        if self._live is None:
+            return False
+        future, group = self._live.future, get_parallel().tp_group
+        if not all(gather(future.done(), group)):
+            return False
+        error = future.exception()
+        parts = gather(None if error else future.result(), group)
+        if None not in parts:
+            if self._version is not None:
+                self._name.set_version(self._version)
+            if self._name.check(digest(parts)) and self._has_baseline:
+                logger.warning("the weights have changed with no update")
+                self._doubt_kv()
+            self._has_baseline = True
+        elif self._is_in_doubt:
+            why = repr(error) if error else "another rank has the error"
+            logger.warning("the weights cannot be hashed, so their pages are private: %s", why)
+            self._disown()
+        self._live, self._version, self._is_in_doubt = None, None, False
+        return True
 
-        runners = self._scheduler.weight_updater._select_runners()
-        own = [sample_weights(runner.model) for _, runner in runners]
-        if self._name.check(digest(gather(own, get_parallel().tp_group))):
-            self._doubt_kv()
+    def _announce(self) -> None:
+        if not self._is_at_rest:
+            return
+        name = gather(self._name.name)[0]  # each rank draws another private name
+        if self.has_old_kv:
+            logger.warning("nothing is saved until /flush_cache: the cache may have older KV")
+        for listener, weights_id in self._listeners.items():
+            listener.rename(self._state(name, weights_id))
+        if self._live is None and all(files.digests for files in self._files.values()):
+            logger.info("hashing has ended")
 
-    def _announce(self, name: str | None) -> None:
-        for listener in self._listeners:
-            listener.rename(name)
+    def _state(self, name: str, weights_id: str) -> WeightState:
+        digests = self._files[weights_id].digests if weights_id in self._files else None
+        label = name
+        if self._is_in_doubt and self._version is not None:
+            label = f"version {self._version}"
+        elif name.startswith("version "):
+            label = name.rpartition(" ")[0]
+        elif name == AS_LOADED:
+            label = _as_loaded(weights_id)
+            name = digests.checkpoint if digests else name
+        if digests is None or self._is_in_doubt:
+            return WeightState(label)
+        return WeightState(name if name.startswith("private ") else label, name, digests.fields)
+
+    def _models(self) -> list[Any]:
+        if not needs.LIVE_DIGESTS.fits:
+            return [self._scheduler.tp_worker.model_runner.model]
+        return [runner.model for _, runner in self._scheduler.weight_updater._select_runners()]
 
     @property
     def _is_at_rest(self) -> bool:
-        if not is_built(self._scheduler):
-            return True
         updater = self._scheduler.weight_updater
         return updater._session is None and "weights" not in updater.offload_tags
-
-    @property
-    def _can_sample(self) -> bool:
-        """Only ranks that are in step can compare. A stage's KV rests on the stages before it."""
-        from sglang.srt.runtime_context import get_parallel
-
-        if not needs.WEIGHT_SAMPLES.fits:
-            return False
-        parallel = get_parallel()
-        is_apart = parallel.pp_size > 1 or parallel.enable_dp_attention_local_control_broadcast
-        return bool(self._listeners) and not is_apart
 
 
 _watched: dict[Any, Weights] = {}
 
 
 def watch(scheduler: Any) -> Weights:
-    """One for the scheduler's life, however often the pool is attached."""
+    """Return the scheduler's one watch, however often the pool is attached."""
     if scheduler not in _watched:
         _watched[scheduler] = Weights(scheduler)
     return _watched[scheduler]
 
 
-def is_built(scheduler: Any) -> bool:
-    """A storage backend that the command line names is made before much of the scheduler."""
-    return not scheduler.is_initializing
+def _as_loaded(weights_id: str) -> str:
+    return f"named {weights_id}" if weights_id else AS_LOADED
 
 
-def once_built(scheduler: Any, then: Callable[[], None]) -> None:
-    """Call `then` now, or as the last step of the scheduler's constructor if that still runs."""
-
-    def build(method: Call, *args: object, **kwargs: object) -> Any:
-        then()
-        return method(*args, **kwargs)
-
-    if is_built(scheduler):
-        then()
-    else:
-        wrap(scheduler, "init_startup_timing_summary", build)
-
-
-def gather(value: T, group: Any = None) -> list[T]:
-    """From each rank of a group of SGLang's: by default, those that divide a page."""
+def _has_attention_dp() -> bool:
     from sglang.srt.runtime_context import get_parallel
 
-    return list((group or get_parallel().attn_tp_group).all_gather_object(value))
+    return bool(get_parallel().attn_dp_size > 1)
+
+
+def _can_hash_live_weights() -> bool:
+    """Only ranks that are in step can join their digests, and a stage's KV rests on all before."""
+    from sglang.srt.runtime_context import get_parallel
+
+    if not needs.LIVE_DIGESTS.fits:
+        return False
+    parallel = get_parallel()
+    is_apart = parallel.pp_size > 1 or parallel.enable_dp_attention_local_control_broadcast
+    return not is_apart and identity.arguments()["elastic_ep_backend"] is None

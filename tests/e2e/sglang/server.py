@@ -116,9 +116,26 @@ class Server(Http):
             path, data, {"Authorization": f"Bearer {_ADMIN_KEY}", **(headers or {})}
         )
 
-    def wait_until_up(self):
+    def wait_until_up(self, hashed=True):
         self.wait_for(lambda: "ready to roll" in self.log(), self.process.is_alive)
+        return self.wait_until_hashed() if hashed else self
+
+    def wait_until_hashed(self):
+        """Wait for the digests of the weights, without which the server shares nothing."""
+
+        def has_ended():
+            self.fetch("/server_info")  # which wakes a scheduler that sleeps when idle
+            log = self.log()
+            return log.rfind("hashing has ended") >= log.rfind("hashing the ")
+
+        self.wait_for(has_ended, self.process.is_alive)
         return self
+
+    def update(self, path, body):
+        """Post a request that may change the weights, and wait until they are hashed again."""
+        reply = self.post(path, body)
+        self.wait_until_hashed()
+        return reply
 
     def generate(self, prompt, max_tokens=8, **fields):
         sampling = {"temperature": 0, "max_new_tokens": max_tokens, "ignore_eos": True}

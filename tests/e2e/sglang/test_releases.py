@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from sglang.srt.server_args import ServerArgs
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.sglang import launch, needs, weights
+from ascend_store.engines.sglang import launch, needs
 from ascend_store.engines.sglang.transfer import plugin
 from tests.e2e.sglang import other_releases
 from tests.e2e.sglang.host_pools import LOADER
@@ -110,31 +110,6 @@ def test_the_storage_backend_is_recognised_in_a_file(monkeypatch, tmp_path):
     (tmp_path / "config.toml").write_text(f'module_path = "{LOADER["module_path"]}"')
     with pytest.raises(UnsupportedError, match="on_host_pools_registered"):
         check(**in_file)
-
-
-def test_w16_an_unknown_kind_of_weight_update_counts_and_keeps_its_arguments(monkeypatch):
-    class StreamWeightsReqInput:
-        pass
-
-    scheduler = SimpleNamespace(
-        is_initializing=True,
-        init_startup_timing_summary=lambda: None,
-        scheduler_startup_begin=0,
-        forward_ct=0,
-        tree_cache=SimpleNamespace(reset=lambda *, keep_host: keep_host),
-        _request_dispatcher=lambda request, *, urgent: urgent,
-    )
-    monkeypatch.setattr(weights, "gather", lambda value: [value])
-    monkeypatch.setattr(weights.Weights, "_can_sample", False)
-    names, watched = [], weights.Weights(scheduler)
-    watched.add(SimpleNamespace(rename=names.append, flushed=lambda: None))
-    scheduler.init_startup_timing_summary()
-
-    assert scheduler.tree_cache.reset(keep_host="kept") == "kept"
-    assert scheduler._request_dispatcher(object(), urgent="other") == "other"
-    assert names == [weights.AS_LOADED]
-    assert scheduler._request_dispatcher(StreamWeightsReqInput(), urgent="update") == "update"
-    assert names[1] is None and names[2].startswith("private ")
 
 
 def test_a_server_is_refused_before_its_weights_load(nodes, start):

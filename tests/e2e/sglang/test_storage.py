@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ import zmq
 from ascend_store.v1 import admin_pb2 as pb
 from tests import admin
 from tests.cli import Cli
+from tests.e2e.sglang import other_releases
 from tests.e2e.sglang.host_pools import LOADER
 from tests.e2e.sglang.server import HICACHE, OPTIONS, STATES, Server, with_letters
 from tests.models import tokens
@@ -64,6 +66,27 @@ def hit(server, prompt, expected, num_tokens, **fields):
     assert is_same(reply, expected)
 
 
+def cached(reply):
+    return reply["meta_info"]["cached_tokens"]
+
+
+@contextmanager
+def busy(server, prompt):
+    """Keep one request running, so that SGLang cannot flush its caches."""
+    steps = server.metric("sglang:realtime_tokens_total", mode="decode")
+    with ThreadPoolExecutor(1) as threads:
+        running = threads.submit(server.generate, prompt, 1900 - len(prompt), rid="busy")
+        try:
+            eventually(
+                lambda: server.metric("sglang:realtime_tokens_total", mode="decode") > steps,
+                PATIENCE_S,
+            )
+            yield
+            assert not running.done()
+        finally:
+            server.fetch("/abort_request", b'{"rid": "busy"}')
+
+
 def settled(nodes):
     eventually(lambda: not nodes.status()["leased_bytes"], PATIENCE_S)
     return nodes.status()
@@ -87,7 +110,9 @@ class TestDense:
                 ("two", folder / "copy", ["--tp-size", "2"]),
             ):
                 options += [*pooled(nodes, engine_name=name), "--served-model-name", "tiny"]
-                servers.append(Server(path, folder / f"{name}.log", *options))
+                options += ["--enable-streaming-session"]
+                prepare = other_releases.with_new_features
+                servers.append(Server(path, folder / f"{name}.log", *options, prepare=prepare))
                 stack.callback(lambda server=servers[-1]: print(server.log()[-6000:]))
                 stack.callback(servers[-1].close)
             one, two = up(*servers)
@@ -190,10 +215,91 @@ class TestDense:
         settled(rig.nodes)
         hit(rig.one, prompt, expected, 96)
 
+    def test_a_busy_server_serves_and_saves_no_kv_from_before_an_invalidation(self, rig):
+        computed, loaded, running = (tokens(100, seed) for seed in (10, 11, 12))
+        fill(rig.one, loaded)
+        settled(rig.nodes)
+        expected = rig.two.generate(computed)
+        assert from_storage(rig.two.generate(loaded)) == 96
+        with busy(rig.two, running):
+            rig.client.invalidate(model="tiny")
+            assert cached(rig.two.generate(loaded, max_tokens=1)) == 0
+            assert cached(rig.two.generate(computed, max_tokens=1)) == 0
+            assert cached(rig.two.generate(computed, max_tokens=1)) == 96
+
+            # The server still shares what comes after, in both directions and by tokens.
+            prompt = pb.Prompt(model="tiny", token_ids=computed)
+            eventually(lambda: rig.client.locate(prompt).locations, PATIENCE_S)
+            settled(rig.nodes)
+            hit(rig.one, computed, expected, 96)
+            fill(rig.one, later := tokens(100, seed=13))
+            settled(rig.nodes)
+            assert from_storage(rig.two.generate(later, max_tokens=1)) == 96
+        eventually(lambda: rig.nodes.count("saves_dropped.invalidated"), PATIENCE_S)
+        rig.two.forget()
+        fill(rig.one, running)
+
+    def test_an_idle_server_flushes_itself_after_an_invalidation(self, rig):
+        prompt = tokens(100, seed=14)
+        rig.one.generate(prompt)
+        rig.client.invalidate(model="tiny")
+        num_flushes = rig.one.log().count("Cache flushed")
+        expected = rig.one.generate(prompt)
+        assert cached(expected) == 0
+        eventually(lambda: rig.one.log().count("Cache flushed") > num_flushes, PATIENCE_S)
+        settled(rig.nodes)
+        hit(rig.one, prompt, expected, 96)
+
+    def test_a_streaming_session_keeps_no_kv_from_before_an_invalidation(self, rig):
+        def turn(seed):
+            return cached(rig.one.generate(tokens(40, seed), session_params={"id": session}))
+
+        session = rig.one.post("/open_session", {"capacity_of_str_len": 9999, "streaming": True})
+        assert turn(15) == 0 and turn(16) >= 40
+        rig.client.invalidate(model="tiny")
+        assert turn(17) == 0 and turn(18) >= 120
+        rig.one.fetch("/close_session", json.dumps({"session_id": session}).encode())
+        rig.one.forget()
+        rig.two.generate([5], max_tokens=1)
+        rig.two.forget()
+
+    def test_a_request_that_must_not_be_stored_may_hit_and_leaves_nothing(self, rig):
+        action = {"action_id": "a", "action_version": "1", "action_type": "ascend-store"}
+        hints = {"protocol_version": "1", "message_id": "m"}
+        hints["actions"] = [action | {"payload": {"Store": False}}]
+        prompt = tokens(200, seed=19)
+        fill(rig.two, prompt[:100], max_tokens=1)
+        settled(rig.nodes)
+        expected = rig.one.generate(prompt, kv_hints=hints)
+        assert from_storage(expected) == 96
+        rig.one.forget()
+        settled(rig.nodes)
+        hit(rig.two, prompt, expected, 96)
+
+    def test_a_withheld_request_uses_the_servers_own_cache_and_not_the_pool(self, rig):
+        """No model with media runs here, so the client brings the tag that the server would add."""
+        prompt, tag = tokens(100, seed=20), {"extra_key": "|ascend_store=withheld"}
+        num_pages = settled(rig.nodes)["pages"]
+        rig.two.generate(prompt, **tag)
+        assert cached(fill(rig.two, prompt, **tag)) == 96
+        fill(rig.two, prompt, **tag)
+        assert settled(rig.nodes)["pages"] == num_pages
+
+    def test_w16_every_byte_is_checked_after_an_unknown_request(self, rig):
+        prompt = tokens(100, seed=21)
+        expected = fill(rig.one, prompt)
+        settled(rig.nodes)
+        rig.two.update("/dumper/nothing", {})
+        hit(rig.two, prompt, expected, 96)
+        rig.two.update("/dumper/negate", {})
+        fill(rig.two, prompt)
+        rig.two.update("/dumper/negate", {})
+        hit(rig.two, prompt, expected, 96)
+
     def test_w16_no_older_page_is_served_after_an_update(self, rig, model):
         def update(server, seed, **fields):
             body = {"model_path": model("llama", seed), **fields}
-            assert server.post("/update_weights_from_disk", body)["success"]
+            assert server.update("/update_weights_from_disk", body)["success"]
 
         prompt = tokens(100, seed=7)
         old = fill(rig.one, prompt)
@@ -226,20 +332,30 @@ def test_w1_w16_servers_share_only_equal_weights_under_one_version(node, start, 
     expected = fill(one, prompt)
     assert not is_same(fill(other, prompt), expected)
     for server in (one, other):
-        server.post("/update_weight_version", {"new_version": "1"})
+        server.update("/update_weight_version", {"new_version": "1"})
         fill(server, prompt)
 
     body = {"model_path": model("window"), "weight_version": "1"}
-    assert other.post("/update_weights_from_disk", body)["success"]
+    assert other.update("/update_weights_from_disk", body)["success"]
     settled(node)
     hit(other, prompt, expected, 192)
 
 
-def test_a_sliding_window(node, start):
-    writer, reader = up(*(start("window", *pooled(node)) for _ in range(2)))
+def test_a_sliding_window_is_shared_once_the_checkpoint_is_hashed(node, start, tmp_path):
+    ready = tmp_path / "ready"
+    slow = {"prepare": other_releases.with_a_slow_disk, "DISK_READY": str(ready)}
+    writer, reader = start("window", *pooled(node)), start("window", *pooled(node), **slow)
     prompt = tokens(300)
-    expected = fill(writer, prompt)
-    settled(node)
+    expected = fill(writer.wait_until_up(), prompt)
+    num_pages = settled(node)["pages"]
+    hit(reader.wait_until_up(hashed=False), prompt, expected, 0)
+    fill(reader, tokens(100, seed=1))
+    assert settled(node)["pages"] == num_pages
+    for count in ("tokens_missed", "saves_dropped"):
+        eventually(lambda count=count: node.count(f"{count}.hashing_weights"), PATIENCE_S)
+
+    ready.touch()
+    reader.wait_until_hashed()
     hit(reader, prompt, expected, 288)
     assert {"sglang"} == {engine["role"] for engine in node.status()["engines"]}
 

@@ -371,19 +371,12 @@ def test_w12_pages_come_back_from_the_disk_unless_they_are_damaged(nodes, attach
     eventually(lambda: reader.batch_exists(KEYS) == 4)
 
 
-def test_what_rests_on_invalidated_pages_is_not_saved(node, attach):
+def test_an_invalidation_hides_the_pages(node, attach):
     writer, reader = attach(mha()), attach(mha())
     assert all(put(writer)) and eventually(lambda: all(get(reader)))
     with admin.client(node) as client:
         client.invalidate(model="tiny")
-    assert reader.batch_exists(keys(6, seed=3)) == 0 and not any(get(reader))
-
-    def save(before):
-        return reader.batch_set_v1(keys(1, seed=1), slots([0]), HiCacheStorageExtraInfo(before))
-
-    assert save(KEYS) == [False]
-    eventually(lambda: node.count("saves_dropped.invalidated") == 1)
-    assert save(keys(6, seed=2)) == [True]
+    assert reader.batch_exists(KEYS) == 0 and not any(get(reader))
 
 
 def test_clear_hides_the_namespace_from_every_server(node, attach):

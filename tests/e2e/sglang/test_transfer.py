@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 
 from ascend_store.backend.driver import find_driver
+from tests import admin
+from tests.e2e.sglang import other_releases
 from tests.e2e.sglang.pair import DECODE, Pair, new_room, options
 from tests.e2e.sglang.server import OPTIONS, STATES, Server, with_letters
-from tests.e2e.sglang.test_storage import fill, from_storage, is_same, pooled, settled, up
+from tests.e2e.sglang.test_storage import cached, fill, from_storage, is_same, pooled, settled, up
 from tests.models import tokens
 from tests.nodes import Nodes, eventually
 from tests.serving import spare_port
@@ -154,18 +156,20 @@ class TestOneSite:
     def test_w16_servers_with_other_weights_refuse_until_both_have_one_version(self, site, model):
         prompt, update = tokens(90, seed=7), {"model_path": model("llama", 1)}
         update["weight_version"], before = "2", site.alone.generate(prompt)
-        assert site.pair.decode.post("/update_weights_from_disk", update)["success"]
+        assert site.pair.decode.update("/update_weights_from_disk", update)["success"]
         for answer in site.pair.start(prompt):
             assert "differ in weights" in answer.result()
         for server in (site.pair.prefill, site.far.decode, site.alone):
-            assert server.post("/update_weights_from_disk", update)["success"]
+            assert server.update("/update_weights_from_disk", update)["success"]
         assert site.alone.generate(prompt)["output_ids"] != before["output_ids"]
         site.assert_serves(prompt)
 
-        site.pair.decode.post("/update_weights_from_disk", update | {"model_path": model("llama")})
+        site.pair.decode.update(
+            "/update_weights_from_disk", update | {"model_path": model("llama")}
+        )
         for answer in site.pair.start(prompt):
-            assert "differ in a sample of the weights" in answer.result()
-        site.pair.decode.post("/update_weights_from_disk", update)
+            assert "differ in the digest of the weights" in answer.result()
+        site.pair.decode.update("/update_weights_from_disk", update)
 
     def test_the_death_of_decode_fails_prefill_and_frees_the_pages(self, site):
         far, room, prompt = site.far, new_room(), tokens(200, seed=8)
@@ -194,31 +198,36 @@ class TestOneSite:
 @pytest.mark.parametrize(
     ("name", "prefill_tp", "decode_tp"), [("window", 2, 1), ("mla", 1, 2), ("mamba", 1, 1)]
 )
-def test_w10_other_caches_and_tp_sizes(start, node, name, prefill_tp, decode_tp):
-    def server(*given):
-        return start(name, *given, *(STATES if name == "mamba" else ()), **on(node))
+def test_w10_other_caches_and_tp_sizes(start, node, tmp_path, name, prefill_tp, decode_tp):
+    """The first request is handed over while the prefill server still hashes its checkpoint."""
 
-    port, alone = spare_port(), server()
-    prefill = server(*options("prefill", port), *CHUNKS, "--tp-size", prefill_tp)
+    def server(*given, **more):
+        return start(name, *given, *(STATES if name == "mamba" else ()), **on(node), **more)
+
+    port, alone, ready = spare_port(), server(), tmp_path / "ready"
+    slow = {"prepare": other_releases.with_a_slow_disk, "DISK_READY": str(ready)}
+    prefill = server(*options("prefill", port), *CHUNKS, "--tp-size", prefill_tp, **slow)
     decode = server(*options("decode", port), "--tp-size", decode_tp)
-    pair = Pair(prefill.wait_until_up(), decode.wait_until_up(), port)
+    pair = Pair(prefill.wait_until_up(hashed=False), decode.wait_until_up(), port)
     for prompt in (tokens(300), tokens(40, seed=1)):
         assert_same(pair.generate(prompt), alone.wait_until_up().generate(prompt))
+        ready.touch()
+        prefill.wait_until_hashed()
     assert_empty(node)
     for server in pair[:2]:
-        server.post("/update_weight_version", {"new_version": "2"})
+        server.update("/update_weight_version", {"new_version": "2"})
     assert_same(pair.generate(prompt), alone.generate(prompt))
 
 
-def test_w16_decode_saves_no_kv_that_is_fake_or_of_old_weights(start, node, model):
+def test_w16_decode_saves_no_kv_that_is_fake_or_outdated(start, node, model):
     from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 
     port, offload = spare_port(), "--disaggregation-decode-enable-offload-kvcache"
-    decode, cached = options("decode", port), "--disaggregation-decode-enable-radix-cache"
+    decode, with_cache = options("decode", port), "--disaggregation-decode-enable-radix-cache"
     storage = [each for each in pooled(node) if each != "--enable-hierarchical-cache"]
     prefill, caching, offloading, reader = up(
         start("llama", *options("prefill", port), **on(node)),
-        start("llama", *decode, cached, *pooled(node), **on(node)),
+        start("llama", *decode, with_cache, *pooled(node), **on(node)),
         start("llama", *decode, offload, *storage, **on(node)),
         start("llama", *pooled(node)),
     )
@@ -239,9 +248,19 @@ def test_w16_decode_saves_no_kv_that_is_fake_or_of_old_weights(start, node, mode
     pair, prompt = Pair(prefill, caching, port), tokens(200, seed=1)
     pair.generate(prompt)
     assert num_stored(prompt, caching) == 192
+
+    # The prefill server has no storage backend, and hears of an invalidation from decode alone.
+    with admin.client(node) as client:
+        client.invalidate(model=str(model("llama")))
+    assert cached(pair.start(prompt)[0].result()) == 192
+    assert num_stored(prompt, caching) == 0
+    assert cached(pair.start(prompt)[0].result()) == 0
+    pair.generate(other := tokens(200, seed=3))
+    assert num_stored(other, caching) == 192
+
     update = {"model_path": model("llama", 1), "weight_version": "2"}
     for server in (prefill, caching, reader):
-        server.post("/update_weights_from_disk", update | {"flush_cache": server is not prefill})
+        server.update("/update_weights_from_disk", update | {"flush_cache": server is not prefill})
     pair.generate(prompt)
     assert num_stored(prompt, caching) == 0
     prefill.forget()

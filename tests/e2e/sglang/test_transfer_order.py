@@ -37,6 +37,7 @@ def manager(rank, forward_pass=None):
     made.station, made.own_rooms = rank.station, ("127.0.0.1", rank.site.port)
     made.kv_args, made._is_pinning = SimpleNamespace(state_types=[]), True
     made.weights = SimpleNamespace(has_old_kv=False)
+    made.decode_epoch = 0
     made._scheduler = SimpleNamespace(
         device="cuda",
         forward_stream="forward stream",

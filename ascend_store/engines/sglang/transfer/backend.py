@@ -1,8 +1,7 @@
 """The four classes of a transfer backend, as SGLang's schedulers use them."""
 
 import hashlib
-import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -21,7 +20,7 @@ from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils.network import NetworkAddress
 
 from ascend_store.engines.patching import caller
-from ascend_store.engines.sglang import host, identity, weights
+from ascend_store.engines.sglang import generations, host, identity, weights
 from ascend_store.engines.sglang.transfer import rank
 from ascend_store.engines.sglang.transfer.courier import Courier
 from ascend_store.engines.sglang.transfer.exchange import (
@@ -32,6 +31,7 @@ from ascend_store.engines.sglang.transfer.exchange import (
     Wait,
 )
 from ascend_store.engines.sglang.transfer.relay import Relay
+from ascend_store.engines.sglang.transfer.rooms import differing_terms
 from ascend_store.settings import load_settings
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -60,18 +60,17 @@ class Manager(BaseKVManager):
     def __init__(
         self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False
     ) -> None:
-        from sglang.srt.managers.scheduler import Scheduler
-
-        self.kv_args, self._scheduler = args, caller(Scheduler)
+        self.kv_args, self._scheduler = args, host.find_scheduler()
         settings, parallel, given = load_settings({}), get_parallel(), identity.arguments()
         rank.refuse_unsupported(args, settings)
-        watched = self.weights = weights.watch(self._scheduler)
-        config = SimpleNamespace(dp_rank=parallel.attn_dp_rank)
-        own = host.of_scheduler(self._scheduler, watched, config, settings)
+        self.weights = weights.watch(self._scheduler)
+        self.generations = generations.watch(self._scheduler)
+        self.decode_epoch = 0
+        """On a prefill server, the latest invalidation that a decode server has told of."""
         groups = rank.find_groups(args, is_mla_backend, self._scheduler, settings)
-        self._checkpoint = own.checkpoint
-        self._terms = rank.find_terms(args, is_mla_backend, groups, dict(own.fields), settings)
-        courier = Courier(settings, own.ranks_per_machine)
+        fields = identity.model_fields()
+        self._terms = rank.find_terms(args, is_mla_backend, groups, fields, settings)
+        courier = Courier(settings, identity.ranks_per_machine())
         self.station = Station(
             parallel.attn_tp_rank, parallel.attn_tp_size, groups, courier, settings.handover_timeout
         )
@@ -79,8 +78,9 @@ class Manager(BaseKVManager):
         at = NetworkAddress.parse(leader).host if leader else given["host"]
         self.own_rooms = _LOOPBACK.get(at, at), given["disaggregation_bootstrap_port"]
         self._is_pinning = False
-        self.rename(weights.AS_LOADED)
-        watched.add(self)
+        self.weights.add(self, settings.weights_id)
+        if disaggregation_mode.value == "prefill":
+            self.generations.sources.append(self)
 
     def register_to_bootstrap(self) -> None:
         """A rank joins each room by itself."""
@@ -88,19 +88,22 @@ class Manager(BaseKVManager):
     def submit_prefill_recompute(self, kv_receiver: "Receiver", payload: object) -> None:
         kv_receiver.exchange.abort("retracted the request, and cannot ask for its prefill again")
 
-    def rename(self, name: str | None) -> None:
-        """The weights'. While they are changing, no other server's are the same."""
-        known = self._checkpoint if name == weights.AS_LOADED else name
-        terms = rank.weight_terms(known or f"changing {secrets.token_hex(16)}") | self._terms
-        self.station.terms = terms
-        for exchange in list(self.station.exchanges) if known else ():
-            if exchange.terms != terms:
+    def rename(self, state: weights.WeightState) -> None:
+        terms = rank.weight_terms(state) | self._terms
+        self.station.terms, self.station.is_hashing = terms, state.name is None
+        for exchange in list(self.station.exchanges) if state.label else ():
+            if differing_terms(exchange.terms, terms):
                 exchange.abort("changed its weights")
 
-    def flushed(self) -> None:
-        """Nothing of the cache is kept here."""
+    def epochs(self) -> dict[str, int]:
+        """A decode server that saves must not be handed KV from before its invalidation."""
+        return {"decode": self.decode_epoch} if self.decode_epoch else {}
 
-    def join(self, exchange: Exchange, address: tuple[str, int], room: int | None) -> None:
+    def adopt(self, epochs: Mapping[str, int]) -> None:
+        """A hand-over uses no namespace, so it has no use for its epoch."""
+
+    def join(self, exchange: Exchange, address: tuple[str, int], room: int | None) -> Any:
+        """Enter the room, and return the request for which SGLang has called, if it is found."""
         from sglang.srt.managers.scheduler import Req
 
         if not self._is_pinning:
@@ -108,11 +111,13 @@ class Manager(BaseKVManager):
             self.station.courier.memory.pin_for(self.station.groups[0].device)
         if not room:  # SGLang takes 0 for a first token that has not come
             exchange.fail("a request needs a bootstrap_room other than 0")
-            return
+            return None
         request, prompt = caller(Req, "req"), ""
         if request is not None and request.multimodal_inputs is None:
             prompt = hashlib.sha256(np.array(request.origin_input_ids, np.int64).data).hexdigest()
-        exchange.join(address, room, prompt, self.weights.has_old_kv)
+        epoch = 0 if request is None else self.generations.epoch_of(request)
+        exchange.join(address, room, prompt, self.weights.has_old_kv, epoch)
+        return request
 
     def blocks(self, pages: object, states: Sequence[Any] | None, first: object) -> list[object]:
         kinds = self.kv_args.state_types
@@ -197,6 +202,8 @@ class Sender(_Side, BaseKVSender):
         self.exchange.send(blocks, self.kv_mgr.mark_writes(forward_done), is_last)
 
     def poll(self) -> int:
+        if (met := self.exchange.met) and met.epoch > self.exchange.epoch:
+            self.kv_mgr.decode_epoch = max(self.kv_mgr.decode_epoch, met.epoch)
         if self.exchange.has_begun:
             return self._poll(KVPoll.Transferring)
         return self._poll(KVPoll.WaitingForInput if self.exchange.met else KVPoll.Bootstrapping)
@@ -214,6 +221,7 @@ class Receiver(_Side, BaseKVReceiver):
     def __init__(self, mgr: Manager, bootstrap_addr: str, bootstrap_room: int) -> None:
         self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
         self._state: int = KVPoll.Bootstrapping
+        self._request: Any = None
         wait_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
         self.exchange = Receiving(mgr.station, wait_s, self)
         try:
@@ -221,7 +229,7 @@ class Receiver(_Side, BaseKVReceiver):
         except ValueError as error:
             self.exchange.fail(f"bad bootstrap_host or bootstrap_port: {error}")
         else:
-            mgr.join(self.exchange, (address.host, address.port), bootstrap_room)
+            self._request = mgr.join(self.exchange, (address.host, address.port), bootstrap_room)
 
     def init(self, prefill_dp_rank: int) -> None:
         self._state = KVPoll.WaitingForInput
@@ -246,4 +254,13 @@ class Receiver(_Side, BaseKVReceiver):
         if met := self.exchange.met:  # this server may save what it is handed
             self.kv_mgr.weights.has_loaded = True
             self.kv_mgr.weights.has_old_kv |= met.has_old_kv
+            if met.is_hashing or met.epoch < self.exchange.epoch:
+                self._keep_out_of_cache()
         return state
+
+    def _keep_out_of_cache(self) -> None:
+        """Let the KV serve this request alone, so that it is neither cached nor saved."""
+        if self._request is None:
+            self.kv_mgr.weights.has_old_kv = True
+        else:
+            self._request.skip_radix_cache_insert = True

@@ -49,6 +49,7 @@ class Station:
     courier: Courier
     timeout_s: float
     terms: dict[str, str] = field(default_factory=dict)
+    is_hashing: bool = False
 
     def __post_init__(self) -> None:
         self.threads = ThreadPoolExecutor(_NUM_THREADS, "ascend-store-handover")
@@ -81,7 +82,7 @@ class Exchange(ABC):
         self._name = messages.server_name(self._IS_DECODE)
         self._changed = threading.Condition()
         self._link: Link | None = None
-        self._ticket = self._num_copies = 0
+        self._ticket = self._num_copies = self.epoch = 0
         self._deadline = inf
         self._has_ended = self.has_failed = self.has_succeeded = False
         self.terms, self.reason, self._address = station.terms, "", ""
@@ -89,9 +90,15 @@ class Exchange(ABC):
         station.exchanges.add(self)
 
     def join(
-        self, address: tuple[str, int], room: int, prompt: str = "", has_old_kv: bool = False
+        self,
+        address: tuple[str, int],
+        room: int,
+        prompt: str = "",
+        has_old_kv: bool = False,
+        epoch: int = 0,
     ) -> None:
         at, self._address = self._station, f"{address[0]}:{address[1]}"
+        self.epoch = epoch
         join = Join(
             room=str(room),
             is_decode=self._IS_DECODE,
@@ -101,6 +108,8 @@ class Exchange(ABC):
             terms=self.terms,
             prompt=prompt,
             has_old_kv=has_old_kv,
+            is_hashing=at.is_hashing,
+            epoch=epoch,
         )
         with self._changed:
             while not (link := at.link(address)).admit(self, join):

@@ -6,11 +6,11 @@ import msgspec
 
 from ascend_store.pool.wire import Count, Message, Name
 
-PROTOCOL = 1
+PROTOCOL = 2
 """One of the terms, so two releases that cannot work together say so."""
 MAX_REASON_CHARS = 4000
-SAMPLE = "a sample of the weights"
-"""Terms that begin so count only if both servers have them."""
+DIGEST = "the digest of"
+"""Terms that begin so count only if both servers have them, since one may still be hashing."""
 
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 Key = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
@@ -30,6 +30,10 @@ class Join(Message, kw_only=True):
     """A digest, unless the servers may have different tokens for the same prompt."""
     has_old_kv: bool = False
     """Its cache may have KV of earlier weights."""
+    is_hashing: bool = False
+    """Its terms still lack the digests of its weights."""
+    epoch: int = 0
+    """None of the KV that it has for this request is from before this invalidation."""
 
 
 class Ready(Message, kw_only=True):
@@ -48,6 +52,10 @@ class Met(Message, kw_only=True):
     ready: Ready
     has_old_kv: bool = False
     """Any of them."""
+    is_hashing: bool = False
+    """Any rank of either server, so that their weights have not been compared in full."""
+    epoch: int = 0
+    """The least among the other server's ranks."""
 
 
 class Sent(Message, kw_only=True):

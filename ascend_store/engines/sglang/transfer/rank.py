@@ -1,6 +1,7 @@
 """What a rank of an SGLang server holds, and on what terms another server may have it."""
 
 import re
+import secrets
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.namespace import Namespace, digest
 from ascend_store.engines.sglang import identity
 from ascend_store.engines.sglang.transfer.groups import Group
-from ascend_store.engines.sglang.transfer.messages import PROTOCOL, SAMPLE
+from ascend_store.engines.sglang.transfer.messages import DIGEST, PROTOCOL
+from ascend_store.engines.sglang.weights import AS_LOADED, WeightState
 from ascend_store.settings import Settings
 from ascend_store.worker.devices import open_by_address
 
@@ -92,10 +94,17 @@ def find_terms(
     return dict(Namespace(terms).summary()) | forms
 
 
-def weight_terms(name: str) -> dict[str, str]:
-    """A version comes with a sample of each rank's part, which no other layout can match."""
-    if not name.startswith("version "):
-        return {"weights": name[:1024]}
-    version, _, sample = name.rpartition(" ")
-    layout = {k: str(v) for k, v in identity.arguments().items() if _DIVIDE_WEIGHTS.fullmatch(k)}
-    return {"weights": version[:1024], f"{SAMPLE} in the layout {digest(layout)[:8]}": sample}
+def weight_terms(state: WeightState) -> dict[str, str]:
+    """Return the terms for the weights. While they change, no other server's are the same."""
+    terms = {"weights": (state.label or f"changing {secrets.token_hex(16)}")[:1024]}
+    if state.name is None:
+        return terms
+    terms |= {f"{DIGEST} the model's code and adapters": digest(state.fields)}
+    if state.label == AS_LOADED:
+        terms[f"{DIGEST} the checkpoint"] = state.name
+    elif state.name.startswith("version "):
+        # This digest joins those of the ranks' parts, so no other parallel layout can match it.
+        given = identity.arguments()
+        layout = digest({k: str(v) for k, v in given.items() if _DIVIDE_WEIGHTS.fullmatch(k)})
+        terms[f"{DIGEST} the weights in the layout {layout[:8]}"] = state.name.rpartition(" ")[2]
+    return terms

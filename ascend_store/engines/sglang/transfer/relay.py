@@ -65,8 +65,14 @@ class Relay:
                 line.close()
 
     def _accept(self) -> None:
-        with suppress(OSError):
+        try:
             sock, _ = self._listener.accept()
+        except OSError as error:
+            logger.warning("the bootstrap port cannot accept a client: %s", error.strerror)
+            # The listener stays readable, so watching it until the next check would spin.
+            self._selector.unregister(self._listener)
+            return
+        with suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             line = Channel(sock, _decoder)
             self._selector.register(sock, selectors.EVENT_READ, line)
@@ -86,6 +92,8 @@ class Relay:
                 self._drop(line, "is gone: its connection closed")
 
     def _check(self, now: float) -> None:
+        if self._listener not in self._selector.get_map():
+            self._selector.register(self._listener, selectors.EVENT_READ)
         for line, heard_at in list(self._heard_at.items()):
             line.flush()
             limit_s = self._timeout_s if self.rooms.has_guests(line) else 2 * IDLE_S

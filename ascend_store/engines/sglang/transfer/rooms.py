@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from ascend_store.engines.sglang.transfer.messages import (
+    DIGEST,
     MAX_REASON_CHARS,
-    SAMPLE,
     Join,
     Leave,
     Met,
@@ -105,9 +105,11 @@ class Rooms:
         room, seat = self._open.get(join.room), (join.is_decode, join.rank)
         if room is None or seat in room.seats:  # some ranks may linger in a room that is used again
             room = self._open[join.room] = _Room(join.room)
-        first = next(iter(room.seats.values()), None)
+        others = [guest.join for guest in room.seats.values()]
         room.seats[seat] = self._guests.setdefault(line, {})[join.id] = _Guest(line, join, room)
-        if first is not None and (mismatch := _mismatch(first.join, join)):
+        # The first rank of each server stands for it, since only some terms are transitive.
+        firsts = {other.is_decode: other for other in reversed(others)}.values()
+        if mismatch := next(filter(None, (_mismatch(first, join) for first in firsts)), ""):
             self._fail(room, mismatch)
         else:
             self._introduce(room)
@@ -149,6 +151,8 @@ class Rooms:
         for side, others in ((decode, prefill), (prefill, decode)):
             met = Met(places=[other.join.place for other in others], ready=ready)
             met.has_old_kv = any(other.join.has_old_kv for other in others)
+            met.is_hashing = any(guest.join.is_hashing for guest in room.seats.values())
+            met.epoch = min(other.join.epoch for other in others)
             for guest in side:
                 guest.tell(met)
 
@@ -172,13 +176,20 @@ class Rooms:
                 self._leave(guest)
 
 
+def differing_terms(one: dict[str, str], other: dict[str, str]) -> list[str]:
+    return [
+        name
+        for name in one | other
+        if one.get(name) != other.get(name)
+        and (not name.startswith(DIGEST) or (name in one and name in other))
+    ]
+
+
 def _mismatch(one: Join, other: Join) -> str:
     one, other = sorted((one, other), key=lambda join: join.is_decode)
     differences = {
         name: f"{name} ({one.terms.get(name, 'unset')} against {other.terms.get(name, 'unset')})"
-        for name in one.terms | other.terms
-        if one.terms.get(name) != other.terms.get(name)
-        and (not name.startswith(SAMPLE) or (name in one.terms and name in other.terms))
+        for name in differing_terms(one.terms, other.terms)
     }
     if differences:
         names = f"{server_name(one.is_decode)} and {server_name(other.is_decode)}"

@@ -1,0 +1,216 @@
+"""Keeps later requests from the KV that SGLang's own caches held at an invalidation.
+
+SGLang can flush its caches only when it is idle, which a busy server may never be. But requests
+with different values of `extra_key` never share KV. So each invalidation starts a generation, whose
+tag is appended to the `extra_key` of every request that arrives from then on. Running requests go
+on undisturbed, and the older KV is evicted like any that nobody uses. At the server's next idle
+moment its caches are flushed, and requests need no tag any more.
+
+A tag also sets apart the requests whose keys rest on what a client asserts.
+"""
+
+import logging
+import secrets
+from array import array
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from ascend_store.core.specs import CacheSpec
+from ascend_store.engines.patching import Call, caller, wrap
+from ascend_store.engines.sglang import identity, restrictions
+from ascend_store.engines.sglang.client import UNHEARD
+from ascend_store.engines.sglang.lockstep import gather, is_built, on_receive, once_built
+from ascend_store.engines.sglang.page_keys import PageKeys
+
+logger = logging.getLogger(__name__)
+
+_TAG = "|ascend_store="
+_WITHHELD = f"{_TAG}withheld"
+
+
+class EpochSource(Protocol):
+    def epochs(self) -> Mapping[str, int]:
+        """Return the latest epoch of each invalidated namespace."""
+
+    def adopt(self, epochs: Mapping[str, int]) -> None:
+        """Take note of the epochs that any rank has heard of."""
+
+
+class NewGeneration(NamedTuple):
+    """It travels among SGLang's requests, so every pipeline stage gets it at the same place."""
+
+    epochs: Mapping[str, int]
+    token: str
+    """Random, so that no client can put a later tag into its own `extra_key`."""
+
+
+class Generation(NamedTuple):
+    tag: str
+    epochs: Mapping[str, int]
+    """The latest invalidation of each namespace that came before all of this generation's KV."""
+    keys: PageKeys
+
+
+class Generations:
+    """It runs on the scheduler's thread. Other threads may read `current`."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self.current = Generation("", {}, PageKeys(is_tagged=False))
+        self.sources: list[EpochSource] = []
+        self.spec: CacheSpec | None = None
+        """How SGLang cuts a request into pages. None if the pool is not its storage backend."""
+        self._may_hold_kv = is_built(scheduler)
+        self._current_sessions: set[str] = set()
+        """The streaming sessions that have had a turn under the current tag."""
+        once_built(scheduler, self._watch)
+
+    def epoch_of(self, req: Any) -> int:
+        """Return the latest epoch that is known to have begun before all of the request's KV."""
+        current = self.current
+        is_current = (req.extra_key or "").endswith(current.tag)
+        epochs = [epoch for name, epoch in current.epochs.items() if name != UNHEARD]
+        return max(epochs, default=0) if is_current else 0
+
+    def _watch(self) -> None:
+        scheduler = self._scheduler
+        on_receive(scheduler, self._step)
+        wrap(scheduler, "on_idle", self._idle)
+        wrap(scheduler, "_request_dispatcher", self._dispatch)
+        wrap(scheduler, "_maybe_namespace_elastic_radix_cache", self._tag)
+        wrap(scheduler, "_add_request_to_queue", self._enqueue)
+        wrap(scheduler.tree_cache, "checkpoint", self._insert)
+        wrap(scheduler.tree_cache, "reset", self._flush)
+        if scheduler.decode_offload_manager is not None:
+            wrap(scheduler.decode_offload_manager, "offload_kv_cache", self._offload)
+
+    def _step(self, received: list[Any]) -> None:
+        """Put word of an invalidation before the requests that were received after it.
+
+        The node wrote its notice before `invalidate` returned, so the notice is in the socket by
+        the time that a later request has been received.
+        """
+        from sglang.srt.runtime_context import get_parallel
+
+        if not received or not self.sources or get_parallel().pp_rank > 0:
+            return
+        known = self.current.epochs
+        epochs = _latest(known, *gather(_latest(*(source.epochs() for source in self.sources))))
+        if epochs != known:
+            received.insert(0, NewGeneration(epochs, gather(secrets.token_hex(8))[0]))
+
+    def _idle(self, on_idle: Call, *args: object, **kwargs: object) -> Any:
+        if self.current.tag and self._can_flush():
+            self._scheduler.flush_cache(empty_cache=False)
+        return on_idle(*args, **kwargs)
+
+    def _can_flush(self) -> bool:
+        """Pipeline stages are not idle in the same step, and a session may keep KV for its user."""
+        from sglang.srt.runtime_context import get_parallel
+
+        scheduler = self._scheduler
+        return bool(
+            get_parallel().pp_size == 1
+            and not scheduler.weight_updater.offload_tags
+            and not scheduler.session_controller.sessions
+            and not self._is_offloading()
+            and scheduler.is_fully_idle()
+        )
+
+    def _is_offloading(self) -> bool:
+        """SGLang flushes its caches even while it saves a decode server's output."""
+        offloader = self._scheduler.decode_offload_manager
+        return offloader is not None and bool(offloader.ongoing_backup)
+
+    def _dispatch(self, dispatch: Call, request: Any, *args: object, **kwargs: object) -> Any:
+        if not isinstance(request, NewGeneration):
+            return dispatch(request, *args, **kwargs)
+        for source in self.sources:
+            source.adopt(request.epochs)
+        if self._may_hold_kv:
+            logger.info("after an invalidation, new requests do not use the KV that is cached")
+            tag = _TAG + request.token
+            self.current = Generation(tag, request.epochs, PageKeys(is_tagged=True))
+            self._current_sessions.clear()
+        else:
+            self.current = self.current._replace(epochs=request.epochs)
+        return None
+
+    def _flush(self, reset: Call, *args: object, **kwargs: object) -> Any:
+        result = reset(*args, **kwargs)
+        if not self._is_offloading():
+            self.current = Generation("", self.current.epochs, PageKeys(is_tagged=False))
+            self._may_hold_kv = bool(self._scheduler.waiting_queue)  # while it is paused
+        return result
+
+    def _tag(self, add_own_tag: Call, req: Any, *args: object, **kwargs: object) -> Any:
+        """SGLang calls this once for each request, before anything reads its `extra_key`."""
+        result = add_own_tag(req, *args, **kwargs)
+        self._may_hold_kv, tags = True, self.current.tag
+        if self.spec is not None:
+            if restrictions.forbids_saving(req):
+                req.skip_radix_cache_insert = True  # SGLang saves only what its cache holds
+            if restrictions.has_unverified_input(req, caller(object, "recv_req")):
+                tags = _WITHHELD + tags
+        if tags:
+            req.extra_key = (req.extra_key or "") + tags
+        if req.session is not None and req.session.streaming:
+            self._release_older_kv(req.session.session_id)
+        return result
+
+    def _release_older_kv(self, session_id: str) -> None:
+        """A streaming session keeps its KV from turn to turn, whatever a turn's `extra_key`."""
+        if self.current.tag and session_id not in self._current_sessions:
+            self._scheduler.tree_cache.release_session(session_id)
+            self._current_sessions &= self._scheduler.session_controller.sessions.keys()
+            self._current_sessions.add(session_id)
+
+    def _enqueue(self, add_to_queue: Call, req: Any, *args: object, **kwargs: object) -> Any:
+        self._note_keys(req)
+        return add_to_queue(req, *args, **kwargs)
+
+    def _insert(self, checkpoint: Call, req: Any, *args: object, **kwargs: object) -> Any:
+        self._note_keys(req)
+        return checkpoint(req, *args, **kwargs)
+
+    def _offload(self, offload: Call, req: Any, *args: object, **kwargs: object) -> bool:
+        """SGLang would also save KV that it keeps out of its cache, such as a fake transfer's."""
+        if self.spec is not None and req.skip_radix_cache_insert:
+            return False
+        self._note_keys(req)
+        return bool(offload(req, *args, **kwargs))
+
+    def _note_keys(self, req: Any) -> None:
+        """Record the pool's keys for the pages that a tagged request has so far."""
+        current, spec, extra_key = self.current, self.spec, req.extra_key
+        if spec is None or not extra_key or _TAG not in extra_key:
+            return
+        if not extra_key.endswith(current.tag):
+            return
+        tokens = array("q", req.origin_input_ids) + array("q", req.output_ids)
+        media = getattr(req, "media_prefix_identity", None)
+        own_keys = identity.page_hashes(tokens, spec, extra_key, req.cache_salt, media)
+        if _WITHHELD in extra_key:
+            current.keys.withhold(own_keys)
+        elif current.tag:
+            untagged = extra_key.removesuffix(current.tag) or None
+            pool_keys = identity.page_hashes(tokens, spec, untagged, req.cache_salt, media)
+            current.keys.alias(own_keys, pool_keys)
+
+
+_watched: dict[Any, Generations] = {}
+
+
+def watch(scheduler: Any) -> Generations:
+    """Return the scheduler's one instance, however often the pool is attached."""
+    if scheduler not in _watched:
+        _watched[scheduler] = Generations(scheduler)
+    return _watched[scheduler]
+
+
+def _latest(*all_epochs: Mapping[str, int]) -> dict[str, int]:
+    latest: dict[str, int] = {}
+    for epochs in all_epochs:
+        for namespace, epoch in epochs.items():
+            latest[namespace] = max(epoch, latest.get(namespace, 0))
+    return latest

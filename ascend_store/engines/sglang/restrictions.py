@@ -1,0 +1,32 @@
+"""Tells which of SGLang's requests may not use the pool as others do."""
+
+from typing import Any
+
+from ascend_store.engines.sglang import needs
+from ascend_store.scheduler.no_store import forbids_storing
+
+
+def has_unverified_input(req: Any, received: Any) -> bool:
+    """Tell whether the request's KV rests on something that its keys do not cover.
+
+    `received` is the message from which SGLang made `req`, and still has its new media. SGLang
+    hashes the content of the media that it processes, and ignores or verifies a client's hashes.
+    But with media that a client has processed itself come offsets and rotary positions, which
+    SGLang takes on trust. Embeddings that stand in for tokens are in no key at all.
+    """
+    if received is None or req.input_embeds is not None:
+        return True
+    if req.positional_embed_overrides is not None:
+        return True
+    media = (received.mm_inputs, req.multimodal_inputs)  # the second is a session's earlier media
+    if not needs.MEDIA_DIGESTS.fits:
+        return any(inputs is not None for inputs in media)
+    items = [item for inputs in media for item in getattr(inputs, "mm_items", None) or ()]
+    return any(item.format.name != "NORMAL" for item in items)
+
+
+def forbids_saving(req: Any) -> bool:
+    """Tell whether the request's `kv_hints` say that it must not be stored."""
+    if (envelope := getattr(req, "kv_hints", None)) is None:
+        return False
+    return forbids_storing([{each.action_type: each.payload or True} for each in envelope.actions])
