@@ -14,6 +14,9 @@ from ascend_store.pool.wire import MAX_MESSAGE_BYTES, Message, ProtocolError
 T = TypeVar("T")
 
 _HEADER = 4
+_MIN_SOCKET_BUFFER_BYTES = 200 << 10
+"""Just under Linux's default. A message takes up to twice its size of that, plus an overhead."""
+_MESSAGE_OVERHEAD_BYTES = 1024
 _encoder = msgspec.msgpack.Encoder()
 
 
@@ -26,6 +29,9 @@ class Channel(Generic[T]):
         """The peer has closed. What it sent before that can still be taken."""
         self.descriptor: int | None = None
         """The first descriptor that the peer sent. Whoever takes it resets this."""
+        self.may_have_been_full = False
+        """So much came at once that the peer may have more to send. Its reader resets this."""
+        self._occupied_bytes = 0  # of the socket's buffer, by what was read since it was last empty
         self._decoder = decoder
         self._buffer = memoryview(bytearray(1 << 18))
         self._received = bytearray()
@@ -67,6 +73,8 @@ class Channel(Generic[T]):
                 [self._buffer], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
             )
         except BlockingIOError:
+            self.may_have_been_full |= self._occupied_bytes >= _MIN_SOCKET_BUFFER_BYTES
+            self._occupied_bytes = 0
             return False
         except OSError:
             size, rights = 0, []
@@ -77,6 +85,7 @@ class Channel(Generic[T]):
                 else:
                     os.close(descriptor)
         self.ended = not size
+        self._occupied_bytes += 2 * size
         self._received += self._buffer[:size]
         return bool(size)
 
@@ -90,6 +99,7 @@ class Channel(Generic[T]):
                 return
             body = self._received[_HEADER : _HEADER + size]
             del self._received[: _HEADER + size]
+            self._occupied_bytes += _MESSAGE_OVERHEAD_BYTES
             try:
                 message = later.decode(self._decoder, body)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

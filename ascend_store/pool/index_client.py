@@ -100,18 +100,22 @@ class IndexClient:
     def has_caught_up(self, wait_s: float) -> bool:
         """Return whether `news` now has every invalidation that the node has reported as done.
 
-        That is False from connecting, or describing a namespace, until the node has answered. It is
-        True when there is no node. Raises `PoolError`, once, if the answer does not come in time.
+        After connecting, describing a namespace, or finding the socket full, that is False until
+        the node has answered once more. It is True when there is no node. Raises `PoolError`, once,
+        if the answer does not come in time.
         """
         self.attach()
         connection, described = self._connection, self._description
+        if connection is not None and connection.channel.may_have_been_full:
+            connection.channel.may_have_been_full = False
+            self._restart_catching_up()
         if connection is None or connection is self._caught_up_with:
             return True
         if described is None or not described.namespace:
             return True
         try:
             if self._catch_up_ticket is None:
-                # The node sends the epoch in reply to the description, and so before this answer.
+                # The node sends in order, so each epoch that it owes comes before this answer.
                 origin = Origin(described.namespace, described.tenant)
                 question = Question(b"", 1, b"", origin=origin, is_repeat=True)
                 self._catch_up_ticket = self.ask(question)

@@ -2,8 +2,9 @@
 
 `ascend-store invalidate` exits only after the node has written the new epoch to this engine's
 socket. So whenever a request is waiting, the engine reads that socket before its scheduler's pass,
-and empties its prefix cache if the epoch has risen. A node to which the engine has only just
-connected has written nothing yet, so waiting requests are held back until it has answered.
+and empties its prefix cache if the epoch has risen. If the engine has only just connected, or
+its socket was full, the epoch may be yet to come. Waiting requests are then held back until the
+node has answered a question, which it does after sending the epoch.
 """
 
 import logging
@@ -88,5 +89,5 @@ class Invalidations:
             self._awaits_epoch = not self._pool.has_caught_up(BRIEF_WAIT_S)
         except PoolError:
             self._awaits_epoch = False
-            self._reason_to_drop = "a new node has not said in time whether it was invalidated"
+            self._reason_to_drop = "the node has not said in time whether pages were invalidated"
         self._store.hear_news()
