@@ -44,6 +44,7 @@ _CEILING_S = 600.0
 class _Usage(NamedTuple):
     stored_bytes: int
     servers: list[ServerMemory]
+    inherited_bytes: int
 
 
 class Budget:
@@ -241,7 +242,10 @@ class Budget:
         return sum(cost * count for (_, cost), count in zip(victims, replies, strict=True))
 
     def _read_usage(self) -> _Usage:
-        usage = _Usage(self._pages.stored_bytes(), self._memory.read())
+        servers, inherited_bytes = self._memory.read(), 0
+        if self._sweep and self._size_bytes is None and not all(s.max_bytes for s in servers):
+            inherited_bytes = self._sweep.inherited_bytes()
+        usage = _Usage(self._pages.stored_bytes(), servers, inherited_bytes)
         budget_bytes = self._budget_bytes(usage, 0)
         batch_bytes = budget_bytes // _BATCHES_PER_BUDGET
         self.batch_bytes = min(max(batch_bytes, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
@@ -252,7 +256,7 @@ class Budget:
 
     def _budget_bytes(self, usage: _Usage, incoming_bytes: int) -> int:
         limits = [
-            server.budget_bytes(usage.stored_bytes, incoming_bytes)
+            server.budget_bytes(usage.stored_bytes, incoming_bytes, usage.inherited_bytes)
             for server in usage.servers
             if server.max_bytes or self._size_bytes is None
         ]

@@ -30,15 +30,19 @@ class ServerMemory(NamedTuple):
         reserve_bytes = min(self.max_bytes // 16, RESERVE_BYTES)
         return max(0, self.used_bytes + reserve_bytes - self.max_bytes)
 
-    def budget_bytes(self, stored_bytes: int, incoming_bytes: int) -> int:
+    def budget_bytes(self, stored_bytes: int, incoming_bytes: int, inherited_bytes: int) -> int:
         """Return how large the whole pool may be, as far as this server is concerned.
 
         The pool takes three quarters of the memory that other keys leave, or half of it on a small
         server. The rest is for other applications to grow into, for the server's own buffers, and
         for the writes that other clients have in flight. All of `incoming_bytes` may land here.
+
+        A server with no limit is never given less than the `inherited_bytes` that it was found to
+        hold, so an upgrade evicts old pages only to make room for new ones.
         """
         if not self.max_bytes:
-            return int(min(DEFAULT_BYTES, self.host_bytes // 4 or DEFAULT_BYTES) / self.key_share)
+            default_bytes = min(DEFAULT_BYTES, self.host_bytes // 4 or DEFAULT_BYTES)
+            return max(int(default_bytes / self.key_share), inherited_bytes)
         others_bytes = max(0.0, self.used_bytes - stored_bytes * self.key_share)
         room_bytes = max(0.0, self.max_bytes - others_bytes - incoming_bytes)
         headroom_bytes = max(room_bytes / 4, min(room_bytes / 2, _AMPLE_HEADROOM_BYTES))

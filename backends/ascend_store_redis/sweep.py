@@ -22,6 +22,7 @@ from ascend_store_redis.url import Address
 
 _TURN_KEY = INDEX_PREFIX + b"sweep"
 """While this key exists, a client is sweeping or has lately finished, so the others need not."""
+_INHERITED_KEY = INDEX_PREFIX + b"inherited"
 _TURN_S, _INTERVAL_S = 10, 300
 _KEYS_PER_STEP = b"256"
 _HEADER_END = b"%d" % (shard_format.HEADER_BYTES - 1)
@@ -37,6 +38,8 @@ class Sweep:
         self._cursors: dict[Address, bytes] = {}
         """The primaries that the pass in progress has not finished."""
         self._next_turn_at = 0.0
+        self._adopted_bytes = 0
+        """The cost of the strays that the pass in progress has adopted."""
         self._relief_cursors: dict[Address, bytes] = {}
         self._next_relief_at: dict[Address, float] = {}
 
@@ -46,7 +49,7 @@ class Sweep:
         if not self._cursors and time.monotonic() >= self._next_turn_at:
             self._next_turn_at = time.monotonic() + _TURN_S
             if self._hold_turn(_TURN_S, b"NX"):
-                self._cursors = dict.fromkeys(primaries, b"0")
+                self._cursors, self._adopted_bytes = dict.fromkeys(primaries, b"0"), 0
         self._cursors = {node: at for node, at in self._cursors.items() if node in primaries}
         if not self._cursors:
             self.expects_strays = False
@@ -56,11 +59,19 @@ class Sweep:
         self.expects_strays |= bool(strays)
         if strays and self._index.adopt(strays):
             return False  # the server refuses writes, so this step is repeated later
+        self._adopted_bytes += sum(entry.cost_bytes for entry in strays)
+        if strays and self._adopted_bytes > self.inherited_bytes():
+            self._connections.run([command(b"SET", _INHERITED_KEY, b"%d" % self._adopted_bytes)])
         self._cursors[node] = cursor
         if cursor == b"0":
             del self._cursors[node]
         self._hold_turn(_TURN_S if self._cursors else _INTERVAL_S)
         return True
+
+    def inherited_bytes(self) -> int:
+        """Return the most that any client's pass has adopted. The server has room for that much."""
+        (reply,) = self._connections.run([command(b"GET", _INHERITED_KEY)])
+        return int(reply) if isinstance(reply, bytes) and reply.isdigit() else 0
 
     def delete_strays(self, node: Address, wanted_bytes: int) -> bool:
         """Delete the oldest of the next few strays, on a server that is too full to index them.

@@ -218,6 +218,16 @@ def test_a_server_full_of_unindexed_pages_serves_them_and_evicts_them_first(star
     neighbour.assert_unharmed()
 
 
+def test_a_server_with_no_maxmemory_keeps_as_much_as_it_had(start, connect, monkeypatch):
+    monkeypatch.setattr(memory, "DEFAULT_BYTES", 4 * MiB)
+    member = start()
+    earlier = fill_with_unindexed_pages(member, MAX_BYTES)
+    flood(client := connect(login([member])), 2 * MiB)
+    expect(client.exists(earlier[len(earlier) // 4 :]), OK)
+    flood(connect(login([member])), 2 * MAX_BYTES)
+    assert admin(member).info("memory")["used_memory"] < 1.25 * MAX_BYTES
+
+
 def test_unindexed_pages_are_evicted_in_the_order_of_their_saving(start, connect):
     old = fill_with_unindexed_pages(member := start(), 16 * MiB)
     client = connect(f"redis://{where(member)}?size=8MiB")
