@@ -15,10 +15,14 @@ image:
 # sidecar: a node in each engine's Pod. It needs no host path, and passes Pod Security `restricted`.
 mode: daemonset
 
-# A folder of mode 1777 on every host. The release's folders are made inside it, with that mode.
-hostPath: /var/tmp
+# A folder on every host, which is made if it is missing. The release's private folders go inside it.
+hostPath: /var/lib/ascend-store
+# The release's rules are carried over from this folder, which an init container mounts read-only.
+# Empty it once every host has started a node.
+previousHostPath: /var/tmp
 
-# Of every container of the pool. Engines need the group, and may have any user.
+# Of every container of the pool, but the one that gives them the hosts' folders.
+# Engines need the group, and may have any user.
 user: 10001
 group: 10001
 
@@ -55,7 +59,7 @@ node:
 disk:
   # Setting it turns the disk tier on.
   size: ""
-  # A folder of mode 1777 on a local disk. By default `hostPath`, whose disk is usually the kubelet's,
+  # A folder on a local disk. By default `hostPath`, whose disk is usually the kubelet's,
   # which evicts Pods when it fills. A sidecar uses an emptyDir.
   hostPath: ""
 

@@ -41,8 +41,19 @@ def _expand(text, env):
     return re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
 
 
+def _make_folders(path, mode):
+    if not path.exists():
+        _make_folders(path.parent, mode)
+        path.mkdir()
+        path.chmod(mode)
+
+
 def _selects(service, pod):
     return service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+
+
+class InitError(Exception):
+    """An init container has failed, with this log."""
 
 
 class Kubelet:
@@ -100,7 +111,11 @@ class Pod:
         self._connect()
         self.volumes = {volume["name"]: self._make(volume) for volume in self.spec["volumes"]}
         for spec in self.spec.get("initContainers", []) + self.spec["containers"]:
-            self.containers[spec["name"]] = self.main = Container(self, spec)
+            self.main = Container(self, spec)
+            if spec in self.spec["containers"] or spec.get("restartPolicy") == "Always":
+                self.containers[spec["name"]] = self.main
+            elif self.main.process.wait(60):
+                raise InitError(self.main.log())
 
     def wait_until_ready(self):
         for container in self.containers.values():
@@ -151,6 +166,8 @@ class Pod:
     def _make(self, volume):
         if "hostPath" in volume:
             path = self.kubelet.folder / self.host / volume["hostPath"]["path"].lstrip("/")
+            if volume["hostPath"].get("type") == "DirectoryOrCreate":
+                _make_folders(path, 0o755)
             assert path.is_dir()
             return path
         (path := self.folder / volume["name"]).mkdir()
@@ -171,8 +188,10 @@ class Container:
         self.env = pod.kubelet.env | self._variables()
         context = spec["securityContext"]
         groups = [context["runAsGroup"], *pod.spec["securityContext"].get("supplementalGroups", [])]
+        added = [f"+{name.lower()}" for name in context["capabilities"].get("add", [])]
         # A change of user clears the signal by which `unshare --kill-child` ends it.
-        self._as_user = ["setpriv", "--pdeathsig=keep", "--no-new-privs", "--bounding-set=-all"]
+        self._as_user = ["setpriv", "--pdeathsig=keep", "--no-new-privs"]
+        self._as_user += [f"--bounding-set={','.join(['-all', *added])}"]
         self._as_user += [f"--reuid={context['runAsUser']}", f"--regid={groups[0]}"]
         self._as_user += [f"--groups={','.join(map(str, groups))}"]
         command = [_expand(word, self.env) for word in spec["command"] + spec.get("args", [])]
@@ -264,8 +283,7 @@ class Container:
         mounts += [(str(pod.folder / "hosts"), "/etc/hosts", True)]
         for mount in self.spec["volumeMounts"]:
             volume = pod.volumes[mount["name"]]
-            if not (source := volume / mount.get("subPath", "")).exists():
-                source.mkdir(parents=True)
-                source.chmod(stat.S_IMODE(volume.stat().st_mode))
+            source = volume / mount.get("subPath", "")
+            _make_folders(source, stat.S_IMODE(volume.stat().st_mode))
             mounts.append((str(source), mount["mountPath"], mount.get("readOnly", False)))
         return mounts + pod.kubelet.image  # last, since some of it may lie under /tmp

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +15,13 @@ import yaml
 from ascend_store.pool import control
 from tests import models
 from tests.e2e.helm.cluster import HOSTS, make_certificate, wait
+from tests.e2e.helm.kubelet import InitError
 from tests.e2e.vllm.engine import ENVIRONMENT
 from tests.e2e.vllm.server import OPTIONS
+from tests.users import acting_as, make_folder
 
 SMALL = {"memory": "640Mi", "env": [{"name": "ASCEND_STORE_TIER_TIMEOUT", "value": "20s"}]}
+NODE, STRANGER = 10001, 3000
 PASSWORD = "--p@ss/w?rd %2F#'\"$(HOME) `é`\\"
 
 
@@ -136,9 +141,8 @@ def test_vllm_joins_by_the_notes_and_hits_across_an_upgrade(cluster, kubelet, tm
     (fleet,) = start(kubelet, namespace, "fleet")
     wait(vllm.is_ready)
     assert complete(0)[0] == 0
-    assert not list(
-        (tmp_path / f"host-a/var/tmp/ascend-store/{namespace}/{release}/pool").iterdir()
-    )
+    folder = tmp_path / f"host-a/var/lib/ascend-store/ascend-store/{namespace}/{release}"
+    assert not list((folder / "pool").iterdir())
 
     old = cluster.pods(namespace, "node", 2)[0]
     node = kubelet.run(old).wait_until_ready()
@@ -248,6 +252,82 @@ def test_releases_of_one_name_keep_apart_on_one_host(cluster, kubelet):
     assert program.exists()
     nodes[0].close()
     wait(lambda: not os.path.exists(program))  # noqa: PTH110 (Path's may raise as it ends)
+
+
+def leave_old_folders(host, namespace, owner):
+    """What release d5c8a24 left on a host, whose rules switch the pool off. Gives its `pool`."""
+    folder = host / "var/tmp"
+    for level in ("ascend-store", namespace, "pool"):
+        folder = (
+            folder / level if (folder / level).exists() else make_folder(folder / level, 0o1777)
+        )
+    private = make_folder(make_folder(folder / "rules", 0o1777) / "private", 0o755, owner)
+    shutil.copyfile(Path(__file__).parents[2] / "samples/d5c8a24/rules.v1", private / "rules.v1")
+    os.chown(private / "rules.v1", owner, owner)
+    return make_folder(folder / "pool", 0o1777)
+
+
+def listen_as_stranger(folder):
+    """As one of the host's own users, to whom the test's folders above this one are closed."""
+    descriptor, listener = os.open(folder, os.O_PATH), socket.socket(socket.AF_UNIX)
+    try:
+        with acting_as(STRANGER):
+            listener.bind(f"/proc/self/fd/{descriptor}/node.sock")
+            listener.listen(64)
+    except OSError:
+        listener.close()
+        raise
+    finally:
+        os.close(descriptor)
+    (folder / "node.sock").chmod(0o777)
+    return listener
+
+
+def test_the_hosts_folders_are_private_and_take_over_only_genuine_rules(cluster, kubelet, tmp_path):
+    namespace = cluster.namespace("private")
+    leave_old_folders(tmp_path / HOSTS[0], namespace, NODE)
+    leave_old_folders(tmp_path / HOSTS[1], namespace, STRANGER)
+    cluster.helm("install", namespace, "pool", values={"node": SMALL, "fleet": {"type": "none"}})
+    manifest = cluster.pods(namespace, "node", 2)[0]
+
+    def rules(pod):
+        return pod.wait_until_ready().main.exec("ascend-store", "rules", "--json").stdout
+
+    genuine, planted = (kubelet.run(manifest, host) for host in HOSTS)
+    assert "quota/team" in rules(genuine)
+    assert "quota/team" not in rules(planted) and "rules" in rules(planted)
+    folder = tmp_path / HOSTS[0] / f"var/lib/ascend-store/ascend-store/{namespace}/pool"
+    node_id = json.loads((folder / "rules/private/node.json").read_text())["node_id"]
+    genuine.close()
+    (folder / "pool/node.sock").unlink()
+    with pytest.raises(PermissionError):
+        listen_as_stranger(folder / "pool")
+    assert not any(path.stat().st_mode & 0o022 for path in (folder, *folder.parents[:3]))
+
+    shutil.rmtree(tmp_path / HOSTS[0] / "var/tmp/ascend-store")
+    assert "quota/team" in rules(kubelet.run(manifest, HOSTS[0]))
+    assert node_id in (folder / "rules/private/node.json").read_text()
+
+
+def test_an_open_host_path_is_closed_and_a_stranger_in_it_is_refused(cluster, kubelet, tmp_path):
+    """As after `helm upgrade --reuse-values`, which keeps the earlier host path."""
+    namespace = cluster.namespace("open")
+    values = {"hostPath": "/var/tmp", "node": SMALL, "fleet": {"type": "none"}, "engines": BARE}
+    cluster.helm("install", namespace, "pool", values=values)
+    manifest = cluster.pods(namespace, "node", 2)[0]
+    pool = leave_old_folders(tmp_path / HOSTS[0], namespace, NODE)
+    with listen_as_stranger(pool):
+        engine = kubelet.run(cluster.pods(namespace, count=2, engine="bare")[0], HOSTS[0])
+        assert f"user {STRANGER} listens there" in engine.main.exec("ascend-store", "status").stderr
+        node = kubelet.run(manifest, HOSTS[0]).wait_until_ready()
+        assert "quota/team" in node.main.exec("ascend-store", "rules", "--json").stdout
+        assert node.main.exec("ascend-store", "switch", "on").returncode == 0
+        assert not bare(engine, "save")
+    assert (pool.stat().st_uid, pool.stat().st_mode & 0o7777) == (NODE, 0o750)
+
+    make_folder(tmp_path / HOSTS[1] / "var/tmp/ascend-store", 0o777, STRANGER)
+    with pytest.raises(InitError, match=f"belongs to user {STRANGER}"):
+        kubelet.run(manifest, HOSTS[1])
 
 
 def test_sidecars_share_under_restricted_with_secrets_of_ones_own(cluster, kubelet, tmp_path):

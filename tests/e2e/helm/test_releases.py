@@ -41,8 +41,13 @@ def node_spec(cluster, values):
 
 
 def check_restricted(cluster, namespace, pod):
-    """But for its host paths, by the API server's own judgement."""
+    """But for its host paths and the container that claims them, by the API server's judgement."""
     spec = json.loads(json.dumps(pod["spec"]))
+    for each in spec.get("initContainers", []):
+        if each["name"] == "claim-folders":
+            context = each["securityContext"]
+            assert context["capabilities"].pop("add") == ["CHOWN"]
+            context |= {"runAsNonRoot": True, "runAsUser": 1}
     assert spec["automountServiceAccountToken"] is False
     assert all(each["securityContext"]["readOnlyRootFilesystem"] for each in spec["containers"])
     for volume in spec["volumes"]:
@@ -260,6 +265,13 @@ def test_a_sidecars_patch_keeps_text_and_asks_for_its_disk(cluster):
 def test_a_node_on_the_hosts_network_still_finds_services(cluster):
     spec = node_spec(cluster, {"node": {"pod": {"spec": {"hostNetwork": True}}}})
     assert spec["dnsPolicy"] == "ClusterFirstWithHostNet"
+
+
+def test_given_init_containers_follow_the_charts_own(cluster):
+    values = {"node": {"pod": {"spec": {"initContainers": [{"name": "own", "image": "own"}]}}}}
+    spec = node_spec(cluster, values | {"previousHostPath": ""})
+    assert [each["name"] for each in spec["initContainers"]] == ["claim-folders", "own"]
+    assert "/var/tmp" not in json.dumps(spec)
 
 
 def test_the_notes_warn_of_a_tier_on_the_kubelets_disk(cluster):

@@ -11,7 +11,7 @@ node:
         - {key: huawei.com/Ascend910, operator: Exists}
 disk:
   size: 200Gi
-  # Not on the kubelet's disk. First, on each host: install -d -m 1777 /mnt/nvme/kv
+  # Not on the kubelet's disk.
   hostPath: /mnt/nvme/kv
 backend:
   type: mooncake

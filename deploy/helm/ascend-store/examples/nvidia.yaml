@@ -8,7 +8,7 @@ node:
       nodeSelector: {nvidia.com/gpu.present: "true"}
 disk:
   size: 200Gi
-  # Not on the kubelet's disk. First, on each host: install -d -m 1777 /mnt/nvme/kv
+  # Not on the kubelet's disk.
   hostPath: /mnt/nvme/kv
 backend:
   type: mooncake

@@ -120,6 +120,9 @@ resources:
 {{- if ($given.spec).hostNetwork }}{{ $_ := set $spec "dnsPolicy" "ClusterFirstWithHostNet" }}{{ end -}}
 {{- $own := last . | fromYaml -}}
 {{- with $own.Error }}{{ fail . }}{{ end -}}
+{{- if and $own.initContainers (hasKey ($given.spec | default dict) "initContainers") -}}
+{{- $_ := set $given.spec "initContainers" (concat $own.initContainers ($given.spec.initContainers | default list)) -}}
+{{- end -}}
 {{- $names := dict "app.kubernetes.io/name" "ascend-store" "app.kubernetes.io/instance" $.Release.Name -}}
 metadata:
   labels:

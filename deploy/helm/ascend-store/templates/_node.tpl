@@ -8,11 +8,7 @@ and 5% for the memory's index and the page tables.
 {{ include "ascend-store.share" (list "node.memory" .Values.node.memory $reserved 95) }}
 {{- end }}
 
-{{/*
-A folder that the kubelet makes for a host path is root's alone, whatever fsGroup says. One that it
-makes for a subPath gets the mode of the volume, here 1777. So no container has to be root, none
-sees the rest of the volume, and it does not matter whether the node or an engine comes first.
-*/}}
+{{/* The release's own part of a volume. The node and the engines see only subPaths of it. */}}
 {{- define "ascend-store.folder" -}}
 ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{- end }}
@@ -23,7 +19,7 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
   {{- if eq (first .).Values.mode "sidecar" }}
   emptyDir: {}
   {{- else }}
-  hostPath: {path: {{ last . | quote }}, type: Directory}
+  hostPath: {path: {{ last . | quote }}, type: DirectoryOrCreate}
   {{- end }}
 {{- end }}
 
@@ -83,7 +79,8 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
 - {name: ASCEND_STORE_LOG_FORMAT, value: {{ $node.logFormat }}}
 - {name: ASCEND_STORE_METRICS, value: "{{ $node.listenOn }}:{{ .Values.metrics.port }}"}
 - {name: ASCEND_STORE_ADMIN, value: "{{ $node.listenOn }}:{{ .Values.admin.port }}"}
-- {name: ASCEND_STORE_ADMIN_DIR, value: /var/lib/ascend-store/private}
+- {name: ASCEND_STORE_ADMIN_DIR, value: /tmp/admin}
+- {name: ASCEND_STORE_STATE_DIR, value: /var/lib/ascend-store/private}
 - {name: ASCEND_STORE_ADMIN_CERT, value: /etc/ascend-store/tls.crt}
 - {name: ASCEND_STORE_ADMIN_KEY, value: /etc/ascend-store/tls.key}
 - {name: ASCEND_STORE_ADMIN_TOKEN_FILE, value: /etc/ascend-store/admin-token}
@@ -134,6 +131,52 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
     {{- /* Unlike SIGTERM, this goes on serving hits while it writes. */}}
     preStop: {exec: {command: [ascend-store, drain]}}
   {{- end }}
+{{- end }}
+
+{{- define "ascend-store.previousHostPath" -}}
+{{ if ne (.Values.previousHostPath | default "") .Values.hostPath }}{{ .Values.previousHostPath | default "" }}{{ end }}
+{{- end }}
+
+{{/*
+A folder that the kubelet makes for a host path is root's, whatever fsGroup says, so the first of
+these is root. It changes owners in place, so an engine may have mounted the folder already.
+*/}}
+{{- define "ascend-store.hostInitContainers" -}}
+{{- $folder := include "ascend-store.folder" . -}}
+{{- $resources := include "ascend-store.resources" (list (dict "cpu" "10m" "memory" "64Mi") dict) -}}
+{{- $asRoot := dict "runAsNonRoot" false "runAsUser" 0 "capabilities" (dict "drop" (list "ALL") "add" (list "CHOWN")) -}}
+{{- $context := (include "ascend-store.securityContext" . | fromYaml).securityContext -}}
+{{- range $key, $value := $asRoot }}{{ $_ := set $context $key $value }}{{ end -}}
+{{- $_ := set $context "runAsGroup" 0 -}}
+- name: claim-folders
+  {{- include "ascend-store.image" . | nindent 2 }}
+  command: [sh, -c, {{ .Files.Get "files/claim-folders.sh" | replace "$" "$$" | quote }}, claim-folders]
+  args:
+    - {{ int64 .Values.user | quote }}
+    - {{ int64 .Values.group | quote }}
+    - {{ $folder }}
+    {{- $folders := list "/mnt/host" "pool" "750" "/mnt/host" "rules" "700" }}
+    {{- if .Values.disk.size }}{{ $folders = concat $folders (list "/mnt/disk" "disk" "700") }}{{ end }}
+    {{- toYaml $folders | nindent 4 }}
+  volumeMounts:
+    - {name: ascend-store, mountPath: /mnt/host}
+    {{- if .Values.disk.size }}
+    - {name: ascend-store-disk, mountPath: /mnt/disk}
+    {{- end }}
+  {{- $resources | nindent 2 }}
+  securityContext: {{ toJson $context }}
+{{- if include "ascend-store.previousHostPath" . }}
+- name: carry-over-rules
+  {{- include "ascend-store.image" . | nindent 2 }}
+  command: [sh, -c, {{ .Files.Get "files/carry-over-rules.sh" | replace "$" "$$" | quote }}, carry-over-rules]
+  args: [/mnt/previous, {{ $folder }}, /var/lib/ascend-store/private/rules.v1, /tmp/admin]
+  volumeMounts:
+    - {name: ascend-store-previous, mountPath: /mnt/previous, readOnly: true}
+    - {name: ascend-store, mountPath: /var/lib/ascend-store, subPath: {{ $folder }}/rules, readOnly: true}
+    - {name: ascend-store-tmp, mountPath: /tmp}
+  {{- $resources | nindent 2 }}
+  {{- include "ascend-store.securityContext" . | nindent 2 }}
+{{- end }}
 {{- end }}
 
 {{/* What an engine's Pod template needs, as a strategic merge patch. */}}

@@ -1,8 +1,12 @@
 {{- define "ascend-store.nodeSpec" -}}
 {{- /* The drain, then the same again after SIGTERM, and the children's ends. */ -}}
 terminationGracePeriodSeconds: {{ add 15 (mul 2 .Values.node.gracePeriodSeconds) }}
+initContainers: {{- include "ascend-store.hostInitContainers" . | nindent 2 }}
 containers: {{- include "ascend-store.nodeContainer" . | nindent 2 }}
 volumes: {{- include "ascend-store.nodeVolumes" . | nindent 2 }}
+  {{- with include "ascend-store.previousHostPath" . }}
+  {{- include "ascend-store.volume" (list $ "ascend-store-previous" .) | nindent 2 }}
+  {{- end }}
 {{- end }}
 {{- if eq .Values.mode "daemonset" }}
 apiVersion: apps/v1

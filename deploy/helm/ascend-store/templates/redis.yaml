@@ -1,4 +1,4 @@
-{{- /* Takes (list $ "backend") or (list $ "fleet"). Two servers, since the backend's evicts any key. */ -}}
+{{- /* Takes (list $ "backend") or (list $ "fleet"). Two servers, so that engines can be let into the backend's alone. */ -}}
 {{- define "ascend-store.redisSpec" -}}
 {{- $ := first . -}}
 {{- $redis := (get $.Values (last .)).redis -}}
@@ -21,8 +21,6 @@ containers:
       {{- if eq (last .) "backend" }}
       - --maxmemory
       - {{ include "ascend-store.share" (list "backend.redis.memory" $redis.memory 268435456 80) }}mb
-      - --maxmemory-policy
-      - allkeys-lru
       {{- end }}
     ports:
       - {name: redis, containerPort: 6379}
