@@ -196,7 +196,8 @@ class Files:
 
 
 def _open_lock(root: Path) -> int:
-    private_files.make_folders(root)
+    private_files.make_folders(root.parent)
+    root.mkdir(mode=0o700, exist_ok=True)
     _check_owner(root)
     if root.stat().st_mode & 0o077:
         root.chmod(0o700)

@@ -23,6 +23,7 @@ class NoNodeError(StoreError):
 
 def status(directory: Path, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
     with closing(_connect(directory, timeout_s)) as connection:
+        uid = trust.peer_of(connection.channel.sock).uid
         try:
             reply = connection.call(wire.Status())
         except PoolError:
@@ -31,7 +32,7 @@ def status(directory: Path, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
             trouble = connection.refusal or "it does not answer"
             raise StoreError(f"cannot ask the node in {directory}: {trouble}") from None
     assert isinstance(reply, wire.State)
-    return reply.status
+    return reply.status | {"uid": uid}
 
 
 def started_status(directory: Path, timeout_s: float = _ADMIN_START_S) -> dict[str, Any]:

@@ -61,17 +61,19 @@ def check_listener(sock: socket.socket, folder: Path) -> None:
         )
 
 
-def check_grpc_target(target: str) -> None:
+def check_grpc_target(target: str, node_uid: int | None = None) -> None:
     """Check the listener of a `unix:` target, since gRPC does not tell who answers it.
 
     If nothing listens yet, the place must be one where no stranger could start to.
+    `node_uid` is the user of the trusted node that has named this target, if one has.
     """
     if not target.startswith("unix:"):
         return
     path = Path(target.removeprefix("unix:").removeprefix("//")).absolute()
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
         if sock.connect_ex(str(path)) == 0:
-            check_listener(sock, path.parent)
+            if (uid := peer_of(sock).uid) != node_uid or _may_be_anyone(uid):
+                check_listener(sock, path.parent)
         elif place := _open_place(path.parent, listener=None):
             raise UntrustedListenerError(
                 errno.EPERM, f"no node listens there, and any user could, through {place}"

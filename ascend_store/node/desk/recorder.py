@@ -16,6 +16,7 @@ from ascend_store.node.desk import rule_file
 from ascend_store.node.desk.messages import RefusalError
 from ascend_store.node.desk.work import Pause, Work
 from ascend_store.node.state_folder import StateFolder
+from ascend_store.pool.folder import prepare_admin
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
 
@@ -94,7 +95,7 @@ class RuleRecorder:
         self._name, self._rules = settings.node_name, rules
         self._record = _Copy(state.path, partial(_keep_hold, state), settings.disk)
         self._spares = [
-            _Copy(folder, partial(rule_file.prepare_spare, settings, folder), settings.disk)
+            _Copy(folder, _spare_preparer(settings, folder), settings.disk)
             for folder in rule_file.folders(settings)
             if folder != state.path
         ]
@@ -157,6 +158,18 @@ class RuleRecorder:
             self._rules.forget_lapsed()
             self._encoded = self._version, rule_file.encode(self._rules)
         return self._encoded[1]
+
+
+def _spare_preparer(settings: Settings, folder: Path) -> Callable[[], None]:
+    if folder == settings.admin_dir:
+        return partial(prepare_admin, folder)
+    lock = private_files.Lock(folder, is_folder=True)
+
+    def prepare_disk() -> None:
+        private_files.make_folders(folder)
+        rule_file.claim_disk(lock)
+
+    return prepare_disk
 
 
 def _keep_hold(state: StateFolder) -> None:

@@ -1,5 +1,6 @@
 """The rules, kept where the node finds them when it starts. See docs/format.md."""
 
+import errno
 import logging
 from collections.abc import Iterable
 from functools import partial
@@ -12,7 +13,6 @@ from ascend_store import private_files
 from ascend_store.backend.threads import Threads
 from ascend_store.compat import result_within
 from ascend_store.core.errors import StoreError
-from ascend_store.pool import folder
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
 
@@ -39,7 +39,7 @@ def load(settings: Settings) -> list[pb.Rule]:
     """
     paths = [each / NAME for each in folders(settings)]
     copies, faults, threads = [], [], Threads(len(paths), "rule-file")
-    reads = {path: threads.submit(partial(_read, path)) for path in paths}
+    reads = {path: threads.submit(partial(_read_copy, settings, path)) for path in paths}
     threads.close()
     for path, read in reads.items():
         try:
@@ -72,12 +72,21 @@ def encode(rules: Iterable[pb.Rule]) -> bytes:
     return _header(body) + body
 
 
-def prepare_spare(settings: Settings, spare: Path) -> None:
-    """Create the admin folder or the disk's folder if it has been deleted."""
-    if spare == settings.admin_dir:
-        folder.prepare_admin(spare)
-    else:
-        private_files.make_folders(spare)
+def claim_disk(lock: private_files.Lock) -> None:
+    """Lock the disk's folder, so that two nodes that name it do not take each other's rules."""
+    try:
+        is_ours = lock.acquire()
+    except OSError:  # NFS cannot lock a folder. Reading or writing tells of any other error.
+        return
+    if not is_ours:
+        raise OSError(errno.EBUSY, "another node uses its folder")
+
+
+def _read_copy(settings: Settings, path: Path) -> list[pb.Rule]:
+    if path.parent not in (settings.state_dir, settings.admin_dir):
+        claim_disk(lock := private_files.Lock(path.parent, is_folder=True))
+        lock.release()
+    return _read(path)
 
 
 def _header(body: bytes) -> bytes:

@@ -108,7 +108,10 @@ def test_tokens_over_tls(pki, tmp_path):
         assert "Unauthenticated" in curl(status, "s3cret-a")
         assert curl(change, "s3cret-c", QUOTA) == "OK"
 
-        secret.put(admin_token_file=b"s3cret with spaces", admin_cert=pki / "node2.crt")
+        secret.put(admin_token_file=b"")
+        assert "Unauthenticated" in curl(status, "s3cret-c")
+        secret.put(admin_token_file=b"s3cret with spaces\ns3cret-c", admin_cert=pki / "node2.crt")
+        assert "Unauthenticated" in curl(status, "s3cret-b")  # A slip undoes no revocation.
         assert curl(change, "s3cret-c", QUOTA) == "OK"
         secret.put(admin_key=pki / "node2.key")
         assert curl(status, "s3cret-c", ca="ca2") == "OK"
@@ -125,7 +128,8 @@ def test_tokens_over_tls(pki, tmp_path):
         ("GetStatus", "nobody known", "UNAUTHENTICATED"),
     }
     kept = [e["message"] for e in entries if "stays in use" in e["message"]]
-    assert len(kept) == 2 and "admin_key" in kept[0] and "admin_token_file" in kept[1]
+    assert len(kept) == 1 and "admin_key" in kept[0]
+    assert any("only well-formed tokens are accepted" in e["message"] for e in entries)
 
 
 def test_client_certificates(pki, tmp_path):
