@@ -11,9 +11,7 @@ class WeightName:
 
     def __init__(self, checkpoint_id: str | None) -> None:
         self.name = checkpoint_id or _private()
-        self._vouched: tuple[str, str] | None = (
-            None  # a live digest, and its name
-        )
+        self._vouched: tuple[str, str] | None = None  # a live digest, and its name
         self._version: str | None = None
         self._last_digest: str | None = None
 

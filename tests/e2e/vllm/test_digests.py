@@ -13,7 +13,7 @@ from ascend_store.engines.vllm import identity, media, scopes
 from ascend_store.v1 import admin_pb2 as pb
 from ascend_store.worker import weights
 from tests import admin
-from tests.e2e.vllm.stand_in import StandInWorker, full, mamba, window
+from tests.e2e.vllm.stand_in import StandInExecutor, StandInWorker, full, mamba, window
 from tests.models import tokens
 from tests.nodes import eventually
 
@@ -120,6 +120,21 @@ def test_a_version_of_weights_that_differ_in_one_element_is_not_shared(stand_in,
     assert [engine.ask(tokens(300)).cached for engine in engines] == [0, 0, 288]
 
 
+def test_a_trainer_that_calls_the_models_own_loader_is_noticed(stand_in, node, monkeypatch):
+    def load_weights(model, value):
+        model.weight.data.fill_(value)
+
+    first_worker = property(lambda executor: executor.workers[0])
+    monkeypatch.setattr(StandInExecutor, "driver_worker", first_worker, raising=False)
+    monkeypatch.setattr(torch.nn.Linear, "load_weights", load_weights, raising=False)
+    engine, other = stand_in([full()]), stand_in([full()])
+    other.ask(tokens(300))
+    engine.workers[0].model.load_weights(2)
+    assert engine.ask(tokens(300)).cached == 0
+    engine.ask(tokens(300, 1))
+    assert other.ask(tokens(300, 1)).cached == 0
+
+
 def another_release(monkeypatch, tmp_path, number):
     monkeypatch.setattr(vllm, "__version__", f"0.36.{number}")
 
@@ -164,7 +179,7 @@ def test_explain_names_the_code_that_differs(
 
 def test_only_media_that_the_front_end_hashed_and_nobody_asserted_are_shared(stand_in, node):
     def ask(engine, name, is_listed):
-        position = PlaceholderRange(offset=100, length=16)
+        position = PlaceholderRange(offset=140, length=16)
         item = MultiModalFeatureSpec(None, "image", name, position, mm_hash=name)
         headers = {media._HEADER: name} if is_listed else None
         assert engine.reset_prefix_cache()
@@ -176,6 +191,6 @@ def test_only_media_that_the_front_end_hashed_and_nobody_asserted_are_shared(sta
 
     engine, other = stand_in([full()]), stand_in([full()])
     assert [ask(engine, "red", True), ask(other, "red", True)] == [0, 288]
-    assert ask(other, "red", False) == 96
-    assert [ask(engine, "blue", False), ask(engine, "blue", True)] == [96, 96]
-    assert ask(other, "blue", True) == 96
+    assert ask(other, "red", False) == 128
+    assert [ask(engine, "blue", False), ask(engine, "blue", True)] == [128, 128]
+    assert ask(other, "blue", True) == 128
