@@ -5,6 +5,7 @@ from vllm import SamplingParams
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
+from ascend_store.client import pb
 from tests.admin import client
 from tests.e2e.vllm.conftest import PATIENT
 from tests.e2e.vllm.engine import connector
@@ -24,6 +25,14 @@ def invalidate(node, engine):
 def side_of(engine):
     parent = engine.scheduler.connector
     return getattr(parent, "sub_connectors", [parent])[-1]._scheduler
+
+
+def restart(node):
+    """The new node knows the engine's namespace before the engine has connected to it."""
+    with client(node) as admin:
+        eventually(lambda: list(admin.list_namespaces()))
+        admin.set_mode(pb.MODE_ON)  # a change returns only once all rules are in their file
+    node.restart()
 
 
 def bypass_the_pool(engine):
@@ -92,7 +101,7 @@ def test_a_request_that_makes_no_lookup_misses_too(stand_in, node, node_then):
     bypass_the_pool(engine)
     assert engine.ask(PROMPT).cached == 288
     if node_then.startswith("is new"):
-        node.restart()
+        restart(node)
     invalidate(node, engine)
     if node_then == "dies":
         node.kill()
@@ -115,7 +124,7 @@ def test_a_restart_of_the_node_alone_leaves_the_prefix_cache_as_it_is(stand_in, 
 def test_a_request_that_cannot_be_held_back_misses_until_a_new_node_has_answered(stand_in, node):
     engine = stand_in([full()], {"autostart": False})
     engine.ask(PROMPT)
-    node.restart()
+    restart(node)
     invalidate(node, engine)
     with node.stalled():
         scoring = engine.add(PROMPT, params=SamplingParams(max_tokens=1))
