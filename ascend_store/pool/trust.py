@@ -50,7 +50,7 @@ def peer_of(sock: socket.socket) -> Peer:
 def check_listener(sock: socket.socket, folder: Path) -> None:
     """Raise `UntrustedListenerError` unless the listener is trusted. Call it before sending."""
     peer = peer_of(sock)
-    if is_own_user_or_root(peer.uid) or _is_own_group(peer.gid):
+    if is_own_user_or_root(peer.uid) or _is_own_group(peer.gid, folder):
         return
     if place := _open_place(folder, peer.uid):
         raise UntrustedListenerError(
@@ -84,15 +84,19 @@ def is_own_user_or_root(uid: int) -> bool:
     return uid == 0 or (uid == os.geteuid() and not _may_be_anyone(uid))
 
 
-def _is_own_group(gid: int) -> bool:
-    is_meaningful = gid not in _SYSTEM_GROUPS and gid != _NOBODY
-    return is_meaningful and gid in (os.getegid(), *os.getgroups())
+def _is_own_group(gid: int, folder: Path) -> bool:
+    if gid not in (os.getegid(), *os.getgroups()) or _may_be_anyone(gid):
+        return False
+    if gid in _SYSTEM_GROUPS or gid == _NOBODY:
+        # A container was given its groups and its volumes together, as a Pod with a sidecar is.
+        return folder.resolve() in mounts.mount_points()
+    return True
 
 
-def _may_be_anyone(uid: int) -> bool:
-    """Return whether `uid` stands for every user that this user namespace has no id for."""
+def _may_be_anyone(number: int) -> bool:
+    """Return whether a uid or a gid stands for all that this user namespace has no id for."""
     all_ids = ["0", "0", "4294967295"]
-    return uid == _NOBODY and Path("/proc/self/uid_map").read_text().split() != all_ids
+    return number == _NOBODY and Path("/proc/self/uid_map").read_text().split() != all_ids
 
 
 def _open_place(folder: Path, listener: int | None) -> Path | None:

@@ -83,6 +83,16 @@ def test_who_is_trusted(host, listen, parent, owner, mode, listener, engine, exp
         assert is_trusted(place) == expected
 
 
+def test_a_sidecar_may_have_a_system_group(host, listen, monkeypatch):
+    listen(volume := make_folder(host / "srv/volume", 0o777), NODE, USERS)
+    with acting_as(ENGINE, groups=[USERS]):
+        assert not is_trusted(volume)
+        monkeypatch.setattr(trust.mounts, "mount_points", lambda: {volume: "ext4"})
+        assert is_trusted(volume)
+    with acting_as(ENGINE):
+        assert not is_trusted(volume)
+
+
 def test_a_link_is_only_as_good_as_its_own_place(host, listen):
     listen(make_folder(host / "srv/home", 0o755, NODE), NODE)
     (host / "tmp/roots").symlink_to("../srv/home")

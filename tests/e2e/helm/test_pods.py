@@ -54,7 +54,8 @@ def wait_for_tier(node, tier):
         node.volumes["ascend-store"]
         / node.containers["ascend-store"].spec["volumeMounts"][0]["subPath"]
     )
-    wait(lambda: control.status(folder)[tier]["state"] == "up")
+    with acting_as(0, groups=[NODE]):  # as engines do, since a sidecar's folder is open to all
+        wait(lambda: control.status(folder)[tier]["state"] == "up")
 
 
 def start(kubelet, namespace, role, count=1, **labels):
