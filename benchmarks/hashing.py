@@ -8,7 +8,7 @@ import torch
 
 from ascend_store.engines.fingerprint import checkpoint, checkpoint_digest, weight_files
 from ascend_store.worker.threads import parallel_map
-from ascend_store.worker.weights import LiveDigest, sample_weights
+from ascend_store.worker.weights import LiveDigest, checksum_weights, sample_weights
 from benchmarks.measure import Row, medians, seconds
 from tests.ut.checkpoints import write_safetensors
 
@@ -63,9 +63,11 @@ def live_rows():
     times = medians(
         3,
         digest=lambda: seconds(lambda: LiveDigest([model]).future.result()),
+        checksum=lambda: seconds(checksum_weights, model),
         sample=lambda: seconds(sample_weights, model),
     )
     yield Row("Hashing 1 GiB of live weights on the CPU", (1 << 30) / times["digest"] / 1e9, "GB/s")
+    yield Row("A checksum of them, as `PromptCache` takes", times["checksum"] * 1e3, "ms")
     yield Row("A sample of them", times["sample"] * 1e3, "ms")
 
 

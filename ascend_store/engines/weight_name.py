@@ -27,6 +27,13 @@ class WeightName:
     def set_version(self, version: str) -> None:
         self._version = version
 
+    def name_by_next_digest(self) -> bool:
+        """Give up a checkpoint's name that no digest backs yet. Return whether there was one."""
+        if self._vouched is not None or self._version is not None or self.is_private:
+            return False
+        self._version = "unnamed"
+        return True
+
     def check(self, live: str) -> bool:
         """Settle the name by a `LiveDigest`. Return whether it differs from the last check's."""
         changed = self._last_digest not in (None, live)

@@ -1,7 +1,8 @@
-"""A model's weights as they are in memory now: a digest of every byte, and two quick checks.
+"""A model's weights as they are in memory now: a digest of every byte, and quicker checks.
 
 Only `LiveDigest` may name weights. It takes seconds for a large model, so it runs in the
-background. `weights_stamp` and `sample_weights` take milliseconds, and tell that it is out of date.
+background. The other functions tell that it is out of date: `weights_stamp` and `sample_weights` in
+milliseconds, and `checksum_weights`, which reads every byte, in the time of a decode step or two.
 """
 
 import threading
@@ -27,6 +28,7 @@ NamedTensors = list[tuple[str, torch.Tensor]]
 _NUM_THREADS = 4
 _CHUNK_BYTES = 16 << 20
 _COPY_BYTES = 64 << 10
+_CHECKSUM_ROW_BYTES = 16 << 10
 _SAMPLES = 4096
 """The fewest elements of each tensor in a sample. Every row gives at least one."""
 _NZ_TILE_ROWS, _NZ_TILE_COLUMNS, _NZ_MIN_TILE_BYTES = 16, 16, 32
@@ -104,6 +106,37 @@ def sample_weights(model: torch.nn.Module, all_buffers: bool = False) -> str:
         if tensor.numel():
             sample = _sample_storage if has_private_format(tensor) else _sample_elements
             hasher.update(sample(tensor))
+    return hasher.hexdigest()
+
+
+def checksum_weights(model: torch.nn.Module, all_buffers: bool = False) -> str:
+    """Return a checksum of every byte, which the weights' own device computes.
+
+    The bytes are viewed as a matrix of 64-bit words, and only the sums of its rows and columns
+    leave the device. A change goes unseen only if it cancels out in every row and every column.
+    A weight in an NPU's private format is sampled instead, since no operator can read it in place.
+    """
+    hasher = xxhash.xxh3_128()
+    parts: dict[torch.device, list[torch.Tensor]] = {}
+    for name, tensor in weight_tensors(model, all_buffers):
+        hasher.update(_label(name, tensor))
+        if not tensor.numel():
+            continue
+        if has_private_format(tensor):
+            hasher.update(_sample_storage(tensor))
+            continue
+        flat = tensor.detach().permute(_memory_order(tensor)).contiguous().view(-1)
+        data = flat.unsqueeze(1).view(torch.uint8).view(-1)
+        if data.storage_offset() % torch.int64.itemsize:
+            data = data.clone()
+        num_whole = len(data) - len(data) % _CHECKSUM_ROW_BYTES
+        on_device = parts.setdefault(tensor.device, [])
+        on_device.append(data[num_whole:])
+        if num_whole:
+            words = data[:num_whole].view(-1, _CHECKSUM_ROW_BYTES).view(torch.int64)
+            on_device += [words.sum(dim).view(torch.uint8) for dim in (0, 1)]
+    for on_device in parts.values():
+        hasher.update(torch.cat(on_device).cpu().numpy().data)
     return hasher.hexdigest()
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from ascend_store.engines.fingerprint import in_background, model_classes, model_code_fields
 from ascend_store.engines.hugging_face import config_fields, plain
-from ascend_store.worker.weights import LiveDigest, sample_weights, weight_tensors, weights_stamp
+from ascend_store.worker.weights import LiveDigest, checksum_weights, weight_tensors, weights_stamp
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class ModelState:
         self._identity: dict[str, object] | None = None
 
     def is_current(self) -> bool:
-        """Return whether the model shows no sign of a change. This does not read all of it."""
+        """Return whether the model is still in this state."""
         model = self._model
         return self._signs == _signs_of_change(model) and self._fields == _quick_fields(model)
 
@@ -56,9 +56,9 @@ class ModelState:
 
 
 def _signs_of_change(model: PreTrainedModel) -> object:
-    """Torch counts most writes. The sample sees the others, if they change a whole row."""
+    """Torch counts most writes. The checksum sees the others, such as those through `.data`."""
     stamp = weights_stamp(weight_tensors(model, all_buffers=True))
-    return stamp, sample_weights(model, all_buffers=True), model_classes([model])
+    return stamp, checksum_weights(model, all_buffers=True), model_classes([model])
 
 
 def _quick_fields(model: PreTrainedModel) -> dict[str, object]:

@@ -183,6 +183,16 @@ class Scopes:
         self._weights_are_in_doubt = True
         self._store.pause_saving()
 
+    def digest_was_dropped(self) -> None:
+        """A call that may change the weights has come before their digest was known."""
+        self.doubt_weights()
+        self.disown_kv()
+        if self.weights.name_by_next_digest():
+            logger.warning(
+                "a call that may change the weights came before they were hashed, so this engine "
+                "shares only with engines to which the same has happened, or after a restart"
+            )
+
     def weights_were_hashed(self, live_digest: str, has_disowned_kv: bool) -> None:
         before, self._weights_are_in_doubt = self.weights.name, False
         if self.weights.check(live_digest) and not has_disowned_kv:

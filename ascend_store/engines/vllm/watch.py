@@ -44,13 +44,15 @@ class EngineWatch:
         self._core, self._side, self._position = core, side, position
         self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
         self.pausing = False
-        self._slept = False
+        self._slept, self._in_process = False, in_process
         side.check_weights = self._check_weights
         side.unreserve = release().get(core.scheduler, "_unreserve_parked")
         side.undo_load = self._undo_load
         release().adopt(core, side, self._wait_for_copies)
         self._checks = WeightChecks(
-            side.scopes, lambda function, *args: self._rpc(function, position, *args)
+            side.scopes,
+            rpc=lambda function, *args: self._rpc(function, position, *args),
+            has_requests=self._has_requests,
         )
         side.poll_digests = self._checks.poll
 
@@ -72,6 +74,14 @@ class EngineWatch:
 
     def _rpc(self, function: Call, *args: object) -> list[Any]:
         return list(self._core.model_executor.collective_rpc(function, args=args))
+
+    def _has_requests(self) -> bool:
+        """Return whether a request is under way, or waits in the queue of a server's engine."""
+        from vllm.v1.engine import EngineCoreRequestType
+
+        queued = () if self._in_process else tuple(self._core.input_queue.queue)
+        is_queued = any(kind is EngineCoreRequestType.ADD for kind, _ in queued)
+        return is_queued or bool(self._core.scheduler.has_unfinished_requests())
 
     def _check_weights(self) -> None:
         """Only where the engine is about to use its weights: in mid-update they may be gone."""
@@ -158,7 +168,7 @@ class EngineWatch:
             self.pausing = False
 
     def _sleep(self, call: Call, level: int = 1, *args: object, **kwargs: object) -> object:
-        self._checks.before_change()
+        self._checks.before_change(is_falling_asleep=True)
         self._slept = level == 2
         return call(level, *args, **kwargs)
 

@@ -1,7 +1,5 @@
 """Collects the workers' digests for the scheduler, which goes on stepping meanwhile."""
 
-import logging
-import secrets
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +8,10 @@ from ascend_store.core.namespace import digest
 from ascend_store.engines.vllm import worker_side
 from ascend_store.engines.vllm.scopes import Scopes
 
-logger = logging.getLogger(__name__)
-
 _MIN_POLL_S, _MAX_POLL_S = 0.002, 1.0
 _POLL_SHARE = 0.1
 """Each poll holds up a step, so polls grow rarer, at this share of the time spent so far."""
-_FINISH_TIMEOUT_S = 60.0
+_FINISH_POLL_S, _FINISH_TIMEOUT_S = 0.02, 60.0
 
 
 class WeightChecks:
@@ -24,9 +20,11 @@ class WeightChecks:
     A later one starts when the engine next computes after a call that may have changed them.
     """
 
-    def __init__(self, scopes: Scopes, rpc: Callable[..., list[Any]]) -> None:
+    def __init__(
+        self, scopes: Scopes, rpc: Callable[..., list[Any]], has_requests: Callable[[], bool]
+    ) -> None:
         """`rpc` runs one of `worker_side`'s functions on every worker."""
-        self._scopes, self._rpc = scopes, rpc
+        self._scopes, self._rpc, self._has_requests = scopes, rpc, has_requests
         self.is_due = False
         """Whether the weights may have changed since the last digest began."""
         self._sample = digest(rpc(worker_side.rpc_start_live_digest))
@@ -34,15 +32,18 @@ class WeightChecks:
         self._started_at = self._next_poll = time.monotonic()
         self.poll()
 
-    def before_change(self) -> None:
-        """Finish the digest that is under way, ahead of a call that may change or unmap weights.
+    def before_change(self, is_falling_asleep: bool = False) -> None:
+        """End the digest that is under way, ahead of a call that may change or unmap the weights.
 
-        The call has to wait: afterwards nobody could tell which weights computed the KV so far.
+        The call waits for the digest only while that holds up no request. Otherwise the digest is
+        dropped, and nobody can tell any more which weights computed the engine's KV so far.
         """
-        if self._is_hashing and not self._collect_live(_FINISH_TIMEOUT_S):
-            logger.warning("the weights were not hashed within %d s", _FINISH_TIMEOUT_S)
-            self.cancel()
-            self._scopes.weights_were_hashed(secrets.token_hex(16), has_disowned_kv=False)
+        deadline = time.monotonic() + _FINISH_TIMEOUT_S
+        while self._is_hashing and not self._collect_live(_FINISH_POLL_S):
+            if time.monotonic() > deadline or (self._has_requests() and not is_falling_asleep):
+                self.cancel()
+                self.is_due = True
+                self._scopes.digest_was_dropped()
 
     def cancel(self) -> None:
         """Drop the digest that is under way, ahead of a call that replaces the weights."""

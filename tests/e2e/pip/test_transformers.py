@@ -166,8 +166,8 @@ def edit_an_element(model):
         model.model.layers[1].mlp.up_proj.weight[3, 4] += 1
 
 
-def edit_a_row_behind_torchs_back(model):
-    model.model.layers[1].mlp.up_proj.weight.data[3] += 1
+def edit_behind_torchs_back(model):
+    model.model.layers[1].mlp.up_proj.weight.data[3, 5] += 1
 
 
 def edit_the_rotary_frequencies(model):
@@ -175,7 +175,7 @@ def edit_the_rotary_frequencies(model):
 
 
 @pytest.mark.parametrize(
-    "edit", [edit_an_element, edit_a_row_behind_torchs_back, edit_the_rotary_frequencies]
+    "edit", [edit_an_element, edit_behind_torchs_back, edit_the_rotary_frequencies]
 )
 def test_w1_a_small_edit_shares_nothing_whether_before_or_after_the_cache_is_built(node, edit):
     model, edited, prompt = build("llama"), build("llama"), tokens(40)

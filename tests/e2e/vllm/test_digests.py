@@ -2,14 +2,17 @@
 
 import shutil
 import threading
+import time
+from math import inf
 
+import numpy as np
 import pytest
 import torch
 import vllm
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 from ascend_store.engines.fingerprint import checkpoint
-from ascend_store.engines.vllm import identity, media, scopes
+from ascend_store.engines.vllm import identity, media, scopes, weight_checks
 from ascend_store.v1 import admin_pb2 as pb
 from ascend_store.worker import weights
 from tests import admin
@@ -109,6 +112,30 @@ def test_nothing_is_shared_between_an_unknown_call_and_its_check(
     assert other.ask(running.all_token_ids).cached == (96 if changes else 384)
     assert engine.reset_prefix_cache()
     assert engine.ask(tokens(300)).cached == (0 if changes else 288)
+
+
+def test_a_call_during_the_first_digest_holds_up_no_request(stand_in, node, monkeypatch):
+    """The engine can then no longer vouch for its checkpoint, and is named by its live weights."""
+    stand_in([full()]).ask(tokens(300))
+    chunks, is_slow = weights._chunks, threading.Event()
+
+    def slow_chunks(tensor):
+        while is_slow.is_set():
+            time.sleep(0.001)
+            yield np.empty(0, np.uint8)
+        yield from chunks(tensor)
+
+    monkeypatch.setattr(weights, "_chunks", slow_chunks)
+    monkeypatch.setattr(weight_checks, "_FINISH_TIMEOUT_S", inf)
+    hits = []
+    for _ in range(2):
+        is_slow.set()
+        engine = stand_in([full()])
+        engine.add(tokens(100, 1))
+        engine.collective_rpc(lambda worker: None)
+        is_slow.clear()
+        hits.append(engine.ask(tokens(300)).cached)
+    assert hits == [0, 288]
 
 
 def test_a_version_of_weights_that_differ_in_one_element_is_not_shared(stand_in, node, monkeypatch):

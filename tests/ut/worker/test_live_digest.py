@@ -79,3 +79,20 @@ def test_cancel_returns_only_once_nothing_reads_the_weights(halfway):
     threading.Thread(target=lambda: live._is_cancelled.wait(60) and may_go_on.set()).start()
     live.cancel()
     assert live.future.done() and isinstance(live.future.exception(), CancelledError)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int8])
+def test_the_checksum_sees_any_one_element_and_any_two_that_trade_places(dtype):
+    model = torch.nn.Module()
+    unaligned = torch.arange(40_002).remainder(101).to(dtype)[1:]
+    model.register_buffer("weight", unaligned)
+    model.register_buffer("scale", torch.tensor(1.0))
+    seen = {weights.checksum_weights(model)}
+    for at in (0, 1, 20_000, 40_000):
+        unaligned.data[at] += 1
+        seen.add(weights.checksum_weights(model))
+    for pair in ([8, 16], [24, 24 + 16_384]):
+        unaligned.data[pair] = unaligned[pair[::-1]]
+        seen.add(weights.checksum_weights(model))
+    assert len(seen) == 7
+    assert weights.checksum_weights(model) in seen

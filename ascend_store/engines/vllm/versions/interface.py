@@ -66,7 +66,7 @@ REQUIRED: Needs = (
     (_CORE, "_reset_caches(...) resume_scheduler(...) post_step(...) abort_requests(...)"),
     (_CORE, "get_supported_tasks(...) scheduler model_executor vllm_config"),
     (_CORE_PROCESS, "run_busy_loop(...) _notify_idle_state_callbacks(...) input_queue"),
-    ("vllm.v1.engine:EngineCoreRequestType", "WAKEUP"),
+    ("vllm.v1.engine:EngineCoreRequestType", "ADD WAKEUP"),
     ("vllm.v1.executor:Executor", "get_kv_connector_handshake_metadata(...) is_sleeping"),
     ("vllm.v1.executor:Executor", "collective_rpc(method, args=)"),
     ("vllm.v1.worker.worker_base:WorkerBase", "get_model() vllm_config"),
