@@ -64,9 +64,10 @@ class Client:
     ) -> None:
         self._timeout_s, self._metadata = timeout_s, _authorization(token, token_file)
         self._calls: dict[type[Message], Any] = {}
-        self.address = address = _target(address) if address else _local_address(dir, timeout_s)
+        address, node_uid = (_target(address), None) if address else _local_address(dir, timeout_s)
+        self.address = address
         try:
-            trust.check_grpc_target(address)
+            trust.check_grpc_target(address, node_uid)
         except trust.UntrustedListenerError as error:
             raise AdminError(f"{address}: {error}", "PERMISSION_DENIED") from None
         may_be_plain = (insecure or access.is_loopback(address)) and not (ca or cert or key)
@@ -267,7 +268,8 @@ def _target(address: str) -> str:
     return f"127.0.0.1:{address}" if address.isdecimal() else address
 
 
-def _local_address(given: File, timeout_s: float) -> str:
+def _local_address(given: File, timeout_s: float) -> tuple[str, int]:
+    """Return the address of the API of the node in a folder, and the id of that node's user."""
     folder = load_settings({"dir": given and Path(given)}).dir
     try:
         status = control.started_status(folder, timeout_s)
@@ -276,7 +278,7 @@ def _local_address(given: File, timeout_s: float) -> str:
     if "admin_address" not in status:
         trouble = status.get("admin_error", "it has not started")
         raise AdminError(f"the admin API of the node in {folder} is down: {trouble}")
-    return str(status["admin_address"])
+    return str(status["admin_address"]), status["uid"]
 
 
 def _authorization(token: str | None, file: File) -> tuple[tuple[str, str], ...]:
