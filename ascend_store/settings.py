@@ -5,7 +5,6 @@ import functools
 import logging
 import os
 import re
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
@@ -139,11 +138,20 @@ def _read(parse: Callable[[object], object]) -> dict[str, object]:
 
 
 def default_dir() -> Path:
-    try:
-        parent = tempfile.gettempdir()
-    except FileNotFoundError:  # a container that can write nowhere may still use another folder
-        parent = "/tmp"
-    return Path(parent, f"ascend-store-{os.getuid()}")
+    given = (os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP"))
+    return _temporary_folder(*filter(None, given)) / f"ascend-store-{os.getuid()}"
+
+
+@functools.cache
+def _temporary_folder(*given: str) -> Path:
+    """Choose as `tempfile.gettempdir` does, but by permissions and not by a trial write.
+
+    That write fails while the disk is full, and a process would then look for its node elsewhere.
+    """
+    for name in (*given, "/tmp", "/var/tmp", "/usr/tmp", os.curdir):
+        if os.access(name, os.W_OK | os.X_OK) and Path(name).is_dir():
+            return Path(name).absolute()
+    return Path("/tmp")  # A container that can write nowhere may still be given another `dir`.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 import json
 import os
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -92,7 +91,7 @@ def test_more_memory_than_the_host_has_is_refused_by_the_engine(nodes):
 
 
 def test_a_default_folder_that_others_can_enter_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     default_dir().mkdir()
     default_dir().chmod(0o777)
     with pytest.raises(SettingsError, match="not private"):

@@ -1,4 +1,6 @@
-import tempfile
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -114,9 +116,14 @@ def test_no_memory_may_be_lent_in_any_unit(zero):
     assert load_settings({"backend_memory": zero}, env={}).backend_memory == 0
 
 
-def test_settings_load_where_nothing_can_be_written(monkeypatch):
-    def no_folder():
-        raise FileNotFoundError
-
-    monkeypatch.setattr(tempfile, "gettempdir", no_folder)
+def test_settings_load_where_nothing_can_be_written(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(os, "access", lambda *_: False)
     assert str(load().dir.parent) == "/tmp"
+
+
+def test_the_default_folder_stays_where_it_is_while_no_byte_can_be_written(tmp_path):
+    program = "from ascend_store.settings import default_dir; print(default_dir().parent)"
+    command = ["sh", "-c", 'ulimit -f 0 && exec "$@"', "sh", sys.executable, "-B", "-c", program]
+    output = subprocess.check_output(command, env=os.environ | {"TMPDIR": str(tmp_path)}, text=True)
+    assert output == f"{tmp_path}\n"
