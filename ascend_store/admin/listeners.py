@@ -79,9 +79,11 @@ class Listeners:
                 await self._restore_socket()
             except (OSError, SettingsError) as error:
                 faults.append(f"cannot restore the admin socket: {error}")
-            for fault in set(faults).difference(self._line.faults.get("admin", ())):
-                logger.error("%s", fault)
-            self._line.faults["admin"] = faults
+            if faults != (before := self._line.faults.get("admin", [])):
+                for fault in set(faults).difference(before):
+                    logger.error("%s", fault)
+                self._line.faults["admin"] = faults
+                self._line.say(faults=faults)
 
     async def _restore_socket(self) -> None:
         assert self._settings.admin_dir is not None

@@ -46,6 +46,9 @@ def node(state: Json, version: str) -> Iterator[Finding]:
             text = f"on {name}, the feature {count.partition('.')[2]} has failed, and is off"
             remedy = "Report the traceback in the node's log as a bug. A restart turns it on again."
             yield Finding("fault", "Node", text, remedy)
+    for fault in state.get("faults", ()):
+        remedy = "Restore that path, or remove what is in its way. The node then recovers."
+        yield Finding("fault", "Node", f"{name} fails its probes: {fault}", remedy)
     if state["draining"]:
         remedy = f"Unless it is about to stop, run `ascend-store drain --resume --node {name}`."
         yield Finding("fault", "Node", f"{name} is draining, so it stores nothing", remedy)

@@ -27,6 +27,8 @@ def show(state: Json) -> None:
         rows.append(("fleet", f"{_tier(fleet)}, {fleet['nodes']} nodes"))
     rows.append(("admin API", _listed(state.get("admin_state"), *api)))
     rows.append(("metrics", state.get("metrics_address", "")))
+    rows.append(("state folder", state.get("state_dir", "")))
+    rows += [("fault", fault) for fault in state.get("faults", ())]
     queues = state.get("queues", {})
     waiting = (name for name in ("lookups", "loads", "saves", "leases") if queues.get(name))
     rows.append(("queues", _listed(*(f"{queues[name]} {name}" for name in waiting))))

@@ -17,6 +17,7 @@ from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.core.namespace import digest
 from ascend_store.node import state_folder
 from ascend_store.node.claims import AdminFolder, EnginesFolder, SupersededError
+from ascend_store.node.desk import rule_file
 from ascend_store.node.lower.family import Plan
 from ascend_store.node.server import Server
 from ascend_store.pool import folder
@@ -49,6 +50,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
         listener = engines_folder.listen()
     except OSError as error:
         raise SettingsError(f"setting dir: cannot use {settings.dir}: {error.strerror}") from None
+    earlier_rules = rule_file.load_left_behind(state_folder.left_behind(settings, state))
     settings = replace(settings, state_dir=state.path)
     _, max_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
@@ -56,7 +58,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
 
     plan = Plan(settings, drivers, num_local_ranks, state.node_id)
     server = Server(listener, capacity, embedded, plan)
-    server.admin.record_rules_in(state)
+    server.admin.record_rules_in(state, earlier_rules)
     gc.freeze()  # or each full collection would look at every module, and hold lookups for 25 ms
     signals = []
 

@@ -19,6 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from ascend_store import mounts, private_files
 from ascend_store.core.errors import SettingsError
@@ -117,13 +118,12 @@ def claim(settings: Settings) -> StateFolder:
     """Return the locked state folder of the node with these settings. `admin_dir` must be set."""
     if settings.state_dir:
         return _claim_given(settings.state_dir, settings.disk)
-    name = digest(str(settings.dir.resolve()))[:16]
     roots = list(_default_roots(settings))
     troubles = {}
     # A folder that exists comes first in any place, since its rules must not be left behind.
     for find, root in itertools.product((_claim_existing, _claim_new), roots):
         try:
-            if state := find(root, name, settings.disk):
+            if state := find(root, _name(settings), settings.disk):
                 return state
         except OSError as error:
             troubles[root] = f"{root}: {error.strerror}"
@@ -137,6 +137,28 @@ def claim(settings: Settings) -> StateFolder:
     return _claim_given(settings.admin_dir / "state", settings.disk)
 
 
+def left_behind(settings: Settings, state: StateFolder) -> list[Path]:
+    """Return this node's state folders in the other default places.
+
+    A node moves to another place while its home is read-only, for example, and later moves back.
+    The rules that it recorded in either must go on holding.
+    """
+    if settings.state_dir:
+        return []
+    here, folders = this_host(), []
+    for root in _default_roots(settings):
+        if root == state.path.parent:
+            continue
+        with suppress(OSError):
+            if root.stat().st_uid != os.geteuid():
+                continue
+            for path in root.glob(f"{_name(settings)}-*"):
+                record = _read_record(path)
+                if record and replace(record.host, boot_id=here.boot_id) == here:
+                    folders.append(path)
+    return folders
+
+
 def this_host() -> Host:
     machine_id = ""
     with suppress(OSError, UnicodeDecodeError):
@@ -145,6 +167,11 @@ def this_host() -> Host:
             machine_id = digest(_MACHINE_ID.read_text().strip())[:32]  # It is meant to be secret.
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return Host(machine_id, socket.gethostname(), boot_id)
+
+
+def _name(settings: Settings) -> str:
+    """Return how the names of the state folders for this `dir` start."""
+    return digest(str(settings.dir.resolve()))[:16]
 
 
 def _claim_given(path: Path, disk: Path | None) -> StateFolder:

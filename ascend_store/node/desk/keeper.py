@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ascend_store.core.errors import StoreError
@@ -51,10 +51,15 @@ class Keeper:
 
     @property
     def status(self) -> dict[str, Any]:
-        return {"state_dir": str(self._settings.state_dir), "faults": self._faults} | self._status
+        faults = [*self._faults, *self._status.get("faults", ())]  # and the admin process's own
+        return self._status | {"state_dir": str(self._settings.state_dir), "faults": faults}
 
-    def record_rules_in(self, state: StateFolder) -> None:
-        """The node writes the rule files itself, so they are kept while the admin API is down."""
+    def record_rules_in(self, state: StateFolder, earlier: Iterable[pb.Rule]) -> None:
+        """Start to write the rule files, with the rules of the node's `earlier` state folders.
+
+        The node writes them itself, so they are kept while the admin API is down.
+        """
+        self._rules.merge(earlier)
         self._recorder = RuleRecorder(self._settings, state, self._rules)
         self._handlers["RecordRules"] = self._recorder.record
 

@@ -67,6 +67,17 @@ def load(settings: Settings) -> list[pb.Rule]:
     return [rule for copy in copies for rule in copy]
 
 
+def load_left_behind(state_folders: Iterable[Path]) -> list[pb.Rule]:
+    """Return the rules in state folders that the node has used before, and no longer writes."""
+    rules = []
+    for folder in state_folders:
+        try:
+            rules += load(Settings(state_dir=folder))
+        except StoreError:
+            logger.warning("ignoring %s, which is damaged or cannot be read", folder / NAME)
+    return rules
+
+
 def encode(rules: Iterable[pb.Rule]) -> bytes:
     body = pb.ListRulesResponse(rules=rules).SerializeToString()
     return _header(body) + body

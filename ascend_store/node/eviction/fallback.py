@@ -10,14 +10,7 @@ import numpy as np
 
 from ascend_store.core.outlook import Outlook
 from ascend_store.core.pages import Pages
-from ascend_store.node.eviction.base import (
-    Asked,
-    Clock,
-    Eviction,
-    MakeEviction,
-    Policy,
-    Prospects,
-)
+from ascend_store.node.eviction.base import Asked, Clock, Eviction, MakeEviction, Policy, Prospects
 from ascend_store.node.eviction.lru import Lru
 from ascend_store.node.features import Feature
 from ascend_store.node.index import Index, Keys, Rows, column

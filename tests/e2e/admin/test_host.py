@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from ascend_store.cli import checks
+from ascend_store.cli.remote import plain
 from ascend_store.client import Client as Admin
 from ascend_store.client import pb
 from ascend_store.core.rules import invalidation
@@ -33,7 +35,6 @@ def defaults(monkeypatch):
         (root / "tmp").mkdir()
         monkeypatch.setenv("TMPDIR", str(root / "tmp"))
         monkeypatch.setenv("XDG_STATE_HOME", str(root / "state"))
-        monkeypatch.setattr(tempfile, "tempdir", None)
         with Nodes(root / f"tmp/ascend-store-{os.getuid()}") as nodes:
             yield nodes, root
 
@@ -47,6 +48,13 @@ def delete(*paths):
 def rule_names(nodes):
     with client(nodes) as admin:
         return [rule.name for rule in admin.list_rules()]
+
+
+def doctors_faults(nodes):
+    with client(nodes) as admin:
+        (node,) = admin.status().nodes
+    findings = checks.node(plain(node), node.version)
+    return " ".join(each.text for each in findings if each.level == "fault")
 
 
 def probe(address, path):
@@ -85,6 +93,25 @@ def test_a_node_restores_whatever_is_deleted_and_its_rules_survive_a_reboot(defa
     assert rule_names(nodes) == ["quota/team"] and nodes.status()["state_dir"] == str(state)
 
 
+@needs_root
+def test_rules_follow_a_node_whose_home_is_read_only_for_a_while(defaults):
+    nodes, root = defaults
+    home = root / "state"
+    mount = f'mount --bind -o ro {home} {home} && exec "$@"'
+    read_only = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    names = []
+    for tenant, prefix in (("before", []), ("during", read_only), ("later", [])):
+        nodes.prefix = prefix
+        nodes.serve(disk=root / "disk", disk_size="16MiB")
+        assert Path(nodes.status()["state_dir"]).is_relative_to(home) == (not prefix)
+        with client(nodes) as admin:
+            admin.set_quota(tenant, max_bytes=1 << 20)
+        names.append(f"quota/{tenant}")
+        assert sorted(rule_names(nodes)) == names
+        nodes.kill()
+        delete(f"{nodes.dir}-admin", root / "disk/rules.v1")  # the spare copies
+
+
 def test_what_cannot_be_restored_fails_the_probes_until_it_can(defaults):
     nodes, root = defaults
     (tokens := root / "tokens").write_text("secret")
@@ -100,6 +127,8 @@ def test_what_cannot_be_restored_fails_the_probes_until_it_can(defaults):
             os.kill(status["admin_pid"], signal.SIGCONT)
         eventually(lambda path=path: str(path) in probe(metrics, "/readyz")[1])
         assert probe(metrics, "/readyz")[0] == probe(metrics, "/healthz")[0] == 503
+        if path in (root / "state", tokens):  # Without the other two, the API cannot be reached.
+            eventually(lambda path=path: str(path) in doctors_faults(nodes))
         path.unlink()
         if path == tokens:
             away.rename(path)
