@@ -2,6 +2,7 @@
 
 1. Every node that can be reached syncs its epochs, so that the highest one in use becomes known.
    A new epoch that was not above it would change nothing, and no clock can rule that out.
+   For a model, the nodes also name those of its namespaces that this node does not know.
 2. The next epoch becomes a rule, here and across the fleet.
 3. Every node syncs again, which writes the new epoch to the backends and confirms it.
 
@@ -16,7 +17,7 @@ from ascend_store.admin import names
 from ascend_store.admin.calls import Caller, Context
 from ascend_store.core.membership import member_rule_name
 from ascend_store.core.rules import Rules, invalidation
-from ascend_store.node.desk.invalidations import WAIT_S, WAIT_S_PER_NAMESPACE
+from ascend_store.node.desk.invalidations import WAIT_S, WAIT_S_PER_NAMESPACE, model_marker
 from ascend_store.node.desk.messages import Call, RefusalError
 from ascend_store.v1 import admin_pb2 as pb
 
@@ -27,9 +28,11 @@ _SHARE_OF_DEADLINE = 0.2
 async def invalidate(
     context: Context, request: pb.InvalidateRequest, caller: Caller
 ) -> pb.InvalidateResponse:
-    rules, namespaces = context.rules, _namespaces(context.rules, request)
-    sync = _Sync(context, caller, namespaces, request.forget_absent)
-    await sync.run()
+    rules = context.rules
+    sync = _Sync(context, caller, _namespaces(rules, request), request.forget_absent)
+    await sync.run(request.model)
+    if not (namespaces := sorted(sync.namespaces)):
+        raise names.unknown("model", request.model, names.models(rules))
     made = [invalidation(name, rules.next_epoch(name), caller.author) for name in namespaces]
     if any(rule.invalidation.epoch <= rules.epoch(rule.invalidation.namespace) for rule in made):
         raise RefusalError(
@@ -62,15 +65,12 @@ async def invalidate(
     return response
 
 
-def _namespaces(rules: Rules, request: pb.InvalidateRequest) -> list[str]:
+def _namespaces(rules: Rules, request: pb.InvalidateRequest) -> set[str]:
     if bool(request.namespace) == bool(request.model):
         raise RefusalError("INVALID_ARGUMENT", "give one of namespace and model")
     if request.namespace:
-        return [names.one_namespace(rules, request.namespace)]
-    found = [profile.id for profile in rules.profiles.values() if request.model in profile.models]
-    if not found:
-        raise names.unknown("model", request.model, names.models(rules))
-    return sorted(found)
+        return {names.one_namespace(rules, request.namespace)}
+    return {profile.id for profile in rules.profiles.values() if request.model in profile.models}
 
 
 async def _forget(context: Context, caller: Caller, absent: dict[str, str]) -> list[str]:
@@ -91,14 +91,15 @@ class _Sync:
 
     context: Context
     caller: Caller
-    namespaces: list[str]
+    namespaces: set[str]
     forgets: bool
     confirmed: set[str] = field(default_factory=set)
     absent: dict[str, str] = field(default_factory=dict)
     """The nodes that have missed a step, each with the reason."""
     failures: list[str] = field(default_factory=list)
 
-    async def run(self) -> None:
+    async def run(self, model: str = "") -> None:
+        """With `model`, also add the namespaces that the backends' other nodes know of it."""
         own_name = self.context.nodes.name
         recorded = await self._ask("RecordEpochs", nodes=(), confirmed=())
         by_backend = await self._by_backend(list(recorded))
@@ -111,7 +112,7 @@ class _Sync:
         if callers:
             method = "ConfirmEpochsOrForget" if self.forgets else "ConfirmEpochs"
             confirmed = recorded.keys() if self.context.settings.fleet else ()
-            for outcome in (await self._ask(method, callers, confirmed)).values():
+            for outcome in (await self._ask(method, callers, confirmed, model)).values():
                 self.confirmed.update(outcome.nodes)
                 self.note_absent(outcome.unreached)
 
@@ -120,14 +121,16 @@ class _Sync:
             self.absent.setdefault(each.node, each.error)
 
     async def _ask(
-        self, method: str, nodes: Sequence[str], confirmed: Collection[str]
+        self, method: str, nodes: Sequence[str], confirmed: Collection[str], model: str = ""
     ) -> dict[str, pb.Outcome]:
         """Make a call of `node/desk/invalidations.py`, and learn the epochs in the answers."""
         request = pb.Outcome(
-            rules=[invalidation(name, 0) for name in self.namespaces],
+            rules=[invalidation(name, 0) for name in sorted(self.namespaces)],
             nodes=confirmed,
             unreached=[pb.Unreached(node=name) for name in self.absent],
         )
+        if model:
+            request.rules.append(model_marker(model))
         # The node's own deadlines come first, since it can tell what it was waiting for.
         num_waits = 1 if method == "RecordEpochs" else 3
         wait_s = 1 + num_waits * (WAIT_S + WAIT_S_PER_NAMESPACE * len(self.namespaces))
@@ -146,6 +149,7 @@ class _Sync:
             elif answer.code != "UNIMPLEMENTED":  # An earlier release follows the rule by itself.
                 self.failures.append(answer.error)
         for rule in (rule for outcome in outcomes.values() for rule in outcome.rules):
+            self.namespaces.add(rule.invalidation.namespace)
             self.context.rules.learn_epoch(rule.invalidation.namespace, rule.invalidation.epoch)
         return outcomes
 

@@ -124,6 +124,10 @@ class Epochs:
             or (link is self._backend and self._clock() > record.read_at + trust_s)
         ]
 
+    def may_have_missed_one(self, namespace: str) -> bool:
+        """Return whether this node has been off the roster since it read the backend's record."""
+        return namespace in self._namespaces and self._namespaces[namespace].may_have_missed_one
+
     def note_unrecorded_pages(self, namespace: str, has_any: bool) -> None:
         """Note whether the backend has pages that were stored before epoch 0 had records."""
         state = self._namespaces.get(namespace)

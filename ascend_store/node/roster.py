@@ -11,6 +11,9 @@ the backend, and polls a few more slots for announcements:
     reads every entry, until each has       <-  adds the announcement's id to its entry
     confirmed or the time is up
 
+An announcement may instead ask for a model's namespaces, since each node knows only those of its
+own engines. A node then adds their ids to its entry as it confirms.
+
 An entry is a lease. A node that has not renewed its entry for `SERVES_FOR_S` answers no lookup
 without reading the record first, and after `LISTED_FOR_S` nobody waits for it. The entry of a node
 with a disk never lapses, since its pages outlast the process.
@@ -32,6 +35,7 @@ import msgspec
 
 from ascend_store.backend.slots import MAX_RECORD_BYTES, NUM_SLOTS
 from ascend_store.core.membership import LISTED_FOR_S, RENEW_S, SERVES_FOR_S, NodeIdentity
+from ascend_store.core.rules import Rules
 from ascend_store.core.slot_call import SLOTS_PER_CALL, Records, SlotCall
 from ascend_store.node.epochs import Epochs
 from ascend_store.node.lower.link import Link
@@ -49,6 +53,9 @@ _READ_S_PER_ENTRY = 0.5
 """The pause between readings of all entries grows with their number, and so bounds the load."""
 _ABANDONED_S = 120.0
 """An announcement that is this old was posted by a node that has died."""
+_NAMESPACES_PER_ENTRY = 24
+_MAX_MODEL_CHARS = 256
+"""An announcement has room for this much of a model's name."""
 
 
 class Entry(msgspec.Struct, frozen=True, tag="entry"):
@@ -66,11 +73,16 @@ class Entry(msgspec.Struct, frozen=True, tag="entry"):
     """The ids of the posted announcements whose epochs the node has synced."""
     has_left: bool = False
     """If so, this is a tombstone. An entry that is merely missing may have been lost."""
+    namespaces: tuple[str, ...] = ()
+    """The answer to the one confirmed announcement that asks for a model's namespaces."""
 
 
 class _Announcement(msgspec.Struct, frozen=True, tag="announcement"):
     id: bytes
-    namespaces: tuple[str, ...]
+    namespaces: tuple[str, ...] = ()
+    model: str = ""
+    """If set, each node is asked for the first ids above `after` of this model's namespaces."""
+    after: str = ""
 
 
 @dataclass(eq=False)
@@ -86,6 +98,14 @@ class RollCall:
     """Whether the announcement has been seen in the backend."""
     is_counted: bool = False
     """Whether every slot of the roster has been read since the call began."""
+    answers: set[tuple[str, ...]] = field(default_factory=set)
+    """The namespaces in the confirmations, if the call asks for those of a model."""
+
+    @property
+    def next_after(self) -> str | None:
+        """The id above which to ask again, or None if every node has named all its namespaces."""
+        ends = [ids[-1] for ids in self.answers if len(ids) == _NAMESPACES_PER_ENTRY]
+        return min(ends, default=None)
 
 
 @dataclass
@@ -106,14 +126,15 @@ class Roster:
         link: Link,
         ranks: DirectRanks,
         epochs: Epochs,
+        rules: Rules,
         clock: Callable[[], float],
-        wall_clock: Callable[[], float],
     ) -> None:
         self._identity, self._link, self._ranks, self._epochs = identity, link, ranks, epochs
-        self._clock, self._wall_clock = clock, wall_clock
+        self._rules, self._clock, self._wall_clock = rules, clock, rules.clock
         self._running: Calls[None] | None = None
         self._due_at = self._read_at = self._quick_until = self._renewed_at = -inf
         self._has_reached_backend = self._has_read_entries = self._is_leaving = False
+        self._has_noted_lapse = False
         self._entry: Entry | None = None
         """This node's entry, for as long as the backend is believed to have it."""
         self._own_slots: list[int] = []
@@ -149,10 +170,12 @@ class Roster:
 
     def call_roll(self, namespaces: tuple[str, ...], excused: Collection[str] = ()) -> RollCall:
         """Ask every node to sync the epochs of one of `batches`. Call `end_roll_call` after it."""
-        roll_call = RollCall(_Announcement(self._new_id(), namespaces), excused)
-        self._roll_calls.append(roll_call)
-        self._hurry()
-        return roll_call
+        return self._announce(_Announcement(self._new_id(), namespaces), excused)
+
+    def ask_for_namespaces(self, model: str, after: str, excused: Collection[str] = ()) -> RollCall:
+        """Ask every node for a page of a model's namespaces. Call `end_roll_call` after it."""
+        question = _Announcement(self._new_id(), model=model[:_MAX_MODEL_CHARS], after=after)
+        return self._announce(question, excused)
 
     def unconfirmed(self, roll_call: RollCall) -> list[Entry]:
         """Return the entries of the other nodes that have yet to confirm a roll call."""
@@ -183,6 +206,9 @@ class Roster:
         self._hurry()
 
     def tick(self) -> None:
+        if self._has_lapsed and not self._has_noted_lapse:
+            self._epochs.read_again(may_have_missed_one=True)
+        self._has_noted_lapse = self._has_lapsed
         if self._running is None and self._clock() >= self._due_at and self.can_reach_backend:
             self._running = self._round()
             self._send(next(self._running))
@@ -205,7 +231,7 @@ class Roster:
         pause_s = _READ_S_PER_ENTRY * (len(self._peers) + 1)
         if roll_calls or self._clock() > self._read_at + pause_s:
             yield from self._read_entries(roll_calls)
-        yield from self._write_own_entry(self._confirmed(posted.values()))
+        yield from self._write_own_entry(*self._answer(posted.values()))
         yield from self._drop_peers()
 
     def _tend_announcements(
@@ -238,16 +264,32 @@ class Roster:
         if new or unwanted:
             yield SlotCall(write=new, remove=unwanted)
 
-    def _confirmed(self, posted: Iterable[_Announcement]) -> tuple[bytes, ...]:
-        """Have the announced epochs synced, and return the announcements for which they are."""
-        confirmed = set()
+    def _answer(self, posted: Iterable[_Announcement]) -> tuple[set[bytes], list[str]]:
+        """Have the announced epochs synced. Return the ids to confirm, and the namespaces to name.
+
+        An entry has room for the answer to one question. The newest goes first, so that one whose
+        node has died holds up no other.
+        """
+        confirmed, questions = set(), []
         for announcement in posted:
-            if announcement.id not in self._own_announcements:
-                _, ticket = self._first_seen[announcement.id]
-                synced = [self._epochs.sync(name, ticket) for name in announcement.namespaces]
-                if all(synced):
-                    confirmed.add(announcement.id)
-        return tuple(sorted(confirmed))
+            if announcement.id in self._own_announcements:
+                continue
+            _, ticket = self._first_seen[announcement.id]
+            synced = [self._epochs.sync(name, ticket) for name in announcement.namespaces]
+            if announcement.model:
+                questions.append(announcement)
+            elif all(synced):
+                confirmed.add(announcement.id)
+        if not questions:
+            return confirmed, []
+        question = max(questions, key=lambda each: (self._first_seen[each.id], each.id))
+        namespaces = sorted(
+            profile.id
+            for profile in self._rules.profiles.values()
+            if profile.id > question.after
+            and any(model[:_MAX_MODEL_CHARS] == question.model for model in profile.models)
+        )
+        return confirmed | {question.id}, namespaces[:_NAMESPACES_PER_ENTRY]
 
     def _read_entries(self, roll_calls: list[RollCall]) -> Calls[None]:
         """Read the other nodes' entries, and credit their confirmations to the roll calls.
@@ -271,6 +313,7 @@ class Roster:
             for entry in entries.values():
                 if roll_call.announcement.id in entry.confirmed:
                     roll_call.confirmed[entry.id] = entry.name
+                    roll_call.answers.add(entry.namespaces)
 
     def _note_entries(self, entries: dict[int, Entry]) -> None:
         """Update the peers and this node's own slots from a reading of the entries, by slot."""
@@ -302,13 +345,13 @@ class Roster:
         life_s = inf if entry.has_disk and not entry.has_left else LISTED_FOR_S - age_s
         self._peers[entry.id] = _Peer(entry, slots, self._clock(), self._clock() + life_s)
 
-    def _write_own_entry(self, confirmed: tuple[bytes, ...]) -> Calls[None]:
+    def _write_own_entry(self, confirmed: set[bytes], namespaces: list[str]) -> Calls[None]:
         """List this node, renew its entry, add its confirmations or take it off, as is due."""
         before, now = self._entry, self._clock()
         if before is None:
             is_due = not self._is_leaving
         else:
-            has_news = not set(confirmed) <= set(before.confirmed)
+            has_news = not confirmed <= set(before.confirmed)
             is_due = has_news or self._is_leaving or now > self._renewed_at + RENEW_S
         if not is_due:
             return
@@ -319,8 +362,9 @@ class Roster:
             name=identity.name,
             has_disk=identity.has_disk,
             renewed_at=self._wall_clock(),
-            confirmed=confirmed,
+            confirmed=tuple(sorted(confirmed)),
             has_left=self._is_leaving,
+            namespaces=tuple(namespaces),
         )
         if (slot := (yield from self._write(entry))) is None:
             return
@@ -347,7 +391,8 @@ class Roster:
             self._to_forget.remove(entry_id)
         for entry_id, peer in list(self._peers.items()):
             # A running node whose clock is far behind has an entry that looks old, but changes.
-            if self._clock() > max(peer.expires_at, peer.changed_at + 2 * RENEW_S):
+            watched_until = -inf if peer.entry.has_left else peer.changed_at + 2 * RENEW_S
+            if self._clock() > max(peer.expires_at, watched_until):
                 del self._peers[entry_id]
                 if peer.slots:
                     yield SlotCall(remove=peer.slots[-SLOTS_PER_CALL:])
@@ -370,6 +415,11 @@ class Roster:
         """Whether this node has been listed, but other nodes may no longer wait for it."""
         has_expired = -inf < self._renewed_at < self._clock() - SERVES_FOR_S
         return has_expired and not self._identity.has_disk
+
+    def _announce(self, announcement: _Announcement, excused: Collection[str]) -> RollCall:
+        self._roll_calls.append(roll_call := RollCall(announcement, excused))
+        self._hurry()
+        return roll_call
 
     def _hurry(self) -> None:
         self._due_at, self._quick_until = -inf, self._clock() + _QUICK_FOR_S

@@ -139,7 +139,7 @@ class Searches:
         self.roster: Roster | None = None
         self._backend = next((link for link in links if link.tier is Tier.BACKEND), None)
         if self._backend is not None:
-            self.roster = Roster(identity, self._backend, ranks, self.epochs, clock, rules.clock)
+            self.roster = Roster(identity, self._backend, ranks, self.epochs, rules, clock)
         self._fleet_lease = FleetLease(identity, rules, clock) if identity.is_in_fleet else None
         self._has_disk = identity.has_disk
         self._directories = Directories(links, ranks, clock)
@@ -158,14 +158,15 @@ class Searches:
             directory = self._directories.known(request.directory)
         else:
             directory = self._directories.use(request.directory, request.listing)
-        if self._fleet_lease and self._fleet_lease.has_lapsed and self.roster is None:
+        if self._fleet_lease and self._fleet_lease.has_lapsed:
             return send(_nothing(found, Reason.FLEET_DOWN))
         if not self._links and not request.spans_nodes:
             found.strangers = directory.strangers(request.listing)
             return send(found)
         search = _Search(request, found, self._memory)
         running = _Running(search, send, directory, self._clock() + request.wait_s, peek)
-        if self.roster and not self.roster.vouches and request.origin.namespace:
+        namespace, is_unlisted = request.origin.namespace, self.roster and not self.roster.vouches
+        if namespace and (is_unlisted or self.epochs.may_have_missed_one(namespace)):
             running.ticket = self.epochs.new_ticket()
         running.steps = self._steps(running)
         self._running.add(running)

@@ -2,17 +2,19 @@
 
 import time
 
+import msgspec
 import pytest
 
 from ascend_store.backend.directory import epoch_listings, epochs_key
 from ascend_store.core.backend import Result
-from ascend_store.core.membership import SERVES_FOR_S, NodeIdentity, membership
+from ascend_store.core.membership import LISTED_FOR_S, SERVES_FOR_S, NodeIdentity, membership
 from ascend_store.core.pages import Origin, Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.rules import Rules, invalidation
 from ascend_store.node.lower.messages import Op
+from ascend_store.node.roster import Entry
 from ascend_store.v1 import admin_pb2 as pb
-from tests.ut.lower import Node
+from tests.ut.lower import FakeStore, Node
 from tests.ut.pages import chain
 
 KEYS, RECORD, OLD = chain("a", 3), epochs_key("ns"), Origin("ns")
@@ -109,9 +111,43 @@ def test_a_switch_wins_against_one_that_a_faster_clock_has_dated():
     assert rules.mode("a") is Mode.OFF
 
 
+def test_a_node_that_was_cut_off_for_long_starts_cold_before_it_is_on_the_roster_again():
+    node = Node()
+    node.save(KEYS)
+    assert ask(node) == ("111", None)
+    node.backend.list_result = Result.FAILED
+    node.settle(LISTED_FOR_S)
+    node.backend.directories.clear()
+    node.backend.list_result, node.backend.stalled = Result.OK, {Op.SLOTS}
+    ask(node)
+    assert node.memory.rules.epoch("ns") > 0
+
+
+def test_a_node_that_is_on_the_roster_again_serves_nothing_until_it_has_read_the_record():
+    node = Node()
+    node.save(KEYS)
+    assert ask(node) == ("111", None)
+    node.backend.stalled = {Op.LIST}
+    node.settle(LISTED_FOR_S)
+    answers = node.lookup(KEYS, origin=OLD)
+    node.settle(0.5)
+    assert node.tiers.searches.roster.vouches
+    assert [any(found.prefix) for found in answers] == [False]
+
+
+def test_a_short_lived_node_removes_the_entries_of_nodes_that_left_long_ago():
+    store = FakeStore()
+    gone = Entry("run", "other", "b", False, time.time() - 2 * LISTED_FOR_S, has_left=True)
+    store.records[20] = msgspec.msgpack.encode(gone)
+    Node(stores={Tier.BACKEND: store}).settle(1)
+    assert msgspec.msgpack.encode(gone) not in store.records.values()
+
+
+@pytest.mark.parametrize("tiers", [(), (Tier.BACKEND,)])
 @pytest.mark.parametrize("has_disk", [False, True])
-def test_a_node_that_its_fleet_no_longer_waits_for_serves_nothing(has_disk):
-    node = Node(tiers=(), identity=NodeIdentity("id", "a", has_disk, is_in_fleet=True))
+def test_a_node_that_its_fleet_no_longer_waits_for_serves_nothing(has_disk, tiers):
+    """Its backend may not be that of the node which invalidates."""
+    node = Node(tiers=tiers, identity=NodeIdentity("id", "a", has_disk, is_in_fleet=True))
     rules = node.memory.rules
     node.save(KEYS)
     rules.merge([rules.dated(membership("a", has_disk, rules.clock()))])

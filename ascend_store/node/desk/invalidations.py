@@ -18,6 +18,7 @@ from ascend_store.v1 import admin_pb2 as pb
 WAIT_S = 5.0
 """How long each step waits for the backend or for other nodes. It exceeds a link's backoff."""
 WAIT_S_PER_NAMESPACE = 0.02
+_MODEL_PREFIX = "model/"
 
 
 def handlers(node: Context) -> dict[str, Handler]:
@@ -33,12 +34,12 @@ def record_epochs(node: Context, request: pb.Outcome) -> Work[pb.Outcome]:
 
     If the backend fails, the result lists this node as unreached, with the cause.
     """
-    outcome = pb.Outcome()
+    outcome, namespaces = pb.Outcome(), _namespaces(request)
     try:
-        yield from _sync_with_backend(node, request)
+        yield from _sync_with_backend(node, namespaces)
     except RefusalError as error:
         outcome.unreached.add(node=node.name, error=str(error))
-    outcome.rules.extend(_epochs(node, request))
+    outcome.rules.extend(_epochs(node, namespaces))
     return outcome
 
 
@@ -48,31 +49,52 @@ def confirm_epochs(node: Context, request: pb.Outcome, forgets: bool = False) ->
     The result names the nodes that have confirmed and those that have not. The request names the
     nodes that have confirmed through the fleet, and as unreached those not worth waiting for. With
     `forgets`, the nodes that do not confirm are taken off the roster.
+
+    If the request has a `model_marker`, that model's namespaces on those nodes are synced too.
     """
     roster, link = node.tiers.searches.roster, _backend(node)
+    namespaces, excused = _namespaces(request), set(request.nodes)
+    if roster is None or link is None:
+        return pb.Outcome(rules=_epochs(node, namespaces))
+    given_up = {each.node for each in request.unreached}
     confirmed: set[str] = set()
     absent: dict[str, Entry] = {}
-    if roster is not None and link is not None:
-        given_up = {each.node for each in request.unreached}
-        for namespaces in batches(_namespaces(request)):
-            roll_call = roster.call_roll(namespaces, excused=set(request.nodes))
-            yield from _await_confirmations(node, link, roster, roll_call, given_up)
-            confirmed.update(roll_call.confirmed.values())
-            silent = roster.unconfirmed(roll_call)
-            absent |= {entry.id: entry for entry in silent if not roster.has_expired(entry)}
-            given_up.update(entry.name for entry in silent)
-            gone = [entry for entry in silent if forgets or roster.has_expired(entry)]
-            yield from _forget(node, link, roster, gone)
-        yield from _sync_with_backend(node, request)  # Another node may have raised an epoch.
+
+    def finish(roll_call: RollCall) -> Work[None]:
+        yield from _await_confirmations(node, link, roster, roll_call, given_up)
+        confirmed.update(roll_call.confirmed.values())
+        silent = roster.unconfirmed(roll_call)
+        absent.update((entry.id, entry) for entry in silent if not roster.has_expired(entry))
+        given_up.update(entry.name for entry in silent)
+        gone = [entry for entry in silent if forgets or roster.has_expired(entry)]
+        yield from _forget(node, link, roster, gone)
+
+    for model in _models(request):
+        after: str | None = ""
+        while after is not None:
+            roll_call = roster.ask_for_namespaces(model, after, excused)
+            yield from finish(roll_call)
+            namespaces, after = (
+                sorted(set(namespaces).union(*roll_call.answers)),
+                roll_call.next_after,
+            )
+    for batch in batches(namespaces):
+        yield from finish(roster.call_roll(batch, excused))
+    yield from _sync_with_backend(node, namespaces)  # Another node may have raised an epoch.
     unreached = [_absence(node, entry) for entry in absent.values()]
-    return pb.Outcome(rules=_epochs(node, request), nodes=sorted(confirmed), unreached=unreached)
+    return pb.Outcome(rules=_epochs(node, namespaces), nodes=sorted(confirmed), unreached=unreached)
 
 
-def _sync_with_backend(node: Context, request: pb.Outcome) -> Work[None]:
+def model_marker(model: str) -> pb.Rule:
+    """Return what stands for all namespaces of a model among the rules of a request."""
+    return pb.Rule(name=_MODEL_PREFIX + model)
+
+
+def _sync_with_backend(node: Context, namespaces: list[str]) -> Work[None]:
     if (link := _backend(node)) is None:
         return
     epochs = node.tiers.searches.epochs
-    ticket, unsynced = epochs.new_ticket(), _namespaces(request)
+    ticket, unsynced = epochs.new_ticket(), namespaces
     deadline = time.monotonic() + WAIT_S + WAIT_S_PER_NAMESPACE * len(unsynced)
     while unsynced := [name for name in unsynced if not epochs.sync(name, ticket)]:
         if time.monotonic() > deadline or not (link.moves_data or node.tiers.ranks):
@@ -130,8 +152,13 @@ def _backend(node: Context) -> Link | None:
 
 
 def _namespaces(request: pb.Outcome) -> list[str]:
-    return [rule.invalidation.namespace for rule in request.rules]
+    return [rule.invalidation.namespace for rule in request.rules if rule.HasField("invalidation")]
 
 
-def _epochs(node: Context, request: pb.Outcome) -> list[pb.Rule]:
-    return [invalidation(name, node.rules.epoch(name)) for name in _namespaces(request)]
+def _models(request: pb.Outcome) -> list[str]:
+    names = (rule.name for rule in request.rules)
+    return [name.removeprefix(_MODEL_PREFIX) for name in names if name.startswith(_MODEL_PREFIX)]
+
+
+def _epochs(node: Context, namespaces: list[str]) -> list[pb.Rule]:
+    return [invalidation(name, node.rules.epoch(name)) for name in namespaces]

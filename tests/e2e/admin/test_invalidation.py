@@ -77,6 +77,18 @@ def test_an_idle_node_invalidates_above_the_epochs_of_a_busy_one(site):
     assert (hit(a), hit(b)) == (0, 0)
 
 
+def test_a_model_is_invalidated_in_the_namespaces_that_only_another_node_knows(site):
+    a, b = site.start("a"), site.start("b")
+    for release in range(29):  # One roster entry has no room for so many.
+        with Engine(MODEL, [b], name="m", fields={"release": release}) as engine:
+            engine.ask(HIT + 1, saves=False)
+    assert (hit(b, saves=True), hit(b)) == (0, HIT)
+    with Engine(MODEL, [b], name="other") as other, admin.client(a) as api:
+        other.ask(HIT + 1)
+        assert len(api.invalidate(model="m").rules) == 30
+        assert (hit(b), other.ask(HIT + 1)) == (0, HIT)
+
+
 def test_it_fails_while_the_backend_refuses_writes_and_spreads_afterwards(site):
     a, b = site.start("a"), site.start("b")
     assert (hit(a, saves=True), hit(b)) == (0, HIT)
