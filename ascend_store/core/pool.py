@@ -16,6 +16,8 @@ from ascend_store.core.visits import Loss, Visit
 
 MAX_REQUEST_CHARS = 256
 """An engine's users choose its request ids. The pool knows a longer one by its start."""
+HOLDER_MARK = "#"
+"""Divides a promise's name from its holder. See `PoolIndex.release`."""
 
 
 class Question(NamedTuple):
@@ -97,7 +99,11 @@ class PoolIndex(Protocol):
         """
 
     def release(self, name: str) -> None:
-        """End this node's promises of that name, whoever made them."""
+        """End this node's promises of that name, whoever made them.
+
+        Promises of the same pages may be named `NAME#HOLDER`, so that each ends by itself. Given
+        only `NAME`, this ends those of the holder that has had them longest.
+        """
 
     def news(self) -> News:
         """Since the last call."""

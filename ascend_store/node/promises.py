@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ascend_store.core.pages import KEY_BYTES, Pages, Tier, split_keys
+from ascend_store.core.pool import HOLDER_MARK
 from ascend_store.core.reasons import Reason
 from ascend_store.node.index import NONE, Rows
 from ascend_store.node.search import Send
@@ -50,6 +51,7 @@ class Promises:
     ) -> None:
         self._memory, self._clock = memory, clock
         self._by_name: dict[str, list[_Promise]] = {}
+        """By the name without its holder, oldest first."""
         self._by_key: dict[bytes, list[_Promise]] = {}
         memory.follow_promises(self._by_key.__contains__)
         self._count = self._num_keys = 0
@@ -78,7 +80,7 @@ class Promises:
         promise = _Promise(
             request, owner, send, self._clock() + request.seconds, distinct, undelivered
         )
-        self._by_name.setdefault(request.name, []).append(promise)
+        self._by_name.setdefault(_without_holder(request.name), []).append(promise)
         for key in distinct:
             self._by_key.setdefault(key, []).append(promise)
         self._count, self._num_keys = self._count + 1, self._num_keys + len(distinct)
@@ -92,11 +94,11 @@ class Promises:
                 self._backend.hasten(rows[rows != NONE])
 
     def renew(self, name: str, seconds: float) -> None:
-        for promise in self._by_name.get(name, ()):
+        for promise in self._named(name):
             promise.lapses_at = max(promise.lapses_at, self._clock() + seconds)
 
     def release(self, name: str) -> None:
-        for promise in list(self._by_name.get(name, ())):
+        for promise in self._named(name):
             self._end(promise)
 
     def disconnect(self, owner: object) -> None:
@@ -122,6 +124,13 @@ class Promises:
                 if promise.lapses_at <= now:
                     self._memory.counts["promises_lapsed"] += 1
                     self._end(promise)
+
+    def _named(self, name: str) -> list[_Promise]:
+        """Return the promises of that name. A name with no holder means its oldest holder's."""
+        promises = self._by_name.get(_without_holder(name), [])
+        if promises and HOLDER_MARK not in name:
+            name = promises[0].request.name
+        return [promise for promise in promises if promise.request.name == name]
 
     def _all(self) -> list[_Promise]:
         return [promise for named in self._by_name.values() for promise in named]
@@ -152,7 +161,7 @@ class Promises:
 
     def _end(self, promise: _Promise) -> None:
         request = promise.request
-        _unlist(self._by_name, [request.name], promise)
+        _unlist(self._by_name, [_without_holder(request.name)], promise)
         _unlist(self._by_key, promise.keys, promise)
         self._count, self._num_keys = self._count - 1, self._num_keys - len(promise.keys)
         if not promise.is_in_transit:
@@ -167,6 +176,10 @@ class Promises:
         keys = b"".join(key for key in split_keys(run.keys) if key not in self._by_key)
         if not self._memory.discard(self._memory.rows(run._replace(keys=keys))):
             self._being_written.append(run)
+
+
+def _without_holder(name: str) -> str:
+    return name.partition(HOLDER_MARK)[0]
 
 
 def _unlist(table: dict[Name, list[_Promise]], names: Iterable[Name], promise: _Promise) -> None:

@@ -143,7 +143,7 @@ class Renew(Message, kw_only=True):
 
 
 class Release(Message, kw_only=True):
-    """Ends the promises of this name. Not answered."""
+    """See `PoolIndex.release`. Not answered."""
 
     name: Name
 

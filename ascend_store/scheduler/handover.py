@@ -21,6 +21,7 @@ from ascend_store.core.hit_rule import Hit
 from ascend_store.core.jobs import Run
 from ascend_store.core.namespace import digest
 from ascend_store.core.pages import Pages
+from ascend_store.core.pool import HOLDER_MARK
 from ascend_store.core.reasons import Reason
 from ascend_store.scheduler.inquiry import Inquiry
 
@@ -55,6 +56,8 @@ class Receipt(NamedTuple):
     """A digest of all that goes into the batch's keys, except the tokens."""
     max_tokens: int = 0
     """No prompt of the batch is stored beyond so many tokens, unless it is 0."""
+    batch: str = ""
+    """The batch's id, by which a reader releases its own promise and not another call's."""
 
 
 class Position(NamedTuple):
@@ -69,6 +72,7 @@ class Position(NamedTuple):
 class Batch:
     """The requests of one API call that have reached this prefill engine."""
 
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
     arrived: set[Position] = field(default_factory=set)
     num_running: int = 0
     held: set[str] = field(default_factory=set)
@@ -103,7 +107,7 @@ class Handovers:
         self._warned: set[tuple[object, ...]] = set()
         self._batches: dict[str, Batch] = {}
         self._next_renewal = -inf
-        self._num_readers: Counter[str] = Counter()
+        self._num_readers: Counter[tuple[str, str]] = Counter()
 
     def join_batch(self, position: Position) -> Batch:
         """A client may reuse a call's id, so a position that is taken starts a new batch."""
@@ -131,17 +135,17 @@ class Handovers:
 
     def renew(self, batch: Batch) -> None:
         for name in batch.held:
-            self.pool.renew(_promise_name(name), self.timeout_s)
+            self.pool.renew(_promise_name(name, batch.id), self.timeout_s)
 
-    def add_reader(self, name: str) -> None:
-        self._num_readers[name] += 1
+    def add_reader(self, call_id: str, promise: str) -> None:
+        self._num_readers[call_id, promise] += 1
 
-    def remove_reader(self, name: str) -> None:
-        """Requests with one prompt share their pages, which the last of them releases."""
-        self._num_readers[name] -= 1
-        if not self._num_readers[name]:
-            del self._num_readers[name]
-            _release(self.pool, name)
+    def remove_reader(self, call_id: str, promise: str) -> None:
+        """A call's requests with one prompt share a promise, which the last of them releases."""
+        self._num_readers[call_id, promise] -= 1
+        if not self._num_readers[call_id, promise]:
+            del self._num_readers[call_id, promise]
+            self.pool.release(promise)
 
     def is_worth_waiting(self, sender: str) -> bool:
         """Engines that share no node and no backend cannot tell, except by waiting in vain.
@@ -187,6 +191,7 @@ class Offer:
             refusal=Reason.BYPASSED,
             prompt_index=position.prompt_index,
             max_tokens=max_tokens,
+            batch=self._batch.id,
         )
         self._page_tokens = 1
         self._runs: list[Run] = []
@@ -242,7 +247,7 @@ class Offer:
         self._leave_batch()
         self._withdraw()
         while self._batch.held:
-            _release(self._handovers.pool, self._batch.held.pop())
+            self._release(self._batch.held.pop())
 
     def _leave_batch(self) -> None:
         self._batch.num_running -= 1
@@ -250,8 +255,11 @@ class Offer:
 
     def _withdraw(self) -> None:
         if self._promised_at > -inf and self._receipt.name not in self._batch.held:
-            _release(self._handovers.pool, self._receipt.name)
+            self._release(self._receipt.name)
         self._promised_at = -inf
+
+    def _release(self, name: str) -> None:
+        self._handovers.pool.release(_promise_name(name, self._batch.id))
 
     def _promise(self) -> bool:
         self._withdraw()
@@ -261,7 +269,8 @@ class Offer:
             return True  # a request with the same prompt has, and its reader may have released them
         pool, pages = self._handovers.pool, [run.pages(0) for run in self._runs]
         self._promised_at = self._handovers.clock()
-        return pool.promise(_promise_name(self._receipt.name), pages, self._handovers.timeout_s)
+        name = _promise_name(self._receipt.name, self._batch.id)
+        return pool.promise(name, pages, self._handovers.timeout_s)
 
 
 class Wait:
@@ -270,14 +279,17 @@ class Wait:
     def __init__(
         self,
         handovers: Handovers,
+        position: Position,
         receipt: Receipt | None,
         is_announced: bool,
-        prompt_index: int = 0,
     ) -> None:
         """A request that is not announced as handed over may have come straight to this engine."""
         self._handovers, self._receipt, self._is_announced = handovers, receipt, is_announced
         self._sender = receipt.sender if receipt else _ANY_SENDER if is_announced else _NO_SENDER
-        self._has_own_receipt = receipt is not None and receipt.prompt_index == prompt_index
+        self._has_own_receipt = (
+            receipt is not None and receipt.prompt_index == position.prompt_index
+        )
+        self._call_id, self._batch_id = position.call_id, receipt.batch if receipt else ""
         self._name = ""
         if receipt is not None and self._has_own_receipt:
             self._read(receipt.name)
@@ -309,9 +321,9 @@ class Wait:
         """Become a reader of these pages, and of no others."""
         before, self._name = self._name, name
         if name:
-            self._handovers.add_reader(name)
+            self._handovers.add_reader(self._call_id, _promise_name(name, self._batch_id))
         if before:
-            self._handovers.remove_reader(before)
+            self._handovers.remove_reader(self._call_id, _promise_name(before, self._batch_id))
 
     def _expected_hit(self, inquiry: Inquiry) -> int:
         """How many of this request's tokens the prefill engine stores, if all goes well."""
@@ -395,12 +407,9 @@ def _name(chain: Chain, end: int) -> str:
     return digest(key.hex()) if key else ""
 
 
-def _promise_name(name: str) -> str:
-    return f"prompt/{name}"
-
-
-def _release(pool: PromisingPool, name: str) -> None:
-    pool.release(_promise_name(name))
+def _promise_name(name: str, batch_id: str) -> str:
+    """A reader with no receipt names no batch, and so releases the oldest promise of its pages."""
+    return f"prompt/{name}{HOLDER_MARK}{batch_id}" if batch_id else f"prompt/{name}"
 
 
 def _runs(chain: Chain, end: int) -> list[Run]:

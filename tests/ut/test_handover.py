@@ -1,5 +1,6 @@
 """Two store schedulers on one tier, joined as a proxy joins them, with the time in hand."""
 
+import functools
 import itertools
 import json
 import logging
@@ -49,7 +50,8 @@ class Side(Engine):
             self.promised[name] = self.promised[name][0], self.now + seconds
 
     def _release(self, name):
-        self.promised.pop(name, None)
+        oldest = next((each for each in self.promised if each.startswith(name)), None)
+        self.promised.pop(oldest, None)
 
     def add(self, params, num_tokens=600, text="a", max_tokens=1, id="r", **fields):
         """The other methods are about this request, until `turn_to` is given an earlier one."""
@@ -512,6 +514,26 @@ def test_the_last_reader_of_equal_prompts_releases_them(options):
     assert consumer.turn_to(second).decode(...)[1] == 592 and not producer.promised
 
 
+@pytest.mark.parametrize("has_receipts", [True, False])
+def test_a_call_does_not_end_the_hold_of_another_with_the_same_prompt(has_receipts):
+    producer, consumer = pair()
+    replies = [producer.prefill(id=id) for id in "xyz"]
+    producer.add(TO_PREFILL, id="aborted")
+    producer.admit(producer.prompt)
+    producer.end("FINISHED_ABORTED")
+    producer.work()
+    assert len(producer.promised) == 3
+    x, y, z = (
+        functools.partial(consumer.add, reply if has_receipts else AT_ONCE, id=id)
+        for id, reply in zip("xyz", replies, strict=True)
+    )
+    for reader in (y(), x()):
+        assert consumer.turn_to(reader).decode(...)[1] == 592
+    (left,) = producer.promised
+    assert left.endswith(replies[2][KEY]["batch"])
+    assert consumer.turn_to(z()).decode(...)[1] == 592 and not producer.promised
+
+
 def test_pages_that_were_read_before_their_list_ended_are_not_held_again():
     producer, consumer = pair()
     first, same, last = call(producer, TO_PREFILL, "aab")
@@ -570,7 +592,7 @@ def test_a_cap_on_the_tokens_to_save_holds_for_every_prompt_of_a_list():
 def test_a_receipt_of_the_release_before_hands_over_a_list_too():
     producer, consumer = pair()
     params = prefill_call(producer)[0]
-    for field in ("prompt_index", "scope", "max_tokens"):
+    for field in ("prompt_index", "scope", "max_tokens", "batch"):
         del params[KEY][field]
     readers = call(consumer, params)
     assert consumer.turn_to(readers[2]).wait(until=1) is None

@@ -65,6 +65,19 @@ def test_promised_pages_enter_a_full_memory_and_stay_until_the_promise_ends(evic
     assert node.memory.counts["promises_lapsed"] == (ends_by == "time")
 
 
+def test_pages_stay_until_each_holder_has_released_them():
+    node = Node(16, tiers=())
+    for holder in "xyz":
+        promise(node, run(KEYS), f"a#{holder}")
+    assert node.save(KEYS) is None
+    for name in ("a#y", "a#y", "a"):  # the last one ends the oldest, which is x's
+        node.tiers.promises.release(name)
+    flood(node)
+    assert present(node.memory, KEYS) == "1111" and len(node.tiers.promises) == 1
+    node.tiers.promises.release("a#z")
+    assert (node.memory.pinned_bytes, len(node.tiers.promises)) == (0, 0)
+
+
 def test_a_renewal_prolongs_a_promise_and_revives_none():
     node = Node(tiers=())
     for name in "ab":

@@ -37,6 +37,7 @@ class _SoundReceipt(msgspec.Struct):
     prompt_index: _Count = 0
     scope: _Id = ""
     max_tokens: _Count = 0
+    batch: _Id = ""
 
 
 class Exchange:
@@ -101,11 +102,11 @@ class Exchange:
         if self._role == "kv_producer":
             return None
         if "do_remote_prefill" not in params and self._role == "kv_consumer":
-            return Wait(self._handovers, None, is_announced=False)
+            return Wait(self._handovers, position, None, is_announced=False)
         if params.get("do_remote_prefill") is not True:
             return None
         if KEY not in params:  # the proxy has called both engines at once
-            return Wait(self._handovers, None, is_announced=True)
+            return Wait(self._handovers, position, None, is_announced=True)
         try:
             # Not strictly, since a proxy that speaks protobuf turns every number into a float.
             sound = msgspec.convert(params[KEY], _SoundReceipt, strict=False)
@@ -113,7 +114,7 @@ class Exchange:
             self._handovers.warn(f"a request's {KEY} is malformed, so it waits for no pages")
             return None
         receipt = Receipt(**msgspec.structs.asdict(sound))
-        return Wait(self._handovers, receipt, is_announced=True, prompt_index=position.prompt_index)
+        return Wait(self._handovers, position, receipt, is_announced=True)
 
 
 def position_of(request_id: str) -> Position:

@@ -276,10 +276,10 @@ def test_each_step_keeps_a_lists_first_prompt_while_its_second_runs(side, node, 
     monkeypatch.setattr(handovers.pool, "renew", lambda *renewal: renewed.append(renewal))
     first = add(producer, tokens(300), TO_PREFILL, request_id="cmpl-call-0")
     add(producer, tokens(600, 1), TO_PREFILL, 1000, "cmpl-call-1")
-    name = finish(producer, first).reply["ascend_store_handover"]["name"]
+    receipt = finish(producer, first).reply["ascend_store_handover"]
     handovers.clock = lambda: time.monotonic() + 150
     producer.turn()
-    assert renewed == [(f"prompt/{name}", 300)]
+    assert renewed == [(f"prompt/{receipt['name']}#{receipt['batch']}", 300)]
 
 
 def test_l1_an_engine_that_only_waits_makes_few_steps_and_an_abort_frees_the_pages(
