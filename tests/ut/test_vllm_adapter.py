@@ -1,10 +1,12 @@
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from ascend_store import Group, Kind, UnsupportedError
 from ascend_store.core.errors import UnreadableWeightsError
+from ascend_store.engines.fingerprint import sources
 from ascend_store.engines.vllm import adapters as adapters_module
 from ascend_store.engines.vllm import identity
 from ascend_store.engines.vllm.adapters import Adapters
@@ -107,7 +109,7 @@ def test_w1_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, sw
 def test_w1_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path, monkeypatch):
     for seed, revision in enumerate(("v1", "v2", "draft")):
         write_safetensors(tmp_path / revision / "model.safetensors", random_tensors(seed))
-    monkeypatch.setattr(identity, "local_folder", lambda name, revision, _: tmp_path / revision)
+    monkeypatch.setattr(sources, "local_folder", lambda name, revision, _: tmp_path / revision)
     drafter = fake.SpeculativeConfig(fake.ModelConfig("org/model", revision="draft"))
     first, second = (
         checkpoint_id(
@@ -118,6 +120,24 @@ def test_w1_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path
         for revision in ("v1", "v2")
     )
     assert first != second
+
+
+@pytest.mark.parametrize("place", ["another folder", "subfolder", "pattern", "own pattern"])
+def test_w1_weights_that_a_model_loads_from_elsewhere_count(tmp_path, place):
+    main, other = tmp_path / "main", tmp_path / ("other" if place == "another folder" else "main/x")
+    write_safetensors(main / "model.safetensors", random_tensors(0))
+    source = SimpleNamespace(
+        model_or_path=other if place == "another folder" else main,
+        revision=None,
+        subfolder="x" if place == "subfolder" else None,
+        allow_patterns_overrides=["x/*.safetensors"] if "pattern" in place else None,
+    )
+    model = source if place == "own pattern" else SimpleNamespace(secondary_weights=[source])
+    config, ids = fake.VllmConfig(fake.ModelConfig(str(main))), []
+    for seed in (1, 2, 1):
+        write_safetensors(other / "model.safetensors", random_tensors(seed))
+        ids.append(identity.checkpoint_id(config, None, model))
+    assert ids[0] == ids[2] != ids[1]
 
 
 def test_dummy_weights_have_no_fingerprint():

@@ -8,14 +8,24 @@ from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.engines.fingerprint.checkpoint import checkpoint_digest, weight_files
 from ascend_store.engines.fingerprint.files import changed_since
 from ascend_store.engines.fingerprint.model_code import model_classes, model_code_fields
+from ascend_store.engines.fingerprint.sources import (
+    WeightSource,
+    further_sources,
+    processor_digest,
+    sources_digest,
+)
 from ascend_store.worker.threads import in_background
 
 __all__ = [
     "UnreadableWeightsError",
+    "WeightSource",
     "changed_since",
     "checkpoint_digest",
+    "further_sources",
     "in_background",
     "model_classes",
     "model_code_fields",
+    "processor_digest",
+    "sources_digest",
     "weight_files",
 ]

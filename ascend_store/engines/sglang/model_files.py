@@ -10,21 +10,19 @@ from typing import Any, NamedTuple
 from ascend_store.core.namespace import digest
 from ascend_store.engines.fingerprint import (
     UnreadableWeightsError,
-    checkpoint_digest,
+    WeightSource,
+    further_sources,
     in_background,
     model_classes,
     model_code_fields,
-    weight_files,
+    processor_digest,
+    sources_digest,
 )
 from ascend_store.engines.hugging_face import config_fields, local_folder
 from ascend_store.engines.sglang import identity
 from ascend_store.engines.sglang.lockstep import gather
 
 logger = logging.getLogger(__name__)
-
-# The loaders that take the weights from the model's own folder.
-_FOLDER_FORMATS = {"auto", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"}
-_FOLDER_FORMATS |= {"npcache", "runai_streamer", "sharded_state", "bitsandbytes", "layered"}
 
 
 class FileDigests(NamedTuple):
@@ -51,7 +49,10 @@ class ModelFiles:
         self.digests: FileDigests | None = None
         self._given, self._loaded_after_ns = identity.arguments(), loaded_after_ns
         self._weights_id, self._classes = weights_id, model_classes(models)
-        self._is_multimodal = process_model_config().is_multimodal
+        config = process_model_config()
+        self._is_multimodal = config.is_multimodal
+        self._sources = _sources(self._given, getattr(config.hf_config, "_commit_hash", None))
+        self._model = models[0]
         # SGLang's keys know an adapter of `--lora-paths` by its name and path alone. One that is
         # loaded later has a random id.
         self._adapters = {ref.lora_name: ref.lora_path for ref in get_lora().lora_paths or ()}
@@ -95,29 +96,17 @@ class ModelFiles:
             errors.append(str(error))
         return _Findings(checkpoint, fields, "; ".join(errors))
 
-    def _sources(self) -> list[tuple[str, str | None, str]]:
-        """Return the name, revision and load format of the model, and of its drafter."""
-        given = self._given
-        sources = [(given["model_path"], given["revision"], given["load_format"])]
-        if draft := given["speculative_draft_model_path"]:
-            load_format = given["speculative_draft_load_format"] or given["load_format"]
-            sources.append((draft, given["speculative_draft_model_revision"], load_format))
-        return list(dict.fromkeys(sources))
-
     def _checkpoint(self) -> str:
         """Return the digests of the model's weights, the drafter's, and the KV scales."""
-        given, parts = self._given, []
+        given = self._given
         for option in ("modelopt_checkpoint_restore_path", "kt_weight_path"):
             if given[option]:
                 raise UnreadableWeightsError(f"some of them come from {option}")
-        for name, revision, load_format in self._sources():
-            if load_format not in _FOLDER_FORMATS:
-                raise UnreadableWeightsError(f"load format {load_format!r} reads no folder")
-            folder = local_folder(name, revision, given["download_dir"])
-            files = weight_files(folder, prefer_pickles=load_format in ("pt", "npcache"))
-            parts.append(self._digest(name, files))
-            if parts[1:]:
-                parts.append(_json_digest(folder / "config.json"))
+        sources = [*self._sources, *further_sources(self._model, self._sources[0])]
+        parts = [sources_digest(sources, given["download_dir"], self._loaded_after_ns)]
+        for draft in self._sources[1:]:
+            folder = local_folder(draft.name, draft.revision, given["download_dir"])
+            parts.append(_json_digest(folder / "config.json"))
         if scales := given["quantization_param_path"]:
             parts.append(_json_digest(Path(scales)))
         return " ".join(parts)
@@ -126,33 +115,38 @@ class ModelFiles:
         given = self._given
         folders = []
         if given["trust_remote_code"] or self._is_multimodal:
-            cache_dir = given["download_dir"]
-            folders = [_config_folder(name, at, cache_dir) for name, at, _ in self._sources()]
+            folders = [_config_folder(source, given["download_dir"]) for source in self._sources]
         remote_code = [folder for folder in folders if folder and given["trust_remote_code"]]
         fields = model_code_fields(self._classes, {"sglang"}, remote_code, self._loaded_after_ns)
         if self._is_multimodal and folders[0]:
-            # An image's hash may cover its pixels, and not how the model's processor scales them.
-            configs = sorted(folders[0].glob("*processor_config.json"))
-            fields["media.processor"] = digest([_json_digest(path) for path in configs])
+            fields["media.processor"] = processor_digest(folders[0])
         adapters = {}
         for name, path in self._adapters.items():
-            folder = local_folder(path)
-            config = _json_digest(folder / "adapter_config.json")
-            adapters[name] = digest(config, self._digest(path, weight_files(folder)))
+            config = _json_digest(local_folder(path) / "adapter_config.json")
+            weights = sources_digest([WeightSource(path)], None, self._loaded_after_ns)
+            adapters[name] = digest(config, weights)
         if adapters:
             fields["adapters"] = adapters
         return fields
 
-    def _digest(self, name: str, files: list[Path]) -> str:
-        """A snapshot of the hub's never changes, and may have been downloaded since the start."""
-        return checkpoint_digest(files, self._loaded_after_ns if Path(name).is_dir() else None)
+
+def _sources(given: Mapping[str, Any], commit: str | None) -> list[WeightSource]:
+    """Return the model's source, and its drafter's if that is another."""
+    main = WeightSource(given["model_path"], given["revision"], given["load_format"])
+    draft = WeightSource(
+        given["speculative_draft_model_path"],
+        given["speculative_draft_model_revision"],
+        given["speculative_draft_load_format"] or given["load_format"],
+    )
+    sources = [main._replace(commit=commit)]
+    return [*sources, draft] if draft.name and draft != main else sources
 
 
-def _config_folder(name: str, revision: str | None, cache_dir: str | None) -> Path | None:
+def _config_folder(source: WeightSource, cache_dir: str | None) -> Path | None:
     """Return a model's folder. SGLang puts only the weights into `--download-dir`."""
     for place in dict.fromkeys((None, cache_dir)):
         try:
-            return local_folder(name, revision, place)
+            return local_folder(source.name, source.revision, place)
         except UnreadableWeightsError:
             continue
     return None

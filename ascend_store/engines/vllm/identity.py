@@ -9,14 +9,19 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.core.hashing import Hashing, block_hashes
 from ascend_store.core.namespace import digest
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.fingerprint import checkpoint_digest, model_code_fields, weight_files
+from ascend_store.engines.fingerprint import (
+    WeightSource,
+    further_sources,
+    model_code_fields,
+    processor_digest,
+    sources_digest,
+)
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
 from ascend_store.engines.vllm import ascend_keys
 from ascend_store.engines.vllm.parallel import context_of
@@ -29,9 +34,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# The loaders that take the weights from the model's own folder.
-_FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral"}
-_FOLDER_FORMATS |= {"pt", "npcache", "runai_streamer", "sharded_state", "bitsandbytes"}
 _PER_RANK = {"num_kv_heads", "num_head_slots", "num_heads", "shapes", "max_tp_shards"}
 _PER_RANK |= {
     "page_size_padded",
@@ -149,23 +151,19 @@ def started_ns(config: "VllmConfig") -> int | None:
     return int(started[0]) if started else None
 
 
-def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None) -> str:
+def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None, model: object = None) -> str:
     """Return a digest of the checkpoints that the engine loaded. This blocks while it reads."""
-    load_format = str(config.load_config.load_format)
-    if load_format not in _FOLDER_FORMATS:
-        raise UnreadableWeightsError(f"load format {load_format!r} reads no checkpoint folder")
-    digests = []
-    sources = {(m.model_weights or m.model, m.revision): m for m in _models(config).values()}
-    for (name, revision), model in sources.items():
-        folder = local_folder(name, revision, config.load_config.download_dir)
-        files = weight_files(folder, prefer_pickles=load_format in ("pt", "npcache"))
-        # A snapshot of the hub's never changes, but which one a branch names does.
-        is_snapshot = not Path(name).is_dir()
-        commit = getattr(model.hf_config, "_commit_hash", None)
-        if is_snapshot and commit not in (None, folder.name):
-            raise UnreadableWeightsError(f"the files in {folder} changed while the engine started")
-        digests.append(checkpoint_digest(files, None if is_snapshot else loaded_after_ns))
-    return " ".join(digests)
+    sources = [
+        WeightSource(
+            each.model_weights or each.model,
+            each.revision,
+            str(config.load_config.load_format),
+            commit=getattr(each.hf_config, "_commit_hash", None),
+        )
+        for each in _models(config).values()
+    ]
+    sources += further_sources(model, sources[0])
+    return sources_digest(sources, config.load_config.download_dir, loaded_after_ns)
 
 
 def code_fields(
@@ -227,9 +225,8 @@ def _model_fields(model: "ModelConfig") -> dict[str, object]:
 
 
 def _processor_id(model: "ModelConfig") -> str:
-    """An image's hash covers its pixels, and not how the model's processor scales them."""
     try:
-        files = sorted(local_folder(model.model, model.revision).glob("*processor_config.json"))
-        return digest([json.loads(path.read_bytes()) for path in files])
-    except (UnreadableWeightsError, OSError, ValueError):
+        folder = local_folder(model.model, model.revision)
+    except UnreadableWeightsError:  # such as a GGUF file, whose weights `weights_id` names
         return ""
+    return processor_digest(folder)

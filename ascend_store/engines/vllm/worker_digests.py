@@ -32,10 +32,12 @@ class FileDigests(NamedTuple):
 class WorkerDigests:
     """Every method runs on the worker's own thread, and returns at once unless it has a timeout."""
 
-    def __init__(self, config: "VllmConfig", hashes_checkpoint: bool) -> None:
+    def __init__(
+        self, config: "VllmConfig", model: torch.nn.Module | None, hashes_checkpoint: bool
+    ) -> None:
         """Make it once the weights are loaded. Hashing then overlaps the engine's warm-up."""
         self._config, self._started_ns = config, identity.started_ns(config)
-        work = partial(identity.checkpoint_id, config, self._started_ns)
+        work = partial(identity.checkpoint_id, config, self._started_ns, model)
         self._checkpoint: Future[str] = in_background(work if hashes_checkpoint else str)
         self._code: Future[dict[str, object]] | None = None
         self._live: LiveDigest | None = None

@@ -67,7 +67,8 @@ class WorkerSide:
         _check_every_cache_is_known(cache_config, tensors)
         specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
         worker, shares = caller(WorkerBase), {}
-        replicas = count_replicas(_models(worker) if worker is not None else ())
+        models = _models(worker) if worker is not None else []
+        replicas = count_replicas(models)
         for name, spec in specs.items():
             cache = release().tensors(config, name, spec, tensors[name])
             if release().get(config.cache_config, "enable_extensible_kv_cache"):
@@ -103,8 +104,9 @@ class WorkerSide:
         is_first_on_host = getattr(worker, "local_rank", rank) % parallel.local_world_size == 0
         hashes_checkpoint = (rank == 0 or is_first_on_host) and not settings.weights_id
         before = _sides.get(_address(config, position))  # vLLM registers its caches again on waking
+        model = models[0] if models else None
         self.digests: WorkerDigests = (
-            before.digests if before else WorkerDigests(config, hashes_checkpoint)
+            before.digests if before else WorkerDigests(config, model, hashes_checkpoint)
         )
         _sides[_address(config, position)] = self
 

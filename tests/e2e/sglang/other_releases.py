@@ -63,11 +63,11 @@ def _add_a_request_that_edits_a_weight():
 
 def with_a_slow_disk():
     """Reading the checkpoint ends only once the file `$DISK_READY` exists."""
-    checkpoint_digest = model_files.checkpoint_digest
+    sources_digest = model_files.sources_digest
 
     def read(*args):
         while not Path(os.environ["DISK_READY"]).exists():
             time.sleep(0.05)
-        return checkpoint_digest(*args)
+        return sources_digest(*args)
 
-    model_files.checkpoint_digest = read
+    model_files.sources_digest = read
