@@ -56,13 +56,18 @@ class LiveDigest:
     """
 
     def __init__(self, models: Sequence[torch.nn.Module], all_buffers: bool = False) -> None:
-        tensors = [named for model in models for named in weight_tensors(model, all_buffers)]
-        devices = {tensor.device for _, tensor in tensors if tensor.device.type != "cpu"}
-        streams = {device: _side_stream(device) for device in devices}
-        stamp = weights_stamp(tensors)
         self._is_cancelled = threading.Event()
-        self.future: Future[str] = in_background(lambda: self._hash_all(tensors, streams, stamp))
+        self.future: Future[str] = Future()
         """It has an exception if the weights could not be read, or changed meanwhile."""
+        try:
+            tensors = [named for model in models for named in weight_tensors(model, all_buffers)]
+            devices = {tensor.device for _, tensor in tensors if tensor.device.type != "cpu"}
+            streams = {device: _side_stream(device) for device in devices}
+            stamp = weights_stamp(tensors)
+        except Exception as error:  # an unusual kind of tensor must not end the engine
+            self.future.set_exception(error)
+        else:
+            self.future = in_background(lambda: self._hash_all(tensors, streams, stamp))
 
     def cancel(self) -> None:
         """Stop hashing. When this returns, after one chunk at most, nothing reads the weights."""
@@ -144,7 +149,8 @@ def _plain_parts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.T
     """Yield the tensors that hold a weight's bytes. A quantised weight may have several."""
     if hasattr(tensor, "__tensor_flatten__"):  # torchao's tensors, and DTensor
         for part in tensor.__tensor_flatten__()[0]:
-            yield from _plain_parts(f"{name}.{part}", getattr(tensor, part))
+            if isinstance(inner := getattr(tensor, part), torch.Tensor):  # and not a device mesh
+                yield from _plain_parts(f"{name}.{part}", inner)
         return
     yield name, tensor
     # bitsandbytes keeps its scales in attributes of the parameter.

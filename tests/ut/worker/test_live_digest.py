@@ -5,6 +5,9 @@ from concurrent.futures import CancelledError
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.worker import weights
@@ -29,6 +32,24 @@ def halfway(monkeypatch):
     monkeypatch.setattr(weights, "_CHUNK_BYTES", 64)
     monkeypatch.setattr(weights, "_chunks", held)
     return has_begun, may_go_on
+
+
+def test_a_distributed_tensor_is_hashed_by_its_local_part():
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        mesh, model, digests = init_device_mesh("cpu", (1,)), torch.nn.Module(), []
+        for value in (1.0, 1.0, 2.0):
+            model.weight = torch.nn.Parameter(DTensor.from_local(torch.full((4,), value), mesh))
+            digests.append(digest(model))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_weights_that_cannot_be_read_raise_nothing_on_the_engines_thread():
+    live = LiveDigest([torch.nn.LazyLinear(1)])
+    live.cancel()
+    assert "uninitialized" in str(live.future.exception())
 
 
 def test_one_element_of_any_tensor_changes_it(monkeypatch):
