@@ -4,13 +4,14 @@ from functools import partial
 
 from ascend_store.admin import invalidation, names, paging
 from ascend_store.admin.calls import Caller, Context, Rpc
+from ascend_store.core.rules import MODEL_CUTOFF
 from ascend_store.node.desk.messages import RefusalError
 from ascend_store.v1 import admin_pb2 as pb
 
 _DAY_S = 86400
 _MAX_AGE_DAYS = 3650
 _MAX_RULES_OF_A_KIND = 4096
-_UNLISTED = ("profile", "member")
+_UNLISTED = ("profile/", "member/", f"invalidation/{MODEL_CUTOFF}")
 
 
 async def _enact(context: Context, rule: pb.Rule, caller: Caller) -> pb.Outcome:
@@ -34,7 +35,7 @@ def calls(context: Context) -> dict[str, Rpc]:
     rules = context.rules
 
     async def list_rules(request: pb.ListRulesRequest, _: Caller) -> pb.ListRulesResponse:
-        listed = (rule for rule in rules.in_force() if rule.WhichOneof("kind") not in _UNLISTED)
+        listed = (rule for rule in rules.in_force() if not rule.name.startswith(_UNLISTED))
         page, token = paging.page(request, listed, lambda rule: rule.name)
         response = pb.ListRulesResponse(rules=page, next_page_token=token)
         for rule in response.rules:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from ascend_store.admin import names
 from ascend_store.admin.calls import Caller, Context
 from ascend_store.core.membership import member_rule_name
-from ascend_store.core.rules import Rules, invalidation
+from ascend_store.core.rules import MAX_EPOCH, Rules, invalidation, model_cutoff
 from ascend_store.node.desk.invalidations import WAIT_S, WAIT_S_PER_NAMESPACE, model_marker
 from ascend_store.node.desk.messages import Call, RefusalError
 from ascend_store.v1 import admin_pb2 as pb
@@ -33,13 +33,15 @@ async def invalidate(
     await sync.run(request.model)
     if not (namespaces := sorted(sync.namespaces)):
         raise names.unknown("model", request.model, names.models(rules))
+    cutoffs = _cutoffs(rules, request.model)
     made = [invalidation(name, rules.next_epoch(name), caller.author) for name in namespaces]
     if any(rule.invalidation.epoch <= rules.epoch(rule.invalidation.namespace) for rule in made):
         raise RefusalError(
             "RESOURCE_EXHAUSTED",
             "this namespace has reached the last epoch: give its engines a new cache_prefix",
         )
-    outcome = await context.nodes.spread(made)
+    outcome = await context.nodes.spread(made + cutoffs)
+    sync.namespaces.update(rule.invalidation.namespace for rule in cutoffs)
     sync.note_absent(outcome.unreached)
     await sync.run()
     if sync.failures:
@@ -55,7 +57,7 @@ async def invalidate(
             if rule.member not in outcome.nodes:
                 absent.setdefault(rule.member, "it is a member of the fleet, and is not running")
     response = pb.InvalidateResponse()
-    if request.forget_absent:
+    if request.forget_absent and context.nodes.name in outcome.nodes:
         response.forgotten.extend(await _forget(context, caller, absent))
     response.outcome.rules.extend(made)
     response.outcome.nodes.extend(sorted((sync.confirmed | set(outcome.nodes)) - absent.keys()))
@@ -73,13 +75,20 @@ def _namespaces(rules: Rules, request: pb.InvalidateRequest) -> set[str]:
     return {profile.id for profile in rules.profiles.values() if request.model in profile.models}
 
 
-async def _forget(context: Context, caller: Caller, absent: dict[str, str]) -> list[str]:
+def _cutoffs(rules: Rules, model: str) -> list[pb.Rule]:
+    """Return the rule that covers the namespaces of a model that no running node knows of."""
+    now = min(max(0, int(rules.clock())), MAX_EPOCH - 1)
+    return [invalidation(model_cutoff(model), now)] if model else []
+
+
+async def _forget(context: Context, caller: Caller, absent: Collection[str]) -> list[str]:
     """End the membership of absent nodes in the fleet, and return the names of all absent nodes.
 
-    The empty name stands for a fleet that is out of reach, and this node itself is not absent.
+    The empty name stands for a fleet that is out of reach.
     """
-    rules, forgotten = context.rules, sorted(absent.keys() - {"", context.nodes.name})
-    members = [name for name in map(member_rule_name, forgotten) if rules.get(name)]
+    rules, forgotten = context.rules, sorted(filter(None, absent))
+    others = (member_rule_name(name) for name in forgotten if name != context.nodes.name)
+    members = [name for name in others if rules.get(name)]
     if members:
         await context.nodes.spread([rules.tombstone(name, caller.author) for name in members])
     return forgotten
@@ -137,10 +146,9 @@ class _Sync:
         timeout_s = min(wait_s, _SHARE_OF_DEADLINE * self.caller.deadline_s)
         call = Call(method=method, request=request.SerializeToString())
         answers, unreached = await self.context.nodes.ask(call, nodes, timeout_s)
-        if nodes:  # The other nodes of its backend are unaccounted for.
-            self.failures += [
-                f"node {each.node} was not reached: {each.error}" for each in unreached
-            ]
+        for each in unreached:
+            if nodes or each.node == self.context.nodes.name:  # Its backend is unaccounted for.
+                self.failures.append(f"node {each.node} was not reached: {each.error}")
         self.note_absent(unreached)
         outcomes = {}
         for node, answer in answers.items():

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection
 
-from ascend_store.core.rules import Rules
+from ascend_store.core.rules import MODEL_CUTOFF, Rules
 from ascend_store.node.desk.messages import RefusalError
 
 _MAX_SHOWN = 5
@@ -24,7 +24,7 @@ def one_namespace(rules: Rules, start: str) -> str:
     """The id that starts so. A rule keeps a namespace known after its engines are forgotten."""
     ruled = (rule.name.partition("/") for rule in rules)
     known = {name for kind, _, name in ruled if kind in ("invalidation", "max_age") and name}
-    known.update(rules.profiles)
+    known = {name for name in known if not name.startswith(MODEL_CUTOFF)} | rules.profiles.keys()
     found = sorted(namespace for namespace in known if namespace.startswith(start))
     if not found:
         raise unknown("namespace", start, known)

@@ -1,5 +1,6 @@
 """The operator's lasting changes. Copies that merge each other's rules, in any order, end equal."""
 
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ _NS = 10**9
 _TOMBSTONE_S = 30 * 86400
 """A node that was away for longer than this may bring a lifted rule back."""
 _MODES = {pb.MODE_ON: Mode.ON, pb.MODE_SAVE_ONLY: Mode.SAVE_ONLY, pb.MODE_OFF: Mode.OFF}
+MODEL_CUTOFF = "model-"
 MAX_PROFILES = 1024
 MAX_LIFTED_PINS = 4096
 """A router may pin and unpin every session's prompt."""
@@ -33,6 +35,15 @@ def invalidation(namespace: str, epoch: int, author: str = "") -> pb.Rule:
     rule.invalidation.namespace, rule.invalidation.epoch = namespace, epoch
     rule.update_time.FromSeconds(epoch)
     return rule
+
+
+def model_cutoff(model: str) -> str:
+    """Return the name under which the time of a model's last invalidation is kept.
+
+    It is kept as an epoch is, in a rule and in the tiers. It rules out the stored pages of those of
+    the model's namespaces that no running node knew of, and whose epochs were therefore not raised.
+    """
+    return MODEL_CUTOFF + hashlib.sha256(model.encode()).hexdigest()[:32]
 
 
 class Rules:
@@ -137,6 +148,16 @@ class Rules:
         return min(
             max(now if now < MAX_EPOCH // 2 else 0, self.epoch(namespace) + 1), MAX_EPOCH - 1
         )
+
+    def cutoffs(self, namespace: str) -> list[str]:
+        """Return the `model_cutoff` of each name under which a namespace is served."""
+        profile = self.profiles.get(namespace)
+        return [model_cutoff(model) for model in profile.models] if profile else []
+
+    def cutoff_time(self, namespace: str) -> float:
+        """Return the Unix time of an invalidation of this namespace's model that has missed it."""
+        latest = max(map(self.epoch, self.cutoffs(namespace)), default=0)
+        return latest + 1 if latest > self.epoch(namespace) else -inf  # Epochs are whole seconds.
 
     def learn_epoch(self, namespace: str, epoch: int) -> None:
         """From an engine or a tier that remembers an invalidation."""

@@ -20,7 +20,7 @@ from math import inf
 from ascend_store.backend.directory import Listings, epoch_listings, epochs_key, valid_since_ms
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.core.rules import MAX_EPOCH, Rules, invalidation
+from ascend_store.core.rules import MAX_EPOCH, MODEL_CUTOFF, Rules, invalidation
 from ascend_store.node.lower.link import Link
 from ascend_store.node.ranks import DirectRanks
 from ascend_store.v1 import admin_pb2 as pb
@@ -150,14 +150,16 @@ class Epochs:
             # While this node was away, another may have left word in the backend alone.
             if other.tier > link.tier and other.moves_data and not record.ticket:
                 return other.down
-        if link is self._backend and self._valid_since_ms(namespace) is None:
+        has_pages = not namespace.startswith(MODEL_CUTOFF)
+        if link is self._backend and has_pages and self._valid_since_ms(namespace) is None:
             return link.down
         return None
 
-    def valid_since(self, namespace: str) -> float:
-        """Return the time, in Unix seconds, before which the backend's pages may be invalidated."""
-        since_ms = self._valid_since_ms(namespace) if namespace in self._namespaces else None
-        return since_ms / 1000 if since_ms else -inf
+    def valid_since(self, namespace: str, tier: Tier) -> float:
+        """Return the time, in Unix seconds, before which a tier's pages may be invalidated."""
+        is_recorded = tier is Tier.BACKEND and namespace in self._namespaces
+        since_ms = self._valid_since_ms(namespace) if is_recorded else None
+        return max(since_ms / 1000 if since_ms else -inf, self._rules.cutoff_time(namespace))
 
     # What the roster and the admin API ask
 
@@ -328,7 +330,7 @@ class Epochs:
                 self._rules.learn_epoch(namespace, epoch)
             if link is self._backend:
                 self._hear_backend(namespace, state, epoch, record.listings)
-                self._ranks.set_valid_since(namespace, self.valid_since(namespace))
+                self._ranks.set_valid_since(namespace, self.valid_since(namespace, link.tier))
             self._scan_at = -inf
         then()
 
@@ -340,7 +342,7 @@ class Epochs:
             if state.recorded_since[0] == epoch:
                 times.append(state.recorded_since[1])
             state.recorded_since = (epoch, min(times))
-        elif state.may_have_missed_one:
+        elif state.may_have_missed_one and not namespace.startswith(MODEL_CUTOFF):
             logger.warning(
                 "the namespace %s starts cold: it may have been invalidated while this node was "
                 "cut off from the backend, which has lost its record",

@@ -26,11 +26,11 @@ class Fetcher:
         memory: MemoryTier,
         links: Sequence[Link],
         on_landed: Callable[[Rows, Link], None],
-        valid_since: Callable[[str], float],
+        valid_since: Callable[[str, Tier], float],
         clock: Callable[[], float],
     ) -> None:
-        """`valid_since` gives the time before which a namespace's pages in the backend may have
-        been invalidated.
+        """`valid_since` gives the time before which a namespace's pages in a tier may have been
+        invalidated.
         """
         self._valid_since = valid_since
         self.counts: Counter[str] = Counter()
@@ -105,8 +105,8 @@ class Fetcher:
         call = Call(op=Op.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
         call.saved_since = rules.clock() - rules.max_age_s(run.origin.namespace)
-        losses, valid_since = LOSSES, self._valid_since(run.origin.namespace)
-        if link.tier is Tier.BACKEND and valid_since > call.saved_since:
+        losses, valid_since = LOSSES, self._valid_since(run.origin.namespace, link.tier)
+        if valid_since > call.saved_since:
             call.saved_since, losses = valid_since, LOSSES | {Result.EXPIRED: Reason.INVALIDATED}
         link.send(call, partial(self._hear, link, run, rows, reason, losses))
 

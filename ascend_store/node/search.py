@@ -121,6 +121,8 @@ class _Running:
     steps: Iterator[Link] = field(default_factory=lambda: iter(()))
     """Each has made one call to that tier, whose end leads to the next."""
     waits_for: Reason | None = None
+    cutoffs: Sequence[str] = ()
+    """The records of the namespace's models, which are read along with its own."""
     ticket: int | None = None
     """If set, nothing may be served unless the backend's epoch record is read after this ticket."""
 
@@ -168,6 +170,7 @@ class Searches:
         namespace, is_unlisted = request.origin.namespace, self.roster and not self.roster.vouches
         if namespace and (is_unlisted or self.epochs.may_have_missed_one(namespace)):
             running.ticket = self.epochs.new_ticket()
+        running.cutoffs = self._memory.rules.cutoffs(namespace)
         running.steps = self._steps(running)
         self._running.add(running)
         return self._go_on(running)
@@ -211,7 +214,9 @@ class Searches:
             return  # asking would keep the invalidated pages from ageing out
         for link in links:
             for call in self._calls(running, link):
-                trouble = link.trouble(wait_s) or epochs.doubt(origin.namespace, link)
+                trouble = link.trouble(wait_s)
+                for name in (origin.namespace, *running.cutoffs):
+                    trouble = trouble or epochs.doubt(name, link)
                 if running.peek and link.oldest_s(Op.PEEK) > wait_s:
                     trouble = trouble or link.late  # or a flood of them would open the breaker
                 if trouble:
@@ -239,11 +244,14 @@ class Searches:
             yield backend
         if directory.has_unrecorded_pages is not None:
             epochs.note_unrecorded_pages(namespace, directory.has_unrecorded_pages)
-        for link in epochs.stale(namespace, needs_new_reading=running.ticket is not None):
-            if can_ask(link):
-                self._expect_delay(running, link)
-                epochs.exchange(namespace, link, go_on)
-                yield link
+        for cutoff in running.cutoffs:
+            epochs.use(cutoff)
+        for name in (*running.cutoffs, namespace):
+            for link in epochs.stale(name, needs_new_reading=running.ticket is not None):
+                if can_ask(link):
+                    self._expect_delay(running, link)
+                    epochs.exchange(name, link, go_on)
+                    yield link
 
     def _expect_delay(self, running: _Running, link: Link) -> None:
         if link.latency_s > _BRIEF_S or not link.is_connected:

@@ -161,6 +161,8 @@ class Server:
         self._listener.close()
         self._accept_again_at = None
         self._tiers.is_draining = True
+        for client in list(self._clients):  # An engine may have gone just before.
+            self._serve(client)
         self._tiers.searches.leave(has_engines=bool(self._engines))
         for client in list(self._clients):
             self._drop(client)

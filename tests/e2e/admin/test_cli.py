@@ -49,7 +49,7 @@ def test_a_prompt_is_found_explained_pinned_evicted_and_fetched(nodes, cli, tmp_
 
         remote = cli.json("status", "--node", "a")
         assert remote["pages"] == 2 and remote["counts"]["tokens_hit"] == 256
-        assert local.keys() - remote.keys() <= {"dir", "admin_state", "admin_pid"}
+        assert local.keys() - remote.keys() <= {"dir", "uid", "admin_state", "admin_pid"}
         assert "[red]x" in (listed := cli.text("requests")) and "\x1b" not in listed
         assert "256: not_stored" in cli.text("explain", "--request", ODD)
         assert "256 tokens hit (50%), 256 missed" in cli.text("explain", "--since", "10m")

@@ -89,6 +89,19 @@ def test_a_model_is_invalidated_in_the_namespaces_that_only_another_node_knows(s
         assert (hit(b), other.ask(HIT + 1)) == (0, HIT)
 
 
+def test_a_model_is_invalidated_in_a_namespace_that_no_running_node_knows(site):
+    a, b = site.start("a"), site.start("b")
+    hit(a)
+    with Engine(MODEL, [b], name="m", tenant="other") as engine:
+        engine.ask(HIT + 1)
+    b.settled()
+    stop(b)
+    invalidate(a)
+    with Engine(MODEL, [site.start("c")], name="m", tenant="other") as engine:
+        engine.ask(HIT + 1, saves=False)
+        assert engine.misses() == {"invalidated": HIT}
+
+
 def test_it_fails_while_the_backend_refuses_writes_and_spreads_afterwards(site):
     a, b = site.start("a"), site.start("b")
     assert (hit(a, saves=True), hit(b)) == (0, HIT)
