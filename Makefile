@@ -16,7 +16,7 @@ export PYTHON
 unexport PYTHONDONTWRITEBYTECODE
 
 # The longest come first, for `make --jobs`.
-SUITES := test-vllm test-backends test-ascend test-sglang test-vllm-older test-helm test-admin \
+SUITES := test-vllm test-backends test-ascend test-sglang test-vllm-older test-admin test-helm \
 	test-promises
 ENGINES := vllm vllm-older vllm-ascend sglang
 

@@ -13,12 +13,13 @@ set -euo pipefail
 usage="usage: $0 VERSION DIR"
 version=${1:?$usage}
 pins=() runner=(csrc/cpu/input_batch.cpp csrc/cpu/block_table.cpp)
-# Attention takes most of the time, for each size of head. Only the main build serves any model.
+# Attention takes most of the time, for each size of head. Only the main build serves any model,
+# unless HEAD_SIZES limits it too.
 head_sizes="32, 64, 128"
 case $version in
   0.36.0)
     sha256=bed160ade6d9683b1001be352e5c8f23a32173185044aca96a8d0f23223f369a
-    head_sizes= ;;
+    head_sizes=${HEAD_SIZES:-} ;;
   0.35.0)
     sha256=758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a ;;
   0.23.0)
@@ -26,7 +27,7 @@ case $version in
     pins=('transformers<5.12') runner=() ;;
   *) sha256= ;;
 esac
-recipe="$version $(sha256sum < "$0")"
+recipe="$version $head_sizes $(sha256sum < "$0")"
 root=$(realpath -m "${2:?$usage}")
 python=$root/venv/bin/python
 

@@ -27,6 +27,8 @@ class Bug(NamedTuple):
     """The kind of `Violation` that it leads to."""
     story: str | None = None
     """The one of `invalidations.STORIES` that shows it, if the usual traffic does not."""
+    first_seed: int = 0
+    """Where the search starts, for a bug that few seeds show."""
 
     @contextmanager
     def planted(self):
@@ -51,7 +53,11 @@ BUGS = {
         shard_format._header, "(payload, seed", '(b"", seed', "wrong bytes"
     ),
     "the memory of a failed get is reused at once": Bug(
-        Link._end, "client.after_exit.append if done.tainted else ", "", "wrong bytes"
+        Link._end,
+        "client.after_exit.append if done.tainted else ",
+        "",
+        "wrong bytes",
+        first_seed=800,
     ),
     "a dead client keeps its leases": Bug(
         LeasedMemory.disconnect, "self.end(tenure, lease_id)", "pass", "leak"

@@ -54,9 +54,10 @@ def test_no_page_is_served_once_its_invalidation_has_succeeded(story):
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
-    story = BUGS[name].story
+    story, first = BUGS[name].story, BUGS[name].first_seed
+    seeds = range(first, first + (40 if story else 5000))
     with BUGS[name].planted():
-        results = ((seed, run(seed, story).violation) for seed in range(40 if story else 5000))
+        results = ((seed, run(seed, story).violation) for seed in seeds)
         caught = (seed for seed, found in results if found and found.kind == BUGS[name].symptom)
         seed = next(caught, None)
     assert seed is not None

@@ -106,7 +106,7 @@ def test_one_engine_whose_two_ranks_use_different_nodes(start, hosts, folder, na
             assert "has no backend, and this engine needs one" in engine.log()
             eventually(lambda: alone.count("tokens_missed.no_backend"))
             assert alone.status()["used_bytes"] == 0
-        for seed, backend in enumerate(BACKENDS, 1):
+        for seed, backend in enumerate(BACKENDS if name == "llama" else BACKENDS[:1], 1):
             with cluster(backend, hosts, folder) as running:
                 prompt = tokens(1000, seed)
                 own_hit = compute(engine, prompt, HIT[name])

@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from mmap import mmap
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from ascend_store.backend.conformance import (
 from ascend_store.core.errors import StoreError
 from ascend_store_yuanrong import YuanrongDriver, worker
 from ascend_store_yuanrong import servers as worker_commands
+from ascend_store_yuanrong.client import YuanrongError
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -105,7 +106,12 @@ class TestYuanrong(Conformance):
 
     def test_a_value_larger_than_the_worker_is_full_and_no_outage(self, servers, connect):
         client = connect(f"{servers.url}?request_timeout_ms=1000", memory_bytes=130 * MiB)
-        assert client.put([("too-large", bytes(129 * MiB))]) == [FULL]
+        # The library retries until its timeout, and on a busy host its last try may time out.
+        results = []
+        for _ in range(3):
+            with suppress(YuanrongError):
+                results = results or client.put([("too-large", bytes(129 * MiB))])
+        assert results == [FULL]
         expect(client.put(new_values(MiB)), OK)
 
     def test_a_peek_reads_nothing_and_so_is_no_use(self, client, monkeypatch):

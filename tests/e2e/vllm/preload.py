@@ -48,8 +48,20 @@ def preload_for_ascend():
     importlib.import_module("vllm_ascend.worker.worker")
 
 
+def preload_what_a_start_would():
+    """Do the work that takes most of a tiny engine's start, and is the same for every engine."""
+    from transformers import conversion_mapping
+
+    place = "openai" if vllm.__version__.startswith("0.23.") else "common"
+    importlib.import_module(f"vllm.entrypoints.{place}.cli_args")
+    importlib.import_module("compressed_tensors")
+    importlib.import_module("transformers.models.llama.modeling_llama")
+    conversion_mapping.get_checkpoint_conversion_mapping("llama")
+
+
 if current_platform.is_cpu():
     preload_for_the_cpu()
 else:
     preload_for_ascend()
+preload_what_a_start_would()
 gc.freeze()
