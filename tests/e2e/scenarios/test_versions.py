@@ -20,6 +20,7 @@ from tests.e2e.vllm.engine import connector
 # These are the names of other libraries.
 NOT_IN_THE_TABLE = {"Module", "_asdict", "inc", "kv_offloading_size", "to_dict", "transfer_field"}
 # These are used only where they exist. The last is set once the engine is built.
+NOT_IN_THE_TABLE |= {"has_preempted_request", "load_weights"}
 NOT_IN_THE_TABLE |= {"_disable_preemption", "get_draft_model", "is_kv_producer", "NONE_HASH"}
 
 
@@ -94,6 +95,7 @@ def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
     import argparse
     import collections
     import concurrent.futures
+    import importlib.metadata
     import logging
     import queue
     import threading
@@ -117,6 +119,7 @@ def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
     libraries += [collections.Counter, concurrent.futures.Future, logging.root, queue.Queue()]
     libraries += [threading.Event, threading.Thread, threading.Condition(), argparse.ArgumentParser]
     libraries += [torch.Tensor, torch.nn.Module, torch.cpu, torch.backends.cpu, msgspec.structs]
+    libraries += [importlib.metadata]
     known = ours.union(*map(dir, libraries))
 
     used, modules = set(), set()
@@ -133,7 +136,9 @@ def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("vllm"):
             used.update(alias.name for alias in node.names)
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "wrap":
-            used.add(node.args[1].value)
+            name = node.args[1]
+            is_literal = isinstance(name, ast.Constant)
+            used.update([name.value] if is_literal else versions.release().caching_methods)
 
     table = Path(interface.__file__).read_text() + repr(versions.release().optional)
     table += repr([release.optional for release in (versions.Release, versions.Release035)])
