@@ -33,7 +33,7 @@ _FOLLOW = "FollowRules"
 _DOWN = (RedisError, OSError)
 
 
-class _Ask(msgspec.Struct, tag=True):
+class _Ask(msgspec.Struct, tag="_Ask"):
     id: bytes
     sender: str
     call: Call
@@ -41,13 +41,13 @@ class _Ask(msgspec.Struct, tag=True):
     """A node that was stopped must not act on it later."""
 
 
-class _Reply(msgspec.Struct, tag=True):
+class _Reply(msgspec.Struct, tag="_Reply"):
     id: bytes
     sender: str
     answer: Answer
 
 
-class _Notice(msgspec.Struct, tag=True):
+class _Notice(msgspec.Struct, tag="_Notice"):
     """To all: a node has come or gone. To oneself: the subscription works."""
 
     is_echo: bool = False

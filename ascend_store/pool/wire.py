@@ -40,13 +40,13 @@ class Message(msgspec.Struct, tag=True):
     """Chosen by the client, and repeated in the answer. A read or write names its lease by it."""
 
 
-class Hello(Message, kw_only=True):
+class Hello(Message, tag="Hello", kw_only=True):
     protocol: int = PROTOCOL
     maps_memory: bool = False
     """If so, the `Welcome` brings the memory's descriptor, and `Ready` notices follow."""
 
 
-class Describe(Message, kw_only=True):
+class Describe(Message, tag="Describe", kw_only=True):
     """Who this engine is, for `status`. Not answered."""
 
     model: Name
@@ -66,7 +66,7 @@ class Describe(Message, kw_only=True):
         return (self.engine, self.model, *(self.profile.models if self.profile else ()))
 
 
-class Lookup(Message, kw_only=True):
+class Lookup(Message, tag="Lookup", kw_only=True):
     """See `core.pool.Question`."""
 
     prefix: bytes
@@ -87,7 +87,7 @@ class Lookup(Message, kw_only=True):
     is_repeat: bool = False
 
 
-class Read(Message, kw_only=True):
+class Read(Message, tag="Read", kw_only=True):
     runs: Annotated[list[Pages], msgspec.Meta(min_length=1, max_length=1 << 16)]
     every_page: bool = False
     """If not, the answer comes as soon as some leading pages can be lent."""
@@ -95,20 +95,20 @@ class Read(Message, kw_only=True):
     """For the next page to come, or for room."""
 
 
-class Write(Message, kw_only=True):
+class Write(Message, tag="Write", kw_only=True):
     pages: Pages
     shards: Annotated[list[Count], msgspec.Meta(min_length=1, max_length=MAX_SHARDS)]
     wait_s: Seconds = 0.0
     """For pages to reach the lower tiers before they are replaced."""
 
 
-class End(Message, kw_only=True):
+class End(Message, tag="End", kw_only=True):
     """Ends the lease of this id, if there is one. Not answered."""
 
     commit: bool = False
 
 
-class Report(Message, kw_only=True):
+class Report(Message, tag="Report", kw_only=True):
     """Not answered."""
 
     counts: dict[Name, Count]
@@ -117,13 +117,13 @@ class Report(Message, kw_only=True):
     losses: list[Loss] = []
 
 
-class Hinted(Message, kw_only=True):
+class Hinted(Message, tag="Hinted", kw_only=True):
     """Not answered."""
 
     notice: Notice
 
 
-class Promise(Message, kw_only=True):
+class Promise(Message, tag="Promise", kw_only=True):
     """See `PoolIndex.promise`. Only to a node that `takes_promises`. Not answered."""
 
     name: Name
@@ -132,7 +132,7 @@ class Promise(Message, kw_only=True):
     travels: bool = True
 
 
-class Renew(Message, kw_only=True):
+class Renew(Message, tag="Renew", kw_only=True):
     """Gives the promises of this name so many seconds from now, if they have not ended.
 
     Only to a node that `takes_renewals`. Not answered.
@@ -142,13 +142,13 @@ class Renew(Message, kw_only=True):
     seconds: Seconds
 
 
-class Release(Message, kw_only=True):
+class Release(Message, tag="Release", kw_only=True):
     """See `PoolIndex.release`. Not answered."""
 
     name: Name
 
 
-class Rank(Message, kw_only=True):
+class Rank(Message, tag="Rank", kw_only=True):
     """How a rank that moves its pages itself is, whenever that changes. Not answered."""
 
     engine: Name
@@ -166,7 +166,7 @@ class Rank(Message, kw_only=True):
     takes_slot_calls: bool = False
 
 
-class Listed(Message, kw_only=True):
+class Listed(Message, tag="Listed", kw_only=True):
     """A `Rank`'s answer to an `Exchange`, a `Slots` or a `Probe`."""
 
     listings: tuple[tuple[Listing, int], ...] = ()
@@ -174,11 +174,11 @@ class Listed(Message, kw_only=True):
     records: dict[int, bytes] = {}
 
 
-class Status(Message):
+class Status(Message, tag="Status"):
     pass
 
 
-class Welcome(Message, kw_only=True):
+class Welcome(Message, tag="Welcome", kw_only=True):
     capacity_bytes: int
     embedded: bool
     tiers: dict[Tier, str] = {}
@@ -189,19 +189,19 @@ class Welcome(Message, kw_only=True):
     takes_renewals: bool = False
 
 
-class Refused(Message, kw_only=True):
+class Refused(Message, tag="Refused", kw_only=True):
     """The node's last word to this client."""
 
     error: str
 
 
-class Ready(Message, kw_only=True):
+class Ready(Message, tag="Ready", kw_only=True):
     """The node has touched its memory up to here, so workers may map it."""
 
     size_bytes: int
 
 
-class Found(Message, kw_only=True):
+class Found(Message, tag="Found", kw_only=True):
     """The fields of `core.hit_rule.Presence`, in its order."""
 
     prefix: bytes
@@ -216,18 +216,18 @@ class Found(Message, kw_only=True):
     mode: Mode = Mode.ON
 
 
-class Grant(Message, kw_only=True):
+class Grant(Message, tag="Grant", kw_only=True):
     """Offsets, as int64, of the leading pages. Or no lease, and why."""
 
     offsets: bytes = b""
     trouble: Reason | None = None
 
 
-class Working(Message):
+class Working(Message, tag="Working"):
     """The answer will take a while, so do not block for it. Repeated as a sign of life."""
 
 
-class Exchange(Message, kw_only=True):
+class Exchange(Message, tag="Exchange", kw_only=True):
     """The node asks a `Rank` to exchange these with a directory in the backend."""
 
     directory: bytes
@@ -235,17 +235,17 @@ class Exchange(Message, kw_only=True):
     superseded: tuple[Listing, ...] = ()
 
 
-class Slots(Message, kw_only=True):
+class Slots(Message, tag="Slots", kw_only=True):
     """The node asks a `Rank` that `takes_slot_calls` to run a call on the backend's roster."""
 
     call: SlotCall
 
 
-class Probe(Message):
+class Probe(Message, tag="Probe"):
     """The node asks a `Rank` to send a test value to the backend and back."""
 
 
-class Ages(Message, kw_only=True):
+class Ages(Message, tag="Ages", kw_only=True):
     """To a `Rank`, at first and whenever they change."""
 
     max_age_s: dict[str, float]
@@ -254,7 +254,7 @@ class Ages(Message, kw_only=True):
     """By namespace, the Unix time before which the backend's pages may have been invalidated."""
 
 
-class Removed(Message, kw_only=True):
+class Removed(Message, tag="Removed", kw_only=True):
     """Pages that have left the node: its memory, and its disk if it has one."""
 
     keys: bytes
@@ -262,14 +262,14 @@ class Removed(Message, kw_only=True):
     """Or so many that the node has lost track."""
 
 
-class Delivered(Message, kw_only=True):
+class Delivered(Message, tag="Delivered", kw_only=True):
     """See `News.delivered`."""
 
     name: str
     trouble: Reason | None = None
 
 
-class Orders(Message, kw_only=True):
+class Orders(Message, tag="Orders", kw_only=True):
     """What a `Found` would say, for an engine that asks nothing. Sent when it may have changed."""
 
     namespace: str
@@ -277,11 +277,11 @@ class Orders(Message, kw_only=True):
     mode: Mode
 
 
-class State(Message, kw_only=True):
+class State(Message, tag="State", kw_only=True):
     status: dict[str, Any]
 
 
-class Broken(Message, kw_only=True):
+class Broken(Message, tag="Broken", kw_only=True):
     """The last word of one of a node's children."""
 
     error: str

@@ -16,7 +16,7 @@ Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 Key = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 
 
-class Join(Message, kw_only=True):
+class Join(Message, tag="Join", kw_only=True):
     room: Name
     is_decode: bool
     rank: Rank
@@ -36,7 +36,7 @@ class Join(Message, kw_only=True):
     """None of the KV that it has for this request is from before this invalidation."""
 
 
-class Ready(Message, kw_only=True):
+class Ready(Message, tag="Ready", kw_only=True):
     """A decode rank has set blocks aside."""
 
     num_cached_tokens: Count
@@ -44,7 +44,7 @@ class Ready(Message, kw_only=True):
     """Of blocks, in each group."""
 
 
-class Met(Message, kw_only=True):
+class Met(Message, tag="Met", kw_only=True):
     """From the room, once every rank has joined and those of the decode server are ready."""
 
     places: Annotated[list[Name], msgspec.Meta(min_length=1)]
@@ -58,7 +58,7 @@ class Met(Message, kw_only=True):
     """The least among the other server's ranks."""
 
 
-class Sent(Message, kw_only=True):
+class Sent(Message, tag="Sent", kw_only=True):
     """Some blocks of one group lie in the pool, where these readers can get them."""
 
     writer: Rank
@@ -69,19 +69,19 @@ class Sent(Message, kw_only=True):
     count: Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
 
 
-class Received(Message, kw_only=True):
+class Received(Message, tag="Received", kw_only=True):
     writer: Rank
     reader: Rank
     key: Key
 
 
-class Leave(Message, kw_only=True):
+class Leave(Message, tag="Leave", kw_only=True):
     """A rank is done. With a reason it has failed, and the room says the same to all others."""
 
     reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON_CHARS)] = ""
 
 
-class Ping(Message, kw_only=True):
+class Ping(Message, tag="Ping", kw_only=True):
     """From a rank that is in any room. It is sent back."""
 
 
