@@ -13,29 +13,29 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from ascend_store.backend.tiers import direct_driver
 from ascend_store.compat import Self
-from ascend_store.core.chain import BlockTable, Scope
+from ascend_store.core.block_hashing import STORE, store_hashes
 from ascend_store.core.errors import StoreError, UnsupportedError
-from ascend_store.core.hashing import STORE, store_hashes
-from ascend_store.core.jobs import ABSENT, Outcome
+from ascend_store.core.jobs import ABSENT, JobOutcome
+from ascend_store.core.keys import BlockTable, KeyScope
 from ascend_store.core.namespace import Namespace
-from ascend_store.core.pages import Listing
+from ascend_store.core.pages import LayoutEntry
 from ascend_store.core.reasons import Mode
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
-from ascend_store.pool.index_client import IndexClient
-from ascend_store.pool.transfer import open_memory
-from ascend_store.scheduler.ledger import Release
-from ascend_store.scheduler.request import Prompt
-from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.standing import Standing
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.transfer_mode import open_memory
+from ascend_store.scheduler.control_state import ControlState
+from ascend_store.scheduler.job_tracker import Release
+from ascend_store.scheduler.request import RequestInfo
+from ascend_store.scheduler.save_plan import SavePolicy
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings, load_settings
-from ascend_store.worker.cache import Cache, current_device
+from ascend_store.storage.tier_config import direct_driver
 from ascend_store.worker.devices import Device
 from ascend_store.worker.devices.cpu import CpuDevice
 from ascend_store.worker.devices.streamed import StreamedDevice
+from ascend_store.worker.kv_cache import KVCache, current_device
 from ascend_store.worker.worker import Worker
 
 Caches = Sequence[Sequence[torch.Tensor]]
@@ -68,9 +68,9 @@ class Store:
         self._lock = threading.Lock()
         self._closed, self._pid = False, os.getpid()
         self._memory = open_memory(self._settings, _link_device(self._settings), 1)
-        self._index, self._is_pinning = IndexClient(self._settings), False
-        self._name, self._standing = str(model.get("name", "")), Standing()
-        self._listing: Listing | None = None  # only tensors can tell
+        self._index, self._is_pinning = NodeLookupClient(self._settings), False
+        self._name, self._standing = str(model.get("name", "")), ControlState()
+        self._listing: LayoutEntry | None = None  # only tensors can tell
         self._index.describe(self._name, "api", namespace)
         self._load_history, self._thread_state = _LoadHistory(), threading.local()
         self._worker = Worker(self._memory, rank=0)
@@ -92,7 +92,7 @@ class Store:
         """
         with self._lock:
             call = self._begin(tokens, caches, tables, may_load=True)
-            call.admit(Saving(False, False))
+            call.admit(SavePolicy(False, False))
             call.store.finish(call.prompt.id, 0)
             is_loaded = self._run(call)
             epoch = self._thread_state.epoch = self._latest_epoch
@@ -120,7 +120,7 @@ class Store:
             raise UnsupportedError("to save a state group, give tables")
         with self._lock:
             call = self._begin(tokens, caches, tables, may_load=False)
-            call.admit(Saving())
+            call.admit(SavePolicy())
             latest = self._thread_state.epoch = self._latest_epoch
             epochs = epoch, self._load_history.epoch_of(call.hashes)
             is_stale = any(each is not None and each < latest for each in epochs)
@@ -163,12 +163,12 @@ class Store:
             {f"group {g}, tensor {i}": tensor for i, tensor in enumerate(group)}
             for g, group in enumerate(caches)
         ]
-        cache = Cache(named, num_blocks, self._settings.copy_threads)
+        cache = KVCache(named, num_blocks, self._settings.copy_threads)
         if not self._is_pinning and isinstance(cache.device, StreamedDevice):  # no other pins
             self._is_pinning = True
             self._memory.pin_for(cache.device)
         shards = ShardMap(spec, [replace(cache.layout, node=self._memory.place)])
-        scope = Scope(self._namespace, shards.id)
+        scope = KeyScope(self._namespace, shards.id)
         if shards.listing != self._listing:
             self._listing = shards.listing
             profile = self._namespace.profile(spec, shards.listing, STORE, [self._name])
@@ -176,7 +176,7 @@ class Store:
         # A save's lookup only tells what to skip. It is no request, and misses nothing.
         name = f"load-{self._pid}-{next(_loads)}" if may_load else ""
         hashes = store_hashes(ids.tobytes(), spec.alignment)
-        prompt = Prompt(name, scope, hashes, len(ids), len(ids), may_load)
+        prompt = RequestInfo(name, scope, hashes, len(ids), len(ids), may_load)
         end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
         table = _table(spec, tables, num_blocks, end, allow_gaps=not may_load)
         store = StoreScheduler(spec, shards, self._index, _NoHolds(), standing=self._standing)
@@ -189,7 +189,7 @@ class Store:
         finally:  # after Ctrl-C too, nothing may still be writing to the caller's tensors
             self._worker.wait_for_all()
             ended = self._worker.take_ended()
-        call.store.settle(Outcome(job.id, failure) for job, failure in ended)
+        call.store.settle(JobOutcome(job.id, failure) for job, failure in ended)
         return not any(failure for _, failure in ended)
 
 
@@ -197,16 +197,16 @@ class _Call:
     def __init__(
         self,
         store: StoreScheduler,
-        prompt: Prompt,
+        prompt: RequestInfo,
         hashes: list[bytes],
-        cache: Cache,
+        cache: KVCache,
         table: BlockTable,
     ) -> None:
         self.hashes = hashes
         self.store, self.prompt, self.cache, self._table = store, prompt, cache, table
         self.num_hit = self.epoch = 0
 
-    def admit(self, saving: Saving) -> None:
+    def admit(self, saving: SavePolicy) -> None:
         while (match := self.store.match(self.prompt, 0)) is None:
             time.sleep(0.001)  # until the lookup's own deadline at most
         self.num_hit = match.num_tokens

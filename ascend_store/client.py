@@ -12,10 +12,11 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from ascend_store.admin import access, credentials
+from ascend_store.admin.server import access, credentials
 from ascend_store.compat import Self
 from ascend_store.core.errors import SettingsError, StoreError
-from ascend_store.pool import control, trust
+from ascend_store.ipc import peer_trust
+from ascend_store.pool_client import node_control
 from ascend_store.settings import load_settings
 from ascend_store.v1 import admin_pb2 as pb
 from ascend_store.v1.admin_pb2 import Prompt
@@ -67,8 +68,8 @@ class Client:
         address, node_uid = (_target(address), None) if address else _local_address(dir, timeout_s)
         self.address = address
         try:
-            trust.check_grpc_target(address, node_uid)
-        except trust.UntrustedListenerError as error:
+            peer_trust.check_grpc_target(address, node_uid)
+        except peer_trust.UntrustedListenerError as error:
             raise AdminError(f"{address}: {error}", "PERMISSION_DENIED") from None
         may_be_plain = (insecure or access.is_loopback(address)) and not (ca or cert or key)
         self._is_plain = may_be_plain or address.startswith("unix:")
@@ -272,7 +273,7 @@ def _local_address(given: File, timeout_s: float) -> tuple[str, int]:
     """Return the address of the API of the node in a folder, and the id of that node's user."""
     folder = load_settings({"dir": given and Path(given)}).dir
     try:
-        status = control.started_status(folder, timeout_s)
+        status = node_control.started_status(folder, timeout_s)
     except StoreError as error:
         raise AdminError(str(error)) from error
     if "admin_address" not in status:

@@ -1,3 +1,3 @@
-from tests import home
+from tests.support import home
 
 home.use_temporary_folders()

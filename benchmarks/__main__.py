@@ -22,7 +22,7 @@ def main():
     if set(names) - set(NAMES):
         sys.exit(__doc__ + ", ".join(NAMES))
     if NAMES is ON_VLLM:
-        from tests.e2e.vllm.engine import ENVIRONMENT
+        from tests.support.vllm.engine import ENVIRONMENT
 
         os.environ.update(ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
     missed = False

@@ -8,25 +8,25 @@ from functools import partial
 from http.client import HTTPConnection
 
 from ascend_store.client import Prompt, pb
-from ascend_store.core.chain import Chain, Scope
-from ascend_store.core.layouts import Layer, RankLayout
+from ascend_store.core.keys import HashChain, KeyScope
+from ascend_store.core.layouts import LayerPart, RankLayout
 from ascend_store.core.namespace import Namespace
-from ascend_store.core.pages import KEY_BYTES, Pages
-from ascend_store.core.profile import Profile
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.pages import KEY_BYTES, PageRun
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
-from ascend_store.pool import wire
-from ascend_store.pool.connection import Connection
+from ascend_store.pool_client.connection import Connection
+from ascend_store.protocol import wire
 from benchmarks.measure import Row, medians, seconds
-from tests import admin
-from tests.nodes import Nodes, eventually
+from tests.support import admin
+from tests.support.nodes import Nodes, eventually
 
 NUM_PAGES, NUM_HASHES = 1_000_000, 1024
 SPEC = CacheSpec((Group(Kind.FULL, 16),), 16)
-SHARDS = ShardMap(SPEC, [RankLayout(({f"layers.{i}": Layer("form", 8) for i in range(32)},))])
+SHARDS = ShardMap(SPEC, [RankLayout(({f"layers.{i}": LayerPart("form", 8) for i in range(32)},))])
 NAMESPACE = Namespace.of(SPEC, "", **{f"config.key_{i}": i for i in range(100)})
-SCOPE = Scope(NAMESPACE, SHARDS.id)
-PROFILE = Profile(
+SCOPE = KeyScope(NAMESPACE, SHARDS.id)
+PROFILE = NamespaceInfo(
     NAMESPACE.id,
     NAMESPACE.tenant,
     NAMESPACE.directory,
@@ -39,27 +39,27 @@ PROFILE = Profile(
 
 def fill(nodes, hashes):
     """With the prompt's pages, and others of its namespace."""
-    run = Chain(SPEC, SHARDS, SCOPE, hashes).prefix_run(
+    run = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_run(
         0, len(hashes) * 16, lambda _, start, stop: list(range(start, stop))
     )
     own = run.pages(0)
     sizes = [min(250, left) for left in range(NUM_PAGES - own.num_pages, 0, -250)]
-    others = (Pages(os.urandom(n * KEY_BYTES), b"", own.shape, b"", own.origin) for n in sizes)
+    others = (PageRun(os.urandom(n * KEY_BYTES), b"", own.shape, b"", own.origin) for n in sizes)
     with closing(Connection(nodes.dir, timeout_s=60)) as connection:
-        said = wire.Describe(
+        said = wire.EngineInfo(
             model="model", role="", namespace=PROFILE.id, fields={}, profile=PROFILE
         )
         connection.channel.send(said)
         for pages in (*others, own):
-            request = wire.Write(pages=pages, shards=[0])
+            request = wire.WriteLeaseRequest(pages=pages, shards=[0])
             connection.call(request)
-            connection.channel.send(wire.End(id=request.id, commit=True))
-        assert connection.call(wire.Status()).status["pages"] == NUM_PAGES
+            connection.channel.send(wire.EndLease(id=request.id, commit=True))
+        assert connection.call(wire.StatusRequest()).status["pages"] == NUM_PAGES
 
 
 def look_up(folder, hashes, pipe):
     """As an engine, in a process of its own. Answers a word with the worst time since the last."""
-    keys, times = Chain(SPEC, SHARDS, SCOPE, hashes).prefix_keys, [0.0]
+    keys, times = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_keys, [0.0]
     lookup = wire.Lookup(
         prefix=keys, per_page=8, checkpoints=b"", listing=SHARDS.listing, origin=SCOPE.prefix_origin
     )

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ascend_store.planning import trace
+from ascend_store.features.capacity import trace_file
 from benchmarks.hit import PEER, engines
 from benchmarks.measure import Row
-from tests import models
-from tests.e2e.vllm.engine import ENVIRONMENT, connector
-from tests.nodes import Nodes
+from tests.support import models
+from tests.support.nodes import Nodes
+from tests.support.vllm.engine import ENVIRONMENT, connector
 
 BLOCK_TOKENS = 8
 """For each of the trace's blocks."""
@@ -83,7 +83,7 @@ def main():
     parser.add_argument("trace")
     given = parser.parse_args()
     os.environ.update(ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
-    entries = trace.read(given.trace)
+    entries = trace_file.read(given.trace)
     entries = entries[max(0, len(entries) - given.requests) // 2 :][: given.requests]
     with tempfile.TemporaryDirectory() as folder:
         rows = list(run(Path(folder), entries, given.blocks))

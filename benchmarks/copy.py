@@ -6,16 +6,16 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from ascend_store.core.jobs import Job, Run
+from ascend_store.core.jobs import Job, PageCopy
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
-from ascend_store.pool.memory_client import MemoryClient
-from ascend_store.worker.cache import Cache
-from ascend_store.worker.layout import Axis, Share
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.worker.kv_cache import KVCache
+from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
 from ascend_store.worker.worker import Worker
 from benchmarks.measure import Row, medians, memcpy, seconds
-from tests.nodes import Nodes, eventually
+from tests.support.nodes import Nodes, eventually
 
 TOKENS, PAGE_BYTES, NUM_PAGES = 2048, 16 << 20, 16  # with Llama-3.1-8B's cache
 
@@ -33,9 +33,9 @@ class Engine:
         for rank in range(tp):
             inner = (8 // tp, block_size) if head_major else (block_size, 8 // tp)
             layers = torch.ones(32, self.num_blocks, *inner, 256, dtype=torch.bfloat16)
-            axes = [Axis(1 if head_major else 2, ((8 // tp, 8),))]
-            shares = {str(i): Share(layer, rank, tp, axes) for i, layer in enumerate(layers)}
-            self.caches.append(Cache([shares], [self.num_blocks], copy_threads=1))
+            axes = [ShardedAxis(1 if head_major else 2, ((8 // tp, 8),))]
+            shares = {str(i): LayerShard(layer, rank, tp, axes) for i, layer in enumerate(layers)}
+            self.caches.append(KVCache([shares], [self.num_blocks], copy_threads=1))
         spec = CacheSpec((Group(Kind.FULL, block_size),), block_size)
         self.shards = ShardMap(spec, [cache.layout for cache in self.caches])
         self.workers = [Worker(pool, rank) for rank in range(tp)]
@@ -49,7 +49,7 @@ class Engine:
 
     def _copy(self, keys, layout):
         ids = np.random.permutation(self.num_blocks)[: self.num_blocks // 2].tolist()
-        run = Run(keys, b"", (ids,), self.shards.cut((self.per_page,), layout))
+        run = PageCopy(keys, b"", (ids,), self.shards.cut((self.per_page,), layout))
         job, elapsed = Job(1, "", layout is not None, (run,)), 0.0
         for worker, cache in zip(self.workers, self.caches, strict=True):
             elapsed += seconds(worker.submit, [job], cache) + seconds(worker.wait_for_all)
@@ -80,7 +80,10 @@ def other_layout(pool, head_major, tp):
 
 
 def run(folder):
-    with Nodes(folder) as nodes, closing(MemoryClient(nodes.settings(autostart=False))) as pool:
+    with (
+        Nodes(folder) as nodes,
+        closing(NodeTransferClient(nodes.settings(autostart=False))) as pool,
+    ):
         nodes.serve(memory="1GiB")
         pool.start()
         eventually(lambda: nodes.status()["resident_bytes"] == 1 << 30)

@@ -12,22 +12,31 @@ from pathlib import Path
 
 from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import KEY_BYTES, split_keys
+from ascend_store.features.capacity import trace_file
+from ascend_store.features.capacity.replay import (
+    Replay,
+    ReplayEngine,
+    ReplayRequest,
+    SimulatedNode,
+    replay,
+)
+from ascend_store.features.hints.shared_prefixes import SharedPrefixTable
 from ascend_store.node.eviction import EVICTIONS
-from ascend_store.node.forks import Forks
-from ascend_store.planning import trace
-from ascend_store.planning.replay import Engine, Replay, Request, SimulatedNode, replay
 from benchmarks import textbook
 from benchmarks.measure import Row
-from tests import traffic
-from tests.nodes import Nodes
-from tests.replays import replay_on
-from tests.ut import pages
+from tests.support.fakes import memory_tier
+from tests.support.nodes import Nodes
+from tests.support.traces import traffic
+from tests.support.traces.replays import replay_on
 
 SIZES = (3000, 5000, 10000, 30000)
 
 
 def percent(requests, num_blocks, policy, **engine):
-    return 100 * replay(requests, num_blocks * GRAIN, EVICTIONS[policy], Engine(**engine)).hit_ratio
+    return (
+        100
+        * replay(requests, num_blocks * GRAIN, EVICTIONS[policy], ReplayEngine(**engine)).hit_ratio
+    )
 
 
 def beside_lru(name, requests, num_blocks, **engine):
@@ -59,7 +68,7 @@ class Hinted(SimulatedNode):
 
     def __init__(self, *args):
         super().__init__(*args)
-        self.forks, self.is_last, self.unsaved = Forks(), False, set()
+        self.forks, self.is_last, self.unsaved = SharedPrefixTable(), False, set()
 
     def lookup(self, request, now_s):
         found = super().lookup(request, now_s)
@@ -78,7 +87,7 @@ class Hinted(SimulatedNode):
 def hints(requests):
     requests = traffic.with_true_hints(requests)
     for size in SIZES[:3]:
-        player = Replay(node := Hinted(size * GRAIN, EVICTIONS["learned"]), Engine())
+        player = Replay(node := Hinted(size * GRAIN, EVICTIONS["learned"]), ReplayEngine())
         for request in requests:
             node.is_last = request.is_last
             player.play(request)
@@ -100,9 +109,9 @@ def costs(num_pages, requests):
     """By policy, the CPU time of each request in a full pool. They take turns."""
     players = {}
     for name, eviction in EVICTIONS.items():
-        players[name] = Replay(node := SimulatedNode(num_pages * GRAIN, eviction), Engine())
+        players[name] = Replay(node := SimulatedNode(num_pages * GRAIN, eviction), ReplayEngine())
         for _ in range(num_pages // 64):
-            pages.store(node.tier, [os.urandom(64 * KEY_BYTES)])
+            memory_tier.store(node.tier, [os.urandom(64 * KEY_BYTES)])
     times = {name: [] for name in players}
     for request in requests:
         for name, player in players.items():
@@ -127,8 +136,8 @@ def main():
     parts = {part.__name__: part for part in (hits, node, hints, hybrid, hidden)}
     if len(sys.argv) < 2 or set(sys.argv[2:]) - set(parts):
         sys.exit(__doc__)
-    entries, missed = trace.read(sys.argv[1]), False
-    requests = [Request(e.timestamp, e.input_length, e.hash_ids.tolist()) for e in entries]
+    entries, missed = trace_file.read(sys.argv[1]), False
+    requests = [ReplayRequest(e.timestamp, e.input_length, e.hash_ids.tolist()) for e in entries]
     for name in sys.argv[2:] or parts:
         for row in parts[name](requests):
             print(row, flush=True)

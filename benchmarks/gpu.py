@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.pool_client.transfer_client import NodeTransferClient
 from benchmarks.measure import Row, medians, seconds
-from tests.gpu.rig import BLOCK_SIZE, BLOCKS_PER_PAGE, NO_GPU, Gpu, Model, pin_all
-from tests.nodes import Nodes
+from tests.support.devices.gpu_rig import BLOCK_SIZE, BLOCKS_PER_PAGE, NO_GPU, Gpu, Model, pin_all
+from tests.support.nodes import Nodes
 
 
 def run(folder, device, num_pages=79, memory="4GiB", matrix=8192, rounds=11, **shape):
@@ -36,7 +36,10 @@ def run(folder, device, num_pages=79, memory="4GiB", matrix=8192, rounds=11, **s
     def load(reader, writer):
         return lambda: seconds(reader.run, reader.load_job(scattered(), writer))
 
-    with Nodes(folder) as nodes, closing(MemoryClient(nodes.settings(transfer_timeout=60))) as pool:
+    with (
+        Nodes(folder) as nodes,
+        closing(NodeTransferClient(nodes.settings(transfer_timeout=60))) as pool,
+    ):
         nodes.serve(memory)
         pool.start()
         one, two = (Model(pool, device, 2 * count, tp, **shape) for tp in (1, 2))

@@ -6,11 +6,12 @@ import os
 import numpy as np
 import torch
 
-from ascend_store.engines.fingerprint import checkpoint, checkpoint_digest, weight_files
+from ascend_store.engines.fingerprint import checkpoint_digest, weight_files
+from ascend_store.engines.fingerprint import weight_files as checkpoint
+from ascend_store.worker.live_weights import LiveDigest, checksum_weights, sample_weights
 from ascend_store.worker.threads import parallel_map
-from ascend_store.worker.weights import LiveDigest, checksum_weights, sample_weights
 from benchmarks.measure import Row, medians, seconds
-from tests.ut.checkpoints import write_safetensors
+from tests.support.weight_files import write_safetensors
 
 MiB = 1 << 20
 NUM_FILES, NUM_TENSORS, TENSOR_BYTES = 4, 16, 32 * MiB

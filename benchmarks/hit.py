@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing, contextmanager
 from ascend_store_mooncake import MooncakeDriver
 from ascend_store_mooncake.library import TUNING
 from benchmarks.measure import Row, medians, memcpy
-from tests import models
-from tests.e2e.vllm.engine import Engine, connector
-from tests.hosts import need_only_loopback
-from tests.nodes import Nodes, eventually
+from tests.support import models
+from tests.support.hosts import need_only_loopback
+from tests.support.nodes import Nodes, eventually
+from tests.support.vllm.engine import Engine, connector
 
 PROMPTS = [models.tokens(2049, seed) for seed in range(3)]
 KV_BYTES = 256 << 20

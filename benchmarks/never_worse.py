@@ -13,10 +13,10 @@ import numpy as np
 
 from benchmarks.hit import PEER, peers_store
 from benchmarks.measure import Row
-from tests import models
-from tests.e2e.vllm.engine import WORKER_IN_CORE, Engine, connector
-from tests.hosts import need_only_loopback
-from tests.nodes import Nodes, eventually
+from tests.support import models
+from tests.support.hosts import need_only_loopback
+from tests.support.nodes import Nodes, eventually
+from tests.support.vllm.engine import WORKER_IN_CORE, Engine, connector
 
 # Three of SmolLM2-135M's thirty layers, so a request's fixed costs weigh ten times what they would.
 SHAPE = {"num_hidden_layers": 3, "hidden_size": 576, "intermediate_size": 1536}

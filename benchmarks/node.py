@@ -8,21 +8,21 @@ from pathlib import Path
 from statistics import mean, median
 
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.node.tier import MemoryTier
-from ascend_store.pool import wire
-from ascend_store.pool.connection import Connection
+from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.pool_client.connection import Connection
+from ascend_store.protocol import wire
 from benchmarks.measure import Row, seconds
-from tests.nodes import Nodes
-from tests.ut import pages
+from tests.support.fakes import memory_tier
+from tests.support.nodes import Nodes
 
 
 def fill(nodes, num_pages):
     with closing(Connection(nodes.dir, timeout_s=60)) as connection:
         for _ in range(num_pages // 250):
-            request = pages.write([os.urandom(250 * KEY_BYTES)])
+            request = memory_tier.write([os.urandom(250 * KEY_BYTES)])
             connection.call(request)
-            connection.channel.send(wire.End(id=request.id, commit=True))
-        assert connection.call(wire.Status()).status["pages"] == num_pages
+            connection.channel.send(wire.EndLease(id=request.id, commit=True))
+        assert connection.call(wire.StatusRequest()).status["pages"] == num_pages
 
 
 def resident_bytes(nodes):
@@ -39,11 +39,11 @@ def use_of_a_full_pool():
         if not conversations or chance.random() < 0.3:
             conversations.append([])
         keys = chance.choice(conversations[-150:])
-        pages.find(tier, keys)
-        keys += pages.chain(turn, chance.randint(1, 30))
-        pages.store(tier, keys, size=page)
+        memory_tier.find(tier, keys)
+        keys += memory_tier.chain(turn, chance.randint(1, 30))
+        memory_tier.store(tier, keys, size=page)
         for size in (page * chance.randint(1, 7) // 8, 41 * page):
-            pages.store(tier, [os.urandom(KEY_BYTES)], keys[-1], size=size)
+            memory_tier.store(tier, [os.urandom(KEY_BYTES)], keys[-1], size=size)
         used.append(tier.used_bytes / tier.capacity_bytes)
     return mean(used[2000:])
 

@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 
 from ascend_store.core.allocator import GRAIN
+from ascend_store.features.capacity import trace_file
+from ascend_store.features.capacity.replay import ReplayRequest
+from ascend_store.features.capacity.simulation import Simulation
 from ascend_store.node.eviction import EVICTIONS
-from ascend_store.planning import trace
-from ascend_store.planning.replay import Request
-from ascend_store.planning.simulation import Simulation
 from benchmarks.measure import Row
-from tests.estimates import play_to, rates
-from tests.nodes import Nodes
+from tests.support.nodes import Nodes
+from tests.support.traces.estimates import play_to, rates
 
 # Runs the node with a clock around every call of `Demand`, whose status then tells the totals. One
 # reading of the clock falls inside each call, so that much is taken off.
@@ -46,9 +46,9 @@ main()
 
 
 def run(path, num_blocks, policy):
-    entries = trace.read(path)
+    entries = trace_file.read(path)
     name = f"{Path(path).name.partition('.')[0]}, {policy}"
-    requests = [Request(each.timestamp, each.input_length, each.hash_ids) for each in entries]
+    requests = [ReplayRequest(each.timestamp, each.input_length, each.hash_ids) for each in entries]
     with (
         tempfile.TemporaryDirectory() as folder,
         Nodes(Path(folder, "node"), [sys.executable, "-c", _TIMED]) as nodes,

@@ -4,8 +4,8 @@ import itertools
 
 from benchmarks.hit import KV_BYTES, PEER, PROMPTS, engines, first_token, forget, overhead
 from benchmarks.measure import Row, medians, memcpy
-from tests.e2e.vllm.engine import connector
-from tests.nodes import Nodes
+from tests.support.nodes import Nodes
+from tests.support.vllm.engine import connector
 
 
 def run(folder):

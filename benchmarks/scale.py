@@ -10,12 +10,12 @@ from functools import partial
 import numpy as np
 
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.pool import wire
-from ascend_store.pool.connection import Connection
+from ascend_store.pool_client.connection import Connection
+from ascend_store.protocol import wire
 from benchmarks.measure import Row, medians, seconds
 from benchmarks.node import fill, resident_bytes
-from tests.nodes import Nodes
-from tests.ut import pages
+from tests.support.fakes import memory_tier
+from tests.support.nodes import Nodes
 
 NUM_CLIENTS, NUM_PAGES = 16, 1_000_000
 PROMPT_PAGES, NEW_PAGES = 256, 8
@@ -29,9 +29,9 @@ def new_keys(count):
 
 def save(connection, keys, parent=b""):
     for at in range(0, len(keys), 256):
-        request = pages.write(keys[at : at + 256], keys[at - 1] if at else parent)
+        request = memory_tier.write(keys[at : at + 256], keys[at - 1] if at else parent)
         connection.call(request)
-        connection.channel.send(wire.End(id=request.id, commit=True))
+        connection.channel.send(wire.EndLease(id=request.id, commit=True))
 
 
 def converse(folder, barrier, results):
@@ -43,7 +43,7 @@ def converse(folder, barrier, results):
         for _ in range(NUM_TURNS):
             time.sleep(random.expovariate(TURNS_PER_S))
             end = new_keys(NEW_PAGES)
-            lookup_s = seconds(connection.call, pages.lookup(keys + end))
+            lookup_s = seconds(connection.call, memory_tier.lookup(keys + end))
             times.append((lookup_s, seconds(save, connection, end, keys[-1])))
     barrier.wait()  # a process that ends takes a core from the others
     results.put(times)
@@ -65,14 +65,14 @@ def under_many_clients(nodes):
 
 
 def all_look_up(connections, keys):
-    asked = [(connection, connection.ask(pages.lookup(keys))) for connection in connections]
+    asked = [(connection, connection.ask(memory_tier.lookup(keys))) for connection in connections]
     for connection, request_id in asked:
         while (found := connection.answer(request_id)) is None:
             connection.wait(1)
             connection.pump()
         connection.forget(request_id)
         assert found.prefix == b"\1" * len(keys)
-    connections[0].call(pages.lookup([]))  # the node's work after its last answer counts too
+    connections[0].call(memory_tier.lookup([]))  # the node's work after its last answer counts too
 
 
 def growth(folder):
@@ -87,7 +87,7 @@ def growth(folder):
     with ExitStack() as stack:
         for name, (num_pages, num_clients, prompt_pages) in cases.items():
             node = nodes[name] = stack.enter_context(Nodes(folder / name))
-            node.serve(memory=str((num_pages + prompt_pages) * pages.PAGE))
+            node.serve(memory=str((num_pages + prompt_pages) * memory_tier.PAGE))
             fill(node, num_pages)
             connections = [
                 stack.enter_context(closing(Connection(node.dir, timeout_s=60)))
@@ -105,7 +105,7 @@ def growth(folder):
 
 def run(folder):
     with Nodes(folder / "full") as nodes:
-        nodes.serve(memory=str(NUM_PAGES * pages.PAGE))
+        nodes.serve(memory=str(NUM_PAGES * memory_tier.PAGE))
         fill(nodes, NUM_PAGES)
         yield from under_many_clients(nodes)
     yield from growth(folder)

@@ -11,10 +11,10 @@ from vllm.v1.request import Request
 
 from benchmarks.measure import Row, seconds
 from benchmarks.node import fill
-from tests import models
-from tests.e2e.vllm.engine import connector
-from tests.e2e.vllm.stand_in import StandIn, StandInWorker, full
-from tests.nodes import Nodes
+from tests.support import models
+from tests.support.nodes import Nodes
+from tests.support.vllm.engine import connector
+from tests.support.vllm.stand_in import StandIn, StandInWorker, full
 
 NUM_TOKENS, ROUNDS = 128 * 1024, 21
 HOOKS = ["on_new_request", "get_num_new_matched_tokens", "update_state_after_alloc"]

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from benchmarks.measure import Row, medians, memcpy, seconds
-from tests.e2e.sglang.server import import_on_cpu
-from tests.hosts import need_only_loopback
-from tests.nodes import Nodes, eventually
+from tests.support.hosts import need_only_loopback
+from tests.support.nodes import Nodes, eventually
+from tests.support.sglang.server import import_on_cpu
 
 PAGE_TOKENS = 64
 SHAPE = {"layer_num": 32, "head_num": 8, "head_dim": 128}  # Llama-3.1-8B's cache
@@ -32,7 +32,7 @@ class Backend:
     def __init__(self, name, extra, pool, num_pages, make_room):
         from sglang.srt.managers.cache_controller import HiCacheController as Controller
 
-        from tests.e2e.sglang import host_pools
+        from tests.support.sglang import host_pools
 
         self.helpers, self.pool, self.num_pages = host_pools, pool, num_pages
         self.storage = host_pools.attach(name, host_pools.config(extra), pool)
@@ -68,7 +68,7 @@ class Backend:
 
 
 def _ours(stack, folder, size_bytes):
-    from tests.e2e.sglang.host_pools import LOADER
+    from tests.support.sglang.host_pools import LOADER
 
     nodes = stack.enter_context(Nodes(folder / "pool"))
     nodes.serve(memory=f"{ROOM * size_bytes >> 20}MiB")
@@ -103,7 +103,7 @@ def _mooncake(stack, folder, size_bytes):
 def run(folder, num_pages=32, rounds=21):
     need_only_loopback()
     import_on_cpu()
-    from tests.e2e.sglang import host_pools
+    from tests.support.sglang import host_pools
 
     torch.set_num_threads(1)
     size_bytes = num_pages * PAGE_BYTES

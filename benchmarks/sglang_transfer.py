@@ -4,12 +4,12 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from benchmarks.measure import Row, medians, memcpy, seconds
-from tests import models
-from tests.e2e.sglang.pair import Pair, options
-from tests.e2e.sglang.server import Server, import_on_cpu
-from tests.hosts import need_only_loopback
-from tests.nodes import Nodes
-from tests.serving import spare_port
+from tests.support import models
+from tests.support.hosts import need_only_loopback
+from tests.support.nodes import Nodes
+from tests.support.serving import spare_port
+from tests.support.sglang.pair import Pair, options
+from tests.support.sglang.server import Server, import_on_cpu
 
 # Llama-2-7B's cache in float32. On the CPU, attention over a longer prompt would hide the copies.
 SHAPE = models.WIDE | {"num_attention_heads": 32, "num_key_value_heads": 32}

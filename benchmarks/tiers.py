@@ -15,16 +15,16 @@ from ascend_store.backend.driver import find_driver, open_driver
 from ascend_store.core import shard_format
 from ascend_store.core.allocator import rounded
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import KEY_BYTES, Pages, Shape
-from ascend_store.node.lower import shards
-from ascend_store.node.lower.link import CALL_BYTES
-from ascend_store.node.lower.messages import LANES, Call, Op
-from ascend_store.pool import wire
-from ascend_store.pool.connection import Connection
+from ascend_store.core.pages import KEY_BYTES, PageRun, PageShape
+from ascend_store.node.tiers import child_calls
+from ascend_store.node.tiers.child_messages import LANES, TierCall, TierOp
+from ascend_store.node.tiers.tier_client import CALL_BYTES
+from ascend_store.pool_client.connection import Connection
+from ascend_store.protocol import wire
 from benchmarks.measure import Row, medians, seconds
 from benchmarks.own_clients import CLIENTS
-from tests.clients import LAYOUT, Client
-from tests.nodes import Nodes, eventually
+from tests.support.clients import LAYOUT, Client
+from tests.support.nodes import Nodes, eventually
 
 MiB = 1 << 20
 COUNT, ROUNDS = 256, 25
@@ -37,7 +37,7 @@ def new_keys():
 
 def lease_all(lend, client, keys):
     """As a worker does, without its copy."""
-    pages = Pages(b"".join(keys), b"", client.shape)
+    pages = PageRun(b"".join(keys), b"", client.shape)
     while pages.keys:
         with lend(pages, [0]) as lease:
             lease.commit()
@@ -84,13 +84,15 @@ def client_timers(url, own, shape):
     def move(op):
         def call(at):
             offsets = list(range(at * step, (at + count) * step, step))
-            order = Call(op=op, keys=b"".join(keys[at : at + count]), shape=shape, offsets=offsets)
-            assert set(shards.run(backend, memory.ctypes.data, order).results) == {Result.OK}
+            order = TierCall(
+                op=op, keys=b"".join(keys[at : at + count]), shape=shape, offsets=offsets
+            )
+            assert set(child_calls.run(backend, memory.ctypes.data, order).results) == {Result.OK}
 
         count = CALL_BYTES[op] // MiB
         list(lanes[op].map(call, range(0, COUNT, count)))
 
-    return put_then_get(own, keys, partial(move, Op.PUT), partial(move, Op.GET))
+    return put_then_get(own, keys, partial(move, TierOp.PUT), partial(move, TierOp.GET))
 
 
 def node_timers(first, second, own, stack):
@@ -100,7 +102,7 @@ def node_timers(first, second, own, stack):
 
     def put():
         lease_all(writer.memory.write, writer, keys)
-        while (status := watcher.call(wire.Status()).status)["leased_bytes"] or (
+        while (status := watcher.call(wire.StatusRequest()).status)["leased_bytes"] or (
             status["backend"]["backlog_bytes"]
         ):
             time.sleep(0.004)
@@ -134,7 +136,9 @@ def backend(name, folder):
         calls = (lambda call=call: call([key.hex() for key in keys]) for call in (own.put, own.get))
         paths = {
             "own": put_then_get(own, keys, *calls, name=bytes.hex),
-            "client": client_timers(url, own, Shape((shard_format.HEADER_BYTES + MiB,), LAYOUT)),
+            "client": client_timers(
+                url, own, PageShape((shard_format.HEADER_BYTES + MiB,), LAYOUT)
+            ),
             "node": node_timers(first, second, own, stack),
         }
         timers = {f"{path} {op}": paths[path][op] for path in paths for op in ("put", "get")}

@@ -7,7 +7,7 @@
 # release asks for, except torch.
 #
 # Does nothing when DIR already holds what this script would install. No file of SGLang is changed:
-# tests/e2e/sglang/on_cpu stands in for what needs a GPU. SGLang compiles its page hasher on first
+# tests/support/sglang/on_cpu stands in for what needs a GPU. SGLang compiles its page hasher on first
 # use, with g++ and OpenSSL's headers.
 set -euo pipefail
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install a release of vllm-ascend and its vLLM, both unchanged, in a virtual environment of their
-# own: DIR/venv. tests/e2e/ascend/npu_on_cpu stands in for torch-npu and CANN.
+# own: DIR/venv. tests/support/npu_on_cpu stands in for torch-npu and CANN.
 #
 # usage: install-vllm-ascend-cpu.sh 0.23.0|0.35.0rc1 DIR
 #        install-vllm-ascend-cpu.sh VERSION DIR VLLM_VERSION
@@ -15,7 +15,7 @@ case $version in
   0.35.0rc1) vllm=0.35.0 pins=(transformers==5.19.0) ;;
   *) vllm=${3:?$usage} pins=() ;;
 esac
-stand_in=$(realpath "$(dirname "$0")/../tests/e2e/ascend/npu_on_cpu")
+stand_in=$(realpath "$(dirname "$0")/../tests/support/npu_on_cpu")
 root=$(realpath -m "${2:?$usage}")
 python=$root/venv/bin/python
 pip() { "$python" -m pip install -q --no-compile "$@"; }

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from ascend_store import logs
-from ascend_store.node.features import Feature
-from tests import home
-from tests.nodes import Nodes
+from ascend_store.node.feature_guard import FeatureGuard
+from ascend_store.utils import logs
+from tests.support import home
+from tests.support.nodes import Nodes
 
 
 def pytest_addoption(parser):
@@ -49,7 +49,7 @@ def _nothing_is_hidden(request):
     logs.rate_limit.reset()
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("breaks_features"):
-            patch.setattr(Feature, "fail", reraise)
+            patch.setattr(FeatureGuard, "fail", reraise)
         yield
 
 

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from ascend_store.admin.line import Line
+from ascend_store.admin.messages import HandlerCall, HandlerReply, RpcError
+from ascend_store.admin.node_client import NodeClient
 from ascend_store.compat import timeout
-from ascend_store.node.desk.messages import Answer, Call, RefusalError
-from ascend_store.node.desk.recorder import RECORD_TIMEOUT_S
+from ascend_store.rules.recorder import RECORD_TIMEOUT_S
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
 
@@ -15,8 +15,8 @@ SPREAD_TIMEOUT_S = 5.0
 _FORGET_INTERVAL_S = 10.0
 
 
-class Answers(NamedTuple):
-    by_node: dict[str, Answer]
+class NodeReplies(NamedTuple):
+    by_node: dict[str, HandlerReply]
     """A node that refused has its `code` and `error` here."""
     unreached: list[pb.Unreached]
 
@@ -28,47 +28,47 @@ class Nodes(Protocol):
     def names(self) -> list[str]:
         """Of all that are known, in order."""
 
-    async def ask(self, call: Call, nodes: Sequence[str], timeout_s: float) -> Answers:
-        """With no `nodes`, ask all. Raises `RefusalError` for a name that is not known."""
+    async def ask(self, call: HandlerCall, nodes: Sequence[str], timeout_s: float) -> NodeReplies:
+        """With no `nodes`, ask all. Raises `RpcError` for a name that is not known."""
 
     async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
-        """Make these the rules of every node, for good. Raises `RefusalError` if this node cannot
+        """Make these the rules of every node, for good. Raises `RpcError` if this node cannot
         record them.
         """
 
     async def close(self) -> None: ...
 
 
-class Alone:
+class SingleNode:
     """This process's own node."""
 
-    def __init__(self, name: str, line: Line) -> None:
+    def __init__(self, name: str, line: NodeClient) -> None:
         self.name, self._line = name, line
         self._forgetter = asyncio.create_task(self._forget_lapsed_rules())
 
     def names(self) -> list[str]:
         return [self.name]
 
-    async def ask(self, call: Call, nodes: Sequence[str], timeout_s: float) -> Answers:
+    async def ask(self, call: HandlerCall, nodes: Sequence[str], timeout_s: float) -> NodeReplies:
         check_names(nodes, self.names())
         try:
             async with timeout(timeout_s):
-                return Answers({self.name: await self._line.call(call)}, [])
-        except RefusalError as error:
-            return Answers({self.name: Answer(code=error.code, error=str(error))}, [])
+                return NodeReplies({self.name: await self._line.call(call)}, [])
+        except RpcError as error:
+            return NodeReplies({self.name: HandlerReply(code=error.code, error=str(error))}, [])
         except TimeoutError:
-            return Answers({}, [silent(self.name, timeout_s)])
+            return NodeReplies({}, [silent(self.name, timeout_s)])
 
     async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
         self._line.rules.merge(rules)
         # Once the node has answered any call, it follows the rules that were sent before that.
-        answers = await self.ask(Call(method="GetStatus"), (), SPREAD_TIMEOUT_S)
+        answers = await self.ask(HandlerCall(method="GetStatus"), (), SPREAD_TIMEOUT_S)
         if answers.by_node:
             timeout_s = RECORD_TIMEOUT_S + SPREAD_TIMEOUT_S
-            answers = await self.ask(Call(method="RecordRules"), (), timeout_s)
+            answers = await self.ask(HandlerCall(method="RecordRules"), (), timeout_s)
         for answer in answers.by_node.values():
             if answer.code:
-                raise RefusalError(answer.code, answer.error)
+                raise RpcError(answer.code, answer.error)
         return pb.Outcome(rules=rules, nodes=answers.by_node, unreached=answers.unreached)
 
     async def close(self) -> None:
@@ -83,17 +83,17 @@ class Alone:
 def check_names(names: Sequence[str], known: Sequence[str]) -> None:
     for name in set(names).difference(known):
         some = ", ".join(known[:10]) + ", ..." * (len(known) > 10)
-        raise RefusalError("NOT_FOUND", f"there is no node {name[:300]!r}, only {some}")
+        raise RpcError("NOT_FOUND", f"there is no node {name[:300]!r}, only {some}")
 
 
 def silent(node: str, timeout_s: float) -> pb.Unreached:
     return pb.Unreached(node=node, error=f"it did not answer within {timeout_s:.3g} s")
 
 
-async def join(name: str, settings: Settings, line: Line) -> Nodes:
-    alone = Alone(name, line)
+async def join(name: str, settings: Settings, line: NodeClient) -> Nodes:
+    alone = SingleNode(name, line)
     if not settings.fleet:
         return alone
-    from ascend_store.admin.fleet import Fleet  # it needs the package redis
+    from ascend_store.features.fleet.fleet import Fleet  # it needs the package redis
 
     return Fleet(alone, settings, line)

@@ -2,8 +2,8 @@
 
 from ascend_store.backend.driver import Driver
 from ascend_store.backend.servers import Server, Servers, free_port
-from ascend_store.backend.threads import Threads
 from ascend_store.core.backend import Backend, Item, Result, is_record
+from ascend_store.utils.threads import Threads
 
 __all__ = [
     "Backend",

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from ascend_store.admin.prompts import MAX_TOKENS
+from ascend_store.admin.rpcs.prompts import MAX_TOKENS
 from ascend_store.cli.options import Json
 from ascend_store.core.errors import SettingsError
-from ascend_store.pool.wire import MAX_KEYS
+from ascend_store.protocol.wire import MAX_KEYS
 
 _MAX_BYTES = 64 << 20
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ascend_store.cli import backend, look, plan, steer
+from ascend_store.cli.commands import backend, inspect, manage, plan
 from ascend_store.cli.options import AsJson, Config, Exit, Folder, command, option
 from ascend_store.compat import StrEnum
 from ascend_store.core.errors import SettingsError, StoreError
@@ -31,7 +31,7 @@ _EXITS = {
 }
 
 
-class Engine(StrEnum):
+class DemoEngine(StrEnum):
     VLLM = "vllm"
     TRANSFORMERS = "transformers"
 
@@ -54,7 +54,7 @@ def _options(
 
 
 @dataclass(frozen=True)
-class Flags:
+class ServeFlags:
     """Each is the setting of the same name."""
 
     memory: Annotated[
@@ -103,15 +103,17 @@ class Flags:
 
 @command(app)
 def serve(
-    flags: Flags,
+    flags: ServeFlags,
     as_json: Annotated[bool, typer.Option("--json", help="As --log-format json.")] = False,
 ) -> None:
     """Run this host's node until it is stopped."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
-    from ascend_store.node import service
+    from ascend_store.service import node_process
 
     given = vars(flags) | {"insecure": flags.insecure or None}
-    service.run(load_settings(given | ({"log_format": "json"} if as_json else {})), embedded=False)
+    node_process.run(
+        load_settings(given | ({"log_format": "json"} if as_json else {})), embedded=False
+    )
 
 
 @app.command()
@@ -120,12 +122,12 @@ def stop(as_json: AsJson = False, folder: Folder = None, config: Config = None) 
 
     Running engines may start an embedded one.
     """
-    from ascend_store.pool import control
+    from ascend_store.pool_client import node_control
 
     try:
-        pid = control.stop(load_settings({"dir": folder, "config": config}).dir)
+        pid = node_control.stop(load_settings({"dir": folder, "config": config}).dir)
         print(json.dumps({"stopped": True, "pid": pid}) if as_json else f"stopped node {pid}")
-    except control.NoNodeError as error:
+    except node_control.NoNodeError as error:
         print(json.dumps({"stopped": False}) if as_json else error)
 
 
@@ -135,17 +137,17 @@ def demo(
         str, typer.Option(help="A chat model's folder, or its name on Hugging Face.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     engine: Annotated[
-        Engine | None, typer.Option(help="By default vLLM if it is installed.")
+        DemoEngine | None, typer.Option(help="By default vLLM if it is installed.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Have one process read a text, and another reuse it."""
-    from ascend_store.cli.demo import run
+    from ascend_store.cli.commands.demo import run
 
     run(model, engine, as_json)
 
 
-app.registered_commands += look.app.registered_commands + steer.app.registered_commands
+app.registered_commands += inspect.app.registered_commands + manage.app.registered_commands
 app.registered_commands += plan.app.registered_commands
 app.add_typer(backend.app, name="backend")
 
@@ -157,7 +159,7 @@ def main() -> None:
     try:
         app(prog_name="ascend-store")
     except StoreError as error:
-        from ascend_store.cli.output import warn
+        from ascend_store.cli.render.output import warn
 
         warn(error)
         otherwise = Exit.USAGE if isinstance(error, SettingsError) else Exit.FAILED

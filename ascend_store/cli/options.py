@@ -40,7 +40,7 @@ Limit = Annotated[int, typer.Option(min=0, metavar="N", help="The most to list. 
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetOptions:
     """Which node is asked, and in which form its answer is printed."""
 
     as_json: AsJson = False
@@ -70,14 +70,14 @@ class Target:
             raise SettingsError("give --dir, or --address or ASCEND_STORE_ADDRESS, not both")
 
 
-class TextIs(StrEnum):
+class TextFormat(StrEnum):
     SYSTEM = "system"
     USER = "user"
     COMPLETION = "completion"
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptOptions:
     """A prompt, in any of its forms."""
 
     request: Annotated[str | None, option("ID", "A recent request.")] = None
@@ -88,7 +88,7 @@ class Prompt:
     tokens: Annotated[str | None, option("IDS", "Token ids.")] = None
     hashes: Annotated[str | None, option("HEX", "The engine's block hashes, in order.")] = None
     text_is: Annotated[
-        TextIs | None,
+        TextFormat | None,
         typer.Option("--as", help="What the text is. By default what the pool has most of."),
     ] = None
     model: Annotated[str, option("NAME", "The model's served name.")] = ""

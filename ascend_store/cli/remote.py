@@ -9,7 +9,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from ascend_store.cli.options import Json, Target
+from ascend_store.cli.options import Json, TargetOptions
 from ascend_store.client import AdminError, Client
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import load_settings
@@ -19,7 +19,7 @@ _PAGE_SIZE = 1000
 
 
 class Remote:
-    def __init__(self, target: Target, timeout_s: float = 60) -> None:
+    def __init__(self, target: TargetOptions, timeout_s: float = 60) -> None:
         if not target.address:
             folder = load_settings({"dir": target.folder, "config": target.config}).dir
             self._client = Client(dir=folder, timeout_s=timeout_s)

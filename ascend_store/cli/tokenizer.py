@@ -8,7 +8,7 @@ import urllib.parse
 import urllib.request
 from typing import Any
 
-from ascend_store.admin.prompts import MAX_TOKENS
+from ascend_store.admin.rpcs.prompts import MAX_TOKENS
 from ascend_store.cli.options import Json
 from ascend_store.core.errors import SettingsError, StoreError
 

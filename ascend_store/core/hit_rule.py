@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ascend_store.core.pages import Terms, Tier
+from ascend_store.core.pages import LayoutCompatKey, Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.specs import CacheSpec, Kind
 
 
-class Presence(NamedTuple):
+class LookupResult(NamedTuple):
     """What the pool holds of one chain. Byte i is for a page that ends at (i + 1) * alignment:
     the nearest `Tier` that has it, or 0.
     """
@@ -27,18 +27,18 @@ class Presence(NamedTuple):
     written_as: bytes = b""
     """For `prefix` and then `checkpoints`: 0 for the engine's own layout, or 1 + its place in
     `layouts`. Empty if those are."""
-    strangers: Sequence[Terms] = ()
+    strangers: Sequence[LayoutCompatKey] = ()
     """Of engines that use the pool with the same model, and whose pages this one cannot read."""
     epoch: int = 0
     """The namespace's. If the question had another, nothing is present: ask again with this."""
     mode: Mode = Mode.ON
 
-    def within(self, farthest: Tier) -> "Presence":
+    def within(self, farthest: Tier) -> "LookupResult":
         """With a 1 for each page in that tier or a nearer one."""
         if not self.speeds:
             return self
         table = (b"\0" + b"\1" * farthest).ljust(256, b"\0")
-        return Presence(self.prefix.translate(table), self.checkpoints.translate(table))
+        return LookupResult(self.prefix.translate(table), self.checkpoints.translate(table))
 
 
 class Hit(NamedTuple):
@@ -48,7 +48,7 @@ class Hit(NamedTuple):
     """Where the unbroken run of prefix pages ends. It may lie beyond the hit, and the prompt."""
 
 
-def find_hit(spec: CacheSpec, presence: Presence, num_tokens: int, num_local: int) -> Hit:
+def find_hit(spec: CacheSpec, presence: LookupResult, num_tokens: int, num_local: int) -> Hit:
     """The last aligned position at which every group has what it needs to resume.
 
     This is not the least of the groups' own hits: a checkpoint serves its own position and no

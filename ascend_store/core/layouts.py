@@ -11,7 +11,7 @@ DIRECT = "direct"
 """In place of a node, for a rank that reaches the backend itself."""
 
 
-class Layer(NamedTuple):
+class LayerPart(NamedTuple):
     """One rank's part of a layer: the `part`-th of `num_parts` equal ranges of its heads."""
 
     form: str
@@ -25,14 +25,14 @@ class Layer(NamedTuple):
 class RankLayout:
     """One rank's cache, as the rank reads it from its tensors."""
 
-    layers: tuple[dict[str, Layer], ...]
+    layers: tuple[dict[str, LayerPart], ...]
     """Per group, by name, in the order of their bytes."""
     stage: int = 0
     node: str = ""
     """The same for ranks that use the same node."""
 
 
-class Section(NamedTuple):
+class ShardSection(NamedTuple):
     """One group's blocks in a shard."""
 
     group: int
@@ -45,20 +45,20 @@ class Section(NamedTuple):
         return sum(size for _, size in self.layers)
 
 
-class Band(NamedTuple):
+class LayerRange(NamedTuple):
     """Layers that the same ranks hold in the same way. It has a shard for each part."""
 
     num_parts: int
-    sections: tuple[Section, ...]
+    sections: tuple[ShardSection, ...]
 
 
 class Layout(NamedTuple):
     """The shards of an engine's pages, band by band. Stored, so see docs/format.md."""
 
-    prefix: tuple[Band, ...]
-    checkpoint: tuple[Band, ...]
+    prefix: tuple[LayerRange, ...]
+    checkpoint: tuple[LayerRange, ...]
 
-    def bands(self, is_checkpoint: bool) -> tuple[Band, ...]:
+    def bands(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:
         return self.checkpoint if is_checkpoint else self.prefix
 
     def encode(self) -> bytes:
@@ -74,7 +74,7 @@ def layer_id(name: str) -> bytes:
     return hashlib.sha256(name.encode()).digest()[:8]
 
 
-def parts_to_read(layer: Layer, num_parts: int) -> range:
+def parts_to_read(layer: LayerPart, num_parts: int) -> range:
     """Those of a writer's parts that have this rank's heads."""
     stop = -(-(layer.part + 1) * num_parts // layer.num_parts)
     return range(layer.part * num_parts // layer.num_parts, stop)

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
 
-from ascend_store.core.hashing import Hashing
-from ascend_store.core.pages import DEFAULT_TENANT, Listing
-from ascend_store.core.profile import Profile
+from ascend_store.core.block_hashing import BlockHashScheme
+from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.pages import DEFAULT_TENANT, LayoutEntry
 from ascend_store.core.specs import CacheSpec
 
 PAGE_FORMAT = 1
@@ -71,7 +71,13 @@ class Namespace:
             yield name[:200], text if len(text) <= 500 else f"digest {digest(value)}"
 
     def profile(
-        self, spec: CacheSpec, listing: Listing, hashing: Hashing | None, models: Iterable[str]
-    ) -> Profile:
+        self,
+        spec: CacheSpec,
+        listing: LayoutEntry,
+        hashing: BlockHashScheme | None,
+        models: Iterable[str],
+    ) -> NamespaceInfo:
         names, fields = tuple(name[-1024:] for name in models if name), tuple(self.summary())
-        return Profile(self.id, self.tenant, self.directory, spec, listing, hashing, names, fields)
+        return NamespaceInfo(
+            self.id, self.tenant, self.directory, spec, listing, hashing, names, fields
+        )

@@ -30,7 +30,7 @@ class Tier(IntEnum):
         return self.name.lower()
 
 
-class Terms(NamedTuple):
+class LayoutCompatKey(NamedTuple):
     """What two layouts must agree on, for each to read the other's pages."""
 
     block_sizes: str = ""
@@ -38,16 +38,16 @@ class Terms(NamedTuple):
     forms: str = ""
 
 
-class Listing(NamedTuple):
+class LayoutEntry(NamedTuple):
     """An engine's layout, and what a node must know of it without reading it."""
 
     layout: bytes = b""
     num_shards: tuple[int, int] = (1, 1)
     """Of a prefix page, and of a checkpoint."""
-    terms: Terms = Terms()
+    terms: LayoutCompatKey = LayoutCompatKey()
 
 
-class Shape(NamedTuple):
+class PageShape(NamedTuple):
     """One node's part of a page: the shards that its ranks copy, end to end."""
 
     sizes: tuple[int, ...]
@@ -72,7 +72,7 @@ class Shape(NamedTuple):
         return [self.offset(shard) + HEADER_BYTES for shard in shards]
 
 
-class Origin(NamedTuple):
+class PageOwner(NamedTuple):
     """Whose a page is. It follows from the page's key, and cannot be read back from it."""
 
     namespace: str = ""
@@ -90,23 +90,23 @@ class Origin(NamedTuple):
         return self.namespace == IN_TRANSIT
 
 
-class Pages(NamedTuple):
+class PageRun(NamedTuple):
     """Pages of one shape that follow each other in a chain."""
 
     keys: bytes
     parent: bytes
     """The key of the page before the first. Empty at the chain's head."""
-    shape: Shape
+    shape: PageShape
     tiers: bytes = b""
     """Where the lookup found each. Empty if that was the memory, or is not known."""
-    origin: Origin = Origin()
+    origin: PageOwner = PageOwner()
 
     @property
     def num_pages(self) -> int:
         return len(self.keys) // KEY_BYTES
 
-    def cut(self, start: int, stop: int) -> "Pages":
+    def cut(self, start: int, stop: int) -> "PageRun":
         at = start * KEY_BYTES
         parent = self.keys[at - KEY_BYTES : at] if start else self.parent
         keys = self.keys[at : stop * KEY_BYTES]
-        return Pages(keys, parent, self.shape, self.tiers[start:stop], self.origin)
+        return PageRun(keys, parent, self.shape, self.tiers[start:stop], self.origin)

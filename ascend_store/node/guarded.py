@@ -1,22 +1,22 @@
-"""The optional tables that the data path writes in passing, each behind its `Feature`."""
+"""The optional tables that the data path writes in passing, each behind its `FeatureGuard`."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ascend_store.core.pages import Origin, Tier
+from ascend_store.core.pages import PageOwner, Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.node.events import Events
-from ascend_store.node.fates import Fates
-from ascend_store.node.features import Feature
-from ascend_store.node.index import Keys
+from ascend_store.features.kv_events.event_log import PageEventLog
+from ascend_store.features.miss_analysis.eviction_reasons import EvictionReasonTable
+from ascend_store.node.feature_guard import FeatureGuard
+from ascend_store.node.memory.index import Keys
 
 
-class GuardedFates(Fates):
+class GuardedFates(EvictionReasonTable):
     """After a failure, this table knows of no lost page."""
 
-    def __init__(self, feature: Feature) -> None:
+    def __init__(self, feature: FeatureGuard) -> None:
         super().__init__()
         self._feature = feature
 
@@ -28,10 +28,10 @@ class GuardedFates(Fates):
         return known or (np.zeros(len(keys), np.uint8), np.zeros(len(keys), np.uint32))
 
 
-class GuardedEvents(Events):
+class GuardedEvents(PageEventLog):
     """After a failure, events are dropped and the listeners in `on_removed` are not called."""
 
-    def __init__(self, feature: Feature, clock: Callable[[], float]) -> None:
+    def __init__(self, feature: FeatureGuard, clock: Callable[[], float]) -> None:
         super().__init__(clock)
         self._feature = feature
 
@@ -39,7 +39,7 @@ class GuardedEvents(Events):
         self,
         tier: Tier,
         keys: bytes,
-        origin: Origin | None,
+        origin: PageOwner | None,
         parents: bytes = b"",
         size_bytes: int = 0,
         stored_at: ArrayLike = 0,
@@ -47,6 +47,6 @@ class GuardedEvents(Events):
         self._feature.call(super().stored, tier, keys, origin, parents, size_bytes, stored_at)
 
     def removed(
-        self, tier: Tier, keys: bytes, reason: Reason, origin: Origin | None = None
+        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
     ) -> None:
         self._feature.call(super().removed, tier, keys, reason, origin)

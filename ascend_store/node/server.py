@@ -14,33 +14,33 @@ from typing import Any
 
 import msgspec
 
+from ascend_store.admin.handlers.context import HandlerContext
+from ascend_store.admin.handlers.pins import PinManager
+from ascend_store.admin.handlers.table import all_handlers
+from ascend_store.admin.supervisor import AdminProcessSupervisor
 from ascend_store.core.errors import StoreError
-from ascend_store.core.hints import REFUSED, Notice, Refusal
 from ascend_store.core.reasons import Reason
-from ascend_store.core.rules import Rules
+from ascend_store.features.capacity.workload_sampler import WorkloadSampler
+from ascend_store.features.hints.node_hints import NodeHints
+from ascend_store.features.kv_events.eviction_notifier import EvictionNotifier
+from ascend_store.features.miss_analysis.request_log import RequestLog
+from ascend_store.ipc.channel import Channel
+from ascend_store.ipc.event_loop import EventLoop
 from ascend_store.node import usage
-from ascend_store.node.demand import Demand
-from ascend_store.node.desk import rule_file
-from ascend_store.node.desk.calls import all_handlers
-from ascend_store.node.desk.context import Context
-from ascend_store.node.desk.keeper import Keeper
-from ascend_store.node.desk.pins import Pins
-from ascend_store.node.engines import Engine, Engines
+from ascend_store.node.engine_sessions import EngineSession, EngineSessions
 from ascend_store.node.eviction import EVICTIONS
 from ascend_store.node.eviction.fallback import with_lru_fallback
-from ascend_store.node.features import Feature, Features
-from ascend_store.node.hints import Hints
-from ascend_store.node.journal import Journal
-from ascend_store.node.loop import Loop
-from ascend_store.node.lower.family import Lower, Plan
-from ascend_store.node.memory import Memory
-from ascend_store.node.profiles import Profiles
-from ascend_store.node.removals import Removals
-from ascend_store.node.tier import MemoryTier, Tenure
-from ascend_store.node.tiers import Tiers
-from ascend_store.pool import wire
-from ascend_store.pool.channel import Channel
-from ascend_store.pool.control import peer_pid
+from ascend_store.node.feature_guard import FeatureGuard, FeatureGuards
+from ascend_store.node.lease_scheduler import LeaseScheduler
+from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
+from ascend_store.node.memory.region import MemoryRegion
+from ascend_store.node.namespace_registry import NamespaceRegistry
+from ascend_store.node.tiers.processes import NodeConfig, TierProcesses
+from ascend_store.pool_client.node_control import peer_pid
+from ascend_store.protocol import wire
+from ascend_store.protocol.hints import REFUSED, HintMessage, HintRefusal
+from ascend_store.rules import rule_file
+from ascend_store.rules.store import RuleStore
 
 logger = logging.getLogger(__name__)
 
@@ -57,52 +57,54 @@ _GIVE_WAY_S = 0.005
 @dataclass(eq=False)
 class _Client:
     channel: Channel[wire.Request]
-    engine: Engine = field(init=False)
+    engine: EngineSession = field(init=False)
     hello: wire.Hello | None = None
     refused: bool = False
     has_lost_track: bool = False
-    tenure: Tenure = field(default_factory=Tenure)
+    tenure: ClientLeases = field(default_factory=ClientLeases)
     held_back: dict[int, tuple[int, wire.Reply]] = field(default_factory=dict)
     """By lease, grants that wait until so many bytes of the memory have been touched."""
 
 
-class Server:
+class NodeServer:
     def __init__(
-        self, listener: socket.socket, capacity_bytes: int, embedded: bool, plan: Plan
+        self, listener: socket.socket, capacity_bytes: int, embedded: bool, plan: NodeConfig
     ) -> None:
         self._listener, self._embedded = listener, embedded
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._accept_again_at: float | None = None
         """When to watch the listener again, after the node has failed to accept a client."""
-        self._loop = Loop()
+        self._loop = EventLoop()
         self._loop.on_readable(listener.fileno(), self._accept)
         self._loop.on_readable(self._wake, self._lend_touched_memory)
-        self._memory = Memory(capacity_bytes, self.wake)
-        self._settings, self._rules = plan.settings, Rules()
+        self._memory = MemoryRegion(capacity_bytes, self.wake)
+        self._settings, self._rules = plan.settings, RuleStore()
         self._rules.is_current = not plan.settings.fleet
-        self._features = features = Features()
+        self._features = features = FeatureGuards()
         eviction = with_lru_fallback(EVICTIONS[plan.settings.eviction], features.learned_eviction)
         self._tier = MemoryTier(capacity_bytes, eviction, self._rules, features)
-        self._lower = Lower(plan, self._loop, self._memory)
+        self._lower = TierProcesses(plan, self._loop, self._memory)
         refresh_s = plan.settings.refresh_interval
-        self._tiers = Tiers(self._tier, self._lower.links, refresh_s, time.monotonic, plan.identity)
+        self._tiers = LeaseScheduler(
+            self._tier, self._lower.links, refresh_s, time.monotonic, plan.identity
+        )
         self._clients: set[_Client] = set()
-        self._writes: dict[_Client, tuple[wire.Write, float]] = {}
+        self._writes: dict[_Client, tuple[wire.WriteLeaseRequest, float]] = {}
         """The saves that are giving way, and until when. The oldest is first."""
         self._started = self._last_engine = time.monotonic()
-        self._journal = Journal(self._tiers, self._rules)
-        self._engines = Engines(self._tiers, self._rules, self._journal)
-        self._demand = Demand(self._tier)
-        self._removals = Removals(self._tier, self._lower.links, self._engines.followers)
-        self._profiles = Profiles(self._rules, self._engines.descriptions)
-        self._hints = Hints(self._tier, plan.settings.max_keep, time.monotonic)
+        self._journal = RequestLog(self._tiers, self._rules)
+        self._engines = EngineSessions(self._tiers, self._rules, self._journal)
+        self._demand = WorkloadSampler(self._tier)
+        self._removals = EvictionNotifier(self._tier, self._lower.links, self._engines.followers)
+        self._profiles = NamespaceRegistry(self._rules, self._engines.descriptions)
+        self._hints = NodeHints(self._tier, plan.settings.max_keep, time.monotonic)
         node = self._context()
-        self._pins = Pins(node)
+        self._pins = PinManager(node)
         self._engines.listeners += [
             features.pins.listener(self._pins.looked_up),
             features.hints.listener(self._hints.forks.looked_up),
         ]
-        self._background: list[tuple[Feature, Pins | Hints | Removals]] = [
+        self._background: list[tuple[FeatureGuard, PinManager | NodeHints | EvictionNotifier]] = [
             (features.pins, self._pins),
             (features.hints, self._hints),
             (features.events, self._removals),
@@ -111,7 +113,9 @@ class Server:
         features.events.on_failure.append(self._removals.withdraw_all)
         self._rules.merge(rule_file.load(plan.settings))  # once all that follow rules listen
         handlers = all_handlers(node, self._pins, self._demand)
-        self._admin = Keeper(plan.settings, self._loop, self._rules, handlers, not embedded)
+        self._admin = AdminProcessSupervisor(
+            plan.settings, self._loop, self._rules, handlers, not embedded
+        )
 
     @property
     def idle_s(self) -> float:
@@ -122,7 +126,7 @@ class Server:
         return time.monotonic() - self._last_engine
 
     @property
-    def admin(self) -> Keeper:
+    def admin(self) -> AdminProcessSupervisor:
         return self._admin
 
     def replace_listener(self, listener: socket.socket) -> None:
@@ -173,8 +177,8 @@ class Server:
         self._admin.close()
         self._lower.close()
 
-    def _context(self) -> Context:
-        return Context(
+    def _context(self) -> HandlerContext:
+        return HandlerContext(
             self._settings.node_name,
             self._settings,
             self._tiers,
@@ -194,7 +198,7 @@ class Server:
             self._accept_again_at = time.monotonic() + _ACCEPT_PAUSE_S
             return
         client = _Client(Channel(sock, _decoder))
-        client.engine = Engine(peer_pid(sock), partial(self._send, client))
+        client.engine = EngineSession(peer_pid(sock), partial(self._send, client))
         self._clients.add(client)
         self._watch(client)
 
@@ -245,15 +249,15 @@ class Server:
 
     def _send(self, client: _Client, reply: wire.Reply) -> None:
         channel = client.channel
-        if client not in self._clients or (isinstance(reply, wire.Working) and channel.backlog):
+        if client not in self._clients or (isinstance(reply, wire.InProgress) and channel.backlog):
             return
-        if isinstance(reply, wire.Removed):  # an engine that nobody steps reads none of them
+        if isinstance(reply, wire.PagesRemoved):  # an engine that nobody steps reads none of them
             was_told = client.has_lost_track
             client.has_lost_track = channel.backlog > _MAX_BACKLOG_BYTES // 4
             if client.has_lost_track:
                 if was_told:
                     return
-                reply = wire.Removed(keys=b"", everything=True)
+                reply = wire.PagesRemoved(keys=b"", everything=True)
         channel.send(reply)
         if channel.backlog:
             self._watch(client)
@@ -261,52 +265,52 @@ class Server:
     def _handle(self, client: _Client, request: wire.Request) -> None:
         send, tiers, estimates = client.engine.send, self._tiers, self._features.estimates
         waiting, _ = self._writes.get(client, (None, 0))
-        if waiting and (isinstance(request, wire.Write) or request.id == waiting.id):
+        if waiting and (isinstance(request, wire.WriteLeaseRequest) or request.id == waiting.id):
             self._take_write(client)
         if (client.hello is None) != isinstance(request, wire.Hello):
             raise wire.ProtocolError(f"{type(request).__name__} out of turn")
         match request:
             case wire.Hello():
                 self._greet(client, request)
-            case wire.Describe():
+            case wire.EngineInfo():
                 self._profiles.hear(request)
                 self._engines.describe(client.engine, request)
             case wire.Lookup():
                 self._engines.lookup(client.engine, request)
                 if not request.is_repeat:
                     estimates.call(self._demand.looked_up, client.engine.said, request)
-            case wire.Read():
+            case wire.ReadLeaseRequest():
                 tiers.lease(client.tenure, request, send)
-            case wire.Write():
+            case wire.WriteLeaseRequest():
                 self._writes[client] = request, time.monotonic() + _GIVE_WAY_S
-            case wire.End():
+            case wire.EndLease():
                 # A grant that never left was never written, and is still owed an answer.
                 unsent = client.held_back.pop(request.id, None)
                 tiers.end(client.tenure, request.id, request.commit and not unsent)
                 if unsent:
-                    send(wire.Grant(id=request.id, trouble=Reason.CANCELLED))
-            case wire.Report():
+                    send(wire.LeaseGrant(id=request.id, trouble=Reason.CANCELLED))
+            case wire.StatsReport():
                 self._engines.report(client.engine, request)
                 estimates.call(self._demand.reported, client.engine.said, request)
-            case wire.Rank():
+            case wire.DirectRankStatus():
                 tiers.ranks.hear(client.tenure, client.engine.pid, send, request)
-            case wire.Listed():
+            case wire.ProxyReply():
                 tiers.ranks.listed(client.tenure, request)
-            case wire.Hinted():
+            case wire.HintUpdate():
                 self._hear_hint(request.notice)
-            case wire.Promise():
+            case wire.CreateHold():
                 tiers.promises.make(client.tenure, request, send)
-            case wire.Renew():
+            case wire.RenewHold():
                 tiers.promises.renew(request.name, request.seconds)
-            case wire.Release():
+            case wire.ReleaseHold():
                 tiers.promises.release(request.name)
-            case wire.Status():
-                send(wire.State(id=request.id, status=self._status()))
+            case wire.StatusRequest():
+                send(wire.StatusReply(id=request.id, status=self._status()))
 
-    def _hear_hint(self, notice: Notice) -> None:
+    def _hear_hint(self, notice: HintMessage) -> None:
         self._features.hints.call_for_client(self._hints.hear, notice)
         if notice.has_ended and not self._features.hints.is_on:
-            self._tier.counts[REFUSED + Refusal.NO_NODE] += notice.hint.num_for_node
+            self._tier.counts[REFUSED + HintRefusal.NO_NODE] += notice.hint.num_for_node
 
     def _take_writes(self) -> None:
         """The first, and any that have given way for long enough."""
@@ -340,11 +344,11 @@ class Server:
         )
         client.channel.send(welcome, self._memory.descriptor if hello.maps_memory else None)
         if hello.maps_memory:
-            client.channel.send(wire.Ready(size_bytes=self._memory.ready_bytes))
+            client.channel.send(wire.MemoryReady(size_bytes=self._memory.ready_bytes))
             self._touch_ahead()
 
-    def _grant(self, client: _Client, request: wire.Write, reply: wire.Reply) -> None:
-        offsets = reply.offsets if isinstance(reply, wire.Grant) else b""
+    def _grant(self, client: _Client, request: wire.WriteLeaseRequest, reply: wire.Reply) -> None:
+        offsets = reply.offsets if isinstance(reply, wire.LeaseGrant) else b""
         last = max(memoryview(offsets).cast("q"), default=wire.SKIP)
         needed = last + request.pages.shape.size_bytes
         if last == wire.SKIP or needed <= self._memory.ready_bytes:
@@ -369,7 +373,7 @@ class Server:
                     del client.held_back[lease_id]
                     client.channel.send(grant)
             if client.hello and client.hello.maps_memory and not client.channel.backlog:
-                client.channel.send(wire.Ready(size_bytes=ready))
+                client.channel.send(wire.MemoryReady(size_bytes=ready))
             self._watch(client)
 
     def _status(self) -> dict[str, Any]:

@@ -6,21 +6,21 @@ from functools import lru_cache
 from typing import Any
 
 from ascend_store.core.layouts import decode
-from ascend_store.core.rules import Rules
 from ascend_store.core.specs import CacheSpec, Kind
-from ascend_store.node.lots import Use
-from ascend_store.node.tier import MemoryTier
+from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.memory.page_classes import MemoryUsage
+from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
 
 _MAX_NAMESPACES = 64
 _NO_QUOTA = pb.Quota()
 
 
-def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
+def status(memory: MemoryTier, rules: RuleStore) -> dict[str, Any]:
     quotas = {rule.quota.tenant: rule.quota for rule in rules.in_force("quota/")}
     kinds: Counter[Kind] = Counter()
-    namespaces: dict[tuple[str, str], list[Use]] = defaultdict(list)
-    tenants: dict[str, list[Use]] = defaultdict(list, {tenant: [] for tenant in quotas})
+    namespaces: dict[tuple[str, str], list[MemoryUsage]] = defaultdict(list)
+    tenants: dict[str, list[MemoryUsage]] = defaultdict(list, {tenant: [] for tenant in quotas})
     for origin, use in memory.usage().items():
         namespaces[origin.namespace, origin.tenant].append(use)
         tenants[origin.tenant].append(use)
@@ -46,7 +46,7 @@ def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
         "tenants": [
             {
                 "tenant": tenant,
-                **{name: sum(use[i] for use in uses) for i, name in enumerate(Use._fields)},
+                **{name: sum(use[i] for use in uses) for i, name in enumerate(MemoryUsage._fields)},
                 "max_bytes": quotas.get(tenant, _NO_QUOTA).max_bytes,
                 "reserved_bytes": quotas.get(tenant, _NO_QUOTA).reserved_bytes,
             }

@@ -4,46 +4,46 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ascend_store.core.chain import BlockTable, Scope
-from ascend_store.core.hints import Hint
-from ascend_store.core.hit_rule import Hit, Presence
+from ascend_store.core.hit_rule import Hit, LookupResult
+from ascend_store.core.keys import BlockTable, KeyScope
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, Reason
-from ascend_store.scheduler.catalog import Source
-from ascend_store.scheduler.handover import Offer, Wait
-from ascend_store.scheduler.hints import Hinted
-from ascend_store.scheduler.inquiry import Inquiry
-from ascend_store.scheduler.misses import Misses, all_missed, beyond_hit, replace_after
-from ascend_store.scheduler.pace import Pace
-from ascend_store.scheduler.saver import Saver
-from ascend_store.scheduler.saves import SavePlan, Saving
+from ascend_store.features.disagg.scheduler import DecodeWait, PrefillTransfer
+from ascend_store.features.hints.request_hints import HintedRequest
+from ascend_store.features.kv_events.tracker import EventSource
+from ascend_store.protocol.hints import Hint
+from ascend_store.scheduler.miss_reasons import Misses, all_missed, beyond_hit, replace_after
+from ascend_store.scheduler.pending_lookup import PendingLookup
+from ascend_store.scheduler.prefill_rate import PrefillRateEstimator
+from ascend_store.scheduler.save_plan import SavePlan, SavePolicy
+from ascend_store.scheduler.saver import RequestSaver
 
 _NO_HIT = Hit(0, 0)
 
 
-class Prompt(NamedTuple):
+class RequestInfo(NamedTuple):
     """A request as it stands. After a preemption, `num_tokens` covers what it had generated."""
 
     id: str
     """Empty if it is no user's request. Then its misses do not count."""
-    scope: Scope
+    scope: KeyScope
     hashes: Sequence[bytes]
     num_tokens: int
     num_prompt_tokens: int
     may_load: bool = True
-    source: Source | None = None
+    source: EventSource | None = None
     """For the catalog."""
     hint: Hint | None = None
-    handover: Offer | Wait | None = None
+    handover: PrefillTransfer | DecodeWait | None = None
     """The engine makes it, gives the same each time, and ends it."""
     cut_by: Reason | None = None
     """Why `hashes` ends before the request does, if it does."""
 
 
 @dataclass(slots=True)
-class Request:
-    prompt: Prompt
-    inquiry: Inquiry | None = None
+class RequestState:
+    prompt: RequestInfo
+    inquiry: PendingLookup | None = None
     """From arrival, or a preemption, until admission."""
     num_local: int = 0
     hit: Hit = _NO_HIT
@@ -53,20 +53,20 @@ class Request:
     fork: int = 0
     was_admitted: bool = False
     load_failed: bool = False
-    saver: Saver | None = None
+    saver: RequestSaver | None = None
     computing: bool = False
     prefill_start: int | None = None
     """In tokens, from admission until the prefill has been timed."""
     prefill_started_at: float | None = None
-    hinted: Hinted | None = None
-    wait: Wait | None = None
+    hinted: HintedRequest | None = None
+    wait: DecodeWait | None = None
     """Until its first admission."""
 
     @property
-    def offer(self) -> Offer | None:
-        return self.prompt.handover if isinstance(self.prompt.handover, Offer) else None
+    def offer(self) -> PrefillTransfer | None:
+        return self.prompt.handover if isinstance(self.prompt.handover, PrefillTransfer) else None
 
-    def misses(self, inquiry: Inquiry, start: int) -> Misses:
+    def misses(self, inquiry: PendingLookup, start: int) -> Misses:
         """Why it is computed from that token on."""
         num_tokens = inquiry.chain.spec.longest_hit(self.prompt.num_tokens) - start
         if self.mode is not Mode.ON:
@@ -79,7 +79,7 @@ class Request:
         return replace_after(misses, inquiry.chain.end - start, self.prompt.cut_by)
 
     def plan_saves(
-        self, inquiry: Inquiry, sources: BlockTable, saving: Saving, start: int, fork: int
+        self, inquiry: PendingLookup, sources: BlockTable, saving: SavePolicy, start: int, fork: int
     ) -> SavePlan | None:
         """Also starts its offer. None if nothing is to be saved."""
         chain, offer, num_prompt_tokens = inquiry.chain, self.offer, self.prompt.num_prompt_tokens
@@ -92,14 +92,14 @@ class Request:
                 num_prompt_tokens, fork = self.fork + max(1, chain.spec.lookahead), 0
         if not (saving.prompt or saving.output):
             return None
-        stored = Presence() if self.load_failed else inquiry.stored(for_other_hosts=bool(offer))
+        stored = LookupResult() if self.load_failed else inquiry.stored(for_other_hosts=bool(offer))
         fork = max(self.fork, chain.spec.align(fork))
         plan = SavePlan(chain, sources, stored, saving, num_prompt_tokens, start, fork, bool(offer))
         if offer is not None:
             offer.start(inquiry, plan.prompt_end)
         return plan
 
-    def time_prefill(self, pace: Pace, now: float) -> None:
+    def time_prefill(self, pace: PrefillRateEstimator, now: float) -> None:
         start, self.prefill_start = self.prefill_start, None
         if start is not None and self.prefill_started_at is not None:
             pace.record(self.prompt.num_tokens - start, now - self.prefill_started_at)

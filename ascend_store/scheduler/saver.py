@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from ascend_store.core.reasons import Reason
-from ascend_store.scheduler.handover import Offer
-from ascend_store.scheduler.ledger import Ledger, OnSaved, Release
-from ascend_store.scheduler.saves import SavePlan
+from ascend_store.features.disagg.scheduler import PrefillTransfer
+from ascend_store.scheduler.job_tracker import JobTracker, OnSaved, Release
+from ascend_store.scheduler.save_plan import SavePlan
 
 
-class Saver:
+class RequestSaver:
     """It makes the jobs, and holds the blocks that a turn's end may need until `release`."""
 
     __slots__ = ("_cataloguing", "_ledger", "_offer", "_release", "_request_id", "plan")
@@ -17,8 +17,8 @@ class Saver:
         self,
         request_id: str,
         plan: SavePlan,
-        ledger: Ledger,
-        offer: Offer | None,
+        ledger: JobTracker,
+        offer: PrefillTransfer | None,
         cataloguing: Callable[[], OnSaved | None],
     ) -> None:
         """What is offered to another engine is never shed, since that engine waits for it."""

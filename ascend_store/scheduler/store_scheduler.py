@@ -7,28 +7,28 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from ascend_store.core.chain import BlockTable, Chain
-from ascend_store.core.hints import Hint
-from ascend_store.core.hit_rule import Hit, Presence
-from ascend_store.core.jobs import Job, Outcome
+from ascend_store.core.hit_rule import Hit, LookupResult
+from ascend_store.core.jobs import Job, JobOutcome
+from ascend_store.core.keys import BlockTable, HashChain
 from ascend_store.core.pages import Tier
-from ascend_store.core.pool import PoolIndex
 from ascend_store.core.reasons import Mode, Reason
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
-from ascend_store.core.visits import Visit
-from ascend_store.scheduler.catalog import Catalog, Source
-from ascend_store.scheduler.handover import Wait
-from ascend_store.scheduler.hints import Hinted, HintReader
-from ascend_store.scheduler.inquiry import Inquiry
-from ascend_store.scheduler.ledger import Blocks, Ledger, OnSaved
-from ascend_store.scheduler.misses import all_missed
-from ascend_store.scheduler.pace import Pace
-from ascend_store.scheduler.reports import Reports
-from ascend_store.scheduler.request import Prompt, Request
-from ascend_store.scheduler.saver import Saver
-from ascend_store.scheduler.saves import Saving
-from ascend_store.scheduler.standing import Standing
+from ascend_store.features.disagg.scheduler import DecodeWait
+from ascend_store.features.hints.request_hints import HintedRequest, HintParser
+from ascend_store.features.kv_events.tracker import EventSource, KVEventTracker
+from ascend_store.protocol.clients import LookupClient
+from ascend_store.protocol.hints import Hint
+from ascend_store.protocol.request_stats import RequestStats
+from ascend_store.scheduler.control_state import ControlState
+from ascend_store.scheduler.job_tracker import BlockManager, JobTracker, OnSaved
+from ascend_store.scheduler.miss_reasons import all_missed
+from ascend_store.scheduler.pending_lookup import PendingLookup
+from ascend_store.scheduler.prefill_rate import PrefillRateEstimator
+from ascend_store.scheduler.request import RequestInfo, RequestState
+from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.saver import RequestSaver
+from ascend_store.scheduler.stats_reporter import StatsReporter
 
 _NEWS_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
@@ -53,35 +53,35 @@ class StoreScheduler:
         self,
         spec: CacheSpec,
         shards: ShardMap,
-        pool: PoolIndex,
-        blocks: Blocks,
+        pool: LookupClient,
+        blocks: BlockManager,
         clock: Callable[[], float] = time.monotonic,
-        standing: Standing | None = None,
+        standing: ControlState | None = None,
     ) -> None:
         self.spec, self.shards = spec, shards
         self.hold_hits = False
         """For an engine that cannot survive a failed load: hold a hit before reporting it."""
-        self.catalog: Catalog | None = None
+        self.catalog: KVEventTracker | None = None
         """For an engine that tells routers what the pool has."""
         self.on_invalidation: Callable[[], None] = lambda: None
-        self.standing = standing or Standing()
+        self.standing = standing or ControlState()
         self.standing.on_change = self._obey
-        self.reports = Reports(pool, clock())
-        self.hints = HintReader(self.reports.counts)
-        self.ledger = Ledger(blocks, len(shards.ranks), self.reports)
+        self.reports = StatsReporter(pool, clock())
+        self.hints = HintParser(self.reports.counts)
+        self.ledger = JobTracker(blocks, len(shards.ranks), self.reports)
         self._pool, self._clock = pool, clock
-        self._requests: dict[str, Request] = {}
+        self._requests: dict[str, RequestState] = {}
         self.awaiting_keys: set[str] = set()
         """Running requests that may still be saved, through `start_saving`, once they have keys."""
-        self._pace = Pace()
+        self._pace = PrefillRateEstimator()
         self._next_news = clock() + _NEWS_INTERVAL_S
         self._next_probe = -inf
 
-    def arrive(self, prompt: Prompt) -> None:
+    def arrive(self, prompt: RequestInfo) -> None:
         """Start the lookup, so that its answer is there when the engine first asks."""
         self._inquire(prompt)
 
-    def match(self, prompt: Prompt, num_local: int) -> Match | None:
+    def match(self, prompt: RequestInfo, num_local: int) -> Match | None:
         """None if the answer has not come. The engine may ask often, and drop what it is told."""
         request, inquiry = self._inquire(prompt)
         hit = inquiry.hit(num_local, self._clock())
@@ -114,7 +114,7 @@ class StoreScheduler:
         num_external: int,
         targets: BlockTable,
         sources: BlockTable,
-        saving: Saving,
+        saving: SavePolicy,
         fork: int = 0,
     ) -> None:
         """The engine has given the request blocks, and takes so many tokens of the last match.
@@ -131,7 +131,7 @@ class StoreScheduler:
         start = request.num_local + num_external
         request.prefill_start, request.prefill_started_at = start, None
         misses = request.misses(inquiry, start)
-        visit = Visit(request_id, request.prompt.num_tokens, request.num_local, (), misses)
+        visit = RequestStats(request_id, request.prompt.num_tokens, request.num_local, (), misses)
         if request.mode is Mode.ON:
             self._probe(inquiry, request.num_local)
         if self.catalog is not None and inquiry.presence and not inquiry.trouble:
@@ -149,7 +149,7 @@ class StoreScheduler:
         request.wait = None
         if plan := request.plan_saves(inquiry, sources, saving, start, fork):
             cataloguing = partial(self._cataloguing, request.prompt.source, inquiry.chain)
-            request.saver = Saver(request_id, plan, self.ledger, request.offer, cataloguing)
+            request.saver = RequestSaver(request_id, plan, self.ledger, request.offer, cataloguing)
             if self.standing.mode is Mode.OFF:
                 request.abandon(Reason.SWITCHED_OFF)
 
@@ -167,7 +167,7 @@ class StoreScheduler:
         if hint is not None:
             self.hints.lacks_node(hint)
         misses = all_missed(reason, self.spec.longest_hit(num_tokens) - num_local)
-        self.reports.visit(Visit(request_id, num_tokens, num_local, (), misses))
+        self.reports.visit(RequestStats(request_id, num_tokens, num_local, (), misses))
 
     def pause_saving(self) -> None:
         """The keys of running requests are in doubt. `start_saving` resumes each request."""
@@ -178,7 +178,7 @@ class StoreScheduler:
                 request.lose_blocks()
                 self.awaiting_keys.add(request_id)
 
-    def start_saving(self, prompt: Prompt, sources: BlockTable, saving: Saving) -> None:
+    def start_saving(self, prompt: RequestInfo, sources: BlockTable, saving: SavePolicy) -> None:
         """Save a request of `awaiting_keys` from its start. Call it until the request has left."""
         # With a length that grows, each call would ask the node anew.
         prompt = prompt._replace(num_tokens=prompt.num_prompt_tokens, handover=None)
@@ -191,7 +191,7 @@ class StoreScheduler:
         plan = request.plan_saves(inquiry, sources, saving, start=0, fork=0)
         if plan is not None and self.standing.mode is not Mode.OFF:
             cataloguing = partial(self._cataloguing, prompt.source, inquiry.chain)
-            request.saver = Saver(prompt.id, plan, self.ledger, None, cataloguing)
+            request.saver = RequestSaver(prompt.id, plan, self.ledger, None, cataloguing)
 
     def advance(self, request_id: str, num_tokens: int) -> None:
         """Once this step has run, so many tokens will have their final KV."""
@@ -246,7 +246,7 @@ class StoreScheduler:
             self.catalog.remove(None, self._clock())
 
     def release_blocks(self) -> None:
-        """Hold nothing of the engine's. See `Ledger.release_all` for when that is safe."""
+        """Hold nothing of the engine's. See `JobTracker.release_all` for when that is safe."""
         self.ledger.release_all()
         for request in self._requests.values():
             if request.saver is not None:
@@ -271,7 +271,7 @@ class StoreScheduler:
         if self.catalog is not None and removed != b"":
             self.catalog.remove(removed, self._clock())
 
-    def settle(self, outcomes: Iterable[Outcome]) -> None:
+    def settle(self, outcomes: Iterable[JobOutcome]) -> None:
         self.ledger.settle(outcomes)
         self._report()
 
@@ -290,7 +290,7 @@ class StoreScheduler:
             self.withdraw_pages()
             self.on_invalidation()
 
-    def _finish(self, request: Request, num_tokens: int) -> None:
+    def _finish(self, request: RequestState, num_tokens: int) -> None:
         if request.inquiry is not None:
             request.inquiry.close()
         if num_tokens >= request.prompt.num_tokens:
@@ -304,20 +304,22 @@ class StoreScheduler:
         if hinted is not None and not hinted.tell(self._pool, num_tokens, has_ended=True):
             self.hints.lacks_node(hinted.hint)
 
-    def _start_hint(self, request: Request, hint: Hint, chain: Chain, saving: Saving) -> None:
+    def _start_hint(
+        self, request: RequestState, hint: Hint, chain: HashChain, saving: SavePolicy
+    ) -> None:
         if not hint.num_for_node:
             return
         if self.shards.spans_nodes or self.standing.mode is Mode.OFF:
             self.hints.lacks_node(hint)
             return
         points = request.fork, self.spec.longest_hit(request.prompt.num_prompt_tokens)
-        request.hinted = Hinted(hint, chain, points, saving.output)
+        request.hinted = HintedRequest(hint, chain, points, saving.output)
         if hint.keeps or hint.releases:
             request.hinted.tell(self._pool, 0, has_ended=False)
 
-    def _inquire(self, prompt: Prompt) -> tuple[Request, Inquiry]:
+    def _inquire(self, prompt: RequestInfo) -> tuple[RequestState, PendingLookup]:
         if (request := self._requests.get(prompt.id)) is None:
-            request = self._requests[prompt.id] = Request(prompt)
+            request = self._requests[prompt.id] = RequestState(prompt)
         before, request.prompt = request.prompt, prompt
         same = before.scope is prompt.scope and before.num_tokens == prompt.num_tokens
         if request.inquiry is None or not same:
@@ -326,10 +328,10 @@ class StoreScheduler:
             request.lose_blocks()
             if self.catalog is not None:
                 self.hear_news()  # what was removed before this question cannot undo its answer
-            chain = Chain(
+            chain = HashChain(
                 self.spec, self.shards, self.standing.current(prompt.scope), prompt.hashes
             )
-            request.inquiry = Inquiry(
+            request.inquiry = PendingLookup(
                 self._pool,
                 self._pace,
                 self.standing,
@@ -339,18 +341,23 @@ class StoreScheduler:
                 prompt.num_tokens,
                 self._clock(),
             )
-            if isinstance(prompt.handover, Wait) and not request.was_admitted:
+            if isinstance(prompt.handover, DecodeWait) and not request.was_admitted:
                 request.wait, request.inquiry.takes_any_tier = prompt.handover, True
                 request.wait.start(request.inquiry)
         return request, request.inquiry
 
     def _load(
-        self, request: Request, inquiry: Inquiry, hit: Hit, targets: BlockTable, visit: Visit
+        self,
+        request: RequestState,
+        inquiry: PendingLookup,
+        hit: Hit,
+        targets: BlockTable,
+        visit: RequestStats,
     ) -> None:
         num_tokens, chain = hit.position - request.num_local, inquiry.chain
         # Should the engine cut a hit to where no page ends, the empty load fails on every rank.
         aligned = hit.position == self.spec.align(hit.position)
-        found = inquiry.presence or Presence()
+        found = inquiry.presence or LookupResult()
         runs = chain.load_runs(hit, request.num_local, targets, found) if aligned else ()
         tiers = request.tiers = chain.tokens_by_tier(runs, request.num_local, hit.position)
         on_loaded, wait = self._cataloguing(request.prompt.source, chain), request.wait
@@ -373,14 +380,14 @@ class StoreScheduler:
             worth_s = max(worth_s, wait.timeout_s)
         self.ledger.load(request.prompt.id, runs, worth_s, on_end)
 
-    def _probe(self, inquiry: Inquiry, num_local: int) -> None:
+    def _probe(self, inquiry: PendingLookup, num_local: int) -> None:
         """A tier that no request loads from would never be seen to have recovered."""
         if inquiry.declined is not None and self._clock() > self._next_probe:
             self._next_probe = self._clock() + _PROBE_INTERVAL_S
             if page := inquiry.far_page(inquiry.declined, num_local):
                 self._pool.prefetch(page)
 
-    def _cataloguing(self, source: Source | None, chain: Chain) -> OnSaved | None:
+    def _cataloguing(self, source: EventSource | None, chain: HashChain) -> OnSaved | None:
         """What to do once a job that starts now has put its pages into the node."""
         if self.catalog is None:
             return None

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
 
-from ascend_store.core.jobs import Job, Run
-from ascend_store.core.pool import PoolMemory
+from ascend_store.core.jobs import Job, PageCopy
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.worker.cache import Cache
+from ascend_store.protocol.clients import TransferClient
+from ascend_store.worker.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Worker:
     for one thread, the engine's.
     """
 
-    def __init__(self, pool: PoolMemory, rank: int) -> None:
+    def __init__(self, pool: TransferClient, rank: int) -> None:
         self._pool, self._rank = pool, rank
         self._loader = futures.ThreadPoolExecutor(1, "ascend-store-load")
         self._far_loader = futures.ThreadPoolExecutor(1, "ascend-store-fetch")
@@ -32,7 +32,7 @@ class Worker:
         self.saves_cancelled_through = 0
         """Saves up to this job id commit nothing more, so their blocks may be reused at once."""
 
-    def submit(self, jobs: Iterable[Job], cache: Cache) -> None:
+    def submit(self, jobs: Iterable[Job], cache: KVCache) -> None:
         """The copies follow whatever the engine has queued on the device so far."""
         after = None
         for job in jobs:
@@ -64,7 +64,7 @@ class Worker:
         last = self.loads_cancelled_through if job.is_load else self.saves_cancelled_through
         return job.id <= last or not job.runs
 
-    def _run(self, job: Job, cache: Cache, after: Callable[[], None]) -> Reason | None:
+    def _run(self, job: Job, cache: KVCache, after: Callable[[], None]) -> Reason | None:
         try:
             self._check(job)
             after()
@@ -83,7 +83,7 @@ class Worker:
             return Reason.COPY_FAILED
         return None
 
-    def _copy(self, job: Job, run: Run, first: int, cache: Cache) -> int:
+    def _copy(self, job: Job, run: PageCopy, first: int, cache: KVCache) -> int:
         lend, copy = (
             (self._pool.read, cache.device.load)
             if job.is_load

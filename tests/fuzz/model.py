@@ -2,30 +2,30 @@
 
 import hashlib
 
-from ascend_store.core.chain import Chain, Scope
-from ascend_store.core.hashing import STORE
-from ascend_store.core.hints import Hint, Notice
-from ascend_store.core.layouts import Layer, RankLayout
+from ascend_store.core.block_hashing import STORE
+from ascend_store.core.keys import HashChain, KeyScope
+from ascend_store.core.layouts import LayerPart, RankLayout
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
-from ascend_store.core.visits import Loss, Visit
-from ascend_store.pool import wire
+from ascend_store.protocol import wire
+from ascend_store.protocol.hints import Hint, HintMessage
+from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
 SPEC = CacheSpec((Group(Kind.FULL, 64), Group(Kind.WINDOW, 64, 100)), 64)
 NUM_TOKENS = 449
 
 
 def shard_map(tp):
-    layers = [[{name: Layer("", 4096 // tp, part, tp)} for name in "ab"] for part in range(tp)]
+    layers = [[{name: LayerPart("", 4096 // tp, part, tp)} for name in "ab"] for part in range(tp)]
     return ShardMap(SPEC, [RankLayout(tuple(each)) for each in layers])
 
 
 SHARDS, OTHER_SHARDS = shard_map(2), shard_map(1)
 NAMESPACE = Namespace.of(SPEC, "")
-SCOPE = Scope(NAMESPACE, SHARDS.id)
+SCOPE = KeyScope(NAMESPACE, SHARDS.id)
 PROFILE = NAMESPACE.profile(SPEC, SHARDS.listing, STORE, ["model"])
 
 
@@ -35,7 +35,7 @@ def table(group, start, stop):
 
 def chain(text, scope=SCOPE):
     hashes = [hashlib.sha256(f"{text} {i}".encode()).digest() for i in range(NUM_TOKENS // 64)]
-    return Chain(SPEC, SHARDS, scope, hashes)
+    return HashChain(SPEC, SHARDS, scope, hashes)
 
 
 def pages(chain):
@@ -60,7 +60,7 @@ def lookup(chain, request="r", **fields):
 
 
 def describe():
-    return wire.Describe(
+    return wire.EngineInfo(
         model="model",
         role="kv_both",
         namespace=NAMESPACE.id,
@@ -73,16 +73,18 @@ def describe():
 
 def report(chain, request="r"):
     misses = ((Reason.NOT_STORED, 256),)
-    return wire.Report(
+    return wire.StatsReport(
         counts={"tokens_hit": 128, "tokens_missed.not_stored": 256},
-        visits=[Visit(request, NUM_TOKENS, 64, ((Tier.MEMORY, 128),), misses)],
-        losses=[Loss(Reason.SAVE_SHED, chain.prefix_keys)],
+        visits=[RequestStats(request, NUM_TOKENS, 64, ((Tier.MEMORY, 128),), misses)],
+        losses=[DroppedSave(Reason.SAVE_SHED, chain.prefix_keys)],
     )
 
 
 def hinted(chain, hint=None):
     asked, kept = lookup(chain), tuple((run.keys, run.shape.size_bytes) for run in pages(chain))
     hint = hint or Hint((("name", 60.0),))
-    return wire.Hinted(
-        notice=Notice(hint, b"id", True, asked.origin, asked.prefix, 2, asked.checkpoints, kept)
+    return wire.HintUpdate(
+        notice=HintMessage(
+            hint, b"id", True, asked.origin, asked.prefix, 2, asked.checkpoints, kept
+        )
     )

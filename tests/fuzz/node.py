@@ -13,19 +13,19 @@ from unittest import mock
 import msgspec
 import numpy as np
 
+from ascend_store.admin.handlers.runner import HandlerRunner
+from ascend_store.admin.messages import HandlerCall as AdminCall
 from ascend_store.core.pages import Tier
+from ascend_store.ipc.channel import Channel
+from ascend_store.ipc.shared_memory import SharedMapping
 from ascend_store.node import server
-from ascend_store.node.desk.desk import Desk
-from ascend_store.node.desk.messages import Call as AdminCall
-from ascend_store.node.lower import family, shards
-from ascend_store.node.lower.messages import Call, State
-from ascend_store.node.memory import Memory
-from ascend_store.pool import wire
-from ascend_store.pool.channel import Channel
-from ascend_store.pool.mapping import Mapping
+from ascend_store.node.memory.region import MemoryRegion
+from ascend_store.node.tiers import child_calls, processes
+from ascend_store.node.tiers.child_messages import TierCall, TierState
+from ascend_store.protocol import wire
 from ascend_store.settings import Settings
-from tests.nodes import eventually
-from tests.ut.test_conformance import InMemory
+from tests.support.nodes import eventually
+from tests.ut.backend.test_conformance import InMemory
 
 CAPACITY_BYTES = 256 << 10
 _decoder = msgspec.msgpack.Decoder(wire.Reply)
@@ -38,7 +38,7 @@ class _Child:
         self.hear, self.orders = hear, [None]
 
     def send(self, order):
-        if isinstance(order, Call):
+        if isinstance(order, TierCall):
             self.orders.append(order)
 
     def end(self, number=None):
@@ -49,17 +49,22 @@ class Node(ExitStack):
     def __init__(self, has_backend=True, eviction="learned"):
         super().__init__()
         self.backend, self._children, self._answers = InMemory(), [], []
-        self._scratch = ctypes.create_string_buffer(shards.SCRATCH_BYTES)
+        self._scratch = ctypes.create_string_buffer(child_calls.SCRATCH_BYTES)
         driver = SimpleNamespace(label="a dict", notes=(), needs_device=False, can_lend=False)
         settings = Settings(eviction=eviction, max_keep=600, tier_timeout=600, node_name="node")
-        plan = family.Plan(settings, {Tier.BACKEND: driver} if has_backend else {}, 1, "id")
+        plan = processes.NodeConfig(
+            settings, {Tier.BACKEND: driver} if has_backend else {}, 1, "id"
+        )
         idle, _ = map(self.enter_context, socket.socketpair())
         self._listener = SimpleNamespace(fileno=idle.fileno)
-        self.enter_context(mock.patch.object(family, "_child", self._spawn))
-        with mock.patch.object(server, "Keeper", self._keeper), mock.patch.object(Memory, "_touch"):
-            self.server = server.Server(self._listener, CAPACITY_BYTES, False, plan)
+        self.enter_context(mock.patch.object(processes, "_child", self._spawn))
+        with (
+            mock.patch.object(server, "AdminProcessSupervisor", self._keeper),
+            mock.patch.object(MemoryRegion, "_touch"),
+        ):
+            self.server = server.NodeServer(self._listener, CAPACITY_BYTES, False, plan)
         memory = self.server._memory
-        self.mapping = Mapping(memory.descriptor)
+        self.mapping = SharedMapping(memory.descriptor)
         self.callback(self._close)
         memory.ready_bytes = CAPACITY_BYTES
         self.settle()
@@ -83,7 +88,7 @@ class Node(ExitStack):
                 return
             for child, order in work:
                 child.orders.remove(order)
-                child.hear(child, self._carry_out(order) if order else State(figures={}))
+                child.hear(child, self._carry_out(order) if order else TierState(figures={}))
 
     def admin(self, method, request):
         """Gives the desk's answer."""
@@ -93,15 +98,17 @@ class Node(ExitStack):
 
     def _carry_out(self, call):
         assert all(0 <= at <= CAPACITY_BYTES - call.shape.size_bytes for at in call.offsets)
-        call = msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=Call)
-        return shards.run(self.backend, self.mapping.address, call, ctypes.addressof(self._scratch))
+        call = msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=TierCall)
+        return child_calls.run(
+            self.backend, self.mapping.address, call, ctypes.addressof(self._scratch)
+        )
 
     def _spawn(self, loop, start, descriptor, hear):
         self._children.append(_Child(hear))
         return self._children[-1]
 
     def _keeper(self, settings, loop, rules, handlers, is_needed):
-        desk = Desk(handlers, self._answers.append)
+        desk = HandlerRunner(handlers, self._answers.append)
         return SimpleNamespace(desk=desk, tick=desk.advance, status={})
 
     def _close(self):
@@ -137,16 +144,22 @@ class Client:
     def save(self, pages, content):
         """False if the node refused."""
         shards = list(range(len(pages.shape.sizes)))
-        return self._copy(pages, lambda rest: wire.Write(pages=rest, shards=shards), content, True)
+        return self._copy(
+            pages, lambda rest: wire.WriteLeaseRequest(pages=rest, shards=shards), content, True
+        )
 
     def load(self, pages, content):
         """The same, and fails the test on a wrong byte."""
-        return self._copy(pages, lambda rest: wire.Read(runs=[rest], wait_s=60.0), content, False)
+        return self._copy(
+            pages, lambda rest: wire.ReadLeaseRequest(runs=[rest], wait_s=60.0), content, False
+        )
 
     def _copy(self, pages, request, content, is_write):
         shape = pages.shape
         while pages.keys:
-            grants = [each for each in self.send(request(pages)) if isinstance(each, wire.Grant)]
+            grants = [
+                each for each in self.send(request(pages)) if isinstance(each, wire.LeaseGrant)
+            ]
             (grant,) = grants
             if grant.trouble:
                 return False
@@ -159,6 +172,6 @@ class Client:
                         assert ctypes.string_at(address, len(data)) == data
                     elif offset != wire.SKIP:
                         ctypes.memmove(address, data, len(data))
-            self.send(wire.End(commit=True))
+            self.send(wire.EndLease(commit=True))
             pages = pages.cut(len(offsets), pages.num_pages)
         return True

@@ -12,23 +12,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ascend_store.core.jobs import Outcome
+from ascend_store.core.jobs import JobOutcome
 from ascend_store.core.layouts import decode, layer_id
-from ascend_store.core.pages import Terms, Tier
+from ascend_store.core.pages import LayoutCompatKey, Tier
 from ascend_store.core.reasons import PoolError
-from ascend_store.pool import folder, wire
-from ascend_store.pool.index_client import IndexClient
-from ascend_store.pool.mapping import memory_file
-from ascend_store.pool.memory_client import MemoryClient
-from ascend_store.scheduler.catalog import Catalog
-from ascend_store.scheduler.request import Prompt
-from ascend_store.scheduler.saves import Saving
+from ascend_store.features.kv_events.tracker import KVEventTracker
+from ascend_store.ipc import socket_dir
+from ascend_store.ipc.shared_memory import memory_file
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.protocol import wire
+from ascend_store.scheduler.request import RequestInfo
+from ascend_store.scheduler.save_plan import SavePolicy
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings
 from tests.fuzz import model
 from tests.fuzz.mutations import examples, mutated, plain
-from tests.nodes import eventually
-from tests.ut.test_scheduler import FakeBlocks
+from tests.support.nodes import eventually
+from tests.ut.scheduler.test_store_scheduler import FakeBlocks
 
 CAPACITY_BYTES = 1 << 20
 SETTINGS = Settings(autostart=False, lookup_timeout=60, transfer_timeout=60)
@@ -41,16 +42,16 @@ FOUND = wire.Found(
     speeds={Tier.DISK: 1e9, Tier.BACKEND: 1e9},
     layouts=[model.OTHER_SHARDS.listing.layout],
     written_as=bytes(3) + b"\1" * 11,
-    strangers=[Terms("other")],
+    strangers=[LayoutCompatKey("other")],
 )
-GRANT = wire.Grant(offsets=(np.arange(3) * PAGES.shape.size_bytes).tobytes())
+GRANT = wire.LeaseGrant(offsets=(np.arange(3) * PAGES.shape.size_bytes).tobytes())
 WELCOME = wire.Welcome(capacity_bytes=CAPACITY_BYTES, embedded=False)
 NOTICES = [
-    wire.Ready(size_bytes=CAPACITY_BYTES),
-    wire.Removed(keys=PAGES.keys),
-    wire.Orders(namespace=model.NAMESPACE.id, epoch=0, mode=wire.Mode.ON),
-    wire.Delivered(name="r"),
-    wire.Working(),
+    wire.MemoryReady(size_bytes=CAPACITY_BYTES),
+    wire.PagesRemoved(keys=PAGES.keys),
+    wire.ControlUpdate(namespace=model.NAMESPACE.id, epoch=0, mode=wire.Mode.ON),
+    wire.HoldDelivered(name="r"),
+    wire.InProgress(),
 ]
 
 
@@ -83,34 +84,38 @@ def node_that_says(first, instead_of):
                     send(plain(WELCOME), request.id, [memory])
                 elif isinstance(request, wire.Lookup):
                     send(plain(FOUND), request.id)
-                elif isinstance(request, wire.Read | wire.Write):
-                    runs = request.runs if isinstance(request, wire.Read) else [request.pages]
+                elif isinstance(request, wire.ReadLeaseRequest | wire.WriteLeaseRequest):
+                    runs = (
+                        request.runs
+                        if isinstance(request, wire.ReadLeaseRequest)
+                        else [request.pages]
+                    )
                     count = sum(run.num_pages for run in runs)
-                    send(plain(wire.Grant(offsets=bytes(8 * count))), request.id)
+                    send(plain(wire.LeaseGrant(offsets=bytes(8 * count))), request.id)
 
     (thread := threading.Thread(target=serve)).start()
     connections = [ours, *[ConnectionRefusedError] * 100]
-    with ExitStack() as stack, mock.patch.object(folder, "connect", side_effect=connections):
+    with ExitStack() as stack, mock.patch.object(socket_dir, "connect", side_effect=connections):
         for end in (lambda: os.close(memory), thread.join, ours.close):
             stack.callback(end)
         yield
 
 
 def hit_after(reply, hold_hits=False):
-    with node_that_says(reply, wire.Lookup), closing(IndexClient(SETTINGS)) as pool:
+    with node_that_says(reply, wire.Lookup), closing(NodeLookupClient(SETTINGS)) as pool:
         store = StoreScheduler(model.SPEC, model.SHARDS, pool, blocks := FakeBlocks(1000))
-        store.hold_hits, store.catalog = hold_hits, Catalog(model.SPEC, Tier.DISK, lambda: 0)
+        store.hold_hits, store.catalog = hold_hits, KVEventTracker(model.SPEC, Tier.DISK, lambda: 0)
         source = mock.Mock(block_hashes=CHAIN.hashes)
         size = model.NUM_TOKENS
-        prompt = Prompt("r", model.SCOPE, CHAIN.hashes, size, size, source=source)
+        prompt = RequestInfo("r", model.SCOPE, CHAIN.hashes, size, size, source=source)
         hit = eventually(lambda: store.match(prompt, 0)).num_tokens
-        store.admit("r", hit, model.table, model.table, Saving())
+        store.admit("r", hit, model.table, model.table, SavePolicy())
         for step in (store.hear_news, lambda: store.advance("r", size), lambda: None):
             step()
             for job in store.take_jobs():
                 for run in job.runs if job.is_load else ():
                     assert_loads_every_layer(run)
-                store.settle([Outcome(job.id, None)] * 2)
+                store.settle([JobOutcome(job.id, None)] * 2)
         store.finish("r", size)
         assert hit in range(0, size, 64) and not (blocks.held and not len(store.ledger))
     return hit
@@ -124,7 +129,10 @@ def assert_loads_every_layer(run):
 
 
 def lease_after(reply, is_write):
-    with node_that_says(reply, wire.Read | wire.Write), closing(MemoryClient(SETTINGS)) as pool:
+    with (
+        node_that_says(reply, wire.ReadLeaseRequest | wire.WriteLeaseRequest),
+        closing(NodeTransferClient(SETTINGS)) as pool,
+    ):
         with suppress(PoolError), (pool.write if is_write else pool.read)(PAGES, [1]) as lease:
             start, size = pool._attachment._mapping.address, PAGES.shape.sizes[1] - 64
             addresses = lease.addresses[:, 0].tolist()

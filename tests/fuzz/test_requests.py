@@ -8,18 +8,18 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ascend_store.core.chain import Scope
-from ascend_store.core.hints import Hint
-from ascend_store.core.pages import IN_TRANSIT, Origin
-from ascend_store.pool import wire
+from ascend_store.core.keys import KeyScope
+from ascend_store.core.pages import IN_TRANSIT, PageOwner
+from ascend_store.protocol import wire
+from ascend_store.protocol.hints import Hint
 from ascend_store.v1 import admin_pb2 as pb
-from tests.clients import payload
 from tests.fuzz import model
 from tests.fuzz.mutations import damaged, examples, mutated, plain
 from tests.fuzz.node import CAPACITY_BYTES, Node
+from tests.support.clients import payload
 
 OURS, THEIRS = model.chain("ours"), model.chain("theirs")
-RANK = wire.Rank(engine="engine", name="a dict", state="up", get_bytes_per_s=1000)
+RANK = wire.DirectRankStatus(engine="engine", name="a dict", state="up", get_bytes_per_s=1000)
 
 
 def turn(chain):
@@ -27,32 +27,42 @@ def turn(chain):
     messages = [model.lookup(OURS, "other"), model.lookup(chain)]
     for number, pages in enumerate(model.pages(chain), 1):
         for shard in (0, 1):
-            write = wire.Write(id=10 * number + shard, pages=pages, shards=[shard])
-            messages += [write, wire.End(id=write.id, commit=True)] if number < 3 else [write]
-    messages += [wire.End(id=30, commit=True), wire.End(id=31, commit=True), model.report(chain)]
-    messages += [wire.Read(id=40, runs=model.pages(OURS), every_page=True), wire.End(id=40)]
-    messages += [wire.Read(id=41, runs=model.pages(chain)[:1], wait_s=1.0), model.hinted(chain)]
+            write = wire.WriteLeaseRequest(id=10 * number + shard, pages=pages, shards=[shard])
+            messages += [write, wire.EndLease(id=write.id, commit=True)] if number < 3 else [write]
+    messages += [
+        wire.EndLease(id=30, commit=True),
+        wire.EndLease(id=31, commit=True),
+        model.report(chain),
+    ]
+    messages += [
+        wire.ReadLeaseRequest(id=40, runs=model.pages(OURS), every_page=True),
+        wire.EndLease(id=40),
+    ]
+    messages += [
+        wire.ReadLeaseRequest(id=41, runs=model.pages(chain)[:1], wait_s=1.0),
+        model.hinted(chain),
+    ]
     return [*messages, model.hinted(OURS, Hint(releases=("name",), is_last_turn=True))]
 
 
 def hand_over(chain):
     """Ordinary pages, and then pages in transit, of which some are never collected."""
-    first, _, last = (pages._replace(origin=Origin(IN_TRANSIT)) for pages in model.pages(chain))
+    first, _, last = (pages._replace(origin=PageOwner(IN_TRANSIT)) for pages in model.pages(chain))
     first = first.cut(0, 1)
     return [
-        wire.Promise(name="ordinary", runs=model.pages(THEIRS), seconds=600.0),
+        wire.CreateHold(name="ordinary", runs=model.pages(THEIRS), seconds=600.0),
         model.lookup(THEIRS, is_repeat=True),
-        wire.Promise(name="far", runs=[first], seconds=600.0),
-        wire.Promise(name="near", runs=[first, last], seconds=600.0, travels=False),
-        wire.Renew(name="far", seconds=300.0),
-        wire.Write(id=50, pages=first, shards=[0, 1]),
-        wire.Write(id=51, pages=last, shards=[0, 1]),
-        wire.End(id=50, commit=True),
-        wire.Read(id=52, runs=[first]),
-        wire.Release(name="far"),
-        wire.End(id=52),
-        wire.End(id=51, commit=True),
-        wire.Release(name="ordinary"),
+        wire.CreateHold(name="far", runs=[first], seconds=600.0),
+        wire.CreateHold(name="near", runs=[first, last], seconds=600.0, travels=False),
+        wire.RenewHold(name="far", seconds=300.0),
+        wire.WriteLeaseRequest(id=50, pages=first, shards=[0, 1]),
+        wire.WriteLeaseRequest(id=51, pages=last, shards=[0, 1]),
+        wire.EndLease(id=50, commit=True),
+        wire.ReadLeaseRequest(id=52, runs=[first]),
+        wire.ReleaseHold(name="far"),
+        wire.EndLease(id=52),
+        wire.EndLease(id=51, commit=True),
+        wire.ReleaseHold(name="ordinary"),
     ]
 
 
@@ -64,7 +74,7 @@ SESSION = [
         *turn(THEIRS),
         *hand_over(model.chain("in transit")),
         model.lookup(THEIRS, "again", direct="engine"),
-        wire.Listed(id=1, listings=((model.SHARDS.listing, 5),)),
+        wire.ProxyReply(id=1, listings=((model.SHARDS.listing, 5),)),
     )
 ]
 
@@ -97,11 +107,11 @@ def beside_a_bystander(**options):
             reply for reply in bystander.send(model.lookup(fresh)) if isinstance(reply, wire.Found)
         ]
         assert found.trouble is None
-        fresh = model.chain("fresh", Scope(model.NAMESPACE, model.SHARDS.id, epoch=found.epoch))
+        fresh = model.chain("fresh", KeyScope(model.NAMESPACE, model.SHARDS.id, epoch=found.epoch))
         for pages in model.pages(fresh):
             assert bystander.save(pages, payload) and bystander.load(pages, payload)
         bystander.send(model.report(fresh))
-        status = bystander.send(wire.Status())[-1].status
+        status = bystander.send(wire.StatusRequest())[-1].status
         assert (status["leased_bytes"], status["queues"]["leases"]) == (0, 0)
         assert node.server._tier.shelf.in_transit_bytes == 0
         for method in ("GetStatus", "ListRequests", "ListPages", "SummarizeMisses"):
@@ -111,8 +121,8 @@ def beside_a_bystander(**options):
 def scribble(client, message, replies):
     """Over all that a write was lent, which shows if that is anyone else's."""
     for grant in replies:
-        if isinstance(grant, wire.Grant) and grant.offsets and message["type"] == "Write":
-            size = msgspec.convert(message, wire.Write).pages.shape.size_bytes
+        if isinstance(grant, wire.LeaseGrant) and grant.offsets and message["type"] == "Write":
+            size = msgspec.convert(message, wire.WriteLeaseRequest).pages.shape.size_bytes
             for offset in set(np.frombuffer(grant.offsets, np.int64).tolist()) - {wire.SKIP}:
                 assert 0 <= offset <= CAPACITY_BYTES - size
                 ctypes.memset(client.node.mapping.address + offset, 0xEE, size)
@@ -130,7 +140,9 @@ def play(session, **options):
 
 def test_the_sound_session_gets_to_its_last_message():
     replies = play(SESSION)
-    assert [bool(each.offsets) for each in replies if isinstance(each, wire.Grant)] == [True] * 11
+    assert [bool(each.offsets) for each in replies if isinstance(each, wire.LeaseGrant)] == [
+        True
+    ] * 11
     assert "not asked for" in replies[-1].error
 
 

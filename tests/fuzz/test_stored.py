@@ -11,27 +11,27 @@ from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
-from ascend_store.backend import directory, shards
-from ascend_store.core import rules, shard_format
+from ascend_store.core import shard_format
 from ascend_store.core.backend import Result
 from ascend_store.core.errors import StoreError
-from ascend_store.core.pages import Shape
+from ascend_store.core.pages import PageShape
 from ascend_store.core.shard_format import HEADER_BYTES, ShardId
-from ascend_store.disk import Disk
-from ascend_store.disk.files import fan_out
-from ascend_store.disk.index import page_of
-from ascend_store.node.desk import rule_file
-from ascend_store.pool import wire
+from ascend_store.protocol import wire
+from ascend_store.rules import rule_file, store
 from ascend_store.settings import Settings
+from ascend_store.storage import layout_directory, page_io
+from ascend_store.storage.disk import DiskBackend
+from ascend_store.storage.disk.files import fan_out
+from ascend_store.storage.disk.index import page_of
 from ascend_store.v1 import admin_pb2 as pb
-from tests.clients import payload
-from tests.disks import MiB, scanned, shard_files
 from tests.fuzz import model
 from tests.fuzz.mutations import damaged, examples, mutated, plain
 from tests.fuzz.node import Node
-from tests.ut.test_conformance import InMemory
+from tests.support.clients import payload
+from tests.support.disks import MiB, scanned, shard_files
+from tests.ut.backend.test_conformance import InMemory
 
-KEY, SHAPE = bytes(range(16)), Shape((HEADER_BYTES + 64,) * 2, b"layout")
+KEY, SHAPE = bytes(range(16)), PageShape((HEADER_BYTES + 64,) * 2, b"layout")
 NAME = shard_format.name(KEY, 0, SHAPE.layout)
 CHAIN = model.chain("a")
 
@@ -50,7 +50,7 @@ values = damaged(SHARDS[0]) | st.sampled_from([sealed(each, bytes(64)) for each 
 
 def fetch(backend, value):
     page = np.zeros(SHAPE.size_bytes, np.uint8)
-    (result,), _ = shards.get(backend, KEY, SHAPE, [page.ctypes.data])
+    (result,), _ = page_io.get(backend, KEY, SHAPE, [page.ctypes.data])
     assert (result == Result.OK) == (value == SHARDS[0])
     assert result != Result.OK or page.tobytes() == b"".join(SHARDS)
     assert (backend.exists([NAME]) == [Result.OK]) == (result == Result.OK)  # so it is stored anew
@@ -86,9 +86,9 @@ def test_a_disk_with_a_damaged_file_and_stray_ones(value, strays):
                 (parent / name).write_bytes(files[name])
             elif "/" not in name:
                 _STRAYS[strays[name]](parent / name)
-        with closing(Disk(Path(folder), MiB)) as disk:
+        with closing(DiskBackend(Path(folder), MiB)) as disk:
             listed = [name for name, _ in scanned(disk).pages("")]
-            assert KEY in map(shards.page_key, listed)
+            assert KEY in map(page_io.page_key, listed)
             owned = [name for name, path in shard_files(Path(folder)).items() if path.is_file()]
             assert set(listed) <= set(map(page_of, owned))
             fetch(disk, value)
@@ -115,23 +115,27 @@ def _records(listing, number):
 @given(
     st.tuples(st.just(model.SCOPE.directory), _records(model.OTHER_SHARDS.listing, 1 << 31))
     | st.tuples(
-        st.just(directory.epochs_key(model.NAMESPACE.id)),
-        _records(*next(iter(directory.epoch_listings(5).items()))),
+        st.just(layout_directory.epochs_key(model.NAMESPACE.id)),
+        _records(*next(iter(layout_directory.epoch_listings(5).items()))),
     )
 )
 def test_a_senseless_record_with_a_good_checksum_is_no_outage(slot):
     key, text = slot
-    record = (len(text).to_bytes(4, "little") + text).ljust(directory.SLOT_BYTES - HEADER_BYTES)
+    record = (len(text).to_bytes(4, "little") + text).ljust(
+        layout_directory.SLOT_BYTES - HEADER_BYTES
+    )
     with Node() as node:
-        identity = ShardId(key, 0, directory.NUM_SLOTS, directory.LAYOUT)
-        node.backend.values[shard_format.name(key, 0, directory.LAYOUT)] = sealed(identity, record)
+        identity = ShardId(key, 0, layout_directory.NUM_SLOTS, layout_directory.LAYOUT)
+        node.backend.values[shard_format.name(key, 0, layout_directory.LAYOUT)] = sealed(
+            identity, record
+        )
         found = serve_a_request(node)
-    assert found.trouble is None and 0 <= found.epoch < rules.MAX_EPOCH
+    assert found.trouble is None and 0 <= found.epoch < store.MAX_EPOCH
 
 
 _ID = model.NAMESPACE.id
 RULES = [
-    rules.invalidation("another", 7),
+    store.invalidation("another", 7),
     pb.Rule(name="quota/default", quota={"tenant": "default", "max_bytes": MiB}),
     pb.Rule(name=f"max_age/{_ID}", max_age={"namespace": _ID, "age": {"seconds": 3600}}),
     pb.Rule(name="switch/engine", switch={"engine": "engine", "mode": pb.MODE_SAVE_ONLY}),

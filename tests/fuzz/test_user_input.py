@@ -11,14 +11,14 @@ import msgspec
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ascend_store.admin import credentials
+from ascend_store.admin.server import credentials
 from ascend_store.cli import inputs
 from ascend_store.core.errors import SettingsError
-from ascend_store.core.hints import Hint
 from ascend_store.engines.fingerprint import UnreadableWeightsError, checkpoint_digest, weight_files
-from ascend_store.planning import model, trace
-from ascend_store.planning.simulation import POLICIES, Simulation
-from ascend_store.scheduler.hints import KEY, RELEASE, RETAIN, HintReader
+from ascend_store.features.capacity import model_size, trace_file
+from ascend_store.features.capacity.simulation import POLICIES, Simulation
+from ascend_store.features.hints.request_hints import KEY, RELEASE, RETAIN, HintParser
+from ascend_store.protocol.hints import Hint
 from ascend_store.settings import load_settings
 from tests.fuzz.mutations import as_json, damaged, examples, mutated, tidily, written
 
@@ -78,7 +78,7 @@ _traces = st.sampled_from(TRACES)
 )
 def test_a_trace_that_is_read_can_be_simulated(content, policy):
     with written(content) as path, tidily():
-        simulation = Simulation(trace.read(path))
+        simulation = Simulation(trace_file.read(path))
         simulation.check(1 << 20)
         assert 0 <= simulation.hit_ratio(policy, 1 << 20, lambda: None) <= 1
         assert 0 <= simulation.ceiling() <= 1
@@ -97,7 +97,7 @@ _CONFIGS = [
 @given(as_json(*_CONFIGS))
 def test_a_models_config(content):
     with written(content) as path, tidily():
-        sizes = model.load(path)
+        sizes = model_size.load(path)
         assert min(sizes) >= 0 and any(sizes)
 
 
@@ -166,6 +166,6 @@ _ACTIONS = [
     st.tuples(*(st.tuples(st.just(k), st.just(v) | mutated(v), mutated(p)) for k, v, p in _ACTIONS))
 )
 def test_any_hint_can_be_sent_to_the_node(actions):
-    hint = HintReader(Counter()).read(actions) or Hint()
+    hint = HintParser(Counter()).read(actions) or Hint()
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(hint), type=Hint) == hint
     assert all(0 < seconds <= 365 * 86400 for _, seconds in hint.keeps)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.gpu.rig import NO_GPU, Gpu
+from tests.support.devices.gpu_rig import NO_GPU, Gpu
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_store.pool.memory_client import MemoryClient
-from tests.gpu.copies import NEXT_PAGE, PAGE, Copies
-from tests.gpu.rig import Model, pin_all
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from tests.support.devices.gpu_copy_suite import NEXT_PAGE, PAGE, Copies
+from tests.support.devices.gpu_rig import Model, pin_all
 
 
 class TestCopies(Copies):
@@ -34,7 +34,7 @@ class TestCopies(Copies):
 
 def test_llamas_own_shape_survives_a_restart_of_the_node(gpu, nodes):
     nodes.serve("1GiB")
-    with closing(MemoryClient(nodes.settings(transfer_timeout=60))) as pool:
+    with closing(NodeTransferClient(nodes.settings(transfer_timeout=60))) as pool:
         for _ in range(2):
             pool.start()
             one, two = (Model(pool, gpu.torch_device, 256, tp) for tp in (1, 2))

@@ -10,7 +10,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.nodes import eventually
+from tests.support.nodes import eventually
 
 MOUNT = """
 root=$1; shift

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.image.containers import Image
-from tests.nodes import eventually
+from tests.support.nodes import eventually
 
 BACKENDS = {"redis", *filter(None, os.environ.get("BACKENDS", "").split(","))}
 MODULES = {

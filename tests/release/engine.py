@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from tests.nodes import Nodes
-from tests.ranks import Engine, ModelLayer
+from tests.support.nodes import Nodes
+from tests.support.ranks import Engine, ModelLayer
 
 if __name__ == "__main__":
     with Engine([ModelLayer()], [Nodes(Path(sys.argv[1]))]) as engine:

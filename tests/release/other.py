@@ -11,7 +11,8 @@ import sys
 import msgspec
 
 from ascend_store.core.reasons import Reason
-from ascend_store.pool import channel, wire
+from ascend_store.ipc import channel
+from ascend_store.protocol import wire
 
 NEW = {"a": [1, b"new field"]}
 

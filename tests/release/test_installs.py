@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.nodes import eventually
 from tests.release.installs import PYTHONS, ROOT, environment, pip, python, uv
 from tests.release.tour import Installed, tour
+from tests.support.nodes import eventually
 
 EXTRAS = "transformers,plot,redis"
 

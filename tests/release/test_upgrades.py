@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from ascend_store.core.reasons import Reason
-from ascend_store.pool import folder, wire
-from tests.admin import client
-from tests.cli import Cli
-from tests.nodes import eventually
-from tests.ranks import Engine, ModelLayer
+from ascend_store.ipc import socket_dir
+from ascend_store.protocol import wire
+from tests.support.admin import client
+from tests.support.cli import Cli
+from tests.support.nodes import eventually
+from tests.support.ranks import Engine, ModelLayer
 
 ROOT = Path(__file__).parents[2]
 OTHER = [sys.executable, "-m", "tests.release.other"]
@@ -28,7 +29,7 @@ def later_node(nodes, kind):
 
     def listens():
         with suppress(OSError):
-            folder.connect(nodes.dir).close()
+            socket_dir.connect(nodes.dir).close()
             return True
 
     eventually(listens, 120)

@@ -6,10 +6,10 @@ import subprocess
 import typer
 
 from ascend_store.cli.main import app
-from ascend_store.pool import control
-from tests.nodes import eventually
-from tests.ranks import Engine, ModelLayer, prompt
+from ascend_store.pool_client import node_control
 from tests.release.installs import clean_env, run
+from tests.support.nodes import eventually
+from tests.support.ranks import Engine, ModelLayer, prompt
 
 IMPORT_ALL = """
 import importlib, importlib.metadata, pkgutil, sys
@@ -52,7 +52,7 @@ def tour(programs, nodes):
     assert "torch" in cli("doctor --device", status=1)
     assert "pip install redis" in cli("backend up redis", status=2)
     nodes.process = cli.start("serve --memory 64MiB --disk disk --disk-size 64MiB --metrics 0")
-    eventually(lambda: control.status(nodes.dir).get("admin_state") == "up", 120)
+    eventually(lambda: node_control.status(nodes.dir).get("admin_state") == "up", 120)
     nodes.settled()
     (nodes.dir.parent / "tokens").write_text(json.dumps(prompt(257)))
     with Engine([ModelLayer()], [nodes]) as engine:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import pytest
 
-from ascend_store.admin import invalidation
+from ascend_store.admin.rpcs import invalidation
 from ascend_store.core import shard_format
-from ascend_store.node.epochs import Epochs
-from ascend_store.node.leases import LeasedMemory
-from ascend_store.node.lower.link import Link
-from ascend_store.node.roster import Roster
-from ascend_store.pool.connection import Connection
-from ascend_store.scheduler.ledger import Ledger
+from ascend_store.node.invalidation.epoch_records import EpochRecords
+from ascend_store.node.invalidation.roster import Roster
+from ascend_store.node.memory.leases import LeasedMemory
+from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.pool_client.connection import Connection
+from ascend_store.scheduler.job_tracker import JobTracker
 from ascend_store.worker.worker import Worker
 
 
@@ -43,7 +43,7 @@ class Bug(NamedTuple):
 
 
 BUGS = {
-    "a save does not hold its blocks": Bug(Ledger.save, "ids += group", "pass", "wrong bytes"),
+    "a save does not hold its blocks": Bug(JobTracker.save, "ids += group", "pass", "wrong bytes"),
     "a save does not wait for the device": Bug(Worker._run, "after()", "pass", "wrong bytes"),
     "a cancelled save is committed": Bug(Worker._copy, "self._check(job)", "pass", "wrong bytes"),
     "a write that has failed is committed": Bug(
@@ -53,7 +53,7 @@ BUGS = {
         shard_format._header, "(payload, seed", '(b"", seed', "wrong bytes"
     ),
     "the memory of a failed get is reused at once": Bug(
-        Link._end,
+        TierClient._end,
         "client.after_exit.append if done.tainted else ",
         "",
         "wrong bytes",
@@ -85,6 +85,10 @@ BUGS = {
         "a node is cut off",
     ),
     "a missing record counts as no invalidation": Bug(
-        Epochs.valid_since, "if since_ms", "if False", "invalidated page", "every record is lost"
+        EpochRecords.valid_since,
+        "if since_ms",
+        "if False",
+        "invalidated page",
+        "every record is lost",
     ),
 }

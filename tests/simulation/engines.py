@@ -4,14 +4,14 @@ import copy
 from dataclasses import dataclass, field
 from functools import partial
 
-from ascend_store.core.jobs import ABSENT, Outcome
+from ascend_store.core.jobs import ABSENT, JobOutcome
 from ascend_store.core.pages import Tier
 from ascend_store.core.specs import Kind
-from ascend_store.pool.index_client import IndexClient
-from ascend_store.pool.memory_client import MemoryClient
-from ascend_store.scheduler.catalog import Catalog
-from ascend_store.scheduler.request import Prompt
-from ascend_store.scheduler.saves import Saving
+from ascend_store.features.kv_events.tracker import KVEventTracker
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.scheduler.request import RequestInfo
+from ascend_store.scheduler.save_plan import SavePolicy
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.worker.worker import Worker
 from tests.simulation.blocks import Blocks, Device, Stream
@@ -51,13 +51,15 @@ class Engine:
         rng = kernel.rng
         self.name, self.rig, self.nodes, self.spec = name, rig, nodes, rig.spec
         self.tenant = "other" if rng.random() < 0.05 else "default"
-        self._saving = rng.choice([*[Saving()] * 14, Saving(output=False), Saving(prompt=False)])
+        self._saving = rng.choice(
+            [*[SavePolicy()] * 14, SavePolicy(output=False), SavePolicy(prompt=False)]
+        )
         self._chunk_tokens = rng.choice([100, 256, 512, 512])
         self._num_blocks = int(rig.blocks_per_request * rng.choice([1, 1, 1.5, 3]))
         self._holds_hits, self._has_catalog = rng.random() < 0.2, rng.random() < 0.1
         self._watcher = watcher
         if watcher is not None:
-            self.tenant, self._saving = "default", Saving()
+            self.tenant, self._saving = "default", SavePolicy()
         kernel.note(name, f"TP {rig.tp} PP {rig.pp}", *(n.name for n in nodes), rig.spec)
         self.process = None
         self.start()
@@ -126,14 +128,14 @@ class Engine:
         self._caches = [copy.copy(cache) for cache in rig.caches]
         for cache in self._caches:
             cache.device = Device(cache.device, self._stream)
-        self._pools = [MemoryClient(node.settings) for node in nodes]
+        self._pools = [NodeTransferClient(node.settings) for node in nodes]
         self._workers = [Worker(pool, rank) for rank, pool in enumerate(self._pools)]
-        self._index = IndexClient(nodes[0].settings)
+        self._index = NodeLookupClient(nodes[0].settings)
         shards = rig.shards(tuple(map(nodes.index, nodes)))
         self.store = StoreScheduler(self.spec, shards, self._index, self._blocks, kernel.monotonic)
         self.store.hold_hits = self._holds_hits
         if self._has_catalog:
-            self.store.catalog = Catalog(self.spec, Tier.DISK, kernel.monotonic)
+            self.store.catalog = KVEventTracker(self.spec, Tier.DISK, kernel.monotonic)
         scope, profile = rig.scope(self.tenant, "")
         self._index.describe(
             "model", "kv_both", scope.namespace, profile, self.name, self._has_catalog
@@ -329,7 +331,7 @@ class Engine:
     def _prompt(self, request):
         scope, _ = self.rig.scope(self.tenant, request.adapter)
         sizes = request.num_tokens, request.num_prompt_tokens
-        return Prompt(
+        return RequestInfo(
             request.id, scope, request.block_hashes, *sizes, source=request, hint=request.hint
         )
 
@@ -359,7 +361,7 @@ class Engine:
     def _collect(self, worker):
         for job, failure in worker.take_ended():
             kernel.note(job.request_id, "load" if job.is_load else "save", job.id, failure or "ok")
-            self.store.settle([Outcome(job.id, failure)])
+            self.store.settle([JobOutcome(job.id, failure)])
             if job.is_load:
                 self._load_failures.setdefault(job.id, []).append(failure)
                 if len(self._load_failures[job.id]) == len(self._workers):

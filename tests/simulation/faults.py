@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from ascend_store.core.rules import invalidation
+from ascend_store.rules.store import invalidation
 from ascend_store.v1 import admin_pb2 as pb
 from tests.simulation.kernel import kernel
 

@@ -5,8 +5,8 @@ saved before it began. Each story is a function of a `Pool`. `at_random` makes u
 """
 
 from ascend_store.core.backend import is_record
-from ascend_store.core.hints import Hint
 from ascend_store.core.pages import split_keys
+from ascend_store.protocol.hints import Hint
 from tests.simulation import operator
 from tests.simulation.engines import Engine, Request
 from tests.simulation.kernel import Violation, kernel

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from ascend_store.core.allocator import rounded
-from ascend_store.core.chain import Scope
-from ascend_store.core.hashing import STORE
+from ascend_store.core.block_hashing import STORE
+from ascend_store.core.keys import KeyScope
 from ascend_store.core.namespace import Namespace
-from ascend_store.core.shards import ShardMap, whole_shape
+from ascend_store.core.shard_map import ShardMap, whole_shape
 from ascend_store.core.specs import CacheSpec, Group, Kind
-from ascend_store.worker.cache import Cache
-from ascend_store.worker.layout import Axis, Share
+from ascend_store.worker.kv_cache import KVCache
+from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
 
 MAX_TOKENS = 512
 SEEDS_PER_MODEL = 25
@@ -118,7 +118,7 @@ class Rig:
         shards = self.shards((0,) * len(self.caches))
         namespace = Namespace.of(self.spec, "model", tenant=tenant)
         profile = namespace.profile(self.spec, shards.listing, STORE, ["model"])
-        return Scope(namespace, shards.id, adapter), profile
+        return KeyScope(namespace, shards.id, adapter), profile
 
     def _cache(self, rank, gap):
         (stage, tp_rank), groups = divmod(rank, self.tp), []
@@ -129,7 +129,7 @@ class Rig:
                     shares[f"layers.{i}"], size = self._share(i, g, rank, tp_rank, at)
                     at += size + gap
             groups.append(shares)
-        return Cache(groups, [len(self.words)] * len(groups), 1)
+        return KVCache(groups, [len(self.words)] * len(groups), 1)
 
     def _share(self, number, group, rank, tp_rank, at):
         layer, tp = self.model.layers[number], self.tp
@@ -148,5 +148,5 @@ class Rig:
             (len(self.words), *own.shape), (self.words[0].size, *strides, 1)
         )
         num_parts = min(tp, max(layer.heads))
-        axes = [Axis(1, segments)] if layer.is_told else None
-        return Share(tensor, tp_rank * num_parts // tp, num_parts, axes), own.size
+        axes = [ShardedAxis(1, segments)] if layer.is_told else None
+        return LayerShard(tensor, tp_rank * num_parts // tp, num_parts, axes), own.size

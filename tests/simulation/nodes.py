@@ -1,4 +1,4 @@
-"""A host's node: the real `Server`, in one process after another."""
+"""A host's node: the real `NodeServer`, in one process after another."""
 
 import errno
 from pathlib import Path
@@ -8,8 +8,8 @@ import numpy as np
 
 from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import Tier
-from ascend_store.node.lower.family import Plan
-from ascend_store.node.server import Server
+from ascend_store.node.server import NodeServer
+from ascend_store.node.tiers.processes import NodeConfig
 from ascend_store.settings import Settings
 from tests.simulation.kernel import Process, Signal, kernel
 from tests.simulation.sockets import socketpair
@@ -157,8 +157,8 @@ class Node:
         }
 
     def _run(self):
-        plan = Plan(self.settings, dict.fromkeys(self.stores, _DRIVER), 1, self.id)
-        self.server = server = Server(self._listener, self.capacity_bytes, False, plan)
+        plan = NodeConfig(self.settings, dict.fromkeys(self.stores, _DRIVER), 1, self.id)
+        self.server = server = NodeServer(self._listener, self.capacity_bytes, False, plan)
         self.process.on_exit.append(lambda: self.count(server))
         while not self.is_ending:
             server.serve()

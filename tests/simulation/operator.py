@@ -1,11 +1,11 @@
 """The admin process of a node that is in no fleet, as far as `invalidate` needs one."""
 
-from ascend_store.admin import invalidation
-from ascend_store.admin.calls import Caller, Context
-from ascend_store.admin.nodes import Answers, silent
-from ascend_store.core.rules import Rules
-from ascend_store.node.desk.desk import Desk
-from ascend_store.node.desk.messages import Call, RefusalError
+from ascend_store.admin.handlers.runner import HandlerRunner
+from ascend_store.admin.messages import HandlerCall, RpcError
+from ascend_store.admin.nodes import NodeReplies, silent
+from ascend_store.admin.rpcs import invalidation
+from ascend_store.admin.rpcs.context import Caller, RpcContext
+from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
 from tests.simulation.kernel import Signal, kernel
 
@@ -15,7 +15,7 @@ class Keeper:
 
     def __init__(self, settings, loop, rules, handlers, is_needed):
         self.answers, self.answered = {}, Signal()
-        self.desk = Desk(handlers, self._hear)
+        self.desk = HandlerRunner(handlers, self._hear)
 
     def tick(self):
         self.desk.advance()
@@ -33,7 +33,7 @@ class _OwnNode:
 
     def __init__(self, node):
         self.name, self._server = node.name, node.server
-        self.rules = Rules(node.wall_clock)
+        self.rules = RuleStore(node.wall_clock)
         self.rules.merge(self._server._rules)
         self.rules.listeners.append(self._tell)
 
@@ -42,14 +42,14 @@ class _OwnNode:
         self._server._loop.post(lambda: keeper.desk.take(call))
         keeper.answered.wait_for(lambda: call.id in keeper.answers, timeout_s)
         if call.id in keeper.answers:
-            return Answers({self.name: keeper.answers.pop(call.id)}, [])
+            return NodeReplies({self.name: keeper.answers.pop(call.id)}, [])
         self._server._loop.post(lambda: keeper.desk.cancel(call.id))
-        return Answers({}, [silent(self.name, timeout_s)])
+        return NodeReplies({}, [silent(self.name, timeout_s)])
 
     async def spread(self, rules):
         self.rules.merge(rules)
         request = pb.ListPagesRequest(page_size=1).SerializeToString()
-        answers = await self.ask(Call(method="ListPages", request=request), (), 5.0)
+        answers = await self.ask(HandlerCall(method="ListPages", request=request), (), 5.0)
         return pb.Outcome(rules=rules, nodes=answers.by_node, unreached=answers.unreached)
 
     def _tell(self, rule):
@@ -62,14 +62,14 @@ def invalidate(node, namespace):
         return False
     own = _OwnNode(node)
     own.rules.merge([pb.Rule(name=f"max_age/{namespace}")])  # This makes the namespace known.
-    context, request = Context(node.settings, own.rules, own), pb.InvalidateRequest()
+    context, request = RpcContext(node.settings, own.rules, own), pb.InvalidateRequest()
     request.namespace = namespace
     try:
         invalidation.invalidate(context, request, Caller("operator")).send(None)
     except StopIteration as end:
         kernel.note("invalidate on", node.name, "misses", list(end.value.outcome.unreached))
         return not end.value.outcome.unreached
-    except RefusalError as error:
+    except RpcError as error:
         kernel.note("invalidate on", node.name, "fails:", error)
         return False
     raise AssertionError("the call waited for something that is not simulated")

@@ -15,12 +15,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from ascend_store import logs
-from ascend_store.core.rules import Rules
-from ascend_store.node import events, fates, forks, index, roster, search, server, trail, upkeep
-from ascend_store.node.lower import family
-from ascend_store.pool import channel, connection, memory_client
-from ascend_store.scheduler import hints
+from ascend_store.features.hints import request_hints, shared_prefixes
+from ascend_store.features.kv_events import event_log
+from ascend_store.features.miss_analysis import eviction_reasons
+from ascend_store.ipc import channel
+from ascend_store.node import server
+from ascend_store.node.invalidation import roster
+from ascend_store.node.memory import index, reaper, seen_prefixes
+from ascend_store.node.tiers import processes, tier_lookup
+from ascend_store.pool_client import connection, transfer_client
+from ascend_store.rules.store import RuleStore
+from ascend_store.utils import logs
 from ascend_store.worker import worker
 from tests.simulation import operator, sockets, stores
 from tests.simulation.blocks import DeviceError
@@ -62,33 +67,33 @@ def _fixed():
     product = [module for name, module in sys.modules.items() if name.startswith("ascend_store.")]
     return [
         *((module, "time", clock) for module in product if vars(module).get("time") is time),
-        *((module, "os", system) for module in (server, channel, memory_client, hints)),
+        *((module, "os", system) for module in (server, channel, transfer_client, request_hints)),
         (worker, "futures", futures),
-        (memory_client, "threading", threading),
+        (transfer_client, "threading", threading),
         (connection, "select", _but(select, poll=sockets.Poll)),
-        (server, "Loop", sockets.Loop),
-        (server, "Memory", lambda *args: _node().new_memory(*args)),
-        (server, "Keeper", operator.Keeper),
-        (server, "Rules", lambda: Rules(_node().wall_clock)),
+        (server, "EventLoop", sockets.Loop),
+        (server, "MemoryRegion", lambda *args: _node().new_memory(*args)),
+        (server, "AdminProcessSupervisor", operator.Keeper),
+        (server, "RuleStore", lambda: RuleStore(_node().wall_clock)),
         (server, "peer_pid", lambda sock: sock.number),
         (server.rule_file, "load", lambda settings: _node().rule_file),
-        (family, "_child", lambda *args: stores.Child(_node(), *args)),
+        (processes, "_child", lambda *args: stores.Child(_node(), *args)),
         (index, "mmap", tables),
         (channel, "bytearray", lambda size=0: bytearray(min(size, 1 << 12))),  # to read into
-        (fates.Fates.__init__, "__defaults__", (256,)),
-        (trail.Trail.__init__, "__defaults__", (1024,)),
-        (events.Events.__init__, "__defaults__", (64,)),
-        (upkeep, "_ROUND_INTERVAL_S", 0.1),
-        (upkeep, "_SWEEP_INTERVAL_S", 0.2),
+        (eviction_reasons.EvictionReasonTable.__init__, "__defaults__", (256,)),
+        (seen_prefixes.SeenPrefixFilter.__init__, "__defaults__", (1024,)),
+        (event_log.PageEventLog.__init__, "__defaults__", (64,)),
+        (reaper, "_ROUND_INTERVAL_S", 0.1),
+        (reaper, "_SWEEP_INTERVAL_S", 0.2),
         (roster, "RENEW_S", LISTED_FOR_S / 12),
         (roster, "SERVES_FOR_S", LISTED_FOR_S * 5 / 6),
         (roster, "LISTED_FOR_S", LISTED_FOR_S),
         (roster, "NUM_SLOTS", 400),
         (logs.rate_limit, "filter", lambda record: True),
-        (forks, "hash", lambda text: zlib.crc32(text.encode())),
+        (shared_prefixes, "hash", lambda text: zlib.crc32(text.encode())),
         # These are kept in sets, whose order must not depend on addresses.
         (server._Client, "__hash__", lambda client: client.channel.sock.number),
-        (search._Running, "__hash__", lambda running: running.search.request.id),
+        (tier_lookup._Running, "__hash__", lambda running: running.search.request.id),
     ]
 
 
@@ -114,10 +119,10 @@ def simulated(nodes):
     logger = logging.getLogger("ascend_store")
     seams = [
         *_fixed(),
-        (connection, "folder", SimpleNamespace(connect=connect)),
+        (connection, "socket_dir", SimpleNamespace(connect=connect)),
         (connection, "_ids", itertools.count(1)),
         (connection, "_open", set()),
-        (memory_client, "Mapping", mapping),
+        (transfer_client, "SharedMapping", mapping),
         (logger, "handlers", [_Log()]),
         (logger, "propagate", False),
     ]

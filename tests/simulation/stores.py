@@ -8,9 +8,9 @@ import numpy as np
 from ascend_store.core.backend import Backend, Result
 from ascend_store.core.errors import StoreError
 from ascend_store.core.pages import Tier
-from ascend_store.node.lower import shards
-from ascend_store.node.lower.messages import LANES, Call, Op, State
-from ascend_store.pool.wire import Broken
+from ascend_store.node.tiers import child_calls
+from ascend_store.node.tiers.child_messages import LANES, TierCall, TierOp, TierState
+from ascend_store.protocol.wire import FatalError
 from tests.simulation.kernel import Executor, Process, Signal, kernel
 from tests.simulation.sockets import Wire
 
@@ -113,7 +113,7 @@ class Child:
         self._words = Wire(lambda word: loop.post(partial(self._tell, word)))
         self._orders = []
         self._ordered = Signal()
-        self._scratch = np.empty(shards.SCRATCH_BYTES, np.uint8)
+        self._scratch = np.empty(child_calls.SCRATCH_BYTES, np.uint8)
         kernel.spawn(self._process, self._serve)
 
     @property
@@ -121,7 +121,7 @@ class Child:
         return not self._process.is_alive
 
     def send(self, order):
-        if isinstance(order, Call):
+        if isinstance(order, TierCall):
             self._orders.append(order)
             self._ordered.notify_all()
 
@@ -137,9 +137,9 @@ class Child:
     def _serve(self):
         self._store.reach()
         if _is_cut_off(self._node, self._store):
-            self._words.send(Broken(error="it cannot be reached"))
+            self._words.send(FatalError(error="it cannot be reached"))
             return
-        self._words.send(State(figures={}))
+        self._words.send(TierState(figures={}))
         backend, lanes = _Client(self._store, self._node), {}
         while True:
             self._ordered.wait_for(lambda: self._orders)
@@ -154,12 +154,12 @@ class Child:
             end = max(call.offsets) + call.shape.size_bytes
             memory.touched.wait_for(lambda: memory.ready_bytes >= end)
         try:
-            done = shards.run(backend, memory.address, call, self._scratch.ctypes.data)
+            done = child_calls.run(backend, memory.address, call, self._scratch.ctypes.data)
         except StoreError as error:
-            self._words.send(Broken(error=str(error)))
+            self._words.send(FatalError(error=str(error)))
             self._process.kill()
             kernel.sleep(None)
-        if call.op not in (Op.LIST, Op.SLOTS):
+        if call.op not in (TierOp.LIST, TierOp.SLOTS):
             kernel.note(name, call.op.name, call.keys[:4].hex(), call.offsets, [*done.results])
         if not kernel.strikes("lost answer", name):
             self._words.send(done)

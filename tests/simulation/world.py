@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ascend_store.core.hints import Hint
+from ascend_store.protocol.hints import Hint
 from tests.simulation.engines import Engine, Request
 from tests.simulation.faults import BLOWS, ODDS, ROT, Blows
 from tests.simulation.invalidations import STORIES, Pool

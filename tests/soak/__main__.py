@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests import home
+from tests.support import home
 
 
 def main():

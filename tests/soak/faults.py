@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.nodes import eventually
 from tests.soak.vitals import children_of
+from tests.support.nodes import eventually
 
 _FAULT_S = (0.2, 12)
 """From less than any deadline of the pool's to more than all of them."""

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from tests.models import tokens
 from tests.soak.oracle import TOLERANCE
 from tests.soak.site import MAX_TOKENS
+from tests.support.models import tokens
 
 _NUM_CONVERSATIONS = 32
 _NUM_SYSTEM_PROMPTS = 4

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.e2e.vllm.engine import device_class
-from tests.models import tokens
+from tests.support.models import tokens
+from tests.support.vllm.engine import device_class
 
 TOLERANCE = 1e-3
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from ascend_store.backend import Servers
 from ascend_store.backend.driver import find_driver
-from tests import hosts as network
-from tests import models
-from tests.e2e.vllm.engine import WORKER_IN_CORE, Engine, connector
-from tests.nodes import Nodes
+from tests.support import hosts as network
+from tests.support import models
+from tests.support.nodes import Nodes
+from tests.support.vllm.engine import WORKER_IN_CORE, Engine, connector
 
 MAX_TOKENS = 1536
 MODELS = {"llama": 22, "gemma3": 40}

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from ascend_store import SettingsError
-from ascend_store.admin import credentials
+from ascend_store.admin.server import credentials
 from ascend_store.cli import inputs
-from ascend_store.planning import model, trace
+from ascend_store.features.capacity import model_size, trace_file
 from ascend_store.settings import load_settings, parse_duration
 from ascend_store_memcache import config as memcache
 from ascend_store_mooncake import config as mooncake
@@ -21,9 +21,9 @@ READERS = {
     "memcache": (lambda path: memcache.read_config("memcache", {memcache.FILE: path}), "1 MiB"),
     "tokens": (lambda path: credentials.read_text(Path(path), "token file"), "1 MiB"),
     "password": (lambda path: parse_url(f"redis://127.0.0.1?password_file={path}"), "64 KiB"),
-    "model": (model.load, "16 MiB"),
+    "model": (model_size.load, "16 MiB"),
     "prompt": (lambda path: inputs.chat(f"@{path}"), "64 MiB"),
-    "trace": (trace.read, "8,388,608 characters"),
+    "trace": (trace_file.read, "8,388,608 characters"),
 }
 
 

@@ -11,25 +11,25 @@ from ascend_store.backend.conformance.client import (
     FULL,
     MISSING,
     OK,
-    Client,
+    CheckingClient,
     KiB,
     MiB,
     expect,
     new_values,
 )
 from ascend_store.backend.conformance.data import DataConformance
-from ascend_store.backend.conformance.faults import Child, Conformance
+from ascend_store.backend.conformance.faults import Conformance, KillableClient
 
 __all__ = [
     "FAILED",
     "FULL",
     "MISSING",
     "OK",
-    "Child",
-    "Client",
+    "CheckingClient",
     "Conformance",
     "DataConformance",
     "KiB",
+    "KillableClient",
     "MiB",
     "expect",
     "new_values",

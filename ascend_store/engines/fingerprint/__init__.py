@@ -5,7 +5,6 @@ functions through `in_background`, and shares no page until the result is there.
 """
 
 from ascend_store.core.errors import UnreadableWeightsError
-from ascend_store.engines.fingerprint.checkpoint import checkpoint_digest, weight_files
 from ascend_store.engines.fingerprint.files import changed_since
 from ascend_store.engines.fingerprint.model_code import model_classes, model_code_fields
 from ascend_store.engines.fingerprint.sources import (
@@ -14,6 +13,7 @@ from ascend_store.engines.fingerprint.sources import (
     processor_digest,
     sources_digest,
 )
+from ascend_store.engines.fingerprint.weight_files import checkpoint_digest, weight_files
 from ascend_store.worker.threads import in_background
 
 __all__ = [

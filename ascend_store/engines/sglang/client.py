@@ -9,20 +9,20 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from ascend_store.core.chain import Chain, Scope
-from ascend_store.core.hit_rule import Presence
-from ascend_store.core.jobs import Run
+from ascend_store.core.hit_rule import LookupResult
+from ascend_store.core.jobs import PageCopy
+from ascend_store.core.keys import HashChain, KeyScope
 from ascend_store.core.namespace import Namespace, digest
+from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES, Tier, split_keys
-from ascend_store.core.pool import MAX_REQUEST_CHARS, PoolMemory, Question
-from ascend_store.core.profile import Profile
 from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.core.specs import CacheSpec
-from ascend_store.core.visits import Visit
 from ascend_store.engines.sglang.host_pools import HostPool, Ranks
-from ascend_store.pool.index_client import IndexClient
-from ascend_store.scheduler.reports import MAX_VISITS, Reports
-from ascend_store.scheduler.standing import Standing
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.protocol.clients import MAX_REQUEST_CHARS, LookupRequest, TransferClient
+from ascend_store.protocol.request_stats import RequestStats
+from ascend_store.scheduler.control_state import ControlState
+from ascend_store.scheduler.stats_reporter import MAX_VISITS, StatsReporter
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ UNHEARD = "unheard"
 _MAX_WHEREABOUTS = 1 << 18
 
 
-class Pages(NamedTuple):
+class HostPages(NamedTuple):
     """Pages of one host pool that follow each other."""
 
     pool: HostPool
@@ -45,22 +45,22 @@ class Pages(NamedTuple):
     parent: str = ""
 
 
-class Client:
+class BlockingPoolClient:
     """Lookups, loads and saves may run side by side. Each ends by the settings' timeouts.
 
     What SGLang's scheduler has to report goes through a thread, so it does not wait for the node.
     """
 
     def __init__(
-        self, index: IndexClient, memory: PoolMemory, spec: CacheSpec, ranks: Ranks
+        self, index: NodeLookupClient, memory: TransferClient, spec: CacheSpec, ranks: Ranks
     ) -> None:
         self._index, self._memory, self._spec, self._ranks = index, memory, spec, ranks
-        self.standing = Standing()
+        self.standing = ControlState()
         self._epochs: dict[str, int] = {}
         self._was_caught_up = False
         self._lock = threading.Lock()
         """For the index, the reports, and changes to the standing and the whereabouts."""
-        self._reports = Reports(index, time.monotonic())
+        self._reports = StatsReporter(index, time.monotonic())
         self._notes: deque[Callable[[], None]] = deque(maxlen=16 * MAX_VISITS)
         self._whereabouts: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
         """The tier and layout of pages that lookups found, unless in memory and in our own."""
@@ -69,7 +69,12 @@ class Client:
         self._thread.start()
 
     def describe(
-        self, model: str, role: str, namespace: Namespace | None, profile: Profile | None, name: str
+        self,
+        model: str,
+        role: str,
+        namespace: Namespace | None,
+        profile: NamespaceInfo | None,
+        name: str,
     ) -> None:
         with self._lock:
             self._was_caught_up = False
@@ -83,7 +88,7 @@ class Client:
         request: str = "",
         num_tokens: int = 0,
         is_repeat: bool = False,
-    ) -> list[Presence]:
+    ) -> list[LookupResult]:
         """A chain's pages in each pool. The request goes with the first. Raises `PoolError`."""
         told = (request[:MAX_REQUEST_CHARS], num_tokens)
         for _ in range(2):
@@ -125,7 +130,7 @@ class Client:
             for namespace, epoch in epochs.items():
                 self._hear(namespace, epoch, self.standing.mode)
 
-    def load(self, namespace: Namespace, epoch: int, pages: Pages) -> tuple[int, Reason | None]:
+    def load(self, namespace: Namespace, epoch: int, pages: HostPages) -> tuple[int, Reason | None]:
         """How many leading pages it has filled, and why no more."""
         if self.standing.mode is not Mode.ON:
             return 0, Reason.SWITCHED_OFF
@@ -143,7 +148,9 @@ class Client:
                 return start, failure
         return start, None
 
-    def save(self, namespace: Namespace, epoch: int, pages: Pages, refusal: Reason | None) -> int:
+    def save(
+        self, namespace: Namespace, epoch: int, pages: HostPages, refusal: Reason | None
+    ) -> int:
         """How many leading pages the pool has taken, or had. With a `refusal` it only reports."""
         run = self._run(namespace, epoch, pages)
         if not run.cut.shards[self._ranks.own]:
@@ -155,7 +162,7 @@ class Client:
             self._tell(partial(self._reports.drop, failure, run.keys[count * KEY_BYTES :]))
         return count
 
-    def report(self, visit: Visit) -> None:
+    def report(self, visit: RequestStats) -> None:
         self._tell(partial(self._reports.visit, visit))
 
     def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
@@ -176,15 +183,15 @@ class Client:
 
     def _chain(
         self, namespace: Namespace, epoch: int, pool: HostPool, hashes: Sequence[str]
-    ) -> Chain:
-        scope = Scope(namespace, pool.shards.id, epoch=epoch)
-        return Chain(self._spec, pool.shards, scope, list(map(bytes.fromhex, hashes)))
+    ) -> HashChain:
+        scope = KeyScope(namespace, pool.shards.id, epoch=epoch)
+        return HashChain(self._spec, pool.shards, scope, list(map(bytes.fromhex, hashes)))
 
-    def _question(self, chain: Chain, pool: HostPool) -> Question:
+    def _question(self, chain: HashChain, pool: HostPool) -> LookupRequest:
         directory = chain.scope.directory
         if pool.name != "kv" or self._ranks.stage:  # or each would seem another engine's layout
             directory = bytes.fromhex(digest(directory.hex(), pool.name, self._ranks.stage))
-        return Question(
+        return LookupRequest(
             chain.prefix_keys,
             per_page=1,
             checkpoints=b"",
@@ -194,9 +201,9 @@ class Client:
             origin=chain.scope.prefix_origin,
         )
 
-    def _ask(self, questions: Sequence[Question]) -> list[Presence]:
+    def _ask(self, questions: Sequence[LookupRequest]) -> list[LookupResult]:
         tickets: list[int] = []
-        answers: list[Presence] = []
+        answers: list[LookupResult] = []
         try:
             with self._lock:
                 for question in questions:
@@ -214,7 +221,7 @@ class Client:
                     self._index.drop(ticket)
         return answers
 
-    def _note_whereabouts(self, question: Question, answer: Presence) -> None:
+    def _note_whereabouts(self, question: LookupRequest, answer: LookupResult) -> None:
         known, layouts = self._whereabouts, (question.listing.layout, *answer.layouts)
         if not (known or answer.speeds or answer.layouts):
             return
@@ -230,14 +237,14 @@ class Client:
         while len(known) > _MAX_WHEREABOUTS:
             known.popitem(last=False)
 
-    def _run(self, namespace: Namespace, epoch: int, pages: Pages) -> Run:
+    def _run(self, namespace: Namespace, epoch: int, pages: HostPages) -> PageCopy:
         before = [pages.parent] if pages.parent else []
         chain = self._chain(namespace, epoch, pages.pool, [*before, *pages.hashes])
         keys, at = chain.prefix_keys, len(before) * KEY_BYTES
         cut, origin = pages.pool.shards.cut((1,)), chain.scope.prefix_origin
-        return Run(keys[at:], keys[:at], (pages.block_ids,), cut, origin=origin)
+        return PageCopy(keys[at:], keys[:at], (pages.block_ids,), cut, origin=origin)
 
-    def _copy(self, pool: HostPool, run: Run, is_load: bool) -> tuple[int, Reason | None]:
+    def _copy(self, pool: HostPool, run: PageCopy, is_load: bool) -> tuple[int, Reason | None]:
         rank, cache, done = self._ranks.own, pool.cache, 0
         lend = self._memory.read if is_load else self._memory.write
         copy = cache.device.load if is_load else cache.device.save
@@ -293,6 +300,6 @@ class Client:
         self.standing.hear(namespace, epoch, mode)
 
 
-def _cut(run: Run, start: int, stop: int) -> Run:
+def _cut(run: PageCopy, start: int, stop: int) -> PageCopy:
     keys, parent, *_ = run.pages(0).cut(start, stop)
     return run._replace(keys=keys, parent=parent, block_ids=(run.block_ids[0][start:stop],))

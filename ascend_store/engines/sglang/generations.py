@@ -17,8 +17,9 @@ from typing import Any, NamedTuple, Protocol
 
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.patching import Call, caller, wrap
-from ascend_store.engines.sglang import identity, restrictions
+from ascend_store.engines.sglang import restrictions
 from ascend_store.engines.sglang.client import UNHEARD
+from ascend_store.engines.sglang.identity import namespace_fields
 from ascend_store.engines.sglang.lockstep import gather, is_built, on_receive, once_built
 from ascend_store.engines.sglang.page_keys import PageKeys
 
@@ -189,12 +190,12 @@ class Generations:
             return
         tokens = array("q", req.origin_input_ids) + array("q", req.output_ids)
         media = getattr(req, "media_prefix_identity", None)
-        own_keys = identity.page_hashes(tokens, spec, extra_key, req.cache_salt, media)
+        own_keys = namespace_fields.page_hashes(tokens, spec, extra_key, req.cache_salt, media)
         if _WITHHELD in extra_key:
             current.keys.withhold(own_keys)
         elif current.tag:
             untagged = extra_key.removesuffix(current.tag) or None
-            pool_keys = identity.page_hashes(tokens, spec, untagged, req.cache_salt, media)
+            pool_keys = namespace_fields.page_hashes(tokens, spec, untagged, req.cache_salt, media)
             current.keys.alias(own_keys, pool_keys)
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
-from ascend_store.worker.cache import Cache
-from ascend_store.worker.layout import Axis, Share
+from ascend_store.worker.kv_cache import KVCache
+from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
 
 _PLAIN_LAYOUTS = ("layer_first", "page_first", "page_first_direct", "page_head")
 """The host layouts in which the place of each head within a page is known."""
@@ -46,7 +46,7 @@ class HostPool:
                 f"layout {pool.layout}: {error}"
             ) from None
         form = f"{name} {type(pool).__name__} {pool.layout} {pool.dtype} {pool.storage_format_tag}"
-        self.cache = Cache([{form: share}], [self._num_pages], copy_threads)
+        self.cache = KVCache([{form: share}], [self._num_pages], copy_threads)
         layer = self.cache.layout.layers[0][form]
         layouts = [
             replace(
@@ -95,14 +95,14 @@ def _spans(pool: Any, num_pages: int) -> list[torch.Tensor]:
     return spans
 
 
-def _share(name: str, pool: Any, spans: list[torch.Tensor], ranks: Ranks) -> Share:
+def _share(name: str, pool: Any, spans: list[torch.Tensor], ranks: Ranks) -> LayerShard:
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
     num_ranks = len(ranks.places)
     if ranks.is_replicated and name != "mamba":
         if isinstance(pool, MHATokenToKVPoolHost) and num_ranks > 1:
             raise ValueError("its heads are divided among ranks, and beside MLA only one saves")
-        return Share(spans)
+        return LayerShard(spans)
     is_plain = (
         type(pool) is MHATokenToKVPoolHost
         and name in ("kv", "swa")
@@ -112,10 +112,10 @@ def _share(name: str, pool: Any, spans: list[torch.Tensor], ranks: Ranks) -> Sha
     total = ranks.num_heads if is_plain else 0
     is_even = total and not max(total, num_ranks) % min(total, num_ranks)
     if not is_even or pool.head_num != max(1, total // num_ranks):
-        return Share(spans, ranks.own, num_ranks)
+        return LayerShard(spans, ranks.own, num_ranks)
     # With the heads marked out, a server of another TP size can cut its own from these pages.
     width = pool.head_num * pool.head_dim * pool.dtype.itemsize
     if pool.layout == "page_head":
         width = spans[0].shape[1]
     rows = [torch.unflatten(span, 1, (-1, width)) for span in spans]
-    return Share(rows, ranks.own, num_ranks, [Axis(2, ((width, total),))] * len(rows))
+    return LayerShard(rows, ranks.own, num_ranks, [ShardedAxis(2, ((width, total),))] * len(rows))

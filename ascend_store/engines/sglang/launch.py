@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ascend_store.engines.patching import Call
-from ascend_store.engines.sglang import identity, needs, versions
-from ascend_store.engines.sglang.transfer import plugin
+from ascend_store.engines.sglang import hooks, versions
+from ascend_store.engines.sglang.disagg import plugin
+from ascend_store.engines.sglang.identity import namespace_fields
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +20,8 @@ _is_registered = False
 
 def register() -> None:
     global _is_registered
-    if not needs.LAUNCH_CHECK.fits:
-        logger.warning("%s", versions.why_off(needs.LAUNCH_CHECK))
+    if not hooks.LAUNCH_CHECK.fits:
+        logger.warning("%s", versions.why_off(hooks.LAUNCH_CHECK))
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -31,7 +32,7 @@ def register() -> None:
 
 def has_checked_storage() -> bool:
     """Tell a scheduler whether its launcher has already logged the storage backend's warnings."""
-    return _is_registered and _names_storage(identity.arguments())
+    return _is_registered and _names_storage(namespace_fields.arguments())
 
 
 def _check_server_args(original: Call, server_args: Any, *args: object, **kwargs: object) -> Any:
@@ -39,10 +40,10 @@ def _check_server_args(original: Call, server_args: Any, *args: object, **kwargs
     given, lines = server_args.resolved_dict(), []
     if _names_storage(given):
         versions.storage_class()
-        lines += versions.warnings(needs.OPTIONAL_FOR_STORAGE)
+        lines += versions.warnings(hooks.OPTIONAL_FOR_STORAGE)
     if given["disaggregation_transfer_backend"] == plugin.NAME:
         plugin.backend_classes()
-        lines += versions.warnings(needs.OPTIONAL_FOR_TRANSFER)
+        lines += versions.warnings(hooks.OPTIONAL_FOR_TRANSFER)
     for line in dict.fromkeys(lines):
         logger.warning("%s", line)
     return result

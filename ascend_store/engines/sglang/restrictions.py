@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ascend_store.engines.sglang import needs
-from ascend_store.scheduler.no_store import forbids_storing
+from ascend_store.engines.sglang import hooks
+from ascend_store.features.hints.no_store import forbids_storing
 
 
 def has_unverified_input(req: Any, received: Any) -> bool:
@@ -19,7 +19,7 @@ def has_unverified_input(req: Any, received: Any) -> bool:
     if req.positional_embed_overrides is not None:
         return True
     media = (received.mm_inputs, req.multimodal_inputs)  # the second is a session's earlier media
-    if not needs.MEDIA_DIGESTS.fits:
+    if not hooks.MEDIA_DIGESTS.fits:
         return any(inputs is not None for inputs in media)
     items = [item for inputs in media for item in getattr(inputs, "mm_items", None) or ()]
     return any(item.format.name != "NORMAL" for item in items)

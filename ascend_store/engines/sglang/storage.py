@@ -17,23 +17,24 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 
-from ascend_store.backend.tiers import direct_driver
+from ascend_store.core.block_hashing import SGLANG
 from ascend_store.core.errors import StoreError, UnsupportedError
-from ascend_store.core.hashing import SGLANG
 from ascend_store.core.namespace import Namespace
-from ascend_store.core.profile import FURTHER_RANK
+from ascend_store.core.namespace_info import FURTHER_RANK
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.engines.patching import caller
-from ascend_store.engines.sglang import generations, host, identity, needs, weights
-from ascend_store.engines.sglang.client import Client, Pages
+from ascend_store.engines.sglang import generations, hooks, server_info
+from ascend_store.engines.sglang.client import BlockingPoolClient, HostPages
 from ascend_store.engines.sglang.host_pools import HostPool, has_bytes
-from ascend_store.engines.sglang.requests import Finding, Requests
-from ascend_store.pool.index_client import IndexClient
-from ascend_store.pool.transfer import open_memory
+from ascend_store.engines.sglang.identity import namespace_fields, weight_tracker
+from ascend_store.engines.sglang.request_tracker import PrefixMatch, RequestTracker
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.transfer_mode import open_memory
 from ascend_store.settings import load_settings
-from ascend_store.worker.cache import current_device
+from ascend_store.storage.tier_config import direct_driver
 from ascend_store.worker.devices.cpu import CpuDevice
+from ascend_store.worker.kv_cache import current_device
 
 logger = logging.getLogger(__name__)
 
@@ -53,18 +54,18 @@ class AscendPoolStorage(HiCacheStorage):
     """
 
     def __init__(self, config: Any, _: object = None) -> None:
-        host.refuse_unsupported(config)
+        server_info.refuse_unsupported(config)
         given = {k: v for k, v in (config.extra_config or {}).items() if k not in _SGLANGS_KEYS}
         self._config, self._settings = config, load_settings(given)
         if config.extra_config is not None:
             config.extra_config["interface_v1"] = 1  # which SGLang reads next
-        self._scheduler, self._controller = host.find_scheduler(), caller(HiCacheController)
-        self._weights = weights.watch(self._scheduler) if self._scheduler else None
+        self._scheduler, self._controller = server_info.find_scheduler(), caller(HiCacheController)
+        self._weights = weight_tracker.watch(self._scheduler) if self._scheduler else None
         self._generations = generations.watch(self._scheduler) if self._scheduler else None
         if self._scheduler is None:
-            self._host = host.alone(config, self._settings)
+            self._host = server_info.alone(config, self._settings)
         else:
-            self._host = host.of_scheduler(self._scheduler, config, self._settings)
+            self._host = server_info.of_scheduler(self._scheduler, config, self._settings)
         self._is_leader = not (config.tp_rank or config.pp_rank)
         self._pools: dict[str, HostPool] = {}
         self._namespace: Namespace | Reason = Reason.HASHING
@@ -82,15 +83,17 @@ class AscendPoolStorage(HiCacheStorage):
         if page < _SMALL_PAGE:
             logger.warning("each page costs a key: give --page-size %d or more", _SMALL_PAGE)
         self._spec = CacheSpec((Group(Kind.FULL, page),), page, self._host.lookahead, 1)
-        self._hashing = identity.hashing(self._spec) if self._scheduler else SGLANG
+        self._hashing = namespace_fields.hashing(self._spec) if self._scheduler else SGLANG
         # SGLang's pages are in host memory, but a protocol that is bound to the device needs it.
         driver, name = direct_driver(settings), self._host.name
         device = current_device() if driver and driver.needs_device else CpuDevice(1)
         memory = open_memory(settings, device, self._host.ranks_per_machine, name)
         self._ranks = self._host.ranks(self._config, memory.place)
-        self._client = Client(IndexClient(settings, name), memory, self._spec, self._ranks)
+        self._client = BlockingPoolClient(
+            NodeLookupClient(settings, name), memory, self._spec, self._ranks
+        )
         report = self._client.report if self._is_leader else lambda visit: None
-        self._requests, self._is_open = Requests(self._spec, report), True
+        self._requests, self._is_open = RequestTracker(self._spec, report), True
         self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
@@ -105,7 +108,7 @@ class AscendPoolStorage(HiCacheStorage):
     def on_host_pools_registered(self) -> None:
         if self._weights is None or self._generations is None:
             name = f"named {self._settings.weights_id}"
-            self.rename(weights.WeightState(name, name))
+            self.rename(weight_tracker.WeightState(name, name))
             return
         self._describe(None)
         self._requests.follow(self._scheduler, self._controller)
@@ -113,7 +116,7 @@ class AscendPoolStorage(HiCacheStorage):
         self._generations.sources.append(self._client)
         self._weights.add(self, self._settings.weights_id)
 
-    def rename(self, state: weights.WeightState) -> None:
+    def rename(self, state: weight_tracker.WeightState) -> None:
         if state.name is None:
             self._namespace = Reason.STALE if state.label is None else Reason.HASHING
             return
@@ -144,7 +147,7 @@ class AscendPoolStorage(HiCacheStorage):
         try:
             result, finding = self._find(_before(extra_info) or [], keys, pool_transfers or ())
         except PoolError as error:
-            result, finding = PoolTransferResult(0, {}, []), Finding(0, 0, b"", error.reason)
+            result, finding = PoolTransferResult(0, {}, []), PrefixMatch(0, 0, b"", error.reason)
         if trip is not None:
             trip.finding = finding
         return result
@@ -187,7 +190,7 @@ class AscendPoolStorage(HiCacheStorage):
 
     def get_stats(self) -> Any:
         """Pages and gigabytes a second, for each copy since the last call."""
-        if not (self._gets or self._sets) or not needs.STORAGE_METRICS.fits:
+        if not (self._gets or self._sets) or not hooks.STORAGE_METRICS.fits:
             return None
         from sglang.srt.observability.metrics_collector import StorageMetrics
 
@@ -203,7 +206,7 @@ class AscendPoolStorage(HiCacheStorage):
     def _main_pool(self) -> HostPool:
         return next(iter(self._pools.values()))
 
-    def _namespace_of(self, state: weights.WeightState) -> Namespace:
+    def _namespace_of(self, state: weight_tracker.WeightState) -> Namespace:
         return Namespace.of(
             self._spec,
             self._settings.cache_prefix,
@@ -225,7 +228,7 @@ class AscendPoolStorage(HiCacheStorage):
             logger.info("namespace %s is %s", namespace.id, "private" if is_private else "shared")
         self._client.describe(model, role, namespace, profile, self._host.name)
 
-    def _destination(self, pages: Pages, is_save: bool) -> tuple[Namespace, int, Pages]:
+    def _destination(self, pages: HostPages, is_save: bool) -> tuple[Namespace, int, HostPages]:
         """Return the pages' namespace, epoch and keys in the pool, or raise `PoolError`."""
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
@@ -243,7 +246,7 @@ class AscendPoolStorage(HiCacheStorage):
 
     def _find(
         self, before: list[str], keys: list[str], transfers: Sequence[Any]
-    ) -> tuple[Any, Finding]:
+    ) -> tuple[Any, PrefixMatch]:
         """The node is asked about the whole chain, from which it learns what to keep."""
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
@@ -274,7 +277,7 @@ class AscendPoolStorage(HiCacheStorage):
         reach = min((ends[name] for name in names if not wanted[name]), default=hit)
         absence = Reason.NEEDS_SAME_TP_SIZE if answers[0].strangers else Reason.NOT_STORED
         outage = next((answer.trouble for answer in answers if answer.trouble), None)
-        finding = Finding(start + hit, start + reach, answers[0].prefix, absence, outage)
+        finding = PrefixMatch(start + hit, start + reach, answers[0].prefix, absence, outage)
         return PoolTransferResult(hit, ends, lengths), finding
 
     def _get(self, transfer: Any, extra_info: Any) -> list[bool]:
@@ -299,12 +302,12 @@ class AscendPoolStorage(HiCacheStorage):
         try:
             count = self._client.save(*self._destination(pages, is_save=True), refusal=None)
         except PoolError as error:
-            namespace = self._described or self._namespace_of(weights.WeightState(None))
+            namespace = self._described or self._namespace_of(weight_tracker.WeightState(None))
             epoch = self._client.standing.epoch(namespace.id)
             count = self._client.save(namespace, epoch, pages, refusal=error.reason)
         return _ended(self._sets, pages, count, started)
 
-    def _pages(self, transfer: Any, extra_info: Any) -> Pages | None:
+    def _pages(self, transfer: Any, extra_info: Any) -> HostPages | None:
         """None if there is nothing to copy."""
         name = str(transfer.name)
         if not transfer.keys or (name == "kv" and name not in self._pools):
@@ -313,7 +316,9 @@ class AscendPoolStorage(HiCacheStorage):
         # A window or a state is of use without the page before it.
         has_parent = before and transfer.hit_policy == PoolHitPolicy.ALL_PAGES
         block_ids = pool.block_ids(transfer.host_indices, len(transfer.keys))
-        return Pages(pool, transfer.keys, block_ids, before[-1] if before and has_parent else "")
+        return HostPages(
+            pool, transfer.keys, block_ids, before[-1] if before and has_parent else ""
+        )
 
 
 def _by_pool(
@@ -339,7 +344,9 @@ def _usable(tiers: bytes, window: int) -> np.typing.NDArray[np.bool_]:
     return np.asarray(gaps == 0)
 
 
-def _ended(timings: deque[tuple[int, float]], pages: Pages, count: int, since: float) -> list[bool]:
+def _ended(
+    timings: deque[tuple[int, float]], pages: HostPages, count: int, since: float
+) -> list[bool]:
     if count:
         size_bytes = count * sum(view.block_bytes for view in pages.pool.cache.views[0])
         timings.append((count, size_bytes / 1e9 / (time.perf_counter() - since)))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ascend_store.engines.installed import missing, refuse_if_lacking, unfit_overrides
-from ascend_store.engines.sglang import needs
+from ascend_store.engines.sglang import hooks
 
 TESTED = "1.0.1"
 
@@ -20,12 +20,12 @@ def refuse(lacks: list[str], user: str) -> None:
     refuse_if_lacking(lacks, user, f"SGLang {installed()}", f"It is tested on SGLang {TESTED}")
 
 
-def why_off(ability: needs.OptionalAbility) -> str:
+def why_off(ability: hooks.OptionalAbility) -> str:
     """Return the line for the log that tells of an ability that does not fit."""
     return f"{ability.consequence}: SGLang {installed()} lacks {', '.join(ability.lacks)}"
 
 
-def warnings(abilities: Iterable[needs.OptionalAbility]) -> list[str]:
+def warnings(abilities: Iterable[hooks.OptionalAbility]) -> list[str]:
     """Return a line if the release is untested, and one for each ability that is turned off."""
     lines = [why_off(ability) for ability in abilities if not ability.fits]
     if not re.fullmatch(rf"{re.escape(TESTED)}(\.post\d+)?(\+.*)?", installed()):
@@ -36,7 +36,7 @@ def warnings(abilities: Iterable[needs.OptionalAbility]) -> list[str]:
 def storage_class() -> type:
     """Return the storage backend, or raise `UnsupportedError` if this SGLang does not fit it."""
     # The names are checked first, or an unfit SGLang would show as an ImportError.
-    refuse(missing(needs.STORAGE, needs.PACKAGE), "the pool")
+    refuse(missing(hooks.STORAGE, hooks.PACKAGE), "the pool")
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 
     from ascend_store.engines.sglang.storage import AscendPoolStorage

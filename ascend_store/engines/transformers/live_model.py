@@ -13,7 +13,12 @@ from transformers import PreTrainedModel
 
 from ascend_store.engines.fingerprint import in_background, model_classes, model_code_fields
 from ascend_store.engines.hugging_face import config_fields, plain
-from ascend_store.worker.weights import LiveDigest, checksum_weights, weight_tensors, weights_stamp
+from ascend_store.worker.live_weights import (
+    LiveDigest,
+    checksum_weights,
+    weight_tensors,
+    weights_stamp,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -41,7 +41,7 @@ def __getattr__(name: str) -> object:
 
         check_installed()  # first, or an unfit vLLM would show as an ImportError
         from ascend_store.engines.vllm.connector import AscendPoolConnector
-        from ascend_store.engines.vllm.media import watch_front_end
+        from ascend_store.engines.vllm.identity.media import watch_front_end
 
         check_hooks(AscendPoolConnector)
         register()  # VLLM_PLUGINS may have left the plugin out

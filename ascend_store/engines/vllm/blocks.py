@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from ascend_store.core.jobs import ABSENT
 from ascend_store.core.specs import Kind
-from ascend_store.engines.vllm.groups import Pooled
+from ascend_store.engines.vllm.kv_layout.groups import StoredGroups
 from ascend_store.engines.vllm.versions import release
-from ascend_store.scheduler.ledger import Release
+from ascend_store.scheduler.job_tracker import Release
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -23,7 +23,7 @@ Mamba state to a block that is in no table, and that block's id.
 
 
 class EngineBlocks:
-    def __init__(self, manager: "KVCacheManager", pooled: Pooled) -> None:
+    def __init__(self, manager: "KVCacheManager", pooled: StoredGroups) -> None:
         self.manager, self._pooled = manager, pooled
         self.num_blocks: int = manager.block_pool.num_gpu_blocks
         managers = manager.coordinator.single_type_managers

@@ -13,17 +13,23 @@ from ascend_store.core.errors import SettingsError
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.engines.patching import caller
-from ascend_store.engines.vllm import handover, refusals, watch
-from ascend_store.engines.vllm.ascend_runner import AscendHooks
-from ascend_store.engines.vllm.groups import pooled_groups, why_backends_allow_no_hits, why_no_hits
-from ascend_store.engines.vllm.messages import Outcomes, Step
+from ascend_store.engines.vllm import config_checks
+from ascend_store.engines.vllm.ascend.model_runner import AscendHooks
+from ascend_store.engines.vllm.features import disagg
+from ascend_store.engines.vllm.hooks import engine_core
+from ascend_store.engines.vllm.hooks.idle import IdleHooks
+from ascend_store.engines.vllm.invalidation.multi_connector import SiblingConnectors, siblings_of
+from ascend_store.engines.vllm.kv_layout.groups import (
+    pooled_groups,
+    why_backends_allow_no_hits,
+    why_no_hits,
+)
+from ascend_store.engines.vllm.metadata import ConnectorMetadata, WorkerOutcomes
 from ascend_store.engines.vllm.options import check_backend, holding, read_options
-from ascend_store.engines.vllm.scheduler_side import SchedulerSide
-from ascend_store.engines.vllm.siblings import Siblings, siblings_of
-from ascend_store.engines.vllm.upkeep import Upkeep
+from ascend_store.engines.vllm.scheduler import ConnectorScheduler
 from ascend_store.engines.vllm.versions import Ability, check_installed, has, release
-from ascend_store.engines.vllm.worker_side import WorkerSide, rpc_handshake
-from ascend_store.scheduler.handover import Receipt
+from ascend_store.engines.vllm.worker import ConnectorWorker, rpc_handshake
+from ascend_store.features.disagg.scheduler import TransferParams
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -33,7 +39,7 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import KVConnectorOutput
     from vllm.v1.request import Request
 
-    from ascend_store.engines.vllm.stats import PromMetrics, Stats
+    from ascend_store.engines.vllm.stats import ConnectorStats, PromMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +61,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         self._settings = self._options.settings
         parent = caller(MultiConnector)  # which is building its children in order
         engine_config = vllm_config if parent is None else parent._vllm_config
-        refusals.check_config(engine_config)
+        config_checks.check_config(engine_config)
         if parent is not None and self._settings.handover:
             # vLLM's engine dies if two children answer with the same key.
             raise SettingsError(
@@ -63,14 +69,14 @@ class AscendPoolConnector(AscendHooks, _Base):
                 "answer the same kv_transfer_params: name this connector alone"
             )
         self._position = len(parent._connectors) if parent is not None else 0
-        self._scheduler: SchedulerSide | None = None
-        self._worker: WorkerSide | None = None
-        self._watch: watch.EngineWatch | None = None
+        self._scheduler: ConnectorScheduler | None = None
+        self._worker: ConnectorWorker | None = None
+        self._watch: engine_core.EngineCoreHooks | None = None
         self._cache_config = release().cache_config(vllm_config, kv_cache_config)
         obstacle = why_no_hits(vllm_config, self._cache_config)
         self._pooled = None if obstacle else pooled_groups(vllm_config, self._cache_config)
         if role is not KVConnectorRole.SCHEDULER:
-            refusals.check_layers(engine_config)
+            config_checks.check_layers(engine_config)
             release().adopt_worker(caller(WorkerBase))
             return
         for note in check_installed() + self._options.notes + check_backend(self._settings):
@@ -83,7 +89,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         # before its request has run, so `Release.adopt` recomputes it under either policy.
         fixed = current_platform.device_type == "npu" and vllm_config.model_config.is_hybrid
         transfer.kv_load_failure_policy = "fail" if fixed else self._settings.on_load_failure
-        watch.on_handshake(self._shake_hands)
+        engine_core.on_handshake(self._shake_hands)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: "KVTransferConfig") -> object:
@@ -98,7 +104,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         from vllm.config import VllmConfig
 
         if (config := caller(VllmConfig)) is not None and config.model_config is not None:
-            refusals.check_config(config)
+            config_checks.check_config(config)
             release().on_lookup(config, _check_settings)
 
     @classmethod
@@ -123,12 +129,14 @@ class AscendPoolConnector(AscendHooks, _Base):
         return not self._options.loads and self._kv_transfer_config.kv_role == "kv_consumer"
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> "Stats | None":
+    def build_kv_connector_stats(
+        cls, data: dict[str, int] | None = None
+    ) -> "ConnectorStats | None":
         if not has(Ability.METRICS):
             return None
-        from ascend_store.engines.vllm.stats import Stats
+        from ascend_store.engines.vllm.stats import ConnectorStats
 
-        return Stats(data or {})
+        return ConnectorStats(data or {})
 
     @classmethod
     def build_prom_metrics(cls, *args: Any, **kwargs: Any) -> "PromMetrics | None":
@@ -162,12 +170,12 @@ class AscendPoolConnector(AscendHooks, _Base):
             logger.warning("the pool is not used: %s", obstacle)
             self._pooled = None
             return
-        self._scheduler = SchedulerSide(
+        self._scheduler = ConnectorScheduler(
             self._vllm_config, self._options, self._pooled, core, handshakes
         )
         self._adopt(core, self._scheduler)
 
-    def _adopt(self, core: "EngineCore", side: SchedulerSide) -> None:
+    def _adopt(self, core: "EngineCore", side: ConnectorScheduler) -> None:
         from vllm.v1.engine.core import EngineCoreProc
 
         in_process = not isinstance(core, EngineCoreProc)
@@ -175,8 +183,8 @@ class AscendPoolConnector(AscendHooks, _Base):
             self._settings.on_load_failure == "fail"
             and not core.scheduler.recompute_kv_load_failures
         )
-        self._watch = watch.EngineWatch(core, side, self._position, in_process)
-        Upkeep(core, side, in_process)
+        self._watch = engine_core.EngineCoreHooks(core, side, self._position, in_process)
+        IdleHooks(core, side, in_process)
         if core.scheduler.connector is self:
             # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
             # step is in flight. Our loads wait for the steps before them.
@@ -189,11 +197,13 @@ class AscendPoolConnector(AscendHooks, _Base):
                 holding(self._settings),
             )
 
-    def _adopt_as_child(self, core: "EngineCore", side: SchedulerSide) -> None:
+    def _adopt_as_child(self, core: "EngineCore", side: ConnectorScheduler) -> None:
         with suppress(AttributeError):  # a parent of another kind
             children = release().get(core.scheduler.connector, "sub_connectors")
             side.follows_another = children[0] is not self
-            side.invalidations.siblings = Siblings(siblings_of(self, core.scheduler.connector))
+            side.invalidations.siblings = SiblingConnectors(
+                siblings_of(self, core.scheduler.connector)
+            )
         if self._settings.on_load_failure == "fail" and not side.store.hold_hits:
             logger.warning(
                 "on_load_failure has no effect, since the MultiConnector's own "
@@ -235,9 +245,9 @@ class AscendPoolConnector(AscendHooks, _Base):
     def take_events(self) -> list[object]:
         return self._scheduler.take_events() if self._scheduler is not None else []
 
-    def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> Step:
+    def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> ConnectorMetadata:
         if self._scheduler is None:
-            return Step([])
+            return ConnectorMetadata([])
         return self._scheduler.step(scheduler_output)
 
     def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
@@ -246,18 +256,18 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     def request_finished_all_groups(
         self, request: "Request", block_ids: object
-    ) -> tuple[bool, handover.Params | None]:
+    ) -> tuple[bool, disagg.Params | None]:
         params = None
         if self._scheduler is not None:
             params = self._scheduler.finish(request)
         elif self._settings.handover:
-            refusal = Receipt(refusal=Reason.BYPASSED)
-            params = handover.answer(request, self._kv_transfer_config.kv_role, refusal)
+            refusal = TransferParams(refusal=Reason.BYPASSED)
+            params = disagg.answer(request, self._kv_transfer_config.kv_role, refusal)
         return False, params  # saves hold the blocks that they read, so vLLM may free the rest
 
     request_finished = request_finished_all_groups
 
-    def get_kv_connector_stats(self) -> "Stats | None":
+    def get_kv_connector_stats(self) -> "ConnectorStats | None":
         counts = self._scheduler.take_counts() if self._scheduler is not None else None
         return self.build_kv_connector_stats(counts) if counts else None
 
@@ -276,7 +286,7 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     def register_kv_caches(self, kv_caches: dict[str, object]) -> None:
         if self._pooled is not None:
-            self._worker = WorkerSide(
+            self._worker = ConnectorWorker(
                 self._vllm_config,
                 self._settings,
                 self._pooled,
@@ -289,7 +299,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         if self._worker is not None:  # the tensors come back at the same addresses
             self._worker.wait_for_copies()
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self._worker is not None:
             self._worker.begin_step(connector_metadata)
@@ -301,9 +311,9 @@ class AscendPoolConnector(AscendHooks, _Base):
     def take_ended_loads(self) -> dict[str, bool]:
         return self._worker.take_ended_loads() if self._worker is not None else {}
 
-    def build_connector_worker_meta(self) -> Outcomes | None:
+    def build_connector_worker_meta(self) -> WorkerOutcomes | None:
         outcomes = self._worker.take_outcomes() if self._worker is not None else []
-        return Outcomes(outcomes) if outcomes else None
+        return WorkerOutcomes(outcomes) if outcomes else None
 
     def start_load_kv(self, *args: object, **kwargs: object) -> None:
         """Nothing is done layer by layer, so CUDA graphs need not be cut."""

@@ -5,44 +5,47 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ascend_store.backend.driver import open_driver
-from ascend_store.backend.tiers import direct_driver
 from ascend_store.core.errors import SettingsError
-from ascend_store.engines.vllm import OLD_NAMES, ascend_keys
-from ascend_store.pool import embedded
-from ascend_store.scheduler.saves import Saving
+from ascend_store.engines.vllm import OLD_NAMES
+from ascend_store.engines.vllm.ascend import config_keys
+from ascend_store.pool_client import embedded_node
+from ascend_store.scheduler.save_plan import SavePolicy
 from ascend_store.settings import Settings, load_settings
+from ascend_store.storage.tier_config import direct_driver
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig
 
 
-class Options(NamedTuple):
+class ConnectorOptions(NamedTuple):
     settings: Settings
     loads: bool
-    saving: Saving
+    saving: SavePolicy
     notes: list[str]
     """A line for each thing that was given and has no effect."""
 
 
-def read_options(transfer: "KVTransferConfig", env: Mapping[str, str] = os.environ) -> Options:
+def read_options(
+    transfer: "KVTransferConfig", env: Mapping[str, str] = os.environ
+) -> ConnectorOptions:
     old_name, consumer = transfer.kv_connector in OLD_NAMES, transfer.kv_role == "kv_consumer"
-    given, notes = ascend_keys.translate(transfer.kv_connector_extra_config, transfer.kv_role)
+    given, notes = config_keys.translate(transfer.kv_connector_extra_config, transfer.kv_role)
     defaults: dict[str, object] = {"enable_lookup": True, "save_decode_cache": not consumer}
     if old_name:
         defaults = {"enable_lookup": not consumer, "backend": "mooncake"}
-        notes += ascend_keys.variable_notes(env)
+        notes += config_keys.variable_notes(env)
     settings = load_settings(given, env, defaults)
     if settings.handover and transfer.kv_role != "kv_producer":
         defaults |= {"enable_lookup": True, "save_decode_cache": True}
         settings = load_settings(given, env, defaults)
     if settings.handover and transfer.kv_role != "kv_producer" and not settings.enable_lookup:
         raise SettingsError(f"setting 'handover' needs enable_lookup on a {transfer.kv_role}")
-    ascend_keys.check_backend(settings.backend)
+    config_keys.check_backend(settings.backend)
     saves_output = bool(settings.save_decode_cache)
     # Such a consumer, once it saves, also fills in what the pool lacks of the prompt.
     fills_in = (old_name or settings.handover) and saves_output
-    saving = Saving(not consumer or fills_in, saves_output)
-    return Options(settings, bool(settings.enable_lookup), saving, notes)
+    saving = SavePolicy(not consumer or fills_in, saves_output)
+    return ConnectorOptions(settings, bool(settings.enable_lookup), saving, notes)
 
 
 def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> list[str]:
@@ -55,7 +58,7 @@ def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> li
         return list(driver.notes)
     if not settings.backend:
         return []
-    if not embedded.is_allowed(settings):
+    if not embedded_node.is_allowed(settings):
         return ["backend has no effect on the pool: this engine uses a node that it does not start"]
     return list(open_driver(settings.backend, env).notes)
 

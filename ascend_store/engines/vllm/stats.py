@@ -19,7 +19,7 @@ _COUNTERS = {
 }
 
 
-class Stats(KVConnectorStats):
+class ConnectorStats(KVConnectorStats):
     """`data` has what each count has gained, under a name such as `tokens_missed.not_stored`."""
 
     data: dict[str, int]
@@ -27,8 +27,8 @@ class Stats(KVConnectorStats):
     def reset(self) -> None:
         self.data = {}
 
-    def aggregate(self, other: "Stats") -> "Stats":
-        return Stats(dict(Counter(self.data) + Counter(other.data)))
+    def aggregate(self, other: "ConnectorStats") -> "ConnectorStats":
+        return ConnectorStats(dict(Counter(self.data) + Counter(other.data)))
 
     def reduce(self) -> dict[str, int]:
         return dict(sorted(self.data.items()))

@@ -1,18 +1,27 @@
 """Which page goes when room is needed."""
 
+from ascend_store.features.learned_eviction.policy import LearnedPolicy
 from ascend_store.node.eviction.base import (
     HEAD,
-    Asked,
     Clock,
-    Eviction,
+    EvictionPolicy,
+    LookupAccess,
     MakeEviction,
-    Policy,
-    Prospects,
+    PredictedScores,
+    TenantEvictor,
 )
-from ascend_store.node.eviction.learned import Learned
-from ascend_store.node.eviction.lru import Lru
+from ascend_store.node.eviction.lru import LruPolicy
 
-EVICTIONS: dict[str, MakeEviction] = {"learned": Learned, "lru": Lru}
+EVICTIONS: dict[str, MakeEviction] = {"learned": LearnedPolicy, "lru": LruPolicy}
 """By the value of the setting `eviction`."""
 
-__all__ = ["EVICTIONS", "HEAD", "Asked", "Clock", "Eviction", "MakeEviction", "Policy", "Prospects"]
+__all__ = [
+    "EVICTIONS",
+    "HEAD",
+    "Clock",
+    "EvictionPolicy",
+    "LookupAccess",
+    "MakeEviction",
+    "PredictedScores",
+    "TenantEvictor",
+]

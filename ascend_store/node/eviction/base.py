@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.outlook import Outlook
-from ascend_store.core.pages import Pages
-from ascend_store.node.index import Index, Keys, Rows
+from ascend_store.core.pages import PageRun
+from ascend_store.node.memory.index import Keys, PageIndex, Rows
+from ascend_store.protocol.eviction_scores import EvictionScores
 
 Clock = Callable[[], float]
 
@@ -17,7 +17,7 @@ HEAD = -1
 """As a parent: this page starts its chain. `NONE` is a parent that is not in the pool."""
 
 
-class Policy(Protocol):
+class TenantEvictor(Protocol):
     """Ranks one tenant's pages, by their rows in the index. It knows nothing of leases."""
 
     def add(self, row: int, parent: int) -> None: ...
@@ -34,7 +34,7 @@ class Policy(Protocol):
         """
 
 
-class Asked(NamedTuple):
+class LookupAccess(NamedTuple):
     """One lookup, and the row of each page or `NONE`."""
 
     keys: Keys
@@ -52,7 +52,7 @@ class Asked(NamedTuple):
         return self.keys[self.per_page - 1 :: self.per_page]
 
 
-class Prospects(NamedTuple):
+class PredictedScores(NamedTuple):
     """What a lookup's whole pages will be worth, in runs from its head on."""
 
     lengths: Sequence[int]
@@ -62,10 +62,10 @@ class Prospects(NamedTuple):
     """Their weight, from 0 to 1. The rest goes to `PLAIN_WORTH`."""
 
 
-class Eviction(ABC):
-    """One for a tier: it makes each tenant's `Policy`, and has whatever they share."""
+class EvictionPolicy(ABC):
+    """One for a tier: it makes each tenant's `TenantEvictor`, and has whatever they share."""
 
-    def __init__(self, index: Index, clock: Clock) -> None:
+    def __init__(self, index: PageIndex, clock: Clock) -> None:
         self.index, self.clock = index, clock
 
     @property
@@ -74,9 +74,9 @@ class Eviction(ABC):
         return 0
 
     @abstractmethod
-    def policy(self) -> Policy: ...
+    def policy(self) -> TenantEvictor: ...
 
-    def walk(self, policy: Policy) -> Iterator[int]:
+    def walk(self, policy: TenantEvictor) -> Iterator[int]:
         """All its pages, the least valuable first, at a small cost for each. None may change."""
         return policy.victims(HEAD)
 
@@ -89,19 +89,19 @@ class Eviction(ABC):
         """Whether a new child of `parent` should do without, and spare another tenant's page."""
         return False
 
-    def outlook(self, keys: bytes) -> Outlook | None:
+    def outlook(self, keys: bytes) -> EvictionScores | None:
         """For the disk to evict by. With none, it goes by last use."""
         return None
 
-    def prospects(self) -> Prospects | None:
+    def prospects(self) -> PredictedScores | None:
         """Of the last lookup, for the estimates at other sizes. With none, they go by last use."""
         return None
 
-    def asked(self, lookup: Asked) -> None:
+    def asked(self, lookup: LookupAccess) -> None:
         """Comes before the `use` of what it found."""
         return
 
-    def saving(self, pages: Pages, parent: int, parent_bytes: int) -> None:
+    def saving(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
         """Comes before room is made for these. The parent's size is 0 if it is not here."""
         return
 
@@ -120,9 +120,9 @@ class Eviction(ABC):
         """
         return
 
-    def demote(self, policy: Policy, rows: Rows) -> None:
+    def demote(self, policy: TenantEvictor, rows: Rows) -> None:
         """Follows `finished`, with those of its own pages that this policy has, parents first."""
         return
 
 
-MakeEviction = Callable[[Index, Clock], Eviction]
+MakeEviction = Callable[[PageIndex, Clock], EvictionPolicy]

@@ -8,17 +8,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascend_store.core.outlook import Outlook
-from ascend_store.core.pages import Pages
-from ascend_store.node.eviction.base import Asked, Clock, Eviction, MakeEviction, Policy, Prospects
-from ascend_store.node.eviction.lru import Lru
-from ascend_store.node.features import Feature
-from ascend_store.node.index import Index, Keys, Rows, column
+from ascend_store.core.pages import PageRun
+from ascend_store.node.eviction.base import (
+    Clock,
+    EvictionPolicy,
+    LookupAccess,
+    MakeEviction,
+    PredictedScores,
+    TenantEvictor,
+)
+from ascend_store.node.eviction.lru import LruPolicy
+from ascend_store.node.feature_guard import FeatureGuard
+from ascend_store.node.memory.index import Keys, PageIndex, Rows, column
+from ascend_store.protocol.eviction_scores import EvictionScores
 
 
-def with_lru_fallback(make: MakeEviction, feature: Feature) -> MakeEviction:
+def with_lru_fallback(make: MakeEviction, feature: FeatureGuard) -> MakeEviction:
     """Return a factory whose policy is that of `make` while the feature is on, and then LRU."""
-    if make is Lru:
+    if make is LruPolicy:
         return make
     return lambda index, clock: _EvictionWithFallback(index, clock, make(index, clock), feature)
 
@@ -26,7 +33,9 @@ def with_lru_fallback(make: MakeEviction, feature: Feature) -> MakeEviction:
 class _PolicyWithFallback:
     """One tenant's pages, ranked by both policies."""
 
-    def __init__(self, preferred: Policy | None, lru: Policy, feature: Feature) -> None:
+    def __init__(
+        self, preferred: TenantEvictor | None, lru: TenantEvictor, feature: FeatureGuard
+    ) -> None:
         self.preferred, self.lru, self._feature = preferred or lru, lru, feature
 
     def add(self, row: int, parent: int) -> None:
@@ -50,20 +59,22 @@ class _PolicyWithFallback:
             yield from self.lru.victims(parent)
 
 
-class _EvictionWithFallback(Eviction):
-    def __init__(self, index: Index, clock: Clock, preferred: Eviction, feature: Feature) -> None:
+class _EvictionWithFallback(EvictionPolicy):
+    def __init__(
+        self, index: PageIndex, clock: Clock, preferred: EvictionPolicy, feature: FeatureGuard
+    ) -> None:
         super().__init__(index, clock)
-        self._preferred, self._lru, self._feature = preferred, Lru(index, clock), feature
+        self._preferred, self._lru, self._feature = preferred, LruPolicy(index, clock), feature
 
     @property
     def num_declined(self) -> int:
         return self._preferred.num_declined
 
-    def policy(self) -> Policy:
+    def policy(self) -> TenantEvictor:
         preferred = self._feature.call(self._preferred.policy)
         return _PolicyWithFallback(preferred, self._lru.policy(), self._feature)
 
-    def walk(self, policy: Policy) -> Iterator[int]:
+    def walk(self, policy: TenantEvictor) -> Iterator[int]:
         assert isinstance(policy, _PolicyWithFallback)
         feature, was_walked = self._feature, column(self.index.max_pages + 1, np.uint8).data
         rows = feature.call(self._preferred.walk, policy.preferred) or iter(())
@@ -80,16 +91,16 @@ class _EvictionWithFallback(Eviction):
     def declines(self, parent: int, rival: int) -> bool:
         return bool(self._feature.call(self._preferred.declines, parent, rival))
 
-    def outlook(self, keys: bytes) -> Outlook | None:
+    def outlook(self, keys: bytes) -> EvictionScores | None:
         return self._feature.call(self._preferred.outlook, keys)
 
-    def prospects(self) -> Prospects | None:
+    def prospects(self) -> PredictedScores | None:
         return self._feature.call(self._preferred.prospects)
 
-    def asked(self, lookup: Asked) -> None:
+    def asked(self, lookup: LookupAccess) -> None:
         self._feature.call(self._preferred.asked, lookup)
 
-    def saving(self, pages: Pages, parent: int, parent_bytes: int) -> None:
+    def saving(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
         self._feature.call(self._preferred.saving, pages, parent, parent_bytes)
 
     def awaited(self, rows: Rows) -> None:
@@ -101,7 +112,7 @@ class _EvictionWithFallback(Eviction):
     def finished(self, pages: Keys, num_shared: int = 0) -> None:
         self._feature.call(self._preferred.finished, pages, num_shared)
 
-    def demote(self, policy: Policy, rows: Rows) -> None:
+    def demote(self, policy: TenantEvictor, rows: Rows) -> None:
         self._feature.call(self._preferred.demote, policy, rows)
         if not self._feature.is_on:
             self._lru.demote(policy, rows)

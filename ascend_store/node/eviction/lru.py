@@ -4,21 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ascend_store.node.eviction.base import HEAD, Eviction, Policy
-from ascend_store.node.index import NONE, Rows, column
+from ascend_store.node.eviction.base import HEAD, EvictionPolicy, TenantEvictor
+from ascend_store.node.memory.index import NONE, Rows, column
 
 
-class Lru(Eviction):
-    def policy(self) -> Policy:
-        return Recency(self.index.max_pages)
+class LruPolicy(EvictionPolicy):
+    def policy(self) -> TenantEvictor:
+        return LruEvictor(self.index.max_pages)
 
-    def demote(self, policy: Policy, rows: Rows) -> None:
+    def demote(self, policy: TenantEvictor, rows: Rows) -> None:
         for row in rows.tolist():
             policy.remove(row)
             policy.add(row, NONE)
 
 
-class Recency:
+class LruEvictor:
     """Least recently used, and of one chain the tail first: a page is no use without its parent.
 
     A chain is saved piece by piece from its head, so a new page is not the most recent. It ranks

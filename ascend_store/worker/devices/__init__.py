@@ -9,12 +9,12 @@ from typing import Protocol
 import torch
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.core.pinning import HostAllocator
 from ascend_store.hostcopy import Addresses
+from ascend_store.protocol.host_memory import HostAllocator
+from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices.cpu import CpuDevice
 from ascend_store.worker.devices.portable import PortableDevice
-from ascend_store.worker.layout import BlockView
-from ascend_store.worker.routes import Route
+from ascend_store.worker.tensor_layout import BlockView
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ class Device(HostAllocator, Protocol):
     def mark(self) -> Callable[[], None]:
         """Called on the engine's thread. The result waits for the work queued up to now."""
 
-    def load(self, route: Route, block_ids: Addresses, stored: Addresses) -> None: ...
+    def load(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None: ...
 
-    def save(self, route: Route, block_ids: Addresses, stored: Addresses) -> None: ...
+    def save(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None: ...
 
 
 def open_device(groups: Sequence[Sequence[BlockView]], copy_threads: int) -> Device:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from ascend_store import hostcopy
 from ascend_store.hostcopy import Addresses
+from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices.host_memory import map_host_memory
-from ascend_store.worker.routes import Route
 
 
 class CpuDevice:
@@ -31,10 +31,10 @@ class CpuDevice:
     def mark(self) -> Callable[[], None]:
         return lambda: None  # a CPU has no queue: what was called has run
 
-    def load(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+    def load(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
         targets, sources = route.on_device(block_ids), route.on_host(stored)
         hostcopy.copy(targets, sources, route.sizes, self._load_threads)
 
-    def save(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+    def save(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
         # On one thread: nobody waits for a save, and the engine needs the cores.
         hostcopy.copy(route.on_host(stored), route.on_device(block_ids), route.sizes)

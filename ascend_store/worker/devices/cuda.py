@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from ascend_store.hostcopy import Addresses
+from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices import cuda_kernel
-from ascend_store.worker.devices.cuda_driver import Driver
+from ascend_store.worker.devices.coalescing import CoalescedCopy
+from ascend_store.worker.devices.cuda_driver import CudaDriver
 from ascend_store.worker.devices.staged import BUFFER_BYTES, KernelTables, StagedDevice
-from ascend_store.worker.devices.strands import Strand
-from ascend_store.worker.routes import Route
 
 
 class CudaDevice(StagedDevice):
@@ -20,10 +20,10 @@ class CudaDevice(StagedDevice):
         self,
         device: torch.device,
         runtime: Any = torch.cuda,
-        driver: Driver | None = None,
+        driver: CudaDriver | None = None,
         launch: Callable[..., None] = cuda_kernel.launch,
     ) -> None:
-        self._driver, self._launch = driver or Driver(device.index), launch
+        self._driver, self._launch = driver or CudaDriver(device.index), launch
         super().__init__(runtime, device, cuda_kernel.ROW_BYTES)
 
     def enter(self) -> None:
@@ -35,7 +35,9 @@ class CudaDevice(StagedDevice):
         stream = self._driver.new_stream(is_urgent=is_load)
         return self._runtime.ExternalStream(stream, self._device)
 
-    def _queue(self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+    def _queue(
+        self, route: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+    ) -> None:
         strands = self._strands_of(route, is_load)
         all_hosts = [strand.on_host(stored) for strand, _ in strands]
         in_place = [
@@ -50,7 +52,7 @@ class CudaDevice(StagedDevice):
             else:
                 self._read_in_place(tables, hosts)
 
-    def _should_read_in_place(self, strand: Strand, hosts: Addresses) -> bool:
+    def _should_read_in_place(self, strand: CoalescedCopy, hosts: Addresses) -> bool:
         if not strand.is_sparse or not self._driver.kernels_reach_pins:
             return False
         return bool(self._are_pinned(hosts, strand.size_bytes).all())

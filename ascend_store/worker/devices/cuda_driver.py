@@ -31,7 +31,7 @@ CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_STREAM_NON_BLOCKING = 1
 
 
-class Driver:
+class CudaDriver:
     """For one device, in the context that torch uses. A thread calls `enter` before the rest."""
 
     def __init__(self, index: int, library: Any = None) -> None:

@@ -17,13 +17,13 @@ import numpy as np
 import torch
 
 from ascend_store import hostcopy
-from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.hostcopy import Addresses, Places
+from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.worker.copy_plan import CopyPlan, CopySource
 from ascend_store.worker.devices import staged
-from ascend_store.worker.devices.npu_driver import Driver
-from ascend_store.worker.devices.staged import KernelTables, Lane, StagedDevice, UploadedStrand
+from ascend_store.worker.devices.npu_driver import NpuDriver
+from ascend_store.worker.devices.staged import CopyStream, KernelTables, StagedDevice, UploadedCopy
 from ascend_store.worker.devices.streamed import DriverError
-from ascend_store.worker.routes import Route, Source
 
 logger = logging.getLogger(__name__)
 
@@ -59,14 +59,14 @@ class NpuDevice(StagedDevice):
         self,
         device: torch.device,
         runtime: Any = None,
-        driver: Driver | None = None,
+        driver: NpuDriver | None = None,
         launch: Callable[..., None] = _launch_kernel,
     ) -> None:
         if runtime is None:
             import torch_npu
 
             runtime = torch_npu.npu
-        self._driver = driver or Driver()
+        self._driver = driver or NpuDriver()
         self._launch: Callable[..., None] | None = launch
         # The way out where the kernel does worse than raise. It is no setting of an engine's,
         # since all engines and stores of a process share this device.
@@ -74,7 +74,7 @@ class NpuDevice(StagedDevice):
             self._launch = None
         self._host_allocations: list[range] = []
         self._bounce_buffers: dict[bool, np.ndarray] = {}
-        self._packed_routes: WeakKeyDictionary[Route, Route] = WeakKeyDictionary()
+        self._packed_routes: WeakKeyDictionary[CopyPlan, CopyPlan] = WeakKeyDictionary()
         super().__init__(runtime, device, _ROW_BYTES)
 
     @property
@@ -128,7 +128,9 @@ class NpuDevice(StagedDevice):
         # torch-npu has four of these for each device, which is as many as we take.
         return self._runtime.SyncLaunchStream(self._device)
 
-    def _queue(self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+    def _queue(
+        self, route: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+    ) -> None:
         bounces = self._needs_bounce(route, stored, is_load)
         direct, bounced = np.flatnonzero(~bounces), np.flatnonzero(bounces)
         strands = self._strands_of(route, is_load) if len(direct) else []
@@ -149,7 +151,7 @@ class NpuDevice(StagedDevice):
             pairs = zip(all_tables[len(strands) :], batches, strict=True)
             self._bounce(route, [_Turn(each, stored[at]) for each, at in pairs], is_load, lanes)
 
-    def _needs_bounce(self, route: Route, stored: Addresses, is_load: bool) -> np.ndarray:
+    def _needs_bounce(self, route: CopyPlan, stored: Addresses, is_load: bool) -> np.ndarray:
         """Return for each block whether it must pass through a bounce buffer."""
         if is_load and self._needs_reordering(route):
             return np.ones(len(stored), bool)
@@ -164,7 +166,7 @@ class NpuDevice(StagedDevice):
                 bounces |= hosts % PIN_BYTES + source.block_bytes > PIN_BYTES
         return bounces
 
-    def _needs_reordering(self, route: Route) -> bool:
+    def _needs_reordering(self, route: CopyPlan) -> bool:
         """Return whether the CPU should pick this rank's bytes out of another layout's page.
 
         Such a page may consist mostly of other ranks' heads, which should not cross the bus. Its
@@ -175,17 +177,17 @@ class NpuDevice(StagedDevice):
             return True
         return any(strand.is_sparse for strand, _ in self._strands_of(route, is_load=True))
 
-    def _packed_route(self, route: Route) -> Route:
+    def _packed_route(self, route: CopyPlan) -> CopyPlan:
         if (packed := self._packed_routes.get(route)) is None:
             packed = self._packed_routes[route] = _pack(route)
         return packed
 
-    def _packed_strand(self, route: Route, is_load: bool) -> UploadedStrand:
+    def _packed_strand(self, route: CopyPlan, is_load: bool) -> UploadedCopy:
         (strand,) = self._strands_of(self._packed_route(route), is_load)
         return strand
 
     def _bounce(
-        self, route: Route, turns: Sequence[_Turn], is_load: bool, lanes: Iterator[Lane]
+        self, route: CopyPlan, turns: Sequence[_Turn], is_load: bool, lanes: Iterator[CopyStream]
     ) -> None:
         """The CPU fills or empties one lane's bounce buffer while the other's is on the bus."""
         block_bytes, offsets = int(route.sizes.sum()), route.sizes.cumsum() - route.sizes
@@ -218,7 +220,7 @@ class NpuDevice(StagedDevice):
                 buffers[number % 2][0].stream.synchronize()
                 copy_on_cpu(number)
 
-    def _bounce_buffers_for(self, route: Route, is_load: bool) -> list[int]:
+    def _bounce_buffers_for(self, route: CopyPlan, is_load: bool) -> list[int]:
         """Return the addresses of two buffers, each of which holds at least one block."""
         size_bytes = max(staged.BUFFER_BYTES, int(route.sizes.sum()))
         buffers = self._bounce_buffers.get(is_load)
@@ -254,7 +256,7 @@ class NpuDevice(StagedDevice):
         self._driver.unpin(address)
 
 
-def _pack(route: Route) -> Route:
+def _pack(route: CopyPlan) -> CopyPlan:
     """Return the route to a bounce buffer, which has a block's pieces end to end.
 
     Pieces that follow one another on the device become one.
@@ -262,9 +264,9 @@ def _pack(route: Route) -> Route:
     follows = (np.diff(route.addresses) == route.sizes[:-1]) & (np.diff(route.block_strides) == 0)
     firsts = np.flatnonzero(np.append(True, ~follows))
     sizes = np.add.reduceat(route.sizes, firsts)
-    return Route(
+    return CopyPlan(
         group=route.group,
-        sources=(Source(0, (), int(sizes.sum())),),
+        sources=(CopySource(0, (), int(sizes.sum())),),
         starts=route.starts[firsts],
         addresses=route.addresses[firsts],
         block_strides=route.block_strides[firsts],

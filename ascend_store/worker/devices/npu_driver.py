@@ -21,7 +21,7 @@ SIGNATURES: dict[str, list[Any]] = {
 }
 
 
-class Driver:
+class NpuDriver:
     """A thread must have set its device before it calls any of this."""
 
     def __init__(self, library: Any = None, linux: str | None = None) -> None:

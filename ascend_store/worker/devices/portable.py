@@ -9,9 +9,9 @@ import torch
 from ascend_store import hostcopy
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.hostcopy import Addresses, Places
+from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices.host_memory import map_host_memory
-from ascend_store.worker.layout import BlockView
-from ascend_store.worker.routes import Route
+from ascend_store.worker.tensor_layout import BlockView
 
 _STAGING_BYTES = 16 << 20
 """The engine leaves little of the device's memory free."""
@@ -54,7 +54,7 @@ class PortableDevice:
         event.record(torch.accelerator.current_stream(self._device))
         return event.synchronize
 
-    def load(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+    def load(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
         views = self._groups[route.group]
         with self._copying():
             for ids, blocks, staging in self._batches(views, block_ids, stored):
@@ -63,7 +63,7 @@ class PortableDevice:
                 for (view, *_), part in zip(views, parts, strict=True):
                     view[ids] = part.reshape(-1, *view.shape[1:])
 
-    def save(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+    def save(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
         views = self._groups[route.group]
         with self._copying():
             for ids, blocks, staging in self._batches(views, block_ids, stored):
@@ -90,5 +90,5 @@ class PortableDevice:
             yield ids, addresses[start : start + count], staging[: len(ids)]
 
 
-def _staged(staging: torch.Tensor, route: Route) -> Places:
+def _staged(staging: torch.Tensor, route: CopyPlan) -> Places:
     return Places.at(route.starts, staging.data_ptr() + np.arange(len(staging)) * staging.shape[1])

@@ -13,23 +13,23 @@ import numpy as np
 import torch
 
 from ascend_store.hostcopy import Addresses
-from ascend_store.worker.devices.strands import Strand, find_batches, find_strands
+from ascend_store.worker.copy_plan import CopyPlan, CopySource
+from ascend_store.worker.devices.coalescing import CoalescedCopy, find_batches, find_strands
 from ascend_store.worker.devices.streamed import DriverError, StreamedDevice
-from ascend_store.worker.routes import Route, Source
 
 BUFFER_BYTES = 16 << 20
 """A third of a millisecond on PCIe 5, which is several times what it takes to queue a batch."""
 
 
-class Lane(NamedTuple):
+class CopyStream(NamedTuple):
     """A stream, and the address of the staging buffer that only this stream uses."""
 
     stream: Any
     buffer: int
 
 
-class UploadedStrand(NamedTuple):
-    strand: Strand
+class UploadedCopy(NamedTuple):
+    strand: CoalescedCopy
     rows: torch.Tensor
     """`strand.rows`, on the device."""
 
@@ -37,7 +37,7 @@ class UploadedStrand(NamedTuple):
 class KernelTables(NamedTuple):
     """What a kernel needs to move one strand of some blocks."""
 
-    strand: Strand
+    strand: CoalescedCopy
     rows: torch.Tensor
     """`strand.rows`, on the device."""
     blocks: torch.Tensor
@@ -55,7 +55,7 @@ class StagedDevice(StreamedDevice):
     def __init__(self, runtime: Any, device: torch.device, row_bytes: int) -> None:
         """`row_bytes` is the most that the kernel moves as one row. Raises if copies are wrong."""
         self._row_bytes = row_bytes
-        self._strands: dict[bool, WeakKeyDictionary[Route, list[UploadedStrand]]]
+        self._strands: dict[bool, WeakKeyDictionary[CopyPlan, list[UploadedCopy]]]
         self._strands = {is_load: WeakKeyDictionary() for is_load in (True, False)}
         self._block_tables: dict[bool, torch.Tensor] = {}
         super().__init__(runtime, device)
@@ -82,9 +82,9 @@ class StagedDevice(StreamedDevice):
         cache = torch.from_numpy(expected.copy()).to(self._device)
         loaded, saved = random.integers(256, size=(2, 2, piece_bytes), dtype=np.uint8)
         offsets, sizes = np.array([0, piece_bytes]), np.full(2, piece_bytes)
-        route = Route(
+        route = CopyPlan(
             group=0,
-            sources=(Source(0, (), 2 * piece_bytes),),
+            sources=(CopySource(0, (), 2 * piece_bytes),),
             starts=offsets,
             addresses=cache.data_ptr() + 3 * offsets,
             block_strides=sizes,
@@ -98,23 +98,23 @@ class StagedDevice(StreamedDevice):
         if (cache.cpu().numpy() != expected).any() or (saved != expected[:, 2]).any():
             raise DriverError("a trial copy gave wrong bytes")
 
-    def _lanes(self, is_load: bool) -> Iterator[Lane]:
+    def _lanes(self, is_load: bool) -> Iterator[CopyStream]:
         """Return the lanes of loads or of saves, taking turns for ever."""
         first = self._staging.data_ptr() + is_load * self._staging.stride(0)
         return itertools.cycle(
-            Lane(stream, first + i * self._staging.stride(1))
+            CopyStream(stream, first + i * self._staging.stride(1))
             for i, stream in enumerate(self._streams[is_load])
         )
 
-    def _strands_of(self, route: Route, is_load: bool) -> list[UploadedStrand]:
+    def _strands_of(self, route: CopyPlan, is_load: bool) -> list[UploadedCopy]:
         if (strands := self._strands[is_load].get(route)) is None:
             found = find_strands(route, is_load, self._row_bytes)
-            strands = [UploadedStrand(strand, self._upload(strand.rows)) for strand in found]
+            strands = [UploadedCopy(strand, self._upload(strand.rows)) for strand in found]
             self._strands[is_load][route] = strands
         return strands
 
     def _upload_tables(
-        self, parts: Iterable[tuple[UploadedStrand, Addresses, Addresses | None]], is_load: bool
+        self, parts: Iterable[tuple[UploadedCopy, Addresses, Addresses | None]], is_load: bool
     ) -> list[KernelTables]:
         """Send the block tables for all parts of one copy to the device, in a single transfer.
 
@@ -144,7 +144,7 @@ class StagedDevice(StreamedDevice):
         tables: KernelTables,
         hosts: Addresses,
         is_load: bool,
-        lanes: Iterator[Lane],
+        lanes: Iterator[CopyStream],
         is_one_allocation: bool = False,
     ) -> None:
         """Queue the kernels and transfers that move a strand of some blocks from or to `hosts`."""

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.hostcopy import Addresses
+from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.worker.copy_plan import CopyPlan
+from ascend_store.worker.devices.coalescing import cut_at_multiples
 from ascend_store.worker.devices.host_memory import map_host_memory
-from ascend_store.worker.devices.strands import cut_at_multiples
-from ascend_store.worker.routes import Route
 
 logger = logging.getLogger(__name__)
 
@@ -88,10 +88,10 @@ class StreamedDevice(ABC):
 
         return wait
 
-    def load(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+    def load(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
         self._copy(route, block_ids, stored, is_load=True)
 
-    def save(self, route: Route, block_ids: Addresses, stored: Addresses) -> None:
+    def save(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
         self._copy(route, block_ids, stored, is_load=False)
 
     def _open_streams(self, num_streams: int) -> None:
@@ -99,7 +99,9 @@ class StreamedDevice(ABC):
         for is_load in (True, False):
             self._streams[is_load] = [self._new_stream(is_load) for _ in range(num_streams)]
 
-    def _copy(self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+    def _copy(
+        self, route: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+    ) -> None:
         if not len(block_ids):
             return
         self.enter()
@@ -131,7 +133,9 @@ class StreamedDevice(ABC):
     def _new_stream(self, is_load: bool) -> Any: ...
 
     @abstractmethod
-    def _queue(self, route: Route, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+    def _queue(
+        self, route: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+    ) -> None:
         """Queue the copy. Its first stream is current, and no other thread is using its streams."""
 
     @abstractmethod

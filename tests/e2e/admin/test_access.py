@@ -8,14 +8,14 @@ from contextlib import closing
 
 import pytest
 
-from ascend_store.admin import access
+from ascend_store.admin.server import access
 from ascend_store.client import Client, pb
 from ascend_store.core.errors import SettingsError
 from ascend_store.settings import load_settings
-from tests.admin import SERVICE, admin_status, grpcurl, logging_to, refused
-from tests.cli import Cli
-from tests.clients import Client as Engine
-from tests.nodes import COMMAND, Nodes
+from tests.support.admin import SERVICE, admin_status, grpcurl, logging_to, refused
+from tests.support.cli import Cli
+from tests.support.clients import Client as Engine
+from tests.support.nodes import COMMAND, Nodes
 
 QUOTA = {"quota": {"tenant": "t", "max_bytes": 1}}
 
@@ -242,5 +242,5 @@ def test_which_settings_a_node_starts_with(pki, monkeypatch, given, cause):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_token_file_reads_however_it_was_saved(tmp_path, encoding):
     (tokens := tmp_path / "tokens").write_bytes("Zoë K: a:b= \r\n\r\n".encode(encoding))
-    guard = access.Access(load_settings({"admin": 1, "admin_token_file": tokens}))
+    guard = access.AccessControl(load_settings({"admin": 1, "admin_token_file": tokens}))
     assert guard.identify("bearer a:b=", None) == ("admin token Zoë K", True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.monitoring import FILES, ROOT, RULES, promtool_test, series
+from tests.support.monitoring import FILES, ROOT, RULES, promtool_test, series
 
 POOL = {"job": "llm/pool", "namespace": "llm"}
 NODE = {**POOL, "instance": "host-a"}

@@ -14,9 +14,9 @@ import grpc
 import pytest
 
 from ascend_store.client import Client, Prompt, pb
-from tests import admin, ranks
-from tests.admin import SERVICE, admin_status, grpcurl, refused
-from tests.nodes import COMMAND, Nodes, eventually
+from tests.support import admin, ranks
+from tests.support.admin import SERVICE, admin_status, grpcurl, refused
+from tests.support.nodes import COMMAND, Nodes, eventually
 
 
 @pytest.fixture(scope="module")

@@ -15,10 +15,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.admin import admin_status, client
-from tests.cli import Cli
-from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, ModelLayer, prompt
+from tests.support.admin import admin_status, client
+from tests.support.cli import Cli
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import Engine, ModelLayer, prompt
 
 MODEL = [ModelLayer()]
 ODD = "[red]x\x1b[2J"

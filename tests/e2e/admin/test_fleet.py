@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from ascend_store.admin import registry
 from ascend_store.client import Prompt, pb
-from ascend_store.core.rules import Rules
+from ascend_store.features.fleet import registry
+from ascend_store.rules.store import RuleStore
 from ascend_store_redis import RedisDriver
 from ascend_store_redis.url import parse_url
-from tests.admin import admin_status, client, refused
-from tests.nodes import COMMAND, Nodes, eventually
-from tests.ranks import Engine, ModelLayer, prompt
+from tests.support.admin import admin_status, client, refused
+from tests.support.nodes import COMMAND, Nodes, eventually
+from tests.support.ranks import Engine, ModelLayer, prompt
 
 MODEL = [ModelLayer()]
 NAMES = list("abcde")
@@ -194,7 +194,7 @@ def test_the_first_node_back_at_an_empty_redis_still_knows_the_others(running, m
 
     async def listed():
         async with registry.connect(parse_url(f"{running.redis.url}/5")) as redis:
-            first, other = (registry.Registry(redis, 5, name, Rules()) for name in "xy")
+            first, other = (registry.FleetRegistry(redis, 5, name, RuleStore()) for name in "xy")
             for step in (other.beat, first.beat, first.list_nodes, redis.flushdb, first.beat):
                 await step()
             await first.list_nodes()

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import pytest
 
 from ascend_store.client import Prompt
-from tests import admin
 from tests.e2e.admin.test_metrics import scrape
 from tests.e2e.admin.test_prompts import DENSE, MODELS, ask, await_profile
-from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, prompt
+from tests.support import admin
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import Engine, prompt
 
 _texts = itertools.count(100)
 ANSWER = [7] * 150

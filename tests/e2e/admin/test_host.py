@@ -11,18 +11,18 @@ from pathlib import Path
 
 import pytest
 
-from ascend_store.cli import checks
+from ascend_store.cli.doctor import pool_checks
 from ascend_store.cli.remote import plain
 from ascend_store.client import Client as Admin
 from ascend_store.client import pb
-from ascend_store.core.rules import invalidation
-from ascend_store.node.desk import rule_file
-from ascend_store.pool import control
+from ascend_store.pool_client import node_control
+from ascend_store.rules import rule_file
+from ascend_store.rules.store import invalidation
 from ascend_store.settings import Settings
-from tests.admin import admin_status, client, refused
-from tests.clients import Client
-from tests.nodes import Nodes, eventually
-from tests.users import acting_as, needs_root
+from tests.support.admin import admin_status, client, refused
+from tests.support.clients import Client
+from tests.support.nodes import Nodes, eventually
+from tests.support.users import acting_as, needs_root
 
 KEYS = [bytes([number]) * 16 for number in range(1, 129)]
 
@@ -53,7 +53,7 @@ def rule_names(nodes):
 def doctors_faults(nodes):
     with client(nodes) as admin:
         (node,) = admin.status().nodes
-    findings = checks.node(plain(node), node.version)
+    findings = pool_checks.node(plain(node), node.version)
     return " ".join(each.text for each in findings if each.level == "fault")
 
 
@@ -160,7 +160,7 @@ def test_a_node_records_what_it_learns_while_its_admin_process_is_down(nodes, tm
         engine.memory.start()
         state = Settings(state_dir=Path(eventually(nodes.status)["state_dir"]))
         assert eventually(lambda: rule_file.load(state)) == [invalidation("ns", 7)]
-        assert control.started_status(nodes.dir)["admin_state"] == "down"
+        assert node_control.started_status(nodes.dir)["admin_state"] == "down"
 
 
 def test_two_nodes_that_name_one_disk_folder_keep_their_rules_apart(nodes, tmp_path):

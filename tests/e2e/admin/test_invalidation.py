@@ -9,10 +9,10 @@ import redis
 from ascend_store.backend.driver import find_driver
 from ascend_store.cli.options import Exit
 from ascend_store.core.backend import is_record
-from tests import admin
-from tests.cli import Cli
-from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, ModelLayer, prompt
+from tests.support import admin
+from tests.support.cli import Cli
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import Engine, ModelLayer, prompt
 
 MODEL, HIT = [ModelLayer()], 256
 

@@ -6,19 +6,19 @@ from contextlib import closing
 import pytest
 import redis
 
-from ascend_store.backend.directory import epochs_key
 from ascend_store.backend.driver import find_driver
-from ascend_store.backend.shards import page_key
 from ascend_store.core import shard_format
 from ascend_store.core.reasons import Reason
+from ascend_store.storage.layout_directory import epochs_key
+from ascend_store.storage.page_io import page_key
 from ascend_store.v1 import admin_pb2 as pb
-from tests import admin
-from tests.clients import LAYOUT, Client
-from tests.direct import Direct
-from tests.disks import shard_files
-from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, ModelLayer
-from tests.ut.pages import chain
+from tests.support import admin
+from tests.support.clients import LAYOUT, Client
+from tests.support.direct import Direct
+from tests.support.disks import shard_files
+from tests.support.fakes.memory_tier import chain
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import Engine, ModelLayer
 
 MODEL, HOUR_S = [ModelLayer()], 3600
 

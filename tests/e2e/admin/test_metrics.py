@@ -11,9 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_store.core.specs import Kind
 from ascend_store_redis import RedisDriver
-from tests.admin import admin_status, client, logging_to
-from tests.nodes import COMMAND, Nodes, eventually
-from tests.ranks import Engine, ModelLayer
+from tests.support.admin import admin_status, client, logging_to
+from tests.support.nodes import COMMAND, Nodes, eventually
+from tests.support.ranks import Engine, ModelLayer
 
 TENANT = 'team "a"\\{x}'
 

@@ -8,9 +8,9 @@ from ascend_store import Kind
 from ascend_store.backend.driver import find_driver
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.v1 import admin_pb2 as pb
-from tests import admin
-from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, ModelLayer, prompt
+from tests.support import admin
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import Engine, ModelLayer, prompt
 
 DENSE = [ModelLayer()]
 HYBRID = [ModelLayer(), ModelLayer(Kind.STATE)]

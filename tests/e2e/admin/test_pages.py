@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 
 from ascend_store.client import Prompt, pb
-from tests import admin
 from tests.e2e.admin.test_prompts import DENSE, DISK, HYBRID, MEMORY, ask, await_profile
-from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, prompt
+from tests.support import admin
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import Engine, prompt
 
 PAGE_BYTES = 68 << 10
 """Of 128 tokens of `DENSE`, with its headers."""

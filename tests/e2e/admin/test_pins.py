@@ -5,11 +5,11 @@ import itertools
 import pytest
 
 from ascend_store.client import Prompt, pb
-from ascend_store.pool import control
-from tests import admin
+from ascend_store.pool_client import node_control
 from tests.e2e.admin.test_prompts import DENSE, HYBRID, MODELS, ask, await_profile
-from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, prompt
+from tests.support import admin
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import Engine, prompt
 
 _texts = itertools.count(100)
 
@@ -85,7 +85,7 @@ def test_a_pin_outlasts_a_restart_and_an_invalidation(nodes, tmp_path):
         ask(nodes, engine, 300)
         await_profile(client, engine)
         client.pin(asked, 3600)
-    control.stop(nodes.dir)
+    node_control.stop(nodes.dir)
     nodes.serve()
 
     def pinned_hit():

@@ -8,12 +8,12 @@ from contextlib import closing
 import pytest
 
 from ascend_store.client import pb
-from ascend_store.pool import wire
-from ascend_store.pool.connection import Connection
-from tests import traffic
-from tests.admin import admin_status, client, refused
-from tests.cli import Cli
-from tests.estimates import description, play_to, rates, renumbered
+from ascend_store.pool_client.connection import Connection
+from ascend_store.protocol import wire
+from tests.support.admin import admin_status, client, refused
+from tests.support.cli import Cli
+from tests.support.traces import traffic
+from tests.support.traces.estimates import description, play_to, rates, renumbered
 
 
 def test_a_recording_simulates_as_the_node_ran_and_the_estimates_show(nodes, tmp_path):

@@ -7,12 +7,12 @@ from contextlib import ExitStack
 import pytest
 
 from ascend_store.client import Prompt, pb
-from ascend_store.pool import control
+from ascend_store.pool_client import node_control
 from ascend_store_redis import RedisDriver
-from tests import admin
 from tests.e2e.pip.test_parallel_layouts import DENSE, HYBRID, shard_files
-from tests.nodes import Nodes, eventually
-from tests.ranks import Engine, prompt
+from tests.support import admin
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import Engine, prompt
 
 MODELS = {"dense": DENSE, "hybrid": HYBRID, "states": HYBRID[:1]}
 MEMORY, DISK, BACKEND = pb.TIER_MEMORY, pb.TIER_DISK, pb.TIER_BACKEND
@@ -138,7 +138,7 @@ def test_prefetch_brings_each_page_in_its_writers_layout_with_no_engine_attached
         with Engine(HYBRID, [nodes], tp, pp) as engine, admin.client(nodes) as client:
             ask(nodes, engine, num_tokens)
             await_profile(client, engine)
-    control.stop(nodes.dir)
+    node_control.stop(nodes.dir)
     nodes.serve()
     nodes.settled()
     asked, files = Prompt(token_ids=prompt(500)), sorted(tmp_path.glob("disk/v1/*/as1-*"))

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from ascend_store import Client
-from tests.admin import admin_status
-from tests.nodes import Nodes
+from tests.support.admin import admin_status
+from tests.support.nodes import Nodes
 
 ROOT = Path(__file__).parents[3]
 OLDEST = "with-oldest-grpc"

@@ -5,9 +5,9 @@ import torch
 from ascend_store import Group, Kind, Store
 from ascend_store.client import Prompt, pb
 from ascend_store.engines.transformers import PromptCache
-from tests.admin import client
-from tests.models import build, tokens
-from tests.nodes import eventually
+from tests.support.admin import client
+from tests.support.models import build, tokens
+from tests.support.nodes import eventually
 
 PATIENT = {"autostart": False, "lookup_timeout": 10, "transfer_timeout": 20}
 

@@ -7,10 +7,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_store_redis import RedisDriver
-from tests.admin import admin_status
-from tests.monitoring import DASHBOARD, RULES, promtool_test, series
-from tests.nodes import Nodes
-from tests.ranks import Engine, ModelLayer
+from tests.support.admin import admin_status
+from tests.support.monitoring import DASHBOARD, RULES, promtool_test, series
+from tests.support.nodes import Nodes
+from tests.support.ranks import Engine, ModelLayer
 
 TARGET = {"job": "ascend-store", "namespace": "llm", "instance": "host-a", "pod": "node-a"}
 """What the PodMonitor adds."""

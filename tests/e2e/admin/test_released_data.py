@@ -13,13 +13,13 @@ import torch
 from google.protobuf import text_format
 
 from ascend_store.client import pb
-from ascend_store.core.rules import Rules
-from ascend_store.node.desk import rule_file
-from ascend_store.pool import folder
+from ascend_store.ipc import socket_dir
+from ascend_store.rules import rule_file
+from ascend_store.rules.store import RuleStore
 from ascend_store.settings import Settings
-from tests.admin import client
-from tests.nodes import COMMAND
 from tests.samples import write_d5c8a24 as sample
+from tests.support.admin import client
+from tests.support.nodes import COMMAND
 
 SAMPLE = Path(sample.__file__).with_name("d5c8a24")
 LISTED = text_format.Parse((SAMPLE / "rules.txt").read_text(), pb.ListRulesResponse()).rules
@@ -65,7 +65,7 @@ def test_pages_in_redis_hit_unless_they_were_invalidated(nodes):
 
 def test_a_rule_file_has_every_kind_of_rule(tmp_path):
     shutil.copyfile(SAMPLE / "rules.v1", tmp_path / "rules.v1")
-    rules = Rules(clock=lambda: max(rule.update_time.seconds for rule in LISTED) + 1)
+    rules = RuleStore(clock=lambda: max(rule.update_time.seconds for rule in LISTED) + 1)
     rules.merge(rule_file.load(Settings(state_dir=tmp_path)))
     models = {model for profile in rules.profiles.values() for model in profile.models}
     assert models == sample.MODELS.keys()
@@ -82,7 +82,7 @@ def test_a_rule_file_has_every_kind_of_rule(tmp_path):
 @pytest.mark.parametrize("place", ["admin folder", "disk"])
 def test_rules_are_carried_over_to_the_state_folder(nodes, tmp_path, place):
     (disk := tmp_path / "disk").mkdir()
-    admin_dir = folder.for_admin(nodes.settings())
+    admin_dir = socket_dir.for_admin(nodes.settings())
     shutil.copyfile(SAMPLE / "rules.v1", (disk if place == "disk" else admin_dir) / "rules.v1")
     nodes.serve(disk=disk, disk_size="16MiB")
     nodes.process.terminate()

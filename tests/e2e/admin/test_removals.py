@@ -1,10 +1,10 @@
 """What an engine that publishes KV events is told of its node's evictions."""
 
-from ascend_store.core.chain import Chain
+from ascend_store.core.keys import HashChain
 from ascend_store.core.pages import Tier
-from ascend_store.core.pool import News, Question
-from tests.nodes import eventually
-from tests.ranks import Engine, ModelLayer, prompt
+from ascend_store.protocol.clients import LookupRequest, Notifications
+from tests.support.nodes import eventually
+from tests.support.ranks import Engine, ModelLayer, prompt
 
 
 def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp_path):
@@ -13,17 +13,17 @@ def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp
     with Engine([ModelLayer()] * 4, [nodes]) as engine:
         index, removed, keys = engine.index, bytearray(), []
         index.describe("m", "kv_both", engine.namespace, engine.profile, follows_removals=True)
-        news, index.news = index.news, News  # they are this test's to read
+        news, index.news = index.news, Notifications  # they are this test's to read
         for text in range(24):
             engine.ask(513, text)
             nodes.settled()
             hashes = engine.hashes(prompt(513, text))
-            chain = Chain(engine.store.spec, engine.shards, engine.scope, hashes)
+            chain = HashChain(engine.store.spec, engine.shards, engine.scope, hashes)
             keys += [chain.prefix_keys[at - 16 : at] for at in range(128, 513, 128)]
 
         def is_all_told():
             removed.extend(news().removed)
-            ticket = index.ask(Question(b"".join(keys), 1, b"", listing=engine.shards.listing))
+            ticket = index.ask(LookupRequest(b"".join(keys), 1, b"", listing=engine.shards.listing))
             tiers = eventually(lambda: index.presence(ticket, 1)).prefix
             index.drop(ticket)
             told = {bytes(removed[at : at + 16]) for at in range(0, len(removed), 16)}

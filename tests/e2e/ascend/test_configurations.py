@@ -9,13 +9,13 @@ import vllm
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 
-from ascend_store.engines.vllm.refusals import check_layers
+from ascend_store.engines.vllm.config_checks import check_layers
 from tests.e2e.scenarios.conftest import ROUNDING, error_of
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.engine import DEFAULTS, connector
-from tests.models import tokens
-from tests.nodes import eventually
 from tests.soak.oracle import Oracle
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import DEFAULTS, connector
 
 IS_STABLE = vllm.__version__.startswith("0.23.")
 

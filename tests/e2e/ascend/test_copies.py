@@ -9,19 +9,19 @@ import torch
 import torch_npu
 from torch_npu import npu
 
-from ascend_store.cli import device_check
-from ascend_store.core.jobs import Job, Run
+from ascend_store.cli.doctor import device_check
+from ascend_store.core.jobs import Job, PageCopy
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
-from ascend_store.pool.memory_client import MemoryClient
-from ascend_store.worker import weights
-from ascend_store.worker.cache import Cache
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.worker import live_weights
 from ascend_store.worker.devices.npu import NpuDevice
+from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.worker import Worker
-from tests.gpu.rig import pin_all
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support.devices.gpu_rig import pin_all
+from tests.support.models import tokens
+from tests.support.nodes import eventually
 
 BLOCK_SIZE = 128
 PAGE_BYTES = 4 << 20
@@ -34,14 +34,14 @@ class QwenRank:
         shape = (num_blocks, BLOCK_SIZE, 1, 128)
         self.tensors = [torch.empty(shape, dtype=torch.bfloat16, device="npu") for _ in range(128)]
         layers = {str(i): self.tensors[2 * i : 2 * i + 2] for i in range(64)}
-        self.cache, self.worker = Cache([layers], [num_blocks], 1), Worker(pool, 0)
+        self.cache, self.worker = KVCache([layers], [num_blocks], 1), Worker(pool, 0)
         spec = CacheSpec((Group(Kind.FULL, BLOCK_SIZE),), BLOCK_SIZE)
         self.shards, self.keys = ShardMap(spec, [self.cache.layout]), os.urandom(1 << 16)
 
     def copy(self, block_ids, is_load):
         """Save or load the first pages of one prompt, and return what the device was asked."""
         cut = self.shards.cut((1,), self.shards.listing.layout if is_load else None)
-        run = Run(self.keys[: len(block_ids) * KEY_BYTES], b"", (list(block_ids),), cut)
+        run = PageCopy(self.keys[: len(block_ids) * KEY_BYTES], b"", (list(block_ids),), cut)
         before = npu.side_stream_counts()
         self.worker.submit([job := Job(1, "", is_load, (run,))], self.cache)
         self.worker.wait_for_all()
@@ -52,7 +52,7 @@ class QwenRank:
 @contextmanager
 def qwen_rank(nodes, num_blocks, memory):
     nodes.serve(memory)
-    with closing(MemoryClient(nodes.settings(transfer_timeout=120))) as pool:
+    with closing(NodeTransferClient(nodes.settings(transfer_timeout=120))) as pool:
         pool.start()
         rank = QwenRank(pool, num_blocks)
         pin_all(pool, rank.cache.device)
@@ -106,7 +106,7 @@ def test_weights_in_the_nz_format_are_hashed_by_our_own_copy(monkeypatch, capsys
 
     monkeypatch.setattr(torch_npu, "npu_format_cast", tiled)
     monkeypatch.setattr(torch_npu, "get_npu_format", lambda weight: 29)
-    monkeypatch.setattr(weights, "_SAMPLES", 1)  # one strip, as of a real model's weights
+    monkeypatch.setattr(live_weights, "_SAMPLES", 1)  # one strip, as of a real model's weights
     before = npu.side_stream_counts()
     device_check._check_weights(device_check.find_device())
     assert "a digest in the NZ format sees a changed byte" in capsys.readouterr().out

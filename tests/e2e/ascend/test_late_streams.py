@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch_npu import npu
 
-from ascend_store.worker.devices.npu_driver import Driver
+from ascend_store.worker.devices.npu_driver import NpuDriver
 
 
 @triton.jit
@@ -35,7 +35,9 @@ def read_blocks(cache, after):
         after.synchronize()
         stream = npu.SyncLaunchStream()
         for target, block in zip(host, cache, strict=True):
-            Driver().to_host(target.data_ptr(), block.data_ptr(), block.nbytes, stream.npu_stream)
+            NpuDriver().to_host(
+                target.data_ptr(), block.data_ptr(), block.nbytes, stream.npu_stream
+            )
         assert (host == 99).all(), "nothing runs before somebody waits"
         stream.synchronize()
 

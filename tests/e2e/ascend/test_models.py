@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.engine import Answer, Engine, connector, device_class
-from tests.models import tokens
-from tests.nodes import Nodes, eventually
 from tests.soak.oracle import Oracle
+from tests.support.models import tokens
+from tests.support.nodes import Nodes, eventually
+from tests.support.vllm.engine import Answer, Engine, connector, device_class
 
 MLA, HYBRID = "deepseek", "qwen3.5"
 """Their blocks have 128 and 256 tokens."""

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.hosts import need_only_loopback
+from tests.support.hosts import need_only_loopback
 
 pytest.register_assert_rewrite("ascend_store.backend.conformance")
 

@@ -9,15 +9,15 @@ from contextlib import ExitStack, closing
 import pytest
 
 from ascend_store.core.reasons import Reason
-from ascend_store.node.directories import FRESH_S
+from ascend_store.node.tiers.layout_registry import FRESH_S
 from ascend_store_mooncake import MooncakeDriver
-from tests import models
-from tests.direct import Apart
 from tests.e2e.backends.test_two_hosts import PATIENT, compute
-from tests.e2e.vllm.engine import Engine, connector
-from tests.models import tokens
-from tests.nodes import Nodes, eventually
-from tests.ut.pages import chain
+from tests.support import models
+from tests.support.direct import Apart
+from tests.support.fakes.memory_tier import chain
+from tests.support.models import tokens
+from tests.support.nodes import Nodes, eventually
+from tests.support.vllm.engine import Engine, connector
 
 
 @pytest.fixture

@@ -4,11 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import models
-from tests.e2e.backends.cluster import cluster
 from tests.e2e.backends.test_two_hosts import PATIENT, folder, hosts, start  # noqa: F401
 from tests.e2e.vllm.conftest import gate  # noqa: F401
-from tests.e2e.vllm.engine import ENVIRONMENT, connector
 from tests.e2e.vllm.test_handover import (
     HANDOVER,
     TO_PREFILL,
@@ -19,8 +16,11 @@ from tests.e2e.vllm.test_handover import (
     own_hit,
     prefill,
 )
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support import models
+from tests.support.backends.cluster import cluster
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import ENVIRONMENT, connector
 
 ROUNDING = 0.12
 """Two ranks add up in another order than one does, and the CPU's GDN has only bf16."""
@@ -74,7 +74,7 @@ def stand_ins(running, folder, monkeypatch):  # noqa: F811
     """Starts a prefill engine on the first host's node, and a decode engine on the second's."""
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-    from tests.e2e.vllm.stand_in import StandIn
+    from tests.support.vllm.stand_in import StandIn
 
     model, engines = models.save(folder / "model", "llama"), []
 

@@ -17,15 +17,15 @@ import redis
 from ascend_store.backend.driver import find_driver
 from ascend_store.core import shard_format
 from ascend_store.core.reasons import Reason
-from ascend_store.pool import control
-from tests import admin
-from tests import hosts as network
-from tests.clients import LAYOUT, Client
-from tests.direct import Apart
-from tests.e2e.backends.cluster import BACKENDS, cluster
-from tests.nodes import eventually
-from tests.ranks import Engine, ModelLayer
-from tests.ut.pages import chain
+from ascend_store.pool_client import node_control
+from tests.support import admin
+from tests.support import hosts as network
+from tests.support.backends.cluster import BACKENDS, cluster
+from tests.support.clients import LAYOUT, Client
+from tests.support.direct import Apart
+from tests.support.fakes.memory_tier import chain
+from tests.support.nodes import eventually
+from tests.support.ranks import Engine, ModelLayer
 
 OUTAGE = (Reason.BACKEND_DOWN, Reason.BACKEND_LATE)
 
@@ -116,7 +116,7 @@ def test_w12_a_damaged_value_is_a_counted_miss_and_is_stored_afresh(
     shared.settled()
     names = [shard_format.name(key, 0, LAYOUT) for key in keys[4:8]]
     url, size = first.env["ASCEND_STORE_BACKEND"], str(writer.shape.sizes[0])
-    tamper = [sys.executable, "-m", "tests.e2e.backends.tamper", url, size, *names]
+    tamper = [sys.executable, "-m", "tests.support.backends.tamper", url, size, *names]
     subprocess.run([*hosts[0].prefix, *tamper], check=True)
 
     assert reader.load(keys) is Reason.CORRUPT
@@ -225,7 +225,7 @@ def test_a_password_reaches_neither_the_process_list_nor_the_status(nodes, serve
             status = nodes.status()
             assert nodes.count("pages_written.backend") == 20
         shown = [Path(f"/proc/{s['pid']}/cmdline").read_text() for s in (status, status["backend"])]
-        control.stop(nodes.dir)
+        node_control.stop(nodes.dir)
     assert "s3cret" not in str([status, shown, (nodes.dir / "node.log").read_text()])
 
 

@@ -10,11 +10,11 @@ import uuid
 
 import pytest
 
-from tests import models
-from tests.e2e.vllm.engine import Engine
-from tests.e2e.vllm.server import Server
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support import models
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import Engine
+from tests.support.vllm.server import Server
 
 BOOTSTRAP = "http://127.0.0.1:8998"
 HITS = "vllm:ascend_store_tokens_hit_total"
@@ -31,7 +31,7 @@ def documented(role, nodes, **store_keys):
     sizes = {"dp_size": 1, "tp_size": 1}
     point_to_point = {
         "kv_connector": "MooncakeConnector",
-        "kv_connector_module_path": "tests.e2e.backends.cpu_mooncake",
+        "kv_connector_module_path": "tests.support.backends.cpu_mooncake",
         "kv_role": role,
         "kv_port": "20001",
         "kv_connector_extra_config": {

@@ -17,12 +17,20 @@ import redis
 
 from ascend_store.backend import Item, Result, Server, Servers, free_port
 from ascend_store.backend import conformance as suite
-from ascend_store.backend.conformance import FULL, MISSING, OK, Client, MiB, expect, new_values
+from ascend_store.backend.conformance import (
+    FULL,
+    MISSING,
+    OK,
+    CheckingClient,
+    MiB,
+    expect,
+    new_values,
+)
 from ascend_store.backend.driver import open_driver
 from ascend_store.core.errors import StoreError
 from ascend_store_redis import RedisDriver
-from tests import clients
-from tests.ut.pages import chain
+from tests.support import clients
+from tests.support.fakes.memory_tier import chain
 
 HOST = "127.0.0.1"
 PASSWORD = "hunter2 /?#@:%é"
@@ -151,7 +159,7 @@ class TestRedis(Suite):
 
     def test_a_late_reply_is_not_taken_for_the_next_calls(self, servers, memory):
         with closing(open_driver(servers.url).connect(0.2)) as backend:
-            client, node = Client.register(backend, memory), admin(servers.members[0])
+            client, node = CheckingClient.register(backend, memory), admin(servers.members[0])
             node.client_pause(60_000, all=False)
             with pytest.raises(StoreError, match="timed out"):
                 client.put(new_values(100))
@@ -226,7 +234,7 @@ def connect():
 
         def connect(url):
             backend = stack.enter_context(closing(open_driver(url).connect(10)))
-            return Client.register(backend, mmap(-1, 8 * MiB))
+            return CheckingClient.register(backend, mmap(-1, 8 * MiB))
 
         yield connect
 

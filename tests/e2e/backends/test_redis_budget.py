@@ -9,8 +9,6 @@ import redis
 
 from ascend_store.backend.conformance import FULL, MISSING, OK, KiB, MiB, expect
 from ascend_store_redis import memory
-from tests import clients
-from tests.e2e.backends.records import new_page, new_record
 from tests.e2e.backends.test_redis import (
     MANUALS_ACL,
     Cluster,
@@ -20,8 +18,10 @@ from tests.e2e.backends.test_redis import (
     wait_until,
     where,
 )
-from tests.nodes import Nodes
-from tests.ut.pages import chain
+from tests.support import clients
+from tests.support.backends.records import new_page, new_record
+from tests.support.fakes.memory_tier import chain
+from tests.support.nodes import Nodes
 
 __all__ = ["connect", "start"]
 

@@ -9,12 +9,12 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
-from tests import hosts as network
-from tests import models
-from tests.e2e.backends.cluster import BACKENDS, cluster
-from tests.e2e.vllm.engine import DEFAULTS, ENVIRONMENT, Engine, connector
-from tests.models import tokens
-from tests.nodes import Nodes, eventually
+from tests.support import hosts as network
+from tests.support import models
+from tests.support.backends.cluster import BACKENDS, cluster
+from tests.support.models import tokens
+from tests.support.nodes import Nodes, eventually
+from tests.support.vllm.engine import DEFAULTS, ENVIRONMENT, Engine, connector
 
 PATIENT = {"autostart": False, "lookup_timeout": 10, "transfer_timeout": 10}
 HIT = {"llama": 896, "qwen3next": 768}
@@ -170,13 +170,13 @@ def test_h1_h2_h3_h5_every_request_ends_rightly_whatever_befalls_the_backend(sta
 def flush_before_loads(llm, url):
     import redis
 
-    from ascend_store.pool.memory_client import MemoryClient
+    from ascend_store.pool_client.transfer_client import NodeTransferClient
 
-    def read(self, *args, read=MemoryClient.read):
+    def read(self, *args, read=NodeTransferClient.read):
         redis.Redis.from_url(url).flushall()
         return read(self, *args)
 
-    MemoryClient.read = read
+    NodeTransferClient.read = read
 
 
 def test_s2_s13_a_burst_larger_than_the_memory_hits_until_the_link_is_slow(start, hosts, folder):

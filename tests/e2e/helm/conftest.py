@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from tests.e2e.helm.cluster import Cluster
-from tests.e2e.helm.kubelet import Kubelet, add_bridge, ip
+from tests.support.helm.cluster import Cluster
+from tests.support.helm.kubelet import Kubelet, add_bridge, ip
 
 _NEW_NETWORK = 0x40000000
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ascend_store.pool import control
-from tests import models
-from tests.e2e.helm.cluster import HOSTS, make_certificate, wait
-from tests.e2e.helm.kubelet import InitError
-from tests.e2e.vllm.engine import ENVIRONMENT
-from tests.e2e.vllm.server import OPTIONS
-from tests.users import acting_as, make_folder
+from ascend_store.pool_client import node_control
+from tests.support import models
+from tests.support.helm.cluster import HOSTS, make_certificate, wait
+from tests.support.helm.kubelet import InitError
+from tests.support.users import acting_as, make_folder
+from tests.support.vllm.engine import ENVIRONMENT
+from tests.support.vllm.server import OPTIONS
 
 SMALL = {"memory": "640Mi", "env": [{"name": "ASCEND_STORE_TIER_TIMEOUT", "value": "20s"}]}
 NODE, STRANGER = 10001, 3000
@@ -38,7 +38,7 @@ BARE = {"bare": {"replicas": 2, "pod": {"spec": {"containers": [container()]}}}}
 
 def bare(pod, verb, seed="0"):
     """Why it failed, or nothing."""
-    done = pod.main.exec("python", "-m", "tests.e2e.helm.engine", verb, seed)
+    done = pod.main.exec("python", "-m", "tests.support.helm.engine", verb, seed)
     return done.returncode and done.stderr
 
 
@@ -55,7 +55,7 @@ def wait_for_tier(node, tier):
         / node.containers["ascend-store"].spec["volumeMounts"][0]["subPath"]
     )
     with acting_as(0, groups=[NODE]):  # as engines do, since a sidecar's folder is open to all
-        wait(lambda: control.status(folder)[tier]["state"] == "up")
+        wait(lambda: node_control.status(folder)[tier]["state"] == "up")
 
 
 def start(kubelet, namespace, role, count=1, **labels):

@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from tests.e2e.helm.cluster import CHART, IMAGE, wait
+from tests.support.helm.cluster import CHART, IMAGE, wait
 
 STORES = {"none": {}, "redis": {"backend": 1}, "mooncake": {"master": 1, "owner": 2}}
 CASES = {name: {"backend": {"type": name}} for name in STORES}

@@ -1,7 +1,7 @@
 import re
 import subprocess
 
-from tests.nodes import COMMAND
+from tests.support.nodes import COMMAND
 
 
 def run_demo(*arguments):

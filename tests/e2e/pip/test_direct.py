@@ -12,25 +12,25 @@ import pytest
 import torch
 
 from ascend_store import Group, Kind, Store
-from ascend_store.backend.tiers import checked_drivers, direct_driver
 from ascend_store.core import shard_format
 from ascend_store.core.errors import SettingsError
-from ascend_store.core.pages import Pages
+from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import Reason
-from ascend_store.core.shards import ShardMap
-from ascend_store.pool import control
-from ascend_store.pool.transfer import open_memory
+from ascend_store.core.shard_map import ShardMap
+from ascend_store.pool_client import node_control
+from ascend_store.pool_client.transfer_mode import open_memory
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import load_settings
+from ascend_store.storage.tier_config import checked_drivers, direct_driver
 from ascend_store.worker.worker import Worker
-from tests import admin
-from tests.clients import LAYOUT, Client, payload
-from tests.direct import Apart, Direct
-from tests.e2e.pip.unruly_backend import Unruly, UnrulyDriver, install
-from tests.fake_npu import FakeNpu
-from tests.nodes import Nodes, eventually
-from tests.ranks import PATIENT, Engine, ModelLayer
-from tests.ut.pages import chain
+from tests.support import admin
+from tests.support.backends.unruly_backend import Unruly, UnrulyDriver, install
+from tests.support.clients import LAYOUT, Client, payload
+from tests.support.devices.fake_npu import FakeNpu
+from tests.support.direct import Apart, Direct
+from tests.support.fakes.memory_tier import chain
+from tests.support.nodes import Nodes, eventually
+from tests.support.ranks import PATIENT, Engine, ModelLayer
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ def test_a_direct_engine_draws_nothing_from_its_node_or_into_it(nodes, store):
     nodes.serve(backend=f"unruly://{store}")
     with Direct(nodes) as direct, Client(nodes) as client:
         keys = stored(direct, chain("a", 4))
-        pages = Pages(b"".join(keys), b"", direct.shape, bytes([3] * 4))
+        pages = PageRun(b"".join(keys), b"", direct.shape, bytes([3] * 4))
         direct.index.prefetch(pages)
         ticket = direct.index.hold([pages])
         assert direct.index.held(ticket, 0)
@@ -163,7 +163,7 @@ def test_a_save_skips_what_is_stored_and_one_that_is_not_committed_stores_nothin
     keys = chain("a", 6)
     with Direct(node) as client:
         stored(client, keys[1::2])
-        with client.memory.write(Pages(b"".join(keys), b"", client.shape), [0]) as lease:
+        with client.memory.write(PageRun(b"".join(keys), b"", client.shape), [0]) as lease:
             assert (lease.addresses[:, 0] != 0).tolist() == [True, False] * 3
         assert client.tiers(keys) == "030303"
         assert client.load(stored(client, keys)) is None
@@ -186,7 +186,7 @@ def test_pages_are_fetched_while_earlier_ones_are_copied_on_threads_with_the_dev
         eventually(lambda: sum(client.device.pinned.copy().values()) == size)
         keys = stored(client, chain("twice the staging", 64))
         monkeypatch.setattr(Unruly, "_fill", fill)
-        with client.memory.read(Pages(b"".join(keys), b"", client.shape), [0]) as lease:
+        with client.memory.read(PageRun(b"".join(keys), b"", client.shape), [0]) as lease:
             eventually(lambda: len(fills) > len(lease.addresses))
         eventually(lambda: rank(node)["leased_bytes"])
         eventually(lambda: not rank(node)["leased_bytes"])  # though that load was given up
@@ -252,7 +252,7 @@ def test_any_number_of_failed_gets_leaves_staging_for_hits(node, store, monkeypa
         (store / "fault").unlink()
         assert client.memory._staging.retired_bytes == 3 * (124 << 10)
 
-        with client.memory.read(Pages(keys[0], b"", client.shape), [0]) as lease:
+        with client.memory.read(PageRun(keys[0], b"", client.shape), [0]) as lease:
             eventually(lambda: len(late_writes) == 20)
             for item in late_writes:  # after the checksum, and before the copy to the device
                 item.view()[:] = b"!" * item.size_bytes
@@ -348,7 +348,7 @@ def test_h1_h2_a_rank_starts_before_its_store_and_its_node_and_outlives_the_node
 def test_a_rank_starts_the_node_that_serves_its_lookups(nodes, store):
     with Direct(nodes, autostart=True, memory="8MiB", backend=f"unruly+device://{store}") as client:
         assert client.load(stored(client, chain("a", 4))) is None
-        control.stop(nodes.dir)
+        node_control.stop(nodes.dir)
         keys = chain("b", 4)
         assert client.save(keys) is None
         eventually(lambda: rank(nodes))

@@ -18,9 +18,9 @@ import pytest
 from ascend_store.backend.conformance import DataConformance
 from ascend_store.core.backend import Result
 from ascend_store.core.errors import SettingsError, StoreError
-from ascend_store.disk import Disk, check
-from ascend_store.disk.files import FAN_OUT, fan_out
-from tests.disks import KiB, MiB, du, get, put, scanned, shard_files, value
+from ascend_store.storage.disk import DiskBackend, check
+from ascend_store.storage.disk.files import FAN_OUT, fan_out
+from tests.support.disks import KiB, MiB, du, get, put, scanned, shard_files, value
 
 OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
 
@@ -34,7 +34,7 @@ class TestDisk(DataConformance):
         parent = "/dev/shm" if "huge_batch" in request.node.name else tmp_path
         with (
             tempfile.TemporaryDirectory(dir=parent) as folder,
-            closing(Disk(Path(folder), self.memory_bytes)) as disk,
+            closing(DiskBackend(Path(folder), self.memory_bytes)) as disk,
         ):
             yield scanned(disk)
 
@@ -67,7 +67,7 @@ def churn_in_forks(folder):
     """Forks, to spare each round the imports."""
     while sys.stdin.readline():
         if not (pid := os.fork()):
-            disk = scanned(Disk(folder, 4 * MiB))
+            disk = scanned(DiskBackend(folder, 4 * MiB))
             print(os.getpid(), flush=True)
             churn(disk)
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
@@ -84,14 +84,14 @@ def test_a_kill_at_any_moment_tears_nothing_and_breaks_no_limit(tmp_path):
             try:
                 time.sleep(random.uniform(0, 0.03))
                 with pytest.raises(StoreError, match="in use by another node"):
-                    Disk(tmp_path, 4 * MiB)
+                    DiskBackend(tmp_path, 4 * MiB)
             finally:
                 os.kill(pid, signal.SIGKILL)
             assert int(parent.stdout.readline()) == -signal.SIGKILL
             assert du(tmp_path) <= 4 * MiB
             num_cut_short += (tmp_path / "v1/incoming").exists()
             keys = list(shard_files(tmp_path))
-            with closing(Disk(tmp_path, 4 * MiB)) as disk:
+            with closing(DiskBackend(tmp_path, 4 * MiB)) as disk:
                 assert get(disk, keys, 300 * KiB) == [OK] * len(keys)
                 assert scanned(disk).status()["shards"] == len(keys)
                 assert not (tmp_path / "v1/incoming").exists()
@@ -109,7 +109,7 @@ def test_readers_writers_and_removers_of_the_same_keys_keep_the_books(tmp_path):
             assert set(get(disk, keys)) <= {OK, MISSING}
             assert disk.remove([f"p{rng.randrange(20)}-0"]) == [OK]
 
-    with closing(scanned(Disk(tmp_path, MiB))) as disk, ThreadPoolExecutor(4) as threads:
+    with closing(scanned(DiskBackend(tmp_path, MiB))) as disk, ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
         keys = list(shard_files(tmp_path))
         assert disk.status()["shards"] == len(keys)
@@ -119,7 +119,7 @@ def test_readers_writers_and_removers_of_the_same_keys_keep_the_books(tmp_path):
 
 def overfill(folder):
     keys = [f"p{page}-0" for page in range(100)]
-    disk = scanned(Disk(folder, 1024 * MiB))
+    disk = scanned(DiskBackend(folder, 1024 * MiB))
     assert [put(disk, [key])[0] for key in keys] == [OK] * 100
     assert get(disk, [keys[0], *keys[-5:]]) == [MISSING] + [OK] * 5
     assert put(disk, ["huge-0"], 3 * MiB) == [FULL]
@@ -133,7 +133,7 @@ def test_on_a_file_system_smaller_than_the_limit_it_evicts_and_goes_on(tmp_path,
 
 
 def share_with_a_hog(folder):
-    disk = scanned(Disk(folder / "disk", 1024 * MiB))
+    disk = scanned(DiskBackend(folder / "disk", 1024 * MiB))
     with pytest.raises(OSError, match="No space left"):
         (folder / "hog").write_bytes(bytes(3 * MiB))
     check(folder / "disk")
@@ -151,7 +151,7 @@ def test_a_disk_that_others_have_filled_is_full_until_they_make_room(tmp_path):
 
 
 def write_past_the_file_size_limit(folder):
-    disk = scanned(Disk(folder, 4 * MiB))
+    disk = scanned(DiskBackend(folder, 4 * MiB))
     resource.setrlimit(resource.RLIMIT_FSIZE, (100 * KiB, 100 * KiB))
     assert put(disk, ["a-0"], 200 * KiB) + put(disk, ["b-0"]) == [FAILED, OK]
     assert get(disk, ["a-0", "b-0"]) == [MISSING, OK]
@@ -175,7 +175,7 @@ def find_100_000(folder):
         os.mknod(f"{fan_out(key)}/{key}")
     for key in asked:
         (folder / "v1" / fan_out(key) / key).write_bytes(value(key, 100))
-    disk = Disk(folder, 1024 * MiB)
+    disk = DiskBackend(folder, 1024 * MiB)
     assert get(disk, [*asked, "new-0"], 100) == [OK] * 20 + [MISSING]
     assert disk.status()["shards"] < 100_000
     assert scanned(disk).status()["shards"] == 100_000

@@ -16,12 +16,12 @@ import torch
 from ascend_store import Group, Kind, Store
 from ascend_store.core import shard_format
 from ascend_store.core.reasons import Reason
-from ascend_store.disk.files import fan_out
-from ascend_store.pool import control
-from tests.clients import LAYOUT, Client
-from tests.disks import MiB, du, shard_files
-from tests.nodes import COMMAND, eventually
-from tests.ut.pages import chain
+from ascend_store.pool_client import node_control
+from ascend_store.storage.disk.files import fan_out
+from tests.support.clients import LAYOUT, Client
+from tests.support.disks import MiB, du, shard_files
+from tests.support.fakes.memory_tier import chain
+from tests.support.nodes import COMMAND, eventually
 
 KEYS = chain("a", 20)
 SAMPLE = Path(__file__).parents[2] / "samples"
@@ -66,7 +66,7 @@ def test_pages_outlive_the_memory_and_a_killed_node(nodes, serve):
         assert client.load(KEYS) is None
     assert nodes.count("pages_fetched.disk") == 20
     assert nodes.count("pages_written.disk") == 0
-    assert control._has_gone(child, 5)
+    assert node_control._has_gone(child, 5)
 
 
 def test_s13_readers_of_far_more_than_the_memory_all_hit(nodes, serve, client):
@@ -92,7 +92,7 @@ def test_l5_the_limit_holds_and_recent_pages_hit(nodes, serve, folder, client):
             assert client.save(chain((life, i), 16)) is None
             nodes.settled()
             assert du(folder) <= 8 * MiB
-        control.stop(nodes.dir)
+        node_control.stop(nodes.dir)
         assert 6 * MiB < du(folder) <= 8 * MiB
     serve(memory="2MiB", disk_size="8MiB")
     assert [client.load(chain((1, i), 16)) for i in (39, 35, 20)] == [None, None, Reason.EVICTED]
@@ -101,7 +101,7 @@ def test_l5_the_limit_holds_and_recent_pages_hit(nodes, serve, folder, client):
 def test_w12_a_damaged_file_is_a_counted_miss_and_is_stored_afresh(nodes, serve, folder, client):
     serve()
     client.save(KEYS)
-    control.stop(nodes.dir)
+    node_control.stop(nodes.dir)
     flipped, one, other, cut, grown = (file_of(folder, key) for key in KEYS[3:8])
     data = bytearray(flipped.read_bytes())
     data[40_000] ^= 4
@@ -183,7 +183,7 @@ def test_a_stalled_disk_costs_hits_and_nothing_else(nodes, serve):
 def test_a_node_serves_while_it_finds_100_000_shards(nodes, serve, folder, client):
     serve()
     client.save(KEYS)
-    control.stop(nodes.dir)
+    node_control.stop(nodes.dir)
     for key in chain("old", 100_000):
         name = shard_format.name(key, 0, LAYOUT)
         path = folder / "v1" / fan_out(name)
@@ -240,7 +240,7 @@ def test_the_sample_of_format_1_opens_and_a_newer_format_is_left_alone(nodes, fo
     with store:
         assert store.load(tokens, loaded) == 160
         assert store.save(range(1, 162), stored)
-    control.stop(nodes.dir)
+    node_control.stop(nodes.dir)
     assert torch.equal(loaded[0][0], stored[0][0])
     assert torch.equal(loaded[1][0][8:], stored[1][0][8:])
     assert newer.read_bytes() == bytes(2 * MiB)

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ascend_store.cli import device_check, doctor
-from ascend_store.cli.options import Target
+from ascend_store.cli.doctor import command, device_check
+from ascend_store.cli.options import TargetOptions
 from ascend_store.core.errors import StoreError
-from ascend_store.worker import cache
+from ascend_store.worker import kv_cache
 from ascend_store.worker.devices.cpu import CpuDevice
-from tests.fake_npu import FakeNpu
-from tests.nodes import COMMAND
+from tests.support.devices.fake_npu import FakeNpu
+from tests.support.nodes import COMMAND
 
 CPU = torch.device("cpu")
 
@@ -38,8 +38,8 @@ def test_the_device_is_checked_on_a_node_that_is_gone_afterwards(tmp_path_factor
 
 def test_a_devices_findings_and_its_fault_are_given_as_json(monkeypatch, capsys):
     child = "from ascend_store.cli.doctor import show; show('Load, other TP', 'fast'); exit(1)"
-    monkeypatch.setattr(doctor, "_CHECK", ("-c", child))
-    assert not doctor.run(Target(as_json=True), "4MiB")
+    monkeypatch.setattr(command, "_CHECK", ("-c", child))
+    assert not command.run(TargetOptions(as_json=True), "4MiB")
     versions, line, fault = json.loads(capsys.readouterr().out)["findings"]
     assert "torch 2." in versions["text"] and fault["level"] == "fault"
     assert (line["level"], line["check"], line["text"]) == ("ok", "Load, other TP", "fast")
@@ -48,7 +48,7 @@ def test_a_devices_findings_and_its_fault_are_given_as_json(monkeypatch, capsys)
 @pytest.mark.parametrize("size", ["large", "1MiB"])
 def test_a_bad_size_is_named(size):
     with pytest.raises(StoreError, match=f"--size is '{size}'"):
-        doctor.check_device(size)
+        command.check_device(size)
 
 
 @pytest.mark.parametrize(
@@ -60,10 +60,10 @@ def test_a_bad_size_is_named(size):
     ],
 )
 def test_a_check_that_does_not_end_well_fails(monkeypatch, child, error):
-    monkeypatch.setattr(doctor, "_CHECK", ("-c", child))
-    monkeypatch.setattr(doctor, "_TIMEOUT_S", 0.2 if error == "hung" else 60)
+    monkeypatch.setattr(command, "_CHECK", ("-c", child))
+    monkeypatch.setattr(command, "_TIMEOUT_S", 0.2 if error == "hung" else 60)
     with pytest.raises(StoreError, match=error):
-        doctor.check_device("4MiB")
+        command.check_device("4MiB")
 
 
 def test_it_tells_how_an_npu_copies_and_pins(nodes, monkeypatch, capsys):
@@ -75,7 +75,7 @@ def test_it_tells_how_an_npu_copies_and_pins(nodes, monkeypatch, capsys):
         fake.memory = [torch.empty(0, dtype=torch.uint8).set_(storage)]
         return device
 
-    monkeypatch.setattr(cache, "open_device", open_device)
+    monkeypatch.setattr(kv_cache, "open_device", open_device)
     device_check.check(CPU, nodes.dir, 4 << 20)
     said = capsys.readouterr().out
     assert "a Triton kernel" in said and re.search(r"Pinned +[1-9][\d.]* MiB", said)

@@ -2,11 +2,11 @@
 
 import pytest
 
+from ascend_store.features.capacity.replay import replay
 from ascend_store.node.eviction import EVICTIONS
-from ascend_store.planning.replay import replay
-from tests import traffic
-from tests.replays import replay_on
-from tests.ut.pages import PAGE
+from tests.support.fakes.memory_tier import PAGE
+from tests.support.traces import traffic
+from tests.support.traces.replays import replay_on
 
 
 @pytest.mark.parametrize("setting", [{}, {"eviction": "lru"}], ids=["default", "lru"])

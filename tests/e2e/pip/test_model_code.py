@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from ascend_store.engines.fingerprint import model_classes, model_code_fields
-from tests.models import build
+from tests.support.models import build
 
 _MODEL = """
 import torch

@@ -6,12 +6,12 @@ import pytest
 
 from ascend_store import Kind
 from ascend_store.core.allocator import rounded
-from ascend_store.core.hit_rule import Presence
+from ascend_store.core.hit_rule import LookupResult
 from ascend_store.core.shard_format import HEADER_BYTES
-from ascend_store.pool import control
-from tests.e2e.pip.unruly_backend import install
-from tests.nodes import Nodes
-from tests.ranks import Engine, ModelLayer
+from ascend_store.pool_client import node_control
+from tests.support.backends.unruly_backend import install
+from tests.support.nodes import Nodes
+from tests.support.ranks import Engine, ModelLayer
 
 DENSE = [ModelLayer()] * 4
 HYBRID = [ModelLayer(Kind.STATE, (8, 1, 1), False), ModelLayer(Kind.WINDOW), ModelLayer()] * 2
@@ -57,7 +57,7 @@ def test_a_new_node_finds_the_layouts_on_its_disk(nodes, tmp_path, model):
         nodes.settled()
         with Engine(model, [nodes], tp, pp) as engine:
             assert engine.ask(num_tokens) == hit
-        control.stop(nodes.dir)
+        node_control.stop(nodes.dir)
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2), (8, 1)])
@@ -71,7 +71,7 @@ def test_w9_a_lost_shard_is_a_miss_from_its_page_on(nodes, tmp_path, tp, pp):
         nodes.settled()
         third = set(shard_files(tmp_path / "disk")) - before
         writer.ask(513)
-    control.stop(nodes.dir)
+    node_control.stop(nodes.dir)
     assert len(third) == 4
     max(third).unlink()
     nodes.serve()
@@ -89,7 +89,7 @@ def test_what_ranks_replicate_is_stored_once_and_fetched_once(nodes, tmp_path, h
     with Engine(model, [nodes], tp=8) as engine:
         engine.ask(257)
         assert nodes.status()["used_bytes"] == 2 * rounded(page_bytes)
-        control.stop(nodes.dir)
+        node_control.stop(nodes.dir)
         assert sum(path.stat().st_size for path in shard_files(tmp_path / "disk")) == 2 * page_bytes
         nodes.serve()
         nodes.settled()
@@ -98,7 +98,7 @@ def test_what_ranks_replicate_is_stored_once_and_fetched_once(nodes, tmp_path, h
 
 
 def test_s6_churn_with_8_ranks_leaves_only_whole_pages_on_disk(nodes, tmp_path):
-    """Memory may hold an unfinished page until the next sweep: see `tests/ut/test_tier.py`."""
+    """Memory may hold an unfinished page until the next sweep: see `tests/ut/node/memory/test_memory_tier.py`."""
     nodes.serve("1MiB", disk=tmp_path / "disk", disk_size="3MiB")
     with Engine(DENSE, [nodes], 8) as first, Engine(DENSE, [nodes], 4, 2) as second:
         for text in range(40):
@@ -123,7 +123,7 @@ def test_what_cannot_be_mapped_is_a_miss_that_names_the_cure(nodes, tmp_path, mo
     with Engine(model, [nodes]) as writer:
         writer.ask(257)
         assert writer.misses() == {"not_stored": 256}
-    control.stop(nodes.dir)
+    node_control.stop(nodes.dir)
     nodes.serve()
     nodes.settled()
     with Engine(model, [nodes], **other) as reader:
@@ -144,7 +144,7 @@ def test_an_engine_across_hosts_loads_what_one_of_them_holds_in_another_layout(
         with Engine(model, [nodes], pp=2) as first, Engine(model, [other], tp=2) as second:
             first.ask(257)
             # As when both get the prompt at once.
-            monkeypatch.setattr(second.index, "presence", lambda *_: Presence())
+            monkeypatch.setattr(second.index, "presence", lambda *_: LookupResult())
             assert second.ask(257) == 0
         nodes.settled(), other.settled()
         with Engine(model, [nodes, other], tp=4) as across:

@@ -9,11 +9,12 @@ import torch
 
 from ascend_store.core.allocator import GRAIN
 from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.features.capacity import model_size, plot
+from ascend_store.features.capacity.replay import ReplayEngine, replay
 from ascend_store.node.eviction import EVICTIONS
-from ascend_store.planning import model, plot
-from ascend_store.planning.replay import Engine, replay
-from tests import models, traffic
-from tests.cli import Cli
+from tests.support import models
+from tests.support.cli import Cli
+from tests.support.traces import traffic
 
 REQUESTS = traffic.trace(traffic.conversations(gap=10), 120)
 QWEN3_NEXT = {
@@ -55,7 +56,7 @@ def test_it_prints_and_draws_what_the_nodes_policies_hit(file, tmp_path):
 def test_a_hybrid_model_is_simulated_in_bytes(file, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_NEXT), "utf-8-sig")
     page, state = 512 * 12 * 2 * 2 * 256 * 2, 36 * 2 * (3 * 8192 + 32 * 128 * 128)
-    engine = Engine(page_bytes=page, checkpoint_bytes=state)
+    engine = ReplayEngine(page_bytes=page, checkpoint_bytes=state)
     ratio = replay(REQUESTS, 2 << 30, EVICTIONS["lru"], engine).hit_ratio
     options = "--model", tmp_path, "--memory", "2GiB", "--policy", "lru"
     assert Cli().json("simulate", file, *options) == [
@@ -86,7 +87,7 @@ def test_a_models_sizes_are_those_of_its_cache(name, tmp_path):
             checkpoint += (layer.keys.numel() + layer.values.numel()) // 10 * 256
         else:
             token += (layer.keys.numel() + layer.values.numel()) // 10
-    assert model.load(str(tmp_path)) == (2 * token, 2 * checkpoint)
+    assert model_size.load(str(tmp_path)) == (2 * token, 2 * checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -101,4 +102,4 @@ def test_a_models_sizes_are_those_of_its_cache(name, tmp_path):
 def test_a_config_that_cannot_be_sized_is_refused(changes, cause, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": QWEN3_NEXT | changes}))
     with pytest.raises(SettingsError, match=cause):
-        model.load(str(tmp_path))
+        model_size.load(str(tmp_path))

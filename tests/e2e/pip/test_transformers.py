@@ -13,9 +13,9 @@ from transformers import (
 from ascend_store import UnsupportedError
 from ascend_store.engines.transformers import PromptCache, prompt_cache
 from ascend_store.v1 import admin_pb2 as pb
-from ascend_store.worker import weights
-from tests import admin
-from tests.models import IMAGE_TOKEN, build, save_llava, tokens
+from ascend_store.worker import live_weights
+from tests.support import admin
+from tests.support.models import IMAGE_TOKEN, build, save_llava, tokens
 
 
 def answer(model, prompt, cache):
@@ -191,8 +191,10 @@ def test_w1_a_small_edit_shares_nothing_whether_before_or_after_the_cache_is_bui
 
 def test_a_prompt_that_began_before_the_digest_came_is_saved(node, monkeypatch):
     model, prompt = build("llama"), tokens(40)
-    may_hash, chunks = threading.Event(), weights._chunks
-    monkeypatch.setattr(weights, "_chunks", lambda tensor: may_hash.wait(60) and chunks(tensor))
+    may_hash, chunks = threading.Event(), live_weights._chunks
+    monkeypatch.setattr(
+        live_weights, "_chunks", lambda tensor: may_hash.wait(60) and chunks(tensor)
+    )
     monkeypatch.setattr(prompt_cache, "_RESTORE_WAIT_S", 0)
     with PromptCache(model, dir=node.dir) as pool, torch.no_grad():
         model(torch.tensor([prompt]), cache=(cache := pool.restore(prompt)))

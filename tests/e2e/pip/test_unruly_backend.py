@@ -8,16 +8,16 @@ import sys
 import msgspec
 import pytest
 
-from ascend_store.cli.status import show
+from ascend_store.cli.render.status import show
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.node.lower.messages import Start, Word
-from ascend_store.pool import arrival
-from ascend_store.pool.channel import Channel
-from tests.clients import Client
-from tests.e2e.pip.unruly_backend import install
-from tests.nodes import eventually
-from tests.ut.pages import chain
+from ascend_store.ipc.channel import Channel
+from ascend_store.node.tiers.child_messages import FromTier, StartTier
+from ascend_store.pool_client import startup_check
+from tests.support.backends.unruly_backend import install
+from tests.support.clients import Client
+from tests.support.fakes.memory_tier import chain
+from tests.support.nodes import eventually
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def url(tmp_path, monkeypatch):
 def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignores(
     nodes, tmp_path, url, caplog, monkeypatch, capsys
 ):
-    monkeypatch.setattr(arrival, "_YOUNG_S", 60)  # a loaded machine is slow
+    monkeypatch.setattr(startup_check, "_YOUNG_S", 60)  # a loaded machine is slow
     given = {"backend": url, "backend_memory": "1MiB", "disk": tmp_path / "a", "disk_size": "8MiB"}
     with Client(nodes, autostart=True, memory="2MiB", **given) as client:
         client.memory.start()
@@ -85,7 +85,7 @@ def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignore
 def test_start_up_does_not_wait_for_the_silent_backend_of_an_older_node(
     nodes, tmp_path, url, monkeypatch
 ):
-    monkeypatch.setattr(arrival, "_YOUNG_S", 0.1)
+    monkeypatch.setattr(startup_check, "_YOUNG_S", 0.1)
     (tmp_path / "silent").touch()
     nodes.serve("2MiB", backend=url)
     with Client(nodes) as client:
@@ -97,9 +97,9 @@ def test_a_lender_whose_node_died_while_it_was_starting_ends(url):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         not_its_parent = os.getppid()
-        start = Start(
+        start = StartTier(
             tier=Tier.BACKEND, settings={"backend": url}, node_pid=not_its_parent, lend_bytes=1
         )
-        Channel(ours, msgspec.msgpack.Decoder(Word)).send(start)
-        command = [sys.executable, "-m", "ascend_store.node.lower"]
+        Channel(ours, msgspec.msgpack.Decoder(FromTier)).send(start)
+        command = [sys.executable, "-m", "ascend_store.node.tiers.child_main"]
         subprocess.run(command, stdin=theirs, timeout=30, check=True)

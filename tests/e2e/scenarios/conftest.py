@@ -11,10 +11,10 @@ from importlib.metadata import version
 import pytest
 
 from tests.e2e.vllm.conftest import PATIENT, model, start  # noqa: F401
-from tests.e2e.vllm.engine import EXECUTORS, ON_ASCEND, Engine, connector
-from tests.models import tokens
-from tests.nodes import Nodes
 from tests.soak.oracle import TOLERANCE, Oracle
+from tests.support.models import tokens
+from tests.support.nodes import Nodes
+from tests.support.vllm.engine import EXECUTORS, ON_ASCEND, Engine, connector
 
 BLOCK = 128 if ON_ASCEND else 32
 """The default on an NPU. CUDA's is 16, and the CPU's kernels take nothing nearer to that."""

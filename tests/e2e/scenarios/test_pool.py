@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from vllm import SamplingParams
 
-from tests.admin import client
 from tests.e2e.scenarios.conftest import BLOCK, CACHE_TOKENS, IS_ASYNC, new_prompt
-from tests.e2e.vllm.engine import ON_ASCEND, Answer, device_class
-from tests.nodes import eventually
+from tests.support.admin import client
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import ON_ASCEND, Answer, device_class
 
 
 def on_workers(engine, function, *args):

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.scenarios.conftest import CACHE_TOKENS, new_prompt, open_site
-from tests.e2e.vllm.engine import EXECUTORS
 from tests.e2e.vllm.test_handover import HANDOVER, hold_back, prefill
-from tests.nodes import eventually
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import EXECUTORS
 
 
 @pytest.fixture(scope="module", params=list(EXECUTORS))

@@ -13,9 +13,9 @@ from vllm.v1.engine.core import EngineCore
 
 import ascend_store
 from ascend_store.engines.vllm import versions
-from ascend_store.engines.vllm.identity import engine_fields
+from ascend_store.engines.vllm.identity.namespace_fields import engine_fields
 from ascend_store.engines.vllm.versions import Ability, check_installed, has, interface
-from tests.e2e.vllm.engine import connector
+from tests.support.vllm.engine import connector
 
 # These are the names of other libraries.
 NOT_IN_THE_TABLE = {"Module", "_asdict", "inc", "kv_offloading_size", "to_dict", "transfer_field"}
@@ -141,5 +141,5 @@ def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
             used.update([name.value] if is_literal else versions.release().caching_methods)
 
     table = Path(interface.__file__).read_text() + repr(versions.release().optional)
-    table += repr([release.optional for release in (versions.Release, versions.Release035)])
+    table += repr([release.optional for release in (versions.VllmCompat, versions.Vllm035Compat)])
     assert sorted(used - set(re.findall(r"\w+", table)) - NOT_IN_THE_TABLE) == []

@@ -2,8 +2,8 @@ import functools
 
 import pytest
 
-from tests.e2e.sglang.server import MODELS, Server, import_on_cpu, save_model
-from tests.hosts import need_only_loopback
+from tests.support.hosts import need_only_loopback
+from tests.support.sglang.server import MODELS, Server, import_on_cpu, save_model
 
 import_on_cpu()
 

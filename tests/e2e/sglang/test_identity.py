@@ -14,38 +14,48 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.sglang import generations, host, identity, options, restrictions, weights
+from ascend_store.engines.sglang import generations, restrictions, server_info
+from ascend_store.engines.sglang.identity import namespace_fields, neutral_options, weight_tracker
 
 
 def test_an_option_or_variable_counts_unless_it_is_known_to_be_harmless(monkeypatch):
     def fields(**given):
-        monkeypatch.setattr(identity, "arguments", lambda: given)
-        return identity.precautionary_fields()
+        monkeypatch.setattr(namespace_fields, "arguments", lambda: given)
+        return namespace_fields.precautionary_fields()
 
-    usual = fields()
+    usual = namespace_fields()
     assert usual["torch_version"] == torch.__version__
-    assert fields(port=1, random_seed=2, tp_size=4, model_path="/a", api_key="secret") == usual
-    assert fields(rope_mode_of_a_later_release=1) != fields(rope_mode_of_a_later_release=2)
-    assert fields(enable_tf32_matmul=True) != fields(enable_tf32_matmul=False)
+    assert (
+        namespace_fields(port=1, random_seed=2, tp_size=4, model_path="/a", api_key="secret")
+        == usual
+    )
+    assert namespace_fields(rope_mode_of_a_later_release=1) != namespace_fields(
+        rope_mode_of_a_later_release=2
+    )
+    assert namespace_fields(enable_tf32_matmul=True) != namespace_fields(enable_tf32_matmul=False)
     for name in ("SGLANG_PORT", "SGLANG_ADMIN_API_KEY", "SGLANG_RUN_ID", "SGLANG_SERVICE_HOST"):
         monkeypatch.setenv(name, "1")
-    assert fields() == usual
+    assert namespace_fields() == usual
     monkeypatch.setenv("SGLANG_MOE_NVFP4_DISPATCH", "1")
-    assert fields() != usual
+    assert namespace_fields() != usual
 
 
 def test_all_that_is_listed_as_harmless_exists():
     derived = {"enable_dp_attention"}
-    assert {name for name in options.HARMLESS_OPTIONS if not hasattr(ServerArgs, name)} <= derived
+    assert {
+        name for name in neutral_options.HARMLESS_OPTIONS if not hasattr(ServerArgs, name)
+    } <= derived
     ours = {generations.NewGeneration.__name__}
-    assert {name for name in weights.HARMLESS_REQUESTS if not hasattr(io_struct, name)} == ours
+    assert {
+        name for name in weight_tracker.HARMLESS_REQUESTS if not hasattr(io_struct, name)
+    } == ours
 
 
 def test_a_server_whose_scheduler_is_not_found_is_refused(monkeypatch):
-    assert host.find_scheduler() is None
+    assert server_info.find_scheduler() is None
     monkeypatch.setattr(runtime_context, "get_server_args", object)
     with pytest.raises(UnsupportedError, match="would miss weight updates"):
-        host.find_scheduler()
+        server_info.find_scheduler()
 
 
 def image(pixel, **fields):

@@ -11,13 +11,13 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from sglang.srt.server_args import ServerArgs
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.sglang import launch, needs
-from ascend_store.engines.sglang.transfer import plugin
-from tests.e2e.sglang import other_releases
-from tests.e2e.sglang.host_pools import LOADER
+from ascend_store.engines.sglang import hooks, launch
+from ascend_store.engines.sglang.disagg import plugin
 from tests.e2e.sglang.test_storage import fill, hit, pooled, settled, up
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.sglang import other_releases
+from tests.support.sglang.host_pools import LOADER
 
 STORAGE = {
     "hicache_storage_backend": "dynamic",
@@ -36,7 +36,7 @@ def check(**given):
 
 def test_the_installed_release_has_every_ability():
     check(**STORAGE, **TRANSFER)
-    abilities = [each for each in vars(needs).values() if isinstance(each, needs.OptionalAbility)]
+    abilities = [each for each in vars(hooks).values() if isinstance(each, hooks.OptionalAbility)]
     assert [name for each in abilities for name in each.lacks] == []
 
 
@@ -125,7 +125,7 @@ def test_a_server_hits_without_the_optional_abilities(node, start):
         start("llama", *pooled(node), prepare=other_releases.without_any_optional_ability)
     )
     before_weights, _ = server.log().split("Load weight begin")
-    for ability in needs.OPTIONAL_FOR_STORAGE:
+    for ability in hooks.OPTIONAL_FOR_STORAGE:
         line = f"{ability.consequence}: SGLang 9.0.0 lacks"
         assert before_weights.count(line) == server.log().count(line) == 1
 

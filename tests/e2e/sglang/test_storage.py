@@ -15,14 +15,14 @@ import pytest
 import zmq
 
 from ascend_store.v1 import admin_pb2 as pb
-from tests import admin
-from tests.cli import Cli
-from tests.e2e.sglang import other_releases
-from tests.e2e.sglang.host_pools import LOADER
-from tests.e2e.sglang.server import HICACHE, OPTIONS, STATES, Server, with_letters
-from tests.models import tokens
-from tests.nodes import Nodes, eventually
-from tests.serving import spare_port
+from tests.support import admin
+from tests.support.cli import Cli
+from tests.support.models import tokens
+from tests.support.nodes import Nodes, eventually
+from tests.support.serving import spare_port
+from tests.support.sglang import other_releases
+from tests.support.sglang.host_pools import LOADER
+from tests.support.sglang.server import HICACHE, OPTIONS, STATES, Server, with_letters
 
 PATIENCE_S = 120
 

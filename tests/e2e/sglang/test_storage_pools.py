@@ -18,11 +18,11 @@ from sglang.srt.mem_cache.pool_host import dsa, mamba, mla
 from sglang.srt.runtime_context import get_parallel
 
 from ascend_store.core.errors import SettingsError, UnsupportedError
-from ascend_store.engines.sglang import host
-from tests import admin
-from tests.e2e.sglang import host_pools
-from tests.e2e.sglang.host_pools import LOADER, PAGE, host_pool, keys, mha, slots
-from tests.nodes import Nodes, eventually
+from ascend_store.engines.sglang import server_info
+from tests.support import admin
+from tests.support.nodes import Nodes, eventually
+from tests.support.sglang import host_pools
+from tests.support.sglang.host_pools import LOADER, PAGE, host_pool, keys, mha, slots
 
 KEYS = keys(6)
 SOURCES, TARGETS = [9, 2, 31, 0, 17, 5], [4, 30, 1, 12, 31, 7]
@@ -165,8 +165,10 @@ class TestLayouts:
     def test_w10_another_tp_size_gets_its_own_heads(
         self, attach, monkeypatch, layout, written, read
     ):
-        alone = host.alone  # only a server knows the model's heads
-        monkeypatch.setattr(host, "alone", lambda *given: alone(*given)._replace(num_heads=4))
+        alone = server_info.alone  # only a server knows the model's heads
+        monkeypatch.setattr(
+            server_info, "alone", lambda *given: alone(*given)._replace(num_heads=4)
+        )
         whole, axis = scrambled(mha(layout, head_num=4)), 1 if layout == "page_head" else 3
 
         def heads(rank, size):
@@ -191,8 +193,10 @@ class TestLayouts:
             made.storage_format_tag = tag
             return made
 
-        alone = host.alone
-        monkeypatch.setattr(host, "alone", lambda *given: alone(*given)._replace(num_heads=4))
+        alone = server_info.alone
+        monkeypatch.setattr(
+            server_info, "alone", lambda *given: alone(*given)._replace(num_heads=4)
+        )
         writer = attach(pool(4))
         assert all(put(writer))
         eventually(lambda: writer.batch_exists(KEYS) == 6)

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from sglang.srt.disaggregation.base.conn import KVPoll
 
-from ascend_store.engines.sglang.transfer import backend
-from tests.nodes import eventually
-from tests.ut.test_sglang_transfer import LONG_S, SOURCE, TARGET, Rank, Site, whole_cache
+from ascend_store.engines.sglang.disagg import backend
+from tests.support.nodes import eventually
+from tests.ut.engines.sglang.test_disagg import LONG_S, SOURCE, TARGET, Rank, Site, whole_cache
 
 
 class ForwardPass:

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from tests import models
-from tests.e2e.vllm.engine import ENVIRONMENT, ON_GPU, Engine, connector
+from tests.support import models
+from tests.support.vllm.engine import ENVIRONMENT, ON_GPU, Engine, connector
 
 os.environ.update(ENVIRONMENT)
 
@@ -57,7 +57,7 @@ def start(model, nodes, tmp_path):
 @pytest.fixture
 def stand_in(model, nodes):
     """Starts vLLM's real scheduler over stand-in workers, with the test's pool."""
-    from tests.e2e.vllm.stand_in import StandIn
+    from tests.support.vllm.stand_in import StandIn
 
     engines = []
 

@@ -6,12 +6,12 @@ import transformers
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
-from tests import models
-from tests.cli import Cli
-from tests.e2e.vllm import server
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.engine import connector
-from tests.nodes import eventually
+from tests.support import models
+from tests.support.cli import Cli
+from tests.support.nodes import eventually
+from tests.support.vllm import server
+from tests.support.vllm.engine import connector
 
 KEY = "the-engines-key"
 HUB_NAME = "acme/tiny-chat"

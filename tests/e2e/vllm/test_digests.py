@@ -11,14 +11,19 @@ import torch
 import vllm
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from ascend_store.engines.fingerprint import checkpoint
-from ascend_store.engines.vllm import identity, media, scopes, weight_checks
+from ascend_store.engines.fingerprint import weight_files
+from ascend_store.engines.vllm.identity import (
+    media,
+    namespace_fields,
+    namespace_manager,
+    weight_checks,
+)
 from ascend_store.v1 import admin_pb2 as pb
-from ascend_store.worker import weights
-from tests import admin
-from tests.e2e.vllm.stand_in import StandInExecutor, StandInWorker, full, mamba, window
-from tests.models import tokens
-from tests.nodes import eventually
+from ascend_store.worker import live_weights
+from tests.support import admin
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.stand_in import StandInExecutor, StandInWorker, full, mamba, window
 
 
 @pytest.fixture
@@ -30,8 +35,8 @@ def hold(monkeypatch):
         events.append(released := threading.Event())
         function = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args: released.wait(60) and function(*args))
-        monkeypatch.setattr(scopes, "_FILES_WAIT_S", 0)
-        monkeypatch.setattr(scopes, "_LIVE_WAIT_S", 0)
+        monkeypatch.setattr(namespace_manager, "_FILES_WAIT_S", 0)
+        monkeypatch.setattr(namespace_manager, "_LIVE_WAIT_S", 0)
         return released
 
     yield hold
@@ -79,7 +84,7 @@ def test_w1_a_checkpoint_that_differs_in_one_byte_shares_nothing(stand_in, node,
 def test_requests_are_served_during_hashing_and_saved_after_it(stand_in, node, hold, groups):
     other = stand_in(groups)
     other.ask(tokens(300))
-    released = hold(checkpoint, "_combine")
+    released = hold(weight_files, "_combine")
     engine = stand_in(groups)
     assert engine.ask(tokens(300), request_id="early").cached == 0
     assert first_miss(node, "early").reason == "hashing_weights"
@@ -103,7 +108,7 @@ def test_nothing_is_shared_between_an_unknown_call_and_its_check(
     running = engine.add(tokens(100, 1), 300)
     engine.run(lambda: running.num_output_tokens)
     engine.collective_rpc(edit_one_element if changes else lambda worker: None)
-    released = hold(weights, "_chunks")
+    released = hold(live_weights, "_chunks")
     during = engine.add(tokens(300))
     engine.run(lambda: running.num_output_tokens > 200)
     assert during.cached == 0
@@ -117,7 +122,7 @@ def test_nothing_is_shared_between_an_unknown_call_and_its_check(
 def test_a_call_during_the_first_digest_holds_up_no_request(stand_in, node, monkeypatch):
     """The engine can then no longer vouch for its checkpoint, and is named by its live weights."""
     stand_in([full()]).ask(tokens(300))
-    chunks, is_slow = weights._chunks, threading.Event()
+    chunks, is_slow = live_weights._chunks, threading.Event()
 
     def slow_chunks(tensor):
         while is_slow.is_set():
@@ -125,7 +130,7 @@ def test_a_call_during_the_first_digest_holds_up_no_request(stand_in, node, monk
             yield np.empty(0, np.uint8)
         yield from chunks(tensor)
 
-    monkeypatch.setattr(weights, "_chunks", slow_chunks)
+    monkeypatch.setattr(live_weights, "_chunks", slow_chunks)
     monkeypatch.setattr(weight_checks, "_FINISH_TIMEOUT_S", inf)
     hits = []
     for _ in range(2):
@@ -172,7 +177,7 @@ def another_plugin_release(monkeypatch, tmp_path, number):
     (info / "METADATA").write_text(f"Name: vllm-acme\nVersion: {number}.0\n")
     (info / "entry_points.txt").write_text("[vllm.platform_plugins]\nacme = acme:register\n")
     monkeypatch.syspath_prepend(info.parent)
-    monkeypatch.setattr(identity, "_platform_package", lambda: "acme")
+    monkeypatch.setattr(namespace_fields, "_platform_package", lambda: "acme")
 
 
 def another_model_class(monkeypatch, tmp_path, number):

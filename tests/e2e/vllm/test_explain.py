@@ -18,14 +18,14 @@ import redis
 
 from ascend_store.backend.driver import find_driver
 from ascend_store.v1 import admin_pb2 as pb
-from tests import admin
-from tests.cli import Cli
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.engine import Engine, connector
-from tests.e2e.vllm.server import Server
-from tests.e2e.vllm.stand_in import full
-from tests.models import tokens
-from tests.nodes import Nodes, eventually
+from tests.support import admin
+from tests.support.cli import Cli
+from tests.support.models import tokens
+from tests.support.nodes import Nodes, eventually
+from tests.support.vllm.engine import Engine, connector
+from tests.support.vllm.server import Server
+from tests.support.vllm.stand_in import full
 
 KiB = 1 << 10
 _numbers = itertools.count(1000)

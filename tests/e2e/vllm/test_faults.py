@@ -3,10 +3,10 @@
 import psutil
 import pytest
 
-from ascend_store.pool import control
-from tests.e2e.vllm.engine import connector, device_class
-from tests.models import tokens
-from tests.nodes import eventually
+from ascend_store.pool_client import node_control
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import connector, device_class
 
 
 def fail_loads(worker, rank, group):
@@ -72,7 +72,7 @@ def test_engines_that_start_at_once_share_the_embedded_node_which_outlives_them(
     assert [engine.ask(tokens(500)) for engine in engines[1:]] == [own_hit] * 2
     assert "embedded node" in engines[1].log()
 
-    control.stop(nodes.dir)
+    node_control.stop(nodes.dir)
     engines[1].ask(tokens(500, 1))
     engines[1].forget()
     assert engines[2].ask(tokens(500, 1)).cached == 384

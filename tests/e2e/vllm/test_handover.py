@@ -16,12 +16,12 @@ import vllm
 from tokenizers import Tokenizer, pre_tokenizers
 
 from ascend_store.core.errors import SettingsError
-from tests import models
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.engine import connector, device_class
-from tests.models import tokens
-from tests.nodes import eventually
-from tests.serving import Http, spare_port
+from tests.support import models
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.serving import Http, spare_port
+from tests.support.vllm.engine import connector, device_class
 
 ROOT = Path(__file__).parents[3]
 HANDOVER = {"handover": True, "handover_timeout": 300, "transfer_timeout": 120}
@@ -232,7 +232,7 @@ def finish(engine, request):
 
 
 def cases():
-    from tests.e2e.vllm.stand_in import DRAFT, full, mamba, window
+    from tests.support.vllm.stand_in import DRAFT, full, mamba, window
 
     return {
         "dense": [full()],

@@ -10,8 +10,8 @@ from vllm.v1.request import Request
 
 from ascend_store import Kind
 from ascend_store.core.hit_rule import find_hit
-from tests import naive
-from tests.e2e.vllm import stand_in
+from tests.support import naive_hit_rule
+from tests.support.vllm import stand_in
 
 
 def as_vllm(group):
@@ -25,10 +25,10 @@ def as_vllm(group):
 
 def stored_blocks(spec, presence, group):
     if group.kind is Kind.FULL:
-        tokens = naive.tokens_in_prefix_pages(spec, presence)
+        tokens = naive_hit_rule.tokens_in_prefix_pages(spec, presence)
     else:
-        points = naive.ends_of(presence.checkpoints, spec)
-        tokens = {token for point in points for token in naive.tokens_needed(group, point)}
+        points = naive_hit_rule.ends_of(presence.checkpoints, spec)
+        tokens = {token for point in points for token in naive_hit_rule.tokens_needed(group, point)}
     return {token // group.block_size for token in tokens}
 
 
@@ -57,7 +57,9 @@ def test_it_agrees_with_vllms_managers():
     hashing.init_none_hash(sha256)
     chance, num_cases, num_hits = random.Random(0), 0, 0
     while num_cases < 1500:
-        spec, presence, num_tokens, _ = naive.random_case(chance, lookaheads=(0, 1), least_window=2)
+        spec, presence, num_tokens, _ = naive_hit_rule.random_case(
+            chance, lookaheads=(0, 1), least_window=2
+        )
         if any(
             g.kind is Kind.CHUNKED and (g.block_size != spec.alignment or g.span % g.block_size)
             for g in spec.groups
@@ -68,7 +70,7 @@ def test_it_agrees_with_vllms_managers():
         whole = bytes(
             all(
                 group.kind is Kind.FULL
-                or {t // group.block_size for t in naive.tokens_needed(group, end)} <= have
+                or {t // group.block_size for t in naive_hit_rule.tokens_needed(group, end)} <= have
                 for group, have in zip(spec.groups, blocks, strict=True)
             )
             for end in range(spec.alignment, num_tokens + 1, spec.alignment)

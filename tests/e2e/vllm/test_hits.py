@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.e2e.vllm.engine import ON_GPU, device_class
-from tests.models import tokens
+from tests.support.models import tokens
+from tests.support.vllm.engine import ON_GPU, device_class
 
 BLOCK = {"llama": 128, "gemma3": 128, "qwen3next": 256, "granite": 128, "deepseek": 16}
 HYBRIDS = ["gemma3", "qwen3next", "granite"]

@@ -9,11 +9,11 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
 from ascend_store import UnsupportedError
-from tests import models
-from tests.e2e.vllm.engine import EngineError
-from tests.e2e.vllm.media import LLAVA, check_that_a_uuid_names_no_page
-from tests.e2e.vllm.stand_in import full
-from tests.models import tokens
+from tests.support import models
+from tests.support.models import tokens
+from tests.support.vllm.engine import EngineError
+from tests.support.vllm.media import LLAVA, check_that_a_uuid_names_no_page
+from tests.support.vllm.stand_in import full
 
 
 def with_image(color):

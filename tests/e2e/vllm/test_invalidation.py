@@ -6,13 +6,13 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 from ascend_store.client import pb
-from tests.admin import client
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.engine import connector
-from tests.e2e.vllm.stand_in import full, mamba, window
 from tests.e2e.vllm.test_vllm_ascend import Sibling, multi
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support.admin import client
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import connector
+from tests.support.vllm.stand_in import full, mamba, window
 
 PROMPT = tokens(300)
 

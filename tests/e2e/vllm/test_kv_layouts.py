@@ -11,12 +11,12 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ascend_store import Group, Kind
-from ascend_store.core.jobs import Run
+from ascend_store.core.jobs import PageCopy
 from ascend_store.core.shard_format import HEADER_BYTES
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.vllm.shares import committed_blocks, share_of
-from ascend_store.worker.cache import Cache
+from ascend_store.engines.vllm.kv_layout.layer_shards import committed_blocks, share_of
+from ascend_store.worker.kv_cache import KVCache
 
 HEADS, BLOCKS, LAYERS = 4, 12, ["a", "b", "c"]
 
@@ -47,11 +47,11 @@ def open_ranks(config, size, layout, dtype, kernel_block_size):
             for name, view in zip(LAYERS, views, strict=True)
         }
         heads = slice(rank * HEADS // size, rank * HEADS // size + held)
-        yield heads, [view.view(torch.uint8) for view in views], Cache([shares], [BLOCKS], 1)
+        yield heads, [view.view(torch.uint8) for view in views], KVCache([shares], [BLOCKS], 1)
 
 
 def copy_page(ranks, cut, block_ids, page, is_load):
-    run = Run(bytes(16), b"", (block_ids,), cut)
+    run = PageCopy(bytes(16), b"", (block_ids,), cut)
     for rank, (_, _, cache) in enumerate(ranks):
         if shards := cut.shards[rank]:
             starts = [page.ctypes.data + cut.shapes[rank].offset(i) + HEADER_BYTES for i in shards]
@@ -110,7 +110,7 @@ def test_an_extensible_cache_is_cut_to_its_committed_blocks(
         raw, spec, num_reserved, layout, placement, kernel_block_size
     )
     committed = committed_blocks(view, spec, BLOCKS)
-    (layers,) = Cache([{"a": committed}], [BLOCKS], 1).layout.layers
+    (layers,) = KVCache([{"a": committed}], [BLOCKS], 1).layout.layers
     assert layers["a"].block_bytes == spec.page_size_bytes
     assert (committed.data_ptr(), committed.stride()) == (view.data_ptr(), view.stride())
 

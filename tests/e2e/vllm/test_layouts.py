@@ -4,11 +4,11 @@ import pytest
 
 from ascend_store.core.allocator import rounded
 from ascend_store.core.shard_format import HEADER_BYTES
-from tests.e2e.vllm.engine import connector, need_gpus
-from tests.e2e.vllm.server import Server
-from tests.e2e.vllm.stand_in import full, mamba
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import connector, need_gpus
+from tests.support.vllm.server import Server
+from tests.support.vllm.stand_in import full, mamba
 
 SINGLE = {}  # with its worker in its scheduler's process, as on a GPU
 TP = {"tensor_parallel_size": 2, "in_process": False}

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from ascend_store.planning.model import load
-from tests.cli import Cli
-from tests.estimates import rates
-from tests.models import tokens
-from tests.nodes import eventually
+from ascend_store.features.capacity.model_size import load
+from tests.support.cli import Cli
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.traces.estimates import rates
 
 
 def test_a_recorded_trace_gives_the_nodes_hit_rate(start, model, node, tmp_path):

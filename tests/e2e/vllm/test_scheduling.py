@@ -9,8 +9,10 @@ from vllm.v1.request import RequestStatus
 
 from ascend_store import UnsupportedError
 from ascend_store.engines.vllm import versions
-from tests.e2e.vllm.engine import connector
-from tests.e2e.vllm.stand_in import (
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import connector
+from tests.support.vllm.stand_in import (
     DRAFT,
     chunked,
     compressed,
@@ -21,8 +23,6 @@ from tests.e2e.vllm.stand_in import (
     unknown,
     window,
 )
-from tests.models import tokens
-from tests.nodes import eventually
 
 MODELS = {
     "full": [full()],
@@ -129,9 +129,9 @@ def test_a_drafters_sliding_window_is_stored(stand_in, node, overlap):
 def test_batch_invariance_turns_the_pool_off_where_vllm_turns_its_own_cache_off(
     stand_in, node, said, monkeypatch, backend, hit
 ):
-    from ascend_store.engines.vllm import worker_side
+    from ascend_store.engines.vllm import worker
 
-    monkeypatch.setattr(worker_side, "layer_fields", lambda *_: {"backend": backend})
+    monkeypatch.setattr(worker, "layer_fields", lambda *_: {"backend": backend})
     monkeypatch.setitem(vars(envs), "VLLM_BATCH_INVARIANT", True)
     stand_in([full()]).ask(tokens(300))
     assert stand_in([full()]).ask(tokens(300)).cached == hit

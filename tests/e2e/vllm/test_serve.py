@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from ascend_store.engines.vllm import command_line
-from tests.cli import Cli
 from tests.e2e.pip.test_demo import run_demo
-from tests.e2e.vllm.engine import DEFAULTS
-from tests.e2e.vllm.server import Server
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support.cli import Cli
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import DEFAULTS
+from tests.support.vllm.server import Server
 
 LINE = '{"kv_connector": "AscendPoolConnector", "kv_role": "kv_both"}'
 # As in a container with Docker's default /dev/shm.

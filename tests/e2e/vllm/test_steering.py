@@ -13,15 +13,15 @@ from vllm.v1.request import Request
 
 from ascend_store import Group, Kind
 from ascend_store.client import Prompt, pb
-from ascend_store.core.hashing import Hashing, block_hashes
+from ascend_store.core.block_hashing import BlockHashScheme, block_hashes
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.vllm.parallel import public_name
+from ascend_store.engines.vllm.kv_layout.parallel import public_name
 from ascend_store.engines.vllm.versions import release
-from tests.admin import client, refused
-from tests.e2e.vllm import hints
-from tests.e2e.vllm.router import Router
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support.admin import client, refused
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm import hints
+from tests.support.vllm.router import Router
 
 
 def publishing(nodes):
@@ -39,7 +39,7 @@ def located(admin, model, prompt, **fields):
 def test_token_ids_hash_to_the_engines_own_chain(algorithm, monkeypatch):
     function = get_hash_fn_by_name(algorithm)
     monkeypatch.setattr(kv_cache_utils, "NONE_HASH", function("seed"), raising=False)
-    hashing = Hashing(f"{release().hash_scheme} {algorithm}", function("seed"))
+    hashing = BlockHashScheme(f"{release().hash_scheme} {algorithm}", function("seed"))
     prompt = [0, 23, 24, 255, 256, 65_535, 65_536, 1 << 30, *tokens(89)]
     for lookahead in (0, 16) if release().name == "0.23" else (0, 1, 3):
         ahead = () if release().name == "0.23" else (lookahead,)
@@ -109,7 +109,7 @@ def test_a_real_engine_is_seen_switched_and_invalidated_and_tells_a_router(start
 
 
 def test_tenants_share_nothing_and_each_hit_is_credited_to_its_tier(stand_in, nodes, tmp_path):
-    from tests.e2e.vllm.stand_in import full
+    from tests.support.vllm.stand_in import full
 
     nodes.serve(disk=tmp_path / "disk", disk_size="64MiB")
     nodes.settled()
@@ -136,8 +136,8 @@ def test_tenants_share_nothing_and_each_hit_is_credited_to_its_tier(stand_in, no
 
 def test_s7_an_index_rebuilt_from_the_events_agrees_with_lookup(stand_in, node):
     from tests.e2e.vllm.conftest import PATIENT
-    from tests.e2e.vllm.engine import connector
-    from tests.e2e.vllm.stand_in import full, window
+    from tests.support.vllm.engine import connector
+    from tests.support.vllm.stand_in import full, window
 
     config, subscription = publishing(node)
     groups, prompt, seeds = [full(), window(64)], tokens(1000), itertools.count(1)
@@ -178,7 +178,7 @@ def test_s7_an_index_rebuilt_from_the_events_agrees_with_lookup(stand_in, node):
 
 
 def test_an_engine_whose_hashes_cannot_be_reproduced_says_so_and_serves(stand_in, node, said):
-    from tests.e2e.vllm.stand_in import full
+    from tests.support.vllm.stand_in import full
 
     engine = stand_in([full()], served_model_name="tiny")
     hasher = engine.request_block_hasher

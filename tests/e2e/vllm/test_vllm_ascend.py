@@ -15,15 +15,15 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from ascend_store.engines import vllm as plugin
-from ascend_store.engines.vllm import scheduler_side
-from ascend_store.engines.vllm.identity import layer_fields
-from tests.ascend_ranks import attention
+from ascend_store.engines.vllm import scheduler
+from ascend_store.engines.vllm.identity.namespace_fields import layer_fields
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.engine import connector
-from tests.e2e.vllm.server import Server
-from tests.e2e.vllm.stand_in import full, mamba, window
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.ascend_ranks import attention
+from tests.support.vllm.engine import connector
+from tests.support.vllm.server import Server
+from tests.support.vllm.stand_in import full, mamba, window
 
 HITS = "vllm:ascend_store_tokens_hit_total"
 MISSES = "vllm:ascend_store_tokens_missed_total"
@@ -117,7 +117,7 @@ def test_a_busy_engine_gathers_stats_once_a_second_and_an_idle_one_at_once(
 ):
     engine, batches = stand_in([full()]), []
     clock = SimpleNamespace(monotonic=lambda: 1.0)
-    monkeypatch.setattr(scheduler_side, "time", clock)
+    monkeypatch.setattr(scheduler, "time", clock)
     gather = engine.scheduler.connector.get_kv_connector_stats
     engine.scheduler.connector.get_kv_connector_stats = lambda: batches.append(gather())
 
@@ -256,9 +256,9 @@ def test_a_refusal_comes_while_vllm_builds_its_config(model, nodes, monkeypatch,
 
 
 def test_the_backends_own_notes_are_logged(stand_in, nodes, said, tmp_path, monkeypatch):
-    from ascend_store.pool import embedded
+    from ascend_store.pool_client import embedded_node
 
-    monkeypatch.setattr(embedded, "start", lambda *args, **kwargs: False)
+    monkeypatch.setattr(embedded_node, "start", lambda *args, **kwargs: False)
     keys = {"worker_addr": "127.0.0.1:1", "use_layerwise": True}
     (file := tmp_path / "yuanrong.json").write_text(json.dumps(keys))
     monkeypatch.setenv("YR_CONFIG_PATH", str(file))

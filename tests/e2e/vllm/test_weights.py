@@ -3,9 +3,9 @@
 import pytest
 from vllm.v1.request import RequestStatus
 
-from tests.e2e.vllm.stand_in import full, window
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.stand_in import full, window
 
 GROUPS = [full(), window(64)]
 

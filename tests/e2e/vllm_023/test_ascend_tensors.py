@@ -11,10 +11,17 @@ from vllm.v1.kv_cache_interface import (
     KVCacheTensor,
 )
 
-from tests import ascend_ranks
-from tests.ascend_ranks import HEADS, NUM_BLOCKS, Ranks, attention, engine_config, round_trip
-from tests.nodes import Nodes
-from tests.wheels import STABLE, Lifted
+from tests.support.devices.wheels import STABLE, Lifted
+from tests.support.nodes import Nodes
+from tests.support.vllm import ascend_ranks
+from tests.support.vllm.ascend_ranks import (
+    HEADS,
+    NUM_BLOCKS,
+    Ranks,
+    attention,
+    engine_config,
+    round_trip,
+)
 
 LAYERS = [f"model.layers.{i}.self_attn.attn" for i in range(2)]
 LATENT, ROPE, INDEX = 64, 16, 32

@@ -14,15 +14,15 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCache
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from ascend_store import Group, Kind
-from ascend_store.core.jobs import Run
+from ascend_store.core.jobs import PageCopy
 from ascend_store.core.shard_format import HEADER_BYTES
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.vllm.groups import why_no_hits
-from ascend_store.engines.vllm.shares import share_of
+from ascend_store.engines.vllm.kv_layout.groups import why_no_hits
+from ascend_store.engines.vllm.kv_layout.layer_shards import share_of
 from ascend_store.engines.vllm.versions import release
-from ascend_store.worker.cache import Cache
-from tests.e2e.vllm.engine import connector
+from ascend_store.worker.kv_cache import KVCache
+from tests.support.vllm.engine import connector
 
 BLOCKS = 9
 
@@ -83,11 +83,11 @@ def open_rank(config, backend, rank, size):
     own.parallel_config = parallel = copy.copy(config.parallel_config)
     parallel.rank, parallel.tensor_parallel_size = rank, size
     share = share_of(own, "a", spec, release().tensors(own, "a", spec, tensor))
-    return tensor, Cache([{"a": share}], [BLOCKS], 1)
+    return tensor, KVCache([{"a": share}], [BLOCKS], 1)
 
 
 def copy_page(ranks, cut, block_ids, page, is_load):
-    run = Run(bytes(16), b"", (block_ids,), cut)
+    run = PageCopy(bytes(16), b"", (block_ids,), cut)
     for rank, (_, cache) in enumerate(ranks):
         starts = [cut.shapes[rank].offset(i) + HEADER_BYTES for i in cut.shards[rank]]
         for blocks in cache.blocks_of(run, 0, page.ctypes.data + np.array([starts]), rank, is_load):

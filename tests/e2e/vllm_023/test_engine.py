@@ -8,12 +8,12 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
-from tests import models
 from tests.e2e.vllm import test_faults, test_hits
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.engine import connector
-from tests.models import tokens
-from tests.nodes import eventually
+from tests.support import models
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.engine import connector
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])

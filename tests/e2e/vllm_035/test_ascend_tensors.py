@@ -19,7 +19,9 @@ from vllm.v1.kv_cache_interface import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from tests.ascend_ranks import (
+from tests.support.devices.wheels import LATEST, Lifted
+from tests.support.nodes import Nodes
+from tests.support.vllm.ascend_ranks import (
     HEADS,
     NUM_BLOCKS,
     Ranks,
@@ -28,8 +30,6 @@ from tests.ascend_ranks import (
     engine_config,
     round_trip,
 )
-from tests.nodes import Nodes
-from tests.wheels import LATEST, Lifted
 
 KERNEL_BLOCK = 128
 CONV = (2 * 16, 2 * 16, HEADS * 16)  # Q, K and V

@@ -1,5 +1,5 @@
-from tests.e2e.vllm import media
-from tests.e2e.vllm.engine import WORKER_IN_CORE
+from tests.support.vllm import media
+from tests.support.vllm.engine import WORKER_IN_CORE
 
 
 def test_a_uuid_names_no_page(start, node, tmp_path):

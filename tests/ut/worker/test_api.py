@@ -5,7 +5,7 @@ import torch
 
 from ascend_store import Group, Kind, SettingsError, Store, StoreError, UnsupportedError
 from ascend_store.client import Client
-from tests.nodes import eventually
+from tests.support.nodes import eventually
 
 MODEL = {"name": "test"}
 FULL = [Group(Kind.FULL, 16)]

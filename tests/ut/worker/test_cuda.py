@@ -13,19 +13,19 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from ascend_store.core.pinning import PIN_BYTES
 from ascend_store.core.reasons import Reason
+from ascend_store.protocol.host_memory import PIN_BYTES
 from ascend_store.worker import devices
+from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices import cuda_driver, cuda_kernel
-from ascend_store.worker.devices.strands import find_batches, find_strands
+from ascend_store.worker.devices.coalescing import find_batches, find_strands
 from ascend_store.worker.devices.streamed import DriverError
-from ascend_store.worker.routes import Route
 from benchmarks import gpu as benchmark
-from tests.gpu import copies
-from tests.gpu.copies import NEXT_PAGE, PAGE
-from tests.gpu.rig import pin_all
-from tests.late_cuda import LateCuda
-from tests.nodes import eventually
+from tests.support.devices import gpu_copy_suite
+from tests.support.devices.gpu_copy_suite import NEXT_PAGE, PAGE
+from tests.support.devices.gpu_rig import pin_all
+from tests.support.devices.late_cuda import LateCuda
+from tests.support.nodes import eventually
 
 
 @pytest.fixture
@@ -33,9 +33,9 @@ def gpu():
     return LateCuda()
 
 
-class TestCopies(copies.Copies):
+class TestCopies(gpu_copy_suite.Copies):
     @pytest.mark.parametrize(
-        "is_right", [copies.saves_what_is_computed, copies.loads_after_zeroing]
+        "is_right", [gpu_copy_suite.saves_what_is_computed, gpu_copy_suite.loads_after_zeroing]
     )
     def test_w7_without_the_event_the_bytes_are_wrong(self, gpu, model, is_right):
         gpu.device.mark = lambda: lambda: None
@@ -43,7 +43,7 @@ class TestCopies(copies.Copies):
 
     def test_with_one_buffer_for_both_streams_the_bytes_are_wrong(self, gpu, model):
         gpu.device._staging = gpu.device._staging[:, :1].expand(-1, 2, -1)
-        assert not copies.loads_after_zeroing(gpu, model())
+        assert not gpu_copy_suite.loads_after_zeroing(gpu, model())
 
     def test_a_failed_copy_is_reported_once_nothing_of_it_runs(self, gpu, model):
         engine = model()
@@ -67,7 +67,7 @@ class TestCopies(copies.Copies):
         gpu.pin_limit_bytes = PIN_BYTES
         pool.pin_for(gpu.device)
         eventually(lambda: "CUDA_ERROR_OUT_OF_MEMORY" in caplog.text)
-        assert copies.loads_after_zeroing(gpu, model())
+        assert gpu_copy_suite.loads_after_zeroing(gpu, model())
         assert caplog.text.count("ulimit -l") == 1 and not pool._attachment.is_pinned
 
     def test_a_dead_nodes_memory_is_unpinned_after_the_last_copy(self, gpu, pool, model, node):
@@ -111,7 +111,7 @@ def test_batches_stage_each_row_once_whatever_the_gaps_and_sizes(is_load):
     for _ in range(100):
         sizes, sources = random.integers(1, 1500, 5), random.integers(0, 2, 5)
         offsets = (sizes + random.choice([0, 0, 9, 5000], 5)).cumsum() - sizes
-        route = Route(0, (), offsets, offsets, sizes, sources, offsets, sizes)
+        route = CopyPlan(0, (), offsets, offsets, sizes, sources, offsets, sizes)
         found, buffer_bytes = find_strands(route, is_load, 512), int(random.integers(600, 9000))
         assert sum(strand.rows[:, 3].sum() for strand in found) == sizes.sum()
         for strand in found:
@@ -134,7 +134,7 @@ def test_batches_stage_each_row_once_whatever_the_gaps_and_sizes(is_load):
 def test_llamas_blocks_cross_the_bus_in_large_pieces():
     layers, size = np.arange(32), 64 << 10
     columns = [layers * size, layers << 30, np.full(32, size), layers * 0, layers * size]
-    (strand,) = find_strands(Route(0, (), *columns, np.full(32, size)), False, 512)
+    (strand,) = find_strands(CopyPlan(0, (), *columns, np.full(32, size)), False, 512)
     pages = np.random.permutation(200)[:79, None] * ((16 << 20) + 4096) + 64
     hosts = (pages + np.arange(8) * 32 * size).ravel()
     sizes = [size for b in find_batches(strand, hosts, 16 << 20) for *_, size in b.transfers]

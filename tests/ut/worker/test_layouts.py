@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from ascend_store import UnsupportedError
-from ascend_store.worker.cache import Cache
 from ascend_store.worker.devices import portable
-from ascend_store.worker.weights import sample_weights
-from tests.routes import named, own_route
+from ascend_store.worker.kv_cache import KVCache
+from ascend_store.worker.live_weights import sample_weights
+from tests.support.devices.copy_plans import named, own_route
 
 BLOCKS = 6
 
@@ -55,7 +55,7 @@ LAYOUTS = {
 
 
 def open_cache(tensors, kind):
-    cache = Cache([named(tensors)], [BLOCKS], copy_threads=2)
+    cache = KVCache([named(tensors)], [BLOCKS], copy_threads=2)
     if kind == "portable":
         cache.device = portable.PortableDevice(cache.views)
     return cache
@@ -113,7 +113,7 @@ def test_byte_orders_and_types_have_different_forms():
 )
 def test_w3_an_unknown_layout_is_refused_by_name(tensor, error):
     with pytest.raises(UnsupportedError, match=f"layers.7.*{error}"):
-        Cache([{"layers.7": tensor}], [BLOCKS], 1)
+        KVCache([{"layers.7": tensor}], [BLOCKS], 1)
 
 
 def test_a_sample_of_the_weights_sees_each_parameter():

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ascend_store.core.errors import UnreadableWeightsError
-from ascend_store.worker import weights
-from ascend_store.worker.weights import LiveDigest
+from ascend_store.worker import live_weights
+from ascend_store.worker.live_weights import LiveDigest
 
 
 def digest(model, **options):
@@ -21,7 +21,7 @@ def digest(model, **options):
 @pytest.fixture
 def halfway(monkeypatch):
     """Events that tell when hashing has read a first chunk, and that let it go on."""
-    has_begun, may_go_on, chunks = threading.Event(), threading.Event(), weights._chunks
+    has_begun, may_go_on, chunks = threading.Event(), threading.Event(), live_weights._chunks
 
     def held(tensor):
         for chunk in chunks(tensor):
@@ -29,8 +29,8 @@ def halfway(monkeypatch):
             has_begun.set()
             assert may_go_on.wait(60)
 
-    monkeypatch.setattr(weights, "_CHUNK_BYTES", 64)
-    monkeypatch.setattr(weights, "_chunks", held)
+    monkeypatch.setattr(live_weights, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(live_weights, "_chunks", held)
     return has_begun, may_go_on
 
 
@@ -53,7 +53,7 @@ def test_weights_that_cannot_be_read_raise_nothing_on_the_engines_thread():
 
 
 def test_one_element_of_any_tensor_changes_it(monkeypatch):
-    monkeypatch.setattr(weights, "_CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(live_weights, "_CHUNK_BYTES", 10_000)
     model = torch.nn.Linear(512, 512).bfloat16()
     model.scale = torch.nn.Parameter(torch.tensor(1.0))
     model.transposed = torch.nn.Parameter(torch.zeros(300, 200).T)
@@ -108,12 +108,12 @@ def test_the_checksum_sees_any_one_element_and_any_two_that_trade_places(dtype):
     unaligned = torch.arange(40_002).remainder(101).to(dtype)[1:]
     model.register_buffer("weight", unaligned)
     model.register_buffer("scale", torch.tensor(1.0))
-    seen = {weights.checksum_weights(model)}
+    seen = {live_weights.checksum_weights(model)}
     for at in (0, 1, 20_000, 40_000):
         unaligned.data[at] += 1
-        seen.add(weights.checksum_weights(model))
+        seen.add(live_weights.checksum_weights(model))
     for pair in ([8, 16], [24, 24 + 16_384]):
         unaligned.data[pair] = unaligned[pair[::-1]]
-        seen.add(weights.checksum_weights(model))
+        seen.add(live_weights.checksum_weights(model))
     assert len(seen) == 7
-    assert weights.checksum_weights(model) in seen
+    assert live_weights.checksum_weights(model) in seen

@@ -15,15 +15,15 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from ascend_store import Kind, UnsupportedError
-from ascend_store.core.pinning import PIN_BYTES
+from ascend_store.protocol.host_memory import PIN_BYTES
 from ascend_store.worker import devices
-from ascend_store.worker.cache import Cache
 from ascend_store.worker.devices import npu, npu_kernel, staged
 from ascend_store.worker.devices.cpu import CpuDevice
 from ascend_store.worker.devices.streamed import DriverError
-from tests.fake_npu import FakeNpu
-from tests.ranks import Engine, ModelLayer
-from tests.routes import named, own_route
+from ascend_store.worker.kv_cache import KVCache
+from tests.support.devices.copy_plans import named, own_route
+from tests.support.devices.fake_npu import FakeNpu
+from tests.support.ranks import Engine, ModelLayer
 from tests.ut.worker.test_layouts import LAYOUTS, open_cache
 
 BLOCKS = 800
@@ -37,7 +37,7 @@ class Bench:
     def __init__(self, monkeypatch, num_pins=2, **options):
         monkeypatch.setattr(staged, "BUFFER_BYTES", 40_000)  # six batches, the last one short
         self.memory = torch.randint(1, 256, (6, BLOCKS, 50), dtype=torch.uint8)
-        self.route = own_route(Cache([named(self.memory)], [BLOCKS], 1))
+        self.route = own_route(KVCache([named(self.memory)], [BLOCKS], 1))
         self.fake = FakeNpu(self.memory, **options)
         self.device = self.fake.open()
         host = np.frombuffer(mmap.mmap(-1, 3 * PIN_BYTES), np.uint8)
@@ -101,7 +101,7 @@ def test_32k_tokens_of_qwen3_32b_at_tp_8_take_at_most_one_transfer_for_each_4_mi
     """Nothing is moved: the fake only queues. Pages lie in the pool as the node lays them out."""
     piece_bytes, num_pages = 128 * 128 * 2, 32768 // 128
     layers = [torch.empty(1, piece_bytes, dtype=torch.uint8) for _ in range(2 * 64)]
-    route = own_route(Cache([named(layers)], [1], 1))
+    route = own_route(KVCache([named(layers)], [1], 1))
     fake = FakeNpu()
     device = fake.open()
     fake.queue = lambda work, stream=None: None
@@ -317,4 +317,4 @@ class OnNpu(torch.Tensor):
 def test_a_cache_in_a_private_format_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(get_npu_format=lambda _: 29))
     with pytest.raises(UnsupportedError, match=r"layers\.0.*FRACTAL_NZ"):
-        Cache([named([torch.zeros(4, 8, 16, 16).as_subclass(OnNpu)])], [4], 1)
+        KVCache([named([torch.zeros(4, 8, 16, 16).as_subclass(OnNpu)])], [4], 1)

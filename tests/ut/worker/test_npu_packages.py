@@ -7,12 +7,12 @@ import re
 
 import pytest
 
-from ascend_store.cli import device_check
-from ascend_store.engines.vllm import ascend_keys, ascend_runner
-from ascend_store.worker import layout
+from ascend_store.cli.doctor import device_check
+from ascend_store.engines.vllm.ascend import config_keys, model_runner
+from ascend_store.worker import tensor_layout
 from ascend_store.worker.devices import npu_driver
-from tests import fake_npu, late_runtime
-from tests.wheels import LATEST, TORCH_NPU, VLLM_ASCEND, wheel
+from tests.support.devices import fake_npu, late_runtime
+from tests.support.devices.wheels import LATEST, TORCH_NPU, VLLM_ASCEND, wheel
 
 C_TYPES = {
     "size_t": ctypes.c_size_t,
@@ -100,7 +100,7 @@ def test_torch_npus_formats(torch_npu):
     members = torch_npu.find("torch_npu.npu._format", "Format").body
     real = {m.targets[0].id: ast.literal_eval(m.value) for m in members if hasattr(m, "targets")}
     assert (
-        layout.PLAIN_NPU_FORMATS.items() < real.items()
+        tensor_layout.PLAIN_NPU_FORMATS.items() < real.items()
         and real["FRACTAL_NZ"] == device_check._FRACTAL_NZ
     )
     manual = torch_npu.source("torch_npu._op_plugin_docs")
@@ -115,7 +115,7 @@ def sources(package, *folders):
 
 def test_the_names_that_we_read_of_vllm_ascend(vllm_ascend):
     kernel = ast.unparse(vllm_ascend.find("vllm_ascend.attention.mla_v1", "AscendMLAImpl"))
-    assert all(f"self.{flag} = " in kernel for flag in ascend_runner.ORDER_FLAGS)
+    assert all(f"self.{flag} = " in kernel for flag in model_runner.ORDER_FLAGS)
     assert re.search(
         r"def get_ascend_device_type\(\)|^    get_ascend_device_type,",
         vllm_ascend.source("vllm_ascend.utils"),
@@ -126,10 +126,10 @@ def test_the_names_that_we_read_of_vllm_ascend(vllm_ascend):
 def test_the_backends_and_options_that_we_know_exist():
     latest = wheel(LATEST)
     backends = set(re.findall(r"^class (\w+)\(", sources(latest, "attention/"), re.MULTILINE))
-    assert backends > ascend_runner.PLAIN_BACKENDS
+    assert backends > model_runner.PLAIN_BACKENDS
     options = "".join(wheel(name).source("vllm_ascend.ascend_config") for name in VLLM_ASCEND)
     refused = {"enable_kvpp", "sparse_kv_offload_config", "hamming_sparse"}
-    assert all(f'"{name}"' in options for name in ascend_keys.HARMLESS_OPTIONS | refused)
+    assert all(f'"{name}"' in options for name in config_keys.HARMLESS_OPTIONS | refused)
     assert not parameters(latest.find("vllm_ascend.cpu_binding", "register_pinned_host_memory"))
 
 
@@ -156,5 +156,5 @@ def test_every_hook_that_the_runner_looks_for_is_set_or_known_to_be_needless():
             r'(?:getattr\((?:self\.)?(?:connector|child)|drain = getattr\(target), "(\w+)"', text
         )
     )
-    ours = {name for name in vars(ascend_runner.AscendHooks) if not name.startswith("_")}
+    ours = {name for name in vars(model_runner.AscendHooks) if not name.startswith("_")}
     assert asked == ours | needless

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from ascend_store.worker import weights
-from tests.fake_npu import FakeNpu
+from ascend_store.worker import live_weights
+from tests.support.devices.fake_npu import FakeNpu
 
 _STAMP = ("data_ptr", "is_inference", "_version")
 
@@ -34,7 +34,7 @@ def npu(monkeypatch):
     fake = FakeNpu()
     device = fake.open()
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(get_npu_format=lambda _: 29))
-    monkeypatch.setattr(weights, "open_by_address", lambda *_, **__: device)
+    monkeypatch.setattr(live_weights, "open_by_address", lambda *_, **__: device)
     return fake
 
 
@@ -44,16 +44,16 @@ def model_of(npu, weight):
 
 
 def sample(npu, weight):
-    return weights.sample_weights(model_of(npu, weight))
+    return live_weights.sample_weights(model_of(npu, weight))
 
 
 def test_a_digest_of_the_raw_storage_sees_each_byte(npu, monkeypatch):
-    monkeypatch.setattr(weights, "_CHUNK_BYTES", 128 << 10)
+    monkeypatch.setattr(live_weights, "_CHUNK_BYTES", 128 << 10)
     values = torch.randint(100, (3, 330, 400), dtype=torch.int8)
 
     def digest():
         model = model_of(npu, NzWeight(values, torch.int32, 32))
-        return weights.LiveDigest([model]).future.result()
+        return live_weights.LiveDigest([model]).future.result()
 
     digests = [digest(), digest()]
     for element in ((0, 0, 0), (1, 100, 177), (2, 7, 45), (2, 329, 399)):
@@ -76,7 +76,7 @@ def test_a_digest_of_the_raw_storage_sees_each_byte(npu, monkeypatch):
 def test_a_sample_of_the_raw_storage_sees_each_row(
     npu, monkeypatch, shape, dtype, viewed_as, tile_columns
 ):
-    monkeypatch.setattr(weights, "_SAMPLES", 1)  # one strip, as of a real model's weights
+    monkeypatch.setattr(live_weights, "_SAMPLES", 1)  # one strip, as of a real model's weights
     values = torch.randint(100, shape).to(dtype)
     samples = [sample(npu, NzWeight(values, viewed_as, tile_columns)) for _ in range(2)]
     for row in values.view(-1, shape[-1]):

@@ -4,17 +4,17 @@ from contextlib import closing
 import pytest
 import torch
 
-from ascend_store.core.jobs import Job, Run
-from ascend_store.core.layouts import Layer, RankLayout
+from ascend_store.core.jobs import Job, PageCopy
+from ascend_store.core.layouts import LayerPart, RankLayout
 from ascend_store.core.reasons import Reason
 from ascend_store.core.shard_format import HEADER_BYTES
-from ascend_store.core.shards import ShardMap
+from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
-from ascend_store.pool.memory_client import MemoryClient
-from ascend_store.worker.cache import Cache
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.worker import Worker
-from tests.nodes import eventually
-from tests.ut.pages import chain
+from tests.support.fakes.memory_tier import chain
+from tests.support.nodes import eventually
 
 BLOCK_BYTES = (64 << 10) - HEADER_BYTES
 
@@ -22,15 +22,15 @@ BLOCK_BYTES = (64 << 10) - HEADER_BYTES
 def job(is_load, block_ids, job_id=1, block_bytes=BLOCK_BYTES):
     """For two stages, of which the second has no layer."""
     keys = b"".join(chain("a", len(block_ids)))
-    ranks = [RankLayout(({"a": Layer("", block_bytes)},)), RankLayout(({},), stage=1)]
+    ranks = [RankLayout(({"a": LayerPart("", block_bytes)},)), RankLayout(({},), stage=1)]
     cut = ShardMap(CacheSpec((Group(Kind.FULL, 128),), 128), ranks).cut((1,))
-    return Job(job_id, "r", is_load, (Run(keys, b"", (list(block_ids),), cut),))
+    return Job(job_id, "r", is_load, (PageCopy(keys, b"", (list(block_ids),), cut),))
 
 
 class Rank:
     def __init__(self, pool, rank=0, layers=1):
         self.tensor = torch.randint(0, 256, (32, BLOCK_BYTES), dtype=torch.uint8)
-        self.cache = Cache([{"a": self.tensor} if layers else {}], [32], 1)
+        self.cache = KVCache([{"a": self.tensor} if layers else {}], [32], 1)
         self.worker = Worker(pool, rank)
 
     def run(self, job):
@@ -47,7 +47,7 @@ class Rank:
 @pytest.fixture
 def pool(nodes):
     nodes.serve(memory="1MiB")  # sixteen pages, so that a job takes several leases
-    with closing(MemoryClient(nodes.settings())) as pool:
+    with closing(NodeTransferClient(nodes.settings())) as pool:
         yield pool
         eventually(lambda: nodes.status()["leased_bytes"] == 0)
 

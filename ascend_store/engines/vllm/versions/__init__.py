@@ -1,7 +1,7 @@
 """All that differs between vLLM's releases, and the check that the installed one fits.
 
 The adapter's other files are written for the newest release. `interface.py` lists what they rely
-on, and each older release has a subclass of `Release` that fills in what it lacks.
+on, and each older release has a subclass of `VllmCompat` that fills in what it lacks.
 """
 
 import functools
@@ -12,9 +12,9 @@ from typing import NamedTuple
 from ascend_store.engines.installed import missing, refuse_if_lacking, unfit_overrides
 from ascend_store.engines.vllm.versions import interface
 from ascend_store.engines.vllm.versions.interface import Ability
-from ascend_store.engines.vllm.versions.newest import Release
-from ascend_store.engines.vllm.versions.v023 import Release023
-from ascend_store.engines.vllm.versions.v035 import Release035
+from ascend_store.engines.vllm.versions.newest import VllmCompat
+from ascend_store.engines.vllm.versions.v023 import Vllm023Compat
+from ascend_store.engines.vllm.versions.v035 import Vllm035Compat
 
 __all__ = ["Ability", "check_hooks", "check_installed", "has", "installed_versions", "release"]
 
@@ -32,13 +32,13 @@ class _Lacks(NamedTuple):
 
 
 @functools.cache
-def release() -> Release:
+def release() -> VllmCompat:
     """By the installed vLLM's interface, since forks and nightlies number themselves freely."""
     if not missing([(interface.CACHE, "KVCacheGroupSpec")]):
-        return Release023()
+        return Vllm023Compat()
     if not missing([(f"{interface.CACHE}:MambaSpec", "state_alignment")]):
-        return Release035()
-    return Release()
+        return Vllm035Compat()
+    return VllmCompat()
 
 
 def has(ability: Ability) -> bool:

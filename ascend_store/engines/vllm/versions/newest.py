@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
     from ascend_store.engines.vllm.blocks import Checkpoints
-    from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+    from ascend_store.engines.vllm.scheduler import ConnectorScheduler
 
 
 def extra_keys(generate: Call, request: "Request", starts: range) -> list[object]:
@@ -30,7 +30,7 @@ def extra_keys(generate: Call, request: "Request", starts: range) -> list[object
     return every
 
 
-class Release:
+class VllmCompat:
     name = "0.36"
     hash_scheme = "vllm-0.35"
     """The name of its block hashes in `core.hashing`, which is that of the first such release."""
@@ -128,7 +128,9 @@ class Release:
         """The requests that run for the first time, or the first since a preemption."""
         return [new.req_id for new in step.scheduled_new_reqs]
 
-    def adopt(self, core: "EngineCore", side: "SchedulerSide", wait: Callable[[], object]) -> None:
+    def adopt(
+        self, core: "EngineCore", side: "ConnectorScheduler", wait: Callable[[], object]
+    ) -> None:
         """Once, before the first request. `wait` returns when no worker is copying."""
         scheduler = core.scheduler
         if scheduler.recompute_kv_load_failures or side.store.hold_hits:

@@ -11,8 +11,8 @@ from ascend_store.engines.installed import Needs
 from ascend_store.engines.patching import Call, caller, wrap
 from ascend_store.engines.vllm.versions import interface
 from ascend_store.engines.vllm.versions.interface import Ability
-from ascend_store.engines.vllm.versions.newest import Release, extra_keys
-from ascend_store.engines.vllm.versions.v023_scheduling import Scheduling
+from ascend_store.engines.vllm.versions.newest import VllmCompat, extra_keys
+from ascend_store.engines.vllm.versions.v023_scheduling import Vllm023Scheduling
 
 if TYPE_CHECKING:
     import torch
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
     from vllm.v1.request import Request
 
-    from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+    from ascend_store.engines.vllm.scheduler import ConnectorScheduler
 
 
-class Release023(Release):
+class Vllm023Compat(VllmCompat):
     name = "0.23"
     hash_scheme = "vllm-0.23"
     needs: ClassVar[Needs] = interface.IN_0_23
@@ -43,7 +43,9 @@ class Release023(Release):
 
         class Base(KVConnectorBase_V1):  # type: ignore[misc]  # untyped
             def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-                return None, set(self.take_ended_loads())  # `Scheduling` sees to the failures
+                return None, set(
+                    self.take_ended_loads()
+                )  # `Vllm023Scheduling` sees to the failures
 
         return Base
 
@@ -110,13 +112,15 @@ class Release023(Release):
     def starting(self, step: "SchedulerOutput") -> Iterable[str]:
         return [*super().starting(step), *step.scheduled_cached_reqs.resumed_req_ids]
 
-    def adopt(self, core: "EngineCore", side: "SchedulerSide", wait: Callable[[], object]) -> None:
+    def adopt(
+        self, core: "EngineCore", side: "ConnectorScheduler", wait: Callable[[], object]
+    ) -> None:
         def sleep(call: Call, *args: object, **kwargs: object) -> object:
             wait()  # the workers are not told that their tensors are about to go
             return call(*args, **kwargs)
 
         wrap(core.model_executor, "sleep", sleep)
-        Scheduling(core.scheduler, side)
+        Vllm023Scheduling(core.scheduler, side)
         _fix_hash_seed()
 
     def adopt_worker(self, worker: Any) -> None:
@@ -148,7 +152,7 @@ def _no_states(config: "VllmConfig") -> UnsupportedError:
     return UnsupportedError(
         f"on vLLM 0.23 the pool cannot serve {config.model_config.architecture}, which has Mamba "
         "or linear-attention layers: that version offers a connector none of their states, and "
-        f"cannot recover such a model from a failed load. Use vLLM {Release.name}"
+        f"cannot recover such a model from a failed load. Use vLLM {VllmCompat.name}"
     )
 
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 from ascend_store.engines.patching import Call, wrap
 
 if TYPE_CHECKING:
-    from ascend_store.engines.vllm.scheduler_side import SchedulerSide
+    from ascend_store.engines.vllm.scheduler import ConnectorScheduler
 
 
-class Scheduling:
-    def __init__(self, scheduler: Any, side: "SchedulerSide") -> None:
+class Vllm023Scheduling:
+    def __init__(self, scheduler: Any, side: "ConnectorScheduler") -> None:
         self._scheduler, self._side = scheduler, side
         wrap(scheduler, "has_finished_requests", self._keep_stepping)
         wrap(scheduler, "schedule", self._schedule)

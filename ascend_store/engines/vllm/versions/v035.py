@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, ClassVar
 from ascend_store.engines.installed import Needs
 from ascend_store.engines.vllm.versions import interface
 from ascend_store.engines.vllm.versions.interface import Ability
-from ascend_store.engines.vllm.versions.newest import Release
+from ascend_store.engines.vllm.versions.newest import VllmCompat
 
 if TYPE_CHECKING:
     import torch
     from vllm.v1.kv_cache_interface import KVCacheSpec
 
 
-class Release035(Release):
+class Vllm035Compat(VllmCompat):
     name = "0.35"
     needs: ClassVar[Needs] = interface.SINCE_0_35
     optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_SINCE_0_35 | {

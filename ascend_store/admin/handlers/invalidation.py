@@ -1,0 +1,168 @@
+"""The node's part of an invalidation: recording epochs, and having the backend's nodes confirm.
+
+`admin/rpcs/invalidation.py` has the whole sequence. Each call takes an `Outcome`, whose rules name the
+namespaces, and returns one whose rules have the epochs that this node knows afterwards.
+"""
+
+import time
+
+from ascend_store.admin.handlers.context import HandlerContext
+from ascend_store.admin.handlers.task import Handler, Task, Yield
+from ascend_store.admin.messages import RpcError
+from ascend_store.core.pages import Tier
+from ascend_store.node.invalidation.roster import RollCall, Roster, RosterEntry, batches
+from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.rules.store import invalidation
+from ascend_store.v1 import admin_pb2 as pb
+
+WAIT_S = 5.0
+"""How long each step waits for the backend or for other nodes. It exceeds a link's backoff."""
+WAIT_S_PER_NAMESPACE = 0.02
+_MODEL_PREFIX = "model/"
+
+
+def handlers(node: HandlerContext) -> dict[str, Handler]:
+    return {
+        "RecordEpochs": lambda request, _: record_epochs(node, request),
+        "ConfirmEpochs": lambda request, _: confirm_epochs(node, request),
+        "ConfirmEpochsOrForget": lambda request, _: confirm_epochs(node, request, forgets=True),
+    }
+
+
+def record_epochs(node: HandlerContext, request: pb.Outcome) -> Task[pb.Outcome]:
+    """Bring this node and its backend, if it has one, to the same epoch for each namespace.
+
+    If the backend fails, the result lists this node as unreached, with the cause.
+    """
+    outcome, namespaces = pb.Outcome(), _namespaces(request)
+    try:
+        yield from _sync_with_backend(node, namespaces)
+    except RpcError as error:
+        outcome.unreached.add(node=node.name, error=str(error))
+    outcome.rules.extend(_epochs(node, namespaces))
+    return outcome
+
+
+def confirm_epochs(
+    node: HandlerContext, request: pb.Outcome, forgets: bool = False
+) -> Task[pb.Outcome]:
+    """Have every node on the backend's roster sync its epochs with the backend's records.
+
+    The result names the nodes that have confirmed and those that have not. The request names the
+    nodes that have confirmed through the fleet, and as unreached those not worth waiting for. With
+    `forgets`, the nodes that do not confirm are taken off the roster.
+
+    If the request has a `model_marker`, that model's namespaces on those nodes are synced too.
+    """
+    roster, link = node.tiers.searches.roster, _backend(node)
+    namespaces, excused = _namespaces(request), set(request.nodes)
+    if roster is None or link is None:
+        return pb.Outcome(rules=_epochs(node, namespaces))
+    given_up = {each.node for each in request.unreached}
+    confirmed: set[str] = set()
+    absent: dict[str, RosterEntry] = {}
+
+    def finish(roll_call: RollCall) -> Task[None]:
+        yield from _await_confirmations(node, link, roster, roll_call, given_up)
+        confirmed.update(roll_call.confirmed.values())
+        silent = roster.unconfirmed(roll_call)
+        absent.update((entry.id, entry) for entry in silent if not roster.has_expired(entry))
+        given_up.update(entry.name for entry in silent)
+        gone = [entry for entry in silent if forgets or roster.has_expired(entry)]
+        yield from _forget(node, link, roster, gone)
+
+    for model in _models(request):
+        after: str | None = ""
+        while after is not None:
+            roll_call = roster.ask_for_namespaces(model, after, excused)
+            yield from finish(roll_call)
+            namespaces, after = (
+                sorted(set(namespaces).union(*roll_call.answers)),
+                roll_call.next_after,
+            )
+    for batch in batches(namespaces):
+        yield from finish(roster.call_roll(batch, excused))
+    yield from _sync_with_backend(node, namespaces)  # Another node may have raised an epoch.
+    unreached = [_absence(node, entry) for entry in absent.values()]
+    return pb.Outcome(rules=_epochs(node, namespaces), nodes=sorted(confirmed), unreached=unreached)
+
+
+def model_marker(model: str) -> pb.Rule:
+    """Return what stands for all namespaces of a model among the rules of a request."""
+    return pb.Rule(name=_MODEL_PREFIX + model)
+
+
+def _sync_with_backend(node: HandlerContext, namespaces: list[str]) -> Task[None]:
+    if (link := _backend(node)) is None:
+        return
+    epochs = node.tiers.searches.epochs
+    ticket, unsynced = epochs.new_ticket(), namespaces
+    deadline = time.monotonic() + WAIT_S + WAIT_S_PER_NAMESPACE * len(unsynced)
+    while unsynced := [name for name in unsynced if not epochs.sync(name, ticket)]:
+        if time.monotonic() > deadline or not (link.moves_data or node.tiers.ranks):
+            raise _backend_failure(node, link, epochs.was_read(unsynced[0], ticket))
+        yield Yield.WAIT
+
+
+def _await_confirmations(
+    node: HandlerContext, link: TierClient, roster: Roster, roll_call: RollCall, given_up: set[str]
+) -> Task[None]:
+    """Wait until every node but those given up has confirmed, or for `WAIT_S`, and end the call."""
+    deadline = time.monotonic() + WAIT_S
+    try:
+        while time.monotonic() < deadline:
+            names = {entry.name for entry in roster.unconfirmed(roll_call)}
+            if roll_call.is_counted and names <= given_up:
+                return
+            yield Yield.WAIT
+    finally:
+        roster.end_roll_call(roll_call)
+    if not roll_call.is_counted or not roll_call.was_posted:
+        raise _backend_failure(node, link, was_read=roll_call.is_counted)
+
+
+def _forget(
+    node: HandlerContext, link: TierClient, roster: Roster, entries: list[RosterEntry]
+) -> Task[None]:
+    roster.forget(entries)
+    deadline = time.monotonic() + WAIT_S
+    while entries and roster.has_changes_due:
+        if time.monotonic() > deadline:
+            raise _backend_failure(node, link, was_read=True)
+        yield Yield.WAIT
+
+
+def _absence(node: HandlerContext, entry: RosterEntry) -> pb.Unreached:
+    minutes = max(0, round((node.rules.clock() - entry.renewed_at) / 60))
+    holds = "has pages on its disk" if entry.has_disk else "may still be serving from its memory"
+    error = f"it shares the backend and {holds}, but has not confirmed"
+    return pb.Unreached(node=entry.name, error=f"{error} (last sign of life: {minutes} min ago)")
+
+
+def _backend_failure(node: HandlerContext, link: TierClient, was_read: bool) -> RpcError:
+    if not link.moves_data and not node.tiers.ranks.can_run_slot_calls:
+        cause = "is bound to the device, and no rank of this release is attached to reach it"
+    elif not link.is_connected:
+        cause = f"is down: {link.error or 'it is still connecting'}"
+    elif was_read:
+        cause = "refuses writes"
+    else:
+        cause = "does not answer"
+    return RpcError("UNAVAILABLE", f"the backend of node {node.name} ({link.label}) {cause}")
+
+
+def _backend(node: HandlerContext) -> TierClient | None:
+    return next((link for link in node.tiers.links if link.tier is Tier.BACKEND), None)
+
+
+def _namespaces(request: pb.Outcome) -> list[str]:
+    return [rule.invalidation.namespace for rule in request.rules if rule.HasField("invalidation")]
+
+
+def _models(request: pb.Outcome) -> list[str]:
+    names = (rule.name for rule in request.rules)
+    return [name.removeprefix(_MODEL_PREFIX) for name in names if name.startswith(_MODEL_PREFIX)]
+
+
+def _epochs(node: HandlerContext, namespaces: list[str]) -> list[pb.Rule]:
+    return [invalidation(name, node.rules.epoch(name)) for name in namespaces]

@@ -1,0 +1,321 @@
+"""The calls that pin prompts, and the following of pin rules, whoever made them."""
+
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import inf
+
+import msgspec
+import numpy as np
+
+from ascend_store.admin.handlers.context import HandlerContext
+from ascend_store.admin.handlers.prompts import fetch, hit_of, keyed, look, pages_end
+from ascend_store.admin.handlers.task import Handler, Task, Yield
+from ascend_store.admin.messages import HandlerCall, RpcError
+from ascend_store.core.allocator import rounded
+from ascend_store.core.namespace import digest
+from ascend_store.core.namespace_info import HashedPrompt
+from ascend_store.core.pages import KEY_BYTES, PageOwner
+from ascend_store.core.shard_map import whole_shape
+from ascend_store.node.memory.index import unpack
+from ascend_store.protocol import wire
+from ascend_store.settings import format_size
+from ascend_store.v1 import admin_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+MAX_PINS = 1024
+_MAX_CHAIN_BYTES = 8 << 20
+"""Of all pins together. Every node keeps them, and writes them to its file at each change."""
+_SLACK_TOKENS = 128
+"""Requests part ways within so many tokens of a pinned prompt's end: a chat template closes a
+system prompt in one way if it stands alone, and in another if a question follows."""
+_SLICE_S = 0.002
+_MIN_PAUSE_S, _MAX_PAUSE_S = 1.0, 60.0
+_RETRY_S = 5.0
+"""While a tier cannot be asked, as after a start."""
+
+
+@dataclass(eq=False)
+class _Chain:
+    """A pin in one namespace. A request resumes from a short page and a checkpoint where earlier
+    ones forked, so those near the end are pinned too, whichever come to be stored.
+    """
+
+    pin_id: str
+    hashed: HashedPrompt
+    beyond: bytes = b""
+    """The hashes from its end to the nearest fork that lookups have shown after it."""
+    hit_ends: tuple[int, ...] = ()
+    """Where its hit and that hit's pages ended when last seen, which may be far from its end."""
+
+    @property
+    def whole(self) -> HashedPrompt:
+        """As a request has it, which goes on."""
+        spec, hashes = self.hashed.profile.spec, self.hashed.hashes + self.beyond
+        num_tokens = len(hashes) // KEY_BYTES * spec.alignment + max(1, spec.lookahead)
+        return self.hashed._replace(hashes=hashes, num_tokens=num_tokens)
+
+
+@dataclass(eq=False)
+class _Pin:
+    chains: list[_Chain]
+    lapses_at: float
+    fetch_at: float = 0.0
+    pause_s: float = _MIN_PAUSE_S
+    ends: list[tuple[bytes, int, bytes]] = field(default_factory=list)
+    """Each chain's place in `PinManager._by_end`."""
+
+
+class PinManager:
+    """Call `tick` at every turn, and at once while it `has_more`."""
+
+    def __init__(self, node: HandlerContext) -> None:
+        self._node, self._memory = node, node.tiers.memory
+        self._pins: dict[str, _Pin] = {}
+        self._stale: dict[str, None] = {}
+        """The pins whose keys have changed since the memory was told."""
+        self._invalidated: set[str] = set()
+        """Namespaces whose pins are yet to be marked so. One call may bring a thousand."""
+        self._by_end: dict[bytes, dict[int, dict[bytes, _Chain]]] = {}
+        """By salt, by length in bytes, and by last key."""
+        self._fetching: Iterator[Yield] = iter(())
+        self._pause: Yield | None = None
+        """Where `_fetching` has stopped. None once it has ended."""
+        self._checked_at = 0.0
+        node.rules.listeners.append(self._memory.features.pins.listener(self._hear))
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._stale or self._invalidated) or self._pause is Yield.MORE
+
+    def handlers(self) -> dict[str, Handler]:
+        return {"Pin": self._pin, "Unpin": self._unpin}
+
+    def tick(self) -> None:
+        now, stop = self._node.rules.clock(), time.monotonic() + _SLICE_S
+        if abs(now - self._checked_at) > _MIN_PAUSE_S / 4:
+            self._checked_at = now
+            for pin_id in [i for i, pin in self._pins.items() if pin.lapses_at <= now]:
+                self._replace(pin_id, None)
+            if self._pause is None:
+                self._fetching = self._fetch_due(now)
+        for pin_id, pin in self._pins.items() if self._invalidated else ():
+            if any(chain.hashed.profile.id in self._invalidated for chain in pin.chains):
+                self._stale[pin_id] = None
+        self._invalidated.clear()
+        while self._stale and time.monotonic() < stop:
+            with self._or_give_up(pin_id := next(iter(self._stale))):
+                self._apply(pin_id)
+        self._pause = next(self._fetching, None)
+
+    def looked_up(self, lookup: wire.Lookup, found: wire.Found) -> None:
+        """Follow a pinned prompt to where requests fork, since the engine will resume there."""
+        salt, fork = lookup.origin.salt, found.num_seen * KEY_BYTES
+        for end, chains in self._by_end.get(salt, {}).items():
+            if end < fork and (chain := chains.get(lookup.prefix[end - KEY_BYTES : end])):
+                step = chain.hashed.profile.spec.alignment
+                is_near = found.num_seen * step <= chain.hashed.num_tokens + _SLACK_TOKENS
+                # A request that comes twice seems to fork at its very end.
+                if is_near and fork - end < (len(chain.beyond) or inf):
+                    chain.beyond = (unpack(lookup.prefix[end:fork]) ^ unpack(salt)).tobytes()
+                    self._stale[chain.pin_id] = None
+
+    # The calls. Each gives its rules, for the admin process to spread.
+
+    def _pin(self, request: pb.PinRequest, call: HandlerCall) -> Task[pb.PinResponse]:
+        prompts = [hashed for hashed in call.prompts if hashed.hashes]
+        if not prompts:
+            least = min(hashed.profile.spec.alignment for hashed in call.prompts)
+            text = f"the prompt is shorter than a block of {least} tokens, so it has no page"
+            raise RpcError("INVALID_ARGUMENT", text)
+        pin_id = digest(sorted(map(_identity, prompts)))[:16]
+        rule = pb.Rule(name=f"pin/{pin_id}", author=call.author)
+        rule.pin.id, rule.pin.chains = pin_id, msgspec.msgpack.encode(prompts)
+        rule.pin.namespaces.extend(sorted(hashed.profile.id for hashed in prompts))
+        rule.pin.num_tokens = max(hashed.num_tokens for hashed in prompts)
+        yield from self._check_bounds(rule, prompts)
+        rule.pin.size_bytes = sum(sum(_sizes(hashed).values()) for hashed in prompts)
+        now_ns = self._node.rules.dated(rule).update_time.ToNanoseconds()
+        rule.expire_time.FromNanoseconds(now_ns + request.ttl.ToNanoseconds())
+        return pb.PinResponse(id=pin_id, outcome=pb.Outcome(rules=[rule]))
+
+    def _unpin(self, request: pb.UnpinRequest, call: HandlerCall) -> pb.UnpinResponse:
+        rules, meant = self._node.rules, set(map(_identity, call.prompts))
+        ids = [
+            pin_id
+            for pin_id, pin in self._pins.items()
+            if pin_id == request.id or any(_identity(c.hashed) in meant for c in pin.chains)
+        ]
+        lifts = [
+            rules.dated(pb.Rule(name=rule.name, author=call.author, expire_time=rule.expire_time))
+            for pin_id in ids
+            if (rule := rules.get(f"pin/{pin_id}"))
+        ]
+        if not lifts:
+            what = f"has the id {request.id[:200]!r}" if request.id else "is of this prompt"
+            raise RpcError("NOT_FOUND", f"no pin {what}")
+        return pb.UnpinResponse(outcome=pb.Outcome(rules=lifts))
+
+    def _check_bounds(self, rule: pb.Rule, prompts: list[HashedPrompt]) -> Task[None]:
+        others = [each for each in self._node.rules.in_force("pin/") if each.name != rule.name]
+        if len(others) >= MAX_PINS:
+            raise RpcError("RESOURCE_EXHAUSTED", f"the limit is {MAX_PINS:,} pins")
+        if sum(len(each.pin.chains) for each in (rule, *others)) > _MAX_CHAIN_BYTES:
+            limit = format_size(_MAX_CHAIN_BYTES)
+            text = f"the limit is {limit} for the hashes and layouts of all pinned prompts"
+            raise RpcError("RESOURCE_EXHAUSTED", text)
+        pins = [pin for pin_id, pin in self._pins.items() if pin_id != rule.pin.id]
+        needed: Counter[str] = Counter()
+        counted: dict[tuple[str, str], set[bytes]] = defaultdict(set)
+        for hashed in [*prompts, *(chain.hashed for pin in pins for chain in pin.chains)]:
+            # Pins that begin alike share those pages.
+            sizes, seen = _sizes(hashed), counted[hashed.profile.id, hashed.adapter]
+            needed[hashed.profile.tenant] += sum(map(sizes.__getitem__, sizes.keys() - seen))
+            seen.update(sizes)
+            yield Yield.MORE
+        for tenant in dict.fromkeys(hashed.profile.tenant for hashed in prompts):
+            if (size := needed[tenant]) > (bound := self._memory.max_pinned_bytes(tenant)):
+                raise RpcError(
+                    "RESOURCE_EXHAUSTED",
+                    f"the pins of tenant {tenant!r} would take {format_size(size)}; the limit is "
+                    f"{format_size(bound)}, its max_pinned_bytes on node {self._node.name}",
+                )
+        total = sum(min(size, self._memory.max_pinned_bytes(t)) for t, size in needed.items())
+        if total > (bound := self._memory.shelf.budget.max_pinned_bytes):
+            raise RpcError(
+                "RESOURCE_EXHAUSTED",
+                f"the pins of all tenants would take {format_size(total)}; the limit is "
+                f"{format_size(bound)}, half of the memory of node {self._node.name}",
+            )
+
+    # Following the rules
+
+    def _hear(self, rule: pb.Rule) -> None:
+        kind, _, subject = rule.name.partition("/")
+        if kind == "pin":
+            is_in_force = self._node.rules.get(rule.name) is not None
+            with self._or_give_up(subject):
+                self._replace(subject, self._read(subject, rule) if is_in_force else None)
+        elif kind == "invalidation":
+            self._invalidated.add(subject)
+
+    @contextmanager
+    def _or_give_up(self, pin_id: str) -> Iterator[None]:
+        """A pin may be another release's. If it ended this node it would end all, at each start."""
+        try:
+            yield
+        except Exception:
+            logger.exception("cannot follow pin %r", pin_id)
+            self._replace(pin_id, None)
+
+    def _read(self, pin_id: str, rule: pb.Rule) -> _Pin:
+        prompts = msgspec.msgpack.decode(rule.pin.chains, type=list[HashedPrompt])
+        before = self._pins.get(pin_id, _Pin([], 0)).chains
+        beyond = {_identity(chain.hashed): chain.beyond for chain in before}
+        chains = [_Chain(pin_id, each, beyond.get(_identity(each), b"")) for each in prompts]
+        return _Pin(chains, rule.expire_time.ToNanoseconds() / 1e9)
+
+    def _replace(self, pin_id: str, pin: _Pin | None) -> None:
+        if (before := self._pins.pop(pin_id, None)) is not None:
+            self._forget_ends(before)
+        if pin is not None:
+            self._pins[pin_id] = pin
+        if pin or before:
+            self._stale[pin_id] = None
+
+    def _apply(self, pin_id: str) -> None:
+        del self._stale[pin_id]
+        keys: dict[PageOwner, bytes] = {}
+        if (pin := self._pins.get(pin_id)) is not None:
+            self._forget_ends(pin)
+            for chain in pin.chains:
+                scope, prefix, checkpoints = keyed(self._node, chain.whole)
+                spec, end = chain.hashed.profile.spec, len(chain.hashed.hashes)
+                points = [position // spec.alignment - 1 for position in _resume_points(chain)]
+                if spec.has_prefix:
+                    per_page = spec.page_tokens // spec.alignment
+                    whole = np.arange(per_page - 1, len(prefix) // KEY_BYTES, per_page)
+                    at = np.append(whole, [i for i in points if (i + 1) % per_page]).astype(int)
+                    keys[scope.prefix_origin] = unpack(prefix)[at].tobytes()
+                if spec.has_checkpoints:
+                    keys[scope.checkpoint_origin] = unpack(checkpoints)[points].tobytes()
+                last = prefix[end - KEY_BYTES : end]
+                self._by_end.setdefault(scope.prefix, {}).setdefault(end, {})[last] = chain
+                pin.ends.append((scope.prefix, end, last))
+        self._memory.set_pins(pin_id, keys)
+
+    def _forget_ends(self, pin: _Pin) -> None:
+        while pin.ends:
+            salt, end, last = pin.ends.pop()
+            by_length = self._by_end.get(salt, {})
+            by_length.get(end, {}).pop(last, None)
+            if not by_length.get(end):
+                by_length.pop(end, None)
+            if not by_length:
+                self._by_end.pop(salt, None)
+
+    def _fetch_due(self, now: float) -> Task[None]:
+        """Again and again: a tier may be down now, and another node may store the pages later."""
+        for pin in [pin for pin in self._pins.values() if pin.fetch_at <= now]:
+            pin.fetch_at, pin.pause_s = now + pin.pause_s, min(2 * pin.pause_s, _MAX_PAUSE_S)
+            for chain in pin.chains:
+                if self._pins.get(chain.pin_id) is pin:
+                    with self._or_give_up(chain.pin_id):
+                        yield from self._fetch(pin, chain)
+                    yield Yield.MORE
+
+    def _fetch(self, pin: _Pin, chain: _Chain) -> Task[None]:
+        node, hashed = self._node, chain.whole
+        found = yield from look(node, hashed)
+        if found.trouble:
+            pin.fetch_at = min(pin.fetch_at, node.rules.clock() + _RETRY_S)
+        hit = hit_of(hashed, found)
+        if (ends := (hit.position, pages_end(hashed.profile.spec, hit))) != chain.hit_ends:
+            chain.hit_ends = ends
+            self._stale[chain.pin_id] = None
+        if found.speeds and not node.tiers.is_draining:  # some are in a lower tier
+            yield from fetch(node, hashed, found, self._room(hashed.profile.tenant))
+
+    def _room(self, tenant: str) -> int:
+        """A page that is fetched beyond this would not stay, and be fetched again and again."""
+        memory, kept = self._memory, self._memory.kept_bytes()
+        pinned = sum(each.pinned_bytes for each in memory.shelf.tenants if each.name == tenant)
+        own = memory.max_pinned_bytes(tenant) - pinned + kept[tenant]
+        budget = memory.shelf.budget
+        common = min(budget.max_pinned_bytes - memory.pinned_bytes, budget.free_bytes)
+        return min(own, common + kept.total())
+
+
+def _identity(hashed: HashedPrompt) -> tuple[str, str, str]:
+    return hashed.profile.id, hashed.adapter, hashed.hashes[-KEY_BYTES:].hex()
+
+
+def _resume_points(chain: _Chain) -> list[int]:
+    """The last first, since over its bound the memory pins what fits."""
+    spec, hashed = chain.hashed.profile.spec, chain.whole
+    end = len(hashed.hashes) // KEY_BYTES * spec.alignment
+    near = range(spec.align(chain.hashed.num_tokens - _SLACK_TOKENS), end + 1, spec.alignment)
+    return sorted({at for at in (*near, *chain.hit_ends) if 0 < at <= end}, reverse=True)
+
+
+def _sizes(hashed: HashedPrompt) -> dict[bytes, int]:
+    """The bytes of its whole pages and of one resume point, each under a name of its own."""
+    spec, layout = hashed.profile.spec, hashed.profile.listing.layout
+    hashes = np.frombuffer(hashed.hashes, f"V{KEY_BYTES}")
+    end, last, page = len(hashes) * spec.alignment, hashed.hashes[-KEY_BYTES:], spec.page_tokens
+    sizes: dict[bytes, int] = {}
+
+    def size(position: int, is_checkpoint: bool = False) -> int:
+        return rounded(whole_shape(spec, layout, position, is_checkpoint).size_bytes)
+
+    if spec.has_prefix:
+        per_page = page // spec.alignment
+        sizes = dict.fromkeys(hashes[per_page - 1 :: per_page].tolist(), size(page))
+        sizes[last] = size(end)
+    if spec.needs_checkpoint(end):
+        sizes[b"checkpoint" + last] = size(end, is_checkpoint=True)
+    return sizes

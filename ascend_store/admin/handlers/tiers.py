@@ -1,0 +1,78 @@
+"""The calls about the tiers below the memory."""
+
+import time
+from functools import partial
+
+from ascend_store.admin.handlers.context import HandlerContext
+from ascend_store.admin.handlers.task import Handler, Task, Yield
+from ascend_store.admin.messages import RpcError
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import Tier
+from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply
+from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.protocol import wire
+from ascend_store.v1 import admin_pb2 as pb
+
+
+def handlers(node: HandlerContext) -> dict[str, Handler]:
+    return {"ProbeTiers": partial(_probe_tiers, node)}
+
+
+def list_disk(node: HandlerContext, after: bytes, count: int) -> Task[tuple[bytes, bytes]]:
+    """The keys of up to so many pages, and the `after` for the next, which is empty at the end."""
+    link = next((link for link in node.tiers.links if link.tier is Tier.DISK), None)
+    if link is None:
+        raise RpcError("FAILED_PRECONDITION", f"the node {node.name} has no disk")
+    done = yield from _call(
+        link, TierCall(op=TierOp.SCAN, after=after.decode("latin-1"), count=count)
+    )
+    if done.refusal:
+        raise RpcError("UNAVAILABLE", f"the disk ({link.label}) fails: {done.refusal}")
+    cursor = done.pages[-1][0].encode() if len(done.pages) == count else b""
+    return b"".join(key for _, key, _ in done.pages), cursor
+
+
+def _probe_tiers(node: HandlerContext, *_: object) -> Task[pb.ProbeTiersResponse]:
+    response = pb.ProbeTiersResponse()
+    for link in node.tiers.links:
+        start = time.monotonic()
+        error = yield from (_probe(link) if link.moves_data else _probe_by_rank(node))
+        seconds, tier = time.monotonic() - start, pb.Tier.Name(link.tier)
+        response.probes.add(
+            node=node.name, tier=tier, name=link.label, error=error, seconds=seconds
+        )
+    return response
+
+
+def _probe(link: TierClient) -> Task[str]:
+    if link.figures.get("scanning"):
+        return "it is still finding its files, and takes no values until then"
+    return (yield from _call(link, TierCall(op=TierOp.PROBE))).refusal
+
+
+def _probe_by_rank(node: HandlerContext) -> Task[str]:
+    ranks = node.tiers.ranks
+    if not ranks.can_be_asked:
+        if errors := [rank["error"] for rank in ranks.status() if rank["error"]]:
+            return f"it is down for the engines' ranks: {errors[0]}"
+        return "not tried: it is bound to the device, and no engine's rank is attached to try it"
+    answers: list[wire.ProxyReply] = []
+    ranks.ask(wire.ProxyProbe(), answers.append)
+    deadline = time.monotonic() + node.settings.transfer_timeout
+    while not answers and time.monotonic() < deadline:
+        yield Yield.WAIT
+    return answers[0].error if answers else "the rank that was asked does not answer"
+
+
+def _call(link: TierClient, call: TierCall) -> Task[TierReply]:
+    """One at a time, since a call that waits behind others would run into the link's deadline."""
+    answers: list[TierReply] = []
+    while link.is_open and link.oldest_s(call.op):
+        yield Yield.WAIT
+    if link.is_open:
+        link.send(call, lambda done, _: answers.append(done))
+        while not answers:
+            yield Yield.WAIT
+    if answers and Result.FAILED not in answers[0].results:
+        return answers[0]
+    return TierReply(results=b"", refusal=f"it is down: {link.error or 'its client was replaced'}")

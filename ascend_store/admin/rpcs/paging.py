@@ -1,0 +1,48 @@
+"""Lists that come a page at a time. No node keeps a cursor, so any node can go on with a list."""
+
+import base64
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
+
+from ascend_store.admin.messages import RpcError
+
+T = TypeVar("T")
+
+_DEFAULT_SIZE, _MAX_SIZE = 100, 1000
+
+
+class Paged(Protocol):
+    page_size: int
+    page_token: str
+
+
+def size(request: Paged) -> int:
+    if request.page_size < 0:
+        raise RpcError("INVALID_ARGUMENT", "page_size is negative")
+    return min(request.page_size or _DEFAULT_SIZE, _MAX_SIZE)
+
+
+def token(request: Paged, position: str) -> str:
+    """It is good for this kind of request alone. No position gives no token."""
+    data = position.encode()
+    check = zlib.crc32(type(request).__name__.encode() + data).to_bytes(4, "big")
+    return base64.urlsafe_b64encode(check + data).decode() if position else ""
+
+
+def position(request: Paged) -> str:
+    """What the request's token was made of. Empty on the first page."""
+    try:
+        found = base64.urlsafe_b64decode(request.page_token)[4:].decode()
+    except ValueError:
+        found = ""
+    if token(request, found) != request.page_token:
+        raise RpcError("INVALID_ARGUMENT", "page_token is not one that this list gave")
+    return found
+
+
+def page(request: Paged, entries: Iterable[T], key: Callable[[T], str]) -> tuple[list[T], str]:
+    """The entries that the request asks for, in the order of their keys, and the next token."""
+    after, limit = position(request), size(request)
+    rest = sorted((entry for entry in entries if key(entry) > after), key=key)
+    return rest[:limit], token(request, key(rest[limit - 1])) if len(rest) > limit else ""

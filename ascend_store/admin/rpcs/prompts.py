@@ -1,0 +1,281 @@
+"""Turns the API's prompts into hashes, and takes the calls that locate, fetch and pin them."""
+
+import asyncio
+import struct
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from ascend_store.admin.messages import HandlerCall, RpcError
+from ascend_store.admin.nodes import Nodes
+from ascend_store.admin.rpcs.context import WAIT_S, Caller, Rpc, RpcContext
+from ascend_store.core.block_hashing import block_hashes
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
+from ascend_store.core.pages import KEY_BYTES
+from ascend_store.features.miss_analysis.similar_namespaces import relatives
+from ascend_store.protocol.wire import MAX_KEYS
+from ascend_store.rules.store import RuleStore
+from ascend_store.v1 import admin_pb2 as pb
+
+MAX_TOKENS = 1 << 20
+_MAX_NAMESPACES = 8
+_MAX_POSITIONS = 2 * MAX_KEYS
+"""In all of a prompt's namespaces together, which one message must carry."""
+_IN_USE_S = 3600
+_BRIEF_TOKENS = 2048
+"""Hashing so many takes no longer than handing them to a thread."""
+_MAX_TTL_DAYS = 365
+_PREFETCH_S = 600.0
+
+
+def calls(context: RpcContext) -> dict[str, Rpc]:
+    return {
+        "Locate": partial(_locate, context),
+        "Prefetch": partial(_prefetch, context),
+        "Pin": partial(_pin, context, asyncio.Lock()),
+        "Unpin": partial(_unpin, context),
+    }
+
+
+def find_namespaces(
+    rules: RuleStore, model: str = "", namespace: str = "", tenant: str = ""
+) -> list[NamespaceInfo]:
+    """All that fit, the last used first. Raises `RpcError` unless there are some, and they
+    are of one model or one id.
+    """
+    found = list(rules.profiles.values())
+    if not found:
+        raise RpcError("NOT_FOUND", "the pool knows no model yet: no engine has used it")
+    if model:
+        fitting = [profile for profile in found if model in profile.models]
+        found = _some(fitting, "model", model, (name for p in found for name in p.models))
+    if tenant:
+        fitting = [profile for profile in found if profile.tenant == tenant]
+        found = _some(fitting, "tenant", tenant, (profile.tenant for profile in found))
+    if namespace:
+        fitting = [profile for profile in found if profile.id.startswith(namespace)]
+        found = _some(fitting, "namespace", namespace, (profile.id for profile in found))
+        if len(found) > 1:
+            ids = _listed(profile.id for profile in found)
+            raise RpcError("INVALID_ARGUMENT", f"namespace {namespace!r} could be any of {ids}")
+    if len(found) == 1:
+        return found
+    if not model and not set.intersection(*(set(profile.models) for profile in found)):
+        models = _listed(name for profile in found for name in profile.models)
+        raise RpcError("INVALID_ARGUMENT", f"name a model or a namespace. Known: {models}")
+    return sorted(found, key=lambda profile: (-_used_at(rules, profile), profile.id))
+
+
+async def resolve(
+    prompt: pb.Prompt, rules: RuleStore, nodes: Nodes, near_misses: bool = False
+) -> list[HashedPrompt]:
+    """The prompt in each namespace that it may mean, and, if asked, its tokens in like ones too."""
+    _check(prompt)
+    if prompt.request_id:
+        meant = await _find_request(prompt, nodes)
+    else:
+        profiles = find_namespaces(rules, prompt.model, prompt.namespace, prompt.tenant)
+        meant = await _hashed(prompt, _in_use(rules, profiles))
+    if near_misses and prompt.token_ids:
+        ids = dict.fromkeys(
+            near.namespace
+            for hashed in meant
+            for near in relatives(hashed.profile, rules.profiles.values())
+            if all(each.profile.id != near.namespace for each in meant)
+        )
+        if others := [rules.profiles[i] for i in ids if rules.profiles[i].hashing]:
+            with suppress(RpcError):  # nobody asked about these
+                also = await _hashed(prompt, others[:_MAX_NAMESPACES])
+                meant += [hashed._replace(is_near_miss=True) for hashed in also]
+    while sum(len(hashed.hashes) for hashed in meant) > _MAX_POSITIONS * KEY_BYTES:
+        meant.pop()
+    return meant
+
+
+async def _locate(
+    context: RpcContext, request: pb.LocateRequest, caller: Caller
+) -> pb.LocateResponse:
+    if request.farthest not in pb.Tier.values():
+        raise RpcError("INVALID_ARGUMENT", f"there is no tier {request.farthest}")
+    prompts = await _resolve(context, request.prompt)
+    asks_backend = request.farthest in (pb.TIER_UNSPECIFIED, pb.TIER_BACKEND)
+    nodes = context.nodes
+    if asks_backend and context.settings.backend and not request.node and len(nodes.names()) > 1:
+        call = HandlerCall(method="AskBackend", prompts=prompts)
+        answers = await nodes.ask(call, [nodes.name], min(WAIT_S, caller.deadline_s) / 5)
+        if answer := answers.by_node.get(nodes.name):
+            prompts = list(answer.prompts) or prompts
+    response = await context.gather(request, pb.LocateResponse, caller, prompts)
+    if len(response.locations) > 1:
+        response.locations.sort(key=_rank)
+    return response
+
+
+async def _prefetch(
+    context: RpcContext, request: pb.PrefetchRequest, caller: Caller
+) -> pb.PrefetchResponse:
+    prompts = await _resolve(context, request.prompt)
+    response = await context.gather(request, pb.PrefetchResponse, caller, prompts, (), _PREFETCH_S)
+    response.locations.sort(key=_rank)
+    return response
+
+
+async def _pin(
+    context: RpcContext, turn: asyncio.Lock, request: pb.PinRequest, caller: Caller
+) -> pb.PinResponse:
+    if not 0 < request.ttl.ToNanoseconds() <= _MAX_TTL_DAYS * 86400 * 10**9:
+        raise RpcError(
+            "INVALID_ARGUMENT", f"a pin needs a ttl above 0; the limit is {_MAX_TTL_DAYS} days"
+        )
+    prompts = await _resolve(context, request.prompt)
+    async with turn:  # or two pins could each pass a bound that they break together
+        own = [context.nodes.name]
+        response = await context.gather(request, pb.PinResponse, caller, prompts, own)
+        outcome = await context.nodes.spread(list(response.outcome.rules))
+    return pb.PinResponse(id=response.id, outcome=_without_chains(outcome))
+
+
+async def _unpin(context: RpcContext, request: pb.UnpinRequest, caller: Caller) -> pb.UnpinResponse:
+    if bool(request.id) == request.HasField("prompt"):
+        raise RpcError("INVALID_ARGUMENT", "give one of id and prompt")
+    prompts = [] if request.id else await _resolve(context, request.prompt)
+    response = await context.gather(
+        request, pb.UnpinResponse, caller, prompts, [context.nodes.name]
+    )
+    return pb.UnpinResponse(outcome=await context.nodes.spread(list(response.outcome.rules)))
+
+
+async def _resolve(context: RpcContext, prompt: pb.Prompt) -> list[HashedPrompt]:
+    """A namespace's fields would take longer to pass on than the hashes do."""
+    prompts = await resolve(prompt, context.rules, context.nodes)
+    return [hashed._replace(profile=hashed.profile._replace(fields=())) for hashed in prompts]
+
+
+def _rank(location: pb.Location) -> tuple[int, list[int], int, bool, str]:
+    farther = [
+        sum(each.end_token - each.start_token for each in location.stretches if each.tier > tier)
+        for tier in (pb.TIER_MEMORY, pb.TIER_DISK)
+    ]
+    is_idle = not location.engines
+    return -location.hit_tokens, farther, location.checkpoint_tier, is_idle, location.node
+
+
+def _without_chains(outcome: pb.Outcome) -> pb.Outcome:
+    for rule in outcome.rules:
+        rule.pin.ClearField("chains")
+    return outcome
+
+
+def _check(prompt: pb.Prompt) -> None:
+    num_tokens, num_hashes = len(prompt.token_ids), len(prompt.block_hashes)
+    if bool(prompt.request_id) + bool(num_tokens) + bool(num_hashes) != 1:
+        raise RpcError(
+            "INVALID_ARGUMENT", "a prompt needs one of request_id, token_ids and block_hashes"
+        )
+    if prompt.cache_salt and not num_tokens:
+        raise RpcError("INVALID_ARGUMENT", "cache_salt goes only with token_ids")
+    _limit(num_tokens, "token ids", MAX_TOKENS)
+    _limit(num_hashes, "block hashes", MAX_KEYS)
+
+
+def _limit(count: int, things: str, limit: int) -> None:
+    if count > limit:
+        raise RpcError("RESOURCE_EXHAUSTED", f"{count:,} {things}; the limit is {limit:,}")
+
+
+async def _find_request(prompt: pb.Prompt, nodes: Nodes) -> list[HashedPrompt]:
+    call = HandlerCall(method="FindRequest", request=prompt.SerializeToString())
+    answers, unreached = await nodes.ask(call, (), WAIT_S)
+    # Under prefill and decode apart, several nodes have seen it.
+    found = {
+        hashed.profile.id: hashed
+        for _, answer in sorted(answers.items(), reverse=True)
+        for hashed in answer.prompts
+    }
+    if found:
+        return list(found.values())[:_MAX_NAMESPACES]
+    for answer in answers.values():
+        if answer.code and (answer.code != "NOT_FOUND" or not unreached):
+            raise RpcError(answer.code, answer.error)
+    silent = f". No answer from {_listed(each.node for each in unreached)}" if unreached else ""
+    raise RpcError("NOT_FOUND", f"no recent request is {prompt.request_id[:200]!r}{silent}")
+
+
+def _in_use(rules: RuleStore, profiles: list[NamespaceInfo]) -> list[NamespaceInfo]:
+    """A name outlives its weights, and nobody means those of last week."""
+    if len(profiles) == 1:
+        return profiles
+    since = _used_at(rules, profiles[0]) - _IN_USE_S
+    return [each for each in profiles[:_MAX_NAMESPACES] if _used_at(rules, each) >= since]
+
+
+def _used_at(rules: RuleStore, profile: NamespaceInfo) -> float:
+    rule = rules.get(f"profile/{profile.id}")
+    return rule.update_time.ToNanoseconds() / 1e9 if rule else 0.0
+
+
+async def _hashed(prompt: pb.Prompt, profiles: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
+    if not prompt.token_ids:
+        return [_from_hashes(prompt.block_hashes, profile) for profile in profiles]
+    if not any(profile.hashing for profile in profiles):
+        raise RpcError(
+            "FAILED_PRECONDITION",
+            f"only its engine can hash tokens for namespace {profiles[0].id}: "
+            "give a request id or block hashes",
+        )
+    try:
+        if len(prompt.token_ids) * len(profiles) <= _BRIEF_TOKENS:
+            return _from_tokens(prompt, profiles)
+        return await asyncio.to_thread(_from_tokens, prompt, profiles)
+    except UnsupportedError as error:
+        raise RpcError("FAILED_PRECONDITION", str(error)) from None
+
+
+def _from_tokens(prompt: pb.Prompt, profiles: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
+    tokens, prompts = prompt.token_ids[:], []
+    by_scheme: dict[object, list[bytes]] = {}
+    for profile in profiles:
+        if (hashing := profile.hashing) is None:
+            continue
+        spec = profile.spec
+        _limit(len(tokens) // spec.alignment, "blocks", MAX_KEYS)
+        if (scheme := (hashing, spec.hash_block_size, spec.lookahead)) not in by_scheme:
+            by_scheme[scheme] = block_hashes(hashing, spec, tokens, prompt.cache_salt)
+        stride = spec.alignment // spec.hash_block_size
+        prompts.append(
+            HashedPrompt(profile, _packed(by_scheme[scheme][stride - 1 :: stride]), len(tokens))
+        )
+    return prompts
+
+
+def _from_hashes(hashes: Sequence[bytes], profile: NamespaceInfo) -> HashedPrompt:
+    spec = profile.spec
+    stride = spec.alignment // spec.hash_block_size
+    aligned = hashes[stride - 1 :: stride]
+    if aligned and (shortest := min(map(len, aligned))) < KEY_BYTES:
+        raise RpcError(
+            "INVALID_ARGUMENT", f"a block hash of {shortest} bytes; it takes at least {KEY_BYTES}"
+        )
+    num_tokens = len(hashes) * spec.hash_block_size + max(1, spec.lookahead)
+    return HashedPrompt(profile, _packed(aligned), num_tokens)
+
+
+def _packed(hashes: Sequence[bytes]) -> bytes:
+    """`struct` cuts each to length, with no loop of ours."""
+    return struct.Struct(f"{KEY_BYTES}s" * len(hashes)).pack(*hashes)
+
+
+def _some(
+    found: list[NamespaceInfo], what: str, name: str, known: Iterable[str]
+) -> list[NamespaceInfo]:
+    if not found:
+        raise RpcError("NOT_FOUND", f"no {what} {name[:200]!r}. Known: {_listed(known)}")
+    return found
+
+
+def _listed(names: Iterable[str]) -> str:
+    """gRPC drops a status of more than a few kilobytes."""
+    names = sorted(set(names))
+    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+    return ", ".join(name[:100] for name in names[:12]) + more

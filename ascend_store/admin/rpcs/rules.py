@@ -1,0 +1,117 @@
+"""The calls that make rules, and the one that lists them."""
+
+from functools import partial
+
+from ascend_store.admin.messages import RpcError
+from ascend_store.admin.rpcs import invalidation, names, paging
+from ascend_store.admin.rpcs.context import Caller, Rpc, RpcContext
+from ascend_store.rules.store import MODEL_CUTOFF
+from ascend_store.v1 import admin_pb2 as pb
+
+_DAY_S = 86400
+_MAX_AGE_DAYS = 3650
+_MAX_RULES_OF_A_KIND = 4096
+_UNLISTED = ("profile/", "member/", f"invalidation/{MODEL_CUTOFF}")
+
+
+async def _enact(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.Outcome:
+    """Sign, date and spread a rule. One of no kind lifts that of its name."""
+    rules, kind = context.rules, rule.name.partition("/")[0]
+    if not rule.WhichOneof("kind"):
+        return await context.nodes.spread([rules.tombstone(rule.name, caller.author)])
+    if not rules.get(rule.name) and len(rules.in_force(f"{kind}/")) >= _MAX_RULES_OF_A_KIND:
+        raise RpcError(
+            "RESOURCE_EXHAUSTED", f"the limit is {_MAX_RULES_OF_A_KIND} rules of the kind {kind}"
+        )
+    rule.author = caller.author
+    made = [rules.dated(rule)]
+    if rule.name == "switch/":  # Or clearing this switch would bring back the ones that it beat.
+        beaten = [each.name for each in rules.in_force("switch/") if each.name != rule.name]
+        made += [rules.tombstone(name, caller.author) for name in beaten]
+    return await context.nodes.spread(made)
+
+
+def calls(context: RpcContext) -> dict[str, Rpc]:
+    rules = context.rules
+
+    async def list_rules(request: pb.ListRulesRequest, _: Caller) -> pb.ListRulesResponse:
+        listed = (rule for rule in rules.in_force() if not rule.name.startswith(_UNLISTED))
+        page, token = paging.page(request, listed, lambda rule: rule.name)
+        response = pb.ListRulesResponse(rules=page, next_page_token=token)
+        for rule in response.rules:
+            if rule.HasField("pin"):
+                rule.pin.ClearField("chains")
+        return response
+
+    async def set_quota(request: pb.SetQuotaRequest, caller: Caller) -> pb.SetQuotaResponse:
+        quota = request.quota
+        _check_quota(quota)
+        rule = pb.Rule(name=f"quota/{quota.tenant}", quota=quota)
+        if quota == pb.Quota(tenant=quota.tenant):
+            names.check_tenant(rules, quota.tenant)
+            rule.ClearField("quota")
+        return pb.SetQuotaResponse(outcome=await _enact(context, rule, caller))
+
+    async def set_max_age(request: pb.SetMaxAgeRequest, caller: Caller) -> pb.SetMaxAgeResponse:
+        limit = request.max_age
+        age_ns = limit.age.ToNanoseconds()
+        if not request.HasField("max_age") or not 0 <= age_ns <= _MAX_AGE_DAYS * _DAY_S * 10**9:
+            raise RpcError("INVALID_ARGUMENT", f"give an age from 0 to {_MAX_AGE_DAYS} days")
+        limit.namespace = limit.namespace and names.one_namespace(rules, limit.namespace)
+        rule = pb.Rule(name=f"max_age/{limit.namespace}", max_age=limit if age_ns else None)
+        return pb.SetMaxAgeResponse(outcome=await _enact(context, rule, caller))
+
+    async def set_mode(request: pb.SetModeRequest, caller: Caller) -> pb.SetModeResponse:
+        switch = request.switch
+        if not request.HasField("switch") or switch.mode not in pb.Mode.values():
+            modes = ", ".join(pb.Mode.keys())
+            raise RpcError("INVALID_ARGUMENT", f"give a switch, with one of {modes}")
+        if switch.engine:
+            await _check_engine(context, switch.engine, caller)
+        rule = pb.Rule(name=f"switch/{switch.engine}", switch=switch if switch.mode else None)
+        others = [each.switch.engine or "all engines" for each in rules.in_force("switch/")]
+        if not switch.mode and others and not rules.get(rule.name):
+            raise RpcError(
+                "NOT_FOUND",
+                f"there is no switch for {switch.engine or 'all engines'} to clear, "
+                f"only for {', '.join(others[:10])}",
+            )
+        return pb.SetModeResponse(outcome=await _enact(context, rule, caller))
+
+    return {
+        "ListRules": list_rules,
+        "Invalidate": partial(invalidation.invalidate, context),
+        "SetQuota": set_quota,
+        "SetMaxAge": set_max_age,
+        "SetMode": set_mode,
+    }
+
+
+def _check_quota(quota: pb.Quota) -> None:
+    tenant = quota.tenant
+    if not 0 < len(tenant) <= 253 or not tenant.isprintable() or tenant != tenant.strip():
+        raise RpcError(
+            "INVALID_ARGUMENT", "a tenant has 1 to 253 printable characters, and no space at an end"
+        )
+    for name in ("max_bytes", "reserved_bytes", "max_pinned_bytes"):
+        if getattr(quota, name) < 0:
+            raise RpcError("INVALID_ARGUMENT", f"{name} is negative")
+        if 0 < quota.max_bytes < getattr(quota, name):
+            raise RpcError("INVALID_ARGUMENT", f"{name} is more than max_bytes")
+
+
+async def _check_engine(context: RpcContext, name: str, caller: Caller) -> None:
+    """In an incident, a switch that hit nothing would seem to rule the pool out."""
+    switched = (rule.name.partition("/") for rule in context.rules)
+    known = names.models(context.rules) | {n for kind, _, n in switched if kind == "switch" and n}
+    if name in known:
+        return
+    status = await context.gather(pb.GetStatusRequest(), pb.GetStatusResponse, caller)
+    known.update(n for node in status.nodes for e in node.engines for n in (e.name, e.model) if n)
+    if name in known:
+        return
+    refusal = names.unknown("engine or model", name, known)
+    if status.unreached:
+        silent = status.unreached[0].node
+        raise RpcError("UNAVAILABLE", f"node {silent} does not answer; elsewhere {refusal}")
+    raise refusal

@@ -1,0 +1,127 @@
+"""Who may call, and in which role. The node imports this, so it does without gRPC."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from typing import NamedTuple
+
+from ascend_store.admin.messages import RpcError
+from ascend_store.admin.server.credentials import Reloaded, Tls, TokenFile, parse_tls
+from ascend_store.core.errors import SettingsError
+from ascend_store.ipc import peer_trust
+from ascend_store.settings import Settings
+
+_ADMIN_ORGANIZATION = "O=ascend-store-admin"
+_TOKEN_KINDS = {"admin_token_file": "admin token", "admin_read_token_file": "read-only token"}
+_ATTRIBUTE = re.compile(r"(?:\\.|[^,+\\])+")  # of a subject, as RFC 2253 writes it
+
+
+class CallerIdentity(NamedTuple):
+    name: str
+    is_admin: bool
+
+
+class AccessControl:
+    """Of the TCP address. Raises `SettingsError` if the settings would leave it open."""
+
+    def __init__(self, settings: Settings) -> None:
+        if bool(settings.admin_cert) != bool(settings.admin_key):
+            raise SettingsError("settings admin_cert and admin_key: give both or neither")
+        if settings.admin_client_ca and not settings.admin_cert:
+            raise SettingsError("setting admin_client_ca needs admin_cert and admin_key")
+        token_files = {
+            "admin_token_file": settings.admin_token_file,
+            "admin_read_token_file": settings.admin_read_token_file,
+        }
+        has_login = bool(settings.admin_client_ca or any(token_files.values()))
+        self.is_open = not has_login and settings.insecure
+        self.is_for_owner_only = not has_login and not settings.insecure
+        """The address is on loopback, and callers are known by the user that they run as."""
+        lacks = []
+        if not settings.admin_cert:
+            lacks.append("TLS (admin_cert and admin_key)")
+        if not has_login:
+            lacks.append("a token or client certificates (admin_token_file or admin_client_ca)")
+        if lacks and not settings.insecure and not is_loopback(settings.admin):
+            raise SettingsError(
+                f"setting admin: {settings.admin} is not loopback, so it needs "
+                f"{' and '.join(lacks)}, or else --insecure"
+            )
+        self._tokens = {name: TokenFile(path, name) for name, path in token_files.items() if path}
+        self.tls: Reloaded[Tls] | None = None
+        if settings.admin_cert:
+            self.tls = Reloaded(
+                parse_tls,
+                admin_cert=settings.admin_cert,
+                admin_key=settings.admin_key,
+                admin_client_ca=settings.admin_client_ca,
+            )
+
+    def identify(self, authorization: str, subject: str | None) -> CallerIdentity:
+        """By the call's header, and the subject of a certificate that TLS has verified."""
+        if self.is_open:
+            return CallerIdentity("anyone", is_admin=True)
+        shown = []
+        if subject is not None:
+            is_admin = _ADMIN_ORGANIZATION in _ATTRIBUTE.findall(subject)
+            shown.append(CallerIdentity(f"certificate {subject}", is_admin))
+        if self._tokens and (authorization or not shown):
+            shown.append(self._bearer(authorization))
+        if not shown:
+            raise RpcError("UNAUTHENTICATED", "this node needs a client certificate")
+        return CallerIdentity(" with ".join(s.name for s in shown), any(s.is_admin for s in shown))
+
+    def _bearer(self, authorization: str) -> CallerIdentity:
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            raise RpcError(
+                "UNAUTHENTICATED", "this node needs a token, as `authorization: Bearer TOKEN`"
+            )
+        given = _digest(token.strip())
+        matches = [
+            CallerIdentity(
+                f"{_TOKEN_KINDS[setting]} {name}", is_admin=setting == "admin_token_file"
+            )
+            for setting, file in self._tokens.items()
+            for ours, name in file.tokens().items()
+            if hmac.compare_digest(_digest(ours), given)
+        ]
+        if matches:
+            return matches[-1]  # the lesser role, if it is in both files
+        raise RpcError("UNAUTHENTICATED", "the token is not one of this node's")
+
+
+def check(settings: Settings) -> None:
+    """Before the node takes or replaces anything."""
+    assert settings.admin_dir is not None
+    if settings.admin_dir.resolve().is_relative_to(settings.dir.resolve()):
+        raise SettingsError(
+            f"setting admin_dir: {settings.admin_dir} is inside {settings.dir}, which engines mount"
+        )
+    if settings.admin:
+        AccessControl(settings)
+
+
+def identify_owner(uid: int | None) -> CallerIdentity:
+    """Admit a caller on loopback who could also open the admin socket: the node's user, or root."""
+    if uid is None or not peer_trust.is_own_user_or_root(uid):
+        raise RpcError(
+            "UNAUTHENTICATED",
+            "this node has no tokens, so it takes calls only from its own user and root. "
+            "For others, start it with --admin-token-file",
+        )
+    return CallerIdentity(f"the owner, uid {uid}", is_admin=True)
+
+
+def _digest(token: str) -> bytes:
+    """Of one length, so that a comparison's time tells nothing of a token's."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,159 @@
+"""The files of tokens and certificates, which may change while the node runs."""
+
+import codecs
+import logging
+import os
+import re
+import ssl
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from ascend_store.core.errors import SettingsError
+from ascend_store.ipc.shared_memory import memory_file
+from ascend_store.settings import read_file
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_TOKEN_LINE = re.compile(r"(?:(.{1,100}?):\s+)?([!-~]{1,4096})")
+
+
+class Tls(NamedTuple):
+    cert: bytes
+    key: bytes
+    client_ca: bytes | None
+
+
+class Reloaded(Generic[T]):
+    """What some files say now, or said when they last made sense.
+
+    They are read at every use, which no swap of links and no coarse timestamp can deceive.
+    """
+
+    def __init__(self, parse: Callable[..., T], **paths: Path | None) -> None:
+        """`parse` takes each file's text under the name of its setting."""
+        self._parse, self._paths = parse, {name: path for name, path in paths.items() if path}
+        self._texts, self._error = self._read(), ""
+        self._value = parse(**self._texts)
+
+    def get(self) -> T:
+        try:
+            if (texts := self._read()) != self._texts:
+                self._value, self._texts = self._parse(**texts), texts
+                logger.info("reloaded %s", ", ".join(texts))
+            self._error = ""
+        except SettingsError as error:
+            if str(error) != self._error:
+                self._error = str(error)
+                logger.warning("%s; what was read before stays in use", error)
+        return self._value
+
+    def _read(self) -> dict[str, str]:
+        return {name: read_text(path, f"setting {name}") for name, path in self._paths.items()}
+
+
+class TokenFile:
+    """A token counts only while it is in the file, so that no slip in an edit undoes a revocation.
+
+    The file must be faultless at first. Later a malformed line is passed over, and a file that
+    cannot be read has no tokens.
+    """
+
+    def __init__(self, path: Path, setting: str) -> None:
+        self._path, self._what = path, f"setting {setting}"
+        self._text: str | None = read_text(path, self._what)
+        self._tokens = parse_tokens(self._text, self._what)
+
+    def tokens(self) -> dict[str, str]:
+        """Read the file, and return whose each token is."""
+        try:
+            text = read_text(self._path, self._what)
+        except SettingsError as error:
+            if self._text is not None:
+                logger.warning("%s; none of its tokens is accepted", error)
+            self._text, self._tokens = None, {}
+            return self._tokens
+        if text != self._text:
+            self._text, (self._tokens, trouble) = text, _well_formed_tokens(text)
+            if trouble:
+                logger.warning("%s: %s; only well-formed tokens are accepted", self._what, trouble)
+            else:
+                logger.info("reloaded %s", self._what.removeprefix("setting "))
+        return self._tokens
+
+
+def read_text(path: Path, what: str) -> str:
+    with suppress(OSError):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise SettingsError(f"{what}: {path} is not a plain file")
+    data = read_file(path, what)
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if is_wide else "utf-8", errors="replace")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_tokens(text: str, what: str) -> dict[str, str]:
+    """Whose each token is. A line is `TOKEN` or `NAME: TOKEN`, and no error repeats it."""
+    names, trouble = _well_formed_tokens(text)
+    if trouble:
+        raise SettingsError(f"{what}: {trouble}")
+    return names
+
+
+def _well_formed_tokens(text: str) -> tuple[dict[str, str], str]:
+    """Return whose each token is, and the first thing that is wrong with the text, if any."""
+    names, trouble = {}, ""
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if match := not line.startswith("#") and _TOKEN_LINE.fullmatch(line):
+            names[match[2]] = match[1] or f"on line {number}"
+        elif line and not line.startswith("#") and not trouble:
+            trouble = (
+                f"line {number} is neither TOKEN nor NAME: TOKEN, "
+                "where a token is up to 4096 ASCII characters with no space"
+            )
+    if not names and not trouble:
+        trouble = "there is no token"
+    return names, trouble
+
+
+def parse_tls(admin_cert: str, admin_key: str, admin_client_ca: str | None = None) -> Tls:
+    """gRPC would take anything, and fail later without saying why."""
+    for name, text in (("admin_cert", admin_cert), ("admin_client_ca", admin_client_ca)):
+        if text is not None and not has_certificate(text):
+            raise SettingsError(f"setting {name}: the file has no certificate in PEM")
+    if cause := key_trouble(admin_cert, admin_key):
+        raise SettingsError(f"setting admin_key: it cannot serve admin_cert: {cause}")
+    client_ca = None if admin_client_ca is None else admin_client_ca.encode()
+    return Tls(admin_cert.encode(), admin_key.encode(), client_ca)
+
+
+def key_trouble(cert: str, key: str) -> str:
+    """Why the key cannot be used with the certificate, if it cannot."""
+    try:
+        with _as_file(cert) as cert_path, _as_file(key) as key_path:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert_path, key_path, b"")
+    except ssl.SSLError as error:
+        return (error.reason or "").lower().replace("_", " ") or "no unencrypted key in PEM"
+    return ""
+
+
+def has_certificate(text: str) -> bool:
+    try:
+        with _as_file(text) as path:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(path)
+    except ssl.SSLError:
+        return False
+    return True
+
+
+@contextmanager
+def _as_file(text: str) -> Iterator[str]:
+    """`ssl` takes paths, and the real file may have changed since it was read."""
+    data = text.encode()
+    with os.fdopen(memory_file("pem", len(data)), "wb", buffering=0) as file:
+        file.write(data)
+        yield f"/proc/self/fd/{file.fileno()}"

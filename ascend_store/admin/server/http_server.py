@@ -1,0 +1,106 @@
+"""The node's HTTP port: /metrics, /healthz and /readyz."""
+
+import asyncio
+import logging
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any, NamedTuple
+
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+
+from ascend_store.admin.messages import HandlerCall, RpcError
+from ascend_store.admin.node_client import NodeClient
+from ascend_store.admin.server.metrics import families
+from ascend_store.compat import timeout
+from ascend_store.core.errors import SettingsError
+from ascend_store.features.miss_analysis.similar_namespaces import is_in_use, near_misses
+from ascend_store.settings import Settings
+from ascend_store.v1 import admin_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_S = 5.0
+_ACCEPT_PAUSE_S = 0.25
+
+
+class _Scrape(NamedTuple):
+    node: pb.NodeStatus
+    num_near_misses: int
+
+    def collect(self) -> Iterable[Metric]:
+        return families(self.node, self.num_near_misses)
+
+
+def serve(settings: Settings, line: NodeClient) -> None:
+    """From the event loop. It goes on in threads of its own."""
+    loop = asyncio.get_running_loop()
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = _TIMEOUT_S
+
+        def do_GET(self) -> None:
+            page = _page(self.path.partition("?")[0], line)
+            status, kind, body = asyncio.run_coroutine_threadsafe(page, loop).result()
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, format: str, *args: object) -> None:
+            """Probes come every few seconds."""
+
+    host, _, port = settings.metrics.rpartition(":")
+
+    class Server(ThreadingTCPServer):
+        address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+        def get_request(self) -> tuple[socket.socket, Any]:
+            try:
+                return super().get_request()
+            except OSError as error:  # Out of descriptors, the server would try again at once.
+                logger.warning("cannot accept a scrape or a probe: %s", error.strerror)
+                time.sleep(_ACCEPT_PAUSE_S)
+                raise
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            if not isinstance(sys.exc_info()[1], OSError):  # a scraper has hung up
+                logger.exception("a scrape failed")
+
+    try:
+        server = Server((host.strip("[]"), int(port)), Handler)
+    except OSError as error:
+        where = f"setting metrics: cannot listen on {settings.metrics}"
+        raise SettingsError(f"{where}: {error.strerror}") from None
+    threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
+    line.say(metrics_address=f"{host}:{server.server_address[1]}")
+
+
+async def _page(path: str, line: NodeClient) -> tuple[HTTPStatus, str, bytes]:
+    """A tier that is down costs only hits, so it fails no probe."""
+    if path not in ("/metrics", "/healthz", "/readyz"):
+        return HTTPStatus.NOT_FOUND, "text/plain", b"try /metrics, /healthz or /readyz\n"
+    try:
+        async with timeout(_TIMEOUT_S):
+            answer = await line.call(HandlerCall(method="GetStatus"))
+    except (TimeoutError, RpcError):
+        return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"the node does not answer\n"
+    (node,) = pb.GetStatusResponse.FromString(answer.response).nodes
+    if path == "/metrics":
+        profiles = line.rules.profiles
+        in_use = [profiles[name] for name in profiles.keys() & {e.namespace for e in node.engines}]
+        recent = [each for each in profiles.values() if is_in_use(line.rules, each.id)]
+        count = sum(bool(near_misses(each, recent)) for each in in_use)
+        return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(_Scrape(node, count))
+    if faults := "".join(f"{fault}\n" for each in line.faults.values() for fault in each):
+        return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", faults.encode(errors="replace")
+    if path == "/readyz" and node.draining:
+        return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"draining\n"
+    return HTTPStatus.OK, "text/plain", b"ok\n"

@@ -1,0 +1,190 @@
+"""The API's two servers. Each has limits of its own, so that no crowd locks the owner out."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Mapping
+from urllib.parse import quote
+
+import grpc
+
+from ascend_store.admin.node_client import NodeClient
+from ascend_store.admin.rpcs.context import Rpc
+from ascend_store.admin.server import dispatch, health, local_users, reflection
+from ascend_store.admin.server.access import AccessControl, CallerIdentity, identify_owner
+from ascend_store.admin.server.credentials import Reloaded, Tls
+from ascend_store.core.errors import SettingsError
+from ascend_store.ipc.socket_dir import prepare_admin
+from ascend_store.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_SOCKET = "admin.sock"
+_CREDENTIALS = (
+    "admin_cert",
+    "admin_key",
+    "admin_client_ca",
+    "admin_token_file",
+    "admin_read_token_file",
+)
+_MAX_SOCKET_PATH, _MAX_CALLS = 107, 1024
+_CHECK_INTERVAL_S = 0.5
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or two nodes on one port would each get some of the calls
+    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.keepalive_time_ms", 60_000),  # frees the streams of readers whose hosts have gone
+]
+
+
+class Listeners:
+    def __init__(self, settings: Settings, rpcs: Mapping[str, Rpc], line: NodeClient) -> None:
+        self._settings, self._rpcs, self._health = settings, rpcs, health.Health(line)
+        self._line = line
+        self._servers: list[grpc.aio.Server] = []
+        """The owner's is the last."""
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def start(self) -> dict[str, str]:
+        """Gives their addresses, under the names that status has for them."""
+        addresses = {}
+        if self._settings.admin:
+            addresses["admin_tcp_address"] = self._listen_on_tcp()
+        addresses["admin_address"] = self._listen_for_owner()
+        for server in self._servers:
+            await server.start()
+        self._watcher = asyncio.create_task(self._watch_files())
+        return addresses
+
+    async def stop(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        for server in self._servers:
+            await server.stop(None)
+
+    async def _watch_files(self) -> None:
+        """Listen again if the socket is deleted, and fail the probes for what only others can
+        restore.
+        """
+        while True:
+            await asyncio.sleep(_CHECK_INTERVAL_S)
+            faults = [
+                f"setting {name}: {path} is gone, and the node could not start again without it"
+                for name in _CREDENTIALS
+                if self._settings.admin
+                and (path := getattr(self._settings, name))
+                and not os.path.exists(path)  # noqa: PTH110 (Path's raises if it may not look)
+            ]
+            try:
+                await self._restore_socket()
+            except (OSError, SettingsError) as error:
+                faults.append(f"cannot restore the admin socket: {error}")
+            if faults != (before := self._line.faults.get("admin", [])):
+                for fault in set(faults).difference(before):
+                    logger.error("%s", fault)
+                self._line.faults["admin"] = faults
+                self._line.say(faults=faults)
+
+    async def _restore_socket(self) -> None:
+        assert self._settings.admin_dir is not None
+        prepare_admin(self._settings.admin_dir)
+        if (path := self._settings.admin_dir / _SOCKET).is_socket():
+            return
+        await self._servers[-1].stop(None)  # First, since gRPC then deletes what is at the path.
+        del self._servers[-1]
+        address = self._listen_for_owner()
+        await self._servers[-1].start()
+        self._line.say(admin_address=address)
+        logger.warning("%s was deleted, and the node has made it again", path)
+
+    def _listen_for_owner(self) -> str:
+        folder = self._settings.admin_dir
+        assert folder is not None
+        owner = CallerIdentity(f"the owner, uid {os.getuid()}", is_admin=True)
+        server, path = self._server(lambda _: owner), str(folder / _SOCKET)
+        mask = os.umask(0o177)
+        try:
+            prepare_admin(folder)
+            if len(os.fsencode(path)) > _MAX_SOCKET_PATH or quote(os.fsencode(path)) != path:
+                # Sockets take no longer path, and clients differ over escapes in a target.
+                path = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}/{_SOCKET}"
+            (folder / _SOCKET).unlink(missing_ok=True)
+            server.add_insecure_port(f"unix://{path}")
+        except (OSError, RuntimeError):
+            raise SettingsError(f"setting admin_dir: cannot make {folder / _SOCKET}") from None
+        finally:
+            os.umask(mask)
+        return f"unix://{path}"
+
+    def _listen_on_tcp(self) -> str:
+        access, address = AccessControl(self._settings), self._settings.admin
+
+        def identify(context: dispatch.Grpc) -> CallerIdentity:
+            if access.is_for_owner_only:
+                return identify_owner(_local_user(dispatch.peer(context), bound, port))
+            header = dict(context.invocation_metadata() or ()).get("authorization", "")
+            subjects = context.auth_context().get("x509_subject", ())
+            subject = next((each.decode(errors="replace") for each in subjects), None)
+            name, is_admin = access.identify(str(header), subject)
+            return CallerIdentity(f"{name} at {dispatch.peer(context)}", is_admin)
+
+        server, host = self._server(identify), address.rpartition(":")[0]
+        # Of a name's two addresses gRPC would settle for one, and leave the other to its holder.
+        bound = address.replace("localhost:", "127.0.0.1:") if host == "localhost" else address
+        try:
+            if access.tls:
+                port = server.add_secure_port(bound, _credentials(access.tls))
+            else:
+                port = server.add_insecure_port(bound)
+        except RuntimeError:
+            raise SettingsError(
+                f"setting admin: cannot listen on {address}: {_cause(bound)}"
+            ) from None
+        if access.is_open:
+            logger.warning("whoever can reach %s:%d has the admin role", host, port)
+        return f"{host}:{port}"
+
+    def _server(self, identify: dispatch.Identify) -> grpc.aio.Server:
+        handlers = [dispatch.handler(self._rpcs, identify), self._health.handler()]
+        server = grpc.aio.server(None, handlers + reflection.handlers(), None, _OPTIONS, _MAX_CALLS)
+        self._servers.append(server)
+        return server
+
+
+def _local_user(peer: str, bound: str, port: int) -> int | None:
+    """Return the uid of a caller on loopback. Both addresses are `HOST:PORT`."""
+    peer_host, _, peer_port = peer.rpartition(":")
+    own_host = bound.rpartition(":")[0]
+    client = peer_host.strip("[]"), int(peer_port)
+    return local_users.owner_of_connection(client, server=(own_host.strip("[]"), port))
+
+
+def _credentials(files: Reloaded[Tls]) -> grpc.ServerCredentials:
+    current = files.get()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        pairs = [(current.key, current.cert)]
+        return grpc.ssl_server_certificate_configuration(pairs, current.client_ca)
+
+    def at_each_connection() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal current
+        before, current = current, files.get()
+        return None if current is before else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(
+        configuration(),
+        at_each_connection,  # type: ignore[arg-type]  # None means no change
+        require_client_authentication=current.client_ca is not None,
+    )
+
+
+def _cause(address: str) -> str:
+    """gRPC does not say."""
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        with socket.socket(family) as sock:
+            sock.bind((host.strip("[]"), int(port)))
+    except OSError as error:
+        return error.strerror or str(error)
+    return "gRPC cannot use it, or cannot use this kind of admin_key"

@@ -1,0 +1,271 @@
+"""The child of `doctor --device`: pages go through the real scheduler, worker and node."""
+
+import hashlib
+import importlib.util
+import logging
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from ascend_store.cli.doctor.command import show
+from ascend_store.core.errors import StoreError
+from ascend_store.core.jobs import JobOutcome
+from ascend_store.core.keys import KeyScope
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.shard_map import ShardMap
+from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.pool_client import node_control
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.protocol.clients import HostRegistrar
+from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.scheduler.job_tracker import Release
+from ascend_store.scheduler.request import RequestInfo
+from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.store_scheduler import StoreScheduler
+from ascend_store.settings import Settings, format_size, load_settings
+from ascend_store.worker.devices.streamed import StreamedDevice
+from ascend_store.worker.kv_cache import KVCache
+from ascend_store.worker.live_weights import LiveDigest, sample_weights
+from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis, has_private_format
+from ascend_store.worker.worker import Worker
+
+_LAYERS, _HEADS, _HEAD_BYTES = 32, 2, 256  # Llama-3.1-8B on one rank of four
+_TOKEN_BYTES = _LAYERS * 2 * _HEADS * _HEAD_BYTES
+_PAGE_TOKENS = 128
+_ROUNDS = 4
+"""By the last, the node has used all of its memory once."""
+_PIN_WAIT_S = 5
+_FRACTAL_NZ = 29
+
+
+def find_device() -> torch.device:
+    if importlib.util.find_spec("torch_npu"):
+        import torch_npu
+
+        if not torch_npu.npu.is_available():
+            raise StoreError("torch-npu is installed, and finds no NPU: see `npu-smi info`")
+        return torch.device("npu", torch_npu.npu.current_device())
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class _CountedPins:
+    def __init__(self, device: HostRegistrar) -> None:
+        self._device, self.index = device, device.index
+        self.enter, self.unpin = device.enter, device.unpin
+        self.pinned_bytes, self.was_refused = 0, False
+
+    def pin(self, address: int, size_bytes: int) -> bool:
+        is_pinned = self._device.pin(address, size_bytes)
+        self.pinned_bytes += size_bytes * is_pinned
+        self.was_refused = not is_pinned
+        return is_pinned
+
+    def wait(self, folder: Path) -> None:
+        """For all the whole pieces of the memory that the node has used so far."""
+        wanted = node_control.status(folder)["resident_bytes"] - PIN_BYTES
+        deadline = time.monotonic() + _PIN_WAIT_S
+        while self.pinned_bytes <= wanted and not self.was_refused and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def __str__(self) -> str:
+        text = f"{format_size(self.pinned_bytes)} of the node's memory"
+        return f"{text}, and then refused: copies work, more slowly" if self.was_refused else text
+
+
+class _Engine:
+    """Ranks that take turns on one device. A prompt has every other block, backwards."""
+
+    num_blocks = 1 << 62
+
+    def __init__(
+        self, memory: torch.Tensor, num_ranks: int, pool: NodeTransferClient, settings: Settings
+    ) -> None:
+        block_size = memory.shape[3]
+        self.spec = CacheSpec((Group(Kind.FULL, block_size),), block_size)
+        self.ids = list(range(memory.shape[1] - 1, -1, -2))
+        held = _HEADS // num_ranks
+        self.memory = memory.view(num_ranks, *memory.shape[:4], held, _HEAD_BYTES)
+        axes = [ShardedAxis(2, ((held, _HEADS),))] * 2
+        self.caches = [
+            KVCache(
+                [
+                    {
+                        str(i): LayerShard(kv.unbind(1), rank, num_ranks, axes)
+                        for i, kv in enumerate(own)
+                    }
+                ],
+                [memory.shape[1]],
+                settings.copy_threads,
+            )
+            for rank, own in enumerate(self.memory)
+        ]
+        self._workers = [Worker(pool, rank) for rank in range(num_ranks)]
+        self._index = NodeLookupClient(settings)
+        shards = ShardMap(self.spec, [cache.layout for cache in self.caches])
+        self._store = StoreScheduler(self.spec, shards, self._index, self)
+        self._scope = KeyScope(Namespace.of(self.spec, "", engine="doctor"), shards.id)
+
+    def hold(self, block_ids: Sequence[int]) -> Release:
+        return lambda: None
+
+    def copy(self, text: int, is_load: bool) -> float:
+        """Seconds from the jobs' start to their end."""
+        store, num_tokens = self._store, len(self.ids) * self.spec.alignment
+        hashes = [hashlib.sha256(f"{text} {i}".encode()).digest() for i in self.ids]
+        prompt = RequestInfo("", self._scope, hashes, num_tokens + 1, num_tokens + 1, is_load)
+        while (match := store.match(prompt, 0)) is None:
+            time.sleep(0.001)  # until the lookup's own deadline at most
+        if is_load and match.num_tokens != num_tokens:
+            raise StoreError(f"the node has {match.num_tokens} of {num_tokens} saved tokens")
+        saving = SavePolicy(not is_load, False)
+        store.admit(prompt.id, match.num_tokens, self._table, self._table, saving)
+        store.advance(prompt.id, num_tokens + 1)
+        store.finish(prompt.id, num_tokens + 1)
+        jobs, started = store.take_jobs(), time.perf_counter()
+        for worker, cache in zip(self._workers, self.caches, strict=True):
+            worker.submit(jobs, cache)
+            worker.wait_for_all()
+            for job, failure in worker.take_ended():
+                if failure:
+                    raise StoreError(f"a {'load' if is_load else 'save'} failed: {failure}")
+                store.settle([JobOutcome(job.id, None)])
+        return time.perf_counter() - started
+
+    def check_load(self, text: int, expected: torch.Tensor) -> None:
+        """The zeroing is still queued when the load starts, as in an engine."""
+        self.memory.zero_()
+        self.copy(text, is_load=True)
+        for rank, own in enumerate(self.memory):
+            found, heads = own.cpu(), expected.chunk(len(self.memory), 4)[rank]
+            if not torch.equal(found[:, 1::2], heads[:, 1::2]):
+                raise StoreError("the loaded blocks differ from the saved: do not use the pool")
+            if found[:, ::2].any():
+                raise StoreError("a load wrote outside its blocks: do not use the pool")
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        self._index.close()
+
+    def _table(self, group: int, start: int, stop: int) -> list[int]:
+        return self.ids[start:stop]
+
+
+def check(device: torch.device, folder: Path, size_bytes: int) -> None:
+    runtime, is_cpu = torch.get_device_module(device), device.type == "cpu"
+    show("Device", str(device) if is_cpu else f"{device}, {runtime.get_device_name(device.index)}")
+    block_size = 128 if device.type == "npu" else 16
+    num_tokens = size_bytes // _TOKEN_BYTES // _PAGE_TOKENS * _PAGE_TOKENS
+    size_bytes = num_tokens * _TOKEN_BYTES
+    shape = (_LAYERS, 2 * num_tokens // block_size, 2, block_size, _HEADS, _HEAD_BYTES)
+    expected = torch.randint(1 << 62, (size_bytes // 4,)).view(torch.int8).view(shape)
+    computed, memory = expected.to(device), torch.zeros(shape, dtype=torch.int8, device=device)
+    given = {"dir": folder, "memory": 2 * size_bytes + (32 << 20), "idle_exit": 60}
+    given["admin_dir"] = f"{folder}-admin"
+    given["state_dir"] = f"{folder}-state"
+    settings = load_settings(given | {"lookup_timeout": 10, "transfer_timeout": 20}, env={})
+
+    with (
+        closing(NodeTransferClient(settings)) as pool,
+        closing(_Engine(memory, 1, pool, settings)) as engine,
+        closing(_Engine(memory, 2, pool, settings)) as halves,
+    ):
+        pool.start()
+        memory.copy_(computed)
+        engine.copy(0, is_load=False)
+        engine.check_load(0, expected)
+        copier = engine.caches[0].device
+        show("Copy", copier.method)
+
+        pool.pin_for(pins := _CountedPins(copier))
+        saves, loads, other_loads = [], [], []
+        for text in range(1, _ROUNDS + 1):
+            pins.wait(folder)
+            memory.copy_(computed)
+            saves.append(engine.copy(text, is_load=False))
+            loads.append(engine.copy(text, is_load=True))
+            other_loads.append(halves.copy(text, is_load=True))
+        show("Pinned", str(pins) if isinstance(copier, StreamedDevice) else "nothing")
+        for reader in (engine, halves):
+            reader.check_load(_ROUNDS, expected)
+        show("Round trip", f"exact: {format_size(size_bytes)} in blocks of {block_size} tokens")
+
+    _check_weights(device)
+
+    on_device = memory.view(-1)[:size_bytes]
+    on_host = torch.zeros(size_bytes, dtype=torch.int8, pin_memory=not is_cpu)
+    down, up = (
+        min(_plain_copy_s(*ends, runtime.synchronize) for _ in range(_ROUNDS))
+        for ends in ((on_host, on_device), (on_device, on_host))
+    )
+    for label, times, limit_s in (
+        ("Save", saves, down),
+        ("Load", loads, up),
+        ("Load, other TP", other_loads, up),
+    ):
+        speed, limit = (size_bytes / seconds / 1e9 for seconds in (min(times), limit_s))
+        show(label, f"{speed:5.1f} GB/s, {speed / limit:.2f} of a plain copy's {limit:.1f} GB/s")
+
+
+def _check_weights(device: torch.device) -> None:
+    """Equal weights must give equal digests. One changed byte must show, and a row in a sample."""
+    values = torch.randint(100, (2, 256, 1024), dtype=torch.int8)
+
+    def read(values: torch.Tensor) -> tuple[str, str]:
+        model = _as_model(values, device)
+        return LiveDigest([model]).future.result(), sample_weights(model)
+
+    digest, sample = read(values)
+    if read(values) != (digest, sample):
+        raise StoreError("equal weights gave different digests: engines would stop sharing pages")
+    for row in ((0, 0), (0, 137), (1, 255)):
+        changed = values.clone()
+        changed[row][-1] += 1
+        if read(changed)[0] == digest:
+            raise StoreError("the digest of the weights missed a changed byte: do not use the pool")
+        changed[row] += 1
+        if read(changed)[1] == sample:
+            raise StoreError("a sample of the weights missed a changed row: do not use the pool")
+    weight = _as_model(values, device).get_parameter("weight")
+    in_format = " in the NZ format" if has_private_format(weight) else ""
+    show("Weights", f"a digest{in_format} sees a changed byte")
+
+
+def _as_model(values: torch.Tensor, device: torch.device) -> torch.nn.Module:
+    """Keep int8 values as vllm-ascend keeps W4A8 experts: in the NZ format, viewed as int32."""
+    weight = values.to(device, copy=True)
+    if device.type == "npu":
+        import torch_npu
+
+        torch_npu.npu.config.allow_internal_format = True
+        weight = torch_npu.npu_format_cast(weight, _FRACTAL_NZ)
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(weight.view(torch.int32), requires_grad=False)
+    return model
+
+
+def _plain_copy_s(target: torch.Tensor, source: torch.Tensor, wait: Callable[[], None]) -> float:
+    wait()
+    started = time.perf_counter()
+    target.copy_(source, non_blocking=True)
+    wait()
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        check(find_device(), Path(sys.argv[1]), int(sys.argv[2]))
+    except StoreError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

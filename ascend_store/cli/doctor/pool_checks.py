@@ -1,0 +1,182 @@
+"""What `doctor` makes of the answers of a pool's nodes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ascend_store.cli.options import Json
+from ascend_store.cli.render import views
+from ascend_store.cli.render.output import span
+from ascend_store.cli.render.status import is_private
+from ascend_store.core.reasons import ADVICE
+from ascend_store.settings import format_size
+
+_STUCK_LEASE_S = 60
+_DELIBERATE = {"cache_prefix", "weights", "model.weights"}
+"""Fields that operators also vary on purpose, as in a rollout of new weights."""
+_ROUTINE = {"not_stored", "no_checkpoint"}
+_MENDS = {
+    "disk": "Check that the --disk folder is there, can be written, and has room.",
+    "backend": "Check the --backend address, and that its servers run and have room. "
+    "After changing it, restart the node.",
+}
+
+
+class Finding(NamedTuple):
+    """A fault costs hits now. A warning may be meant, or may pass."""
+
+    level: Literal["ok", "warning", "fault"]
+    check: str
+    text: str
+    remedy: str = ""
+
+
+def node(state: Json, version: str) -> Iterator[Finding]:
+    name = state["node"]
+    used, capacity = (format_size(state[f"{size}_bytes"]) for size in ("used", "capacity"))
+    yield Finding("ok", "Node", f"{name}, up {span(state['uptime_s'])}, has {used} of {capacity}")
+    if state["version"] != version:
+        text = f"{name} runs ascend-store {state['version']}, and this command is {version}"
+        yield Finding("warning", "Versions", text, "Upgrade the older, and restart the node.")
+    if refused := state["counts"].get("clients_refused"):
+        text = f"{name} has refused {refused} clients, which may be of another release"
+        yield Finding("warning", "Node", text, "Its log says why. Upgrade the older side.")
+    for count in state["counts"]:
+        if count.startswith("features_failed."):
+            text = f"on {name}, the feature {count.partition('.')[2]} has failed, and is off"
+            remedy = "Report the traceback in the node's log as a bug. A restart turns it on again."
+            yield Finding("fault", "Node", text, remedy)
+    for fault in state.get("faults", ()):
+        remedy = "Restore that path, or remove what is in its way. The node then recovers."
+        yield Finding("fault", "Node", f"{name} fails its probes: {fault}", remedy)
+    if state["draining"]:
+        remedy = f"Unless it is about to stop, run `ascend-store drain --resume --node {name}`."
+        yield Finding("fault", "Node", f"{name} is draining, so it stores nothing", remedy)
+    if (held_s := state.get("queues", {}).get("oldest_lease_s", 0)) > _STUCK_LEASE_S:
+        text = f"on {name}, a worker has held a lease for {span(held_s)}"
+        yield Finding("warning", "Node", text, "Resume or end the engine that has stopped.")
+    if state["lend_error"]:
+        text = f"{name} lends the backend no memory: {state['lend_error']}"
+        yield Finding("fault", "Backend", text, "Check --backend and --backend-memory.")
+    for rank in state["direct"]:
+        if error := rank["put_error"] or (rank["state"] == "down" and rank["error"]):
+            text = f"rank {rank['pid']} on {name} cannot use {rank['name']}: {error}"
+            yield Finding("fault", "Backend", text, _MENDS["backend"])
+
+
+def tiers(state: Json, probes: list[Json] | None) -> Iterator[Finding]:
+    """`probes` is None if the role may not make them."""
+    for tier in filter(state.__contains__, _MENDS):
+        own = (p for p in probes or () if (p["node"], p["tier"]) == (state["node"], tier))
+        probe, status = next(own, None), state[tier]
+        where = f"{status['name']} on {state['node']}"
+        if probe and probe["error"]:
+            errors = dict.fromkeys(filter(None, [probe["error"], status["error"]]))
+            text = f"{where} failed a round trip: {'; '.join(errors)}"
+            yield Finding("fault", tier.title(), text, _MENDS[tier])
+        elif status["put_error"]:
+            text = f"{where} takes no pages: {status['put_error']}"
+            yield Finding("fault", tier.title(), text, _MENDS[tier])
+        elif probe:
+            text = f"{where} gave a value back intact in {probe['seconds'] * 1000:.1f} ms"
+            yield Finding("ok", tier.title(), text)
+        elif status["state"] != "up":
+            text = ": ".join(filter(None, [f"{where} is {status['state']}", status["error"]]))
+            yield Finding("fault", tier.title(), text, _MENDS[tier])
+        elif probes is None:
+            yield Finding("ok", tier.title(), f"{where} is up")
+        else:
+            yield Finding("warning", tier.title(), f"{where} was not probed", "Try again.")
+
+
+def fleet(nodes: list[Json], unreached: list[Json]) -> Iterator[Finding]:
+    for each in unreached:
+        if each["node"]:  # or it stands for Redis, of which the nodes tell
+            text = f"{each['node']} was not reached: {each['error']}"
+            yield Finding("fault", "Fleet", text, "Run `ascend-store doctor` on its host.")
+    links = {state["node"]: state["fleet"] for state in nodes if "fleet" in state}
+    for name, link in links.items():
+        if link["state"] != "up":
+            text = f"{name} does not reach {link['name']}: {link['error'] or link['state']}"
+            yield Finding("fault", "Fleet", text, "Check the --fleet address, and that Redis runs.")
+    if links and not unreached and all(link["state"] == "up" for link in links.values()):
+        yield Finding("ok", "Fleet", f"every node answers, {len(nodes)} in all")
+    alone = [state["node"] for state in nodes if "backend" not in state]
+    if alone and len(nodes) > 1:
+        text = f"with no backend, no page reaches or leaves {', '.join(alone)}"
+        yield Finding("warning", "Fleet", text, "Give every node the same --backend.")
+
+
+def engines(nodes: list[Json]) -> Iterator[Finding]:
+    attached = [engine for state in nodes for engine in state["engines"]]
+    for model in dict.fromkeys(engine["model"] for engine in attached):
+        own = [engine for engine in attached if engine["model"] == model]
+        roles = Counter(engine["role"] for engine in own)
+        listed = ", ".join(f"{count} {role}" for role, count in roles.items())
+        yield Finding("ok", "Engines", f"{model}: {listed}")
+        if set(roles) == {"kv_consumer"}:
+            # A producer may be on a node that is in the backend and not in the fleet.
+            has_hit = any(engine["counts"].get("tokens_hit") for engine in own)
+            text = f"every engine of {model} has the role kv_consumer, which saves no prompts"
+            remedy = 'Give one "kv_role": "kv_both" or "kv_producer".'
+            yield Finding("warning" if has_hit else "fault", "Roles", text, remedy)
+    for engine in filter(is_private, attached):
+        text = f"the pages of {engine['name']} are private, since nothing vouches for its weights"
+        remedy = "Load a checkpoint from files, or name them by weights_id or a weight version."
+        yield Finding("fault", "Namespaces", text, remedy)
+
+
+def switches(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
+    modes = {e["name"]: e["mode"] for state in nodes for e in state["engines"]}
+    if not modes:
+        modes = {r["switch"]["engine"]: r["switch"]["mode"] for r in rules if "switch" in r}
+    remedy = "Run `ascend-store switch on`. `ascend-store rules` says who switched it."
+    for mode, effect in (("off", "stores and loads nothing"), ("save_only", "loads nothing")):
+        if names := [name or "all engines" for name in modes if modes[name] == mode]:
+            text = f"the pool is {mode.replace('_', '-')} for {', '.join(names)}, so it {effect}"
+            yield Finding("fault" if mode == "off" else "warning", "Switch", text, remedy)
+
+
+def namespaces(nodes: list[Json], known: list[Json]) -> Iterator[Finding]:
+    """Only those in use count: every change of model leaves a near miss behind."""
+    users = {e["namespace"]: e["name"] for s in nodes for e in s["engines"] if e["namespace"]}
+    pairs: dict[frozenset[str], Finding] = {}
+    for ours in (each for each in known if each["id"] in users):
+        for theirs in (each for each in ours["near_misses"] if each["namespace"] in users):
+            differences = theirs["differences"]
+            is_meant = any(each["field"] in _DELIBERATE for each in differences)
+            text = f"{users[ours['id']]} and {users[theirs['namespace']]} share no page: "
+            text += f"their namespaces differ in {views.differences(theirs)}"
+            remedy = " ".join(dict.fromkeys(each["remedy"] for each in differences))
+            finding = Finding("warning" if is_meant else "fault", "Namespaces", text, remedy)
+            pairs.setdefault(frozenset((ours["id"], theirs["namespace"])), finding)
+    yield from pairs.values()
+    if users and not pairs:
+        yield Finding("ok", "Namespaces", f"{len(users)} in use, and no near miss among them")
+
+
+def saves(state: Json) -> Iterator[Finding]:
+    counts = Counter[str](state["counts"])
+    dropped = [name for name, n in counts.most_common() if n and name.startswith("saves_dropped.")]
+    if dropped and not (counts["pages_stored"] or counts["pages_written.direct"]):
+        reason = dropped[0].partition(".")[2]
+        if reason not in ("switched_off", "draining"):  # which have their own checks
+            text = f"{state['node']} has stored nothing: its engines' saves fail as {reason}"
+            remedies = {each.value: advice.remedy for each, advice in ADVICE.items()}
+            yield Finding("fault", "Saves", text, remedies.get(reason, "See their logs."))
+
+
+def reserves(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
+    reserved = sum(rule["quota"]["reserved_bytes"] for rule in rules if "quota" in rule)
+    if full := [state["node"] for state in nodes if reserved >= state["capacity_bytes"]]:
+        text = f"tenants reserve {format_size(reserved)}, all the memory of {', '.join(full)}"
+        remedy = "Lower a --reserved, or a tenant that has none may be left no room."
+        yield Finding("warning", "Quotas", text, remedy)
+
+
+def misses(summary: Json) -> Iterator[Finding]:
+    asked = summary["hit_tokens"] + summary["missed_tokens"]
+    for miss in summary["misses"]:
+        if miss["reason"] not in _ROUTINE and miss["num_tokens"] >= 0.1 * asked > 0:
+            text = f"{miss['num_tokens'] / asked:.0%} of the last 10 minutes' tokens missed as "
+            yield Finding("warning", "Misses", text + miss["reason"], miss["remedy"])

@@ -1,0 +1,49 @@
+"""Finds the vLLM servers on this host that were given the connector and run without it.
+
+Such a server never speaks to a node, so `doctor` can only read its command line in /proc.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ascend_store.cli.doctor.pool_checks import Finding
+from ascend_store.engines.vllm import command_line
+from ascend_store.engines.vllm.command_line import CommandLine
+
+
+def replaced_connectors(folder: Path) -> Iterator[Finding]:
+    """Yield a fault for each such server, unless it names the folder of another pool."""
+    # A wrapper such as `sudo` has its server's options, and is reported together with it.
+    pids: dict[CommandLine, list[str]] = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        argv = _words(process / "cmdline")
+        if any("vllm" in word for word in argv):
+            given = command_line.parse(argv, process)
+            if given.replaces_connector and _may_be_for(folder, given, process):
+                pids.setdefault(given, []).append(process.name)
+    for given, found in pids.items():
+        server = f"the server of {given.model or 'a model'} (pid {', '.join(found)})"
+        text = f"{server} does not use the pool: {command_line.REPLACED}"
+        yield Finding("fault", "Connector", text, command_line.REMEDY)
+
+
+def _may_be_for(folder: Path, given: CommandLine, process: Path) -> bool:
+    variables = dict(word.partition("=")[::2] for word in _words(process / "environ"))
+    named = dict(given.transfer_fields).get("dir") or variables.get("ASCEND_STORE_DIR")
+    if named and named.startswith("~/"):
+        named = variables.get("HOME", "") + named[1:]
+    if not named or Path(named) == folder:
+        return True
+    with suppress(OSError):  # a container may have the same folder under another path
+        return command_line.path_in(process, named).samefile(folder)
+    return False
+
+
+def _words(file: Path) -> list[str]:
+    """Return nothing if the process has ended, or if the file is another user's to read."""
+    try:
+        return os.fsdecode(file.read_bytes()).removesuffix("\0").split("\0")
+    except OSError:
+        return []

@@ -1,0 +1,184 @@
+"""The API's answers, for a person."""
+
+from collections import Counter
+
+from ascend_store.cli.options import Json
+from ascend_store.cli.render.output import local_time, say, short, span, table
+from ascend_store.settings import format_size
+
+
+def namespaces(answer: Json) -> None:
+    if not answer["namespaces"]:
+        say("None found. A node learns of a namespace from an engine's first request.")
+    for number, each in enumerate(answer["namespaces"]):
+        rows = [("namespace", each["id"]), ("models", ", ".join(each["models"]))]
+        rows += [("tenant", each["tenant"]), ("last used", local_time(each.get("use_time")))]
+        rows.append(("invalidated", local_time(each.get("invalidate_time"))))
+        rows += [
+            ("near miss", f"{short(other['namespace'])} differs in {differences(other)}")
+            for other in each["near_misses"]
+        ]
+        if number:
+            print()
+        table(row for row in rows if row[1])
+
+
+def differences(other: Json) -> str:
+    return ", ".join("{field} ({ours} against {theirs})".format(**d) for d in other["differences"])
+
+
+def pages(answer: Json) -> None:
+    rows = (
+        (
+            page["key"],
+            short(page["namespace"]),
+            ("checkpoint" if page["is_checkpoint"] else "prefix") + ", pinned" * page["pinned"],
+            format_size(page["size_bytes"]),
+            local_time(page.get("store_time")),
+        )
+        if page["size_bytes"]
+        else (page["key"], short(page["namespace"]))  # all that the disk knows of it
+        for page in answer["pages"]
+    )
+    table(rows, "key", "namespace", "kind", "size>", "stored")
+
+
+def requests(answer: Json) -> None:
+    rows = (
+        (
+            local_time(each.get("arrive_time"))[11:],
+            each["request_id"],
+            each["node"],
+            each["num_tokens"],
+            each["local_tokens"],
+            each["hit_tokens"],
+            ", ".join(miss["reason"] for miss in each["misses"]),
+        )
+        for each in answer["requests"]
+    )
+    table(rows, "time", "request", "node", "tokens>", "engine>", "pool>", "missed")
+
+
+def rules(answer: Json) -> None:
+    rows = (
+        (rule(each), each["author"], local_time(each.get("update_time")))
+        for each in answer["rules"]
+    )
+    table(rows, "rule", "by", "made") if answer["rules"] else say("No rule is in force.")
+
+
+def rule(rule: Json) -> str:
+    match rule:
+        case {"pin": pin}:
+            size = f"{pin['num_tokens']:,} tokens, {format_size(pin['size_bytes'])}"
+            return f"pin {pin['id']}: {size}, until {local_time(rule.get('expire_time'))}"
+        case {"quota": quota}:
+            words = {"max": "at most {}", "reserved": "{} reserved", "max_pinned": "pins up to {}"}
+            bounds = (
+                text.format(format_size(size))
+                for name, text in words.items()
+                if (size := quota.get(f"{name}_bytes")) or (size == 0 and name == "max_pinned")
+            )
+            return f"quota of {quota['tenant']}: {', '.join(bounds)}"
+        case {"max_age": limit}:
+            return f"max-age of {short(limit['namespace']) or 'all'}: {span(limit['age'])}"
+        case {"switch": switch}:
+            return f"switch of {switch['engine'] or 'all'}: {switch['mode'].replace('_', '-')}"
+        case {"invalidation": invalidation}:
+            return f"invalidation of {invalidation['namespace']}"
+    kind, _, name = rule["name"].partition("/")
+    if kind == "pin":
+        return f"pin {name} is lifted"
+    subject = short(name) if kind == "max_age" else name
+    return f"{kind.replace('_', '-')} of {subject or 'all'} is lifted"
+
+
+def outcome(answer: Json) -> None:
+    for each in answer["outcome"]["rules"]:
+        say(rule(each))
+        if "max_age" in each:
+            say("Older pages are no longer served. Copies on disk and in a backend are not erased.")
+    nodes = answer["outcome"]["nodes"]
+    say(f"In force on {', '.join(nodes) if 0 < len(nodes) < 9 else f'{len(nodes)} nodes'}.")
+
+
+def locations(answer: Json) -> None:
+    rows = []
+    for each in answer["locations"]:
+        tiers: Counter[str] = Counter()
+        for stretch in each["stretches"]:
+            tiers[stretch["tier"]] += stretch["end_token"] - stretch["start_token"]
+        where = [f"{tier} {num_tokens:,}" for tier, num_tokens in tiers.items()]
+        where += [f"checkpoint in {tier}" for tier in [each["checkpoint_tier"]] if tier]
+        where += filter(None, [each["trouble"]])
+        rows.append((each["node"], short(each["namespace"]), each["hit_tokens"], ", ".join(where)))
+    table(rows, "node", "namespace", "hit tokens>", "where")
+
+
+def explanations(answer: Json) -> None:
+    for number, each in enumerate(answer["explanations"]):
+        tiers = ", ".join(f"{tier} {n:,}" for tier, n in each["hit_tokens_by_tier"].items())
+        arrival = f"to {each['engine']} " * bool(each["engine"])
+        arrival += f"at {local_time(each.get('arrive_time'))}"
+        rows = [
+            ("request", f"{each['request_id']}, {arrival}"),
+            ("where", f"{each['model']} on {each['node']}, namespace {short(each['namespace'])}"),
+            ("tokens", f"{each['num_tokens']:,}, of which the engine had {each['local_tokens']:,}"),
+            ("hit", f"{each['hit_tokens']:,}" + (f" ({tiers})" if tiers else "")),
+        ]
+        if not each["request_id"]:
+            rows[0:3] = [rows[1], ("tokens", f"{each['num_tokens']:,}")]
+        for miss in each["misses"]:
+            rows += [("missed", f"{miss['num_tokens']:,}: {miss['reason']}"), *_advice(miss)]
+        if number:
+            print()
+        table(rows)
+
+
+def summary(answer: Json, since_s: float) -> None:
+    hit, missed, since = answer["hit_tokens"], answer["missed_tokens"], span(since_s)
+    if not hit + missed:
+        say(f"The pool was asked for nothing in the last {since}.")
+        return
+    say(f"In the last {since}: {hit:,} tokens hit ({hit / (hit + missed):.0%}), {missed:,} missed.")
+    rows: list[tuple[str, str]] = []
+    for miss in answer["misses"]:
+        cost = f"{miss['num_tokens']:,} tokens ({miss['num_tokens'] / max(missed, 1):.0%})"
+        requests = f"{miss['num_requests']:,} request{'s' * (miss['num_requests'] != 1)}"
+        rows += [("", ""), (miss["reason"], f"{cost} in {requests}"), *_advice(miss)]
+        rows += [("", f"Latest: {name}") for name in [miss["example_request_id"]] if name]
+    table(rows)
+
+
+def _advice(miss: Json) -> list[tuple[str, str]]:
+    lines = [miss["detail"], "loss_time" in miss and f"Lost at {local_time(miss['loss_time'])}."]
+    for each in miss.get("near_miss", {}).get("differences", ()):
+        lines.append("{field} is {ours} here, and {theirs} there.".format(**each))
+    lines.append(miss["remedy"] and f"Remedy: {miss['remedy']}")
+    return [("", line) for line in lines if line]
+
+
+def event(event: Json) -> None:
+    page = event["page"]
+    what = f"removed from {page['tier']}" if event["removed"] else f"stored in {page['tier']}"
+    what += f" ({event['reason']})" * bool(event["reason"])
+    say(f"{event['sequence']}  {local_time(event.get('time'))[11:]}  {page['key']}  {what}")
+
+
+def evictions(answer: Json) -> None:
+    rows = (
+        (each["node"], each["pages"], format_size(each["size_bytes"]), each["kept_pages"])
+        for each in answer["evictions"]
+    )
+    table(rows, "node", "pages evicted>", "freed>", "kept, as pinned>")
+
+
+def drain(answer: Json) -> None:
+    backlog, leased = (format_size(answer[f"{name}_bytes"]) for name in ("backlog", "leased"))
+    left = f"still has {backlog} to write and {leased} leased"
+    state = "is drained" if answer["drained"] else left
+    say(f"Node {answer['node']} takes no more pages, and {state}.")
+
+
+def resumed(answer: Json) -> None:
+    say(f"Node {answer['node']} takes pages again.")

@@ -1,0 +1,99 @@
+"""Engines' block hashes, for those who have a prompt's tokens and no engine."""
+
+import hashlib
+import pickle
+import struct
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import xxhash
+
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.specs import CacheSpec
+
+
+class BlockHashScheme(NamedTuple):
+    scheme: str
+    """`store`, `sglang`, or a release with its algorithm, such as `vllm-0.35 sha256_cbor`."""
+    seed: bytes = b""
+    """The parent of a prompt's first block."""
+
+
+STORE, SGLANG = BlockHashScheme("store"), BlockHashScheme("sglang")
+
+
+def block_hashes(
+    hashing: BlockHashScheme, spec: CacheSpec, tokens: Sequence[int], cache_salt: str = ""
+) -> list[bytes]:
+    """The very list that the engine has for these tokens: one for each `spec.hash_block_size`.
+
+    Raises `UnsupportedError` for a scheme of a later version's, or a salt that it cannot take.
+    """
+    ids, step = list(map(int, tokens)), spec.hash_block_size
+    if hashing == STORE:
+        if cache_salt:
+            raise UnsupportedError("the Python Store takes no cache_salt")
+        return store_hashes(struct.pack(f"<{len(ids)}q", *ids), step)
+    if hashing == SGLANG:
+        return _sglang_hashes(ids, step, bool(spec.lookahead), cache_salt)
+    release, _, algorithm = hashing.scheme.partition(" ")
+    if release not in ("vllm-0.23", "vllm-0.35") or algorithm not in _ALGORITHMS:
+        raise UnsupportedError(f"the hash scheme {hashing.scheme!r} is unknown to this version")
+    is_old = release == "vllm-0.23"
+    lookahead = 0 if is_old else spec.lookahead
+    serialize, digest = _ALGORITHMS[algorithm]
+    salt = (cache_salt if is_old else ("cache_salt", cache_salt),) if cache_salt else None
+    hashes = [hashing.seed]
+    for end in range(step, len(ids) - lookahead + 1, step):
+        extra = (salt, *ids[end : end + lookahead]) if lookahead else salt
+        hashes.append(digest(serialize((hashes[-1], tuple(ids[end - step : end]), extra))))
+        salt = None
+    # 0.23's hashes look no further than their block, so there a block goes by the next one's.
+    return hashes[2 if is_old and spec.lookahead else 1 :]
+
+
+def store_hashes(packed: bytes, step: int) -> list[bytes]:
+    """The Python `Store`'s, of token ids as little-endian int64."""
+    running, hashes, size = hashlib.sha256(), [], 8 * step
+    for end in range(size, len(packed) + 1, size):
+        running.update(packed[end - size : end])
+        hashes.append(running.digest())
+    return hashes
+
+
+def _sglang_hashes(ids: list[int], step: int, in_pairs: bool, cache_salt: str) -> list[bytes]:
+    """With a drafter, each token is hashed together with the next."""
+    if ids and not 0 <= min(ids) <= max(ids) < 1 << 32:
+        raise UnsupportedError("only SGLang itself can hash the placeholders of media")
+    if in_pairs:
+        ids, step = [token for pair in pairwise(ids) for token in pair], 2 * step
+    last, hashes, size = b"", [], 4 * step
+    if salt := cache_salt.encode():
+        last = _sha256(b"sglang-cache-namespace-v1\0\1" + len(salt).to_bytes(8, "little") + salt)
+    packed = struct.pack(f"<{len(ids)}I", *ids)
+    for end in range(size, len(packed) + 1, size):
+        hashes.append(last := _sha256(last + packed[end - size : end]))
+    return hashes
+
+
+def _pickled(value: object) -> bytes:
+    return pickle.dumps(value, protocol=5)
+
+
+def _as_cbor(value: object) -> bytes:
+    import cbor2  # few engines use it, and every process imports this module
+
+    return cbor2.dumps(value, canonical=True)
+
+
+def _sha256(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+_ALGORITHMS: dict[str, tuple[Callable[[object], bytes], Callable[[bytes], bytes]]] = {
+    "sha256": (_pickled, _sha256),
+    "sha256_cbor": (_as_cbor, _sha256),
+    "xxhash": (_pickled, xxhash.xxh3_128_digest),
+    "xxhash_cbor": (_as_cbor, xxhash.xxh3_128_digest),
+}

@@ -1,0 +1,156 @@
+"""Which shards a page has, and which of them each rank copies. Only this file sees all ranks."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from functools import lru_cache
+from typing import NamedTuple
+
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.jobs import ShardPlan
+from ascend_store.core.layouts import (
+    DIRECT,
+    LayerPart,
+    LayerRange,
+    Layout,
+    RankLayout,
+    ShardSection,
+    decode,
+    layer_id,
+    parts_to_read,
+)
+from ascend_store.core.namespace import digest
+from ascend_store.core.pages import LayoutCompatKey, LayoutEntry, PageShape
+from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.core.specs import CacheSpec, Group, Kind
+
+
+class _Holding(NamedTuple):
+    num_parts: int
+    ranks: tuple[tuple[int, int], ...]
+    """Each rank that has the layer, and its part."""
+
+
+class ShardMap:
+    """Pages are written in this engine's layout, and read in any that has the same `LayoutCompatKey`."""
+
+    def __init__(self, spec: CacheSpec, ranks: Sequence[RankLayout], context: str = "") -> None:
+        """`context` tells how a block's tokens are divided among ranks, if they are."""
+        self.ranks = tuple(ranks)
+        self.spans_nodes = len({rank.node for rank in ranks}) > 1
+        self._groups = spec.groups
+        self._distinct = _distinct(spec)
+        self._layers = [
+            {layer_id(name): layer for group in rank.layers for name, layer in group.items()}
+            for rank in ranks
+        ]
+        layout = Layout(self._bands(is_checkpoint=False), self._bands(is_checkpoint=True))
+        forms = {
+            (name, layer.form)
+            for rank in ranks
+            for group in rank.layers
+            for name, layer in group.items()
+        }
+        terms = LayoutCompatKey(
+            digest([group.block_size for group in self._distinct]), context, digest(sorted(forms))
+        )
+        num_prefix, num_checkpoint = (sum(band.num_parts for band in bands) for bands in layout)
+        self.listing = LayoutEntry(layout.encode(), (num_prefix, num_checkpoint), terms)
+        self.id = digest(terms)
+        """Part of every key, so that a page is only ever found by an engine that can read it."""
+        self.cut = lru_cache(1024)(self._cut)
+
+    def _bands(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:
+        bands: dict[_Holding, dict[int, list[tuple[bytes, int]]]] = {}
+        for i, group in enumerate(self._groups):
+            if (group.kind is not Kind.FULL) != is_checkpoint:
+                continue
+            holders: dict[str, dict[int, LayerPart]] = defaultdict(dict)
+            for number, rank in enumerate(self.ranks):
+                for name, layer in rank.layers[i].items():
+                    holders[name][number] = layer
+            for name, held in holders.items():
+                holding, block_bytes = self._holding(name, held)
+                sections = bands.setdefault(holding, {})
+                sections.setdefault(i, []).append((layer_id(name), block_bytes))
+        return tuple(
+            LayerRange(
+                holding.num_parts,
+                tuple(
+                    ShardSection(self._distinct.index(self._groups[i]), tuple(layers))
+                    for i, layers in sections.items()
+                ),
+            )
+            for holding, sections in bands.items()
+        )
+
+    def _holding(self, name: str, held: dict[int, LayerPart]) -> tuple[_Holding, int]:
+        """Ranks with the same part are taken for copies of each other, so check what can be."""
+        kinds = {(self.ranks[i].stage, layer._replace(part=0)) for i, layer in held.items()}
+        (_, layer), *others = kinds
+        if others or {each.part for each in held.values()} != set(range(layer.num_parts)):
+            raise UnsupportedError(f"the ranks do not hold {name} in equal parts on one stage")
+        ranks = tuple((i, each.part) for i, each in held.items())
+        return _Holding(layer.num_parts, ranks), layer.block_bytes
+
+    def _cut(self, num_blocks: tuple[int, ...], written_as: bytes | None = None) -> ShardPlan:
+        """A page with so many blocks of each group: to save, or to load from that layout."""
+        counts = dict(zip(self._groups, num_blocks, strict=True))
+        by_group = tuple(counts[group] for group in self._distinct)
+        is_checkpoint = not any(counts[g] for g in self._distinct if g.kind is Kind.FULL)
+        layout = self.listing.layout if written_as is None else written_as
+        bands = decode(layout).bands(is_checkpoint)
+        sizes = _sizes(bands, by_group)
+        on_node: dict[str, set[int]] = defaultdict(set)
+        shards = []
+        for rank, layers in zip(self.ranks, self._layers, strict=True):
+            wanted = set(_shards_with(layers, bands))
+            # Of the ranks that hold the same bytes, the first on each node saves them.
+            shards.append(wanted - on_node[rank.node] if written_as is None else wanted)
+            on_node[rank.node] |= wanted
+        spans_nodes = self.spans_nodes
+        shapes = {
+            node: PageShape(
+                tuple(n * (i in here) for i, n in enumerate(sizes)), layout, spans_nodes
+            )
+            for node, here in on_node.items()
+        }
+        first = self.ranks[0].node
+        return ShardPlan(
+            tuple(shapes[rank.node] for rank in self.ranks),
+            tuple(tuple(sorted(each)) for each in shards),
+            by_group,
+            is_checkpoint,
+            sum(sizes[i] for i in (max(shards, key=len) if first == DIRECT else on_node[first])),
+        )
+
+
+def whole_shape(spec: CacheSpec, layout: bytes, end: int, is_checkpoint: bool) -> PageShape:
+    """Of the page that ends at this token, with all of its shards. It takes no ranks to tell."""
+    num_tokens = (end - 1) % spec.page_tokens + 1
+    by_group = [
+        len(group.blocks_to_resume(end if is_checkpoint else num_tokens))
+        for group in _distinct(spec)
+    ]
+    return PageShape(_sizes(decode(layout).bands(is_checkpoint), by_group), layout)
+
+
+def _distinct(spec: CacheSpec) -> list[Group]:
+    return sorted(set(spec.groups), key=astuple)
+
+
+def _sizes(bands: Sequence[LayerRange], by_group: Sequence[int]) -> tuple[int, ...]:
+    return tuple(
+        HEADER_BYTES + sum(by_group[s.group] * s.block_bytes for s in band.sections)
+        for band in bands
+        for _ in range(band.num_parts)
+    )
+
+
+def _shards_with(layers: dict[bytes, LayerPart], bands: Sequence[LayerRange]) -> Iterator[int]:
+    first = 0
+    for band in bands:
+        held = {layers[i] for section in band.sections for i, _ in section.layers if i in layers}
+        for layer in held:
+            yield from (first + part for part in parts_to_read(layer, band.num_parts))
+        first += band.num_parts

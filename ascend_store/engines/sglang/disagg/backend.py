@@ -1,0 +1,268 @@
+"""The four classes of a transfer backend, as SGLang's schedulers use them."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+from sglang.srt.disaggregation.base.conn import (
+    BaseKVBootstrapServer,
+    BaseKVManager,
+    BaseKVReceiver,
+    BaseKVSender,
+    KVPoll,
+    KVTransferMetric,
+)
+from sglang.srt.disaggregation.common.conn import KVTransferError
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.utils.network import NetworkAddress
+
+from ascend_store.engines.patching import caller
+from ascend_store.engines.sglang import generations, server_info
+from ascend_store.engines.sglang.disagg import rank_info
+from ascend_store.engines.sglang.disagg.bootstrap_server import RoomServer
+from ascend_store.engines.sglang.disagg.pool_transport import PoolTransport
+from ascend_store.engines.sglang.disagg.rooms import differing_terms
+from ascend_store.engines.sglang.disagg.session import (
+    ReceiveSession,
+    SendSession,
+    TransferContext,
+    TransferSession,
+    Wait,
+)
+from ascend_store.engines.sglang.identity import namespace_fields as identity
+from ascend_store.engines.sglang.identity import weight_tracker
+from ascend_store.settings import load_settings
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class BootstrapServer(BaseKVBootstrapServer):
+    def __init__(self, host: str, port: int) -> None:
+        memory_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
+        self.close = RoomServer(host, port, load_settings({}).handover_timeout, memory_s).close
+
+
+class _EveryServer:
+    """Any data-parallel rank finds the room, so decode need learn nothing of a prefill server."""
+
+    def get(self, bootstrap_addr: str) -> object:
+        return SimpleNamespace(dp_size=1)
+
+
+class Manager(BaseKVManager):
+    """One for each rank. Its settings come from the environment."""
+
+    prefill_info_table = _EveryServer()
+    deferred_bootstrap = None
+    """Only the allocation policy `prefill_complete` has one, which SGLang refuses here."""
+
+    def __init__(
+        self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False
+    ) -> None:
+        self.kv_args, self._scheduler = args, server_info.find_scheduler()
+        settings, parallel, given = load_settings({}), get_parallel(), identity.arguments()
+        rank_info.refuse_unsupported(args, settings)
+        self.weights = weight_tracker.watch(self._scheduler)
+        self.generations = generations.watch(self._scheduler)
+        self.decode_epoch = 0
+        """On a prefill server, the latest invalidation that a decode server has told of."""
+        groups = rank_info.find_groups(args, is_mla_backend, self._scheduler, settings)
+        fields = identity.model_fields()
+        self._terms = rank_info.find_terms(args, is_mla_backend, groups, fields, settings)
+        courier = PoolTransport(settings, identity.ranks_per_machine())
+        self.station = TransferContext(
+            parallel.attn_tp_rank, parallel.attn_tp_size, groups, courier, settings.handover_timeout
+        )
+        leader = given["dist_init_addr"]
+        at = NetworkAddress.parse(leader).host if leader else given["host"]
+        self.own_rooms = _LOOPBACK.get(at, at), given["disaggregation_bootstrap_port"]
+        self._is_pinning = False
+        self.weights.add(self, settings.weights_id)
+        if disaggregation_mode.value == "prefill":
+            self.generations.sources.append(self)
+
+    def register_to_bootstrap(self) -> None:
+        """A rank joins each room by itself."""
+
+    def submit_prefill_recompute(self, kv_receiver: "Receiver", payload: object) -> None:
+        kv_receiver.exchange.abort("retracted the request, and cannot ask for its prefill again")
+
+    def rename(self, state: weight_tracker.WeightState) -> None:
+        terms = rank_info.weight_terms(state) | self._terms
+        self.station.terms, self.station.is_hashing = terms, state.name is None
+        for exchange in list(self.station.exchanges) if state.label else ():
+            if differing_terms(exchange.terms, terms):
+                exchange.abort("changed its weights")
+
+    def epochs(self) -> dict[str, int]:
+        """A decode server that saves must not be handed KV from before its invalidation."""
+        return {"decode": self.decode_epoch} if self.decode_epoch else {}
+
+    def adopt(self, epochs: Mapping[str, int]) -> None:
+        """A hand-over uses no namespace, so it has no use for its epoch."""
+
+    def join(self, exchange: TransferSession, address: tuple[str, int], room: int | None) -> Any:
+        """Enter the room, and return the request for which SGLang has called, if it is found."""
+        from sglang.srt.managers.scheduler import Req
+
+        if not self._is_pinning:
+            self._is_pinning = True
+            self.station.courier.memory.pin_for(self.station.groups[0].device)
+        if not room:  # SGLang takes 0 for a first token that has not come
+            exchange.fail("a request needs a bootstrap_room other than 0")
+            return None
+        request, prompt = caller(Req, "req"), ""
+        if request is not None and request.multimodal_inputs is None:
+            prompt = hashlib.sha256(np.array(request.origin_input_ids, np.int64).data).hexdigest()
+        epoch = 0 if request is None else self.generations.epoch_of(request)
+        exchange.join(address, room, prompt, self.weights.has_old_kv, epoch)
+        return request
+
+    def blocks(self, pages: object, states: Sequence[Any] | None, first: object) -> list[object]:
+        kinds = self.kv_args.state_types
+        given = zip(kinds, states or [None] * len(kinds), strict=True)
+        rows = [ids and ids[:1] if kind.value == "dsa_tail" else ids for kind, ids in given]
+        return [pages, *rows, first]
+
+    def mark_writes(self, forward_done: Any) -> Wait:
+        """Return a wait for the work on the scheduler's stream, and for this event, if any."""
+        wait_for_stream = self.station.groups[0].device.mark()
+
+        def wait() -> None:
+            wait_for_stream()
+            if forward_done is not None:
+                forward_done.synchronize()
+
+        return wait
+
+    def record_forward(self) -> Any:
+        """Return an event behind the forward passes in flight, or None if there can be none."""
+        if not get_schedule().launches_before_result or self._scheduler.device == "cpu":
+            return None
+        event = self._scheduler.device_module.Event(blocking=True)  # Or its waiter would spin.
+        event.record(self._scheduler.forward_stream)
+        return event
+
+
+class _Side:
+    exchange: TransferSession
+    bootstrap_room: int
+
+    def failure_exception(self) -> NoReturn:
+        reason = self.exchange.reason
+        self.exchange.abort("failed on another rank")
+        raise KVTransferError(self.bootstrap_room, self.exchange.reason, not reason)
+
+    def clear(self) -> None:
+        self.exchange.close()
+
+    def abort(self) -> None:
+        self.exchange.abort()
+
+    def _poll(self, otherwise: int) -> int:
+        if self.exchange.has_failed:
+            return int(KVPoll.Failed)
+        return int(KVPoll.Success) if self.exchange.has_succeeded else otherwise
+
+
+class Sender(_Side, BaseKVSender):
+    exchange: SendSession
+
+    def __init__(
+        self,
+        mgr: Manager,
+        bootstrap_addr: str,
+        bootstrap_room: int,
+        req_has_disagg_prefill_dp_rank: bool = False,
+    ) -> None:
+        self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
+        self._aux_index: int | None = None
+        self._next_send_wait_event: Any = None
+        """SGLang sets this event when a forward pass may still be writing the next chunk."""
+        wait_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
+        self.exchange = SendSession(mgr.station, wait_s, self)
+        mgr.join(self.exchange, mgr.own_rooms, bootstrap_room)
+
+    def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
+        self._aux_index = aux_index
+
+    def pop_decode_prefix_len(self) -> int:
+        return self.exchange.met.ready.num_cached_tokens if self.exchange.met else 0
+
+    def send(
+        self,
+        kv_indices: object,
+        state_indices: Sequence[Any] | None = None,
+        num_kv_tokens: int | None = None,
+    ) -> None:
+        is_last = state_indices is not None
+        blocks = self.kv_mgr.blocks(kv_indices, state_indices, self._aux_index if is_last else None)
+        forward_done, self._next_send_wait_event = self._next_send_wait_event, None
+        self.exchange.send(blocks, self.kv_mgr.mark_writes(forward_done), is_last)
+
+    def poll(self) -> int:
+        if (met := self.exchange.met) and met.epoch > self.exchange.epoch:
+            self.kv_mgr.decode_epoch = max(self.kv_mgr.decode_epoch, met.epoch)
+        if self.exchange.has_begun:
+            return self._poll(KVPoll.Transferring)
+        return self._poll(KVPoll.WaitingForInput if self.exchange.met else KVPoll.Bootstrapping)
+
+    def get_transfer_metric(self) -> Any:
+        return KVTransferMetric(
+            transfer_latency_s=self.exchange.busy_s, transfer_total_bytes=self.exchange.num_bytes
+        )
+
+
+class Receiver(_Side, BaseKVReceiver):
+    exchange: ReceiveSession
+    require_staging = False
+
+    def __init__(self, mgr: Manager, bootstrap_addr: str, bootstrap_room: int) -> None:
+        self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
+        self._state: int = KVPoll.Bootstrapping
+        self._request: Any = None
+        wait_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        self.exchange = ReceiveSession(mgr.station, wait_s, self)
+        try:
+            address = NetworkAddress.parse(bootstrap_addr)
+        except ValueError as error:
+            self.exchange.fail(f"bad bootstrap_host or bootstrap_port: {error}")
+        else:
+            self._request = mgr.join(self.exchange, (address.host, address.port), bootstrap_room)
+
+    def init(self, prefill_dp_rank: int) -> None:
+        self._state = KVPoll.WaitingForInput
+
+    def send_metadata(
+        self,
+        kv_indices: object,
+        aux_index: int | None = None,
+        state_indices: Sequence[Any] | None = None,
+        decode_prefix_len: int | None = None,
+        destination: object = None,
+    ) -> None:
+        """The destination is always the device, since the manager offers no other."""
+        self._state = KVPoll.Transferring
+        blocks = self.kv_mgr.blocks(kv_indices, state_indices, aux_index)
+        # The last step of a request that has just ended may still write to these blocks.
+        wait = self.kv_mgr.mark_writes(self.kv_mgr.record_forward())
+        self.exchange.expect(blocks, decode_prefix_len or 0, wait)
+
+    def poll(self) -> int:
+        state = self._poll(self._state)
+        if met := self.exchange.met:  # this server may save what it is handed
+            self.kv_mgr.weights.has_loaded = True
+            self.kv_mgr.weights.has_old_kv |= met.has_old_kv
+            if met.is_hashing or met.epoch < self.exchange.epoch:
+                self._keep_out_of_cache()
+        return state
+
+    def _keep_out_of_cache(self) -> None:
+        """Let the KV serve this request alone, so that it is neither cached nor saved."""
+        if self._request is None:
+            self.kv_mgr.weights.has_old_kv = True
+        else:
+            self._request.skip_radix_cache_insert = True

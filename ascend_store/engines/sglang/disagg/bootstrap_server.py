@@ -1,0 +1,107 @@
+"""The prefill server's bootstrap port: its rooms, over TCP. No KV passes through here."""
+
+import logging
+import selectors
+import socket
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+
+from ascend_store.core.errors import SettingsError
+from ascend_store.engines.sglang.disagg.room_messages import Request
+from ascend_store.engines.sglang.disagg.rooms import Rooms
+from ascend_store.ipc.channel import Channel
+from ascend_store.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError
+
+logger = logging.getLogger(__name__)
+
+IDLE_S = 60.0
+"""A rank hangs up after so long in no room, and the relay after twice that."""
+TICK_S = 0.1
+_decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+
+
+class RoomServer:
+    def __init__(self, host: str, port: int, timeout_s: float, memory_s: float) -> None:
+        """A rank that is silent for `timeout_s` fails its rooms."""
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            self._listener = socket.create_server((host, port), family=family, backlog=1024)
+        except OSError as error:
+            raise SettingsError(f"cannot listen on the bootstrap port {port}: {error}") from None
+        self._listener.setblocking(False)
+        self.port: int = self._listener.getsockname()[1]
+        self.rooms, self._timeout_s = Rooms(memory_s, time.monotonic), timeout_s
+        self._heard_at: dict[Channel[Request], float] = {}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="ascend-store-rooms", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._thread.join()
+
+    def _run(self) -> None:
+        next_check = 0.0
+        try:
+            while not self._is_closed:
+                now = time.monotonic()  # before reading, or our own stall would seem a rank's
+                for key, _ in self._selector.select(TICK_S):
+                    if key.data is None:
+                        self._accept()
+                    else:
+                        self._read(key.data)
+                if now >= next_check:
+                    next_check = now + TICK_S
+                    self._check(now)
+        finally:
+            self._listener.close()
+            self._selector.close()
+            for line in self._heard_at:
+                line.close()
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except OSError as error:
+            logger.warning("the bootstrap port cannot accept a client: %s", error.strerror)
+            # The listener stays readable, so watching it until the next check would spin.
+            self._selector.unregister(self._listener)
+            return
+        with suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            line = Channel(sock, _decoder)
+            self._selector.register(sock, selectors.EVENT_READ, line)
+            self._heard_at[line] = time.monotonic()
+
+    def _read(self, line: Channel[Request]) -> None:
+        if line.fill():
+            self._heard_at[line] = time.monotonic()
+        try:
+            for message in line.take():
+                self.rooms.hear(line, message)
+        except ProtocolError as error:
+            logger.warning("a client of the bootstrap port sent %s", error)
+            self._drop(line, f"sent {error}")
+        else:
+            if line.ended:
+                self._drop(line, "is gone: its connection closed")
+
+    def _check(self, now: float) -> None:
+        if self._listener not in self._selector.get_map():
+            self._selector.register(self._listener, selectors.EVENT_READ)
+        for line, heard_at in list(self._heard_at.items()):
+            line.flush()
+            limit_s = self._timeout_s if self.rooms.has_guests(line) else 2 * IDLE_S
+            if now > heard_at + limit_s or line.backlog > MAX_MESSAGE_BYTES:
+                self._drop(line, f"has not answered for {limit_s:g} s")
+
+    def _drop(self, line: Channel[Request], why: str) -> None:
+        self.rooms.drop(line, why)
+        self._selector.unregister(line.sock)
+        del self._heard_at[line]
+        line.close()

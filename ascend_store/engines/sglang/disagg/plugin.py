@@ -1,0 +1,64 @@
+"""Adds `--disaggregation-transfer-backend ascend_store`. SGLang has no registry for these."""
+
+import inspect
+import logging
+from functools import cache
+from typing import Any
+
+from ascend_store.engines.installed import missing, unfit_overrides
+from ascend_store.engines.patching import Call
+from ascend_store.engines.sglang import hooks, versions
+
+logger = logging.getLogger(__name__)
+
+NAME = "ascend_store"
+_USER = f"the transfer backend {NAME}"
+
+
+def register() -> None:
+    if not hooks.TRANSFER_CHOICE.fits:  # This is no error, since most servers do not ask for it.
+        logger.warning("%s", versions.why_off(hooks.TRANSFER_CHOICE))
+        return
+    from sglang.srt.disaggregation.utils import TransferBackend
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    from sglang.srt.server_args import add_disagg_transfer_backend_choices
+
+    member = object.__new__(TransferBackend)
+    member._name_, member._value_ = NAME.upper(), NAME
+    TransferBackend._value2member_map_[NAME] = member
+    HookRegistry.register("sglang.srt.disaggregation.utils.get_kv_class", _choose, HookType.AROUND)
+    add_disagg_transfer_backend_choices([NAME])
+
+
+@cache
+def backend_classes() -> dict[str, type]:
+    """Return the class for each `KVClassType`, or raise `UnsupportedError` if SGLang is unfit."""
+    versions.refuse(missing(hooks.TRANSFER, hooks.PACKAGE), _USER)
+    from sglang.srt.disaggregation.base.conn import KVArgs
+
+    from ascend_store.engines.sglang.disagg import backend
+
+    classes: dict[str, type] = {
+        "MANAGER": backend.Manager,
+        "SENDER": backend.Sender,
+        "RECEIVER": backend.Receiver,
+        "BOOTSTRAP_SERVER": backend.BootstrapServer,
+    }
+    lacks = [f"KVArgs.{name}" for name in hooks.KV_ARGS if name not in KVArgs.__annotations__]
+    for ours in classes.values():
+        base = ours.__bases__[-1]
+        lacks += unfit_overrides(ours, base)
+        # The schedulers call the constructors too, with all the arguments that the bases declare.
+        parameters = list(inspect.signature(ours).parameters)
+        if parameters != list(inspect.signature(base).parameters):
+            lacks.append(f"{base.__name__}({', '.join(parameters)})")
+    versions.refuse(lacks, _USER)
+    return classes
+
+
+def _choose(
+    original: Call, transfer_backend: Any, class_type: Any, *args: object, **kwargs: object
+) -> Any:
+    if transfer_backend.value != NAME or class_type.name == "KVARGS":
+        return original(transfer_backend, class_type, *args, **kwargs)
+    return backend_classes()[class_type.name]

@@ -1,0 +1,173 @@
+"""Carries parcels through the pool, as pages in transit."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import numpy as np
+
+from ascend_store.core.pages import IN_TRANSIT, KEY_BYTES, PageOwner, PageRun, PageShape, Tier
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.hostcopy import Addresses
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.settings import Settings
+from ascend_store.worker.copy_plan import CopyPlan
+from ascend_store.worker.devices import Device
+
+PARCEL_BYTES = 16 << 20
+"""One is read while the next is written, so a prompt need not fit in the node."""
+_PAGE_BYTES = 1 << 20
+"""A key for each block would be too many, and a full memory has few large gaps."""
+_PAUSE_S, _RETRY_S = 0.001, 0.005
+_SPARE_S = 1.0
+"""A promise outlasts its parcel's deadline, so that the sender is the first to notice."""
+_PASSING = {Reason.POOL_FULL, Reason.OVER_QUOTA, Reason.NODE_LATE, Reason.BACKEND_LATE}
+
+
+class Chunk(NamedTuple):
+    key: bytes
+    device: Device
+    route: CopyPlan
+    block_ids: Addresses
+    is_remote: bool
+    """Between two nodes, by way of their backend."""
+
+    @property
+    def block_bytes(self) -> int:
+        return self.route.sources[0].block_bytes
+
+    @property
+    def blocks_per_page(self) -> int:
+        """The last page is padded, and this keeps that small."""
+        count = len(self.block_ids)
+        return -(-count // -(-count // max(1, _PAGE_BYTES // self.block_bytes)))
+
+
+class ChunkOwner(NamedTuple):
+    """The request to which a parcel belongs."""
+
+    deadline: float
+    check: Callable[[], None]
+    """Raises once the request has ended."""
+    using_blocks: Callable[[], AbstractContextManager[None]]
+
+
+class PoolTransport:
+    """Its calls may run side by side. They wait for room or a late node, and raise `PoolError`."""
+
+    def __init__(self, settings: Settings, num_local_ranks: int) -> None:
+        self.memory, self._index = (
+            NodeTransferClient(settings, num_local_ranks),
+            NodeLookupClient(settings),
+        )
+        self._origin = PageOwner(IN_TRANSIT, settings.tenant)
+        self._lock = threading.Lock()
+        self._delivered: dict[str, list[Reason | None]] = {}
+        self.memory.start()
+        self._index.attach()
+
+    def put(self, parcel: Chunk, name: str, owner: ChunkOwner) -> None:
+        """Returns once readers can get it. The caller releases the name, whatever happens."""
+        self._promise(name, self._pages(parcel), owner, travels=parcel.is_remote)
+        self._copy(parcel, owner, is_load=False)
+        while parcel.is_remote and not self._is_delivered(name):
+            _pause(owner, Reason.BACKEND_LATE)
+
+    def get(self, parcel: Chunk, name: str, owner: ChunkOwner) -> None:
+        if not parcel.is_remote:
+            self._copy(parcel, owner, is_load=True)
+            return
+        try:
+            self._promise(name, self._pages(parcel), owner, travels=False)  # for this node's copy
+            self._copy(parcel, owner, is_load=True)
+        finally:
+            self.release(name)
+
+    def release(self, name: str) -> None:
+        with self._lock:
+            if self._delivered.pop(name, None) is not None:
+                self._index.release(name)
+                self._hear_news()
+
+    def close(self) -> None:
+        self.memory.close()
+        with self._lock:
+            self._index.close()
+
+    def _pages(self, parcel: Chunk) -> PageRun:
+        per_page = parcel.blocks_per_page
+        count = -(-len(parcel.block_ids) // per_page)
+        keys = hashlib.shake_128(parcel.key).digest(count * KEY_BYTES)
+        shape = PageShape((HEADER_BYTES + per_page * parcel.block_bytes,))
+        return PageRun(
+            keys, b"", shape, bytes([Tier.BACKEND]) * count * parcel.is_remote, self._origin
+        )
+
+    def _promise(self, name: str, pages: PageRun, owner: ChunkOwner, travels: bool) -> None:
+        may_start = True
+        while True:
+            seconds = max(0.0, owner.deadline - time.monotonic()) + _SPARE_S
+            try:
+                with self._lock:
+                    if welcome := self._index.welcome():
+                        if not welcome.takes_promises:
+                            raise PoolError(Reason.NODE_DOWN)
+                        self._hear_news()  # of an earlier node's end, too
+                        if self._index.promise(name, [pages], seconds, travels):
+                            self._delivered[name] = []
+                            return
+            except PoolError as error:
+                if error.reason is Reason.NODE_DOWN and may_start:
+                    may_start = False
+                    self.memory.start()  # an embedded node is started again
+                elif error.reason not in _PASSING:
+                    raise
+            _pause(owner, Reason.NODE_LATE)
+
+    def _copy(self, parcel: Chunk, owner: ChunkOwner, is_load: bool) -> None:
+        pages, per_page, done = self._pages(parcel), parcel.blocks_per_page, 0
+        lend = self.memory.read if is_load else self.memory.write
+        copy = parcel.device.load if is_load else parcel.device.save
+        while done < pages.num_pages:
+            try:
+                with lend(pages.cut(done, pages.num_pages), [0]) as lease, owner.using_blocks():
+                    if not lease.addresses.all():
+                        raise PoolError(Reason.COPY_FAILED)
+                    stored = (lease.addresses + np.arange(per_page) * parcel.block_bytes).ravel()
+                    ids = parcel.block_ids[done * per_page :][: len(stored)]
+                    copy(parcel.route, ids, stored[: len(ids), None])
+                    if not is_load:
+                        lease.commit()
+                done += len(lease.addresses)
+            except PoolError as error:
+                if error.reason not in _PASSING:
+                    raise
+                _pause(owner, error.reason, _RETRY_S)
+
+    def _is_delivered(self, name: str) -> bool:
+        with self._lock:
+            if not self._hear_news():
+                raise PoolError(Reason.NODE_DOWN)
+            words = self._delivered.get(name, [])
+        if trouble := next(filter(None, words), None):
+            raise PoolError(trouble)
+        return bool(words)
+
+    def _hear_news(self) -> bool:
+        """False if the node is gone."""
+        news = self._index.news()
+        for name, trouble in news.delivered:
+            self._delivered.get(name, []).append(trouble)
+        return news.removed is not None
+
+
+def _pause(owner: ChunkOwner, blame: Reason, seconds: float = _PAUSE_S) -> None:
+    owner.check()
+    if time.monotonic() >= owner.deadline:
+        raise PoolError(blame)
+    time.sleep(seconds)

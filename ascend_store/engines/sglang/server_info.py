@@ -1,0 +1,100 @@
+"""The server in which the storage backend finds itself."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ascend_store.core.errors import SettingsError, UnsupportedError
+from ascend_store.core.layouts import DIRECT
+from ascend_store.engines.patching import caller
+from ascend_store.engines.sglang.host_pools import Ranks
+from ascend_store.engines.sglang.identity import namespace_fields as identity
+from ascend_store.engines.sglang.lockstep import gather
+from ascend_store.pool_client.lookup_client import default_name
+from ascend_store.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class ServerInfo(NamedTuple):
+    name: str
+    role: str
+    model: str
+    fields: Mapping[str, object]
+    lookahead: int = 0
+    num_heads: int = 0
+    ranks_per_machine: int = 1
+
+    def ranks(self, config: Any, place: str) -> Ranks:
+        """`config` is SGLang's `HiCacheStorageConfig`."""
+        machines = [rank // self.ranks_per_machine for rank in range(config.tp_size)]
+        own = machines[config.tp_rank]
+        places = tuple(place if at == own or place == DIRECT else str(at) for at in machines)
+        stage = ""
+        if config.pp_size > 1:
+            partition = os.environ.get("SGLANG_PP_LAYER_PARTITION", "evenly")
+            stage = f"stage {config.pp_rank} of {config.pp_size}, divided {partition}"
+        # An MLA pool differs between ranks if it also holds the heads of a drafter. Releases
+        # without `is_rank_replicated` have no such pool.
+        is_replicated = getattr(config, "is_rank_replicated", config.is_mla_model)
+        return Ranks(config.tp_rank, places, stage, is_replicated, self.num_heads)
+
+
+def refuse_unsupported(config: Any) -> None:
+    if config.attn_cp_size > 1 or config.dcp_size > 1:
+        raise UnsupportedError("the pool cannot store SGLang's pages under context parallelism")
+
+
+def find_scheduler() -> Any:
+    """Return the scheduler among the callers, or None in a program that runs no SGLang server.
+
+    In a server this raises `UnsupportedError`, since the pool would miss its weight updates.
+    """
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.runtime_context import get_server_args
+
+    if (scheduler := caller(Scheduler)) is not None:
+        return scheduler
+    try:
+        get_server_args()
+    except ValueError:
+        return None
+    raise UnsupportedError(
+        "the pool cannot find this SGLang server's scheduler, so it would miss weight updates"
+    )
+
+
+def alone(config: Any, settings: Settings) -> ServerInfo:
+    """Describe a program that drives SGLang's host pools with no server."""
+    if not settings.weights_id:
+        raise SettingsError("outside an SGLang server, name the model with the setting weights_id")
+    logger.warning(
+        "there is no SGLang scheduler to watch, so this program must itself change weights_id "
+        "with its weights, and drop the KV that it holds after an invalidation"
+    )
+    name = settings.engine_name or default_name()
+    model, fields = config.model_name or "", {"engine": "sglang host pools"}
+    return ServerInfo(name, "sglang", model, fields, ranks_per_machine=config.tp_size)
+
+
+def of_scheduler(scheduler: Any, config: Any, settings: Settings) -> ServerInfo:
+    """Describe a server. All ranks that divide a page call this together."""
+    from sglang.srt.runtime_context import get_parallel
+
+    given, parallel = identity.arguments(), get_parallel()
+    name = settings.engine_name or default_name(str(given["port"]))
+    if given["dp_size"] > 1 or parallel.attn_dp_size > 1:
+        name += f"-dp{config.dp_rank or parallel.dp_rank or 0}"
+    fields = identity.model_fields() | identity.precautionary_fields()
+    name, fields = gather((name, fields))[0]
+    mode = given["disaggregation_mode"]
+    return ServerInfo(
+        name,
+        "sglang" if mode == "null" else f"sglang {mode}",
+        given["served_model_name"],
+        fields,
+        int(scheduler.spec_algorithm.is_eagle()),
+        identity.num_plain_heads(),
+        identity.ranks_per_machine(),
+    )

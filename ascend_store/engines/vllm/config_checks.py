@@ -1,0 +1,154 @@
+"""Configurations in which an engine with this connector would fail late, or give wrong output."""
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.engines.vllm import NAME, OLD_NAMES
+from ascend_store.engines.vllm.ascend.config_keys import read_flag
+from ascend_store.engines.vllm.versions import release
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def check_config(config: "VllmConfig") -> None:
+    """Raise an error that names the feature and the cure. vLLM may still be building `config`."""
+    from vllm.platforms import current_platform
+
+    check_launcher(config)
+    check_cache_is_on_device(config)
+    if current_platform.device_type == "npu":
+        _check_quantised_caches_on_ascend(config)
+        _check_pipeline_on_ascend(config)
+        _check_experts_on_ascend(config)
+
+
+def check_layers(config: "VllmConfig") -> None:
+    """On a worker: raise for what shows only in the model's layers, once the weights are loaded."""
+    if not _is_consumer_that_prefills(config):
+        return
+    for layer in config.compilation_config.static_forward_context.values():
+        kernel = getattr(layer, "impl", None)
+        is_mla = any(base.__name__ == "AscendMLAImpl" for base in type(kernel).__mro__)
+        if is_mla and getattr(getattr(kernel, "q_proj", None), "weight", True) is None:
+            raise UnsupportedError(
+                "MLAPO is refused on this kv_consumer: vllm-ascend has dropped the weights that a "
+                "prefill needs, and a hit leaves the end of its prompt to prefill. Give "
+                "--max-num-batched-tokens more than 1024, or on vllm-ascend 0.35 set "
+                "mlapo_keep_prefill_weights in --additional-config"
+            )
+
+
+def _is_consumer_that_prefills(config: "VllmConfig") -> bool:
+    """Whether this is a decode engine with no point-to-point connector to bring whole prompts."""
+    transfer = config.kv_transfer_config
+    children = transfer.kv_connector_extra_config.get("connectors", ())
+    is_alone = all(child.get("kv_connector") in (NAME, *OLD_NAMES) for child in children)
+    return bool(transfer.kv_role == "kv_consumer" and is_alone)
+
+
+def check_launcher(config: "VllmConfig") -> None:
+    parallel = config.parallel_config
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        raise UnsupportedError(
+            "the pool does not support external_launcher on several ranks: "
+            "their schedulers would have to see the same hits at the same step"
+        )
+
+
+def check_cache_is_on_device(config: "VllmConfig") -> None:
+    """vllm-ascend allows these beside a connector of the old name, taking it for its own."""
+    extra = _additional_config(config)
+    features = {
+        "HiSparse": release().get(config.attention_config, "hisparse_config") is not None,
+        "enable_kvpp": read_flag("enable_kvpp", extra.get("enable_kvpp")),
+    }
+    for name in ("sparse_kv_offload_config", "hamming_sparse"):
+        section = extra.get(name)
+        features[name] = isinstance(section, dict) and read_flag("enabled", section.get("enabled"))
+    for name, is_on in features.items():
+        if is_on:
+            raise UnsupportedError(
+                f"{name} is refused: it keeps KV, or what it derives from KV, outside the rank's "
+                "own device cache, which is all that the pool copies"
+            )
+
+
+def _check_quantised_caches_on_ascend(config: "VllmConfig") -> None:
+    """With any connector, vllm-ascend takes an engine for one that only prefills or only decodes.
+
+    An engine that uses the pool does both: a hit can leave one token to compute, or many.
+    """
+    from vllm_ascend import utils
+
+    transfer = config.kv_transfer_config
+    if getattr(config.quant_config, "enable_c8_quant", False):
+        raise UnsupportedError(
+            "a checkpoint with a C8 KV cache is refused: with any connector, vllm-ascend skips its "
+            "attention in a producer's decode steps and in a consumer's prefill steps. Use a "
+            'checkpoint whose quant_model_description.json has no "kv_cache_type": "C8"'
+        )
+    prefills_as_consumer = transfer.kv_role == "kv_both" or _is_consumer_that_prefills(config)
+    if getattr(config.quant_config, "enable_fa_quant", False) and prefills_as_consumer:
+        from vllm_ascend.quantization.utils import enable_fa_quant
+
+        without_connector = copy.copy(config)
+        without_connector.kv_transfer_config = None
+        if enable_fa_quant(config) != enable_fa_quant(without_connector):
+            raise UnsupportedError(
+                "a checkpoint with a quantised MLA cache (fa_quant_type) is refused for "
+                f"{transfer.kv_role} on this chip: vllm-ascend would allocate that cache in 8 "
+                "bits, and prefill it in 16. Use kv_producer, which also loads, saves and decodes"
+            )
+    if config.cache_config.cache_dtype == "mxfp8":
+        rules = ("uses_mooncake_connector", "uses_ascend_store_memcache")
+        if not any(getattr(utils, rule)(transfer) for rule in rules if hasattr(utils, rule)):
+            raise UnsupportedError(
+                "--kv-cache-dtype mxfp8 is refused: vllm-ascend runs it only beside a Mooncake "
+                'connector, or under the name AscendStoreConnector with "backend": "memcache". '
+                "Use one of those, or another --kv-cache-dtype"
+            )
+
+
+def _check_pipeline_on_ascend(config: "VllmConfig") -> None:
+    """`Release023.adopt_worker` cures this fault, except where a step samples several tokens."""
+    if (
+        release().name == "0.23"
+        and config.parallel_config.pipeline_parallel_size > 1
+        and config.speculative_config is not None
+        and config.scheduler_config.async_scheduling
+    ):
+        raise UnsupportedError(
+            "pipeline parallelism with a drafter and async scheduling is refused: vllm-ascend 0.23 "
+            "does not send the sampled tokens to the earlier stages, so every token after the "
+            "first would be wrong. Add --no-async-scheduling"
+        )
+
+
+def _check_experts_on_ascend(config: "VllmConfig") -> None:
+    """With the recompute scheduler, replicas do not tell each other how large their steps are."""
+    extra = _additional_config(config)
+    options = extra | (extra.get("scheduler_config") or {})
+
+    def is_on(name: str) -> bool:
+        return read_flag(name, options.get(name))
+
+    if (
+        config.model_config.is_moe
+        and config.parallel_config.data_parallel_size > 1
+        and _is_consumer_that_prefills(config)
+        and is_on("recompute_scheduler_enable")
+        and not is_on("decoder_append_prefill_enable")
+    ):
+        raise UnsupportedError(
+            "recompute_scheduler_enable is refused on a data-parallel kv_consumer with experts: a "
+            "replica that prefills what the pool lacks would choose other collectives than its "
+            "peers, and all would hang. Drop the option, or on vllm-ascend 0.35 also set "
+            "decoder_append_prefill_enable"
+        )
+
+
+def _additional_config(config: "VllmConfig") -> dict[str, Any]:
+    """Return `--additional-config`. A program may give any object there, which has no options."""
+    return config.additional_config if isinstance(config.additional_config, dict) else {}

@@ -1,0 +1,175 @@
+"""Reads and answers the `kv_transfer_params` with which a proxy joins prefill to decode."""
+
+import re
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+
+from ascend_store.core.reasons import Reason
+from ascend_store.engines.patching import Call, wrap
+from ascend_store.features.disagg.scheduler import (
+    BatchPosition,
+    DecodeWait,
+    DisaggScheduler,
+    PrefillTransfer,
+    TransferParams,
+)
+from ascend_store.features.hints import request_hints
+from ascend_store.features.hints.no_store import forbids_storing
+from ascend_store.scheduler.job_tracker import JobTracker
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.request import Request
+
+KEY = "ascend_store_handover"
+MAX_OFFLOAD_TOKENS = "max_offload_tokens"
+Params = dict[str, object]
+_Id = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{32})?\Z")]
+_MAX_COUNT = (1 << 31) - 1
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_COUNT)]
+
+_SAMPLE_ID = re.compile(r"(?P<index>\d{1,7})_(?P<parent>.+)", re.DOTALL)
+_PROMPT_ID = re.compile(r"(?P<call>cmpl-.*?)-(?P<index>\d{1,7})(-[0-9a-f]{8})?", re.DOTALL)
+
+
+class _SoundReceipt(msgspec.Struct):
+    sender: _Id
+    namespace: _Id
+    num_tokens: _Count
+    name: _Id
+    refusal: Reason | None = None
+    prompt_index: _Count = 0
+    scope: _Id = ""
+    max_tokens: _Count = 0
+    batch: _Id = ""
+
+
+class DisaggRequests:
+    """Each request's part in a hand-over, from its arrival to its end."""
+
+    def __init__(self, handovers: DisaggScheduler, role: str, ledger: JobTracker) -> None:
+        self._handovers, self._role, self._ledger = handovers, role, ledger
+        self._parts: dict[str, PrefillTransfer | DecodeWait | None] = {}
+
+    def part(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
+        if request.request_id not in self._parts:
+            self._parts[request.request_id] = self._read(request)
+        return self._parts[request.request_id]
+
+    def finish(self, request: "Request") -> Params | None:
+        """For the response, which the proxy passes on to the decode engine."""
+        part = self.part(request)
+        del self._parts[request.request_id]
+        if isinstance(part, DecodeWait):
+            part.close()
+        elif isinstance(part, PrefillTransfer):
+            if request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
+                return answer(request, self._role, part.receipt())
+            part.abort()
+        return None
+
+    def step(self) -> None:
+        self._handovers.renew_batches()
+
+    def rest_while_waiting(self, core: "EngineCore") -> None:
+        """With only such requests, vLLM would make an empty step every millisecond."""
+        from vllm.v1.engine.core import EngineCoreProc
+
+        def post_step(call: Call, *args: object, **kwargs: object) -> None:
+            call(*args, **kwargs)
+            if not (seconds := self._idle_s()):
+                return
+            if not isinstance(core, EngineCoreProc):
+                time.sleep(seconds)
+                return
+            with core.input_queue.not_empty:  # a new request ends the rest, and stays in the queue
+                if not core.input_queue.queue:
+                    core.input_queue.not_empty.wait(seconds)
+
+        wrap(core, "post_step", post_step)
+
+    def _idle_s(self) -> float:
+        polls = []
+        for part in self._parts.values():
+            if not isinstance(part, DecodeWait) or part.is_over:
+                return 0.0
+            polls.append(part.next_look)
+        if not polls or len(self._ledger):
+            return 0.0
+        return max(min(polls) - self._handovers.clock(), 0.0)
+
+    def _read(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
+        params, position = params_of(request), position_of(request.request_id)
+        if _is_prefill(request, self._role):
+            max_tokens = min(max_offload_tokens(request) or 0, _MAX_COUNT)
+            return PrefillTransfer(self._handovers, position, max_tokens)
+        if self._role == "kv_producer":
+            return None
+        if "do_remote_prefill" not in params and self._role == "kv_consumer":
+            return DecodeWait(self._handovers, position, None, is_announced=False)
+        if params.get("do_remote_prefill") is not True:
+            return None
+        if KEY not in params:  # the proxy has called both engines at once
+            return DecodeWait(self._handovers, position, None, is_announced=True)
+        try:
+            # Not strictly, since a proxy that speaks protobuf turns every number into a float.
+            sound = msgspec.convert(params[KEY], _SoundReceipt, strict=False)
+        except (msgspec.ValidationError, UnicodeError):
+            self._handovers.warn(f"a request's {KEY} is malformed, so it waits for no pages")
+            return None
+        receipt = TransferParams(**msgspec.structs.asdict(sound))
+        return DecodeWait(self._handovers, position, receipt, is_announced=True)
+
+
+def position_of(request_id: str) -> BatchPosition:
+    """vLLM tells the engine which requests are of one API call only through their ids.
+
+    Prompt 2 of a completion call is `cmpl-<call>-2`, to which vLLM appends eight random hex digits
+    unless that is turned off. With `n` above 1, sample 3 of any request has `3_` in front.
+    """
+    sample_index = 0
+    if sample := _SAMPLE_ID.fullmatch(request_id):
+        request_id, sample_index = sample["parent"], int(sample["index"])
+    if prompt := _PROMPT_ID.fullmatch(request_id):
+        return BatchPosition(prompt["call"], int(prompt["index"]), sample_index)
+    return BatchPosition(request_id, 0, sample_index)
+
+
+def answer(request: "Request", role: str, receipt: TransferParams) -> Params | None:
+    params = params_of(request)
+    if role == "kv_consumer" or params.get("do_remote_decode") is not True:
+        return None
+    refusal = receipt.refusal and receipt.refusal.value
+    reply: Params = {"do_remote_prefill": True, "do_remote_decode": False}
+    if (
+        request_hints.KEY in params
+    ):  # the proxy puts this reply in the place of all that its client sent
+        reply[request_hints.KEY] = params[request_hints.KEY]
+    if forbids_storing({name: params[name] for name in params.keys() - {MAX_OFFLOAD_TOKENS}}):
+        reply[request_hints.KEY] = {"store": False}
+    return reply | {KEY: receipt._asdict() | {"refusal": refusal}}
+
+
+def _is_prefill(request: "Request", role: str) -> bool:
+    """Some proxies say so only by asking a producer for one token."""
+    is_implied = role == "kv_producer" and request.max_tokens == 1 and not request.pooling_params
+    said = params_of(request).get("do_remote_decode", is_implied)
+    return role != "kv_consumer" and said is True
+
+
+def is_remote_prefill(request: "Request") -> bool:
+    """Return whether a prefill engine has computed this request's prompt for it."""
+    return bool(params_of(request).get("do_remote_prefill"))
+
+
+def max_offload_tokens(request: "Request") -> int | None:
+    """Return vLLM's own cap on the tokens that a request saves, if the request has a valid one."""
+    cap = params_of(request).get(MAX_OFFLOAD_TOKENS)
+    return cap if type(cap) is int and cap >= 0 else None
+
+
+def params_of(request: "Request") -> Params:
+    params = request.kv_transfer_params
+    return params if isinstance(params, dict) else {}

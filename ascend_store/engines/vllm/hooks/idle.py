@@ -1,0 +1,61 @@
+"""What the connector does outside vLLM's hooks: at start-up, and while idle."""
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from ascend_store.engines.patching import Call, wrap
+from ascend_store.engines.vllm.scheduler import ConnectorScheduler
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.core import EngineCore
+
+_IDLE_TICK_S = 0.25
+
+
+class IdleHooks:
+    def __init__(self, core: "EngineCore", side: ConnectorScheduler, in_process: bool) -> None:
+        self._core, self._side = core, side
+        self._is_idle = threading.Event()
+        # vLLM seeds its hashes after the handshake. These are the first calls that follow.
+        if in_process:
+            wrap(core, "get_supported_tasks", self._introduce)
+        else:
+            wrap(core, "run_busy_loop", self._run)
+            wrap(core, "_notify_idle_state_callbacks", self._idle)
+
+    def _introduce(self, call: Call, *args: object, **kwargs: object) -> object:
+        self._side.scopes.namespace()
+        return call(*args, **kwargs)
+
+    def _run(self, call: Call, *args: object, **kwargs: object) -> object:
+        stopped = threading.Event()
+        threading.Thread(target=self._tick, args=(stopped,), name="pool-tick", daemon=True).start()
+        try:
+            return self._introduce(call, *args, **kwargs)
+        finally:
+            stopped.set()
+
+    def _tick(self, stopped: threading.Event) -> None:
+        """An idle engine blocks on its queue. This only wakes it: its own thread does the work."""
+        from vllm.v1.engine import EngineCoreRequestType
+
+        while not stopped.wait(_IDLE_TICK_S):
+            if self._is_idle.is_set():
+                self._is_idle.clear()
+                self._core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def _idle(self, call: Call, *args: object, **kwargs: object) -> None:
+        call(*args, **kwargs)
+        self._side.keep_in_touch()
+        self._publish()
+        self._is_idle.set()
+
+    def _publish(self) -> None:
+        from vllm.distributed.kv_events import KVEventBatch
+
+        scheduler = self._core.scheduler
+        if self._side.events is not None and (
+            events := [*scheduler.kv_cache_manager.take_events(), *self._side.take_events()]
+        ):
+            scheduler.kv_event_publisher.publish(KVEventBatch(ts=time.time(), events=events))

@@ -1,0 +1,232 @@
+"""What in a vLLM engine decides the bytes of its KV cache."""
+
+import dataclasses
+import json
+import logging
+import os
+import platform
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+from ascend_store.core.block_hashing import BlockHashScheme, block_hashes
+from ascend_store.core.errors import UnreadableWeightsError
+from ascend_store.core.namespace import digest
+from ascend_store.core.specs import CacheSpec
+from ascend_store.engines.fingerprint import (
+    WeightSource,
+    further_sources,
+    model_code_fields,
+    processor_digest,
+    sources_digest,
+)
+from ascend_store.engines.hugging_face import config_fields, local_folder, plain
+from ascend_store.engines.vllm.ascend import config_keys
+from ascend_store.engines.vllm.kv_layout.parallel import context_of
+from ascend_store.engines.vllm.versions import Ability, has, installed_versions, release
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.kv_cache_interface import KVCacheSpec
+
+logger = logging.getLogger(__name__)
+
+_PER_RANK = {"num_kv_heads", "num_head_slots", "num_heads", "shapes", "max_tp_shards"}
+_PER_RANK |= {
+    "page_size_padded",
+    "block_stride_alignment",
+    "state_content_bytes",
+    "num_query_heads",
+    "component_specs",
+}
+_MEDIA = ["mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"]
+_MEDIA += ["video_pruning_rate", "video_pruning_method"]
+
+
+def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[str, str]:
+    """On a worker. Tensors of one shape hold different byte orders on different kernels."""
+    import torch
+    from vllm.platforms import current_platform
+
+    from ascend_store.engines.vllm.ascend import model_runner
+
+    fields = {
+        field.name: str(getattr(spec, field.name))
+        for field in dataclasses.fields(spec)
+        if field.name not in _PER_RANK
+    }
+    device = f"{current_platform.device_name} {current_platform.fp8_dtype()}"
+    if current_platform.is_cpu():
+        features = (torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported())
+        device += f" {platform.machine()} {features}"
+    elif config.cache_config.cache_dtype != "auto" and current_platform.is_cuda_alike():
+        # One back end packs a quantised cache differently for each generation of GPU.
+        device += f" {current_platform.get_device_capability()}"
+    layer = config.compilation_config.static_forward_context.get(name)
+    backend = layer.get_attn_backend().__name__ if layer is not None else ""
+    if getattr(getattr(layer, "impl", None), "_soa_store", False):  # TurboQuant, with FlyDSL
+        fields["scales"] = "after the data"
+    if current_platform.device_type == "npu":
+        fields |= model_runner.order_fields(layer)
+    return fields | {"spec": type(spec).__name__, "backend": backend, "device": device}
+
+
+def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> dict[str, object]:
+    """All but `model_fields`, the weights and the hash scheme."""
+    fields: dict[str, object] = {
+        "engine": "vllm",
+        "engine_version": installed_versions() + _other_plugin_version(),
+        "layers": digest(layers),
+        "kv_cache_dtype": config.cache_config.cache_dtype,
+        "kv_cache_layout": release().get(config.cache_config, "kv_cache_layout"),
+        "context_parallelism": context_of(config),
+        "additional_config": plain(config_keys.options_that_count(config.additional_config)),
+    }
+    for name in sorted({name for layer in layers.values() for name in layer}):
+        fields[f"layers.{name}"] = sorted(
+            {layer[name] for layer in layers.values() if name in layer}
+        )
+    if release().get(config, "num_hash_lookahead_tokens"):
+        fields["draft.method"] = config.speculative_config.method
+    return fields
+
+
+def model_fields(config: "VllmConfig") -> dict[str, object]:
+    """On a worker. Building a model changes its config, which a scheduler sees only at TP 1."""
+    return {
+        prefix + name: value
+        for prefix, model in _models(config).items()
+        for name, value in _model_fields(model).items()
+    }
+
+
+def hashes_are_random(config: "VllmConfig") -> bool:
+    """Whether the seed is secret, as vLLM keeps it for a hash in which collisions can be made."""
+    is_weak = "xxhash" in config.cache_config.prefix_caching_hash_algo
+    return is_weak and "PYTHONHASHSEED" not in os.environ
+
+
+def hash_probe(config: "VllmConfig") -> str:
+    """Only once the engine is built: vLLM seeds its hashes after the handshake."""
+    from vllm.utils.hashing import get_hash_fn_by_name
+    from vllm.v1.core.kv_cache_utils import hash_block_tokens
+
+    function = get_hash_fn_by_name(config.cache_config.prefix_caching_hash_algo)
+    return bytes(hash_block_tokens(function, None, (1, 2, 3))).hex()[:32]
+
+
+def hashing(core: "EngineCore", spec: CacheSpec) -> BlockHashScheme | None:
+    """How others can turn tokens into this engine's hashes, if a probe shows that they can."""
+    if not has(Ability.HASHES_FROM_TOKENS):
+        return None
+    from vllm import SamplingParams
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.request import Request
+
+    scheme = f"{release().hash_scheme} {core.vllm_config.cache_config.prefix_caching_hash_algo}"
+    tokens = [7 ** (i % 7) for i in range(3 * spec.hash_block_size + spec.lookahead + 1)]
+
+    def own_hashes(salt: str) -> list[bytes]:
+        fields = {"cache_salt": salt or None, "block_hasher": core.request_block_hasher}
+        request = Request("probe", tokens, SamplingParams(max_tokens=1), None, **fields)
+        return list(release().block_hashes(request, spec.lookahead))
+
+    try:
+        ours = BlockHashScheme(scheme, bytes(kv_cache_utils.NONE_HASH))
+        if all(block_hashes(ours, spec, tokens, salt) == own_hashes(salt) for salt in ("", "s")):
+            return ours
+        why = "they differ from those that the pool knows"
+    except Exception as error:  # a fork's own algorithm or request: it can serve all the same
+        why = str(error)
+    logger.warning("the admin API cannot compute this engine's block hashes from tokens: %s", why)
+    return None
+
+
+def started_ns(config: "VllmConfig") -> int | None:
+    """Return a Unix time from before the engine loaded anything. vLLM names an instance by it."""
+    started = re.match(r"\d{18,}", config.instance_id)
+    return int(started[0]) if started else None
+
+
+def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None, model: object = None) -> str:
+    """Return a digest of the checkpoints that the engine loaded. This blocks while it reads."""
+    sources = [
+        WeightSource(
+            each.model_weights or each.model,
+            each.revision,
+            str(config.load_config.load_format),
+            commit=getattr(each.hf_config, "_commit_hash", None),
+        )
+        for each in _models(config).values()
+    ]
+    sources += further_sources(model, sources[0])
+    return sources_digest(sources, config.load_config.download_dir, loaded_after_ns)
+
+
+def code_fields(
+    config: "VllmConfig", classes: Iterable[type], loaded_after_ns: int | None
+) -> dict[str, object]:
+    """Return the fields for a model's own code and its processor's settings. This reads files."""
+    folders = []
+    for model in _models(config).values():
+        if model.trust_remote_code:
+            with suppress(UnreadableWeightsError):  # such as a GGUF file, which brings no code
+                folders.append(local_folder(model.model, model.revision))
+    fields = model_code_fields(classes, {"vllm", _platform_package()}, folders, loaded_after_ns)
+    if config.model_config.multimodal_config is not None:
+        fields["media.processor"] = _processor_id(config.model_config)
+    return fields
+
+
+def _platform_package() -> str:
+    from vllm.platforms import current_platform
+
+    return type(current_platform).__module__.partition(".")[0]
+
+
+def _other_plugin_version() -> str:
+    """Return the release of a platform plugin that `installed_versions` does not name."""
+    package = _platform_package()
+    if package in ("vllm", "vllm_ascend"):
+        return ""
+    # The plugin's entry point may be in another package than its platform's class.
+    entries = metadata.entry_points(group="vllm.platform_plugins")
+    owners = [entry.dist for entry in entries if entry.module.partition(".")[0] == package]
+    if not owners:
+        owners = [entry.dist for entry in entries]
+        owners += map(metadata.distribution, metadata.packages_distributions().get(package, ()))
+    releases = sorted({f"{owner.name} {owner.version}" for owner in owners if owner is not None})
+    return f" with {', '.join(releases) or package}"
+
+
+def _models(config: "VllmConfig") -> dict[str, "ModelConfig"]:
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    has_draft = draft is not None and draft is not config.model_config
+    return {"": config.model_config} | ({"draft.": draft} if has_draft else {})
+
+
+def _model_fields(model: "ModelConfig") -> dict[str, object]:
+    fields = config_fields(model.hf_config.to_dict())
+    fields |= {
+        "dtype": str(model.dtype),
+        "quantization": plain([model.quantization, model.quantization_config]),
+        "disable_sliding_window": model.disable_sliding_window,
+    }
+    if '"longrope"' in json.dumps(fields):  # vLLM picks its rotary factors by this limit
+        fields["max_model_len"] = model.max_model_len
+    if (media := model.multimodal_config) is not None:
+        fields |= {f"media.{name}": plain(release().get(media, name)) for name in _MEDIA}
+        # Its processors turn the media into the model's input.
+        fields["transformers_version"] = metadata.version("transformers")
+    return fields
+
+
+def _processor_id(model: "ModelConfig") -> str:
+    try:
+        folder = local_folder(model.model, model.revision)
+    except UnreadableWeightsError:  # such as a GGUF file, whose weights `weights_id` names
+        return ""
+    return processor_digest(folder)

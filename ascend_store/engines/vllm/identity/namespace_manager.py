@@ -1,0 +1,218 @@
+"""Under which keys an engine's requests go, as its weights and adapters change."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from ascend_store.core.keys import KeyScope
+from ascend_store.core.namespace import Namespace
+from ascend_store.engines.hugging_face import plain
+from ascend_store.engines.vllm.identity import namespace_fields as identity
+from ascend_store.engines.vllm.identity.lora import LoraFingerprints
+from ascend_store.engines.vllm.identity.media import MediaTrust
+from ascend_store.engines.vllm.identity.stale_caches import StaleCacheTracker
+from ascend_store.engines.vllm.versions import Ability, has, release
+from ascend_store.engines.weight_name import WeightName
+from ascend_store.scheduler.store_scheduler import StoreScheduler
+from ascend_store.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.request import Request
+
+    from ascend_store.engines.vllm.identity.worker_digests import FileDigests
+
+logger = logging.getLogger(__name__)
+
+_MAX_SCOPES = 4096
+_CHECKPOINT = "checkpoint"
+"""The weights' name while they are the checkpoint's, whose digest comes later."""
+_FILES_WAIT_S, _LIVE_WAIT_S = 2.0, 0.5
+"""How long requests stay queued for a digest, so that a quick one does not cost them their hits."""
+_LORA_FIELDS = (
+    "lora_dtype",
+    "target_modules",
+    "enable_tower_connector_lora",
+    "enable_embedding_modules",
+)
+
+
+class NamespaceManager:
+    def __init__(
+        self,
+        config: "VllmConfig",
+        settings: Settings,
+        store: StoreScheduler,
+        fields: dict[str, object],
+        announce: Callable[[Namespace], None],
+    ) -> None:
+        self._config, self._settings, self._store = config, settings, store
+        self._fields, self._announce = fields, announce
+        self._namespace: Namespace | None = None
+        self._scopes: dict[str, KeyScope] = {}
+        self.weights = WeightName(_CHECKPOINT)
+        self._checkpoint: str | None = None
+        self._weights_are_in_doubt = False
+        self._waits_until: float | None = None
+        self._arrivals: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
+        self.media = MediaTrust()
+        lora = config.lora_config
+        lora_fields = None
+        if lora is not None and has(Ability.ADAPTERS):
+            lora_fields = plain([release().get(lora, name) for name in _LORA_FIELDS])
+        self.own_caches = StaleCacheTracker()
+        self.adapters = LoraFingerprints(lora_fields, self.own_caches.adapter_changed)
+        self.last_stale_load = 0
+        """Loads up to this job id were planned for earlier weights, and are to fail."""
+        self._hashes_are_random = identity.hashes_are_random(config)
+        if self._hashes_are_random:
+            logger.warning(
+                "this engine's pages are private, since vLLM seeds xxhash at random. "
+                "To share them, set PYTHONHASHSEED to the same value, such as 0, for every engine"
+            )
+        media = config.model_config.multimodal_config
+        # With both of its caches off vLLM names media by a counter, and not by their content.
+        if (
+            media is not None
+            and not media.mm_processor_cache_gb
+            and not config.cache_config.enable_prefix_caching
+        ):
+            logger.warning(
+                "requests use the pool only up to their first media item: vLLM hashes media only "
+                "with prefix caching or --mm-processor-cache-gb"
+            )
+
+    @property
+    def knows_files(self) -> bool:
+        return self._checkpoint is not None
+
+    def of(self, request: "Request") -> KeyScope | None:
+        """Return None if this request must do without the pool, for now or for good."""
+        adapter, lora = "", request.lora_request
+        if lora is not None:
+            if not has(Ability.ADAPTERS) or lora.load_inplace:
+                return None
+            arrival = self._arrivals.setdefault(request, time.monotonic())
+            if (content := self.adapters.content(lora, arrival)) is None:
+                return None
+            adapter = content
+        if (namespace := self.namespace()) is None:
+            return None
+        if adapter not in self._scopes:
+            if len(self._scopes) == _MAX_SCOPES:
+                del self._scopes[next(iter(self._scopes))]
+            self._scopes[adapter] = KeyScope(namespace, self._store.shards.id, adapter)
+        return self._scopes[adapter]
+
+    def is_pending(self, request: "Request") -> bool:
+        """Return whether `of` has just returned None for lack of a digest that is on its way."""
+        return self._lacks_digest or self._adapter_pending_since(request) is not None
+
+    def should_wait(self, request: "Request") -> bool:
+        """Return whether a request that `is_pending` is to stay in the queue for now."""
+        now = time.monotonic()
+        if self._lacks_digest:
+            if self._waits_until is None:
+                self._waits_until = now + (_LIVE_WAIT_S if self.knows_files else _FILES_WAIT_S)
+            return now < self._waits_until
+        since = self._adapter_pending_since(request)
+        return since is not None and now < since + _FILES_WAIT_S
+
+    def namespace(self) -> Namespace | None:
+        """Return None until the weights' digest is known."""
+        if self._lacks_digest:
+            return None
+        self._waits_until = None
+        weights = self._checkpoint if self.weights.name == _CHECKPOINT else self.weights.name
+        if self._namespace is None or self._namespace.fields["weights"] != weights:
+            self._namespace = Namespace.of(
+                self._store.spec,
+                self._settings.cache_prefix,
+                tenant=self._settings.tenant,
+                weights=weights,
+                hash_probe=identity.hash_probe(self._config),
+                **self._fields,
+            )
+            self._scopes.clear()
+            self._store.withdraw_pages()
+            self._announce(self._namespace)
+            names = (weights, self._fields.get("model_code"))
+            is_private = any(str(name).startswith("private ") for name in names)
+            is_private |= self._hashes_are_random
+            sharing = "is private to this engine" if is_private else "is shared"
+            logger.info("namespace %s %s", self._namespace.id, sharing)
+        return self._namespace
+
+    def files_were_hashed(self, workers: list["FileDigests"]) -> None:
+        """Take each worker's digests of the checkpoint and of the model's code."""
+        checkpoints = {worker.checkpoint for worker in workers} - {""}
+        error = max(worker.checkpoint_error for worker in workers)
+        if self._settings.weights_id:
+            self._checkpoint = f"named {self._settings.weights_id}"
+        elif len(checkpoints) == 1 and not error:
+            self._checkpoint = checkpoints.pop()
+        else:
+            self._checkpoint = f"private {secrets.token_hex(16)}"
+            logger.warning(
+                "this engine's pages are private, since its weights have no fingerprint: %s. "
+                "To share them, name the weights with the weights_id setting",
+                error or "its hosts have different files",
+            )
+        # The stages of a pipeline run different classes.
+        for name in {name for worker in workers for name in worker.code}:
+            values = {str(worker.code[name]) for worker in workers if name in worker.code}
+            self._fields[name] = " ".join(sorted(values))
+        if error := max(worker.code_error for worker in workers):
+            self._fields["model_code"] = f"private {secrets.token_hex(16)}"
+            logger.warning("this engine's pages are private until a restart: %s", error)
+
+    def leave_namespace(self, why: str) -> None:
+        if not self.weights.is_private:
+            cure = "engines share again once they are given the same weight version"
+            if not has(Ability.WEIGHT_VERSIONS):
+                cure = "this vLLM has no weight versions, so that lasts until a restart"
+            logger.warning("%s, so this engine's pages are private from here on; %s", why, cure)
+        self.weights.replace()
+        self.disown_kv()
+
+    def doubt_weights(self) -> None:
+        """Share nothing until `weights_were_hashed`."""
+        self._weights_are_in_doubt = True
+        self._store.pause_saving()
+
+    def digest_was_dropped(self) -> None:
+        """A call that may change the weights has come before their digest was known."""
+        self.doubt_weights()
+        self.disown_kv()
+        if self.weights.name_by_next_digest():
+            logger.warning(
+                "a call that may change the weights came before they were hashed, so this engine "
+                "shares only with engines to which the same has happened, or after a restart"
+            )
+
+    def weights_were_hashed(self, live_digest: str, has_disowned_kv: bool) -> None:
+        before, self._weights_are_in_doubt = self.weights.name, False
+        if self.weights.check(live_digest) and not has_disowned_kv:
+            self.disown_kv()
+        if self.weights.name != before and self.weights.is_private:
+            logger.warning("the weights have changed, so this engine's pages are private")
+
+    def disown_kv(self) -> None:
+        """Save nothing that rests on the KV that the engine has now."""
+        self._store.stop_saving()
+        self._store.withdraw_pages()
+        self.own_caches.weights_changed()
+        if not self._store.hold_hits:  # or it would fail the request
+            self.last_stale_load = self._store.ledger.last_job_id
+
+    @property
+    def _lacks_digest(self) -> bool:
+        return self._weights_are_in_doubt or not self.knows_files
+
+    def _adapter_pending_since(self, request: "Request") -> float | None:
+        if (arrival := self._arrivals.get(request)) is None:
+            return None
+        return self.adapters.pending_since(request.lora_request, arrival)

@@ -1,0 +1,62 @@
+"""What vLLM's own caches may still hold of earlier weights."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from ascend_store.engines.vllm.versions import release
+
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.request import Request
+
+logger = logging.getLogger(__name__)
+
+_MAX_ADAPTERS = 4096
+
+
+class StaleCacheTracker:
+    """vLLM goes on serving them after a change. Nothing that may rest on them is saved."""
+
+    def __init__(self) -> None:
+        self._has_kv = self._has_embeddings = False
+        self._kv_is_stale = self._embeddings_are_stale = False
+        self._stale_adapters: set[tuple[str, str]] = set()
+        self._weights_have_changed = False
+
+    def admit(self, request: "Request") -> None:
+        self._has_kv = True
+        self._has_embeddings |= bool(request.mm_features)
+
+    def taint(self, request: "Request", has_own_hit: bool, has_foreign_hit: bool) -> bool:
+        """Whether this request's KV may rest on earlier weights. If so, so may the cache."""
+        # Another connector's store knows nothing of a change, and no reset of ours empties it.
+        if (has_foreign_hit and self._weights_have_changed) or (
+            request.mm_features and self._embeddings_are_stale
+        ):
+            self._kv_is_stale = True
+            return True
+        lora = request.lora_request if self._stale_adapters else None
+        stale_adapter = lora is not None and release().hashed_name(lora) in self._stale_adapters
+        return has_own_hit and (self._kv_is_stale or stale_adapter)
+
+    def weights_changed(self) -> None:
+        if self._has_kv and not self._kv_is_stale:
+            logger.warning("requests that hit the engine's prefix cache go unsaved until its reset")
+        if self._has_embeddings and not self._embeddings_are_stale:
+            logger.warning("requests with media go unsaved until the encoder cache is reset")
+        self._kv_is_stale |= self._has_kv
+        self._embeddings_are_stale |= self._has_embeddings
+        self._weights_have_changed = True
+
+    def adapter_changed(self, lora: "LoRARequest") -> None:
+        if len(self._stale_adapters) < _MAX_ADAPTERS:
+            self._stale_adapters.add(release().hashed_name(lora))
+        else:
+            self._kv_is_stale = True
+
+    def prefix_cache_was_reset(self) -> None:
+        self._has_kv = self._kv_is_stale = False
+        self._stale_adapters.clear()
+
+    def encoder_cache_was_reset(self) -> None:
+        self._has_embeddings = self._embeddings_are_stale = False

@@ -1,0 +1,91 @@
+"""Collects the workers' digests for the scheduler, which goes on stepping meanwhile."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ascend_store.core.namespace import digest
+from ascend_store.engines.vllm import worker
+from ascend_store.engines.vllm.identity.namespace_manager import NamespaceManager
+
+_MIN_POLL_S, _MAX_POLL_S = 0.002, 1.0
+_POLL_SHARE = 0.1
+"""Each poll holds up a step, so polls grow rarer, at this share of the time spent so far."""
+_FINISH_POLL_S, _FINISH_TIMEOUT_S = 0.02, 60.0
+
+
+class WeightChecks:
+    """The first digest of the live weights is the baseline, with which later ones are compared.
+
+    A later one starts when the engine next computes after a call that may have changed them.
+    """
+
+    def __init__(
+        self,
+        scopes: NamespaceManager,
+        rpc: Callable[..., list[Any]],
+        has_requests: Callable[[], bool],
+    ) -> None:
+        """`rpc` runs one of `worker_side`'s functions on every worker."""
+        self._scopes, self._rpc, self._has_requests = scopes, rpc, has_requests
+        self.is_due = False
+        """Whether the weights may have changed since the last digest began."""
+        self._sample = digest(rpc(worker.rpc_start_live_digest))
+        self._is_hashing, self._has_disowned_kv = True, False
+        self._started_at = self._next_poll = time.monotonic()
+        self.poll()
+
+    def before_change(self, is_falling_asleep: bool = False) -> None:
+        """End the digest that is under way, ahead of a call that may change or unmap the weights.
+
+        The call waits for the digest only while that holds up no request. Otherwise the digest is
+        dropped, and nobody can tell any more which weights computed the engine's KV so far.
+        """
+        deadline = time.monotonic() + _FINISH_TIMEOUT_S
+        while self._is_hashing and not self._collect_live(_FINISH_POLL_S):
+            if time.monotonic() > deadline or (self._has_requests() and not is_falling_asleep):
+                self.cancel()
+                self.is_due = True
+                self._scopes.digest_was_dropped()
+
+    def cancel(self) -> None:
+        """Drop the digest that is under way, ahead of a call that replaces the weights."""
+        if self._is_hashing:
+            self._rpc(worker.rpc_cancel_live_digest)
+            self._is_hashing = False
+
+    def doubt(self) -> None:
+        """Share nothing until the weights have been hashed again."""
+        self.before_change()
+        self.is_due = True
+        self._scopes.doubt_weights()
+
+    def start(self) -> None:
+        """Call this only where the engine is about to compute. In mid-update, weights are gone."""
+        sample = digest(self._rpc(worker.rpc_start_live_digest))
+        # Most changes show in the sample, before any KV is computed with the new weights.
+        self._has_disowned_kv = sample != self._sample
+        if self._has_disowned_kv:
+            self._scopes.disown_kv()
+        self._sample, self._is_hashing, self.is_due = sample, True, False
+        self._started_at = self._next_poll = time.monotonic()
+
+    def poll(self) -> None:
+        needs_files = not self._scopes.knows_files
+        if not (needs_files or self._is_hashing) or time.monotonic() < self._next_poll:
+            return
+        if needs_files and None not in (replies := self._rpc(worker.rpc_file_digests)):
+            self._scopes.files_were_hashed(replies)
+        if self._is_hashing:
+            self._collect_live(0.0)
+        now = time.monotonic()
+        pause_s = (now - self._started_at) * _POLL_SHARE
+        self._next_poll = now + min(max(pause_s, _MIN_POLL_S), _MAX_POLL_S)
+
+    def _collect_live(self, timeout_s: float) -> bool:
+        replies = self._rpc(worker.rpc_live_digest, timeout_s)
+        if None in replies:
+            return False
+        self._is_hashing = False
+        self._scopes.weights_were_hashed(digest(replies), self._has_disowned_kv)
+        return True

@@ -1,0 +1,97 @@
+"""Applies an invalidation to the engine's own caches before any later request can hit them.
+
+`ascend-store invalidate` exits only after the node has written the new epoch to this engine's
+socket. So whenever a request is waiting, the engine reads that socket before its scheduler's pass,
+and empties its prefix cache if the epoch has risen. If the engine has only just connected, or
+its socket was full, the epoch may be yet to come. Waiting requests are then held back until the
+node has answered a question, which it does after sending the epoch.
+"""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from ascend_store.core.reasons import PoolError
+from ascend_store.engines.patching import Call, wrap
+from ascend_store.engines.vllm.identity.stale_caches import StaleCacheTracker
+from ascend_store.engines.vllm.invalidation.multi_connector import SiblingConnectors
+from ascend_store.engines.vllm.invalidation.prefix_cache import PrefixCache
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.scheduler.pending_lookup import BRIEF_WAIT_S
+from ascend_store.scheduler.store_scheduler import StoreScheduler
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
+logger = logging.getLogger(__name__)
+
+
+class CacheInvalidator:
+    def __init__(
+        self,
+        scheduler: Any,
+        store: StoreScheduler,
+        pool: NodeLookupClient,
+        own_caches: StaleCacheTracker,
+    ) -> None:
+        self._scheduler, self._store, self._pool = scheduler, store, pool
+        self._own_caches = own_caches
+        self._prefix_cache = PrefixCache(scheduler.kv_cache_manager.block_pool)
+        self.siblings = SiblingConnectors(())
+        self.has_used_pool = False
+        """Whether any request has run under the pool's keys."""
+        self._reason_to_drop = ""
+        self._awaits_epoch = False
+        store.on_invalidation = self._on_invalidation
+        wrap(scheduler, "schedule", self._schedule)
+
+    @property
+    def holds_back_requests(self) -> bool:
+        """Whether the prefix cache cannot be trusted for the rest of this pass."""
+        return self._awaits_epoch or bool(self._reason_to_drop)
+
+    def start_afresh(self, request: "Request") -> None:
+        """Note that the request holds no blocks, and is being matched against the caches."""
+        if self.siblings.may_bring_outdated_kv(request):
+            self._prefix_cache.outdated.add(request)
+        else:
+            self._prefix_cache.outdated.discard(request)
+
+    def is_outdated(self, request: "Request") -> bool:
+        """Return whether the request's KV may depend on KV from before an invalidation."""
+        return bool(self._reason_to_drop) or request in self._prefix_cache.outdated
+
+    def apply(self) -> None:
+        """Empty the prefix cache if that is due. Call this only between the scheduler's passes."""
+        if not self._reason_to_drop:
+            return
+        if num_blocks := self._prefix_cache.drop_all(self._scheduler.requests.values()):
+            logger.warning(
+                "dropped %d blocks from the prefix cache, because %s",
+                num_blocks,
+                self._reason_to_drop,
+            )
+        self._own_caches.prefix_cache_was_reset()
+        self._reason_to_drop = ""
+
+    def _on_invalidation(self) -> None:
+        """This can be called in the middle of a pass, since any lookup's answer has the epoch."""
+        self._reason_to_drop = "the pool's pages were invalidated"
+        self.siblings.distrust(self.has_used_pool)
+
+    def _schedule(self, call: Call, *args: object, **kwargs: object) -> object:
+        if len(self._scheduler.requests) > len(self._scheduler.running):
+            self._hear_node()
+        self.apply()
+        if not self._awaits_epoch:
+            return call(*args, **kwargs)
+        # vLLM does not let a connector hold back a request that scores a part of its prompt.
+        with self._prefix_cache.hidden():
+            return call(*args, **kwargs)
+
+    def _hear_node(self) -> None:
+        try:
+            self._awaits_epoch = not self._pool.has_caught_up(BRIEF_WAIT_S)
+        except PoolError:
+            self._awaits_epoch = False
+            self._reason_to_drop = "the node has not said in time whether pages were invalidated"
+        self._store.hear_news()

@@ -1,0 +1,224 @@
+"""The connector in each of vLLM's workers: it hands the step's jobs to the pool's worker."""
+
+import logging
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.v1.worker.worker_base import WorkerBase
+
+from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.jobs import Job, JobOutcome
+from ascend_store.engines.patching import caller
+from ascend_store.engines.vllm.identity.namespace_fields import layer_fields, model_fields
+from ascend_store.engines.vllm.identity.worker_digests import FileDigests, WorkerDigests
+from ascend_store.engines.vllm.kv_layout.groups import StoredGroups
+from ascend_store.engines.vllm.kv_layout.layer_shards import (
+    committed_blocks,
+    content_bytes,
+    count_replicas,
+    share_of,
+)
+from ascend_store.engines.vllm.kv_layout.parallel import engine_name, stage_of
+from ascend_store.engines.vllm.metadata import ConnectorMetadata, Handshake
+from ascend_store.engines.vllm.versions import release
+from ascend_store.pool_client.transfer_mode import open_memory
+from ascend_store.settings import Settings
+from ascend_store.worker.kv_cache import KVCache
+from ascend_store.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+
+logger = logging.getLogger(__name__)
+
+_IDLE_WAIT_S = 0.05
+"""An idle engine would spin through empty steps, and take the GIL and a core from the copy."""
+_DRAIN_TIMEOUTS = 10
+
+_sides: "weakref.WeakValueDictionary[object, ConnectorWorker]" = weakref.WeakValueDictionary()
+
+
+def _address(config: "VllmConfig", position: int) -> object:
+    """Return what names a worker's side within its process.
+
+    The parallel config is the one object that a worker shares with the copies of its config that
+    a MultiConnector's children get. The `instance_id` will not do: under the `uni` executor the
+    engine core draws a new one for the worker's own config once it has started.
+    """
+    return id(config.parallel_config), position
+
+
+class ConnectorWorker:
+    def __init__(
+        self,
+        config: "VllmConfig",
+        settings: Settings,
+        pooled: StoredGroups,
+        cache_config: "KVCacheConfig",
+        tensors: Mapping[str, object],
+        position: int,
+    ) -> None:
+        """`position` is the connector's among a MultiConnector's children."""
+        groups = [cache_config.kv_cache_groups[i] for i in pooled.group_ids]
+        _check_every_cache_is_known(cache_config, tensors)
+        specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
+        worker, shares = caller(WorkerBase), {}
+        models = _models(worker) if worker is not None else []
+        replicas = count_replicas(models)
+        for name, spec in specs.items():
+            cache = release().tensors(config, name, spec, tensors[name])
+            if release().get(config.cache_config, "enable_extensible_kv_cache"):
+                cache = committed_blocks(cache, spec, cache_config.num_blocks)
+            shares[name] = share_of(config, name, spec, cache, replicas.get(name, 1))
+        self._cache = KVCache(
+            [{name: shares[name] for name in group.layer_names} for group in groups],
+            [cache_config.num_blocks] * len(groups),
+            settings.copy_threads,
+        )
+        for group in self._cache.layout.layers:
+            for name, layer in group.items():
+                if layer.block_bytes < content_bytes(specs[name]):
+                    raise UnsupportedError(
+                        f"the cache of {name} shows {layer.block_bytes} bytes of a block, "
+                        f"and its spec has {content_bytes(specs[name])}"
+                    )
+        rank = config.parallel_config.rank % config.parallel_config.world_size
+        layers = {name: layer_fields(config, name, spec) for name, spec in specs.items()}
+        parallel = config.parallel_config
+        num_local_ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+        self._pool = open_memory(settings, self._cache.device, num_local_ranks, engine_name(config))
+        layout = replace(self._cache.layout, stage=stage_of(config), node=self._pool.place)
+        self._handshake = Handshake(rank, layout, layers, model_fields(config))
+        self._worker = Worker(self._pool, rank)
+        self._drain_timeout_s = _DRAIN_TIMEOUTS * settings.transfer_timeout
+        self._idle = False
+        self._saves: list[Job] = []
+        self._outcomes: list[JobOutcome] = []
+        self._ended_loads: dict[str, bool] = {}
+        self._config = config  # while it lives, no other object can take its address
+        # Each host has a copy of the checkpoint, and any one of them may differ.
+        is_first_on_host = getattr(worker, "local_rank", rank) % parallel.local_world_size == 0
+        hashes_checkpoint = (rank == 0 or is_first_on_host) and not settings.weights_id
+        before = _sides.get(_address(config, position))  # vLLM registers its caches again on waking
+        model = models[0] if models else None
+        self.digests: WorkerDigests = (
+            before.digests if before else WorkerDigests(config, model, hashes_checkpoint)
+        )
+        _sides[_address(config, position)] = self
+
+    def handshake(self) -> Handshake:
+        """Asked for once vLLM has captured its graphs."""
+        self._pool.pin_for(self._cache.device)
+        return self._handshake
+
+    def begin_step(self, step: ConnectorMetadata) -> None:
+        """Loads start here. vLLM's `start_load_kv` comes only after the forward pass."""
+        self._idle, self._worker.loads_cancelled_through = step.idle, step.last_stale_load
+        self._worker.submit((job for job in step.jobs if job.is_load), self._cache)
+        self._saves += [job for job in step.jobs if not job.is_load]
+        if not step.computes:  # not every runner calls `wait_for_save` in such a step
+            self.start_saves()
+
+    def start_saves(self) -> None:
+        saves, self._saves = self._saves, []
+        self._worker.submit(saves, self._cache)
+
+    def take_ended_loads(self) -> dict[str, bool]:
+        """By request, whether the load failed."""
+        if self._idle:
+            self._idle = False
+            self._worker.wait_for_a_load(_IDLE_WAIT_S)
+        self._collect()
+        ended, self._ended_loads = self._ended_loads, {}
+        return ended
+
+    def take_outcomes(self) -> list[JobOutcome]:
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def drain(self, jobs: list[Job], last_job_id: int) -> list[JobOutcome]:
+        """Afterwards no save up to that id needs its blocks, whether it has ended or not."""
+        self._worker.submit(jobs, self._cache)
+        self._worker.wait_for_all(self._drain_timeout_s)
+        self._worker.saves_cancelled_through = last_job_id
+        self._collect()
+        return self.take_outcomes()
+
+    def wait_for_copies(self) -> None:
+        """The blocks are about to go, so this cannot give up on a copy."""
+        self._worker.wait_for_all()
+
+    def close(self) -> None:
+        self.digests.cancel_live()
+        self._worker.close()
+        self._pool.close()
+
+    def _collect(self) -> None:
+        for job, failure in self._worker.take_ended():
+            self._outcomes.append(JobOutcome(job.id, failure))
+            if job.is_load:
+                self._ended_loads[job.request_id] = failure is not None
+                if failure is not None:
+                    logger.warning("the load for request %s failed: %s", job.request_id, failure)
+
+
+def _check_every_cache_is_known(config: "KVCacheConfig", tensors: Mapping[str, object]) -> None:
+    """A cache that no group names would be left out of every hit, and the output silently wrong."""
+    named = {name for group in config.kv_cache_groups for name in group.layer_names}
+    if missing := sorted(named - set(tensors)):
+        raise UnsupportedError(f"the engine gave the pool no tensor for {missing[0]}")
+    shared = {_place(tensors[name]) for name in named}  # a layer may read another's KV
+    for name, tensor in tensors.items():
+        if _place(tensor) not in shared:
+            raise UnsupportedError(
+                f"the cache {name} is in no KV cache group, so it cannot be stored"
+            )
+
+
+def _models(worker: Any) -> list[torch.nn.Module]:
+    models = (worker.get_model(), release().draft_model(worker))
+    return [model for model in models if model is not None]
+
+
+def _place(tensor: object) -> object:
+    if isinstance(tensor, tuple | list):
+        return tuple(map(_place, tensor))
+    if not isinstance(tensor, torch.Tensor):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+# The scheduler runs these on every worker, between steps, through vLLM's `collective_rpc`.
+
+
+def rpc_handshake(worker: Any, position: int) -> Handshake | None:
+    side = _sides.get(_address(worker.vllm_config, position))
+    return side.handshake() if side is not None else None
+
+
+def rpc_drain(worker: Any, position: int, jobs: list[Job], last_job_id: int) -> list[JobOutcome]:
+    return _sides[_address(worker.vllm_config, position)].drain(jobs, last_job_id)
+
+
+def rpc_wait_for_copies(worker: Any, position: int) -> None:
+    _sides[_address(worker.vllm_config, position)].wait_for_copies()
+
+
+def rpc_file_digests(worker: Any, position: int) -> FileDigests | None:
+    return _sides[_address(worker.vllm_config, position)].digests.files(_models(worker))
+
+
+def rpc_start_live_digest(worker: Any, position: int) -> list[str]:
+    return _sides[_address(worker.vllm_config, position)].digests.start_live(_models(worker))
+
+
+def rpc_live_digest(worker: Any, position: int, timeout_s: float) -> str | None:
+    return _sides[_address(worker.vllm_config, position)].digests.live(timeout_s)
+
+
+def rpc_cancel_live_digest(worker: Any, position: int) -> None:
+    _sides[_address(worker.vllm_config, position)].digests.cancel_live()

@@ -1,0 +1,179 @@
+"""The size of a model's cache, from its config.json alone.
+
+Only the types named here are sized. Another may have the same keys and a cache of another kind.
+"""
+
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ascend_store.core.errors import SettingsError
+from ascend_store.features.capacity.trace_file import TraceBlocks
+
+_MAX_BYTES, _MAX_LAYERS = 16 << 20, 4096
+_PLAIN = {
+    *("llama", "mistral", "ministral", "ministral3", "mixtral", "phi3", "granite", "granitemoe"),
+    *("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
+    *("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text", "glm4", "glm4_moe", "gemma"),
+    *("minimax_m2", "seed_oss", "ernie4_5", "ernie4_5_moe", "smollm3", "olmo2", "cohere", "gpt2"),
+}
+_LATENT = {"deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"}
+_PATTERNS = {
+    "gemma2": ("sliding_attention", "", 2),
+    "gpt_oss": ("sliding_attention", "", 2),
+    "olmo3": ("sliding_attention", "", 4),
+    "gemma3_text": ("sliding_attention", "sliding_window_pattern", 6),
+    "cohere2": ("sliding_attention", "sliding_window_pattern", 4),
+    "llama4_text": ("chunked_attention", "no_rope_layer_interval", 4),
+    "qwen3_next": ("linear_attention", "full_attention_interval", 4),
+    "qwen3_5_text": ("linear_attention", "full_attention_interval", 4),
+    "qwen3_5_moe_text": ("linear_attention", "full_attention_interval", 4),
+}
+"""With no `layer_types`: the layers' kind, and the key and default of how often one is full."""
+_MAMBA = "granitemoehybrid"
+_DERIVED_HEAD_DIM = {"llama", "mistral", "mixtral", "phi3", "granite", "granitemoe", _MAMBA}
+_DERIVED_HEAD_DIM |= {"smollm3", "olmo2", "olmo3", "cohere", "cohere2", "ernie4_5_moe", "gpt2"}
+_GPT2 = {"num_hidden_layers": "n_layer", "hidden_size": "n_embd"}
+_GPT2 |= {"num_attention_heads": "n_head", "num_key_value_heads": "n_head"}
+_GEMMA3 = {"num_key_value_heads": 4, "head_dim": 256}
+"""Its published configs leave out what has the default value."""
+_ACTIVATION_BYTES = 2
+"""Engines serve in 16 bits, float32 weights too."""
+
+
+class ModelSize(NamedTuple):
+    token_bytes: int
+    """In all the layers of full attention."""
+    checkpoint_bytes: int
+
+    def blocks(self, num_tokens: int) -> TraceBlocks:
+        return TraceBlocks(num_tokens, num_tokens * self.token_bytes, self.checkpoint_bytes)
+
+
+def load(name: str, kv_bytes: int = _ACTIVATION_BYTES) -> ModelSize:
+    """`kv_bytes` is the size of one number of a key or a value."""
+    path = _config_file(name)
+    try:
+        with path.open("rb") as file:
+            if len(data := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+                raise ValueError("it is larger than the limit of 16 MiB")
+        return _Config(json.loads(data)).model(kv_bytes)
+    except OSError as error:
+        raise SettingsError(f"--model: cannot read {path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise SettingsError(f"--model: {path} is not JSON: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"--model: cannot size {path}: {error}") from None
+
+
+def _config_file(name: str) -> Path:
+    if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (pathlib raises)
+        return Path(path, "config.json") if Path(path).is_dir() else Path(path)
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise SettingsError(f"--model: there is no folder {name}")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise SettingsError(
+            f"--model: {name} is no folder, and a name on Hugging Face needs a library: "
+            "pip install huggingface-hub"
+        ) from None
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # its own, and those of whichever HTTP library it has
+        why = " ".join(str(error).split())[:400]
+        raise SettingsError(f"--model: {name} is no folder, and Hugging Face says: {why}") from None
+
+
+class _Config:
+    def __init__(self, config: Any) -> None:
+        if isinstance(config, dict) and isinstance(config.get("text_config"), dict):
+            config = config["text_config"]
+        if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+            raise ValueError("it has no model_type")
+        self._type = config["model_type"]
+        if self._type not in {*_PLAIN, *_LATENT, *_PATTERNS, _MAMBA}:
+            raise ValueError(
+                f"the cache of a {self._type} is not known here. A trace from `ascend-store "
+                "record` has its model's sizes, and needs no --model"
+            )
+        if self._type == "gpt2":
+            config = {ours: config.get(theirs) for ours, theirs in _GPT2.items()}
+        self._values = (_GEMMA3 if self._type == "gemma3_text" else {}) | config
+
+    def model(self, kv_bytes: int) -> ModelSize:
+        token_bytes = checkpoint_bytes = 0
+        for kind, count in Counter(self._layers()).items():
+            if kind in ("full_attention", "attention"):
+                token_bytes += count * self._numbers_per_token() * kv_bytes
+            elif kind in ("sliding_attention", "chunked_attention"):
+                checkpoint_bytes += count * self._span(kind) * self._numbers_per_token() * kv_bytes
+            elif kind in ("linear_attention", "mamba"):
+                checkpoint_bytes += count * self._state_bytes()
+            else:
+                raise ValueError(f"it has layers of the unknown type {kind}")
+        return ModelSize(token_bytes, checkpoint_bytes)
+
+    def _number(self, key: str, default: int | None = None) -> int:
+        if (value := self._values.get(key)) is None and (value := default) is None:
+            raise ValueError(f"it has no {key}")
+        if type(value) is not int or not 0 < value < 1 << 31:
+            raise ValueError(f"{key} is {value!r}, and not a positive whole number")
+        return value
+
+    def _layers(self) -> list[str]:
+        values, count = self._values, self._number("num_hidden_layers")
+        if count > _MAX_LAYERS:
+            raise ValueError(f"it has more than {_MAX_LAYERS} layers")
+        if (kinds := values.get("layer_types")) is not None:
+            if not isinstance(kinds, list) or len(kinds) != count:
+                raise ValueError(f"layer_types is not a list of {count}")
+            return list(map(str, kinds))
+        if self._type == "llama4_text" and (has_rope := values.get("no_rope_layers")):
+            if not isinstance(has_rope, list) or len(has_rope) != count:
+                raise ValueError(f"no_rope_layers is not a list of {count}")
+            return ["chunked_attention" if each else "full_attention" for each in has_rope]
+        if self._type in _PATTERNS:
+            kind, key, default = _PATTERNS[self._type]
+            period = self._number(key, default)
+            return [kind if (i + 1) % period else "full_attention" for i in range(count)]
+        if self._type not in _PLAIN | _LATENT or values.get("use_sliding_window"):
+            raise ValueError("it has no layer_types")
+        has_window = values.get("sliding_window") and self._type.startswith(("mi", "phi3"))
+        if has_window and self._span("sliding_attention") < self._number("max_position_embeddings"):
+            return ["sliding_attention"] * count
+        return ["full_attention"] * count
+
+    def _span(self, kind: str) -> int:
+        """The tokens in a checkpoint. On average a prompt ends in the middle of a chunk."""
+        if kind == "chunked_attention":
+            return self._number("attention_chunk_size") // 2
+        return self._number("sliding_window")
+
+    def _numbers_per_token(self) -> int:
+        number = self._number
+        if self._type in _LATENT:
+            return number("kv_lora_rank") + number("qk_rope_head_dim")
+        head_dim = None
+        if self._type in _DERIVED_HEAD_DIM or self._type.startswith("qwen2"):
+            head_dim = number("hidden_size") // number("num_attention_heads")
+        heads = number("num_attention_heads") if self._type == "llama" else None
+        return 2 * number("num_key_value_heads", heads) * number("head_dim", head_dim)
+
+    def _state_bytes(self) -> int:
+        """Of one layer: its convolution's last inputs, and its recurrent state."""
+        number = self._number
+        if self._type == _MAMBA:
+            values, width = (
+                number("mamba_n_heads") * number("mamba_d_head"),
+                number("mamba_d_state"),
+            )
+            keys, kernel = number("mamba_n_groups") * width, number("mamba_d_conv")
+        else:
+            values = number("linear_num_value_heads") * number("linear_value_head_dim")
+            width, kernel = number("linear_key_head_dim"), number("linear_conv_kernel_dim")
+            keys = number("linear_num_key_heads") * width
+        state_bytes = 4 if self._values.get("mamba_ssm_dtype") == "float32" else _ACTIVATION_BYTES
+        return (kernel - 1) * (2 * keys + values) * _ACTIVATION_BYTES + values * width * state_bytes

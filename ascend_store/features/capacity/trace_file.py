@@ -1,0 +1,169 @@
+"""Reads Mooncake's trace format: one JSON object a line, plain or gzipped."""
+
+import gzip
+import io
+import json
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, NamedTuple, cast
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.errors import SettingsError
+from ascend_store.protocol.wire import MAX_KEYS
+
+BLOCK_TOKENS = 512
+MAX_LINE_CHARS = 8 << 20
+MAX_REQUESTS = 5_000_000
+MAX_BLOCKS = 500_000_000
+_GZIP = b"\x1f\x8b"
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+
+
+class TraceLine(msgspec.Struct, omit_defaults=True):
+    """The fields after `hash_ids` are those that `record` adds."""
+
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e19)]
+    input_length: Count
+    hash_ids: list[int]
+    output_length: object = None
+    output_ids: list[int] = []
+    """Whole blocks that the request generated, and the engine saved."""
+    local_length: Count = 0
+    """The engine's own hit."""
+    block_tokens: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
+    block_bytes: Count = 0
+    checkpoint_bytes: Count = 0
+
+
+class TraceBlocks(NamedTuple):
+    """What a request's blocks are. The sizes are 0 unless the trace tells them."""
+
+    num_tokens: int
+    size_bytes: int
+    checkpoint_bytes: int
+
+
+class TraceEntry(NamedTuple):
+    timestamp: float
+    input_length: int
+    local_length: int
+    hash_ids: NDArray[np.int64]
+    output_ids: NDArray[np.int64]
+    blocks: TraceBlocks
+    recording: int = 0
+    """Which of several joined recordings it is from. Each numbers its blocks from 0."""
+
+
+_decode = msgspec.json.Decoder(TraceLine, strict=False).decode
+_NO_IDS: NDArray[np.int64] = np.empty(0, np.int64)
+
+
+def read(path: str, block_tokens: int = BLOCK_TOKENS) -> list[TraceEntry]:
+    """In the order of their timestamps. `block_tokens` is for lines that do not say."""
+    entries: list[TraceEntry] = []
+    kinds: dict[TraceBlocks, TraceBlocks] = {}
+    num_blocks = num_starts = 0
+    for number, text in _lines(path):
+        try:
+            entry = _entry(text, block_tokens)
+            num_blocks += len(entry.hash_ids) + len(entry.output_ids)
+            if len(entries) == MAX_REQUESTS or num_blocks > MAX_BLOCKS:
+                raise ValueError(
+                    f"the limit is {MAX_REQUESTS:,} requests and {MAX_BLOCKS:,} blocks: "
+                    "simulate a part of the trace"
+                )
+        except (ValueError, RecursionError) as error:
+            raise SettingsError(f"{path}, line {number}: {error}") from None
+        num_starts += _starts_a_recording(entry, entries[-1] if entries else None)
+        blocks = kinds.setdefault(entry.blocks, entry.blocks)
+        entries.append(entry._replace(blocks=blocks, recording=max(num_starts - 1, 0)))
+    if not num_blocks:
+        raise SettingsError(f"{path} has no {'blocks' if entries else 'requests'}")
+    return sorted(entries, key=lambda entry: entry.timestamp)
+
+
+def _starts_a_recording(entry: TraceEntry, previous: TraceEntry | None) -> bool:
+    """Return whether this is a first line as `record` writes it: at time 0, with ids from 0."""
+    if entry.timestamp or not (entry.blocks.size_bytes or entry.blocks.checkpoint_bytes):
+        return False
+    if previous and not previous.timestamp and previous.blocks == entry.blocks:
+        return False  # a second request in the recording's first millisecond
+    return np.array_equal(entry.hash_ids, np.arange(len(entry.hash_ids)))
+
+
+def _lines(path: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    number = 0
+    try:
+        with ExitStack() as stack:
+            file = cast(io.BufferedReader, sys.stdin.buffer)
+            if path != "-":
+                file = stack.enter_context(Path(path).expanduser().open("rb"))
+            if file.peek(2).startswith(_GZIP):
+                file = io.BufferedReader(stack.enter_context(gzip.GzipFile(fileobj=file)))
+            # A byte that is no text can only matter in a field that is read, and fails there.
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace")
+            while line := text.readline(MAX_LINE_CHARS + 1):
+                number += 1
+                if len(line) > MAX_LINE_CHARS:
+                    raise SettingsError(
+                        f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} "
+                        "characters. Each request takes a line of its own"
+                    )
+                if line := line.lstrip("\ufeff").strip():  # joined files each bring their mark
+                    yield number, line
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise SettingsError(
+            f"{path}, line {number + 1}: the gzip file is cut short or damaged: {error}"
+        ) from None
+    except (OSError, RuntimeError) as error:  # the second is pathlib's, for an unknown ~user
+        why = error.strerror if isinstance(error, OSError) else error
+        raise SettingsError(f"cannot read {path}: {why}") from None
+
+
+def _entry(text: str, block_tokens: int) -> TraceEntry:
+    try:
+        line = _decode(text)
+    except msgspec.DecodeError as error:
+        raise ValueError(_cause(text, error)) from None
+    size, num_ids = line.block_tokens or block_tokens, len(line.hash_ids)
+    if num_ids + len(line.output_ids) > MAX_KEYS:
+        raise ValueError(f"{num_ids + len(line.output_ids):,} blocks; the limit is {MAX_KEYS:,}")
+    if not line.input_length // size <= num_ids <= -(-line.input_length // size):
+        raise ValueError(
+            f"input_length {line.input_length} is {line.input_length / size:.1f} blocks of {size} "
+            f"tokens, and hash_ids has {num_ids}"
+            + ". For blocks of another size, give --block-tokens"
+            * (not line.block_tokens)
+        )
+    if line.local_length > line.input_length:
+        raise ValueError("local_length is more than input_length")
+    blocks = TraceBlocks(size, line.block_bytes, line.checkpoint_bytes)
+    ids = _ids(line.hash_ids), _ids(line.output_ids)
+    return TraceEntry(line.timestamp, line.input_length, line.local_length, *ids, blocks)
+
+
+def _ids(ids: list[int]) -> NDArray[np.int64]:
+    try:
+        return np.array(ids, np.int64) if ids else _NO_IDS
+    except OverflowError:  # hashes as they came. Python's own hash of a number is never salted.
+        return np.array([i if -1 << 63 <= i < 1 << 63 else hash(i) for i in ids], np.int64)
+
+
+def _cause(text: str, error: Exception) -> str:
+    if text.startswith("version https://git-lfs"):
+        return "this is a Git LFS pointer, and not the trace: run `git lfs pull`"
+    if text.startswith("<"):
+        return "this is a web page: download the raw file"
+    if text.startswith("[") or text == "{":
+        return "expected a whole JSON object on each line. For a list, `jq -c '.[]'` writes that"
+    if not text.startswith("{"):
+        return f"expected a JSON object, not {text[:40]!r}"
+    return str(error).replace("`$.", "`")

@@ -1,0 +1,281 @@
+"""Nodes that answer for each other. They speak through Redis, so none needs another's address."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+import msgspec
+from redis import RedisError
+
+from ascend_store.admin.messages import HandlerCall, HandlerReply, RpcError, RulesChanged
+from ascend_store.admin.node_client import NodeClient
+from ascend_store.admin.nodes import SPREAD_TIMEOUT_S, NodeReplies, SingleNode, check_names, silent
+from ascend_store.compat import timeout
+from ascend_store.core.backend import one_line
+from ascend_store.features.fleet.registry import TIMEOUT_S, FleetRegistry, adopt, connect
+from ascend_store.node.invalidation.membership import RENEW_S, member_rule_name, membership
+from ascend_store.settings import Settings
+from ascend_store.v1 import admin_pb2 as pb
+from ascend_store_redis.url import parse_url
+
+logger = logging.getLogger(__name__)
+
+_BEAT_S = 1.0
+_SILENT_S = 6.0
+"""After so long with no sign of life, a node is not waited for."""
+_LIST_EVERY_BEATS = 10
+_FOLLOW = "FollowRules"
+_DOWN = (RedisError, OSError)
+
+
+class _Ask(msgspec.Struct, tag="_Ask"):
+    id: bytes
+    sender: str
+    call: HandlerCall
+    deadline: float
+    """A node that was stopped must not act on it later."""
+
+
+class _Reply(msgspec.Struct, tag="_Reply"):
+    id: bytes
+    sender: str
+    answer: HandlerReply
+
+
+class _Notice(msgspec.Struct, tag="_Notice"):
+    """To all: a node has come or gone. To oneself: the subscription works."""
+
+    is_echo: bool = False
+
+
+_decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(_Ask | _Reply | _Notice)
+
+
+class Fleet:
+    def __init__(self, own: SingleNode, settings: Settings, line: NodeClient) -> None:
+        self.name, self._own, self._line = own.name, own, line
+        self._url = parse_url(settings.fleet)
+        self._client = connect(self._url)
+        self._registry = FleetRegistry(self._client, self._url.db, self.name, line.rules)
+        self._replies: dict[bytes, asyncio.Queue[_Reply]] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+        self._echo = asyncio.Event()
+        self._status: dict[str, object] = {}
+        self._outage = "it is not connected yet"
+        self._is_current = False
+        self._has_disk, self._renewed_at = settings.disk is not None, -inf
+        self._say("connecting")
+        self._runner = asyncio.create_task(self._run())
+
+    def names(self) -> list[str]:
+        return sorted({self.name, *self._registry.seen_at})
+
+    async def ask(self, call: HandlerCall, nodes: Sequence[str], timeout_s: float) -> NodeReplies:
+        if nodes and self.name not in nodes:
+            return await self._ask_others(call, nodes, timeout_s)
+        if len(nodes) == 1:
+            return await self._own.ask(call, (), timeout_s)
+        others, own = await asyncio.gather(
+            self._ask_others(call, nodes, timeout_s), self._own.ask(call, (), timeout_s)
+        )
+        by_node = dict(sorted((own.by_node | others.by_node).items()))
+        return NodeReplies(by_node, own.unreached + others.unreached)
+
+    async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
+        outcome = await self._own.spread(rules)
+        with suppress(*_DOWN):  # the next beat will
+            if not self._outage:
+                await self._registry.exchange_rules()
+        call = HandlerCall(method=_FOLLOW, request=pb.Outcome(rules=rules).SerializeToString())
+        answers = await self._ask_others(call, (), SPREAD_TIMEOUT_S)
+        outcome.unreached.extend(answers.unreached)
+        for node, answer in answers.by_node.items():
+            if answer.code:
+                outcome.unreached.add(node=node, error=answer.error)
+            else:
+                outcome.nodes.append(node)
+        outcome.nodes.sort()
+        return outcome
+
+    async def close(self) -> None:
+        self._runner.cancel()
+        await self._own.close()
+        with suppress(*_DOWN):
+            async with timeout(_BEAT_S):
+                await self._registry.exchange_rules()  # The node may have ended its membership.
+                await self._registry.leave()
+                await self._publish("", _Notice())
+
+    # Asking
+
+    async def _ask_others(
+        self, call: HandlerCall, nodes: Sequence[str], timeout_s: float
+    ) -> NodeReplies:
+        by_node, outage = dict[str, HandlerReply](), self._outage
+        deadline = self._registry.now() + timeout_s
+        if not outage:
+            try:
+                async with timeout(timeout_s):
+                    await self._registry.list_nodes()
+                check_names(nodes, self.names())
+                with suppress(TimeoutError):
+                    async with timeout(deadline - self._registry.now()):
+                        await self._collect(call, nodes, deadline, by_node)
+            except _DOWN as error:
+                outage = _cause(error)
+        absent = [name for name in nodes or self.names() if name not in (self.name, *by_node)]
+        if outage:
+            why = f"the fleet's Redis cannot be reached: {outage}"
+            return NodeReplies(by_node, [pb.Unreached(node=n, error=why) for n in absent or [""]])
+        return NodeReplies(by_node, [self._absence(name, timeout_s) for name in absent])
+
+    async def _collect(
+        self,
+        call: HandlerCall,
+        nodes: Sequence[str],
+        deadline: float,
+        by_node: dict[str, HandlerReply],
+    ) -> None:
+        awaited = {name for name in nodes or self.names() if not self._silence_s(name)}
+        if not (awaited := awaited - {self.name}):
+            return
+        ask = _Ask(secrets.token_bytes(16), self.name, call, deadline)
+        self._replies[ask.id] = asyncio.Queue()
+        try:
+            # Redis counts who is listening, which spares the wait for a node that has died.
+            if nodes:
+                listening = sum([await self._publish(name, ask) for name in awaited])
+            else:
+                listening = await self._publish("", ask) - 1
+            while len(by_node) < listening and not awaited <= by_node.keys():
+                reply = await self._replies[ask.id].get()
+                by_node[reply.sender] = reply.answer
+        finally:
+            del self._replies[ask.id]
+
+    def _silence_s(self, name: str) -> float:
+        """0 for a node that shows life."""
+        silence_s = self._registry.now() - self._registry.seen_at.get(name, 0)
+        return silence_s if silence_s > _SILENT_S else 0
+
+    def _absence(self, name: str, timeout_s: float) -> pb.Unreached:
+        if silence_s := self._silence_s(name):
+            return pb.Unreached(node=name, error=f"it was last seen {silence_s:.0f} s ago")
+        return silent(name, timeout_s)
+
+    async def _publish(self, node: str, message: msgspec.Struct) -> int:
+        packed = msgspec.msgpack.encode(message)
+        return int(await self._client.publish(self._registry.channel(node), packed))
+
+    # Being asked
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                async with self._client.pubsub() as news:
+                    await news.subscribe(*map(self._registry.channel, ("", self.name)))
+                    await news.get_message(timeout=TIMEOUT_S)
+                    await _until_one_fails(self._listen(news), self._beat())
+            except Exception as error:
+                self._outage = _cause(error)
+            self._say("down", self._outage)
+            with suppress(*_DOWN):
+                await self._client.connection_pool.disconnect()
+            await asyncio.sleep(_BEAT_S / 2)
+
+    async def _beat(self) -> None:
+        registry, num_beats = self._registry, 0
+        while True:
+            if await registry.beat():
+                await self._publish("", _Notice())
+            if not num_beats % _LIST_EVERY_BEATS:
+                await registry.list_nodes()
+            self._echo.clear()
+            namesakes = await self._publish(self.name, _Notice(is_echo=True)) - 1
+            async with timeout(TIMEOUT_S):
+                await self._echo.wait()
+            self._outage, num_beats = "", num_beats + 1
+            await self._renew_membership()
+            if not self._is_current and registry.is_settled:
+                await registry.exchange_rules()
+                self._is_current = True
+                self._line.send(RulesChanged(rules=[], is_current=True))
+            clash = "another node has this name: give each its own node_name" * bool(namesakes)
+            self._say("up" if self._is_current else "connecting", clash)
+            await asyncio.sleep(_BEAT_S)
+
+    async def _renew_membership(self) -> None:
+        """Keep up the rule by which an invalidation knows to wait for this node."""
+        rules, name = self._line.rules, member_rule_name(self.name)
+        has_left = self._renewed_at > -inf and rules.lifted_by(name) == self.name
+        is_due = not self._has_disk and time.monotonic() > self._renewed_at + RENEW_S
+        if not has_left and (is_due or self._renewed_at == -inf or not rules.get(name)):
+            rules.merge([rules.dated(membership(self.name, self._has_disk, rules.clock()))])
+            self._renewed_at = time.monotonic()
+            await self._registry.exchange_rules()
+
+    async def _listen(self, news: Any) -> None:
+        while True:
+            message = await news.get_message(ignore_subscribe_messages=True, timeout=_BEAT_S)
+            try:
+                word = message and _decoder.decode(message["data"])
+            except ValueError:  # perhaps of a later release
+                continue
+            match word:
+                case _Notice(is_echo=True):
+                    self._echo.set()
+                case _Notice():
+                    await self._registry.list_nodes()
+                case _Reply() if word.id in self._replies:
+                    self._replies[word.id].put_nowait(word)
+                case _Ask() if word.sender != self.name:
+                    self._chores.add(chore := asyncio.create_task(self._answer(word)))
+                    chore.add_done_callback(self._chores.discard)
+
+    async def _answer(self, ask: _Ask) -> None:
+        if (timeout_s := ask.deadline - self._registry.now()) <= 0:
+            return
+        if ask.call.method == _FOLLOW:
+            answer = await self._follow(pb.Outcome.FromString(ask.call.request))
+        else:
+            answer = (await self._own.ask(ask.call, (), timeout_s)).by_node.get(self.name)
+        if answer is not None:
+            with suppress(*_DOWN):
+                await self._publish(ask.sender, _Reply(ask.id, self.name, answer))
+
+    async def _follow(self, change: pb.Outcome) -> HandlerReply | None:
+        adopt(self._line.rules, list(change.rules))
+        try:
+            return HandlerReply() if (await self._own.spread(())).nodes else None
+        except RpcError as error:
+            return HandlerReply(code=error.code, error=str(error))
+
+    def _say(self, state: str, error: str = "") -> None:
+        """One line when the state changes, not one for each attempt."""
+        label, before = self._url.label, self._status
+        if error and not before.get("error"):
+            logger.warning("the fleet (%s) is %s: %s", label, state, error)
+        elif state == "up" != before.get("state"):
+            logger.info("node %r is in the fleet (%s)", self.name, label)
+        self._status = {"name": label, "state": state, "error": error, "nodes": len(self.names())}
+        if self._status != before:
+            self._line.say(fleet=self._status)
+
+
+async def _until_one_fails(*loops: Coroutine[Any, Any, None]) -> None:
+    tasks = [asyncio.create_task(each) for each in loops]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+def _cause(error: Exception) -> str:
+    return "it does not answer" if isinstance(error, TimeoutError) else one_line(error)

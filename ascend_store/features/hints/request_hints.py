@@ -1,0 +1,178 @@
+"""Reads a request's hint, and tells the node which pages it is about."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ascend_store.core.allocator import rounded
+from ascend_store.core.keys import HashChain
+from ascend_store.core.shard_map import whole_shape
+from ascend_store.features.hints.no_store import forbids_storing
+from ascend_store.protocol.clients import LookupClient
+from ascend_store.protocol.hints import HONOURED, REFUSED, Hint, HintKind, HintMessage, HintRefusal
+from ascend_store.settings import parse_duration
+
+logger = logging.getLogger(__name__)
+
+KEY = "ascend_store"
+RETAIN, RELEASE = "cpu.retain", "cpu.release"
+MAX_ACTIONS = 16
+_MAX_KEEPS = 2
+"""Of one request. Each holds the node's thread for milliseconds if the prompt is long."""
+_FIELDS = ("keep", "last_turn", "store")
+_MAX_NAME_CHARS = 256
+_RETAIN_S = 300
+"""vLLM's own default."""
+_YEAR_S = 365 * 86400
+
+Action = tuple[str, object, object]
+"""Its type, its version and its payload."""
+
+
+class HintParser:
+    """Anyone may send anything. What is sound in a hint holds, whatever else is in it."""
+
+    def __init__(self, counts: Counter[str]) -> None:
+        self._counts = counts
+        self._logged: set[str] = set()
+
+    def read(self, actions: Sequence[Action], other_fields: object = None) -> Hint | None:
+        """Return what the pool's own actions ask for, or None if they ask for nothing.
+
+        `other_fields` is all else that the client has sent. Only a wish not to be stored is read
+        from there. That wish also holds in an action that is refused.
+        """
+        own = [{KEY: payload} for kind, _, payload in actions if kind == KEY]
+        hint = Hint(stores=not forbids_storing([*own, other_fields]))
+        if len(actions) > MAX_ACTIONS:
+            self._refuse(f"a request may have {MAX_ACTIONS} actions", len(actions))
+        for kind, version, payload in actions[:MAX_ACTIONS]:
+            if not isinstance(version, str) or version.partition(".")[0] != "1":
+                self._refuse('action_version must be "1"', version)
+            elif not isinstance(payload, dict):
+                self._refuse(f"{KEY} must be an object", payload)
+            elif kind == KEY:
+                hint = self._own(hint, payload)
+            else:
+                hint = self._lease(hint, kind, payload)
+        if hint.keeps and (hint.is_last_turn or not hint.stores):
+            self._refuse("keep cannot go with last_turn, nor with store: false", hint.keeps[0][1])
+            hint = hint._replace(keeps=())
+        if len(hint.keeps) > _MAX_KEEPS:
+            self._counts[REFUSED + HintRefusal.TOO_MANY] += len(hint.keeps) - _MAX_KEEPS
+            hint = hint._replace(keeps=hint.keeps[:_MAX_KEEPS])
+        if not hint.stores:
+            self._counts[HONOURED + HintKind.NO_STORE] += 1
+        return None if hint == Hint() else hint
+
+    def lacks_node(self, hint: Hint) -> None:
+        """No node can take the wishes that need one."""
+        if hint.num_for_node:
+            self._counts[REFUSED + HintRefusal.NO_NODE] += hint.num_for_node
+
+    def _own(self, hint: Hint, given: dict[object, object]) -> Hint:
+        if (unknown := next((key for key in given if key not in _FIELDS), None)) is not None:
+            self._refuse(f"the keys are {', '.join(_FIELDS)}", unknown)
+        keep, last_turn, store = map(given.get, _FIELDS)
+        if keep is not None:
+            hint = self._keep(hint, "", keep, "keep must be seconds, or a duration such as 10m")
+        for name, value in (("last_turn", last_turn), ("store", store)):
+            if not isinstance(value, bool | None):
+                self._refuse(f"{name} must be true or false", value)
+        return hint._replace(is_last_turn=hint.is_last_turn or last_turn is True)
+
+    def _lease(self, hint: Hint, kind: str, given: dict[object, object]) -> Hint:
+        name, seconds = given.get("lease_id"), given.get("ttl_s")
+        if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS:
+            self._refuse(f"lease_id must be text of 1 to {_MAX_NAME_CHARS} characters", name)
+            return hint
+        name = ascii(name)  # the wire takes no lone surrogate
+        if kind == RELEASE:
+            keeps = tuple(keep for keep in hint.keeps if keep[0] != name)
+            return hint._replace(keeps=keeps, releases=(*hint.releases, name))
+        seconds = _RETAIN_S if seconds is None else seconds
+        return self._keep(hint, name, seconds, "ttl_s must be a number above 0")
+
+    def _keep(self, hint: Hint, name: str, value: object, rule: str) -> Hint:
+        if (seconds := _seconds(value)) is None:
+            self._refuse(rule, value)
+            return hint
+        keeps = dict(hint.keeps)
+        keeps[name] = max(seconds, keeps.get(name, 0))
+        return hint._replace(keeps=tuple(keeps.items()))
+
+    def _refuse(self, rule: str, value: object) -> None:
+        self._counts[REFUSED + HintRefusal.MALFORMED] += 1
+        if rule not in self._logged:
+            self._logged.add(rule)
+            text = "a malformed hint has %s, but %s; others like it will only be counted"
+            logger.warning(text, _shown(value), rule)
+
+
+class HintedRequest:
+    """One request whose hint concerns the node, from its admission on."""
+
+    def __init__(
+        self, hint: Hint, chain: HashChain, points: Iterable[int], saves_output: bool
+    ) -> None:
+        """`points` are the resume points in its prompt."""
+        self.hint, self._chain, self._saves_output = hint, chain, saves_output
+        self._points, self._id = {*points}, os.urandom(16)
+
+    def tell(self, pool: LookupClient, num_tokens: int, has_ended: bool) -> bool:
+        """False if no node has taken it."""
+        chain, spec, hint = self._chain, self._chain.spec, self.hint
+        if has_ended and self._saves_output:
+            self._points.add(spec.align(min(num_tokens, chain.end)))
+        end = max(self._points)
+        prefix, checkpoints = chain.keys(chain.scope.prefix, 0, end, spec.alignment), b""
+        if hint.is_last_turn:
+            prefix = chain.prefix_keys  # as the policy heard them
+            if spec.has_checkpoints:
+                checkpoints = chain.keys(chain.scope.checkpoint, 0, end, spec.alignment)
+        notice = HintMessage(
+            hint,
+            self._id,
+            has_ended,
+            chain.scope.prefix_origin,
+            prefix,
+            spec.page_tokens // spec.alignment,
+            checkpoints,
+            self._pages(end) if hint.keeps else (),
+        )
+        return pool.hint(notice)
+
+    def _pages(self, end: int) -> tuple[tuple[bytes, int], ...]:
+        chain, spec, page = self._chain, self._chain.spec, self._chain.spec.page_tokens
+        pages = []
+
+        def add(start: int, stop: int, step: int, is_checkpoint: bool = False) -> None:
+            salt = chain.scope.checkpoint if is_checkpoint else chain.scope.prefix
+            shape = whole_shape(spec, chain.shards.listing.layout, start + step, is_checkpoint)
+            pages.append((chain.keys(salt, start, stop, step), rounded(shape.size_bytes)))
+
+        if spec.has_prefix and end >= page:
+            add(0, end, page)
+        for point in sorted(self._points - {0}):
+            if spec.has_prefix and point % page:
+                add(point - spec.alignment, point, spec.alignment)
+            if spec.needs_checkpoint(point):
+                add(point - spec.alignment, point, spec.alignment, is_checkpoint=True)
+        return tuple(pages)
+
+
+def _seconds(value: object) -> float | None:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return float(min(value, _YEAR_S)) if value > 0 else None
+    try:
+        return parse_duration(value) if isinstance(value, str) and len(value) <= 32 else None
+    except ValueError:
+        return None
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, str):
+        return ascii(value[:40])
+    is_short = isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 1 << 63)
+    return str(value) if is_short else f"a value of type {type(value).__name__}"

@@ -1,0 +1,92 @@
+"""Tells the engines that follow them of pages that have left the node. A state machine."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from ascend_store.core.backend import Result
+from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.pages import KEY_BYTES, PageOwner, PageShape, Tier
+from ascend_store.node.memory.index import NONE, only, unpack
+from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.tiers.child_messages import TierOp
+from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.node.tiers.tier_lookup import Send
+from ascend_store.protocol import wire
+
+_BATCH_BYTES = 1024 * KEY_BYTES
+_MAX_WAITING_BYTES = 4 << 20
+
+Followers = Callable[[], Iterable[tuple[NamespaceInfo, Send]]]
+
+
+class EvictionNotifier:
+    """A page that leaves the memory may be on the disk, and the other way round.
+
+    Where that cannot be told it counts as gone: the engine's next lookup finds it again.
+    """
+
+    def __init__(
+        self, memory: MemoryTier, links: Sequence[TierClient], followers: Followers
+    ) -> None:
+        self._memory, self._followers = memory, followers
+        self._disk = next((link for link in links if link.tier is Tier.DISK), None)
+        self._waiting: deque[tuple[Tier, bytes, PageOwner | None]] = deque()
+        self._waiting_bytes = 0
+        self._is_asking = False
+        memory.events.on_removed.append(self._note)
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._waiting) and not self._is_asking
+
+    def tick(self) -> None:
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            self.withdraw_all()
+        if not self.has_more:
+            return
+        tier, keys, origin = self._waiting.popleft()
+        while (
+            len(keys) < _BATCH_BYTES and self._waiting and self._waiting[0][::2] == (tier, origin)
+        ):
+            keys += self._waiting.popleft()[1]
+        self._waiting_bytes -= len(keys)
+        disk, followers = self._disk, self._of(origin)
+        if followers and origin and tier is Tier.MEMORY and disk and disk.knows_its_keys:
+            layout, num_shards, _ = followers[0][0].listing
+            shape = PageShape((1,) * num_shards[origin.is_checkpoint], layout)
+            self._is_asking = True
+            disk.call(TierOp.PEEK, keys, shape, (), partial(self._on_peek, keys, origin))
+        else:
+            self._tell(keys, origin)
+
+    def withdraw_all(self) -> None:
+        """Tell the engines that any page may have gone."""
+        self._waiting.clear()
+        self._waiting_bytes = 0
+        for _, send in self._followers():
+            send(wire.PagesRemoved(keys=b"", everything=True))
+
+    def _note(self, tier: Tier, keys: bytes, origin: PageOwner | None) -> None:
+        if tier is not Tier.BACKEND and self._of(origin):
+            self._waiting_bytes += len(keys)
+            for at in range(0, len(keys), _BATCH_BYTES):
+                self._waiting.append((tier, keys[at : at + _BATCH_BYTES], origin))
+
+    def _on_peek(self, keys: bytes, origin: PageOwner, results: bytes, _: object) -> None:
+        self._is_asking = False
+        self._memory.features.events.call(self._tell_absent, keys, origin, results)
+
+    def _tell_absent(self, keys: bytes, origin: PageOwner, results: bytes) -> None:
+        self._tell(only(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
+
+    def _tell(self, keys: bytes, origin: PageOwner | None) -> None:
+        if keys and (gone := only(keys, self._memory.find(unpack(keys)) == NONE)):
+            for _, send in self._of(origin):
+                send(wire.PagesRemoved(keys=gone))
+
+    def _of(self, origin: PageOwner | None) -> list[tuple[NamespaceInfo, Send]]:
+        """The disk does not know whose a page was."""
+        return [each for each in self._followers() if not origin or each[0].id == origin.namespace]

@@ -1,0 +1,187 @@
+"""Recent requests, and why each hit no further."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from ascend_store.core.reasons import Reason
+from ascend_store.features.miss_analysis.causes import MissCause
+from ascend_store.features.miss_analysis.classifier import MissClassification, MissClassifier
+from ascend_store.features.miss_analysis.eviction_reasons import REASONS
+from ascend_store.features.miss_analysis.miss_stats import MissCounts, MissStats, Tallies
+from ascend_store.node.lease_scheduler import LeaseScheduler
+from ascend_store.node.memory.index import unpack
+from ascend_store.protocol import wire
+from ascend_store.protocol.request_stats import RequestStats
+from ascend_store.rules.store import RuleStore
+
+MAX_REQUESTS = 10_000
+MAX_BYTES = 64 << 20
+"""Of keys. At blocks of 16, a token takes one."""
+_MAX_ID = 1024
+_MAX_PARTS = 16
+"""Of a visit's hits, and of its misses."""
+_MAX_TOKENS = 1 << 31
+_MISSED = "tokens_missed."
+_BY_COUNT = {_MISSED + reason: reason for reason in Reason}
+_SHARD_MISSING = REASONS.index(Reason.SHARD_MISSING)
+_ID_FORMS = (
+    "{}",
+    r"(\d+_)?{}-[0-9a-f]{{8}}",
+    r"(\d+_)?([a-z]+-){{0,2}}{}([-_]\d+)?(-[0-9a-f]{{8}})?",
+)
+"""From the closest. Around a client's id vLLM puts a sample's number, the kind of call, a prompt's
+number and eight random digits.
+"""
+_NOBODY = wire.EngineInfo(model="", role="", namespace="", fields={})
+
+_Key = tuple[str, str, int]
+"""An engine, a request, and its length, which a preemption changes."""
+
+
+@dataclass(slots=True, eq=False)
+class RequestRecord:
+    """One request's way to being admitted. A preempted request has several."""
+
+    request: str = ""
+    engine: str = ""
+    num_tokens: int = 0
+    model: str = ""
+    namespace: str = ""
+    arrived_ns: int = 0
+    """No two have the same."""
+    keys: bytes = b""
+    salt: bytes = b""
+    adapter: str = ""
+    verdict: MissClassification = field(default_factory=MissClassification)
+    visit: RequestStats | None = None
+
+    @property
+    def key(self) -> _Key:
+        return self.engine, self.request, self.num_tokens
+
+    def misses(self) -> Iterator[tuple[Reason, MissCause, int]]:
+        """In the prompt's order: what the engine said, what the node knows, and the tokens."""
+        if (visit := self.visit) is not None:
+            start = visit.num_local + sum(num_tokens for _, num_tokens in visit.hits)
+            for reason, num_tokens in visit.misses:
+                for cause, share in self.verdict.split(reason, start, start + num_tokens):
+                    yield reason, cause, share
+                start += num_tokens
+
+
+class RequestLog:
+    def __init__(self, tiers: LeaseScheduler, rules: RuleStore) -> None:
+        self.judge, self.history = MissClassifier(tiers, rules), MissStats(rules.clock)
+        self.records: deque[RequestRecord] = deque()
+        """The oldest first."""
+        self._fates, self._rules = tiers.memory.fates, rules
+        self._latest: dict[_Key, RequestRecord] = {}
+        self._size_bytes = self._last_ns = 0
+
+    def looked_up(
+        self, engine: wire.EngineInfo | None, lookup: wire.Lookup, found: wire.Found
+    ) -> None:
+        """The engine has just been sent this answer."""
+        if not lookup.request:
+            return
+        engine, origin = engine or _NOBODY, lookup.origin
+        record = self._latest.get((engine.engine, lookup.request, lookup.num_tokens))
+        if record is None or record.visit is not None:
+            record = RequestRecord(lookup.request, engine.engine, lookup.num_tokens, engine.model)
+            self._add(record)
+        self._size_bytes += len(lookup.prefix) - len(record.keys)
+        record.namespace, record.adapter = origin.namespace[:_MAX_ID], lookup.adapter
+        record.keys, record.salt = lookup.prefix, origin.salt[:_MAX_ID]
+        if origin.epoch == found.epoch and (profile := self._rules.profiles.get(origin.namespace)):
+            before, now = record.verdict, self.judge.verdict(profile, lookup, found)
+            # A request that is preempted before it is reported finds what it has saved itself.
+            record.verdict = now if now.pages else now._replace(pages=before.pages)
+        self._trim()
+
+    def hear(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> Counter[str]:
+        """Gives the report's counts, with each miss under the best reason that is known."""
+        counts = reported_counts(report)
+        tallies: Tallies = {}
+        for visit in filter(_is_sound, report.visits):
+            record = self._visited(engine or _NOBODY, visit)
+            cases: dict[Reason, MissCause] = {}
+            for said, cause, num_tokens in record.misses():
+                moved = min(num_tokens, counts[_MISSED + said])
+                counts[_MISSED + said] -= moved
+                counts[_MISSED + cause.reason] += moved
+                cases.setdefault(cause.reason, cause)
+            for reason, cause in cases.items():
+                tally = tallies.setdefault(reason, MissCounts())
+                tally.num_requests += 1
+                tally.latest = (record.request, cause)
+        # The tokens come from the counts, which an engine keeps when it has to drop visits.
+        for name, count in (counts := +counts).items():
+            if name in _BY_COUNT or name == "tokens_hit":
+                tallies.setdefault(_BY_COUNT.get(name), MissCounts()).num_tokens += count
+        if tallies:
+            self.history.add(tallies)
+        for loss in report.losses:
+            keys = unpack(loss.keys)
+            # A rank's failure is a loss to the engine, and the node has seen what it left.
+            keys = keys[self._fates.of(keys)[0] != _SHARD_MISSING]
+            self._fates.note(keys, loss.reason, self._rules.clock())
+        self._trim()
+        return counts
+
+    def recent(self) -> dict[str, int | float]:
+        """The fields of the API's `Recent`."""
+        tallies = self.history.since(60)
+        asked = min(sum(tally.num_tokens for tally in tallies.values()), 1 << 62)
+        hit = min(tallies.get(None, MissCounts()).num_tokens, asked)
+        rate = {"hit_rate": hit / asked} if asked else {}
+        return {"tokens_asked": asked, "tokens_hit": hit, **rate}
+
+    def find(self, request_id: str) -> list[RequestRecord]:
+        """By the engine's own id, or the one that its client knows. The oldest first."""
+        alike = [each for each in self.records if request_id in each.request] if request_id else []
+        for form in _ID_FORMS if alike else ():
+            pattern = re.compile(form.format(re.escape(request_id)))
+            if found := [each for each in alike if pattern.fullmatch(each.request)]:
+                return found
+        return []
+
+    def _visited(self, engine: wire.EngineInfo, visit: RequestStats) -> RequestRecord:
+        request = visit.request[:_MAX_ID]
+        record = self._latest.get((engine.engine, request, visit.num_tokens))
+        if record is None:  # its lookup went to another node, or to none
+            record = RequestRecord(request, engine.engine, visit.num_tokens, engine.model)
+            record.namespace = engine.namespace
+            self._add(record)
+        elif record.visit is not None:
+            self._add(record := replace(record))
+        record.visit = visit._replace(request=request)
+        return record
+
+    def _add(self, record: RequestRecord) -> None:
+        record.arrived_ns = self._last_ns = max(int(self._rules.clock() * 1e9), self._last_ns + 1)
+        self.records.append(record)
+        self._latest[record.key] = record
+        self._size_bytes += len(record.keys)
+
+    def _trim(self) -> None:
+        while len(self.records) > MAX_REQUESTS or self._size_bytes > MAX_BYTES:
+            oldest = self.records.popleft()
+            self._size_bytes -= len(oldest.keys)
+            if self._latest.get(oldest.key) is oldest:
+                del self._latest[oldest.key]
+
+
+def reported_counts(report: wire.StatsReport) -> Counter[str]:
+    """Return the engine's own counts, with the reasons of a later release under `unknown`."""
+    counts: Counter[str] = Counter()
+    for name, count in report.counts.items():
+        is_new = name.startswith(_MISSED) and name not in _BY_COUNT
+        counts[_MISSED + Reason.UNKNOWN if is_new else name] += count
+    return +counts
+
+
+def _is_sound(visit: RequestStats) -> bool:
+    sizes = [visit.num_tokens, visit.num_local, *(n for _, n in (*visit.hits, *visit.misses))]
+    return len(sizes) <= 2 + 2 * _MAX_PARTS and 0 <= min(sizes) <= max(sizes) < _MAX_TOKENS

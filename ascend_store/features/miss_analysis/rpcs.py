@@ -1,0 +1,263 @@
+"""The calls that say why the pool misses. What one node cannot see is looked for in the others."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+
+from ascend_store.admin.messages import HandlerCall, RpcError
+from ascend_store.admin.rpcs import paging
+from ascend_store.admin.rpcs.context import WAIT_S, Caller, Rpc, RpcContext
+from ascend_store.admin.rpcs.prompts import resolve
+from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
+from ascend_store.core.reasons import Reason
+from ascend_store.features.miss_analysis.causes import UNEXPLAINED, MissCause
+from ascend_store.features.miss_analysis.similar_namespaces import (
+    hash_alike,
+    is_in_use,
+    near_misses,
+    relatives,
+)
+from ascend_store.rules.store import RuleStore
+from ascend_store.v1 import admin_pb2 as pb
+
+_DEFAULT_SINCE_S, _MAX_SINCE_S = 600, 24 * 3600
+_MAX_CASES = 4
+"""Of the requests that one id stands for, so many are followed into other nodes."""
+_MAX_HASH_BYTES = 8 << 20
+"""In one call."""
+_MAX_PAGE_BYTES = 3 << 20
+"""gRPC's clients take 4 MiB by default."""
+
+
+def calls(context: RpcContext) -> dict[str, Rpc]:
+    return {
+        "Explain": partial(_explain, context),
+        "SummarizeMisses": partial(_summarize, context),
+        "ListRequests": partial(_list_requests, context),
+        "ListNamespaces": partial(_list_namespaces, context.rules),
+    }
+
+
+async def _explain(
+    context: RpcContext, request: pb.ExplainRequest, caller: Caller
+) -> pb.ExplainResponse:
+    prompt, deadline = request.prompt, time.monotonic() + caller.deadline_s
+    if prompt.request_id and not (prompt.token_ids or prompt.block_hashes or prompt.cache_salt):
+        return await _explain_request(context, request, caller, deadline)
+    prompts = await resolve(prompt, context.rules, context.nodes, near_misses=True)
+    meant = [hashed for hashed in prompts if not hashed.is_near_miss]
+    response = await context.gather(request, pb.ExplainResponse, caller, meant)
+    await _look_around(context, deadline, response, prompts)
+    response.explanations.sort(key=lambda each: -each.hit_tokens)
+    return response
+
+
+async def _explain_request(
+    context: RpcContext, request: pb.ExplainRequest, caller: Caller, deadline: float
+) -> pb.ExplainResponse:
+    async def follow(case: pb.Explanation) -> None:
+        prompt = pb.Prompt(request_id=case.request_id)
+        call = HandlerCall(method="FindRequest", request=prompt.SerializeToString())
+        answers, _ = await context.nodes.ask(call, [case.node], _wait_s(deadline))
+        prompts = [
+            hashed._replace(num_tokens=min(hashed.num_tokens, case.num_tokens))
+            for answer in answers.values()
+            for hashed in answer.prompts
+            if hashed.profile.id == case.namespace
+        ]
+        await _look_around(context, deadline, response, prompts, case)
+
+    request_id = request.prompt.request_id
+    response = await context.gather(request, pb.ExplainResponse, caller)
+    if not response.explanations:
+        notes = "".join(f". Node {each.node}: {each.error}" for each in response.unreached[:4])
+        raise RpcError("NOT_FOUND", f"no recent request is {request_id[:200]!r}{notes}")
+    response.explanations.sort(key=lambda each: each.arrive_time.ToNanoseconds())
+    await asyncio.gather(*map(follow, response.explanations[-_MAX_CASES:]))
+    return response
+
+
+async def _look_around(
+    context: RpcContext,
+    deadline: float,
+    response: pb.ExplainResponse,
+    prompts: Sequence[HashedPrompt],
+    request: pb.Explanation | None = None,
+) -> None:
+    """Look on every node, and under every like namespace, for what seems never stored."""
+    rules, explanations = context.rules, [request] if request else response.explanations
+    if not prompts or not any(_is_open(miss) for each in explanations for miss in each.misses):
+        return
+    kin = {
+        hashed.profile.id: relatives(hashed.profile, rules.profiles.values())
+        for hashed in prompts
+        if not hashed.is_near_miss
+    }
+    chains = _with_kin(rules, prompts, kin)
+    when = pb.Explanation(arrive_time=request.arrive_time if request else None)
+    call = HandlerCall(
+        method="FindHolders", request=when.SerializeToString(), prompts=[*chains.values()]
+    )
+    locations = await _ask_the_reachable(context, call, deadline, response)
+    seen = set(chains) - {each.namespace for each in locations if each.trouble}
+    if response.unreached:
+        seen.clear()
+    locations.sort(key=lambda each: -each.hit_tokens)
+    # The best may be the very node that is explained.
+    holders = {name: [each for each in locations if each.namespace == name][:2] for name in chains}
+    for namespace, nears in kin.items():
+        faults = near_misses(chains[namespace].profile, rules.profiles.values())
+        unseen = (n for n in faults if n.namespace not in seen and is_in_use(rules, n.namespace))
+        suspect = next(unseen, None)
+        for explanation in (each for each in explanations if each.namespace == namespace):
+            revised = pb.Explanation(misses=_revised(explanation, holders, nears, seen, suspect))
+            del explanation.misses[:]
+            explanation.MergeFrom(revised)
+
+
+def _with_kin(
+    rules: RuleStore, prompts: Sequence[HashedPrompt], kin: Mapping[str, Sequence[pb.NearMiss]]
+) -> dict[str, HashedPrompt]:
+    """By namespace. A prompt's hashes serve for those that hash alike."""
+    chains = {hashed.profile.id: hashed for hashed in prompts}
+    room = _MAX_HASH_BYTES - sum(len(hashed.hashes) for hashed in prompts)
+    for namespace, nears in kin.items():
+        own = chains[namespace]
+        for other in (rules.profiles[each.namespace] for each in nears):
+            is_wanted = other.id not in chains and hash_alike(own.profile, other)
+            if is_wanted and (room := room - len(own.hashes)) >= 0:
+                chains[other.id] = own._replace(profile=other)
+    return chains
+
+
+async def _ask_the_reachable(
+    context: RpcContext, call: HandlerCall, deadline: float, response: pb.ExplainResponse
+) -> list[pb.Location]:
+    """No node is waited for twice. Those that fail now join the response's `unreached`."""
+    silent = {each.node for each in response.unreached}
+    names = [name for name in context.nodes.names() if name not in silent]
+    answers, unreached = await context.nodes.ask(call, names, _wait_s(deadline))
+    refused = [pb.Unreached(node=name, error=a.error) for name, a in answers.items() if a.code]
+    silent = {each.node for each in response.unreached}
+    response.unreached.extend(each for each in unreached + refused if each.node not in silent)
+    found = pb.LocateResponse.FromString(b"".join(each.response for each in answers.values()))
+    return list(found.locations)
+
+
+def _revised(
+    explanation: pb.Explanation,
+    holders: Mapping[str, Sequence[pb.Location]],
+    nears: Sequence[pb.NearMiss],
+    seen: set[str],
+    suspect: pb.NearMiss | None,
+) -> Iterator[pb.Miss]:
+    """`seen` are the namespaces that can have no more than `holders` say."""
+    order = {explanation.namespace: None} | {each.namespace: each for each in nears}
+    own = (explanation.node, explanation.namespace)
+    best = max(
+        (each for name in order for each in holders.get(name, ()) if (each.node, name) != own),
+        key=lambda holder: holder.hit_tokens,
+        default=pb.Location(),
+    )
+    start = explanation.local_tokens + explanation.hit_tokens
+    for miss in explanation.misses:
+        held = max(0, min(best.hit_tokens - start, miss.num_tokens)) * _is_open(miss)
+        start += miss.num_tokens
+        if held:
+            near, node = order[best.namespace], best.node * (best.node != explanation.node)
+            reason = Reason.OTHER_NAMESPACE if near else Reason.OTHER_NODE
+            yield MissCause(reason, near_miss=near, node=node).told(held)
+        if not (rest := miss.num_tokens - held):
+            continue
+        if _is_open(miss) and miss.near_miss.namespace in seen:
+            yield MissCause(Reason.NOT_STORED, near_miss=suspect, is_guess=bool(suspect)).told(rest)
+        else:
+            miss.num_tokens = rest
+            yield miss
+
+
+def _is_open(miss: pb.Miss) -> bool:
+    return miss.reason == Reason.NOT_STORED or (miss.reason in UNEXPLAINED and miss.unproven)
+
+
+def _wait_s(deadline: float) -> float:
+    return max(0.0, min(WAIT_S, (deadline - time.monotonic()) / 2))
+
+
+async def _summarize(
+    context: RpcContext, request: pb.SummarizeMissesRequest, caller: Caller
+) -> pb.SummarizeMissesResponse:
+    if not request.HasField("since"):
+        request.since.FromSeconds(_DEFAULT_SINCE_S)
+    if not 0 < request.since.ToNanoseconds() <= _MAX_SINCE_S * 10**9:
+        raise RpcError("INVALID_ARGUMENT", "since must be above 0; the limit is 24 hours")
+    answers, unreached = await context.ask(request, caller)
+    parts = [pb.SummarizeMissesResponse.FromString(each.response) for each in answers.values()]
+    misses: dict[str, pb.Miss] = {}
+    # The node that has missed the most gives the example.
+    for miss in sorted((m for part in parts for m in part.misses), key=lambda m: -m.num_tokens):
+        if (total := misses.setdefault(miss.reason, miss)) is not miss:
+            total.num_tokens += miss.num_tokens
+            total.num_requests += miss.num_requests
+    return pb.SummarizeMissesResponse(
+        misses=sorted(misses.values(), key=lambda miss: (-miss.num_tokens, miss.reason)),
+        hit_tokens=sum(part.hit_tokens for part in parts),
+        missed_tokens=sum(miss.num_tokens for miss in misses.values()),
+        unreached=unreached,
+    )
+
+
+async def _list_requests(
+    context: RpcContext, request: pb.ListRequestsRequest, caller: Caller
+) -> pb.ListRequestsResponse:
+    def key(each: pb.Explanation) -> str:
+        """It rises as the time of arrival falls."""
+        return f"{10**19 - each.arrive_time.ToNanoseconds():019d} {each.node}"
+
+    after = paging.position(request)[:19]
+    if after and not (after.isascii() and after.isdigit()):
+        raise RpcError("INVALID_ARGUMENT", "page_token is not one that this list gave")
+    # The last of the page before may come again, and one more tells that the list goes on.
+    asked = pb.ListRequestsRequest(node=request.node, page_size=paging.size(request) + 2)
+    asked.page_token = after and str(10**19 - int(after))
+    found = await context.gather(asked, pb.ListRequestsResponse, caller)
+    requests, token = paging.page(request, found.requests, key)
+    if (count := _num_that_fit(requests)) < len(requests):
+        requests, token = requests[:count], paging.token(request, key(requests[count - 1]))
+    return pb.ListRequestsResponse(
+        requests=requests, unreached=found.unreached, next_page_token=token
+    )
+
+
+async def _list_namespaces(
+    rules: RuleStore, request: pb.ListNamespacesRequest, _: Caller
+) -> pb.ListNamespacesResponse:
+    fitting = (p for p in rules.profiles.values() if not request.model or request.model in p.models)
+    profiles, token = paging.page(request, fitting, lambda profile: profile.id)
+    namespaces = []
+    for profile in profiles:
+        namespaces.append(_namespace(rules, profile))
+        await asyncio.sleep(0)  # each is compared with all others, and routers' calls wait
+    if (count := _num_that_fit(namespaces)) < len(namespaces):
+        namespaces, token = namespaces[:count], paging.token(request, namespaces[count - 1].id)
+    return pb.ListNamespacesResponse(namespaces=namespaces, next_page_token=token)
+
+
+def _namespace(rules: RuleStore, profile: NamespaceInfo) -> pb.Namespace:
+    used, invalidated = (rules.get(f"{kind}/{profile.id}") for kind in ("profile", "invalidation"))
+    return pb.Namespace(
+        id=profile.id,
+        models=profile.models,
+        tenant=profile.tenant,
+        fields=dict(profile.fields),
+        use_time=used.update_time if used else None,
+        invalidate_time=invalidated.update_time if invalidated else None,
+        near_misses=near_misses(profile, rules.profiles.values()),
+    )
+
+
+def _num_that_fit(entries: Sequence[pb.Explanation | pb.Namespace]) -> int:
+    sizes = accumulate(entry.ByteSize() for entry in entries)
+    return max(1, sum(size <= _MAX_PAGE_BYTES for size in sizes))

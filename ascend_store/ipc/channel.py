@@ -1,0 +1,117 @@
+"""Messages over a unix socket, in both directions, without ever blocking."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import msgspec
+
+from ascend_store.protocol import forward_compat
+from ascend_store.protocol.wire import MAX_MESSAGE_BYTES, Message, ProtocolError
+
+T = TypeVar("T")
+
+_HEADER = 4
+_MIN_SOCKET_BUFFER_BYTES = 200 << 10
+"""Just under Linux's default. A message takes up to twice its size of that, plus an overhead."""
+_MESSAGE_OVERHEAD_BYTES = 1024
+_encoder = msgspec.msgpack.Encoder()
+
+
+class Channel(Generic[T]):
+    def __init__(self, sock: socket.socket, decoder: msgspec.msgpack.Decoder[T]) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # the kernel may give less
+        self.sock = sock
+        self.ended = False
+        """The peer has closed. What it sent before that can still be taken."""
+        self.descriptor: int | None = None
+        """The first descriptor that the peer sent. Whoever takes it resets this."""
+        self.may_have_been_full = False
+        """So much came at once that the peer may have more to send. Its reader resets this."""
+        self._occupied_bytes = 0  # of the socket's buffer, by what was read since it was last empty
+        self._decoder = decoder
+        self._buffer = memoryview(bytearray(1 << 18))
+        self._received = bytearray()
+        self._unsent = bytearray()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._unsent)
+
+    def send(self, message: Message, descriptor: int | None = None) -> None:
+        """A descriptor may only go with the first message, which always fits the socket."""
+        start = len(self._unsent)
+        self._unsent += bytes(_HEADER)  # msgspec 0.18 writes at no offset beyond the end
+        _encoder.encode_into(message, self._unsent, start + _HEADER)
+        size = len(self._unsent) - start - _HEADER
+        self._unsent[start : start + _HEADER] = size.to_bytes(_HEADER, "little")
+        self.flush(descriptor)
+
+    def flush(self, descriptor: int | None = None) -> bool:
+        """Send what the socket will take. True if it took anything."""
+        if not self._unsent:
+            return False
+        rights = []
+        if descriptor is not None:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+        try:
+            sent = self.sock.sendmsg([self._unsent], rights, socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return False
+        except OSError:  # the peer is gone, which the next read will show
+            sent = len(self._unsent)
+        del self._unsent[:sent]
+        return True
+
+    def fill(self) -> bool:
+        """Read what has come. True if anything had."""
+        try:
+            size, rights, _, _ = self.sock.recvmsg_into(
+                [self._buffer], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+            )
+        except BlockingIOError:
+            self.may_have_been_full |= self._occupied_bytes >= _MIN_SOCKET_BUFFER_BYTES
+            self._occupied_bytes = 0
+            return False
+        except OSError:
+            size, rights = 0, []
+        for _, _, packed in rights:
+            for descriptor in memoryview(packed).cast("i"):
+                if self.descriptor is None:
+                    self.descriptor = descriptor
+                else:
+                    os.close(descriptor)
+        self.ended = not size
+        self._occupied_bytes += 2 * size
+        self._received += self._buffer[:size]
+        return bool(size)
+
+    def take(self) -> Iterator[T]:
+        """The messages that have come whole."""
+        while len(self._received) >= _HEADER:
+            size = int.from_bytes(self._received[:_HEADER], "little")
+            if size > MAX_MESSAGE_BYTES:
+                raise ProtocolError(f"a message of {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
+            if len(self._received) < _HEADER + size:
+                return
+            body = self._received[_HEADER : _HEADER + size]
+            del self._received[: _HEADER + size]
+            self._occupied_bytes += _MESSAGE_OVERHEAD_BYTES
+            try:
+                message = forward_compat.decode(self._decoder, body)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ProtocolError(f"a malformed message, or a later release's: {error}") from None
+            yield message
+
+    def discard(self) -> None:
+        self._received.clear()
+
+    def close(self) -> None:
+        self.sock.close()
+        self.ended = True
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None

@@ -1,0 +1,46 @@
+"""Waits for sockets, and runs their handlers in the node's one thread."""
+
+import os
+import selectors
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ascend_store.ipc.channel import Channel
+
+Handler = Callable[[], None]
+
+
+class EventLoop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+
+    def on_readable(self, descriptor: int, handler: Handler) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, handler)
+
+    def watch(self, channel: Channel[Any], handler: Handler, reading: bool = True) -> None:
+        """Call this again whenever the channel's backlog may have changed."""
+        events = selectors.EVENT_WRITE if channel.backlog else 0
+        events |= selectors.EVENT_READ if reading else 0
+        try:
+            self._selector.modify(channel.sock, events, handler)
+        except KeyError:
+            self._selector.register(channel.sock, events, handler)
+
+    def forget(self, descriptor: int) -> None:
+        with suppress(KeyError, ValueError):  # already
+            self._selector.unregister(descriptor)
+
+    def close(self, channel: Channel[Any]) -> None:
+        self.forget(channel.sock.fileno())
+        channel.close()
+
+    def turn(self, timeout_s: float) -> None:
+        ready = self._selector.select(timeout_s)
+        for key, _ in ready:
+            if key.fd in self._selector.get_map():  # an earlier handler may have closed it
+                key.data()
+        # Linux tends to wake a client on the core that answered it, where it would wait until the
+        # node is idle. Yielding after each answer would starve the node on a busy host.
+        if ready:
+            os.sched_yield()

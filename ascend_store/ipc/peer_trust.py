@@ -1,0 +1,135 @@
+"""Whether the process that listens on a unix socket may be taken for this user's node.
+
+An engine sends its KV cache to whatever listens on the node's socket, and answers requests from
+what that gives back. The kernel tells who listens. That user is trusted if:
+
+- it is this process's own user, or root; or
+- the socket's place is not open to all, so someone with the right to do so gave it that place; or
+- it runs under one of this process's groups, which is how a node is shared with other users.
+
+The second test needs no user ids, so it also works where a user namespace hides them.
+"""
+
+import errno
+import os
+import socket
+import stat
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from ascend_store.utils import mounts
+
+_CREDENTIALS = struct.Struct("iII")
+_SYSTEM_GROUPS = range(1, 1000)
+"""Groups such as `users` and `video`, which people share without trusting each other."""
+_NOBODY = 65534
+"""What the kernel shows for a user or a group that this user namespace has no id for."""
+_MAX_LINKS = 40
+
+
+class Peer(NamedTuple):
+    pid: int
+    """0 for a process that is not visible from this container."""
+    uid: int
+    gid: int
+
+
+class UntrustedListenerError(PermissionError):
+    """The socket's listener could be any user of this host."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+
+def peer_of(sock: socket.socket) -> Peer:
+    packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return Peer(*_CREDENTIALS.unpack(packed))
+
+
+def check_listener(sock: socket.socket, folder: Path) -> None:
+    """Raise `UntrustedListenerError` unless the listener is trusted. Call it before sending."""
+    peer = peer_of(sock)
+    if is_own_user_or_root(peer.uid) or _is_own_group(peer.gid, folder):
+        return
+    if place := _open_place(folder, peer.uid):
+        raise UntrustedListenerError(
+            errno.EPERM,
+            f"user {peer.uid} listens there, and is not trusted, since any user can write to "
+            f"{place}. If that is your node, run as its user, or give it a folder that others "
+            "cannot write to or replace",
+        )
+
+
+def check_grpc_target(target: str, node_uid: int | None = None) -> None:
+    """Check the listener of a `unix:` target, since gRPC does not tell who answers it.
+
+    If nothing listens yet, the place must be one where no stranger could start to.
+    `node_uid` is the user of the trusted node that has named this target, if one has.
+    """
+    if not target.startswith("unix:"):
+        return
+    path = Path(target.removeprefix("unix:").removeprefix("//")).absolute()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
+        if sock.connect_ex(str(path)) == 0:
+            if (uid := peer_of(sock).uid) != node_uid or _may_be_anyone(uid):
+                check_listener(sock, path.parent)
+        elif place := _open_place(path.parent, listener=None):
+            raise UntrustedListenerError(
+                errno.EPERM, f"no node listens there, and any user could, through {place}"
+            )
+
+
+def is_own_user_or_root(uid: int) -> bool:
+    return uid == 0 or (uid == os.geteuid() and not _may_be_anyone(uid))
+
+
+def _is_own_group(gid: int, folder: Path) -> bool:
+    if gid not in (os.getegid(), *os.getgroups()) or _may_be_anyone(gid):
+        return False
+    if gid in _SYSTEM_GROUPS or gid == _NOBODY:
+        # A container was given its groups and its volumes together, as a Pod with a sidecar is.
+        return folder.resolve() in mounts.mount_points()
+    return True
+
+
+def _may_be_anyone(number: int) -> bool:
+    """Return whether a uid or a gid stands for all that this user namespace has no id for."""
+    all_ids = ["0", "0", "4294967295"]
+    return number == _NOBODY and Path("/proc/self/uid_map").read_text().split() != all_ids
+
+
+def _open_place(folder: Path, listener: int | None) -> Path | None:
+    """Return a folder through which any user could have put a socket in `folder`, if one exists.
+
+    Links are followed one at a time, since a stranger's link may lead to a folder that is
+    properly his own.
+    """
+    mount_points = mounts.mount_points()
+    here, remaining, num_links = Path("/"), list(reversed(folder.absolute().parts[1:])), 0
+    while remaining:
+        if (name := remaining.pop()) == "..":
+            here = here.parent
+            continue
+        mode = here.stat().st_mode
+        try:
+            entry = (here / name).lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            return here if mode & stat.S_IWOTH else None
+        # Nobody can rename a mount point, or another user's entry in a sticky folder.
+        is_fixed = here / name in mount_points or (
+            mode & stat.S_ISVTX and is_own_user_or_root(entry.st_uid)
+        )
+        if mode & stat.S_IWOTH and not is_fixed:
+            return here
+        if not stat.S_ISLNK(entry.st_mode):
+            here /= name
+            continue
+        if (num_links := num_links + 1) > _MAX_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+        target = here / (here / name).readlink()
+        here = Path("/")
+        remaining += reversed(target.parts[1:])
+    found = here.stat()
+    is_listeners_own = found.st_uid == listener and not _may_be_anyone(found.st_uid)
+    return here if found.st_mode & stat.S_IWOTH and not is_listeners_own else None

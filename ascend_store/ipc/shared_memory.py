@@ -1,0 +1,84 @@
+"""Memory that processes share: making it, and mapping it.
+
+This calls libc itself. Python's `mmap` keeps a descriptor that forked children would inherit, and
+holds the GIL while it populates. Conda's builds of Python know nothing of memfds.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_MADV_POPULATE_READ = 22  # Linux 5.14. For shared memory the entries that it makes are writable.
+_MADV_COLLAPSE = 25  # Linux 6.1
+_MAP_FIXED = 0x10
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
+HUGE_PAGE_BYTES = 2 << 20
+_PIECE_BYTES = 8 << 20  # the engine's own mmap calls wait while one is populated
+
+
+def memory_file(name: str, size_bytes: int) -> int:
+    """The descriptor of a new memfd, whose size nobody can change."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise _last_error()
+    try:
+        os.ftruncate(descriptor, size_bytes)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+class SharedMapping:
+    def __init__(self, descriptor: int) -> None:
+        self.size_bytes = os.fstat(descriptor).st_size
+        # A huge page is mapped as one only at a multiple of its size.
+        self._room = _map(None, self.size_bytes + HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE, -1)
+        self.address = self._room + -self._room % HUGE_PAGE_BYTES
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        try:
+            _map(self.address, self.size_bytes, protection, flags, descriptor)
+        except OSError:
+            self.close()
+            raise
+        for advice in (mmap.MADV_DONTFORK, mmap.MADV_DONTDUMP):
+            _libc.madvise(self.address, self.size_bytes, advice)
+        self._populated = 0
+
+    def populate_piece(self, ready_bytes: int) -> bool:
+        """Take some page faults ahead of the copies. False if there are none left to take."""
+        size = min(_PIECE_BYTES, ready_bytes - self._populated)
+        if size <= 0:
+            return False
+        if _libc.madvise(self.address + self._populated, size, _MADV_POPULATE_READ):
+            self._populated = self.size_bytes  # an older kernel: the copies fault for themselves
+        self._populated += size
+        return True
+
+    def make_huge(self, start: int, size_bytes: int) -> None:
+        """If the kernel will. It fills each huge page of which any byte has been written."""
+        for advice in (_MADV_COLLAPSE, mmap.MADV_DONTNEED):  # the second only unmaps them here
+            _libc.madvise(self.address + start, size_bytes, advice)
+
+    def close(self) -> None:
+        _libc.munmap(self._room, self.size_bytes + HUGE_PAGE_BYTES)
+
+
+def _map(address: int | None, size_bytes: int, protection: int, flags: int, descriptor: int) -> int:
+    flags |= mmap.MAP_ANONYMOUS * (descriptor < 0)
+    if (mapped := _libc.mmap(address, size_bytes, protection, flags, descriptor, 0)) == -1:
+        raise _last_error()
+    return int(mapped)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

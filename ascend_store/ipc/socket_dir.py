@@ -1,0 +1,101 @@
+"""The folder in which engines and a node find each other."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ascend_store.core.errors import SettingsError
+from ascend_store.core.namespace import digest
+from ascend_store.ipc import peer_trust
+from ascend_store.settings import Settings, default_dir
+from ascend_store.utils import private_files
+
+SOCKET = "node.sock"
+LOG = "node.log"
+SERVED_MARK = "served"
+"""Left by `ascend-store serve`. While that node restarts, no engine starts one in its place."""
+
+
+def prepare(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingsError(f"setting dir: cannot create {folder}: {error.strerror}") from None
+    _check_private(folder)
+
+
+def identity(folder: Path) -> str:
+    """The same for processes that find the same node, whatever their containers call its folder."""
+    host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with suppress(SettingsError):
+        prepare(folder)
+        stat = folder.stat()
+        return f"{host} {stat.st_dev} {stat.st_ino}"
+    return f"{host} {folder}"
+
+
+def for_admin(settings: Settings) -> Path:
+    """The node's own folder, outside that which engines mount. It is made if need be."""
+    folder = settings.admin_dir or _admin_root() / digest(str(settings.dir.resolve()))[:16]
+    prepare_admin(folder)
+    return folder
+
+
+def prepare_admin(folder: Path) -> None:
+    """Create an admin folder. The default one's parent must be this user's, and is kept private."""
+    try:
+        if folder.is_relative_to(root := _admin_root()):
+            private_files.make_private(root)
+        private_files.make_folders(folder)
+    except OSError as error:
+        where = error.filename or folder
+        raise SettingsError(f"setting admin_dir: cannot use {where}: {error.strerror}") from None
+
+
+def open_log(folder: Path) -> BinaryIO:
+    """Open an embedded node's log for appending, but not through a link that another has left."""
+    return open(
+        folder / LOG, "ab", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW, 0o644)
+    )
+
+
+def _admin_root() -> Path:
+    return Path(f"{default_dir()}-admin")
+
+
+def _check_private(folder: Path) -> None:
+    """Anyone can make the default folder first, and would then be sent this user's KV cache."""
+    if folder == default_dir():
+        stat = folder.lstat()
+        if stat.st_uid != os.getuid() or stat.st_mode & 0o077:
+            raise SettingsError(
+                f"setting dir: the default, {folder}, is not private to this user; "
+                "remove it, or set ASCEND_STORE_DIR"
+            )
+
+
+@contextmanager
+def socket_address(folder: Path) -> Iterator[str]:
+    """A socket's path may be only 107 bytes long, so name it through a descriptor."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET}"
+    finally:
+        os.close(descriptor)
+
+
+def connect(folder: Path) -> socket.socket:
+    """Connect, or raise at once even if the node is stopped, or if a stranger listens."""
+    _check_private(folder)
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        with socket_address(folder) as address:
+            sock.connect(address)
+        peer_trust.check_listener(sock, folder)
+    except OSError:
+        sock.close()
+        raise
+    return sock

@@ -1,0 +1,135 @@
+"""Finds room for new pages: whose page gives way, within the quotas."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+
+from ascend_store.core.allocator import rounded
+from ascend_store.core.pages import PageRun
+from ascend_store.core.reasons import Reason
+from ascend_store.node.eviction import HEAD
+from ascend_store.node.memory.index import NONE, unpack
+from ascend_store.node.memory.page_store import PageStore, PartialPage
+from ascend_store.node.memory.shapes import salted
+from ascend_store.node.memory.tenants import Tenant
+
+_MAX_EFFORT, _EFFORT_TO_EVICT = 6144, 11
+"""Of one write, in victims looked at. Beyond this it is cut short: lookups are waiting."""
+
+Spared = Sequence[Callable[[int], bool]]
+"""Tests of a row. A page that passes one is not replaced."""
+
+
+class PageAllocation:
+    """Of one run of pages. Nothing else may change the shelf until the caller has flushed it.
+
+    A page replaces none of its tenant's of more worth than its parent, unless it is `urgent`: with
+    a tier below, a chain is of use even if its head leaves the memory.
+    """
+
+    def __init__(self, shelf: PageStore, pages: PageRun, urgent: bool, spared: Spared = ()) -> None:
+        self._shelf, self._pages, self._urgent, self._spared = shelf, pages, urgent, spared
+        self._size = rounded(pages.shape.size_bytes)
+        self._effort = 0
+        self._rivals: list[tuple[float, int, Iterator[int]]] | None = None
+        """A heap of the other tenants' next victims, by their rank."""
+
+    def __iter__(self) -> Iterator[int]:
+        """Each page's row, made if need be, until there is no room."""
+        shelf, index = self._shelf, self._shelf.index
+        shape, origin = self._pages.shape, self._pages.origin
+        if (tenant := shelf.tenants.get(origin.tenant)) is None:
+            return
+        # Above a lowered quota, a write replaces page for page. The rest goes in slices.
+        limit = max(tenant.max_bytes, tenant.used_bytes)
+        shards = sum(bool(size) << shard for shard, size in enumerate(shape.sizes))
+        parent, parent_key, lot, now = HEAD, [0, 0], None, shelf.rules.clock()
+        if self._pages.parent:
+            parent_key = unpack(self._pages.parent)[0].tolist()
+            parent = index.get(*salted(unpack(self._pages.parent), shape)[0].tolist())
+        parent_bytes = shelf.lot(parent).shape.size_bytes if parent > NONE else 0
+        if not origin.is_in_transit:
+            shelf.eviction.saving(self._pages, parent, parent_bytes)
+        keys = unpack(self._pages.keys)
+        for key, (low, high) in zip(keys.tolist(), salted(keys, shape).tolist(), strict=True):
+            row = index.get(low, high)
+            if row and shelf.lots.mortal and index.whole.item(row) and shelf.is_dead(row):
+                shelf.drop(row, shelf.cause_of_death(shelf.lot(row)))
+                row, parent, self._rivals = NONE, NONE if parent == row else parent, None
+            if row != NONE:
+                if index.ranked_by.item(row) != tenant.number:
+                    self._rivals = None  # the caller may lease one that is in line
+            else:
+                offset, parent = None, shelf.ranked_parent(parent, tenant)
+                if parent != NONE or not self._urgent:
+                    offset = self._make_room(tenant, limit, parent)
+                if offset is None and self._urgent:
+                    parent = HEAD
+                    offset = self._make_room(tenant, limit, HEAD)
+                if offset is None:
+                    return
+                if lot is None or not lot.num_rows:
+                    lot = shelf.lots.open(shape, origin, tenant)
+                row = shelf.add(low, high, offset, lot, parent, now)
+                index.set_parent(row, *parent_key)
+                shelf.unfinished[row] = PartialPage(shards)
+            yield row
+            parent, parent_key = row, key
+
+    def _make_room(self, tenant: Tenant, limit: int, parent: int) -> int | None:
+        shelf, size, index = self._shelf, self._size, self._shelf.index
+        if size > tenant.max_bytes:
+            return None
+        victims = self._victims(tenant, parent)
+        while tenant.used_bytes + size > limit:
+            if (own := next(victims, NONE)) == NONE:
+                return None
+            self._evict(own, Reason.OVER_QUOTA if limit < shelf.capacity_bytes else Reason.EVICTED)
+        own = NONE
+        while len(index) == index.max_pages or (offset := shelf.allocator.allocate(size)) is None:
+            rivals = self._rivals_of(tenant) if parent != NONE else []
+            if not rivals or tenant.used_bytes + size > tenant.reserved_bytes:
+                own = own or next(victims, NONE)
+                if rivals and not own and shelf.eviction.declines(parent, rivals[0][1]):
+                    return None
+            if rivals and (not own or rivals[0][0] <= shelf.eviction.rank(own)):
+                _, row, following = heapq.heappop(rivals)
+                self._evict(row, Reason.EVICTED)
+                self._enter(rivals, following)
+            elif own:
+                self._evict(own, Reason.EVICTED)
+                own = NONE
+            else:
+                return None
+        shelf.high_water = max(shelf.high_water, offset + size)
+        return offset
+
+    def _rivals_of(self, tenant: Tenant) -> list[tuple[float, int, Iterator[int]]]:
+        if self._rivals is None:
+            self._rivals = []
+            for other in self._shelf.tenants:
+                if other is not tenant and other.used_bytes > other.reserved_bytes:
+                    self._enter(self._rivals, self._victims(other, HEAD))
+        return self._rivals
+
+    def _enter(
+        self, rivals: list[tuple[float, int, Iterator[int]]], victims: Iterator[int]
+    ) -> None:
+        """Put a tenant's next victim in line, unless its reserve covers that."""
+        if row := next(victims, NONE):
+            lot = self._shelf.lot(row)
+            if lot.tenant.used_bytes - lot.size_bytes >= lot.tenant.reserved_bytes:
+                heapq.heappush(rivals, (self._shelf.eviction.rank(row), row, victims))
+
+    def _victims(self, tenant: Tenant, parent: int) -> Iterator[int]:
+        num_leases, spared = self._shelf.index.num_leases, self._spared
+        for row in tenant.policy.victims(parent):
+            self._effort += 1
+            if self._effort > _MAX_EFFORT:
+                return
+            if num_leases.item(row) or row == parent or (spared and any(t(row) for t in spared)):
+                continue
+            yield row
+
+    def _evict(self, row: int, reason: Reason) -> None:
+        self._effort += _EFFORT_TO_EVICT
+        self._shelf.drop(row, Reason.SHARD_MISSING if row in self._shelf.unfinished else reason)

@@ -1,0 +1,129 @@
+"""Keys to pages, in flat arrays.
+
+A dict of a million objects stops the node for the collector and for every resize. These arrays
+have their full size from the start, and the kernel backs them only as rows come into use.
+"""
+
+import mmap
+from array import array
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ascend_store.core.pages import KEY_BYTES
+from ascend_store.protocol import wire
+
+Rows = NDArray[np.int32]
+Keys = NDArray[np.uint64]
+"""Two words to a key. Keys are uniform, so the first serves as its own hash."""
+
+NONE = 0
+"""Rows count from 1, so that memory full of zeros is an empty index."""
+
+
+def column(length: int, dtype: DTypeLike) -> NDArray[Any]:
+    """Zeros that cost nothing until written. `np.zeros` would ask for huge pages."""
+    size = length * np.dtype(dtype).itemsize
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype)
+
+
+def unpack(packed: bytes, limit: int = wire.MAX_KEYS) -> Keys:
+    return np.frombuffer(packed, np.uint64, 2 * wire.count_keys(packed, limit)).reshape(-1, 2)
+
+
+def only(packed: bytes, chosen: NDArray[np.bool_]) -> bytes:
+    return np.frombuffer(packed, f"V{KEY_BYTES}")[chosen].tobytes()
+
+
+class PageIndex:
+    """A chained hash table. Whole chains are found with numpy; rows come and go one by one."""
+
+    def __init__(self, max_pages: int) -> None:
+        self.max_pages = max_pages
+        self.offset: NDArray[np.int64] = column(max_pages + 1, np.int64)
+        self.lot: NDArray[np.int32] = column(max_pages + 1, np.int32)
+        """0 in a free row."""
+        self.stored_at: NDArray[np.float64] = column(max_pages + 1, np.float64)
+        self.used_at: NDArray[np.float32] = column(max_pages + 1, np.float32)
+        self.ranked_by: NDArray[np.uint8] = column(max_pages + 1, np.uint8)
+        """The number of the tenant whose policy has the page. 0 while it is pinned."""
+        self.num_leases: NDArray[np.int32] = column(max_pages + 1, np.int32)
+        self.whole: NDArray[np.bool_] = column(max_pages + 1, np.bool_)
+        """Every shard is written. Until then a page has a row, but is not present."""
+        self._mask = (1 << max_pages.bit_length()) - 1
+        self._first: Rows = column(self._mask + 1, np.int32)
+        self._next: Rows = column(max_pages + 1, np.int32)
+        self._low: Keys = column(max_pages + 1, np.uint64)
+        self._high: Keys = column(max_pages + 1, np.uint64)
+        self._parent_low: Keys = column(max_pages + 1, np.uint64)
+        self._parent_high: Keys = column(max_pages + 1, np.uint64)
+        self._free_rows = array("i")
+        self.num_rows = 0
+        """No row beyond this has ever been used."""
+
+    def __len__(self) -> int:
+        return self.num_rows - len(self._free_rows)
+
+    def find(self, keys: Keys) -> Rows:
+        low, high = keys[:, 0], keys[:, 1]
+        found = np.zeros(len(keys), np.int32)
+        rows = self._first.take(low.view(np.int64) & self._mask)
+        asking = np.flatnonzero(rows)
+        rows = rows[asking]
+        while len(asking):
+            match = (self._low.take(rows) == low[asking]) & (self._high.take(rows) == high[asking])
+            found[asking[match]] = rows[match]
+            rows = self._next.take(rows)
+            further = (rows != NONE) & ~match
+            asking, rows = asking[further], rows[further]
+        return found
+
+    def keys(self, rows: Rows) -> Keys:
+        return _paired(self._low, self._high, rows)
+
+    def parents(self, rows: Rows) -> Keys:
+        """Their keys, since a page may outlast its parent's row. Zeros at a chain's head."""
+        return _paired(self._parent_low, self._parent_high, rows)
+
+    def set_parent(self, row: int, low: int, high: int) -> None:
+        self._parent_low[row], self._parent_high[row] = low, high
+
+    def first_word(self, row: int) -> int:
+        return self._low.item(row)
+
+    def get(self, low: int, high: int) -> int:
+        row = self._first.item(low & self._mask)
+        while row and (self._low.item(row) != low or self._high.item(row) != high):
+            row = self._next.item(row)
+        return row
+
+    def add(self, low: int, high: int, offset: int, lot: int) -> int:
+        """The key must be new, and the index not full."""
+        if not self._free_rows:
+            self.num_rows += 1
+            self._free_rows.append(self.num_rows)
+        row, bucket = self._free_rows.pop(), low & self._mask
+        self._low[row], self._high[row], self.offset[row], self.lot[row] = low, high, offset, lot
+        self._next[row], self._first[bucket] = self._first[bucket], row
+        return row
+
+    def unlink(self, row: int) -> tuple[int, int]:
+        """Gives its key, which is free for another row. This one is taken until it is freed."""
+        low = self._low.item(row)
+        links, at = self._first, low & self._mask
+        while links.item(at) != row:
+            links, at = self._next, links.item(at)
+        links[at] = self._next.item(row)
+        self.whole[row], self.ranked_by[row] = False, 0
+        return low, self._high.item(row)
+
+    def free(self, row: int) -> None:
+        self.lot[row] = 0
+        self._free_rows.append(row)
+
+
+def _paired(low: Keys, high: Keys, rows: Rows) -> Keys:
+    keys = np.empty((len(rows), 2), np.uint64)
+    keys[:, 0], keys[:, 1] = low.take(rows), high.take(rows)
+    return keys

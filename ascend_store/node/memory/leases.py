@@ -1,0 +1,288 @@
+"""Lending the memory's pages, to clients and to the node's own copies. A state machine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ascend_store.core.allocator import rounded
+from ascend_store.core.pages import PageRun
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.node.memory.allocation import PageAllocation, Spared
+from ascend_store.node.memory.index import NONE, Keys, Rows, unpack
+from ascend_store.node.memory.page_classes import is_old
+from ascend_store.node.memory.page_store import PageStore
+from ascend_store.node.memory.retention import RetentionTable
+from ascend_store.node.memory.shapes import salted
+from ascend_store.protocol import wire
+
+NO_ROWS: Rows = np.empty(0, np.int32)
+
+
+class _Lease(NamedTuple):
+    rows: Rows
+    size_bytes: int
+    shards: int | None
+    """As bits. None for a read."""
+    is_hold: bool = False
+    """A hold lasts until its request is scheduled, so its pages count toward the budget."""
+
+
+@dataclass(eq=False)
+class ClientLeases:
+    """One client's leases. They are capped, so that a stopped client cannot starve the rest."""
+
+    leases: dict[int, _Lease] = field(default_factory=dict)
+    read_bytes: int = 0
+    write_bytes: int = 0
+    is_counted: bool = True
+    """Not if the node reads for itself."""
+
+
+class LeasedMemory:
+    """A page is one stretch of memory for all its shards here, so they come and go together."""
+
+    def __init__(self, shelf: PageStore) -> None:
+        self.shelf, self.rules, self.capacity_bytes = shelf, shelf.rules, shelf.capacity_bytes
+        self.eviction, self.fates, self.counts = shelf.eviction, shelf.fates, shelf.counts
+        self.leased_bytes = 0
+        self._index, self._pinning = shelf.index, RetentionTable(shelf)
+
+    def find(self, keys: Keys) -> Rows:
+        return self.shelf.find(keys)
+
+    def rows(self, pages: PageRun) -> Rows:
+        """Also of pages that are still being written or fetched."""
+        rows = self._index.find(salted(unpack(pages.keys), pages.shape))
+        if self.shelf.lots.mortal:
+            rows[self.shelf.is_dead(rows) & self._index.whole[rows]] = NONE
+        return rows
+
+    def present(self, pages: PageRun) -> Rows:
+        return self.find(salted(unpack(pages.keys), pages.shape))
+
+    def is_in_transit(self, rows: Rows) -> bool:
+        """Of pages that have come or are leased together."""
+        return bool(len(rows)) and self.shelf.lot(rows.item(0)).origin.is_in_transit
+
+    # Clients' leases
+
+    def can_hold(self, runs: Sequence[PageRun]) -> bool:
+        size_bytes = sum(run.num_pages * rounded(run.shape.size_bytes) for run in runs)
+        quota = self.shelf.tenants.max_bytes(runs[0].origin.tenant) if runs else 0
+        return size_bytes <= min(self.capacity_bytes // 2, quota)
+
+    def why_no_room(self, pages: PageRun) -> Reason:
+        if (tenant := self.shelf.tenants.get(pages.origin.tenant)) is None:
+            return Reason.OVER_QUOTA
+        is_at_limit = tenant.used_bytes + pages.shape.size_bytes > tenant.max_bytes
+        has_quota = tenant.max_bytes < self.capacity_bytes
+        return Reason.OVER_QUOTA if has_quota and is_at_limit else Reason.POOL_FULL
+
+    def refused(self, pages: PageRun, reason: Reason) -> None:
+        """Remember why a save of these did not take place."""
+        if pages.origin.is_in_transit:
+            return
+        fate = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
+        self.fates.note(unpack(pages.keys)[self.rows(pages) == NONE], fate, self.rules.clock())
+
+    def read(
+        self, tenure: ClientLeases, lease_id: int, pages: PageRun, is_hold: bool = False
+    ) -> Rows:
+        """Add to a lease the leading pages that are present, as far as the client's cap allows.
+
+        A client's hold is limited by the budget too, and raises `PoolError` if waiting for room
+        would be in vain.
+        """
+        size = pages.shape.size_bytes
+        room = self.capacity_bytes // 2 - tenure.read_bytes
+        rows = self.present(pages.cut(0, max(room // size, not tenure.read_bytes)))
+        rows = rows[: np.append(rows, NONE).argmin()]
+        numbers = set(self._index.lot.take(rows).tolist())
+        if any(self.shelf.lots[number].shape != pages.shape for number in numbers):
+            raise PoolError(Reason.EVICTED)
+        before = tenure.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
+        # The node's own hold, for a prefetch, ends as soon as its pages have come.
+        if is_hold := is_hold and tenure.is_counted:
+            rows = self._charge_hold(rows, rounded(size))
+            if not len(rows) and self.lacks_budget(tenure, pages):
+                self._refuse_if_hopeless(before.rows, rounded(size))
+        if len(rows):
+            self.shelf.hold(rows)
+            self._charge(tenure, before, -1)
+            size_bytes = before.size_bytes + len(rows) * size
+            lease = _Lease(np.append(before.rows, rows), size_bytes, None, is_hold)
+            self._open(tenure, lease_id, lease)
+        return rows
+
+    def lacks_budget(self, tenure: ClientLeases, pages: PageRun) -> bool:
+        """Return whether this client's hold could not take a further page of this size now."""
+        return tenure.is_counted and self.shelf.budget.free_bytes < rounded(pages.shape.size_bytes)
+
+    def _charge_hold(self, rows: Rows, page_bytes: int) -> Rows:
+        """Charge to the budget the leading rows that fit, and return those."""
+        budget = self.shelf.budget
+        for count, row in enumerate(rows.tolist()):
+            if page_bytes > budget.free_bytes and not budget.covers(row):
+                return rows[:count]
+            budget.charge(row, page_bytes, +1)
+        return rows
+
+    def _refuse_if_hopeless(self, held: Rows, page_bytes: int) -> None:
+        """Raise if a hold of these rows could not grow by a page even beside the pins alone."""
+        unpinned = held[self._index.ranked_by[held] != 0]
+        own_bytes = sum(len(run) * lot.size_bytes for run, lot in self.shelf.runs(unpinned))
+        if self._pinning.lasting_bytes + own_bytes + page_bytes > self.shelf.budget.max_bytes:
+            raise PoolError(Reason.NOT_HELD)
+
+    def write(
+        self,
+        tenure: ClientLeases,
+        request: wire.WriteLeaseRequest,
+        urgent: bool = False,
+        spared: Spared = (),
+    ) -> NDArray[np.int64]:
+        """Lease some shards of as many leading pages as there is room for. Gives their offsets."""
+        shape, bits = request.pages.shape, sum(1 << shard for shard in set(request.shards))
+        size = shape.size_bytes
+        room = max(self.capacity_bytes // 4 - tenure.write_bytes, 0 if tenure.write_bytes else size)
+        shelf, rows, offsets = self.shelf, list[int](), []
+        if request.pages.origin.is_in_transit and not self._fits_in_transit(request.pages):
+            room = 0
+        placed = self._place(request.pages, urgent, spared)
+        while (len(rows) + 1) * size <= room and (row := next(placed, NONE)):
+            page = shelf.unfinished.get(row)
+            is_wanted = page and page.missing & ~page.being_written & bits == bits
+            if page and is_wanted and shelf.lot(row).shape == shape:
+                page.being_written |= bits
+                page.was_idle = False
+                self._index.num_leases[row] += 1
+                rows.append(row)
+                offsets.append(self._index.offset.item(row))
+            else:
+                offsets.append(wire.SKIP)
+        shelf.flush()
+        lease = _Lease(np.array(rows, np.int32), len(rows) * size, bits)
+        self._open(tenure, request.id, lease)
+        return np.array(offsets, np.int64)
+
+    def _fits_in_transit(self, pages: PageRun) -> bool:
+        """Return whether the whole run fits, since no reader can use a part of one.
+
+        Pages in transit take at most half of the memory, and leave the rest of the budget to pins.
+        """
+        new_bytes = int((self.rows(pages) == NONE).sum()) * rounded(pages.shape.size_bytes)
+        own_room = self.capacity_bytes // 2 - self.shelf.in_transit_bytes
+        return not new_bytes or new_bytes <= min(own_room, self.shelf.budget.free_bytes)
+
+    def end(self, tenure: ClientLeases, lease_id: int, commit: bool = False) -> Rows:
+        """Gives the pages that this has made present."""
+        if (lease := tenure.leases.pop(lease_id, None)) is None:
+            return NO_ROWS
+        self._charge(tenure, lease, -1)
+        stored = NO_ROWS
+        if lease.shards is not None:
+            stored = self._end_write(lease.rows, lease.shards, commit)
+        elif tenure.is_counted and not self.is_in_transit(lease.rows):
+            self.eviction.read(lease.rows)
+            self.counts["pages_read"] += len(lease.rows)
+            self.counts["bytes_read"] += lease.size_bytes
+        for row in lease.rows.tolist() if lease.is_hold else ():
+            self.shelf.budget.charge(row, self.shelf.lot(row).size_bytes, -1)
+        self.shelf.release(lease.rows)
+        return stored
+
+    def _end_write(self, rows: Rows, bits: int, commit: bool) -> Rows:
+        shelf, lot = self.shelf, self.shelf.lot(rows.item(0))
+        is_invalidated = shelf.lots.is_invalidated(lot)
+        stored, begun, completed = [], [], []
+        for row in rows.tolist():
+            page = shelf.unfinished[row]
+            page.being_written &= ~bits
+            if commit and not is_invalidated:
+                page.missing &= ~bits
+                if not page.missing:
+                    stored.append(row)
+                    if page.has_data:
+                        completed.append(row)
+                elif not page.has_data:
+                    begun.append(row)
+                page.has_data = True
+            elif not page.being_written and (is_invalidated or not page.has_data):
+                shelf.drop(row, Reason.INVALIDATED if is_invalidated else Reason.SAVE_SHED)
+        shelf.flush()
+        if lot.origin.is_in_transit:
+            return self._make_present(np.array(stored, np.int32))
+        for some, fate in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
+            if some:
+                self.fates.note(shelf.keys(np.array(some), lot), fate, self.rules.clock())
+        self.counts["pages_stored"] += len(stored)
+        self.counts["bytes_stored"] += len(stored) * lot.shape.size_bytes
+        return self._make_present(np.array(stored, np.int32))
+
+    def disconnect(self, tenure: ClientLeases) -> None:
+        for lease_id in list(tenure.leases):
+            self.end(tenure, lease_id)
+
+    # The node's own copies
+
+    def hold(self, rows: Rows) -> Callable[[], None]:
+        """Keep these until the result is called."""
+        self.shelf.hold(rows)
+        return partial(self.shelf.release, rows)
+
+    def claim(self, pages: PageRun, urgent: bool) -> Rows:
+        """Room for the leading pages that nobody has or is writing. Each must `land`, or be
+        `abandon`ed.
+        """
+        if pages.origin.is_in_transit:
+            room = self.shelf.budget.free_bytes_for_incoming
+            pages = pages.cut(0, max(room, 0) // rounded(pages.shape.size_bytes))
+        rows = []
+        for row in self._place(pages, urgent):
+            page = self.shelf.unfinished.get(row)
+            if not page or page.being_written or self.shelf.lot(row).shape != pages.shape:
+                break
+            page.being_written = -1
+            self._index.num_leases[row] += 1
+            rows.append(row)
+        self.shelf.flush()
+        return np.array(rows, np.int32)
+
+    def land(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
+        if stored_at is not None:
+            self._index.stored_at[rows] = stored_at
+        if not self.is_in_transit(rows):
+            self.eviction.awaited(rows)
+        self.shelf.release(self._make_present(rows))
+
+    def abandon(self, row: int) -> Callable[[], None]:
+        """Its key is free at once, and its memory when the result is called."""
+        self.shelf.drop(row, None)
+        return partial(self.shelf.release, np.array([row], np.int32))
+
+    def _place(self, pages: PageRun, urgent: bool, spared: Spared = ()) -> Iterator[int]:
+        is_refused = is_old(pages.origin, self.rules)
+        return iter(() if is_refused else PageAllocation(self.shelf, pages, urgent, spared))
+
+    def _make_present(self, rows: Rows) -> Rows:
+        if len(rows):
+            self.shelf.make_present(rows)
+            if not self.is_in_transit(rows):
+                self._pinning.arrived(rows)
+        return rows
+
+    def _open(self, tenure: ClientLeases, lease_id: int, lease: _Lease) -> None:
+        if len(lease.rows):
+            tenure.leases[lease_id] = lease
+            self._charge(tenure, lease, +1)
+
+    def _charge(self, tenure: ClientLeases, lease: _Lease, sign: int) -> None:
+        self.leased_bytes += sign * lease.size_bytes
+        if lease.shards is None:
+            tenure.read_bytes += sign * lease.size_bytes
+        else:
+            tenure.write_bytes += sign * lease.size_bytes

@@ -1,0 +1,222 @@
+"""The memory tier: lookups and the operator's changes. A state machine, with no I/O."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.pages import PageOwner, PageRun
+from ascend_store.core.reasons import Reason
+from ascend_store.node.eviction import EVICTIONS, LookupAccess, MakeEviction
+from ascend_store.node.feature_guard import FeatureGuards
+from ascend_store.node.memory.index import NONE, Keys, Rows, unpack
+from ascend_store.node.memory.leases import NO_ROWS, ClientLeases, LeasedMemory
+from ascend_store.node.memory.page_classes import MemoryUsage
+from ascend_store.node.memory.page_store import PageStore
+from ascend_store.node.memory.reaper import Reaper, best_first
+from ascend_store.node.memory.seen_prefixes import SeenPrefixFilter
+from ascend_store.node.memory.shapes import place_in
+from ascend_store.protocol import wire
+from ascend_store.rules.store import RuleStore
+
+__all__ = ["ClientLeases", "EvictionResult", "MemoryTier", "short_page_positions"]
+
+
+class EvictionResult(NamedTuple):
+    pages: int
+    size_bytes: int
+    kept_pages: int
+
+
+class MemoryTier(LeasedMemory):
+    def __init__(
+        self,
+        capacity_bytes: int,
+        eviction: MakeEviction = EVICTIONS["lru"],
+        rules: RuleStore | None = None,
+        features: FeatureGuards | None = None,
+    ) -> None:
+        self.features = features or FeatureGuards(reraises=True)
+        super().__init__(
+            shelf := PageStore(capacity_bytes, eviction, rules or RuleStore(), self.features)
+        )
+        self.events, self.max_pages = shelf.events, shelf.index.max_pages
+        self.trail, self.upkeep = SeenPrefixFilter(), Reaper(shelf, self._pinning)
+
+    @property
+    def num_pages(self) -> int:
+        return self.shelf.num_present
+
+    @property
+    def used_bytes(self) -> int:
+        return self.shelf.allocator.used_bytes
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self.shelf.pinned_bytes
+
+    @property
+    def high_water(self) -> int:
+        """No memory beyond this has ever been lent."""
+        return self.shelf.high_water
+
+    def usage(self) -> dict[PageOwner, MemoryUsage]:
+        """Of each origin that has pages here. Its cost does not grow with their number."""
+        return self.shelf.lots.usage()
+
+    # Finding pages
+
+    def lookup(self, request: wire.Lookup, answer: Callable[[wire.Found], None]) -> Rows:
+        """An engine is waiting, so it is answered first. Gives the pages then marked as used."""
+        found, pages, short_pages, checkpoints = self._look(request)
+        answer(found)
+        keys = unpack(request.prefix)
+        self.features.fork_detection.call(self.trail.leave, keys)
+        # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
+        last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
+        used = np.concatenate([pages[pages != NONE], *last])
+        if len(set(used.tolist())) < len(used):
+            raise wire.ProtocolError("a chain in which a key comes twice")
+        question = (keys, request.per_page, unpack(request.checkpoints), request.has_prefix)
+        self.eviction.asked(LookupAccess(*question, pages, checkpoints, last[0]))
+        self.eviction.awaited(used)
+        self.shelf.use(used)
+        return used
+
+    def peek(self, request: wire.Lookup) -> wire.Found:
+        """A lookup that marks nothing."""
+        return self._look(request)[0]
+
+    def _look(self, request: wire.Lookup) -> tuple[wire.Found, Rows, Rows, Rows]:
+        keys, per_page = unpack(request.prefix), request.per_page
+        pages = self.find(keys[per_page - 1 :: per_page])
+        inside = short_page_positions(pages != NONE, per_page, len(keys))
+        short_pages = self.find(keys[inside])
+        checkpoints = self.find(unpack(request.checkpoints))
+        prefix = np.zeros(len(keys), np.int32)
+        prefix[per_page - 1 :: per_page], prefix[inside] = pages, short_pages
+
+        found = wire.Found(
+            id=request.id,
+            prefix=(prefix != NONE).tobytes(),
+            checkpoints=(checkpoints != NONE).tobytes(),
+            num_seen=self.features.fork_detection.call(self.trail.num_seen, keys, per_page) or 0,
+        )
+        if not self.shelf.lots.are_all(request.listing.layout):
+            layouts = [request.listing.layout]
+            numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
+            found.layouts, found.written_as = layouts[1:], numbers.tobytes() * (len(layouts) > 1)
+        return found, pages, short_pages, checkpoints
+
+    def use(self, rows: Rows) -> None:
+        """Pages that are read with no lookup here."""
+        rows = np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
+        keys = self._index.keys(rows)
+        self.eviction.asked(LookupAccess(keys, 1, keys[:0], True, rows, NO_ROWS, NO_ROWS))
+        self.shelf.use(rows)
+
+    def layouts(self, rows: Rows, known: list[bytes]) -> NDArray[np.uint8]:
+        """Each page's place in `known`, to which new layouts are added. 0 for no page."""
+        places, at = np.zeros(len(rows), np.uint8), np.flatnonzero(rows)
+        numbers = self._index.lot[rows[at]]
+        for number in set(numbers.tolist()):
+            if place := place_in(known, self.shelf.lots[number].shape.layout):
+                places[at[numbers == number]] = place
+        return places
+
+    def offsets(self, rows: Rows) -> NDArray[np.int64]:
+        return self._index.offset[rows]
+
+    def stored_at(self, rows: Rows) -> NDArray[np.float64]:
+        """When an engine saved each, in Unix seconds."""
+        return self._index.stored_at[rows]
+
+    def parents(self, rows: Rows) -> bytes:
+        return self._index.parents(rows).tobytes()
+
+    def pages(self, rows: Rows) -> Iterator[PageRun]:
+        """The same rows in the same order, by their keys, which outlast a row."""
+        for run, lot in self.shelf.runs(rows):
+            yield PageRun(self.shelf.keys(run, lot).tobytes(), b"", lot.shape, b"", lot.origin)
+
+    def best_first(self, size_bytes: int) -> Iterator[Rows]:
+        return best_first(self.shelf, size_bytes)
+
+    # The operator's changes
+
+    def set_pins(
+        self, pin_id: str, origin_keys: Mapping[PageOwner, bytes], gives_way: bool = False
+    ) -> None:
+        """None lifts it. An absent page is pinned when it comes. A long prompt takes slices.
+
+        A pin that `gives_way` has only the room that no other wants.
+        """
+        self._pinning.set(pin_id, origin_keys, gives_way)
+
+    def follow_promises(self, is_promised: Callable[[bytes], bool]) -> None:
+        """Let the kept pages whose keys pass this test exceed the bounds on pins."""
+        self._pinning.is_promised = is_promised
+
+    def pin_ids(self, prefix: str) -> list[str]:
+        """Return the ids with this prefix of the pins that have been set and not lifted."""
+        return self._pinning.ids(prefix)
+
+    def can_pin(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
+        """Beside what is pinned now. `pages` are keys, and the bytes that each of them takes."""
+        needed = 0
+        for keys, size_bytes in pages:
+            rows = self.find(unpack(keys))
+            is_new = (rows == NONE) | (self._index.ranked_by[rows] != 0)
+            needed += size_bytes * int(is_new.sum())
+        return (owner := self.shelf.tenants.get(tenant)) is not None and (
+            needed <= min(self._pinning.room(owner, self.max_pinned_bytes(tenant)))
+        )
+
+    def kept_bytes(self) -> Counter[str]:
+        """By tenant, what only pins that give way hold."""
+        return self._pinning.kept_bytes
+
+    def give_up(self, keys: Keys, per_page: int, checkpoints: Keys, num_shared: int) -> None:
+        """No request will go on from this chain. So many of its keys are others' as well."""
+        pages, num_pages = keys[per_page - 1 :: per_page], num_shared // per_page
+        self.eviction.finished(pages, num_pages)
+        is_short = np.arange(num_shared + 1, len(keys) + 1) % per_page != 0
+        own = [pages[num_pages:], keys[num_shared:][is_short], checkpoints[num_shared:]]
+        rows = np.fromiter(dict.fromkeys(self.find(np.concatenate(own)).tolist()), np.int32)
+        rows = rows[self._index.ranked_by[rows] != 0]
+        self._index.used_at[rows] = 0  # or they would shield their tenant's other pages
+        for run, lot in self.shelf.runs(rows):
+            self.eviction.demote(lot.tenant.policy, run)
+
+    def max_pinned_bytes(self, tenant: str) -> int:
+        return self.shelf.tenants.max_pinned_bytes(tenant)
+
+    def evict(self, rows: Rows) -> EvictionResult:
+        """Those that are present and not pinned. Give a slice's worth."""
+        rows = np.fromiter(set(rows[self._index.whole[rows]].tolist()), np.int32)
+        victims = rows[self._index.ranked_by[rows] != 0].tolist()
+        size_bytes = sum(self.shelf.lot(row).size_bytes for row in victims)
+        for row in victims:
+            self.shelf.drop(row, Reason.EVICTED)
+        self.shelf.flush()
+        return EvictionResult(len(victims), size_bytes, len(rows) - len(victims))
+
+    def discard(self, rows: Rows) -> bool:
+        """Pages of whose going nobody need hear. False if one stays, since it is being written."""
+        rows = rows[rows != NONE]
+        stays = ~self._index.whole[rows] & (self._index.num_leases[rows] != 0)
+        for row in set(rows[~stays].tolist()):
+            self.shelf.drop(row, None)
+        return not stays.any()
+
+
+def short_page_positions(
+    has_page: NDArray[np.bool_], per_page: int, num_keys: int
+) -> NDArray[np.intp]:
+    """A short page is evicted before its parent, so look for them only where a run has ended."""
+    has_page = np.concatenate([[True], has_page, [False]])
+    inside = np.flatnonzero(has_page[:-1] > has_page[1:])[:, None] * per_page
+    inside = (inside + np.arange(min(per_page - 1, num_keys))).ravel()
+    return inside[inside < num_keys]

@@ -1,0 +1,123 @@
+"""What pages have in common. There is little variety, so a page has only a number for all of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.allocator import rounded
+from ascend_store.core.pages import PageOwner, PageShape
+from ascend_store.node.memory.index import column
+from ascend_store.node.memory.tenants import Tenant
+from ascend_store.rules.store import RuleStore
+from ascend_store.v1 import admin_pb2 as pb
+
+
+class MemoryUsage(NamedTuple):
+    pages: int
+    used_bytes: int
+    pinned_bytes: int
+
+
+@dataclass(eq=False, slots=True)
+class PageClass:
+    """The pages of one shape and origin."""
+
+    number: int
+    shape: PageShape
+    origin: PageOwner
+    tenant: Tenant
+    size_bytes: int
+    """The memory that each takes."""
+    num_rows: int = 0
+    num_present: int = 0
+    num_pinned: int = 0
+
+
+class PageClassTable:
+    """A lot lasts as long as it has a row."""
+
+    def __init__(self, max_pages: int, rules: RuleStore) -> None:
+        self.life_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
+        """By number, for how long its pages are served. Minus infinity once invalidated."""
+        self.life_s[0] = inf
+        self.mortal: set[int] = set()
+        """The numbers of those whose life is limited."""
+        self.parts: set[PageClass] = set()
+        """Those whose pages are partly on other nodes."""
+        self._rules = rules
+        self._by_number: dict[int, PageClass] = {}
+        self._by_name: dict[tuple[PageShape, PageOwner], PageClass] = {}
+        self._by_namespace: dict[str, set[PageClass]] = {}
+        self._free_numbers: list[int] = []
+        self._layouts: Counter[bytes] = Counter()
+        rules.listeners.append(self._follow)
+
+    def __getitem__(self, number: int) -> PageClass:
+        return self._by_number[number]
+
+    def __iter__(self) -> Iterator[PageClass]:
+        return iter(self._by_number.values())
+
+    def are_all(self, layout: bytes) -> bool:
+        return self._layouts[layout] == len(self._by_number)
+
+    def is_invalidated(self, lot: PageClass) -> bool:
+        return bool(self.life_s.item(lot.number) == -inf)
+
+    def usage(self) -> dict[PageOwner, MemoryUsage]:
+        usage: dict[PageOwner, MemoryUsage] = {}
+        for lot in self:
+            pages, used, pinned = usage.get(lot.origin, (0, 0, 0))
+            usage[lot.origin] = MemoryUsage(
+                pages + lot.num_present,
+                used + lot.num_rows * lot.size_bytes,
+                pinned + lot.num_pinned * lot.size_bytes,
+            )
+        return usage
+
+    def open(self, shape: PageShape, origin: PageOwner, tenant: Tenant) -> PageClass:
+        """The caller gives it a row at once."""
+        if (lot := self._by_name.get((shape, origin))) is None:
+            number = self._free_numbers.pop() if self._free_numbers else len(self._by_number) + 1
+            lot = PageClass(number, shape, origin, tenant, rounded(shape.size_bytes))
+            self._by_number[number] = self._by_name[shape, origin] = lot
+            self._by_namespace.setdefault(origin.namespace, set()).add(lot)
+            self._layouts[shape.layout] += 1
+            if not shape.is_whole:
+                self.parts.add(lot)
+            self._set_life(lot, self._rules.max_age_s(origin.namespace))
+        return lot
+
+    def close(self, lot: PageClass) -> None:
+        del self._by_number[lot.number], self._by_name[lot.shape, lot.origin]
+        self._by_namespace[namespace := lot.origin.namespace].remove(lot)
+        if not self._by_namespace[namespace]:
+            del self._by_namespace[namespace]
+        self._free_numbers.append(lot.number)
+        self.mortal.discard(lot.number)
+        self.parts.discard(lot)
+        self._layouts[lot.shape.layout] -= 1
+        if not self._layouts[lot.shape.layout]:
+            del self._layouts[lot.shape.layout]
+
+    def _follow(self, rule: pb.Rule) -> None:
+        kind, _, namespace = rule.name.partition("/")
+        if kind in ("invalidation", "max_age"):
+            for name in [namespace] if namespace else self._by_namespace:
+                max_age_s = self._rules.max_age_s(name)
+                for lot in self._by_namespace.get(name, ()):
+                    self._set_life(lot, max_age_s)
+
+    def _set_life(self, lot: PageClass, max_age_s: float) -> None:
+        life_s = -inf if is_old(lot.origin, self._rules) else max_age_s
+        self.life_s[lot.number] = life_s
+        (self.mortal.add if life_s < inf else self.mortal.discard)(lot.number)
+
+
+def is_old(origin: PageOwner, rules: RuleStore) -> bool:
+    return origin.epoch < rules.epoch(origin.namespace)

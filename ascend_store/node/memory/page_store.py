@@ -1,0 +1,230 @@
+"""The pages in memory. Each comes and goes through here, so that all the books agree."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.allocator import GRAIN, Allocator
+from ascend_store.core.pages import Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.node.eviction import HEAD, MakeEviction
+from ascend_store.node.feature_guard import FeatureGuards
+from ascend_store.node.guarded import GuardedEvents, GuardedFates
+from ascend_store.node.memory.budget import UnevictableBudget
+from ascend_store.node.memory.index import NONE, Keys, PageIndex, Rows
+from ascend_store.node.memory.page_classes import PageClass, PageClassTable
+from ascend_store.node.memory.shapes import salted
+from ascend_store.node.memory.tenants import Tenant, TenantTable
+from ascend_store.rules.store import RuleStore
+
+MAX_PAGES = 1 << 23
+SLICE_PAGES = 256
+"""So many can be handled one by one before a lookup would notice."""
+_SCAN_ROWS = 1 << 15
+
+
+@dataclass(slots=True)
+class PartialPage:
+    """A page's shards, as bits."""
+
+    missing: int
+    being_written: int = 0
+    has_data: bool = False
+    was_idle: bool = False
+
+
+class PageStore:
+    def __init__(
+        self, capacity_bytes: int, eviction: MakeEviction, rules: RuleStore, features: FeatureGuards
+    ) -> None:
+        max_pages = min(capacity_bytes // GRAIN, MAX_PAGES)
+        self.capacity_bytes, self.rules = capacity_bytes, rules
+        self.index = PageIndex(max_pages)
+        self.allocator = Allocator(capacity_bytes)
+        self.budget = UnevictableBudget(capacity_bytes, max_pages)
+        self.lots = PageClassTable(max_pages, rules)
+        self.eviction = eviction(self.index, rules.clock)
+        self.tenants = TenantTable(capacity_bytes, self.eviction.policy, rules)
+        self.fates = GuardedFates(features.miss_analysis)
+        self.events = GuardedEvents(features.events, rules.clock)
+        self.counts: Counter[str] = Counter()
+        self.unfinished: dict[int, PartialPage] = {}
+        self.num_present = self.pinned_bytes = self.in_transit_bytes = self.high_water = 0
+        self._started = rules.clock()
+        self._leaving: set[int] = set()
+        """Rows that have lost their key, and keep their memory until their leases end."""
+        self._lost: dict[tuple[PageClass, Reason, bool], list[int]] = defaultdict(list)
+        """The words of keys, by lot, reason and whether they were present."""
+
+    # Reading
+
+    def lot(self, row: int) -> PageClass:
+        return self.lots[self.index.lot.item(row)]
+
+    def keys(self, rows: Rows, lot: PageClass) -> Keys:
+        """As engines know them."""
+        return salted(self.index.keys(rows), lot.shape)
+
+    def runs(self, rows: Rows) -> Iterator[tuple[Rows, PageClass]]:
+        """The same rows in the same order, cut wherever the lot changes."""
+        start = 0
+        for number, run in groupby(self.index.lot.take(rows).tolist()):
+            stop = start + len(list(run))
+            yield rows[start:stop], self.lots[number]
+            start = stop
+
+    def find(self, keys: Keys) -> Rows:
+        """Of the pages that may be served."""
+        rows = self.index.find(keys)
+        rows *= self.index.whole.take(rows)
+        if self.lots.mortal and (is_dead := self.is_dead(rows)).any():
+            # Their turn to be freed will come, but the miss is explained now.
+            for run, lot in self.runs(rows[is_dead]):
+                self.fates.note(self.keys(run, lot), self.cause_of_death(lot), self.rules.clock())
+            rows[is_dead] = NONE
+        return rows
+
+    def is_dead(self, rows: Rows | slice | int) -> NDArray[np.bool_]:
+        life_s = self.lots.life_s.take(self.index.lot[rows])
+        is_dead: NDArray[np.bool_] = self.index.stored_at[rows] + life_s <= self.rules.clock()
+        return is_dead
+
+    def cause_of_death(self, lot: PageClass) -> Reason:
+        return Reason.INVALIDATED if self.lots.is_invalidated(lot) else Reason.EXPIRED
+
+    def scan(
+        self, test: Callable[[slice], NDArray[np.bool_]], start: int, limit: int
+    ) -> tuple[Rows, int]:
+        """A slice's worth of the rows that pass, and the row to go on from: `NONE` at the end."""
+        stop = min(start + _SCAN_ROWS, self.index.num_rows + 1)
+        rows = (np.flatnonzero(test(slice(start, stop))) + start).astype(np.int32)
+        if len(rows) > limit:
+            return rows[:limit], rows.item(limit)
+        return rows, stop if stop <= self.index.num_rows else NONE
+
+    def ranked_parent(self, parent: int, tenant: Tenant) -> int:
+        """A policy may hear only of its own rows, so the child of a pinned page is a head."""
+        is_ranked = parent in (HEAD, NONE) or self.index.ranked_by.item(parent) == tenant.number
+        return parent if is_ranked else HEAD
+
+    def uptime_s(self) -> float:
+        """Small enough for the four bytes of `used_at`."""
+        return self.rules.clock() - self._started
+
+    # Changing
+
+    def use(self, rows: Rows) -> None:
+        """Distinct pages of one chain, from its head on."""
+        self.index.used_at.put(rows, self.uptime_s())
+        owners = self.index.ranked_by.take(rows)
+        packed = owners.tobytes()
+        if packed and packed[0] and packed.count(packed[0]) == len(packed):
+            self.tenants.by_number[packed[0]].policy.use(rows)
+            return
+        for number in set(packed) - {0}:
+            self.tenants.by_number[number].policy.use(rows[owners == number])
+
+    def add(self, low: int, high: int, offset: int, lot: PageClass, parent: int, now: float) -> int:
+        index, tenant = self.index, lot.tenant
+        row = index.add(low, high, offset, lot.number)
+        index.stored_at[row], index.used_at[row] = now, now - self._started
+        if lot.origin.is_in_transit:  # no policy hears of it, so none can evict it
+            self._count_pin(row, lot, +1)
+        else:
+            index.ranked_by[row] = tenant.number
+            tenant.policy.add(row, parent)
+        lot.num_rows += 1
+        tenant.used_bytes += lot.size_bytes
+        return row
+
+    def make_present(self, rows: Rows) -> None:
+        for row in rows.tolist():
+            del self.unfinished[row]
+        self.index.whole.put(rows, True)
+        self.num_present += len(rows)
+        for run, lot in self.runs(rows):
+            lot.num_present += len(run)
+            if lot.shape.is_whole and not lot.origin.is_in_transit:  # no lookup finds the others
+                keys, parents = self.index.keys(run).tobytes(), self.index.parents(run).tobytes()
+                stored_at = self.index.stored_at.take(run)
+                self.events.stored(
+                    Tier.MEMORY, keys, lot.origin, parents, lot.size_bytes, stored_at
+                )
+
+    def pin(self, row: int) -> None:
+        lot = self.lot(row)
+        lot.tenant.policy.remove(row)
+        self.index.ranked_by[row] = 0
+        self._count_pin(row, lot, +1)
+
+    def unpin(self, row: int) -> None:
+        index, lot = self.index, self.lot(row)
+        parent = index.get(*salted(index.parents(np.array([row])), lot.shape)[0].tolist())
+        lot.tenant.policy.add(row, self.ranked_parent(parent or HEAD, lot.tenant))
+        index.ranked_by[row], index.used_at[row] = lot.tenant.number, self.uptime_s()
+        self._count_pin(row, lot, -1)
+
+    def drop(self, row: int, reason: Reason | None) -> None:
+        """Its key goes now, and its memory once it has no lease. Call `flush` after a batch."""
+        index, lot = self.index, self.lot(row)
+        was_present = self.unfinished.pop(row, None) is None
+        if was_present:
+            lot.num_present -= 1
+            self.num_present -= 1
+        if index.ranked_by.item(row):
+            lot.tenant.policy.remove(row)
+        else:
+            self._count_pin(row, lot, -1)
+        key = index.unlink(row)
+        if reason and not lot.origin.is_in_transit:
+            self._lost[lot, reason, was_present] += key
+        if index.num_leases.item(row):
+            self._leaving.add(row)
+        else:
+            self._free(row, lot)
+
+    def flush(self) -> None:
+        """Tell of the pages that were dropped."""
+        for (lot, reason, was_present), words in self._lost.items():
+            keys = salted(np.array(words, np.uint64).reshape(-1, 2), lot.shape)
+            self.fates.note(keys, reason, self.rules.clock())
+            if was_present:
+                self.counts[f"pages_removed.{reason}"] += len(keys)
+                if reason in (Reason.EVICTED, Reason.OVER_QUOTA):
+                    self.counts["pages_evicted"] += len(keys)
+                if lot.shape.is_whole:
+                    self.events.removed(Tier.MEMORY, keys.tobytes(), reason, lot.origin)
+            else:
+                self.counts["pages_abandoned"] += len(keys)
+        self._lost.clear()
+
+    def hold(self, rows: Rows) -> None:
+        np.add.at(self.index.num_leases, rows, 1)
+
+    def release(self, rows: Rows) -> None:
+        np.subtract.at(self.index.num_leases, rows, 1)
+        for row in self._leaving.intersection(rows.tolist()) if self._leaving else ():
+            if not self.index.num_leases.item(row):
+                self._leaving.remove(row)
+                self._free(row, self.lot(row))
+
+    def _free(self, row: int, lot: PageClass) -> None:
+        self.allocator.free(self.index.offset.item(row), lot.size_bytes)
+        self.index.free(row)
+        lot.tenant.used_bytes -= lot.size_bytes
+        lot.num_rows -= 1
+        if not lot.num_rows:
+            self.lots.close(lot)
+
+    def _count_pin(self, row: int, lot: PageClass, sign: int) -> None:
+        self.budget.charge(row, lot.size_bytes, sign)
+        if lot.origin.is_in_transit:
+            self.in_transit_bytes += sign * lot.size_bytes
+            return
+        lot.num_pinned += sign
+        lot.tenant.pinned_bytes += sign * lot.size_bytes
+        self.pinned_bytes += sign * lot.size_bytes

@@ -1,0 +1,142 @@
+"""Work that may concern every page, done in slices between the engines' turns."""
+
+import heapq
+from array import array
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.reasons import Reason
+from ascend_store.node.eviction import HEAD
+from ascend_store.node.memory.index import NONE, Rows
+from ascend_store.node.memory.page_store import SLICE_PAGES, PageStore
+from ascend_store.node.memory.retention import RetentionTable
+from ascend_store.v1 import admin_pb2 as pb
+
+_ROUND_INTERVAL_S = 1.0
+_SWEEP_INTERVAL_S = 30.0
+"""A pipeline's last stage saves a page several steps after its first."""
+_WALK_PAGES = 8 * SLICE_PAGES
+"""Looking at a page costs far less than dropping it."""
+
+
+class Reaper:
+    """Frees what the rules no longer allow, and what will never be finished."""
+
+    def __init__(self, shelf: PageStore, pinning: RetentionTable) -> None:
+        self._shelf, self._pinning = shelf, pinning
+        self._round: Iterator[bool] | None = None
+        self._is_due = False
+        self._next_round = self._next_sweep = 0.0
+        shelf.rules.listeners.append(self._follow)
+
+    @property
+    def has_more(self) -> bool:
+        return self._is_due or self._round is not None or self._pinning.has_more
+
+    def advance(self, now: float) -> None:
+        """One slice."""
+        if self._shelf.tenants.num_freezes:
+            return
+        if self._pinning.has_more:
+            self._pinning.advance()
+            return
+        if self._round is None and (self._is_due or now >= self._next_round):
+            self._is_due, self._next_round = False, now + _ROUND_INTERVAL_S
+            self._round = self._chores(now)
+        if self._round is not None:
+            if not next(self._round, False):
+                self._round = None
+            self._shelf.flush()
+
+    def _follow(self, rule: pb.Rule) -> None:
+        self._is_due |= rule.name.startswith(("invalidation/", "max_age/", "quota/"))
+
+    def _chores(self, now: float) -> Iterator[bool]:
+        self._pinning.retry()
+        yield from self._reap()
+        yield from self._shrink()
+        if now >= self._next_sweep:
+            self._next_sweep = now + _SWEEP_INTERVAL_S
+            yield from self._sweep()
+
+    def _reap(self) -> Iterator[bool]:
+        shelf, index = self._shelf, self._shelf.index
+
+        def is_due(rows: slice) -> NDArray[np.bool_]:
+            is_being_written = ~index.whole[rows] & (index.num_leases[rows] != 0)
+            return np.asarray(shelf.is_dead(rows) & ~is_being_written)
+
+        start, pinned_bytes = 1, shelf.pinned_bytes
+        while start and shelf.lots.mortal:
+            rows, start = shelf.scan(is_due, start, SLICE_PAGES)
+            for row in rows.tolist():
+                shelf.drop(row, shelf.cause_of_death(shelf.lot(row)))
+            if start or len(rows):
+                yield True
+        if shelf.pinned_bytes < pinned_bytes:
+            self._pinning.fill_up()
+
+    def _shrink(self) -> Iterator[bool]:
+        """Leased pages stay for a later round."""
+        shelf, num_leases = self._shelf, self._shelf.index.num_leases
+        for tenant in shelf.tenants:
+            while (before := tenant.used_bytes) > tenant.max_bytes:
+                victims = islice(tenant.policy.victims(HEAD), 8 * _WALK_PAGES)
+                for row in islice((v for v in victims if not num_leases.item(v)), SLICE_PAGES):
+                    shelf.drop(row, Reason.OVER_QUOTA)
+                    if tenant.used_bytes <= tenant.max_bytes:
+                        break
+                is_stuck = tenant.used_bytes == before
+                yield True
+                if is_stuck:
+                    break
+
+    def _sweep(self) -> Iterator[bool]:
+        """Drop the pages to which no rank has added a missing shard since the last sweep."""
+        shelf, index = self._shelf, self._shelf.index
+
+        def is_waiting(rows: slice) -> NDArray[np.bool_]:
+            is_unfinished = (index.lot[rows] != 0) & ~index.whole[rows]
+            return np.asarray(is_unfinished & (index.num_leases[rows] == 0))
+
+        start = 1
+        while start and shelf.unfinished:
+            rows, start = shelf.scan(is_waiting, start, SLICE_PAGES)
+            for row in rows.tolist():
+                page = shelf.unfinished[row]
+                if page.was_idle:
+                    shelf.drop(row, Reason.SHARD_MISSING)
+                page.was_idle = True
+            if start:
+                yield True
+
+
+def best_first(shelf: PageStore, size_bytes: int) -> Iterator[Rows]:
+    """The most valuable pages that fit in so many bytes. Each step is a slice, and may give none.
+
+    A batch is valid until the next step. Meanwhile pages may go, and others take their rows.
+    """
+    index, ranking, nothing = shelf.index, array("i"), np.empty(0, np.int32)
+    with shelf.tenants.frozen() as policies:
+        rows = heapq.merge(*map(shelf.eviction.walk, policies), key=index.used_at.item)
+        while walked := list(islice(rows, _WALK_PAGES)):
+            ranking.extend(walked)
+            yield nothing
+    start = 1 if shelf.pinned_bytes else NONE
+    while start:
+        pinned, start = shelf.scan(
+            lambda rows: index.whole[rows] & (index.ranked_by[rows] == 0), start, _WALK_PAGES
+        )
+        ranking.extend(pinned.tolist())
+        yield nothing
+    best = np.array(ranking, np.int32)[::-1]
+    for at in range(0, len(best), SLICE_PAGES):
+        batch = best[at : at + SLICE_PAGES]
+        batch = batch[index.whole[batch]]
+        sizes = np.cumsum([0, *(shelf.lot(row).size_bytes for row in batch.tolist())])
+        yield batch[: sizes[1:].searchsorted(size_bytes, "right")]
+        if (size_bytes := size_bytes - sizes.item(-1)) <= 0:
+            return

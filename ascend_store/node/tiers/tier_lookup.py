@@ -1,0 +1,327 @@
+"""The part of a lookup that asks the tiers below the memory. A state machine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import PageShape, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.node.invalidation.epoch_records import EpochRecords
+from ascend_store.node.invalidation.fleet_lease import FleetLease
+from ascend_store.node.invalidation.membership import NodeIdentity
+from ascend_store.node.invalidation.roster import Roster
+from ascend_store.node.memory.index import NONE, unpack
+from ascend_store.node.memory.memory_tier import MemoryTier, short_page_positions
+from ascend_store.node.memory.shapes import place_in
+from ascend_store.node.tiers.child_messages import TierOp
+from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
+from ascend_store.node.tiers.layout_registry import LayoutDirectory, LayoutRegistry
+from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.protocol import wire
+
+Positions = NDArray[np.intp]
+Send = Callable[[wire.Reply], None]
+
+_BRIEF_S = 0.003
+"""If a tier takes longer than this, the engine is told to go on with its step."""
+_FIRST_CHECKPOINTS = 64
+
+_UNKNOWN, _ABSENT, _PRESENT = range(3)
+
+
+class DryRun(NamedTuple):
+    """Makes a search an operator's, which leaves no trace in any tier."""
+
+    farthest: Tier
+    in_backend: NDArray[np.uint8]
+    """By position, what the backend has answered so far, here or on another node. 0 at first."""
+
+
+class _Search:
+    """Positions count the prefix keys, and then the checkpoints' keys."""
+
+    def __init__(self, request: wire.Lookup, found: wire.Found, memory: MemoryTier) -> None:
+        self.request, self.found, self._memory = request, found, memory
+        self.keys = unpack(request.prefix + request.checkpoints, 2 * wire.MAX_KEYS)
+        self.tiers = np.frombuffer(found.prefix + found.checkpoints, np.uint8).copy()
+        self._layouts = [request.listing.layout, *found.layouts]
+        self._written_as = np.frombuffer(
+            found.written_as or bytes(len(self.tiers)), np.uint8
+        ).copy()
+        if request.spans_nodes:
+            self.tiers[:] = 0
+        self._prefix, self._checkpoints = np.split(self.tiers, [len(found.prefix)])
+
+    def rounds(self) -> Iterator[Positions]:
+        """What to ask one tier. Each round follows from the answers to the one before."""
+        per_page, reach = self.request.per_page, len(self._checkpoints)
+        if self.request.has_prefix:
+            asked = self._absent_short_pages()
+            whole = np.arange(per_page - 1, len(self._prefix), per_page)
+            yield np.concatenate([whole[self._prefix[whole] == 0], asked])
+            short = np.setdiff1d(self._absent_short_pages(), asked, assume_unique=True)
+            if not self.request.spans_nodes:
+                rows = self._memory.find(self.keys[short])
+                self._prefix[short] = rows != NONE
+                self._written_as[short] = self._memory.layouts(rows, self._layouts)
+            yield short[self._prefix[short] == 0]
+            reach = min(reach, _end(self._prefix))
+        # Only the last checkpoint is of use, and it is nearly always at the very end.
+        count = _FIRST_CHECKPOINTS
+        stop = reach
+        while stop > (last := _end(self._checkpoints[:reach])):
+            start = max(last, stop - count)
+            yield len(self._prefix) + np.arange(start, stop)
+            stop, count = start, 8 * count
+
+    def note(self, positions: Positions, tier: Tier, layout: bytes) -> None:
+        if len(positions):
+            self.tiers[positions] = tier
+            self._written_as[positions] = place_in(self._layouts, layout)
+
+    def recall(self, in_backend: NDArray[np.uint8], positions: Positions) -> Positions:
+        """Note the answers that are known already, and give the positions that have none."""
+        known = in_backend[positions]
+        self.tiers[positions[known == _PRESENT]] = Tier.BACKEND
+        return positions.compress(known == _UNKNOWN)
+
+    def answer(self) -> wire.Found:
+        if len(self._layouts) > 1:
+            self.found.layouts, self.found.written_as = (
+                self._layouts[1:],
+                self._written_as.tobytes(),
+            )
+        self.found.prefix = self._prefix.tobytes()
+        self.found.checkpoints = self._checkpoints.tobytes()
+        return self.found
+
+    def _absent_short_pages(self) -> Positions:
+        per_page = self.request.per_page
+        has_page = self._prefix[per_page - 1 :: per_page] != 0
+        positions = short_page_positions(has_page, per_page, len(self._prefix))
+        return positions.compress(self._prefix[positions] == 0)
+
+
+def _end(tiers: NDArray[np.uint8]) -> int:
+    return len(tiers.tobytes().rstrip(b"\0"))
+
+
+@dataclass(eq=False)
+class _Running:
+    search: _Search
+    send: Send
+    directory: LayoutDirectory
+    deadline: float
+    peek: DryRun | None
+    steps: Iterator[TierClient] = field(default_factory=lambda: iter(()))
+    """Each has made one call to that tier, whose end leads to the next."""
+    waits_for: Reason | None = None
+    cutoffs: Sequence[str] = ()
+    """The records of the namespace's models, which are read along with its own."""
+    ticket: int | None = None
+    """If set, nothing may be served unless the backend's epoch record is read after this ticket."""
+
+
+class TierLookups:
+    def __init__(
+        self,
+        memory: MemoryTier,
+        links: Sequence[TierClient],
+        ranks: DirectRankRegistry,
+        clock: Callable[[], float],
+        identity: NodeIdentity,
+    ) -> None:
+        rules = memory.rules
+        self.epochs = EpochRecords(rules, links, ranks, clock)
+        self.roster: Roster | None = None
+        self._backend = next((link for link in links if link.tier is Tier.BACKEND), None)
+        if self._backend is not None:
+            self.roster = Roster(identity, self._backend, ranks, self.epochs, rules, clock)
+        self._fleet_lease = FleetLease(identity, rules, clock) if identity.is_in_fleet else None
+        self._has_disk = identity.has_disk
+        self._directories = LayoutRegistry(links, ranks, clock)
+        self._ranks = ranks
+        self._memory, self._links, self._clock = memory, links, clock
+        self._running: set[_Running] = set()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def start(
+        self, request: wire.Lookup, send: Send, found: wire.Found, peek: DryRun | None = None
+    ) -> None:
+        """Go on from what the memory has, and send the answer by the request's deadline."""
+        if peek:
+            directory = self._directories.known(request.directory)
+        else:
+            directory = self._directories.use(request.directory, request.listing)
+        if self._fleet_lease and self._fleet_lease.has_lapsed:
+            return send(_nothing(found, Reason.FLEET_DOWN))
+        if not self._links and not request.spans_nodes:
+            found.strangers = directory.strangers(request.listing)
+            return send(found)
+        search = _Search(request, found, self._memory)
+        running = _Running(search, send, directory, self._clock() + request.wait_s, peek)
+        namespace, is_unlisted = request.origin.namespace, self.roster and not self.roster.vouches
+        if namespace and (is_unlisted or self.epochs.may_have_missed_one(namespace)):
+            running.ticket = self.epochs.new_ticket()
+        running.cutoffs = self._memory.rules.cutoffs(namespace)
+        running.steps = self._steps(running)
+        self._running.add(running)
+        return self._go_on(running)
+
+    def leave(self, has_engines: bool) -> None:
+        """Spare other nodes' invalidations the wait for this node, which is ending.
+
+        It stays a member if pages outlast it, on its disk or in the caches of running engines.
+        """
+        if has_engines or self._has_disk:
+            return
+        if self.roster is not None:
+            self.roster.leave()
+        if self._fleet_lease is not None:
+            self._fleet_lease.leave()
+
+    def tick(self) -> None:
+        self._directories.tick()
+        if self.roster is not None:
+            self.roster.tick()
+        self.epochs.tick()
+        now = self._clock()
+        for running in [running for running in self._running if now > running.deadline]:
+            running.search.found.trouble = running.waits_for
+            self._finish(running)
+
+    def _steps(self, running: _Running) -> Iterator[TierClient]:
+        search, engine = running.search, running.search.request.direct
+        links = [link for link in self._links if link.moves_data or engine is not None]
+        if running.peek:
+            links = [link for link in self._links if link.tier <= running.peek.farthest]
+        if search.request.spans_nodes:
+            links = [link for link in links if link.tier is Tier.BACKEND]
+            search.found.trouble = None if links else Reason.NO_BACKEND
+        if links and engine is not None and not self._ranks.can_load(engine):
+            search.found.trouble = Reason.BACKEND_DOWN
+            return
+        epochs, origin, wait_s = self.epochs, search.request.origin, search.request.wait_s
+        yield from self._read_epochs(running)
+        if origin.epoch < self._memory.rules.epoch(origin.namespace):
+            return  # asking would keep the invalidated pages from ageing out
+        for link in links:
+            for call in self._calls(running, link):
+                trouble = link.trouble(wait_s)
+                for name in (origin.namespace, *running.cutoffs):
+                    trouble = trouble or epochs.doubt(name, link)
+                if running.peek and link.oldest_s(TierOp.PEEK) > wait_s:
+                    trouble = trouble or link.late  # or a flood of them would open the breaker
+                if trouble:
+                    search.found.trouble = trouble
+                    break
+                self._expect_delay(running, link)
+                call()
+                yield link
+
+    def _read_epochs(self, running: _Running) -> Iterator[TierClient]:
+        """Read the tiers' epoch records, where this node's knowledge of them is not fresh."""
+        epochs, directory, request = self.epochs, running.directory, running.search.request
+        namespace, go_on = request.origin.namespace, partial(self._go_on, running)
+
+        def can_ask(link: TierClient) -> bool:
+            return epochs.can_exchange(link) and not link.trouble(request.wait_s)
+
+        if not namespace:
+            return
+        epochs.use(namespace)
+        backend = self._backend
+        if backend and directory.has_unrecorded_pages is None and can_ask(backend):
+            self._expect_delay(running, backend)
+            self._directories.look_for_unrecorded_pages(directory, backend, go_on)
+            yield backend
+        if directory.has_unrecorded_pages is not None:
+            epochs.note_unrecorded_pages(namespace, directory.has_unrecorded_pages)
+        for cutoff in running.cutoffs:
+            epochs.use(cutoff)
+        for name in (*running.cutoffs, namespace):
+            for link in epochs.stale(name, needs_new_reading=running.ticket is not None):
+                if can_ask(link):
+                    self._expect_delay(running, link)
+                    epochs.exchange(name, link, go_on)
+                    yield link
+
+    def _expect_delay(self, running: _Running, link: TierClient) -> None:
+        if link.latency_s > _BRIEF_S or not link.is_connected:
+            running.send(wire.InProgress(id=running.search.request.id))
+
+    def _calls(self, running: _Running, link: TierClient) -> Iterator[Callable[[], None]]:
+        search, directory, request = running.search, running.directory, running.search.request
+        directories, rounds = self._directories, search.rounds()
+        op, is_stale, renew = TierOp.EXISTS, directories.is_stale, directories.exchange
+        if peek := running.peek:
+            op, is_stale, renew = TierOp.PEEK, directories.is_unread, directories.read
+            if link.tier is Tier.BACKEND and not link.trouble(request.wait_s):
+                rounds = map(partial(search.recall, peek.in_backend), rounds)
+        for i, positions in enumerate(filter(len, rounds)):
+            if not i and is_stale(directory, link):
+                yield partial(renew, directory, link, partial(self._go_on, running))
+            is_checkpoint = int(positions[0] >= len(search.found.prefix))
+            for layout, num_shards, _ in directory.readable_by(request.listing):
+                if len(absent := positions[search.tiers[positions] == 0]):
+                    keys = search.keys[absent].tobytes()
+                    shape = PageShape((1,) * num_shards[is_checkpoint], layout)
+                    on_done = partial(self._hear, running, link, absent, layout)
+                    yield partial(link.call, op, keys, shape, (), on_done)
+
+    def _go_on(self, running: _Running) -> None:
+        if running not in self._running:
+            return
+        if (link := next(running.steps, None)) is None:
+            self._finish(running)
+        else:
+            running.waits_for = link.late
+
+    def _hear(
+        self,
+        running: _Running,
+        link: TierClient,
+        positions: Positions,
+        layout: bytes,
+        results: bytes,
+        _: object,
+    ) -> None:
+        if running in self._running:
+            is_there = np.frombuffer(results, np.uint8) == Result.OK
+            running.search.note(positions[is_there], link.tier, layout)
+            if running.peek and link.tier is Tier.BACKEND:
+                running.peek.in_backend[positions] = np.where(is_there, _PRESENT, _ABSENT)
+            if Result.PARTIAL in results and not running.peek:
+                in_part = positions[np.frombuffer(results, np.uint8) == Result.PARTIAL]
+                keys, now = running.search.keys[in_part], self._memory.rules.clock()
+                self._memory.fates.note(keys, Reason.SHARD_MISSING, now)
+            if Result.FAILED in results:
+                running.search.found.trouble = link.down
+            self._go_on(running)
+
+    def _finish(self, running: _Running) -> None:
+        self._running.remove(running)
+        found, namespace = running.search.answer(), running.search.request.origin.namespace
+        if running.ticket is not None and not self.epochs.was_read(namespace, running.ticket):
+            return running.send(_nothing(found, found.trouble or Reason.BACKEND_DOWN))
+        found.strangers = running.directory.strangers(running.search.request.listing)
+        if (running.search.tiers > Tier.MEMORY).any():
+            found.speeds = {link.tier: link.speeds[TierOp.GET].bytes_per_s for link in self._links}
+            if (engine := running.search.request.direct) is not None:
+                found.speeds = {Tier.BACKEND: self._ranks.bytes_per_s(engine)}
+        return running.send(found)
+
+
+def _nothing(found: wire.Found, trouble: Reason) -> wire.Found:
+    """Return the answer of a node that may have missed an invalidation, and so serves no page."""
+    prefix, checkpoints = bytes(len(found.prefix)), bytes(len(found.checkpoints))
+    return wire.Found(
+        id=found.id, prefix=prefix, checkpoints=checkpoints, num_seen=0, trouble=trouble
+    )

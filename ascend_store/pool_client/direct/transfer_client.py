@@ -1,0 +1,135 @@
+"""The worker's half of the pool under direct transfer: slots of staging, handed to the backend."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from math import inf
+
+from ascend_store.backend.driver import Driver
+from ascend_store.core.backend import Backend
+from ascend_store.core.layouts import DIRECT
+from ascend_store.core.pages import PageRun
+from ascend_store.core.reasons import PoolError
+from ascend_store.pool_client import embedded_node
+from ascend_store.pool_client.direct.backend_client import SCRATCH_BYTES, DirectBackendClient
+from ascend_store.pool_client.direct.batch_sizer import GETS_AHEAD, PUTS_BEHIND, BatchSizer
+from ascend_store.pool_client.direct.context import DirectContext
+from ascend_store.pool_client.direct.control_client import ControlClient
+from ascend_store.pool_client.direct.loads import DirectLoader
+from ascend_store.pool_client.direct.saves import DirectSaver
+from ascend_store.pool_client.direct.staging import StagingBuffer
+from ascend_store.protocol import wire
+from ascend_store.protocol.clients import HostRegistrar, Lease
+from ascend_store.protocol.host_memory import HostAllocator
+from ascend_store.settings import Settings, format_size
+from ascend_store.storage import layout_directory, page_io, slots
+
+logger = logging.getLogger(__name__)
+
+
+class DirectTransferClient:
+    """A `PoolMemory`. It keeps no page: a read is a get, and a commit starts a put."""
+
+    place = DIRECT
+
+    def __init__(
+        self,
+        settings: Settings,
+        driver: Driver,
+        device: HostAllocator,
+        num_local_ranks: int,
+        engine: str,
+    ) -> None:
+        self._engine = engine
+        self._timeout_s = settings.transfer_timeout + driver.link_setup_s
+        self._lend_bytes = 0
+        if driver.needs_device:  # the node has none, so it cannot lend
+            total = settings.backend_memory
+            wanted_bytes = driver.memory_bytes if total is None else total // num_local_ranks
+            self._lend_bytes = driver.bytes_lent_by_rank(wanted_bytes)
+        self._liaison = ControlClient(settings, num_local_ranks, self._report, self._run_errand)
+        allocator = None if driver.uses_host_nic else device
+        self._staging = StagingBuffer(settings.staging_memory, SCRATCH_BYTES, allocator)
+        self._client = DirectBackendClient(
+            driver.label,
+            lambda: driver.connect_in_engine(settings.tier_timeout, device.index, self._lend_bytes),
+            device.enter,
+            self._staging,
+            self._timeout_s,
+        )
+        self._passage = passage = DirectContext(self._staging, self._client)
+        # Half of the staging is enough to keep both ways busy.
+        getting = BatchSizer(min(page_io.GET_BYTES, settings.staging_memory // 4 // GETS_AHEAD))
+        putting = BatchSizer(min(page_io.PUT_BYTES, settings.staging_memory // 4 // PUTS_BEHIND))
+        self._loads = DirectLoader(passage, getting, self._timeout_s, self._liaison.max_age_s)
+        self._saves = DirectSaver(passage, putting, self._timeout_s)
+
+    def start(self) -> None:
+        """Have the store and the node there for the first request, if they can be had."""
+        self._client.has_tried.wait(embedded_node.START_TIMEOUT_S)
+        self._liaison.start()
+        size = format_size(self._staging.size_bytes)
+        logger.info("direct transfer to %s, through %s of staging", self._client.label, size)
+
+    def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
+        return self._loads.read(pages, shards)
+
+    def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
+        self._loads.drop_idle_streams()  # they hold staging
+        return self._saves.write(pages, shards)
+
+    def pin_for(self, device: HostRegistrar) -> None:
+        self._staging.pin(device)
+
+    def close(self) -> None:
+        if self._liaison.is_closed:
+            return
+        self._loads.drop_idle_streams(idle_s=-1)
+        is_quiet = self._client.close()
+        self._liaison.close()
+        self._staging.close(may_be_written=not is_quiet)
+
+    def _report(self) -> tuple[wire.DirectRankStatus, Counter[str]]:
+        self._loads.drop_idle_streams()
+        client, staging = self._client, self._staging
+        speed = self._loads.flow.bytes_per_s
+        rank = wire.DirectRankStatus(
+            engine=self._engine,
+            name=client.label,
+            state="up" if client.is_up else "down" if client.error else "connecting",
+            error=client.error,
+            put_error=self._saves.error,
+            staging_bytes=staging.size_bytes,
+            leased_bytes=max(0, staging.leased_bytes),
+            retired_bytes=staging.retired_bytes,
+            backlog_bytes=self._saves.backlog_bytes,
+            lent_bytes=self._lend_bytes * client.is_connected,
+            get_bytes_per_s=None if speed == inf else max(1, round(speed)),
+            takes_slot_calls=True,
+        )
+        return rank, self._passage.counts()
+
+    def _run_errand(self, errand: wire.ProxyRequest) -> wire.ProxyReply:
+        def run(backend: Backend) -> wire.ProxyReply:
+            scratch = self._staging.scratch
+            if isinstance(errand, wire.ProxyProbe):
+                return wire.ProxyReply(id=errand.id, error=page_io.round_trip(backend, scratch)[1])
+            if isinstance(errand, wire.ProxySlotCall):
+                records = slots.run(backend, scratch, errand.call)
+                error = "a get failed" if records is None else ""
+                return wire.ProxyReply(id=errand.id, records=records or {}, error=error)
+            ours = dict(errand.listings)
+            found = layout_directory.exchange(
+                backend, scratch, errand.directory, ours, errand.superseded
+            )
+            if found is None:
+                return wire.ProxyReply(id=errand.id, error="a get failed")
+            return wire.ProxyReply(id=errand.id, listings=(*found.items(),))
+
+        deadline = time.monotonic() + self._timeout_s
+        try:
+            return self._client.result(self._client.start(run), deadline)
+        except PoolError as error:
+            return wire.ProxyReply(id=errand.id, error=self._client.error or error.reason)

@@ -1,0 +1,52 @@
+"""Starting a node from an engine that finds none."""
+
+import json
+import logging
+import os
+import subprocess
+
+from ascend_store.compat import module_command
+from ascend_store.core.errors import StoreError
+from ascend_store.ipc import socket_dir
+from ascend_store.settings import Settings
+from ascend_store.storage.tier_config import checked_drivers
+from ascend_store.utils import host_memory
+
+logger = logging.getLogger(__name__)
+
+START_TIMEOUT_S = 10.0
+
+
+def is_allowed(settings: Settings) -> bool:
+    return settings.autostart and not (settings.dir / socket_dir.SERVED_MARK).exists()
+
+
+def check(settings: Settings) -> None:
+    """Raise here what the node could only write to its log."""
+    socket_dir.prepare(settings.dir)
+    host_memory.capacity(settings.memory)
+    checked_drivers(settings)
+
+
+def start(settings: Settings, num_local_ranks: int, timeout_s: float) -> bool:
+    """Launch a node, if that is allowed here. Of several launched at once, one stays."""
+    if not is_allowed(settings):
+        return False
+    given = {"settings": settings.as_given(), "num_local_ranks": num_local_ranks}
+    try:
+        check(settings)
+        with socket_dir.open_log(settings.dir) as log:
+            subprocess.run(
+                module_command("ascend_store.service.embedded_main"),
+                input=json.dumps(given).encode(),  # a URL may hold a password
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,
+                timeout=timeout_s,
+                check=True,
+            )
+    except (OSError, StoreError, subprocess.SubprocessError) as error:
+        logger.warning("cannot start a node in %s: %s", settings.dir, error)
+        return False
+    return True

@@ -1,0 +1,359 @@
+"""The scheduler's half of the pool, over a node's socket."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from ascend_store.core.errors import StoreError
+from ascend_store.core.hit_rule import LookupResult
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.pages import KEY_BYTES, PageOwner, PageRun, Tier
+from ascend_store.core.reasons import Mode, PoolError, Reason
+from ascend_store.ipc import socket_dir
+from ascend_store.ipc.peer_trust import UntrustedListenerError
+from ascend_store.pool_client.connection import Connection
+from ascend_store.protocol import wire
+from ascend_store.protocol.clients import LookupRequest, Notifications
+from ascend_store.protocol.hints import HintMessage
+from ascend_store.protocol.request_stats import DroppedSave, RequestStats
+from ascend_store.settings import Settings
+from ascend_store.storage.tier_config import direct_driver
+
+logger = logging.getLogger(__name__)
+
+RETRY_AFTER_REFUSAL_S = 5.0
+NODES_SHARE = 0.8
+"""Of a timeout. The node gives up first, since it can tell which tier is at fault."""
+_NO_BACKEND = "has no backend, and this engine needs one, since "
+_NO_HOLD = 0
+"""No message has this id."""
+_NO_NEWS = Notifications()
+
+
+def default_name(place: str = "") -> str:
+    """For an engine that was given none. `place` tells it from the others on its host."""
+    return f"{socket.gethostname().partition('.')[0]}-{place or os.getpid()}"
+
+
+class _Ticket(NamedTuple):
+    connection: Connection
+    is_lease: bool
+
+
+class NodeLookupClient:
+    """A `PoolIndex`. It connects when it is next needed, so nodes may come and go."""
+
+    def __init__(self, settings: Settings, engine: str = "") -> None:
+        """`engine` is the name that this engine's ranks give to `open_memory`."""
+        self._settings, self._engine = settings, engine
+        self._direct = direct_driver(settings)
+        self._checked: Connection | None = None
+        self._connection: Connection | None = None
+        self._description: wire.EngineInfo | None = None
+        self._tickets: dict[int, _Ticket] = {}
+        self._retry_at = 0.0
+        self._trouble = ""
+        self._followed: Connection | None = None
+        self._caught_up_with: Connection | None = None
+        self._catch_up_ticket: int | None = None
+        self._unread_orders: tuple[str, int, Mode] | None = None
+        """What a node has said, until `news` passes it on. It outlasts the node's connection."""
+
+    def describe(
+        self,
+        model: str,
+        role: str,
+        namespace: Namespace | None,
+        profile: NamespaceInfo | None = None,
+        name: str = "",
+        follows_removals: bool = False,
+    ) -> None:
+        """Tell this node, and every later one, who is asking."""
+        self._description = wire.EngineInfo(
+            model=model[-1024:],
+            role=role,
+            namespace=namespace.id if namespace else "",
+            fields=dict(namespace.summary()) if namespace else {},
+            engine=name or self._settings.engine_name or default_name(),
+            tenant=namespace.tenant if namespace else self._settings.tenant,
+            profile=profile,
+            follows_removals=follows_removals,
+        )
+        self._restart_catching_up()
+        before = self._connection
+        with suppress(PoolError):
+            self._healthy()
+        if before is not None and before is self._connection:  # late or not; a new one was told
+            before.channel.send(self._description)
+
+    def attach(self) -> None:
+        """For an idle engine, which would otherwise stay unknown to a node that has restarted."""
+        with suppress(PoolError):
+            self._healthy()
+
+    def has_caught_up(self, wait_s: float) -> bool:
+        """Return whether `news` now has every invalidation that the node has reported as done.
+
+        After connecting, describing a namespace, or finding the socket full, that is False until
+        the node has answered once more. It is True when there is no node. Raises `PoolError`, once,
+        if the answer does not come in time.
+        """
+        self.attach()
+        connection, described = self._connection, self._description
+        if connection is not None and connection.channel.may_have_been_full:
+            connection.channel.may_have_been_full = False
+            self._restart_catching_up()
+        if connection is None or connection is self._caught_up_with:
+            return True
+        if described is None or not described.namespace:
+            return True
+        try:
+            if self._catch_up_ticket is None:
+                # The node sends in order, so each epoch that it owes comes before this answer.
+                origin = PageOwner(described.namespace, described.tenant)
+                question = LookupRequest(b"", 1, b"", origin=origin, is_repeat=True)
+                self._catch_up_ticket = self.ask(question)
+            if self._poll(self._catch_up_ticket, wait_s) is None:
+                return False
+        except PoolError as error:
+            if error.reason is Reason.NODE_LATE:
+                self._caught_up_with = connection
+                raise
+        self._caught_up_with = connection
+        return True
+
+    def ask(self, question: LookupRequest) -> int:
+        lookup = wire.Lookup(**question._asdict())
+        limit = wire.MAX_KEYS * KEY_BYTES
+        lookup.prefix, lookup.checkpoints = lookup.prefix[:limit], lookup.checkpoints[:limit]
+        lookup.wait_s = NODES_SHARE * self._settings.lookup_timeout
+        if self._direct is not None:
+            lookup.direct, lookup.spans_nodes = self._engine, True
+        return self._open(lookup)
+
+    def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
+        found = self._poll(ticket, wait_s)
+        if not isinstance(found, wire.Found):
+            return None
+        why = "it uses direct transfer" if self._direct else "its ranks use several nodes"
+        self._say(_NO_BACKEND + why if found.trouble is Reason.NO_BACKEND else "")
+        self._check_backend(connection := self._tickets[ticket].connection)
+        found.mode = connection.mode
+        return LookupResult(*msgspec.structs.astuple(found)[1:])
+
+    def prefetch(self, pages: PageRun) -> None:
+        if self._direct is None:
+            with suppress(PoolError):
+                self.drop(self._open(wire.ReadLeaseRequest(runs=[pages])))
+
+    def hold(self, runs: Sequence[PageRun]) -> int:
+        if self._direct is not None:
+            return _NO_HOLD
+        wait_s = self._settings.transfer_timeout
+        return self._open(wire.ReadLeaseRequest(runs=list(runs), every_page=True, wait_s=wait_s))
+
+    def held(self, ticket: int, wait_s: float) -> bool:
+        if ticket == _NO_HOLD:
+            return True
+        grant = self._poll(ticket, wait_s)
+        if self._tickets[ticket].connection.ended:
+            raise PoolError(Reason.NODE_DOWN)  # and the hold went with it
+        if isinstance(grant, wire.LeaseGrant) and grant.trouble:
+            raise PoolError(grant.trouble)
+        return grant is not None
+
+    def drop(self, ticket: int) -> None:
+        if ticket == _NO_HOLD:
+            return
+        connection, is_lease = self._tickets.pop(ticket)
+        connection.forget(ticket)
+        if is_lease and not connection.ended:
+            connection.channel.send(wire.EndLease(id=ticket))
+
+    def report(
+        self,
+        counts: Mapping[str, int],
+        visits: Iterable[RequestStats] = (),
+        losses: Iterable[DroppedSave] = (),
+    ) -> bool:
+        connection = self._connection
+        if connection is None or connection.ended or connection.channel.backlog:
+            return False
+        connection.channel.send(
+            wire.StatsReport(counts=dict(counts), visits=[*visits], losses=[*losses])
+        )
+        return True
+
+    def hint(self, notice: HintMessage) -> bool:
+        connection = self._connection
+        if self._direct or connection is None or connection.ended or connection.late:
+            return False
+        is_too_long = len(notice.prefix) > wire.MAX_KEYS * KEY_BYTES // 2
+        if is_too_long or connection.channel.backlog > wire.MAX_MESSAGE_BYTES:
+            return False
+        connection.channel.send(wire.HintUpdate(notice=notice))
+        return True
+
+    def promise(
+        self, name: str, runs: Sequence[PageRun], seconds: float, travels: bool = True
+    ) -> bool:
+        if not runs or sum(run.num_pages for run in runs) > wire.MAX_KEYS:
+            return False
+        return self._notify(
+            wire.CreateHold(name=name, runs=[*runs], seconds=seconds, travels=travels)
+        )
+
+    def renew(self, name: str, seconds: float) -> None:
+        self._notify(wire.RenewHold(name=name, seconds=seconds))
+
+    def release(self, name: str) -> None:
+        self._notify(wire.ReleaseHold(name=name))
+
+    def welcome(self) -> wire.Welcome | None:
+        """What the node has said of itself, once it has. Raises `PoolError` if it is not there."""
+        return self._healthy().welcome
+
+    def news(self) -> Notifications:
+        followed, connection = self._followed, self._connection
+        if connection is not None:
+            connection.pump()
+            self._take_orders(connection)
+        orders, self._unread_orders = self._unread_orders, None
+        if connection is None or connection.ended:
+            self._followed = None
+            return Notifications(orders, removed=None)
+        self._followed, removed = connection, connection.removed
+        if followed is not None and followed is not connection:
+            removed = None
+        if orders is None and removed is not None and not removed and not connection.delivered:
+            return _NO_NEWS
+        connection.removed = bytearray()
+        delivered, connection.delivered = tuple(connection.delivered), []
+        return Notifications(orders, None if removed is None else bytes(removed), delivered)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._take_orders(self._connection)
+            self._restart_catching_up()
+            self._connection.close()
+            self._connection = None
+
+    def _restart_catching_up(self) -> None:
+        if self._catch_up_ticket is not None:
+            self.drop(self._catch_up_ticket)
+        self._caught_up_with = self._catch_up_ticket = None
+
+    def _take_orders(self, connection: Connection) -> None:
+        said, connection.orders = connection.orders, None
+        if said is None:
+            return
+        epoch, unread = said.epoch, self._unread_orders
+        if unread is not None and unread[0] == said.namespace:
+            epoch = max(epoch, unread[1])  # a restarted node may know less than the one before
+        self._unread_orders = said.namespace, epoch, connection.mode
+
+    def _notify(self, request: wire.CreateHold | wire.RenewHold | wire.ReleaseHold) -> bool:
+        try:
+            connection = self._healthy()
+        except PoolError:
+            return False
+        if self._direct or connection.welcome is None or not connection.welcome.takes_promises:
+            return False
+        if isinstance(request, wire.RenewHold) and not connection.welcome.takes_renewals:
+            return False
+        if connection.channel.backlog > wire.MAX_MESSAGE_BYTES:
+            return False
+        connection.channel.send(request)
+        return True
+
+    def _open(self, request: wire.Request) -> int:
+        connection = self._healthy()
+        ticket = connection.ask(request)
+        self._tickets[ticket] = _Ticket(connection, isinstance(request, wire.ReadLeaseRequest))
+        return ticket
+
+    def _poll(self, ticket: int, wait_s: float) -> wire.Reply | None:
+        connection = self._tickets[ticket].connection
+        deadline = time.monotonic() + wait_s
+        connection.pump()
+        while (reply := connection.answer(ticket)) is None:
+            if time.monotonic() >= deadline or connection.is_slow(ticket):
+                break
+            connection.wait(deadline - time.monotonic())
+            connection.pump()
+        return reply
+
+    def _healthy(self) -> Connection:
+        if self._connection is not None:
+            self._connection.pump()
+            if self._connection.refusal:
+                self._say(f"cannot be used: {self._connection.refusal}")
+                self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
+            if self._connection.ended:
+                self.close()
+        if self._connection is None:
+            self._connection = self._connect()
+        if self._connection.late:
+            self._say("does not answer")
+        self._connection.check()
+        return self._connection
+
+    def _connect(self) -> Connection:
+        if time.monotonic() < self._retry_at:
+            raise PoolError(Reason.NODE_DOWN)
+        try:
+            connection = Connection(self._settings.dir, self._settings.lookup_timeout)
+        except (OSError, StoreError) as error:
+            absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
+            self._say(self._absence() if absent else f"cannot be reached: {error}")
+            is_stranger = isinstance(error, UntrustedListenerError)
+            raise PoolError(Reason.NODE_UNTRUSTED if is_stranger else Reason.NODE_DOWN) from None
+        if self._description is not None:
+            connection.channel.send(self._description)
+        return connection
+
+    def _check_backend(self, connection: Connection) -> None:
+        """Say once for each node if it and this engine do not mean the same backend."""
+        if connection is self._checked or (welcome := connection.welcome) is None:
+            return
+        self._checked, theirs = connection, welcome.tiers.get(Tier.BACKEND)
+        if self._direct is None and welcome.direct_only:
+            logger.warning(
+                "this engine shares no page with other hosts: the node's backend (%s) is bound to "
+                "the device, so give the engine the same setting backend",
+                theirs,
+            )
+        elif self._direct is not None and theirs not in (None, self._direct.label):
+            logger.warning(
+                "this engine's pages go to %s, and its node looks for them in %s; "
+                "give both the same setting backend",
+                self._direct.label,
+                theirs,
+            )
+
+    def _absence(self) -> str:
+        if not (self._settings.dir / socket_dir.SERVED_MARK).exists():
+            return "is not running"
+        return (
+            "is not running; start it with `ascend-store serve`, "
+            f"or remove the file `{socket_dir.SERVED_MARK}` there to let engines start one"
+        )
+
+    def _say(self, trouble: str) -> None:
+        """One line when the node's state changes, not one for each request."""
+        if trouble == self._trouble:
+            return
+        self._trouble = trouble
+        if trouble:
+            logger.warning(
+                "serving without the pool: the node in %s %s", self._settings.dir, trouble
+            )
+        else:
+            logger.info("the node in %s answers", self._settings.dir)

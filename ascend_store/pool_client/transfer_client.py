@@ -1,0 +1,256 @@
+"""The worker's half of the pool: leases on a node's memory."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+import numpy as np
+
+from ascend_store.core.errors import StoreError
+from ascend_store.core.pages import PageRun, PageShape, Tier
+from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.ipc import socket_dir
+from ascend_store.ipc.peer_trust import UntrustedListenerError
+from ascend_store.ipc.shared_memory import SharedMapping
+from ascend_store.pool_client import embedded_node
+from ascend_store.pool_client.connection import Connection
+from ascend_store.pool_client.host_registration import HostRegistration
+from ascend_store.pool_client.lookup_client import NODES_SHARE, RETRY_AFTER_REFUSAL_S
+from ascend_store.pool_client.startup_check import meet_node, warn_of_no_effect
+from ascend_store.protocol import wire
+from ascend_store.protocol.clients import HostRegistrar, Lease
+from ascend_store.settings import Settings, format_size
+
+logger = logging.getLogger(__name__)
+
+_WRITE_BYTES = 256 << 20
+"""Per lease. The node must be able to touch so much fresh memory well within the deadline."""
+_PINNED_WRITE_BYTES = 1 << 30
+"""Once none is fresh, and the device copies so fast that the pause between two leases counts."""
+_MIN_RESTART_PAUSE_S, _MAX_RESTART_PAUSE_S = 5.0, 300.0
+"""After a node has failed to start. Each attempt keeps the saves waiting, and their blocks held."""
+
+
+class _Attachment:
+    """A connection, the memory that came with it, and the thread that listens and cleans up.
+
+    The node reuses a lease's memory as soon as the socket closes. So whatever ends the attachment,
+    the socket stays open and the memory mapped until the last copy has ended.
+    """
+
+    def __init__(self, settings: Settings, pinner: HostRegistrar | None) -> None:
+        self._settings, self._pinner = settings, pinner
+        self._pins: HostRegistration | None = None
+        self._connection = Connection(settings.dir, settings.transfer_timeout, maps_memory=True)
+        self._changed = threading.Condition()
+        self._mapping: SharedMapping | None = None
+        self._num_leases = 0
+        self._closing = False
+        self._thread = threading.Thread(target=self._listen, name="ascend-store-node", daemon=True)
+        self._thread.start()
+
+    @property
+    def ended(self) -> bool:
+        return self._closing or self._connection.ended
+
+    @property
+    def refused(self) -> bool:
+        return bool(self._connection.refusal)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pins is not None and self._pins.is_complete
+
+    def pin_for(self, device: HostRegistrar) -> None:
+        with self._changed:
+            self._pinner = device
+            self._start_pinning()
+
+    @contextmanager
+    def lease(
+        self,
+        request: wire.ReadLeaseRequest | wire.WriteLeaseRequest,
+        shape: PageShape,
+        shards: Sequence[int],
+    ) -> Iterator[Lease]:
+        lease = None
+        with self._changed:
+            if self.ended:
+                raise PoolError(Reason.NODE_DOWN)
+            self._connection.check()
+            self._connection.ask(request)
+            self._num_leases += 1
+        try:
+            lease = self._await(request.id, shape.payload_offsets(shards))
+            yield lease
+        finally:
+            # After a timeout too: the node reads this behind the request, and undoes its grant.
+            with self._changed:
+                self._connection.forget(request.id)
+                committed = lease is not None and lease.committed
+                self._connection.channel.send(wire.EndLease(id=request.id, commit=committed))
+                self._num_leases -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed, suppress(OSError):
+            self._closing = True
+            self._connection.channel.sock.shutdown(socket.SHUT_RD)  # only wakes our listener
+        self._thread.join(self._settings.transfer_timeout)
+
+    def _await(self, request_id: int, payload_offsets: list[int]) -> Lease:
+        deadline = time.monotonic() + self._settings.transfer_timeout
+        with self._changed:
+            while not isinstance(grant := self._connection.answer(request_id), wire.LeaseGrant):
+                if time.monotonic() > deadline:
+                    raise PoolError(Reason.NODE_LATE)
+                self._changed.wait(0.02)
+                self._connection.channel.flush()
+        if self._mapping is None:
+            raise PoolError(Reason.NODE_DOWN)
+        if grant.trouble:
+            raise PoolError(grant.trouble)
+        offsets, start = np.frombuffer(grant.offsets, np.int64)[:, None], self._mapping.address
+        return Lease(np.where(offsets == wire.SKIP, 0, offsets + start + payload_offsets))
+
+    def _listen(self) -> None:
+        connection, populating = self._connection, False
+        while not self.ended:
+            connection.wait(0.001 if populating else 1.0)
+            with self._changed:
+                connection.pump()
+                if connection.welcome is not None and self._mapping is None:
+                    self._map(connection.welcome)
+                    self._start_pinning()
+                self._changed.notify_all()
+            if self._mapping is not None:
+                populating = self._mapping.populate_piece(connection.ready_bytes)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._num_leases)
+            connection.close()
+        if self._pins is not None:
+            self._pins.close()
+        if self._mapping is not None:
+            self._mapping.close()
+
+    def _start_pinning(self) -> None:
+        if self._pinner and self._mapping and self._pins is None and not self.ended:
+            self._pins = HostRegistration(
+                self._mapping, self._pinner, lambda: self._connection.ready_bytes
+            )
+
+    def _map(self, welcome: wire.Welcome) -> None:
+        channel = self._connection.channel
+        try:
+            if channel.descriptor is None:
+                raise OSError("its descriptor did not arrive")
+            self._mapping = SharedMapping(channel.descriptor)
+        except OSError as error:
+            self._connection.refusal = f"cannot map the node's memory: {error}"
+            logger.warning("serving without the pool: %s", self._connection.refusal)
+            return
+        os.close(channel.descriptor)
+        channel.descriptor = None
+        logger.info(
+            "attached to the %s node in %s, which has %s",
+            "embedded" if welcome.embedded else "served",
+            self._settings.dir,
+            ", ".join([format_size(welcome.capacity_bytes), *welcome.tiers.values()]),
+        )
+        wanted = {Tier.DISK: self._settings.disk, Tier.BACKEND: self._settings.backend}
+        for tier in wanted.keys() - welcome.tiers.keys():
+            if wanted[tier]:
+                warn_of_no_effect(self._settings, str(tier), "without one")
+
+
+class NodeTransferClient:
+    """A `PoolMemory`. It attaches when it is next needed, and starts a node if it may."""
+
+    def __init__(self, settings: Settings, num_local_ranks: int = 1) -> None:
+        self._settings, self._num_local_ranks = settings, num_local_ranks
+        self._lock = threading.Lock()
+        self._attachment: _Attachment | None = None
+        self._retry_at = 0.0
+        self._restart_at, self._restart_pause_s = 0.0, _MIN_RESTART_PAUSE_S
+        self._pinner: HostRegistrar | None = None
+        self._has_met_stranger = False
+
+    def start(self) -> None:
+        """At start-up: refuse bad settings, and have the node there for the first request."""
+        if self._connect() is None and embedded_node.is_allowed(self._settings):
+            embedded_node.check(self._settings)
+        with suppress(PoolError):
+            self._attach(embedded_node.START_TIMEOUT_S)
+            meet_node(self._settings, self._num_local_ranks)
+
+    def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
+        wait_s = NODES_SHARE * self._settings.transfer_timeout
+        request = wire.ReadLeaseRequest(runs=[pages.cut(0, wire.MAX_KEYS)], wait_s=wait_s)
+        return self._attach(start_timeout_s=0).lease(request, pages.shape, shards)
+
+    def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
+        timeout_s = self._settings.transfer_timeout
+        attachment = self._attach(timeout_s)
+        most_bytes = _PINNED_WRITE_BYTES if attachment.is_pinned else _WRITE_BYTES
+        count = min(wire.MAX_WRITE_KEYS, 1 + most_bytes // pages.shape.size_bytes)
+        request = wire.WriteLeaseRequest(
+            pages=pages.cut(0, count), shards=list(shards), wait_s=timeout_s / 3
+        )
+        return attachment.lease(request, pages.shape, shards)
+
+    @property
+    def place(self) -> str:
+        return socket_dir.identity(self._settings.dir)
+
+    def pin_for(self, device: HostRegistrar) -> None:
+        with self._lock:
+            self._pinner = device
+            if self._attachment is not None:
+                self._attachment.pin_for(device)
+
+    def close(self) -> None:
+        with self._lock:
+            attachment, self._attachment = self._attachment, None
+            self._retry_at = self._restart_at = float("inf")
+        if attachment is not None:
+            attachment.close()
+
+    def _attach(self, start_timeout_s: float) -> _Attachment:
+        if attachment := self._connect():
+            return attachment
+        if self._has_met_stranger:
+            raise PoolError(Reason.NODE_UNTRUSTED)
+        now = time.monotonic()
+        is_due = start_timeout_s and now >= max(self._restart_at, self._retry_at)
+        if is_due and embedded_node.is_allowed(self._settings):
+            self._restart_at = now + start_timeout_s + self._restart_pause_s
+            self._restart_pause_s = min(2 * self._restart_pause_s, _MAX_RESTART_PAUSE_S)
+            if embedded_node.start(self._settings, self._num_local_ranks, start_timeout_s):
+                while not (attachment := self._connect()):
+                    if time.monotonic() > now + start_timeout_s:
+                        logger.warning(
+                            "no node started: see %s", self._settings.dir / socket_dir.LOG
+                        )
+                        raise PoolError(Reason.NODE_DOWN)
+                    time.sleep(0.01)
+                self._restart_at, self._restart_pause_s = 0.0, _MIN_RESTART_PAUSE_S
+                return attachment
+        raise PoolError(Reason.NODE_DOWN)
+
+    def _connect(self) -> _Attachment | None:
+        with self._lock:
+            if self._attachment is not None and self._attachment.ended:
+                if self._attachment.refused:
+                    self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
+                self._attachment = None
+            if self._attachment is None and time.monotonic() >= self._retry_at:
+                self._has_met_stranger = False
+                try:
+                    self._attachment = _Attachment(self._settings, self._pinner)
+                except (OSError, StoreError) as error:  # the scheduler's half says why
+                    self._has_met_stranger = isinstance(error, UntrustedListenerError)
+            return self._attachment

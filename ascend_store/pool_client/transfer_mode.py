@@ -1,0 +1,21 @@
+"""Which implementation of the worker's half of the pool an engine gets."""
+
+from ascend_store.pool_client.direct import DirectTransferClient
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.protocol.clients import TransferClient
+from ascend_store.protocol.host_memory import HostAllocator
+from ascend_store.settings import Settings
+from ascend_store.storage.tier_config import direct_driver
+
+
+def open_memory(
+    settings: Settings, device: HostAllocator, num_local_ranks: int, engine: str = ""
+) -> TransferClient:
+    """`engine` tells this engine's ranks from the others of their node."""
+    memory = (
+        DirectTransferClient(settings, driver, device, num_local_ranks, engine)
+        if (driver := direct_driver(settings))
+        else NodeTransferClient(settings, num_local_ranks)
+    )
+    memory.start()
+    return memory

@@ -1,0 +1,28 @@
+"""Pinned host memory: where its pieces meet, and how a device allocates it."""
+
+from typing import Protocol
+
+from ascend_store.protocol.clients import HostRegistrar
+
+PIN_BYTES = 16 << 20
+"""Memory that is pinned in pieces is cut at the addresses that are multiples of this.
+
+A driver refuses one transfer that lies in two pieces. Transfers are cut at the same addresses, so
+they need not know what is pinned, which changes while they run. The engine's own calls to the
+driver wait while a piece is pinned, so it is small.
+"""
+
+
+class HostAllocator(HostRegistrar, Protocol):
+    """A worker's device, as direct transfer's staging sees it. Any thread may call it."""
+
+    def allocate_host(self, num_bytes: int) -> memoryview:
+        """Return page-aligned host memory that a transfer library may register.
+
+        The memory is writable, and its first contents are undefined. It stays valid for as long
+        as the caller keeps the view. On an NPU it comes from `aclrtMallocHost`, is pinned from the
+        start and is never freed. The caller may treat all devices alike: `pin` and `unpin` leave
+        such memory alone, and `pin` returns True for it.
+
+        Raises `MemoryError` if there is not that much.
+        """

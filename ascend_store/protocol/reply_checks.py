@@ -1,0 +1,97 @@
+"""What an engine checks of its node's replies, which become its own addresses and indices."""
+
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+
+from ascend_store.core.layouts import decode
+from ascend_store.core.pages import KEY_BYTES, Tier
+from ascend_store.protocol import wire
+
+_TIER_BYTES = bytes([0, *Tier])
+
+
+def check(reply: wire.Reply, request: wire.Request | None, welcome: wire.Welcome | None) -> None:
+    """`request` is the one with the reply's id, if its answer is awaited."""
+    capacity_bytes = welcome.capacity_bytes if welcome else 0
+    match request, reply:
+        case _, wire.InProgress():
+            is_sound = True
+        case wire.Lookup() as lookup, wire.Found() as found:
+            is_sound = _answers(found, lookup)
+        case (
+            wire.ReadLeaseRequest() | wire.WriteLeaseRequest()
+        ) as lease, wire.LeaseGrant() as grant:
+            is_sound = grant.trouble is not None or _lies_within(grant, lease, capacity_bytes)
+        case None, wire.Welcome():
+            is_sound = welcome is None
+        case None, wire.MemoryReady() as ready:
+            is_sound = 0 <= ready.size_bytes <= capacity_bytes
+        case None, wire.PagesRemoved() as removed:
+            is_sound = not len(removed.keys) % KEY_BYTES
+        case (None, _) | (wire.StatusRequest(), wire.StatusReply()):
+            is_sound = True
+        case _:
+            raise wire.ProtocolError(f"{type(reply).__name__} for {type(request).__name__}")
+    if not is_sound:
+        raise wire.ProtocolError(f"a malformed {type(reply).__name__}")
+
+
+def _answers(found: wire.Found, lookup: wire.Lookup) -> bool:
+    tiers = found.prefix + found.checkpoints
+    return (
+        len(found.prefix) * KEY_BYTES == len(lookup.prefix)
+        and len(found.checkpoints) * KEY_BYTES == len(lookup.checkpoints)
+        and not tiers.translate(None, _TIER_BYTES)
+        and all(speed > 0 for speed in found.speeds.values())
+        and (not found.layouts or _has_readable_layouts(found, lookup.listing.layout))
+    )
+
+
+def _has_readable_layouts(found: wire.Found, own: bytes) -> bool:
+    """A rank that found none of its layers in a page would report its load as done."""
+    return (
+        len(found.written_as) == len(found.prefix) + len(found.checkpoints)
+        and np.frombuffer(found.written_as, np.uint8).max(initial=0) <= len(found.layouts)
+        and all(_layers(layout) == _layers(own) for layout in found.layouts)
+    )
+
+
+@lru_cache(256)
+def _layers(layout: bytes) -> list[tuple[int, int, bytes]] | None:
+    """What all layouts of one model have in common. None if this is no layout."""
+    try:
+        halves = decode(layout)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    layers = []
+    for half, bands in enumerate(halves):
+        if sum(band.num_parts for band in bands) > wire.MAX_SHARDS:
+            return None
+        for num_parts, sections in bands:
+            if num_parts < 1 or not sections:
+                return None
+            for group, sizes in sections:
+                if not sizes or not all(0 <= size < 1 << 48 for _, size in sizes):
+                    return None
+                layers += [(half, group, name) for name, _ in sizes]
+    return sorted(layers)
+
+
+def _lies_within(
+    grant: wire.LeaseGrant,
+    request: wire.ReadLeaseRequest | wire.WriteLeaseRequest,
+    capacity_bytes: int,
+) -> bool:
+    if isinstance(request, wire.WriteLeaseRequest):
+        runs, lowest, needs_all = [request.pages], wire.SKIP, False
+    else:
+        runs, lowest, needs_all = request.runs, 0, request.every_page
+    (count, rest), asked = divmod(len(grant.offsets), 8), sum(run.num_pages for run in runs)
+    if rest or not (asked if needs_all else 1) <= count <= asked:
+        return False
+    # Only a hold has several runs, and nothing is copied under a hold.
+    offsets = np.frombuffer(grant.offsets, np.int64)[: runs[0].num_pages]
+    highest = max(lowest, capacity_bytes - runs[0].shape.size_bytes)
+    return lowest <= int(offsets.min()) and int(offsets.max()) <= highest

@@ -1,0 +1,26 @@
+"""What only the engine knows of a request, and the node needs in order to explain it."""
+
+from typing import NamedTuple
+
+from ascend_store.core.pages import Tier
+from ascend_store.core.reasons import Reason
+
+
+class RequestStats(NamedTuple):
+    """How a request's lookup turned out, once it has been admitted and its load has ended."""
+
+    request: str
+    num_tokens: int
+    num_local: int
+    """The engine's own hit."""
+    hits: tuple[tuple[Tier, int], ...]
+    """In tokens beyond that."""
+    misses: tuple[tuple[Reason, int], ...]
+    """In tokens, end to end from where the hits stop. The node knows more about `NOT_STORED`."""
+
+
+class DroppedSave(NamedTuple):
+    """Pages whose save the engine dropped, or could not finish."""
+
+    reason: Reason
+    keys: bytes

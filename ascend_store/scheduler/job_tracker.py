@@ -1,0 +1,134 @@
+"""The jobs in flight, and the engine's blocks that they hold."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Protocol
+
+from ascend_store.core.jobs import ABSENT, Job, JobOutcome, PageCopy
+from ascend_store.core.reasons import Reason
+from ascend_store.scheduler.stats_reporter import StatsReporter
+
+Release = Callable[[], None]
+OnEnd = Callable[[Reason | None], None]
+OnSaved = Callable[[Sequence[PageCopy]], None]
+OnLost = Callable[[Reason, Sequence[PageCopy]], None]
+
+
+class BlockManager(Protocol):
+    """The engine's block manager."""
+
+    @property
+    def num_blocks(self) -> int: ...
+
+    def hold(self, block_ids: Sequence[int]) -> Release:
+        """Keep these from being reused until the result is called, once."""
+
+
+@dataclass(slots=True)
+class _Entry:
+    ranks_left: int
+    runs: tuple[PageCopy, ...]
+    on_end: OnEnd | None = None
+    on_saved: OnSaved | None = None
+    on_lost: OnLost | None = None
+    release: Release | None = None
+    num_blocks: int = 0
+    failure: Reason | None = None
+
+
+class JobTracker:
+    """A job ends when its last rank has answered, and fails if any rank failed."""
+
+    def __init__(self, blocks: BlockManager, num_ranks: int, reports: StatsReporter) -> None:
+        self.blocks, self._num_ranks, self.reports = blocks, num_ranks, reports
+        self._entries: dict[int, _Entry] = {}
+        self._outbox: list[Job] = []
+        self.last_job_id = 0
+        self.num_held_blocks = 0
+        self.num_loads = 0
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def backlogged(self) -> bool:
+        """Saves hold half of the engine's cache, and no more may start."""
+        return 2 * self.num_held_blocks >= self.blocks.num_blocks
+
+    def load(
+        self, request_id: str, runs: tuple[PageCopy, ...], worth_s: float, on_end: OnEnd
+    ) -> None:
+        """The engine itself keeps a load's blocks until every rank has answered."""
+        self.num_loads += 1
+        self._add(request_id, True, runs, worth_s).on_end = on_end
+
+    def save(
+        self,
+        request_id: str,
+        parts: Iterable[Sequence[PageCopy]],
+        shed: bool,
+        on_saved: OnSaved | None = None,
+        on_lost: OnLost | None = None,
+    ) -> None:
+        """Save the parts whose blocks are all still there, or count them as shed."""
+        runs: list[PageCopy] = []
+        ids: list[int] = []
+        for part in filter(None, parts):
+            groups = [group for run in part for group in run.block_ids]
+            if shed or any(ABSENT in group for group in groups):
+                self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE, part, on_lost)
+            else:
+                runs += part
+                for group in groups:
+                    ids += group
+        if runs:
+            self.num_held_blocks += len(ids)
+            entry = self._add(request_id, False, tuple(runs), inf)
+            entry.release, entry.num_blocks = self.blocks.hold(ids), len(ids)
+            entry.on_saved, entry.on_lost = on_saved, on_lost
+
+    def take_jobs(self) -> list[Job]:
+        jobs, self._outbox = self._outbox, []
+        return jobs
+
+    def settle(self, outcomes: Iterable[JobOutcome]) -> None:
+        for job_id, failure in outcomes:
+            entry = self._entries[job_id]
+            entry.failure = entry.failure or failure
+            entry.ranks_left -= 1
+            if entry.ranks_left:
+                continue
+            del self._entries[job_id]
+            self._release(entry)
+            if entry.on_end is not None:
+                self.num_loads -= 1
+                entry.on_end(entry.failure)
+            elif entry.failure is not None:
+                self._drop(entry.failure, entry.runs, entry.on_lost)
+            elif entry.on_saved is not None:
+                entry.on_saved(entry.runs)
+
+    def release_all(self) -> None:
+        """Only once every rank has promised to commit none of the saves that it has not ended."""
+        for entry in self._entries.values():
+            self._release(entry)
+
+    def _add(
+        self, request_id: str, is_load: bool, runs: tuple[PageCopy, ...], worth_s: float
+    ) -> _Entry:
+        self.last_job_id += 1
+        self._outbox.append(Job(self.last_job_id, request_id, is_load, runs, worth_s))
+        entry = self._entries[self.last_job_id] = _Entry(self._num_ranks, runs)
+        return entry
+
+    def _release(self, entry: _Entry) -> None:
+        if entry.release is not None:
+            entry.release()
+            entry.release = None
+            self.num_held_blocks -= entry.num_blocks
+
+    def _drop(self, reason: Reason, runs: Sequence[PageCopy], on_lost: OnLost | None) -> None:
+        self.reports.drop(reason, b"".join(run.keys for run in runs))
+        if on_lost is not None:
+            on_lost(reason, runs)

@@ -1,0 +1,153 @@
+"""What of one request to save, and when."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ascend_store.core.hit_rule import LookupResult
+from ascend_store.core.jobs import ABSENT, PageCopy
+from ascend_store.core.keys import BlockTable, HashChain
+from ascend_store.core.pages import KEY_BYTES
+from ascend_store.core.specs import Kind
+
+_MAX_BATCH_TOKENS = 32768
+
+
+class SavePolicy(NamedTuple):
+    """Which tokens of a request go to the pool."""
+
+    prompt: bool = True
+    output: bool = True
+    max_tokens: int = 0
+    """None after so many, unless it is 0."""
+
+
+class SavePlan:
+    """Follows one request from its admission to its end or its preemption.
+
+    Whole prefix pages are saved as they fill. Beside them go the *resume points*, where another
+    request is likely to start: the prompt's end, the turn's end, and a fork. Each takes a short
+    page if it lies inside a page, and a checkpoint if the model has more than full attention.
+    """
+
+    def __init__(
+        self,
+        chain: HashChain,
+        table: BlockTable,
+        stored: LookupResult,
+        saving: SavePolicy,
+        num_prompt_tokens: int,
+        start: int,
+        fork: int,
+        is_awaited: bool = False,
+    ) -> None:
+        """If another engine awaits the pages, each step's are saved while the next is computed."""
+        spec = chain.spec
+        self.chain, self._spec, self._table, self._stored = chain, spec, table, stored
+        self.prompt_end = spec.longest_hit(num_prompt_tokens)
+        self._limit = None if saving.output else num_prompt_tokens
+        if cap := saving.max_tokens:
+            self.prompt_end = min(self.prompt_end, spec.align(cap))
+            self._limit, fork = min(self._limit or cap, cap), min(fork, self.prompt_end)
+        self._pages_end = 0 if saving.prompt else self._page_start(num_prompt_tokens)
+        points = {fork, self.prompt_end} if saving.prompt else set()
+        self._points = sorted(point for point in points if point >= max(1, start))
+        self._position, self._due = 0, spec.alignment
+        self._max_batch = spec.alignment if is_awaited else _MAX_BATCH_TOKENS
+        self.kept: dict[tuple[int, int], int] = {}
+        """By (group, index), blocks that the engine would free before the turn's end is known."""
+
+    def advance(self, num_tokens: int) -> bool:
+        """Note that so many tokens have their KV. False if nothing is due, as in most steps."""
+        if num_tokens < self._due or (position := self._boundary(num_tokens)) < self._due:
+            return False
+        self._position = position
+        self._due = position + self._spec.alignment
+        if position < self.prompt_end:
+            # A job for each chunk of a long prefill would cost more than its lookup does.
+            points = [point for point in self._points if point > position]
+            self._due = min(position + min(position, self._max_batch), self.prompt_end, *points)
+        return True
+
+    def end_turn(self, num_tokens: int) -> None:
+        """This may lie behind the last `advance`: an abort does not wait for steps in flight."""
+        self._position = self._boundary(num_tokens)
+        if self._position > self.prompt_end:
+            self._points.append(self._position)
+
+    def take_pages(self) -> PageCopy | None:
+        """The whole pages that have filled since the last call, from the first that is new."""
+        start, stop = self._pages_end, self._page_start(self._position)
+        if not self._spec.has_prefix or stop <= start:
+            return None
+        self._pages_end = stop
+        while start < stop and self._has(self._stored.prefix, start + self._spec.page_tokens):
+            start += self._spec.page_tokens
+        return self.chain.prefix_run(start, stop, self._table) if start < stop else None
+
+    def take_points(self) -> Iterator[list[PageCopy]]:
+        """The pages of each resume point that has been reached. They are of use only together."""
+        spec, stored = self._spec, self._stored
+        while self._points and self._points[0] <= self._position:
+            point, runs = self._points.pop(0), []
+            if spec.has_prefix and point % spec.page_tokens and not self._has(stored.prefix, point):
+                runs.append(self.chain.prefix_run(self._page_start(point), point, self._table))
+            if spec.needs_checkpoint(point) and not self._has(stored.checkpoints, point):
+                runs.append(self.chain.checkpoint_run(point, self._table_with_kept))
+            yield runs
+
+    def unsaved_keys(self) -> bytes:
+        """Of the prompt's pages that the pool lacks, and that have yet to be taken."""
+        spec, scope, keys = self._spec, self.chain.scope, []
+
+        def add(salt: bytes, present: bytes, ends: Iterable[int]) -> None:
+            every = self.chain.keys(salt, 0, self.prompt_end, spec.alignment)
+            for end in ends:
+                if not self._has(present, end):
+                    at = end // spec.alignment * KEY_BYTES
+                    keys.append(every[at - KEY_BYTES : at])
+
+        if spec.has_prefix:
+            page = spec.page_tokens
+            whole = range(self._pages_end + page, self.prompt_end + 1, page)
+            add(scope.prefix, self._stored.prefix, sorted({*whole, *self._points}))
+        if spec.has_checkpoints:
+            add(scope.checkpoint, self._stored.checkpoints, self._points)
+        return b"".join(keys)
+
+    def blocks_to_keep(self) -> dict[tuple[int, int], int]:
+        """Any boundary may turn out to be the turn's last, and a window slides on meanwhile.
+
+        Only the window's oldest blocks are at risk before the next boundary or two.
+        """
+        position, step = self._position, self._spec.alignment
+        keep: dict[tuple[int, int], int] = {}
+        if self._spec.has_checkpoints and position >= self.prompt_end:
+            candidate = max(position, self.prompt_end + step)
+            for i, group in enumerate(self._spec.groups):
+                if group.kind in (Kind.WINDOW, Kind.STATE):
+                    start = group.blocks_to_resume(candidate).start
+                    at_risk = group.blocks_to_resume(position + 2 * step).start
+                    ids = self._table_with_kept(
+                        i, start, min(at_risk, position // group.block_size)
+                    )
+                    keep |= {
+                        (i, at): block for at, block in enumerate(ids, start) if block != ABSENT
+                    }
+        return keep
+
+    def _table_with_kept(self, group: int, start: int, stop: int) -> list[int]:
+        ids = self._table(group, start, stop) if start < stop else []
+        for (kept_group, at), block in self.kept.items():
+            if kept_group == group and start <= at < stop:
+                ids[at - start] = block
+        return ids
+
+    def _boundary(self, num_tokens: int) -> int:
+        return self._spec.align(min(num_tokens, self._limit or num_tokens, self.chain.end))
+
+    def _page_start(self, position: int) -> int:
+        return position - position % self._spec.page_tokens
+
+    def _has(self, present: bytes, position: int) -> bool:
+        index = position // self._spec.alignment - 1
+        return present[index : index + 1] == b"\1"

@@ -1,0 +1,133 @@
+"""A node's life: claim its folders, serve, repair what is deleted, and end."""
+
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import time
+from dataclasses import replace
+from importlib.util import find_spec
+
+from ascend_store.admin.server import access
+from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.core.namespace import digest
+from ascend_store.ipc import socket_dir
+from ascend_store.node.server import NodeServer
+from ascend_store.node.tiers.processes import NodeConfig
+from ascend_store.rules import rule_file, state_folder
+from ascend_store.service.runtime_dirs import AdminFolder, EnginesFolder, SupersededError
+from ascend_store.settings import Settings, default_dir, format_size
+from ascend_store.storage.tier_config import checked_drivers
+from ascend_store.utils import host_memory, logs
+
+logger = logging.getLogger(__name__)
+
+_CHECK_INTERVAL_S = 0.2
+
+
+def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
+    """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""
+    logs.start(settings.log_format)
+    admin_dir = socket_dir.for_admin(settings)
+    settings = replace(settings, admin_dir=admin_dir, node_name=_name(settings))
+    _check_fleet(settings.fleet)
+    access.check(settings)
+    state_folder.check(settings)
+    drivers = checked_drivers(settings)
+    admin_folder = AdminFolder(admin_dir)
+    try:
+        engines_folder = EnginesFolder(settings.dir, is_embedded=embedded)
+        if embedded and not engines_folder.claim_if_free():
+            return
+        capacity = host_memory.capacity(settings.memory)
+        if not embedded:
+            engines_folder.take_over(settings.grace_period)
+        admin_folder.claim()
+        state = state_folder.claim(settings)
+        listener = engines_folder.listen()
+    except OSError as error:
+        raise SettingsError(f"setting dir: cannot use {settings.dir}: {error.strerror}") from None
+    earlier_rules = rule_file.load_left_behind(state_folder.left_behind(settings, state))
+    settings = replace(settings, state_dir=state.path)
+    _, max_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
+    host_memory.put_first_for_oom_killer()
+
+    plan = NodeConfig(settings, drivers, num_local_ranks, state.node_id)
+    server = NodeServer(listener, capacity, embedded, plan)
+    server.admin.record_rules_in(state, earlier_rules)
+    gc.freeze()  # or each full collection would look at every module, and hold lookups for 25 ms
+    signals = []
+
+    def stop(number: int, _: object) -> None:
+        signals.append(number)
+        server.wake()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    logger.info("node %d serves %s in %s", os.getpid(), format_size(capacity), settings.dir)
+    logger.info("its id and its rules are kept in %s", state.path)
+    next_check, superseded = 0.0, None
+    while not signals:
+        if time.monotonic() > next_check:
+            next_check = time.monotonic() + _CHECK_INTERVAL_S
+            if embedded and _is_unwanted(server, engines_folder, settings.idle_exit):
+                break
+            try:
+                _repair(server, engines_folder, admin_folder)
+            except SupersededError as error:
+                superseded = error
+                break
+        server.serve()
+    engines_folder.remove_socket()
+    server.close(give_up=lambda: signal.SIGINT in signals[1:])
+    if superseded:
+        raise superseded
+    logger.info("node %d ends", os.getpid())
+
+
+def _is_unwanted(server: NodeServer, engines_folder: EnginesFolder, idle_exit_s: float) -> bool:
+    """An embedded node that no engine uses does not bring back a folder that was deleted."""
+    idle_s = server.idle_s
+    return idle_s > idle_exit_s or (idle_s > _CHECK_INTERVAL_S / 2 and engines_folder.is_lost)
+
+
+def _repair(server: NodeServer, engines_folder: EnginesFolder, admin_folder: AdminFolder) -> None:
+    """Restore what has been deleted. Whatever cannot be restored fails the node's probes."""
+
+    def repair_engines_folder() -> None:
+        if listener := engines_folder.repair():
+            server.replace_listener(listener)
+
+    faults = []
+    for name, repair in (("engines'", repair_engines_folder), ("admin", admin_folder.repair)):
+        try:
+            repair()
+        except SupersededError:
+            raise
+        except (OSError, StoreError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            faults.append(f"cannot restore the {name} folder: {cause}")
+    server.admin.report_faults(faults)
+
+
+def _check_fleet(url: str) -> None:
+    if not url:
+        return
+    from ascend_store_redis.url import parse_url
+
+    try:
+        if parse_url(url).is_cluster:
+            raise SettingsError("give one server, and not a cluster")
+        if not find_spec("redis"):
+            raise SettingsError("it needs a library: pip install redis")
+    except SettingsError as error:
+        raise SettingsError(f"setting fleet: {error}") from None
+
+
+def _name(settings: Settings) -> str:
+    """The same after a restart, and another for each of a host's nodes."""
+    place = "" if settings.dir == default_dir() else f"-{digest(str(settings.dir))[:6]}"
+    return settings.node_name or socket.gethostname() + place

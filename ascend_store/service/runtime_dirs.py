@@ -1,0 +1,174 @@
+"""What a node holds in the engines' folder and in its admin folder, and their repair.
+
+Both are among the temporary files by default, where a cleaner may delete any part of them.
+"""
+
+import logging
+import os
+import signal
+import socket
+import stat
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.ipc import socket_dir
+from ascend_store.pool_client import node_control
+from ascend_store.utils import private_files
+
+logger = logging.getLogger(__name__)
+
+_PREDECESSOR_S = 2.0
+"""How long a node that is just ending may still hold its lock."""
+
+
+class SupersededError(StoreError):
+    """Another node has the engines' folder, so this one must end."""
+
+
+class EnginesFolder:
+    """The lock, the socket, and either the served mark or an embedded node's log."""
+
+    def __init__(self, path: Path, *, is_embedded: bool) -> None:
+        socket_dir.prepare(path)
+        self._path, self._is_embedded = path, is_embedded
+        # The lock is on the folder itself, which also keeps systemd's cleaner out of it.
+        self._lock = private_files.Lock(path, is_folder=True)
+        self._socket: os.stat_result | None = None
+        self._original = path.stat()
+        self._has_log = is_embedded and _is_same_file(path / socket_dir.LOG, os.fstat(2))
+
+    @property
+    def is_lost(self) -> bool:
+        return not self._lock.is_held()
+
+    def claim_if_free(self) -> bool:
+        """For an embedded node, which takes no folder from another node."""
+        return self._lock.acquire() and not (self._path / socket_dir.SERVED_MARK).exists()
+
+    def take_over(self, grace_s: float) -> None:
+        """Replace an embedded node, and wait for a node that is writing out its pages."""
+        self._mark_as_served()
+        deadline = time.monotonic() + grace_s + node_control.TIMEOUT_S
+        while not self._lock.acquire():
+            with suppress(node_control.NoNodeError):  # It is just starting, or just ending.
+                status = node_control.status(self._path)
+                if not status["embedded"]:
+                    raise StoreError(f"node {status['pid']} is already running in {self._path}")
+                logger.info("replacing the embedded node %d", node_control.stop(self._path))
+            if time.monotonic() > deadline:
+                raise StoreError(f"another process has locked {self._path}")
+            time.sleep(0.02)
+
+    def listen(self) -> socket.socket:
+        path = self._path / socket_dir.SOCKET
+        path.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            with socket_dir.socket_address(self._path) as address:
+                listener.bind(address)
+            path.chmod(0o660)
+            listener.listen(1024)
+            self._socket = path.lstat()
+        except OSError:
+            listener.close()
+            raise
+        return listener
+
+    def repair(self) -> socket.socket | None:
+        """Restore whatever has been deleted. Return a new listener if the socket was."""
+        if self.is_lost:
+            self._claim_again()
+        if self._has_log and not _is_same_file(self._path / socket_dir.LOG, os.fstat(2)):
+            with socket_dir.open_log(self._path) as log:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(log.fileno(), stream.fileno())
+        if not self._is_embedded:
+            self._mark_as_served()
+        if self._has_socket():
+            return None
+        listener = self.listen()
+        logger.warning(
+            "%s was deleted, and the node has made it again", self._path / socket_dir.SOCKET
+        )
+        return listener
+
+    def remove_socket(self) -> None:
+        with suppress(OSError):
+            if self._has_socket():
+                (self._path / socket_dir.SOCKET).unlink()
+
+    def _has_socket(self) -> bool:
+        return self._socket is not None and _is_same_file(
+            self._path / socket_dir.SOCKET, self._socket
+        )
+
+    def _mark_as_served(self) -> None:
+        if not os.path.lexists(mark := self._path / socket_dir.SERVED_MARK):
+            with suppress(FileExistsError):
+                mark.touch(exist_ok=False)
+
+    def _claim_again(self) -> None:
+        self._socket = None
+        was_missing = not self._path.exists()
+        socket_dir.prepare(self._path)
+        owner = self._path.stat().st_uid
+        if owner not in (0, os.geteuid(), self._original.st_uid):
+            raise StoreError(f"{self._path} was deleted, and user {owner} has taken its name")
+        if was_missing:  # The operator may have opened it to the engines' group.
+            with suppress(PermissionError):
+                os.chown(self._path, -1, self._original.st_gid)
+            self._path.chmod(stat.S_IMODE(self._original.st_mode))
+        if self._is_embedded:
+            if not self.claim_if_free():
+                raise SupersededError(f"{self._path} was deleted, and now has another node")
+            return
+        self._mark_as_served()
+        if not self._lock.acquire():
+            self._dismiss_embedded_node()
+            raise StoreError(f"{self._path} was deleted, and another process has locked it")
+
+    def _dismiss_embedded_node(self) -> None:
+        """An engine may have started one in the moment when there was no served mark."""
+        with suppress(node_control.NoNodeError):
+            status = node_control.status(self._path, timeout_s=0.2)
+            if not status["embedded"]:
+                raise SupersededError(f"{self._path} was deleted, and now has another node")
+            with socket_dir.connect(self._path) as connection:
+                if pid := node_control.peer_pid(connection):
+                    os.kill(pid, signal.SIGTERM)
+
+
+class AdminFolder:
+    """The folder of the admin socket. The admin process looks after the socket itself."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = private_files.Lock(path, is_folder=True)
+
+    def claim(self) -> None:
+        deadline = time.monotonic() + _PREDECESSOR_S
+        while not self._acquire():
+            if time.monotonic() > deadline:
+                raise SettingsError(f"setting admin_dir: another node is using {self._path}")
+            time.sleep(0.02)
+
+    def repair(self) -> None:
+        if not self._lock.is_held() and not self._acquire():
+            raise StoreError(f"{self._path} was deleted, and another node has taken it")
+
+    def _acquire(self) -> bool:
+        socket_dir.prepare_admin(self._path)
+        try:
+            return self._lock.acquire()
+        except OSError as error:
+            raise SettingsError(f"setting admin_dir: {self._path}: {error.strerror}") from None
+
+
+def _is_same_file(path: Path, known: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.lstat(), known)
+    except (FileNotFoundError, NotADirectoryError):
+        return False

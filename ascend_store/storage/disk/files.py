@@ -1,0 +1,223 @@
+"""The disk tier's folder: where files lie, what they cost, and how each is written."""
+
+import errno
+import fcntl
+import os
+import re
+import stat
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ascend_store.core.backend import Item
+from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.core.shard_format import VERSION
+from ascend_store.storage.disk.index import page_of
+from ascend_store.utils import private_files
+
+# A Path for each shard would cost more than the system call.
+# ruff: noqa: PTH102, PTH104, PTH106, PTH108, PTH116
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+FAN_OUT = tuple(f"{number:02x}" for number in range(256))
+is_key = re.compile(r"[A-Za-z0-9_-]{1,255}").fullmatch
+_INCOMING = "incoming"
+_MAX_SPARE_BYTES = 64 << 20
+
+
+def check(folder: Path) -> None:
+    """Refuse a folder that cannot be a disk tier. A full or failing disk only costs hits."""
+    try:
+        os.close(_open_lock(folder / f"v{VERSION}"))
+    except OSError as error:
+        if error.errno not in (*NO_SPACE, errno.EIO):
+            raise SettingsError(f"setting disk: {_cannot_use(folder, error)}") from None
+
+
+def fan_out(key: str) -> str:
+    return FAN_OUT[zlib.crc32(page_of(key).encode()) & 0xFF]
+
+
+class DiskFiles:
+    """One process's hold on the folder. Only one thread at a time may change what is in it."""
+
+    def __init__(self, folder: Path) -> None:
+        root = folder / f"v{VERSION}"
+        self._root = str(root)
+        self._lock = -1
+        try:
+            self._lock = _open_lock(root)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._held = os.fstat(self._lock)
+            block_bytes = os.fstatvfs(self._lock).f_frsize
+        except BlockingIOError:
+            self.close()
+            raise StoreError(f"the disk tier's folder {folder} is in use by another node") from None
+        except OSError as error:
+            self.close()
+            raise StoreError(f"disk tier: {_cannot_use(folder, error)}") from None
+        # A network file system gives the size of its transfers here.
+        self._block_bytes = block_bytes if 4096 <= block_bytes <= 128 << 10 else 4096
+        self.overhead_bytes = 0
+        """All that `du` counts but the shards."""
+        self._overheads: dict[str, int] = {}
+
+    def close(self) -> None:
+        if self._lock >= 0:
+            os.close(self._lock)
+            self._lock = -1
+
+    def is_lost(self) -> bool:
+        """Whether the folder was deleted or replaced, so that the lock no longer guards it."""
+        try:
+            return self._lock < 0 or not os.path.samestat(os.stat(f"{self._root}/lock"), self._held)
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+
+    def cost(self, size_bytes: int) -> int:
+        """Whole blocks, and the map of a fragmented file, which ext4 adds only at write-back."""
+        blocks = -(-size_bytes // self._block_bytes)
+        if blocks > 4:
+            blocks += 1 + blocks // 256
+        return blocks * self._block_bytes
+
+    def cost_of_names(self, count: int) -> int:
+        """The most that folders grow by for so many new files of one page."""
+        return (4 + count // 4) * self._block_bytes
+
+    def free_bytes(self) -> int | None:
+        """Return the space that pages may still take, which is negative if they must give some up.
+
+        A little is left free, for the rule files and for whatever else must write here.
+        """
+        usage = os.fstatvfs(self._lock)
+        if not usage.f_blocks:
+            return None
+        spare_bytes = min(_MAX_SPARE_BYTES, usage.f_blocks * usage.f_frsize // 100)
+        return usage.f_bavail * usage.f_frsize - spare_bytes
+
+    def clean(self) -> None:
+        """Remove what a write that was cut short has left."""
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self._root}/{_INCOMING}")
+        finally:
+            self.measure(_INCOMING, "lock", ".", "..")
+
+    def measure(self, *names: str) -> None:
+        for name in names:
+            try:
+                size = os.lstat(f"{self._root}/{name}").st_blocks * 512
+            except FileNotFoundError:
+                size = 0
+            except OSError:
+                continue
+            self.overhead_bytes += size - self._overheads.get(name, 0)
+            self._overheads[name] = size
+
+    def keys(self, folder: str) -> Iterator[str]:
+        with (
+            suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(f"{self._root}/{folder}") as entries,
+        ):
+            for entry in entries:
+                if is_key(entry.name) and fan_out(entry.name) == folder:
+                    yield entry.name
+
+    def find(self, key: str) -> tuple[int, int] | None:
+        """A shard's cost and stamp."""
+        try:
+            found = os.lstat(self._path(key))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if not stat.S_ISREG(found.st_mode):
+            return None
+        return self._charge(found), min(max(found.st_mtime_ns, 0), 1 << 62)
+
+    def size(self, key: str) -> int:
+        try:
+            found = os.lstat(self._path(key))
+        except OSError:
+            return 0
+        return found.st_size if stat.S_ISREG(found.st_mode) else 0
+
+    def write(self, item: Item, stamp: int) -> int:
+        """Returns the cost. After an error, call `clean`."""
+        incoming = f"{self._root}/{_INCOMING}"
+        descriptor = os.open(incoming, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            rest = item.view()
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            os.utime(descriptor, ns=(stamp, stamp))
+            # This only starts the write-back. `touch` frees the cache later, when it is clean.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            cost = self._charge(os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+        try:
+            os.rename(incoming, self._path(item.key))
+        except FileNotFoundError:
+            os.mkdir(f"{self._root}/{fan_out(item.key)}", 0o700)
+            os.rename(incoming, self._path(item.key))
+        return cost
+
+    def open(self, key: str) -> int:
+        return os.open(self._path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+    def touch(self, key: str, stamp: int) -> None:
+        with suppress(OSError):
+            descriptor = self.open(key)
+            try:
+                os.utime(descriptor, ns=(stamp, stamp))
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            finally:
+                os.close(descriptor)
+
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            os.unlink(self._path(key))
+
+    def tidy(self, folder: str) -> None:
+        """Call after a change in this folder. One that is empty goes, since none ever shrinks."""
+        with suppress(OSError):
+            os.rmdir(f"{self._root}/{folder}")
+        self.measure(folder, ".")
+
+    def _path(self, key: str) -> str:
+        if not is_key(key):
+            raise FileNotFoundError(errno.ENOENT, "not a key")
+        return f"{self._root}/{fan_out(key)}/{key}"
+
+    def _charge(self, found: os.stat_result) -> int:
+        return max(self.cost(found.st_size), found.st_blocks * 512)
+
+
+def _open_lock(root: Path) -> int:
+    private_files.make_folders(root.parent)
+    root.mkdir(mode=0o700, exist_ok=True)
+    _check_owner(root)
+    if root.stat().st_mode & 0o077:
+        root.chmod(0o700)
+    descriptor = os.open(root / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    if not os.access(root, os.W_OK, effective_ids=True):
+        os.close(descriptor)
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(root))
+    return descriptor
+
+
+def _check_owner(root: Path) -> None:
+    """Root could use a folder that another user has made, and would serve that user's pages."""
+    if (owner := root.stat().st_uid) in (0, os.geteuid()):
+        return
+    with tempfile.TemporaryFile(dir=root) as ours:  # NFS may give our files to `nobody`.
+        if os.fstat(ours.fileno()).st_uid != owner:
+            raise PermissionError(errno.EPERM, f"{root} belongs to user {owner}")
+
+
+def _cannot_use(folder: Path, error: OSError) -> str:
+    if isinstance(error, FileExistsError):
+        return f"{error.filename} is not a folder"
+    return f"cannot write to {folder}: {error.strerror}"

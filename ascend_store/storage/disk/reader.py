@@ -1,0 +1,73 @@
+"""Files into ranges, with no GIL held, and with no second copy left in the page cache."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+from contextlib import suppress
+
+from ascend_store.core.backend import Item, Result
+
+_DIRECT_BYTES = 512 << 10
+"""Below this, many reads in flight count for more than what the page cache costs."""
+_BUFFER_BYTES = 4 << 20
+_ALIGNMENT = 4096
+
+
+class DiskReader:
+    """Ranges are not aligned for O_DIRECT, so a large file goes through a buffer that is.
+
+    The page cache would take that copy too, and filling and freeing it costs three times the CPU.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[mmap.mmap] = []
+        self._can_be_direct = True
+
+    def announce(self, descriptor: int, item: Item) -> None:
+        """The kernel may start at once, so announce several files before reading one."""
+        if not self._is_direct(item):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+
+    def read(self, descriptor: int, item: Item) -> Result:
+        if os.fstat(descriptor).st_size != item.size_bytes:
+            return Result.WRONG_SIZE
+        if self._is_direct(item):
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+                return self._read_direct(descriptor, item)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+            self._can_be_direct = False
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+        view, done = item.view(), 0
+        while done < item.size_bytes:
+            if not (count := os.preadv(descriptor, [view[done:]], done)):
+                return Result.WRONG_SIZE
+            done += count
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        return Result.OK
+
+    def _is_direct(self, item: Item) -> bool:
+        return self._can_be_direct and item.size_bytes >= _DIRECT_BYTES
+
+    def _read_direct(self, descriptor: int, item: Item) -> Result:
+        try:
+            buffer = self._buffers.pop()
+        except IndexError:
+            buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)
+            with suppress(OSError):
+                buffer.madvise(mmap.MADV_HUGEPAGE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        try:
+            for start in range(0, item.size_bytes, _BUFFER_BYTES):
+                size = min(_BUFFER_BYTES, item.size_bytes - start)
+                aligned = memoryview(buffer)[: size + -size % _ALIGNMENT]
+                if os.preadv(descriptor, [aligned], start) != size:
+                    return Result.WRONG_SIZE
+                ctypes.memmove(item.address + start, address, size)
+            return Result.OK
+        finally:
+            self._buffers.append(buffer)

@@ -1,0 +1,52 @@
+"""Taking space back from the disk tier, for the node's own small files."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ascend_store.core.shard_format import VERSION
+from ascend_store.storage.disk.files import FAN_OUT, NO_SPACE, fan_out, is_key
+
+T = TypeVar("T")
+
+_FIRST_ATTEMPT_BYTES = 64 << 10
+_NUM_ATTEMPTS = 14
+
+
+def with_room(write: Callable[[], T], target: Path, disk: Path | None) -> T:
+    """Call `write`, which writes in `target`. While that finds no space, delete stored pages.
+
+    The tier leaves some space free, but cannot see a quota or a lack of inodes coming. It takes
+    a deleted file as a miss, so this needs no word with the process that runs it. That process
+    may fill the space again, so each attempt frees twice as much as the last.
+    """
+    for attempt in range(_NUM_ATTEMPTS):
+        try:
+            return write()
+        except OSError as error:
+            if error.errno not in NO_SPACE or not disk or not _is_same_file_system(target, disk):
+                raise
+            if not _delete_pages(disk, _FIRST_ATTEMPT_BYTES << attempt):
+                raise
+    return write()
+
+
+def _is_same_file_system(target: Path, disk: Path) -> bool:
+    existing = next(path for path in (target, *target.parents) if path.exists())
+    return disk.exists() and existing.stat().st_dev == disk.stat().st_dev
+
+
+def _delete_pages(disk: Path, wanted_bytes: int) -> int:
+    """Delete the least recently used files of one folder after another. Return the bytes freed."""
+    freed_bytes = 0
+    for name in FAN_OUT:
+        with suppress(OSError), os.scandir(disk / f"v{VERSION}" / name) as entries:
+            ours = [each for each in entries if is_key(each.name) and fan_out(each.name) == name]
+            for entry in sorted(ours, key=lambda each: each.stat().st_mtime_ns):
+                Path(entry.path).unlink()
+                freed_bytes += entry.stat().st_blocks * 512
+                if freed_bytes >= wanted_bytes:
+                    return freed_bytes
+    return freed_bytes

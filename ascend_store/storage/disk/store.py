@@ -1,0 +1,382 @@
+"""The disk as a `Backend`: the limit, eviction, and the thread that finds the files."""
+
+import errno
+import logging
+import os
+import sys
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ascend_store.core.backend import Backend, Item, Result
+from ascend_store.core.errors import StoreError
+from ascend_store.protocol.eviction_scores import EvictionScores
+from ascend_store.storage.disk.files import FAN_OUT, NO_SPACE, DiskFiles, fan_out, is_key
+from ascend_store.storage.disk.index import DiskIndex, page_of
+from ascend_store.storage.disk.reader import DiskReader
+
+logger = logging.getLogger(__name__)
+
+_UPKEEP_S = 5.0
+_OPEN_FILES = 32
+"""For each get. Several run at once, and a process may be allowed only 1,024."""
+_MAX_STUCK = 4
+"""Pages that will not be deleted, after which the fault is taken to be the disk's."""
+_MAX_EVICTED = 1 << 16
+_NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class DiskBackend(Backend):
+    """A stamp is the time of a page's last use, in nanoseconds. It becomes its files' mtime.
+
+    One thread at a time changes the folder, under `_changing`: so no eviction races a write, and
+    the room that a write has made stays its own. `_books` guards the index, and is never held over
+    I/O, so that `exists` answers on a stalled disk.
+    """
+
+    max_keys = sys.maxsize  # a second batch would rank above the first
+    writes_late = False
+
+    def __init__(self, folder: Path, size_bytes: int) -> None:
+        self._folder = folder.absolute()
+        self._capacity_bytes = size_bytes
+        self._files = DiskFiles(self._folder)
+        self._index = DiskIndex()
+        self._reader = DiskReader()
+        self._changing = threading.Lock()
+        self._books = threading.Lock()
+        self._clock = self._saved_until = time.time_ns()
+        self._scanning = True
+        self._outage = ""
+        self._last_warning = ""
+        self._num_evicted = 0
+        self.evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
+        """A key of each page that has been evicted, for whoever takes them."""
+        self._closing = False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="disk-upkeep", daemon=True)
+        self._thread.start()
+
+    def status(self) -> dict[str, int]:
+        return {
+            "used_bytes": self._used_bytes,
+            "capacity_bytes": self._capacity_bytes,
+            "shards": self._index.num_shards,
+            "scanning": int(self._scanning),
+            "pages_evicted": self._num_evicted,
+        }
+
+    def grade(self, keys: dict[int, str], outlook: EvictionScores) -> None:
+        with self._books:
+            self._index.grade(keys, outlook)
+
+    def pages(self, after: str = "") -> Iterator[tuple[str, int]]:
+        """Each page's name and size, in an order that no change or restart disturbs."""
+        first = fan_out(after) if after else FAN_OUT[0]
+        for folder in FAN_OUT[FAN_OUT.index(first) :]:
+            pages = defaultdict(list)
+            for key in self._files.keys(folder):
+                pages[page_of(key)].append(key)
+            for page in sorted(page for page in pages if folder != first or page > after):
+                if size_bytes := sum(map(self._files.size, pages[page])):
+                    yield page, size_bytes
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join()
+        self._save_stamps()
+        with self._changing:
+            self._outage = "the disk tier is closed"
+            self._files.close()
+
+    @property
+    def _used_bytes(self) -> int:
+        return self._index.used_bytes + self._files.overhead_bytes
+
+    def _exists(self, keys: list[str]) -> list[Result]:
+        return self._use(keys)[0]
+
+    def _peek(self, keys: list[str]) -> list[Result]:
+        if self._outage:
+            raise StoreError(self._outage)
+        if self._scanning:
+            return [self._look(key) for key in keys]
+        with self._books:
+            return [Result.OK if key in self._index else Result.MISSING for key in keys]
+
+    def _get_into(self, items: list[Item]) -> list[Result]:
+        results, _ = self._use([item.key for item in items])
+        present = [i for i, result in enumerate(results) if result is Result.OK]
+        errors: dict[int, OSError] = {}
+        for start in range(0, len(present), _OPEN_FILES):
+            with ExitStack() as stack:
+                descriptors = {}
+                for i in present[start : start + _OPEN_FILES]:
+                    try:
+                        descriptor = self._files.open(items[i].key)
+                        stack.callback(os.close, descriptor)
+                        self._reader.announce(descriptor, items[i])
+                        descriptors[i] = descriptor
+                    except OSError as error:
+                        errors[i] = error
+                for i, descriptor in descriptors.items():
+                    try:
+                        results[i] = self._reader.read(descriptor, items[i])
+                    except OSError as error:
+                        errors[i] = error
+        for i, fault in errors.items():
+            results[i] = self._unreadable(items[i].key, fault)
+        return results
+
+    def _put(self, items: list[Item]) -> list[Result]:
+        found, first_stamp = self._use([item.key for item in items])
+        if self._scanning:
+            return [Result.OK if result is Result.OK else Result.FULL for result in found]
+        pages: dict[str, tuple[int, list[Item]]] = {}
+        for i, item in enumerate(items):
+            pages.setdefault(page_of(item.key), (first_stamp - i, []))[1].append(item)
+        results: dict[str, Result] = {}
+        spared: set[str] = set()
+        spared_bytes = 0
+        with self._changing:
+            if not self._holds_folder() or self._scanning:
+                return [Result.FULL] * len(items)
+            for page, (stamp, shards) in pages.items():
+                spared.add(page)
+                new = [item for item in shards if not self._is_stored(item.key)]
+                held_bytes = self._index.page_bytes(page)
+                if new:
+                    result = self._put_page(new, stamp, spared, spared_bytes + held_bytes)
+                    results |= {item.key: result for item in new}
+                spared_bytes += self._index.page_bytes(page)
+        return [results.get(item.key, Result.OK) for item in items]
+
+    def _remove(self, keys: list[str]) -> list[Result]:
+        with self._changing:
+            if not self._holds_folder():
+                return [Result.FAILED] * len(keys)
+            return [Result.OK if self._delete([key]) else Result.FAILED for key in keys]
+
+    def _use(self, keys: list[str]) -> tuple[list[Result], int]:
+        """What `exists` answers, and the first key's stamp."""
+        if self._outage:
+            raise StoreError(self._outage)
+        scanning = self._scanning
+        found, stamp = self._stamp(keys)
+        ok, missing = Result.OK, Result.MISSING
+        results = [ok if here else missing for here in found]
+        if scanning:
+            for i, key in enumerate(keys):
+                if not found[i]:
+                    results[i] = self._look(key, stamp - i)
+        return results, stamp
+
+    def _stamp(self, keys: list[str]) -> tuple[list[bool], int]:
+        with self._books:
+            self._clock = max(time.time_ns(), self._clock + len(keys))
+            return self._index.use(keys, self._clock), self._clock
+
+    def _look(self, key: str, stamp: int | None = None) -> Result:
+        """For a file that the scan has not reached. It will find this use in the mtime."""
+        try:
+            if not self._files.find(key):
+                return Result.MISSING
+        except OSError:
+            return Result.FAILED
+        if stamp is not None:
+            self._files.touch(key, stamp)
+        return Result.OK
+
+    def _unreadable(self, key: str, error: OSError) -> Result:
+        """Forget the shard, so that it is stored afresh."""
+        gone = isinstance(error, FileNotFoundError | NotADirectoryError)
+        if not gone:
+            self._warn("read", error)
+        if error.errno not in _NOT_THE_FILES_FAULT:
+            with self._changing:
+                # One that was gone may have been evicted, and written again since.
+                if self._holds_folder() and not (gone and self._is_stored(key)):
+                    self._delete([key])
+        return Result.MISSING if gone else Result.FAILED
+
+    # From here to `_keep_up`, the caller holds `_changing`.
+
+    def _holds_folder(self) -> bool:
+        if self._files.is_lost():
+            self._forget_all()
+            self._wake.set()
+            return False
+        return True
+
+    def _forget_all(self) -> None:
+        self._scanning = True
+        with self._books:
+            self._index = DiskIndex()
+
+    def _is_stored(self, key: str) -> bool:
+        """A file may have been deleted behind our back."""
+        if key not in self._index:
+            return False
+        with suppress(OSError):
+            if not self._files.find(key):
+                with self._books:
+                    self._index.discard(key)
+                return False
+        return True
+
+    def _put_page(
+        self, items: list[Item], stamp: int, spared: Container[str], spared_bytes: int
+    ) -> Result:
+        files = self._files
+        if not all(is_key(item.key) for item in items):
+            return Result.FAILED
+        need = sum(files.cost(item.size_bytes) for item in items) + files.cost_of_names(len(items))
+        try:
+            limit = self._capacity_bytes
+            if (free := files.free_bytes()) is not None:
+                limit = min(limit, self._used_bytes + free)
+            # A quota, a lack of inodes or another writer shows only when the write fails.
+            for _ in range(2):
+                if spared_bytes + need > limit or not self._shrink(limit - need, spared):
+                    break
+                try:
+                    self._write(items, stamp)
+                    return Result.OK
+                except OSError as error:
+                    if error.errno not in NO_SPACE:
+                        raise
+                    self._warn("write", error)
+                limit = self._used_bytes
+        except OSError as error:
+            self._warn("write", error)
+            return Result.FAILED
+        return Result.FULL
+
+    def _write(self, items: list[Item], stamp: int) -> None:
+        """All of these shards, or none: some are of no use."""
+        costs: dict[str, int] = {}
+        try:
+            for item in items:
+                costs[item.key] = self._files.write(item, stamp)
+        except OSError:
+            costs = {key: cost for key, cost in costs.items() if not self._delete([key])}
+            with suppress(OSError):
+                self._files.clean()
+            raise
+        finally:
+            self._files.tidy(fan_out(items[0].key))
+            with self._books:
+                for key, cost in costs.items():
+                    self._index.add(key, cost, stamp)
+
+    def _shrink(self, limit: int, spared: Container[str] = ()) -> bool:
+        num_stuck = 0
+        while self._used_bytes > limit and not self._closing:
+            with self._books:
+                keys = self._index.coldest(spared)
+            if not keys:
+                break
+            if self._delete(keys):
+                self._num_evicted += 1
+                self.evicted.append(keys[0])
+                continue
+            self._stamp(keys)  # so that it does not stand in the way of every write
+            if (num_stuck := num_stuck + 1) == _MAX_STUCK:
+                break
+        return self._used_bytes <= limit
+
+    def _delete(self, keys: list[str]) -> bool:
+        """Shards of one page. One that cannot be deleted stays in the books."""
+        deleted = []
+        for key in keys:
+            try:
+                self._files.delete(key)
+                deleted.append(key)
+            except OSError as error:
+                self._warn("delete", error)
+        with self._books:
+            for key in deleted:
+                self._index.discard(key)
+        self._files.tidy(fan_out(keys[0]))
+        return len(deleted) == len(keys)
+
+    def _keep_up(self) -> None:
+        while not self._closing:
+            try:
+                if self._files.is_lost():
+                    self._reopen()
+                if self._scanning:
+                    self._scan()
+                self._save_stamps()
+            except StoreError as error:
+                self._outage = str(error)
+            except OSError as error:
+                self._warn("list", error)
+            self._wake.wait(_UPKEEP_S)
+            self._wake.clear()
+
+    def _reopen(self) -> None:
+        with self._changing:
+            self._forget_all()
+            self._files.close()
+            self._files = DiskFiles(self._folder)
+            self._outage = ""
+        logger.warning("disk tier: %s was deleted or replaced; starting again", self._folder)
+
+    def _scan(self) -> None:
+        """Nothing is written until this has been through every folder without an error."""
+        index = self._index
+        with self._changing, suppress(OSError):
+            if self._holds_folder():
+                self._files.clean()
+        for folder in FAN_OUT:
+            for key in self._files.keys(folder):
+                if self._closing or self._index is not index:
+                    return
+                with self._changing:
+                    self._adopt(key)
+            with self._changing:
+                self._files.tidy(folder)
+            self._trim()
+        with self._changing:
+            self._scanning = not self._holds_folder() or self._index is not index
+
+    def _adopt(self, key: str) -> None:
+        try:
+            found = self._files.find(key)
+        except OSError:
+            self._delete([key])  # its size is unknown, so the limit could not hold with it
+            return
+        if found and key not in self._index:
+            cost, stamp = found
+            with self._books:
+                self._clock = max(self._clock, stamp)  # the time may have been set back
+                self._index.add(key, cost, stamp, is_new=False)
+
+    def _trim(self) -> None:
+        """After a restart with a smaller limit. A page at a time, so that no call waits long."""
+        while self._used_bytes > self._capacity_bytes:
+            with self._changing:
+                if self._files.is_lost() or not self._shrink(self._used_bytes - 1):
+                    return
+
+    def _save_stamps(self) -> None:
+        """The most recent first, so that a kill leaves no chain's head older than its tail."""
+        with self._books:
+            index, rows = self._index, self._index.used_since(self._saved_until)
+            self._saved_until = self._clock
+        for row in rows:
+            with self._books:
+                keys, stamp = index.page(row)
+            for key in keys:
+                self._files.touch(key, stamp)
+
+    def _warn(self, action: str, error: OSError) -> None:
+        warning = f"disk tier: cannot {action} files in {self._folder}: {error.strerror}"
+        if warning != self._last_warning:
+            self._last_warning = warning
+            logger.warning(warning)

@@ -1,0 +1,126 @@
+"""Directories: small sets of listings that are stored in a tier under names that all nodes know.
+
+No store can list its keys, so each layout in which a model's pages are stored is written down in
+one of a directory's slots. A namespace's epoch is written down in the same way, in a directory of
+its own. See docs/format.md.
+"""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+
+import msgspec
+
+from ascend_store.core import shard_format
+from ascend_store.core.backend import RECORD_LAYOUT, Backend, Item, Result
+from ascend_store.core.pages import KEY_BYTES, LayoutEntry
+from ascend_store.core.shard_format import HEADER_BYTES, ShardId
+
+NUM_SLOTS, SLOT_BYTES = 16, 16 << 10
+SCRATCH_BYTES = NUM_SLOTS * SLOT_BYTES
+_RENEW_S = 600
+_COPIES = 3
+LAYOUT = RECORD_LAYOUT
+
+Listings = dict[LayoutEntry, int]
+"""Each layout, with the last time at which an engine is known to have used it, in Unix seconds.
+In an epoch record, the number is the epoch."""
+OnListed = Callable[[Listings | None], None]
+
+
+def layouts_key(directory: bytes) -> bytes:
+    """Return the key under which a backend lists the layouts of a model's directory."""
+    return hashlib.sha256(b"layouts/" + directory).digest()[:KEY_BYTES]
+
+
+def epochs_key(namespace: str) -> bytes:
+    """Return the key of a namespace's epoch record."""
+    return hashlib.sha256(f"epochs/{namespace}".encode()).digest()[:KEY_BYTES]
+
+
+def epoch_listings(epoch: int, valid_since_ms: int = 0) -> Listings:
+    """Return the listings that record an epoch, and the time from which its pages are valid.
+
+    An invalidation has several copies, which a store of several servers spreads over them.
+    """
+    since = b"/%d" % valid_since_ms if valid_since_ms else b""
+    copies = range(_COPIES if epoch else 1)
+    return {LayoutEntry(b"%d/%d%s" % (epoch, copy, since)): epoch for copy in copies}
+
+
+def valid_since_ms(listing: LayoutEntry) -> int:
+    """Return the time in one of `epoch_listings`, in Unix milliseconds."""
+    since = b"".join(listing.layout.split(b"/")[2:3])
+    return int(since) if since.isdigit() and len(since) < 16 else 0
+
+
+def exchange(
+    backend: Backend,
+    scratch: int,
+    directory: bytes,
+    ours: Mapping[LayoutEntry, int],
+    superseded: Collection[LayoutEntry] = (),
+) -> Listings | None:
+    """Add those of our listings that the store lacks, and return all that it then has.
+
+    The `superseded` listings are removed, once at least one of ours is stored. The result is None
+    if a slot could not be read, since that slot may have anything.
+
+    Two nodes may take one slot at once. The loser takes another in its next exchange.
+    """
+    ids = [ShardId(directory, slot, NUM_SLOTS, LAYOUT) for slot in range(NUM_SLOTS)]
+    items = [
+        Item(shard_format.name(directory, slot, LAYOUT), scratch + slot * SLOT_BYTES, SLOT_BYTES)
+        for slot in range(NUM_SLOTS)
+    ]
+    there = backend.exists([item.key for item in items])
+    taken = [slot for slot, result in enumerate(there) if result is Result.OK]
+    results = dict(zip(taken, backend.get_into([items[slot] for slot in taken]), strict=True))
+    if Result.FAILED in there or Result.FAILED in results.values():
+        return None
+    slots = dict(_read(backend, items, ids, results))
+    found: Listings = dict(sorted(slots.values(), key=lambda entry: entry[1]))
+    free = [slot for slot, result in enumerate(there) if result is Result.MISSING]
+    for listing, seen_at in ours.items():
+        record = msgspec.msgpack.encode((listing, seen_at))
+        is_new = listing not in found or seen_at > found[listing] + _RENEW_S
+        if is_new and free and len(record) <= SLOT_BYTES - HEADER_BYTES - 4:
+            slot = free.pop(0)
+            shard_format.seal_record(items[slot].view(), ids[slot], record)
+            if backend.put([items[slot]]) == [Result.OK]:
+                found[listing] = seen_at
+
+    unwanted = superseded if ours.keys() & found.keys() else ()
+    stale = _stale_slots(slots, found, unwanted)
+    if slots and not free and not stale:  # Keep a slot free, at the cost of the longest unused.
+        stale = [min(slots, key=lambda slot: (slots[slot][0] in ours, slots[slot][1]))]
+    removals = backend.remove([items[slot].key for slot in stale])
+    if set(removals) <= {Result.OK}:
+        found = {listing: number for listing, number in found.items() if listing not in unwanted}
+    return found
+
+
+def _stale_slots(
+    slots: dict[int, tuple[LayoutEntry, int]], latest: Listings, unwanted: Collection[LayoutEntry]
+) -> list[int]:
+    """Return the slots whose listing is unwanted, renewed, or also in an earlier slot."""
+    stale, kept = [], set()
+    for slot, (listing, seen_at) in slots.items():
+        if listing in unwanted or listing in kept or seen_at < latest[listing]:
+            stale.append(slot)
+        else:
+            kept.add(listing)
+    return stale
+
+
+def _read(
+    backend: Backend, items: list[Item], ids: list[ShardId], results: dict[int, Result]
+) -> Iterator[tuple[int, tuple[LayoutEntry, int]]]:
+    """Yield the listing in each slot that was fetched, and remove the slots that are damaged."""
+    for slot, result in results.items():
+        record = shard_format.open_record(items[slot].view(), ids[slot])
+        if result is Result.OK and record is not None:
+            with suppress(msgspec.DecodeError):
+                yield slot, msgspec.msgpack.decode(record, type=tuple[LayoutEntry, int])
+        elif result in (Result.OK, Result.WRONG_SIZE):
+            backend.remove([items[slot].key])

@@ -1,0 +1,195 @@
+"""Pages to a backend's values and back: a value is one shard, sealed with its header.
+
+Each function is about those shards that have a size in `shape`, and gives a `Result` for each page.
+"""
+
+import ctypes
+import secrets
+import time
+from collections.abc import Sequence
+from math import inf
+from typing import TypeVar
+
+from ascend_store.core import shard_format
+from ascend_store.core.backend import Backend, Item, Result
+from ascend_store.core.errors import StoreError
+from ascend_store.core.pages import KEY_BYTES, PageShape, split_keys
+from ascend_store.core.reasons import Reason
+from ascend_store.core.shard_format import HEADER_BYTES, ShardId
+from ascend_store.storage import layout_directory
+
+T = TypeVar("T")
+
+PROBE = PageShape((4096,), b"probe")
+LOSSES = {
+    Result.WRONG_SIZE: Reason.CORRUPT,
+    Result.PARTIAL: Reason.SHARD_MISSING,
+    Result.EXPIRED: Reason.EXPIRED,
+}
+"""The results that tell how a page was lost."""
+GET_BYTES, PUT_BYTES = 16 << 20, 32 << 20
+"""In one call. Each has a fixed cost, but a copy to the device cannot start until its get ends."""
+_PAUSES_WHEN_FULL_S = (0.05, 0.2, 0.5)
+"""A store may evict only after it has refused a write."""
+
+
+def exists(backend: Backend, keys: bytes, shape: PageShape, peek: bool = False) -> bytes:
+    """Most keys of a lookup are absent, and one shard is enough to show that.
+
+    The first absent page is the one to explain, so all of its shards are asked for, in calls that
+    are made anyway. Only that page can be `PARTIAL` for lack of its first shard.
+    """
+
+    def ask(names: list[str]) -> list[Result]:
+        results = backend.peek(names) if peek else backend.exists(names)
+        if Result.FAILED in results:
+            raise StoreError("it cannot tell which keys it has")
+        return results
+
+    pages, (head, *tail) = split_keys(keys), _shards(shape)
+    first = ask(_names(pages, [head], shape) + _names(pages[:1], tail, shape))
+    results = first[: len(pages)]
+    if not tail or not pages:
+        return bytes(results)
+    more = [i for i, result in enumerate(results) if i and result is Result.OK]
+    if results[0] is Result.OK and Result.MISSING in results:
+        more.append(results.index(Result.MISSING))
+    rest = first[len(pages) :] + ask(_names([pages[i] for i in more], tail, shape))
+    for at, i in zip(range(0, len(rest), len(tail)), [0, *more], strict=True):
+        results[i] = _of_page([results[i], *rest[at : at + len(tail)]])
+    return bytes(results)
+
+
+def put(
+    backend: Backend,
+    keys: bytes,
+    shape: PageShape,
+    addresses: Sequence[int],
+    saved_at: Sequence[float] = (),
+) -> bytes:
+    """`saved_at` has each page's time in Unix seconds. By default they are new."""
+    items, ids = _values(keys, shape, addresses)
+    count, saved_at = len(_shards(shape)), saved_at or [time.time()] * len(addresses)
+    for i, (item, identity) in enumerate(zip(items, ids, strict=True)):
+        shard_format.seal(item.view(), identity, saved_at[i // count])
+    results = backend.put(items)
+    for pause_s in _PAUSES_WHEN_FULL_S:
+        if refused := [i for i, result in enumerate(results) if result is Result.FULL]:
+            time.sleep(pause_s)
+            for i, result in zip(refused, backend.put([items[i] for i in refused]), strict=True):
+                results[i] = result
+    return bytes(map(max, _by_page(results, count)))
+
+
+def get(
+    backend: Backend,
+    keys: bytes,
+    shape: PageShape,
+    addresses: Sequence[int],
+    saved_since: float = -inf,
+    unlist: bool = False,
+    bounce_addresses: Sequence[int] | None = None,
+) -> tuple[bytes, list[float]]:
+    """Also gives each page's time of saving, which is that of its oldest shard.
+
+    `WRONG_SIZE` stands for any value that is not intact. A store may list a key whose value it has
+    lost. With `unlist`, such a key is removed too.
+
+    With `bounce_addresses`, the library writes each page there, and the page is copied to its own
+    address before it is checked. A later write to the bounce address then cannot change it.
+    """
+    items, ids = _values(keys, shape, addresses)
+    count, views = len(_shards(shape)), [item.view() for item in items]
+    targets = items if bounce_addresses is None else _values(keys, shape, bounce_addresses)[0]
+    for target in targets:  # or a get that wrote nothing could pass on what was there before
+        target.view()[:HEADER_BYTES] = bytes(HEADER_BYTES)
+    fetched = backend.get_into(targets)
+    for item, target in zip(items, targets, strict=True):
+        if target.address != item.address:
+            ctypes.memmove(item.address, target.address, item.size_bytes)
+    results = [
+        Result.WRONG_SIZE
+        if result is Result.OK and not shard_format.is_intact(view, identity)
+        else result
+        for result, view, identity in zip(fetched, views, ids, strict=True)
+    ]
+    saved_at = list(map(min, _by_page([shard_format.saved_at(view) for view in views], count)))
+    pages = bytes(
+        Result.EXPIRED if result is Result.OK and at < saved_since else result
+        for result, at in zip(map(_of_page, _by_page(results, count)), saved_at, strict=True)
+    )
+    # Most stores keep the first value of a key, so a bad one would block the good one for ever.
+    bad = (Result.WRONG_SIZE, Result.MISSING) if unlist else (Result.WRONG_SIZE,)
+    backend.remove(
+        [
+            item.key
+            for i, item in enumerate(items)
+            if results[i] in bad or pages[i // count] == Result.EXPIRED
+        ]
+    )
+    return pages, saved_at
+
+
+def remove(backend: Backend, keys: bytes, shape: PageShape) -> bytes:
+    shards = _shards(shape)
+    results = backend.remove(_names(split_keys(keys), shards, shape))
+    return bytes(map(max, _by_page(results, len(shards))))
+
+
+def round_trip(backend: Backend, address: int) -> tuple[Result, str]:
+    """Put, get, compare and remove a value of the shape `PROBE`. Says what failed."""
+    key = secrets.token_bytes(KEY_BYTES)  # a store may skip the put of one that failed before
+    value, size = Item("", address, PROBE.size_bytes).view(), PROBE.size_bytes - HEADER_BYTES
+    value[HEADER_BYTES:] = sent = secrets.token_bytes(size)
+    if (result := Result(put(backend, key, PROBE, [address])[0])) is not Result.OK:
+        why = backend.refusal or "it has no room" if result is Result.FULL else "the put failed"
+        return result, f"it does not take a test value: {why}"
+    value[HEADER_BYTES:] = bytes(size)
+    result = Result(get(backend, key, PROBE, [address])[0][0])
+    if result is Result.OK and value[HEADER_BYTES:] != sent:
+        result = Result.WRONG_SIZE
+    is_removed = remove(backend, key, PROBE)[0] == Result.OK
+    if result is not Result.OK:
+        how = {Result.MISSING: "loses it", Result.WRONG_SIZE: "gives back other bytes"}
+        return result, f"it takes a test value, and {how.get(result, 'the get fails')}"
+    return result, "" if is_removed else "it does not remove a test value"
+
+
+def is_tainted(backend: Backend, result: int) -> bool:
+    """Whether the library might yet write to a page whose get ended so."""
+    return backend.writes_late and Result.MISSING < result <= Result.FAILED
+
+
+def page_key(name: str) -> bytes | None:
+    """None if that is the name of some other value than a page's shard."""
+    return shard_format.key_in(name, but_for=(PROBE.layout, layout_directory.LAYOUT))
+
+
+def _values(
+    keys: bytes, shape: PageShape, addresses: Sequence[int]
+) -> tuple[list[Item], list[ShardId]]:
+    sizes, layout, _ = shape
+    pages, offsets = split_keys(keys), {shard: shape.offset(shard) for shard in _shards(shape)}
+    items = [
+        Item(shard_format.name(key, shard, layout), address + offset, sizes[shard])
+        for key, address in zip(pages, addresses, strict=True)
+        for shard, offset in offsets.items()
+    ]
+    return items, [ShardId(key, shard, len(sizes), layout) for key in pages for shard in offsets]
+
+
+def _shards(shape: PageShape) -> list[int]:
+    return [shard for shard, size in enumerate(shape.sizes) if size]
+
+
+def _names(pages: list[bytes], shards: list[int], shape: PageShape) -> list[str]:
+    return [shard_format.name(key, shard, shape.layout) for key in pages for shard in shards]
+
+
+def _by_page(of_shards: list[T], count: int) -> list[list[T]]:
+    return [of_shards[at : at + count] for at in range(0, len(of_shards), count)]
+
+
+def _of_page(results: list[Result]) -> Result:
+    worst = max(results)
+    return Result.PARTIAL if worst is Result.MISSING and Result.OK in results else worst

@@ -1,0 +1,96 @@
+"""The tiers below the memory that the settings ask for. The disk is a backend like any other."""
+
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from ascend_store.backend.driver import Driver, open_driver
+from ascend_store.core.backend import Backend
+from ascend_store.core.errors import SettingsError
+from ascend_store.core.pages import Tier
+from ascend_store.settings import Settings, format_size
+from ascend_store.storage import disk
+
+
+class _DiskDriver(Driver):
+    def __init__(self, folder: Path, size_bytes: int) -> None:
+        self._folder, self._size_bytes = folder, size_bytes
+        self.label = f"{format_size(size_bytes)} in {folder}"
+
+    def connect(self, timeout_s: float) -> Backend:
+        return disk.DiskBackend(self._folder, self._size_bytes)
+
+
+def driver_of(tier: Tier, settings: Settings) -> Driver | None:
+    if tier is Tier.BACKEND:
+        return open_driver(settings.backend) if settings.backend else None
+    if settings.disk is None or settings.disk_size is None:
+        return None
+    return _DiskDriver(settings.disk, settings.disk_size)
+
+
+def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
+    """Raises `SettingsError` for whatever can be found wrong without the network."""
+    if (settings.disk is None) != (settings.disk_size is None):
+        raise SettingsError("settings disk and disk_size go together: give both, or neither")
+    if settings.disk is not None:
+        _check_disk(settings.disk, settings.tier_timeout)
+    drivers = {
+        tier: driver for tier in (Tier.DISK, Tier.BACKEND) if (driver := driver_of(tier, settings))
+    }
+    backend = drivers.get(Tier.BACKEND)
+    _check_transfer(settings, backend)
+    if settings.backend_memory and not (backend and backend.can_lend):
+        raise SettingsError(
+            "setting backend_memory needs a backend that takes memory from its clients' hosts"
+        )
+    return drivers
+
+
+def bytes_to_lend(driver: Driver, settings: Settings, num_local_ranks: int) -> int:
+    """By a node that is started with these settings."""
+    if not driver.can_lend or driver.needs_device:  # then the ranks lend
+        return 0
+    size = settings.backend_memory
+    return driver.memory_bytes * num_local_ranks if size is None else size
+
+
+def direct_driver(settings: Settings, env: Mapping[str, str] = os.environ) -> Driver | None:
+    """The backend to which an engine with these settings moves its pages itself, if it does."""
+    try:
+        driver = open_driver(settings.backend, env) if settings.backend else None
+    except SettingsError:
+        if settings.transfer == "direct":
+            raise
+        return None  # beside a served node, an engine needs neither the library nor its files
+    _check_transfer(settings, driver)
+    is_chosen = settings.transfer == "auto" and driver is not None and driver.device_protocol
+    return driver if is_chosen or settings.transfer == "direct" else None
+
+
+def _check_transfer(settings: Settings, backend: Driver | None) -> None:
+    if settings.transfer == "direct" and backend is None:
+        raise SettingsError("setting transfer is direct, which needs the setting backend")
+    if settings.transfer == "node" and backend is not None and backend.needs_device:
+        raise SettingsError(
+            f"setting transfer is node, but {backend.device_protocol} is bound to the device, "
+            "which a node does not have; use direct, or a protocol of the host"
+        )
+
+
+def _check_disk(folder: Path, timeout_s: float) -> None:
+    """A disk that stalls must not keep the node, or an engine, from starting."""
+    errors = []
+
+    def check() -> None:
+        try:
+            disk.check(folder)
+        except SettingsError as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=check, daemon=True)
+    thread.start()
+    thread.join(timeout_s)
+    if errors:
+        raise errors[0]

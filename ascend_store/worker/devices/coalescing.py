@@ -1,0 +1,116 @@
+"""How a route's many small pieces become few large transfers. Arithmetic only."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ascend_store.hostcopy import Addresses
+from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.worker.copy_plan import CopyPlan
+
+
+class CoalescedCopy(NamedTuple):
+    """One range of a block's bytes on the host. A staging buffer holds it just as the host does."""
+
+    source_id: int
+    offset: int
+    size_bytes: int
+    rows: Addresses
+    """The pieces in it, in the host's order, cut to the length that the kernel wants. Of each: its
+    address in block 0, its stride from block to block, its offset in the strand, and its size.
+    """
+    is_aligned: bool
+    is_sparse: bool
+    """Much of it is other ranks' heads."""
+
+    def on_host(self, stored: Addresses) -> Addresses:
+        """Return this strand's address for each block, given the blocks' in each source."""
+        return stored[:, self.source_id] + self.offset
+
+
+class StagingBatch(NamedTuple):
+    """What fills a staging buffer once, of the strands of all blocks end to end."""
+
+    rows: range
+    start: int
+    transfers: list[list[int]]
+    """Of each: its host address, its offset in the buffer, and its size."""
+
+
+def find_strands(route: CopyPlan, is_load: bool, row_bytes: int) -> list[CoalescedCopy]:
+    """A load may read bytes that it has no use for. A save must write none but its own."""
+    order = np.lexsort((route.offsets, route.source_ids))
+    breaks = np.diff(route.source_ids[order]) != 0
+    if not is_load:
+        breaks |= np.diff(route.offsets[order]) != route.sizes[order[:-1]]
+    runs = np.split(order, np.flatnonzero(breaks) + 1)
+    return [_strand(route, pieces, row_bytes) for pieces in runs]
+
+
+def _strand(route: CopyPlan, pieces: Addresses, row_bytes: int) -> CoalescedCopy:
+    offset = int(route.offsets[pieces[0]])
+    which, skips, sizes = cut_at_multiples(np.zeros_like(pieces), route.sizes[pieces], row_bytes)
+    of_row = pieces[which]
+    offsets = route.offsets[of_row] + skips - offset
+    rows = np.stack(
+        [route.addresses[of_row] + skips, route.block_strides[of_row], offsets, sizes], 1
+    )
+    size_bytes = int(offsets[-1] + sizes[-1])
+    is_aligned, is_sparse = not (rows & 15).any(), int(sizes.sum()) < 0.75 * size_bytes
+    return CoalescedCopy(
+        int(route.source_ids[pieces[0]]), offset, size_bytes, rows, is_aligned, is_sparse
+    )
+
+
+def find_batches(
+    strand: CoalescedCopy, hosts: Addresses, buffer_bytes: int, is_one_allocation: bool = False
+) -> Iterator[StagingBatch]:
+    """`hosts` has the strand's address for each block. A block may be larger than the buffer.
+
+    Transfers are cut where pinned pieces may meet, unless all of `hosts` was pinned as one.
+    """
+    size, num_rows = strand.size_bytes, len(strand.rows)
+    offsets, sizes = strand.rows[:, 2], strand.rows[:, 3]
+
+    # A batch has the rows that start in one step. That is whole blocks if one fits, since a cut
+    # costs a transfer. Otherwise the last row may reach beyond the step.
+    step = buffer_bytes // size * size or buffer_bytes - int(sizes.max())
+    block, offset = np.divmod(np.arange(0, len(hosts) * size, step), size)
+    bounds = np.union1d(block * num_rows + offsets.searchsorted(offset), [len(hosts) * num_rows])
+    block, row = np.divmod(bounds[:-1], num_rows)
+    starts = block * size + offsets[row]
+    block, row = np.divmod(bounds[1:] - 1, num_rows)
+    ends = block * size + offsets[row] + sizes[row]
+
+    # A transfer ends with its batch, where the next block is elsewhere, and with a pinned piece.
+    jumps = (np.flatnonzero(np.diff(hosts) != size) + 1) * size
+    edges = np.unique(np.concatenate([starts, ends, jumps]))
+    batch = starts.searchsorted(edges[:-1], "right") - 1
+    wanted = edges[:-1] < ends[batch]
+    at, lengths, batch = edges[:-1][wanted], np.diff(edges)[wanted], batch[wanted]
+    addresses = hosts[at // size] + at % size
+    which, cut = np.arange(len(addresses)), addresses
+    if not is_one_allocation:
+        which, cut, lengths = cut_at_multiples(addresses, lengths, PIN_BYTES)
+    in_buffer = (at - starts[batch] - addresses)[which] + cut
+    transfers = np.stack([cut, in_buffer, lengths], 1).tolist()
+
+    firsts = batch[which].searchsorted(np.arange(len(bounds))).tolist()
+    for rows, start, (first, stop) in zip(
+        pairwise(bounds.tolist()), starts.tolist(), pairwise(firsts), strict=True
+    ):
+        yield StagingBatch(range(*rows), start, transfers[first:stop])
+
+
+def cut_at_multiples(
+    starts: Addresses, sizes: Addresses, step: int
+) -> tuple[Addresses, Addresses, Addresses]:
+    """For each part of these ranges: which range it is from, its start and its size."""
+    ends, firsts = starts + sizes, starts // step
+    counts = (ends - 1) // step - firsts + 1
+    which = np.repeat(np.arange(len(starts)), counts)
+    cells = (np.arange(len(which)) + (firsts + counts - counts.cumsum())[which]) * step
+    begins = np.maximum(cells, starts[which])
+    return which, begins, np.minimum(cells + step, ends[which]) - begins

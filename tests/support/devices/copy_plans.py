@@ -1,0 +1,17 @@
+"""Short ways to drive a cache's device without a pool."""
+
+from ascend_store.core.layouts import LayerRange, ShardSection, layer_id
+from ascend_store.worker.copy_plan import find_route
+
+
+def own_route(cache, group=0):
+    """To a host on which a block is its layers' bytes end to end."""
+    layers = cache.layout.layers[group]
+    section = ShardSection(
+        0, tuple((layer_id(name), each.block_bytes) for name, each in layers.items())
+    )
+    return find_route(group, cache._layers[group], [LayerRange(1, (section,))], [0], is_load=True)
+
+
+def named(tensors):
+    return {f"layers.{i}": tensor for i, tensor in enumerate(tensors)}

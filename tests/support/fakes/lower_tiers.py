@@ -1,0 +1,216 @@
+"""A node's tiers with their real links, over children and a clock that are in the test's hands."""
+
+import itertools
+
+import numpy as np
+
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import LayoutEntry, Tier
+from ascend_store.node.eviction import EVICTIONS
+from ascend_store.node.invalidation.membership import NodeIdentity
+from ascend_store.node.lease_scheduler import LeaseScheduler
+from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
+from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply, TierState
+from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.protocol import wire
+from tests.support.fakes.memory_tier import PAGE, lookup, run
+
+_ALONE = NodeIdentity("id", "node")
+
+
+def split(keys):
+    return [keys[at : at + 16] for at in range(0, len(keys), 16)]
+
+
+class FakeChild:
+    pid = 0
+
+    def __init__(self, hear):
+        self.hear, self.calls = hear, []
+        self.is_up = self.is_killed = self.has_exited = False
+
+    def send(self, order):
+        if isinstance(order, TierCall):
+            self.calls.append(order)
+
+    def end(self, number=None):
+        self.is_killed = True
+
+
+class FakeStore:
+    """It holds (key, shard) pairs. `faults` has the result that a get of a key is to have."""
+
+    def __init__(self):
+        self.shards, self.faults, self.children, self.log = set(), {}, [], []
+        self.stalled, self.put_result = set(), Result.OK
+        self.directories, self.list_result, self.saved_at = {}, Result.OK, {}
+        self.connects = self.dies = True
+        self.records = {}
+
+    def add(self, keys, shards=(0,)):
+        self.shards |= set(itertools.product(keys, shards))
+
+    def asked(self, op):
+        return [key for done, key in self.log if done is op and any(key)]
+
+    def spawn(self, hear):
+        self.children.append(FakeChild(hear))
+        return self.children[-1]
+
+    def work(self):
+        """True if there was any."""
+        worked = False
+        for child in self.children:
+            if child.is_killed:
+                worked |= child.has_exited != self.dies and self.dies
+                child.has_exited |= self.dies
+            elif not child.is_up and self.connects:
+                worked = child.is_up = True
+                child.hear(child, TierState(figures={}))
+            elif child.is_up:
+                for call in [call for call in child.calls if call.op not in self.stalled][:1]:
+                    worked = True
+                    child.calls.remove(call)
+                    child.hear(child, self._answer(call))
+        return worked
+
+    def _answer(self, call):
+        if call.op is TierOp.LIST:
+            self.log.append((call.op, call.keys))
+            listings = self.directories.setdefault(call.keys, {})
+            listings |= dict(call.listings)
+            for listing in call.superseded if call.listings else ():
+                listings.pop(listing, None)
+            results = bytes([self.list_result])
+            return TierReply(id=call.id, results=results, listings=(*listings.items(),))
+        if call.op is TierOp.SLOTS:
+            self.records = call.slot_call.write | self.records
+            for slot in call.slot_call.remove:
+                self.records.pop(slot, None)
+            read = {
+                slot: self.records[slot] for slot in call.slot_call.read if slot in self.records
+            }
+            records = read if self.list_result is Result.OK else None
+            return TierReply(id=call.id, results=bytes([Result.OK]), records=records)
+        results = bytes(self._do(call, key) for key in split(call.keys))
+        tainted = call.op is TierOp.GET and any(
+            Result.MISSING < r <= Result.FAILED for r in results
+        )
+        if call.op is TierOp.PUT:
+            self.saved_at |= zip(split(call.keys), call.saved_at, strict=False)
+        saved_at = [self.saved_at.get(key, 0) for key in split(call.keys)]
+        return TierReply(id=call.id, results=results, tainted=tainted, saved_at=saved_at)
+
+    def _do(self, call, key):
+        self.log.append((call.op, key))
+        wanted = {(key, shard) for shard, size in enumerate(call.shape.sizes) if size}
+        if call.op is TierOp.PUT:
+            if self.put_result is not Result.OK:
+                return self.put_result
+            self.shards |= wanted
+        if call.op is TierOp.REMOVE:
+            self.shards -= wanted
+            return Result.OK
+        if call.op is TierOp.GET and key in self.faults:
+            return self.faults[key]
+        return Result.OK if wanted <= self.shards else Result.MISSING
+
+
+class Node:
+    def __init__(
+        self,
+        num_pages=64,
+        tiers=(Tier.BACKEND,),
+        stores=None,
+        moves_data=True,
+        eviction="lru",
+        identity=_ALONE,
+    ):
+        self.now, self._ids = 100.0, itertools.count(1)
+        self.memory = MemoryTier(num_pages * PAGE, EVICTIONS[eviction])
+        self.stores = stores or {tier: FakeStore() for tier in tiers}
+        self.backend, self.disk = self.stores.get(Tier.BACKEND), self.stores.get(Tier.DISK)
+        links = [
+            TierClient(
+                tier, "fake", store.spawn, 2.0, num_pages * PAGE, lambda: self.now, moves_data
+            )
+            for tier, store in self.stores.items()
+        ]
+        self.tiers = LeaseScheduler(self.memory, links, 30.0, lambda: self.now, identity)
+        self.tenure = ClientLeases()
+        self.settle()
+
+    def settle(self, seconds=0.0):
+        self.now += seconds
+        self.tiers.advance()
+        while any([store.work() for store in self.stores.values()]):  # noqa: C419 (all work)
+            self.tiers.advance()
+
+    def ask(self, request, tenure=None):
+        """Gives the list into which the answer will come."""
+        answers = []
+
+        def send(reply):
+            if not isinstance(reply, wire.InProgress):
+                answers.append(reply)
+
+        request.id = next(self._ids)
+        if isinstance(request, wire.Lookup):
+            self.tiers.lookup(request, send)
+        else:
+            self.tiers.lease(tenure or self.tenure, request, send)
+        return answers
+
+    def lookup(self, keys, per_page=1, checkpoints=(), num_shards=1, **fields):
+        request = lookup(keys, per_page, checkpoints)
+        request.listing = LayoutEntry(num_shards=(num_shards, num_shards))
+        for name, value in ({"wait_s": 0.4} | fields).items():
+            setattr(request, name, value)
+        return self.ask(request)
+
+    def find(self, *args, **fields):
+        answers = self.lookup(*args, **fields)
+        self.settle()
+        (found,) = answers
+        return found
+
+    def read(self, pages, tenure=None, every_page=False):
+        return self.ask(
+            wire.ReadLeaseRequest(runs=[pages], every_page=every_page, wait_s=3.0), tenure
+        )
+
+    def _in_turns(self, pages, request):
+        while pages.keys:
+            answers = self.ask(request(pages))
+            self.settle()
+            if not answers:
+                self.settle(3.1)
+            (grant,) = answers
+            if grant.trouble:
+                return grant.trouble
+            self.tiers.end(self.tenure, grant.id, commit=True)
+            pages = pages.cut(len(np.frombuffer(grant.offsets, np.int64)), pages.num_pages)
+        self.settle()
+        return None
+
+    def load(self, pages):
+        """As a worker does. Gives the reason for which it failed, if it did."""
+        return self._in_turns(pages, lambda rest: wire.ReadLeaseRequest(runs=[rest], wait_s=3.0))
+
+    def save(self, keys, parent=b"", shard=0, shape=None):
+        pages = run(keys, parent)
+        pages = pages._replace(shape=shape or pages.shape)
+        return self._in_turns(
+            pages,
+            lambda rest: wire.WriteLeaseRequest(pages=rest.cut(0, 256), shards=[shard], wait_s=1.0),
+        )
+
+    def assert_nothing_left(self):
+        self.settle(10)
+        self.settle(10)
+        memory = self.memory
+        assert not memory._index.num_leases.any()
+        assert memory.used_bytes == len(memory._index) * PAGE
+        assert not self.tiers._waiting and not self.tiers.searches
+        assert not self.tiers._fetcher._under_way and not self.tiers._fetcher._failed
+        assert not any(back.backlog_bytes for back in self.tiers.write_backs)

@@ -1,0 +1,60 @@
+"""Short ways to say things to a memory tier."""
+
+import hashlib
+import itertools
+
+from ascend_store.core.pages import PageOwner, PageRun, PageShape
+from ascend_store.node.memory.memory_tier import ClientLeases
+from ascend_store.protocol import wire
+
+PAGE = 4096
+ANYONE = PageOwner()
+_ids = itertools.count(1)
+
+
+def chain(name, count):
+    return [hashlib.md5(f"{name} {i}".encode()).digest() for i in range(count)]
+
+
+def run(keys, parent=b"", size=PAGE, num_shards=1, tiers=b"", origin=ANYONE):
+    return PageRun(
+        b"".join(keys), parent, PageShape((size // num_shards,) * num_shards), tiers, origin
+    )
+
+
+def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1, origin=ANYONE):
+    pages = run(keys, parent, size, num_shards, origin=origin)
+    return wire.WriteLeaseRequest(id=next(_ids), pages=pages, shards=[shard])
+
+
+def lookup(keys, per_page=1, checkpoints=()):
+    return wire.Lookup(prefix=b"".join(keys), per_page=per_page, checkpoints=b"".join(checkpoints))
+
+
+def find(tier, keys, per_page=1, checkpoints=()):
+    answers = []
+    tier.lookup(lookup(keys, per_page, checkpoints), answers.append)
+    return answers[0]
+
+
+def read(tier, tenure, keys, lease_id=0):
+    return tier.offsets(tier.read(tenure, lease_id or next(_ids), run(keys))).tolist()
+
+
+def store(tier, keys, parent=b"", **options):
+    """Write as a worker does, until the tier refuses. Gives how many pages it took or had."""
+    tenure, done = ClientLeases(), 0
+    while done < len(keys):
+        request = write(keys[done : done + 256], keys[done - 1] if done else parent, **options)
+        granted = len(tier.write(tenure, request))
+        tier.end(tenure, request.id, commit=True)
+        if not granted:
+            break
+        done += granted
+    return done
+
+
+def present(tier, keys):
+    """As a string of 0 and 1. Unlike a lookup, it marks nothing as used."""
+    rows = [tier._index.get(*memoryview(key).cast("Q")) for key in keys]
+    return "".join(str(int(tier._index.whole[row])) for row in rows)

@@ -1,0 +1,215 @@
+"""An engine of any TP and PP size, with the real scheduler and workers and no model.
+
+Every number in its cache tells the layer, the head and the token, so any misplaced byte shows.
+"""
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ascend_store import Group, Kind
+from ascend_store.core.block_hashing import STORE, block_hashes
+from ascend_store.core.jobs import JobOutcome
+from ascend_store.core.keys import KeyScope
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.shard_map import ShardMap
+from ascend_store.core.specs import CacheSpec
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.transfer_client import NodeTransferClient
+from ascend_store.scheduler.request import RequestInfo
+from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.store_scheduler import StoreScheduler
+from ascend_store.worker.kv_cache import KVCache
+from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
+from ascend_store.worker.worker import Worker
+from tests.support.nodes import eventually
+
+NUM_BLOCKS = 40
+PATIENT = {"autostart": False, "lookup_timeout": 10, "transfer_timeout": 20}
+_engines = itertools.count(1)
+
+
+def prompt(num_tokens, text=1):
+    """Token ids. Those of one `text` are each other's prefixes."""
+    return [text * 100_000 + i for i in range(num_tokens)]
+
+
+class ModelLayer(NamedTuple):
+    kind: Kind = Kind.FULL
+    heads: tuple = (8,)
+    """What lies end to end along the divided dimension. Several make a convolution's state."""
+    head_major: bool = True
+    is_told: bool = True
+    """Whether the engine says where the heads lie."""
+
+
+def content(number, heads, block_size, text):
+    """[blocks, heads, tokens, 2]. `heads` has each one's segment and its number in that."""
+    tokens = np.arange(NUM_BLOCKS * block_size).reshape(NUM_BLOCKS, 1, block_size, 1)
+    heads = np.array([64 * segment + head for segment, head in heads]).reshape(1, -1, 1, 1)
+    return torch.from_numpy(
+        (((text * 64 + number) * 256 + heads) * 4096 + tokens) * 2 + np.arange(2)
+    )
+
+
+class Rank:
+    def __init__(self, engine, layers, rank, tp, settings):
+        self.engine, self.layers, self.tp_rank, self.tp = engine, layers, rank % tp, tp
+        self.tensors = {i: self._allocate(i) for i in layers}
+        groups = [
+            {f"layers.{i}": self._share(i) for i in group if i in layers} for group in engine.groups
+        ]
+        self.cache = KVCache(groups, [NUM_BLOCKS] * len(groups), 1)
+        self.layout = replace(self.cache.layout, stage=rank // tp, node=str(settings.dir))
+        self.pool = NodeTransferClient(settings)
+        self.worker = Worker(self.pool, rank)
+
+    def expected(self, number, text):
+        layer = self.engine.model[number]
+        heads = [
+            (segment, self.tp_rank * total // self.tp + i)
+            for segment, total in enumerate(layer.heads)
+            for i in range(max(1, total // self.tp))
+        ]
+        return content(number, heads, self.engine.block_size, text)
+
+    def _allocate(self, number):
+        blocks, heads, tokens, size = self.expected(number, 0).shape
+        if self.engine.model[number].head_major:
+            return torch.zeros(blocks, heads, tokens, size, dtype=torch.int64)
+        return torch.zeros(blocks, tokens, heads, size, dtype=torch.int64).transpose(1, 2)
+
+    def _share(self, number):
+        layer = self.engine.model[number]
+        num_parts = min(self.tp, max(layer.heads))
+        axis = ShardedAxis(1, tuple((max(1, total // self.tp), total) for total in layer.heads))
+        part = self.tp_rank * num_parts // self.tp
+        return LayerShard(self.tensors[number], part, num_parts, [axis] if layer.is_told else None)
+
+
+class Engine:
+    """Block i of each group holds the i-th run of tokens. The ranks are spread over `hosts`."""
+
+    def __init__(
+        self,
+        model,
+        hosts,
+        tp=1,
+        pp=1,
+        block_size=16,
+        group_size=99,
+        name="m",
+        context="",
+        tenant="default",
+        engine_name="",
+        fields=None,
+        settings=None,
+    ):
+        """`name` is the served model's and the cache prefix. `fields` go into the namespace."""
+        self.model, self.block_size = model, block_size
+        kinds = [[i for i, each in enumerate(model) if each.kind is kind] for kind in Kind]
+        self.groups = [
+            k[at : at + group_size] for k in kinds for at in range(0, len(k), group_size)
+        ]
+        groups = [model[group[0]].kind for group in self.groups]
+        spec = CacheSpec(
+            tuple(Group(k, block_size, 40 * (k is Kind.WINDOW)) for k in groups), block_size
+        )
+        stages = np.array_split(np.arange(len(model)), pp)
+        settings = [host.settings(**PATIENT | (settings or {})) for host in hosts]
+        self.ranks = [
+            Rank(self, stages[i // tp].tolist(), i, tp, settings[i * len(hosts) // (tp * pp)])
+            for i in range(tp * pp)
+        ]
+        self.index = NodeLookupClient(settings[0])
+        self.shards = ShardMap(spec, [rank.layout for rank in self.ranks], context)
+        self.store = StoreScheduler(spec, self.shards, self.index, self)
+        fields = {"context_parallelism": context, "tenant": tenant} | (fields or {})
+        self.namespace = Namespace.of(spec, name, **fields)
+        self.scope = KeyScope(self.namespace, self.shards.id)
+        self.name = engine_name or f"engine{next(_engines)}"
+        self.profile = self.namespace.profile(spec, self.shards.listing, STORE, [name])
+        self.index.describe(name, "kv_both", self.namespace, self.profile, self.name)
+        self._ids = itertools.count()
+
+    num_blocks = 1 << 30
+
+    def hold(self, block_ids):
+        return lambda: None
+
+    def hashes(self, tokens):
+        return block_hashes(STORE, self.store.spec, tokens)
+
+    def ask(self, tokens, text=1, saves=True, request_id=None, hint=None, output=(), num_local=0):
+        """Load, check, compute the rest and save. Gives the hit, or the reason why it failed.
+
+        `tokens` are ids, or how many of `prompt(..., text)`. Prompts that share a start need the
+        same `text`, which is in their KV. The request's id is left in `last_request`. It
+        generates the token ids in `output`. `num_local` is its own hit, which the pool's follows.
+        """
+        tokens = prompt(tokens, text) if isinstance(tokens, int) else tokens
+        num_tokens = len(tokens)
+        self.last_request = request_id or f"{self.name}-{next(self._ids)}"
+        hashes = self.hashes(tokens)
+        request = RequestInfo(
+            self.last_request, self.scope, hashes, num_tokens, num_tokens, hint=hint
+        )
+        for rank in self.ranks:
+            for tensor in rank.tensors.values():
+                tensor.zero_()
+        (hit, _), store = eventually(lambda: self.store.match(request, num_local)), self.store
+        store.admit(request.id, hit, _table, _table, SavePolicy(saves, saves))
+        failure = self._work()
+        for rank in self.ranks:
+            for group, numbers in zip(store.spec.groups, self.groups, strict=True):
+                for number in set(numbers) & set(rank.layers):
+                    expected, loaded = (
+                        rank.expected(number, text),
+                        torch.zeros_like(rank.tensors[number]),
+                    )
+                    needed = group.blocks_to_resume(num_local + hit)
+                    blocks = [i for i in needed if i >= num_local // self.block_size]
+                    loaded[blocks] = expected[blocks]
+                    assert failure or torch.equal(rank.tensors[number], loaded), (
+                        number,
+                        rank.tp_rank,
+                    )
+                    rank.tensors[number].copy_(expected)
+        store.advance(request.id, num_tokens)
+        if output:
+            hashes[:] = self.hashes([*tokens, *output])
+            store.advance(request.id, num_tokens + len(output))
+        store.finish(request.id, num_tokens + len(output))
+        self.save_failure = self._work()
+        return failure or hit
+
+    def misses(self):
+        totals = self.store.totals().items()
+        return {name.partition(".")[2]: n for name, n in totals if name.startswith("tokens_missed")}
+
+    def _work(self):
+        jobs, failures = self.store.take_jobs(), []
+        for rank in self.ranks:
+            rank.worker.submit(jobs, rank.cache)
+        for rank in self.ranks:
+            rank.worker.wait_for_all()
+            outcomes = [JobOutcome(job.id, failure) for job, failure in rank.worker.take_ended()]
+            self.store.settle(outcomes)
+            failures += [failure for _, failure in outcomes if failure]
+        return next(iter(failures), None)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for rank in self.ranks:
+            rank.worker.close()
+            rank.pool.close()
+        self.index.close()
+
+
+def _table(group, start, stop):
+    return list(range(start, stop))

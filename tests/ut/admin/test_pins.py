@@ -1,0 +1,134 @@
+import itertools
+import os
+import time
+
+import msgspec
+import pytest
+
+from ascend_store.admin.handlers import pins
+from ascend_store.admin.handlers.context import HandlerContext
+from ascend_store.admin.handlers.runner import HandlerRunner
+from ascend_store.admin.messages import HandlerCall
+from ascend_store.core.backend import Result
+from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
+from ascend_store.node.lease_scheduler import LeaseScheduler
+from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.tiers.child_messages import TierOp
+from ascend_store.rules import store
+from ascend_store.settings import load_settings
+from ascend_store.v1 import admin_pb2 as pb
+from tests.support.fakes.lower_tiers import Node
+from tests.ut.node.test_namespace_registry import LISTING, SPEC
+
+PROFILE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LISTING)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "error"),
+    [("MAX_PINS", 2, "the limit is 2 pins"), ("_MAX_CHAIN_BYTES", 4096, "the limit is 4 KiB")],
+)
+def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, error):
+    monkeypatch.setattr(pins, limit, value)
+    memory, answers = MemoryTier(64 << 20), []
+    node = HandlerContext(
+        "n", None, LeaseScheduler(memory, [], 60, time.monotonic), memory.rules, None, list, dict
+    )
+    desk = HandlerRunner(pins.PinManager(node).handlers(), answers.append)
+
+    def pin(hashes):
+        request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
+        desk.take(
+            HandlerCall(
+                method="Pin", request=request, prompts=[HashedPrompt(PROFILE, hashes, 3201)]
+            )
+        )
+        while desk.has_more:
+            desk.advance()
+        memory.rules.merge(pb.PinResponse.FromString(answers[-1].response).outcome.rules)
+        return answers[-1].error
+
+    first, second, third = (os.urandom(1600) for _ in range(3))
+    assert [pin(first), pin(second), pin(first)] == ["", "", ""]
+    assert pin(third).startswith(error)
+
+
+def test_a_pin_is_refused_if_other_tenants_pins_leave_it_no_room():
+    hashes = os.urandom(1600)
+    size_bytes = sum(pins._sizes(HashedPrompt(PROFILE, hashes, 3201)).values())
+    memory, answers = MemoryTier(3 * size_bytes), []
+    node = HandlerContext(
+        "n", None, LeaseScheduler(memory, [], 60, time.monotonic), memory.rules, None, list, dict
+    )
+    desk = HandlerRunner(pins.PinManager(node).handlers(), answers.append)
+    request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
+    for tenant in "ab":
+        prompt = HashedPrompt(PROFILE._replace(id=tenant * 32, tenant=tenant), hashes, 3201)
+        desk.take(HandlerCall(method="Pin", request=request, prompts=[prompt]))
+        while desk.has_more:
+            desk.advance()
+        memory.rules.merge(pb.PinResponse.FromString(answers[-1].response).outcome.rules)
+    assert [answer.code for answer in answers] == [None, "RESOURCE_EXHAUSTED"]
+    assert answers[1].error.startswith("the pins of all tenants")
+
+
+@pytest.mark.parametrize(
+    "chains", [b"noise", msgspec.msgpack.encode([HashedPrompt(PROFILE, b"odd", 99)])]
+)
+def test_a_pin_that_cannot_be_followed_is_given_up_with_one_line(caplog, chains):
+    memory = MemoryTier(64 << 20)
+    node = HandlerContext(
+        "n", None, LeaseScheduler(memory, [], 60, time.monotonic), memory.rules, None, list, dict
+    )
+    follower = pins.PinManager(node)
+    rule = pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})
+    memory.rules.merge([rule])
+    while follower.has_more:
+        follower.tick()
+    assert caplog.messages == ["cannot follow pin 'p'"]
+
+
+def test_the_records_of_lifted_pins_are_bounded_alike_on_every_node(monkeypatch):
+    monkeypatch.setattr(store, "MAX_LIFTED_PINS", 2)
+    made = [pb.Rule(name=f"pin/{i}", update_time={"seconds": i // 2}) for i in range(3)]
+    made += [pb.Rule(name="pin/held", pin={}), pb.Rule(name="switch/lifted")]
+    for order in (made, made[::-1]):
+        (copy := store.RuleStore()).merge(order)
+        assert {rule.name for rule in copy} == {"pin/1", "pin/2", "pin/held", "switch/lifted"}
+
+
+@pytest.mark.parametrize("last", [{"pin": {}}, {}], ids=["lapsed", "unpinned"])
+def test_a_node_that_was_away_does_not_bring_back_a_pin_that_was_cut_short(last):
+    def version(made_s, until_s, **kind):
+        times = {"update_time": {"seconds": made_s}, "expire_time": {"seconds": until_s}}
+        return pb.Rule(name="pin/p", author="alice", **times, **kind)
+
+    def restarted(held, now):
+        (copy := store.RuleStore(lambda: now)).merge(held)
+        copy.forget_lapsed()
+        return copy
+
+    made = [version(1, 1000, pin={}), version(2, 500, pin={}), version(3, 10, **last)]
+    for order in itertools.permutations(made):
+        copy = restarted(restarted(order, now=4), now=5)
+        assert copy.in_force() == made[2:] * bool(last)
+        copy = restarted(copy, now=20)
+        assert copy.merge(made[:2]) == [] and copy.in_force() == []
+        assert list(restarted(copy, now=1000)) == []
+
+
+def test_a_pin_looks_again_soon_after_a_long_outage():
+    node = Node()
+    copy = node.memory.rules
+    copy.clock = lambda: node.now
+    follower = pins.PinManager(
+        HandlerContext("n", load_settings({}), node.tiers, copy, None, list, dict)
+    )
+    chains = msgspec.msgpack.encode([HashedPrompt(PROFILE, os.urandom(64), 129)])
+    copy.merge([pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})])
+    for result, seconds in ((Result.FAILED, 70), (Result.OK, 30)):
+        assert not node.backend.asked(TierOp.PEEK)
+        node.backend.list_result = result
+        for _ in range(4 * seconds):
+            node.settle(0.25)
+            follower.tick()
+    assert node.backend.asked(TierOp.PEEK)

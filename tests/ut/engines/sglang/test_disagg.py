@@ -1,0 +1,365 @@
+"""SGLang's hand-over without SGLang: real rooms, nodes and sockets, and buffers of numpy's."""
+
+import gc
+import itertools
+import socket
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from types import ModuleType
+
+import msgspec
+import numpy as np
+import pytest
+
+from ascend_store.core.errors import SettingsError, UnsupportedError
+from ascend_store.engines.sglang.disagg import plugin, rooms, session
+from ascend_store.engines.sglang.disagg.bootstrap_server import RoomServer
+from ascend_store.engines.sglang.disagg.buffer_groups import BufferGroup
+from ascend_store.engines.sglang.disagg.pool_transport import PoolTransport
+from ascend_store.engines.sglang.disagg.room_messages import Join, Leave, Met, Ready, Sent
+from ascend_store.engines.sglang.disagg.session import ReceiveSession, SendSession, TransferContext
+from ascend_store.worker.devices.cpu import CpuDevice
+from tests.support.nodes import Nodes, eventually
+
+LONG_S = 120
+HEADS, TOKENS, BLOCKS = 4, 3, 40
+SOURCE, TARGET = np.arange(3, 33), np.arange(39, 9, -1)
+_rooms = itertools.count(1)
+
+
+def ready():
+    """Nothing is queued on a CPU."""
+
+
+class Gate(CpuDevice):
+    """Its copies wait until it is opened."""
+
+    def __init__(self):
+        super().__init__(1)
+        self.is_entered, self.is_open = threading.Event(), threading.Event()
+
+    def load(self, *args):
+        self.is_entered.set()
+        assert self.is_open.wait(LONG_S)
+        super().load(*args)
+
+
+def whole_cache(head_bytes=8):
+    """Two buffers, the second with smaller heads."""
+    shapes = [(BLOCKS, TOKENS, HEADS, size) for size in (head_bytes, head_bytes // 2)]
+    return [np.random.default_rng(0).integers(1, 256, shape, np.uint8) for shape in shapes]
+
+
+def share(buffers, rank, size):
+    first = rank * HEADS // size
+    return [each[:, :, first : first + max(1, HEADS // size)].copy() for each in buffers]
+
+
+class Rank:
+    def __init__(self, site, buffers, rank=0, size=1, node=None, device=None, timeout_s=LONG_S):
+        self.site, self.buffers, self.first_tokens = site, buffers, np.zeros((4, 8), np.uint8)
+        device = device or CpuDevice(1)
+
+        def group(name, arrays, *cut):
+            described = [(each.ctypes.data, each.nbytes, each[0].nbytes) for each in arrays]
+            return BufferGroup(name, described, device, (rank, size), *cut)
+
+        groups = [group("kv", buffers, HEADS, TOKENS), group("first", [self.first_tokens], 1)]
+        courier = PoolTransport((node or site.node).settings(), 1)
+        site.stack.callback(courier.close)
+        self.station = TransferContext(
+            rank, size, groups, courier, timeout_s, {"kv": groups[0].form}
+        )
+        site.stack.callback(self.station.threads.shutdown)
+
+    def begin(self, kind, room, wait_s=LONG_S, user=None):
+        made = kind(self.station, wait_s, user or self.site)
+        self.site.stack.callback(made.close)
+        made.join(("127.0.0.1", self.site.port), room)
+        return made
+
+    def receive(self, room, **given):
+        receiving = self.begin(ReceiveSession, room, **given)
+        receiving.expect([TARGET, 2], 0, ready)
+        return receiving
+
+
+class Site:
+    def __init__(self, stack, node):
+        self.stack, self.node = stack, node
+        self.relay = RoomServer("127.0.0.1", 0, LONG_S, LONG_S)
+        self.port = self.relay.port
+        stack.callback(self.relay.close)
+
+    def meet(self, cache=None, **reader):
+        cache, room = cache or whole_cache(), next(_rooms)
+        self.writer = Rank(self, cache)
+        self.reader = Rank(self, [np.zeros_like(each) for each in cache], **reader)
+        sending, receiving = self.writer.begin(SendSession, room), self.reader.receive(room)
+        eventually(lambda: sending.met and receiving.met, LONG_S)
+        return sending, receiving
+
+    def assert_nothing_left(self):
+        eventually(lambda: not self.node.status()["used_bytes"] and not self.relay.rooms, LONG_S)
+
+
+@pytest.fixture(scope="module")
+def shared_node(tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("transfer") / "pool") as nodes:
+        nodes.serve("16MiB")
+        yield nodes
+
+
+@pytest.fixture
+def site(shared_node):
+    with ExitStack() as stack:
+        yield Site(stack, shared_node)
+
+
+def finish(*exchanges):
+    eventually(lambda: all(e.has_succeeded or e.has_failed for e in exchanges), LONG_S)
+    assert [each.reason for each in exchanges] == [""] * len(exchanges)
+    for each in exchanges:
+        each.close()
+
+
+def failure(*exchanges):
+    eventually(lambda: all(each.has_failed for each in exchanges), LONG_S)
+    (reason,) = {each.reason for each in exchanges}
+    return reason
+
+
+@pytest.mark.parametrize(
+    ("num_writers", "num_readers"), [(1, 1), (2, 2), (1, 4), (4, 2), (8, 1), (2, 8)]
+)
+def test_w10_each_reader_gets_its_own_heads_and_nothing_else(site, num_writers, num_readers):
+    cache, room = whole_cache(), next(_rooms)
+    blank = [np.zeros_like(each) for each in cache]
+    writers = [Rank(site, share(cache, i, num_writers), i, num_writers) for i in range(num_writers)]
+    readers = [Rank(site, share(blank, i, num_readers), i, num_readers) for i in range(num_readers)]
+    sendings = [writer.begin(SendSession, room) for writer in writers]
+    receivings = [reader.receive(room) for reader in readers]
+    eventually(lambda: all(sending.met for sending in sendings), LONG_S)
+    for writer, sending in zip(writers, sendings, strict=True):
+        writer.first_tokens[1] = 7
+        sending.send([SOURCE[:11], None], ready, is_last=False)
+        sending.send([SOURCE[11:], 1], ready, is_last=True)
+    finish(*sendings, *receivings)
+    for target, source in zip(blank, cache, strict=True):
+        target[TARGET] = source[SOURCE]
+    for rank, reader in enumerate(readers):
+        assert all(map(np.array_equal, reader.buffers, share(blank, rank, num_readers)))
+        assert reader.first_tokens[:, 0].tolist() == [0, 0, 7, 0]
+    site.assert_nothing_left()
+
+
+def test_a_prompt_larger_than_the_node_flows_through_it(site, monkeypatch):
+    monkeypatch.setattr(session, "PARCEL_BYTES", 4 << 20)
+    sending, receiving = site.meet(cache := whole_cache(1 << 15))
+    sending.send([SOURCE, 1], ready, is_last=True)
+    finish(sending, receiving)
+    assert sending.num_bytes > 16 << 20
+    for got, sent in zip(site.reader.buffers, cache, strict=True):
+        assert np.array_equal(got[TARGET], sent[SOURCE])
+    site.assert_nothing_left()
+
+
+def test_a_parcel_that_can_never_fit_says_so(site):
+    sending, receiving = site.meet(whole_cache(1 << 15))
+    sending.send([SOURCE[:1], None], ready, is_last=False)
+    eventually(lambda: not sending._owed, LONG_S)
+    site.writer.station.timeout_s = 0
+    sending.send([SOURCE[1:21], None], ready, is_last=False)
+    assert "its node has no room" in failure(sending, receiving)
+    site.assert_nothing_left()
+
+
+def test_l1_an_abort_returns_only_once_nothing_writes_to_the_blocks(site):
+    sending, receiving = site.meet(device=(gate := Gate()))
+    sending.send([SOURCE, None], ready, is_last=False)
+    assert gate.is_entered.wait(LONG_S)
+    (aborting := threading.Thread(target=receiving.abort)).start()
+    assert failure(sending) == "the decode server aborted the request"
+    assert aborting.is_alive() and not receiving.has_failed
+    gate.is_open.set()
+    aborting.join()
+    assert receiving.has_failed
+    site.assert_nothing_left()
+
+
+def test_pages_that_nobody_takes_are_freed_at_their_deadline(site):
+    sending, receiving = site.meet(device=(gate := Gate()))
+    sending.send([SOURCE, 1], ready, is_last=True)
+    eventually(lambda: all(owed.deadline < np.inf for owed in sending._owed.values()), LONG_S)
+    assert site.node.status()["used_bytes"] and not sending.has_succeeded
+    sending.check(max(owed.deadline for owed in sending._owed.values()) + 1)
+    assert failure(sending).startswith("handover_late: the decode server did not take its pages")
+    eventually(lambda: receiving.reason, LONG_S)  # or the copy that it has begun might be in time
+    gate.is_open.set()
+    assert failure(receiving) == sending.reason
+    site.assert_nothing_left()
+
+
+def test_a_side_that_waits_alone_gives_up(site):
+    rank = Rank(site, whole_cache())
+    assert "no decode server was ready" in failure(rank.begin(SendSession, next(_rooms), wait_s=0))
+    assert "did not get this request" in failure(rank.receive(next(_rooms), wait_s=0))
+    site.assert_nothing_left()
+
+
+def test_a_request_that_the_engine_drops_in_silence_fails_the_other_side(site):
+    room, user = next(_rooms), Gate()
+    Rank(site, whole_cache()).begin(SendSession, room, user=user)
+    receiving = Rank(site, whole_cache()).receive(room)
+    del user
+    gc.collect()
+    assert failure(receiving) == "the prefill server gave the request up"
+
+
+def test_w3_caches_of_other_shapes_are_refused(site):
+    room = next(_rooms)
+    sending = Rank(site, whole_cache(8)).begin(SendSession, room)
+    reason = failure(sending, Rank(site, whole_cache(16)).receive(room))
+    assert reason.startswith("the prefill server and the decode server differ in kv (36 bytes")
+
+
+@pytest.mark.parametrize(
+    ("ids", "reason"),
+    [(SOURCE[1:], "has [29, 1] blocks"), (SOURCE + 8, "outside its buffers"), (-SOURCE, "outside")],
+)
+def test_blocks_that_do_not_fit_are_refused(site, ids, reason):
+    sending, receiving = site.meet()
+    sending.send([ids, 1], ready, is_last=True)
+    assert reason in failure(sending, receiving)
+    assert not any(each.any() for each in site.reader.buffers)
+
+
+@pytest.mark.parametrize(
+    ("where", "reason"),
+    [({"first": 29, "count": 2}, "not asked for"), ({"first": 0, "count": 2}, "pages are gone")],
+)
+def test_h5_h9_a_parcel_out_of_range_or_not_in_the_pool_writes_nothing(site, where, reason):
+    sending, receiving = site.meet()
+    receiving.hear(Sent(writer=0, readers=[0], key=bytes(16), group=0, **where))
+    assert reason in failure(sending, receiving)
+    assert not any(each.any() for each in site.reader.buffers)
+
+
+def test_two_nodes_with_no_backend_say_so(site, node):
+    sending, receiving = site.meet(node=node)
+    sending.send([SOURCE, 1], ready, is_last=True)
+    assert "need a backend in common" in failure(sending, receiving)
+    site.assert_nothing_left()
+
+
+def test_h3_a_prefill_server_that_never_answers_is_given_up(site):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        site.port = mute.getsockname()[1]
+        receiving = Rank(site, whole_cache(), timeout_s=0.3).receive(1)
+        eventually(lambda: receiving.has_failed, LONG_S)
+    assert f"the prefill server at 127.0.0.1:{site.port}" in receiving.reason
+
+
+def join(is_decode, rank=0, size=1, room="1", ticket=1):
+    return Join(id=ticket, room=room, is_decode=is_decode, rank=rank, size=size, place="", terms={})
+
+
+def framed(message):
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4, "little") + body
+
+
+def heard_until_closed(port, data):
+    with socket.create_connection(("127.0.0.1", port), LONG_S) as sock:
+        sock.sendall(data)
+        heard = b""
+        with suppress(ConnectionResetError):
+            while more := sock.recv(4096):
+                heard += more
+    return heard
+
+
+def test_h3_a_rank_that_falls_silent_fails_its_room():
+    relay = RoomServer("127.0.0.1", 0, 0.2, LONG_S)
+    try:
+        heard = heard_until_closed(relay.port, framed(join(is_decode=True)))
+        assert b"the decode server has not answered for 0.2 s" in heard
+        with pytest.raises(SettingsError, match="cannot listen on the bootstrap port"):
+            RoomServer("127.0.0.1", relay.port, 1, 1)
+    finally:
+        relay.close()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"GET /health HTTP/1.1\r\n\r\n", framed({"type": "Join"}), framed(join(True, rank=1))],
+    ids=["http", "malformed", "rank"],
+)
+def test_h9_a_bad_client_is_dropped_alone(site, data):
+    sending, receiving = site.meet()
+    assert heard_until_closed(site.port, data) == b""
+    sending.send([SOURCE, 1], ready, is_last=True)
+    finish(sending, receiving)
+
+
+class Line:
+    def __init__(self):
+        self.heard = []
+
+    def send(self, message):
+        self.heard.append(message.reason if isinstance(message, Leave) else type(message))
+
+
+class Hall(rooms.Rooms):
+    def __init__(self):
+        super().__init__(10, lambda: self.now)
+        self.now = 0
+
+    def enter(self, is_decode, *seat, **given):
+        self.hear(line := Line(), join(is_decode, *seat, **given))
+        if is_decode:
+            self.hear(line, Ready(id=1, num_cached_tokens=0, counts=[]))
+        return line
+
+
+def test_h6_one_ranks_failure_reaches_all_the_others_even_those_that_come_later():
+    hall = Hall()
+    lines = [hall.enter(False, 0, 2), hall.enter(False, 1, 2), hall.enter(True, 0, 2)]
+    hall.drop(lines[1], "is gone")
+    lines.append(hall.enter(True, 1, 2))
+    assert [line.heard for line in lines] == [["the prefill server is gone"]] * 4
+    assert not hall
+
+
+def test_l3_a_room_serves_one_request_at_a_time_and_then_the_next():
+    hall = Hall()
+    old = [hall.enter(False), hall.enter(True)]
+    (refusal,) = hall.enter(True).heard
+    assert "another request is using this bootstrap_room" in refusal
+    hall.hear(old[1], Leave(id=1))
+    new = [hall.enter(True), hall.enter(False)]
+    hall.hear(old[0], Leave(id=1, reason="late"))
+    assert [line.heard for line in (*old, *new)] == [[Met, "late"], [Met], [Met], [Met]]
+    hall.hear(new[0], Leave(id=1, reason="failed"))
+    assert [hall.enter(False).heard, hall.enter(True).heard] == [[Met], [Met]]
+
+
+def test_l8_rooms_are_bounded_and_failures_are_forgotten(monkeypatch):
+    monkeypatch.setattr(rooms, "MAX_ROOMS", 2)
+    hall = Hall()
+    for room in "abc":
+        hall.drop(hall.enter(False, room=room), "is gone")
+    assert [bool(hall.enter(True, 0, 2, room=room).heard) for room in "abc"] == [False, True, True]
+    hall.now = 11
+    assert hall.enter(True, 1, 2, room="b").heard == []
+    assert hall.enter(True, room="d").heard == ["over 2 rooms are open"]
+
+
+def test_another_sglang_is_told_what_it_lacks(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "sglang", sglang := ModuleType("sglang"))
+    sglang.__version__ = "0.9.0"
+    plugin.register()
+    assert "ascend_store is not available: SGLang 0.9.0 lacks srt.plugins" in caplog.text
+    with pytest.raises(UnsupportedError, match=r"0\.9\.0, which lacks .*BaseKVSender\.init"):
+        plugin.backend_classes()

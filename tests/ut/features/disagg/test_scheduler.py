@@ -1,0 +1,603 @@
+"""Two store schedulers on one tier, joined as a proxy joins them, with the time in hand."""
+
+import functools
+import itertools
+import json
+import logging
+from types import SimpleNamespace
+
+import pytest
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.struct_pb2 import Struct
+
+from ascend_store.core.errors import SettingsError
+from ascend_store.core.jobs import ABSENT
+from ascend_store.core.keys import KeyScope
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.pages import Tier
+from ascend_store.core.reasons import Mode, Reason
+from ascend_store.engines.vllm.features.disagg import KEY, DisaggRequests, position_of
+from ascend_store.engines.vllm.options import read_options
+from ascend_store.features.disagg.scheduler import BRIEF_S, DisaggScheduler
+from ascend_store.protocol.hints import Hint
+from ascend_store.scheduler.save_plan import SavePolicy
+from tests.support.vllm import fake_configs
+from tests.ut.scheduler.test_store_scheduler import FULL, WINDOW, Engine, prompt, table
+
+TIMEOUT_S = 10
+TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None}
+AT_ONCE = {"do_remote_decode": False, "do_remote_prefill": True, "transfer_id": "xfer-1"}
+
+
+class Side(Engine):
+    def __init__(self, role, groups=(FULL,), beside=None, **options):
+        super().__init__(groups, **options)
+        self.promised = beside.promised if beside else {}
+        if beside:
+            self.pool.tier = beside.pool.tier
+        self.pool.promise, self.pool.release = self._promise, self._release
+        self.pool.renew = self._renew
+        handovers = DisaggScheduler(self.pool, TIMEOUT_S, lambda: self.now)
+        self.exchange = DisaggRequests(handovers, role, self.store.ledger)
+
+    def _promise(self, name, runs, seconds):
+        if not self.pool.failure:
+            self.promised[name] = sum(run.num_pages for run in runs), self.now + seconds
+        return not self.pool.failure
+
+    def _renew(self, name, seconds):
+        if name in self.promised:
+            self.promised[name] = self.promised[name][0], self.now + seconds
+
+    def _release(self, name):
+        oldest = next((each for each in self.promised if each.startswith(name)), None)
+        self.promised.pop(oldest, None)
+
+    def add(self, params, num_tokens=600, text="a", max_tokens=1, id="r", **fields):
+        """The other methods are about this request, until `turn_to` is given an earlier one."""
+        self.request = SimpleNamespace(
+            request_id=id, kv_transfer_params=params, max_tokens=max_tokens, pooling_params=None
+        )
+        part = self.exchange.part(self.request)
+        self.prompt = prompt(num_tokens, text, handover=part)._replace(id=id, **fields)
+        self.store.arrive(self.prompt)
+        return self.request, self.prompt
+
+    def turn_to(self, added):
+        self.request, self.prompt = added
+        return self
+
+    def end(self, status="FINISHED_LENGTH_CAPPED"):
+        self.request.status = SimpleNamespace(name=status)
+        self.store.finish(self.prompt.id, self.prompt.num_tokens)
+        return json.loads(json.dumps(self.exchange.finish(self.request)))
+
+    def prefill(self, params=TO_PREFILL, sources=table, **request):
+        """Its saves are still to be made."""
+        if params is not ...:
+            self.add(params, **request)
+        self.admit(self.prompt, sources=sources)
+        self.store.advance(self.prompt.id, self.prompt.num_tokens)
+        return self.end()
+
+    def wait(self, until=float("inf")):
+        """Step as an idle engine does. Gives the match, or None at that time."""
+        while (match := self.store.match(self.prompt, 0)) is None and self.now < until:
+            self.now += 0.001 + self.exchange._idle_s()
+        return match
+
+    def decode(self, params=None, **request):
+        """Gives the seconds that it waited, the tokens that it loaded, and its misses."""
+        started = self.now
+        if params is not ...:
+            self.add(params, **request)
+        num_tokens = self.wait().num_tokens
+        self.store.admit(self.prompt.id, num_tokens, table, table, SavePolicy(False, False))
+        self.work()
+        assert self.end() is None
+        return self.now - started, num_tokens, dict(self.pool.visits[-1].misses)
+
+
+def pair(groups=(FULL,), **options):
+    producer = Side("kv_producer", groups, **options)
+    return producer, Side("kv_consumer", groups, producer)
+
+
+def about(seconds):
+    return pytest.approx(seconds, abs=0.06)
+
+
+@pytest.mark.parametrize("groups", [(FULL,), (FULL, WINDOW), (WINDOW,)])
+@pytest.mark.parametrize("num_tokens", [17, 129, 511, 512, 513, 600])
+def test_w4_the_reader_waits_for_the_pages_which_are_kept_until_it_has_them(groups, num_tokens):
+    producer, consumer = pair(groups)
+    params = producer.prefill(num_tokens=num_tokens)
+    assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
+    consumer.add(params, num_tokens)
+    assert consumer.wait(until=1) is None
+    producer.work()
+    hit = (num_tokens - 1) // 16 * 16
+    num_pages = -(-hit // 128) * (FULL in groups) + (WINDOW in groups)
+    assert list(producer.promised.values()) == [(num_pages, TIMEOUT_S)]
+
+    came_at = consumer.now
+    consumer.wait()
+    assert consumer.admit(consumer.prompt) == hit
+    assert consumer.now == about(came_at) and producer.promised
+    consumer.work()
+    assert consumer.store.totals() == {"tokens_hit": hit, "tokens_hit.memory": hit}
+    assert not producer.promised
+    consumer.end()
+    producer.assert_nothing_left()
+    consumer.assert_nothing_left()
+
+
+def test_what_came_by_the_deadline_is_taken_and_the_wait_costs_few_lookups():
+    producer, consumer = pair()
+    producer.add(TO_PREFILL)
+    producer.admit(producer.prompt)
+    producer.store.advance("r", 256)
+    producer.work()
+    producer.store.advance("r", 600)
+    assert consumer.decode(producer.end()) == (about(TIMEOUT_S), 256, {"handover_late": 336})
+    first, *polls = consumer.pool.questions
+    assert not first.is_repeat and all(poll.is_repeat for poll in polls)
+    assert 100 < len(polls) < 300
+    assert not producer.promised
+    consumer.assert_nothing_left()
+
+
+def test_a_reader_that_was_too_busy_to_ask_looks_once_more_after_the_deadline():
+    producer, consumer = pair()
+    consumer.add(producer.prefill())
+    assert consumer.wait(until=TIMEOUT_S - 0.5) is None
+    assert consumer.store.match(consumer.prompt, 0) is None
+    producer.work()
+    consumer.now = TIMEOUT_S + 0.1
+    assert consumer.decode(...)[1:] == (592, {})
+
+
+def test_each_chunk_is_saved_at_once_and_never_shed_and_the_promise_outlasts_the_prefill():
+    producer, consumer = pair((FULL, WINDOW), num_blocks=2)
+    producer.add(TO_PREFILL, 1000)
+    producer.admit(producer.prompt)
+    jobs = []
+    for num_tokens in (*range(128, 1000, 128), 1000):
+        producer.now += 4
+        producer.store.advance("r", num_tokens)
+        (job,) = producer.store.take_jobs()
+        jobs.append(job)
+        ((_, lapses_at),) = producer.promised.values()
+        assert producer.store.ledger.backlogged and lapses_at > producer.now + 4
+    params = producer.end()
+    assert list(producer.promised.values()) == [(9, producer.now + TIMEOUT_S)]
+    producer.work(jobs)
+    assert consumer.decode(params, num_tokens=1000) == (0, 992, {})
+    producer.assert_nothing_left()
+
+
+def test_pages_on_the_writers_disk_alone_are_saved_again():
+    producer, _ = pair()
+    on_disk = {"prefix": bytes([Tier.DISK]) * 37, "speeds": {Tier.DISK: 1e9}}
+    producer.pool.edit = lambda presence: presence._replace(**on_disk)
+    producer.add(TO_PREFILL)
+    producer.admit(producer.prompt, num_local=592)
+    producer.store.advance("r", 600)
+    assert sum(run.num_pages for job in producer.work() for run in job.runs) == 5
+
+
+def test_a_hand_over_is_not_declined_as_too_slow():
+    producer, consumer = pair()
+    params = producer.prefill()
+    producer.work()
+    consumer.store._pace.record(100_000, 0.1)
+    consumer.pool.edit = lambda presence: presence._replace(
+        prefix=presence.prefix.replace(b"\1", bytes([Tier.BACKEND])), speeds={Tier.BACKEND: 1e3}
+    )
+    assert consumer.decode({"do_remote_prefill": False})[1:] == (0, {"too_slow": 592})
+    consumer.add(params)
+    assert consumer.admit(consumer.prompt) == 592
+    assert consumer.work()[0].worth_s == TIMEOUT_S
+
+
+def no_window(group, start, stop):
+    return [ABSENT] * (stop - start) if group else table(group, start, stop)
+
+
+@pytest.mark.parametrize(
+    "reason", ["node_down", "switched_off", "bypassed", "blocks_gone", "pool_full", "stale"]
+)
+def test_nobody_waits_for_pages_that_the_writer_knows_will_not_come(reason, caplog):
+    producer, consumer = pair((FULL, WINDOW))
+    producer.pool.failure = Reason.NODE_DOWN if reason == "node_down" else None
+    if reason == "switched_off":
+        producer.pool.edit = lambda presence: presence._replace(mode=Mode.OFF)
+    producer.add(TO_PREFILL, hint=Hint(stores=False) if reason == "bypassed" else None)
+    producer.admit(producer.prompt, sources=no_window if reason == "blocks_gone" else table)
+    producer.store.advance("r", 256)
+    if reason == "pool_full":
+        producer.work(failure=Reason.POOL_FULL)
+    elif reason == "stale":
+        producer.store.stop_saving()
+    producer.store.advance("r", 600)
+    params = producer.end()
+    assert params[KEY]["refusal"] == reason and not producer.promised
+    assert consumer.decode(params) == (0, 0, {"handover_refused": 592})
+    assert f"could not hand a request over: {reason}" in caplog.text
+
+
+def test_a_fork_that_is_lost_is_no_loss_to_the_reader():
+    def no_early_window(group, start, stop):
+        return (no_window if stop < 30 else table)(group, start, stop)
+
+    producer, _ = pair((FULL, WINDOW))
+    producer.prefill(num_tokens=300)
+    assert producer.prefill(sources=no_early_window)[KEY]["refusal"] is None
+    assert producer.store.totals()["saves_dropped.blocks_gone"] == 1
+
+
+def test_a_prompt_shorter_than_a_block_does_not_wait():
+    producer, consumer = pair()
+    assert consumer.decode(producer.prefill(num_tokens=16), num_tokens=16) == (0, 0, {})
+    assert not producer.promised
+
+
+def test_engines_that_can_never_share_say_so_once_and_do_not_wait(caplog):
+    producer, consumer = pair()
+    other = KeyScope(Namespace({"weights": "other"}), "terms")
+    for _ in range(2):
+        assert consumer.decode(producer.prefill(scope=other)) == (0, 0, {"other_namespace": 592})
+    assert caplog.text.count(f"from namespace {other.namespace.id}") == 1
+    assert consumer.decode(producer.prefill(text="b"), text="c") == (0, 0, {"not_stored": 592})
+    assert "under other keys" in caplog.text
+    assert not producer.promised
+
+
+def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_pages(caplog):
+    producer, consumer = pair()
+    far = Side("kv_producer")
+    waits = []
+    while consumer.now < 1000:
+        waited_s, _, misses = consumer.decode(far.prefill())
+        assert misses == {"handover_late": 592}
+        waits.append(waited_s)
+        consumer.now += 5
+    assert waits[:3] == [about(TIMEOUT_S), about(TIMEOUT_S), 0]
+    assert 3 < sum(waited_s > 0 for waited_s in waits) < 10
+    assert caplog.text.count("failed to come twice in a row") == 1
+    assert consumer.decode(producer.prefill())[0] == about(TIMEOUT_S)  # another engine's
+
+    consumer.pool.tier = far.pool.tier
+    far.work()
+    assert consumer.decode(far.prefill(num_tokens=600)) == (0, 592, {})
+    assert consumer.decode(far.prefill(text="b"), text="b")[0] == about(TIMEOUT_S)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "waited_s"),
+    [("node_down", 0), ("switched_off", 0), ("backend_down", BRIEF_S), ("backend_late", TIMEOUT_S)],
+)
+def test_h2_a_reader_whose_own_pool_is_out_names_that(trouble, waited_s):
+    producer, consumer = pair()
+    fields = {"mode": Mode.SAVE_ONLY} if trouble == "switched_off" else {"trouble": Reason(trouble)}
+    consumer.pool.edit = lambda presence: presence._replace(**fields)
+    consumer.pool.failure = Reason.NODE_DOWN if trouble == "node_down" else None
+    assert consumer.decode(producer.prefill()) == (about(waited_s), 0, {trouble: 592})
+
+
+def test_a_proxy_may_call_both_engines_at_once():
+    producer, consumer = pair()
+    consumer.add(AT_ONCE)
+    assert consumer.wait(until=5) is None
+    producer.prefill(TO_PREFILL | {"transfer_id": "xfer-1"})
+    producer.work()
+    assert producer.promised
+    assert consumer.decode(...)[1:] == (592, {})
+    assert not producer.promised
+
+
+def test_a_proxy_may_pass_nothing_and_a_request_that_comes_straight_waits_little(caplog):
+    producer, consumer = pair()
+    assert producer.prefill(None) is None and producer.promised
+    consumer.add(None)
+    assert consumer.wait(until=BRIEF_S / 2) is None
+    producer.work()
+    assert consumer.decode(...)[1:] == (592, {})
+    assert not producer.promised
+
+    straight = [consumer.decode(None, text="b") for _ in range(3)]
+    assert straight == [(about(s), 0, {"not_stored": 592}) for s in (BRIEF_S, BRIEF_S, 0)]
+    assert not caplog.text
+    assert producer.prefill(None, max_tokens=2) is None and not producer.promised
+
+
+def test_an_engine_of_both_roles_does_as_each_request_says():
+    first = Side("kv_both")
+    second = Side("kv_both", beside=first)
+    assert second.decode(None) == (0, 0, {"not_stored": 592}) and not first.promised
+    assert second.decode(first.prefill())[0] == about(TIMEOUT_S)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        *(None, 7, "x", [], {}),
+        *({"num_tokens": value} for value in (-1, 1 << 70, True, 1.5, "many", None)),
+        *({"name": value} for value in ("x" * 10**6, "\ud800", "0" * 32 + "\n", 3)),
+        *({"prompt_index": -1}, {"max_tokens": "all"}, {"scope": "x"}),
+        *({"sender": []}, {"namespace": "%s\n"}, {"refusal": "tired"}, {"refusal": {}}),
+    ],
+    ids=lambda damage: ascii(damage)[:30],
+)
+def test_a_malformed_receipt_costs_no_wait(damage, caplog):
+    producer, consumer = pair()
+    params = producer.prefill()
+    params[KEY] = params[KEY] | damage if damage and isinstance(damage, dict) else damage
+    for _ in range(2):
+        assert consumer.decode(params) == (0, 0, {"not_stored": 592})
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]
+
+
+def test_a_receipt_may_have_passed_through_protobuf():
+    producer, consumer = pair()
+    carried = Struct()
+    carried.update(producer.prefill())
+    params = MessageToDict(carried)
+    assert type(params[KEY]["num_tokens"]) is float
+    assert consumer.decode(params) == (about(TIMEOUT_S), 0, {"handover_late": 592})
+
+
+@pytest.mark.parametrize("num_tokens", [0, 5, 100, 608, (1 << 31) - 1])
+def test_a_receipt_for_other_tokens_costs_no_wait(num_tokens):
+    producer, consumer = pair()
+    params = producer.prefill()
+    params[KEY]["num_tokens"] = num_tokens
+    assert consumer.decode(params)[:2] == (0, 0)
+
+
+def test_l1_aborts_and_preemption_leave_nothing_held_and_wait_only_once():
+    producer, consumer = pair()
+    producer.add(TO_PREFILL)
+    for _ in range(2):
+        producer.admit(producer.prompt)
+        producer.store.advance("r", 128)
+        producer.store.preempt("r")
+    assert len(producer.promised) == 1
+    assert producer.end("FINISHED_ABORTED") is None and not producer.promised
+
+    consumer.add(producer.prefill())
+    assert consumer.wait(until=1) is None
+    assert consumer.end("FINISHED_ABORTED") is None and not producer.promised
+
+    consumer.add(producer.prefill(text="b"), text="b")
+    consumer.wait()
+    consumer.admit(consumer.prompt)
+    consumer.store.preempt("r")
+    assert consumer.decode(...)[0] == 0
+    producer.work()
+    for side in (producer, consumer):
+        side.assert_nothing_left()
+        assert not side.exchange._parts
+
+
+def test_a_last_turn_is_handed_over_whole_and_its_hint_goes_along():
+    producer, consumer = pair()
+    producer.pool.hint = lambda notice: True
+    wish = {"ascend_store": {"last_turn": True}}
+    params = producer.prefill(TO_PREFILL | wish, hint=Hint(is_last_turn=True))
+    producer.work()
+    assert params.items() >= wish.items()
+    assert consumer.decode(params) == (0, 592, {})
+
+
+@pytest.mark.parametrize("name", ["AscendPoolConnector", "AscendStoreConnector"])
+def test_a_reader_loads_and_saves_by_default(name):
+    def options(role, **keys):
+        return read_options(
+            fake_configs.KVTransferConfig(name, role, {"handover": True, **keys}), {}
+        )
+
+    assert options("kv_consumer")[1:3] == (True, SavePolicy(True, True))
+    assert options("kv_consumer", save_decode_cache=False)[1:3] == (True, SavePolicy(False, False))
+    assert not options("kv_producer", enable_lookup=False).loads
+    with pytest.raises(SettingsError, match="'handover' needs enable_lookup on a kv_consumer"):
+        options("kv_consumer", enable_lookup=False)
+
+
+def test_the_reader_waits_only_for_as_many_tokens_as_the_writer_may_save():
+    producer, consumer = pair((FULL, WINDOW))
+    producer.add(TO_PREFILL)
+    producer.store.match(producer.prompt, 0)
+    producer.store.admit("r", 0, table, table, SavePolicy(max_tokens=300))
+    producer.store.advance("r", 600)
+    params = producer.end()
+    producer.work()
+    assert consumer.decode(params) == (0, 288, {"not_stored": 304})
+
+
+LENGTHS = {"a": 600, "b": 300, "c": 900}
+
+
+def call(side, params, texts="abc", n=1, **fields):
+    """Add the requests that vLLM makes of one completion call, and return them in that order."""
+    return [
+        side.add(params, LENGTHS[text], text, id=f"{sample}cmpl-x-{index}-0badcafe", **fields)
+        for index, text in enumerate(texts)
+        for sample in ([f"{each}_" for each in range(n)] if n > 1 else [""])
+    ]
+
+
+def prefill_call(producer, params=TO_PREFILL, **options):
+    """Return the `kv_transfer_params` that each request finishes with."""
+    return [producer.turn_to(each).prefill(...) for each in call(producer, params, **options)]
+
+
+def idle(side, seconds):
+    """Step for so long, and check that no promise runs out meanwhile."""
+    for _ in range(seconds):
+        side.now += 1
+        assert all(lapses_at > side.now for _, lapses_at in side.promised.values())
+        side.exchange.step()
+
+
+@pytest.mark.parametrize(
+    ("request_id", "position"),
+    [
+        ("cmpl-abc-2-0badcafe", ("cmpl-abc", 2, 0)),
+        ("cmpl-abc-2-12345678", ("cmpl-abc", 2, 0)),
+        ("cmpl-abc-12", ("cmpl-abc", 12, 0)),
+        ("3_cmpl-my-7-0badcafe-1-0badcafe", ("cmpl-my-7-0badcafe", 1, 3)),
+        ("3_chatcmpl-my-7-0badcafe", ("chatcmpl-my-7-0badcafe", 0, 3)),
+        ("17-0badcafe", ("17-0badcafe", 0, 0)),
+    ],
+)
+def test_a_requests_id_tells_its_place_in_its_call(request_id, position):
+    assert position_of(request_id) == position
+
+
+@pytest.mark.parametrize("groups", [(FULL,), (FULL, WINDOW)])
+@pytest.mark.parametrize("passed_on", [0, 1, 2])
+def test_any_one_receipt_hands_over_every_prompt_of_a_list(groups, passed_on, caplog):
+    producer, consumer = pair(groups)
+    readers = call(consumer, prefill_call(producer)[passed_on])
+    assert all(consumer.turn_to(each).wait(until=consumer.now + 1) is None for each in readers)
+    producer.work()
+    for reader, hit, num_left in zip(readers[::-1], (896, 288, 592), (2, 1, 0), strict=True):
+        assert consumer.turn_to(reader).decode(...)[1:] == (hit, {})
+        assert len(producer.promised) == num_left
+    assert not caplog.text
+
+
+def test_a_prompt_that_goes_on_from_the_first_is_awaited_to_its_own_end():
+    producer, consumer = pair()
+    params = producer.prefill(id="cmpl-x-0", num_tokens=300)
+    producer.work()
+    producer.prefill(id="cmpl-x-1")
+    consumer.add(params, id="cmpl-x-1")
+    assert consumer.wait(until=1) is None
+    producer.work()
+    assert consumer.decode(...)[1:] == (592, {})
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_pages_are_kept_from_the_end_of_the_lists_last_prompt(order):
+    producer, _ = pair()
+    requests = call(producer, TO_PREFILL)
+    for index in order:
+        idle(producer, 3 * TIMEOUT_S + 1)
+        producer.turn_to(requests[index]).prefill(...)
+    assert [at for _, at in producer.promised.values()] == [producer.now + TIMEOUT_S] * 3
+    with pytest.raises(AssertionError):  # with no reader, they do lapse
+        idle(producer, TIMEOUT_S)
+
+
+def test_a_prompt_may_finish_before_the_next_arrives_and_a_calls_id_may_be_used_again():
+    producer, _ = pair()
+    producer.prefill(id="cmpl-x-0")
+    idle(producer, 3)
+    producer.add(TO_PREFILL, text="b", id="cmpl-x-1")
+    idle(producer, 3 * TIMEOUT_S)
+    producer.prefill(...)
+
+    producer.promised.clear()  # as their readers do
+    producer.prefill(id="cmpl-x-0")
+    assert len(producer.promised) == 1
+    producer.now += 2 * TIMEOUT_S
+    producer.exchange.step()
+    assert not producer.exchange._handovers._batches
+
+
+@pytest.mark.parametrize("options", [{"texts": "aa"}, {"texts": "a", "n": 2}])
+def test_the_last_reader_of_equal_prompts_releases_them(options):
+    producer, consumer = pair()
+    first, second = call(consumer, prefill_call(producer, **options)[0], **options)
+    producer.work()
+    assert consumer.turn_to(first).decode(...)[1] == 592 and producer.promised
+    assert consumer.turn_to(second).decode(...)[1] == 592 and not producer.promised
+
+
+@pytest.mark.parametrize("has_receipts", [True, False])
+def test_a_call_does_not_end_the_hold_of_another_with_the_same_prompt(has_receipts):
+    producer, consumer = pair()
+    replies = [producer.prefill(id=id) for id in "xyz"]
+    producer.add(TO_PREFILL, id="aborted")
+    producer.admit(producer.prompt)
+    producer.end("FINISHED_ABORTED")
+    producer.work()
+    assert len(producer.promised) == 3
+    x, y, z = (
+        functools.partial(consumer.add, reply if has_receipts else AT_ONCE, id=id)
+        for id, reply in zip("xyz", replies, strict=True)
+    )
+    for reader in (y(), x()):
+        assert consumer.turn_to(reader).decode(...)[1] == 592
+    (left,) = producer.promised
+    assert left.endswith(replies[2][KEY]["batch"])
+    assert consumer.turn_to(z()).decode(...)[1] == 592 and not producer.promised
+
+
+def test_pages_that_were_read_before_their_list_ended_are_not_held_again():
+    producer, consumer = pair()
+    first, same, last = call(producer, TO_PREFILL, "aab")
+    producer.turn_to(first).prefill(...)
+    producer.work()
+    for reader in call(consumer, AT_ONCE, "aa"):
+        consumer.turn_to(reader).decode(...)
+    idle(producer, TIMEOUT_S)
+    for request in (same, last):
+        producer.turn_to(request).prefill(...)
+    assert [num_pages for num_pages, _ in producer.promised.values()] == [3]
+
+
+def test_a_list_that_is_aborted_on_either_side_leaves_nothing_held():
+    producer, consumer = pair()
+    first, *others = call(producer, TO_PREFILL)
+    producer.turn_to(first).prefill(...)
+    for request in others:
+        producer.turn_to(request).end("FINISHED_ABORTED")
+    assert not producer.promised
+
+    for reader in call(consumer, prefill_call(producer)[0]):
+        assert producer.promised
+        consumer.turn_to(reader).end("FINISHED_ABORTED")  # before the engine has asked for it
+    assert not producer.promised
+
+
+@pytest.mark.parametrize("why", ["handover_refused", "other_namespace", "not_stored"])
+def test_no_prompt_of_a_list_waits_where_the_first_would_wait_in_vain(why):
+    producer, consumer = pair()
+    own = prompt(1).scope
+    fields = {
+        "handover_refused": {"hint": Hint(stores=False)},
+        "other_namespace": {"scope": KeyScope(Namespace({"weights": "other"}), own.terms_id)},
+        "not_stored": {"scope": KeyScope(own.namespace, "another TP size")},
+    }
+    _, reader, _ = call(consumer, prefill_call(producer, **fields[why])[0])
+    assert consumer.turn_to(reader).decode(...) == (0, 0, {why: 288})
+
+
+def test_a_cap_on_the_tokens_to_save_holds_for_every_prompt_of_a_list():
+    producer, consumer = pair()
+    replies = []
+    for request in call(producer, TO_PREFILL | {"max_offload_tokens": 400}, "ba"):
+        added = producer.turn_to(request).prompt
+        producer.store.match(added, 0)
+        producer.store.admit(added.id, 0, table, table, SavePolicy(max_tokens=400))
+        producer.store.advance(added.id, added.num_tokens)
+        replies.append(producer.end())
+    producer.work()
+    found = [consumer.turn_to(each).decode(...) for each in call(consumer, replies[0], "ba")]
+    assert found == [(0, 288, {}), (0, 400, {"not_stored": 192})]
+    assert not producer.promised
+
+
+def test_a_receipt_of_the_release_before_hands_over_a_list_too():
+    producer, consumer = pair()
+    params = prefill_call(producer)[0]
+    for field in ("prompt_index", "scope", "max_tokens", "batch"):
+        del params[KEY][field]
+    readers = call(consumer, params)
+    assert consumer.turn_to(readers[2]).wait(until=1) is None
+    producer.work()
+    assert [consumer.turn_to(each).decode(...)[1] for each in readers] == [592, 288, 896]
+    assert not producer.promised

@@ -1,0 +1,235 @@
+"""Pages that one engine has promised to another: ordinary ones, and those in transit."""
+
+import signal
+
+import pytest
+
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import IN_TRANSIT, PageOwner, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.features.disagg import transfer_holds
+from ascend_store.node.memory.memory_tier import ClientLeases
+from ascend_store.node.tiers.child_messages import TierOp
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.protocol import wire
+from ascend_store.settings import load_settings
+from tests.support.fakes.lower_tiers import Node
+from tests.support.fakes.memory_tier import PAGE, chain, present, run
+from tests.support.nodes import eventually
+
+KEYS = chain("promised", 4)
+TRANSIT = PageOwner(IN_TRANSIT)
+PARCEL = run(KEYS, origin=TRANSIT)
+either_eviction = pytest.mark.parametrize("eviction", ["lru", "learned"])
+
+
+def promise(node, pages, name="a", travels=False, owner=None):
+    """Gives the list into which the node's notices will come."""
+    told, request = [], wire.CreateHold(name=name, runs=[pages], seconds=10, travels=travels)
+    node.tiers.promises.make(owner or node.tenure, request, lambda word: told.append(word.trouble))
+    return told
+
+
+def begin(node, pages):
+    (grant,) = node.ask(wire.WriteLeaseRequest(pages=pages, shards=[0]))
+    return grant
+
+
+def send(node, pages):
+    grant = begin(node, pages)
+    node.tiers.end(node.tenure, grant.id, commit=True)
+    node.settle()
+    return grant.trouble
+
+
+def flood(node, name="other"):
+    for i in range(64):
+        keys = chain(f"{name} {i}", 4)
+        node.find(keys)
+        node.save(keys)
+
+
+@either_eviction
+@pytest.mark.parametrize("ends_by", ["release", "time"])
+def test_promised_pages_enter_a_full_memory_and_stay_until_the_promise_ends(eviction, ends_by):
+    node = Node(16, tiers=(), eviction=eviction)
+    flood(node)
+    promise(node, run(KEYS))
+    assert node.save(KEYS, parent=chain("evicted", 1)[0]) is None
+    flood(node, "more")
+    assert present(node.memory, KEYS) == "1111"
+    if ends_by == "release":
+        node.tiers.promises.release("a")
+    node.settle(11 if ends_by == "time" else 0)
+    assert (node.memory.pinned_bytes, len(node.tiers.promises)) == (0, 0)
+    assert node.memory.counts["promises_lapsed"] == (ends_by == "time")
+
+
+def test_pages_stay_until_each_holder_has_released_them():
+    node = Node(16, tiers=())
+    for holder in "xyz":
+        promise(node, run(KEYS), f"a#{holder}")
+    assert node.save(KEYS) is None
+    for name in ("a#y", "a#y", "a"):  # the last one ends the oldest, which is x's
+        node.tiers.promises.release(name)
+    flood(node)
+    assert present(node.memory, KEYS) == "1111" and len(node.tiers.promises) == 1
+    node.tiers.promises.release("a#z")
+    assert (node.memory.pinned_bytes, len(node.tiers.promises)) == (0, 0)
+
+
+def test_a_renewal_prolongs_a_promise_and_revives_none():
+    node = Node(tiers=())
+    for name in "ab":
+        promise(node, run(KEYS), name)
+    node.tiers.promises.release("b")
+    node.settle(8)
+    for name in "ab":
+        node.tiers.promises.renew(name, 10)
+    node.settle(8)
+    assert len(node.tiers.promises) == 1
+    node.settle(3)
+    assert (len(node.tiers.promises), node.memory.counts["promises_lapsed"]) == (0, 1)
+
+
+def test_a_client_sends_renewals_only_to_a_node_that_takes_them(node):
+    pool = NodeLookupClient(load_settings({"dir": node.dir}))
+    welcome = eventually(pool.welcome)
+    node.process.send_signal(signal.SIGSTOP)  # so that it reads all of these in one turn
+    try:
+        assert pool.promise("renewed", [run(KEYS)], 0)
+        pool.renew("renewed", 600)
+        welcome.takes_renewals = False
+        assert pool.promise("not renewed", [run(KEYS)], 0)
+        pool.renew("not renewed", 600)
+    finally:
+        node.process.send_signal(signal.SIGCONT)
+    eventually(lambda: node.count("promises_lapsed"))
+    assert (node.status()["promises"], node.count("promises_lapsed")) == (1, 1)
+    pool.close()
+
+
+def test_promised_pages_go_to_the_backend_first_and_that_ends_the_promise():
+    node, others = Node(), chain("other", 40)
+    node.backend.stalled = {TierOp.PUT}
+    node.save(others)
+    promise(node, run(KEYS), travels=True)
+    node.save(KEYS)
+    node.backend.stalled = set()
+    node.settle()
+    puts = node.backend.asked(TierOp.PUT)
+    assert puts.index(KEYS[-1]) < puts.index(others[-1])
+    assert (node.memory.pinned_bytes, len(node.tiers.promises)) == (0, 0)
+    node.assert_nothing_left()
+
+
+def test_a_promised_page_that_the_backend_has_lost_is_put_again():
+    node = Node()
+    node.save(KEYS)
+    node.backend.shards.clear()
+    promise(node, run(KEYS), travels=True)
+    node.settle()
+    assert node.backend.shards == {(key, 0) for key in KEYS}
+    node.assert_nothing_left()
+
+
+def test_a_repeated_lookup_finds_pages_and_leaves_no_trace():
+    node = Node()
+    node.backend.add(KEYS)
+    answers = [node.find(KEYS, is_repeat=True) for _ in range(2)]
+    assert [(found.prefix, found.num_seen) for found in answers] == [(b"\3" * 4, 0)] * 2
+
+
+@either_eviction
+def test_pages_in_transit_are_never_evicted_and_leave_no_trace(eviction):
+    node = Node(16, tiers=(Tier.DISK, Tier.BACKEND), eviction=eviction)
+    promise(node, PARCEL)
+    assert send(node, PARCEL) is None and node.load(PARCEL) is None
+    assert not node.memory.events.sequence and not +node.memory.counts
+    flood(node)
+    assert present(node.memory, KEYS) == "1111"
+    node.tiers.promises.release("a")
+    assert present(node.memory, KEYS) == "0000"
+    assert not set(KEYS) & {key for store in node.stores.values() for _, key in store.log}
+    node.assert_nothing_left()
+
+
+def test_pages_in_transit_reach_another_node_and_are_then_removed_everywhere():
+    near = Node(tiers=(Tier.DISK, Tier.BACKEND))
+    far = Node(stores={Tier.BACKEND: near.backend})
+    told = promise(near, PARCEL, travels=True)
+    send(near, PARCEL)
+    assert told == [None]
+    promise(far, PARCEL)
+    assert far.load(PARCEL._replace(tiers=b"\3" * 4)) is None
+    for node in (far, near):
+        node.tiers.promises.release("a")
+        node.settle()
+        assert not node.memory.used_bytes and not node.memory.events.sequence
+    assert not near.backend.shards and not near.disk.shards
+
+
+@pytest.mark.parametrize("commit", [True, False])
+def test_a_reader_that_overtakes_the_commit_waits_for_it(commit):
+    node = Node(tiers=())
+    promise(node, PARCEL)
+    grant = begin(node, PARCEL)
+    answers = node.ask(wire.ReadLeaseRequest(runs=[PARCEL], wait_s=5))
+    assert not answers
+    node.tiers.end(node.tenure, grant.id, commit)
+    node.settle()
+    assert [answer.trouble for answer in answers] == [None if commit else Reason.EVICTED]
+
+
+def test_a_put_that_ends_after_the_release_is_undone():
+    node = Node()
+    node.backend.stalled = {TierOp.PUT}
+    promise(node, PARCEL, travels=True)
+    send(node, PARCEL)
+    node.tiers.promises.release("a")
+    node.settle()
+    node.backend.stalled = set()
+    node.settle()
+    assert node.backend.asked(TierOp.PUT) and not node.backend.shards
+    node.assert_nothing_left()
+
+
+def test_the_writer_hears_when_its_pages_cannot_travel():
+    assert promise(Node(tiers=()), PARCEL, travels=True) == [Reason.NO_BACKEND]
+    node = Node()
+    node.backend.put_result = Result.FULL
+    told = promise(node, PARCEL, travels=True)
+    send(node, PARCEL)
+    assert set(told) == {Reason.SAVE_SHED}
+
+
+@pytest.mark.parametrize("num_shards", [1, 2])
+def test_h4_pages_in_transit_go_with_their_last_promise_even_while_they_are_written(num_shards):
+    node, owner = Node(), ClientLeases()
+    pages = run(KEYS, num_shards=num_shards, origin=TRANSIT)
+    promise(node, pages, "a")
+    promise(node, pages, "b", owner=owner)
+    grant = begin(node, pages)
+    node.tiers.promises.release("a")
+    node.tiers.disconnect(owner)
+    assert node.memory.used_bytes == 4 * PAGE
+    node.tiers.end(node.tenure, grant.id, commit=True)
+    node.settle()
+    assert node.memory.used_bytes == node.memory.shelf.in_transit_bytes == 0
+
+
+def test_pages_in_transit_have_half_of_the_memory_and_a_write_gets_all_or_nothing():
+    node = Node(20, tiers=())
+    parcels = [run(chain(name, 4), origin=TRANSIT) for name in "abc"]
+    for name, pages in zip("abc", parcels, strict=True):
+        promise(node, pages, name)
+    assert [send(node, pages) for pages in parcels] == [None, None, Reason.POOL_FULL]
+    node.tiers.promises.release("a")
+    assert send(node, parcels[2]) is None
+
+
+def test_l8_promises_beyond_the_limit_are_refused(monkeypatch):
+    monkeypatch.setattr(transfer_holds, "MAX_PROMISES", 1)
+    node = Node()
+    assert [promise(node, PARCEL, name) for name in "ab"] == [[], [Reason.POOL_FULL]]
+    assert (len(node.tiers.promises), node.memory.counts["promises_refused"]) == (1, 1)

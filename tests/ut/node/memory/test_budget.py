@@ -1,0 +1,122 @@
+"""Pins, keeps, promises, holds and pages in transit together leave room to work."""
+
+from itertools import permutations
+
+import pytest
+
+from ascend_store.core.pages import PageOwner, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.node.memory.memory_tier import ClientLeases
+from tests.support.fakes.lower_tiers import Node
+from tests.support.fakes.memory_tier import PAGE, chain, present, run
+from tests.ut.features.disagg.test_transfer_holds import TRANSIT, flood, promise, send
+
+NUM_PAGES = 32
+HALF = NUM_PAGES // 2
+
+
+def fill_pins(node, gives_way=False):
+    keys = chain("kept" if gives_way else "pinned", HALF)
+    node.memory.set_pins(f"pin {gives_way}", {PageOwner(): b"".join(keys)}, gives_way)
+    for key in keys:
+        node.save([key])
+
+
+def fill_keeps(node):
+    fill_pins(node, gives_way=True)
+
+
+def fill_promises(node):
+    for key in chain("promised", NUM_PAGES):
+        promise(node, run([key]))
+        node.save([key])
+
+
+def fill_transit(node):
+    for key in chain("parcel", NUM_PAGES):
+        promise(node, parcel := run([key], origin=TRANSIT), name="parcels")
+        send(node, parcel)
+
+
+def fill_holds(node):
+    """Each is another client's, so no cap on one client applies."""
+    for key in chain("held", NUM_PAGES):
+        node.save([key])
+        node.read(run([key]), ClientLeases(), every_page=True)
+
+
+@pytest.mark.parametrize(
+    "fills",
+    list(permutations([fill_pins, fill_keeps, fill_promises, fill_transit, fill_holds], 2)),
+    ids=lambda fills: "-".join(fill.__name__ for fill in fills),
+)
+def test_saves_and_fetches_go_on_with_everything_at_its_limit(fills):
+    node, stored, new = Node(NUM_PAGES), chain("in the backend", 6), chain("new", 6)
+    node.backend.shards |= {(key, 0) for key in stored}
+    for fill in (*fills, fill_pins, fill_promises, fill_transit, fill_holds):
+        fill(node)
+    assert node.save(new) is None and present(node.memory, new) == "111111"
+    assert node.load(run(stored, tiers=bytes([Tier.BACKEND]) * 6)) is None
+
+
+@pytest.mark.parametrize("eviction", ["lru", "learned"])
+@pytest.mark.parametrize("origin", [PageOwner(), TRANSIT], ids=["vllm", "sglang"])
+def test_a_hand_over_survives_other_traffic_beside_full_pins(eviction, origin):
+    node, keys = Node(NUM_PAGES, tiers=(), eviction=eviction), chain("handed over", 8)
+    fill_pins(node)
+    promise(node, pages := run(keys, origin=origin))
+    assert send(node, pages) is None
+    flood(node)
+    assert node.load(pages) is None
+    node.tiers.promises.release("a")
+    assert node.memory.shelf.budget.used_bytes == node.memory.pinned_bytes == HALF * PAGE
+
+
+def test_a_node_whose_budget_is_spent_still_receives_a_hand_over():
+    node, keys = Node(NUM_PAGES), chain("incoming", 6)
+    fill_pins(node)
+    fill_transit(node)
+    node.backend.shards |= {(key, 0) for key in keys}
+    promise(node, pages := run(keys, origin=TRANSIT, tiers=bytes([Tier.BACKEND]) * 6), name="in")
+    assert node.load(pages.cut(0, 4)) is None
+    assert node.load(pages) is Reason.POOL_FULL
+    assert node.save(chain("new", 4)) is None
+
+
+def test_a_pin_that_had_to_wait_for_hand_overs_takes_effect_after_them():
+    node = Node(NUM_PAGES, tiers=())
+    fill_transit(node)
+    fill_pins(node)
+    assert node.memory.pinned_bytes == 8 * PAGE
+    node.tiers.promises.release("parcels")
+    for _ in range(10):
+        node.settle(1)
+    assert node.memory.pinned_bytes == HALF * PAGE
+
+
+def test_a_page_that_is_pinned_and_held_counts_once_and_until_both_have_ended():
+    node, tenures = Node(NUM_PAGES, tiers=()), [ClientLeases() for _ in range(3)]
+    fill_pins(node)
+    for tenure in tenures:
+        (grant,) = node.read(run(chain("pinned", HALF)), tenure, every_page=True)
+        assert grant.trouble is None
+    node.memory.set_pins("pin False", {})
+    assert node.memory.shelf.budget.used_bytes == HALF * PAGE
+    for tenure in tenures:
+        node.tiers.disconnect(tenure)
+    assert node.memory.shelf.budget.used_bytes == 0
+
+
+def test_a_hold_waits_for_other_holds_and_is_refused_at_once_if_pins_leave_no_room():
+    node, keys, first = Node(NUM_PAGES, tiers=()), chain("hit", 12), ClientLeases()
+    fill_pins(node)
+    node.save(keys)
+    answers = node.read(run(keys), every_page=True)
+    node.settle()
+    assert [grant.trouble for grant in answers] == [Reason.NOT_HELD]
+
+    node.read(run(keys[:8]), first, every_page=True)
+    assert not (answers := node.read(run(keys[8:]), every_page=True))
+    node.tiers.disconnect(first)
+    node.settle()
+    assert [grant.trouble for grant in answers] == [None]

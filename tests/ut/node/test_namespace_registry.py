@@ -1,0 +1,112 @@
+import asyncio
+
+import pytest
+
+from ascend_store.admin.messages import RpcError
+from ascend_store.admin.rpcs.prompts import find_namespaces, resolve
+from ascend_store.core.layouts import LayerPart, RankLayout
+from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.shard_map import ShardMap
+from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.node.namespace_registry import NamespaceRegistry
+from ascend_store.protocol import wire
+from ascend_store.rules.store import RuleStore
+from ascend_store.v1 import admin_pb2 as pb
+
+SPEC = CacheSpec((Group(Kind.FULL, 32),), 16)
+LISTING = ShardMap(SPEC, [RankLayout(({"layer": LayerPart("form", 64)},))]).listing
+
+
+class Node:
+    def __init__(self):
+        self.now, self.attached, self.changes = 1e9, [], []
+        self.rules = RuleStore(lambda: self.now)
+        self.rules.listeners.append(self.changes.append)
+        self.profiles = NamespaceRegistry(self.rules, lambda: self.attached)
+
+    def attach(self, number=1, model="m", **changes):
+        profile = NamespaceInfo(
+            f"{number:032x}", "default", bytes(16), SPEC, LISTING, models=(model,)
+        )
+        said = wire.EngineInfo(model=model, role="", namespace=profile.id, fields={})
+        said.profile = profile._replace(**changes)
+        self.profiles.hear(said)
+        self.attached.append(said)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.profiles.tick()
+
+    def resolve(self, **fields):
+        return asyncio.run(resolve(pb.Prompt(**fields), self.rules, None))
+
+
+def test_a_profile_gathers_names_is_renewed_while_in_use_and_lapses():
+    node = Node()
+    for model in "aba":
+        node.attach(model=model)
+    node.wait(599)
+    assert [each.models for each in node.rules.profiles.values()] == [("a", "b")]
+    assert len(node.changes) == 2
+    node.wait(20)
+    assert len(node.changes) == 3
+    node.attached.clear()
+    node.wait(29 * 86400)
+    assert node.rules.profiles
+    node.wait(86400)
+    assert not node.rules.profiles
+
+
+def test_a_profile_of_another_release_is_passed_on_unread():
+    node = Node()
+    rule = pb.Rule(name="profile/later", profile=b"\x91\x01")
+    node.rules.merge([rule])
+    assert (node.changes, node.rules.profiles) == ([rule], {})
+
+
+def test_too_many_names_do_not_keep_the_fleet_talking():
+    node = Node()
+    for model in range(100):
+        node.attach(model=str(model))
+    node.wait(60)
+    assert len(node.changes) == 100
+    assert len(find_namespaces(node.rules, "99")[0].models) == 64
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"id": "another"},
+        {"directory": b""},
+        {"listing": LISTING._replace(layout=b"noise")},
+        {"listing": LISTING._replace(num_shards=(1 << 40, 0))},
+        {"spec": CacheSpec((Group(Kind.STATE, 32),), 16)},
+        {"spec": CacheSpec(SPEC.groups, 16, -1)},
+        {"fields": (("long", "x" * (1 << 20)),)},
+    ],
+)
+def test_a_malformed_profile_is_refused(change):
+    node = Node()
+    with pytest.raises(wire.ProtocolError):
+        node.attach(**change)
+    assert not node.changes
+
+
+def test_a_name_means_the_few_namespaces_that_are_in_use():
+    node, hashes = Node(), [bytes([i]) * 32 for i in range(5)]
+    node.attach(1)
+    node.now += 7200
+    node.attach(2)
+    (hashed,) = node.resolve(model="m", block_hashes=hashes)
+    assert (int(hashed.profile.id, 16), hashed.num_tokens) == (2, 81)
+    assert hashed.hashes == b"\1" * 16 + b"\3" * 16
+    for number in range(3, 20):
+        node.now += 1
+        node.attach(number)
+    ids = [int(each.profile.id, 16) for each in node.resolve(block_hashes=hashes)]
+    assert ids == list(range(19, 11, -1))
+    assert len(find_namespaces(node.rules, "m")) == 19
+    with pytest.raises(RpcError, match="could be any of"):
+        node.resolve(namespace="000", block_hashes=hashes)
+    with pytest.raises(RpcError, match="give a request id or block hashes"):
+        node.resolve(token_ids=[1])

@@ -1,0 +1,71 @@
+"""The order in which the node answers its clients."""
+
+import pytest
+
+from ascend_store.node import server
+from ascend_store.protocol import wire
+from tests.fuzz.node import Node
+from tests.support.fakes import memory_tier
+
+KEYS = memory_tier.chain("prompt", 2)
+
+
+@pytest.fixture
+def node(monkeypatch):
+    monkeypatch.setattr(server, "_GIVE_WAY_S", 600)
+    with Node(has_backend=False) as node:
+        yield node
+
+
+def after_one_turn(node, clients):
+    node.server.serve()
+    for client in clients:
+        client.channel.fill()
+    return [[type(reply) for reply in client.channel.take()] for client in clients]
+
+
+def test_a_lookup_goes_before_the_saves_that_wait_and_none_of_them_is_forgotten(node):
+    *writers, reader = clients = [node.connect() for _ in range(3)]
+    for writer, key in zip(writers, KEYS, strict=True):
+        writer.channel.send(memory_tier.write([key]))
+    reader.channel.send(memory_tier.lookup(KEYS))
+    assert after_one_turn(node, clients) == [[wire.LeaseGrant], [], [wire.Found]]
+    assert after_one_turn(node, clients) == [[], [wire.LeaseGrant], []]
+
+
+def test_a_save_that_its_client_gives_up_before_its_turn_holds_nothing(node):
+    client, write = node.connect(), memory_tier.write(KEYS)
+    client.channel.send(write)
+    (grant,) = client.send(wire.EndLease(id=write.id, commit=False))
+    assert grant.id == write.id
+    (state,) = client.send(wire.StatusRequest())
+    assert state.status["leased_bytes"] == state.status["used_bytes"] == 0
+
+
+def test_a_malformed_save_that_has_waited_refuses_its_own_client_alone(node):
+    client, other = node.connect(), node.connect()
+    assert [type(reply) for reply in client.send(memory_tier.write(KEYS, shard=5))] == [
+        wire.Refused
+    ]
+    assert [type(reply) for reply in other.send(memory_tier.write(KEYS))] == [wire.LeaseGrant]
+
+
+def test_saves_give_way_for_a_moment_only(node, monkeypatch):
+    monkeypatch.setattr(server, "_GIVE_WAY_S", 0)
+    writers = [node.connect() for _ in KEYS]
+    for writer, key in zip(writers, KEYS, strict=True):
+        writer.channel.send(memory_tier.write([key]))
+    assert after_one_turn(node, writers) == [[wire.LeaseGrant]] * 2
+
+
+def test_a_save_that_waits_shows_in_the_status(node):
+    client = node.connect()
+    client.channel.send(memory_tier.write(KEYS))
+    state, _ = client.send(wire.StatusRequest())
+    assert state.status["queues"]["saves"] == 1
+
+
+def test_a_client_that_is_refused_while_its_save_waits_gets_no_lease(node):
+    client = node.connect()
+    client.channel.send(memory_tier.write(KEYS))
+    assert [type(reply) for reply in client.send(b"\xc1")] == [wire.Refused]

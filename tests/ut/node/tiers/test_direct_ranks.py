@@ -1,0 +1,87 @@
+"""A node whose own client moves no data, and the ranks that do."""
+
+from math import inf
+
+import pytest
+
+from ascend_store.core.pages import LayoutEntry, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.node.memory.memory_tier import ClientLeases
+from ascend_store.node.tiers.child_messages import TierOp
+from ascend_store.protocol import wire
+from tests.support.fakes.lower_tiers import Node
+from tests.support.fakes.memory_tier import chain
+
+KEYS = chain("a", 3)
+DIRECT = {"direct": "ours", "spans_nodes": True}
+
+
+@pytest.fixture
+def node():
+    node = Node(moves_data=False)
+    node.backend.add(KEYS)
+    yield node
+    assert {op for op, _ in node.backend.log} <= {TierOp.EXISTS}
+    node.assert_nothing_left()
+
+
+def attach(node, engine="ours", state="up", **said):
+    """Gives the rank, and the list into which its errands come."""
+    rank, errands = ClientLeases(), []
+    said = wire.DirectRankStatus(engine=engine, name="fake", state=state, **said)
+    node.tiers.ranks.hear(rank, 1, errands.append, said)
+    assert errands.pop() == wire.TtlUpdate(max_age_s={})
+    return rank, errands
+
+
+def test_a_rank_that_is_down_costs_its_own_engine_its_hits_and_no_other(node):
+    attach(node)
+    attach(node, "theirs", "down")
+    assert node.find(KEYS, **DIRECT).prefix == bytes([Tier.BACKEND] * 3)
+    rank, _ = attach(node, "ours", "down")
+    found = node.find(KEYS, **DIRECT)
+    assert (any(found.prefix), found.trouble) == (False, Reason.BACKEND_DOWN)
+    node.tiers.disconnect(rank)
+    assert all(node.find(KEYS, **DIRECT).prefix)
+
+
+def test_the_stores_speed_is_that_of_the_engines_slowest_rank(node):
+    attach(node, "theirs", get_bytes_per_s=1000)
+    assert node.find(KEYS, **DIRECT).speeds == {Tier.BACKEND: inf}
+    attach(node, get_bytes_per_s=2000)
+    attach(node, get_bytes_per_s=3000)
+    assert node.find(KEYS, **DIRECT).speeds == {Tier.BACKEND: 2000}
+
+
+def test_a_rank_that_stalls_on_the_directory_is_passed_over(node):
+    asked = DIRECT | {"directory": bytes(16)}
+    stalled, errands = attach(node)
+    answers = node.lookup(KEYS, **asked)
+    node.settle(2)
+    assert ([found.trouble for found in answers], len(errands)) == ([Reason.BACKEND_LATE], 1)
+    assert all(node.find(KEYS, **asked).prefix)
+    assert len(errands) == 1
+
+    rank, errands = attach(node)
+    answers = node.lookup(KEYS, **asked)
+    node.tiers.ranks.listed(rank, wire.ProxyReply(id=errands[0].id, listings=errands[0].listings))
+    node.settle()
+    assert all(answers[0].prefix)
+    node.tiers.disconnect(stalled)
+
+
+def test_a_lookup_goes_on_when_the_rank_that_it_waits_for_dies(node):
+    rank, _ = attach(node)
+    answers = node.lookup(KEYS, directory=bytes(16), **DIRECT)
+    node.tiers.disconnect(rank)
+    node.settle()
+    assert all(answers[0].prefix)
+
+
+@pytest.mark.parametrize(("shift", "num_shards"), [(1, 1), (0, 1 << 40), (0, -1)])
+def test_h9_a_bad_answer_from_a_rank_is_its_own_error(node, shift, num_shards):
+    rank, errands = attach(node)
+    node.lookup(KEYS, directory=bytes(16), **DIRECT)
+    listings = ((LayoutEntry(b"x", (num_shards, 0)), 0),)
+    with pytest.raises(wire.ProtocolError):
+        node.tiers.ranks.listed(rank, wire.ProxyReply(id=errands[0].id + shift, listings=listings))

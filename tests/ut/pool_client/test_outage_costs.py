@@ -1,0 +1,41 @@
+"""What a node that is slow, or will not start, may cost an engine."""
+
+import time
+from contextlib import closing
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from ascend_store.core.reasons import Reason
+from ascend_store.pool_client import embedded_node, transfer_client
+from ascend_store.pool_client.connection import Connection
+from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.protocol.clients import LookupRequest
+from ascend_store.scheduler.pending_lookup import BRIEF_WAIT_S
+from tests.support.nodes import eventually
+from tests.ut.pool_client.test_clients import KEY, failure, put
+
+
+def test_no_step_waits_for_a_lookup_behind_one_that_is_overdue(node, monkeypatch):
+    question = LookupRequest(KEY, 1, b"")
+    with closing(NodeLookupClient(node.settings(lookup_timeout=60))) as index:
+        with node.stalled(), monkeypatch.context() as patch:
+            index.ask(question)
+            time.sleep(2 * BRIEF_WAIT_S)
+            patch.setattr(Connection, "wait", lambda *_: pytest.fail("it waits"))
+            behind = index.ask(question)
+            assert index.presence(behind, 60) is None
+        assert eventually(lambda: index.presence(behind, 0)).prefix == b"\0"
+        assert index.presence(index.ask(question), 60).prefix == b"\0"  # it waits again
+
+
+def test_a_node_that_fails_to_start_is_tried_ever_more_seldom(nodes, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(embedded_node, "start", lambda *_: attempts.append(now))
+    monkeypatch.setattr(transfer_client, "time", SimpleNamespace(monotonic=lambda: now))
+    with closing(transfer_client.NodeTransferClient(nodes.settings(transfer_timeout=3))) as memory:
+        for now in range(1000):  # noqa: B007, since the clock reads it
+            assert failure(put, memory) == Reason.NODE_DOWN
+    pauses = [later - earlier - 3 for earlier, later in pairwise(attempts)]
+    assert pauses == [5, 10, 20, 40, 80, 160, 300, 300]

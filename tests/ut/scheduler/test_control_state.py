@@ -1,0 +1,11 @@
+"""What an engine remembers of invalidations."""
+
+from ascend_store.core.reasons import Mode
+from ascend_store.scheduler.control_state import ControlState
+
+
+def test_no_number_of_namespaces_brings_an_old_epoch_back():
+    standing = ControlState()
+    for number in range(1000):
+        standing.hear(f"namespace {number}", 7, Mode.ON)
+    assert standing.epoch("namespace 0") == 7

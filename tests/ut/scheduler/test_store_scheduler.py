@@ -1,0 +1,577 @@
+"""The store scheduler against a real tier, with the time and the messages in the test's hands."""
+
+import hashlib
+import itertools
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from math import inf
+from types import SimpleNamespace
+
+import pytest
+
+from ascend_store import Group, Kind
+from ascend_store.core.hit_rule import LookupResult
+from ascend_store.core.jobs import ABSENT, JobOutcome
+from ascend_store.core.keys import KeyScope
+from ascend_store.core.layouts import LayerPart, RankLayout
+from ascend_store.core.namespace import Namespace
+from ascend_store.core.pages import Tier
+from ascend_store.core.reasons import Mode, PoolError, Reason
+from ascend_store.core.shard_map import ShardMap
+from ascend_store.core.specs import CacheSpec
+from ascend_store.features.kv_events.tracker import BlocksStored, KVEventTracker
+from ascend_store.node.memory.index import unpack
+from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
+from ascend_store.protocol import wire
+from ascend_store.protocol.clients import Notifications
+from ascend_store.protocol.request_stats import RequestStats
+from ascend_store.scheduler.request import RequestInfo
+from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.stats_reporter import MAX_LOSSES, MAX_VISITS
+from ascend_store.scheduler.store_scheduler import Match, StoreScheduler
+from tests.support.fakes import memory_tier
+
+FULL, WINDOW = Group(Kind.FULL, 16), Group(Kind.WINDOW, 16, 64)
+SCOPE = KeyScope(Namespace({}), "terms")
+EVERYTHING = SavePolicy()
+
+
+class FakeIndex:
+    def __init__(self) -> None:
+        self.tier, self.tenure = MemoryTier(1 << 20), ClientLeases()
+        self.answers, self.prefetched = {}, []
+        self.counts: Counter[str] = Counter()
+        self.questions, self.visits, self.losses, self.unheard = [], [], [], Notifications()
+        self.silent = self.deaf = False
+        self.failure: Reason | None = None
+        self._tickets = itertools.count(1)
+
+    def ask(self, question) -> int:
+        ticket = next(self._tickets)
+        answers = []
+        self.questions.append(question)
+        self.tier.lookup(wire.Lookup(**question._asdict()), answers.append)
+        (found,) = answers
+        self.answers[ticket] = self.edit(
+            LookupResult(found.prefix, found.checkpoints, found.num_seen)
+        )
+        return ticket
+
+    def edit(self, presence):
+        return presence
+
+    def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
+        if self.failure:
+            raise PoolError(self.failure)
+        return None if self.silent else self.answers[ticket]
+
+    def prefetch(self, run) -> None:
+        self.prefetched.append(run)
+
+    def hold(self, runs) -> int:
+        ticket = next(self._tickets)
+        held = [len(self.tier.read(self.tenure, ticket, run)) == run.num_pages for run in runs]
+        self.answers[ticket] = all(held)
+        return ticket
+
+    def held(self, ticket: int, wait_s: float) -> bool:
+        if not self.answers[ticket]:
+            raise PoolError(Reason.EVICTED)
+        return True
+
+    def drop(self, ticket: int) -> None:
+        del self.answers[ticket]
+        self.tier.end(self.tenure, ticket)
+
+    def report(self, counts: Mapping[str, int], visits=(), losses=()) -> bool:
+        if not self.deaf:
+            self.counts.update(counts)
+            self.visits += visits
+            self.losses += losses
+        return not self.deaf
+
+    def news(self) -> Notifications:
+        news, self.unheard = self.unheard, Notifications()
+        return news
+
+
+class FakeBlocks:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self.holds: Counter[int] = Counter()
+
+    def hold(self, block_ids: Sequence[int]):
+        self.holds.update(block_ids)
+        return lambda: self.holds.subtract(block_ids)
+
+    @property
+    def held(self) -> list[int]:
+        assert min(self.holds.values(), default=0) >= 0, "a block was released twice"
+        return sorted(+self.holds)
+
+
+def table(group, start, stop):
+    return [1000 * group + i for i in range(start, stop)]
+
+
+def prompt(num_tokens, text="a", request_id="r", num_prompt_tokens=None, **fields):
+    hashes = [hashlib.sha256(f"{text} {i}".encode()).digest() for i in range(num_tokens // 16)]
+    return RequestInfo(
+        request_id, SCOPE, hashes, num_tokens, num_prompt_tokens or num_tokens, **fields
+    )
+
+
+def blocks_of(job):
+    return sorted(i for run in job.runs for ids in run.block_ids for i in ids if i != ABSENT)
+
+
+class Engine:
+    def __init__(self, groups=(FULL,), num_blocks=10_000):
+        self.pool, self.blocks, self.now = FakeIndex(), FakeBlocks(num_blocks), 0.0
+        spec = CacheSpec(groups, 16)
+        ranks = [
+            RankLayout(tuple({str(i): LayerPart("", 64, part, 2)} for i in range(len(groups))))
+            for part in (0, 1)
+        ]
+        self.store = StoreScheduler(
+            spec, ShardMap(spec, ranks), self.pool, self.blocks, lambda: self.now
+        )
+
+    def admit(self, prompt, num_local=0, saving=EVERYTHING, sources=table):
+        match = self.store.match(prompt, num_local)
+        self.store.admit(prompt.id, match.num_tokens, table, sources, saving)
+        return match.num_tokens
+
+    def work(self, jobs=None, failure=None):
+        """Be both ranks."""
+        jobs = self.store.take_jobs() if jobs is None else jobs
+        for job in jobs:
+            for run in () if job.is_load or failure else job.runs:
+                for shard in (0, 1):
+                    writer, request = (
+                        ClientLeases(),
+                        wire.WriteLeaseRequest(pages=run.pages(shard), shards=[shard]),
+                    )
+                    self.pool.tier.write(writer, request)
+                    self.pool.tier.end(writer, request.id, commit=True)
+            self.store.settle([JobOutcome(job.id, None), JobOutcome(job.id, failure)])
+        return jobs
+
+    def serve(self, prompt, **options):
+        num_hit = self.admit(prompt, **options)
+        self.work()
+        self.store.advance(prompt.id, prompt.num_tokens)
+        self.store.finish(prompt.id, prompt.num_tokens)
+        self.work()
+        return num_hit
+
+    def assert_nothing_left(self):
+        assert (len(self.store._requests), len(self.store.ledger), self.blocks.held) == (0, 0, [])
+        assert (self.pool.answers, self.pool.tier.leased_bytes) == ({}, 0)
+
+
+@pytest.fixture
+def engine():
+    engine = Engine()
+    yield engine
+    engine.assert_nothing_left()
+
+
+def test_a_save_holds_exactly_the_blocks_it_reads_until_the_last_rank_answers():
+    engine = Engine((FULL, WINDOW))
+    engine.admit(prompt(300))
+    engine.store.advance("r", 300)
+    engine.store.finish("r", 300)
+    (job,) = engine.store.take_jobs()
+    assert engine.blocks.held == blocks_of(job) == [*range(18), *range(1014, 1018)]
+    engine.store.settle([JobOutcome(job.id, Reason.POOL_FULL)])
+    assert engine.blocks.held == blocks_of(job)
+    engine.store.settle([JobOutcome(job.id, None)])
+    assert engine.pool.counts["saves_dropped.pool_full"] == 1
+    engine.assert_nothing_left()
+
+
+def test_s1_only_what_lies_beyond_the_engines_own_hit_is_loaded(engine):
+    engine.serve(prompt(12_801))
+    assert engine.admit(prompt(12_801), num_local=11_520) == 1280
+    (job,) = engine.work()
+    assert (blocks_of(job), job.runs[0].num_pages) == (list(range(720, 800)), 10)
+    engine.store.finish("r", 0)
+
+
+def test_l2_what_the_pool_has_is_not_saved_again(engine):
+    engine.serve(prompt(600))
+    engine.admit(prompt(600), num_local=592)
+    engine.store.advance("r", 600)
+    engine.store.finish("r", 600)
+    assert engine.store.take_jobs() == []
+
+
+def test_h8_one_step_loads_one_request_and_saves_another_of_the_same_blocks(engine):
+    engine.serve(prompt(300))
+    engine.admit(prompt(600, request_id="saver"), num_local=288)
+    engine.store.advance("saver", 600)
+    engine.admit(prompt(600, request_id="loader"))
+    engine.store.finish("saver", 600)
+    assert [job.is_load for job in engine.work()] == [False, True]
+    engine.store.advance("loader", 600)
+    engine.store.finish("loader", 600)
+    engine.work()
+
+
+def test_h7_an_own_hit_longer_than_the_pools_counts_nothing_negative(engine):
+    engine.serve(prompt(200))
+    assert engine.admit(prompt(600), num_local=512) == 0
+    engine.store.preempt("r")
+    assert engine.admit(prompt(640, num_prompt_tokens=600), num_local=624) == 0
+    engine.store.finish("r", 0)
+    engine.work()
+    assert engine.pool.counts == {"tokens_missed.not_stored": 192 + 80}
+
+
+def test_l3_an_old_jobs_outcome_does_not_touch_the_resumed_request(engine):
+    engine.serve(prompt(200))
+    engine.admit(prompt(600), num_local=192)
+    engine.store.advance("r", 600)
+    old = engine.store.take_jobs()
+    engine.store.preempt("r")
+    assert engine.admit(prompt(600)) == 192
+    engine.work(old, failure=Reason.NODE_LATE)
+    assert (engine.blocks.held, engine.store.ledger.num_loads) == ([], 1)
+    engine.work()
+    engine.store.preempt("r")
+    assert engine.store.match(prompt(600), 0).num_tokens == 192
+    engine.store.finish("r", 0)
+
+
+def test_h10_a_request_whose_load_failed_does_not_load_again(engine):
+    engine.serve(prompt(300))
+    assert engine.admit(prompt(300)) == 288
+    engine.work(failure=Reason.EVICTED)
+    assert engine.admit(prompt(300)) == 0
+    engine.store.advance("r", 300)
+    engine.store.finish("r", 300)
+    assert blocks_of(*engine.work()) == list(range(18))  # whatever the lookup had said
+    assert engine.pool.counts["tokens_missed.evicted"] == 288
+
+
+def test_l1_a_request_that_ends_while_loading_saves_nothing(engine):
+    engine.serve(prompt(300))
+    engine.admit(prompt(600))
+    engine.store.finish("r", 600)
+    assert [job.is_load for job in engine.work()] == [True]
+
+
+def test_a_request_waits_for_its_answer_and_misses_if_none_comes(engine):
+    engine.serve(prompt(300))
+    engine.pool.silent = True
+    engine.store.arrive(prompt(300))
+    assert engine.store.match(prompt(300), 0) is None
+    engine.pool.failure = Reason.NODE_LATE
+    assert engine.admit(prompt(300)) == 0
+    engine.store.finish("r", 0)
+    engine.work()
+    assert engine.pool.counts["tokens_missed.node_late"] == 288
+
+
+def test_a_request_that_has_queued_for_long_asks_again(engine):
+    assert engine.store.match(prompt(300, request_id="queued"), 0) == Match(0, 0)
+    engine.serve(prompt(300))
+    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 0
+    engine.now += 2
+    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 288
+    engine.store.finish("queued", 0)
+
+
+def test_a_hit_cut_to_no_boundary_becomes_a_load_that_fails(engine):
+    engine.serve(prompt(300))
+    engine.store.match(prompt(300), 0)
+    engine.store.admit("r", 100, table, table, SavePolicy())
+    assert engine.work()[0].runs == ()
+    engine.store.finish("r", 0)
+
+
+def test_a_hit_that_cannot_be_held_is_a_miss(engine):
+    engine.serve(prompt(300))
+    engine.store.hold_hits = True
+    engine.store.arrive(prompt(300))
+    memory_tier.store(engine.pool.tier, memory_tier.chain("flood", 256))
+    assert engine.serve(prompt(300)) == 0
+    assert engine.pool.counts["tokens_missed.evicted"] == 288
+
+
+def test_a_long_prefill_is_saved_in_few_jobs_whatever_its_chunks(engine):
+    engine.admit(prompt(70_000))
+    ends = []
+    for end in [*range(512, 70_000, 512), 70_000]:
+        engine.store.advance("r", end)
+        ends += [blocks_of(job)[-1] * 16 + 16 for job in engine.work(failure=Reason.POOL_FULL)]
+    engine.store.finish("r", 0)
+    assert ends == [512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 69_984]
+
+
+def test_saves_wait_for_a_backlog_and_are_shed_at_the_end():
+    engine = Engine(num_blocks=32)
+    engine.admit(prompt(1200, num_prompt_tokens=1000))
+    for end in (256, 512):
+        engine.store.advance("r", end)
+    assert engine.blocks.held == list(range(16))
+    engine.work()
+    engine.store.advance("r", 1000)
+    assert engine.blocks.held == list(range(16, 62))
+    engine.store.finish("r", 1200)
+    engine.work()
+    assert engine.pool.counts["saves_dropped.backlog"] == 2
+    engine.assert_nothing_left()
+
+
+def test_a_checkpoint_whose_blocks_are_gone_is_counted_and_so_is_its_miss():
+    engine = Engine((FULL, WINDOW))
+    engine.serve(prompt(300), sources=lambda g, a, b: [ABSENT] * (b - a) if g else table(g, a, b))
+    assert engine.serve(prompt(300)) == 0
+    assert engine.pool.counts["saves_dropped.blocks_gone"] == 1
+    assert engine.pool.counts["tokens_missed.no_checkpoint"] == 256
+    assert engine.serve(prompt(300)) == 288
+
+
+@pytest.mark.parametrize(
+    ("saving", "saved"),
+    [
+        (SavePolicy(True, True), range(37)),
+        (SavePolicy(True, False), range(18)),
+        (SavePolicy(False, True), range(16, 37)),
+        (SavePolicy(False, False), ()),
+    ],
+)
+def test_roles_decide_which_blocks_are_saved(engine, saving, saved):
+    engine.admit(prompt(600, num_prompt_tokens=300), saving=saving)
+    engine.store.advance("r", 600)
+    engine.store.finish("r", 600)
+    assert engine.blocks.held == list(saved)
+    engine.work()
+
+
+def test_l8_request_ids_that_never_repeat_leave_nothing(engine):
+    for i in range(2000):
+        request = prompt(150, text=i % 700, request_id=str(i))
+        if i % 3:
+            engine.serve(request)
+        else:
+            engine.store.arrive(request)
+            engine.store.finish(request.id, 0)
+    assert engine.pool.counts["tokens_hit"] == 0 < engine.pool.tier.counts["pages_evicted"]
+
+
+def far_engine(bytes_per_s, tokens_per_s=1000):
+    """It has computed 1,000 tokens, of which it will find all but 256 only in the backend."""
+    engine = Engine()
+    engine.admit(prompt(1000))
+    engine.store.advance("r", 1000)
+    engine.now += 1000 / tokens_per_s
+    engine.store.advance("r", 1001)
+    engine.store.finish("r", 1000)
+    engine.work()
+    engine.pool.counts.clear()
+    engine.pool.edit = lambda found: found._replace(
+        prefix=found.prefix[:16] + found.prefix[16:].replace(b"\1", bytes([Tier.BACKEND])),
+        speeds={Tier.BACKEND: bytes_per_s},
+    )
+    return engine
+
+
+@pytest.mark.parametrize(("bytes_per_s", "num_hit"), [(inf, 992), (10_000, 992), (8000, 256)])
+def test_s2_a_load_is_chosen_only_if_it_beats_computing(bytes_per_s, num_hit):
+    engine = far_engine(bytes_per_s)  # 6,656 bytes to fetch, against 0.736 s
+    assert engine.serve(prompt(1000)) == num_hit
+    assert engine.pool.counts["tokens_missed.too_slow"] == 992 - num_hit
+    assert engine.pool.counts["tokens_missed.not_stored"] == 0
+    engine.assert_nothing_left()
+
+
+def test_a_tier_that_is_too_slow_is_probed_and_its_pages_are_saved_nearer():
+    engine = far_engine(10)
+    for name in "ab":
+        engine.admit(prompt(1000, request_id=name))
+    (page,) = engine.pool.prefetched
+    assert page.tiers == bytes([Tier.BACKEND])
+    engine.work()
+    engine.store.advance("a", 1000)
+    assert [blocks_of(job) for job in engine.work()] == [list(range(16, 62))]
+
+
+def test_a_far_load_names_its_tiers_and_has_a_limit():
+    engine = far_engine(inf, tokens_per_s=100)
+    engine.admit(prompt(1000))
+    (job,) = engine.work()
+    assert [list(run.tiers) for run in job.runs] == [[1, 1, 3, 3, 3, 3, 3], [3]]
+    assert job.worth_s == pytest.approx(2 * 9.92)
+
+
+def test_what_a_tier_could_not_be_asked_for_is_an_outage_and_not_a_miss(engine):
+    engine.pool.edit = lambda found: found._replace(trouble=Reason.BACKEND_DOWN)
+    engine.serve(prompt(300))
+    assert engine.pool.counts == {"tokens_missed.backend_down": 288}
+    assert engine.serve(prompt(300)) == 288
+
+
+def test_a_visit_gives_hits_by_tier_and_then_misses_in_order(engine):
+    engine.serve(prompt(600))
+    tiers = b"\1" * 16 + b"\2" * 16 + b"\3" * 30
+
+    def edit(presence):
+        prefix = bytes(
+            is_there * tier for is_there, tier in zip(presence.prefix, tiers, strict=True)
+        )
+        return presence._replace(prefix=prefix, speeds={Tier.DISK: inf, Tier.BACKEND: inf})
+
+    engine.pool.edit = edit
+    engine.serve(prompt(1000, request_id="x" * 5000), num_local=48)
+    hits = ((Tier.MEMORY, 256 - 48), (Tier.DISK, 256), (Tier.BACKEND, 80))
+    assert engine.pool.visits[1:] == [
+        RequestStats("x" * 256, 1000, 48, hits, ((Reason.NOT_STORED, 400),))
+    ]
+    assert engine.pool.questions[-1].request == "x" * 256
+    assert (engine.pool.counts["tokens_hit"], engine.pool.counts["tokens_hit.disk"]) == (544, 256)
+
+
+def test_a_busy_engine_tells_of_a_request_before_its_response_leaves(engine):
+    engine.serve(prompt(300))
+    engine.admit(prompt(300, "b", "long"), saving=SavePolicy(False, False))
+    engine.admit(prompt(400, request_id="failed"))
+    engine.work(failure=Reason.CORRUPT)
+    engine.admit(prompt(400, request_id="failed"))
+    engine.store.bypass("bypassed", 100, 16)
+    assert len(engine.pool.visits) == 1
+    engine.store.finish("bypassed", 100)
+    assert [(visit.request, visit.hits, visit.misses) for visit in engine.pool.visits[2:]] == [
+        ("failed", (), ((Reason.CORRUPT, 288), (Reason.NOT_STORED, 96))),
+        ("bypassed", (), ((Reason.BYPASSED, 80),)),
+    ]
+    for name in ("long", "failed"):
+        engine.store.finish(name, 0)
+
+
+def test_what_no_node_takes_stays_bounded_and_its_counts_stay_whole(engine):
+    engine.pool.deaf = True
+    for i in range(300):
+        engine.admit(prompt(129, i, str(i)))
+        engine.store.advance(str(i), 129)
+        engine.store.finish(str(i), 129)
+        (job,) = engine.work(failure=Reason.NODE_DOWN)
+    engine.pool.deaf = False
+    engine.store.keep_in_touch()
+    assert (len(engine.pool.visits), len(engine.pool.losses)) == (MAX_VISITS, MAX_LOSSES)
+    assert engine.pool.losses[-1] == (Reason.NODE_DOWN, job.runs[0].keys)
+    assert engine.pool.counts["saves_dropped.node_down"] == 300
+
+
+def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engine):
+    engine.serve(prompt(300))
+    engine.admit(prompt(300, "b", "running"))
+    engine.store.arrive(prompt(300, request_id="queued"))
+    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 288
+    engine.pool.edit, engine.pool.questions = lambda presence: presence._replace(epoch=7), []
+    assert engine.admit(prompt(300), saving=SavePolicy(False, False)) == 0
+    assert engine.serve(prompt(300, request_id="queued")) == 0
+    assert engine.serve(prompt(300, request_id="later")) == 288
+    assert [question.origin.epoch for question in engine.pool.questions] == [0, 7, 7, 7]
+    engine.store.advance("running", 300)
+    for name in ("running", "r"):
+        engine.store.finish(name, 300)
+    assert (engine.work(), engine.pool.counts["saves_dropped.invalidated"]) == ([], 1)
+
+
+def test_the_switch_reaches_running_requests_and_outlasts_the_node(engine):
+    engine.serve(prompt(300))
+    engine.pool.edit = lambda presence: presence._replace(mode=Mode.SAVE_ONLY)
+    assert (engine.serve(prompt(400)), engine.pool.tier.num_pages) == (0, 5)
+    engine.admit(prompt(300, "b", "running"))
+    engine.pool.unheard, engine.now = Notifications((SCOPE.namespace.id, 0, Mode.OFF)), 0.5
+    engine.work()
+    engine.pool.failure = Reason.NODE_DOWN
+    assert engine.serve(prompt(300, "c")) == 0
+    engine.store.advance("running", 300)
+    engine.store.finish("running", 300)
+    assert (engine.work(), engine.pool.tier.num_pages) == ([], 5)
+    assert engine.pool.counts["tokens_missed.switched_off"] == 384 + 288 + 288
+
+    engine.pool.failure, engine.pool.edit = None, lambda presence: presence
+    engine.admit(prompt(300, "b"))
+    engine.store.advance("r", 300)
+    engine.store.finish("r", 300)
+    (job,) = engine.work()
+    assert engine.pool.losses[0] == (Reason.SWITCHED_OFF, b"".join(run.keys for run in job.runs))
+    assert engine.pool.counts["saves_dropped.switched_off"] == 2
+
+
+class Announcing(Engine):
+    def __init__(self, max_pages=1000):
+        super().__init__()
+        self.index, ticks = set(), itertools.count()
+        self.store._clock = clock = lambda: next(ticks) / 1e6
+        self.store.catalog = KVEventTracker(self.store.spec, Tier.DISK, clock, max_pages)
+
+    def prompt(self, num_tokens, text="a"):
+        plain = prompt(num_tokens, text)
+        return plain._replace(source=SimpleNamespace(block_hashes=plain.hashes))
+
+    def lose(self, keys):
+        self.pool.unheard = Notifications(removed=keys)
+        self.store.hear_news()
+
+    def announced(self):
+        for change in self.store.catalog.take_changes():
+            if isinstance(change, BlocksStored):
+                new = {change.source.block_hashes[i] for i in change.blocks}
+                assert not new & self.index
+                self.index |= new
+            else:
+                for name in change.hashes:
+                    self.index.remove(name)
+        return self.index
+
+
+def test_s7_a_block_is_announced_while_any_page_has_it():
+    engine, choose = Announcing(), random.Random(0)
+    saved = {}  # by key, a page's blocks
+    for _ in range(150):
+        request = engine.prompt(choose.randrange(20, 600), choose.choice("ab"))
+        engine.admit(request)
+        engine.work()
+        engine.store.advance("r", request.num_tokens)
+        engine.store.finish("r", request.num_tokens)
+        failure = choose.choice([None, None, Reason.POOL_FULL])
+        for job in engine.work(failure=failure):
+            for run in () if failure else job.runs:
+                size = len(run.block_ids[0]) // run.num_pages
+                for i in range(run.num_pages):
+                    blocks = run.block_ids[0][i * size : (i + 1) * size]
+                    saved[run.keys[16 * i : 16 * i + 16]] = [request.hashes[b] for b in blocks]
+        for key in choose.sample(sorted(saved), len(saved) // 4):
+            del saved[key]
+            engine.pool.tier.evict(engine.pool.tier.find(unpack(key)))
+            engine.lose(key)
+        assert engine.announced() == {block for blocks in saved.values() for block in blocks}
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_a_page_that_leaves_before_its_save_is_heard_to_end_is_not_announced(everything):
+    engine = Announcing()
+    request = engine.prompt(257)
+    engine.admit(request)
+    engine.store.advance("r", 257)
+    (job,) = engine.store.take_jobs()
+    engine.lose(None if everything else job.runs[0].keys[:16])
+    engine.work([job])
+    assert engine.announced() == set(() if everything else request.hashes[8:])
+
+
+def test_the_catalog_withdraws_what_it_cannot_follow():
+    engine = Announcing(max_pages=3)
+    first, second = engine.prompt(257), engine.prompt(257, "b")
+    engine.serve(first), engine.serve(second)
+    assert engine.announced() == {*first.hashes[8:], *second.hashes}
+    engine.pool.edit = lambda presence: presence._replace(prefix=bytes(16))  # gone, with no notice
+    engine.serve(second, saving=SavePolicy(False, False))
+    assert engine.announced() == {*first.hashes[8:]}

@@ -1,0 +1,426 @@
+"""The disk tier's store, on real files. Slower tests are in tests/e2e/pip/test_disk_store.py."""
+
+import errno
+import fcntl
+import os
+import random
+import shutil
+import threading
+import zlib
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+from ascend_store.core.backend import Result
+from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.storage.disk import DiskBackend, check, index, store
+from ascend_store.storage.disk.files import DiskFiles
+from tests.support.disks import KiB, MiB, du, get, put, scanned, shard_files, wait_until
+
+OK, MISSING, WRONG_SIZE, FULL, FAILED, *_ = Result
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "disk"
+
+
+@pytest.fixture
+def start(folder):
+    with ExitStack() as stack:
+
+        def start(size_bytes=MiB, wait=True):
+            disk = stack.enter_context(closing(DiskBackend(folder, size_bytes)))
+            return scanned(disk) if wait else disk
+
+        yield start
+
+
+@pytest.fixture
+def scan_gate(monkeypatch):
+    """Scans wait while this is clear."""
+    gate, keys = threading.Event(), DiskFiles.keys
+    gate.set()
+    monkeypatch.setattr(DiskFiles, "keys", lambda *arguments: gate.wait(10) and keys(*arguments))
+    return gate
+
+
+def chain(name, length):
+    return [f"{name}{number}-0" for number in range(length)]
+
+
+def present(folder, keys):
+    """Unlike `exists`, this is not a use."""
+    files = shard_files(folder)
+    return [key for key in keys if key in files]
+
+
+def fail(patch, name, number, when=lambda *arguments: True):
+    real = getattr(os, name)
+
+    def call(*arguments, **options):
+        if when(*arguments):
+            raise OSError(number, os.strerror(number))
+        return real(*arguments, **options)
+
+    patch.setattr(os, name, call)
+
+
+def assert_books_are_right(disk, folder):
+    status = disk.status()
+    assert du(folder) <= status["used_bytes"] <= status["capacity_bytes"]
+    assert status["shards"] == len(shard_files(folder))
+    assert not (folder / "v1/incoming").exists()
+
+
+def test_files_lie_where_the_format_says_and_are_private(start, folder):
+    (folder / "v1").mkdir(mode=0o755, parents=True)
+    put(start(), ["as1-00ff-3"])
+    path = folder / "v1" / f"{zlib.crc32(b'as1-00ff-') & 0xFF:02x}" / "as1-00ff-3"
+    assert path.stat().st_size == 64 * KiB + 64
+    assert not any(each.stat().st_mode & 0o077 for each in (path, path.parent, folder / "v1"))
+
+
+def test_the_limit_holds_at_every_rename_and_across_restarts(start, folder, monkeypatch):
+    """L5. The last restart has a smaller limit."""
+    rename, peaks = os.rename, []
+
+    def measured(*paths):
+        peaks.append(du(folder))
+        rename(*paths)
+        peaks.append(du(folder))
+
+    monkeypatch.setattr(os, "rename", measured)
+    last = []
+    for name, limit in (("a", 4 * MiB), ("b", 4 * MiB), ("c", 2 * MiB)):
+        disk = start(limit)
+        assert du(folder) <= limit
+        assert get(disk, last, 500 * KiB) == [OK] * len(last)
+        keys = chain(name, 5 * limit // (500 * KiB))
+        assert [put(disk, [key], 500 * KiB)[0] for key in keys] == [OK] * len(keys)
+        assert 0.7 * limit < max(peaks) <= limit
+        assert_books_are_right(disk, folder)
+        disk.close()
+        last, peaks[:] = keys[-3:], []
+
+
+def test_folders_count_and_empty_ones_go(start, folder):
+    disk, keys = start(128 * KiB), chain("a", 60)
+    assert [put(disk, [key], 1)[0] for key in keys] == [OK] * 60
+    assert_books_are_right(disk, folder)
+    disk.remove(keys)
+    assert [path.name for path in (folder / "v1").iterdir()] == ["lock"]
+    assert disk.status()["used_bytes"] == du(folder)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("use", [DiskBackend.exists, get, put])
+def test_a_use_protects_a_chain_and_its_tail_goes_first(start, folder, use, restart):
+    disk, used, idle = start(), chain("used", 5), chain("idle", 5)
+    put(disk, used[::-1])
+    put(disk, idle)
+    assert use(disk, used) == [OK] * 5
+    if restart:
+        disk.close()
+        disk = start()
+    gone = []
+    for key in chain("new", 15):
+        put(disk, [key])
+        gone += sorted({*used, *idle} - {*gone, *shard_files(folder)}, reverse=True)
+        if len(gone) < 5:
+            assert present(folder, used) == used
+    assert sorted(gone, key=lambda key: key[0]) == idle[::-1] + used[::-1]
+
+
+def test_uses_reach_the_files_without_a_close(start, folder, monkeypatch):
+    monkeypatch.setattr(store, "_UPKEEP_S", 0.01)
+    disk, keys = start(), chain("a", 3)
+    put(disk, keys[::-1])
+    disk.exists(keys)
+    files = shard_files(folder)
+    wait_until(lambda: sorted(keys, key=lambda key: -files[key].stat().st_mtime_ns) == keys)
+
+
+def test_a_chain_longer_than_the_disk_keeps_its_head(start, folder):
+    disk, keys = start(), chain("a", 30)
+    results = put(disk, keys)
+    count = results.count(OK)
+    assert count >= 11
+    assert results == [OK] * count + [FULL] * (30 - count)
+    assert present(folder, keys) == keys[:count]
+
+
+def test_a_page_larger_than_the_disk_evicts_nothing(start):
+    disk = start()
+    put(disk, ["small-0"])
+    assert put(disk, ["large-0", "large-1"], 600 * KiB) == [FULL, FULL]
+    assert disk.exists(["small-0", "large-0"]) == [OK, MISSING]
+
+
+def test_the_shards_of_a_page_are_used_and_evicted_together(start, folder):
+    """S6."""
+    disk = start()
+    for page in range(20):
+        assert put(disk, [f"p{page}-{shard}" for shard in range(8)], 20 * KiB) == [OK] * 8
+        assert disk.exists(["p0-7"]) == [OK]
+        files = shard_files(folder)
+        assert len(files) == 8 * len({key.split("-")[0] for key in files})
+    assert "p0-0" in files
+    assert "p1-0" not in files
+
+
+def test_writes_succeed_when_every_page_has_been_looked_up_since_they_began(start, monkeypatch):
+    """L6."""
+    disk, keys, cost = start(), chain("a", 40), DiskFiles.cost
+    monkeypatch.setattr(
+        DiskFiles, "cost", lambda *arguments: disk.exists(keys) and cost(*arguments)
+    )
+    assert [put(disk, [key])[0] for key in keys] == [OK] * 40
+
+
+def test_the_index_agrees_with_a_naive_one(monkeypatch):
+    monkeypatch.setattr(index, "_MASK", 3)
+    monkeypatch.setattr(index, "_QUEUE_LENGTH", 2)
+    rng, fast, sizes, stamps = random.Random(0), index.DiskIndex(), {}, {}
+    keys = [stem + end for stem in "abcdef" for end in ("", "-", "-0", "-1", "-10", "-1-0", "a-0")]
+    pages = sorted({index.page_of(key) for key in keys})
+    for now in range(10, 15_000, 10):
+        key, batch = rng.choice(keys), rng.sample(keys, 3)
+        page = index.page_of(key)
+        if key in sizes:
+            fast.discard(key)
+            del sizes[key]
+        else:
+            sizes[key], stamp = rng.randrange(1, 5000), rng.randrange(now // 10) * 10 + 1
+            fast.add(key, sizes[key], stamp)
+            stamps[page] = max(stamps.get(page, 0), stamp)
+        stamps = {page: stamps[page] for page in map(index.page_of, sizes)}
+        assert fast.use(batch, now) == [key in sizes for key in batch]
+        stamps |= {index.page_of(batch[i]): now - i for i in (2, 1, 0) if batch[i] in sizes}
+        spared = rng.sample(pages, rng.randrange(len(pages)))
+        oldest = min((stamps[page] for page in stamps if page not in spared), default=None)
+        coldest = fast.coldest(spared)
+        page = index.page_of(coldest[0]) if coldest else None
+        assert stamps.get(page) == oldest
+        assert set(coldest) == {key for key in sizes if index.page_of(key) == page}
+        assert (fast.used_bytes, fast.num_shards) == (sum(sizes.values()), len(sizes))
+
+
+def test_it_serves_while_it_scans_and_writes_nothing(start, folder, scan_gate):
+    with closing(start()) as disk:
+        put(disk, ["a-0", "b-0", "c-0", "d-0", "e-0"])
+    scan_gate.clear()
+    disk = start(200 * KiB, wait=False)
+    assert disk.exists(["e-0", "x-0", "../lock"]) == [OK, MISSING, MISSING]
+    assert get(disk, ["d-0", "x-0"]) == [OK, MISSING]
+    assert put(disk, ["x-0"]) == [FULL]
+    assert disk.remove(["a-0"]) + disk.exists(["a-0"]) == [OK, MISSING]
+    assert disk.status()["scanning"] == 1
+    scan_gate.set()
+    scanned(disk)
+    assert sorted(shard_files(folder)) == ["d-0", "e-0"]
+    assert_books_are_right(disk, folder)
+
+
+def test_nothing_is_written_until_every_folder_could_be_listed(start, monkeypatch, caplog):
+    monkeypatch.setattr(store, "_UPKEEP_S", 0.01)
+    with monkeypatch.context() as patch:
+        fail(patch, "scandir", errno.EIO, lambda path: path.endswith("/07"))
+        disk = start(wait=False)
+        wait_until(lambda: "cannot list files" in caplog.text)
+        assert put(disk, ["a-0"]) == [FULL]
+    assert put(scanned(disk), ["a-0"]) == [OK]
+
+
+def test_a_wild_mtime_does_not_outrank_later_uses(start, folder):
+    with closing(start()) as disk:
+        put(disk, ["future-0"])
+    os.utime(shard_files(folder)["future-0"], (1e10, 1e10))
+    disk = start()
+    for key in chain("a", 15):
+        put(disk, [key])
+    assert disk.exists(["future-0"]) == [MISSING]
+
+
+def test_exists_and_status_answer_while_the_disk_is_stalled(start, monkeypatch):
+    disk, stalled, resume = start(), threading.Event(), threading.Event()
+    put(disk, ["a-0"])
+    with monkeypatch.context() as patch:
+        rename = os.rename
+        patch.setattr(os, "rename", lambda *p: stalled.set() or (resume.wait(10) and rename(*p)))
+        writer = threading.Thread(target=put, args=(disk, ["b-0"]))
+        writer.start()
+        assert stalled.wait(10)
+        with monkeypatch.context() as no_io:
+            for name in ("stat", "lstat", "open", "utime"):
+                fail(no_io, name, errno.EIO)
+            answers = disk.exists(["a-0", "b-0"]), disk.status()["shards"]
+        resume.set()
+        writer.join()
+    assert answers == ([OK, MISSING], 1)
+    assert disk.exists(["b-0"]) == [OK]
+
+
+def test_what_is_not_ours_is_left_alone_and_not_counted(start, folder):
+    right = f"{zlib.crc32(b'a-') & 0xFF:02x}"
+    names = ["v2/00/as2-00-0", "v2/incoming", "notes", "v1/notes", "v1/old/a-0", "v1/01"]
+    names += [f"v1/{right}/a-0.bak", f"v1/{right}/a-1/inside", "v1/00/a-0"]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(bytes(200 * KiB))
+    (folder / "v1/incoming").write_bytes(b"left by a kill")
+    disk = start()
+    assert not (folder / "v1/incoming").exists()
+    assert disk.exists(["a-0", "a-1"]) == [MISSING, MISSING]
+    assert [put(disk, [key])[0] for key in chain("b", 30)] == [OK] * 30
+    assert disk.status()["shards"] >= 10
+    disk.remove(["a-0", "a-1", "../notes"])
+    assert put(disk, ["../../notes"]) == [FAILED]
+    assert [(folder / name).stat().st_size for name in names] == [200 * KiB] * len(names)
+
+
+def test_a_deleted_file_is_a_miss_and_is_stored_afresh(start, folder):
+    disk = start()
+    put(disk, ["read-0", "written-0"])
+    for path in shard_files(folder).values():
+        path.unlink()
+    assert get(disk, ["read-0"]) + disk.exists(["read-0"]) == [MISSING, MISSING]
+    assert put(disk, ["written-0"]) + get(disk, ["written-0"]) == [OK, OK]
+    assert_books_are_right(disk, folder)
+
+
+@pytest.mark.parametrize("size_bytes", [64 * KiB, 600 * KiB])
+@pytest.mark.parametrize("left", [0, 4096])
+def test_a_truncated_file_has_the_wrong_size(start, folder, size_bytes, left):
+    disk = start()
+    put(disk, ["a-0"], size_bytes)
+    os.truncate(shard_files(folder)["a-0"], left)
+    assert get(disk, ["a-0"], size_bytes) == [WRONG_SIZE]
+    assert disk.remove(["a-0"]) + put(disk, ["a-0"]) + get(disk, ["a-0"]) == [OK] * 3
+    assert_books_are_right(disk, folder)
+
+
+@pytest.mark.parametrize("refused", ["never", "by fcntl", "by read"])
+def test_large_files_are_read_with_or_without_direct_io(start, monkeypatch, refused):
+    def refuse(descriptor, command, flags):
+        if flags:
+            raise OSError(errno.EINVAL, "no O_DIRECT here")
+
+    def is_direct(descriptor, *_):
+        return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
+
+    if refused == "by fcntl":
+        monkeypatch.setattr(fcntl, "fcntl", refuse)
+    if refused == "by read":
+        fail(monkeypatch, "preadv", errno.EINVAL, is_direct)
+    disk, keys = start(16 * MiB), chain("a", 2)
+    assert put(disk, keys, 4 * MiB + 64) + get(disk, keys, 4 * MiB + 64) == [OK] * 4
+
+
+def test_it_recovers_from_the_deletion_of_its_folder(start, folder):
+    disk = start()
+    put(disk, ["a-0"])
+    shutil.rmtree(folder)
+    assert get(disk, ["a-0"]) + disk.exists(["a-0"]) == [MISSING, MISSING]
+    assert put(scanned(disk), ["a-0"]) + get(disk, ["a-0"]) == [OK, OK]
+    assert_books_are_right(disk, folder)
+    with pytest.raises(StoreError, match="in use by another node"):
+        start()
+
+
+def test_it_keeps_out_of_a_new_folder_that_another_node_holds(start, folder):
+    first = start()
+    shutil.rmtree(folder)
+    put(start(), ["theirs-0"])
+    assert first.remove(["theirs-0"]) == [FAILED]
+    with pytest.raises(StoreError, match="in use by another node"):
+        wait_until(lambda: put(first, ["ours-0"]) != [FULL])
+    assert list(shard_files(folder)) == ["theirs-0"]
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.EROFS])
+def test_w11_a_write_that_fails_halfway_costs_its_page_alone(start, folder, monkeypatch, number):
+    """Each shard takes two writes, and the second of every tenth fails."""
+    disk, write, calls = start(4 * MiB), os.write, iter(range(1, 1000))
+    monkeypatch.setattr(os, "write", lambda descriptor, data: write(descriptor, data[: 40 * KiB]))
+    fail(monkeypatch, "write", number, lambda *_: next(calls) % 20 == 0)
+    keys = [f"p{page}-{shard}" for page in range(15) for shard in (0, 1)]
+    assert put(disk, keys) == ([OK] * 8 + [FAILED] * 2) * 3
+    assert get(disk, keys) == ([OK] * 8 + [MISSING] * 2) * 3
+    assert_books_are_right(disk, folder)
+
+
+@pytest.mark.parametrize("call", ["open", "utime", "fstat", "mkdir", "rename", "fstatvfs"])
+def test_a_fault_at_any_step_of_a_write_leaves_nothing(start, folder, monkeypatch, call):
+    disk = start()
+    with monkeypatch.context() as patch:
+        fail(patch, call, errno.EIO)
+        assert put(disk, ["a-0"]) == [FAILED]
+    assert disk.status()["used_bytes"] == du(folder)
+    assert put(disk, ["a-0"]) == [OK]
+    assert_books_are_right(disk, folder)
+
+
+def test_under_a_quota_it_evicts_its_own_pages(start, folder, monkeypatch):
+    disk, keys = start(64 * MiB), chain("a", 20)
+    fail(monkeypatch, "write", errno.EDQUOT, lambda *_: len(shard_files(folder)) >= 5)
+    assert [put(disk, [key])[0] for key in keys] == [OK] * 20
+    assert get(disk, keys[-3:]) == [OK] * 3
+    fail(monkeypatch, "write", errno.ENOSPC)
+    assert put(disk, ["b-0"]) == [FULL]
+    assert_books_are_right(disk, folder)
+
+
+def test_files_that_cannot_be_deleted_still_count(start, folder, monkeypatch):
+    disk, keys = start(), chain("a", 30)
+    put(disk, ["stuck-0"])
+    fail(monkeypatch, "unlink", errno.EIO, lambda path: str(path).endswith("stuck-0"))
+    assert [put(disk, [key])[0] for key in keys] == [OK] * 30
+    assert disk.remove(["stuck-0"]) == [FAILED]
+    with monkeypatch.context() as patch:
+        fail(patch, "unlink", errno.EROFS)
+        assert put(disk, ["b-0"], 200 * KiB) == [FULL]
+    assert get(disk, ["stuck-0", keys[-1]]) == [OK, OK]
+    assert_books_are_right(disk, folder)
+
+
+@pytest.mark.parametrize(("number", "then"), [(errno.EIO, MISSING), (errno.ENOMEM, OK)])
+def test_an_unreadable_file_fails_alone_and_goes_if_at_fault(start, monkeypatch, number, then):
+    disk, calls = start(), iter([False, True, False])
+    put(disk, chain("a", 3))
+    descriptors = len(list(Path("/proc/self/fd").iterdir()))
+    with monkeypatch.context() as patch:
+        fail(patch, "preadv", number, lambda *_: next(calls))
+        assert get(disk, chain("a", 3)) == [OK, FAILED, OK]
+    assert get(disk, chain("a", 3)) == [OK, then, OK]
+    assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
+
+
+def test_one_process_holds_a_folder_until_it_closes(start, folder):
+    first = start()
+    check(folder)
+    with pytest.raises(StoreError, match=f"{folder} is in use by another node"):
+        start()
+    first.close()
+    assert put(start(), ["a-0"]) == [OK]
+    with pytest.raises(StoreError, match="closed"):
+        put(first, ["b-0"])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("file", "file is not a folder"), ("file/below", "Not a directory"), ("link", "not a folder")],
+)
+def test_check_names_what_is_wrong_with_a_folder(tmp_path, name, cause):
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to("nowhere")
+    with pytest.raises(SettingsError, match=f"^setting disk: .*{cause}$"):
+        check(tmp_path / name)
+
+
+def test_check_passes_a_disk_that_is_only_full(folder, monkeypatch):
+    fail(monkeypatch, "mkdir", errno.ENOSPC)
+    check(folder)
+    with pytest.raises(StoreError, match="No space left"):
+        DiskBackend(folder, MiB)

@@ -1,0 +1,81 @@
+"""The list of layouts that each store keeps for a model."""
+
+import ctypes
+
+import pytest
+
+from ascend_store.core.backend import Result
+from ascend_store.core.pages import LayoutCompatKey, LayoutEntry
+from ascend_store.node.tiers.layout_registry import LayoutDirectory
+from ascend_store.storage import layout_directory
+from tests.ut.backend.test_conformance import InMemory
+
+KEY = bytes(range(16))
+A, B, C = (LayoutEntry(name.encode()) for name in "abc")
+
+
+@pytest.fixture
+def store():
+    return InMemory()
+
+
+@pytest.fixture
+def exchange(store):
+    scratch = ctypes.create_string_buffer(layout_directory.SCRATCH_BYTES)
+    return lambda ours, key=KEY: layout_directory.exchange(
+        store, ctypes.addressof(scratch), key, ours
+    )
+
+
+def test_nodes_learn_each_others_layouts_of_one_model(exchange, store):
+    assert exchange({A: 1}) == {A: 1}
+    assert exchange({C: 1}, key=bytes(16)) == {C: 1}
+    assert exchange({A: 2, B: 2}) == exchange({}) == {A: 1, B: 2}
+    assert len(store.values) == 3
+
+
+def test_a_layout_in_use_is_renewed_and_keeps_one_slot(exchange, store):
+    for now in range(0, 100_000, 1000):
+        assert exchange({A: now}) == {A: now}
+    assert len(store.values) == 1
+
+
+def test_the_longest_unused_layout_makes_room(exchange):
+    layouts = [LayoutEntry(bytes([i])) for i in range(40)]
+    for now, layout in enumerate(layouts):
+        assert layout in exchange({layout: now})
+    assert set(exchange({})) == set(layouts[1 - layout_directory.NUM_SLOTS :])
+
+
+@pytest.mark.parametrize("damage", [lambda value: value[:-1], lambda value: value[:-1] + b"x"])
+def test_a_damaged_slot_is_removed_and_written_again(exchange, store, damage):
+    exchange({A: 1})
+    store.values = {name: damage(value) for name, value in store.values.items()}
+    assert exchange({}) == {}
+    exchange({A: 1})
+    assert exchange({}) == {A: 1}
+
+
+def test_only_layouts_with_equal_terms_are_read_and_only_recent_others_are_blamed():
+    recent, old = (
+        LayoutEntry(b"d", terms=LayoutCompatKey(block_sizes=name)) for name in ("recent", "old")
+    )
+    known = LayoutDirectory(KEY, {B: 1, A: 10_000, recent: 9000, old: 1})
+    assert known.readable_by(A) == [A, B]
+    assert known.strangers(A) == [recent.terms]
+
+
+def test_a_slot_that_cannot_be_read_fails_the_exchange(exchange, store, monkeypatch):
+    exchange({A: 1})
+    monkeypatch.setattr(store, "load", lambda *_: Result.FAILED)
+    assert exchange({B: 1}) is None
+    assert len(store.values) == 1
+
+
+def test_the_last_epoch_outlasts_any_number_before_it_and_the_loss_of_two_copies(exchange, store):
+    for epoch in range(1, 20):
+        for _ in range(3):
+            exchange(layout_directory.epoch_listings(epoch))
+    for name in list(store.values)[-2:]:
+        del store.values[name]
+    assert max(exchange({}).values()) == 19
