@@ -1,4 +1,4 @@
-"""A KV-cache pool for LLM serving. docs/python.md lists the public names."""
+"""A KV-cache pool for LLM serving. docs/guides/engines/python.md lists the public names."""
 
 from typing import TYPE_CHECKING
 

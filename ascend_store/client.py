@@ -1,4 +1,4 @@
-"""A client of the admin API. docs/api.md describes it, and admin.proto its messages."""
+"""A client of the admin API. docs/reference/admin-api.md describes it, and admin.proto its messages."""
 
 import os
 import re

@@ -156,7 +156,7 @@ def _temporary_folder(*given: str) -> Path:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/settings.md describes each field."""
+    """docs/reference/settings.md describes each field."""
 
     dir: Path = field(default_factory=default_dir, metadata=_read(_path))
     memory: int | None = field(default=None, metadata=_read(parse_size))

@@ -1,6 +1,6 @@
 """usage: python -m benchmarks [NAME...]
 
-By default all are run. The exit status is 1 if a target is missed. docs/performance.md has the
+By default all are run. The exit status is 1 if a target is missed. docs/reference/performance.md has the
 methods. With this environment's engine, the names are:
 """
 

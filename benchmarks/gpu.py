@@ -1,7 +1,7 @@
 """usage: python -m benchmarks.gpu
 
 Whole loads and saves of scattered blocks between a GPU and a real node, with Llama-3.1-8B's cache.
-The exit status is 1 if a target is missed. docs/gpu.md has the methods.
+The exit status is 1 if a target is missed. docs/guides/engines/nvidia-gpus.md has the methods.
 """
 
 import sys

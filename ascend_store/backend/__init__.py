@@ -1,4 +1,4 @@
-"""What a backend's package builds on. docs/own-backend.md says how to write one."""
+"""What a backend's package builds on. docs/guides/storage/write-a-backend.md says how to write one."""
 
 from ascend_store.backend.driver import Driver
 from ascend_store.backend.servers import Server, Servers, free_port

@@ -18,7 +18,7 @@ Command = Callable[..., None]
 
 
 class Exit(IntEnum):
-    """docs/cli.md promises these to scripts."""
+    """docs/reference/commands.md promises these to scripts."""
 
     FAILED = 1
     USAGE = 2

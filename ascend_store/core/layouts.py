@@ -53,7 +53,7 @@ class LayerRange(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The shards of an engine's pages, band by band. Stored, so see docs/format.md."""
+    """The shards of an engine's pages, band by band. Stored, so see docs/internals/stored-format.md."""
 
     prefix: tuple[LayerRange, ...]
     checkpoint: tuple[LayerRange, ...]

@@ -1,4 +1,4 @@
-"""Why a token missed or a page was not saved. docs/misses.md has each for the operator."""
+"""Why a token missed or a page was not saved. docs/guides/operations/explain-misses.md has each for the operator."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""A shard as disks and backends hold it: a header, then its payload. See docs/format.md."""
+"""A shard as disks and backends hold it: a header, then its payload. See docs/internals/stored-format.md."""
 
 import hashlib
 import re

@@ -17,7 +17,7 @@ class HintKind(StrEnum):
 
 
 class HintRefusal(StrEnum):
-    """docs/hints.md explains each."""
+    """docs/guides/engines/request-hints.md explains each."""
 
     MALFORMED = "malformed"
     NOT_ALLOWED = "not_allowed"

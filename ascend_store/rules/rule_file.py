@@ -1,4 +1,4 @@
-"""The rules, kept where the node finds them when it starts. See docs/format.md."""
+"""The rules, kept where the node finds them when it starts. See docs/internals/stored-format.md."""
 
 import errno
 import logging

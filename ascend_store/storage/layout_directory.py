@@ -2,7 +2,7 @@
 
 No store can list its keys, so each layout in which a model's pages are stored is written down in
 one of a directory's slots. A namespace's epoch is written down in the same way, in a directory of
-its own. See docs/format.md.
+its own. See docs/internals/stored-format.md.
 """
 
 import hashlib

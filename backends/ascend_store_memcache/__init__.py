@@ -1,4 +1,4 @@
-"""Memcache (Ascend MemCache) as a backend. docs/memcache.md is its manual."""
+"""Memcache (Ascend MemCache) as a backend. docs/guides/storage/memcache.md is its manual."""
 
 import logging
 import math

@@ -1,4 +1,4 @@
-"""Mooncake Store as the pool's backend. docs/mooncake.md is its manual."""
+"""Mooncake Store as the pool's backend. docs/guides/storage/mooncake.md is its manual."""
 
 import os
 import sys

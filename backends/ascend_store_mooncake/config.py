@@ -149,7 +149,7 @@ def _read(parse: Callable[[object], object], default: object) -> Any:
 
 @dataclass(frozen=True, repr=False)  # metadata_server can hold a password
 class Config:
-    """docs/mooncake.md describes each key."""
+    """docs/guides/storage/mooncake.md describes each key."""
 
     master_server_address: str = _read(_master, "")
     metadata_server: str = _read(_text, PEER_TO_PEER)

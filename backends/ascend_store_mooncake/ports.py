@@ -72,7 +72,7 @@ def find_data_port(listeners: list[Listener], is_expected: bool) -> Listener | N
     if is_expected and not data_ports:
         raise StoreError(
             "cannot find Mooncake's TCP data port, which would leave this process's memory open to "
-            "the network; use a release of Mooncake that docs/mooncake.md names"
+            "the network; use a release of Mooncake that docs/guides/storage/mooncake.md names"
         )
     return data_ports[0] if data_ports else None
 

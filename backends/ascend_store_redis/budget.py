@@ -281,7 +281,7 @@ class Budget:
             logger.warning(
                 "this Redis login may not use sorted sets, so each client evicts only its own "
                 "pages, keeps at most %s, and lets them expire after an hour: grant the ACL in "
-                "docs/redis.md, and restart",
+                "docs/guides/storage/redis.md, and restart",
                 budget,
             )
         elif self._size_bytes is None and not all(server.max_bytes for server in usage.servers):

@@ -7,7 +7,7 @@ import typer
 from ascend_store.cli.main import app
 from tests.release.installs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 CODE = re.compile(r"```.*?```", re.DOTALL)
 
 

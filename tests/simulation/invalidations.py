@@ -251,7 +251,7 @@ def records_are_lost_with_no_invalidation(pool):
 
 
 def at_random(pool):
-    """Any faults in any order, but for the two combinations that docs/invalidation.md names."""
+    """Any faults in any order, but for the two combinations that docs/guides/operations/invalidation.md names."""
     rng = kernel.rng
     has_bad_clocks = rng.random() < 0.4
     for _ in range(rng.choice([2, 2, 3])):

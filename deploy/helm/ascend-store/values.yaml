@@ -1,4 +1,4 @@
-# docs/deploy.md is the manual. Sizes are Kubernetes quantities, such as 64Gi or 1.5T.
+# docs/guides/operations/kubernetes.md is the manual. Sizes are Kubernetes quantities, such as 64Gi or 1.5T.
 
 image:
   # Required: the project publishes no image. Build deploy/Dockerfile and push it.

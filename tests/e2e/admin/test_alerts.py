@@ -143,6 +143,8 @@ def test_an_alert_fires_when_it_should_and_only_for_its_own_release(short_name, 
 def test_every_alert_has_both_kinds_of_case_and_a_runbook():
     assert [f"AscendStore{name}" for name in CASES] == list(RULES)
     assert all(len({c.labels is None for c in cases.values()}) == 2 for cases in CASES.values())
-    assert re.findall(r"^### (\w+)$", (ROOT / "docs/alerts.md").read_text(), re.M) == list(RULES)
+    assert re.findall(
+        r"^### (\w+)$", (ROOT / "docs/guides/operations/alerts.md").read_text(), re.M
+    ) == list(RULES)
     for name, rule in RULES.items():
-        assert rule["annotations"]["runbook"] == f"docs/alerts.md#{name.lower()}"
+        assert rule["annotations"]["runbook"] == f"docs/guides/operations/alerts.md#{name.lower()}"

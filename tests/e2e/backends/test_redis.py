@@ -34,7 +34,7 @@ from tests.support.fakes.memory_tier import chain
 
 HOST = "127.0.0.1"
 PASSWORD = "hunter2 /?#@:%é"
-MANUAL = Path(__file__).parents[3] / "docs/redis.md"
+MANUAL = Path(__file__).parents[3] / "docs/guides/storage/redis.md"
 MANUALS_ACL = next(line for line in MANUAL.read_text().splitlines() if line.startswith("~as1-*"))
 
 

@@ -273,6 +273,6 @@ def test_the_servers_are_made_executable(tmp_path, monkeypatch):
 
 
 def test_the_manual_has_every_key():
-    manual = (ROOT / "docs/mooncake.md").read_text()
+    manual = (ROOT / "docs/guides/storage/mooncake.md").read_text()
     keys = {key.name for key in fields(Config) if key.metadata} | VLLM_ASCEND.keys()
     assert not [key for key in keys if f"`{key}`" not in manual]

@@ -1,6 +1,6 @@
 """What becomes of each name that vllm-ascend's AscendStoreConnector reads.
 
-docs/vllm-ascend.md repeats these tables. Its backends' files and variables are the drivers' matter.
+docs/getting-started/from-vllm-ascend.md repeats these tables. Its backends' files and variables are the drivers' matter.
 """
 
 import difflib

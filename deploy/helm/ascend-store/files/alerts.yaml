@@ -1,4 +1,4 @@
-# Prometheus rules for one pool. docs/alerts.md says what to do about each.
+# Prometheus rules for one pool. docs/guides/operations/alerts.md says what to do about each.
 # Every selector names the job, which the chart replaces with the release's own.
 # No alert keeps the label `pod`, so one goes on firing while its Pod is replaced.
 groups:
@@ -10,7 +10,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The pool's node {{ $labels.instance }} does not answer.
-          runbook: docs/alerts.md#ascendstorenodedown
+          runbook: docs/guides/operations/alerts.md#ascendstorenodedown
 
       # The last clause leaves out sidecars: they go by their Pod's name, and leave with their engine.
       - alert: AscendStoreNodeGone
@@ -25,7 +25,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The host {{ $labels.instance }} had a node of the pool within the hour, and has none.
-          runbook: docs/alerts.md#ascendstorenodegone
+          runbook: docs/guides/operations/alerts.md#ascendstorenodegone
 
       - alert: AscendStorePoolDown
         expr: |
@@ -36,7 +36,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No node of the pool {{ $labels.job }} answers.
-          runbook: docs/alerts.md#ascendstorepooldown
+          runbook: docs/guides/operations/alerts.md#ascendstorepooldown
 
       - alert: AscendStoreNodeDraining
         expr: max by (job, namespace, instance) (ascend_store_draining{job="ascend-store"}) == 1
@@ -44,7 +44,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The node {{ $labels.instance }} has been left draining, and stores nothing.
-          runbook: docs/alerts.md#ascendstorenodedraining
+          runbook: docs/guides/operations/alerts.md#ascendstorenodedraining
 
       # An average, so that a tier that keeps coming back for a moment still counts as down.
       - alert: AscendStoreBackendDown
@@ -56,7 +56,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The backend is down for {{ $labels.instance }}.
-          runbook: docs/alerts.md#ascendstorebackenddown
+          runbook: docs/guides/operations/alerts.md#ascendstorebackenddown
 
       - alert: AscendStoreDiskDown
         expr: |
@@ -67,7 +67,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The disk tier of {{ $labels.instance }} is down.
-          runbook: docs/alerts.md#ascendstorediskdown
+          runbook: docs/guides/operations/alerts.md#ascendstorediskdown
 
       - alert: AscendStoreFleetDown
         expr: max by (job, namespace, instance) (ascend_store_fleet_up{job="ascend-store"}) == 0
@@ -75,7 +75,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The node {{ $labels.instance }} does not reach the fleet's Redis.
-          runbook: docs/alerts.md#ascendstorefleetdown
+          runbook: docs/guides/operations/alerts.md#ascendstorefleetdown
 
       - alert: AscendStoreChecksumFailures
         expr: |
@@ -85,7 +85,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pages from the tier {{ $labels.tier }} have failed their checksum on {{ $labels.instance }}.
-          runbook: docs/alerts.md#ascendstorechecksumfailures
+          runbook: docs/guides/operations/alerts.md#ascendstorechecksumfailures
 
       # The reasons that are left out are routine, or what an operator has asked for.
       - alert: AscendStoreSavesShed
@@ -102,7 +102,7 @@ groups:
           summary: >-
             Engines on {{ $labels.instance }} drop {{ $value | printf "%.0f" }} saves a minute,
             as {{ $labels.reason }}.
-          runbook: docs/alerts.md#ascendstoresavesshed
+          runbook: docs/guides/operations/alerts.md#ascendstoresavesshed
 
       - alert: AscendStoreWritesShed
         expr: |
@@ -120,7 +120,7 @@ groups:
           summary: >-
             {{ $value | humanizePercentage }} of the pages of {{ $labels.instance }} never reach
             the tier {{ $labels.tier }}.
-          runbook: docs/alerts.md#ascendstorewritesshed
+          runbook: docs/guides/operations/alerts.md#ascendstorewritesshed
 
       # Under half of what it was, if that was above 10%, and with enough traffic to judge by.
       - alert: AscendStoreHitsFell
@@ -136,7 +136,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The hit rate of {{ $labels.job }} has fallen by over half, to {{ $value | humanizePercentage }}.
-          runbook: docs/alerts.md#ascendstorehitsfell
+          runbook: docs/guides/operations/alerts.md#ascendstorehitsfell
 
       # A namespace counts for an hour after its last engine, so a quick rollout stays below this.
       - alert: AscendStoreNearMiss
@@ -145,7 +145,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Engines of one model in {{ $labels.job }} differ in a setting, and share no page.
-          runbook: docs/alerts.md#ascendstorenearmiss
+          runbook: docs/guides/operations/alerts.md#ascendstorenearmiss
 
       - alert: AscendStoreLeasesStuck
         expr: max by (job, namespace, instance) (ascend_store_oldest_lease_seconds{job="ascend-store"}) > 60
@@ -153,4 +153,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A worker has held memory of {{ $labels.instance }} for {{ $value | humanizeDuration }}.
-          runbook: docs/alerts.md#ascendstoreleasesstuck
+          runbook: docs/guides/operations/alerts.md#ascendstoreleasesstuck

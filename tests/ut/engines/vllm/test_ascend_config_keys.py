@@ -54,7 +54,7 @@ def test_keys_that_vllm_ascend_reads_itself_are_left_alone():
 
 
 def test_the_manual_has_the_same_tables():
-    manual = (ROOT / "docs/vllm-ascend.md").read_text()
+    manual = (ROOT / "docs/getting-started/from-vllm-ascend.md").read_text()
     rows = re.findall(
         rf"^\| (`.*`) \| ({'|'.join(KeyTreatment)}) \| (.*) \|$", manual, re.MULTILINE
     )

@@ -197,7 +197,7 @@ def test_other_tenants_are_relatives_and_other_seeds_hash_apart():
 
 
 def test_every_reason_has_its_advice_and_its_line_in_the_manual():
-    manual = (ROOT / "docs/misses.md").read_text()
+    manual = (ROOT / "docs/guides/operations/explain-misses.md").read_text()
     listed = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))
     assert set(ADVICE) == set(Reason)
     assert not [reason for reason in Reason if f"`{reason}`" not in listed]
