@@ -1,4 +1,4 @@
-"""Checks whether the installed engine has the internals on which an adapter rests."""
+"""Checks whether the installed engine has the internals that its integration relies on."""
 
 import dis
 import inspect
@@ -12,7 +12,7 @@ from ascend_store.core.errors import UnsupportedError
 Needs = Iterable[tuple[str, str]]
 """Pairs of a module or `module:Class`, and the names needed in it, with spaces between.
 
-A function's name may be followed by the parameters that the adapter relies on, without `self`:
+A function's name may be followed by the parameters that the integration relies on, without `self`:
 
     sleep(level)         `level` comes first, and any other parameter has a default
     sleep(level, ...)    `level` comes first, and any parameters may follow
@@ -54,6 +54,7 @@ def unfit_overrides(subclass: type, base: type) -> list[str]:
 
 
 def refuse_if_lacking(lacks: list[str], user: str, engine: str, advice: str) -> None:
+    """Raise `UnsupportedError` if `lacks` names anything that `user` needs from `engine`."""
     if lacks:
         raise UnsupportedError(
             f"{user} cannot work with {engine}, which lacks {', '.join(lacks)}. {advice}"
@@ -71,7 +72,7 @@ def _has(path: str, name: str, signature: str) -> bool:
 
 
 def _instances_have(owner: type, name: str) -> bool:
-    """Whether the class or one of its bases declares this field, or has a method that sets it."""
+    """Return whether the class or one of its bases declares this field, or sets it in a method."""
     if name in getattr(owner, "__dataclass_fields__", ()):
         return True
     members = (member for base in owner.__mro__ for member in vars(base).values())
@@ -86,6 +87,7 @@ def _instances_have(owner: type, name: str) -> bool:
 
 
 def _fits(owner: object, name: str, expected: list[str]) -> bool:
+    """Return whether the function accepts a call with the `expected` parameters of a need."""
     if not callable(function := getattr(owner, name, None)):
         return False
     parameters = _parameters(function)
