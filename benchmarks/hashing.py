@@ -6,8 +6,7 @@ import os
 import numpy as np
 import torch
 
-from ascend_store.engines.fingerprint import checkpoint_digest, weight_files
-from ascend_store.engines.fingerprint import weight_files as checkpoint
+from ascend_store.engines.fingerprint import checkpoint_digest, weight_digest, weight_files
 from ascend_store.worker.live_weights import LiveDigest, checksum_weights, sample_weights
 from ascend_store.worker.threads import parallel_map
 from benchmarks.measure import Row, medians, seconds
@@ -40,7 +39,7 @@ def checkpoint_rows(folder):
     files = weight_files(folder)
 
     def plain_read():
-        parallel_map(read, files, checkpoint.NUM_THREADS)
+        parallel_map(read, files, weight_digest.NUM_THREADS)
 
     def first_start():
         os.environ["XDG_CACHE_HOME"] = str(folder / f"cache-{next(caches)}")

@@ -18,13 +18,13 @@ from benchmarks.measure import Row
 from tests.support.nodes import Nodes
 from tests.support.traces.estimates import play_to, rates
 
-# Runs the node with a clock around every call of `Demand`, whose status then tells the totals. One
-# reading of the clock falls inside each call, so that much is taken off.
+# Runs the node with a clock around every call of `WorkloadSampler`, whose status then gives the
+# totals. One reading of the clock falls inside each call, so that much is taken off.
 _TIMED = """
 import sys
 from time import thread_time
 from ascend_store.cli.main import main
-from ascend_store.node.demand import Demand
+from ascend_store.features.capacity.workload_sampler import WorkloadSampler
 
 spent = [0.0]
 
@@ -37,9 +37,9 @@ def timed(method):
     return call
 
 for name in ("looked_up", "saving", "reported", "status"):
-    setattr(Demand, name, timed(getattr(Demand, name)))
-status = Demand.status
-Demand.status = lambda self: status(self) | {"cpu_s": [spent[0], thread_time()]}
+    setattr(WorkloadSampler, name, timed(getattr(WorkloadSampler, name)))
+status = WorkloadSampler.status
+WorkloadSampler.status = lambda self: status(self) | {"cpu_s": [spent[0], thread_time()]}
 del sys.argv[1 : sys.argv.index("serve")]
 main()
 """

@@ -1,125 +1,158 @@
-"""Imports point one way, toward `core`, and each heavy library stays in its place."""
+"""Imports point one way, toward `core`. The data path imports no optional feature."""
 
-import ast
 from graphlib import TopologicalSorter
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.source_tree import (
+    defining_module,
+    import_graph,
+    imported_names,
+    is_within,
+    source_files,
+)
 
-USES = {
+# What each top-level part may import. A part may also import all that those parts may.
+ALLOWED_IMPORTS = {
     "compat": "",
-    "v1": "",
     "hostcopy": "",
-    "mounts": "",
-    "private_files": "",
-    "core": "compat v1",
-    "logs": "core",
-    "settings": "core",
-    "disk": "core private_files",
-    "host": "settings",
-    "scheduler": "settings",
-    "worker": "core hostcopy",
-    "backend": "disk settings",
+    "v1": "",
+    "core": "compat",
+    "protocol": "core",
+    "settings": "protocol",
+    "utils": "settings",
+    "ipc": "utils",
+    "backend": "utils",
     "backends": "backend hostcopy",
-    "pool": "backend host logs mounts",
-    "node": "pool",
+    "storage": "backend",
+    "scheduler": "utils",
+    "worker": "utils hostcopy",
+    "pool_client": "ipc storage",
+    "rules": "ipc storage v1",
+    "node": "rules",
     "admin": "node",
-    "planning": "node",
-    "client": "admin",
-    "api": "pool scheduler worker",
-    "engines": "api",
-    "cli": "client planning scheduler worker",
+    "features": "admin scheduler backends",
+    "service": "features pool_client",
+    "client": "admin pool_client",
+    "api": "pool_client scheduler worker",
+    "engines": "api features",
+    "cli": "client engines service",
     "__init__": "api client",
 }
-"""A part may also import all that these may."""
 
-EXCEPTIONS = {
-    # A node refuses bad settings of its admin process before it starts that.
-    ("node.service", "admin"),
-    # The fleet's Redis is named and reached as the Redis backend is.
-    ("node.service", "backends"),
-    ("admin.fleet", "backends"),
-    ("admin.registry", "backends"),
-    # `doctor` reads a vLLM server's command line as the engine does.
-    ("cli.vllm_servers", "engines"),
-}
+DATA_PATH = [
+    f"ascend_store.{part}"
+    for part in ("core", "protocol", "scheduler", "worker", "pool_client", "storage", "node")
+]
+OPTIONAL = ["ascend_store.features", "ascend_store.admin", "ascend_store.v1"]
 
-HOMES = {
-    "torch": "worker api engines cli.device_check",
-    "torch_npu": "worker cli.device_check",
+# The modules that may import each heavy library.
+LIBRARY_USERS = {
+    "torch": "worker api engines cli.doctor.device_check",
+    "torch_npu": "worker cli.doctor.device_check",
     "triton": "worker",
     "vllm": "engines.vllm engines.demo",
     "vllm_ascend": "engines.vllm",
     "sglang": "engines.sglang",
     "transformers": "engines",
+    "google": "v1 rules admin features client cli",
     "grpc": "admin client",
     "typer": "cli",
     "rich": "cli",
-    "redis": "backends admin",
+    "redis": "backends features.fleet",
     "mooncake": "backends",
     "memcache_hybrid": "backends",
     "yr": "backends",
 }
-IO = {"asyncio", "mmap", "os", "pathlib", "select", "socket", "subprocess", "threading"}
+IO_LIBRARIES = {"asyncio", "mmap", "os", "pathlib", "select", "socket", "subprocess", "threading"}
 
 
-def reach(part):
-    return {part}.union(*map(reach, USES[part].split()))
+def short_name(module):
+    """Return a module's name as the tables above write it."""
+    package, _, rest = module.partition(".")
+    if package.startswith("ascend_store_"):
+        return f"backends.{module}"
+    return rest or "__init__"
 
 
-def ours(name):
-    """A module's name within the project, or None for a library's."""
-    top, _, rest = name.partition(".")
-    if top.startswith("ascend_store_"):
-        return f"backends.{name}"
-    return (rest or "__init__") if top == "ascend_store" else None
+def part_of(module):
+    return short_name(module).partition(".")[0]
 
 
-def faults(module, source):
-    """Imports within functions count too."""
-    part = module.partition(".")[0]
-    for node in ast.walk(ast.parse(source)):
-        names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-        if isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{module} has a relative import"
-            names = [f"{node.module}.{each.name}" for each in node.names]
-        for name in names:
-            if target := ours(name):
-                target = target.partition(".")[0]
-                is_allowed = target in reach(part) or (module, target) in EXCEPTIONS
-            elif (library := name.partition(".")[0]) in HOMES:
-                homes = tuple(f"{home}." for home in HOMES[library].split())
-                is_allowed = f"{module}.".startswith(homes)
-            else:
-                is_allowed = not (part == "core" and library in IO)
-            if not is_allowed:
-                yield f"{module} imports {name}"
+def importable_parts(part):
+    return {part}.union(*map(importable_parts, ALLOWED_IMPORTS[part].split()))
+
+
+def is_allowed(module, imported):
+    library = imported.partition(".")[0]
+    if target := defining_module(imported):
+        if is_within(module, ["ascend_store.engines"]) and part_of(target) == "features":
+            return "features" in module.split(".")
+        return part_of(target) in importable_parts(part_of(module))
+    if library in LIBRARY_USERS:
+        return is_within(short_name(module), LIBRARY_USERS[library].split())
+    if library == "asyncio" and part_of(module) == "node":
+        return False  # The simulation drives the node, one event at a time.
+    return not (part_of(module) in ("core", "protocol") and library in IO_LIBRARIES)
+
+
+def wrong_imports(module, source):
+    names = imported_names(source)
+    return [f"{module} imports {name}" for name in names if not is_allowed(module, name)]
+
+
+def transitive_imports(module):
+    found, pending = set(), [module]
+    while pending:
+        new = import_graph()[pending.pop()] - found
+        found |= new
+        pending += new
+    return found
+
+
+def test_the_table_of_parts_is_complete_and_has_no_cycle():
+    assert set(map(part_of, source_files())) == ALLOWED_IMPORTS.keys()
+    TopologicalSorter({part: uses.split() for part, uses in ALLOWED_IMPORTS.items()}).prepare()
 
 
 def test_every_import_points_toward_the_core():
-    TopologicalSorter({part: uses.split() for part, uses in USES.items()}).prepare()  # no cycle
-    sources = {
-        ours(".".join(path.relative_to(root).with_suffix("").parts)): path.read_text()
-        for root in (ROOT, ROOT / "backends")
-        for path in root.glob("ascend_store*/**/*.py")
-    }
-    assert {module.partition(".")[0] for module in sources} == USES.keys()
-    assert not [fault for module, source in sources.items() for fault in faults(module, source)]
+    assert not [
+        wrong
+        for module, path in source_files().items()
+        for wrong in wrong_imports(module, path.read_text())
+    ]
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    TopologicalSorter(import_graph()).prepare()
+
+
+def test_the_data_path_reaches_no_optional_feature_and_no_protobuf():
+    assert not [
+        f"{module} reaches {imported}"
+        for module in source_files()
+        if is_within(module, DATA_PATH)
+        for imported in transitive_imports(module)
+        if is_within(imported, OPTIONAL)
+    ]
 
 
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("core.keys", "from ascend_store.pool import wire"),
+        ("core.keys", "from ascend_store.protocol import wire"),
         ("core.keys", "import socket"),
-        ("node.tier", "def late():\n    import torch"),
-        ("node.tier", "from ascend_store import worker"),
-        ("pool.wire", "import ascend_store_redis.url"),
+        ("node.server", "def late():\n    import torch"),
+        ("node.server", "import asyncio"),
+        ("node.server", "from ascend_store import worker"),
+        ("node.server", "from ascend_store.admin import messages"),
+        ("node.server", "from google.protobuf import message"),
+        ("scheduler.request", "from ascend_store.features import hints"),
+        ("admin.nodes", "from ascend_store.features import fleet"),
+        ("protocol.wire", "import ascend_store_redis.url"),
         ("engines.sglang.storage", "from vllm import LLM"),
-        ("engines.vllm.connector", "from ascend_store.node.tier import MemoryTier"),
+        ("engines.vllm.connector", "from ascend_store.features import disagg"),
     ],
 )
 def test_a_wrong_import_is_found(module, source):
-    assert len(list(faults(module, source))) == 1
+    assert len(wrong_imports(f"ascend_store.{module}", source)) == 1

@@ -11,25 +11,25 @@ from ascend_store.backend.conformance.client import (
     FULL,
     MISSING,
     OK,
-    CheckingClient,
+    Client,
     KiB,
     MiB,
     expect,
     new_values,
 )
 from ascend_store.backend.conformance.data import DataConformance
-from ascend_store.backend.conformance.faults import Conformance, KillableClient
+from ascend_store.backend.conformance.faults import Child, Conformance
 
 __all__ = [
     "FAILED",
     "FULL",
     "MISSING",
     "OK",
-    "CheckingClient",
+    "Child",
+    "Client",
     "Conformance",
     "DataConformance",
     "KiB",
-    "KillableClient",
     "MiB",
     "expect",
     "new_values",

@@ -29,7 +29,7 @@ def expect(results: Iterable[Result], *allowed: Result) -> None:
     assert counts and counts.keys() <= set(allowed), f"got {dict(counts)}, expected {allowed}"
 
 
-class CheckingClient:
+class Client:
     """Calls a backend on ranges of its own, with guard bytes between them. For one thread."""
 
     def __init__(self, backend: Backend, memory: memoryview) -> None:
@@ -38,7 +38,7 @@ class CheckingClient:
         self.address: int = np.frombuffer(memory, np.uint8).ctypes.data
 
     @classmethod
-    def register(cls, backend: Backend, memory: mmap) -> "CheckingClient":
+    def register(cls, backend: Backend, memory: mmap) -> "Client":
         client = cls(backend, memoryview(memory))
         backend.register(client.address, len(memory))
         return client

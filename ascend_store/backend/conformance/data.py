@@ -15,7 +15,7 @@ from ascend_store.backend.conformance.client import (
     FULL,
     MISSING,
     OK,
-    CheckingClient,
+    Client,
     KiB,
     MiB,
     Value,
@@ -43,10 +43,10 @@ class DataConformance:
         return mmap(-1, max(self.largest_bytes + MiB, 32 * MiB))
 
     @pytest.fixture
-    def client(self, memory: mmap, backend: Backend) -> CheckingClient:
-        return CheckingClient.register(backend, memory)
+    def client(self, memory: mmap, backend: Backend) -> Client:
+        return Client.register(backend, memory)
 
-    def test_values_of_many_sizes_come_back_whole(self, client: CheckingClient) -> None:
+    def test_values_of_many_sizes_come_back_whole(self, client: Client) -> None:
         mixed = new_values(1, 2, 63, 4 * KiB, 64 * KiB + 64, 720 * KiB + 1, MiB, 4 * MiB - 1)
         for values in (mixed, new_values(self.largest_bytes)):
             expect(client.put(values), OK)
@@ -55,14 +55,14 @@ class DataConformance:
             expect(client.remove(values), OK)
 
     def test_keys_that_differ_only_in_case_or_at_the_255th_place_are_distinct(
-        self, client: CheckingClient
+        self, client: Client
     ) -> None:
         stem = f"{uuid.uuid4().hex}_-".ljust(254, "x")
         values = [(stem + last, random.randbytes(100)) for last in ("a", "A", "b", "")]
         expect(client.put(values), OK)
         expect(client.get(values), OK)
 
-    def test_a_miss_is_a_miss_alone_and_among_hits(self, client: CheckingClient) -> None:
+    def test_a_miss_is_a_miss_alone_and_among_hits(self, client: Client) -> None:
         values = new_values(*[64 * KiB] * 5)
         expect(client.exists(values), MISSING)
         expect(client.get(values), MISSING)
@@ -72,10 +72,10 @@ class DataConformance:
             expect(results[::2], MISSING)
             expect(results[1::2], OK)
 
-    def test_an_empty_batch_has_no_results(self, client: CheckingClient) -> None:
+    def test_an_empty_batch_has_no_results(self, client: Client) -> None:
         assert client.exists([]) == client.put([]) == client.get([]) == client.remove([]) == []
 
-    def test_a_huge_batch_has_each_result_in_its_place(self, client: CheckingClient) -> None:
+    def test_a_huge_batch_has_each_result_in_its_place(self, client: Client) -> None:
         values = new_values(*[100] * 10_500)
         stored, absent = values[:5000] + values[5100:], values[5000:5100]
         expect(client.put(stored), OK)
@@ -85,7 +85,7 @@ class DataConformance:
         expect(client.remove(stored + absent), OK)
         expect(client.exists(values), MISSING)
 
-    def test_a_repeated_key_fills_each_of_its_ranges(self, client: CheckingClient) -> None:
+    def test_a_repeated_key_fills_each_of_its_ranges(self, client: Client) -> None:
         a, b, absent = new_values(*[64 * KiB] * 3)
         expect(client.put([a, b, a, a]), OK)
         batch = [a, absent, b, a, absent, a]
@@ -93,7 +93,7 @@ class DataConformance:
         expect(client.remove(batch), OK)
 
     def test_a_second_put_leaves_one_whole_value_and_spoils_no_other_key(
-        self, client: CheckingClient
+        self, client: Client
     ) -> None:
         first, other = new_values(MiB, MiB)
         second = (first[0], random.randbytes(MiB))
@@ -105,7 +105,7 @@ class DataConformance:
 
     @pytest.mark.parametrize("use", ["exists", "get"])
     def test_a_key_that_was_just_used_can_be_removed_and_put_afresh(
-        self, client: CheckingClient, use: str
+        self, client: Client, use: str
     ) -> None:
         """That is how a corrupt value is replaced, and a use takes a lease in some stores."""
         corrupt, absent = new_values(64 * KiB, 1)
@@ -119,7 +119,7 @@ class DataConformance:
 
     @pytest.mark.parametrize("size_bytes", [1, 256 * KiB - 1, 256 * KiB + 1, MiB])
     def test_a_range_of_the_wrong_size_is_refused_and_its_neighbours_are_served(
-        self, client: CheckingClient, size_bytes: int
+        self, client: Client, size_bytes: int
     ) -> None:
         before, value, after = values = new_values(*[256 * KiB] * 3)
         expect(client.put(values), OK)
@@ -127,12 +127,12 @@ class DataConformance:
         assert results == [OK, Result.WRONG_SIZE, OK], results
         expect(client.get(values), OK)
 
-    def test_threads_share_one_client(self, client: CheckingClient) -> None:
+    def test_threads_share_one_client(self, client: Client) -> None:
         common = new_values(*[64 * KiB] * 4)
         expect(client.put(common), OK)
 
         def work(number: int) -> None:
-            own = CheckingClient(client.backend, client.memory[number * 4 * MiB :][: 4 * MiB])
+            own = Client(client.backend, client.memory[number * 4 * MiB :][: 4 * MiB])
             for _ in range(10):
                 values = new_values(100 + number, 64 * KiB, 300 * KiB)
                 expect(own.exists(values), MISSING)
@@ -143,7 +143,7 @@ class DataConformance:
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(work, range(8)))
 
-    def test_a_full_store_loses_whole_values_and_makes_room(self, client: CheckingClient) -> None:
+    def test_a_full_store_loses_whole_values_and_makes_room(self, client: Client) -> None:
         noise, stem = random.randbytes(MiB), uuid.uuid4().hex
 
         def batch(number: int) -> list[Value]:

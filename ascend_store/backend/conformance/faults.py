@@ -18,7 +18,7 @@ from ascend_store.backend import Backend, Driver, Result, Servers
 from ascend_store.backend.conformance.client import (
     FAILED,
     OK,
-    CheckingClient,
+    Client,
     KiB,
     MiB,
     Value,
@@ -30,7 +30,7 @@ from ascend_store.backend.conformance.data import DataConformance
 _CALLS = ("exists", "get", "put", "remove")
 
 
-class KillableClient:
+class Child:
     """A client in a process that can be killed, as in the node: a library may hang with the GIL."""
 
     def __init__(self, suite: "Conformance", url: str) -> None:
@@ -80,9 +80,7 @@ def _serve(
     while True:
         call, values = pipe.recv()
         try:
-            client = client or CheckingClient.register(
-                driver(url, env).connect(timeout_s), mmap(-1, MiB)
-            )
+            client = client or Client.register(driver(url, env).connect(timeout_s), mmap(-1, MiB))
             pipe.send(getattr(client, call)(values))
         except AssertionError as error:
             pipe.send(str(error))
@@ -117,12 +115,12 @@ class Conformance(DataConformance):
             yield backend
 
     @pytest.fixture
-    def children(self, servers: Servers) -> Iterator[Callable[[], KillableClient]]:
+    def children(self, servers: Servers) -> Iterator[Callable[[], Child]]:
         with ExitStack() as stack:
-            yield lambda: stack.enter_context(closing(KillableClient(self, servers.url)))
+            yield lambda: stack.enter_context(closing(Child(self, servers.url)))
 
     def test_stopped_servers_are_an_outage_that_ends_when_they_resume(
-        self, servers: Servers, children: Callable[[], KillableClient]
+        self, servers: Servers, children: Callable[[], Child]
     ) -> None:
         stored = self._store_with_a_fresh_client(servers)
         late, clients = children(), self._connect(children, len(_CALLS), stored)
@@ -138,7 +136,7 @@ class Conformance(DataConformance):
         children().call("get", stored, self.patience_s)  # they may be lost, but not wrong
 
     def test_killed_servers_are_an_outage_that_ends_when_they_restart(
-        self, servers: Servers, children: Callable[[], KillableClient]
+        self, servers: Servers, children: Callable[[], Child]
     ) -> None:
         stored = self._store_with_a_fresh_client(servers)
         late = children()
@@ -157,7 +155,7 @@ class Conformance(DataConformance):
 
         def a_fresh_client_works() -> bool:
             values[:] = new_values(*[16 * KiB] * 8)
-            with closing(KillableClient(self, servers.url)) as child:
+            with closing(Child(self, servers.url)) as child:
                 calls = ("put", "exists", "get")
                 return all(set(child.call(c, values, self.patience_s)) == {OK} for c in calls)
 
@@ -165,16 +163,14 @@ class Conformance(DataConformance):
         return values
 
     def _connect(
-        self, children: Callable[[], KillableClient], count: int, stored: list[Value]
-    ) -> list[KillableClient]:
+        self, children: Callable[[], Child], count: int, stored: list[Value]
+    ) -> list[Child]:
         clients = [children() for _ in range(count)]
         for client in clients:
             expect(client.call("get", stored, self.patience_s), OK)
         return clients
 
-    def _expect_an_outage(
-        self, clients: list[KillableClient], late: KillableClient, stored: list[Value]
-    ) -> None:
+    def _expect_an_outage(self, clients: list[Child], late: Child, stored: list[Value]) -> None:
         """A read may still be served from what the client has mapped. A change cannot be made."""
         batches = (stored, stored, new_values(16 * KiB, 16 * KiB), stored)
         for client, call, values in zip(clients, _CALLS, batches, strict=True):

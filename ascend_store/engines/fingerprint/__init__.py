@@ -13,7 +13,7 @@ from ascend_store.engines.fingerprint.sources import (
     processor_digest,
     sources_digest,
 )
-from ascend_store.engines.fingerprint.weight_files import checkpoint_digest, weight_files
+from ascend_store.engines.fingerprint.weight_digest import checkpoint_digest, weight_files
 from ascend_store.worker.threads import in_background
 
 __all__ = [

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.core.namespace import digest
-from ascend_store.engines.fingerprint.weight_files import checkpoint_digest, weight_files
+from ascend_store.engines.fingerprint.weight_digest import checkpoint_digest, weight_files
 from ascend_store.engines.hugging_face import local_folder
 
 _FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"}

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ascend_store.backend.conformance import OK, KillableClient, expect, new_values
+from ascend_store.backend.conformance import OK, Child, expect, new_values
 from ascend_store.backend.driver import find_driver
 from tests.support.clients import Client
 from tests.support.direct import Apart
@@ -29,7 +29,7 @@ def test_a_store_on_an_ipv6_address_keeps_values(name, folder):
     with driver.servers(folder, "::1", 64 << 20) as servers:
         assert driver(servers.url, {}).label.startswith(f"{name}://[::1]:")
         suite = SimpleNamespace(driver=driver, env={}, timeout_s=30)
-        with closing(KillableClient(suite, servers.url)) as client:
+        with closing(Child(suite, servers.url)) as client:
             values = new_values(1000)
             expect(client.call("put", values, 60) + client.call("get", values, 60), OK)
 

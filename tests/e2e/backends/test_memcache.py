@@ -22,9 +22,9 @@ from ascend_store.backend.conformance import (
     FULL,
     MISSING,
     OK,
-    CheckingClient,
+    Child,
+    Client,
     DataConformance,
-    KillableClient,
     MiB,
     expect,
     new_values,
@@ -68,10 +68,10 @@ class TestRealMetaService:
     def children(self, servers):
         suite = SimpleNamespace(driver=fake.MetadataDriver, env={}, timeout_s=1)
         with ExitStack() as stack:
-            yield lambda: stack.enter_context(closing(KillableClient(suite, servers.url)))
+            yield lambda: stack.enter_context(closing(Child(suite, servers.url)))
 
     @staticmethod
-    def expect_health(child: KillableClient, count: int = 2) -> None:
+    def expect_health(child: Child, count: int = 2) -> None:
         for call, result in HEALTHY.items():
             assert child.call(call, new_values(*[8] * count), 60) == [result] * count, call
 
@@ -148,7 +148,7 @@ class TestRealMetaService:
         code = """if True:
             import ctypes, sys
             from ascend_store_memcache import MemcacheDriver, config, library
-            from tests.e2e.backends import fake_memcache as fake
+            from tests.support.backends import fake_memcache as fake
 
             def example(key):
                 if key.endswith((".enable", ".enabled", ".io")):
@@ -237,7 +237,7 @@ class TestFakeDataPath(DataConformance):
         driver = MemcacheDriver(f"{driver.label}?protocol=host_tcp", {})
         for connect in (driver.connect, lambda s: driver.connect_in_engine(s, None, 0)):
             with closing(connect(2)) as backend:
-                user, values = CheckingClient.register(backend, mmap(-1, MiB)), new_values(4096)
+                user, values = Client.register(backend, mmap(-1, MiB)), new_values(4096)
                 expect(user.put(values) + user.get(values), OK)
                 assert not backend._store._registered
 
@@ -277,7 +277,7 @@ class TestFakeDataPath(DataConformance):
     def test_memory_beyond_the_limit_of_one_registration_is_used_whole(self, backend, monkeypatch):
         monkeypatch.setattr(client, "MAX_REGISTERED_BYTES", MiB)
         monkeypatch.setattr(backend._store, "max_registered_bytes", MiB)
-        user = CheckingClient.register(backend, mmap(-1, 4 * MiB + 4096))
+        user = Client.register(backend, mmap(-1, 4 * MiB + 4096))
         values = new_values(MiB // 2, MiB, 2 * MiB + MiB // 2)
         expect(user.put(values) + user.get(values[::-1]), OK)
 

@@ -15,10 +15,10 @@ import pytest
 
 from ascend_store.backend import Result, Server, free_port
 from ascend_store.backend.conformance import (
-    CheckingClient,
+    Child,
+    Client,
     Conformance,
     KiB,
-    KillableClient,
     MiB,
     expect,
     new_values,
@@ -76,7 +76,7 @@ def wait_until(holds: Callable[[], object]) -> None:
         time.sleep(0.1)
 
 
-def takes_values(client: CheckingClient) -> bool:
+def takes_values(client: Client) -> bool:
     values = new_values(64 * KiB)
     return client.put(values) == client.get(values) == [OK]
 
@@ -97,9 +97,9 @@ def servers(tmp_path, stack):
 
 @pytest.fixture
 def connect(servers, stack):
-    def connect(url: str, timeout_s: float = 10, memory_bytes: int = 8 * MiB) -> CheckingClient:
+    def connect(url: str, timeout_s: float = 10, memory_bytes: int = 8 * MiB) -> Client:
         backend = stack.enter_context(closing(MooncakeDriver(url, {}).connect(timeout_s)))
-        return CheckingClient.register(backend, mmap(-1, memory_bytes))
+        return Client.register(backend, mmap(-1, memory_bytes))
 
     return connect
 
@@ -299,7 +299,7 @@ def test_a_client_that_prefers_its_own_segment_puts_there(servers, stack):
     driver = MooncakeDriver(servers.url, {})
     driver.config = replace(driver.config, preferred_segment=True)
     backend = stack.enter_context(closing(driver.connect_in_engine(10, None, 16 * MiB)))
-    client, values = CheckingClient.register(backend, mmap(-1, MiB)), new_values(*[KiB] * 32)
+    client, values = Client.register(backend, mmap(-1, MiB)), new_values(*[KiB] * 32)
     expect(client.put(values), OK)
     servers.members[1].process.kill()
     servers.members[1].process.wait()
@@ -320,9 +320,7 @@ def test_etcd_names_the_master_and_holds_the_metadata(servers, lend, stack):
     servers.start()
     url = f"mooncake+etcd://{HOST}:{dead_port},{HOST}:{port}?metadata_server=etcd://{HOST}:{port}"
     owner = lend(url)
-    child = stack.enter_context(
-        closing(KillableClient(TestMooncake(), url))
-    )  # closing would take 30 s
+    child = stack.enter_context(closing(Child(TestMooncake(), url)))  # closing would take 30 s
 
     def call(name, *values):
         return child.call(name, values, 60)

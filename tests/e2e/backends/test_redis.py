@@ -21,7 +21,7 @@ from ascend_store.backend.conformance import (
     FULL,
     MISSING,
     OK,
-    CheckingClient,
+    Client,
     MiB,
     expect,
     new_values,
@@ -159,7 +159,7 @@ class TestRedis(Suite):
 
     def test_a_late_reply_is_not_taken_for_the_next_calls(self, servers, memory):
         with closing(open_driver(servers.url).connect(0.2)) as backend:
-            client, node = CheckingClient.register(backend, memory), admin(servers.members[0])
+            client, node = Client.register(backend, memory), admin(servers.members[0])
             node.client_pause(60_000, all=False)
             with pytest.raises(StoreError, match="timed out"):
                 client.put(new_values(100))
@@ -234,7 +234,7 @@ def connect():
 
         def connect(url):
             backend = stack.enter_context(closing(open_driver(url).connect(10)))
-            return CheckingClient.register(backend, mmap(-1, 8 * MiB))
+            return Client.register(backend, mmap(-1, 8 * MiB))
 
         yield connect
 

@@ -36,7 +36,7 @@ WRITE_FOREVER = """
 import mmap, sys
 from ascend_store.backend.conformance import Client
 from ascend_store.backend.driver import open_driver
-from tests.e2e.backends.records import new_page
+from tests.support.backends.records import new_page
 client = Client.register(open_driver(sys.argv[1]).connect(20), mmap.mmap(-1, 2 << 20))
 while True:
     client.put([new_page(size) for size in (40_000, 140_000, 300_000)])

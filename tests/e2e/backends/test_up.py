@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ascend_store.backend.conformance import MISSING, OK, KillableClient, expect, new_values
+from ascend_store.backend.conformance import MISSING, OK, Child, expect, new_values
 from ascend_store.backend.driver import find_driver, open_driver
 from ascend_store.core.errors import StoreError
 from tests.support import hosts
@@ -73,7 +73,7 @@ class Up:
 def test_the_printed_url_works_and_ctrl_c_leaves_nothing(name):
     with closing(Up(name, "--memory", "256MiB")) as up:
         suite = SimpleNamespace(driver=find_driver(name), env={}, timeout_s=30)
-        with closing(KillableClient(suite, up.wait_for_url())) as client:
+        with closing(Child(suite, up.wait_for_url())) as client:
             values = new_values(1000)
             if name != "memcache":  # whose client needs an Ascend driver
                 expect(client.call("exists", values, 60), MISSING)

@@ -15,7 +15,7 @@ from ascend_store.backend.conformance import (
     FULL,
     MISSING,
     OK,
-    CheckingClient,
+    Client,
     Conformance,
     KiB,
     MiB,
@@ -37,9 +37,9 @@ def client_logs(tmp_path_factory) -> Iterator[None]:
 
 @pytest.fixture
 def connect():
-    def connect(url: str, env=None, memory_bytes: int = 16 * MiB) -> CheckingClient:
+    def connect(url: str, env=None, memory_bytes: int = 16 * MiB) -> Client:
         backend = stack.enter_context(closing(YuanrongDriver(url, env or {}).connect(30)))
-        return CheckingClient.register(backend, mmap(-1, memory_bytes))
+        return Client.register(backend, mmap(-1, memory_bytes))
 
     with ExitStack() as stack:
         yield connect

@@ -37,7 +37,9 @@ def test_the_device_is_checked_on_a_node_that_is_gone_afterwards(tmp_path_factor
 
 
 def test_a_devices_findings_and_its_fault_are_given_as_json(monkeypatch, capsys):
-    child = "from ascend_store.cli.doctor import show; show('Load, other TP', 'fast'); exit(1)"
+    child = (
+        "from ascend_store.cli.doctor.command import show; show('Load, other TP', 'fast'); exit(1)"
+    )
     monkeypatch.setattr(command, "_CHECK", ("-c", child))
     assert not command.run(TargetOptions(as_json=True), "4MiB")
     versions, line, fault = json.loads(capsys.readouterr().out)["findings"]

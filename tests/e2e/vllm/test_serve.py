@@ -48,7 +48,7 @@ def test_vllm_serve_hits_what_another_process_computed(start, nodes, model, tmp_
 
 def test_the_embedded_node_needs_no_room_in_dev_shm(start, nodes, model):
     program = (
-        "import json, sys, vllm; from tests.models import tokens\n"
+        "import json, sys, vllm; from tests.support.models import tokens\n"
         "vllm.LLM(**json.loads(sys.argv[1])).generate({'prompt_token_ids': tokens(1000)})"
     )
     arguments = DEFAULTS | {"model": model("llama"), "kv_transfer_config": json.loads(LINE)}

@@ -8,7 +8,7 @@ from mmap import mmap
 import pytest
 
 from ascend_store.backend import Backend, Result, conformance, driver
-from ascend_store.backend.conformance import CheckingClient, DataConformance, MiB, new_values
+from ascend_store.backend.conformance import Client, DataConformance, MiB, new_values
 from ascend_store.core.errors import SettingsError
 
 OK, MISSING, WRONG_SIZE = Result.OK, Result.MISSING, Result.WRONG_SIZE
@@ -129,7 +129,7 @@ REMOVAL = SUITE.test_a_key_that_was_just_used_can_be_removed_and_put_afresh
 )
 def test_the_suite_fails_a_broken_backend(broken, test, arguments, complaint):
     with pytest.raises(AssertionError, match=complaint):
-        test(SUITE(), CheckingClient.register(broken(), mmap(-1, 8 * MiB)), *arguments)
+        test(SUITE(), Client.register(broken(), mmap(-1, 8 * MiB)), *arguments)
 
 
 def test_a_subclass_is_given_each_key_once_in_batches_of_max_keys():
@@ -148,7 +148,7 @@ def test_a_subclass_is_given_each_key_once_in_batches_of_max_keys():
 
 
 def test_one_key_asked_for_at_two_sizes_is_answered_for_each():
-    client = CheckingClient.register(InMemory(), mmap(-1, MiB))
+    client = Client.register(InMemory(), mmap(-1, MiB))
     (right,) = new_values(100)
     short = (right[0], bytes(99))
     client.put([right])

@@ -112,10 +112,10 @@ def test_containers_that_cannot_see_user_ids_tell_a_node_from_a_stranger(host, l
     mounted = make_folder(host / "tmp/mounted", 0o755)
     script = (
         "import sys, pathlib\n"
-        "from ascend_store.pool import folder\n"
+        "from ascend_store.ipc import peer_trust, socket_dir\n"
         "for place in sys.argv[1:]:\n"
-        "    try: folder.connect(pathlib.Path(place)).close(); print('trusted')\n"
-        "    except folder.trust.UntrustedListenerError: print('refused')\n"
+        "    try: socket_dir.connect(pathlib.Path(place)).close(); print('trusted')\n"
+        "    except peer_trust.UntrustedListenerError: print('refused')\n"
     )
     # The last is `nobody`, as every user outside is to it.
     for user in ("--map-root-user", "--map-user=65534"):

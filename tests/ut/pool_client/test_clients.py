@@ -131,11 +131,11 @@ def test_l7_an_idle_engine_lets_go_of_a_dead_nodes_memory(node, clients):
 
 DIES_WITH_A_CHILD = """
 import os, sys, time
-from ascend_store.core.pages import Pages, Shape
-from ascend_store.pool.memory_client import MemoryClient
+from ascend_store.core.pages import PageRun, PageShape
+from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.settings import load_settings
-memory = MemoryClient(load_settings({"dir": sys.argv[1]}))
-with memory.write(Pages(bytes.fromhex(sys.argv[2]), b"", Shape((4096,))), [0]):
+memory = NodeTransferClient(load_settings({"dir": sys.argv[1]}))
+with memory.write(PageRun(bytes.fromhex(sys.argv[2]), b"", PageShape((4096,))), [0]):
     if not os.fork():
         print(os.getpid(), flush=True)
     time.sleep(60)

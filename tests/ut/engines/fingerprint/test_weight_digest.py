@@ -13,9 +13,9 @@ from ascend_store.engines.fingerprint import (
     checkpoint_digest,
     digest_cache,
     in_background,
+    weight_digest,
     weight_files,
 )
-from ascend_store.engines.fingerprint import weight_files as checkpoint
 from tests.support.weight_files import random_tensors, write_safetensors
 
 
@@ -59,8 +59,8 @@ def test_w1_content_decides_and_neither_the_path_nor_the_files(tmp_path):
 
 
 def test_w1_one_byte_anywhere_changes_it(tmp_path, monkeypatch, reads):
-    monkeypatch.setattr(checkpoint, "_CHUNK_BYTES", 300_000)
-    monkeypatch.setattr(checkpoint, "_READ_BYTES", 70_000)
+    monkeypatch.setattr(weight_digest, "_CHUNK_BYTES", 300_000)
+    monkeypatch.setattr(weight_digest, "_READ_BYTES", 70_000)
     others, digests = {f"bias.{i}": b"" for i in range(6000)}, set()
     places = (0, 69_999, 70_000, 299_999, 300_000, 777_777, 999_999)
     for place in places:
@@ -150,14 +150,14 @@ def test_many_engines_fill_the_cache_at_once(tmp_path, cache):
 
 
 def test_a_file_that_changes_while_it_is_hashed_has_no_digest(tmp_path, cache, monkeypatch):
-    hash_range = checkpoint._hash_range
+    hash_range = weight_digest._hash_range
 
     def overtaken(*args):
         result = hash_range(*args)
         write_safetensors(tmp_path / "model-0.safetensors", {"weight": b"1" * 100})
         return result
 
-    monkeypatch.setattr(checkpoint, "_hash_range", overtaken)
+    monkeypatch.setattr(weight_digest, "_hash_range", overtaken)
     with pytest.raises(UnreadableWeightsError, match="while they were hashed"):
         of(tmp_path, {"weight": bytes(100)})
     assert not list(cache.iterdir())
