@@ -37,6 +37,14 @@ class KVCache:
         self._num_blocks = num_blocks
         self._route = lru_cache(_MAX_ROUTES)(partial(_route, self._layers))
 
+    def copy_blocks(
+        self, run: PageCopy, rank: int, first_page: int, payloads: Addresses, *, is_load: bool
+    ) -> None:
+        """Copy between the cache and the leased pages that `blocks_of` describes."""
+        copy = self.device.load if is_load else self.device.save
+        for plan, block_ids, stored in self.blocks_of(run, first_page, payloads, rank, is_load):
+            copy(plan, block_ids, stored)
+
     def blocks_of(
         self, run: PageCopy, first_page: int, payloads: Addresses, rank: int, is_load: bool
     ) -> Iterator[tuple[CopyPlan, Addresses, Addresses]]:

@@ -1,4 +1,4 @@
-"""Runs one rank's part of each job, off the engine's thread."""
+"""Runs one rank's part of each load and save job, off the engine's thread."""
 
 import logging
 import time
@@ -7,24 +7,26 @@ from concurrent import futures
 
 from ascend_store.core.jobs import Job, PageCopy
 from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.hostcopy import Addresses
 from ascend_store.protocol.clients import TransferClient
 from ascend_store.worker.kv_cache import KVCache
+from ascend_store.worker.page_copier import PageCopier
 
 logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """Saves, loads from memory and loads from farther have a thread each, so that no request waits
-    behind something slower.
+    """Runs one rank's jobs on three threads: saves, loads from memory, and loads from lower tiers.
 
-    Every job ends exactly once, and only when nothing can still touch its blocks. The methods are
-    for one thread, the engine's.
+    The threads are separate so that no request waits behind a slower kind of job. Every job ends
+    exactly once, and only when nothing can still touch its blocks. Only the engine's thread may
+    call the methods.
     """
 
     def __init__(self, pool: TransferClient, rank: int) -> None:
         self._pool, self._rank = pool, rank
         self._loader = futures.ThreadPoolExecutor(1, "ascend-store-load")
-        self._far_loader = futures.ThreadPoolExecutor(1, "ascend-store-fetch")
+        self._lower_tier_loader = futures.ThreadPoolExecutor(1, "ascend-store-fetch")
         self._saver = futures.ThreadPoolExecutor(1, "ascend-store-save")
         self._running: dict[futures.Future[Reason | None], Job] = {}
         self.loads_cancelled_through = 0
@@ -33,22 +35,25 @@ class Worker:
         """Saves up to this job id commit nothing more, so their blocks may be reused at once."""
 
     def submit(self, jobs: Iterable[Job], cache: KVCache) -> None:
-        """The copies follow whatever the engine has queued on the device so far."""
+        """Queue the jobs. Their copies wait for the work that is already queued on the device."""
         after = None
         for job in jobs:
             after = after or cache.device.mark()
-            loader = self._far_loader if any(run.tiers for run in job.runs) else self._loader
+            loader = self._lower_tier_loader if any(run.tiers for run in job.runs) else self._loader
             executor = loader if job.is_load else self._saver
             self._running[executor.submit(self._run, job, cache, after)] = job
 
     def wait_for_a_load(self, timeout_s: float) -> None:
+        """Block until any load has ended, or until the timeout."""
         loads = [future for future, job in self._running.items() if job.is_load]
         futures.wait(loads, timeout_s, futures.FIRST_COMPLETED)
 
     def wait_for_all(self, timeout_s: float | None = None) -> None:
+        """Block until every submitted job has ended, or until the timeout."""
         futures.wait(self._running, timeout_s)
 
     def take_ended(self) -> list[tuple[Job, Reason | None]]:
+        """Remove and return the jobs that have ended, each with its failure or None."""
         ended = []
         for future in [future for future in self._running if future.done()]:
             job = self._running.pop(future)
@@ -57,7 +62,8 @@ class Worker:
         return ended
 
     def close(self) -> None:
-        for executor in (self._loader, self._far_loader, self._saver):
+        """Wait for the queued jobs and stop the threads."""
+        for executor in (self._loader, self._lower_tier_loader, self._saver):
             executor.shutdown()
 
     def _is_cancelled(self, job: Job) -> bool:
@@ -65,39 +71,39 @@ class Worker:
         return job.id <= last or not job.runs
 
     def _run(self, job: Job, cache: KVCache, after: Callable[[], None]) -> Reason | None:
+        """Run a job on the calling thread, and return why it failed or None."""
         try:
             self._check(job)
             after()
             deadline = time.monotonic() + job.worth_s
             for run in job.runs:
-                done = 0
-                while done < run.num_pages and run.cut.shards[self._rank]:
-                    self._check(job)
-                    if time.monotonic() > deadline:
-                        return Reason.TOO_SLOW
-                    done += self._copy(job, run, done, cache)
+                if run.cut.shards[self._rank]:
+                    self._copy(job, run, cache, deadline)
         except PoolError as error:
             return error.reason
-        except Exception:  # a fault of ours or of the device must cost a hit, not the engine
+        except Exception:  # A bug or a device error may cost a hit, but not the engine.
             logger.exception("a %s failed", "load" if job.is_load else "save")
             return Reason.COPY_FAILED
         return None
 
-    def _copy(self, job: Job, run: PageCopy, first: int, cache: KVCache) -> int:
-        lend, copy = (
-            (self._pool.read, cache.device.load)
-            if job.is_load
-            else (self._pool.write, cache.device.save)
-        )
-        pages = run.pages(self._rank).cut(first, run.num_pages)
-        with lend(pages, run.cut.shards[self._rank]) as lease:
-            for blocks in cache.blocks_of(run, first, lease.addresses, self._rank, job.is_load):
-                copy(*blocks)
+    def _copy(self, job: Job, run: PageCopy, cache: KVCache, deadline: float) -> None:
+        rank = self._rank
+
+        def copy_blocks(first_page: int, payloads: Addresses) -> None:
+            cache.copy_blocks(run, rank, first_page, payloads, is_load=job.is_load)
             if not job.is_load:
-                self._check(job)  # if it passes, the blocks were still held when the copy ended
-                lease.commit()
-            return len(lease.addresses)
+                # If this passes, the engine still referenced the blocks when the copy ended.
+                self._check(job)
+
+        copier = PageCopier(self._pool, run.pages(rank), run.cut.shards[rank], is_load=job.is_load)
+        copier.copy(copy_blocks, before_lease=lambda: self._check_in_time(job, deadline))
+
+    def _check_in_time(self, job: Job, deadline: float) -> None:
+        self._check(job)
+        if time.monotonic() > deadline:
+            raise PoolError(Reason.TOO_SLOW)
 
     def _check(self, job: Job) -> None:
+        """Raise `PoolError` if the job has been cancelled."""
         if self._is_cancelled(job):
             raise PoolError(Reason.CANCELLED)

@@ -23,6 +23,7 @@ from ascend_store.protocol.clients import MAX_REQUEST_CHARS, LookupRequest, Tran
 from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.stats_reporter import MAX_VISITS, StatsReporter
+from ascend_store.worker.page_copier import PageCopier
 
 logger = logging.getLogger(__name__)
 
@@ -245,23 +246,16 @@ class BlockingPoolClient:
         return PageCopy(keys[at:], keys[:at], (pages.block_ids,), cut, origin=origin)
 
     def _copy(self, pool: HostPool, run: PageCopy, is_load: bool) -> tuple[int, Reason | None]:
-        rank, cache, done = self._ranks.own, pool.cache, 0
-        lend = self._memory.read if is_load else self._memory.write
-        copy = cache.device.load if is_load else cache.device.save
+        rank = self._ranks.own
+        copier = PageCopier(self._memory, run.pages(rank), run.cut.shards[rank], is_load=is_load)
         try:
-            while done < run.num_pages:
-                with lend(run.pages(rank).cut(done, run.num_pages), run.cut.shards[rank]) as lease:
-                    for blocks in cache.blocks_of(run, done, lease.addresses, rank, is_load):
-                        copy(*blocks)
-                    if not is_load:
-                        lease.commit()
-                done += len(lease.addresses)
+            copier.copy(partial(pool.cache.copy_blocks, run, rank, is_load=is_load))
         except PoolError as error:
-            return done, error.reason
-        except Exception:  # a fault of ours must cost a hit, and be counted
+            return copier.num_copied, error.reason
+        except Exception:  # A bug may cost a hit, and is counted, but must not stop the server.
             logger.exception("a %s failed", "load" if is_load else "save")
-            return done, Reason.COPY_FAILED
-        return done, None
+            return copier.num_copied, Reason.COPY_FAILED
+        return copier.num_copied, None
 
     def _tell(self, note: Callable[[], None]) -> None:
         self._notes.append(note)

@@ -18,6 +18,7 @@ from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.settings import Settings
 from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices import Device
+from ascend_store.worker.page_copier import PageCopier
 
 PARCEL_BYTES = 16 << 20
 """One is read while the next is written, so a prompt need not fit in the node."""
@@ -130,20 +131,22 @@ class PoolTransport:
             _pause(owner, Reason.NODE_LATE)
 
     def _copy(self, parcel: Chunk, owner: ChunkOwner, is_load: bool) -> None:
-        pages, per_page, done = self._pages(parcel), parcel.blocks_per_page, 0
-        lend = self.memory.read if is_load else self.memory.write
+        per_page = parcel.blocks_per_page
         copy = parcel.device.load if is_load else parcel.device.save
-        while done < pages.num_pages:
+
+        def copy_blocks(first_page: int, payloads: Addresses) -> None:
+            with owner.using_blocks():
+                if not payloads.all():
+                    raise PoolError(Reason.COPY_FAILED)
+                stored = (payloads + np.arange(per_page) * parcel.block_bytes).ravel()
+                ids = parcel.block_ids[first_page * per_page :][: len(stored)]
+                copy(parcel.route, ids, stored[: len(ids), None])
+
+        copier = PageCopier(self.memory, self._pages(parcel), [0], is_load=is_load)
+        while True:
             try:
-                with lend(pages.cut(done, pages.num_pages), [0]) as lease, owner.using_blocks():
-                    if not lease.addresses.all():
-                        raise PoolError(Reason.COPY_FAILED)
-                    stored = (lease.addresses + np.arange(per_page) * parcel.block_bytes).ravel()
-                    ids = parcel.block_ids[done * per_page :][: len(stored)]
-                    copy(parcel.route, ids, stored[: len(ids), None])
-                    if not is_load:
-                        lease.commit()
-                done += len(lease.addresses)
+                copier.copy(copy_blocks)
+                return
             except PoolError as error:
                 if error.reason not in _PASSING:
                     raise

@@ -1,0 +1,41 @@
+"""The lease-copy-commit loop, through which every load and save of pages goes."""
+
+from collections.abc import Callable, Sequence
+
+from ascend_store.core.pages import PageRun
+from ascend_store.hostcopy import Addresses
+from ascend_store.protocol.clients import TransferClient
+
+CopyBlocks = Callable[[int, Addresses], None]
+"""Copies the blocks of one lease, given the index of its first page and `Lease.addresses`."""
+
+
+class PageCopier:
+    """Loads or saves one rank's shards of a run of pages, one lease at a time.
+
+    The pool chooses how many leading pages each lease covers, so a long run takes several leases.
+    """
+
+    def __init__(
+        self, client: TransferClient, pages: PageRun, shards: Sequence[int], *, is_load: bool
+    ) -> None:
+        self._lease = client.read if is_load else client.write
+        self._pages, self._shards, self._is_load = pages, shards, is_load
+        self.num_copied = 0
+        """The number of leading pages that are done. It stays valid after `copy` has raised."""
+
+    def copy(self, copy_blocks: CopyBlocks, before_lease: Callable[[], None] | None = None) -> None:
+        """Copy the pages that remain. Calling this again after an error resumes the copy.
+
+        An exception from either callback stops the copy, and the lease that is open then is not
+        committed. Raises `PoolError` if the pool refuses a lease or fails to end it.
+        """
+        num_pages = self._pages.num_pages
+        while self.num_copied < num_pages:
+            if before_lease is not None:
+                before_lease()
+            with self._lease(self._pages.cut(self.num_copied, num_pages), self._shards) as lease:
+                copy_blocks(self.num_copied, lease.addresses)
+                if not self._is_load:
+                    lease.commit()
+            self.num_copied += len(lease.addresses)
