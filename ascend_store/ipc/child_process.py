@@ -1,4 +1,4 @@
-"""A child process, as the node holds it. Nothing here blocks but `wait`."""
+"""The node's handle on one child process, and the channel to that child."""
 
 import os
 import signal
@@ -16,62 +16,81 @@ from ascend_store.ipc.event_loop import EventLoop
 from ascend_store.protocol.wire import FatalError, Message
 from ascend_store.utils import host_memory
 
+OnMessage = Callable[["ChildProcess", Any], None]
+
 
 class ChildProcess:
+    """A Python module that runs as a child process, with a unix socket as its standard input.
+
+    Only `wait` blocks. When the child closes its socket, the handle reports a `FatalError`.
+    """
+
     def __init__(
         self,
         module: str,
-        words: object,
+        message_type: object,
         loop: EventLoop,
-        start: Message,
-        memory: int | None,
-        hear: Callable[["ChildProcess", Any], None],
+        first_message: Message,
+        descriptor: int | None,
+        on_message: OnMessage,
     ) -> None:
-        """`words` is the union of the messages that it sends, `FatalError` among them."""
-        ours, theirs = socket.socketpair()
-        with theirs:
+        """Start the child.
+
+        Args:
+            module: The module that the child runs as `__main__`.
+            message_type: The union of the messages that the child sends, `FatalError` among them.
+            loop: The event loop that reads from the child.
+            first_message: The message that tells the child what to do.
+            descriptor: A file descriptor to send with the first message, or None.
+            on_message: Receives this handle and each message of the child.
+        """
+        parent_socket, child_socket = socket.socketpair()
+        with child_socket:
             self._process = subprocess.Popen(
                 module_command(module),
-                stdin=theirs.fileno(),
+                stdin=child_socket.fileno(),
                 env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for the node
+                start_new_session=True,  # Ctrl-C must reach only the node.
             )
         self.pid = self._process.pid
         host_memory.put_behind_for_oom_killer(self.pid)
-        self._loop, self._hear, self._channel = (
-            loop,
-            hear,
-            Channel(ours, msgspec.msgpack.Decoder(words)),
-        )
-        self._channel.send(start, memory)
-        loop.watch(self._channel, self._serve)
+        self._loop = loop
+        self._on_message = on_message
+        self._channel = Channel(parent_socket, msgspec.msgpack.Decoder(message_type))
+        self._channel.send(first_message, descriptor)
+        loop.watch(self._channel, self._on_socket_ready)
 
     @property
     def has_exited(self) -> bool:
-        """Only then is it certain that it touches the memory no more."""
+        """Whether the child is gone. Until then it may write to shared memory, even if killed."""
         return self._process.poll() is not None
 
-    def send(self, order: Message) -> None:
+    def send(self, message: Message) -> None:
+        """Queue a message for the child. The message is dropped if the channel has ended."""
         if not self._channel.ended:
-            self._channel.send(order)
-            self._loop.watch(self._channel, self._serve)
+            self._channel.send(message)
+            self._loop.watch(self._channel, self._on_socket_ready)
 
-    def end(self, number: int = signal.SIGKILL) -> None:
-        """A client ignores SIGTERM, and winds up because its socket has closed."""
-        self._process.send_signal(number)
+    def end(self, signal_number: int = signal.SIGKILL) -> None:
+        """Signal the child and close the channel.
+
+        A tier's child ignores SIGTERM, and shuts down because its socket has closed.
+        """
+        self._process.send_signal(signal_number)
         self._loop.close(self._channel)
 
     def wait(self, timeout_s: float) -> None:
+        """Block until the child has exited or the timeout has passed."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout_s)
 
-    def _serve(self) -> None:
+    def _on_socket_ready(self) -> None:
         self._channel.flush()
         self._channel.fill()
-        for word in self._channel.take():
-            self._hear(self, word)
+        for message in self._channel.take():
+            self._on_message(self, message)
         if self._channel.ended:
-            self._hear(self, FatalError(error="its process has ended"))
+            self._on_message(self, FatalError(error="its process has ended"))
             self._loop.close(self._channel)
         else:
-            self._loop.watch(self._channel, self._serve)
+            self._loop.watch(self._channel, self._on_socket_ready)
