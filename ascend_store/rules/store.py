@@ -1,224 +1,268 @@
-"""The operator's lasting changes. Copies that merge each other's rules, in any order, end equal."""
+"""The replicated form of the rules: a last-writer-wins map of protobuf `Rule` messages.
 
-import hashlib
+Replicas that merge each other's rules end up equal, whatever the order. The messages are the
+stored format `rules.v1`, so a rule of an unknown kind is kept and passed on unchanged, and the
+tie-break in `_precedence` must stay as it is.
+"""
+
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from math import inf
+from typing import Any
 
 import msgspec
 
 from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.reasons import Mode
+from ascend_store.rules.model import MAX_EPOCH as MAX_EPOCH
+from ascend_store.rules.model import MODEL_CUTOFF as MODEL_CUTOFF
+from ascend_store.rules.model import Quota, Rules, Switch
+from ascend_store.rules.model import model_cutoff as model_cutoff
 from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-_NS = 10**9
+_NS_PER_S = 10**9
 _TOMBSTONE_S = 30 * 86400
-"""A node that was away for longer than this may bring a lifted rule back."""
+"""A node that is away for longer than this may bring a removed rule back."""
 _MODES = {pb.MODE_ON: Mode.ON, pb.MODE_SAVE_ONLY: Mode.SAVE_ONLY, pb.MODE_OFF: Mode.OFF}
-MODEL_CUTOFF = "model-"
 MAX_PROFILES = 1024
+"""How many namespaces' `profile/` rules are kept."""
 MAX_LIFTED_PINS = 4096
-"""A router may pin and unpin every session's prompt."""
-MAX_EPOCH = 1 << 37
-"""A rule is dated by its epoch, and a date ends with the year 9999."""
+"""How many tombstones of pins are kept. A router may pin and unpin every session's prompt."""
 
-_Dates = dict[str, tuple[int, str]]
-"""By a rule's name, its date and its name again, so that all nodes agree on the oldest."""
+_UpdateTimes = dict[str, tuple[int, str]]
+"""By a rule's name, its timestamp and its name again, so that all nodes agree on the oldest."""
 
 
 def invalidation(namespace: str, epoch: int, author: str = "") -> pb.Rule:
-    """Dated by its epoch, so that the highest wins wherever it was learnt."""
+    """Return the rule that sets an epoch. Its timestamp is the epoch, so the highest epoch wins."""
     rule = pb.Rule(name=f"invalidation/{namespace}", author=author)
     rule.invalidation.namespace, rule.invalidation.epoch = namespace, epoch
     rule.update_time.FromSeconds(epoch)
     return rule
 
 
-def model_cutoff(model: str) -> str:
-    """Return the name under which the time of a model's last invalidation is kept.
-
-    It is kept as an epoch is, in a rule and in the tiers. It rules out the stored pages of those of
-    the model's namespaces that no running node knew of, and whose epochs were therefore not raised.
-    """
-    return MODEL_CUTOFF + hashlib.sha256(model.encode()).hexdigest()[:32]
+def member_rule_name(node: str) -> str:
+    """Return the name of the rule that lists a node as a member of its fleet."""
+    return f"member/{node}"
 
 
-class RuleStore:
-    """Of two rules with one name the later counts. One is lifted by a later one of no kind, which
-    is kept, so that a node that was away does not bring the first back. A pin that was cut short
-    leaves such a rule when it lapses.
+class RuleStore(Rules):
+    """One replica of the rules. Each rule that wins is also applied to the typed `Rules`.
 
-    An invalidation is kept for good: no backend can tell when the last page that it rules out has
-    gone.
+    Of two rules with the same name, the one with the later timestamp wins. A rule is removed by a
+    tombstone: a later rule without a kind. The tombstone is kept, so that a node that was away
+    does not bring the removed rule back. For the same reason, a pin whose TTL was shortened
+    leaves a tombstone when it expires.
 
-    Names are `invalidation/NAMESPACE`, `quota/TENANT`, `max_age/NAMESPACE`, `switch/ENGINE`,
+    An invalidation is kept forever, because no backend can report when the last page that it
+    rules out is gone.
+
+    The names are `invalidation/NAMESPACE`, `quota/TENANT`, `max_age/NAMESPACE`, `switch/ENGINE`,
     `pin/ID`, `profile/NAMESPACE` and `member/NODE`.
     """
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
-        self.clock = clock
-        self.is_current = True
-        """False in a fleet until its rules have been heard once: some may have been missed."""
+        super().__init__(clock)
         self.listeners: list[Callable[[pb.Rule], None]] = []
-        """Each is told of every rule that wins."""
-        self.profiles: dict[str, NamespaceInfo] = {}
+        """Called with each rule that wins, after the observers. They store or forward the message.
+
+        Code that acts on what a rule means is a `RuleObserver` instead.
+        """
+        self.profiles = self.namespaces
         self._rules: dict[str, pb.Rule] = {}
-        self._lapses_at: dict[str, float] = {}
-        self._beaten_until_ns: dict[str, int] = {}
-        """By a pin's name, the last expiry of the rules that it has beaten, if that is later."""
-        self._profile_dates: _Dates = {}
-        self._lift_dates: _Dates = {}
+        self._expires_at: dict[str, float] = {}
+        self._superseded_until_ns: dict[str, int] = {}
+        """By a pin's name, when the last of its earlier versions expires, if that is after it."""
+        self._profile_times: _UpdateTimes = {}
+        self._pin_tombstone_times: _UpdateTimes = {}
 
     def __iter__(self) -> Iterator[pb.Rule]:
-        """All that a copy needs. So those that lift others too, and for a pin that was cut short
-        one that loses to it, and tells when it would have lapsed.
+        """Yield all that another replica needs, tombstones included.
+
+        For a pin whose TTL was shortened there is a second rule, which loses to the pin and
+        carries the expiry of the pin's earlier versions.
         """
-        beaten = [self._lift(name, earlier_ns=1) for name in self._beaten_until_ns]
-        return iter([*self._rules.values(), *beaten])
+        superseded = [self._pin_tombstone(name, earlier_ns=1) for name in self._superseded_until_ns]
+        return iter([*self._rules.values(), *superseded])
 
     def get(self, name: str) -> pb.Rule | None:
-        """If it is in force."""
+        """Return the rule of this name, unless it is missing, removed or expired."""
         rule = self._rules.get(name)
-        if rule and rule.WhichOneof("kind") and self._lapses_at.get(name, inf) > self.clock():
+        if rule and rule.WhichOneof("kind") and self._expires_at.get(name, inf) > self.clock():
             return rule
         return None
 
-    def in_force(self, kind: str = "") -> list[pb.Rule]:
-        return [r for name in self._rules if name.startswith(kind) and (r := self.get(name))]
+    def in_force(self, prefix: str = "") -> list[pb.Rule]:
+        """Return the rules whose names have this prefix, except removed and expired ones."""
+        found = (self.get(name) for name in self._rules if name.startswith(prefix))
+        return [rule for rule in found if rule]
 
     def dated(self, rule: pb.Rule) -> pb.Rule:
-        """Date a rule later than every rule that it must win against, whatever the clocks say.
+        """Give a rule a timestamp with which it wins, even if clocks disagree, and return it.
 
-        Those are the rule of the same name and, for a switch, all other switches.
+        It must win against the rule of the same name and, if it is a switch, against all switches.
         """
         rivals = [self._rules.get(rule.name, pb.Rule())]
         if rule.name.startswith("switch/"):
             rivals += self.in_force("switch/")
-        before = max(rival.update_time.ToNanoseconds() for rival in rivals)
-        rule.update_time.FromNanoseconds(max(int(self.clock() * _NS), before + 1))
+        latest_ns = max(rival.update_time.ToNanoseconds() for rival in rivals)
+        rule.update_time.FromNanoseconds(max(int(self.clock() * _NS_PER_S), latest_ns + 1))
         return rule
 
     def tombstone(self, name: str, author: str) -> pb.Rule:
-        """Return a dated rule that lifts the rule of this name."""
+        """Return a tombstone that, once it is merged, removes the rule of this name."""
         rule = pb.Rule(name=name, author=author)
         rule.expire_time.FromSeconds(int(self.clock()) + _TOMBSTONE_S)
         return self.dated(rule)
 
-    def lifted_by(self, name: str) -> str | None:
-        """Return who lifted the rule of this name, or None if it is not lifted."""
+    def removed_by(self, name: str) -> str | None:
+        """Return the author of the tombstone of this name, or None if there is no tombstone."""
         rule = self._rules.get(name)
         return rule.author if rule and not rule.WhichOneof("kind") else None
 
     def merge(self, rules: Iterable[pb.Rule]) -> list[pb.Rule]:
-        """Gives those that were news."""
-        news = []
+        """Keep and return the rules that win, and call the observers and listeners for each."""
+        winners = []
         for rule in rules:
-            before = self._rules.get(rule.name)
-            is_news = before is None or _rank(rule) > _rank(before)
-            if before is not None and rule.name.startswith("pin/"):
-                self._note_beaten(*((rule, before) if is_news else (before, rule)))
-            if is_news:
-                self._keep(rule)
-                news.append(rule)
+            present = self._rules.get(rule.name)
+            wins = present is None or _precedence(rule) > _precedence(present)
+            if present is not None and rule.name.startswith("pin/"):
+                winner, loser = (rule, present) if wins else (present, rule)
+                self._note_superseded_pin(winner, loser)
+            if wins:
+                self._store(rule)
+                self._apply(rule)
+                winners.append(rule)
                 for listener in self.listeners:
                     listener(rule)
-        return news
-
-    def forget_lapsed(self) -> None:
-        now = self.clock()
-        for name in [name for name, at in self._lapses_at.items() if at <= now]:
-            is_needed = self._beaten_until_ns.get(name, 0) > now * _NS
-            lifts = [self._lift(name)] if is_needed else []
-            self._forget(name)
-            self.merge(lifts)
-
-    def epoch(self, namespace: str) -> int:
-        rule = self._rules.get(f"invalidation/{namespace}")
-        return rule.invalidation.epoch if rule else 0
-
-    def next_epoch(self, namespace: str) -> int:
-        """Return the epoch for a new invalidation: the time, or else one above the present epoch.
-
-        A namespace that has reached the last epoch stays there.
-        """
-        now = int(self.clock())
-        return min(
-            max(now if now < MAX_EPOCH // 2 else 0, self.epoch(namespace) + 1), MAX_EPOCH - 1
-        )
-
-    def cutoffs(self, namespace: str) -> list[str]:
-        """Return the `model_cutoff` of each name under which a namespace is served."""
-        profile = self.profiles.get(namespace)
-        return [model_cutoff(model) for model in profile.models] if profile else []
-
-    def cutoff_time(self, namespace: str) -> float:
-        """Return the Unix time of an invalidation of this namespace's model that has missed it."""
-        latest = max(map(self.epoch, self.cutoffs(namespace)), default=0)
-        return latest + 1 if latest > self.epoch(namespace) else -inf  # Epochs are whole seconds.
-
-    def learn_epoch(self, namespace: str, epoch: int) -> None:
-        """From an engine or a tier that remembers an invalidation."""
-        if epoch > self.epoch(namespace):
-            self.merge([invalidation(namespace, epoch)])
-
-    def quota(self, tenant: str) -> pb.Quota:
-        rule = self.get(f"quota/{tenant}")
-        return rule.quota if rule else pb.Quota(tenant=tenant)
+        return winners
 
     def max_age_s(self, namespace: str) -> float:
-        rules = filter(None, (self.get("max_age/"), self.get(f"max_age/{namespace}")))
-        return min((rule.max_age.age.ToNanoseconds() / _NS for rule in rules), default=inf)
+        return self.ttl_s(namespace)
 
-    def mode(self, *names: str) -> Mode:
-        """Of an engine that goes by these names."""
-        rules = filter(None, (self.get(f"switch/{name}") for name in ("", *names)))
-        latest = max(rules, key=_rank, default=None)
-        return _MODES.get(latest.switch.mode, Mode.ON) if latest else Mode.ON
+    def forget_lapsed(self) -> None:
+        self.forget_expired()
 
-    def _keep(self, rule: pb.Rule) -> None:
+    # The node's own changes become replicated rules.
+
+    def record_namespace(self, info: NamespaceInfo, lifetime_s: int) -> None:
+        rule = self.dated(pb.Rule(name=f"profile/{info.id}", profile=msgspec.msgpack.encode(info)))
+        rule.expire_time.FromSeconds(rule.update_time.seconds + lifetime_s)
+        self.merge([rule])
+
+    def leave_fleet(self, node: str) -> None:
+        self.merge([self.tombstone(member_rule_name(node), author=node)])
+
+    def forget_expired(self) -> None:
+        """Drop all rules that have expired. A pin that is outlived by an earlier version of
+        itself is replaced by a tombstone.
+        """
+        now = self.clock()
+        for name in [name for name, at in self._expires_at.items() if at <= now]:
+            needs_tombstone = self._superseded_until_ns.get(name, 0) > now * _NS_PER_S
+            tombstones = [self._pin_tombstone(name)] if needs_tombstone else []
+            self._forget(name)
+            self.merge(tombstones)
+
+    def _write_epoch(self, namespace: str, epoch: int) -> None:
+        self.merge([invalidation(namespace, epoch)])
+
+    def _store(self, rule: pb.Rule) -> None:
+        """Put a rule that has won into the map."""
         name = rule.name
         self._rules[name] = rule
-        self._lapses_at.pop(name, None)
-        self._lift_dates.pop(name, None)
+        self._expires_at.pop(name, None)
+        self._pin_tombstone_times.pop(name, None)
         if rule.HasField("expire_time"):
-            self._lapses_at[name] = rule.expire_time.ToNanoseconds() / _NS
+            self._expires_at[name] = rule.expire_time.ToNanoseconds() / _NS_PER_S
         if rule.HasField("profile"):
             try:
-                profile = msgspec.msgpack.decode(rule.profile, type=NamespaceInfo)
-                self.profiles[profile.id] = profile
+                info = msgspec.msgpack.decode(rule.profile, type=NamespaceInfo)
+                self.namespaces[info.id] = info
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 logger.warning("cannot read %r, which another release made: %s", name, error)
-            self._bound(self._profile_dates, rule, MAX_PROFILES)
+            self._add_and_trim(self._profile_times, rule, MAX_PROFILES)
         elif name.startswith("pin/") and not rule.WhichOneof("kind"):
-            self._bound(self._lift_dates, rule, MAX_LIFTED_PINS)
+            self._add_and_trim(self._pin_tombstone_times, rule, MAX_LIFTED_PINS)
 
-    def _note_beaten(self, winner: pb.Rule, loser: pb.Rule) -> None:
-        until_ns = max(self._beaten_until_ns.pop(winner.name, 0), loser.expire_time.ToNanoseconds())
+    def _apply(self, rule: pb.Rule) -> None:
+        """Translate a stored rule for the typed `Rules`, which calls the observers."""
+        kind, slash, subject = rule.name.partition("/")
+        if not slash or rule.name not in self._rules:
+            return
+        is_set = rule.WhichOneof("kind") is not None
+        expires_at = self._expires_at.get(rule.name, inf)
+        if kind == "invalidation":
+            self.apply_epoch(subject, rule.invalidation.epoch)
+        elif kind == "max_age":
+            ttl_s = rule.max_age.age.ToNanoseconds() / _NS_PER_S
+            self.apply_ttl(subject, ttl_s if is_set else None, expires_at)
+        elif kind == "quota":
+            self.apply_quota(subject, _quota(rule.quota) if is_set else None, expires_at)
+        elif kind == "switch":
+            switch = Switch(_MODES.get(rule.switch.mode, Mode.ON), _precedence(rule))
+            self.apply_switch(subject, switch if is_set else None, expires_at)
+        elif kind == "member" and rule.HasField("member"):
+            self.apply_membership(subject)
+        elif kind == "profile" and is_set:
+            self.apply_namespace_renewal(subject, rule.update_time.seconds, expires_at)
+        elif kind == "profile":
+            self._namespace_renewed_at.pop(subject, None)
+
+    def _note_superseded_pin(self, winner: pb.Rule, loser: pb.Rule) -> None:
+        until_ns = max(
+            self._superseded_until_ns.pop(winner.name, 0), loser.expire_time.ToNanoseconds()
+        )
         if until_ns > winner.expire_time.ToNanoseconds():
-            self._beaten_until_ns[winner.name] = until_ns
+            self._superseded_until_ns[winner.name] = until_ns
 
-    def _lift(self, name: str, earlier_ns: int = 0) -> pb.Rule:
-        """Of all that this pin has beaten."""
+    def _pin_tombstone(self, name: str, earlier_ns: int = 0) -> pb.Rule:
+        """Return a tombstone that outlasts every earlier version of this pin."""
         rule = pb.Rule(name=name)
         rule.update_time.FromNanoseconds(self._rules[name].update_time.ToNanoseconds() - earlier_ns)
-        rule.expire_time.FromNanoseconds(self._beaten_until_ns[name])
+        rule.expire_time.FromNanoseconds(self._superseded_until_ns[name])
         return rule
 
-    def _bound(self, dates: _Dates, rule: pb.Rule, limit: int) -> None:
-        dates[rule.name] = (rule.update_time.ToNanoseconds(), rule.name)
-        if len(dates) > limit:
-            self._forget(min(dates.values())[1])
+    def _add_and_trim(self, times: _UpdateTimes, rule: pb.Rule, limit: int) -> None:
+        """Count a rule toward a limit, and forget the oldest rule if the limit is exceeded."""
+        times[rule.name] = (rule.update_time.ToNanoseconds(), rule.name)
+        if len(times) > limit:
+            self._forget(min(times.values())[1])
 
     def _forget(self, name: str) -> None:
-        for table in (self._rules, self._lapses_at, self._profile_dates, self._lift_dates):
-            table.pop(name, None)
-        self._beaten_until_ns.pop(name, None)
-        self.profiles.pop(name.removeprefix("profile/"), None)
+        """Drop every trace of a rule, without calling observers or listeners."""
+        for by_name in (
+            self._rules,
+            self._expires_at,
+            self._superseded_until_ns,
+            self._profile_times,
+            self._pin_tombstone_times,
+        ):
+            by_name.pop(name, None)
+        kind, _, subject = name.partition("/")
+        by_subject: dict[str, dict[str, Any]] = {
+            "invalidation": self._epochs,
+            "max_age": self._ttls_s,
+            "quota": self._quotas,
+            "switch": self._switches,
+            "profile": self._namespace_renewed_at,
+        }
+        if kind in by_subject:
+            by_subject[kind].pop(subject, None)
+        self.namespaces.pop(name.removeprefix("profile/"), None)
 
 
-def _rank(rule: pb.Rule) -> tuple[int, str, bytes]:
-    """An invalidation that was only learnt has no author, and gives way to the one that has."""
+def _quota(quota: pb.Quota) -> Quota:
+    max_pinned_bytes = quota.max_pinned_bytes if quota.HasField("max_pinned_bytes") else None
+    return Quota(quota.max_bytes, quota.reserved_bytes, max_pinned_bytes)
+
+
+def _precedence(rule: pb.Rule) -> tuple[int, str, bytes]:
+    """Return the key by which the higher of two rules wins.
+
+    An invalidation that a node has only learnt of has no author, so the operator's own wins.
+    """
     return rule.update_time.ToNanoseconds(), rule.author, rule.SerializeToString(deterministic=True)

@@ -17,8 +17,13 @@ from ascend_store.admin.handlers.invalidation import WAIT_S, WAIT_S_PER_NAMESPAC
 from ascend_store.admin.messages import HandlerCall, RpcError
 from ascend_store.admin.rpcs import names
 from ascend_store.admin.rpcs.context import Caller, RpcContext
-from ascend_store.node.invalidation.membership import member_rule_name
-from ascend_store.rules.store import MAX_EPOCH, RuleStore, invalidation, model_cutoff
+from ascend_store.rules.store import (
+    MAX_EPOCH,
+    RuleStore,
+    invalidation,
+    member_rule_name,
+    model_cutoff,
+)
 from ascend_store.v1 import admin_pb2 as pb
 
 _SHARE_OF_DEADLINE = 0.2

@@ -17,8 +17,10 @@ from ascend_store.admin.node_client import NodeClient
 from ascend_store.admin.nodes import SPREAD_TIMEOUT_S, NodeReplies, SingleNode, check_names, silent
 from ascend_store.compat import timeout
 from ascend_store.core.backend import one_line
+from ascend_store.features.fleet.membership import membership
 from ascend_store.features.fleet.registry import TIMEOUT_S, FleetRegistry, adopt, connect
-from ascend_store.node.invalidation.membership import RENEW_S, member_rule_name, membership
+from ascend_store.node.invalidation.membership import RENEW_S
+from ascend_store.rules.store import member_rule_name
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
 from ascend_store_redis.url import parse_url
@@ -212,7 +214,7 @@ class Fleet:
     async def _renew_membership(self) -> None:
         """Keep up the rule by which an invalidation knows to wait for this node."""
         rules, name = self._line.rules, member_rule_name(self.name)
-        has_left = self._renewed_at > -inf and rules.lifted_by(name) == self.name
+        has_left = self._renewed_at > -inf and rules.removed_by(name) == self.name
         is_due = not self._has_disk and time.monotonic() > self._renewed_at + RENEW_S
         if not has_left and (is_due or self._renewed_at == -inf or not rules.get(name)):
             rules.merge([rules.dated(membership(self.name, self._has_disk, rules.clock()))])

@@ -62,7 +62,7 @@ class TenantTable:
 
     def max_pinned_bytes(self, name: str) -> int:
         quota, max_bytes = self._rules.quota(name), self.max_bytes(name)
-        wanted = quota.max_pinned_bytes if quota.HasField("max_pinned_bytes") else max_bytes // 2
+        wanted = quota.max_pinned_bytes if quota.max_pinned_bytes is not None else max_bytes // 2
         return min(wanted, max_bytes, self._capacity_bytes // 2)
 
     @contextmanager
