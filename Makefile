@@ -20,7 +20,7 @@ SUITES := test-vllm test-backends test-ascend test-sglang test-vllm-older test-a
 	test-promises
 ENGINES := vllm vllm-older vllm-ascend sglang
 
-.PHONY: test test-all $(SUITES) test-gpu test-gpu-vllm bench-gpu lint demo bench proto \
+.PHONY: test test-all $(SUITES) test-gpu test-gpu-vllm bench-gpu lint demo bench proto docs \
 	bench-sglang test-release test-latest soak engines $(ENGINES)
 
 test: lint
@@ -78,6 +78,10 @@ lint: .venv/ready
 
 proto:
 	scripts/generate-proto.sh
+
+# The tables of settings, commands, metrics and reasons in docs/reference.
+docs: .venv/ready
+	$(BIN)/python scripts/generate_reference.py
 
 # On vLLM once `make vllm` has built it, else on Transformers.
 demo: $(if $(wildcard $(VLLM)/built),vllm,.venv/ready)

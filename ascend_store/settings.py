@@ -1,4 +1,8 @@
-"""The one schema of settings, and the order in which their sources win."""
+"""Defines every setting, and loads settings from flags, the environment and a TOML file.
+
+To add a setting, add a field to `Settings` and run `make docs`. `ascend-store serve --help` and
+docs/reference/settings.md both take their text from the field.
+"""
 
 import difflib
 import functools
@@ -8,8 +12,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
+from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ascend_store.compat import tomllib
 from ascend_store.core.errors import SettingsError
@@ -18,10 +23,10 @@ logger = logging.getLogger(__name__)
 
 _PREFIX = "ASCEND_STORE_"
 _MAX_VALUE_CHARS, _MAX_FILE_BYTES = 4096, 1 << 20
-# What Kubernetes puts into every Pod for a Service whose name starts with ours.
+# Kubernetes sets these variables in every Pod for a Service whose name starts with ascend-store.
 _SERVICE_LINK = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT|PORT_\d+_(TCP|UDP|SCTP)\w*)$")
 _NOT_SETTINGS = {"address", "ca", "cert", "key", "token", "token_file", "engine_url", "npu_kernel"}
-"""Variables that the command line reads, and one that the NPU's device does."""
+"""Variables with our prefix that the command line or the NPU's copy code reads for itself."""
 _BYTES = {"": 1, "b": 1} | {
     letter + suffix: base**power
     for power, letter in enumerate("kmgtp", 1)
@@ -53,6 +58,7 @@ def _word(value: object) -> str:
 
 
 def parse_size(value: object) -> int:
+    """Return the bytes in a size such as "64GiB", or raise ValueError."""
     size = int(_quantity(value, _BYTES, "a size such as 64GiB, 64 GB or 1.5t"))
     if not 1 << 20 <= size <= 1 << 50:
         raise ValueError("expected between 1MiB and 1PiB; a number without a unit is bytes")
@@ -64,6 +70,7 @@ def _size_or_zero(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
+    """Return the seconds in a duration such as "500ms", or raise ValueError."""
     seconds = float(_quantity(value, _SECONDS, "a duration such as 500ms, 2s or 15m"))
     if not 0 < seconds <= 365 * 86400:
         raise ValueError("expected more than 0 and at most 365d")
@@ -115,7 +122,7 @@ def _name_or_nothing(value: object) -> str:
 
 
 def _host_and_port(value: object) -> str:
-    """A port alone is on loopback. Port 0 is any that is free."""
+    """Return "HOST:PORT". A bare port is on loopback, and port 0 means any free port."""
     if not (address := _address(value)):
         return ""
     match = re.fullmatch(r"(?:(\[[0-9a-fA-F:.]+\]|[\w.-]+):)?([0-9]{1,5})", address)
@@ -133,18 +140,50 @@ def _one_of(*words: str) -> Callable[[object], str]:
     return parse
 
 
-def _read(parse: Callable[[object], object]) -> dict[str, object]:
-    return {"parse": parse}
+class Reader(Enum):
+    """The processes that read a setting."""
+
+    ALL = "the node and engines"
+    NODE = "the node"
+    NODE_AND_DIRECT = "the node, and engines under direct transfer"
+    ENGINES = "engines"
+    VLLM_AND_SGLANG = "vLLM and SGLang"
+    VLLM = "vLLM"
+
+
+class SettingSpec(NamedTuple):
+    """How one setting is parsed, and what `--help` and the manual say about it."""
+
+    parse: Callable[[object], object]
+    reader: Reader
+    description: str
+    default_text: str
+    """The default in words, if the field's own default value does not say it."""
+    guide: str
+    """The page that has more about the setting, relative to docs/."""
+
+
+def _spec(
+    parse: Callable[[object], object],
+    reader: Reader,
+    description: str,
+    *,
+    default_text: str = "",
+    guide: str = "",
+) -> dict[str, SettingSpec]:
+    """Return the metadata of a field of `Settings`."""
+    return {"spec": SettingSpec(parse, reader, description, default_text, guide)}
 
 
 def default_dir() -> Path:
+    """Return the folder in which engines and the node meet if `dir` is not set."""
     given = (os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP"))
     return _temporary_folder(*filter(None, given)) / f"ascend-store-{os.getuid()}"
 
 
 @functools.cache
 def _temporary_folder(*given: str) -> Path:
-    """Choose as `tempfile.gettempdir` does, but by permissions and not by a trial write.
+    """Choose a folder as `tempfile.gettempdir` does, but by permissions, not by a trial write.
 
     That write fails while the disk is full, and a process would then look for its node elsewhere.
     """
@@ -156,55 +195,410 @@ def _temporary_folder(*given: str) -> Path:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/reference/settings.md describes each field."""
+    """The value of every setting. Sizes are in bytes, and durations in seconds."""
 
-    dir: Path = field(default_factory=default_dir, metadata=_read(_path))
-    memory: int | None = field(default=None, metadata=_read(parse_size))
-    eviction: str = field(default="learned", metadata=_read(_one_of("learned", "lru")))
-    max_keep: float = field(default=0.0, metadata=_read(_duration_or_zero))
-    disk: Path | None = field(default=None, metadata=_read(_path))
-    disk_size: int | None = field(default=None, metadata=_read(parse_size))
-    backend: str = field(default="", repr=False, metadata=_read(_address))
-    backend_memory: int | None = field(default=None, metadata=_read(_size_or_zero))
-    tier_timeout: float = field(default=2.0, metadata=_read(parse_duration))
-    refresh_interval: float = field(default=30.0, metadata=_read(parse_duration))
-    grace_period: float = field(default=20.0, metadata=_read(parse_duration))
-    autostart: bool = field(default=True, metadata=_read(_flag))
-    idle_exit: float = field(default=900.0, metadata=_read(parse_duration))
-    lookup_timeout: float = field(default=0.5, metadata=_read(parse_duration))
-    transfer_timeout: float = field(default=3.0, metadata=_read(parse_duration))
-    copy_threads: int = field(default=4, metadata=_read(_threads))
-    transfer: str = field(default="auto", metadata=_read(_one_of("auto", "node", "direct")))
-    staging_memory: int = field(default=1 << 30, metadata=_read(parse_size))
-    cache_prefix: str = field(default="", metadata=_read(_text))
-    weights_id: str = field(default="", metadata=_read(_text))
-    enable_lookup: bool | None = field(default=None, metadata=_read(_flag))
-    save_decode_cache: bool | None = field(default=None, metadata=_read(_flag))
-    on_load_failure: str = field(default="recompute", metadata=_read(_one_of("recompute", "fail")))
-    handover: bool = field(default=False, metadata=_read(_flag))
-    handover_timeout: float = field(default=10.0, metadata=_read(parse_duration))
-    tenant: str = field(default="default", metadata=_read(_name))
-    engine_name: str = field(default="", metadata=_read(_name_or_nothing))
-    node_name: str = field(default="", metadata=_read(_name_or_nothing))
-    state_dir: Path | None = field(default=None, metadata=_read(_path))
-    admin_dir: Path | None = field(default=None, metadata=_read(_path))
-    admin: str = field(default="", metadata=_read(_host_and_port))
-    admin_cert: Path | None = field(default=None, metadata=_read(_path))
-    admin_key: Path | None = field(default=None, metadata=_read(_path))
-    admin_client_ca: Path | None = field(default=None, metadata=_read(_path))
-    admin_token_file: Path | None = field(default=None, metadata=_read(_path))
-    admin_read_token_file: Path | None = field(default=None, metadata=_read(_path))
-    insecure: bool = field(default=False, metadata=_read(_flag))
-    fleet: str = field(default="", repr=False, metadata=_read(_address))
-    metrics: str = field(default="", metadata=_read(_host_and_port))
-    log_format: str = field(default="plain", metadata=_read(_one_of("plain", "json")))
+    dir: Path = field(
+        default_factory=default_dir,
+        metadata=_spec(
+            _path,
+            Reader.ALL,
+            "The folder with the node's socket, where engines and the node find each other. The "
+            "default folder must be private to the user.",
+            default_text="`ascend-store-UID` in the temporary folder",
+        ),
+    )
+    memory: int | None = field(
+        default=None,
+        metadata=_spec(
+            parse_size,
+            Reader.NODE,
+            "The size of the node's memory tier, such as 64GiB: from 1 MiB up to what the host or "
+            "container has free.",
+            default_text="a quarter of the free memory",
+        ),
+    )
+    eviction: str = field(
+        default="learned",
+        metadata=_spec(
+            _one_of("learned", "lru"),
+            Reader.NODE,
+            "The eviction policy of the memory and disk tiers: `learned` or `lru`.",
+            guide="internals/eviction.md",
+        ),
+    )
+    max_keep: float = field(
+        default=0.0,
+        metadata=_spec(
+            _duration_or_zero,
+            Reader.NODE,
+            "The longest TTL that a request's `keep` hint may ask for. With 0, such hints are "
+            "refused.",
+            guide="guides/engines/request-hints.md#keep",
+        ),
+    )
+    disk: Path | None = field(
+        default=None,
+        metadata=_spec(
+            _path,
+            Reader.NODE,
+            "The folder of the disk tier. It needs `disk_size` too.",
+            guide="guides/storage/disk.md",
+        ),
+    )
+    disk_size: int | None = field(
+        default=None,
+        metadata=_spec(
+            parse_size,
+            Reader.NODE,
+            "The most space that the disk tier may use. It needs `disk` too.",
+        ),
+    )
+    backend: str = field(
+        default="",
+        repr=False,
+        metadata=_spec(
+            _address,
+            Reader.NODE_AND_DIRECT,
+            "The store that this host shares with other hosts: a `mooncake://`, `memcache://`, "
+            "`yuanrong://` or `redis://` URL, or a bare name to use that product's own config "
+            "file.",
+            guide="guides/storage/share-across-hosts.md",
+        ),
+    )
+    backend_memory: int | None = field(
+        default=None,
+        metadata=_spec(
+            _size_or_zero,
+            Reader.NODE_AND_DIRECT,
+            "How much of this host's memory is contributed to a Mooncake or Memcache backend. "
+            "With 0, none is.",
+            default_text="as in the backend's config",
+            guide="guides/storage/share-across-hosts.md#contributing-memory",
+        ),
+    )
+    tier_timeout: float = field(
+        default=2.0,
+        metadata=_spec(
+            parse_duration,
+            Reader.NODE_AND_DIRECT,
+            "How long the disk or the backend may take for a small call before it counts as down.",
+        ),
+    )
+    refresh_interval: float = field(
+        default=30.0,
+        metadata=_spec(
+            parse_duration,
+            Reader.NODE,
+            "How often a page that is in use is marked as recently used in the lower tiers.",
+        ),
+    )
+    grace_period: float = field(
+        default=20.0,
+        metadata=_spec(
+            parse_duration,
+            Reader.NODE,
+            "How long a stopping node keeps writing its pages to the lower tiers.",
+        ),
+    )
+    autostart: bool = field(
+        default=True,
+        metadata=_spec(
+            _flag,
+            Reader.ENGINES,
+            "Whether an engine starts an embedded node when no node is running.",
+            guide="guides/operations/run-a-node.md",
+        ),
+    )
+    idle_exit: float = field(
+        default=900.0,
+        metadata=_spec(
+            parse_duration,
+            Reader.NODE,
+            "How long an embedded node keeps running after its last engine has gone.",
+        ),
+    )
+    lookup_timeout: float = field(
+        default=0.5,
+        metadata=_spec(
+            parse_duration,
+            Reader.ENGINES,
+            "How long a request waits for its lookup.",
+        ),
+    )
+    transfer_timeout: float = field(
+        default=3.0,
+        metadata=_spec(
+            parse_duration,
+            Reader.ENGINES,
+            "How long a worker waits for its next page, or for free memory. Over Mooncake's "
+            "`ascend` protocol, the time to set up a link is added.",
+            guide="guides/storage/direct-transfer.md#outages",
+        ),
+    )
+    copy_threads: int = field(
+        default=4,
+        metadata=_spec(
+            _threads,
+            Reader.ENGINES,
+            "The most threads that one load uses when the KV cache is in host memory. A save uses "
+            "one.",
+        ),
+    )
+    transfer: str = field(
+        default="auto",
+        metadata=_spec(
+            _one_of("auto", "node", "direct"),
+            Reader.ENGINES,
+            "What moves pages to and from the backend: the `node`, or with `direct` each rank "
+            "itself. `auto` is `direct` if the backend's protocol is bound to the device.",
+            guide="guides/storage/direct-transfer.md",
+        ),
+    )
+    staging_memory: int = field(
+        default=1 << 30,
+        metadata=_spec(
+            parse_size,
+            Reader.ENGINES,
+            "The size of each rank's buffer for direct transfer.",
+        ),
+    )
+    cache_prefix: str = field(
+        default="",
+        metadata=_spec(
+            _text,
+            Reader.ENGINES,
+            "A label that is part of the namespace: only engines with the same label share pages. "
+            "Change it to start with an empty cache.",
+            default_text="empty",
+        ),
+    )
+    weights_id: str = field(
+        default="",
+        metadata=_spec(
+            _text,
+            Reader.VLLM_AND_SGLANG,
+            "Your own name for the weights, for when the pool cannot read the weight files. "
+            "Different weights must never have the same name.",
+            default_text="a digest of the weight files",
+        ),
+    )
+    enable_lookup: bool | None = field(
+        default=None,
+        metadata=_spec(
+            _flag,
+            Reader.VLLM_AND_SGLANG,
+            "Whether the engine loads pages from the pool.",
+            default_text="by `kv_role` on vLLM, true on SGLang",
+            guide="guides/engines/vllm.md#roles",
+        ),
+    )
+    save_decode_cache: bool | None = field(
+        default=None,
+        metadata=_spec(
+            _flag,
+            Reader.VLLM,
+            "Whether the engine saves the KV cache of generated tokens as well as that of prompts.",
+            default_text="by `kv_role`",
+            guide="guides/engines/vllm.md#roles",
+        ),
+    )
+    on_load_failure: str = field(
+        default="recompute",
+        metadata=_spec(
+            _one_of("recompute", "fail"),
+            Reader.VLLM,
+            "What happens to a request whose load fails: `recompute` its tokens, or `fail` it "
+            "with an error.",
+        ),
+    )
+    handover: bool = field(
+        default=False,
+        metadata=_spec(
+            _flag,
+            Reader.VLLM,
+            "Whether prefill/decode disaggregation transfers the KV cache through the pool.",
+            guide="guides/engines/prefill-decode-vllm.md",
+        ),
+    )
+    handover_timeout: float = field(
+        default=10.0,
+        metadata=_spec(
+            parse_duration,
+            Reader.VLLM_AND_SGLANG,
+            "How long a decode engine waits for the prefill engine's pages, and how long the node "
+            "holds those pages for it.",
+        ),
+    )
+    tenant: str = field(
+        default="default",
+        metadata=_spec(
+            _name,
+            Reader.ENGINES,
+            "The tenant whose quota the engine's pages count toward. Tenants share no pages.",
+            guide="guides/operations/tenants.md",
+        ),
+    )
+    engine_name: str = field(
+        default="",
+        metadata=_spec(
+            _name_or_nothing,
+            Reader.ENGINES,
+            "The engine's name in `ascend-store status` and `ascend-store switch --engine`.",
+            default_text="generated",
+            guide="guides/engines/vllm.md",
+        ),
+    )
+    node_name: str = field(
+        default="",
+        metadata=_spec(
+            _name_or_nothing,
+            Reader.NODE,
+            "The node's name in the admin API and the fleet.",
+            default_text="the host name, plus a digest of `dir` if that is not the default",
+        ),
+    )
+    state_dir: Path | None = field(
+        default=None,
+        metadata=_spec(
+            _path,
+            Reader.NODE,
+            "The folder in which the node keeps its id and its rules across restarts. Each node "
+            "needs its own, outside `dir`.",
+            default_text="a folder in `~/.local/state/ascend-store`",
+            guide="guides/operations/run-a-node.md#the-state-folder",
+        ),
+    )
+    admin_dir: Path | None = field(
+        default=None,
+        metadata=_spec(
+            _path,
+            Reader.NODE,
+            "The folder for the admin API's socket and a spare copy of the rules. It must be "
+            "outside `dir`.",
+            default_text="under `ascend-store-UID-admin` in the temporary folder",
+        ),
+    )
+    admin: str = field(
+        default="",
+        metadata=_spec(
+            _host_and_port,
+            Reader.NODE,
+            "A TCP address on which to serve the admin API, in addition to its unix socket.",
+            guide="reference/admin-api.md#access",
+        ),
+    )
+    admin_cert: Path | None = field(
+        default=None,
+        metadata=_spec(
+            _path,
+            Reader.NODE,
+            "The admin API's TLS certificate chain, in PEM.",
+            guide="reference/admin-api.md#access",
+        ),
+    )
+    admin_key: Path | None = field(
+        default=None,
+        metadata=_spec(
+            _path,
+            Reader.NODE,
+            "The unencrypted private key of `admin_cert`, in PEM.",
+            guide="reference/admin-api.md#access",
+        ),
+    )
+    admin_client_ca: Path | None = field(
+        default=None,
+        metadata=_spec(
+            _path,
+            Reader.NODE,
+            "The CA certificate that must have signed the certificate of each admin API client.",
+            guide="reference/admin-api.md#access",
+        ),
+    )
+    admin_token_file: Path | None = field(
+        default=None,
+        metadata=_spec(
+            _path,
+            Reader.NODE,
+            "A file of the tokens that grant the admin role.",
+            guide="reference/admin-api.md#access",
+        ),
+    )
+    admin_read_token_file: Path | None = field(
+        default=None,
+        metadata=_spec(
+            _path,
+            Reader.NODE,
+            "A file of the tokens that grant the read-only role.",
+            guide="reference/admin-api.md#access",
+        ),
+    )
+    insecure: bool = field(
+        default=False,
+        metadata=_spec(
+            _flag,
+            Reader.NODE,
+            "Whether `admin` may be an address beyond loopback without TLS or a token.",
+            guide="reference/admin-api.md#access",
+        ),
+    )
+    fleet: str = field(
+        default="",
+        repr=False,
+        metadata=_spec(
+            _address,
+            Reader.NODE,
+            "The URL of the Redis server through which nodes find each other and share rules.",
+            guide="guides/operations/fleet.md",
+        ),
+    )
+    metrics: str = field(
+        default="",
+        metadata=_spec(
+            _host_and_port,
+            Reader.NODE,
+            "The address on which to serve `/metrics`, `/healthz` and `/readyz`.",
+            guide="reference/metrics.md",
+        ),
+    )
+    log_format: str = field(
+        default="plain",
+        metadata=_spec(
+            _one_of("plain", "json"),
+            Reader.NODE,
+            "The format of the node's log: `plain` or `json`.",
+            guide="reference/metrics.md#logs",
+        ),
+    )
 
     def as_given(self) -> dict[str, object]:
-        """As JSON values, from which `load_settings` makes the same in another process."""
+        """Return JSON values from which `load_settings` rebuilds these settings elsewhere."""
         return {name: str(v) if isinstance(v, Path) else v for name, v in vars(self).items()}
 
 
-_PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
+SPECS: dict[str, SettingSpec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
+
+
+def describe_default(name: str) -> str:
+    """Return a setting's default as a user would write it, or in words."""
+    spec = SPECS[name]
+    if spec.default_text:
+        return spec.default_text
+    value = getattr(Settings, name)
+    if value is None or value == "":
+        return "none"
+    if spec.parse is parse_size:
+        return f"`{format_size(value).replace(' ', '')}`"
+    if spec.parse in (parse_duration, _duration_or_zero):
+        return f"`{_format_duration(value)}`"
+    return f"`{str(value).lower()}`"
+
+
+def _format_duration(seconds: float) -> str:
+    if seconds == 0:
+        return "0"
+    if seconds < 1:
+        return f"{seconds * 1000:g}ms"
+    return f"{seconds:g}s" if seconds % 60 else f"{seconds / 60:g}m"
 
 
 def load_settings(
@@ -212,7 +606,11 @@ def load_settings(
     env: Mapping[str, str] = os.environ,
     defaults: Mapping[str, object] | None = None,
 ) -> Settings:
-    """Flags or connector keys beat the environment, which beats the file named by `config`."""
+    """Merge the sources of settings, and raise SettingsError for a bad value or an unknown key.
+
+    `given` (flags or connector keys) overrides the environment, which overrides the TOML file that
+    `config` names, which overrides `defaults`.
+    """
     given = {name: value for name, value in given.items() if value is not None}
     from_env = _from_env(env)
     config = given.pop("config", from_env.pop("config", None))
@@ -231,7 +629,7 @@ def _from_env(env: Mapping[str, str]) -> dict[str, object]:
         if not variable.startswith(_PREFIX) or not value:
             continue
         name = variable.removeprefix(_PREFIX).lower()
-        if name in _PARSERS or name == "config":
+        if name in SPECS or name == "config":
             found[name] = value
         elif name not in _NOT_SETTINGS and not _SERVICE_LINK.search(variable):
             _warn_once(variable)
@@ -245,7 +643,7 @@ def _warn_once(variable: str) -> None:
 
 
 def read_file(path: Path, what: str) -> bytes:
-    """A file of settings or credentials. `what` is the setting or variable that names it."""
+    """Read a file of settings or credentials. `what` is the setting or variable that names it."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -266,13 +664,13 @@ def _from_file(path: Path) -> dict[str, object]:
 
 def _parse_all(values: Mapping[str, object], where: Callable[[str], str]) -> dict[str, Any]:
     for name in values:
-        if name not in _PARSERS:
+        if name not in SPECS:
             raise SettingsError(f"unknown setting {where(name)}: {_suggest(name, repr)}")
-    return {name: _parse(_PARSERS[name], value, where(name)) for name, value in values.items()}
+    return {name: _parse(SPECS[name].parse, value, where(name)) for name, value in values.items()}
 
 
 def _parse(parse: Callable[[object], Any], value: object, where: str) -> Any:
-    # These two do not repeat the value, which may be a URL with a password.
+    # These two errors do not repeat the value, which may be a URL with a password.
     if len(text := str(value)) > _MAX_VALUE_CHARS:
         raise SettingsError(
             f"setting {where} is {len(text):,} characters: expected at most {_MAX_VALUE_CHARS:,}"
@@ -281,17 +679,18 @@ def _parse(parse: Callable[[object], Any], value: object, where: str) -> Any:
         raise SettingsError(f"setting {where} is not valid text: expected UTF-8")
     try:
         return parse(value)
-    except (ValueError, RuntimeError) as error:  # the second is pathlib's, for an unknown ~user
+    except (ValueError, RuntimeError) as error:  # pathlib raises the latter for an unknown ~user
         raise SettingsError(f"setting {where} is {value!r}: {error}") from None
 
 
 def _suggest(name: str, spell: Callable[[str], str]) -> str:
-    if near := difflib.get_close_matches(name.lower(), _PARSERS, n=1):
+    if near := difflib.get_close_matches(name.lower(), SPECS, n=1):
         return f"did you mean {spell(near[0])}?"
-    return "the settings are " + ", ".join(_PARSERS)
+    return "the settings are " + ", ".join(SPECS)
 
 
 def format_size(size_bytes: float) -> str:
+    """Return a size in binary units, such as "1.5 GiB"."""
     units = ["B", "KiB", "MiB", "GiB", "TiB"]
     while size_bytes >= 1024 and len(units) > 1:
         size_bytes /= 1024

@@ -1,11 +1,11 @@
-"""The `ascend-store` command, and those of its commands that start and end processes."""
+"""Assembles the `ascend-store` command, and declares `serve`, `stop` and `demo`."""
 
 import io
 import json
 import os
 import sys
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,7 +13,7 @@ from ascend_store.cli.commands import backend, inspect, manage, plan
 from ascend_store.cli.options import AsJson, Config, Exit, Folder, command, option
 from ascend_store.compat import StrEnum
 from ascend_store.core.errors import SettingsError, StoreError
-from ascend_store.settings import load_settings
+from ascend_store.settings import SPECS, describe_default, load_settings
 
 app = typer.Typer(
     help="A KV-cache pool: what one LLM engine has computed, any other can load.",
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help takes longer to import than all the rest
 )
 
-_EXITS = {
+_EXIT_BY_GRPC_CODE = {
     "INVALID_ARGUMENT": Exit.USAGE,
     "NOT_FOUND": Exit.NOT_FOUND,
     "UNAUTHENTICATED": Exit.DENIED,
@@ -50,77 +50,68 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Those that go before the command."""
+    """Declare the options that go before a command's name."""
+
+
+def _setting_option(name: str, metavar: str) -> Any:
+    """Return the option for a setting, with the setting's own description and default as help."""
+    return option(metavar, f"{SPECS[name].description} Default: {describe_default(name)}.")
 
 
 @dataclass(frozen=True)
 class ServeFlags:
-    """Each is the setting of the same name."""
+    """The flags of `serve`. Each one gives the setting of the same name."""
 
-    memory: Annotated[
-        str | None, option("SIZE", "Such as 64GiB. By default a quarter of what is free.")
+    memory: Annotated[str | None, _setting_option("memory", "SIZE")] = None
+    eviction: Annotated[str | None, _setting_option("eviction", "learned|lru")] = None
+    max_keep: Annotated[str | None, _setting_option("max_keep", "TIME")] = None
+    disk: Annotated[str | None, _setting_option("disk", "DIR")] = None
+    disk_size: Annotated[str | None, _setting_option("disk_size", "SIZE")] = None
+    backend: Annotated[str | None, _setting_option("backend", "URL")] = None
+    backend_memory: Annotated[str | None, _setting_option("backend_memory", "SIZE")] = None
+    fleet: Annotated[str | None, _setting_option("fleet", "URL")] = None
+    node_name: Annotated[str | None, _setting_option("node_name", "NAME")] = None
+    state_dir: Annotated[str | None, _setting_option("state_dir", "DIR")] = None
+    metrics: Annotated[str | None, _setting_option("metrics", "[HOST:]PORT")] = None
+    log_format: Annotated[str | None, _setting_option("log_format", "plain|json")] = None
+    admin: Annotated[str | None, _setting_option("admin", "[HOST:]PORT")] = None
+    admin_dir: Annotated[str | None, _setting_option("admin_dir", "DIR")] = None
+    admin_cert: Annotated[str | None, _setting_option("admin_cert", "FILE")] = None
+    admin_key: Annotated[str | None, _setting_option("admin_key", "FILE")] = None
+    admin_client_ca: Annotated[str | None, _setting_option("admin_client_ca", "FILE")] = None
+    admin_token_file: Annotated[str | None, _setting_option("admin_token_file", "FILE")] = None
+    admin_read_token_file: Annotated[
+        str | None, _setting_option("admin_read_token_file", "FILE")
     ] = None
-    eviction: Annotated[str | None, option("learned|lru", "Which pages give way.")] = None
-    max_keep: Annotated[
-        str | None, option("TIME", "The longest that a request's hint may keep its pages.")
-    ] = None
-    disk: Annotated[str | None, option("DIR", "Keep pages on disk too, in this folder.")] = None
-    disk_size: Annotated[str | None, option("SIZE", "The most that the disk tier takes.")] = None
-    backend: Annotated[
-        str | None,
-        option(
-            "URL",
-            "The store shared with other hosts: mooncake://, memcache://, yuanrong:// or "
-            "redis://, or a bare name for that product's own config file.",
-        ),
-    ] = None
-    backend_memory: Annotated[
-        str | None, option("SIZE", "What this host lends to the backend.")
-    ] = None
-    fleet: Annotated[str | None, option("URL", "The Redis in which nodes find each other.")] = None
-    node_name: Annotated[str | None, option("NAME", "By default after the host.")] = None
-    state_dir: Annotated[
-        str | None, option("DIR", "Keep the rules here. By default under ~/.local/state.")
-    ] = None
-    metrics: Annotated[
-        str | None, option("[HOST:]PORT", "Serve /metrics, /healthz and /readyz here.")
-    ] = None
-    log_format: Annotated[str | None, option("plain|json", "How it logs.")] = None
-    admin: Annotated[str | None, option("[HOST:]PORT", "Serve the admin API here too.")] = None
-    admin_dir: Annotated[str | None, option("DIR", "For the API's socket.")] = None
-    admin_cert: Annotated[str | None, option("FILE", "The API's TLS certificate.")] = None
-    admin_key: Annotated[str | None, option("FILE", "Its key.")] = None
-    admin_client_ca: Annotated[str | None, option("FILE", "What signs its clients.")] = None
-    admin_token_file: Annotated[str | None, option("FILE", "The admin role's token.")] = None
-    admin_read_token_file: Annotated[str | None, option("FILE", "The read-only role's.")] = None
     insecure: Annotated[
-        bool | None,
-        typer.Option("--insecure", help="Allow --admin beyond loopback without TLS or a token."),
+        bool | None, typer.Option("--insecure", help=SPECS["insecure"].description)
     ] = None
-    dir: Folder = None
+    dir: Annotated[str | None, _setting_option("dir", "DIR")] = None
     config: Config = None
 
 
 @command(app)
 def serve(
     flags: ServeFlags,
-    as_json: Annotated[bool, typer.Option("--json", help="As --log-format json.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="The same as `--log-format json`.")
+    ] = False,
 ) -> None:
     """Run this host's node until it is stopped."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
     from ascend_store.service import node_process
 
     given = vars(flags) | {"insecure": flags.insecure or None}
-    node_process.run(
-        load_settings(given | ({"log_format": "json"} if as_json else {})), embedded=False
-    )
+    if as_json:
+        given["log_format"] = "json"
+    node_process.run(load_settings(given), embedded=False)
 
 
 @app.command()
 def stop(as_json: AsJson = False, folder: Folder = None, config: Config = None) -> None:
-    """End the node, once its disk has its pages.
+    """Stop the node, after it has written its pages to disk.
 
-    Running engines may start an embedded one.
+    Engines that are still running may then start an embedded node.
     """
     from ascend_store.pool_client import node_control
 
@@ -134,14 +125,14 @@ def stop(as_json: AsJson = False, folder: Folder = None, config: Config = None) 
 @app.command()
 def demo(
     model: Annotated[
-        str, typer.Option(help="A chat model's folder, or its name on Hugging Face.")
+        str, option("MODEL", "A chat model's folder, or its name on Hugging Face.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     engine: Annotated[
-        DemoEngine | None, typer.Option(help="By default vLLM if it is installed.")
+        DemoEngine | None, typer.Option(help="The engine to run. Default: vLLM if it is installed.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Have one process read a text, and another reuse it."""
+    """Show one process reusing the KV cache of another."""
     from ascend_store.cli.commands.demo import run
 
     run(model, engine, as_json)
@@ -153,14 +144,15 @@ app.add_typer(backend.app, name="backend")
 
 
 def main() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs beside our one line of error
+    """Run the command, and turn a StoreError into one line of text and an exit status."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or gRPC logs beside our one-line error
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # names and bars, in a locale that is not UTF-8
+        sys.stdout.reconfigure(errors="replace")  # The locale may not be UTF-8.
     try:
         app(prog_name="ascend-store")
     except StoreError as error:
         from ascend_store.cli.render.output import warn
 
         warn(error)
-        otherwise = Exit.USAGE if isinstance(error, SettingsError) else Exit.FAILED
-        sys.exit(_EXITS.get(getattr(error, "code", ""), otherwise))
+        default = Exit.USAGE if isinstance(error, SettingsError) else Exit.FAILED
+        sys.exit(_EXIT_BY_GRPC_CODE.get(getattr(error, "code", ""), default))

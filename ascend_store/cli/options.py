@@ -1,4 +1,4 @@
-"""The options that commands share, and how a command ends."""
+"""Declares the options that several commands share, and the exit statuses."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ Command = Callable[..., None]
 
 
 class Exit(IntEnum):
-    """docs/reference/commands.md promises these to scripts."""
+    """The exit statuses. Scripts rely on them, and docs/reference/commands.md lists them."""
 
     FAILED = 1
     USAGE = 2
@@ -28,49 +28,95 @@ class Exit(IntEnum):
 
 
 def option(metavar: str, text: str, *names: str, variable: str | None = None) -> Any:
+    """Return a Typer option that takes a value. `variable` is its environment variable."""
     return typer.Option(*names, metavar=metavar, help=text, envvar=variable)
 
 
-Folder = Annotated[str | None, option("DIR", "The node's folder, as in ASCEND_STORE_DIR.", "--dir")]
+Folder = Annotated[
+    str | None,
+    option(
+        "DIR",
+        "The folder of the local node. Default: `ASCEND_STORE_DIR`, or the default of the `dir` "
+        "setting.",
+        "--dir",
+    ),
+]
 Config = Annotated[str | None, option("FILE", "A TOML file of settings.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print it for a program.")]
-AnyNode = Annotated[str, option("NAME", "One node of the fleet. By default all.")]
-OneNode = Annotated[str, option("NAME", "A node of the fleet. By default the one that is asked.")]
-Limit = Annotated[int, typer.Option(min=0, metavar="N", help="The most to list. 0 is all.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+AnyNode = Annotated[str, option("NAME", "Use only this node of the fleet. Default: all nodes.")]
+OneNode = Annotated[
+    str,
+    option(
+        "NAME", "The node of the fleet to use. Default: the node that this command connects to."
+    ),
+]
+Limit = Annotated[
+    int, typer.Option(min=0, metavar="N", help="The most entries to list, or 0 for all.")
+]
 
 
 @dataclass(frozen=True)
 class TargetOptions:
-    """Which node is asked, and in which form its answer is printed."""
+    """The options that choose a node, connect to it, and set the output format."""
 
     as_json: AsJson = False
     folder: Folder = None
     config: Config = None
     address: Annotated[
         str | None,
-        option("HOST:PORT", "Ask the node there instead.", variable="ASCEND_STORE_ADDRESS"),
+        option(
+            "HOST:PORT",
+            "Connect to the admin API at this address instead of the local node. A bare port is "
+            "on loopback.",
+            variable="ASCEND_STORE_ADDRESS",
+        ),
     ] = None
     ca: Annotated[
-        str | None, option("FILE", "What signed its certificate.", variable="ASCEND_STORE_CA")
+        str | None,
+        option(
+            "FILE",
+            "The CA certificate that signed the node's certificate. Default: gRPC's own roots.",
+            variable="ASCEND_STORE_CA",
+        ),
     ] = None
     cert: Annotated[
-        str | None, option("FILE", "A client certificate.", variable="ASCEND_STORE_CERT")
+        str | None,
+        option(
+            "FILE", "A client certificate to present to the node.", variable="ASCEND_STORE_CERT"
+        ),
     ] = None
-    key: Annotated[str | None, option("FILE", "Its key.", variable="ASCEND_STORE_KEY")] = None
+    key: Annotated[
+        str | None,
+        option(
+            "FILE",
+            "The private key of `--cert`, unless that file includes it.",
+            variable="ASCEND_STORE_KEY",
+        ),
+    ] = None
     token_file: Annotated[
         str | None,
-        option("FILE", "Or set ASCEND_STORE_TOKEN.", variable="ASCEND_STORE_TOKEN_FILE"),
+        option(
+            "FILE",
+            "A file with the API token. `ASCEND_STORE_TOKEN` can hold the token itself instead.",
+            variable="ASCEND_STORE_TOKEN_FILE",
+        ),
     ] = None
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Use no TLS, even beyond loopback.")
+        bool,
+        typer.Option(
+            "--insecure",
+            help="Use no TLS. That is the default on loopback, without `--ca` or `--cert`.",
+        ),
     ] = False
 
     def __post_init__(self) -> None:
         if self.folder and self.address:
-            raise SettingsError("give --dir, or --address or ASCEND_STORE_ADDRESS, not both")
+            raise SettingsError("give either --dir or --address (ASCEND_STORE_ADDRESS), not both")
 
 
 class TextFormat(StrEnum):
+    """What the value of `--text` is."""
+
     SYSTEM = "system"
     USER = "user"
     COMPLETION = "completion"
@@ -78,40 +124,79 @@ class TextFormat(StrEnum):
 
 @dataclass(frozen=True)
 class PromptOptions:
-    """A prompt, in any of its forms."""
+    """The options that name a prompt, in any of its five forms."""
 
-    request: Annotated[str | None, option("ID", "A recent request.")] = None
-    text: Annotated[
-        str | None, option("TEXT", "This and the next three take a value, @FILE, or - for stdin.")
+    request: Annotated[
+        str | None,
+        option("ID", "The prompt of a recent request, by the id that its client was given."),
     ] = None
-    messages: Annotated[str | None, option("JSON", "Chat messages, or a request's body.")] = None
-    tokens: Annotated[str | None, option("IDS", "Token ids.")] = None
-    hashes: Annotated[str | None, option("HEX", "The engine's block hashes, in order.")] = None
+    text: Annotated[
+        str | None,
+        option(
+            "TEXT",
+            "A system prompt, a user message or a completion prompt. Inline, `@FILE`, or `-` for "
+            "stdin.",
+        ),
+    ] = None
+    messages: Annotated[
+        str | None,
+        option(
+            "JSON", "A JSON list of chat messages, or a whole request body. Inline, `@FILE` or `-`."
+        ),
+    ] = None
+    tokens: Annotated[
+        str | None,
+        option(
+            "IDS",
+            "Token ids: a JSON list, the response of `/tokenize`, or numbers separated by commas "
+            "or white space. Inline, `@FILE` or `-`.",
+        ),
+    ] = None
+    hashes: Annotated[
+        str | None,
+        option(
+            "HEX",
+            "The engine's chained block hashes in hex, from the first block on, listed like "
+            "`--tokens`. Inline, `@FILE` or `-`.",
+        ),
+    ] = None
     text_is: Annotated[
         TextFormat | None,
-        typer.Option("--as", help="What the text is. By default what the pool has most of."),
+        typer.Option("--as", help="What `--text` is. Default: whichever gives the longest hit."),
     ] = None
-    model: Annotated[str, option("NAME", "The model's served name.")] = ""
-    namespace: Annotated[str, option("ID", "A namespace's id, or its start.")] = ""
-    tenant: Annotated[str, option("NAME", "Keep to this tenant.")] = ""
-    cache_salt: Annotated[str, option("SALT", "The requests' cache_salt.")] = ""
+    model: Annotated[
+        str, option("NAME", "Use only namespaces of the model with this served name.")
+    ] = ""
+    namespace: Annotated[
+        str, option("ID", "Use only this namespace. A prefix of its id is enough.")
+    ] = ""
+    tenant: Annotated[str, option("NAME", "Use only this tenant's namespaces.")] = ""
+    cache_salt: Annotated[
+        str, option("SALT", "The `cache_salt` that requests send with this prompt.")
+    ] = ""
     engine_url: Annotated[
         str,
         option(
             "URL",
-            "The vLLM server that tokenizes text and messages. Its key is in VLLM_API_KEY.",
+            "The vLLM server that tokenizes text and messages. Its API key is read from "
+            "`VLLM_API_KEY`.",
             variable="ASCEND_STORE_ENGINE_URL",
         ),
     ] = "http://127.0.0.1:8000"
 
     @property
     def forms(self) -> list[str]:
+        """Return the flags of the forms that were given. A valid prompt has exactly one."""
         names = ("request", "text", "messages", "tokens", "hashes")
         return [f"--{name}" for name in names if getattr(self, name) is not None]
 
 
 def command(app: typer.Typer) -> Callable[[Command], Command]:
-    """As `app.command()`, but a parameter that is a dataclass stands for an option per field."""
+    """Return a decorator like `app.command()` that also accepts groups of options.
+
+    A parameter whose type is a dataclass becomes one option for each field, and the command
+    receives an instance of that dataclass.
+    """
 
     def add(function: Command) -> Command:
         own = inspect.signature(function).parameters
@@ -121,11 +206,11 @@ def command(app: typer.Typer) -> Callable[[Command], Command]:
         flat += [p for name in reversed(groups) for p in members[name].values()]
 
         def run(**given: Any) -> None:
-            made = {
+            instances = {
                 name: group(**{field: given.pop(field) for field in members[name]})
                 for name, group in groups.items()
             }
-            function(**made, **given)
+            function(**instances, **given)
 
         functools.update_wrapper(run, function)
         run.__annotations__ = {p.name: p.annotation for p in flat}
@@ -138,6 +223,7 @@ def command(app: typer.Typer) -> Callable[[Command], Command]:
 
 
 def parsed(parse: Callable[[object], Any], name: str, value: str) -> Any:
+    """Return `parse(value)`, or raise a SettingsError that names the option `name`."""
     try:
         return parse(value)
     except ValueError as error:
@@ -145,6 +231,6 @@ def parsed(parse: Callable[[object], Any], name: str, value: str) -> Any:
 
 
 def duration(name: str, value: str) -> Json:
-    """As the fields of a protobuf Duration."""
+    """Parse the option `name`, and return the fields of a protobuf Duration."""
     seconds, nanos = divmod(round(parsed(parse_duration, name, value) * 1e9), 10**9)
     return {"seconds": seconds, "nanos": nanos}

@@ -1,4 +1,8 @@
-"""Why a token missed or a page was not saved. docs/guides/operations/explain-misses.md has each for the operator."""
+"""Names every reason why a token missed or a page was not saved, with its meaning and remedy.
+
+To add a reason, add it to `Reason` and to one of the three tables of advice, and run `make docs`,
+which writes docs/reference/reasons.md from those tables.
+"""
 
 from typing import NamedTuple
 
@@ -6,6 +10,8 @@ from ascend_store.compat import StrEnum
 
 
 class Reason(StrEnum):
+    """The label under which a miss or a dropped save is counted."""
+
     NOT_STORED = "not_stored"
     NO_CHECKPOINT = "no_checkpoint"
     NEEDS_SAME_BLOCK_SIZE = "needs_same_block_size"
@@ -49,138 +55,206 @@ class Reason(StrEnum):
 
 
 class Advice(NamedTuple):
+    """What a reason means and what to do about it, as `explain` and the manual show them."""
+
     detail: str
     remedy: str
 
 
-_MORE_MEMORY = "Give the node more memory."
-_SEE_ERROR = "`ascend-store status` has its error."
-_SEE_SPEED = "See its speed in `ascend-store status`, or raise lookup_timeout and transfer_timeout."
-ADVICE = {
+_MORE_MEMORY = "Give the node more memory with `--memory`."
+_SEE_ERROR = "Run `ascend-store status` to see the tier's error."
+_SEE_SPEED = (
+    "Check the tier's speed in `ascend-store status`, or raise the engine's `lookup_timeout` and "
+    "`transfer_timeout`."
+)
+
+PAGES_ABSENT = {
     Reason.NOT_STORED: Advice(
-        "Never stored, as far as this node knows.",
-        "None for a new prompt. Otherwise `ascend-store doctor` tells whether engines save.",
+        "The pages were never stored, as far as this node knows.",
+        "None for a new prompt. Otherwise run `ascend-store doctor` to check that engines save.",
     ),
     Reason.NO_CHECKPOINT: Advice(
-        "The full-attention pages were there, but no window or state to resume from.",
-        "None: a request that misses so saves a checkpoint there for the next.",
+        "The full-attention pages were stored, but no checkpoint of sliding-window or Mamba state "
+        "was there to resume from.",
+        "None: a request that misses this way saves a checkpoint for the next one.",
+    ),
+    Reason.EVICTED: Advice(
+        "The pages were stored and later evicted, and no lower tier had them.",
+        "Raise `--memory`, add `--disk` or `--backend`, or run `ascend-store pin` on the prompt.",
+    ),
+    Reason.DECLINED: Advice(
+        "The memory was full, and the eviction policy kept other pages that were more likely to "
+        "be reused.",
+        "None: this is normal eviction. For more hits, raise `--memory`, or add `--disk` or "
+        "`--backend`.",
+    ),
+    Reason.SAVE_SHED: Advice(
+        "An earlier request computed these tokens, but their save was dropped.",
+        "Give the node more memory with `--memory`, or a faster `--disk` or `--backend`.",
+    ),
+    Reason.SHARD_MISSING: Advice(
+        "The shards of some ranks were stored, but another rank's shard was missing.",
+        "Read each rank's log, and check whether the backend evicts or loses values.",
+    ),
+    Reason.CORRUPT: Advice(
+        "A shard failed its checksum and was removed.",
+        "If it recurs, check the disk, the backend and the network. `ascend-store doctor` tests a "
+        "round trip to each tier.",
+    ),
+    Reason.OVER_QUOTA: Advice(
+        "The tenant's quota left no room for these pages.",
+        "Raise the quota with `ascend-store quota TENANT --max SIZE`.",
+    ),
+    Reason.EXPIRED: Advice(
+        "The page was older than its TTL.",
+        "Raise the TTL with `ascend-store max-age`.",
+    ),
+    Reason.INVALIDATED: Advice(
+        "The pages were stored before their namespace was invalidated.",
+        "None: the next request stores them again.",
+    ),
+    Reason.OTHER_NAMESPACE: Advice(
+        "The pages were stored under another namespace.",
+        "Run `ascend-store namespaces` to see which fields differ, and give the engines the same "
+        "values.",
+    ),
+    Reason.OTHER_NODE: Advice(
+        "The pages were stored on another node, in no tier that this node can reach.",
+        "Give all nodes the same `--backend`, or route requests with the Locate RPC.",
     ),
     Reason.NEEDS_SAME_BLOCK_SIZE: Advice(
-        "Not stored for this block size, and the model is also served with another.",
-        "Give both engines the same --block-size.",
+        "The pages were not stored for this block size, and the model is also served with another "
+        "one.",
+        "Give both engines the same `--block-size`.",
     ),
     Reason.NEEDS_SAME_CP_SIZE: Advice(
-        "Not stored for this context parallelism, and the model is also served with another.",
+        "The pages were not stored for this context parallelism, and the model is also served "
+        "with other context-parallel sizes.",
         "Give both engines the same context-parallel sizes.",
     ),
     Reason.NEEDS_SAME_TP_SIZE: Advice(
-        "Not stored for this TP size, and this cache cannot be cut from another's.",
-        "Give both engines the same --tensor-parallel-size.",
+        "The pages were not stored for this TP size, and this model's KV cache cannot be "
+        "resharded from another TP size.",
+        "Give both engines the same `--tensor-parallel-size`.",
+    ),
+}
+"""Misses in which the pool did not have the pages."""
+
+PAGES_NOT_LOADED = {
+    Reason.TOO_SLOW: Advice(
+        "The pages were in a lower tier, and recomputing them was faster than fetching them.",
+        "Use a faster tier, raise `--memory`, or run `ascend-store prefetch` on the prompt.",
+    ),
+    Reason.DISK_DOWN: Advice(
+        "The disk tier was down. It may have the pages.",
+        _SEE_ERROR,
+    ),
+    Reason.DISK_LATE: Advice(
+        "The disk tier did not answer in time.",
+        _SEE_SPEED,
+    ),
+    Reason.BACKEND_DOWN: Advice(
+        "The backend was down. It may have the pages.",
+        _SEE_ERROR,
+    ),
+    Reason.BACKEND_LATE: Advice(
+        "The backend did not answer in time.",
+        _SEE_SPEED,
+    ),
+    Reason.NO_BACKEND: Advice(
+        "The engine spans several nodes or uses direct transfer. Both need a backend, and none is "
+        "set.",
+        "Set the same `backend` on each of the engine's nodes.",
     ),
     Reason.NODE_DOWN: Advice(
-        "The engine had no node, or one of another protocol version.", "See the engine's log."
+        "The engine was not connected to a node, or the node had another protocol version.",
+        "Read the engine's log for the cause, and run `ascend-store doctor` on its host.",
     ),
-    Reason.NODE_LATE: Advice("The node did not answer in time.", "Give it a core of its own."),
+    Reason.NODE_LATE: Advice(
+        "The node did not answer in time.",
+        "Give the node a CPU core of its own, or raise the engine's `lookup_timeout` and "
+        "`transfer_timeout`.",
+    ),
     Reason.NODE_UNTRUSTED: Advice(
-        "Another user listened on the node's socket, in a place that any user can write to.",
-        "The engine's log names the user and the folder. Give the node a private folder.",
+        "Another user was listening on the node's socket, in a folder that any user can write to.",
+        "Set `dir` to a private folder. The engine's log names the user and the folder.",
     ),
-    Reason.DISK_DOWN: Advice("The disk was down. It may have the pages.", _SEE_ERROR),
-    Reason.DISK_LATE: Advice("The disk did not answer in time.", _SEE_SPEED),
-    Reason.BACKEND_DOWN: Advice("The backend was down. It may have the pages.", _SEE_ERROR),
-    Reason.BACKEND_LATE: Advice("The backend did not answer in time.", _SEE_SPEED),
-    Reason.NO_BACKEND: Advice(
-        "The engine spans nodes or uses direct transfer, and there is no backend.",
-        "Give its nodes one.",
-    ),
-    Reason.TOO_SLOW: Advice(
-        "The pages were in a lower tier, and computing was quicker than fetching them.",
-        "Use a faster tier or more memory, or prefetch the prompt.",
-    ),
-    Reason.CORRUPT: Advice(
-        "A shard failed its checksum, and was removed.",
-        "If it recurs, check the disk, the backend and the network.",
-    ),
-    Reason.EVICTED: Advice(
-        "Stored, and then evicted.", "Add memory, a disk or a backend, or pin the prompt."
+    Reason.FLEET_DOWN: Advice(
+        "The node had no contact with the fleet, so it may have missed an invalidation.",
+        "Restore the Redis server that `--fleet` names. `ascend-store status` shows its error.",
     ),
     Reason.NOT_HELD: Advice(
-        "The hit could not be held: it is over half of the memory, or the engine spans hosts.",
+        "The node could not reserve the hit's pages until the load: they need over half of its "
+        "memory or more than pins leave, or the engine spans hosts.",
         _MORE_MEMORY,
+    ),
+    Reason.HANDOVER_LATE: Advice(
+        "The prefill engine's pages had not arrived when the decode engine stopped waiting.",
+        "Read the prefill engine's log and run `ascend-store status` on its node, or raise "
+        "`handover_timeout`.",
+    ),
+    Reason.HANDOVER_REFUSED: Advice(
+        "The prefill engine reported that it could not transfer these tokens.",
+        "Read the decode engine's log, which has the prefill engine's reason.",
+    ),
+    Reason.SWITCHED_OFF: Advice(
+        "The pool was switched off, or to save-only, for this engine.",
+        "Run `ascend-store switch on`.",
+    ),
+    Reason.HASHING: Advice(
+        "The engine was still hashing its weights or the request's LoRA adapter.",
+        "None if it stops soon. If it lasts, check the file system that holds those files.",
+    ),
+    Reason.MEDIA_UUID: Advice(
+        "These tokens follow a media item that the request identified by a uuid, not by its "
+        "content.",
+        "Send the media item without a `uuid`.",
     ),
     Reason.BYPASSED: Advice(
         "The request could not use the pool, or another connector served it.",
-        "None. The manual's page on the engine lists such requests.",
-    ),
-    Reason.POOL_FULL: Advice("No page in memory could make room.", _MORE_MEMORY),
-    Reason.DECLINED: Advice(
-        "The memory was full of pages that were likelier to be used again, and kept those.",
-        "None: this is eviction at work. For more hits add memory, a disk or a backend.",
-    ),
-    Reason.BACKLOG: Advice(
-        "Saves already held half of the engine's blocks.",
-        "Give the engine more KV cache, or the node a core of its own.",
-    ),
-    Reason.BLOCKS_GONE: Advice(
-        "The engine no longer had the window or state to save.", "None: a later request saves it."
-    ),
-    Reason.STALE: Advice(
-        "The request may have rested on earlier weights.",
-        "Reset the engine's caches after each weight update.",
-    ),
-    Reason.CANCELLED: Advice("A reset or a weight update overtook the copy.", "None."),
-    Reason.COPY_FAILED: Advice("The copy failed.", "The engine's log has the traceback."),
-    Reason.SAVE_SHED: Advice(
-        "An earlier request computed these tokens, but their save was shed.",
-        "Give the node more memory, or a faster tier below it.",
-    ),
-    Reason.SHARD_MISSING: Advice(
-        "Some ranks' shards were stored, and another's was missing.",
-        "See the log of each rank, and whether the backend evicts or loses values.",
-    ),
-    Reason.OVER_QUOTA: Advice(
-        "The tenant's quota left no room for these pages.", "Raise the tenant's quota."
-    ),
-    Reason.OTHER_NAMESPACE: Advice(
-        "Stored under another namespace.", "Make the fields that differ equal."
-    ),
-    Reason.OTHER_NODE: Advice(
-        "Stored on another node, and in no tier that this one can reach.",
-        "Give the nodes one backend, or route requests by Locate.",
-    ),
-    Reason.INVALIDATED: Advice(
-        "Stored before the namespace was invalidated.", "None: the pages are stored afresh."
-    ),
-    Reason.EXPIRED: Advice("Stored, and then older than the greatest age.", "Raise that age."),
-    Reason.SWITCHED_OFF: Advice(
-        "The pool was switched off, or to save-only, for this engine.", "Switch it on."
-    ),
-    Reason.DRAINING: Advice("The node was draining, and took no pages.", "End the drain."),
-    Reason.FLEET_DOWN: Advice(
-        "The node was out of touch with the fleet, and may have missed an invalidation.",
-        "Bring the fleet's Redis back. " + _SEE_ERROR,
-    ),
-    Reason.HANDOVER_LATE: Advice(
-        "The prefill engine's pages had not come when the wait for them ended.",
-        "See the prefill engine's log and its node's status, or raise handover_timeout.",
-    ),
-    Reason.HANDOVER_REFUSED: Advice(
-        "The prefill engine said that it could not hand these tokens over.",
-        "The decode engine's log has its reason.",
-    ),
-    Reason.HASHING: Advice(
-        "The engine was still hashing its weights or the request's adapter.",
-        "None if it passes. If it lasts, check the file system that holds them.",
-    ),
-    Reason.MEDIA_UUID: Advice(
-        "These tokens follow a media item that was named by a uuid, and not by its content.",
-        "Send the item without a uuid.",
+        "None. The manual's page on each engine lists the requests that bypass the pool.",
     ),
     Reason.UNKNOWN: Advice(
-        "The engine or the node gave a reason that only its later release has.",
-        "Upgrade the other.",
+        "The engine or the node runs a later release, and gave a reason that this release does "
+        "not know.",
+        "Upgrade whichever of the two runs the older release.",
     ),
 }
+"""Misses in which the pool may have had the pages, but the engine did not load them."""
+
+SAVE_DROPPED = {
+    Reason.POOL_FULL: Advice(
+        "The node's memory was full, and no page could be evicted to make room.",
+        _MORE_MEMORY,
+    ),
+    Reason.BACKLOG: Advice(
+        "Unfinished saves already referenced half of the engine's KV cache blocks.",
+        "Give the engine a larger KV cache, or give the node a CPU core of its own.",
+    ),
+    Reason.BLOCKS_GONE: Advice(
+        "The engine had freed the sliding-window or Mamba state before it could be saved.",
+        "None: a later request saves it.",
+    ),
+    Reason.STALE: Advice(
+        "The request may have used KV cache that was computed with earlier weights.",
+        "Reset the engine's caches after each weight update.",
+    ),
+    Reason.CANCELLED: Advice(
+        "A cache reset or a weight update cancelled the copy.",
+        "None.",
+    ),
+    Reason.COPY_FAILED: Advice(
+        "The copy between the engine and the pool raised an error.",
+        "Read the traceback in the engine's log.",
+    ),
+    Reason.DRAINING: Advice(
+        "The node was draining, so it accepted no new pages.",
+        "Run `ascend-store drain --resume`.",
+    ),
+}
+"""Why a save did not reach the pool. Some of these can also end a load."""
+
+ADVICE = PAGES_ABSENT | PAGES_NOT_LOADED | SAVE_DROPPED
 
 
 class Mode(StrEnum):

@@ -1,7 +1,12 @@
-"""A node's status as Prometheus metrics. No label comes from a request, a model or a namespace."""
+"""Exports a node's status as Prometheus metrics.
+
+No label value comes from a request, a model or a namespace. To add a metric, declare it in
+`METRICS`, yield it from `families`, and run `make docs` to update docs/reference/metrics.md.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
+from typing import Literal, NamedTuple
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -16,126 +21,373 @@ from ascend_store.node.feature_guard import FeatureGuards
 from ascend_store.protocol.hints import HintKind, HintRefusal
 from ascend_store.v1 import admin_pb2 as pb
 
-_PREFIX = "ascend_store_"
+PREFIX = "ascend_store_"
 _LABELS = {"reason": list(map(str, Reason)), "tier": [*map(str, Tier), "direct"]}
 _LABELS |= {"hint": list(map(str, HintKind)), "cause": list(map(str, HintRefusal))}
 _LABELS |= {"feature": [each.name for each in FeatureGuards().all]}
-_COUNTERS = {
-    "tokens_hit": ("tier", "Tokens loaded from the pool, by the tier that had them."),
-    "tokens_missed": ("reason", "Tokens that neither the engine's cache nor the pool supplied."),
-    "saves_dropped": ("reason", "Saves that did not reach the pool."),
-    "pages_removed": ("reason", "Pages that have left the memory."),
-    "pages_stored": ("", "Pages that engines have saved to the memory."),
-    "pages_read": ("", "Pages that engines' ranks have read from the memory."),
-    "bytes_stored": ("", "Bytes that engines have saved to the memory."),
-    "bytes_read": ("", "Bytes that engines' ranks have read from the memory."),
-    "pages_written": ("tier", "Pages written to a tier below the memory."),
-    "pages_fetched": ("tier", "Pages fetched from a tier below the memory."),
-    "bytes_written": ("tier", "Bytes written to a tier below the memory."),
-    "bytes_fetched": ("tier", "Bytes fetched from a tier below the memory."),
-    "pages_shed": ("tier", "Pages that left the memory before a tier had them."),
-    "pages_refused": ("tier", "Pages for which a tier had no room."),
-    "pages_failed": ("tier", "Pages that could not be written to a tier."),
-    "pages_corrupt": ("tier", "Pages that failed their checksum."),
-    "pages_expired": ("tier", "Pages that were found too old when they were fetched."),
-    "outages": ("tier", "Times that a tier's circuit breaker has opened."),
-    "hints_honoured": ("hint", "Requests' hints that took effect."),
-    "hints_refused": ("cause", "Requests' hints that did not."),
-    "clients_refused": ("", "Clients that broke the protocol."),
-    "features_failed": ("feature", "Optional features that have raised, and are off."),
+"""Every value that each label of a counter can have."""
+
+
+class MetricSpec(NamedTuple):
+    """The declaration of one metric."""
+
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: tuple[str, ...] = ()
+    count_name: str = ""
+    """The entry of `NodeStatus.counts` that a counter exports, if it exports one as it is."""
+
+
+METRICS = {
+    # Hits and misses
+    "tokens_asked": MetricSpec(
+        "counter",
+        "Tokens that the engines' own caches lacked: the sum of tokens hit and tokens missed.",
+    ),
+    "tokens_hit": MetricSpec(
+        "counter",
+        "Tokens loaded from the pool, by the tier that had them.",
+        labels=("tier",),
+        count_name="tokens_hit",
+    ),
+    "tokens_missed": MetricSpec(
+        "counter",
+        "Tokens that neither the engine's cache nor the pool supplied.",
+        labels=("reason",),
+        count_name="tokens_missed",
+    ),
+    "saves_dropped": MetricSpec(
+        "counter",
+        "Saves that did not reach the pool.",
+        labels=("reason",),
+        count_name="saves_dropped",
+    ),
+    "estimate_tokens_asked": MetricSpec(
+        "counter",
+        "Tokens that the hit-rate estimates cover.",
+    ),
+    "estimate_tokens_hit": MetricSpec(
+        "counter",
+        "Tokens that the memory tier would have supplied at a multiple of its size.",
+        labels=("memory",),
+    ),
+    "hints_honoured": MetricSpec(
+        "counter",
+        "Request hints that took effect.",
+        labels=("hint",),
+        count_name="hints_honoured",
+    ),
+    "hints_refused": MetricSpec(
+        "counter",
+        "Request hints that were refused.",
+        labels=("cause",),
+        count_name="hints_refused",
+    ),
+    # The memory tier
+    "pages_stored": MetricSpec(
+        "counter",
+        "Pages that engines saved to the memory tier.",
+        count_name="pages_stored",
+    ),
+    "pages_read": MetricSpec(
+        "counter",
+        "Pages that engines' ranks read from the memory tier.",
+        count_name="pages_read",
+    ),
+    "stored_bytes": MetricSpec(
+        "counter",
+        "Bytes that engines saved to the memory tier.",
+        count_name="bytes_stored",
+    ),
+    "read_bytes": MetricSpec(
+        "counter",
+        "Bytes that engines' ranks read from the memory tier.",
+        count_name="bytes_read",
+    ),
+    "pages_removed": MetricSpec(
+        "counter",
+        "Pages that were evicted or otherwise removed from the memory tier.",
+        labels=("reason",),
+        count_name="pages_removed",
+    ),
+    "pages": MetricSpec(
+        "gauge",
+        "Pages in the memory tier.",
+    ),
+    "pinned_bytes": MetricSpec(
+        "gauge",
+        "Memory that pinned pages use.",
+    ),
+    "leases": MetricSpec(
+        "gauge",
+        "Open leases, one for each copy in progress.",
+    ),
+    "leased_bytes": MetricSpec(
+        "gauge",
+        "Memory under an open lease.",
+    ),
+    "oldest_lease_seconds": MetricSpec(
+        "gauge",
+        "Age of the oldest open lease. A lease lasts for one copy, so an old one means that a "
+        "worker has stalled.",
+    ),
+    "waiting": MetricSpec(
+        "gauge",
+        "Lookups, loads and saves that wait for a lower tier or for free memory.",
+        labels=("queue",),
+    ),
+    "group_used_bytes": MetricSpec(
+        "gauge",
+        "Memory in use, by the kind of KV cache group.",
+        labels=("kind",),
+    ),
+    "tenant_used_bytes": MetricSpec(
+        "gauge",
+        "Memory that a tenant's pages use.",
+        labels=("tenant",),
+    ),
+    "tenant_pinned_bytes": MetricSpec(
+        "gauge",
+        "Memory that a tenant's pinned pages use.",
+        labels=("tenant",),
+    ),
+    "tenant_max_bytes": MetricSpec(
+        "gauge",
+        "A tenant's memory quota, or 0 if it has none.",
+        labels=("tenant",),
+    ),
+    "tenant_reserved_bytes": MetricSpec(
+        "gauge",
+        "Memory that is reserved for a tenant.",
+        labels=("tenant",),
+    ),
+    # All tiers, and the lower tiers
+    "capacity_bytes": MetricSpec(
+        "gauge",
+        "The size of the memory or disk tier.",
+        labels=("tier",),
+    ),
+    "used_bytes": MetricSpec(
+        "gauge",
+        "Bytes in use in the memory or disk tier.",
+        labels=("tier",),
+    ),
+    "call_seconds": MetricSpec(
+        "histogram",
+        "Latency of engines' lookups, loads and saves at the memory tier, and of the node's calls "
+        "to lower tiers.",
+        labels=("call", "tier"),
+    ),
+    "pages_written": MetricSpec(
+        "counter",
+        "Pages written to a lower tier.",
+        labels=("tier",),
+        count_name="pages_written",
+    ),
+    "pages_fetched": MetricSpec(
+        "counter",
+        "Pages fetched from a lower tier.",
+        labels=("tier",),
+        count_name="pages_fetched",
+    ),
+    "written_bytes": MetricSpec(
+        "counter",
+        "Bytes written to a lower tier.",
+        labels=("tier",),
+        count_name="bytes_written",
+    ),
+    "fetched_bytes": MetricSpec(
+        "counter",
+        "Bytes fetched from a lower tier.",
+        labels=("tier",),
+        count_name="bytes_fetched",
+    ),
+    "pages_shed": MetricSpec(
+        "counter",
+        "Pages that left the memory tier before they were written to a lower tier.",
+        labels=("tier",),
+        count_name="pages_shed",
+    ),
+    "pages_refused": MetricSpec(
+        "counter",
+        "Pages that a lower tier refused for lack of room.",
+        labels=("tier",),
+        count_name="pages_refused",
+    ),
+    "pages_failed": MetricSpec(
+        "counter",
+        "Pages whose write to a lower tier failed.",
+        labels=("tier",),
+        count_name="pages_failed",
+    ),
+    "pages_corrupt": MetricSpec(
+        "counter",
+        "Pages that failed their checksum.",
+        labels=("tier",),
+        count_name="pages_corrupt",
+    ),
+    "pages_expired": MetricSpec(
+        "counter",
+        "Pages that were older than their TTL when they were fetched.",
+        labels=("tier",),
+        count_name="pages_expired",
+    ),
+    "outages": MetricSpec(
+        "counter",
+        "Times that a tier's circuit breaker has opened.",
+        labels=("tier",),
+        count_name="outages",
+    ),
+    "breaker_open": MetricSpec(
+        "gauge",
+        "1 while a tier is down and its circuit breaker is open.",
+        labels=("tier",),
+    ),
+    "backlog_bytes": MetricSpec(
+        "gauge",
+        "Bytes that wait to be written to a lower tier.",
+        labels=("tier",),
+    ),
+    "speed_bytes_per_second": MetricSpec(
+        "gauge",
+        "A lower tier's speed, measured while calls are in progress, or 0 if it has not been "
+        "measured.",
+        labels=("tier", "call"),
+    ),
+    "lent_bytes": MetricSpec(
+        "gauge",
+        "Memory that this host contributes to the backend.",
+    ),
+    # The node and its fleet
+    "engines": MetricSpec(
+        "gauge",
+        "Attached engines, by the mode that `ascend-store switch` gave them.",
+        labels=("mode",),
+    ),
+    "near_miss_namespaces": MetricSpec(
+        "gauge",
+        "Namespaces of attached engines that nearly match another one in use within the last hour.",
+    ),
+    "fleet_up": MetricSpec(
+        "gauge",
+        "1 while the fleet's Redis server answers. Only a node in a fleet has this metric.",
+    ),
+    "fleet_nodes": MetricSpec(
+        "gauge",
+        "Nodes in the fleet. Only a node in a fleet has this metric.",
+    ),
+    "features_failed": MetricSpec(
+        "counter",
+        "1 once an optional feature has raised an exception and is turned off.",
+        labels=("feature",),
+        count_name="features_failed",
+    ),
+    "clients_refused": MetricSpec(
+        "counter",
+        "Clients that the node refused because they broke the protocol.",
+        count_name="clients_refused",
+    ),
+    "draining": MetricSpec(
+        "gauge",
+        "1 while the node is draining and accepts no new pages.",
+    ),
+    "uptime_seconds": MetricSpec(
+        "gauge",
+        "Time since the node started.",
+    ),
+    "build_info": MetricSpec(
+        "gauge",
+        "Always 1. The label is the node's release.",
+        labels=("version",),
+    ),
 }
+"""Every metric, by its name without `PREFIX` and without a counter's `_total`."""
 
 Series = Iterable[tuple[Sequence[str], float]]
+"""The label values and the value of each time series of one metric."""
 
 
 def families(node: pb.NodeStatus, num_near_misses: int) -> Iterator[Metric]:
+    """Yield the metrics of one scrape."""
     yield from _counters(node)
-    for name, text, value in (
-        ("uptime_seconds", "Since the node started.", node.uptime_s),
-        ("draining", "1 while the node takes no pages.", node.draining),
-        ("pages", "Pages in the memory.", node.pages),
-        ("leased_bytes", "Memory that is lent for copies.", node.leased_bytes),
-        ("leases", "Copies under way.", node.queues.leases),
-        ("oldest_lease_seconds", "Age of the oldest lease.", node.queues.oldest_lease_s),
-        ("pinned_bytes", "Memory that is pinned.", node.pinned_bytes),
-        ("lent_bytes", "The host's memory in the backend.", node.lent_bytes),
-        ("near_miss_namespaces", "Engines' namespaces that nearly match another.", num_near_misses),
+    for name, value in (
+        ("uptime_seconds", node.uptime_s),
+        ("draining", node.draining),
+        ("pages", node.pages),
+        ("leased_bytes", node.leased_bytes),
+        ("leases", node.queues.leases),
+        ("oldest_lease_seconds", node.queues.oldest_lease_s),
+        ("pinned_bytes", node.pinned_bytes),
+        ("lent_bytes", node.lent_bytes),
+        ("near_miss_namespaces", num_near_misses),
     ):
-        yield _gauge(name, text, [], [([], value)])
-    yield _gauge("build_info", "The release.", ["version"], [([node.version], 1)])
+        yield _unlabelled(name, value)
+    yield _family("build_info", [([node.version], 1)])
     engines = (([mode], sum(each.mode == mode for each in node.engines)) for mode in Mode)
-    yield _gauge("engines", "Attached engines, by their switch.", ["mode"], engines)
+    yield _family("engines", engines)
     queues = (([name], getattr(node.queues, name)) for name in ("lookups", "loads", "saves"))
-    yield _gauge("waiting", "Calls that wait for a tier or for room.", ["queue"], queues)
-    kinds = (([kind], size) for kind, size in node.kinds.items())
-    yield _gauge("group_used_bytes", "Memory by kind of group.", ["kind"], kinds)
-    for name, text in (
-        ("used_bytes", "A tenant's memory."),
-        ("pinned_bytes", "A tenant's pinned memory."),
-        ("max_bytes", "A tenant's quota, or 0."),
-        ("reserved_bytes", "A tenant's reserved share."),
-    ):
+    yield _family("waiting", queues)
+    yield _family("group_used_bytes", (([kind], size) for kind, size in node.kinds.items()))
+    for name in ("used_bytes", "pinned_bytes", "max_bytes", "reserved_bytes"):
         tenants = (([each.tenant], getattr(each, name)) for each in node.tenants)
-        yield _gauge(f"tenant_{name}", text, ["tenant"], tenants)
+        yield _family(f"tenant_{name}", tenants)
     yield from _tiers(node)
     yield from _estimates(node.estimates)
     if node.HasField("fleet"):
-        is_up = node.fleet.state == "up"
-        yield _gauge("fleet_up", "1 while the fleet's Redis answers.", [], [([], is_up)])
-        yield _gauge("fleet_nodes", "Nodes in the fleet.", [], [([], node.fleet.nodes)])
+        yield _unlabelled("fleet_up", node.fleet.state == "up")
+        yield _unlabelled("fleet_nodes", node.fleet.nodes)
     yield _latencies(node)
 
 
 def _counters(node: pb.NodeStatus) -> Iterator[Metric]:
-    """Every series is there from the start, or a rate would miss its first rise."""
-    for name, (label, text) in _COUNTERS.items():
-        # By convention the unit comes last.
-        words = name.split("_")[:: -1 if name.startswith("bytes") else 1]
-        family = CounterMetricFamily(_PREFIX + "_".join(words), text, labels=[label] * bool(label))
-        for values in [[value] for value in _LABELS[label]] if label else [[]]:
-            family.add_metric(values, node.counts.get(".".join((name, *values)), 0))
-        yield family
+    """Yield every series even while it is 0, or `rate()` would miss its first increase."""
+    for name, spec in METRICS.items():
+        if spec.count_name:
+            label_values = product(*(_LABELS[label] for label in spec.labels))
+            series = (
+                (values, node.counts.get(".".join((spec.count_name, *values)), 0))
+                for values in label_values
+            )
+            yield _family(name, series)
     missed = sum(n for name, n in node.counts.items() if name.startswith("tokens_missed."))
-    text = "Tokens that engines lacked: the sum of those hit and those missed."
-    yield CounterMetricFamily(_PREFIX + "tokens_asked", text, node.counts["tokens_hit"] + missed)
+    yield _unlabelled("tokens_asked", node.counts["tokens_hit"] + missed)
 
 
 def _estimates(estimates: pb.Estimates) -> Iterator[Metric]:
-    """Counters, so that a query can choose the period."""
-    text = "Tokens that the estimates cover."
-    yield CounterMetricFamily(_PREFIX + "estimate_tokens_asked", text, estimates.tokens_asked)
-    text = "Tokens that the memory would have supplied at a multiple of its size."
-    family = CounterMetricFamily(_PREFIX + "estimate_tokens_hit", text, labels=["memory"])
+    """Yield the hit-rate estimates as counters, so that a query can choose the period."""
+    yield _unlabelled("estimate_tokens_asked", estimates.tokens_asked)
     hits = {size.memory_factor: size.tokens_hit for size in estimates.sizes}
-    for factor in (*MEMORY_FACTORS, 0):
-        family.add_metric([f"{factor:g}x" if factor else "unlimited"], hits.get(factor, 0))
-    yield family
+    series = (
+        ([f"{factor:g}x" if factor else "unlimited"], hits.get(factor, 0))
+        for factor in (*MEMORY_FACTORS, 0)
+    )
+    yield _family("estimate_tokens_hit", series)
 
 
 def _tiers(node: pb.NodeStatus) -> Iterator[Metric]:
-    below = {"disk": node.disk, "backend": node.backend}
-    below = {name: tier for name, tier in below.items() if tier.name}
+    lower = {"disk": node.disk, "backend": node.backend}
+    lower = {name: tier for name, tier in lower.items() if tier.name}
     sized: dict[str, pb.NodeStatus | pb.TierStatus] = {"memory": node}
-    sized |= {"disk": node.disk} if "disk" in below else {}
-    for name, text in (("capacity_bytes", "A tier's size."), ("used_bytes", "What a tier holds.")):
-        yield _gauge(name, text, ["tier"], (([t], getattr(of, name)) for t, of in sized.items()))
-    is_open = {name: tier.state == "down" for name, tier in below.items()}
-    is_open |= {"direct": any(rank.state == "down" for rank in node.direct)} if node.direct else {}
-    breakers = (([name], value) for name, value in is_open.items())
-    yield _gauge("breaker_open", "1 while a tier is down.", ["tier"], breakers)
-    backlogs = (([name], tier.backlog_bytes) for name, tier in below.items())
-    yield _gauge("backlog_bytes", "What waits to be written to a tier.", ["tier"], backlogs)
+    if "disk" in lower:
+        sized["disk"] = node.disk
+    for size in ("capacity_bytes", "used_bytes"):
+        yield _family(size, (([name], getattr(tier, size)) for name, tier in sized.items()))
+    is_open = {name: tier.state == "down" for name, tier in lower.items()}
+    if node.direct:
+        is_open["direct"] = any(rank.state == "down" for rank in node.direct)
+    yield _family("breaker_open", (([name], value) for name, value in is_open.items()))
+    yield _family("backlog_bytes", (([name], tier.backlog_bytes) for name, tier in lower.items()))
     speeds = [
-        ([name, op], speed)
-        for name, tier in below.items()
-        for op, speed in (("get", tier.get_bytes_per_s), ("put", tier.put_bytes_per_s))
+        ([name, call], speed)
+        for name, tier in lower.items()
+        for call, speed in (("get", tier.get_bytes_per_s), ("put", tier.put_bytes_per_s))
     ]
-    yield _gauge("speed_bytes_per_second", "As measured, or 0.", ["tier", "call"], speeds)
+    yield _family("speed_bytes_per_second", speeds)
 
 
 def _latencies(node: pb.NodeStatus) -> Metric:
-    text = "Engines' lookups, loads and saves at the memory, and the node's calls to other tiers."
-    family = HistogramMetricFamily(_PREFIX + "call_seconds", text, labels=["call", "tier"])
+    spec = METRICS["call_seconds"]
+    family = HistogramMetricFamily(PREFIX + "call_seconds", spec.help, labels=spec.labels)
     for name, latencies in sorted(node.latencies.items()):
         call, _, tier = name.partition(".")
         bounds = [*map(str, latencies.bounds_s), "+Inf"]
@@ -144,8 +396,15 @@ def _latencies(node: pb.NodeStatus) -> Metric:
     return family
 
 
-def _gauge(name: str, text: str, labels: Sequence[str], series: Series) -> Metric:
-    family = GaugeMetricFamily(_PREFIX + name, text, labels=labels)
-    for values, value in series:
-        family.add_metric(values, value)
+def _unlabelled(name: str, value: float) -> Metric:
+    return _family(name, [([], value)])
+
+
+def _family(name: str, series: Series) -> Metric:
+    """Return the counter or gauge that `METRICS` declares under `name`, with these series."""
+    spec = METRICS[name]
+    family_type = CounterMetricFamily if spec.kind == "counter" else GaugeMetricFamily
+    family = family_type(PREFIX + name, spec.help, labels=spec.labels)
+    for label_values, value in series:
+        family.add_metric(label_values, value)
     return family

@@ -1,4 +1,4 @@
-"""`ascend-store backend`."""
+"""Implements `ascend-store backend up`, which runs a backend's servers for a trial."""
 
 import json
 import shlex
@@ -13,18 +13,21 @@ from ascend_store.cli.options import AsJson, parsed
 from ascend_store.core.errors import StoreError
 from ascend_store.settings import format_size, parse_size
 
-app = typer.Typer(help="The stores that join nodes into one pool.", no_args_is_help=True)
+app = typer.Typer(help="Try out a backend, the store that nodes share.", no_args_is_help=True)
 
 
 @app.command()
 def up(
     name: Annotated[
-        str, typer.Argument(metavar="NAME", help="mooncake, memcache, yuanrong or redis.")
+        str,
+        typer.Argument(
+            metavar="NAME", help="The backend: `mooncake`, `memcache`, `yuanrong` or `redis`."
+        ),
     ],
-    memory: Annotated[str, typer.Option(metavar="SIZE", help="What the store may hold.")] = "1GiB",
+    memory: Annotated[str, typer.Option(metavar="SIZE", help="The backend's capacity.")] = "1GiB",
     as_json: AsJson = False,
 ) -> None:
-    """Run a backend's real servers, to try it out, until Ctrl-C.
+    """Run a backend's real servers for a trial, until Ctrl-C.
 
     Only this host can reach them. Redis also needs a password, from a file that only you can read.
     """
@@ -38,7 +41,7 @@ def up(
         servers = driver.trial_servers(Path(folder), memory_bytes)
         if servers.warning:
             print(f"ascend-store: warning: {servers.warning}", file=sys.stderr)
-        # An exception from the handler could be swallowed in a fork, or cut the cleaning up short.
+        # The handler must not raise: a fork could swallow the exception, or cleanup be cut short.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda *_: servers.cancel())

@@ -1,14 +1,14 @@
-"""The commands that change nothing. Each imports what it needs, so that `--help` stays quick."""
+"""Declares the read-only commands."""
 
 import json
 from typing import Annotated, Any
 
 import typer
 
+from ascend_store.cli.commands.call import call_and_print
 from ascend_store.cli.options import (
     AnyNode,
     Exit,
-    Json,
     Limit,
     OneNode,
     PromptOptions,
@@ -31,20 +31,8 @@ class TierChoice(StrEnum):
     BACKEND = "backend"
 
 
-def ask(
-    target: TargetOptions, view: str, rpc: str, prompt: PromptOptions | None = None, **fields: Any
-) -> Json:
-    """Make one call, and print its answer as JSON or by the function of that name in `views`."""
-    from ascend_store.cli import prompts, remote
-    from ascend_store.cli.render import output, views
-
-    node = remote.Remote(target)
-    answer = node.call(rpc, **fields, **{"prompt": prompts.resolve(prompt, node)} if prompt else {})
-    output.finish(answer, target.as_json, getattr(views, view))
-    return answer
-
-
 def _list(target: TargetOptions, entries: str, limit: int, **fields: Any) -> None:
+    """Call the List RPC for `entries`, such as "pages", and print the result."""
     from ascend_store.cli import remote
     from ascend_store.cli.render import output, views
 
@@ -55,10 +43,15 @@ def _list(target: TargetOptions, entries: str, limit: int, **fields: Any) -> Non
 @command(app)
 def status(
     target: TargetOptions,
-    everywhere: Annotated[bool, typer.Option("--all", help="Every node of the fleet.")] = False,
+    everywhere: Annotated[
+        bool, typer.Option("--all", help="List every node of the fleet.")
+    ] = False,
     node: OneNode = "",
 ) -> None:
-    """Show a node's tiers, engines, hits and misses."""
+    """Show a node's tiers, engines, hits and misses.
+
+    On the node's host, without `--all` or `--node`, this works even while the admin API is down.
+    """
     from ascend_store.cli.render import output, status
     from ascend_store.pool_client import node_control
 
@@ -82,10 +75,15 @@ def status(
 def top(
     target: TargetOptions,
     node: AnyNode = "",
-    interval: Annotated[str, option("TIME", "Between samples.")] = "1s",
-    count: Annotated[int, typer.Option(min=0, metavar="N", help="End after so many.")] = 0,
+    interval: Annotated[str, option("TIME", "The time between samples.")] = "1s",
+    count: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Exit after this many samples.")
+    ] = 0,
 ) -> None:
-    """Watch hit rate, bandwidth, tiers and misses, until q."""
+    """Watch the hit rate, bandwidth, tiers and misses live.
+
+    Press q to exit.
+    """
     from ascend_store.cli.commands.top import run
 
     run(target, node, max(0.1, parsed(parse_duration, "--interval", interval)), count)
@@ -96,11 +94,16 @@ def doctor(
     target: TargetOptions,
     device: Annotated[
         bool,
-        typer.Option("--device", help="Check this host's NPU, GPU or else CPU instead."),
+        typer.Option(
+            "--device",
+            help="Test copies on this host's NPU, GPU or else CPU, instead of checking the pool.",
+        ),
     ] = False,
-    size: Annotated[str, option("SIZE", "How much KV that copies at a time.", "--size")] = "256MiB",
+    size: Annotated[
+        str, option("SIZE", "How much KV cache `--device` copies at a time.", "--size")
+    ] = "256MiB",
 ) -> None:
-    """Find the pool's faults, and say how to mend each."""
+    """Check the pool for faults, and show how to fix each."""
     from ascend_store.cli.doctor.command import run
 
     if not run(target, size if device else None):
@@ -112,18 +115,25 @@ def explain(
     target: TargetOptions,
     prompt: PromptOptions,
     since: Annotated[
-        str | None, option("TIME", "Sum up the misses of this long. 10m without a prompt.")
+        str | None,
+        option("TIME", "Summarize the misses of this period. Default without a prompt: `10m`."),
     ] = None,
     node: AnyNode = "",
 ) -> None:
-    """Say why a prompt missed, or what was missed of late."""
+    """Explain why a prompt missed, or summarize recent misses.
+
+    With a prompt, it shows why that request's hit ended, or why the prompt would miss. Without
+    one, it lists the tokens missed by reason, the costliest first, with remedies.
+    """
     if prompt.forms:
         if since:
             raise SettingsError(f"give --since or {prompt.forms[0]}, not both")
-        ask(target, "explanations", "Explain", prompt, node=node)
+        call_and_print(target, "explanations", "Explain", prompt, node=node)
         return
     if prompt.model or prompt.namespace or prompt.tenant:
-        raise SettingsError("--model, --namespace and --tenant go with a prompt, not with --since")
+        raise SettingsError(
+            "--model, --namespace and --tenant need a prompt, and cannot be used with --since"
+        )
     from ascend_store.cli import remote
     from ascend_store.cli.render import output, views
 
@@ -137,11 +147,14 @@ def locate(
     target: TargetOptions,
     prompt: PromptOptions,
     node: AnyNode = "",
-    farthest: Annotated[TierChoice | None, typer.Option(help="Ask no tier beyond this.")] = None,
+    farthest: Annotated[
+        TierChoice | None,
+        typer.Option(help="The last tier to search. With `memory`, no lower tier is asked."),
+    ] = None,
 ) -> None:
-    """Say how long a hit a prompt would be, and where."""
+    """Show how many tokens of a prompt would hit, and where."""
     tier = farthest and f"TIER_{farthest.name}"
-    ask(target, "locations", "Locate", prompt, node=node, farthest=tier)
+    call_and_print(target, "locations", "Locate", prompt, node=node, farthest=tier)
 
 
 @command(app)
@@ -152,29 +165,35 @@ def requests(target: TargetOptions, node: AnyNode = "", limit: Limit = 20) -> No
 
 @command(app)
 def namespaces(
-    target: TargetOptions, model: Annotated[str, option("NAME", "Only this served name's.")] = ""
+    target: TargetOptions,
+    model: Annotated[
+        str, option("NAME", "List only the namespaces of this served model name.")
+    ] = "",
 ) -> None:
-    """List namespaces, and those that nearly match each."""
+    """List namespaces, each with those that nearly match it."""
     _list(target, "namespaces", 0, model=model)
 
 
 @command(app)
 def pages(
     target: TargetOptions,
-    namespace: Annotated[str, option("ID", "Only this namespace's.")] = "",
+    namespace: Annotated[str, option("ID", "List only the pages of this namespace.")] = "",
     tier: Annotated[
-        TierChoice, typer.Option(help="A backend cannot list its pages.")
+        TierChoice, typer.Option(help="The tier to list. A backend cannot list its pages.")
     ] = TierChoice.MEMORY,
     node: OneNode = "",
     limit: Limit = 100,
 ) -> None:
-    """List the pages that a node holds."""
+    """List the pages that a node stores."""
     _list(target, "pages", limit, node=node, namespace=namespace, tier=f"TIER_{tier.name}")
 
 
 @command(app)
 def rules(target: TargetOptions) -> None:
-    """List the pins, quotas, ages, switches and invalidations."""
+    """List the rules in force, and who made each.
+
+    Rules are pins, quotas, TTLs (`max-age`), switches and invalidations.
+    """
     _list(target, "rules", 0)
 
 
@@ -183,14 +202,21 @@ def events(
     target: TargetOptions,
     node: OneNode = "",
     after: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Go on after this event, not from now.")
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Resume after the event with this sequence number. Default: only new events.",
+        ),
     ] = None,
-    stream: Annotated[str, option("ID", "The stream_id that it belongs to.")] = "",
-    count: Annotated[int, typer.Option(min=0, metavar="N", help="End after so many.")] = 0,
+    stream: Annotated[str, option("ID", "The `stream_id` of the event that `--after` names.")] = "",
+    count: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Exit after this many events.")
+    ] = 0,
 ) -> None:
-    """Follow the pages that a node stores and removes."""
+    """Print each page that a node stores or removes, live."""
     if stream and after is None:
-        raise SettingsError("--stream goes with --after")
+        raise SettingsError("--stream needs --after")
     from ascend_store.cli import remote
     from ascend_store.cli.render import output, views
 
@@ -198,10 +224,14 @@ def events(
     for batch in remote.Remote(target).watch(node=node, after_sequence=after, stream_id=stream):
         where = {"stream_id": batch["stream_id"]}
         if batch["gap"]:
-            output.warn("events were lost here: `ascend-store pages` tells how things stand")
+            output.warn("some events were lost: `ascend-store pages` lists the current pages")
             if target.as_json:
                 print(json.dumps(where | {"gap": True}), flush=True)
         for event in batch["events"]:
-            print(json.dumps(where | event), flush=True) if target.as_json else views.event(event)
-            if (printed := printed + 1) == count:
+            if target.as_json:
+                print(json.dumps(where | event), flush=True)
+            else:
+                views.event(event)
+            printed += 1
+            if printed == count:
                 return

@@ -1,10 +1,10 @@
-"""The commands that change what the pool does."""
+"""Declares the commands that change the pool's contents or rules."""
 
 from typing import Annotated
 
 import typer
 
-from ascend_store.cli.commands.inspect import ask
+from ascend_store.cli.commands.call import call_and_print
 from ascend_store.cli.options import (
     AnyNode,
     Exit,
@@ -34,41 +34,47 @@ class SwitchPosition(StrEnum):
 def pin(
     target: TargetOptions,
     prompt: PromptOptions,
-    ttl: Annotated[str, option("TIME", "For how long.")] = "24h",
+    ttl: Annotated[str, option("TIME", "How long the pin lasts.")] = "24h",
 ) -> None:
-    """Keep a prompt's pages in memory."""
-    ask(target, "outcome", "Pin", prompt, ttl=duration("--ttl", ttl))
+    """Protect a prompt's pages in memory from eviction."""
+    call_and_print(target, "outcome", "Pin", prompt, ttl=duration("--ttl", ttl))
 
 
 @command(app)
 def unpin(
     target: TargetOptions,
     prompt: PromptOptions,
-    pin_id: Annotated[str, typer.Argument(metavar="[PIN]", help="Its id, as `rules` lists.")] = "",
+    pin_id: Annotated[
+        str, typer.Argument(metavar="[PIN]", help="The pin's id, as `ascend-store rules` lists it.")
+    ] = "",
 ) -> None:
-    """End a pin early, by its id or its prompt."""
+    """Remove a pin, by its id or its prompt."""
     if bool(pin_id) == bool(prompt.forms):
         raise SettingsError("give either a pin's id or its prompt")
-    ask(target, "outcome", "Unpin", None if pin_id else prompt, id=pin_id)
+    call_and_print(target, "outcome", "Unpin", None if pin_id else prompt, id=pin_id)
 
 
 @command(app)
 def prefetch(target: TargetOptions, prompt: PromptOptions, node: AnyNode = "") -> None:
-    """Bring a prompt's pages into memory."""
-    answer = ask(target, "locations", "Prefetch", prompt, node=node)
+    """Fetch a prompt's pages from lower tiers into memory."""
+    answer = call_and_print(target, "locations", "Prefetch", prompt, node=node)
     if any(each["trouble"] not in ("", "switched_off") for each in answer["locations"]):
         raise typer.Exit(Exit.FAILED)
 
 
 @command(app)
 def evict(target: TargetOptions, prompt: PromptOptions, node: AnyNode = "") -> None:
-    """Free the memory of a prompt, a namespace or a tenant."""
+    """Evict a prompt, a namespace or a tenant from memory.
+
+    Give a prompt, or `--namespace` alone, or `--tenant` alone. Copies on disk and in the backend
+    stay.
+    """
     if prompt.forms:
-        ask(target, "evictions", "Evict", prompt, node=node)
+        call_and_print(target, "evictions", "Evict", prompt, node=node)
     elif prompt.model or bool(prompt.namespace) == bool(prompt.tenant):
         raise SettingsError("give a prompt, or --namespace alone, or --tenant alone")
     else:
-        ask(
+        call_and_print(
             target,
             "evictions",
             "Evict",
@@ -81,16 +87,22 @@ def evict(target: TargetOptions, prompt: PromptOptions, node: AnyNode = "") -> N
 @command(app)
 def invalidate(
     target: TargetOptions,
-    namespace: Annotated[str, option("ID", "A namespace's id, or its start.")] = "",
-    model: Annotated[str, option("NAME", "Every namespace of this served name.")] = "",
+    namespace: Annotated[
+        str, option("ID", "The namespace to invalidate. A prefix of its id is enough.")
+    ] = "",
+    model: Annotated[
+        str, option("NAME", "Invalidate every namespace of this served model name.")
+    ] = "",
     forget_absent: Annotated[
         bool,
-        typer.Option("--forget-absent", help="Take nodes that do not confirm as gone for good."),
+        typer.Option(
+            "--forget-absent", help="Treat nodes that do not confirm as permanently gone."
+        ),
     ] = False,
 ) -> None:
-    """Make a namespace's pages unreachable, for good.
+    """Make a namespace's pages permanently unreachable.
 
-    It succeeds only once every node that may hold such pages has confirmed.
+    This covers every tier. It succeeds only once every node that may hold such pages has confirmed.
     """
     from ascend_store.cli.render import output
 
@@ -98,28 +110,37 @@ def invalidate(
         raise SettingsError("give either --namespace or --model")
     fields = {"namespace": namespace, "model": model, "forget_absent": forget_absent}
     try:
-        answer = ask(target, "outcome", "Invalidate", None, **fields)
+        answer = call_and_print(target, "outcome", "Invalidate", None, **fields)
     except typer.Exit as ending:
         if ending.exit_code == Exit.UNREACHED:
             output.warn(
-                "such nodes may still serve the earlier pages. Invalidate again when they are "
-                "back, or with --forget-absent if they are gone for good"
+                "nodes that were not reached may still serve the old pages. Run this again when "
+                "they are back, or with --forget-absent if they are gone for good"
             )
         raise
     for node in answer["forgotten"]:
-        output.warn(f"node {node} did not confirm, and is taken as gone for good")
+        output.warn(f"node {node} did not confirm, and is treated as gone for good")
 
 
 @command(app)
 def quota(
     target: TargetOptions,
-    tenant: Annotated[str, typer.Argument(metavar="TENANT")],
-    most: Annotated[str | None, option("SIZE", "Its most memory on each node.", "--max")] = None,
-    reserved: Annotated[str | None, option("SIZE", "What no other tenant takes from it.")] = None,
-    max_pinned: Annotated[str | None, option("SIZE", "By default half of what it may use.")] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Remove its quota.")] = False,
+    tenant: Annotated[str, typer.Argument(metavar="TENANT", help="The tenant's name.")],
+    most: Annotated[
+        str | None, option("SIZE", "The most memory that the tenant may use on each node.", "--max")
+    ] = None,
+    reserved: Annotated[
+        str | None, option("SIZE", "Memory that other tenants cannot take from this one.")
+    ] = None,
+    max_pinned: Annotated[
+        str | None,
+        option(
+            "SIZE", "The most memory that the tenant may pin. Default: half of what it may use."
+        ),
+    ] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the tenant's quota.")] = False,
 ) -> None:
-    """Bound a tenant's memory and pins, and reserve its share.
+    """Set a tenant's memory limit, pin limit and reserve.
 
     This replaces the tenant's whole quota.
     """
@@ -137,42 +158,64 @@ def quota(
         from ascend_store.cli.render import output
 
         known = remote.Remote(target).collect("ListNamespaces", "namespaces")["namespaces"]
-        if (tenants := sorted({each["tenant"] for each in known})) and tenant not in tenants:
-            output.warn(f"no engine has named {tenant!r} yet, only {', '.join(tenants[:10])}")
-    ask(target, "outcome", "SetQuota", quota={"tenant": tenant, **sizes})
+        tenants = sorted({each["tenant"] for each in known})
+        if tenants and tenant not in tenants:
+            examples = ", ".join(tenants[:10])
+            output.warn(f"no engine uses the tenant {tenant!r} yet, only {examples}")
+    call_and_print(target, "outcome", "SetQuota", quota={"tenant": tenant, **sizes})
 
 
 @command(app)
 def max_age(
     target: TargetOptions,
-    age: Annotated[str, typer.Argument(metavar="TIME", help="Such as 12h, or clear.")],
-    namespace: Annotated[str, option("ID", "By default all.")] = "",
+    age: Annotated[
+        str, typer.Argument(metavar="TIME", help="The TTL, such as `12h`, or `clear` to remove it.")
+    ],
+    namespace: Annotated[
+        str, option("ID", "Set the TTL of this namespace only. Default: all namespaces.")
+    ] = "",
 ) -> None:
-    """Serve no page that was saved longer ago than this."""
+    """Set the TTL of pages.
+
+    A page that was saved longer ago than the TTL is not served.
+    """
     limit = {} if age in ("clear", "0") else duration("the age", age)
-    ask(target, "outcome", "SetMaxAge", max_age={"namespace": namespace, "age": limit})
+    call_and_print(target, "outcome", "SetMaxAge", max_age={"namespace": namespace, "age": limit})
 
 
 @command(app)
 def switch(
     target: TargetOptions,
-    position: Annotated[SwitchPosition, typer.Argument(metavar="on|save-only|off|clear")],
-    engine: Annotated[str, option("NAME", "An engine or a served model. By default all.")] = "",
+    position: Annotated[
+        SwitchPosition,
+        typer.Argument(
+            metavar="on|save-only|off|clear", help="The new mode, or `clear` to remove the switch."
+        ),
+    ],
+    engine: Annotated[
+        str, option("NAME", "The engine or served model to switch. Default: all engines.")
+    ] = "",
 ) -> None:
-    """Switch the pool on, to save-only or off."""
-    ask(target, "outcome", "SetMode", switch={"engine": engine, "mode": f"MODE_{position.name}"})
+    """Switch the pool on, off or to save-only for engines."""
+    call_and_print(
+        target, "outcome", "SetMode", switch={"engine": engine, "mode": f"MODE_{position.name}"}
+    )
 
 
 @command(app)
 def drain(
     target: TargetOptions,
     node: OneNode = "",
-    timeout: Annotated[str | None, option("TIME", "By default its grace period.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="End the drain instead.")] = False,
+    timeout: Annotated[
+        str | None, option("TIME", "How long to wait. Default: the node's `grace_period`.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="End the drain, so that the node accepts pages again.")
+    ] = False,
 ) -> None:
-    """Have a node take no more pages, and write out its own."""
+    """Refuse new pages on a node, and flush it to lower tiers."""
     wait = duration("--timeout", timeout) if timeout else None
     view = "resumed" if resume else "drain"
-    answer = ask(target, view, "Drain", node=node, resume=resume, timeout=wait)
+    answer = call_and_print(target, view, "Drain", node=node, resume=resume, timeout=wait)
     if not (resume or answer["drained"]):
         raise typer.Exit(Exit.FAILED)

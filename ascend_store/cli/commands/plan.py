@@ -1,4 +1,4 @@
-"""The commands for capacity planning. Each imports what it needs, so that `--help` stays quick."""
+"""Declares the commands for capacity planning."""
 
 from typing import Annotated
 
@@ -21,50 +21,91 @@ class KvDtype(StrEnum):
 @command(app)
 def simulate(
     trace: Annotated[
-        str, typer.Argument(metavar="TRACE", help="In Mooncake's format, plain or gzipped, or -.")
+        str,
+        typer.Argument(
+            metavar="TRACE",
+            help="A trace file in Mooncake's format, plain or gzipped, or `-` for stdin.",
+        ),
     ],
     blocks: Annotated[
-        list[str] | None, option("N,...", "Sizes of the pool, such as 3000,5000.")
+        list[str] | None, option("N,...", "Pool sizes in blocks, such as `3000,5000`.")
     ] = None,
     memory: Annotated[
         list[str] | None,
-        option("SIZE,...", "Or such as 64GiB,1TiB, with --model or a recorded trace."),
+        option(
+            "SIZE,...",
+            "Pool sizes in bytes, such as `64GiB,1TiB`. This needs `--model` or a recorded trace.",
+        ),
     ] = None,
     policy: Annotated[
-        list[str] | None, option("NAME,...", "Of learned, lru and optimal. By default all.")
+        list[str] | None,
+        option(
+            "NAME,...",
+            "Eviction policies, from `learned`, `lru` and `optimal`. Default: all three.",
+        ),
     ] = None,
     model: Annotated[
-        str | None, option("MODEL", "A folder or a name on Hugging Face, for sizes in bytes.")
+        str | None,
+        option(
+            "MODEL",
+            "A model's folder or its name on Hugging Face, which gives the size of a block in "
+            "bytes.",
+        ),
     ] = None,
     kv_dtype: Annotated[
-        KvDtype, typer.Option(help="Of --model's keys and values. auto is 16 bits.")
+        KvDtype, typer.Option(help="The dtype of the KV cache of `--model`. `auto` is 16 bits.")
     ] = KvDtype.AUTO,
     block_tokens: Annotated[
-        int, typer.Option(min=1, max=1 << 20, metavar="N", help="Unless the trace says.")
+        int,
+        typer.Option(
+            min=1,
+            max=1 << 20,
+            metavar="N",
+            help="Tokens per block, if the trace does not give them.",
+        ),
     ] = 512,
-    plot: Annotated[str | None, option("FILE", "Draw it too, as .svg, .png or .pdf.")] = None,
+    plot: Annotated[
+        str | None, option("FILE", "Also plot the result, to an .svg, .png or .pdf file.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what a trace of requests would hit, by policy and size."""
+    """Compute a trace's hit rate by policy and pool size."""
     from ascend_store.cli.commands import simulate
 
     kv_bytes = {KvDtype.AUTO: 2, KvDtype.FLOAT32: 4}.get(kv_dtype, 1)
-    simulate.run(trace, blocks, memory, policy, model, kv_bytes, block_tokens, plot, as_json)
+    simulate.run(
+        trace,
+        blocks=blocks,
+        memory=memory,
+        policy=policy,
+        model_name=model,
+        kv_bytes=kv_bytes,
+        block_tokens=block_tokens,
+        plot_file=plot,
+        as_json=as_json,
+    )
 
 
 @command(app)
 def record(
     target: TargetOptions,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Gzipped if it ends in .gz.")],
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE", help="The file to write. It is gzipped if its name ends in `.gz`."
+        ),
+    ],
     node: OneNode = "",
     duration: Annotated[
-        str | None, option("TIME", "End after so long. By default at Ctrl-C.")
+        str | None, option("TIME", "Stop after this time. Default: at Ctrl-C.")
     ] = None,
-    count: Annotated[int, typer.Option(min=0, metavar="N", help="End after so many requests.")] = 0,
+    count: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Stop after this many requests.")
+    ] = 0,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
 ) -> None:
-    """Write a trace of a node's requests, with no tokens or text."""
+    """Record a node's requests, without tokens or text."""
     from ascend_store.cli.commands import record
 
     duration_s = parsed(parse_duration, "--duration", duration) if duration else float("inf")
-    record.run(target, file, node, duration_s, count, force)
+    record.run(target, file, node=node, duration_s=duration_s, count=count, force=force)

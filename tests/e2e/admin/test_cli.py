@@ -69,7 +69,7 @@ def test_a_prompt_is_found_explained_pinned_evicted_and_fetched(nodes, cli, tmp_
         assert engine.namespace.id in cli.text("namespaces")
         cli.run("invalidate", "--model", "m")
         noted = cli.run("quota", "team", "--max", "8MiB", "--max-pinned", "0").stderr
-        assert "no engine has named 'team' yet, only default" in noted
+        assert "no engine uses the tenant 'team' yet, only default" in noted
         cli.run("max-age", "2h")
         rules = cli.text("rules")
         assert "quota of team: at most 8 MiB, pins up to 0 B" in rules
