@@ -118,17 +118,16 @@ def _parameter_table(parameters: Iterable[Any]) -> str:
 def _usage(parameter: Any) -> str:
     if parameter.param_type_name == "argument":
         return f"`{parameter.metavar}`"
-    if parameter.is_flag:
-        return f"`{parameter.opts[0]}`"
+    usage, _ = parameter.get_help_record(typer.Context(_ROOT))
     # Typer's releases differ in the brackets that they put around a list of choices.
-    metavar = parameter.metavar or parameter.make_metavar(typer.Context(_ROOT)).strip("[]<>{}")
-    return f"`{parameter.opts[0]} {metavar}`"
+    usage = re.sub(r" [<\[](.*)[>\]]$", r" \1", usage)
+    return f"`{usage}`"
 
 
 def _meaning(parameter: Any) -> str:
     text: str = parameter.help
     if parameter.default:
-        text += f" Default: `{parameter.default}`."
+        text += f" Default: `{getattr(parameter.default, 'value', parameter.default)}`."
     if parameter.envvar:
         text += f" Variable: `{parameter.envvar}`."
     return text
