@@ -1,66 +1,64 @@
-"""How long a hit the pool's pages make."""
+"""The hit rule in both directions, as pure functions.
 
-from collections.abc import Mapping, Sequence
+`find_hit` says how long a hit the stored pages make. `pages_for` says which pages make a hit of a
+given length.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
-from ascend_store.core.pages import LayoutCompatKey, Tier
-from ascend_store.core.reasons import Mode, Reason
+from ascend_store.core.lookup import LookupResult as LookupResult  # TEMPORARY re-export
+from ascend_store.core.math import round_up
+from ascend_store.core.pages import Tier
 from ascend_store.core.specs import CacheSpec, Kind
-
-
-class LookupResult(NamedTuple):
-    """What the pool holds of one chain. Byte i is for a page that ends at (i + 1) * alignment:
-    the nearest `Tier` that has it, or 0.
-    """
-
-    prefix: bytes = b""
-    """Whole prefix pages at multiples of `page_tokens`, and short ones in between."""
-    checkpoints: bytes = b""
-    num_seen: int = 0
-    """How many of these positions an earlier lookup shared with this one. Only a hint."""
-    speeds: Mapping[Tier, float] = {}
-    """For each tier below the memory, the bytes a second that it gives."""
-    trouble: Reason | None = None
-    """Why a tier could not be asked. What seems absent may be there."""
-    layouts: Sequence[bytes] = ()
-    """Those of other engines, in which some of these pages are."""
-    written_as: bytes = b""
-    """For `prefix` and then `checkpoints`: 0 for the engine's own layout, or 1 + its place in
-    `layouts`. Empty if those are."""
-    strangers: Sequence[LayoutCompatKey] = ()
-    """Of engines that use the pool with the same model, and whose pages this one cannot read."""
-    epoch: int = 0
-    """The namespace's. If the question had another, nothing is present: ask again with this."""
-    mode: Mode = Mode.ON
-
-    def within(self, farthest: Tier) -> "LookupResult":
-        """With a 1 for each page in that tier or a nearer one."""
-        if not self.speeds:
-            return self
-        table = (b"\0" + b"\1" * farthest).ljust(256, b"\0")
-        return LookupResult(self.prefix.translate(table), self.checkpoints.translate(table))
 
 
 class Hit(NamedTuple):
     position: int
-    """The tokens that need no computing, the engine's own hit included."""
+    """The number of tokens that need no computing, including the engine's own hit."""
     reach: int
-    """Where the unbroken run of prefix pages ends. It may lie beyond the hit, and the prompt."""
+    """Where the unbroken run of prefix pages ends. That may be beyond the hit and the prompt."""
 
 
-def find_hit(spec: CacheSpec, presence: LookupResult, num_tokens: int, num_local: int) -> Hit:
-    """The last aligned position at which every group has what it needs to resume.
+class PageSpan(NamedTuple):
+    """Consecutive whole prefix pages, or one short prefix page, or one state checkpoint."""
 
-    This is not the least of the groups' own hits: a checkpoint serves its own position and no
-    other. `num_local` is the engine's own hit, aligned, and pages below it need not exist.
-    `presence` is `within` some tier.
+    start: int
+    """The page boundary, in tokens, at which the first page starts."""
+    stop: int
+    """The position, in tokens, at which the last page ends."""
+    is_checkpoint: bool = False
+
+    def ends(self, spec: CacheSpec) -> range:
+        """Return the position, in tokens, at which each page ends."""
+        page = spec.page_tokens
+        return range(min(self.start + page, self.stop), self.stop + 1, page)
+
+    def entries(self, spec: CacheSpec) -> slice:
+        """Return the pages' slice of any array that has an entry for each aligned position."""
+        ends, step = self.ends(spec), spec.alignment
+        return slice(ends.start // step - 1, self.stop // step, ends.step // step)
+
+    def tiers(self, spec: CacheSpec, result: LookupResult) -> bytes:
+        """Return the tier in which the lookup found each page."""
+        found = result.checkpoints if self.is_checkpoint else result.prefix
+        return found[self.entries(spec)]
+
+
+def find_hit(spec: CacheSpec, result: LookupResult, num_tokens: int, num_local: int) -> Hit:
+    """Return the last aligned position at which every group has what it needs to resume.
+
+    That is not the minimum of the groups' own hits, because a checkpoint serves its own position
+    and no other. `num_local` is the engine's own hit, aligned, and pages below it need not exist.
+    `result` must hold only 0 and 1, as `LookupResult.within` gives it.
     """
     step, limit = spec.alignment, spec.longest_hit(num_tokens)
-    reach = _prefix_reach(spec, presence.prefix, num_local) if spec.has_prefix else limit
+    reach = _prefix_reach(spec, result.prefix, num_local) if spec.has_prefix else limit
     position = min(reach, limit)
     if spec.has_checkpoints:
-        stored = (presence.checkpoints.rfind(1, 0, position // step) + 1) * step
-        # Only a chunked group, or a window of one token, ever resumes from nothing.
+        stored = (result.checkpoints.rfind(1, 0, position // step) + 1) * step
+        # Only a chunked group, or a window of one token, can ever resume without a checkpoint.
         if any(g.kind is Kind.STATE or (g.kind is Kind.WINDOW and g.span > 1) for g in spec.groups):
             position = stored
         while position > max(stored, num_local) and spec.needs_checkpoint(position):
@@ -68,7 +66,95 @@ def find_hit(spec: CacheSpec, presence: LookupResult, num_tokens: int, num_local
     return Hit(max(position, num_local), reach)
 
 
+def pages_for(
+    spec: CacheSpec, position: int, reach: int | None = None, start: int = 0
+) -> list[PageSpan]:
+    """Return the pages that make a hit of `position` tokens, in the order of their tokens.
+
+    They are at most three spans: the whole prefix pages, a short prefix page, and the checkpoint.
+    With pages of 128 tokens and a hit of 288:
+
+        token      0           128         256  288    384
+                   |-----------|-----------|----|------|
+        saved      [   whole   |   whole   ][short]           reach = 288, the default
+        found      [   whole   |   whole   |   whole   ]      reach >= 384
+        checkpoint                              ^             only if the model needs one there
+
+    `reach` is `Hit.reach`: the page that a lookup found around the hit's end may go on beyond it.
+    Prefix pages that end at or before `start`, the engine's own hit, are left out.
+    """
+    spans, page = [], spec.page_tokens
+    if spec.has_prefix:
+        first = start - start % page
+        stop = position if reach is None else min(reach, round_up(position, page))
+        last_whole = stop - stop % page
+        if first < last_whole:
+            spans.append(PageSpan(first, last_whole))
+        if last_whole < stop:
+            spans.append(PageSpan(last_whole, stop))
+    if spec.has_checkpoints and spec.needs_checkpoint(position):
+        spans.append(PageSpan(position - position % page, position, True))
+    return spans
+
+
+def pages_for_resume_points(spec: CacheSpec, end: int, points: Iterable[int]) -> list[PageSpan]:
+    """Return the whole prefix pages up to `end`, and then what else a hit at each point needs."""
+    last_whole = end - end % spec.page_tokens
+    spans = [PageSpan(0, last_whole)] if spec.has_prefix and last_whole else []
+    for point in points:
+        spans += pages_for(spec, point, start=point)
+    return spans
+
+
+def split_by_layout(
+    spec: CacheSpec, spans: Iterable[PageSpan], result: LookupResult
+) -> Iterator[tuple[PageSpan, bytes | None]]:
+    """Cut the spans wherever the writer's layout changes, and yield each part with its layout.
+
+    The layout is None for pages that were written in the layout of the engine that asked.
+    """
+    for span in spans:
+        if not result.layouts:
+            yield span, None
+            continue
+        offset = len(result.prefix) if span.is_checkpoint else 0
+        start = span.start
+        for number, pages in groupby(result.written_as[offset:][span.entries(spec)]):
+            stop = min(start + len(bytes(pages)) * spec.page_tokens, span.stop)
+            layout = result.layouts[number - 1] if number else None
+            yield PageSpan(start, stop, span.is_checkpoint), layout
+            start = stop
+
+
+def prefix_page_tiers(spec: CacheSpec, result: LookupResult, hit: Hit, start: int = 0) -> bytes:
+    """Return the tier of each prefix page of a hit, from the page that contains token `start`."""
+    spans = pages_for(spec, hit.position, hit.reach, start)
+    return b"".join(span.tiers(spec, result) for span in spans if not span.is_checkpoint)
+
+
+def tokens_by_tier(
+    spec: CacheSpec, result: LookupResult, hit: Hit, start: int = 0
+) -> dict[Tier, int]:
+    """Return how many of a hit's tokens, from `start` on, come from each tier.
+
+    A token counts for the tier of its prefix page. If the model has no prefix pages, every token
+    counts for the tier of the checkpoint. A page that was not found counts as one in memory.
+    """
+    if hit.position <= start:
+        return {}
+    if not spec.has_prefix:
+        tiers = b"".join(span.tiers(spec, result) for span in pages_for(spec, hit.position))
+        return {Tier(max([Tier.MEMORY, *tiers])): hit.position - start}
+    page = spec.page_tokens
+    tiers = prefix_page_tiers(spec, result, hit, start).replace(b"\0", bytes([Tier.MEMORY]))
+    tokens = {Tier(tier): tiers.count(tier) * page for tier in dict.fromkeys(tiers)}
+    tokens[Tier(tiers[0])] -= start % page
+    tokens[Tier(tiers[-1])] -= round_up(hit.position, page) - hit.position
+    return tokens
+
+
 def _prefix_reach(spec: CacheSpec, prefix: bytes, num_local: int) -> int:
+    """Return the end of the whole pages that follow `num_local`, or of a short page after them."""
     per_page = spec.page_tokens // spec.alignment
     whole = prefix[per_page - 1 :: per_page] + b"\0"
     first = num_local // spec.page_tokens

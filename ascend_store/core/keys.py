@@ -1,27 +1,34 @@
-"""One request's block hashes, as the keys of pages and as runs of pages to copy."""
+"""Turns one prompt's block hashes into page keys, lookup requests and runs of pages to copy."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ascend_store.core.hit_rule import Hit, LookupResult
+from ascend_store.core.hit_rule import Hit, PageSpan, pages_for, split_by_layout
 from ascend_store.core.jobs import ABSENT, PageCopy
+from ascend_store.core.lookup import MAX_REQUEST_CHARS, LookupRequest, LookupResult
 from ascend_store.core.namespace import Namespace, digest
 from ascend_store.core.namespace_info import NamespaceInfo
-from ascend_store.core.pages import KEY_BYTES, PageOwner, Tier
-from ascend_store.core.shard_map import ShardMap
+from ascend_store.core.pages import KEY_BYTES, LayoutEntry, PageOwner, PageRun, Tier
+from ascend_store.core.shard_map import ShardMap, whole_shape
 from ascend_store.core.specs import CacheSpec, Kind
 
 BlockTable = Callable[[int, int, int], list[int]]
-"""(group, start, stop) gives that slice of a request's block ids, with `ABSENT` in the gaps."""
+"""`table(group, start, stop)` returns that slice of a request's block ids, with `ABSENT` where the
+engine has no block."""
+
+
+def placeholder_blocks(group: int, start: int, stop: int) -> list[int]:
+    """Stand in for a `BlockTable` where only the keys and sizes of pages matter."""
+    return [0] * (stop - start)
 
 
 class KeyScope:
-    """Turns a block hash into a key that only its namespace, terms, adapter and epoch ask for.
+    """The salts that confine a key to one namespace, kind of layout, LoRA adapter and epoch.
 
-    The key is the hash XOR a digest of those. Both are uniform, so the result is as good as hashing
-    them together, which for a long prompt would take longer than the whole lookup.
+    A key is a block hash XOR a digest of those four. Both are uniform, so the result is as good as
+    hashing them together, which for a long prompt would take longer than the whole lookup.
     """
 
     def __init__(
@@ -31,12 +38,16 @@ class KeyScope:
         adapter_id: str = "",
         epoch: int = 0,
     ) -> None:
-        self.namespace, self.terms_id, self.adapter_id = namespace, terms_id, adapter_id
-        self.directory, self.epoch = namespace.directory, epoch
-        self._other: KeyScope | None = None
-        since = [epoch] if epoch else []
+        """`terms_id` is the digest of the engine's `LayoutCompatKey`."""
+        self.namespace = namespace
+        self.terms_id = terms_id
+        self.adapter_id = adapter_id
+        self.epoch = epoch
+        self.directory = namespace.directory
+        self._at_other_epoch: KeyScope | None = None
+        epoch_if_any = [epoch] if epoch else []
         self.prefix, self.checkpoint = (
-            bytes.fromhex(digest(namespace.id, terms_id, adapter_id, kind, *since))
+            bytes.fromhex(digest(namespace.id, terms_id, adapter_id, kind, *epoch_if_any))
             for kind in ("prefix", "checkpoint")
         )
         self.prefix_origin = PageOwner(namespace.id, namespace.tenant, epoch, self.prefix, False)
@@ -45,43 +56,199 @@ class KeyScope:
         )
 
     def at(self, epoch: int) -> "KeyScope":
-        if self._other is None or self._other.epoch != epoch:  # each request asks for the same
-            self._other = KeyScope(self.namespace, self.terms_id, self.adapter_id, epoch)
-        return self._other
+        """Return this scope at another epoch. The result is cached, since every request asks."""
+        if self._at_other_epoch is None or self._at_other_epoch.epoch != epoch:
+            self._at_other_epoch = KeyScope(self.namespace, self.terms_id, self.adapter_id, epoch)
+        return self._at_other_epoch
 
 
-class HashChain:
-    """`hashes` is the engine's own list, and grows as the request generates."""
+class KeyChain:
+    """The page keys of one prompt in one scope. A subclass supplies the block hashes."""
+
+    def __init__(self, spec: CacheSpec, scope: KeyScope) -> None:
+        self.spec = spec
+        self.scope = scope
+        self.prefix_keys = self.keys(scope.prefix, 0, self.end, spec.alignment)
+        """The key of every aligned position that had a hash when the chain was made."""
+
+    @property
+    def end(self) -> int:
+        """The last aligned position that has a hash."""
+        raise NotImplementedError
+
+    def keys(self, salt: bytes, start: int, stop: int, step: int) -> bytes:
+        """Return the keys of the positions `start + step`, `start + 2 * step`, ... up to `stop`."""
+        words = self._copy_hashes(start, stop, step)
+        if words is None:
+            return b""
+        for i, word in enumerate(np.frombuffer(salt, np.uint64)):
+            words[i::2] ^= word  # numpy is slow to broadcast a row of two
+        return words.tobytes()
+
+    def span_keys(self, span: PageSpan) -> bytes:
+        """Return the packed keys of these pages."""
+        salt = self.scope.checkpoint if span.is_checkpoint else self.scope.prefix
+        if span.stop - span.start > self.spec.page_tokens:
+            return self.keys(salt, span.start, span.stop, self.spec.page_tokens)
+        return self.keys(salt, span.stop - self.spec.alignment, span.stop, self.spec.alignment)
+
+    def page_run(self, span: PageSpan, layout: bytes, tiers: bytes = b"") -> PageRun:
+        """Return these pages with all of their shards, as they are stored in that layout."""
+        spec, scope = self.spec, self.scope
+        parent = b""
+        if span.start and spec.has_prefix:
+            parent = self.span_keys(PageSpan(span.start - spec.page_tokens, span.start))
+        shape = whole_shape(spec, layout, span.stop, span.is_checkpoint)
+        owner = scope.checkpoint_origin if span.is_checkpoint else scope.prefix_origin
+        return PageRun(self.span_keys(span), parent, shape, tiers, owner)
+
+    def lookup_request(
+        self,
+        layout: LayoutEntry,
+        num_tokens: int,
+        *,
+        spans_nodes: bool = False,
+        request_id: str = "",
+        is_repeat: bool = False,
+    ) -> LookupRequest:
+        """Return a new request for every page that could serve a prompt of `num_tokens`."""
+        spec, scope = self.spec, self.scope
+        checkpoints = b""
+        if spec.has_checkpoints:
+            longest_hit = spec.longest_hit(num_tokens)
+            checkpoints = self.keys(scope.checkpoint, 0, longest_hit, spec.alignment)
+        return LookupRequest(
+            prefix=self.prefix_keys,
+            per_page=spec.page_tokens // spec.alignment,
+            checkpoints=checkpoints,
+            has_prefix=spec.has_prefix,
+            listing=layout,
+            directory=scope.directory,
+            spans_nodes=spans_nodes,
+            origin=scope.prefix_origin,
+            request=request_id[:MAX_REQUEST_CHARS],
+            num_tokens=num_tokens,
+            adapter=scope.adapter_id,
+            is_repeat=is_repeat,
+        )
+
+    def _copy_hashes(self, start: int, stop: int, step: int) -> NDArray[np.uint64] | None:
+        """Return the hashes that `keys` needs, as two words each, or None if there are none."""
+        raise NotImplementedError
+
+
+class PackedChain(KeyChain):
+    """A chain outside any engine, made from one hash of `KEY_BYTES` for each aligned position."""
+
+    def __init__(self, spec: CacheSpec, scope: KeyScope, packed_hashes: bytes) -> None:
+        self._hashes = np.frombuffer(packed_hashes, f"V{KEY_BYTES}")
+        super().__init__(spec, scope)
+
+    @property
+    def end(self) -> int:
+        return len(self._hashes) * self.spec.alignment
+
+    def _copy_hashes(self, start: int, stop: int, step: int) -> NDArray[np.uint64] | None:
+        unit = self.spec.alignment
+        hashes = self._hashes[(start + step) // unit - 1 : stop // unit : step // unit]
+        return hashes.copy().view(np.uint64) if len(hashes) else None
+
+
+class HashChain(KeyChain):
+    """The chain of an engine's request, which also maps pages to the engine's ranks and blocks."""
 
     def __init__(
         self, spec: CacheSpec, shards: ShardMap, scope: KeyScope, hashes: Sequence[bytes]
     ) -> None:
-        self.spec, self.shards, self.scope, self.hashes = spec, shards, scope, hashes
-        self.prefix_keys = self.keys(scope.prefix, 0, self.end, spec.alignment)
-        """Of every aligned position that had a hash at first."""
+        """`hashes` is the engine's own list, which grows as the request generates tokens."""
+        self.shards = shards
+        self.hashes = hashes
+        super().__init__(spec, scope)
         per_page = spec.page_tokens // spec.alignment
         keys = np.frombuffer(self.prefix_keys, f"V{KEY_BYTES}")
         self._whole_page_keys = keys[per_page - 1 :: per_page].tobytes()
 
     @property
     def end(self) -> int:
-        """The last aligned position that has a hash."""
         return self.spec.align(len(self.hashes) * self.spec.hash_block_size)
 
-    def keys(self, salt: bytes, start: int, stop: int, step: int) -> bytes:
-        """The keys of the positions `start + step`, `start + 2 * step` and so on up to `stop`."""
+    def prefix_run(
+        self, start: int, stop: int, table: BlockTable, layout: bytes | None = None
+    ) -> PageCopy:
+        """Return the copy of the whole prefix pages from `start` to `stop`, or of one short page.
+
+        `start` is a page boundary. For a load, `layout` is the one that the pages were written in.
+        """
+        step = min(self.spec.page_tokens, stop - start)
+        block_ids = [
+            table(i, start // group.block_size, stop // group.block_size)
+            if group.kind is Kind.FULL
+            else []
+            for i, group in enumerate(self.spec.groups)
+        ]
+        keys = self._prefix_page_keys(start, stop, step)
+        return self._copy(keys, start, stop, block_ids, layout, self.scope.prefix_origin)
+
+    def checkpoint_run(
+        self, position: int, table: BlockTable, layout: bytes | None = None
+    ) -> PageCopy:
+        """Return the copy of the state checkpoint at this position."""
+        block_ids = []
+        for i, group in enumerate(self.spec.groups):
+            needed = group.blocks_to_resume(position)
+            block_ids.append([] if group.kind is Kind.FULL else table(i, needed.start, needed.stop))
+        step = self.spec.alignment
+        key = self.keys(self.scope.checkpoint, position - step, position, step)
+        start = position - position % self.spec.page_tokens
+        return self._copy(key, start, position, block_ids, layout, self.scope.checkpoint_origin)
+
+    def span_run(self, span: PageSpan, table: BlockTable, layout: bytes | None = None) -> PageCopy:
+        """Return the copy of the pages of one span of `pages_for`."""
+        if span.is_checkpoint:
+            return self.checkpoint_run(span.stop, table, layout)
+        return self.prefix_run(span.start, span.stop, table, layout)
+
+    def load_runs(
+        self, hit: Hit, num_local: int, table: BlockTable, result: LookupResult
+    ) -> tuple[PageCopy, ...]:
+        """Return the copies that extend the engine's own hit to the pool's, checkpoint first.
+
+        The first and the last page may overlap blocks outside that range. Those blocks are given as
+        `ABSENT`, so that the load does not write to them.
+        """
+        spec = self.spec
+
+        def new_blocks(group: int, start: int, stop: int) -> list[int]:
+            block_size = spec.groups[group].block_size
+            first = min(max(start, num_local // block_size), stop)
+            last = min(stop, hit.position // block_size)
+            return [ABSENT] * (first - start) + table(group, first, last) + [ABSENT] * (stop - last)
+
+        runs: list[PageCopy] = []
+        spans = pages_for(spec, hit.position, hit.reach, num_local)
+        for span, layout in split_by_layout(spec, spans, result):
+            run = self.span_run(span, new_blocks, layout or self.shards.listing.layout)
+            if result.speeds:  # without lower tiers, every page is in memory
+                tiers = span.tiers(spec, result)
+                if max(tiers, default=0) > Tier.MEMORY:
+                    run = run._replace(tiers=tiers)
+            runs.insert(0 if span.is_checkpoint else len(runs), run)
+        return tuple(runs)
+
+    def _copy_hashes(self, start: int, stop: int, step: int) -> NDArray[np.uint64] | None:
         unit = self.spec.hash_block_size
         hashes = self.hashes[(start + step) // unit - 1 : stop // unit : step // unit]
         if not hashes:
-            return b""
-        words = np.fromiter(hashes, f"S{KEY_BYTES}", len(hashes)).view(np.uint64)  # cuts each
-        for i, word in enumerate(np.frombuffer(salt, np.uint64)):
-            words[i::2] ^= word
-        return words.tobytes()
+            return None
+        # The dtype cuts each hash to the length of a key.
+        return np.fromiter(hashes, f"S{KEY_BYTES}", len(hashes)).view(np.uint64)
 
-    def _page_keys(self, start: int, stop: int, step: int) -> bytes:
-        """Each step of a prefill needs a few, and a slice costs far less than a call of numpy."""
-        first, last = (at // step * KEY_BYTES for at in (start, stop))
+    def _prefix_page_keys(self, start: int, stop: int, step: int) -> bytes:
+        """Return what `keys` would for prefix pages, from the precomputed keys where possible.
+
+        Each step of a prefill needs a few keys, and a slice costs far less than a call of numpy.
+        """
+        first, last = start // step * KEY_BYTES, stop // step * KEY_BYTES
         if step == self.spec.page_tokens and last <= len(self._whole_page_keys):
             return self._whole_page_keys[first:last]
         end = stop // self.spec.alignment * KEY_BYTES
@@ -89,109 +256,18 @@ class HashChain:
             return self.prefix_keys[end - KEY_BYTES : end]
         return self.keys(self.scope.prefix, start, stop, step)
 
-    def prefix_run(
-        self, start: int, stop: int, table: BlockTable, layout: bytes | None = None
-    ) -> PageCopy:
-        """Whole prefix pages from a page boundary on, or one short page.
-
-        `layout` is for a load: the one in which they were written.
-        """
-        step = min(self.spec.page_tokens, stop - start)
-        ids = [
-            table(i, start // group.block_size, stop // group.block_size)
-            if group.kind is Kind.FULL
-            else []
-            for i, group in enumerate(self.spec.groups)
-        ]
-        keys = self._page_keys(start, stop, step)
-        return self._run(keys, start, stop, ids, layout, self.scope.prefix_origin)
-
-    def checkpoint_run(
-        self, position: int, table: BlockTable, layout: bytes | None = None
-    ) -> PageCopy:
-        ids = []
-        for i, group in enumerate(self.spec.groups):
-            needed = group.blocks_to_resume(position)
-            ids.append([] if group.kind is Kind.FULL else table(i, needed.start, needed.stop))
-        step = self.spec.alignment
-        key = self.keys(self.scope.checkpoint, position - step, position, step)
-        after = position - position % self.spec.page_tokens
-        return self._run(key, after, position, ids, layout, self.scope.checkpoint_origin)
-
-    def load_runs(
-        self, hit: Hit, num_local: int, table: BlockTable, presence: LookupResult
-    ) -> tuple[PageCopy, ...]:
-        """The pages that take the engine from its own hit to the pool's, and no other block."""
-
-        def new_blocks(group: int, start: int, stop: int) -> list[int]:
-            block_size = self.spec.groups[group].block_size
-            first = min(max(start, num_local // block_size), stop)
-            last = min(stop, hit.position // block_size)
-            return [ABSENT] * (first - start) + table(group, first, last) + [ABSENT] * (stop - last)
-
-        def located(run: PageCopy, found: bytes, end: int) -> PageCopy:
-            if not presence.speeds:
-                return run
-            last, stride = (
-                end // self.spec.alignment - 1,
-                self.spec.page_tokens // self.spec.alignment,
-            )
-            tiers = found[last - (run.num_pages - 1) * stride : last + 1 : stride]
-            return run._replace(tiers=tiers) if max(tiers, default=0) > Tier.MEMORY else run
-
-        layouts, step = (self.shards.listing.layout, *presence.layouts), self.spec.alignment
-
-        def layout_at(end: int, first: int = 0) -> bytes:
-            return layouts[presence.written_as[first + end // step - 1] if presence.layouts else 0]
-
-        runs = []
-        if self.spec.needs_checkpoint(hit.position):
-            layout = layout_at(hit.position, len(presence.prefix))
-            run = self.checkpoint_run(hit.position, new_blocks, layout)
-            runs.append(located(run, presence.checkpoints, hit.position))
-        if self.spec.has_prefix:
-            page = self.spec.page_tokens
-            start, stop = num_local // page * page, min(hit.reach, -(-hit.position // page) * page)
-            whole = stop // page * page
-            ends = range(start + page, whole, page) if presence.layouts else ()
-            changes = [end for end in ends if layout_at(end) is not layout_at(end + page)]
-            for a, b in pairwise([start, *changes, whole, stop]):
-                if a < b:
-                    run = self.prefix_run(a, b, new_blocks, layout_at(b))
-                    runs.append(located(run, presence.prefix, b))
-        return tuple(runs)
-
-    def tokens_by_tier(self, runs: Sequence[PageCopy], start: int, stop: int) -> dict[Tier, int]:
-        """Whence a load's tokens come: their prefix page's tier, or else the checkpoint's."""
-        if not any(run.tiers for run in runs):
-            return {Tier.MEMORY: stop - start}
-        if not self.spec.has_prefix:
-            return {Tier(runs[0].tiers[0]): stop - start}
-        pages = (run for run in runs if not run.origin.is_checkpoint)
-        tiers = b"".join(run.tiers or bytes([Tier.MEMORY]) * run.num_pages for run in pages)
-        page = self.spec.page_tokens
-        tokens = {Tier(tier): tiers.count(tier) * page for tier in dict.fromkeys(tiers)}
-        tokens[Tier(tiers[0])] -= start % page
-        tokens[Tier(tiers[-1])] -= -stop % page
-        return tokens
-
-    def _run(
+    def _copy(
         self,
         keys: bytes,
-        after: int,
-        end: int,
-        ids: list[list[int]],
+        start: int,
+        stop: int,
+        block_ids: list[list[int]],
         layout: bytes | None,
-        origin: PageOwner,
+        owner: PageOwner,
     ) -> PageCopy:
         page, num_pages = self.spec.page_tokens, len(keys) // KEY_BYTES
-        has_parent = after and self.spec.has_prefix
-        return PageCopy(
-            keys,
-            self._page_keys(after - page, after, page) if has_parent else b"",
-            tuple(ids),
-            self.shards.cut(tuple(len(group) // num_pages for group in ids), layout),
-            b"",
-            origin,
-            end,
-        )
+        parent = b""
+        if start and self.spec.has_prefix:
+            parent = self._prefix_page_keys(start - page, start, page)
+        plan = self.shards.cut(tuple(len(group) // num_pages for group in block_ids), layout)
+        return PageCopy(keys, parent, tuple(block_ids), plan, b"", owner, stop)

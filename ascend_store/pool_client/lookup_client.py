@@ -8,10 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import msgspec
-
 from ascend_store.core.errors import StoreError
-from ascend_store.core.hit_rule import LookupResult
+from ascend_store.core.lookup import LookupRequest, LookupResult
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES, PageOwner, PageRun, Tier
@@ -20,7 +18,7 @@ from ascend_store.ipc import socket_dir
 from ascend_store.ipc.peer_trust import UntrustedListenerError
 from ascend_store.pool_client.connection import Connection
 from ascend_store.protocol import wire
-from ascend_store.protocol.clients import LookupRequest, Notifications
+from ascend_store.protocol.clients import Notifications
 from ascend_store.protocol.hints import HintMessage
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 from ascend_store.settings import Settings
@@ -118,7 +116,9 @@ class NodeLookupClient:
             if self._catch_up_ticket is None:
                 # The node sends in order, so each epoch that it owes comes before this answer.
                 origin = PageOwner(described.namespace, described.tenant)
-                question = LookupRequest(b"", 1, b"", origin=origin, is_repeat=True)
+                question = LookupRequest(
+                    prefix=b"", per_page=1, checkpoints=b"", origin=origin, is_repeat=True
+                )
                 self._catch_up_ticket = self.ask(question)
             if self._poll(self._catch_up_ticket, wait_s) is None:
                 return False
@@ -129,8 +129,7 @@ class NodeLookupClient:
         self._caught_up_with = connection
         return True
 
-    def ask(self, question: LookupRequest) -> int:
-        lookup = wire.Lookup(**question._asdict())
+    def ask(self, lookup: LookupRequest) -> int:
         limit = wire.MAX_KEYS * KEY_BYTES
         lookup.prefix, lookup.checkpoints = lookup.prefix[:limit], lookup.checkpoints[:limit]
         lookup.wait_s = NODES_SHARE * self._settings.lookup_timeout
@@ -140,13 +139,13 @@ class NodeLookupClient:
 
     def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
         found = self._poll(ticket, wait_s)
-        if not isinstance(found, wire.Found):
+        if not isinstance(found, LookupResult):
             return None
         why = "it uses direct transfer" if self._direct else "its ranks use several nodes"
         self._say(_NO_BACKEND + why if found.trouble is Reason.NO_BACKEND else "")
         self._check_backend(connection := self._tickets[ticket].connection)
         found.mode = connection.mode
-        return LookupResult(*msgspec.structs.astuple(found)[1:])
+        return found
 
     def prefetch(self, pages: PageRun) -> None:
         if self._direct is None:

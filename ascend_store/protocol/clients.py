@@ -8,40 +8,16 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.hit_rule import LookupResult
-from ascend_store.core.pages import LayoutEntry, PageOwner, PageRun
+from ascend_store.core.lookup import MAX_REQUEST_CHARS as MAX_REQUEST_CHARS  # TEMPORARY
+from ascend_store.core.lookup import LookupRequest as LookupRequest  # TEMPORARY
+from ascend_store.core.lookup import LookupResult
+from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.protocol.hints import HintMessage
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
-MAX_REQUEST_CHARS = 256
-"""An engine's users choose its request ids. The pool knows a longer one by its start."""
 HOLDER_MARK = "#"
 """Divides a promise's name from its holder. See `LookupClient.release`."""
-
-
-class LookupRequest(NamedTuple):
-    """The keys of a chain's aligned positions."""
-
-    prefix: bytes
-    per_page: int
-    """Every so-manyth key of `prefix` is a whole page's. Those between are short pages'."""
-    checkpoints: bytes
-    has_prefix: bool = True
-    """If not, `prefix` names no pages, and only serves to see forks."""
-    listing: LayoutEntry = LayoutEntry()
-    directory: bytes = b""
-    """Names the model. Pages are looked for in every layout that is listed under it."""
-    spans_nodes: bool = False
-    """If so, only the backend can have every shard."""
-    origin: PageOwner = PageOwner()
-    """Of the prefix pages."""
-    request: str = ""
-    """Its id, with `num_tokens` and `adapter`, lets the operator ask about the request later."""
-    num_tokens: int = 0
-    adapter: str = ""
-    is_repeat: bool = False
-    """It is asked again and again until some pages have come, and so leaves no trace."""
 
 
 class Notifications(NamedTuple):
@@ -62,7 +38,7 @@ class LookupClient(Protocol):
     `PoolError` once there will be none. The owner ends every ticket with `drop`.
     """
 
-    def ask(self, question: LookupRequest) -> int:
+    def ask(self, lookup: LookupRequest) -> int:
         """Start a lookup of a chain's keys. It marks pages as used, and protects none."""
 
     def presence(self, ticket: int, wait_s: float) -> LookupResult | None: ...

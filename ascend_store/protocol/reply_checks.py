@@ -18,7 +18,7 @@ def check(reply: wire.Reply, request: wire.Request | None, welcome: wire.Welcome
     match request, reply:
         case _, wire.InProgress():
             is_sound = True
-        case wire.Lookup() as lookup, wire.Found() as found:
+        case wire.LookupRequest() as lookup, wire.LookupResult() as found:
             is_sound = _answers(found, lookup)
         case (
             wire.ReadLeaseRequest() | wire.WriteLeaseRequest()
@@ -38,7 +38,7 @@ def check(reply: wire.Reply, request: wire.Request | None, welcome: wire.Welcome
         raise wire.ProtocolError(f"a malformed {type(reply).__name__}")
 
 
-def _answers(found: wire.Found, lookup: wire.Lookup) -> bool:
+def _answers(found: wire.LookupResult, lookup: wire.LookupRequest) -> bool:
     tiers = found.prefix + found.checkpoints
     return (
         len(found.prefix) * KEY_BYTES == len(lookup.prefix)
@@ -49,7 +49,7 @@ def _answers(found: wire.Found, lookup: wire.Lookup) -> bool:
     )
 
 
-def _has_readable_layouts(found: wire.Found, own: bytes) -> bool:
+def _has_readable_layouts(found: wire.LookupResult, own: bytes) -> bool:
     """A rank that found none of its layers in a page would report its load as done."""
     return (
         len(found.written_as) == len(found.prefix) + len(found.checkpoints)

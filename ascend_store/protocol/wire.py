@@ -5,17 +5,25 @@ may ignore, needs no new version. A new message goes only to a side that has sai
 `Hello` and `Refused` keep their meaning in every version, so that a mismatch can be told as one.
 """
 
+# msgspec copies an empty default for each message, and ruff cannot see that these are its structs.
+# ruff: noqa: RUF012
+
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from ascend_store.core.lookup import Count as Count
+from ascend_store.core.lookup import LookupRequest as LookupRequest
+from ascend_store.core.lookup import LookupResult as LookupResult
+from ascend_store.core.lookup import Message as Message
+from ascend_store.core.lookup import Name as Name
+from ascend_store.core.lookup import Positive as Positive
+from ascend_store.core.lookup import Seconds as Seconds
 from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.pages import (
     DEFAULT_TENANT,
     KEY_BYTES,
-    LayoutCompatKey,
     LayoutEntry,
-    PageOwner,
     PageRun,
     Tier,
 )
@@ -35,17 +43,10 @@ MAX_SHARDS = 4096
 MAX_LAYOUT_BYTES = 64 << 10
 MAX_FIELDS = 512
 SKIP = -1
-"""In a `LeaseGrant` for a write: these shards are stored already, or another rank is writing them."""
+"""The offset that a write gets for shards that are stored already, or are being written."""
 
-Name = Annotated[str, msgspec.Meta(max_length=1024)]
-Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
-Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e8)]
-
-
-class Message(msgspec.Struct, tag=True):
-    id: int = 0
-    """Chosen by the client, and repeated in the answer. A read or write names its lease by it."""
+Lookup = LookupRequest  # TEMPORARY
+Found = LookupResult  # TEMPORARY
 
 
 class Hello(Message, tag="Hello", kw_only=True):
@@ -72,27 +73,6 @@ class EngineInfo(Message, tag="Describe", kw_only=True):
     def names(self) -> tuple[str, ...]:
         """The engine's own name and all of its served names. A switch may give any of them."""
         return (self.engine, self.model, *(self.profile.models if self.profile else ()))
-
-
-class Lookup(Message, tag="Lookup", kw_only=True):
-    """See `core.pool.Question`."""
-
-    prefix: bytes
-    per_page: Positive
-    checkpoints: bytes
-    has_prefix: bool = True
-    listing: LayoutEntry = LayoutEntry()
-    directory: bytes = b""
-    spans_nodes: bool = False
-    origin: PageOwner = PageOwner()
-    request: Name = ""
-    num_tokens: Count = 0
-    adapter: Name = ""
-    wait_s: Seconds = 0.0
-    """For the lower tiers. Then the node answers with what it knows."""
-    direct: Name | None = None
-    """Under direct transfer, the engine's name, as its ranks give it."""
-    is_repeat: bool = False
 
 
 class ReadLeaseRequest(Message, tag="Read", kw_only=True):
@@ -175,7 +155,7 @@ class DirectRankStatus(Message, tag="Rank", kw_only=True):
 
 
 class ProxyReply(Message, tag="Listed", kw_only=True):
-    """A `DirectRankStatus`'s answer to an `ProxyLayoutExchange`, a `ProxySlotCall` or a `ProxyProbe`."""
+    """A direct-transfer rank's reply to a `ProxyRequest`."""
 
     listings: tuple[tuple[LayoutEntry, int], ...] = ()
     error: Name = ""
@@ -209,21 +189,6 @@ class MemoryReady(Message, tag="Ready", kw_only=True):
     size_bytes: int
 
 
-class Found(Message, tag="Found", kw_only=True):
-    """The fields of `core.hit_rule.Presence`, in its order."""
-
-    prefix: bytes
-    checkpoints: bytes
-    num_seen: int
-    speeds: dict[Tier, float] = {}
-    trouble: Reason | None = None
-    layouts: list[bytes] = []
-    written_as: bytes = b""
-    strangers: list[LayoutCompatKey] = []
-    epoch: int = 0
-    mode: Mode = Mode.ON
-
-
 class LeaseGrant(Message, tag="Grant", kw_only=True):
     """Offsets, as int64, of the leading pages. Or no lease, and why."""
 
@@ -244,7 +209,7 @@ class ProxyLayoutExchange(Message, tag="Exchange", kw_only=True):
 
 
 class ProxySlotCall(Message, tag="Slots", kw_only=True):
-    """The node asks a `DirectRankStatus` that `takes_slot_calls` to run a call on the backend's roster."""
+    """Asks a rank that `takes_slot_calls` to run a call on the roster in the backend."""
 
     call: SlotCall
 
@@ -298,7 +263,7 @@ class FatalError(Message, tag="Broken", kw_only=True):
 Request = (
     Hello
     | EngineInfo
-    | Lookup
+    | LookupRequest
     | ReadLeaseRequest
     | WriteLeaseRequest
     | EndLease
@@ -315,7 +280,7 @@ Reply = (
     Welcome
     | Refused
     | MemoryReady
-    | Found
+    | LookupResult
     | LeaseGrant
     | InProgress
     | ProxyLayoutExchange
@@ -343,7 +308,7 @@ def count_keys(packed: bytes, limit: int) -> int:
     return len(packed) // KEY_BYTES
 
 
-def check_listing(lookup: Lookup) -> None:
+def check_listing(lookup: LookupRequest) -> None:
     layout, num_shards, terms = lookup.listing
     count_keys(lookup.directory, 1)
     needed = (lookup.has_prefix, bool(lookup.checkpoints))

@@ -5,7 +5,7 @@ from ascend_store.core.jobs import PageCopy
 from ascend_store.core.keys import HashChain
 from ascend_store.core.pages import PageRun, Tier
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.protocol.clients import MAX_REQUEST_CHARS, LookupClient, LookupRequest
+from ascend_store.protocol.clients import MAX_REQUEST_CHARS, LookupClient
 from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.prefill_rate import PrefillRateEstimator, fetching_s
 
@@ -143,22 +143,14 @@ class PendingLookup:
         )
 
     def _ask(self, now: float, is_repeat: bool = False) -> None:
-        chain, spec, step = self.chain, self.chain.spec, self.chain.spec.alignment
-        last_checkpoint = spec.longest_hit(self.num_tokens) if spec.has_checkpoints else 0
         self.asked_at, self._waits_until = now, now if is_repeat else now + BRIEF_WAIT_S
-        question = LookupRequest(
-            chain.prefix_keys,
-            spec.page_tokens // step,
-            chain.keys(chain.scope.checkpoint, 0, last_checkpoint, step),
-            spec.has_prefix,
-            chain.shards.listing,
-            chain.scope.directory,
-            chain.shards.spans_nodes,
-            chain.scope.prefix_origin,
-            self._request_id,
+        shards = self.chain.shards
+        question = self.chain.lookup_request(
+            shards.listing,
             self.num_tokens,
-            chain.scope.adapter_id,
-            is_repeat,
+            spans_nodes=shards.spans_nodes,
+            request_id=self._request_id,
+            is_repeat=is_repeat,
         )
         try:
             self._ticket = self._pool.ask(question)

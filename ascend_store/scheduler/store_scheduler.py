@@ -7,7 +7,7 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from ascend_store.core.hit_rule import Hit, LookupResult
+from ascend_store.core.hit_rule import Hit, LookupResult, tokens_by_tier
 from ascend_store.core.jobs import Job, JobOutcome
 from ascend_store.core.keys import BlockTable, HashChain
 from ascend_store.core.pages import Tier
@@ -359,7 +359,10 @@ class StoreScheduler:
         aligned = hit.position == self.spec.align(hit.position)
         found = inquiry.presence or LookupResult()
         runs = chain.load_runs(hit, request.num_local, targets, found) if aligned else ()
-        tiers = request.tiers = chain.tokens_by_tier(runs, request.num_local, hit.position)
+        tiers = {Tier.MEMORY: num_tokens}
+        if any(run.tiers for run in runs):
+            tiers = tokens_by_tier(self.spec, found, hit, request.num_local)
+        request.tiers = tiers
         on_loaded, wait = self._cataloguing(request.prompt.source, chain), request.wait
 
         def on_end(failure: Reason | None) -> None:

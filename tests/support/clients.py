@@ -31,7 +31,9 @@ class Client:
         self.listing = LayoutEntry(LAYOUT, (num_shards, num_shards))
 
     def find(self, keys):
-        ticket = self.index.ask(LookupRequest(b"".join(keys), 1, b"", listing=self.listing))
+        ticket = self.index.ask(
+            LookupRequest(prefix=b"".join(keys), per_page=1, checkpoints=b"", listing=self.listing)
+        )
         try:
             return eventually(lambda: self.index.presence(ticket, 0.05))
         finally:

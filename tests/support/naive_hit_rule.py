@@ -18,8 +18,10 @@ def random_case(chance, lookaheads=(0, 0, 1, 3), least_window=1):
     ends = range(spec.alignment, num_tokens - spec.lookahead + 1, spec.alignment)
     whole, short, checkpoint = chance.choice([0.7, 0.95, 1]), chance.random(), chance.random()
     presence = LookupResult(
-        bytes(chance.random() < (short if end % spec.page_tokens else whole) for end in ends),
-        bytes(chance.random() < checkpoint for _ in ends),
+        prefix=bytes(
+            chance.random() < (short if end % spec.page_tokens else whole) for end in ends
+        ),
+        checkpoints=bytes(chance.random() < checkpoint for _ in ends),
     )
     num_local = chance.choice([0, spec.align(chance.randint(0, spec.longest_hit(num_tokens)))])
     return spec, presence, num_tokens, num_local

@@ -75,7 +75,7 @@ def hit_of(hashed: HashedPrompt, found: wire.Found) -> Hit:
     """For an engine that has none of the prompt itself."""
     spec = hashed.profile.spec
     presence = LookupResult(
-        found.prefix.translate(_IS_THERE), found.checkpoints.translate(_IS_THERE)
+        prefix=found.prefix.translate(_IS_THERE), checkpoints=found.checkpoints.translate(_IS_THERE)
     )
     hit = find_hit(spec, presence, hashed.num_tokens, 0)
     has_pages = spec.has_prefix or spec.needs_checkpoint(hit.position)

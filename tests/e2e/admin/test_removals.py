@@ -23,7 +23,14 @@ def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp
 
         def is_all_told():
             removed.extend(news().removed)
-            ticket = index.ask(LookupRequest(b"".join(keys), 1, b"", listing=engine.shards.listing))
+            ticket = index.ask(
+                LookupRequest(
+                    prefix=b"".join(keys),
+                    per_page=1,
+                    checkpoints=b"",
+                    listing=engine.shards.listing,
+                )
+            )
             tiers = eventually(lambda: index.presence(ticket, 1)).prefix
             index.drop(ticket)
             told = {bytes(removed[at : at + 16]) for at in range(0, len(removed), 16)}

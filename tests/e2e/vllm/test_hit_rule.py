@@ -2,6 +2,7 @@
 
 import random
 
+from msgspec import structs
 from vllm import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils as hashing
@@ -75,7 +76,7 @@ def test_it_agrees_with_vllms_managers():
             )
             for end in range(spec.alignment, num_tokens + 1, spec.alignment)
         )
-        hit = find_hit(spec, presence._replace(checkpoints=whole), num_tokens, 0).position
+        hit = find_hit(spec, structs.replace(presence, checkpoints=whole), num_tokens, 0).position
         assert hit == vllms_hit(spec, blocks, num_tokens), (spec, presence, num_tokens)
         num_cases += 1
         num_hits += hit > 0

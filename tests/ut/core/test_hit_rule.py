@@ -13,7 +13,9 @@ WINDOW, CHUNKED = Group(Kind.WINDOW, 16, 33), Group(Kind.CHUNKED, 16, 64)
 
 def hit(groups, num_tokens, prefix=(), checkpoints=(), num_local=0, lookahead=0):
     ends = range(16, num_tokens + 1, 16)
-    presence = LookupResult(bytes(e in prefix for e in ends), bytes(e in checkpoints for e in ends))
+    presence = LookupResult(
+        prefix=bytes(e in prefix for e in ends), checkpoints=bytes(e in checkpoints for e in ends)
+    )
     return find_hit(CacheSpec(groups, 16, lookahead), presence, num_tokens, num_local).position
 
 

@@ -18,7 +18,7 @@ from tests.ut.pool_client.test_clients import KEY, failure, put
 
 
 def test_no_step_waits_for_a_lookup_behind_one_that_is_overdue(node, monkeypatch):
-    question = LookupRequest(KEY, 1, b"")
+    question = LookupRequest(prefix=KEY, per_page=1, checkpoints=b"")
     with closing(NodeLookupClient(node.settings(lookup_timeout=60))) as index:
         with node.stalled(), monkeypatch.context() as patch:
             index.ask(question)

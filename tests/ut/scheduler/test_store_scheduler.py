@@ -9,6 +9,7 @@ from math import inf
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from ascend_store import Group, Kind
 from ascend_store.core.hit_rule import LookupResult
@@ -51,10 +52,12 @@ class FakeIndex:
         ticket = next(self._tickets)
         answers = []
         self.questions.append(question)
-        self.tier.lookup(wire.Lookup(**question._asdict()), answers.append)
+        self.tier.lookup(question, answers.append)
         (found,) = answers
         self.answers[ticket] = self.edit(
-            LookupResult(found.prefix, found.checkpoints, found.num_seen)
+            LookupResult(
+                prefix=found.prefix, checkpoints=found.checkpoints, num_seen=found.num_seen
+            )
         )
         return ticket
 
@@ -373,7 +376,8 @@ def far_engine(bytes_per_s, tokens_per_s=1000):
     engine.store.finish("r", 1000)
     engine.work()
     engine.pool.counts.clear()
-    engine.pool.edit = lambda found: found._replace(
+    engine.pool.edit = lambda found: structs.replace(
+        found,
         prefix=found.prefix[:16] + found.prefix[16:].replace(b"\1", bytes([Tier.BACKEND])),
         speeds={Tier.BACKEND: bytes_per_s},
     )
@@ -409,7 +413,7 @@ def test_a_far_load_names_its_tiers_and_has_a_limit():
 
 
 def test_what_a_tier_could_not_be_asked_for_is_an_outage_and_not_a_miss(engine):
-    engine.pool.edit = lambda found: found._replace(trouble=Reason.BACKEND_DOWN)
+    engine.pool.edit = lambda found: structs.replace(found, trouble=Reason.BACKEND_DOWN)
     engine.serve(prompt(300))
     assert engine.pool.counts == {"tokens_missed.backend_down": 288}
     assert engine.serve(prompt(300)) == 288
@@ -423,7 +427,7 @@ def test_a_visit_gives_hits_by_tier_and_then_misses_in_order(engine):
         prefix = bytes(
             is_there * tier for is_there, tier in zip(presence.prefix, tiers, strict=True)
         )
-        return presence._replace(prefix=prefix, speeds={Tier.DISK: inf, Tier.BACKEND: inf})
+        return structs.replace(presence, prefix=prefix, speeds={Tier.DISK: inf, Tier.BACKEND: inf})
 
     engine.pool.edit = edit
     engine.serve(prompt(1000, request_id="x" * 5000), num_local=48)
@@ -471,7 +475,10 @@ def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engi
     engine.admit(prompt(300, "b", "running"))
     engine.store.arrive(prompt(300, request_id="queued"))
     assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 288
-    engine.pool.edit, engine.pool.questions = lambda presence: presence._replace(epoch=7), []
+    engine.pool.edit, engine.pool.questions = (
+        lambda presence: structs.replace(presence, epoch=7),
+        [],
+    )
     assert engine.admit(prompt(300), saving=SavePolicy(False, False)) == 0
     assert engine.serve(prompt(300, request_id="queued")) == 0
     assert engine.serve(prompt(300, request_id="later")) == 288
@@ -484,7 +491,7 @@ def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engi
 
 def test_the_switch_reaches_running_requests_and_outlasts_the_node(engine):
     engine.serve(prompt(300))
-    engine.pool.edit = lambda presence: presence._replace(mode=Mode.SAVE_ONLY)
+    engine.pool.edit = lambda presence: structs.replace(presence, mode=Mode.SAVE_ONLY)
     assert (engine.serve(prompt(400)), engine.pool.tier.num_pages) == (0, 5)
     engine.admit(prompt(300, "b", "running"))
     engine.pool.unheard, engine.now = Notifications((SCOPE.namespace.id, 0, Mode.OFF)), 0.5
@@ -572,6 +579,8 @@ def test_the_catalog_withdraws_what_it_cannot_follow():
     first, second = engine.prompt(257), engine.prompt(257, "b")
     engine.serve(first), engine.serve(second)
     assert engine.announced() == {*first.hashes[8:], *second.hashes}
-    engine.pool.edit = lambda presence: presence._replace(prefix=bytes(16))  # gone, with no notice
+    engine.pool.edit = lambda presence: structs.replace(
+        presence, prefix=bytes(16)
+    )  # gone, with no notice
     engine.serve(second, saving=SavePolicy(False, False))
     assert engine.announced() == {*first.hashes[8:]}

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
+from msgspec import structs
 
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.jobs import ABSENT
@@ -179,7 +180,7 @@ def test_each_chunk_is_saved_at_once_and_never_shed_and_the_promise_outlasts_the
 def test_pages_on_the_writers_disk_alone_are_saved_again():
     producer, _ = pair()
     on_disk = {"prefix": bytes([Tier.DISK]) * 37, "speeds": {Tier.DISK: 1e9}}
-    producer.pool.edit = lambda presence: presence._replace(**on_disk)
+    producer.pool.edit = lambda presence: structs.replace(presence, **on_disk)
     producer.add(TO_PREFILL)
     producer.admit(producer.prompt, num_local=592)
     producer.store.advance("r", 600)
@@ -191,8 +192,10 @@ def test_a_hand_over_is_not_declined_as_too_slow():
     params = producer.prefill()
     producer.work()
     consumer.store._pace.record(100_000, 0.1)
-    consumer.pool.edit = lambda presence: presence._replace(
-        prefix=presence.prefix.replace(b"\1", bytes([Tier.BACKEND])), speeds={Tier.BACKEND: 1e3}
+    consumer.pool.edit = lambda presence: structs.replace(
+        presence,
+        prefix=presence.prefix.replace(b"\1", bytes([Tier.BACKEND])),
+        speeds={Tier.BACKEND: 1e3},
     )
     assert consumer.decode({"do_remote_prefill": False})[1:] == (0, {"too_slow": 592})
     consumer.add(params)
@@ -211,7 +214,7 @@ def test_nobody_waits_for_pages_that_the_writer_knows_will_not_come(reason, capl
     producer, consumer = pair((FULL, WINDOW))
     producer.pool.failure = Reason.NODE_DOWN if reason == "node_down" else None
     if reason == "switched_off":
-        producer.pool.edit = lambda presence: presence._replace(mode=Mode.OFF)
+        producer.pool.edit = lambda presence: structs.replace(presence, mode=Mode.OFF)
     producer.add(TO_PREFILL, hint=Hint(stores=False) if reason == "bypassed" else None)
     producer.admit(producer.prompt, sources=no_window if reason == "blocks_gone" else table)
     producer.store.advance("r", 256)
@@ -280,7 +283,7 @@ def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_
 def test_h2_a_reader_whose_own_pool_is_out_names_that(trouble, waited_s):
     producer, consumer = pair()
     fields = {"mode": Mode.SAVE_ONLY} if trouble == "switched_off" else {"trouble": Reason(trouble)}
-    consumer.pool.edit = lambda presence: presence._replace(**fields)
+    consumer.pool.edit = lambda presence: structs.replace(presence, **fields)
     consumer.pool.failure = Reason.NODE_DOWN if trouble == "node_down" else None
     assert consumer.decode(producer.prefill()) == (about(waited_s), 0, {trouble: 592})
 

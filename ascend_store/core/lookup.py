@@ -1,0 +1,98 @@
+"""A lookup's request and its result, as the scheduler uses them and as they cross the socket.
+
+Both describe a prompt by its *aligned positions*. Entry i of a packed field is about the page that
+ends at token `(i + 1) * spec.alignment`. The other messages are in `protocol/wire.py`.
+"""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from ascend_store.core.pages import LayoutCompatKey, LayoutEntry, PageOwner, Tier
+from ascend_store.core.reasons import Mode, Reason
+
+Name = Annotated[str, msgspec.Meta(max_length=1024)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e8)]
+
+MAX_REQUEST_CHARS = 256
+"""An engine's users choose request ids, so the pool cuts each id to this length."""
+
+
+class Message(msgspec.Struct, tag=True):
+    """The base of every message between an engine and its node."""
+
+    id: int = 0
+    """The client chooses this id, and the reply repeats it. It also names a request's lease."""
+
+
+class LookupRequest(Message, tag="Lookup", kw_only=True):
+    """Asks which pages of one chain the pool has. `KeyChain.lookup_request` builds it."""
+
+    prefix: bytes
+    """The packed keys of the prefix pages, one for each aligned position."""
+    per_page: Positive
+    """The number of keys in `prefix` for each whole page. The last of them names the whole page,
+    and the others name short pages."""
+    checkpoints: bytes
+    """The packed keys of the state checkpoints, one for each aligned position."""
+    has_prefix: bool = True
+    """False for a model without full attention. Then `prefix` names no pages, and only serves to
+    detect where prompts fork."""
+    listing: LayoutEntry = LayoutEntry()
+    """The layout of the engine that asks."""
+    directory: bytes = b""
+    """The key of the model's layout directory. Pages are sought in every layout listed there."""
+    spans_nodes: bool = False
+    """Whether the engine's ranks use several nodes, so that only the backend has every shard."""
+    origin: PageOwner = PageOwner()
+    """The owner of the prefix pages."""
+    request: Name = ""
+    """The request's id. With `num_tokens` and `adapter`, it lets the node explain the miss."""
+    num_tokens: Count = 0
+    adapter: Name = ""
+    """The fingerprint of the request's LoRA adapter."""
+    wait_s: Seconds = 0.0
+    """How long the node may wait for the lower tiers before it replies with what it knows."""
+    direct: Name | None = None
+    """Under direct transfer, the name by which the engine's ranks have registered."""
+    is_repeat: bool = False
+    """Whether this lookup polls for pages on their way. The node keeps no record of such a one."""
+
+    def _replace(self, **changes: Any) -> "LookupRequest":  # TEMPORARY
+        return msgspec.structs.replace(self, **changes)
+
+
+class LookupResult(Message, tag="Found", kw_only=True):
+    """Says which pages of one chain the pool had. It does not protect them from eviction."""
+
+    prefix: bytes = b""
+    """For each key of the request's `prefix`, the nearest `Tier` that has the page, or 0."""
+    checkpoints: bytes = b""
+    """For each key of the request's `checkpoints`, the nearest `Tier` that has the page, or 0."""
+    num_seen: int = 0
+    """An estimate of how many leading positions an earlier lookup shared with this one."""
+    speeds: dict[Tier, float] = {}
+    """The read throughput of each lower tier, in bytes per second."""
+    trouble: Reason | None = None
+    """Why a tier could not be asked. A page that seems absent may then exist."""
+    layouts: list[bytes] = []
+    """The layouts of other engines in which some of these pages were written."""
+    written_as: bytes = b""
+    """The layout of each entry of `prefix` and then of `checkpoints`: 0 for the engine's own, or
+    1 plus an index into `layouts`. It is empty if `layouts` is."""
+    strangers: list[LayoutCompatKey] = []
+    """The layouts of engines that serve the same model, and whose pages this one cannot read."""
+    epoch: int = 0
+    """The namespace's epoch. If the request had another, nothing is found: ask again with this."""
+    mode: Mode = Mode.ON
+
+    def within(self, farthest: Tier) -> "LookupResult":
+        """Return a result with a 1 for each page in that tier or a nearer one, and otherwise 0."""
+        if not self.speeds:
+            return self
+        table = (b"\0" + b"\1" * farthest).ljust(256, b"\0")
+        return LookupResult(
+            prefix=self.prefix.translate(table), checkpoints=self.checkpoints.translate(table)
+        )
