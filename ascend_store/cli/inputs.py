@@ -1,4 +1,4 @@
-"""Reads what users give inline, in a file or on standard input."""
+"""Reads prompt options whose value is inline, in a file or on standard input."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _MAX_BYTES = 64 << 20
 
 
 def _read(name: str, path: str) -> str:
-    """`name` is the option's. Line ends become LF, and those at the very end go."""
+    """Read the file of the option `name`. Newlines become LF, and trailing ones are dropped."""
     try:
         with Path(path).expanduser().open("rb") if path != "-" else sys.stdin.buffer as file:
             data = file.read(_MAX_BYTES + 1)
@@ -27,7 +27,7 @@ def _read(name: str, path: str) -> str:
             raise SettingsError(f"{name}: {path} is larger than the limit of 64 MiB")
         content = data.decode(json.detect_encoding(data))
         return content.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
-    except (OSError, RuntimeError) as error:  # the second is pathlib's, for an unknown ~user
+    except (OSError, RuntimeError) as error:  # pathlib raises the latter for an unknown ~user
         why = error.strerror if isinstance(error, OSError) else error
         raise SettingsError(f"{name}: cannot read {path}: {why}") from None
     except UnicodeDecodeError as error:
@@ -35,11 +35,12 @@ def _read(name: str, path: str) -> str:
 
 
 def text(name: str, value: str) -> str:
+    """Return the text of the option `name`, whose value is inline, `@FILE`, or `-` for stdin."""
     if value == "-" or value.startswith("@"):
         value = _read(name, value.removeprefix("@"))
     elif os.path.isfile(value):  # noqa: PTH113 (pathlib raises for a long text)
         if name == "--text":
-            raise SettingsError(f"--text names a file: for its content write --text @{value}")
+            raise SettingsError(f"--text names a file: to use its content, write --text @{value}")
         value = _read(name, value)
     if not value.strip():
         raise SettingsError(f"{name} is empty")
@@ -47,6 +48,7 @@ def text(name: str, value: str) -> str:
 
 
 def tokens(value: str) -> list[int]:
+    """Return the token ids that the value of `--tokens` lists."""
     keys = "tokens", "token_ids", "prompt_token_ids", "prompt"
     listed = _list_text("--tokens", value, *keys)
     # A table of floats writes a whole number as 7.0.
@@ -59,6 +61,7 @@ def tokens(value: str) -> list[int]:
 
 
 def hashes(value: str) -> list[bytes]:
+    """Return the block hashes that the value of `--hashes` lists."""
     words = _words("--hashes", _list_text("--hashes", value, "block_hashes"), MAX_KEYS)
     words = [word.lower().removeprefix("0x") for word in words]
     for number, word in enumerate(words, 1):
@@ -70,7 +73,7 @@ def hashes(value: str) -> list[bytes]:
 
 
 def chat(value: str) -> Json:
-    """A request's body, from that, from its messages or from one of them."""
+    """Return a chat request body, given a whole body, a list of messages or one message."""
     body = _json("--messages", text("--messages", value))
     if not isinstance(body, dict) or "messages" not in body:
         body = {"messages": [body] if isinstance(body, dict) else body}
@@ -137,7 +140,7 @@ def _list_in_object(name: str, content: str, keys: tuple[str, ...]) -> str:
     for key in keys:
         if (listed := bytes(fields.get(key, b""))).startswith(b"["):
             return listed.decode()
-    raise SettingsError(f'{name}: the object has no list "{keys[0]}"')
+    raise SettingsError(f'{name}: the JSON object has no list "{keys[0]}"')
 
 
 def _json(name: str, content: str) -> Any:

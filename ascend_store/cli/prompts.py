@@ -1,4 +1,4 @@
-"""From a prompt's options to the API's `PromptOptions`."""
+"""Turns the options that name a prompt into the fields of the admin API's `Prompt` message."""
 
 from contextlib import suppress
 
@@ -6,16 +6,17 @@ from ascend_store.cli import inputs
 from ascend_store.cli.options import Json, PromptOptions, TextFormat
 from ascend_store.cli.remote import Remote
 from ascend_store.cli.render.output import warn
-from ascend_store.cli.tokenizer import RefusedError, Tokenizer
+from ascend_store.cli.tokenizer import RenderError, Tokenizer
 from ascend_store.core.errors import SettingsError
 
 
 def resolve(given: PromptOptions, remote: Remote) -> Json:
+    """Return the fields of a `Prompt`. This may call the vLLM server and the node."""
     if len(given.forms) != 1:
         found = f", not {' and '.join(given.forms)}" if given.forms else ""
         raise SettingsError(f"give one of --request, --text, --messages, --tokens, --hashes{found}")
     if given.text_is and given.text is None:
-        raise SettingsError("--as goes with --text")
+        raise SettingsError("--as needs --text")
     prompt: Json = {"model": given.model, "namespace": given.namespace, "tenant": given.tenant}
     prompt["cache_salt"] = given.cache_salt
     if given.tokens is not None:
@@ -33,28 +34,32 @@ def resolve(given: PromptOptions, remote: Remote) -> Json:
     engine = Tokenizer(given.engine_url, given.model)
     prompt["model"] = engine.model
     if given.text_is:
-        return prompt | {"token_ids": _render(engine, text, given.text_is)}
-    return _best_reading(engine, text, prompt, remote)
+        return prompt | {"token_ids": _tokenize_as(engine, text, given.text_is)}
+    return _guess_format(engine, text, prompt, remote)
 
 
-def _render(engine: Tokenizer, text: str, text_is: TextFormat) -> list[int]:
+def _tokenize_as(engine: Tokenizer, text: str, text_is: TextFormat) -> list[int]:
     if text_is is TextFormat.COMPLETION:
         return engine.completion(text)
     return engine.chat({"messages": [{"role": text_is.value, "content": text}]})
 
 
-def _best_reading(engine: Tokenizer, text: str, prompt: Json, remote: Remote) -> Json:
-    """That with the longest hit. With none, a system message if the model has a template."""
-    readings = {TextFormat.COMPLETION: engine.completion(text)}
-    for text_is in (TextFormat.USER, TextFormat.SYSTEM):
-        with suppress(RefusedError):
-            readings[text_is] = _render(engine, text, text_is)
+def _guess_format(engine: Tokenizer, text: str, prompt: Json, remote: Remote) -> Json:
+    """Return the prompt with `text` tokenized in the format that gives the longest hit.
 
-    def hit(text_is: TextFormat) -> int:
-        found = remote.call("Locate", prompt=prompt | {"token_ids": readings[text_is]})
+    If nothing hits, the text is a system message, or a completion if the model has no template.
+    """
+    tokens_by_format = {TextFormat.COMPLETION: engine.completion(text)}
+    for text_is in (TextFormat.USER, TextFormat.SYSTEM):
+        with suppress(RenderError):
+            tokens_by_format[text_is] = _tokenize_as(engine, text, text_is)
+
+    def hit_tokens(text_is: TextFormat) -> int:
+        found = remote.call("Locate", prompt=prompt | {"token_ids": tokens_by_format[text_is]})
         return int(max((each["hit_tokens"] for each in found["locations"]), default=0))
 
-    best = max((text_is for text_is in TextFormat if readings.get(text_is)), key=hit)
+    best = max((text_is for text_is in TextFormat if tokens_by_format.get(text_is)), key=hit_tokens)
     what = "a completion's prompt" if best is TextFormat.COMPLETION else f"a {best} message"
-    warn(f"took the text as {what}, of {len(readings[best]):,} tokens; --as says otherwise")
-    return prompt | {"token_ids": readings[best]}
+    token_ids = tokens_by_format[best]
+    warn(f"treated the text as {what}, of {len(token_ids):,} tokens; use --as to choose")
+    return prompt | {"token_ids": token_ids}

@@ -1,4 +1,4 @@
-"""The admin API in plain values, which are also what `--json` prints."""
+"""Calls the admin API, and returns its responses as the plain values that `--json` prints."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +19,8 @@ _PAGE_SIZE = 1000
 
 
 class Remote:
+    """A connection to the admin API of the node that `TargetOptions` names."""
+
     def __init__(self, target: TargetOptions, timeout_s: float = 60) -> None:
         if not target.address:
             folder = load_settings({"dir": target.folder, "config": target.config}).dir
@@ -36,31 +38,36 @@ class Remote:
         )
 
     def call(self, rpc: str, **fields: Any) -> Json:
-        return _answered(plain(self._client.call(_request(rpc, fields))), fields)
+        """Call the RPC named `rpc` with these request fields, and return its response."""
+        return _require_named_node(plain(self._client.call(_request(rpc, fields))), fields)
 
     def collect(self, rpc: str, entries: str, limit: int = 0, **fields: Any) -> Json:
-        """A list's pages as one response, in which `more` tells whether the limit cut it short."""
+        """Call a paginated RPC, and return one response with all its lists of `entries` joined.
+
+        A `limit` of 0 means all entries. `more` in the result is true if the limit cut the list.
+        """
         request = _request(rpc, fields | {"page_size": min(limit or _PAGE_SIZE, _PAGE_SIZE)})
-        whole: Json = {}
+        joined: Json = {}
         for page in map(plain, self._client.pages(request)):
             has_more = bool(page.pop("next_page_token"))
-            if whole:
-                whole[entries] += page[entries]
+            if joined:
+                joined[entries] += page[entries]
                 for node in page.get("unreached", ()):
-                    if node not in whole["unreached"]:
-                        whole["unreached"].append(node)
-            whole = whole or page
-            whole["more"] = has_more or 0 < limit < len(whole[entries])
-            if 0 < limit <= len(whole[entries]):
-                del whole[entries][limit:]
+                    if node not in joined["unreached"]:
+                        joined["unreached"].append(node)
+            joined = joined or page
+            joined["more"] = has_more or 0 < limit < len(joined[entries])
+            if 0 < limit <= len(joined[entries]):
+                del joined[entries][limit:]
                 break
-        return _answered(whole, fields)
+        return _require_named_node(joined, fields)
 
     def watch(self, **fields: Any) -> Iterator[Json]:
+        """Yield each batch of a node's page events, until the caller stops."""
         return map(plain, self._client.watch_events(**fields))
 
     def trace(self, node: str, stream_id: str, after: int) -> pb.TraceRequestsResponse:
-        """As it comes: there is too much of it to turn into plain values."""
+        """Return the steps after `after` as protobuf, since there are too many to convert."""
         fields = {"node": node, "stream_id": stream_id, "after_sequence": after}
         response: pb.TraceRequestsResponse = self._client.call(_request("TraceRequests", fields))
         return response
@@ -69,8 +76,11 @@ class Remote:
         self._client.close()
 
 
-def _answered(answer: Json, fields: Json) -> Json:
-    """Without the one node that was asked for, an empty answer would pass for that node's."""
+def _require_named_node(answer: Json, fields: Json) -> Json:
+    """Return `answer`, or raise if the one node that the request named was not reached.
+
+    Otherwise an empty answer would look like that node's own.
+    """
     for each in answer.get("unreached", ()):
         if each["node"] and each["node"] == fields.get("node"):
             raise AdminError(f"node {each['node']} was not reached: {each['error']}")
@@ -85,7 +95,10 @@ def _request(rpc: str, fields: Json) -> Any:
 
 
 def plain(message: Message) -> Json:
-    """Protobuf's own JSON has 64-bit numbers as strings, and hashes in base64."""
+    """Convert a message to JSON values, with numbers as numbers and hashes in hex.
+
+    Protobuf's own JSON has 64-bit numbers as strings, and bytes in base64.
+    """
     return {
         field.name: _plain(field, getattr(message, field.name))
         for field in message.DESCRIPTOR.fields

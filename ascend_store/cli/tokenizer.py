@@ -1,4 +1,4 @@
-"""A vLLM server's `/tokenize`, which has the very tokenizer and template that its requests get."""
+"""Tokenizes through a vLLM server's `/tokenize`, so the tokens are those of real requests."""
 
 import http.client
 import json
@@ -14,45 +14,48 @@ from ascend_store.core.errors import SettingsError, StoreError
 
 _TIMEOUT_S = 30
 _MAX_REPLY_BYTES = 64 << 20
-_RENDERED = (
+_TEMPLATE_FIELDS = (
     *("messages", "tools", "documents", "response_format", "reasoning_effort", "chat_template"),
     *("chat_template_kwargs", "add_special_tokens", "add_generation_prompt"),
     "continue_final_message",
 )
 _NEXT_TURNS = ("a", "\n1")
-"""The second also shows whether the token before a user's words can merge with them."""
+"""Two different user turns. The second shows whether the token before a turn can merge with it."""
 
 
-class RefusedError(StoreError):
-    """The engine cannot render this."""
+class RenderError(StoreError):
+    """The server cannot render these messages with its chat template."""
 
 
 class Tokenizer:
+    """A client of one vLLM server. Without a `model`, it uses the first that the server lists."""
+
     def __init__(self, url: str, model: str) -> None:
         try:
             parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("expected one such as http://127.0.0.1:8000")
+                raise ValueError("expected a URL such as http://127.0.0.1:8000")
             if parts.username is not None:
-                raise ValueError("the key belongs in VLLM_API_KEY")
+                raise ValueError("put the API key in VLLM_API_KEY, not in the URL")
         except ValueError as error:
             raise SettingsError(f"--engine-url: {error}") from None
         self._url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
         is_local = parts.hostname in ("127.0.0.1", "::1", "localhost")
         proxies = urllib.request.ProxyHandler({} if is_local else None)
         self._opener = urllib.request.build_opener(proxies)
-        self.model: str = model or self._ask("/v1/models", None, "data", 0, "id")
+        self.model: str = model or self._request("/v1/models", None, "data", 0, "id")
 
     def completion(self, text: str) -> list[int]:
         return self._tokenize({"prompt": text})
 
     def chat(self, body: Json) -> list[int]:
-        """A chat that awaits its answer is rendered as it is. Any other is the start of later ones.
+        """Return the tokens of a chat, or of the start of later chats if it awaits no answer.
 
-        Alone, such a start may be refused by the template, or closed with tokens that later chats
-        lack. So it is what two renderings with different next turns have in common.
+        Rendered alone, such a start may be refused by the template, or closed with tokens that
+        later chats lack. So it is rendered with two different next turns, and the result is the
+        common prefix.
         """
-        body = {name: body[name] for name in _RENDERED if body.get(name) is not None}
+        body = {name: body[name] for name in _TEMPLATE_FIELDS if body.get(name) is not None}
         messages = body["messages"]
         if messages[-1]["role"] in ("user", "tool") or body.get("continue_final_message"):
             return self._tokenize(body)
@@ -64,14 +67,15 @@ class Tokenizer:
         return first[: next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))]
 
     def _tokenize(self, body: Json) -> list[int]:
-        tokens = list(self._ask("/tokenize", body | {"model": self.model}, "tokens"))
+        tokens = list(self._request("/tokenize", body | {"model": self.model}, "tokens"))
         if len(tokens) > MAX_TOKENS:
             raise SettingsError(
                 f"the prompt has {len(tokens):,} tokens: the limit is {MAX_TOKENS:,}"
             )
         return tokens
 
-    def _ask(self, path: str, body: Json | None, *keys: str | int) -> Any:
+    def _request(self, path: str, body: Json | None, *keys: str | int) -> Any:
+        """Send `body`, or a GET without one, and return the part of the reply under `keys`."""
         url, data = self._url + path, json.dumps(body).encode() if body else None
         request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
         if key := os.environ.get("VLLM_API_KEY", "").strip():
@@ -86,17 +90,19 @@ class Tokenizer:
         except urllib.error.HTTPError as error:
             if error.code in (401, 403):
                 raise StoreError(f"{url} needs its API key: set VLLM_API_KEY to it") from None
-            kind = RefusedError if error.code in (400, 500) else StoreError
-            raise kind(f"{url} answers {error.code}: {_complaint(error.read(4096))}") from None
+            kind = RenderError if error.code in (400, 500) else StoreError
+            raise kind(f"{url} answers {error.code}: {_error_message(error.read(4096))}") from None
         except OSError as error:
             why = error.reason if isinstance(error, urllib.error.URLError) else error
             raise StoreError(f"no engine at {self._url} ({why}): give its --engine-url") from None
         except (ValueError, LookupError, TypeError, http.client.HTTPException):
-            raise StoreError(f"{url} does not answer as vLLM does: check --engine-url") from None
+            raise StoreError(
+                f"{url} does not answer like a vLLM server: check --engine-url"
+            ) from None
         return found
 
 
-def _complaint(reply: bytes) -> str:
+def _error_message(reply: bytes) -> str:
     try:
         return str(json.loads(reply)["error"]["message"])[:300]
     except (ValueError, LookupError, TypeError):

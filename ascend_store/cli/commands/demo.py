@@ -1,4 +1,4 @@
-"""`ascend-store demo`: runs the two processes on a pool of their own, and reports."""
+"""Implements `ascend-store demo`: runs two engine processes in turn on a temporary pool."""
 
 import importlib.util
 import json
@@ -21,6 +21,7 @@ _LOG_LINES = 15
 
 
 def run(model: str, engine: str | None, as_json: bool) -> None:
+    """Run the demo and print its TTFT. Raise if nothing is reused or the answers differ."""
     engine = engine or ("vllm" if importlib.util.find_spec("vllm") else "transformers")
     for needed in ("torch", engine):
         if not importlib.util.find_spec(needed):
@@ -33,12 +34,12 @@ def run(model: str, engine: str | None, as_json: bool) -> None:
         folder = Path(name, "pool")
         try:
             console.print("\nProcess 1 reads a chapter of the Python language reference.")
-            _process(console, folder, "read", engine, model)
+            _run_engine(console, folder, "read", engine, model)
             state = node_control.status(folder)
             size = format_size(state["used_bytes"])
             console.print(f"  It has ended. The pool has {state['pages']} pages, {size}.")
             console.print("\nProcess 2 asks about it.")
-            result = _process(console, folder, "ask", engine, model)
+            result = _run_engine(console, folder, "ask", engine, model)
         finally:
             with suppress(node_control.NoNodeError):
                 node_control.stop(folder)
@@ -61,8 +62,11 @@ def run(model: str, engine: str | None, as_json: bool) -> None:
         raise StoreError(f"the cold answer was: {cold['answer']}")
 
 
-def _process(console: Console, folder: Path, *arguments: str) -> dict[str, Any]:
-    """Run one, and show its progress. An engine's own output is shown only if it fails."""
+def _run_engine(console: Console, folder: Path, *arguments: str) -> dict[str, Any]:
+    """Run one engine process, show its progress, and return its last event.
+
+    The engine's own output is shown only if it fails.
+    """
     env = {name: value for name, value in os.environ.items() if "ASCEND_STORE_" not in name}
     env |= {"ASCEND_STORE_DIR": str(folder), "ASCEND_STORE_IDLE_EXIT": "10m"}
     env["ASCEND_STORE_ADMIN_DIR"] = str(folder.with_name("admin"))

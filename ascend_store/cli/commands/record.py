@@ -1,4 +1,4 @@
-"""`ascend-store record`."""
+"""Implements `ascend-store record`: polls a node for its requests, and writes them as a trace."""
 
 import gzip
 import json
@@ -12,23 +12,24 @@ import typer
 
 from ascend_store.cli.options import Exit, TargetOptions
 from ascend_store.cli.remote import Remote
-from ascend_store.cli.render.output import say, warn
+from ascend_store.cli.render.output import print_line, warn
 from ascend_store.client import AdminError
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.features.capacity.recording import MAX_DISTINCT_BLOCKS, Recording
 from ascend_store.v1 import admin_pb2 as pb
 
-_PATIENCE_S = 30.0
+_RETRY_FOR_S = 30.0
 _PAUSE_S = 0.1
-"""Between calls, so that a busy node is asked for many steps at a time."""
+"""The pause between calls, so that a busy node is asked for many steps at a time."""
 
 
 def run(
-    target: TargetOptions, name: str, node: str, duration_s: float, count: int, force: bool
+    target: TargetOptions, name: str, *, node: str, duration_s: float, count: int, force: bool
 ) -> None:
+    """Record to the file `name` until `duration_s`, `count` requests or a signal ends it."""
     remote, path, signals = Remote(target, timeout_s=10), Path(name), list[int]()
     if name == "-":
-        raise SettingsError("give a file's name: the standard output has the summary")
+        raise SettingsError("give a file name, not -: standard output is used for the summary")
     batch = remote.trace(node, "", 0)
     recording, lost, error = Recording(), 0, ""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -42,7 +43,7 @@ def run(
                 for line in recording.take(everything):
                     file.write(msgspec.json.encode(line) + b"\n")
 
-            warn(f"recording to {path}. Ctrl-C ends it")
+            warn(f"recording to {path}. Press Ctrl-C to stop")
             try:
                 for batch in _batches(remote, node, batch, deadline, signals):  # noqa: B020
                     lost += batch.lost_steps
@@ -67,7 +68,7 @@ def run(
     if target.as_json:
         print(json.dumps(summary))
     else:
-        say(f"wrote {recording.num_requests:,} requests to {path}")
+        print_line(f"wrote {recording.num_requests:,} requests to {path}")
     if lost:
         warn(f"the recording fell behind, and lacks up to {lost:,} requests")
     if error:
@@ -79,21 +80,21 @@ def run(
 def _batches(
     remote: Remote, node: str, batch: pb.TraceRequestsResponse, deadline: float, signals: list[int]
 ) -> Iterator[pb.TraceRequestsResponse]:
-    """Up to the step that was the node's last when the time was up, or a signal came."""
-    heard_at, last = time.monotonic(), None
-    while last is None or batch.sequence < last:
+    """Yield batches of steps, up to the node's latest step at the deadline or the first signal."""
+    last_reply_at, final_sequence = time.monotonic(), None
+    while final_sequence is None or batch.sequence < final_sequence:
         try:
-            if last is None and (signals or time.monotonic() > deadline):
-                last = remote.trace(node, "", 0).sequence
+            if final_sequence is None and (signals or time.monotonic() > deadline):
+                final_sequence = remote.trace(node, "", 0).sequence
                 continue
             batch = remote.trace(node, batch.stream_id, batch.sequence)
         except AdminError as error:
-            is_brief = error.code in ("UNAVAILABLE", "DEADLINE_EXCEEDED")
-            if signals or not is_brief or time.monotonic() > heard_at + _PATIENCE_S:
+            is_transient = error.code in ("UNAVAILABLE", "DEADLINE_EXCEEDED")
+            if signals or not is_transient or time.monotonic() > last_reply_at + _RETRY_FOR_S:
                 raise
             time.sleep(_PAUSE_S)
             continue
-        heard_at = time.monotonic()
+        last_reply_at = time.monotonic()
         yield batch
         if not batch.has_more:
             time.sleep(_PAUSE_S)

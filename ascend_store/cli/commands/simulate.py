@@ -1,4 +1,4 @@
-"""`ascend-store simulate`."""
+"""Implements `ascend-store simulate`: replays a trace for each policy and size."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts a thread for each core
 
 from ascend_store.cli.options import Json, parsed
-from ascend_store.cli.render.output import clean, say, table, warn
+from ascend_store.cli.render.output import print_line, printable, table, warn
 from ascend_store.core.errors import SettingsError
 from ascend_store.features.capacity import model_size, plot, trace_file
 from ascend_store.features.capacity.simulation import POLICIES, Simulation
@@ -21,6 +21,7 @@ _MAX_SIZES = 64
 
 def run(
     path: str,
+    *,
     blocks: list[str] | None,
     memory: list[str] | None,
     policy: list[str] | None,
@@ -30,6 +31,7 @@ def run(
     plot_file: str | None,
     as_json: bool,
 ) -> None:
+    """Check the options, run every simulation, and print or plot the hit rates."""
     policies = list(dict.fromkeys(name.lower() for name in _words(policy))) or list(POLICIES)
     if unknown := [name for name in policies if name not in POLICIES]:
         raise SettingsError(f"--policy is {unknown[0]!r}: expected {', '.join(POLICIES)}")
@@ -39,14 +41,16 @@ def run(
     if not 0 < len(counts) + len(sizes) <= _MAX_SIZES:
         raise SettingsError(f"give 1 to {_MAX_SIZES} sizes, as --blocks 3000,5000 or --memory 1TiB")
     if kv_bytes != 2 and model_name is None:
-        raise SettingsError("--kv-dtype goes with --model")
+        raise SettingsError("--kv-dtype needs --model")
     if plot_file is not None:
         plot.check(Path(plot_file))
     sized = None if model_name is None else model_size.load(model_name, kv_bytes)
     simulation = Simulation(trace_file.read(path, block_tokens), sized)
     capacities, block_bytes = _capacities(simulation, counts, sizes), simulation.block_bytes
     if (count := simulation.num_recordings) > 1:
-        warn(f"{count} recordings are joined: they are played side by side, and share no blocks")
+        warn(
+            f"the trace has {count} recordings: they are replayed concurrently and share no blocks"
+        )
 
     progress = _Progress(len(policies) * len(capacities) * simulation.num_requests)
     curves: dict[str, dict[int, float]] = {name: {} for name in policies}
@@ -65,9 +69,12 @@ def run(
         for name, curve in curves.items()
         for size, ratio in curve.items()
     ]
-    print(json.dumps(rows, indent=2)) if as_json else _show(simulation, rows, policies)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        _show(simulation, rows, policies)
     if plot_file is not None:
-        title = clean(", ".join(Path(name).name for name in (path, model_name) if name))
+        title = printable(", ".join(Path(name).name for name in (path, model_name) if name))
         axis = f"Blocks of {simulation.engines[0].block_tokens} tokens"
         axis, label = ("Memory", label) if simulation.has_bytes else (axis, "{:,}".format)
         plot.draw(Path(plot_file), title, curves, simulation.ceiling(), axis, label)
@@ -84,17 +91,18 @@ def _count(word: str) -> int:
 
 
 def _size(word: str) -> int:
-    """Bytes will do in --blocks, if nobody could take them for a count such as 10k."""
+    """Parse a size in `--blocks`. Its unit must end in B, since 10k could mean a count."""
     if not re.search("[a-z]b$", word.lower()):
         raise SettingsError(f"--blocks has {word!r}: expected whole numbers, such as 3000,5000")
     return int(parsed(parse_size, "--blocks", word))
 
 
 def _capacities(simulation: Simulation, counts: list[int], sizes: list[int]) -> list[int]:
+    """Return the pool sizes to simulate, from counts of blocks and sizes in bytes."""
     if sizes and not simulation.has_bytes:
         raise SettingsError("the trace does not say how large a block is: for bytes, give --model")
     if counts and not simulation.block_bytes:
-        raise SettingsError("these blocks have no one size: give --memory, and not --blocks")
+        raise SettingsError("the blocks of this trace differ in size: give --memory, not --blocks")
     capacities = list(dict.fromkeys([count * simulation.block_bytes for count in counts] + sizes))
     simulation.check(max(capacities))
     return capacities
@@ -103,8 +111,9 @@ def _capacities(simulation: Simulation, counts: list[int], sizes: list[int]) -> 
 def _show(simulation: Simulation, rows: list[Json], policies: list[str]) -> None:
     for engine in simulation.engines if simulation.has_bytes else ():
         block = f"A block of {engine.block_tokens} tokens takes {format_size(engine.page_bytes)}"
-        checkpoint = f", and a checkpoint {format_size(engine.checkpoint_bytes)}"
-        say(f"{block}{checkpoint * bool(engine.checkpoint_bytes)}.")
+        if engine.checkpoint_bytes:
+            block += f", and a checkpoint {format_size(engine.checkpoint_bytes)}"
+        print_line(f"{block}.")
     count = len(rows) // len(policies)
     lines = [
         [
@@ -114,15 +123,17 @@ def _show(simulation: Simulation, rows: list[Json], policies: list[str]) -> None
         ]
         for i, row in enumerate(rows[:count])
     ]
-    headers = ["memory"] * simulation.has_bytes + ["blocks", *policies]
+    headers = ["blocks", *policies]
+    if simulation.has_bytes:
+        headers.insert(0, "memory")
     table(lines, *(f"{header}>" for header in headers))
-    say(
+    print_line(
         f"With no limit, these {simulation.num_requests:,} requests hit {simulation.ceiling():.1%}."
     )
 
 
 class _Progress:
-    """On standard error: one line that changes on a terminal, and a few lines in a log."""
+    """Shows progress on stderr: one updating line on a terminal, or a few lines in a log."""
 
     def __init__(self, total: int) -> None:
         self._total, self._done, self._due, self._what = total, 0, 0.0, ""
@@ -139,7 +150,8 @@ class _Progress:
             self._write(f"\r{line}\x1b[K" if self._is_terminal else f"{line}\n")
 
     def end(self) -> None:
-        self._write("\r\x1b[K" * self._is_terminal)
+        if self._is_terminal:
+            self._write("\r\x1b[K")
 
     def _write(self, text: str) -> None:
         print(text, end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""`ascend-store top`."""
+"""Implements `ascend-store top`: samples the nodes' status in a loop, and shows each sample."""
 
 import json
 import os
@@ -27,14 +27,17 @@ _TIMEOUT_S = 10
 
 
 def run(target: TargetOptions, node: str, interval_s: float, count: int) -> None:
+    """Show samples until the user exits, or until `count` have been shown if that is not 0."""
     console = Console()
     is_live = console.is_terminal and not target.as_json
     history: deque[float | None] = deque(maxlen=100)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the terminal stays as we set it
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to restore the terminal on exit
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        wait = stack.enter_context(_keys()) if is_live and sys.stdin.isatty() else time.sleep
+        wait = (
+            stack.enter_context(_watch_keyboard()) if is_live and sys.stdin.isatty() else time.sleep
+        )
         samples = _samples(target, node, lambda: wait(interval_s))
-        first = next(samples)  # which has no rates yet
+        first = next(samples)  # The first sample has no rates yet.
         live = Live(console=console, screen=True, auto_refresh=False)
         if is_live:
             stack.enter_context(live).update(draw(first, history, *console.size), refresh=True)
@@ -49,7 +52,7 @@ def run(target: TargetOptions, node: str, interval_s: float, count: int) -> None
 
 
 def _samples(target: TargetOptions, node: str, wait: Callable[[], None]) -> Iterator[Json]:
-    """A node that is not there at first is an error, and one that goes is waited for."""
+    """Yield samples for ever. Raise if the first call fails, and yield an error for later ones."""
     rates = Rates()
     remote: Remote | None = None
     is_first = True
@@ -71,8 +74,8 @@ def _samples(target: TargetOptions, node: str, wait: Callable[[], None]) -> Iter
 
 
 @contextmanager
-def _keys() -> Iterator[Callable[[float], None]]:
-    """Gives a sleep which q ends as Ctrl-C would."""
+def _watch_keyboard() -> Iterator[Callable[[float], None]]:
+    """Yield a sleep function that raises KeyboardInterrupt when the user presses q."""
 
     def wait(seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -1,4 +1,7 @@
-"""`ascend-store doctor`. The device is checked in a child, since a driver may hang or crash."""
+"""Runs the checks of `doctor`, and prints their findings.
+
+The device is checked in a child process, since a driver may hang or crash.
+"""
 
 import importlib.metadata
 import importlib.util
@@ -25,23 +28,27 @@ from ascend_store.utils import host_memory
 _PACKAGES = ("ascend-store", "torch", "torch-npu", "triton", "vllm", "vllm-ascend")
 _CHECK = ("-m", "ascend_store.cli.doctor.device_check")
 _TIMEOUT_S = 55
-_HASTY_PROBE_S = 10
-"""Where a node is known to be silent, and would be waited for in vain."""
-_LEAST_BYTES = 4 << 20
+_SHORT_PROBE_TIMEOUT_S = 10
+"""The timeout for probes when some node is already known not to answer."""
+_MIN_BYTES = 4 << 20
 _LABEL_WIDTH = 16
 
 
 def show(label: str, text: str) -> None:
+    """Print one line of the device check, in the form that `_device_findings` parses."""
     print(f"{label:<{_LABEL_WIDTH}}{text}", flush=True)
 
 
 def run(target: TargetOptions, device_size: str | None) -> bool:
-    """Whether all is well. With a size it checks the device, and else the pool."""
+    """Check the device if `device_size` is given, or else the pool. Return False on a fault."""
     if device_size is not None and not target.as_json:
         show("Versions", _versions().text)
         check_device(device_size)
         return True
-    findings = [_versions(), *(_pool(target) if device_size is None else _device(device_size))]
+    findings = [
+        _versions(),
+        *(_pool_findings(target) if device_size is None else _device_findings(device_size)),
+    ]
     faults = sum(each.level == "fault" for each in findings)
     if target.as_json:
         found = [each._asdict() for each in findings]
@@ -50,9 +57,10 @@ def run(target: TargetOptions, device_size: str | None) -> bool:
     rows = []
     for level, check, text, remedy in findings:
         rows.append((level if level == "ok" else level.upper(), check, text))
-        rows += [("", "", f"Remedy: {remedy}")] * bool(remedy)
+        if remedy:
+            rows.append(("", "", f"Remedy: {remedy}"))
     output.table(rows)
-    print(f"\n{faults} fault{'s' * (faults > 1)} found." if faults else "\nNo fault found.")
+    print(f"\n{output.plural(faults, 'fault')} found." if faults else "\nNo fault found.")
     return not faults
 
 
@@ -66,7 +74,8 @@ def _versions() -> Finding:
     return Finding("ok", "Versions", ", ".join(found))
 
 
-def _pool(target: TargetOptions) -> Iterator[Finding]:
+def _pool_findings(target: TargetOptions) -> Iterator[Finding]:
+    """Yield the findings of this host's node, and then those of every node of the fleet."""
     from ascend_store.cli.doctor.vllm_servers import replaced_connectors
     from ascend_store.cli.remote import Remote  # `--device` needs no gRPC
     from ascend_store.client import AdminError
@@ -78,17 +87,17 @@ def _pool(target: TargetOptions) -> Iterator[Finding]:
         try:
             state = node_control.started_status(folder)
         except StoreError as error:
-            remedy = "Start one with `ascend-store serve`, or give --dir the engines' folder."
+            remedy = "Start one with `ascend-store serve`, or set --dir to the engines' folder."
             if not isinstance(error, node_control.NoNodeError):
                 remedy = (
                     "Run this as the node's user. If the node hangs, `ascend-store stop` ends it."
                 )
             yield Finding("fault", "Node", str(error), remedy)
-            yield from _strays(folder)
+            yield from _engines_in_default_folder(folder)
             return
         yield _memory(state)
         if not state["engines"]:
-            yield from _strays(folder)
+            yield from _engines_in_default_folder(folder)
     try:
         remote = Remote(target)
         answer = remote.collect("GetStatus", "nodes")
@@ -105,11 +114,11 @@ def _pool(target: TargetOptions) -> Iterator[Finding]:
         return
     nodes, probes = answer["nodes"], None
     try:
-        prober = Remote(target, _HASTY_PROBE_S) if answer["unreached"] else remote
+        prober = Remote(target, _SHORT_PROBE_TIMEOUT_S) if answer["unreached"] else remote
         probes = prober.call("ProbeTiers")["probes"]
     except AdminError as error:
         is_reader = error.code == "PERMISSION_DENIED"
-        remedy = "Give an admin's token or certificate." if is_reader else "Try again."
+        remedy = "Use the admin role's --token-file or --cert." if is_reader else "Try again."
         yield Finding("warning", "Admin API", f"no tier was probed: {error}", remedy)
     for state in nodes:
         yield from pool_checks.node(state, importlib.metadata.version("ascend-store"))
@@ -117,8 +126,8 @@ def _pool(target: TargetOptions) -> Iterator[Finding]:
         yield from pool_checks.saves(state)
     yield from pool_checks.fleet(nodes, answer["unreached"])
     if not any(state["engines"] for state in nodes):
-        remedy = f"If one runs, give it the connector, and set its ASCEND_STORE_DIR to {where}."
-        yield Finding("warning", "Engines", "none is attached, so nothing new is stored", remedy)
+        remedy = f"Start the engine with the connector, and with ASCEND_STORE_DIR set to {where}."
+        yield Finding("warning", "Engines", "no engine is attached, so nothing is saved", remedy)
     yield from pool_checks.engines(nodes)
     yield from pool_checks.switches(nodes, rules)
     yield from pool_checks.reserves(nodes, rules)
@@ -128,25 +137,28 @@ def _pool(target: TargetOptions) -> Iterator[Finding]:
 
 
 def _memory(state: Json) -> Finding:
-    free, to_take = host_memory.free_memory(), state["capacity_bytes"] - state["resident_bytes"]
-    text = f"{format_size(free)} is free, and the node has {format_size(to_take)} yet to take"
-    if to_take > free:
-        return Finding("fault", "Memory", text, "Restart it with less --memory, or free some.")
+    free, to_allocate = host_memory.free_memory(), state["capacity_bytes"] - state["resident_bytes"]
+    text = f"{format_size(free)} is free, and the node will take {format_size(to_allocate)} more"
+    if to_allocate > free:
+        return Finding(
+            "fault", "Memory", text, "Free some, or restart the node with less --memory."
+        )
     return Finding("ok", "Memory", text)
 
 
-def _strays(folder: Path) -> Iterator[Finding]:
-    """Engines that were not told the folder use the default one."""
+def _engines_in_default_folder(folder: Path) -> Iterator[Finding]:
+    """Yield a fault if engines use the default folder, as they do when `dir` is not set."""
     if folder.resolve() != (default := default_dir()).resolve():
         with suppress(StoreError):
             if found := node_control.status(default)["engines"]:
                 names = ", ".join(engine["name"] for engine in found)
-                text = f"the node in {default}, and not one in {folder}, serves {names}"
+                text = f"engines use the node in {default} instead of {folder}: {names}"
                 remedy = "Give the engines, the node and this command the same ASCEND_STORE_DIR."
                 yield Finding("fault", "Folder", text, remedy)
 
 
-def _device(size: str) -> Iterator[Finding]:
+def _device_findings(size: str) -> Iterator[Finding]:
+    """Run the device check, and yield its lines as findings for `--json`."""
     with tempfile.TemporaryFile("w+") as lines:
         faults = []
         try:
@@ -162,9 +174,10 @@ def _device(size: str) -> Iterator[Finding]:
 
 
 def check_device(size: str, lines: IO[str] | None = None) -> None:
+    """Run the device check in a child that prints to `lines` or stdout. Raise if it fails."""
     size_bytes = parsed(parse_size, "--size", size)
-    if size_bytes < _LEAST_BYTES:
-        raise SettingsError(f"--size is {size!r}: one page takes 4MiB")
+    if size_bytes < _MIN_BYTES:
+        raise SettingsError(f"--size is {size!r}: expected at least one page, 4MiB")
     if not importlib.util.find_spec("torch"):
         raise StoreError("the check needs torch: run it in the engine's environment")
     with tempfile.TemporaryDirectory(prefix="ascend-store-doctor-") as name:

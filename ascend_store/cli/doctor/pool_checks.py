@@ -1,4 +1,4 @@
-"""What `doctor` makes of the answers of a pool's nodes."""
+"""Turns the answers of a pool's nodes into the findings of `doctor`. Nothing here does I/O."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,16 +6,16 @@ from typing import Literal, NamedTuple
 
 from ascend_store.cli.options import Json
 from ascend_store.cli.render import views
-from ascend_store.cli.render.output import span
+from ascend_store.cli.render.output import format_duration
 from ascend_store.cli.render.status import is_private
 from ascend_store.core.reasons import ADVICE
 from ascend_store.settings import format_size
 
 _STUCK_LEASE_S = 60
-_DELIBERATE = {"cache_prefix", "weights", "model.weights"}
+_INTENTIONAL_FIELDS = {"cache_prefix", "weights", "model.weights"}
 """Fields that operators also vary on purpose, as in a rollout of new weights."""
-_ROUTINE = {"not_stored", "no_checkpoint"}
-_MENDS = {
+_NEW_PROMPT_REASONS = {"not_stored", "no_checkpoint"}
+_TIER_REMEDIES = {
     "disk": "Check that the --disk folder is there, can be written, and has room.",
     "backend": "Check the --backend address, and that its servers run and have room. "
     "After changing it, restart the node.",
@@ -23,7 +23,7 @@ _MENDS = {
 
 
 class Finding(NamedTuple):
-    """A fault costs hits now. A warning may be meant, or may pass."""
+    """The result of one check. A fault costs hits now. A warning may be intended or temporary."""
 
     level: Literal["ok", "warning", "fault"]
     check: str
@@ -32,15 +32,18 @@ class Finding(NamedTuple):
 
 
 def node(state: Json, version: str) -> Iterator[Finding]:
+    """Check one node's health, and its release against this command's `version`."""
     name = state["node"]
     used, capacity = (format_size(state[f"{size}_bytes"]) for size in ("used", "capacity"))
-    yield Finding("ok", "Node", f"{name}, up {span(state['uptime_s'])}, has {used} of {capacity}")
+    yield Finding(
+        "ok", "Node", f"{name}, up {format_duration(state['uptime_s'])}, has {used} of {capacity}"
+    )
     if state["version"] != version:
         text = f"{name} runs ascend-store {state['version']}, and this command is {version}"
-        yield Finding("warning", "Versions", text, "Upgrade the older, and restart the node.")
+        yield Finding("warning", "Versions", text, "Upgrade the older one, and restart the node.")
     if refused := state["counts"].get("clients_refused"):
-        text = f"{name} has refused {refused} clients, which may be of another release"
-        yield Finding("warning", "Node", text, "Its log says why. Upgrade the older side.")
+        text = f"{name} has refused {refused} clients, which may run another release"
+        yield Finding("warning", "Node", text, "See the node's log. Upgrade the older side.")
     for count in state["counts"]:
         if count.startswith("features_failed."):
             text = f"on {name}, the feature {count.partition('.')[2]} has failed, and is off"
@@ -52,37 +55,37 @@ def node(state: Json, version: str) -> Iterator[Finding]:
     if state["draining"]:
         remedy = f"Unless it is about to stop, run `ascend-store drain --resume --node {name}`."
         yield Finding("fault", "Node", f"{name} is draining, so it stores nothing", remedy)
-    if (held_s := state.get("queues", {}).get("oldest_lease_s", 0)) > _STUCK_LEASE_S:
-        text = f"on {name}, a worker has held a lease for {span(held_s)}"
-        yield Finding("warning", "Node", text, "Resume or end the engine that has stopped.")
+    if (lease_age_s := state.get("queues", {}).get("oldest_lease_s", 0)) > _STUCK_LEASE_S:
+        text = f"on {name}, a worker has held a lease for {format_duration(lease_age_s)}"
+        yield Finding("warning", "Node", text, "Resume or restart the engine that has stalled.")
     if state["lend_error"]:
-        text = f"{name} lends the backend no memory: {state['lend_error']}"
+        text = f"{name} contributes no memory to the backend: {state['lend_error']}"
         yield Finding("fault", "Backend", text, "Check --backend and --backend-memory.")
     for rank in state["direct"]:
         if error := rank["put_error"] or (rank["state"] == "down" and rank["error"]):
             text = f"rank {rank['pid']} on {name} cannot use {rank['name']}: {error}"
-            yield Finding("fault", "Backend", text, _MENDS["backend"])
+            yield Finding("fault", "Backend", text, _TIER_REMEDIES["backend"])
 
 
 def tiers(state: Json, probes: list[Json] | None) -> Iterator[Finding]:
-    """`probes` is None if the role may not make them."""
-    for tier in filter(state.__contains__, _MENDS):
+    """Check a node's lower tiers. `probes` is None if no round trip could be requested."""
+    for tier in filter(state.__contains__, _TIER_REMEDIES):
         own = (p for p in probes or () if (p["node"], p["tier"]) == (state["node"], tier))
         probe, status = next(own, None), state[tier]
         where = f"{status['name']} on {state['node']}"
         if probe and probe["error"]:
             errors = dict.fromkeys(filter(None, [probe["error"], status["error"]]))
             text = f"{where} failed a round trip: {'; '.join(errors)}"
-            yield Finding("fault", tier.title(), text, _MENDS[tier])
+            yield Finding("fault", tier.title(), text, _TIER_REMEDIES[tier])
         elif status["put_error"]:
             text = f"{where} takes no pages: {status['put_error']}"
-            yield Finding("fault", tier.title(), text, _MENDS[tier])
+            yield Finding("fault", tier.title(), text, _TIER_REMEDIES[tier])
         elif probe:
             text = f"{where} gave a value back intact in {probe['seconds'] * 1000:.1f} ms"
             yield Finding("ok", tier.title(), text)
         elif status["state"] != "up":
             text = ": ".join(filter(None, [f"{where} is {status['state']}", status["error"]]))
-            yield Finding("fault", tier.title(), text, _MENDS[tier])
+            yield Finding("fault", tier.title(), text, _TIER_REMEDIES[tier])
         elif probes is None:
             yield Finding("ok", tier.title(), f"{where} is up")
         else:
@@ -90,8 +93,9 @@ def tiers(state: Json, probes: list[Json] | None) -> Iterator[Finding]:
 
 
 def fleet(nodes: list[Json], unreached: list[Json]) -> Iterator[Finding]:
+    """Check that every node answers, reaches the fleet's Redis, and has a backend."""
     for each in unreached:
-        if each["node"]:  # or it stands for Redis, of which the nodes tell
+        if each["node"]:  # An empty name stands for Redis, which is checked below.
             text = f"{each['node']} was not reached: {each['error']}"
             yield Finding("fault", "Fleet", text, "Run `ascend-store doctor` on its host.")
     links = {state["node"]: state["fleet"] for state in nodes if "fleet" in state}
@@ -103,11 +107,12 @@ def fleet(nodes: list[Json], unreached: list[Json]) -> Iterator[Finding]:
         yield Finding("ok", "Fleet", f"every node answers, {len(nodes)} in all")
     alone = [state["node"] for state in nodes if "backend" not in state]
     if alone and len(nodes) > 1:
-        text = f"with no backend, no page reaches or leaves {', '.join(alone)}"
+        text = f"these nodes share no pages, since they have no backend: {', '.join(alone)}"
         yield Finding("warning", "Fleet", text, "Give every node the same --backend.")
 
 
 def engines(nodes: list[Json]) -> Iterator[Finding]:
+    """Check that some engine of each model saves, and that all weights are identified."""
     attached = [engine for state in nodes for engine in state["engines"]]
     for model in dict.fromkeys(engine["model"] for engine in attached):
         own = [engine for engine in attached if engine["model"] == model]
@@ -118,15 +123,16 @@ def engines(nodes: list[Json]) -> Iterator[Finding]:
             # A producer may be on a node that is in the backend and not in the fleet.
             has_hit = any(engine["counts"].get("tokens_hit") for engine in own)
             text = f"every engine of {model} has the role kv_consumer, which saves no prompts"
-            remedy = 'Give one "kv_role": "kv_both" or "kv_producer".'
+            remedy = 'Set "kv_role" to "kv_both" or "kv_producer" on at least one engine.'
             yield Finding("warning" if has_hit else "fault", "Roles", text, remedy)
     for engine in filter(is_private, attached):
-        text = f"the pages of {engine['name']} are private, since nothing vouches for its weights"
-        remedy = "Load a checkpoint from files, or name them by weights_id or a weight version."
+        text = f"the pages of {engine['name']} are private, since its weights are unidentified"
+        remedy = "Load the weights from files, or name them with weights_id or a weight version."
         yield Finding("fault", "Namespaces", text, remedy)
 
 
 def switches(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
+    """Check whether the pool is switched off, or to save-only, for any engine."""
     modes = {e["name"]: e["mode"] for state in nodes for e in state["engines"]}
     if not modes:
         modes = {r["switch"]["engine"]: r["switch"]["mode"] for r in rules if "switch" in r}
@@ -138,17 +144,20 @@ def switches(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
 
 
 def namespaces(nodes: list[Json], known: list[Json]) -> Iterator[Finding]:
-    """Only those in use count: every change of model leaves a near miss behind."""
+    """Check for near misses among the namespaces of attached engines.
+
+    Other namespaces are ignored, since every change of model leaves a near miss behind.
+    """
     users = {e["namespace"]: e["name"] for s in nodes for e in s["engines"] if e["namespace"]}
     pairs: dict[frozenset[str], Finding] = {}
     for ours in (each for each in known if each["id"] in users):
         for theirs in (each for each in ours["near_misses"] if each["namespace"] in users):
             differences = theirs["differences"]
-            is_meant = any(each["field"] in _DELIBERATE for each in differences)
+            may_be_intended = any(each["field"] in _INTENTIONAL_FIELDS for each in differences)
             text = f"{users[ours['id']]} and {users[theirs['namespace']]} share no page: "
             text += f"their namespaces differ in {views.differences(theirs)}"
             remedy = " ".join(dict.fromkeys(each["remedy"] for each in differences))
-            finding = Finding("warning" if is_meant else "fault", "Namespaces", text, remedy)
+            finding = Finding("warning" if may_be_intended else "fault", "Namespaces", text, remedy)
             pairs.setdefault(frozenset((ours["id"], theirs["namespace"])), finding)
     yield from pairs.values()
     if users and not pairs:
@@ -156,27 +165,30 @@ def namespaces(nodes: list[Json], known: list[Json]) -> Iterator[Finding]:
 
 
 def saves(state: Json) -> Iterator[Finding]:
+    """Check whether all of a node's saves have been dropped."""
     counts = Counter[str](state["counts"])
     dropped = [name for name, n in counts.most_common() if n and name.startswith("saves_dropped.")]
     if dropped and not (counts["pages_stored"] or counts["pages_written.direct"]):
         reason = dropped[0].partition(".")[2]
-        if reason not in ("switched_off", "draining"):  # which have their own checks
+        if reason not in ("switched_off", "draining"):  # These have checks of their own.
             text = f"{state['node']} has stored nothing: its engines' saves fail as {reason}"
             remedies = {each.value: advice.remedy for each, advice in ADVICE.items()}
-            yield Finding("fault", "Saves", text, remedies.get(reason, "See their logs."))
+            yield Finding("fault", "Saves", text, remedies.get(reason, "See the engines' logs."))
 
 
 def reserves(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
+    """Check whether tenants' reserves take all of some node's memory."""
     reserved = sum(rule["quota"]["reserved_bytes"] for rule in rules if "quota" in rule)
     if full := [state["node"] for state in nodes if reserved >= state["capacity_bytes"]]:
         text = f"tenants reserve {format_size(reserved)}, all the memory of {', '.join(full)}"
-        remedy = "Lower a --reserved, or a tenant that has none may be left no room."
+        remedy = "Lower a reserve with `ascend-store quota`, so that other tenants have room."
         yield Finding("warning", "Quotas", text, remedy)
 
 
 def misses(summary: Json) -> Iterator[Finding]:
+    """Check whether one reason, other than new prompts, cost a tenth of the recent tokens."""
     asked = summary["hit_tokens"] + summary["missed_tokens"]
     for miss in summary["misses"]:
-        if miss["reason"] not in _ROUTINE and miss["num_tokens"] >= 0.1 * asked > 0:
+        if miss["reason"] not in _NEW_PROMPT_REASONS and miss["num_tokens"] >= 0.1 * asked > 0:
             text = f"{miss['num_tokens'] / asked:.0%} of the last 10 minutes' tokens missed as "
             yield Finding("warning", "Misses", text + miss["reason"], miss["remedy"])

@@ -18,10 +18,10 @@ def replaced_connectors(folder: Path) -> Iterator[Finding]:
     # A wrapper such as `sudo` has its server's options, and is reported together with it.
     pids: dict[CommandLine, list[str]] = {}
     for process in Path("/proc").glob("[0-9]*"):
-        argv = _words(process / "cmdline")
+        argv = _read_nul_separated(process / "cmdline")
         if any("vllm" in word for word in argv):
             given = command_line.parse(argv, process)
-            if given.replaces_connector and _may_be_for(folder, given, process):
+            if given.replaces_connector and _may_use_folder(folder, given, process):
                 pids.setdefault(given, []).append(process.name)
     for given, found in pids.items():
         server = f"the server of {given.model or 'a model'} (pid {', '.join(found)})"
@@ -29,8 +29,9 @@ def replaced_connectors(folder: Path) -> Iterator[Finding]:
         yield Finding("fault", "Connector", text, command_line.REMEDY)
 
 
-def _may_be_for(folder: Path, given: CommandLine, process: Path) -> bool:
-    variables = dict(word.partition("=")[::2] for word in _words(process / "environ"))
+def _may_use_folder(folder: Path, given: CommandLine, process: Path) -> bool:
+    """Return False only if the server names a pool folder other than `folder`."""
+    variables = dict(word.partition("=")[::2] for word in _read_nul_separated(process / "environ"))
     named = dict(given.transfer_fields).get("dir") or variables.get("ASCEND_STORE_DIR")
     if named and named.startswith("~/"):
         named = variables.get("HOME", "") + named[1:]
@@ -41,8 +42,8 @@ def _may_be_for(folder: Path, given: CommandLine, process: Path) -> bool:
     return False
 
 
-def _words(file: Path) -> list[str]:
-    """Return nothing if the process has ended, or if the file is another user's to read."""
+def _read_nul_separated(file: Path) -> list[str]:
+    """Return the entries of a /proc file, or none if the process has ended or is unreadable."""
     try:
         return os.fsdecode(file.read_bytes()).removesuffix("\0").split("\0")
     except OSError:

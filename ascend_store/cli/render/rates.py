@@ -1,4 +1,4 @@
-"""From successive statuses to what `top` shows."""
+"""Turns successive statuses of the nodes into the samples that `top` shows."""
 
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -17,28 +17,36 @@ _TIERS = {
 
 
 class Rates:
-    """Bandwidth is since the sample before. Hits and misses come in bursts, so they are summed
-    over the last minute, or as much of it as has been watched."""
+    """Computes rates from the nodes' cumulative counts.
+
+    Bandwidth is measured since the previous sample. Hits and misses come in bursts, so they are
+    summed over the last minute, or over as much of it as has been watched.
+    """
 
     def __init__(self) -> None:
-        self._before: dict[str, tuple[float, Json]] = {}
+        self._previous: dict[str, tuple[float, Json]] = {}
         self._window: deque[tuple[float, Counter[str]]] = deque()
         self._start = inf
 
     def sample(self, answer: Json, now: float) -> Json:
+        """Record a GetStatus response from monotonic time `now`, and return its sample."""
         self._start = min(self._start, now)
         nodes, speeds = answer["nodes"], Counter[str]()
         rows = []
         for node in nodes:
-            own = Counter[str]()
-            if node["node"] in self._before:
-                then, before = self._before[node["node"]]
-                is_same = node["pid"] == before["pid"] and node["uptime_s"] >= before["uptime_s"]
-                grown = Counter(node["counts"]) - Counter(before["counts"] if is_same else {})
-                own.update({name: round(n / (now - then)) for name, n in grown.items()})
-                self._window.append((now, grown))
-            self._before[node["node"]] = now, node
-            speeds += own
+            node_speeds = Counter[str]()
+            if node["node"] in self._previous:
+                then, before = self._previous[node["node"]]
+                is_same_process = (
+                    node["pid"] == before["pid"] and node["uptime_s"] >= before["uptime_s"]
+                )
+                increase = Counter(node["counts"]) - Counter(
+                    before["counts"] if is_same_process else {}
+                )
+                node_speeds.update({name: round(n / (now - then)) for name, n in increase.items()})
+                self._window.append((now, increase))
+            self._previous[node["node"]] = now, node
+            speeds += node_speeds
             row = {
                 name: node[name] for name in ("node", "used_bytes", "capacity_bytes", "draining")
             }
@@ -46,15 +54,15 @@ class Rates:
                 "engines": len(node["engines"]),
                 "hit_rate": node.get("recent", {}).get("hit_rate"),
             }
-            rows.append(row | _speeds(own, "memory"))
-        self._before = {n: seen for n, seen in self._before.items() if seen[0] > now - WINDOW_S}
+            rows.append(row | _speeds(node_speeds, "memory"))
+        self._previous = {n: seen for n, seen in self._previous.items() if seen[0] > now - WINDOW_S}
         listed = {node["node"] for node in nodes + answer["unreached"]}
-        gone = [{"node": n, "error": "it has left"} for n in self._before if n not in listed]
+        gone = [{"node": n, "error": "it has left"} for n in self._previous if n not in listed]
         while self._window and self._window[0][0] <= now - WINDOW_S:
             self._window.popleft()
         recent, total = Counter[str](), Counter[str]()
-        for _, grown in self._window:
-            recent.update(grown)
+        for _, increase in self._window:
+            recent.update(increase)
         for node in nodes:
             total.update(node["counts"])
         tiers = {name: _tier(nodes, name) for name in _TIERS}
@@ -77,6 +85,8 @@ def _speeds(speeds: Mapping[str, int], tier: str) -> Json:
 
 
 def _tokens(counts: Counter[str]) -> Json:
+    """Return the hit rate, and the token counts by tier and by reason."""
+
     def by(prefix: str) -> dict[str, int]:
         found = counts.most_common()
         return {name.removeprefix(prefix): n for name, n in found if name.startswith(prefix) and n}
@@ -94,7 +104,7 @@ def _tokens(counts: Counter[str]) -> Json:
 
 
 def _estimates(nodes: list[Json]) -> list[Json]:
-    """If every node had that multiple of its memory."""
+    """Return the fleet's hit rate if every node had each multiple of its memory."""
     asked, hits = 0, Counter[float]()
     for estimates in (node["estimates"] for node in nodes if "estimates" in node):
         asked += estimates["tokens_asked"]
@@ -103,7 +113,7 @@ def _estimates(nodes: list[Json]) -> list[Json]:
 
 
 def _tier(nodes: list[Json], name: str) -> Json:
-    """The worst state of any node's, and the sum of their sizes."""
+    """Return a tier's worst state on any node, and the sum of its sizes over the nodes."""
     if name == "memory":
         parts = [node | {"state": "draining" if node["draining"] else "up"} for node in nodes]
     elif name == "direct":

@@ -1,21 +1,29 @@
-"""A node's status, or a fleet's, for a person."""
+"""Prints the status of one node, or a table of the nodes of a fleet."""
 
 from ascend_store.cli.options import Json
-from ascend_store.cli.render.output import short, span, table
+from ascend_store.cli.render.output import format_duration, short_id, table
 from ascend_store.settings import format_size
 
 
 def show(state: Json) -> None:
-    """The node's own status leaves out what it has none of, and the API's has zeros there."""
+    """Print one node's status, which comes from the node's own socket or from the admin API.
+
+    The first omits empty fields, and the second has zeros for them.
+    """
     kind = "embedded" if state["embedded"] else "served"
-    about = [state.get("node"), kind, f"process {state['pid']}", f"up {span(state['uptime_s'])}"]
+    about = [
+        state.get("node"),
+        kind,
+        f"process {state['pid']}",
+        f"up {format_duration(state['uptime_s'])}",
+    ]
     about += ["dir" in state and f"in {state['dir']}", state.get("draining") and "draining"]
     kinds = ", ".join(f"{name} {format_size(n)}" for name, n in state.get("kinds", {}).items() if n)
     api = [state.get(name) for name in ("admin_address", "admin_tcp_address", "admin_error")]
     rows = [
-        ("node", _listed(*about)),
-        ("memory", _listed(f"{_use(state)} used", _sizes(state, "leased", "pinned"))),
-        ("pages", f"{state['pages']:,}" + f" ({kinds})" * bool(kinds)),
+        ("node", _join(*about)),
+        ("memory", _join(f"{_memory_use(state)} used", _sizes(state, "leased", "pinned"))),
+        ("pages", f"{state['pages']:,} ({kinds})" if kinds else f"{state['pages']:,}"),
         *((name, _tier(state[name])) for name in ("disk", "backend") if name in state),
         *(("direct", f"process {rank['pid']}, {_tier(rank)}") for rank in state.get("direct", ())),
     ]
@@ -25,20 +33,18 @@ def show(state: Json) -> None:
         rows.append(("lent", f"nothing: {state['lend_error'] or 'waiting for the backend'}"))
     if fleet := state.get("fleet"):
         rows.append(("fleet", f"{_tier(fleet)}, {fleet['nodes']} nodes"))
-    rows.append(("admin API", _listed(state.get("admin_state"), *api)))
+    rows.append(("admin API", _join(state.get("admin_state"), *api)))
     rows.append(("metrics", state.get("metrics_address", "")))
     rows.append(("state folder", state.get("state_dir", "")))
     rows += [("fault", fault) for fault in state.get("faults", ())]
     queues = state.get("queues", {})
     waiting = (name for name in ("lookups", "loads", "saves", "leases") if queues.get(name))
-    rows.append(("queues", _listed(*(f"{queues[name]} {name}" for name in waiting))))
+    rows.append(("queues", _join(*(f"{queues[name]} {name}" for name in waiting))))
     rows.append(("hit rate", _hit_rate(state) and f"{_hit_rate(state)} in the last minute"))
-    rows.append(
-        ("would hit", _listed(*map(_estimate, state.get("estimates", {}).get("sizes", ()))))
-    )
+    rows.append(("would hit", _join(*map(_estimate, state.get("estimates", {}).get("sizes", ())))))
     rows += [("engine", _engine(engine)) for engine in state["engines"]]
     for use in state.get("namespaces", ()):
-        owner = _listed(short(use["namespace"]), use["model"], use["tenant"])
+        owner = _join(short_id(use["namespace"]), use["model"], use["tenant"])
         rows.append(("namespace", f"{owner}: {_sizes(use, 'used')}"))
     for use in state.get("tenants", ()):
         sizes = _sizes(use, "used", "pinned", "reserved", "max")
@@ -50,10 +56,11 @@ def show(state: Json) -> None:
 
 
 def show_fleet(answer: Json) -> None:
+    """Print one row for each node."""
     rows = (
         (
-            state["node"] + " (draining)" * state["draining"],
-            _use(state),
+            f"{state['node']} (draining)" if state["draining"] else state["node"],
+            _memory_use(state),
             state["pages"],
             *(state[name]["state"] if name in state else "-" for name in ("disk", "backend")),
             len(state["engines"]),
@@ -65,20 +72,22 @@ def show_fleet(answer: Json) -> None:
 
 
 def is_private(engine: Json) -> bool:
+    """Return whether the engine's weights are unidentified, so that it shares no pages."""
     return bool(engine["fields"].get("weights", "").startswith('"private'))
 
 
-def _listed(*parts: object) -> str:
+def _join(*parts: object) -> str:
+    """Join the parts that are not empty or false with commas."""
     return ", ".join(str(part) for part in parts if part)
 
 
-def _use(state: Json) -> str:
+def _memory_use(state: Json) -> str:
     return f"{format_size(state['used_bytes'])} of {format_size(state['capacity_bytes'])}"
 
 
 def _sizes(state: Json, *names: str) -> str:
     sizes = {name: state.get(f"{name}_bytes") for name in names}
-    return _listed(*(f"{format_size(size)} {name}" for name, size in sizes.items() if size))
+    return _join(*(f"{format_size(size)} {name}" for name, size in sizes.items() if size))
 
 
 def _hit_rate(state: Json) -> str:
@@ -88,19 +97,21 @@ def _hit_rate(state: Json) -> str:
 
 def _estimate(size: Json) -> str:
     memory = format_size(size["capacity_bytes"]) if size["capacity_bytes"] else "no limit"
-    return f"{size['hit_rate']:.0%} with {memory}{' (now)' * (size['memory_factor'] == 1)}"
+    if size["memory_factor"] == 1:
+        memory += " (now)"
+    return f"{size['hit_rate']:.0%} with {memory}"
 
 
 def _engine(engine: Json) -> str:
     namespace = f"namespace {engine['namespace']}" if engine["namespace"] else "no request yet"
     mode, tenant = engine.get("mode", ""), engine.get("tenant", "")
-    return _listed(
+    return _join(
         engine.get("name"),
         engine["model"],
         engine["role"],
         tenant not in ("", "default") and f"tenant {tenant}",
         mode not in ("", "on") and f"switched {mode.replace('save_only', 'to save-only')}",
-        namespace + " (private)" * is_private(engine),
+        f"{namespace} (private)" if is_private(engine) else namespace,
     )
 
 
@@ -109,7 +120,7 @@ def _tier(tier: Json) -> str:
     if tier.get("put_error"):
         parts.append(f"takes no pages: {tier['put_error']}")
     if tier.get("scanning"):
-        parts.append("finding its files")
+        parts.append("scanning its files")
     for name, words in (
         ("used_bytes", "{} used"),
         ("get_bytes_per_s", "reads {}/s"),
@@ -120,4 +131,4 @@ def _tier(tier: Json) -> str:
     ):
         if tier.get(name):
             parts.append(words.format(format_size(tier[name])))
-    return _listed(*parts)
+    return _join(*parts)

@@ -1,34 +1,35 @@
-"""One sample of `top`, drawn to fit the terminal."""
+"""Draws one sample of `top` so that it fits the terminal."""
 
 from collections.abc import Sequence
 
 from rich.text import Text
 
 from ascend_store.cli.options import Json
-from ascend_store.cli.render.output import clean, local_time
+from ascend_store.cli.render.output import local_time, plural, printable
 from ascend_store.cli.render.rates import WINDOW_S
 from ascend_store.settings import format_size
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _HEAD = "bold cyan"
-_MOST_REASONS = 6
+_MAX_REASONS = 6
 
 
 def draw(sample: Json, history: Sequence[float | None], width: int, height: int) -> Text:
-    """`history` has the hit rates of the samples so far."""
+    """Return the screen for a sample. `history` has the hit rates of the samples so far."""
     title = Text.assemble(("ascend-store top", "bold"), f"  {local_time(sample['time'])[11:]}")
     if "error" in sample:
-        lines = [title, Text(), Text("Waiting for the node. q ends.", "yellow")]
-        return Text("\n").join([*lines, Text(clean(sample["error"]))])
+        lines = [title, Text(), Text("Waiting for the node. Press q to exit.", "yellow")]
+        return Text("\n").join([*lines, Text(printable(sample["error"]))])
     nodes, unreached = sample["nodes"], sample["unreached"]
     engines = sum(node["engines"] for node in nodes)
-    title.append(f"  {_many(len(nodes), 'node')}, {_many(engines, 'engine')}")
-    title.append(f", {len(unreached)} unreached" * bool(unreached), "red")
+    title.append(f"  {plural(len(nodes), 'node')}, {plural(engines, 'engine')}")
+    if unreached:
+        title.append(f", {len(unreached)} unreached", "red")
     title.append("q ends".rjust(min(width, 80) - len(title)), "dim")
     lines = [title, Text(), *_hits(sample, history), Text(), *_tiers(sample), Text()]
     num_nodes = len(nodes) + len(unreached)
-    room = height - len(lines) - 3 - min(num_nodes, 4)
-    lines += [*_misses(sample, max(1, min(room, _MOST_REASONS))), Text()]
+    max_lines = height - len(lines) - 3 - min(num_nodes, 4)
+    lines += [*_misses(sample, max(1, min(max_lines, _MAX_REASONS))), Text()]
     lines += _nodes(sample, max(1, height - len(lines) - 1))
     for line in lines:
         line.truncate(width)
@@ -42,9 +43,10 @@ def _hits(sample: Json, history: Sequence[float | None]) -> list[Text]:
     estimates = [
         f"{_percent(size['hit_rate'])} "
         + (f"at {size['memory_factor']:g}x" if size["memory_factor"] else "unlimited")
-        + " memory" * (not i)
-        for i, size in enumerate(sample["estimates"])
+        for size in sample["estimates"]
     ]
+    if estimates:
+        estimates[0] += " memory"
     return [
         Text.assemble(
             ("HIT RATE ", _HEAD),
@@ -63,41 +65,45 @@ def _tiers(sample: Json) -> list[Text]:
     for name, tier in sample["tiers"].items():
         hits = recent["tokens_hit_by_tier"].get(name, 0)
         share = _percent(hits / recent["tokens_hit"] if recent["tokens_hit"] else None)
-        state = (f"{clean(tier['state']):<11}", "green" if tier["state"] == "up" else "bold red")
+        state = (
+            f"{printable(tier['state']):<11}",
+            "green" if tier["state"] == "up" else "bold red",
+        )
         lines.append(Text.assemble(f"{name:<9}", state, _use(tier), f"{share:>6}", _speeds(tier)))
     return lines
 
 
-def _misses(sample: Json, room: int) -> list[Text]:
+def _misses(sample: Json, max_lines: int) -> list[Text]:
     recent, total = sample["recent"]["tokens_missed"], sample["total"]["tokens_missed"]
     period = _period(sample).upper()
     lines = [Text(f"{'TOKENS MISSED':<48}{'SHARE':>6}{period:>13}{'SINCE START':>13}", _HEAD)]
-    for reason in list(recent | total)[:room]:
+    for reason in list(recent | total)[:max_lines]:
         share = recent.get(reason, 0) / max(1, sum(recent.values()))
         counts = "".join(f"{_count(each.get(reason, 0)):>13}" for each in (recent, total))
         bar = _bar(share, 24, "yellow")
-        lines.append(Text.assemble(f"{clean(reason):<24.23}", bar, f"{share:>6.0%}", counts))
+        lines.append(Text.assemble(f"{printable(reason):<24.23}", bar, f"{share:>6.0%}", counts))
     return lines if len(lines) > 1 else [*lines, Text("none", "dim")]
 
 
-def _nodes(sample: Json, room: int) -> list[Text]:
-    """Those in trouble first, and then the busiest."""
+def _nodes(sample: Json, max_lines: int) -> list[Text]:
+    """Return the table of nodes: unreached ones first, then draining ones, then the busiest."""
     lines = [
         Text.assemble(
-            _name(node["node"] or "the fleet"), (f"unreached: {clean(node['error'])}", "bold red")
+            _name(node["node"] or "the fleet"),
+            (f"unreached: {printable(node['error'])}", "bold red"),
         )
         for node in sample["unreached"]
     ]
     nodes = sample["nodes"]
-    if len(lines) + len(nodes) > room:
+    if len(lines) + len(nodes) > max_lines:
         nodes = sorted(nodes, key=lambda node: (not node["draining"], -node["read_bytes_per_s"]))
     for node in nodes:
         name = (_name(node["node"]), "yellow" if node["draining"] else "")
         lines.append(
             Text.assemble(name, _use(node), f"{_percent(node['hit_rate']):>6}", _speeds(node))
         )
-    if len(lines) > room:
-        lines[room - 1 :] = [Text(f"and {len(lines) - room + 1} more", "dim")]
+    if len(lines) > max_lines:
+        lines[max_lines - 1 :] = [Text(f"and {len(lines) - max_lines + 1} more", "dim")]
     head = f"{'NODE':<20}{'MEMORY':<26}{'HIT RATE':>8}{'READ':>13}{'WRITE':>13}"
     return [Text(head, _HEAD), *lines]
 
@@ -107,8 +113,8 @@ def _period(sample: Json) -> str:
 
 
 def _name(name: str) -> str:
-    """Nodes' names tend to differ at their ends."""
-    name = clean(name)
+    """Fit a node's name to its column, keeping its end, where names tend to differ."""
+    name = printable(name)
     return f"{name if len(name) < 20 else f'{name[:8]}…{name[-10:]}':<20}"
 
 
@@ -135,12 +141,9 @@ def _percent(share: float | None) -> str:
 
 
 def _count(number: float) -> str:
+    """Return a count in three digits and a suffix, such as "1.23M"."""
     for unit in ("", "k", "M", "G"):
         if number < 999.5:
             return f"{number:.3g}{unit}"
         number /= 1000
     return f"{number:.3g}T"
-
-
-def _many(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"

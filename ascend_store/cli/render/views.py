@@ -1,21 +1,30 @@
-"""The API's answers, for a person."""
+"""Prints each kind of response of the admin API. Commands choose a function here by its name."""
 
 from collections import Counter
 
 from ascend_store.cli.options import Json
-from ascend_store.cli.render.output import local_time, say, short, span, table
+from ascend_store.cli.render.output import (
+    format_duration,
+    local_time,
+    plural,
+    print_line,
+    short_id,
+    table,
+)
 from ascend_store.settings import format_size
 
 
 def namespaces(answer: Json) -> None:
     if not answer["namespaces"]:
-        say("None found. A node learns of a namespace from an engine's first request.")
+        print_line(
+            "No namespace found. A node learns of a namespace from an engine's first request."
+        )
     for number, each in enumerate(answer["namespaces"]):
         rows = [("namespace", each["id"]), ("models", ", ".join(each["models"]))]
         rows += [("tenant", each["tenant"]), ("last used", local_time(each.get("use_time")))]
         rows.append(("invalidated", local_time(each.get("invalidate_time"))))
         rows += [
-            ("near miss", f"{short(other['namespace'])} differs in {differences(other)}")
+            ("near miss", f"{short_id(other['namespace'])} differs in {differences(other)}")
             for other in each["near_misses"]
         ]
         if number:
@@ -24,23 +33,29 @@ def namespaces(answer: Json) -> None:
 
 
 def differences(other: Json) -> str:
-    return ", ".join("{field} ({ours} against {theirs})".format(**d) for d in other["differences"])
+    """Return the fields in which a near miss differs, each with both values."""
+    return ", ".join("{field} ({ours} vs {theirs})".format(**d) for d in other["differences"])
 
 
 def pages(answer: Json) -> None:
     rows = (
         (
             page["key"],
-            short(page["namespace"]),
-            ("checkpoint" if page["is_checkpoint"] else "prefix") + ", pinned" * page["pinned"],
+            short_id(page["namespace"]),
+            _page_kind(page),
             format_size(page["size_bytes"]),
             local_time(page.get("store_time")),
         )
         if page["size_bytes"]
-        else (page["key"], short(page["namespace"]))  # all that the disk knows of it
+        else (page["key"], short_id(page["namespace"]))  # The disk tier knows no more.
         for page in answer["pages"]
     )
     table(rows, "key", "namespace", "kind", "size>", "stored")
+
+
+def _page_kind(page: Json) -> str:
+    kind = "checkpoint" if page["is_checkpoint"] else "prefix"
+    return f"{kind}, pinned" if page["pinned"] else kind
 
 
 def requests(answer: Json) -> None:
@@ -64,10 +79,14 @@ def rules(answer: Json) -> None:
         (rule(each), each["author"], local_time(each.get("update_time")))
         for each in answer["rules"]
     )
-    table(rows, "rule", "by", "made") if answer["rules"] else say("No rule is in force.")
+    if answer["rules"]:
+        table(rows, "rule", "by", "made")
+    else:
+        print_line("No rule is in force.")
 
 
 def rule(rule: Json) -> str:
+    """Return one line that describes a rule, or says that it was removed."""
     match rule:
         case {"pin": pin}:
             size = f"{pin['num_tokens']:,} tokens, {format_size(pin['size_bytes'])}"
@@ -81,7 +100,8 @@ def rule(rule: Json) -> str:
             )
             return f"quota of {quota['tenant']}: {', '.join(bounds)}"
         case {"max_age": limit}:
-            return f"max-age of {short(limit['namespace']) or 'all'}: {span(limit['age'])}"
+            subject = short_id(limit["namespace"]) or "all"
+            return f"max-age of {subject}: {format_duration(limit['age'])}"
         case {"switch": switch}:
             return f"switch of {switch['engine'] or 'all'}: {switch['mode'].replace('_', '-')}"
         case {"invalidation": invalidation}:
@@ -89,17 +109,20 @@ def rule(rule: Json) -> str:
     kind, _, name = rule["name"].partition("/")
     if kind == "pin":
         return f"pin {name} is lifted"
-    subject = short(name) if kind == "max_age" else name
+    subject = short_id(name) if kind == "max_age" else name
     return f"{kind.replace('_', '-')} of {subject or 'all'} is lifted"
 
 
 def outcome(answer: Json) -> None:
+    """Print the rules that a command changed, and the nodes that have applied them."""
     for each in answer["outcome"]["rules"]:
-        say(rule(each))
+        print_line(rule(each))
         if "max_age" in each:
-            say("Older pages are no longer served. Copies on disk and in a backend are not erased.")
+            print_line(
+                "Older pages are no longer served. Copies on disk and in a backend are not erased."
+            )
     nodes = answer["outcome"]["nodes"]
-    say(f"In force on {', '.join(nodes) if 0 < len(nodes) < 9 else f'{len(nodes)} nodes'}.")
+    print_line(f"In force on {', '.join(nodes) if 0 < len(nodes) < 9 else f'{len(nodes)} nodes'}.")
 
 
 def locations(answer: Json) -> None:
@@ -109,20 +132,28 @@ def locations(answer: Json) -> None:
         for stretch in each["stretches"]:
             tiers[stretch["tier"]] += stretch["end_token"] - stretch["start_token"]
         where = [f"{tier} {num_tokens:,}" for tier, num_tokens in tiers.items()]
-        where += [f"checkpoint in {tier}" for tier in [each["checkpoint_tier"]] if tier]
-        where += filter(None, [each["trouble"]])
-        rows.append((each["node"], short(each["namespace"]), each["hit_tokens"], ", ".join(where)))
+        if each["checkpoint_tier"]:
+            where.append(f"checkpoint in {each['checkpoint_tier']}")
+        if each["trouble"]:
+            where.append(each["trouble"])
+        rows.append(
+            (each["node"], short_id(each["namespace"]), each["hit_tokens"], ", ".join(where))
+        )
     table(rows, "node", "namespace", "hit tokens>", "where")
 
 
 def explanations(answer: Json) -> None:
     for number, each in enumerate(answer["explanations"]):
         tiers = ", ".join(f"{tier} {n:,}" for tier, n in each["hit_tokens_by_tier"].items())
-        arrival = f"to {each['engine']} " * bool(each["engine"])
-        arrival += f"at {local_time(each.get('arrive_time'))}"
+        arrival = f"at {local_time(each.get('arrive_time'))}"
+        if each["engine"]:
+            arrival = f"to {each['engine']} {arrival}"
         rows = [
             ("request", f"{each['request_id']}, {arrival}"),
-            ("where", f"{each['model']} on {each['node']}, namespace {short(each['namespace'])}"),
+            (
+                "where",
+                f"{each['model']} on {each['node']}, namespace {short_id(each['namespace'])}",
+            ),
             ("tokens", f"{each['num_tokens']:,}, of which the engine had {each['local_tokens']:,}"),
             ("hit", f"{each['hit_tokens']:,}" + (f" ({tiers})" if tiers else "")),
         ]
@@ -136,21 +167,26 @@ def explanations(answer: Json) -> None:
 
 
 def summary(answer: Json, since_s: float) -> None:
-    hit, missed, since = answer["hit_tokens"], answer["missed_tokens"], span(since_s)
+    """Print the misses of the last `since_s` seconds, by reason."""
+    hit, missed, since = answer["hit_tokens"], answer["missed_tokens"], format_duration(since_s)
     if not hit + missed:
-        say(f"The pool was asked for nothing in the last {since}.")
+        print_line(f"No engine asked the pool for tokens in the last {since}.")
         return
-    say(f"In the last {since}: {hit:,} tokens hit ({hit / (hit + missed):.0%}), {missed:,} missed.")
+    print_line(
+        f"In the last {since}: {hit:,} tokens hit ({hit / (hit + missed):.0%}), {missed:,} missed."
+    )
     rows: list[tuple[str, str]] = []
     for miss in answer["misses"]:
         cost = f"{miss['num_tokens']:,} tokens ({miss['num_tokens'] / max(missed, 1):.0%})"
-        requests = f"{miss['num_requests']:,} request{'s' * (miss['num_requests'] != 1)}"
+        requests = plural(miss["num_requests"], "request")
         rows += [("", ""), (miss["reason"], f"{cost} in {requests}"), *_advice(miss)]
-        rows += [("", f"Latest: {name}") for name in [miss["example_request_id"]] if name]
+        if miss["example_request_id"]:
+            rows.append(("", f"Latest request: {miss['example_request_id']}"))
     table(rows)
 
 
 def _advice(miss: Json) -> list[tuple[str, str]]:
+    """Return the table rows with a miss's meaning, details and remedy."""
     lines = [miss["detail"], "loss_time" in miss and f"Lost at {local_time(miss['loss_time'])}."]
     for each in miss.get("near_miss", {}).get("differences", ()):
         lines.append("{field} is {ours} here, and {theirs} there.".format(**each))
@@ -161,8 +197,9 @@ def _advice(miss: Json) -> list[tuple[str, str]]:
 def event(event: Json) -> None:
     page = event["page"]
     what = f"removed from {page['tier']}" if event["removed"] else f"stored in {page['tier']}"
-    what += f" ({event['reason']})" * bool(event["reason"])
-    say(f"{event['sequence']}  {local_time(event.get('time'))[11:]}  {page['key']}  {what}")
+    if event["reason"]:
+        what += f" ({event['reason']})"
+    print_line(f"{event['sequence']}  {local_time(event.get('time'))[11:]}  {page['key']}  {what}")
 
 
 def evictions(answer: Json) -> None:
@@ -170,15 +207,15 @@ def evictions(answer: Json) -> None:
         (each["node"], each["pages"], format_size(each["size_bytes"]), each["kept_pages"])
         for each in answer["evictions"]
     )
-    table(rows, "node", "pages evicted>", "freed>", "kept, as pinned>")
+    table(rows, "node", "pages evicted>", "freed>", "kept (pinned)>")
 
 
 def drain(answer: Json) -> None:
     backlog, leased = (format_size(answer[f"{name}_bytes"]) for name in ("backlog", "leased"))
     left = f"still has {backlog} to write and {leased} leased"
     state = "is drained" if answer["drained"] else left
-    say(f"Node {answer['node']} takes no more pages, and {state}.")
+    print_line(f"Node {answer['node']} takes no more pages, and {state}.")
 
 
 def resumed(answer: Json) -> None:
-    say(f"Node {answer['node']} takes pages again.")
+    print_line(f"Node {answer['node']} takes pages again.")
