@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -13,15 +12,9 @@ from pathlib import Path
 from ascend_store.backend.addresses import is_ipv6
 from ascend_store.compat import Self
 from ascend_store.core.errors import StoreError
+from ascend_store.ipc.parent_death import killed_with_parent
 
 _START_TIMEOUT_S = 90.0
-_EXEC_TIED_TO_PARENT = """
-import ctypes, os, signal, sys
-ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-os.execvp(sys.argv[1], sys.argv[1:])
-"""
-"""A `preexec_fn` would make Python fork, and gRPC's handlers for that can deadlock the caller."""
 
 
 def free_ports(host: str, count: int) -> list[int]:
@@ -54,7 +47,7 @@ class Server:
         """The server is killed when the calling thread ends, however that happens."""
         with (folder / f"{self.name}.log").open("ab") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _EXEC_TIED_TO_PARENT, *self.command],
+                killed_with_parent(self.command),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

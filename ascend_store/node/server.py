@@ -83,7 +83,7 @@ class NodeServer:
         self._features = features = FeatureGuards()
         eviction = with_lru_fallback(EVICTIONS[plan.settings.eviction], features.learned_eviction)
         self._tier = MemoryTier(capacity_bytes, eviction, self._rules, features)
-        self._lower = TierProcesses(plan, self._loop, self._memory)
+        self._lower = TierProcesses(plan, self._loop, self._memory, self._tier.eviction.outlook)
         refresh_s = plan.settings.refresh_interval
         self._tiers = LeaseScheduler(
             self._tier, self._lower.links, refresh_s, time.monotonic, plan.identity

@@ -87,7 +87,7 @@ def test_a_disk_with_a_damaged_file_and_stray_ones(value, strays):
             elif "/" not in name:
                 _STRAYS[strays[name]](parent / name)
         with closing(DiskBackend(Path(folder), MiB)) as disk:
-            listed = [name for name, _ in scanned(disk).pages("")]
+            listed = [name for name, _ in scanned(disk).scan("")]
             assert KEY in map(page_io.page_key, listed)
             owned = [name for name, path in shard_files(Path(folder)).items() if path.is_file()]
             assert set(listed) <= set(map(page_of, owned))

@@ -53,8 +53,8 @@ BUGS = {
         shard_format._header, "(payload, seed", '(b"", seed', "wrong bytes"
     ),
     "the memory of a failed get is reused at once": Bug(
-        TierClient._end,
-        "client.after_exit.append if done.tainted else ",
+        TierClient._finish_call,
+        "child.after_exit.append if reply.tainted else ",
         "",
         "wrong bytes",
         first_seed=800,

@@ -153,7 +153,7 @@ class Node:
             "pinned bytes": tier.pinned_bytes,
             "backlog": sum(back.backlog_bytes for back in tiers.write_backs),
             "owed pages": sum(b.is_owed(row) for b in tiers.write_backs for row in rows.tolist()),
-            "spare children": sum(len(link._clients) > 1 for link in tiers.links),
+            "spare children": sum(len(link._children) > 1 for link in tiers.links),
         }
 
     def _run(self):

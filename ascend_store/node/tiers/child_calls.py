@@ -1,4 +1,4 @@
-"""A node's call, as its child carries it out."""
+"""Carries out the node's calls on a backend. This code runs in a tier's child process."""
 
 from itertools import islice
 
@@ -7,64 +7,69 @@ from ascend_store.core.backend import Backend, Result
 from ascend_store.core.pages import split_keys
 from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply
 from ascend_store.storage import layout_directory, page_io, slots
-from ascend_store.storage.disk import DiskBackend
+from ascend_store.storage.local_backend import LocalBackend
 
-# Each kind of call runs on a lane of its own, and so has its own part of the scratch memory.
-_SLOTS_AT = layout_directory.SCRATCH_BYTES
-_PROBE_AT = _SLOTS_AT + slots.SCRATCH_BYTES
-SCRATCH_BYTES = _PROBE_AT + page_io.PROBE.size_bytes
+# Calls of different kinds run at once, so each kind has its own part of the scratch memory.
+_SLOTS_OFFSET = layout_directory.SCRATCH_BYTES
+_PROBE_OFFSET = _SLOTS_OFFSET + slots.SCRATCH_BYTES
+SCRATCH_BYTES = _PROBE_OFFSET + page_io.PROBE.size_bytes
 
 
 def run(backend: Backend, base_address: int, call: TierCall, scratch: int = 0) -> TierReply:
-    done, pages = (
-        TierReply(id=call.id, results=bytes([Result.OK])),
-        (backend, call.keys, call.shape),
-    )
-    addresses = [base_address + at for at in call.offsets]
+    """Carry out one call, and return its reply. This blocks for as long as the backend does.
+
+    `base_address` is where the node's memory is mapped. `scratch` is the address of `SCRATCH_BYTES`
+    of memory for metadata. Both regions are registered with the backend.
+    """
+    reply = TierReply(id=call.id, results=bytes([Result.OK]))
+    keys, shape = call.keys, call.shape
+    addresses = [base_address + offset for offset in call.offsets]
     match call.op:
         case TierOp.EXISTS | TierOp.PEEK:
-            done.results = page_io.exists(*pages, peek=call.op is TierOp.PEEK)
+            reply.results = page_io.exists(backend, keys, shape, peek=call.op is TierOp.PEEK)
         case TierOp.PUT:
-            done.results = page_io.put(*pages, addresses, call.saved_at)
-            done.refusal = backend.refusal
+            reply.results = page_io.put(backend, keys, shape, addresses, call.saved_at)
+            reply.refusal = backend.refusal
         case TierOp.GET:
-            done.results, done.saved_at = page_io.get(*pages, addresses, call.saved_since)
-            done.tainted = any(page_io.is_tainted(backend, result) for result in set(done.results))
+            results, reply.saved_at = page_io.get(backend, keys, shape, addresses, call.saved_since)
+            reply.results = results
+            reply.tainted = any(page_io.is_tainted(backend, result) for result in set(results))
         case TierOp.REMOVE:
-            done.results = page_io.remove(*pages)
+            reply.results = page_io.remove(backend, keys, shape)
         case TierOp.LIST:
             ours = dict(call.listings)
-            found = layout_directory.exchange(backend, scratch, call.keys, ours, call.superseded)
+            found = layout_directory.exchange(backend, scratch, keys, ours, call.superseded)
             if found is None:
-                done.results = bytes([Result.FAILED])
+                reply.results = bytes([Result.FAILED])
             else:
-                done.listings = (*found.items(),)
+                reply.listings = tuple(found.items())
         case TierOp.SLOTS:
-            done.records = slots.run(backend, scratch + _SLOTS_AT, call.slot_call)
+            reply.records = slots.run(backend, scratch + _SLOTS_OFFSET, call.slot_call)
         case TierOp.PROBE:
-            _, done.refusal = page_io.round_trip(backend, scratch + _PROBE_AT)
-        case TierOp.SCAN:
-            assert isinstance(backend, DiskBackend)
-            named = (
-                (name, page_io.page_key(name), size) for name, size in backend.pages(call.after)
-            )
-            try:
-                done.pages = list(islice(((n, key, s) for n, key, s in named if key), call.count))
-            except OSError as error:
-                done.refusal = f"cannot list its files: {error.strerror}"
-    if call.outlook and isinstance(backend, DiskBackend):
+            _, reply.refusal = page_io.round_trip(backend, scratch + _PROBE_OFFSET)
+    if isinstance(backend, LocalBackend):
+        _run_local_part(backend, call, reply)
+    return reply
+
+
+def take_evicted_keys(backend: LocalBackend) -> bytes:
+    """Return the keys of the pages that the backend has evicted since the last call."""
+    return b"".join(filter(None, map(page_io.page_key, backend.take_evicted())))
+
+
+def _run_local_part(backend: LocalBackend, call: TierCall, reply: TierReply) -> None:
+    """Carry out what only a local backend can do: a scan, and an update of eviction scores."""
+    if call.op is TierOp.SCAN:
+        entries = ((name, page_io.page_key(name), size) for name, size in backend.scan(call.after))
+        pages = ((name, key, size) for name, key, size in entries if key)
+        try:
+            reply.pages = list(islice(pages, call.count))
+        except OSError as error:
+            reply.refusal = f"cannot list its files: {error.strerror}"
+    if call.scores:
         names = {
             i: shard_format.name(key, 0, call.shape.layout)
             for i, key in enumerate(split_keys(call.keys))
-            if done.results[i] != Result.MISSING
+            if reply.results[i] != Result.MISSING
         }
-        backend.grade(names, call.outlook)
-    return done
-
-
-def evicted(backend: Backend) -> bytes:
-    """The keys of the pages that a disk has evicted since the last time. One caller at a time."""
-    if not isinstance(backend, DiskBackend):
-        return b""
-    names = [backend.evicted.popleft() for _ in range(len(backend.evicted))]
-    return b"".join(filter(None, map(page_io.page_key, names)))
+        backend.set_scores(names, call.scores)

@@ -1,4 +1,8 @@
-"""The child: a backend's client over the node's memory, or the owner of memory lent to one."""
+"""The entry point of a tier's child process.
+
+The child either runs a backend's client over the node's memory, or owns the segment that this host
+contributes to a backend. `StartTier` says which.
+"""
 
 import ctypes
 import mmap
@@ -17,6 +21,7 @@ from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, one_line
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.ipc.channel import Channel
+from ascend_store.ipc.parent_death import signal_on_parent_death
 from ascend_store.ipc.shared_memory import SharedMapping
 from ascend_store.node.tiers import child_calls
 from ascend_store.node.tiers.child_messages import (
@@ -30,30 +35,30 @@ from ascend_store.node.tiers.child_messages import (
 )
 from ascend_store.protocol.wire import FatalError, MemoryReady
 from ascend_store.settings import load_settings
+from ascend_store.storage.local_backend import LocalBackend
 from ascend_store.storage.tier_config import driver_of
 from ascend_store.utils import logs
 
-_PR_SET_PDEATHSIG = 1
 
+class _TierProcess:
+    """Reads the node's messages on the main thread, and runs its calls on thread pools."""
 
-class _Child:
     def __init__(self) -> None:
         decoder: msgspec.msgpack.Decoder[ToTier] = msgspec.msgpack.Decoder(ToTier)
         self._channel = Channel(socket.socket(fileno=0), decoder)
-        self._sending = threading.RLock()
-        self._touched = threading.Condition()
+        self._send_lock = threading.RLock()
+        self._memory_ready = threading.Condition()
         self._ready_bytes = 0
         self._scratch = ctypes.c_char.from_buffer(mmap.mmap(-1, child_calls.SCRATCH_BYTES))
 
     def run(self) -> None:
-        with self._ending_on_error():
-            while not isinstance(start := next(self._orders(1.0), None), StartTier):
+        with self._exit_on_error():
+            while not isinstance(start := next(self._receive(1.0), None), StartTier):
                 if self._channel.ended:
                     return
             # A library that holds the GIL would keep this process from seeing its socket close.
-            last_signal = signal.SIGTERM if start.lend_bytes else signal.SIGKILL
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, last_signal)
-            if os.getppid() != start.node_pid:  # it has died already, so no signal will come
+            signal_on_parent_death(signal.SIGTERM if start.lend_bytes else signal.SIGKILL)
+            if os.getppid() != start.node_pid:  # The node has died, so no signal will come.
                 return
             settings = load_settings(start.settings, env={})
             logs.start(settings.log_format)
@@ -67,60 +72,66 @@ class _Child:
                 self._serve(driver.connect(settings.tier_timeout), not driver.needs_device)
 
     def _serve(self, backend: Backend, moves_data: bool) -> None:
-        # A service manager signals every process, and the node needs this one until it has ended.
+        # A service manager signals all processes, but the node needs this one for its shutdown.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         assert self._channel.descriptor is not None
         memory = SharedMapping(self._channel.descriptor)
         if moves_data:
             backend.register(memory.address, memory.size_bytes)
             backend.register(ctypes.addressof(self._scratch), child_calls.SCRATCH_BYTES)
-        # A login may be allowed no names but those of shards.
+        # Test the connection with a shard's name, since the login may be allowed no other names.
         backend.exists([shard_format.name(bytes(KEY_BYTES), 0, b"")])
         lanes = {op: ThreadPoolExecutor(count) for op, count in LANES.items()}
         figures, populating = None, True
         while not self._channel.ended:
-            if figures != (figures := backend.status()):
-                self._tell_evicted(backend)
+            previous_figures, figures = figures, backend.status()
+            if figures != previous_figures:
+                self._send_evictions(backend)
                 self._send(TierState(figures=figures))
-            for order in self._orders(0.001 if populating else 0.1):
-                if isinstance(order, TierCall):
-                    lanes[order.op].submit(self._call, backend, memory.address, order)
-                elif isinstance(order, MemoryReady):
-                    with self._touched:
-                        self._ready_bytes = order.size_bytes
-                        self._touched.notify_all()
+            for message in self._receive(0.001 if populating else 0.1):
+                if isinstance(message, TierCall):
+                    lanes[message.op].submit(self._run_call, backend, memory.address, message)
+                elif isinstance(message, MemoryReady):
+                    with self._memory_ready:
+                        self._ready_bytes = message.size_bytes
+                        self._memory_ready.notify_all()
             populating = moves_data and memory.populate_piece(self._ready_bytes)
         backend.close()
 
-    def _call(self, backend: Backend, base_address: int, call: TierCall) -> None:
+    def _run_call(self, backend: Backend, base_address: int, call: TierCall) -> None:
         if call.offsets:
             end = max(call.offsets) + call.shape.size_bytes
-            with self._touched:  # the node's first touch would wipe the page
-                self._touched.wait_for(lambda: self._ready_bytes >= end)
-        with self._ending_on_error():
-            done = child_calls.run(backend, base_address, call, ctypes.addressof(self._scratch))
-            self._tell_evicted(backend)  # first, since this call may have stored one again
-            self._send(done)
+            # The node's first touch of its memory would wipe a page that was fetched before it.
+            with self._memory_ready:
+                self._memory_ready.wait_for(lambda: self._ready_bytes >= end)
+        with self._exit_on_error():
+            reply = child_calls.run(backend, base_address, call, ctypes.addressof(self._scratch))
+            # Evictions go first, since this call may have stored an evicted page again.
+            self._send_evictions(backend)
+            self._send(reply)
 
-    def _tell_evicted(self, backend: Backend) -> None:
-        with self._sending:
-            if keys := child_calls.evicted(backend):
+    def _send_evictions(self, backend: Backend) -> None:
+        if not isinstance(backend, LocalBackend):
+            return
+        with self._send_lock:
+            if keys := child_calls.take_evicted_keys(backend):
                 self._send(DiskEvicted(keys=keys))
 
-    def _orders(self, timeout_s: float) -> Iterator[ToTier]:
+    def _receive(self, timeout_s: float) -> Iterator[ToTier]:
         select.select([self._channel.sock], [], [], timeout_s)
         self._channel.fill()
         return self._channel.take()
 
-    def _send(self, word: FromTier) -> None:
-        with self._sending:
-            self._channel.send(word)
+    def _send(self, message: FromTier) -> None:
+        with self._send_lock:
+            self._channel.send(message)
             while self._channel.backlog:
                 select.select([], [self._channel.sock], [])
                 self._channel.flush()
 
     @contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
+    def _exit_on_error(self) -> Iterator[None]:
+        """Send any exception to the node as a `FatalError`, and end the process."""
         try:
             yield
         except Exception as error:
@@ -129,5 +140,5 @@ class _Child:
 
 
 if __name__ == "__main__":
-    _Child().run()
-    os._exit(0)  # without waiting for calls that hang
+    _TierProcess().run()
+    os._exit(0)  # A normal exit would wait for calls that hang.

@@ -1,4 +1,7 @@
-"""Between a node and its children, which are always of the same release."""
+"""The messages between a node and its tiers' child processes.
+
+Both sides are always of the same release, so these messages may change freely.
+"""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -14,26 +17,30 @@ from ascend_store.protocol.wire import FatalError, MemoryReady, Message
 class TierOp(Enum):
     EXISTS = auto()
     PEEK = auto()
-    """As `EXISTS`, and no use of the pages, where the store allows that."""
+    """Like `EXISTS`, but it does not refresh the pages' eviction order if the store allows that."""
     PUT = auto()
     GET = auto()
     REMOVE = auto()
     LIST = auto()
-    """Exchange listings with the directory whose key is given."""
+    """Merge listings into the layout directory whose key is given, and read the directory back."""
     SLOTS = auto()
     """Run a call on the table that holds the roster."""
     PROBE = auto()
-    """Send a test value there and back."""
+    """Write a test value and read it back."""
     SCAN = auto()
-    """Give some of the disk's pages."""
+    """List some pages of a `LocalBackend`."""
 
 
 LANES = dict.fromkeys(TierOp, 1) | {TierOp.EXISTS: 2, TierOp.PEEK: 2, TierOp.PUT: 2, TierOp.GET: 4}
-"""How many calls of each kind run at once. None waits behind another kind."""
+"""How many calls of each kind run at once. A call never waits for a call of another kind."""
 
 
 class StartTier(Message, kw_only=True):
-    """It brings the memory's descriptor, unless the child is to lend memory of its own."""
+    """The node's first message. It carries the descriptor of the node's memory.
+
+    If `lend_bytes` is set, there is no descriptor, and the child contributes a segment of that size
+    to the backend instead of serving calls.
+    """
 
     tier: Tier
     settings: dict[str, Any]
@@ -42,28 +49,28 @@ class StartTier(Message, kw_only=True):
 
 
 class TierCall(Message, kw_only=True):
-    """About those shards of some pages that have a size in `shape`."""
+    """An operation on some pages. It covers the shards that have a size in `shape`."""
 
     op: TierOp
     keys: bytes = bytes(KEY_BYTES)
     shape: PageShape = PageShape(())
     offsets: Sequence[int] = ()
     saved_at: Sequence[float] = ()
-    """For a put, each page's time in Unix seconds."""
+    """For a put: when each page was saved, in Unix seconds."""
     saved_since: float = -inf
-    """For a get. An older page has expired."""
-    outlook: EvictionScores | None = None
-    """For the disk to evict by."""
+    """For a get: a page that was saved before this time has expired."""
+    scores: EvictionScores | None = None
+    """The pages' eviction scores, for a `LocalBackend`."""
     listings: tuple[tuple[LayoutEntry, int], ...] = ()
     superseded: tuple[LayoutEntry, ...] = ()
     slot_call: SlotCall = SlotCall()
     after: str = ""
     count: int = 0
-    """For a scan: so many pages, after the one of that name."""
+    """For a scan: how many pages to list, starting after the page named `after`."""
 
 
 class TierState(Message, kw_only=True):
-    """The child's first word once it is connected, and again whenever the figures change."""
+    """The child sends this once it is connected, and again whenever the figures change."""
 
     figures: dict[str, int]
 
@@ -72,19 +79,19 @@ class TierReply(Message, kw_only=True):
     results: bytes
     """A `Result` for each page. `WRONG_SIZE` stands for any value that is not intact."""
     tainted: bool = False
-    """The library might yet write to the pages that are not `OK`."""
+    """Whether the library may still write to the memory of the pages that are not `OK`."""
     listings: tuple[tuple[LayoutEntry, int], ...] = ()
     records: Records | None = None
     refusal: str = ""
     """Why a put found the store `FULL`, if its client can tell, or why a probe or scan failed."""
     saved_at: Sequence[float] = ()
-    """Of each page of a get."""
+    """For a get: when each page was saved."""
     pages: Sequence[tuple[str, bytes, int]] = ()
-    """Of a scan: each one's name, key and size."""
+    """For a scan: each page's name, key and size."""
 
 
 class DiskEvicted(Message, kw_only=True):
-    """From the disk. No backend tells."""
+    """The keys of pages that the disk has evicted. Other backends do not report evictions."""
 
     keys: bytes
 

@@ -1,43 +1,52 @@
-"""The ranks that move their pages themselves, as their node knows them. A state machine."""
+"""The node's view of the ranks that use direct transfer.
+
+Such a rank moves its pages to and from the backend itself. The node's own client may then be unable
+to move any data, so the node asks a rank to read and write the backend's metadata for it. These are
+the proxy requests.
+"""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
 from typing import Any
 
 import msgspec
 
 from ascend_store.core.pages import LayoutEntry
+from ascend_store.ipc.pending_calls import PendingCalls
 from ascend_store.protocol import wire
 from ascend_store.protocol.slot_call import OnRecords, SlotCall
-from ascend_store.rules.store import RuleStore
+from ascend_store.rules.model import RuleObserver, Rules
 from ascend_store.storage.layout_directory import NUM_SLOTS, Listings, OnListed
-from ascend_store.v1 import admin_pb2 as pb
 
 _STALLED_S = 1.0
-_MAX_ERRANDS = 64
+"""A rank that has owed a reply for this long gets no more requests while another rank can."""
+_MAX_PENDING_REQUESTS = 64
 _MAX_NAMESPACES = 1024
 _INTERNAL_FIELDS = ("id", "takes_slot_calls")
+
+OnProxyReply = Callable[[wire.ProxyReply], None]
 
 
 @dataclass(eq=False)
 class _Rank:
     pid: int
     send: Callable[[wire.Reply], None]
-    said: wire.DirectRankStatus
-    errands: dict[int, tuple[float, Callable[[wire.ProxyReply], None]]] = field(
-        default_factory=dict
-    )
+    status: wire.DirectRankStatus
+    pending: PendingCalls[OnProxyReply]
 
 
-class DirectRankRegistry:
-    def __init__(self, rules: RuleStore, clock: Callable[[], float]) -> None:
-        self._rules, self._clock = rules, clock
+class DirectRankRegistry(RuleObserver):
+    """Tracks each rank's status, sends it the TTLs, and routes proxy requests."""
+
+    def __init__(self, rules: Rules, clock: Callable[[], float]) -> None:
+        self._rules = rules
+        self._clock = clock
         self._ranks: dict[Hashable, _Rank] = {}
         self._ids = itertools.count(1)
         self._valid_since: dict[str, float] = {}
-        rules.listeners.append(self._hear_rule)
+        rules.add_observer(self)
 
     def __len__(self) -> int:
         return len(self._ranks)
@@ -47,47 +56,53 @@ class DirectRankRegistry:
         client: Hashable,
         pid: int,
         send: Callable[[wire.Reply], None],
-        said: wire.DirectRankStatus,
+        status: wire.DirectRankStatus,
     ) -> None:
+        """Record a rank's status. A rank that is new is sent the TTLs."""
         if client not in self._ranks:
-            send(self._ages())
-        self._ranks.setdefault(client, _Rank(pid, send, said)).said = said
+            send(self._ttl_update())
+        rank = self._ranks.setdefault(client, _Rank(pid, send, status, PendingCalls(self._ids)))
+        rank.status = status
 
     def disconnect(self, client: Hashable) -> None:
+        """Forget a rank, and fail the proxy requests that it has not answered."""
         if (rank := self._ranks.pop(client, None)) is not None:
-            for _, on_answer in rank.errands.values():
-                on_answer(wire.ProxyReply(error="the rank that was asked has gone"))
+            for on_reply in rank.pending.pop_all():
+                on_reply(wire.ProxyReply(error="the rank that was asked has gone"))
 
     def can_load(self, engine: str) -> bool:
-        """A hit is of no use to an engine if one of its ranks cannot fetch it."""
-        return all(said.state == "up" for said in self._of(engine))
+        """Return whether all of an engine's ranks reach the backend, as a load requires."""
+        return all(status.state == "up" for status in self._statuses_of(engine))
 
     def bytes_per_s(self, engine: str) -> float:
-        """Its ranks fetch side by side, and a load ends with the slowest."""
-        return min((said.get_bytes_per_s or inf for said in self._of(engine)), default=inf)
+        """Return the speed of an engine's slowest rank, which decides how long a load takes."""
+        return min(
+            (status.get_bytes_per_s or inf for status in self._statuses_of(engine)), default=inf
+        )
 
     @property
     def can_exchange(self) -> bool:
-        return self._deputy() is not None
+        """Whether a rank can take a proxy request without delay."""
+        return self._choose_rank() is not None
 
     @property
     def can_be_asked(self) -> bool:
-        """If need be, behind an errand that has stalled."""
-        return self._deputy(patient=True) is not None
+        """Whether a rank can take a proxy request, if need be behind one that has stalled."""
+        return self._choose_rank(allow_stalled=True) is not None
 
     @property
     def can_run_slot_calls(self) -> bool:
-        return self._deputy(for_slots=True) is not None
+        return self._choose_rank(for_slots=True) is not None
 
     def set_valid_since(self, namespace: str, unix_time: float) -> None:
         """Tell the ranks to load none of a namespace's pages that were saved before this time."""
         before = self._valid_since.pop(namespace, -inf)
         if unix_time > -inf:
             self._valid_since[namespace] = unix_time
-        if len(self._valid_since) > _MAX_NAMESPACES:  # Its next lookup sets it again.
+        if len(self._valid_since) > _MAX_NAMESPACES:  # The dropped one's next lookup restores it.
             del self._valid_since[next(iter(self._valid_since))]
         if unix_time != before:
-            self._send_ages()
+            self._send_ttls()
 
     def exchange(
         self,
@@ -96,74 +111,76 @@ class DirectRankRegistry:
         on_listed: OnListed,
         superseded: Sequence[LayoutEntry] = (),
     ) -> None:
-        """As `Link.exchange`, by the hand of a rank. Only while `can_be_asked`."""
-        errand = wire.ProxyLayoutExchange(
+        """Have a rank do what `TierClient.exchange` does. This needs `can_be_asked`."""
+        request = wire.ProxyLayoutExchange(
             directory=key, listings=(*ours.items(),), superseded=(*superseded,)
         )
-        self.ask(errand, lambda answer: on_listed(None if answer.error else dict(answer.listings)))
+        self.ask(request, lambda reply: on_listed(None if reply.error else dict(reply.listings)))
 
     def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
-        """Have a rank do what `Link.run_slot_call` does. Only while `can_run_slot_calls`."""
-        errand = wire.ProxySlotCall(call=call)
-        self.ask(errand, lambda answer: on_records(None if answer.error else answer.records))
+        """Have a rank do what `TierClient.run_slot_call` does. This needs `can_run_slot_calls`."""
+        request = wire.ProxySlotCall(call=call)
+        self.ask(request, lambda reply: on_records(None if reply.error else reply.records))
 
-    def ask(self, errand: wire.ProxyRequest, on_answer: Callable[[wire.ProxyReply], None]) -> None:
-        rank = self._deputy(for_slots=isinstance(errand, wire.ProxySlotCall)) or self._deputy(
-            patient=True
-        )
+    def ask(self, request: wire.ProxyRequest, on_reply: OnProxyReply) -> None:
+        """Send a proxy request to the least busy rank. This needs `can_be_asked`.
+
+        `on_reply` is called once, when the rank replies or disconnects. There is no deadline.
+        """
+        for_slots = isinstance(request, wire.ProxySlotCall)
+        rank = self._choose_rank(for_slots=for_slots) or self._choose_rank(allow_stalled=True)
         assert rank is not None
-        errand.id = next(self._ids)
-        rank.errands[errand.id] = (self._clock(), on_answer)
-        rank.send(errand)
+        request.id = rank.pending.add(on_reply, self._clock())
+        rank.send(request)
 
-    def listed(self, client: Hashable, answer: wire.ProxyReply) -> None:
+    def listed(self, client: Hashable, reply: wire.ProxyReply) -> None:
+        """Pass a rank's reply to whoever asked. Raise `ProtocolError` if the reply is invalid."""
         rank = self._ranks.get(client)
-        if rank is None or answer.id not in rank.errands or len(answer.listings) > 2 * NUM_SLOTS:
+        on_reply = None if rank is None else rank.pending.get(reply.id)
+        if rank is None or on_reply is None or len(reply.listings) > 2 * NUM_SLOTS:
             raise wire.ProtocolError("layouts that were not asked for")
-        for listing, _ in answer.listings:
+        for listing, _ in reply.listings:
             if not all(0 <= count <= wire.MAX_SHARDS for count in listing.num_shards):
                 raise wire.ProtocolError("a malformed layout")
-        rank.errands.pop(answer.id)[1](answer)
+        rank.pending.pop(reply.id)
+        on_reply(reply)
+
+    def on_ttl_changed(self, namespace: str) -> None:
+        self._send_ttls()
 
     def status(self) -> list[dict[str, Any]]:
         return [
             {"pid": rank.pid}
             | {
                 name: value
-                for name, value in msgspec.structs.asdict(rank.said).items()
+                for name, value in msgspec.structs.asdict(rank.status).items()
                 if name not in _INTERNAL_FIELDS
             }
             for rank in self._ranks.values()
         ]
 
-    def _ages(self) -> wire.TtlUpdate:
-        """A rank checks the age of what it fetches."""
-        names = [rule.max_age.namespace for rule in self._rules.in_force("max_age/")]
-        max_age_s = {name: self._rules.max_age_s(name) for name in names}
-        return wire.TtlUpdate(max_age_s=max_age_s, valid_since=self._valid_since)
+    def _ttl_update(self) -> wire.TtlUpdate:
+        """Return the TTLs as a message. A rank checks the age of each page that it fetches."""
+        return wire.TtlUpdate(max_age_s=self._rules.ttls_s(), valid_since=self._valid_since)
 
-    def _hear_rule(self, rule: pb.Rule) -> None:
-        if rule.name.startswith("max_age/"):
-            self._send_ages()
-
-    def _send_ages(self) -> None:
+    def _send_ttls(self) -> None:
         if self._ranks:
-            ages = self._ages()
+            update = self._ttl_update()
             for rank in list(self._ranks.values()):
-                rank.send(ages)
+                rank.send(update)
 
-    def _of(self, engine: str) -> list[wire.DirectRankStatus]:
-        return [rank.said for rank in self._ranks.values() if rank.said.engine == engine]
+    def _statuses_of(self, engine: str) -> list[wire.DirectRankStatus]:
+        return [rank.status for rank in self._ranks.values() if rank.status.engine == engine]
 
-    def _deputy(self, patient: bool = False, for_slots: bool = False) -> _Rank | None:
-        """One that has stalled is passed over until it answers."""
-        since = -inf if patient else self._clock() - _STALLED_S
-        fit = [
+    def _choose_rank(self, allow_stalled: bool = False, for_slots: bool = False) -> _Rank | None:
+        """Return the least busy rank that can take a proxy request, or None."""
+        since = -inf if allow_stalled else self._clock() - _STALLED_S
+        candidates = [
             rank
             for rank in self._ranks.values()
-            if rank.said.state == "up"
-            and (rank.said.takes_slot_calls or not for_slots)
-            and len(rank.errands) < _MAX_ERRANDS
-            and all(at > since for at, _ in rank.errands.values())
+            if rank.status.state == "up"
+            and (rank.status.takes_slot_calls or not for_slots)
+            and len(rank.pending) < _MAX_PENDING_REQUESTS
+            and rank.pending.oldest_sent_at() > since
         ]
-        return min(fit, key=lambda rank: len(rank.errands), default=None)
+        return min(candidates, key=lambda rank: len(rank.pending), default=None)

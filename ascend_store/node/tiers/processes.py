@@ -1,4 +1,4 @@
-"""A node's children: which it has, and how they end."""
+"""Starts the child processes of a node's lower tiers, reports on them, and shuts them down."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from ascend_store.node.lease_scheduler import DISK_SHARE, LeaseScheduler
 from ascend_store.node.memory.region import MemoryRegion
 from ascend_store.node.tiers.child_messages import FromTier, StartTier
 from ascend_store.node.tiers.segment_owner import SegmentOwner
-from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.node.tiers.tier_client import GetScores, TierClient
 from ascend_store.node.tiers.write_back import WriteBack
 from ascend_store.settings import Settings
 from ascend_store.storage.tier_config import bytes_to_lend
@@ -32,12 +32,14 @@ _CLOSE_S = 2.0
 
 
 class NodeConfig(NamedTuple):
+    """What a node is started with."""
+
     settings: Settings
     drivers: dict[Tier, Driver]
     num_local_ranks: int
-    """Of the engine that started the node. A backend's own file gives the memory for each."""
+    """The ranks of the engine that started the node. A backend's config gives memory per rank."""
     node_id: str
-    """From the node's state folder."""
+    """The id that is stored in the node's state folder."""
 
     @property
     def identity(self) -> NodeIdentity:
@@ -50,12 +52,16 @@ class NodeConfig(NamedTuple):
 
 
 class TierProcesses:
-    def __init__(self, plan: NodeConfig, loop: EventLoop, memory: MemoryRegion) -> None:
-        self._settings = settings = plan.settings
+    """Owns a `TierClient` for each lower tier, and a `SegmentOwner` if memory is contributed."""
+
+    def __init__(
+        self, config: NodeConfig, loop: EventLoop, memory: MemoryRegion, eviction_scores: GetScores
+    ) -> None:
+        self._settings = settings = config.settings
         self._memory = memory
         self.links: list[TierClient] = []
-        self._lenders: list[SegmentOwner] = []
-        for tier, driver in plan.drivers.items():
+        self._segment_owners: list[SegmentOwner] = []
+        for tier, driver in config.drivers.items():
             for note in driver.notes:
                 logger.info("%s", note)
             start = StartTier(tier=tier, settings=settings.as_given(), node_pid=os.getpid())
@@ -68,60 +74,71 @@ class TierProcesses:
                 memory.size_bytes,
                 time.monotonic,
                 moves_data=not driver.needs_device,
+                eviction_scores=eviction_scores,
             )
             self.links.append(link)
-            if size := bytes_to_lend(driver, settings, plan.num_local_ranks):
+            size = bytes_to_lend(driver, settings, config.num_local_ranks)
+            if size:
                 spawn = partial(_child, loop, replace(start, lend_bytes=size), None)
-                self._lenders.append(
+                self._segment_owners.append(
                     SegmentOwner(link, spawn, size, self._free_bytes, time.monotonic)
                 )
 
     def _free_bytes(self) -> int:
-        """Once the node has touched all of its own."""
+        """Return how much host memory will be free once the node has touched all of its own."""
         return host_memory.free_memory() - (self._memory.size_bytes - self._memory.ready_bytes)
 
     def tick(self) -> None:
-        for lender in self._lenders:
-            lender.tick()
+        for owner in self._segment_owners:
+            owner.tick()
 
     def status(self, tiers: LeaseScheduler) -> dict[str, Any]:
+        """Return the lower tiers' part of the node's status."""
         status: dict[str, Any] = {
             "grace_s": self._settings.grace_period + 3 * _CLOSE_S if self.links else 0,
-            "lent_bytes": sum(lender.lent_bytes for lender in self._lenders),
-            "to_lend_bytes": sum(lender.size_bytes for lender in self._lenders),
-            "lend_error": "".join(lender.error for lender in self._lenders),
+            "lent_bytes": sum(owner.lent_bytes for owner in self._segment_owners),
+            "to_lend_bytes": sum(owner.size_bytes for owner in self._segment_owners),
+            "lend_error": "".join(owner.error for owner in self._segment_owners),
         }
         for link in self.links:
             status[str(link.tier)] = link.status() | {"backlog_bytes": 0, "put_error": ""}
-        for back in tiers.write_backs:
-            status[str(back.link.tier)].update(
-                backlog_bytes=back.backlog_bytes, put_error=back.error
+        for write_back in tiers.write_backs:
+            status[str(write_back.link.tier)].update(
+                backlog_bytes=write_back.backlog_bytes, put_error=write_back.error
             )
         status["direct"] = tiers.ranks.status()
         return status
 
     def wind_up(self, tiers: LeaseScheduler) -> Iterator[None]:
-        """Write out what the tiers lack. The caller serves the links at each yield."""
+        """Write the pages that the lower tiers lack, for at most the grace period.
+
+        The caller runs the event loop at each yield.
+        """
         if not self.links:
             return
         deadline = time.monotonic() + self._settings.grace_period
         yield from self._finish_records(tiers)
-        disks = [back for back in tiers.write_backs if back.link.tier is Tier.DISK]
+        disks = [
+            write_back for write_back in tiers.write_backs if write_back.link.tier is Tier.DISK
+        ]
         size_bytes = int(DISK_SHARE * (self._settings.disk_size or 0))
         for step in (WriteBack.start_over, WriteBack.rank):
-            for disk in disks:  # in one go: the engines have left, and a row is good until a yield
-                step(
-                    disk,
-                    np.concatenate([np.empty(0, np.int32), *tiers.memory.best_first(size_bytes)]),
-                )
-            while any(back.backlog_bytes and back.link.is_open for back in tiers.write_backs):
+            # A row is valid only until the next yield, so this is done in one go. No engine
+            # waits for it, since the engines have left.
+            for disk in disks:
+                rows = np.concatenate([np.empty(0, np.int32), *tiers.memory.best_first(size_bytes)])
+                step(disk, rows)
+            while any(
+                write_back.backlog_bytes and write_back.link.is_open
+                for write_back in tiers.write_backs
+            ):
                 if time.monotonic() > deadline:
                     logger.warning("the grace period has ended before every page was written")
                     return
                 yield
 
     def _finish_records(self, tiers: LeaseScheduler) -> Iterator[None]:
-        """Write the last epoch records, and this node's departure. The caller serves at a yield."""
+        """Yield until the last epoch records and this node's departure are written."""
         searches, deadline = tiers.searches, time.monotonic() + _CLOSE_S
         roster = searches.roster
         while time.monotonic() < deadline and (
@@ -131,7 +148,8 @@ class TierProcesses:
             yield
 
     def close(self) -> None:
+        """End all the child processes."""
         for link in self.links:
             link.close(_CLOSE_S)
-        for lender in self._lenders:
-            lender.close(_CLOSE_S)
+        for owner in self._segment_owners:
+            owner.close(_CLOSE_S)

@@ -1,64 +1,77 @@
-"""The process that holds the memory which this host lends to the backend.
+"""Supervises the process that owns the segment of memory which this host contributes to a backend.
 
-It is not the client, since that is killed at every deadline, and its pages would go with it.
+The tier's own child cannot own the segment. That child is killed whenever a call times out, and
+the pages in the segment would be lost with it.
 """
 
 import logging
-import signal
 from collections.abc import Callable
 
-from ascend_store.ipc.child_process import ChildProcess
-from ascend_store.node.tiers.child_messages import FromTier, TierState
-from ascend_store.node.tiers.tier_client import Spawn, TierClient
-from ascend_store.protocol.wire import FatalError
+from ascend_store.ipc.supervised_process import Spawn, SupervisedProcess
+from ascend_store.node.tiers.child_messages import TierState
+from ascend_store.node.tiers.tier_client import TierClient
 from ascend_store.settings import format_size
+from ascend_store.utils.outage_log import OutageLog
 
 logger = logging.getLogger(__name__)
 
-_PAUSE_S = 5.0
+_ATTEMPT_INTERVAL_S = 5.0
 
 
 class SegmentOwner:
+    """Contributes the segment once the backend is connected and the host has enough free memory."""
+
     def __init__(
         self,
-        link: TierClient,
+        tier_client: TierClient,
         spawn: Spawn,
         size_bytes: int,
         free_bytes: Callable[[], int],
         clock: Callable[[], float],
     ) -> None:
-        self.size_bytes, self.lent_bytes, self.error = size_bytes, 0, ""
-        self._link, self._spawn, self._free_bytes, self._clock = link, spawn, free_bytes, clock
-        self._child: ChildProcess | None = None
-        self._retry_at = 0.0
+        self.size_bytes = size_bytes
+        self.lent_bytes = 0
+        """How much of the segment the backend has accepted."""
+        self._tier_client = tier_client
+        self._free_bytes = free_bytes
+        self._clock = clock
+        self._process = SupervisedProcess(
+            spawn, on_message=self._on_state, on_failure=self._on_failure, clock=clock
+        )
+        self._next_attempt_at = 0.0
+        self._log = OutageLog(
+            logger,
+            down=f"no memory is contributed to {tier_client.label}:",
+            logs_each_new_error=True,
+        )
+
+    @property
+    def error(self) -> str:
+        """Why the segment is not contributed, or an empty string."""
+        return self._log.error
 
     def tick(self) -> None:
-        if self._child is None and self._link.is_connected and self._clock() >= self._retry_at:
-            self._retry_at = self._clock() + _PAUSE_S
-            if self.size_bytes > self._free_bytes():
-                size = format_size(self.size_bytes)
-                self._say(f"{size} is more than is free beside the node; lower backend_memory")
-                return
-            try:
-                self._child = self._spawn(self._hear)
-            except OSError as error:
-                self._say(str(error))
+        """Start the process if it is not running and an attempt is due."""
+        if self._process.is_running or not self._tier_client.is_connected:
+            return
+        now = self._clock()
+        if now < self._next_attempt_at:
+            return
+        self._next_attempt_at = now + _ATTEMPT_INTERVAL_S
+        if self.size_bytes > self._free_bytes():
+            size = format_size(self.size_bytes)
+            self._log.record(f"{size} is more than is free beside the node; lower backend_memory")
+        else:
+            self._process.start_if_due()
 
     def close(self, timeout_s: float) -> None:
-        if self._child is not None:
-            self._child.end(signal.SIGTERM)
-            self._child.wait(timeout_s)
-            self._child.end()
+        """End the process, which has `timeout_s` to take its segment out of the backend."""
+        self._process.stop(timeout_s)
 
-    def _hear(self, child: ChildProcess, word: FromTier) -> None:
-        if isinstance(word, TierState) and child is self._child:
-            self.lent_bytes, self.error = word.figures["lent_bytes"], ""
-        elif isinstance(word, FatalError) and child is self._child:
-            self._say(word.error)
-            self._child, self.lent_bytes = None, 0
-            child.end()
+    def _on_state(self, state: TierState) -> None:
+        self.lent_bytes = state.figures["lent_bytes"]
+        self._log.record("")
 
-    def _say(self, error: str) -> None:
-        if error != self.error:
-            logger.warning("no memory is lent to %s: %s", self._link.label, error)
-        self.error = error
+    def _on_failure(self, error: str) -> None:
+        self.lent_bytes = 0
+        self._log.record(error)

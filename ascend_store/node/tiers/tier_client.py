@@ -1,8 +1,7 @@
-"""One lower tier: calls with deadlines, and the circuit breaker. A state machine."""
+"""The node's client for one lower tier: calls with deadlines, behind a circuit breaker."""
 
 import itertools
 import logging
-import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,8 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, LayoutEntry, PageShape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.ipc.child_process import ChildProcess
+from ascend_store.ipc.pending_calls import PendingCalls
+from ascend_store.ipc.supervised_process import Spawn, terminate
 from ascend_store.node.tiers.child_messages import (
     LANES,
     DiskEvicted,
@@ -28,49 +29,62 @@ from ascend_store.protocol.wire import FatalError, MemoryReady
 from ascend_store.storage.layout_directory import Listings, OnListed
 from ascend_store.storage.page_io import GET_BYTES, PUT_BYTES
 from ascend_store.storage.throughput import WINDOW_S, ThroughputEstimator
+from ascend_store.utils.circuit_breaker import CircuitBreaker
 from ascend_store.utils.histogram import Histogram
 
 logger = logging.getLogger(__name__)
 
 CALL_BYTES = {TierOp.GET: GET_BYTES, TierOp.PUT: PUT_BYTES}
-_SLOWEST_BYTES_PER_S, _SLOWEST_KEYS_PER_S = 4 << 20, 10_000
-"""Add to a call's deadline. Above these, a tier is slow, and not down."""
-_CONNECT_S, _REGISTER_BYTES_PER_S = 15.0, 1 << 30
+"""The most that one call moves, unless a single page is larger."""
+
+# A call's timeout grows with its size at these rates. A tier that is faster is slow, but not down.
+_SLOWEST_BYTES_PER_S = 4 << 20
+_SLOWEST_KEYS_PER_S = 10_000
+# A new child has this long to connect, plus the time to register the node's memory at this rate.
+_CONNECT_S = 15.0
+_REGISTER_BYTES_PER_S = 1 << 30
 _PROBE_INTERVAL_S = 1.0
-_MIN_PAUSE_S, _MAX_PAUSE_S = 0.25, 4.0
-_STABLE_S = 30.0
+_SCORED_OPS = (TierOp.EXISTS, TierOp.PUT, TierOp.GET)
 
 Action = Callable[[], None]
-OnDone = Callable[[bytes, Callable[[Action], None]], None]
-"""Gets a `Result` for each page, and a function that runs an action once nothing can still touch
-the memory of the pages that are not `OK`."""
-Spawn = Callable[[Callable[[ChildProcess, FromTier], None]], ChildProcess]
+WhenSafe = Callable[[Action], None]
+"""Runs an action once nothing can still write to the memory of a call's pages that are not `OK`."""
+OnDone = Callable[[bytes, WhenSafe], None]
+"""Receives a `Result` for each page of a call."""
+OnReply = Callable[[TierReply, WhenSafe], None]
+GetScores = Callable[[bytes], EvictionScores | None]
+"""Returns the eviction scores of the pages with the given keys."""
 
 
-class _Pending(NamedTuple):
+class _PendingCall(NamedTuple):
     call: TierCall
-    on_done: Callable[[TierReply, Callable[[Action], None]], None]
+    on_reply: OnReply
     size_bytes: int
     sent_at: float
-    allowed_s: float
-    mark: float
+    throughput_mark: float
 
 
 @dataclass(eq=False)
-class _Client:
-    child: ChildProcess
+class _Child:
+    process: ChildProcess
     started_at: float
-    up_at: float | None = None
-    pending: dict[int, _Pending] = field(default_factory=dict)
+    pending: PendingCalls[_PendingCall]
+    connected_at: float | None = None
     retired_bytes: int = 0
+    """Memory of failed gets. The child's library may still write to it, so it is not reused."""
     after_exit: list[Action] = field(default_factory=list)
-    killed: bool = False
+    is_killed: bool = False
 
 
 class TierClient:
-    """At a deadline or an error the child is killed, its callers are answered, and `trouble` holds
-    until a new child has connected. A child whose library might write late is replaced too, but
-    serves on until its successor is there.
+    """Sends calls to the child process of one lower tier. It is a state machine that never blocks.
+
+    When a call times out or the child reports an error, the child is killed and its calls fail.
+    The tier is then down until a new child has connected.
+
+    A child that has retired memory is replaced too, since only its exit makes that memory safe.
+    It keeps serving until its successor has connected. Two children may therefore run at once,
+    which is why this class does not use `SupervisedProcess`.
     """
 
     def __init__(
@@ -82,66 +96,88 @@ class TierClient:
         capacity_bytes: int,
         clock: Callable[[], float],
         moves_data: bool = True,
+        eviction_scores: GetScores | None = None,
     ) -> None:
-        self.tier, self.label = tier, label
+        """Start the first child. `eviction_scores` go to a disk with each call that uses pages."""
+        self.tier = tier
+        self.label = label
         self.moves_data = moves_data
-        """If not, it only tells which keys it has, for engines that move their pages themselves."""
-        self.down, self.late = Reason(f"{tier}_down"), Reason(f"{tier}_late")
+        """False under direct transfer. The client then only reports which keys the tier has."""
+        self.down = Reason(f"{tier}_down")
+        self.late = Reason(f"{tier}_late")
         self.speeds = {op: ThroughputEstimator() for op in TierOp}
         self.latency_s = 0.0
-        """Of the last `EXISTS`."""
+        """The latency of the last `EXISTS`."""
         self.refusal = ""
-        """As the last `PUT` gave it."""
+        """Why the tier refused the last `PUT`, if it did and gave a reason."""
         self.num_unrecorded = 0
-        """Namespaces whose last invalidation is not yet written down in this tier."""
+        """How many namespaces have an invalidation that is not yet recorded in this tier."""
         self.figures: dict[str, int] = {}
+        """The latest `Backend.status()` of the child."""
         self.counts: Counter[str] = Counter()
         self.latencies: dict[str, Histogram] = defaultdict(Histogram)
-        self.on_evicted: Callable[[bytes], None] = lambda keys: None
-        self.outlook: Callable[[bytes], EvictionScores | None] = lambda keys: None
-        self._spawn, self._timeout_s, self._clock = spawn, timeout_s, clock
-        self._capacity_bytes, self._ready_bytes = capacity_bytes, 0
-        self._ids = itertools.count(1)
-        self._clients: list[_Client] = []
-        self.error = ""
-        self._pause_s, self._retry_at, self._probe_at = _MIN_PAUSE_S, 0.0, 0.0
-        self._serving: _Client | None = None
-        """The first child takes calls while it connects. Later ones must show that they can."""
-        self._serving = self._start()
+        self._spawn = spawn
+        self._timeout_s = timeout_s
+        self._capacity_bytes = capacity_bytes
+        self._clock = clock
+        self._eviction_scores = eviction_scores if tier is Tier.DISK else None
+        self._eviction_subscribers: list[Callable[[bytes], None]] = []
+        self._breaker = CircuitBreaker(f"the {tier} ({label})", logger)
+        self._call_ids = itertools.count(1)
+        self._ready_bytes = 0
+        self._probe_at = 0.0
+        self._children: list[_Child] = []
+        # The first child takes calls while it connects. Later children must connect first.
+        self._serving: _Child | None = self._start_child()
+
+    @property
+    def error(self) -> str:
+        """Why the tier is down, or an empty string."""
+        return self._breaker.error
 
     @property
     def is_open(self) -> bool:
+        """Whether calls may be sent. The first child may still be connecting."""
         return self._serving is not None
 
     @property
+    def is_connected(self) -> bool:
+        return self._serving is not None and self._serving.connected_at is not None
+
+    @property
     def knows_its_keys(self) -> bool:
-        """A disk that is still finding its files would show a stored value as absent."""
+        """Whether "missing" can be trusted. It cannot while a disk is still scanning its files."""
         return self.is_connected and not self.figures.get("scanning")
 
     @property
-    def is_connected(self) -> bool:
-        return self._serving is not None and self._serving.up_at is not None
-
-    @property
     def is_busy(self) -> bool:
-        return len(self._clients) != 1 or bool(self._clients[0].pending)
+        """Whether a call is in flight or a child is being replaced."""
+        return len(self._children) != 1 or bool(self._children[0].pending)
+
+    def subscribe_evictions(self, on_evicted: Callable[[bytes], None]) -> None:
+        """Have `on_evicted` called with the keys of the pages that the tier evicts.
+
+        Only the disk reports its evictions.
+        """
+        self._eviction_subscribers.append(on_evicted)
 
     def trouble(self, wait_s: float) -> Reason | None:
-        """Why a lookup that can wait so long should not even ask."""
+        """Return why a lookup that can wait `wait_s` should skip this tier, or None to ask it."""
         if not self.is_open:
             return self.down
-        slow = (
-            max(self.latency_s, self.oldest_s(TierOp.EXISTS), self.oldest_s(TierOp.LIST)) > wait_s
-        )
-        return self.late if slow or self.oldest_s(TierOp.GET) > self._timeout_s else None
+        latency_s = max(self.latency_s, self.oldest_s(TierOp.EXISTS), self.oldest_s(TierOp.LIST))
+        if latency_s > wait_s or self.oldest_s(TierOp.GET) > self._timeout_s:
+            return self.late
+        return None
 
     def oldest_s(self, op: TierOp) -> float:
+        """Return the age of the oldest call of this kind that is in flight, or 0 if none is."""
         now = self._clock()
-        return now - min((pending.sent_at for pending in self._calls(op)), default=now)
+        return now - min((pending.sent_at for pending in self._in_flight(op)), default=now)
 
     def num_pages_to_send(self, op: TierOp, shape: PageShape) -> int:
-        """How many the next put or get may have. 0 until one in flight has ended."""
-        calls = self._calls(op)
+        """Return how many pages the next put or get may have, or 0 if it must wait for another."""
+        calls = self._in_flight(op)
         window = min(self.speeds[op].bytes_per_s * WINDOW_S, self._capacity_bytes / 4)
         room = window - sum(pending.size_bytes for pending in calls)
         if not self.is_open or len(calls) >= LANES[op] or (calls and room < shape.size_bytes):
@@ -151,9 +187,9 @@ class TierClient:
     def call(
         self, op: TierOp, keys: bytes, shape: PageShape, offsets: Sequence[int], on_done: OnDone
     ) -> None:
-        """Only while `is_open`. `on_done` is called once, later."""
+        """`send` a call about some pages. `on_done` receives only the results."""
         call = TierCall(op=op, keys=keys, shape=shape, offsets=list(offsets))
-        self.send(call, lambda done, when_safe: on_done(done.results, when_safe))
+        self.send(call, lambda reply, when_safe: on_done(reply.results, when_safe))
 
     def exchange(
         self,
@@ -162,170 +198,184 @@ class TierClient:
         on_listed: OnListed,
         superseded: Sequence[LayoutEntry] = (),
     ) -> None:
-        """The same, for a directory."""
-        self.send(
-            TierCall(
-                op=TierOp.LIST, keys=key, listings=(*ours.items(),), superseded=(*superseded,)
-            ),
-            lambda done, _: on_listed(
-                None if Result.FAILED in done.results else dict(done.listings)
-            ),
+        """`send` a call that merges `ours` into a layout directory and reads the directory back.
+
+        `on_listed` receives the directory's listings, or None if the call fails.
+        """
+
+        def on_reply(reply: TierReply, _: WhenSafe) -> None:
+            on_listed(None if Result.FAILED in reply.results else dict(reply.listings))
+
+        call = TierCall(
+            op=TierOp.LIST, keys=key, listings=tuple(ours.items()), superseded=tuple(superseded)
         )
+        self.send(call, on_reply)
 
     def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
-        """The same, for the table that holds the roster."""
+        """`send` a call on the table that holds the roster."""
         self.send(
-            TierCall(op=TierOp.SLOTS, slot_call=call), lambda done, _: on_records(done.records)
+            TierCall(op=TierOp.SLOTS, slot_call=call), lambda reply, _: on_records(reply.records)
         )
 
-    def send(
-        self, call: TierCall, on_done: Callable[[TierReply, Callable[[Action], None]], None]
-    ) -> None:
-        """The same, for any call, and with all of its answer."""
-        assert self._serving is not None
-        call.id, keys, shape = next(self._ids), call.keys, call.shape
-        if self.tier is Tier.DISK and call.op in (TierOp.EXISTS, TierOp.PUT, TierOp.GET):
-            call.outlook = self.outlook(keys)
-        now, size_bytes = self._clock(), len(call.offsets) * shape.size_bytes
-        others = self._serving.pending.values()
-        ahead_bytes = size_bytes and sum(pending.size_bytes for pending in others)
-        allowed_s = self._timeout_s + (ahead_bytes + size_bytes) / _SLOWEST_BYTES_PER_S
-        allowed_s += len(keys) // KEY_BYTES * len(shape.sizes) / _SLOWEST_KEYS_PER_S
-        mark = self.speeds[call.op].begin(now)
-        self._serving.pending[call.id] = _Pending(call, on_done, size_bytes, now, allowed_s, mark)
-        self._serving.child.send(call)
+    def send(self, call: TierCall, on_reply: OnReply) -> None:
+        """Send a call to the child. This is allowed only while `is_open`.
+
+        `on_reply` is called exactly once, and never before this method returns. If the child
+        fails, the reply has `FAILED` for every page.
+        """
+        child = self._serving
+        assert child is not None
+        if self._eviction_scores is not None and call.op in _SCORED_OPS:
+            call.scores = self._eviction_scores(call.keys)
+
+        size_bytes = len(call.offsets) * call.shape.size_bytes
+        timeout_s = self._timeout_s
+        if size_bytes:  # The call shares the tier's bandwidth with those in flight.
+            queued_bytes = sum(pending.size_bytes for pending in child.pending.values())
+            timeout_s += (queued_bytes + size_bytes) / _SLOWEST_BYTES_PER_S
+        timeout_s += len(call.keys) // KEY_BYTES * len(call.shape.sizes) / _SLOWEST_KEYS_PER_S
+
+        now = self._clock()
+        pending = _PendingCall(call, on_reply, size_bytes, now, self.speeds[call.op].begin(now))
+        call.id = child.pending.add(pending, now, timeout_s)
+        child.process.send(call)
 
     def memory_is_ready(self, size_bytes: int) -> None:
+        """Let the children use the first `size_bytes` of the node's memory."""
         self._ready_bytes = size_bytes
-        for client in self._clients:
-            client.child.send(MemoryReady(size_bytes=size_bytes))
+        for child in self._children:
+            child.process.send(MemoryReady(size_bytes=size_bytes))
 
     def tick(self) -> None:
+        """Enforce the deadlines, replace children, and probe a tier that is idle."""
         now = self._clock()
-        for client in list(self._clients):
-            if client.killed:
-                if client.child.has_exited:
-                    self._clients.remove(client)
-                    for action in client.after_exit:
+        for child in list(self._children):
+            if child.is_killed:
+                if child.process.has_exited:
+                    self._children.remove(child)
+                    for action in child.after_exit:
                         action()
-            elif now > self._deadline(client):
-                self._break(client, "it does not answer")
-            elif client.up_at is not None and client is not self._serving and not client.pending:
-                self._kill(client)
-        # A killed child that does not go is stuck in the kernel, and the next would be too.
-        wanted = len(self._clients) < 2 and all(
-            client.retired_bytes and not client.killed for client in self._clients
-        )
-        if wanted and now >= self._retry_at:
-            self._start()
-        if self.is_connected and now > self._probe_at and not self._calls(TierOp.EXISTS):
+            elif now > self._deadline(child):
+                self._fail_child(child, "it does not answer")
+            elif self._is_replaced(child) and not child.pending:
+                self._kill(child)
+        if self._needs_new_child() and self._breaker.backoff.is_due(now):
+            self._start_child()
+        if self.is_connected and now > self._probe_at and not self._in_flight(TierOp.EXISTS):
             self.call(TierOp.EXISTS, bytes(KEY_BYTES), PageShape((1,)), (), lambda *_: None)
 
     def close(self, timeout_s: float) -> None:
-        for client in self._clients:
-            client.child.end(signal.SIGTERM)
-            client.child.wait(timeout_s if client.up_at is not None else 0)
-            client.child.end()
+        """End the children. Each connected child has `timeout_s` to close its backend."""
+        for child in self._children:
+            terminate(child.process, 0 if child.connected_at is None else timeout_s)
 
     def status(self) -> dict[str, Any]:
+        """Return this tier's part of the node's status."""
         speeds = {op.name.lower(): self.speeds[op].bytes_per_s for op in (TierOp.GET, TierOp.PUT)}
         return {
             "name": self.label,
             "state": "up" if self.is_connected else "connecting" if self.is_open else "down",
             "error": self.error,
-            "pid": self._serving.child.pid if self._serving else None,
+            "pid": self._serving.process.pid if self._serving else None,
             "unrecorded_invalidations": self.num_unrecorded,
-            "retired_bytes": sum(client.retired_bytes for client in self._clients),
+            "retired_bytes": sum(child.retired_bytes for child in self._children),
             **{f"{op}_bytes_per_s": None if s == inf else round(s) for op, s in speeds.items()},
             **self.figures,
         }
 
-    def _calls(self, op: TierOp) -> list[_Pending]:
-        return [p for client in self._clients for p in client.pending.values() if p.call.op is op]
+    def _in_flight(self, op: TierOp) -> list[_PendingCall]:
+        return [p for child in self._children for p in child.pending.values() if p.call.op is op]
 
-    def _deadline(self, client: _Client) -> float:
-        if (up_at := client.up_at) is None:
-            return client.started_at + _CONNECT_S + self._capacity_bytes / _REGISTER_BYTES_PER_S
-        ends = (max(p.sent_at, up_at) + p.allowed_s for p in client.pending.values())
-        return min(ends, default=inf)
+    def _deadline(self, child: _Child) -> float:
+        if child.connected_at is None:
+            return child.started_at + _CONNECT_S + self._capacity_bytes / _REGISTER_BYTES_PER_S
+        return child.pending.next_deadline(peer_ready_at=child.connected_at)
 
-    def _start(self) -> _Client | None:
-        self._retry_at = self._clock() + self._pause_s
+    def _is_replaced(self, child: _Child) -> bool:
+        return child.connected_at is not None and child is not self._serving
+
+    def _needs_new_child(self) -> bool:
+        if not self._children:
+            return True
+        # A killed child that does not exit is stuck in the kernel, and a new one would be too.
+        child = self._children[0]
+        return len(self._children) == 1 and child.retired_bytes > 0 and not child.is_killed
+
+    def _start_child(self) -> _Child | None:
+        self._breaker.backoff.postpone(self._clock())
         try:
-            client = _Client(self._spawn(self._hear), self._clock())
+            process = self._spawn(self._on_message)
         except OSError as error:
-            self._say(f"cannot start its process: {error.strerror}")
+            self._breaker.log.record(f"cannot start its process: {error.strerror}")
             return None
-        client.child.send(MemoryReady(size_bytes=self._ready_bytes))
-        self._clients.append(client)
-        return client
+        child = _Child(process, started_at=self._clock(), pending=PendingCalls(self._call_ids))
+        process.send(MemoryReady(size_bytes=self._ready_bytes))
+        self._children.append(child)
+        return child
 
-    def _hear(self, child: ChildProcess, word: FromTier) -> None:
-        client = next((c for c in self._clients if c.child is child and not c.killed), None)
-        if client is None:
+    def _on_message(self, process: ChildProcess, message: FromTier) -> None:
+        child = next((each for each in self._children if each.process is process), None)
+        if child is None or child.is_killed:
             return
-        match word:
+        match message:
             case FatalError():
-                self._break(client, word.error)
+                self._fail_child(child, message.error)
             case TierState():
-                self.figures = word.figures
-                if client.up_at is None:
-                    client.up_at, self._serving, self.latency_s = self._clock(), client, 0.0
-                    self._say("")
+                self.figures = message.figures
+                if child.connected_at is None:
+                    child.connected_at = self._clock()
+                    self._serving = child
+                    self.latency_s = 0.0
+                    self._breaker.record_success(child.connected_at)
             case DiskEvicted():
-                self.on_evicted(word.keys)
+                for on_evicted in self._eviction_subscribers:
+                    on_evicted(message.keys)
             case TierReply():
-                self._end(client, client.pending.pop(word.id), word)
-                if client.retired_bytes > max(self._capacity_bytes // 4, CALL_BYTES[TierOp.GET]):
-                    self._break(client, "too many of its gets fail")
+                pending = child.pending.pop(message.id)
+                assert pending is not None
+                self._finish_call(child, pending, message)
+                if child.retired_bytes > max(self._capacity_bytes // 4, CALL_BYTES[TierOp.GET]):
+                    self._fail_child(child, "too many of its gets fail")
 
-    def _end(self, client: _Client, pending: _Pending, done: TierReply) -> None:
-        now, op, num_pages = self._clock(), pending.call.op, len(done.results)
-        moved_bytes = pending.size_bytes * done.results.count(Result.OK) // num_pages
-        telling = client.up_at is not None and pending.sent_at >= client.up_at
-        # A library that gives up by itself after a long wait has shown how fast the tier is not.
-        gave_up = not client.killed and now - pending.sent_at > self._timeout_s / 2
+    def _finish_call(self, child: _Child, pending: _PendingCall, reply: TierReply) -> None:
+        now = self._clock()
+        op = pending.call.op
+        elapsed_s = now - pending.sent_at
+        moved_bytes = pending.size_bytes * reply.results.count(Result.OK) // len(reply.results)
+        # The duration of a call that waited for the child to connect says nothing about the tier.
+        is_sample = child.connected_at is not None and pending.sent_at >= child.connected_at
+        # If a library gives up after a long wait, that wait is an upper bound on the tier's speed.
+        gave_up = not child.is_killed and elapsed_s > self._timeout_s / 2
         measured_bytes = pending.size_bytes if gave_up else moved_bytes
-        self.speeds[op].end(now, pending.mark, measured_bytes if telling else 0)
-        if telling:
-            self.latencies[f"{op.name.lower()}.{self.tier}"].add(now - pending.sent_at)
+        self.speeds[op].end(now, pending.throughput_mark, measured_bytes if is_sample else 0)
+        if is_sample:
+            self.latencies[f"{op.name.lower()}.{self.tier}"].add(elapsed_s)
         if op is TierOp.EXISTS:
-            self.latency_s = now - pending.sent_at if telling else 0.0
+            self.latency_s = elapsed_s if is_sample else 0.0
             self._probe_at = now + _PROBE_INTERVAL_S
         if op is TierOp.PUT:
-            self.refusal = done.refusal
-        if done.tainted:
-            client.retired_bytes += pending.size_bytes - moved_bytes
-        pending.on_done(done, client.after_exit.append if done.tainted else _at_once)
+            self.refusal = reply.refusal
+        if reply.tainted:
+            child.retired_bytes += pending.size_bytes - moved_bytes
+        pending.on_reply(reply, child.after_exit.append if reply.tainted else _run_now)
 
-    def _break(self, client: _Client, error: str) -> None:
-        now = self._clock()
-        if client.up_at is not None and now > client.up_at + _STABLE_S:
-            self._pause_s = _MIN_PAUSE_S
-        self._retry_at, self._pause_s = now + self._pause_s, min(2 * self._pause_s, _MAX_PAUSE_S)
-        if client is self._serving:
+    def _fail_child(self, child: _Child, error: str) -> None:
+        if child is self._serving:
             self._serving = None
             self.counts[f"outages.{self.tier}"] += 1
         if self._serving is None:
-            self._say(error)
-        self._kill(client)
-        while client.pending:
-            pending = client.pending.pop(next(iter(client.pending)))
+            self._breaker.record_failure(self._clock(), error)
+        else:  # The other child is serving, so the tier is still up.
+            self._breaker.backoff.record_failure(self._clock())
+        self._kill(child)
+        for pending in child.pending.pop_all():
             results = bytes([Result.FAILED]) * (len(pending.call.keys) // KEY_BYTES)
-            self._end(client, pending, TierReply(results=results, tainted=True))
+            self._finish_call(child, pending, TierReply(results=results, tainted=True))
 
-    def _kill(self, client: _Client) -> None:
-        client.killed = True
-        client.child.end()
-
-    def _say(self, error: str) -> None:
-        """One line when the state changes, not one for each attempt."""
-        if error and not self.error:
-            logger.warning("the %s (%s) is down: %s", self.tier, self.label, error)
-        elif self.error and not error:
-            logger.info("the %s (%s) is up again", self.tier, self.label)
-        self.error = error
+    def _kill(self, child: _Child) -> None:
+        child.is_killed = True
+        child.process.end()
 
 
-def _at_once(action: Action) -> None:
+def _run_now(action: Action) -> None:
     action()

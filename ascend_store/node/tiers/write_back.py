@@ -62,7 +62,7 @@ class WriteBack:
         self._is_checking = self._is_removing = False
         self._unkept: EvictionReasonTable | None = None
         """The pages that the tier did not take, once there have been any."""
-        link.on_evicted = self._evicted
+        link.subscribe_evictions(self._evicted)
         memory.events.on_removed.append(self._left)
 
     @property

@@ -11,12 +11,13 @@ from collections.abc import Container, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ascend_store.core.backend import Backend, Item, Result
+from ascend_store.core.backend import Item, Result
 from ascend_store.core.errors import StoreError
 from ascend_store.protocol.eviction_scores import EvictionScores
 from ascend_store.storage.disk.files import FAN_OUT, NO_SPACE, DiskFiles, fan_out, is_key
 from ascend_store.storage.disk.index import DiskIndex, page_of
 from ascend_store.storage.disk.reader import DiskReader
+from ascend_store.storage.local_backend import LocalBackend
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _MAX_EVICTED = 1 << 16
 _NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-class DiskBackend(Backend):
+class DiskBackend(LocalBackend):
     """A stamp is the time of a page's last use, in nanoseconds. It becomes its files' mtime.
 
     One thread at a time changes the folder, under `_changing`: so no eviction races a write, and
@@ -53,8 +54,7 @@ class DiskBackend(Backend):
         self._outage = ""
         self._last_warning = ""
         self._num_evicted = 0
-        self.evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
-        """A key of each page that has been evicted, for whoever takes them."""
+        self._evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
         self._closing = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="disk-upkeep", daemon=True)
@@ -69,12 +69,14 @@ class DiskBackend(Backend):
             "pages_evicted": self._num_evicted,
         }
 
-    def grade(self, keys: dict[int, str], outlook: EvictionScores) -> None:
+    def set_scores(self, names: dict[int, str], scores: EvictionScores) -> None:
         with self._books:
-            self._index.grade(keys, outlook)
+            self._index.grade(names, scores)
 
-    def pages(self, after: str = "") -> Iterator[tuple[str, int]]:
-        """Each page's name and size, in an order that no change or restart disturbs."""
+    def take_evicted(self) -> list[str]:
+        return [self._evicted.popleft() for _ in range(len(self._evicted))]
+
+    def scan(self, after: str = "") -> Iterator[tuple[str, int]]:
         first = fan_out(after) if after else FAN_OUT[0]
         for folder in FAN_OUT[FAN_OUT.index(first) :]:
             pages = defaultdict(list)
@@ -282,7 +284,7 @@ class DiskBackend(Backend):
                 break
             if self._delete(keys):
                 self._num_evicted += 1
-                self.evicted.append(keys[0])
+                self._evicted.append(keys[0])
                 continue
             self._stamp(keys)  # so that it does not stand in the way of every write
             if (num_stuck := num_stuck + 1) == _MAX_STUCK:

@@ -132,7 +132,14 @@ class Node:
         self.backend, self.disk = self.stores.get(Tier.BACKEND), self.stores.get(Tier.DISK)
         links = [
             TierClient(
-                tier, "fake", store.spawn, 2.0, num_pages * PAGE, lambda: self.now, moves_data
+                tier,
+                "fake",
+                store.spawn,
+                2.0,
+                num_pages * PAGE,
+                lambda: self.now,
+                moves_data,
+                self.memory.eviction.outlook,
             )
             for tier, store in self.stores.items()
         ]

@@ -111,7 +111,7 @@ def test_a_peek_at_the_disk_keeps_no_page_from_eviction(tmp_path):
         disk.exists(["used-0"]), disk.peek(["peeked-0"])
         disks.put(disk, [f"{i}-0"])
     assert disk.peek(["used-0", "peeked-0"]) == [OK, MISSING]
-    assert disk.evicted[0] == "peeked-0"
+    assert disk.take_evicted()[0] == "peeked-0"
     disk.close()
 
 

@@ -1,0 +1,35 @@
+"""What the node can do with a store that it owns, beyond what every backend offers."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+from ascend_store.core.backend import Backend
+from ascend_store.protocol.eviction_scores import EvictionScores
+
+
+class LocalBackend(Backend):
+    """A backend that only one node writes to, such as its disk.
+
+    The node can list the pages of such a backend, learn of its evictions, and steer them.
+    """
+
+    @abstractmethod
+    def scan(self, after: str = "") -> Iterator[tuple[str, int]]:
+        """Yield the name and the size in bytes of each page that follows the page named `after`.
+
+        Neither a change nor a restart affects the order. This may raise `OSError`.
+        """
+
+    @abstractmethod
+    def take_evicted(self) -> list[str]:
+        """Return the name of one shard of each page that was evicted since the last call.
+
+        Only one thread may call this at a time.
+        """
+
+    @abstractmethod
+    def set_scores(self, names: dict[int, str], scores: EvictionScores) -> None:
+        """Set the eviction scores of some pages.
+
+        `names` maps a page's position in `scores` to the name of one of its shards.
+        """
