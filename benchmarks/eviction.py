@@ -20,8 +20,8 @@ from ascend_store.features.capacity.replay import (
     SimulatedNode,
     replay,
 )
+from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.features.hints.shared_prefixes import SharedPrefixTable
-from ascend_store.node.eviction import EVICTIONS
 from benchmarks import textbook
 from benchmarks.measure import Row
 from tests.support.fakes import memory_tier
@@ -72,7 +72,7 @@ class Hinted(SimulatedNode):
 
     def lookup(self, request, now_s):
         found = super().lookup(request, now_s)
-        self.forks.looked_up(request, found)
+        self.forks.on_lookup_answered(None, request, found)
         self.unsaved = set(split_keys(request.prefix)[found.num_seen :] if self.is_last else ())
         return found
 

@@ -1,46 +1,45 @@
-"""The node's side of an engine's scheduler: its lookups under the operator's rules, and its counts.
+"""The clients of the node, and what the operator's rules mean for each engine. A state machine."""
 
-A state machine.
-"""
-
-import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from ascend_store.core.namespace_info import FURTHER_RANK, NamespaceInfo
-from ascend_store.core.reasons import Mode
-from ascend_store.features.miss_analysis.request_log import RequestLog, reported_counts
-from ascend_store.node.lease_scheduler import LeaseScheduler
-from ascend_store.node.tiers.tier_lookup import Send
+from ascend_store.core.pages import PageOwner
+from ascend_store.core.reasons import Mode, Reason
+from ascend_store.node.memory.leases import ClientLeases
+from ascend_store.node.plugins import NodeObserver, Send
 from ascend_store.protocol import wire
-from ascend_store.rules.store import MAX_EPOCH, RuleStore
-from ascend_store.utils.histogram import Histogram
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.rules.model import MAX_EPOCH, RuleObserver, Rules
 
+MISSED_PREFIX = "tokens_missed."
+MISS_REASON_BY_COUNT = {MISSED_PREFIX + reason: reason for reason in Reason}
+"""The reason that each counter of missed tokens stands for, by the counter's name."""
 _MAX_COUNT_NAMES = 256
+_MAX_COUNT = 1 << 56
 
 
 @dataclass(eq=False)
 class EngineSession:
+    """The state of one client's connection. The client is a scheduler, a worker or a tool."""
+
     pid: int
     send: Send
-    said: wire.EngineInfo | None = None
+    leases: ClientLeases = field(default_factory=ClientLeases)
+    info: wire.EngineInfo | None = None
+    """The engine's description of itself, if this client has sent one."""
     counts: Counter[str] = field(default_factory=Counter)
 
 
-class EngineSessions:
-    def __init__(self, tiers: LeaseScheduler, rules: RuleStore, journal: RequestLog) -> None:
+class EngineSessions(RuleObserver):
+    """The sessions of the engines that have described themselves."""
+
+    def __init__(self, rules: Rules, observers: NodeObserver) -> None:
         self.counts: Counter[str] = Counter()
-        self.lookups = Histogram()
-        self.listeners: list[Callable[[wire.Lookup, wire.Found], None]] = []
-        """Each is told of every lookup, once it has been answered."""
-        self._tiers, self._rules, self._journal = tiers, rules, journal
-        self._miss_analysis = tiers.memory.features.miss_analysis
+        """The sum of all engines' reports, including those of engines that have left."""
+        self._rules, self._observers = rules, observers
         self._described: dict[EngineSession, wire.EngineInfo] = {}
-        rules.listeners.append(self._pass_on)
+        rules.add_observer(self)
 
     def __len__(self) -> int:
         return len(self._described)
@@ -48,84 +47,95 @@ class EngineSessions:
     def descriptions(self) -> list[wire.EngineInfo]:
         return list(self._described.values())
 
-    def followers(self) -> list[tuple[NamespaceInfo, Send]]:
-        """Those that want to hear of removals."""
+    def removal_subscribers(self) -> list[tuple[NamespaceInfo, Send]]:
+        """Return the namespace of each engine that wants `PagesRemoved`, and the way to send it."""
         return [
-            (said.profile, engine.send)
-            for engine, said in self._described.items()
-            if said.follows_removals and said.profile
+            (info.profile, session.send)
+            for session, info in self._described.items()
+            if info.follows_removals and info.profile
         ]
 
-    def describe(self, engine: EngineSession, said: wire.EngineInfo) -> None:
-        engine.said = self._described[engine] = said
-        self._tiers.searches.epochs.use(said.namespace)  # Its own cache may be invalidated.
-        orders = self._orders(engine, said)
-        if orders.epoch or orders.mode is not Mode.ON:
-            engine.send(orders)
+    def describe(self, session: EngineSession, info: wire.EngineInfo) -> None:
+        """Record an engine's description, and send its epoch and mode unless both are default."""
+        session.info = self._described[session] = info
+        update = self._control_update(session, info)
+        if update.epoch or update.mode is not Mode.ON:
+            session.send(update)
 
-    def disconnect(self, engine: EngineSession) -> None:
-        self._described.pop(engine, None)
+    def disconnect(self, session: EngineSession) -> None:
+        self._described.pop(session, None)
 
-    def lookup(self, engine: EngineSession, lookup: wire.Lookup) -> None:
-        if not 0 <= lookup.origin.epoch < MAX_EPOCH or len(lookup.origin.namespace) > 1024:
+    def learn_epoch(self, origin: PageOwner) -> None:
+        """Adopt a lookup's epoch if it is the later one: the engine may have outlived a node."""
+        if not 0 <= origin.epoch < MAX_EPOCH or len(origin.namespace) > 1024:
             raise wire.ProtocolError("a malformed origin")
-        self._rules.learn_epoch(lookup.origin.namespace, lookup.origin.epoch)
-        self._tiers.lookup(lookup, partial(self._answer, engine, lookup, time.monotonic()))
+        self._rules.learn_epoch(origin.namespace, origin.epoch)
 
-    def report(self, engine: EngineSession, report: wire.StatsReport) -> None:
-        explained = self._miss_analysis.call_for_client(self._journal.hear, engine.said, report)
-        for name, count in (explained or reported_counts(report)).items():
-            for counts in (self.counts, engine.counts):
+    def apply_rules(
+        self, session: EngineSession, request: wire.LookupRequest, result: wire.LookupResult
+    ) -> wire.LookupResult:
+        """Return a lookup's result with the current epoch and mode, and empty if it is outdated.
+
+        Call this last, since a search may learn of an invalidation from the backend.
+        """
+        epoch = self._rules.epoch(request.origin.namespace)
+        if epoch != request.origin.epoch:
+            prefix, checkpoints = bytes(len(result.prefix)), bytes(len(result.checkpoints))
+            result = wire.LookupResult(
+                id=result.id, prefix=prefix, checkpoints=checkpoints, num_seen=0
+            )
+        result.epoch, result.mode = epoch, self._mode(session)
+        return result
+
+    def report(self, session: EngineSession, report: wire.StatsReport) -> None:
+        """Add an engine's report to its own counters and to the node's."""
+        reported = self._observers.explain_report(session.info, report) or reported_counts(report)
+        for name, count in reported.items():
+            for counts in (self.counts, session.counts):
                 if name in counts or len(counts) < _MAX_COUNT_NAMES:
-                    counts[name] = min(counts[name] + count, 1 << 56)
+                    counts[name] = min(counts[name] + count, _MAX_COUNT)
+        self._observers.on_report(session.info, report)
 
     def status(self) -> list[dict[str, Any]]:
         return [
             {
-                "name": said.engine,
-                "pid": engine.pid,
-                "model": said.model,
-                "role": said.role,
-                "tenant": said.tenant,
-                "mode": str(self._mode(engine)),
-                "namespace": said.namespace,
-                "fields": said.fields,
-                "counts": dict(engine.counts),
+                "name": info.engine,
+                "pid": session.pid,
+                "model": info.model,
+                "role": info.role,
+                "tenant": info.tenant,
+                "mode": str(self._mode(session)),
+                "namespace": info.namespace,
+                "fields": info.fields,
+                "counts": dict(session.counts),
             }
-            for engine, said in sorted(self._described.items(), key=lambda item: item[0].pid)
-            if said.role != FURTHER_RANK
+            for session, info in sorted(self._described.items(), key=lambda item: item[0].pid)
+            if info.role != FURTHER_RANK
         ]
 
-    def _answer(
-        self, engine: EngineSession, lookup: wire.Lookup, asked_at: float, reply: wire.Reply
-    ) -> None:
-        if not isinstance(reply, wire.Found):
-            return engine.send(reply)
-        # Only now: the search may have learnt of an invalidation from the backend.
-        epoch = self._rules.epoch(lookup.origin.namespace)
-        if epoch != lookup.origin.epoch:
-            prefix, checkpoints = bytes(len(reply.prefix)), bytes(len(reply.checkpoints))
-            reply = wire.Found(id=reply.id, prefix=prefix, checkpoints=checkpoints, num_seen=0)
-        reply.epoch, reply.mode = epoch, self._mode(engine)
-        engine.send(reply)
-        if lookup.is_repeat:
-            return None
-        self.lookups.add(time.monotonic() - asked_at)
-        for listener in self.listeners:
-            listener(lookup, reply)
-        return self._miss_analysis.call(self._journal.looked_up, engine.said, lookup, reply)
+    # Changes are pushed, since an engine that is idle or only decodes makes no lookup.
 
-    def _pass_on(self, rule: pb.Rule) -> None:
-        """An engine that is idle, or only decodes, makes no lookup from which to learn of it."""
-        kind, _, name = rule.name.partition("/")
-        for engine, said in self._described.items():
-            if kind == "switch" or (kind == "invalidation" and name == said.namespace):
-                engine.send(self._orders(engine, said))
+    def on_epoch_changed(self, namespace: str) -> None:
+        for session, info in self._described.items():
+            if info.namespace == namespace:
+                session.send(self._control_update(session, info))
 
-    def _orders(self, engine: EngineSession, said: wire.EngineInfo) -> wire.ControlUpdate:
-        epoch = self._rules.epoch(said.namespace)
-        return wire.ControlUpdate(namespace=said.namespace, epoch=epoch, mode=self._mode(engine))
+    def on_switch_changed(self) -> None:
+        for session, info in self._described.items():
+            session.send(self._control_update(session, info))
 
-    def _mode(self, engine: EngineSession) -> Mode:
-        said = engine.said
-        return self._rules.mode(*said.names) if said else self._rules.mode()
+    def _control_update(self, session: EngineSession, info: wire.EngineInfo) -> wire.ControlUpdate:
+        epoch = self._rules.epoch(info.namespace)
+        return wire.ControlUpdate(namespace=info.namespace, epoch=epoch, mode=self._mode(session))
+
+    def _mode(self, session: EngineSession) -> Mode:
+        return self._rules.mode(*session.info.names) if session.info else self._rules.mode()
+
+
+def reported_counts(report: wire.StatsReport) -> Counter[str]:
+    """Return the engine's own counts, with the reasons of a later release under `unknown`."""
+    counts: Counter[str] = Counter()
+    for name, count in report.counts.items():
+        is_new = name.startswith(MISSED_PREFIX) and name not in MISS_REASON_BY_COUNT
+        counts[MISSED_PREFIX + Reason.UNKNOWN if is_new else name] += count
+    return +counts

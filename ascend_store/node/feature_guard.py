@@ -1,10 +1,10 @@
 """Keeps a bug in an optional feature from ending the node.
 
 The node's memory is worth more than any of its features. So the data path reaches each of them
-through a `FeatureGuard`, which turns it off at its first exception. The feature is not tried again until
-the node restarts: its own state may be half updated, and could grow without bound or keep the node
-busy. The failure is logged once, and counted as `features_failed.NAME` for `status`, the metrics
-and `doctor`.
+through a `FeatureGuard`, which turns it off at its first exception. The feature is not tried again
+until the node restarts: its own state may be half updated, and could grow without bound or keep the
+node busy. The failure is logged once, and counted as `features_failed.NAME` for `status`, the
+metrics and `doctor`.
 """
 
 import logging
@@ -18,6 +18,18 @@ logger = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+FEATURES = {
+    "miss_analysis": "misses are counted, and not explained",
+    "estimates": "there are no estimates of hit rates, and no recordings",
+    "learned_eviction": "pages are evicted by LRU",
+    "fork_detection": "no resume point is saved where prompts fork",
+    "hints": "keeps have ended, and hints that need the node are refused",
+    "pins": "what is pinned stays so, and pins cannot be made or lifted",
+    "events": "stored and removed pages are not published",
+    "usage": "the status does not show which tenants have the memory",
+}
+"""The name of each feature, as the metrics label it, and what is logged if the feature fails."""
+
 
 class FeatureGuard:
     """One optional part of the node, which is on until it raises."""
@@ -25,9 +37,12 @@ class FeatureGuard:
     def __init__(self, name: str, consequence: str, reraises: bool) -> None:
         self.name, self.consequence = name, consequence
         self.is_on = True
-        self.on_failure: list[Callable[[], None]] = []
-        """These are called once when the feature is turned off, to free what it holds."""
+        self._cleanups: list[Callable[[], None]] = []
         self._reraises = reraises
+
+    def add_cleanup(self, clean_up: Callable[[], None]) -> None:
+        """Have `clean_up` called once when the feature is turned off, to free what it holds."""
+        self._cleanups.append(clean_up)
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         """Return the function's result, or None if it raises or the feature is off."""
@@ -54,7 +69,7 @@ class FeatureGuard:
                 self.fail(error)
         return None
 
-    def listener(self, function: Callable[P, None]) -> Callable[P, None]:
+    def wrap(self, function: Callable[P, None]) -> Callable[P, None]:
         """Return a callback that runs the function through `call`."""
         return lambda *args, **kwargs: self.call(function, *args, **kwargs)
 
@@ -67,33 +82,8 @@ class FeatureGuard:
         self.is_on = False
         text = "the feature %s has failed, and is off until the node restarts: %s"
         logger.error(text, self.name, self.consequence, exc_info=error)
-        for clean_up in self.on_failure:
+        for clean_up in self._cleanups:
             try:
                 clean_up()
             except Exception:
                 logger.exception("cannot clean up after the feature %s", self.name)
-
-
-class FeatureGuards:
-    """All the optional features of one node."""
-
-    def __init__(self, reraises: bool = False) -> None:
-        """`reraises` is for a memory tier outside a node, whose results a failure would falsify."""
-        self.all: list[FeatureGuard] = []
-
-        def add(name: str, consequence: str) -> FeatureGuard:
-            self.all.append(FeatureGuard(name, consequence, reraises))
-            return self.all[-1]
-
-        self.miss_analysis = add("miss_analysis", "misses are counted, and not explained")
-        self.estimates = add("estimates", "there are no estimates of hit rates, and no recordings")
-        self.learned_eviction = add("learned_eviction", "pages are evicted by LRU")
-        self.fork_detection = add("fork_detection", "no resume point is saved where prompts fork")
-        self.hints = add("hints", "keeps have ended, and hints that need the node are refused")
-        self.pins = add("pins", "what is pinned stays so, and pins cannot be made or lifted")
-        self.events = add("events", "stored and removed pages are not published")
-        self.usage = add("usage", "the status does not show which tenants have the memory")
-
-    def counts(self) -> dict[str, int]:
-        """Return an entry of the node's counts for each feature that has failed."""
-        return {f"features_failed.{each.name}": 1 for each in self.all if not each.is_on}

@@ -1,317 +1,398 @@
-"""The memory and the tiers below it as one pool, in which a request may have to wait.
+"""Owns every save and load from its request until its lease ends, and decides whose turn it is.
 
-A state machine: it is handed the requests, the links' answers and the time.
+`Node._save` and `Node._load` show the steps in order. This module has the steps themselves.
+
+    save:  GIVING_WAY -> (WAITING) -> (AWAITING_FIRST_TOUCH) -> GRANTED
+    load:                 WAITING ----------------------------> GRANTED
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
 
-from ascend_store.core.pages import PageRun, Tier
+from ascend_store.core.pages import KEY_BYTES, PageRun, Tier
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.features.disagg.transfer_holds import TransferHolds
-from ascend_store.features.miss_analysis.eviction_reasons import REASONS
-from ascend_store.node.invalidation.membership import NodeIdentity
-from ascend_store.node.memory.index import Rows, unpack
+from ascend_store.node.memory.index import Rows
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
 from ascend_store.node.memory.page_classes import is_old
-from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
+from ascend_store.node.plugins import Send
 from ascend_store.node.tiers.fetch import Fetcher
 from ascend_store.node.tiers.tier_client import TierClient
-from ascend_store.node.tiers.tier_lookup import Send, TierLookups
 from ascend_store.node.tiers.write_back import WriteBack
 from ascend_store.protocol import wire
-from ascend_store.utils.histogram import Histogram
 
-DISK_SHARE = 0.9
-"""Of a disk, what a node that empties its memory fills."""
-_UNNAMED = NodeIdentity(id="", name="")
+_GIVE_WAY_S = 0.005
+"""How long a save lets lookups and loads go first. A P/D transfer may be waiting for the save."""
 _SIGN_OF_LIFE_S = 0.05
 _MAX_VICTIMS = 4096
-"""For one page. Beyond this it is shed, and the next goes on."""
+"""A save that has evicted this many pages without making room for one of its own is refused."""
 
 
-@dataclass(eq=False)
-class _Waiting:
-    tenure: ClientLeases
+class LeaseState(IntEnum):
+    GIVING_WAY = auto()
+    """A save lets the lookups and loads that have already arrived go first."""
+    WAITING = auto()
+    """A save waits for room, or a load waits for its pages."""
+    AWAITING_FIRST_TOUCH = auto()
+    """A save has its pages, in a part of the shared memory that the host has yet to back."""
+    GRANTED = auto()
+    """The client has the offsets, and may be copying."""
+
+
+class Wakeup(Enum):
+    """Why the scheduler resumes a flow. It cancels a flow by raising `PoolError` inside it."""
+
+    RETRY = auto()
+    FETCH = auto()
+    """A waiting load may ask the lower tiers for its next pages."""
+    COMMIT = auto()
+    """The client has ended its lease, and has written all that it was granted."""
+    RELEASE = auto()
+    """The client has ended its lease without committing anything."""
+
+
+LeaseFlow = Generator[LeaseState, Wakeup, None]
+
+
+@dataclass(eq=False, slots=True)
+class PendingLease:
+    """One save or load, from its request until its lease ends."""
+
+    client: ClientLeases
     request: wire.ReadLeaseRequest | wire.WriteLeaseRequest
     send: Send
-    deadline: float
-    runs: list[PageRun]
-    """Of a read, what is not yet leased."""
-    blame: Reason = Reason.POOL_FULL
-    told_at: float = 0.0
+    unleased: list[PageRun] = field(default_factory=list)
+    """The pages of a load that are not leased yet."""
+    flow: LeaseFlow = field(init=False)
+    state: LeaseState = field(init=False)
+    state_since: float = 0.0
+    deadline: float = 0.0
+    progress_sent_at: float = 0.0
     num_victims: int = 0
+
+    @property
+    def is_save(self) -> bool:
+        return isinstance(self.request, wire.WriteLeaseRequest)
+
+    @property
+    def is_reservation(self) -> bool:
+        """Whether this is a scheduler's read lease, which is granted only with all its pages."""
+        return isinstance(self.request, wire.ReadLeaseRequest) and self.request.every_page
 
 
 class LeaseScheduler:
-    """Call `advance` after each batch of events, and at least every few ms while `is_busy`."""
-
     def __init__(
         self,
         memory: MemoryTier,
-        links: Sequence[TierClient],
-        refresh_s: float,
+        write_backs: Sequence[WriteBack],
+        valid_since: Callable[[str, Tier], float],
         clock: Callable[[], float],
-        identity: NodeIdentity = _UNNAMED,
     ) -> None:
-        self.memory, self.links, self._clock = memory, links, clock
         self.is_draining = False
-        self.latencies = {"load": Histogram(), "save": Histogram()}
-        """For how long clients have held their leases."""
-        self._below = [link for link in links if link.moves_data]
-        for link in links:
-            link.outlook = memory.eviction.outlook
-        self.write_backs = [WriteBack(memory, link, refresh_s, clock) for link in self._below]
-        self.promises = TransferHolds(memory, self.write_backs, clock)
-        self.ranks = DirectRankRegistry(memory.rules, clock)
-        self.searches = TierLookups(memory, links, self.ranks, clock, identity)
-        valid_since = self.searches.epochs.valid_since
-        self._fetcher = Fetcher(memory, self._below, self._landed, valid_since, clock)
-        self._waiting: dict[tuple[ClientLeases, int], _Waiting] = {}
-        self._ahead: list[list[PageRun]] = []
-        """What follows the pages that have just been granted."""
+        """While this is set, every save is refused."""
+        self._memory, self._write_backs, self._clock = memory, write_backs, clock
+        links = [write_back.link for write_back in write_backs]
+        self._has_backend = any(link.tier is Tier.BACKEND for link in links)
+        self._fetcher = Fetcher(memory, links, self._on_fetched, valid_since, clock)
+        self._leases: dict[tuple[ClientLeases, int], PendingLease] = {}
+        self._by_state: dict[LeaseState, dict[PendingLease, None]] = {s: {} for s in LeaseState}
+        """The same leases, in the order in which they entered their state."""
+        self._giving_way = self._by_state[LeaseState.GIVING_WAY]
+        self._waiting = self._by_state[LeaseState.WAITING]
+        self._to_read_ahead: list[list[PageRun]] = []
         self._is_making_room = False
-        self._granted_at: dict[tuple[ClientLeases, int], float] = {}
-        """Of the clients' leases, the oldest first."""
 
-    @property
-    def is_busy(self) -> bool:
-        if self.searches.roster is not None and self.searches.roster.is_busy:
-            return True
-        return bool(self._waiting or self.searches) or any(link.is_busy for link in self.links)
-
-    @property
-    def counts(self) -> Counter[str]:
-        below = [back.counts for back in self.write_backs] + [link.counts for link in self.links]
-        return sum(below, self.memory.counts + self._fetcher.counts)
+    def __len__(self) -> int:
+        return len(self._leases)
 
     @property
     def has_more(self) -> bool:
-        """`advance` has work left that waits for nothing."""
-        return self._is_making_room or self.memory.upkeep.has_more
+        """Whether a save can go on without waiting for anything."""
+        return self._is_making_room or bool(self._giving_way)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return self._fetcher.counts
 
     def queues(self) -> dict[str, int | float]:
-        """The fields of the API's `Queues`."""
-        saves = sum(
-            isinstance(each.request, wire.WriteLeaseRequest) for each in self._waiting.values()
-        )
+        """Return the fields of the admin API's `Queues` that concern saves and loads."""
+        num_waiting_saves = sum(lease.is_save for lease in self._waiting)
+        allocated = [
+            *self._by_state[LeaseState.GRANTED],
+            *self._by_state[LeaseState.AWAITING_FIRST_TOUCH],
+        ]
         now = self._clock()
         return {
-            "lookups": len(self.searches),
-            "loads": len(self._waiting) - saves,
-            "saves": saves,
-            "leases": len(self._granted_at),
-            "oldest_lease_s": now - next(iter(self._granted_at.values()), now),
+            "loads": len(self._waiting) - num_waiting_saves,
+            "saves": num_waiting_saves + len(self._giving_way),
+            "leases": len(allocated),
+            "oldest_lease_s": now - min((lease.state_since for lease in allocated), default=now),
         }
 
-    def lookup(self, request: wire.Lookup, send: Send) -> None:
-        wire.check_listing(request)
-        search = partial(self.searches.start, request, send)
-        if request.is_repeat:
-            search(self.memory.peek(request))
-        else:
-            self._used(self.memory.lookup(request, search))
+    # Events
 
-    def lease(
-        self,
-        tenure: ClientLeases,
-        request: wire.ReadLeaseRequest | wire.WriteLeaseRequest,
-        send: Send,
-    ) -> None:
-        """`send` gets one `Grant`, now or later."""
+    def submit(self, lease: PendingLease, flow: LeaseFlow) -> None:
+        """Take over a new request, and run its flow until the flow has to wait."""
+        request = lease.request
+        if lease.is_save:  # A client has at most one save that gives way.
+            for earlier in self._saves_giving_way(lease.client):
+                self._start_save(earlier)
         wire.check(request)
-        if request.id in tenure.leases or (tenure, request.id) in self._waiting:
+        if (lease.client, request.id) in self._leases:
             raise wire.ProtocolError(f"a second lease with id {request.id}")
-        runs = list(request.runs) if isinstance(request, wire.ReadLeaseRequest) else []
-        waiting = _Waiting(tenure, request, send, self._clock() + request.wait_s, runs)
-        self._waiting[tenure, request.id] = waiting
-        self._serve([waiting])
+        lease.flow, lease.state, lease.state_since = flow, next(flow), self._clock()
+        lease.deadline = lease.state_since + request.wait_s
+        self._leases[lease.client, request.id] = lease
+        self._by_state[lease.state][lease] = None
+        if lease.state is LeaseState.WAITING:
+            self._serve([lease])
 
-    def end(self, tenure: ClientLeases, lease_id: int, commit: bool = False) -> None:
-        if (waiting := self._waiting.get((tenure, lease_id))) is not None:
-            self._refuse(waiting, Reason.CANCELLED)
-        if (granted_at := self._granted_at.pop((tenure, lease_id), None)) is not None:
-            call = "load" if tenure.leases[lease_id].shards is None else "save"
-            self.latencies[call].add(self._clock() - granted_at)
-        stored = self.promises.arrived(self.memory.end(tenure, lease_id, commit))
-        for write_back in self.write_backs if len(stored) else ():
-            write_back.saved(stored)
+    def end(self, client: ClientLeases, lease_id: int, commit: bool = False) -> None:
+        """End a lease. A request that has not been answered yet is answered as cancelled."""
+        if (lease := self._leases.get((client, lease_id))) is None:
+            return
+        if lease.state is LeaseState.GIVING_WAY:
+            self._start_save(lease)
+            self.end(client, lease_id, commit)
+        elif lease.state is LeaseState.GRANTED:
+            self._resume(lease, Wakeup.COMMIT if commit else Wakeup.RELEASE)
+        else:
+            self._forget(lease)
+            with suppress(StopIteration):
+                lease.flow.throw(PoolError(Reason.CANCELLED))
 
-    def disconnect(self, tenure: ClientLeases) -> None:
-        for owner, lease_id in list(self._waiting):
-            if owner is tenure:
-                del self._waiting[owner, lease_id]
-        for lease_id in tenure.leases:
-            self._granted_at.pop((tenure, lease_id), None)
-        self.memory.disconnect(tenure)
-        self.promises.disconnect(tenure)
-        self.ranks.disconnect(tenure)
+    def start_due_saves(self) -> None:
+        """Start the oldest save that is giving way, and any that has given way for long enough."""
+        now = self._clock()
+        for place, lease in enumerate(list(self._giving_way)):
+            if place and now < lease.state_since + _GIVE_WAY_S:
+                return
+            self._start_save(lease)
 
     def advance(self) -> None:
+        """Give every waiting save and load another try."""
         self._is_making_room = False
-        for link in self.links:
-            link.tick()
-        self.searches.tick()
-        self._serve(list(self._waiting.values()))
+        self._serve(list(self._waiting))
         self._fetcher.tick()
-        self.promises.tick()
-        self.memory.upkeep.advance(self._clock())
-        for write_back in self.write_backs:
-            write_back.pump()
 
-    def _landed(self, rows: Rows, source: TierClient) -> None:
-        """The readers get these before anything else can replace them."""
-        rows = self.promises.arrived(rows)
-        for write_back in self.write_backs:
+    def on_memory_touched(self) -> None:
+        """Grant the saves whose memory the host has backed by now."""
+        for lease in list(self._by_state[LeaseState.AWAITING_FIRST_TOUCH]):
+            self._resume(lease, Wakeup.RETRY)
+
+    def drop_unstarted_saves(self, client: ClientLeases) -> None:
+        """Forget a client's saves that are still giving way, without answering them."""
+        for lease in self._saves_giving_way(client):
+            self._forget(lease)
+            lease.flow.close()
+
+    def disconnect(self, client: ClientLeases) -> None:
+        """Forget a client's requests without answering them, and end its leases."""
+        for lease in [lease for lease in self._leases.values() if lease.client is client]:
+            self._forget(lease)
+            lease.flow.close()
+        self._memory.disconnect(client)
+
+    def _on_fetched(self, rows: Rows, source: TierClient) -> None:
+        """Lease newly fetched pages to their readers before anything else can evict them."""
+        rows = self._memory.plugins.holds.filter_arrivals(rows)
+        for write_back in self._write_backs:
             write_back.fetched(rows, is_there=write_back.link is source)
-        self._lend_to_readers(list(self._waiting.values()))
+        self._retry_loads(list(self._waiting))
 
-    def _used(self, rows: Rows) -> None:
-        for write_back in self.write_backs:
-            write_back.used(rows)
+    # Whose turn it is
 
-    def _serve(self, requests: list[_Waiting]) -> None:
-        """Pages that a reader waits for come before those that are fetched ahead."""
-        self._lend_to_readers(requests)
-        for waiting in filter(self._is_waiting, requests):
-            if isinstance(waiting.request, wire.WriteLeaseRequest):
-                self._write(waiting, waiting.request)
-            else:
-                self._fetch_for(waiting, waiting.request)
-        ahead, self._ahead = self._ahead, []
-        ahead += [w.runs for w in requests if self._is_waiting(w) and self._may_fetch(w)]
+    def _start_save(self, lease: PendingLease) -> None:
+        request = lease.request
+        assert isinstance(request, wire.WriteLeaseRequest)
+        lease.deadline = self._clock() + request.wait_s
+        self._resume(lease, Wakeup.RETRY)
+        if not request.pages.origin.is_in_transit:
+            self._memory.observers.on_save(request.pages)
+
+    def _serve(self, leases: list[PendingLease]) -> None:
+        """Lease what is present, then allocate and fetch what is wanted, and then read ahead."""
+        self._retry_loads(leases)
+        for lease in leases:
+            if lease in self._waiting:
+                self._resume(lease, Wakeup.RETRY if lease.is_save else Wakeup.FETCH)
+        ahead, self._to_read_ahead = self._to_read_ahead, []
+        for lease in leases:
+            if lease in self._waiting and self._may_fetch(lease):
+                ahead.append(lease.unleased)
         for runs in ahead:
             self._fetcher.read_ahead(runs)
 
-    def _lend_to_readers(self, requests: list[_Waiting]) -> None:
-        for waiting in requests:
-            if isinstance(waiting.request, wire.ReadLeaseRequest) and not self._is_behind(waiting):
-                try:
-                    self._lend(waiting, waiting.request)
-                except PoolError as error:
-                    self._refuse(waiting, error.reason)
+    def _retry_loads(self, leases: list[PendingLease]) -> None:
+        for lease in leases:
+            if not lease.is_save and not self._is_behind(lease):
+                self._resume(lease, Wakeup.RETRY)
 
-    def _lend(self, waiting: _Waiting, request: wire.ReadLeaseRequest) -> None:
-        tenure, runs = waiting.tenure, waiting.runs
-        if any(is_old(run.origin, self.memory.rules) for run in request.runs):
+    def _resume(self, lease: PendingLease, wakeup: Wakeup) -> None:
+        """Run a flow until it waits again or ends, and file its lease under the new state."""
+        try:
+            state = lease.flow.send(wakeup)
+        except StopIteration:
+            self._forget(lease)
+            return
+        if state is not lease.state:
+            del self._by_state[lease.state][lease]
+            lease.state, lease.state_since = state, self._clock()
+            self._by_state[state][lease] = None
+
+    def _forget(self, lease: PendingLease) -> None:
+        del self._leases[lease.client, lease.request.id]
+        del self._by_state[lease.state][lease]
+
+    def _saves_giving_way(self, client: ClientLeases) -> list[PendingLease]:
+        return [lease for lease in self._giving_way if lease.client is client]
+
+    def _may_fetch(self, lease: PendingLease) -> bool:
+        """Pages that a reservation cannot take yet would only evict those of other reservations."""
+        if not lease.is_reservation:
+            return True
+        lacks_budget = self._memory.lacks_budget(lease.client, lease.unleased[0])
+        return not (lacks_budget or self._is_behind(lease))
+
+    def _is_behind(self, lease: PendingLease) -> bool:
+        """One client's reservations go in turn. Side by side, each could take another's room."""
+        if not lease.is_reservation:
+            return False
+        for other in self._waiting:
+            if other.client is lease.client and other.unleased:
+                return other is not lease
+        return False
+
+    # The steps of a save
+
+    def allocate(self, lease: PendingLease, request: wire.WriteLeaseRequest) -> bytes | None:
+        """Lease memory for the leading pages of a save, and return their packed offsets.
+
+        Return None if the save should wait and try again. Raise `PoolError` if it is refused.
+        """
+        memory, pages = self._memory, request.pages
+        if is_old(pages.origin, memory.rules):
             raise PoolError(Reason.INVALIDATED)
-        if request.every_page and not self.memory.can_hold(request.runs):
+        if self.is_draining:
+            raise PoolError(Reason.DRAINING)
+        if not pages.shape.is_whole and not self._has_backend:
+            raise PoolError(Reason.NO_BACKEND)
+
+        # While it can wait, a save spares the pages that a lower tier is about to take.
+        can_wait = self._clock() < lease.deadline
+        spared = [back.is_owed for back in self._write_backs if can_wait and back.is_keeping_up]
+        has_lower_tiers = bool(self._write_backs)
+        is_urgent = has_lower_tiers or pages.keys[:KEY_BYTES] in memory.plugins.holds.held_keys
+        evicted_before = memory.counts["pages_evicted"]
+        declined_before = memory.eviction.num_declined
+        offsets = memory.write(lease.client, request, is_urgent, spared)
+        if len(offsets):
+            return offsets.tobytes()
+
+        num_victims = memory.counts["pages_evicted"] - evicted_before
+        lease.num_victims += num_victims
+        if num_victims and can_wait and lease.num_victims < _MAX_VICTIMS:
+            self._is_making_room = True  # A large page among small ones takes several turns.
+            return None
+        if spared:
+            return None
+        reason = memory.why_no_room(pages)
+        was_declined = not has_lower_tiers and memory.eviction.num_declined > declined_before
+        raise PoolError(Reason.DECLINED if was_declined and reason is Reason.POOL_FULL else reason)
+
+    def recheck_lower_tiers(self, pages: PageRun) -> None:
+        """Have the lower tiers checked for those of a save's pages that were in memory already.
+
+        An engine saves such a page again only if it did not find it, so a tier may lack it.
+        """
+        if self._write_backs:
+            rows = self._memory.present(pages)
+            self._mark_used_below(rows[rows != 0])
+
+    # The steps of a load
+
+    def lease_present_pages(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> bool:
+        """Add to a load's lease its next pages that are in memory. Return whether to grant it.
+
+        Raise `PoolError` if the load is refused.
+        """
+        memory, client, runs = self._memory, lease.client, lease.unleased
+        if any(is_old(run.origin, memory.rules) for run in request.runs):
+            raise PoolError(Reason.INVALIDATED)
+        if request.every_page and not memory.can_hold(request.runs):
             raise PoolError(Reason.NOT_HELD)
         while runs and not self._fetcher.is_under_way(runs[0]):
-            rows = self.memory.read(tenure, request.id, runs[0], is_hold=request.every_page)
+            rows = memory.read(client, request.id, runs[0], is_hold=request.every_page)
             if not len(rows):
                 break
-            # A part's lookups go to another node, or pass the memory by.
+            # No lookup has marked a part of a page: those go to another node, or skip the memory.
             if not runs[0].shape.is_whole and not runs[0].origin.is_in_transit:
-                self.memory.use(rows)
-                self._used(rows)
+                memory.use(rows)
+                self._mark_used_below(rows)
             runs[0] = runs[0].cut(len(rows), runs[0].num_pages)
             if not runs[0].keys:
                 del runs[0]
-            for other in self._waiting.values():  # those in line behind it are getting on too
-                if other is waiting or (other.tenure is tenure and self._is_behind(other)):
+            for other in self._waiting:  # Those in line behind this load have made progress too.
+                if other is lease or (other.client is client and self._is_behind(other)):
                     other.deadline = self._clock() + other.request.wait_s
-        if not runs or (request.id in tenure.leases and not request.every_page):
-            offsets = self.memory.offsets(tenure.leases[request.id].rows)
-            self._answer(waiting, wire.LeaseGrant(id=request.id, offsets=offsets.tobytes()))
-            self._ahead.append(runs)
+        return not runs or (request.id in client.leases and not request.every_page)
 
-    def _fetch_for(self, waiting: _Waiting, request: wire.ReadLeaseRequest) -> None:
-        now, first = self._clock(), waiting.runs[0]
+    def fetch_missing_pages(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> None:
+        """Have the lower tiers fetch a load's next pages.
+
+        Raise `PoolError` if the pages will not come, or if the load's deadline has passed.
+        """
+        now, first = self._clock(), lease.unleased[0]
         try:
-            is_here = not self._fetcher.is_under_way(first) and self.memory.present(first.cut(0, 1))
-            if is_here or not self._may_fetch(waiting):
-                waiting.blame = Reason.POOL_FULL
-            elif self._is_being_sent(first):
-                waiting.blame = Reason.HANDOVER_LATE
-            else:
-                waiting.blame = self._fetcher.demand(first)
-                if waiting.blame is Reason.POOL_FULL:
-                    waiting.blame = self.memory.why_no_room(first)
-            if now >= waiting.deadline:
-                raise PoolError(waiting.blame)
+            timeout_reason = self._demand(lease, first)
         except PoolError as error:
-            is_gone = error.reason is Reason.EVICTED
-            self._refuse(waiting, self._why_gone(first) if is_gone else error.reason)
-            return
+            if error.reason is Reason.EVICTED:
+                raise PoolError(self._why_gone(first)) from None
+            raise
+        if now >= lease.deadline:
+            raise PoolError(timeout_reason)
         # A scheduler's connection takes a short silence for a stalled node.
-        if now > waiting.told_at + _SIGN_OF_LIFE_S and request.every_page:
-            waiting.told_at = now
-            waiting.send(wire.InProgress(id=waiting.request.id))
+        if request.every_page and now > lease.progress_sent_at + _SIGN_OF_LIFE_S:
+            lease.progress_sent_at = now
+            lease.send(wire.InProgress(id=request.id))
 
-    def _is_being_sent(self, pages: PageRun) -> bool:
-        """A writer's word to its reader can overtake its commit, which comes on another socket."""
+    def read_ahead(self, runs: list[PageRun]) -> None:
+        """Fetch these pages once the pages that some load is waiting for have been asked for."""
+        self._to_read_ahead.append(runs)
+
+    def refuse(self, lease: PendingLease, reason: Reason) -> None:
+        """Give up what a save or a load has leased so far, and send its client the reason."""
+        self._memory.end(lease.client, lease.request.id)
+        lease.send(wire.LeaseGrant(id=lease.request.id, trouble=reason))
+
+    def _demand(self, lease: PendingLease, pages: PageRun) -> Reason:
+        """Ask for the first of these pages if that helps. Return the reason for a timeout."""
+        is_here = not self._fetcher.is_under_way(pages) and self._memory.present(pages.cut(0, 1))
+        if is_here or not self._may_fetch(lease):
+            return Reason.POOL_FULL
+        if self._is_being_written(pages):
+            return Reason.HANDOVER_LATE
+        reason = self._fetcher.demand(pages)
+        return self._memory.why_no_room(pages) if reason is Reason.POOL_FULL else reason
+
+    def _is_being_written(self, pages: PageRun) -> bool:
+        """A writer's message to its reader can overtake its commit, which uses another socket."""
         if not pages.origin.is_in_transit or self._fetcher.is_under_way(pages):
             return False
-        return bool(self.memory.rows(pages.cut(0, 1)))
+        return bool(self._memory.rows(pages.cut(0, 1)))
 
     def _why_gone(self, pages: PageRun) -> Reason:
-        fate = REASONS[self.memory.fates.of(unpack(pages.cut(0, 1).keys))[0][0]]
-        return fate if fate in (Reason.EXPIRED, Reason.OVER_QUOTA) else Reason.EVICTED
+        reason = self._memory.observers.explain_missing_page(pages.keys[:KEY_BYTES])
+        if reason is Reason.EXPIRED or reason is Reason.OVER_QUOTA:
+            return reason
+        return Reason.EVICTED
 
-    def _write(self, waiting: _Waiting, request: wire.WriteLeaseRequest) -> None:
-        if is_old(request.pages.origin, self.memory.rules):
-            self._refuse(waiting, Reason.INVALIDATED)
-            return
-        if self.is_draining:
-            self._refuse(waiting, Reason.DRAINING)
-            return
-        if not request.pages.shape.is_whole and not self._has_backend:
-            self._refuse(waiting, Reason.NO_BACKEND)
-            return
-        patient = self._clock() < waiting.deadline
-        owed = [back.is_owed for back in self.write_backs if patient and back.is_keeping_up]
-        before, declined = self.memory.counts["pages_evicted"], self.memory.eviction.num_declined
-        urgent = bool(self._below) or self.promises.covers(request.pages)
-        offsets = self.memory.write(waiting.tenure, request, urgent, owed)
-        num_victims = self.memory.counts["pages_evicted"] - before
-        waiting.num_victims += num_victims
-        if len(offsets):
-            self._answer(waiting, wire.LeaseGrant(id=request.id, offsets=offsets.tobytes()))
-            if self._below:  # a page that is saved again was not found, so a tier may lack it
-                rows = self.memory.present(request.pages)
-                self._used(rows[rows != 0])
-        elif num_victims and patient and waiting.num_victims < _MAX_VICTIMS:
-            self._is_making_room = True  # a large page among small ones takes several turns
-        elif not owed:
-            reason = self.memory.why_no_room(request.pages)
-            is_choice = not self._below and self.memory.eviction.num_declined > declined
-            is_declined = is_choice and reason is Reason.POOL_FULL
-            self._refuse(waiting, Reason.DECLINED if is_declined else reason)
-
-    @property
-    def _has_backend(self) -> bool:
-        return any(link.tier is Tier.BACKEND for link in self._below)
-
-    def _is_waiting(self, waiting: _Waiting) -> bool:
-        return (waiting.tenure, waiting.request.id) in self._waiting
-
-    def _may_fetch(self, waiting: _Waiting) -> bool:
-        """Pages that a hold cannot take yet would only evict those of other waiting holds."""
-        if not isinstance(waiting.request, wire.ReadLeaseRequest) or not waiting.request.every_page:
-            return True
-        lacks_budget = self.memory.lacks_budget(waiting.tenure, waiting.runs[0])
-        return not (lacks_budget or self._is_behind(waiting))
-
-    def _is_behind(self, waiting: _Waiting) -> bool:
-        """One client's holds go in turn. Side by side, each could take another's room."""
-        if not isinstance(waiting.request, wire.ReadLeaseRequest) or not waiting.request.every_page:
-            return False
-        for other in self._waiting.values():
-            if other.tenure is waiting.tenure and other.runs:
-                return other is not waiting
-        return False
-
-    def _refuse(self, waiting: _Waiting, reason: Reason) -> None:
-        if isinstance(waiting.request, wire.WriteLeaseRequest):
-            self.memory.refused(waiting.request.pages, reason)
-        self.memory.end(waiting.tenure, waiting.request.id)
-        self._answer(waiting, wire.LeaseGrant(id=waiting.request.id, trouble=reason))
-
-    def _answer(self, waiting: _Waiting, grant: wire.LeaseGrant) -> None:
-        del self._waiting[waiting.tenure, waiting.request.id]
-        if grant.id in waiting.tenure.leases:
-            self._granted_at[waiting.tenure, grant.id] = self._clock()
-        waiting.send(grant)
+    def _mark_used_below(self, rows: Rows) -> None:
+        for write_back in self._write_backs:
+            write_back.used(rows)

@@ -9,8 +9,7 @@ from ascend_store.core.layouts import decode
 from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.protocol import wire
-from ascend_store.rules.store import RuleStore
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.rules.model import Rules
 
 _RENEW_S, _LAPSE_S = 600, 30 * 86400
 _CHECK_INTERVAL_S = 10.0
@@ -19,15 +18,18 @@ _MAX_PROFILE_BYTES = 256 << 10
 
 
 class NamespaceRegistry:
-    def __init__(self, rules: RuleStore, engines: Callable[[], list[wire.EngineInfo]]) -> None:
+    def __init__(self, rules: Rules, engines: Callable[[], list[wire.EngineInfo]]) -> None:
         self._rules, self._engines = rules, engines
         self._checked_at = 0.0
 
-    def hear(self, said: wire.EngineInfo) -> None:
-        """Of engines that share a namespace, the last to attach gives its layout."""
-        if (profile := said.profile) is None:
+    def register(self, engine: wire.EngineInfo) -> None:
+        """Record an engine's namespace. The last engine to attach sets the namespace's layout.
+
+        Raise `ProtocolError` if the description is malformed.
+        """
+        if (profile := engine.profile) is None:
             return
-        if profile.id != said.namespace or not _is_sound(profile):
+        if profile.id != engine.namespace or not _is_sound(profile):
             raise wire.ProtocolError("a malformed profile")
         self._keep(profile)
 
@@ -38,23 +40,20 @@ class NamespaceRegistry:
         if abs(self._rules.clock() - self._checked_at) < _CHECK_INTERVAL_S:
             return
         self._checked_at = self._rules.clock()
-        for own in filter(None, (said.profile for said in self._engines())):
-            known = self._rules.profiles.get(own.id, own)
+        for own in filter(None, (engine.profile for engine in self._engines())):
+            known = self._rules.namespaces.get(own.id, own)
             has_room = len(known.models) < _MAX_MODELS
             self._keep(known._replace(models=own.models) if has_room else known)
-        self._rules.forget_lapsed()
+        self._rules.forget_expired()
 
     def _keep(self, profile: NamespaceInfo) -> None:
-        rules, name = self._rules, f"profile/{profile.id}"
-        known, before = rules.profiles.get(profile.id), rules.get(name)
+        rules = self._rules
+        known = rules.namespaces.get(profile.id)
         models = known.models if known else ()
         models = tuple(dict.fromkeys(models + profile.models))[-_MAX_MODELS:]
         profile = profile._replace(models=models)
-        if profile == known and before and rules.clock() < before.update_time.seconds + _RENEW_S:
-            return
-        rule = rules.dated(pb.Rule(name=name, profile=msgspec.msgpack.encode(profile)))
-        rule.expire_time.FromSeconds(rule.update_time.seconds + _LAPSE_S)
-        rules.merge([rule])
+        if profile != known or rules.clock() >= rules.namespace_renewed_at(profile.id) + _RENEW_S:
+            rules.record_namespace(profile, _LAPSE_S)
 
 
 def _is_sound(profile: NamespaceInfo) -> bool:

@@ -9,15 +9,13 @@ from ascend_store.core.layouts import decode
 from ascend_store.core.specs import CacheSpec, Kind
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.memory.page_classes import MemoryUsage
-from ascend_store.rules.store import RuleStore
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.rules.model import NO_QUOTA, Rules
 
 _MAX_NAMESPACES = 64
-_NO_QUOTA = pb.Quota()
 
 
-def status(memory: MemoryTier, rules: RuleStore) -> dict[str, Any]:
-    quotas = {rule.quota.tenant: rule.quota for rule in rules.in_force("quota/")}
+def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
+    quotas = rules.quotas()
     kinds: Counter[Kind] = Counter()
     namespaces: dict[tuple[str, str], list[MemoryUsage]] = defaultdict(list)
     tenants: dict[str, list[MemoryUsage]] = defaultdict(list, {tenant: [] for tenant in quotas})
@@ -26,7 +24,7 @@ def status(memory: MemoryTier, rules: RuleStore) -> dict[str, Any]:
         tenants[origin.tenant].append(use)
         if not origin.is_checkpoint:
             kinds[Kind.FULL] += use.used_bytes
-        elif profile := rules.profiles.get(origin.namespace):
+        elif profile := rules.namespaces.get(origin.namespace):
             for kind, share in _checkpoint_shares(profile.spec, profile.listing.layout).items():
                 kinds[kind] += round(use.used_bytes * share)
     largest = sorted(namespaces.items(), key=lambda item: -sum(u.used_bytes for u in item[1]))
@@ -36,7 +34,9 @@ def status(memory: MemoryTier, rules: RuleStore) -> dict[str, Any]:
         "namespaces": [
             {
                 "namespace": name,
-                "model": ", ".join(rules.profiles[name].models) if name in rules.profiles else "",
+                "model": ", ".join(rules.namespaces[name].models)
+                if name in rules.namespaces
+                else "",
                 "tenant": tenant,
                 "pages": sum(use.pages for use in uses),
                 "used_bytes": sum(use.used_bytes for use in uses),
@@ -47,8 +47,8 @@ def status(memory: MemoryTier, rules: RuleStore) -> dict[str, Any]:
             {
                 "tenant": tenant,
                 **{name: sum(use[i] for use in uses) for i, name in enumerate(MemoryUsage._fields)},
-                "max_bytes": quotas.get(tenant, _NO_QUOTA).max_bytes,
-                "reserved_bytes": quotas.get(tenant, _NO_QUOTA).reserved_bytes,
+                "max_bytes": quotas.get(tenant, NO_QUOTA).max_bytes,
+                "reserved_bytes": quotas.get(tenant, NO_QUOTA).reserved_bytes,
             }
             for tenant, uses in sorted(tenants.items())
         ],

@@ -17,6 +17,7 @@ from ascend_store.ipc import socket_dir
 from ascend_store.node.server import NodeServer
 from ascend_store.node.tiers.processes import NodeConfig
 from ascend_store.rules import rule_file, state_folder
+from ascend_store.service.node_assembly import assemble_node
 from ascend_store.service.runtime_dirs import AdminFolder, EnginesFolder, SupersededError
 from ascend_store.settings import Settings, default_dir, format_size
 from ascend_store.storage.tier_config import checked_drivers
@@ -55,9 +56,9 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_descriptors, max_descriptors))
     host_memory.put_first_for_oom_killer()
 
-    plan = NodeConfig(settings, drivers, num_local_ranks, state.node_id)
-    server = NodeServer(listener, capacity, embedded, plan)
-    server.admin.record_rules_in(state, earlier_rules)
+    config = NodeConfig(settings, drivers, num_local_ranks, state.node_id)
+    server, admin = assemble_node(listener, capacity, embedded, config)
+    admin.record_rules_in(state, earlier_rules)
     gc.freeze()  # or each full collection would look at every module, and hold lookups for 25 ms
     signals = []
 
@@ -76,7 +77,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
             if embedded and _is_unwanted(server, engines_folder, settings.idle_exit):
                 break
             try:
-                _repair(server, engines_folder, admin_folder)
+                admin.report_faults(_repair(server, engines_folder, admin_folder))
             except SupersededError as error:
                 superseded = error
                 break
@@ -94,8 +95,10 @@ def _is_unwanted(server: NodeServer, engines_folder: EnginesFolder, idle_exit_s:
     return idle_s > idle_exit_s or (idle_s > _CHECK_INTERVAL_S / 2 and engines_folder.is_lost)
 
 
-def _repair(server: NodeServer, engines_folder: EnginesFolder, admin_folder: AdminFolder) -> None:
-    """Restore what has been deleted. Whatever cannot be restored fails the node's probes."""
+def _repair(
+    server: NodeServer, engines_folder: EnginesFolder, admin_folder: AdminFolder
+) -> list[str]:
+    """Restore what has been deleted. Return the errors, which fail the node's health probes."""
 
     def repair_engines_folder() -> None:
         if listener := engines_folder.repair():
@@ -110,7 +113,7 @@ def _repair(server: NodeServer, engines_folder: EnginesFolder, admin_folder: Adm
         except (OSError, StoreError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             faults.append(f"cannot restore the {name} folder: {cause}")
-    server.admin.report_faults(faults)
+    return faults
 
 
 def _check_fleet(url: str) -> None:

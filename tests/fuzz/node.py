@@ -18,11 +18,11 @@ from ascend_store.admin.messages import HandlerCall as AdminCall
 from ascend_store.core.pages import Tier
 from ascend_store.ipc.channel import Channel
 from ascend_store.ipc.shared_memory import SharedMapping
-from ascend_store.node import server
 from ascend_store.node.memory.region import MemoryRegion
 from ascend_store.node.tiers import child_calls, processes
 from ascend_store.node.tiers.child_messages import TierCall, TierState
 from ascend_store.protocol import wire
+from ascend_store.service import node_assembly
 from ascend_store.settings import Settings
 from tests.support.nodes import eventually
 from tests.ut.backend.test_conformance import InMemory
@@ -59,11 +59,13 @@ class Node(ExitStack):
         self._listener = SimpleNamespace(fileno=idle.fileno)
         self.enter_context(mock.patch.object(processes, "_child", self._spawn))
         with (
-            mock.patch.object(server, "AdminProcessSupervisor", self._keeper),
+            mock.patch.object(node_assembly, "AdminProcessSupervisor", self._keeper),
             mock.patch.object(MemoryRegion, "_touch"),
         ):
-            self.server = server.NodeServer(self._listener, CAPACITY_BYTES, False, plan)
-        memory = self.server._memory
+            self.server, self._admin = node_assembly.assemble_node(
+                self._listener, CAPACITY_BYTES, False, plan
+            )
+        memory = self.server._region
         self.mapping = SharedMapping(memory.descriptor)
         self.callback(self._close)
         memory.ready_bytes = CAPACITY_BYTES
@@ -84,7 +86,7 @@ class Node(ExitStack):
             self.server.wake()  # or it would wait for something to come
             self.server.serve()
             work = [(child, order) for child in self._children for order in child.orders]
-            if not work and not self.server._admin.desk.has_more:
+            if not work and not self._admin.desk.has_more:
                 return
             for child, order in work:
                 child.orders.remove(order)
@@ -93,7 +95,7 @@ class Node(ExitStack):
     def admin(self, method, request):
         """Gives the desk's answer."""
         call = AdminCall(id=1, method=method, request=request.SerializeToString())
-        self.server._admin.desk.take(call)
+        self._admin.desk.take(call)
         return eventually(lambda: self.settle() or (self._answers and self._answers.pop()))
 
     def _carry_out(self, call):
@@ -114,8 +116,8 @@ class Node(ExitStack):
     def _close(self):
         self.mapping.close()
         os.close(self.server._wake)
-        self.server._loop._selector.close()
-        os.close(self.server._memory.descriptor)
+        self.server.loop._selector.close()
+        os.close(self.server._region.descriptor)
 
 
 class Client:

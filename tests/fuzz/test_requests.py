@@ -104,7 +104,9 @@ def beside_a_bystander(**options):
 
         fresh = model.chain("fresh")
         (found,) = [
-            reply for reply in bystander.send(model.lookup(fresh)) if isinstance(reply, wire.Found)
+            reply
+            for reply in bystander.send(model.lookup(fresh))
+            if isinstance(reply, wire.LookupResult)
         ]
         assert found.trouble is None
         fresh = model.chain("fresh", KeyScope(model.NAMESPACE, model.SHARDS.id, epoch=found.epoch))
@@ -113,7 +115,7 @@ def beside_a_bystander(**options):
         bystander.send(model.report(fresh))
         status = bystander.send(wire.StatusRequest())[-1].status
         assert (status["leased_bytes"], status["queues"]["leases"]) == (0, 0)
-        assert node.server._tier.shelf.in_transit_bytes == 0
+        assert node.server.node.memory.shelf.in_transit_bytes == 0
         for method in ("GetStatus", "ListRequests", "ListPages", "SummarizeMisses"):
             assert not node.admin(method, getattr(pb, f"{method}Request")()).code
 

@@ -179,6 +179,6 @@ def _senseless_rules(draw):
 def test_a_senseless_rule_stops_no_node(rule):
     body = pb.ListRulesResponse(rules=[rule]).SerializeToString()
     with Node(has_backend=False) as node:
-        node.server._rules.merge(load_rules(rule_file._header(body) + body))
+        node.server.node.memory.rules.merge(load_rules(rule_file._header(body) + body))
         node.connect().send(model.lookup(CHAIN))  # before an engine's own profile replaces it
         serve_a_request(node)

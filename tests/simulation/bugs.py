@@ -60,7 +60,7 @@ BUGS = {
         first_seed=800,
     ),
     "a dead client keeps its leases": Bug(
-        LeasedMemory.disconnect, "self.end(tenure, lease_id)", "pass", "leak"
+        LeasedMemory.disconnect, "self.end(client, lease_id)", "pass", "leak"
     ),
     "a silent node is awaited for ever": Bug(Connection.check, "self.late", "False", "stuck"),
     "a new epoch ignores those of other nodes": Bug(

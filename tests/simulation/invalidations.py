@@ -251,7 +251,7 @@ def records_are_lost_with_no_invalidation(pool):
 
 
 def at_random(pool):
-    """Any faults in any order, but for the two combinations that docs/guides/operations/invalidation.md names."""
+    """Any faults in any order, but for the two combinations that the invalidation guide names."""
     rng = kernel.rng
     has_bad_clocks = rng.random() < 0.4
     for _ in range(rng.choice([2, 2, 3])):
@@ -299,7 +299,7 @@ def at_random(pool):
 
 
 def _is_away(node):
-    return node.is_cut_off or not node.server or not node.server._tiers.links[-1].is_connected
+    return node.is_cut_off or not node.server or not node.server.node.links[-1].is_connected
 
 
 STORIES = {

@@ -8,8 +8,8 @@ import numpy as np
 
 from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import Tier
-from ascend_store.node.server import NodeServer
 from ascend_store.node.tiers.processes import NodeConfig
+from ascend_store.service.node_assembly import assemble_node
 from ascend_store.settings import Settings
 from tests.simulation.kernel import Process, Signal, kernel
 from tests.simulation.sockets import socketpair
@@ -110,7 +110,7 @@ class Node:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "no node")
         ours, theirs = socketpair(kernel.process, self.process)
         self._listener.backlog.append(theirs)
-        self.server._loop.ring(self._listener.number)
+        self.server.loop.ring(self._listener.number)
         return ours
 
     def new_memory(self, size_bytes, on_progress):
@@ -122,7 +122,7 @@ class Node:
     def operate(self, change):
         """As the desk would, between two messages."""
         if (server := self.server) is not None:
-            server._loop.post(lambda: change(server._tier))
+            server.loop.post(lambda: change(server.node.memory))
 
     def end(self):
         """As SIGTERM does."""
@@ -133,17 +133,17 @@ class Node:
         """By name, whatever a node with nothing to do should not have."""
         if (server := self.server) is None or self.is_ending:
             return {"not running": 1}
-        tier, tiers, shelf = server._tier, server._tiers, server._tier.shelf
+        tier, tiers, shelf = server.node.memory, server.node, server.node.memory.shelf
         rows = np.flatnonzero(shelf.index.whole)
         page_bytes = sum(shelf.lot(row).size_bytes for row in rows.tolist())
         return {
             "leased rows": np.count_nonzero(shelf.index.num_leases),
             "leased bytes": tier.leased_bytes,
-            "leases": len(tiers._granted_at) + sum(len(c.tenure.leases) for c in server._clients),
+            "leases": len(tiers.leases)
+            + sum(len(c.session.leases.leases) for c in server._clients),
             "closed clients": sum(c.channel.sock.peer.is_closed for c in server._clients),
-            "grants held back": sum(len(client.held_back) for client in server._clients),
-            "waiting requests": len(tiers._waiting) + len(tiers.searches),
-            "fetches": len(tiers._fetcher._under_way),
+            "searches": len(tiers.searches),
+            "fetches": len(tiers.leases._fetcher._under_way),
             "rows of no page": len(shelf.index) - len(rows),
             "bytes of no page": tier.used_bytes - page_bytes,
             "miscounted pages": tier.num_pages - len(rows),
@@ -158,7 +158,8 @@ class Node:
 
     def _run(self):
         plan = NodeConfig(self.settings, dict.fromkeys(self.stores, _DRIVER), 1, self.id)
-        self.server = server = NodeServer(self._listener, self.capacity_bytes, False, plan)
+        server, self.admin = assemble_node(self._listener, self.capacity_bytes, False, plan)
+        self.server = server
         self.process.on_exit.append(lambda: self.count(server))
         while not self.is_ending:
             server.serve()
@@ -166,7 +167,9 @@ class Node:
         self.process.kill()
 
     def count(self, server):
-        for name, count in server._tiers.counts.items():
+        for name, count in server.node.counts.items():
             kernel.counts[f"node.{name}"] += count
-        self.rule_file[:] = [rule for rule in server._rules if rule.HasField("invalidation")]
+        self.rule_file[:] = [
+            rule for rule in server.node.memory.rules if rule.HasField("invalidation")
+        ]
         self.server = None

@@ -32,18 +32,18 @@ class _OwnNode:
     """The admin process's `Nodes`. Its coroutines wait in simulated time, and never suspend."""
 
     def __init__(self, node):
-        self.name, self._server = node.name, node.server
+        self.name, self._server, self._admin = node.name, node.server, node.admin
         self.rules = RuleStore(node.wall_clock)
-        self.rules.merge(self._server._rules)
+        self.rules.merge(self._server.node.memory.rules)
         self.rules.listeners.append(self._tell)
 
     async def ask(self, call, nodes, timeout_s):
-        keeper, call.id = self._server._admin, next(kernel.ids)
-        self._server._loop.post(lambda: keeper.desk.take(call))
+        keeper, call.id = self._admin, next(kernel.ids)
+        self._server.loop.post(lambda: keeper.desk.take(call))
         keeper.answered.wait_for(lambda: call.id in keeper.answers, timeout_s)
         if call.id in keeper.answers:
             return NodeReplies({self.name: keeper.answers.pop(call.id)}, [])
-        self._server._loop.post(lambda: keeper.desk.cancel(call.id))
+        self._server.loop.post(lambda: keeper.desk.cancel(call.id))
         return NodeReplies({}, [silent(self.name, timeout_s)])
 
     async def spread(self, rules):
@@ -53,7 +53,7 @@ class _OwnNode:
         return pb.Outcome(rules=rules, nodes=answers.by_node, unreached=answers.unreached)
 
     def _tell(self, rule):
-        self._server._loop.post(lambda: self._server._rules.merge([rule]))
+        self._server.loop.post(lambda: self._server.node.memory.rules.merge([rule]))
 
 
 def invalidate(node, namespace):

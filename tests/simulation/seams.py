@@ -25,6 +25,7 @@ from ascend_store.node.memory import index, reaper, seen_prefixes
 from ascend_store.node.tiers import processes, tier_lookup
 from ascend_store.pool_client import connection, transfer_client
 from ascend_store.rules.store import RuleStore
+from ascend_store.service import node_assembly
 from ascend_store.utils import logs
 from ascend_store.worker import worker
 from tests.simulation import operator, sockets, stores
@@ -56,7 +57,7 @@ def _fixed():
         urandom=lambda size: kernel.rng.randbytes(size),
         eventfd=lambda *_: next(kernel.ids),
         eventfd_read=_nothing,
-        eventfd_write=lambda descriptor, _: _node().server._loop.ring(descriptor),
+        eventfd_write=lambda descriptor, _: _node().server.loop.ring(descriptor),
     )
     futures = _but(worker.futures, ThreadPoolExecutor=Executor, wait=wait_for_futures)
     threading = SimpleNamespace(Thread=Thread, Condition=Signal, Lock=Signal)
@@ -73,10 +74,10 @@ def _fixed():
         (connection, "select", _but(select, poll=sockets.Poll)),
         (server, "EventLoop", sockets.Loop),
         (server, "MemoryRegion", lambda *args: _node().new_memory(*args)),
-        (server, "AdminProcessSupervisor", operator.Keeper),
-        (server, "RuleStore", lambda: RuleStore(_node().wall_clock)),
+        (node_assembly, "AdminProcessSupervisor", operator.Keeper),
+        (node_assembly, "RuleStore", lambda: RuleStore(_node().wall_clock)),
         (server, "peer_pid", lambda sock: sock.number),
-        (server.rule_file, "load", lambda settings: _node().rule_file),
+        (node_assembly.rule_file, "load", lambda settings: _node().rule_file),
         (processes, "_child", lambda *args: stores.Child(_node(), *args)),
         (index, "mmap", tables),
         (channel, "bytearray", lambda size=0: bytearray(min(size, 1 << 12))),  # to read into

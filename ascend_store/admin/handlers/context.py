@@ -1,21 +1,37 @@
-"""The node, as the handlers of admin calls see it."""
+"""What the handlers of admin calls can reach."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from ascend_store.features.miss_analysis.request_log import RequestLog
-from ascend_store.node.lease_scheduler import LeaseScheduler
+from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.node import Node
 from ascend_store.protocol import wire
 from ascend_store.rules.store import RuleStore
 from ascend_store.settings import Settings
 
 
+class EventPosition(Protocol):
+    """How far the node's stream of page events has come. A client watches on from a listing."""
+
+    stream_id: str
+    """Random, and different after each restart of the node."""
+    sequence: int
+    """The number of the latest event."""
+
+
 class HandlerContext(NamedTuple):
     name: str
+    """The node's name."""
     settings: Settings
-    tiers: LeaseScheduler
+    node: Node
     rules: RuleStore
-    journal: RequestLog
-    engines: Callable[[], list[wire.EngineInfo]]
-    """Those that are attached."""
+    events: EventPosition
     status: Callable[[], dict[str, Any]]
+
+    @property
+    def memory(self) -> MemoryTier:
+        return self.node.memory
+
+    def engines(self) -> list[wire.EngineInfo]:
+        """Return the descriptions of the engines that are attached."""
+        return self.node.sessions.descriptions()

@@ -1,7 +1,7 @@
 """The node's part of an invalidation: recording epochs, and having the backend's nodes confirm.
 
-`admin/rpcs/invalidation.py` has the whole sequence. Each call takes an `Outcome`, whose rules name the
-namespaces, and returns one whose rules have the epochs that this node knows afterwards.
+`admin/rpcs/invalidation.py` has the whole sequence. Each call takes an `Outcome`, whose rules name
+the namespaces, and returns one whose rules have the epochs that this node knows afterwards.
 """
 
 import time
@@ -21,30 +21,30 @@ WAIT_S_PER_NAMESPACE = 0.02
 _MODEL_PREFIX = "model/"
 
 
-def handlers(node: HandlerContext) -> dict[str, Handler]:
+def handlers(context: HandlerContext) -> dict[str, Handler]:
     return {
-        "RecordEpochs": lambda request, _: record_epochs(node, request),
-        "ConfirmEpochs": lambda request, _: confirm_epochs(node, request),
-        "ConfirmEpochsOrForget": lambda request, _: confirm_epochs(node, request, forgets=True),
+        "RecordEpochs": lambda request, _: record_epochs(context, request),
+        "ConfirmEpochs": lambda request, _: confirm_epochs(context, request),
+        "ConfirmEpochsOrForget": lambda request, _: confirm_epochs(context, request, forgets=True),
     }
 
 
-def record_epochs(node: HandlerContext, request: pb.Outcome) -> Task[pb.Outcome]:
+def record_epochs(context: HandlerContext, request: pb.Outcome) -> Task[pb.Outcome]:
     """Bring this node and its backend, if it has one, to the same epoch for each namespace.
 
     If the backend fails, the result lists this node as unreached, with the cause.
     """
     outcome, namespaces = pb.Outcome(), _namespaces(request)
     try:
-        yield from _sync_with_backend(node, namespaces)
+        yield from _sync_with_backend(context, namespaces)
     except RpcError as error:
-        outcome.unreached.add(node=node.name, error=str(error))
-    outcome.rules.extend(_epochs(node, namespaces))
+        outcome.unreached.add(node=context.name, error=str(error))
+    outcome.rules.extend(_epochs(context, namespaces))
     return outcome
 
 
 def confirm_epochs(
-    node: HandlerContext, request: pb.Outcome, forgets: bool = False
+    context: HandlerContext, request: pb.Outcome, forgets: bool = False
 ) -> Task[pb.Outcome]:
     """Have every node on the backend's roster sync its epochs with the backend's records.
 
@@ -54,22 +54,22 @@ def confirm_epochs(
 
     If the request has a `model_marker`, that model's namespaces on those nodes are synced too.
     """
-    roster, link = node.tiers.searches.roster, _backend(node)
+    roster, link = context.node.searches.roster, _backend(context)
     namespaces, excused = _namespaces(request), set(request.nodes)
     if roster is None or link is None:
-        return pb.Outcome(rules=_epochs(node, namespaces))
+        return pb.Outcome(rules=_epochs(context, namespaces))
     given_up = {each.node for each in request.unreached}
     confirmed: set[str] = set()
     absent: dict[str, RosterEntry] = {}
 
     def finish(roll_call: RollCall) -> Task[None]:
-        yield from _await_confirmations(node, link, roster, roll_call, given_up)
+        yield from _await_confirmations(context, link, roster, roll_call, given_up)
         confirmed.update(roll_call.confirmed.values())
         silent = roster.unconfirmed(roll_call)
         absent.update((entry.id, entry) for entry in silent if not roster.has_expired(entry))
         given_up.update(entry.name for entry in silent)
         gone = [entry for entry in silent if forgets or roster.has_expired(entry)]
-        yield from _forget(node, link, roster, gone)
+        yield from _forget(context, link, roster, gone)
 
     for model in _models(request):
         after: str | None = ""
@@ -82,9 +82,11 @@ def confirm_epochs(
             )
     for batch in batches(namespaces):
         yield from finish(roster.call_roll(batch, excused))
-    yield from _sync_with_backend(node, namespaces)  # Another node may have raised an epoch.
-    unreached = [_absence(node, entry) for entry in absent.values()]
-    return pb.Outcome(rules=_epochs(node, namespaces), nodes=sorted(confirmed), unreached=unreached)
+    yield from _sync_with_backend(context, namespaces)  # Another node may have raised an epoch.
+    unreached = [_absence(context, entry) for entry in absent.values()]
+    return pb.Outcome(
+        rules=_epochs(context, namespaces), nodes=sorted(confirmed), unreached=unreached
+    )
 
 
 def model_marker(model: str) -> pb.Rule:
@@ -92,20 +94,24 @@ def model_marker(model: str) -> pb.Rule:
     return pb.Rule(name=_MODEL_PREFIX + model)
 
 
-def _sync_with_backend(node: HandlerContext, namespaces: list[str]) -> Task[None]:
-    if (link := _backend(node)) is None:
+def _sync_with_backend(context: HandlerContext, namespaces: list[str]) -> Task[None]:
+    if (link := _backend(context)) is None:
         return
-    epochs = node.tiers.searches.epochs
+    epochs = context.node.searches.epochs
     ticket, unsynced = epochs.new_ticket(), namespaces
     deadline = time.monotonic() + WAIT_S + WAIT_S_PER_NAMESPACE * len(unsynced)
     while unsynced := [name for name in unsynced if not epochs.sync(name, ticket)]:
-        if time.monotonic() > deadline or not (link.moves_data or node.tiers.ranks):
-            raise _backend_failure(node, link, epochs.was_read(unsynced[0], ticket))
+        if time.monotonic() > deadline or not (link.moves_data or context.node.ranks):
+            raise _backend_failure(context, link, epochs.was_read(unsynced[0], ticket))
         yield Yield.WAIT
 
 
 def _await_confirmations(
-    node: HandlerContext, link: TierClient, roster: Roster, roll_call: RollCall, given_up: set[str]
+    context: HandlerContext,
+    link: TierClient,
+    roster: Roster,
+    roll_call: RollCall,
+    given_up: set[str],
 ) -> Task[None]:
     """Wait until every node but those given up has confirmed, or for `WAIT_S`, and end the call."""
     deadline = time.monotonic() + WAIT_S
@@ -118,29 +124,29 @@ def _await_confirmations(
     finally:
         roster.end_roll_call(roll_call)
     if not roll_call.is_counted or not roll_call.was_posted:
-        raise _backend_failure(node, link, was_read=roll_call.is_counted)
+        raise _backend_failure(context, link, was_read=roll_call.is_counted)
 
 
 def _forget(
-    node: HandlerContext, link: TierClient, roster: Roster, entries: list[RosterEntry]
+    context: HandlerContext, link: TierClient, roster: Roster, entries: list[RosterEntry]
 ) -> Task[None]:
     roster.forget(entries)
     deadline = time.monotonic() + WAIT_S
     while entries and roster.has_changes_due:
         if time.monotonic() > deadline:
-            raise _backend_failure(node, link, was_read=True)
+            raise _backend_failure(context, link, was_read=True)
         yield Yield.WAIT
 
 
-def _absence(node: HandlerContext, entry: RosterEntry) -> pb.Unreached:
-    minutes = max(0, round((node.rules.clock() - entry.renewed_at) / 60))
+def _absence(context: HandlerContext, entry: RosterEntry) -> pb.Unreached:
+    minutes = max(0, round((context.rules.clock() - entry.renewed_at) / 60))
     holds = "has pages on its disk" if entry.has_disk else "may still be serving from its memory"
     error = f"it shares the backend and {holds}, but has not confirmed"
     return pb.Unreached(node=entry.name, error=f"{error} (last sign of life: {minutes} min ago)")
 
 
-def _backend_failure(node: HandlerContext, link: TierClient, was_read: bool) -> RpcError:
-    if not link.moves_data and not node.tiers.ranks.can_run_slot_calls:
+def _backend_failure(context: HandlerContext, link: TierClient, was_read: bool) -> RpcError:
+    if not link.moves_data and not context.node.ranks.can_run_slot_calls:
         cause = "is bound to the device, and no rank of this release is attached to reach it"
     elif not link.is_connected:
         cause = f"is down: {link.error or 'it is still connecting'}"
@@ -148,11 +154,11 @@ def _backend_failure(node: HandlerContext, link: TierClient, was_read: bool) -> 
         cause = "refuses writes"
     else:
         cause = "does not answer"
-    return RpcError("UNAVAILABLE", f"the backend of node {node.name} ({link.label}) {cause}")
+    return RpcError("UNAVAILABLE", f"the backend of node {context.name} ({link.label}) {cause}")
 
 
-def _backend(node: HandlerContext) -> TierClient | None:
-    return next((link for link in node.tiers.links if link.tier is Tier.BACKEND), None)
+def _backend(context: HandlerContext) -> TierClient | None:
+    return next((link for link in context.node.links if link.tier is Tier.BACKEND), None)
 
 
 def _namespaces(request: pb.Outcome) -> list[str]:
@@ -164,5 +170,5 @@ def _models(request: pb.Outcome) -> list[str]:
     return [name.removeprefix(_MODEL_PREFIX) for name in names if name.startswith(_MODEL_PREFIX)]
 
 
-def _epochs(node: HandlerContext, namespaces: list[str]) -> list[pb.Rule]:
-    return [invalidation(name, node.rules.epoch(name)) for name in namespaces]
+def _epochs(context: HandlerContext, namespaces: list[str]) -> list[pb.Rule]:
+    return [invalidation(name, context.rules.epoch(name)) for name in namespaces]

@@ -12,15 +12,17 @@ import msgspec
 import numpy as np
 
 from ascend_store.admin.handlers.context import HandlerContext
-from ascend_store.admin.handlers.prompts import fetch, hit_of, keyed, look, pages_end
+from ascend_store.admin.handlers.prompts import fetch, hit_of, key_chain, look
 from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import HandlerCall, RpcError
 from ascend_store.core.allocator import rounded
+from ascend_store.core.hit_rule import pages_for, pages_for_resume_points
 from ascend_store.core.namespace import digest
 from ascend_store.core.namespace_info import HashedPrompt
 from ascend_store.core.pages import KEY_BYTES, PageOwner
 from ascend_store.core.shard_map import whole_shape
 from ascend_store.node.memory.index import unpack
+from ascend_store.node.plugins import BackgroundTask, NodeObserver
 from ascend_store.protocol import wire
 from ascend_store.settings import format_size
 from ascend_store.v1 import admin_pb2 as pb
@@ -70,11 +72,14 @@ class _Pin:
     """Each chain's place in `PinManager._by_end`."""
 
 
-class PinManager:
-    """Call `tick` at every turn, and at once while it `has_more`."""
+class PinManager(NodeObserver, BackgroundTask):
+    """Keeps the memory's pins in step with the pin rules, and fetches pinned pages that are absent.
 
-    def __init__(self, node: HandlerContext) -> None:
-        self._node, self._memory = node, node.tiers.memory
+    It subscribes to the replicated rules itself, since only those carry a pin's prompts.
+    """
+
+    def __init__(self, context: HandlerContext) -> None:
+        self._context, self._memory = context, context.memory
         self._pins: dict[str, _Pin] = {}
         self._stale: dict[str, None] = {}
         """The pins whose keys have changed since the memory was told."""
@@ -86,7 +91,7 @@ class PinManager:
         self._pause: Yield | None = None
         """Where `_fetching` has stopped. None once it has ended."""
         self._checked_at = 0.0
-        node.rules.listeners.append(self._memory.features.pins.listener(self._hear))
+        context.rules.listeners.append(self._memory.plugins.guards["pins"].wrap(self._on_rule))
 
     @property
     def has_more(self) -> bool:
@@ -96,7 +101,7 @@ class PinManager:
         return {"Pin": self._pin, "Unpin": self._unpin}
 
     def tick(self) -> None:
-        now, stop = self._node.rules.clock(), time.monotonic() + _SLICE_S
+        now, stop = self._context.rules.clock(), time.monotonic() + _SLICE_S
         if abs(now - self._checked_at) > _MIN_PAUSE_S / 4:
             self._checked_at = now
             for pin_id in [i for i, pin in self._pins.items() if pin.lapses_at <= now]:
@@ -112,7 +117,9 @@ class PinManager:
                 self._apply(pin_id)
         self._pause = next(self._fetching, None)
 
-    def looked_up(self, lookup: wire.Lookup, found: wire.Found) -> None:
+    def on_lookup_answered(
+        self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
+    ) -> None:
         """Follow a pinned prompt to where requests fork, since the engine will resume there."""
         salt, fork = lookup.origin.salt, found.num_seen * KEY_BYTES
         for end, chains in self._by_end.get(salt, {}).items():
@@ -139,12 +146,12 @@ class PinManager:
         rule.pin.num_tokens = max(hashed.num_tokens for hashed in prompts)
         yield from self._check_bounds(rule, prompts)
         rule.pin.size_bytes = sum(sum(_sizes(hashed).values()) for hashed in prompts)
-        now_ns = self._node.rules.dated(rule).update_time.ToNanoseconds()
+        now_ns = self._context.rules.dated(rule).update_time.ToNanoseconds()
         rule.expire_time.FromNanoseconds(now_ns + request.ttl.ToNanoseconds())
         return pb.PinResponse(id=pin_id, outcome=pb.Outcome(rules=[rule]))
 
     def _unpin(self, request: pb.UnpinRequest, call: HandlerCall) -> pb.UnpinResponse:
-        rules, meant = self._node.rules, set(map(_identity, call.prompts))
+        rules, meant = self._context.rules, set(map(_identity, call.prompts))
         ids = [
             pin_id
             for pin_id, pin in self._pins.items()
@@ -161,7 +168,7 @@ class PinManager:
         return pb.UnpinResponse(outcome=pb.Outcome(rules=lifts))
 
     def _check_bounds(self, rule: pb.Rule, prompts: list[HashedPrompt]) -> Task[None]:
-        others = [each for each in self._node.rules.in_force("pin/") if each.name != rule.name]
+        others = [each for each in self._context.rules.in_force("pin/") if each.name != rule.name]
         if len(others) >= MAX_PINS:
             raise RpcError("RESOURCE_EXHAUSTED", f"the limit is {MAX_PINS:,} pins")
         if sum(len(each.pin.chains) for each in (rule, *others)) > _MAX_CHAIN_BYTES:
@@ -182,22 +189,22 @@ class PinManager:
                 raise RpcError(
                     "RESOURCE_EXHAUSTED",
                     f"the pins of tenant {tenant!r} would take {format_size(size)}; the limit is "
-                    f"{format_size(bound)}, its max_pinned_bytes on node {self._node.name}",
+                    f"{format_size(bound)}, its max_pinned_bytes on node {self._context.name}",
                 )
         total = sum(min(size, self._memory.max_pinned_bytes(t)) for t, size in needed.items())
-        if total > (bound := self._memory.shelf.budget.max_pinned_bytes):
+        if total > (bound := self._memory.max_total_pinned_bytes):
             raise RpcError(
                 "RESOURCE_EXHAUSTED",
                 f"the pins of all tenants would take {format_size(total)}; the limit is "
-                f"{format_size(bound)}, half of the memory of node {self._node.name}",
+                f"{format_size(bound)}, half of the memory of node {self._context.name}",
             )
 
     # Following the rules
 
-    def _hear(self, rule: pb.Rule) -> None:
+    def _on_rule(self, rule: pb.Rule) -> None:
         kind, _, subject = rule.name.partition("/")
         if kind == "pin":
-            is_in_force = self._node.rules.get(rule.name) is not None
+            is_in_force = self._context.rules.get(rule.name) is not None
             with self._or_give_up(subject):
                 self._replace(subject, self._read(subject, rule) if is_in_force else None)
         elif kind == "invalidation":
@@ -233,16 +240,15 @@ class PinManager:
         if (pin := self._pins.get(pin_id)) is not None:
             self._forget_ends(pin)
             for chain in pin.chains:
-                scope, prefix, checkpoints = keyed(self._node, chain.whole)
-                spec, end = chain.hashed.profile.spec, len(chain.hashed.hashes)
-                points = [position // spec.alignment - 1 for position in _resume_points(chain)]
-                if spec.has_prefix:
-                    per_page = spec.page_tokens // spec.alignment
-                    whole = np.arange(per_page - 1, len(prefix) // KEY_BYTES, per_page)
-                    at = np.append(whole, [i for i in points if (i + 1) % per_page]).astype(int)
-                    keys[scope.prefix_origin] = unpack(prefix)[at].tobytes()
-                if spec.has_checkpoints:
-                    keys[scope.checkpoint_origin] = unpack(checkpoints)[points].tobytes()
+                pages = key_chain(self._context, chain.whole)
+                scope, prefix, end = pages.scope, pages.prefix_keys, len(chain.hashed.hashes)
+                spans = pages_for_resume_points(pages.spec, pages.end, _resume_points(chain))
+                keys[scope.prefix_origin] = b"".join(
+                    pages.span_keys(span) for span in spans if not span.is_checkpoint
+                )
+                keys[scope.checkpoint_origin] = b"".join(
+                    pages.span_keys(span) for span in spans if span.is_checkpoint
+                )
                 last = prefix[end - KEY_BYTES : end]
                 self._by_end.setdefault(scope.prefix, {}).setdefault(end, {})[last] = chain
                 pin.ends.append((scope.prefix, end, last))
@@ -269,25 +275,21 @@ class PinManager:
                     yield Yield.MORE
 
     def _fetch(self, pin: _Pin, chain: _Chain) -> Task[None]:
-        node, hashed = self._node, chain.whole
-        found = yield from look(node, hashed)
+        context, hashed = self._context, chain.whole
+        found = yield from look(context, hashed)
         if found.trouble:
-            pin.fetch_at = min(pin.fetch_at, node.rules.clock() + _RETRY_S)
+            pin.fetch_at = min(pin.fetch_at, context.rules.clock() + _RETRY_S)
         hit = hit_of(hashed, found)
-        if (ends := (hit.position, pages_end(hashed.profile.spec, hit))) != chain.hit_ends:
+        spans = pages_for(hashed.profile.spec, hit.position, hit.reach)
+        pages_end = max((span.stop for span in spans if not span.is_checkpoint), default=0)
+        ends = (hit.position, pages_end)
+        if ends != chain.hit_ends:
             chain.hit_ends = ends
             self._stale[chain.pin_id] = None
-        if found.speeds and not node.tiers.is_draining:  # some are in a lower tier
-            yield from fetch(node, hashed, found, self._room(hashed.profile.tenant))
-
-    def _room(self, tenant: str) -> int:
-        """A page that is fetched beyond this would not stay, and be fetched again and again."""
-        memory, kept = self._memory, self._memory.kept_bytes()
-        pinned = sum(each.pinned_bytes for each in memory.shelf.tenants if each.name == tenant)
-        own = memory.max_pinned_bytes(tenant) - pinned + kept[tenant]
-        budget = memory.shelf.budget
-        common = min(budget.max_pinned_bytes - memory.pinned_bytes, budget.free_bytes)
-        return min(own, common + kept.total())
+        if found.speeds and not context.node.leases.is_draining:  # some are in a lower tier
+            # A page that is fetched beyond this room would not stay, and be fetched for ever.
+            room = self._memory.room_for_pins(hashed.profile.tenant)
+            yield from fetch(context, hashed, found, room)
 
 
 def _identity(hashed: HashedPrompt) -> tuple[str, str, str]:
@@ -303,19 +305,14 @@ def _resume_points(chain: _Chain) -> list[int]:
 
 
 def _sizes(hashed: HashedPrompt) -> dict[bytes, int]:
-    """The bytes of its whole pages and of one resume point, each under a name of its own."""
+    """Return the size of each page of a hit on the whole prompt, under a name of its own."""
     spec, layout = hashed.profile.spec, hashed.profile.listing.layout
     hashes = np.frombuffer(hashed.hashes, f"V{KEY_BYTES}")
-    end, last, page = len(hashes) * spec.alignment, hashed.hashes[-KEY_BYTES:], spec.page_tokens
     sizes: dict[bytes, int] = {}
-
-    def size(position: int, is_checkpoint: bool = False) -> int:
-        return rounded(whole_shape(spec, layout, position, is_checkpoint).size_bytes)
-
-    if spec.has_prefix:
-        per_page = page // spec.alignment
-        sizes = dict.fromkeys(hashes[per_page - 1 :: per_page].tolist(), size(page))
-        sizes[last] = size(end)
-    if spec.needs_checkpoint(end):
-        sizes[b"checkpoint" + last] = size(end, is_checkpoint=True)
+    for span in pages_for(spec, len(hashes) * spec.alignment):
+        names = hashes[span.entries(spec)].tolist()
+        if span.is_checkpoint:
+            names = [b"checkpoint" + name for name in names]
+        shape = whole_shape(spec, layout, span.stop, span.is_checkpoint)
+        sizes |= dict.fromkeys(names, rounded(shape.size_bytes))
     return sizes

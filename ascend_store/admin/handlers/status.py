@@ -7,9 +7,9 @@ from ascend_store.admin.handlers.task import Handler
 from ascend_store.v1 import admin_pb2 as pb
 
 
-def handlers(node: HandlerContext) -> dict[str, Handler]:
+def handlers(context: HandlerContext) -> dict[str, Handler]:
     def get_status(*_: object) -> pb.GetStatusResponse:
-        status = _known(node.status(), pb.NodeStatus.DESCRIPTOR)
+        status = _known(context.status(), pb.NodeStatus.DESCRIPTOR)
         for tier in status.keys() & {"disk", "backend"}:  # a backend may have figures of its own
             status[tier] = _known(status[tier], pb.TierStatus.DESCRIPTOR)
         status["latencies"] = {n: pb.Latencies(**each) for n, each in status["latencies"].items()}

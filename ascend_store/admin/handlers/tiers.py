@@ -14,15 +14,15 @@ from ascend_store.protocol import wire
 from ascend_store.v1 import admin_pb2 as pb
 
 
-def handlers(node: HandlerContext) -> dict[str, Handler]:
-    return {"ProbeTiers": partial(_probe_tiers, node)}
+def handlers(context: HandlerContext) -> dict[str, Handler]:
+    return {"ProbeTiers": partial(_probe_tiers, context)}
 
 
-def list_disk(node: HandlerContext, after: bytes, count: int) -> Task[tuple[bytes, bytes]]:
+def list_disk(context: HandlerContext, after: bytes, count: int) -> Task[tuple[bytes, bytes]]:
     """The keys of up to so many pages, and the `after` for the next, which is empty at the end."""
-    link = next((link for link in node.tiers.links if link.tier is Tier.DISK), None)
+    link = next((link for link in context.node.links if link.tier is Tier.DISK), None)
     if link is None:
-        raise RpcError("FAILED_PRECONDITION", f"the node {node.name} has no disk")
+        raise RpcError("FAILED_PRECONDITION", f"the node {context.name} has no disk")
     done = yield from _call(
         link, TierCall(op=TierOp.SCAN, after=after.decode("latin-1"), count=count)
     )
@@ -32,14 +32,14 @@ def list_disk(node: HandlerContext, after: bytes, count: int) -> Task[tuple[byte
     return b"".join(key for _, key, _ in done.pages), cursor
 
 
-def _probe_tiers(node: HandlerContext, *_: object) -> Task[pb.ProbeTiersResponse]:
+def _probe_tiers(context: HandlerContext, *_: object) -> Task[pb.ProbeTiersResponse]:
     response = pb.ProbeTiersResponse()
-    for link in node.tiers.links:
+    for link in context.node.links:
         start = time.monotonic()
-        error = yield from (_probe(link) if link.moves_data else _probe_by_rank(node))
+        error = yield from (_probe(link) if link.moves_data else _probe_by_rank(context))
         seconds, tier = time.monotonic() - start, pb.Tier.Name(link.tier)
         response.probes.add(
-            node=node.name, tier=tier, name=link.label, error=error, seconds=seconds
+            node=context.name, tier=tier, name=link.label, error=error, seconds=seconds
         )
     return response
 
@@ -50,15 +50,15 @@ def _probe(link: TierClient) -> Task[str]:
     return (yield from _call(link, TierCall(op=TierOp.PROBE))).refusal
 
 
-def _probe_by_rank(node: HandlerContext) -> Task[str]:
-    ranks = node.tiers.ranks
+def _probe_by_rank(context: HandlerContext) -> Task[str]:
+    ranks = context.node.ranks
     if not ranks.can_be_asked:
         if errors := [rank["error"] for rank in ranks.status() if rank["error"]]:
             return f"it is down for the engines' ranks: {errors[0]}"
         return "not tried: it is bound to the device, and no engine's rank is attached to try it"
     answers: list[wire.ProxyReply] = []
     ranks.ask(wire.ProxyProbe(), answers.append)
-    deadline = time.monotonic() + node.settings.transfer_timeout
+    deadline = time.monotonic() + context.settings.transfer_timeout
     while not answers and time.monotonic() < deadline:
         yield Yield.WAIT
     return answers[0].error if answers else "the rank that was asked does not answer"

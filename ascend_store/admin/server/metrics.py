@@ -17,14 +17,14 @@ from prometheus_client.core import (
 
 from ascend_store.core.pages import MEMORY_FACTORS, Tier
 from ascend_store.core.reasons import Mode, Reason
-from ascend_store.node.feature_guard import FeatureGuards
+from ascend_store.node.feature_guard import FEATURES
 from ascend_store.protocol.hints import HintKind, HintRefusal
 from ascend_store.v1 import admin_pb2 as pb
 
 PREFIX = "ascend_store_"
 _LABELS = {"reason": list(map(str, Reason)), "tier": [*map(str, Tier), "direct"]}
 _LABELS |= {"hint": list(map(str, HintKind)), "cause": list(map(str, HintRefusal))}
-_LABELS |= {"feature": [each.name for each in FeatureGuards().all]}
+_LABELS |= {"feature": list(FEATURES)}
 """Every value that each label of a counter can have."""
 
 

@@ -18,27 +18,30 @@ _STEP_BLOCKS = 32
 """A step costs as much as so many blocks."""
 
 
-def handlers(node: HandlerContext, demand: WorkloadSampler) -> dict[str, Handler]:
-    return {"TraceRequests": partial(_trace_requests, node, demand)}
+def handlers(context: HandlerContext, sampler: WorkloadSampler) -> dict[str, Handler]:
+    return {"TraceRequests": partial(_trace_requests, context, sampler)}
 
 
 def _trace_requests(
-    node: HandlerContext, demand: WorkloadSampler, request: pb.TraceRequestsRequest, _: HandlerCall
+    context: HandlerContext,
+    sampler: WorkloadSampler,
+    request: pb.TraceRequestsRequest,
+    _: HandlerCall,
 ) -> Task[pb.TraceRequestsResponse]:
-    estimates = node.tiers.memory.features.estimates
-    estimates.call(demand.catch_up)
-    log = demand.steps
-    log.listen(node.rules.clock())
-    stream_id, after = node.tiers.memory.events.stream_id, request.after_sequence
+    estimates = context.node.plugins.guards["estimates"]
+    estimates.call(sampler.catch_up)
+    log = sampler.steps
+    log.listen(context.rules.clock())
+    stream_id, after = context.events.stream_id, request.after_sequence
     response = pb.TraceRequestsResponse(stream_id=stream_id, sequence=log.sequence)
     if not request.stream_id:
         return response
     if request.stream_id != stream_id or after > log.sequence:
-        raise RpcError("FAILED_PRECONDITION", f"node {node.name} has restarted")
+        raise RpcError("FAILED_PRECONDITION", f"node {context.name} has restarted")
     deadline = time.monotonic() + _WAIT_S
     while after == log.sequence and time.monotonic() < deadline:
         yield Yield.WAIT
-        estimates.call(demand.catch_up)
+        estimates.call(sampler.catch_up)
     before_log = log.sequence - len(log.latest)
     response.sequence = max(after, before_log)
     response.lost_steps = response.sequence - after

@@ -15,7 +15,7 @@ from ascend_store.node.eviction import MakeEviction
 from ascend_store.node.memory.index import Keys
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
 from ascend_store.protocol import wire
-from ascend_store.rules.store import RuleStore
+from ascend_store.rules.model import Rules
 
 _CHECKPOINT_SALT = np.array([0x6A09E667F3BCC908, 0xBB67AE8584CAA73B], np.uint64)
 
@@ -65,7 +65,7 @@ class ReplayCounts:
 
 
 class ReplayTarget(Protocol):
-    def lookup(self, request: wire.Lookup, now_s: float) -> wire.Found: ...
+    def lookup(self, request: wire.LookupRequest, now_s: float) -> wire.LookupResult: ...
 
     def read(self, pages: PageRun) -> int:
         """Lease and let go. Gives how many leading pages were lent."""
@@ -81,27 +81,25 @@ class SimulatedNode:
 
     def __init__(self, capacity_bytes: int, eviction: MakeEviction) -> None:
         self.now_s = 0.0
-        self.tier = MemoryTier(capacity_bytes, eviction, RuleStore(lambda: self.now_s))
-        self._tenure = ClientLeases()
+        self.tier = MemoryTier(capacity_bytes, eviction, Rules(lambda: self.now_s))
+        self._leases = ClientLeases()
 
-    def lookup(self, request: wire.Lookup, now_s: float) -> wire.Found:
+    def lookup(self, request: wire.LookupRequest, now_s: float) -> wire.LookupResult:
         self.now_s = now_s
-        answers: list[wire.Found] = []
-        self.tier.lookup(request, answers.append)
-        return answers[0]
+        return self.tier.lookup(request)
 
     def read(self, pages: PageRun) -> int:
         try:
-            rows = self.tier.read(self._tenure, 0, pages)
+            rows = self.tier.read(self._leases, 0, pages)
         except PoolError:  # an engine of another layout wrote some, so read them as they are stored
-            run, lot = next(self.tier.shelf.runs(self.tier.present(pages)))
-            rows = self.tier.read(self._tenure, 0, pages.cut(0, len(run))._replace(shape=lot.shape))
-        self.tier.end(self._tenure, 0)
+            as_stored = next(self.tier.pages(self.tier.present(pages)))
+            rows = self.tier.read(self._leases, 0, as_stored)
+        self.tier.end(self._leases, 0)
         return len(rows)
 
     def write(self, pages: PageRun) -> int:
-        offsets = self.tier.write(self._tenure, wire.WriteLeaseRequest(pages=pages, shards=[0]))
-        self.tier.end(self._tenure, 0, commit=True)
+        offsets = self.tier.write(self._leases, wire.WriteLeaseRequest(pages=pages, shards=[0]))
+        self.tier.end(self._leases, 0, commit=True)
         return len(offsets)
 
     def finish(self, keys: Keys) -> None:
@@ -155,7 +153,7 @@ class Replay:
         if first == len(keys):
             self._generate(request, len(keys))
             return
-        lookup = wire.Lookup(
+        lookup = wire.LookupRequest(
             prefix=keys[first:].tobytes(),
             per_page=1,
             checkpoints=checkpoints[first:].tobytes(),

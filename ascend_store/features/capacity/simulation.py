@@ -9,7 +9,7 @@ from ascend_store.features.capacity.belady import FutureAccesses
 from ascend_store.features.capacity.model_size import ModelSize
 from ascend_store.features.capacity.replay import Replay, ReplayEngine, ReplayRequest, SimulatedNode
 from ascend_store.features.capacity.trace_file import TraceBlocks, TraceEntry
-from ascend_store.node.eviction import EVICTIONS
+from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.node.memory.page_store import MAX_PAGES
 
 OPTIMAL = "optimal"

@@ -21,6 +21,7 @@ from ascend_store.features.capacity.trace_buffer import TraceBuffer, TraceEvent
 from ascend_store.node.eviction import PredictedScores
 from ascend_store.node.memory.index import column
 from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import RequestStats
 
@@ -33,12 +34,12 @@ _RING = 4 * _MAX_OPEN
 _MAX_LAYOUTS = 256
 
 
-class WorkloadSampler:
+class WorkloadSampler(NodeObserver):
     def __init__(self, memory: MemoryTier) -> None:
         self.steps = TraceBuffer()
         self._capacity_bytes, self._clock = memory.capacity_bytes, memory.rules.clock
-        self._trail, self._prospects = memory.trail, memory.eviction.prospects
-        self._shadows = HitRateEstimator(memory.capacity_bytes)
+        self._seen_prefixes, self._prospects = memory.seen_prefixes, memory.eviction.prospects
+        self._estimator = HitRateEstimator(memory.capacity_bytes)
         self._sizes: dict[tuple[str, bytes], PageSizes] = {}
         self._notes: list[tuple[Any, ...]] = []
         """Each has a method, and its arguments."""
@@ -54,8 +55,7 @@ class WorkloadSampler:
         """By request. An engine tells only later how much of that it had itself."""
         self._tokens_hit, self._tokens_asked = np.zeros(len(MEMORY_FACTORS) + 1), 0
 
-    def looked_up(self, engine: wire.EngineInfo | None, lookup: wire.Lookup) -> None:
-        """The policy has just been told of it."""
+    def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
         if engine:
             self._notes.append(
                 (WorkloadSampler._arrive, engine, lookup, self._clock(), self._prospects())
@@ -64,15 +64,15 @@ class WorkloadSampler:
             if self._room <= 0:
                 self._settle()
 
-    def saving(self, pages: PageRun) -> None:
+    def on_save(self, pages: PageRun) -> None:
         """Pages that no prompt has had were generated, and the next turn may hit them."""
-        if not self._trail.has_first(pages.keys):
+        if not self._seen_prefixes.has_first(pages.keys):
             self._notes.append((WorkloadSampler._generate, pages))
             self._room -= _BATCH_BYTES // _BATCH // 4
             if self._room <= 0:
                 self._settle()
 
-    def reported(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> None:
+    def on_report(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> None:
         if engine and (visits := report.visits):
             self._notes.append((WorkloadSampler._admit, engine, visits))
             self._room -= 1024 * len(visits)
@@ -105,7 +105,7 @@ class WorkloadSampler:
     def _arrive(
         self,
         engine: wire.EngineInfo,
-        lookup: wire.Lookup,
+        lookup: wire.LookupRequest,
         now: float,
         prospects: PredictedScores | None,
     ) -> None:
@@ -175,7 +175,7 @@ class WorkloadSampler:
         uses, self._uses = self._uses, []
         self._room = int(_BATCH_BYTES * min(max(self._num_requests / _YOUNG, 1 / 8), 1))
         if uses:
-            hits = self._shadows.play(uses)[[not use.start for use in uses]]
+            hits = self._estimator.play(uses)[[not use.start for use in uses]]
             self._hits[np.arange(self._num_requests - len(hits), self._num_requests) % _RING] = hits
         if self._admitted:
             admitted, self._admitted = np.array(self._admitted), []

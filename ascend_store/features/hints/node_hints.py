@@ -9,6 +9,7 @@ from ascend_store.core.pages import KEY_BYTES
 from ascend_store.features.hints.shared_prefixes import SharedPrefixTable
 from ascend_store.node.memory.index import unpack
 from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.plugins import BackgroundTask, Send
 from ascend_store.protocol import wire
 from ascend_store.protocol.hints import HONOURED, REFUSED, HintKind, HintMessage, HintRefusal
 
@@ -36,11 +37,11 @@ class _Keeps:
     num_keys: int = 0
 
 
-class NodeHints:
-    """Call `tick` at every turn, and at once while it `has_more`."""
+class NodeHints(BackgroundTask):
+    """Carries out keeps, releases and last-turn hints. `shared_prefixes` must observe the node."""
 
     def __init__(self, memory: MemoryTier, max_keep_s: float, clock: Callable[[], float]) -> None:
-        self.forks = SharedPrefixTable()
+        self.shared_prefixes = SharedPrefixTable()
         self._memory, self._max_keep_s, self._clock = memory, max_keep_s, clock
         self._tenants: dict[str, _Keeps] = {}
         self._ended: dict[str, None] = {}
@@ -59,12 +60,20 @@ class NodeHints:
         for _ in range(min(len(self._ended), _LIFTS_PER_TURN)):
             self._memory.set_pins(self._ended.popitem()[0], {}, gives_way=True)
 
-    def end_all_keeps(self) -> None:
+    def on_failure(self) -> None:
         """Lift every keep. This asks the memory, since it runs after a failure of this class."""
         for pin_id in self._memory.pin_ids(_KEEP):
             self._memory.set_pins(pin_id, {}, gives_way=True)
 
-    def hear(self, notice: HintMessage) -> None:
+    def on_hint_update(self, client: object, message: wire.HintUpdate, send: Send) -> None:
+        """Carry out a request's hint. While the feature is off, count the hint as refused."""
+        notice, guard = message.notice, self._memory.plugins.guards["hints"]
+        guard.call_for_client(self.apply, notice)
+        if notice.has_ended and not guard.is_on:
+            self._memory.counts[REFUSED + HintRefusal.NO_NODE] += notice.hint.num_for_node
+
+    def apply(self, notice: HintMessage) -> None:
+        """Carry out a hint, at its request's admission or end. Only the end is counted."""
         hint, tenant, counts = notice.hint, notice.origin.tenant, self._memory.counts
         if not 0 < notice.per_page <= wire.MAX_KEYS:
             raise wire.ProtocolError("a malformed hint")
@@ -78,7 +87,9 @@ class NodeHints:
             counts[HONOURED + HintKind.RELEASE] += len(hint.releases)
         if hint.is_last_turn and notice.has_ended:
             keys, checkpoints = unpack(notice.prefix), unpack(notice.checkpoints)
-            self._memory.give_up(keys, notice.per_page, checkpoints, self.forks.num_shared(keys))
+            self._memory.give_up(
+                keys, notice.per_page, checkpoints, self.shared_prefixes.num_shared(keys)
+            )
             counts[HONOURED + HintKind.LAST_TURN] += 1
 
     def _keep(self, notice: HintMessage, name: str, seconds: float) -> HintRefusal | None:

@@ -4,6 +4,7 @@ import numpy as np
 
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.node.memory.index import Keys, column
+from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
 
 _NUM_MARKS = 1 << 19
@@ -12,7 +13,7 @@ _FORK = 1
 """In a mark's low half, which otherwise stands for the request whose prompt ended there."""
 
 
-class SharedPrefixTable:
+class SharedPrefixTable(NodeObserver):
     """A prompt that goes on from where another ended is its next turn, if it is the first to do so.
     Any other way to meet an earlier prompt is a fork, and all before a fork is shared.
 
@@ -22,7 +23,9 @@ class SharedPrefixTable:
     def __init__(self) -> None:
         self._marks: Keys = column(_NUM_MARKS, np.uint64)
 
-    def looked_up(self, lookup: wire.Lookup, found: wire.Found) -> None:
+    def on_lookup_answered(
+        self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
+    ) -> None:
         met, is_longer = found.num_seen * KEY_BYTES, found.num_seen * KEY_BYTES < len(lookup.prefix)
         own = hash(lookup.request) & _LOW | 2
         if met:

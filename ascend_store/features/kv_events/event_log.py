@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from ascend_store.core.pages import KEY_BYTES, PageOwner, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.memory.index import column
-
-NO_PARENT = bytes(KEY_BYTES)
+from ascend_store.node.plugins import NodeObserver
 
 
 class PageEvent(NamedTuple):
@@ -28,22 +27,20 @@ class PageEvent(NamedTuple):
     size_bytes: int
 
 
-class PageEventLog:
+class PageEventLog(NodeObserver):
     """A ring. A reader keeps its own place, so that a slow one costs the node nothing."""
 
     def __init__(self, clock: Callable[[], float], size: int = 1 << 17) -> None:
         self.stream_id = secrets.token_hex(8)
         self.sequence = 0
         """Of the latest."""
-        self.on_removed: list[Callable[[Tier, bytes, PageOwner | None], None]] = []
-        """Told of packed keys, perhaps in the middle of a write: they must change no page."""
         self._clock, self._size = clock, size
         self._keys, self._parents = (column(size * KEY_BYTES, np.uint8).data for _ in range(2))
         self._stored_at, self._at = column(size, float), column(size, float)
         self._labels: NDArray[Any] = np.empty(size, object)
         """The rest of an event's fields."""
 
-    def stored(
+    def on_pages_stored(
         self,
         tier: Tier,
         keys: bytes,
@@ -52,15 +49,12 @@ class PageEventLog:
         size_bytes: int = 0,
         stored_at: ArrayLike = 0,
     ) -> None:
-        """`parents` has a key for each page, or `NO_PARENT`."""
         self._append(keys, parents, stored_at, _shared((tier, origin, None, size_bytes)))
 
-    def removed(
+    def on_pages_removed(
         self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
     ) -> None:
         self._append(keys, b"", 0, _shared((tier, origin, reason, 0)))
-        for listener in self.on_removed:
-            listener(tier, keys, origin)
 
     def after(self, sequence: int, limit: int) -> list[PageEvent]:
         """The earliest that are still known, which after a gap do not start at the next."""

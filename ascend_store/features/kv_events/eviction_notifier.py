@@ -9,34 +9,40 @@ import numpy as np
 from ascend_store.core.backend import Result
 from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES, PageOwner, PageShape, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.node.feature_guard import FeatureGuard
 from ascend_store.node.memory.index import NONE, only, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.plugins import BackgroundTask, NodeObserver, Send
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.node.tiers.tier_client import TierClient
-from ascend_store.node.tiers.tier_lookup import Send
 from ascend_store.protocol import wire
 
 _BATCH_BYTES = 1024 * KEY_BYTES
 _MAX_WAITING_BYTES = 4 << 20
 
-Followers = Callable[[], Iterable[tuple[NamespaceInfo, Send]]]
+Subscribers = Callable[[], Iterable[tuple[NamespaceInfo, Send]]]
 
 
-class EvictionNotifier:
+class EvictionNotifier(NodeObserver, BackgroundTask):
     """A page that leaves the memory may be on the disk, and the other way round.
 
     Where that cannot be told it counts as gone: the engine's next lookup finds it again.
     """
 
     def __init__(
-        self, memory: MemoryTier, links: Sequence[TierClient], followers: Followers
+        self,
+        memory: MemoryTier,
+        links: Sequence[TierClient],
+        subscribers: Subscribers,
+        guard: FeatureGuard,
     ) -> None:
-        self._memory, self._followers = memory, followers
+        """`guard` covers the replies of the disk, which do not come through the observer list."""
+        self._memory, self._subscribers, self._guard = memory, subscribers, guard
         self._disk = next((link for link in links if link.tier is Tier.DISK), None)
         self._waiting: deque[tuple[Tier, bytes, PageOwner | None]] = deque()
         self._waiting_bytes = 0
         self._is_asking = False
-        memory.events.on_removed.append(self._note)
 
     @property
     def has_more(self) -> bool:
@@ -53,23 +59,28 @@ class EvictionNotifier:
         ):
             keys += self._waiting.popleft()[1]
         self._waiting_bytes -= len(keys)
-        disk, followers = self._disk, self._of(origin)
-        if followers and origin and tier is Tier.MEMORY and disk and disk.knows_its_keys:
-            layout, num_shards, _ = followers[0][0].listing
+        disk, subscribers = self._disk, self._of(origin)
+        if subscribers and origin and tier is Tier.MEMORY and disk and disk.knows_its_keys:
+            layout, num_shards, _ = subscribers[0][0].listing
             shape = PageShape((1,) * num_shards[origin.is_checkpoint], layout)
             self._is_asking = True
             disk.call(TierOp.PEEK, keys, shape, (), partial(self._on_peek, keys, origin))
         else:
-            self._tell(keys, origin)
+            self._notify(keys, origin)
+
+    def on_failure(self) -> None:
+        self.withdraw_all()
 
     def withdraw_all(self) -> None:
-        """Tell the engines that any page may have gone."""
+        """Notify the engines that any page may have gone."""
         self._waiting.clear()
         self._waiting_bytes = 0
-        for _, send in self._followers():
+        for _, send in self._subscribers():
             send(wire.PagesRemoved(keys=b"", everything=True))
 
-    def _note(self, tier: Tier, keys: bytes, origin: PageOwner | None) -> None:
+    def on_pages_removed(
+        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
+    ) -> None:
         if tier is not Tier.BACKEND and self._of(origin):
             self._waiting_bytes += len(keys)
             for at in range(0, len(keys), _BATCH_BYTES):
@@ -77,16 +88,18 @@ class EvictionNotifier:
 
     def _on_peek(self, keys: bytes, origin: PageOwner, results: bytes, _: object) -> None:
         self._is_asking = False
-        self._memory.features.events.call(self._tell_absent, keys, origin, results)
+        self._guard.call(self._notify_unless_on_disk, keys, origin, results)
 
-    def _tell_absent(self, keys: bytes, origin: PageOwner, results: bytes) -> None:
-        self._tell(only(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
+    def _notify_unless_on_disk(self, keys: bytes, origin: PageOwner, results: bytes) -> None:
+        self._notify(only(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
 
-    def _tell(self, keys: bytes, origin: PageOwner | None) -> None:
+    def _notify(self, keys: bytes, origin: PageOwner | None) -> None:
         if keys and (gone := only(keys, self._memory.find(unpack(keys)) == NONE)):
             for _, send in self._of(origin):
                 send(wire.PagesRemoved(keys=gone))
 
     def _of(self, origin: PageOwner | None) -> list[tuple[NamespaceInfo, Send]]:
         """The disk does not know whose a page was."""
-        return [each for each in self._followers() if not origin or each[0].id == origin.namespace]
+        return [
+            each for each in self._subscribers() if not origin or each[0].id == origin.namespace
+        ]

@@ -5,15 +5,13 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ascend_store.node.eviction.base import HEAD
 from ascend_store.node.memory.index import NONE, Rows, column
-
-if TYPE_CHECKING:
-    from ascend_store.features.learned_eviction.policy import LearnedPolicy
 
 _SAMPLE = 1024
 _SHORTLIST = 32
@@ -21,6 +19,38 @@ _MAX_STALENESS = 16
 _MAX_AWAITED = 32
 """Each new page looks past these again, and a client may look up the whole pool."""
 _SWEEPS = 8
+
+
+class PageScorer(Protocol):
+    """What a `LeafEvictor` needs of the learned policy, which all tenants share."""
+
+    runs: NDArray[np.int64]
+    """For each row, the number of the run of pages that it belongs to. A run has one score."""
+    version: int
+    """Grows whenever the scores have changed."""
+    takes_orphans: bool
+    """Whether the current save may store a page whose parent is not in the pool."""
+
+    def worth(self, run: int) -> float:
+        """Return the score of a run. The page with the lowest score is evicted first."""
+
+    def worths(self, runs: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Return the score of each run."""
+
+    def is_awaited(self, row: int) -> bool:
+        """Return whether an engine is about to load this page."""
+
+    def enter(self, row: int, parent: int) -> None:
+        """Assign a newly added page to its run."""
+
+    def leave(self, row: int) -> None:
+        """Forget a page that has been removed."""
+
+    def cut(self, run: int) -> None:
+        """Record that a run has lost a page, or has been refused one."""
+
+    def decline(self) -> None:
+        """Count a new page whose score was too low to evict another page for it."""
 
 
 class PrefixForest:
@@ -38,7 +68,7 @@ class PrefixForest:
 class LeafEvictor:
     """One tenant's. A ranking looks at a sample of fixed size, and keeps the worst few of it."""
 
-    def __init__(self, forest: PrefixForest, learned: "LearnedPolicy") -> None:
+    def __init__(self, forest: PrefixForest, learned: PageScorer) -> None:
         forest.num_tenants_ever += 1
         self._forest, self._learned, self._tenant = forest, learned, forest.num_tenants_ever
         self._runs = learned.runs.data

@@ -15,17 +15,16 @@ from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.pages import LayoutCompatKey
 from ascend_store.core.reasons import Reason
 from ascend_store.features.miss_analysis.causes import UNEXPLAINED, MissCause
-from ascend_store.features.miss_analysis.eviction_reasons import REASONS
+from ascend_store.features.miss_analysis.eviction_reasons import REASONS, EvictionReasonTable
 from ascend_store.features.miss_analysis.similar_namespaces import (
     hash_alike,
     is_in_use,
     near_misses,
 )
-from ascend_store.node.lease_scheduler import LeaseScheduler
 from ascend_store.node.memory.index import NONE, Keys, unpack
-from ascend_store.node.memory.memory_tier import short_page_positions
+from ascend_store.node.memory.memory_tier import MemoryTier, short_page_positions
+from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
-from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
 
 Spans = tuple[tuple[int, MissCause], ...]
@@ -87,15 +86,19 @@ class MissClassification(NamedTuple):
         return MissCause(reason, near_miss=suspect, is_guess=True)
 
 
-class MissClassifier:
-    def __init__(self, tiers: LeaseScheduler, rules: RuleStore) -> None:
-        self._memory, self._has_lower_tiers, self._rules = tiers.memory, bool(tiers.links), rules
+class MissClassifier(NodeObserver):
+    """Finds the causes of a lookup's misses. It must observe the node, to follow invalidations."""
+
+    def __init__(
+        self, memory: MemoryTier, reasons: EvictionReasonTable, has_lower_tiers: bool
+    ) -> None:
+        self._memory, self._rules = memory, memory.rules
+        self._reasons, self._has_lower_tiers = reasons, has_lower_tiers
         self._epochs: dict[str, list[int]] = {}
         self._surroundings: dict[object, _Surroundings] = {}
-        rules.listeners.append(tiers.memory.features.miss_analysis.listener(self._hear))
 
     def verdict(
-        self, profile: NamespaceInfo, lookup: wire.Lookup, found: wire.Found
+        self, profile: NamespaceInfo, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> MissClassification:
         key = (profile.id, lookup.listing.terms, lookup.adapter, found.epoch, *found.strangers)
         if (around := self._surroundings.get(key)) is None:
@@ -109,7 +112,7 @@ class MissClassifier:
         return MissClassification(pages, checkpoints, around)
 
     def _pages(
-        self, lookup: wire.Lookup, found: wire.Found, around: _Surroundings, step: int
+        self, lookup: wire.LookupRequest, found: wire.LookupResult, around: _Surroundings, step: int
     ) -> Spans:
         keys, per_page = unpack(lookup.prefix), lookup.per_page
         if 0 not in found.prefix[per_page - 1 :: per_page] + found.prefix[-1:]:
@@ -132,7 +135,7 @@ class MissClassifier:
         return (*spans, (max(end, _end(found.prefix) * step), cause))
 
     def _checkpoints(
-        self, lookup: wire.Lookup, tiers: bytes, around: _Surroundings, step: int
+        self, lookup: wire.LookupRequest, tiers: bytes, around: _Surroundings, step: int
     ) -> Spans:
         if (first := _end(tiers)) == len(tiers):
             return ()
@@ -143,20 +146,19 @@ class MissClassifier:
         self, keys: Keys, around: _Surroundings, is_checkpoint: bool
     ) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
         """Codes are places in `REASONS`, and beyond its end in `around.elsewhere`."""
-        fates = self._memory.fates
-        codes, times = fates.of(keys)
+        codes, times = self._reasons.of(keys)
         for code, (masks, cause) in enumerate(around.elsewhere, len(REASONS)):
             theirs = keys ^ masks[int(is_checkpoint)]
             was_stored = self._memory.find(theirs) != NONE
             if cause.reason is Reason.INVALIDATED:
-                was_stored |= fates.of(theirs)[0] != 0
+                was_stored |= self._reasons.of(theirs)[0] != 0
             elif self._has_lower_tiers:
-                was_stored |= fates.of(theirs)[0] == _EVICTED
+                was_stored |= self._reasons.of(theirs)[0] == _EVICTED
             codes[was_stored & (codes == 0)] = code
         return codes, times
 
     def _survey(
-        self, profile: NamespaceInfo, lookup: wire.Lookup, found: wire.Found
+        self, profile: NamespaceInfo, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> _Surroundings:
         def salts(namespace: NamespaceInfo, terms: LayoutCompatKey, epoch: int) -> Keys:
             scope = KeyScope(namespace, digest(terms), lookup.adapter, epoch)
@@ -179,8 +181,8 @@ class MissClassifier:
         for terms in seen:
             add(profile, terms, found.epoch, MissCause(Reason.NEEDS_SAME_TP_SIZE))
         suspects, layouts = [], set()
-        for near in near_misses(profile, rules.profiles.values())[:_MAX_ELSEWHERE]:
-            other = rules.profiles[near.namespace]
+        for near in near_misses(profile, rules.namespaces.values())[:_MAX_ELSEWHERE]:
+            other = rules.namespaces[near.namespace]
             if is_alike := hash_alike(profile, other):
                 cause = MissCause(Reason.OTHER_NAMESPACE, near_miss=near)
                 add(other, other.listing.terms, rules.epoch(other.id), cause)
@@ -192,13 +194,14 @@ class MissClassifier:
         sees_all = not self._has_lower_tiers and set(found.strangers) <= set(seen)
         return _Surroundings(elsewhere, suspects, frozenset(layouts), sees_all)
 
-    def _hear(self, rule: pb.Rule) -> None:
-        if rule.HasField("invalidation"):
-            epochs = self._epochs.setdefault(rule.invalidation.namespace, [0])
-            if rule.invalidation.epoch > epochs[-1]:
-                epochs[:] = [*epochs[-_MAX_ELSEWHERE:], rule.invalidation.epoch]
-        if rule.WhichOneof("kind") in ("invalidation", "profile"):
-            self._surroundings.clear()
+    def on_epoch_changed(self, namespace: str) -> None:
+        epochs, epoch = self._epochs.setdefault(namespace, [0]), self._rules.epoch(namespace)
+        if epoch > epochs[-1]:
+            epochs[:] = [*epochs[-_MAX_ELSEWHERE:], epoch]
+        self._surroundings.clear()
+
+    def on_namespace_recorded(self, namespace: str) -> None:
+        self._surroundings.clear()
 
 
 def _end(tiers: bytes) -> int:

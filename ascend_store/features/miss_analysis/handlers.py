@@ -1,8 +1,6 @@
 """The calls about recent requests, and about why prompts miss."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 from itertools import groupby, islice
 
@@ -13,12 +11,13 @@ from ascend_store.admin.handlers import prompts
 from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import HandlerCall, RpcError
+from ascend_store.core.hit_rule import tokens_by_tier
 from ascend_store.core.namespace_info import HashedPrompt
 from ascend_store.core.pages import KEY_BYTES, Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.features.miss_analysis.causes import MissCause
 from ascend_store.features.miss_analysis.miss_stats import MissCounts
-from ascend_store.features.miss_analysis.request_log import RequestRecord
+from ascend_store.features.miss_analysis.request_log import RequestLog, RequestRecord
 from ascend_store.node.memory.index import unpack
 from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import RequestStats
@@ -33,20 +32,25 @@ _UNDATED = "undated"
 _IN_MEMORY = b"\0\1".ljust(256, b"\0")
 
 
-def handlers(node: HandlerContext) -> dict[str, Handler]:
+def handlers(context: HandlerContext, log: RequestLog) -> dict[str, Handler]:
+    """Return the calls that read this node's request log."""
     return {
-        "Explain": partial(_explain, node),
-        "SummarizeMisses": partial(_summarize, node),
-        "ListRequests": partial(_list_requests, node),
-        "FindRequest": partial(_find_request, node),
-        "FindHolders": partial(_find_holders, node),
+        "Explain": partial(_explain, context, log),
+        "SummarizeMisses": partial(_summarize, log),
+        "ListRequests": partial(_list_requests, context, log),
+        "FindRequest": partial(_find_request, context, log),
     }
 
 
+def peer_handlers(context: HandlerContext) -> dict[str, Handler]:
+    """Return the calls that help to explain another node's misses. They need no request log."""
+    return {"FindHolders": partial(_find_holders, context)}
+
+
 def _explain(
-    node: HandlerContext, request: pb.ExplainRequest, call: HandlerCall
+    context: HandlerContext, log: RequestLog, request: pb.ExplainRequest, call: HandlerCall
 ) -> Task[pb.ExplainResponse]:
-    records = node.journal.find(request.prompt.request_id)[-_MAX_EXPLANATIONS:]
+    records = log.find(request.prompt.request_id)[-_MAX_EXPLANATIONS:]
     deadline = time.monotonic() + _REPORT_WAIT_S
     while records and not any(record.visit for record in records):
         if time.monotonic() > deadline:
@@ -57,16 +61,16 @@ def _explain(
             )
         yield Yield.WAIT
     for hashed in call.prompts:
-        found = yield from prompts.look(node, hashed)
-        records.append(_foreseen(node, hashed, found))
+        found = yield from prompts.look(context, hashed)
+        records.append(_foreseen(context, log, hashed, found))
         yield Yield.MORE
-    return pb.ExplainResponse(explanations=[_told(node, each) for each in records if each.visit])
+    return pb.ExplainResponse(explanations=[_told(context, each) for each in records if each.visit])
 
 
 def _summarize(
-    node: HandlerContext, request: pb.SummarizeMissesRequest, _: HandlerCall
+    log: RequestLog, request: pb.SummarizeMissesRequest, _: HandlerCall
 ) -> pb.SummarizeMissesResponse:
-    tallies = node.journal.history.since(request.since.ToNanoseconds() / 1e9)
+    tallies = log.stats.since(request.since.ToNanoseconds() / 1e9)
     hits = tallies.pop(None, MissCounts())
     response = pb.SummarizeMissesResponse(hit_tokens=min(hits.num_tokens, _MAX_COUNT))
     for reason, tally in tallies.items():
@@ -79,34 +83,36 @@ def _summarize(
 
 
 def _list_requests(
-    node: HandlerContext, request: pb.ListRequestsRequest, _: HandlerCall
+    context: HandlerContext, log: RequestLog, request: pb.ListRequestsRequest, _: HandlerCall
 ) -> Task[pb.ListRequestsResponse]:
     """Its `page_token` is the latest arrival to list, in nanoseconds."""
     latest = int(request.page_token or 1 << 63)
-    records = (r for r in reversed(node.journal.records) if r.arrived_ns <= latest and r.visit)
+    records = (r for r in reversed(log.records) if r.arrived_ns <= latest and r.visit)
     response = pb.ListRequestsResponse()
     for i, record in enumerate(list(islice(records, request.page_size))):
         if not i % _PER_SLICE:
             yield Yield.MORE
-        response.requests.append(_told(node, record))
+        response.requests.append(_told(context, record))
     return response
 
 
-def _find_request(node: HandlerContext, prompt: pb.Prompt, _: HandlerCall) -> list[HashedPrompt]:
+def _find_request(
+    context: HandlerContext, log: RequestLog, prompt: pb.Prompt, _: HandlerCall
+) -> list[HashedPrompt]:
     """The latest that fits, in each namespace."""
     found = {}
-    for record in node.journal.find(prompt.request_id):
+    for record in log.find(prompt.request_id):
         if record.keys and len(record.salt) == KEY_BYTES:
             found[record.namespace] = record
     return [
         HashedPrompt(profile, (unpack(r.keys) ^ unpack(r.salt)).tobytes(), r.num_tokens, r.adapter)
         for namespace, r in list(found.items())[-4:]
-        if (profile := node.rules.profiles.get(namespace))
+        if (profile := context.rules.namespaces.get(namespace))
     ]
 
 
 def _find_holders(
-    node: HandlerContext, case: pb.Explanation, call: HandlerCall
+    context: HandlerContext, case: pb.Explanation, call: HandlerCall
 ) -> Task[pb.LocateResponse]:
     """How long a hit each prompt is here, or surely was when the request arrived.
 
@@ -114,26 +120,27 @@ def _find_holders(
     """
     response = pb.LocateResponse()
     for hashed in call.prompts:
-        found = yield from prompts.look(node, hashed)
+        found = yield from prompts.look(context, hashed)
         trouble: str = found.trouble or ""
         if case.HasField("arrive_time"):
             # Only the memory tells when a page came.
             if max(found.prefix + found.checkpoints, default=0) > Tier.MEMORY:
                 trouble = _UNDATED
-            _, prefix, checkpoints = prompts.keyed(node, hashed)
+            chain = prompts.key_chain(context, hashed)
+            prefix, checkpoints = chain.prefix_keys, prompts.checkpoint_keys(chain)
             arrived_at = case.arrive_time.ToNanoseconds() / 1e9
-            found.prefix = _stored_by(node, prefix, found.prefix, arrived_at)
-            found.checkpoints = _stored_by(node, checkpoints, found.checkpoints, arrived_at)
+            found.prefix = _stored_by(context, prefix, found.prefix, arrived_at)
+            found.checkpoints = _stored_by(context, checkpoints, found.checkpoints, arrived_at)
         position = prompts.hit_of(hashed, found).position
         response.locations.add(
-            node=node.name, namespace=hashed.profile.id, hit_tokens=position, trouble=trouble
+            node=context.name, namespace=hashed.profile.id, hit_tokens=position, trouble=trouble
         )
         yield Yield.MORE
     return response
 
 
-def _stored_by(node: HandlerContext, keys: bytes, tiers: bytes, moment: float) -> bytes:
-    memory = node.tiers.memory
+def _stored_by(context: HandlerContext, keys: bytes, tiers: bytes, moment: float) -> bytes:
+    memory = context.memory
     was_there: NDArray[np.bool_] = np.frombuffer(tiers.translate(_IN_MEMORY), np.bool_).copy()
     at = np.flatnonzero(was_there)
     rows = memory.find(unpack(keys)[at])
@@ -141,45 +148,35 @@ def _stored_by(node: HandlerContext, keys: bytes, tiers: bytes, moment: float) -
     return was_there.tobytes()
 
 
-def _foreseen(node: HandlerContext, hashed: HashedPrompt, found: wire.Found) -> RequestRecord:
+def _foreseen(
+    context: HandlerContext, log: RequestLog, hashed: HashedPrompt, found: wire.LookupResult
+) -> RequestRecord:
     """As it would go on an engine that has none of the prompt, and finds no tier too slow."""
     profile, spec, hit = hashed.profile, hashed.profile.spec, prompts.hit_of(hashed, found)
     longest = spec.longest_hit(hashed.num_tokens)
     has_pages = max(hit.position, min(hit.reach, longest) * spec.has_prefix)
-    hits = Counter[Tier]()
-    for tier, num_tokens in _by_tier(hashed, found):
-        hits[tier] += num_tokens
+    hits = tokens_by_tier(spec, found, hit)
     misses: tuple[tuple[Reason, int], ...] = (
         (found.trouble or Reason.NO_CHECKPOINT, has_pages - hit.position),
         (found.trouble or Reason.NOT_STORED, longest - has_pages),
     )
-    engines = [said.engine for said in node.engines() if said.namespace == profile.id]
-    if all(node.rules.mode(name, *profile.models) is not Mode.ON for name in engines or [""]):
-        hits, misses = Counter(), ((Reason.SWITCHED_OFF, longest),)
+    engines = [engine.engine for engine in context.engines() if engine.namespace == profile.id]
+    if all(context.rules.mode(name, *profile.models) is not Mode.ON for name in engines or [""]):
+        hits, misses = {}, ((Reason.SWITCHED_OFF, longest),)
     return RequestRecord(
         num_tokens=hashed.num_tokens,
         model=next(iter(profile.models), ""),
         namespace=profile.id,
-        verdict=node.journal.judge.verdict(profile, prompts.lookup_of(node, hashed), found),
+        verdict=log.classifier.verdict(profile, prompts.lookup_of(context, hashed), found),
         visit=RequestStats("", hashed.num_tokens, 0, tuple(hits.items()), misses),
     )
 
 
-def _by_tier(hashed: HashedPrompt, found: wire.Found) -> Iterator[tuple[Tier, int]]:
-    spec, hit, start = hashed.profile.spec, prompts.hit_of(hashed, found), 0
-    if hit.position and not spec.has_prefix:
-        yield Tier(found.checkpoints[hit.position // spec.alignment - 1]), hit.position
-    for tier, pages in groupby(prompts.by_page(spec, found.prefix, hit)):
-        end = min(start + len(bytes(pages)) * spec.page_tokens, hit.position)
-        yield Tier(tier), end - start
-        start = end
-
-
-def _told(node: HandlerContext, record: RequestRecord) -> pb.Explanation:
+def _told(context: HandlerContext, record: RequestRecord) -> pb.Explanation:
     visit = record.visit
     assert visit is not None
     told = pb.Explanation(
-        node=node.name,
+        node=context.name,
         namespace=record.namespace,
         model=record.model,
         request_id=record.request,

@@ -4,17 +4,19 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ascend_store.core.reasons import Reason
 from ascend_store.features.miss_analysis.causes import MissCause
 from ascend_store.features.miss_analysis.classifier import MissClassification, MissClassifier
-from ascend_store.features.miss_analysis.eviction_reasons import REASONS
+from ascend_store.features.miss_analysis.eviction_reasons import REASONS, EvictionReasonTable
 from ascend_store.features.miss_analysis.miss_stats import MissCounts, MissStats, Tallies
-from ascend_store.node.lease_scheduler import LeaseScheduler
+from ascend_store.node.engine_sessions import MISS_REASON_BY_COUNT, MISSED_PREFIX, reported_counts
 from ascend_store.node.memory.index import unpack
+from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import RequestStats
-from ascend_store.rules.store import RuleStore
+from ascend_store.rules.model import Rules
 
 MAX_REQUESTS = 10_000
 MAX_BYTES = 64 << 20
@@ -23,8 +25,6 @@ _MAX_ID = 1024
 _MAX_PARTS = 16
 """Of a visit's hits, and of its misses."""
 _MAX_TOKENS = 1 << 31
-_MISSED = "tokens_missed."
-_BY_COUNT = {_MISSED + reason: reason for reason in Reason}
 _SHARD_MISSING = REASONS.index(Reason.SHARD_MISSING)
 _ID_FORMS = (
     "{}",
@@ -71,19 +71,23 @@ class RequestRecord:
                 start += num_tokens
 
 
-class RequestLog:
-    def __init__(self, tiers: LeaseScheduler, rules: RuleStore) -> None:
-        self.judge, self.history = MissClassifier(tiers, rules), MissStats(rules.clock)
+class RequestLog(NodeObserver):
+    """Joins each request's lookup with its engine's later report on that request."""
+
+    def __init__(
+        self, classifier: MissClassifier, reasons: EvictionReasonTable, rules: Rules
+    ) -> None:
+        self.classifier, self.stats = classifier, MissStats(rules.clock)
         self.records: deque[RequestRecord] = deque()
         """The oldest first."""
-        self._fates, self._rules = tiers.memory.fates, rules
+        self._reasons, self._rules = reasons, rules
         self._latest: dict[_Key, RequestRecord] = {}
         self._size_bytes = self._last_ns = 0
 
-    def looked_up(
-        self, engine: wire.EngineInfo | None, lookup: wire.Lookup, found: wire.Found
+    def on_lookup_answered(
+        self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
-        """The engine has just been sent this answer."""
+        """Classify the misses now, since the request's own save will soon cover their traces."""
         if not lookup.request:
             return
         engine, origin = engine or _NOBODY, lookup.origin
@@ -94,23 +98,27 @@ class RequestLog:
         self._size_bytes += len(lookup.prefix) - len(record.keys)
         record.namespace, record.adapter = origin.namespace[:_MAX_ID], lookup.adapter
         record.keys, record.salt = lookup.prefix, origin.salt[:_MAX_ID]
-        if origin.epoch == found.epoch and (profile := self._rules.profiles.get(origin.namespace)):
-            before, now = record.verdict, self.judge.verdict(profile, lookup, found)
+        if origin.epoch == found.epoch and (
+            profile := self._rules.namespaces.get(origin.namespace)
+        ):
+            before, now = record.verdict, self.classifier.verdict(profile, lookup, found)
             # A request that is preempted before it is reported finds what it has saved itself.
             record.verdict = now if now.pages else now._replace(pages=before.pages)
         self._trim()
 
-    def hear(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> Counter[str]:
-        """Gives the report's counts, with each miss under the best reason that is known."""
+    def explain_report(
+        self, engine: wire.EngineInfo | None, report: wire.StatsReport
+    ) -> Counter[str]:
+        """Record the report's requests. Return its counts, each miss under its best reason."""
         counts = reported_counts(report)
         tallies: Tallies = {}
         for visit in filter(_is_sound, report.visits):
             record = self._visited(engine or _NOBODY, visit)
             cases: dict[Reason, MissCause] = {}
             for said, cause, num_tokens in record.misses():
-                moved = min(num_tokens, counts[_MISSED + said])
-                counts[_MISSED + said] -= moved
-                counts[_MISSED + cause.reason] += moved
+                moved = min(num_tokens, counts[MISSED_PREFIX + said])
+                counts[MISSED_PREFIX + said] -= moved
+                counts[MISSED_PREFIX + cause.reason] += moved
                 cases.setdefault(cause.reason, cause)
             for reason, cause in cases.items():
                 tally = tallies.setdefault(reason, MissCounts())
@@ -118,21 +126,25 @@ class RequestLog:
                 tally.latest = (record.request, cause)
         # The tokens come from the counts, which an engine keeps when it has to drop visits.
         for name, count in (counts := +counts).items():
-            if name in _BY_COUNT or name == "tokens_hit":
-                tallies.setdefault(_BY_COUNT.get(name), MissCounts()).num_tokens += count
+            if name in MISS_REASON_BY_COUNT or name == "tokens_hit":
+                tallies.setdefault(MISS_REASON_BY_COUNT.get(name), MissCounts()).num_tokens += count
         if tallies:
-            self.history.add(tallies)
+            self.stats.add(tallies)
         for loss in report.losses:
             keys = unpack(loss.keys)
             # A rank's failure is a loss to the engine, and the node has seen what it left.
-            keys = keys[self._fates.of(keys)[0] != _SHARD_MISSING]
-            self._fates.note(keys, loss.reason, self._rules.clock())
+            keys = keys[self._reasons.of(keys)[0] != _SHARD_MISSING]
+            self._reasons.note(keys, loss.reason, self._rules.clock())
         self._trim()
         return counts
 
+    def status(self) -> dict[str, Any]:
+        """Return this feature's part of the node's status."""
+        return {"recent": self.recent()}
+
     def recent(self) -> dict[str, int | float]:
-        """The fields of the API's `Recent`."""
-        tallies = self.history.since(60)
+        """Return the last minute's hit rate, as the fields of the admin API's `Recent`."""
+        tallies = self.stats.since(60)
         asked = min(sum(tally.num_tokens for tally in tallies.values()), 1 << 62)
         hit = min(tallies.get(None, MissCounts()).num_tokens, asked)
         rate = {"hit_rate": hit / asked} if asked else {}
@@ -171,15 +183,6 @@ class RequestLog:
             self._size_bytes -= len(oldest.keys)
             if self._latest.get(oldest.key) is oldest:
                 del self._latest[oldest.key]
-
-
-def reported_counts(report: wire.StatsReport) -> Counter[str]:
-    """Return the engine's own counts, with the reasons of a later release under `unknown`."""
-    counts: Counter[str] = Counter()
-    for name, count in report.counts.items():
-        is_new = name.startswith(_MISSED) and name not in _BY_COUNT
-        counts[_MISSED + Reason.UNKNOWN if is_new else name] += count
-    return +counts
 
 
 def _is_sound(visit: RequestStats) -> bool:

@@ -1,6 +1,9 @@
-"""Which page goes when room is needed."""
+"""Which page is evicted when room is needed.
 
-from ascend_store.features.learned_eviction.policy import LearnedPolicy
+`base` is the interface of a policy, and `lru` the built-in one. `fallback` runs LRU beside another
+policy, to take over if that one raises. The default policy is in `features/learned_eviction`.
+"""
+
 from ascend_store.node.eviction.base import (
     HEAD,
     Clock,
@@ -12,15 +15,12 @@ from ascend_store.node.eviction.base import (
 )
 from ascend_store.node.eviction.lru import LruPolicy
 
-EVICTIONS: dict[str, MakeEviction] = {"learned": LearnedPolicy, "lru": LruPolicy}
-"""By the value of the setting `eviction`."""
-
 __all__ = [
-    "EVICTIONS",
     "HEAD",
     "Clock",
     "EvictionPolicy",
     "LookupAccess",
+    "LruPolicy",
     "MakeEviction",
     "PredictedScores",
     "TenantEvictor",

@@ -21,14 +21,13 @@ from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
 from ascend_store.node.tiers.tier_client import TierClient
-from ascend_store.rules.store import MAX_EPOCH, MODEL_CUTOFF, RuleStore, invalidation
+from ascend_store.rules.model import MAX_EPOCH, MODEL_CUTOFF, RuleObserver, Rules
 from ascend_store.storage.layout_directory import (
     Listings,
     epoch_listings,
     epochs_key,
     valid_since_ms,
 )
-from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
@@ -83,10 +82,10 @@ class _Namespace:
     """Whether this node has dropped off the roster since it last read the backend's record."""
 
 
-class EpochRecords:
+class EpochRecords(RuleObserver):
     def __init__(
         self,
-        rules: RuleStore,
+        rules: Rules,
         links: Sequence[TierClient],
         ranks: DirectRankRegistry,
         clock: Callable[[], float],
@@ -100,9 +99,9 @@ class EpochRecords:
         self._last_ticket = 0
         self._started_at, self._start_ms = clock(), int(1000 * rules.clock())
         if links:
-            rules.listeners.append(self._hear_rule)
-            for rule in rules:
-                self._hear_rule(rule)
+            rules.add_observer(self)
+            for namespace in rules.invalidated_namespaces():
+                self.on_epoch_changed(namespace)
 
     # What lookups and loads ask
 
@@ -309,12 +308,11 @@ class EpochRecords:
     def _go_on(self, link: TierClient) -> None:
         self._busy_until[link] = self._scan_at = -inf
 
-    def _hear_rule(self, rule: pb.Rule) -> None:
-        if rule.HasField("invalidation"):
-            self._scan_at = -inf
-            for link, record in self._of(rule.invalidation.namespace).records.items():
-                record.asked_at, record.num_to_check = -inf, _NUM_CHECKS
-                link.num_unrecorded = link.num_unrecorded or 1  # The next tick counts them.
+    def on_epoch_changed(self, namespace: str) -> None:
+        self._scan_at = -inf
+        for link, record in self._of(namespace).records.items():
+            record.asked_at, record.num_to_check = -inf, _NUM_CHECKS
+            link.num_unrecorded = link.num_unrecorded or 1  # The next tick counts them.
 
     def _hear(
         self,
@@ -357,5 +355,5 @@ class EpochRecords:
                 "cut off from the backend, which has lost its record",
                 namespace,
             )
-            self._rules.merge([invalidation(namespace, self._rules.next_epoch(namespace))])
+            self._rules.invalidate(namespace)
         state.may_have_missed_one = False

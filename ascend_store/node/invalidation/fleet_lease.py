@@ -3,21 +3,17 @@
 from collections.abc import Callable
 from math import inf
 
-from ascend_store.node.invalidation.membership import SERVES_FOR_S, NodeIdentity, member_rule_name
-from ascend_store.rules.store import RuleStore
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.node.invalidation.membership import SERVES_FOR_S, NodeIdentity
+from ascend_store.rules.model import RuleObserver, Rules
 
 
-class FleetLease:
+class FleetLease(RuleObserver):
     """Follows the rule that the admin process renews for as long as it reaches the fleet."""
 
-    def __init__(
-        self, identity: NodeIdentity, rules: RuleStore, clock: Callable[[], float]
-    ) -> None:
+    def __init__(self, identity: NodeIdentity, rules: Rules, clock: Callable[[], float]) -> None:
         self._identity, self._rules, self._clock = identity, rules, clock
-        self._rule_name = member_rule_name(identity.name)
         self._renewed_at = inf
-        rules.listeners.append(self._hear_rule)
+        rules.add_observer(self)
 
     @property
     def has_lapsed(self) -> bool:
@@ -26,8 +22,8 @@ class FleetLease:
 
     def leave(self) -> None:
         """End the membership, because the node is ending and none of its pages remain."""
-        self._rules.merge([self._rules.tombstone(self._rule_name, self._identity.name)])
+        self._rules.leave_fleet(self._identity.name)
 
-    def _hear_rule(self, rule: pb.Rule) -> None:
-        if rule.name == self._rule_name and rule.HasField("member"):
+    def on_membership_renewed(self, node: str) -> None:
+        if node == self._identity.name:
             self._renewed_at = self._clock()

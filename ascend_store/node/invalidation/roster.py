@@ -43,7 +43,7 @@ from ascend_store.node.invalidation.membership import (
 from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
 from ascend_store.node.tiers.tier_client import TierClient
 from ascend_store.protocol.slot_call import SLOTS_PER_CALL, Records, SlotCall
-from ascend_store.rules.store import RuleStore
+from ascend_store.rules.model import Rules
 from ascend_store.storage.slots import MAX_RECORD_BYTES, NUM_SLOTS
 
 T = TypeVar("T")
@@ -131,7 +131,7 @@ class Roster:
         link: TierClient,
         ranks: DirectRankRegistry,
         epochs: EpochRecords,
-        rules: RuleStore,
+        rules: Rules,
         clock: Callable[[], float],
     ) -> None:
         self._identity, self._link, self._ranks, self._epochs = identity, link, ranks, epochs
@@ -290,7 +290,7 @@ class Roster:
         question = max(questions, key=lambda each: (self._first_seen[each.id], each.id))
         namespaces = sorted(
             profile.id
-            for profile in self._rules.profiles.values()
+            for profile in self._rules.namespaces.values()
             if profile.id > question.after
             and any(model[:_MAX_MODEL_CHARS] == question.model for model in profile.models)
         )

@@ -47,7 +47,8 @@ class LeasedMemory:
 
     def __init__(self, shelf: PageStore) -> None:
         self.shelf, self.rules, self.capacity_bytes = shelf, shelf.rules, shelf.capacity_bytes
-        self.eviction, self.fates, self.counts = shelf.eviction, shelf.fates, shelf.counts
+        self.eviction, self.counts = shelf.eviction, shelf.counts
+        self.plugins, self.observers = shelf.plugins, shelf.observers
         self.leased_bytes = 0
         self._index, self._pinning = shelf.index, RetentionTable(shelf)
 
@@ -63,6 +64,14 @@ class LeasedMemory:
 
     def present(self, pages: PageRun) -> Rows:
         return self.find(salted(unpack(pages.keys), pages.shape))
+
+    def present_in_shape(self, pages: PageRun) -> Rows:
+        """Do as `present` does, but count a page that is stored in another shape as absent."""
+        rows = self.present(pages)
+        for number in set(self._index.lot[rows[rows != NONE]].tolist()):
+            if self.shelf.lots[number].shape != pages.shape:
+                rows[self._index.lot[rows] == number] = NONE
+        return rows
 
     def is_in_transit(self, rows: Rows) -> bool:
         """Of pages that have come or are leased together."""
@@ -86,11 +95,11 @@ class LeasedMemory:
         """Remember why a save of these did not take place."""
         if pages.origin.is_in_transit:
             return
-        fate = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
-        self.fates.note(unpack(pages.keys)[self.rows(pages) == NONE], fate, self.rules.clock())
+        miss_reason = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
+        self.observers.on_pages_missing(unpack(pages.keys)[self.rows(pages) == NONE], miss_reason)
 
     def read(
-        self, tenure: ClientLeases, lease_id: int, pages: PageRun, is_hold: bool = False
+        self, client: ClientLeases, lease_id: int, pages: PageRun, is_hold: bool = False
     ) -> Rows:
         """Add to a lease the leading pages that are present, as far as the client's cap allows.
 
@@ -98,29 +107,33 @@ class LeasedMemory:
         would be in vain.
         """
         size = pages.shape.size_bytes
-        room = self.capacity_bytes // 2 - tenure.read_bytes
-        rows = self.present(pages.cut(0, max(room // size, not tenure.read_bytes)))
+        room = self.capacity_bytes // 2 - client.read_bytes
+        rows = self.present(pages.cut(0, max(room // size, not client.read_bytes)))
         rows = rows[: np.append(rows, NONE).argmin()]
         numbers = set(self._index.lot.take(rows).tolist())
         if any(self.shelf.lots[number].shape != pages.shape for number in numbers):
             raise PoolError(Reason.EVICTED)
-        before = tenure.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
+        before = client.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
         # The node's own hold, for a prefetch, ends as soon as its pages have come.
-        if is_hold := is_hold and tenure.is_counted:
+        if is_hold := is_hold and client.is_counted:
             rows = self._charge_hold(rows, rounded(size))
-            if not len(rows) and self.lacks_budget(tenure, pages):
+            if not len(rows) and self.lacks_budget(client, pages):
                 self._refuse_if_hopeless(before.rows, rounded(size))
         if len(rows):
             self.shelf.hold(rows)
-            self._charge(tenure, before, -1)
+            self._charge(client, before, -1)
             size_bytes = before.size_bytes + len(rows) * size
             lease = _Lease(np.append(before.rows, rows), size_bytes, None, is_hold)
-            self._open(tenure, lease_id, lease)
+            self._open(client, lease_id, lease)
         return rows
 
-    def lacks_budget(self, tenure: ClientLeases, pages: PageRun) -> bool:
+    def leased_offsets(self, client: ClientLeases, lease_id: int) -> NDArray[np.int64]:
+        """Return the offset in the shared memory of each page of an open lease."""
+        return self._index.offset[client.leases[lease_id].rows]
+
+    def lacks_budget(self, client: ClientLeases, pages: PageRun) -> bool:
         """Return whether this client's hold could not take a further page of this size now."""
-        return tenure.is_counted and self.shelf.budget.free_bytes < rounded(pages.shape.size_bytes)
+        return client.is_counted and self.shelf.budget.free_bytes < rounded(pages.shape.size_bytes)
 
     def _charge_hold(self, rows: Rows, page_bytes: int) -> Rows:
         """Charge to the budget the leading rows that fit, and return those."""
@@ -140,7 +153,7 @@ class LeasedMemory:
 
     def write(
         self,
-        tenure: ClientLeases,
+        client: ClientLeases,
         request: wire.WriteLeaseRequest,
         urgent: bool = False,
         spared: Spared = (),
@@ -148,7 +161,7 @@ class LeasedMemory:
         """Lease some shards of as many leading pages as there is room for. Gives their offsets."""
         shape, bits = request.pages.shape, sum(1 << shard for shard in set(request.shards))
         size = shape.size_bytes
-        room = max(self.capacity_bytes // 4 - tenure.write_bytes, 0 if tenure.write_bytes else size)
+        room = max(self.capacity_bytes // 4 - client.write_bytes, 0 if client.write_bytes else size)
         shelf, rows, offsets = self.shelf, list[int](), []
         if request.pages.origin.is_in_transit and not self._fits_in_transit(request.pages):
             room = 0
@@ -166,7 +179,7 @@ class LeasedMemory:
                 offsets.append(wire.SKIP)
         shelf.flush()
         lease = _Lease(np.array(rows, np.int32), len(rows) * size, bits)
-        self._open(tenure, request.id, lease)
+        self._open(client, request.id, lease)
         return np.array(offsets, np.int64)
 
     def _fits_in_transit(self, pages: PageRun) -> bool:
@@ -178,15 +191,15 @@ class LeasedMemory:
         own_room = self.capacity_bytes // 2 - self.shelf.in_transit_bytes
         return not new_bytes or new_bytes <= min(own_room, self.shelf.budget.free_bytes)
 
-    def end(self, tenure: ClientLeases, lease_id: int, commit: bool = False) -> Rows:
+    def end(self, client: ClientLeases, lease_id: int, commit: bool = False) -> Rows:
         """Gives the pages that this has made present."""
-        if (lease := tenure.leases.pop(lease_id, None)) is None:
+        if (lease := client.leases.pop(lease_id, None)) is None:
             return NO_ROWS
-        self._charge(tenure, lease, -1)
+        self._charge(client, lease, -1)
         stored = NO_ROWS
         if lease.shards is not None:
             stored = self._end_write(lease.rows, lease.shards, commit)
-        elif tenure.is_counted and not self.is_in_transit(lease.rows):
+        elif client.is_counted and not self.is_in_transit(lease.rows):
             self.eviction.read(lease.rows)
             self.counts["pages_read"] += len(lease.rows)
             self.counts["bytes_read"] += lease.size_bytes
@@ -216,16 +229,16 @@ class LeasedMemory:
         shelf.flush()
         if lot.origin.is_in_transit:
             return self._make_present(np.array(stored, np.int32))
-        for some, fate in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
+        for some, miss_reason in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
             if some:
-                self.fates.note(shelf.keys(np.array(some), lot), fate, self.rules.clock())
+                self.observers.on_pages_missing(shelf.keys(np.array(some), lot), miss_reason)
         self.counts["pages_stored"] += len(stored)
         self.counts["bytes_stored"] += len(stored) * lot.shape.size_bytes
         return self._make_present(np.array(stored, np.int32))
 
-    def disconnect(self, tenure: ClientLeases) -> None:
-        for lease_id in list(tenure.leases):
-            self.end(tenure, lease_id)
+    def disconnect(self, client: ClientLeases) -> None:
+        for lease_id in list(client.leases):
+            self.end(client, lease_id)
 
     # The node's own copies
 
@@ -275,14 +288,14 @@ class LeasedMemory:
                 self._pinning.arrived(rows)
         return rows
 
-    def _open(self, tenure: ClientLeases, lease_id: int, lease: _Lease) -> None:
+    def _open(self, client: ClientLeases, lease_id: int, lease: _Lease) -> None:
         if len(lease.rows):
-            tenure.leases[lease_id] = lease
-            self._charge(tenure, lease, +1)
+            client.leases[lease_id] = lease
+            self._charge(client, lease, +1)
 
-    def _charge(self, tenure: ClientLeases, lease: _Lease, sign: int) -> None:
+    def _charge(self, client: ClientLeases, lease: _Lease, sign: int) -> None:
         self.leased_bytes += sign * lease.size_bytes
         if lease.shards is None:
-            tenure.read_bytes += sign * lease.size_bytes
+            client.read_bytes += sign * lease.size_bytes
         else:
-            tenure.write_bytes += sign * lease.size_bytes
+            client.write_bytes += sign * lease.size_bytes

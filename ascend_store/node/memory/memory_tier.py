@@ -9,19 +9,20 @@ from numpy.typing import NDArray
 
 from ascend_store.core.pages import PageOwner, PageRun
 from ascend_store.core.reasons import Reason
-from ascend_store.node.eviction import EVICTIONS, LookupAccess, MakeEviction
-from ascend_store.node.feature_guard import FeatureGuards
+from ascend_store.node.eviction import LookupAccess, LruPolicy, MakeEviction
 from ascend_store.node.memory.index import NONE, Keys, Rows, unpack
 from ascend_store.node.memory.leases import NO_ROWS, ClientLeases, LeasedMemory
-from ascend_store.node.memory.page_classes import MemoryUsage
+from ascend_store.node.memory.page_classes import MemoryUsage, PageClass
 from ascend_store.node.memory.page_store import PageStore
 from ascend_store.node.memory.reaper import Reaper, best_first
+from ascend_store.node.memory.retention import rows_of
 from ascend_store.node.memory.seen_prefixes import SeenPrefixFilter
 from ascend_store.node.memory.shapes import place_in
+from ascend_store.node.plugins import Plugins
 from ascend_store.protocol import wire
-from ascend_store.rules.store import RuleStore
+from ascend_store.rules.model import Rules
 
-__all__ = ["ClientLeases", "EvictionResult", "MemoryTier", "short_page_positions"]
+__all__ = ["ClientLeases", "EvictionResult", "MemoryMatch", "MemoryTier", "short_page_positions"]
 
 
 class EvictionResult(NamedTuple):
@@ -30,20 +31,41 @@ class EvictionResult(NamedTuple):
     kept_pages: int
 
 
+class StoredPage(NamedTuple):
+    """One whole page in memory, as a listing shows it."""
+
+    key: bytes
+    parent: bytes
+    origin: PageOwner
+    size_bytes: int
+    stored_at: float
+    is_pinned: bool
+
+
+class MemoryMatch(NamedTuple):
+    """What the memory has of a lookup's keys. The rows are valid until the memory next changes."""
+
+    result: wire.LookupResult
+    page_rows: Rows
+    short_page_rows: Rows
+    checkpoint_rows: Rows
+
+
 class MemoryTier(LeasedMemory):
     def __init__(
         self,
         capacity_bytes: int,
-        eviction: MakeEviction = EVICTIONS["lru"],
-        rules: RuleStore | None = None,
-        features: FeatureGuards | None = None,
+        eviction: MakeEviction = LruPolicy,
+        rules: Rules | None = None,
+        plugins: Plugins | None = None,
     ) -> None:
-        self.features = features or FeatureGuards(reraises=True)
-        super().__init__(
-            shelf := PageStore(capacity_bytes, eviction, rules or RuleStore(), self.features)
-        )
-        self.events, self.max_pages = shelf.events, shelf.index.max_pages
-        self.trail, self.upkeep = SeenPrefixFilter(), Reaper(shelf, self._pinning)
+        rules, plugins = rules or Rules(), plugins or Plugins(reraises=True)
+        shelf = PageStore(capacity_bytes, eviction, rules, plugins)
+        super().__init__(shelf)
+        self.max_pages = shelf.index.max_pages
+        self.seen_prefixes, self.upkeep = SeenPrefixFilter(), Reaper(shelf, self._pinning)
+        self._fork_detection = plugins.guards["fork_detection"]
+        rules.add_observer(plugins.observers)
 
     @property
     def num_pages(self) -> int:
@@ -68,12 +90,33 @@ class MemoryTier(LeasedMemory):
 
     # Finding pages
 
-    def lookup(self, request: wire.Lookup, answer: Callable[[wire.Found], None]) -> Rows:
-        """An engine is waiting, so it is answered first. Gives the pages then marked as used."""
-        found, pages, short_pages, checkpoints = self._look(request)
-        answer(found)
+    def match(self, request: wire.LookupRequest) -> MemoryMatch:
+        """Return which of a lookup's pages are in memory, without marking any as used."""
+        keys, per_page = unpack(request.prefix), request.per_page
+        pages = self.find(keys[per_page - 1 :: per_page])
+        inside = short_page_positions(pages != NONE, per_page, len(keys))
+        short_pages = self.find(keys[inside])
+        checkpoints = self.find(unpack(request.checkpoints))
+        prefix = np.zeros(len(keys), np.int32)
+        prefix[per_page - 1 :: per_page], prefix[inside] = pages, short_pages
+
+        found = wire.LookupResult(
+            id=request.id,
+            prefix=(prefix != NONE).tobytes(),
+            checkpoints=(checkpoints != NONE).tobytes(),
+            num_seen=self._fork_detection.call(self.seen_prefixes.num_seen, keys, per_page) or 0,
+        )
+        if not self.shelf.lots.are_all(request.listing.layout):
+            layouts = [request.listing.layout]
+            numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
+            found.layouts, found.written_as = layouts[1:], numbers.tobytes() * (len(layouts) > 1)
+        return MemoryMatch(found, pages, short_pages, checkpoints)
+
+    def touch(self, request: wire.LookupRequest, match: MemoryMatch) -> Rows:
+        """Let the eviction policy learn from a lookup. Mark its pages as used, and return them."""
+        _, pages, short_pages, checkpoints = match
         keys = unpack(request.prefix)
-        self.features.fork_detection.call(self.trail.leave, keys)
+        self._fork_detection.call(self.seen_prefixes.leave, keys)
         # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
         last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
         used = np.concatenate([pages[pages != NONE], *last])
@@ -85,30 +128,11 @@ class MemoryTier(LeasedMemory):
         self.shelf.use(used)
         return used
 
-    def peek(self, request: wire.Lookup) -> wire.Found:
-        """A lookup that marks nothing."""
-        return self._look(request)[0]
-
-    def _look(self, request: wire.Lookup) -> tuple[wire.Found, Rows, Rows, Rows]:
-        keys, per_page = unpack(request.prefix), request.per_page
-        pages = self.find(keys[per_page - 1 :: per_page])
-        inside = short_page_positions(pages != NONE, per_page, len(keys))
-        short_pages = self.find(keys[inside])
-        checkpoints = self.find(unpack(request.checkpoints))
-        prefix = np.zeros(len(keys), np.int32)
-        prefix[per_page - 1 :: per_page], prefix[inside] = pages, short_pages
-
-        found = wire.Found(
-            id=request.id,
-            prefix=(prefix != NONE).tobytes(),
-            checkpoints=(checkpoints != NONE).tobytes(),
-            num_seen=self.features.fork_detection.call(self.trail.num_seen, keys, per_page) or 0,
-        )
-        if not self.shelf.lots.are_all(request.listing.layout):
-            layouts = [request.listing.layout]
-            numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
-            found.layouts, found.written_as = layouts[1:], numbers.tobytes() * (len(layouts) > 1)
-        return found, pages, short_pages, checkpoints
+    def lookup(self, request: wire.LookupRequest) -> wire.LookupResult:
+        """Match and touch in one step, for a memory tier outside a node."""
+        match = self.match(request)
+        self.touch(request, match)
+        return match.result
 
     def use(self, rows: Rows) -> None:
         """Pages that are read with no lookup here."""
@@ -141,6 +165,43 @@ class MemoryTier(LeasedMemory):
         for run, lot in self.shelf.runs(rows):
             yield PageRun(self.shelf.keys(run, lot).tobytes(), b"", lot.shape, b"", lot.origin)
 
+    def describe(self, rows: Rows) -> Iterator[StoredPage]:
+        """Yield what a listing shows of each of these whole pages."""
+        index = self._index
+        keys, parents = index.keys(rows), index.parents(rows)
+        for row, key, parent in zip(rows.tolist(), keys, parents, strict=True):
+            page_class = self.shelf.lot(row)
+            yield StoredPage(
+                key=key.tobytes(),
+                parent=parent.tobytes(),
+                origin=page_class.origin,
+                size_bytes=page_class.size_bytes,
+                stored_at=index.stored_at.item(row),
+                is_pinned=not index.ranked_by.item(row),
+            )
+
+    def scan(
+        self, is_wanted: Callable[[PageClass], bool], start: int, limit: int
+    ) -> tuple[Rows, int]:
+        """Return up to `limit` present pages of the wanted classes, and the next call's `start`.
+
+        The first `start` is 1, and the one after the last page is `NONE`. One call looks at a
+        bounded number of rows, so it may return no page although more follow.
+        """
+
+        def test(rows: slice) -> NDArray[np.bool_]:
+            numbers = self._index.lot[rows] * self._index.whole[rows]
+            wanted = np.bincount(numbers, minlength=1).astype(np.bool_)
+            for number in np.flatnonzero(wanted).tolist():
+                wanted[number] = number and is_wanted(self.shelf.lots[number])
+            return wanted.take(numbers)
+
+        return self.shelf.scan(test, start, limit)
+
+    def find_with_parts(self, keys: bytes) -> Rows:
+        """Return the present pages that have these keys, be they whole or this node's part."""
+        return rows_of(self.shelf, keys)
+
     def best_first(self, size_bytes: int) -> Iterator[Rows]:
         return best_first(self.shelf, size_bytes)
 
@@ -154,10 +215,6 @@ class MemoryTier(LeasedMemory):
         A pin that `gives_way` has only the room that no other wants.
         """
         self._pinning.set(pin_id, origin_keys, gives_way)
-
-    def follow_promises(self, is_promised: Callable[[bytes], bool]) -> None:
-        """Let the kept pages whose keys pass this test exceed the bounds on pins."""
-        self._pinning.is_promised = is_promised
 
     def pin_ids(self, prefix: str) -> list[str]:
         """Return the ids with this prefix of the pins that have been set and not lifted."""
@@ -192,6 +249,23 @@ class MemoryTier(LeasedMemory):
 
     def max_pinned_bytes(self, tenant: str) -> int:
         return self.shelf.tenants.max_pinned_bytes(tenant)
+
+    @property
+    def max_total_pinned_bytes(self) -> int:
+        """The limit on the pins of all tenants together."""
+        return self.shelf.budget.max_pinned_bytes
+
+    def max_tenant_bytes(self, tenant: str) -> int:
+        """Return how much of the memory a tenant may use."""
+        return self.shelf.tenants.max_bytes(tenant)
+
+    def room_for_pins(self, tenant: str) -> int:
+        """Return how many more bytes a tenant's pins could take, if all keeps gave way to them."""
+        kept, budget = self._pinning.kept_bytes, self.shelf.budget
+        pinned = sum(each.pinned_bytes for each in self.shelf.tenants if each.name == tenant)
+        own = self.max_pinned_bytes(tenant) - pinned + kept[tenant]
+        common = min(budget.max_pinned_bytes - self.pinned_bytes, budget.free_bytes)
+        return min(own, common + kept.total())
 
     def evict(self, rows: Rows) -> EvictionResult:
         """Those that are present and not pinned. Give a slice's worth."""

@@ -13,8 +13,7 @@ from ascend_store.core.allocator import rounded
 from ascend_store.core.pages import PageOwner, PageShape
 from ascend_store.node.memory.index import column
 from ascend_store.node.memory.tenants import Tenant
-from ascend_store.rules.store import RuleStore
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.rules.model import ALL, RuleObserver, Rules
 
 
 class MemoryUsage(NamedTuple):
@@ -38,10 +37,10 @@ class PageClass:
     num_pinned: int = 0
 
 
-class PageClassTable:
+class PageClassTable(RuleObserver):
     """A lot lasts as long as it has a row."""
 
-    def __init__(self, max_pages: int, rules: RuleStore) -> None:
+    def __init__(self, max_pages: int, rules: Rules) -> None:
         self.life_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
         """By number, for how long its pages are served. Minus infinity once invalidated."""
         self.life_s[0] = inf
@@ -55,7 +54,7 @@ class PageClassTable:
         self._by_namespace: dict[str, set[PageClass]] = {}
         self._free_numbers: list[int] = []
         self._layouts: Counter[bytes] = Counter()
-        rules.listeners.append(self._follow)
+        rules.add_observer(self)
 
     def __getitem__(self, number: int) -> PageClass:
         return self._by_number[number]
@@ -90,7 +89,7 @@ class PageClassTable:
             self._layouts[shape.layout] += 1
             if not shape.is_whole:
                 self.parts.add(lot)
-            self._set_life(lot, self._rules.max_age_s(origin.namespace))
+            self._set_life(lot, self._rules.ttl_s(origin.namespace))
         return lot
 
     def close(self, lot: PageClass) -> None:
@@ -105,19 +104,23 @@ class PageClassTable:
         if not self._layouts[lot.shape.layout]:
             del self._layouts[lot.shape.layout]
 
-    def _follow(self, rule: pb.Rule) -> None:
-        kind, _, namespace = rule.name.partition("/")
-        if kind in ("invalidation", "max_age"):
-            for name in [namespace] if namespace else self._by_namespace:
-                max_age_s = self._rules.max_age_s(name)
-                for lot in self._by_namespace.get(name, ()):
-                    self._set_life(lot, max_age_s)
+    def on_epoch_changed(self, namespace: str) -> None:
+        self._update_lives(namespace)
 
-    def _set_life(self, lot: PageClass, max_age_s: float) -> None:
-        life_s = -inf if is_old(lot.origin, self._rules) else max_age_s
+    def on_ttl_changed(self, namespace: str) -> None:
+        self._update_lives(namespace)
+
+    def _update_lives(self, namespace: str) -> None:
+        for name in self._by_namespace if namespace == ALL else [namespace]:
+            ttl_s = self._rules.ttl_s(name)
+            for lot in self._by_namespace.get(name, ()):
+                self._set_life(lot, ttl_s)
+
+    def _set_life(self, lot: PageClass, ttl_s: float) -> None:
+        life_s = -inf if is_old(lot.origin, self._rules) else ttl_s
         self.life_s[lot.number] = life_s
         (self.mortal.add if life_s < inf else self.mortal.discard)(lot.number)
 
 
-def is_old(origin: PageOwner, rules: RuleStore) -> bool:
+def is_old(origin: PageOwner, rules: Rules) -> bool:
     return origin.epoch < rules.epoch(origin.namespace)

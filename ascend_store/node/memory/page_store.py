@@ -12,14 +12,13 @@ from ascend_store.core.allocator import GRAIN, Allocator
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.eviction import HEAD, MakeEviction
-from ascend_store.node.feature_guard import FeatureGuards
-from ascend_store.node.guarded import GuardedEvents, GuardedFates
 from ascend_store.node.memory.budget import UnevictableBudget
 from ascend_store.node.memory.index import NONE, Keys, PageIndex, Rows
 from ascend_store.node.memory.page_classes import PageClass, PageClassTable
 from ascend_store.node.memory.shapes import salted
 from ascend_store.node.memory.tenants import Tenant, TenantTable
-from ascend_store.rules.store import RuleStore
+from ascend_store.node.plugins import Plugins
+from ascend_store.rules.model import Rules
 
 MAX_PAGES = 1 << 23
 SLICE_PAGES = 256
@@ -39,7 +38,7 @@ class PartialPage:
 
 class PageStore:
     def __init__(
-        self, capacity_bytes: int, eviction: MakeEviction, rules: RuleStore, features: FeatureGuards
+        self, capacity_bytes: int, eviction: MakeEviction, rules: Rules, plugins: Plugins
     ) -> None:
         max_pages = min(capacity_bytes // GRAIN, MAX_PAGES)
         self.capacity_bytes, self.rules = capacity_bytes, rules
@@ -49,8 +48,7 @@ class PageStore:
         self.lots = PageClassTable(max_pages, rules)
         self.eviction = eviction(self.index, rules.clock)
         self.tenants = TenantTable(capacity_bytes, self.eviction.policy, rules)
-        self.fates = GuardedFates(features.miss_analysis)
-        self.events = GuardedEvents(features.events, rules.clock)
+        self.plugins, self.observers = plugins, plugins.observers
         self.counts: Counter[str] = Counter()
         self.unfinished: dict[int, PartialPage] = {}
         self.num_present = self.pinned_bytes = self.in_transit_bytes = self.high_water = 0
@@ -84,7 +82,7 @@ class PageStore:
         if self.lots.mortal and (is_dead := self.is_dead(rows)).any():
             # Their turn to be freed will come, but the miss is explained now.
             for run, lot in self.runs(rows[is_dead]):
-                self.fates.note(self.keys(run, lot), self.cause_of_death(lot), self.rules.clock())
+                self.observers.on_pages_missing(self.keys(run, lot), self.cause_of_death(lot))
             rows[is_dead] = NONE
         return rows
 
@@ -151,7 +149,7 @@ class PageStore:
             if lot.shape.is_whole and not lot.origin.is_in_transit:  # no lookup finds the others
                 keys, parents = self.index.keys(run).tobytes(), self.index.parents(run).tobytes()
                 stored_at = self.index.stored_at.take(run)
-                self.events.stored(
+                self.observers.on_pages_stored(
                     Tier.MEMORY, keys, lot.origin, parents, lot.size_bytes, stored_at
                 )
 
@@ -188,16 +186,16 @@ class PageStore:
             self._free(row, lot)
 
     def flush(self) -> None:
-        """Tell of the pages that were dropped."""
+        """Count the pages that have been dropped, and notify the observers of them."""
         for (lot, reason, was_present), words in self._lost.items():
             keys = salted(np.array(words, np.uint64).reshape(-1, 2), lot.shape)
-            self.fates.note(keys, reason, self.rules.clock())
+            self.observers.on_pages_missing(keys, reason)
             if was_present:
                 self.counts[f"pages_removed.{reason}"] += len(keys)
                 if reason in (Reason.EVICTED, Reason.OVER_QUOTA):
                     self.counts["pages_evicted"] += len(keys)
                 if lot.shape.is_whole:
-                    self.events.removed(Tier.MEMORY, keys.tobytes(), reason, lot.origin)
+                    self.observers.on_pages_removed(Tier.MEMORY, keys.tobytes(), reason, lot.origin)
             else:
                 self.counts["pages_abandoned"] += len(keys)
         self._lost.clear()

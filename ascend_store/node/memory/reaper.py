@@ -13,7 +13,7 @@ from ascend_store.node.eviction import HEAD
 from ascend_store.node.memory.index import NONE, Rows
 from ascend_store.node.memory.page_store import SLICE_PAGES, PageStore
 from ascend_store.node.memory.retention import RetentionTable
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.rules.model import RuleObserver
 
 _ROUND_INTERVAL_S = 1.0
 _SWEEP_INTERVAL_S = 30.0
@@ -22,7 +22,7 @@ _WALK_PAGES = 8 * SLICE_PAGES
 """Looking at a page costs far less than dropping it."""
 
 
-class Reaper:
+class Reaper(RuleObserver):
     """Frees what the rules no longer allow, and what will never be finished."""
 
     def __init__(self, shelf: PageStore, pinning: RetentionTable) -> None:
@@ -30,7 +30,7 @@ class Reaper:
         self._round: Iterator[bool] | None = None
         self._is_due = False
         self._next_round = self._next_sweep = 0.0
-        shelf.rules.listeners.append(self._follow)
+        shelf.rules.add_observer(self)
 
     @property
     def has_more(self) -> bool:
@@ -51,8 +51,14 @@ class Reaper:
                 self._round = None
             self._shelf.flush()
 
-    def _follow(self, rule: pb.Rule) -> None:
-        self._is_due |= rule.name.startswith(("invalidation/", "max_age/", "quota/"))
+    def on_epoch_changed(self, namespace: str) -> None:
+        self._is_due = True
+
+    def on_ttl_changed(self, namespace: str) -> None:
+        self._is_due = True
+
+    def on_quota_changed(self, tenant: str) -> None:
+        self._is_due = True
 
     def _chores(self, now: float) -> Iterator[bool]:
         self._pinning.retry()

@@ -1,7 +1,7 @@
 """Which pages are pinned: those that some pin names, as far as the bounds allow."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 import numpy as np
@@ -11,10 +11,10 @@ from ascend_store.node.memory.index import NONE, Rows, unpack
 from ascend_store.node.memory.page_store import SLICE_PAGES, PageStore
 from ascend_store.node.memory.shapes import salted
 from ascend_store.node.memory.tenants import Tenant
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.rules.model import RuleObserver
 
 
-class RetentionTable:
+class RetentionTable(RuleObserver):
     """Pins stay within their tenant's bound and the node's `Budget`, from their prompts' start.
 
     A *keep* is a pin that gives way to the others. What it has lost, it does not get back. A page
@@ -23,7 +23,6 @@ class RetentionTable:
     """
 
     def __init__(self, shelf: PageStore) -> None:
-        self.is_promised: Callable[[bytes], bool] = lambda key: False
         self._shelf = shelf
         self._pins: dict[str, bytes] = {}
         self._named: Counter[bytes] = Counter()
@@ -40,7 +39,7 @@ class RetentionTable:
         self._awaited_bytes = 0
         """If not 0, the size of a named page that waits for others to free some of the budget."""
         self._needs_review = False
-        shelf.rules.listeners.append(self._follow)
+        shelf.rules.add_observer(self)
 
     @property
     def has_more(self) -> bool:
@@ -126,7 +125,7 @@ class RetentionTable:
 
     def _settle(self, rows: Rows, may_pin: bool = True) -> None:
         shelf, max_bytes = self._shelf, cache(self._shelf.tenants.max_pinned_bytes)
-        ranked_by = shelf.index.ranked_by
+        ranked_by, held_keys = shelf.index.ranked_by, shelf.plugins.holds.held_keys
         for run, lot in shelf.runs(rows):
             if lot.origin.is_in_transit:
                 continue
@@ -143,7 +142,7 @@ class RetentionTable:
                     if not (is_named or is_kept) or (room < 0 and not may_pin):
                         shelf.unpin(row)
                 elif (is_named or is_kept) and may_pin:
-                    if is_kept and not is_named and self.is_promised(key):
+                    if is_kept and not is_named and key in held_keys:
                         own = min(max_bytes(tenant.name) * 3 // 2, tenant.max_bytes)
                         room = min(own - tenant.pinned_bytes, shelf.budget.free_bytes)
                     if room >= size:
@@ -176,8 +175,8 @@ class RetentionTable:
             if not self._kept[tenant]:
                 del self._kept[tenant], self.kept_bytes[tenant]
 
-    def _follow(self, rule: pb.Rule) -> None:
-        self._needs_review |= rule.name.startswith("quota/") and bool(self._pins or self._keeps)
+    def on_quota_changed(self, tenant: str) -> None:
+        self._needs_review |= bool(self._pins or self._keeps)
 
 
 def rows_of(shelf: PageStore, packed: bytes) -> Rows:

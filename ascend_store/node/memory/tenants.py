@@ -7,8 +7,7 @@ from functools import partial
 
 from ascend_store.node.eviction import TenantEvictor
 from ascend_store.node.memory.index import Rows
-from ascend_store.rules.store import RuleStore
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.rules.model import RuleObserver, Rules
 
 MAX_TENANTS = 128
 """With pages in one node. Under LRU each has columns of its own."""
@@ -26,9 +25,9 @@ class Tenant:
     pinned_bytes: int = 0
 
 
-class TenantTable:
+class TenantTable(RuleObserver):
     def __init__(
-        self, capacity_bytes: int, new_policy: Callable[[], TenantEvictor], rules: RuleStore
+        self, capacity_bytes: int, new_policy: Callable[[], TenantEvictor], rules: Rules
     ) -> None:
         self.by_number: dict[int, Tenant] = {}
         self.num_freezes = 0
@@ -37,7 +36,7 @@ class TenantTable:
         self._frozen: list[tuple[Tenant, TenantEvictor]] = []
         self._changes: list[Callable[[], None]] = []
         """To the frozen policies, in one order: a row may pass from one tenant to another."""
-        rules.listeners.append(self._follow)
+        rules.add_observer(self)
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(list(self._by_name.values()))
@@ -87,10 +86,9 @@ class TenantTable:
         self._frozen.append((tenant, tenant.policy))
         tenant.policy = _Deferred(tenant.policy, self._changes)
 
-    def _follow(self, rule: pb.Rule) -> None:
-        kind, _, name = rule.name.partition("/")
-        if kind == "quota" and name in self._by_name:
-            self._read_quota(self._by_name[name])
+    def on_quota_changed(self, tenant: str) -> None:
+        if tenant in self._by_name:
+            self._read_quota(self._by_name[tenant])
 
     def _read_quota(self, tenant: Tenant) -> None:
         tenant.max_bytes = self.max_bytes(tenant.name)

@@ -104,13 +104,13 @@ class Fetcher:
         self._under_way |= dict.fromkeys(split_keys(keys), link)
         call = TierCall(op=TierOp.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
-        call.saved_since = rules.clock() - rules.max_age_s(run.origin.namespace)
+        call.saved_since = rules.clock() - rules.ttl_s(run.origin.namespace)
         losses, valid_since = LOSSES, self._valid_since(run.origin.namespace, link.tier)
         if valid_since > call.saved_since:
             call.saved_since, losses = valid_since, LOSSES | {Result.EXPIRED: Reason.INVALIDATED}
-        link.send(call, partial(self._hear, link, run, rows, reason, losses))
+        link.send(call, partial(self._on_get_done, link, run, rows, reason, losses))
 
-    def _hear(
+    def _on_get_done(
         self,
         link: TierClient,
         run: PageRun,
@@ -158,7 +158,7 @@ class Fetcher:
             self._lose(link, rest, reason)
 
     def _lose(self, link: TierClient, pages: PageRun, reason: Reason) -> None:
-        memory = self._memory
-        memory.fates.note(unpack(pages.keys), reason, memory.rules.clock())
+        observers = self._memory.observers
+        observers.on_pages_missing(unpack(pages.keys), reason)
         if link.tier is Tier.BACKEND or pages.shape.is_whole:
-            memory.events.removed(link.tier, pages.keys, reason, pages.origin)
+            observers.on_pages_removed(link.tier, pages.keys, reason, pages.origin)

@@ -15,12 +15,12 @@ from ascend_store.core.pages import Tier
 from ascend_store.ipc.child_process import ChildProcess
 from ascend_store.ipc.event_loop import EventLoop
 from ascend_store.node.invalidation.membership import NodeIdentity
-from ascend_store.node.lease_scheduler import DISK_SHARE, LeaseScheduler
 from ascend_store.node.memory.region import MemoryRegion
+from ascend_store.node.node import Node
 from ascend_store.node.tiers.child_messages import FromTier, StartTier
 from ascend_store.node.tiers.segment_owner import SegmentOwner
 from ascend_store.node.tiers.tier_client import GetScores, TierClient
-from ascend_store.node.tiers.write_back import WriteBack
+from ascend_store.node.tiers.write_back import DISK_SHARE, WriteBack
 from ascend_store.settings import Settings
 from ascend_store.storage.tier_config import bytes_to_lend
 from ascend_store.utils import host_memory
@@ -92,7 +92,7 @@ class TierProcesses:
         for owner in self._segment_owners:
             owner.tick()
 
-    def status(self, tiers: LeaseScheduler) -> dict[str, Any]:
+    def status(self, node: Node) -> dict[str, Any]:
         """Return the lower tiers' part of the node's status."""
         status: dict[str, Any] = {
             "grace_s": self._settings.grace_period + 3 * _CLOSE_S if self.links else 0,
@@ -102,14 +102,14 @@ class TierProcesses:
         }
         for link in self.links:
             status[str(link.tier)] = link.status() | {"backlog_bytes": 0, "put_error": ""}
-        for write_back in tiers.write_backs:
+        for write_back in node.write_backs:
             status[str(write_back.link.tier)].update(
                 backlog_bytes=write_back.backlog_bytes, put_error=write_back.error
             )
-        status["direct"] = tiers.ranks.status()
+        status["direct"] = node.ranks.status()
         return status
 
-    def wind_up(self, tiers: LeaseScheduler) -> Iterator[None]:
+    def wind_up(self, node: Node) -> Iterator[None]:
         """Write the pages that the lower tiers lack, for at most the grace period.
 
         The caller runs the event loop at each yield.
@@ -117,29 +117,27 @@ class TierProcesses:
         if not self.links:
             return
         deadline = time.monotonic() + self._settings.grace_period
-        yield from self._finish_records(tiers)
-        disks = [
-            write_back for write_back in tiers.write_backs if write_back.link.tier is Tier.DISK
-        ]
+        yield from self._finish_records(node)
+        disks = [write_back for write_back in node.write_backs if write_back.link.tier is Tier.DISK]
         size_bytes = int(DISK_SHARE * (self._settings.disk_size or 0))
         for step in (WriteBack.start_over, WriteBack.rank):
             # A row is valid only until the next yield, so this is done in one go. No engine
             # waits for it, since the engines have left.
             for disk in disks:
-                rows = np.concatenate([np.empty(0, np.int32), *tiers.memory.best_first(size_bytes)])
+                rows = np.concatenate([np.empty(0, np.int32), *node.memory.best_first(size_bytes)])
                 step(disk, rows)
             while any(
                 write_back.backlog_bytes and write_back.link.is_open
-                for write_back in tiers.write_backs
+                for write_back in node.write_backs
             ):
                 if time.monotonic() > deadline:
                     logger.warning("the grace period has ended before every page was written")
                     return
                 yield
 
-    def _finish_records(self, tiers: LeaseScheduler) -> Iterator[None]:
+    def _finish_records(self, node: Node) -> Iterator[None]:
         """Yield until the last epoch records and this node's departure are written."""
-        searches, deadline = tiers.searches, time.monotonic() + _CLOSE_S
+        searches, deadline = node.searches, time.monotonic() + _CLOSE_S
         roster = searches.roster
         while time.monotonic() < deadline and (
             searches.epochs.has_writes_due

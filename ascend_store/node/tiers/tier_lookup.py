@@ -18,6 +18,7 @@ from ascend_store.node.invalidation.roster import Roster
 from ascend_store.node.memory.index import NONE, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier, short_page_positions
 from ascend_store.node.memory.shapes import place_in
+from ascend_store.node.plugins import Send
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
 from ascend_store.node.tiers.layout_registry import LayoutDirectory, LayoutRegistry
@@ -25,7 +26,6 @@ from ascend_store.node.tiers.tier_client import TierClient
 from ascend_store.protocol import wire
 
 Positions = NDArray[np.intp]
-Send = Callable[[wire.Reply], None]
 
 _BRIEF_S = 0.003
 """If a tier takes longer than this, the engine is told to go on with its step."""
@@ -45,7 +45,9 @@ class DryRun(NamedTuple):
 class _Search:
     """Positions count the prefix keys, and then the checkpoints' keys."""
 
-    def __init__(self, request: wire.Lookup, found: wire.Found, memory: MemoryTier) -> None:
+    def __init__(
+        self, request: wire.LookupRequest, found: wire.LookupResult, memory: MemoryTier
+    ) -> None:
         self.request, self.found, self._memory = request, found, memory
         self.keys = unpack(request.prefix + request.checkpoints, 2 * wire.MAX_KEYS)
         self.tiers = np.frombuffer(found.prefix + found.checkpoints, np.uint8).copy()
@@ -90,7 +92,7 @@ class _Search:
         self.tiers[positions[known == _PRESENT]] = Tier.BACKEND
         return positions.compress(known == _UNKNOWN)
 
-    def answer(self) -> wire.Found:
+    def answer(self) -> wire.LookupResult:
         if len(self._layouts) > 1:
             self.found.layouts, self.found.written_as = (
                 self._layouts[1:],
@@ -111,13 +113,24 @@ def _end(tiers: NDArray[np.uint8]) -> int:
     return len(tiers.tobytes().rstrip(b"\0"))
 
 
+@dataclass(eq=False, slots=True)
+class TierSearch:
+    """The caller's handle on one search of the lower tiers."""
+
+    result: wire.LookupResult | None = None
+    """None until the search has ended."""
+    waiting_flow: "Iterator[TierSearch] | None" = None
+    """The lookup that goes on when the search ends."""
+
+
 @dataclass(eq=False)
 class _Running:
     search: _Search
-    send: Send
+    handle: TierSearch
+    send_progress: Send | None
     directory: LayoutDirectory
     deadline: float
-    peek: DryRun | None
+    dry_run: DryRun | None
     steps: Iterator[TierClient] = field(default_factory=lambda: iter(()))
     """Each has made one call to that tier, whose end leads to the next."""
     waits_for: Reason | None = None
@@ -152,28 +165,43 @@ class TierLookups:
     def __len__(self) -> int:
         return len(self._running)
 
+    def run(self, flow: Iterator[TierSearch]) -> None:
+        """Run a lookup's flow. If it yields a search, resume it when that search has ended."""
+        if (search := next(flow, None)) is not None:
+            search.waiting_flow = flow
+
     def start(
-        self, request: wire.Lookup, send: Send, found: wire.Found, peek: DryRun | None = None
-    ) -> None:
-        """Go on from what the memory has, and send the answer by the request's deadline."""
-        if peek:
+        self,
+        request: wire.LookupRequest,
+        found: wire.LookupResult,
+        send_progress: Send | None = None,
+        dry_run: DryRun | None = None,
+    ) -> TierSearch:
+        """Ask the lower tiers for the pages that the memory's result, `found`, lacks.
+
+        The search has its result at once if no tier is asked, and otherwise by the request's
+        deadline. `send_progress` gets an `InProgress` before each call to a slow tier.
+        """
+        if dry_run:
             directory = self._directories.known(request.directory)
         else:
             directory = self._directories.use(request.directory, request.listing)
         if self._fleet_lease and self._fleet_lease.has_lapsed:
-            return send(_nothing(found, Reason.FLEET_DOWN))
+            return TierSearch(_nothing(found, Reason.FLEET_DOWN))
         if not self._links and not request.spans_nodes:
             found.strangers = directory.strangers(request.listing)
-            return send(found)
+            return TierSearch(found)
         search = _Search(request, found, self._memory)
-        running = _Running(search, send, directory, self._clock() + request.wait_s, peek)
+        deadline = self._clock() + request.wait_s
+        running = _Running(search, TierSearch(), send_progress, directory, deadline, dry_run)
         namespace, is_unlisted = request.origin.namespace, self.roster and not self.roster.vouches
         if namespace and (is_unlisted or self.epochs.may_have_missed_one(namespace)):
             running.ticket = self.epochs.new_ticket()
         running.cutoffs = self._memory.rules.cutoffs(namespace)
         running.steps = self._steps(running)
         self._running.add(running)
-        return self._go_on(running)
+        self._go_on(running)
+        return running.handle
 
     def leave(self, has_engines: bool) -> None:
         """Spare other nodes' invalidations the wait for this node, which is ending.
@@ -200,8 +228,8 @@ class TierLookups:
     def _steps(self, running: _Running) -> Iterator[TierClient]:
         search, engine = running.search, running.search.request.direct
         links = [link for link in self._links if link.moves_data or engine is not None]
-        if running.peek:
-            links = [link for link in self._links if link.tier <= running.peek.farthest]
+        if running.dry_run:
+            links = [link for link in self._links if link.tier <= running.dry_run.farthest]
         if search.request.spans_nodes:
             links = [link for link in links if link.tier is Tier.BACKEND]
             search.found.trouble = None if links else Reason.NO_BACKEND
@@ -217,7 +245,7 @@ class TierLookups:
                 trouble = link.trouble(wait_s)
                 for name in (origin.namespace, *running.cutoffs):
                     trouble = trouble or epochs.doubt(name, link)
-                if running.peek and link.oldest_s(TierOp.PEEK) > wait_s:
+                if running.dry_run and link.oldest_s(TierOp.PEEK) > wait_s:
                     trouble = trouble or link.late  # or a flood of them would open the breaker
                 if trouble:
                     search.found.trouble = trouble
@@ -254,17 +282,17 @@ class TierLookups:
                     yield link
 
     def _expect_delay(self, running: _Running, link: TierClient) -> None:
-        if link.latency_s > _BRIEF_S or not link.is_connected:
-            running.send(wire.InProgress(id=running.search.request.id))
+        if running.send_progress and (link.latency_s > _BRIEF_S or not link.is_connected):
+            running.send_progress(wire.InProgress(id=running.search.request.id))
 
     def _calls(self, running: _Running, link: TierClient) -> Iterator[Callable[[], None]]:
         search, directory, request = running.search, running.directory, running.search.request
         directories, rounds = self._directories, search.rounds()
         op, is_stale, renew = TierOp.EXISTS, directories.is_stale, directories.exchange
-        if peek := running.peek:
+        if dry_run := running.dry_run:
             op, is_stale, renew = TierOp.PEEK, directories.is_unread, directories.read
             if link.tier is Tier.BACKEND and not link.trouble(request.wait_s):
-                rounds = map(partial(search.recall, peek.in_backend), rounds)
+                rounds = map(partial(search.recall, dry_run.in_backend), rounds)
         for i, positions in enumerate(filter(len, rounds)):
             if not i and is_stale(directory, link):
                 yield partial(renew, directory, link, partial(self._go_on, running))
@@ -273,7 +301,7 @@ class TierLookups:
                 if len(absent := positions[search.tiers[positions] == 0]):
                     keys = search.keys[absent].tobytes()
                     shape = PageShape((1,) * num_shards[is_checkpoint], layout)
-                    on_done = partial(self._hear, running, link, absent, layout)
+                    on_done = partial(self._on_tier_reply, running, link, absent, layout)
                     yield partial(link.call, op, keys, shape, (), on_done)
 
     def _go_on(self, running: _Running) -> None:
@@ -284,7 +312,7 @@ class TierLookups:
         else:
             running.waits_for = link.late
 
-    def _hear(
+    def _on_tier_reply(
         self,
         running: _Running,
         link: TierClient,
@@ -296,32 +324,38 @@ class TierLookups:
         if running in self._running:
             is_there = np.frombuffer(results, np.uint8) == Result.OK
             running.search.note(positions[is_there], link.tier, layout)
-            if running.peek and link.tier is Tier.BACKEND:
-                running.peek.in_backend[positions] = np.where(is_there, _PRESENT, _ABSENT)
-            if Result.PARTIAL in results and not running.peek:
+            if running.dry_run and link.tier is Tier.BACKEND:
+                running.dry_run.in_backend[positions] = np.where(is_there, _PRESENT, _ABSENT)
+            if Result.PARTIAL in results and not running.dry_run:
                 in_part = positions[np.frombuffer(results, np.uint8) == Result.PARTIAL]
-                keys, now = running.search.keys[in_part], self._memory.rules.clock()
-                self._memory.fates.note(keys, Reason.SHARD_MISSING, now)
+                keys = running.search.keys[in_part]
+                self._memory.observers.on_pages_missing(keys, Reason.SHARD_MISSING)
             if Result.FAILED in results:
                 running.search.found.trouble = link.down
             self._go_on(running)
 
     def _finish(self, running: _Running) -> None:
         self._running.remove(running)
+        handle = running.handle
+        handle.result = self._result(running)
+        if handle.waiting_flow is not None:
+            self.run(handle.waiting_flow)
+
+    def _result(self, running: _Running) -> wire.LookupResult:
         found, namespace = running.search.answer(), running.search.request.origin.namespace
         if running.ticket is not None and not self.epochs.was_read(namespace, running.ticket):
-            return running.send(_nothing(found, found.trouble or Reason.BACKEND_DOWN))
+            return _nothing(found, found.trouble or Reason.BACKEND_DOWN)
         found.strangers = running.directory.strangers(running.search.request.listing)
         if (running.search.tiers > Tier.MEMORY).any():
             found.speeds = {link.tier: link.speeds[TierOp.GET].bytes_per_s for link in self._links}
             if (engine := running.search.request.direct) is not None:
                 found.speeds = {Tier.BACKEND: self._ranks.bytes_per_s(engine)}
-        return running.send(found)
+        return found
 
 
-def _nothing(found: wire.Found, trouble: Reason) -> wire.Found:
+def _nothing(found: wire.LookupResult, trouble: Reason) -> wire.LookupResult:
     """Return the answer of a node that may have missed an invalidation, and so serves no page."""
     prefix, checkpoints = bytes(len(found.prefix)), bytes(len(found.checkpoints))
-    return wire.Found(
+    return wire.LookupResult(
         id=found.id, prefix=prefix, checkpoints=checkpoints, num_seen=0, trouble=trouble
     )

@@ -10,11 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import KEY_BYTES, PageOwner, PageRun, Tier, split_keys
+from ascend_store.core.pages import KEY_BYTES, PageRun, Tier, split_keys
 from ascend_store.core.reasons import Reason
-from ascend_store.features.miss_analysis.eviction_reasons import REASONS, EvictionReasonTable
-from ascend_store.node.guarded import GuardedFates
-from ascend_store.node.memory.index import NONE, Rows, column, only, unpack
+from ascend_store.node.memory.index import NONE, Rows, column, only
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply
 from ascend_store.node.tiers.tier_client import Action, TierClient
@@ -22,13 +20,14 @@ from ascend_store.settings import format_size
 
 logger = logging.getLogger(__name__)
 
+DISK_SHARE = 0.9
+"""The share of its disk that a node fills when it writes out its whole memory."""
 _CHECK_PAGES = 512
 _KEEPING_UP_S = 1.0
 _MAX_REMOVALS = 1 << 14
 """That wait for a tier that is down. It evicts what is left over."""
 _MAX_FAILURES = 3
 """Of one page's puts. The page may itself be what breaks the client."""
-_PLAIN_FATES = [REASONS.index(Reason.NOT_STORED), REASONS.index(Reason.EVICTED)]
 
 
 class WriteBack:
@@ -54,16 +53,11 @@ class WriteBack:
         self._to_check: deque[PageRun] = deque()
         self._to_put: deque[PageRun] = deque()
         self._awaited: deque[PageRun] = deque()
-        """To put before those, and never to shed."""
+        """Pages that an engine waits for. They are put first, and never shed."""
         self._to_remove: deque[PageRun] = deque(maxlen=_MAX_REMOVALS)
-        self.is_awaited: Callable[[bytes], bool] | None = None
-        """Whether an engine waits for the page of this key. No other page in transit is put."""
-        self.on_settled: Callable[[PageRun, bool], None] = lambda pages, is_there: None
+        self._is_backend = link.tier is Tier.BACKEND
         self._is_checking = self._is_removing = False
-        self._unkept: EvictionReasonTable | None = None
-        """The pages that the tier did not take, once there have been any."""
         link.subscribe_evictions(self._evicted)
-        memory.events.on_removed.append(self._left)
 
     @property
     def is_keeping_up(self) -> bool:
@@ -135,18 +129,11 @@ class WriteBack:
             count := link.num_pages_to_send(TierOp.PUT, queue[0].shape)
         ):
             pages = _take(queue, count)
-            rows = self._rows(pages)
+            # While a page waits, it may be evicted and saved again in another layout.
+            rows = self._memory.present_in_shape(pages)
             self._settle(_select(pages, rows == NONE), "shed")
             if rows.any():
                 self._send(_select(pages, rows != NONE), rows[rows != NONE])
-
-    def _rows(self, pages: PageRun) -> Rows:
-        """While a page waits, it may be evicted and saved again in another layout."""
-        rows, shelf = self._memory.present(pages), self._memory.shelf
-        for number in set(shelf.index.lot[rows[rows != NONE]].tolist()):
-            if shelf.lots[number].shape != pages.shape:
-                rows[shelf.index.lot[rows] == number] = NONE
-        return rows
 
     def _send(self, pages: PageRun, rows: Rows) -> None:
         memory, tier, shape = self._memory, self.link.tier, pages.shape
@@ -160,7 +147,7 @@ class WriteBack:
             if speaks and not pages.origin.is_in_transit:
                 ok = np.frombuffer(done.results, np.uint8) == Result.OK
                 keys, above = only(pages.keys, ok), only(parents, ok)
-                memory.events.stored(
+                memory.observers.on_pages_stored(
                     tier, keys, pages.origin, above, shape.size_bytes, saved_at[ok]
                 )
 
@@ -172,22 +159,7 @@ class WriteBack:
         self._is_removing = False
 
     def _evicted(self, keys: bytes) -> None:
-        self._note(keys, Reason.EVICTED)
-        self._memory.events.removed(self.link.tier, keys, Reason.EVICTED)
-
-    def _left(self, tier: Tier, keys: bytes, _: PageOwner | None) -> None:
-        """The memory's eviction would have lost nothing, had this tier taken the page."""
-        if tier is Tier.MEMORY and (unkept := self._among_unkept(keys)):
-            self._note(unkept, Reason.SAVE_SHED)
-
-    def _among_unkept(self, keys: bytes) -> bytes:
-        return only(keys, self._unkept.of(unpack(keys))[0] != 0) if self._unkept else b""
-
-    def _note(self, packed: bytes, reason: Reason) -> None:
-        """A page that has expired, say, stays one that has expired."""
-        fates, keys = self._memory.fates, unpack(packed)
-        is_plain = np.isin(fates.of(keys)[0], _PLAIN_FATES)
-        fates.note(keys[is_plain], reason, self._memory.rules.clock())
+        self._memory.observers.on_pages_removed(self.link.tier, keys, Reason.EVICTED)
 
     def _enqueue(self, queue: deque[PageRun], runs: Iterable[PageRun]) -> None:
         for pages in runs:
@@ -198,10 +170,11 @@ class WriteBack:
                 self.backlog_bytes += _size(pages)
 
     def _enqueue_awaited(self, pages: PageRun) -> PageRun:
-        """Gives the others."""
-        if self.is_awaited is None:
+        """Queue first the pages that another node's engine waits for, and return the others."""
+        holds = self._memory.plugins.holds
+        if not self._is_backend or not len(holds):
             return pages
-        chosen = np.array([self.is_awaited(key) for key in split_keys(pages.keys)], np.bool_)
+        chosen = np.array([holds.is_awaited(key) for key in split_keys(pages.keys)], np.bool_)
         if not chosen.any():
             return pages
         self._awaited.append(awaited := _select(pages, chosen))
@@ -220,13 +193,14 @@ class WriteBack:
             self._enqueue(self._to_put, [absent])
 
     def _put(self, pages: PageRun, results: bytes) -> None:
-        codes, rows = np.frombuffer(results, np.uint8), self._rows(pages)
+        codes, rows = np.frombuffer(results, np.uint8), self._memory.present_in_shape(pages)
         is_there, is_refused = codes == Result.OK, codes == Result.FULL
         has_failed = ~is_there & ~is_refused
         self._failures[rows[has_failed]] += 1
         again = has_failed & (self._failures[rows] < _MAX_FAILURES)
         if again.any():
-            was_awaited = self.is_awaited is not None and self.is_awaited(pages.keys[:KEY_BYTES])
+            holds = self._memory.plugins.holds
+            was_awaited = self._is_backend and holds.is_awaited(pages.keys[:KEY_BYTES])
             (self._awaited if was_awaited else self._to_put).appendleft(_select(pages, again))
         self._settle(_select(pages, is_there))
         self._settle(_select(pages, is_refused), "refused")
@@ -252,19 +226,16 @@ class WriteBack:
         """`loss` is what they are counted as, if the tier does not have them."""
         if pages.keys:
             self.backlog_bytes -= _size(pages)
-            rows = self._rows(pages)
+            rows = self._memory.present_in_shape(pages)
             self._due[rows] = 0 if loss else self._clock() + self._refresh_s
             self._failures[rows] = 0
-            self.on_settled(pages, not loss)
+            if self._is_backend:
+                self._memory.plugins.holds.on_backend_write_ended(pages, is_stored=not loss)
             if pages.origin.is_in_transit:
                 return
             if loss:
                 self.counts[f"pages_{loss}.{self.link.tier}"] += pages.num_pages
-                self._note(pages.keys, Reason.SAVE_SHED)
-                self._unkept = self._unkept or GuardedFates(self._memory.features.miss_analysis)
-                self._unkept.note(unpack(pages.keys), Reason.SAVE_SHED, 0)
-            elif self._unkept:
-                self._unkept.note(unpack(self._among_unkept(pages.keys)), Reason.NOT_STORED, 0)
+            self._memory.observers.on_write_back_ended(self.link.tier, pages, is_stored=not loss)
 
 
 def _size(pages: PageRun) -> int:

@@ -3,7 +3,7 @@
 import pytest
 
 from ascend_store.features.capacity.replay import replay
-from ascend_store.node.eviction import EVICTIONS
+from ascend_store.features.eviction_policies import EVICTIONS
 from tests.support.fakes.memory_tier import PAGE
 from tests.support.traces import traffic
 from tests.support.traces.replays import replay_on

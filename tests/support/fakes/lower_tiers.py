@@ -6,14 +6,16 @@ import numpy as np
 
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import LayoutEntry, Tier
-from ascend_store.node.eviction import EVICTIONS
+from ascend_store.features.disagg.transfer_holds import TransferHolds
+from ascend_store.features.eviction_policies import EVICTIONS
+from ascend_store.node.engine_sessions import EngineSession
 from ascend_store.node.invalidation.membership import NodeIdentity
-from ascend_store.node.lease_scheduler import LeaseScheduler
-from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
+from ascend_store.node.memory.memory_tier import ClientLeases
+from ascend_store.node.node import Node as RealNode
 from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply, TierState
 from ascend_store.node.tiers.tier_client import TierClient
 from ascend_store.protocol import wire
-from tests.support.fakes.memory_tier import PAGE, lookup, run
+from tests.support.fakes.memory_tier import PAGE, ObservedMemory, lookup, run
 
 _ALONE = NodeIdentity("id", "node")
 
@@ -127,7 +129,7 @@ class Node:
         identity=_ALONE,
     ):
         self.now, self._ids = 100.0, itertools.count(1)
-        self.memory = MemoryTier(num_pages * PAGE, EVICTIONS[eviction])
+        self.memory = ObservedMemory(num_pages * PAGE, EVICTIONS[eviction])
         self.stores = stores or {tier: FakeStore() for tier in tiers}
         self.backend, self.disk = self.stores.get(Tier.BACKEND), self.stores.get(Tier.DISK)
         links = [
@@ -143,7 +145,9 @@ class Node:
             )
             for tier, store in self.stores.items()
         ]
-        self.tiers = LeaseScheduler(self.memory, links, 30.0, lambda: self.now, identity)
+        self.tiers = RealNode(self.memory, links, 30.0, lambda: self.now, identity)
+        self.holds = TransferHolds(self.memory, self.tiers.write_backs, lambda: self.now)
+        self.holds.attach(self.memory.plugins)
         self.tenure = ClientLeases()
         self.settle()
 
@@ -162,10 +166,9 @@ class Node:
                 answers.append(reply)
 
         request.id = next(self._ids)
-        if isinstance(request, wire.Lookup):
-            self.tiers.lookup(request, send)
-        else:
-            self.tiers.lease(tenure or self.tenure, request, send)
+        self.tiers.handle(EngineSession(0, send, tenure or self.tenure), request)
+        if isinstance(request, wire.WriteLeaseRequest):
+            self.tiers.leases.start_due_saves()
         return answers
 
     def lookup(self, keys, per_page=1, checkpoints=(), num_shards=1, **fields):
@@ -195,7 +198,7 @@ class Node:
             (grant,) = answers
             if grant.trouble:
                 return grant.trouble
-            self.tiers.end(self.tenure, grant.id, commit=True)
+            self.tiers.leases.end(self.tenure, grant.id, commit=True)
             pages = pages.cut(len(np.frombuffer(grant.offsets, np.int64)), pages.num_pages)
         self.settle()
         return None
@@ -218,6 +221,6 @@ class Node:
         memory = self.memory
         assert not memory._index.num_leases.any()
         assert memory.used_bytes == len(memory._index) * PAGE
-        assert not self.tiers._waiting and not self.tiers.searches
-        assert not self.tiers._fetcher._under_way and not self.tiers._fetcher._failed
+        assert not self.tiers.leases._waiting and not self.tiers.searches
+        assert not self.tiers.leases._fetcher._under_way and not self.tiers.leases._fetcher._failed
         assert not any(back.backlog_bytes for back in self.tiers.write_backs)

@@ -4,12 +4,27 @@ import hashlib
 import itertools
 
 from ascend_store.core.pages import PageOwner, PageRun, PageShape
-from ascend_store.node.memory.memory_tier import ClientLeases
+from ascend_store.features.kv_events.event_log import PageEventLog
+from ascend_store.features.miss_analysis.eviction_reasons import MissingPageTracker
+from ascend_store.node.eviction import LruPolicy
+from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
 from ascend_store.protocol import wire
+from ascend_store.rules.store import RuleStore
 
 PAGE = 4096
 ANYONE = PageOwner()
 _ids = itertools.count(1)
+
+
+class ObservedMemory(MemoryTier):
+    """A memory tier with the two observers that record what happens to its pages."""
+
+    def __init__(self, capacity_bytes, eviction=LruPolicy, rules=None):
+        super().__init__(capacity_bytes, eviction, rules or RuleStore())
+        tracker = MissingPageTracker(lambda: self.rules.clock())
+        self.reasons, self.events = tracker.table, PageEventLog(self.rules.clock)
+        self.plugins.add_observer(tracker, self.plugins.guards["miss_analysis"])
+        self.plugins.add_observer(self.events, self.plugins.guards["events"])
 
 
 def chain(name, count):
@@ -28,13 +43,13 @@ def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1, origin=ANYONE):
 
 
 def lookup(keys, per_page=1, checkpoints=()):
-    return wire.Lookup(prefix=b"".join(keys), per_page=per_page, checkpoints=b"".join(checkpoints))
+    return wire.LookupRequest(
+        prefix=b"".join(keys), per_page=per_page, checkpoints=b"".join(checkpoints)
+    )
 
 
 def find(tier, keys, per_page=1, checkpoints=()):
-    answers = []
-    tier.lookup(lookup(keys, per_page, checkpoints), answers.append)
-    return answers[0]
+    return tier.lookup(lookup(keys, per_page, checkpoints))
 
 
 def read(tier, tenure, keys, lease_id=0):

@@ -75,19 +75,19 @@ class _Simulated(SimulatedNode):
     def lookup(self, request, now_s):
         request.request, request.num_tokens = self.asking
         found = super().lookup(request, now_s)
-        self.demand.looked_up(self.said, request)
+        self.demand.on_lookup(self.said, request)
         return found
 
     def write(self, pages):
         taken = super().write(pages)
-        self.demand.saving(pages)
+        self.demand.on_save(pages)
         return taken
 
 
 def estimate(requests, num_blocks, eviction, engine=ReplayEngine(asks_for_all=True)):  # noqa: B008
     """With no process. Gives the tally, and the estimates by memory factor."""
     node = _Simulated(num_blocks * GRAIN, eviction, engine)
-    tally = play(node, requests, engine, lambda report: node.demand.reported(node.said, report))
+    tally = play(node, requests, engine, lambda report: node.demand.on_report(node.said, report))
     return tally, rates(node.demand.status())
 
 

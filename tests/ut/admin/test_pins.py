@@ -11,10 +11,11 @@ from ascend_store.admin.handlers.runner import HandlerRunner
 from ascend_store.admin.messages import HandlerCall
 from ascend_store.core.backend import Result
 from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
-from ascend_store.node.lease_scheduler import LeaseScheduler
 from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.node import Node as RealNode
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.rules import store
+from ascend_store.rules.store import RuleStore
 from ascend_store.settings import load_settings
 from ascend_store.v1 import admin_pb2 as pb
 from tests.support.fakes.lower_tiers import Node
@@ -29,9 +30,9 @@ PROFILE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LISTING)
 )
 def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, error):
     monkeypatch.setattr(pins, limit, value)
-    memory, answers = MemoryTier(64 << 20), []
+    memory, answers = MemoryTier(64 << 20, rules=RuleStore()), []
     node = HandlerContext(
-        "n", None, LeaseScheduler(memory, [], 60, time.monotonic), memory.rules, None, list, dict
+        "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
     desk = HandlerRunner(pins.PinManager(node).handlers(), answers.append)
 
@@ -55,9 +56,9 @@ def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, err
 def test_a_pin_is_refused_if_other_tenants_pins_leave_it_no_room():
     hashes = os.urandom(1600)
     size_bytes = sum(pins._sizes(HashedPrompt(PROFILE, hashes, 3201)).values())
-    memory, answers = MemoryTier(3 * size_bytes), []
+    memory, answers = MemoryTier(3 * size_bytes, rules=RuleStore()), []
     node = HandlerContext(
-        "n", None, LeaseScheduler(memory, [], 60, time.monotonic), memory.rules, None, list, dict
+        "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
     desk = HandlerRunner(pins.PinManager(node).handlers(), answers.append)
     request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
@@ -75,9 +76,9 @@ def test_a_pin_is_refused_if_other_tenants_pins_leave_it_no_room():
     "chains", [b"noise", msgspec.msgpack.encode([HashedPrompt(PROFILE, b"odd", 99)])]
 )
 def test_a_pin_that_cannot_be_followed_is_given_up_with_one_line(caplog, chains):
-    memory = MemoryTier(64 << 20)
+    memory = MemoryTier(64 << 20, rules=RuleStore())
     node = HandlerContext(
-        "n", None, LeaseScheduler(memory, [], 60, time.monotonic), memory.rules, None, list, dict
+        "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
     follower = pins.PinManager(node)
     rule = pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})
@@ -120,9 +121,7 @@ def test_a_pin_looks_again_soon_after_a_long_outage():
     node = Node()
     copy = node.memory.rules
     copy.clock = lambda: node.now
-    follower = pins.PinManager(
-        HandlerContext("n", load_settings({}), node.tiers, copy, None, list, dict)
-    )
+    follower = pins.PinManager(HandlerContext("n", load_settings({}), node.tiers, copy, None, dict))
     chains = msgspec.msgpack.encode([HashedPrompt(PROFILE, os.urandom(64), 129)])
     copy.merge([pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})])
     for result, seconds in ((Result.FAILED, 70), (Result.OK, 30)):

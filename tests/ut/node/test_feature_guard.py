@@ -24,9 +24,9 @@ from ascend_store.features.miss_analysis.eviction_reasons import EvictionReasonT
 from ascend_store.features.miss_analysis.request_log import RequestLog
 from ascend_store.node import usage
 from ascend_store.node.eviction.fallback import with_lru_fallback
-from ascend_store.node.feature_guard import FeatureGuards
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.memory.seen_prefixes import SeenPrefixFilter
+from ascend_store.node.plugins import Plugins
 from ascend_store.protocol import wire
 from ascend_store.protocol.hints import Hint, HintMessage
 from ascend_store.protocol.request_stats import RequestStats
@@ -44,16 +44,16 @@ BREAKAGES = [
     (feature, owner, name)
     for feature, owner, names in (
         ("miss_analysis", MissClassifier, "verdict"),
-        ("miss_analysis", RequestLog, "looked_up hear recent"),
+        ("miss_analysis", RequestLog, "on_lookup_answered explain_report recent"),
         ("miss_analysis", EvictionReasonTable, "note of"),
-        ("estimates", WorkloadSampler, "looked_up saving reported status"),
+        ("estimates", WorkloadSampler, "on_lookup on_save on_report status"),
         ("estimates", HitRateEstimator, "play"),
         ("fork_detection", SeenPrefixFilter, "leave num_seen"),
-        ("hints", SharedPrefixTable, "looked_up"),
-        ("hints", NodeHints, "hear tick"),
-        ("pins", PinManager, "looked_up tick"),
-        ("events", PageEventLog, "stored removed"),
-        ("events", EvictionNotifier, "_note tick"),
+        ("hints", SharedPrefixTable, "on_lookup_answered"),
+        ("hints", NodeHints, "apply tick"),
+        ("pins", PinManager, "on_lookup_answered tick"),
+        ("events", PageEventLog, "on_pages_stored on_pages_removed"),
+        ("events", EvictionNotifier, "on_pages_removed tick"),
         ("usage", usage, "status"),
         ("learned_eviction", LearnedPolicy, "asked saving awaited read prospects worths"),
         ("learned_eviction", LeafEvictor, "add use remove victims"),
@@ -75,7 +75,7 @@ def serve_request(client, name):
     keys = chain(name, 4)
     lookup, prompt = memory_tier.lookup(keys), memory_tier.run(keys, origin=ORIGIN)
     lookup.origin, lookup.request, lookup.num_tokens = ORIGIN, name, 2048
-    assert [type(reply) for reply in client.send(lookup)].count(wire.Found) == 1
+    assert [type(reply) for reply in client.send(lookup)].count(wire.LookupResult) == 1
     assert client.save(prompt, content) and client.load(prompt, content)
     visit = RequestStats(name, 2048, 0, (), ((Reason.NOT_STORED, 2048),))
     client.send(wire.StatsReport(counts={"tokens_missed.not_stored": 2048}, visits=[visit]))
@@ -156,7 +156,7 @@ def test_keeps_end_with_the_feature_that_would_have_ended_them(node, monkeypatch
 )
 def test_a_call_that_needs_a_failed_feature_is_refused(node, feature, method, message):
     assert not node.admin(method, message).code
-    getattr(node.server._features, feature).call(bug)
+    node.server.node.plugins.guards[feature].call(bug)
     answer = node.admin(method, message)
     assert answer.code == "FAILED_PRECONDITION" and feature in answer.error
 
@@ -170,9 +170,9 @@ def test_a_malformed_message_costs_its_client_and_no_feature(node):
 
 
 def learned_tier(num_pages):
-    features = FeatureGuards()
-    eviction = with_lru_fallback(LearnedPolicy, features.learned_eviction)
-    return MemoryTier(num_pages * PAGE, eviction, features=features)
+    plugins = Plugins()
+    eviction = with_lru_fallback(LearnedPolicy, plugins.guards["learned_eviction"])
+    return MemoryTier(num_pages * PAGE, eviction, plugins=plugins)
 
 
 @pytest.mark.parametrize("num_good_calls", range(4))
@@ -185,7 +185,7 @@ def test_lru_takes_over_in_the_middle_of_a_write(monkeypatch, num_good_calls):
     calls = iter([LeafEvictor.remove] * num_good_calls)
     monkeypatch.setattr(LeafEvictor, "remove", lambda *args: next(calls, bug)(*args))
     memory_tier.find(tier, new)
-    assert memory_tier.store(tier, new) == 4 and not tier.features.learned_eviction.is_on
+    assert memory_tier.store(tier, new) == 4 and not tier.plugins.guards["learned_eviction"].is_on
     assert [memory_tier.present(tier, keys) for keys in (used, unused, new)] == [
         "1111",
         "0000",
@@ -202,4 +202,4 @@ def test_a_drain_gets_every_page_once_though_the_ranking_fails_halfway(monkeypat
         lambda self: (bug() if i == 3 else row for i, row in enumerate(walk(self))),
     )
     rows = Counter(row for batch in tier.best_first(8 * PAGE) for row in batch.tolist())
-    assert list(rows.values()) == [1] * 8 and not tier.features.learned_eviction.is_on
+    assert list(rows.values()) == [1] * 8 and not tier.plugins.guards["learned_eviction"].is_on

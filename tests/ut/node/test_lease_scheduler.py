@@ -111,7 +111,7 @@ def test_later_pages_are_fetched_while_the_first_are_copied(node):
     node.settle()
     assert 0 < len(answers[0].offsets) < 12 * 8
     assert present(node.memory, KEYS) == "1" * 12
-    node.tiers.end(node.tenure, answers[0].id)
+    node.tiers.leases.end(node.tenure, answers[0].id)
 
 
 def test_s13_a_chain_larger_than_the_memory_passes_through_it(node):
@@ -129,7 +129,7 @@ def test_s13_holds_that_do_not_fit_together_go_in_turn(node):
     for answers in [node.read(run(keys), every_page=True) for keys in chains]:
         node.settle(2)
         assert len(answers[0].offsets) == 20 * 8
-        node.tiers.end(node.tenure, answers[0].id)
+        node.tiers.leases.end(node.tenure, answers[0].id)
         node.settle()
     (grant,) = node.read(run(chain("huge", 33)), every_page=True)
     assert grant.trouble is Reason.NOT_HELD
@@ -169,7 +169,7 @@ def test_h12_a_page_for_which_no_memory_is_free_is_refused_at_the_deadline(node)
         node.tiers.disconnect(reader)
     node.settle()
     assert answers[0].offsets
-    node.tiers.end(node.tenure, answers[0].id)
+    node.tiers.leases.end(node.tenure, answers[0].id)
 
 
 def test_w12_a_page_that_is_corrupt_on_disk_comes_from_the_backend():
@@ -238,7 +238,7 @@ def test_a_stalled_disk_costs_its_own_hits_and_not_the_backends():
     answers = node.read(run(KEYS, tiers=node.find(KEYS).prefix))
     node.settle(2.1)
     assert answers[0].offsets
-    node.tiers.end(node.tenure, answers[0].id)
+    node.tiers.leases.end(node.tenure, answers[0].id)
     node.settle(60)
     assert len(node.disk.children) == 1  # the first is stuck in the kernel
     assert node.load(run(KEYS)) is None
@@ -340,7 +340,7 @@ def test_s2_what_a_slow_backend_cannot_take_is_bounded_shed_and_counted(node):
     node.settle(1.5)
     for i in range(50):
         (grant,) = node.ask(write(chain(i, 10)))  # at once
-        node.tiers.end(node.tenure, grant.id, commit=True)
+        node.tiers.leases.end(node.tenure, grant.id, commit=True)
         node.settle()
         assert node.tiers.write_backs[0].backlog_bytes <= 128 * PAGE
         assert node.memory._index.num_leases.sum() <= 16
@@ -355,8 +355,8 @@ def test_an_end_that_overtakes_the_answer_leaves_nothing(node):
     node.backend.add(KEYS)
     answers = node.read(run(KEYS), every_page=True)
     with pytest.raises(wire.ProtocolError, match="second lease"):
-        node.tiers.lease(node.tenure, wire.ReadLeaseRequest(id=1, runs=[run(KEYS)]), answers.append)
-    node.tiers.end(node.tenure, 1)
+        node.tiers.load(node.tenure, wire.ReadLeaseRequest(id=1, runs=[run(KEYS)]), answers.append)
+    node.tiers.leases.end(node.tenure, 1)
     assert [grant.trouble for grant in answers] == [Reason.CANCELLED]
 
 
@@ -385,7 +385,7 @@ def test_every_request_is_answered_once_whatever_happens(seed):
             case 7 | 8:
                 for owner, answers in chance.sample(leases, len(leases) // 2):
                     if answers:
-                        node.tiers.end(owner, answers[0].id, chance.random() < 0.8)
+                        node.tiers.leases.end(owner, answers[0].id, chance.random() < 0.8)
             case _:
                 store.work()
         node.tiers.advance()
@@ -395,7 +395,7 @@ def test_every_request_is_answered_once_whatever_happens(seed):
         node.settle(1)
         for owner, answers in leases:
             if answers:
-                node.tiers.end(owner, answers[0].id)
+                node.tiers.leases.end(owner, answers[0].id)
     assert {len(answers) for answers in [*asked, *(answers for _, answers in leases)]} == {1}
     node.assert_nothing_left()
 

@@ -30,7 +30,7 @@ class Node:
         )
         said = wire.EngineInfo(model=model, role="", namespace=profile.id, fields={})
         said.profile = profile._replace(**changes)
-        self.profiles.hear(said)
+        self.profiles.register(said)
         self.attached.append(said)
 
     def wait(self, seconds):

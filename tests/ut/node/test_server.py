@@ -2,7 +2,7 @@
 
 import pytest
 
-from ascend_store.node import server
+from ascend_store.node import lease_scheduler
 from ascend_store.protocol import wire
 from tests.fuzz.node import Node
 from tests.support.fakes import memory_tier
@@ -12,7 +12,7 @@ KEYS = memory_tier.chain("prompt", 2)
 
 @pytest.fixture
 def node(monkeypatch):
-    monkeypatch.setattr(server, "_GIVE_WAY_S", 600)
+    monkeypatch.setattr(lease_scheduler, "_GIVE_WAY_S", 600)
     with Node(has_backend=False) as node:
         yield node
 
@@ -29,7 +29,7 @@ def test_a_lookup_goes_before_the_saves_that_wait_and_none_of_them_is_forgotten(
     for writer, key in zip(writers, KEYS, strict=True):
         writer.channel.send(memory_tier.write([key]))
     reader.channel.send(memory_tier.lookup(KEYS))
-    assert after_one_turn(node, clients) == [[wire.LeaseGrant], [], [wire.Found]]
+    assert after_one_turn(node, clients) == [[wire.LeaseGrant], [], [wire.LookupResult]]
     assert after_one_turn(node, clients) == [[], [wire.LeaseGrant], []]
 
 
@@ -51,7 +51,7 @@ def test_a_malformed_save_that_has_waited_refuses_its_own_client_alone(node):
 
 
 def test_saves_give_way_for_a_moment_only(node, monkeypatch):
-    monkeypatch.setattr(server, "_GIVE_WAY_S", 0)
+    monkeypatch.setattr(lease_scheduler, "_GIVE_WAY_S", 0)
     writers = [node.connect() for _ in KEYS]
     for writer, key in zip(writers, KEYS, strict=True):
         writer.channel.send(memory_tier.write([key]))

@@ -50,10 +50,8 @@ class FakeIndex:
 
     def ask(self, question) -> int:
         ticket = next(self._tickets)
-        answers = []
         self.questions.append(question)
-        self.tier.lookup(question, answers.append)
-        (found,) = answers
+        found = self.tier.lookup(question)
         self.answers[ticket] = self.edit(
             LookupResult(
                 prefix=found.prefix, checkpoints=found.checkpoints, num_seen=found.num_seen

@@ -58,7 +58,7 @@ def test_a_node_that_cannot_accept_stops_watching_its_listener():
     with Node(has_backend=False) as node:
         node._listener.accept = accept
         node.server._accept()
-        assert node._listener.fileno() not in node.server._loop._selector.get_map()
+        assert node._listener.fileno() not in node.server.loop._selector.get_map()
 
 
 def test_a_real_node_accepts_again_once_it_has_descriptors(nodes, capfd):

@@ -10,7 +10,7 @@ from ascend_store.core.pages import PageRun, PageShape
 from ascend_store.features.capacity import trace_buffer, workload_sampler
 from ascend_store.features.capacity.belady import FutureAccesses
 from ascend_store.features.capacity.replay import ReplayEngine, ReplayRequest, replay
-from ascend_store.node.eviction import EVICTIONS
+from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import RequestStats
@@ -63,13 +63,13 @@ def test_generated_pages_count_and_an_engines_own_hit_does_not():
 
 def test_a_request_that_asks_again_does_not_hit_itself():
     node, said = workload_sampler.WorkloadSampler(MemoryTier(1 << 20)), description()
-    lookup = wire.Lookup(
+    lookup = wire.LookupRequest(
         prefix=random.randbytes(64), per_page=1, checkpoints=b"", request="r", num_tokens=2048
     )
-    node.looked_up(said, lookup)
-    node.looked_up(said, lookup)
+    node.on_lookup(said, lookup)
+    node.on_lookup(said, lookup)
     assert not node.status()
-    node.reported(
+    node.on_report(
         said, wire.StatsReport(counts={}, visits=[RequestStats("r", 2048, 0, (), ())] * 2)
     )
     assert node.status()["estimates"]["tokens_asked"] == 2048
@@ -88,20 +88,20 @@ def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(checkpoin
         name, chain = str(chance.randrange(12)), chance.choice(chains)
         cut = 16 * chance.choice([0, 1, 2, 40, 200])
         if (dice := chance.random()) < 0.4:
-            lookup = wire.Lookup(
+            lookup = wire.LookupRequest(
                 prefix=chain[:cut],
                 per_page=chance.choice([1, 1, 8, 1 << 40]),
                 checkpoints=b"",
                 request=name,
                 num_tokens=10**5,
             )
-            memory.lookup(lookup, lambda _: None)
-            node.looked_up(said, lookup)
+            memory.lookup(lookup)
+            node.on_lookup(said, lookup)
         elif dice < 0.6:
-            node.saving(PageRun(chance.randbytes(32), chain[:cut][-16:], PageShape((GRAIN,))))
+            node.on_save(PageRun(chance.randbytes(32), chain[:cut][-16:], PageShape((GRAIN,))))
         elif dice < 0.85:
             visit = RequestStats(name, 10**5, chance.choice([0, 600, -1, 1 << 63]), (), ())
-            node.reported(said, wire.StatsReport(counts={}, visits=[visit]))
+            node.on_report(said, wire.StatsReport(counts={}, visits=[visit]))
         else:
             node.status()
     estimates = list(rates(node.status()).values())

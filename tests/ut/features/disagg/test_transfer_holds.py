@@ -26,7 +26,7 @@ either_eviction = pytest.mark.parametrize("eviction", ["lru", "learned"])
 def promise(node, pages, name="a", travels=False, owner=None):
     """Gives the list into which the node's notices will come."""
     told, request = [], wire.CreateHold(name=name, runs=[pages], seconds=10, travels=travels)
-    node.tiers.promises.make(owner or node.tenure, request, lambda word: told.append(word.trouble))
+    node.holds.create(owner or node.tenure, request, lambda word: told.append(word.trouble))
     return told
 
 
@@ -37,7 +37,7 @@ def begin(node, pages):
 
 def send(node, pages):
     grant = begin(node, pages)
-    node.tiers.end(node.tenure, grant.id, commit=True)
+    node.tiers.leases.end(node.tenure, grant.id, commit=True)
     node.settle()
     return grant.trouble
 
@@ -59,9 +59,9 @@ def test_promised_pages_enter_a_full_memory_and_stay_until_the_promise_ends(evic
     flood(node, "more")
     assert present(node.memory, KEYS) == "1111"
     if ends_by == "release":
-        node.tiers.promises.release("a")
+        node.holds.release("a")
     node.settle(11 if ends_by == "time" else 0)
-    assert (node.memory.pinned_bytes, len(node.tiers.promises)) == (0, 0)
+    assert (node.memory.pinned_bytes, len(node.holds)) == (0, 0)
     assert node.memory.counts["promises_lapsed"] == (ends_by == "time")
 
 
@@ -71,25 +71,25 @@ def test_pages_stay_until_each_holder_has_released_them():
         promise(node, run(KEYS), f"a#{holder}")
     assert node.save(KEYS) is None
     for name in ("a#y", "a#y", "a"):  # the last one ends the oldest, which is x's
-        node.tiers.promises.release(name)
+        node.holds.release(name)
     flood(node)
-    assert present(node.memory, KEYS) == "1111" and len(node.tiers.promises) == 1
-    node.tiers.promises.release("a#z")
-    assert (node.memory.pinned_bytes, len(node.tiers.promises)) == (0, 0)
+    assert present(node.memory, KEYS) == "1111" and len(node.holds) == 1
+    node.holds.release("a#z")
+    assert (node.memory.pinned_bytes, len(node.holds)) == (0, 0)
 
 
 def test_a_renewal_prolongs_a_promise_and_revives_none():
     node = Node(tiers=())
     for name in "ab":
         promise(node, run(KEYS), name)
-    node.tiers.promises.release("b")
+    node.holds.release("b")
     node.settle(8)
     for name in "ab":
-        node.tiers.promises.renew(name, 10)
+        node.holds.renew(name, 10)
     node.settle(8)
-    assert len(node.tiers.promises) == 1
+    assert len(node.holds) == 1
     node.settle(3)
-    assert (len(node.tiers.promises), node.memory.counts["promises_lapsed"]) == (0, 1)
+    assert (len(node.holds), node.memory.counts["promises_lapsed"]) == (0, 1)
 
 
 def test_a_client_sends_renewals_only_to_a_node_that_takes_them(node):
@@ -119,7 +119,7 @@ def test_promised_pages_go_to_the_backend_first_and_that_ends_the_promise():
     node.settle()
     puts = node.backend.asked(TierOp.PUT)
     assert puts.index(KEYS[-1]) < puts.index(others[-1])
-    assert (node.memory.pinned_bytes, len(node.tiers.promises)) == (0, 0)
+    assert (node.memory.pinned_bytes, len(node.holds)) == (0, 0)
     node.assert_nothing_left()
 
 
@@ -148,7 +148,7 @@ def test_pages_in_transit_are_never_evicted_and_leave_no_trace(eviction):
     assert not node.memory.events.sequence and not +node.memory.counts
     flood(node)
     assert present(node.memory, KEYS) == "1111"
-    node.tiers.promises.release("a")
+    node.holds.release("a")
     assert present(node.memory, KEYS) == "0000"
     assert not set(KEYS) & {key for store in node.stores.values() for _, key in store.log}
     node.assert_nothing_left()
@@ -163,7 +163,7 @@ def test_pages_in_transit_reach_another_node_and_are_then_removed_everywhere():
     promise(far, PARCEL)
     assert far.load(PARCEL._replace(tiers=b"\3" * 4)) is None
     for node in (far, near):
-        node.tiers.promises.release("a")
+        node.holds.release("a")
         node.settle()
         assert not node.memory.used_bytes and not node.memory.events.sequence
     assert not near.backend.shards and not near.disk.shards
@@ -176,7 +176,7 @@ def test_a_reader_that_overtakes_the_commit_waits_for_it(commit):
     grant = begin(node, PARCEL)
     answers = node.ask(wire.ReadLeaseRequest(runs=[PARCEL], wait_s=5))
     assert not answers
-    node.tiers.end(node.tenure, grant.id, commit)
+    node.tiers.leases.end(node.tenure, grant.id, commit)
     node.settle()
     assert [answer.trouble for answer in answers] == [None if commit else Reason.EVICTED]
 
@@ -186,7 +186,7 @@ def test_a_put_that_ends_after_the_release_is_undone():
     node.backend.stalled = {TierOp.PUT}
     promise(node, PARCEL, travels=True)
     send(node, PARCEL)
-    node.tiers.promises.release("a")
+    node.holds.release("a")
     node.settle()
     node.backend.stalled = set()
     node.settle()
@@ -210,10 +210,10 @@ def test_h4_pages_in_transit_go_with_their_last_promise_even_while_they_are_writ
     promise(node, pages, "a")
     promise(node, pages, "b", owner=owner)
     grant = begin(node, pages)
-    node.tiers.promises.release("a")
+    node.holds.release("a")
     node.tiers.disconnect(owner)
     assert node.memory.used_bytes == 4 * PAGE
-    node.tiers.end(node.tenure, grant.id, commit=True)
+    node.tiers.leases.end(node.tenure, grant.id, commit=True)
     node.settle()
     assert node.memory.used_bytes == node.memory.shelf.in_transit_bytes == 0
 
@@ -224,12 +224,12 @@ def test_pages_in_transit_have_half_of_the_memory_and_a_write_gets_all_or_nothin
     for name, pages in zip("abc", parcels, strict=True):
         promise(node, pages, name)
     assert [send(node, pages) for pages in parcels] == [None, None, Reason.POOL_FULL]
-    node.tiers.promises.release("a")
+    node.holds.release("a")
     assert send(node, parcels[2]) is None
 
 
 def test_l8_promises_beyond_the_limit_are_refused(monkeypatch):
-    monkeypatch.setattr(transfer_holds, "MAX_PROMISES", 1)
+    monkeypatch.setattr(transfer_holds, "MAX_HOLDS", 1)
     node = Node()
     assert [promise(node, PARCEL, name) for name in "ab"] == [[], [Reason.POOL_FULL]]
-    assert (len(node.tiers.promises), node.memory.counts["promises_refused"]) == (1, 1)
+    assert (len(node.holds), node.memory.counts["promises_refused"]) == (1, 1)

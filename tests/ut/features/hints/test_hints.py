@@ -138,7 +138,7 @@ class Keeping:
     def keep(self, keys, seconds=50, origin=A, name=""):
         packed = b"".join(keys)
         hint, pages = Hint(((name, seconds),)), ((packed, PAGE),)
-        self.hints.hear(HintMessage(hint, os.urandom(16), True, origin, packed, 1, b"", pages))
+        self.hints.apply(HintMessage(hint, os.urandom(16), True, origin, packed, 1, b"", pages))
         store(self.tier, keys, origin=origin)
         self.settle()
 
@@ -192,9 +192,11 @@ def test_a_prefix_is_shared_once_two_requests_part_ways_after_it():
 
     def ask(request, *keys):
         packed = b"".join(keys)
-        lookup = wire.Lookup(prefix=packed, per_page=1, checkpoints=b"", request=request)
+        lookup = wire.LookupRequest(prefix=packed, per_page=1, checkpoints=b"", request=request)
         num_seen = len(seen.intersection(keys))
-        forks.looked_up(lookup, wire.Found(prefix=b"", checkpoints=b"", num_seen=num_seen))
+        forks.on_lookup_answered(
+            None, lookup, wire.LookupResult(prefix=b"", checkpoints=b"", num_seen=num_seen)
+        )
         seen.update(keys)
         return forks.num_shared(unpack(packed))
 

@@ -267,7 +267,7 @@ def test_a_save_that_is_not_worth_its_room_is_declined_until_it_is_a_habit():
     node, keys = busy_node(), chain("new", 5)
     node.find(keys)
     assert node.save(keys[:4]) is node.save(keys[4:], keys[3]) is Reason.DECLINED
-    assert REASONS[node.memory.fates.of(unpack(keys[3]))[0][0]] is Reason.DECLINED
+    assert REASONS[node.memory.reasons.of(unpack(keys[3]))[0][0]] is Reason.DECLINED
     for _ in range(2):
         node.find(keys)
         node.save(keys)

@@ -13,18 +13,18 @@ from ascend_store.core.pages import KEY_BYTES, LayoutCompatKey, LayoutEntry, Tie
 from ascend_store.core.reasons import ADVICE, Reason
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.features.miss_analysis import request_log
+from ascend_store.features.miss_analysis.classifier import MissClassifier
 from ascend_store.features.miss_analysis.similar_namespaces import (
     hash_alike,
     near_misses,
     relatives,
 )
-from ascend_store.node.lease_scheduler import LeaseScheduler
 from ascend_store.node.memory.index import unpack
-from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
+from tests.support.fakes.memory_tier import ObservedMemory
 from tests.support.paths import ROOT
 
 PAGE = 128
@@ -43,19 +43,19 @@ class Node:
     def __init__(self):
         self.now = 1e9
         rules = RuleStore(lambda: self.now)
-        self.memory = MemoryTier(1 << 20, rules=rules)
-        self.journal = request_log.RequestLog(
-            LeaseScheduler(self.memory, [], 1, rules.clock), rules
-        )
+        self.memory = ObservedMemory(1 << 20, rules=rules)
+        classifier = MissClassifier(self.memory, self.memory.reasons, has_lower_tiers=False)
+        self.memory.plugins.add_observer(classifier, self.memory.plugins.guards["miss_analysis"])
+        self.journal = request_log.RequestLog(classifier, self.memory.reasons, rules)
         self.origin = KeyScope(own := profile(), digest(LayoutCompatKey())).prefix_origin
         rules.merge([pb.Rule(name=f"profile/{own.id}", profile=msgspec.msgpack.encode(own))])
 
     def look_up(self, request, keys, present=None):
         present = present or bytes(len(keys) // KEY_BYTES)
-        lookup = wire.Lookup(prefix=keys, per_page=1, checkpoints=b"", origin=self.origin)
+        lookup = wire.LookupRequest(prefix=keys, per_page=1, checkpoints=b"", origin=self.origin)
         lookup.request, lookup.num_tokens = request, len(present) * PAGE + 1
-        found = wire.Found(prefix=present, checkpoints=b"", num_seen=0)
-        self.journal.looked_up(None, lookup, found)
+        found = wire.LookupResult(prefix=present, checkpoints=b"", num_seen=0)
+        self.journal.on_lookup_answered(None, lookup, found)
 
     def report(self, request, num_pages, num_local=0, num_hit=0):
         """Gives the pages missed, by reason."""
@@ -63,12 +63,12 @@ class Node:
         hits, misses = ((Tier.MEMORY, hit),), ((Reason.NOT_STORED, missed),)
         visit = RequestStats(request, num_pages * PAGE + 1, num_local * PAGE, hits, misses)
         counts = {"tokens_missed.not_stored": missed, "tokens_hit": hit}
-        counts = self.journal.hear(None, wire.StatsReport(counts=counts, visits=[visit]))
+        counts = self.journal.explain_report(None, wire.StatsReport(counts=counts, visits=[visit]))
         assert counts.pop("tokens_hit", 0) == hit and counts.total() == missed
         return {name.partition(".")[2]: count // PAGE for name, count in counts.items()}
 
     def lose(self, keys, pages, reason):
-        self.memory.fates.note(unpack(keys)[pages], reason, self.now)
+        self.memory.reasons.note(unpack(keys)[pages], reason, self.now)
 
 
 def chain(num_pages):
@@ -101,7 +101,9 @@ def test_pages_behind_a_gap_are_missed_for_the_gaps_reason(node):
 def test_an_engines_dropped_save_is_a_shed_one_unless_a_part_of_it_arrived(node):
     keys = chain(3)
     node.lose(keys, [0], Reason.SHARD_MISSING)
-    node.journal.hear(None, wire.StatsReport(counts={}, losses=[DroppedSave(Reason.BACKLOG, keys)]))
+    node.journal.explain_report(
+        None, wire.StatsReport(counts={}, losses=[DroppedSave(Reason.BACKLOG, keys)])
+    )
     node.look_up("a", keys)
     assert node.report("a", 3) == {"shard_missing": 1, "save_shed": 2}
     _, (_, cause, _) = node.journal.find("a")[0].misses()
@@ -125,7 +127,7 @@ def test_a_visit_that_the_counts_do_not_cover_moves_none(node):
     visits = [
         RequestStats("a", PAGE + 1, 0, (), ((Reason.NOT_STORED, n),)) for n in (PAGE, -5, 1 << 63)
     ]
-    assert not node.journal.hear(None, wire.StatsReport(counts={}, visits=visits))
+    assert not node.journal.explain_report(None, wire.StatsReport(counts={}, visits=visits))
 
 
 def test_l8_requests_are_bounded_and_the_history_outlasts_them(node, monkeypatch):
@@ -143,7 +145,7 @@ def test_l8_requests_are_bounded_and_the_history_outlasts_them(node, monkeypatch
 
     node.now += 1
     for seconds, num_requests in ((30, 1), (600, 10), (86400, 1441)):
-        tally = node.journal.history.since(seconds)[Reason.NOT_STORED]
+        tally = node.journal.stats.since(seconds)[Reason.NOT_STORED]
         assert (tally.num_tokens, tally.num_requests) == (num_requests * PAGE, num_requests)
     assert node.journal.recent() == {"tokens_asked": 256, "tokens_hit": 128, "hit_rate": 0.5}
     node.now += 60

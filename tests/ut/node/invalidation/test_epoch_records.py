@@ -8,11 +8,11 @@ import pytest
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import PageOwner, Tier
 from ascend_store.core.reasons import Mode, Reason
+from ascend_store.features.fleet.membership import membership
 from ascend_store.node.invalidation.membership import (
     LISTED_FOR_S,
     SERVES_FOR_S,
     NodeIdentity,
-    membership,
 )
 from ascend_store.node.invalidation.roster import RosterEntry
 from ascend_store.node.tiers.child_messages import TierOp

@@ -68,7 +68,7 @@ def test_a_hand_over_survives_other_traffic_beside_full_pins(eviction, origin):
     assert send(node, pages) is None
     flood(node)
     assert node.load(pages) is None
-    node.tiers.promises.release("a")
+    node.holds.release("a")
     assert node.memory.shelf.budget.used_bytes == node.memory.pinned_bytes == HALF * PAGE
 
 
@@ -88,7 +88,7 @@ def test_a_pin_that_had_to_wait_for_hand_overs_takes_effect_after_them():
     fill_transit(node)
     fill_pins(node)
     assert node.memory.pinned_bytes == 8 * PAGE
-    node.tiers.promises.release("parcels")
+    node.holds.release("parcels")
     for _ in range(10):
         node.settle(1)
     assert node.memory.pinned_bytes == HALF * PAGE

@@ -13,12 +13,14 @@ from ascend_store.admin.handlers import pages as desk
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import PageOwner, PageShape, Tier
 from ascend_store.core.reasons import Reason
+from ascend_store.features.eviction_policies import EVICTIONS
+from ascend_store.features.kv_events import handlers as event_handlers
 from ascend_store.features.kv_events.event_log import PageEventLog
 from ascend_store.features.miss_analysis.eviction_reasons import REASONS
-from ascend_store.node.eviction import EVICTIONS, HEAD, EvictionPolicy
+from ascend_store.node.eviction import HEAD, EvictionPolicy
 from ascend_store.node.memory import page_store as shelf_module
 from ascend_store.node.memory.index import NONE, unpack
-from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
+from ascend_store.node.memory.memory_tier import ClientLeases
 from ascend_store.node.memory.page_store import SLICE_PAGES
 from ascend_store.node.memory.tenants import MAX_TENANTS
 from ascend_store.node.tiers.child_messages import TierOp
@@ -26,12 +28,12 @@ from ascend_store.protocol import wire
 from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
 from tests.support.fakes.lower_tiers import Node
-from tests.support.fakes.memory_tier import PAGE, chain, find, run, store, write
+from tests.support.fakes.memory_tier import PAGE, ObservedMemory, chain, find, run, store, write
 
 A, B = PageOwner("a", "a"), PageOwner("b", "b")
 
 
-class Memory(MemoryTier):
+class Memory(ObservedMemory):
     """With a clock in the test's hands."""
 
     def __init__(self, num_pages, eviction=EVICTIONS["lru"]):
@@ -73,7 +75,7 @@ def pinned(tier, keys):
 
 
 def fates(tier, keys):
-    return [REASONS[code] for code in tier.fates.of(unpack(b"".join(keys)))[0]]
+    return [REASONS[code] for code in tier.reasons.of(unpack(b"".join(keys)))[0]]
 
 
 def test_a_flood_takes_what_is_idle_but_never_a_reserve():
@@ -213,7 +215,7 @@ def test_an_invalidation_refuses_old_leases_and_drops_what_they_commit():
         "oldest_lease_s": 3,
     }
     for grant in (reading, writing):
-        node.tiers.end(node.tenure, grant.id, commit=True)
+        node.tiers.leases.end(node.tenure, grant.id, commit=True)
     assert (list(tier.usage()), node.tiers.queues()["leases"]) == ([B], 0)
     assert set(fates(tier, keys)) == {Reason.INVALIDATED}
     assert store(tier, chain("new", 2), origin=A._replace(epoch=5)) == 2
@@ -225,13 +227,13 @@ def test_a_page_that_is_not_saved_has_a_fate():
     store(tier, keys[:2], num_shards=2)
     assert set(fates(tier, keys[:2])) == {Reason.SHARD_MISSING}
     store(tier, keys[:1], num_shards=2, shard=1)
-    node.tiers.end(node.tenure, node.ask(write(keys[2:]))[0].id)
+    node.tiers.leases.end(node.tenure, node.ask(write(keys[2:]))[0].id)
     node.settle(31)
     node.settle(31)
     assert fates(tier, keys) == [Reason.NOT_STORED, Reason.SHARD_MISSING, Reason.SAVE_SHED]
     assert tier.used_bytes == PAGE
     assert node.save(long := chain("long", 5)) is Reason.POOL_FULL
-    node.tiers.is_draining = True
+    node.tiers.leases.is_draining = True
     assert (node.save(keys[2:]), node.load(run(long[:4]))) == (Reason.DRAINING, None)
     assert fates(tier, [long[4], keys[2]]) == [Reason.SAVE_SHED, Reason.DRAINING]
 
@@ -290,15 +292,16 @@ def finish(work, between=lambda: None):
 
 
 def ask(tier, method, request):
-    node = SimpleNamespace(name="n", tiers=SimpleNamespace(memory=tier))
-    return finish(desk.handlers(node)[method](request, SimpleNamespace(prompts=())))
+    context = SimpleNamespace(name="n", memory=tier, events=tier.events)
+    handlers = desk.handlers(context) | event_handlers.handlers(tier.events)
+    return finish(handlers[method](request, SimpleNamespace(prompts=())))
 
 
 def test_a_drain_puts_back_what_a_tier_has_lost_and_says_if_it_cannot():
     node, keys = Node(), chain("a", 6)
     node.save(keys)
     context = SimpleNamespace(
-        name="n", tiers=node.tiers, settings=SimpleNamespace(grace_period=600)
+        name="n", node=node.tiers, memory=node.memory, settings=SimpleNamespace(grace_period=600)
     )
 
     def drain():

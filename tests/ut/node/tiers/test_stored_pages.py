@@ -38,7 +38,7 @@ def stored():
 
 
 def fates(node, keys):
-    return [REASONS[code] for code in node.memory.fates.of(unpack(b"".join(keys)))[0]]
+    return [REASONS[code] for code in node.memory.reasons.of(unpack(b"".join(keys)))[0]]
 
 
 def test_a_value_has_its_time_and_one_that_is_too_old_or_has_none_is_removed(stored):

@@ -1,0 +1,266 @@
+"""The node's state machine, and the flows of its three requests: lookup, save and load.
+
+Each flow is a generator that yields where the request has to wait. `TierLookups` resumes a lookup,
+and `LeaseScheduler` resumes a save or a load.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from ascend_store.core.reasons import PoolError
+from ascend_store.node.engine_sessions import EngineSession, EngineSessions
+from ascend_store.node.invalidation.membership import NodeIdentity
+from ascend_store.node.lease_scheduler import (
+    LeaseFlow,
+    LeaseScheduler,
+    LeaseState,
+    PendingLease,
+    Wakeup,
+)
+from ascend_store.node.memory.memory_tier import ClientLeases, MemoryMatch, MemoryTier
+from ascend_store.node.namespace_registry import NamespaceRegistry
+from ascend_store.node.plugins import Send
+from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
+from ascend_store.node.tiers.tier_client import TierClient
+from ascend_store.node.tiers.tier_lookup import TierLookups, TierSearch
+from ascend_store.node.tiers.write_back import WriteBack
+from ascend_store.protocol import wire
+from ascend_store.utils.histogram import Histogram
+
+_UNNAMED = NodeIdentity(id="", name="")
+
+
+class Node:
+    """The memory and the lower tiers as one pool.
+
+    Call `advance` after each batch of messages, at once while `has_more`, and every few
+    milliseconds while `is_busy`.
+    """
+
+    def __init__(
+        self,
+        memory: MemoryTier,
+        links: Sequence[TierClient],
+        refresh_s: float,
+        clock: Callable[[], float],
+        identity: NodeIdentity = _UNNAMED,
+        touched_bytes: Callable[[], int] | None = None,
+    ) -> None:
+        """`touched_bytes` returns how much of the shared memory the host has backed so far.
+
+        Without it, all of the memory counts as backed.
+        """
+        self.memory, self.links, self.plugins = memory, links, memory.plugins
+        self.latencies = {"lookup": Histogram(), "load": Histogram(), "save": Histogram()}
+        """The time to answer a lookup, and how long clients have kept their leases."""
+        self._observers, self._clock = memory.observers, clock
+        self._touched_bytes = touched_bytes or (lambda: memory.capacity_bytes)
+        self.write_backs = [
+            WriteBack(memory, link, refresh_s, clock) for link in links if link.moves_data
+        ]
+        self.ranks = DirectRankRegistry(memory.rules, clock)
+        self.searches = TierLookups(memory, links, self.ranks, clock, identity)
+        self.leases = LeaseScheduler(
+            memory, self.write_backs, self.searches.epochs.valid_since, clock
+        )
+        self.sessions = EngineSessions(memory.rules, memory.observers)
+        self.namespaces = NamespaceRegistry(memory.rules, self.sessions.descriptions)
+
+    def handle(self, session: EngineSession, message: wire.Request) -> None:
+        """Act on one message of a client. Raise `ProtocolError` if the message is malformed."""
+        client, send = session.leases, session.send
+        match message:
+            case wire.LookupRequest():
+                self.lookup(session, message)
+            case wire.ReadLeaseRequest():
+                self.load(client, message, send)
+            case wire.WriteLeaseRequest():
+                self.save(client, message, send)
+            case wire.EndLease():
+                self.leases.end(client, message.id, message.commit)
+            case wire.EngineInfo():
+                self.namespaces.register(message)
+                self.searches.epochs.use(message.namespace)  # Its own cache may be invalidated.
+                self.sessions.describe(session, message)
+            case wire.StatsReport():
+                self.sessions.report(session, message)
+            case wire.DirectRankStatus():
+                self.ranks.hear(client, session.pid, send, message)
+            case wire.ProxyReply():
+                self.ranks.listed(client, message)
+            case _:
+                self.plugins.handle(client, message, send)
+
+    # Lookup
+
+    def lookup(self, session: EngineSession, request: wire.LookupRequest) -> None:
+        """Start a lookup. The engine is sent one result, now or by the request's deadline."""
+        self.searches.run(self._lookup(session, request))
+
+    def _lookup(self, session: EngineSession, request: wire.LookupRequest) -> Iterator[TierSearch]:
+        """Answer which of a prompt's pages the pool has. The reply comes before all bookkeeping."""
+        self.sessions.learn_epoch(request.origin)
+        wire.check_listing(request)
+        started_at = time.monotonic()
+
+        # 1. Match the keys in memory.
+        match = self.memory.match(request)
+
+        # 2. Ask the lower tiers for the rest. Without lower tiers, the search ends at once.
+        search = self.searches.start(request, match.result, session.send)
+        has_waited = search.result is None
+        if has_waited:
+            # Step 4 cannot wait for the tiers, since the matched pages could be evicted meanwhile.
+            self._touch(session, request, match)
+            yield search
+        assert search.result is not None
+
+        # 3. Reply, under the epoch and the mode that are in force now.
+        result = self.sessions.apply_rules(session, request, search.result)
+        session.send(result)
+        if request.is_repeat:
+            return
+        self.latencies["lookup"].add(time.monotonic() - started_at)
+
+        # 4. Mark the matched pages as used, and let the eviction policy learn from the lookup.
+        if not has_waited:
+            self._touch(session, request, match)
+
+        # 5. Notify the features.
+        self._observers.on_lookup_answered(session.info, request, result)
+
+    def _touch(
+        self, session: EngineSession, request: wire.LookupRequest, match: MemoryMatch
+    ) -> None:
+        if request.is_repeat:
+            return
+        used = self.memory.touch(request, match)
+        for write_back in self.write_backs:
+            write_back.used(used)
+        self._observers.on_lookup(session.info, request)
+
+    # Save
+
+    def save(self, client: ClientLeases, request: wire.WriteLeaseRequest, send: Send) -> None:
+        """Start a save. `send` gets one `LeaseGrant`, at the next `advance` or later."""
+        lease = PendingLease(client, request, send)
+        self.leases.submit(lease, self._save(lease, request))
+
+    def _save(self, lease: PendingLease, request: wire.WriteLeaseRequest) -> LeaseFlow:
+        """Grant a worker memory for new pages, and publish the pages once it has written them."""
+        # 1. Let the lookups and loads that have already arrived go first.
+        yield LeaseState.GIVING_WAY
+
+        try:
+            # 2. Allocate the pages, evicting others if necessary.
+            while (offsets := self.leases.allocate(lease, request)) is None:
+                yield LeaseState.WAITING
+
+            # 3. Wait until the host has backed that part of the shared memory.
+            while _end_of(offsets, request) > self._touched_bytes():
+                yield LeaseState.AWAITING_FIRST_TOUCH
+        except PoolError as error:
+            self.memory.refused(request.pages, error.reason)
+            self.leases.refuse(lease, error.reason)
+            return
+
+        # 4. Grant the lease. The worker copies from its device into the shared memory.
+        lease.send(wire.LeaseGrant(id=request.id, offsets=offsets))
+        granted_at = self._clock()
+        self.leases.recheck_lower_tiers(request.pages)
+        if request.id not in lease.client.leases:
+            return  # Every page was there already, or is being written by another worker.
+        wakeup = yield LeaseState.GRANTED
+        self.latencies["save"].add(self._clock() - granted_at)
+
+        # 5. Publish the pages that now have all their shards, and queue them for the lower tiers.
+        stored = self.memory.end(lease.client, request.id, commit=wakeup is Wakeup.COMMIT)
+        stored = self.plugins.holds.filter_arrivals(stored)
+        if len(stored):
+            for write_back in self.write_backs:
+                write_back.saved(stored)
+
+    # Load
+
+    def load(self, client: ClientLeases, request: wire.ReadLeaseRequest, send: Send) -> None:
+        """Start a load. `send` gets one `LeaseGrant`, now or by the request's deadline."""
+        lease = PendingLease(client, request, send, unleased=list(request.runs))
+        self.leases.submit(lease, self._load(lease, request))
+
+    def _load(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> LeaseFlow:
+        """Grant a client a read lease on pages, fetching them from the lower tiers if necessary."""
+        try:
+            while True:
+                wakeup = yield LeaseState.WAITING
+                if wakeup is Wakeup.RETRY:
+                    # 1. Lease the leading pages that are in memory.
+                    if self.leases.lease_present_pages(lease, request):
+                        break
+                else:
+                    # 2. Fetch the next ones, once every other load has taken what is present.
+                    self.leases.fetch_missing_pages(lease, request)
+        except PoolError as error:
+            self.leases.refuse(lease, error.reason)
+            return
+
+        # 3. Grant the lease. The worker copies to its device while the following pages are fetched.
+        offsets = self.memory.leased_offsets(lease.client, request.id)
+        lease.send(wire.LeaseGrant(id=request.id, offsets=offsets.tobytes()))
+        granted_at = self._clock()
+        self.leases.read_ahead(lease.unleased)
+        yield LeaseState.GRANTED
+        self.latencies["load"].add(self._clock() - granted_at)
+
+        # 4. End the lease, so that the pages can be evicted again.
+        self.memory.end(lease.client, request.id)
+
+    # Everything else
+
+    def disconnect(self, client: ClientLeases) -> None:
+        """End all leases and pending requests of a client, without replying to it."""
+        self.leases.disconnect(client)
+        self.plugins.holds.on_disconnect(client)
+        self.ranks.disconnect(client)
+
+    def advance(self) -> None:
+        """Do one slice of all work that no message triggers."""
+        self.leases.start_due_saves()
+        for link in self.links:
+            link.tick()
+        self.searches.tick()
+        self.leases.advance()
+        self.plugins.holds.tick()
+        self.memory.upkeep.advance(self._clock())
+        for write_back in self.write_backs:
+            write_back.pump()
+
+    @property
+    def has_more(self) -> bool:
+        """Whether `advance` has work left that waits for nothing."""
+        return self.leases.has_more or self.memory.upkeep.has_more
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether anything waits for a lower tier or for a deadline."""
+        if self.searches.roster is not None and self.searches.roster.is_busy:
+            return True
+        if self.leases.is_busy or self.searches:
+            return True
+        return any(link.is_busy for link in self.links)
+
+    @property
+    def counts(self) -> Counter[str]:
+        """The counters of the memory and of the lower tiers, added up."""
+        lower = [back.counts for back in self.write_backs] + [link.counts for link in self.links]
+        return sum(lower, self.memory.counts + self.leases.counts)
+
+    def queues(self) -> dict[str, int | float]:
+        """Return the fields of the admin API's `Queues`."""
+        return {"lookups": len(self.searches), **self.leases.queues()}
+
+
+def _end_of(offsets: bytes, request: wire.WriteLeaseRequest) -> int:
+    """Return the offset at which the last of the allocated pages ends, or 0 if there is none."""
+    last = max(memoryview(offsets).cast("q"))
+    return 0 if last == wire.SKIP else last + request.pages.shape.size_bytes

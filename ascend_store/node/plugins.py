@@ -1,0 +1,308 @@
+"""The interfaces through which optional features attach to the node.
+
+    NodeObserver     is notified of lookups, saves, rule changes, and pages that come and go.
+    BackgroundTask   does a slice of work at each turn of the main loop.
+    MessageHandler   handles one type of message from engines.
+    StatusPart       adds fields to the node's status.
+    HoldPolicy       retains pages for a prefill/decode transfer.
+
+The other two are `eviction.EvictionPolicy`, and the admin API's `Handler`.
+`service/node_assembly.py` registers all of them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
+
+from numpy.typing import ArrayLike
+
+from ascend_store.core.pages import PageOwner, PageRun, Tier
+from ascend_store.core.reasons import Reason
+from ascend_store.node.feature_guard import FEATURES, FeatureGuard
+from ascend_store.node.memory.index import Keys, Rows
+from ascend_store.protocol import wire
+from ascend_store.rules.model import RuleObserver
+
+Send = Callable[[wire.Reply], None]
+"""Sends a message to one client."""
+
+MessageT = TypeVar("MessageT", bound=wire.Message)
+MessageHandler = Callable[[object, MessageT, Send], None]
+"""Takes an object that identifies the client, the client's message, and the way to reply."""
+
+StatusPart = Callable[[], dict[str, Any]]
+"""Returns some fields of the admin API's `NodeStatus`."""
+
+
+class NodeObserver(RuleObserver):
+    """Is notified of what happens in the node. A feature overrides the methods that it needs.
+
+    A notification may come in the middle of a write, so an observer must not add or remove pages.
+    It can note the work, and do it in a `BackgroundTask`. `engine` is None for a client that has
+    not described itself. The methods for changes of the rules are inherited.
+    """
+
+    def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
+        """The eviction policy has just learned of this lookup. A repeated lookup is left out."""
+
+    def on_lookup_answered(
+        self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
+    ) -> None:
+        """The engine has been sent this result. A repeated lookup is left out."""
+
+    def on_save(self, pages: PageRun) -> None:
+        """An engine has asked to save these pages, whether or not there is room for them."""
+
+    def on_report(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> None:
+        """An engine has sent its periodic report."""
+
+    def on_pages_stored(
+        self,
+        tier: Tier,
+        keys: bytes,
+        origin: PageOwner | None,
+        parents: bytes = b"",
+        size_bytes: int = 0,
+        stored_at: ArrayLike = 0,
+    ) -> None:
+        """A lookup can now find these pages in `tier`. `parents` has one key for each page."""
+
+    def on_pages_removed(
+        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
+    ) -> None:
+        """These pages have left `tier`. The disk does not know the `origin` of what it evicts."""
+
+    def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
+        """A lookup of these pages would miss for `reason`, even if they were never stored.
+
+        `Reason.NOT_STORED` withdraws an earlier reason.
+        """
+
+    def on_write_back_ended(self, tier: Tier, pages: PageRun, is_stored: bool) -> None:
+        """A lower tier has these pages, or the node has given up writing them to it."""
+
+    def explain_missing_page(self, key: bytes) -> Reason | None:
+        """Return why this page is absent, or None to leave the answer to another observer."""
+        return None
+
+    def explain_report(
+        self, engine: wire.EngineInfo | None, report: wire.StatsReport
+    ) -> Counter[str] | None:
+        """Return the report's counts with more exact miss reasons, or None to leave them alone."""
+        return None
+
+
+_HOOKS = [name for name in dir(NodeObserver) if not name.startswith("_")]
+
+
+class ObserverList(NodeObserver):
+    """Passes each notification on to the observers that want it, behind their features' guards."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[str, list[tuple[FeatureGuard, Callable[..., Any]]]] = {
+            name: [] for name in _HOOKS
+        }
+
+    def add(self, observer: NodeObserver, guard: FeatureGuard) -> None:
+        """Notify `observer`, after those added before it, for as long as its feature is on."""
+        for name, hooks in self._hooks.items():
+            if getattr(type(observer), name) is not getattr(NodeObserver, name):
+                hooks.append((guard, getattr(observer, name)))
+
+    def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
+        self._notify("on_lookup", engine, lookup)
+
+    def on_lookup_answered(
+        self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
+    ) -> None:
+        self._notify("on_lookup_answered", engine, lookup, found)
+
+    def on_save(self, pages: PageRun) -> None:
+        self._notify("on_save", pages)
+
+    def on_report(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> None:
+        self._notify("on_report", engine, report)
+
+    def on_pages_stored(
+        self,
+        tier: Tier,
+        keys: bytes,
+        origin: PageOwner | None,
+        parents: bytes = b"",
+        size_bytes: int = 0,
+        stored_at: ArrayLike = 0,
+    ) -> None:
+        self._notify("on_pages_stored", tier, keys, origin, parents, size_bytes, stored_at)
+
+    def on_pages_removed(
+        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
+    ) -> None:
+        self._notify("on_pages_removed", tier, keys, reason, origin)
+
+    def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
+        self._notify("on_pages_missing", keys, reason)
+
+    def on_write_back_ended(self, tier: Tier, pages: PageRun, is_stored: bool) -> None:
+        self._notify("on_write_back_ended", tier, pages, is_stored)
+
+    def explain_missing_page(self, key: bytes) -> Reason | None:
+        reason: Reason | None = self._ask("explain_missing_page", key)
+        return reason
+
+    def explain_report(
+        self, engine: wire.EngineInfo | None, report: wire.StatsReport
+    ) -> Counter[str] | None:
+        counts: Counter[str] | None = self._ask("explain_report", engine, report)
+        return counts
+
+    def on_epoch_changed(self, namespace: str) -> None:
+        self._notify("on_epoch_changed", namespace)
+
+    def on_ttl_changed(self, namespace: str) -> None:
+        self._notify("on_ttl_changed", namespace)
+
+    def on_quota_changed(self, tenant: str) -> None:
+        self._notify("on_quota_changed", tenant)
+
+    def on_switch_changed(self) -> None:
+        self._notify("on_switch_changed")
+
+    def on_namespace_recorded(self, namespace: str) -> None:
+        self._notify("on_namespace_recorded", namespace)
+
+    def on_membership_renewed(self, node: str) -> None:
+        self._notify("on_membership_renewed", node)
+
+    def _notify(self, name: str, *args: object) -> None:
+        for guard, hook in self._hooks[name]:
+            guard.call(hook, *args)
+
+    def _ask(self, name: str, *args: object) -> Any:
+        """Return the first answer that is not None. A `ProtocolError` reaches the caller."""
+        for guard, hook in self._hooks[name]:
+            if (answer := guard.call_for_client(hook, *args)) is not None:
+                return answer
+        return None
+
+
+class BackgroundTask:
+    """Work that the node does in slices, between the engines' messages."""
+
+    @property
+    def has_more(self) -> bool:
+        """Whether there is work that waits for nothing, so that the main loop must not sleep."""
+        return False
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the task polls for something, so that the main loop may sleep only briefly."""
+        return False
+
+    def tick(self) -> None:
+        """Do about 2 ms of work at most. This is called at every turn of the main loop."""
+
+    def on_failure(self) -> None:
+        """Free what the task holds. This is called once, when its feature is turned off."""
+
+    def close(self) -> None:
+        """Finish, because the node is ending."""
+
+
+class HoldPolicy:
+    """Decides which pages are held for a prefill/decode transfer. This base class holds none.
+
+    A transfer's correctness depends on its holds, so these calls are not guarded.
+    """
+
+    held_keys: Container[bytes] = ()
+    """The keys of the held pages. Such a page is never declined, and may exceed the pin limits."""
+
+    def __len__(self) -> int:
+        """Return the number of holds."""
+        return 0
+
+    def is_awaited(self, key: bytes) -> bool:
+        """Return whether an engine on another node waits for this page to reach the backend."""
+        return False
+
+    def filter_arrivals(self, rows: Rows) -> Rows:
+        """Return those of these new pages that stay in memory, having discarded the others."""
+        return rows
+
+    def on_backend_write_ended(self, pages: PageRun, is_stored: bool) -> None:
+        """The backend has these pages, or the node has given up writing them to it."""
+
+    def on_disconnect(self, client: object) -> None:
+        """This client's connection has ended."""
+
+    def tick(self) -> None:
+        """End the holds whose TTL has run out."""
+
+
+class Plugins:
+    """Everything that is attached to one node. It starts empty, and the node works without any."""
+
+    def __init__(self, reraises: bool = False) -> None:
+        """`reraises` is for a memory tier outside a node, whose results a failure would falsify."""
+        self.guards = {name: FeatureGuard(name, text, reraises) for name, text in FEATURES.items()}
+        self.observers = ObserverList()
+        self.holds = HoldPolicy()
+        self._tasks: list[tuple[FeatureGuard, BackgroundTask]] = []
+        self._status_parts: list[tuple[FeatureGuard, StatusPart]] = []
+        self._message_handlers: dict[type, MessageHandler[Any]] = {}
+        self._essential = FeatureGuard("essential", "the node ends", reraises=True)
+
+    # Registration. Where `guard` is optional and left out, an exception ends the node.
+
+    def add_observer(self, observer: NodeObserver, guard: FeatureGuard) -> None:
+        self.observers.add(observer, guard)
+
+    def add_task(self, task: BackgroundTask, guard: FeatureGuard | None = None) -> None:
+        if guard is not None:
+            guard.add_cleanup(task.on_failure)
+        self._tasks.append((guard or self._essential, task))
+
+    def add_status_part(self, part: StatusPart, guard: FeatureGuard | None = None) -> None:
+        self._status_parts.append((guard or self._essential, part))
+
+    def add_message_handler(self, kind: type[MessageT], handler: MessageHandler[MessageT]) -> None:
+        """Have `handler` take every message of this type. It applies its own guard, if any."""
+        self._message_handlers[kind] = handler
+
+    def set_hold_policy(self, holds: HoldPolicy) -> None:
+        self.holds = holds
+
+    # What the node calls
+
+    @property
+    def has_more(self) -> bool:
+        return any(guard.is_on and task.has_more for guard, task in self._tasks)
+
+    @property
+    def is_waiting(self) -> bool:
+        return any(guard.is_on and task.is_waiting for guard, task in self._tasks)
+
+    def tick(self) -> None:
+        for guard, task in self._tasks:
+            guard.call(task.tick)
+
+    def close(self) -> None:
+        for guard, task in self._tasks:
+            guard.call(task.close)
+
+    def handle(self, client: object, message: wire.Request, send: Send) -> None:
+        """Pass a message to its handler. A message that has no handler is ignored."""
+        if handler := self._message_handlers.get(type(message)):
+            handler(client, message, send)
+
+    def status(self) -> dict[str, Any]:
+        """Return the status fields of all features that are on."""
+        fields: dict[str, Any] = {}
+        for guard, part in self._status_parts:
+            fields |= guard.call(part) or {}
+        return fields
+
+    def failure_counts(self) -> Counter[str]:
+        """Return an entry of the node's counts for each feature that has failed."""
+        failed = (name for name, guard in self.guards.items() if not guard.is_on)
+        return Counter(f"features_failed.{name}" for name in failed)

@@ -1,0 +1,57 @@
+"""The node's status, as `ascend-store status`, the admin API and the metrics show it."""
+
+import os
+import time
+from importlib.metadata import version
+from typing import Any
+
+from ascend_store.node import usage
+from ascend_store.node.memory.region import MemoryRegion
+from ascend_store.node.node import Node
+from ascend_store.node.tiers.processes import TierProcesses
+
+_VERSION = version("ascend-store")
+
+
+class StatusReporter:
+    def __init__(
+        self, name: str, is_embedded: bool, node: Node, region: MemoryRegion, tiers: TierProcesses
+    ) -> None:
+        self._name, self._is_embedded = name, is_embedded
+        self._node, self._region, self._tiers = node, region, tiers
+        self._started_at = time.monotonic()
+        self._usage_guard = node.plugins.guards["usage"]
+
+    def status(self) -> dict[str, Any]:
+        """Return the fields of the admin API's `NodeStatus`."""
+        node, memory = self._node, self._node.memory
+        latencies = dict(node.latencies)
+        for link in node.links:
+            latencies |= link.latencies
+        # These come before the counts, which must include a feature that fails here.
+        usage_fields = self._usage_guard.call(usage.status, memory, memory.rules) or {}
+        plugin_fields = node.plugins.status()
+        counts = node.sessions.counts + node.counts + node.plugins.failure_counts()
+        return {
+            "node": self._name,
+            "version": _VERSION,
+            "pid": os.getpid(),
+            "embedded": self._is_embedded,
+            "uptime_s": round(time.monotonic() - self._started_at, 1),
+            "draining": node.leases.is_draining,
+            "pages": memory.num_pages,
+            "capacity_bytes": memory.capacity_bytes,
+            "used_bytes": memory.used_bytes,
+            "leased_bytes": memory.leased_bytes,
+            "promises": len(node.plugins.holds),
+            "resident_bytes": self._region.ready_bytes,
+            "pinned_bytes": memory.pinned_bytes,
+            **usage_fields,
+            "queues": node.queues(),
+            "recent": {},  # Miss analysis replaces this while it is on.
+            **plugin_fields,
+            "counts": dict(sorted(counts.items())),
+            "latencies": {name: each.status() for name, each in latencies.items()},
+            **self._tiers.status(node),
+            "engines": node.sessions.status(),
+        }
