@@ -126,7 +126,7 @@ def invalidate(
 def quota(
     target: TargetOptions,
     tenant: Annotated[str, typer.Argument(metavar="TENANT", help="The tenant's name.")],
-    most: Annotated[
+    max_size: Annotated[
         str | None, option("SIZE", "The most memory that the tenant may use on each node.", "--max")
     ] = None,
     reserved: Annotated[
@@ -144,13 +144,14 @@ def quota(
 
     This replaces the tenant's whole quota.
     """
-    sizes = {
-        f"{name.replace('-', '_')}_bytes": 0
-        if size == "0"
-        else parsed(parse_size, f"--{name}", size)
-        for name, size in (("max", most), ("reserved", reserved), ("max-pinned", max_pinned))
-        if size is not None
-    }
+    sizes = {}
+    for flag, field, size in (
+        ("--max", "max_bytes", max_size),
+        ("--reserved", "reserved_bytes", reserved),
+        ("--max-pinned", "max_pinned_bytes", max_pinned),
+    ):
+        if size is not None:
+            sizes[field] = 0 if size == "0" else parsed(parse_size, flag, size)
     if clear == bool(sizes):
         raise SettingsError("give any of --max, --reserved and --max-pinned, or else --clear")
     if any(sizes.values()):

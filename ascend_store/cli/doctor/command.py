@@ -152,7 +152,7 @@ def _engines_in_default_folder(folder: Path) -> Iterator[Finding]:
         with suppress(StoreError):
             if found := node_control.status(default)["engines"]:
                 names = ", ".join(engine["name"] for engine in found)
-                text = f"engines use the node in {default} instead of {folder}: {names}"
+                text = f"the node in {default} serves {names}, instead of a node in {folder}"
                 remedy = "Give the engines, the node and this command the same ASCEND_STORE_DIR."
                 yield Finding("fault", "Folder", text, remedy)
 

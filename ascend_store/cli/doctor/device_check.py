@@ -1,4 +1,8 @@
-"""The child of `doctor --device`: pages go through the real scheduler, worker and node."""
+"""The child process of `doctor --device`.
+
+It saves and loads pages through the real scheduler, worker and node, checks the bytes, and compares
+the speed with that of a plain copy.
+"""
 
 import hashlib
 import importlib.util
@@ -38,49 +42,60 @@ _LAYERS, _HEADS, _HEAD_BYTES = 32, 2, 256  # Llama-3.1-8B on one rank of four
 _TOKEN_BYTES = _LAYERS * 2 * _HEADS * _HEAD_BYTES
 _PAGE_TOKENS = 128
 _ROUNDS = 4
-"""By the last, the node has used all of its memory once."""
-_PIN_WAIT_S = 5
+"""By the last round, the node has used all of its memory once."""
+_REGISTER_WAIT_S = 5
 _FRACTAL_NZ = 29
 
 
 def find_device() -> torch.device:
+    """Return the current NPU, or else the current GPU, or else the CPU."""
     if importlib.util.find_spec("torch_npu"):
         import torch_npu
 
         if not torch_npu.npu.is_available():
-            raise StoreError("torch-npu is installed, and finds no NPU: see `npu-smi info`")
+            raise StoreError("torch-npu is installed, but finds no NPU: see `npu-smi info`")
         return torch.device("npu", torch_npu.npu.current_device())
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
-class _CountedPins:
+class _CountingRegistrar:
+    """Wraps a device's `HostRegistrar`, and counts the host memory that it registers."""
+
     def __init__(self, device: HostRegistrar) -> None:
         self._device, self.index = device, device.index
         self.enter, self.unpin = device.enter, device.unpin
-        self.pinned_bytes, self.was_refused = 0, False
+        self.registered_bytes, self.was_refused = 0, False
 
     def pin(self, address: int, size_bytes: int) -> bool:
-        is_pinned = self._device.pin(address, size_bytes)
-        self.pinned_bytes += size_bytes * is_pinned
-        self.was_refused = not is_pinned
-        return is_pinned
+        is_registered = self._device.pin(address, size_bytes)
+        if is_registered:
+            self.registered_bytes += size_bytes
+        self.was_refused = not is_registered
+        return is_registered
 
     def wait(self, folder: Path) -> None:
-        """For all the whole pieces of the memory that the node has used so far."""
+        """Wait until every whole chunk of the memory that the node has used is registered."""
         wanted = node_control.status(folder)["resident_bytes"] - PIN_BYTES
-        deadline = time.monotonic() + _PIN_WAIT_S
-        while self.pinned_bytes <= wanted and not self.was_refused and time.monotonic() < deadline:
+        deadline = time.monotonic() + _REGISTER_WAIT_S
+        while (
+            self.registered_bytes <= wanted and not self.was_refused and time.monotonic() < deadline
+        ):
             time.sleep(0.01)
 
     def __str__(self) -> str:
-        text = f"{format_size(self.pinned_bytes)} of the node's memory"
-        return f"{text}, and then refused: copies work, more slowly" if self.was_refused else text
+        text = f"{format_size(self.registered_bytes)} of the node's memory"
+        if self.was_refused:
+            text += "; the driver refused more, so copies work but are slower"
+        return text
 
 
 class _Engine:
-    """Ranks that take turns on one device. A prompt has every other block, backwards."""
+    """A minimal engine whose ranks take turns on one device.
+
+    A prompt uses every other block in reverse order, so that no two of its blocks are adjacent.
+    """
 
     num_blocks = 1 << 62
 
@@ -90,9 +105,9 @@ class _Engine:
         block_size = memory.shape[3]
         self.spec = CacheSpec((Group(Kind.FULL, block_size),), block_size)
         self.ids = list(range(memory.shape[1] - 1, -1, -2))
-        held = _HEADS // num_ranks
-        self.memory = memory.view(num_ranks, *memory.shape[:4], held, _HEAD_BYTES)
-        axes = [ShardedAxis(2, ((held, _HEADS),))] * 2
+        heads_per_rank = _HEADS // num_ranks
+        self.memory = memory.view(num_ranks, *memory.shape[:4], heads_per_rank, _HEAD_BYTES)
+        axes = [ShardedAxis(2, ((heads_per_rank, _HEADS),))] * 2
         self.caches = [
             KVCache(
                 [
@@ -115,10 +130,10 @@ class _Engine:
     def hold(self, block_ids: Sequence[int]) -> Release:
         return lambda: None
 
-    def copy(self, text: int, is_load: bool) -> float:
-        """Seconds from the jobs' start to their end."""
+    def copy(self, prompt_number: int, is_load: bool) -> float:
+        """Save or load the prompt numbered `prompt_number`, and return the seconds it took."""
         store, num_tokens = self._store, len(self.ids) * self.spec.alignment
-        hashes = [hashlib.sha256(f"{text} {i}".encode()).digest() for i in self.ids]
+        hashes = [hashlib.sha256(f"{prompt_number} {i}".encode()).digest() for i in self.ids]
         prompt = RequestInfo("", self._scope, hashes, num_tokens + 1, num_tokens + 1, is_load)
         while (match := store.match(prompt, 0)) is None:
             time.sleep(0.001)  # until the lookup's own deadline at most
@@ -138,14 +153,19 @@ class _Engine:
                 store.settle([JobOutcome(job.id, None)])
         return time.perf_counter() - started
 
-    def check_load(self, text: int, expected: torch.Tensor) -> None:
-        """The zeroing is still queued when the load starts, as in an engine."""
+    def check_load(self, prompt_number: int, expected: torch.Tensor) -> None:
+        """Zero the cache, load a prompt, and raise unless exactly its blocks were restored.
+
+        The zeroing is still queued on the device when the load starts, as it is in an engine.
+        """
         self.memory.zero_()
-        self.copy(text, is_load=True)
+        self.copy(prompt_number, is_load=True)
         for rank, own in enumerate(self.memory):
             found, heads = own.cpu(), expected.chunk(len(self.memory), 4)[rank]
             if not torch.equal(found[:, 1::2], heads[:, 1::2]):
-                raise StoreError("the loaded blocks differ from the saved: do not use the pool")
+                raise StoreError(
+                    "the loaded blocks differ from the saved ones: do not use the pool"
+                )
             if found[:, ::2].any():
                 raise StoreError("a load wrote outside its blocks: do not use the pool")
 
@@ -159,6 +179,7 @@ class _Engine:
 
 
 def check(device: torch.device, folder: Path, size_bytes: int) -> None:
+    """Run every check on a node in `folder`, and print a line for each. Raise on a failure."""
     runtime, is_cpu = torch.get_device_module(device), device.type == "cpu"
     show("Device", str(device) if is_cpu else f"{device}, {runtime.get_device_name(device.index)}")
     block_size = 128 if device.type == "npu" else 16
@@ -175,7 +196,7 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
     with (
         closing(NodeTransferClient(settings)) as pool,
         closing(_Engine(memory, 1, pool, settings)) as engine,
-        closing(_Engine(memory, 2, pool, settings)) as halves,
+        closing(_Engine(memory, 2, pool, settings)) as tp2_engine,
     ):
         pool.start()
         memory.copy_(computed)
@@ -184,16 +205,17 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
         copier = engine.caches[0].device
         show("Copy", copier.method)
 
-        pool.pin_for(pins := _CountedPins(copier))
+        registrar = _CountingRegistrar(copier)
+        pool.pin_for(registrar)
         saves, loads, other_loads = [], [], []
-        for text in range(1, _ROUNDS + 1):
-            pins.wait(folder)
+        for prompt_number in range(1, _ROUNDS + 1):
+            registrar.wait(folder)
             memory.copy_(computed)
-            saves.append(engine.copy(text, is_load=False))
-            loads.append(engine.copy(text, is_load=True))
-            other_loads.append(halves.copy(text, is_load=True))
-        show("Pinned", str(pins) if isinstance(copier, StreamedDevice) else "nothing")
-        for reader in (engine, halves):
+            saves.append(engine.copy(prompt_number, is_load=False))
+            loads.append(engine.copy(prompt_number, is_load=True))
+            other_loads.append(tp2_engine.copy(prompt_number, is_load=True))
+        show("Pinned", str(registrar) if isinstance(copier, StreamedDevice) else "nothing")
+        for reader in (engine, tp2_engine):
             reader.check_load(_ROUNDS, expected)
         show("Round trip", f"exact: {format_size(size_bytes)} in blocks of {block_size} tokens")
 
@@ -215,7 +237,11 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
 
 
 def _check_weights(device: torch.device) -> None:
-    """Equal weights must give equal digests. One changed byte must show, and a row in a sample."""
+    """Check the digests of weights on the device.
+
+    Equal weights must give equal digests. The full digest must change with one byte, and the
+    sampled digest with one row.
+    """
     values = torch.randint(100, (2, 256, 1024), dtype=torch.int8)
 
     def read(values: torch.Tensor) -> tuple[str, str]:
@@ -252,6 +278,7 @@ def _as_model(values: torch.Tensor, device: torch.device) -> torch.nn.Module:
 
 
 def _plain_copy_s(target: torch.Tensor, source: torch.Tensor, wait: Callable[[], None]) -> float:
+    """Return the seconds that one contiguous copy takes."""
     wait()
     started = time.perf_counter()
     target.copy_(source, non_blocking=True)
