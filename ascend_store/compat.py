@@ -1,4 +1,4 @@
-"""What Python 3.11 has and 3.10 lacks. Import these from here."""
+"""Stand-ins for the features of Python 3.11 that 3.10 lacks. Import them from here."""
 
 import sys
 from collections.abc import AsyncIterator
@@ -27,13 +27,13 @@ _RUN_MODULE = (
 
 
 def module_command(module: str) -> list[str]:
-    """As `python -m`, but no file in the working directory can stand in for a package."""
+    """Return a command like `python -m`, without the working directory on the module path."""
     options = ["-P", "-m"] if sys.version_info >= (3, 11) else ["-c", _RUN_MODULE]
     return [sys.executable, *options, module]
 
 
 def result_within(future: Future[T], timeout_s: float) -> T:
-    """Raises the built-in `TimeoutError`, where 3.10's futures raise one of their own."""
+    """Return the future's result, or raise the built-in `TimeoutError`, also on Python 3.10."""
     if not wait([future], timeout_s).done:
         raise TimeoutError
     return future.result()
@@ -41,8 +41,8 @@ def result_within(future: Future[T], timeout_s: float) -> T:
 
 @asynccontextmanager
 async def timeout(timeout_s: float) -> AsyncIterator[None]:
-    """Raises the built-in `TimeoutError`, an `OSError`, where 3.10's asyncio raises its own."""
-    import asyncio  # slow to import, and only the admin process has it already
+    """Limit the time of an `async with` block. Raise the built-in `TimeoutError`, also on 3.10."""
+    import asyncio  # It is slow to import, and only the admin process needs it.
 
     if sys.version_info >= (3, 11):
         from asyncio import timeout as limit

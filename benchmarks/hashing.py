@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from ascend_store.engines.fingerprint import checkpoint_digest, weight_digest, weight_files
+from ascend_store.utils.threads import parallel_map
 from ascend_store.worker.live_weights import LiveDigest, checksum_weights, sample_weights
-from ascend_store.worker.threads import parallel_map
 from benchmarks.measure import Row, medians, seconds
 from tests.support.weight_files import write_safetensors
 

@@ -13,25 +13,32 @@ from ascend_store.protocol.wire import MAX_MESSAGE_BYTES, Message, ProtocolError
 
 T = TypeVar("T")
 
-_HEADER = 4
+_HEADER_BYTES = 4
 _MIN_SOCKET_BUFFER_BYTES = 200 << 10
-"""Just under Linux's default. A message takes up to twice its size of that, plus an overhead."""
+"""Just under Linux's default. A message occupies up to twice its size, plus an overhead."""
 _MESSAGE_OVERHEAD_BYTES = 1024
 _encoder = msgspec.msgpack.Encoder()
 
 
 class Channel(Generic[T]):
+    """Sends and receives msgpack messages, each preceded by its length in four bytes.
+
+    To receive, call `fill` and then `take`. What the socket does not accept at once is queued, and
+    the owner calls `flush` while there is a `backlog`.
+    """
+
     def __init__(self, sock: socket.socket, decoder: msgspec.msgpack.Decoder[T]) -> None:
         sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # the kernel may give less
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)  # The kernel may give less.
         self.sock = sock
         self.ended = False
-        """The peer has closed. What it sent before that can still be taken."""
+        """Whether the peer has closed. `take` still returns the messages that it sent before."""
         self.descriptor: int | None = None
-        """The first descriptor that the peer sent. Whoever takes it resets this."""
+        """The first file descriptor that the peer sent. Whoever takes it sets this to None."""
         self.may_have_been_full = False
-        """So much came at once that the peer may have more to send. Its reader resets this."""
-        self._occupied_bytes = 0  # of the socket's buffer, by what was read since it was last empty
+        """Whether so much came at once that the peer may have more queued. The reader resets it."""
+        self._occupied_bytes = 0
+        """An estimate of the socket buffer used by all that was read since it was last empty."""
         self._decoder = decoder
         self._buffer = memoryview(bytearray(1 << 18))
         self._received = bytearray()
@@ -39,19 +46,23 @@ class Channel(Generic[T]):
 
     @property
     def backlog(self) -> int:
+        """How many bytes are queued and not yet sent."""
         return len(self._unsent)
 
     def send(self, message: Message, descriptor: int | None = None) -> None:
-        """A descriptor may only go with the first message, which always fits the socket."""
+        """Queue a message, and send as much as the socket accepts.
+
+        A file descriptor may go only with the first message, which always fits in the socket.
+        """
         start = len(self._unsent)
-        self._unsent += bytes(_HEADER)  # msgspec 0.18 writes at no offset beyond the end
-        _encoder.encode_into(message, self._unsent, start + _HEADER)
-        size = len(self._unsent) - start - _HEADER
-        self._unsent[start : start + _HEADER] = size.to_bytes(_HEADER, "little")
+        self._unsent += bytes(_HEADER_BYTES)  # msgspec 0.18 cannot write beyond the end.
+        _encoder.encode_into(message, self._unsent, start + _HEADER_BYTES)
+        size = len(self._unsent) - start - _HEADER_BYTES
+        self._unsent[start : start + _HEADER_BYTES] = size.to_bytes(_HEADER_BYTES, "little")
         self.flush(descriptor)
 
     def flush(self, descriptor: int | None = None) -> bool:
-        """Send what the socket will take. True if it took anything."""
+        """Send as much of the backlog as the socket accepts. Return whether it accepted any."""
         if not self._unsent:
             return False
         rights = []
@@ -61,13 +72,13 @@ class Channel(Generic[T]):
             sent = self.sock.sendmsg([self._unsent], rights, socket.MSG_NOSIGNAL)
         except BlockingIOError:
             return False
-        except OSError:  # the peer is gone, which the next read will show
+        except OSError:  # The peer is gone, which the next read will show.
             sent = len(self._unsent)
         del self._unsent[:sent]
         return True
 
     def fill(self) -> bool:
-        """Read what has come. True if anything had."""
+        """Read from the socket once. Return whether any bytes had arrived."""
         try:
             size, rights, _, _ = self.sock.recvmsg_into(
                 [self._buffer], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
@@ -90,15 +101,15 @@ class Channel(Generic[T]):
         return bool(size)
 
     def take(self) -> Iterator[T]:
-        """The messages that have come whole."""
-        while len(self._received) >= _HEADER:
-            size = int.from_bytes(self._received[:_HEADER], "little")
+        """Remove and yield each complete message. Raise `ProtocolError` for an invalid one."""
+        while len(self._received) >= _HEADER_BYTES:
+            size = int.from_bytes(self._received[:_HEADER_BYTES], "little")
             if size > MAX_MESSAGE_BYTES:
                 raise ProtocolError(f"a message of {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
-            if len(self._received) < _HEADER + size:
+            if len(self._received) < _HEADER_BYTES + size:
                 return
-            body = self._received[_HEADER : _HEADER + size]
-            del self._received[: _HEADER + size]
+            body = self._received[_HEADER_BYTES : _HEADER_BYTES + size]
+            del self._received[: _HEADER_BYTES + size]
             self._occupied_bytes += _MESSAGE_OVERHEAD_BYTES
             try:
                 message = forward_compat.decode(self._decoder, body)
@@ -107,6 +118,7 @@ class Channel(Generic[T]):
             yield message
 
     def discard(self) -> None:
+        """Drop the bytes that were received and not yet taken."""
         self._received.clear()
 
     def close(self) -> None:

@@ -16,10 +16,14 @@ class EventLoop:
         self._selector = selectors.DefaultSelector()
 
     def on_readable(self, descriptor: int, handler: Handler) -> None:
+        """Run `handler` in every turn in which the descriptor is readable."""
         self._selector.register(descriptor, selectors.EVENT_READ, handler)
 
     def watch(self, channel: Channel[Any], handler: Handler, reading: bool = True) -> None:
-        """Call this again whenever the channel's backlog may have changed."""
+        """Run `handler` when the channel can be read, or can send some of its backlog.
+
+        Call this again whenever the backlog may have changed.
+        """
         events = selectors.EVENT_WRITE if channel.backlog else 0
         events |= selectors.EVENT_READ if reading else 0
         try:
@@ -28,17 +32,22 @@ class EventLoop:
             self._selector.register(channel.sock, events, handler)
 
     def forget(self, descriptor: int) -> None:
-        with suppress(KeyError, ValueError):  # already
+        """Stop watching a descriptor."""
+        with suppress(KeyError, ValueError):  # It was not registered.
             self._selector.unregister(descriptor)
 
     def close(self, channel: Channel[Any]) -> None:
+        """Stop watching a channel, and close it."""
         self.forget(channel.sock.fileno())
         channel.close()
 
     def turn(self, timeout_s: float) -> None:
+        """Wait up to `timeout_s` for a descriptor to be ready, and run the handlers of all that
+        are.
+        """
         ready = self._selector.select(timeout_s)
         for key, _ in ready:
-            if key.fd in self._selector.get_map():  # an earlier handler may have closed it
+            if key.fd in self._selector.get_map():  # An earlier handler may have closed it.
                 key.data()
         # Linux tends to wake a client on the core that answered it, where it would wait until the
         # node is idle. Yielding after each answer would starve the node on a busy host.

@@ -1,10 +1,10 @@
-"""Whether the process that listens on a unix socket may be taken for this user's node.
+"""Decides whether the process that listens on a unix socket may be trusted as this user's node.
 
-An engine sends its KV cache to whatever listens on the node's socket, and answers requests from
-what that gives back. The kernel tells who listens. That user is trusted if:
+An engine sends its KV cache to whatever listens on the node's socket, and serves requests from the
+pages that come back. The kernel reports the listener's user, who is trusted if:
 
 - it is this process's own user, or root; or
-- the socket's place is not open to all, so someone with the right to do so gave it that place; or
+- not everybody can create or replace the socket, so the listener was given the right to; or
 - it runs under one of this process's groups, which is how a node is shared with other users.
 
 The second test needs no user ids, so it also works where a user namespace hides them.
@@ -43,6 +43,7 @@ class UntrustedListenerError(PermissionError):
 
 
 def peer_of(sock: socket.socket) -> Peer:
+    """Return the credentials of the process at the other end of a connected socket."""
     packed = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return Peer(*_CREDENTIALS.unpack(packed))
 
@@ -52,7 +53,7 @@ def check_listener(sock: socket.socket, folder: Path) -> None:
     peer = peer_of(sock)
     if is_own_user_or_root(peer.uid) or _is_own_group(peer.gid, folder):
         return
-    if place := _open_place(folder, peer.uid):
+    if place := _world_writable_folder(folder, peer.uid):
         raise UntrustedListenerError(
             errno.EPERM,
             f"user {peer.uid} listens there, and is not trusted, since any user can write to "
@@ -64,7 +65,7 @@ def check_listener(sock: socket.socket, folder: Path) -> None:
 def check_grpc_target(target: str, node_uid: int | None = None) -> None:
     """Check the listener of a `unix:` target, since gRPC does not tell who answers it.
 
-    If nothing listens yet, the place must be one where no stranger could start to.
+    If nothing listens yet, the path must be one where no other user could start to.
     `node_uid` is the user of the trusted node that has named this target, if one has.
     """
     if not target.startswith("unix:"):
@@ -74,7 +75,7 @@ def check_grpc_target(target: str, node_uid: int | None = None) -> None:
         if sock.connect_ex(str(path)) == 0:
             if (uid := peer_of(sock).uid) != node_uid or _may_be_anyone(uid):
                 check_listener(sock, path.parent)
-        elif place := _open_place(path.parent, listener=None):
+        elif place := _world_writable_folder(path.parent, listener=None):
             raise UntrustedListenerError(
                 errno.EPERM, f"no node listens there, and any user could, through {place}"
             )
@@ -94,16 +95,16 @@ def _is_own_group(gid: int, folder: Path) -> bool:
 
 
 def _may_be_anyone(number: int) -> bool:
-    """Return whether a uid or a gid stands for all that this user namespace has no id for."""
+    """Return whether a uid or gid stands for every id that this user namespace does not map."""
     all_ids = ["0", "0", "4294967295"]
     return number == _NOBODY and Path("/proc/self/uid_map").read_text().split() != all_ids
 
 
-def _open_place(folder: Path, listener: int | None) -> Path | None:
+def _world_writable_folder(folder: Path, listener: int | None) -> Path | None:
     """Return a folder through which any user could have put a socket in `folder`, if one exists.
 
-    Links are followed one at a time, since a stranger's link may lead to a folder that is
-    properly his own.
+    Links are followed one at a time, because another user's link may lead to a folder that is
+    private to that user and so looks safe.
     """
     mount_points = mounts.mount_points()
     here, remaining, num_links = Path("/"), list(reversed(folder.absolute().parts[1:])), 0

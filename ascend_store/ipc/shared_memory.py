@@ -1,7 +1,7 @@
-"""Memory that processes share: making it, and mapping it.
+"""Creates and maps the memory that processes share.
 
-This calls libc itself. Python's `mmap` keeps a descriptor that forked children would inherit, and
-holds the GIL while it populates. Conda's builds of Python know nothing of memfds.
+This module calls libc directly. Python's `mmap` keeps a descriptor that forked children would
+inherit, and holds the GIL while it populates. Conda's builds of Python lack `memfd_create`.
 """
 
 import ctypes
@@ -21,11 +21,11 @@ _MAP_FIXED = 0x10
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 HUGE_PAGE_BYTES = 2 << 20
-_PIECE_BYTES = 8 << 20  # the engine's own mmap calls wait while one is populated
+_PIECE_BYTES = 8 << 20  # The engine's own mmap calls wait while a piece is populated.
 
 
 def memory_file(name: str, size_bytes: int) -> int:
-    """The descriptor of a new memfd, whose size nobody can change."""
+    """Create a memfd whose size nobody can change, and return its descriptor."""
     descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
         raise _last_error()
@@ -39,11 +39,15 @@ def memory_file(name: str, size_bytes: int) -> int:
 
 
 class SharedMapping:
+    """A writable mapping of a whole memfd. It is left out of forked children and core dumps."""
+
     def __init__(self, descriptor: int) -> None:
         self.size_bytes = os.fstat(descriptor).st_size
-        # A huge page is mapped as one only at a multiple of its size.
-        self._room = _map(None, self.size_bytes + HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE, -1)
-        self.address = self._room + -self._room % HUGE_PAGE_BYTES
+        # Huge pages need an aligned address, so reserve a larger range and map inside it.
+        self._reserved_address = _map(
+            None, self.size_bytes + HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE, -1
+        )
+        self.address = self._reserved_address + -self._reserved_address % HUGE_PAGE_BYTES
         protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
         try:
             _map(self.address, self.size_bytes, protection, flags, descriptor)
@@ -55,26 +59,34 @@ class SharedMapping:
         self._populated = 0
 
     def populate_piece(self, ready_bytes: int) -> bool:
-        """Take some page faults ahead of the copies. False if there are none left to take."""
+        """Take the page faults of the next piece within `ready_bytes`, ahead of the copies.
+
+        Return False if there are none left to take.
+        """
         size = min(_PIECE_BYTES, ready_bytes - self._populated)
         if size <= 0:
             return False
         if _libc.madvise(self.address + self._populated, size, _MADV_POPULATE_READ):
-            self._populated = self.size_bytes  # an older kernel: the copies fault for themselves
+            self._populated = self.size_bytes  # An older kernel. The copies take the faults.
         self._populated += size
         return True
 
     def make_huge(self, start: int, size_bytes: int) -> None:
-        """If the kernel will. It fills each huge page of which any byte has been written."""
-        for advice in (_MADV_COLLAPSE, mmap.MADV_DONTNEED):  # the second only unmaps them here
+        """Ask the kernel to back a range with huge pages.
+
+        If it agrees, it allocates each huge page of which any byte has been written.
+        """
+        # For shared memory, MADV_DONTNEED only unmaps the pages from this process.
+        for advice in (_MADV_COLLAPSE, mmap.MADV_DONTNEED):
             _libc.madvise(self.address + start, size_bytes, advice)
 
     def close(self) -> None:
-        _libc.munmap(self._room, self.size_bytes + HUGE_PAGE_BYTES)
+        _libc.munmap(self._reserved_address, self.size_bytes + HUGE_PAGE_BYTES)
 
 
 def _map(address: int | None, size_bytes: int, protection: int, flags: int, descriptor: int) -> int:
-    flags |= mmap.MAP_ANONYMOUS * (descriptor < 0)
+    if descriptor < 0:
+        flags |= mmap.MAP_ANONYMOUS
     if (mapped := _libc.mmap(address, size_bytes, protection, flags, descriptor, 0)) == -1:
         raise _last_error()
     return int(mapped)

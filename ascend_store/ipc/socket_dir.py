@@ -16,10 +16,11 @@ from ascend_store.utils import private_files
 SOCKET = "node.sock"
 LOG = "node.log"
 SERVED_MARK = "served"
-"""Left by `ascend-store serve`. While that node restarts, no engine starts one in its place."""
+"""A file left by `ascend-store serve`. It keeps engines from starting a node of their own."""
 
 
 def prepare(folder: Path) -> None:
+    """Create the folder if need be. Raise `SettingsError` if it cannot be used."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -28,7 +29,10 @@ def prepare(folder: Path) -> None:
 
 
 def identity(folder: Path) -> str:
-    """The same for processes that find the same node, whatever their containers call its folder."""
+    """Return a string that is equal for all processes that reach the same node.
+
+    It does not depend on the path under which a container has mounted the folder.
+    """
     host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     with suppress(SettingsError):
         prepare(folder)
@@ -38,7 +42,7 @@ def identity(folder: Path) -> str:
 
 
 def for_admin(settings: Settings) -> Path:
-    """The node's own folder, outside that which engines mount. It is made if need be."""
+    """Create and return the node's admin folder, which is outside the one that engines mount."""
     folder = settings.admin_dir or _admin_root() / digest(str(settings.dir.resolve()))[:16]
     prepare_admin(folder)
     return folder
@@ -56,7 +60,7 @@ def prepare_admin(folder: Path) -> None:
 
 
 def open_log(folder: Path) -> BinaryIO:
-    """Open an embedded node's log for appending, but not through a link that another has left."""
+    """Open an embedded node's log for appending. A symbolic link is refused."""
     return open(
         folder / LOG, "ab", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW, 0o644)
     )
@@ -67,7 +71,10 @@ def _admin_root() -> Path:
 
 
 def _check_private(folder: Path) -> None:
-    """Anyone can make the default folder first, and would then be sent this user's KV cache."""
+    """Raise if `folder` is the default folder and is not private to this user.
+
+    Any user could create the default folder first, and would then be sent this user's KV cache.
+    """
     if folder == default_dir():
         stat = folder.lstat()
         if stat.st_uid != os.getuid() or stat.st_mode & 0o077:
@@ -79,7 +86,7 @@ def _check_private(folder: Path) -> None:
 
 @contextmanager
 def socket_address(folder: Path) -> Iterator[str]:
-    """A socket's path may be only 107 bytes long, so name it through a descriptor."""
+    """Yield a short path to the folder's socket, since a socket's path is limited to 107 bytes."""
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{descriptor}/{SOCKET}"
@@ -88,7 +95,10 @@ def socket_address(folder: Path) -> Iterator[str]:
 
 
 def connect(folder: Path) -> socket.socket:
-    """Connect, or raise at once even if the node is stopped, or if a stranger listens."""
+    """Connect to the node without blocking, even if the node is stopped.
+
+    Raise `OSError` if that fails or the listener is not trusted.
+    """
     _check_private(folder)
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:

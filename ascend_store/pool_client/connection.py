@@ -1,4 +1,4 @@
-"""One attachment to one node: questions, their answers, and whether the node is keeping up."""
+"""A connection to a node: requests, their replies, and whether the node is keeping up."""
 
 import itertools
 import os
@@ -12,18 +12,23 @@ import msgspec
 from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.ipc import socket_dir
 from ascend_store.ipc.channel import Channel
+from ascend_store.ipc.pending_calls import PendingCalls
 from ascend_store.protocol import reply_checks, wire
 
 _decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
 _MAX_REMOVED_BYTES = 16 << 20
 _OVERDUE_S = 0.01
-"""A node that keeps up has answered by then, or has said that it is working."""
+"""A node that keeps up has replied by then, or has sent `InProgress`."""
 _ids = itertools.count(1)
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class Connection:
-    """Not thread-safe. Nothing but `wait` and `call` blocks."""
+    """Sends requests to a node and collects the replies. It is not thread-safe.
+
+    Only `wait` and `call` block. Otherwise the owner calls `ask`, then `pump` until `answer`
+    returns the reply, and then `forget`.
+    """
 
     def __init__(self, directory: Path, timeout_s: float, maps_memory: bool = False) -> None:
         self.channel = Channel(socket_dir.connect(directory), _decoder)
@@ -31,15 +36,19 @@ class Connection:
         self.refusal = ""
         self.ready_bytes = 0
         self.mode = Mode.ON
-        """The latest that the node has said. An answer that is taken late may have an older one."""
+        """The latest mode from the node. A reply that is read late may have an older one."""
         self.orders: wire.ControlUpdate | None = None
         self.removed: bytearray | None = bytearray()
-        """As in `News`. Whoever takes this or `orders` resets it."""
+        """The keys of removed pages, or None if any page may have gone.
+
+        Whoever reads this or `orders` resets it.
+        """
         self.delivered: list[tuple[str, Reason | None]] = []
         self._timeout_s = timeout_s
-        self._unanswered: dict[int, wire.Request | None] = {}  # None once no answer is wanted
+        self._unanswered: PendingCalls[wire.Request] = PendingCalls(_ids)
         self._answers: dict[int, wire.Reply] = {}
-        self._imminent: dict[int, float] = {}  # and when it was asked
+        self._imminent: dict[int, float] = {}
+        """The send time of each request whose reply is expected within `_OVERDUE_S`."""
         self._last_progress = 0.0
         _open.add(self)
         self.forget(self.ask(wire.Hello(maps_memory=maps_memory)))
@@ -50,60 +59,72 @@ class Connection:
 
     @property
     def late(self) -> bool:
-        """The node owes an answer and has been silent for the whole timeout.
+        """Whether the node owes a reply and has been silent for the whole timeout.
 
-        This is the circuit breaker: callers fail at once while it holds, and it ends by itself
-        with the node's next word.
+        Callers fail at once while this is true. It needs no probe and no backoff, because it ends
+        with the node's next message.
         """
         return bool(self._unanswered) and time.monotonic() > self._last_progress + self._timeout_s
 
     def check(self) -> None:
+        """Raise `PoolError` if the connection has ended or the node is late."""
         if self.ended:
             raise PoolError(Reason.NODE_DOWN)
         if self.late:
             raise PoolError(Reason.NODE_LATE)
 
     def ask(self, request: wire.Request) -> int:
-        request.id, now = next(_ids), time.monotonic()
+        """Send a request, and return the id that this sets in it."""
+        now = time.monotonic()
         if not self._unanswered:
             self._last_progress = now
-        if now < next(iter(self._imminent.values()), now) + _OVERDUE_S:
+        request.id = self._unanswered.add(request, now)
+        oldest_sent_at = next(iter(self._imminent.values()), now)
+        if now < oldest_sent_at + _OVERDUE_S:
             self._imminent[request.id] = now
-        self._unanswered[request.id] = request
         self.channel.send(request)
         return request.id
 
     def answer(self, request_id: int) -> wire.Reply | None:
-        """The answer, if it has come. Raises `PoolError` if it is not worth waiting for."""
+        """Return the reply, or None if it may still come. Raise `PoolError` if not.
+
+        The reply is kept until `forget`.
+        """
         if request_id not in self._answers:
             self.check()
         return self._answers.get(request_id)
 
     def is_slow(self, request_id: int) -> bool:
-        """The node has said so, or an earlier answer was overdue when this was asked."""
+        """Return whether the reply is not expected at once.
+
+        That is so if the node has sent `InProgress`, or if an earlier reply was overdue when the
+        request was sent.
+        """
         return request_id not in self._imminent
 
     def forget(self, request_id: int) -> None:
+        """Drop a request's reply, whether it has come or not."""
         self._answers.pop(request_id, None)
-        if request_id in self._unanswered:
-            self._unanswered[request_id] = None
+        self._unanswered.cancel(request_id)
 
     def pump(self) -> None:
-        """Move what bytes can be moved."""
+        """Send and receive all that the socket allows without blocking."""
         progressed = self.channel.flush()
         while not self.ended and self.channel.fill():
             progressed = True
             try:
                 for reply in self.channel.take():
                     reply_checks.check(reply, self._unanswered.get(reply.id), self.welcome)
-                    self._file(reply)
+                    self._on_reply(reply)
             except wire.ProtocolError as error:
                 self.refusal = f"the node sent {error}"
         if progressed:
             self._last_progress = time.monotonic()
 
     def wait(self, timeout_s: float) -> None:
-        """Until there is something to pump. Safe beside another thread's calls."""
+        """Block until there is something to `pump`. Another thread may use the connection
+        meanwhile.
+        """
         poller = select.poll()
         poller.register(
             self.channel.sock, select.POLLIN | (select.POLLOUT if self.channel.backlog else 0)
@@ -111,6 +132,7 @@ class Connection:
         poller.poll(max(0.0, timeout_s) * 1000)
 
     def call(self, request: wire.Request) -> wire.Reply:
+        """Send a request and wait for its reply. Raise `PoolError` if the node is down or late."""
         request_id = self.ask(request)
         while (reply := self.answer(request_id)) is None:
             self.wait(0.05)
@@ -121,7 +143,7 @@ class Connection:
     def close(self) -> None:
         self.channel.close()
 
-    def _file(self, reply: wire.Reply) -> None:
+    def _on_reply(self, reply: wire.Reply) -> None:
         self._imminent.pop(reply.id, None)
         if isinstance(reply, wire.InProgress):
             return
@@ -142,12 +164,12 @@ class Connection:
             self.ready_bytes = reply.size_bytes
         elif isinstance(reply, wire.Welcome):
             self.welcome = reply
-        if self._unanswered.pop(reply.id, None) is not None:
+        if self._unanswered.pop(reply.id) is not None:
             self._answers[reply.id] = reply
 
 
 def _close_in_child() -> None:
-    """Leases end when the socket closes, so a forked child must not keep its parent's open."""
+    """Close all connections in a forked child, since leases end only when the socket closes."""
     for connection in _open:
         connection.close()
 

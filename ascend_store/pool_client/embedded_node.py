@@ -1,4 +1,4 @@
-"""Starting a node from an engine that finds none."""
+"""Starts an embedded node for an engine that finds no node running."""
 
 import json
 import logging
@@ -18,18 +18,22 @@ START_TIMEOUT_S = 10.0
 
 
 def is_allowed(settings: Settings) -> bool:
+    """Return whether an engine may start a node. It may not replace `ascend-store serve`."""
     return settings.autostart and not (settings.dir / socket_dir.SERVED_MARK).exists()
 
 
 def check(settings: Settings) -> None:
-    """Raise here what the node could only write to its log."""
+    """Raise for bad settings here, since the node could only write the error to its log."""
     socket_dir.prepare(settings.dir)
     host_memory.capacity(settings.memory)
     checked_drivers(settings)
 
 
 def start(settings: Settings, num_local_ranks: int, timeout_s: float) -> bool:
-    """Launch a node, if that is allowed here. Of several launched at once, one stays."""
+    """Launch a node if that is allowed, and return whether it was launched.
+
+    The node may not be listening yet. If several are launched at once, only one keeps running.
+    """
     if not is_allowed(settings):
         return False
     given = {"settings": settings.as_given(), "num_local_ranks": num_local_ranks}
@@ -38,7 +42,7 @@ def start(settings: Settings, num_local_ranks: int, timeout_s: float) -> bool:
         with socket_dir.open_log(settings.dir) as log:
             subprocess.run(
                 module_command("ascend_store.service.embedded_main"),
-                input=json.dumps(given).encode(),  # a URL may hold a password
+                input=json.dumps(given).encode(),  # Not in argv: a URL may hold a password.
                 stdout=log,
                 stderr=log,
                 env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},

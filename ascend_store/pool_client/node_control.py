@@ -1,4 +1,4 @@
-"""Asking a node how it is, and ending it."""
+"""Reads a node's status, and stops a node."""
 
 import os
 import signal
@@ -19,10 +19,11 @@ _ADMIN_START_S = 20.0
 
 
 class NoNodeError(StoreError):
-    pass
+    """No node is running in the folder."""
 
 
 def status(directory: Path, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
+    """Return the status of the node in `directory`. Raise `NoNodeError` if none runs."""
     with closing(_connect(directory, timeout_s)) as connection:
         uid = peer_trust.peer_of(connection.channel.sock).uid
         try:
@@ -30,14 +31,14 @@ def status(directory: Path, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
         except PoolError:
             if connection.ended and not connection.refusal:
                 raise NoNodeError(f"the node in {directory} has just ended") from None
-            trouble = connection.refusal or "it does not answer"
-            raise StoreError(f"cannot ask the node in {directory}: {trouble}") from None
+            error = connection.refusal or "it does not answer"
+            raise StoreError(f"cannot ask the node in {directory}: {error}") from None
     assert isinstance(reply, wire.StatusReply)
     return reply.status | {"uid": uid}
 
 
 def started_status(directory: Path, timeout_s: float = _ADMIN_START_S) -> dict[str, Any]:
-    """The status once the admin process has come up or failed, so that it names the API."""
+    """Return the status once the admin process is up or has failed, so it has the API's address."""
     deadline = time.monotonic() + timeout_s
     while (state := status(directory)).get("admin_state") == "starting":
         if time.monotonic() > deadline:
@@ -47,7 +48,7 @@ def started_status(directory: Path, timeout_s: float = _ADMIN_START_S) -> dict[s
 
 
 def stop(directory: Path) -> int:
-    """End the node and give its process id. A signal works on one that has hung, too."""
+    """End the node and return its process id. This uses signals, so it works on a hung node."""
     with closing(_connect(directory)) as connection:
         pid = peer_pid(connection.channel.sock)
         grace_s = 0.0
@@ -63,17 +64,17 @@ def stop(directory: Path) -> int:
                     os.kill(pid, number)
         except PermissionError:
             raise StoreError(f"the node in {directory} belongs to another user") from None
-        if _has_gone(pid, grace_s + TIMEOUT_S):
+        if _wait_for_exit(pid, grace_s + TIMEOUT_S):
             return pid
     raise StoreError(f"the node in {directory}, process {pid}, does not end")
 
 
 def peer_pid(sock: socket.socket) -> int:
-    """0 for a process that is not visible from this container."""
+    """Return the peer's process id, or 0 if it is not visible from this container."""
     return peer_trust.peer_of(sock).pid
 
 
-def _has_gone(pid: int, timeout_s: float) -> bool:
+def _wait_for_exit(pid: int, timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
         try:

@@ -1,4 +1,4 @@
-"""An engine's first look at its node: are the lower tiers ready, and the ones it asked for?"""
+"""An engine's start-up check that its node's lower tiers are ready and match its settings."""
 
 import logging
 import time
@@ -16,27 +16,34 @@ from ascend_store.storage.tier_config import bytes_to_lend, driver_of
 logger = logging.getLogger(__name__)
 
 _TIERS = (Tier.DISK, Tier.BACKEND)
-_ANSWER_S = 2.0
+_REPLY_TIMEOUT_S = 2.0
 _YOUNG_S = 5.0
-"""Of the node's life, and not the engine's: a silent backend delays no later start."""
+"""An engine waits for the tiers only while the node's uptime is below this.
+
+A backend that never answers therefore does not delay the engines that start later.
+"""
 
 
 def meet_node(settings: Settings, num_local_ranks: int) -> None:
-    """A lookup that comes while a tier is connecting misses."""
+    """Wait for the node's lower tiers to connect, and warn of settings that it does not share.
+
+    Without the wait, the first lookups would miss.
+    """
     with (
-        suppress(OSError, StoreError, PoolError),  # the scheduler's half says why
-        closing(Connection(settings.dir, _ANSWER_S)) as connection,
+        suppress(OSError, StoreError, PoolError),  # The lookup client logs the reason.
+        closing(Connection(settings.dir, _REPLY_TIMEOUT_S)) as connection,
     ):
         while isinstance(state := connection.call(wire.StatusRequest()), wire.StatusReply):
             status = state.status
             states = [status[str(tier)]["state"] for tier in _TIERS if str(tier) in status]
             if "connecting" not in states or status["uptime_s"] >= _YOUNG_S:
-                _compare(settings, num_local_ranks, status)
+                _compare_settings(settings, num_local_ranks, status)
                 return
             time.sleep(0.02)
 
 
 def warn_of_no_effect(settings: Settings, setting: str, started: str) -> None:
+    """Warn that the running node ignores a setting. `started` is a phrase like "without one"."""
     logger.warning(
         "the setting %s has no effect: the node in %s was started %s. "
         "To change that, end it with `ascend-store stop`",
@@ -46,24 +53,24 @@ def warn_of_no_effect(settings: Settings, setting: str, started: str) -> None:
     )
 
 
-def _compare(settings: Settings, num_local_ranks: int, status: dict[str, Any]) -> None:
+def _compare_settings(settings: Settings, num_local_ranks: int, status: dict[str, Any]) -> None:
     for tier in _TIERS:
         driver = None
-        with suppress(SettingsError):  # only the node needs the library and its files
+        with suppress(SettingsError):  # Only the node needs the library and its files.
             driver = driver_of(tier, settings)
         if driver is None or str(tier) not in status:
             continue
-        if driver.label != (theirs := status[str(tier)]["name"]):
-            warn_of_no_effect(settings, f"{tier} ({driver.label})", f"with {theirs}")
+        if driver.label != (node_label := status[str(tier)]["name"]):
+            warn_of_no_effect(settings, f"{tier} ({driver.label})", f"with {node_label}")
         elif wanted := bytes_to_lend(driver, settings, num_local_ranks):
-            lends = status.get("to_lend_bytes", 0)
-            if lends >= wanted and status["uptime_s"] < 2 * _YOUNG_S:
-                continue  # one of this engine's ranks has just started it
+            node_bytes = status.get("to_lend_bytes", 0)
+            if node_bytes >= wanted and status["uptime_s"] < 2 * _YOUNG_S:
+                continue  # One of this engine's ranks has just started the node.
             logger.warning(
                 "this engine would lend %s to the backend, and adds nothing to the %s that the "
                 "node in %s was started to lend. For more, end it with `ascend-store stop`, and "
                 "set backend_memory to the host's total",
                 format_size(wanted),
-                format_size(lends),
+                format_size(node_bytes),
                 settings.dir,
             )

@@ -1,4 +1,4 @@
-"""The worker's half of the pool: leases on a node's memory."""
+"""The `TransferClient` that leases pages in a node's shared memory."""
 
 import logging
 import os
@@ -24,27 +24,33 @@ from ascend_store.pool_client.startup_check import meet_node, warn_of_no_effect
 from ascend_store.protocol import wire
 from ascend_store.protocol.clients import HostRegistrar, Lease
 from ascend_store.settings import Settings, format_size
+from ascend_store.utils.backoff import Backoff
 
 logger = logging.getLogger(__name__)
 
 _WRITE_BYTES = 256 << 20
-"""Per lease. The node must be able to touch so much fresh memory well within the deadline."""
-_PINNED_WRITE_BYTES = 1 << 30
-"""Once none is fresh, and the device copies so fast that the pause between two leases counts."""
-_MIN_RESTART_PAUSE_S, _MAX_RESTART_PAUSE_S = 5.0, 300.0
-"""After a node has failed to start. Each attempt keeps the saves waiting, and their blocks held."""
+"""The size of a write lease. The node must touch this much fresh memory well within the timeout."""
+_REGISTERED_WRITE_BYTES = 1 << 30
+"""The size of a write lease once all the memory is registered.
+
+No memory is fresh by then, and the device copies so fast that the pause between leases matters.
+"""
+_MIN_RESTART_DELAY_S = 5.0
+_MAX_RESTART_DELAY_S = 300.0
+"""The backoff after a node fails to start. Each attempt stalls saves, which reference blocks."""
 
 
 class _Attachment:
-    """A connection, the memory that came with it, and the thread that listens and cleans up.
+    """A connection, the mapping of the node's memory, and the thread that reads and cleans up.
 
-    The node reuses a lease's memory as soon as the socket closes. So whatever ends the attachment,
-    the socket stays open and the memory mapped until the last copy has ended.
+    The node reuses a lease's memory as soon as the socket closes. So however the attachment ends,
+    the socket stays open and the memory stays mapped until the last copy has ended.
     """
 
-    def __init__(self, settings: Settings, pinner: HostRegistrar | None) -> None:
-        self._settings, self._pinner = settings, pinner
-        self._pins: HostRegistration | None = None
+    def __init__(self, settings: Settings, device: HostRegistrar | None) -> None:
+        self._settings = settings
+        self._device = device
+        self._registration: HostRegistration | None = None
         self._connection = Connection(settings.dir, settings.transfer_timeout, maps_memory=True)
         self._changed = threading.Condition()
         self._mapping: SharedMapping | None = None
@@ -63,12 +69,12 @@ class _Attachment:
 
     @property
     def is_pinned(self) -> bool:
-        return self._pins is not None and self._pins.is_complete
+        return self._registration is not None and self._registration.is_complete
 
     def pin_for(self, device: HostRegistrar) -> None:
         with self._changed:
-            self._pinner = device
-            self._start_pinning()
+            self._device = device
+            self._start_registration()
 
     @contextmanager
     def lease(
@@ -77,6 +83,7 @@ class _Attachment:
         shape: PageShape,
         shards: Sequence[int],
     ) -> Iterator[Lease]:
+        """Request a lease, yield it, and end it. Raise `PoolError` if it is not granted in time."""
         lease = None
         with self._changed:
             if self.ended:
@@ -85,10 +92,10 @@ class _Attachment:
             self._connection.ask(request)
             self._num_leases += 1
         try:
-            lease = self._await(request.id, shape.payload_offsets(shards))
+            lease = self._wait_for_grant(request.id, shape.payload_offsets(shards))
             yield lease
         finally:
-            # After a timeout too: the node reads this behind the request, and undoes its grant.
+            # This is sent after a timeout too. The node reads it next, and ends the lease.
             with self._changed:
                 self._connection.forget(request.id)
                 committed = lease is not None and lease.committed
@@ -99,10 +106,10 @@ class _Attachment:
     def close(self) -> None:
         with self._changed, suppress(OSError):
             self._closing = True
-            self._connection.channel.sock.shutdown(socket.SHUT_RD)  # only wakes our listener
+            self._connection.channel.sock.shutdown(socket.SHUT_RD)  # This only wakes `_listen`.
         self._thread.join(self._settings.transfer_timeout)
 
-    def _await(self, request_id: int, payload_offsets: list[int]) -> Lease:
+    def _wait_for_grant(self, request_id: int, payload_offsets: list[int]) -> Lease:
         deadline = time.monotonic() + self._settings.transfer_timeout
         with self._changed:
             while not isinstance(grant := self._connection.answer(request_id), wire.LeaseGrant):
@@ -118,6 +125,7 @@ class _Attachment:
         return Lease(np.where(offsets == wire.SKIP, 0, offsets + start + payload_offsets))
 
     def _listen(self) -> None:
+        """Read the node's messages until the attachment ends, and then release everything."""
         connection, populating = self._connection, False
         while not self.ended:
             connection.wait(0.001 if populating else 1.0)
@@ -125,22 +133,22 @@ class _Attachment:
                 connection.pump()
                 if connection.welcome is not None and self._mapping is None:
                     self._map(connection.welcome)
-                    self._start_pinning()
+                    self._start_registration()
                 self._changed.notify_all()
             if self._mapping is not None:
                 populating = self._mapping.populate_piece(connection.ready_bytes)
         with self._changed:
             self._changed.wait_for(lambda: not self._num_leases)
             connection.close()
-        if self._pins is not None:
-            self._pins.close()
+        if self._registration is not None:
+            self._registration.close()
         if self._mapping is not None:
             self._mapping.close()
 
-    def _start_pinning(self) -> None:
-        if self._pinner and self._mapping and self._pins is None and not self.ended:
-            self._pins = HostRegistration(
-                self._mapping, self._pinner, lambda: self._connection.ready_bytes
+    def _start_registration(self) -> None:
+        if self._device and self._mapping and self._registration is None and not self.ended:
+            self._registration = HostRegistration(
+                self._mapping, self._device, lambda: self._connection.ready_bytes
             )
 
     def _map(self, welcome: wire.Welcome) -> None:
@@ -168,19 +176,19 @@ class _Attachment:
 
 
 class NodeTransferClient:
-    """A `PoolMemory`. It attaches when it is next needed, and starts a node if it may."""
+    """A `TransferClient` that attaches to the node on demand, and starts one if it may."""
 
     def __init__(self, settings: Settings, num_local_ranks: int = 1) -> None:
         self._settings, self._num_local_ranks = settings, num_local_ranks
         self._lock = threading.Lock()
         self._attachment: _Attachment | None = None
         self._retry_at = 0.0
-        self._restart_at, self._restart_pause_s = 0.0, _MIN_RESTART_PAUSE_S
-        self._pinner: HostRegistrar | None = None
-        self._has_met_stranger = False
+        self._restart_backoff = Backoff(_MIN_RESTART_DELAY_S, _MAX_RESTART_DELAY_S)
+        self._device: HostRegistrar | None = None
+        self._is_listener_untrusted = False
 
     def start(self) -> None:
-        """At start-up: refuse bad settings, and have the node there for the first request."""
+        """Raise for bad settings, and attach, so that the first request finds the node ready."""
         if self._connect() is None and embedded_node.is_allowed(self._settings):
             embedded_node.check(self._settings)
         with suppress(PoolError):
@@ -195,8 +203,8 @@ class NodeTransferClient:
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
         timeout_s = self._settings.transfer_timeout
         attachment = self._attach(timeout_s)
-        most_bytes = _PINNED_WRITE_BYTES if attachment.is_pinned else _WRITE_BYTES
-        count = min(wire.MAX_WRITE_KEYS, 1 + most_bytes // pages.shape.size_bytes)
+        max_bytes = _REGISTERED_WRITE_BYTES if attachment.is_pinned else _WRITE_BYTES
+        count = min(wire.MAX_WRITE_KEYS, 1 + max_bytes // pages.shape.size_bytes)
         request = wire.WriteLeaseRequest(
             pages=pages.cut(0, count), shards=list(shards), wait_s=timeout_s / 3
         )
@@ -208,27 +216,32 @@ class NodeTransferClient:
 
     def pin_for(self, device: HostRegistrar) -> None:
         with self._lock:
-            self._pinner = device
+            self._device = device
             if self._attachment is not None:
                 self._attachment.pin_for(device)
 
     def close(self) -> None:
         with self._lock:
             attachment, self._attachment = self._attachment, None
-            self._retry_at = self._restart_at = float("inf")
+            self._retry_at = float("inf")
         if attachment is not None:
             attachment.close()
 
     def _attach(self, start_timeout_s: float) -> _Attachment:
+        """Return a live attachment, or raise `PoolError`.
+
+        If no node runs and `start_timeout_s` is not 0, this may start one and wait that long for
+        it.
+        """
         if attachment := self._connect():
             return attachment
-        if self._has_met_stranger:
+        if self._is_listener_untrusted:
             raise PoolError(Reason.NODE_UNTRUSTED)
         now = time.monotonic()
-        is_due = start_timeout_s and now >= max(self._restart_at, self._retry_at)
+        is_due = start_timeout_s and now >= self._retry_at and self._restart_backoff.is_due(now)
         if is_due and embedded_node.is_allowed(self._settings):
-            self._restart_at = now + start_timeout_s + self._restart_pause_s
-            self._restart_pause_s = min(2 * self._restart_pause_s, _MAX_RESTART_PAUSE_S)
+            # The attempt counts as a failure in advance, so that no other thread makes one too.
+            self._restart_backoff.record_failure(now + start_timeout_s)
             if embedded_node.start(self._settings, self._num_local_ranks, start_timeout_s):
                 while not (attachment := self._connect()):
                     if time.monotonic() > now + start_timeout_s:
@@ -237,20 +250,21 @@ class NodeTransferClient:
                         )
                         raise PoolError(Reason.NODE_DOWN)
                     time.sleep(0.01)
-                self._restart_at, self._restart_pause_s = 0.0, _MIN_RESTART_PAUSE_S
+                self._restart_backoff.reset()
                 return attachment
         raise PoolError(Reason.NODE_DOWN)
 
     def _connect(self) -> _Attachment | None:
+        """Return a live attachment, connecting if need be, or None if no node can be reached."""
         with self._lock:
             if self._attachment is not None and self._attachment.ended:
                 if self._attachment.refused:
                     self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
                 self._attachment = None
             if self._attachment is None and time.monotonic() >= self._retry_at:
-                self._has_met_stranger = False
+                self._is_listener_untrusted = False
                 try:
-                    self._attachment = _Attachment(self._settings, self._pinner)
-                except (OSError, StoreError) as error:  # the scheduler's half says why
-                    self._has_met_stranger = isinstance(error, UntrustedListenerError)
+                    self._attachment = _Attachment(self._settings, self._device)
+                except (OSError, StoreError) as error:  # The lookup client logs the reason.
+                    self._is_listener_untrusted = isinstance(error, UntrustedListenerError)
             return self._attachment

@@ -1,4 +1,4 @@
-"""Which implementation of the worker's half of the pool an engine gets."""
+"""Chooses between the two implementations of `TransferClient`."""
 
 from ascend_store.pool_client.direct import DirectTransferClient
 from ascend_store.pool_client.transfer_client import NodeTransferClient
@@ -11,7 +11,10 @@ from ascend_store.storage.tier_config import direct_driver
 def open_memory(
     settings: Settings, device: HostAllocator, num_local_ranks: int, engine: str = ""
 ) -> TransferClient:
-    """`engine` tells this engine's ranks from the others of their node."""
+    """Return a started `TransferClient` for these settings.
+
+    `engine` is an id that distinguishes this engine's ranks from the node's other ranks.
+    """
     memory = (
         DirectTransferClient(settings, driver, device, num_local_ranks, engine)
         if (driver := direct_driver(settings))

@@ -1,4 +1,4 @@
-"""How long calls have taken."""
+"""A histogram of latencies, with fixed buckets."""
 
 from bisect import bisect_left
 
@@ -15,5 +15,5 @@ class Histogram:
         self._total_s += seconds
 
     def status(self) -> dict[str, object]:
-        """The fields of the API's `Latencies`."""
+        """Return the fields of the admin API's `Latencies` message."""
         return {"bounds_s": _BOUNDS_S, "counts": self._counts, "total_s": self._total_s}

@@ -1,4 +1,4 @@
-"""How much memory this host or container has to spare, and who gives way when it has none."""
+"""How much memory this host or container has free, and whom the OOM killer picks first."""
 
 import functools
 import logging
@@ -19,7 +19,10 @@ _V2 = ("", "memory.max", "memory.current", "inactive_file")
 
 
 def capacity(memory: int | None) -> int:
-    """The size of a node that starts now."""
+    """Return the size for a node that starts now, given the setting `memory`.
+
+    The default is a quarter of the free memory. Raise `SettingsError` if too little is free.
+    """
     free = free_memory()
     if memory is None:
         return max(1, free // 4 >> 20) << 20
@@ -31,8 +34,9 @@ def capacity(memory: int | None) -> int:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    available = _table(root / "proc/meminfo")["MemAvailable:"] * 1024
-    return max(0, min([available, *_room_in_cgroups(root)]))
+    """Return the bytes available to this process, within the limits of all its cgroups."""
+    available = _read_counters(root / "proc/meminfo")["MemAvailable:"] * 1024
+    return max(0, min([available, *_free_in_cgroups(root)]))
 
 
 def put_first_for_oom_killer() -> None:
@@ -65,7 +69,7 @@ def _inherited_oom_score_adj() -> str:
     return Path("/proc/self/oom_score_adj").read_text()
 
 
-def _room_in_cgroups(root: Path) -> Iterator[int]:
+def _free_in_cgroups(root: Path) -> Iterator[int]:
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -75,10 +79,10 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
         # A limit may be on any ancestor, and a container may see its own group as the root.
         for group in (own, *own.parents):
             files = root / "sys/fs/cgroup" / mount / group
-            with suppress(OSError, ValueError):  # no such group here, or "max"
+            with suppress(OSError, ValueError):  # No such group, or the limit is "max".
                 room = int((files / limit).read_text()) - int((files / use).read_text())
-                yield room + _table(files / "memory.stat").get(reclaimable, 0)
+                yield room + _read_counters(files / "memory.stat").get(reclaimable, 0)
 
 
-def _table(path: Path) -> dict[str, int]:
+def _read_counters(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

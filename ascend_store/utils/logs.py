@@ -1,4 +1,4 @@
-"""A node's log, plain or as one JSON object a line, and the rate limit on all of our logs."""
+"""Sets up a node's log, as plain text or JSON lines, and rate-limits all of our loggers."""
 
 import json
 import logging
@@ -68,11 +68,11 @@ def limit_own_loggers() -> None:
         logging.getLogger(name.removesuffix(".__init__")).addFilter(rate_limit)
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        made = datetime.fromtimestamp(record.created, timezone.utc)
+        created = datetime.fromtimestamp(record.created, timezone.utc)
         entry = {
-            "time": made.isoformat(timespec="milliseconds"),
+            "time": created.isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
@@ -89,10 +89,13 @@ def _limit_other_loggers(record: logging.LogRecord) -> bool:
 
 
 def start(log_format: str) -> None:
-    """What a record has in `extra={"fields": ...}` becomes keys of its JSON object."""
+    """Send this process's log to stderr in the given format.
+
+    In JSON, the items of a record's `extra={"fields": ...}` become keys of its object.
+    """
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    handler.setFormatter(_Json() if log_format == "json" else plain)
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else plain)
     limit_own_loggers()
     handler.addFilter(_limit_other_loggers)
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)

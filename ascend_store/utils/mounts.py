@@ -17,6 +17,6 @@ def mount_points() -> dict[Path, str]:
 
 
 def file_system_type(path: Path) -> str:
-    """Return a name such as `ext4` or `nfs4`, or "" if no mount that can be seen has the path."""
+    """Return the type of the path's file system, such as `ext4`, or "" if it is not known."""
     path, types = path.resolve(), mount_points()
     return next((types[each] for each in (path, *path.parents) if each in types), "")

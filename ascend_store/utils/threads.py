@@ -1,18 +1,24 @@
-"""Threads for calls that may never return."""
+"""Daemon threads for calls that may never return, such as those to a backend or a file system.
+
+A `ThreadPoolExecutor` will not do. Python joins its threads at exit, so a call that hangs would
+keep the process from stopping.
+"""
 
 import queue
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Threads:
-    """Python waits at exit for the threads of a `ThreadPoolExecutor`, and not for these.
+    """A pool of up to `limit` daemon threads, which start as they are needed.
 
-    They start as they are needed, up to `limit`. Each runs `enter` first.
+    Each thread runs `enter` before its first call.
     """
 
     def __init__(self, limit: int, name: str, enter: Callable[[], object] = lambda: None) -> None:
@@ -24,6 +30,7 @@ class Threads:
         self._num_threads = self._num_calls = 0
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
+        """Queue a call, and return the future of its result or its exception."""
         future: Future[T] = Future()
         with self._lock:
             self._num_calls += 1
@@ -34,7 +41,7 @@ class Threads:
         return future
 
     def close(self) -> None:
-        """Each ends after the calls that were submitted. Nothing waits for that."""
+        """Let each thread end after the calls that were submitted. This does not wait for them."""
         for _ in range(self._num_threads):
             self._calls.put(None)
 
@@ -51,3 +58,44 @@ class Threads:
                     future.set_exception(error)
             with self._lock:
                 self._num_calls -= 1
+
+
+def in_background(work: Callable[[], R]) -> "Future[R]":
+    """Start `work` on a daemon thread, and return the future of its result or its exception."""
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    try:
+        threading.Thread(target=run, name="pool-digest", daemon=True).start()
+    except RuntimeError as error:  # the process may start no more threads
+        future.set_exception(error)
+    return future
+
+
+def parallel_map(work: Callable[[T], R], items: Sequence[T], num_threads: int) -> list[R]:
+    """Return `work(item)` for each item, in order. The first exception ends all the threads."""
+    remaining, results = deque(enumerate(items)), dict[int, R]()
+
+    def drain() -> None:
+        while True:
+            try:
+                index, item = remaining.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = work(item)
+            except Exception:
+                remaining.clear()
+                raise
+
+    threads = [in_background(drain) for _ in range(min(num_threads, len(items)))]
+    for error in [thread.exception() for thread in threads]:
+        if error is not None:
+            raise error
+    return [results[index] for index in range(len(items))]

@@ -18,10 +18,10 @@ import xxhash
 
 from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.core.namespace import digest
+from ascend_store.utils.threads import in_background, parallel_map
 from ascend_store.worker.copy_plan import CopyPlan, CopySource
 from ascend_store.worker.devices import open_by_address
 from ascend_store.worker.tensor_layout import has_private_format
-from ascend_store.worker.threads import in_background, parallel_map
 
 NamedTensors = list[tuple[str, torch.Tensor]]
 

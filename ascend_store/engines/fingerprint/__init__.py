@@ -14,7 +14,7 @@ from ascend_store.engines.fingerprint.sources import (
     sources_digest,
 )
 from ascend_store.engines.fingerprint.weight_digest import checkpoint_digest, weight_files
-from ascend_store.worker.threads import in_background
+from ascend_store.utils.threads import in_background
 
 __all__ = [
     "UnreadableWeightsError",

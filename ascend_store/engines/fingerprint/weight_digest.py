@@ -18,7 +18,7 @@ from ascend_store.engines.fingerprint.files import (
     changed_since,
     wait_for_next_tick,
 )
-from ascend_store.worker.threads import parallel_map
+from ascend_store.utils.threads import parallel_map
 
 NUM_THREADS = 8
 """An NVMe drive or a file server reaches its speed only with several reads in flight."""

@@ -1,7 +1,7 @@
-"""A backend's client inside an engine: calls with deadlines, and the circuit breaker.
+"""A backend's client inside an engine's process: calls with deadlines, behind a circuit breaker.
 
-A thread cannot be killed, as a node's child is. So a call is abandoned at its deadline, and goes
-on owning its memory until it returns.
+The node can kill a child whose call hangs, but a thread cannot be killed. So here a call is
+abandoned at its deadline, and keeps owning its memory until the library returns.
 """
 
 import logging
@@ -9,15 +9,16 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from math import inf
 from typing import Any, TypeVar
 
 from ascend_store.compat import result_within
 from ascend_store.core.backend import Backend, Result, one_line
 from ascend_store.core.errors import StoreError
 from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.ipc.pending_calls import PendingCalls
 from ascend_store.pool_client.direct.staging import StagingBuffer
 from ascend_store.storage import layout_directory, page_io
+from ascend_store.utils.circuit_breaker import CircuitBreaker
 from ascend_store.utils.threads import Threads
 
 logger = logging.getLogger(__name__)
@@ -26,15 +27,15 @@ T = TypeVar("T")
 
 SCRATCH_BYTES = layout_directory.SCRATCH_BYTES + page_io.PROBE.size_bytes
 _MAX_THREADS = 32
-_MIN_PAUSE_S, _MAX_PAUSE_S = 0.25, 4.0
-_STABLE_S = 30.0
-_WATCH_S = 0.25
-_LATE = "it does not answer"
+_DEADLINE_CHECK_INTERVAL_S = 0.25
+_TIMEOUT_ERROR = "it does not answer"
 
 
 class DirectBackendClient:
-    """After a failure or a missed deadline it is *down*, and calls fail at once, until a small
-    value has gone to the store and come back. Thread-safe.
+    """Runs calls to a backend on background threads. It is thread-safe.
+
+    After an error or a missed deadline the backend is down, and calls fail at once. A monitor
+    thread brings it up again once a test value has been written and read back.
     """
 
     def __init__(
@@ -45,109 +46,143 @@ class DirectBackendClient:
         staging: StagingBuffer,
         timeout_s: float,
     ) -> None:
-        """`enter` runs first on each thread that calls the library."""
-        self.label, self.error, self.num_outages = label, "", 0
+        """Start to connect in the background. Each thread runs `enter` before its first call."""
+        self.label = label
         self.has_tried = threading.Event()
-        self._connect, self._staging, self._timeout_s = connect, staging, timeout_s
+        """Set when the first attempt to connect has ended, with or without success."""
+        self._connect = connect
+        self._staging = staging
+        self._timeout_s = timeout_s
         self._threads = Threads(_MAX_THREADS, "ascend-store-backend", enter)
         self._changed = threading.Condition()
+        self._breaker = CircuitBreaker(f"the backend ({label})", logger)
+        self._pending: PendingCalls[Future[Any]] = PendingCalls()
         self._backend: Backend | None = None
-        self._is_registered = self._is_closed = False
-        self._up_at: float | None = None
-        self._pause_s = 0.0
-        self._deadlines: dict[Future[Any], float] = {}
-        threading.Thread(target=self._keep, name="ascend-store-breaker", daemon=True).start()
+        self._is_registered = False
+        self._is_stopped = False
+        """The client is closed or has failed permanently, so it will not connect again."""
+        threading.Thread(target=self._monitor, name="ascend-store-breaker", daemon=True).start()
 
     @property
     def is_up(self) -> bool:
-        return self._up_at is not None
+        return self._breaker.is_up and not self._is_stopped
 
     @property
     def is_connected(self) -> bool:
+        """Whether the library has a connection. It may have one while the backend is down."""
         return self._backend is not None
 
+    @property
+    def error(self) -> str:
+        return self._breaker.error
+
+    @property
+    def num_outages(self) -> int:
+        return self._breaker.num_outages
+
     def start(self, call: Callable[[Backend], T]) -> Future[T]:
-        """Raises `PoolError` while down. A call that raises, or runs late, is an outage."""
+        """Start `call` on a background thread, or raise `PoolError` while the backend is down.
+
+        A call that raises or times out takes the backend down.
+        """
         with self._changed:
-            if (backend := self._backend) is None or not self.is_up:
+            backend = self._backend
+            if backend is None or not self.is_up:
                 raise PoolError(Reason.BACKEND_DOWN)
-            up_at, future = self._up_at, self._threads.submit(lambda: call(backend))
-            self._deadlines[future] = time.monotonic() + self._timeout_s
+            up_since = self._breaker.up_since
+            future = self._threads.submit(lambda: call(backend))
+            call_id = self._pending.add(future, time.monotonic(), self._timeout_s)
 
         def on_done(future: Future[T]) -> None:
             with self._changed:
-                self._deadlines.pop(future, None)
-                is_news = self._up_at == up_at  # and not of an outage that has ended
-                if is_news and not future.cancelled() and (error := future.exception()):
+                self._pending.pop(call_id)
+                # A call from before the last outage says nothing about the backend's state.
+                is_current = self._breaker.up_since == up_since
+                if is_current and not future.cancelled() and (error := future.exception()):
                     self.fail(one_line(error))
 
         future.add_done_callback(on_done)
         return future
 
     def result(self, future: Future[T], deadline: float) -> T:
+        """Wait for a call from `start`, and raise `PoolError` if it fails or misses `deadline`."""
         if not wait([future], max(0.0, deadline - time.monotonic())).done:
-            self.fail(_LATE)
+            self.fail(_TIMEOUT_ERROR)
             future.cancel()
             raise PoolError(Reason.BACKEND_LATE)
         if future.cancelled() or future.exception():
             raise PoolError(Reason.BACKEND_DOWN)
         return future.result()
 
-    def fail(self, error: str, for_good: bool = False) -> None:
+    def fail(self, error: str) -> None:
+        """Take the backend down until a probe succeeds. This does nothing if it is down."""
         with self._changed:
-            if self._up_at is not None:
-                self.num_outages += 1
-                if time.monotonic() > self._up_at + _STABLE_S:
-                    self._pause_s = _MIN_PAUSE_S
-            if self._up_at is not None or (for_good and self._pause_s < inf):
-                self._up_at, self.error = None, ""
-                self._say(error)
-                self._pause_s = inf if for_good else self._pause_s
-                self._deadlines = dict.fromkeys(self._deadlines, inf)
+            if self.is_up:
+                self._breaker.record_failure(time.monotonic(), error)
+                self._pending.clear_deadlines()
+                self._changed.notify_all()
+
+    def fail_permanently(self, error: str) -> None:
+        """Take the backend down for the rest of this process's life."""
+        with self._changed:
+            if not self._is_stopped:
+                self._is_stopped = True
+                self._breaker.log.error = ""  # This error is logged even during an outage.
+                self._breaker.record_failure(time.monotonic(), error)
                 self._changed.notify_all()
 
     def close(self) -> bool:
-        """Let the calls in flight end, within their deadlines. False if the library still runs."""
-        with self._changed:
-            self._is_closed, was_up, self._up_at = True, self.is_up, None
-            calls, backend = list(self._deadlines), self._backend
-            self._changed.notify_all()
-        is_quiet = was_up and not wait(calls, self._timeout_s).not_done
-        if is_quiet and backend is not None:  # closing under a running call could crash
-            is_quiet = not wait([self._threads.submit(backend.close)], self._timeout_s).not_done
-        self._threads.close()
-        return is_quiet and not self.num_outages
+        """Wait for the calls in flight, up to the timeout, and close the backend.
 
-    def _keep(self) -> None:
+        Return False if the library may still be running, and so may still write to the staging.
+        """
+        with self._changed:
+            was_up = self.is_up
+            self._is_stopped = True
+            calls = list(self._pending.values())
+            backend = self._backend
+            self._changed.notify_all()
+        is_idle = was_up and not wait(calls, self._timeout_s).not_done
+        if is_idle and backend is not None:  # Closing a library during a call could crash it.
+            is_idle = not wait([self._threads.submit(backend.close)], self._timeout_s).not_done
+        self._threads.close()
+        return is_idle and not self.num_outages
+
+    def _monitor(self) -> None:
+        """Check the deadlines while the backend is up, and try to recover while it is down."""
         while True:
             with self._changed:
                 while self.is_up:
-                    self._changed.wait(_WATCH_S)
-                    if time.monotonic() > min(self._deadlines.values(), default=inf):
-                        self.fail(_LATE)
-                if self._pause_s == inf or self._changed.wait_for(
-                    lambda: self._is_closed, self._pause_s
-                ):
+                    self._changed.wait(_DEADLINE_CHECK_INTERVAL_S)
+                    if time.monotonic() > self._pending.next_deadline():
+                        self.fail(_TIMEOUT_ERROR)
+                delay_s = max(0.0, self._breaker.backoff.retry_at - time.monotonic())
+                if self._changed.wait_for(lambda: self._is_stopped, delay_s):
                     return
             try:
                 self._recover()
                 error = ""
             except Exception as caught:
-                error = _LATE if isinstance(caught, TimeoutError) else one_line(caught)
+                error = _TIMEOUT_ERROR if isinstance(caught, TimeoutError) else one_line(caught)
             with self._changed:
-                if self._is_closed or self._pause_s == inf:
+                if self._is_stopped:
                     return
-                self._pause_s = min(max(_MIN_PAUSE_S, 2 * self._pause_s), _MAX_PAUSE_S)
-                self._up_at = None if error else time.monotonic()
-                self._say(error)
+                if error:
+                    self._breaker.record_failure(time.monotonic(), error)
+                else:
+                    self._breaker.record_success(time.monotonic())
             self.has_tried.set()
 
     def _recover(self) -> None:
-        if (old := self._backend) is not None and not old.reconnects:
-            self._backend, self._is_registered = None, False
-            if not self._deadlines:
+        """Connect if need be, and probe the backend. Raise if it does not work."""
+        old = self._backend
+        if old is not None and not old.reconnects:
+            self._backend = None
+            self._is_registered = False
+            if not self._pending:
                 self._threads.submit(old.close)
-        # No deadline: lending may take minutes, and a library cannot be started twice at once.
+        # Connecting has no deadline. Contributing a segment may take minutes, and a library cannot
+        # be started twice at once.
         backend = self._backend = self._backend or self._threads.submit(self._connect).result()
         if not self._is_registered:
             self._threads.submit(lambda: backend.register(*self._staging.region)).result()
@@ -159,17 +194,13 @@ class DirectBackendClient:
             probe.cancel()
 
     def _probe(self, backend: Backend) -> None:
-        """A store may answer lookups and move no data, and each get that fails costs staging."""
+        """Raise unless a test value can be written and read back.
+
+        A lookup would not do as a probe. A store may answer lookups and yet move no data, and each
+        get that fails retires some of the staging.
+        """
         result, _ = page_io.round_trip(
             backend, self._staging.scratch + layout_directory.SCRATCH_BYTES
         )
         if result in (Result.FAILED, Result.WRONG_SIZE):
             raise StoreError("it answers, but a test value does not get there and back")
-
-    def _say(self, error: str) -> None:
-        """One line when the state changes, not one for each attempt."""
-        if error and not self.error:
-            logger.warning("the backend (%s) is down: %s", self.label, error)
-        elif self.error and not error:
-            logger.info("the backend (%s) is up again", self.label)
-        self.error = error

@@ -1,4 +1,4 @@
-"""The size of a rank's calls to its backend, which follows how the last ones went."""
+"""Sizes a rank's calls to its backend from the speed and the results of the earlier calls."""
 
 import threading
 import time
@@ -9,54 +9,66 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import PageShape
 from ascend_store.storage.throughput import WINDOW_S, ThroughputEstimator
 
-GETS_AHEAD, PUTS_BEHIND = 4, 2
-_SPEED_LASTS_S = 10.0
-"""A store that is thought too slow gets no loads, and would never be seen to have recovered."""
+GETS_AHEAD = 4
+"""How many gets of one load may be in flight ahead of the copies to the device."""
+PUTS_BEHIND = 2
+"""How many puts may be in flight after their saves have been committed."""
+_SPEED_TTL_S = 10.0
+"""A measured speed expires. A slow store gets no loads, so its recovery would go unnoticed."""
 
 
 class BatchSizer:
-    """How much one call may move. After an outage it starts again from one page, so that a store
-    which goes on failing retires little staging.
+    """Decides how many pages one call may move.
+
+    After a failure the size starts again from one page, and grows by what each call moves, as in
+    TCP's slow start. A store that keeps failing therefore retires little of the staging.
     """
 
     def __init__(self, limit_bytes: int) -> None:
-        self._limit_bytes = self._earned_bytes = limit_bytes
+        self._limit_bytes = self._allowed_bytes = limit_bytes
         self._speed, self._measured_at = ThroughputEstimator(), -inf
         self._lock = threading.Lock()
 
     @property
     def bytes_per_s(self) -> float:
+        """The recent speed of the store, or infinity if it is not known."""
         with self._lock:
-            is_fresh = time.monotonic() < self._measured_at + _SPEED_LASTS_S
+            is_fresh = time.monotonic() < self._measured_at + _SPEED_TTL_S
             return self._speed.bytes_per_s if is_fresh else inf
 
     @property
-    def is_wary(self) -> bool:
-        return not self._earned_bytes
+    def is_after_failure(self) -> bool:
+        """Whether no page has been moved since the last failure."""
+        return not self._allowed_bytes
 
     def num_pages(self, shape: PageShape) -> int:
-        size_bytes = min(self._earned_bytes, self.bytes_per_s * WINDOW_S / GETS_AHEAD)
+        """Return how many pages the next call may have. It is at least one."""
+        size_bytes = min(self._allowed_bytes, self.bytes_per_s * WINDOW_S / GETS_AHEAD)
         return max(1, int(size_bytes) // shape.size_bytes)
 
     def measure(self, results: Future[bytes], shape: PageShape) -> None:
+        """Time a call that has just started, and adjust the size when it ends."""
         with self._lock:
             mark = self._speed.begin(time.monotonic())
 
-        def end(_: object) -> None:
-            codes = codes_of(results, 1)
+        def on_done(_: object) -> None:
+            codes = result_codes(results, 1)
             moved_bytes = codes.count(Result.OK) * shape.size_bytes
             with self._lock:
                 self._speed.end(time.monotonic(), mark, moved_bytes)
-                self._measured_at = time.monotonic() if moved_bytes else self._measured_at
-                earned_bytes = min(self._limit_bytes, self._earned_bytes + moved_bytes)
-                self._earned_bytes = 0 if Result.FAILED in codes else earned_bytes
+                if moved_bytes:
+                    self._measured_at = time.monotonic()
+                allowed_bytes = min(self._limit_bytes, self._allowed_bytes + moved_bytes)
+                self._allowed_bytes = 0 if Result.FAILED in codes else allowed_bytes
 
-        results.add_done_callback(end)
+        results.add_done_callback(on_done)
 
-    def start_over(self) -> None:
-        self._earned_bytes = 0
+    def reset(self) -> None:
+        """Go back to one page for each call."""
+        self._allowed_bytes = 0
 
 
-def codes_of(results: Future[bytes], count: int) -> bytes:
+def result_codes(results: Future[bytes], count: int) -> bytes:
+    """Return the results of a finished call, or `count` times `FAILED` if it has none."""
     failed = results.cancelled() or results.exception()
     return bytes([Result.FAILED]) * count if failed else results.result()

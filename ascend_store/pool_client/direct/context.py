@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class DirectContext:
-    """Thread-safe."""
+    """Holds the staging, the backend's client and the counters of one rank. It is thread-safe."""
 
     def __init__(self, staging: StagingBuffer, client: DirectBackendClient) -> None:
         self.staging, self.client = staging, client
@@ -26,17 +26,17 @@ class DirectContext:
         self._counts: Counter[str] = Counter()
         self._has_warned = False
 
-    def take(self, count: int, shape: PageShape, wait_s: float) -> list[int]:
+    def allocate_slots(self, count: int, shape: PageShape, wait_s: float) -> list[int]:
+        """Return the addresses of 1 to `count` staging slots, or raise `PoolError`."""
         if not self.client.is_up:
             raise PoolError(Reason.BACKEND_DOWN)
-        if slots := self.staging.take(count, shape.size_bytes, wait_s):
+        if slots := self.staging.allocate(count, shape.size_bytes, wait_s):
             return slots
         size, staging = format_size(shape.size_bytes), self.staging
         if slots is None and shape.size_bytes <= staging.size_bytes:
-            self.client.fail(
+            self.client.fail_permanently(
                 f"failed gets have retired {format_size(staging.retired_bytes)} of staging_memory, "
                 f"and a page of {size} no longer fits; restart the engine with more of it",
-                for_good=True,
             )
             raise PoolError(Reason.BACKEND_DOWN)
         if slots is None and not self._has_warned:
@@ -44,24 +44,28 @@ class DirectContext:
             logger.warning("pages of %s are not pooled: raise the setting staging_memory", size)
         raise PoolError(Reason.POOL_FULL)
 
-    def count(self, what: str, num_pages: int, shape: PageShape | None = None) -> None:
+    def count(self, event: str, num_pages: int, shape: PageShape | None = None) -> None:
+        """Count an event for some pages. With `shape`, their bytes are counted too."""
         with self._lock:
-            self._counts[f"pages_{what}.direct"] += num_pages
+            self._counts[f"pages_{event}.direct"] += num_pages
             if shape is not None:
-                self._counts[f"bytes_{what}.direct"] += num_pages * sum(shape.sizes)
+                self._counts[f"bytes_{event}.direct"] += num_pages * sum(shape.sizes)
 
     def counts(self) -> Counter[str]:
-        """Since the start."""
+        """Return a copy of all the counts since the start."""
         with self._lock:
             return self._counts + Counter({"outages.direct": self.client.num_outages})
 
 
-def only(pages: PageRun, wanted: Sequence[int]) -> PageRun:
-    """Each rank moves its own shards."""
-    sizes = tuple(size * (i in wanted) for i, size in enumerate(pages.shape.sizes))
+def select_shards(pages: PageRun, shards: Sequence[int]) -> PageRun:
+    """Return `pages` with only these shards, since each rank moves just its own."""
+    sizes = tuple(size if i in shards else 0 for i, size in enumerate(pages.shape.sizes))
     return pages._replace(shape=pages.shape._replace(sizes=sizes), tiers=b"")
 
 
-def payloads(slots: list[int], shape: PageShape, wanted: Sequence[int]) -> NDArray[np.int64]:
-    offsets = np.array(shape.payload_offsets(wanted), np.int64)
+def payload_addresses(
+    slots: list[int], shape: PageShape, shards: Sequence[int]
+) -> NDArray[np.int64]:
+    """Return the address of each shard's payload, with one row for each slot."""
+    offsets = np.array(shape.payload_offsets(shards), np.int64)
     return np.array(slots, np.int64)[:, None] + offsets

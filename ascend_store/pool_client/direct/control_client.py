@@ -1,7 +1,7 @@
-"""A direct rank's line to its node. No page goes over it.
+"""A direct rank's connection to its node. No page goes over it.
 
-The rank says how it is and what it has counted. It hears the greatest ages, and runs errands
-in the backend for a node whose own client can move no data.
+The rank reports its status and its counts, and receives the TTLs. It also runs proxy requests in
+the backend for a node whose own client can move no data.
 """
 
 import logging
@@ -27,24 +27,26 @@ _INTERVAL_S = 0.1
 _RESTART_INTERVAL_S = 15.0
 
 
-class _Line(Connection):
+class _ControlConnection(Connection):
+    """A connection that also collects the messages which only a direct rank receives."""
+
     def __init__(self, settings: Settings) -> None:
-        self.errands: deque[wire.ProxyRequest] = deque()
-        self.ages: wire.TtlUpdate | None = None
-        self.said: wire.DirectRankStatus | None = None
+        self.proxy_requests: deque[wire.ProxyRequest] = deque()
+        self.ttls: wire.TtlUpdate | None = None
+        self.sent_status: wire.DirectRankStatus | None = None
         super().__init__(settings.dir, settings.transfer_timeout)
 
-    def _file(self, reply: wire.Reply) -> None:
+    def _on_reply(self, reply: wire.Reply) -> None:
         if isinstance(reply, wire.ProxyRequest):
-            self.errands.append(reply)
+            self.proxy_requests.append(reply)
         elif isinstance(reply, wire.TtlUpdate):
-            self.ages = reply
+            self.ttls = reply
         else:
-            super()._file(reply)
+            super()._on_reply(reply)
 
 
 class ControlClient:
-    """`report` gives the rank's state and its counts since the start."""
+    """Keeps the connection to the node on a background thread, and restarts an embedded node."""
 
     def __init__(
         self,
@@ -53,11 +55,16 @@ class ControlClient:
         report: Callable[[], tuple[wire.DirectRankStatus, Counter[str]]],
         run: Callable[[wire.ProxyRequest], wire.ProxyReply],
     ) -> None:
+        """Create the client, without connecting.
+
+        `report` returns the rank's status and its counts since the start. `run` carries out a proxy
+        request.
+        """
         self._settings, self._num_local_ranks = settings, num_local_ranks
-        self._report, self._run_errand = report, run
-        self._ages = wire.TtlUpdate(max_age_s={})
+        self._report, self._run_proxy_request = report, run
+        self._ttls = wire.TtlUpdate(max_age_s={})
         self._reported: Counter[str] = Counter()
-        self._is_known, self._closing = threading.Event(), threading.Event()
+        self._has_answer, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="ascend-store-node", daemon=True)
         if embedded_node.is_allowed(settings) and not (settings.dir / socket_dir.SOCKET).exists():
             embedded_node.check(settings)
@@ -67,16 +74,17 @@ class ControlClient:
         return self._closing.is_set()
 
     def max_age_s(self, namespace: str) -> float:
-        """Return the age beyond which a page must not be loaded, as a node last said."""
-        limits, valid_since = self._ages.max_age_s, self._ages.valid_since.get(namespace, -inf)
+        """Return the age beyond which a page must not be loaded, by the node's latest update."""
+        limits, valid_since = self._ttls.max_age_s, self._ttls.valid_since.get(namespace, -inf)
         return min(limits.get(namespace, limits.get("", inf)), time.time() - valid_since)
 
     def start(self) -> None:
-        if line := self._connect():
-            line.close()
-        is_coming = line or self._start_node()
+        """Start the thread, and wait for the node's first answer if a node runs or is starting."""
+        if connection := self._connect():
+            connection.close()
+        expects_node = connection or self._start_node()
         self._thread.start()
-        if is_coming and not self._is_known.wait(embedded_node.START_TIMEOUT_S):
+        if expects_node and not self._has_answer.wait(embedded_node.START_TIMEOUT_S):
             logger.warning("no node answers: see %s", self._settings.dir / socket_dir.LOG)
         else:
             meet_node(self._settings, self._num_local_ranks)
@@ -89,14 +97,14 @@ class ControlClient:
     def _run(self) -> None:
         restart_at = time.monotonic() + _RESTART_INTERVAL_S
         while not self.is_closed:
-            if (line := self._connect()) is not None:
-                self._serve(line)
-                line.close()
+            if (connection := self._connect()) is not None:
+                self._serve(connection)
+                connection.close()
                 restart_at = 0.0
-                if line.refusal:  # the scheduler's half says why
-                    self._is_known.set()
+                if connection.refusal:  # The lookup client logs the reason.
+                    self._has_answer.set()
                     self._closing.wait(RETRY_AFTER_REFUSAL_S)
-            # Only a rank that is at work replaces a node, so that one can be stopped.
+            # Only a busy rank restarts a node. Otherwise an operator could never stop one.
             elif time.monotonic() > restart_at and self._report()[1] - self._reported:
                 restart_at = time.monotonic() + _RESTART_INTERVAL_S
                 self._start_node()
@@ -107,26 +115,28 @@ class ControlClient:
             self._settings, self._num_local_ranks, embedded_node.START_TIMEOUT_S
         )
 
-    def _connect(self) -> _Line | None:
+    def _connect(self) -> _ControlConnection | None:
         with suppress(OSError, StoreError):
-            return _Line(self._settings)
+            return _ControlConnection(self._settings)
         return None
 
-    def _serve(self, line: _Line) -> None:
+    def _serve(self, connection: _ControlConnection) -> None:
         is_last = False
-        while not line.ended and not is_last:
+        while not connection.ended and not is_last:
             is_last = self.is_closed
             rank, counts = self._report()
-            if not line.channel.backlog:
-                if news := counts - self._reported:
-                    line.channel.send(wire.StatsReport(counts=dict(news)))
-                if rank != line.said:
-                    line.channel.send(rank)
-                self._reported, line.said = counts, rank
-            line.wait(0 if is_last else _INTERVAL_S)
-            line.pump()
-            if line.ages is not None:
-                self._ages = line.ages
-                self._is_known.set()
-            while line.errands:
-                line.channel.send(self._run_errand(line.errands.popleft()))
+            if not connection.channel.backlog:
+                if new_counts := counts - self._reported:
+                    connection.channel.send(wire.StatsReport(counts=dict(new_counts)))
+                if rank != connection.sent_status:
+                    connection.channel.send(rank)
+                self._reported, connection.sent_status = counts, rank
+            connection.wait(0 if is_last else _INTERVAL_S)
+            connection.pump()
+            if connection.ttls is not None:
+                self._ttls = connection.ttls
+                self._has_answer.set()
+            while connection.proxy_requests:
+                connection.channel.send(
+                    self._run_proxy_request(connection.proxy_requests.popleft())
+                )

@@ -1,4 +1,4 @@
-"""Writes under direct transfer: a commit starts a put, which ends behind the engine's back."""
+"""Writes under direct transfer: a commit starts a put, which finishes in the background."""
 
 import logging
 import threading
@@ -13,8 +13,8 @@ import numpy as np
 from ascend_store.core.backend import Backend, Result
 from ascend_store.core.pages import PageRun, PageShape
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.pool_client.direct.batch_sizer import PUTS_BEHIND, BatchSizer, codes_of
-from ascend_store.pool_client.direct.context import DirectContext, only, payloads
+from ascend_store.pool_client.direct.batch_sizer import PUTS_BEHIND, BatchSizer, result_codes
+from ascend_store.pool_client.direct.context import DirectContext, payload_addresses, select_shards
 from ascend_store.protocol.clients import Lease
 from ascend_store.settings import format_size
 from ascend_store.storage import page_io
@@ -23,14 +23,20 @@ logger = logging.getLogger(__name__)
 
 
 class DirectSaver:
-    def __init__(self, passage: DirectContext, flow: BatchSizer, timeout_s: float) -> None:
+    """Serves write leases from the staging, and puts the committed pages in the backend."""
+
+    def __init__(self, context: DirectContext, batch_sizer: BatchSizer, timeout_s: float) -> None:
         self.error = ""
         """Why the store refuses puts, if it does."""
-        self._passage, self._staging, self._client = passage, passage.staging, passage.client
-        self._flow, self._timeout_s = flow, timeout_s
+        self._context = context
+        self._staging = context.staging
+        self._client = context.client
+        self._batch_sizer = batch_sizer
+        self._timeout_s = timeout_s
         self._lock = threading.Lock()
         self._puts: dict[Future[bytes], int] = {}
-        self._logged: set[str] = set()
+        """The size in bytes of each put in flight."""
+        self._logged_errors: set[str] = set()
 
     @property
     def backlog_bytes(self) -> int:
@@ -39,15 +45,20 @@ class DirectSaver:
 
     @contextmanager
     def write(self, pages: PageRun, shards: Sequence[int]) -> Iterator[Lease]:
+        """Grant a lease on the first of `pages`. A page that the backend has gets the address 0.
+
+        The addresses are valid until the context ends. The put starts then, if the lease is
+        committed.
+        """
         deadline = time.monotonic() + self._timeout_s
-        pages = only(pages, shards)
-        shape, pages = pages.shape, pages.cut(0, self._flow.num_pages(pages.shape))
+        pages = select_shards(pages, shards)
+        shape, pages = pages.shape, pages.cut(0, self._batch_sizer.num_pages(pages.shape))
         found = self._client.result(self._client.start(partial(_exists, pages)), deadline)
         absent = [i for i, result in enumerate(found) if result != Result.OK]
-        slots = self._room_to_put(len(absent), shape, deadline) if absent else []
+        slots = self._wait_for_slots(len(absent), shape, deadline) if absent else []
         count = absent[len(slots)] if len(slots) < len(absent) else len(found)
         lease = Lease(np.zeros((count, len(shards)), np.int64))
-        lease.addresses[absent[: len(slots)]] = payloads(slots, shape, shards)
+        lease.addresses[absent[: len(slots)]] = payload_addresses(slots, shape, shards)
         keys = b"".join(pages.cut(i, i + 1).keys for i in absent[: len(slots)])
         try:
             yield lease
@@ -55,16 +66,18 @@ class DirectSaver:
                 self._put(PageRun(keys, b"", shape), slots)
                 slots = []
         finally:
-            self._staging.end(slots, shape.size_bytes)
+            self._staging.release(slots, shape.size_bytes)
 
-    def _room_to_put(self, count: int, shape: PageShape, deadline: float) -> list[int]:
+    def _wait_for_slots(self, count: int, shape: PageShape, deadline: float) -> list[int]:
+        """Wait until fewer than `PUTS_BEHIND` puts are in flight, and allocate slots."""
         while True:
             with self._lock:
                 puts = [put for put in self._puts if not put.done()]
             if len(puts) < PUTS_BEHIND:
-                return self._passage.take(count, shape, deadline - time.monotonic())
+                return self._context.allocate_slots(count, shape, deadline - time.monotonic())
             if not wait(puts, deadline - time.monotonic(), FIRST_COMPLETED).done:
-                with self._lock:  # they are an outage by now, and must not hold up saves after it
+                # These puts have timed out, and must not delay the saves after the outage.
+                with self._lock:
                     self._puts = {put: n for put, n in self._puts.items() if put not in puts}
                 raise PoolError(Reason.BACKEND_LATE)
 
@@ -77,28 +90,32 @@ class DirectSaver:
                 self.error = ""
             elif Result.FULL in results:
                 size = format_size(pages.shape.size_bytes)
-                self._say(backend.refusal or f"it has no room for a page of {size}")
+                self._record_refusal(backend.refusal or f"it has no room for a page of {size}")
             return results
 
-        def end(results: Future[bytes]) -> None:
-            codes = codes_of(results, len(slots))
-            self._passage.count("written", codes.count(Result.OK), pages.shape)
-            self._passage.count("refused", codes.count(Result.FULL))
-            self._passage.count("shed", codes.count(Result.FAILED))
-            self._staging.end(slots, pages.shape.size_bytes)
+        def on_done(results: Future[bytes]) -> None:
+            codes = result_codes(results, len(slots))
+            self._context.count("written", codes.count(Result.OK), pages.shape)
+            self._context.count("refused", codes.count(Result.FULL))
+            self._context.count("shed", codes.count(Result.FAILED))
+            self._staging.release(slots, pages.shape.size_bytes)
             with self._lock:
                 self._puts.pop(results, None)
 
         results = self._client.start(put)
         with self._lock:
             self._puts[results] = len(slots) * pages.shape.size_bytes
-        self._flow.measure(results, pages.shape)
-        results.add_done_callback(end)
+        self._batch_sizer.measure(results, pages.shape)
+        results.add_done_callback(on_done)
 
-    def _say(self, error: str) -> None:
+    def _record_refusal(self, error: str) -> None:
+        """Set `error`, and log each different error once.
+
+        A full store takes and refuses pages by turns, so logging each change would flood the log.
+        """
         self.error = error
-        if error not in self._logged:
-            self._logged.add(error)
+        if error not in self._logged_errors:
+            self._logged_errors.add(error)
             logger.warning("the backend (%s) takes no pages: %s", self._client.label, error)
 
 

@@ -17,11 +17,11 @@ _BOUNCE_FROM_SHARE = 0.25
 """Gets use bounce slots once this share of the staging is retired. Each costs a copy."""
 
 _open_views: dict[int, memoryview] = {}
-"""By address. The garbage collector must not free memory that a library may still write to."""
+"""Keeps the garbage collector from freeing memory that a library may still write to."""
 
 
 class _DeviceAllocation:
-    """Host memory from the device's allocator. Like a `SharedMapping`, it lasts until it is closed."""
+    """Host memory from the device's allocator. It stays allocated until it is closed."""
 
     def __init__(self, device: HostAllocator, size_bytes: int) -> None:
         view = device.allocate_host(size_bytes)
@@ -44,21 +44,23 @@ def _allocate(size_bytes: int, device: HostAllocator | None) -> _DeviceAllocatio
 
 
 class StagingBuffer:
-    """A slot holds one page, and ends by being freed or retired. Thread-safe.
+    """Hands out slots of host memory, each of which holds one page. It is thread-safe.
 
-    A slot is retired if the library may still write to it. No time limit makes it safe again, so it
-    never holds another page. It can still be a *bounce slot*: a get lands there, and is copied to a
-    sound slot before its checksum is verified. A get that fails in a bounce slot retires nothing.
+    A slot is freed after use, or retired if the library may still write to it. No time limit makes
+    a retired slot safe again, so it never holds another page. It can still be a *bounce slot*: a
+    get lands there, and is copied to a safe slot before its checksum is verified. A get that fails
+    in a bounce slot retires nothing.
 
-    It is one region for the life of the process: a device's link is told of memory only once.
+    The buffer is one region for the life of the process, because memory can be registered with a
+    device's link only once.
     """
 
     def __init__(
         self, size_bytes: int, scratch_bytes: int, device: HostAllocator | None = None
     ) -> None:
-        """The scratch comes on top, and never holds a page.
+        """Allocate `size_bytes` for pages, plus `scratch_bytes` for metadata.
 
-        The memory comes from `device`'s allocator. Without one, it is ordinary memory.
+        The memory comes from `device`'s allocator. Without a device, it is ordinary memory.
         """
         self.size_bytes, self.retired_bytes = rounded(size_bytes), 0
         self._memory = _allocate(self.size_bytes + rounded(scratch_bytes), device)
@@ -66,18 +68,21 @@ class StagingBuffer:
         self.scratch = self._memory.address + self.size_bytes
         self._allocator = Allocator(self.size_bytes)
         self._bounce_allocator = Allocator(self.size_bytes)
-        self._bounce_allocator.allocate(self.size_bytes)  # only what is retired becomes free in it
+        self._bounce_allocator.allocate(self.size_bytes)  # Only retired slots become free in it.
         self._changed = threading.Condition()
-        self._pinning = threading.Lock()
-        self._pins: HostRegistration | None = None
+        self._registration_lock = threading.Lock()
+        self._registration: HostRegistration | None = None
         self._is_closed = False
 
     @property
     def leased_bytes(self) -> int:
         return self._allocator.used_bytes - self.retired_bytes
 
-    def take(self, count: int, size_bytes: int, wait_s: float = 0.0) -> list[int] | None:
-        """The addresses of up to so many slots. None if no wait could ever bring one."""
+    def allocate(self, count: int, size_bytes: int, wait_s: float = 0.0) -> list[int] | None:
+        """Return the addresses of up to `count` slots, waiting up to `wait_s` for the first.
+
+        The list is empty after a timeout. The result is None if no slot could ever become free.
+        """
         with self._changed:
             addresses: list[int] = []
 
@@ -88,9 +93,12 @@ class StagingBuffer:
                     addresses.append(self._memory.address + offset)
                 return bool(addresses) or not self.leased_bytes
 
-            return (addresses or None) if self._changed.wait_for(is_settled, wait_s) else []
+            if not self._changed.wait_for(is_settled, wait_s):
+                return []
+            return addresses or None
 
-    def end(self, addresses: Iterable[int], size_bytes: int, retire: bool = False) -> None:
+    def release(self, addresses: Iterable[int], size_bytes: int, retire: bool = False) -> None:
+        """Free these slots, or retire them."""
         with self._changed:
             for address in addresses:
                 offset = address - self._memory.address
@@ -103,7 +111,7 @@ class StagingBuffer:
 
     @contextmanager
     def bounce_slots(self, count: int, size_bytes: int) -> Iterator[list[int]]:
-        """Lend up to `count` bounce slots, by address. There are none while little is retired."""
+        """Yield the addresses of up to `count` bounce slots, or none while little is retired."""
         offsets: list[int] = []
         with self._changed:
             while (
@@ -120,16 +128,21 @@ class StagingBuffer:
                     self._bounce_allocator.free(offset, size_bytes)
 
     def pin(self, device: HostRegistrar) -> None:
-        """In the background. A device skips memory that its allocator has already pinned."""
-        with self._pinning:
-            if self._pins is None and not self._is_closed:
-                self._pins = HostRegistration(self._memory, device, lambda: self._memory.size_bytes)
+        """Register the memory with a device, in the background.
+
+        The device skips memory that came registered from its own allocator.
+        """
+        with self._registration_lock:
+            if self._registration is None and not self._is_closed:
+                self._registration = HostRegistration(
+                    self._memory, device, lambda: self._memory.size_bytes
+                )
 
     def close(self, may_be_written: bool) -> None:
-        """Memory that a library may still write to stays mapped, or another use could get it."""
-        with self._pinning:
+        """Unregister the memory, and free it unless a library may still write to it."""
+        with self._registration_lock:
             self._is_closed = True
-            if self._pins is not None:
-                self._pins.close()
+            if self._registration is not None:
+                self._registration.close()
             if not may_be_written and not self._allocator.used_bytes:
                 self._memory.close()

@@ -1,4 +1,4 @@
-"""The worker's half of the pool under direct transfer: slots of staging, handed to the backend."""
+"""The `TransferClient` for direct transfer. It leases slots of the staging buffer."""
 
 import logging
 import time
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class DirectTransferClient:
-    """A `PoolMemory`. It keeps no page: a read is a get, and a commit starts a put."""
+    """A `TransferClient` that keeps no pages: a read is a get, and a commit starts a put."""
 
     place = DIRECT
 
@@ -45,11 +45,13 @@ class DirectTransferClient:
         self._engine = engine
         self._timeout_s = settings.transfer_timeout + driver.link_setup_s
         self._lend_bytes = 0
-        if driver.needs_device:  # the node has none, so it cannot lend
+        if driver.needs_device:  # The node has no device, so the ranks contribute the memory.
             total = settings.backend_memory
             wanted_bytes = driver.memory_bytes if total is None else total // num_local_ranks
             self._lend_bytes = driver.bytes_lent_by_rank(wanted_bytes)
-        self._liaison = ControlClient(settings, num_local_ranks, self._report, self._run_errand)
+        self._control = ControlClient(
+            settings, num_local_ranks, self._report, self._run_proxy_request
+        )
         allocator = None if driver.uses_host_nic else device
         self._staging = StagingBuffer(settings.staging_memory, SCRATCH_BYTES, allocator)
         self._client = DirectBackendClient(
@@ -59,17 +61,17 @@ class DirectTransferClient:
             self._staging,
             self._timeout_s,
         )
-        self._passage = passage = DirectContext(self._staging, self._client)
-        # Half of the staging is enough to keep both ways busy.
-        getting = BatchSizer(min(page_io.GET_BYTES, settings.staging_memory // 4 // GETS_AHEAD))
-        putting = BatchSizer(min(page_io.PUT_BYTES, settings.staging_memory // 4 // PUTS_BEHIND))
-        self._loads = DirectLoader(passage, getting, self._timeout_s, self._liaison.max_age_s)
-        self._saves = DirectSaver(passage, putting, self._timeout_s)
+        self._context = context = DirectContext(self._staging, self._client)
+        # A quarter of the staging for each direction is enough to keep it busy.
+        get_sizer = BatchSizer(min(page_io.GET_BYTES, settings.staging_memory // 4 // GETS_AHEAD))
+        put_sizer = BatchSizer(min(page_io.PUT_BYTES, settings.staging_memory // 4 // PUTS_BEHIND))
+        self._loads = DirectLoader(context, get_sizer, self._timeout_s, self._control.max_age_s)
+        self._saves = DirectSaver(context, put_sizer, self._timeout_s)
 
     def start(self) -> None:
-        """Have the store and the node there for the first request, if they can be had."""
+        """Wait briefly for the backend and the node, so that the first request finds them ready."""
         self._client.has_tried.wait(embedded_node.START_TIMEOUT_S)
-        self._liaison.start()
+        self._control.start()
         size = format_size(self._staging.size_bytes)
         logger.info("direct transfer to %s, through %s of staging", self._client.label, size)
 
@@ -77,24 +79,25 @@ class DirectTransferClient:
         return self._loads.read(pages, shards)
 
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
-        self._loads.drop_idle_streams()  # they hold staging
+        self._loads.drop_idle_streams()  # They occupy staging.
         return self._saves.write(pages, shards)
 
     def pin_for(self, device: HostRegistrar) -> None:
         self._staging.pin(device)
 
     def close(self) -> None:
-        if self._liaison.is_closed:
+        if self._control.is_closed:
             return
         self._loads.drop_idle_streams(idle_s=-1)
-        is_quiet = self._client.close()
-        self._liaison.close()
-        self._staging.close(may_be_written=not is_quiet)
+        is_idle = self._client.close()
+        self._control.close()
+        self._staging.close(may_be_written=not is_idle)
 
     def _report(self) -> tuple[wire.DirectRankStatus, Counter[str]]:
+        """Return the rank's status and its counts since the start."""
         self._loads.drop_idle_streams()
         client, staging = self._client, self._staging
-        speed = self._loads.flow.bytes_per_s
+        speed = self._loads.batch_sizer.bytes_per_s
         rank = wire.DirectRankStatus(
             engine=self._engine,
             name=client.label,
@@ -105,31 +108,33 @@ class DirectTransferClient:
             leased_bytes=max(0, staging.leased_bytes),
             retired_bytes=staging.retired_bytes,
             backlog_bytes=self._saves.backlog_bytes,
-            lent_bytes=self._lend_bytes * client.is_connected,
+            lent_bytes=self._lend_bytes if client.is_connected else 0,
             get_bytes_per_s=None if speed == inf else max(1, round(speed)),
             takes_slot_calls=True,
         )
-        return rank, self._passage.counts()
+        return rank, self._context.counts()
 
-    def _run_errand(self, errand: wire.ProxyRequest) -> wire.ProxyReply:
+    def _run_proxy_request(self, request: wire.ProxyRequest) -> wire.ProxyReply:
+        """Read or write the backend's metadata for the node. A failure is put in the reply."""
+
         def run(backend: Backend) -> wire.ProxyReply:
             scratch = self._staging.scratch
-            if isinstance(errand, wire.ProxyProbe):
-                return wire.ProxyReply(id=errand.id, error=page_io.round_trip(backend, scratch)[1])
-            if isinstance(errand, wire.ProxySlotCall):
-                records = slots.run(backend, scratch, errand.call)
+            if isinstance(request, wire.ProxyProbe):
+                return wire.ProxyReply(id=request.id, error=page_io.round_trip(backend, scratch)[1])
+            if isinstance(request, wire.ProxySlotCall):
+                records = slots.run(backend, scratch, request.call)
                 error = "a get failed" if records is None else ""
-                return wire.ProxyReply(id=errand.id, records=records or {}, error=error)
-            ours = dict(errand.listings)
+                return wire.ProxyReply(id=request.id, records=records or {}, error=error)
+            ours = dict(request.listings)
             found = layout_directory.exchange(
-                backend, scratch, errand.directory, ours, errand.superseded
+                backend, scratch, request.directory, ours, request.superseded
             )
             if found is None:
-                return wire.ProxyReply(id=errand.id, error="a get failed")
-            return wire.ProxyReply(id=errand.id, listings=(*found.items(),))
+                return wire.ProxyReply(id=request.id, error="a get failed")
+            return wire.ProxyReply(id=request.id, listings=(*found.items(),))
 
         deadline = time.monotonic() + self._timeout_s
         try:
             return self._client.result(self._client.start(run), deadline)
         except PoolError as error:
-            return wire.ProxyReply(id=errand.id, error=self._client.error or error.reason)
+            return wire.ProxyReply(id=request.id, error=self._client.error or error.reason)

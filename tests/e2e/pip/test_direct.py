@@ -286,7 +286,7 @@ def test_on_an_npu_staging_comes_from_cann_unless_a_card_of_the_host_registers_i
     monkeypatch.setattr(UnrulyDriver, "uses_host_nic", uses_host_nic)
     with Direct(nodes, backend=f"unruly://{store}", staging_memory="1MiB", device=device) as client:
         client.memory.pin_for(device)
-        eventually(lambda: client.memory._staging._pins.is_complete)
+        eventually(lambda: client.memory._staging._registration.is_complete)
         assert client.save(chain("a", 1)) is None
     assert (allocate.called, register.called) == (not uses_host_nic, uses_host_nic)
 
