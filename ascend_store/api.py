@@ -69,7 +69,7 @@ class Store:
         self._closed, self._pid = False, os.getpid()
         self._memory = open_memory(self._settings, _link_device(self._settings), 1)
         self._index, self._is_pinning = NodeLookupClient(self._settings), False
-        self._name, self._standing = str(model.get("name", "")), ControlState()
+        self._name, self._control = str(model.get("name", "")), ControlState()
         self._listing: LayoutEntry | None = None  # only tensors can tell
         self._index.describe(self._name, "api", namespace)
         self._load_history, self._thread_state = _LoadHistory(), threading.local()
@@ -82,7 +82,7 @@ class Store:
 
     @property
     def _latest_epoch(self) -> int:
-        return self._standing.epoch(self._namespace.id)
+        return self._control.epoch(self._namespace.id)
 
     def load(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> int:
         """Fill the blocks of the longest stored prefix short of the last token; give its length.
@@ -93,7 +93,7 @@ class Store:
         with self._lock:
             call = self._begin(tokens, caches, tables, may_load=True)
             call.admit(SavePolicy(False, False))
-            call.store.finish(call.prompt.id, 0)
+            call.store.request_finished(call.prompt.id, 0)
             is_loaded = self._run(call)
             epoch = self._thread_state.epoch = self._latest_epoch
             num_hit = call.num_hit if is_loaded and epoch == call.epoch else 0
@@ -126,9 +126,9 @@ class Store:
             is_stale = any(each is not None and each < latest for each in epochs)
             if is_stale:
                 call.store.stop_saving()
-            call.store.advance(call.prompt.id, call.prompt.num_tokens)
-            call.store.finish(call.prompt.id, call.prompt.num_tokens)
-            is_refused = is_stale or self._standing.mode is Mode.OFF
+            call.store.on_tokens_scheduled(call.prompt.id, call.prompt.num_tokens)
+            call.store.request_finished(call.prompt.id, call.prompt.num_tokens)
+            is_refused = is_stale or self._control.mode is Mode.OFF
             return self._run(call) and not is_refused and call.can_resume()
 
     def close(self) -> None:
@@ -179,7 +179,7 @@ class Store:
         prompt = RequestInfo(name, scope, hashes, len(ids), len(ids), may_load)
         end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
         table = _table(spec, tables, num_blocks, end, allow_gaps=not may_load)
-        store = StoreScheduler(spec, shards, self._index, _NoHolds(), standing=self._standing)
+        store = StoreScheduler(spec, shards, self._index, _NoHolds(), control=self._control)
         return _Call(store, prompt, hashes, cache, table)
 
     def _run(self, call: "_Call") -> bool:
@@ -189,7 +189,7 @@ class Store:
         finally:  # after Ctrl-C too, nothing may still be writing to the caller's tensors
             self._worker.wait_for_all()
             ended = self._worker.take_ended()
-        call.store.settle(JobOutcome(job.id, failure) for job, failure in ended)
+        call.store.update_from_outcomes(JobOutcome(job.id, failure) for job, failure in ended)
         return not any(failure for _, failure in ended)
 
 
@@ -207,11 +207,13 @@ class _Call:
         self.num_hit = self.epoch = 0
 
     def admit(self, saving: SavePolicy) -> None:
-        while (match := self.store.match(self.prompt, 0)) is None:
+        while (match := self.store.get_num_new_matched_tokens(self.prompt, 0)) is None:
             time.sleep(0.001)  # until the lookup's own deadline at most
         self.num_hit = match.num_tokens
-        self.epoch = self.store.standing.epoch(self.prompt.scope.namespace.id)
-        self.store.admit(self.prompt.id, self.num_hit, self._table, self._table, saving)
+        self.epoch = self.store.control.epoch(self.prompt.scope.namespace.id)
+        self.store.update_state_after_alloc(
+            self.prompt.id, self.num_hit, self._table, self._table, saving
+        )
 
     def can_resume(self) -> bool:
         """Whether the table has every block that it takes to go on from the last boundary."""

@@ -1,4 +1,4 @@
-"""The jobs in flight, and the engine's blocks that they hold."""
+"""The jobs in flight, and the engine's blocks that they reference."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ascend_store.scheduler.stats_reporter import StatsReporter
 Release = Callable[[], None]
 OnEnd = Callable[[Reason | None], None]
 OnSaved = Callable[[Sequence[PageCopy]], None]
-OnLost = Callable[[Reason, Sequence[PageCopy]], None]
+OnDropped = Callable[[Reason, Sequence[PageCopy]], None]
 
 
 class BlockManager(Protocol):
@@ -22,7 +22,7 @@ class BlockManager(Protocol):
     def num_blocks(self) -> int: ...
 
     def hold(self, block_ids: Sequence[int]) -> Release:
-        """Keep these from being reused until the result is called, once."""
+        """Reference these blocks. Return the function that unreferences them, to call once."""
 
 
 @dataclass(slots=True)
@@ -31,17 +31,17 @@ class _Entry:
     runs: tuple[PageCopy, ...]
     on_end: OnEnd | None = None
     on_saved: OnSaved | None = None
-    on_lost: OnLost | None = None
+    on_dropped: OnDropped | None = None
     release: Release | None = None
     num_blocks: int = 0
     failure: Reason | None = None
 
 
 class JobTracker:
-    """A job ends when its last rank has answered, and fails if any rank failed."""
+    """Tracks each job until its last rank has replied. A job fails if any rank failed."""
 
-    def __init__(self, blocks: BlockManager, num_ranks: int, reports: StatsReporter) -> None:
-        self.blocks, self._num_ranks, self.reports = blocks, num_ranks, reports
+    def __init__(self, blocks: BlockManager, num_ranks: int, stats: StatsReporter) -> None:
+        self.blocks, self._num_ranks, self.stats = blocks, num_ranks, stats
         self._entries: dict[int, _Entry] = {}
         self._outbox: list[Job] = []
         self.last_job_id = 0
@@ -53,15 +53,15 @@ class JobTracker:
 
     @property
     def backlogged(self) -> bool:
-        """Saves hold half of the engine's cache, and no more may start."""
+        """Whether saves reference half of the engine's blocks, so that no more may start."""
         return 2 * self.num_held_blocks >= self.blocks.num_blocks
 
     def load(
-        self, request_id: str, runs: tuple[PageCopy, ...], worth_s: float, on_end: OnEnd
+        self, request_id: str, runs: tuple[PageCopy, ...], timeout_s: float, on_end: OnEnd
     ) -> None:
-        """The engine itself keeps a load's blocks until every rank has answered."""
+        """Queue a load. The engine itself keeps its blocks until every rank has replied."""
         self.num_loads += 1
-        self._add(request_id, True, runs, worth_s).on_end = on_end
+        self._add(request_id, True, runs, timeout_s).on_end = on_end
 
     def save(
         self,
@@ -69,15 +69,18 @@ class JobTracker:
         parts: Iterable[Sequence[PageCopy]],
         shed: bool,
         on_saved: OnSaved | None = None,
-        on_lost: OnLost | None = None,
+        on_dropped: OnDropped | None = None,
     ) -> None:
-        """Save the parts whose blocks are all still there, or count them as shed."""
+        """Queue one job for the parts whose blocks all still exist, and reference those blocks.
+
+        The other parts are reported as dropped, and with `shed` all parts are.
+        """
         runs: list[PageCopy] = []
         ids: list[int] = []
         for part in filter(None, parts):
             groups = [group for run in part for group in run.block_ids]
             if shed or any(ABSENT in group for group in groups):
-                self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE, part, on_lost)
+                self._drop(Reason.BACKLOG if shed else Reason.BLOCKS_GONE, part, on_dropped)
             else:
                 runs += part
                 for group in groups:
@@ -86,13 +89,15 @@ class JobTracker:
             self.num_held_blocks += len(ids)
             entry = self._add(request_id, False, tuple(runs), inf)
             entry.release, entry.num_blocks = self.blocks.hold(ids), len(ids)
-            entry.on_saved, entry.on_lost = on_saved, on_lost
+            entry.on_saved, entry.on_dropped = on_saved, on_dropped
 
     def take_jobs(self) -> list[Job]:
+        """Return the jobs that were queued since the last call."""
         jobs, self._outbox = self._outbox, []
         return jobs
 
     def settle(self, outcomes: Iterable[JobOutcome]) -> None:
+        """Record these outcomes, and end each job whose last rank has replied."""
         for job_id, failure in outcomes:
             entry = self._entries[job_id]
             entry.failure = entry.failure or failure
@@ -105,20 +110,23 @@ class JobTracker:
                 self.num_loads -= 1
                 entry.on_end(entry.failure)
             elif entry.failure is not None:
-                self._drop(entry.failure, entry.runs, entry.on_lost)
+                self._drop(entry.failure, entry.runs, entry.on_dropped)
             elif entry.on_saved is not None:
                 entry.on_saved(entry.runs)
 
     def release_all(self) -> None:
-        """Only once every rank has promised to commit none of the saves that it has not ended."""
+        """Unreference the blocks of every save in flight.
+
+        That is safe only after every rank has cancelled its unfinished saves, and so commits none.
+        """
         for entry in self._entries.values():
             self._release(entry)
 
     def _add(
-        self, request_id: str, is_load: bool, runs: tuple[PageCopy, ...], worth_s: float
+        self, request_id: str, is_load: bool, runs: tuple[PageCopy, ...], timeout_s: float
     ) -> _Entry:
         self.last_job_id += 1
-        self._outbox.append(Job(self.last_job_id, request_id, is_load, runs, worth_s))
+        self._outbox.append(Job(self.last_job_id, request_id, is_load, runs, timeout_s))
         entry = self._entries[self.last_job_id] = _Entry(self._num_ranks, runs)
         return entry
 
@@ -128,7 +136,7 @@ class JobTracker:
             entry.release = None
             self.num_held_blocks -= entry.num_blocks
 
-    def _drop(self, reason: Reason, runs: Sequence[PageCopy], on_lost: OnLost | None) -> None:
-        self.reports.drop(reason, b"".join(run.keys for run in runs))
-        if on_lost is not None:
-            on_lost(reason, runs)
+    def _drop(self, reason: Reason, runs: Sequence[PageCopy], on_dropped: OnDropped | None) -> None:
+        self.stats.drop(reason, b"".join(run.keys for run in runs))
+        if on_dropped is not None:
+            on_dropped(reason, runs)

@@ -1,176 +1,204 @@
-"""One request's questions to the pool, from its arrival until the engine admits it."""
+"""One request's lookup, from the request's arrival until the engine admits it."""
 
-from ascend_store.core.hit_rule import Hit, LookupResult, find_hit
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ascend_store.core.hit_rule import Hit, find_hit
 from ascend_store.core.jobs import PageCopy
-from ascend_store.core.keys import HashChain
+from ascend_store.core.keys import HashChain, placeholder_blocks
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.pages import PageRun, Tier
-from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.protocol.clients import MAX_REQUEST_CHARS, LookupClient
+from ascend_store.core.reasons import Mode, PoolError, Reason
+from ascend_store.protocol.clients import LookupClient
 from ascend_store.scheduler.control_state import ControlState
-from ascend_store.scheduler.prefill_rate import PrefillRateEstimator, fetching_s
+from ascend_store.scheduler.prefill_rate import PrefillRateEstimator, fetch_time_s
 
 BRIEF_WAIT_S = 0.01
-"""Letting a step pass costs a request more than waiting this long for a healthy node."""
+"""Missing a step costs a request more than waiting this long for a healthy node."""
 FRESH_S = 1.0
-"""A request that has queued for longer asks again: pages have come and gone meanwhile."""
+"""A request that has queued for longer is looked up again, since pages come and go."""
 _MARGIN_S = 0.05
-"""Computing must win by this much. It also takes the device from other requests."""
+"""Computing must beat loading by this much, since it also takes the device from other requests."""
+
+
+class _Reservation(NamedTuple):
+    ticket: int
+    keys: list[bytes]
+    asked_at: float
 
 
 class PendingLookup:
+    """Sends a lookup when it is made, and turns the latest result into a hit on demand.
+
+    Its owner must end it with `close`.
+    """
+
     def __init__(
         self,
-        pool: LookupClient,
-        pace: PrefillRateEstimator,
-        standing: ControlState,
         chain: HashChain,
         request_id: str,
         num_tokens: int,
+        *,
+        pool: LookupClient,
+        prefill_rate: PrefillRateEstimator,
+        control: ControlState,
+        on_control: Callable[[str, int, Mode], None],
         now: float,
     ) -> None:
-        self._standing, self._request_id = standing, request_id[:MAX_REQUEST_CHARS]
-        self._pool, self._pace, self.chain, self.num_tokens = pool, pace, chain, num_tokens
-        self.presence: LookupResult | None = None
-        self.found_at = now
-        """When the question that `presence` answers was asked."""
-        self.trouble: Reason | None = None
-        self.seen: int | None = None
-        """How far an earlier prompt ran alongside. Only the first answer can tell."""
+        """`on_control` gets each result's namespace, epoch and mode, and must update `control`."""
+        self.chain = chain
+        self.num_tokens = num_tokens
+        self._request_id = request_id
+        self._pool = pool
+        self._prefill_rate = prefill_rate
+        self._control = control
+        self._on_control = on_control
+        self.result: LookupResult | None = None
+        self.result_asked_at = now
+        """When the request that `result` answers was sent."""
+        self.error: Reason | None = None
+        """Why the node gave no result, or did not reserve the hit."""
+        self.num_seen_tokens: int | None = None
+        """How many tokens an earlier prompt shared with this one. Only the first result tells."""
         self.farthest = Tier.BACKEND
-        """The last hit draws on no tier beyond this."""
+        """The farthest tier that the last hit may use."""
         self.declined: Hit | None = None
-        """A longer hit than that, which would take too long to fetch."""
+        """A longer hit than the last, which was declined because it is too slow to fetch."""
         self.takes_any_tier = False
-        """However long its pages take to fetch."""
+        """Whether to take the longest hit, however slow its tier is."""
         self.asked_at = self._waits_until = now
         self._ticket: int | None = None
-        self._hold: tuple[int, list[bytes], float] | None = None
-        self._ask(now)
+        self._reservation: _Reservation | None = None
+        self._send(now)
 
     @property
-    def is_asking(self) -> bool:
+    def is_in_flight(self) -> bool:
         return self._ticket is not None
 
-    def poll(self, now: float) -> None:
-        """Ask again, for pages that are on their way. No step waits for the answer."""
-        self._ask(now, is_repeat=True)
+    def repeat(self, now: float) -> None:
+        """Look again for pages that are on their way. No step waits for the result."""
+        self._send(now, is_repeat=True)
 
     def hit(self, num_local: int, now: float) -> Hit | None:
-        """None until the pool has answered or failed to."""
-        self._collect(now)
+        """Return the best hit, or None until the node has replied or failed to.
+
+        The lookup is sent again if its result has grown old, or its epoch was invalidated.
+        """
+        self._receive(now)
         if self._ticket is None and now > self.asked_at + FRESH_S:
-            self._ask(now)
-            self._collect(now)
-        if self._standing.is_behind(self.chain.scope):
+            self._send(now)
+            self._receive(now)
+        if self._control.is_behind(self.chain.scope):
             self.close()
-            old, self.presence, self.seen = self.chain, None, None
-            self.chain = HashChain(
-                old.spec, old.shards, self._standing.current(old.scope), old.hashes
-            )
-            self._ask(now)
-            self._collect(now)
-        if self.presence is None or self._standing.is_behind(self.chain.scope):
+            self.result = self.num_seen_tokens = None
+            old = self.chain
+            scope = self._control.current(old.scope)
+            self.chain = HashChain(old.spec, old.shards, scope, old.hashes)
+            self._send(now)
+            self._receive(now)
+        if self.result is None or self._control.is_behind(self.chain.scope):
             return None
         self.farthest, self.declined = Tier.BACKEND, None
-        if self.trouble is not None:
+        if self.error is not None:
             return Hit(num_local, 0)
-        hit = self._hit_within(Tier.BACKEND, self.presence, num_local)
-        if self.presence.speeds and hit.position > num_local and not self.takes_any_tier:
-            return self._quickest(hit, self.presence, num_local)
+        hit = self._hit_within(Tier.BACKEND, self.result, num_local)
+        if self.result.speeds and hit.position > num_local and not self.takes_any_tier:
+            return self._quickest(hit, self.result, num_local)
         return hit
 
-    def hold(self, hit: Hit, num_local: int, now: float) -> bool | None:
-        """Have the node keep a hit's pages until `close`. None until it has answered."""
+    def reserve(self, hit: Hit, num_local: int, now: float) -> bool | None:
+        """Take a read lease on a hit's pages, which keeps them in memory until `close`.
+
+        Return whether that succeeded, or None until the node has replied.
+        """
         runs = [run.pages(0) for run in self._runs(hit, num_local)]
         keys = [run.keys for run in runs]
         try:
             if self.chain.shards.spans_nodes:
-                raise PoolError(Reason.NOT_HELD)  # the scheduler speaks to one of them only
-            if self._hold is None or self._hold[1] != keys:
-                self._drop_hold()
-                self._hold = (self._pool.hold(runs), keys, now)
-            ticket, _, asked_at = self._hold
+                raise PoolError(Reason.NOT_HELD)  # the scheduler is connected to only one of them
+            if self._reservation is None or self._reservation.keys != keys:
+                self._drop_reservation()
+                self._reservation = _Reservation(self._pool.hold(runs), keys, now)
+            ticket, _, asked_at = self._reservation
             return self._pool.held(ticket, asked_at + BRIEF_WAIT_S - now) or None
         except PoolError as error:
-            self.trouble = error.reason
-        self._drop_hold()
+            self.error = error.reason
+        self._drop_reservation()
         return False
 
-    def far_page(self, hit: Hit, num_local: int) -> PageRun | None:
-        """The hit's first page that is in its farthest tier."""
+    def farthest_page(self, hit: Hit, num_local: int) -> PageRun | None:
+        """Return the hit's first page in its farthest tier, or None if all are in memory."""
         runs = self._runs(hit, num_local)
         tier = max(b"".join(run.tiers for run in runs), default=0)
         for run in runs:
-            if (at := run.tiers.find(tier)) >= 0:
-                return run.pages(0).cut(at, at + 1)
+            if (index := run.tiers.find(tier)) >= 0:
+                return run.pages(0).cut(index, index + 1)
         return None
 
     def stored(self, for_other_hosts: bool) -> LookupResult:
-        """The pages that need not be saved again."""
-        if (presence := self.presence) is None or self.trouble is not None:
+        """Return a result with a 1 for each page that need not be saved again."""
+        result = self.result
+        if result is None or self.error is not None:
             return LookupResult()
-        if for_other_hosts and Tier.DISK in presence.prefix + presence.checkpoints:
-            return presence.within(Tier.MEMORY)  # they cannot read this one's disk
-        return presence.within(self.farthest)
+        if for_other_hosts and Tier.DISK in result.prefix + result.checkpoints:
+            return result.within(Tier.MEMORY)  # other hosts cannot read this host's disk
+        return result.within(self.farthest)
 
     def close(self) -> None:
         self._drop_ticket()
-        self._drop_hold()
+        self._drop_reservation()
 
-    def _hit_within(self, farthest: Tier, presence: LookupResult, num_local: int) -> Hit:
-        return find_hit(self.chain.spec, presence.within(farthest), self.num_tokens, num_local)
+    def _hit_within(self, farthest: Tier, result: LookupResult, num_local: int) -> Hit:
+        return find_hit(self.chain.spec, result.within(farthest), self.num_tokens, num_local)
 
-    def _quickest(self, longest: Hit, presence: LookupResult, num_local: int) -> Hit:
-        """Leave out the farthest tiers, if computing what they add would be quicker."""
-        best, best_s = longest, fetching_s(self._runs(longest, num_local), presence.speeds)
+    def _quickest(self, longest: Hit, result: LookupResult, num_local: int) -> Hit:
+        """Return the hit without its farthest tiers, if computing what they add is quicker."""
+        best, best_s = longest, fetch_time_s(self._runs(longest, num_local), result.speeds)
         for tier in (Tier.DISK, Tier.MEMORY):
             if best_s <= _MARGIN_S:
                 break
-            hit = self._hit_within(tier, presence, num_local)
-            cost_s = _MARGIN_S + self._pace.computing_s(longest.position - hit.position)
+            hit = self._hit_within(tier, result, num_local)
+            cost_s = _MARGIN_S + self._prefill_rate.compute_time_s(longest.position - hit.position)
             if hit.position > num_local:
-                cost_s += fetching_s(self._runs(hit, num_local), presence.speeds)
+                cost_s += fetch_time_s(self._runs(hit, num_local), result.speeds)
             if cost_s < best_s:
-                best, best_s, self.farthest, self.declined = hit, cost_s, tier, longest
+                best, best_s = hit, cost_s
+                self.farthest, self.declined = tier, longest
         return best
 
     def _runs(self, hit: Hit, num_local: int) -> tuple[PageCopy, ...]:
-        return self.chain.load_runs(
-            hit,
-            num_local,
-            lambda _, start, stop: [0] * (stop - start),
-            self.presence or LookupResult(),
-        )
+        result = self.result or LookupResult()
+        return self.chain.load_runs(hit, num_local, placeholder_blocks, result)
 
-    def _ask(self, now: float, is_repeat: bool = False) -> None:
-        self.asked_at, self._waits_until = now, now if is_repeat else now + BRIEF_WAIT_S
-        shards = self.chain.shards
-        question = self.chain.lookup_request(
-            shards.listing,
+    def _send(self, now: float, is_repeat: bool = False) -> None:
+        self.asked_at = now
+        self._waits_until = now if is_repeat else now + BRIEF_WAIT_S
+        request = self.chain.lookup_request(
+            self.chain.shards.listing,
             self.num_tokens,
-            spans_nodes=shards.spans_nodes,
+            spans_nodes=self.chain.shards.spans_nodes,
             request_id=self._request_id,
             is_repeat=is_repeat,
         )
         try:
-            self._ticket = self._pool.ask(question)
+            self._ticket = self._pool.ask(request)
         except PoolError as error:
-            self.presence, self.trouble = LookupResult(), error.reason
+            self.result, self.error = LookupResult(), error.reason
 
-    def _collect(self, now: float) -> None:
+    def _receive(self, now: float) -> None:
         if self._ticket is None:
             return
         try:
-            presence = self._pool.presence(self._ticket, self._waits_until - now)
+            result = self._pool.presence(self._ticket, self._waits_until - now)
         except PoolError as error:
-            self.presence, self.trouble = LookupResult(), error.reason
+            self.result, self.error = LookupResult(), error.reason
         else:
-            if presence is None:
+            if result is None:
                 return
-            self.presence, self.trouble, self.found_at = presence, None, self.asked_at
-            self._standing.hear(self.chain.scope.namespace.id, presence.epoch, presence.mode)
-            if self.seen is None:
-                self.seen = presence.num_seen * self.chain.spec.alignment
+            self.result, self.error, self.result_asked_at = result, None, self.asked_at
+            self._on_control(self.chain.scope.namespace.id, result.epoch, result.mode)
+            if self.num_seen_tokens is None:
+                self.num_seen_tokens = result.num_seen * self.chain.spec.alignment
         self._drop_ticket()
 
     def _drop_ticket(self) -> None:
@@ -178,7 +206,7 @@ class PendingLookup:
             self._pool.drop(self._ticket)
             self._ticket = None
 
-    def _drop_hold(self) -> None:
-        if self._hold is not None:
-            self._pool.drop(self._hold[0])
-            self._hold = None
+    def _drop_reservation(self) -> None:
+        if self._reservation is not None:
+            self._pool.drop(self._reservation.ticket)
+            self._reservation = None

@@ -1,116 +1,138 @@
-"""One request as the scheduler knows it: what it missed, and what of it is to be saved."""
+"""What the engine says about a request, and the state that the scheduler keeps for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from ascend_store.core.hit_rule import Hit, LookupResult
+from ascend_store.core.hit_rule import Hit
 from ascend_store.core.keys import BlockTable, KeyScope
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, Reason
-from ascend_store.features.disagg.scheduler import DecodeWait, PrefillTransfer
-from ascend_store.features.hints.request_hints import HintedRequest
-from ascend_store.features.kv_events.tracker import EventSource
 from ascend_store.protocol.hints import Hint
 from ascend_store.scheduler.miss_reasons import Misses, all_missed, beyond_hit, replace_after
 from ascend_store.scheduler.pending_lookup import PendingLookup
 from ascend_store.scheduler.prefill_rate import PrefillRateEstimator
 from ascend_store.scheduler.save_plan import SavePlan, SavePolicy
 from ascend_store.scheduler.saver import RequestSaver
+from ascend_store.scheduler.transfer import TransferReceiver, TransferSender
 
 _NO_HIT = Hit(0, 0)
 
 
+class EventSource(Protocol):
+    """The engine's own request object, from which KV events take their block hashes."""
+
+    @property
+    def block_hashes(self) -> Sequence[bytes]: ...
+
+
 class RequestInfo(NamedTuple):
-    """A request as it stands. After a preemption, `num_tokens` covers what it had generated."""
+    """A snapshot of a request. After a preemption, `num_tokens` includes its output so far."""
 
     id: str
-    """Empty if it is no user's request. Then its misses do not count."""
+    """Empty if no user sent the request. Then its misses are not counted."""
     scope: KeyScope
     hashes: Sequence[bytes]
     num_tokens: int
     num_prompt_tokens: int
     may_load: bool = True
-    source: EventSource | None = None
-    """For the catalog."""
+    event_source: EventSource | None = None
     hint: Hint | None = None
-    handover: PrefillTransfer | DecodeWait | None = None
-    """The engine makes it, gives the same each time, and ends it."""
+    transfer: TransferSender | TransferReceiver | None = None
+    """The request's side of a P/D transfer. The connector makes one per request, and ends it."""
     cut_by: Reason | None = None
     """Why `hashes` ends before the request does, if it does."""
 
 
 @dataclass(slots=True)
 class RequestState:
-    prompt: RequestInfo
-    inquiry: PendingLookup | None = None
-    """From arrival, or a preemption, until admission."""
+    """The scheduler's record of one request, from its arrival to its end."""
+
+    info: RequestInfo
+    lookup: PendingLookup | None = None
+    """Set from the request's arrival, or its return after a preemption, until its admission."""
     num_local: int = 0
+    """The engine's own hit at the last match, in tokens."""
     hit: Hit = _NO_HIT
     tiers: dict[Tier, int] | None = None
-    """The tokens of its last load."""
+    """How many tokens of the last load came from each tier."""
     mode: Mode = Mode.ON
+    """The operator's mode at the last match."""
     fork: int = 0
+    """The position up to which an earlier prompt was the same, or 0."""
     was_admitted: bool = False
     load_failed: bool = False
     saver: RequestSaver | None = None
-    computing: bool = False
+    is_computing: bool = False
+    """Whether the request has had a step since `saver` was made."""
     prefill_start: int | None = None
-    """In tokens, from admission until the prefill has been timed."""
+    """The first token that the engine computes. It is None once the prefill has been timed."""
     prefill_started_at: float | None = None
-    hinted: HintedRequest | None = None
-    wait: DecodeWait | None = None
-    """Until its first admission."""
+    receiver: TransferReceiver | None = None
+    """The decode side of the request's transfer, until its first admission."""
 
     @property
-    def offer(self) -> PrefillTransfer | None:
-        return self.prompt.handover if isinstance(self.prompt.handover, PrefillTransfer) else None
+    def sender(self) -> TransferSender | None:
+        transfer = self.info.transfer
+        return transfer if transfer is not None and isinstance(transfer, TransferSender) else None
 
-    def misses(self, inquiry: PendingLookup, start: int) -> Misses:
-        """Why it is computed from that token on."""
-        num_tokens = inquiry.chain.spec.longest_hit(self.prompt.num_tokens) - start
+    def misses(self, lookup: PendingLookup, start: int) -> Misses:
+        """Return the reasons why the engine computes the request from token `start` on."""
+        num_tokens = lookup.chain.spec.longest_hit(self.info.num_tokens) - start
         if self.mode is not Mode.ON:
             return all_missed(Reason.SWITCHED_OFF, num_tokens)
-        if inquiry.trouble or not self.prompt.may_load or start < self.hit.position:
-            return all_missed(inquiry.trouble or Reason.BYPASSED, num_tokens)
-        misses = beyond_hit(inquiry, self.hit, start, self.wait.trouble if self.wait else None)
-        if self.prompt.cut_by is None:
+        if lookup.error or not self.info.may_load or start < self.hit.position:
+            return all_missed(lookup.error or Reason.BYPASSED, num_tokens)
+        cause = self.receiver.miss_reason if self.receiver else None
+        misses = beyond_hit(lookup, self.hit, start, cause)
+        if self.info.cut_by is None:
             return misses
-        return replace_after(misses, inquiry.chain.end - start, self.prompt.cut_by)
+        return replace_after(misses, lookup.chain.end - start, self.info.cut_by)
 
     def plan_saves(
-        self, inquiry: PendingLookup, sources: BlockTable, saving: SavePolicy, start: int, fork: int
+        self, lookup: PendingLookup, sources: BlockTable, policy: SavePolicy, start: int, fork: int
     ) -> SavePlan | None:
-        """Also starts its offer. None if nothing is to be saved."""
-        chain, offer, num_prompt_tokens = inquiry.chain, self.offer, self.prompt.num_prompt_tokens
-        if (hint := self.prompt.hint) is not None:
-            is_last_turn = hint.is_last_turn and offer is None
+        """Return the plan of the request's saves, or None if it has none. Also start `sender`."""
+        chain, sender, num_prompt_tokens = lookup.chain, self.sender, self.info.num_prompt_tokens
+        is_awaited = sender is not None
+        if (hint := self.info.hint) is not None:
+            is_last_turn = hint.is_last_turn and not is_awaited
             if not hint.stores or (is_last_turn and not self.fork):
                 return None
-            if is_last_turn:  # only what an earlier prompt had too can serve a later one
-                saving = saving._replace(output=False)
+            if is_last_turn:  # only the part shared with an earlier prompt can serve a later one
+                policy = policy._replace(output=False)
                 num_prompt_tokens, fork = self.fork + max(1, chain.spec.lookahead), 0
-        if not (saving.prompt or saving.output):
+        if not (policy.prompt or policy.output):
             return None
-        stored = LookupResult() if self.load_failed else inquiry.stored(for_other_hosts=bool(offer))
-        fork = max(self.fork, chain.spec.align(fork))
-        plan = SavePlan(chain, sources, stored, saving, num_prompt_tokens, start, fork, bool(offer))
-        if offer is not None:
-            offer.start(inquiry, plan.prompt_end)
+        plan = SavePlan(
+            chain,
+            sources,
+            stored=LookupResult() if self.load_failed else lookup.stored(is_awaited),
+            policy=policy,
+            num_prompt_tokens=num_prompt_tokens,
+            start=start,
+            fork=max(self.fork, chain.spec.align(fork)),
+            is_awaited=is_awaited,
+        )
+        if sender is not None:
+            sender.start(lookup, plan.prompt_end)
         return plan
 
-    def time_prefill(self, pace: PrefillRateEstimator, now: float) -> None:
+    def time_prefill(self, prefill_rate: PrefillRateEstimator, now: float) -> None:
+        """Record how long the prefill took, once for each admission."""
         start, self.prefill_start = self.prefill_start, None
         if start is not None and self.prefill_started_at is not None:
-            pace.record(self.prompt.num_tokens - start, now - self.prefill_started_at)
+            prefill_rate.record(self.info.num_tokens - start, now - self.prefill_started_at)
 
-    def lose_blocks(self) -> None:
+    def forget_blocks(self) -> None:
+        """Start no more saves from the request's present blocks."""
         if self.saver is not None:
             self.saver.release()
-        self.saver, self.computing, self.prefill_start = None, False, None
+        self.saver, self.is_computing, self.prefill_start = None, False, None
 
-    def abandon(self, reason: Reason) -> None:
-        """Save no more of it."""
+    def abandon_saves(self, reason: Reason) -> None:
+        """Start no more saves, and report the pages that are left as dropped."""
         if self.saver is not None:
             self.saver.abandon(reason)
-            self.lose_blocks()
+            self.forget_blocks()

@@ -1,11 +1,11 @@
-"""What of one request to save, and when."""
+"""Decides which pages of one request to save, and when."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ascend_store.core.hit_rule import LookupResult
 from ascend_store.core.jobs import ABSENT, PageCopy
 from ascend_store.core.keys import BlockTable, HashChain
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.core.specs import Kind
 
@@ -18,11 +18,11 @@ class SavePolicy(NamedTuple):
     prompt: bool = True
     output: bool = True
     max_tokens: int = 0
-    """None after so many, unless it is 0."""
+    """No token after this many is saved. 0 means no limit."""
 
 
 class SavePlan:
-    """Follows one request from its admission to its end or its preemption.
+    """Plans one request's saves, from its admission to its end or its preemption.
 
     Whole prefix pages are saved as they fill. Beside them go the *resume points*, where another
     request is likely to start: the prompt's end, the turn's end, and a fork. Each takes a short
@@ -34,30 +34,33 @@ class SavePlan:
         chain: HashChain,
         table: BlockTable,
         stored: LookupResult,
-        saving: SavePolicy,
+        policy: SavePolicy,
         num_prompt_tokens: int,
         start: int,
         fork: int,
         is_awaited: bool = False,
     ) -> None:
-        """If another engine awaits the pages, each step's are saved while the next is computed."""
+        """Plan to save what `stored` lacks. The engine computes from token `start` on.
+
+        If a decode engine awaits the pages, each step's are saved while the next is computed.
+        """
         spec = chain.spec
         self.chain, self._spec, self._table, self._stored = chain, spec, table, stored
         self.prompt_end = spec.longest_hit(num_prompt_tokens)
-        self._limit = None if saving.output else num_prompt_tokens
-        if cap := saving.max_tokens:
+        self._limit = None if policy.output else num_prompt_tokens
+        if cap := policy.max_tokens:
             self.prompt_end = min(self.prompt_end, spec.align(cap))
             self._limit, fork = min(self._limit or cap, cap), min(fork, self.prompt_end)
-        self._pages_end = 0 if saving.prompt else self._page_start(num_prompt_tokens)
-        points = {fork, self.prompt_end} if saving.prompt else set()
+        self._pages_end = 0 if policy.prompt else self._page_start(num_prompt_tokens)
+        points = {fork, self.prompt_end} if policy.prompt else set()
         self._points = sorted(point for point in points if point >= max(1, start))
         self._position, self._due = 0, spec.alignment
         self._max_batch = spec.alignment if is_awaited else _MAX_BATCH_TOKENS
         self.kept: dict[tuple[int, int], int] = {}
-        """By (group, index), blocks that the engine would free before the turn's end is known."""
+        """The blocks of `blocks_to_keep` that are referenced, by (group, index in the table)."""
 
     def advance(self, num_tokens: int) -> bool:
-        """Note that so many tokens have their KV. False if nothing is due, as in most steps."""
+        """Record that `num_tokens` tokens have their KV, and return whether a save is due."""
         if num_tokens < self._due or (position := self._boundary(num_tokens)) < self._due:
             return False
         self._position = position
@@ -69,13 +72,16 @@ class SavePlan:
         return True
 
     def end_turn(self, num_tokens: int) -> None:
-        """This may lie behind the last `advance`: an abort does not wait for steps in flight."""
+        """Make the request's end a resume point.
+
+        `num_tokens` may be less than at the last `advance`: an abort ignores steps in flight.
+        """
         self._position = self._boundary(num_tokens)
         if self._position > self.prompt_end:
             self._points.append(self._position)
 
     def take_pages(self) -> PageCopy | None:
-        """The whole pages that have filled since the last call, from the first that is new."""
+        """Return the whole pages filled since the last call, from the first that is not stored."""
         start, stop = self._pages_end, self._page_start(self._position)
         if not self._spec.has_prefix or stop <= start:
             return None
@@ -85,7 +91,7 @@ class SavePlan:
         return self.chain.prefix_run(start, stop, self._table) if start < stop else None
 
     def take_points(self) -> Iterator[list[PageCopy]]:
-        """The pages of each resume point that has been reached. They are of use only together."""
+        """Yield the pages of each resume point reached. One point's are only useful together."""
         spec, stored = self._spec, self._stored
         while self._points and self._points[0] <= self._position:
             point, runs = self._points.pop(0), []
@@ -96,15 +102,15 @@ class SavePlan:
             yield runs
 
     def unsaved_keys(self) -> bytes:
-        """Of the prompt's pages that the pool lacks, and that have yet to be taken."""
+        """Return the keys of the prompt's pages that are neither stored nor taken yet."""
         spec, scope, keys = self._spec, self.chain.scope, []
 
         def add(salt: bytes, present: bytes, ends: Iterable[int]) -> None:
             every = self.chain.keys(salt, 0, self.prompt_end, spec.alignment)
             for end in ends:
                 if not self._has(present, end):
-                    at = end // spec.alignment * KEY_BYTES
-                    keys.append(every[at - KEY_BYTES : at])
+                    index = end // spec.alignment * KEY_BYTES
+                    keys.append(every[index - KEY_BYTES : index])
 
         if spec.has_prefix:
             page = spec.page_tokens
@@ -115,8 +121,9 @@ class SavePlan:
         return b"".join(keys)
 
     def blocks_to_keep(self) -> dict[tuple[int, int], int]:
-        """Any boundary may turn out to be the turn's last, and a window slides on meanwhile.
+        """Return the blocks that the engine might free before the last checkpoint is saved.
 
+        Any boundary may turn out to be the turn's last, and a window slides on meanwhile.
         Only the window's oldest blocks are at risk before the next boundary or two.
         """
         position, step = self._position, self._spec.alignment
@@ -131,15 +138,17 @@ class SavePlan:
                         i, start, min(at_risk, position // group.block_size)
                     )
                     keep |= {
-                        (i, at): block for at, block in enumerate(ids, start) if block != ABSENT
+                        (i, index): block
+                        for index, block in enumerate(ids, start)
+                        if block != ABSENT
                     }
         return keep
 
     def _table_with_kept(self, group: int, start: int, stop: int) -> list[int]:
         ids = self._table(group, start, stop) if start < stop else []
-        for (kept_group, at), block in self.kept.items():
-            if kept_group == group and start <= at < stop:
-                ids[at - start] = block
+        for (kept_group, index), block in self.kept.items():
+            if kept_group == group and start <= index < stop:
+                ids[index - start] = block
         return ids
 
     def _boundary(self, num_tokens: int) -> int:

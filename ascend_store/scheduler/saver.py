@@ -1,59 +1,65 @@
-"""Carries out one request's plan of saves."""
+"""Turns one request's `SavePlan` into save jobs."""
 
 from collections.abc import Callable
 
 from ascend_store.core.reasons import Reason
-from ascend_store.features.disagg.scheduler import PrefillTransfer
 from ascend_store.scheduler.job_tracker import JobTracker, OnSaved, Release
 from ascend_store.scheduler.save_plan import SavePlan
+from ascend_store.scheduler.transfer import TransferSender
 
 
 class RequestSaver:
-    """It makes the jobs, and holds the blocks that a turn's end may need until `release`."""
+    """Starts a request's saves, and references the blocks that its last checkpoint may need."""
 
-    __slots__ = ("_cataloguing", "_ledger", "_offer", "_release", "_request_id", "plan")
+    __slots__ = ("_jobs", "_make_on_saved", "_request_id", "_sender", "_unref_kept", "plan")
 
     def __init__(
         self,
         request_id: str,
         plan: SavePlan,
-        ledger: JobTracker,
-        offer: PrefillTransfer | None,
-        cataloguing: Callable[[], OnSaved | None],
+        jobs: JobTracker,
+        sender: TransferSender | None,
+        make_on_saved: Callable[[], OnSaved | None],
     ) -> None:
-        """What is offered to another engine is never shed, since that engine waits for it."""
-        self._request_id, self.plan, self._ledger = request_id, plan, ledger
-        self._offer, self._cataloguing = offer, cataloguing
-        self._release: Release | None = None
+        """`make_on_saved` is called as each job starts, and gives the callback for its success."""
+        self.plan = plan
+        self._request_id = request_id
+        self._jobs = jobs
+        self._sender = sender
+        self._make_on_saved = make_on_saved
+        self._unref_kept: Release | None = None
 
     def save_due(self) -> None:
-        """After `plan.advance` has said that something is."""
-        self._save(may_put_off=True)
+        """Start the saves that are due. Call this when `plan.advance` has returned True."""
+        self._save(may_postpone=True)
         if (keep := self.plan.blocks_to_keep()) != self.plan.kept:
-            release = self._ledger.blocks.hold(list(keep.values()))
+            unref = self._jobs.blocks.hold(list(keep.values()))
             self.release()
-            self.plan.kept, self._release = keep, release
+            self.plan.kept, self._unref_kept = keep, unref
 
     def end_turn(self, num_tokens: int) -> None:
+        """Start the last saves of a request that has ended with so many tokens."""
         self.plan.end_turn(num_tokens)
-        self._save(may_put_off=False)
+        self._save(may_postpone=False)
 
     def abandon(self, reason: Reason) -> None:
-        self._ledger.reports.drop(reason, self.plan.unsaved_keys())
-        if self._offer is not None:
-            self._offer.refuse(reason)
+        """Report the pages that will not be saved, to the node and to any decode engine."""
+        self._jobs.stats.drop(reason, self.plan.unsaved_keys())
+        if self._sender is not None:
+            self._sender.refuse(reason)
 
     def release(self) -> None:
-        if self._release is not None:
-            self._release()
-            self.plan.kept, self._release = {}, None
+        """Unreference the blocks that were kept for the last checkpoint."""
+        if self._unref_kept is not None:
+            self._unref_kept()
+            self.plan.kept, self._unref_kept = {}, None
 
-    def _save(self, may_put_off: bool) -> None:
-        shed, on_lost = self._ledger.backlogged, None
-        if self._offer is not None:
-            self._offer.keep_up()
-            shed, on_lost = False, self._offer.lose
-        # Prefix pages stay in the request's table, so they can wait for the backlog to clear.
-        pages = None if shed and may_put_off else self.plan.take_pages()
+    def _save(self, may_postpone: bool) -> None:
+        shed, on_dropped = self._jobs.backlogged, None
+        if self._sender is not None:
+            self._sender.on_save()
+            shed, on_dropped = False, self._sender.on_save_dropped
+        # Prefix pages stay in the request's block table, so they can wait for the backlog to clear.
+        pages = None if shed and may_postpone else self.plan.take_pages()
         parts = [[pages] if pages else [], *self.plan.take_points()]
-        self._ledger.save(self._request_id, parts, shed, self._cataloguing(), on_lost)
+        self._jobs.save(self._request_id, parts, shed, self._make_on_saved(), on_dropped)

@@ -1,10 +1,11 @@
-"""What the operator is to learn from this engine, until a node has taken it."""
+"""Gathers this engine's counters, request stats and dropped saves, and sends them to the node."""
 
 from collections import Counter, deque
 
+from ascend_store.core.lookup import MAX_REQUEST_CHARS
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.core.reasons import Reason
-from ascend_store.protocol.clients import MAX_REQUEST_CHARS, LookupClient
+from ascend_store.protocol.clients import LookupClient
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
 _INTERVAL_S = 1.0
@@ -12,52 +13,54 @@ _INTERVAL_S = 1.0
 MAX_VISITS = 256
 MAX_LOSSES = 256
 _MAX_LOSS_BYTES = 1024 * KEY_BYTES
-"""A hit stops at the first page that is absent, so the leading keys say most."""
+"""A hit stops at the first page that is absent, so the leading keys explain the most."""
 
 
 class StatsReporter:
-    """While no node takes them, the oldest visits and losses go. Their counts stay."""
+    """Buffers stats until a node takes them. The oldest records may be lost, but no count is."""
 
     def __init__(self, pool: LookupClient, now: float) -> None:
         self._pool = pool
         self.counts: Counter[str] = Counter()
         self._sent: Counter[str] = Counter()
-        self._visits: deque[RequestStats] = deque(maxlen=MAX_VISITS)
-        self._losses: deque[DroppedSave] = deque(maxlen=MAX_LOSSES)
+        self._requests: deque[RequestStats] = deque(maxlen=MAX_VISITS)
+        self._dropped_saves: deque[DroppedSave] = deque(maxlen=MAX_LOSSES)
         self._due = now + _INTERVAL_S
 
-    def visit(self, visit: RequestStats) -> None:
-        for tier, num_tokens in visit.hits:
+    def visit(self, stats: RequestStats) -> None:
+        """Record one request's hits and misses."""
+        for tier, num_tokens in stats.hits:
             self.counts["tokens_hit"] += num_tokens
             self.counts[f"tokens_hit.{tier}"] += num_tokens
-        for reason, num_tokens in visit.misses:
+        for reason, num_tokens in stats.misses:
             self.counts[f"tokens_missed.{reason}"] += num_tokens
-        if len(visit.request) > MAX_REQUEST_CHARS:
-            visit = visit._replace(request=visit.request[:MAX_REQUEST_CHARS])
-        if visit.request:
-            self._visits.append(visit)
-            if 2 * len(self._visits) >= MAX_VISITS:
+        if len(stats.request) > MAX_REQUEST_CHARS:
+            stats = stats._replace(request=stats.request[:MAX_REQUEST_CHARS])
+        if stats.request:
+            self._requests.append(stats)
+            if 2 * len(self._requests) >= MAX_VISITS:
                 self._due = 0.0
 
     def drop(self, reason: Reason, keys: bytes = b"") -> None:
-        """One save, of these pages, will not reach the pool."""
+        """Record that one save, of the pages with these keys, will not reach the pool."""
         self.counts[f"saves_dropped.{reason}"] += 1
         if keys:
-            self._losses.append(DroppedSave(reason, keys[:_MAX_LOSS_BYTES]))
+            self._dropped_saves.append(DroppedSave(reason, keys[:_MAX_LOSS_BYTES]))
 
     def has_visit(self, request_id: str) -> bool:
+        """Return whether this request's stats have yet to be sent."""
         name = request_id[:MAX_REQUEST_CHARS]
-        return any(visit.request == name for visit in self._visits)
+        return any(stats.request == name for stats in self._requests)
 
     def send(self, now: float, at_once: bool) -> None:
-        if (self.counts or self._visits) and (at_once or now > self._due):
+        if (self.counts or self._requests) and (at_once or now > self._due):
             self._due = now + _INTERVAL_S
-            if self._pool.report(self.counts, self._visits, self._losses):
+            if self._pool.report(self.counts, self._requests, self._dropped_saves):
                 self._sent.update(self.counts)
                 self.counts.clear()
-                self._visits.clear()
-                self._losses.clear()
+                self._requests.clear()
+                self._dropped_saves.clear()
 
     def totals(self) -> Counter[str]:
-        """Every count since the start."""
+        """Return every counter's total since the start."""
         return self._sent + self.counts

@@ -2,21 +2,19 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ascend_store.core.hit_rule import Hit, LookupResult, tokens_by_tier
-from ascend_store.core.jobs import Job, JobOutcome
+from ascend_store.core.hit_rule import Hit, tokens_by_tier
+from ascend_store.core.jobs import Job, JobOutcome, PageCopy
 from ascend_store.core.keys import BlockTable, HashChain
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
-from ascend_store.features.disagg.scheduler import DecodeWait
-from ascend_store.features.hints.request_hints import HintedRequest, HintParser
-from ascend_store.features.kv_events.tracker import EventSource, KVEventTracker
 from ascend_store.protocol.clients import LookupClient
 from ascend_store.protocol.hints import Hint
 from ascend_store.protocol.request_stats import RequestStats
@@ -24,29 +22,37 @@ from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.job_tracker import BlockManager, JobTracker, OnSaved
 from ascend_store.scheduler.miss_reasons import all_missed
 from ascend_store.scheduler.pending_lookup import PendingLookup
+from ascend_store.scheduler.plugins import SchedulerPlugin
 from ascend_store.scheduler.prefill_rate import PrefillRateEstimator
-from ascend_store.scheduler.request import RequestInfo, RequestState
-from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.request import EventSource, RequestInfo, RequestState
+from ascend_store.scheduler.save_plan import SavePlan, SavePolicy
 from ascend_store.scheduler.saver import RequestSaver
 from ascend_store.scheduler.stats_reporter import StatsReporter
+from ascend_store.scheduler.transfer import TransferReceiver
 
-_NEWS_INTERVAL_S = 0.1
+_POLL_INTERVAL_S = 0.1
 _PROBE_INTERVAL_S = 1.0
 
 
 class Match(NamedTuple):
     num_tokens: int
-    """Beyond the engine's own hit."""
+    """The number of tokens that the pool adds to the engine's own hit."""
     fork: int
-    """Where a checkpoint would serve later prompts, or 0. The engine should stop a chunk there."""
+    """Where a checkpoint would serve later prompts, or 0. The engine should end a chunk there."""
 
 
 class StoreScheduler:
-    """A state machine with no thread. The engine calls it in this order for each request:
+    """A state machine without a thread, which the engine calls in this order for each request:
 
-    `arrive`, `match` until it has room, `admit`, `advance` for each step, then `finish`. After
-    `preempt`, or a failed load, the request starts again at `match`. In each step it hands the
-    workers `take_jobs`, and their outcomes go to `settle`.
+        on_new_request               sends the lookup
+        get_num_new_matched_tokens   turns its result into a hit, until the engine has room
+        update_state_after_alloc     starts the load, and plans the saves
+        on_tokens_scheduled          starts the saves that are due, in each step
+        request_finished             starts the last saves
+
+    After `request_preempted`, or a failed load, the request starts again at the second of these.
+    In each step the engine gives `take_jobs` to its workers, and passes their replies to
+    `update_from_outcomes`.
     """
 
     def __init__(
@@ -56,102 +62,197 @@ class StoreScheduler:
         pool: LookupClient,
         blocks: BlockManager,
         clock: Callable[[], float] = time.monotonic,
-        standing: ControlState | None = None,
+        *,
+        control: ControlState | None = None,
+        stats: StatsReporter | None = None,
+        plugins: Sequence[SchedulerPlugin] = (),
     ) -> None:
-        self.spec, self.shards = spec, shards
-        self.hold_hits = False
-        """For an engine that cannot survive a failed load: hold a hit before reporting it."""
-        self.catalog: KVEventTracker | None = None
-        """For an engine that tells routers what the pool has."""
-        self.on_invalidation: Callable[[], None] = lambda: None
-        self.standing = standing or ControlState()
-        self.standing.on_change = self._obey
-        self.reports = StatsReporter(pool, clock())
-        self.hints = HintParser(self.reports.counts)
-        self.ledger = JobTracker(blocks, len(shards.ranks), self.reports)
-        self._pool, self._clock = pool, clock
-        self._requests: dict[str, RequestState] = {}
+        """Pass `control` to share it between schedulers, and `stats` to share it with plugins."""
+        self.spec = spec
+        self.shards = shards
+        self.reserve_hits = False
+        """Whether to lease a hit before reporting it, for an engine that a failed load kills."""
+        self.control = control or ControlState()
+        self.stats = stats or StatsReporter(pool, clock())
+        self.jobs = JobTracker(blocks, len(shards.ranks), self.stats)
         self.awaiting_keys: set[str] = set()
-        """Running requests that may still be saved, through `start_saving`, once they have keys."""
-        self._pace = PrefillRateEstimator()
-        self._next_news = clock() + _NEWS_INTERVAL_S
+        """Running requests that `start_saving` may still save, once their keys are known."""
+        self._pool = pool
+        self._clock = clock
+        self._plugins = list(plugins)
+        self._page_trackers = [plugin for plugin in plugins if plugin.tracks_pages]
+        self._requests: dict[str, RequestState] = {}
+        self._prefill_rate = PrefillRateEstimator()
+        self._next_poll = clock() + _POLL_INTERVAL_S
         self._next_probe = -inf
 
-    def arrive(self, prompt: RequestInfo) -> None:
-        """Start the lookup, so that its answer is there when the engine first asks."""
-        self._inquire(prompt)
+    # A request's lookup, load and saves, in order.
 
-    def match(self, prompt: RequestInfo, num_local: int) -> Match | None:
-        """None if the answer has not come. The engine may ask often, and drop what it is told."""
-        request, inquiry = self._inquire(prompt)
-        hit = inquiry.hit(num_local, self._clock())
+    def on_new_request(self, info: RequestInfo) -> None:
+        """Send the lookup, so that its result is there when the engine first asks for it."""
+        self._ensure_lookup(info)
+
+    def get_num_new_matched_tokens(self, info: RequestInfo, num_local: int) -> Match | None:
+        """Return what the pool adds to the engine's own hit, or None if that is not known yet.
+
+        The engine may call this many times, and may ignore the match. Only the last one is valid.
+        """
+        request, lookup = self._ensure_lookup(info)
+        hit = lookup.hit(num_local, self._clock())
         if hit is None:
             return None
         has_pages = self.spec.has_prefix or self.spec.needs_checkpoint(hit.position)
-        request.mode = self.standing.mode
-        may_load = prompt.may_load and request.mode is Mode.ON and not request.load_failed
-        if request.wait is not None:
+        request.mode = self.control.mode
+        may_load = info.may_load and request.mode is Mode.ON and not request.load_failed
+        if request.receiver is not None:
             if not may_load:
-                request.wait.close()
-            elif request.wait.goes_on(inquiry, hit, num_local):
+                request.receiver.close()
+            elif request.receiver.keeps_waiting(lookup, hit, num_local):
                 return None
         if not (may_load and has_pages):
             hit = hit._replace(position=num_local)
-        if self.hold_hits and hit.position > num_local:
-            held = inquiry.hold(hit, num_local, self._clock())
-            if held is None:
+        if self.reserve_hits and hit.position > num_local:
+            is_reserved = lookup.reserve(hit, num_local, self._clock())
+            if is_reserved is None:
                 return None
-            hit = hit if held else Hit(num_local, 0)
+            if not is_reserved:
+                hit = Hit(num_local, 0)
         request.num_local, request.hit, request.fork = num_local, hit, 0
-        if not request.was_admitted:  # after that it would only meet its own trail
-            shared = max(inquiry.seen or 0, hit.reach if self.spec.has_prefix else 0)
-            request.fork = min(shared, self.spec.longest_hit(prompt.num_prompt_tokens))
+        if not request.was_admitted:  # later, the "earlier prompt" would be this request itself
+            shared = max(lookup.num_seen_tokens or 0, hit.reach if self.spec.has_prefix else 0)
+            request.fork = min(shared, self.spec.longest_hit(info.num_prompt_tokens))
         return Match(hit.position - num_local, request.fork if request.fork > hit.position else 0)
 
-    def admit(
+    def update_state_after_alloc(
         self,
         request_id: str,
         num_external: int,
         targets: BlockTable,
         sources: BlockTable,
-        saving: SavePolicy,
+        policy: SavePolicy,
         fork: int = 0,
     ) -> None:
-        """The engine has given the request blocks, and takes so many tokens of the last match.
+        """Admit a request that has its blocks: start its load, and plan its saves.
 
-        `targets` are the blocks to load into. `sources` is read from now on, and gives a state's
-        block only while it holds the state at that block's end. `fork` is one that the engine saw.
+        Args:
+            num_external: How many tokens of the last match the engine takes.
+            targets: The blocks to load into.
+            sources: The blocks to save from. It is called until the request ends, and must give a
+                state's block only while that holds the state at the block's end.
+            fork: A position where the engine saw this prompt leave an earlier one, or 0.
         """
         request = self._requests.get(request_id)
-        if request is None or (inquiry := request.inquiry) is None:
-            return  # the engine says so again when the load has ended
-        if (hint := request.prompt.hint) is not None and not request.was_admitted:
-            self._start_hint(request, hint, inquiry.chain, saving)
-        request.inquiry, request.was_admitted = None, True
+        if request is None or (lookup := request.lookup) is None:
+            return  # vLLM calls a second time when the load has ended
+        for plugin in self._plugins:
+            plugin.on_admit(request, lookup, policy, self.control.mode)
+        request.lookup, request.was_admitted = None, True
         start = request.num_local + num_external
         request.prefill_start, request.prefill_started_at = start, None
-        misses = request.misses(inquiry, start)
-        visit = RequestStats(request_id, request.prompt.num_tokens, request.num_local, (), misses)
+        misses = request.misses(lookup, start)
+        stats = RequestStats(request_id, request.info.num_tokens, request.num_local, (), misses)
         if request.mode is Mode.ON:
-            self._probe(inquiry, request.num_local)
-        if self.catalog is not None and inquiry.presence and not inquiry.trouble:
-            self.catalog.found(
-                request.prompt.source, inquiry.chain, inquiry.presence, inquiry.found_at
-            )
+            self._probe_declined_tier(lookup, request.num_local)
         if num_external:
-            self._load(request, inquiry, request.hit._replace(position=start), targets, visit)
+            self._start_load(request, lookup, request.hit._replace(position=start), targets, stats)
         else:
-            inquiry.close()
-            if request.wait is not None:
-                request.wait.close()
-            if request_id and not request.load_failed:  # that was told when it failed
-                self.reports.visit(visit)
-        request.wait = None
-        if plan := request.plan_saves(inquiry, sources, saving, start, fork):
-            cataloguing = partial(self._cataloguing, request.prompt.source, inquiry.chain)
-            request.saver = RequestSaver(request_id, plan, self.ledger, request.offer, cataloguing)
-            if self.standing.mode is Mode.OFF:
-                request.abandon(Reason.SWITCHED_OFF)
+            lookup.close()
+            if request.receiver is not None:
+                request.receiver.close()
+            if request_id and not request.load_failed:  # a failed load has been reported already
+                self.stats.visit(stats)
+        request.receiver = None
+        if plan := request.plan_saves(lookup, sources, policy, start, fork):
+            request.saver = self._make_saver(request, plan)
+            if self.control.mode is Mode.OFF:
+                request.abandon_saves(Reason.SWITCHED_OFF)
+
+    def on_tokens_scheduled(self, request_id: str, num_tokens: int) -> None:
+        """Start the saves that are due. After this step, `num_tokens` have their final KV."""
+        request = self._requests.get(request_id)
+        if request is None:
+            return
+        if request.prefill_start is not None:
+            if request.prefill_started_at is None:
+                request.prefill_started_at = self._clock()
+            elif num_tokens > request.info.num_tokens:  # the first output token has come back
+                request.time_prefill(self._prefill_rate, self._clock())
+        if (saver := request.saver) is not None:
+            request.is_computing = True
+            if saver.plan.advance(num_tokens):
+                saver.save_due()
+
+    def request_preempted(self, request_id: str) -> None:
+        """Start no more saves from the request's blocks, which the engine has taken back."""
+        self.awaiting_keys.discard(request_id)
+        if (request := self._requests.get(request_id)) is not None:
+            request.forget_blocks()
+
+    def request_finished(self, request_id: str, num_tokens: int) -> None:
+        """Start the request's last saves and forget it. Call this before its blocks are freed.
+
+        `num_tokens` is the number of its tokens that have their final KV.
+        """
+        self.awaiting_keys.discard(request_id)
+        if (request := self._requests.pop(request_id, None)) is not None:
+            if request.lookup is not None:
+                request.lookup.close()
+            if num_tokens >= request.info.num_tokens:
+                request.time_prefill(self._prefill_rate, self._clock())
+            if request.saver is not None:
+                # Until the first step, `num_tokens` includes a load that may never complete.
+                if request.is_computing:
+                    request.saver.end_turn(num_tokens)
+                request.saver.release()
+            for plugin in self._plugins:
+                plugin.on_finish(request, num_tokens if request.is_computing else 0)
+        # Whoever gets the response may ask the node about this request next.
+        self._send_stats(at_once=self.stats.has_visit(request_id))
+
+    # Each step, and between steps.
+
+    def take_jobs(self) -> list[Job]:
+        """Return the loads and saves started since the last call. Every rank must get each."""
+        if self._clock() > self._next_poll:
+            self.poll_node()
+        self._send_stats()
+        return self.jobs.take_jobs()
+
+    def update_from_outcomes(self, outcomes: Iterable[JobOutcome]) -> None:
+        """Record the ranks' outcomes, and end each job whose last rank has replied."""
+        self.jobs.settle(outcomes)
+        self._send_stats()
+
+    def on_idle(self) -> None:
+        """Exchange notifications and stats with the node. Call this regularly while idle."""
+        self.poll_node()
+        self._send_stats(at_once=True)
+
+    def poll_node(self) -> None:
+        """Act on what the node has sent unasked: a new epoch or mode, and removed pages."""
+        self._next_poll = self._clock() + _POLL_INTERVAL_S
+        control, removed, _ = self._pool.news()
+        if control is not None:
+            self._on_control(*control)
+        if removed != b"":
+            for plugin in self._page_trackers:
+                plugin.on_pages_removed(removed, self._clock())
+
+    # Queries.
+
+    def load_failed(self, request_id: str) -> bool:
+        return request_id in self._requests and self._requests[request_id].load_failed
+
+    def hit_tiers(self, request_id: str) -> dict[Tier, int]:
+        """Return how many tokens of the request's last load come from each tier."""
+        request = self._requests.get(request_id)
+        return (request and request.tiers) or {}
+
+    def totals(self) -> Counter[str]:
+        """Return every counter's total since the start."""
+        return self.stats.totals()
+
+    # Requests whose keys are unknown, or in doubt.
 
     def bypass(
         self,
@@ -161,240 +262,198 @@ class StoreScheduler:
         hint: Hint | None = None,
         reason: Reason = Reason.BYPASSED,
     ) -> None:
-        """The engine has admitted a request that must do without the pool."""
+        """Count the miss of a request that the engine has admitted without the pool."""
         if reason is Reason.HASHING:
             self.awaiting_keys.add(request_id)
-        if hint is not None:
-            self.hints.lacks_node(hint)
+        for plugin in self._plugins:
+            plugin.on_bypass(hint)
         misses = all_missed(reason, self.spec.longest_hit(num_tokens) - num_local)
-        self.reports.visit(RequestStats(request_id, num_tokens, num_local, (), misses))
+        self.stats.visit(RequestStats(request_id, num_tokens, num_local, (), misses))
 
     def pause_saving(self) -> None:
-        """The keys of running requests are in doubt. `start_saving` resumes each request."""
+        """Move running requests to `awaiting_keys`, because their keys are in doubt."""
         for request_id, request in self._requests.items():
-            if request.offer is not None:  # the engine that waits for these pages must be told
-                request.abandon(Reason.HASHING)
+            if request.sender is not None:  # the decode engine must learn that no pages will come
+                request.abandon_saves(Reason.HASHING)
             elif request.saver is not None:
-                request.lose_blocks()
+                request.forget_blocks()
                 self.awaiting_keys.add(request_id)
 
-    def start_saving(self, prompt: RequestInfo, sources: BlockTable, saving: SavePolicy) -> None:
-        """Save a request of `awaiting_keys` from its start. Call it until the request has left."""
-        # With a length that grows, each call would ask the node anew.
-        prompt = prompt._replace(num_tokens=prompt.num_prompt_tokens, handover=None)
-        request, inquiry = self._inquire(prompt)
-        if inquiry.hit(0, self._clock()) is None or prompt.id not in self.awaiting_keys:
-            return  # the answer has not come, or has told of an invalidation
-        self.awaiting_keys.remove(prompt.id)
-        inquiry.close()
-        request.inquiry, request.was_admitted = None, True
-        plan = request.plan_saves(inquiry, sources, saving, start=0, fork=0)
-        if plan is not None and self.standing.mode is not Mode.OFF:
-            cataloguing = partial(self._cataloguing, prompt.source, inquiry.chain)
-            request.saver = RequestSaver(prompt.id, plan, self.ledger, None, cataloguing)
-
-    def advance(self, request_id: str, num_tokens: int) -> None:
-        """Once this step has run, so many tokens will have their final KV."""
-        request = self._requests.get(request_id)
-        if request is None:
-            return
-        if request.prefill_start is not None:
-            if request.prefill_started_at is None:
-                request.prefill_started_at = self._clock()
-            elif num_tokens > request.prompt.num_tokens:  # its first token has come back
-                request.time_prefill(self._pace, self._clock())
-        if (saver := request.saver) is not None:
-            request.computing = True
-            if saver.plan.advance(num_tokens):
-                saver.save_due()
-
-    def preempt(self, request_id: str) -> None:
-        """The request's blocks are no longer its own."""
-        self.awaiting_keys.discard(request_id)
-        if (request := self._requests.get(request_id)) is not None:
-            request.lose_blocks()
-
-    def finish(self, request_id: str, num_tokens: int) -> None:
-        """So many tokens have their final KV, and the engine is about to free the blocks."""
-        self.awaiting_keys.discard(request_id)
-        if (request := self._requests.pop(request_id, None)) is not None:
-            self._finish(request, num_tokens)
-        # Whoever gets the response may ask the node about it next.
-        self._report(self.reports.has_visit(request_id))
-
-    def load_failed(self, request_id: str) -> bool:
-        return request_id in self._requests and self._requests[request_id].load_failed
-
-    def hit_tiers(self, request_id: str) -> dict[Tier, int]:
-        """Whence the tokens of the load that `admit` has started come."""
-        request = self._requests.get(request_id)
-        return (request and request.tiers) or {}
+    def start_saving(self, info: RequestInfo, sources: BlockTable, policy: SavePolicy) -> None:
+        """Save a request from its first token. Call this until it has left `awaiting_keys`."""
+        # With a length that grows, each call would send a new lookup.
+        info = info._replace(num_tokens=info.num_prompt_tokens, transfer=None)
+        request, lookup = self._ensure_lookup(info)
+        if lookup.hit(0, self._clock()) is None or info.id not in self.awaiting_keys:
+            return  # the result has not come, or it has brought an invalidation
+        self.awaiting_keys.remove(info.id)
+        lookup.close()
+        request.lookup, request.was_admitted = None, True
+        plan = request.plan_saves(lookup, sources, policy, start=0, fork=0)
+        if plan is not None and self.control.mode is not Mode.OFF:
+            request.saver = self._make_saver(request, plan)
 
     def stop_saving(self, request_id: str | None = None, reason: Reason = Reason.STALE) -> None:
-        """The KV of this request, or of all that are under way, may not answer to its keys."""
+        """Save no more of this request, or of any current one: its KV may not match its keys."""
         if request_id is None:
             self.awaiting_keys.clear()
+            for request in self._requests.values():
+                request.abandon_saves(reason)
         else:
             self.awaiting_keys.discard(request_id)
-        for name in self._requests if request_id is None else [request_id]:
-            if name in self._requests:
-                self._requests[name].abandon(reason)
+            if request_id in self._requests:
+                self._requests[request_id].abandon_saves(reason)
 
     def withdraw_pages(self) -> None:
-        """Routers are to forget all that they were told, and learn anew what is found."""
-        if self.catalog is not None:
-            self.catalog.remove(None, self._clock())
+        """Tell the plugins that track pages to forget them all, and so the routers too."""
+        for plugin in self._page_trackers:
+            plugin.on_pages_removed(None, self._clock())
 
     def release_blocks(self) -> None:
-        """Hold nothing of the engine's. See `JobTracker.release_all` for when that is safe."""
-        self.ledger.release_all()
+        """Unreference all of the engine's blocks. `JobTracker.release_all` says when it is safe."""
+        self.jobs.release_all()
         for request in self._requests.values():
             if request.saver is not None:
                 request.saver.release()
 
-    def take_jobs(self) -> list[Job]:
-        if self._clock() > self._next_news:
-            self.hear_news()
-        self._report()
-        return self.ledger.take_jobs()
+    def _ensure_lookup(self, info: RequestInfo) -> tuple[RequestState, PendingLookup]:
+        """Return the request's state and lookup. A new scope or length starts a new lookup."""
+        if (request := self._requests.get(info.id)) is None:
+            request = self._requests[info.id] = RequestState(info)
+        before, request.info = request.info, info
+        if request.lookup is not None:
+            if before.scope is info.scope and before.num_tokens == info.num_tokens:
+                return request, request.lookup
+            request.lookup.close()
+        request.forget_blocks()
+        if self._page_trackers:
+            self.poll_node()  # so that a removal from before the lookup cannot undo its result
+        may_be_stored = info.hint is None or info.hint.stores
+        lookup = request.lookup = PendingLookup(
+            HashChain(self.spec, self.shards, self.control.current(info.scope), info.hashes),
+            # The node keeps the keys of a lookup only if the lookup names a request.
+            info.id if may_be_stored else "",
+            info.num_tokens,
+            pool=self._pool,
+            prefill_rate=self._prefill_rate,
+            control=self.control,
+            on_control=self._on_control,
+            now=self._clock(),
+        )
+        if (
+            info.transfer
+            and isinstance(info.transfer, TransferReceiver)
+            and not request.was_admitted
+        ):
+            request.receiver = info.transfer
+            lookup.takes_any_tier = True
+            request.receiver.start(lookup)
+        return request, lookup
 
-    def keep_in_touch(self) -> None:
-        """Now and then, for an engine that is not stepping."""
-        self.hear_news()
-        self._report(at_once=True)
-
-    def hear_news(self) -> None:
-        self._next_news = self._clock() + _NEWS_INTERVAL_S
-        orders, removed, _ = self._pool.news()
-        if orders is not None:
-            self.standing.hear(*orders)
-        if self.catalog is not None and removed != b"":
-            self.catalog.remove(removed, self._clock())
-
-    def settle(self, outcomes: Iterable[JobOutcome]) -> None:
-        self.ledger.settle(outcomes)
-        self._report()
-
-    def totals(self) -> Counter[str]:
-        """Every count since the start."""
-        return self.reports.totals()
-
-    def _obey(self, was_invalidated: bool) -> None:
-        for request in self._requests.values():
-            if request.saver and self.standing.is_behind(request.saver.plan.chain.scope):
-                request.abandon(Reason.INVALIDATED)
-            elif self.standing.mode is Mode.OFF:
-                request.abandon(Reason.SWITCHED_OFF)
-        if was_invalidated:
-            self.awaiting_keys.clear()
-            self.withdraw_pages()
-            self.on_invalidation()
-
-    def _finish(self, request: RequestState, num_tokens: int) -> None:
-        if request.inquiry is not None:
-            request.inquiry.close()
-        if num_tokens >= request.prompt.num_tokens:
-            request.time_prefill(self._pace, self._clock())
-        if request.saver is not None:
-            # Until its first step, a request's count of tokens includes a load that may not end.
-            if request.computing:
-                request.saver.end_turn(num_tokens)
-            request.saver.release()
-        hinted, num_tokens = request.hinted, num_tokens * request.computing
-        if hinted is not None and not hinted.tell(self._pool, num_tokens, has_ended=True):
-            self.hints.lacks_node(hinted.hint)
-
-    def _start_hint(
-        self, request: RequestState, hint: Hint, chain: HashChain, saving: SavePolicy
-    ) -> None:
-        if not hint.num_for_node:
-            return
-        if self.shards.spans_nodes or self.standing.mode is Mode.OFF:
-            self.hints.lacks_node(hint)
-            return
-        points = request.fork, self.spec.longest_hit(request.prompt.num_prompt_tokens)
-        request.hinted = HintedRequest(hint, chain, points, saving.output)
-        if hint.keeps or hint.releases:
-            request.hinted.tell(self._pool, 0, has_ended=False)
-
-    def _inquire(self, prompt: RequestInfo) -> tuple[RequestState, PendingLookup]:
-        if (request := self._requests.get(prompt.id)) is None:
-            request = self._requests[prompt.id] = RequestState(prompt)
-        before, request.prompt = request.prompt, prompt
-        same = before.scope is prompt.scope and before.num_tokens == prompt.num_tokens
-        if request.inquiry is None or not same:
-            if request.inquiry is not None:
-                request.inquiry.close()
-            request.lose_blocks()
-            if self.catalog is not None:
-                self.hear_news()  # what was removed before this question cannot undo its answer
-            chain = HashChain(
-                self.spec, self.shards, self.standing.current(prompt.scope), prompt.hashes
-            )
-            request.inquiry = PendingLookup(
-                self._pool,
-                self._pace,
-                self.standing,
-                chain,
-                # The node keeps the keys of a lookup only if it names a request.
-                prompt.id if prompt.hint is None or prompt.hint.stores else "",
-                prompt.num_tokens,
-                self._clock(),
-            )
-            if isinstance(prompt.handover, DecodeWait) and not request.was_admitted:
-                request.wait, request.inquiry.takes_any_tier = prompt.handover, True
-                request.wait.start(request.inquiry)
-        return request, request.inquiry
-
-    def _load(
+    def _start_load(
         self,
         request: RequestState,
-        inquiry: PendingLookup,
+        lookup: PendingLookup,
         hit: Hit,
         targets: BlockTable,
-        visit: RequestStats,
+        stats: RequestStats,
     ) -> None:
-        num_tokens, chain = hit.position - request.num_local, inquiry.chain
-        # Should the engine cut a hit to where no page ends, the empty load fails on every rank.
-        aligned = hit.position == self.spec.align(hit.position)
-        found = inquiry.presence or LookupResult()
-        runs = chain.load_runs(hit, request.num_local, targets, found) if aligned else ()
-        tiers = {Tier.MEMORY: num_tokens}
+        num_tokens, result = hit.position - request.num_local, lookup.result or LookupResult()
+        # If the engine cuts a hit where no page ends, the empty load fails on every rank.
+        is_aligned = hit.position == self.spec.align(hit.position)
+        runs = lookup.chain.load_runs(hit, request.num_local, targets, result) if is_aligned else ()
+        tiers, timeout_s = {Tier.MEMORY: num_tokens}, inf
         if any(run.tiers for run in runs):
-            tiers = tokens_by_tier(self.spec, found, hit, request.num_local)
-        request.tiers = tiers
-        on_loaded, wait = self._cataloguing(request.prompt.source, chain), request.wait
+            tiers = tokens_by_tier(self.spec, result, hit, request.num_local)
+            if not self.reserve_hits:
+                timeout_s = self._prefill_rate.load_timeout_s(num_tokens)
+        request.tiers, receiver = tiers, request.receiver
+        if receiver is not None:
+            timeout_s = max(timeout_s, receiver.timeout_s)
+        on_loaded = self._make_on_copied(request.info.event_source, lookup.chain)
 
         def on_end(failure: Reason | None) -> None:
-            inquiry.close()
-            if wait is not None:
-                wait.close()
+            lookup.close()
+            if receiver is not None:
+                receiver.close()
             if failure is None:
-                self.reports.visit(visit._replace(hits=tuple(tiers.items())))
+                self.stats.visit(stats._replace(hits=tuple(tiers.items())))
                 if on_loaded is not None:
                     on_loaded(runs)
             else:
-                request.load_failed = True  # or the engine would ask, and fail, for ever
-                self.reports.visit(visit._replace(misses=((failure, num_tokens), *visit.misses)))
+                request.load_failed = True  # otherwise the engine would retry the load for ever
+                self.stats.visit(stats._replace(misses=((failure, num_tokens), *stats.misses)))
 
-        may_give_up = not self.hold_hits and any(run.tiers for run in runs)
-        worth_s = self._pace.patience_s(num_tokens) if may_give_up else inf
-        if wait is not None:
-            worth_s = max(worth_s, wait.timeout_s)
-        self.ledger.load(request.prompt.id, runs, worth_s, on_end)
+        self.jobs.load(request.info.id, runs, timeout_s, on_end)
 
-    def _probe(self, inquiry: PendingLookup, num_local: int) -> None:
-        """A tier that no request loads from would never be seen to have recovered."""
-        if inquiry.declined is not None and self._clock() > self._next_probe:
+    def _make_saver(self, request: RequestState, plan: SavePlan) -> RequestSaver:
+        make_on_saved = partial(self._make_on_copied, request.info.event_source, plan.chain)
+        return RequestSaver(request.info.id, plan, self.jobs, request.sender, make_on_saved)
+
+    def _make_on_copied(self, source: EventSource | None, chain: HashChain) -> OnSaved | None:
+        """Return the callback that tells plugins of the success of a job that starts now."""
+        if not self._page_trackers:
+            return None
+        started_at = self._clock()
+
+        def on_copied(runs: Sequence[PageCopy]) -> None:
+            for plugin in self._page_trackers:
+                plugin.on_pages_copied(source, chain, started_at, runs)
+
+        return on_copied
+
+    def _probe_declined_tier(self, lookup: PendingLookup, num_local: int) -> None:
+        """Fetch one page from a tier that was too slow, or its recovery would never be seen."""
+        if lookup.declined is not None and self._clock() > self._next_probe:
             self._next_probe = self._clock() + _PROBE_INTERVAL_S
-            if page := inquiry.far_page(inquiry.declined, num_local):
+            if page := lookup.farthest_page(lookup.declined, num_local):
                 self._pool.prefetch(page)
 
-    def _cataloguing(self, source: EventSource | None, chain: HashChain) -> OnSaved | None:
-        """What to do once a job that starts now has put its pages into the node."""
-        if self.catalog is None:
-            return None
-        return partial(self.catalog.copied, source, chain, self._clock())
+    def _on_control(self, namespace: str, epoch: int, mode: Mode) -> None:
+        """Record the node's epoch and mode, and abandon the saves that they forbid."""
+        previous_mode = self.control.mode
+        was_invalidated = self.control.update(namespace, epoch, mode)
+        if not was_invalidated and mode is previous_mode:
+            return
+        for request in self._requests.values():
+            if request.saver and self.control.is_behind(request.saver.plan.chain.scope):
+                request.abandon_saves(Reason.INVALIDATED)
+            elif mode is Mode.OFF:
+                request.abandon_saves(Reason.SWITCHED_OFF)
+        if was_invalidated:
+            self.awaiting_keys.clear()
+            self.withdraw_pages()
+            for plugin in self._plugins:
+                plugin.on_invalidation()
 
-    def _report(self, at_once: bool = False) -> None:
-        self.reports.send(self._clock(), at_once or not (self._requests or len(self.ledger)))
+    def _send_stats(self, at_once: bool = False) -> None:
+        self.stats.send(self._clock(), at_once or not (self._requests or len(self.jobs)))
+
+    # TEMPORARY from here to the end
+    arrive, match, admit = on_new_request, get_num_new_matched_tokens, update_state_after_alloc
+    advance, preempt, finish = on_tokens_scheduled, request_preempted, request_finished
+    settle, hear_news, keep_in_touch = update_from_outcomes, poll_node, on_idle
+
+    @property
+    def ledger(self) -> JobTracker:
+        return self.jobs
+
+    hold_hits: Any = property(lambda s: s.reserve_hits, lambda s, v: setattr(s, "reserve_hits", v))
+
+    def _set_catalog(self, plugin: Any) -> None:
+        self._plugins.append(plugin)
+        self._page_trackers.append(plugin)
+
+    def _set_on_invalidation(self, call: Any) -> None:
+        self._plugins.append(type("P", (SchedulerPlugin,), {"on_invalidation": lambda _: call()})())
+
+    def _get_hints(self) -> Any:
+        if not hasattr(self, "_hints"):
+            module = __import__("ascend_store.features.hints.request_hints", fromlist=["x"])
+            self._hints = module.HintPlugin(self._pool, self.stats.counts)
+            self._plugins.append(self._hints)
+        return self._hints.parser
+
+    catalog: Any = property(lambda self: self._page_trackers[0], _set_catalog)
+    on_invalidation: Any = property(None, _set_on_invalidation)
+    hints: Any = property(_get_hints)

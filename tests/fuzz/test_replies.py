@@ -103,21 +103,22 @@ def node_that_says(first, instead_of):
 
 def hit_after(reply, hold_hits=False):
     with node_that_says(reply, wire.Lookup), closing(NodeLookupClient(SETTINGS)) as pool:
-        store = StoreScheduler(model.SPEC, model.SHARDS, pool, blocks := FakeBlocks(1000))
-        store.hold_hits, store.catalog = hold_hits, KVEventTracker(model.SPEC, Tier.DISK, lambda: 0)
+        blocks, events = FakeBlocks(1000), KVEventTracker(model.SPEC, Tier.DISK, lambda: 0)
+        store = StoreScheduler(model.SPEC, model.SHARDS, pool, blocks, plugins=[events])
+        store.reserve_hits = hold_hits
         source = mock.Mock(block_hashes=CHAIN.hashes)
         size = model.NUM_TOKENS
-        prompt = RequestInfo("r", model.SCOPE, CHAIN.hashes, size, size, source=source)
-        hit = eventually(lambda: store.match(prompt, 0)).num_tokens
-        store.admit("r", hit, model.table, model.table, SavePolicy())
-        for step in (store.hear_news, lambda: store.advance("r", size), lambda: None):
+        prompt = RequestInfo("r", model.SCOPE, CHAIN.hashes, size, size, event_source=source)
+        hit = eventually(lambda: store.get_num_new_matched_tokens(prompt, 0)).num_tokens
+        store.update_state_after_alloc("r", hit, model.table, model.table, SavePolicy())
+        for step in (store.poll_node, lambda: store.on_tokens_scheduled("r", size), lambda: None):
             step()
             for job in store.take_jobs():
                 for run in job.runs if job.is_load else ():
                     assert_loads_every_layer(run)
-                store.settle([JobOutcome(job.id, None)] * 2)
-        store.finish("r", size)
-        assert hit in range(0, size, 64) and not (blocks.held and not len(store.ledger))
+                store.update_from_outcomes([JobOutcome(job.id, None)] * 2)
+        store.request_finished("r", size)
+        assert hit in range(0, size, 64) and not (blocks.held and not len(store.jobs))
     return hit
 
 

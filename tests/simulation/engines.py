@@ -7,11 +7,13 @@ from functools import partial
 from ascend_store.core.jobs import ABSENT, JobOutcome
 from ascend_store.core.pages import Tier
 from ascend_store.core.specs import Kind
+from ascend_store.features.hints.request_hints import HintPlugin
 from ascend_store.features.kv_events.tracker import KVEventTracker
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.scheduler.request import RequestInfo
 from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.stats_reporter import StatsReporter
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.worker.worker import Worker
 from tests.simulation.blocks import Blocks, Device, Stream
@@ -91,9 +93,9 @@ class Engine:
         if self.store is None or not self.process.is_alive:
             return {"not running": 1}
         if self._index._connection is not None:
-            self.store.keep_in_touch()
+            self.store.on_idle()
         self._blocks.check_free(self._blocks.free)
-        ledger, connections = self.store.ledger, [each for each, _ in self.connections()]
+        ledger, connections = self.store.jobs, [each for each, _ in self.connections()]
         return {
             "blocks": self._blocks.num_blocks - len(self._blocks.free),
             "requests": len(self.store._requests),
@@ -119,7 +121,7 @@ class Engine:
         while True:
             self._step()
             if not self._running and not self._arrivals:
-                is_busy = self._waiting or len(self.store.ledger)
+                is_busy = self._waiting or len(self.store.jobs)
                 self.process.work_ended.wait(0.01 if is_busy else None)
 
     def _attach(self):
@@ -132,10 +134,20 @@ class Engine:
         self._workers = [Worker(pool, rank) for rank, pool in enumerate(self._pools)]
         self._index = NodeLookupClient(nodes[0].settings)
         shards = rig.shards(tuple(map(nodes.index, nodes)))
-        self.store = StoreScheduler(self.spec, shards, self._index, self._blocks, kernel.monotonic)
-        self.store.hold_hits = self._holds_hits
+        stats = StatsReporter(self._index, kernel.monotonic())
+        plugins = [HintPlugin(self._index, stats.counts)]
         if self._has_catalog:
-            self.store.catalog = KVEventTracker(self.spec, Tier.DISK, kernel.monotonic)
+            plugins.append(KVEventTracker(self.spec, Tier.DISK, kernel.monotonic))
+        self.store = StoreScheduler(
+            self.spec,
+            shards,
+            self._index,
+            self._blocks,
+            kernel.monotonic,
+            stats=stats,
+            plugins=plugins,
+        )
+        self.store.reserve_hits = self._holds_hits
         scope, profile = rig.scope(self.tenant, "")
         self._index.describe(
             "model", "kv_both", scope.namespace, profile, self.name, self._has_catalog
@@ -148,13 +160,13 @@ class Engine:
             request = self._arrivals.pop(0)
             self._grow(request, request.num_prompt_tokens)
             self._waiting.append(request)
-            self.store.arrive(self._prompt(request))
+            self.store.on_new_request(self._prompt(request))
         self._disturb()
         ends, is_short = self._schedule_running()
         if not is_short:
             ends |= self._schedule_waiting()
         for request, end in ends.items():
-            self.store.advance(request.id, end)
+            self.store.on_tokens_scheduled(request.id, end)
         jobs = self.store.take_jobs()
         self._submit([self._checked_load(job) for job in jobs if job.is_load])
         self._stream.num_queued += 1
@@ -176,11 +188,11 @@ class Engine:
                 self._finish(request)
         if self._running and kernel.strikes("preemption"):
             self._preempt(kernel.rng.choice(self._running))
-        if self.store.ledger.num_held_blocks and kernel.strikes("cache reset", self.name):
+        if self.store.jobs.num_held_blocks and kernel.strikes("cache reset", self.name):
             self._submit(self.store.take_jobs())
             for worker in self._workers:
                 worker.wait_for_all(kernel.a_while() / 50)
-                worker.saves_cancelled_through = self.store.ledger.last_job_id
+                worker.saves_cancelled_through = self.store.jobs.last_job_id
                 self._collect(worker)
             self.store.release_blocks()
 
@@ -209,7 +221,9 @@ class Engine:
             num_local = 0
             if kernel.rng.random() < 0.2 and self._watcher is None:
                 num_local = self.spec.align(kernel.rng.randrange(request.num_tokens - 1))
-            if (match := self.store.match(self._prompt(request), num_local)) is None:
+            if (
+                match := self.store.get_num_new_matched_tokens(self._prompt(request), num_local)
+            ) is None:
                 continue
             start, request.fork = num_local + match.num_tokens, match.fork
             request.num_computed, request.num_local = start, num_local
@@ -222,7 +236,7 @@ class Engine:
             self._fill(request, 0, num_local)
             self._waiting.remove(request)
             tables = partial(self._targets, request), partial(self._sources, request)
-            self.store.admit(request.id, match.num_tokens, *tables, self._saving)
+            self.store.update_state_after_alloc(request.id, match.num_tokens, *tables, self._saving)
             if match.num_tokens:
                 self._loading[request.id] = request
             else:
@@ -332,21 +346,21 @@ class Engine:
         scope, _ = self.rig.scope(self.tenant, request.adapter)
         sizes = request.num_tokens, request.num_prompt_tokens
         return RequestInfo(
-            request.id, scope, request.block_hashes, *sizes, source=request, hint=request.hint
+            request.id, scope, request.block_hashes, *sizes, event_source=request, hint=request.hint
         )
 
     def _preempt(self, request):
         kernel.note(request.id, "preempted")
         self._running.remove(request)
         self._free(request)
-        self.store.preempt(request.id)
+        self.store.request_preempted(request.id)
         self._waiting.insert(0, request)
 
     def _finish(self, request):
         kernel.count("requests ended", request.id)
         request.has_ended = True
         self.requests.remove(request)
-        self.store.finish(request.id, request.num_computed)
+        self.store.request_finished(request.id, request.num_computed)
         if request.id not in self._loading:  # a load's blocks are kept until it has ended
             (self._running if request in self._running else self._waiting).remove(request)
             self._free(request)
@@ -361,7 +375,7 @@ class Engine:
     def _collect(self, worker):
         for job, failure in worker.take_ended():
             kernel.note(job.request_id, "load" if job.is_load else "save", job.id, failure or "ok")
-            self.store.settle([JobOutcome(job.id, failure)])
+            self.store.update_from_outcomes([JobOutcome(job.id, failure)])
             if job.is_load:
                 self._load_failures.setdefault(job.id, []).append(failure)
                 if len(self._load_failures[job.id]) == len(self._workers):

@@ -4,6 +4,7 @@ Every number in its cache tells the layer, the head and the token, so any mispla
 """
 
 import itertools
+import time
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,10 +18,12 @@ from ascend_store.core.keys import KeyScope
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
+from ascend_store.features.hints.request_hints import HintPlugin
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.scheduler.request import RequestInfo
 from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.stats_reporter import StatsReporter
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
@@ -126,7 +129,11 @@ class Engine:
         ]
         self.index = NodeLookupClient(settings[0])
         self.shards = ShardMap(spec, [rank.layout for rank in self.ranks], context)
-        self.store = StoreScheduler(spec, self.shards, self.index, self)
+        stats = StatsReporter(self.index, time.monotonic())
+        self.hints = HintPlugin(self.index, stats.counts)
+        self.store = StoreScheduler(
+            spec, self.shards, self.index, self, stats=stats, plugins=[self.hints]
+        )
         fields = {"context_parallelism": context, "tenant": tenant} | (fields or {})
         self.namespace = Namespace.of(spec, name, **fields)
         self.scope = KeyScope(self.namespace, self.shards.id)
@@ -160,8 +167,11 @@ class Engine:
         for rank in self.ranks:
             for tensor in rank.tensors.values():
                 tensor.zero_()
-        (hit, _), store = eventually(lambda: self.store.match(request, num_local)), self.store
-        store.admit(request.id, hit, _table, _table, SavePolicy(saves, saves))
+        (hit, _), store = (
+            eventually(lambda: self.store.get_num_new_matched_tokens(request, num_local)),
+            self.store,
+        )
+        store.update_state_after_alloc(request.id, hit, _table, _table, SavePolicy(saves, saves))
         failure = self._work()
         for rank in self.ranks:
             for group, numbers in zip(store.spec.groups, self.groups, strict=True):
@@ -178,11 +188,11 @@ class Engine:
                         rank.tp_rank,
                     )
                     rank.tensors[number].copy_(expected)
-        store.advance(request.id, num_tokens)
+        store.on_tokens_scheduled(request.id, num_tokens)
         if output:
             hashes[:] = self.hashes([*tokens, *output])
-            store.advance(request.id, num_tokens + len(output))
-        store.finish(request.id, num_tokens + len(output))
+            store.on_tokens_scheduled(request.id, num_tokens + len(output))
+        store.request_finished(request.id, num_tokens + len(output))
         self.save_failure = self._work()
         return failure or hit
 
@@ -197,7 +207,7 @@ class Engine:
         for rank in self.ranks:
             rank.worker.wait_for_all()
             outcomes = [JobOutcome(job.id, failure) for job, failure in rank.worker.take_ended()]
-            self.store.settle(outcomes)
+            self.store.update_from_outcomes(outcomes)
             failures += [failure for _, failure in outcomes if failure]
         return next(iter(failures), None)
 

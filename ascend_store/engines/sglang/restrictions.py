@@ -3,7 +3,7 @@
 from typing import Any
 
 from ascend_store.engines.sglang import hooks
-from ascend_store.features.hints.no_store import forbids_storing
+from ascend_store.protocol.no_store import forbids_storing
 
 
 def has_unverified_input(req: Any, received: Any) -> bool:

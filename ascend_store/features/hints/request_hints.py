@@ -1,4 +1,4 @@
-"""Reads a request's hint, and tells the node which pages it is about."""
+"""The engine's half of request hints: parses them, and sends the node the pages they name."""
 
 import logging
 import os
@@ -6,11 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ascend_store.core.allocator import rounded
+from ascend_store.core.hit_rule import pages_for_resume_points
 from ascend_store.core.keys import HashChain
+from ascend_store.core.reasons import Mode
 from ascend_store.core.shard_map import whole_shape
-from ascend_store.features.hints.no_store import forbids_storing
 from ascend_store.protocol.clients import LookupClient
 from ascend_store.protocol.hints import HONOURED, REFUSED, Hint, HintKind, HintMessage, HintRefusal
+from ascend_store.protocol.no_store import forbids_storing
+from ascend_store.scheduler.pending_lookup import PendingLookup
+from ascend_store.scheduler.plugins import SchedulerPlugin
+from ascend_store.scheduler.request import RequestState
+from ascend_store.scheduler.save_plan import SavePolicy
 from ascend_store.settings import parse_duration
 
 logger = logging.getLogger(__name__)
@@ -19,19 +25,19 @@ KEY = "ascend_store"
 RETAIN, RELEASE = "cpu.retain", "cpu.release"
 MAX_ACTIONS = 16
 _MAX_KEEPS = 2
-"""Of one request. Each holds the node's thread for milliseconds if the prompt is long."""
+"""The limit for one request. A keep of a long prompt takes the node's thread for milliseconds."""
 _FIELDS = ("keep", "last_turn", "store")
 _MAX_NAME_CHARS = 256
 _RETAIN_S = 300
-"""vLLM's own default."""
+"""The TTL of a `cpu.retain` action that gives none, which is vLLM's own default."""
 _YEAR_S = 365 * 86400
 
 Action = tuple[str, object, object]
-"""Its type, its version and its payload."""
+"""One action of a request's hints, as its type, its version and its payload."""
 
 
 class HintParser:
-    """Anyone may send anything. What is sound in a hint holds, whatever else is in it."""
+    """Parses untrusted hints. The valid parts of a hint apply even if other parts are refused."""
 
     def __init__(self, counts: Counter[str]) -> None:
         self._counts = counts
@@ -53,9 +59,9 @@ class HintParser:
             elif not isinstance(payload, dict):
                 self._refuse(f"{KEY} must be an object", payload)
             elif kind == KEY:
-                hint = self._own(hint, payload)
+                hint = self._read_pool_action(hint, payload)
             else:
-                hint = self._lease(hint, kind, payload)
+                hint = self._read_lease_action(hint, kind, payload)
         if hint.keeps and (hint.is_last_turn or not hint.stores):
             self._refuse("keep cannot go with last_turn, nor with store: false", hint.keeps[0][1])
             hint = hint._replace(keeps=())
@@ -66,23 +72,18 @@ class HintParser:
             self._counts[HONOURED + HintKind.NO_STORE] += 1
         return None if hint == Hint() else hint
 
-    def lacks_node(self, hint: Hint) -> None:
-        """No node can take the wishes that need one."""
-        if hint.num_for_node:
-            self._counts[REFUSED + HintRefusal.NO_NODE] += hint.num_for_node
-
-    def _own(self, hint: Hint, given: dict[object, object]) -> Hint:
+    def _read_pool_action(self, hint: Hint, given: dict[object, object]) -> Hint:
         if (unknown := next((key for key in given if key not in _FIELDS), None)) is not None:
             self._refuse(f"the keys are {', '.join(_FIELDS)}", unknown)
         keep, last_turn, store = map(given.get, _FIELDS)
         if keep is not None:
-            hint = self._keep(hint, "", keep, "keep must be seconds, or a duration such as 10m")
+            hint = self._add_keep(hint, "", keep, "keep must be seconds, or a duration such as 10m")
         for name, value in (("last_turn", last_turn), ("store", store)):
             if not isinstance(value, bool | None):
                 self._refuse(f"{name} must be true or false", value)
         return hint._replace(is_last_turn=hint.is_last_turn or last_turn is True)
 
-    def _lease(self, hint: Hint, kind: str, given: dict[object, object]) -> Hint:
+    def _read_lease_action(self, hint: Hint, kind: str, given: dict[object, object]) -> Hint:
         name, seconds = given.get("lease_id"), given.get("ttl_s")
         if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS:
             self._refuse(f"lease_id must be text of 1 to {_MAX_NAME_CHARS} characters", name)
@@ -92,9 +93,9 @@ class HintParser:
             keeps = tuple(keep for keep in hint.keeps if keep[0] != name)
             return hint._replace(keeps=keeps, releases=(*hint.releases, name))
         seconds = _RETAIN_S if seconds is None else seconds
-        return self._keep(hint, name, seconds, "ttl_s must be a number above 0")
+        return self._add_keep(hint, name, seconds, "ttl_s must be a number above 0")
 
-    def _keep(self, hint: Hint, name: str, value: object, rule: str) -> Hint:
+    def _add_keep(self, hint: Hint, name: str, value: object, rule: str) -> Hint:
         if (seconds := _seconds(value)) is None:
             self._refuse(rule, value)
             return hint
@@ -110,55 +111,85 @@ class HintParser:
             logger.warning(text, _shown(value), rule)
 
 
+class HintPlugin(SchedulerPlugin):
+    """Sends the node each hint that it must act on, at the request's admission and at its end."""
+
+    def __init__(self, pool: LookupClient, counts: Counter[str]) -> None:
+        """`counts` is `StatsReporter.counts` of the scheduler that this plugs into."""
+        self.parser = HintParser(counts)
+        self._pool = pool
+        self._counts = counts
+        self._requests: dict[str, HintedRequest] = {}
+
+    def on_admit(
+        self, request: RequestState, lookup: PendingLookup, policy: SavePolicy, mode: Mode
+    ) -> None:
+        hint, chain = request.info.hint, lookup.chain
+        if hint is None or request.was_admitted or not hint.num_for_node:
+            return
+        if chain.shards.spans_nodes or mode is Mode.OFF:
+            self._count_undelivered(hint)
+            return
+        points = request.fork, chain.spec.longest_hit(request.info.num_prompt_tokens)
+        hinted = self._requests[request.info.id] = HintedRequest(hint, chain, points, policy.output)
+        if hint.keeps or hint.releases:
+            self._pool.hint(hinted.message(0, has_ended=False))
+
+    def on_bypass(self, hint: Hint | None) -> None:
+        if hint is not None:
+            self._count_undelivered(hint)
+
+    def on_finish(self, request: RequestState, num_tokens: int) -> None:
+        hinted = self._requests.pop(request.info.id, None)
+        if hinted is not None and not self._pool.hint(hinted.message(num_tokens, has_ended=True)):
+            self._count_undelivered(hinted.hint)
+
+    def _count_undelivered(self, hint: Hint) -> None:
+        if hint.num_for_node:
+            self._counts[REFUSED + HintRefusal.NO_NODE] += hint.num_for_node
+
+
 class HintedRequest:
-    """One request whose hint concerns the node, from its admission on."""
+    """A request whose hint the node must act on, from its first admission on."""
 
     def __init__(
         self, hint: Hint, chain: HashChain, points: Iterable[int], saves_output: bool
     ) -> None:
-        """`points` are the resume points in its prompt."""
-        self.hint, self._chain, self._saves_output = hint, chain, saves_output
-        self._points, self._id = {*points}, os.urandom(16)
+        """`points` are the resume points in the request's prompt."""
+        self.hint = hint
+        self._chain = chain
+        self._saves_output = saves_output
+        self._points = set(points)
+        self._id = os.urandom(16)
 
-    def tell(self, pool: LookupClient, num_tokens: int, has_ended: bool) -> bool:
-        """False if no node has taken it."""
+    def message(self, num_tokens: int, has_ended: bool) -> HintMessage:
+        """Return the message for the node. At the request's end, that end is a resume point too."""
         chain, spec, hint = self._chain, self._chain.spec, self.hint
         if has_ended and self._saves_output:
             self._points.add(spec.align(min(num_tokens, chain.end)))
         end = max(self._points)
         prefix, checkpoints = chain.keys(chain.scope.prefix, 0, end, spec.alignment), b""
         if hint.is_last_turn:
-            prefix = chain.prefix_keys  # as the policy heard them
+            prefix = chain.prefix_keys  # the keys that the eviction policy saw in the lookup
             if spec.has_checkpoints:
                 checkpoints = chain.keys(chain.scope.checkpoint, 0, end, spec.alignment)
-        notice = HintMessage(
+        return HintMessage(
             hint,
             self._id,
             has_ended,
             chain.scope.prefix_origin,
-            prefix,
-            spec.page_tokens // spec.alignment,
-            checkpoints,
-            self._pages(end) if hint.keeps else (),
+            prefix=prefix,
+            per_page=spec.page_tokens // spec.alignment,
+            checkpoints=checkpoints,
+            pages=self._pages_to_keep(end) if hint.keeps else (),
         )
-        return pool.hint(notice)
 
-    def _pages(self, end: int) -> tuple[tuple[bytes, int], ...]:
-        chain, spec, page = self._chain, self._chain.spec, self._chain.spec.page_tokens
-        pages = []
-
-        def add(start: int, stop: int, step: int, is_checkpoint: bool = False) -> None:
-            salt = chain.scope.checkpoint if is_checkpoint else chain.scope.prefix
-            shape = whole_shape(spec, chain.shards.listing.layout, start + step, is_checkpoint)
-            pages.append((chain.keys(salt, start, stop, step), rounded(shape.size_bytes)))
-
-        if spec.has_prefix and end >= page:
-            add(0, end, page)
-        for point in sorted(self._points - {0}):
-            if spec.has_prefix and point % page:
-                add(point - spec.alignment, point, spec.alignment)
-            if spec.needs_checkpoint(point):
-                add(point - spec.alignment, point, spec.alignment, is_checkpoint=True)
+    def _pages_to_keep(self, end: int) -> tuple[tuple[bytes, int], ...]:
+        chain, pages = self._chain, []
+        for span in pages_for_resume_points(chain.spec, end, sorted(self._points - {0})):
+            layout = chain.shards.listing.layout
+            shape = whole_shape(chain.spec, layout, span.stop, span.is_checkpoint)
+            pages.append((chain.span_keys(span), rounded(shape.size_bytes)))
         return tuple(pages)
 
 

@@ -30,7 +30,7 @@ def served(tmp_path_factory):
 def hinted(nodes, engine, tokens, *actions, text=1, output=(), **own):
     """Gives the hit, once the node has heard the hint."""
     actions = [(kind, "1.0", payload) for kind, payload in (*actions, ("ascend_store", own))]
-    hint = engine.store.hints.read(actions)
+    hint = engine.hints.parser.read(actions)
     hit = ask(nodes, engine, tokens, text=text, hint=hint, output=output)
     ask(nodes, engine, 1, saves=False)  # a lookup is answered after all that was sent before it
     return hit
@@ -142,7 +142,7 @@ def test_a_request_that_is_not_stored_may_hit_and_leaves_no_keys(served):
         ask(nodes, engine, 150)
         await_profile(client, engine)
         before = nodes.count("pages_stored")
-        hint = engine.store.hints.read([("ascend_store", "1", {"store": False})])
+        hint = engine.hints.parser.read([("ascend_store", "1", {"store": False})])
         assert ask(nodes, engine, 400, hint=hint, output=ANSWER, request_id="secret") == 144
         eventually(lambda: nodes.count("hints_honoured.no_store") == 1)
         assert nodes.count("pages_stored") == before

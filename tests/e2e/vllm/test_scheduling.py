@@ -356,7 +356,7 @@ def test_l1_an_abort_leaves_nothing_held(stand_in, node, gate, when, policy):
     opened.set()
     finish(node, engine)
     side = engine.scheduler.connector._scheduler
-    assert (len(side.store._requests), len(side.store.ledger), side._requests) == (0, 0, {})
+    assert (len(side.store._requests), len(side.store.jobs), side._requests) == (0, 0, {})
 
 
 def test_h5_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):

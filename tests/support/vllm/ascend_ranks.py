@@ -110,15 +110,17 @@ class Ranks:
         steps = range(num_tokens // self.spec.hash_block_size)
         hashes = [hashlib.sha256(bytes([i])).digest() for i in steps]
         prompt = RequestInfo("", self.scope, hashes, num_tokens + 1, num_tokens + 1)
-        hit, _ = eventually(lambda: self.store.match(prompt, 0))
+        hit, _ = eventually(lambda: self.store.get_num_new_matched_tokens(prompt, 0))
 
         def table(group, start, stop):
             return tables[group][start:stop]
 
-        self.store.admit(prompt.id, hit, table, table, SavePolicy(not hit, False))
+        self.store.update_state_after_alloc(
+            prompt.id, hit, table, table, SavePolicy(not hit, False)
+        )
         self._work()
-        self.store.advance(prompt.id, num_tokens + 1)
-        self.store.finish(prompt.id, num_tokens + 1)
+        self.store.on_tokens_scheduled(prompt.id, num_tokens + 1)
+        self.store.request_finished(prompt.id, num_tokens + 1)
         self._work()
         return hit
 
@@ -131,7 +133,7 @@ class Ranks:
             each.take_ended_loads()
             outcomes = each._worker.take_outcomes()
             assert not fake.errors and [o.failure for o in outcomes] == [None] * len(step.jobs)
-            self.store.settle(outcomes)
+            self.store.update_from_outcomes(outcomes)
 
     def __enter__(self):
         return self

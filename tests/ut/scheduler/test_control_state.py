@@ -5,7 +5,7 @@ from ascend_store.scheduler.control_state import ControlState
 
 
 def test_no_number_of_namespaces_brings_an_old_epoch_back():
-    standing = ControlState()
+    control = ControlState()
     for number in range(1000):
-        standing.hear(f"namespace {number}", 7, Mode.ON)
-    assert standing.epoch("namespace 0") == 7
+        control.update(f"namespace {number}", 7, Mode.ON)
+    assert control.epoch("namespace 0") == 7

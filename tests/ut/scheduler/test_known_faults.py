@@ -54,13 +54,13 @@ def test_h8_a_request_that_saves_and_loads_in_one_step_releases_each_block_once(
     engine, prompt = test_store_scheduler.Engine(), test_store_scheduler.prompt
     engine.serve(prompt(300))
     engine.admit(prompt(600), num_local=288)
-    engine.store.advance("r", 600)
-    engine.store.preempt("r")
+    engine.store.on_tokens_scheduled("r", 600)
+    engine.store.request_preempted("r")
     assert engine.admit(prompt(600)) == 288
     jobs = engine.store.take_jobs()
     assert [job.is_load for job in jobs] == [False, True] and engine.blocks.held
     engine.work(jobs)
-    engine.store.finish("r", 0)
+    engine.store.request_finished("r", 0)
     engine.assert_nothing_left()
 
 

@@ -128,7 +128,7 @@ def blocks_of(job):
 
 
 class Engine:
-    def __init__(self, groups=(FULL,), num_blocks=10_000):
+    def __init__(self, groups=(FULL,), num_blocks=10_000, plugins=()):
         self.pool, self.blocks, self.now = FakeIndex(), FakeBlocks(num_blocks), 0.0
         spec = CacheSpec(groups, 16)
         ranks = [
@@ -136,12 +136,12 @@ class Engine:
             for part in (0, 1)
         ]
         self.store = StoreScheduler(
-            spec, ShardMap(spec, ranks), self.pool, self.blocks, lambda: self.now
+            spec, ShardMap(spec, ranks), self.pool, self.blocks, lambda: self.now, plugins=plugins
         )
 
     def admit(self, prompt, num_local=0, saving=EVERYTHING, sources=table):
-        match = self.store.match(prompt, num_local)
-        self.store.admit(prompt.id, match.num_tokens, table, sources, saving)
+        match = self.store.get_num_new_matched_tokens(prompt, num_local)
+        self.store.update_state_after_alloc(prompt.id, match.num_tokens, table, sources, saving)
         return match.num_tokens
 
     def work(self, jobs=None, failure=None):
@@ -156,19 +156,19 @@ class Engine:
                     )
                     self.pool.tier.write(writer, request)
                     self.pool.tier.end(writer, request.id, commit=True)
-            self.store.settle([JobOutcome(job.id, None), JobOutcome(job.id, failure)])
+            self.store.update_from_outcomes([JobOutcome(job.id, None), JobOutcome(job.id, failure)])
         return jobs
 
     def serve(self, prompt, **options):
         num_hit = self.admit(prompt, **options)
         self.work()
-        self.store.advance(prompt.id, prompt.num_tokens)
-        self.store.finish(prompt.id, prompt.num_tokens)
+        self.store.on_tokens_scheduled(prompt.id, prompt.num_tokens)
+        self.store.request_finished(prompt.id, prompt.num_tokens)
         self.work()
         return num_hit
 
     def assert_nothing_left(self):
-        assert (len(self.store._requests), len(self.store.ledger), self.blocks.held) == (0, 0, [])
+        assert (len(self.store._requests), len(self.store.jobs), self.blocks.held) == (0, 0, [])
         assert (self.pool.answers, self.pool.tier.leased_bytes) == ({}, 0)
 
 
@@ -182,13 +182,13 @@ def engine():
 def test_a_save_holds_exactly_the_blocks_it_reads_until_the_last_rank_answers():
     engine = Engine((FULL, WINDOW))
     engine.admit(prompt(300))
-    engine.store.advance("r", 300)
-    engine.store.finish("r", 300)
+    engine.store.on_tokens_scheduled("r", 300)
+    engine.store.request_finished("r", 300)
     (job,) = engine.store.take_jobs()
     assert engine.blocks.held == blocks_of(job) == [*range(18), *range(1014, 1018)]
-    engine.store.settle([JobOutcome(job.id, Reason.POOL_FULL)])
+    engine.store.update_from_outcomes([JobOutcome(job.id, Reason.POOL_FULL)])
     assert engine.blocks.held == blocks_of(job)
-    engine.store.settle([JobOutcome(job.id, None)])
+    engine.store.update_from_outcomes([JobOutcome(job.id, None)])
     assert engine.pool.counts["saves_dropped.pool_full"] == 1
     engine.assert_nothing_left()
 
@@ -198,35 +198,35 @@ def test_s1_only_what_lies_beyond_the_engines_own_hit_is_loaded(engine):
     assert engine.admit(prompt(12_801), num_local=11_520) == 1280
     (job,) = engine.work()
     assert (blocks_of(job), job.runs[0].num_pages) == (list(range(720, 800)), 10)
-    engine.store.finish("r", 0)
+    engine.store.request_finished("r", 0)
 
 
 def test_l2_what_the_pool_has_is_not_saved_again(engine):
     engine.serve(prompt(600))
     engine.admit(prompt(600), num_local=592)
-    engine.store.advance("r", 600)
-    engine.store.finish("r", 600)
+    engine.store.on_tokens_scheduled("r", 600)
+    engine.store.request_finished("r", 600)
     assert engine.store.take_jobs() == []
 
 
 def test_h8_one_step_loads_one_request_and_saves_another_of_the_same_blocks(engine):
     engine.serve(prompt(300))
     engine.admit(prompt(600, request_id="saver"), num_local=288)
-    engine.store.advance("saver", 600)
+    engine.store.on_tokens_scheduled("saver", 600)
     engine.admit(prompt(600, request_id="loader"))
-    engine.store.finish("saver", 600)
+    engine.store.request_finished("saver", 600)
     assert [job.is_load for job in engine.work()] == [False, True]
-    engine.store.advance("loader", 600)
-    engine.store.finish("loader", 600)
+    engine.store.on_tokens_scheduled("loader", 600)
+    engine.store.request_finished("loader", 600)
     engine.work()
 
 
 def test_h7_an_own_hit_longer_than_the_pools_counts_nothing_negative(engine):
     engine.serve(prompt(200))
     assert engine.admit(prompt(600), num_local=512) == 0
-    engine.store.preempt("r")
+    engine.store.request_preempted("r")
     assert engine.admit(prompt(640, num_prompt_tokens=600), num_local=624) == 0
-    engine.store.finish("r", 0)
+    engine.store.request_finished("r", 0)
     engine.work()
     assert engine.pool.counts == {"tokens_missed.not_stored": 192 + 80}
 
@@ -234,16 +234,16 @@ def test_h7_an_own_hit_longer_than_the_pools_counts_nothing_negative(engine):
 def test_l3_an_old_jobs_outcome_does_not_touch_the_resumed_request(engine):
     engine.serve(prompt(200))
     engine.admit(prompt(600), num_local=192)
-    engine.store.advance("r", 600)
+    engine.store.on_tokens_scheduled("r", 600)
     old = engine.store.take_jobs()
-    engine.store.preempt("r")
+    engine.store.request_preempted("r")
     assert engine.admit(prompt(600)) == 192
     engine.work(old, failure=Reason.NODE_LATE)
-    assert (engine.blocks.held, engine.store.ledger.num_loads) == ([], 1)
+    assert (engine.blocks.held, engine.store.jobs.num_loads) == ([], 1)
     engine.work()
-    engine.store.preempt("r")
-    assert engine.store.match(prompt(600), 0).num_tokens == 192
-    engine.store.finish("r", 0)
+    engine.store.request_preempted("r")
+    assert engine.store.get_num_new_matched_tokens(prompt(600), 0).num_tokens == 192
+    engine.store.request_finished("r", 0)
 
 
 def test_h10_a_request_whose_load_failed_does_not_load_again(engine):
@@ -251,8 +251,8 @@ def test_h10_a_request_whose_load_failed_does_not_load_again(engine):
     assert engine.admit(prompt(300)) == 288
     engine.work(failure=Reason.EVICTED)
     assert engine.admit(prompt(300)) == 0
-    engine.store.advance("r", 300)
-    engine.store.finish("r", 300)
+    engine.store.on_tokens_scheduled("r", 300)
+    engine.store.request_finished("r", 300)
     assert blocks_of(*engine.work()) == list(range(18))  # whatever the lookup had said
     assert engine.pool.counts["tokens_missed.evicted"] == 288
 
@@ -260,43 +260,50 @@ def test_h10_a_request_whose_load_failed_does_not_load_again(engine):
 def test_l1_a_request_that_ends_while_loading_saves_nothing(engine):
     engine.serve(prompt(300))
     engine.admit(prompt(600))
-    engine.store.finish("r", 600)
+    engine.store.request_finished("r", 600)
     assert [job.is_load for job in engine.work()] == [True]
 
 
 def test_a_request_waits_for_its_answer_and_misses_if_none_comes(engine):
     engine.serve(prompt(300))
     engine.pool.silent = True
-    engine.store.arrive(prompt(300))
-    assert engine.store.match(prompt(300), 0) is None
+    engine.store.on_new_request(prompt(300))
+    assert engine.store.get_num_new_matched_tokens(prompt(300), 0) is None
     engine.pool.failure = Reason.NODE_LATE
     assert engine.admit(prompt(300)) == 0
-    engine.store.finish("r", 0)
+    engine.store.request_finished("r", 0)
     engine.work()
     assert engine.pool.counts["tokens_missed.node_late"] == 288
 
 
 def test_a_request_that_has_queued_for_long_asks_again(engine):
-    assert engine.store.match(prompt(300, request_id="queued"), 0) == Match(0, 0)
+    assert engine.store.get_num_new_matched_tokens(prompt(300, request_id="queued"), 0) == Match(
+        0, 0
+    )
     engine.serve(prompt(300))
-    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 0
+    assert (
+        engine.store.get_num_new_matched_tokens(prompt(300, request_id="queued"), 0).num_tokens == 0
+    )
     engine.now += 2
-    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 288
-    engine.store.finish("queued", 0)
+    assert (
+        engine.store.get_num_new_matched_tokens(prompt(300, request_id="queued"), 0).num_tokens
+        == 288
+    )
+    engine.store.request_finished("queued", 0)
 
 
 def test_a_hit_cut_to_no_boundary_becomes_a_load_that_fails(engine):
     engine.serve(prompt(300))
-    engine.store.match(prompt(300), 0)
-    engine.store.admit("r", 100, table, table, SavePolicy())
+    engine.store.get_num_new_matched_tokens(prompt(300), 0)
+    engine.store.update_state_after_alloc("r", 100, table, table, SavePolicy())
     assert engine.work()[0].runs == ()
-    engine.store.finish("r", 0)
+    engine.store.request_finished("r", 0)
 
 
 def test_a_hit_that_cannot_be_held_is_a_miss(engine):
     engine.serve(prompt(300))
-    engine.store.hold_hits = True
-    engine.store.arrive(prompt(300))
+    engine.store.reserve_hits = True
+    engine.store.on_new_request(prompt(300))
     memory_tier.store(engine.pool.tier, memory_tier.chain("flood", 256))
     assert engine.serve(prompt(300)) == 0
     assert engine.pool.counts["tokens_missed.evicted"] == 288
@@ -306,9 +313,9 @@ def test_a_long_prefill_is_saved_in_few_jobs_whatever_its_chunks(engine):
     engine.admit(prompt(70_000))
     ends = []
     for end in [*range(512, 70_000, 512), 70_000]:
-        engine.store.advance("r", end)
+        engine.store.on_tokens_scheduled("r", end)
         ends += [blocks_of(job)[-1] * 16 + 16 for job in engine.work(failure=Reason.POOL_FULL)]
-    engine.store.finish("r", 0)
+    engine.store.request_finished("r", 0)
     assert ends == [512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 69_984]
 
 
@@ -316,12 +323,12 @@ def test_saves_wait_for_a_backlog_and_are_shed_at_the_end():
     engine = Engine(num_blocks=32)
     engine.admit(prompt(1200, num_prompt_tokens=1000))
     for end in (256, 512):
-        engine.store.advance("r", end)
+        engine.store.on_tokens_scheduled("r", end)
     assert engine.blocks.held == list(range(16))
     engine.work()
-    engine.store.advance("r", 1000)
+    engine.store.on_tokens_scheduled("r", 1000)
     assert engine.blocks.held == list(range(16, 62))
-    engine.store.finish("r", 1200)
+    engine.store.request_finished("r", 1200)
     engine.work()
     assert engine.pool.counts["saves_dropped.backlog"] == 2
     engine.assert_nothing_left()
@@ -347,8 +354,8 @@ def test_a_checkpoint_whose_blocks_are_gone_is_counted_and_so_is_its_miss():
 )
 def test_roles_decide_which_blocks_are_saved(engine, saving, saved):
     engine.admit(prompt(600, num_prompt_tokens=300), saving=saving)
-    engine.store.advance("r", 600)
-    engine.store.finish("r", 600)
+    engine.store.on_tokens_scheduled("r", 600)
+    engine.store.request_finished("r", 600)
     assert engine.blocks.held == list(saved)
     engine.work()
 
@@ -359,8 +366,8 @@ def test_l8_request_ids_that_never_repeat_leave_nothing(engine):
         if i % 3:
             engine.serve(request)
         else:
-            engine.store.arrive(request)
-            engine.store.finish(request.id, 0)
+            engine.store.on_new_request(request)
+            engine.store.request_finished(request.id, 0)
     assert engine.pool.counts["tokens_hit"] == 0 < engine.pool.tier.counts["pages_evicted"]
 
 
@@ -368,10 +375,10 @@ def far_engine(bytes_per_s, tokens_per_s=1000):
     """It has computed 1,000 tokens, of which it will find all but 256 only in the backend."""
     engine = Engine()
     engine.admit(prompt(1000))
-    engine.store.advance("r", 1000)
+    engine.store.on_tokens_scheduled("r", 1000)
     engine.now += 1000 / tokens_per_s
-    engine.store.advance("r", 1001)
-    engine.store.finish("r", 1000)
+    engine.store.on_tokens_scheduled("r", 1001)
+    engine.store.request_finished("r", 1000)
     engine.work()
     engine.pool.counts.clear()
     engine.pool.edit = lambda found: structs.replace(
@@ -398,7 +405,7 @@ def test_a_tier_that_is_too_slow_is_probed_and_its_pages_are_saved_nearer():
     (page,) = engine.pool.prefetched
     assert page.tiers == bytes([Tier.BACKEND])
     engine.work()
-    engine.store.advance("a", 1000)
+    engine.store.on_tokens_scheduled("a", 1000)
     assert [blocks_of(job) for job in engine.work()] == [list(range(16, 62))]
 
 
@@ -445,24 +452,24 @@ def test_a_busy_engine_tells_of_a_request_before_its_response_leaves(engine):
     engine.admit(prompt(400, request_id="failed"))
     engine.store.bypass("bypassed", 100, 16)
     assert len(engine.pool.visits) == 1
-    engine.store.finish("bypassed", 100)
+    engine.store.request_finished("bypassed", 100)
     assert [(visit.request, visit.hits, visit.misses) for visit in engine.pool.visits[2:]] == [
         ("failed", (), ((Reason.CORRUPT, 288), (Reason.NOT_STORED, 96))),
         ("bypassed", (), ((Reason.BYPASSED, 80),)),
     ]
     for name in ("long", "failed"):
-        engine.store.finish(name, 0)
+        engine.store.request_finished(name, 0)
 
 
 def test_what_no_node_takes_stays_bounded_and_its_counts_stay_whole(engine):
     engine.pool.deaf = True
     for i in range(300):
         engine.admit(prompt(129, i, str(i)))
-        engine.store.advance(str(i), 129)
-        engine.store.finish(str(i), 129)
+        engine.store.on_tokens_scheduled(str(i), 129)
+        engine.store.request_finished(str(i), 129)
         (job,) = engine.work(failure=Reason.NODE_DOWN)
     engine.pool.deaf = False
-    engine.store.keep_in_touch()
+    engine.store.on_idle()
     assert (len(engine.pool.visits), len(engine.pool.losses)) == (MAX_VISITS, MAX_LOSSES)
     assert engine.pool.losses[-1] == (Reason.NODE_DOWN, job.runs[0].keys)
     assert engine.pool.counts["saves_dropped.node_down"] == 300
@@ -471,8 +478,11 @@ def test_what_no_node_takes_stays_bounded_and_its_counts_stay_whole(engine):
 def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engine):
     engine.serve(prompt(300))
     engine.admit(prompt(300, "b", "running"))
-    engine.store.arrive(prompt(300, request_id="queued"))
-    assert engine.store.match(prompt(300, request_id="queued"), 0).num_tokens == 288
+    engine.store.on_new_request(prompt(300, request_id="queued"))
+    assert (
+        engine.store.get_num_new_matched_tokens(prompt(300, request_id="queued"), 0).num_tokens
+        == 288
+    )
     engine.pool.edit, engine.pool.questions = (
         lambda presence: structs.replace(presence, epoch=7),
         [],
@@ -481,9 +491,9 @@ def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engi
     assert engine.serve(prompt(300, request_id="queued")) == 0
     assert engine.serve(prompt(300, request_id="later")) == 288
     assert [question.origin.epoch for question in engine.pool.questions] == [0, 7, 7, 7]
-    engine.store.advance("running", 300)
+    engine.store.on_tokens_scheduled("running", 300)
     for name in ("running", "r"):
-        engine.store.finish(name, 300)
+        engine.store.request_finished(name, 300)
     assert (engine.work(), engine.pool.counts["saves_dropped.invalidated"]) == ([], 1)
 
 
@@ -496,15 +506,15 @@ def test_the_switch_reaches_running_requests_and_outlasts_the_node(engine):
     engine.work()
     engine.pool.failure = Reason.NODE_DOWN
     assert engine.serve(prompt(300, "c")) == 0
-    engine.store.advance("running", 300)
-    engine.store.finish("running", 300)
+    engine.store.on_tokens_scheduled("running", 300)
+    engine.store.request_finished("running", 300)
     assert (engine.work(), engine.pool.tier.num_pages) == ([], 5)
     assert engine.pool.counts["tokens_missed.switched_off"] == 384 + 288 + 288
 
     engine.pool.failure, engine.pool.edit = None, lambda presence: presence
     engine.admit(prompt(300, "b"))
-    engine.store.advance("r", 300)
-    engine.store.finish("r", 300)
+    engine.store.on_tokens_scheduled("r", 300)
+    engine.store.request_finished("r", 300)
     (job,) = engine.work()
     assert engine.pool.losses[0] == (Reason.SWITCHED_OFF, b"".join(run.keys for run in job.runs))
     assert engine.pool.counts["saves_dropped.switched_off"] == 2
@@ -512,21 +522,25 @@ def test_the_switch_reaches_running_requests_and_outlasts_the_node(engine):
 
 class Announcing(Engine):
     def __init__(self, max_pages=1000):
-        super().__init__()
         self.index, ticks = set(), itertools.count()
-        self.store._clock = clock = lambda: next(ticks) / 1e6
-        self.store.catalog = KVEventTracker(self.store.spec, Tier.DISK, clock, max_pages)
+
+        def clock():
+            return next(ticks) / 1e6
+
+        self.events = KVEventTracker(CacheSpec((FULL,), 16), Tier.DISK, clock, max_pages)
+        super().__init__(plugins=[self.events])
+        self.store._clock = clock
 
     def prompt(self, num_tokens, text="a"):
         plain = prompt(num_tokens, text)
-        return plain._replace(source=SimpleNamespace(block_hashes=plain.hashes))
+        return plain._replace(event_source=SimpleNamespace(block_hashes=plain.hashes))
 
     def lose(self, keys):
         self.pool.unheard = Notifications(removed=keys)
-        self.store.hear_news()
+        self.store.poll_node()
 
     def announced(self):
-        for change in self.store.catalog.take_changes():
+        for change in self.events.take_changes():
             if isinstance(change, BlocksStored):
                 new = {change.source.block_hashes[i] for i in change.blocks}
                 assert not new & self.index
@@ -544,8 +558,8 @@ def test_s7_a_block_is_announced_while_any_page_has_it():
         request = engine.prompt(choose.randrange(20, 600), choose.choice("ab"))
         engine.admit(request)
         engine.work()
-        engine.store.advance("r", request.num_tokens)
-        engine.store.finish("r", request.num_tokens)
+        engine.store.on_tokens_scheduled("r", request.num_tokens)
+        engine.store.request_finished("r", request.num_tokens)
         failure = choose.choice([None, None, Reason.POOL_FULL])
         for job in engine.work(failure=failure):
             for run in () if failure else job.runs:
@@ -565,7 +579,7 @@ def test_a_page_that_leaves_before_its_save_is_heard_to_end_is_not_announced(eve
     engine = Announcing()
     request = engine.prompt(257)
     engine.admit(request)
-    engine.store.advance("r", 257)
+    engine.store.on_tokens_scheduled("r", 257)
     (job,) = engine.store.take_jobs()
     engine.lose(None if everything else job.runs[0].keys[:16])
     engine.work([job])

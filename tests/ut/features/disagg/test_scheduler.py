@@ -19,7 +19,8 @@ from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.engines.vllm.features.disagg import KEY, DisaggRequests, position_of
 from ascend_store.engines.vllm.options import read_options
-from ascend_store.features.disagg.scheduler import BRIEF_S, DisaggScheduler
+from ascend_store.features.disagg.decode import BRIEF_S
+from ascend_store.features.disagg.scheduler import DisaggScheduler
 from ascend_store.protocol.hints import Hint
 from ascend_store.scheduler.save_plan import SavePolicy
 from tests.support.vllm import fake_configs
@@ -39,7 +40,7 @@ class Side(Engine):
         self.pool.promise, self.pool.release = self._promise, self._release
         self.pool.renew = self._renew
         handovers = DisaggScheduler(self.pool, TIMEOUT_S, lambda: self.now)
-        self.exchange = DisaggRequests(handovers, role, self.store.ledger)
+        self.exchange = DisaggRequests(handovers, role, self.store.jobs)
 
     def _promise(self, name, runs, seconds):
         if not self.pool.failure:
@@ -60,8 +61,8 @@ class Side(Engine):
             request_id=id, kv_transfer_params=params, max_tokens=max_tokens, pooling_params=None
         )
         part = self.exchange.part(self.request)
-        self.prompt = prompt(num_tokens, text, handover=part)._replace(id=id, **fields)
-        self.store.arrive(self.prompt)
+        self.prompt = prompt(num_tokens, text, transfer=part)._replace(id=id, **fields)
+        self.store.on_new_request(self.prompt)
         return self.request, self.prompt
 
     def turn_to(self, added):
@@ -70,7 +71,7 @@ class Side(Engine):
 
     def end(self, status="FINISHED_LENGTH_CAPPED"):
         self.request.status = SimpleNamespace(name=status)
-        self.store.finish(self.prompt.id, self.prompt.num_tokens)
+        self.store.request_finished(self.prompt.id, self.prompt.num_tokens)
         return json.loads(json.dumps(self.exchange.finish(self.request)))
 
     def prefill(self, params=TO_PREFILL, sources=table, **request):
@@ -78,12 +79,14 @@ class Side(Engine):
         if params is not ...:
             self.add(params, **request)
         self.admit(self.prompt, sources=sources)
-        self.store.advance(self.prompt.id, self.prompt.num_tokens)
+        self.store.on_tokens_scheduled(self.prompt.id, self.prompt.num_tokens)
         return self.end()
 
     def wait(self, until=float("inf")):
         """Step as an idle engine does. Gives the match, or None at that time."""
-        while (match := self.store.match(self.prompt, 0)) is None and self.now < until:
+        while (
+            match := self.store.get_num_new_matched_tokens(self.prompt, 0)
+        ) is None and self.now < until:
             self.now += 0.001 + self.exchange._idle_s()
         return match
 
@@ -93,7 +96,9 @@ class Side(Engine):
         if params is not ...:
             self.add(params, **request)
         num_tokens = self.wait().num_tokens
-        self.store.admit(self.prompt.id, num_tokens, table, table, SavePolicy(False, False))
+        self.store.update_state_after_alloc(
+            self.prompt.id, num_tokens, table, table, SavePolicy(False, False)
+        )
         self.work()
         assert self.end() is None
         return self.now - started, num_tokens, dict(self.pool.visits[-1].misses)
@@ -137,9 +142,9 @@ def test_what_came_by_the_deadline_is_taken_and_the_wait_costs_few_lookups():
     producer, consumer = pair()
     producer.add(TO_PREFILL)
     producer.admit(producer.prompt)
-    producer.store.advance("r", 256)
+    producer.store.on_tokens_scheduled("r", 256)
     producer.work()
-    producer.store.advance("r", 600)
+    producer.store.on_tokens_scheduled("r", 600)
     assert consumer.decode(producer.end()) == (about(TIMEOUT_S), 256, {"handover_late": 336})
     first, *polls = consumer.pool.questions
     assert not first.is_repeat and all(poll.is_repeat for poll in polls)
@@ -152,7 +157,7 @@ def test_a_reader_that_was_too_busy_to_ask_looks_once_more_after_the_deadline():
     producer, consumer = pair()
     consumer.add(producer.prefill())
     assert consumer.wait(until=TIMEOUT_S - 0.5) is None
-    assert consumer.store.match(consumer.prompt, 0) is None
+    assert consumer.store.get_num_new_matched_tokens(consumer.prompt, 0) is None
     producer.work()
     consumer.now = TIMEOUT_S + 0.1
     assert consumer.decode(...)[1:] == (592, {})
@@ -165,11 +170,11 @@ def test_each_chunk_is_saved_at_once_and_never_shed_and_the_promise_outlasts_the
     jobs = []
     for num_tokens in (*range(128, 1000, 128), 1000):
         producer.now += 4
-        producer.store.advance("r", num_tokens)
+        producer.store.on_tokens_scheduled("r", num_tokens)
         (job,) = producer.store.take_jobs()
         jobs.append(job)
         ((_, lapses_at),) = producer.promised.values()
-        assert producer.store.ledger.backlogged and lapses_at > producer.now + 4
+        assert producer.store.jobs.backlogged and lapses_at > producer.now + 4
     params = producer.end()
     assert list(producer.promised.values()) == [(9, producer.now + TIMEOUT_S)]
     producer.work(jobs)
@@ -183,7 +188,7 @@ def test_pages_on_the_writers_disk_alone_are_saved_again():
     producer.pool.edit = lambda presence: structs.replace(presence, **on_disk)
     producer.add(TO_PREFILL)
     producer.admit(producer.prompt, num_local=592)
-    producer.store.advance("r", 600)
+    producer.store.on_tokens_scheduled("r", 600)
     assert sum(run.num_pages for job in producer.work() for run in job.runs) == 5
 
 
@@ -191,7 +196,7 @@ def test_a_hand_over_is_not_declined_as_too_slow():
     producer, consumer = pair()
     params = producer.prefill()
     producer.work()
-    consumer.store._pace.record(100_000, 0.1)
+    consumer.store._prefill_rate.record(100_000, 0.1)
     consumer.pool.edit = lambda presence: structs.replace(
         presence,
         prefix=presence.prefix.replace(b"\1", bytes([Tier.BACKEND])),
@@ -217,12 +222,12 @@ def test_nobody_waits_for_pages_that_the_writer_knows_will_not_come(reason, capl
         producer.pool.edit = lambda presence: structs.replace(presence, mode=Mode.OFF)
     producer.add(TO_PREFILL, hint=Hint(stores=False) if reason == "bypassed" else None)
     producer.admit(producer.prompt, sources=no_window if reason == "blocks_gone" else table)
-    producer.store.advance("r", 256)
+    producer.store.on_tokens_scheduled("r", 256)
     if reason == "pool_full":
         producer.work(failure=Reason.POOL_FULL)
     elif reason == "stale":
         producer.store.stop_saving()
-    producer.store.advance("r", 600)
+    producer.store.on_tokens_scheduled("r", 600)
     params = producer.end()
     assert params[KEY]["refusal"] == reason and not producer.promised
     assert consumer.decode(params) == (0, 0, {"handover_refused": 592})
@@ -363,8 +368,8 @@ def test_l1_aborts_and_preemption_leave_nothing_held_and_wait_only_once():
     producer.add(TO_PREFILL)
     for _ in range(2):
         producer.admit(producer.prompt)
-        producer.store.advance("r", 128)
-        producer.store.preempt("r")
+        producer.store.on_tokens_scheduled("r", 128)
+        producer.store.request_preempted("r")
     assert len(producer.promised) == 1
     assert producer.end("FINISHED_ABORTED") is None and not producer.promised
 
@@ -375,7 +380,7 @@ def test_l1_aborts_and_preemption_leave_nothing_held_and_wait_only_once():
     consumer.add(producer.prefill(text="b"), text="b")
     consumer.wait()
     consumer.admit(consumer.prompt)
-    consumer.store.preempt("r")
+    consumer.store.request_preempted("r")
     assert consumer.decode(...)[0] == 0
     producer.work()
     for side in (producer, consumer):
@@ -410,9 +415,9 @@ def test_a_reader_loads_and_saves_by_default(name):
 def test_the_reader_waits_only_for_as_many_tokens_as_the_writer_may_save():
     producer, consumer = pair((FULL, WINDOW))
     producer.add(TO_PREFILL)
-    producer.store.match(producer.prompt, 0)
-    producer.store.admit("r", 0, table, table, SavePolicy(max_tokens=300))
-    producer.store.advance("r", 600)
+    producer.store.get_num_new_matched_tokens(producer.prompt, 0)
+    producer.store.update_state_after_alloc("r", 0, table, table, SavePolicy(max_tokens=300))
+    producer.store.on_tokens_scheduled("r", 600)
     params = producer.end()
     producer.work()
     assert consumer.decode(params) == (0, 288, {"not_stored": 304})
@@ -584,9 +589,11 @@ def test_a_cap_on_the_tokens_to_save_holds_for_every_prompt_of_a_list():
     replies = []
     for request in call(producer, TO_PREFILL | {"max_offload_tokens": 400}, "ba"):
         added = producer.turn_to(request).prompt
-        producer.store.match(added, 0)
-        producer.store.admit(added.id, 0, table, table, SavePolicy(max_tokens=400))
-        producer.store.advance(added.id, added.num_tokens)
+        producer.store.get_num_new_matched_tokens(added, 0)
+        producer.store.update_state_after_alloc(
+            added.id, 0, table, table, SavePolicy(max_tokens=400)
+        )
+        producer.store.on_tokens_scheduled(added.id, added.num_tokens)
         replies.append(producer.end())
     producer.work()
     found = [consumer.turn_to(each).decode(...) for each in call(consumer, replies[0], "ba")]

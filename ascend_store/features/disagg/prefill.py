@@ -1,0 +1,115 @@
+"""The prefill side of a transfer: it has the node hold a request's pages for their reader."""
+
+from collections.abc import Sequence
+from math import inf
+
+from ascend_store.core.hit_rule import pages_for
+from ascend_store.core.jobs import PageCopy
+from ascend_store.core.keys import placeholder_blocks
+from ascend_store.core.reasons import Reason
+from ascend_store.features.disagg.params import (
+    BatchPosition,
+    TransferParams,
+    hold_name,
+    pages_name,
+    scope_digest,
+)
+from ascend_store.features.disagg.scheduler import DisaggScheduler
+from ascend_store.scheduler.pending_lookup import PendingLookup
+from ascend_store.scheduler.transfer import TransferSender
+
+
+class PrefillTransfer(TransferSender):
+    """The prefill engine's side of one request. Its owner ends it with `receipt` or `abort`."""
+
+    def __init__(self, disagg: DisaggScheduler, position: BatchPosition, max_tokens: int) -> None:
+        self._disagg, self._batch = disagg, disagg.join_batch(position)
+        self._params = TransferParams(
+            disagg.sender,
+            refusal=Reason.BYPASSED,
+            prompt_index=position.prompt_index,
+            max_tokens=max_tokens,
+            batch=self._batch.id,
+        )
+        self._page_tokens = 1
+        self._runs: list[PageCopy] = []
+        self._pool_error: Reason | None = None
+        self._held_at = -inf
+
+    def start(self, lookup: PendingLookup, num_tokens: int) -> None:
+        self._release_own_hold()
+        chain, outage = lookup.chain, lookup.result.trouble if lookup.result else None
+        end = min(num_tokens, chain.end)
+        self._params = self._params._replace(
+            namespace=chain.scope.namespace.id,
+            num_tokens=end,
+            name=pages_name(chain, end),
+            refusal=None,
+            scope=scope_digest(chain),
+        )
+        self._page_tokens = chain.spec.page_tokens
+        spans = pages_for(chain.spec, end)
+        self._runs = [chain.span_run(span, placeholder_blocks) for span in spans]
+        self._pool_error = lookup.error or (outage if outage is Reason.BACKEND_DOWN else None)
+        if outage is Reason.NO_BACKEND:
+            self.refuse(outage)
+        self._hold()
+
+    def on_save(self) -> None:
+        """Renew the hold in time, since a prefill may take longer than its TTL."""
+        if self._disagg.clock() > self._held_at + self._disagg.timeout_s / 2:
+            self._hold()
+
+    def on_save_dropped(self, reason: Reason, runs: Sequence[PageCopy]) -> None:
+        """Refuse the transfer if the reader needs these pages. It needs no other resume point."""
+        for run in runs:
+            is_whole = not run.origin.is_checkpoint and not run.end % self._page_tokens
+            if is_whole or run.end == self._params.num_tokens:
+                self.refuse(reason)
+
+    def refuse(self, reason: Reason) -> None:
+        self._params = self._params._replace(refusal=self._params.refusal or reason)
+
+    def receipt(self) -> TransferParams:
+        """End the request, and return the params for its response.
+
+        If it is the last request of its batch, the TTL of all of the batch's holds starts anew.
+        """
+        self._leave_batch()
+        if not self._batch.num_running:
+            self._disagg.renew(self._batch)
+        if self._hold():
+            self._batch.held.add(self._params.name)
+        elif self._pool_error is not None:
+            self.refuse(self._pool_error)
+        return self._params
+
+    def abort(self) -> None:
+        """End the request and release its batch's holds, since the call will have no response."""
+        self._leave_batch()
+        self._release_own_hold()
+        while self._batch.held:
+            self._release(self._batch.held.pop())
+
+    def _leave_batch(self) -> None:
+        self._batch.num_running -= 1
+        self._batch.finished_at = self._disagg.clock()
+
+    def _release_own_hold(self) -> None:
+        if self._held_at > -inf and self._params.name not in self._batch.held:
+            self._release(self._params.name)
+        self._held_at = -inf
+
+    def _release(self, name: str) -> None:
+        self._disagg.pool.release(hold_name(name, self._batch.id))
+
+    def _hold(self) -> bool:
+        self._release_own_hold()
+        if self._params.refusal is not None or not self._runs:
+            return False
+        if self._params.name in self._batch.held:
+            return True  # an equal prompt has made the hold, and its reader may have released it
+        pool, pages = self._disagg.pool, [run.pages(0) for run in self._runs]
+        self._held_at = self._disagg.clock()
+        name = hold_name(self._params.name, self._batch.id)
+        return pool.promise(name, pages, self._disagg.timeout_s)

@@ -1,0 +1,47 @@
+"""The interface through which optional features follow the store scheduler."""
+
+from collections.abc import Sequence
+
+from ascend_store.core.jobs import PageCopy
+from ascend_store.core.keys import HashChain
+from ascend_store.core.reasons import Mode
+from ascend_store.protocol.hints import Hint
+from ascend_store.scheduler.pending_lookup import PendingLookup
+from ascend_store.scheduler.request import EventSource, RequestState
+from ascend_store.scheduler.save_plan import SavePolicy
+
+
+class SchedulerPlugin:
+    """A feature that is passed to `StoreScheduler` in `plugins`. It overrides what it needs.
+
+    Every method runs on the engine's scheduler thread, and must not block or change its arguments.
+    """
+
+    tracks_pages = False
+    """Whether the two `on_pages_` methods are called. They cost a socket read for each lookup."""
+
+    def on_admit(
+        self, request: RequestState, lookup: PendingLookup, policy: SavePolicy, mode: Mode
+    ) -> None:
+        """Handle an admission. `request.was_admitted` is False at the request's first."""
+
+    def on_bypass(self, hint: Hint | None) -> None:
+        """Handle the admission of a request that runs without the pool."""
+
+    def on_finish(self, request: RequestState, num_tokens: int) -> None:
+        """Handle the end of a request, of which `num_tokens` tokens were computed or loaded."""
+
+    def on_invalidation(self) -> None:
+        """Handle a new epoch. Any lookup's result may bring one, so this can come in mid-step."""
+
+    def on_pages_copied(
+        self,
+        source: EventSource | None,
+        chain: HashChain,
+        started_at: float,
+        runs: Sequence[PageCopy],
+    ) -> None:
+        """Handle a load or a save that every rank has completed."""
+
+    def on_pages_removed(self, keys: bytes | None, now: float) -> None:
+        """Handle the removal of these pages from the node. None means that any may be gone."""
