@@ -65,6 +65,9 @@ class PendingLease:
     send: Send
     unleased: list[PageRun] = field(default_factory=list)
     """The pages of a load that are not leased yet."""
+    is_save: bool = False
+    is_reservation: bool = False
+    """Whether this is a scheduler's read lease, which is granted only with all its pages."""
     flow: LeaseFlow = field(init=False)
     state: LeaseState = field(init=False)
     state_since: float = 0.0
@@ -72,17 +75,10 @@ class PendingLease:
     progress_sent_at: float = 0.0
     num_victims: int = 0
 
-    @property
-    def is_save(self) -> bool:
-        return isinstance(self.request, wire.WriteLeaseRequest)
-
-    @property
-    def is_reservation(self) -> bool:
-        """Whether this is a scheduler's read lease, which is granted only with all its pages."""
-        return isinstance(self.request, wire.ReadLeaseRequest) and self.request.every_page
-
 
 class LeaseScheduler:
+    """Resumes each flow when its turn has come, and provides the steps that the flows take."""
+
     def __init__(
         self,
         memory: MemoryTier,
@@ -181,10 +177,11 @@ class LeaseScheduler:
         self._serve(list(self._waiting))
         self._fetcher.tick()
 
-    def on_memory_touched(self) -> None:
-        """Grant the saves whose memory the host has backed by now."""
+    def on_memory_touched(self, client: ClientLeases) -> None:
+        """Grant those of a client's saves whose memory the host has backed by now."""
         for lease in list(self._by_state[LeaseState.AWAITING_FIRST_TOUCH]):
-            self._resume(lease, Wakeup.RETRY)
+            if lease.client is client:
+                self._resume(lease, Wakeup.RETRY)
 
     def drop_unstarted_saves(self, client: ClientLeases) -> None:
         """Forget a client's saves that are still giving way, without answering them."""

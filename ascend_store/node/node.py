@@ -144,7 +144,7 @@ class Node:
 
     def save(self, client: ClientLeases, request: wire.WriteLeaseRequest, send: Send) -> None:
         """Start a save. `send` gets one `LeaseGrant`, at the next `advance` or later."""
-        lease = PendingLease(client, request, send)
+        lease = PendingLease(client, request, send, is_save=True)
         self.leases.submit(lease, self._save(lease, request))
 
     def _save(self, lease: PendingLease, request: wire.WriteLeaseRequest) -> LeaseFlow:
@@ -185,7 +185,9 @@ class Node:
 
     def load(self, client: ClientLeases, request: wire.ReadLeaseRequest, send: Send) -> None:
         """Start a load. `send` gets one `LeaseGrant`, now or by the request's deadline."""
-        lease = PendingLease(client, request, send, unleased=list(request.runs))
+        lease = PendingLease(
+            client, request, send, list(request.runs), is_reservation=request.every_page
+        )
         self.leases.submit(lease, self._load(lease, request))
 
     def _load(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> LeaseFlow:

@@ -240,8 +240,8 @@ class NodeServer:
         ready = self._region.ready_bytes
         for link in self.node.links:
             link.memory_is_ready(ready)
-        self.node.leases.on_memory_touched()
         for client in self._clients:
+            self.node.leases.on_memory_touched(client.session.leases)
             if client.hello and client.hello.maps_memory and not client.channel.backlog:
                 client.channel.send(wire.MemoryReady(size_bytes=ready))
             self._watch(client)
