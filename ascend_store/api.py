@@ -166,7 +166,7 @@ class Store:
         cache = KVCache(named, num_blocks, self._settings.copy_threads)
         if not self._is_pinning and isinstance(cache.device, StreamedDevice):  # no other pins
             self._is_pinning = True
-            self._memory.pin_for(cache.device)
+            self._memory.register_for(cache.device)
         shards = ShardMap(spec, [replace(cache.layout, node=self._memory.place)])
         scope = KeyScope(self._namespace, shards.id)
         if shards.listing != self._listing:

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from ascend_store.protocol.clients import HostRegistrar
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 
 _PAUSE_FACTOR = 3
 """How many times as long as each registration took to pause after it.
@@ -58,7 +58,7 @@ class HostRegistration:
         self._thread.join()
         for address in self._registered:
             started = time.monotonic()
-            self._device.unpin(address)
+            self._device.unregister_host(address)
             # The pause is shorter here, because a dead node's memory is not freed until this ends.
             time.sleep(time.monotonic() - started)
 
@@ -66,13 +66,13 @@ class HostRegistration:
         first = at = self._region.address
         end, pause_s = first + self._region.size_bytes, 0.0
         while at < end and not self._stopping.wait(pause_s):
-            stop = min(end, (at // PIN_BYTES + 1) * PIN_BYTES)
+            stop = min(end, (at // REGISTER_BYTES + 1) * REGISTER_BYTES)
             if stop > first + self._ready_bytes():
                 pause_s = _POLL_S
                 continue
             _touch(at, stop - at)
             started = time.monotonic()
-            if not self._device.pin(at, stop - at):
+            if not self._device.register_host(at, stop - at):
                 return
             self._registered.append(at)
             at, pause_s = stop, _PAUSE_FACTOR * (time.monotonic() - started)

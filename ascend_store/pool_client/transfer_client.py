@@ -68,10 +68,10 @@ class _Attachment:
         return bool(self._connection.refusal)
 
     @property
-    def is_pinned(self) -> bool:
+    def is_registered(self) -> bool:
         return self._registration is not None and self._registration.is_complete
 
-    def pin_for(self, device: HostRegistrar) -> None:
+    def register_for(self, device: HostRegistrar) -> None:
         with self._changed:
             self._device = device
             self._start_registration()
@@ -203,7 +203,7 @@ class NodeTransferClient:
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
         timeout_s = self._settings.transfer_timeout
         attachment = self._attach(timeout_s)
-        max_bytes = _REGISTERED_WRITE_BYTES if attachment.is_pinned else _WRITE_BYTES
+        max_bytes = _REGISTERED_WRITE_BYTES if attachment.is_registered else _WRITE_BYTES
         count = min(wire.MAX_WRITE_KEYS, 1 + max_bytes // pages.shape.size_bytes)
         request = wire.WriteLeaseRequest(
             pages=pages.cut(0, count), shards=list(shards), wait_s=timeout_s / 3
@@ -214,11 +214,11 @@ class NodeTransferClient:
     def place(self) -> str:
         return socket_dir.identity(self._settings.dir)
 
-    def pin_for(self, device: HostRegistrar) -> None:
+    def register_for(self, device: HostRegistrar) -> None:
         with self._lock:
             self._device = device
             if self._attachment is not None:
-                self._attachment.pin_for(device)
+                self._attachment.register_for(device)
 
     def close(self) -> None:
         with self._lock:

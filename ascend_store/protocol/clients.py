@@ -114,11 +114,11 @@ class HostRegistrar(Protocol):
     def enter(self) -> None:
         """Make it the calling thread's device."""
 
-    def pin(self, address: int, size_bytes: int) -> bool:
+    def register_host(self, address: int, size_bytes: int) -> bool:
         """Let it reach this host memory directly. If False, copies still work, more slowly."""
 
-    def unpin(self, address: int) -> None:
-        """Undo one `pin`. No copy may be under way there."""
+    def unregister_host(self, address: int) -> None:
+        """Undo one `register_host`. No copy may be under way there."""
 
 
 class TransferClient(Protocol):
@@ -133,7 +133,10 @@ class TransferClient(Protocol):
     def place(self) -> str:
         """The same for ranks whose saves end in one place, so that only one saves a replica."""
 
-    def pin_for(self, device: HostRegistrar) -> None:
-        """Start pinning, in the background, once start-up is over. It may be called again."""
+    def register_for(self, device: HostRegistrar) -> None:
+        """Start to register the leased memory with the device, in the background.
+
+        Call this once start-up is over. It may be called again.
+        """
 
     def close(self) -> None: ...

@@ -1,15 +1,15 @@
-"""Pinned host memory: where its pieces meet, and how a device allocates it."""
+"""Registered (page-locked) host memory: where its pieces meet, and how a device allocates it."""
 
 from typing import Protocol
 
 from ascend_store.protocol.clients import HostRegistrar
 
-PIN_BYTES = 16 << 20
-"""Memory that is pinned in pieces is cut at the addresses that are multiples of this.
+REGISTER_BYTES = 16 << 20
+"""Memory that is registered in pieces is cut at the addresses that are multiples of this.
 
 A driver refuses one transfer that lies in two pieces. Transfers are cut at the same addresses, so
-they need not know what is pinned, which changes while they run. The engine's own calls to the
-driver wait while a piece is pinned, so it is small.
+they need not know what is registered, which changes while they run. The engine's own calls to the
+driver wait while a piece is registered, so it is small.
 """
 
 
@@ -19,10 +19,10 @@ class HostAllocator(HostRegistrar, Protocol):
     def allocate_host(self, num_bytes: int) -> memoryview:
         """Return page-aligned host memory that a transfer library may register.
 
-        The memory is writable, and its first contents are undefined. It stays valid for as long
-        as the caller keeps the view. On an NPU it comes from `aclrtMallocHost`, is pinned from the
-        start and is never freed. The caller may treat all devices alike: `pin` and `unpin` leave
-        such memory alone, and `pin` returns True for it.
+        The memory is writable, and its first contents are undefined. It stays valid for as long as
+        the caller keeps the view. On an NPU it comes from `aclrtMallocHost`, is page-locked from
+        the start and is never freed. The caller may treat all devices alike: `register_host` and
+        `unregister_host` leave such memory alone, and `register_host` returns True for it.
 
         Raises `MemoryError` if there is not that much.
         """

@@ -27,11 +27,11 @@ class Device:
     def enter(self):
         self.threads.add(threading.get_ident())
 
-    def pin(self, address, size_bytes):
+    def register_host(self, address, size_bytes):
         self.pinned[address] = size_bytes
         return True
 
-    def unpin(self, address):
+    def unregister_host(self, address):
         del self.pinned[address]
 
 

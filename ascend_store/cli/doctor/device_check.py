@@ -26,7 +26,7 @@ from ascend_store.pool_client import node_control
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.protocol.clients import HostRegistrar
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.scheduler.job_tracker import Release
 from ascend_store.scheduler.request import RequestInfo
 from ascend_store.scheduler.save_plan import SavePolicy
@@ -65,11 +65,11 @@ class _CountingRegistrar:
 
     def __init__(self, device: HostRegistrar) -> None:
         self._device, self.index = device, device.index
-        self.enter, self.unpin = device.enter, device.unpin
+        self.enter, self.unregister_host = device.enter, device.unregister_host
         self.registered_bytes, self.was_refused = 0, False
 
-    def pin(self, address: int, size_bytes: int) -> bool:
-        is_registered = self._device.pin(address, size_bytes)
+    def register_host(self, address: int, size_bytes: int) -> bool:
+        is_registered = self._device.register_host(address, size_bytes)
         if is_registered:
             self.registered_bytes += size_bytes
         self.was_refused = not is_registered
@@ -77,7 +77,7 @@ class _CountingRegistrar:
 
     def wait(self, folder: Path) -> None:
         """Wait until every whole chunk of the memory that the node has used is registered."""
-        wanted = node_control.status(folder)["resident_bytes"] - PIN_BYTES
+        wanted = node_control.status(folder)["resident_bytes"] - REGISTER_BYTES
         deadline = time.monotonic() + _REGISTER_WAIT_S
         while (
             self.registered_bytes <= wanted and not self.was_refused and time.monotonic() < deadline
@@ -206,7 +206,7 @@ def check(device: torch.device, folder: Path, size_bytes: int) -> None:
         show("Copy", copier.method)
 
         registrar = _CountingRegistrar(copier)
-        pool.pin_for(registrar)
+        pool.register_for(registrar)
         saves, loads, other_loads = [], [], []
         for prompt_number in range(1, _ROUNDS + 1):
             registrar.wait(folder)

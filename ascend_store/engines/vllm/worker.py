@@ -112,7 +112,7 @@ class ConnectorWorker:
 
     def handshake(self) -> Handshake:
         """Asked for once vLLM has captured its graphs."""
-        self._pool.pin_for(self._cache.device)
+        self._pool.register_for(self._cache.device)
         return self._handshake
 
     def begin_step(self, step: ConnectorMetadata) -> None:

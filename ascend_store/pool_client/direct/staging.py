@@ -127,7 +127,7 @@ class StagingBuffer:
                 for offset in offsets:
                     self._bounce_allocator.free(offset, size_bytes)
 
-    def pin(self, device: HostRegistrar) -> None:
+    def register_host(self, device: HostRegistrar) -> None:
         """Register the memory with a device, in the background.
 
         The device skips memory that came registered from its own allocator.

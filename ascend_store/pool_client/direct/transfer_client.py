@@ -82,8 +82,8 @@ class DirectTransferClient:
         self._loads.drop_idle_streams()  # They occupy staging.
         return self._saves.write(pages, shards)
 
-    def pin_for(self, device: HostRegistrar) -> None:
-        self._staging.pin(device)
+    def register_for(self, device: HostRegistrar) -> None:
+        self._staging.register_host(device)
 
     def close(self) -> None:
         if self._control.is_closed:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascend_store.hostcopy import Addresses
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.worker.copy_plan import CopyPlan
 
 
@@ -69,7 +69,7 @@ def find_batches(
 ) -> Iterator[StagingBatch]:
     """`hosts` has the strand's address for each block. A block may be larger than the buffer.
 
-    Transfers are cut where pinned pieces may meet, unless all of `hosts` was pinned as one.
+    Transfers are cut where registered pieces may meet, unless all of `hosts` was registered as one.
     """
     size, num_rows = strand.size_bytes, len(strand.rows)
     offsets, sizes = strand.rows[:, 2], strand.rows[:, 3]
@@ -84,7 +84,7 @@ def find_batches(
     block, row = np.divmod(bounds[1:] - 1, num_rows)
     ends = block * size + offsets[row] + sizes[row]
 
-    # A transfer ends with its batch, where the next block is elsewhere, and with a pinned piece.
+    # A transfer ends with its batch, with a registered piece, or if the next block is elsewhere.
     jumps = (np.flatnonzero(np.diff(hosts) != size) + 1) * size
     edges = np.unique(np.concatenate([starts, ends, jumps]))
     batch = starts.searchsorted(edges[:-1], "right") - 1
@@ -93,7 +93,7 @@ def find_batches(
     addresses = hosts[at // size] + at % size
     which, cut = np.arange(len(addresses)), addresses
     if not is_one_allocation:
-        which, cut, lengths = cut_at_multiples(addresses, lengths, PIN_BYTES)
+        which, cut, lengths = cut_at_multiples(addresses, lengths, REGISTER_BYTES)
     in_buffer = (at - starts[batch] - addresses)[which] + cut
     transfers = np.stack([cut, in_buffer, lengths], 1).tolist()
 

@@ -53,9 +53,9 @@ class CudaDevice(StagedDevice):
                 self._read_in_place(tables, hosts)
 
     def _should_read_in_place(self, strand: CoalescedCopy, hosts: Addresses) -> bool:
-        if not strand.is_sparse or not self._driver.kernels_reach_pins:
+        if not strand.is_sparse or not self._driver.kernels_reach_registered_memory:
             return False
-        return bool(self._are_pinned(hosts, strand.size_bytes).all())
+        return bool(self._are_registered(hosts, strand.size_bytes).all())
 
     def _read_in_place(self, tables: KernelTables, hosts: Addresses) -> None:
         """The kernel reads the host's memory itself, so other ranks' heads never cross the bus."""
@@ -75,8 +75,8 @@ class CudaDevice(StagedDevice):
         copy = self._driver.to_device if is_load else self._driver.to_host
         copy(host, device, size_bytes, stream.cuda_stream)
 
-    def _pin(self, address: int, size_bytes: int) -> None:
-        self._driver.pin(address, size_bytes)
+    def _register_host(self, address: int, size_bytes: int) -> None:
+        self._driver.register_host(address, size_bytes)
 
-    def _unpin(self, address: int) -> None:
-        self._driver.unpin(address)
+    def _unregister_host(self, address: int) -> None:
+        self._driver.unregister_host(address)

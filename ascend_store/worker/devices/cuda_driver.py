@@ -45,12 +45,12 @@ class CudaDriver:
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
         attribute = CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM
         self._call("cuDeviceGetAttribute", byref(value), attribute, device)
-        self.kernels_reach_pins = bool(value.value)
-        """Whether a kernel may read pinned memory at the host's own addresses."""
+        self.kernels_reach_registered_memory = bool(value.value)
+        """Whether a kernel may read registered memory at the host's own addresses."""
 
     def enter(self) -> None:
         self._call("cuCtxSetCurrent", self._context)
-        # Otherwise a pin, a wait or an allocation here breaks a graph that another thread captures.
+        # Otherwise a registration, wait or allocation here breaks another thread's graph capture.
         mode = c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
         self._call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
@@ -60,11 +60,11 @@ class CudaDriver:
         assert stream.value is not None
         return stream.value
 
-    def pin(self, address: int, size_bytes: int) -> None:
+    def register_host(self, address: int, size_bytes: int) -> None:
         flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
         self._call("cuMemHostRegister_v2", address, size_bytes, flags)
 
-    def unpin(self, address: int) -> None:
+    def unregister_host(self, address: int) -> None:
         self._call("cuMemHostUnregister", address)
 
     def to_device(self, host: int, device: int, size_bytes: int, stream: int) -> None:

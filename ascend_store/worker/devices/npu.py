@@ -18,7 +18,7 @@ import torch
 
 from ascend_store import hostcopy
 from ascend_store.hostcopy import Addresses, Places
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.worker.copy_plan import CopyPlan, CopySource
 from ascend_store.worker.devices import staged
 from ascend_store.worker.devices.npu_driver import NpuDriver
@@ -31,7 +31,7 @@ _ROW_BYTES = 32 << 10
 """One head's K or V in a block of 128 tokens. A full staging buffer then has 512 rows."""
 _SMALL_PIECE_BYTES = 16 << 10
 _MIN_TRANSFER_BYTES = 4 << 20
-"""A block of up to this size is never cut in two at the end of a pinned piece."""
+"""A block of up to this size is never cut in two at the end of a registered piece."""
 _MAX_THREADS = 4
 
 
@@ -51,7 +51,7 @@ def _launch_kernel(*args: Any) -> None:
 class NpuDevice(StagedDevice):
     """A block crosses the bus straight from or to the pool's memory if it can.
 
-    Otherwise the CPU copies it through a bounce buffer, which is pinned host memory of our own.
+    Otherwise the CPU copies it through a bounce buffer, which is registered host memory of our own.
     `_needs_bounce` has the cases.
     """
 
@@ -95,15 +95,17 @@ class NpuDevice(StagedDevice):
         except DriverError as error:
             raise MemoryError(str(error)) from None
         self._host_allocations.append(range(address, address + num_bytes))
-        self._record_pinned(address, num_bytes)
+        self._record_registered(address, num_bytes)
         return memoryview((ctypes.c_uint8 * num_bytes).from_address(address)).cast("B")
 
-    def pin(self, address: int, size_bytes: int) -> bool:
-        return self._is_one_allocation(np.array([address])) or super().pin(address, size_bytes)
+    def register_host(self, address: int, size_bytes: int) -> bool:
+        return self._is_one_allocation(np.array([address])) or super().register_host(
+            address, size_bytes
+        )
 
-    def unpin(self, address: int) -> None:
+    def unregister_host(self, address: int) -> None:
         if not self._is_one_allocation(np.array([address])):
-            super().unpin(address)
+            super().unregister_host(address)
 
     def _is_one_allocation(self, addresses: Addresses) -> bool:
         """Return whether all of these lie in the memory from one call of `allocate_host`."""
@@ -159,11 +161,11 @@ class NpuDevice(StagedDevice):
         if self._is_one_allocation(stored):
             return bounces
         for hosts, source in zip(stored.T, route.sources, strict=True):
-            # In memory that is not pinned, CANN's copy is slow and blocks its caller.
-            bounces |= ~self._are_pinned(hosts, source.block_bytes)
+            # In memory that is not registered, CANN's copy is slow and blocks its caller.
+            bounces |= ~self._are_registered(hosts, source.block_bytes)
             if source.block_bytes <= _MIN_TRANSFER_BYTES:
                 # In a bounce buffer, several such blocks share one transfer and need no cut.
-                bounces |= hosts % PIN_BYTES + source.block_bytes > PIN_BYTES
+                bounces |= hosts % REGISTER_BYTES + source.block_bytes > REGISTER_BYTES
         return bounces
 
     def _needs_reordering(self, route: CopyPlan) -> bool:
@@ -249,11 +251,11 @@ class NpuDevice(StagedDevice):
         copy = self._driver.to_device if is_load else self._driver.to_host
         copy(host, device, size_bytes, stream.npu_stream)
 
-    def _pin(self, address: int, size_bytes: int) -> None:
-        self._driver.pin(address, size_bytes)
+    def _register_host(self, address: int, size_bytes: int) -> None:
+        self._driver.register_host(address, size_bytes)
 
-    def _unpin(self, address: int) -> None:
-        self._driver.unpin(address)
+    def _unregister_host(self, address: int) -> None:
+        self._driver.unregister_host(address)
 
 
 def _pack(route: CopyPlan) -> CopyPlan:

@@ -43,19 +43,19 @@ class NpuDriver:
             exchange(byref(c_int(ACL_MODEL_RI_CAPTURE_MODE_RELAXED)))
 
     def allocate_host(self, size_bytes: int) -> int:
-        """Return the address of page-aligned pinned memory. CANN itself aligns to only 64 bytes."""
+        """Return the address of page-aligned, page-locked memory. CANN aligns to only 64 bytes."""
         start = c_void_p()
         self._call("aclrtMallocHost", byref(start), size_bytes + mmap.PAGESIZE)
         assert start.value is not None
         return start.value + -start.value % mmap.PAGESIZE
 
-    def pin(self, address: int, size_bytes: int) -> None:
+    def register_host(self, address: int, size_bytes: int) -> None:
         if tuple(map(int, re.findall(r"\d+", self._linux)[:2])) <= (5, 10):
             # CANN's reference warns of faults there, and promises no error.
             raise DriverError(f"CANN needs a Linux newer than 5.10 for that, not {self._linux}")
         self._call("aclrtHostRegisterV2", address, size_bytes, ACL_HOST_REG_PINNED)
 
-    def unpin(self, address: int) -> None:
+    def unregister_host(self, address: int) -> None:
         self._call("aclrtHostUnregister", address)
 
     def to_device(self, host: int, device: int, size_bytes: int, stream: int) -> None:

@@ -41,11 +41,11 @@ class PortableDevice:
     def allocate_host(self, num_bytes: int) -> memoryview:
         return map_host_memory(num_bytes)
 
-    def pin(self, address: int, size_bytes: int) -> bool:
+    def register_host(self, address: int, size_bytes: int) -> bool:
         return False
 
-    def unpin(self, address: int) -> None:
-        """Nothing is ever pinned."""
+    def unregister_host(self, address: int) -> None:
+        """Nothing is ever registered."""
 
     def mark(self) -> Callable[[], None]:
         if self._device.type == "cpu":

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ascend_store.hostcopy import Addresses
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices.coalescing import cut_at_multiples
 from ascend_store.worker.devices.host_memory import map_host_memory
@@ -37,8 +37,10 @@ class StreamedDevice(ABC):
         self._streams: dict[bool, list[Any]] = {}
         self._turns = {is_load: threading.Lock() for is_load in (True, False)}
         self._was_refused = False
-        self._pins = np.zeros((2, 1), np.int64)  # starts and ends, ascending; replaced, not changed
-        self._pins_lock = threading.Lock()
+        self._registered = np.zeros(
+            (2, 1), np.int64
+        )  # starts and ends, ascending; replaced, not changed
+        self._registered_lock = threading.Lock()
 
     @property
     def index(self) -> int | None:
@@ -50,33 +52,33 @@ class StreamedDevice(ABC):
     def allocate_host(self, num_bytes: int) -> memoryview:
         return map_host_memory(num_bytes)
 
-    def pin(self, address: int, size_bytes: int) -> bool:
+    def register_host(self, address: int, size_bytes: int) -> bool:
         try:
             self.enter()
-            self._pin(address, size_bytes)
+            self._register_host(address, size_bytes)
         except RuntimeError as error:
             if not self._was_refused:
                 self._was_refused = True
                 limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
                 logger.warning(
-                    "cannot pin all of the pool's memory for %s, so some copies will be slower: "
+                    "cannot register all of the pool's memory for %s, so some copies are slower: "
                     "%s. The limit on locked memory (ulimit -l) is %s",
                     self._device,
                     error,
                     "unlimited" if limit == resource.RLIM_INFINITY else f"{limit >> 10} KiB",
                 )
             return False
-        self._record_pinned(address, size_bytes)
+        self._record_registered(address, size_bytes)
         return True
 
-    def unpin(self, address: int) -> None:
-        with self._pins_lock:
-            self._pins = self._pins[:, self._pins[0] != address]
+    def unregister_host(self, address: int) -> None:
+        with self._registered_lock:
+            self._registered = self._registered[:, self._registered[0] != address]
         try:
             self.enter()
-            self._unpin(address)
+            self._unregister_host(address)
         except RuntimeError as error:  # the device is lost, or the process is ending
-            logger.debug("cannot unpin: %s", error)
+            logger.debug("cannot unregister: %s", error)
 
     def mark(self) -> Callable[[], None]:
         event = self._runtime.Event(blocking=True)  # else it spins through a whole forward pass
@@ -116,18 +118,22 @@ class StreamedDevice(ABC):
             for stream in self._streams[is_load]:
                 waits.callback(stream.synchronize)
 
-    def _record_pinned(self, address: int, size_bytes: int) -> None:
-        with self._pins_lock:
-            at = self._pins[0].searchsorted(address)
-            self._pins = np.insert(self._pins, at, [address, address + size_bytes], axis=1)
+    def _record_registered(self, address: int, size_bytes: int) -> None:
+        with self._registered_lock:
+            at = self._registered[0].searchsorted(address)
+            self._registered = np.insert(
+                self._registered, at, [address, address + size_bytes], axis=1
+            )
 
-    def _are_pinned(self, hosts: Addresses, size_bytes: int) -> np.ndarray:
-        """Return for each address whether this many bytes from there on are pinned."""
-        starts, ends = self._pins
-        which, parts, sizes = cut_at_multiples(hosts, np.full_like(hosts, size_bytes), PIN_BYTES)
-        are_pinned = np.ones(len(hosts), bool)
-        are_pinned[which[parts + sizes > ends[starts.searchsorted(parts, "right") - 1]]] = False
-        return are_pinned
+    def _are_registered(self, hosts: Addresses, size_bytes: int) -> np.ndarray:
+        """Return for each address whether this many bytes from there on are registered."""
+        starts, ends = self._registered
+        which, parts, sizes = cut_at_multiples(
+            hosts, np.full_like(hosts, size_bytes), REGISTER_BYTES
+        )
+        are_registered = np.ones(len(hosts), bool)
+        are_registered[which[parts + sizes > ends[starts.searchsorted(parts, "right") - 1]]] = False
+        return are_registered
 
     @abstractmethod
     def _new_stream(self, is_load: bool) -> Any: ...
@@ -139,8 +145,8 @@ class StreamedDevice(ABC):
         """Queue the copy. Its first stream is current, and no other thread is using its streams."""
 
     @abstractmethod
-    def _pin(self, address: int, size_bytes: int) -> None:
+    def _register_host(self, address: int, size_bytes: int) -> None:
         """Raises `RuntimeError` if it cannot."""
 
     @abstractmethod
-    def _unpin(self, address: int) -> None: ...
+    def _unregister_host(self, address: int) -> None: ...

@@ -146,7 +146,8 @@ def test_without_any_one_of_our_waits_a_hit_gives_wrong_output(start):
     engine = start("llama", max_model_len=512, num_gpu_blocks_override=5)
     # A save to memory that is not pinned has to wait for its bounce buffer anyway.
     eventually(
-        lambda: engine.call(lambda llm: _worker_side()._pool._attachment.is_pinned), timeout_s=120
+        lambda: engine.call(lambda llm: _worker_side()._pool._attachment.is_registered),
+        timeout_s=120,
     )
     seeds = iter(range(100))
 

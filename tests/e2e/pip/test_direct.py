@@ -181,7 +181,7 @@ def test_pages_are_fetched_while_earlier_ones_are_copied_on_threads_with_the_dev
         return fill(self, item)
 
     with Direct(node, staging_memory="2MiB", transfer_timeout=2) as client:
-        client.memory.pin_for(client.device)
+        client.memory.register_for(client.device)
         start, size = client.memory._staging.region
         eventually(lambda: sum(client.device.pinned.copy().values()) == size)
         keys = stored(client, chain("twice the staging", 64))
@@ -285,7 +285,7 @@ def test_on_an_npu_staging_comes_from_cann_unless_a_card_of_the_host_registers_i
     npu.aclrtHostRegisterV2 = register = Mock(wraps=npu.aclrtHostRegisterV2)
     monkeypatch.setattr(UnrulyDriver, "uses_host_nic", uses_host_nic)
     with Direct(nodes, backend=f"unruly://{store}", staging_memory="1MiB", device=device) as client:
-        client.memory.pin_for(device)
+        client.memory.register_for(device)
         eventually(lambda: client.memory._staging._registration.is_complete)
         assert client.save(chain("a", 1)) is None
     assert (allocate.called, register.called) == (not uses_host_nic, uses_host_nic)

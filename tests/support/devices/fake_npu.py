@@ -88,10 +88,10 @@ class FakeNpu(LateRuntime):
     def aclrtHostRegisterV2(self, ptr, size, flag):
         self._check_thread()
         assert flag == npu_driver.ACL_HOST_REG_PINNED and ptr % 4096 == 0
-        return 0 if self.pin(ptr, size) else NOT_SUPPORTED
+        return 0 if self.register_host(ptr, size) else NOT_SUPPORTED
 
     def aclrtHostUnregister(self, ptr):
-        self.unpin(ptr)
+        self.unregister_host(ptr)
 
     def aclrtMallocHost(self, hostPtr, size):
         self._check_thread()

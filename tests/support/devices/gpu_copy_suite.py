@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ascend_store.pool_client.transfer_client import NodeTransferClient
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.worker import kv_cache as cache_module
 from ascend_store.worker.devices import staged
 from ascend_store.worker.devices.cpu import CpuDevice
@@ -38,13 +38,13 @@ class Copies:
     @pytest.fixture
     def host(self, gpu):
         """4,096 bytes, of which the first 700 are in one pinned piece and the rest in the next."""
-        memory = np.zeros(PIN_BYTES + 8192, np.uint8)
-        edge = -(memory.ctypes.data + 4096) % PIN_BYTES + 4096
+        memory = np.zeros(REGISTER_BYTES + 8192, np.uint8)
+        edge = -(memory.ctypes.data + 4096) % REGISTER_BYTES + 4096
         pieces = [memory.ctypes.data + edge - 4096, memory.ctypes.data + edge]
-        assert all(gpu.device.pin(address, 4096) for address in pieces)
+        assert all(gpu.device.register_host(address, 4096) for address in pieces)
         yield memory[edge - 700 :][:4096]
         for address in pieces:
-            gpu.device.unpin(address)
+            gpu.device.unregister_host(address)
 
     @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
     def test_w3_every_layout_moves_the_same_bytes_as_on_the_cpu(
@@ -115,7 +115,7 @@ class Copies:
         for engine in engines:
             engine.run(engine.save_job(PAGE))
         jobs = [engine.load_job(NEXT_PAGE) for engine in engines]
-        pool.pin_for(gpu.device)
+        pool.register_for(gpu.device)
         engines[0].start(jobs[0], engines[0].save_job(PAGE))
         engines[1].start(jobs[1])
         for engine in engines:
@@ -125,8 +125,10 @@ class Copies:
         assert torch.equal(engines[1].blocks(PAGE), engines[0].blocks(PAGE))
 
     def test_h13_a_refused_pin_is_logged_once_and_harms_nothing(self, gpu, model, caplog):
-        assert not gpu.device.pin(0, 4096) and not gpu.device.pin(0, 4096)
-        assert [r.message.count("ulimit -l") for r in caplog.records if "pin" in r.message] == [1]
+        assert not gpu.device.register_host(0, 4096) and not gpu.device.register_host(0, 4096)
+        assert [
+            r.message.count("ulimit -l") for r in caplog.records if "register" in r.message
+        ] == [1]
         assert saves_what_is_computed(gpu, model())
 
     def test_transformers_gets_its_cache_back(self, gpu, node):

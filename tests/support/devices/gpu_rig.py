@@ -40,8 +40,8 @@ class Gpu:
 
 
 def pin_all(pool, device):
-    pool.pin_for(device)
-    eventually(lambda: pool._attachment.is_pinned, timeout_s=60)
+    pool.register_for(device)
+    eventually(lambda: pool._attachment.is_registered, timeout_s=60)
 
 
 class Model:

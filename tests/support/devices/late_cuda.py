@@ -95,12 +95,12 @@ class LateCuda(LateRuntime):
 
     def cuMemHostRegister_v2(self, address, size_bytes, flags):
         self._check_thread()
-        return 0 if address and self.pin(address, size_bytes) else 2
+        return 0 if address and self.register_host(address, size_bytes) else 2
 
     def cuMemHostUnregister(self, address):
         self._check_thread()
         ctypes.string_at(address, 1)  # it must still be mapped
-        self.unpin(address)
+        self.unregister_host(address)
 
     def cuMemcpyHtoDAsync_v2(self, device, host, size_bytes, stream):
         return self._transfer(device, host, size_bytes, stream, host)

@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from contextlib import contextmanager
 
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 
 
 class LateStream:
@@ -102,7 +102,7 @@ class LateRuntime:
     def is_idle(self):
         return all(stream.num_done == stream.num_queued for stream in self.side_streams)
 
-    def pin(self, address, size_bytes):
+    def register_host(self, address, size_bytes):
         """False if refused."""
         self.check_device()
         with self.lock:
@@ -112,14 +112,16 @@ class LateRuntime:
             self.pinned[address] = size_bytes
             return True
 
-    def unpin(self, address):
+    def unregister_host(self, address):
         self.check_device()
         with self.lock:
             del self.pinned[address]
 
     def check_transfer(self, host_address, size_bytes):
         """Pieces may be pinned at any moment, so a transfer must fit one that is not there yet."""
-        assert host_address % PIN_BYTES + size_bytes <= PIN_BYTES, "it may lie in two pinned pieces"
+        assert host_address % REGISTER_BYTES + size_bytes <= REGISTER_BYTES, (
+            "it may lie in two pinned pieces"
+        )
 
     def check_device(self):
         assert hasattr(self._thread, "device"), "this thread never set its device"

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from ascend_store.core.reasons import Reason
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.worker import devices
 from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices import cuda_driver, cuda_kernel
@@ -64,11 +64,11 @@ class TestCopies(gpu_copy_suite.Copies):
             pin_all(pool, gpu.device)
 
     def test_h13_at_the_hosts_limit_pinning_stops_and_copies_go_on(self, gpu, pool, model, caplog):
-        gpu.pin_limit_bytes = PIN_BYTES
-        pool.pin_for(gpu.device)
+        gpu.pin_limit_bytes = REGISTER_BYTES
+        pool.register_for(gpu.device)
         eventually(lambda: "CUDA_ERROR_OUT_OF_MEMORY" in caplog.text)
         assert gpu_copy_suite.loads_after_zeroing(gpu, model())
-        assert caplog.text.count("ulimit -l") == 1 and not pool._attachment.is_pinned
+        assert caplog.text.count("ulimit -l") == 1 and not pool._attachment.is_registered
 
     def test_a_dead_nodes_memory_is_unpinned_after_the_last_copy(self, gpu, pool, model, node):
         engine = model()
@@ -116,11 +116,11 @@ def test_batches_stage_each_row_once_whatever_the_gaps_and_sizes(is_load):
         assert sum(strand.rows[:, 3].sum() for strand in found) == sizes.sum()
         for strand in found:
             size, rows = strand.size_bytes, []
-            hosts = PIN_BYTES - 999 + random.permutation(4) * size
+            hosts = REGISTER_BYTES - 999 + random.permutation(4) * size
             for batch in find_batches(strand, hosts, buffer_bytes):
                 staged = np.zeros(buffer_bytes, np.int64)  # where each byte is on the host
                 for host, at, count in batch.transfers:
-                    assert host % PIN_BYTES + count <= PIN_BYTES
+                    assert host % REGISTER_BYTES + count <= REGISTER_BYTES
                     staged[at : at + count] = np.arange(host, host + count)
                 for block, row in (divmod(each, len(strand.rows)) for each in batch.rows):
                     own = strand.rows[row, 2] + np.arange(strand.rows[row, 3])

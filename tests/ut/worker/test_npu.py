@@ -15,7 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from ascend_store import Kind, UnsupportedError
-from ascend_store.protocol.host_memory import PIN_BYTES
+from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.worker import devices
 from ascend_store.worker.devices import npu, npu_kernel, staged
 from ascend_store.worker.devices.cpu import CpuDevice
@@ -40,12 +40,15 @@ class Bench:
         self.route = own_route(KVCache([named(self.memory)], [BLOCKS], 1))
         self.fake = FakeNpu(self.memory, **options)
         self.device = self.fake.open()
-        host = np.frombuffer(mmap.mmap(-1, 3 * PIN_BYTES), np.uint8)
-        start = -host.ctypes.data % PIN_BYTES + PIN_BYTES - 1234
+        host = np.frombuffer(mmap.mmap(-1, 3 * REGISTER_BYTES), np.uint8)
+        start = -host.ctypes.data % REGISTER_BYTES + REGISTER_BYTES - 1234
         self.host = host[start : start + len(IDS) * 300].reshape(len(IDS), 6, 50)
         self.stored = self.host.ctypes.data + np.arange(len(IDS))[:, None] * 300
         edge = self.host.ctypes.data + 1234
-        self.pins = [self.device.pin(at, PIN_BYTES) for at in (edge - PIN_BYTES, edge)[:num_pins]]
+        self.pins = [
+            self.device.register_host(at, REGISTER_BYTES)
+            for at in (edge - REGISTER_BYTES, edge)[:num_pins]
+        ]
         self.num_bounced = 0
         """The blocks that the CPU has copied."""
         real_copy = npu.hostcopy.copy
@@ -105,9 +108,9 @@ def test_32k_tokens_of_qwen3_32b_at_tp_8_take_at_most_one_transfer_for_each_4_mi
     fake = FakeNpu()
     device = fake.open()
     fake.queue = lambda work, stream=None: None
-    pool = np.frombuffer(mmap.mmap(-1, 66 * PIN_BYTES), np.uint8)
-    first = pool.ctypes.data + -pool.ctypes.data % PIN_BYTES
-    assert all(device.pin(first + i * PIN_BYTES, PIN_BYTES) for i in range(65))
+    pool = np.frombuffer(mmap.mmap(-1, 66 * REGISTER_BYTES), np.uint8)
+    first = pool.ctypes.data + -pool.ctypes.data % REGISTER_BYTES
+    assert all(device.register_host(first + i * REGISTER_BYTES, REGISTER_BYTES) for i in range(65))
     stored = first + 64 + np.arange(num_pages)[:, None] * ((4 << 20) + 4096)
     (device.load if is_load else device.save)(route, np.zeros(num_pages, np.int64), stored)
     assert sum(fake.transfers) == 1 << 30 and not fake.errors
@@ -223,13 +226,13 @@ def test_nothing_is_registered_on_an_old_linux(monkeypatch, caplog, linux, can_p
 
 def test_memory_from_allocate_host_is_neither_registered_nor_bounced(monkeypatch):
     bench = Bench(monkeypatch, num_pins=0, linux="5.10.0-60.oe2203")
-    memory = np.frombuffer(bench.device.allocate_host(2 * PIN_BYTES), np.uint8)
+    memory = np.frombuffer(bench.device.allocate_host(2 * REGISTER_BYTES), np.uint8)
     address = memory.ctypes.data
-    start = -(address + 1234) % PIN_BYTES  # where pinned pieces would meet
+    start = -(address + 1234) % REGISTER_BYTES  # where pinned pieces would meet
     bench.host = memory[start:][: bench.host.size].reshape(bench.host.shape)
     bench.stored += address + start - bench.stored[0]
-    assert address % mmap.PAGESIZE == 0 and bench.device.pin(address, memory.nbytes)
-    bench.device.unpin(address)
+    assert address % mmap.PAGESIZE == 0 and bench.device.register_host(address, memory.nbytes)
+    bench.device.unregister_host(address)
     bench.round_trip()
     assert not bench.num_bounced and not bench.fake.pinned and len(bench.fake.transfers) == 12
 
@@ -269,10 +272,14 @@ def test_a_copy_that_fails_raises_once_nothing_of_it_runs(monkeypatch):
 def test_h13_memory_that_cannot_be_pinned_is_still_copied(monkeypatch, caplog, lacks):
     bench = Bench(monkeypatch, num_pins=0, lacks=lacks)
     bench.fake.pin_limit_bytes = 4096
-    assert [bench.device.pin(at, 4096) for at in (4096, 8192, 12288)] == [not lacks, False, False]
+    assert [bench.device.register_host(at, 4096) for at in (4096, 8192, 12288)] == [
+        not lacks,
+        False,
+        False,
+    ]
     assert caplog.text.count("aclrtHostRegisterV2") == 1
     bench.round_trip()
-    bench.device.unpin(4096)
+    bench.device.unregister_host(4096)
     assert not bench.fake.pinned
 
 
@@ -280,7 +287,7 @@ def _open_as_if_pinned(rank):
     """Give the rank an NPU on which only the page's layout decides whether a block is bounced."""
     fake = FakeNpu(*rank.tensors.values())
     rank.cache.device = fake.open()
-    rank.cache.device._are_pinned = lambda hosts, _: np.ones(len(hosts), bool)
+    rank.cache.device._are_registered = lambda hosts, _: np.ones(len(hosts), bool)
     return fake
 
 

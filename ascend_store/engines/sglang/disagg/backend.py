@@ -110,7 +110,7 @@ class Manager(BaseKVManager):
 
         if not self._is_pinning:
             self._is_pinning = True
-            self.station.courier.memory.pin_for(self.station.groups[0].device)
+            self.station.courier.memory.register_for(self.station.groups[0].device)
         if not room:  # SGLang takes 0 for a first token that has not come
             exchange.fail("a request needs a bootstrap_room other than 0")
             return None
