@@ -89,9 +89,9 @@ class LeaseScheduler:
         self.is_draining = False
         """While this is set, every save is refused."""
         self._memory, self._write_backs, self._clock = memory, write_backs, clock
-        links = [write_back.link for write_back in write_backs]
-        self._has_backend = any(link.tier is Tier.BACKEND for link in links)
-        self._fetcher = Fetcher(memory, links, self._on_fetched, valid_since, clock)
+        tier_clients = [write_back.tier_client for write_back in write_backs]
+        self._has_backend = any(tier_client.tier is Tier.BACKEND for tier_client in tier_clients)
+        self._fetcher = Fetcher(memory, tier_clients, self._on_fetched, valid_since, clock)
         self._leases: dict[tuple[ClientLeases, int], PendingLease] = {}
         self._by_state: dict[LeaseState, dict[PendingLease, None]] = {s: {} for s in LeaseState}
         """The same leases, in the order in which they entered their state."""
@@ -200,7 +200,7 @@ class LeaseScheduler:
         """Lease newly fetched pages to their readers before anything else can evict them."""
         rows = self._memory.plugins.holds.filter_arrivals(rows)
         for write_back in self._write_backs:
-            write_back.fetched(rows, is_there=write_back.link is source)
+            write_back.fetched(rows, is_there=write_back.tier_client is source)
         self._retry_loads(list(self._waiting))
 
     # Whose turn it is

@@ -41,7 +41,7 @@ class Node:
     def __init__(
         self,
         memory: MemoryTier,
-        links: Sequence[TierClient],
+        tier_clients: Sequence[TierClient],
         refresh_s: float,
         clock: Callable[[], float],
         identity: NodeIdentity = _UNNAMED,
@@ -51,18 +51,20 @@ class Node:
 
         Without it, all of the memory counts as backed.
         """
-        self.memory, self.links, self.plugins = memory, links, memory.plugins
+        self.memory, self.tier_clients, self.plugins = memory, tier_clients, memory.plugins
         self.latencies = {"lookup": Histogram(), "load": Histogram(), "save": Histogram()}
         """The time to answer a lookup, and how long clients have kept their leases."""
         self._observers, self._clock = memory.observers, clock
         self._touched_bytes = touched_bytes or (lambda: memory.capacity_bytes)
         self.write_backs = [
-            WriteBack(memory, link, refresh_s, clock) for link in links if link.moves_data
+            WriteBack(memory, tier_client, refresh_s, clock)
+            for tier_client in tier_clients
+            if tier_client.moves_data
         ]
         self.ranks = DirectRankRegistry(memory.rules, clock)
-        self.searches = TierLookups(memory, links, self.ranks, clock, identity)
+        self.tier_lookups = TierLookups(memory, tier_clients, self.ranks, clock, identity)
         self.leases = LeaseScheduler(
-            memory, self.write_backs, self.searches.epochs.valid_since, clock
+            memory, self.write_backs, self.tier_lookups.epochs.valid_since, clock
         )
         self.sessions = EngineSessions(memory.rules, memory.observers)
         self.namespaces = NamespaceRegistry(memory.rules, self.sessions.descriptions)
@@ -81,14 +83,14 @@ class Node:
                 self.leases.end(client, message.id, message.commit)
             case wire.EngineInfo():
                 self.namespaces.register(message)
-                self.searches.epochs.use(message.namespace)  # Its own cache may be invalidated.
+                self.tier_lookups.epochs.use(message.namespace)  # Its own cache may be invalidated.
                 self.sessions.describe(session, message)
             case wire.StatsReport():
                 self.sessions.report(session, message)
             case wire.DirectRankStatus():
-                self.ranks.hear(client, session.pid, send, message)
+                self.ranks.on_status(client, session.pid, send, message)
             case wire.ProxyReply():
-                self.ranks.listed(client, message)
+                self.ranks.on_proxy_reply(client, message)
             case _:
                 self.plugins.handle(client, message, send)
 
@@ -96,7 +98,7 @@ class Node:
 
     def lookup(self, session: EngineSession, request: wire.LookupRequest) -> None:
         """Start a lookup. The engine is sent one result, now or by the request's deadline."""
-        self.searches.run(self._lookup(session, request))
+        self.tier_lookups.run(self._lookup(session, request))
 
     def _lookup(self, session: EngineSession, request: wire.LookupRequest) -> Iterator[TierSearch]:
         """Answer which of a prompt's pages the pool has. The reply comes before all bookkeeping."""
@@ -108,7 +110,7 @@ class Node:
         match = self.memory.match(request)
 
         # 2. Ask the lower tiers for the rest. Without lower tiers, the search ends at once.
-        search = self.searches.start(request, match.result, session.send)
+        search = self.tier_lookups.start(request, match.result, session.send)
         has_waited = search.result is None
         if has_waited:
             # Step 4 cannot wait for the tiers, since the matched pages could be evicted meanwhile.
@@ -228,38 +230,40 @@ class Node:
     def advance(self) -> None:
         """Do one slice of all work that no message triggers."""
         self.leases.start_due_saves()
-        for link in self.links:
-            link.tick()
-        self.searches.tick()
+        for tier_client in self.tier_clients:
+            tier_client.tick()
+        self.tier_lookups.tick()
         self.leases.advance()
         self.plugins.holds.tick()
-        self.memory.upkeep.advance(self._clock())
+        self.memory.reaper.advance(self._clock())
         for write_back in self.write_backs:
             write_back.pump()
 
     @property
     def has_more(self) -> bool:
         """Whether `advance` has work left that waits for nothing."""
-        return self.leases.has_more or self.memory.upkeep.has_more
+        return self.leases.has_more or self.memory.reaper.has_more
 
     @property
     def is_busy(self) -> bool:
         """Whether anything waits for a lower tier or for a deadline."""
-        if self.searches.roster is not None and self.searches.roster.is_busy:
+        if self.tier_lookups.roster is not None and self.tier_lookups.roster.is_busy:
             return True
-        if self.leases.is_busy or self.searches:
+        if self.leases.is_busy or self.tier_lookups:
             return True
-        return any(link.is_busy for link in self.links)
+        return any(tier_client.is_busy for tier_client in self.tier_clients)
 
     @property
     def counts(self) -> Counter[str]:
         """The counters of the memory and of the lower tiers, added up."""
-        lower = [back.counts for back in self.write_backs] + [link.counts for link in self.links]
+        lower = [back.counts for back in self.write_backs] + [
+            tier_client.counts for tier_client in self.tier_clients
+        ]
         return sum(lower, self.memory.counts + self.leases.counts)
 
     def queues(self) -> dict[str, int | float]:
         """Return the fields of the admin API's `Queues`."""
-        return {"lookups": len(self.searches), **self.leases.queues()}
+        return {"lookups": len(self.tier_lookups), **self.leases.queues()}
 
 
 def _end_of(offsets: bytes, request: wire.WriteLeaseRequest) -> int:

@@ -63,7 +63,7 @@ class NodeServer:
         self._tiers = TierProcesses(config, self.loop, region, memory.eviction.outlook)
         self.node = Node(
             memory,
-            self._tiers.links,
+            self._tiers.tier_clients,
             refresh_s=config.settings.refresh_interval,
             clock=time.monotonic,
             identity=config.identity,
@@ -120,10 +120,10 @@ class NodeServer:
         self.node.leases.is_draining = True
         for client in list(self._clients):  # An engine may have gone just before.
             self._serve(client)
-        self.node.searches.leave(has_engines=bool(self.node.sessions))
+        self.node.tier_lookups.leave(has_engines=bool(self.node.sessions))
         for client in list(self._clients):
             self._drop(client)
-        for _ in self._tiers.wind_up(self.node):
+        for _ in self._tiers.flush(self.node):
             if give_up():
                 break
             self.serve()
@@ -217,8 +217,8 @@ class NodeServer:
             id=hello.id,
             capacity_bytes=self.node.memory.capacity_bytes,
             embedded=self._embedded,
-            tiers={link.tier: link.label for link in self.node.links},
-            direct_only=not all(link.moves_data for link in self.node.links),
+            tiers={tier_client.tier: tier_client.label for tier_client in self.node.tier_clients},
+            direct_only=not all(tier_client.moves_data for tier_client in self.node.tier_clients),
             takes_promises=True,
             takes_renewals=True,
         )
@@ -238,8 +238,8 @@ class NodeServer:
         if self._region.error is not None:
             raise StoreError(f"the host refuses the node's memory: {self._region.error.strerror}")
         ready = self._region.ready_bytes
-        for link in self.node.links:
-            link.memory_is_ready(ready)
+        for tier_client in self.node.tier_clients:
+            tier_client.memory_is_ready(ready)
         for client in self._clients:
             self.node.leases.on_memory_touched(client.session.leases)
             if client.hello and client.hello.maps_memory and not client.channel.backlog:

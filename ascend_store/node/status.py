@@ -26,8 +26,8 @@ class StatusReporter:
         """Return the fields of the admin API's `NodeStatus`."""
         node, memory = self._node, self._node.memory
         latencies = dict(node.latencies)
-        for link in node.links:
-            latencies |= link.latencies
+        for tier_client in node.tier_clients:
+            latencies |= tier_client.latencies
         # These come before the counts, which must include a feature that fails here.
         usage_fields = self._usage_guard.call(usage.status, memory, memory.rules) or {}
         plugin_fields = node.plugins.status()

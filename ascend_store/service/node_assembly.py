@@ -99,7 +99,7 @@ def _attach_miss_analysis(context: HandlerContext, handlers: HandlerTable) -> No
     node, plugins = context.node, context.node.plugins
     guard = plugins.guards["miss_analysis"]
     tracker = MissingPageTracker(context.rules.clock)
-    classifier = MissClassifier(node.memory, tracker.table, has_lower_tiers=bool(node.links))
+    classifier = MissClassifier(node.memory, tracker.table, has_lower_tiers=bool(node.tier_clients))
     log = RequestLog(classifier, tracker.table, context.rules)
     for observer in (tracker, classifier, log):
         plugins.add_observer(observer, guard)
@@ -111,7 +111,9 @@ def _attach_miss_analysis(context: HandlerContext, handlers: HandlerTable) -> No
 def _attach_kv_events(node: Node, events: PageEventLog, handlers: HandlerTable) -> None:
     plugins = node.plugins
     guard = plugins.guards["events"]
-    notifier = EvictionNotifier(node.memory, node.links, node.sessions.removal_subscribers, guard)
+    notifier = EvictionNotifier(
+        node.memory, node.tier_clients, node.sessions.removal_subscribers, guard
+    )
     plugins.add_observer(events, guard)
     plugins.add_observer(notifier, guard)
     plugins.add_task(notifier, guard)

@@ -115,7 +115,7 @@ def beside_a_bystander(**options):
         bystander.send(model.report(fresh))
         status = bystander.send(wire.StatusRequest())[-1].status
         assert (status["leased_bytes"], status["queues"]["leases"]) == (0, 0)
-        assert node.server.node.memory.shelf.in_transit_bytes == 0
+        assert node.server.node.memory.store.in_transit_bytes == 0
         for method in ("GetStatus", "ListRequests", "ListPages", "SummarizeMisses"):
             assert not node.admin(method, getattr(pb, f"{method}Request")()).code
 

@@ -125,7 +125,7 @@ class Blows:
 
     def evict_pages(self):
         def evict(tier):
-            rows = np.flatnonzero(tier.shelf.index.whole).tolist()
+            rows = np.flatnonzero(tier.store.index.whole).tolist()
             chosen = np.array([row for row in rows if kernel.rng.random() < 0.9], np.int32)
             tier.counts["pages_evicted"] -= tier.evict(chosen).pages  # leaves those for room
 

@@ -299,7 +299,7 @@ def at_random(pool):
 
 
 def _is_away(node):
-    return node.is_cut_off or not node.server or not node.server.node.links[-1].is_connected
+    return node.is_cut_off or not node.server or not node.server.node.tier_clients[-1].is_connected
 
 
 STORIES = {

@@ -133,27 +133,27 @@ class Node:
         """By name, whatever a node with nothing to do should not have."""
         if (server := self.server) is None or self.is_ending:
             return {"not running": 1}
-        tier, tiers, shelf = server.node.memory, server.node, server.node.memory.shelf
+        tier, tiers, shelf = server.node.memory, server.node, server.node.memory.store
         rows = np.flatnonzero(shelf.index.whole)
-        page_bytes = sum(shelf.lot(row).size_bytes for row in rows.tolist())
+        page_bytes = sum(shelf.class_of(row).size_bytes for row in rows.tolist())
         return {
             "leased rows": np.count_nonzero(shelf.index.num_leases),
             "leased bytes": tier.leased_bytes,
             "leases": len(tiers.leases)
             + sum(len(c.session.leases.leases) for c in server._clients),
             "closed clients": sum(c.channel.sock.peer.is_closed for c in server._clients),
-            "searches": len(tiers.searches),
+            "searches": len(tiers.tier_lookups),
             "fetches": len(tiers.leases._fetcher._under_way),
             "rows of no page": len(shelf.index) - len(rows),
             "bytes of no page": tier.used_bytes - page_bytes,
             "miscounted pages": tier.num_pages - len(rows),
             "miscounted tenants": sum(each.used_bytes for each in shelf.tenants) - page_bytes,
-            "empty lots": sum(not lot.num_rows for lot in shelf.lots),
+            "empty lots": sum(not lot.num_rows for lot in shelf.classes),
             "budgeted bytes": shelf.budget.used_bytes,
             "pinned bytes": tier.pinned_bytes,
             "backlog": sum(back.backlog_bytes for back in tiers.write_backs),
             "owed pages": sum(b.is_owed(row) for b in tiers.write_backs for row in rows.tolist()),
-            "spare children": sum(len(link._children) > 1 for link in tiers.links),
+            "spare children": sum(len(link._children) > 1 for link in tiers.tier_clients),
         }
 
     def _run(self):

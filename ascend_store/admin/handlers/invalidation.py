@@ -16,7 +16,7 @@ from ascend_store.rules.store import invalidation
 from ascend_store.v1 import admin_pb2 as pb
 
 WAIT_S = 5.0
-"""How long each step waits for the backend or for other nodes. It exceeds a link's backoff."""
+"""How long each step waits for the backend or for other nodes. It exceeds a tier's backoff."""
 WAIT_S_PER_NAMESPACE = 0.02
 _MODEL_PREFIX = "model/"
 
@@ -54,22 +54,22 @@ def confirm_epochs(
 
     If the request has a `model_marker`, that model's namespaces on those nodes are synced too.
     """
-    roster, link = context.node.searches.roster, _backend(context)
+    roster, tier_client = context.node.tier_lookups.roster, _backend(context)
     namespaces, excused = _namespaces(request), set(request.nodes)
-    if roster is None or link is None:
+    if roster is None or tier_client is None:
         return pb.Outcome(rules=_epochs(context, namespaces))
     given_up = {each.node for each in request.unreached}
     confirmed: set[str] = set()
     absent: dict[str, RosterEntry] = {}
 
     def finish(roll_call: RollCall) -> Task[None]:
-        yield from _await_confirmations(context, link, roster, roll_call, given_up)
+        yield from _await_confirmations(context, tier_client, roster, roll_call, given_up)
         confirmed.update(roll_call.confirmed.values())
         silent = roster.unconfirmed(roll_call)
         absent.update((entry.id, entry) for entry in silent if not roster.has_expired(entry))
         given_up.update(entry.name for entry in silent)
         gone = [entry for entry in silent if forgets or roster.has_expired(entry)]
-        yield from _forget(context, link, roster, gone)
+        yield from _forget(context, tier_client, roster, gone)
 
     for model in _models(request):
         after: str | None = ""
@@ -95,20 +95,20 @@ def model_marker(model: str) -> pb.Rule:
 
 
 def _sync_with_backend(context: HandlerContext, namespaces: list[str]) -> Task[None]:
-    if (link := _backend(context)) is None:
+    if (tier_client := _backend(context)) is None:
         return
-    epochs = context.node.searches.epochs
+    epochs = context.node.tier_lookups.epochs
     ticket, unsynced = epochs.new_ticket(), namespaces
     deadline = time.monotonic() + WAIT_S + WAIT_S_PER_NAMESPACE * len(unsynced)
     while unsynced := [name for name in unsynced if not epochs.sync(name, ticket)]:
-        if time.monotonic() > deadline or not (link.moves_data or context.node.ranks):
-            raise _backend_failure(context, link, epochs.was_read(unsynced[0], ticket))
+        if time.monotonic() > deadline or not (tier_client.moves_data or context.node.ranks):
+            raise _backend_failure(context, tier_client, epochs.was_read(unsynced[0], ticket))
         yield Yield.WAIT
 
 
 def _await_confirmations(
     context: HandlerContext,
-    link: TierClient,
+    tier_client: TierClient,
     roster: Roster,
     roll_call: RollCall,
     given_up: set[str],
@@ -124,17 +124,17 @@ def _await_confirmations(
     finally:
         roster.end_roll_call(roll_call)
     if not roll_call.is_counted or not roll_call.was_posted:
-        raise _backend_failure(context, link, was_read=roll_call.is_counted)
+        raise _backend_failure(context, tier_client, was_read=roll_call.is_counted)
 
 
 def _forget(
-    context: HandlerContext, link: TierClient, roster: Roster, entries: list[RosterEntry]
+    context: HandlerContext, tier_client: TierClient, roster: Roster, entries: list[RosterEntry]
 ) -> Task[None]:
     roster.forget(entries)
     deadline = time.monotonic() + WAIT_S
     while entries and roster.has_changes_due:
         if time.monotonic() > deadline:
-            raise _backend_failure(context, link, was_read=True)
+            raise _backend_failure(context, tier_client, was_read=True)
         yield Yield.WAIT
 
 
@@ -145,20 +145,29 @@ def _absence(context: HandlerContext, entry: RosterEntry) -> pb.Unreached:
     return pb.Unreached(node=entry.name, error=f"{error} (last sign of life: {minutes} min ago)")
 
 
-def _backend_failure(context: HandlerContext, link: TierClient, was_read: bool) -> RpcError:
-    if not link.moves_data and not context.node.ranks.can_run_slot_calls:
+def _backend_failure(context: HandlerContext, tier_client: TierClient, was_read: bool) -> RpcError:
+    if not tier_client.moves_data and not context.node.ranks.can_run_slot_calls:
         cause = "is bound to the device, and no rank of this release is attached to reach it"
-    elif not link.is_connected:
-        cause = f"is down: {link.error or 'it is still connecting'}"
+    elif not tier_client.is_connected:
+        cause = f"is down: {tier_client.error or 'it is still connecting'}"
     elif was_read:
         cause = "refuses writes"
     else:
         cause = "does not answer"
-    return RpcError("UNAVAILABLE", f"the backend of node {context.name} ({link.label}) {cause}")
+    return RpcError(
+        "UNAVAILABLE", f"the backend of node {context.name} ({tier_client.label}) {cause}"
+    )
 
 
 def _backend(context: HandlerContext) -> TierClient | None:
-    return next((link for link in context.node.links if link.tier is Tier.BACKEND), None)
+    return next(
+        (
+            tier_client
+            for tier_client in context.node.tier_clients
+            if tier_client.tier is Tier.BACKEND
+        ),
+        None,
+    )
 
 
 def _namespaces(request: pb.Outcome) -> list[str]:

@@ -165,7 +165,7 @@ def _write_out(context: HandlerContext) -> Iterator[Yield]:
         while back.backlog_bytes:
             yield Yield.WAIT
         room = memory.capacity_bytes
-        if back.link.tier is Tier.DISK:
+        if back.tier_client.tier is Tier.DISK:
             room = int(DISK_SHARE * (context.settings.disk_size or 0))
         for rows in memory.best_first(room):
             back.fetched(rows, is_there=False)

@@ -168,7 +168,7 @@ def _search(
     context: HandlerContext, request: wire.LookupRequest, dry_run: DryRun
 ) -> Task[wire.LookupResult]:
     in_memory = context.memory.match(request).result
-    search = context.node.searches.start(request, in_memory, dry_run=dry_run)
+    search = context.node.tier_lookups.start(request, in_memory, dry_run=dry_run)
     while search.result is None:
         yield Yield.WAIT
     return search.result

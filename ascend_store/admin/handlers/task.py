@@ -23,4 +23,4 @@ Task = Generator[Yield, None, T]
 """It is closed if its caller gives up."""
 Result = Message | list[HashedPrompt]
 Handler = Callable[[Any, HandlerCall], Result | Task[Result]]
-"""Takes the API's request, and gives this node's part of its response. Raises `RefusalError`."""
+"""Takes the API's request, and gives this node's part of its response. Raises `RpcError`."""

@@ -20,34 +20,39 @@ def handlers(context: HandlerContext) -> dict[str, Handler]:
 
 def list_disk(context: HandlerContext, after: bytes, count: int) -> Task[tuple[bytes, bytes]]:
     """The keys of up to so many pages, and the `after` for the next, which is empty at the end."""
-    link = next((link for link in context.node.links if link.tier is Tier.DISK), None)
-    if link is None:
+    tier_client = next(
+        (tier_client for tier_client in context.node.tier_clients if tier_client.tier is Tier.DISK),
+        None,
+    )
+    if tier_client is None:
         raise RpcError("FAILED_PRECONDITION", f"the node {context.name} has no disk")
     done = yield from _call(
-        link, TierCall(op=TierOp.SCAN, after=after.decode("latin-1"), count=count)
+        tier_client, TierCall(op=TierOp.SCAN, after=after.decode("latin-1"), count=count)
     )
     if done.refusal:
-        raise RpcError("UNAVAILABLE", f"the disk ({link.label}) fails: {done.refusal}")
+        raise RpcError("UNAVAILABLE", f"the disk ({tier_client.label}) fails: {done.refusal}")
     cursor = done.pages[-1][0].encode() if len(done.pages) == count else b""
     return b"".join(key for _, key, _ in done.pages), cursor
 
 
 def _probe_tiers(context: HandlerContext, *_: object) -> Task[pb.ProbeTiersResponse]:
     response = pb.ProbeTiersResponse()
-    for link in context.node.links:
+    for tier_client in context.node.tier_clients:
         start = time.monotonic()
-        error = yield from (_probe(link) if link.moves_data else _probe_by_rank(context))
-        seconds, tier = time.monotonic() - start, pb.Tier.Name(link.tier)
+        error = yield from (
+            _probe(tier_client) if tier_client.moves_data else _probe_by_rank(context)
+        )
+        seconds, tier = time.monotonic() - start, pb.Tier.Name(tier_client.tier)
         response.probes.add(
-            node=context.name, tier=tier, name=link.label, error=error, seconds=seconds
+            node=context.name, tier=tier, name=tier_client.label, error=error, seconds=seconds
         )
     return response
 
 
-def _probe(link: TierClient) -> Task[str]:
-    if link.figures.get("scanning"):
+def _probe(tier_client: TierClient) -> Task[str]:
+    if tier_client.figures.get("scanning"):
         return "it is still finding its files, and takes no values until then"
-    return (yield from _call(link, TierCall(op=TierOp.PROBE))).refusal
+    return (yield from _call(tier_client, TierCall(op=TierOp.PROBE))).refusal
 
 
 def _probe_by_rank(context: HandlerContext) -> Task[str]:
@@ -57,22 +62,24 @@ def _probe_by_rank(context: HandlerContext) -> Task[str]:
             return f"it is down for the engines' ranks: {errors[0]}"
         return "not tried: it is bound to the device, and no engine's rank is attached to try it"
     answers: list[wire.ProxyReply] = []
-    ranks.ask(wire.ProxyProbe(), answers.append)
+    ranks.send_proxy_request(wire.ProxyProbe(), answers.append)
     deadline = time.monotonic() + context.settings.transfer_timeout
     while not answers and time.monotonic() < deadline:
         yield Yield.WAIT
     return answers[0].error if answers else "the rank that was asked does not answer"
 
 
-def _call(link: TierClient, call: TierCall) -> Task[TierReply]:
-    """One at a time, since a call that waits behind others would run into the link's deadline."""
+def _call(tier_client: TierClient, call: TierCall) -> Task[TierReply]:
+    """Make one call at a time, since one that waits behind others would run into its deadline."""
     answers: list[TierReply] = []
-    while link.is_open and link.oldest_s(call.op):
+    while tier_client.accepts_calls and tier_client.oldest_s(call.op):
         yield Yield.WAIT
-    if link.is_open:
-        link.send(call, lambda done, _: answers.append(done))
+    if tier_client.accepts_calls:
+        tier_client.send(call, lambda done, _: answers.append(done))
         while not answers:
             yield Yield.WAIT
     if answers and Result.FAILED not in answers[0].results:
         return answers[0]
-    return TierReply(results=b"", refusal=f"it is down: {link.error or 'its client was replaced'}")
+    return TierReply(
+        results=b"", refusal=f"it is down: {tier_client.error or 'its client was replaced'}"
+    )

@@ -58,7 +58,9 @@ class TransferHolds(HoldPolicy):
         self._being_written: list[PageRun] = []
         """To discard as soon as they no longer are."""
         self._next_check = 0.0
-        self._backend = next((back for back in write_backs if back.link.tier is Tier.BACKEND), None)
+        self._backend = next(
+            (back for back in write_backs if back.tier_client.tier is Tier.BACKEND), None
+        )
 
     def attach(self, plugins: Plugins) -> None:
         """Become the node's hold policy, and the handler of the three messages about holds."""

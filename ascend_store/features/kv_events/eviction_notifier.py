@@ -33,13 +33,15 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
     def __init__(
         self,
         memory: MemoryTier,
-        links: Sequence[TierClient],
+        tier_clients: Sequence[TierClient],
         subscribers: Subscribers,
         guard: FeatureGuard,
     ) -> None:
         """`guard` covers the replies of the disk, which do not come through the observer list."""
         self._memory, self._subscribers, self._guard = memory, subscribers, guard
-        self._disk = next((link for link in links if link.tier is Tier.DISK), None)
+        self._disk = next(
+            (tier_client for tier_client in tier_clients if tier_client.tier is Tier.DISK), None
+        )
         self._waiting: deque[tuple[Tier, bytes, PageOwner | None]] = deque()
         self._waiting_bytes = 0
         self._is_asking = False

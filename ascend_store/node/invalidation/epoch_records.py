@@ -86,19 +86,26 @@ class EpochRecords(RuleObserver):
     def __init__(
         self,
         rules: Rules,
-        links: Sequence[TierClient],
+        tier_clients: Sequence[TierClient],
         ranks: DirectRankRegistry,
         clock: Callable[[], float],
     ) -> None:
-        self._rules, self._links, self._ranks, self._clock = rules, links, ranks, clock
-        self._backend = next((link for link in links if link.tier is Tier.BACKEND), None)
+        self._rules, self._tier_clients, self._ranks, self._clock = (
+            rules,
+            tier_clients,
+            ranks,
+            clock,
+        )
+        self._backend = next(
+            (tier_client for tier_client in tier_clients if tier_client.tier is Tier.BACKEND), None
+        )
         self._namespaces: dict[str, _Namespace] = {}
         self._used_at: dict[str, float] = {}
-        self._busy_until = dict.fromkeys(links, -inf)
+        self._busy_until = dict.fromkeys(tier_clients, -inf)
         self._scan_at = -inf
         self._last_ticket = 0
         self._started_at, self._start_ms = clock(), int(1000 * rules.clock())
-        if links:
+        if tier_clients:
             rules.add_observer(self)
             for namespace in rules.invalidated_namespaces():
                 self.on_epoch_changed(namespace)
@@ -107,7 +114,7 @@ class EpochRecords(RuleObserver):
 
     def use(self, namespace: str) -> None:
         """Note that a namespace is in use, so that its record in the backend is polled."""
-        if not namespace or not self._links:
+        if not namespace or not self._tier_clients:
             return
         self._used_at.pop(namespace, None)
         self._used_at[namespace] = self._clock()
@@ -125,11 +132,11 @@ class EpochRecords(RuleObserver):
         trust_s = -inf if needs_new_reading else _TRUST_S
         records = self._namespaces[namespace].records if namespace in self._namespaces else {}
         return [
-            link
-            for link, record in records.items()
+            tier_client
+            for tier_client, record in records.items()
             if record.has_failed
             or not record.ticket
-            or (link is self._backend and self._clock() > record.read_at + trust_s)
+            or (tier_client is self._backend and self._clock() > record.read_at + trust_s)
         ]
 
     def may_have_missed_one(self, namespace: str) -> bool:
@@ -144,23 +151,23 @@ class EpochRecords(RuleObserver):
                 self._scan_at = -inf
             state.has_unrecorded_pages = has_any
 
-    def doubt(self, namespace: str, link: TierClient) -> Reason | None:
+    def doubt(self, namespace: str, tier_client: TierClient) -> Reason | None:
         """Return why a tier may have pages that were invalidated without this node's knowing."""
-        if link.tier is Tier.DISK and not self._rules.is_current:
+        if tier_client.tier is Tier.DISK and not self._rules.is_current:
             return Reason.FLEET_DOWN
         if not namespace:
             return None
         if (state := self._namespaces.get(namespace)) is None:
-            return link.down
+            return tier_client.down
         for other, record in state.records.items():
-            if other is link and (record.has_failed or not record.ticket):
-                return link.down
+            if other is tier_client and (record.has_failed or not record.ticket):
+                return tier_client.down
             # While this node was away, another may have left word in the backend alone.
-            if other.tier > link.tier and other.moves_data and not record.ticket:
+            if other.tier > tier_client.tier and other.moves_data and not record.ticket:
                 return other.down
         has_pages = not namespace.startswith(MODEL_CUTOFF)
-        if link is self._backend and has_pages and self._valid_since_ms(namespace) is None:
-            return link.down
+        if tier_client is self._backend and has_pages and self._valid_since_ms(namespace) is None:
+            return tier_client.down
         return None
 
     def valid_since(self, namespace: str, tier: Tier) -> float:
@@ -192,9 +199,11 @@ class EpochRecords(RuleObserver):
         if record.ticket > ticket and record.has_epoch(self._rules.epoch(namespace)):
             # A disk gets one try, so that a node that dies now does not come back with its pages.
             return not any(
-                link.knows_its_keys and not each.has_failed and each.num_to_check == _NUM_CHECKS
-                for link, each in records.items()
-                if link is not self._backend
+                tier_client.knows_its_keys
+                and not each.has_failed
+                and each.num_to_check == _NUM_CHECKS
+                for tier_client, each in records.items()
+                if tier_client is not self._backend
             )
         if not record.is_awaited:
             record.is_awaited, self._scan_at = True, -inf
@@ -213,30 +222,35 @@ class EpochRecords(RuleObserver):
     def has_writes_due(self) -> bool:
         """Whether this node has yet to start or finish writing a record to a tier that is up."""
         return any(
-            self._listings(namespace, link) != record.offered or self._busy_until[link] > -inf
+            self._listings(namespace, tier_client) != record.offered
+            or self._busy_until[tier_client] > -inf
             for namespace, state in self._namespaces.items()
-            for link, record in state.records.items()
-            if link.knows_its_keys and self.can_exchange(link)
+            for tier_client, record in state.records.items()
+            if tier_client.knows_its_keys and self.can_exchange(tier_client)
         )
 
     # Exchanges
 
-    def can_exchange(self, link: TierClient) -> bool:
-        return link.is_open and (link.moves_data or self._ranks.can_be_asked)
+    def can_exchange(self, tier_client: TierClient) -> bool:
+        return tier_client.accepts_calls and (tier_client.moves_data or self._ranks.can_be_asked)
 
-    def exchange(self, namespace: str, link: TierClient, then: Callable[[], None]) -> None:
+    def exchange(self, namespace: str, tier_client: TierClient, then: Callable[[], None]) -> None:
         """Write the epoch to a tier, and learn the tier's. Call it only if it `can_exchange`.
 
         What it learns is in the rules by the time that `then` is called.
         """
         state = self._of(namespace)
-        record = state.records[link]
+        record = state.records[tier_client]
         record.asked_at, record.is_awaited = self._clock(), False
-        record.offered = ours = self._listings(namespace, link) if link.knows_its_keys else {}
+        record.offered = ours = (
+            self._listings(namespace, tier_client) if tier_client.knows_its_keys else {}
+        )
         superseded = [listing for listing in record.listings if listing not in ours]
         self._last_ticket += 1
-        on_listed = partial(self._hear, namespace, state, link, self._last_ticket, bool(ours), then)
-        courier = link if link.moves_data else self._ranks
+        on_listed = partial(
+            self._hear, namespace, state, tier_client, self._last_ticket, bool(ours), then
+        )
+        courier = tier_client if tier_client.moves_data else self._ranks
         courier.exchange(epochs_key(namespace), ours, on_listed, superseded)
 
     def tick(self) -> None:
@@ -244,24 +258,29 @@ class EpochRecords(RuleObserver):
         if (now := self._clock()) < self._scan_at:
             return
         self._scan_at = now + _SCAN_S
-        for link in self._links:
-            records = {name: state.records[link] for name, state in self._namespaces.items()}
-            link.num_unrecorded = sum(
+        for tier_client in self._tier_clients:
+            records = {name: state.records[tier_client] for name, state in self._namespaces.items()}
+            tier_client.num_unrecorded = sum(
                 not record.has_epoch(self._rules.epoch(name)) for name, record in records.items()
             )
-            if not self.can_exchange(link):
+            if not self.can_exchange(tier_client):
                 for record in records.values():
                     record.has_failed, record.num_to_check = True, 1
-            elif link.knows_its_keys and now > self._busy_until[link]:
-                due = ((self._due_at(name, link, record), name) for name, record in records.items())
+            elif tier_client.knows_its_keys and now > self._busy_until[tier_client]:
+                due = (
+                    (self._due_at(name, tier_client, record), name)
+                    for name, record in records.items()
+                )
                 due_at, namespace = min(due, default=(inf, ""))
                 if due_at <= now:
-                    self._busy_until[link] = now + _REFRESH_S
-                    self.exchange(namespace, link, partial(self._go_on, link))
+                    self._busy_until[tier_client] = now + _REFRESH_S
+                    self.exchange(namespace, tier_client, partial(self._go_on, tier_client))
 
     def _of(self, namespace: str) -> _Namespace:
         if namespace not in self._namespaces:
-            self._namespaces[namespace] = _Namespace({link: _Record() for link in self._links})
+            self._namespaces[namespace] = _Namespace(
+                {tier_client: _Record() for tier_client in self._tier_clients}
+            )
         return self._namespaces[namespace]
 
     def _valid_since_ms(self, namespace: str) -> int | None:
@@ -283,48 +302,50 @@ class EpochRecords(RuleObserver):
             self._start_ms = start_ms
         return self._start_ms
 
-    def _listings(self, namespace: str, link: TierClient) -> Listings:
+    def _listings(self, namespace: str, tier_client: TierClient) -> Listings:
         """Return the listings that a tier's record should consist of, or none to only read it."""
         epoch = self._rules.epoch(namespace)
-        if link is not self._backend:  # Only this node writes to its disk.
+        if tier_client is not self._backend:  # Only this node writes to its disk.
             return epoch_listings(epoch) if epoch else {}
         state, since_ms = self._namespaces[namespace], self._valid_since_ms(namespace)
-        if not state.records[link].ticket or state.may_have_missed_one or since_ms is None:
+        if not state.records[tier_client].ticket or state.may_have_missed_one or since_ms is None:
             return {}
         return epoch_listings(epoch, since_ms)
 
-    def _due_at(self, namespace: str, link: TierClient, record: _Record) -> float:
+    def _due_at(self, namespace: str, tier_client: TierClient, record: _Record) -> float:
         epoch = self._rules.epoch(namespace)
-        if record.ticket and self._listings(namespace, link) != record.offered:
+        if record.ticket and self._listings(namespace, tier_client) != record.offered:
             return -inf
         if record.is_awaited:
             return record.asked_at + (_POLL_S if record.has_failed else _RETRY_S)
         is_in_use = self._clock() < self._used_at.get(namespace, -inf) + _IN_USE_S
         is_unsettled = epoch and (record.num_to_check or not record.has_epoch(epoch))
-        if (link is self._backend and is_in_use) or is_unsettled:
+        if (tier_client is self._backend and is_in_use) or is_unsettled:
             return record.asked_at + _POLL_S
         return record.asked_at + _REFRESH_S if epoch else inf
 
-    def _go_on(self, link: TierClient) -> None:
-        self._busy_until[link] = self._scan_at = -inf
+    def _go_on(self, tier_client: TierClient) -> None:
+        self._busy_until[tier_client] = self._scan_at = -inf
 
     def on_epoch_changed(self, namespace: str) -> None:
         self._scan_at = -inf
-        for link, record in self._of(namespace).records.items():
+        for tier_client, record in self._of(namespace).records.items():
             record.asked_at, record.num_to_check = -inf, _NUM_CHECKS
-            link.num_unrecorded = link.num_unrecorded or 1  # The next tick counts them.
+            tier_client.num_unrecorded = (
+                tier_client.num_unrecorded or 1
+            )  # The next tick counts them.
 
     def _hear(
         self,
         namespace: str,
         state: _Namespace,
-        link: TierClient,
+        tier_client: TierClient,
         ticket: int,
         has_written: bool,
         then: Callable[[], None],
         theirs: Listings | None,
     ) -> None:
-        record = state.records[link]
+        record = state.records[tier_client]
         record.has_failed = theirs is None
         if theirs is not None and self._namespaces.get(namespace) is state:
             record.listings = {each: n for each, n in theirs.items() if 0 <= n < MAX_EPOCH}
@@ -335,9 +356,11 @@ class EpochRecords(RuleObserver):
             if epoch > self._rules.epoch(namespace):
                 logger.info("a tier records that the namespace %s was invalidated", namespace)
                 self._rules.learn_epoch(namespace, epoch)
-            if link is self._backend:
+            if tier_client is self._backend:
                 self._hear_backend(namespace, state, epoch, record.listings)
-                self._ranks.set_valid_since(namespace, self.valid_since(namespace, link.tier))
+                self._ranks.set_valid_since(
+                    namespace, self.valid_since(namespace, tier_client.tier)
+                )
             self._scan_at = -inf
         then()
 

@@ -128,13 +128,18 @@ class Roster:
     def __init__(
         self,
         identity: NodeIdentity,
-        link: TierClient,
+        tier_client: TierClient,
         ranks: DirectRankRegistry,
         epochs: EpochRecords,
         rules: Rules,
         clock: Callable[[], float],
     ) -> None:
-        self._identity, self._link, self._ranks, self._epochs = identity, link, ranks, epochs
+        self._identity, self._tier_client, self._ranks, self._epochs = (
+            identity,
+            tier_client,
+            ranks,
+            epochs,
+        )
         self._rules, self._clock, self._wall_clock = rules, clock, rules.clock
         self._running: Calls[None] | None = None
         self._due_at = self._read_at = self._quick_until = self._renewed_at = -inf
@@ -220,7 +225,11 @@ class Roster:
 
     @property
     def can_reach_backend(self) -> bool:
-        return self._link.is_connected if self._link.moves_data else self._ranks.can_run_slot_calls
+        return (
+            self._tier_client.is_connected
+            if self._tier_client.moves_data
+            else self._ranks.can_run_slot_calls
+        )
 
     # One round of calls
 
@@ -435,7 +444,7 @@ class Roster:
         return hashlib.sha256(text.encode()).digest()[:8]
 
     def _send(self, call: SlotCall) -> None:
-        courier = self._link if self._link.moves_data else self._ranks
+        courier = self._tier_client if self._tier_client.moves_data else self._ranks
         courier.run_slot_call(call, partial(self._hear, self._running))
 
     def _hear(self, running: Calls[None] | None, records: Records | None) -> None:

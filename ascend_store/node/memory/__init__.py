@@ -1,0 +1,19 @@
+"""The memory tier: which page lies where in the shared memory, and what may happen to it.
+
+`memory_tier.MemoryTier` is the entry point for everything outside this package. A page is known by
+its *row* in the index, which is valid until that page is dropped.
+
+    memory_tier     Matching lookups, listing, and the operator's changes.
+    leases          Read and write leases. `MemoryTier` inherits these methods.
+    page_store      Adds and drops pages, so that the index, the allocator and all counters agree.
+    allocation      Makes room for new pages, within the tenants' quotas.
+    index           The hash table from key to row, with one numpy column for each property.
+    page_classes    What many pages have in common: shape, namespace, tenant and TTL.
+    shapes          The keys of pages of which this node has only some shards.
+    tenants         Each tenant's quota, usage and eviction order.
+    retention       Exempts pages from eviction, for pins, keeps and holds.
+    budget          The common limit on all memory that cannot be evicted.
+    reaper          Frees expired, invalidated and unfinished pages in the background.
+    seen_prefixes   Remembers recent prompts, to find where they fork.
+    region          The shared memory itself, and the thread that touches it first.
+"""

@@ -20,14 +20,14 @@ Spared = Sequence[Callable[[int], bool]]
 
 
 class PageAllocation:
-    """Of one run of pages. Nothing else may change the shelf until the caller has flushed it.
+    """Allocates one run of pages. Nothing else may change the store until it has been flushed.
 
     A page replaces none of its tenant's of more worth than its parent, unless it is `urgent`: with
     a tier below, a chain is of use even if its head leaves the memory.
     """
 
-    def __init__(self, shelf: PageStore, pages: PageRun, urgent: bool, spared: Spared = ()) -> None:
-        self._shelf, self._pages, self._urgent, self._spared = shelf, pages, urgent, spared
+    def __init__(self, store: PageStore, pages: PageRun, urgent: bool, spared: Spared = ()) -> None:
+        self._store, self._pages, self._urgent, self._spared = store, pages, urgent, spared
         self._size = rounded(pages.shape.size_bytes)
         self._effort = 0
         self._rivals: list[tuple[float, int, Iterator[int]]] | None = None
@@ -35,31 +35,31 @@ class PageAllocation:
 
     def __iter__(self) -> Iterator[int]:
         """Each page's row, made if need be, until there is no room."""
-        shelf, index = self._shelf, self._shelf.index
+        store, index = self._store, self._store.index
         shape, origin = self._pages.shape, self._pages.origin
-        if (tenant := shelf.tenants.get(origin.tenant)) is None:
+        if (tenant := store.tenants.get(origin.tenant)) is None:
             return
         # Above a lowered quota, a write replaces page for page. The rest goes in slices.
         limit = max(tenant.max_bytes, tenant.used_bytes)
         shards = sum(bool(size) << shard for shard, size in enumerate(shape.sizes))
-        parent, parent_key, lot, now = HEAD, [0, 0], None, shelf.rules.clock()
+        parent, parent_key, page_class, now = HEAD, [0, 0], None, store.rules.clock()
         if self._pages.parent:
             parent_key = unpack(self._pages.parent)[0].tolist()
             parent = index.get(*salted(unpack(self._pages.parent), shape)[0].tolist())
-        parent_bytes = shelf.lot(parent).shape.size_bytes if parent > NONE else 0
+        parent_bytes = store.class_of(parent).shape.size_bytes if parent > NONE else 0
         if not origin.is_in_transit:
-            shelf.eviction.saving(self._pages, parent, parent_bytes)
+            store.eviction.saving(self._pages, parent, parent_bytes)
         keys = unpack(self._pages.keys)
         for key, (low, high) in zip(keys.tolist(), salted(keys, shape).tolist(), strict=True):
             row = index.get(low, high)
-            if row and shelf.lots.mortal and index.whole.item(row) and shelf.is_dead(row):
-                shelf.drop(row, shelf.cause_of_death(shelf.lot(row)))
+            if row and store.classes.mortal and index.whole.item(row) and store.is_dead(row):
+                store.drop(row, store.cause_of_death(store.class_of(row)))
                 row, parent, self._rivals = NONE, NONE if parent == row else parent, None
             if row != NONE:
                 if index.ranked_by.item(row) != tenant.number:
                     self._rivals = None  # the caller may lease one that is in line
             else:
-                offset, parent = None, shelf.ranked_parent(parent, tenant)
+                offset, parent = None, store.ranked_parent(parent, tenant)
                 if parent != NONE or not self._urgent:
                     offset = self._make_room(tenant, limit, parent)
                 if offset is None and self._urgent:
@@ -67,31 +67,31 @@ class PageAllocation:
                     offset = self._make_room(tenant, limit, HEAD)
                 if offset is None:
                     return
-                if lot is None or not lot.num_rows:
-                    lot = shelf.lots.open(shape, origin, tenant)
-                row = shelf.add(low, high, offset, lot, parent, now)
+                if page_class is None or not page_class.num_rows:
+                    page_class = store.classes.open(shape, origin, tenant)
+                row = store.add(low, high, offset, page_class, parent, now)
                 index.set_parent(row, *parent_key)
-                shelf.unfinished[row] = PartialPage(shards)
+                store.unfinished[row] = PartialPage(shards)
             yield row
             parent, parent_key = row, key
 
     def _make_room(self, tenant: Tenant, limit: int, parent: int) -> int | None:
-        shelf, size, index = self._shelf, self._size, self._shelf.index
+        store, size, index = self._store, self._size, self._store.index
         if size > tenant.max_bytes:
             return None
         victims = self._victims(tenant, parent)
         while tenant.used_bytes + size > limit:
             if (own := next(victims, NONE)) == NONE:
                 return None
-            self._evict(own, Reason.OVER_QUOTA if limit < shelf.capacity_bytes else Reason.EVICTED)
+            self._evict(own, Reason.OVER_QUOTA if limit < store.capacity_bytes else Reason.EVICTED)
         own = NONE
-        while len(index) == index.max_pages or (offset := shelf.allocator.allocate(size)) is None:
+        while len(index) == index.max_pages or (offset := store.allocator.allocate(size)) is None:
             rivals = self._rivals_of(tenant) if parent != NONE else []
             if not rivals or tenant.used_bytes + size > tenant.reserved_bytes:
                 own = own or next(victims, NONE)
-                if rivals and not own and shelf.eviction.declines(parent, rivals[0][1]):
+                if rivals and not own and store.eviction.declines(parent, rivals[0][1]):
                     return None
-            if rivals and (not own or rivals[0][0] <= shelf.eviction.rank(own)):
+            if rivals and (not own or rivals[0][0] <= store.eviction.rank(own)):
                 _, row, following = heapq.heappop(rivals)
                 self._evict(row, Reason.EVICTED)
                 self._enter(rivals, following)
@@ -100,13 +100,13 @@ class PageAllocation:
                 own = NONE
             else:
                 return None
-        shelf.high_water = max(shelf.high_water, offset + size)
+        store.high_water = max(store.high_water, offset + size)
         return offset
 
     def _rivals_of(self, tenant: Tenant) -> list[tuple[float, int, Iterator[int]]]:
         if self._rivals is None:
             self._rivals = []
-            for other in self._shelf.tenants:
+            for other in self._store.tenants:
                 if other is not tenant and other.used_bytes > other.reserved_bytes:
                     self._enter(self._rivals, self._victims(other, HEAD))
         return self._rivals
@@ -116,12 +116,15 @@ class PageAllocation:
     ) -> None:
         """Put a tenant's next victim in line, unless its reserve covers that."""
         if row := next(victims, NONE):
-            lot = self._shelf.lot(row)
-            if lot.tenant.used_bytes - lot.size_bytes >= lot.tenant.reserved_bytes:
-                heapq.heappush(rivals, (self._shelf.eviction.rank(row), row, victims))
+            page_class = self._store.class_of(row)
+            if (
+                page_class.tenant.used_bytes - page_class.size_bytes
+                >= page_class.tenant.reserved_bytes
+            ):
+                heapq.heappush(rivals, (self._store.eviction.rank(row), row, victims))
 
     def _victims(self, tenant: Tenant, parent: int) -> Iterator[int]:
-        num_leases, spared = self._shelf.index.num_leases, self._spared
+        num_leases, spared = self._store.index.num_leases, self._spared
         for row in tenant.policy.victims(parent):
             self._effort += 1
             if self._effort > _MAX_EFFORT:
@@ -132,4 +135,4 @@ class PageAllocation:
 
     def _evict(self, row: int, reason: Reason) -> None:
         self._effort += _EFFORT_TO_EVICT
-        self._shelf.drop(row, Reason.SHARD_MISSING if row in self._shelf.unfinished else reason)
+        self._store.drop(row, Reason.SHARD_MISSING if row in self._store.unfinished else reason)

@@ -42,7 +42,7 @@ class PageIndex:
     def __init__(self, max_pages: int) -> None:
         self.max_pages = max_pages
         self.offset: NDArray[np.int64] = column(max_pages + 1, np.int64)
-        self.lot: NDArray[np.int32] = column(max_pages + 1, np.int32)
+        self.class_number: NDArray[np.int32] = column(max_pages + 1, np.int32)
         """0 in a free row."""
         self.stored_at: NDArray[np.float64] = column(max_pages + 1, np.float64)
         self.used_at: NDArray[np.float32] = column(max_pages + 1, np.float32)
@@ -98,13 +98,18 @@ class PageIndex:
             row = self._next.item(row)
         return row
 
-    def add(self, low: int, high: int, offset: int, lot: int) -> int:
+    def add(self, low: int, high: int, offset: int, class_number: int) -> int:
         """The key must be new, and the index not full."""
         if not self._free_rows:
             self.num_rows += 1
             self._free_rows.append(self.num_rows)
         row, bucket = self._free_rows.pop(), low & self._mask
-        self._low[row], self._high[row], self.offset[row], self.lot[row] = low, high, offset, lot
+        self._low[row], self._high[row], self.offset[row], self.class_number[row] = (
+            low,
+            high,
+            offset,
+            class_number,
+        )
         self._next[row], self._first[bucket] = self._first[bucket], row
         return row
 
@@ -119,7 +124,7 @@ class PageIndex:
         return low, self._high.item(row)
 
     def free(self, row: int) -> None:
-        self.lot[row] = 0
+        self.class_number[row] = 0
         self._free_rows.append(row)
 
 

@@ -45,21 +45,21 @@ class ClientLeases:
 class LeasedMemory:
     """A page is one stretch of memory for all its shards here, so they come and go together."""
 
-    def __init__(self, shelf: PageStore) -> None:
-        self.shelf, self.rules, self.capacity_bytes = shelf, shelf.rules, shelf.capacity_bytes
-        self.eviction, self.counts = shelf.eviction, shelf.counts
-        self.plugins, self.observers = shelf.plugins, shelf.observers
+    def __init__(self, store: PageStore) -> None:
+        self.store, self.rules, self.capacity_bytes = store, store.rules, store.capacity_bytes
+        self.eviction, self.counts = store.eviction, store.counts
+        self.plugins, self.observers = store.plugins, store.observers
         self.leased_bytes = 0
-        self._index, self._pinning = shelf.index, RetentionTable(shelf)
+        self._index, self._retention = store.index, RetentionTable(store)
 
     def find(self, keys: Keys) -> Rows:
-        return self.shelf.find(keys)
+        return self.store.find(keys)
 
     def rows(self, pages: PageRun) -> Rows:
         """Also of pages that are still being written or fetched."""
         rows = self._index.find(salted(unpack(pages.keys), pages.shape))
-        if self.shelf.lots.mortal:
-            rows[self.shelf.is_dead(rows) & self._index.whole[rows]] = NONE
+        if self.store.classes.mortal:
+            rows[self.store.is_dead(rows) & self._index.whole[rows]] = NONE
         return rows
 
     def present(self, pages: PageRun) -> Rows:
@@ -68,24 +68,24 @@ class LeasedMemory:
     def present_in_shape(self, pages: PageRun) -> Rows:
         """Do as `present` does, but count a page that is stored in another shape as absent."""
         rows = self.present(pages)
-        for number in set(self._index.lot[rows[rows != NONE]].tolist()):
-            if self.shelf.lots[number].shape != pages.shape:
-                rows[self._index.lot[rows] == number] = NONE
+        for number in set(self._index.class_number[rows[rows != NONE]].tolist()):
+            if self.store.classes[number].shape != pages.shape:
+                rows[self._index.class_number[rows] == number] = NONE
         return rows
 
     def is_in_transit(self, rows: Rows) -> bool:
         """Of pages that have come or are leased together."""
-        return bool(len(rows)) and self.shelf.lot(rows.item(0)).origin.is_in_transit
+        return bool(len(rows)) and self.store.class_of(rows.item(0)).origin.is_in_transit
 
     # Clients' leases
 
     def can_hold(self, runs: Sequence[PageRun]) -> bool:
         size_bytes = sum(run.num_pages * rounded(run.shape.size_bytes) for run in runs)
-        quota = self.shelf.tenants.max_bytes(runs[0].origin.tenant) if runs else 0
+        quota = self.store.tenants.max_bytes(runs[0].origin.tenant) if runs else 0
         return size_bytes <= min(self.capacity_bytes // 2, quota)
 
     def why_no_room(self, pages: PageRun) -> Reason:
-        if (tenant := self.shelf.tenants.get(pages.origin.tenant)) is None:
+        if (tenant := self.store.tenants.get(pages.origin.tenant)) is None:
             return Reason.OVER_QUOTA
         is_at_limit = tenant.used_bytes + pages.shape.size_bytes > tenant.max_bytes
         has_quota = tenant.max_bytes < self.capacity_bytes
@@ -110,8 +110,8 @@ class LeasedMemory:
         room = self.capacity_bytes // 2 - client.read_bytes
         rows = self.present(pages.cut(0, max(room // size, not client.read_bytes)))
         rows = rows[: np.append(rows, NONE).argmin()]
-        numbers = set(self._index.lot.take(rows).tolist())
-        if any(self.shelf.lots[number].shape != pages.shape for number in numbers):
+        numbers = set(self._index.class_number.take(rows).tolist())
+        if any(self.store.classes[number].shape != pages.shape for number in numbers):
             raise PoolError(Reason.EVICTED)
         before = client.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
         # The node's own hold, for a prefetch, ends as soon as its pages have come.
@@ -120,7 +120,7 @@ class LeasedMemory:
             if not len(rows) and self.lacks_budget(client, pages):
                 self._refuse_if_hopeless(before.rows, rounded(size))
         if len(rows):
-            self.shelf.hold(rows)
+            self.store.hold(rows)
             self._charge(client, before, -1)
             size_bytes = before.size_bytes + len(rows) * size
             lease = _Lease(np.append(before.rows, rows), size_bytes, None, is_hold)
@@ -133,11 +133,11 @@ class LeasedMemory:
 
     def lacks_budget(self, client: ClientLeases, pages: PageRun) -> bool:
         """Return whether this client's hold could not take a further page of this size now."""
-        return client.is_counted and self.shelf.budget.free_bytes < rounded(pages.shape.size_bytes)
+        return client.is_counted and self.store.budget.free_bytes < rounded(pages.shape.size_bytes)
 
     def _charge_hold(self, rows: Rows, page_bytes: int) -> Rows:
         """Charge to the budget the leading rows that fit, and return those."""
-        budget = self.shelf.budget
+        budget = self.store.budget
         for count, row in enumerate(rows.tolist()):
             if page_bytes > budget.free_bytes and not budget.covers(row):
                 return rows[:count]
@@ -147,8 +147,10 @@ class LeasedMemory:
     def _refuse_if_hopeless(self, held: Rows, page_bytes: int) -> None:
         """Raise if a hold of these rows could not grow by a page even beside the pins alone."""
         unpinned = held[self._index.ranked_by[held] != 0]
-        own_bytes = sum(len(run) * lot.size_bytes for run, lot in self.shelf.runs(unpinned))
-        if self._pinning.lasting_bytes + own_bytes + page_bytes > self.shelf.budget.max_bytes:
+        own_bytes = sum(
+            len(run) * page_class.size_bytes for run, page_class in self.store.runs(unpinned)
+        )
+        if self._retention.lasting_bytes + own_bytes + page_bytes > self.store.budget.max_bytes:
             raise PoolError(Reason.NOT_HELD)
 
     def write(
@@ -162,14 +164,14 @@ class LeasedMemory:
         shape, bits = request.pages.shape, sum(1 << shard for shard in set(request.shards))
         size = shape.size_bytes
         room = max(self.capacity_bytes // 4 - client.write_bytes, 0 if client.write_bytes else size)
-        shelf, rows, offsets = self.shelf, list[int](), []
+        store, rows, offsets = self.store, list[int](), []
         if request.pages.origin.is_in_transit and not self._fits_in_transit(request.pages):
             room = 0
         placed = self._place(request.pages, urgent, spared)
         while (len(rows) + 1) * size <= room and (row := next(placed, NONE)):
-            page = shelf.unfinished.get(row)
+            page = store.unfinished.get(row)
             is_wanted = page and page.missing & ~page.being_written & bits == bits
-            if page and is_wanted and shelf.lot(row).shape == shape:
+            if page and is_wanted and store.class_of(row).shape == shape:
                 page.being_written |= bits
                 page.was_idle = False
                 self._index.num_leases[row] += 1
@@ -177,7 +179,7 @@ class LeasedMemory:
                 offsets.append(self._index.offset.item(row))
             else:
                 offsets.append(wire.SKIP)
-        shelf.flush()
+        store.flush()
         lease = _Lease(np.array(rows, np.int32), len(rows) * size, bits)
         self._open(client, request.id, lease)
         return np.array(offsets, np.int64)
@@ -188,8 +190,8 @@ class LeasedMemory:
         Pages in transit take at most half of the memory, and leave the rest of the budget to pins.
         """
         new_bytes = int((self.rows(pages) == NONE).sum()) * rounded(pages.shape.size_bytes)
-        own_room = self.capacity_bytes // 2 - self.shelf.in_transit_bytes
-        return not new_bytes or new_bytes <= min(own_room, self.shelf.budget.free_bytes)
+        own_room = self.capacity_bytes // 2 - self.store.in_transit_bytes
+        return not new_bytes or new_bytes <= min(own_room, self.store.budget.free_bytes)
 
     def end(self, client: ClientLeases, lease_id: int, commit: bool = False) -> Rows:
         """Gives the pages that this has made present."""
@@ -204,16 +206,16 @@ class LeasedMemory:
             self.counts["pages_read"] += len(lease.rows)
             self.counts["bytes_read"] += lease.size_bytes
         for row in lease.rows.tolist() if lease.is_hold else ():
-            self.shelf.budget.charge(row, self.shelf.lot(row).size_bytes, -1)
-        self.shelf.release(lease.rows)
+            self.store.budget.charge(row, self.store.class_of(row).size_bytes, -1)
+        self.store.release(lease.rows)
         return stored
 
     def _end_write(self, rows: Rows, bits: int, commit: bool) -> Rows:
-        shelf, lot = self.shelf, self.shelf.lot(rows.item(0))
-        is_invalidated = shelf.lots.is_invalidated(lot)
+        store, page_class = self.store, self.store.class_of(rows.item(0))
+        is_invalidated = store.classes.is_invalidated(page_class)
         stored, begun, completed = [], [], []
         for row in rows.tolist():
-            page = shelf.unfinished[row]
+            page = store.unfinished[row]
             page.being_written &= ~bits
             if commit and not is_invalidated:
                 page.missing &= ~bits
@@ -225,15 +227,15 @@ class LeasedMemory:
                     begun.append(row)
                 page.has_data = True
             elif not page.being_written and (is_invalidated or not page.has_data):
-                shelf.drop(row, Reason.INVALIDATED if is_invalidated else Reason.SAVE_SHED)
-        shelf.flush()
-        if lot.origin.is_in_transit:
+                store.drop(row, Reason.INVALIDATED if is_invalidated else Reason.SAVE_SHED)
+        store.flush()
+        if page_class.origin.is_in_transit:
             return self._make_present(np.array(stored, np.int32))
         for some, miss_reason in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
             if some:
-                self.observers.on_pages_missing(shelf.keys(np.array(some), lot), miss_reason)
+                self.observers.on_pages_missing(store.keys(np.array(some), page_class), miss_reason)
         self.counts["pages_stored"] += len(stored)
-        self.counts["bytes_stored"] += len(stored) * lot.shape.size_bytes
+        self.counts["bytes_stored"] += len(stored) * page_class.shape.size_bytes
         return self._make_present(np.array(stored, np.int32))
 
     def disconnect(self, client: ClientLeases) -> None:
@@ -244,25 +246,25 @@ class LeasedMemory:
 
     def hold(self, rows: Rows) -> Callable[[], None]:
         """Keep these until the result is called."""
-        self.shelf.hold(rows)
-        return partial(self.shelf.release, rows)
+        self.store.hold(rows)
+        return partial(self.store.release, rows)
 
     def claim(self, pages: PageRun, urgent: bool) -> Rows:
         """Room for the leading pages that nobody has or is writing. Each must `land`, or be
         `abandon`ed.
         """
         if pages.origin.is_in_transit:
-            room = self.shelf.budget.free_bytes_for_incoming
+            room = self.store.budget.free_bytes_for_incoming
             pages = pages.cut(0, max(room, 0) // rounded(pages.shape.size_bytes))
         rows = []
         for row in self._place(pages, urgent):
-            page = self.shelf.unfinished.get(row)
-            if not page or page.being_written or self.shelf.lot(row).shape != pages.shape:
+            page = self.store.unfinished.get(row)
+            if not page or page.being_written or self.store.class_of(row).shape != pages.shape:
                 break
             page.being_written = -1
             self._index.num_leases[row] += 1
             rows.append(row)
-        self.shelf.flush()
+        self.store.flush()
         return np.array(rows, np.int32)
 
     def land(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
@@ -270,22 +272,22 @@ class LeasedMemory:
             self._index.stored_at[rows] = stored_at
         if not self.is_in_transit(rows):
             self.eviction.awaited(rows)
-        self.shelf.release(self._make_present(rows))
+        self.store.release(self._make_present(rows))
 
     def abandon(self, row: int) -> Callable[[], None]:
         """Its key is free at once, and its memory when the result is called."""
-        self.shelf.drop(row, None)
-        return partial(self.shelf.release, np.array([row], np.int32))
+        self.store.drop(row, None)
+        return partial(self.store.release, np.array([row], np.int32))
 
     def _place(self, pages: PageRun, urgent: bool, spared: Spared = ()) -> Iterator[int]:
         is_refused = is_old(pages.origin, self.rules)
-        return iter(() if is_refused else PageAllocation(self.shelf, pages, urgent, spared))
+        return iter(() if is_refused else PageAllocation(self.store, pages, urgent, spared))
 
     def _make_present(self, rows: Rows) -> Rows:
         if len(rows):
-            self.shelf.make_present(rows)
+            self.store.make_present(rows)
             if not self.is_in_transit(rows):
-                self._pinning.arrived(rows)
+                self._retention.arrived(rows)
         return rows
 
     def _open(self, client: ClientLeases, lease_id: int, lease: _Lease) -> None:

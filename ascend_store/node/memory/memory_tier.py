@@ -60,33 +60,33 @@ class MemoryTier(LeasedMemory):
         plugins: Plugins | None = None,
     ) -> None:
         rules, plugins = rules or Rules(), plugins or Plugins(reraises=True)
-        shelf = PageStore(capacity_bytes, eviction, rules, plugins)
-        super().__init__(shelf)
-        self.max_pages = shelf.index.max_pages
-        self.seen_prefixes, self.upkeep = SeenPrefixFilter(), Reaper(shelf, self._pinning)
+        store = PageStore(capacity_bytes, eviction, rules, plugins)
+        super().__init__(store)
+        self.max_pages = store.index.max_pages
+        self.seen_prefixes, self.reaper = SeenPrefixFilter(), Reaper(store, self._retention)
         self._fork_detection = plugins.guards["fork_detection"]
         rules.add_observer(plugins.observers)
 
     @property
     def num_pages(self) -> int:
-        return self.shelf.num_present
+        return self.store.num_present
 
     @property
     def used_bytes(self) -> int:
-        return self.shelf.allocator.used_bytes
+        return self.store.allocator.used_bytes
 
     @property
     def pinned_bytes(self) -> int:
-        return self.shelf.pinned_bytes
+        return self.store.pinned_bytes
 
     @property
     def high_water(self) -> int:
         """No memory beyond this has ever been lent."""
-        return self.shelf.high_water
+        return self.store.high_water
 
     def usage(self) -> dict[PageOwner, MemoryUsage]:
         """Of each origin that has pages here. Its cost does not grow with their number."""
-        return self.shelf.lots.usage()
+        return self.store.classes.usage()
 
     # Finding pages
 
@@ -106,7 +106,7 @@ class MemoryTier(LeasedMemory):
             checkpoints=(checkpoints != NONE).tobytes(),
             num_seen=self._fork_detection.call(self.seen_prefixes.num_seen, keys, per_page) or 0,
         )
-        if not self.shelf.lots.are_all(request.listing.layout):
+        if not self.store.classes.are_all(request.listing.layout):
             layouts = [request.listing.layout]
             numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
             found.layouts, found.written_as = layouts[1:], numbers.tobytes() * (len(layouts) > 1)
@@ -125,7 +125,7 @@ class MemoryTier(LeasedMemory):
         question = (keys, request.per_page, unpack(request.checkpoints), request.has_prefix)
         self.eviction.asked(LookupAccess(*question, pages, checkpoints, last[0]))
         self.eviction.awaited(used)
-        self.shelf.use(used)
+        self.store.use(used)
         return used
 
     def lookup(self, request: wire.LookupRequest) -> wire.LookupResult:
@@ -139,14 +139,14 @@ class MemoryTier(LeasedMemory):
         rows = np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
         keys = self._index.keys(rows)
         self.eviction.asked(LookupAccess(keys, 1, keys[:0], True, rows, NO_ROWS, NO_ROWS))
-        self.shelf.use(rows)
+        self.store.use(rows)
 
     def layouts(self, rows: Rows, known: list[bytes]) -> NDArray[np.uint8]:
         """Each page's place in `known`, to which new layouts are added. 0 for no page."""
         places, at = np.zeros(len(rows), np.uint8), np.flatnonzero(rows)
-        numbers = self._index.lot[rows[at]]
+        numbers = self._index.class_number[rows[at]]
         for number in set(numbers.tolist()):
-            if place := place_in(known, self.shelf.lots[number].shape.layout):
+            if place := place_in(known, self.store.classes[number].shape.layout):
                 places[at[numbers == number]] = place
         return places
 
@@ -162,15 +162,21 @@ class MemoryTier(LeasedMemory):
 
     def pages(self, rows: Rows) -> Iterator[PageRun]:
         """The same rows in the same order, by their keys, which outlast a row."""
-        for run, lot in self.shelf.runs(rows):
-            yield PageRun(self.shelf.keys(run, lot).tobytes(), b"", lot.shape, b"", lot.origin)
+        for run, page_class in self.store.runs(rows):
+            yield PageRun(
+                self.store.keys(run, page_class).tobytes(),
+                b"",
+                page_class.shape,
+                b"",
+                page_class.origin,
+            )
 
     def describe(self, rows: Rows) -> Iterator[StoredPage]:
         """Yield what a listing shows of each of these whole pages."""
         index = self._index
         keys, parents = index.keys(rows), index.parents(rows)
         for row, key, parent in zip(rows.tolist(), keys, parents, strict=True):
-            page_class = self.shelf.lot(row)
+            page_class = self.store.class_of(row)
             yield StoredPage(
                 key=key.tobytes(),
                 parent=parent.tobytes(),
@@ -190,20 +196,20 @@ class MemoryTier(LeasedMemory):
         """
 
         def test(rows: slice) -> NDArray[np.bool_]:
-            numbers = self._index.lot[rows] * self._index.whole[rows]
+            numbers = self._index.class_number[rows] * self._index.whole[rows]
             wanted = np.bincount(numbers, minlength=1).astype(np.bool_)
             for number in np.flatnonzero(wanted).tolist():
-                wanted[number] = number and is_wanted(self.shelf.lots[number])
+                wanted[number] = number and is_wanted(self.store.classes[number])
             return wanted.take(numbers)
 
-        return self.shelf.scan(test, start, limit)
+        return self.store.scan(test, start, limit)
 
     def find_with_parts(self, keys: bytes) -> Rows:
         """Return the present pages that have these keys, be they whole or this node's part."""
-        return rows_of(self.shelf, keys)
+        return rows_of(self.store, keys)
 
     def best_first(self, size_bytes: int) -> Iterator[Rows]:
-        return best_first(self.shelf, size_bytes)
+        return best_first(self.store, size_bytes)
 
     # The operator's changes
 
@@ -214,11 +220,11 @@ class MemoryTier(LeasedMemory):
 
         A pin that `gives_way` has only the room that no other wants.
         """
-        self._pinning.set(pin_id, origin_keys, gives_way)
+        self._retention.set(pin_id, origin_keys, gives_way)
 
     def pin_ids(self, prefix: str) -> list[str]:
         """Return the ids with this prefix of the pins that have been set and not lifted."""
-        return self._pinning.ids(prefix)
+        return self._retention.ids(prefix)
 
     def can_pin(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
         """Beside what is pinned now. `pages` are keys, and the bytes that each of them takes."""
@@ -227,13 +233,13 @@ class MemoryTier(LeasedMemory):
             rows = self.find(unpack(keys))
             is_new = (rows == NONE) | (self._index.ranked_by[rows] != 0)
             needed += size_bytes * int(is_new.sum())
-        return (owner := self.shelf.tenants.get(tenant)) is not None and (
-            needed <= min(self._pinning.room(owner, self.max_pinned_bytes(tenant)))
+        return (owner := self.store.tenants.get(tenant)) is not None and (
+            needed <= min(self._retention.room(owner, self.max_pinned_bytes(tenant)))
         )
 
     def kept_bytes(self) -> Counter[str]:
         """By tenant, what only pins that give way hold."""
-        return self._pinning.kept_bytes
+        return self._retention.kept_bytes
 
     def give_up(self, keys: Keys, per_page: int, checkpoints: Keys, num_shared: int) -> None:
         """No request will go on from this chain. So many of its keys are others' as well."""
@@ -244,25 +250,25 @@ class MemoryTier(LeasedMemory):
         rows = np.fromiter(dict.fromkeys(self.find(np.concatenate(own)).tolist()), np.int32)
         rows = rows[self._index.ranked_by[rows] != 0]
         self._index.used_at[rows] = 0  # or they would shield their tenant's other pages
-        for run, lot in self.shelf.runs(rows):
-            self.eviction.demote(lot.tenant.policy, run)
+        for run, page_class in self.store.runs(rows):
+            self.eviction.demote(page_class.tenant.policy, run)
 
     def max_pinned_bytes(self, tenant: str) -> int:
-        return self.shelf.tenants.max_pinned_bytes(tenant)
+        return self.store.tenants.max_pinned_bytes(tenant)
 
     @property
     def max_total_pinned_bytes(self) -> int:
         """The limit on the pins of all tenants together."""
-        return self.shelf.budget.max_pinned_bytes
+        return self.store.budget.max_pinned_bytes
 
     def max_tenant_bytes(self, tenant: str) -> int:
         """Return how much of the memory a tenant may use."""
-        return self.shelf.tenants.max_bytes(tenant)
+        return self.store.tenants.max_bytes(tenant)
 
     def room_for_pins(self, tenant: str) -> int:
         """Return how many more bytes a tenant's pins could take, if all keeps gave way to them."""
-        kept, budget = self._pinning.kept_bytes, self.shelf.budget
-        pinned = sum(each.pinned_bytes for each in self.shelf.tenants if each.name == tenant)
+        kept, budget = self._retention.kept_bytes, self.store.budget
+        pinned = sum(each.pinned_bytes for each in self.store.tenants if each.name == tenant)
         own = self.max_pinned_bytes(tenant) - pinned + kept[tenant]
         common = min(budget.max_pinned_bytes - self.pinned_bytes, budget.free_bytes)
         return min(own, common + kept.total())
@@ -271,10 +277,10 @@ class MemoryTier(LeasedMemory):
         """Those that are present and not pinned. Give a slice's worth."""
         rows = np.fromiter(set(rows[self._index.whole[rows]].tolist()), np.int32)
         victims = rows[self._index.ranked_by[rows] != 0].tolist()
-        size_bytes = sum(self.shelf.lot(row).size_bytes for row in victims)
+        size_bytes = sum(self.store.class_of(row).size_bytes for row in victims)
         for row in victims:
-            self.shelf.drop(row, Reason.EVICTED)
-        self.shelf.flush()
+            self.store.drop(row, Reason.EVICTED)
+        self.store.flush()
         return EvictionResult(len(victims), size_bytes, len(rows) - len(victims))
 
     def discard(self, rows: Rows) -> bool:
@@ -282,7 +288,7 @@ class MemoryTier(LeasedMemory):
         rows = rows[rows != NONE]
         stays = ~self._index.whole[rows] & (self._index.num_leases[rows] != 0)
         for row in set(rows[~stays].tolist()):
-            self.shelf.drop(row, None)
+            self.store.drop(row, None)
         return not stays.any()
 
 

@@ -38,7 +38,7 @@ class PageClass:
 
 
 class PageClassTable(RuleObserver):
-    """A lot lasts as long as it has a row."""
+    """The page classes in use, by number. A class exists for as long as it has a row."""
 
     def __init__(self, max_pages: int, rules: Rules) -> None:
         self.life_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
@@ -65,44 +65,44 @@ class PageClassTable(RuleObserver):
     def are_all(self, layout: bytes) -> bool:
         return self._layouts[layout] == len(self._by_number)
 
-    def is_invalidated(self, lot: PageClass) -> bool:
-        return bool(self.life_s.item(lot.number) == -inf)
+    def is_invalidated(self, page_class: PageClass) -> bool:
+        return bool(self.life_s.item(page_class.number) == -inf)
 
     def usage(self) -> dict[PageOwner, MemoryUsage]:
         usage: dict[PageOwner, MemoryUsage] = {}
-        for lot in self:
-            pages, used, pinned = usage.get(lot.origin, (0, 0, 0))
-            usage[lot.origin] = MemoryUsage(
-                pages + lot.num_present,
-                used + lot.num_rows * lot.size_bytes,
-                pinned + lot.num_pinned * lot.size_bytes,
+        for page_class in self:
+            pages, used, pinned = usage.get(page_class.origin, (0, 0, 0))
+            usage[page_class.origin] = MemoryUsage(
+                pages + page_class.num_present,
+                used + page_class.num_rows * page_class.size_bytes,
+                pinned + page_class.num_pinned * page_class.size_bytes,
             )
         return usage
 
     def open(self, shape: PageShape, origin: PageOwner, tenant: Tenant) -> PageClass:
         """The caller gives it a row at once."""
-        if (lot := self._by_name.get((shape, origin))) is None:
+        if (page_class := self._by_name.get((shape, origin))) is None:
             number = self._free_numbers.pop() if self._free_numbers else len(self._by_number) + 1
-            lot = PageClass(number, shape, origin, tenant, rounded(shape.size_bytes))
-            self._by_number[number] = self._by_name[shape, origin] = lot
-            self._by_namespace.setdefault(origin.namespace, set()).add(lot)
+            page_class = PageClass(number, shape, origin, tenant, rounded(shape.size_bytes))
+            self._by_number[number] = self._by_name[shape, origin] = page_class
+            self._by_namespace.setdefault(origin.namespace, set()).add(page_class)
             self._layouts[shape.layout] += 1
             if not shape.is_whole:
-                self.parts.add(lot)
-            self._set_life(lot, self._rules.ttl_s(origin.namespace))
-        return lot
+                self.parts.add(page_class)
+            self._set_life(page_class, self._rules.ttl_s(origin.namespace))
+        return page_class
 
-    def close(self, lot: PageClass) -> None:
-        del self._by_number[lot.number], self._by_name[lot.shape, lot.origin]
-        self._by_namespace[namespace := lot.origin.namespace].remove(lot)
+    def close(self, page_class: PageClass) -> None:
+        del self._by_number[page_class.number], self._by_name[page_class.shape, page_class.origin]
+        self._by_namespace[namespace := page_class.origin.namespace].remove(page_class)
         if not self._by_namespace[namespace]:
             del self._by_namespace[namespace]
-        self._free_numbers.append(lot.number)
-        self.mortal.discard(lot.number)
-        self.parts.discard(lot)
-        self._layouts[lot.shape.layout] -= 1
-        if not self._layouts[lot.shape.layout]:
-            del self._layouts[lot.shape.layout]
+        self._free_numbers.append(page_class.number)
+        self.mortal.discard(page_class.number)
+        self.parts.discard(page_class)
+        self._layouts[page_class.shape.layout] -= 1
+        if not self._layouts[page_class.shape.layout]:
+            del self._layouts[page_class.shape.layout]
 
     def on_epoch_changed(self, namespace: str) -> None:
         self._update_lives(namespace)
@@ -113,13 +113,13 @@ class PageClassTable(RuleObserver):
     def _update_lives(self, namespace: str) -> None:
         for name in self._by_namespace if namespace == ALL else [namespace]:
             ttl_s = self._rules.ttl_s(name)
-            for lot in self._by_namespace.get(name, ()):
-                self._set_life(lot, ttl_s)
+            for page_class in self._by_namespace.get(name, ()):
+                self._set_life(page_class, ttl_s)
 
-    def _set_life(self, lot: PageClass, ttl_s: float) -> None:
-        life_s = -inf if is_old(lot.origin, self._rules) else ttl_s
-        self.life_s[lot.number] = life_s
-        (self.mortal.add if life_s < inf else self.mortal.discard)(lot.number)
+    def _set_life(self, page_class: PageClass, ttl_s: float) -> None:
+        life_s = -inf if is_old(page_class.origin, self._rules) else ttl_s
+        self.life_s[page_class.number] = life_s
+        (self.mortal.add if life_s < inf else self.mortal.discard)(page_class.number)
 
 
 def is_old(origin: PageOwner, rules: Rules) -> bool:

@@ -45,7 +45,7 @@ class PageStore:
         self.index = PageIndex(max_pages)
         self.allocator = Allocator(capacity_bytes)
         self.budget = UnevictableBudget(capacity_bytes, max_pages)
-        self.lots = PageClassTable(max_pages, rules)
+        self.classes = PageClassTable(max_pages, rules)
         self.eviction = eviction(self.index, rules.clock)
         self.tenants = TenantTable(capacity_bytes, self.eviction.policy, rules)
         self.plugins, self.observers = plugins, plugins.observers
@@ -56,43 +56,45 @@ class PageStore:
         self._leaving: set[int] = set()
         """Rows that have lost their key, and keep their memory until their leases end."""
         self._lost: dict[tuple[PageClass, Reason, bool], list[int]] = defaultdict(list)
-        """The words of keys, by lot, reason and whether they were present."""
+        """The keys that await `flush`, by class, reason and whether their pages were present."""
 
     # Reading
 
-    def lot(self, row: int) -> PageClass:
-        return self.lots[self.index.lot.item(row)]
+    def class_of(self, row: int) -> PageClass:
+        return self.classes[self.index.class_number.item(row)]
 
-    def keys(self, rows: Rows, lot: PageClass) -> Keys:
+    def keys(self, rows: Rows, page_class: PageClass) -> Keys:
         """As engines know them."""
-        return salted(self.index.keys(rows), lot.shape)
+        return salted(self.index.keys(rows), page_class.shape)
 
     def runs(self, rows: Rows) -> Iterator[tuple[Rows, PageClass]]:
-        """The same rows in the same order, cut wherever the lot changes."""
+        """Yield these rows in the same order, split wherever their page class changes."""
         start = 0
-        for number, run in groupby(self.index.lot.take(rows).tolist()):
+        for number, run in groupby(self.index.class_number.take(rows).tolist()):
             stop = start + len(list(run))
-            yield rows[start:stop], self.lots[number]
+            yield rows[start:stop], self.classes[number]
             start = stop
 
     def find(self, keys: Keys) -> Rows:
         """Of the pages that may be served."""
         rows = self.index.find(keys)
         rows *= self.index.whole.take(rows)
-        if self.lots.mortal and (is_dead := self.is_dead(rows)).any():
+        if self.classes.mortal and (is_dead := self.is_dead(rows)).any():
             # Their turn to be freed will come, but the miss is explained now.
-            for run, lot in self.runs(rows[is_dead]):
-                self.observers.on_pages_missing(self.keys(run, lot), self.cause_of_death(lot))
+            for run, page_class in self.runs(rows[is_dead]):
+                self.observers.on_pages_missing(
+                    self.keys(run, page_class), self.cause_of_death(page_class)
+                )
             rows[is_dead] = NONE
         return rows
 
     def is_dead(self, rows: Rows | slice | int) -> NDArray[np.bool_]:
-        life_s = self.lots.life_s.take(self.index.lot[rows])
+        life_s = self.classes.life_s.take(self.index.class_number[rows])
         is_dead: NDArray[np.bool_] = self.index.stored_at[rows] + life_s <= self.rules.clock()
         return is_dead
 
-    def cause_of_death(self, lot: PageClass) -> Reason:
-        return Reason.INVALIDATED if self.lots.is_invalidated(lot) else Reason.EXPIRED
+    def cause_of_death(self, page_class: PageClass) -> Reason:
+        return Reason.INVALIDATED if self.classes.is_invalidated(page_class) else Reason.EXPIRED
 
     def scan(
         self, test: Callable[[slice], NDArray[np.bool_]], start: int, limit: int
@@ -126,17 +128,19 @@ class PageStore:
         for number in set(packed) - {0}:
             self.tenants.by_number[number].policy.use(rows[owners == number])
 
-    def add(self, low: int, high: int, offset: int, lot: PageClass, parent: int, now: float) -> int:
-        index, tenant = self.index, lot.tenant
-        row = index.add(low, high, offset, lot.number)
+    def add(
+        self, low: int, high: int, offset: int, page_class: PageClass, parent: int, now: float
+    ) -> int:
+        index, tenant = self.index, page_class.tenant
+        row = index.add(low, high, offset, page_class.number)
         index.stored_at[row], index.used_at[row] = now, now - self._started
-        if lot.origin.is_in_transit:  # no policy hears of it, so none can evict it
-            self._count_pin(row, lot, +1)
+        if page_class.origin.is_in_transit:  # no policy hears of it, so none can evict it
+            self._count_pin(row, page_class, +1)
         else:
             index.ranked_by[row] = tenant.number
             tenant.policy.add(row, parent)
-        lot.num_rows += 1
-        tenant.used_bytes += lot.size_bytes
+        page_class.num_rows += 1
+        tenant.used_bytes += page_class.size_bytes
         return row
 
     def make_present(self, rows: Rows) -> None:
@@ -144,58 +148,62 @@ class PageStore:
             del self.unfinished[row]
         self.index.whole.put(rows, True)
         self.num_present += len(rows)
-        for run, lot in self.runs(rows):
-            lot.num_present += len(run)
-            if lot.shape.is_whole and not lot.origin.is_in_transit:  # no lookup finds the others
+        for run, page_class in self.runs(rows):
+            page_class.num_present += len(run)
+            if (
+                page_class.shape.is_whole and not page_class.origin.is_in_transit
+            ):  # no lookup finds the others
                 keys, parents = self.index.keys(run).tobytes(), self.index.parents(run).tobytes()
                 stored_at = self.index.stored_at.take(run)
                 self.observers.on_pages_stored(
-                    Tier.MEMORY, keys, lot.origin, parents, lot.size_bytes, stored_at
+                    Tier.MEMORY, keys, page_class.origin, parents, page_class.size_bytes, stored_at
                 )
 
     def pin(self, row: int) -> None:
-        lot = self.lot(row)
-        lot.tenant.policy.remove(row)
+        page_class = self.class_of(row)
+        page_class.tenant.policy.remove(row)
         self.index.ranked_by[row] = 0
-        self._count_pin(row, lot, +1)
+        self._count_pin(row, page_class, +1)
 
     def unpin(self, row: int) -> None:
-        index, lot = self.index, self.lot(row)
-        parent = index.get(*salted(index.parents(np.array([row])), lot.shape)[0].tolist())
-        lot.tenant.policy.add(row, self.ranked_parent(parent or HEAD, lot.tenant))
-        index.ranked_by[row], index.used_at[row] = lot.tenant.number, self.uptime_s()
-        self._count_pin(row, lot, -1)
+        index, page_class = self.index, self.class_of(row)
+        parent = index.get(*salted(index.parents(np.array([row])), page_class.shape)[0].tolist())
+        page_class.tenant.policy.add(row, self.ranked_parent(parent or HEAD, page_class.tenant))
+        index.ranked_by[row], index.used_at[row] = page_class.tenant.number, self.uptime_s()
+        self._count_pin(row, page_class, -1)
 
     def drop(self, row: int, reason: Reason | None) -> None:
         """Its key goes now, and its memory once it has no lease. Call `flush` after a batch."""
-        index, lot = self.index, self.lot(row)
+        index, page_class = self.index, self.class_of(row)
         was_present = self.unfinished.pop(row, None) is None
         if was_present:
-            lot.num_present -= 1
+            page_class.num_present -= 1
             self.num_present -= 1
         if index.ranked_by.item(row):
-            lot.tenant.policy.remove(row)
+            page_class.tenant.policy.remove(row)
         else:
-            self._count_pin(row, lot, -1)
+            self._count_pin(row, page_class, -1)
         key = index.unlink(row)
-        if reason and not lot.origin.is_in_transit:
-            self._lost[lot, reason, was_present] += key
+        if reason and not page_class.origin.is_in_transit:
+            self._lost[page_class, reason, was_present] += key
         if index.num_leases.item(row):
             self._leaving.add(row)
         else:
-            self._free(row, lot)
+            self._free(row, page_class)
 
     def flush(self) -> None:
         """Count the pages that have been dropped, and notify the observers of them."""
-        for (lot, reason, was_present), words in self._lost.items():
-            keys = salted(np.array(words, np.uint64).reshape(-1, 2), lot.shape)
+        for (page_class, reason, was_present), words in self._lost.items():
+            keys = salted(np.array(words, np.uint64).reshape(-1, 2), page_class.shape)
             self.observers.on_pages_missing(keys, reason)
             if was_present:
                 self.counts[f"pages_removed.{reason}"] += len(keys)
                 if reason in (Reason.EVICTED, Reason.OVER_QUOTA):
                     self.counts["pages_evicted"] += len(keys)
-                if lot.shape.is_whole:
-                    self.observers.on_pages_removed(Tier.MEMORY, keys.tobytes(), reason, lot.origin)
+                if page_class.shape.is_whole:
+                    self.observers.on_pages_removed(
+                        Tier.MEMORY, keys.tobytes(), reason, page_class.origin
+                    )
             else:
                 self.counts["pages_abandoned"] += len(keys)
         self._lost.clear()
@@ -208,21 +216,21 @@ class PageStore:
         for row in self._leaving.intersection(rows.tolist()) if self._leaving else ():
             if not self.index.num_leases.item(row):
                 self._leaving.remove(row)
-                self._free(row, self.lot(row))
+                self._free(row, self.class_of(row))
 
-    def _free(self, row: int, lot: PageClass) -> None:
-        self.allocator.free(self.index.offset.item(row), lot.size_bytes)
+    def _free(self, row: int, page_class: PageClass) -> None:
+        self.allocator.free(self.index.offset.item(row), page_class.size_bytes)
         self.index.free(row)
-        lot.tenant.used_bytes -= lot.size_bytes
-        lot.num_rows -= 1
-        if not lot.num_rows:
-            self.lots.close(lot)
+        page_class.tenant.used_bytes -= page_class.size_bytes
+        page_class.num_rows -= 1
+        if not page_class.num_rows:
+            self.classes.close(page_class)
 
-    def _count_pin(self, row: int, lot: PageClass, sign: int) -> None:
-        self.budget.charge(row, lot.size_bytes, sign)
-        if lot.origin.is_in_transit:
-            self.in_transit_bytes += sign * lot.size_bytes
+    def _count_pin(self, row: int, page_class: PageClass, sign: int) -> None:
+        self.budget.charge(row, page_class.size_bytes, sign)
+        if page_class.origin.is_in_transit:
+            self.in_transit_bytes += sign * page_class.size_bytes
             return
-        lot.num_pinned += sign
-        lot.tenant.pinned_bytes += sign * lot.size_bytes
-        self.pinned_bytes += sign * lot.size_bytes
+        page_class.num_pinned += sign
+        page_class.tenant.pinned_bytes += sign * page_class.size_bytes
+        self.pinned_bytes += sign * page_class.size_bytes

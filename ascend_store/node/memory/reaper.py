@@ -25,23 +25,23 @@ _WALK_PAGES = 8 * SLICE_PAGES
 class Reaper(RuleObserver):
     """Frees what the rules no longer allow, and what will never be finished."""
 
-    def __init__(self, shelf: PageStore, pinning: RetentionTable) -> None:
-        self._shelf, self._pinning = shelf, pinning
+    def __init__(self, store: PageStore, retention: RetentionTable) -> None:
+        self._store, self._retention = store, retention
         self._round: Iterator[bool] | None = None
         self._is_due = False
         self._next_round = self._next_sweep = 0.0
-        shelf.rules.add_observer(self)
+        store.rules.add_observer(self)
 
     @property
     def has_more(self) -> bool:
-        return self._is_due or self._round is not None or self._pinning.has_more
+        return self._is_due or self._round is not None or self._retention.has_more
 
     def advance(self, now: float) -> None:
         """One slice."""
-        if self._shelf.tenants.num_freezes:
+        if self._store.tenants.num_freezes:
             return
-        if self._pinning.has_more:
-            self._pinning.advance()
+        if self._retention.has_more:
+            self._retention.advance()
             return
         if self._round is None and (self._is_due or now >= self._next_round):
             self._is_due, self._next_round = False, now + _ROUND_INTERVAL_S
@@ -49,7 +49,7 @@ class Reaper(RuleObserver):
         if self._round is not None:
             if not next(self._round, False):
                 self._round = None
-            self._shelf.flush()
+            self._store.flush()
 
     def on_epoch_changed(self, namespace: str) -> None:
         self._is_due = True
@@ -61,7 +61,7 @@ class Reaper(RuleObserver):
         self._is_due = True
 
     def _chores(self, now: float) -> Iterator[bool]:
-        self._pinning.retry()
+        self._retention.retry()
         yield from self._reap()
         yield from self._shrink()
         if now >= self._next_sweep:
@@ -69,30 +69,30 @@ class Reaper(RuleObserver):
             yield from self._sweep()
 
     def _reap(self) -> Iterator[bool]:
-        shelf, index = self._shelf, self._shelf.index
+        store, index = self._store, self._store.index
 
         def is_due(rows: slice) -> NDArray[np.bool_]:
             is_being_written = ~index.whole[rows] & (index.num_leases[rows] != 0)
-            return np.asarray(shelf.is_dead(rows) & ~is_being_written)
+            return np.asarray(store.is_dead(rows) & ~is_being_written)
 
-        start, pinned_bytes = 1, shelf.pinned_bytes
-        while start and shelf.lots.mortal:
-            rows, start = shelf.scan(is_due, start, SLICE_PAGES)
+        start, pinned_bytes = 1, store.pinned_bytes
+        while start and store.classes.mortal:
+            rows, start = store.scan(is_due, start, SLICE_PAGES)
             for row in rows.tolist():
-                shelf.drop(row, shelf.cause_of_death(shelf.lot(row)))
+                store.drop(row, store.cause_of_death(store.class_of(row)))
             if start or len(rows):
                 yield True
-        if shelf.pinned_bytes < pinned_bytes:
-            self._pinning.fill_up()
+        if store.pinned_bytes < pinned_bytes:
+            self._retention.fill_up()
 
     def _shrink(self) -> Iterator[bool]:
         """Leased pages stay for a later round."""
-        shelf, num_leases = self._shelf, self._shelf.index.num_leases
-        for tenant in shelf.tenants:
+        store, num_leases = self._store, self._store.index.num_leases
+        for tenant in store.tenants:
             while (before := tenant.used_bytes) > tenant.max_bytes:
                 victims = islice(tenant.policy.victims(HEAD), 8 * _WALK_PAGES)
                 for row in islice((v for v in victims if not num_leases.item(v)), SLICE_PAGES):
-                    shelf.drop(row, Reason.OVER_QUOTA)
+                    store.drop(row, Reason.OVER_QUOTA)
                     if tenant.used_bytes <= tenant.max_bytes:
                         break
                 is_stuck = tenant.used_bytes == before
@@ -102,38 +102,38 @@ class Reaper(RuleObserver):
 
     def _sweep(self) -> Iterator[bool]:
         """Drop the pages to which no rank has added a missing shard since the last sweep."""
-        shelf, index = self._shelf, self._shelf.index
+        store, index = self._store, self._store.index
 
         def is_waiting(rows: slice) -> NDArray[np.bool_]:
-            is_unfinished = (index.lot[rows] != 0) & ~index.whole[rows]
+            is_unfinished = (index.class_number[rows] != 0) & ~index.whole[rows]
             return np.asarray(is_unfinished & (index.num_leases[rows] == 0))
 
         start = 1
-        while start and shelf.unfinished:
-            rows, start = shelf.scan(is_waiting, start, SLICE_PAGES)
+        while start and store.unfinished:
+            rows, start = store.scan(is_waiting, start, SLICE_PAGES)
             for row in rows.tolist():
-                page = shelf.unfinished[row]
+                page = store.unfinished[row]
                 if page.was_idle:
-                    shelf.drop(row, Reason.SHARD_MISSING)
+                    store.drop(row, Reason.SHARD_MISSING)
                 page.was_idle = True
             if start:
                 yield True
 
 
-def best_first(shelf: PageStore, size_bytes: int) -> Iterator[Rows]:
+def best_first(store: PageStore, size_bytes: int) -> Iterator[Rows]:
     """The most valuable pages that fit in so many bytes. Each step is a slice, and may give none.
 
     A batch is valid until the next step. Meanwhile pages may go, and others take their rows.
     """
-    index, ranking, nothing = shelf.index, array("i"), np.empty(0, np.int32)
-    with shelf.tenants.frozen() as policies:
-        rows = heapq.merge(*map(shelf.eviction.walk, policies), key=index.used_at.item)
+    index, ranking, nothing = store.index, array("i"), np.empty(0, np.int32)
+    with store.tenants.frozen() as policies:
+        rows = heapq.merge(*map(store.eviction.walk, policies), key=index.used_at.item)
         while walked := list(islice(rows, _WALK_PAGES)):
             ranking.extend(walked)
             yield nothing
-    start = 1 if shelf.pinned_bytes else NONE
+    start = 1 if store.pinned_bytes else NONE
     while start:
-        pinned, start = shelf.scan(
+        pinned, start = store.scan(
             lambda rows: index.whole[rows] & (index.ranked_by[rows] == 0), start, _WALK_PAGES
         )
         ranking.extend(pinned.tolist())
@@ -142,7 +142,7 @@ def best_first(shelf: PageStore, size_bytes: int) -> Iterator[Rows]:
     for at in range(0, len(best), SLICE_PAGES):
         batch = best[at : at + SLICE_PAGES]
         batch = batch[index.whole[batch]]
-        sizes = np.cumsum([0, *(shelf.lot(row).size_bytes for row in batch.tolist())])
+        sizes = np.cumsum([0, *(store.class_of(row).size_bytes for row in batch.tolist())])
         yield batch[: sizes[1:].searchsorted(size_bytes, "right")]
         if (size_bytes := size_bytes - sizes.item(-1)) <= 0:
             return

@@ -15,15 +15,15 @@ from ascend_store.rules.model import RuleObserver
 
 
 class RetentionTable(RuleObserver):
-    """Pins stay within their tenant's bound and the node's `Budget`, from their prompts' start.
+    """Pins stay within their tenant's bound and the node's budget, from their prompts' start.
 
     A *keep* is a pin that gives way to the others. What it has lost, it does not get back. A page
     that is promised for a hand-over is kept in the same way, and may exceed the bounds on pins by
     half, so that full pins do not stop hand-overs.
     """
 
-    def __init__(self, shelf: PageStore) -> None:
-        self._shelf = shelf
+    def __init__(self, store: PageStore) -> None:
+        self._store = store
         self._pins: dict[str, bytes] = {}
         self._named: Counter[bytes] = Counter()
         self._keeps: dict[str, bytes] = {}
@@ -39,7 +39,7 @@ class RetentionTable(RuleObserver):
         self._awaited_bytes = 0
         """If not 0, the size of a named page that waits for others to free some of the budget."""
         self._needs_review = False
-        shelf.rules.add_observer(self)
+        store.rules.add_observer(self)
 
     @property
     def has_more(self) -> bool:
@@ -48,7 +48,7 @@ class RetentionTable(RuleObserver):
     @property
     def lasting_bytes(self) -> int:
         """The memory that the operator's pins hold, which no request can wait for."""
-        return self._shelf.pinned_bytes - self.kept_bytes.total()
+        return self._store.pinned_bytes - self.kept_bytes.total()
 
     def set(self, pin_id: str, origin_keys: Mapping[PageOwner, bytes], is_keep: bool) -> None:
         pins, named = (self._keeps, self._named_by_keeps) if is_keep else (self._pins, self._named)
@@ -67,13 +67,13 @@ class RetentionTable(RuleObserver):
 
         Either is negative if pages must be unpinned. Holds and pages in transit never cause that.
         """
-        shelf, budget = self._shelf, self._shelf.budget
-        common = min(budget.max_pinned_bytes - shelf.pinned_bytes, max(budget.free_bytes, 0))
+        store, budget = self._store, self._store.budget
+        common = min(budget.max_pinned_bytes - store.pinned_bytes, max(budget.free_bytes, 0))
         return max_bytes - tenant.pinned_bytes, common
 
     def retry(self) -> None:
         """Pin the pages that had to wait for holds and hand-overs, if those have left room."""
-        if 0 < self._awaited_bytes <= self._shelf.budget.free_bytes:
+        if 0 < self._awaited_bytes <= self._store.budget.free_bytes:
             self._awaited_bytes, self._needs_review = 0, True
 
     def advance(self) -> None:
@@ -105,7 +105,7 @@ class RetentionTable(RuleObserver):
                     del named[key]
                     if key not in self._named_by_keeps:
                         self._forget_kept(key)
-            self._settle(rows_of(self._shelf, part))
+            self._settle(rows_of(self._store, part))
             effort += len(part) // KEY_BYTES
         if before and named is self._named:
             self.fill_up()
@@ -113,24 +113,24 @@ class RetentionTable(RuleObserver):
     def _review(self) -> Iterator[bool]:
         """Let go from the newest pin's end, and then take from the oldest one's start."""
         self._is_short, pins = False, list(self._pins.values())
-        for tenant in self._shelf.tenants:
+        for tenant in self._store.tenants:
             while self._evict_keep(tenant, 0):
                 if not len(self._keepers) % (SLICE_PAGES // 4):
                     yield True
         for step in (-1, 1):
             for keys in pins[::step]:
                 for part in _slices(keys)[::step]:
-                    self._settle(rows_of(self._shelf, part)[::step], may_pin=step > 0)
+                    self._settle(rows_of(self._store, part)[::step], may_pin=step > 0)
                     yield True
 
     def _settle(self, rows: Rows, may_pin: bool = True) -> None:
-        shelf, max_bytes = self._shelf, cache(self._shelf.tenants.max_pinned_bytes)
-        ranked_by, held_keys = shelf.index.ranked_by, shelf.plugins.holds.held_keys
-        for run, lot in shelf.runs(rows):
-            if lot.origin.is_in_transit:
+        store, max_bytes = self._store, cache(self._store.tenants.max_pinned_bytes)
+        ranked_by, held_keys = store.index.ranked_by, store.plugins.holds.held_keys
+        for run, page_class in store.runs(rows):
+            if page_class.origin.is_in_transit:
                 continue
-            tenant, size = lot.tenant, lot.size_bytes
-            keys = split_keys(shelf.keys(run, lot).tobytes())
+            tenant, size = page_class.tenant, page_class.size_bytes
+            keys = split_keys(store.keys(run, page_class).tobytes())
             for row, key in zip(run.tolist(), keys, strict=True):
                 is_named, is_kept = key in self._named, key in self._named_by_keeps
                 if is_named:
@@ -140,16 +140,16 @@ class RetentionTable(RuleObserver):
                 room = min(self.room(tenant, max_bytes(tenant.name)))
                 if not ranked_by.item(row):
                     if not (is_named or is_kept) or (room < 0 and not may_pin):
-                        shelf.unpin(row)
+                        store.unpin(row)
                 elif (is_named or is_kept) and may_pin:
                     if is_kept and not is_named and key in held_keys:
                         own = min(max_bytes(tenant.name) * 3 // 2, tenant.max_bytes)
-                        room = min(own - tenant.pinned_bytes, shelf.budget.free_bytes)
+                        room = min(own - tenant.pinned_bytes, store.budget.free_bytes)
                     if room >= size:
-                        shelf.pin(row)
+                        store.pin(row)
                     elif is_named:
                         self._is_short = True
-                        if shelf.budget.free_bytes < size:
+                        if store.budget.free_bytes < size:
                             self._awaited_bytes = size
                 if is_kept and not (is_named or ranked_by.item(row) or key in self._keepers):
                     self._keepers[key], self._kept[tenant.name][key] = tenant.name, size
@@ -159,14 +159,14 @@ class RetentionTable(RuleObserver):
         """Let the newest page of a keep go, if that helps a pin of this size to fit."""
         if not self._kept:
             return False
-        own, common = self.room(tenant, self._shelf.tenants.max_pinned_bytes(tenant.name))
+        own, common = self.room(tenant, self._store.tenants.max_pinned_bytes(tenant.name))
         loser = tenant.name if own < size_bytes else self.kept_bytes.most_common(1)[0][0]
         if min(own, common) >= size_bytes or loser not in self._kept:
             return False
         self._forget_kept(key := next(reversed(self._kept[loser])))
-        for row in rows_of(self._shelf, key).tolist():
-            if not self._shelf.index.ranked_by.item(row):
-                self._shelf.unpin(row)
+        for row in rows_of(self._store, key).tolist():
+            if not self._store.index.ranked_by.item(row):
+                self._store.unpin(row)
         return True
 
     def _forget_kept(self, key: bytes) -> None:
@@ -179,13 +179,13 @@ class RetentionTable(RuleObserver):
         self._needs_review |= bool(self._pins or self._keeps)
 
 
-def rows_of(shelf: PageStore, packed: bytes) -> Rows:
+def rows_of(store: PageStore, packed: bytes) -> Rows:
     """Of the present pages that have these keys, be they whole or this node's part."""
     keys = unpack(packed)
-    parts = {lot.shape for lot in shelf.lots.parts}
+    parts = {page_class.shape for page_class in store.classes.parts}
     forms = {form.tobytes(): form for form in (keys, *(salted(keys, shape) for shape in parts))}
-    rows = np.concatenate([shelf.index.find(form) for form in forms.values()])
-    rows = rows[(rows != NONE) & shelf.index.whole[rows]]
+    rows = np.concatenate([store.index.find(form) for form in forms.values()])
+    rows = rows[(rows != NONE) & store.index.whole[rows]]
     return np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
 
 

@@ -51,7 +51,7 @@ class DirectRankRegistry(RuleObserver):
     def __len__(self) -> int:
         return len(self._ranks)
 
-    def hear(
+    def on_status(
         self,
         client: Hashable,
         pid: int,
@@ -115,14 +115,18 @@ class DirectRankRegistry(RuleObserver):
         request = wire.ProxyLayoutExchange(
             directory=key, listings=(*ours.items(),), superseded=(*superseded,)
         )
-        self.ask(request, lambda reply: on_listed(None if reply.error else dict(reply.listings)))
+        self.send_proxy_request(
+            request, lambda reply: on_listed(None if reply.error else dict(reply.listings))
+        )
 
     def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
         """Have a rank do what `TierClient.run_slot_call` does. This needs `can_run_slot_calls`."""
         request = wire.ProxySlotCall(call=call)
-        self.ask(request, lambda reply: on_records(None if reply.error else reply.records))
+        self.send_proxy_request(
+            request, lambda reply: on_records(None if reply.error else reply.records)
+        )
 
-    def ask(self, request: wire.ProxyRequest, on_reply: OnProxyReply) -> None:
+    def send_proxy_request(self, request: wire.ProxyRequest, on_reply: OnProxyReply) -> None:
         """Send a proxy request to the least busy rank. This needs `can_be_asked`.
 
         `on_reply` is called once, when the rank replies or disconnects. There is no deadline.
@@ -133,7 +137,7 @@ class DirectRankRegistry(RuleObserver):
         request.id = rank.pending.add(on_reply, self._clock())
         rank.send(request)
 
-    def listed(self, client: Hashable, reply: wire.ProxyReply) -> None:
+    def on_proxy_reply(self, client: Hashable, reply: wire.ProxyReply) -> None:
         """Pass a rank's reply to whoever asked. Raise `ProtocolError` if the reply is invalid."""
         rank = self._ranks.get(client)
         on_reply = None if rank is None else rank.pending.get(reply.id)

@@ -24,7 +24,7 @@ class Fetcher:
     def __init__(
         self,
         memory: MemoryTier,
-        links: Sequence[TierClient],
+        tier_clients: Sequence[TierClient],
         on_landed: Callable[[Rows, TierClient], None],
         valid_since: Callable[[str, Tier], float],
         clock: Callable[[], float],
@@ -34,7 +34,12 @@ class Fetcher:
         """
         self._valid_since = valid_since
         self.counts: Counter[str] = Counter()
-        self._memory, self._links, self._on_landed, self._clock = memory, links, on_landed, clock
+        self._memory, self._tier_clients, self._on_landed, self._clock = (
+            memory,
+            tier_clients,
+            on_landed,
+            clock,
+        )
         self._under_way: dict[bytes, TierClient] = {}
         self._failed: dict[bytes, tuple[Reason, float]] = {}
 
@@ -51,17 +56,24 @@ class Fetcher:
             raise PoolError(self._failed[key][0])
         if key in self._under_way:
             return self._under_way[key].late
-        link = self._source(pages)
-        if count := link.num_pages_to_send(TierOp.GET, pages.shape):
-            return link.late if self._get(link, pages, count, urgent=True) else Reason.POOL_FULL
-        return link.late
+        tier_client = self._source(pages)
+        if count := tier_client.num_pages_to_send(TierOp.GET, pages.shape):
+            return (
+                tier_client.late
+                if self._get(tier_client, pages, count, urgent=True)
+                else Reason.POOL_FULL
+            )
+        return tier_client.late
 
     def read_ahead(self, runs: Sequence[PageRun]) -> None:
         """As far as the tiers have lanes free, and the memory has pages of less worth."""
         for run in runs:
             run = run.cut(0, _LOOK_AHEAD_PAGES)
             while True:
-                if not any(link.num_pages_to_send(TierOp.GET, run.shape) for link in self._links):
+                if not any(
+                    tier_client.num_pages_to_send(TierOp.GET, run.shape)
+                    for tier_client in self._tier_clients
+                ):
                     return
                 if not len(absent := np.flatnonzero(self._memory.rows(run) == NONE)):
                     break
@@ -69,11 +81,11 @@ class Fetcher:
                 if run.keys[:KEY_BYTES] in self._failed:
                     return
                 try:
-                    link = self._source(run)
+                    tier_client = self._source(run)
                 except PoolError:
                     return
-                count = link.num_pages_to_send(TierOp.GET, run.shape)
-                if not count or not self._get(link, run, count, urgent=False):
+                count = tier_client.num_pages_to_send(TierOp.GET, run.shape)
+                if not count or not self._get(tier_client, run, count, urgent=False):
                     return
 
     def tick(self) -> None:
@@ -84,35 +96,37 @@ class Fetcher:
         """The tier in which the lookup found the first page, or failing that a farther one."""
         # The lookup for a part of a page has asked the backend alone.
         found_in = pages.tiers[0] if pages.tiers and pages.shape.is_whole else Tier.MEMORY
-        links = [link for link in self._links if link.tier >= found_in]
-        for link in links:
-            if link.is_open:
-                return link
-        raise PoolError(links[0].down if links else Reason.EVICTED)
+        tier_clients = [
+            tier_client for tier_client in self._tier_clients if tier_client.tier >= found_in
+        ]
+        for tier_client in tier_clients:
+            if tier_client.accepts_calls:
+                return tier_client
+        raise PoolError(tier_clients[0].down if tier_clients else Reason.EVICTED)
 
-    def _get(self, link: TierClient, pages: PageRun, count: int, urgent: bool) -> bool:
+    def _get(self, tier_client: TierClient, pages: PageRun, count: int, urgent: bool) -> bool:
         if tiers := pages.tiers[:count]:
             count = len(tiers) - len(tiers.lstrip(tiers[:1]))
         rows = self._memory.claim(pages.cut(0, count), urgent)
         if len(rows):
-            self._send(link, pages, rows, Reason.EVICTED)
+            self._send(tier_client, pages, rows, Reason.EVICTED)
         return bool(len(rows))
 
-    def _send(self, link: TierClient, run: PageRun, rows: Rows, reason: Reason) -> None:
+    def _send(self, tier_client: TierClient, run: PageRun, rows: Rows, reason: Reason) -> None:
         """Get the first pages of the run into these rows."""
         keys, rules = run.keys[: len(rows) * KEY_BYTES], self._memory.rules
-        self._under_way |= dict.fromkeys(split_keys(keys), link)
+        self._under_way |= dict.fromkeys(split_keys(keys), tier_client)
         call = TierCall(op=TierOp.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
         call.saved_since = rules.clock() - rules.ttl_s(run.origin.namespace)
-        losses, valid_since = LOSSES, self._valid_since(run.origin.namespace, link.tier)
+        losses, valid_since = LOSSES, self._valid_since(run.origin.namespace, tier_client.tier)
         if valid_since > call.saved_since:
             call.saved_since, losses = valid_since, LOSSES | {Result.EXPIRED: Reason.INVALIDATED}
-        link.send(call, partial(self._on_get_done, link, run, rows, reason, losses))
+        tier_client.send(call, partial(self._on_get_done, tier_client, run, rows, reason, losses))
 
     def _on_get_done(
         self,
-        link: TierClient,
+        tier_client: TierClient,
         run: PageRun,
         rows: Rows,
         earlier: Reason,
@@ -125,23 +139,27 @@ class Fetcher:
         for key in keys:
             self._under_way.pop(key, None)
         reasons = {Result.MISSING: earlier} | losses
-        farther = [other for other in self._links if other.tier > link.tier and other.is_open]
+        farther = [
+            other
+            for other in self._tier_clients
+            if other.tier > tier_client.tier and other.accepts_calls
+        ]
         landed = rows[codes == Result.OK]
-        self.counts[f"pages_fetched.{link.tier}"] += len(landed)
-        self.counts[f"bytes_fetched.{link.tier}"] += len(landed) * sum(pages.shape.sizes)
-        self.counts[f"pages_corrupt.{link.tier}"] += results.count(Result.WRONG_SIZE)
-        self.counts[f"pages_expired.{link.tier}"] += results.count(Result.EXPIRED)
+        self.counts[f"pages_fetched.{tier_client.tier}"] += len(landed)
+        self.counts[f"bytes_fetched.{tier_client.tier}"] += len(landed) * sum(pages.shape.sizes)
+        self.counts[f"pages_corrupt.{tier_client.tier}"] += results.count(Result.WRONG_SIZE)
+        self.counts[f"pages_expired.{tier_client.tier}"] += results.count(Result.EXPIRED)
         again = []
         for i in np.flatnonzero(codes != Result.OK).tolist():
             when_safe(self._memory.abandon(int(rows[i])))
-            again.append((i, reasons.get(Result(results[i]), link.down)))
+            again.append((i, reasons.get(Result(results[i]), tier_client.down)))
             if loss := losses.get(Result(results[i])):
-                self._lose(link, pages.cut(i, i + 1), loss)
+                self._lose(tier_client, pages.cut(i, i + 1), loss)
         if results[-1] == Result.EXPIRED:
-            self._expire(link, run.cut(len(rows), run.num_pages), losses[Result.EXPIRED])
+            self._expire(tier_client, run.cut(len(rows), run.num_pages), losses[Result.EXPIRED])
         if len(landed):
             self._memory.land(landed, np.array(done.saved_at)[codes == Result.OK])
-        self._on_landed(landed, link)
+        self._on_landed(landed, tier_client)
         for i, reason in again:
             rest = run.cut(i, i + 1 if i + 1 < len(rows) else run.num_pages)
             if farther and len(row := self._memory.claim(rest.cut(0, 1), urgent=True)):
@@ -149,16 +167,16 @@ class Fetcher:
             else:
                 self._failed[keys[i]] = (reason, self._clock() + _REMEMBER_S)
 
-    def _expire(self, link: TierClient, rest: PageRun, reason: Reason) -> None:
+    def _expire(self, tier_client: TierClient, rest: PageRun, reason: Reason) -> None:
         """A lookup cannot tell a page's age, so each later load would find one more that is too
         old. An engine is about to compute these anyway.
         """
-        if rest.keys and link.is_open:
-            link.call(TierOp.REMOVE, rest.keys, rest.shape, (), lambda *_: None)
-            self._lose(link, rest, reason)
+        if rest.keys and tier_client.accepts_calls:
+            tier_client.call(TierOp.REMOVE, rest.keys, rest.shape, (), lambda *_: None)
+            self._lose(tier_client, rest, reason)
 
-    def _lose(self, link: TierClient, pages: PageRun, reason: Reason) -> None:
+    def _lose(self, tier_client: TierClient, pages: PageRun, reason: Reason) -> None:
         observers = self._memory.observers
         observers.on_pages_missing(unpack(pages.keys), reason)
-        if link.tier is Tier.BACKEND or pages.shape.is_whole:
-            observers.on_pages_removed(link.tier, pages.keys, reason, pages.origin)
+        if tier_client.tier is Tier.BACKEND or pages.shape.is_whole:
+            observers.on_pages_removed(tier_client.tier, pages.keys, reason, pages.origin)

@@ -50,9 +50,12 @@ class LayoutDirectory:
 
 class LayoutRegistry:
     def __init__(
-        self, links: Sequence[TierClient], ranks: DirectRankRegistry, clock: Callable[[], float]
+        self,
+        tier_clients: Sequence[TierClient],
+        ranks: DirectRankRegistry,
+        clock: Callable[[], float],
     ) -> None:
-        self._links, self._ranks, self._clock = links, ranks, clock
+        self._tier_clients, self._ranks, self._clock = tier_clients, ranks, clock
         self._by_key: dict[bytes, LayoutDirectory] = {}
         self._owed: dict[tuple[bytes, TierClient], LayoutDirectory] = {}
         """Those that have been used since the tier last had all of their listings."""
@@ -64,8 +67,8 @@ class LayoutRegistry:
             directory = self._by_key[key] = self._by_key.pop(key, directory)
         if len(self._by_key) > _MAX_DIRECTORIES:
             oldest = self._by_key.pop(next(iter(self._by_key)))
-            for link in self._links:
-                self._owed.pop((oldest.key, link), None)
+            for tier_client in self._tier_clients:
+                self._owed.pop((oldest.key, tier_client), None)
         return directory
 
     def use(self, key: bytes, listing: LayoutEntry) -> LayoutDirectory:
@@ -75,25 +78,27 @@ class LayoutRegistry:
                 directory.exchanged_at.clear()
                 directory.offered_at.clear()
             directory.learn({listing: int(time.time())})
-            self._owed |= {(key, link): directory for link in self._links}
+            self._owed |= {(key, tier_client): directory for tier_client in self._tier_clients}
         return directory
 
-    def is_stale(self, directory: LayoutDirectory, link: TierClient) -> bool:
+    def is_stale(self, directory: LayoutDirectory, tier_client: TierClient) -> bool:
         """And can be made fresh."""
-        last = directory.exchanged_at.get(link, -inf)
-        is_in_reach = link.moves_data or self._ranks.can_exchange
+        last = directory.exchanged_at.get(tier_client, -inf)
+        is_in_reach = tier_client.moves_data or self._ranks.can_exchange
         return bool(directory.key) and is_in_reach and self._clock() > last + FRESH_S
 
-    def is_unread(self, directory: LayoutDirectory, link: TierClient) -> bool:
-        last = directory.read_at.get(link, -inf)
-        return self.is_stale(directory, link) and self._clock() > last + FRESH_S
+    def is_unread(self, directory: LayoutDirectory, tier_client: TierClient) -> bool:
+        last = directory.read_at.get(tier_client, -inf)
+        return self.is_stale(directory, tier_client) and self._clock() > last + FRESH_S
 
-    def read(self, directory: LayoutDirectory, link: TierClient, then: Callable[[], None]) -> None:
+    def read(
+        self, directory: LayoutDirectory, tier_client: TierClient, then: Callable[[], None]
+    ) -> None:
         """An exchange that adds nothing."""
-        self._exchange(directory, link, {}, then)
+        self._exchange(directory, tier_client, {}, then)
 
     def look_for_unrecorded_pages(
-        self, directory: LayoutDirectory, link: TierClient, then: Callable[[], None]
+        self, directory: LayoutDirectory, tier_client: TierClient, then: Callable[[], None]
     ) -> None:
         """Read the directory that the first release kept in the backend, and take over its layouts.
 
@@ -107,46 +112,50 @@ class LayoutRegistry:
                 directory.learn(listings)
             then()
 
-        courier = link if link.moves_data else self._ranks
+        courier = tier_client if tier_client.moves_data else self._ranks
         courier.exchange(directory.key, {}, hear)
 
     def exchange(
-        self, directory: LayoutDirectory, link: TierClient, then: Callable[[], None]
+        self, directory: LayoutDirectory, tier_client: TierClient, then: Callable[[], None]
     ) -> None:
-        may_write = link.knows_its_keys  # or a taken slot could show as free
+        may_write = tier_client.knows_its_keys  # or a taken slot could show as free
         ours = dict(directory.listings) if may_write else {}
         if may_write:
-            self._owed.pop((directory.key, link), None)
-        self._exchange(directory, link, ours, then)
+            self._owed.pop((directory.key, tier_client), None)
+        self._exchange(directory, tier_client, ours, then)
 
     def tick(self) -> None:
-        for (_, link), directory in list(self._owed.items()):
-            is_due = self._clock() > directory.offered_at.get(link, -inf) + FRESH_S
-            if is_due and link.knows_its_keys and self.is_stale(directory, link):
-                directory.offered_at[link] = self._clock()
-                self.exchange(directory, link, lambda: None)
+        for (_, tier_client), directory in list(self._owed.items()):
+            is_due = self._clock() > directory.offered_at.get(tier_client, -inf) + FRESH_S
+            if is_due and tier_client.knows_its_keys and self.is_stale(directory, tier_client):
+                directory.offered_at[tier_client] = self._clock()
+                self.exchange(directory, tier_client, lambda: None)
 
     def _exchange(
-        self, directory: LayoutDirectory, link: TierClient, ours: Listings, then: Callable[[], None]
+        self,
+        directory: LayoutDirectory,
+        tier_client: TierClient,
+        ours: Listings,
+        then: Callable[[], None],
     ) -> None:
-        key = layouts_key(directory.key) if link.tier is Tier.BACKEND else directory.key
-        courier = link if link.moves_data else self._ranks
-        courier.exchange(key, ours, partial(self._hear, directory, link, ours, then))
+        key = layouts_key(directory.key) if tier_client.tier is Tier.BACKEND else directory.key
+        courier = tier_client if tier_client.moves_data else self._ranks
+        courier.exchange(key, ours, partial(self._hear, directory, tier_client, ours, then))
 
     def _hear(
         self,
         directory: LayoutDirectory,
-        link: TierClient,
+        tier_client: TierClient,
         ours: Listings,
         then: Callable[[], None],
         theirs: Listings | None,
     ) -> None:
         if theirs is not None:
-            directory.read_at[link] = self._clock()
+            directory.read_at[tier_client] = self._clock()
         theirs = theirs or {}
         if ours and directory.listings.keys() <= ours.keys() | theirs.keys():
-            directory.exchanged_at[link] = self._clock()
+            directory.exchanged_at[tier_client] = self._clock()
         if ours.keys() - theirs.keys() and directory.key in self._by_key:
-            self._owed[directory.key, link] = directory
+            self._owed[directory.key, tier_client] = directory
         directory.learn(theirs)
         then()

@@ -59,14 +59,14 @@ class TierProcesses:
     ) -> None:
         self._settings = settings = config.settings
         self._memory = memory
-        self.links: list[TierClient] = []
+        self.tier_clients: list[TierClient] = []
         self._segment_owners: list[SegmentOwner] = []
         for tier, driver in config.drivers.items():
             for note in driver.notes:
                 logger.info("%s", note)
             start = StartTier(tier=tier, settings=settings.as_given(), node_pid=os.getpid())
             spawn = partial(_child, loop, start, memory.descriptor)
-            link = TierClient(
+            tier_client = TierClient(
                 tier,
                 driver.label,
                 spawn,
@@ -76,12 +76,12 @@ class TierProcesses:
                 moves_data=not driver.needs_device,
                 eviction_scores=eviction_scores,
             )
-            self.links.append(link)
+            self.tier_clients.append(tier_client)
             size = bytes_to_lend(driver, settings, config.num_local_ranks)
             if size:
                 spawn = partial(_child, loop, replace(start, lend_bytes=size), None)
                 self._segment_owners.append(
-                    SegmentOwner(link, spawn, size, self._free_bytes, time.monotonic)
+                    SegmentOwner(tier_client, spawn, size, self._free_bytes, time.monotonic)
                 )
 
     def _free_bytes(self) -> int:
@@ -95,30 +95,37 @@ class TierProcesses:
     def status(self, node: Node) -> dict[str, Any]:
         """Return the lower tiers' part of the node's status."""
         status: dict[str, Any] = {
-            "grace_s": self._settings.grace_period + 3 * _CLOSE_S if self.links else 0,
+            "grace_s": self._settings.grace_period + 3 * _CLOSE_S if self.tier_clients else 0,
             "lent_bytes": sum(owner.lent_bytes for owner in self._segment_owners),
             "to_lend_bytes": sum(owner.size_bytes for owner in self._segment_owners),
             "lend_error": "".join(owner.error for owner in self._segment_owners),
         }
-        for link in self.links:
-            status[str(link.tier)] = link.status() | {"backlog_bytes": 0, "put_error": ""}
+        for tier_client in self.tier_clients:
+            status[str(tier_client.tier)] = tier_client.status() | {
+                "backlog_bytes": 0,
+                "put_error": "",
+            }
         for write_back in node.write_backs:
-            status[str(write_back.link.tier)].update(
+            status[str(write_back.tier_client.tier)].update(
                 backlog_bytes=write_back.backlog_bytes, put_error=write_back.error
             )
         status["direct"] = node.ranks.status()
         return status
 
-    def wind_up(self, node: Node) -> Iterator[None]:
+    def flush(self, node: Node) -> Iterator[None]:
         """Write the pages that the lower tiers lack, for at most the grace period.
 
         The caller runs the event loop at each yield.
         """
-        if not self.links:
+        if not self.tier_clients:
             return
         deadline = time.monotonic() + self._settings.grace_period
         yield from self._finish_records(node)
-        disks = [write_back for write_back in node.write_backs if write_back.link.tier is Tier.DISK]
+        disks = [
+            write_back
+            for write_back in node.write_backs
+            if write_back.tier_client.tier is Tier.DISK
+        ]
         size_bytes = int(DISK_SHARE * (self._settings.disk_size or 0))
         for step in (WriteBack.start_over, WriteBack.rank):
             # A row is valid only until the next yield, so this is done in one go. No engine
@@ -127,7 +134,7 @@ class TierProcesses:
                 rows = np.concatenate([np.empty(0, np.int32), *node.memory.best_first(size_bytes)])
                 step(disk, rows)
             while any(
-                write_back.backlog_bytes and write_back.link.is_open
+                write_back.backlog_bytes and write_back.tier_client.accepts_calls
                 for write_back in node.write_backs
             ):
                 if time.monotonic() > deadline:
@@ -137,17 +144,17 @@ class TierProcesses:
 
     def _finish_records(self, node: Node) -> Iterator[None]:
         """Yield until the last epoch records and this node's departure are written."""
-        searches, deadline = node.searches, time.monotonic() + _CLOSE_S
-        roster = searches.roster
+        tier_lookups, deadline = node.tier_lookups, time.monotonic() + _CLOSE_S
+        roster = tier_lookups.roster
         while time.monotonic() < deadline and (
-            searches.epochs.has_writes_due
+            tier_lookups.epochs.has_writes_due
             or (roster and roster.has_changes_due and roster.can_reach_backend)
         ):
             yield
 
     def close(self) -> None:
         """End all the child processes."""
-        for link in self.links:
-            link.close(_CLOSE_S)
+        for tier_client in self.tier_clients:
+            tier_client.close(_CLOSE_S)
         for owner in self._segment_owners:
             owner.close(_CLOSE_S)

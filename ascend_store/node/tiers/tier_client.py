@@ -136,7 +136,7 @@ class TierClient:
         return self._breaker.error
 
     @property
-    def is_open(self) -> bool:
+    def accepts_calls(self) -> bool:
         """Whether calls may be sent. The first child may still be connecting."""
         return self._serving is not None
 
@@ -161,9 +161,9 @@ class TierClient:
         """
         self._eviction_subscribers.append(on_evicted)
 
-    def trouble(self, wait_s: float) -> Reason | None:
+    def skip_reason(self, wait_s: float) -> Reason | None:
         """Return why a lookup that can wait `wait_s` should skip this tier, or None to ask it."""
-        if not self.is_open:
+        if not self.accepts_calls:
             return self.down
         latency_s = max(self.latency_s, self.oldest_s(TierOp.EXISTS), self.oldest_s(TierOp.LIST))
         if latency_s > wait_s or self.oldest_s(TierOp.GET) > self._timeout_s:
@@ -180,7 +180,7 @@ class TierClient:
         calls = self._in_flight(op)
         window = min(self.speeds[op].bytes_per_s * WINDOW_S, self._capacity_bytes / 4)
         room = window - sum(pending.size_bytes for pending in calls)
-        if not self.is_open or len(calls) >= LANES[op] or (calls and room < shape.size_bytes):
+        if not self.accepts_calls or len(calls) >= LANES[op] or (calls and room < shape.size_bytes):
             return 0
         return max(1, int(min(room, window / 4, CALL_BYTES[op])) // shape.size_bytes)
 
@@ -218,7 +218,7 @@ class TierClient:
         )
 
     def send(self, call: TierCall, on_reply: OnReply) -> None:
-        """Send a call to the child. This is allowed only while `is_open`.
+        """Send a call to the child. This is allowed only while `accepts_calls`.
 
         `on_reply` is called exactly once, and never before this method returns. If the child
         fails, the reply has `FAILED` for every page.
@@ -274,7 +274,7 @@ class TierClient:
         speeds = {op.name.lower(): self.speeds[op].bytes_per_s for op in (TierOp.GET, TierOp.PUT)}
         return {
             "name": self.label,
-            "state": "up" if self.is_connected else "connecting" if self.is_open else "down",
+            "state": "up" if self.is_connected else "connecting" if self.accepts_calls else "down",
             "error": self.error,
             "pid": self._serving.process.pid if self._serving else None,
             "unrecorded_invalidations": self.num_unrecorded,

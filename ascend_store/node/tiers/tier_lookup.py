@@ -144,22 +144,24 @@ class TierLookups:
     def __init__(
         self,
         memory: MemoryTier,
-        links: Sequence[TierClient],
+        tier_clients: Sequence[TierClient],
         ranks: DirectRankRegistry,
         clock: Callable[[], float],
         identity: NodeIdentity,
     ) -> None:
         rules = memory.rules
-        self.epochs = EpochRecords(rules, links, ranks, clock)
+        self.epochs = EpochRecords(rules, tier_clients, ranks, clock)
         self.roster: Roster | None = None
-        self._backend = next((link for link in links if link.tier is Tier.BACKEND), None)
+        self._backend = next(
+            (tier_client for tier_client in tier_clients if tier_client.tier is Tier.BACKEND), None
+        )
         if self._backend is not None:
             self.roster = Roster(identity, self._backend, ranks, self.epochs, rules, clock)
         self._fleet_lease = FleetLease(identity, rules, clock) if identity.is_in_fleet else None
         self._has_disk = identity.has_disk
-        self._directories = LayoutRegistry(links, ranks, clock)
+        self._directories = LayoutRegistry(tier_clients, ranks, clock)
         self._ranks = ranks
-        self._memory, self._links, self._clock = memory, links, clock
+        self._memory, self._tier_clients, self._clock = memory, tier_clients, clock
         self._running: set[_Running] = set()
 
     def __len__(self) -> int:
@@ -188,7 +190,7 @@ class TierLookups:
             directory = self._directories.use(request.directory, request.listing)
         if self._fleet_lease and self._fleet_lease.has_lapsed:
             return TierSearch(_nothing(found, Reason.FLEET_DOWN))
-        if not self._links and not request.spans_nodes:
+        if not self._tier_clients and not request.spans_nodes:
             found.strangers = directory.strangers(request.listing)
             return TierSearch(found)
         search = _Search(request, found, self._memory)
@@ -227,40 +229,52 @@ class TierLookups:
 
     def _steps(self, running: _Running) -> Iterator[TierClient]:
         search, engine = running.search, running.search.request.direct
-        links = [link for link in self._links if link.moves_data or engine is not None]
+        tier_clients = [
+            tier_client
+            for tier_client in self._tier_clients
+            if tier_client.moves_data or engine is not None
+        ]
         if running.dry_run:
-            links = [link for link in self._links if link.tier <= running.dry_run.farthest]
+            tier_clients = [
+                tier_client
+                for tier_client in self._tier_clients
+                if tier_client.tier <= running.dry_run.farthest
+            ]
         if search.request.spans_nodes:
-            links = [link for link in links if link.tier is Tier.BACKEND]
-            search.found.trouble = None if links else Reason.NO_BACKEND
-        if links and engine is not None and not self._ranks.can_load(engine):
+            tier_clients = [
+                tier_client for tier_client in tier_clients if tier_client.tier is Tier.BACKEND
+            ]
+            search.found.trouble = None if tier_clients else Reason.NO_BACKEND
+        if tier_clients and engine is not None and not self._ranks.can_load(engine):
             search.found.trouble = Reason.BACKEND_DOWN
             return
         epochs, origin, wait_s = self.epochs, search.request.origin, search.request.wait_s
         yield from self._read_epochs(running)
         if origin.epoch < self._memory.rules.epoch(origin.namespace):
             return  # asking would keep the invalidated pages from ageing out
-        for link in links:
-            for call in self._calls(running, link):
-                trouble = link.trouble(wait_s)
+        for tier_client in tier_clients:
+            for call in self._calls(running, tier_client):
+                trouble = tier_client.skip_reason(wait_s)
                 for name in (origin.namespace, *running.cutoffs):
-                    trouble = trouble or epochs.doubt(name, link)
-                if running.dry_run and link.oldest_s(TierOp.PEEK) > wait_s:
-                    trouble = trouble or link.late  # or a flood of them would open the breaker
+                    trouble = trouble or epochs.doubt(name, tier_client)
+                if running.dry_run and tier_client.oldest_s(TierOp.PEEK) > wait_s:
+                    trouble = (
+                        trouble or tier_client.late
+                    )  # or a flood of them would open the breaker
                 if trouble:
                     search.found.trouble = trouble
                     break
-                self._expect_delay(running, link)
+                self._expect_delay(running, tier_client)
                 call()
-                yield link
+                yield tier_client
 
     def _read_epochs(self, running: _Running) -> Iterator[TierClient]:
         """Read the tiers' epoch records, where this node's knowledge of them is not fresh."""
         epochs, directory, request = self.epochs, running.directory, running.search.request
         namespace, go_on = request.origin.namespace, partial(self._go_on, running)
 
-        def can_ask(link: TierClient) -> bool:
-            return epochs.can_exchange(link) and not link.trouble(request.wait_s)
+        def can_ask(tier_client: TierClient) -> bool:
+            return epochs.can_exchange(tier_client) and not tier_client.skip_reason(request.wait_s)
 
         if not namespace:
             return
@@ -275,47 +289,49 @@ class TierLookups:
         for cutoff in running.cutoffs:
             epochs.use(cutoff)
         for name in (*running.cutoffs, namespace):
-            for link in epochs.stale(name, needs_new_reading=running.ticket is not None):
-                if can_ask(link):
-                    self._expect_delay(running, link)
-                    epochs.exchange(name, link, go_on)
-                    yield link
+            for tier_client in epochs.stale(name, needs_new_reading=running.ticket is not None):
+                if can_ask(tier_client):
+                    self._expect_delay(running, tier_client)
+                    epochs.exchange(name, tier_client, go_on)
+                    yield tier_client
 
-    def _expect_delay(self, running: _Running, link: TierClient) -> None:
-        if running.send_progress and (link.latency_s > _BRIEF_S or not link.is_connected):
+    def _expect_delay(self, running: _Running, tier_client: TierClient) -> None:
+        if running.send_progress and (
+            tier_client.latency_s > _BRIEF_S or not tier_client.is_connected
+        ):
             running.send_progress(wire.InProgress(id=running.search.request.id))
 
-    def _calls(self, running: _Running, link: TierClient) -> Iterator[Callable[[], None]]:
+    def _calls(self, running: _Running, tier_client: TierClient) -> Iterator[Callable[[], None]]:
         search, directory, request = running.search, running.directory, running.search.request
         directories, rounds = self._directories, search.rounds()
         op, is_stale, renew = TierOp.EXISTS, directories.is_stale, directories.exchange
         if dry_run := running.dry_run:
             op, is_stale, renew = TierOp.PEEK, directories.is_unread, directories.read
-            if link.tier is Tier.BACKEND and not link.trouble(request.wait_s):
+            if tier_client.tier is Tier.BACKEND and not tier_client.skip_reason(request.wait_s):
                 rounds = map(partial(search.recall, dry_run.in_backend), rounds)
         for i, positions in enumerate(filter(len, rounds)):
-            if not i and is_stale(directory, link):
-                yield partial(renew, directory, link, partial(self._go_on, running))
+            if not i and is_stale(directory, tier_client):
+                yield partial(renew, directory, tier_client, partial(self._go_on, running))
             is_checkpoint = int(positions[0] >= len(search.found.prefix))
             for layout, num_shards, _ in directory.readable_by(request.listing):
                 if len(absent := positions[search.tiers[positions] == 0]):
                     keys = search.keys[absent].tobytes()
                     shape = PageShape((1,) * num_shards[is_checkpoint], layout)
-                    on_done = partial(self._on_tier_reply, running, link, absent, layout)
-                    yield partial(link.call, op, keys, shape, (), on_done)
+                    on_done = partial(self._on_tier_reply, running, tier_client, absent, layout)
+                    yield partial(tier_client.call, op, keys, shape, (), on_done)
 
     def _go_on(self, running: _Running) -> None:
         if running not in self._running:
             return
-        if (link := next(running.steps, None)) is None:
+        if (tier_client := next(running.steps, None)) is None:
             self._finish(running)
         else:
-            running.waits_for = link.late
+            running.waits_for = tier_client.late
 
     def _on_tier_reply(
         self,
         running: _Running,
-        link: TierClient,
+        tier_client: TierClient,
         positions: Positions,
         layout: bytes,
         results: bytes,
@@ -323,15 +339,15 @@ class TierLookups:
     ) -> None:
         if running in self._running:
             is_there = np.frombuffer(results, np.uint8) == Result.OK
-            running.search.note(positions[is_there], link.tier, layout)
-            if running.dry_run and link.tier is Tier.BACKEND:
+            running.search.note(positions[is_there], tier_client.tier, layout)
+            if running.dry_run and tier_client.tier is Tier.BACKEND:
                 running.dry_run.in_backend[positions] = np.where(is_there, _PRESENT, _ABSENT)
             if Result.PARTIAL in results and not running.dry_run:
                 in_part = positions[np.frombuffer(results, np.uint8) == Result.PARTIAL]
                 keys = running.search.keys[in_part]
                 self._memory.observers.on_pages_missing(keys, Reason.SHARD_MISSING)
             if Result.FAILED in results:
-                running.search.found.trouble = link.down
+                running.search.found.trouble = tier_client.down
             self._go_on(running)
 
     def _finish(self, running: _Running) -> None:
@@ -347,7 +363,10 @@ class TierLookups:
             return _nothing(found, found.trouble or Reason.BACKEND_DOWN)
         found.strangers = running.directory.strangers(running.search.request.listing)
         if (running.search.tiers > Tier.MEMORY).any():
-            found.speeds = {link.tier: link.speeds[TierOp.GET].bytes_per_s for link in self._links}
+            found.speeds = {
+                tier_client.tier: tier_client.speeds[TierOp.GET].bytes_per_s
+                for tier_client in self._tier_clients
+            }
             if (engine := running.search.request.direct) is not None:
                 found.speeds = {Tier.BACKEND: self._ranks.bytes_per_s(engine)}
         return found

@@ -38,9 +38,13 @@ class WriteBack:
     """
 
     def __init__(
-        self, memory: MemoryTier, link: TierClient, refresh_s: float, clock: Callable[[], float]
+        self,
+        memory: MemoryTier,
+        tier_client: TierClient,
+        refresh_s: float,
+        clock: Callable[[], float],
     ) -> None:
-        self.link = link
+        self.tier_client = tier_client
         self.counts: Counter[str] = Counter()
         self.backlog_bytes = 0
         self.error = ""
@@ -55,18 +59,19 @@ class WriteBack:
         self._awaited: deque[PageRun] = deque()
         """Pages that an engine waits for. They are put first, and never shed."""
         self._to_remove: deque[PageRun] = deque(maxlen=_MAX_REMOVALS)
-        self._is_backend = link.tier is Tier.BACKEND
+        self._is_backend = tier_client.tier is Tier.BACKEND
         self._is_checking = self._is_removing = False
-        link.subscribe_evictions(self._evicted)
+        tier_client.subscribe_evictions(self._evicted)
 
     @property
     def is_keeping_up(self) -> bool:
         """Whether a write should rather wait a moment than replace a page that is owed."""
-        link = self.link
+        tier_client = self.tier_client
         return (
-            link.is_open
-            and 0 < self.backlog_bytes <= link.speeds[TierOp.PUT].bytes_per_s * _KEEPING_UP_S
-            and max(link.oldest_s(TierOp.PUT), link.oldest_s(TierOp.EXISTS)) < _KEEPING_UP_S
+            tier_client.accepts_calls
+            and 0 < self.backlog_bytes <= tier_client.speeds[TierOp.PUT].bytes_per_s * _KEEPING_UP_S
+            and max(tier_client.oldest_s(TierOp.PUT), tier_client.oldest_s(TierOp.EXISTS))
+            < _KEEPING_UP_S
         )
 
     def is_owed(self, row: int) -> bool:
@@ -111,22 +116,24 @@ class WriteBack:
             self._enqueue(self._to_check, reversed(list(self._memory.pages(batch))))
 
     def pump(self) -> None:
-        link = self.link
+        tier_client = self.tier_client
         # So much cannot all be in memory still.
         while self.backlog_bytes > 2 * self._memory.capacity_bytes and (
             queue := self._to_put or self._to_check
         ):
             self._settle(queue.popleft(), "shed")
-        if not link.knows_its_keys:
+        if not tier_client.knows_its_keys:
             return
         if self._to_check and not self._is_checking:
             pages, self._is_checking = _take(self._to_check, _CHECK_PAGES), True
-            link.call(TierOp.EXISTS, pages.keys, pages.shape, (), partial(self._checked, pages))
+            tier_client.call(
+                TierOp.EXISTS, pages.keys, pages.shape, (), partial(self._checked, pages)
+            )
         if self._to_remove and not self._is_removing:
             pages, self._is_removing = _take(self._to_remove, _CHECK_PAGES), True
-            link.call(TierOp.REMOVE, pages.keys, pages.shape, (), self._removed)
+            tier_client.call(TierOp.REMOVE, pages.keys, pages.shape, (), self._removed)
         while (queue := self._awaited or self._to_put) and (
-            count := link.num_pages_to_send(TierOp.PUT, queue[0].shape)
+            count := tier_client.num_pages_to_send(TierOp.PUT, queue[0].shape)
         ):
             pages = _take(queue, count)
             # While a page waits, it may be evicted and saved again in another layout.
@@ -136,7 +143,7 @@ class WriteBack:
                 self._send(_select(pages, rows != NONE), rows[rows != NONE])
 
     def _send(self, pages: PageRun, rows: Rows) -> None:
-        memory, tier, shape = self._memory, self.link.tier, pages.shape
+        memory, tier, shape = self._memory, self.tier_client.tier, pages.shape
         release, parents, saved_at = memory.hold(rows), memory.parents(rows), memory.stored_at(rows)
 
         def hear(done: TierReply, when_safe: Callable[[Action], None]) -> None:
@@ -153,13 +160,13 @@ class WriteBack:
 
         call = TierCall(op=TierOp.PUT, keys=pages.keys, shape=shape, saved_at=saved_at.tolist())
         call.offsets = memory.offsets(rows).tolist()
-        self.link.send(call, hear)
+        self.tier_client.send(call, hear)
 
     def _removed(self, *_: object) -> None:
         self._is_removing = False
 
     def _evicted(self, keys: bytes) -> None:
-        self._memory.observers.on_pages_removed(self.link.tier, keys, Reason.EVICTED)
+        self._memory.observers.on_pages_removed(self.tier_client.tier, keys, Reason.EVICTED)
 
     def _enqueue(self, queue: deque[PageRun], runs: Iterable[PageRun]) -> None:
         for pages in runs:
@@ -209,18 +216,23 @@ class WriteBack:
             self.error = ""
         elif is_refused.any():
             size = format_size(pages.shape.size_bytes)
-            self._say(self.link.refusal or f"it has no room for a page of {size}")
+            self._say(self.tier_client.refusal or f"it has no room for a page of {size}")
         elif not again.all():
             self._say("its puts fail")
         count = results.count(Result.OK)
-        self.counts[f"pages_written.{self.link.tier}"] += count
-        self.counts[f"bytes_written.{self.link.tier}"] += count * sum(pages.shape.sizes)
+        self.counts[f"pages_written.{self.tier_client.tier}"] += count
+        self.counts[f"bytes_written.{self.tier_client.tier}"] += count * sum(pages.shape.sizes)
 
     def _say(self, error: str) -> None:
         self.error = error
         if error not in self._logged:
             self._logged.add(error)
-            logger.warning("the %s (%s) takes no pages: %s", self.link.tier, self.link.label, error)
+            logger.warning(
+                "the %s (%s) takes no pages: %s",
+                self.tier_client.tier,
+                self.tier_client.label,
+                error,
+            )
 
     def _settle(self, pages: PageRun, loss: str = "") -> None:
         """`loss` is what they are counted as, if the tier does not have them."""
@@ -234,8 +246,10 @@ class WriteBack:
             if pages.origin.is_in_transit:
                 return
             if loss:
-                self.counts[f"pages_{loss}.{self.link.tier}"] += pages.num_pages
-            self._memory.observers.on_write_back_ended(self.link.tier, pages, is_stored=not loss)
+                self.counts[f"pages_{loss}.{self.tier_client.tier}"] += pages.num_pages
+            self._memory.observers.on_write_back_ended(
+                self.tier_client.tier, pages, is_stored=not loss
+            )
 
 
 def _size(pages: PageRun) -> int:

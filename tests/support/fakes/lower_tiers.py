@@ -221,6 +221,6 @@ class Node:
         memory = self.memory
         assert not memory._index.num_leases.any()
         assert memory.used_bytes == len(memory._index) * PAGE
-        assert not self.tiers.leases._waiting and not self.tiers.searches
+        assert not self.tiers.leases._waiting and not self.tiers.tier_lookups
         assert not self.tiers.leases._fetcher._under_way and not self.tiers.leases._fetcher._failed
         assert not any(back.backlog_bytes for back in self.tiers.write_backs)

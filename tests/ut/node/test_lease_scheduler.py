@@ -250,7 +250,7 @@ def test_an_outage_is_seen_with_no_request(node):
     node.backend.connects = False
     for _ in range(3):
         node.settle(1.1)
-    assert node.tiers.links[0].status()["state"] == "down"
+    assert node.tiers.tier_clients[0].status()["state"] == "down"
 
 
 def test_a_page_that_comes_back_in_another_layout_is_not_put_in_the_first(node):
@@ -307,7 +307,9 @@ def test_a_tier_that_stores_nothing_says_why_once(node, caplog, result, name, nu
 
 def test_memory_is_lent_if_it_is_free_and_counts_once_the_store_has_it(node):
     store, free = FakeStore(), [99]
-    lender = SegmentOwner(node.tiers.links[0], store.spawn, 100, lambda: free[0], lambda: node.now)
+    lender = SegmentOwner(
+        node.tiers.tier_clients[0], store.spawn, 100, lambda: free[0], lambda: node.now
+    )
     lender.tick()
     assert not store.children and "more than is free" in lender.error
     free[0], node.now = 100, node.now + 5

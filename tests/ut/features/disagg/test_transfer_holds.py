@@ -215,7 +215,7 @@ def test_h4_pages_in_transit_go_with_their_last_promise_even_while_they_are_writ
     assert node.memory.used_bytes == 4 * PAGE
     node.tiers.leases.end(node.tenure, grant.id, commit=True)
     node.settle()
-    assert node.memory.used_bytes == node.memory.shelf.in_transit_bytes == 0
+    assert node.memory.used_bytes == node.memory.store.in_transit_bytes == 0
 
 
 def test_pages_in_transit_have_half_of_the_memory_and_a_write_gets_all_or_nothing():

@@ -335,7 +335,7 @@ def test_a_row_may_pass_to_another_tenant_during_a_walk():
     a, b, c = (PageOwner(name, name) for name in "abc")
     for name, origin in [(0, b), (1, b), (2, b), (3, a)]:
         store(tier, chain(name, 1), origin=origin)
-    with tier.shelf.tenants.frozen():
+    with tier.store.tenants.frozen():
         for name, origin in [(3, b), (0, c)]:
             tier.evict(tier.find(unpack(*chain(name, 1))))
             store(tier, chain(("new", name), 1), origin=origin)

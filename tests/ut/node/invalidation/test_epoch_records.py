@@ -45,7 +45,7 @@ def recorded(store):
 
 
 def unrecorded(node):
-    return [link.status()["unrecorded_invalidations"] for link in node.tiers.links]
+    return [link.status()["unrecorded_invalidations"] for link in node.tiers.tier_clients]
 
 
 @pytest.mark.parametrize("tier", [Tier.DISK, Tier.BACKEND])
@@ -136,7 +136,7 @@ def test_a_node_that_is_on_the_roster_again_serves_nothing_until_it_has_read_the
     node.settle(LISTED_FOR_S)
     answers = node.lookup(KEYS, origin=OLD)
     node.settle(0.5)
-    assert node.tiers.searches.roster.vouches
+    assert node.tiers.tier_lookups.roster.vouches
     assert [any(found.prefix) for found in answers] == [False]
 
 

@@ -69,7 +69,7 @@ def test_a_hand_over_survives_other_traffic_beside_full_pins(eviction, origin):
     flood(node)
     assert node.load(pages) is None
     node.holds.release("a")
-    assert node.memory.shelf.budget.used_bytes == node.memory.pinned_bytes == HALF * PAGE
+    assert node.memory.store.budget.used_bytes == node.memory.pinned_bytes == HALF * PAGE
 
 
 def test_a_node_whose_budget_is_spent_still_receives_a_hand_over():
@@ -101,10 +101,10 @@ def test_a_page_that_is_pinned_and_held_counts_once_and_until_both_have_ended():
         (grant,) = node.read(run(chain("pinned", HALF)), tenure, every_page=True)
         assert grant.trouble is None
     node.memory.set_pins("pin False", {})
-    assert node.memory.shelf.budget.used_bytes == HALF * PAGE
+    assert node.memory.store.budget.used_bytes == HALF * PAGE
     for tenure in tenures:
         node.tiers.disconnect(tenure)
-    assert node.memory.shelf.budget.used_bytes == 0
+    assert node.memory.store.budget.used_bytes == 0
 
 
 def test_a_hold_waits_for_other_holds_and_is_refused_at_once_if_pins_leave_no_room():

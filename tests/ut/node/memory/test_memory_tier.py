@@ -180,11 +180,11 @@ def test_l8_keys_that_never_repeat_leave_every_table_bounded():
         find(tier, keys)
         store(tier, keys, size=(1 + i % 3) * PAGE, num_shards=1 + i % 2)  # half stay unfinished
     tables = [
-        tier.shelf.unfinished,
+        tier.store.unfinished,
         tier._index._free_rows,
-        tier.shelf.lots._by_name,
-        tier.shelf.allocator._size_at,
-        tier.shelf.allocator._starts_of,
+        tier.store.classes._by_name,
+        tier.store.allocator._size_at,
+        tier.store.allocator._starts_of,
     ]
     assert max(map(len, tables)) <= 50
     assert tier._index.num_rows <= 50
@@ -196,9 +196,9 @@ def test_s6_a_page_that_some_rank_never_saves_is_swept_out():
     for keys in (lost, late):
         store(tier, keys, num_shards=3, size=3072)
     tier.write(tenure, request := write(slow))
-    tier.upkeep.advance(0)
+    tier.reaper.advance(0)
     store(tier, late, shard=1, num_shards=3, size=3072)
-    tier.upkeep.advance(30)
+    tier.reaper.advance(30)
     assert tier.used_bytes == 2 * PAGE
     store(tier, late, shard=2, num_shards=3, size=3072)
     tier.end(tenure, request.id, commit=True)

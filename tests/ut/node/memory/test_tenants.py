@@ -42,9 +42,9 @@ class Memory(ObservedMemory):
 
     def settle(self, seconds=0):
         self.now += seconds
-        self.upkeep.advance(self.now)
-        while self.upkeep.has_more:
-            self.upkeep.advance(self.now)
+        self.reaper.advance(self.now)
+        while self.reaper.has_more:
+            self.reaper.advance(self.now)
 
 
 def set_quota(tier, tenant, max_pages=0, reserved=0, pinned=None):
@@ -253,8 +253,8 @@ def test_a_rule_takes_effect_in_slices(change, monkeypatch):
     tier.now += 1
     change(tier)
     sizes = [tier.num_pages]
-    while tier.upkeep.has_more:
-        tier.upkeep.advance(0)
+    while tier.reaper.has_more:
+        tier.reaper.advance(0)
         sizes.append(tier.num_pages)
     assert (sizes[0], -np.diff(sizes).min()) == (2000, SLICE_PAGES)
     assert sizes[-1] <= 1
@@ -475,13 +475,13 @@ def test_the_books_balance_whatever_happens(seed, eviction):
         options = {"size": (1 + number % 3) * PAGE, "num_shards": 1 + number % 2}
         options["origin"] = PageOwner(tenant, tenant, epochs[tenant])
         some, parent = keys[at : at + 3], keys[at - 1] if at else b""
-        pages, reserved = run(some, parent, **options), tier.shelf.tenants.get("a").used_bytes
+        pages, reserved = run(some, parent, **options), tier.store.tenants.get("a").used_bytes
         match chance.choices(range(12), [30, 40, 10, 8, 4, 6, 4, 2, 3, 1, 20, 1])[0]:
             case 0:
                 request = write(some, parent, shard=chance.randrange(1 + number % 2), **options)
                 tier.write(client, request, urgent=chance.random() < 0.5)
-                if tenant != "a" and not tier.shelf.lots.mortal:
-                    assert tier.shelf.tenants.get("a").used_bytes >= min(reserved, 12 * PAGE)
+                if tenant != "a" and not tier.store.classes.mortal:
+                    assert tier.store.tenants.get("a").used_bytes >= min(reserved, 12 * PAGE)
             case 1 if client.leases:
                 tier.end(client, chance.choice(list(client.leases)), chance.random() < 0.9)
             case 2:
@@ -506,16 +506,18 @@ def test_the_books_balance_whatever_happens(seed, eviction):
                 epochs[tenant] += 1
                 tier.rules.learn_epoch(tenant, epochs[tenant])
             case 10:
-                tier.upkeep.advance(tier.now)
+                tier.reaper.advance(tier.now)
             case 11:
                 walks.append(tier.best_first(30 * PAGE))
                 next(walks[-1], None)
         if walks and chance.random() < 0.2:
             walks.pop(0).close()
 
-        shelf, offsets = tier.shelf, tier._index.offset
-        rows = np.flatnonzero(tier._index.lot).tolist()
-        extents = sorted((offsets[row], offsets[row] + shelf.lot(row).size_bytes) for row in rows)
+        shelf, offsets = tier.store, tier._index.offset
+        rows = np.flatnonzero(tier._index.class_number).tolist()
+        extents = sorted(
+            (offsets[row], offsets[row] + shelf.class_of(row).size_bytes) for row in rows
+        )
         assert all(a[1] <= b[0] for a, b in pairwise(extents))
         totals = np.sum([(0, 0, 0), *tier.usage().values()], 0).tolist()
         assert totals == [tier.num_pages, tier.used_bytes, tier.pinned_bytes]
@@ -538,5 +540,5 @@ def test_the_books_balance_whatever_happens(seed, eviction):
     set_max_age(tier, "", 1)
     tier.settle(2)
     assert (tier.used_bytes, tier.usage(), tier.leased_bytes) == (0, {}, 0)
-    for each in tier.shelf.tenants:
+    for each in tier.store.tenants:
         assert not list(each.policy.victims(HEAD)) and not each.pinned_bytes

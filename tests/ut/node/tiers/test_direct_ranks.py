@@ -29,7 +29,7 @@ def attach(node, engine="ours", state="up", **said):
     """Gives the rank, and the list into which its errands come."""
     rank, errands = ClientLeases(), []
     said = wire.DirectRankStatus(engine=engine, name="fake", state=state, **said)
-    node.tiers.ranks.hear(rank, 1, errands.append, said)
+    node.tiers.ranks.on_status(rank, 1, errands.append, said)
     assert errands.pop() == wire.TtlUpdate(max_age_s={})
     return rank, errands
 
@@ -64,7 +64,9 @@ def test_a_rank_that_stalls_on_the_directory_is_passed_over(node):
 
     rank, errands = attach(node)
     answers = node.lookup(KEYS, **asked)
-    node.tiers.ranks.listed(rank, wire.ProxyReply(id=errands[0].id, listings=errands[0].listings))
+    node.tiers.ranks.on_proxy_reply(
+        rank, wire.ProxyReply(id=errands[0].id, listings=errands[0].listings)
+    )
     node.settle()
     assert all(answers[0].prefix)
     node.tiers.disconnect(stalled)
@@ -84,4 +86,6 @@ def test_h9_a_bad_answer_from_a_rank_is_its_own_error(node, shift, num_shards):
     node.lookup(KEYS, directory=bytes(16), **DIRECT)
     listings = ((LayoutEntry(b"x", (num_shards, 0)), 0),)
     with pytest.raises(wire.ProtocolError):
-        node.tiers.ranks.listed(rank, wire.ProxyReply(id=errands[0].id + shift, listings=listings))
+        node.tiers.ranks.on_proxy_reply(
+            rank, wire.ProxyReply(id=errands[0].id + shift, listings=listings)
+        )
