@@ -1,4 +1,7 @@
-"""The pool for a program with KV tensors of its own, over the engines' scheduler and worker."""
+"""The `Store` class: the pool for a program that has KV tensors of its own.
+
+It runs the same store scheduler and worker as the engines' connectors, one call at a time.
+"""
 
 import itertools
 import math
@@ -68,10 +71,10 @@ class Store:
         self._lock = threading.Lock()
         self._closed, self._pid = False, os.getpid()
         self._memory = open_memory(self._settings, _link_device(self._settings), 1)
-        self._index, self._is_pinning = NodeLookupClient(self._settings), False
+        self._lookup_client, self._is_pinning = NodeLookupClient(self._settings), False
         self._name, self._control = str(model.get("name", "")), ControlState()
-        self._listing: LayoutEntry | None = None  # only tensors can tell
-        self._index.describe(self._name, "api", namespace)
+        self._layout_entry: LayoutEntry | None = None  # only tensors can tell
+        self._lookup_client.describe(self._name, "api", namespace)
         self._load_history, self._thread_state = _LoadHistory(), threading.local()
         self._worker = Worker(self._memory, rank=0)
 
@@ -85,10 +88,10 @@ class Store:
         return self._control.epoch(self._namespace.id)
 
     def load(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> int:
-        """Fill the blocks of the longest stored prefix short of the last token; give its length.
+        """Load the longest stored prefix that leaves out the last token, and return its length.
 
         `caches` has each group's tensors, whose dimension 0 counts blocks. `tables` has each
-        group's block ids in token order; by default block i holds the i-th run of tokens.
+        group's block ids in token order; by default block i holds the i-th block of tokens.
         """
         with self._lock:
             call = self._begin(tokens, caches, tables, may_load=True)
@@ -108,7 +111,7 @@ class Store:
         *,
         epoch: int | None = None,
     ) -> bool:
-        """Store the whole blocks of these tokens. False if the pool could not take them all.
+        """Store the whole blocks of these tokens, and return whether the pool took them all.
 
         In `tables`, -1 is a block that is gone. A state group needs a table, which names a block
         only where it holds the state at that block's end.
@@ -136,7 +139,7 @@ class Store:
             self._closed = True
             self._worker.close()
             self._memory.close()
-            self._index.close()
+            self._lookup_client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -169,17 +172,19 @@ class Store:
             self._memory.register_for(cache.device)
         shards = ShardMap(spec, [replace(cache.layout, node=self._memory.place)])
         scope = KeyScope(self._namespace, shards.id)
-        if shards.listing != self._listing:
-            self._listing = shards.listing
+        if shards.listing != self._layout_entry:
+            self._layout_entry = shards.listing
             profile = self._namespace.profile(spec, shards.listing, STORE, [self._name])
-            self._index.describe(self._name, "api", self._namespace, profile)
-        # A save's lookup only tells what to skip. It is no request, and misses nothing.
+            self._lookup_client.describe(self._name, "api", self._namespace, profile)
+        # A save's lookup only tells what to skip, so it has no id and counts no miss.
         name = f"load-{self._pid}-{next(_loads)}" if may_load else ""
         hashes = store_hashes(ids.tobytes(), spec.alignment)
         prompt = RequestInfo(name, scope, hashes, len(ids), len(ids), may_load)
         end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
         table = _table(spec, tables, num_blocks, end, allow_gaps=not may_load)
-        store = StoreScheduler(spec, shards, self._index, _NoHolds(), control=self._control)
+        store = StoreScheduler(
+            spec, shards, self._lookup_client, _UnmanagedBlocks(), control=self._control
+        )
         return _Call(store, prompt, hashes, cache, table)
 
     def _run(self, call: "_Call") -> bool:
@@ -194,6 +199,8 @@ class Store:
 
 
 class _Call:
+    """One call of `load` or `save`, which is one request to a scheduler of its own."""
+
     def __init__(
         self,
         store: StoreScheduler,
@@ -206,17 +213,17 @@ class _Call:
         self.store, self.prompt, self.cache, self._table = store, prompt, cache, table
         self.num_hit = self.epoch = 0
 
-    def admit(self, saving: SavePolicy) -> None:
+    def admit(self, policy: SavePolicy) -> None:
         while (match := self.store.get_num_new_matched_tokens(self.prompt, 0)) is None:
             time.sleep(0.001)  # until the lookup's own deadline at most
         self.num_hit = match.num_tokens
         self.epoch = self.store.control.epoch(self.prompt.scope.namespace.id)
         self.store.update_state_after_alloc(
-            self.prompt.id, self.num_hit, self._table, self._table, saving
+            self.prompt.id, self.num_hit, self._table, self._table, policy
         )
 
     def can_resume(self) -> bool:
-        """Whether the table has every block that it takes to go on from the last boundary."""
+        """Return whether the table has every block needed to resume at the last boundary."""
         end = self.store.spec.align(self.prompt.num_tokens)
         needed = [group.blocks_to_resume(end) for group in self.store.spec.groups]
         return not any(ABSENT in self._table(g, r.start, r.stop) for g, r in enumerate(needed))
@@ -227,7 +234,7 @@ class _LoadHistory:
 
     def __init__(self) -> None:
         self._epochs: OrderedDict[bytes, int | None] = OrderedDict()
-        """By the hashes of a prompt's first and last blocks. None if its load found nothing."""
+        """Each load's epoch, or None for a miss, by the hashes of its first and last blocks."""
 
     def add(self, hashes: list[bytes], epoch: int | None) -> None:
         for block in hashes[:1] + hashes[-1:]:
@@ -246,8 +253,8 @@ class _LoadHistory:
         return self._epochs.get(next(known, b""))
 
 
-class _NoHolds:
-    """The caller waits for every copy, so its blocks need no holding."""
+class _UnmanagedBlocks:
+    """A `BlockManager` that references nothing, since the caller waits for every copy."""
 
     num_blocks = 1 << 62
 
@@ -256,7 +263,7 @@ class _NoHolds:
 
 
 def _link_device(settings: Settings) -> Device:
-    """Direct transfer connects before any tensor is seen, so it takes the current accelerator."""
+    """Return the device for direct transfer, which connects before any tensor is seen."""
     return CpuDevice(1) if direct_driver(settings) is None else current_device()
 
 

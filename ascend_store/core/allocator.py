@@ -1,4 +1,4 @@
-"""Which bytes of a stretch of memory are free."""
+"""A free-list allocator for the offsets of one region of memory."""
 
 from bisect import bisect_left, insort
 
@@ -6,11 +6,12 @@ GRAIN = 4096
 
 
 def rounded(size_bytes: int) -> int:
-    return -(-size_bytes // GRAIN) * GRAIN
+    """Return how much memory an allocation of this size takes."""
+    return (size_bytes + GRAIN - 1) // GRAIN * GRAIN
 
 
 class Allocator:
-    """Best fit, with neighbouring holes merged, so that pages of any sizes share the memory.
+    """Allocates by best fit and merges neighbouring holes, so pages of any sizes can mix.
 
     Only holes are recorded, and a full pool has few.
     """
@@ -24,6 +25,7 @@ class Allocator:
         self._add(0, capacity_bytes // GRAIN * GRAIN)
 
     def allocate(self, size_bytes: int) -> int | None:
+        """Return the offset of a new allocation, or None if no hole is large enough."""
         size = rounded(size_bytes)
         fit = bisect_left(self._sizes, size)
         if fit == len(self._sizes):

@@ -17,15 +17,15 @@ RECORD_LAYOUT = b"directory"
 class Result(IntEnum):
     OK = 0
     MISSING = 1
-    """The store said that it has no such key. Never the answer when it could not be asked."""
+    """The store said that it has no such key. A store that could not be asked is not this."""
     WRONG_SIZE = 2
     """The value is not as long as the range. Nothing was written outside the range."""
     FULL = 3
     FAILED = 4
     PARTIAL = 5
-    """Of a page, never of a value: the store has some of its shards, and lacks others."""
+    """Only for a page, never for a value: the store has some of its shards and lacks others."""
     EXPIRED = 6
-    """The same: it was older than the greatest age, and has been removed."""
+    """Only for a page: it was older than its TTL, and has been removed."""
 
 
 class Item(NamedTuple):
@@ -49,7 +49,7 @@ def is_record(key: str) -> bool:
 
 
 def one_line(error: BaseException) -> str:
-    """A library's error, fit for a log and for `status`."""
+    """Return a library's error as one short line, for a log and for `status`."""
     return " ".join(str(error).split())[:500] or type(error).__name__
 
 
@@ -65,28 +65,29 @@ class Backend(ABC):
 
     max_keys = 1024
     writes_late = True
-    """Whether the library might still write to a range after a get that did not fill it rightly."""
+    """Whether the library might still write to a range after a get into it has failed."""
     refusal = ""
     """Why a put gives `FULL`, for the operator."""
     reconnects = False
     """Whether this client works again after an outage. If not, an engine makes a new one."""
 
     def register(self, address: int, size_bytes: int) -> None:  # noqa: B027 (few need it)
-        """Called before any put or get, for each of the few regions that all ranges lie in."""
+        """Register one of the few regions that all ranges lie in. It precedes any put or get."""
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
-        """This counts as a use of the keys, as far as the store lets it. It may be out of date."""
+        """Return which keys exist, which may be out of date. It counts as a use of the keys."""
         return self._each_once(self._exists, keys, keys)
 
     def peek(self, keys: Sequence[str]) -> list[Result]:
-        """As `exists`, and no use of the keys, if the store can be asked in such a way."""
+        """Return what `exists` would, without counting as a use if the store allows that."""
         return self._each_once(self._peek, keys, keys)
 
     def put(self, items: Sequence[Item]) -> list[Result]:
-        """`OK` also if the key was there already, whichever value it keeps."""
+        """Store these values. A key that exists gives `OK` too, whichever value it keeps."""
         return self._each_once(self._put, [item.key for item in items], items)
 
     def get_into(self, items: Sequence[Item]) -> list[Result]:
+        """Read each value into its item's address range."""
         results = self._each_once(self._get_into, [item.key for item in items], items)
         first: dict[str, Item] = {}
         for i, item in enumerate(items):
@@ -98,15 +99,15 @@ class Backend(ABC):
         return results
 
     def remove(self, keys: Sequence[str]) -> list[Result]:
-        """`OK` if the key is gone now, whether or not it was there."""
+        """Remove these keys. The result is `OK` if a key is gone, whether or not it existed."""
         return self._each_once(self._remove, keys, keys)
 
     def status(self) -> dict[str, int]:
-        """Figures for `ascend-store status`. This must not block."""
+        """Return figures for `ascend-store status`. This must not block."""
         return {}
 
     def close(self) -> None:  # noqa: B027 (few need it)
-        """The process may also be killed without this."""
+        """Disconnect. The process may also be killed without this call."""
 
     @abstractmethod
     def _exists(self, keys: list[str]) -> list[Result]: ...
@@ -126,7 +127,10 @@ class Backend(ABC):
     def _each_once(
         self, call: Callable[[list[T]], list[Result]], keys: Sequence[str], arguments: Sequence[T]
     ) -> list[Result]:
-        """Given a key twice, one library fills only the last range, and another fails the batch."""
+        """Run `call` in batches, with each key only once.
+
+        Given a key twice, one library fills only the last range, and another fails the batch.
+        """
         distinct: dict[str, T] = {}
         for key, argument in zip(keys, arguments, strict=True):
             distinct.setdefault(key, argument)

@@ -1,4 +1,4 @@
-"""Engines' block hashes, for those who have a prompt's tokens and no engine."""
+"""Computes the engines' block hashes, for callers that have a prompt's tokens and no engine."""
 
 import hashlib
 import pickle
@@ -26,9 +26,9 @@ STORE, SGLANG = BlockHashScheme("store"), BlockHashScheme("sglang")
 def block_hashes(
     hashing: BlockHashScheme, spec: CacheSpec, tokens: Sequence[int], cache_salt: str = ""
 ) -> list[bytes]:
-    """The very list that the engine has for these tokens: one for each `spec.hash_block_size`.
+    """Return the hashes that the engine has for these tokens, one for each `hash_block_size`.
 
-    Raises `UnsupportedError` for a scheme of a later version's, or a salt that it cannot take.
+    Raises `UnsupportedError` for a scheme of a later release, or a salt that the scheme lacks.
     """
     ids, step = list(map(int, tokens)), spec.hash_block_size
     if hashing == STORE:
@@ -49,12 +49,12 @@ def block_hashes(
         extra = (salt, *ids[end : end + lookahead]) if lookahead else salt
         hashes.append(digest(serialize((hashes[-1], tuple(ids[end - step : end]), extra))))
         salt = None
-    # 0.23's hashes look no further than their block, so there a block goes by the next one's.
+    # A hash of vLLM 0.23 has no lookahead, so there a block is named by the next block's hash.
     return hashes[2 if is_old and spec.lookahead else 1 :]
 
 
 def store_hashes(packed: bytes, step: int) -> list[bytes]:
-    """The Python `Store`'s, of token ids as little-endian int64."""
+    """Return the Python `Store`'s hashes of token ids that are packed as little-endian int64."""
     running, hashes, size = hashlib.sha256(), [], 8 * step
     for end in range(size, len(packed) + 1, size):
         running.update(packed[end - size : end])
@@ -63,7 +63,7 @@ def store_hashes(packed: bytes, step: int) -> list[bytes]:
 
 
 def _sglang_hashes(ids: list[int], step: int, in_pairs: bool, cache_salt: str) -> list[bytes]:
-    """With a drafter, each token is hashed together with the next."""
+    """Return SGLang's hashes. With a drafter, each token is hashed together with the next."""
     if ids and not 0 <= min(ids) <= max(ids) < 1 << 32:
         raise UnsupportedError("only SGLang itself can hash the placeholders of media")
     if in_pairs:

@@ -14,4 +14,4 @@ class UnsupportedError(StoreError, ValueError):
 
 
 class UnreadableWeightsError(Exception):
-    """The weights or the code that an engine runs cannot be told from their files."""
+    """The files of an engine's weights or code cannot be read, so they have no fingerprint."""

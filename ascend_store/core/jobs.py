@@ -7,30 +7,30 @@ from ascend_store.core.pages import KEY_BYTES, PageOwner, PageRun, PageShape
 from ascend_store.core.reasons import Reason
 
 ABSENT = -1
-"""In a block table: the engine has no such block. In a load: leave this block of the page out."""
+"""The id of a block that the engine does not have. A load leaves such a block out."""
 
 
 class ShardPlan(NamedTuple):
-    """A page as the ranks of one engine copy it."""
+    """How the ranks of one engine share the copying of a page."""
 
     shapes: tuple[PageShape, ...]
-    """Per rank, the page as its node holds it."""
+    """For each rank, the page's shape on that rank's node."""
     shards: tuple[tuple[int, ...], ...]
-    """Per rank, those that it copies."""
+    """For each rank, the shards that it copies."""
     num_blocks: tuple[int, ...]
-    """By `Section.group`."""
+    """The number of blocks in the page, indexed by `ShardSection.group`."""
     is_checkpoint: bool
     fetched_bytes: int
-    """By one node or, under direct transfer, by one rank."""
+    """How much of the page one node fetches or, under direct transfer, one rank."""
 
 
 class PageCopy(NamedTuple):
-    """`PageRun` for all ranks, and the blocks that they are copied to or from."""
+    """A run of pages as all ranks see it, with the blocks that it is copied to or from."""
 
     keys: bytes
     parent: bytes
     block_ids: tuple[list[int], ...]
-    """Per group, the ids of the engine's blocks, page by page."""
+    """For each group, the ids of the engine's blocks, page by page."""
     cut: ShardPlan
     tiers: bytes = b""
     origin: PageOwner = PageOwner()
@@ -42,6 +42,7 @@ class PageCopy(NamedTuple):
         return len(self.keys) // KEY_BYTES
 
     def pages(self, rank: int) -> PageRun:
+        """Return the run as this rank asks its node for it."""
         return PageRun(self.keys, self.parent, self.cut.shapes[rank], self.tiers, self.origin)
 
 
@@ -49,14 +50,16 @@ class Job(NamedTuple):
     """One load or save. Every rank gets it, and answers with exactly one `JobOutcome`."""
 
     id: int
-    """Rises from job to job. A request's id will not do: it comes back after a preemption."""
+    """It rises from job to job. A request's id would not do, since it recurs after a preemption."""
     request_id: str
     is_load: bool
     runs: tuple[PageCopy, ...]
     worth_s: float = inf
-    """A load that has run for longer is given up, since computing would be quicker."""
+    """A load's timeout, after which computing the tokens would have been quicker."""
 
 
 class JobOutcome(NamedTuple):
+    """One rank's reply to a job."""
+
     job_id: int
     failure: Reason | None

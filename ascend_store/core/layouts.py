@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 import msgspec
 
+from ascend_store.core.math import cdiv
+
 DIRECT = "direct"
-"""In place of a node, for a rank that reaches the backend itself."""
+"""The `RankLayout.node` of a rank that uses direct transfer."""
 
 
 class LayerPart(NamedTuple):
     """One rank's part of a layer: the `part`-th of `num_parts` equal ranges of its heads."""
 
     form: str
-    """Equal for two engines exactly when each can cut its blocks from the other's."""
+    """It is equal for two engines exactly when each can cut its blocks from the other's."""
     block_bytes: int
     part: int = 0
     num_parts: int = 1
@@ -26,19 +28,19 @@ class RankLayout:
     """One rank's cache, as the rank reads it from its tensors."""
 
     layers: tuple[dict[str, LayerPart], ...]
-    """Per group, by name, in the order of their bytes."""
+    """For each group, the layers by name, in the order of their bytes."""
     stage: int = 0
     node: str = ""
-    """The same for ranks that use the same node."""
+    """An id that is the same for ranks that use the same node."""
 
 
 class ShardSection(NamedTuple):
     """One group's blocks in a shard."""
 
     group: int
-    """Its place among the model's distinct `Group`s, sorted. Engines number theirs differently."""
+    """The index among the model's distinct `Group`s, sorted, since engines number them apart."""
     layers: tuple[tuple[bytes, int], ...]
-    """Each `layer_id`, and the bytes that it has in a block."""
+    """Pairs of a `layer_id` and the number of bytes that the layer has in a block."""
 
     @property
     def block_bytes(self) -> int:
@@ -53,7 +55,7 @@ class LayerRange(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The shards of an engine's pages, band by band. Stored, so see docs/internals/stored-format.md."""
+    """The shards of an engine's pages. It is stored: see docs/internals/stored-format.md."""
 
     prefix: tuple[LayerRange, ...]
     checkpoint: tuple[LayerRange, ...]
@@ -75,6 +77,6 @@ def layer_id(name: str) -> bytes:
 
 
 def parts_to_read(layer: LayerPart, num_parts: int) -> range:
-    """Those of a writer's parts that have this rank's heads."""
-    stop = -(-(layer.part + 1) * num_parts // layer.num_parts)
+    """Return which of a writer's `num_parts` parts contain this rank's heads."""
+    stop = cdiv((layer.part + 1) * num_parts, layer.num_parts)
     return range(layer.part * num_parts // layer.num_parts, stop)

@@ -1,4 +1,4 @@
-"""Who may share pages with whom."""
+"""Namespaces, which decide which engines may share pages."""
 
 import hashlib
 import json
@@ -13,14 +13,14 @@ from ascend_store.core.pages import DEFAULT_TENANT, LayoutEntry
 from ascend_store.core.specs import CacheSpec
 
 PAGE_FORMAT = 1
-"""Changes whenever a key would come to name other bytes."""
+"""It must change whenever a key would come to name other bytes."""
 _MAX_FIELDS = 512
 _SET_BY_LAYOUT = {"groups", "hash_block_size", "page_tokens", "layers", "layers.block_size"}
 _SET_BY_LAYOUT |= {"context_parallelism"}
 
 
 def digest(*values: object) -> str:
-    """A digest of JSON values. Any other value is an error: its text could vary by process."""
+    """Return a digest of JSON values. Other values raise, since their text may vary by process."""
     text = json.dumps(values, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
@@ -30,7 +30,7 @@ class Namespace:
     """Everything, beside the tokens, that decides the bytes of a KV cache."""
 
     fields: Mapping[str, object]
-    """Kept in the clear, so that an operator can compare two that should have matched."""
+    """They are kept readable, so that an operator can compare two namespaces that should match."""
 
     @classmethod
     def of(cls, spec: CacheSpec, cache_prefix: str, **model: object) -> "Namespace":
@@ -60,12 +60,15 @@ class Namespace:
 
     @cached_property
     def directory(self) -> bytes:
-        """The same for engines that differ at most in block size and context parallelism."""
+        """The key of the model's layout directory.
+
+        Engines that differ at most in block size and context parallelism have the same.
+        """
         fields = {name: value for name, value in self.fields.items() if name not in _SET_BY_LAYOUT}
         return bytes.fromhex(digest("directory", fields))
 
     def summary(self) -> Iterator[tuple[str, str]]:
-        """Each field as short text. A long value is given by its digest."""
+        """Yield each field as short text. A long value is replaced by its digest."""
         for name, value in islice(self.fields.items(), _MAX_FIELDS):
             text = json.dumps(value, sort_keys=True)
             yield name[:200], text if len(text) <= 500 else f"digest {digest(value)}"

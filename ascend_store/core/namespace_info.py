@@ -7,26 +7,28 @@ from ascend_store.core.pages import LayoutEntry
 from ascend_store.core.specs import CacheSpec
 
 FURTHER_RANK = "rank"
-"""The role of a client that must obey an engine's orders, and is no engine of its own."""
+"""The role of a client that is a further rank of an engine: it obeys that engine's mode."""
 
 
 class NamespaceInfo(NamedTuple):
+    """What a node must know of a namespace to find a prompt's pages without an engine."""
+
     id: str
     tenant: str
     directory: bytes
     spec: CacheSpec
     listing: LayoutEntry
-    """Of the engine that gave it."""
+    """The layout of the engine that sent this."""
     hashing: BlockHashScheme | None = None
-    """None if only the engine can turn tokens into its hashes."""
+    """How to hash tokens as the engine does, or None if only the engine can."""
     models: tuple[str, ...] = ()
-    """The names under which it is served."""
+    """The names under which the model is served."""
     fields: tuple[tuple[str, str], ...] = ()
-    """As `Namespace.summary` gives them."""
+    """The namespace's fields, as `Namespace.summary` gives them."""
 
 
 class HashedPrompt(NamedTuple):
-    """A prompt in one namespace, with nothing left of its tokens."""
+    """A prompt in one namespace, reduced to its block hashes."""
 
     profile: NamespaceInfo
     hashes: bytes
@@ -34,6 +36,6 @@ class HashedPrompt(NamedTuple):
     num_tokens: int
     adapter: str = ""
     is_near_miss: bool = False
-    """Nobody asked about this namespace. It is given in case it has the pages."""
+    """Whether this namespace was not asked about, and is only included in case it has the pages."""
     in_backend: tuple[str, bytes] = ("", b"")
-    """Which backend another node has just asked about it, and the answers. See `search.Peek`."""
+    """The id of a backend that another node has just asked about this prompt, and its answers."""

@@ -20,7 +20,7 @@ def split_keys(keys: bytes) -> list[bytes]:
 
 
 class Tier(IntEnum):
-    """From the nearest to the farthest. As a byte, 0 is no tier."""
+    """Where a page is stored, from the nearest to the farthest. In a byte, 0 means nowhere."""
 
     MEMORY = 1
     DISK = 2
@@ -43,7 +43,7 @@ class LayoutEntry(NamedTuple):
 
     layout: bytes = b""
     num_shards: tuple[int, int] = (1, 1)
-    """Of a prefix page, and of a checkpoint."""
+    """The number of shards in a prefix page, and in a checkpoint."""
     terms: LayoutCompatKey = LayoutCompatKey()
 
 
@@ -51,11 +51,13 @@ class PageShape(NamedTuple):
     """One node's part of a page: the shards that its ranks copy, end to end."""
 
     sizes: tuple[int, ...]
-    """Of each of the page's shards, with its header. 0 if only other nodes' ranks need it."""
+    """The size of each shard with its header, or 0 if only other nodes' ranks need that shard."""
     layout: bytes = b""
     """The writer's `Layout`, encoded."""
     spans_nodes: bool = False
-    """Its engine's lookups pass the memory by, which may have the same page in another layout."""
+    """Whether the writer's ranks use several nodes. That engine's lookups skip the memory, which
+    may therefore have the same page in another layout.
+    """
 
     @property
     def size_bytes(self) -> int:
@@ -66,24 +68,28 @@ class PageShape(NamedTuple):
         return all(self.sizes) and not self.spans_nodes
 
     def offset(self, shard: int) -> int:
-        return sum(-(-size // _CACHE_LINE) for size in self.sizes[:shard]) * _CACHE_LINE
+        """Return where a shard starts in the page. Each shard starts on a cache line."""
+        return (
+            sum((size + _CACHE_LINE - 1) // _CACHE_LINE for size in self.sizes[:shard])
+            * _CACHE_LINE
+        )
 
     def payload_offsets(self, shards: Iterable[int]) -> list[int]:
         return [self.offset(shard) + HEADER_BYTES for shard in shards]
 
 
 class PageOwner(NamedTuple):
-    """Whose a page is. It follows from the page's key, and cannot be read back from it."""
+    """The namespace, tenant and epoch of a page. Its key depends on them, but hides them."""
 
     namespace: str = ""
     tenant: str = DEFAULT_TENANT
     epoch: int = 0
-    """The namespace's, which each invalidation raises."""
+    """The namespace's epoch, which each invalidation raises."""
     salt: bytes = b""
-    """A key XOR this is the start of its block's hash."""
+    """The `KeyScope` salt. A key XOR the salt is the start of the block's hash."""
     is_checkpoint: bool = False
     parent_salt: bytes = b""
-    """Of a checkpoint: that of the prefix page before it."""
+    """For a checkpoint, the salt of the prefix page before it."""
 
     @property
     def is_in_transit(self) -> bool:
@@ -95,10 +101,10 @@ class PageRun(NamedTuple):
 
     keys: bytes
     parent: bytes
-    """The key of the page before the first. Empty at the chain's head."""
+    """The key of the page before the first. It is empty at the head of the chain."""
     shape: PageShape
     tiers: bytes = b""
-    """Where the lookup found each. Empty if that was the memory, or is not known."""
+    """The tier in which the lookup found each page. Empty if that was memory, or is unknown."""
     origin: PageOwner = PageOwner()
 
     @property
@@ -106,6 +112,7 @@ class PageRun(NamedTuple):
         return len(self.keys) // KEY_BYTES
 
     def cut(self, start: int, stop: int) -> "PageRun":
+        """Return the pages from index `start` up to `stop`, as a run of their own."""
         at = start * KEY_BYTES
         parent = self.keys[at - KEY_BYTES : at] if start else self.parent
         keys = self.keys[at : stop * KEY_BYTES]

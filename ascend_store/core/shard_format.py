@@ -1,4 +1,4 @@
-"""A shard as disks and backends hold it: a header, then its payload. See docs/internals/stored-format.md."""
+"""The name and the header of a shard in the lower tiers. See docs/internals/stored-format.md."""
 
 import hashlib
 import re
@@ -17,19 +17,19 @@ _SAVED_AT = slice(10, 16)
 
 class ShardId(NamedTuple):
     key: bytes
-    """The page's."""
+    """The key of the shard's page."""
     shard: int
     num_shards: int
     layout: bytes
 
 
 def name(key: bytes, shard: int, layout: bytes) -> str:
-    """The version is in it, so that releases which share a store never meet each other's values."""
+    """Return a shard's name. It has the format's version, so that releases can share a store."""
     return f"as{VERSION}-{key.hex()}-{_layout_id(layout)[:8].hex()}-{shard}"
 
 
 def key_in(name: str, but_for: tuple[bytes, ...] = ()) -> bytes | None:
-    """None unless it is a name of this format, in none of those layouts."""
+    """Return the page key in a shard's name, or None for a foreign name or one of those layouts."""
     match = _NAME(name)
     if match is None or any(match[2] == _layout_id(each)[:8].hex() for each in but_for):
         return None
@@ -47,7 +47,7 @@ def seal(shard: memoryview, identity: ShardId, saved_at: float = 0) -> None:
 
 
 def saved_at(shard: memoryview) -> float:
-    """When an engine saved an intact shard, in Unix seconds. 0 if that is not known."""
+    """Return when an engine saved an intact shard, in Unix seconds, or 0 if that is unknown."""
     return int.from_bytes(shard[_SAVED_AT], "little") / 1000
 
 

@@ -25,14 +25,17 @@ from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.core.specs import CacheSpec, Group, Kind
 
 
-class _Holding(NamedTuple):
+class _Division(NamedTuple):
     num_parts: int
     ranks: tuple[tuple[int, int], ...]
-    """Each rank that has the layer, and its part."""
+    """Pairs of a rank that has the layer and the part that it has."""
 
 
 class ShardMap:
-    """Pages are written in this engine's layout, and read in any that has the same `LayoutCompatKey`."""
+    """Maps pages to one engine's ranks.
+
+    Pages are written in this engine's layout, and read in any with the same `LayoutCompatKey`.
+    """
 
     def __init__(self, spec: CacheSpec, ranks: Sequence[RankLayout], context: str = "") -> None:
         """`context` tells how a block's tokens are divided among ranks, if they are."""
@@ -44,24 +47,28 @@ class ShardMap:
             {layer_id(name): layer for group in rank.layers for name, layer in group.items()}
             for rank in ranks
         ]
-        layout = Layout(self._bands(is_checkpoint=False), self._bands(is_checkpoint=True))
+        layout = Layout(
+            self._layer_ranges(is_checkpoint=False), self._layer_ranges(is_checkpoint=True)
+        )
         forms = {
             (name, layer.form)
             for rank in ranks
             for group in rank.layers
             for name, layer in group.items()
         }
-        terms = LayoutCompatKey(
+        compat_key = LayoutCompatKey(
             digest([group.block_size for group in self._distinct]), context, digest(sorted(forms))
         )
-        num_prefix, num_checkpoint = (sum(band.num_parts for band in bands) for bands in layout)
-        self.listing = LayoutEntry(layout.encode(), (num_prefix, num_checkpoint), terms)
-        self.id = digest(terms)
-        """Part of every key, so that a page is only ever found by an engine that can read it."""
+        num_prefix, num_checkpoint = (
+            sum(layer_range.num_parts for layer_range in ranges) for ranges in layout
+        )
+        self.listing = LayoutEntry(layout.encode(), (num_prefix, num_checkpoint), compat_key)
+        self.id = digest(compat_key)
+        """It goes into every key, so that only an engine that can read a page ever finds it."""
         self.cut = lru_cache(1024)(self._cut)
 
-    def _bands(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:
-        bands: dict[_Holding, dict[int, list[tuple[bytes, int]]]] = {}
+    def _layer_ranges(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:
+        ranges: dict[_Division, dict[int, list[tuple[bytes, int]]]] = {}
         for i, group in enumerate(self._groups):
             if (group.kind is not Kind.FULL) != is_checkpoint:
                 continue
@@ -70,48 +77,54 @@ class ShardMap:
                 for name, layer in rank.layers[i].items():
                     holders[name][number] = layer
             for name, held in holders.items():
-                holding, block_bytes = self._holding(name, held)
-                sections = bands.setdefault(holding, {})
+                division, block_bytes = self._division(name, held)
+                sections = ranges.setdefault(division, {})
                 sections.setdefault(i, []).append((layer_id(name), block_bytes))
         return tuple(
             LayerRange(
-                holding.num_parts,
+                division.num_parts,
                 tuple(
                     ShardSection(self._distinct.index(self._groups[i]), tuple(layers))
                     for i, layers in sections.items()
                 ),
             )
-            for holding, sections in bands.items()
+            for division, sections in ranges.items()
         )
 
-    def _holding(self, name: str, held: dict[int, LayerPart]) -> tuple[_Holding, int]:
-        """Ranks with the same part are taken for copies of each other, so check what can be."""
+    def _division(self, name: str, held: dict[int, LayerPart]) -> tuple[_Division, int]:
+        """Return how the ranks divide a layer, and the layer's bytes in a block.
+
+        Ranks with the same part are treated as replicas, so this checks that they can be.
+        """
         kinds = {(self.ranks[i].stage, layer._replace(part=0)) for i, layer in held.items()}
         (_, layer), *others = kinds
         if others or {each.part for each in held.values()} != set(range(layer.num_parts)):
             raise UnsupportedError(f"the ranks do not hold {name} in equal parts on one stage")
         ranks = tuple((i, each.part) for i, each in held.items())
-        return _Holding(layer.num_parts, ranks), layer.block_bytes
+        return _Division(layer.num_parts, ranks), layer.block_bytes
 
     def _cut(self, num_blocks: tuple[int, ...], written_as: bytes | None = None) -> ShardPlan:
-        """A page with so many blocks of each group: to save, or to load from that layout."""
+        """Return the plan for a page with these numbers of blocks in each group.
+
+        The plan is for a save, or with `written_as` for a load from that layout.
+        """
         counts = dict(zip(self._groups, num_blocks, strict=True))
         by_group = tuple(counts[group] for group in self._distinct)
         is_checkpoint = not any(counts[g] for g in self._distinct if g.kind is Kind.FULL)
         layout = self.listing.layout if written_as is None else written_as
-        bands = decode(layout).bands(is_checkpoint)
-        sizes = _sizes(bands, by_group)
+        ranges = decode(layout).bands(is_checkpoint)
+        sizes = _sizes(ranges, by_group)
         on_node: dict[str, set[int]] = defaultdict(set)
         shards = []
         for rank, layers in zip(self.ranks, self._layers, strict=True):
-            wanted = set(_shards_with(layers, bands))
+            wanted = set(_shards_with(layers, ranges))
             # Of the ranks that hold the same bytes, the first on each node saves them.
             shards.append(wanted - on_node[rank.node] if written_as is None else wanted)
             on_node[rank.node] |= wanted
         spans_nodes = self.spans_nodes
         shapes = {
             node: PageShape(
-                tuple(n * (i in here) for i, n in enumerate(sizes)), layout, spans_nodes
+                tuple(n if i in here else 0 for i, n in enumerate(sizes)), layout, spans_nodes
             )
             for node, here in on_node.items()
         }
@@ -126,7 +139,7 @@ class ShardMap:
 
 
 def whole_shape(spec: CacheSpec, layout: bytes, end: int, is_checkpoint: bool) -> PageShape:
-    """Of the page that ends at this token, with all of its shards. It takes no ranks to tell."""
+    """Return the shape, with all of its shards, of the page that ends at token `end`."""
     num_tokens = (end - 1) % spec.page_tokens + 1
     by_group = [
         len(group.blocks_to_resume(end if is_checkpoint else num_tokens))
@@ -139,18 +152,20 @@ def _distinct(spec: CacheSpec) -> list[Group]:
     return sorted(set(spec.groups), key=astuple)
 
 
-def _sizes(bands: Sequence[LayerRange], by_group: Sequence[int]) -> tuple[int, ...]:
+def _sizes(ranges: Sequence[LayerRange], by_group: Sequence[int]) -> tuple[int, ...]:
     return tuple(
-        HEADER_BYTES + sum(by_group[s.group] * s.block_bytes for s in band.sections)
-        for band in bands
-        for _ in range(band.num_parts)
+        HEADER_BYTES + sum(by_group[s.group] * s.block_bytes for s in layer_range.sections)
+        for layer_range in ranges
+        for _ in range(layer_range.num_parts)
     )
 
 
-def _shards_with(layers: dict[bytes, LayerPart], bands: Sequence[LayerRange]) -> Iterator[int]:
+def _shards_with(layers: dict[bytes, LayerPart], ranges: Sequence[LayerRange]) -> Iterator[int]:
     first = 0
-    for band in bands:
-        held = {layers[i] for section in band.sections for i, _ in section.layers if i in layers}
+    for layer_range in ranges:
+        held = {
+            layers[i] for section in layer_range.sections for i, _ in section.layers if i in layers
+        }
         for layer in held:
-            yield from (first + part for part in parts_to_read(layer, band.num_parts))
-        first += band.num_parts
+            yield from (first + part for part in parts_to_read(layer, layer_range.num_parts))
+        first += layer_range.num_parts

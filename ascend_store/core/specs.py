@@ -6,22 +6,23 @@ from math import lcm
 
 from ascend_store.compat import StrEnum
 from ascend_store.core.errors import UnsupportedError
+from ascend_store.core.math import round_up
 
 MIN_PAGE_TOKENS = 128
 """A lookup's cost follows the count of keys, so small blocks are stored several to a page."""
 
 
 class Kind(StrEnum):
-    """What a layer needs of the past in order to go on."""
+    """Which of the past tokens' state a layer needs in order to resume."""
 
     FULL = "full"
-    """Every token. MLA, compressed and indexer caches are of this kind too."""
+    """It needs every token. MLA, compressed and indexer caches are of this kind too."""
     WINDOW = "window"
-    """The last `span - 1` tokens."""
+    """It needs the last `span - 1` tokens."""
     CHUNKED = "chunked"
-    """The tokens since the last multiple of `span`."""
+    """It needs the tokens since the last multiple of `span`."""
     STATE = "state"
-    """One recurrent state, such as Mamba's. Block i holds the state at that block's end."""
+    """It needs one recurrent state, such as Mamba's. Block i has the state at its own end."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Group:
     kind: Kind
     block_size: int
     span: int = 0
-    """The window or the chunk, in tokens."""
+    """The size of the window or of the chunk, in tokens."""
 
     def __post_init__(self) -> None:
         if self.kind not in list(Kind):
@@ -46,7 +47,7 @@ class Group:
                 raise UnsupportedError(f"{name} must be an integer from {least} up, not {value!r}")
 
     def blocks_to_resume(self, position: int) -> range:
-        """The entries of the block table that it takes to go on from a block boundary."""
+        """Return the entries of the block table that are needed to resume at a block boundary."""
         match self.kind:
             case Kind.FULL:
                 first_token = 0
@@ -66,9 +67,9 @@ class CacheSpec:
     groups: tuple[Group, ...]
     hash_block_size: int
     lookahead: int = 0
-    """Tokens past a block's end that its hash covers, since a drafter's KV depends on them."""
+    """How many tokens past a block's end its hash covers, since a drafter's KV depends on them."""
     min_page_tokens: int = MIN_PAGE_TOKENS
-    """1 for an engine that stores and asks for its blocks one by one."""
+    """The smallest page size. It is 1 for an engine that saves and loads single blocks."""
 
     def __post_init__(self) -> None:
         if not self.groups:
@@ -87,25 +88,32 @@ class CacheSpec:
 
     @cached_property
     def page_tokens(self) -> int:
-        return -(-self.min_page_tokens // self.alignment) * self.alignment
+        """The number of tokens in a whole prefix page."""
+        return round_up(self.min_page_tokens, self.alignment)
 
     @cached_property
     def has_prefix(self) -> bool:
+        """Whether any group has full attention, which is what prefix pages store."""
         return any(group.kind is Kind.FULL for group in self.groups)
 
     @cached_property
     def has_checkpoints(self) -> bool:
+        """Whether any group has a window, a chunk or a state, which checkpoints store."""
         return any(group.kind is not Kind.FULL for group in self.groups)
 
     def align(self, num_tokens: int) -> int:
+        """Return `num_tokens` rounded down to a multiple of `alignment`."""
         return max(0, num_tokens) // self.alignment * self.alignment
 
     def longest_hit(self, num_tokens: int) -> int:
-        """The engine must compute the last token itself, to have something to sample from."""
+        """Return the longest possible hit. The engine must compute the last token, to sample."""
         return self.align(num_tokens - max(1, self.lookahead))
 
     def needs_checkpoint(self, position: int) -> bool:
-        """False for a dense model, and for a chunked one at a chunk's end."""
+        """Return whether a hit at this position needs a state checkpoint.
+
+        A model with only full attention never does, nor does a chunked one at a chunk's end.
+        """
         return any(
             group.kind is not Kind.FULL and group.blocks_to_resume(position)
             for group in self.groups

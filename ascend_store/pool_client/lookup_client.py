@@ -1,4 +1,4 @@
-"""The scheduler's half of the pool, over a node's socket."""
+"""The scheduler's client of the pool, over a node's socket."""
 
 import logging
 import os
@@ -23,20 +23,21 @@ from ascend_store.protocol.hints import HintMessage
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 from ascend_store.settings import Settings
 from ascend_store.storage.tier_config import direct_driver
+from ascend_store.utils.outage_log import OutageLog
 
 logger = logging.getLogger(__name__)
 
 RETRY_AFTER_REFUSAL_S = 5.0
 NODES_SHARE = 0.8
-"""Of a timeout. The node gives up first, since it can tell which tier is at fault."""
+"""The node's share of a timeout. It gives up first, since it can tell which tier is at fault."""
 _NO_BACKEND = "has no backend, and this engine needs one, since "
-_NO_HOLD = 0
-"""No message has this id."""
-_NO_NEWS = Notifications()
+_NO_RESERVATION = 0
+"""The ticket of a reservation under direct transfer. No message has this id."""
+_NO_NOTIFICATIONS = Notifications()
 
 
 def default_name(place: str = "") -> str:
-    """For an engine that was given none. `place` tells it from the others on its host."""
+    """Return a name for an unnamed engine. `place` tells it from the others on its host."""
     return f"{socket.gethostname().partition('.')[0]}-{place or os.getpid()}"
 
 
@@ -46,23 +47,28 @@ class _Ticket(NamedTuple):
 
 
 class NodeLookupClient:
-    """A `PoolIndex`. It connects when it is next needed, so nodes may come and go."""
+    """Implements `LookupClient`. It connects on demand, so nodes may come and go."""
 
     def __init__(self, settings: Settings, engine: str = "") -> None:
         """`engine` is the name that this engine's ranks give to `open_memory`."""
         self._settings, self._engine = settings, engine
         self._direct = direct_driver(settings)
-        self._checked: Connection | None = None
+        self._backend_checked_on: Connection | None = None
         self._connection: Connection | None = None
         self._description: wire.EngineInfo | None = None
         self._tickets: dict[int, _Ticket] = {}
         self._retry_at = 0.0
-        self._trouble = ""
+        self._outage = OutageLog(
+            logger,
+            down=f"serving without the pool: the node in {settings.dir}",
+            up=f"the node in {settings.dir} answers",
+            logs_each_new_error=True,
+        )
         self._followed: Connection | None = None
         self._caught_up_with: Connection | None = None
         self._catch_up_ticket: int | None = None
-        self._unread_orders: tuple[str, int, Mode] | None = None
-        """What a node has said, until `news` passes it on. It outlasts the node's connection."""
+        self._unread_control: tuple[str, int, Mode] | None = None
+        """The node's last epoch and mode, until `news` returns them, even after it has gone."""
 
     def describe(
         self,
@@ -73,7 +79,7 @@ class NodeLookupClient:
         name: str = "",
         follows_removals: bool = False,
     ) -> None:
-        """Tell this node, and every later one, who is asking."""
+        """Describe the engine to this node, and to every later one."""
         self._description = wire.EngineInfo(
             model=model[-1024:],
             role=role,
@@ -87,14 +93,14 @@ class NodeLookupClient:
         self._restart_catching_up()
         before = self._connection
         with suppress(PoolError):
-            self._healthy()
-        if before is not None and before is self._connection:  # late or not; a new one was told
+            self._healthy_connection()
+        if before is not None and before is self._connection:  # a new connection has sent it
             before.channel.send(self._description)
 
     def attach(self) -> None:
-        """For an idle engine, which would otherwise stay unknown to a node that has restarted."""
+        """Reconnect if need be. An idle engine would otherwise be unknown to a restarted node."""
         with suppress(PoolError):
-            self._healthy()
+            self._healthy_connection()
 
     def has_caught_up(self, wait_s: float) -> bool:
         """Return whether `news` now has every invalidation that the node has reported as done.
@@ -116,10 +122,10 @@ class NodeLookupClient:
             if self._catch_up_ticket is None:
                 # The node sends in order, so each epoch that it owes comes before this answer.
                 origin = PageOwner(described.namespace, described.tenant)
-                question = LookupRequest(
+                lookup = LookupRequest(
                     prefix=b"", per_page=1, checkpoints=b"", origin=origin, is_repeat=True
                 )
-                self._catch_up_ticket = self.ask(question)
+                self._catch_up_ticket = self.ask(lookup)
             if self._poll(self._catch_up_ticket, wait_s) is None:
                 return False
         except PoolError as error:
@@ -135,41 +141,43 @@ class NodeLookupClient:
         lookup.wait_s = NODES_SHARE * self._settings.lookup_timeout
         if self._direct is not None:
             lookup.direct, lookup.spans_nodes = self._engine, True
-        return self._open(lookup)
+        return self._send_request(lookup)
 
     def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
-        found = self._poll(ticket, wait_s)
-        if not isinstance(found, LookupResult):
+        result = self._poll(ticket, wait_s)
+        if not isinstance(result, LookupResult):
             return None
         why = "it uses direct transfer" if self._direct else "its ranks use several nodes"
-        self._say(_NO_BACKEND + why if found.trouble is Reason.NO_BACKEND else "")
+        self._outage.record(_NO_BACKEND + why if result.trouble is Reason.NO_BACKEND else "")
         self._check_backend(connection := self._tickets[ticket].connection)
-        found.mode = connection.mode
-        return found
+        result.mode = connection.mode
+        return result
 
     def prefetch(self, pages: PageRun) -> None:
         if self._direct is None:
             with suppress(PoolError):
-                self.drop(self._open(wire.ReadLeaseRequest(runs=[pages])))
+                self.drop(self._send_request(wire.ReadLeaseRequest(runs=[pages])))
 
     def hold(self, runs: Sequence[PageRun]) -> int:
         if self._direct is not None:
-            return _NO_HOLD
+            return _NO_RESERVATION
         wait_s = self._settings.transfer_timeout
-        return self._open(wire.ReadLeaseRequest(runs=list(runs), every_page=True, wait_s=wait_s))
+        return self._send_request(
+            wire.ReadLeaseRequest(runs=list(runs), every_page=True, wait_s=wait_s)
+        )
 
     def held(self, ticket: int, wait_s: float) -> bool:
-        if ticket == _NO_HOLD:
+        if ticket == _NO_RESERVATION:
             return True
         grant = self._poll(ticket, wait_s)
         if self._tickets[ticket].connection.ended:
-            raise PoolError(Reason.NODE_DOWN)  # and the hold went with it
+            raise PoolError(Reason.NODE_DOWN)  # and the reservation ended with it
         if isinstance(grant, wire.LeaseGrant) and grant.trouble:
             raise PoolError(grant.trouble)
         return grant is not None
 
     def drop(self, ticket: int) -> None:
-        if ticket == _NO_HOLD:
+        if ticket == _NO_RESERVATION:
             return
         connection, is_lease = self._tickets.pop(ticket)
         connection.forget(ticket)
@@ -205,41 +213,41 @@ class NodeLookupClient:
     ) -> bool:
         if not runs or sum(run.num_pages for run in runs) > wire.MAX_KEYS:
             return False
-        return self._notify(
+        return self._send_hold_message(
             wire.CreateHold(name=name, runs=[*runs], seconds=seconds, travels=travels)
         )
 
     def renew(self, name: str, seconds: float) -> None:
-        self._notify(wire.RenewHold(name=name, seconds=seconds))
+        self._send_hold_message(wire.RenewHold(name=name, seconds=seconds))
 
     def release(self, name: str) -> None:
-        self._notify(wire.ReleaseHold(name=name))
+        self._send_hold_message(wire.ReleaseHold(name=name))
 
     def welcome(self) -> wire.Welcome | None:
-        """What the node has said of itself, once it has. Raises `PoolError` if it is not there."""
-        return self._healthy().welcome
+        """Return the node's `Welcome` once it has come. Raises `PoolError` if there is no node."""
+        return self._healthy_connection().welcome
 
     def news(self) -> Notifications:
         followed, connection = self._followed, self._connection
         if connection is not None:
             connection.pump()
-            self._take_orders(connection)
-        orders, self._unread_orders = self._unread_orders, None
+            self._take_control(connection)
+        control, self._unread_control = self._unread_control, None
         if connection is None or connection.ended:
             self._followed = None
-            return Notifications(orders, removed=None)
+            return Notifications(control, removed=None)
         self._followed, removed = connection, connection.removed
         if followed is not None and followed is not connection:
             removed = None
-        if orders is None and removed is not None and not removed and not connection.delivered:
-            return _NO_NEWS
+        if control is None and removed is not None and not removed and not connection.delivered:
+            return _NO_NOTIFICATIONS
         connection.removed = bytearray()
         delivered, connection.delivered = tuple(connection.delivered), []
-        return Notifications(orders, None if removed is None else bytes(removed), delivered)
+        return Notifications(control, None if removed is None else bytes(removed), delivered)
 
     def close(self) -> None:
         if self._connection is not None:
-            self._take_orders(self._connection)
+            self._take_control(self._connection)
             self._restart_catching_up()
             self._connection.close()
             self._connection = None
@@ -249,18 +257,20 @@ class NodeLookupClient:
             self.drop(self._catch_up_ticket)
         self._caught_up_with = self._catch_up_ticket = None
 
-    def _take_orders(self, connection: Connection) -> None:
-        said, connection.orders = connection.orders, None
-        if said is None:
+    def _take_control(self, connection: Connection) -> None:
+        update, connection.orders = connection.orders, None
+        if update is None:
             return
-        epoch, unread = said.epoch, self._unread_orders
-        if unread is not None and unread[0] == said.namespace:
+        epoch, unread = update.epoch, self._unread_control
+        if unread is not None and unread[0] == update.namespace:
             epoch = max(epoch, unread[1])  # a restarted node may know less than the one before
-        self._unread_orders = said.namespace, epoch, connection.mode
+        self._unread_control = update.namespace, epoch, connection.mode
 
-    def _notify(self, request: wire.CreateHold | wire.RenewHold | wire.ReleaseHold) -> bool:
+    def _send_hold_message(
+        self, request: wire.CreateHold | wire.RenewHold | wire.ReleaseHold
+    ) -> bool:
         try:
-            connection = self._healthy()
+            connection = self._healthy_connection()
         except PoolError:
             return False
         if self._direct or connection.welcome is None or not connection.welcome.takes_promises:
@@ -272,8 +282,8 @@ class NodeLookupClient:
         connection.channel.send(request)
         return True
 
-    def _open(self, request: wire.Request) -> int:
-        connection = self._healthy()
+    def _send_request(self, request: wire.Request) -> int:
+        connection = self._healthy_connection()
         ticket = connection.ask(request)
         self._tickets[ticket] = _Ticket(connection, isinstance(request, wire.ReadLeaseRequest))
         return ticket
@@ -289,18 +299,18 @@ class NodeLookupClient:
             connection.pump()
         return reply
 
-    def _healthy(self) -> Connection:
+    def _healthy_connection(self) -> Connection:
         if self._connection is not None:
             self._connection.pump()
             if self._connection.refusal:
-                self._say(f"cannot be used: {self._connection.refusal}")
+                self._outage.record(f"cannot be used: {self._connection.refusal}")
                 self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
             if self._connection.ended:
                 self.close()
         if self._connection is None:
             self._connection = self._connect()
         if self._connection.late:
-            self._say("does not answer")
+            self._outage.record("does not answer")
         self._connection.check()
         return self._connection
 
@@ -311,18 +321,20 @@ class NodeLookupClient:
             connection = Connection(self._settings.dir, self._settings.lookup_timeout)
         except (OSError, StoreError) as error:
             absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
-            self._say(self._absence() if absent else f"cannot be reached: {error}")
-            is_stranger = isinstance(error, UntrustedListenerError)
-            raise PoolError(Reason.NODE_UNTRUSTED if is_stranger else Reason.NODE_DOWN) from None
+            self._outage.record(
+                self._not_running_message() if absent else f"cannot be reached: {error}"
+            )
+            is_untrusted = isinstance(error, UntrustedListenerError)
+            raise PoolError(Reason.NODE_UNTRUSTED if is_untrusted else Reason.NODE_DOWN) from None
         if self._description is not None:
             connection.channel.send(self._description)
         return connection
 
     def _check_backend(self, connection: Connection) -> None:
-        """Say once for each node if it and this engine do not mean the same backend."""
-        if connection is self._checked or (welcome := connection.welcome) is None:
+        """Warn once for each node if it and this engine are set to different backends."""
+        if connection is self._backend_checked_on or (welcome := connection.welcome) is None:
             return
-        self._checked, theirs = connection, welcome.tiers.get(Tier.BACKEND)
+        self._backend_checked_on, theirs = connection, welcome.tiers.get(Tier.BACKEND)
         if self._direct is None and welcome.direct_only:
             logger.warning(
                 "this engine shares no page with other hosts: the node's backend (%s) is bound to "
@@ -337,22 +349,10 @@ class NodeLookupClient:
                 theirs,
             )
 
-    def _absence(self) -> str:
+    def _not_running_message(self) -> str:
         if not (self._settings.dir / socket_dir.SERVED_MARK).exists():
             return "is not running"
         return (
             "is not running; start it with `ascend-store serve`, "
             f"or remove the file `{socket_dir.SERVED_MARK}` there to let engines start one"
         )
-
-    def _say(self, trouble: str) -> None:
-        """One line when the node's state changes, not one for each request."""
-        if trouble == self._trouble:
-            return
-        self._trouble = trouble
-        if trouble:
-            logger.warning(
-                "serving without the pool: the node in %s %s", self._settings.dir, trouble
-            )
-        else:
-            logger.info("the node in %s answers", self._settings.dir)

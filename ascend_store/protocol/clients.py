@@ -17,45 +17,50 @@ from ascend_store.protocol.hints import HintMessage
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
 HOLDER_MARK = "#"
-"""Divides a promise's name from its holder. See `LookupClient.release`."""
+"""It separates the name of a hold from its holder. See `LookupClient.release`."""
 
 
 class Notifications(NamedTuple):
-    """What the node has said unasked."""
+    """What the node has sent without being asked."""
 
     orders: tuple[str, int, Mode] | None = None
     """A namespace, its epoch, and the engine's mode."""
     removed: bytes | None = b""
-    """For an engine that follows them, the keys of pages that have left. None if any may have."""
+    """The keys of the pages that have left the node, or None if any page may have."""
     delivered: tuple[tuple[str, Reason | None], ...] = ()
-    """Promises of pages in transit, by name: the backend has the pages, or why it never will."""
+    """Holds in transit, by name, whose pages the backend has, or with the reason it never will."""
 
 
 class LookupClient(Protocol):
-    """The scheduler's half. It has no thread, and no call waits for longer than it is told.
+    """The scheduler's client. It has no thread, and no call waits for longer than it is told.
 
-    A question gives a ticket. Polling it gives nothing until the answer is there, and raises
-    `PoolError` once there will be none. The owner ends every ticket with `drop`.
+    A request returns a ticket. Polling the ticket gives nothing until the reply is there, and
+    raises `PoolError` once there will be none. The owner ends every ticket with `drop`.
     """
 
     def ask(self, lookup: LookupRequest) -> int:
-        """Start a lookup of a chain's keys. It marks pages as used, and protects none."""
+        """Send a lookup, and return its ticket. It marks pages as used, and protects none.
 
-    def presence(self, ticket: int, wait_s: float) -> LookupResult | None: ...
+        The client fills in the id and the timeout of `lookup`, and may shorten its keys.
+        """
+
+    def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
+        """Return a lookup's result, or None if it has not come within `wait_s`."""
 
     def prefetch(self, pages: PageRun) -> None:
-        """Have the first few that are in a lower tier fetched. It promises nothing."""
+        """Ask the node to fetch the first few of these pages from a lower tier, if it can."""
 
     def hold(self, runs: Sequence[PageRun]) -> int:
-        """Start bringing these pages into memory, to stay until the ticket is dropped.
+        """Ask the node to reserve these pages in memory until the returned ticket is dropped.
 
-        Under direct transfer there is no such memory, and a fresh lookup is all the hold there is.
+        Direct transfer has no such memory, so there a fresh lookup is the only assurance.
         """
 
     def held(self, ticket: int, wait_s: float) -> bool:
-        """False until every one of the pages is held."""
+        """Return whether all of the ticket's pages are reserved, waiting up to `wait_s`."""
 
-    def drop(self, ticket: int) -> None: ...
+    def drop(self, ticket: int) -> None:
+        """End a ticket, and any reservation that it stands for."""
 
     def report(
         self,
@@ -63,39 +68,39 @@ class LookupClient(Protocol):
         visits: Iterable[RequestStats] = (),
         losses: Iterable[DroppedSave] = (),
     ) -> bool:
-        """Add to what the operator sees. False if it must be offered again."""
+        """Add to the engine's stats on the node. Return False if they must be sent again."""
 
     def hint(self, notice: HintMessage) -> bool:
-        """False if there is no node to take it, or the pages are in no node's memory."""
+        """Send a hint. Return False if there is no node, or the pages bypass its memory."""
 
     def promise(
         self, name: str, runs: Sequence[PageRun], seconds: float, travels: bool = True
     ) -> bool:
-        """Keep these for another engine, be they stored already or not, until the name is released
-        or so long has passed. If they are to travel, they go to the backend before all others.
+        """Hold these pages for another engine, until the name is released or the TTL ends.
 
-        A name may be given again for more pages. False if there is no node that can take it.
+        The pages need not be stored yet. With `travels`, they are written to the backend before all
+        others. A name may be used again for more pages. Return False if no node can take the hold.
         """
 
     def release(self, name: str) -> None:
-        """End this node's promises of that name, whoever made them.
+        """End this node's holds with that name, whoever made them.
 
-        Promises of the same pages may be named `NAME#HOLDER`, so that each ends by itself. Given
-        only `NAME`, this ends those of the holder that has had them longest.
+        Holds on the same pages may be named `NAME#HOLDER`, so that each ends by itself. Given only
+        `NAME`, this ends those of the oldest holder.
         """
 
     def news(self) -> Notifications:
-        """Since the last call."""
+        """Return the notifications that have come since the last call."""
 
 
 @dataclass
 class Lease:
-    """Memory lent for one copy. Its addresses are valid until the `with` block ends."""
+    """Memory that is granted for one copy. Its addresses are valid until the `with` block ends."""
 
     addresses: NDArray[np.int64]
-    """Of each shard's payload, in a row for each of the leading pages, at least one.
+    """The address of each shard's payload, with a row for each granted page.
 
-    A row is 0 where there is nothing to write.
+    At least the first page is granted. A row is 0 where there is nothing to write.
     """
     committed: bool = False
 
@@ -122,16 +127,16 @@ class HostRegistrar(Protocol):
 
 
 class TransferClient(Protocol):
-    """The worker's half. Calls are thread-safe, and raise `PoolError` by their deadline."""
+    """The worker's client. Calls are thread-safe, and raise `PoolError` by their deadline."""
 
     def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
-        """While these are copied, the pool may fetch the pages that follow."""
+        """Lease the leading pages for reading. Meanwhile the pool may fetch those that follow."""
 
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]: ...
 
     @property
     def place(self) -> str:
-        """The same for ranks whose saves end in one place, so that only one saves a replica."""
+        """An id shared by ranks whose saves end in one place, so only one saves a replica."""
 
     def register_for(self, device: HostRegistrar) -> None:
         """Start to register the leased memory with the device, in the background.

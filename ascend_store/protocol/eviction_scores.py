@@ -1,4 +1,4 @@
-"""What pages will be worth as they age, as the node's memory tells its disk.
+"""The eviction scores that the node's memory passes on to its disk, for each age of a page.
 
 Ages count the node's lookups, and fall into bands that grow by a factor of √2.
 """
@@ -13,17 +13,17 @@ NUM_BANDS = len(EDGES) - 1
 MAX_AGE = int(EDGES[-1]) - 1
 BAND_OF = np.arange(NUM_BANDS, dtype=np.uint8).repeat(np.diff(EDGES))
 PLAIN_WORTH = -3 - np.log1p(np.arange(MAX_AGE + 1))
-"""By age, the logarithm of a page's hits per lookup, if nothing is known of it. This is LRU."""
+"""For each age, the logarithm of the hits per lookup of an unknown page. This gives LRU."""
 
 
 class EvictionScores(NamedTuple):
     now: int
     grades: bytes
-    """For each page and band. The lowest goes first."""
+    """One byte for each page and age band. The page with the lowest is evicted first."""
 
 
-def grades(worths: NDArray[np.floating]) -> bytes:
-    """Of the logarithms of worths by band. In the last band all pages are equal."""
-    steps = (255 + 10 * worths).clip(1, 255).astype(np.uint8)
+def grades(log_scores: NDArray[np.floating]) -> bytes:
+    """Return log scores, one for each age band, as bytes. In the last band all pages are equal."""
+    steps = (255 + 10 * log_scores).clip(1, 255).astype(np.uint8)
     steps[..., -1] = 0
     return steps.tobytes()

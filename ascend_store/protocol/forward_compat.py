@@ -1,6 +1,6 @@
-"""Reading a message of a later release, by leaving out what this one does not know.
+"""Decodes a message of a later release, by leaving out what this release does not know.
 
-The decoder passes over a struct's new fields by itself, but not a named tuple's or a new `Reason`.
+The decoder skips a struct's new fields by itself, but not a named tuple's, nor a new `Reason`.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from ascend_store.core.reasons import Reason
 T = TypeVar("T")
 
 _MAX_BYTES = 1 << 20
-"""This reads a message before its form is known, so the node's thread could be kept for seconds."""
+"""The fallback decodes without a schema, so a larger message could take the node for seconds."""
 _REASONS = frozenset(Reason)
 _form_of: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
@@ -31,7 +31,7 @@ def decode(decoder: msgspec.msgpack.Decoder[T], body: bytearray) -> T:
 
 
 def _known(value: Any, form: inspect.Type) -> Any:
-    """Whatever has not the expected form stays as it is, for the decoder to name."""
+    """Return the value without unknown parts. A malformed part stays, for the decoder to name."""
     match form, value:
         case inspect.UnionType(types=choices), _:
             for choice in choices:

@@ -1,4 +1,4 @@
-"""What a request may say of its own pages, and what the node is told of that."""
+"""What a request may ask for its own pages, and the message that passes it on to the node."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from ascend_store.compat import StrEnum
 from ascend_store.core.pages import PageOwner
 
 HONOURED, REFUSED = "hints_honoured.", "hints_refused."
-"""The start of a count's name. A `HintKind` or a `HintRefusal` ends it."""
+"""The prefixes of the counters' names. A `HintKind` or a `HintRefusal` follows."""
 
 
 class HintKind(StrEnum):
@@ -17,7 +17,7 @@ class HintKind(StrEnum):
 
 
 class HintRefusal(StrEnum):
-    """docs/guides/engines/request-hints.md explains each."""
+    """Why a hint was refused. docs/guides/engines/request-hints.md explains each."""
 
     MALFORMED = "malformed"
     NOT_ALLOWED = "not_allowed"
@@ -28,14 +28,15 @@ class HintRefusal(StrEnum):
 
 class Hint(NamedTuple):
     keeps: tuple[tuple[str, float], ...] = ()
-    """Each a name to release it by, which may be empty, and its seconds."""
+    """Pairs of a name to release the keep by, which may be empty, and its TTL in seconds."""
     releases: tuple[str, ...] = ()
     is_last_turn: bool = False
     stores: bool = True
 
     @property
     def num_for_node(self) -> int:
-        return len(self.keeps) + len(self.releases) + self.is_last_turn
+        """How many parts of this hint the node must act on."""
+        return len(self.keeps) + len(self.releases) + (1 if self.is_last_turn else 0)
 
 
 class HintMessage(NamedTuple):
@@ -43,12 +44,12 @@ class HintMessage(NamedTuple):
 
     hint: Hint
     request: bytes
-    """Random, since users choose their requests' ids."""
+    """A random id for the request, since users choose the engine's own ids."""
     has_ended: bool
     origin: PageOwner
     prefix: bytes
-    """This and the next two are as in a `Question`."""
+    """This field and the next two are as in a `LookupRequest`."""
     per_page: int
     checkpoints: bytes
     pages: tuple[tuple[bytes, int], ...]
-    """Those to keep, from the chain's head on: keys, and the bytes that each of them takes."""
+    """The pages to keep, from the chain's head on, as packed keys and the size of each page."""

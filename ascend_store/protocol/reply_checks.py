@@ -1,4 +1,4 @@
-"""What an engine checks of its node's replies, which become its own addresses and indices."""
+"""Validates a node's replies, since an engine uses their values as addresses and indices."""
 
 from functools import lru_cache
 
@@ -13,54 +13,57 @@ _TIER_BYTES = bytes([0, *Tier])
 
 
 def check(reply: wire.Reply, request: wire.Request | None, welcome: wire.Welcome | None) -> None:
-    """`request` is the one with the reply's id, if its answer is awaited."""
+    """Raise `ProtocolError` for a bad reply. `request` is the pending one with its id, if any."""
     capacity_bytes = welcome.capacity_bytes if welcome else 0
     match request, reply:
         case _, wire.InProgress():
-            is_sound = True
-        case wire.LookupRequest() as lookup, wire.LookupResult() as found:
-            is_sound = _answers(found, lookup)
+            is_valid = True
+        case wire.LookupRequest() as lookup, wire.LookupResult() as result:
+            is_valid = _matches_lookup(result, lookup)
         case (
             wire.ReadLeaseRequest() | wire.WriteLeaseRequest()
         ) as lease, wire.LeaseGrant() as grant:
-            is_sound = grant.trouble is not None or _lies_within(grant, lease, capacity_bytes)
+            is_valid = grant.trouble is not None or _lies_within(grant, lease, capacity_bytes)
         case None, wire.Welcome():
-            is_sound = welcome is None
+            is_valid = welcome is None
         case None, wire.MemoryReady() as ready:
-            is_sound = 0 <= ready.size_bytes <= capacity_bytes
+            is_valid = 0 <= ready.size_bytes <= capacity_bytes
         case None, wire.PagesRemoved() as removed:
-            is_sound = not len(removed.keys) % KEY_BYTES
+            is_valid = not len(removed.keys) % KEY_BYTES
         case (None, _) | (wire.StatusRequest(), wire.StatusReply()):
-            is_sound = True
+            is_valid = True
         case _:
             raise wire.ProtocolError(f"{type(reply).__name__} for {type(request).__name__}")
-    if not is_sound:
+    if not is_valid:
         raise wire.ProtocolError(f"a malformed {type(reply).__name__}")
 
 
-def _answers(found: wire.LookupResult, lookup: wire.LookupRequest) -> bool:
-    tiers = found.prefix + found.checkpoints
+def _matches_lookup(result: wire.LookupResult, lookup: wire.LookupRequest) -> bool:
+    tiers = result.prefix + result.checkpoints
     return (
-        len(found.prefix) * KEY_BYTES == len(lookup.prefix)
-        and len(found.checkpoints) * KEY_BYTES == len(lookup.checkpoints)
+        len(result.prefix) * KEY_BYTES == len(lookup.prefix)
+        and len(result.checkpoints) * KEY_BYTES == len(lookup.checkpoints)
         and not tiers.translate(None, _TIER_BYTES)
-        and all(speed > 0 for speed in found.speeds.values())
-        and (not found.layouts or _has_readable_layouts(found, lookup.listing.layout))
+        and all(speed > 0 for speed in result.speeds.values())
+        and (not result.layouts or _has_readable_layouts(result, lookup.listing.layout))
     )
 
 
-def _has_readable_layouts(found: wire.LookupResult, own: bytes) -> bool:
-    """A rank that found none of its layers in a page would report its load as done."""
+def _has_readable_layouts(result: wire.LookupResult, own: bytes) -> bool:
+    """Return whether each layout has this model's layers.
+
+    Otherwise a rank that found none of its layers in a page would report its load as done.
+    """
     return (
-        len(found.written_as) == len(found.prefix) + len(found.checkpoints)
-        and np.frombuffer(found.written_as, np.uint8).max(initial=0) <= len(found.layouts)
-        and all(_layers(layout) == _layers(own) for layout in found.layouts)
+        len(result.written_as) == len(result.prefix) + len(result.checkpoints)
+        and np.frombuffer(result.written_as, np.uint8).max(initial=0) <= len(result.layouts)
+        and all(_layers(layout) == _layers(own) for layout in result.layouts)
     )
 
 
 @lru_cache(256)
 def _layers(layout: bytes) -> list[tuple[int, int, bytes]] | None:
-    """What all layouts of one model have in common. None if this is no layout."""
+    """Return the layers, which all layouts of one model share, or None if it is malformed."""
     try:
         halves = decode(layout)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -91,7 +94,7 @@ def _lies_within(
     (count, rest), asked = divmod(len(grant.offsets), 8), sum(run.num_pages for run in runs)
     if rest or not (asked if needs_all else 1) <= count <= asked:
         return False
-    # Only a hold has several runs, and nothing is copied under a hold.
+    # Only a reservation has several runs, and nothing is copied under one.
     offsets = np.frombuffer(grant.offsets, np.int64)[: runs[0].num_pages]
     highest = max(lowest, capacity_bytes - runs[0].shape.size_bytes)
     return lowest <= int(offsets.min()) and int(offsets.max()) <= highest

@@ -12,11 +12,11 @@ class RequestStats(NamedTuple):
     request: str
     num_tokens: int
     num_local: int
-    """The engine's own hit."""
+    """The engine's own hit, in tokens."""
     hits: tuple[tuple[Tier, int], ...]
-    """In tokens beyond that."""
+    """The further tokens that each tier supplied."""
     misses: tuple[tuple[Reason, int], ...]
-    """In tokens, end to end from where the hits stop. The node knows more about `NOT_STORED`."""
+    """The tokens that missed for each reason, in order. The node refines `NOT_STORED`."""
 
 
 class DroppedSave(NamedTuple):

@@ -36,7 +36,7 @@ from ascend_store.protocol.slot_call import SlotCall
 PROTOCOL = 3
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_KEYS = 1 << 18
-"""In one lookup or read. At blocks of 16 that is four million tokens."""
+"""The most keys in one lookup or read. With blocks of 16 that is four million tokens."""
 MAX_WRITE_KEYS = 256
 """Writes are placed one by one, and no lookup should wait long behind them."""
 MAX_SHARDS = 4096
@@ -52,22 +52,22 @@ Found = LookupResult  # TEMPORARY
 class Hello(Message, tag="Hello", kw_only=True):
     protocol: int = PROTOCOL
     maps_memory: bool = False
-    """If so, the `Welcome` brings the memory's descriptor, and `MemoryReady` notices follow."""
+    """Whether to send the memory's descriptor with `Welcome`, and then `MemoryReady` notices."""
 
 
 class EngineInfo(Message, tag="Describe", kw_only=True):
-    """Who this engine is, for `status`. Not answered."""
+    """Describes an engine to its node, for `status` and the admin API. It has no reply."""
 
     model: Name
     role: Name
     namespace: Name
     fields: Annotated[dict[Name, Name], msgspec.Meta(max_length=MAX_FIELDS)]
     engine: Name = ""
-    """What the operator calls it."""
+    """The name by which the operator knows the engine."""
     tenant: Name = DEFAULT_TENANT
     profile: NamespaceInfo | None = None
     follows_removals: bool = False
-    """If so, it is sent `PagesRemoved` notices of this namespace's pages."""
+    """Whether to send the engine `PagesRemoved` notices for this namespace."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -76,28 +76,32 @@ class EngineInfo(Message, tag="Describe", kw_only=True):
 
 
 class ReadLeaseRequest(Message, tag="Read", kw_only=True):
+    """Asks for a lease that keeps these pages in memory, fetching them first if need be."""
+
     runs: Annotated[list[PageRun], msgspec.Meta(min_length=1, max_length=1 << 16)]
     every_page: bool = False
-    """If not, the answer comes as soon as some leading pages can be lent."""
+    """Whether to wait for all pages. Otherwise some leading pages are granted when ready."""
     wait_s: Seconds = 0.0
-    """For the next page to come, or for room."""
+    """How long the node may wait for the next page to come, or for room."""
 
 
 class WriteLeaseRequest(Message, tag="Write", kw_only=True):
+    """Asks for memory to write these shards to. `EndLease` commits or abandons the write."""
+
     pages: PageRun
     shards: Annotated[list[Count], msgspec.Meta(min_length=1, max_length=MAX_SHARDS)]
     wait_s: Seconds = 0.0
-    """For pages to reach the lower tiers before they are replaced."""
+    """How long the node may wait for pages to reach the lower tiers before it evicts them."""
 
 
 class EndLease(Message, tag="End", kw_only=True):
-    """Ends the lease of this id, if there is one. Not answered."""
+    """Ends the lease with this id, if there is one. It has no reply."""
 
     commit: bool = False
 
 
 class StatsReport(Message, tag="Report", kw_only=True):
-    """Not answered."""
+    """Adds to the engine's counters on the node. It has no reply."""
 
     counts: dict[Name, Count]
     visits: list[RequestStats] = []
@@ -106,13 +110,13 @@ class StatsReport(Message, tag="Report", kw_only=True):
 
 
 class HintUpdate(Message, tag="Hinted", kw_only=True):
-    """Not answered."""
+    """Passes a request's hint to the node. It has no reply."""
 
     notice: HintMessage
 
 
 class CreateHold(Message, tag="Promise", kw_only=True):
-    """See `PoolIndex.promise`. Only to a node that `takes_promises`. Not answered."""
+    """Holds pages for a P/D transfer, on a node that `takes_promises`. It has no reply."""
 
     name: Name
     runs: Annotated[list[PageRun], msgspec.Meta(min_length=1, max_length=1 << 12)]
@@ -121,27 +125,24 @@ class CreateHold(Message, tag="Promise", kw_only=True):
 
 
 class RenewHold(Message, tag="Renew", kw_only=True):
-    """Gives the promises of this name so many seconds from now, if they have not ended.
-
-    Only to a node that `takes_renewals`. Not answered.
-    """
+    """Resets the TTL of the holds with this name, on a node that `takes_renewals`. No reply."""
 
     name: Name
     seconds: Seconds
 
 
 class ReleaseHold(Message, tag="Release", kw_only=True):
-    """See `PoolIndex.release`. Not answered."""
+    """Ends the holds with this name. It has no reply."""
 
     name: Name
 
 
 class DirectRankStatus(Message, tag="Rank", kw_only=True):
-    """How a rank that moves its pages itself is, whenever that changes. Not answered."""
+    """The state of a direct-transfer rank, sent whenever it changes. It has no reply."""
 
     engine: Name
     name: Name
-    """The backend's."""
+    """The name of the rank's backend."""
     state: Literal["connecting", "up", "down"]
     error: Name = ""
     staging_bytes: Count = 0
@@ -170,7 +171,7 @@ class Welcome(Message, tag="Welcome", kw_only=True):
     capacity_bytes: int
     embedded: bool
     tiers: dict[Tier, str] = {}
-    """The names of those below the memory."""
+    """The names of the lower tiers."""
     direct_only: bool = False
     """The backend is bound to the device, so the node cannot move pages to it."""
     takes_promises: bool = False
@@ -178,7 +179,7 @@ class Welcome(Message, tag="Welcome", kw_only=True):
 
 
 class Refused(Message, tag="Refused", kw_only=True):
-    """The node's last word to this client."""
+    """Says why the node is about to close this connection."""
 
     error: str
 
@@ -190,18 +191,18 @@ class MemoryReady(Message, tag="Ready", kw_only=True):
 
 
 class LeaseGrant(Message, tag="Grant", kw_only=True):
-    """Offsets, as int64, of the leading pages. Or no lease, and why."""
+    """Grants a lease on the leading pages, with their offsets as int64, or says why not."""
 
     offsets: bytes = b""
     trouble: Reason | None = None
 
 
 class InProgress(Message, tag="Working"):
-    """The answer will take a while, so do not block for it. Repeated as a sign of life."""
+    """Says that the reply will take a while, so do not block for it. It recurs as a heartbeat."""
 
 
 class ProxyLayoutExchange(Message, tag="Exchange", kw_only=True):
-    """The node asks a `DirectRankStatus` to exchange these with a directory in the backend."""
+    """Asks a direct-transfer rank to exchange these layouts with a directory in the backend."""
 
     directory: bytes
     listings: tuple[tuple[LayoutEntry, int], ...]
@@ -215,14 +216,14 @@ class ProxySlotCall(Message, tag="Slots", kw_only=True):
 
 
 class ProxyProbe(Message, tag="Probe"):
-    """The node asks a `DirectRankStatus` to send a test value to the backend and back."""
+    """Asks a direct-transfer rank to send a test value to the backend and back."""
 
 
 class TtlUpdate(Message, tag="Ages", kw_only=True):
-    """To a `DirectRankStatus`, at first and whenever they change."""
+    """Gives a direct-transfer rank the pages' TTLs, when it connects and whenever they change."""
 
     max_age_s: dict[str, float]
-    """By namespace. The empty name stands for all others."""
+    """The TTL of each namespace. The empty name stands for all others."""
     valid_since: dict[str, float] = {}
     """By namespace, the Unix time before which the backend's pages may have been invalidated."""
 
@@ -232,18 +233,18 @@ class PagesRemoved(Message, tag="Removed", kw_only=True):
 
     keys: bytes
     everything: bool = False
-    """Or so many that the node has lost track."""
+    """Whether the node has lost track, so that any page may have left."""
 
 
 class HoldDelivered(Message, tag="Delivered", kw_only=True):
-    """See `News.delivered`."""
+    """Says that the backend has the pages of a hold in transit, or why it never will."""
 
     name: str
     trouble: Reason | None = None
 
 
 class ControlUpdate(Message, tag="Orders", kw_only=True):
-    """What a `Found` would say, for an engine that asks nothing. Sent when it may have changed."""
+    """Gives an engine the epoch and mode when they may have changed, without a lookup."""
 
     namespace: str
     epoch: int
@@ -255,7 +256,7 @@ class StatusReply(Message, tag="State", kw_only=True):
 
 
 class FatalError(Message, tag="Broken", kw_only=True):
-    """The last word of one of a node's children."""
+    """Says why one of the node's child processes is about to exit."""
 
     error: str
 
@@ -301,6 +302,7 @@ class ProtocolError(Exception):
 
 
 def count_keys(packed: bytes, limit: int) -> int:
+    """Return the number of packed keys. Raises `ProtocolError` for a partial key or too many."""
     if len(packed) % KEY_BYTES:
         raise ProtocolError(f"{len(packed)} bytes of keys, which are {KEY_BYTES} bytes each")
     if len(packed) > limit * KEY_BYTES:
@@ -312,13 +314,13 @@ def check_listing(lookup: LookupRequest) -> None:
     layout, num_shards, terms = lookup.listing
     count_keys(lookup.directory, 1)
     needed = (lookup.has_prefix, bool(lookup.checkpoints))
-    sound = all(least <= n <= MAX_SHARDS for least, n in zip(needed, num_shards, strict=True))
-    if not sound or len(layout) + sum(map(len, terms)) > MAX_LAYOUT_BYTES:
+    is_valid = all(least <= n <= MAX_SHARDS for least, n in zip(needed, num_shards, strict=True))
+    if not is_valid or len(layout) + sum(map(len, terms)) > MAX_LAYOUT_BYTES:
         raise ProtocolError("a malformed layout")
 
 
 def check(request: ReadLeaseRequest | WriteLeaseRequest | CreateHold) -> None:
-    """What the decoder cannot. Sizes become raw addresses in the node's children."""
+    """Check what the decoder cannot. The sizes become raw addresses in the node's children."""
     runs = [request.pages] if isinstance(request, WriteLeaseRequest) else request.runs
     if len({pages.origin.is_in_transit for pages in runs}) > 1:
         raise ProtocolError("pages in transit together with others")
@@ -329,9 +331,9 @@ def check(request: ReadLeaseRequest | WriteLeaseRequest | CreateHold) -> None:
         ):
             raise ProtocolError("a lease on no pages")
         sizes = [size for size in pages.shape.sizes if size]
-        sound = sizes and min(sizes) >= HEADER_BYTES and sum(sizes) < 1 << 48
+        is_valid = sizes and min(sizes) >= HEADER_BYTES and sum(sizes) < 1 << 48
         if (
-            not sound
+            not is_valid
             or len(pages.shape.sizes) > MAX_SHARDS
             or len(pages.shape.layout) > MAX_LAYOUT_BYTES
         ):
