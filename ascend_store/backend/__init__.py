@@ -1,4 +1,9 @@
-"""What a backend's package builds on. docs/guides/storage/write-a-backend.md says how to write one."""
+"""The public interface that a backend's package builds on.
+
+A package provides a `Driver`, which reads the configuration and connects, and a `Backend`, which
+stores and fetches values. With `Servers` it can also start a small store for trials and tests.
+`conformance` checks the result. docs/guides/storage/write-a-backend.md explains the steps.
+"""
 
 from ascend_store.backend.driver import Driver
 from ascend_store.backend.servers import Server, Servers, free_port

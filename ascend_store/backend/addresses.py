@@ -1,4 +1,4 @@
-"""Writing a host and a port as one string, which an IPv6 address makes ambiguous."""
+"""Formats a host and a port as one string, with the brackets that an IPv6 address needs."""
 
 
 def is_ipv6(host: str) -> bool:

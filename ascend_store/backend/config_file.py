@@ -1,4 +1,4 @@
-"""Reading the JSON file in which a product keeps its own configuration."""
+"""Reads the JSON file in which a storage product keeps its own configuration."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,10 @@ from ascend_store.settings import read_file
 
 
 def read_pairs(variable: str, path: Path) -> list[tuple[str, object]]:
-    """Each key with its value, so that one that is given twice shows. `variable` names the file."""
+    """Return the keys and values of a JSON object as pairs, so that duplicate keys can be seen.
+
+    `variable` is the environment variable that named the file. It appears in errors.
+    """
     data = read_file(path, variable)
     try:
         pairs = json.loads(data, object_pairs_hook=tuple)

@@ -1,4 +1,4 @@
-"""A kind of backend, and how the setting `backend` finds it."""
+"""The base class of a backend's driver, and how the setting `backend` finds a driver."""
 
 import os
 from abc import ABC, abstractmethod
@@ -16,8 +16,10 @@ ENTRY_POINTS = "ascend_store.backends"
 
 
 class Driver(ABC):
-    """What an entry point names. Its module and its constructor must not import the library:
-    they also run in engines and in the node, which that could hang or crash.
+    """The class that a backend's entry point names. It reads the configuration and connects.
+
+    The driver's module and its constructor must not import the storage library. They also run in
+    engines and in the node, which the library could hang or crash.
     """
 
     library: ClassVar[str]
@@ -26,17 +28,17 @@ class Driver(ABC):
     """The command that installs it."""
 
     label: str
-    """Names the store in logs and in `status`, so it holds no secret."""
+    """The store's name in logs and in `status`. It must not contain a secret."""
     notes: tuple[str, ...] = ()
     """One line for each part of the configuration that is accepted and has no effect."""
     memory_bytes = 0
-    """What the configuration says that each rank's host lends to the store."""
+    """How much memory the product's own configuration contributes to the store for each rank."""
     device_protocol = ""
-    """Names what binds the configuration to the device, if anything does. It selects direct
+    """The name of the configured protocol if it is bound to the device. It selects direct
     transfer."""
     needs_device = False
-    """Whether only a process with a device can move data or lend. `connect` then gives a client
-    that is only asked `exists`."""
+    """Whether only a process with a device can move data or contribute memory. If so, the client
+    from `connect` is used only for `exists`."""
     uses_host_nic = False
     """Whether the library registers memory with an RDMA card of the host. Such a card cannot use
     memory that an NPU's driver allocates, so a rank's staging is then ordinary memory."""
@@ -46,38 +48,41 @@ class Driver(ABC):
 
     @abstractmethod
     def __init__(self, address: str, env: Mapping[str, str]) -> None:
-        """`address` is a URL, or the bare name for the product's own configuration.
+        """Read the configuration, and raise `SettingsError` if it is wrong.
 
-        Raises `SettingsError`. It reads files, and touches no network.
+        `address` is a URL, or just the backend's name to use the product's own configuration. This
+        may read files, but must not use the network.
         """
 
     @abstractmethod
     def connect(self, timeout_s: float) -> Backend:
-        """A client that lends no memory. `timeout_s` is for the library's own timeouts."""
+        """Return a client that contributes no memory. `timeout_s` is for the library's timeouts."""
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
-        """For direct transfer, on a thread that has that device. The process is not ours to change.
+        """Return a client for direct transfer. The calling thread has `device` as its device.
 
-        `lend_bytes` is 0 unless `needs_device`.
+        This runs in an engine's process, so it must not change any process-wide state. `lend_bytes`
+        is the memory to contribute, which is 0 unless `needs_device` is set.
         """
         return self.connect(timeout_s)
 
     def bytes_lent_by_rank(self, wanted_bytes: int) -> int:
-        """Return how much the calling rank can lend. `connect_in_engine` is given the result."""
+        """Return how much the calling rank can contribute. `connect_in_engine` gets the result."""
         return wanted_bytes
 
     can_lend: ClassVar[bool] = False
+    """Whether the store takes memory from its clients' hosts. If so, implement `lend`."""
 
     def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:
-        """Lend memory to the store for as long as this process lives. It never returns.
+        """Contribute a segment of memory to the store, and block for as long as the process lives.
 
-        `on_lent` is told the size, once the store has it.
+        Call `on_lent` with the size once the store has accepted the segment.
         """
         raise NotImplementedError
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
-        """The real servers of a small store on that address, not yet started."""
+        """Return the servers of a small store that listens on `host`. They are not yet started."""
         raise SettingsError(f"{cls.__name__} cannot start servers of its own")
 
     @classmethod
@@ -90,6 +95,7 @@ class Driver(ABC):
 
 
 def find_driver(name: str) -> type[Driver]:
+    """Return the driver class of a backend. Raise `SettingsError` if it is not installed."""
     known = entry_points(group=ENTRY_POINTS)
     if name.lower() not in known.names:
         raise SettingsError(
@@ -102,7 +108,10 @@ def find_driver(name: str) -> type[Driver]:
 
 
 def open_driver(address: str, env: Mapping[str, str] = os.environ) -> Driver:
-    """The scheme `redis+cluster` names the backend `redis`."""
+    """Return the driver for the setting `backend`.
+
+    The URL's scheme names the backend, up to a plus sign: `redis+cluster` selects `redis`.
+    """
     scheme = address.partition(":")[0].partition("+")[0]
     try:
         return find_driver(scheme)(address, env)

@@ -11,7 +11,10 @@ class NpuSeries(Enum):
 
 
 def npu_series() -> NpuSeries | None:
-    """Return None for any other chip, and without CANN. Call this only in an engine's rank."""
+    """Return this process's NPU series, or None for another chip or without CANN.
+
+    Call this only in an engine's rank.
+    """
     try:
         get_soc_name = ctypes.CDLL("libascendcl.so").aclrtGetSocName
     except (OSError, AttributeError):

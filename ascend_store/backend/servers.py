@@ -1,4 +1,4 @@
-"""A backend's real servers, as child processes: for trying it out, and for tests."""
+"""Runs a backend's real servers as child processes, for trials and tests."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ _START_TIMEOUT_S = 90.0
 
 
 def free_ports(host: str, count: int) -> list[int]:
-    """All are held until the last is found, or one could come twice."""
+    """Return `count` different TCP ports that are free on `host` at this moment."""
     family = socket.AF_INET6 if is_ipv6(host) else socket.AF_INET
     with ExitStack() as stack:
         listeners = [
@@ -29,22 +29,28 @@ def free_ports(host: str, count: int) -> list[int]:
 
 
 def free_port(host: str) -> int:
+    """Return a TCP port that is free on `host` at this moment."""
     return free_ports(host, 1)[0]
 
 
 @dataclass
 class Server:
+    """One server process. Its output goes to a log file that is named after it."""
+
     name: str
     command: Sequence[str | Path]
     address: tuple[str, int]
-    """It is up once this accepts a connection and `is_ready` holds."""
+    """The server is up once this address accepts a connection and `is_ready` returns True."""
     is_ready: Callable[[], bool] = lambda: True
     env: Mapping[str, str] = field(default_factory=dict)
     process: "subprocess.Popen[bytes] | None" = None
     is_cancelled: bool = False
 
     def start(self, folder: Path) -> None:
-        """The server is killed when the calling thread ends, however that happens."""
+        """Start the server and wait until it is up, or raise `StoreError`.
+
+        The server is killed when the calling thread ends, however that happens.
+        """
         with (folder / f"{self.name}.log").open("ab") as output:
             self.process = subprocess.Popen(
                 killed_with_parent(self.command),
@@ -53,7 +59,7 @@ class Server:
                 stderr=output,
                 cwd=folder,
                 env={**os.environ, **self.env},
-                start_new_session=True,  # Ctrl-C is for the caller, who ends them in order
+                start_new_session=True,  # Ctrl-C must reach only the caller.
             )
         deadline = time.monotonic() + _START_TIMEOUT_S
         while self.process.poll() is None and not self.is_cancelled and time.monotonic() < deadline:
@@ -64,22 +70,25 @@ class Server:
         raise StoreError(f"{self.name} did not start: {self.last_words(folder)}")
 
     def last_words(self, folder: Path) -> str:
+        """Return the last lines of the server's log."""
         log = (folder / f"{self.name}.log").read_text(errors="replace")
         return " ".join(log.strip().splitlines()[-3:]) or "its log is empty"
 
 
 @dataclass
 class Servers:
+    """All the servers of one store. As a context manager, it starts and kills them."""
+
     folder: Path
-    """For their logs and files. The caller makes it and removes it."""
+    """The folder for the servers' logs and files. The caller creates and removes it."""
     url: str
     members: Sequence[Server]
-    """They start in this order."""
+    """The servers start in this order, and are killed in reverse order."""
     warning: str = ""
-    """For whoever starts them: that one listens beyond its address, say."""
+    """A warning for whoever starts the servers, such as that one listens on every address."""
 
     def start(self) -> None:
-        """Also after `kill`, on the same ports."""
+        """Start the servers in order. After `kill`, this restarts them on the same ports."""
         try:
             for member in self.members:
                 member.start(self.folder)
@@ -88,12 +97,12 @@ class Servers:
             raise
 
     def cancel(self) -> None:
-        """Makes `start` fail and `watch` return. A signal's handler may call it."""
+        """Make `start` fail and `watch` return. A signal handler may call this."""
         for member in self.members:
             member.is_cancelled = True
 
     def watch(self) -> None:
-        """Raises `StoreError` once any of them has ended."""
+        """Block until `cancel` is called. Raise `StoreError` if a server ends first."""
         while not any(member.is_cancelled for member in self.members):
             for member in self.members:
                 if member.process is not None and (code := member.process.poll()) is not None:
@@ -102,11 +111,13 @@ class Servers:
             time.sleep(0.2)
 
     def signal(self, number: int) -> None:
+        """Send a signal to every server."""
         for member in self.members:
             if member.process is not None:
                 member.process.send_signal(number)
 
     def kill(self) -> None:
+        """Kill every server, and wait for each to exit."""
         for member in reversed(self.members):
             if member.process is not None:
                 member.process.kill()

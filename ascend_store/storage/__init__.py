@@ -1,0 +1,10 @@
+"""How pages and records are stored in a lower tier, whichever process moves them.
+
+The node's tier children and the ranks under direct transfer share this code, so both read and
+write one format. docs/internals/stored-format.md describes it.
+
+- `page_io` turns calls on pages into calls on a `Backend`'s values, and verifies what comes back.
+- `layout_directory` and `slots` keep small records in a store that cannot list its keys.
+- `disk` is the built-in backend for the disk tier. It implements `local_backend`.
+- `tier_config` turns the settings into drivers, and `throughput` measures a tier's speed.
+"""

@@ -1,8 +1,8 @@
-"""Directories: small sets of listings that are stored in a tier under names that all nodes know.
+"""Directories: small sets of listings that a tier stores under names that all nodes know.
 
-No store can list its keys, so each layout in which a model's pages are stored is written down in
-one of a directory's slots. A namespace's epoch is written down in the same way, in a directory of
-its own. See docs/internals/stored-format.md.
+A backend cannot list its keys, so each layout in which a model's pages are stored is recorded in
+one of a directory's slots. A namespace's epoch is recorded in the same way, in a directory of its
+own. See docs/internals/stored-format.md.
 """
 
 import hashlib
@@ -19,6 +19,7 @@ from ascend_store.core.shard_format import HEADER_BYTES, ShardId
 NUM_SLOTS, SLOT_BYTES = 16, 16 << 10
 SCRATCH_BYTES = NUM_SLOTS * SLOT_BYTES
 _RENEW_S = 600
+"""A listing is written again when its time is this much older than ours."""
 _COPIES = 3
 LAYOUT = RECORD_LAYOUT
 
@@ -41,7 +42,8 @@ def epochs_key(namespace: str) -> bytes:
 def epoch_listings(epoch: int, valid_since_ms: int = 0) -> Listings:
     """Return the listings that record an epoch, and the time from which its pages are valid.
 
-    An invalidation has several copies, which a store of several servers spreads over them.
+    An invalidation is recorded in several copies, so that a sharded store spreads it over several
+    of its servers.
     """
     since = b"/%d" % valid_since_ms if valid_since_ms else b""
     copies = range(_COPIES if epoch else 1)
@@ -63,24 +65,24 @@ def exchange(
 ) -> Listings | None:
     """Add those of our listings that the store lacks, and return all that it then has.
 
-    The `superseded` listings are removed, once at least one of ours is stored. The result is None
-    if a slot could not be read, since that slot may have anything.
+    The `superseded` listings are removed once at least one of ours is stored. The result is None if
+    a slot could not be read, since that slot could hold any listing.
 
-    Two nodes may take one slot at once. The loser takes another in its next exchange.
+    Two nodes may take the same slot at once. The loser takes another in its next exchange.
     """
     ids = [ShardId(directory, slot, NUM_SLOTS, LAYOUT) for slot in range(NUM_SLOTS)]
     items = [
         Item(shard_format.name(directory, slot, LAYOUT), scratch + slot * SLOT_BYTES, SLOT_BYTES)
         for slot in range(NUM_SLOTS)
     ]
-    there = backend.exists([item.key for item in items])
-    taken = [slot for slot, result in enumerate(there) if result is Result.OK]
+    presence = backend.exists([item.key for item in items])
+    taken = [slot for slot, result in enumerate(presence) if result is Result.OK]
     results = dict(zip(taken, backend.get_into([items[slot] for slot in taken]), strict=True))
-    if Result.FAILED in there or Result.FAILED in results.values():
+    if Result.FAILED in presence or Result.FAILED in results.values():
         return None
     slots = dict(_read(backend, items, ids, results))
     found: Listings = dict(sorted(slots.values(), key=lambda entry: entry[1]))
-    free = [slot for slot, result in enumerate(there) if result is Result.MISSING]
+    free = [slot for slot, result in enumerate(presence) if result is Result.MISSING]
     for listing, seen_at in ours.items():
         record = msgspec.msgpack.encode((listing, seen_at))
         is_new = listing not in found or seen_at > found[listing] + _RENEW_S
@@ -92,7 +94,7 @@ def exchange(
 
     unwanted = superseded if ours.keys() & found.keys() else ()
     stale = _stale_slots(slots, found, unwanted)
-    if slots and not free and not stale:  # Keep a slot free, at the cost of the longest unused.
+    if slots and not free and not stale:  # Free the least recently used slot.
         stale = [min(slots, key=lambda slot: (slots[slot][0] in ours, slots[slot][1]))]
     removals = backend.remove([items[slot].key for slot in stale])
     if set(removals) <= {Result.OK}:

@@ -1,6 +1,6 @@
-"""Pages to a backend's values and back: a value is one shard, sealed with its header.
+"""Stores and fetches pages as a backend's values. A value is one shard with its header.
 
-Each function is about those shards that have a size in `shape`, and gives a `Result` for each page.
+The functions cover the shards that have a size in `shape`, and return a `Result` for each page.
 """
 
 import ctypes
@@ -28,16 +28,25 @@ LOSSES = {
 }
 """The results that tell how a page was lost."""
 GET_BYTES, PUT_BYTES = 16 << 20, 32 << 20
-"""In one call. Each has a fixed cost, but a copy to the device cannot start until its get ends."""
-_PAUSES_WHEN_FULL_S = (0.05, 0.2, 0.5)
-"""A store may evict only after it has refused a write."""
+"""The most that one call moves.
+
+Each call has a fixed cost, which favours large calls. Gets are smaller than puts, because the copy
+to the device cannot start until the get has ended.
+"""
+_RETRY_DELAYS_S = (0.05, 0.2, 0.5)
+"""The delays before a refused put is retried. Some stores evict only after refusing a write."""
 
 
 def exists(backend: Backend, keys: bytes, shape: PageShape, peek: bool = False) -> bytes:
-    """Most keys of a lookup are absent, and one shard is enough to show that.
+    """Return for each page whether the backend has all of its shards.
 
-    The first absent page is the one to explain, so all of its shards are asked for, in calls that
-    are made anyway. Only that page can be `PARTIAL` for lack of its first shard.
+    Most keys of a lookup are absent, and one shard is enough to show that. So the first call asks
+    for each page's first shard, and a second call asks for the other shards of the pages found.
+
+    The first absent page decides the reason for the miss, so those calls also ask for all of its
+    shards. Any other page that lacks its first shard is `MISSING`, and never `PARTIAL`.
+
+    With `peek`, the pages keep their position in the store's eviction order.
     """
 
     def ask(names: list[str]) -> list[Result]:
@@ -46,17 +55,18 @@ def exists(backend: Backend, keys: bytes, shape: PageShape, peek: bool = False) 
             raise StoreError("it cannot tell which keys it has")
         return results
 
-    pages, (head, *tail) = split_keys(keys), _shards(shape)
-    first = ask(_names(pages, [head], shape) + _names(pages[:1], tail, shape))
+    pages = split_keys(keys)
+    first_shard, *other_shards = _shards(shape)
+    first = ask(_names(pages, [first_shard], shape) + _names(pages[:1], other_shards, shape))
     results = first[: len(pages)]
-    if not tail or not pages:
+    if not other_shards or not pages:
         return bytes(results)
     more = [i for i, result in enumerate(results) if i and result is Result.OK]
     if results[0] is Result.OK and Result.MISSING in results:
         more.append(results.index(Result.MISSING))
-    rest = first[len(pages) :] + ask(_names([pages[i] for i in more], tail, shape))
-    for at, i in zip(range(0, len(rest), len(tail)), [0, *more], strict=True):
-        results[i] = _of_page([results[i], *rest[at : at + len(tail)]])
+    rest = first[len(pages) :] + ask(_names([pages[i] for i in more], other_shards, shape))
+    for at, i in zip(range(0, len(rest), len(other_shards)), [0, *more], strict=True):
+        results[i] = _page_result([results[i], *rest[at : at + len(other_shards)]])
     return bytes(results)
 
 
@@ -67,18 +77,22 @@ def put(
     addresses: Sequence[int],
     saved_at: Sequence[float] = (),
 ) -> bytes:
-    """`saved_at` has each page's time in Unix seconds. By default they are new."""
+    """Write each shard's header into the page's memory, and store the shards.
+
+    `saved_at` has the time at which each page was saved, in Unix seconds. The default is now.
+    """
     items, ids = _values(keys, shape, addresses)
-    count, saved_at = len(_shards(shape)), saved_at or [time.time()] * len(addresses)
+    num_shards = len(_shards(shape))
+    saved_at = saved_at or [time.time()] * len(addresses)
     for i, (item, identity) in enumerate(zip(items, ids, strict=True)):
-        shard_format.seal(item.view(), identity, saved_at[i // count])
+        shard_format.seal(item.view(), identity, saved_at[i // num_shards])
     results = backend.put(items)
-    for pause_s in _PAUSES_WHEN_FULL_S:
+    for delay_s in _RETRY_DELAYS_S:
         if refused := [i for i, result in enumerate(results) if result is Result.FULL]:
-            time.sleep(pause_s)
+            time.sleep(delay_s)
             for i, result in zip(refused, backend.put([items[i] for i in refused]), strict=True):
                 results[i] = result
-    return bytes(map(max, _by_page(results, count)))
+    return bytes(map(max, _by_page(results, num_shards)))
 
 
 def get(
@@ -90,18 +104,20 @@ def get(
     unlist: bool = False,
     bounce_addresses: Sequence[int] | None = None,
 ) -> tuple[bytes, list[float]]:
-    """Also gives each page's time of saving, which is that of its oldest shard.
+    """Fetch pages and verify them. Return the results, and when each page was saved.
 
-    `WRONG_SIZE` stands for any value that is not intact. A store may list a key whose value it has
-    lost. With `unlist`, such a key is removed too.
+    A page's time is that of its oldest shard. A value that is damaged in any way is `WRONG_SIZE`.
+    Damaged and expired values are removed from the store. A store may also list a key whose value
+    it has lost. With `unlist`, such a key is removed too.
 
     With `bounce_addresses`, the library writes each page there, and the page is copied to its own
-    address before it is checked. A later write to the bounce address then cannot change it.
+    address before it is verified. A late write to the bounce address then cannot change it.
     """
     items, ids = _values(keys, shape, addresses)
-    count, views = len(_shards(shape)), [item.view() for item in items]
+    num_shards, views = len(_shards(shape)), [item.view() for item in items]
     targets = items if bounce_addresses is None else _values(keys, shape, bounce_addresses)[0]
-    for target in targets:  # or a get that wrote nothing could pass on what was there before
+    # Clear the headers, or a get that wrote nothing could pass the check with the old contents.
+    for target in targets:
         target.view()[:HEADER_BYTES] = bytes(HEADER_BYTES)
     fetched = backend.get_into(targets)
     for item, target in zip(items, targets, strict=True):
@@ -113,10 +129,12 @@ def get(
         else result
         for result, view, identity in zip(fetched, views, ids, strict=True)
     ]
-    saved_at = list(map(min, _by_page([shard_format.saved_at(view) for view in views], count)))
+    saved_at = list(map(min, _by_page([shard_format.saved_at(view) for view in views], num_shards)))
     pages = bytes(
         Result.EXPIRED if result is Result.OK and at < saved_since else result
-        for result, at in zip(map(_of_page, _by_page(results, count)), saved_at, strict=True)
+        for result, at in zip(
+            map(_page_result, _by_page(results, num_shards)), saved_at, strict=True
+        )
     )
     # Most stores keep the first value of a key, so a bad one would block the good one for ever.
     bad = (Result.WRONG_SIZE, Result.MISSING) if unlist else (Result.WRONG_SIZE,)
@@ -124,25 +142,30 @@ def get(
         [
             item.key
             for i, item in enumerate(items)
-            if results[i] in bad or pages[i // count] == Result.EXPIRED
+            if results[i] in bad or pages[i // num_shards] == Result.EXPIRED
         ]
     )
     return pages, saved_at
 
 
 def remove(backend: Backend, keys: bytes, shape: PageShape) -> bytes:
+    """Remove these pages from the store."""
     shards = _shards(shape)
     results = backend.remove(_names(split_keys(keys), shards, shape))
     return bytes(map(max, _by_page(results, len(shards))))
 
 
 def round_trip(backend: Backend, address: int) -> tuple[Result, str]:
-    """Put, get, compare and remove a value of the shape `PROBE`. Says what failed."""
-    key = secrets.token_bytes(KEY_BYTES)  # a store may skip the put of one that failed before
+    """Put, get, compare and remove a test value of the shape `PROBE`, using `address`.
+
+    Return the result, and a description of what failed, which is empty on success.
+    """
+    # The key is new each time, since a store may skip the put of a key that failed before.
+    key = secrets.token_bytes(KEY_BYTES)
     value, size = Item("", address, PROBE.size_bytes).view(), PROBE.size_bytes - HEADER_BYTES
     value[HEADER_BYTES:] = sent = secrets.token_bytes(size)
     if (result := Result(put(backend, key, PROBE, [address])[0])) is not Result.OK:
-        why = backend.refusal or "it has no room" if result is Result.FULL else "the put failed"
+        why = (backend.refusal or "it has no room") if result is Result.FULL else "the put failed"
         return result, f"it does not take a test value: {why}"
     value[HEADER_BYTES:] = bytes(size)
     result = Result(get(backend, key, PROBE, [address])[0][0])
@@ -156,12 +179,12 @@ def round_trip(backend: Backend, address: int) -> tuple[Result, str]:
 
 
 def is_tainted(backend: Backend, result: int) -> bool:
-    """Whether the library might yet write to a page whose get ended so."""
+    """Return whether the library may still write to a page whose get had this result."""
     return backend.writes_late and Result.MISSING < result <= Result.FAILED
 
 
 def page_key(name: str) -> bytes | None:
-    """None if that is the name of some other value than a page's shard."""
+    """Return the page key in a shard's name, or None if the value is not a shard of a page."""
     return shard_format.key_in(name, but_for=(PROBE.layout, layout_directory.LAYOUT))
 
 
@@ -186,10 +209,11 @@ def _names(pages: list[bytes], shards: list[int], shape: PageShape) -> list[str]
     return [shard_format.name(key, shard, shape.layout) for key in pages for shard in shards]
 
 
-def _by_page(of_shards: list[T], count: int) -> list[list[T]]:
-    return [of_shards[at : at + count] for at in range(0, len(of_shards), count)]
+def _by_page(per_shard: list[T], num_shards: int) -> list[list[T]]:
+    return [per_shard[at : at + num_shards] for at in range(0, len(per_shard), num_shards)]
 
 
-def _of_page(results: list[Result]) -> Result:
+def _page_result(results: list[Result]) -> Result:
+    """Return a page's result, given those of its shards."""
     worst = max(results)
     return Result.PARTIAL if worst is Result.MISSING and Result.OK in results else worst

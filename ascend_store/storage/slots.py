@@ -1,7 +1,8 @@
 """A table of small records in a backend, with one value for each numbered slot.
 
 A backend cannot list its keys or replace a value, so a record is changed by writing it to a free
-slot and removing the old one. The roster of nodes is kept in this table. See docs/internals/stored-format.md.
+slot and removing the old one. The roster of nodes is kept in this table. See
+docs/internals/stored-format.md.
 """
 
 import hashlib

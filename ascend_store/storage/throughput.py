@@ -1,44 +1,49 @@
-"""How many bytes a second a tier moves."""
+"""Estimates how many bytes per second a tier moves."""
 
 from collections import deque
 from math import inf
 
 WINDOW_S = 0.25
-"""The bytes in flight take about this long, so that a slow link does not starve the lookups."""
+"""Callers keep about this much transfer time in flight, so that lookups are not starved."""
 _NUM_SAMPLES = 4
-_TELLING_S = 0.5
+_MIN_SAMPLED_S = 0.5
+"""Fewer samples are enough for an estimate if they took this long in total."""
 
 
 class ThroughputEstimator:
-    """The best of the last few calls. One hiccup shows nothing, and a recovery shows at once.
+    """Estimates a tier's speed as that of the fastest of its last few calls.
 
-    Calls that overlap share the time between them.
+    One slow call therefore changes nothing, and a recovery shows at once. Calls that overlap share
+    the elapsed time equally.
     """
 
     def __init__(self) -> None:
         self._samples: deque[tuple[int, float]] = deque(maxlen=_NUM_SAMPLES)
         self._num_calls = 0
-        self._share_s = self._now = 0.0
+        self._now = 0.0
+        self._share_s = 0.0
+        """A clock that runs at 1/n of real time while n calls are in flight."""
 
     @property
     def bytes_per_s(self) -> float:
-        """Infinite until it is known."""
-        if len(self._samples) < _NUM_SAMPLES and sum(s for _, s in self._samples) < _TELLING_S:
+        """The estimated speed, or infinity until there are enough samples."""
+        if len(self._samples) < _NUM_SAMPLES and sum(s for _, s in self._samples) < _MIN_SAMPLED_S:
             return inf
         return max(size_bytes / max(seconds, 1e-9) for size_bytes, seconds in self._samples)
 
     def begin(self, now: float) -> float:
-        """Gives a mark for `end`."""
+        """Record the start of a call, and return the mark to pass to `end`."""
         self._advance(now, +1)
         return self._share_s
 
     def end(self, now: float, mark: float, size_bytes: int) -> None:
+        """Record the end of a call. A call with no bytes adds no sample."""
         self._advance(now, -1)
         if size_bytes:
             self._samples.append((size_bytes, self._share_s - mark))
 
-    def _advance(self, now: float, more_calls: int) -> None:
+    def _advance(self, now: float, num_calls_change: int) -> None:
         if self._num_calls:
             self._share_s += (now - self._now) / self._num_calls
         self._now = now
-        self._num_calls += more_calls
+        self._num_calls += num_calls_change

@@ -1,4 +1,4 @@
-"""The tiers below the memory that the settings ask for. The disk is a backend like any other."""
+"""Turns the settings into drivers for the lower tiers, and checks those settings."""
 
 import os
 import threading
@@ -23,6 +23,7 @@ class _DiskDriver(Driver):
 
 
 def driver_of(tier: Tier, settings: Settings) -> Driver | None:
+    """Return the driver for a lower tier, or None if the settings do not ask for that tier."""
     if tier is Tier.BACKEND:
         return open_driver(settings.backend) if settings.backend else None
     if settings.disk is None or settings.disk_size is None:
@@ -31,7 +32,10 @@ def driver_of(tier: Tier, settings: Settings) -> Driver | None:
 
 
 def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
-    """Raises `SettingsError` for whatever can be found wrong without the network."""
+    """Return the driver of each configured lower tier.
+
+    Raise `SettingsError` for any mistake that can be found without the network.
+    """
     if (settings.disk is None) != (settings.disk_size is None):
         raise SettingsError("settings disk and disk_size go together: give both, or neither")
     if settings.disk is not None:
@@ -49,21 +53,21 @@ def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
 
 
 def bytes_to_lend(driver: Driver, settings: Settings, num_local_ranks: int) -> int:
-    """By a node that is started with these settings."""
-    if not driver.can_lend or driver.needs_device:  # then the ranks lend
+    """Return how much memory a node with these settings contributes to the backend."""
+    if not driver.can_lend or driver.needs_device:  # With a device, the ranks contribute.
         return 0
     size = settings.backend_memory
     return driver.memory_bytes * num_local_ranks if size is None else size
 
 
 def direct_driver(settings: Settings, env: Mapping[str, str] = os.environ) -> Driver | None:
-    """The backend to which an engine with these settings moves its pages itself, if it does."""
+    """Return the backend's driver if these settings select direct transfer, or else None."""
     try:
         driver = open_driver(settings.backend, env) if settings.backend else None
     except SettingsError:
         if settings.transfer == "direct":
             raise
-        return None  # beside a served node, an engine needs neither the library nor its files
+        return None  # With a served node, an engine needs neither the library nor its files.
     _check_transfer(settings, driver)
     is_chosen = settings.transfer == "auto" and driver is not None and driver.device_protocol
     return driver if is_chosen or settings.transfer == "direct" else None
@@ -80,7 +84,7 @@ def _check_transfer(settings: Settings, backend: Driver | None) -> None:
 
 
 def _check_disk(folder: Path, timeout_s: float) -> None:
-    """A disk that stalls must not keep the node, or an engine, from starting."""
+    """Check the disk's folder on a thread, so that a stalled disk cannot block start-up."""
     errors = []
 
     def check() -> None:

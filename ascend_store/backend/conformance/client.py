@@ -16,21 +16,25 @@ KiB, MiB = 1 << 10, 1 << 20
 Value = tuple[str, bytes]
 """A key and its bytes."""
 
-_GUARD = b"\xa5" * 61  # an odd length, so that no backend gets by on aligned ranges
+_GUARD = b"\xa5" * 61  # The odd length keeps a backend from relying on aligned ranges.
 
 
 def new_values(*sizes: int) -> list[Value]:
-    """Random bytes, under keys that no store has seen."""
+    """Return random values of these sizes, under keys that no store has seen."""
     return [(f"as1-{uuid.uuid4().hex}-0", random.randbytes(size)) for size in sizes]
 
 
 def expect(results: Iterable[Result], *allowed: Result) -> None:
+    """Assert that there is at least one result, and that each is one of `allowed`."""
     counts = Counter(results)
     assert counts and counts.keys() <= set(allowed), f"got {dict(counts)}, expected {allowed}"
 
 
 class Client:
-    """Calls a backend on ranges of its own, with guard bytes between them. For one thread."""
+    """Calls a backend on its own ranges of memory, with guard bytes between them.
+
+    It is not thread-safe.
+    """
 
     def __init__(self, backend: Backend, memory: memoryview) -> None:
         self.backend = backend
@@ -39,6 +43,7 @@ class Client:
 
     @classmethod
     def register(cls, backend: Backend, memory: mmap) -> "Client":
+        """Register `memory` with the backend, and return a client that uses it."""
         client = cls(backend, memoryview(memory))
         backend.register(client.address, len(memory))
         return client
@@ -52,11 +57,12 @@ class Client:
     def put(self, values: Sequence[Value]) -> list[Result]:
         items = self._lay_out(values)
         results = self.backend.put(items)
-        self._lay_out([(key, bytes(len(data))) for key, data in values])  # as the node reuses them
+        # Overwrite the ranges, as the node does when it reuses them after a put.
+        self._lay_out([(key, bytes(len(data))) for key, data in values])
         return results
 
     def read(self, values: Sequence[Value]) -> list[tuple[Result, bytes]]:
-        """What the store has under those keys, read into ranges as long as those values."""
+        """Return what the store has under these keys, read into ranges as long as the values."""
         items = self._lay_out([(key, bytes(len(data))) for key, data in values])
         results = self.backend.get_into(items)
         for key, address, size_bytes in items:
@@ -65,7 +71,7 @@ class Client:
         return [(result, bytes(item.view())) for result, item in zip(results, items, strict=True)]
 
     def get(self, values: Sequence[Value]) -> list[Result]:
-        """Fails the test if a hit is not that value."""
+        """Read these keys, and fail the test if a hit differs from its value."""
         found = self.read(values)
         pairs = zip(found, values, strict=True)
         wrong = [key for (result, got), (key, data) in pairs if result is OK and got != data]

@@ -25,7 +25,7 @@ from ascend_store.backend.conformance.client import (
 
 
 class DataConformance:
-    """What a healthy store must do."""
+    """Tests what a healthy store must do. A subclass provides the fixture `backend`."""
 
     memory_bytes: ClassVar[int] = 256 * MiB
     """The store's capacity. It must hold a value of `largest_bytes`."""
@@ -35,7 +35,7 @@ class DataConformance:
 
     @pytest.fixture
     def backend(self) -> Iterator[Backend]:
-        """A new client for each test, on which `register` has not been called."""
+        """Yield a new client for each test, on which `register` has not been called."""
         raise NotImplementedError
 
     @pytest.fixture
@@ -107,7 +107,7 @@ class DataConformance:
     def test_a_key_that_was_just_used_can_be_removed_and_put_afresh(
         self, client: Client, use: str
     ) -> None:
-        """That is how a corrupt value is replaced, and a use takes a lease in some stores."""
+        """A corrupt value is replaced this way, and some stores lease a key when it is used."""
         corrupt, absent = new_values(64 * KiB, 1)
         expect(client.put([corrupt]), OK)
         expect(getattr(client, use)([corrupt]), OK)
@@ -166,6 +166,7 @@ class DataConformance:
             expect(client.remove(batch(n)), OK)
 
     def wait_until(self, holds: Callable[[], bool]) -> None:
+        """Call `holds` until it returns True. Fail the test after `patience_s`."""
         deadline = time.monotonic() + self.patience_s
         while not holds():
             assert time.monotonic() < deadline, f"never true: {holds.__name__}"

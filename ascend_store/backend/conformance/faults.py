@@ -31,7 +31,7 @@ _CALLS = ("exists", "get", "put", "remove")
 
 
 class Child:
-    """A client in a process that can be killed, as in the node: a library may hang with the GIL."""
+    """A client in a process that can be killed, since a library may hang with the GIL held."""
 
     def __init__(self, suite: "Conformance", url: str) -> None:
         context = multiprocessing.get_context("forkserver")
@@ -43,11 +43,11 @@ class Child:
         theirs.close()
 
     def ask(self, call: str, values: Sequence[Value]) -> None:
-        """The first call connects."""
+        """Start a call of the `Client` method named `call`. The first call also connects."""
         self._pipe.send((call, values))
 
     def answer(self, deadline: float) -> list[Result]:
-        """An exception, a crash and a hang are all `FAILED`."""
+        """Wait for the results of `ask`. An exception, a crash and a hang all give `[FAILED]`."""
         try:
             is_in_time = self._pipe.poll(max(0, deadline - time.monotonic()))
             answer: list[Result] | str = self._pipe.recv() if is_in_time else [FAILED]
@@ -74,7 +74,7 @@ def _serve(
     env: Mapping[str, str],
     timeout_s: float,
 ) -> None:
-    os.environ.clear()  # it is as old as the fork server
+    os.environ.clear()  # The inherited environment dates from the fork server's start.
     os.environ.update(environ)
     client = None
     while True:
@@ -90,13 +90,13 @@ def _serve(
 
 
 class Conformance(DataConformance):
-    """The same against the driver's real servers, which are then killed, stopped and restarted."""
+    """Runs the data tests against the driver's real servers, and then stops and kills those."""
 
     driver: ClassVar[type[Driver]]
     """Child processes import it by name, so it cannot be defined in the test file."""
     env: ClassVar[Mapping[str, str]] = {}
     timeout_s: ClassVar[float] = 2.0
-    """What `connect` is given in the tests of faults. After twice this, a call counts as hung."""
+    """The timeout for `connect` in the fault tests. A call that takes twice as long has hung."""
 
     @classmethod
     def make_servers(cls, folder: Path) -> Servers:
@@ -105,7 +105,7 @@ class Conformance(DataConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def servers(cls) -> Iterator[Servers]:
-        """Shared by the tests. Not in `tmp_path`, which is too long for a unix socket's name."""
+        """Yield the servers that all tests share. `tmp_path` is too long for a unix socket."""
         with tempfile.TemporaryDirectory() as folder, cls.make_servers(Path(folder)) as servers:
             yield servers
 
@@ -133,7 +133,7 @@ class Conformance(DataConformance):
         finally:
             servers.signal(signal.SIGCONT)
         self._store_with_a_fresh_client(servers)
-        children().call("get", stored, self.patience_s)  # they may be lost, but not wrong
+        children().call("get", stored, self.patience_s)  # They may be lost, but not wrong.
 
     def test_killed_servers_are_an_outage_that_ends_when_they_restart(
         self, servers: Servers, children: Callable[[], Child]
@@ -148,7 +148,7 @@ class Conformance(DataConformance):
             servers.start()
         fresh = self._store_with_a_fresh_client(servers)
         expect(idle.call("get", fresh, 2 * self.timeout_s), OK, FAILED)
-        children().call("get", stored, self.patience_s)  # they may be lost, but not wrong
+        children().call("get", stored, self.patience_s)  # They may be lost, but not wrong.
 
     def _store_with_a_fresh_client(self, servers: Servers) -> list[Value]:
         values: list[Value] = []
@@ -171,7 +171,7 @@ class Conformance(DataConformance):
         return clients
 
     def _expect_an_outage(self, clients: list[Child], late: Child, stored: list[Value]) -> None:
-        """A read may still be served from what the client has mapped. A change cannot be made."""
+        """Expect every change to fail. A read may still succeed from memory that is mapped."""
         batches = (stored, stored, new_values(16 * KiB, 16 * KiB), stored)
         for client, call, values in zip(clients, _CALLS, batches, strict=True):
             client.ask(call, values)

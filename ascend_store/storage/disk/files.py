@@ -1,4 +1,4 @@
-"""The disk tier's folder: where files lie, what they cost, and how each is written."""
+"""The disk tier's folder: the names of its files, their cost in space, and how they are written."""
 
 import errno
 import fcntl
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ascend_store.core.backend import Item
 from ascend_store.core.errors import SettingsError, StoreError
+from ascend_store.core.math import cdiv
 from ascend_store.core.shard_format import VERSION
 from ascend_store.storage.disk.index import page_of
 from ascend_store.utils import private_files
@@ -28,7 +29,10 @@ _MAX_SPARE_BYTES = 64 << 20
 
 
 def check(folder: Path) -> None:
-    """Refuse a folder that cannot be a disk tier. A full or failing disk only costs hits."""
+    """Raise `SettingsError` if the folder cannot be a disk tier.
+
+    A full or failing disk is accepted, since it only costs hits.
+    """
     try:
         os.close(_open_lock(folder / f"v{VERSION}"))
     except OSError as error:
@@ -37,11 +41,12 @@ def check(folder: Path) -> None:
 
 
 def fan_out(key: str) -> str:
+    """Return the name of the subfolder for a shard. All shards of a page share one."""
     return FAN_OUT[zlib.crc32(page_of(key).encode()) & 0xFF]
 
 
 class DiskFiles:
-    """One process's hold on the folder. Only one thread at a time may change what is in it."""
+    """Locks the folder for this process. Only one thread at a time may change its contents."""
 
     def __init__(self, folder: Path) -> None:
         root = folder / f"v{VERSION}"
@@ -50,7 +55,7 @@ class DiskFiles:
         try:
             self._lock = _open_lock(root)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._held = os.fstat(self._lock)
+            self._lock_stat = os.fstat(self._lock)
             block_bytes = os.fstatvfs(self._lock).f_frsize
         except BlockingIOError:
             self.close()
@@ -58,10 +63,10 @@ class DiskFiles:
         except OSError as error:
             self.close()
             raise StoreError(f"disk tier: {_cannot_use(folder, error)}") from None
-        # A network file system gives the size of its transfers here.
+        # A network file system reports its transfer size instead of a block size.
         self._block_bytes = block_bytes if 4096 <= block_bytes <= 128 << 10 else 4096
         self.overhead_bytes = 0
-        """All that `du` counts but the shards."""
+        """The space that `du` counts besides the shards: the folders and the lock file."""
         self._overheads: dict[str, int] = {}
 
     def close(self) -> None:
@@ -70,27 +75,34 @@ class DiskFiles:
             self._lock = -1
 
     def is_lost(self) -> bool:
-        """Whether the folder was deleted or replaced, so that the lock no longer guards it."""
+        """Return whether the folder was deleted or replaced, so that the lock does not guard it."""
         try:
-            return self._lock < 0 or not os.path.samestat(os.stat(f"{self._root}/lock"), self._held)
+            return self._lock < 0 or not os.path.samestat(
+                os.stat(f"{self._root}/lock"), self._lock_stat
+            )
         except OSError as error:
             return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def cost(self, size_bytes: int) -> int:
-        """Whole blocks, and the map of a fragmented file, which ext4 adds only at write-back."""
-        blocks = -(-size_bytes // self._block_bytes)
+        """Return the space that a file of this size may take.
+
+        That is whole blocks, plus the extent map of a fragmented file, which ext4 adds only at
+        write-back.
+        """
+        blocks = cdiv(size_bytes, self._block_bytes)
         if blocks > 4:
             blocks += 1 + blocks // 256
         return blocks * self._block_bytes
 
     def cost_of_names(self, count: int) -> int:
-        """The most that folders grow by for so many new files of one page."""
+        """Return the most that the folders can grow by for `count` new files of one page."""
         return (4 + count // 4) * self._block_bytes
 
     def free_bytes(self) -> int | None:
-        """Return the space that pages may still take, which is negative if they must give some up.
+        """Return the space that pages may still take, or None if the file system has no size.
 
-        A little is left free, for the rule files and for whatever else must write here.
+        A little is kept free for the rule files and other writers. The result is negative if pages
+        must give up space for that.
         """
         usage = os.fstatvfs(self._lock)
         if not usage.f_blocks:
@@ -99,7 +111,7 @@ class DiskFiles:
         return usage.f_bavail * usage.f_frsize - spare_bytes
 
     def clean(self) -> None:
-        """Remove what a write that was cut short has left."""
+        """Remove the temporary file of an interrupted write."""
         try:
             with suppress(FileNotFoundError):
                 os.unlink(f"{self._root}/{_INCOMING}")
@@ -107,6 +119,7 @@ class DiskFiles:
             self.measure(_INCOMING, "lock", ".", "..")
 
     def measure(self, *names: str) -> None:
+        """Update `overhead_bytes` with the current size of these entries of the folder."""
         for name in names:
             try:
                 size = os.lstat(f"{self._root}/{name}").st_blocks * 512
@@ -118,6 +131,7 @@ class DiskFiles:
             self._overheads[name] = size
 
     def keys(self, folder: str) -> Iterator[str]:
+        """Yield the keys of the shards in one subfolder."""
         with (
             suppress(FileNotFoundError, NotADirectoryError),
             os.scandir(f"{self._root}/{folder}") as entries,
@@ -127,16 +141,17 @@ class DiskFiles:
                     yield entry.name
 
     def find(self, key: str) -> tuple[int, int] | None:
-        """A shard's cost and stamp."""
+        """Return a shard's cost and timestamp, or None if it has no file."""
         try:
             found = os.lstat(self._path(key))
         except (FileNotFoundError, NotADirectoryError):
             return None
         if not stat.S_ISREG(found.st_mode):
             return None
-        return self._charge(found), min(max(found.st_mtime_ns, 0), 1 << 62)
+        return self._cost_of_file(found), min(max(found.st_mtime_ns, 0), 1 << 62)
 
     def size(self, key: str) -> int:
+        """Return the size of a shard's file, or 0 if it has none."""
         try:
             found = os.lstat(self._path(key))
         except OSError:
@@ -144,7 +159,7 @@ class DiskFiles:
         return found.st_size if stat.S_ISREG(found.st_mode) else 0
 
     def write(self, item: Item, stamp: int) -> int:
-        """Returns the cost. After an error, call `clean`."""
+        """Write a shard's file atomically, and return its cost. After an error, call `clean`."""
         incoming = f"{self._root}/{_INCOMING}"
         descriptor = os.open(incoming, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -154,7 +169,7 @@ class DiskFiles:
             os.utime(descriptor, ns=(stamp, stamp))
             # This only starts the write-back. `touch` frees the cache later, when it is clean.
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            cost = self._charge(os.fstat(descriptor))
+            cost = self._cost_of_file(os.fstat(descriptor))
         finally:
             os.close(descriptor)
         try:
@@ -168,6 +183,7 @@ class DiskFiles:
         return os.open(self._path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
     def touch(self, key: str, stamp: int) -> None:
+        """Set a shard's mtime to `stamp`, and drop its file from the page cache."""
         with suppress(OSError):
             descriptor = self.open(key)
             try:
@@ -181,7 +197,7 @@ class DiskFiles:
             os.unlink(self._path(key))
 
     def tidy(self, folder: str) -> None:
-        """Call after a change in this folder. One that is empty goes, since none ever shrinks."""
+        """Account for a change in a subfolder. An empty one is removed, as folders never shrink."""
         with suppress(OSError):
             os.rmdir(f"{self._root}/{folder}")
         self.measure(folder, ".")
@@ -191,7 +207,7 @@ class DiskFiles:
             raise FileNotFoundError(errno.ENOENT, "not a key")
         return f"{self._root}/{fan_out(key)}/{key}"
 
-    def _charge(self, found: os.stat_result) -> int:
+    def _cost_of_file(self, found: os.stat_result) -> int:
         return max(self.cost(found.st_size), found.st_blocks * 512)
 
 
@@ -209,7 +225,7 @@ def _open_lock(root: Path) -> int:
 
 
 def _check_owner(root: Path) -> None:
-    """Root could use a folder that another user has made, and would serve that user's pages."""
+    """Raise if another user owns the folder. Root would otherwise serve that user's pages."""
     if (owner := root.stat().st_uid) in (0, os.geteuid()):
         return
     with tempfile.TemporaryFile(dir=root) as ours:  # NFS may give our files to `nobody`.

@@ -1,12 +1,20 @@
-"""Which shards are on disk, and when each page was last used. No I/O, and no lock.
+"""The disk tier's index: which shards exist, and in what order to evict their pages.
 
-A dict of two million names takes 400 MB, and stalls when it grows. Here a shard is a line of text
-in one of a fixed number of buckets, `page/suffix row size`, and a page is a row in flat arrays. The
-collector sees none of it. A use only writes the page's stamp: the order is worked out on demand.
+The index does no I/O and takes no lock.
 
-Pages go by the grade that the node's `EvictionScores` gives them at their age, and then by their stamps.
-A use gives the best grades until the node says more. So a value that it never grades, such as the
-record of an invalidation, outlasts every page that was used before it.
+A dict of two million names takes 400 MB, and stalls when it grows. So each shard is a line of text,
+`page/suffix row size`, in one of a fixed number of string buckets, and each page is a row in flat
+arrays. The garbage collector tracks none of this.
+
+A page's *stamp* is the time of its last use in nanoseconds. Its *grade* is its eviction score as
+one byte, which the node supplies for each band of ages in `EvictionScores`. The page with the
+lowest priority is evicted first:
+
+  priority = grade at the page's current age * _GRADE_NS + stamp
+
+A use only updates the page's row, and the order is computed when a page must be evicted. A use also
+gives the page the best grades until the node sends its scores. So a value that the node never
+scores, such as an invalidation record, outlasts every page that was used before it.
 """
 
 from array import array
@@ -24,17 +32,18 @@ from ascend_store.protocol.eviction_scores import (
     grades,
 )
 
-_MASK = (1 << 18) - 1
+_BUCKET_MASK = (1 << 18) - 1
 _FREE = (1 << 63) - 1
 """The stamp of a row that has no page."""
 _QUEUE_LENGTH = 1024
 _MAX_RANKED = 1 << 17
-_GRADE = 1 << 53
-"""In nanoseconds, a hundred days."""
+_GRADE_NS = 1 << 53
+"""What one grade adds to a page's priority. It equals a hundred days of recency."""
 _BEST, _PLAIN = grades(np.zeros(NUM_BANDS)), grades(PLAIN_WORTH[EDGES[:-1]])
 
 
 def page_of(key: str) -> str:
+    """Return the part of a shard's name that all shards of its page share."""
     return key[: key.rfind("-") + 1] or key
 
 
@@ -42,36 +51,42 @@ class DiskIndex:
     def __init__(self) -> None:
         self.used_bytes = 0
         self.num_shards = 0
-        self._buckets: NDArray[np.object_] = np.full(_MASK + 1, "", object)
+        self._buckets: NDArray[np.object_] = np.full(_BUCKET_MASK + 1, "", object)
         self._bucket_of = array("i")
         self._stamps = array("q")
         self._asked_at, self._grades = array("q"), bytearray()
         self._now = self._num_rankings = 0
         self._free_rows = array("i")
         self._queue: list[tuple[int, int]] = []
-        """Stamps and rows of the coldest pages, coldest last. One used since is passed over."""
+        """The stamps and rows of the next pages to evict, with the first at the end.
+
+        An entry is skipped if its page has been used since, which shows in a different stamp.
+        """
 
     def __contains__(self, key: str) -> bool:
         page = page_of(key)
-        return _start(key, page) in self._buckets.item(hash(page) & _MASK)
+        return _line_prefix(key, page) in self._buckets.item(hash(page) & _BUCKET_MASK)
 
     def use(self, keys: Sequence[str], stamp: int) -> list[bool]:
-        """Whether each is here. The first gets this stamp, and each of the others one less."""
+        """Mark these shards as used, and return whether each one exists.
+
+        The first key gets `stamp`, and each later key one less, so a chain is evicted from its end.
+        """
         found, bucket, stamps = [], self._buckets.item, self._stamps
         for i, key in enumerate(reversed(keys), stamp - len(keys) + 1):
             cut = key.rfind("-") + 1 or len(key)
             page = key[:cut]
-            _, here, rest = bucket(hash(page) & _MASK).partition(f"\n{page}/{key[cut:]} ")
+            _, here, rest = bucket(hash(page) & _BUCKET_MASK).partition(f"\n{page}/{key[cut:]} ")
             if here:
                 stamps[row := int(rest[:8], 16)] = i
-                self._grade(row, _BEST, self._now)
+                self._set_grades(row, _BEST, self._now)
             found.append(here != "")
         return found[::-1]
 
     def add(self, key: str, size_bytes: int, stamp: int, is_new: bool = True) -> None:
-        """The key must not be here. Its page keeps the latest stamp of its shards."""
+        """Add a shard that is not in the index. Its page keeps the latest stamp of its shards."""
         page = page_of(key)
-        number = hash(page) & _MASK
+        number = hash(page) & _BUCKET_MASK
         if (row := self._row(page)) is None:
             if not self._free_rows:
                 self._free_rows.append(len(self._stamps))
@@ -82,24 +97,28 @@ class DiskIndex:
             row = self._free_rows.pop()
             self._bucket_of[row], self._stamps[row] = number, stamp
         self._stamps[row] = max(self._stamps[row], stamp)
-        self._grade(row, *((_BEST, self._now) if is_new else (_PLAIN, 0)))
-        self._buckets[number] += f"{_start(key, page)}{row:08x} {size_bytes:x}"
+        if is_new:
+            self._set_grades(row, _BEST, self._now)
+        else:
+            self._set_grades(row, _PLAIN, 0)
+        self._buckets[number] += f"{_line_prefix(key, page)}{row:08x} {size_bytes:x}"
         self.used_bytes += size_bytes
         self.num_shards += 1
         if self._queue and stamp < self._queue[0][0]:
             self._queue.clear()
 
-    def grade(self, keys: dict[int, str], outlook: EvictionScores) -> None:
-        """A key of some of its pages, by their places in it."""
-        self._now = max(self._now, outlook.now)
+    def grade(self, keys: dict[int, str], scores: EvictionScores) -> None:
+        """Set the grades of some pages. `keys` maps a position in `scores` to a shard's name."""
+        self._now = max(self._now, scores.now)
         for i, key in keys.items():
             if (row := self._row(page_of(key))) is not None:
-                self._grade(row, outlook.grades[i * NUM_BANDS : (i + 1) * NUM_BANDS], self._now)
+                self._set_grades(row, scores.grades[i * NUM_BANDS : (i + 1) * NUM_BANDS], self._now)
 
     def discard(self, key: str) -> None:
+        """Remove a shard if it is in the index."""
         page = page_of(key)
-        number = hash(page) & _MASK
-        before, here, rest = self._buckets.item(number).partition(_start(key, page))
+        number = hash(page) & _BUCKET_MASK
+        before, here, rest = self._buckets.item(number).partition(_line_prefix(key, page))
         if not here:
             return
         line, newline, after = rest.partition("\n")
@@ -109,21 +128,22 @@ class DiskIndex:
         self.num_shards -= 1
         if self._row(page) is None:
             self._stamps[row] = _FREE
-            self._grade(row, bytes(NUM_BANDS), 0)  # or its warmth would overflow
+            self._set_grades(row, bytes(NUM_BANDS), 0)  # Otherwise its priority would overflow.
             self._free_rows.append(row)
 
     def page_bytes(self, page: str) -> int:
         return sum(self._shards(self._row(page)).values())
 
     def page(self, row: int) -> tuple[list[str], int]:
-        """The keys and the stamp of the page that is in this row now."""
+        """Return the shard names and the stamp of the page that is currently in this row."""
         return list(self._shards(row)), self._stamps[row]
 
     def coldest(self, spared: Container[str]) -> list[str]:
-        """The keys of the coldest page that is not spared, if there is one."""
+        """Return the shard names of the next page to evict that is not `spared`, or none."""
         while self._queue and self._stamps[self._queue[-1][1]] != self._queue[-1][0]:
             self._queue.pop()
-        length = min(_QUEUE_LENGTH, len(self._stamps) // 64 + 16)  # or it would go stale
+        # A queue that covered much of the disk would be stale before it was used up.
+        length = min(_QUEUE_LENGTH, len(self._stamps) // 64 + 16)
         while True:
             for stamp, row in reversed(self._queue):
                 if self._stamps[row] == stamp:
@@ -136,41 +156,44 @@ class DiskIndex:
             length *= 2
 
     def used_since(self, stamp: int) -> NDArray[np.intp]:
-        """Rows, the most recent first."""
+        """Return the rows of the pages that were used after `stamp`, the most recent first."""
         stamps = np.frombuffer(self._stamps, np.int64)
         rows = np.flatnonzero((stamps > stamp) & (stamps != _FREE))
         return rows[np.argsort(-stamps[rows])]
 
     def _rank(self, length: int) -> list[tuple[int, int]]:
-        """About so many of the coldest pages. A sample sets the bar, to save sorting them all."""
+        """Return about `length` of the pages with the lowest priority, in the form of `_queue`.
+
+        A sample sets the threshold, which avoids sorting all the pages.
+        """
         stamps = np.frombuffer(self._stamps, np.int64)
         stride = len(stamps) // 65536 + 1
-        sample, place = self._warmth(slice(None, None, stride)), length // stride
-        bar = np.partition(sample, place)[place] if place < len(sample) else _FREE
-        # A look at each grade takes long, so a large disk has a stripe of its rows ranked in turn.
+        sample, place = self._priorities(slice(None, None, stride)), length // stride
+        threshold = np.partition(sample, place)[place] if place < len(sample) else _FREE
+        # Reading every grade is slow, so a large disk ranks a different stripe of rows each time.
         step = len(stamps) // _MAX_RANKED + 1 if self._now else 1
         self._num_rankings += 1
         first = self._num_rankings % step
-        warmth = self._warmth(slice(first, None, step))
-        places = np.flatnonzero(warmth <= min(bar, _FREE - 1))
-        rows = places[np.argsort(-warmth[places])][-2 * length :] * step + first
+        priorities = self._priorities(slice(first, None, step))
+        places = np.flatnonzero(priorities <= min(threshold, _FREE - 1))
+        rows = places[np.argsort(-priorities[places])][-2 * length :] * step + first
         return list(zip(stamps[rows].tolist(), rows.tolist(), strict=True))
 
-    def _grade(self, row: int, by_band: bytes, asked_at: int) -> None:
+    def _set_grades(self, row: int, by_band: bytes, asked_at: int) -> None:
         self._grades[row * NUM_BANDS : (row + 1) * NUM_BANDS] = by_band
         self._asked_at[row] = asked_at
 
-    def _warmth(self, rows: slice) -> NDArray[np.int64]:
+    def _priorities(self, rows: slice) -> NDArray[np.int64]:
         stamps = np.frombuffer(self._stamps, np.int64)[rows]
         if not self._now:
             return stamps
         ages = self._now - np.frombuffer(self._asked_at, np.int64)[rows]
         table = np.frombuffer(self._grades, np.uint8).reshape(-1, NUM_BANDS)[rows]
         steps = table[np.arange(len(ages)), BAND_OF.take(ages, mode="clip")]
-        return stamps + steps.astype(np.int64) * _GRADE
+        return stamps + steps.astype(np.int64) * _GRADE_NS
 
     def _row(self, page: str) -> int | None:
-        _, here, rest = self._buckets.item(hash(page) & _MASK).partition(f"\n{page}/")
+        _, here, rest = self._buckets.item(hash(page) & _BUCKET_MASK).partition(f"\n{page}/")
         return int(rest.split(" ", 2)[1], 16) if here else None
 
     def _shards(self, row: int | None) -> dict[str, int]:
@@ -184,5 +207,5 @@ class DiskIndex:
         }
 
 
-def _start(key: str, page: str) -> str:
+def _line_prefix(key: str, page: str) -> str:
     return f"\n{page}/{key[len(page) :]} "

@@ -1,4 +1,4 @@
-"""Files into ranges, with no GIL held, and with no second copy left in the page cache."""
+"""Reads files into memory, without holding the GIL or leaving a copy in the page cache."""
 
 import ctypes
 import errno
@@ -10,15 +10,16 @@ from contextlib import suppress
 from ascend_store.core.backend import Item, Result
 
 _DIRECT_BYTES = 512 << 10
-"""Below this, many reads in flight count for more than what the page cache costs."""
+"""Smaller files use the page cache, whose readahead gains more than its copy costs."""
 _BUFFER_BYTES = 4 << 20
 _ALIGNMENT = 4096
 
 
 class DiskReader:
-    """Ranges are not aligned for O_DIRECT, so a large file goes through a buffer that is.
+    """Reads large files with O_DIRECT, and small ones through the page cache.
 
-    The page cache would take that copy too, and filling and freeing it costs three times the CPU.
+    The target memory is not aligned for O_DIRECT, so a large file goes through an aligned buffer.
+    The page cache would need that copy too, and filling and freeing it costs three times the CPU.
     """
 
     def __init__(self) -> None:
@@ -26,11 +27,12 @@ class DiskReader:
         self._can_be_direct = True
 
     def announce(self, descriptor: int, item: Item) -> None:
-        """The kernel may start at once, so announce several files before reading one."""
+        """Let the kernel start to read a small file. Announce several before reading the first."""
         if not self._is_direct(item):
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
 
     def read(self, descriptor: int, item: Item) -> Result:
+        """Read a whole file into the item's memory. Return `WRONG_SIZE` if their sizes differ."""
         if os.fstat(descriptor).st_size != item.size_bytes:
             return Result.WRONG_SIZE
         if self._is_direct(item):

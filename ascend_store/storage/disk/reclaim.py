@@ -1,4 +1,4 @@
-"""Taking space back from the disk tier, for the node's own small files."""
+"""Takes space back from the disk tier, for the node's own small files."""
 
 import os
 from collections.abc import Callable
@@ -16,11 +16,11 @@ _NUM_ATTEMPTS = 14
 
 
 def with_room(write: Callable[[], T], target: Path, disk: Path | None) -> T:
-    """Call `write`, which writes in `target`. While that finds no space, delete stored pages.
+    """Call `write`, which writes in `target`. While it finds no space, delete stored pages.
 
-    The tier leaves some space free, but cannot see a quota or a lack of inodes coming. It takes
-    a deleted file as a miss, so this needs no word with the process that runs it. That process
-    may fill the space again, so each attempt frees twice as much as the last.
+    The disk tier leaves some space free, but cannot foresee a quota or a lack of inodes. It treats
+    a deleted file as a miss, so its process need not be told. That process may fill the space
+    again, so each attempt frees twice as much as the last.
     """
     for attempt in range(_NUM_ATTEMPTS):
         try:

@@ -1,4 +1,4 @@
-"""The disk as a `Backend`: the limit, eviction, and the thread that finds the files."""
+"""The disk as a backend: its size limit, eviction, and the scan that rebuilds the index."""
 
 import errno
 import logging
@@ -23,22 +23,25 @@ logger = logging.getLogger(__name__)
 
 _UPKEEP_S = 5.0
 _OPEN_FILES = 32
-"""For each get. Several run at once, and a process may be allowed only 1,024."""
+"""How many files one get opens at once. Several gets run, and the limit may be only 1,024."""
 _MAX_STUCK = 4
-"""Pages that will not be deleted, after which the fault is taken to be the disk's."""
+"""Eviction gives up after failing to delete this many pages, since the disk must be at fault."""
 _MAX_EVICTED = 1 << 16
-_NOT_THE_FILES_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_RESOURCE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class DiskBackend(LocalBackend):
-    """A stamp is the time of a page's last use, in nanoseconds. It becomes its files' mtime.
+    """Stores each shard in a file, and evicts whole pages to stay within a size limit.
 
-    One thread at a time changes the folder, under `_changing`: so no eviction races a write, and
-    the room that a write has made stays its own. `_books` guards the index, and is never held over
-    I/O, so that `exists` answers on a stalled disk.
+    A page's *stamp* is the time of its last use in nanoseconds. A background thread saves it as the
+    mtime of the page's files, so the eviction order survives a restart.
+
+    `_folder_lock` lets one thread at a time change the folder. So no eviction races a write, and no
+    other write takes the space that a write has freed. `_index_lock` guards the index. It is never
+    held during I/O, so `exists` answers even on a stalled disk.
     """
 
-    max_keys = sys.maxsize  # a second batch would rank above the first
+    max_keys = sys.maxsize  # If a call were split, its later pages would outrank its first.
     writes_late = False
 
     def __init__(self, folder: Path, size_bytes: int) -> None:
@@ -47,8 +50,8 @@ class DiskBackend(LocalBackend):
         self._files = DiskFiles(self._folder)
         self._index = DiskIndex()
         self._reader = DiskReader()
-        self._changing = threading.Lock()
-        self._books = threading.Lock()
+        self._folder_lock = threading.Lock()
+        self._index_lock = threading.Lock()
         self._clock = self._saved_until = time.time_ns()
         self._scanning = True
         self._outage = ""
@@ -57,7 +60,7 @@ class DiskBackend(LocalBackend):
         self._evicted: deque[str] = deque(maxlen=_MAX_EVICTED)
         self._closing = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._keep_up, name="disk-upkeep", daemon=True)
+        self._thread = threading.Thread(target=self._run_upkeep, name="disk-upkeep", daemon=True)
         self._thread.start()
 
     def status(self) -> dict[str, int]:
@@ -70,7 +73,7 @@ class DiskBackend(LocalBackend):
         }
 
     def set_scores(self, names: dict[int, str], scores: EvictionScores) -> None:
-        with self._books:
+        with self._index_lock:
             self._index.grade(names, scores)
 
     def take_evicted(self) -> list[str]:
@@ -91,7 +94,7 @@ class DiskBackend(LocalBackend):
         self._wake.set()
         self._thread.join()
         self._save_stamps()
-        with self._changing:
+        with self._folder_lock:
             self._outage = "the disk tier is closed"
             self._files.close()
 
@@ -106,8 +109,8 @@ class DiskBackend(LocalBackend):
         if self._outage:
             raise StoreError(self._outage)
         if self._scanning:
-            return [self._look(key) for key in keys]
-        with self._books:
+            return [self._check_file(key) for key in keys]
+        with self._index_lock:
             return [Result.OK if key in self._index else Result.MISSING for key in keys]
 
     def _get_into(self, items: list[Item]) -> list[Result]:
@@ -131,7 +134,7 @@ class DiskBackend(LocalBackend):
                     except OSError as error:
                         errors[i] = error
         for i, fault in errors.items():
-            results[i] = self._unreadable(items[i].key, fault)
+            results[i] = self._on_read_error(items[i].key, fault)
         return results
 
     def _put(self, items: list[Item]) -> list[Result]:
@@ -144,27 +147,27 @@ class DiskBackend(LocalBackend):
         results: dict[str, Result] = {}
         spared: set[str] = set()
         spared_bytes = 0
-        with self._changing:
+        with self._folder_lock:
             if not self._holds_folder() or self._scanning:
                 return [Result.FULL] * len(items)
             for page, (stamp, shards) in pages.items():
                 spared.add(page)
                 new = [item for item in shards if not self._is_stored(item.key)]
-                held_bytes = self._index.page_bytes(page)
+                stored_bytes = self._index.page_bytes(page)
                 if new:
-                    result = self._put_page(new, stamp, spared, spared_bytes + held_bytes)
+                    result = self._put_page(new, stamp, spared, spared_bytes + stored_bytes)
                     results |= {item.key: result for item in new}
                 spared_bytes += self._index.page_bytes(page)
         return [results.get(item.key, Result.OK) for item in items]
 
     def _remove(self, keys: list[str]) -> list[Result]:
-        with self._changing:
+        with self._folder_lock:
             if not self._holds_folder():
                 return [Result.FAILED] * len(keys)
             return [Result.OK if self._delete([key]) else Result.FAILED for key in keys]
 
     def _use(self, keys: list[str]) -> tuple[list[Result], int]:
-        """What `exists` answers, and the first key's stamp."""
+        """Mark these shards as used. Return whether each exists, and the first key's stamp."""
         if self._outage:
             raise StoreError(self._outage)
         scanning = self._scanning
@@ -174,16 +177,16 @@ class DiskBackend(LocalBackend):
         if scanning:
             for i, key in enumerate(keys):
                 if not found[i]:
-                    results[i] = self._look(key, stamp - i)
+                    results[i] = self._check_file(key, stamp - i)
         return results, stamp
 
     def _stamp(self, keys: list[str]) -> tuple[list[bool], int]:
-        with self._books:
+        with self._index_lock:
             self._clock = max(time.time_ns(), self._clock + len(keys))
             return self._index.use(keys, self._clock), self._clock
 
-    def _look(self, key: str, stamp: int | None = None) -> Result:
-        """For a file that the scan has not reached. It will find this use in the mtime."""
+    def _check_file(self, key: str, stamp: int | None = None) -> Result:
+        """Look for a file that the scan has not reached. Record `stamp` in its mtime, if given."""
         try:
             if not self._files.find(key):
                 return Result.MISSING
@@ -193,21 +196,22 @@ class DiskBackend(LocalBackend):
             self._files.touch(key, stamp)
         return Result.OK
 
-    def _unreadable(self, key: str, error: OSError) -> Result:
-        """Forget the shard, so that it is stored afresh."""
+    def _on_read_error(self, key: str, error: OSError) -> Result:
+        """Delete an unreadable shard, so that it is stored again, and return the get's result."""
         gone = isinstance(error, FileNotFoundError | NotADirectoryError)
         if not gone:
             self._warn("read", error)
-        if error.errno not in _NOT_THE_FILES_FAULT:
-            with self._changing:
-                # One that was gone may have been evicted, and written again since.
+        if error.errno not in _RESOURCE_ERRNOS:
+            with self._folder_lock:
+                # A file that was gone may have been evicted and then written again.
                 if self._holds_folder() and not (gone and self._is_stored(key)):
                     self._delete([key])
         return Result.MISSING if gone else Result.FAILED
 
-    # From here to `_keep_up`, the caller holds `_changing`.
+    # From here to `_run_upkeep`, the caller holds `_folder_lock`.
 
     def _holds_folder(self) -> bool:
+        """Return whether the folder is still locked. If not, have the upkeep thread reopen it."""
         if self._files.is_lost():
             self._forget_all()
             self._wake.set()
@@ -216,16 +220,16 @@ class DiskBackend(LocalBackend):
 
     def _forget_all(self) -> None:
         self._scanning = True
-        with self._books:
+        with self._index_lock:
             self._index = DiskIndex()
 
     def _is_stored(self, key: str) -> bool:
-        """A file may have been deleted behind our back."""
+        """Return whether a shard has a file, and drop it from the index if its file was deleted."""
         if key not in self._index:
             return False
         with suppress(OSError):
             if not self._files.find(key):
-                with self._books:
+                with self._index_lock:
                     self._index.discard(key)
                 return False
         return True
@@ -233,6 +237,7 @@ class DiskBackend(LocalBackend):
     def _put_page(
         self, items: list[Item], stamp: int, spared: Container[str], spared_bytes: int
     ) -> Result:
+        """Make room for one page's shards, without evicting the `spared` pages, and write them."""
         files = self._files
         if not all(is_key(item.key) for item in items):
             return Result.FAILED
@@ -243,7 +248,7 @@ class DiskBackend(LocalBackend):
                 limit = min(limit, self._used_bytes + free)
             # A quota, a lack of inodes or another writer shows only when the write fails.
             for _ in range(2):
-                if spared_bytes + need > limit or not self._shrink(limit - need, spared):
+                if spared_bytes + need > limit or not self._evict_to(limit - need, spared):
                     break
                 try:
                     self._write(items, stamp)
@@ -259,7 +264,7 @@ class DiskBackend(LocalBackend):
         return Result.FULL
 
     def _write(self, items: list[Item], stamp: int) -> None:
-        """All of these shards, or none: some are of no use."""
+        """Write all of these shards or none, since a part of a page is of no use."""
         costs: dict[str, int] = {}
         try:
             for item in items:
@@ -271,14 +276,15 @@ class DiskBackend(LocalBackend):
             raise
         finally:
             self._files.tidy(fan_out(items[0].key))
-            with self._books:
+            with self._index_lock:
                 for key, cost in costs.items():
                     self._index.add(key, cost, stamp)
 
-    def _shrink(self, limit: int, spared: Container[str] = ()) -> bool:
+    def _evict_to(self, limit: int, spared: Container[str] = ()) -> bool:
+        """Evict pages until at most `limit` bytes are used. Return whether that succeeded."""
         num_stuck = 0
         while self._used_bytes > limit and not self._closing:
-            with self._books:
+            with self._index_lock:
                 keys = self._index.coldest(spared)
             if not keys:
                 break
@@ -286,13 +292,14 @@ class DiskBackend(LocalBackend):
                 self._num_evicted += 1
                 self._evicted.append(keys[0])
                 continue
-            self._stamp(keys)  # so that it does not stand in the way of every write
-            if (num_stuck := num_stuck + 1) == _MAX_STUCK:
+            self._stamp(keys)  # Otherwise every later write would try this page first.
+            num_stuck += 1
+            if num_stuck == _MAX_STUCK:
                 break
         return self._used_bytes <= limit
 
     def _delete(self, keys: list[str]) -> bool:
-        """Shards of one page. One that cannot be deleted stays in the books."""
+        """Delete shards of one page, and return whether all are gone. The rest stay indexed."""
         deleted = []
         for key in keys:
             try:
@@ -300,13 +307,13 @@ class DiskBackend(LocalBackend):
                 deleted.append(key)
             except OSError as error:
                 self._warn("delete", error)
-        with self._books:
+        with self._index_lock:
             for key in deleted:
                 self._index.discard(key)
         self._files.tidy(fan_out(keys[0]))
         return len(deleted) == len(keys)
 
-    def _keep_up(self) -> None:
+    def _run_upkeep(self) -> None:
         while not self._closing:
             try:
                 if self._files.is_lost():
@@ -322,7 +329,7 @@ class DiskBackend(LocalBackend):
             self._wake.clear()
 
     def _reopen(self) -> None:
-        with self._changing:
+        with self._folder_lock:
             self._forget_all()
             self._files.close()
             self._files = DiskFiles(self._folder)
@@ -330,49 +337,54 @@ class DiskBackend(LocalBackend):
         logger.warning("disk tier: %s was deleted or replaced; starting again", self._folder)
 
     def _scan(self) -> None:
-        """Nothing is written until this has been through every folder without an error."""
+        """Index every file. Puts are refused until a scan has finished without an error."""
         index = self._index
-        with self._changing, suppress(OSError):
+        with self._folder_lock, suppress(OSError):
             if self._holds_folder():
                 self._files.clean()
         for folder in FAN_OUT:
             for key in self._files.keys(folder):
                 if self._closing or self._index is not index:
                     return
-                with self._changing:
-                    self._adopt(key)
-            with self._changing:
+                with self._folder_lock:
+                    self._index_file(key)
+            with self._folder_lock:
                 self._files.tidy(folder)
             self._trim()
-        with self._changing:
+        with self._folder_lock:
             self._scanning = not self._holds_folder() or self._index is not index
 
-    def _adopt(self, key: str) -> None:
+    def _index_file(self, key: str) -> None:
         try:
             found = self._files.find(key)
         except OSError:
-            self._delete([key])  # its size is unknown, so the limit could not hold with it
+            self._delete([key])  # A file of unknown size could break the limit.
             return
         if found and key not in self._index:
             cost, stamp = found
-            with self._books:
-                self._clock = max(self._clock, stamp)  # the time may have been set back
+            with self._index_lock:
+                self._clock = max(self._clock, stamp)  # The clock may have been set back.
                 self._index.add(key, cost, stamp, is_new=False)
 
     def _trim(self) -> None:
-        """After a restart with a smaller limit. A page at a time, so that no call waits long."""
+        """Evict down to a limit that has been lowered, one page at a time so that no call waits
+        long.
+        """
         while self._used_bytes > self._capacity_bytes:
-            with self._changing:
-                if self._files.is_lost() or not self._shrink(self._used_bytes - 1):
+            with self._folder_lock:
+                if self._files.is_lost() or not self._evict_to(self._used_bytes - 1):
                     return
 
     def _save_stamps(self) -> None:
-        """The most recent first, so that a kill leaves no chain's head older than its tail."""
-        with self._books:
+        """Write the changed stamps to the files' mtimes.
+
+        The most recent go first, so that a crash leaves no chain's head older than its tail.
+        """
+        with self._index_lock:
             index, rows = self._index, self._index.used_since(self._saved_until)
             self._saved_until = self._clock
         for row in rows:
-            with self._books:
+            with self._index_lock:
                 keys, stamp = index.page(row)
             for key in keys:
                 self._files.touch(key, stamp)

@@ -180,7 +180,7 @@ def test_writes_succeed_when_every_page_has_been_looked_up_since_they_began(star
 
 
 def test_the_index_agrees_with_a_naive_one(monkeypatch):
-    monkeypatch.setattr(index, "_MASK", 3)
+    monkeypatch.setattr(index, "_BUCKET_MASK", 3)
     monkeypatch.setattr(index, "_QUEUE_LENGTH", 2)
     rng, fast, sizes, stamps = random.Random(0), index.DiskIndex(), {}, {}
     keys = [stem + end for stem in "abcdef" for end in ("", "-", "-0", "-1", "-10", "-1-0", "a-0")]
