@@ -10,8 +10,7 @@ from http.client import HTTPConnection
 from ascend_store.client import Prompt, pb
 from ascend_store.core.keys import HashChain, KeyScope
 from ascend_store.core.layouts import LayerPart, RankLayout
-from ascend_store.core.namespace import Namespace
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import Namespace, NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES, PageRun
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
@@ -60,7 +59,7 @@ def fill(nodes, hashes):
 def look_up(folder, hashes, pipe):
     """As an engine, in a process of its own. Answers a word with the worst time since the last."""
     keys, times = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_keys, [0.0]
-    lookup = wire.Lookup(
+    lookup = wire.LookupRequest(
         prefix=keys, per_page=8, checkpoints=b"", listing=SHARDS.listing, origin=SCOPE.prefix_origin
     )
     with closing(Connection(folder, timeout_s=60)) as connection:

@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import KEY_BYTES, split_keys
 from ascend_store.features.capacity import trace_file
 from ascend_store.features.capacity.replay import (
@@ -22,6 +21,7 @@ from ascend_store.features.capacity.replay import (
 )
 from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.features.hints.shared_prefixes import SharedPrefixTable
+from ascend_store.utils.allocator import GRAIN
 from benchmarks import textbook
 from benchmarks.measure import Row
 from tests.support.fakes import memory_tier

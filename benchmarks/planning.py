@@ -9,11 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from ascend_store.core.allocator import GRAIN
 from ascend_store.features.capacity import trace_file
 from ascend_store.features.capacity.replay import ReplayRequest
 from ascend_store.features.capacity.simulation import Simulation
 from ascend_store.features.eviction_policies import EVICTIONS
+from ascend_store.utils.allocator import GRAIN
 from benchmarks.measure import Row
 from tests.support.nodes import Nodes
 from tests.support.traces.estimates import play_to, rates

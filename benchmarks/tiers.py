@@ -13,7 +13,6 @@ import numpy as np
 
 from ascend_store.backend.driver import find_driver, open_driver
 from ascend_store.core import shard_format
-from ascend_store.core.allocator import rounded
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, PageRun, PageShape
 from ascend_store.node.tiers import child_calls
@@ -21,6 +20,7 @@ from ascend_store.node.tiers.child_messages import LANES, TierCall, TierOp
 from ascend_store.node.tiers.tier_client import CALL_BYTES
 from ascend_store.pool_client.connection import Connection
 from ascend_store.protocol import wire
+from ascend_store.utils.allocator import rounded
 from benchmarks.measure import Row, medians, seconds
 from benchmarks.own_clients import CLIENTS
 from tests.support.clients import LAYOUT, Client

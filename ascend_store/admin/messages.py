@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ascend_store.core.errors import StoreError
-from ascend_store.core.namespace_info import HashedPrompt
+from ascend_store.core.namespace import HashedPrompt
 from ascend_store.protocol.wire import FatalError, Message
 
 Code = Literal[

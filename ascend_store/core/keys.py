@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from ascend_store.core.hit_rule import Hit, PageSpan, pages_for, split_by_layout
 from ascend_store.core.jobs import ABSENT, PageCopy
 from ascend_store.core.lookup import MAX_REQUEST_CHARS, LookupRequest, LookupResult
-from ascend_store.core.namespace import Namespace, digest
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import Namespace, NamespaceInfo, digest
 from ascend_store.core.pages import KEY_BYTES, LayoutEntry, PageOwner, PageRun, Tier
 from ascend_store.core.shard_map import ShardMap, whole_shape
 from ascend_store.core.specs import CacheSpec, Kind

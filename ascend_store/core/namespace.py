@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 from ascend_store.core.block_hashing import BlockHashScheme
-from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.pages import DEFAULT_TENANT, LayoutEntry
 from ascend_store.core.specs import CacheSpec
 
 PAGE_FORMAT = 1
 """It must change whenever a key would come to name other bytes."""
+FURTHER_RANK = "rank"
+"""The role of a client that is a further rank of an engine: it obeys that engine's mode."""
 _MAX_FIELDS = 512
 _SET_BY_LAYOUT = {"groups", "hash_block_size", "page_tokens", "layers", "layers.block_size"}
 _SET_BY_LAYOUT |= {"context_parallelism"}
@@ -23,6 +25,37 @@ def digest(*values: object) -> str:
     """Return a digest of JSON values. Other values raise, since their text may vary by process."""
     text = json.dumps(values, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+class NamespaceInfo(NamedTuple):
+    """What a node must know of a namespace to find a prompt's pages without an engine."""
+
+    id: str
+    tenant: str
+    directory: bytes
+    spec: CacheSpec
+    listing: LayoutEntry
+    """The layout of the engine that sent this."""
+    hashing: BlockHashScheme | None = None
+    """How to hash tokens as the engine does, or None if only the engine can."""
+    models: tuple[str, ...] = ()
+    """The names under which the model is served."""
+    fields: tuple[tuple[str, str], ...] = ()
+    """The namespace's fields, as `Namespace.summary` gives them."""
+
+
+class HashedPrompt(NamedTuple):
+    """A prompt in one namespace, reduced to its block hashes."""
+
+    profile: NamespaceInfo
+    hashes: bytes
+    """The first `KEY_BYTES` of the hash at each multiple of the spec's alignment."""
+    num_tokens: int
+    adapter: str = ""
+    is_near_miss: bool = False
+    """Whether this namespace was not asked about, and is only included in case it has the pages."""
+    in_backend: tuple[str, bytes] = ("", b"")
+    """The id of a backend that another node has just asked about this prompt, and its answers."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +113,7 @@ class Namespace:
         hashing: BlockHashScheme | None,
         models: Iterable[str],
     ) -> NamespaceInfo:
+        """Return what an engine sends its node about this namespace."""
         names, fields = tuple(name[-1024:] for name in models if name), tuple(self.summary())
         return NamespaceInfo(
             self.id, self.tenant, self.directory, spec, listing, hashing, names, fields

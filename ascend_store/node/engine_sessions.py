@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from ascend_store.core.namespace_info import FURTHER_RANK, NamespaceInfo
+from ascend_store.core.namespace import FURTHER_RANK, NamespaceInfo
 from ascend_store.core.pages import PageOwner
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.node.memory.leases import ClientLeases

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from ascend_store.core.layouts import decode
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.protocol import wire
 from ascend_store.rules.model import Rules

@@ -147,7 +147,7 @@ class Connection:
         self._imminent.pop(reply.id, None)
         if isinstance(reply, wire.InProgress):
             return
-        if isinstance(reply, wire.Found):
+        if isinstance(reply, wire.LookupResult):
             self.mode = reply.mode
         elif isinstance(reply, wire.ControlUpdate):
             self.mode, self.orders = reply.mode, reply

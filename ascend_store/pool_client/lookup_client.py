@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from ascend_store.core.errors import StoreError
 from ascend_store.core.lookup import LookupRequest, LookupResult
-from ascend_store.core.namespace import Namespace
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import Namespace, NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES, PageOwner, PageRun, Tier
 from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.ipc import socket_dir

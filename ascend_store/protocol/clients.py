@@ -114,13 +114,13 @@ class HostRegistrar(Protocol):
 
     @property
     def index(self) -> int | None:
-        """None for the CPU."""
+        """The device's index, or None for the CPU."""
 
     def enter(self) -> None:
-        """Make it the calling thread's device."""
+        """Make this device the calling thread's current device."""
 
     def register_host(self, address: int, size_bytes: int) -> bool:
-        """Let it reach this host memory directly. If False, copies still work, more slowly."""
+        """Register this host memory, and return whether that worked. If not, copies are slower."""
 
     def unregister_host(self, address: int) -> None:
         """Undo one `register_host`. No copy may be under way there."""
@@ -132,7 +132,8 @@ class TransferClient(Protocol):
     def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
         """Lease the leading pages for reading. Meanwhile the pool may fetch those that follow."""
 
-    def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]: ...
+    def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
+        """Lease memory for these shards of the leading pages. `Lease.commit` stores them."""
 
     @property
     def place(self) -> str:

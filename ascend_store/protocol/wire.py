@@ -19,7 +19,7 @@ from ascend_store.core.lookup import Message as Message
 from ascend_store.core.lookup import Name as Name
 from ascend_store.core.lookup import Positive as Positive
 from ascend_store.core.lookup import Seconds as Seconds
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.pages import (
     DEFAULT_TENANT,
     KEY_BYTES,

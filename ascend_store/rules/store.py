@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.reasons import Mode
 from ascend_store.rules.model import MAX_EPOCH as MAX_EPOCH
 from ascend_store.rules.model import MODEL_CUTOFF as MODEL_CUTOFF

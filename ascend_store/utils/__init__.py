@@ -1,5 +1,6 @@
 """Small tools that know nothing of pages or KV caches.
 
+- Memory: `allocator`.
 - Failures: `backoff`, `circuit_breaker` and `outage_log`.
 - Observability: `logs` and `histogram`.
 - The host: `host_memory`, `mounts`, `private_files` and `threads`.

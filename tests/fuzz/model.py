@@ -45,7 +45,7 @@ def pages(chain):
 
 
 def lookup(chain, request="r", **fields):
-    return wire.Lookup(
+    return wire.LookupRequest(
         prefix=chain.prefix_keys,
         per_page=2,
         checkpoints=chain.keys(chain.scope.checkpoint, 0, 448, 64),

@@ -35,7 +35,7 @@ CAPACITY_BYTES = 1 << 20
 SETTINGS = Settings(autostart=False, lookup_timeout=60, transfer_timeout=60)
 CHAIN = model.chain("a")
 PAGES = model.pages(CHAIN)[0]
-FOUND = wire.Found(
+FOUND = wire.LookupResult(
     prefix=b"\0\1\0\3\0\3\2",
     checkpoints=bytes(6) + b"\3",
     num_seen=3,
@@ -82,7 +82,7 @@ def node_that_says(first, instead_of):
                     send(lies.pop(), request.id)
                 if isinstance(request, wire.Hello):
                     send(plain(WELCOME), request.id, [memory])
-                elif isinstance(request, wire.Lookup):
+                elif isinstance(request, wire.LookupRequest):
                     send(plain(FOUND), request.id)
                 elif isinstance(request, wire.ReadLeaseRequest | wire.WriteLeaseRequest):
                     runs = (
@@ -102,7 +102,7 @@ def node_that_says(first, instead_of):
 
 
 def hit_after(reply, hold_hits=False):
-    with node_that_says(reply, wire.Lookup), closing(NodeLookupClient(SETTINGS)) as pool:
+    with node_that_says(reply, wire.LookupRequest), closing(NodeLookupClient(SETTINGS)) as pool:
         blocks, events = FakeBlocks(1000), KVEventTracker(model.SPEC, Tier.DISK, lambda: 0)
         store = StoreScheduler(model.SPEC, model.SHARDS, pool, blocks, plugins=[events])
         store.reserve_hits = hold_hits

@@ -98,7 +98,7 @@ def serve_a_request(node):
     client = node.connect()
     client.send(model.describe())
     answers = client.send(model.lookup(CHAIN))
-    (found,) = [reply for reply in answers if isinstance(reply, wire.Found)]
+    (found,) = [reply for reply in answers if isinstance(reply, wire.LookupResult)]
     for pages in model.pages(CHAIN):
         if client.save(pages, payload):
             client.load(pages, payload)

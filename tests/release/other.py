@@ -44,7 +44,11 @@ def next_protocol(message):
 
 
 def new_message(message):
-    return {"type": "Teleport"} if isinstance(message, wire.Lookup | wire.Found) else message
+    return (
+        {"type": "Teleport"}
+        if isinstance(message, wire.LookupRequest | wire.LookupResult)
+        else message
+    )
 
 
 if __name__ == "__main__":

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ascend_store.core.allocator import rounded
 from ascend_store.core.block_hashing import STORE
 from ascend_store.core.keys import KeyScope
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.shard_map import ShardMap, whole_shape
 from ascend_store.core.specs import CacheSpec, Group, Kind
+from ascend_store.utils.allocator import rounded
 from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import Tier
 from ascend_store.node.tiers.processes import NodeConfig
 from ascend_store.service.node_assembly import assemble_node
 from ascend_store.settings import Settings
+from ascend_store.utils.allocator import GRAIN
 from tests.simulation.kernel import Process, Signal, kernel
 from tests.simulation.sockets import socketpair
 from tests.simulation.stores import Store

@@ -5,12 +5,12 @@ from collections import Counter
 
 import numpy as np
 
+from ascend_store.core.lookup import LookupRequest
 from ascend_store.core.pages import LayoutEntry, PageRun, PageShape
 from ascend_store.core.reasons import PoolError
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.pool_client.transfer_client import NodeTransferClient
-from ascend_store.protocol.clients import LookupRequest
 from tests.support.nodes import eventually
 
 LAYOUT = b"layout of a test"

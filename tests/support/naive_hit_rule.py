@@ -2,7 +2,7 @@
 
 import math
 
-from ascend_store.core.hit_rule import LookupResult
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.specs import CacheSpec, Group, Kind
 
 

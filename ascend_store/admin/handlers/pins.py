@@ -15,16 +15,15 @@ from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.prompts import fetch, hit_of, key_chain, look
 from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import HandlerCall, RpcError
-from ascend_store.core.allocator import rounded
 from ascend_store.core.hit_rule import pages_for, pages_for_resume_points
-from ascend_store.core.namespace import digest
-from ascend_store.core.namespace_info import HashedPrompt
+from ascend_store.core.namespace import HashedPrompt, digest
 from ascend_store.core.pages import KEY_BYTES, PageOwner
 from ascend_store.core.shard_map import whole_shape
 from ascend_store.node.memory.index import unpack
 from ascend_store.node.plugins import BackgroundTask, NodeObserver
 from ascend_store.protocol import wire
 from ascend_store.settings import format_size
+from ascend_store.utils.allocator import rounded
 from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)

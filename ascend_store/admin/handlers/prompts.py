@@ -12,18 +12,17 @@ import numpy as np
 from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import HandlerCall
-from ascend_store.core.allocator import rounded
 from ascend_store.core.hit_rule import Hit, find_hit, pages_for, prefix_page_tiers, split_by_layout
 from ascend_store.core.keys import KeyScope, PackedChain
 from ascend_store.core.lookup import LookupResult
-from ascend_store.core.namespace import digest
-from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
+from ascend_store.core.namespace import HashedPrompt, NamespaceInfo, digest
 from ascend_store.core.pages import KEY_BYTES, PageRun, Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.node.memory.memory_tier import ClientLeases
 from ascend_store.node.namespace_registry import is_layout_of
 from ascend_store.node.tiers.tier_lookup import DryRun
 from ascend_store.protocol import wire
+from ascend_store.utils.allocator import rounded
 from ascend_store.v1 import admin_pb2 as pb
 
 _IS_THERE = b"\0".ljust(256, b"\1")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from ascend_store.admin.messages import HandlerCall
-from ascend_store.core.namespace_info import HashedPrompt
+from ascend_store.core.namespace import HashedPrompt
 
 T = TypeVar("T")
 

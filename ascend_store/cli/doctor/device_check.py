@@ -135,14 +135,16 @@ class _Engine:
         store, num_tokens = self._store, len(self.ids) * self.spec.alignment
         hashes = [hashlib.sha256(f"{prompt_number} {i}".encode()).digest() for i in self.ids]
         prompt = RequestInfo("", self._scope, hashes, num_tokens + 1, num_tokens + 1, is_load)
-        while (match := store.match(prompt, 0)) is None:
+        while (match := store.get_num_new_matched_tokens(prompt, 0)) is None:
             time.sleep(0.001)  # until the lookup's own deadline at most
         if is_load and match.num_tokens != num_tokens:
             raise StoreError(f"the node has {match.num_tokens} of {num_tokens} saved tokens")
         saving = SavePolicy(not is_load, False)
-        store.admit(prompt.id, match.num_tokens, self._table, self._table, saving)
-        store.advance(prompt.id, num_tokens + 1)
-        store.finish(prompt.id, num_tokens + 1)
+        store.update_state_after_alloc(
+            prompt.id, match.num_tokens, self._table, self._table, saving
+        )
+        store.on_tokens_scheduled(prompt.id, num_tokens + 1)
+        store.request_finished(prompt.id, num_tokens + 1)
         jobs, started = store.take_jobs(), time.perf_counter()
         for worker, cache in zip(self._workers, self.caches, strict=True):
             worker.submit(jobs, cache)
@@ -150,7 +152,7 @@ class _Engine:
             for job, failure in worker.take_ended():
                 if failure:
                     raise StoreError(f"a {'load' if is_load else 'save'} failed: {failure}")
-                store.settle([JobOutcome(job.id, None)])
+                store.update_from_outcomes([JobOutcome(job.id, None)])
         return time.perf_counter() - started
 
     def check_load(self, prompt_number: int, expected: torch.Tensor) -> None:

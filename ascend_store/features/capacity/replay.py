@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import PageOwner, PageRun, PageShape
 from ascend_store.core.reasons import PoolError
 from ascend_store.node.eviction import MakeEviction
@@ -16,6 +15,7 @@ from ascend_store.node.memory.index import Keys
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
 from ascend_store.protocol import wire
 from ascend_store.rules.model import Rules
+from ascend_store.utils.allocator import GRAIN
 
 _CHECKPOINT_SALT = np.array([0x6A09E667F3BCC908, 0xBB67AE8584CAA73B], np.uint64)
 

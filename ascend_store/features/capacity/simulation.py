@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
-from ascend_store.core.allocator import GRAIN, rounded
 from ascend_store.core.errors import SettingsError
 from ascend_store.features.capacity.belady import FutureAccesses
 from ascend_store.features.capacity.model_size import ModelSize
@@ -11,6 +10,7 @@ from ascend_store.features.capacity.replay import Replay, ReplayEngine, ReplayRe
 from ascend_store.features.capacity.trace_file import TraceBlocks, TraceEntry
 from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.node.memory.page_store import MAX_PAGES
+from ascend_store.utils.allocator import GRAIN, rounded
 
 OPTIMAL = "optimal"
 POLICIES = (*EVICTIONS, OPTIMAL)

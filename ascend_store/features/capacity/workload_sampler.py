@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES, MEMORY_FACTORS, PageRun
 from ascend_store.core.shard_map import whole_shape
 from ascend_store.features.capacity.hit_rate_estimator import (

@@ -33,7 +33,10 @@ class DecodeWait(TransferReceiver):
     ) -> None:
         """Without `is_announced`, the request may have skipped prefill, so it waits briefly."""
         self._disagg, self._params, self._is_announced = disagg, params, is_announced
-        self._sender = params.sender if params else ANY_SENDER if is_announced else NO_SENDER
+        if params is not None:
+            self._sender = params.sender
+        else:
+            self._sender = ANY_SENDER if is_announced else NO_SENDER
         self._has_own_params = params is not None and params.prompt_index == position.prompt_index
         self._call_id, self._batch_id = position.call_id, params.batch if params else ""
         self._name = ""
@@ -78,6 +81,7 @@ class DecodeWait(TransferReceiver):
         return min(end, chain.spec.align(params.max_tokens or end))
 
     def _should_wait(self, lookup: PendingLookup, hit: Hit, num_local: int) -> bool:
+        """Return whether to wait on. If so, repeat the lookup when that is due."""
         disagg, params, chain = self._disagg, self._params, lookup.chain
         self.start(lookup)  # the lookup may have learnt of a later epoch, and so of other keys
         end = self._expected_hit(lookup)
@@ -94,8 +98,9 @@ class DecodeWait(TransferReceiver):
         deadline = self._started_at + self.timeout_s
         if is_cut_off or not self._is_announced:
             deadline = min(deadline, self._progress_at + BRIEF_S)
-        # The engine may not have asked for a while, so it takes an answer from after the deadline.
-        if (is_late := lookup.result_asked_at >= deadline) and not is_cut_off:
+        # The engine may not have asked for a while, so only a lookup after the deadline ends it.
+        is_late = lookup.result_asked_at >= deadline
+        if is_late and not is_cut_off:
             disagg.on_wait_timed_out(self._sender, self._started_at)
         if is_late or not disagg.is_worth_waiting(self._sender):
             self.miss_reason = Reason.HANDOVER_LATE if self._is_announced else None
@@ -110,6 +115,7 @@ class DecodeWait(TransferReceiver):
         return True
 
     def _pages_cannot_come(self, params: TransferParams, chain: HashChain) -> bool:
+        """Return whether the params rule out the pages. If they do, record and log why."""
         warn, own = self._disagg.warn, chain.scope.namespace.id
         if params.refusal is not None:
             self.miss_reason = Reason.HANDOVER_REFUSED

@@ -104,6 +104,7 @@ class PrefillTransfer(TransferSender):
         self._disagg.pool.release(hold_name(name, self._batch.id))
 
     def _hold(self) -> bool:
+        """Replace this request's hold with a fresh one, and return whether the pages are held."""
         self._release_own_hold()
         if self._params.refusal is not None or not self._runs:
             return False

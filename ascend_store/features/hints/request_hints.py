@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ascend_store.core.allocator import rounded
 from ascend_store.core.hit_rule import pages_for_resume_points
 from ascend_store.core.keys import HashChain
 from ascend_store.core.reasons import Mode
@@ -18,6 +17,7 @@ from ascend_store.scheduler.plugins import SchedulerPlugin
 from ascend_store.scheduler.request import RequestState
 from ascend_store.scheduler.save_plan import SavePolicy
 from ascend_store.settings import parse_duration
+from ascend_store.utils.allocator import rounded
 
 logger = logging.getLogger(__name__)
 

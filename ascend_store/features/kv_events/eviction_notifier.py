@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ascend_store.core.backend import Result
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES, PageOwner, PageShape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.feature_guard import FeatureGuard

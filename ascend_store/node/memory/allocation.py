@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 
-from ascend_store.core.allocator import rounded
 from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import Reason
 from ascend_store.node.eviction import HEAD
@@ -11,6 +10,7 @@ from ascend_store.node.memory.index import NONE, unpack
 from ascend_store.node.memory.page_store import PageStore, PartialPage
 from ascend_store.node.memory.shapes import salted
 from ascend_store.node.memory.tenants import Tenant
+from ascend_store.utils.allocator import rounded
 
 _MAX_EFFORT, _EFFORT_TO_EVICT = 6144, 11
 """Of one write, in victims looked at. Beyond this it is cut short: lookups are waiting."""

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ascend_store.core.allocator import rounded
 from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.memory.allocation import PageAllocation, Spared
@@ -18,6 +17,7 @@ from ascend_store.node.memory.page_store import PageStore
 from ascend_store.node.memory.retention import RetentionTable
 from ascend_store.node.memory.shapes import salted
 from ascend_store.protocol import wire
+from ascend_store.utils.allocator import rounded
 
 NO_ROWS: Rows = np.empty(0, np.int32)
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.allocator import rounded
 from ascend_store.core.pages import PageOwner, PageShape
 from ascend_store.node.memory.index import column
 from ascend_store.node.memory.tenants import Tenant
 from ascend_store.rules.model import ALL, RuleObserver, Rules
+from ascend_store.utils.allocator import rounded
 
 
 class MemoryUsage(NamedTuple):

@@ -8,7 +8,6 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.allocator import GRAIN, Allocator
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.eviction import HEAD, MakeEviction
@@ -19,6 +18,7 @@ from ascend_store.node.memory.shapes import salted
 from ascend_store.node.memory.tenants import Tenant, TenantTable
 from ascend_store.node.plugins import Plugins
 from ascend_store.rules.model import Rules
+from ascend_store.utils.allocator import GRAIN, Allocator
 
 MAX_PAGES = 1 << 23
 SLICE_PAGES = 256

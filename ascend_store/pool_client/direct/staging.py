@@ -6,12 +6,12 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from ascend_store.core.allocator import Allocator, rounded
 from ascend_store.core.errors import SettingsError
 from ascend_store.ipc.shared_memory import SharedMapping, memory_file
 from ascend_store.pool_client.host_registration import HostRegistration
 from ascend_store.protocol.clients import HostRegistrar
 from ascend_store.protocol.host_memory import HostAllocator
+from ascend_store.utils.allocator import Allocator, rounded
 
 _BOUNCE_FROM_SHARE = 0.25
 """Gets use bounce slots once this share of the staging is retired. Each costs a copy."""

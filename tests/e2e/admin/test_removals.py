@@ -1,8 +1,9 @@
 """What an engine that publishes KV events is told of its node's evictions."""
 
 from ascend_store.core.keys import HashChain
+from ascend_store.core.lookup import LookupRequest
 from ascend_store.core.pages import Tier
-from ascend_store.protocol.clients import LookupRequest, Notifications
+from ascend_store.protocol.clients import Notifications
 from tests.support.nodes import eventually
 from tests.support.ranks import Engine, ModelLayer, prompt
 

@@ -128,7 +128,7 @@ def test_a_replica_is_stored_once_and_hits_where_a_load_must_not_fail(node, stor
     with Nodes(tmp_path / "b") as second:
         second.serve(backend=f"unruly+device://{store}")
         with DirectEngine([ModelLayer(heads=(1,))], [node, second], store, tp=2) as engine:
-            engine.store.hold_hits = True
+            engine.store.reserve_hits = True
             engine.ask(257)
             eventually(lambda: engine.ask(257, saves=False) == 256)
         assert [each.count("pages_written.direct") for each in (node, second)] == [2, 0]

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from ascend_store import Kind
-from ascend_store.core.allocator import rounded
-from ascend_store.core.hit_rule import LookupResult
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.pool_client import node_control
+from ascend_store.utils.allocator import rounded
 from tests.support.backends.unruly_backend import install
 from tests.support.nodes import Nodes
 from tests.support.ranks import Engine, ModelLayer
@@ -98,7 +98,9 @@ def test_what_ranks_replicate_is_stored_once_and_fetched_once(nodes, tmp_path, h
 
 
 def test_s6_churn_with_8_ranks_leaves_only_whole_pages_on_disk(nodes, tmp_path):
-    """Memory may hold an unfinished page until the next sweep: see `tests/ut/node/memory/test_memory_tier.py`."""
+    """Memory may hold an unfinished page until the next sweep: see
+    `tests/ut/node/memory/test_memory_tier.py`.
+    """
     nodes.serve("1MiB", disk=tmp_path / "disk", disk_size="3MiB")
     with Engine(DENSE, [nodes], 8) as first, Engine(DENSE, [nodes], 4, 2) as second:
         for text in range(40):

@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from ascend_store.core.allocator import GRAIN
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.features.capacity import model_size, plot
 from ascend_store.features.capacity.replay import ReplayEngine, replay
 from ascend_store.features.eviction_policies import EVICTIONS
+from ascend_store.utils.allocator import GRAIN
 from tests.support import models
 from tests.support.cli import Cli
 from tests.support.traces import traffic

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ascend_store.core.allocator import rounded
 from ascend_store.core.shard_format import HEADER_BYTES
+from ascend_store.utils.allocator import rounded
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.vllm.engine import connector, need_gpus

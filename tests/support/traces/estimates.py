@@ -2,9 +2,8 @@
 
 from contextlib import closing
 
-from ascend_store.core.allocator import GRAIN
 from ascend_store.core.layouts import LayerRange, Layout, ShardSection
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.pages import LayoutEntry
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.core.specs import CacheSpec, Group, Kind
@@ -13,6 +12,7 @@ from ascend_store.features.capacity.workload_sampler import WorkloadSampler
 from ascend_store.pool_client.connection import Connection
 from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import RequestStats
+from ascend_store.utils.allocator import GRAIN
 from tests.support.traces.replays import RealNode
 
 

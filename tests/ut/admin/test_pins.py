@@ -10,7 +10,7 @@ from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.runner import HandlerRunner
 from ascend_store.admin.messages import HandlerCall
 from ascend_store.core.backend import Result
-from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
+from ascend_store.core.namespace import HashedPrompt, NamespaceInfo
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.node import Node as RealNode
 from ascend_store.node.tiers.child_messages import TierOp

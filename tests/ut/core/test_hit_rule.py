@@ -3,7 +3,8 @@ import random
 import pytest
 
 from ascend_store import Group, Kind, UnsupportedError
-from ascend_store.core.hit_rule import LookupResult, find_hit
+from ascend_store.core.hit_rule import find_hit
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.specs import CacheSpec
 from tests.support.naive_hit_rule import naive_hit, random_case
 

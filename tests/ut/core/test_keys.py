@@ -4,9 +4,10 @@ from dataclasses import replace
 import pytest
 
 from ascend_store import Group, Kind
-from ascend_store.core.hit_rule import Hit, LookupResult
+from ascend_store.core.hit_rule import Hit
 from ascend_store.core.keys import HashChain, KeyScope
 from ascend_store.core.layouts import LayerPart, RankLayout
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec

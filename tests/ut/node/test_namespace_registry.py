@@ -5,7 +5,7 @@ import pytest
 from ascend_store.admin.messages import RpcError
 from ascend_store.admin.rpcs.prompts import find_namespaces, resolve
 from ascend_store.core.layouts import LayerPart, RankLayout
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.node.namespace_registry import NamespaceRegistry

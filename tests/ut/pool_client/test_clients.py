@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from ascend_store.core.lookup import LookupRequest
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.protocol import wire
-from ascend_store.protocol.clients import LookupRequest
 from tests.support.fakes.memory_tier import PAGE, chain, run
 from tests.support.nodes import eventually
 

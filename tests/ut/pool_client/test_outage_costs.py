@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from ascend_store.core.lookup import LookupRequest
 from ascend_store.core.reasons import Reason
 from ascend_store.pool_client import embedded_node, transfer_client
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.lookup_client import NodeLookupClient
-from ascend_store.protocol.clients import LookupRequest
 from ascend_store.scheduler.pending_lookup import BRIEF_WAIT_S
 from tests.support.nodes import eventually
 from tests.ut.pool_client.test_clients import KEY, failure, put

@@ -23,8 +23,8 @@ def answer_lookups(node):
     node.flush()
     while node.fill():
         for request in node.take():
-            if isinstance(request, wire.Lookup):
-                node.send(wire.Found(id=request.id, prefix=b"", checkpoints=b"", num_seen=0))
+            if isinstance(request, wire.LookupRequest):
+                node.send(wire.LookupResult(id=request.id, prefix=b"", checkpoints=b"", num_seen=0))
 
 
 @pytest.mark.parametrize("num_keys", [1, 10_000], ids=["small messages", "large messages"])

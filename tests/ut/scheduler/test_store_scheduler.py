@@ -12,10 +12,10 @@ import pytest
 from msgspec import structs
 
 from ascend_store import Group, Kind
-from ascend_store.core.hit_rule import LookupResult
 from ascend_store.core.jobs import ABSENT, JobOutcome
 from ascend_store.core.keys import KeyScope
 from ascend_store.core.layouts import LayerPart, RankLayout
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, PoolError, Reason

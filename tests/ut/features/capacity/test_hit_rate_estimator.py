@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 
-from ascend_store.core.allocator import GRAIN
 from ascend_store.core.pages import PageRun, PageShape
 from ascend_store.features.capacity import trace_buffer, workload_sampler
 from ascend_store.features.capacity.belady import FutureAccesses
@@ -14,6 +13,7 @@ from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import RequestStats
+from ascend_store.utils.allocator import GRAIN
 from tests.support.traces import traffic
 from tests.support.traces.estimates import description, estimate, rates, renumbered
 

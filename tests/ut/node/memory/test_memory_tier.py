@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
-from ascend_store.core.allocator import Allocator
 from ascend_store.node.memory.index import PageIndex
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
+from ascend_store.utils.allocator import Allocator
 from tests.support.fakes.memory_tier import PAGE, chain, find, present, read, run, store, write
 
 

@@ -1,0 +1,64 @@
+"""A free-list allocator for the offsets of one region of memory."""
+
+from bisect import bisect_left, insort
+
+GRAIN = 4096
+
+
+def rounded(size_bytes: int) -> int:
+    """Return how much memory an allocation of this size takes."""
+    return (size_bytes + GRAIN - 1) // GRAIN * GRAIN
+
+
+class Allocator:
+    """Allocates by best fit and merges neighbouring holes, so pages of any sizes can mix.
+
+    Only holes are recorded, and a full pool has few.
+    """
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self.used_bytes = 0
+        self._size_at: dict[int, int] = {}
+        self._start_before: dict[int, int] = {}
+        self._starts_of: dict[int, dict[int, None]] = {}
+        self._sizes: list[int] = []
+        self._add(0, capacity_bytes // GRAIN * GRAIN)
+
+    def allocate(self, size_bytes: int) -> int | None:
+        """Return the offset of a new allocation, or None if no hole is large enough."""
+        size = rounded(size_bytes)
+        fit = bisect_left(self._sizes, size)
+        if fit == len(self._sizes):
+            return None
+        hole = self._sizes[fit]
+        start = next(reversed(self._starts_of[hole]))
+        self._remove(start)
+        if hole > size:
+            self._add(start + size, hole - size)
+        self.used_bytes += size
+        return start
+
+    def free(self, start: int, size_bytes: int) -> None:
+        end = start + rounded(size_bytes)
+        self.used_bytes -= end - start
+        if end in self._size_at:
+            end += self._remove(end)
+        if start in self._start_before:
+            start = self._start_before[start]
+            self._remove(start)
+        self._add(start, end - start)
+
+    def _add(self, start: int, size: int) -> None:
+        self._size_at[start] = size
+        self._start_before[start + size] = start
+        if size not in self._starts_of:
+            self._starts_of[size] = {}
+            insort(self._sizes, size)
+        self._starts_of[size][start] = None
+
+    def _remove(self, start: int) -> int:
+        size = self._size_at.pop(start)
+        del self._start_before[start + size], self._starts_of[size][start]
+        if not self._starts_of[size]:
+            del self._starts_of[size], self._sizes[bisect_left(self._sizes, size)]
+        return size
