@@ -228,45 +228,23 @@ class TierLookups:
             self._finish(running)
 
     def _steps(self, running: _Running) -> Iterator[TierClient]:
-        search, engine = running.search, running.search.request.direct
-        tier_clients = [
-            tier_client
-            for tier_client in self._tier_clients
-            if tier_client.moves_data or engine is not None
-        ]
+        """Ask the tiers, the nearest first. Each step makes one call, and yields the tier asked."""
+        request, found = running.search.request, running.search.found
+        engine = request.direct
+        tiers = [each for each in self._tier_clients if each.moves_data or engine is not None]
         if running.dry_run:
-            tier_clients = [
-                tier_client
-                for tier_client in self._tier_clients
-                if tier_client.tier <= running.dry_run.farthest
-            ]
-        if search.request.spans_nodes:
-            tier_clients = [
-                tier_client for tier_client in tier_clients if tier_client.tier is Tier.BACKEND
-            ]
-            search.found.trouble = None if tier_clients else Reason.NO_BACKEND
-        if tier_clients and engine is not None and not self._ranks.can_load(engine):
-            search.found.trouble = Reason.BACKEND_DOWN
+            tiers = [each for each in self._tier_clients if each.tier <= running.dry_run.farthest]
+        if request.spans_nodes:
+            tiers = [each for each in tiers if each.tier is Tier.BACKEND]
+            found.trouble = None if tiers else Reason.NO_BACKEND
+        if tiers and engine is not None and not self._ranks.can_load(engine):
+            found.trouble = Reason.BACKEND_DOWN
             return
-        epochs, origin, wait_s = self.epochs, search.request.origin, search.request.wait_s
         yield from self._read_epochs(running)
-        if origin.epoch < self._memory.rules.epoch(origin.namespace):
-            return  # asking would keep the invalidated pages from ageing out
-        for tier_client in tier_clients:
-            for call in self._calls(running, tier_client):
-                trouble = tier_client.skip_reason(wait_s)
-                for name in (origin.namespace, *running.cutoffs):
-                    trouble = trouble or epochs.doubt(name, tier_client)
-                if running.dry_run and tier_client.oldest_s(TierOp.PEEK) > wait_s:
-                    trouble = (
-                        trouble or tier_client.late
-                    )  # or a flood of them would open the breaker
-                if trouble:
-                    search.found.trouble = trouble
-                    break
-                self._expect_delay(running, tier_client)
-                call()
-                yield tier_client
+        if request.origin.epoch < self._memory.rules.epoch(request.origin.namespace):
+            return  # Asking would keep the invalidated pages from ageing out.
+        for tier_client in tiers:
+            yield from self._ask_tier(running, tier_client)
 
     def _read_epochs(self, running: _Running) -> Iterator[TierClient]:
         """Read the tiers' epoch records, where this node's knowledge of them is not fresh."""
@@ -301,24 +279,46 @@ class TierLookups:
         ):
             running.send_progress(wire.InProgress(id=running.search.request.id))
 
-    def _calls(self, running: _Running, tier_client: TierClient) -> Iterator[Callable[[], None]]:
+    def _ask_tier(self, running: _Running, tier_client: TierClient) -> Iterator[TierClient]:
+        """Ask one tier for the pages that are still absent, in each layout that may hold them."""
         search, directory, request = running.search, running.directory, running.search.request
         directories, rounds = self._directories, search.rounds()
-        op, is_stale, renew = TierOp.EXISTS, directories.is_stale, directories.exchange
+        op, is_stale, refresh = TierOp.EXISTS, directories.is_stale, directories.exchange
         if dry_run := running.dry_run:
-            op, is_stale, renew = TierOp.PEEK, directories.is_unread, directories.read
+            op, is_stale, refresh = TierOp.PEEK, directories.is_unread, directories.read
             if tier_client.tier is Tier.BACKEND and not tier_client.skip_reason(request.wait_s):
-                rounds = map(partial(search.recall, dry_run.in_backend), rounds)
-        for i, positions in enumerate(filter(len, rounds)):
-            if not i and is_stale(directory, tier_client):
-                yield partial(renew, directory, tier_client, partial(self._go_on, running))
+                rounds = (search.recall(dry_run.in_backend, positions) for positions in rounds)
+        for number, positions in enumerate(filter(len, rounds)):
+            if number == 0 and is_stale(directory, tier_client):
+                if not self._prepare_call(running, tier_client):
+                    return
+                refresh(directory, tier_client, partial(self._go_on, running))
+                yield tier_client
             is_checkpoint = int(positions[0] >= len(search.found.prefix))
             for layout, num_shards, _ in directory.readable_by(request.listing):
-                if len(absent := positions[search.tiers[positions] == 0]):
-                    keys = search.keys[absent].tobytes()
-                    shape = PageShape((1,) * num_shards[is_checkpoint], layout)
-                    on_done = partial(self._on_tier_reply, running, tier_client, absent, layout)
-                    yield partial(tier_client.call, op, keys, shape, (), on_done)
+                absent = positions[search.tiers[positions] == 0]
+                if not len(absent):
+                    continue
+                if not self._prepare_call(running, tier_client):
+                    return
+                shape = PageShape((1,) * num_shards[is_checkpoint], layout)
+                on_done = partial(self._on_tier_reply, running, tier_client, absent, layout)
+                tier_client.call(op, search.keys[absent].tobytes(), shape, (), on_done)
+                yield tier_client
+
+    def _prepare_call(self, running: _Running, tier_client: TierClient) -> bool:
+        """Return whether the tier may be called now. If not, put the reason in the result."""
+        request = running.search.request
+        reason = tier_client.skip_reason(request.wait_s)
+        for name in (request.origin.namespace, *running.cutoffs):
+            reason = reason or self.epochs.doubt(name, tier_client)
+        if running.dry_run and tier_client.oldest_s(TierOp.PEEK) > request.wait_s:
+            reason = reason or tier_client.late  # A flood of dry runs would open the breaker.
+        if reason:
+            running.search.found.trouble = reason
+            return False
+        self._expect_delay(running, tier_client)
+        return True
 
     def _go_on(self, running: _Running) -> None:
         if running not in self._running:
