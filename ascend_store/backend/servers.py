@@ -12,7 +12,7 @@ from pathlib import Path
 from ascend_store.backend.addresses import is_ipv6
 from ascend_store.compat import Self
 from ascend_store.core.errors import StoreError
-from ascend_store.ipc.parent_death import killed_with_parent
+from ascend_store.utils.parent_death import killed_with_parent
 
 _START_TIMEOUT_S = 90.0
 

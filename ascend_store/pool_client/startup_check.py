@@ -24,7 +24,7 @@ A backend that never answers therefore does not delay the engines that start lat
 """
 
 
-def meet_node(settings: Settings, num_local_ranks: int) -> None:
+def check_node(settings: Settings, num_local_ranks: int) -> None:
     """Wait for the node's lower tiers to connect, and warn of settings that it does not share.
 
     Without the wait, the first lookups would miss.
@@ -67,9 +67,9 @@ def _compare_settings(settings: Settings, num_local_ranks: int, status: dict[str
             if node_bytes >= wanted and status["uptime_s"] < 2 * _YOUNG_S:
                 continue  # One of this engine's ranks has just started the node.
             logger.warning(
-                "this engine would lend %s to the backend, and adds nothing to the %s that the "
-                "node in %s was started to lend. For more, end it with `ascend-store stop`, and "
-                "set backend_memory to the host's total",
+                "this engine would contribute %s to the backend, but cannot add to the %s that "
+                "the running node in %s contributes. To contribute more, end the node with "
+                "`ascend-store stop`, and set backend_memory to the host's total",
                 format_size(wanted),
                 format_size(node_bytes),
                 settings.dir,

@@ -20,7 +20,7 @@ from ascend_store.pool_client import embedded_node
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.host_registration import HostRegistration
 from ascend_store.pool_client.lookup_client import NODES_SHARE, RETRY_AFTER_REFUSAL_S
-from ascend_store.pool_client.startup_check import meet_node, warn_of_no_effect
+from ascend_store.pool_client.startup_check import check_node, warn_of_no_effect
 from ascend_store.protocol import wire
 from ascend_store.protocol.clients import HostRegistrar, Lease
 from ascend_store.settings import Settings, format_size
@@ -193,7 +193,7 @@ class NodeTransferClient:
             embedded_node.check(self._settings)
         with suppress(PoolError):
             self._attach(embedded_node.START_TIMEOUT_S)
-            meet_node(self._settings, self._num_local_ranks)
+            check_node(self._settings, self._num_local_ranks)
 
     def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
         wait_s = NODES_SHARE * self._settings.transfer_timeout

@@ -6,5 +6,6 @@ write one format. docs/internals/stored-format.md describes it.
 - `page_io` turns calls on pages into calls on a `Backend`'s values, and verifies what comes back.
 - `layout_directory` and `slots` keep small records in a store that cannot list its keys.
 - `disk` is the built-in backend for the disk tier. It implements `local_backend`.
-- `tier_config` turns the settings into drivers, and `throughput` measures a tier's speed.
+- `tier_config` turns the settings into drivers.
+- `throughput` measures a tier's speed, and `refusal_log` reports why it refuses pages.
 """

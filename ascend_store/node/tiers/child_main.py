@@ -21,7 +21,6 @@ from ascend_store.core import shard_format
 from ascend_store.core.backend import Backend, one_line
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.ipc.channel import Channel
-from ascend_store.ipc.parent_death import signal_on_parent_death
 from ascend_store.ipc.shared_memory import SharedMapping
 from ascend_store.node.tiers import child_calls
 from ascend_store.node.tiers.child_messages import (
@@ -38,6 +37,7 @@ from ascend_store.settings import load_settings
 from ascend_store.storage.local_backend import LocalBackend
 from ascend_store.storage.tier_config import driver_of
 from ascend_store.utils import logs
+from ascend_store.utils.parent_death import signal_on_parent_death
 
 
 class _TierProcess:

@@ -17,6 +17,7 @@ from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply
 from ascend_store.node.tiers.tier_client import Action, TierClient
 from ascend_store.settings import format_size
+from ascend_store.storage.refusal_log import RefusalLog
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +48,7 @@ class WriteBack:
         self.tier_client = tier_client
         self.counts: Counter[str] = Counter()
         self.backlog_bytes = 0
-        self.error = ""
-        """Why the tier does not store pages, until it has stored one again."""
-        self._logged: set[str] = set()
+        self._refusals = RefusalLog(f"the {tier_client.tier} ({tier_client.label})", logger)
         self._memory, self._refresh_s, self._clock = memory, refresh_s, clock
         self._due: NDArray[np.float64] = column(memory.max_pages + 1, np.float64)
         """By row, when a use should next lead to a check. Infinite while one is under way."""
@@ -62,6 +61,11 @@ class WriteBack:
         self._is_backend = tier_client.tier is Tier.BACKEND
         self._is_checking = self._is_removing = False
         tier_client.subscribe_evictions(self._evicted)
+
+    @property
+    def error(self) -> str:
+        """Why the tier refuses pages, or an empty string once it has stored one again."""
+        return self._refusals.error
 
     @property
     def is_keeping_up(self) -> bool:
@@ -213,26 +217,17 @@ class WriteBack:
         self._settle(_select(pages, is_refused), "refused")
         self._settle(_select(pages, has_failed & ~again), "failed")
         if is_there.any():
-            self.error = ""
+            self._refusals.record("")
         elif is_refused.any():
             size = format_size(pages.shape.size_bytes)
-            self._say(self.tier_client.refusal or f"it has no room for a page of {size}")
+            self._refusals.record(
+                self.tier_client.refusal or f"it has no room for a page of {size}"
+            )
         elif not again.all():
-            self._say("its puts fail")
+            self._refusals.record("its puts fail")
         count = results.count(Result.OK)
         self.counts[f"pages_written.{self.tier_client.tier}"] += count
         self.counts[f"bytes_written.{self.tier_client.tier}"] += count * sum(pages.shape.sizes)
-
-    def _say(self, error: str) -> None:
-        self.error = error
-        if error not in self._logged:
-            self._logged.add(error)
-            logger.warning(
-                "the %s (%s) takes no pages: %s",
-                self.tier_client.tier,
-                self.tier_client.label,
-                error,
-            )
 
     def _settle(self, pages: PageRun, loss: str = "") -> None:
         """`loss` is what they are counted as, if the tier does not have them."""

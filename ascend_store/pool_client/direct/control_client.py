@@ -17,7 +17,7 @@ from ascend_store.ipc import socket_dir
 from ascend_store.pool_client import embedded_node
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.lookup_client import RETRY_AFTER_REFUSAL_S
-from ascend_store.pool_client.startup_check import meet_node
+from ascend_store.pool_client.startup_check import check_node
 from ascend_store.protocol import wire
 from ascend_store.settings import Settings
 
@@ -87,7 +87,7 @@ class ControlClient:
         if expects_node and not self._has_answer.wait(embedded_node.START_TIMEOUT_S):
             logger.warning("no node answers: see %s", self._settings.dir / socket_dir.LOG)
         else:
-            meet_node(self._settings, self._num_local_ranks)
+            check_node(self._settings, self._num_local_ranks)
 
     def close(self) -> None:
         self._closing.set()

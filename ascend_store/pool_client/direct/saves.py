@@ -18,6 +18,7 @@ from ascend_store.pool_client.direct.context import DirectContext, payload_addre
 from ascend_store.protocol.clients import Lease
 from ascend_store.settings import format_size
 from ascend_store.storage import page_io
+from ascend_store.storage.refusal_log import RefusalLog
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +27,6 @@ class DirectSaver:
     """Serves write leases from the staging, and puts the committed pages in the backend."""
 
     def __init__(self, context: DirectContext, batch_sizer: BatchSizer, timeout_s: float) -> None:
-        self.error = ""
-        """Why the store refuses puts, if it does."""
         self._context = context
         self._staging = context.staging
         self._client = context.client
@@ -36,7 +35,12 @@ class DirectSaver:
         self._lock = threading.Lock()
         self._puts: dict[Future[bytes], int] = {}
         """The size in bytes of each put in flight."""
-        self._logged_errors: set[str] = set()
+        self._refusals = RefusalLog(f"the backend ({context.client.label})", logger)
+
+    @property
+    def error(self) -> str:
+        """Why the tier refuses pages, or an empty string once it has stored one again."""
+        return self._refusals.error
 
     @property
     def backlog_bytes(self) -> int:
@@ -87,10 +91,10 @@ class DirectSaver:
             if Result.FAILED in results:
                 self._client.fail("a put failed")
             if Result.OK in results:
-                self.error = ""
+                self._refusals.record("")
             elif Result.FULL in results:
                 size = format_size(pages.shape.size_bytes)
-                self._record_refusal(backend.refusal or f"it has no room for a page of {size}")
+                self._refusals.record(backend.refusal or f"it has no room for a page of {size}")
             return results
 
         def on_done(results: Future[bytes]) -> None:
@@ -107,16 +111,6 @@ class DirectSaver:
             self._puts[results] = len(slots) * pages.shape.size_bytes
         self._batch_sizer.measure(results, pages.shape)
         results.add_done_callback(on_done)
-
-    def _record_refusal(self, error: str) -> None:
-        """Set `error`, and log each different error once.
-
-        A full store takes and refuses pages by turns, so logging each change would flood the log.
-        """
-        self.error = error
-        if error not in self._logged_errors:
-            self._logged_errors.add(error)
-            logger.warning("the backend (%s) takes no pages: %s", self._client.label, error)
 
 
 def _exists(pages: PageRun, backend: Backend) -> bytes:

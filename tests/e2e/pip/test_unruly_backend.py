@@ -79,7 +79,7 @@ def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignore
         client.memory.start()
     disk, lent = caplog.messages
     assert all(str(each) in disk for each in (tmp_path / "a", tmp_path / "b", "ascend-store stop"))
-    assert "would lend 2 MiB" in lent and "the 1 MiB" in lent
+    assert "would contribute 2 MiB" in lent and "the 1 MiB" in lent
 
 
 def test_start_up_does_not_wait_for_the_silent_backend_of_an_older_node(
