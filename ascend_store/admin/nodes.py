@@ -8,7 +8,6 @@ from ascend_store.admin.messages import HandlerCall, HandlerReply, RpcError
 from ascend_store.admin.node_client import NodeClient
 from ascend_store.compat import timeout
 from ascend_store.rules.recorder import RECORD_TIMEOUT_S
-from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
 
 SPREAD_TIMEOUT_S = 5.0
@@ -88,12 +87,3 @@ def check_names(names: Sequence[str], known: Sequence[str]) -> None:
 
 def silent(node: str, timeout_s: float) -> pb.Unreached:
     return pb.Unreached(node=node, error=f"it did not answer within {timeout_s:.3g} s")
-
-
-async def join(name: str, settings: Settings, line: NodeClient) -> Nodes:
-    alone = SingleNode(name, line)
-    if not settings.fleet:
-        return alone
-    from ascend_store.features.fleet.fleet import Fleet  # it needs the package redis
-
-    return Fleet(alone, settings, line)

@@ -1,40 +1,48 @@
-"""Keeps the admin process running, and its rules and the rule files in step with the node's."""
+"""The node's end of the admin API: it runs the admin process and answers that process's calls."""
 
 import logging
 import os
-import signal
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ascend_store.admin.handlers.runner import HandlerRunner
-from ascend_store.admin.handlers.task import Handler
+from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import (
     AdminStatus,
     CancelCall,
     HandlerCall,
     NodeFaults,
+    RpcError,
     RulesChanged,
     StartAdmin,
     ToNode,
 )
+from ascend_store.admin.rule_sync import RuleSync
 from ascend_store.core.errors import StoreError
-from ascend_store.ipc.child_process import ChildProcess
+from ascend_store.ipc.child_process import ChildProcess, OnMessage
 from ascend_store.ipc.event_loop import EventLoop
-from ascend_store.protocol.wire import FatalError, Message
-from ascend_store.rules.recorder import RuleRecorder
+from ascend_store.ipc.supervised_process import SupervisedProcess
+from ascend_store.rules.recorder import RecordError, RuleRecorder
 from ascend_store.rules.state_folder import StateFolder
 from ascend_store.rules.store import RuleStore
 from ascend_store.settings import Settings
+from ascend_store.utils.backoff import Backoff
 from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-_PAUSE_S, _MAX_PAUSE_S, _CLOSE_S = 0.5, 60.0, 2.0
+_ADMIN_MAIN = "ascend_store.service.admin_main"
+_MIN_RESTART_DELAY_S = 0.5
+_MAX_RESTART_DELAY_S = 60.0
+_EXIT_TIMEOUT_S = 2.0
 
 
 class AdminProcessSupervisor:
-    """gRPC, TLS and Redis have a process of their own, so that they never hold the node's GIL."""
+    """Keeps the admin process running, and keeps its rules and the rule files up to date.
+
+    gRPC, TLS and Redis run in a process of their own, so that they never hold the node's GIL.
+    """
 
     def __init__(
         self,
@@ -44,106 +52,107 @@ class AdminProcessSupervisor:
         handlers: Mapping[str, Handler],
         is_needed: bool,
     ) -> None:
-        """If `is_needed`, a first start that fails ends the node."""
-        self._handlers = dict(handlers)
-        self.desk = HandlerRunner(self._handlers, self._send)
+        """Start the admin process. If `is_needed`, a failure of this first start ends the node."""
+        self._settings = settings
+        self._loop = loop
+        self._rules = rules
+        self._failure_is_fatal = is_needed
         self._status: dict[str, Any] = {}
-        self._recorder: RuleRecorder | None = None
         self._faults: list[str] = []
-        self._settings, self._loop, self._rules = settings, loop, rules
-        self._is_needed, self._pause_s, self._retry_at = is_needed, _PAUSE_S, 0.0
-        self._child: ChildProcess | None = None
-        self._is_hearing = False
-        rules.listeners.append(self._tell)
+        self._recorder: RuleRecorder | None = None
+        self._process = SupervisedProcess(
+            self._spawn,
+            on_message=self._on_message,
+            on_failure=self._on_failure,
+            clock=time.monotonic,
+            backoff=Backoff(_MIN_RESTART_DELAY_S, _MAX_RESTART_DELAY_S),
+            exit_timeout_s=_EXIT_TIMEOUT_S,
+        )
+        self._handlers = dict(handlers)
+        self.runner = HandlerRunner(self._handlers, self._process.send)
+        self.desk = self.runner
+        self._rule_sync = RuleSync(rules, self._process.send)
         self.tick()
 
     @property
     def status(self) -> dict[str, Any]:
-        faults = [*self._faults, *self._status.get("faults", ())]  # and the admin process's own
+        """The admin API's part of the node's status, with the faults of both processes."""
+        faults = [*self._faults, *self._status.get("faults", ())]
         return self._status | {"state_dir": str(self._settings.state_dir), "faults": faults}
 
     def record_rules_in(self, state: StateFolder, earlier: Iterable[pb.Rule]) -> None:
-        """Start to write the rule files, with the rules of the node's `earlier` state folders.
+        """Merge the rules of the node's `earlier` state folders, and start to write the rule files.
 
-        The node writes them itself, so they are kept while the admin API is down.
+        The node writes the files itself, so they stay up to date while the admin API is down.
         """
         self._rules.merge(earlier)
         self._recorder = RuleRecorder(self._settings, state, self._rules)
-        self._handlers["RecordRules"] = self._recorder.record
+        self._handlers["RecordRules"] = self._record_rules
 
     def report_faults(self, faults: list[str]) -> None:
-        """Fail the probes while there are any faults: these, or one of the state folder."""
+        """Replace the node's faults. Health probes fail while it or its state folder has any."""
         if self._recorder and self._recorder.fault:
             faults = [*faults, self._recorder.fault]
         if faults != self._faults:
             for fault in set(faults).difference(self._faults):
                 logger.error("%s", fault)
             self._faults = faults
-            self._send(NodeFaults(faults=faults))
+            self._process.send(NodeFaults(faults=faults))
 
     def tick(self) -> None:
+        """Advance the rule files and the calls in progress, and restart the process when due."""
         if self._recorder:
             self._recorder.tick()
-        self.desk.advance()
-        if self._child is None and time.monotonic() >= self._retry_at:
+        self.runner.advance()
+        if self._process.start_if_due():
             self._status = {"admin_state": "starting"}
-            start = StartAdmin(settings=self._settings.as_given(), node_pid=os.getpid())
-            try:
-                self._child = ChildProcess(
-                    "ascend_store.service.admin_main", ToNode, self._loop, start, None, self._hear
-                )
-            except OSError as error:
-                self._break(f"cannot start its process: {error.strerror}")
-                return
-            for rule in self._rules:
-                self._tell(rule)
-            self._send(NodeFaults(faults=self._faults))
-            self._send(RulesChanged(rules=[], is_current=True))
+            self._rule_sync.send_all()
+            self._process.send(NodeFaults(faults=self._faults))
+            self._process.send(RulesChanged(rules=[], is_current=True))
 
     def close(self) -> None:
-        if self._child is not None:
-            self._child.end(signal.SIGTERM)
-            self._child.wait(_CLOSE_S)
-            self._child.end()
+        """Stop the admin process, and write the rules that are not yet in the rule files."""
+        self._process.stop(_EXIT_TIMEOUT_S)
         if self._recorder:
             self._recorder.close()
 
-    def _tell(self, rule: pb.Rule) -> None:
-        if not self._is_hearing:
-            self._send(RulesChanged(rules=[rule.SerializeToString()]))
+    def _record_rules(self, *_: object) -> Task[pb.Outcome]:
+        """Handle `RecordRules`: reply once all present rules would survive a power cut."""
+        assert self._recorder is not None
+        try:
+            for _poll in self._recorder.flush():
+                yield Yield.WAIT
+        except RecordError as error:
+            raise RpcError(
+                "UNAVAILABLE",
+                f"the change holds for now, but node {self._settings.node_name} cannot record it: "
+                f"{error}",
+            ) from None
+        return pb.Outcome()
 
-    def _send(self, message: Message) -> None:
-        if self._child is not None:
-            self._child.send(message)
+    def _spawn(self, on_message: OnMessage) -> ChildProcess:
+        start = StartAdmin(settings=self._settings.as_given(), node_pid=os.getpid())
+        return ChildProcess(_ADMIN_MAIN, ToNode, self._loop, start, None, on_message)
 
-    def _hear(self, child: ChildProcess, word: ToNode) -> None:
-        if child is not self._child:
-            return
-        match word:
+    def _on_message(self, message: ToNode) -> None:
+        match message:
             case HandlerCall():
-                self.desk.take(word)
+                self.runner.take(message)
             case CancelCall():
-                self.desk.cancel(word.id)
+                self.runner.cancel(message.id)
             case RulesChanged():
-                self._is_hearing = True
-                try:
-                    self._rules.merge(map(pb.Rule.FromString, word.rules))
-                finally:
-                    self._is_hearing = False
-                self._rules.is_current |= word.is_current
+                self._rule_sync.on_rules_changed(message)
+                if message.is_current:
+                    self._rules.is_current = True
             case AdminStatus():
-                self._status = {"admin_state": "up", "admin_pid": child.pid} | word.status
-                self._is_needed, self._pause_s = False, _PAUSE_S
-            case FatalError():
-                child.end()
-                child.wait(_CLOSE_S)
-                self._break(word.error)
+                self._status = {"admin_state": "up", "admin_pid": self._process.pid}
+                self._status |= message.status
+                self._failure_is_fatal = False
+                self._process.mark_healthy()
 
-    def _break(self, error: str) -> None:
-        if self._is_needed:
+    def _on_failure(self, error: str) -> None:
+        if self._failure_is_fatal:
             raise StoreError(f"the admin API cannot start: {error}")
         logger.warning("the admin API is down: %s", error)
-        self.desk.cancel_all()
-        self._child, self._status = None, {"admin_state": "down", "admin_error": error}
-        self._retry_at = time.monotonic() + self._pause_s
-        self._pause_s = min(2 * self._pause_s, _MAX_PAUSE_S)
+        self.runner.cancel_all()
+        self._status = {"admin_state": "down", "admin_error": error}

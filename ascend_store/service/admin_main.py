@@ -1,60 +1,81 @@
-"""The admin process, as its node launches it."""
+"""Assembles the admin process, which its node starts. The admin API's features plug in here."""
 
 import asyncio
-import ctypes
 import os
 import signal
 import socket
+from functools import partial
 
-from ascend_store.admin import nodes
 from ascend_store.admin.node_client import NodeClient
+from ascend_store.admin.nodes import Nodes, SingleNode
 from ascend_store.admin.rpcs import passthrough, prompts, rules
-from ascend_store.admin.rpcs.context import RpcContext
+from ascend_store.admin.rpcs.context import Rpc, RpcContext, RpcModule
 from ascend_store.core.errors import StoreError
-from ascend_store.features.miss_analysis import rpcs as explain
+from ascend_store.features.miss_analysis import rpcs as miss_analysis
+from ascend_store.features.miss_analysis.similar_namespaces import count_with_near_misses
+from ascend_store.ipc.parent_death import signal_on_parent_death
 from ascend_store.protocol.wire import FatalError
 from ascend_store.settings import Settings, load_settings
 from ascend_store.utils import logs
 
-_PR_SET_PDEATHSIG = 1
+_RPC_MODULES: tuple[RpcModule, ...] = (
+    rules.calls,
+    prompts.calls,
+    passthrough.calls,
+    miss_analysis.calls,
+)
 
 
 async def main() -> None:
-    line = NodeClient(socket.socket(fileno=0))
-    if (start := await line.started()) is None or os.getppid() != start.node_pid:
+    """Serve the admin API for the node at the other end of stdin, until SIGTERM."""
+    node_client = NodeClient(socket.socket(fileno=0))
+    start = await node_client.started()
+    if start is None or os.getppid() != start.node_pid:
         return
     try:
         settings = load_settings(start.settings, env={})
         logs.start(settings.log_format)
-        await _serve(settings, line)
+        await _serve(settings, node_client)
     except (StoreError, ImportError) as error:
-        line.send(FatalError(error=str(error)))
+        node_client.send(FatalError(error=str(error)))
 
 
-async def _serve(settings: Settings, line: NodeClient) -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its lines are in neither of the log's formats
+async def _serve(settings: Settings, node_client: NodeClient) -> None:
+    # gRPC's own log lines are in neither of our formats. It reads the variable when it is imported.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from ascend_store.admin.server.listeners import Listeners
 
-    context = RpcContext(settings, line.rules, await nodes.join(settings.node_name, settings, line))
-    parts = (rules, explain, prompts, passthrough)
-    rpcs = {name: rpc for part in parts for name, rpc in part.calls(context).items()}
-    listeners = Listeners(settings, rpcs, line)
+    context = RpcContext(settings, node_client.rules, _nodes(settings, node_client))
+    rpcs: dict[str, Rpc] = {}
+    for module in _RPC_MODULES:
+        rpcs |= module(context)
+    listeners = Listeners(settings, rpcs, node_client)
     try:
         if settings.metrics:
             from ascend_store.admin.server import http_server
 
-            http_server.serve(settings, line)
-        line.say(is_listening=True, **await listeners.start())
-        # Not at the line's end: a node that has died must stay listed in its fleet.
-        dismissed = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, dismissed.set)
-        await dismissed.wait()
+            http_server.serve(settings, node_client, partial(count_with_near_misses, context.rules))
+        node_client.say(is_listening=True, **await listeners.start())
+        # Only SIGTERM leads to an orderly end, in which the node leaves its fleet. A closed socket
+        # does not, because a node that has crashed must stay listed there.
+        terminated = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        await terminated.wait()
     finally:
         await context.nodes.close()
         await listeners.stop()
 
 
+def _nodes(settings: Settings, node_client: NodeClient) -> Nodes:
+    """Return the nodes that this process answers for: its own node, or that node's fleet."""
+    own_node = SingleNode(settings.node_name, node_client)
+    if not settings.fleet:
+        return own_node
+    from ascend_store.features.fleet.fleet import Fleet  # It needs the optional package redis.
+
+    return Fleet(own_node, settings, node_client)
+
+
 if __name__ == "__main__":
-    # However the node ends, its successor must find the ports free.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal_on_parent_death()  # However the node ends, its successor must find the ports free.
     asyncio.run(main())

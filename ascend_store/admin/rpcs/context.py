@@ -90,3 +90,7 @@ class RpcContext(NamedTuple):
                 raise RpcError("UNAVAILABLE", f"node {unreached[0].node}: {unreached[0].error}")
             cast(Any, whole).unreached.extend(unreached)
         return whole
+
+
+RpcModule = Callable[[RpcContext], dict[str, Rpc]]
+"""Returns some of the API's RPCs by method name. `service/admin_main.py` lists all such modules."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,7 +13,6 @@ from ascend_store.core.block_hashing import block_hashes
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.features.miss_analysis.similar_namespaces import relatives
 from ascend_store.protocol.wire import MAX_KEYS
 from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
@@ -27,6 +26,9 @@ _BRIEF_TOKENS = 2048
 """Hashing so many takes no longer than handing them to a thread."""
 _MAX_TTL_DAYS = 365
 _PREFETCH_S = 600.0
+
+FindSimilar = Callable[[NamespaceInfo], Iterable[str]]
+"""Returns the ids of the namespaces that resemble the given one."""
 
 
 def calls(context: RpcContext) -> dict[str, Rpc]:
@@ -68,7 +70,7 @@ def find_namespaces(
 
 
 async def resolve(
-    prompt: pb.Prompt, rules: RuleStore, nodes: Nodes, near_misses: bool = False
+    prompt: pb.Prompt, rules: RuleStore, nodes: Nodes, find_similar: FindSimilar | None = None
 ) -> list[HashedPrompt]:
     """The prompt in each namespace that it may mean, and, if asked, its tokens in like ones too."""
     _check(prompt)
@@ -77,12 +79,12 @@ async def resolve(
     else:
         profiles = find_namespaces(rules, prompt.model, prompt.namespace, prompt.tenant)
         meant = await _hashed(prompt, _in_use(rules, profiles))
-    if near_misses and prompt.token_ids:
+    if find_similar and prompt.token_ids:
         ids = dict.fromkeys(
-            near.namespace
+            namespace
             for hashed in meant
-            for near in relatives(hashed.profile, rules.profiles.values())
-            if all(each.profile.id != near.namespace for each in meant)
+            for namespace in find_similar(hashed.profile)
+            if all(each.profile.id != namespace for each in meant)
         )
         if others := [rules.profiles[i] for i in ids if rules.profiles[i].hashing]:
             with suppress(RpcError):  # nobody asked about these

@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Set
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -19,7 +19,6 @@ from ascend_store.admin.node_client import NodeClient
 from ascend_store.admin.server.metrics import families
 from ascend_store.compat import timeout
 from ascend_store.core.errors import SettingsError
-from ascend_store.features.miss_analysis.similar_namespaces import is_in_use, near_misses
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
 
@@ -27,6 +26,9 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 5.0
 _ACCEPT_PAUSE_S = 0.25
+
+CountNearMisses = Callable[[Set[str]], int]
+"""Returns how many of the given namespaces are probably separate from another by mistake."""
 
 
 class _Scrape(NamedTuple):
@@ -37,7 +39,7 @@ class _Scrape(NamedTuple):
         return families(self.node, self.num_near_misses)
 
 
-def serve(settings: Settings, line: NodeClient) -> None:
+def serve(settings: Settings, line: NodeClient, count_near_misses: CountNearMisses) -> None:
     """From the event loop. It goes on in threads of its own."""
     loop = asyncio.get_running_loop()
 
@@ -45,7 +47,7 @@ def serve(settings: Settings, line: NodeClient) -> None:
         timeout = _TIMEOUT_S
 
         def do_GET(self) -> None:
-            page = _page(self.path.partition("?")[0], line)
+            page = _page(self.path.partition("?")[0], line, count_near_misses)
             status, kind, body = asyncio.run_coroutine_threadsafe(page, loop).result()
             self.send_response(status)
             self.send_header("Content-Type", kind)
@@ -83,7 +85,9 @@ def serve(settings: Settings, line: NodeClient) -> None:
     line.say(metrics_address=f"{host}:{server.server_address[1]}")
 
 
-async def _page(path: str, line: NodeClient) -> tuple[HTTPStatus, str, bytes]:
+async def _page(
+    path: str, line: NodeClient, count_near_misses: CountNearMisses
+) -> tuple[HTTPStatus, str, bytes]:
     """A tier that is down costs only hits, so it fails no probe."""
     if path not in ("/metrics", "/healthz", "/readyz"):
         return HTTPStatus.NOT_FOUND, "text/plain", b"try /metrics, /healthz or /readyz\n"
@@ -94,10 +98,7 @@ async def _page(path: str, line: NodeClient) -> tuple[HTTPStatus, str, bytes]:
         return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"the node does not answer\n"
     (node,) = pb.GetStatusResponse.FromString(answer.response).nodes
     if path == "/metrics":
-        profiles = line.rules.profiles
-        in_use = [profiles[name] for name in profiles.keys() & {e.namespace for e in node.engines}]
-        recent = [each for each in profiles.values() if is_in_use(line.rules, each.id)]
-        count = sum(bool(near_misses(each, recent)) for each in in_use)
+        count = count_near_misses({engine.namespace for engine in node.engines})
         return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(_Scrape(node, count))
     if faults := "".join(f"{fault}\n" for each in line.faults.values() for fault in each):
         return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", faults.encode(errors="replace")

@@ -17,6 +17,7 @@ from ascend_store.core.reasons import Reason
 from ascend_store.features.miss_analysis.causes import UNEXPLAINED, MissCause
 from ascend_store.features.miss_analysis.eviction_reasons import REASONS, EvictionReasonTable
 from ascend_store.features.miss_analysis.similar_namespaces import (
+    NearMiss,
     hash_alike,
     is_in_use,
     near_misses,
@@ -50,7 +51,7 @@ class _Elsewhere(NamedTuple):
 
 class _Surroundings(NamedTuple):
     elsewhere: Sequence[_Elsewhere] = ()
-    suspects: Sequence[pb.NearMiss] = ()
+    suspects: Sequence[NearMiss] = ()
     """Near misses in use, whose pages this node's index cannot rule out."""
     layouts: frozenset[str] = frozenset()
     """The near misses that differ only in layout."""

@@ -16,6 +16,7 @@ from ascend_store.core.namespace_info import HashedPrompt
 from ascend_store.core.pages import KEY_BYTES, Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.features.miss_analysis.causes import MissCause
+from ascend_store.features.miss_analysis.messages import miss_message
 from ascend_store.features.miss_analysis.miss_stats import MissCounts
 from ascend_store.features.miss_analysis.request_log import RequestLog, RequestRecord
 from ascend_store.node.memory.index import unpack
@@ -76,7 +77,7 @@ def _summarize(
     for reason, tally in tallies.items():
         if reason and tally.num_tokens:
             request_id, cause = tally.latest or ("", MissCause(reason))
-            miss = cause.told(min(tally.num_tokens, _MAX_COUNT))
+            miss = miss_message(cause, min(tally.num_tokens, _MAX_COUNT))
             miss.num_requests, miss.example_request_id = tally.num_requests, request_id
             response.misses.append(miss)
     return response
@@ -190,5 +191,5 @@ def _told(context: HandlerContext, record: RequestRecord) -> pb.Explanation:
         told.hit_tokens += num_tokens
         told.hit_tokens_by_tier[str(tier)] += num_tokens
     for cause, parts in groupby(record.misses(), lambda miss: miss[1]):
-        told.misses.append(cause.told(sum(num_tokens for _, _, num_tokens in parts)))
+        told.misses.append(miss_message(cause, sum(num_tokens for _, _, num_tokens in parts)))
     return told

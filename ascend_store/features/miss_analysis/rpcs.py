@@ -13,11 +13,13 @@ from ascend_store.admin.rpcs.prompts import resolve
 from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
 from ascend_store.core.reasons import Reason
 from ascend_store.features.miss_analysis.causes import UNEXPLAINED, MissCause
+from ascend_store.features.miss_analysis.messages import miss_message, near_miss_message
 from ascend_store.features.miss_analysis.similar_namespaces import (
+    NearMiss,
     hash_alike,
     is_in_use,
     near_misses,
-    relatives,
+    same_model_namespaces,
 )
 from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
@@ -46,12 +48,18 @@ async def _explain(
     prompt, deadline = request.prompt, time.monotonic() + caller.deadline_s
     if prompt.request_id and not (prompt.token_ids or prompt.block_hashes or prompt.cache_salt):
         return await _explain_request(context, request, caller, deadline)
-    prompts = await resolve(prompt, context.rules, context.nodes, near_misses=True)
+    prompts = await resolve(
+        prompt, context.rules, context.nodes, find_similar=partial(_similar_ids, context.rules)
+    )
     meant = [hashed for hashed in prompts if not hashed.is_near_miss]
     response = await context.gather(request, pb.ExplainResponse, caller, meant)
     await _look_around(context, deadline, response, prompts)
     response.explanations.sort(key=lambda each: -each.hit_tokens)
     return response
+
+
+def _similar_ids(rules: RuleStore, info: NamespaceInfo) -> list[str]:
+    return [each.namespace for each in same_model_namespaces(info, rules.profiles.values())]
 
 
 async def _explain_request(
@@ -91,7 +99,7 @@ async def _look_around(
     if not prompts or not any(_is_open(miss) for each in explanations for miss in each.misses):
         return
     kin = {
-        hashed.profile.id: relatives(hashed.profile, rules.profiles.values())
+        hashed.profile.id: same_model_namespaces(hashed.profile, rules.profiles.values())
         for hashed in prompts
         if not hashed.is_near_miss
     }
@@ -118,7 +126,7 @@ async def _look_around(
 
 
 def _with_kin(
-    rules: RuleStore, prompts: Sequence[HashedPrompt], kin: Mapping[str, Sequence[pb.NearMiss]]
+    rules: RuleStore, prompts: Sequence[HashedPrompt], kin: Mapping[str, Sequence[NearMiss]]
 ) -> dict[str, HashedPrompt]:
     """By namespace. A prompt's hashes serve for those that hash alike."""
     chains = {hashed.profile.id: hashed for hashed in prompts}
@@ -149,9 +157,9 @@ async def _ask_the_reachable(
 def _revised(
     explanation: pb.Explanation,
     holders: Mapping[str, Sequence[pb.Location]],
-    nears: Sequence[pb.NearMiss],
+    nears: Sequence[NearMiss],
     seen: set[str],
-    suspect: pb.NearMiss | None,
+    suspect: NearMiss | None,
 ) -> Iterator[pb.Miss]:
     """`seen` are the namespaces that can have no more than `holders` say."""
     order = {explanation.namespace: None} | {each.namespace: each for each in nears}
@@ -168,11 +176,12 @@ def _revised(
         if held:
             near, node = order[best.namespace], best.node * (best.node != explanation.node)
             reason = Reason.OTHER_NAMESPACE if near else Reason.OTHER_NODE
-            yield MissCause(reason, near_miss=near, node=node).told(held)
+            yield miss_message(MissCause(reason, near_miss=near, node=node), held)
         if not (rest := miss.num_tokens - held):
             continue
         if _is_open(miss) and miss.near_miss.namespace in seen:
-            yield MissCause(Reason.NOT_STORED, near_miss=suspect, is_guess=bool(suspect)).told(rest)
+            cause = MissCause(Reason.NOT_STORED, near_miss=suspect, is_guess=bool(suspect))
+            yield miss_message(cause, rest)
         else:
             miss.num_tokens = rest
             yield miss
@@ -254,7 +263,7 @@ def _namespace(rules: RuleStore, profile: NamespaceInfo) -> pb.Namespace:
         fields=dict(profile.fields),
         use_time=used.update_time if used else None,
         invalidate_time=invalidated.update_time if invalidated else None,
-        near_misses=near_misses(profile, rules.profiles.values()),
+        near_misses=map(near_miss_message, near_misses(profile, rules.profiles.values())),
     )
 
 

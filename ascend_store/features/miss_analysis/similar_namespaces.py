@@ -1,20 +1,21 @@
-"""Namespaces that look as if they should be one, and what keeps them apart."""
+"""Finds namespaces that were probably meant to be the same, and the fields that separate them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
+from typing import NamedTuple
 
 from ascend_store.core.namespace_info import NamespaceInfo
 from ascend_store.core.pages import DEFAULT_TENANT
-from ascend_store.rules.store import RuleStore
-from ascend_store.v1 import admin_pb2 as pb
+from ascend_store.rules.model import Rules
 
 MAX_DIFFERENCES = 8
-MAX_RELATIVES = 16
-"""Training leaves a namespace behind at each step, all under one name."""
+_MAX_COMPARED = 16
+"""A model that is being trained leaves a namespace behind at each step, all under one name."""
 _IN_USE_S = 3600
 _UNSET = "unset"
 _WEIGHTS = ("weights", "model.weights")
 _HASHING = ("engine", "hash_probe")
-_FOLLOW_FROM = {
+# For each field, the other fields whose values change when it changes.
+_DERIVED_FIELDS = {
     "context_parallelism": ("hash_block_size", "page_tokens", "groups", "layers.block_size"),
     "hash_block_size": ("page_tokens", "groups", "layers.block_size"),
     "page_size": ("hash_block_size", "page_tokens", "groups"),
@@ -36,7 +37,7 @@ _REMEDIES = {
     "hash_lookahead": "Give both the same --speculative-config.",
     "draft": "Give both the same --speculative-config.",
     "context_parallelism": "Give both the same context-parallel sizes.",
-    "weights": "Load the same checkpoint, or give both the same weight version.",
+    "weights": "Load the same weight files, or give both the same weight version.",
     "dtype": "Give both the same --dtype.",
     "kv_cache_dtype": "Give both the same --kv-cache-dtype.",
     "kv_cache_layout": "Give both the same VLLM_KV_CACHE_LAYOUT.",
@@ -50,71 +51,105 @@ _REMEDIES = {
     "layers": "Give both the same attention backend and release of the engine.",
     "page_format": "Run the same release of ascend-store on both.",
 }
-_PRIVATE = "Private weights are shared with nobody. That engine's log says why, and the cure."
+_PRIVATE = "Private weights are shared with nobody. That engine's log says why, and what to do."
 
 
-def near_misses(profile: NamespaceInfo, profiles: Iterable[NamespaceInfo]) -> list[pb.NearMiss]:
-    """Those that are likely to be apart by mistake, the nearest first."""
-    return relatives(profile, (each for each in profiles if each.tenant == profile.tenant))
+class Difference(NamedTuple):
+    """One field in which two namespaces differ."""
+
+    field: str
+    ours: str
+    theirs: str
+    remedy: str
+    """How to make the two values equal."""
 
 
-def relatives(profile: NamespaceInfo, profiles: Iterable[NamespaceInfo]) -> list[pb.NearMiss]:
-    """Those of the same model, other tenants' too. Of very many, the last given."""
-    names, weights = set(filter(None, profile.models)), _weights(profile)
-    kin = [
+class NearMiss(NamedTuple):
+    """Another namespace of the same model, and the fields in which it differs from ours."""
+
+    namespace: str
+    differences: tuple[Difference, ...]
+
+
+def near_misses(ours: NamespaceInfo, known: Iterable[NamespaceInfo]) -> list[NearMiss]:
+    """Return the namespaces that are probably separate from `ours` by mistake, nearest first."""
+    return same_model_namespaces(ours, (each for each in known if each.tenant == ours.tenant))
+
+
+def same_model_namespaces(ours: NamespaceInfo, known: Iterable[NamespaceInfo]) -> list[NearMiss]:
+    """Return the other namespaces of the same model, in any tenant, nearest first.
+
+    If there are more than `_MAX_COMPARED`, only the last ones in `known` are compared.
+    """
+    model_names = set(filter(None, ours.models))
+    weights = _weights(ours)
+    candidates = [
         each
-        for each in profiles
-        if each.id != profile.id
-        and (not names.isdisjoint(each.models) or (weights and weights == _weights(each)))
+        for each in known
+        if each.id != ours.id
+        and (not model_names.isdisjoint(each.models) or (weights and weights == _weights(each)))
     ]
-    found = (compare(profile, each) for each in reversed(kin[-MAX_RELATIVES:]))
-    return sorted(filter(_is_near, found), key=lambda each: len(each.differences))
+    compared = (compare(ours, each) for each in reversed(candidates[-_MAX_COMPARED:]))
+    return sorted(filter(_is_near, compared), key=lambda each: len(each.differences))
 
 
-def compare(ours: NamespaceInfo, theirs: NamespaceInfo) -> pb.NearMiss:
-    """Leaves out the fields that only follow from another."""
-    left, right = ({"tenant": f'"{DEFAULT_TENANT}"', **dict(p.fields)} for p in (ours, theirs))
-    names = {name for name in left | right if left.get(name) != right.get(name)}
-    near_miss = pb.NearMiss(namespace=theirs.id)
+def compare(ours: NamespaceInfo, theirs: NamespaceInfo) -> NearMiss:
+    """Return how two namespaces differ, without the differences that follow from another one."""
+    our_fields, their_fields = _fields(ours), _fields(theirs)
+    names = {
+        name for name in our_fields | their_fields if our_fields.get(name) != their_fields.get(name)
+    }
+    differences = []
     for name in sorted(names.difference(_consequences(names))):
-        values = left.get(name, _UNSET), right.get(name, _UNSET)
-        near_miss.differences.add(
-            field=name, ours=values[0], theirs=values[1], remedy=_remedy(name, values)
-        )
-    return near_miss
+        values = our_fields.get(name, _UNSET), their_fields.get(name, _UNSET)
+        differences.append(Difference(name, *values, remedy=_remedy(name, values)))
+    return NearMiss(theirs.id, tuple(differences))
 
 
 def hash_alike(ours: NamespaceInfo, theirs: NamespaceInfo) -> bool:
-    """Whether a prompt has the same hashes, at the same positions, in both."""
+    """Return whether a prompt has the same hashes, at the same positions, in both namespaces."""
 
-    def scheme(profile: NamespaceInfo) -> object:
-        spec, fields = profile.spec, dict(profile.fields)
+    def scheme(info: NamespaceInfo) -> object:
+        spec, fields = info.spec, dict(info.fields)
         sizes = (spec.hash_block_size, spec.alignment, spec.lookahead)
-        return profile.hashing, sizes, [fields.get(name) for name in _HASHING]
+        return info.hashing, sizes, [fields.get(name) for name in _HASHING]
 
     return scheme(ours) == scheme(theirs)
 
 
-def is_in_use(rules: RuleStore, namespace: str) -> bool:
-    rule = rules.get(f"profile/{namespace}")
-    return rule is not None and rule.update_time.seconds > rules.clock() - _IN_USE_S
+def is_in_use(rules: Rules, namespace: str) -> bool:
+    """Return whether an engine on any node has used a namespace within the last hour."""
+    return rules.namespace_renewed_at(namespace) > rules.clock() - _IN_USE_S
 
 
-def _weights(profile: NamespaceInfo) -> str:
-    return next((value for name, value in profile.fields if name in _WEIGHTS), "")
+def count_with_near_misses(rules: Rules, namespaces: Set[str]) -> int:
+    """Return how many of these namespaces have a near miss that is in use."""
+    in_use = [info for info in rules.namespaces.values() if is_in_use(rules, info.id)]
+    known = (rules.namespaces[name] for name in rules.namespaces.keys() & namespaces)
+    return len([info for info in known if near_misses(info, in_use)])
+
+
+def _fields(info: NamespaceInfo) -> dict[str, str]:
+    return {"tenant": f'"{DEFAULT_TENANT}"', **dict(info.fields)}
+
+
+def _weights(info: NamespaceInfo) -> str:
+    return next((value for name, value in info.fields if name in _WEIGHTS), "")
 
 
 def _consequences(names: set[str]) -> Iterator[str]:
+    """Yield the fields that differ only because another of these differing fields does."""
     for name in names:
-        yield from _FOLLOW_FROM.get(name, ())
+        yield from _DERIVED_FIELDS.get(name, ())
     if names - {"layers", "tenant", "cache_prefix", "hash_probe", *_WEIGHTS}:
-        yield "layers"  # a digest, which says less than any of them
+        yield "layers"  # It is a digest, so any other difference says more.
     if draft := sorted(name for name in names if name.startswith("draft.")):
         first = "draft.method" if "draft.method" in names else draft[0]
         yield from (name for name in [*draft, "hash_lookahead"] if name != first)
 
 
-def _is_near(near_miss: pb.NearMiss) -> bool:
+def _is_near(near_miss: NearMiss) -> bool:
+    """Return whether the differences are few, and not those of another model or engine."""
     names = [each.field.removeprefix("model.") for each in near_miss.differences]
     is_other_model = "weights" in names and any(name.startswith("config.") for name in names)
     return 0 < len(names) <= MAX_DIFFERENCES and "engine" not in names and not is_other_model

@@ -14,10 +14,11 @@ from ascend_store.core.reasons import ADVICE, Reason
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.features.miss_analysis import request_log
 from ascend_store.features.miss_analysis.classifier import MissClassifier
+from ascend_store.features.miss_analysis.messages import miss_message
 from ascend_store.features.miss_analysis.similar_namespaces import (
     hash_alike,
     near_misses,
-    relatives,
+    same_model_namespaces,
 )
 from ascend_store.node.memory.index import unpack
 from ascend_store.protocol import wire
@@ -107,7 +108,7 @@ def test_an_engines_dropped_save_is_a_shed_one_unless_a_part_of_it_arrived(node)
     node.look_up("a", keys)
     assert node.report("a", 3) == {"shard_missing": 1, "save_shed": 2}
     _, (_, cause, _) = node.journal.find("a")[0].misses()
-    assert ADVICE[Reason.BACKLOG].detail in cause.told(1).detail
+    assert ADVICE[Reason.BACKLOG].detail in miss_message(cause, 1).detail
 
 
 def test_the_last_lookup_counts_and_a_requests_own_save_does_not(node):
@@ -193,13 +194,13 @@ def test_only_what_looks_like_a_mistake_is_a_near_miss(other, differences):
 
 
 def test_other_tenants_are_relatives_and_other_seeds_hash_apart():
-    assert relatives(profile(), [profile(tenant="other")])
+    assert same_model_namespaces(profile(), [profile(tenant="other")])
     assert hash_alike(profile(), profile(dtype="x"))
     assert not hash_alike(profile(hash_probe="a"), profile(hash_probe="b"))
 
 
 def test_every_reason_has_its_advice_and_its_line_in_the_manual():
-    manual = (ROOT / "docs/guides/operations/explain-misses.md").read_text()
+    manual = (ROOT / "docs/reference/reasons.md").read_text()
     listed = " ".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))
     assert set(ADVICE) == set(Reason)
     assert not [reason for reason in Reason if f"`{reason}`" not in listed]
