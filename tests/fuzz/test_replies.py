@@ -28,8 +28,8 @@ from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import Settings
 from tests.fuzz import model
 from tests.fuzz.mutations import examples, mutated, plain
+from tests.support.fakes.scheduler_engine import FakeBlocks
 from tests.support.nodes import eventually
-from tests.ut.scheduler.test_store_scheduler import FakeBlocks
 
 CAPACITY_BYTES = 1 << 20
 SETTINGS = Settings(autostart=False, lookup_timeout=60, transfer_timeout=60)

@@ -32,16 +32,16 @@ def test_it_agrees_with_the_naive_rule():
 
 @pytest.mark.parametrize("groups", [(FULL,), (WINDOW,), (MAMBA,), (FULL, WINDOW, MAMBA)])
 @pytest.mark.parametrize(("num_tokens", "expected"), [(255, 240), (256, 240), (257, 256)])
-def test_w4_a_hit_is_aligned_and_shorter_than_the_prompt(groups, num_tokens, expected):
+def test_a_hit_is_aligned_and_shorter_than_the_prompt(groups, num_tokens, expected):
     everything = range(16, 300, 16)
     assert hit(groups, num_tokens, everything, everything) == expected
 
 
-def test_w5_a_state_beyond_the_prefix_pages_is_no_use():
+def test_a_state_beyond_the_prefix_pages_is_no_use():
     assert hit((FULL, MAMBA), 130, prefix=[112], checkpoints=[64, 128]) == 64
 
 
-def test_s4_pages_that_the_engine_holds_need_not_be_in_the_pool():
+def test_pages_that_the_engine_holds_need_not_be_in_the_pool():
     assert hit((FULL,), 600, prefix=[384, 512]) == 0
     assert hit((FULL,), 600, prefix=[384, 512], num_local=256) == 512
     assert hit((FULL,), 600, prefix=[384, 512], num_local=240) == 240

@@ -24,7 +24,7 @@ SHARDS = ShardMap(
 HASHES = [hashlib.sha256(bytes([i])).digest() for i in range(40)]
 
 
-def test_golden_keys():
+def test_keys_match_the_golden_vectors():
     """If this fails, engines of two releases no longer share pages: is that meant?"""
     namespace = Namespace.of(SPEC, "team", weights="w", dtype="bf16")
     chain = HashChain(SPEC, SHARDS, KeyScope(namespace, SHARDS.id, "adapter"), HASHES)
@@ -41,7 +41,7 @@ def test_the_namespace_ignores_how_groups_are_numbered_and_split():
     assert Namespace.of(split, "").id == Namespace.of(SPEC, "").id
 
 
-def test_w2_every_part_of_a_scope_changes_the_keys():
+def test_every_part_of_a_scope_changes_the_keys():
     other_window = CacheSpec((FULL, Group(Kind.WINDOW, 16, 64)), 16)
     namespaces = [
         Namespace.of(SPEC, ""),
@@ -75,7 +75,7 @@ def test_a_node_has_only_its_own_ranks_shards():
     assert (apart.id, apart.spans_nodes, SHARDS.spans_nodes) == (SHARDS.id, True, False)
 
 
-def test_w17_a_load_leaves_out_the_blocks_on_either_side_of_the_hit():
+def test_a_load_leaves_out_the_blocks_on_either_side_of_the_hit():
     chain = HashChain(SPEC, SHARDS, KeyScope(Namespace({}), ""), HASHES)
 
     def table(group, start, stop):

@@ -19,17 +19,16 @@ from tests.fuzz import model
 from tests.fuzz.node import Node
 from tests.support.clients import payload
 from tests.support.disks import shard_files
-from tests.support.fakes import lower_tiers
+from tests.support.fakes import lower_tiers, scheduler_engine
 from tests.support.fakes.memory_tier import chain, run, write
 from tests.support.nodes import eventually
 from tests.support.ranks import Engine, ModelLayer
-from tests.ut.scheduler import test_store_scheduler
 
 DENSE = [ModelLayer()] * 2
 HOURS_S = 6 * 3600
 
 
-def test_s1_s4_what_the_engine_holds_is_not_fetched_and_need_not_be_there(nodes, tmp_path):
+def test_what_the_engine_holds_is_not_fetched_and_need_not_be_there(nodes, tmp_path):
     nodes.serve(disk=(disk := tmp_path / "disk"), disk_size="64MiB")
     with Engine(DENSE, [nodes]) as engine:
         engine.ask(257, text=1)
@@ -50,8 +49,8 @@ def test_s1_s4_what_the_engine_holds_is_not_fetched_and_need_not_be_there(nodes,
         assert engine.ask(513, text=1, num_local=256) == 256
 
 
-def test_h8_a_request_that_saves_and_loads_in_one_step_releases_each_block_once():
-    engine, prompt = test_store_scheduler.Engine(), test_store_scheduler.prompt
+def test_a_request_that_saves_and_loads_in_one_step_releases_each_block_once():
+    engine, prompt = scheduler_engine.Engine(), scheduler_engine.prompt
     engine.serve(prompt(300))
     engine.admit(prompt(600), num_local=288)
     engine.store.on_tokens_scheduled("r", 600)
@@ -64,7 +63,7 @@ def test_h8_a_request_that_saves_and_loads_in_one_step_releases_each_block_once(
     engine.assert_nothing_left()
 
 
-def test_h12_a_page_on_disk_is_a_counted_miss_while_all_memory_is_leased(nodes, tmp_path):
+def test_a_page_on_disk_is_a_counted_miss_while_all_memory_is_leased(nodes, tmp_path):
     nodes.serve(disk=tmp_path / "disk", disk_size="64MiB")
     with Engine(DENSE, [nodes]) as engine:
         engine.ask(129)
@@ -82,7 +81,7 @@ def test_h12_a_page_on_disk_is_a_counted_miss_while_all_memory_is_leased(nodes, 
         eventually(lambda: engine.ask(129, saves=False) == 128)
 
 
-def test_s12_an_engine_that_was_idle_for_hours_hits_at_once(node, monkeypatch):
+def test_an_engine_that_was_idle_for_hours_hits_at_once(node, monkeypatch):
     with Engine(DENSE, [node]) as idle, Engine(DENSE, [node]) as other:
         idle.ask(257, text=1)
         other.ask(257, text=2)
@@ -92,7 +91,7 @@ def test_s12_an_engine_that_was_idle_for_hours_hits_at_once(node, monkeypatch):
         assert [idle.ask(257, text) for text in (1, 2)] == [256, 256]
 
 
-def test_s12_a_node_that_was_idle_for_hours_hits_in_every_tier_at_once():
+def test_a_node_that_was_idle_for_hours_hits_in_every_tier_at_once():
     node, keys = lower_tiers.Node(tiers=(Tier.DISK, Tier.BACKEND)), chain("a", 3)
     node.save(keys[:1])
     node.disk.add(keys[1:2])
@@ -117,7 +116,7 @@ def num_entries(root):
 
 
 @pytest.mark.parametrize("eviction", ["learned", "lru"])
-def test_l8_no_table_of_a_node_grows_with_keys_and_ids_that_never_repeat(monkeypatch, eviction):
+def test_no_table_of_a_node_grows_with_keys_and_ids_that_never_repeat(monkeypatch, eviction):
     monkeypatch.setattr(request_log, "MAX_REQUESTS", 20)
     monkeypatch.setattr(workload_sampler, "_MAX_OPEN", 20)
     with Node(eviction=eviction) as node:

@@ -1,175 +1,34 @@
 """The store scheduler against a real tier, with the time and the messages in the test's hands."""
 
-import hashlib
 import itertools
 import random
-from collections import Counter
-from collections.abc import Mapping, Sequence
 from math import inf
 from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
 
-from ascend_store import Group, Kind
 from ascend_store.core.jobs import ABSENT, JobOutcome
-from ascend_store.core.keys import KeyScope
-from ascend_store.core.layouts import LayerPart, RankLayout
-from ascend_store.core.lookup import LookupResult
-from ascend_store.core.namespace import Namespace
 from ascend_store.core.pages import Tier
-from ascend_store.core.reasons import Mode, PoolError, Reason
-from ascend_store.core.shard_map import ShardMap
+from ascend_store.core.reasons import Mode, Reason
 from ascend_store.core.specs import CacheSpec
 from ascend_store.features.kv_events.tracker import BlocksStored, KVEventTracker
 from ascend_store.node.memory.index import unpack
-from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
-from ascend_store.protocol import wire
 from ascend_store.protocol.clients import Notifications
 from ascend_store.protocol.request_stats import RequestStats
-from ascend_store.scheduler.request import RequestInfo
 from ascend_store.scheduler.save_plan import SavePolicy
 from ascend_store.scheduler.stats_reporter import MAX_LOSSES, MAX_VISITS
-from ascend_store.scheduler.store_scheduler import Match, StoreScheduler
+from ascend_store.scheduler.store_scheduler import Match
 from tests.support.fakes import memory_tier
-
-FULL, WINDOW = Group(Kind.FULL, 16), Group(Kind.WINDOW, 16, 64)
-SCOPE = KeyScope(Namespace({}), "terms")
-EVERYTHING = SavePolicy()
-
-
-class FakeIndex:
-    def __init__(self) -> None:
-        self.tier, self.tenure = MemoryTier(1 << 20), ClientLeases()
-        self.answers, self.prefetched = {}, []
-        self.counts: Counter[str] = Counter()
-        self.questions, self.visits, self.losses, self.unheard = [], [], [], Notifications()
-        self.silent = self.deaf = False
-        self.failure: Reason | None = None
-        self._tickets = itertools.count(1)
-
-    def ask(self, question) -> int:
-        ticket = next(self._tickets)
-        self.questions.append(question)
-        found = self.tier.lookup(question)
-        self.answers[ticket] = self.edit(
-            LookupResult(
-                prefix=found.prefix, checkpoints=found.checkpoints, num_seen=found.num_seen
-            )
-        )
-        return ticket
-
-    def edit(self, presence):
-        return presence
-
-    def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
-        if self.failure:
-            raise PoolError(self.failure)
-        return None if self.silent else self.answers[ticket]
-
-    def prefetch(self, run) -> None:
-        self.prefetched.append(run)
-
-    def hold(self, runs) -> int:
-        ticket = next(self._tickets)
-        held = [len(self.tier.read(self.tenure, ticket, run)) == run.num_pages for run in runs]
-        self.answers[ticket] = all(held)
-        return ticket
-
-    def held(self, ticket: int, wait_s: float) -> bool:
-        if not self.answers[ticket]:
-            raise PoolError(Reason.EVICTED)
-        return True
-
-    def drop(self, ticket: int) -> None:
-        del self.answers[ticket]
-        self.tier.end(self.tenure, ticket)
-
-    def report(self, counts: Mapping[str, int], visits=(), losses=()) -> bool:
-        if not self.deaf:
-            self.counts.update(counts)
-            self.visits += visits
-            self.losses += losses
-        return not self.deaf
-
-    def news(self) -> Notifications:
-        news, self.unheard = self.unheard, Notifications()
-        return news
-
-
-class FakeBlocks:
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
-        self.holds: Counter[int] = Counter()
-
-    def hold(self, block_ids: Sequence[int]):
-        self.holds.update(block_ids)
-        return lambda: self.holds.subtract(block_ids)
-
-    @property
-    def held(self) -> list[int]:
-        assert min(self.holds.values(), default=0) >= 0, "a block was released twice"
-        return sorted(+self.holds)
-
-
-def table(group, start, stop):
-    return [1000 * group + i for i in range(start, stop)]
-
-
-def prompt(num_tokens, text="a", request_id="r", num_prompt_tokens=None, **fields):
-    hashes = [hashlib.sha256(f"{text} {i}".encode()).digest() for i in range(num_tokens // 16)]
-    return RequestInfo(
-        request_id, SCOPE, hashes, num_tokens, num_prompt_tokens or num_tokens, **fields
-    )
-
-
-def blocks_of(job):
-    return sorted(i for run in job.runs for ids in run.block_ids for i in ids if i != ABSENT)
-
-
-class Engine:
-    def __init__(self, groups=(FULL,), num_blocks=10_000, plugins=()):
-        self.pool, self.blocks, self.now = FakeIndex(), FakeBlocks(num_blocks), 0.0
-        spec = CacheSpec(groups, 16)
-        ranks = [
-            RankLayout(tuple({str(i): LayerPart("", 64, part, 2)} for i in range(len(groups))))
-            for part in (0, 1)
-        ]
-        self.store = StoreScheduler(
-            spec, ShardMap(spec, ranks), self.pool, self.blocks, lambda: self.now, plugins=plugins
-        )
-
-    def admit(self, prompt, num_local=0, saving=EVERYTHING, sources=table):
-        match = self.store.get_num_new_matched_tokens(prompt, num_local)
-        self.store.update_state_after_alloc(prompt.id, match.num_tokens, table, sources, saving)
-        return match.num_tokens
-
-    def work(self, jobs=None, failure=None):
-        """Be both ranks."""
-        jobs = self.store.take_jobs() if jobs is None else jobs
-        for job in jobs:
-            for run in () if job.is_load or failure else job.runs:
-                for shard in (0, 1):
-                    writer, request = (
-                        ClientLeases(),
-                        wire.WriteLeaseRequest(pages=run.pages(shard), shards=[shard]),
-                    )
-                    self.pool.tier.write(writer, request)
-                    self.pool.tier.end(writer, request.id, commit=True)
-            self.store.update_from_outcomes([JobOutcome(job.id, None), JobOutcome(job.id, failure)])
-        return jobs
-
-    def serve(self, prompt, **options):
-        num_hit = self.admit(prompt, **options)
-        self.work()
-        self.store.on_tokens_scheduled(prompt.id, prompt.num_tokens)
-        self.store.request_finished(prompt.id, prompt.num_tokens)
-        self.work()
-        return num_hit
-
-    def assert_nothing_left(self):
-        assert (len(self.store._requests), len(self.store.jobs), self.blocks.held) == (0, 0, [])
-        assert (self.pool.answers, self.pool.tier.leased_bytes) == ({}, 0)
+from tests.support.fakes.scheduler_engine import (
+    FULL,
+    SCOPE,
+    WINDOW,
+    Engine,
+    blocks_of,
+    prompt,
+    table,
+)
 
 
 @pytest.fixture
@@ -179,7 +38,7 @@ def engine():
     engine.assert_nothing_left()
 
 
-def test_a_save_holds_exactly_the_blocks_it_reads_until_the_last_rank_answers():
+def test_a_save_references_exactly_the_blocks_it_reads_until_the_last_rank_answers():
     engine = Engine((FULL, WINDOW))
     engine.admit(prompt(300))
     engine.store.on_tokens_scheduled("r", 300)
@@ -193,7 +52,7 @@ def test_a_save_holds_exactly_the_blocks_it_reads_until_the_last_rank_answers():
     engine.assert_nothing_left()
 
 
-def test_s1_only_what_lies_beyond_the_engines_own_hit_is_loaded(engine):
+def test_only_what_lies_beyond_the_engines_own_hit_is_loaded(engine):
     engine.serve(prompt(12_801))
     assert engine.admit(prompt(12_801), num_local=11_520) == 1280
     (job,) = engine.work()
@@ -201,7 +60,7 @@ def test_s1_only_what_lies_beyond_the_engines_own_hit_is_loaded(engine):
     engine.store.request_finished("r", 0)
 
 
-def test_l2_what_the_pool_has_is_not_saved_again(engine):
+def test_what_the_pool_has_is_not_saved_again(engine):
     engine.serve(prompt(600))
     engine.admit(prompt(600), num_local=592)
     engine.store.on_tokens_scheduled("r", 600)
@@ -209,7 +68,7 @@ def test_l2_what_the_pool_has_is_not_saved_again(engine):
     assert engine.store.take_jobs() == []
 
 
-def test_h8_one_step_loads_one_request_and_saves_another_of_the_same_blocks(engine):
+def test_one_step_loads_one_request_and_saves_another_of_the_same_blocks(engine):
     engine.serve(prompt(300))
     engine.admit(prompt(600, request_id="saver"), num_local=288)
     engine.store.on_tokens_scheduled("saver", 600)
@@ -221,7 +80,7 @@ def test_h8_one_step_loads_one_request_and_saves_another_of_the_same_blocks(engi
     engine.work()
 
 
-def test_h7_an_own_hit_longer_than_the_pools_counts_nothing_negative(engine):
+def test_an_own_hit_longer_than_the_pools_counts_nothing_negative(engine):
     engine.serve(prompt(200))
     assert engine.admit(prompt(600), num_local=512) == 0
     engine.store.request_preempted("r")
@@ -231,7 +90,7 @@ def test_h7_an_own_hit_longer_than_the_pools_counts_nothing_negative(engine):
     assert engine.pool.counts == {"tokens_missed.not_stored": 192 + 80}
 
 
-def test_l3_an_old_jobs_outcome_does_not_touch_the_resumed_request(engine):
+def test_an_old_jobs_outcome_does_not_touch_the_resumed_request(engine):
     engine.serve(prompt(200))
     engine.admit(prompt(600), num_local=192)
     engine.store.on_tokens_scheduled("r", 600)
@@ -246,7 +105,7 @@ def test_l3_an_old_jobs_outcome_does_not_touch_the_resumed_request(engine):
     engine.store.request_finished("r", 0)
 
 
-def test_h10_a_request_whose_load_failed_does_not_load_again(engine):
+def test_a_request_whose_load_failed_does_not_load_again(engine):
     engine.serve(prompt(300))
     assert engine.admit(prompt(300)) == 288
     engine.work(failure=Reason.EVICTED)
@@ -257,7 +116,7 @@ def test_h10_a_request_whose_load_failed_does_not_load_again(engine):
     assert engine.pool.counts["tokens_missed.evicted"] == 288
 
 
-def test_l1_a_request_that_ends_while_loading_saves_nothing(engine):
+def test_a_request_that_ends_while_loading_saves_nothing(engine):
     engine.serve(prompt(300))
     engine.admit(prompt(600))
     engine.store.request_finished("r", 600)
@@ -300,7 +159,7 @@ def test_a_hit_cut_to_no_boundary_becomes_a_load_that_fails(engine):
     engine.store.request_finished("r", 0)
 
 
-def test_a_hit_that_cannot_be_held_is_a_miss(engine):
+def test_a_hit_that_cannot_be_reserved_is_a_miss(engine):
     engine.serve(prompt(300))
     engine.store.reserve_hits = True
     engine.store.on_new_request(prompt(300))
@@ -360,7 +219,7 @@ def test_roles_decide_which_blocks_are_saved(engine, saving, saved):
     engine.work()
 
 
-def test_l8_request_ids_that_never_repeat_leave_nothing(engine):
+def test_request_ids_that_never_repeat_leave_nothing(engine):
     for i in range(2000):
         request = prompt(150, text=i % 700, request_id=str(i))
         if i % 3:
@@ -390,7 +249,7 @@ def far_engine(bytes_per_s, tokens_per_s=1000):
 
 
 @pytest.mark.parametrize(("bytes_per_s", "num_hit"), [(inf, 992), (10_000, 992), (8000, 256)])
-def test_s2_a_load_is_chosen_only_if_it_beats_computing(bytes_per_s, num_hit):
+def test_a_load_is_chosen_only_if_it_beats_computing(bytes_per_s, num_hit):
     engine = far_engine(bytes_per_s)  # 6,656 bytes to fetch, against 0.736 s
     assert engine.serve(prompt(1000)) == num_hit
     assert engine.pool.counts["tokens_missed.too_slow"] == 992 - num_hit
@@ -409,7 +268,7 @@ def test_a_tier_that_is_too_slow_is_probed_and_its_pages_are_saved_nearer():
     assert [blocks_of(job) for job in engine.work()] == [list(range(16, 62))]
 
 
-def test_a_far_load_names_its_tiers_and_has_a_limit():
+def test_a_load_from_a_lower_tier_names_its_tiers_and_has_a_limit():
     engine = far_engine(inf, tokens_per_s=100)
     engine.admit(prompt(1000))
     (job,) = engine.work()
@@ -424,7 +283,7 @@ def test_what_a_tier_could_not_be_asked_for_is_an_outage_and_not_a_miss(engine):
     assert engine.serve(prompt(300)) == 288
 
 
-def test_a_visit_gives_hits_by_tier_and_then_misses_in_order(engine):
+def test_request_stats_give_hits_by_tier_and_then_misses_in_order(engine):
     engine.serve(prompt(600))
     tiers = b"\1" * 16 + b"\2" * 16 + b"\3" * 30
 
@@ -551,7 +410,7 @@ class Announcing(Engine):
         return self.index
 
 
-def test_s7_a_block_is_announced_while_any_page_has_it():
+def test_a_block_is_announced_while_any_page_has_it():
     engine, choose = Announcing(), random.Random(0)
     saved = {}  # by key, a page's blocks
     for _ in range(150):
@@ -586,7 +445,7 @@ def test_a_page_that_leaves_before_its_save_is_heard_to_end_is_not_announced(eve
     assert engine.announced() == set(() if everything else request.hashes[8:])
 
 
-def test_the_catalog_withdraws_what_it_cannot_follow():
+def test_the_kv_event_tracker_withdraws_what_it_cannot_follow():
     engine = Announcing(max_pages=3)
     first, second = engine.prompt(257), engine.prompt(257, "b")
     engine.serve(first), engine.serve(second)

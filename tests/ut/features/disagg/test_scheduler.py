@@ -23,8 +23,8 @@ from ascend_store.features.disagg.decode import BRIEF_S
 from ascend_store.features.disagg.scheduler import DisaggScheduler
 from ascend_store.protocol.hints import Hint
 from ascend_store.scheduler.save_plan import SavePolicy
+from tests.support.fakes.scheduler_engine import FULL, WINDOW, Engine, prompt, table
 from tests.support.vllm import fake_configs
-from tests.ut.scheduler.test_store_scheduler import FULL, WINDOW, Engine, prompt, table
 
 TIMEOUT_S = 10
 TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None}
@@ -115,7 +115,7 @@ def about(seconds):
 
 @pytest.mark.parametrize("groups", [(FULL,), (FULL, WINDOW), (WINDOW,)])
 @pytest.mark.parametrize("num_tokens", [17, 129, 511, 512, 513, 600])
-def test_w4_the_reader_waits_for_the_pages_which_are_kept_until_it_has_them(groups, num_tokens):
+def test_the_reader_waits_for_the_pages_which_are_kept_until_it_has_them(groups, num_tokens):
     producer, consumer = pair(groups)
     params = producer.prefill(num_tokens=num_tokens)
     assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
@@ -163,7 +163,7 @@ def test_a_reader_that_was_too_busy_to_ask_looks_once_more_after_the_deadline():
     assert consumer.decode(...)[1:] == (592, {})
 
 
-def test_each_chunk_is_saved_at_once_and_never_shed_and_the_promise_outlasts_the_prefill():
+def test_each_chunk_is_saved_at_once_and_never_shed_and_the_hold_outlasts_the_prefill():
     producer, consumer = pair((FULL, WINDOW), num_blocks=2)
     producer.add(TO_PREFILL, 1000)
     producer.admit(producer.prompt)
@@ -192,7 +192,7 @@ def test_pages_on_the_writers_disk_alone_are_saved_again():
     assert sum(run.num_pages for job in producer.work() for run in job.runs) == 5
 
 
-def test_a_hand_over_is_not_declined_as_too_slow():
+def test_a_transfer_is_not_declined_as_too_slow():
     producer, consumer = pair()
     params = producer.prefill()
     producer.work()
@@ -285,7 +285,7 @@ def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_
     ("trouble", "waited_s"),
     [("node_down", 0), ("switched_off", 0), ("backend_down", BRIEF_S), ("backend_late", TIMEOUT_S)],
 )
-def test_h2_a_reader_whose_own_pool_is_out_names_that(trouble, waited_s):
+def test_a_reader_whose_own_pool_is_out_names_that(trouble, waited_s):
     producer, consumer = pair()
     fields = {"mode": Mode.SAVE_ONLY} if trouble == "switched_off" else {"trouble": Reason(trouble)}
     consumer.pool.edit = lambda presence: structs.replace(presence, **fields)
@@ -363,7 +363,7 @@ def test_a_receipt_for_other_tokens_costs_no_wait(num_tokens):
     assert consumer.decode(params)[:2] == (0, 0)
 
 
-def test_l1_aborts_and_preemption_leave_nothing_held_and_wait_only_once():
+def test_aborts_and_preemption_leave_nothing_held_and_wait_only_once():
     producer, consumer = pair()
     producer.add(TO_PREFILL)
     for _ in range(2):
