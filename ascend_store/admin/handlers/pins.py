@@ -24,6 +24,7 @@ from ascend_store.node.plugins import BackgroundTask, NodeObserver
 from ascend_store.protocol import wire
 from ascend_store.settings import format_size
 from ascend_store.utils.allocator import rounded
+from ascend_store.utils.backoff import Backoff
 from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
@@ -65,8 +66,7 @@ class _Chain:
 class _Pin:
     chains: list[_Chain]
     lapses_at: float
-    fetch_at: float = 0.0
-    pause_s: float = _MIN_PAUSE_S
+    fetch_backoff: Backoff = field(default_factory=lambda: Backoff(_MIN_PAUSE_S, _MAX_PAUSE_S))
     ends: list[tuple[bytes, int, bytes]] = field(default_factory=list)
     """Each chain's place in `PinManager._by_end`."""
 
@@ -265,8 +265,8 @@ class PinManager(NodeObserver, BackgroundTask):
 
     def _fetch_due(self, now: float) -> Task[None]:
         """Again and again: a tier may be down now, and another node may store the pages later."""
-        for pin in [pin for pin in self._pins.values() if pin.fetch_at <= now]:
-            pin.fetch_at, pin.pause_s = now + pin.pause_s, min(2 * pin.pause_s, _MAX_PAUSE_S)
+        for pin in [pin for pin in self._pins.values() if pin.fetch_backoff.is_due(now)]:
+            pin.fetch_backoff.record_failure(now)
             for chain in pin.chains:
                 if self._pins.get(chain.pin_id) is pin:
                     with self._or_give_up(chain.pin_id):
@@ -277,7 +277,9 @@ class PinManager(NodeObserver, BackgroundTask):
         context, hashed = self._context, chain.whole
         found = yield from look(context, hashed)
         if found.trouble:
-            pin.fetch_at = min(pin.fetch_at, context.rules.clock() + _RETRY_S)
+            pin.fetch_backoff.retry_at = min(
+                pin.fetch_backoff.retry_at, context.rules.clock() + _RETRY_S
+            )
         hit = hit_of(hashed, found)
         spans = pages_for(hashed.profile.spec, hit.position, hit.reach)
         pages_end = max((span.stop for span in spans if not span.is_checkpoint), default=0)
