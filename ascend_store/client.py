@@ -1,4 +1,4 @@
-"""A client of the admin API. docs/reference/admin-api.md describes it, and admin.proto its messages."""
+"""A client of the admin API. See docs/reference/admin-api.md, and admin.proto for the messages."""
 
 import os
 import re
@@ -44,10 +44,10 @@ class AdminError(StoreError):
 
 
 class Client:
-    """With no `address`, it calls the node in `dir`, which defaults as the setting does.
+    """A connection to the admin API. It is thread-safe, and a failed call raises `AdminError`.
 
-    It uses TLS if it is given `ca` or `cert`, and else beyond loopback unless `insecure`.
-    Threads may share one.
+    Without `address`, it calls the local node in `dir`, which has the default of the setting `dir`.
+    It uses TLS if `ca` or `cert` is given, and for any address beyond loopback unless `insecure`.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class Client:
             )
 
     def status(self, node: str = "") -> pb.GetStatusResponse:
-        """Of all nodes, however many pages that takes."""
+        """Return the status of one node, or of all nodes, however many calls that takes."""
         whole = pb.GetStatusResponse()
         for page in self.pages(pb.GetStatusRequest(node=node)):
             whole.MergeFrom(page)
@@ -129,7 +129,7 @@ class Client:
     def watch_events(
         self, node: str = "", after_sequence: int | None = None, stream_id: str = ""
     ) -> Generator[pb.WatchEventsResponse, None, None]:
-        """It has no deadline. Close it to end the stream."""
+        """Yield a node's page events, with no deadline. Close the generator to end the stream."""
         request = pb.WatchEventsRequest(
             node=node, after_sequence=after_sequence, stream_id=stream_id
         )
@@ -145,7 +145,7 @@ class Client:
         return self._typed(pb.PinRequest(prompt=prompt, ttl=_duration(ttl_s)), pb.PinResponse)
 
     def unpin(self, pin: str | Prompt) -> pb.Outcome:
-        """By its id, or by its prompt."""
+        """Remove a pin, given its id or its prompt."""
         request = pb.UnpinRequest(id=pin) if isinstance(pin, str) else pb.UnpinRequest(prompt=pin)
         return self._typed(request, pb.UnpinResponse).outcome
 
@@ -174,7 +174,7 @@ class Client:
         reserved_bytes: int = 0,
         max_pinned_bytes: int | None = None,
     ) -> pb.Outcome:
-        """With no bound, it removes the tenant's quota."""
+        """Set a tenant's quota on each node. With no limit given, remove the quota."""
         quota = pb.Quota(
             tenant=tenant,
             max_bytes=max_bytes,
@@ -184,7 +184,7 @@ class Client:
         return self._typed(pb.SetQuotaRequest(quota=quota), pb.SetQuotaResponse).outcome
 
     def set_max_age(self, age_s: float, namespace: str = "") -> pb.Outcome:
-        """0 removes the limit."""
+        """Set the TTL of one namespace's pages, or of all pages. An age of 0 removes it."""
         request = pb.SetMaxAgeRequest(max_age=pb.MaxAge(namespace=namespace, age=_duration(age_s)))
         return self._typed(request, pb.SetMaxAgeResponse).outcome
 
@@ -203,7 +203,7 @@ class Client:
         return self._typed(pb.ProbeTiersRequest(node=node), pb.ProbeTiersResponse)
 
     def call(self, request: Message) -> Any:
-        """The call that takes this request."""
+        """Call the RPC that takes this type of request, and return its response."""
         timeout_s = self._timeout_s
         if isinstance(request, pb.DrainRequest):
             timeout_s += 2 * max(request.timeout.seconds, 0)
@@ -213,7 +213,7 @@ class Client:
             raise self._failure(error) from None
 
     def pages(self, request: Message) -> Iterator[Any]:
-        """Each response of a list, from the request's `page_token` on."""
+        """Yield each response of a paginated list, from the request's `page_token` on."""
         following: Any = type(request).FromString(request.SerializeToString())
         while True:
             response = self.call(following)
@@ -243,7 +243,7 @@ class Client:
 
 
 def _cause(text: str, is_plain: bool) -> str:
-    """gRPC tells of a failed connection in its libraries' words, and never what to change."""
+    """Translate gRPC's text for a failed connection into one that says what to change."""
     if not (failed := re.match(r"failed to connect.*?last error: (?:\S+: ){0,2}(.*)", text)):
         return text
     if "CERTIFICATE_VERIFY_FAILED" in text:
@@ -277,8 +277,8 @@ def _local_address(given: File, timeout_s: float) -> tuple[str, int]:
     except StoreError as error:
         raise AdminError(str(error)) from error
     if "admin_address" not in status:
-        trouble = status.get("admin_error", "it has not started")
-        raise AdminError(f"the admin API of the node in {folder} is down: {trouble}")
+        error_text = status.get("admin_error", "it has not started")
+        raise AdminError(f"the admin API of the node in {folder} is down: {error_text}")
     return str(status["admin_address"]), status["uid"]
 
 
@@ -302,9 +302,9 @@ def _tls(ca: File, cert: File, key: File) -> grpc.ChannelCredentials:
     if key and not cert:
         raise SettingsError("a key needs its certificate: give cert too")
     roots, chain, secret = read("ca", ca), read("cert", cert), read("key", key or cert)
-    if cert and (cause := credentials.key_trouble(chain, secret)):
-        trouble = f"{key} does not fit {cert}: {cause}" if key else f"give that of {cert}"
-        raise SettingsError(f"key: {trouble}")
+    if cert and (cause := credentials.key_error(chain, secret)):
+        error_text = f"{key} does not fit {cert}: {cause}" if key else f"give that of {cert}"
+        raise SettingsError(f"key: {error_text}")
     return grpc.ssl_channel_credentials(*(pem.encode() or None for pem in (roots, secret, chain)))
 
 

@@ -1,6 +1,6 @@
-"""Between a node and its admin process, which are always of the same release.
+"""The messages between a node and its admin process, which are always of the same release.
 
-The API's own messages pass through as they are, so there is one schema.
+The API's protobuf messages travel inside them as bytes, so that there is only one schema.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class RpcError(StoreError):
 
 class StartAdmin(Message, kw_only=True):
     settings: dict[str, Any]
-    """With `node_name`, `state_dir` and `admin_dir` filled in."""
+    """The node's settings, with `node_name`, `state_dir` and `admin_dir` filled in."""
     node_pid: int
 
 
@@ -45,17 +45,19 @@ class AdminStatus(Message, kw_only=True):
 
 
 class HandlerCall(Message, kw_only=True):
+    """Asks a node to run one function of `admin/handlers/`."""
+
     method: str
-    """Of `AdminService`, or one of the desk's own."""
+    """A method of `AdminService`, or an internal one such as `RecordRules`."""
     request: bytes = b""
-    """With no `prompt`, but for its `request_id`."""
+    """The serialised request. Of its `prompt`, only the `request_id` is left."""
     prompts: Sequence[HashedPrompt] = ()
-    """The prompt in each namespace that it may mean."""
+    """The request's prompt, hashed for each namespace that it may refer to."""
     author: str = ""
 
 
 class CancelCall(Message):
-    """Nobody waits for the call of this id any more."""
+    """Cancels the call with this id, because its caller has stopped waiting."""
 
 
 class HandlerReply(Message, kw_only=True):
@@ -66,15 +68,15 @@ class HandlerReply(Message, kw_only=True):
 
 
 class RulesChanged(Message, kw_only=True):
-    """Either side's news, as serialised `Rule`s. A call's own come before its answer."""
+    """New rules from either side, serialised. Those that a call makes precede its reply."""
 
     rules: list[bytes]
     is_current: bool = False
-    """All have now been sent: the node's to a new admin process, or the fleet's to the node."""
+    """Marks the end of a full set: the node's for a new admin process, or the fleet's."""
 
 
 class NodeFaults(Message, kw_only=True):
-    """All that was deleted under the node and cannot be restored. Any fault fails the probes."""
+    """The node's files that were deleted and cannot be restored. Any fault fails the probes."""
 
     faults: list[str]
 

@@ -16,34 +16,37 @@ _FORGET_INTERVAL_S = 10.0
 
 class NodeReplies(NamedTuple):
     by_node: dict[str, HandlerReply]
-    """A node that refused has its `code` and `error` here."""
+    """The replies by node. A node that refused the call has a reply with `code` and `error`."""
     unreached: list[pb.Unreached]
 
 
 class Nodes(Protocol):
+    """The nodes that the RPCs ask. `SingleNode` and the fleet implement this interface."""
+
     name: str
-    """Of this process's own node."""
+    """The name of this process's own node."""
 
     def names(self) -> list[str]:
-        """Of all that are known, in order."""
+        """Return the sorted names of all known nodes."""
 
     async def ask(self, call: HandlerCall, nodes: Sequence[str], timeout_s: float) -> NodeReplies:
-        """With no `nodes`, ask all. Raises `RpcError` for a name that is not known."""
+        """Send a call to `nodes`, or to all if it is empty. An unknown name raises `RpcError`."""
 
     async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
-        """Make these the rules of every node, for good. Raises `RpcError` if this node cannot
-        record them.
+        """Apply rules on every node, and return which nodes have them.
+
+        Raises `RpcError` if this node cannot write them to its state folder.
         """
 
     async def close(self) -> None: ...
 
 
 class SingleNode:
-    """This process's own node."""
+    """The `Nodes` of a node that is in no fleet: only this process's own node."""
 
-    def __init__(self, name: str, line: NodeClient) -> None:
-        self.name, self._line = name, line
-        self._forgetter = asyncio.create_task(self._forget_lapsed_rules())
+    def __init__(self, name: str, node_client: NodeClient) -> None:
+        self.name, self._node_client = name, node_client
+        self._forgetter = asyncio.create_task(self._forget_expired_rules())
 
     def names(self) -> list[str]:
         return [self.name]
@@ -52,14 +55,14 @@ class SingleNode:
         check_names(nodes, self.names())
         try:
             async with timeout(timeout_s):
-                return NodeReplies({self.name: await self._line.call(call)}, [])
+                return NodeReplies({self.name: await self._node_client.call(call)}, [])
         except RpcError as error:
             return NodeReplies({self.name: HandlerReply(code=error.code, error=str(error))}, [])
         except TimeoutError:
             return NodeReplies({}, [silent(self.name, timeout_s)])
 
     async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
-        self._line.rules.merge(rules)
+        self._node_client.rules.merge(rules)
         # Once the node has answered any call, it follows the rules that were sent before that.
         answers = await self.ask(HandlerCall(method="GetStatus"), (), SPREAD_TIMEOUT_S)
         if answers.by_node:
@@ -73,17 +76,19 @@ class SingleNode:
     async def close(self) -> None:
         self._forgetter.cancel()
 
-    async def _forget_lapsed_rules(self) -> None:
+    async def _forget_expired_rules(self) -> None:
         while True:
             await asyncio.sleep(_FORGET_INTERVAL_S)
-            self._line.rules.forget_lapsed()
+            self._node_client.rules.forget_expired()
 
 
 def check_names(names: Sequence[str], known: Sequence[str]) -> None:
+    """Raise `RpcError` if one of the node names is not known."""
     for name in set(names).difference(known):
-        some = ", ".join(known[:10]) + ", ..." * (len(known) > 10)
+        some = ", ".join(known[:10]) + (", ..." if len(known) > 10 else "")
         raise RpcError("NOT_FOUND", f"there is no node {name[:300]!r}, only {some}")
 
 
 def silent(node: str, timeout_s: float) -> pb.Unreached:
+    """Return the report of a node that did not answer in time."""
     return pb.Unreached(node=node, error=f"it did not answer within {timeout_s:.3g} s")

@@ -70,7 +70,6 @@ class AdminProcessSupervisor:
         )
         self._handlers = dict(handlers)
         self.runner = HandlerRunner(self._handlers, self._process.send)
-        self.desk = self.runner
         self._rule_sync = RuleSync(rules, self._process.send)
         self.tick()
 

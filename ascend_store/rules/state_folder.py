@@ -119,19 +119,19 @@ def claim(settings: Settings) -> StateFolder:
     if settings.state_dir:
         return _claim_given(settings.state_dir, settings.disk)
     roots = list(_default_roots(settings))
-    troubles = {}
+    errors = {}
     # A folder that exists comes first in any place, since its rules must not be left behind.
     for find, root in itertools.product((_claim_existing, _claim_new), roots):
         try:
             if state := find(root, _name(settings), settings.disk):
                 return state
         except OSError as error:
-            troubles[root] = f"{root}: {error.strerror}"
+            errors[root] = f"{root}: {error.strerror}"
     assert settings.admin_dir is not None
     logger.warning(
         "no lasting folder can be written (%s), so the rules last only as long as %s. "
         "Mount a volume, and name a folder in it with the setting state_dir",
-        "; ".join(troubles.values()),
+        "; ".join(errors.values()),
         settings.admin_dir,
     )
     return _claim_given(settings.admin_dir / "state", settings.disk)

@@ -15,10 +15,7 @@ import msgspec
 
 from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.reasons import Mode
-from ascend_store.rules.model import MAX_EPOCH as MAX_EPOCH
-from ascend_store.rules.model import MODEL_CUTOFF as MODEL_CUTOFF
 from ascend_store.rules.model import Quota, Rules, Switch
-from ascend_store.rules.model import model_cutoff as model_cutoff
 from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
@@ -71,7 +68,6 @@ class RuleStore(Rules):
 
         Code that acts on what a rule means is a `RuleObserver` instead.
         """
-        self.profiles = self.namespaces
         self._rules: dict[str, pb.Rule] = {}
         self._expires_at: dict[str, float] = {}
         self._superseded_until_ns: dict[str, int] = {}
@@ -139,12 +135,6 @@ class RuleStore(Rules):
                 for listener in self.listeners:
                     listener(rule)
         return winners
-
-    def max_age_s(self, namespace: str) -> float:
-        return self.ttl_s(namespace)
-
-    def forget_lapsed(self) -> None:
-        self.forget_expired()
 
     # The node's own changes become replicated rules.
 

@@ -13,10 +13,10 @@ from ascend_store.admin.rpcs.context import Rpc, RpcContext, RpcModule
 from ascend_store.core.errors import StoreError
 from ascend_store.features.miss_analysis import rpcs as miss_analysis
 from ascend_store.features.miss_analysis.similar_namespaces import count_with_near_misses
-from ascend_store.ipc.parent_death import signal_on_parent_death
 from ascend_store.protocol.wire import FatalError
 from ascend_store.settings import Settings, load_settings
 from ascend_store.utils import logs
+from ascend_store.utils.parent_death import signal_on_parent_death
 
 _RPC_MODULES: tuple[RpcModule, ...] = (
     rules.calls,
@@ -55,7 +55,7 @@ async def _serve(settings: Settings, node_client: NodeClient) -> None:
             from ascend_store.admin.server import http_server
 
             http_server.serve(settings, node_client, partial(count_with_near_misses, context.rules))
-        node_client.say(is_listening=True, **await listeners.start())
+        node_client.update_status(is_listening=True, **await listeners.start())
         # Only SIGTERM leads to an orderly end, in which the node leaves its fleet. A closed socket
         # does not, because a node that has crashed must stay listed there.
         terminated = asyncio.Event()

@@ -137,11 +137,11 @@ class _AdminTask(BackgroundTask):
 
     @property
     def has_more(self) -> bool:
-        return self._admin.desk.has_more
+        return self._admin.runner.has_more
 
     @property
     def is_waiting(self) -> bool:
-        return self._admin.desk.is_waiting
+        return self._admin.runner.is_waiting
 
     def tick(self) -> None:
         self._admin.tick()

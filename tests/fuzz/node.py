@@ -86,7 +86,7 @@ class Node(ExitStack):
             self.server.wake()  # or it would wait for something to come
             self.server.serve()
             work = [(child, order) for child in self._children for order in child.orders]
-            if not work and not self._admin.desk.has_more:
+            if not work and not self._admin.runner.has_more:
                 return
             for child, order in work:
                 child.orders.remove(order)
@@ -95,7 +95,7 @@ class Node(ExitStack):
     def admin(self, method, request):
         """Gives the desk's answer."""
         call = AdminCall(id=1, method=method, request=request.SerializeToString())
-        self._admin.desk.take(call)
+        self._admin.runner.take(call)
         return eventually(lambda: self.settle() or (self._answers and self._answers.pop()))
 
     def _carry_out(self, call):

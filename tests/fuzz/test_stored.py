@@ -18,6 +18,7 @@ from ascend_store.core.pages import PageShape
 from ascend_store.core.shard_format import HEADER_BYTES, ShardId
 from ascend_store.protocol import wire
 from ascend_store.rules import rule_file, store
+from ascend_store.rules.model import MAX_EPOCH
 from ascend_store.settings import Settings
 from ascend_store.storage import layout_directory, page_io
 from ascend_store.storage.disk import DiskBackend
@@ -130,7 +131,7 @@ def test_a_senseless_record_with_a_good_checksum_is_no_outage(slot):
             identity, record
         )
         found = serve_a_request(node)
-    assert found.trouble is None and 0 <= found.epoch < store.MAX_EPOCH
+    assert found.trouble is None and 0 <= found.epoch < MAX_EPOCH
 
 
 _ID = model.NAMESPACE.id

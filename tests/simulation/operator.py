@@ -15,10 +15,10 @@ class Keeper:
 
     def __init__(self, settings, loop, rules, handlers, is_needed):
         self.answers, self.answered = {}, Signal()
-        self.desk = HandlerRunner(handlers, self._hear)
+        self.runner = HandlerRunner(handlers, self._hear)
 
     def tick(self):
-        self.desk.advance()
+        self.runner.advance()
 
     def close(self):
         pass
@@ -39,11 +39,11 @@ class _OwnNode:
 
     async def ask(self, call, nodes, timeout_s):
         keeper, call.id = self._admin, next(kernel.ids)
-        self._server.loop.post(lambda: keeper.desk.take(call))
+        self._server.loop.post(lambda: keeper.runner.take(call))
         keeper.answered.wait_for(lambda: call.id in keeper.answers, timeout_s)
         if call.id in keeper.answers:
             return NodeReplies({self.name: keeper.answers.pop(call.id)}, [])
-        self._server.loop.post(lambda: keeper.desk.cancel(call.id))
+        self._server.loop.post(lambda: keeper.runner.cancel(call.id))
         return NodeReplies({}, [silent(self.name, timeout_s)])
 
     async def spread(self, rules):

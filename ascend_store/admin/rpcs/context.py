@@ -1,7 +1,4 @@
-"""What an RPC's coroutine is, and how it asks the nodes.
-
-A module adds its RPCs with `def calls(context: Context) -> dict[str, Rpc]`.
-"""
+"""The interface of an RPC's coroutine, and the context through which it asks the nodes."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from math import inf
@@ -11,7 +8,7 @@ from google.protobuf.message import Message
 
 from ascend_store.admin.messages import HandlerCall, RpcError
 from ascend_store.admin.nodes import NodeReplies, Nodes
-from ascend_store.core.namespace_info import HashedPrompt
+from ascend_store.core.namespace import HashedPrompt
 from ascend_store.rules.store import RuleStore
 from ascend_store.settings import Settings
 from ascend_store.v1 import admin_pb2 as pb
@@ -19,18 +16,18 @@ from ascend_store.v1 import admin_pb2 as pb
 M = TypeVar("M", bound=Message)
 
 WAIT_S = 5.0
-"""For a node's answer, unless a call says otherwise."""
-_SHARE_OF_DEADLINE = 0.8  # the rest is for telling the caller who did not answer
+"""The default time to wait for a node's reply."""
+_SHARE_OF_DEADLINE = 0.8  # The rest is for reporting which nodes did not answer.
 
 
 class Caller(NamedTuple):
     author: str = ""
     deadline_s: float = inf
-    """What was left of it when the call came. Then its coroutine is cancelled."""
+    """The seconds that were left when the call arrived. After them its coroutine is cancelled."""
 
 
 Rpc = Callable[[Any, Caller], Awaitable[Message] | AsyncIterator[Message]]
-"""Takes the API's request. Raises `RpcError`."""
+"""Takes the API's request and produces its response or stream. It fails with `RpcError`."""
 
 
 class RpcContext(NamedTuple):
@@ -46,8 +43,10 @@ class RpcContext(NamedTuple):
         nodes: Sequence[str] = (),
         wait_s: float = WAIT_S,
     ) -> NodeReplies:
-        """Ask `nodes`, or else the request's `node`, or else all. The request loses its prompt,
-        but for the `request_id`. A node that refuses is `unreached`, unless all of them do.
+        """Send a request to `nodes`, or else to the request's `node`, or else to all nodes.
+
+        This clears the request's prompt, except for `request_id`, so that no token leaves this
+        process. A node that refuses is listed as `unreached`. If all refuse, the call fails.
         """
         fields = request.DESCRIPTOR.fields_by_name
         asked: Any = request
@@ -82,7 +81,7 @@ class RpcContext(NamedTuple):
         nodes: Sequence[str] = (),
         wait_s: float = WAIT_S,
     ) -> M:
-        """As `ask`. The nodes' lists are joined, in the order of their names."""
+        """Call `ask`, and merge the replies into one response, in the order of the nodes' names."""
         answers, unreached = await self.ask(request, caller, prompts, nodes, wait_s)
         whole = response.FromString(b"".join(answer.response for answer in answers.values()))
         if unreached:

@@ -17,13 +17,8 @@ from ascend_store.admin.handlers.invalidation import WAIT_S, WAIT_S_PER_NAMESPAC
 from ascend_store.admin.messages import HandlerCall, RpcError
 from ascend_store.admin.rpcs import names
 from ascend_store.admin.rpcs.context import Caller, RpcContext
-from ascend_store.rules.store import (
-    MAX_EPOCH,
-    RuleStore,
-    invalidation,
-    member_rule_name,
-    model_cutoff,
-)
+from ascend_store.rules.model import MAX_EPOCH, model_cutoff
+from ascend_store.rules.store import RuleStore, invalidation, member_rule_name
 from ascend_store.v1 import admin_pb2 as pb
 
 _SHARE_OF_DEADLINE = 0.2
@@ -77,7 +72,7 @@ def _namespaces(rules: RuleStore, request: pb.InvalidateRequest) -> set[str]:
         raise RpcError("INVALID_ARGUMENT", "give one of namespace and model")
     if request.namespace:
         return {names.one_namespace(rules, request.namespace)}
-    return {profile.id for profile in rules.profiles.values() if request.model in profile.models}
+    return {profile.id for profile in rules.namespaces.values() if request.model in profile.models}
 
 
 def _cutoffs(rules: RuleStore, model: str) -> list[pb.Rule]:

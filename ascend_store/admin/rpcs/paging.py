@@ -1,4 +1,4 @@
-"""Lists that come a page at a time. No node keeps a cursor, so any node can go on with a list."""
+"""Pagination of lists. The token holds the position, so any node can continue a list."""
 
 import base64
 import zlib
@@ -24,14 +24,14 @@ def size(request: Paged) -> int:
 
 
 def token(request: Paged, position: str) -> str:
-    """It is good for this kind of request alone. No position gives no token."""
+    """Return a token that only this type of request accepts, or "" for an empty position."""
     data = position.encode()
     check = zlib.crc32(type(request).__name__.encode() + data).to_bytes(4, "big")
     return base64.urlsafe_b64encode(check + data).decode() if position else ""
 
 
 def position(request: Paged) -> str:
-    """What the request's token was made of. Empty on the first page."""
+    """Return the position in the request's token, which is empty for the first page."""
     try:
         found = base64.urlsafe_b64decode(request.page_token)[4:].decode()
     except ValueError:
@@ -42,7 +42,7 @@ def position(request: Paged) -> str:
 
 
 def page(request: Paged, entries: Iterable[T], key: Callable[[T], str]) -> tuple[list[T], str]:
-    """The entries that the request asks for, in the order of their keys, and the next token."""
+    """Return the entries that the request asks for, sorted by key, and the next token."""
     after, limit = position(request), size(request)
     rest = sorted((entry for entry in entries if key(entry) > after), key=key)
     return rest[:limit], token(request, key(rest[limit - 1])) if len(rest) > limit else ""

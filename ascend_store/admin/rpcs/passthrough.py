@@ -1,4 +1,4 @@
-"""The calls that the nodes answer with little help: status, pages, events, drains and probes."""
+"""The RPCs that are mostly forwarded to the nodes: status, pages, events, drains and probes."""
 
 from collections.abc import AsyncIterator
 from functools import partial
@@ -37,12 +37,12 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
     async def watch_events(
         request: pb.WatchEventsRequest, _: Caller
     ) -> AsyncIterator[pb.WatchEventsResponse]:
-        """The next batch is asked for when the reader has taken the last, so none piles up."""
+        """Stream events. A batch is fetched only once the reader has taken the previous one."""
         node = request.node or nodes.name
         ask = partial(
             context.gather, response=pb.WatchEventsResponse, caller=Caller(), nodes=[node]
         )
-        batch = await ask(pb.WatchEventsRequest())  # where things stand, with no wait for news
+        batch = await ask(pb.WatchEventsRequest())  # Returns the present position without waiting.
         resumed = (request.stream_id or batch.stream_id, request.after_sequence)
         if request.HasField("after_sequence") and resumed != (batch.stream_id, batch.sequence):
             batch = await ask(request)
@@ -60,7 +60,9 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
         return await context.gather(request, pb.TraceRequestsResponse, caller)
 
     async def evict(request: pb.EvictRequest, caller: Caller) -> pb.EvictResponse:
-        if request.HasField("prompt") + bool(request.namespace) + bool(request.tenant) != 1:
+        if [request.HasField("prompt"), bool(request.namespace), bool(request.tenant)].count(
+            True
+        ) != 1:
             raise RpcError("INVALID_ARGUMENT", "give one of prompt, namespace and tenant")
         prompts = []
         if request.namespace:
@@ -78,7 +80,7 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
             timeout_s = request.timeout.ToNanoseconds() / 1e9
         if not 0 <= timeout_s <= _MAX_DRAIN_S:
             raise RpcError("INVALID_ARGUMENT", f"timeout must be from 0 to {_MAX_DRAIN_S}s")
-        # A caller with a nearer deadline would rather hear how far the node has come.
+        # Reply before the caller's deadline, so that the caller learns of the progress.
         request.timeout.FromMilliseconds(int(1000 * min(timeout_s, 0.7 * caller.deadline_s)))
         return await context.gather(request, pb.DrainResponse, caller, wait_s=timeout_s + WAIT_S)
 

@@ -1,4 +1,4 @@
-"""Turns the API's prompts into hashes, and takes the calls that locate, fetch and pin them."""
+"""Turns the API's prompts into hashes, and has the RPCs that locate, fetch and pin them."""
 
 import asyncio
 import struct
@@ -11,7 +11,7 @@ from ascend_store.admin.nodes import Nodes
 from ascend_store.admin.rpcs.context import WAIT_S, Caller, Rpc, RpcContext
 from ascend_store.core.block_hashing import block_hashes
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
+from ascend_store.core.namespace import HashedPrompt, NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.protocol.wire import MAX_KEYS
 from ascend_store.rules.store import RuleStore
@@ -20,10 +20,10 @@ from ascend_store.v1 import admin_pb2 as pb
 MAX_TOKENS = 1 << 20
 _MAX_NAMESPACES = 8
 _MAX_POSITIONS = 2 * MAX_KEYS
-"""In all of a prompt's namespaces together, which one message must carry."""
+"""The limit on a prompt's hashes in all its namespaces together, which must fit one message."""
 _IN_USE_S = 3600
-_BRIEF_TOKENS = 2048
-"""Hashing so many takes no longer than handing them to a thread."""
+_MAX_INLINE_TOKENS = 2048
+"""Hashing this many tokens takes no longer than handing them to a thread."""
 _MAX_TTL_DAYS = 365
 _PREFETCH_S = 600.0
 
@@ -43,21 +43,22 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
 def find_namespaces(
     rules: RuleStore, model: str = "", namespace: str = "", tenant: str = ""
 ) -> list[NamespaceInfo]:
-    """All that fit, the last used first. Raises `RpcError` unless there are some, and they
-    are of one model or one id.
+    """Return the namespaces that match the given filters, the most recently used first.
+
+    Raises `RpcError` if none matches, or if the filters leave the model or the id ambiguous.
     """
-    found = list(rules.profiles.values())
+    found = list(rules.namespaces.values())
     if not found:
         raise RpcError("NOT_FOUND", "the pool knows no model yet: no engine has used it")
     if model:
         fitting = [profile for profile in found if model in profile.models]
-        found = _some(fitting, "model", model, (name for p in found for name in p.models))
+        found = _require_any(fitting, "model", model, (name for p in found for name in p.models))
     if tenant:
         fitting = [profile for profile in found if profile.tenant == tenant]
-        found = _some(fitting, "tenant", tenant, (profile.tenant for profile in found))
+        found = _require_any(fitting, "tenant", tenant, (profile.tenant for profile in found))
     if namespace:
         fitting = [profile for profile in found if profile.id.startswith(namespace)]
-        found = _some(fitting, "namespace", namespace, (profile.id for profile in found))
+        found = _require_any(fitting, "namespace", namespace, (profile.id for profile in found))
         if len(found) > 1:
             ids = _listed(profile.id for profile in found)
             raise RpcError("INVALID_ARGUMENT", f"namespace {namespace!r} could be any of {ids}")
@@ -72,13 +73,16 @@ def find_namespaces(
 async def resolve(
     prompt: pb.Prompt, rules: RuleStore, nodes: Nodes, find_similar: FindSimilar | None = None
 ) -> list[HashedPrompt]:
-    """The prompt in each namespace that it may mean, and, if asked, its tokens in like ones too."""
+    """Return the prompt, hashed for each namespace that it may refer to.
+
+    With `find_similar`, a prompt of tokens is also hashed for similar namespaces.
+    """
     _check(prompt)
     if prompt.request_id:
         meant = await _find_request(prompt, nodes)
     else:
-        profiles = find_namespaces(rules, prompt.model, prompt.namespace, prompt.tenant)
-        meant = await _hashed(prompt, _in_use(rules, profiles))
+        infos = find_namespaces(rules, prompt.model, prompt.namespace, prompt.tenant)
+        meant = await _hashed(prompt, _recently_used(rules, infos))
     if find_similar and prompt.token_ids:
         ids = dict.fromkeys(
             namespace
@@ -86,8 +90,8 @@ async def resolve(
             for namespace in find_similar(hashed.profile)
             if all(each.profile.id != namespace for each in meant)
         )
-        if others := [rules.profiles[i] for i in ids if rules.profiles[i].hashing]:
-            with suppress(RpcError):  # nobody asked about these
+        if others := [rules.namespaces[i] for i in ids if rules.namespaces[i].hashing]:
+            with suppress(RpcError):  # The caller did not ask about these namespaces.
                 also = await _hashed(prompt, others[:_MAX_NAMESPACES])
                 meant += [hashed._replace(is_near_miss=True) for hashed in also]
     while sum(len(hashed.hashes) for hashed in meant) > _MAX_POSITIONS * KEY_BYTES:
@@ -110,7 +114,7 @@ async def _locate(
             prompts = list(answer.prompts) or prompts
     response = await context.gather(request, pb.LocateResponse, caller, prompts)
     if len(response.locations) > 1:
-        response.locations.sort(key=_rank)
+        response.locations.sort(key=_location_order)
     return response
 
 
@@ -119,19 +123,19 @@ async def _prefetch(
 ) -> pb.PrefetchResponse:
     prompts = await _resolve(context, request.prompt)
     response = await context.gather(request, pb.PrefetchResponse, caller, prompts, (), _PREFETCH_S)
-    response.locations.sort(key=_rank)
+    response.locations.sort(key=_location_order)
     return response
 
 
 async def _pin(
-    context: RpcContext, turn: asyncio.Lock, request: pb.PinRequest, caller: Caller
+    context: RpcContext, lock: asyncio.Lock, request: pb.PinRequest, caller: Caller
 ) -> pb.PinResponse:
     if not 0 < request.ttl.ToNanoseconds() <= _MAX_TTL_DAYS * 86400 * 10**9:
         raise RpcError(
             "INVALID_ARGUMENT", f"a pin needs a ttl above 0; the limit is {_MAX_TTL_DAYS} days"
         )
     prompts = await _resolve(context, request.prompt)
-    async with turn:  # or two pins could each pass a bound that they break together
+    async with lock:  # Otherwise two pins could each pass a limit that they exceed together.
         own = [context.nodes.name]
         response = await context.gather(request, pb.PinResponse, caller, prompts, own)
         outcome = await context.nodes.spread(list(response.outcome.rules))
@@ -149,12 +153,12 @@ async def _unpin(context: RpcContext, request: pb.UnpinRequest, caller: Caller) 
 
 
 async def _resolve(context: RpcContext, prompt: pb.Prompt) -> list[HashedPrompt]:
-    """A namespace's fields would take longer to pass on than the hashes do."""
+    """Resolve a prompt without its namespaces' fields, which cost more to send than the hashes."""
     prompts = await resolve(prompt, context.rules, context.nodes)
     return [hashed._replace(profile=hashed.profile._replace(fields=())) for hashed in prompts]
 
 
-def _rank(location: pb.Location) -> tuple[int, list[int], int, bool, str]:
+def _location_order(location: pb.Location) -> tuple[int, list[int], int, bool, str]:
     farther = [
         sum(each.end_token - each.start_token for each in location.stretches if each.tier > tier)
         for tier in (pb.TIER_MEMORY, pb.TIER_DISK)
@@ -189,7 +193,7 @@ def _limit(count: int, things: str, limit: int) -> None:
 async def _find_request(prompt: pb.Prompt, nodes: Nodes) -> list[HashedPrompt]:
     call = HandlerCall(method="FindRequest", request=prompt.SerializeToString())
     answers, unreached = await nodes.ask(call, (), WAIT_S)
-    # Under prefill and decode apart, several nodes have seen it.
+    # With prefill/decode disaggregation, several nodes have seen the request.
     found = {
         hashed.profile.id: hashed
         for _, answer in sorted(answers.items(), reverse=True)
@@ -204,12 +208,12 @@ async def _find_request(prompt: pb.Prompt, nodes: Nodes) -> list[HashedPrompt]:
     raise RpcError("NOT_FOUND", f"no recent request is {prompt.request_id[:200]!r}{silent}")
 
 
-def _in_use(rules: RuleStore, profiles: list[NamespaceInfo]) -> list[NamespaceInfo]:
-    """A name outlives its weights, and nobody means those of last week."""
-    if len(profiles) == 1:
-        return profiles
-    since = _used_at(rules, profiles[0]) - _IN_USE_S
-    return [each for each in profiles[:_MAX_NAMESPACES] if _used_at(rules, each) >= since]
+def _recently_used(rules: RuleStore, infos: list[NamespaceInfo]) -> list[NamespaceInfo]:
+    """Drop the namespaces that are long unused, because a model's name outlives its weights."""
+    if len(infos) == 1:
+        return infos
+    since = _used_at(rules, infos[0]) - _IN_USE_S
+    return [each for each in infos[:_MAX_NAMESPACES] if _used_at(rules, each) >= since]
 
 
 def _used_at(rules: RuleStore, profile: NamespaceInfo) -> float:
@@ -217,27 +221,27 @@ def _used_at(rules: RuleStore, profile: NamespaceInfo) -> float:
     return rule.update_time.ToNanoseconds() / 1e9 if rule else 0.0
 
 
-async def _hashed(prompt: pb.Prompt, profiles: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
+async def _hashed(prompt: pb.Prompt, infos: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
     if not prompt.token_ids:
-        return [_from_hashes(prompt.block_hashes, profile) for profile in profiles]
-    if not any(profile.hashing for profile in profiles):
+        return [_from_hashes(prompt.block_hashes, profile) for profile in infos]
+    if not any(profile.hashing for profile in infos):
         raise RpcError(
             "FAILED_PRECONDITION",
-            f"only its engine can hash tokens for namespace {profiles[0].id}: "
+            f"only its engine can hash tokens for namespace {infos[0].id}: "
             "give a request id or block hashes",
         )
     try:
-        if len(prompt.token_ids) * len(profiles) <= _BRIEF_TOKENS:
-            return _from_tokens(prompt, profiles)
-        return await asyncio.to_thread(_from_tokens, prompt, profiles)
+        if len(prompt.token_ids) * len(infos) <= _MAX_INLINE_TOKENS:
+            return _from_tokens(prompt, infos)
+        return await asyncio.to_thread(_from_tokens, prompt, infos)
     except UnsupportedError as error:
         raise RpcError("FAILED_PRECONDITION", str(error)) from None
 
 
-def _from_tokens(prompt: pb.Prompt, profiles: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
+def _from_tokens(prompt: pb.Prompt, infos: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
     tokens, prompts = prompt.token_ids[:], []
     by_scheme: dict[object, list[bytes]] = {}
-    for profile in profiles:
+    for profile in infos:
         if (hashing := profile.hashing) is None:
             continue
         spec = profile.spec
@@ -264,11 +268,11 @@ def _from_hashes(hashes: Sequence[bytes], profile: NamespaceInfo) -> HashedPromp
 
 
 def _packed(hashes: Sequence[bytes]) -> bytes:
-    """`struct` cuts each to length, with no loop of ours."""
+    """Join the first `KEY_BYTES` of each hash. `struct` does that without a Python loop."""
     return struct.Struct(f"{KEY_BYTES}s" * len(hashes)).pack(*hashes)
 
 
-def _some(
+def _require_any(
     found: list[NamespaceInfo], what: str, name: str, known: Iterable[str]
 ) -> list[NamespaceInfo]:
     if not found:
@@ -277,7 +281,7 @@ def _some(
 
 
 def _listed(names: Iterable[str]) -> str:
-    """gRPC drops a status of more than a few kilobytes."""
+    """List a few of the names, because gRPC drops a status of more than a few kilobytes."""
     names = sorted(set(names))
     more = f" and {len(names) - 12} more" if len(names) > 12 else ""
     return ", ".join(name[:100] for name in names[:12]) + more

@@ -5,7 +5,7 @@ from functools import partial
 from ascend_store.admin.messages import RpcError
 from ascend_store.admin.rpcs import invalidation, names, paging
 from ascend_store.admin.rpcs.context import Caller, Rpc, RpcContext
-from ascend_store.rules.store import MODEL_CUTOFF
+from ascend_store.rules.model import MODEL_CUTOFF
 from ascend_store.v1 import admin_pb2 as pb
 
 _DAY_S = 86400
@@ -14,8 +14,8 @@ _MAX_RULES_OF_A_KIND = 4096
 _UNLISTED = ("profile/", "member/", f"invalidation/{MODEL_CUTOFF}")
 
 
-async def _enact(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.Outcome:
-    """Sign, date and spread a rule. One of no kind lifts that of its name."""
+async def _apply_rule(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.Outcome:
+    """Apply a rule on every node. A rule without a kind removes the rule of its name."""
     rules, kind = context.rules, rule.name.partition("/")[0]
     if not rule.WhichOneof("kind"):
         return await context.nodes.spread([rules.tombstone(rule.name, caller.author)])
@@ -25,9 +25,9 @@ async def _enact(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.Outco
         )
     rule.author = caller.author
     made = [rules.dated(rule)]
-    if rule.name == "switch/":  # Or clearing this switch would bring back the ones that it beat.
-        beaten = [each.name for each in rules.in_force("switch/") if each.name != rule.name]
-        made += [rules.tombstone(name, caller.author) for name in beaten]
+    if rule.name == "switch/":  # Otherwise clearing it would bring older switches back.
+        overridden = [each.name for each in rules.in_force("switch/") if each.name != rule.name]
+        made += [rules.tombstone(name, caller.author) for name in overridden]
     return await context.nodes.spread(made)
 
 
@@ -50,7 +50,7 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
         if quota == pb.Quota(tenant=quota.tenant):
             names.check_tenant(rules, quota.tenant)
             rule.ClearField("quota")
-        return pb.SetQuotaResponse(outcome=await _enact(context, rule, caller))
+        return pb.SetQuotaResponse(outcome=await _apply_rule(context, rule, caller))
 
     async def set_max_age(request: pb.SetMaxAgeRequest, caller: Caller) -> pb.SetMaxAgeResponse:
         limit = request.max_age
@@ -59,7 +59,7 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
             raise RpcError("INVALID_ARGUMENT", f"give an age from 0 to {_MAX_AGE_DAYS} days")
         limit.namespace = limit.namespace and names.one_namespace(rules, limit.namespace)
         rule = pb.Rule(name=f"max_age/{limit.namespace}", max_age=limit if age_ns else None)
-        return pb.SetMaxAgeResponse(outcome=await _enact(context, rule, caller))
+        return pb.SetMaxAgeResponse(outcome=await _apply_rule(context, rule, caller))
 
     async def set_mode(request: pb.SetModeRequest, caller: Caller) -> pb.SetModeResponse:
         switch = request.switch
@@ -76,7 +76,7 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
                 f"there is no switch for {switch.engine or 'all engines'} to clear, "
                 f"only for {', '.join(others[:10])}",
             )
-        return pb.SetModeResponse(outcome=await _enact(context, rule, caller))
+        return pb.SetModeResponse(outcome=await _apply_rule(context, rule, caller))
 
     return {
         "ListRules": list_rules,
@@ -101,7 +101,11 @@ def _check_quota(quota: pb.Quota) -> None:
 
 
 async def _check_engine(context: RpcContext, name: str, caller: Caller) -> None:
-    """In an incident, a switch that hit nothing would seem to rule the pool out."""
+    """Refuse a name that no engine or model has.
+
+    A switch that matched nothing would mislead an operator who turns the pool off to see whether
+    it causes a problem.
+    """
     switched = (rule.name.partition("/") for rule in context.rules)
     known = names.models(context.rules) | {n for kind, _, n in switched if kind == "switch" and n}
     if name in known:

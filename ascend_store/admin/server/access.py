@@ -23,7 +23,7 @@ class CallerIdentity(NamedTuple):
 
 
 class AccessControl:
-    """Of the TCP address. Raises `SettingsError` if the settings would leave it open."""
+    """Identifies callers on the TCP address. Settings that leave it open raise `SettingsError`."""
 
     def __init__(self, settings: Settings) -> None:
         if bool(settings.admin_cert) != bool(settings.admin_key):
@@ -59,7 +59,7 @@ class AccessControl:
             )
 
     def identify(self, authorization: str, subject: str | None) -> CallerIdentity:
-        """By the call's header, and the subject of a certificate that TLS has verified."""
+        """Identify a caller by its `authorization` header and its verified certificate."""
         if self.is_open:
             return CallerIdentity("anyone", is_admin=True)
         shown = []
@@ -93,7 +93,7 @@ class AccessControl:
 
 
 def check(settings: Settings) -> None:
-    """Before the node takes or replaces anything."""
+    """Refuse unsafe admin settings, before the node claims or replaces anything."""
     assert settings.admin_dir is not None
     if settings.admin_dir.resolve().is_relative_to(settings.dir.resolve()):
         raise SettingsError(
@@ -115,7 +115,7 @@ def identify_owner(uid: int | None) -> CallerIdentity:
 
 
 def _digest(token: str) -> bytes:
-    """Of one length, so that a comparison's time tells nothing of a token's."""
+    """Hash a token, so that the time of a comparison does not reveal its length."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 

@@ -29,9 +29,9 @@ class Tls(NamedTuple):
 
 
 class Reloaded(Generic[T]):
-    """What some files say now, or said when they last made sense.
+    """The parsed contents of some files, or the last valid contents if they are invalid.
 
-    They are read at every use, which no swap of links and no coarse timestamp can deceive.
+    The files are read at every use, because swapped links and coarse timestamps can hide a change.
     """
 
     def __init__(self, parse: Callable[..., T], **paths: Path | None) -> None:
@@ -78,9 +78,11 @@ class TokenFile:
             self._text, self._tokens = None, {}
             return self._tokens
         if text != self._text:
-            self._text, (self._tokens, trouble) = text, _well_formed_tokens(text)
-            if trouble:
-                logger.warning("%s: %s; only well-formed tokens are accepted", self._what, trouble)
+            self._text, (self._tokens, error_text) = text, _well_formed_tokens(text)
+            if error_text:
+                logger.warning(
+                    "%s: %s; only well-formed tokens are accepted", self._what, error_text
+                )
             else:
                 logger.info("reloaded %s", self._what.removeprefix("setting "))
         return self._tokens
@@ -97,42 +99,42 @@ def read_text(path: Path, what: str) -> str:
 
 
 def parse_tokens(text: str, what: str) -> dict[str, str]:
-    """Whose each token is. A line is `TOKEN` or `NAME: TOKEN`, and no error repeats it."""
-    names, trouble = _well_formed_tokens(text)
-    if trouble:
-        raise SettingsError(f"{what}: {trouble}")
+    """Return each token's name. A line is `TOKEN` or `NAME: TOKEN`, and no error quotes it."""
+    names, error_text = _well_formed_tokens(text)
+    if error_text:
+        raise SettingsError(f"{what}: {error_text}")
     return names
 
 
 def _well_formed_tokens(text: str) -> tuple[dict[str, str], str]:
     """Return whose each token is, and the first thing that is wrong with the text, if any."""
-    names, trouble = {}, ""
+    names, error_text = {}, ""
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if match := not line.startswith("#") and _TOKEN_LINE.fullmatch(line):
             names[match[2]] = match[1] or f"on line {number}"
-        elif line and not line.startswith("#") and not trouble:
-            trouble = (
+        elif line and not line.startswith("#") and not error_text:
+            error_text = (
                 f"line {number} is neither TOKEN nor NAME: TOKEN, "
                 "where a token is up to 4096 ASCII characters with no space"
             )
-    if not names and not trouble:
-        trouble = "there is no token"
-    return names, trouble
+    if not names and not error_text:
+        error_text = "there is no token"
+    return names, error_text
 
 
 def parse_tls(admin_cert: str, admin_key: str, admin_client_ca: str | None = None) -> Tls:
-    """gRPC would take anything, and fail later without saying why."""
+    """Check the PEM texts, because gRPC would accept anything and fail later without a reason."""
     for name, text in (("admin_cert", admin_cert), ("admin_client_ca", admin_client_ca)):
         if text is not None and not has_certificate(text):
             raise SettingsError(f"setting {name}: the file has no certificate in PEM")
-    if cause := key_trouble(admin_cert, admin_key):
+    if cause := key_error(admin_cert, admin_key):
         raise SettingsError(f"setting admin_key: it cannot serve admin_cert: {cause}")
     client_ca = None if admin_client_ca is None else admin_client_ca.encode()
     return Tls(admin_cert.encode(), admin_key.encode(), client_ca)
 
 
-def key_trouble(cert: str, key: str) -> str:
-    """Why the key cannot be used with the certificate, if it cannot."""
+def key_error(cert: str, key: str) -> str:
+    """Return why the key cannot be used with the certificate, or "" if it can."""
     try:
         with _as_file(cert) as cert_path, _as_file(key) as key_path:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert_path, key_path, b"")
@@ -152,7 +154,7 @@ def has_certificate(text: str) -> bool:
 
 @contextmanager
 def _as_file(text: str) -> Iterator[str]:
-    """`ssl` takes paths, and the real file may have changed since it was read."""
+    """Yield a path to the text. `ssl` needs one, and the real file may have changed."""
     data = text.encode()
     with os.fdopen(memory_file("pem", len(data)), "wb", buffering=0) as file:
         file.write(data)

@@ -32,7 +32,11 @@ Identify = Callable[[Grpc], CallerIdentity]
 
 
 def handler(rpcs: Mapping[str, Rpc], identify: Identify) -> grpc.GenericRpcHandler:
-    """Each takes its one request as a stream, so that a stranger's is never read into memory."""
+    """Return the gRPC handler of the admin API.
+
+    Each method takes its one request as a stream, so that the request of a caller who is not
+    authenticated is never read into memory.
+    """
     handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
     for name, rpc in rpcs.items():
         method = _Method(SERVICE.methods_by_name[name], rpc, identify)
@@ -120,7 +124,7 @@ class _Method:
         return RpcError("INTERNAL", "the node's log has the traceback")
 
     def _log(self, author: str, outcome: str, request: dict[str, Any]) -> None:
-        """As JSON even in a plain log, so that no caller's text can pass for more than that."""
+        """Write an audit line. It quotes the caller's text as JSON, so that none can forge one."""
         fields = {"call": self._name, "request": request, "by": author, "outcome": outcome}
         is_admitted = outcome not in ("UNAUTHENTICATED", "PERMISSION_DENIED")
         logger.log(
@@ -146,7 +150,7 @@ def _check_texts(message: Message) -> None:
 
 
 def _shown(request: Message) -> dict[str, Any]:
-    """With nothing of a prompt but its names and its length."""
+    """Return a request for the audit log, with only the names and the length of its prompt."""
     shown: dict[str, Any] = {}
     for field, value in request.ListFields():
         if isinstance(value, pb.Prompt):

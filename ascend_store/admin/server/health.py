@@ -20,8 +20,8 @@ _TIMEOUT_S, _WATCH_S = 5.0, 1.0
 class Health:
     """The node is serving if it answers, has no fault, and is not draining."""
 
-    def __init__(self, line: NodeClient) -> None:
-        self._line = line
+    def __init__(self, node_client: NodeClient) -> None:
+        self._node_client = node_client
         self._asking: asyncio.Task[bool] | None = None
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -48,17 +48,17 @@ class Health:
     async def _state(self, service: str) -> Any:
         if service not in ("", SERVICE.full_name):
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        if self._asking is None or self._asking.done():  # however many ask, the node hears one
+        if self._asking is None or self._asking.done():  # Concurrent probes share one call.
             self._asking = asyncio.create_task(self._is_serving())
         is_serving = await asyncio.shield(self._asking)
         return HealthCheckResponse(status="SERVING" if is_serving else "NOT_SERVING")
 
     async def _is_serving(self) -> bool:
-        if any(self._line.faults.values()):
+        if any(self._node_client.faults.values()):
             return False
         try:
             async with timeout(_TIMEOUT_S):
-                answer = await self._line.call(HandlerCall(method="GetStatus"))
+                answer = await self._node_client.call(HandlerCall(method="GetStatus"))
         except (TimeoutError, RpcError):
             return False
         return not pb.GetStatusResponse.FromString(answer.response).nodes[0].draining

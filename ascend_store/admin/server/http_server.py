@@ -39,15 +39,15 @@ class _Scrape(NamedTuple):
         return families(self.node, self.num_near_misses)
 
 
-def serve(settings: Settings, line: NodeClient, count_near_misses: CountNearMisses) -> None:
-    """From the event loop. It goes on in threads of its own."""
+def serve(settings: Settings, node_client: NodeClient, count_near_misses: CountNearMisses) -> None:
+    """Start the HTTP server in threads of its own. Call this from the event loop."""
     loop = asyncio.get_running_loop()
 
     class Handler(BaseHTTPRequestHandler):
         timeout = _TIMEOUT_S
 
         def do_GET(self) -> None:
-            page = _page(self.path.partition("?")[0], line, count_near_misses)
+            page = _page(self.path.partition("?")[0], node_client, count_near_misses)
             status, kind, body = asyncio.run_coroutine_threadsafe(page, loop).result()
             self.send_response(status)
             self.send_header("Content-Type", kind)
@@ -56,7 +56,7 @@ def serve(settings: Settings, line: NodeClient, count_near_misses: CountNearMiss
             self.wfile.write(body)
 
         def log_message(self, format: str, *args: object) -> None:
-            """Probes come every few seconds."""
+            """Log nothing, because probes come every few seconds."""
 
     host, _, port = settings.metrics.rpartition(":")
 
@@ -82,25 +82,25 @@ def serve(settings: Settings, line: NodeClient, count_near_misses: CountNearMiss
         where = f"setting metrics: cannot listen on {settings.metrics}"
         raise SettingsError(f"{where}: {error.strerror}") from None
     threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
-    line.say(metrics_address=f"{host}:{server.server_address[1]}")
+    node_client.update_status(metrics_address=f"{host}:{server.server_address[1]}")
 
 
 async def _page(
-    path: str, line: NodeClient, count_near_misses: CountNearMisses
+    path: str, node_client: NodeClient, count_near_misses: CountNearMisses
 ) -> tuple[HTTPStatus, str, bytes]:
-    """A tier that is down costs only hits, so it fails no probe."""
+    """Return the status, type and body for a path. A tier that is down fails no probe."""
     if path not in ("/metrics", "/healthz", "/readyz"):
         return HTTPStatus.NOT_FOUND, "text/plain", b"try /metrics, /healthz or /readyz\n"
     try:
         async with timeout(_TIMEOUT_S):
-            answer = await line.call(HandlerCall(method="GetStatus"))
+            answer = await node_client.call(HandlerCall(method="GetStatus"))
     except (TimeoutError, RpcError):
         return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"the node does not answer\n"
     (node,) = pb.GetStatusResponse.FromString(answer.response).nodes
     if path == "/metrics":
         count = count_near_misses({engine.namespace for engine in node.engines})
         return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(_Scrape(node, count))
-    if faults := "".join(f"{fault}\n" for each in line.faults.values() for fault in each):
+    if faults := "".join(f"{fault}\n" for each in node_client.faults.values() for fault in each):
         return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", faults.encode(errors="replace")
     if path == "/readyz" and node.draining:
         return HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"draining\n"

@@ -1,4 +1,4 @@
-"""The API's two servers. Each has limits of its own, so that no crowd locks the owner out."""
+"""The API's unix and TCP servers. Each has its own limits, so TCP cannot lock the owner out."""
 
 import asyncio
 import logging
@@ -38,15 +38,17 @@ _OPTIONS = [
 
 
 class Listeners:
-    def __init__(self, settings: Settings, rpcs: Mapping[str, Rpc], line: NodeClient) -> None:
-        self._settings, self._rpcs, self._health = settings, rpcs, health.Health(line)
-        self._line = line
+    def __init__(
+        self, settings: Settings, rpcs: Mapping[str, Rpc], node_client: NodeClient
+    ) -> None:
+        self._settings, self._rpcs, self._health = settings, rpcs, health.Health(node_client)
+        self._node_client = node_client
         self._servers: list[grpc.aio.Server] = []
-        """The owner's is the last."""
+        """The server on the unix socket is the last."""
         self._watcher: asyncio.Task[None] | None = None
 
     async def start(self) -> dict[str, str]:
-        """Gives their addresses, under the names that status has for them."""
+        """Start the servers, and return their addresses as fields of the node's status."""
         addresses = {}
         if self._settings.admin:
             addresses["admin_tcp_address"] = self._listen_on_tcp()
@@ -79,11 +81,11 @@ class Listeners:
                 await self._restore_socket()
             except (OSError, SettingsError) as error:
                 faults.append(f"cannot restore the admin socket: {error}")
-            if faults != (before := self._line.faults.get("admin", [])):
+            if faults != (before := self._node_client.faults.get("admin", [])):
                 for fault in set(faults).difference(before):
                     logger.error("%s", fault)
-                self._line.faults["admin"] = faults
-                self._line.say(faults=faults)
+                self._node_client.faults["admin"] = faults
+                self._node_client.update_status(faults=faults)
 
     async def _restore_socket(self) -> None:
         assert self._settings.admin_dir is not None
@@ -94,7 +96,7 @@ class Listeners:
         del self._servers[-1]
         address = self._listen_for_owner()
         await self._servers[-1].start()
-        self._line.say(admin_address=address)
+        self._node_client.update_status(admin_address=address)
         logger.warning("%s was deleted, and the node has made it again", path)
 
     def _listen_for_owner(self) -> str:
@@ -179,7 +181,7 @@ def _credentials(files: Reloaded[Tls]) -> grpc.ServerCredentials:
 
 
 def _cause(address: str) -> str:
-    """gRPC does not say."""
+    """Find out why an address cannot be bound, which gRPC does not report."""
     host, _, port = address.rpartition(":")
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:

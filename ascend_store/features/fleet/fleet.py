@@ -1,4 +1,4 @@
-"""Nodes that answer for each other. They speak through Redis, so none needs another's address."""
+"""Sends admin calls between nodes over Redis pub/sub, so that no node needs another's address."""
 
 import asyncio
 import logging
@@ -27,12 +27,12 @@ from ascend_store_redis.url import parse_url
 
 logger = logging.getLogger(__name__)
 
-_BEAT_S = 1.0
+_HEARTBEAT_S = 1.0
 _SILENT_S = 6.0
-"""After so long with no sign of life, a node is not waited for."""
+"""A node whose last heartbeat is older than this is not waited for."""
 _LIST_EVERY_BEATS = 10
-_FOLLOW = "FollowRules"
-_DOWN = (RedisError, OSError)
+_APPLY_RULES = "FollowRules"
+_REDIS_ERRORS = (RedisError, OSError)
 
 
 class _Ask(msgspec.Struct, tag="_Ask"):
@@ -40,7 +40,7 @@ class _Ask(msgspec.Struct, tag="_Ask"):
     sender: str
     call: HandlerCall
     deadline: float
-    """A node that was stopped must not act on it later."""
+    """By Redis's clock. It keeps a node that was suspended from acting on an old call."""
 
 
 class _Reply(msgspec.Struct, tag="_Reply"):
@@ -50,7 +50,7 @@ class _Reply(msgspec.Struct, tag="_Reply"):
 
 
 class _Notice(msgspec.Struct, tag="_Notice"):
-    """To all: a node has come or gone. To oneself: the subscription works."""
+    """Announces that a node has joined or left. An echo tests the sender's own subscription."""
 
     is_echo: bool = False
 
@@ -59,19 +59,21 @@ _decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(_Ask | _Reply |
 
 
 class Fleet:
-    def __init__(self, own: SingleNode, settings: Settings, line: NodeClient) -> None:
-        self.name, self._own, self._line = own.name, own, line
+    """The `Nodes` of a node in a fleet. It also answers the calls of the other nodes."""
+
+    def __init__(self, own: SingleNode, settings: Settings, node_client: NodeClient) -> None:
+        self.name, self._own, self._node_client = own.name, own, node_client
         self._url = parse_url(settings.fleet)
         self._client = connect(self._url)
-        self._registry = FleetRegistry(self._client, self._url.db, self.name, line.rules)
+        self._registry = FleetRegistry(self._client, self._url.db, self.name, node_client.rules)
         self._replies: dict[bytes, asyncio.Queue[_Reply]] = {}
-        self._chores: set[asyncio.Task[None]] = set()
+        self._answer_tasks: set[asyncio.Task[None]] = set()
         self._echo = asyncio.Event()
         self._status: dict[str, object] = {}
         self._outage = "it is not connected yet"
         self._is_current = False
         self._has_disk, self._renewed_at = settings.disk is not None, -inf
-        self._say("connecting")
+        self._report_state("connecting")
         self._runner = asyncio.create_task(self._run())
 
     def names(self) -> list[str]:
@@ -90,10 +92,10 @@ class Fleet:
 
     async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
         outcome = await self._own.spread(rules)
-        with suppress(*_DOWN):  # the next beat will
+        with suppress(*_REDIS_ERRORS):  # The next heartbeat tries again.
             if not self._outage:
                 await self._registry.exchange_rules()
-        call = HandlerCall(method=_FOLLOW, request=pb.Outcome(rules=rules).SerializeToString())
+        call = HandlerCall(method=_APPLY_RULES, request=pb.Outcome(rules=rules).SerializeToString())
         answers = await self._ask_others(call, (), SPREAD_TIMEOUT_S)
         outcome.unreached.extend(answers.unreached)
         for node, answer in answers.by_node.items():
@@ -107,8 +109,8 @@ class Fleet:
     async def close(self) -> None:
         self._runner.cancel()
         await self._own.close()
-        with suppress(*_DOWN):
-            async with timeout(_BEAT_S):
+        with suppress(*_REDIS_ERRORS):
+            async with timeout(_HEARTBEAT_S):
                 await self._registry.exchange_rules()  # The node may have ended its membership.
                 await self._registry.leave()
                 await self._publish("", _Notice())
@@ -128,7 +130,7 @@ class Fleet:
                 with suppress(TimeoutError):
                     async with timeout(deadline - self._registry.now()):
                         await self._collect(call, nodes, deadline, by_node)
-            except _DOWN as error:
+            except _REDIS_ERRORS as error:
                 outage = _cause(error)
         absent = [name for name in nodes or self.names() if name not in (self.name, *by_node)]
         if outage:
@@ -161,7 +163,7 @@ class Fleet:
             del self._replies[ask.id]
 
     def _silence_s(self, name: str) -> float:
-        """0 for a node that shows life."""
+        """Return the time since a node's last heartbeat, or 0 if that heartbeat is recent."""
         silence_s = self._registry.now() - self._registry.seen_at.get(name, 0)
         return silence_s if silence_s > _SILENT_S else 0
 
@@ -179,21 +181,21 @@ class Fleet:
     async def _run(self) -> None:
         while True:
             try:
-                async with self._client.pubsub() as news:
-                    await news.subscribe(*map(self._registry.channel, ("", self.name)))
-                    await news.get_message(timeout=TIMEOUT_S)
-                    await _until_one_fails(self._listen(news), self._beat())
+                async with self._client.pubsub() as subscription:
+                    await subscription.subscribe(*map(self._registry.channel, ("", self.name)))
+                    await subscription.get_message(timeout=TIMEOUT_S)
+                    await _until_one_fails(self._listen(subscription), self._send_heartbeats())
             except Exception as error:
                 self._outage = _cause(error)
-            self._say("down", self._outage)
-            with suppress(*_DOWN):
+            self._report_state("down", self._outage)
+            with suppress(*_REDIS_ERRORS):
                 await self._client.connection_pool.disconnect()
-            await asyncio.sleep(_BEAT_S / 2)
+            await asyncio.sleep(_HEARTBEAT_S / 2)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         registry, num_beats = self._registry, 0
         while True:
-            if await registry.beat():
+            if await registry.heartbeat():
                 await self._publish("", _Notice())
             if not num_beats % _LIST_EVERY_BEATS:
                 await registry.list_nodes()
@@ -206,14 +208,14 @@ class Fleet:
             if not self._is_current and registry.is_settled:
                 await registry.exchange_rules()
                 self._is_current = True
-                self._line.send(RulesChanged(rules=[], is_current=True))
-            clash = "another node has this name: give each its own node_name" * bool(namesakes)
-            self._say("up" if self._is_current else "connecting", clash)
-            await asyncio.sleep(_BEAT_S)
+                self._node_client.send(RulesChanged(rules=[], is_current=True))
+            clash = "another node has this name: give each its own node_name" if namesakes else ""
+            self._report_state("up" if self._is_current else "connecting", clash)
+            await asyncio.sleep(_HEARTBEAT_S)
 
     async def _renew_membership(self) -> None:
-        """Keep up the rule by which an invalidation knows to wait for this node."""
-        rules, name = self._line.rules, member_rule_name(self.name)
+        """Renew the rule that makes an invalidation wait for this node."""
+        rules, name = self._node_client.rules, member_rule_name(self.name)
         has_left = self._renewed_at > -inf and rules.removed_by(name) == self.name
         is_due = not self._has_disk and time.monotonic() > self._renewed_at + RENEW_S
         if not has_left and (is_due or self._renewed_at == -inf or not rules.get(name)):
@@ -221,44 +223,46 @@ class Fleet:
             self._renewed_at = time.monotonic()
             await self._registry.exchange_rules()
 
-    async def _listen(self, news: Any) -> None:
+    async def _listen(self, subscription: Any) -> None:
         while True:
-            message = await news.get_message(ignore_subscribe_messages=True, timeout=_BEAT_S)
+            message = await subscription.get_message(
+                ignore_subscribe_messages=True, timeout=_HEARTBEAT_S
+            )
             try:
-                word = message and _decoder.decode(message["data"])
-            except ValueError:  # perhaps of a later release
+                decoded = message and _decoder.decode(message["data"])
+            except ValueError:  # The message may be of a later release.
                 continue
-            match word:
+            match decoded:
                 case _Notice(is_echo=True):
                     self._echo.set()
                 case _Notice():
                     await self._registry.list_nodes()
-                case _Reply() if word.id in self._replies:
-                    self._replies[word.id].put_nowait(word)
-                case _Ask() if word.sender != self.name:
-                    self._chores.add(chore := asyncio.create_task(self._answer(word)))
-                    chore.add_done_callback(self._chores.discard)
+                case _Reply() if decoded.id in self._replies:
+                    self._replies[decoded.id].put_nowait(decoded)
+                case _Ask() if decoded.sender != self.name:
+                    self._answer_tasks.add(task := asyncio.create_task(self._answer(decoded)))
+                    task.add_done_callback(self._answer_tasks.discard)
 
     async def _answer(self, ask: _Ask) -> None:
         if (timeout_s := ask.deadline - self._registry.now()) <= 0:
             return
-        if ask.call.method == _FOLLOW:
-            answer = await self._follow(pb.Outcome.FromString(ask.call.request))
+        if ask.call.method == _APPLY_RULES:
+            answer = await self._apply_rules(pb.Outcome.FromString(ask.call.request))
         else:
             answer = (await self._own.ask(ask.call, (), timeout_s)).by_node.get(self.name)
         if answer is not None:
-            with suppress(*_DOWN):
+            with suppress(*_REDIS_ERRORS):
                 await self._publish(ask.sender, _Reply(ask.id, self.name, answer))
 
-    async def _follow(self, change: pb.Outcome) -> HandlerReply | None:
-        adopt(self._line.rules, list(change.rules))
+    async def _apply_rules(self, change: pb.Outcome) -> HandlerReply | None:
+        adopt(self._node_client.rules, list(change.rules))
         try:
             return HandlerReply() if (await self._own.spread(())).nodes else None
         except RpcError as error:
             return HandlerReply(code=error.code, error=str(error))
 
-    def _say(self, state: str, error: str = "") -> None:
-        """One line when the state changes, not one for each attempt."""
+    def _report_state(self, state: str, error: str = "") -> None:
+        """Update the node's status, and log a change of state once instead of at each attempt."""
         label, before = self._url.label, self._status
         if error and not before.get("error"):
             logger.warning("the fleet (%s) is %s: %s", label, state, error)
@@ -266,7 +270,7 @@ class Fleet:
             logger.info("node %r is in the fleet (%s)", self.name, label)
         self._status = {"name": label, "state": state, "error": error, "nodes": len(self.names())}
         if self._status != before:
-            self._line.say(fleet=self._status)
+            self._node_client.update_status(fleet=self._status)
 
 
 async def _until_one_fails(*loops: Coroutine[Any, Any, None]) -> None:

@@ -1,4 +1,4 @@
-"""What a fleet keeps in Redis: who is there, and the rules. The nodes restore all that it loses."""
+"""The fleet's list of nodes and its rules, in Redis. The nodes restore whatever Redis loses."""
 
 import hashlib
 import logging
@@ -37,33 +37,33 @@ def connect(url: Url) -> Any:
 
 
 class FleetRegistry:
-    """Times are by Redis's clock, so that the hosts' need not agree."""
+    """One node's view of the fleet. It uses Redis's clock, so the hosts' clocks need not agree."""
 
     def __init__(self, client: Any, db: int, name: str, rules: RuleStore) -> None:
         self.seen_at: dict[str, float] = {}
-        """By node, its last sign of life."""
+        """The time of each node's last heartbeat."""
         self._born_at = 0.0
         """Since when Redis has had the rules."""
         self._client, self._db, self._name, self._rules = client, db, name, rules
         self._offset_s = 0.0
         self._stamp: bytes | None = None
-        """Of the rules in Redis, when they were last equal to ours."""
-        rules.listeners.append(self._note_change)
+        """The random version that the rules in Redis had when they were last equal to ours."""
+        rules.listeners.append(self._on_rule_changed)
 
     @property
     def is_settled(self) -> bool:
-        """A Redis that has restarted empty lacks nodes and rules until all nodes have noticed."""
+        """Whether all nodes have had time to refill a Redis that restarted empty."""
         return self.now() > self._born_at + _SETTLE_S
 
     def now(self) -> float:
         return time.monotonic() + self._offset_s
 
     def channel(self, node: str = "") -> str:
-        """One node's, or everyone's. All databases share their channels."""
+        """Return a node's channel, or that of all nodes. Redis shares channels across databases."""
         return f"{_PREFIX}-{self._db}-{node}"
 
-    async def beat(self) -> bool:
-        """Give a sign of life, and exchange rules if need be. True if this node was not listed."""
+    async def heartbeat(self) -> bool:
+        """Mark this node as alive, and exchange changed rules. Return True if it was not listed."""
         seconds, micros = await self._client.time()
         self._offset_s = seconds + micros / 1e6 - time.monotonic()
         batch = self._client.pipeline(transaction=False)
@@ -85,28 +85,31 @@ class FleetRegistry:
         await self._client.zrem(_NODES, self._name)
 
     async def exchange_rules(self) -> None:
-        """Each version of a rule has a field of its own, so an old one never overwrites a new."""
+        """Merge Redis's rules into ours, and write ours back.
+
+        Each version of a rule has its own field, so an old version never overwrites a newer one.
+        """
         stamp, fields = await self._client.pipeline().hget(_RULES, _STAMP).hkeys(_RULES).execute()
         theirs = set(fields) - {_STAMP, _BORN}
         if unknown := theirs - self._ours().keys():
             for packed in filter(None, await self._client.hmget(_RULES, list(unknown))):
                 with suppress(DecodeError, ValueError):
                     adopt(self._rules, [pb.Rule.FromString(packed)])
-        self._rules.forget_lapsed()
+        self._rules.forget_expired()
         ours, self._stamp = self._ours(), stamp
         batch = self._client.pipeline()
-        if beaten := theirs - ours.keys():
-            batch.hdel(_RULES, *beaten)
-        if (news := {field: ours[field] for field in ours.keys() - theirs}) or stamp is None:
+        if superseded := theirs - ours.keys():
+            batch.hdel(_RULES, *superseded)
+        if (missing := {field: ours[field] for field in ours.keys() - theirs}) or stamp is None:
             self._stamp = None  # another node may have written meanwhile
-            batch.hset(_RULES, mapping=news | {_STAMP: secrets.token_bytes(16)})
+            batch.hset(_RULES, mapping=missing | {_STAMP: secrets.token_bytes(16)})
         await batch.execute()
 
     def _ours(self) -> dict[bytes, bytes]:
         packed = (rule.SerializeToString(deterministic=True) for rule in self._rules)
         return {hashlib.sha256(each).digest()[:16]: each for each in packed}
 
-    def _note_change(self, _: pb.Rule) -> None:
+    def _on_rule_changed(self, _: pb.Rule) -> None:
         self._stamp = None
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.keys import KeyScope
-from ascend_store.core.namespace import digest
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo, digest
 from ascend_store.core.pages import LayoutCompatKey
 from ascend_store.core.reasons import Reason
 from ascend_store.features.miss_analysis.causes import UNEXPLAINED, MissCause
@@ -26,7 +25,6 @@ from ascend_store.node.memory.index import NONE, Keys, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier, short_page_positions
 from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
-from ascend_store.v1 import admin_pb2 as pb
 
 Spans = tuple[tuple[int, MissCause], ...]
 """Each cause holds from the end of the one before, up to this token."""

@@ -12,7 +12,7 @@ from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import HandlerCall, RpcError
 from ascend_store.core.hit_rule import tokens_by_tier
-from ascend_store.core.namespace_info import HashedPrompt
+from ascend_store.core.namespace import HashedPrompt
 from ascend_store.core.pages import KEY_BYTES, Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.features.miss_analysis.causes import MissCause

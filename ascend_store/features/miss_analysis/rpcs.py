@@ -1,4 +1,4 @@
-"""The calls that say why the pool misses. What one node cannot see is looked for in the others."""
+"""The RPCs that explain misses. They search other nodes for pages that one node never had."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from ascend_store.admin.messages import HandlerCall, RpcError
 from ascend_store.admin.rpcs import paging
 from ascend_store.admin.rpcs.context import WAIT_S, Caller, Rpc, RpcContext
 from ascend_store.admin.rpcs.prompts import resolve
-from ascend_store.core.namespace_info import HashedPrompt, NamespaceInfo
+from ascend_store.core.namespace import HashedPrompt, NamespaceInfo
 from ascend_store.core.reasons import Reason
 from ascend_store.features.miss_analysis.causes import UNEXPLAINED, MissCause
 from ascend_store.features.miss_analysis.messages import miss_message, near_miss_message
@@ -26,9 +26,9 @@ from ascend_store.v1 import admin_pb2 as pb
 
 _DEFAULT_SINCE_S, _MAX_SINCE_S = 600, 24 * 3600
 _MAX_CASES = 4
-"""Of the requests that one id stands for, so many are followed into other nodes."""
+"""One id may match several requests. Other nodes are searched for at most this many of them."""
 _MAX_HASH_BYTES = 8 << 20
-"""In one call."""
+"""The limit on the hashes in one call to the nodes."""
 _MAX_PAGE_BYTES = 3 << 20
 """gRPC's clients take 4 MiB by default."""
 
@@ -53,13 +53,13 @@ async def _explain(
     )
     meant = [hashed for hashed in prompts if not hashed.is_near_miss]
     response = await context.gather(request, pb.ExplainResponse, caller, meant)
-    await _look_around(context, deadline, response, prompts)
+    await _search_elsewhere(context, deadline, response, prompts)
     response.explanations.sort(key=lambda each: -each.hit_tokens)
     return response
 
 
 def _similar_ids(rules: RuleStore, info: NamespaceInfo) -> list[str]:
-    return [each.namespace for each in same_model_namespaces(info, rules.profiles.values())]
+    return [each.namespace for each in same_model_namespaces(info, rules.namespaces.values())]
 
 
 async def _explain_request(
@@ -75,7 +75,7 @@ async def _explain_request(
             for hashed in answer.prompts
             if hashed.profile.id == case.namespace
         ]
-        await _look_around(context, deadline, response, prompts, case)
+        await _search_elsewhere(context, deadline, response, prompts, case)
 
     request_id = request.prompt.request_id
     response = await context.gather(request, pb.ExplainResponse, caller)
@@ -87,37 +87,41 @@ async def _explain_request(
     return response
 
 
-async def _look_around(
+async def _search_elsewhere(
     context: RpcContext,
     deadline: float,
     response: pb.ExplainResponse,
     prompts: Sequence[HashedPrompt],
     request: pb.Explanation | None = None,
 ) -> None:
-    """Look on every node, and under every like namespace, for what seems never stored."""
+    """Search all nodes and similar namespaces for unexplained misses, and revise the response."""
     rules, explanations = context.rules, [request] if request else response.explanations
-    if not prompts or not any(_is_open(miss) for each in explanations for miss in each.misses):
+    if not prompts or not any(
+        _is_unexplained(miss) for each in explanations for miss in each.misses
+    ):
         return
-    kin = {
-        hashed.profile.id: same_model_namespaces(hashed.profile, rules.profiles.values())
+    similar = {
+        hashed.profile.id: same_model_namespaces(hashed.profile, rules.namespaces.values())
         for hashed in prompts
         if not hashed.is_near_miss
     }
-    chains = _with_kin(rules, prompts, kin)
+    chains = _prompts_by_namespace(rules, prompts, similar)
     when = pb.Explanation(arrive_time=request.arrive_time if request else None)
     call = HandlerCall(
         method="FindHolders", request=when.SerializeToString(), prompts=[*chains.values()]
     )
-    locations = await _ask_the_reachable(context, call, deadline, response)
+    locations = await _ask_reachable_nodes(context, call, deadline, response)
     seen = set(chains) - {each.namespace for each in locations if each.trouble}
     if response.unreached:
         seen.clear()
     locations.sort(key=lambda each: -each.hit_tokens)
     # The best may be the very node that is explained.
     holders = {name: [each for each in locations if each.namespace == name][:2] for name in chains}
-    for namespace, nears in kin.items():
-        faults = near_misses(chains[namespace].profile, rules.profiles.values())
-        unseen = (n for n in faults if n.namespace not in seen and is_in_use(rules, n.namespace))
+    for namespace, nears in similar.items():
+        candidates = near_misses(chains[namespace].profile, rules.namespaces.values())
+        unseen = (
+            n for n in candidates if n.namespace not in seen and is_in_use(rules, n.namespace)
+        )
         suspect = next(unseen, None)
         for explanation in (each for each in explanations if each.namespace == namespace):
             revised = pb.Explanation(misses=_revised(explanation, holders, nears, seen, suspect))
@@ -125,25 +129,25 @@ async def _look_around(
             explanation.MergeFrom(revised)
 
 
-def _with_kin(
-    rules: RuleStore, prompts: Sequence[HashedPrompt], kin: Mapping[str, Sequence[NearMiss]]
+def _prompts_by_namespace(
+    rules: RuleStore, prompts: Sequence[HashedPrompt], similar: Mapping[str, Sequence[NearMiss]]
 ) -> dict[str, HashedPrompt]:
-    """By namespace. A prompt's hashes serve for those that hash alike."""
+    """Return the prompts by namespace, with copies for similar namespaces that hash alike."""
     chains = {hashed.profile.id: hashed for hashed in prompts}
     room = _MAX_HASH_BYTES - sum(len(hashed.hashes) for hashed in prompts)
-    for namespace, nears in kin.items():
+    for namespace, nears in similar.items():
         own = chains[namespace]
-        for other in (rules.profiles[each.namespace] for each in nears):
+        for other in (rules.namespaces[each.namespace] for each in nears):
             is_wanted = other.id not in chains and hash_alike(own.profile, other)
             if is_wanted and (room := room - len(own.hashes)) >= 0:
                 chains[other.id] = own._replace(profile=other)
     return chains
 
 
-async def _ask_the_reachable(
+async def _ask_reachable_nodes(
     context: RpcContext, call: HandlerCall, deadline: float, response: pb.ExplainResponse
 ) -> list[pb.Location]:
-    """No node is waited for twice. Those that fail now join the response's `unreached`."""
+    """Ask the nodes that are not yet in the response's `unreached`, and add those that fail."""
     silent = {each.node for each in response.unreached}
     names = [name for name in context.nodes.names() if name not in silent]
     answers, unreached = await context.nodes.ask(call, names, _wait_s(deadline))
@@ -161,7 +165,10 @@ def _revised(
     seen: set[str],
     suspect: NearMiss | None,
 ) -> Iterator[pb.Miss]:
-    """`seen` are the namespaces that can have no more than `holders` say."""
+    """Yield an explanation's misses, with better causes for pages that were found elsewhere.
+
+    `seen` has the namespaces that were searched completely, so that `holders` has all their hits.
+    """
     order = {explanation.namespace: None} | {each.namespace: each for each in nears}
     own = (explanation.node, explanation.namespace)
     best = max(
@@ -171,15 +178,18 @@ def _revised(
     )
     start = explanation.local_tokens + explanation.hit_tokens
     for miss in explanation.misses:
-        held = max(0, min(best.hit_tokens - start, miss.num_tokens)) * _is_open(miss)
+        num_found = 0
+        if _is_unexplained(miss):
+            num_found = max(0, min(best.hit_tokens - start, miss.num_tokens))
         start += miss.num_tokens
-        if held:
-            near, node = order[best.namespace], best.node * (best.node != explanation.node)
+        if num_found:
+            near = order[best.namespace]
+            node = "" if best.node == explanation.node else best.node
             reason = Reason.OTHER_NAMESPACE if near else Reason.OTHER_NODE
-            yield miss_message(MissCause(reason, near_miss=near, node=node), held)
-        if not (rest := miss.num_tokens - held):
+            yield miss_message(MissCause(reason, near_miss=near, node=node), num_found)
+        if not (rest := miss.num_tokens - num_found):
             continue
-        if _is_open(miss) and miss.near_miss.namespace in seen:
+        if _is_unexplained(miss) and miss.near_miss.namespace in seen:
             cause = MissCause(Reason.NOT_STORED, near_miss=suspect, is_guess=bool(suspect))
             yield miss_message(cause, rest)
         else:
@@ -187,7 +197,7 @@ def _revised(
             yield miss
 
 
-def _is_open(miss: pb.Miss) -> bool:
+def _is_unexplained(miss: pb.Miss) -> bool:
     return miss.reason == Reason.NOT_STORED or (miss.reason in UNEXPLAINED and miss.unproven)
 
 
@@ -222,13 +232,13 @@ async def _list_requests(
     context: RpcContext, request: pb.ListRequestsRequest, caller: Caller
 ) -> pb.ListRequestsResponse:
     def key(each: pb.Explanation) -> str:
-        """It rises as the time of arrival falls."""
+        """Return a sort key that puts the latest request first."""
         return f"{10**19 - each.arrive_time.ToNanoseconds():019d} {each.node}"
 
     after = paging.position(request)[:19]
     if after and not (after.isascii() and after.isdigit()):
         raise RpcError("INVALID_ARGUMENT", "page_token is not one that this list gave")
-    # The last of the page before may come again, and one more tells that the list goes on.
+    # Two extra: the previous page's last entry may recur, and one more shows that the list goes on.
     asked = pb.ListRequestsRequest(node=request.node, page_size=paging.size(request) + 2)
     asked.page_token = after and str(10**19 - int(after))
     found = await context.gather(asked, pb.ListRequestsResponse, caller)
@@ -243,7 +253,9 @@ async def _list_requests(
 async def _list_namespaces(
     rules: RuleStore, request: pb.ListNamespacesRequest, _: Caller
 ) -> pb.ListNamespacesResponse:
-    fitting = (p for p in rules.profiles.values() if not request.model or request.model in p.models)
+    fitting = (
+        p for p in rules.namespaces.values() if not request.model or request.model in p.models
+    )
     profiles, token = paging.page(request, fitting, lambda profile: profile.id)
     namespaces = []
     for profile in profiles:
@@ -263,7 +275,7 @@ def _namespace(rules: RuleStore, profile: NamespaceInfo) -> pb.Namespace:
         fields=dict(profile.fields),
         use_time=used.update_time if used else None,
         invalidate_time=invalidated.update_time if invalidated else None,
-        near_misses=map(near_miss_message, near_misses(profile, rules.profiles.values())),
+        near_misses=map(near_miss_message, near_misses(profile, rules.namespaces.values())),
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Set
 from typing import NamedTuple
 
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.pages import DEFAULT_TENANT
 from ascend_store.rules.model import Rules
 

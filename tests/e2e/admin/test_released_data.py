@@ -67,7 +67,7 @@ def test_a_rule_file_has_every_kind_of_rule(tmp_path):
     shutil.copyfile(SAMPLE / "rules.v1", tmp_path / "rules.v1")
     rules = RuleStore(clock=lambda: max(rule.update_time.seconds for rule in LISTED) + 1)
     rules.merge(rule_file.load(Settings(state_dir=tmp_path)))
-    models = {model for profile in rules.profiles.values() for model in profile.models}
+    models = {model for profile in rules.namespaces.values() for model in profile.models}
     assert models == sample.MODELS.keys()
     pins = [rule for rule in rules if rule.name.startswith("pin/")]
     assert sorted(bool(rule.pin.chains) for rule in pins) == [False, True]  # One was lifted.

@@ -46,22 +46,22 @@ def test_a_profile_gathers_names_is_renewed_while_in_use_and_lapses():
     for model in "aba":
         node.attach(model=model)
     node.wait(599)
-    assert [each.models for each in node.rules.profiles.values()] == [("a", "b")]
+    assert [each.models for each in node.rules.namespaces.values()] == [("a", "b")]
     assert len(node.changes) == 2
     node.wait(20)
     assert len(node.changes) == 3
     node.attached.clear()
     node.wait(29 * 86400)
-    assert node.rules.profiles
+    assert node.rules.namespaces
     node.wait(86400)
-    assert not node.rules.profiles
+    assert not node.rules.namespaces
 
 
 def test_a_profile_of_another_release_is_passed_on_unread():
     node = Node()
     rule = pb.Rule(name="profile/later", profile=b"\x91\x01")
     node.rules.merge([rule])
-    assert (node.changes, node.rules.profiles) == ([rule], {})
+    assert (node.changes, node.rules.namespaces) == ([rule], {})
 
 
 def test_too_many_names_do_not_keep_the_fleet_talking():

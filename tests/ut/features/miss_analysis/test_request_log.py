@@ -7,8 +7,7 @@ import msgspec
 import pytest
 
 from ascend_store.core.keys import KeyScope
-from ascend_store.core.namespace import digest
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.namespace import NamespaceInfo, digest
 from ascend_store.core.pages import KEY_BYTES, LayoutCompatKey, LayoutEntry, Tier
 from ascend_store.core.reasons import ADVICE, Reason
 from ascend_store.core.specs import CacheSpec, Group, Kind
