@@ -95,34 +95,41 @@ class Client:
         return whole
 
     def list_namespaces(self, model: str = "") -> Iterator[pb.Namespace]:
+        """Yield the known namespaces, or those served under one model name."""
         for page in self.pages(pb.ListNamespacesRequest(model=model)):
             yield from page.namespaces
 
     def list_pages(
         self, node: str = "", namespace: str = "", tier: pb.Tier = pb.TIER_MEMORY
     ) -> Iterator[pb.Page]:
+        """Yield the pages in one tier of one node, by default the node that takes the call."""
         request = pb.ListPagesRequest(node=node, namespace=namespace, tier=tier, page_size=1000)
         for page in self.pages(request):
             yield from page.pages
 
     def list_requests(self, node: str = "") -> Iterator[pb.Explanation]:
+        """Yield recent requests with their hits and misses, the newest first."""
         for page in self.pages(pb.ListRequestsRequest(node=node)):
             yield from page.requests
 
     def list_rules(self) -> Iterator[pb.Rule]:
+        """Yield the pins, quotas, TTLs, switches and invalidations that are in force."""
         for page in self.pages(pb.ListRulesRequest()):
             yield from page.rules
 
     def locate(
         self, prompt: Prompt, node: str = "", farthest: pb.Tier = pb.TIER_UNSPECIFIED
     ) -> pb.LocateResponse:
+        """Return how many tokens of a prompt would hit on each node, and in which tiers."""
         request = pb.LocateRequest(prompt=prompt, node=node, farthest=farthest)
         return self._typed(request, pb.LocateResponse)
 
     def explain(self, prompt: Prompt, node: str = "") -> pb.ExplainResponse:
+        """Return why a recent request missed, or why a prompt would miss."""
         return self._typed(pb.ExplainRequest(prompt=prompt, node=node), pb.ExplainResponse)
 
     def summarize_misses(self, since_s: float = 600, node: str = "") -> pb.SummarizeMissesResponse:
+        """Return the tokens that missed in the last `since_s` seconds, by reason."""
         request = pb.SummarizeMissesRequest(since=_duration(since_s), node=node)
         return self._typed(request, pb.SummarizeMissesResponse)
 
@@ -142,6 +149,7 @@ class Client:
             stream.cancel()
 
     def pin(self, prompt: Prompt, ttl_s: float) -> pb.PinResponse:
+        """Exempt a prompt's pages from eviction for `ttl_s` seconds, on every node."""
         return self._typed(pb.PinRequest(prompt=prompt, ttl=_duration(ttl_s)), pb.PinResponse)
 
     def unpin(self, pin: str | Prompt) -> pb.Outcome:
@@ -150,11 +158,13 @@ class Client:
         return self._typed(request, pb.UnpinResponse).outcome
 
     def prefetch(self, prompt: Prompt, node: str = "") -> pb.PrefetchResponse:
+        """Bring a prompt's pages from the lower tiers into memory, and wait for them."""
         return self._typed(pb.PrefetchRequest(prompt=prompt, node=node), pb.PrefetchResponse)
 
     def evict(
         self, prompt: Prompt | None = None, *, namespace: str = "", tenant: str = "", node: str = ""
     ) -> pb.EvictResponse:
+        """Remove the unpinned pages of a prompt, a namespace or a tenant from memory."""
         request = pb.EvictRequest(prompt=prompt, namespace=namespace, tenant=tenant, node=node)
         return self._typed(request, pb.EvictResponse)
 
@@ -189,17 +199,20 @@ class Client:
         return self._typed(request, pb.SetMaxAgeResponse).outcome
 
     def set_mode(self, mode: pb.Mode, engine: str = "") -> pb.Outcome:
+        """Set whether one engine or model, or all of them, may load and save."""
         request = pb.SetModeRequest(switch=pb.Switch(engine=engine, mode=mode))
         return self._typed(request, pb.SetModeResponse).outcome
 
     def drain(
         self, node: str = "", *, resume: bool = False, timeout_s: float | None = None
     ) -> pb.DrainResponse:
+        """Make a node refuse new pages and write its pages out, or end that with `resume`."""
         timeout = None if timeout_s is None else _duration(timeout_s)
         request = pb.DrainRequest(node=node, resume=resume, timeout=timeout)
         return self._typed(request, pb.DrainResponse)
 
     def probe_tiers(self, node: str = "") -> pb.ProbeTiersResponse:
+        """Write a test value to each lower tier, and read it back."""
         return self._typed(pb.ProbeTiersRequest(node=node), pb.ProbeTiersResponse)
 
     def call(self, request: Message) -> Any:

@@ -1,4 +1,7 @@
-"""The rules, kept where the node finds them when it starts. See docs/internals/stored-format.md."""
+"""Reads and encodes the file that keeps the rules across restarts.
+
+See docs/internals/stored-format.md.
+"""
 
 import errno
 import logging
@@ -32,10 +35,11 @@ def folders(settings: Settings) -> list[Path]:
 
 
 def load(settings: Settings) -> list[pb.Rule]:
-    """Return the rules of all copies. Raise if there are only bad ones, or rules would be lost.
+    """Return the rules of all copies of the file.
 
-    A disk that fails or stalls keeps no node from starting. It has its own record of the epochs.
-    Nor does a file that another user has put there, which is not read.
+    Raises `StoreError` if a copy is bad and no good one exists, because rules would be lost. Two
+    cases only log a warning: a disk tier that fails or stalls, since it has its own record of the
+    epochs, and a file that another user has put there, which is not read.
     """
     paths = [each / NAME for each in folders(settings)]
     copies, faults, threads = [], [], Threads(len(paths), "rule-file")
@@ -79,6 +83,7 @@ def load_left_behind(state_folders: Iterable[Path]) -> list[pb.Rule]:
 
 
 def encode(rules: Iterable[pb.Rule]) -> bytes:
+    """Return the contents of a rule file: the magic, a checksum and the rules."""
     body = pb.ListRulesResponse(rules=rules).SerializeToString()
     return _header(body) + body
 
@@ -87,7 +92,7 @@ def claim_disk(lock: private_files.Lock) -> None:
     """Lock the disk's folder, so that two nodes that name it do not take each other's rules."""
     try:
         is_ours = lock.acquire()
-    except OSError:  # NFS cannot lock a folder. Reading or writing tells of any other error.
+    except OSError:  # NFS cannot lock a folder. Any other error recurs on reading or writing.
         return
     if not is_ours:
         raise OSError(errno.EBUSY, "another node uses its folder")

@@ -1,10 +1,10 @@
 """The folder in which a node keeps its id and its rules across restarts and reboots.
 
 A home folder may be shared by many hosts and containers, whose nodes all have the same `dir`.
-Nothing in such a node's surroundings names it for certain: a container's host name changes at
+Nothing on such a host identifies its node for certain: a container's host name changes at
 every start, and cloned hosts share a machine id. So the default place has any number of state
 folders for each `dir`. Each is locked by the node that uses it, and records where that node ran.
-A node that starts takes the unlocked one that can be its own, or else makes another.
+A node that starts takes an unlocked folder that matches its host, or else makes a new one.
 """
 
 import errno
@@ -58,7 +58,7 @@ class StateFolder:
     """One state folder, which is this node's once `acquire` has returned True."""
 
     def __init__(self, path: Path, disk: Path | None, root: Path | None = None) -> None:
-        """`root` is the default place, if the folder is in one. It is kept private too."""
+        """`root` is the parent of a folder in a default place. It is made private too."""
         self.path = path
         self.node_id = ""
         """32 random hex digits, which last as long as the folder."""
@@ -204,7 +204,7 @@ def _claim_existing(root: Path, name: str, disk: Path | None) -> StateFolder | N
         return None
     private_files.make_private(root)
     here, deadline = this_host(), time.monotonic() + _PREDECESSOR_S
-    # Only on a host's own name, and a file system that others mount, does a name tell hosts apart.
+    # Another host name means another host only outside a container, on a shared file system.
     may_be_renamed = _is_in_container() or mounts.file_system_type(root) in _LOCAL_FILE_SYSTEMS
     candidates = []
     for path in root.glob(f"{name}-*"):

@@ -22,7 +22,7 @@ from ascend_store.rules.store import RuleStore, invalidation, member_rule_name
 from ascend_store.v1 import admin_pb2 as pb
 
 _SHARE_OF_DEADLINE = 0.2
-"""Of the caller's deadline, for each of the four waits. The rest is for the rule itself."""
+"""The share of the caller's deadline for each of the four waits. The rest is for the rule."""
 
 
 async def invalidate(
@@ -48,7 +48,7 @@ async def invalidate(
         raise RpcError(
             "UNAVAILABLE",
             f"{sync.failures[0]}. The invalidation holds on node {context.nodes.name}, but other "
-            "nodes may go on serving the earlier pages. Invalidate again when that is mended",
+            "nodes may go on serving the earlier pages. Invalidate again when that is fixed",
         )
 
     absent = sync.absent
@@ -140,7 +140,7 @@ class _Sync:
         )
         if model:
             request.rules.append(model_marker(model))
-        # The node's own deadlines come first, since it can tell what it was waiting for.
+        # Outwait the node's own deadlines, because its error names what it was waiting for.
         num_waits = 1 if method == "RecordEpochs" else 3
         wait_s = 1 + num_waits * (WAIT_S + WAIT_S_PER_NAMESPACE * len(self.namespaces))
         timeout_s = min(wait_s, _SHARE_OF_DEADLINE * self.caller.deadline_s)
