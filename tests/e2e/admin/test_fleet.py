@@ -195,7 +195,13 @@ def test_the_first_node_back_at_an_empty_redis_still_knows_the_others(running, m
     async def listed():
         async with registry.connect(parse_url(f"{running.redis.url}/5")) as redis:
             first, other = (registry.FleetRegistry(redis, 5, name, RuleStore()) for name in "xy")
-            for step in (other.beat, first.beat, first.list_nodes, redis.flushdb, first.beat):
+            for step in (
+                other.heartbeat,
+                first.heartbeat,
+                first.list_nodes,
+                redis.flushdb,
+                first.heartbeat,
+            ):
                 await step()
             await first.list_nodes()
             return set(first.seen_at)

@@ -105,7 +105,7 @@ def test_a_node_that_was_away_does_not_bring_back_a_pin_that_was_cut_short(last)
 
     def restarted(held, now):
         (copy := store.RuleStore(lambda: now)).merge(held)
-        copy.forget_lapsed()
+        copy.forget_expired()
         return copy
 
     made = [version(1, 1000, pin={}), version(2, 500, pin={}), version(3, 10, **last)]
