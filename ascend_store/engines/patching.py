@@ -58,6 +58,12 @@ class Patcher:
         method = getattr(target, name)
         setattr(target, name, functools.wraps(method)(functools.partial(around, method)))
 
+    def unwrap(self, target: object, symbol: str) -> None:
+        """Undo a `wrap`, after which the method may be wrapped again."""
+        name = self._name_of(symbol)
+        del self._wrapped[id(target), name]
+        setattr(target, name, getattr(target, name).__wrapped__)
+
     def wrap_class(self, target: type, symbol: str, around: Call) -> None:
         """Make every instance of `target` call `around(method, instance, ...)` in its place.
 

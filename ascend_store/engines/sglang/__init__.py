@@ -1,4 +1,22 @@
-"""SGLang: `AscendPoolStorage` for its hierarchical cache, and a plugin."""
+"""The integration with SGLang: a storage backend for HiCache, and a P/D transfer backend.
+
+SGLang schedules its own loads and saves, and calls the storage backend on its own threads:
+
+    HiCacheController -> storage.AscendPoolStorage -> client.BlockingPoolClient -> the node
+                                  |
+                         host_pools.HostPool (SGLang's host memory, as a `worker.KVCache`)
+
+SGLang tells a backend nothing of weights, invalidations or requests. So `scheduler_hooks` patches
+the scheduler, as the table in `hooks` lists, and feeds three parts:
+
+- `identity` names the weights and builds the namespace.
+- `generations` keeps new requests from the KV that SGLang had cached before an invalidation.
+- `request_tracker` reports each request's hits and misses to the node.
+
+`disagg` is the transfer backend. `launch` and `versions` check the installed SGLang against
+`hooks`. This module imports SGLang only on demand, so that a release that does not fit is refused
+by name and not with an ImportError.
+"""
 
 import logging
 from typing import TYPE_CHECKING
@@ -14,7 +32,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from ascend_store.engines.sglang import hooks, launch, versions
 
-    storage_class = versions.storage_class()
+    storage_class = launch.storage_class()
     if not launch.has_checked_storage():
         for line in versions.warnings(hooks.OPTIONAL_FOR_STORAGE):
             logging.getLogger(__name__).warning("%s", line)
@@ -22,7 +40,7 @@ def __getattr__(name: str) -> object:
 
 
 def register() -> None:
-    """SGLang calls this in each of its processes, whether or not the server uses the pool."""
+    """Install the plugin. SGLang calls this in each process, even if the pool is not used."""
     from ascend_store.engines.sglang import launch
     from ascend_store.engines.sglang.disagg import plugin
 

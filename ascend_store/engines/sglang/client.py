@@ -32,7 +32,7 @@ _POLL_S = 0.001
 """The longest that a lookup waits with the lock held, which the scheduler's thread takes too."""
 _CATCH_UP_S = 0.02
 """How long the scheduler's thread waits, once, for the epoch of a node that has restarted."""
-UNHEARD = "unheard"
+MISSED_INVALIDATION = "unheard"
 """A pretended namespace, whose epoch rises when an invalidation may not have been heard yet."""
 _MAX_WHEREABOUTS = 1 << 18
 
@@ -121,7 +121,7 @@ class BlockingPoolClient:
         with self._lock:
             if self._was_caught_up and not self._catch_up(_CATCH_UP_S):
                 self._was_caught_up = False
-                self._epochs[UNHEARD] = self._epochs.get(UNHEARD, 0) + 1
+                self._epochs[MISSED_INVALIDATION] = self._epochs.get(MISSED_INVALIDATION, 0) + 1
             self._hear_news()
             return dict(self._epochs)
 

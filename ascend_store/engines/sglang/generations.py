@@ -16,11 +16,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.patching import Call, caller, wrap
+from ascend_store.engines.patching import Call
 from ascend_store.engines.sglang import restrictions
-from ascend_store.engines.sglang.client import UNHEARD
+from ascend_store.engines.sglang.client import MISSED_INVALIDATION
 from ascend_store.engines.sglang.identity import namespace_fields
-from ascend_store.engines.sglang.lockstep import gather, is_built, on_receive, once_built
+from ascend_store.engines.sglang.lockstep import gather, is_built
 from ascend_store.engines.sglang.page_keys import PageKeys
 
 logger = logging.getLogger(__name__)
@@ -30,15 +30,21 @@ _WITHHELD = f"{_TAG}withheld"
 
 
 class EpochSource(Protocol):
+    """A client that learns of invalidations."""
+
     def epochs(self) -> Mapping[str, int]:
         """Return the latest epoch of each invalidated namespace."""
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
-        """Take note of the epochs that any rank has heard of."""
+        """Record the latest epochs that any rank knows of."""
 
 
 class NewGeneration(NamedTuple):
-    """It travels among SGLang's requests, so every pipeline stage gets it at the same place."""
+    """The notice of an invalidation.
+
+    It is dispatched among SGLang's requests, so that every pipeline stage gets it at the same
+    point.
+    """
 
     epochs: Mapping[str, int]
     token: str
@@ -46,6 +52,8 @@ class NewGeneration(NamedTuple):
 
 
 class Generation(NamedTuple):
+    """The requests that arrive between two invalidations."""
+
     tag: str
     epochs: Mapping[str, int]
     """The latest invalidation of each namespace that came before all of this generation's KV."""
@@ -53,7 +61,7 @@ class Generation(NamedTuple):
 
 
 class Generations:
-    """It runs on the scheduler's thread. Other threads may read `current`."""
+    """Tags one scheduler's requests. Other threads than the scheduler's may only read `current`."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -64,29 +72,16 @@ class Generations:
         self._may_hold_kv = is_built(scheduler)
         self._current_sessions: set[str] = set()
         """The streaming sessions that have had a turn under the current tag."""
-        once_built(scheduler, self._watch)
 
     def epoch_of(self, req: Any) -> int:
         """Return the latest epoch that is known to have begun before all of the request's KV."""
         current = self.current
         is_current = (req.extra_key or "").endswith(current.tag)
-        epochs = [epoch for name, epoch in current.epochs.items() if name != UNHEARD]
+        epochs = [epoch for name, epoch in current.epochs.items() if name != MISSED_INVALIDATION]
         return max(epochs, default=0) if is_current else 0
 
-    def _watch(self) -> None:
-        scheduler = self._scheduler
-        on_receive(scheduler, self._step)
-        wrap(scheduler, "on_idle", self._idle)
-        wrap(scheduler, "_request_dispatcher", self._dispatch)
-        wrap(scheduler, "_maybe_namespace_elastic_radix_cache", self._tag)
-        wrap(scheduler, "_add_request_to_queue", self._enqueue)
-        wrap(scheduler.tree_cache, "checkpoint", self._insert)
-        wrap(scheduler.tree_cache, "reset", self._flush)
-        if scheduler.decode_offload_manager is not None:
-            wrap(scheduler.decode_offload_manager, "offload_kv_cache", self._offload)
-
-    def _step(self, received: list[Any]) -> None:
-        """Put word of an invalidation before the requests that were received after it.
+    def on_received(self, received: list[Any]) -> None:
+        """Insert a `NewGeneration` before the requests that came after an invalidation.
 
         The node wrote its notice before `invalidate` returned, so the notice is in the socket by
         the time that a later request has been received.
@@ -100,13 +95,17 @@ class Generations:
         if epochs != known:
             received.insert(0, NewGeneration(epochs, gather(secrets.token_hex(8))[0]))
 
-    def _idle(self, on_idle: Call, *args: object, **kwargs: object) -> Any:
+    def around_idle(self, on_idle: Call, *args: object, **kwargs: object) -> Any:
+        """Flush the caches if they hold KV of an earlier generation and a flush is safe."""
         if self.current.tag and self._can_flush():
             self._scheduler.flush_cache(empty_cache=False)
         return on_idle(*args, **kwargs)
 
     def _can_flush(self) -> bool:
-        """Pipeline stages are not idle in the same step, and a session may keep KV for its user."""
+        """Return whether the caches can be flushed in this step.
+
+        Pipeline stages are not idle in the same step, and a session may keep KV for its user.
+        """
         from sglang.srt.runtime_context import get_parallel
 
         scheduler = self._scheduler
@@ -119,13 +118,12 @@ class Generations:
         )
 
     def _is_offloading(self) -> bool:
-        """SGLang flushes its caches even while it saves a decode server's output."""
+        """Return whether decode output is being saved. A flush does not wait for that."""
         offloader = self._scheduler.decode_offload_manager
         return offloader is not None and bool(offloader.ongoing_backup)
 
-    def _dispatch(self, dispatch: Call, request: Any, *args: object, **kwargs: object) -> Any:
-        if not isinstance(request, NewGeneration):
-            return dispatch(request, *args, **kwargs)
+    def begin(self, request: NewGeneration) -> None:
+        """Start a generation. It gets a tag only if older KV may be cached."""
         for source in self.sources:
             source.adopt(request.epochs)
         if self._may_hold_kv:
@@ -135,53 +133,55 @@ class Generations:
             self._current_sessions.clear()
         else:
             self.current = self.current._replace(epochs=request.epochs)
-        return None
 
-    def _flush(self, reset: Call, *args: object, **kwargs: object) -> Any:
-        result = reset(*args, **kwargs)
+    def on_flush(self) -> None:
+        """Drop the tag, since SGLang has emptied its caches."""
         if not self._is_offloading():
             self.current = Generation("", self.current.epochs, PageKeys(is_tagged=False))
-            self._may_hold_kv = bool(self._scheduler.waiting_queue)  # while it is paused
-        return result
+            self._may_hold_kv = bool(self._scheduler.waiting_queue)  # A paused server has a queue.
 
-    def _tag(self, add_own_tag: Call, req: Any, *args: object, **kwargs: object) -> Any:
-        """SGLang calls this once for each request, before anything reads its `extra_key`."""
-        result = add_own_tag(req, *args, **kwargs)
+    def tag(self, req: Any, message: Any) -> None:
+        """Append the current tag to a new request's `extra_key`, before anything reads that.
+
+        `message` is the one from which SGLang built the request.
+        """
         self._may_hold_kv, tags = True, self.current.tag
         if self.spec is not None:
             if restrictions.forbids_saving(req):
                 req.skip_radix_cache_insert = True  # SGLang saves only what its cache holds
-            if restrictions.has_unverified_input(req, caller(object, "recv_req")):
+            if restrictions.has_unverified_input(req, message):
                 tags = _WITHHELD + tags
         if tags:
             req.extra_key = (req.extra_key or "") + tags
         if req.session is not None and req.session.streaming:
             self._release_older_kv(req.session.session_id)
-        return result
 
     def _release_older_kv(self, session_id: str) -> None:
-        """A streaming session keeps its KV from turn to turn, whatever a turn's `extra_key`."""
+        """Free the KV that a streaming session has from an earlier generation.
+
+        Such a session keeps its KV from turn to turn, whatever the `extra_key` of a turn is.
+        """
         if self.current.tag and session_id not in self._current_sessions:
             self._scheduler.tree_cache.release_session(session_id)
             self._current_sessions &= self._scheduler.session_controller.sessions.keys()
             self._current_sessions.add(session_id)
 
-    def _enqueue(self, add_to_queue: Call, req: Any, *args: object, **kwargs: object) -> Any:
-        self._note_keys(req)
-        return add_to_queue(req, *args, **kwargs)
+    def around_use_of_keys(self, method: Call, req: Any, *args: object, **kwargs: object) -> Any:
+        """Record a request's keys before a method that may look them up or save them."""
+        self._record_keys(req)
+        return method(req, *args, **kwargs)
 
-    def _insert(self, checkpoint: Call, req: Any, *args: object, **kwargs: object) -> Any:
-        self._note_keys(req)
-        return checkpoint(req, *args, **kwargs)
+    def around_offload(self, offload: Call, req: Any, *args: object, **kwargs: object) -> bool:
+        """Save a decode server's output, unless the request's KV is kept out of the cache.
 
-    def _offload(self, offload: Call, req: Any, *args: object, **kwargs: object) -> bool:
-        """SGLang would also save KV that it keeps out of its cache, such as a fake transfer's."""
+        SGLang would save that too, such as the KV of a fake transfer.
+        """
         if self.spec is not None and req.skip_radix_cache_insert:
             return False
-        self._note_keys(req)
+        self._record_keys(req)
         return bool(offload(req, *args, **kwargs))
 
-    def _note_keys(self, req: Any) -> None:
+    def _record_keys(self, req: Any) -> None:
         """Record the pool's keys for the pages that a tagged request has so far."""
         current, spec, extra_key = self.current, self.spec, req.extra_key
         if spec is None or not extra_key or _TAG not in extra_key:
@@ -197,16 +197,6 @@ class Generations:
             untagged = extra_key.removesuffix(current.tag) or None
             pool_keys = namespace_fields.page_hashes(tokens, spec, untagged, req.cache_salt, media)
             current.keys.alias(own_keys, pool_keys)
-
-
-_watched: dict[Any, Generations] = {}
-
-
-def watch(scheduler: Any) -> Generations:
-    """Return the scheduler's one instance, however often the pool is attached."""
-    if scheduler not in _watched:
-        _watched[scheduler] = Generations(scheduler)
-    return _watched[scheduler]
 
 
 def _latest(*all_epochs: Mapping[str, int]) -> dict[str, int]:

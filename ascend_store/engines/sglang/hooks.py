@@ -1,13 +1,19 @@
-"""The one table of everything that the adapter patches, calls or reads in SGLang.
+"""The one table of everything that the integration patches, calls or reads in SGLang.
 
-Each part says why it is needed and what happens on a release that lacks it. The modules are named
-without the leading `sglang.`, and `ascend_store.engines.installed` explains the signatures.
+`PATCHES` lists every method that is wrapped and every attribute that is written, with the reason
+and with what would go wrong without it. The lists below it add what is only called or read. The
+start-up check compares all of this with the installed SGLang: a required part that does not fit
+refuses the server, and an optional one is turned off with a line in the log.
+
+Modules are named without the leading `sglang.`. `ascend_store.engines.installed` explains the
+notation for signatures.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 
 from ascend_store.engines.installed import Needs, missing
+from ascend_store.engines.patching import Call, Patch, Patcher, needs_of
 
 PACKAGE = "sglang."
 _SCHEDULER = "srt.managers.scheduler:Scheduler"
@@ -18,11 +24,203 @@ _OPTIONS = "srt.server_args:ServerArgs"
 _PARALLEL = "srt.arg_groups.fields.parallel:Parallel"
 _HICACHE = "srt.mem_cache.hicache_storage"
 _CONNECTION = "srt.disaggregation.base.conn"
+_PREFIX_CACHE = "srt.mem_cache.base_prefix_cache:BasePrefixCache"
+_CONTROLLER = "srt.managers.cache_controller:HiCacheController"
+_OPERATION = "srt.managers.cache_controller:PrefetchOperation"
+_OFFLOADER = "srt.disaggregation.decode_kvcache_offload_manager:DecodeKVCacheOffloadManager"
+
+_SCHEDULER_PATCHES = (
+    Patch(
+        _SCHEDULER,
+        "init_startup_timing_summary",
+        why="It ends the constructor. A backend is created before the parts that it must patch.",
+        if_missing="No other patch of the scheduler is applied, and the pool is never used.",
+    ),
+    Patch(
+        _SCHEDULER,
+        "request_receiver",
+        signature="",
+        why="Replaced by a proxy, to act in each step before the new requests are dispatched.",
+        if_missing="Digests are never adopted, and invalidations do not reach SGLang's caches.",
+    ),
+    Patch(
+        _SCHEDULER,
+        "_request_dispatcher",
+        signature="",
+        why="To see each weight update before it begins, and to receive `NewGeneration`.",
+        if_missing="KV of new weights is stored under the name of the old ones.",
+    ),
+    *(
+        Patch(
+            _SCHEDULER,
+            name,
+            signature="(recv_req, ...)",
+            why="To see the media of a request that is batched or deferred. A `Req` has none yet.",
+            if_missing="Such requests do not use the pool.",
+        )
+        for name in ("handle_generate_request", "handle_embedding_request")
+    ),
+    Patch(
+        _SCHEDULER,
+        "_maybe_namespace_elastic_radix_cache",
+        signature="(req, ...)",
+        why="To tag each request. It runs once for each, before anything reads its `extra_key`.",
+        if_missing="Requests reuse KV from before an invalidation, and unverified input is stored.",
+    ),
+    Patch(
+        _SCHEDULER,
+        "_add_request_to_queue",
+        signature="(req, ...)",
+        why="To learn the pool's keys for a tagged request's prompt before its lookup.",
+        if_missing="After an invalidation, requests miss until the caches are flushed.",
+    ),
+    Patch(
+        _SCHEDULER,
+        "on_idle",
+        why="To flush the KV from before an invalidation, after which requests need no tag.",
+        if_missing="Requests stay tagged, and the older KV stays until it is evicted.",
+    ),
+    Patch(
+        _PREFIX_CACHE,
+        "checkpoint",
+        signature="(req, ...)",
+        why="To learn the pool's keys for a tagged request's output before it is saved.",
+        if_missing="After an invalidation, output is not saved until the caches are flushed.",
+    ),
+    Patch(
+        _PREFIX_CACHE,
+        "reset",
+        why="To learn when SGLang's caches hold no KV of earlier weights or generations.",
+        if_missing="Nothing is saved after a weight update.",
+    ),
+    Patch(
+        _OFFLOADER,
+        "offload_kv_cache",
+        signature="(req, ...)",
+        why="To learn the keys of a decode server's output, and to skip KV that must not be saved.",
+        if_missing="The KV of a fake transfer is stored as if it had been computed.",
+    ),
+    Patch(
+        _REQUEST,
+        "extra_key",
+        signature="",
+        why="A tag is appended, since requests with different values never share cached KV.",
+        if_missing="Requests reuse KV from before an invalidation.",
+    ),
+    Patch(
+        _REQUEST,
+        "skip_radix_cache_insert",
+        signature="",
+        why="Set to keep a request's KV out of SGLang's cache, and so out of the pool.",
+        if_missing="KV that a hint forbids storing, or of unverified weights, is stored.",
+    ),
+)
+_REQUEST_TRACKING_PATCHES = (
+    Patch(
+        _SCHEDULER,
+        "_prefetch_kvcache",
+        signature="(req, ...)",
+        why="To see a request arrive. SGLang gives a storage backend only keys.",
+        if_missing="The node learns of no request, so it counts and explains none.",
+    ),
+    Patch(
+        _SCHEDULER,
+        "run_batch",
+        signature="(batch, ...)",
+        why="To count a request's hits and misses at its first forward pass.",
+        if_missing="The node gets no statistics of requests.",
+    ),
+    Patch(
+        _CONTROLLER,
+        "_storage_hit_query",
+        signature="(operation, ...)",
+        why="To know the request behind each lookup.",
+        if_missing="Every miss is counted as `bypassed`.",
+    ),
+    Patch(
+        _CONTROLLER,
+        "_page_transfer",
+        signature="(operation, ...)",
+        why="To know the request behind each load.",
+        if_missing="A failed load is counted as `bypassed`.",
+    ),
+    Patch(
+        _OPERATION,
+        "prefix_keys",
+        signature="",
+        why="Overwritten with the whole chain, since SGLang leaves out its last tree node's keys.",
+        if_missing="The node sees broken chains, from which it learns wrongly what to keep.",
+    ),
+    Patch(
+        "srt.mem_cache.unified_radix_cache:UnifiedRadixCache",
+        "hicache_storage_pass_prefix_keys",
+        signature="",
+        why="Set, so that a save names the pages before it.",
+        if_missing="The node does not know the parent of a save's first page.",
+    ),
+)
+_TRANSFER_REQUEST_PATCHES = (
+    Patch(
+        "srt.disaggregation.prefill:PrefillBootstrapQueue",
+        "create_sender",
+        signature="(req, ...)",
+        why="To know the request of each sender, which is given only a room number.",
+        if_missing="Two prompts in one room go unnoticed, and the KV counts as invalidated.",
+    ),
+    Patch(
+        "srt.disaggregation.decode:DecodePreallocQueue",
+        "_create_receiver_and_enqueue",
+        signature="(req, ...)",
+        why="To know the request of each receiver, which is given only a room number.",
+        if_missing="Two prompts in one room go unnoticed, and doubtful KV stops all saves.",
+    ),
+)
+
+# The plugin applies these three in every SGLang process, whether or not the server uses the pool.
+CHECK_SERVER_ARGS = Patch(
+    _OPTIONS,
+    "check_server_args",
+    why="To check this table before the launcher starts any scheduler.",
+    if_missing="A release that does not fit is refused only after the weights have loaded.",
+)
+GET_KV_CLASS = Patch(
+    "srt.disaggregation.utils",
+    "get_kv_class",
+    signature="(transfer_backend, class_type)",
+    why="To supply the transfer backend's classes. SGLang has no registry of transfer backends.",
+    if_missing="A server that names the transfer backend fails to start.",
+)
+TRANSFER_BACKEND_MEMBER = Patch(
+    "srt.disaggregation.utils:TransferBackend",
+    "_value2member_map_",
+    signature="",
+    why="To forge a member of this enum, into which SGLang converts the option's value.",
+    if_missing="A server that names the transfer backend fails to start with a ValueError.",
+)
+
+PATCHES = (
+    *_SCHEDULER_PATCHES,
+    *_REQUEST_TRACKING_PATCHES,
+    *_TRANSFER_REQUEST_PATCHES,
+    CHECK_SERVER_ARGS,
+    GET_KV_CLASS,
+    TRANSFER_BACKEND_MEMBER,
+)
+patcher = Patcher(PATCHES)
+"""The process's only patcher, so that no two parts of the integration can wrap one method."""
+
+
+def register_hook(patch: Patch, around: Call) -> None:
+    """Have SGLang's plugin system call `around(original, ...)` in place of a function."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    target = f"{PACKAGE}{patch.owner.replace(':', '.')}.{patch.name}"
+    HookRegistry.register(target, around, HookType.AROUND)
 
 
 @dataclass
 class OptionalAbility:
-    """Something that the adapter does without on a release that does not fit its needs."""
+    """Something that the integration does without on a release that does not fit its needs."""
 
     consequence: str
     """What a user loses. It begins the line in the log."""
@@ -30,6 +228,7 @@ class OptionalAbility:
 
     @cached_property
     def lacks(self) -> list[str]:
+        """The names of the needs that the installed SGLang does not meet."""
         return missing(self.needs, PACKAGE)
 
     @property
@@ -64,42 +263,28 @@ _IDENTITY = (
     ("kernels.ops.quantization.fp8_kernel", "is_fp8_fnuz()"),
 )
 _WEIGHT_UPDATES = (
-    # Patched, to install the other patches once the scheduler has all its parts.
-    (_SCHEDULER, "init_startup_timing_summary(...) is_initializing"),
-    # Patched, to see each weight update before it begins.
-    (_SCHEDULER, "_request_dispatcher"),
+    # These show when the weights change, and whether KV of earlier weights is still cached.
     ("srt.managers.io_struct:UpdateWeightFromDiskReqInput", "weight_version"),
     ("srt.managers.io_struct:UpdateWeightVersionReqInput", "new_version"),
     ("srt.managers.io_struct", "BeginWeightUpdateReqInput EndWeightUpdateReqInput"),
     ("srt.managers.io_struct", "ReleaseMemoryOccupationReqInput ResumeMemoryOccupationReqInput"),
-    (_SCHEDULER, "weight_updater tree_cache forward_ct"),
-    # Patched, to act in each step, between receiving requests and dispatching them.
-    (_SCHEDULER, "request_receiver last_batch"),
+    (_SCHEDULER, "is_initializing weight_updater tree_cache forward_ct last_batch"),
     (_RECEIVER, "recv_requests(...)"),
     (_UPDATER, "_session offload_tags"),
-    # Patched, to learn when the server's own caches hold no KV of earlier weights.
-    ("srt.mem_cache.base_prefix_cache:BasePrefixCache", "reset(...)"),
 )
 _GENERATIONS = (
-    # Patched, to tag a request that comes after an invalidation, and to learn its keys.
-    (_SCHEDULER, "_maybe_namespace_elastic_radix_cache(req, ...) _add_request_to_queue(req, ...)"),
-    ("srt.mem_cache.base_prefix_cache:BasePrefixCache", "checkpoint(req, ...)"),
-    (_REQUEST, "extra_key cache_salt origin_input_ids output_ids session"),
-    # Patched, also to keep a decode server from saving the KV of a fake transfer.
-    (
-        "srt.disaggregation.decode_kvcache_offload_manager:DecodeKVCacheOffloadManager",
-        "offload_kv_cache(req, ...) cache_controller ongoing_backup",
-    ),
-    (_SCHEDULER, "decode_offload_manager"),
-    (_REQUEST, "skip_radix_cache_insert"),
+    # These give the keys of a request that comes after an invalidation.
+    (_REQUEST, "cache_salt origin_input_ids output_ids session"),
     # These drop the KV from before an invalidation.
     (_SCHEDULER, "flush_cache(empty_cache=) is_fully_idle() waiting_queue session_controller"),
-    (_SCHEDULER, "on_idle(...)"),
+    (_SCHEDULER, "decode_offload_manager"),
+    (_OFFLOADER, "cache_controller ongoing_backup"),
     ("srt.session.session_controller:SessionController", "sessions"),
     ("srt.session.session_controller:Session", "streaming session_id"),
-    ("srt.mem_cache.base_prefix_cache:BasePrefixCache", "release_session(session_id)"),
+    (_PREFIX_CACHE, "release_session(session_id)"),
 )
 STORAGE = (
+    *needs_of(_SCHEDULER_PATCHES),
     *_IDENTITY,
     *_WEIGHT_UPDATES,
     *_GENERATIONS,
@@ -134,6 +319,7 @@ STORAGE = (
     ("srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost", "head_num head_dim"),
 )
 TRANSFER = (
+    *needs_of(_SCHEDULER_PATCHES),
     *_IDENTITY,
     *_WEIGHT_UPDATES,
     *_GENERATIONS,
@@ -194,8 +380,8 @@ LAUNCH_CHECK = OptionalAbility(
     "the pool checks this release only after the weights have loaded",
     (
         *_HOOKS,
-        # Patched, to check this table before the launcher starts any scheduler.
-        (_OPTIONS, "check_server_args(...) resolved_dict()"),
+        *needs_of([CHECK_SERVER_ARGS]),
+        (_OPTIONS, "resolved_dict()"),
         (_OPTIONS, "hicache_storage_backend hicache_storage_backend_extra_config"),
         (_OPTIONS, "disaggregation_transfer_backend"),
     ),
@@ -204,8 +390,7 @@ TRANSFER_CHOICE = OptionalAbility(
     "the transfer backend ascend_store is not available",
     (
         *_HOOKS,
-        # Patched, because SGLang has no registry of transfer backends.
-        ("srt.disaggregation.utils", "TransferBackend get_kv_class(transfer_backend, class_type)"),
+        *needs_of([GET_KV_CLASS, TRANSFER_BACKEND_MEMBER]),
         ("srt.disaggregation.utils:KVClassType", "KVARGS MANAGER SENDER RECEIVER BOOTSTRAP_SERVER"),
         ("srt.server_args", "add_disagg_transfer_backend_choices"),
     ),
@@ -230,14 +415,8 @@ MEDIA_DIGESTS = OptionalAbility(
 REQUEST_TRACKING = OptionalAbility(
     "the pool does not count or explain this server's hits and misses",
     (
-        # Patched, to see a request arrive, and to count its hits at its first step.
-        (_SCHEDULER, "_prefetch_kvcache(req, ...) run_batch(batch, ...)"),
-        # Patched, to know the request behind each lookup and each load.
-        ("srt.managers.cache_controller:HiCacheController", "_storage_hit_query(operation, ...)"),
-        ("srt.managers.cache_controller:HiCacheController", "_page_transfer(operation, ...)"),
-        ("srt.managers.cache_controller:PrefetchOperation", "request_id last_hash prefix_keys"),
-        # Set, so that a save names the pages before it.
-        ("srt.mem_cache.unified_radix_cache:UnifiedRadixCache", "hicache_storage_pass_prefix_keys"),
+        *needs_of(_REQUEST_TRACKING_PATCHES),
+        (_OPERATION, "request_id last_hash"),
         ("srt.managers.schedule_batch:ScheduleBatch", "reqs forward_mode"),
         ("srt.managers.schedule_batch:ForwardMode", "is_extend()"),
         (_REQUEST, "rid origin_input_ids output_ids full_untruncated_fill_ids extra_key"),
@@ -253,5 +432,9 @@ STORAGE_METRICS = OptionalAbility(
         ),
     ),
 )
+TRANSFER_REQUESTS = OptionalAbility(
+    "a transfer cannot check that both servers have the same prompt and invalidations",
+    needs_of(_TRANSFER_REQUEST_PATCHES),
+)
 OPTIONAL_FOR_STORAGE = (LIVE_DIGESTS, MEDIA_DIGESTS, REQUEST_TRACKING, STORAGE_METRICS)
-OPTIONAL_FOR_TRANSFER = (LIVE_DIGESTS,)
+OPTIONAL_FOR_TRANSFER = (LIVE_DIGESTS, TRANSFER_REQUESTS)

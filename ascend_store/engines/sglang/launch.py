@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ascend_store.engines.installed import missing, unfit_overrides
 from ascend_store.engines.patching import Call
 from ascend_store.engines.sglang import hooks, versions
 from ascend_store.engines.sglang.disagg import plugin
@@ -19,19 +20,29 @@ _is_registered = False
 
 
 def register() -> None:
+    """Make SGLang's check of its server arguments also check the integration's needs."""
     global _is_registered
     if not hooks.LAUNCH_CHECK.fits:
         logger.warning("%s", versions.why_off(hooks.LAUNCH_CHECK))
         return
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-    target = "sglang.srt.server_args.ServerArgs.check_server_args"
-    HookRegistry.register(target, _check_server_args, HookType.AROUND)
+    hooks.register_hook(hooks.CHECK_SERVER_ARGS, _check_server_args)
     _is_registered = True
 
 
+def storage_class() -> type:
+    """Return the storage backend, or raise `UnsupportedError` if this SGLang does not fit it."""
+    # The names are checked first, or an unfit SGLang would show as an ImportError.
+    versions.refuse(missing(hooks.STORAGE, hooks.PACKAGE), "the pool")
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
+
+    from ascend_store.engines.sglang.storage import AscendPoolStorage
+
+    versions.refuse(unfit_overrides(AscendPoolStorage, HiCacheStorage), "the pool")
+    return AscendPoolStorage
+
+
 def has_checked_storage() -> bool:
-    """Tell a scheduler whether its launcher has already logged the storage backend's warnings."""
+    """Return whether the launcher has already logged the storage backend's warnings."""
     return _is_registered and _names_storage(namespace_fields.arguments())
 
 
@@ -39,7 +50,7 @@ def _check_server_args(original: Call, server_args: Any, *args: object, **kwargs
     result = original(server_args, *args, **kwargs)
     given, lines = server_args.resolved_dict(), []
     if _names_storage(given):
-        versions.storage_class()
+        storage_class()
         lines += versions.warnings(hooks.OPTIONAL_FOR_STORAGE)
     if given["disaggregation_transfer_backend"] == plugin.NAME:
         plugin.backend_classes()
@@ -50,7 +61,7 @@ def _check_server_args(original: Call, server_args: Any, *args: object, **kwargs
 
 
 def _names_storage(given: Mapping[str, Any]) -> bool:
-    """Whether these server arguments choose the pool as the storage backend."""
+    """Return whether these server arguments choose the pool as the storage backend."""
     if given["hicache_storage_backend"] != "dynamic":
         return False
     config = str(given["hicache_storage_backend_extra_config"])

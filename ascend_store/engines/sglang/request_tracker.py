@@ -1,4 +1,7 @@
-"""The request behind each call. SGLang gives a storage backend only keys from mid-chain."""
+"""Finds the request behind each lookup and load, and reports its hits and misses to the node.
+
+SGLang gives a storage backend no request, only keys from the middle of a chain.
+"""
 
 import threading
 import weakref
@@ -10,21 +13,21 @@ from typing import Any, NamedTuple
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.patching import Call, wrap
-from ascend_store.engines.sglang import hooks
+from ascend_store.engines.patching import Call
 from ascend_store.engines.sglang.identity import namespace_fields
-from ascend_store.engines.sglang.lockstep import once_built
 from ascend_store.protocol.request_stats import RequestStats
 
 
 class PrefixMatch(NamedTuple):
-    """What a lookup found, in pages from the chain's head."""
+    """What a lookup found. Pages are counted from the head of the chain."""
 
-    hit: int
-    reach: int
-    """Of the pools that need every page."""
+    num_hit_pages: int
+    num_full_pages: int
+    """The leading pages that all full-attention pools have. A missing checkpoint shortens the hit.
+    """
     tiers: bytes
-    why_no_more: Reason
+    miss_reason: Reason
+    """Why the page after those is absent."""
     outage: Reason | None = None
     """Why the pool, or a tier of it, could not be asked."""
 
@@ -37,62 +40,42 @@ class RequestTrace:
     num_tokens: int
     request: "weakref.ref[Any]"
     is_stored: bool
-    """If not, the node is not told whose keys these are, so that nobody can pin or record them."""
-    finding: PrefixMatch | None = None
+    """If False, the node does not get the request's id, so nobody can pin or record its keys."""
+    match: PrefixMatch | None = None
     why_not_loaded: Reason = Reason.BYPASSED
-    """Until a load begins: SGLang leaves out a hit that is short, or that it has no room for."""
+    """`BYPASSED` until a load begins, since SGLang skips a hit that is short or has no room."""
 
 
 class RequestTracker:
+    """Follows one scheduler's requests. `SchedulerHooks` installs the `around_` methods."""
+
     def __init__(self, spec: CacheSpec, report: Callable[[RequestStats], None]) -> None:
         self._spec, self._report = spec, report
-        self._trips: dict[str, RequestTrace] = {}
+        self._traces: dict[str, RequestTrace] = {}
         self._local = threading.local()
-        self._wrapped: list[tuple[object, str]] = []
 
     @property
     def current(self) -> RequestTrace | None:
-        """The one that this thread is working for."""
-        return vars(self._local).get("trip")
+        """The request for which the calling thread is looking up or loading pages, if any."""
+        return vars(self._local).get("trace")
 
-    def follow(self, scheduler: Any, controller: Any) -> None:
-        def begin() -> None:
-            self._tree = scheduler.tree_cache
-            offloader = scheduler.decode_offload_manager
-            if offloader is not None and offloader.cache_controller is controller:
-                return  # This controller only saves a decode server's output.
-            if not hooks.REQUEST_TRACKING.fits:
-                return
-            self._wrap(scheduler, "_prefetch_kvcache", self._arrive)
-            self._wrap(scheduler, "run_batch", self._step)
-            self._wrap(controller, "_storage_hit_query", self._look)
-            self._wrap(controller, "_page_transfer", self._serve)
-
-        once_built(scheduler, begin)
-
-    def close(self) -> None:
-        while self._wrapped:
-            owner, name = self._wrapped.pop()
-            setattr(owner, name, getattr(owner, name).__wrapped__)
-
-    def _wrap(self, owner: object, name: str, around: Call) -> None:
-        wrap(owner, name, around)
-        self._wrapped.append((owner, name))
-
-    def _arrive(self, prefetch: Call, req: Any, *args: object, **kwargs: object) -> Any:
-        self._tree.hicache_storage_pass_prefix_keys = True  # so that a save names its parent
-        trips, name = self._trips, req.rid
-        if name not in trips or trips[name].request() is not req:
+    def around_prefetch(
+        self, tree_cache: Any, prefetch: Call, req: Any, *args: object, **kwargs: object
+    ) -> Any:
+        """Start the trace of a request that has arrived. It ends if the request is collected."""
+        tree_cache.hicache_storage_pass_prefix_keys = True  # So that a save names its parent.
+        traces, name = self._traces, req.rid
+        if name not in traces or traces[name].request() is not req:
             num_tokens = len(req.origin_input_ids) + len(req.output_ids)
-            request = weakref.ref(req, lambda _: trips.pop(name, None))
-            trips[name] = RequestTrace(name, num_tokens, request, not req.skip_radix_cache_insert)
+            request = weakref.ref(req, lambda _: traces.pop(name, None))
+            traces[name] = RequestTrace(name, num_tokens, request, not req.skip_radix_cache_insert)
         return prefetch(req, *args, **kwargs)
 
-    def _look(self, query: Call, operation: Any, *args: object, **kwargs: object) -> Any:
-        """SGLang's own list of the keys before a lookup's leaves out the last node's."""
-        trip = self._trips.get(operation.request_id)
+    def around_lookup(self, query: Call, operation: Any, *args: object, **kwargs: object) -> Any:
+        """Run a lookup with all the keys before it. SGLang leaves out its last tree node's."""
+        trace = self._traces.get(operation.request_id)
         operation.prefix_keys = [operation.last_hash] if operation.last_hash else []
-        if operation.last_hash and trip and (req := trip.request()):
+        if operation.last_hash and trace and (req := trace.request()):
             tokens = req.full_untruncated_fill_ids[:]
             media = getattr(req, "media_prefix_identity", None)
             hashes = namespace_fields.page_hashes(
@@ -100,38 +83,42 @@ class RequestTracker:
             )
             if operation.last_hash in hashes:
                 operation.prefix_keys = hashes[: hashes.index(operation.last_hash) + 1]
-        return self._serve(query, operation, *args, **kwargs)
+        return self.around_operation(query, operation, *args, **kwargs)
 
-    def _serve(self, method: Call, operation: Any, *args: object, **kwargs: object) -> Any:
-        self._local.trip = self._trips.get(operation.request_id)
+    def around_operation(
+        self, method: Call, operation: Any, *args: object, **kwargs: object
+    ) -> Any:
+        """Run a lookup or a load, with its request as this thread's `current`."""
+        self._local.trace = self._traces.get(operation.request_id)
         try:
             return method(operation, *args, **kwargs)
         finally:
-            self._local.trip = None
+            self._local.trace = None
 
-    def _step(self, run_batch: Call, batch: Any, *args: object, **kwargs: object) -> Any:
-        if self._trips and batch.forward_mode.is_extend():
+    def around_batch(self, run_batch: Call, batch: Any, *args: object, **kwargs: object) -> Any:
+        """Report each request that is in its first forward pass, and end its trace."""
+        if self._traces and batch.forward_mode.is_extend():
             for req in batch.reqs:
                 # SGLang counts a request's hits once, and not again after a retraction.
-                if (trip := self._trips.pop(req.rid, None)) and not req.output_ids:
+                if (trace := self._traces.pop(req.rid, None)) and not req.output_ids:
                     num_local = req.cached_tokens_device + req.cached_tokens_host
-                    self._report(self._visit(trip, num_local, req.cached_tokens_storage))
+                    self._report(self._stats_of(trace, num_local, req.cached_tokens_storage))
         return run_batch(batch, *args, **kwargs)
 
-    def _visit(self, trip: RequestTrace, num_local: int, num_loaded: int) -> RequestStats:
+    def _stats_of(self, trace: RequestTrace, num_local: int, num_loaded: int) -> RequestStats:
         page, start = self._spec.page_tokens, num_local + num_loaded
-        longest = self._spec.align(trip.num_tokens - 1 - self._spec.lookahead)
-        found = trip.finding or PrefixMatch(0, 0, b"", Reason.BYPASSED)
+        longest = self._spec.align(trace.num_tokens - 1 - self._spec.lookahead)
+        found = trace.match or PrefixMatch(0, 0, b"", Reason.BYPASSED)
         tiers = found.tiers[num_local // page : start // page].ljust(num_loaded // page, b"\0")
         hits = Counter(Tier(tier or Tier.MEMORY) for tier in tiers)
         misses = []
         for reason, end in (
-            (trip.why_not_loaded, found.hit * page),
-            (found.outage or Reason.NO_CHECKPOINT, found.reach * page),
-            (found.outage or found.why_no_more, longest),
+            (trace.why_not_loaded, found.num_hit_pages * page),
+            (found.outage or Reason.NO_CHECKPOINT, found.num_full_pages * page),
+            (found.outage or found.miss_reason, longest),
         ):
             if end > start:
                 misses.append((reason, end - start))
                 start = end
         by_tier = tuple((tier, count * page) for tier, count in hits.items())
-        return RequestStats(trip.id, trip.num_tokens, num_local, by_tier, tuple(misses))
+        return RequestStats(trace.id, trace.num_tokens, num_local, by_tier, tuple(misses))

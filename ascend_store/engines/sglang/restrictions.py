@@ -1,4 +1,4 @@
-"""Tells which of SGLang's requests may not use the pool as others do."""
+"""Finds the SGLang requests that must not use the pool, because their keys cannot be trusted."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from ascend_store.protocol.no_store import forbids_storing
 
 
 def has_unverified_input(req: Any, received: Any) -> bool:
-    """Tell whether the request's KV rests on something that its keys do not cover.
+    """Return whether the request's KV depends on something that its keys do not cover.
 
     `received` is the message from which SGLang made `req`, and still has its new media. SGLang
     hashes the content of the media that it processes, and ignores or verifies a client's hashes.
     But with media that a client has processed itself come offsets and rotary positions, which
     SGLang takes on trust. Embeddings that stand in for tokens are in no key at all.
     """
-    if received is None or req.input_embeds is not None:
+    if not hasattr(received, "mm_inputs") or req.input_embeds is not None:
         return True
     if req.positional_embed_overrides is not None:
         return True
@@ -26,7 +26,8 @@ def has_unverified_input(req: Any, received: Any) -> bool:
 
 
 def forbids_saving(req: Any) -> bool:
-    """Tell whether the request's `kv_hints` say that it must not be stored."""
-    if (envelope := getattr(req, "kv_hints", None)) is None:
+    """Return whether the request's `kv_hints` say that its KV must not be stored."""
+    envelope = getattr(req, "kv_hints", None)
+    if envelope is None:
         return False
     return forbids_storing([{each.action_type: each.payload or True} for each in envelope.actions])

@@ -54,7 +54,10 @@ def find_scheduler() -> Any:
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.runtime_context import get_server_args
 
-    if (scheduler := caller(Scheduler)) is not None:
+    # SGLang passes its scheduler to no backend and keeps it in no global. A hook on its constructor
+    # would need our plugin, which `SGLANG_PLUGINS` may leave out.
+    scheduler = caller(Scheduler)
+    if scheduler is not None:
         return scheduler
     try:
         get_server_args()

@@ -24,7 +24,7 @@ from ascend_store.core.namespace_info import FURTHER_RANK
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.engines.patching import caller
-from ascend_store.engines.sglang import generations, hooks, server_info
+from ascend_store.engines.sglang import hooks, scheduler_hooks, server_info
 from ascend_store.engines.sglang.client import BlockingPoolClient, HostPages
 from ascend_store.engines.sglang.host_pools import HostPool, has_bytes
 from ascend_store.engines.sglang.identity import namespace_fields, weight_tracker
@@ -59,9 +59,11 @@ class AscendPoolStorage(HiCacheStorage):
         self._config, self._settings = config, load_settings(given)
         if config.extra_config is not None:
             config.extra_config["interface_v1"] = 1  # which SGLang reads next
-        self._scheduler, self._controller = server_info.find_scheduler(), caller(HiCacheController)
-        self._weights = weight_tracker.watch(self._scheduler) if self._scheduler else None
-        self._generations = generations.watch(self._scheduler) if self._scheduler else None
+        self._scheduler = server_info.find_scheduler()
+        # SGLang passes no controller, and the scheduler cannot tell which one owns this backend: a
+        # decode server has two, and SGLang may put a wrapper of its own around the backend.
+        self._controller = caller(HiCacheController)
+        self._hooks = scheduler_hooks.attach(self._scheduler) if self._scheduler else None
         if self._scheduler is None:
             self._host = server_info.alone(config, self._settings)
         else:
@@ -106,17 +108,17 @@ class AscendPoolStorage(HiCacheStorage):
                 raise
 
     def on_host_pools_registered(self) -> None:
-        if self._weights is None or self._generations is None:
+        if self._hooks is None:
             name = f"named {self._settings.weights_id}"
-            self.rename(weight_tracker.WeightState(name, name))
+            self.on_weights_changed(weight_tracker.WeightState(name, name))
             return
         self._describe(None)
-        self._requests.follow(self._scheduler, self._controller)
-        self._generations.spec = self._spec
-        self._generations.sources.append(self._client)
-        self._weights.add(self, self._settings.weights_id)
+        self._hooks.track_requests(self._requests, self._controller)
+        self._hooks.generations.spec = self._spec
+        self._hooks.generations.sources.append(self._client)
+        self._hooks.weights.add(self, self._settings.weights_id)
 
-    def rename(self, state: weight_tracker.WeightState) -> None:
+    def on_weights_changed(self, state: weight_tracker.WeightState) -> None:
         if state.name is None:
             self._namespace = Reason.STALE if state.label is None else Reason.HASHING
             return
@@ -128,11 +130,11 @@ class AscendPoolStorage(HiCacheStorage):
     def close(self) -> None:
         if self._is_open:
             self._is_open, self._namespace = False, Reason.CANCELLED
-            if self._weights is not None:
-                self._weights.remove(self)
-            if self._generations is not None and self._client in self._generations.sources:
-                self._generations.sources.remove(self._client)
-            self._requests.close()
+            if self._hooks is not None:
+                self._hooks.weights.remove(self)
+                if self._client in self._hooks.generations.sources:
+                    self._hooks.generations.sources.remove(self._client)
+                self._hooks.stop_tracking(self._requests)
             self._client.close()
 
     # SGLang's calls
@@ -143,13 +145,13 @@ class AscendPoolStorage(HiCacheStorage):
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: Sequence[Any] | None = None, extra_info: Any = None
     ) -> Any:
-        trip = self._requests.current
+        trace = self._requests.current
         try:
-            result, finding = self._find(_before(extra_info) or [], keys, pool_transfers or ())
+            result, match = self._find(_before(extra_info) or [], keys, pool_transfers or ())
         except PoolError as error:
-            result, finding = PoolTransferResult(0, {}, []), PrefixMatch(0, 0, b"", error.reason)
-        if trip is not None:
-            trip.finding = finding
+            result, match = PoolTransferResult(0, {}, []), PrefixMatch(0, 0, b"", error.reason)
+        if trace is not None:
+            trace.match = match
         return result
 
     def batch_get_v1(
@@ -233,10 +235,10 @@ class AscendPoolStorage(HiCacheStorage):
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
         epoch = self._client.standing.epoch(namespace.id)
-        if self._weights is None or self._generations is None:
+        if self._hooks is None:
             return namespace, epoch, pages
-        generation = self._generations.current
-        if is_save and self._weights.has_old_kv:
+        generation = self._hooks.generations.current
+        if is_save and self._hooks.weights.has_old_kv:
             raise PoolError(Reason.STALE)
         if is_save and epoch > generation.epochs.get(namespace.id, 0):
             raise PoolError(Reason.INVALIDATED)  # and no request has arrived since
@@ -251,8 +253,8 @@ class AscendPoolStorage(HiCacheStorage):
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
         chain = before + keys
-        if self._generations is not None:
-            chain = self._generations.current.keys.translate(chain)
+        if self._hooks is not None:
+            chain = self._hooks.generations.current.keys.translate(chain)
         wanted = {"kv": 0} if "kv" in self._pools else {}
         for transfer in transfers:
             if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # those never limit a hit
@@ -261,11 +263,11 @@ class AscendPoolStorage(HiCacheStorage):
         if not wanted or self._settings.enable_lookup is False:
             raise PoolError(Reason.BYPASSED)
         names = sorted(wanted, key=list(self._pools).index)
-        pools, trip = [self._pools[name] for name in names], self._requests.current
+        pools, trace = [self._pools[name] for name in names], self._requests.current
         told = ("", 0)
-        if trip is not None and self._is_leader:
-            told = (trip.id if trip.is_stored else "", trip.num_tokens)
-        is_repeat = bool(trip and trip.finding)
+        if trace is not None and self._is_leader:
+            told = (trace.id if trace.is_stored else "", trace.num_tokens)
+        is_repeat = bool(trace and trace.match)
         answers = self._client.look(namespace, pools, chain, *told, is_repeat)
 
         start, usable = len(before), {}
@@ -277,22 +279,22 @@ class AscendPoolStorage(HiCacheStorage):
         reach = min((ends[name] for name in names if not wanted[name]), default=hit)
         absence = Reason.NEEDS_SAME_TP_SIZE if answers[0].strangers else Reason.NOT_STORED
         outage = next((answer.trouble for answer in answers if answer.trouble), None)
-        finding = PrefixMatch(start + hit, start + reach, answers[0].prefix, absence, outage)
-        return PoolTransferResult(hit, ends, lengths), finding
+        match = PrefixMatch(start + hit, start + reach, answers[0].prefix, absence, outage)
+        return PoolTransferResult(hit, ends, lengths), match
 
     def _get(self, transfer: Any, extra_info: Any) -> list[bool]:
         if (pages := self._pages(transfer, extra_info)) is None:
             return [True] * len(transfer.keys or ())
-        if self._weights is not None:
-            self._weights.has_loaded = True  # first, so that an update sees this or stops it
+        if self._hooks is not None:
+            self._hooks.weights.has_loaded = True  # first, so that an update sees this or stops it
         started = time.perf_counter()
         try:
             count, failure = self._client.load(*self._destination(pages, is_save=False))
         except PoolError as error:
             count, failure = 0, error.reason
-        trip = self._requests.current
-        if trip is not None and (failure or trip.why_not_loaded is Reason.BYPASSED):
-            trip.why_not_loaded = failure or Reason.TOO_SLOW  # should SGLang not wait for it
+        trace = self._requests.current
+        if trace is not None and (failure or trace.why_not_loaded is Reason.BYPASSED):
+            trace.why_not_loaded = failure or Reason.TOO_SLOW  # should SGLang not wait for it
         return _ended(self._gets, pages, count, started)
 
     def _set(self, transfer: Any, extra_info: Any) -> list[bool]:

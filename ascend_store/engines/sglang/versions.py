@@ -1,15 +1,16 @@
-"""Checks whether the installed SGLang is one that the adapter can work with."""
+"""Checks whether the installed SGLang is one that the integration can work with."""
 
 import re
 from collections.abc import Iterable
 
-from ascend_store.engines.installed import missing, refuse_if_lacking, unfit_overrides
+from ascend_store.engines.installed import refuse_if_lacking
 from ascend_store.engines.sglang import hooks
 
 TESTED = "1.0.1"
 
 
 def installed() -> str:
+    """Return the version of the installed SGLang."""
     from sglang import __version__
 
     return str(__version__)
@@ -21,7 +22,7 @@ def refuse(lacks: list[str], user: str) -> None:
 
 
 def why_off(ability: hooks.OptionalAbility) -> str:
-    """Return the line for the log that tells of an ability that does not fit."""
+    """Return the log line for an ability that the installed SGLang does not fit."""
     return f"{ability.consequence}: SGLang {installed()} lacks {', '.join(ability.lacks)}"
 
 
@@ -31,21 +32,3 @@ def warnings(abilities: Iterable[hooks.OptionalAbility]) -> list[str]:
     if not re.fullmatch(rf"{re.escape(TESTED)}(\.post\d+)?(\+.*)?", installed()):
         lines.insert(0, f"SGLang {installed()} is untested. The pool is tested on SGLang {TESTED}")
     return lines
-
-
-def storage_class() -> type:
-    """Return the storage backend, or raise `UnsupportedError` if this SGLang does not fit it."""
-    # The names are checked first, or an unfit SGLang would show as an ImportError.
-    refuse(missing(hooks.STORAGE, hooks.PACKAGE), "the pool")
-    from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
-
-    from ascend_store.engines.sglang.storage import AscendPoolStorage
-
-    refuse(
-        unfit_overrides(
-            AscendPoolStorage,
-            HiCacheStorage,
-        ),
-        "the pool",
-    )
-    return AscendPoolStorage

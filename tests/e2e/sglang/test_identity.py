@@ -14,7 +14,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.sglang import generations, restrictions, server_info
+from ascend_store.engines.sglang import restrictions, server_info
 from ascend_store.engines.sglang.identity import namespace_fields, neutral_options, weight_tracker
 
 
@@ -23,21 +23,16 @@ def test_an_option_or_variable_counts_unless_it_is_known_to_be_harmless(monkeypa
         monkeypatch.setattr(namespace_fields, "arguments", lambda: given)
         return namespace_fields.precautionary_fields()
 
-    usual = namespace_fields()
+    usual = fields()
     assert usual["torch_version"] == torch.__version__
-    assert (
-        namespace_fields(port=1, random_seed=2, tp_size=4, model_path="/a", api_key="secret")
-        == usual
-    )
-    assert namespace_fields(rope_mode_of_a_later_release=1) != namespace_fields(
-        rope_mode_of_a_later_release=2
-    )
-    assert namespace_fields(enable_tf32_matmul=True) != namespace_fields(enable_tf32_matmul=False)
+    assert fields(port=1, random_seed=2, tp_size=4, model_path="/a", api_key="secret") == usual
+    assert fields(rope_mode_of_a_later_release=1) != fields(rope_mode_of_a_later_release=2)
+    assert fields(enable_tf32_matmul=True) != fields(enable_tf32_matmul=False)
     for name in ("SGLANG_PORT", "SGLANG_ADMIN_API_KEY", "SGLANG_RUN_ID", "SGLANG_SERVICE_HOST"):
         monkeypatch.setenv(name, "1")
-    assert namespace_fields() == usual
+    assert fields() == usual
     monkeypatch.setenv("SGLANG_MOE_NVFP4_DISPATCH", "1")
-    assert namespace_fields() != usual
+    assert fields() != usual
 
 
 def test_all_that_is_listed_as_harmless_exists():
@@ -45,10 +40,7 @@ def test_all_that_is_listed_as_harmless_exists():
     assert {
         name for name in neutral_options.HARMLESS_OPTIONS if not hasattr(ServerArgs, name)
     } <= derived
-    ours = {generations.NewGeneration.__name__}
-    assert {
-        name for name in weight_tracker.HARMLESS_REQUESTS if not hasattr(io_struct, name)
-    } == ours
+    assert not {name for name in weight_tracker.HARMLESS_REQUESTS if not hasattr(io_struct, name)}
 
 
 def test_a_server_whose_scheduler_is_not_found_is_refused(monkeypatch):

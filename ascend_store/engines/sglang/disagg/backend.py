@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -19,8 +21,8 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils.network import NetworkAddress
 
-from ascend_store.engines.patching import caller
-from ascend_store.engines.sglang import generations, server_info
+from ascend_store.engines.patching import Call
+from ascend_store.engines.sglang import hooks, scheduler_hooks, server_info
 from ascend_store.engines.sglang.disagg import rank_info
 from ascend_store.engines.sglang.disagg.bootstrap_server import RoomServer
 from ascend_store.engines.sglang.disagg.pool_transport import PoolTransport
@@ -37,6 +39,30 @@ from ascend_store.engines.sglang.identity import weight_tracker
 from ascend_store.settings import load_settings
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_current_request: ContextVar[Any] = ContextVar("current_request", default=None)
+"""The request for which SGLang is creating a sender or a receiver."""
+
+
+@cache
+def _patch_queues() -> None:
+    """Set `_current_request` while SGLang creates a sender or a receiver.
+
+    The classes are patched, because a queue creates the manager in its constructor, when nothing
+    refers to that queue yet.
+    """
+    from sglang.srt.disaggregation.decode import DecodePreallocQueue
+    from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
+
+    def around(create: Call, queue: object, req: Any, *args: object, **kwargs: object) -> Any:
+        token = _current_request.set(req)
+        try:
+            return create(queue, req, *args, **kwargs)
+        finally:
+            _current_request.reset(token)
+
+    wrap_class = hooks.patcher.wrap_class
+    wrap_class(PrefillBootstrapQueue, "PrefillBootstrapQueue.create_sender", around)
+    wrap_class(DecodePreallocQueue, "DecodePreallocQueue._create_receiver_and_enqueue", around)
 
 
 class BootstrapServer(BaseKVBootstrapServer):
@@ -65,8 +91,10 @@ class Manager(BaseKVManager):
         self.kv_args, self._scheduler = args, server_info.find_scheduler()
         settings, parallel, given = load_settings({}), get_parallel(), identity.arguments()
         rank_info.refuse_unsupported(args, settings)
-        self.weights = weight_tracker.watch(self._scheduler)
-        self.generations = generations.watch(self._scheduler)
+        attached = scheduler_hooks.attach(self._scheduler)
+        self.weights, self.generations = attached.weights, attached.generations
+        if hooks.TRANSFER_REQUESTS.fits:
+            _patch_queues()
         self.decode_epoch = 0
         """On a prefill server, the latest invalidation that a decode server has told of."""
         groups = rank_info.find_groups(args, is_mla_backend, self._scheduler, settings)
@@ -90,7 +118,7 @@ class Manager(BaseKVManager):
     def submit_prefill_recompute(self, kv_receiver: "Receiver", payload: object) -> None:
         kv_receiver.exchange.abort("retracted the request, and cannot ask for its prefill again")
 
-    def rename(self, state: weight_tracker.WeightState) -> None:
+    def on_weights_changed(self, state: weight_tracker.WeightState) -> None:
         terms = rank_info.weight_terms(state) | self._terms
         self.station.terms, self.station.is_hashing = terms, state.name is None
         for exchange in list(self.station.exchanges) if state.label else ():
@@ -106,15 +134,13 @@ class Manager(BaseKVManager):
 
     def join(self, exchange: TransferSession, address: tuple[str, int], room: int | None) -> Any:
         """Enter the room, and return the request for which SGLang has called, if it is found."""
-        from sglang.srt.managers.scheduler import Req
-
         if not self._is_pinning:
             self._is_pinning = True
             self.station.courier.memory.register_for(self.station.groups[0].device)
         if not room:  # SGLang takes 0 for a first token that has not come
             exchange.fail("a request needs a bootstrap_room other than 0")
             return None
-        request, prompt = caller(Req, "req"), ""
+        request, prompt = _current_request.get(), ""
         if request is not None and request.multimodal_inputs is None:
             prompt = hashlib.sha256(np.array(request.origin_input_ids, np.int64).data).hexdigest()
         epoch = 0 if request is None else self.generations.epoch_of(request)

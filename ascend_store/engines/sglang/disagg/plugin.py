@@ -16,17 +16,19 @@ _USER = f"the transfer backend {NAME}"
 
 
 def register() -> None:
+    """Make SGLang accept the transfer backend's name, and return its classes for that name."""
     if not hooks.TRANSFER_CHOICE.fits:  # This is no error, since most servers do not ask for it.
         logger.warning("%s", versions.why_off(hooks.TRANSFER_CHOICE))
         return
     from sglang.srt.disaggregation.utils import TransferBackend
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
     from sglang.srt.server_args import add_disagg_transfer_backend_choices
 
+    # An enum cannot be extended, but `TransferBackend(NAME)` only looks its argument up in a map.
     member = object.__new__(TransferBackend)
     member._name_, member._value_ = NAME.upper(), NAME
-    TransferBackend._value2member_map_[NAME] = member
-    HookRegistry.register("sglang.srt.disaggregation.utils.get_kv_class", _choose, HookType.AROUND)
+    members = TransferBackend._value2member_map_ | {NAME: member}
+    hooks.patcher.assign(TransferBackend, hooks.TRANSFER_BACKEND_MEMBER.symbol, members)
+    hooks.register_hook(hooks.GET_KV_CLASS, _get_kv_class)
     add_disagg_transfer_backend_choices([NAME])
 
 
@@ -56,7 +58,7 @@ def backend_classes() -> dict[str, type]:
     return classes
 
 
-def _choose(
+def _get_kv_class(
     original: Call, transfer_backend: Any, class_type: Any, *args: object, **kwargs: object
 ) -> Any:
     if transfer_backend.value != NAME or class_type.name == "KVARGS":

@@ -1,4 +1,4 @@
-"""One rank's part in one request's hand-over: `SendSession` for prefill, `ReceiveSession` for decode."""
+"""One rank's part in one request's transfer: `SendSession` or `ReceiveSession`."""
 
 import logging
 import secrets
