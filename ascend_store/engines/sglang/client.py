@@ -9,17 +9,16 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from ascend_store.core.hit_rule import LookupResult
 from ascend_store.core.jobs import PageCopy
 from ascend_store.core.keys import HashChain, KeyScope
-from ascend_store.core.namespace import Namespace, digest
-from ascend_store.core.namespace_info import NamespaceInfo
+from ascend_store.core.lookup import LookupRequest, LookupResult
+from ascend_store.core.namespace import Namespace, NamespaceInfo, digest
 from ascend_store.core.pages import KEY_BYTES, Tier, split_keys
 from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.sglang.host_pools import HostPool, Ranks
 from ascend_store.pool_client.lookup_client import NodeLookupClient
-from ascend_store.protocol.clients import MAX_REQUEST_CHARS, LookupRequest, TransferClient
+from ascend_store.protocol.clients import TransferClient
 from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.stats_reporter import MAX_VISITS, StatsReporter
@@ -91,16 +90,19 @@ class BlockingPoolClient:
         is_repeat: bool = False,
     ) -> list[LookupResult]:
         """A chain's pages in each pool. The request goes with the first. Raises `PoolError`."""
-        told = (request[:MAX_REQUEST_CHARS], num_tokens)
-        for _ in range(2):
+        is_repeat = is_repeat or self._ranks.own > 0
+        for _ in range(2):  # The second try uses the epoch that the first one's reply brought.
             epoch = self.standing.epoch(namespace.id)
             questions = [
-                self._question(self._chain(namespace, epoch, pool, hashes), pool)._replace(
-                    is_repeat=is_repeat or self._ranks.own > 0
+                self._question(
+                    self._chain(namespace, epoch, pool, hashes),
+                    pool,
+                    request_id="" if number else request,
+                    num_tokens=0 if number else num_tokens,
+                    is_repeat=is_repeat,
                 )
-                for pool in pools
+                for number, pool in enumerate(pools)
             ]
-            questions[0] = questions[0]._replace(request=told[0], num_tokens=told[1])
             answers = self._ask(questions)
             with self._lock:
                 for answer in answers:
@@ -188,19 +190,27 @@ class BlockingPoolClient:
         scope = KeyScope(namespace, pool.shards.id, epoch=epoch)
         return HashChain(self._spec, pool.shards, scope, list(map(bytes.fromhex, hashes)))
 
-    def _question(self, chain: HashChain, pool: HostPool) -> LookupRequest:
-        directory = chain.scope.directory
-        if pool.name != "kv" or self._ranks.stage:  # or each would seem another engine's layout
-            directory = bytes.fromhex(digest(directory.hex(), pool.name, self._ranks.stage))
-        return LookupRequest(
-            chain.prefix_keys,
-            per_page=1,
-            checkpoints=b"",
-            listing=pool.shards.listing,
-            directory=directory,
+    def _question(
+        self,
+        chain: HashChain,
+        pool: HostPool,
+        *,
+        request_id: str = "",
+        num_tokens: int = 0,
+        is_repeat: bool = False,
+    ) -> LookupRequest:
+        lookup = chain.lookup_request(
+            pool.shards.listing,
+            num_tokens,
             spans_nodes=pool.shards.spans_nodes,
-            origin=chain.scope.prefix_origin,
+            request_id=request_id,
+            is_repeat=is_repeat,
         )
+        if pool.name != "kv" or self._ranks.stage:
+            # In a common directory, each pool and stage would look like another engine's layout.
+            name = digest(lookup.directory.hex(), pool.name, self._ranks.stage)
+            lookup.directory = bytes.fromhex(name)
+        return lookup
 
     def _ask(self, questions: Sequence[LookupRequest]) -> list[LookupResult]:
         tickets: list[int] = []
@@ -291,7 +301,7 @@ class BlockingPoolClient:
     def _hear(self, namespace: str, epoch: int, mode: Mode) -> None:
         if epoch > self._epochs.get(namespace, 0):
             self._epochs[namespace] = epoch
-        self.standing.hear(namespace, epoch, mode)
+        self.standing.update(namespace, epoch, mode)
 
 
 def _cut(run: PageCopy, start: int, stop: int) -> PageCopy:

@@ -5,12 +5,13 @@ SGLang gives a storage backend no request, only keys from the middle of a chain.
 
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ascend_store.core.pages import Tier
+from ascend_store.core.hit_rule import Hit, tokens_by_tier
+from ascend_store.core.lookup import LookupResult
+from ascend_store.core.math import cdiv
 from ascend_store.core.reasons import Reason
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.patching import Call
@@ -109,8 +110,8 @@ class RequestTracker:
         page, start = self._spec.page_tokens, num_local + num_loaded
         longest = self._spec.align(trace.num_tokens - 1 - self._spec.lookahead)
         found = trace.match or PrefixMatch(0, 0, b"", Reason.BYPASSED)
-        tiers = found.tiers[num_local // page : start // page].ljust(num_loaded // page, b"\0")
-        hits = Counter(Tier(tier or Tier.MEMORY) for tier in tiers)
+        result = LookupResult(prefix=found.tiers.ljust(cdiv(start, page), b"\0"))
+        hits = tokens_by_tier(self._spec, result, Hit(start, start), num_local)
         misses = []
         for reason, end in (
             (trace.why_not_loaded, found.num_hit_pages * page),
@@ -120,5 +121,5 @@ class RequestTracker:
             if end > start:
                 misses.append((reason, end - start))
                 start = end
-        by_tier = tuple((tier, count * page) for tier, count in hits.items())
+        by_tier = tuple(hits.items())
         return RequestStats(trace.id, trace.num_tokens, num_local, by_tier, tuple(misses))

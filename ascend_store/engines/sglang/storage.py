@@ -19,8 +19,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 
 from ascend_store.core.block_hashing import SGLANG
 from ascend_store.core.errors import StoreError, UnsupportedError
-from ascend_store.core.namespace import Namespace
-from ascend_store.core.namespace_info import FURTHER_RANK
+from ascend_store.core.namespace import FURTHER_RANK, Namespace
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.engines.patching import caller
