@@ -1,22 +1,26 @@
-"""The vLLM plugin: `AscendPoolConnector`, which also answers to vllm-ascend's names."""
+"""The vLLM integration: `AscendPoolConnector`, which also answers to vllm-ascend's names.
+
+`connector.py` implements vLLM's connector interface, and passes each call to `scheduler.py` in the
+engine core, or to `worker.py` on each rank. They exchange `metadata.py` on vLLM's own channels.
+
+- `identity/` decides the namespace, and follows changes of weights, LoRA adapters and media.
+- `kv_layout/` translates vLLM's cache groups and tensors into the pool's specs and shards.
+- `invalidation/` applies an operator's invalidation to the engine's own caches.
+- `hooks/` observes what vLLM does not report to a connector. `patches.py` lists every patch.
+- `features/` has P/D transfer, hints and KV events, behind `feature_interface.py`.
+- `versions/` has all that differs between vLLM's releases, and `ascend/` what vllm-ascend needs.
+"""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ascend_store.core.errors import UnsupportedError
+from ascend_store.engines.vllm.names import NAME, OLD_NAMES
 
 if TYPE_CHECKING:
     from ascend_store.engines.vllm.connector import AscendPoolConnector
 
 __all__ = ["AscendPoolConnector"]
-
-NAME = "AscendPoolConnector"
-OLD_NAMES = ("AscendStoreConnector", "MooncakeConnectorStoreV1")
-"""Found through `kv_connector_module_path`. To register them would make vllm-ascend's plugin raise.
-
-They name the same class: a MultiConnector finds a child's stats by its class's name in the
-registry, and under these it would find vllm-ascend's.
-"""
 
 
 def register() -> None:

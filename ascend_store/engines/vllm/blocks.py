@@ -1,6 +1,6 @@
 """vLLM's block manager, as the store scheduler needs it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,17 +9,13 @@ from ascend_store.core.jobs import ABSENT
 from ascend_store.core.specs import Kind
 from ascend_store.engines.vllm.kv_layout.groups import StoredGroups
 from ascend_store.engines.vllm.versions import release
+from ascend_store.engines.vllm.versions.newest import Checkpoints
 from ascend_store.scheduler.job_tracker import Release
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_manager import KVCacheManager
     from vllm.v1.core.kv_cache_utils import KVCacheBlock
     from vllm.v1.request import Request
-
-Checkpoints = Mapping[int, Mapping[str, tuple[int, int]]]
-"""By vLLM's group number and request id: after how many of a step's tokens the step writes a
-Mamba state to a block that is in no table, and that block's id.
-"""
 
 
 class EngineBlocks:
@@ -104,4 +100,4 @@ class EngineBlocks:
 
 def final_tokens(request: "Request") -> int:
     """`num_computed_tokens` also counts steps in flight, and their unverified drafts."""
-    return int(max(0, request.num_computed_tokens - release().get(request, "num_in_flight_tokens")))
+    return int(max(0, request.num_computed_tokens - release().num_in_flight_tokens(request)))

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import yaml  # type: ignore[import-untyped]
 
-from ascend_store.engines.vllm import NAME
+from ascend_store.engines.vllm.names import NAME
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -4,8 +4,8 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.vllm import NAME, OLD_NAMES
 from ascend_store.engines.vllm.ascend.config_keys import read_flag
+from ascend_store.engines.vllm.placement import names_only_the_pool
 from ascend_store.engines.vllm.versions import release
 
 if TYPE_CHECKING:
@@ -43,9 +43,7 @@ def check_layers(config: "VllmConfig") -> None:
 def _is_consumer_that_prefills(config: "VllmConfig") -> bool:
     """Whether this is a decode engine with no point-to-point connector to bring whole prompts."""
     transfer = config.kv_transfer_config
-    children = transfer.kv_connector_extra_config.get("connectors", ())
-    is_alone = all(child.get("kv_connector") in (NAME, *OLD_NAMES) for child in children)
-    return bool(transfer.kv_role == "kv_consumer" and is_alone)
+    return bool(transfer.kv_role == "kv_consumer" and names_only_the_pool(transfer))
 
 
 def check_launcher(config: "VllmConfig") -> None:
@@ -61,7 +59,7 @@ def check_cache_is_on_device(config: "VllmConfig") -> None:
     """vllm-ascend allows these beside a connector of the old name, taking it for its own."""
     extra = _additional_config(config)
     features = {
-        "HiSparse": release().get(config.attention_config, "hisparse_config") is not None,
+        "HiSparse": release().uses_hisparse(config),
         "enable_kvpp": read_flag("enable_kvpp", extra.get("enable_kvpp")),
     }
     for name in ("sparse_kv_offload_config", "hamming_sparse"):
@@ -112,7 +110,7 @@ def _check_quantised_caches_on_ascend(config: "VllmConfig") -> None:
 
 
 def _check_pipeline_on_ascend(config: "VllmConfig") -> None:
-    """`Release023.adopt_worker` cures this fault, except where a step samples several tokens."""
+    """`Vllm023Compat.patch_worker` cures this fault, except where a step samples several tokens."""
     if (
         release().name == "0.23"
         and config.parallel_config.pipeline_parallel_size > 1

@@ -1,35 +1,34 @@
 """vLLM's connector interface, handed on to the scheduler's side or the worker's."""
 
 import logging
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.platforms import current_platform
-from vllm.v1.worker.worker_base import WorkerBase
 
 from ascend_store.core.errors import SettingsError
 from ascend_store.core.pages import Tier
-from ascend_store.core.reasons import Reason
 from ascend_store.engines.patching import caller
 from ascend_store.engines.vllm import config_checks
 from ascend_store.engines.vllm.ascend.model_runner import AscendHooks
-from ascend_store.engines.vllm.features import disagg
+from ascend_store.engines.vllm.features.disagg import answer_without_pool
 from ascend_store.engines.vllm.hooks import engine_core
 from ascend_store.engines.vllm.hooks.idle import IdleHooks
-from ascend_store.engines.vllm.invalidation.multi_connector import SiblingConnectors, siblings_of
 from ascend_store.engines.vllm.kv_layout.groups import (
+    StoredGroups,
     pooled_groups,
     why_backends_allow_no_hits,
     why_no_hits,
 )
-from ascend_store.engines.vllm.metadata import ConnectorMetadata, WorkerOutcomes
+from ascend_store.engines.vllm.metadata import ConnectorMetadata, Handshake, WorkerOutcomes
 from ascend_store.engines.vllm.options import check_backend, holding, read_options
+from ascend_store.engines.vllm.patches import new_patcher
+from ascend_store.engines.vllm.placement import find_placement
+from ascend_store.engines.vllm.request_params import Params
 from ascend_store.engines.vllm.scheduler import ConnectorScheduler
 from ascend_store.engines.vllm.versions import Ability, check_installed, has, release
 from ascend_store.engines.vllm.worker import ConnectorWorker, rpc_handshake
-from ascend_store.features.disagg.scheduler import TransferParams
 
 if TYPE_CHECKING:
     from vllm.config import KVTransferConfig, VllmConfig
@@ -59,7 +58,9 @@ class AscendPoolConnector(AscendHooks, _Base):
         transfer = self._kv_transfer_config
         self._options = read_options(transfer)
         self._settings = self._options.settings
-        parent = caller(MultiConnector)  # which is building its children in order
+        # A MultiConnector gives each child a config that names only that child, and no reference
+        # to itself, so only the call stack leads to it. It builds its children in order.
+        parent = caller(MultiConnector)
         engine_config = vllm_config if parent is None else parent._vllm_config
         config_checks.check_config(engine_config)
         if parent is not None and self._settings.handover:
@@ -77,7 +78,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         self._pooled = None if obstacle else pooled_groups(vllm_config, self._cache_config)
         if role is not KVConnectorRole.SCHEDULER:
             config_checks.check_layers(engine_config)
-            release().adopt_worker(caller(WorkerBase))
+            release().patch_worker()
             return
         for note in check_installed() + self._options.notes + check_backend(self._settings):
             logger.warning("%s", note)
@@ -86,10 +87,11 @@ class AscendPoolConnector(AscendHooks, _Base):
             return
         # vLLM reads the policy right after this. With Mamba, vllm-ascend allows only `fail`, since
         # vLLM cannot resume such a model from a failed block. The pool fails a load as a whole,
-        # before its request has run, so `Release.adopt` recomputes it under either policy.
+        # before its request has run, so `patch_engine` recomputes it under either policy.
         fixed = current_platform.device_type == "npu" and vllm_config.model_config.is_hybrid
         transfer.kv_load_failure_policy = "fail" if fixed else self._settings.on_load_failure
-        engine_core.on_handshake(self._shake_hands)
+        self._patcher = new_patcher()
+        engine_core.on_handshake(self._patcher, self._on_handshake)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: "KVTransferConfig") -> object:
@@ -103,6 +105,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         """vLLM looks this class up while it builds its config, before it loads any weights."""
         from vllm.config import VllmConfig
 
+        # The lookup passes only the class's name, and the config is not yet stored anywhere.
         if (config := caller(VllmConfig)) is not None and config.model_config is not None:
             config_checks.check_config(config)
             release().on_lookup(config, _check_settings)
@@ -156,7 +159,7 @@ class AscendPoolConnector(AscendHooks, _Base):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
         """It may be a sibling's. The default raises under PP."""
 
-    def _shake_hands(self, core: "EngineCore") -> None:
+    def _on_handshake(self, core: "EngineCore") -> None:
         """vLLM's own handshake loses ranks that share a key, as under prefill context parallelism.
 
         Both come again on waking.
@@ -170,41 +173,37 @@ class AscendPoolConnector(AscendHooks, _Base):
             logger.warning("the pool is not used: %s", obstacle)
             self._pooled = None
             return
-        self._scheduler = ConnectorScheduler(
-            self._vllm_config, self._options, self._pooled, core, handshakes
-        )
-        self._adopt(core, self._scheduler)
+        self._start_scheduler_side(core, self._pooled, handshakes)
 
-    def _adopt(self, core: "EngineCore", side: ConnectorScheduler) -> None:
+    def _start_scheduler_side(
+        self, core: "EngineCore", pooled: StoredGroups, handshakes: list[Handshake]
+    ) -> None:
+        """Build the `ConnectorScheduler`, and apply the patches that serve it."""
         from vllm.v1.engine.core import EngineCoreProc
 
         in_process = not isinstance(core, EngineCoreProc)
-        side.store.hold_hits = (
-            self._settings.on_load_failure == "fail"
-            and not core.scheduler.recompute_kv_load_failures
+        placement = find_placement(self, core.scheduler.connector)
+        self._scheduler = scheduler = ConnectorScheduler(
+            config=self._vllm_config,
+            options=self._options,
+            pooled=pooled,
+            core=core,
+            handshakes=handshakes,
+            position=self._position,
+            placement=placement,
+            patcher=self._patcher,
+            in_process=in_process,
         )
-        self._watch = engine_core.EngineCoreHooks(core, side, self._position, in_process)
-        IdleHooks(core, side, in_process)
-        if core.scheduler.connector is self:
-            # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
-            # step is in flight. Our loads wait for the steps before them.
-            core.scheduler.defer_block_free = False
-        else:
-            self._adopt_as_child(core, side)
-        if side.store.hold_hits and self._options.loads:
-            logger.warning(
-                "a failed load fails its request (on_load_failure is 'fail'), so %s",
-                holding(self._settings),
-            )
-
-    def _adopt_as_child(self, core: "EngineCore", side: ConnectorScheduler) -> None:
-        with suppress(AttributeError):  # a parent of another kind
-            children = release().get(core.scheduler.connector, "sub_connectors")
-            side.follows_another = children[0] is not self
-            side.invalidations.siblings = SiblingConnectors(
-                siblings_of(self, core.scheduler.connector)
-            )
-        if self._settings.on_load_failure == "fail" and not side.store.hold_hits:
+        release().patch_engine(core, scheduler, self._patcher, placement.is_only_connector)
+        self._watch = engine_core.EngineCoreHooks(core, scheduler, self._patcher, in_process)
+        IdleHooks(core, scheduler, self._patcher, in_process)
+        if scheduler.store.reserve_hits:
+            if self._options.loads:
+                logger.warning(
+                    "a failed load fails its request (on_load_failure is 'fail'), so %s",
+                    holding(self._settings),
+                )
+        elif self._settings.on_load_failure == "fail" and not placement.is_only_connector:
             logger.warning(
                 "on_load_failure has no effect, since the MultiConnector's own "
                 "kv_load_failure_policy is 'recompute'"
@@ -252,17 +251,16 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     def update_connector_output(self, connector_output: "KVConnectorOutput") -> None:
         if self._scheduler is not None and (meta := connector_output.kv_connector_worker_meta):
-            self._scheduler.store.settle(meta.outcomes)
+            self._scheduler.store.update_from_outcomes(meta.outcomes)
 
     def request_finished_all_groups(
         self, request: "Request", block_ids: object
-    ) -> tuple[bool, disagg.Params | None]:
+    ) -> tuple[bool, Params | None]:
         params = None
         if self._scheduler is not None:
             params = self._scheduler.finish(request)
         elif self._settings.handover:
-            refusal = TransferParams(refusal=Reason.BYPASSED)
-            params = disagg.answer(request, self._kv_transfer_config.kv_role, refusal)
+            params = answer_without_pool(request, self._kv_transfer_config.kv_role)
         return False, params  # saves hold the blocks that they read, so vLLM may free the rest
 
     request_finished = request_finished_all_groups
@@ -272,7 +270,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         return self.build_kv_connector_stats(counts) if counts else None
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler is not None and self._scheduler.store.ledger.num_held_blocks > 0
+        return self._scheduler is not None and self._scheduler.store.jobs.num_held_blocks > 0
 
     has_pending_push_work = has_pending_block_frees
 
@@ -296,7 +294,10 @@ class AscendPoolConnector(AscendHooks, _Base):
             )
 
     def unregister_kv_caches(self) -> None:
-        if self._worker is not None:  # the tensors come back at the same addresses
+        self._wait_for_copies()  # The tensors come back at the same addresses.
+
+    def _wait_for_copies(self) -> None:
+        if self._worker is not None:
             self._worker.wait_for_copies()
 
     def bind_connector_metadata(self, connector_metadata: ConnectorMetadata) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ascend_store.backend.driver import open_driver
 from ascend_store.core.errors import SettingsError
-from ascend_store.engines.vllm import OLD_NAMES
 from ascend_store.engines.vllm.ascend import config_keys
+from ascend_store.engines.vllm.names import OLD_NAMES
 from ascend_store.pool_client import embedded_node
 from ascend_store.scheduler.save_plan import SavePolicy
 from ascend_store.settings import Settings, load_settings

@@ -2,42 +2,39 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.namespace import Namespace
-from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import Kind
+from ascend_store.engines.patching import Call, Patcher
+from ascend_store.engines.vllm import worker
 from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.command_line import served_names
-from ascend_store.engines.vllm.features.disagg import (
-    DisaggRequests,
-    Params,
-    is_remote_prefill,
-    max_offload_tokens,
-)
-from ascend_store.engines.vllm.features.hints import read_hint
+from ascend_store.engines.vllm.feature_interface import ConnectorFeatures
+from ascend_store.engines.vllm.features.wiring import EnabledFeatures
 from ascend_store.engines.vllm.identity.namespace_fields import engine_fields, hashing
 from ascend_store.engines.vllm.identity.namespace_manager import NamespaceManager
+from ascend_store.engines.vllm.identity.weight_checks import WeightChecks
 from ascend_store.engines.vllm.invalidation.invalidator import CacheInvalidator
 from ascend_store.engines.vllm.kv_layout.groups import StoredGroups
 from ascend_store.engines.vllm.kv_layout.parallel import context_of, engine_name, public_name
 from ascend_store.engines.vllm.metadata import ConnectorMetadata, Handshake
 from ascend_store.engines.vllm.options import ConnectorOptions
+from ascend_store.engines.vllm.placement import ConnectorPlacement
+from ascend_store.engines.vllm.request_params import Params, is_remote_prefill, max_offload_tokens
 from ascend_store.engines.vllm.versions import Ability, has, release
-from ascend_store.features.disagg.scheduler import DecodeWait, DisaggScheduler
-from ascend_store.features.kv_events.tracker import KVEventTracker
 from ascend_store.pool_client.lookup_client import NodeLookupClient
-from ascend_store.protocol.hints import Hint
+from ascend_store.scheduler.plugins import SchedulerPlugin
 from ascend_store.scheduler.request import RequestInfo
 from ascend_store.scheduler.save_plan import SavePolicy
+from ascend_store.scheduler.stats_reporter import StatsReporter
 from ascend_store.scheduler.store_scheduler import StoreScheduler
-from ascend_store.storage.tier_config import direct_driver
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -45,22 +42,32 @@ if TYPE_CHECKING:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
 
-    from ascend_store.engines.vllm.features.kv_events import KVEventPublisher
-
 _STATS_INTERVAL_S = 1.0
 _YIELD_S = 0.001
 """An engine that spins through empty steps would keep the GIL from the threads that hash."""
 
 
-class ConnectorScheduler:
+class ConnectorScheduler(SchedulerPlugin):
+    """Translates vLLM's requests and steps into calls of the engine-neutral `StoreScheduler`.
+
+    It is also one of that scheduler's plugins, in order to learn of invalidations.
+    """
+
     def __init__(
         self,
+        *,
         config: "VllmConfig",
         options: ConnectorOptions,
         pooled: StoredGroups,
         core: "EngineCore",
         handshakes: Iterable[Handshake],
+        position: int,
+        placement: ConnectorPlacement,
+        patcher: Patcher,
+        in_process: bool,
     ) -> None:
+        """`position` is the connector's index among a MultiConnector's children, or 0."""
+        self._core, self._position, self._in_process = core, position, in_process
         ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
         if [rank.rank for rank in ranks] != list(range(config.parallel_config.world_size)):
             raise UnsupportedError("not every worker has told the pool its layout")
@@ -68,18 +75,28 @@ class ConnectorScheduler:
         self.blocks = EngineBlocks(manager, pooled)
         self._pool = NodeLookupClient(options.settings, engine_name(config))
         shards = ShardMap(pooled.spec, [rank.layout for rank in ranks], context_of(config))
-        self.store = StoreScheduler(pooled.spec, shards, self._pool, self.blocks)
-
-        self.events: KVEventPublisher | None = None
-        if has(Ability.KV_EVENTS) and core.scheduler.enable_kv_cache_events:
-            from ascend_store.engines.vllm.features import kv_events
-
-            in_backend = shards.spans_nodes or direct_driver(options.settings) is not None
-            farthest = Tier.BACKEND if in_backend else Tier.DISK
-            self.store.catalog = KVEventTracker(pooled.spec, farthest, time.monotonic)
-            self.events = kv_events.KVEventPublisher(
-                self.store.catalog, manager, pooled, in_backend
-            )
+        stats = StatsReporter(self._pool, time.monotonic())
+        self.features: ConnectorFeatures = EnabledFeatures(
+            scheduler=core.scheduler,
+            settings=options.settings,
+            kv_role=config.kv_transfer_config.kv_role,
+            groups=pooled,
+            shards=shards,
+            pool=self._pool,
+            stats=stats,
+        )
+        self.store = StoreScheduler(
+            pooled.spec,
+            shards,
+            self._pool,
+            self.blocks,
+            stats=stats,
+            plugins=[*self.features.plugins, self],
+        )
+        self.store.reserve_hits = (
+            options.settings.on_load_failure == "fail"
+            and not core.scheduler.recompute_kv_load_failures
+        )
 
         models = served_names(config)
 
@@ -93,62 +110,60 @@ class ConnectorScheduler:
                 namespace,
                 profile,
                 public_name(config, options.settings.engine_name),
-                follows_removals=self.events is not None,
+                follows_removals=self.features.publishes_events,
             )
 
         announce(None)
         layers = {name: fields for rank in ranks for name, fields in rank.layers.items()}
         fields = engine_fields(config, layers) | ranks[-1].model  # the last stage has the drafter
         self.scopes = NamespaceManager(config, options.settings, self.store, fields, announce)
-        # `EngineWatch` sets these four, which need the engine itself.
-        self.check_weights: Callable[[], None] = lambda: None
-        self.poll_digests: Callable[[], None] = lambda: None
-        self.unreserve: Callable[[Request], None] = lambda request: None
-        self.undo_load: Callable[[Request], None] = lambda request: None
-
         self.invalidations = CacheInvalidator(
-            core.scheduler, self.store, self._pool, self.scopes.own_caches
+            core.scheduler,
+            self.store,
+            self._pool,
+            self.scopes.own_caches,
+            placement.siblings,
+            patcher,
         )
         self._loads, self._saving = options.loads, options.saving
-        self.follows_another = False
-        """In a MultiConnector, where the first child with a hit serves the request."""
+        self._follows_another = placement.follows_another
         self._has_states = any(group.kind is Kind.STATE for group in pooled.spec.groups)
         # Data-parallel peers step together, so there one engine's wait would be everyone's.
         self._may_wait = config.parallel_config.data_parallel_size == 1
-        self._exchange: DisaggRequests | None = None
-        if options.settings.handover:
-            handovers = DisaggScheduler(
-                self._pool, options.settings.handover_timeout, time.monotonic
-            )
-            role = config.kv_transfer_config.kv_role
-            self._exchange = DisaggRequests(handovers, role, self.store.ledger)
-            if self._may_wait:
-                self._exchange.rest_while_waiting(core)
+        self.may_sleep = self._may_wait and options.settings.handover
+        """Whether `idle_seconds` can ever be more than 0."""
         self._requests: dict[str, Request] = {}
         self._num_local: dict[str, int] = {}  # from a match until the request's first step
         self._matched: set[str] = set()  # in this step
         self._bypassed: dict[str, Reason] = {}
         self._awaits_digest = False  # whether a request was held back for one in this step
-        self._hints: dict[str, Hint | None] = {}
         self.loaded: WeakSet[Request] = WeakSet()
         """Requests that have blocks for a load of ours, and have yet to run."""
         self._counted: Counter[str] = Counter()
-        self.next_count = 0.0
+        self._counts_due_at = 0.0
+        self.weight_checks = WeightChecks(self.scopes, self._rpc, self._has_requests)
+
+    def on_invalidation(self) -> None:
+        self.invalidations.on_invalidation()
+
+    def run_schedule(self, schedule: Call, *args: object, **kwargs: object) -> object:
+        """Run vLLM's `schedule`, after applying any invalidation to its prefix cache."""
+        return self.invalidations.run_schedule(schedule, *args, **kwargs)
 
     def may_load(self, request: "Request") -> bool:
         # The child before us brings all of that prompt, and should not wait for our hit.
-        handed_over = self.follows_another and is_remote_prefill(request)
-        skips = release().get(request, "skip_reading_external_kv")
+        handed_over = self._follows_another and is_remote_prefill(request)
+        skips = release().skips_external_kv(request)
         return self._loads and not skips and not handed_over
 
     def on_new_request(self, request: "Request") -> None:
         self._requests[request.request_id] = request
         self._note_media(request)
         if (prompt := self._prompt(request)) is not None:
-            self.store.arrive(prompt)
+            self.store.on_new_request(prompt)
 
     def match(self, request: "Request", num_local: int) -> int | None:
-        self.check_weights()
+        self._check_weights()
         self._requests[request.request_id] = request
         self._num_local[request.request_id] = num_local
         self._matched.add(request.request_id)
@@ -158,21 +173,21 @@ class ConnectorScheduler:
             # requests that hold some. Short of blocks, each would wait for the other for ever.
             # An answer of None sends it back to the ordinary queue.
             self.loaded.remove(request)
-            self.unreserve(request)
+            release().unreserve_blocks(self._core.scheduler, request)
             release().heed_connector_again(request)
             return None
         self._note_media(request)  # a streaming session gains items
         if (prompt := self._prompt(request)) is None:
-            self.store.finish(request.request_id, 0)
+            self.store.request_finished(request.request_id, 0)
             is_pending = self.scopes.is_pending(request)
             if is_pending and self.scopes.should_wait(request):
                 self._awaits_digest = True
                 return None
-            self._close_wait(request)
+            self.features.on_bypass(request)
             self._bypassed[request.request_id] = Reason.HASHING if is_pending else Reason.BYPASSED
             return None if self.invalidations.holds_back_requests else 0
         self._bypassed.pop(request.request_id, None)
-        match = self.store.match(prompt, num_local)
+        match = self.store.get_num_new_matched_tokens(prompt, num_local)
         if match is None or self.invalidations.holds_back_requests:
             return None
         if self._has_states and self._saving.prompt:
@@ -186,14 +201,14 @@ class ConnectorScheduler:
         request_id = request.request_id
         num_local = self._num_local.get(request_id, 0)
         if (reason := self._bypassed.pop(request_id, None)) is not None:
-            hint = self._hint(request)
+            hint = self.features.hint(request)
             self.store.bypass(request_id, request.num_tokens, num_local, hint, reason)
         else:
             self.invalidations.has_used_pool = True
         if num_external:
             self.loaded.add(request)
         self.scopes.own_caches.admit(request)
-        self.store.admit(
+        self.store.update_state_after_alloc(
             request_id,
             num_external,
             partial(self.blocks.targets, request),
@@ -203,19 +218,18 @@ class ConnectorScheduler:
         )
 
     def step(self, output: "SchedulerOutput") -> ConnectorMetadata:
-        if self._exchange is not None:
-            self._exchange.step()
+        self.features.on_step()
         scheduled = output.num_scheduled_tokens
         if scheduled:
-            self.check_weights()
-        elif len(self.loaded) > 1 and not len(self.store.ledger):
+            self._check_weights()
+        elif len(self.loaded) > 1 and not len(self.store.jobs):
             self._break_deadlock()
         if self._awaits_digest and not scheduled:
             time.sleep(_YIELD_S)
         self._awaits_digest = False
         for request_id in output.preempted_req_ids or ():
             if request_id not in self._num_local:  # after a reset it may be back already
-                self.store.preempt(request_id)
+                self.store.request_preempted(request_id)
         for request_id in release().starting(output):
             self._first_step(self._requests[request_id], output)
         self._matched.clear()
@@ -226,8 +240,8 @@ class ConnectorScheduler:
                 end = min(request.num_computed_tokens + num_tokens, request.num_tokens)
                 if request_id in self.store.awaiting_keys:
                     self._start_saving(request)
-                self.store.advance(request_id, end)
-        idle = self._may_wait and not scheduled and self.store.ledger.num_loads > 0
+                self.store.on_tokens_scheduled(request_id, end)
+        idle = self._may_wait and not scheduled and self.store.jobs.num_loads > 0
         idle = idle and not any(map(self._is_under_way, self._requests.values()))
         return ConnectorMetadata(
             self.store.take_jobs(), idle, self.scopes.last_stale_load, bool(scheduled)
@@ -236,39 +250,38 @@ class ConnectorScheduler:
     def finish(self, request: "Request") -> Params | None:
         # A drafter of several modules redoes its last few tokens in the step after.
         unsettled = max(0, self.store.spec.lookahead - 1)
-        self.store.finish(request.request_id, final_tokens(request) - unsettled)
+        self.store.request_finished(request.request_id, final_tokens(request) - unsettled)
         self._requests.pop(request.request_id, None)
         self._num_local.pop(request.request_id, None)
-        self._hints.pop(request.request_id, None)
         self._bypassed.pop(request.request_id, None)
-        return self._exchange.finish(request) if self._exchange else None
+        return self.features.on_finish(request)
 
-    def dropped(self, request_id: str) -> None:
+    def on_request_dropped(self, request_id: str) -> None:
         """A scheduler has freed this request's blocks and forgotten it, and has not told us."""
         if (request := self._requests.get(request_id)) is not None:
-            self.store.preempt(request_id)
+            self.store.request_preempted(request_id)
             self.finish(request)
 
     def take_counts(self) -> dict[str, int]:
         """What the counts have gained. An idle engine may not step again, so it tells at once."""
         now = time.monotonic()
-        if now < self.next_count and (self._requests or len(self.store.ledger)):
+        if now < self._counts_due_at and (self._requests or len(self.store.jobs)):
             return {}
-        self.next_count = now + _STATS_INTERVAL_S
+        self._counts_due_at = now + _STATS_INTERVAL_S
         before, self._counted = self._counted, self.store.totals()
         return dict(self._counted - before)
 
     def take_events(self) -> list[object]:
-        if self.events is None:
+        if not self.features.publishes_events:
             return []
-        self.store.hear_news()
-        return self.events.take()
+        self.store.poll_node()
+        return self.features.take_events()
 
     def keep_in_touch(self) -> None:
-        self.poll_digests()
+        self.weight_checks.poll()
         self.scopes.namespace()  # which tells the node, once the digests have come
         self._pool.attach()
-        self.store.keep_in_touch()
+        self.store.on_idle()
         self.invalidations.apply()
 
     def drop_adapter(self, number: int) -> None:
@@ -282,6 +295,67 @@ class ConnectorScheduler:
     def close(self) -> None:
         self._pool.close()
 
+    def make_counts_due(self) -> None:
+        """Make the next call of `take_counts` report at once."""
+        self._counts_due_at = 0.0
+
+    def idle_seconds(self) -> float:
+        """Return how long the engine may sleep because every request waits for a prefill engine."""
+        return 0.0 if len(self.store.jobs) else self.features.idle_seconds()
+
+    def drain_saves(self) -> None:
+        """End every save now, and unref all of the engine's blocks."""
+        store = self.store
+        if store.jobs.num_held_blocks:
+            replies = self._rpc(worker.rpc_drain, store.take_jobs(), store.jobs.last_job_id)
+            for outcomes in replies:
+                store.update_from_outcomes(outcomes)
+        store.release_blocks()
+
+    def wait_for_copies(self) -> None:
+        """Return once no worker has a copy in flight."""
+        self._rpc(worker.rpc_wait_for_copies)
+
+    def preempt_loads(self) -> None:
+        """vLLM preempts only running requests for a reset, and raises if one is loading.
+
+        So wait for the copies, and put those requests where a failed load would have put them.
+        """
+        scheduler = self._core.scheduler
+        requests = [r for r in self.loaded if scheduler.requests.get(r.request_id) is r]
+        if requests:
+            self.wait_for_copies()
+        for request in requests:
+            self._undo_load(request)
+
+    def _undo_load(self, request: "Request") -> None:
+        """Free the blocks of a load whose copies have ended, so that its request starts afresh."""
+        scheduler = self._core.scheduler
+        scheduler.kv_cache_manager.free(request)
+        request.num_computed_tokens = 0
+        release().refresh_queued_workload(scheduler, request)
+        if request.status.name == "WAITING_FOR_REMOTE_KVS":
+            scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+    def _rpc(self, function: Call, *args: object) -> list[Any]:
+        """Run one of `worker.py`'s `rpc_` functions on every worker, and return their replies."""
+        executor = self._core.model_executor
+        return list(executor.collective_rpc(function, args=(self._position, *args)))
+
+    def _has_requests(self) -> bool:
+        """Return whether a request is under way, or waits in the queue of a server's engine."""
+        from vllm.v1.engine import EngineCoreRequestType
+
+        queued = () if self._in_process else tuple(self._core.input_queue.queue)
+        is_queued = any(kind is EngineCoreRequestType.ADD for kind, _ in queued)
+        return is_queued or bool(self._core.scheduler.has_unfinished_requests())
+
+    def _check_weights(self) -> None:
+        """Call this only where the engine is about to compute. In mid-update, weights are gone."""
+        if self.weight_checks.is_due and not self._core.model_executor.is_sleeping:
+            self.weight_checks.start()
+        self.weight_checks.poll()
+
     def _break_deadlock(self) -> None:
         """vLLM reserves too little for the windows of a loaded request's first step, and cannot
         preempt one that has yet to run. So several can wait for each other's blocks for ever.
@@ -291,7 +365,7 @@ class ConnectorScheduler:
             for request in requests:
                 has_tried = request.status.name in ("WAITING", "PREEMPTED")
                 if has_tried and request.num_computed_tokens and request in self.loaded:
-                    self.undo_load(request)
+                    self._undo_load(request)
                     return
 
     def _is_under_way(self, request: "Request") -> bool:
@@ -322,7 +396,7 @@ class ConnectorScheduler:
         self.loaded.discard(request)
         # Of another connector's load within this step, a failure is told only afterwards.
         unconfirmed = start > num_local and request.request_id in self._matched
-        unconfirmed = unconfirmed and release().get(output, "has_sync_kv_loads")
+        unconfirmed = unconfirmed and release().may_have_sync_loads(output)
         # Until an adapter's digest is known, nobody can tell which content left that hit.
         if own_hit and lora is not None and request.request_id in self.store.awaiting_keys:
             unconfirmed = True
@@ -331,7 +405,7 @@ class ConnectorScheduler:
 
     def _prompt(self, request: "Request") -> RequestInfo | None:
         may_load = self.may_load(request)
-        handover = self._exchange.part(request) if self._exchange else None
+        handover = self.features.transfer(request)
         if not (may_load or any(self._saving)) or (scope := self.scopes.of(request)) is None:
             return None
         hashes = release().block_hashes(request, self.store.spec.lookahead)
@@ -344,15 +418,11 @@ class ConnectorScheduler:
             request.num_tokens,
             request.num_prompt_tokens,
             may_load,
-            request if self.events else None,
-            self._hint(request),
+            request if self.features.publishes_events else None,
+            self.features.hint(request),
             handover,
             cut_by=None if max_tokens is None else Reason.MEDIA_UUID,
         )
-
-    def _close_wait(self, request: "Request") -> None:
-        if self._exchange and isinstance(handover := self._exchange.part(request), DecodeWait):
-            handover.close()
 
     def _start_saving(self, request: "Request") -> None:
         """Save a request that began before its digest was known, if that is known by now."""
@@ -384,8 +454,3 @@ class ConnectorScheduler:
         if cap is None or not any(self._saving):
             return self._saving
         return self._saving._replace(max_tokens=cap) if cap else SavePolicy(False, False)
-
-    def _hint(self, request: "Request") -> Hint | None:
-        if request.request_id not in self._hints:
-            self._hints[request.request_id] = read_hint(request, self.store.hints)
-        return self._hints[request.request_id]

@@ -66,12 +66,15 @@ class ConnectorWorker:
         groups = [cache_config.kv_cache_groups[i] for i in pooled.group_ids]
         _check_every_cache_is_known(cache_config, tensors)
         specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
-        worker, shares = caller(WorkerBase), {}
+        # vLLM gives a connector the caches but not the model. An RPC could reach the model only
+        # after warm-up, which is too late to lay out the caches or to overlap hashing with it.
+        worker = caller(WorkerBase)
+        shares = {}
         models = _models(worker) if worker is not None else []
         replicas = count_replicas(models)
         for name, spec in specs.items():
             cache = release().tensors(config, name, spec, tensors[name])
-            if release().get(config.cache_config, "enable_extensible_kv_cache"):
+            if release().has_extensible_cache(config):
                 cache = committed_blocks(cache, spec, cache_config.num_blocks)
             shares[name] = share_of(config, name, spec, cache, replicas.get(name, 1))
         self._cache = KVCache(

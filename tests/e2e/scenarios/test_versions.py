@@ -12,7 +12,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.core import EngineCore
 
 import ascend_store
-from ascend_store.engines.vllm import versions
+from ascend_store.engines.vllm import patches, versions
 from ascend_store.engines.vllm.identity.namespace_fields import engine_fields
 from ascend_store.engines.vllm.versions import Ability, check_installed, has, interface
 from tests.support.vllm.engine import connector
@@ -89,7 +89,7 @@ def test_an_optional_ability_that_does_not_fit_is_turned_off_with_one_line(
 
 
 def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
-    """That is every name which the adapter imports from vLLM, wraps, or reads as an attribute,
+    """That is every name which the adapter imports from vLLM or reads as an attribute,
     unless this package or one of its libraries has a name like it.
     """
     import argparse
@@ -135,11 +135,8 @@ def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
             used |= {node.attr} - known
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("vllm"):
             used.update(alias.name for alias in node.names)
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "wrap":
-            name = node.args[1]
-            is_literal = isinstance(name, ast.Constant)
-            used.update([name.value] if is_literal else versions.release().caching_methods)
 
     table = Path(interface.__file__).read_text() + repr(versions.release().optional)
+    table += " ".join(patch.name for patch in patches.PATCHES)
     table += repr([release.optional for release in (versions.VllmCompat, versions.Vllm035Compat)])
     assert sorted(used - set(re.findall(r"\w+", table)) - NOT_IN_THE_TABLE) == []

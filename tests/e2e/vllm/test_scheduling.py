@@ -1,6 +1,7 @@
 """vLLM's real scheduler, with stand-in workers that check every byte of KV that they read."""
 
 import random
+from functools import partial
 
 import pytest
 from vllm import SamplingParams, envs
@@ -9,6 +10,7 @@ from vllm.v1.request import RequestStatus
 
 from ascend_store import UnsupportedError
 from ascend_store.engines.vllm import versions
+from ascend_store.engines.vllm.patches import PATCHES
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.vllm.engine import connector
@@ -439,3 +441,17 @@ def test_loaded_requests_do_not_wait_for_each_others_blocks(stand_in, node, over
     finish(node, reader)
     assert [request.num_output_tokens for request in requests] == [4, 4]
     assert min(request.cached for request in requests) >= 1024
+
+
+def test_each_method_of_the_engine_is_wrapped_once(stand_in, node):
+    engine = stand_in([full()], transfer=connector(node.dir, handover=True))
+    scheduler = engine.scheduler
+    owners = (engine, engine.model_executor, scheduler, scheduler.kv_cache_manager.block_pool)
+    wrapped = {
+        name: getattr(value.__wrapped__, "__self__", None) is owner
+        for owner in owners
+        for name, value in vars(owner).items()
+        if isinstance(value, partial) and hasattr(value, "__wrapped__")
+    }
+    assert {"post_step", "schedule"} <= wrapped.keys() <= {patch.name for patch in PATCHES}
+    assert all(wrapped.values())

@@ -1,6 +1,7 @@
 """What becomes of each name that vllm-ascend's AscendStoreConnector reads.
 
-docs/getting-started/from-vllm-ascend.md repeats these tables. Its backends' files and variables are the drivers' matter.
+docs/getting-started/from-vllm-ascend.md repeats these tables.
+Each backend's driver handles that backend's own files and variables.
 """
 
 import difflib

@@ -1,6 +1,7 @@
 """What vllm-ascend's model runner expects of a connector, and the tensors that it hands over."""
 
 import sys
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,6 @@ from ascend_store.worker.tensor_layout import ShardedAxis
 
 if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheSpec
-
-    from ascend_store.engines.vllm.worker import ConnectorWorker
 
 PLAIN_BACKENDS = {"AscendAttentionBackend", "AscendFABackend", "AscendFlashAttentionBackend"}
 """Their K and V lie as the shapes say, unless they are quantised."""
@@ -25,8 +24,6 @@ class AscendHooks:
     Ours have ended before their request is scheduled, so its Mamba state is copied after them.
     """
 
-    _worker: "ConnectorWorker | None"
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Or each rank would move all of the node's memory to its own NUMA node, as it starts.
@@ -36,8 +33,11 @@ class AscendHooks:
 
     def drain_queued_saves(self) -> None:
         """The worker is about to cut its transfer engines' connections."""
-        if self._worker is not None:
-            self._worker.wait_for_copies()
+        self._wait_for_copies()
+
+    @abstractmethod
+    def _wait_for_copies(self) -> None:
+        """Return once this worker has no copy in flight."""
 
 
 def order_fields(layer: object) -> dict[str, str]:

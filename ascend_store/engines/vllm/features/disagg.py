@@ -1,31 +1,28 @@
 """Reads and answers the `kv_transfer_params` with which a proxy joins prefill to decode."""
 
 import re
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
 from ascend_store.core.reasons import Reason
-from ascend_store.engines.patching import Call, wrap
-from ascend_store.features.disagg.scheduler import (
-    BatchPosition,
-    DecodeWait,
-    DisaggScheduler,
-    PrefillTransfer,
-    TransferParams,
+from ascend_store.engines.vllm.request_params import (
+    MAX_OFFLOAD_TOKENS,
+    Params,
+    max_offload_tokens,
+    params_of,
 )
+from ascend_store.features.disagg.decode import DecodeWait
+from ascend_store.features.disagg.params import BatchPosition, TransferParams
+from ascend_store.features.disagg.prefill import PrefillTransfer
+from ascend_store.features.disagg.scheduler import DisaggScheduler
 from ascend_store.features.hints import request_hints
-from ascend_store.features.hints.no_store import forbids_storing
-from ascend_store.scheduler.job_tracker import JobTracker
+from ascend_store.protocol.no_store import forbids_storing
 
 if TYPE_CHECKING:
-    from vllm.v1.engine.core import EngineCore
     from vllm.v1.request import Request
 
 KEY = "ascend_store_handover"
-MAX_OFFLOAD_TOKENS = "max_offload_tokens"
-Params = dict[str, object]
 _Id = Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{32})?\Z")]
 _MAX_COUNT = (1 << 31) - 1
 _Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_COUNT)]
@@ -49,8 +46,8 @@ class _SoundReceipt(msgspec.Struct):
 class DisaggRequests:
     """Each request's part in a hand-over, from its arrival to its end."""
 
-    def __init__(self, handovers: DisaggScheduler, role: str, ledger: JobTracker) -> None:
-        self._handovers, self._role, self._ledger = handovers, role, ledger
+    def __init__(self, handovers: DisaggScheduler, role: str) -> None:
+        self._handovers, self._role = handovers, role
         self._parts: dict[str, PrefillTransfer | DecodeWait | None] = {}
 
     def part(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
@@ -73,30 +70,20 @@ class DisaggRequests:
     def step(self) -> None:
         self._handovers.renew_batches()
 
-    def rest_while_waiting(self, core: "EngineCore") -> None:
-        """With only such requests, vLLM would make an empty step every millisecond."""
-        from vllm.v1.engine.core import EngineCoreProc
+    def stop_waiting(self, request: "Request") -> None:
+        """End the request's wait for a prefill engine, if it has one."""
+        part = self.part(request)
+        if isinstance(part, DecodeWait):
+            part.close()
 
-        def post_step(call: Call, *args: object, **kwargs: object) -> None:
-            call(*args, **kwargs)
-            if not (seconds := self._idle_s()):
-                return
-            if not isinstance(core, EngineCoreProc):
-                time.sleep(seconds)
-                return
-            with core.input_queue.not_empty:  # a new request ends the rest, and stays in the queue
-                if not core.input_queue.queue:
-                    core.input_queue.not_empty.wait(seconds)
-
-        wrap(core, "post_step", post_step)
-
-    def _idle_s(self) -> float:
+    def idle_seconds(self) -> float:
+        """Return the time until the next poll if every request waits for a prefill, or else 0."""
         polls = []
         for part in self._parts.values():
             if not isinstance(part, DecodeWait) or part.is_over:
                 return 0.0
             polls.append(part.next_look)
-        if not polls or len(self._ledger):
+        if not polls:
             return 0.0
         return max(min(polls) - self._handovers.clock(), 0.0)
 
@@ -152,24 +139,13 @@ def answer(request: "Request", role: str, receipt: TransferParams) -> Params | N
     return reply | {KEY: receipt._asdict() | {"refusal": refusal}}
 
 
+def answer_without_pool(request: "Request", role: str) -> Params | None:
+    """Return the reply of an engine that does not use the pool, so that no decode engine waits."""
+    return answer(request, role, TransferParams(refusal=Reason.BYPASSED))
+
+
 def _is_prefill(request: "Request", role: str) -> bool:
     """Some proxies say so only by asking a producer for one token."""
     is_implied = role == "kv_producer" and request.max_tokens == 1 and not request.pooling_params
     said = params_of(request).get("do_remote_decode", is_implied)
     return role != "kv_consumer" and said is True
-
-
-def is_remote_prefill(request: "Request") -> bool:
-    """Return whether a prefill engine has computed this request's prompt for it."""
-    return bool(params_of(request).get("do_remote_prefill"))
-
-
-def max_offload_tokens(request: "Request") -> int | None:
-    """Return vLLM's own cap on the tokens that a request saves, if the request has a valid one."""
-    cap = params_of(request).get(MAX_OFFLOAD_TOKENS)
-    return cap if type(cap) is int and cap >= 0 else None
-
-
-def params_of(request: "Request") -> Params:
-    params = request.kv_transfer_params
-    return params if isinstance(params, dict) else {}

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ascend_store.engines.vllm.features.disagg import (
+from ascend_store.engines.vllm.request_params import (
     MAX_OFFLOAD_TOKENS,
     max_offload_tokens,
     params_of,
@@ -21,7 +21,7 @@ def read_hint(request: "Request", reader: HintParser) -> Hint | None:
         extra = request.sampling_params.extra_args  # which has an HTTP request's vllm_xargs
     else:
         extra = request.pooling_params.extra_kwargs
-    envelope = release().get(request, "kv_hints")
+    envelope = release().kv_hints(request)
     if not extra and not request.kv_transfer_params and envelope is None:
         return None
 

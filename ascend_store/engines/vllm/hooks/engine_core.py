@@ -5,14 +5,12 @@ This wraps methods of the one `EngineCore` that runs our connector.
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ascend_store.core.errors import UnsupportedError
-from ascend_store.engines.patching import Call, caller, wrap
-from ascend_store.engines.vllm import worker
-from ascend_store.engines.vllm.identity.weight_checks import WeightChecks
+from ascend_store.engines.patching import Call, Patcher, caller
 from ascend_store.engines.vllm.scheduler import ConnectorScheduler
-from ascend_store.engines.vllm.versions import Ability, has, release
+from ascend_store.engines.vllm.versions import Ability, has
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
@@ -23,10 +21,11 @@ _UPDATES |= {"start_weight_update", "start_draft_weight_update"}
 _HARMLESS = {"has_incomplete_weight_update", "synchronize_device"}
 
 
-def on_handshake(callback: Callable[["EngineCore"], None]) -> None:
+def on_handshake(patcher: Patcher, callback: Callable[["EngineCore"], None]) -> None:
     """Give `callback` the engine that is building this connector, once its workers are ready."""
     from vllm.v1.engine.core import EngineCore
 
+    # vLLM gives a connector neither its engine core nor its executor, and has no registry of them.
     if (core := caller(EngineCore)) is None:
         raise UnsupportedError("the pool's connector works only in a scheduler of an EngineCore")
 
@@ -34,61 +33,37 @@ def on_handshake(callback: Callable[["EngineCore"], None]) -> None:
         callback(core)
         return call(*args, **kwargs)
 
-    wrap(core.model_executor, "get_kv_connector_handshake_metadata", handshake)
+    patcher.wrap(core.model_executor, "Executor.get_kv_connector_handshake_metadata", handshake)
 
 
 class EngineCoreHooks:
-    def __init__(
-        self, core: "EngineCore", side: ConnectorScheduler, position: int, in_process: bool
-    ) -> None:
-        self._core, self._side, self._position = core, side, position
-        self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
-        self.pausing = False
-        self._slept, self._in_process = False, in_process
-        side.check_weights = self._check_weights
-        side.unreserve = release().get(core.scheduler, "_unreserve_parked")
-        side.undo_load = self._undo_load
-        release().adopt(core, side, self._wait_for_copies)
-        self._checks = WeightChecks(
-            side.scopes,
-            rpc=lambda function, *args: self._rpc(function, position, *args),
-            has_requests=self._has_requests,
-        )
-        side.poll_digests = self._checks.poll
+    """Wraps the methods through which an engine is reset, paused or given other weights."""
 
-        wrap(core, "collective_rpc", self._collective_rpc)
-        wrap(core, "reset_prefix_cache", self._reset_prefix_cache)
-        wrap(core, "reset_encoder_cache", self._reset_encoder_cache)
-        wrap(core, "_reset_caches", self._reset_for_pause)
-        wrap(core, "sleep", self._sleep)
-        wrap(core, "resume_scheduler", self._resume)
+    def __init__(
+        self, core: "EngineCore", side: ConnectorScheduler, patcher: Patcher, in_process: bool
+    ) -> None:
+        self._core, self._side, self._patcher = core, side, patcher
+        self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
+        self._checks, self._in_process = side.weight_checks, in_process
+        self.pausing = False
+        """Whether vLLM is resetting its caches as a part of a pause."""
+
+        patcher.wrap(core, "EngineCore.collective_rpc", self._collective_rpc)
+        patcher.wrap(core, "EngineCore.reset_prefix_cache", self._reset_prefix_cache)
+        patcher.wrap(core, "EngineCore.reset_encoder_cache", self._reset_encoder_cache)
+        patcher.wrap(core, "EngineCore._reset_caches", self._reset_for_pause)
+        patcher.wrap(core, "EngineCore.sleep", self._sleep)
+        patcher.wrap(core, "EngineCore.resume_scheduler", self._resume)
         if has(Ability.ADAPTERS):
-            wrap(core, "add_lora", self._add_lora)
-            wrap(core, "remove_lora", self._remove_lora)
+            patcher.wrap(core, "EngineCore.add_lora", self._add_lora)
+            patcher.wrap(core, "EngineCore.remove_lora", self._remove_lora)
         if has(Ability.WEIGHT_VERSIONS):
-            wrap(core, "set_weight_version", self._set_weight_version)
+            patcher.wrap(core, "EngineCore.set_weight_version", self._set_weight_version)
         if in_process:
             self._watch_local_model()
-            wrap(core, "post_step", self._drain_if_last)
-            wrap(core, "abort_requests", self._drain_if_last)
-
-    def _rpc(self, function: Call, *args: object) -> list[Any]:
-        return list(self._core.model_executor.collective_rpc(function, args=args))
-
-    def _has_requests(self) -> bool:
-        """Return whether a request is under way, or waits in the queue of a server's engine."""
-        from vllm.v1.engine import EngineCoreRequestType
-
-        queued = () if self._in_process else tuple(self._core.input_queue.queue)
-        is_queued = any(kind is EngineCoreRequestType.ADD for kind, _ in queued)
-        return is_queued or bool(self._core.scheduler.has_unfinished_requests())
-
-    def _check_weights(self) -> None:
-        """Only where the engine is about to use its weights: in mid-update they may be gone."""
-        if self._checks.is_due and not self._core.model_executor.is_sleeping:
-            self._slept = False
-            self._checks.start()
-        self._checks.poll()
+            patcher.wrap(core, "EngineCore.abort_requests", self._abort_requests)
+        if in_process or side.may_sleep:
+            patcher.wrap(core, "EngineCore.post_step", self._post_step)
 
     def _watch_local_model(self) -> None:
         """A trainer in this process can load weights into the model with no call to the engine."""
@@ -100,59 +75,47 @@ class EngineCoreHooks:
         if (worker := getattr(self._core.model_executor, "driver_worker", None)) is not None:
             model = worker.get_model()
             if hasattr(model, "load_weights"):
-                wrap(model, "load_weights", load_weights)
+                self._patcher.wrap(model, "Module.load_weights", load_weights)
 
-    def _drain(self) -> None:
-        """End the saves now, and hold none of the engine's blocks."""
-        store = self._store
-        if store.ledger.num_held_blocks:
-            arguments = (self._position, store.take_jobs(), store.ledger.last_job_id)
-            for outcomes in self._rpc(worker.rpc_drain, *arguments):
-                store.settle(outcomes)
-        store.release_blocks()
-
-    def _wait_for_copies(self) -> None:
-        self._rpc(worker.rpc_wait_for_copies, self._position)
-
-    def _drain_if_last(self, call: Call, *args: object, **kwargs: object) -> object:
-        """In the caller's process, nobody steps the engine after its last token."""
+    def _post_step(self, call: Call, *args: object, **kwargs: object) -> object:
         result = call(*args, **kwargs)
-        if not self._core.scheduler.has_unfinished_requests():
-            self._drain()
+        if self._side.may_sleep and (seconds := self._side.idle_seconds()):
+            self._sleep_until_request(seconds)
+        if self._in_process:
+            self._drain_if_idle()
         return result
+
+    def _abort_requests(self, call: Call, *args: object, **kwargs: object) -> object:
+        result = call(*args, **kwargs)
+        self._drain_if_idle()
+        return result
+
+    def _sleep_until_request(self, seconds: float) -> None:
+        """While all requests wait for a prefill, vLLM would step once every millisecond."""
+        if self._in_process:
+            time.sleep(seconds)
+            return
+        queue = self._core.input_queue
+        with queue.not_empty:  # A new request ends the wait, and stays in the queue.
+            if not queue.queue:
+                queue.not_empty.wait(seconds)
+
+    def _drain_if_idle(self) -> None:
+        """End the last saves, since nobody steps an in-process engine after its last token."""
+        if not self._core.scheduler.has_unfinished_requests():
+            self._side.drain_saves()
 
     def _reset_prefix_cache(
         self, call: Call, reset_running_requests: bool = False, *args: object, **kwargs: object
     ) -> bool:
-        self._drain()  # vLLM refuses to reset while any block is held
+        self._side.drain_saves()  # vLLM refuses to reset while any block is held
         if reset_running_requests:
-            self._preempt_loads()
+            self._side.preempt_loads()
         if was_reset := bool(call(reset_running_requests, *args, **kwargs)):
             self._scopes.own_caches.prefix_cache_was_reset()
             self._scopes.adapters.prefix_cache_was_reset()
             self._store.withdraw_pages()  # some routers take vLLM's event to clear every medium
         return was_reset
-
-    def _preempt_loads(self) -> None:
-        """vLLM preempts only running requests for a reset, and raises if one is loading.
-
-        So wait for the copies, and put those requests where a failed load would have put them.
-        """
-        scheduler = self._core.scheduler
-        requests = [r for r in self._side.loaded if scheduler.requests.get(r.request_id) is r]
-        if requests:
-            self._wait_for_copies()
-        for request in requests:
-            self._undo_load(request)
-
-    def _undo_load(self, request: Any) -> None:
-        """Its copies have ended."""
-        scheduler = self._core.scheduler
-        scheduler.kv_cache_manager.free(request)
-        request.num_computed_tokens = 0
-        release().get(scheduler, "_refresh_queued_workload")(request)
-        if request.status.name == "WAITING_FOR_REMOTE_KVS":
-            scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
     def _reset_encoder_cache(self, call: Call, *args: object, **kwargs: object) -> object:
         result = call(*args, **kwargs)
@@ -169,7 +132,7 @@ class EngineCoreHooks:
 
     def _sleep(self, call: Call, level: int = 1, *args: object, **kwargs: object) -> object:
         self._checks.before_change(is_falling_asleep=True)
-        self._slept = level == 2
+        self._checks.is_in_deep_sleep = level == 2
         return call(level, *args, **kwargs)
 
     def _resume(self, call: Call, *args: object, **kwargs: object) -> object:
@@ -188,7 +151,9 @@ class EngineCoreHooks:
     ) -> object:
         name = method if isinstance(method, str) else ""
         # A deep sleep discards the weights, and this is how they come back.
-        restores = self._slept and name == "reload_weights" and not args and not kwargs
+        restores = (
+            self._checks.is_in_deep_sleep and name == "reload_weights" and not args and not kwargs
+        )
         if name in _UPDATES and not restores:
             self._checks.cancel()
             self._scopes.leave_namespace(f"the weights are being updated ({name})")

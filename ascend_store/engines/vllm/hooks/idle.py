@@ -4,7 +4,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ascend_store.engines.patching import Call, wrap
+from ascend_store.engines.patching import Call, Patcher
 from ascend_store.engines.vllm.scheduler import ConnectorScheduler
 
 if TYPE_CHECKING:
@@ -14,17 +14,19 @@ _IDLE_TICK_S = 0.25
 
 
 class IdleHooks:
-    def __init__(self, core: "EngineCore", side: ConnectorScheduler, in_process: bool) -> None:
+    def __init__(
+        self, core: "EngineCore", side: ConnectorScheduler, patcher: Patcher, in_process: bool
+    ) -> None:
         self._core, self._side = core, side
         self._is_idle = threading.Event()
         # vLLM seeds its hashes after the handshake. These are the first calls that follow.
         if in_process:
-            wrap(core, "get_supported_tasks", self._introduce)
+            patcher.wrap(core, "EngineCore.get_supported_tasks", self._announce_namespace)
         else:
-            wrap(core, "run_busy_loop", self._run)
-            wrap(core, "_notify_idle_state_callbacks", self._idle)
+            patcher.wrap(core, "EngineCoreProc.run_busy_loop", self._run)
+            patcher.wrap(core, "EngineCoreProc._notify_idle_state_callbacks", self._idle)
 
-    def _introduce(self, call: Call, *args: object, **kwargs: object) -> object:
+    def _announce_namespace(self, call: Call, *args: object, **kwargs: object) -> object:
         self._side.scopes.namespace()
         return call(*args, **kwargs)
 
@@ -32,7 +34,7 @@ class IdleHooks:
         stopped = threading.Event()
         threading.Thread(target=self._tick, args=(stopped,), name="pool-tick", daemon=True).start()
         try:
-            return self._introduce(call, *args, **kwargs)
+            return self._announce_namespace(call, *args, **kwargs)
         finally:
             stopped.set()
 
@@ -55,7 +57,7 @@ class IdleHooks:
         from vllm.distributed.kv_events import KVEventBatch
 
         scheduler = self._core.scheduler
-        if self._side.events is not None and (
+        if self._side.features.publishes_events and (
             events := [*scheduler.kv_cache_manager.take_events(), *self._side.take_events()]
         ):
             scheduler.kv_event_publisher.publish(KVEventBatch(ts=time.time(), events=events))

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from ascend_store.engines.patching import Call
+from ascend_store.engines.vllm.patches import new_patcher
 from ascend_store.engines.vllm.versions import Ability, has
 
 if TYPE_CHECKING:
@@ -147,17 +148,21 @@ def watch_front_end() -> None:
     from vllm.v1.engine.input_processor import InputProcessor
 
     front_end = _FrontEnd()
-    _call_after(ProcessorInputs, "get_mm_hashes", front_end.note_hashes)
-    _call_after(InputProcessor, "process_inputs", front_end.list_hashes)
+    patcher = new_patcher()
+    patcher.wrap_class(
+        ProcessorInputs, "ProcessorInputs.get_mm_hashes", _then(front_end.note_hashes)
+    )
+    patcher.wrap_class(
+        InputProcessor, "InputProcessor.process_inputs", _then(front_end.list_hashes)
+    )
 
 
-def _call_after(owner: type, name: str, then: Call) -> None:
-    method = getattr(owner, name)
+def _then(observe: Call) -> Call:
+    """Return a wrapper that calls the method, and then `observe(instance, result)`."""
 
-    @functools.wraps(method)
-    def wrapper(self: object, *args: object, **kwargs: object) -> object:
-        result = method(self, *args, **kwargs)
-        then(self, result)
+    def around(method: Call, instance: object, *args: object, **kwargs: object) -> object:
+        result = method(instance, *args, **kwargs)
+        observe(instance, result)
         return result
 
-    setattr(owner, name, wrapper)
+    return around

@@ -42,8 +42,7 @@ _PER_RANK |= {
     "num_query_heads",
     "component_specs",
 }
-_MEDIA = ["mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype"]
-_MEDIA += ["video_pruning_rate", "video_pruning_method"]
+_MEDIA = ("mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype", "video_pruning_rate")
 
 
 def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[str, str]:
@@ -81,7 +80,7 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
         "engine_version": installed_versions() + _other_plugin_version(),
         "layers": digest(layers),
         "kv_cache_dtype": config.cache_config.cache_dtype,
-        "kv_cache_layout": release().get(config.cache_config, "kv_cache_layout"),
+        "kv_cache_layout": release().kv_cache_layout(config),
         "context_parallelism": context_of(config),
         "additional_config": plain(config_keys.options_that_count(config.additional_config)),
     }
@@ -89,7 +88,7 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
         fields[f"layers.{name}"] = sorted(
             {layer[name] for layer in layers.values() if name in layer}
         )
-    if release().get(config, "num_hash_lookahead_tokens"):
+    if release().lookahead_tokens(config):
         fields["draft.method"] = config.speculative_config.method
     return fields
 
@@ -218,7 +217,8 @@ def _model_fields(model: "ModelConfig") -> dict[str, object]:
     if '"longrope"' in json.dumps(fields):  # vLLM picks its rotary factors by this limit
         fields["max_model_len"] = model.max_model_len
     if (media := model.multimodal_config) is not None:
-        fields |= {f"media.{name}": plain(release().get(media, name)) for name in _MEDIA}
+        fields |= {f"media.{name}": plain(getattr(media, name)) for name in _MEDIA}
+        fields["media.video_pruning_method"] = plain(release().video_pruning_method(media))
         # Its processors turn the media into the model's input.
         fields["transformers_version"] = metadata.version("transformers")
     return fields

@@ -32,12 +32,6 @@ _CHECKPOINT = "checkpoint"
 """The weights' name while they are the checkpoint's, whose digest comes later."""
 _FILES_WAIT_S, _LIVE_WAIT_S = 2.0, 0.5
 """How long requests stay queued for a digest, so that a quick one does not cost them their hits."""
-_LORA_FIELDS = (
-    "lora_dtype",
-    "target_modules",
-    "enable_tower_connector_lora",
-    "enable_embedding_modules",
-)
 
 
 class NamespaceManager:
@@ -62,7 +56,14 @@ class NamespaceManager:
         lora = config.lora_config
         lora_fields = None
         if lora is not None and has(Ability.ADAPTERS):
-            lora_fields = plain([release().get(lora, name) for name in _LORA_FIELDS])
+            lora_fields = plain(
+                [
+                    lora.lora_dtype,
+                    lora.target_modules,
+                    lora.enable_tower_connector_lora,
+                    release().lora_embedding_modules(lora),
+                ]
+            )
         self.own_caches = StaleCacheTracker()
         self.adapters = LoraFingerprints(lora_fields, self.own_caches.adapter_changed)
         self.last_stale_load = 0
@@ -205,8 +206,8 @@ class NamespaceManager:
         self._store.stop_saving()
         self._store.withdraw_pages()
         self.own_caches.weights_changed()
-        if not self._store.hold_hits:  # or it would fail the request
-            self.last_stale_load = self._store.ledger.last_job_id
+        if not self._store.reserve_hits:  # or it would fail the request
+            self.last_stale_load = self._store.jobs.last_job_id
 
     @property
     def _lacks_digest(self) -> bool:

@@ -26,8 +26,10 @@ class WeightChecks:
         rpc: Callable[..., list[Any]],
         has_requests: Callable[[], bool],
     ) -> None:
-        """`rpc` runs one of `worker_side`'s functions on every worker."""
+        """`rpc` runs one of `worker.py`'s `rpc_` functions on every worker."""
         self._scopes, self._rpc, self._has_requests = scopes, rpc, has_requests
+        self.is_in_deep_sleep = False
+        """Whether a sleep at level 2 has discarded the weights, and no step has run since."""
         self.is_due = False
         """Whether the weights may have changed since the last digest began."""
         self._sample = digest(rpc(worker.rpc_start_live_digest))
@@ -62,6 +64,7 @@ class WeightChecks:
 
     def start(self) -> None:
         """Call this only where the engine is about to compute. In mid-update, weights are gone."""
+        self.is_in_deep_sleep = False
         sample = digest(self._rpc(worker.rpc_start_live_digest))
         # Most changes show in the sample, before any KV is computed with the new weights.
         self._has_disowned_kv = sample != self._sample

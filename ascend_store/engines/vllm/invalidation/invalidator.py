@@ -11,7 +11,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from ascend_store.core.reasons import PoolError
-from ascend_store.engines.patching import Call, wrap
+from ascend_store.engines.patching import Call, Patcher
 from ascend_store.engines.vllm.identity.stale_caches import StaleCacheTracker
 from ascend_store.engines.vllm.invalidation.multi_connector import SiblingConnectors
 from ascend_store.engines.vllm.invalidation.prefix_cache import PrefixCache
@@ -32,17 +32,17 @@ class CacheInvalidator:
         store: StoreScheduler,
         pool: NodeLookupClient,
         own_caches: StaleCacheTracker,
+        siblings: list[Any],
+        patcher: Patcher,
     ) -> None:
         self._scheduler, self._store, self._pool = scheduler, store, pool
         self._own_caches = own_caches
-        self._prefix_cache = PrefixCache(scheduler.kv_cache_manager.block_pool)
-        self.siblings = SiblingConnectors(())
+        self._prefix_cache = PrefixCache(scheduler.kv_cache_manager.block_pool, patcher)
+        self._siblings = SiblingConnectors(siblings, patcher)
         self.has_used_pool = False
         """Whether any request has run under the pool's keys."""
         self._reason_to_drop = ""
         self._awaits_epoch = False
-        store.on_invalidation = self._on_invalidation
-        wrap(scheduler, "schedule", self._schedule)
 
     @property
     def holds_back_requests(self) -> bool:
@@ -51,7 +51,7 @@ class CacheInvalidator:
 
     def start_afresh(self, request: "Request") -> None:
         """Note that the request holds no blocks, and is being matched against the caches."""
-        if self.siblings.may_bring_outdated_kv(request):
+        if self._siblings.may_bring_outdated_kv(request):
             self._prefix_cache.outdated.add(request)
         else:
             self._prefix_cache.outdated.discard(request)
@@ -73,14 +73,15 @@ class CacheInvalidator:
         self._own_caches.prefix_cache_was_reset()
         self._reason_to_drop = ""
 
-    def _on_invalidation(self) -> None:
+    def on_invalidation(self) -> None:
         """This can be called in the middle of a pass, since any lookup's answer has the epoch."""
         self._reason_to_drop = "the pool's pages were invalidated"
-        self.siblings.distrust(self.has_used_pool)
+        self._siblings.distrust(self.has_used_pool)
 
-    def _schedule(self, call: Call, *args: object, **kwargs: object) -> object:
+    def run_schedule(self, call: Call, *args: object, **kwargs: object) -> object:
+        """Apply any invalidation that is due, and then run the scheduler's pass, `call`."""
         if len(self._scheduler.requests) > len(self._scheduler.running):
-            self._hear_node()
+            self._poll_node()
         self.apply()
         if not self._awaits_epoch:
             return call(*args, **kwargs)
@@ -88,10 +89,10 @@ class CacheInvalidator:
         with self._prefix_cache.hidden():
             return call(*args, **kwargs)
 
-    def _hear_node(self) -> None:
+    def _poll_node(self) -> None:
         try:
             self._awaits_epoch = not self._pool.has_caught_up(BRIEF_WAIT_S)
         except PoolError:
             self._awaits_epoch = False
             self._reason_to_drop = "the node has not said in time whether pages were invalidated"
-        self._store.hear_news()
+        self._store.poll_node()

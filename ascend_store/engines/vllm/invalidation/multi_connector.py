@@ -13,9 +13,8 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from ascend_store.engines.patching import Call, wrap
-from ascend_store.engines.vllm.features.disagg import is_remote_prefill
-from ascend_store.engines.vllm.versions import release
+from ascend_store.engines.patching import Call, Patcher
+from ascend_store.engines.vllm.request_params import is_remote_prefill
 
 if TYPE_CHECKING:
     from vllm.v1.request import Request
@@ -27,7 +26,8 @@ _TRANSFER_LIFETIME_S = 600.0
 
 
 class SiblingConnectors:
-    def __init__(self, connectors: Iterable[Any]) -> None:
+    def __init__(self, connectors: Iterable[Any], patcher: Patcher) -> None:
+        self._patcher = patcher
         self._connectors = list(connectors)
         self._muted: list[Any] = []
         self._transfers_are_suspect_until = -inf
@@ -43,7 +43,11 @@ class SiblingConnectors:
             if connector in self._muted or (_starts_empty(connector) and not has_used_pool):
                 continue
             self._muted.append(connector)
-            wrap(connector, "get_num_new_matched_tokens", partial(_discard_cache_hit, connector))
+            self._patcher.wrap(
+                connector,
+                "KVConnectorBase_V1.get_num_new_matched_tokens",
+                partial(_discard_cache_hit, connector),
+            )
             logger.warning(
                 "the pool's pages were invalidated, and %s may have copies of them, so it serves "
                 "no more cache hits. Transfers from a prefill engine go on",
@@ -53,15 +57,6 @@ class SiblingConnectors:
     def may_bring_outdated_kv(self, request: "Request") -> bool:
         """Return whether a prefill engine may have computed this prompt before the invalidation."""
         return time.monotonic() < self._transfers_are_suspect_until and is_remote_prefill(request)
-
-
-def siblings_of(connector: object, parent: Any) -> list[Any]:
-    """Return the other connectors under `parent`, also those in nested MultiConnectors."""
-    try:
-        children = release().get(parent, "sub_connectors")
-    except AttributeError:
-        return [] if parent is connector else [parent]
-    return [each for child in children for each in siblings_of(connector, child)]
 
 
 def _discard_cache_hit(

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from ascend_store.engines.patching import Call, wrap
+from ascend_store.engines.patching import Call, Patcher
 from ascend_store.engines.vllm.versions import release
 
 if TYPE_CHECKING:
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 class PrefixCache:
-    def __init__(self, block_pool: "BlockPool") -> None:
-        self._block_pool = block_pool
+    def __init__(self, block_pool: "BlockPool", patcher: Patcher) -> None:
+        self._block_pool, self._patcher = block_pool, patcher
         self.outdated: WeakSet[Request] = WeakSet()
         """The requests whose blocks must not enter the cache."""
-        for name in release().caching_methods:
-            wrap(block_pool, name, self._cache_unless_outdated)
+        for symbol in release().caching_methods:
+            patcher.wrap(block_pool, symbol, self._cache_unless_outdated)
 
     def drop_all(self, requests: Iterable["Request"]) -> int:
         """Evict every cached block, mark `requests` as outdated, and return the number of blocks.
@@ -42,11 +42,13 @@ class PrefixCache:
     def hidden(self) -> Iterator[None]:
         """Make every lookup miss while the context lasts, and keep the cache's contents."""
         lookup = self._block_pool.get_cached_block
-        self._block_pool.get_cached_block = lambda *args, **kwargs: None
+        self._patcher.assign(
+            self._block_pool, "BlockPool.get_cached_block", lambda *args, **kwargs: None
+        )
         try:
             yield
         finally:
-            self._block_pool.get_cached_block = lookup
+            self._patcher.assign(self._block_pool, "BlockPool.get_cached_block", lookup)
 
     def _cache_unless_outdated(
         self, call: Call, request: "Request", *args: object, **kwargs: object

@@ -65,7 +65,7 @@ def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> StoredGroups:
         for i, group in enumerate(cache.kv_cache_groups)
         if group.prefix_cacheable
     }
-    lookahead = release().get(config, "num_hash_lookahead_tokens")
+    lookahead = release().lookahead_tokens(config)
     return StoredGroups(
         CacheSpec(tuple(groups.values()), cache.hash_block_size, lookahead), tuple(groups)
     )

@@ -10,6 +10,8 @@ The adapter shares a layer that it does not recognise only between engines of on
 from enum import Enum
 
 from ascend_store.engines.installed import Needs
+from ascend_store.engines.patching import needs_of
+from ascend_store.engines.vllm import patches
 
 
 class Ability(Enum):
@@ -60,19 +62,17 @@ REQUIRED: Needs = (
     (_CONNECTOR, "build_connector_worker_meta"),
     (_MULTI, "_connectors"),
     ("vllm.v1.outputs:KVConnectorOutput", "kv_connector_worker_meta"),
-    # The engine core, whose methods `watch.py`, `upkeep.py` and `handover.py` wrap.
-    (_CORE, "collective_rpc(method, timeout, args, kwargs, ...) sleep(level, ...)"),
-    (_CORE, "reset_prefix_cache(reset_running_requests) reset_encoder_cache(...)"),
-    (_CORE, "_reset_caches(...) resume_scheduler(...) post_step(...) abort_requests(...)"),
-    (_CORE, "get_supported_tasks(...) scheduler model_executor vllm_config"),
-    (_CORE_PROCESS, "run_busy_loop(...) _notify_idle_state_callbacks(...) input_queue"),
+    # The engine core.
+    *needs_of(patches.EVERY_RELEASE),
+    (_CORE, "scheduler model_executor vllm_config"),
+    (_CORE_PROCESS, "input_queue"),
     ("vllm.v1.engine:EngineCoreRequestType", "ADD WAKEUP"),
-    ("vllm.v1.executor:Executor", "get_kv_connector_handshake_metadata(...) is_sleeping"),
+    ("vllm.v1.executor:Executor", "is_sleeping"),
     ("vllm.v1.executor:Executor", "collective_rpc(method, args=)"),
     ("vllm.v1.worker.worker_base:WorkerBase", "get_model() vllm_config"),
     # The scheduler, its requests and its blocks.
     (_SCHEDULER, "connector requests running kv_cache_manager has_unfinished_requests()"),
-    (_SCHEDULER, "recompute_kv_load_failures failed_recving_kv_req_ids schedule(...)"),
+    (_SCHEDULER, "recompute_kv_load_failures failed_recving_kv_req_ids"),
     (f"{_OUTPUT}:SchedulerOutput", "preempted_req_ids num_scheduled_tokens scheduled_new_reqs"),
     (f"{_OUTPUT}:NewRequestData", "req_id"),
     (_REQUEST, "request_id status block_hashes mm_features lora_request kv_transfer_params"),
@@ -86,7 +86,7 @@ REQUIRED: Needs = (
     ("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator", "single_type_managers"),
     (f"{_MANAGERS}:SingleTypeKVCacheManager", "req_to_blocks"),
     (_BLOCK_POOL, "blocks num_gpu_blocks free_blocks(ordered_blocks) touch(blocks)"),
-    (_BLOCK_POOL, "evict_blocks(block_ids) get_cached_block(...) cache_full_blocks(request, ...)"),
+    (_BLOCK_POOL, "evict_blocks(block_ids)"),
     (f"{_CACHE_UTILS}:KVCacheBlock", "block_id ref_cnt block_hash"),
     (_CACHE_UTILS, "hash_block_tokens(hash_function, parent_block_hash, curr_block_token_ids)"),
     ("vllm.utils.hashing", "get_hash_fn_by_name(hash_fn_name)"),
@@ -128,9 +128,8 @@ SINCE_0_35: Needs = (
     (_CONNECTOR, "get_transfer_results has_pending_push_work has_pending_block_frees"),
     (_CONNECTOR, "unregister_kv_caches kv_cache_access(kv_transfer_config)"),
     (_MULTI, "sub_connectors"),
-    (_SCHEDULER, "_unreserve_parked(request) _refresh_queued_workload(request) defer_block_free"),
-    (_SCHEDULER, "_handle_failed_recving(failed_req_ids)"),
-    (_BLOCK_POOL, "cache_partial_block(request, ...)"),
+    (_SCHEDULER, "_unreserve_parked(request) _refresh_queued_workload(request)"),
+    *needs_of(patches.SINCE_0_35),
     (f"{_OUTPUT}:SchedulerOutput", "has_sync_kv_loads"),
     (_REQUEST, "num_in_flight_tokens skip_reading_external_kv shared_prefix_boundary"),
     # A hint may forbid storing a prompt, so the pool cannot do without reading them.
@@ -157,13 +156,11 @@ SINCE_0_36: Needs = (
 
 IN_0_23: Needs = (
     (_CONNECTOR, "get_finished"),
-    ("vllm.v1.engine.core", "init_none_hash(hash_fn, ...)"),
-    ("vllm.v1.executor:Executor", "sleep(...)"),
+    *needs_of(patches.IN_0_23),
     ("vllm.v1.engine:EngineCoreOutput", "request_id new_token_ids finish_reason"),
     ("vllm.v1.engine:EngineCoreOutputs", "outputs scheduler_stats"),
     ("vllm.v1.metrics.stats:SchedulerStats", "kv_connector_stats"),
-    (_SCHEDULER, "update_from_output(...) has_finished_requests(...)"),
-    (_SCHEDULER, "_select_waiting_queue_for_scheduling(...) _inflight_prefills"),
+    (_SCHEDULER, "_inflight_prefills"),
     (_SCHEDULER, "waiting skipped_waiting finished_recving_kv_req_ids"),
     (_SCHEDULER, "finish_requests(request_ids, finished_status)"),
     ("vllm.v1.core.sched.request_queue:RequestQueue", "remove_requests(requests)"),
@@ -196,7 +193,7 @@ ON_ASCEND: Needs = (
 
 OPTIONAL: dict[Ability, Needs] = {
     Ability.ADAPTERS: (
-        (_CORE, "add_lora(lora_request, ...) remove_lora(lora_id, ...)"),
+        *needs_of(patches.FOR_ADAPTERS),
         (_LORA, "lora_name lora_int_id lora_path load_inplace is_3d_lora_weight"),
         ("vllm.config:LoRAConfig", "lora_dtype target_modules enable_tower_connector_lora"),
     ),
@@ -227,8 +224,8 @@ OPTIONAL: dict[Ability, Needs] = {
         ),
     ),
     Ability.MEDIA: (
-        ("vllm.multimodal.processing.inputs:ProcessorInputs", "get_mm_hashes mm_uuid_items"),
-        ("vllm.v1.engine.input_processor:InputProcessor", "process_inputs"),
+        ("vllm.multimodal.processing.inputs:ProcessorInputs", "mm_uuid_items"),
+        *needs_of(patches.FOR_MEDIA),
         ("vllm.v1.engine:EngineCoreRequest", "mm_features trace_headers"),
         ("vllm.multimodal.inputs:MultiModalFeatureSpec", "identifier mm_hash"),
         (_REQUEST, "trace_headers"),
@@ -257,7 +254,7 @@ OPTIONAL_SINCE_0_35: dict[Ability, Needs] = {
     ),
     Ability.MEDIA: (),
     Ability.METRICS: (),
-    Ability.WEIGHT_VERSIONS: ((_CORE, "set_weight_version(weight_version, ...)"),),
+    Ability.WEIGHT_VERSIONS: needs_of(patches.FOR_WEIGHT_VERSIONS),
 }
 
 MAMBA_STATES: Needs = (

@@ -1,12 +1,14 @@
 """vLLM 0.36, in those points where another version differs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from weakref import WeakSet
 
 from ascend_store.engines.installed import Needs
-from ascend_store.engines.patching import Call, wrap
+from ascend_store.engines.patching import Call, Patcher
 from ascend_store.engines.vllm.versions import interface
 from ascend_store.engines.vllm.versions.interface import Ability
+from ascend_store.scheduler.store_scheduler import StoreScheduler
 
 if TYPE_CHECKING:
     import torch
@@ -18,8 +20,22 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
     from vllm.v1.request import Request
 
-    from ascend_store.engines.vllm.blocks import Checkpoints
-    from ascend_store.engines.vllm.scheduler import ConnectorScheduler
+Checkpoints = Mapping[int, Mapping[str, tuple[int, int]]]
+"""By vLLM's group number and request id: after how many of a step's tokens the step writes a
+Mamba state to a block that is in no table, and that block's id.
+"""
+
+
+class SchedulerSide(Protocol):
+    """What a release's patches need from `ConnectorScheduler`, which documents these members."""
+
+    store: StoreScheduler
+    loaded: "WeakSet[Request]"
+
+    def run_schedule(self, schedule: Call, *args: object, **kwargs: object) -> object: ...
+    def wait_for_copies(self) -> None: ...
+    def on_request_dropped(self, request_id: str) -> None: ...
+    def make_counts_due(self) -> None: ...
 
 
 def extra_keys(generate: Call, request: "Request", starts: range) -> list[object]:
@@ -43,12 +59,63 @@ class VllmCompat:
     }
     """What each ability needs beyond `interface.OPTIONAL`. One that is not here is unavailable."""
 
-    caching_methods: ClassVar[Sequence[str]] = ("cache_full_blocks", "cache_partial_block")
+    caching_methods: ClassVar[Sequence[str]] = (
+        "BlockPool.cache_full_blocks",
+        "BlockPool.cache_partial_block",
+    )
     """The methods of `BlockPool` through which a request's blocks enter the prefix cache."""
 
-    def get(self, owner: object, name: str) -> Any:
-        """An attribute of vLLM's that not every version has."""
-        return getattr(owner, name)
+    def lookahead_tokens(self, config: "VllmConfig") -> int:
+        """Return how many tokens after a block its hash covers, for the sake of a drafter."""
+        return int(config.num_hash_lookahead_tokens)
+
+    def kv_cache_layout(self, config: "VllmConfig") -> object:
+        """Return the order of the dimensions of the cache, for the namespace."""
+        return config.cache_config.kv_cache_layout
+
+    def has_extensible_cache(self, config: "VllmConfig") -> bool:
+        """Return whether the cache tensors may span addresses with no memory behind them."""
+        return bool(config.cache_config.enable_extensible_kv_cache)
+
+    def uses_hisparse(self, config: "VllmConfig") -> bool:
+        """Return whether HiSparse keeps a part of the KV in host memory."""
+        return config.attention_config.hisparse_config is not None
+
+    def video_pruning_method(self, media_config: Any) -> object:
+        """Return how video tokens are pruned, for the namespace."""
+        return media_config.video_pruning_method
+
+    def lora_embedding_modules(self, lora_config: Any) -> object:
+        """Return whether LoRA adapters apply to embeddings, for their fingerprints."""
+        return lora_config.enable_embedding_modules
+
+    def kv_hints(self, request: "Request") -> Any:
+        """Return the request's `KvHintsEnvelope`, or None."""
+        return request.kv_hints
+
+    def skips_external_kv(self, request: "Request") -> bool:
+        """Return whether the request must not load KV from a connector."""
+        return bool(request.skip_reading_external_kv)
+
+    def num_in_flight_tokens(self, request: "Request") -> int:
+        """Return how many of the request's computed tokens are in steps that have not ended."""
+        return int(request.num_in_flight_tokens)
+
+    def may_have_sync_loads(self, step: "SchedulerOutput") -> bool:
+        """Return whether another connector may load KV within this step."""
+        return bool(step.has_sync_kv_loads)
+
+    def child_connectors(self, connector: object) -> Sequence[Any] | None:
+        """Return a MultiConnector's children, or None for any other connector."""
+        return getattr(connector, "sub_connectors", None)
+
+    def unreserve_blocks(self, scheduler: Any, request: "Request") -> None:
+        """Make vLLM stop reserving blocks for a request whose load was undone."""
+        scheduler._unreserve_parked(request)
+
+    def refresh_queued_workload(self, scheduler: Any, request: "Request") -> None:
+        """Make vLLM recount the request's uncomputed tokens."""
+        scheduler._refresh_queued_workload(request)
 
     def connector_base(self) -> type:
         """vLLM's base class, with the hook that reports the connector's `take_ended_loads`."""
@@ -128,25 +195,36 @@ class VllmCompat:
         """The requests that run for the first time, or the first since a preemption."""
         return [new.req_id for new in step.scheduled_new_reqs]
 
-    def adopt(
-        self, core: "EngineCore", side: "ConnectorScheduler", wait: Callable[[], object]
+    def patch_engine(
+        self,
+        core: "EngineCore",
+        connector: SchedulerSide,
+        patcher: Patcher,
+        is_only_connector: bool,
     ) -> None:
-        """Once, before the first request. `wait` returns when no worker is copying."""
+        """Patch the scheduler as this release needs. Call this once, before the first request."""
         scheduler = core.scheduler
-        if scheduler.recompute_kv_load_failures or side.store.hold_hits:
+        patcher.wrap(scheduler, "Scheduler.schedule", connector.run_schedule)
+        if is_only_connector:
+            # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
+            # step is in flight. The pool's loads wait for the steps before them.
+            patcher.assign(scheduler, "Scheduler.defer_block_free", False)
+        if scheduler.recompute_kv_load_failures or connector.store.reserve_hits:
             return
 
         def handle_failed_loads(call: Call, request_ids: set[str]) -> set[str]:
             """Recompute the pool's failed loads, and leave the others to the engine's policy."""
-            ours = {each for each in request_ids if scheduler.requests.get(each) in side.loaded}
-            scheduler.recompute_kv_load_failures = True
+            ours = {
+                each for each in request_ids if scheduler.requests.get(each) in connector.loaded
+            }
+            patcher.assign(scheduler, "Scheduler.recompute_kv_load_failures", True)
             try:
                 call(ours)
             finally:
-                scheduler.recompute_kv_load_failures = False
+                patcher.assign(scheduler, "Scheduler.recompute_kv_load_failures", False)
             return set(call(request_ids - ours))
 
-        wrap(scheduler, "_handle_failed_recving", handle_failed_loads)
+        patcher.wrap(scheduler, "Scheduler._handle_failed_recving", handle_failed_loads)
 
-    def adopt_worker(self, worker: Any) -> None:
-        """Once on each rank, before its first step. `worker` is None if it is of another kind."""
+    def patch_worker(self) -> None:
+        """Patch the worker that is building its connector, as this release needs."""

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.engines.installed import Needs
-from ascend_store.engines.patching import Call, caller, wrap
+from ascend_store.engines.patching import Call, Patcher, caller
+from ascend_store.engines.vllm.patches import new_patcher
 from ascend_store.engines.vllm.versions import interface
 from ascend_store.engines.vllm.versions.interface import Ability
-from ascend_store.engines.vllm.versions.newest import VllmCompat, extra_keys
+from ascend_store.engines.vllm.versions.newest import SchedulerSide, VllmCompat, extra_keys
 from ascend_store.engines.vllm.versions.v023_scheduling import Vllm023Scheduling
 
 if TYPE_CHECKING:
@@ -24,18 +25,53 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheSpec
     from vllm.v1.request import Request
 
-    from ascend_store.engines.vllm.scheduler import ConnectorScheduler
-
 
 class Vllm023Compat(VllmCompat):
     name = "0.23"
     hash_scheme = "vllm-0.23"
     needs: ClassVar[Needs] = interface.IN_0_23
     optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_IN_0_23
-    caching_methods: ClassVar[Sequence[str]] = ("cache_full_blocks",)
+    caching_methods: ClassVar[Sequence[str]] = ("BlockPool.cache_full_blocks",)
 
-    def get(self, owner: object, name: str) -> Any:
-        return _STAND_INS[name](owner) if name in _STAND_INS else getattr(owner, name)
+    def lookahead_tokens(self, config: "VllmConfig") -> int:
+        return _lookahead(config)
+
+    def kv_cache_layout(self, config: "VllmConfig") -> object:
+        return _layout()
+
+    def has_extensible_cache(self, config: "VllmConfig") -> bool:
+        return False
+
+    def uses_hisparse(self, config: "VllmConfig") -> bool:
+        return False
+
+    def video_pruning_method(self, media_config: Any) -> object:
+        return None
+
+    def lora_embedding_modules(self, lora_config: Any) -> object:
+        return None
+
+    def kv_hints(self, request: "Request") -> Any:
+        return None
+
+    def skips_external_kv(self, request: "Request") -> bool:
+        return bool(request.skip_reading_prefix_cache)
+
+    def num_in_flight_tokens(self, request: "Request") -> int:
+        # Chunks of a prefill in flight are not counted, but a save is ordered after them.
+        return int(request.num_output_placeholders)
+
+    def may_have_sync_loads(self, step: "SchedulerOutput") -> bool:
+        return True
+
+    def child_connectors(self, connector: object) -> Sequence[Any] | None:
+        return getattr(connector, "_connectors", None)
+
+    def unreserve_blocks(self, scheduler: Any, request: "Request") -> None:
+        scheduler._inflight_prefills.discard(request)
+
+    def refresh_queued_workload(self, scheduler: Any, request: "Request") -> None:
+        """This release keeps no such count."""
 
     def connector_base(self) -> type:
         """Without `SupportsHMA`, so that vLLM folds window layers into the full ones' group."""
@@ -43,9 +79,8 @@ class Vllm023Compat(VllmCompat):
 
         class Base(KVConnectorBase_V1):  # type: ignore[misc]  # untyped
             def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-                return None, set(
-                    self.take_ended_loads()
-                )  # `Vllm023Scheduling` sees to the failures
+                # `Vllm023Scheduling` handles the failures.
+                return None, set(self.take_ended_loads())
 
         return Base
 
@@ -58,6 +93,7 @@ class Vllm023Compat(VllmCompat):
         model = config.model_config
         if model.is_hybrid or (model.is_attention_free and model.has_inner_state):
             raise _no_states(config)
+        # The lookup passes only a name, and `config` may have a MultiConnector's settings.
         if (transfer := caller(KVTransferConfig, "kv_transfer_config")) is not None:
             check_settings(transfer)
 
@@ -112,23 +148,32 @@ class Vllm023Compat(VllmCompat):
     def starting(self, step: "SchedulerOutput") -> Iterable[str]:
         return [*super().starting(step), *step.scheduled_cached_reqs.resumed_req_ids]
 
-    def adopt(
-        self, core: "EngineCore", side: "ConnectorScheduler", wait: Callable[[], object]
+    def patch_engine(
+        self,
+        core: "EngineCore",
+        connector: SchedulerSide,
+        patcher: Patcher,
+        is_only_connector: bool,
     ) -> None:
         def sleep(call: Call, *args: object, **kwargs: object) -> object:
-            wait()  # the workers are not told that their tensors are about to go
+            # The lookup passes only a name, and `config` may have the settings of a MultiConnector.
             return call(*args, **kwargs)
 
-        wrap(core.model_executor, "sleep", sleep)
-        Vllm023Scheduling(core.scheduler, side)
+        patcher.wrap(core.model_executor, "Executor.sleep", sleep)
+        Vllm023Scheduling(core.scheduler, connector, patcher, is_only_connector)
         _fix_hash_seed()
 
-    def adopt_worker(self, worker: Any) -> None:
+    def patch_worker(self) -> None:
+        from vllm.v1.worker.worker_base import WorkerBase
+
+        # vLLM does not give a connector its worker. The handshake's RPC does, but an engine that
+        # can have no hits makes no such RPC, and needs this patch too.
+        worker = caller(WorkerBase)
         # vllm-ascend takes any producer for a prefill node that never decodes, and so its last
         # pipeline stage keeps the sampled tokens from the others. This flag does nothing else.
         runner = getattr(worker, "model_runner", None)
         if runner is not None and getattr(runner, "is_kv_producer", False):
-            runner.is_kv_producer = False
+            new_patcher().assign(runner, "NPUModelRunner.is_kv_producer", False)
 
 
 @functools.cache
@@ -140,12 +185,14 @@ def _fix_hash_seed() -> None:
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.engine import core
 
+    patcher = new_patcher()
+
     def init_none_hash(call: Call, hash_fn: Call, *args: object, **kwargs: object) -> None:
         call(hash_fn, *args, **kwargs)
         if "PYTHONHASHSEED" not in os.environ and hash_fn.__name__.startswith("sha256"):
-            kv_cache_utils.NONE_HASH = hash_fn("0")
+            patcher.assign(kv_cache_utils, "kv_cache_utils.NONE_HASH", hash_fn("0"))
 
-    wrap(core, "init_none_hash", init_none_hash)
+    patcher.wrap(core, "core.init_none_hash", init_none_hash)
 
 
 def _no_states(config: "VllmConfig") -> UnsupportedError:
@@ -165,29 +212,13 @@ def _lookahead(config: "VllmConfig") -> int:
     return int(config.cache_config.block_size * ranks)
 
 
-def _layout(cache_config: object) -> str:
+def _layout() -> str:
     """This release has no such setting. A tensor's strides tell the rest of its layout."""
     from vllm import envs
 
     return "shuffled" if envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT else "as its strides say"
 
 
-_STAND_INS: dict[str, Callable[[Any], object]] = {
-    "num_hash_lookahead_tokens": _lookahead,
-    "kv_cache_layout": _layout,
-    "enable_extensible_kv_cache": lambda cache: False,
-    "kv_hints": lambda request: None,
-    "hisparse_config": lambda attention: None,
-    "video_pruning_method": lambda media: None,
-    "enable_embedding_modules": lambda lora: None,
-    "skip_reading_external_kv": lambda request: request.skip_reading_prefix_cache,
-    # Chunks of a prefill in flight are not counted, but a save is ordered after them.
-    "num_in_flight_tokens": lambda request: request.num_output_placeholders,
-    "has_sync_kv_loads": lambda step: True,
-    "sub_connectors": lambda parent: parent._connectors,
-    "_unreserve_parked": lambda scheduler: scheduler._inflight_prefills.discard,
-    "_refresh_queued_workload": lambda scheduler: lambda request: None,
-}
 # Their caches hold what their shapes say. ROCm's kernels have byte orders of their own.
 _PLAIN_BACKENDS = {"FlashAttentionBackend", "FlashInferBackend", "TritonAttentionBackend"}
 

@@ -1,36 +1,37 @@
 """What later schedulers do for a connector, added to that of vLLM 0.23."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ascend_store.engines.patching import Call, wrap
-
-if TYPE_CHECKING:
-    from ascend_store.engines.vllm.scheduler import ConnectorScheduler
+from ascend_store.engines.patching import Call, Patcher
+from ascend_store.engines.vllm.versions.newest import SchedulerSide
 
 
 class Vllm023Scheduling:
-    def __init__(self, scheduler: Any, side: "ConnectorScheduler") -> None:
-        self._scheduler, self._side = scheduler, side
-        wrap(scheduler, "has_finished_requests", self._keep_stepping)
-        wrap(scheduler, "schedule", self._schedule)
-        wrap(scheduler, "_select_waiting_queue_for_scheduling", self._select_queue)
-        wrap(scheduler, "update_from_output", self._update)
+    def __init__(
+        self, scheduler: Any, connector: SchedulerSide, patcher: Patcher, is_only_connector: bool
+    ) -> None:
+        self._scheduler, self._connector = scheduler, connector
+        patcher.wrap(scheduler, "Scheduler.has_finished_requests", self._keep_stepping)
+        patcher.wrap(scheduler, "Scheduler.schedule", self._schedule)
+        patcher.wrap(
+            scheduler, "Scheduler._select_waiting_queue_for_scheduling", self._select_queue
+        )
+        patcher.wrap(scheduler, "Scheduler.update_from_output", self._update)
         # vllm-ascend never preempts on a producer, for the sake of point-to-point connectors.
         # One that decodes in a full cache then waits for ever.
-        is_alone = getattr(scheduler.connector, "_scheduler", None) is side
-        if is_alone and getattr(scheduler, "_disable_preemption", False):
-            scheduler._disable_preemption = False
+        if is_only_connector and getattr(scheduler, "_disable_preemption", False):
+            patcher.assign(scheduler, "Scheduler._disable_preemption", False)
 
     def _keep_stepping(self, call: Call, *args: object, **kwargs: object) -> bool:
         """An idle engine would otherwise leave its last saves unsent, and their blocks held."""
-        return call(*args, **kwargs) or self._side.store.ledger.num_held_blocks > 0
+        return call(*args, **kwargs) or self._connector.store.jobs.num_held_blocks > 0
 
     def _schedule(self, call: Call, *args: object, **kwargs: object) -> object:
         """vLLM stops at the first request that lacks room, though a loaded one behind it has the
         blocks that it waits for. So those without blocks go back to the ordinary queue.
         """
         scheduler = self._scheduler
-        if self._side.loaded and (
+        if self._connector.loaded and (
             empty := [
                 request
                 for request in scheduler.skipped_waiting
@@ -41,15 +42,15 @@ class Vllm023Scheduling:
             scheduler.skipped_waiting.remove_requests(empty)
             for request in reversed(empty):
                 scheduler.waiting.prepend_request(request)
-        step = call(*args, **kwargs)
+        step = self._connector.run_schedule(call, *args, **kwargs)
         # vllm-ascend's recompute scheduler hands these back to the proxy, and tells no connector.
         for dropped in getattr(step, "recomputed_reqs", None) or ():
-            self._side.dropped(dropped.request_id)
+            self._connector.on_request_dropped(dropped.request_id)
         return step
 
     def _select_queue(self, call: Call, *args: object, **kwargs: object) -> object:
         """The same holds for a request of higher priority."""
-        return (self._side.loaded and self._scheduler.skipped_waiting) or call(*args, **kwargs)
+        return (self._connector.loaded and self._scheduler.skipped_waiting) or call(*args, **kwargs)
 
     def _update(self, call: Call, *args: object, **kwargs: object) -> object:
         outputs = call(*args, **kwargs)
@@ -69,9 +70,11 @@ class Vllm023Scheduling:
         scheduler = self._scheduler
         for request_id in list(scheduler.finished_recving_kv_req_ids):
             request = scheduler.requests[request_id]
-            if request not in self._side.loaded or not self._side.store.load_failed(request_id):
+            if request not in self._connector.loaded or not self._connector.store.load_failed(
+                request_id
+            ):
                 continue
-            if not self._side.store.hold_hits:
+            if not self._connector.store.reserve_hits:
                 request.num_computed_tokens = 0
                 scheduler.failed_recving_kv_req_ids.add(request_id)
             else:
@@ -82,7 +85,7 @@ class Vllm023Scheduling:
     def _add_counts(self, stats: Any) -> None:
         """vLLM asks the scheduler's side for them only when the workers have sent some."""
         if not self._scheduler.has_unfinished_requests():
-            self._side.next_count = 0.0
+            self._connector.make_counts_due()
         if stats.kv_connector_stats or not (
             ours := self._scheduler.connector.get_kv_connector_stats()
         ):

@@ -40,7 +40,7 @@ class Side(Engine):
         self.pool.promise, self.pool.release = self._promise, self._release
         self.pool.renew = self._renew
         handovers = DisaggScheduler(self.pool, TIMEOUT_S, lambda: self.now)
-        self.exchange = DisaggRequests(handovers, role, self.store.jobs)
+        self.exchange = DisaggRequests(handovers, role)
 
     def _promise(self, name, runs, seconds):
         if not self.pool.failure:
@@ -87,7 +87,7 @@ class Side(Engine):
         while (
             match := self.store.get_num_new_matched_tokens(self.prompt, 0)
         ) is None and self.now < until:
-            self.now += 0.001 + self.exchange._idle_s()
+            self.now += 0.001 + (0.0 if len(self.store.jobs) else self.exchange.idle_seconds())
         return match
 
     def decode(self, params=None, **request):

@@ -1,0 +1,39 @@
+"""The interface through which the connector reaches P/D transfer, hints and KV events."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ascend_store.engines.vllm.request_params import Params
+from ascend_store.protocol.hints import Hint
+from ascend_store.scheduler.plugins import SchedulerPlugin
+
+if TYPE_CHECKING:
+    from vllm.v1.request import Request
+
+
+class ConnectorFeatures(Protocol):
+    """One engine's optional features. A method of a feature that is turned off does nothing."""
+
+    publishes_events: bool
+    plugins: list[SchedulerPlugin]
+    """What the features add to the `StoreScheduler`."""
+
+    def hint(self, request: "Request") -> Hint | None:
+        """Return the request's hint. It is parsed once, and remembered until the request ends."""
+
+    def transfer(self, request: "Request") -> Any:
+        """Return the request's side of a P/D transfer, or None. `RequestInfo` carries it."""
+
+    def on_bypass(self, request: "Request") -> None:
+        """Stop waiting for a prefill engine, since this request runs without the pool."""
+
+    def on_step(self) -> None:
+        """Do the work that is due once in each of the scheduler's steps."""
+
+    def on_finish(self, request: "Request") -> Params | None:
+        """Forget the request, and return the `kv_transfer_params` for its response."""
+
+    def idle_seconds(self) -> float:
+        """Return how long the engine may sleep because every request waits for a prefill engine."""
+
+    def take_events(self) -> list[object]:
+        """Return the KV events since the last call."""
