@@ -1,4 +1,15 @@
-"""Where each byte of a rank's blocks lies in the shards of a page, whichever layout wrote it."""
+"""Maps each byte of a rank's blocks to its place in the shards of a page, at any TP size.
+
+A rank of TP 1 that loads a page which TP 2 wrote copies these four pieces of a two-row block:
+
+    device block    row 0: [h0 h1|h2 h3]    row 1: [h0 h1|h2 h3]
+                              a     b                 c     d
+    shard 0         [a][c]      heads 0 and 1 of each row
+    shard 1         [b][d]      heads 2 and 3 of each row
+
+A `CopyPlan` lists the pieces of one block. Every other block of the group has the same pieces at
+another base address.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +38,7 @@ class CopyPlan:
     """The pieces of one block of a group, each contiguous on the device and on the host.
 
     Piece j of block b is at `addresses[j] + b * block_strides[j]` on the device, and `offsets[j]`
-    into that block in source `source_ids[j]`. A route lives long, so a device may cache by it.
+    into that block in source `source_ids[j]`. A copy plan lives long, so a device may cache by it.
     """
 
     group: int
@@ -53,14 +64,14 @@ class CopyPlan:
         return np.unique(self.block_strides, return_inverse=True)
 
 
-def find_route(
+def build_copy_plan(
     group: int,
     layers: Mapping[str, tuple[LayerPart, Sequence[BlockView]]],
     bands: Sequence[LayerRange],
     shards: Sequence[int],
     is_load: bool,
 ) -> CopyPlan | None:
-    """None if these shards have nothing of the group."""
+    """Return the plan for one group's blocks, or None if these shards have none of it."""
     places, first = {}, 0
     for band in bands:
         before: tuple[tuple[int, int], ...] = ()
@@ -106,7 +117,10 @@ def find_route(
 def _overlaps(
     rows: BlockRows, layer: LayerPart, num_parts: int
 ) -> Iterator[tuple[int, int, int, int]]:
-    """Within one row: a writer's part, the offsets in our row and in its, and the size."""
+    """Yield the ranges of one row that this rank shares with each part of the writer.
+
+    Each is the writer's part, the offset in our row, the offset in the writer's row, and the size.
+    """
     own_at = their_at = 0
     for heads in rows.columns:
         own = heads.of_part(layer.part, layer.num_parts)
@@ -130,7 +144,12 @@ def _overlaps(
 def _joined(
     group: int, sources: tuple[CopySource, ...], views: Sequence[BlockView], host: Addresses
 ) -> CopyPlan:
-    """Cut the host's pieces where the device's end, and merge those that follow on in both."""
+    """Return the plan whose pieces are contiguous on both the host and the device.
+
+    host pieces      |-------|-------|
+    device pieces    |-----|---------|
+    plan             |-----|-|-------|    and neighbours that are adjacent on both sides merge
+    """
     host_starts, offsets, source_ids, host_sizes = host
     addresses, strides, device_sizes = np.concatenate([view.pieces() for view in views], axis=1)
     device_starts = device_sizes.cumsum() - device_sizes

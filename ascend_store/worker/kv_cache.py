@@ -10,18 +10,20 @@ from ascend_store.core.jobs import ABSENT, PageCopy
 from ascend_store.core.layouts import LayerPart, RankLayout, decode
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.hostcopy import Addresses
-from ascend_store.worker.copy_plan import CopyPlan, find_route
+from ascend_store.worker.copy_plan import CopyPlan, build_copy_plan
 from ascend_store.worker.devices import Device, open_device
 from ascend_store.worker.tensor_layout import BlockView, view_layer
 
-_MAX_ROUTES = 512
+_MAX_PLANS = 512
 
 
 class KVCache:
+    """One rank's KV tensors, their layout, and the device that copies their blocks."""
+
     def __init__(
         self, groups: Sequence[Mapping[str, object]], num_blocks: Sequence[int], copy_threads: int
     ) -> None:
-        """`groups` has each group's layers by name: a `Share`, or the tensors of a whole layer.
+        """`groups` has each group's layers by name: a `LayerShard`, or a whole layer's tensors.
 
         Raises if it cannot describe one.
         """
@@ -35,7 +37,7 @@ class KVCache:
         self.views = [[v for _, views in group.values() for v in views] for group in self._layers]
         self.device: Device = open_device(self.views, copy_threads)
         self._num_blocks = num_blocks
-        self._route = lru_cache(_MAX_ROUTES)(partial(_route, self._layers))
+        self._plan = lru_cache(_MAX_PLANS)(partial(_plan, self._layers))
 
     def copy_blocks(
         self, run: PageCopy, rank: int, first_page: int, payloads: Addresses, *, is_load: bool
@@ -48,29 +50,31 @@ class KVCache:
     def blocks_of(
         self, run: PageCopy, first_page: int, payloads: Addresses, rank: int, is_load: bool
     ) -> Iterator[tuple[CopyPlan, Addresses, Addresses]]:
-        """Per group, the blocks to copy for some pages of a run, and each one's address in each of
-        the route's sources. `payloads` has each page's address in each of the rank's shards.
+        """Yield each group's copy plan, its block ids, and each block's address in each source.
+
+        `payloads` has a row for each page from `first_page` on, with its address in each of the
+        rank's shards. The addresses are valid until that lease ends.
         """
         shape, shards = run.cut.shapes[rank], run.cut.shards[rank]
         for group, all_ids in enumerate(run.block_ids):
             if not (count := len(all_ids) // run.num_pages):
                 continue
-            route = self._route(group, shape.layout, run.cut.is_checkpoint, shards, is_load)
-            if route is None:
+            plan = self._plan(group, shape.layout, run.cut.is_checkpoint, shards, is_load)
+            if plan is None:
                 continue
             listed = all_ids[first_page * count : (first_page + len(payloads)) * count]
             ids = np.array(listed, np.int64).reshape(len(payloads), count)
-            addresses = np.empty((*ids.shape, len(route.sources)), np.int64)
+            addresses = np.empty((*ids.shape, len(plan.sources)), np.int64)
             # These become raw addresses, so trust neither the job's ids nor its sizes.
             fits = ((ids >= ABSENT) & (ids < self._num_blocks[group])).all()
-            for i, (column, before, block_bytes) in enumerate(route.sources):
+            for i, (column, before, block_bytes) in enumerate(plan.sources):
                 offset = sum(run.cut.num_blocks[other] * size for other, size in before)
                 fits &= HEADER_BYTES + offset + count * block_bytes <= shape.sizes[shards[column]]
                 addresses[..., i] = payloads[:, [column]] + offset + np.arange(count) * block_bytes
             if not fits:
                 raise ValueError("a job does not fit this rank's cache")
             if (wanted := (ids != ABSENT) & (payloads[:, :1] != 0)).any():
-                yield route, ids[wanted], addresses[wanted]
+                yield plan, ids[wanted], addresses[wanted]
 
 
 def current_device() -> Device:
@@ -79,7 +83,7 @@ def current_device() -> Device:
     return KVCache([{"probe": torch.empty(1, device=kind or "cpu")}], [1], 1).device
 
 
-def _route(
+def _plan(
     layers: Sequence[Mapping[str, tuple[LayerPart, Sequence[BlockView]]]],
     group: int,
     layout: bytes,
@@ -88,4 +92,6 @@ def _route(
     is_load: bool,
 ) -> CopyPlan | None:
     """Not a method: a cache that refers to itself would keep its tensors until a collection."""
-    return find_route(group, layers[group], decode(layout).bands(is_checkpoint), shards, is_load)
+    return build_copy_plan(
+        group, layers[group], decode(layout).bands(is_checkpoint), shards, is_load
+    )

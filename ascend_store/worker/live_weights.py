@@ -253,7 +253,7 @@ def _read_storage(tensor: torch.Tensor, offsets: np.ndarray, size_bytes: int) ->
     """
     # To the device's copy, each range is a block whose id is its offset in the storage.
     zero = np.array([0])
-    route = CopyPlan(
+    plan = CopyPlan(
         group=0,
         sources=(CopySource(0, (), size_bytes),),
         starts=zero,
@@ -265,5 +265,5 @@ def _read_storage(tensor: torch.Tensor, offsets: np.ndarray, size_bytes: int) ->
     )
     ranges = np.empty((len(offsets), size_bytes), np.uint8)
     targets = ranges.ctypes.data + np.arange(len(offsets))[:, None] * size_bytes
-    open_by_address(tensor.device, copy_threads=1).save(route, offsets, targets)
+    open_by_address(tensor.device, copy_threads=1).save(plan, offsets, targets)
     return ranges

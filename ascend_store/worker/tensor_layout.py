@@ -1,4 +1,15 @@
-"""Where the bytes of a block lie, read from a tensor's own shape and strides."""
+"""Reads where the bytes of a block lie from a tensor's own shape and strides.
+
+One block has two descriptions. Take a tensor of shape [blocks, tokens, heads, head_dim] whose heads
+are divided among the ranks:
+
+    rows (`BlockRows`), in which another TP size finds its heads:
+        token 0   [head 0][head 1]
+        token 1   [head 0][head 1]
+
+    pieces (`BlockView.pieces`), the contiguous ranges that a device copies:
+        [token 0 ........ token 1 ........]     one piece, unless the strides leave gaps
+"""
 
 from collections.abc import Sequence
 from math import prod
@@ -12,7 +23,7 @@ from ascend_store.core.layouts import LayerPart
 from ascend_store.hostcopy import Addresses
 
 _MAX_PIECES = 4096
-"""Of one block of one tensor. No kernel keeps its cache in more, so it is likely misread."""
+"""The limit for one block of one tensor. No kernel uses more, so such a tensor is misread."""
 PLAIN_NPU_FORMATS = {"NCHW": 0, "ND": 2, "NCDHW": 30, "NC": 35, "NCL": 47}
 
 
@@ -36,12 +47,14 @@ class LayerShard(NamedTuple):
 
 
 class HeadRange(NamedTuple):
+    """A dimension of `total` heads in the whole model, which the ranks divide among them."""
+
     total: int
     size_bytes: int
-    """Of each."""
+    """The size of one head within one row."""
 
     def of_part(self, part: int, num_parts: int) -> range:
-        """With more parts than heads, several parts hold the same one."""
+        """Return the heads that a part holds. With more parts than heads, several hold one head."""
         first = part * self.total // num_parts
         return range(first, first + max(1, self.total // num_parts))
 
@@ -60,6 +73,8 @@ class BlockRows(NamedTuple):
 
 
 class BlockView(NamedTuple):
+    """One tensor of a layer, seen as the bytes of its blocks."""
+
     bytes: torch.Tensor
     """The same memory as uint8, shaped [blocks, *pieces, bytes of a piece], in address order."""
     form: str
@@ -88,6 +103,7 @@ def has_private_format(tensor: torch.Tensor) -> bool:
 
 
 def view_layer(name: str, cache: object, num_blocks: int) -> tuple[LayerPart, list[BlockView]]:
+    """Return a layer's description and its tensors' views, or raise `UnsupportedError`."""
     share = cache if isinstance(cache, LayerShard) else LayerShard(cache)
     tensors = share.tensors if isinstance(share.tensors, tuple | list) else [share.tensors]
     axes: Sequence[ShardedAxis | None] = share.axes or (None,) * len(tensors)

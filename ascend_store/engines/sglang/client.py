@@ -33,7 +33,7 @@ _CATCH_UP_S = 0.02
 """How long the scheduler's thread waits, once, for the epoch of a node that has restarted."""
 MISSED_INVALIDATION = "unheard"
 """A pretended namespace, whose epoch rises when an invalidation may not have been heard yet."""
-_MAX_WHEREABOUTS = 1 << 18
+_MAX_LOCATIONS = 1 << 18
 
 
 class HostPages(NamedTuple):
@@ -55,17 +55,17 @@ class BlockingPoolClient:
         self, index: NodeLookupClient, memory: TransferClient, spec: CacheSpec, ranks: Ranks
     ) -> None:
         self._index, self._memory, self._spec, self._ranks = index, memory, spec, ranks
-        self.standing = ControlState()
+        self.control = ControlState()
         self._epochs: dict[str, int] = {}
         self._was_caught_up = False
         self._lock = threading.Lock()
         """For the index, the reports, and changes to the standing and the whereabouts."""
         self._reports = StatsReporter(index, time.monotonic())
         self._notes: deque[Callable[[], None]] = deque(maxlen=16 * MAX_VISITS)
-        self._whereabouts: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
+        self._locations: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
         """The tier and layout of pages that lookups found, unless in memory and in our own."""
         self._is_closed, self._wake = False, threading.Event()
-        self._thread = threading.Thread(target=self._keep_up, name="ascend-store", daemon=True)
+        self._thread = threading.Thread(target=self._run_upkeep, name="ascend-store", daemon=True)
         self._thread.start()
 
     def describe(
@@ -80,7 +80,7 @@ class BlockingPoolClient:
             self._was_caught_up = False
             self._index.describe(model, role, namespace, profile, name)
 
-    def look(
+    def lookup(
         self,
         namespace: Namespace,
         pools: Sequence[HostPool],
@@ -89,12 +89,12 @@ class BlockingPoolClient:
         num_tokens: int = 0,
         is_repeat: bool = False,
     ) -> list[LookupResult]:
-        """A chain's pages in each pool. The request goes with the first. Raises `PoolError`."""
+        """Return which of a chain's pages each host pool has in the pool, or raise `PoolError`."""
         is_repeat = is_repeat or self._ranks.own > 0
         for _ in range(2):  # The second try uses the epoch that the first one's reply brought.
-            epoch = self.standing.epoch(namespace.id)
-            questions = [
-                self._question(
+            epoch = self.control.epoch(namespace.id)
+            lookups = [
+                self._lookup_request(
                     self._chain(namespace, epoch, pool, hashes),
                     pool,
                     request_id="" if number else request,
@@ -103,20 +103,20 @@ class BlockingPoolClient:
                 )
                 for number, pool in enumerate(pools)
             ]
-            answers = self._ask(questions)
+            replies = self._ask(lookups)
             with self._lock:
-                for answer in answers:
-                    self._hear(namespace.id, answer.epoch, answer.mode)
-            if self.standing.epoch(namespace.id) == epoch:
+                for reply in replies:
+                    self._on_control(namespace.id, reply.epoch, reply.mode)
+            if self.control.epoch(namespace.id) == epoch:
                 break
         else:
             raise PoolError(Reason.INVALIDATED)
-        if self.standing.mode is not Mode.ON:
+        if self.control.mode is not Mode.ON:
             raise PoolError(Reason.SWITCHED_OFF)
         with self._lock:
-            for question, answer in zip(questions, answers, strict=True):
-                self._note_whereabouts(question, answer)
-        return answers
+            for lookup, reply in zip(lookups, replies, strict=True):
+                self._record_locations(lookup, reply)
+        return replies
 
     def epochs(self) -> dict[str, int]:
         """Read all that the node has written, and return each invalidated namespace's epoch."""
@@ -124,22 +124,22 @@ class BlockingPoolClient:
             if self._was_caught_up and not self._catch_up(_CATCH_UP_S):
                 self._was_caught_up = False
                 self._epochs[MISSED_INVALIDATION] = self._epochs.get(MISSED_INVALIDATION, 0) + 1
-            self._hear_news()
+            self._read_notices()
             return dict(self._epochs)
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
         """Use these epochs from now on. Another rank's node may have heard of them first."""
         with self._lock:
             for namespace, epoch in epochs.items():
-                self._hear(namespace, epoch, self.standing.mode)
+                self._on_control(namespace, epoch, self.control.mode)
 
     def load(self, namespace: Namespace, epoch: int, pages: HostPages) -> tuple[int, Reason | None]:
-        """How many leading pages it has filled, and why no more."""
-        if self.standing.mode is not Mode.ON:
+        """Load pages. Return how many leading ones are filled, and why the rest are not."""
+        if self.control.mode is not Mode.ON:
             return 0, Reason.SWITCHED_OFF
         run = self._run(namespace, epoch, pages)
         usual = (int(Tier.MEMORY), pages.pool.shards.listing.layout)
-        places = [self._whereabouts.get(key, usual) for key in split_keys(run.keys)]
+        places = [self._locations.get(key, usual) for key in split_keys(run.keys)]
         start = 0
         for layout, alike in groupby(places, lambda place: place[1]):
             tiers = bytes(tier for tier, _ in alike)
@@ -154,27 +154,30 @@ class BlockingPoolClient:
     def save(
         self, namespace: Namespace, epoch: int, pages: HostPages, refusal: Reason | None
     ) -> int:
-        """How many leading pages the pool has taken, or had. With a `refusal` it only reports."""
+        """Save pages, and return how many leading ones the pool has afterwards.
+
+        With a `refusal`, nothing is saved, and the pages are reported as dropped for that reason.
+        """
         run = self._run(namespace, epoch, pages)
         if not run.cut.shards[self._ranks.own]:
             return run.num_pages
-        if self.standing.mode is Mode.OFF:
+        if self.control.mode is Mode.OFF:
             refusal = Reason.SWITCHED_OFF
         count, failure = (0, refusal) if refusal else self._copy(pages.pool, run, is_load=False)
         if failure:
-            self._tell(partial(self._reports.drop, failure, run.keys[count * KEY_BYTES :]))
+            self._queue_report(partial(self._reports.drop, failure, run.keys[count * KEY_BYTES :]))
         return count
 
     def report(self, visit: RequestStats) -> None:
-        self._tell(partial(self._reports.visit, visit))
+        self._queue_report(partial(self._reports.visit, visit))
 
     def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
         """As the operator would. A node learns of the new epoch from its next lookup."""
         with self._lock:
-            self._hear_news()
-            epoch = max(int(time.time()), self.standing.epoch(namespace.id) + 1)
-            self._hear(namespace.id, epoch, self.standing.mode)
-        self._ask([self._question(self._chain(namespace, epoch, pool, ()), pool)])
+            self._read_notices()
+            epoch = max(int(time.time()), self.control.epoch(namespace.id) + 1)
+            self._on_control(namespace.id, epoch, self.control.mode)
+        self._ask([self._lookup_request(self._chain(namespace, epoch, pool, ()), pool)])
 
     def close(self) -> None:
         self._is_closed = True
@@ -190,7 +193,7 @@ class BlockingPoolClient:
         scope = KeyScope(namespace, pool.shards.id, epoch=epoch)
         return HashChain(self._spec, pool.shards, scope, list(map(bytes.fromhex, hashes)))
 
-    def _question(
+    def _lookup_request(
         self,
         chain: HashChain,
         pool: HostPool,
@@ -212,40 +215,38 @@ class BlockingPoolClient:
             lookup.directory = bytes.fromhex(name)
         return lookup
 
-    def _ask(self, questions: Sequence[LookupRequest]) -> list[LookupResult]:
+    def _ask(self, lookups: Sequence[LookupRequest]) -> list[LookupResult]:
         tickets: list[int] = []
-        answers: list[LookupResult] = []
+        replies: list[LookupResult] = []
         try:
             with self._lock:
-                for question in questions:
-                    tickets.append(self._index.ask(question))  # each must be dropped
-            while len(answers) < len(tickets):
+                for lookup in lookups:
+                    tickets.append(self._index.ask(lookup))  # each must be dropped
+            while len(replies) < len(tickets):
                 with self._lock:
-                    answer = self._index.presence(tickets[len(answers)], _POLL_S)
-                if answer is None:
+                    reply = self._index.presence(tickets[len(replies)], _POLL_S)
+                if reply is None:
                     time.sleep(_POLL_S / 2)  # until the lookup's own deadline at most
                 else:
-                    answers.append(answer)
+                    replies.append(reply)
         finally:
             with self._lock:
                 for ticket in tickets:
                     self._index.drop(ticket)
-        return answers
+        return replies
 
-    def _note_whereabouts(self, question: LookupRequest, answer: LookupResult) -> None:
-        known, layouts = self._whereabouts, (question.listing.layout, *answer.layouts)
-        if not (known or answer.speeds or answer.layouts):
+    def _record_locations(self, lookup: LookupRequest, reply: LookupResult) -> None:
+        known, layouts = self._locations, (lookup.listing.layout, *reply.layouts)
+        if not (known or reply.speeds or reply.layouts):
             return
-        written_as = answer.written_as or bytes(len(answer.prefix))
-        for key, tier, at in zip(
-            split_keys(question.prefix), answer.prefix, written_as, strict=False
-        ):
+        written_as = reply.written_as or bytes(len(reply.prefix))
+        for key, tier, at in zip(split_keys(lookup.prefix), reply.prefix, written_as, strict=False):
             if tier > Tier.MEMORY or at:
                 known[key] = (tier, layouts[at])
                 known.move_to_end(key)
             else:
                 known.pop(key, None)
-        while len(known) > _MAX_WHEREABOUTS:
+        while len(known) > _MAX_LOCATIONS:
             known.popitem(last=False)
 
     def _run(self, namespace: Namespace, epoch: int, pages: HostPages) -> PageCopy:
@@ -267,11 +268,11 @@ class BlockingPoolClient:
             return copier.num_copied, Reason.COPY_FAILED
         return copier.num_copied, None
 
-    def _tell(self, note: Callable[[], None]) -> None:
+    def _queue_report(self, note: Callable[[], None]) -> None:
         self._notes.append(note)
         self._wake.set()
 
-    def _keep_up(self) -> None:
+    def _run_upkeep(self) -> None:
         """An idle server must hear the operator, and be known to a node that has restarted."""
         is_last = False
         while not is_last:
@@ -280,7 +281,7 @@ class BlockingPoolClient:
             is_last = self._is_closed
             with self._lock:
                 self._was_caught_up |= self._catch_up(0)
-                self._hear_news()
+                self._read_notices()
                 while self._notes:
                     self._notes.popleft()()
                     if not len(self._notes) % (MAX_VISITS // 2):
@@ -294,14 +295,14 @@ class BlockingPoolClient:
         except PoolError:
             return False
 
-    def _hear_news(self) -> None:
+    def _read_notices(self) -> None:
         if (orders := self._index.news().orders) is not None:
-            self._hear(*orders)
+            self._on_control(*orders)
 
-    def _hear(self, namespace: str, epoch: int, mode: Mode) -> None:
+    def _on_control(self, namespace: str, epoch: int, mode: Mode) -> None:
         if epoch > self._epochs.get(namespace, 0):
             self._epochs[namespace] = epoch
-        self.standing.update(namespace, epoch, mode)
+        self.control.update(namespace, epoch, mode)
 
 
 def _cut(run: PageCopy, start: int, stop: int) -> PageCopy:

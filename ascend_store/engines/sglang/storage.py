@@ -233,7 +233,7 @@ class AscendPoolStorage(HiCacheStorage):
         """Return the pages' namespace, epoch and keys in the pool, or raise `PoolError`."""
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
-        epoch = self._client.standing.epoch(namespace.id)
+        epoch = self._client.control.epoch(namespace.id)
         if self._hooks is None:
             return namespace, epoch, pages
         generation = self._hooks.generations.current
@@ -267,18 +267,18 @@ class AscendPoolStorage(HiCacheStorage):
         if trace is not None and self._is_leader:
             told = (trace.id if trace.is_stored else "", trace.num_tokens)
         is_repeat = bool(trace and trace.match)
-        answers = self._client.look(namespace, pools, chain, *told, is_repeat)
+        replies = self._client.lookup(namespace, pools, chain, *told, is_repeat)
 
         start, usable = len(before), {}
-        for name, answer in zip(names, answers, strict=True):
-            usable[name] = _usable(answer.prefix[start:].ljust(len(keys), b"\0"), wanted[name])
+        for name, reply in zip(names, replies, strict=True):
+            usable[name] = _usable(reply.prefix[start:].ljust(len(keys), b"\0"), wanted[name])
         lengths = (np.flatnonzero(np.logical_and.reduce(list(usable.values()))) + 1).tolist()
         ends = {name: len(each.tobytes().rstrip(b"\0")) for name, each in usable.items()}
         hit = max(lengths, default=0)
         reach = min((ends[name] for name in names if not wanted[name]), default=hit)
-        absence = Reason.NEEDS_SAME_TP_SIZE if answers[0].strangers else Reason.NOT_STORED
-        outage = next((answer.trouble for answer in answers if answer.trouble), None)
-        match = PrefixMatch(start + hit, start + reach, answers[0].prefix, absence, outage)
+        absence = Reason.NEEDS_SAME_TP_SIZE if replies[0].strangers else Reason.NOT_STORED
+        outage = next((reply.trouble for reply in replies if reply.trouble), None)
+        match = PrefixMatch(start + hit, start + reach, replies[0].prefix, absence, outage)
         return PoolTransferResult(hit, ends, lengths), match
 
     def _get(self, transfer: Any, extra_info: Any) -> list[bool]:
@@ -304,7 +304,7 @@ class AscendPoolStorage(HiCacheStorage):
             count = self._client.save(*self._destination(pages, is_save=True), refusal=None)
         except PoolError as error:
             namespace = self._described or self._namespace_of(weight_tracker.WeightState(None))
-            epoch = self._client.standing.epoch(namespace.id)
+            epoch = self._client.control.epoch(namespace.id)
             count = self._client.save(namespace, epoch, pages, refusal=error.reason)
         return _ended(self._sets, pages, count, started)
 

@@ -23,7 +23,7 @@ _STREAMED = {"cuda": ("cuda", "CudaDevice"), "npu": ("npu", "NpuDevice")}
 
 
 class Device(HostAllocator, Protocol):
-    """`stored` has each block's host address in each of the route's sources.
+    """`stored` has each block's host address in each of the plan's sources.
 
     When a copy returns or raises, nothing of it is still under way.
     """
@@ -35,9 +35,9 @@ class Device(HostAllocator, Protocol):
     def mark(self) -> Callable[[], None]:
         """Called on the engine's thread. The result waits for the work queued up to now."""
 
-    def load(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None: ...
+    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None: ...
 
-    def save(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None: ...
+    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None: ...
 
 
 def open_device(groups: Sequence[Sequence[BlockView]], copy_threads: int) -> Device:

@@ -1,4 +1,11 @@
-"""How a route's many small pieces become few large transfers. Arithmetic only."""
+"""Turns a copy plan's many small pieces into few large transfers. This is arithmetic only.
+
+    device cache      [a]   [b]   [c]   [d]     pieces of two blocks, which a kernel gathers
+    staging buffer    [a b][c d]                one region (`CoalescedCopy`) for each block
+    host memory       [a b] ... [c d]           one transfer for each contiguous range
+
+A `StagingBatch` is as much of this as fits in the staging buffer at once.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -19,19 +26,19 @@ class CoalescedCopy(NamedTuple):
     size_bytes: int
     rows: Addresses
     """The pieces in it, in the host's order, cut to the length that the kernel wants. Of each: its
-    address in block 0, its stride from block to block, its offset in the strand, and its size.
+    address in block 0, its stride from block to block, its offset in the region, and its size.
     """
     is_aligned: bool
     is_sparse: bool
     """Much of it is other ranks' heads."""
 
     def on_host(self, stored: Addresses) -> Addresses:
-        """Return this strand's address for each block, given the blocks' in each source."""
+        """Return this region's address for each block, given the blocks' in each source."""
         return stored[:, self.source_id] + self.offset
 
 
 class StagingBatch(NamedTuple):
-    """What fills a staging buffer once, of the strands of all blocks end to end."""
+    """What fills a staging buffer once, of the regions of all blocks end to end."""
 
     rows: range
     start: int
@@ -39,40 +46,41 @@ class StagingBatch(NamedTuple):
     """Of each: its host address, its offset in the buffer, and its size."""
 
 
-def find_strands(route: CopyPlan, is_load: bool, row_bytes: int) -> list[CoalescedCopy]:
-    """A load may read bytes that it has no use for. A save must write none but its own."""
-    order = np.lexsort((route.offsets, route.source_ids))
-    breaks = np.diff(route.source_ids[order]) != 0
+def coalesce(plan: CopyPlan, is_load: bool, row_bytes: int) -> list[CoalescedCopy]:
+    """Group a plan's pieces into regions that are each one range on the host.
+
+    A load's region may span bytes that it does not need. A save must write only its own bytes.
+    """
+    order = np.lexsort((plan.offsets, plan.source_ids))
+    breaks = np.diff(plan.source_ids[order]) != 0
     if not is_load:
-        breaks |= np.diff(route.offsets[order]) != route.sizes[order[:-1]]
+        breaks |= np.diff(plan.offsets[order]) != plan.sizes[order[:-1]]
     runs = np.split(order, np.flatnonzero(breaks) + 1)
-    return [_strand(route, pieces, row_bytes) for pieces in runs]
+    return [_region(plan, pieces, row_bytes) for pieces in runs]
 
 
-def _strand(route: CopyPlan, pieces: Addresses, row_bytes: int) -> CoalescedCopy:
-    offset = int(route.offsets[pieces[0]])
-    which, skips, sizes = cut_at_multiples(np.zeros_like(pieces), route.sizes[pieces], row_bytes)
+def _region(plan: CopyPlan, pieces: Addresses, row_bytes: int) -> CoalescedCopy:
+    offset = int(plan.offsets[pieces[0]])
+    which, skips, sizes = cut_at_multiples(np.zeros_like(pieces), plan.sizes[pieces], row_bytes)
     of_row = pieces[which]
-    offsets = route.offsets[of_row] + skips - offset
-    rows = np.stack(
-        [route.addresses[of_row] + skips, route.block_strides[of_row], offsets, sizes], 1
-    )
+    offsets = plan.offsets[of_row] + skips - offset
+    rows = np.stack([plan.addresses[of_row] + skips, plan.block_strides[of_row], offsets, sizes], 1)
     size_bytes = int(offsets[-1] + sizes[-1])
     is_aligned, is_sparse = not (rows & 15).any(), int(sizes.sum()) < 0.75 * size_bytes
     return CoalescedCopy(
-        int(route.source_ids[pieces[0]]), offset, size_bytes, rows, is_aligned, is_sparse
+        int(plan.source_ids[pieces[0]]), offset, size_bytes, rows, is_aligned, is_sparse
     )
 
 
 def find_batches(
-    strand: CoalescedCopy, hosts: Addresses, buffer_bytes: int, is_one_allocation: bool = False
+    region: CoalescedCopy, hosts: Addresses, buffer_bytes: int, is_one_allocation: bool = False
 ) -> Iterator[StagingBatch]:
-    """`hosts` has the strand's address for each block. A block may be larger than the buffer.
+    """`hosts` has the region's address for each block. A block may be larger than the buffer.
 
     Transfers are cut where registered pieces may meet, unless all of `hosts` was registered as one.
     """
-    size, num_rows = strand.size_bytes, len(strand.rows)
-    offsets, sizes = strand.rows[:, 2], strand.rows[:, 3]
+    size, num_rows = region.size_bytes, len(region.rows)
+    offsets, sizes = region.rows[:, 2], region.rows[:, 3]
 
     # A batch has the rows that start in one step. That is whole blocks if one fits, since a cut
     # costs a transfer. Otherwise the last row may reach beyond the step.
@@ -107,7 +115,7 @@ def find_batches(
 def cut_at_multiples(
     starts: Addresses, sizes: Addresses, step: int
 ) -> tuple[Addresses, Addresses, Addresses]:
-    """For each part of these ranges: which range it is from, its start and its size."""
+    """Cut ranges at each multiple of `step`. Return each part's range index, start and size."""
     ends, firsts = starts + sizes, starts // step
     counts = (ends - 1) // step - firsts + 1
     which = np.repeat(np.arange(len(starts)), counts)

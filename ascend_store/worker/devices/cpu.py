@@ -31,10 +31,10 @@ class CpuDevice:
     def mark(self) -> Callable[[], None]:
         return lambda: None  # a CPU has no queue: what was called has run
 
-    def load(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        targets, sources = route.on_device(block_ids), route.on_host(stored)
-        hostcopy.copy(targets, sources, route.sizes, self._load_threads)
+    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+        targets, sources = plan.on_device(block_ids), plan.on_host(stored)
+        hostcopy.copy(targets, sources, plan.sizes, self._load_threads)
 
-    def save(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
         # On one thread: nobody waits for a save, and the engine needs the cores.
-        hostcopy.copy(route.on_host(stored), route.on_device(block_ids), route.sizes)
+        hostcopy.copy(plan.on_host(stored), plan.on_device(block_ids), plan.sizes)

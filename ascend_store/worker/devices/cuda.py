@@ -36,15 +36,15 @@ class CudaDevice(StagedDevice):
         return self._runtime.ExternalStream(stream, self._device)
 
     def _queue(
-        self, route: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+        self, plan: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
     ) -> None:
-        strands = self._strands_of(route, is_load)
-        all_hosts = [strand.on_host(stored) for strand, _ in strands]
+        regions = self._regions_of(plan, is_load)
+        all_hosts = [region.on_host(stored) for region, _ in regions]
         in_place = [
-            hosts if self._should_read_in_place(strand, hosts) else None
-            for (strand, _), hosts in zip(strands, all_hosts, strict=True)
+            hosts if self._should_read_in_place(region, hosts) else None
+            for (region, _), hosts in zip(regions, all_hosts, strict=True)
         ]
-        parts = zip(strands, [block_ids] * len(strands), in_place, strict=True)
+        parts = zip(regions, [block_ids] * len(regions), in_place, strict=True)
         all_tables, lanes = self._upload_tables(parts, is_load), self._lanes(is_load)
         for tables, hosts, positions in zip(all_tables, all_hosts, in_place, strict=True):
             if positions is None:
@@ -52,22 +52,22 @@ class CudaDevice(StagedDevice):
             else:
                 self._read_in_place(tables, hosts)
 
-    def _should_read_in_place(self, strand: CoalescedCopy, hosts: Addresses) -> bool:
-        if not strand.is_sparse or not self._driver.kernels_reach_registered_memory:
+    def _should_read_in_place(self, region: CoalescedCopy, hosts: Addresses) -> bool:
+        if not region.is_sparse or not self._driver.kernels_reach_registered_memory:
             return False
-        return bool(self._are_registered(hosts, strand.size_bytes).all())
+        return bool(self._are_registered(hosts, region.size_bytes).all())
 
     def _read_in_place(self, tables: KernelTables, hosts: Addresses) -> None:
         """The kernel reads the host's memory itself, so other ranks' heads never cross the bus."""
         if (hosts & 15).any():
-            tables = tables._replace(strand=tables.strand._replace(is_aligned=False))
+            tables = tables._replace(region=tables.region._replace(is_aligned=False))
         rows, step = range(len(hosts) * len(tables.rows)), BUFFER_BYTES // cuda_kernel.ROW_BYTES
         for first in rows[::step]:  # in short launches, between which the engine gets the SMs
             self._move_rows(tables, rows[first : first + step], shift=0, is_load=True)
 
     def _move_rows(self, tables: KernelTables, span: range, shift: int, is_load: bool) -> None:
         rows, blocks = tables.rows.data_ptr(), tables.blocks.data_ptr()
-        self._launch(rows, len(tables.rows), blocks, span, shift, is_load, tables.strand.is_aligned)
+        self._launch(rows, len(tables.rows), blocks, span, shift, is_load, tables.region.is_aligned)
 
     def _transfer(
         self, host: int, device: int, size_bytes: int, is_load: bool, stream: Any

@@ -9,6 +9,8 @@ from typing import Any
 import triton  # type: ignore[import-untyped]
 import triton.language as tl  # type: ignore[import-untyped]
 
+from ascend_store.core.math import cdiv
+
 ROW_BYTES = 512
 _NUM_PROGRAMS = 32
 """A quarter of an H100's SMs. They move bytes many times faster than the bus does."""
@@ -39,10 +41,10 @@ def move_rows(
         block = blocks.to(tl.pointer_type(tl.int64)) + at // num_rows * 2
         block_id = tl.load(block, live, 0)
         in_cache = tl.load(row, live, 0) + block_id * tl.load(row + 1, live, 0)
-        in_strand = tl.load(block + 1, live, 0) + tl.load(row + 2, live, 0) + shift
+        in_region = tl.load(block + 1, live, 0) + tl.load(row + 2, live, 0) + shift
         size = tl.load(row + 3, live, 0).to(tl.int32)
-        source = tl.where(is_load != 0, in_strand, in_cache)
-        target = tl.where(is_load != 0, in_cache, in_strand)
+        source = tl.where(is_load != 0, in_region, in_cache)
+        target = tl.where(is_load != 0, in_cache, in_region)
         if IS_ALIGNED:  # these hints make each thread move 16 bytes at a time
             reads = tl.multiple_of(source.to(tl.pointer_type(tl.int32)), 16)
             writes = tl.multiple_of(target.to(tl.pointer_type(tl.int32)), 16)
@@ -70,12 +72,12 @@ def launch(
 ) -> None:
     """Queue, on the current stream, a span of the rows of all blocks end to end.
 
-    `rows` is the address of a strand's table. `blocks` is that of a table with each block's id and
-    the address of its strand, less `shift`. Aligned means that everything is a multiple of 16.
+    `rows` is the address of a region's table. `blocks` is that of a table with each block's id and
+    the address of its region, less `shift`. Aligned means that everything is a multiple of 16.
     """
     skipped, first = divmod(span.start, num_rows)  # so that the kernel can count in 32 bits
     tile_rows = _ROWS_PER_TILE[is_aligned]
-    kernel[(min(_NUM_PROGRAMS, -(-len(span) // tile_rows)),)](
+    kernel[(min(_NUM_PROGRAMS, cdiv(len(span), tile_rows)),)](
         rows,
         num_rows,
         blocks + skipped * 16,

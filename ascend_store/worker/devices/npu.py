@@ -74,7 +74,7 @@ class NpuDevice(StagedDevice):
             self._launch = None
         self._host_allocations: list[range] = []
         self._bounce_buffers: dict[bool, np.ndarray] = {}
-        self._packed_routes: WeakKeyDictionary[CopyPlan, CopyPlan] = WeakKeyDictionary()
+        self._packed_plans: WeakKeyDictionary[CopyPlan, CopyPlan] = WeakKeyDictionary()
         super().__init__(runtime, device, _ROW_BYTES)
 
     @property
@@ -131,36 +131,36 @@ class NpuDevice(StagedDevice):
         return self._runtime.SyncLaunchStream(self._device)
 
     def _queue(
-        self, route: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+        self, plan: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
     ) -> None:
-        bounces = self._needs_bounce(route, stored, is_load)
+        bounces = self._needs_bounce(plan, stored, is_load)
         direct, bounced = np.flatnonzero(~bounces), np.flatnonzero(bounces)
-        strands = self._strands_of(route, is_load) if len(direct) else []
-        parts = [(strand, block_ids[direct], None) for strand in strands]
+        regions = self._regions_of(plan, is_load) if len(direct) else []
+        parts = [(region, block_ids[direct], None) for region in regions]
         batches: list[Addresses] = []
         if len(bounced):
-            packed = self._packed_strand(route, is_load)
-            per_turn = max(1, staged.BUFFER_BYTES // packed.strand.size_bytes)
+            packed = self._packed_region(plan, is_load)
+            per_turn = max(1, staged.BUFFER_BYTES // packed.region.size_bytes)
             batches = np.split(bounced, range(per_turn, len(bounced), per_turn))
             parts += [(packed, block_ids[batch], None) for batch in batches]
 
         all_tables, lanes = self._upload_tables(parts, is_load), self._lanes(is_load)
         is_one_allocation = self._is_one_allocation(stored)
-        for tables in all_tables[: len(strands)]:
-            hosts = tables.strand.on_host(stored[direct])
+        for tables in all_tables[: len(regions)]:
+            hosts = tables.region.on_host(stored[direct])
             self._stage(tables, hosts, is_load, lanes, is_one_allocation)
         if batches:
-            pairs = zip(all_tables[len(strands) :], batches, strict=True)
-            self._bounce(route, [_Turn(each, stored[at]) for each, at in pairs], is_load, lanes)
+            pairs = zip(all_tables[len(regions) :], batches, strict=True)
+            self._bounce(plan, [_Turn(each, stored[at]) for each, at in pairs], is_load, lanes)
 
-    def _needs_bounce(self, route: CopyPlan, stored: Addresses, is_load: bool) -> np.ndarray:
+    def _needs_bounce(self, plan: CopyPlan, stored: Addresses, is_load: bool) -> np.ndarray:
         """Return for each block whether it must pass through a bounce buffer."""
-        if is_load and self._needs_reordering(route):
+        if is_load and self._needs_reordering(plan):
             return np.ones(len(stored), bool)
         bounces = np.zeros(len(stored), bool)
         if self._is_one_allocation(stored):
             return bounces
-        for hosts, source in zip(stored.T, route.sources, strict=True):
+        for hosts, source in zip(stored.T, plan.sources, strict=True):
             # In memory that is not registered, CANN's copy is slow and blocks its caller.
             bounces |= ~self._are_registered(hosts, source.block_bytes)
             if source.block_bytes <= _MIN_TRANSFER_BYTES:
@@ -168,32 +168,32 @@ class NpuDevice(StagedDevice):
                 bounces |= hosts % REGISTER_BYTES + source.block_bytes > REGISTER_BYTES
         return bounces
 
-    def _needs_reordering(self, route: CopyPlan) -> bool:
+    def _needs_reordering(self, plan: CopyPlan) -> bool:
         """Return whether the CPU should pick this rank's bytes out of another layout's page.
 
         Such a page may consist mostly of other ranks' heads, which should not cross the bus. Its
         pieces may also be as small as one head of one token, and the kernel pays for each.
         """
-        are_small = route.sizes.mean() < _SMALL_PIECE_BYTES
-        if are_small and 2 * len(self._packed_route(route).sizes) <= len(route.sizes):
+        are_small = plan.sizes.mean() < _SMALL_PIECE_BYTES
+        if are_small and 2 * len(self._packed_plan(plan).sizes) <= len(plan.sizes):
             return True
-        return any(strand.is_sparse for strand, _ in self._strands_of(route, is_load=True))
+        return any(region.is_sparse for region, _ in self._regions_of(plan, is_load=True))
 
-    def _packed_route(self, route: CopyPlan) -> CopyPlan:
-        if (packed := self._packed_routes.get(route)) is None:
-            packed = self._packed_routes[route] = _pack(route)
+    def _packed_plan(self, plan: CopyPlan) -> CopyPlan:
+        if (packed := self._packed_plans.get(plan)) is None:
+            packed = self._packed_plans[plan] = _pack(plan)
         return packed
 
-    def _packed_strand(self, route: CopyPlan, is_load: bool) -> UploadedCopy:
-        (strand,) = self._strands_of(self._packed_route(route), is_load)
-        return strand
+    def _packed_region(self, plan: CopyPlan, is_load: bool) -> UploadedCopy:
+        (region,) = self._regions_of(self._packed_plan(plan), is_load)
+        return region
 
     def _bounce(
-        self, route: CopyPlan, turns: Sequence[_Turn], is_load: bool, lanes: Iterator[CopyStream]
+        self, plan: CopyPlan, turns: Sequence[_Turn], is_load: bool, lanes: Iterator[CopyStream]
     ) -> None:
         """The CPU fills or empties one lane's bounce buffer while the other's is on the bus."""
-        block_bytes, offsets = int(route.sizes.sum()), route.sizes.cumsum() - route.sizes
-        buffers = [(next(lanes), address) for address in self._bounce_buffers_for(route, is_load)]
+        block_bytes, offsets = int(plan.sizes.sum()), plan.sizes.cumsum() - plan.sizes
+        buffers = [(next(lanes), address) for address in self._bounce_buffers_for(plan, is_load)]
         # Nobody waits for a save, and the engine needs the cores.
         num_threads = min(_MAX_THREADS, len(os.sched_getaffinity(0))) if is_load else 1
 
@@ -202,9 +202,9 @@ class NpuDevice(StagedDevice):
 
         def copy_on_cpu(number: int) -> None:
             in_buffer = Places.at(offsets, slots(number))
-            in_pool = route.on_host(turns[number].stored)
+            in_pool = plan.on_host(turns[number].stored)
             target, source = (in_buffer, in_pool) if is_load else (in_pool, in_buffer)
-            hostcopy.copy(target, source, route.sizes, num_threads)
+            hostcopy.copy(target, source, plan.sizes, num_threads)
 
         for number, turn in enumerate(turns):
             lane, _ = buffers[number % 2]
@@ -222,9 +222,9 @@ class NpuDevice(StagedDevice):
                 buffers[number % 2][0].stream.synchronize()
                 copy_on_cpu(number)
 
-    def _bounce_buffers_for(self, route: CopyPlan, is_load: bool) -> list[int]:
+    def _bounce_buffers_for(self, plan: CopyPlan, is_load: bool) -> list[int]:
         """Return the addresses of two buffers, each of which holds at least one block."""
-        size_bytes = max(staged.BUFFER_BYTES, int(route.sizes.sum()))
+        size_bytes = max(staged.BUFFER_BYTES, int(plan.sizes.sum()))
         buffers = self._bounce_buffers.get(is_load)
         if buffers is None or buffers.shape[1] < size_bytes:
             # The old ones are never freed. That is rare, since a model has few sizes of block.
@@ -239,7 +239,7 @@ class NpuDevice(StagedDevice):
         stream = self._runtime.current_stream(self._device).npu_stream
         blocks, rows = np.divmod(np.arange(span.start, span.stop), len(tables.rows))
         block_ids, positions = tables.blocks_on_host[blocks].T
-        addresses, strides, offsets, sizes = tables.strand.rows[rows].T
+        addresses, strides, offsets, sizes = tables.region.rows[rows].T
         in_cache, in_staging = addresses + block_ids * strides, positions + offsets + shift
         ends = (in_cache, in_staging) if is_load else (in_staging, in_cache)
         for target, source, size_bytes in np.stack([*ends, sizes], axis=1).tolist():
@@ -258,20 +258,20 @@ class NpuDevice(StagedDevice):
         self._driver.unregister_host(address)
 
 
-def _pack(route: CopyPlan) -> CopyPlan:
-    """Return the route to a bounce buffer, which has a block's pieces end to end.
+def _pack(plan: CopyPlan) -> CopyPlan:
+    """Return the plan to a bounce buffer, which has a block's pieces end to end.
 
     Pieces that follow one another on the device become one.
     """
-    follows = (np.diff(route.addresses) == route.sizes[:-1]) & (np.diff(route.block_strides) == 0)
+    follows = (np.diff(plan.addresses) == plan.sizes[:-1]) & (np.diff(plan.block_strides) == 0)
     firsts = np.flatnonzero(np.append(True, ~follows))
-    sizes = np.add.reduceat(route.sizes, firsts)
+    sizes = np.add.reduceat(plan.sizes, firsts)
     return CopyPlan(
-        group=route.group,
+        group=plan.group,
         sources=(CopySource(0, (), int(sizes.sum())),),
-        starts=route.starts[firsts],
-        addresses=route.addresses[firsts],
-        block_strides=route.block_strides[firsts],
+        starts=plan.starts[firsts],
+        addresses=plan.addresses[firsts],
+        block_strides=plan.block_strides[firsts],
         source_ids=np.zeros_like(firsts),
         offsets=sizes.cumsum() - sizes,
         sizes=sizes,

@@ -60,7 +60,7 @@ def launch(
 ) -> None:
     """Queue, on the current stream, a span of the rows of all blocks end to end.
 
-    `rows` is a strand's table. `blocks` has each block's id and the address of its strand in
+    `rows` is a region's table. `blocks` has each block's id and the address of its region in
     staging, less `shift`.
     """
     for first in span[::_MAX_PROGRAMS]:

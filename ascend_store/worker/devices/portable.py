@@ -54,21 +54,21 @@ class PortableDevice:
         event.record(torch.accelerator.current_stream(self._device))
         return event.synchronize
 
-    def load(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        views = self._groups[route.group]
+    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+        views = self._groups[plan.group]
         with self._copying():
             for ids, blocks, staging in self._batches(views, block_ids, stored):
-                hostcopy.copy(_staged(staging, route), route.on_host(blocks), route.sizes)
+                hostcopy.copy(_staged(staging, plan), plan.on_host(blocks), plan.sizes)
                 parts = torch.split(staging.to(self._device), [v.block_bytes for v in views], 1)
                 for (view, *_), part in zip(views, parts, strict=True):
                     view[ids] = part.reshape(-1, *view.shape[1:])
 
-    def save(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        views = self._groups[route.group]
+    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+        views = self._groups[plan.group]
         with self._copying():
             for ids, blocks, staging in self._batches(views, block_ids, stored):
                 staging.copy_(torch.cat([view[ids].flatten(1) for view, *_ in views], 1))
-                hostcopy.copy(route.on_host(blocks), _staged(staging, route), route.sizes)
+                hostcopy.copy(plan.on_host(blocks), _staged(staging, plan), plan.sizes)
 
     @contextmanager
     def _copying(self) -> Iterator[None]:
@@ -90,5 +90,5 @@ class PortableDevice:
             yield ids, addresses[start : start + count], staging[: len(ids)]
 
 
-def _staged(staging: torch.Tensor, route: CopyPlan) -> Places:
-    return Places.at(route.starts, staging.data_ptr() + np.arange(len(staging)) * staging.shape[1])
+def _staged(staging: torch.Tensor, plan: CopyPlan) -> Places:
+    return Places.at(plan.starts, staging.data_ptr() + np.arange(len(staging)) * staging.shape[1])

@@ -14,7 +14,7 @@ import torch
 
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.copy_plan import CopyPlan, CopySource
-from ascend_store.worker.devices.coalescing import CoalescedCopy, find_batches, find_strands
+from ascend_store.worker.devices.coalescing import CoalescedCopy, coalesce, find_batches
 from ascend_store.worker.devices.streamed import DriverError, StreamedDevice
 
 BUFFER_BYTES = 16 << 20
@@ -29,19 +29,19 @@ class CopyStream(NamedTuple):
 
 
 class UploadedCopy(NamedTuple):
-    strand: CoalescedCopy
+    region: CoalescedCopy
     rows: torch.Tensor
-    """`strand.rows`, on the device."""
+    """`region.rows`, on the device."""
 
 
 class KernelTables(NamedTuple):
-    """What a kernel needs to move one strand of some blocks."""
+    """What a kernel needs to move one region of some blocks."""
 
-    strand: CoalescedCopy
+    region: CoalescedCopy
     rows: torch.Tensor
-    """`strand.rows`, on the device."""
+    """`region.rows`, on the device."""
     blocks: torch.Tensor
-    """For each block, its id and the position of its strand. This is on the device."""
+    """For each block, its id and the position of its region. This is on the device."""
     blocks_on_host: Addresses
 
 
@@ -55,8 +55,8 @@ class StagedDevice(StreamedDevice):
     def __init__(self, runtime: Any, device: torch.device, row_bytes: int) -> None:
         """`row_bytes` is the most that the kernel moves as one row. Raises if copies are wrong."""
         self._row_bytes = row_bytes
-        self._strands: dict[bool, WeakKeyDictionary[CopyPlan, list[UploadedCopy]]]
-        self._strands = {is_load: WeakKeyDictionary() for is_load in (True, False)}
+        self._regions: dict[bool, WeakKeyDictionary[CopyPlan, list[UploadedCopy]]]
+        self._regions = {is_load: WeakKeyDictionary() for is_load in (True, False)}
         self._block_tables: dict[bool, torch.Tensor] = {}
         super().__init__(runtime, device)
         # On the engine's thread, the buffers could come from memory that it gives up in a sleep.
@@ -82,7 +82,7 @@ class StagedDevice(StreamedDevice):
         cache = torch.from_numpy(expected.copy()).to(self._device)
         loaded, saved = random.integers(256, size=(2, 2, piece_bytes), dtype=np.uint8)
         offsets, sizes = np.array([0, piece_bytes]), np.full(2, piece_bytes)
-        route = CopyPlan(
+        plan = CopyPlan(
             group=0,
             sources=(CopySource(0, (), 2 * piece_bytes),),
             starts=offsets,
@@ -92,8 +92,8 @@ class StagedDevice(StreamedDevice):
             offsets=offsets,
             sizes=sizes,
         )
-        self.load(route, np.array([1]), np.array([[loaded.ctypes.data]]))
-        self.save(route, np.array([2]), np.array([[saved.ctypes.data]]))
+        self.load(plan, np.array([1]), np.array([[loaded.ctypes.data]]))
+        self.save(plan, np.array([2]), np.array([[saved.ctypes.data]]))
         expected[:, 1] = loaded
         if (cache.cpu().numpy() != expected).any() or (saved != expected[:, 2]).any():
             raise DriverError("a trial copy gave wrong bytes")
@@ -106,33 +106,33 @@ class StagedDevice(StreamedDevice):
             for i, stream in enumerate(self._streams[is_load])
         )
 
-    def _strands_of(self, route: CopyPlan, is_load: bool) -> list[UploadedCopy]:
-        if (strands := self._strands[is_load].get(route)) is None:
-            found = find_strands(route, is_load, self._row_bytes)
-            strands = [UploadedCopy(strand, self._upload(strand.rows)) for strand in found]
-            self._strands[is_load][route] = strands
-        return strands
+    def _regions_of(self, plan: CopyPlan, is_load: bool) -> list[UploadedCopy]:
+        if (regions := self._regions[is_load].get(plan)) is None:
+            found = coalesce(plan, is_load, self._row_bytes)
+            regions = [UploadedCopy(region, self._upload(region.rows)) for region in found]
+            self._regions[is_load][plan] = regions
+        return regions
 
     def _upload_tables(
         self, parts: Iterable[tuple[UploadedCopy, Addresses, Addresses | None]], is_load: bool
     ) -> list[KernelTables]:
         """Send the block tables for all parts of one copy to the device, in a single transfer.
 
-        A part is a strand, block ids, and the addresses at which the kernel finds each block's
-        strand. Without addresses the strands lie end to end, as `_stage` needs them.
+        A part is a region, block ids, and the addresses at which the kernel finds each block's
+        region. Without addresses the regions lie end to end, as `_stage` needs them.
         """
-        strands, tables = [], []
+        regions, tables = [], []
         for uploaded, block_ids, positions in parts:
             if positions is None:
-                positions = np.arange(len(block_ids)) * uploaded.strand.size_bytes
-            strands.append(uploaded)
+                positions = np.arange(len(block_ids)) * uploaded.region.size_bytes
+            regions.append(uploaded)
             tables.append(np.stack([block_ids, positions], axis=1))
         # The tensor must outlive the kernels, which are still to be queued.
         self._block_tables[is_load] = whole = self._upload(np.concatenate(tables))
         on_device = torch.split(whole, [len(table) for table in tables])
         return [
             KernelTables(*uploaded, blocks, table)
-            for uploaded, blocks, table in zip(strands, on_device, tables, strict=True)
+            for uploaded, blocks, table in zip(regions, on_device, tables, strict=True)
         ]
 
     def _upload(self, table: Addresses) -> torch.Tensor:
@@ -147,8 +147,8 @@ class StagedDevice(StreamedDevice):
         lanes: Iterator[CopyStream],
         is_one_allocation: bool = False,
     ) -> None:
-        """Queue the kernels and transfers that move a strand of some blocks from or to `hosts`."""
-        for batch in find_batches(tables.strand, hosts, BUFFER_BYTES, is_one_allocation):
+        """Queue the kernels and transfers that move a region of some blocks from or to `hosts`."""
+        for batch in find_batches(tables.region, hosts, BUFFER_BYTES, is_one_allocation):
             stream, buffer = next(lanes)
             with self._runtime.stream(stream):
                 if not is_load:

@@ -25,10 +25,12 @@ class DriverError(RuntimeError):
 
 
 class StreamedDevice(ABC):
-    """A copy starts after an event on the engine's stream, and ends when its own streams have.
+    """A device whose copies start after an event on the engine's stream, and run on its own
+    streams.
 
     Both waits are on the copy's thread, so the engine's stream never waits, and the device is never
-    synchronised. It knows tensors only by a route's addresses, so one serves any number of caches.
+    synchronised. It knows tensors only by the addresses in a copy plan, so one serves any number of
+    caches.
     """
 
     def __init__(self, runtime: Any, device: torch.device) -> None:
@@ -90,26 +92,24 @@ class StreamedDevice(ABC):
 
         return wait
 
-    def load(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        self._copy(route, block_ids, stored, is_load=True)
+    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+        self._copy(plan, block_ids, stored, is_load=True)
 
-    def save(self, route: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        self._copy(route, block_ids, stored, is_load=False)
+    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+        self._copy(plan, block_ids, stored, is_load=False)
 
     def _open_streams(self, num_streams: int) -> None:
         """Give loads this many streams, and saves as many."""
         for is_load in (True, False):
             self._streams[is_load] = [self._new_stream(is_load) for _ in range(num_streams)]
 
-    def _copy(
-        self, route: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
-    ) -> None:
+    def _copy(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
         if not len(block_ids):
             return
         self.enter()
         with self._turns[is_load], self._runtime.stream(self._streams[is_load][0]):
             try:
-                self._queue(route, block_ids, stored, is_load)
+                self._queue(plan, block_ids, stored, is_load)
             finally:
                 self._wait_for_streams(is_load)
 
@@ -140,7 +140,7 @@ class StreamedDevice(ABC):
 
     @abstractmethod
     def _queue(
-        self, route: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+        self, plan: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
     ) -> None:
         """Queue the copy. Its first stream is current, and no other thread is using its streams."""
 

@@ -1,7 +1,7 @@
 """Short ways to drive a cache's device without a pool."""
 
 from ascend_store.core.layouts import LayerRange, ShardSection, layer_id
-from ascend_store.worker.copy_plan import find_route
+from ascend_store.worker.copy_plan import build_copy_plan
 
 
 def own_route(cache, group=0):
@@ -10,7 +10,9 @@ def own_route(cache, group=0):
     section = ShardSection(
         0, tuple((layer_id(name), each.block_bytes) for name, each in layers.items())
     )
-    return find_route(group, cache._layers[group], [LayerRange(1, (section,))], [0], is_load=True)
+    return build_copy_plan(
+        group, cache._layers[group], [LayerRange(1, (section,))], [0], is_load=True
+    )
 
 
 def named(tensors):

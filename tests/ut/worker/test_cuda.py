@@ -18,7 +18,7 @@ from ascend_store.protocol.host_memory import REGISTER_BYTES
 from ascend_store.worker import devices
 from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices import cuda_driver, cuda_kernel
-from ascend_store.worker.devices.coalescing import find_batches, find_strands
+from ascend_store.worker.devices.coalescing import coalesce, find_batches
 from ascend_store.worker.devices.streamed import DriverError
 from benchmarks import gpu as benchmark
 from tests.support.devices import gpu_copy_suite
@@ -111,34 +111,34 @@ def test_batches_stage_each_row_once_whatever_the_gaps_and_sizes(is_load):
     for _ in range(100):
         sizes, sources = random.integers(1, 1500, 5), random.integers(0, 2, 5)
         offsets = (sizes + random.choice([0, 0, 9, 5000], 5)).cumsum() - sizes
-        route = CopyPlan(0, (), offsets, offsets, sizes, sources, offsets, sizes)
-        found, buffer_bytes = find_strands(route, is_load, 512), int(random.integers(600, 9000))
-        assert sum(strand.rows[:, 3].sum() for strand in found) == sizes.sum()
-        for strand in found:
-            size, rows = strand.size_bytes, []
+        plan = CopyPlan(0, (), offsets, offsets, sizes, sources, offsets, sizes)
+        found, buffer_bytes = coalesce(plan, is_load, 512), int(random.integers(600, 9000))
+        assert sum(region.rows[:, 3].sum() for region in found) == sizes.sum()
+        for region in found:
+            size, rows = region.size_bytes, []
             hosts = REGISTER_BYTES - 999 + random.permutation(4) * size
-            for batch in find_batches(strand, hosts, buffer_bytes):
+            for batch in find_batches(region, hosts, buffer_bytes):
                 staged = np.zeros(buffer_bytes, np.int64)  # where each byte is on the host
                 for host, at, count in batch.transfers:
                     assert host % REGISTER_BYTES + count <= REGISTER_BYTES
                     staged[at : at + count] = np.arange(host, host + count)
-                for block, row in (divmod(each, len(strand.rows)) for each in batch.rows):
-                    own = strand.rows[row, 2] + np.arange(strand.rows[row, 3])
+                for block, row in (divmod(each, len(region.rows)) for each in batch.rows):
+                    own = region.rows[row, 2] + np.arange(region.rows[row, 3])
                     assert (staged[block * size + own - batch.start] == hosts[block] + own).all()
                     staged[block * size + own - batch.start] = 0
                 assert is_load or not staged.any()
                 rows += batch.rows
-            assert rows == list(range(4 * len(strand.rows)))
+            assert rows == list(range(4 * len(region.rows)))
 
 
 def test_llamas_blocks_cross_the_bus_in_large_pieces():
     layers, size = np.arange(32), 64 << 10
     columns = [layers * size, layers << 30, np.full(32, size), layers * 0, layers * size]
-    (strand,) = find_strands(CopyPlan(0, (), *columns, np.full(32, size)), False, 512)
+    (region,) = coalesce(CopyPlan(0, (), *columns, np.full(32, size)), False, 512)
     pages = np.random.permutation(200)[:79, None] * ((16 << 20) + 4096) + 64
     hosts = (pages + np.arange(8) * 32 * size).ravel()
-    sizes = [size for b in find_batches(strand, hosts, 16 << 20) for *_, size in b.transfers]
-    assert strand.is_aligned and sum(sizes) == 79 << 24 and len(sizes) <= 3 * 79
+    sizes = [size for b in find_batches(region, hosts, 16 << 20) for *_, size in b.transfers]
+    assert region.is_aligned and sum(sizes) == 79 << 24 and len(sizes) <= 3 * 79
 
 
 @pytest.mark.parametrize("is_aligned", [True, False])

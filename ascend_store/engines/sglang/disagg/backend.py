@@ -100,9 +100,13 @@ class Manager(BaseKVManager):
         groups = rank_info.find_groups(args, is_mla_backend, self._scheduler, settings)
         fields = identity.model_fields()
         self._terms = rank_info.find_terms(args, is_mla_backend, groups, fields, settings)
-        courier = PoolTransport(settings, identity.ranks_per_machine())
-        self.station = TransferContext(
-            parallel.attn_tp_rank, parallel.attn_tp_size, groups, courier, settings.handover_timeout
+        transport = PoolTransport(settings, identity.ranks_per_machine())
+        self.context = TransferContext(
+            parallel.attn_tp_rank,
+            parallel.attn_tp_size,
+            groups,
+            transport,
+            settings.handover_timeout,
         )
         leader = given["dist_init_addr"]
         at = NetworkAddress.parse(leader).host if leader else given["host"]
@@ -116,35 +120,35 @@ class Manager(BaseKVManager):
         """A rank joins each room by itself."""
 
     def submit_prefill_recompute(self, kv_receiver: "Receiver", payload: object) -> None:
-        kv_receiver.exchange.abort("retracted the request, and cannot ask for its prefill again")
+        kv_receiver.session.abort("retracted the request, and cannot ask for its prefill again")
 
     def on_weights_changed(self, state: weight_tracker.WeightState) -> None:
         terms = rank_info.weight_terms(state) | self._terms
-        self.station.terms, self.station.is_hashing = terms, state.name is None
-        for exchange in list(self.station.exchanges) if state.label else ():
-            if differing_terms(exchange.terms, terms):
-                exchange.abort("changed its weights")
+        self.context.terms, self.context.is_hashing = terms, state.name is None
+        for session in list(self.context.sessions) if state.label else ():
+            if differing_terms(session.terms, terms):
+                session.abort("changed its weights")
 
     def epochs(self) -> dict[str, int]:
         """A decode server that saves must not be handed KV from before its invalidation."""
         return {"decode": self.decode_epoch} if self.decode_epoch else {}
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
-        """A hand-over uses no namespace, so it has no use for its epoch."""
+        """A transfer uses no namespace, so it has no use for its epoch."""
 
-    def join(self, exchange: TransferSession, address: tuple[str, int], room: int | None) -> Any:
+    def join(self, session: TransferSession, address: tuple[str, int], room: int | None) -> Any:
         """Enter the room, and return the request for which SGLang has called, if it is found."""
         if not self._is_pinning:
             self._is_pinning = True
-            self.station.courier.memory.register_for(self.station.groups[0].device)
+            self.context.transport.memory.register_for(self.context.groups[0].device)
         if not room:  # SGLang takes 0 for a first token that has not come
-            exchange.fail("a request needs a bootstrap_room other than 0")
+            session.fail("a request needs a bootstrap_room other than 0")
             return None
         request, prompt = _current_request.get(), ""
         if request is not None and request.multimodal_inputs is None:
             prompt = hashlib.sha256(np.array(request.origin_input_ids, np.int64).data).hexdigest()
         epoch = 0 if request is None else self.generations.epoch_of(request)
-        exchange.join(address, room, prompt, self.weights.has_old_kv, epoch)
+        session.join(address, room, prompt, self.weights.has_old_kv, epoch)
         return request
 
     def blocks(self, pages: object, states: Sequence[Any] | None, first: object) -> list[object]:
@@ -155,7 +159,7 @@ class Manager(BaseKVManager):
 
     def mark_writes(self, forward_done: Any) -> Wait:
         """Return a wait for the work on the scheduler's stream, and for this event, if any."""
-        wait_for_stream = self.station.groups[0].device.mark()
+        wait_for_stream = self.context.groups[0].device.mark()
 
         def wait() -> None:
             wait_for_stream()
@@ -174,28 +178,28 @@ class Manager(BaseKVManager):
 
 
 class _Side:
-    exchange: TransferSession
+    session: TransferSession
     bootstrap_room: int
 
     def failure_exception(self) -> NoReturn:
-        reason = self.exchange.reason
-        self.exchange.abort("failed on another rank")
-        raise KVTransferError(self.bootstrap_room, self.exchange.reason, not reason)
+        reason = self.session.reason
+        self.session.abort("failed on another rank")
+        raise KVTransferError(self.bootstrap_room, self.session.reason, not reason)
 
     def clear(self) -> None:
-        self.exchange.close()
+        self.session.close()
 
     def abort(self) -> None:
-        self.exchange.abort()
+        self.session.abort()
 
     def _poll(self, otherwise: int) -> int:
-        if self.exchange.has_failed:
+        if self.session.has_failed:
             return int(KVPoll.Failed)
-        return int(KVPoll.Success) if self.exchange.has_succeeded else otherwise
+        return int(KVPoll.Success) if self.session.has_succeeded else otherwise
 
 
 class Sender(_Side, BaseKVSender):
-    exchange: SendSession
+    session: SendSession
 
     def __init__(
         self,
@@ -209,14 +213,14 @@ class Sender(_Side, BaseKVSender):
         self._next_send_wait_event: Any = None
         """SGLang sets this event when a forward pass may still be writing the next chunk."""
         wait_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
-        self.exchange = SendSession(mgr.station, wait_s, self)
-        mgr.join(self.exchange, mgr.own_rooms, bootstrap_room)
+        self.session = SendSession(mgr.context, wait_s, self)
+        mgr.join(self.session, mgr.own_rooms, bootstrap_room)
 
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         self._aux_index = aux_index
 
     def pop_decode_prefix_len(self) -> int:
-        return self.exchange.met.ready.num_cached_tokens if self.exchange.met else 0
+        return self.session.met.ready.num_cached_tokens if self.session.met else 0
 
     def send(
         self,
@@ -227,23 +231,23 @@ class Sender(_Side, BaseKVSender):
         is_last = state_indices is not None
         blocks = self.kv_mgr.blocks(kv_indices, state_indices, self._aux_index if is_last else None)
         forward_done, self._next_send_wait_event = self._next_send_wait_event, None
-        self.exchange.send(blocks, self.kv_mgr.mark_writes(forward_done), is_last)
+        self.session.send(blocks, self.kv_mgr.mark_writes(forward_done), is_last)
 
     def poll(self) -> int:
-        if (met := self.exchange.met) and met.epoch > self.exchange.epoch:
+        if (met := self.session.met) and met.epoch > self.session.epoch:
             self.kv_mgr.decode_epoch = max(self.kv_mgr.decode_epoch, met.epoch)
-        if self.exchange.has_begun:
+        if self.session.has_begun:
             return self._poll(KVPoll.Transferring)
-        return self._poll(KVPoll.WaitingForInput if self.exchange.met else KVPoll.Bootstrapping)
+        return self._poll(KVPoll.WaitingForInput if self.session.met else KVPoll.Bootstrapping)
 
     def get_transfer_metric(self) -> Any:
         return KVTransferMetric(
-            transfer_latency_s=self.exchange.busy_s, transfer_total_bytes=self.exchange.num_bytes
+            transfer_latency_s=self.session.busy_s, transfer_total_bytes=self.session.num_bytes
         )
 
 
 class Receiver(_Side, BaseKVReceiver):
-    exchange: ReceiveSession
+    session: ReceiveSession
     require_staging = False
 
     def __init__(self, mgr: Manager, bootstrap_addr: str, bootstrap_room: int) -> None:
@@ -251,13 +255,13 @@ class Receiver(_Side, BaseKVReceiver):
         self._state: int = KVPoll.Bootstrapping
         self._request: Any = None
         wait_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
-        self.exchange = ReceiveSession(mgr.station, wait_s, self)
+        self.session = ReceiveSession(mgr.context, wait_s, self)
         try:
             address = NetworkAddress.parse(bootstrap_addr)
         except ValueError as error:
-            self.exchange.fail(f"bad bootstrap_host or bootstrap_port: {error}")
+            self.session.fail(f"bad bootstrap_host or bootstrap_port: {error}")
         else:
-            self._request = mgr.join(self.exchange, (address.host, address.port), bootstrap_room)
+            self._request = mgr.join(self.session, (address.host, address.port), bootstrap_room)
 
     def init(self, prefill_dp_rank: int) -> None:
         self._state = KVPoll.WaitingForInput
@@ -275,14 +279,14 @@ class Receiver(_Side, BaseKVReceiver):
         blocks = self.kv_mgr.blocks(kv_indices, state_indices, aux_index)
         # The last step of a request that has just ended may still write to these blocks.
         wait = self.kv_mgr.mark_writes(self.kv_mgr.record_forward())
-        self.exchange.expect(blocks, decode_prefix_len or 0, wait)
+        self.session.expect(blocks, decode_prefix_len or 0, wait)
 
     def poll(self) -> int:
         state = self._poll(self._state)
-        if met := self.exchange.met:  # this server may save what it is handed
+        if met := self.session.met:  # this server may save what it is handed
             self.kv_mgr.weights.has_loaded = True
             self.kv_mgr.weights.has_old_kv |= met.has_old_kv
-            if met.is_hashing or met.epoch < self.exchange.epoch:
+            if met.is_hashing or met.epoch < self.session.epoch:
                 self._keep_out_of_cache()
         return state
 

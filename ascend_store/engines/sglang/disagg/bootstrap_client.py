@@ -32,27 +32,27 @@ class RoomParticipant(Protocol):
 
 
 class BootstrapClient:
-    """No call waits for the network. When the link ends, all of its guests fail."""
+    """No call waits for the network. When the link ends, all of its members fail."""
 
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         self._address, self._timeout_s = (host, port), timeout_s
         self._lock = threading.Lock()
-        self._guests: dict[int, RoomParticipant] = {}
+        self._members: dict[int, RoomParticipant] = {}
         self._channel: Channel[Reply] | None = None
         self._unsent: list[Message] = []
         self._heard_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="ascend-store-link", daemon=True)
         self.has_ended = False
 
-    def admit(self, guest: RoomParticipant, first: Message) -> bool:
+    def admit(self, member: RoomParticipant, first: Message) -> bool:
         """Gives the message its ticket, and sends it. False if the link has ended."""
         with self._lock:
             if self.has_ended:
                 return False
-            if not self._guests:
+            if not self._members:
                 self._heard_at = time.monotonic()
             first.id = next(_tickets)
-            self._guests[first.id] = guest
+            self._members[first.id] = member
             self._send(first)
             if self._thread.ident is None:
                 self._thread.start()
@@ -60,10 +60,10 @@ class BootstrapClient:
 
     def send(self, message: Message, is_last: bool = False) -> None:
         with self._lock:
-            if message.id in self._guests:
+            if message.id in self._members:
                 self._send(message)
                 if is_last:
-                    del self._guests[message.id]
+                    del self._members[message.id]
 
     def _send(self, message: Message) -> None:
         if self._channel is None:
@@ -79,14 +79,14 @@ class BootstrapClient:
         except ProtocolError as error:
             why = f"sent {error}. Is its transfer backend ascend_store?"
         except Exception as error:  # a fault of ours must end its requests, and no others
-            logger.exception("a hand-over failed")
+            logger.exception("a transfer failed")
             why = f"could not be heard: {error!r}"
         with self._lock:
-            self.has_ended, guests, self._guests = True, self._guests, {}
+            self.has_ended, members, self._members = True, self._members, {}
             if self._channel is not None:
                 self._channel.close()
-        for guest in guests.values():
-            guest.fail(f"the prefill server at {self._address[0]}:{self._address[1]} {why}")
+        for member in members.values():
+            member.fail(f"the prefill server at {self._address[0]}:{self._address[1]} {why}")
 
     def _connect(self) -> Channel[Reply]:
         sock = socket.create_connection(self._address, self._timeout_s)
@@ -108,19 +108,19 @@ class BootstrapClient:
             if channel.fill():
                 self._heard_at = time.monotonic()
             for message in channel.take():
-                if (guest := self._guests.get(message.id)) is not None:
-                    guest.hear(message)
+                if (member := self._members.get(message.id)) is not None:
+                    member.hear(message)
             with self._lock:
                 channel.flush()
                 if now < next_check:
                     continue
-                next_check, guests = now + TICK_S, list(self._guests.values())
-                if now > self._heard_at + (self._timeout_s if guests else IDLE_S):
+                next_check, members = now + TICK_S, list(self._members.values())
+                if now > self._heard_at + (self._timeout_s if members else IDLE_S):
                     self.has_ended = True
                     return f"has not answered for {self._timeout_s:g} s. Is this a bootstrap port?"
-                if guests and now >= next_ping:
+                if members and now >= next_ping:
                     next_ping = now + min(1.0, self._timeout_s / 4)
                     channel.send(Ping())
-            for guest in guests:
-                guest.check(now)
+            for member in members:
+                member.check(now)
         return "is gone: its connection closed"

@@ -96,7 +96,7 @@ class RoomServer:
             self._selector.register(self._listener, selectors.EVENT_READ)
         for line, heard_at in list(self._heard_at.items()):
             line.flush()
-            limit_s = self._timeout_s if self.rooms.has_guests(line) else 2 * IDLE_S
+            limit_s = self._timeout_s if self.rooms.has_members(line) else 2 * IDLE_S
             if now > heard_at + limit_s or line.backlog > MAX_MESSAGE_BYTES:
                 self._drop(line, f"has not answered for {limit_s:g} s")
 

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from ascend_store.core.math import cdiv
 from ascend_store.core.namespace import digest
 from ascend_store.hostcopy import Addresses
 from ascend_store.worker.copy_plan import CopyPlan, CopySource
@@ -38,7 +39,7 @@ class BufferGroup:
         self._head_bytes, rest = np.divmod(self._block_bytes, num_rows * len(self._own))
         if rest.any():
             raise ValueError(f"the blocks of {name} do not have {len(self._own)} heads")
-        self.route = cache(self._route)
+        self.plan = cache(self._plan)
         self.writers = cache(self._writers)
 
     @property
@@ -64,7 +65,7 @@ class BufferGroup:
         """The heads that a reader takes from each. Of replicas, it takes the one opposite."""
         (rank, size), wanted = reader, self._heads.of_part(*reader)
         found, done = {}, wanted.start
-        for writer in range(rank * num_writers // size, -(-(rank + 1) * num_writers // size)):
+        for writer in range(rank * num_writers // size, cdiv((rank + 1) * num_writers, size)):
             theirs = self._heads.of_part(writer, num_writers)
             if (stop := min(wanted.stop, theirs.stop)) > done >= theirs.start:
                 found[writer], done = range(done, stop), stop
@@ -72,7 +73,7 @@ class BufferGroup:
             raise ValueError(f"{num_writers} ranks do not have all the heads of {self.name}")
         return found
 
-    def _route(self, writer: int, num_writers: int) -> CopyPlan:
+    def _plan(self, writer: int, num_writers: int) -> CopyPlan:
         """Between this rank's blocks and those that a writer sends, its buffers end to end."""
         own, theirs = self._own, self._heads.of_part(writer, num_writers)
         heads = self.writers(self._rank, num_writers)[writer]

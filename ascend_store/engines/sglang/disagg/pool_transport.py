@@ -1,4 +1,4 @@
-"""Carries parcels through the pool, as pages in transit."""
+"""Carries chunks through the pool, as pages in transit."""
 
 import hashlib
 import threading
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascend_store.core.math import cdiv
 from ascend_store.core.pages import IN_TRANSIT, KEY_BYTES, PageOwner, PageRun, PageShape, Tier
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.core.shard_format import HEADER_BYTES
@@ -20,37 +21,37 @@ from ascend_store.worker.copy_plan import CopyPlan
 from ascend_store.worker.devices import Device
 from ascend_store.worker.page_copier import PageCopier
 
-PARCEL_BYTES = 16 << 20
+CHUNK_BYTES = 16 << 20
 """One is read while the next is written, so a prompt need not fit in the node."""
 _PAGE_BYTES = 1 << 20
 """A key for each block would be too many, and a full memory has few large gaps."""
 _PAUSE_S, _RETRY_S = 0.001, 0.005
 _SPARE_S = 1.0
-"""A promise outlasts its parcel's deadline, so that the sender is the first to notice."""
-_PASSING = {Reason.POOL_FULL, Reason.OVER_QUOTA, Reason.NODE_LATE, Reason.BACKEND_LATE}
+"""A promise outlasts its chunk's deadline, so that the sender is the first to notice."""
+_TRANSIENT_ERRORS = {Reason.POOL_FULL, Reason.OVER_QUOTA, Reason.NODE_LATE, Reason.BACKEND_LATE}
 
 
 class Chunk(NamedTuple):
     key: bytes
     device: Device
-    route: CopyPlan
+    plan: CopyPlan
     block_ids: Addresses
     is_remote: bool
     """Between two nodes, by way of their backend."""
 
     @property
     def block_bytes(self) -> int:
-        return self.route.sources[0].block_bytes
+        return self.plan.sources[0].block_bytes
 
     @property
     def blocks_per_page(self) -> int:
         """The last page is padded, and this keeps that small."""
         count = len(self.block_ids)
-        return -(-count // -(-count // max(1, _PAGE_BYTES // self.block_bytes)))
+        return cdiv(count, cdiv(count, max(1, _PAGE_BYTES // self.block_bytes)))
 
 
 class ChunkOwner(NamedTuple):
-    """The request to which a parcel belongs."""
+    """The request to which a chunk belongs."""
 
     deadline: float
     check: Callable[[], None]
@@ -72,20 +73,20 @@ class PoolTransport:
         self.memory.start()
         self._index.attach()
 
-    def put(self, parcel: Chunk, name: str, owner: ChunkOwner) -> None:
+    def put(self, chunk: Chunk, name: str, owner: ChunkOwner) -> None:
         """Returns once readers can get it. The caller releases the name, whatever happens."""
-        self._promise(name, self._pages(parcel), owner, travels=parcel.is_remote)
-        self._copy(parcel, owner, is_load=False)
-        while parcel.is_remote and not self._is_delivered(name):
+        self._promise(name, self._pages(chunk), owner, travels=chunk.is_remote)
+        self._copy(chunk, owner, is_load=False)
+        while chunk.is_remote and not self._is_delivered(name):
             _pause(owner, Reason.BACKEND_LATE)
 
-    def get(self, parcel: Chunk, name: str, owner: ChunkOwner) -> None:
-        if not parcel.is_remote:
-            self._copy(parcel, owner, is_load=True)
+    def get(self, chunk: Chunk, name: str, owner: ChunkOwner) -> None:
+        if not chunk.is_remote:
+            self._copy(chunk, owner, is_load=True)
             return
         try:
-            self._promise(name, self._pages(parcel), owner, travels=False)  # for this node's copy
-            self._copy(parcel, owner, is_load=True)
+            self._promise(name, self._pages(chunk), owner, travels=False)  # for this node's copy
+            self._copy(chunk, owner, is_load=True)
         finally:
             self.release(name)
 
@@ -93,20 +94,20 @@ class PoolTransport:
         with self._lock:
             if self._delivered.pop(name, None) is not None:
                 self._index.release(name)
-                self._hear_news()
+                self._read_notices()
 
     def close(self) -> None:
         self.memory.close()
         with self._lock:
             self._index.close()
 
-    def _pages(self, parcel: Chunk) -> PageRun:
-        per_page = parcel.blocks_per_page
-        count = -(-len(parcel.block_ids) // per_page)
-        keys = hashlib.shake_128(parcel.key).digest(count * KEY_BYTES)
-        shape = PageShape((HEADER_BYTES + per_page * parcel.block_bytes,))
+    def _pages(self, chunk: Chunk) -> PageRun:
+        per_page = chunk.blocks_per_page
+        count = cdiv(len(chunk.block_ids), per_page)
+        keys = hashlib.shake_128(chunk.key).digest(count * KEY_BYTES)
+        shape = PageShape((HEADER_BYTES + per_page * chunk.block_bytes,))
         return PageRun(
-            keys, b"", shape, bytes([Tier.BACKEND]) * count * parcel.is_remote, self._origin
+            keys, b"", shape, bytes([Tier.BACKEND]) * count * chunk.is_remote, self._origin
         )
 
     def _promise(self, name: str, pages: PageRun, owner: ChunkOwner, travels: bool) -> None:
@@ -118,7 +119,7 @@ class PoolTransport:
                     if welcome := self._index.welcome():
                         if not welcome.takes_promises:
                             raise PoolError(Reason.NODE_DOWN)
-                        self._hear_news()  # of an earlier node's end, too
+                        self._read_notices()  # of an earlier node's end, too
                         if self._index.promise(name, [pages], seconds, travels):
                             self._delivered[name] = []
                             return
@@ -126,46 +127,46 @@ class PoolTransport:
                 if error.reason is Reason.NODE_DOWN and may_start:
                     may_start = False
                     self.memory.start()  # an embedded node is started again
-                elif error.reason not in _PASSING:
+                elif error.reason not in _TRANSIENT_ERRORS:
                     raise
             _pause(owner, Reason.NODE_LATE)
 
-    def _copy(self, parcel: Chunk, owner: ChunkOwner, is_load: bool) -> None:
-        per_page = parcel.blocks_per_page
-        copy = parcel.device.load if is_load else parcel.device.save
+    def _copy(self, chunk: Chunk, owner: ChunkOwner, is_load: bool) -> None:
+        per_page = chunk.blocks_per_page
+        copy = chunk.device.load if is_load else chunk.device.save
 
         def copy_blocks(first_page: int, payloads: Addresses) -> None:
             with owner.using_blocks():
                 if not payloads.all():
                     raise PoolError(Reason.COPY_FAILED)
-                stored = (payloads + np.arange(per_page) * parcel.block_bytes).ravel()
-                ids = parcel.block_ids[first_page * per_page :][: len(stored)]
-                copy(parcel.route, ids, stored[: len(ids), None])
+                stored = (payloads + np.arange(per_page) * chunk.block_bytes).ravel()
+                ids = chunk.block_ids[first_page * per_page :][: len(stored)]
+                copy(chunk.plan, ids, stored[: len(ids), None])
 
-        copier = PageCopier(self.memory, self._pages(parcel), [0], is_load=is_load)
+        copier = PageCopier(self.memory, self._pages(chunk), [0], is_load=is_load)
         while True:
             try:
                 copier.copy(copy_blocks)
                 return
             except PoolError as error:
-                if error.reason not in _PASSING:
+                if error.reason not in _TRANSIENT_ERRORS:
                     raise
                 _pause(owner, error.reason, _RETRY_S)
 
     def _is_delivered(self, name: str) -> bool:
         with self._lock:
-            if not self._hear_news():
+            if not self._read_notices():
                 raise PoolError(Reason.NODE_DOWN)
-            words = self._delivered.get(name, [])
-        if trouble := next(filter(None, words), None):
-            raise PoolError(trouble)
-        return bool(words)
+            outcomes = self._delivered.get(name, [])
+        if failure := next(filter(None, outcomes), None):
+            raise PoolError(failure)
+        return bool(outcomes)
 
-    def _hear_news(self) -> bool:
+    def _read_notices(self) -> bool:
         """False if the node is gone."""
         news = self._index.news()
-        for name, trouble in news.delivered:
-            self._delivered.get(name, []).append(trouble)
+        for name, failure in news.delivered:
+            self._delivered.get(name, []).append(failure)
         return news.removed is not None
 
 

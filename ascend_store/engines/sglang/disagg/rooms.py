@@ -42,11 +42,11 @@ class RankConnection(Protocol):
 @dataclass(eq=False)
 class _Room:
     name: str
-    seats: "dict[_Seat, _Guest]" = field(default_factory=dict)
+    seats: "dict[_Seat, _Member]" = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class _Guest:
+class _Member:
     line: RankConnection
     join: Join
     room: _Room
@@ -72,31 +72,31 @@ class Rooms:
         self._memory_s, self._clock = memory_s, clock
         self._open: dict[str, _Room] = {}
         self._failed: OrderedDict[str, _Failure] = OrderedDict()
-        self._guests: dict[RankConnection, dict[int, _Guest]] = {}
+        self._members: dict[RankConnection, dict[int, _Member]] = {}
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def has_guests(self, line: RankConnection) -> bool:
-        return bool(self._guests.get(line))
+    def has_members(self, line: RankConnection) -> bool:
+        return bool(self._members.get(line))
 
     def hear(self, line: RankConnection, message: Request) -> None:
         """Raises `ProtocolError`, after which the line is to be dropped."""
-        guest = self._guests.get(line, {}).get(message.id)
+        member = self._members.get(line, {}).get(message.id)
         if isinstance(message, Ping):
             line.send(message)
         elif isinstance(message, Join):
-            if guest is not None or message.rank >= message.size:
+            if member is not None or message.rank >= message.size:
                 raise ProtocolError("a ticket that is in use, or a rank beyond the TP size")
             self._join(line, message)
-        elif guest is not None:  # or else its room has just failed
-            self._pass_on(guest, message)
+        elif member is not None:  # or else its room has just failed
+            self._pass_on(member, message)
 
     def drop(self, line: RankConnection, why: str) -> None:
-        while guests := self._guests.get(line):
-            guest = next(iter(guests.values()))
-            self._fail(guest.room, f"{server_name(guest.join.is_decode)} {why}")
-        self._guests.pop(line, None)
+        while members := self._members.get(line):
+            member = next(iter(members.values()))
+            self._fail(member.room, f"{server_name(member.join.is_decode)} {why}")
+        self._members.pop(line, None)
 
     def _join(self, line: RankConnection, join: Join) -> None:
         if refusal := self._refusal(join):
@@ -105,8 +105,8 @@ class Rooms:
         room, seat = self._open.get(join.room), (join.is_decode, join.rank)
         if room is None or seat in room.seats:  # some ranks may linger in a room that is used again
             room = self._open[join.room] = _Room(join.room)
-        others = [guest.join for guest in room.seats.values()]
-        room.seats[seat] = self._guests.setdefault(line, {})[join.id] = _Guest(line, join, room)
+        others = [member.join for member in room.seats.values()]
+        room.seats[seat] = self._members.setdefault(line, {})[join.id] = _Member(line, join, room)
         # The first rank of each server stands for it, since only some terms are transitive.
         firsts = {other.is_decode: other for other in reversed(others)}.values()
         if mismatch := next(filter(None, (_mismatch(first, join) for first in firsts)), ""):
@@ -125,40 +125,40 @@ class Rooms:
         is_taken = seat in room.seats and not room.seats[seat].has_left
         return _TAKEN if is_taken else ""
 
-    def _pass_on(self, guest: _Guest, message: Ready | Sent | Received | Leave) -> None:
-        room = guest.room
+    def _pass_on(self, member: _Member, message: Ready | Sent | Received | Leave) -> None:
+        room = member.room
         if isinstance(message, Ready):
-            guest.ready = message
+            member.ready = message
             self._introduce(room)
         elif isinstance(message, Leave) and message.reason:
             self._fail(room, message.reason)
         elif isinstance(message, Leave):
-            self._leave(guest)
+            self._leave(member)
         else:
             for rank in message.readers if isinstance(message, Sent) else [message.writer]:
-                if other := room.seats.get((not guest.join.is_decode, rank)):
+                if other := room.seats.get((not member.join.is_decode, rank)):
                     other.tell(message)
 
     def _introduce(self, room: _Room) -> None:
         prefill, decode = sides = [
-            [guest for (side, _), guest in sorted(room.seats.items()) if side == is_decode]
+            [member for (side, _), member in sorted(room.seats.items()) if side == is_decode]
             for is_decode in (False, True)
         ]
         if not all(side and all(g.join.size == len(side) for g in side) for side in sides):
             return
-        if (ready := decode[0].ready) is None or not all(guest.ready for guest in decode):
+        if (ready := decode[0].ready) is None or not all(member.ready for member in decode):
             return
         for side, others in ((decode, prefill), (prefill, decode)):
             met = Met(places=[other.join.place for other in others], ready=ready)
             met.has_old_kv = any(other.join.has_old_kv for other in others)
-            met.is_hashing = any(guest.join.is_hashing for guest in room.seats.values())
+            met.is_hashing = any(member.join.is_hashing for member in room.seats.values())
             met.epoch = min(other.join.epoch for other in others)
-            for guest in side:
-                guest.tell(met)
+            for member in side:
+                member.tell(met)
 
-    def _leave(self, guest: _Guest) -> None:
-        room, guest.has_left = guest.room, True
-        del self._guests[guest.line][guest.join.id]
+    def _leave(self, member: _Member) -> None:
+        room, member.has_left = member.room, True
+        del self._members[member.line][member.join.id]
         if self._open.get(room.name) is room and all(g.has_left for g in room.seats.values()):
             del self._open[room.name]
 
@@ -170,10 +170,10 @@ class Rooms:
             len(self._failed) > MAX_ROOMS or oldest.forgotten_at <= now
         ):
             self._failed.popitem(last=False)
-        for guest in room.seats.values():
-            if not guest.has_left:
-                guest.tell(Leave(reason=reason))
-                self._leave(guest)
+        for member in room.seats.values():
+            if not member.has_left:
+                member.tell(Leave(reason=reason))
+                self._leave(member)
 
 
 def differing_terms(one: dict[str, str], other: dict[str, str]) -> list[str]:

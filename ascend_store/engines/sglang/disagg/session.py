@@ -19,7 +19,7 @@ from ascend_store.engines.sglang.disagg import room_messages
 from ascend_store.engines.sglang.disagg.bootstrap_client import BootstrapClient
 from ascend_store.engines.sglang.disagg.buffer_groups import BufferGroup
 from ascend_store.engines.sglang.disagg.pool_transport import (
-    PARCEL_BYTES,
+    CHUNK_BYTES,
     Chunk,
     ChunkOwner,
     PoolTransport,
@@ -45,21 +45,21 @@ Wait = Callable[[], None]
 
 @dataclass
 class TransferContext:
-    """What the hand-overs of one rank share."""
+    """What the transfers of one rank share."""
 
     rank: int
     size: int
     groups: Sequence[BufferGroup]
     """The KV pages come first."""
-    courier: PoolTransport
+    transport: PoolTransport
     timeout_s: float
     terms: dict[str, str] = field(default_factory=dict)
     is_hashing: bool = False
 
     def __post_init__(self) -> None:
         self.threads = ThreadPoolExecutor(_NUM_THREADS, "ascend-store-handover")
-        self.place = self.courier.memory.place
-        self.exchanges: weakref.WeakSet[TransferSession] = weakref.WeakSet()
+        self.place = self.transport.memory.place
+        self.sessions: weakref.WeakSet[TransferSession] = weakref.WeakSet()
         self._links: dict[tuple[str, int], BootstrapClient] = {}
 
     def link(self, address: tuple[str, int]) -> BootstrapClient:
@@ -81,18 +81,18 @@ class TransferSession(ABC):
 
     _IS_DECODE: bool
 
-    def __init__(self, station: TransferContext, wait_s: float, user: object) -> None:
+    def __init__(self, context: TransferContext, wait_s: float, user: object) -> None:
         """`wait_s` is for the other server. If `user` is collected, the request was dropped."""
-        self._station, self._wait_s, self._user = station, wait_s, weakref.ref(user)
+        self._station, self._wait_s, self._user = context, wait_s, weakref.ref(user)
         self._name = room_messages.server_name(self._IS_DECODE)
         self._changed = threading.Condition()
         self._link: BootstrapClient | None = None
         self._ticket = self._num_copies = self.epoch = 0
         self._deadline = inf
         self._has_ended = self.has_failed = self.has_succeeded = False
-        self.terms, self.reason, self._address = station.terms, "", ""
+        self.terms, self.reason, self._address = context.terms, "", ""
         self.met: Met | None = None
-        station.exchanges.add(self)
+        context.sessions.add(self)
 
     def join(
         self,
@@ -145,7 +145,7 @@ class TransferSession(ABC):
                 self.fail(message.reason)
             elif not self._has_ended:
                 with self._failing():
-                    self._hear(message)
+                    self._on_reply(message)
 
     def check(self, now: float) -> None:
         with self._changed:
@@ -155,17 +155,19 @@ class TransferSession(ABC):
                 self.fail(f"{Reason.HANDOVER_LATE}: {why}")
 
     @abstractmethod
-    def _hear(self, message: room_messages.Reply) -> None: ...
+    def _on_reply(self, message: room_messages.Reply) -> None: ...
 
     @abstractmethod
     def _overdue(self, now: float) -> str: ...
 
     def _end(self) -> None:
         self._has_ended = True
-        self._tell(Leave(reason=self.reason), is_last=True)
+        self._send_to_room(Leave(reason=self.reason), is_last=True)
         self._changed.wait_for(lambda: not self._num_copies)
 
-    def _tell(self, message: Ready | Sent | Received | Leave, is_last: bool = False) -> None:
+    def _send_to_room(
+        self, message: Ready | Sent | Received | Leave, is_last: bool = False
+    ) -> None:
         if self._link is not None:
             message.id = self._ticket
             self._link.send(message, is_last)
@@ -206,31 +208,31 @@ class TransferSession(ABC):
             cause = _CAUSES.get(error.reason, "see `ascend-store status`")
             self.fail(f"{error.reason} on {self._name}: {cause}")
         except Exception as error:  # it must cost this request, and not the server
-            logger.exception("a hand-over failed")
+            logger.exception("a transfer failed")
             self.fail(f"{Reason.COPY_FAILED} on {self._name}: {error}")
 
 
 @dataclass
-class _Owed:
+class _Unacknowledged:
     readers: set[int]
     deadline: float = inf
-    """Once they have been told. Until then, the courier keeps the time."""
+    """Once they have been told. Until then, the transport keeps the time."""
 
 
 class SendSession(TransferSession):
-    """It succeeds when the decode server has all, and until then owns the parcels."""
+    """It succeeds when the decode server has all, and until then owns the chunks."""
 
     _IS_DECODE = False
 
-    def __init__(self, station: TransferContext, wait_s: float, user: object) -> None:
-        super().__init__(station, wait_s, user)
+    def __init__(self, context: TransferContext, wait_s: float, user: object) -> None:
+        super().__init__(context, wait_s, user)
         self._deadline = time.monotonic() + wait_s
-        self._owed: dict[bytes, _Owed] = {}
-        self._counts = [0] * len(station.groups)
+        self._owed: dict[bytes, _Unacknowledged] = {}
+        self._counts = [0] * len(context.groups)
         self._is_all_sent, self._busy_since = False, 0.0
         self.has_begun, self.num_bytes = False, 0
         self.busy_s = 0.0
-        """For how long any parcel was on its way."""
+        """For how long any chunk was on its way."""
 
     def send(self, blocks: Sequence[object], wait: Wait, is_last: bool) -> None:
         """`blocks` has the next block ids of each group, or None."""
@@ -253,10 +255,10 @@ class SendSession(TransferSession):
         at, group = self._station, self._station.groups[number]
         if not (readers := group.readers(len(places))):
             return
-        route = group.route(at.rank, at.size)
+        plan = group.plan(at.rank, at.size)
         is_remote = any(places[reader] != at.place for reader in readers)
-        self.num_bytes += len(ids) * route.sources[0].block_bytes
-        step = max(1, PARCEL_BYTES // route.sources[0].block_bytes)
+        self.num_bytes += len(ids) * plan.sources[0].block_bytes
+        step = max(1, CHUNK_BYTES // plan.sources[0].block_bytes)
         if not self._owed:
             self._busy_since = time.monotonic()
         for start in range(0, len(ids), step):
@@ -265,30 +267,30 @@ class SendSession(TransferSession):
             sent = Sent(
                 writer=at.rank, readers=readers, key=key, group=number, first=first, count=len(some)
             )
-            self._owed[key] = _Owed(set(readers))
-            parcel = Chunk(key, group.device, route, some, is_remote)
-            self._start(partial(self._put, parcel, sent), wait)
+            self._owed[key] = _Unacknowledged(set(readers))
+            chunk = Chunk(key, group.device, plan, some, is_remote)
+            self._start(partial(self._put, chunk, sent), wait)
 
-    def _put(self, parcel: Chunk, sent: Sent, owner: ChunkOwner) -> None:
-        courier, name = self._station.courier, parcel.key.hex()
+    def _put(self, chunk: Chunk, sent: Sent, owner: ChunkOwner) -> None:
+        transport, name = self._station.transport, chunk.key.hex()
         try:
-            courier.put(parcel, name, owner)
+            transport.put(chunk, name, owner)
             with self._changed:
                 self._check_open()
-                self._owed[parcel.key].deadline = owner.deadline
-                self._tell(sent)
+                self._owed[chunk.key].deadline = owner.deadline
+                self._send_to_room(sent)
         except Exception:
-            courier.release(name)
+            transport.release(name)
             raise
 
-    def _hear(self, message: room_messages.Reply) -> None:
+    def _on_reply(self, message: room_messages.Reply) -> None:
         if isinstance(message, Met):
             self.met = message
         elif isinstance(message, Received) and (owed := self._owed.get(message.key)):
             owed.readers.discard(message.reader)
             if not owed.readers:
                 del self._owed[message.key]
-                self._station.courier.release(message.key.hex())
+                self._station.transport.release(message.key.hex())
             if not self._owed:
                 self.busy_s += time.monotonic() - self._busy_since
                 self.has_succeeded = self._is_all_sent
@@ -303,7 +305,7 @@ class SendSession(TransferSession):
     def _end(self) -> None:
         super()._end()
         while self._owed:
-            self._station.courier.release(self._owed.popitem()[0].hex())
+            self._station.transport.release(self._owed.popitem()[0].hex())
 
 
 class ReceiveSession(TransferSession):
@@ -311,8 +313,8 @@ class ReceiveSession(TransferSession):
 
     _IS_DECODE = True
 
-    def __init__(self, station: TransferContext, wait_s: float, user: object) -> None:
-        super().__init__(station, wait_s, user)
+    def __init__(self, context: TransferContext, wait_s: float, user: object) -> None:
+        super().__init__(context, wait_s, user)
         self._ids: list[Addresses] = []
         self._wait: Wait = lambda: None
         self._missing: Counter[tuple[int, int]] = Counter()
@@ -324,9 +326,11 @@ class ReceiveSession(TransferSession):
             self._check_open()
             self._ids = [g.block_ids(b) for g, b in zip(self._station.groups, blocks, strict=True)]
             self._wait, self._deadline = wait, time.monotonic() + self._wait_s
-            self._tell(Ready(num_cached_tokens=num_cached_tokens, counts=[*map(len, self._ids)]))
+            self._send_to_room(
+                Ready(num_cached_tokens=num_cached_tokens, counts=[*map(len, self._ids)])
+            )
 
-    def _hear(self, message: room_messages.Reply) -> None:
+    def _on_reply(self, message: room_messages.Reply) -> None:
         at = self._station
         if isinstance(message, Met) and self.met is None:
             self.met = message
@@ -338,17 +342,17 @@ class ReceiveSession(TransferSession):
             if min(len(ids), self._missing[message.group, message.writer]) < message.count:
                 raise ValueError("the prefill server sent blocks that were not asked for")
             group, places = at.groups[message.group], self.met.places
-            route = group.route(message.writer, len(places))
+            plan = group.plan(message.writer, len(places))
             is_remote = places[message.writer] != at.place
-            parcel = Chunk(message.key, group.device, route, ids, is_remote)
-            self._start(partial(self._get, parcel, message), self._wait)
+            chunk = Chunk(message.key, group.device, plan, ids, is_remote)
+            self._start(partial(self._get, chunk, message), self._wait)
 
-    def _get(self, parcel: Chunk, sent: Sent, owner: ChunkOwner) -> None:
+    def _get(self, chunk: Chunk, sent: Sent, owner: ChunkOwner) -> None:
         rank = self._station.rank
-        self._station.courier.get(parcel, f"{parcel.key.hex()}/{rank}", owner)
+        self._station.transport.get(chunk, f"{chunk.key.hex()}/{rank}", owner)
         with self._changed:
             self._check_open()
-            self._tell(Received(writer=sent.writer, reader=rank, key=sent.key))
+            self._send_to_room(Received(writer=sent.writer, reader=rank, key=sent.key))
             self._missing[sent.group, sent.writer] -= sent.count
             self.has_succeeded = not any(self._missing.values())
 

@@ -66,15 +66,15 @@ class Rank:
             return BufferGroup(name, described, device, (rank, size), *cut)
 
         groups = [group("kv", buffers, HEADS, TOKENS), group("first", [self.first_tokens], 1)]
-        courier = PoolTransport((node or site.node).settings(), 1)
-        site.stack.callback(courier.close)
-        self.station = TransferContext(
-            rank, size, groups, courier, timeout_s, {"kv": groups[0].form}
+        transport = PoolTransport((node or site.node).settings(), 1)
+        site.stack.callback(transport.close)
+        self.context = TransferContext(
+            rank, size, groups, transport, timeout_s, {"kv": groups[0].form}
         )
-        site.stack.callback(self.station.threads.shutdown)
+        site.stack.callback(self.context.threads.shutdown)
 
     def begin(self, kind, room, wait_s=LONG_S, user=None):
-        made = kind(self.station, wait_s, user or self.site)
+        made = kind(self.context, wait_s, user or self.site)
         self.site.stack.callback(made.close)
         made.join(("127.0.0.1", self.site.port), room)
         return made
@@ -155,7 +155,7 @@ def test_w10_each_reader_gets_its_own_heads_and_nothing_else(site, num_writers, 
 
 
 def test_a_prompt_larger_than_the_node_flows_through_it(site, monkeypatch):
-    monkeypatch.setattr(session, "PARCEL_BYTES", 4 << 20)
+    monkeypatch.setattr(session, "CHUNK_BYTES", 4 << 20)
     sending, receiving = site.meet(cache := whole_cache(1 << 15))
     sending.send([SOURCE, 1], ready, is_last=True)
     finish(sending, receiving)
@@ -169,7 +169,7 @@ def test_a_parcel_that_can_never_fit_says_so(site):
     sending, receiving = site.meet(whole_cache(1 << 15))
     sending.send([SOURCE[:1], None], ready, is_last=False)
     eventually(lambda: not sending._owed, LONG_S)
-    site.writer.station.timeout_s = 0
+    site.writer.context.timeout_s = 0
     sending.send([SOURCE[1:21], None], ready, is_last=False)
     assert "its node has no room" in failure(sending, receiving)
     site.assert_nothing_left()
