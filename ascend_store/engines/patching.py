@@ -98,12 +98,6 @@ class Patcher:
         return name
 
 
-def wrap(owner: object, name: str, around: Call) -> None:
-    """On this one object, call `around(method, ...)` in the method's place."""
-    method = getattr(owner, name)
-    setattr(owner, name, functools.wraps(method)(functools.partial(around, method)))
-
-
 def caller(kind: type, variable: str = "self") -> Any:
     """Walk up the call stack, and return the nearest local `variable` that is of type `kind`.
 

@@ -156,7 +156,8 @@ class Vllm023Compat(VllmCompat):
         is_only_connector: bool,
     ) -> None:
         def sleep(call: Call, *args: object, **kwargs: object) -> object:
-            # The lookup passes only a name, and `config` may have the settings of a MultiConnector.
+            # The workers get no warning that their tensors are about to be unmapped.
+            connector.wait_for_copies()
             return call(*args, **kwargs)
 
         patcher.wrap(core.model_executor, "Executor.sleep", sleep)
