@@ -32,12 +32,12 @@ _POLL_S = 0.001
 _CATCH_UP_S = 0.02
 """How long the scheduler's thread waits, once, for the epoch of a node that has restarted."""
 MISSED_INVALIDATION = "unheard"
-"""A pretended namespace, whose epoch rises when an invalidation may not have been heard yet."""
+"""A made-up namespace whose epoch rises whenever an invalidation may have been missed."""
 _MAX_LOCATIONS = 1 << 18
 
 
 class HostPages(NamedTuple):
-    """Pages of one host pool that follow each other."""
+    """Consecutive pages of one host pool."""
 
     pool: HostPool
     hashes: Sequence[str]
@@ -59,11 +59,13 @@ class BlockingPoolClient:
         self._epochs: dict[str, int] = {}
         self._was_caught_up = False
         self._lock = threading.Lock()
-        """For the index, the reports, and changes to the standing and the whereabouts."""
+        """Guards the lookup client, the reports, and changes to `control` and `_locations`."""
         self._reports = StatsReporter(index, time.monotonic())
         self._notes: deque[Callable[[], None]] = deque(maxlen=16 * MAX_VISITS)
         self._locations: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
-        """The tier and layout of pages that lookups found, unless in memory and in our own."""
+        """The tier and layout of pages that lookups found. Those in memory in our layout are
+        omitted.
+        """
         self._is_closed, self._wake = False, threading.Event()
         self._thread = threading.Thread(target=self._run_upkeep, name="ascend-store", daemon=True)
         self._thread.start()
@@ -128,7 +130,7 @@ class BlockingPoolClient:
             return dict(self._epochs)
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
-        """Use these epochs from now on. Another rank's node may have heard of them first."""
+        """Use these epochs from here on. Another rank's node may have learnt of them first."""
         with self._lock:
             for namespace, epoch in epochs.items():
                 self._on_control(namespace, epoch, self.control.mode)
@@ -172,7 +174,7 @@ class BlockingPoolClient:
         self._queue_report(partial(self._reports.visit, visit))
 
     def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
-        """As the operator would. A node learns of the new epoch from its next lookup."""
+        """Start a new epoch of the namespace, and pass it to the node with an empty lookup."""
         with self._lock:
             self._read_notices()
             epoch = max(int(time.time()), self.control.epoch(namespace.id) + 1)
@@ -273,7 +275,10 @@ class BlockingPoolClient:
         self._wake.set()
 
     def _run_upkeep(self) -> None:
-        """An idle server must hear the operator, and be known to a node that has restarted."""
+        """Send reports and read notices, so that even an idle server follows the operator.
+
+        This also reconnects to a node that has restarted.
+        """
         is_last = False
         while not is_last:
             self._wake.wait(_UPKEEP_S)
@@ -289,7 +294,7 @@ class BlockingPoolClient:
                 self._reports.send(time.monotonic(), at_once=True)
 
     def _catch_up(self, wait_s: float) -> bool:
-        """Connect if need be, and return whether the node has told its epoch, or there is none."""
+        """Connect if needed. Return whether the node's epoch is known, or there is no node."""
         try:
             return self._index.has_caught_up(wait_s)
         except PoolError:

@@ -17,21 +17,24 @@ _PLAIN_LAYOUTS = ("layer_first", "page_first", "page_first_direct", "page_head")
 
 
 class Ranks(NamedTuple):
-    """Those that divide a page among them: the tensor-parallel ranks of one pipeline stage."""
+    """The ranks that divide a page among them: the tensor-parallel ranks of one pipeline stage."""
 
     own: int
     places: tuple[str, ...]
-    """Of each, as in `RankLayout.node`."""
+    """Each rank's node, as in `RankLayout.node`."""
     stage: str
-    """Tells which layers they hold. Empty if that is all."""
+    """Identifies the layers that these ranks hold. It is empty if they hold all layers."""
     is_replicated: bool
     """Whether all hold the same KV, as under MLA. SGLang then has only the first of them save."""
     num_heads: int
-    """As `identity.num_plain_heads` gives it."""
+    """The result of `namespace_fields.num_plain_heads`."""
 
 
 class HostPool:
-    """Each pool has pages and keys of its own, since SGLang stores and asks for each by itself."""
+    """One of SGLang's host pools, such as `kv`, `swa` or `mamba`, on one rank.
+
+    Each has pages and keys of its own, since SGLang stores and looks up each one separately.
+    """
 
     def __init__(
         self, name: str, pool: Any, spec: CacheSpec, ranks: Ranks, copy_threads: int
@@ -67,7 +70,7 @@ class HostPool:
 
 
 def has_bytes(pool: Any) -> bool:
-    """DeepSeek-V4's main pool only lends its slots' numbers to the others."""
+    """Return whether a host pool holds data. DeepSeek-V4's main pool only numbers the slots."""
     from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 
     return not isinstance(pool, LogicalHostPool)

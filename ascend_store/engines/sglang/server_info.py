@@ -1,4 +1,4 @@
-"""The server in which the storage backend finds itself."""
+"""Describes the SGLang server in which the storage backend runs."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ class ServerInfo(NamedTuple):
     ranks_per_machine: int = 1
 
     def ranks(self, config: Any, place: str) -> Ranks:
-        """`config` is SGLang's `HiCacheStorageConfig`."""
+        """Return the ranks that divide a page. `config` is SGLang's `HiCacheStorageConfig`."""
         machines = [rank // self.ranks_per_machine for rank in range(config.tp_size)]
         own = machines[config.tp_rank]
         places = tuple(place if at == own or place == DIRECT else str(at) for at in machines)

@@ -47,9 +47,10 @@ _Results = dict[str, list[bool]]
 
 
 class AscendPoolStorage(HiCacheStorage):
-    """SGLang's `dynamic` loader makes one on each rank. Its extra config takes the pool's settings.
+    """The storage backend, of which SGLang's `dynamic` loader creates one on each rank.
 
-    A pool that is dead, slow or full never raises: it has no pages, and takes none.
+    The pool's settings go in SGLang's extra config. A pool that is dead, slow or full causes no
+    exception: lookups miss, and saves are dropped.
     """
 
     def __init__(self, config: Any, _: object = None) -> None:
@@ -64,16 +65,16 @@ class AscendPoolStorage(HiCacheStorage):
         self._controller = caller(HiCacheController)
         self._hooks = scheduler_hooks.attach(self._scheduler) if self._scheduler else None
         if self._scheduler is None:
-            self._host = server_info.alone(config, self._settings)
+            self._server = server_info.alone(config, self._settings)
         else:
-            self._host = server_info.of_scheduler(self._scheduler, config, self._settings)
+            self._server = server_info.of_scheduler(self._scheduler, config, self._settings)
         self._is_leader = not (config.tp_rank or config.pp_rank)
         self._pools: dict[str, HostPool] = {}
         self._namespace: Namespace | Reason = Reason.HASHING
-        """The reason why there is none, while the weights are changing or being hashed."""
+        """The namespace, or the reason why there is none while the weights change or are hashed."""
         self._described: Namespace | None = None
-        self._gets: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMINGS)
-        self._sets: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMINGS)
+        self._load_timings: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMINGS)
+        self._save_timings: deque[tuple[int, float]] = deque(maxlen=_MAX_TIMINGS)
         self._is_open = False
 
     # Attaching
@@ -83,13 +84,13 @@ class AscendPoolStorage(HiCacheStorage):
         page = mem_pool_host.page_size
         if page < _SMALL_PAGE:
             logger.warning("each page costs a key: give --page-size %d or more", _SMALL_PAGE)
-        self._spec = CacheSpec((Group(Kind.FULL, page),), page, self._host.lookahead, 1)
+        self._spec = CacheSpec((Group(Kind.FULL, page),), page, self._server.lookahead, 1)
         self._hashing = namespace_fields.hashing(self._spec) if self._scheduler else SGLANG
         # SGLang's pages are in host memory, but a protocol that is bound to the device needs it.
-        driver, name = direct_driver(settings), self._host.name
+        driver, name = direct_driver(settings), self._server.name
         device = current_device() if driver and driver.needs_device else CpuDevice(1)
-        memory = open_memory(settings, device, self._host.ranks_per_machine, name)
-        self._ranks = self._host.ranks(self._config, memory.place)
+        memory = open_memory(settings, device, self._server.ranks_per_machine, name)
+        self._ranks = self._server.ranks(self._config, memory.place)
         self._client = BlockingPoolClient(
             NodeLookupClient(settings, name), memory, self._spec, self._ranks
         )
@@ -146,7 +147,7 @@ class AscendPoolStorage(HiCacheStorage):
     ) -> Any:
         trace = self._requests.current
         try:
-            result, match = self._find(_before(extra_info) or [], keys, pool_transfers or ())
+            result, match = self._find(_prefix_keys(extra_info) or [], keys, pool_transfers or ())
         except PoolError as error:
             result, match = PoolTransferResult(0, {}, []), PrefixMatch(0, 0, b"", error.reason)
         if trace is not None:
@@ -178,7 +179,7 @@ class AscendPoolStorage(HiCacheStorage):
     set = batch_get = batch_set = get
 
     def clear(self) -> None:
-        """Invalidates this namespace for every server, since no backend can list what it holds."""
+        """Invalidate this namespace for every server, since no backend can list what it holds."""
         if self._described is None:
             raise StoreError("the pool cannot be cleared until the weights have been hashed")
         if self._is_leader:
@@ -190,12 +191,14 @@ class AscendPoolStorage(HiCacheStorage):
                 ) from None
 
     def get_stats(self) -> Any:
-        """Pages and gigabytes a second, for each copy since the last call."""
-        if not (self._gets or self._sets) or not hooks.STORAGE_METRICS.fits:
+        """Return the page count and the GB/s of each copy since the last call."""
+        if not (self._load_timings or self._save_timings) or not hooks.STORAGE_METRICS.fits:
             return None
         from sglang.srt.observability.metrics_collector import StorageMetrics
 
-        gets, sets = ([q.popleft() for _ in range(len(q))] for q in (self._gets, self._sets))
+        gets, sets = (
+            [q.popleft() for _ in range(len(q))] for q in (self._load_timings, self._save_timings)
+        )
         return StorageMetrics(
             prefetch_pgs=[num_pages for num_pages, _ in gets],
             backup_pgs=[num_pages for num_pages, _ in sets],
@@ -216,18 +219,18 @@ class AscendPoolStorage(HiCacheStorage):
             page_size=self._spec.page_tokens,
             host_layout=self.mem_pool_host.layout,
             **state.fields,
-            **self._host.fields,
+            **self._server.fields,
         )
 
     def _describe(self, namespace: Namespace | None) -> None:
-        model, profile = self._host.model, None
-        role = self._host.role if self._is_leader else FURTHER_RANK
+        model, profile = self._server.model, None
+        role = self._server.role if self._is_leader else FURTHER_RANK
         if self._is_leader and namespace is not None:
             listing = self._main_pool.shards.listing
             profile = namespace.profile(self._spec, listing, self._hashing, [model])
             is_private = any(str(each).startswith("private ") for each in namespace.fields.values())
             logger.info("namespace %s is %s", namespace.id, "private" if is_private else "shared")
-        self._client.describe(model, role, namespace, profile, self._host.name)
+        self._client.describe(model, role, namespace, profile, self._server.name)
 
     def _destination(self, pages: HostPages, is_save: bool) -> tuple[Namespace, int, HostPages]:
         """Return the pages' namespace, epoch and keys in the pool, or raise `PoolError`."""
@@ -248,7 +251,7 @@ class AscendPoolStorage(HiCacheStorage):
     def _find(
         self, before: list[str], keys: list[str], transfers: Sequence[Any]
     ) -> tuple[Any, PrefixMatch]:
-        """The node is asked about the whole chain, from which it learns what to keep."""
+        """Look up `keys`. The node gets the whole chain, from which it learns what to keep."""
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
         chain = before + keys
@@ -258,7 +261,7 @@ class AscendPoolStorage(HiCacheStorage):
         for transfer in transfers:
             if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # those never limit a hit
                 is_trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
-                wanted[str(transfer.name)] = is_trailing * max(1, len(transfer.keys or ()))
+                wanted[str(transfer.name)] = max(1, len(transfer.keys or ())) if is_trailing else 0
         if not wanted or self._settings.enable_lookup is False:
             raise PoolError(Reason.BYPASSED)
         names = sorted(wanted, key=list(self._pools).index)
@@ -294,7 +297,7 @@ class AscendPoolStorage(HiCacheStorage):
         trace = self._requests.current
         if trace is not None and (failure or trace.why_not_loaded is Reason.BYPASSED):
             trace.why_not_loaded = failure or Reason.TOO_SLOW  # should SGLang not wait for it
-        return _ended(self._gets, pages, count, started)
+        return _record_copy(self._load_timings, pages, count, started)
 
     def _set(self, transfer: Any, extra_info: Any) -> list[bool]:
         if (pages := self._pages(transfer, extra_info)) is None:
@@ -306,14 +309,14 @@ class AscendPoolStorage(HiCacheStorage):
             namespace = self._described or self._namespace_of(weight_tracker.WeightState(None))
             epoch = self._client.control.epoch(namespace.id)
             count = self._client.save(namespace, epoch, pages, refusal=error.reason)
-        return _ended(self._sets, pages, count, started)
+        return _record_copy(self._save_timings, pages, count, started)
 
     def _pages(self, transfer: Any, extra_info: Any) -> HostPages | None:
-        """None if there is nothing to copy."""
+        """Return the pages that a `PoolTransfer` names, or None if there is nothing to copy."""
         name = str(transfer.name)
         if not transfer.keys or (name == "kv" and name not in self._pools):
             return None
-        pool, before = self._pools[name], _before(extra_info)
+        pool, before = self._pools[name], _prefix_keys(extra_info)
         # A window or a state is of use without the page before it.
         has_parent = before and transfer.hit_policy == PoolHitPolicy.ALL_PAGES
         block_ids = pool.block_ids(transfer.host_indices, len(transfer.keys))
@@ -332,20 +335,23 @@ def _by_pool(
     return results
 
 
-def _before(extra_info: Any) -> list[str] | None:
-    """The chain up to a call's keys."""
+def _prefix_keys(extra_info: Any) -> list[str] | None:
+    """Return the keys of the chain that come before a call's own keys."""
     return None if extra_info is None else extra_info.prefix_keys
 
 
 def _usable(tiers: bytes, window: int) -> np.typing.NDArray[np.bool_]:
-    """For each page, whether a hit can end with it. Without a window, it needs all before it."""
+    """Return for each page whether a hit can end with it.
+
+    That takes the last `window` pages up to it, or all pages up to it if `window` is 0.
+    """
     gaps = np.cumsum(np.frombuffer(tiers, np.uint8) == 0)
     if 0 < window < len(gaps):
         gaps[window:] -= gaps[:-window].copy()
     return np.asarray(gaps == 0)
 
 
-def _ended(
+def _record_copy(
     timings: deque[tuple[int, float]], pages: HostPages, count: int, since: float
 ) -> list[bool]:
     if count:

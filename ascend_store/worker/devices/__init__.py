@@ -1,4 +1,9 @@
-"""How blocks move between a device and host memory. Nothing else differs between devices."""
+"""Moves blocks between a device and host memory. Nothing else differs between devices.
+
+`cpu` copies directly. `cuda` and `npu` build on `staged` (a kernel gathers blocks in a staging
+buffer) and `streamed` (streams of our own, and host registration). `portable` is the slow fallback
+for any other torch device. `coalescing` plans the transfers.
+"""
 
 import functools
 import logging
@@ -33,11 +38,15 @@ class Device(HostAllocator, Protocol):
         """How it copies, in a few words for the operator."""
 
     def mark(self) -> Callable[[], None]:
-        """Called on the engine's thread. The result waits for the work queued up to now."""
+        """Return a function that waits for the work queued so far. Call this on the engine's
+        thread.
+        """
 
-    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None: ...
+    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+        """Copy blocks from host memory into the cache."""
 
-    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None: ...
+    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+        """Copy blocks from the cache to host memory."""
 
 
 def open_device(groups: Sequence[Sequence[BlockView]], copy_threads: int) -> Device:

@@ -79,7 +79,7 @@ class _EveryServer:
 
 
 class Manager(BaseKVManager):
-    """One for each rank. Its settings come from the environment."""
+    """One rank's state for all transfers. The pool's settings come from the environment."""
 
     prefill_info_table = _EveryServer()
     deferred_bootstrap = None
@@ -111,13 +111,13 @@ class Manager(BaseKVManager):
         leader = given["dist_init_addr"]
         at = NetworkAddress.parse(leader).host if leader else given["host"]
         self.own_rooms = _LOOPBACK.get(at, at), given["disaggregation_bootstrap_port"]
-        self._is_pinning = False
+        self._is_registering = False
         self.weights.add(self, settings.weights_id)
         if disaggregation_mode.value == "prefill":
             self.generations.sources.append(self)
 
     def register_to_bootstrap(self) -> None:
-        """A rank joins each room by itself."""
+        """Do nothing, since a rank joins each room by itself."""
 
     def submit_prefill_recompute(self, kv_receiver: "Receiver", payload: object) -> None:
         kv_receiver.session.abort("retracted the request, and cannot ask for its prefill again")
@@ -130,16 +130,16 @@ class Manager(BaseKVManager):
                 session.abort("changed its weights")
 
     def epochs(self) -> dict[str, int]:
-        """A decode server that saves must not be handed KV from before its invalidation."""
+        """Return the decode servers' latest epoch. They must get no KV from before it."""
         return {"decode": self.decode_epoch} if self.decode_epoch else {}
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
-        """A transfer uses no namespace, so it has no use for its epoch."""
+        """Do nothing, since a transfer uses no namespace."""
 
     def join(self, session: TransferSession, address: tuple[str, int], room: int | None) -> Any:
         """Enter the room, and return the request for which SGLang has called, if it is found."""
-        if not self._is_pinning:
-            self._is_pinning = True
+        if not self._is_registering:
+            self._is_registering = True
             self.context.transport.memory.register_for(self.context.groups[0].device)
         if not room:  # SGLang takes 0 for a first token that has not come
             session.fail("a request needs a bootstrap_room other than 0")

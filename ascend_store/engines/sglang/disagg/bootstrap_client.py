@@ -22,9 +22,9 @@ _tickets = itertools.count(1)
 
 
 class RoomParticipant(Protocol):
-    """It is called on the link's thread."""
+    """A session that is in a room. The client calls it on the client's own thread."""
 
-    def hear(self, message: Reply) -> None: ...
+    def on_message(self, message: Reply) -> None: ...
 
     def check(self, now: float) -> None: ...
 
@@ -32,7 +32,7 @@ class RoomParticipant(Protocol):
 
 
 class BootstrapClient:
-    """No call waits for the network. When the link ends, all of its members fail."""
+    """A connection on which no call waits for the network. If it ends, all its sessions fail."""
 
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         self._address, self._timeout_s = (host, port), timeout_s
@@ -40,7 +40,7 @@ class BootstrapClient:
         self._members: dict[int, RoomParticipant] = {}
         self._channel: Channel[Reply] | None = None
         self._unsent: list[Message] = []
-        self._heard_at = time.monotonic()
+        self._last_read_at = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="ascend-store-link", daemon=True)
         self.has_ended = False
 
@@ -50,7 +50,7 @@ class BootstrapClient:
             if self.has_ended:
                 return False
             if not self._members:
-                self._heard_at = time.monotonic()
+                self._last_read_at = time.monotonic()
             first.id = next(_tickets)
             self._members[first.id] = member
             self._send(first)
@@ -92,30 +92,30 @@ class BootstrapClient:
         sock = socket.create_connection(self._address, self._timeout_s)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with self._lock:
-            self._channel, self._heard_at = Channel(sock, _decoder), time.monotonic()
+            self._channel, self._last_read_at = Channel(sock, _decoder), time.monotonic()
             for message in self._unsent:
                 self._channel.send(message)
             self._unsent.clear()
         return self._channel
 
     def _listen(self, channel: Channel[Reply]) -> str:
-        """Gives what has become of the server."""
+        """Serve the connection until it ends, and return why it ended."""
         poller, next_check, next_ping = select.poll(), 0.0, 0.0
         while not channel.ended:
             now = time.monotonic()  # before reading, or our own stall would seem the server's
             poller.register(channel.sock, select.POLLIN | select.POLLOUT * bool(channel.backlog))
             poller.poll(1000 * TICK_S)
             if channel.fill():
-                self._heard_at = time.monotonic()
+                self._last_read_at = time.monotonic()
             for message in channel.take():
                 if (member := self._members.get(message.id)) is not None:
-                    member.hear(message)
+                    member.on_message(message)
             with self._lock:
                 channel.flush()
                 if now < next_check:
                     continue
                 next_check, members = now + TICK_S, list(self._members.values())
-                if now > self._heard_at + (self._timeout_s if members else IDLE_S):
+                if now > self._last_read_at + (self._timeout_s if members else IDLE_S):
                     self.has_ended = True
                     return f"has not answered for {self._timeout_s:g} s. Is this a bootstrap port?"
                 if members and now >= next_ping:

@@ -18,7 +18,7 @@ from ascend_store.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError
 logger = logging.getLogger(__name__)
 
 IDLE_S = 60.0
-"""A rank hangs up after so long in no room, and the relay after twice that."""
+"""A rank that is in no room for this long disconnects. The server drops it after twice as long."""
 TICK_S = 0.1
 _decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 
@@ -34,7 +34,7 @@ class RoomServer:
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self.rooms, self._timeout_s = Rooms(memory_s, time.monotonic), timeout_s
-        self._heard_at: dict[Channel[Request], float] = {}
+        self._last_read_at: dict[Channel[Request], float] = {}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._is_closed = False
@@ -61,8 +61,8 @@ class RoomServer:
         finally:
             self._listener.close()
             self._selector.close()
-            for line in self._heard_at:
-                line.close()
+            for connection in self._last_read_at:
+                connection.close()
 
     def _accept(self) -> None:
         try:
@@ -74,34 +74,34 @@ class RoomServer:
             return
         with suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            line = Channel(sock, _decoder)
-            self._selector.register(sock, selectors.EVENT_READ, line)
-            self._heard_at[line] = time.monotonic()
+            connection = Channel(sock, _decoder)
+            self._selector.register(sock, selectors.EVENT_READ, connection)
+            self._last_read_at[connection] = time.monotonic()
 
-    def _read(self, line: Channel[Request]) -> None:
-        if line.fill():
-            self._heard_at[line] = time.monotonic()
+    def _read(self, connection: Channel[Request]) -> None:
+        if connection.fill():
+            self._last_read_at[connection] = time.monotonic()
         try:
-            for message in line.take():
-                self.rooms.hear(line, message)
+            for message in connection.take():
+                self.rooms.on_message(connection, message)
         except ProtocolError as error:
             logger.warning("a client of the bootstrap port sent %s", error)
-            self._drop(line, f"sent {error}")
+            self._drop(connection, f"sent {error}")
         else:
-            if line.ended:
-                self._drop(line, "is gone: its connection closed")
+            if connection.ended:
+                self._drop(connection, "is gone: its connection closed")
 
     def _check(self, now: float) -> None:
         if self._listener not in self._selector.get_map():
             self._selector.register(self._listener, selectors.EVENT_READ)
-        for line, heard_at in list(self._heard_at.items()):
-            line.flush()
-            limit_s = self._timeout_s if self.rooms.has_members(line) else 2 * IDLE_S
-            if now > heard_at + limit_s or line.backlog > MAX_MESSAGE_BYTES:
-                self._drop(line, f"has not answered for {limit_s:g} s")
+        for connection, last_read_at in list(self._last_read_at.items()):
+            connection.flush()
+            limit_s = self._timeout_s if self.rooms.has_members(connection) else 2 * IDLE_S
+            if now > last_read_at + limit_s or connection.backlog > MAX_MESSAGE_BYTES:
+                self._drop(connection, f"has not answered for {limit_s:g} s")
 
-    def _drop(self, line: Channel[Request], why: str) -> None:
-        self.rooms.drop(line, why)
-        self._selector.unregister(line.sock)
-        del self._heard_at[line]
-        line.close()
+    def _drop(self, connection: Channel[Request], why: str) -> None:
+        self.rooms.drop(connection, why)
+        self._selector.unregister(connection.sock)
+        del self._last_read_at[connection]
+        connection.close()

@@ -1,4 +1,4 @@
-"""Carries chunks through the pool, as pages in transit."""
+"""Moves chunks of KV between two servers through the pool, as pages in transit."""
 
 import hashlib
 import threading
@@ -22,22 +22,24 @@ from ascend_store.worker.devices import Device
 from ascend_store.worker.page_copier import PageCopier
 
 CHUNK_BYTES = 16 << 20
-"""One is read while the next is written, so a prompt need not fit in the node."""
+"""One chunk is read while the next is written, so a whole prompt need not fit in the node."""
 _PAGE_BYTES = 1 << 20
-"""A key for each block would be too many, and a full memory has few large gaps."""
+"""A key for each block would be too many keys, and a full memory has few larger gaps."""
 _PAUSE_S, _RETRY_S = 0.001, 0.005
 _SPARE_S = 1.0
-"""A promise outlasts its chunk's deadline, so that the sender is the first to notice."""
+"""A hold outlasts its chunk's deadline by this much, so that the sender is the first to notice."""
 _TRANSIENT_ERRORS = {Reason.POOL_FULL, Reason.OVER_QUOTA, Reason.NODE_LATE, Reason.BACKEND_LATE}
 
 
 class Chunk(NamedTuple):
+    """Some blocks of one buffer group, which are written and announced together."""
+
     key: bytes
     device: Device
     plan: CopyPlan
     block_ids: Addresses
     is_remote: bool
-    """Between two nodes, by way of their backend."""
+    """Whether the chunk goes between two nodes, through their common backend."""
 
     @property
     def block_bytes(self) -> int:
@@ -45,7 +47,7 @@ class Chunk(NamedTuple):
 
     @property
     def blocks_per_page(self) -> int:
-        """The last page is padded, and this keeps that small."""
+        """The count that spreads the blocks evenly over pages, so the last has little padding."""
         count = len(self.block_ids)
         return cdiv(count, cdiv(count, max(1, _PAGE_BYTES // self.block_bytes)))
 
@@ -60,7 +62,10 @@ class ChunkOwner(NamedTuple):
 
 
 class PoolTransport:
-    """Its calls may run side by side. They wait for room or a late node, and raise `PoolError`."""
+    """Writes and reads chunks, from any number of threads.
+
+    A call retries while the node is full or late, and raises `PoolError` at its request's deadline.
+    """
 
     def __init__(self, settings: Settings, num_local_ranks: int) -> None:
         self.memory, self._index = (
@@ -74,7 +79,7 @@ class PoolTransport:
         self._index.attach()
 
     def put(self, chunk: Chunk, name: str, owner: ChunkOwner) -> None:
-        """Returns once readers can get it. The caller releases the name, whatever happens."""
+        """Write a chunk, and return once it can be read. The caller must always `release` it."""
         self._promise(name, self._pages(chunk), owner, travels=chunk.is_remote)
         self._copy(chunk, owner, is_load=False)
         while chunk.is_remote and not self._is_delivered(name):
@@ -163,7 +168,7 @@ class PoolTransport:
         return bool(outcomes)
 
     def _read_notices(self) -> bool:
-        """False if the node is gone."""
+        """Record which chunks have reached the backend. Return False if the node is gone."""
         news = self._index.news()
         for name, failure in news.delivered:
             self._delivered.get(name, []).append(failure)

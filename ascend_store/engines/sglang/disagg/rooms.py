@@ -1,4 +1,4 @@
-"""Where the ranks of two servers meet for one request. A state machine."""
+"""The state machine of the rooms, in each of which two servers' ranks meet for one request."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from ascend_store.engines.sglang.disagg.room_messages import (
 from ascend_store.protocol.wire import Message, ProtocolError
 
 MAX_ROOMS = 1 << 16
-"""That are open. As many that have failed are remembered."""
+"""The limit on open rooms. As many failed rooms are remembered."""
 _MAX_DIFFERENCES = 6
 _TAKEN = "another request is using this bootstrap_room, or this one asks for n > 1"
 _NAME_THE_WEIGHTS = (
@@ -47,16 +47,16 @@ class _Room:
 
 @dataclass(eq=False)
 class _Member:
-    line: RankConnection
+    connection: RankConnection
     join: Join
     room: _Room
     ready: Ready | None = None
     has_left: bool = False
 
-    def tell(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         if not self.has_left:
             message.id = self.join.id
-            self.line.send(message)
+            self.connection.send(message)
 
 
 class _Failure(NamedTuple):
@@ -66,7 +66,10 @@ class _Failure(NamedTuple):
 
 
 class Rooms:
-    """One rank's failure is that of all in its room, and of those that come within `memory_s`."""
+    """All rooms of one prefill server.
+
+    When one rank fails, so do all ranks in its room, and those that join within `memory_s`.
+    """
 
     def __init__(self, memory_s: float, clock: Callable[[], float]) -> None:
         self._memory_s, self._clock = memory_s, clock
@@ -77,36 +80,38 @@ class Rooms:
     def __len__(self) -> int:
         return len(self._open)
 
-    def has_members(self, line: RankConnection) -> bool:
-        return bool(self._members.get(line))
+    def has_members(self, connection: RankConnection) -> bool:
+        return bool(self._members.get(connection))
 
-    def hear(self, line: RankConnection, message: Request) -> None:
-        """Raises `ProtocolError`, after which the line is to be dropped."""
-        member = self._members.get(line, {}).get(message.id)
+    def on_message(self, connection: RankConnection, message: Request) -> None:
+        """Handle a rank's message. After a `ProtocolError`, the caller must drop the connection."""
+        member = self._members.get(connection, {}).get(message.id)
         if isinstance(message, Ping):
-            line.send(message)
+            connection.send(message)
         elif isinstance(message, Join):
             if member is not None or message.rank >= message.size:
                 raise ProtocolError("a ticket that is in use, or a rank beyond the TP size")
-            self._join(line, message)
+            self._join(connection, message)
         elif member is not None:  # or else its room has just failed
             self._pass_on(member, message)
 
-    def drop(self, line: RankConnection, why: str) -> None:
-        while members := self._members.get(line):
+    def drop(self, connection: RankConnection, why: str) -> None:
+        while members := self._members.get(connection):
             member = next(iter(members.values()))
             self._fail(member.room, f"{server_name(member.join.is_decode)} {why}")
-        self._members.pop(line, None)
+        self._members.pop(connection, None)
 
-    def _join(self, line: RankConnection, join: Join) -> None:
+    def _join(self, connection: RankConnection, join: Join) -> None:
         if refusal := self._refusal(join):
-            line.send(Leave(id=join.id, reason=refusal))
+            connection.send(Leave(id=join.id, reason=refusal))
             return
         room, seat = self._open.get(join.room), (join.is_decode, join.rank)
         if room is None or seat in room.seats:  # some ranks may linger in a room that is used again
             room = self._open[join.room] = _Room(join.room)
         others = [member.join for member in room.seats.values()]
-        room.seats[seat] = self._members.setdefault(line, {})[join.id] = _Member(line, join, room)
+        room.seats[seat] = self._members.setdefault(connection, {})[join.id] = _Member(
+            connection, join, room
+        )
         # The first rank of each server stands for it, since only some terms are transitive.
         firsts = {other.is_decode: other for other in reversed(others)}.values()
         if mismatch := next(filter(None, (_mismatch(first, join) for first in firsts)), ""):
@@ -137,7 +142,7 @@ class Rooms:
         else:
             for rank in message.readers if isinstance(message, Sent) else [message.writer]:
                 if other := room.seats.get((not member.join.is_decode, rank)):
-                    other.tell(message)
+                    other.send(message)
 
     def _introduce(self, room: _Room) -> None:
         prefill, decode = sides = [
@@ -154,11 +159,11 @@ class Rooms:
             met.is_hashing = any(member.join.is_hashing for member in room.seats.values())
             met.epoch = min(other.join.epoch for other in others)
             for member in side:
-                member.tell(met)
+                member.send(met)
 
     def _leave(self, member: _Member) -> None:
         room, member.has_left = member.room, True
-        del self._members[member.line][member.join.id]
+        del self._members[member.connection][member.join.id]
         if self._open.get(room.name) is room and all(g.has_left for g in room.seats.values()):
             del self._open[room.name]
 
@@ -172,7 +177,7 @@ class Rooms:
             self._failed.popitem(last=False)
         for member in room.seats.values():
             if not member.has_left:
-                member.tell(Leave(reason=reason))
+                member.send(Leave(reason=reason))
                 self._leave(member)
 
 

@@ -74,8 +74,9 @@ class _EndedError(Exception):
 
 
 class TransferSession(ABC):
-    """The engine's thread makes the calls. None of them raises, or waits for more than a copy.
+    """One rank's state for one request's transfer.
 
+    The engine's thread makes the calls. None of them raises, or waits for longer than one copy.
     `has_failed` turns true only once nothing touches the request's blocks any more.
     """
 
@@ -139,7 +140,7 @@ class TransferSession(ABC):
             else:
                 self.abort("gave the request up")
 
-    def hear(self, message: room_messages.Reply) -> None:
+    def on_message(self, message: room_messages.Reply) -> None:
         with self._changed:
             if isinstance(message, Leave):
                 self.fail(message.reason)
@@ -216,11 +217,11 @@ class TransferSession(ABC):
 class _Unacknowledged:
     readers: set[int]
     deadline: float = inf
-    """Once they have been told. Until then, the transport keeps the time."""
+    """Set once the chunk is announced. Until then, the transport enforces the deadline."""
 
 
 class SendSession(TransferSession):
-    """It succeeds when the decode server has all, and until then owns the chunks."""
+    """The prefill side. It owns the chunks, and succeeds once the decode server has them all."""
 
     _IS_DECODE = False
 
@@ -232,7 +233,7 @@ class SendSession(TransferSession):
         self._is_all_sent, self._busy_since = False, 0.0
         self.has_begun, self.num_bytes = False, 0
         self.busy_s = 0.0
-        """For how long any chunk was on its way."""
+        """The total time for which at least one chunk was in transit."""
 
     def send(self, blocks: Sequence[object], wait: Wait, is_last: bool) -> None:
         """`blocks` has the next block ids of each group, or None."""
@@ -309,7 +310,7 @@ class SendSession(TransferSession):
 
 
 class ReceiveSession(TransferSession):
-    """It succeeds when every block that it has set aside is written."""
+    """The decode side. It succeeds once every block that it expects is written."""
 
     _IS_DECODE = True
 

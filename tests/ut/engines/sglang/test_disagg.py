@@ -241,7 +241,7 @@ def test_blocks_that_do_not_fit_are_refused(site, ids, reason):
 )
 def test_h5_h9_a_parcel_out_of_range_or_not_in_the_pool_writes_nothing(site, where, reason):
     sending, receiving = site.meet()
-    receiving.hear(Sent(writer=0, readers=[0], key=bytes(16), group=0, **where))
+    receiving.on_message(Sent(writer=0, readers=[0], key=bytes(16), group=0, **where))
     assert reason in failure(sending, receiving)
     assert not any(each.any() for each in site.reader.buffers)
 
@@ -317,9 +317,9 @@ class Hall(rooms.Rooms):
         self.now = 0
 
     def enter(self, is_decode, *seat, **given):
-        self.hear(line := Line(), join(is_decode, *seat, **given))
+        self.on_message(line := Line(), join(is_decode, *seat, **given))
         if is_decode:
-            self.hear(line, Ready(id=1, num_cached_tokens=0, counts=[]))
+            self.on_message(line, Ready(id=1, num_cached_tokens=0, counts=[]))
         return line
 
 
@@ -337,11 +337,11 @@ def test_l3_a_room_serves_one_request_at_a_time_and_then_the_next():
     old = [hall.enter(False), hall.enter(True)]
     (refusal,) = hall.enter(True).heard
     assert "another request is using this bootstrap_room" in refusal
-    hall.hear(old[1], Leave(id=1))
+    hall.on_message(old[1], Leave(id=1))
     new = [hall.enter(True), hall.enter(False)]
-    hall.hear(old[0], Leave(id=1, reason="late"))
+    hall.on_message(old[0], Leave(id=1, reason="late"))
     assert [line.heard for line in (*old, *new)] == [[Met, "late"], [Met], [Met], [Met]]
-    hall.hear(new[0], Leave(id=1, reason="failed"))
+    hall.on_message(new[0], Leave(id=1, reason="failed"))
     assert [hall.enter(False).heard, hall.enter(True).heard] == [[Met], [Met]]
 
 
