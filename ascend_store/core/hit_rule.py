@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from ascend_store.core.lookup import LookupResult as LookupResult  # TEMPORARY re-export
+from ascend_store.core.lookup import LookupResult
 from ascend_store.core.math import round_up
 from ascend_store.core.pages import Tier
 from ascend_store.core.specs import CacheSpec, Kind

@@ -4,7 +4,7 @@ Both describe a prompt by its *aligned positions*. Entry i of a packed field is 
 ends at token `(i + 1) * spec.alignment`. The other messages are in `protocol/wire.py`.
 """
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -59,9 +59,6 @@ class LookupRequest(Message, tag="Lookup", kw_only=True):
     """Under direct transfer, the name by which the engine's ranks have registered."""
     is_repeat: bool = False
     """Whether this lookup polls for pages on their way. The node keeps no record of such a one."""
-
-    def _replace(self, **changes: Any) -> "LookupRequest":  # TEMPORARY
-        return msgspec.structs.replace(self, **changes)
 
 
 class LookupResult(Message, tag="Found", kw_only=True):

@@ -8,9 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.core.lookup import MAX_REQUEST_CHARS as MAX_REQUEST_CHARS  # TEMPORARY
-from ascend_store.core.lookup import LookupRequest as LookupRequest  # TEMPORARY
-from ascend_store.core.lookup import LookupResult
+from ascend_store.core.lookup import LookupRequest, LookupResult
 from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.protocol.hints import HintMessage

@@ -45,9 +45,6 @@ MAX_FIELDS = 512
 SKIP = -1
 """The offset that a write gets for shards that are stored already, or are being written."""
 
-Lookup = LookupRequest  # TEMPORARY
-Found = LookupResult  # TEMPORARY
-
 
 class Hello(Message, tag="Hello", kw_only=True):
     protocol: int = PROTOCOL

@@ -30,5 +30,3 @@ class ControlState:
             return False
         self._epochs[namespace] = epoch
         return True
-
-    hear = update  # TEMPORARY

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ascend_store.core.hit_rule import Hit, tokens_by_tier
 from ascend_store.core.jobs import Job, JobOutcome, PageCopy
@@ -428,32 +428,3 @@ class StoreScheduler:
 
     def _send_stats(self, at_once: bool = False) -> None:
         self.stats.send(self._clock(), at_once or not (self._requests or len(self.jobs)))
-
-    # TEMPORARY from here to the end
-    arrive, match, admit = on_new_request, get_num_new_matched_tokens, update_state_after_alloc
-    advance, preempt, finish = on_tokens_scheduled, request_preempted, request_finished
-    settle, hear_news, keep_in_touch = update_from_outcomes, poll_node, on_idle
-
-    @property
-    def ledger(self) -> JobTracker:
-        return self.jobs
-
-    hold_hits: Any = property(lambda s: s.reserve_hits, lambda s, v: setattr(s, "reserve_hits", v))
-
-    def _set_catalog(self, plugin: Any) -> None:
-        self._plugins.append(plugin)
-        self._page_trackers.append(plugin)
-
-    def _set_on_invalidation(self, call: Any) -> None:
-        self._plugins.append(type("P", (SchedulerPlugin,), {"on_invalidation": lambda _: call()})())
-
-    def _get_hints(self) -> Any:
-        if not hasattr(self, "_hints"):
-            module = __import__("ascend_store.features.hints.request_hints", fromlist=["x"])
-            self._hints = module.HintPlugin(self._pool, self.stats.counts)
-            self._plugins.append(self._hints)
-        return self._hints.parser
-
-    catalog: Any = property(lambda self: self._page_trackers[0], _set_catalog)
-    on_invalidation: Any = property(None, _set_on_invalidation)
-    hints: Any = property(_get_hints)

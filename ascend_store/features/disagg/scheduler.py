@@ -19,8 +19,7 @@ from math import inf
 from typing import NamedTuple, Protocol
 
 from ascend_store.core.pages import PageRun
-from ascend_store.features.disagg.params import BatchPosition as BatchPosition
-from ascend_store.features.disagg.params import hold_name
+from ascend_store.features.disagg.params import BatchPosition, hold_name
 
 logger = logging.getLogger(__name__)
 
@@ -146,10 +145,3 @@ class DisaggScheduler:
         if len(self._warned) < _MAX_WARNINGS and (text, *values) not in self._warned:
             self._warned.add((text, *values))
             logger.warning(text, *values)
-
-
-def __getattr__(name: str):  # type: ignore[no-untyped-def]  # TEMPORARY
-    module = {"DecodeWait": "decode", "PrefillTransfer": "prefill", "TransferParams": "params"}
-    if name not in module:
-        raise AttributeError(name)
-    return getattr(__import__(f"{__package__}.{module[name]}", fromlist=["x"]), name)
