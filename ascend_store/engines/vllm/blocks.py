@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class EngineBlocks:
+    """Reads the block tables of requests, and references blocks while they are being saved."""
+
     def __init__(self, manager: "KVCacheManager", pooled: StoredGroups) -> None:
         self.manager, self._pooled = manager, pooled
         self.num_blocks: int = manager.block_pool.num_gpu_blocks
@@ -36,7 +38,11 @@ class EngineBlocks:
             self._checkpoints = {}
 
     def hold(self, block_ids: Sequence[int]) -> Release:
-        """For a block that is in use, vLLM's `touch` would only count, at thrice the cost."""
+        """Reference these blocks until the result is called.
+
+        For a block in use, vLLM's `touch` would only raise the refcount, at three times the
+        cost.
+        """
         pool = self.manager.block_pool
         every = pool.blocks
         for i in block_ids:
@@ -59,12 +65,18 @@ class EngineBlocks:
             self.manager.block_pool.free_blocks(reversed(unused))  # the tail first
 
     def targets(self, request: "Request", group: int, start: int, stop: int) -> list[int]:
-        """A slice of the live table. vLLM's `get_block_ids` would copy all of it in every step."""
+        """Return the ids of the blocks to load into, from a slice of the request's block table.
+
+        vLLM's `get_block_ids` would copy the whole table in every step.
+        """
         ids = [block.block_id or ABSENT for block in self._table(request, group)[start:stop]]
         ids += [ABSENT] * (stop - start - len(ids))
         return ids
 
     def sources(self, request: "Request", group: int, start: int, stop: int) -> list[int]:
+        """Return the ids of the blocks to save from. A Mamba block with a mid-block state is
+        ABSENT.
+        """
         ids = self.targets(request, group, start, stop)
         if self._pooled.spec.groups[group].kind is not Kind.STATE:
             return ids
@@ -83,7 +95,9 @@ class EngineBlocks:
         return block_id if request.num_computed_tokens + offset == end else ABSENT
 
     def _ends_block(self, request: "Request", group: int, index: int) -> bool:
-        """A Mamba block holds whatever state was written last, often one from mid-block."""
+        """Return whether a Mamba block has the state at its end. It has whichever was
+        written last.
+        """
         block_size = self._pooled.spec.groups[group].block_size
         block = self._table(request, group)[index]
         if block.block_hash is not None:  # vLLM itself would serve it to another request
@@ -99,5 +113,5 @@ class EngineBlocks:
 
 
 def final_tokens(request: "Request") -> int:
-    """`num_computed_tokens` also counts steps in flight, and their unverified drafts."""
+    """Return how many tokens have final KV, which excludes steps in flight and their drafts."""
     return int(max(0, request.num_computed_tokens - release().num_in_flight_tokens(request)))

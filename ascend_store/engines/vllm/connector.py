@@ -22,7 +22,7 @@ from ascend_store.engines.vllm.kv_layout.groups import (
     why_no_hits,
 )
 from ascend_store.engines.vllm.metadata import ConnectorMetadata, Handshake, WorkerOutcomes
-from ascend_store.engines.vllm.options import check_backend, holding, read_options
+from ascend_store.engines.vllm.options import check_backend, failed_load_consequence, read_options
 from ascend_store.engines.vllm.patches import new_patcher
 from ascend_store.engines.vllm.placement import find_placement
 from ascend_store.engines.vllm.request_params import Params
@@ -48,7 +48,11 @@ _Base: Any = release().connector_base()
 
 
 class AscendPoolConnector(AscendHooks, _Base):
-    """Neither side exists before the handshake, nor ever for a model that can have no hits."""
+    """Passes vLLM's calls to a `ConnectorScheduler` or a `ConnectorWorker`, by its role.
+
+    The scheduler side is built at the handshake, and the worker side when the caches are
+    registered. Neither is built for a model that can have no hits.
+    """
 
     def __init__(
         self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
@@ -72,7 +76,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         self._position = len(parent._connectors) if parent is not None else 0
         self._scheduler: ConnectorScheduler | None = None
         self._worker: ConnectorWorker | None = None
-        self._watch: engine_core.EngineCoreHooks | None = None
+        self._core_hooks: engine_core.EngineCoreHooks | None = None
         self._cache_config = release().cache_config(vllm_config, kv_cache_config)
         obstacle = why_no_hits(vllm_config, self._cache_config)
         self._pooled = None if obstacle else pooled_groups(vllm_config, self._cache_config)
@@ -157,12 +161,13 @@ class AscendPoolConnector(AscendHooks, _Base):
     # The scheduler's side
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
-        """It may be a sibling's. The default raises under PP."""
+        """Ignore the metadata, which may be a sibling's. The default raises under PP."""
 
     def _on_handshake(self, core: "EngineCore") -> None:
-        """vLLM's own handshake loses ranks that share a key, as under prefill context parallelism.
+        """Collect each rank's layout, and build the scheduler side unless it exists.
 
-        Both come again on waking.
+        vLLM's own handshake loses ranks that share a key, as under prefill context parallelism.
+        vLLM repeats the handshake when it wakes.
         """
         replies = core.model_executor.collective_rpc(rpc_handshake, args=(self._position,))
         if self._pooled is None or self._scheduler is not None:
@@ -195,13 +200,13 @@ class AscendPoolConnector(AscendHooks, _Base):
             in_process=in_process,
         )
         release().patch_engine(core, scheduler, self._patcher, placement.is_only_connector)
-        self._watch = engine_core.EngineCoreHooks(core, scheduler, self._patcher, in_process)
+        self._core_hooks = engine_core.EngineCoreHooks(core, scheduler, self._patcher, in_process)
         IdleHooks(core, scheduler, self._patcher, in_process)
         if scheduler.store.reserve_hits:
             if self._options.loads:
                 logger.warning(
                     "a failed load fails its request (on_load_failure is 'fail'), so %s",
-                    holding(self._settings),
+                    failed_load_consequence(self._settings),
                 )
         elif self._settings.on_load_failure == "fail" and not placement.is_only_connector:
             logger.warning(
@@ -275,9 +280,11 @@ class AscendPoolConnector(AscendHooks, _Base):
     has_pending_push_work = has_pending_block_frees
 
     def reset_cache(self) -> bool:
-        """Other engines share the pages, so this engine leaves them instead of deleting them."""
-        if self._scheduler is not None and not (self._watch and self._watch.pausing):
-            self._scheduler.scopes.leave_namespace("the connector was reset")
+        """Move this engine to a private namespace. Other engines share the pages, so none is
+        deleted.
+        """
+        if self._scheduler is not None and not (self._core_hooks and self._core_hooks.pausing):
+            self._scheduler.namespaces.use_private_namespace("the connector was reset")
         return True
 
     # The worker's side
@@ -317,7 +324,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         return WorkerOutcomes(outcomes) if outcomes else None
 
     def start_load_kv(self, *args: object, **kwargs: object) -> None:
-        """Nothing is done layer by layer, so CUDA graphs need not be cut."""
+        """Do nothing. No work is done layer by layer, so CUDA graphs need not be split."""
 
     wait_for_layer_load = save_kv_layer = start_load_kv
 

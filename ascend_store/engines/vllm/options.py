@@ -28,6 +28,7 @@ class ConnectorOptions(NamedTuple):
 def read_options(
     transfer: "KVTransferConfig", env: Mapping[str, str] = os.environ
 ) -> ConnectorOptions:
+    """Return the settings, and what the engine's role loads and saves under them."""
     old_name, consumer = transfer.kv_connector in OLD_NAMES, transfer.kv_role == "kv_consumer"
     given, notes = config_keys.translate(transfer.kv_connector_extra_config, transfer.kv_role)
     defaults: dict[str, object] = {"enable_lookup": True, "save_decode_cache": not consumer}
@@ -63,8 +64,8 @@ def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> li
     return list(open_driver(settings.backend, env).notes)
 
 
-def holding(settings: Settings) -> str:
-    """What stands between a hit and a failed request, where the engine cannot recompute."""
+def failed_load_consequence(settings: Settings) -> str:
+    """Return the end of the warning for an engine that cannot recompute a failed load."""
     if direct_driver(settings):
         return "a request fails if the backend loses a page between its lookup and its load"
     return "a hit is reported only once the node holds its pages in memory"

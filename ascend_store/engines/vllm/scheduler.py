@@ -50,7 +50,7 @@ _YIELD_S = 0.001
 class ConnectorScheduler(SchedulerPlugin):
     """Translates vLLM's requests and steps into calls of the engine-neutral `StoreScheduler`.
 
-    It is also one of that scheduler's plugins, in order to learn of invalidations.
+    It is also one of that scheduler's plugins, in order to learn of invalidator.
     """
 
     def __init__(
@@ -116,12 +116,12 @@ class ConnectorScheduler(SchedulerPlugin):
         announce(None)
         layers = {name: fields for rank in ranks for name, fields in rank.layers.items()}
         fields = engine_fields(config, layers) | ranks[-1].model  # the last stage has the drafter
-        self.scopes = NamespaceManager(config, options.settings, self.store, fields, announce)
-        self.invalidations = CacheInvalidator(
+        self.namespaces = NamespaceManager(config, options.settings, self.store, fields, announce)
+        self.invalidator = CacheInvalidator(
             core.scheduler,
             self.store,
             self._pool,
-            self.scopes.own_caches,
+            self.namespaces.stale_caches,
             placement.siblings,
             patcher,
         )
@@ -141,83 +141,88 @@ class ConnectorScheduler(SchedulerPlugin):
         """Requests that have blocks for a load of ours, and have yet to run."""
         self._counted: Counter[str] = Counter()
         self._counts_due_at = 0.0
-        self.weight_checks = WeightChecks(self.scopes, self._rpc, self._has_requests)
+        self.weight_checks = WeightChecks(self.namespaces, self._rpc, self._has_requests)
 
     def on_invalidation(self) -> None:
-        self.invalidations.on_invalidation()
+        self.invalidator.on_invalidation()
 
     def run_schedule(self, schedule: Call, *args: object, **kwargs: object) -> object:
         """Run vLLM's `schedule`, after applying any invalidation to its prefix cache."""
-        return self.invalidations.run_schedule(schedule, *args, **kwargs)
+        return self.invalidator.run_schedule(schedule, *args, **kwargs)
 
     def may_load(self, request: "Request") -> bool:
+        """Return whether the request may load KV from the pool."""
         # The child before us brings all of that prompt, and should not wait for our hit.
         handed_over = self._follows_another and is_remote_prefill(request)
         skips = release().skips_external_kv(request)
         return self._loads and not skips and not handed_over
 
     def on_new_request(self, request: "Request") -> None:
+        """Start the request's lookup, so that the answer is ready when vLLM asks for it."""
         self._requests[request.request_id] = request
         self._note_media(request)
-        if (prompt := self._prompt(request)) is not None:
+        if (prompt := self._request_info(request)) is not None:
             self.store.on_new_request(prompt)
 
     def match(self, request: "Request", num_local: int) -> int | None:
+        """Return how many tokens the pool has beyond `num_local`, or None to be asked again."""
         self._check_weights()
         self._requests[request.request_id] = request
         self._num_local[request.request_id] = num_local
         self._matched.add(request.request_id)
-        self.invalidations.start_afresh(request)
+        self.invalidator.on_match(request)
         if request in self.loaded:
             # Its load was undone, yet vLLM keeps blocks reserved for it, and has it ahead of the
             # requests that hold some. Short of blocks, each would wait for the other for ever.
             # An answer of None sends it back to the ordinary queue.
             self.loaded.remove(request)
             release().unreserve_blocks(self._core.scheduler, request)
-            release().heed_connector_again(request)
+            release().clear_failed_load(request)
             return None
         self._note_media(request)  # a streaming session gains items
-        if (prompt := self._prompt(request)) is None:
+        if (prompt := self._request_info(request)) is None:
             self.store.request_finished(request.request_id, 0)
-            is_pending = self.scopes.is_pending(request)
-            if is_pending and self.scopes.should_wait(request):
+            is_pending = self.namespaces.is_pending(request)
+            if is_pending and self.namespaces.should_wait(request):
                 self._awaits_digest = True
                 return None
             self.features.on_bypass(request)
             self._bypassed[request.request_id] = Reason.HASHING if is_pending else Reason.BYPASSED
-            return None if self.invalidations.holds_back_requests else 0
+            return None if self.invalidator.holds_back_requests else 0
         self._bypassed.pop(request.request_id, None)
         match = self.store.get_num_new_matched_tokens(prompt, num_local)
-        if match is None or self.invalidations.holds_back_requests:
+        if match is None or self.invalidator.holds_back_requests:
             return None
         if self._has_states and self._saving.prompt:
             # vLLM ends a chunk there, which is the only way to get a state in mid-prompt.
-            cap = self._saving_of(request).max_tokens
+            cap = self._save_policy(request).max_tokens
             point = self.store.spec.align(cap) if 0 < cap < prompt.num_tokens else match.fork
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, point)
         return match.num_tokens
 
     def admit(self, request: "Request", num_external: int) -> None:
+        """Start loading `num_external` tokens into the request's new blocks, and plan its saves."""
         request_id = request.request_id
         num_local = self._num_local.get(request_id, 0)
         if (reason := self._bypassed.pop(request_id, None)) is not None:
             hint = self.features.hint(request)
             self.store.bypass(request_id, request.num_tokens, num_local, hint, reason)
         else:
-            self.invalidations.has_used_pool = True
+            self.invalidator.has_used_pool = True
         if num_external:
             self.loaded.add(request)
-        self.scopes.own_caches.admit(request)
+        self.namespaces.stale_caches.admit(request)
         self.store.update_state_after_alloc(
             request_id,
             num_external,
             partial(self.blocks.targets, request),
             partial(self.blocks.sources, request),
-            self._saving_of(request),
+            self._save_policy(request),
             request.shared_prefix_boundary if self._has_states else 0,
         )
 
     def step(self, output: "SchedulerOutput") -> ConnectorMetadata:
+        """Follow one pass of vLLM's scheduler, and return the jobs for the workers."""
         self.features.on_step()
         scheduled = output.num_scheduled_tokens
         if scheduled:
@@ -244,10 +249,11 @@ class ConnectorScheduler(SchedulerPlugin):
         idle = self._may_wait and not scheduled and self.store.jobs.num_loads > 0
         idle = idle and not any(map(self._is_under_way, self._requests.values()))
         return ConnectorMetadata(
-            self.store.take_jobs(), idle, self.scopes.last_stale_load, bool(scheduled)
+            self.store.take_jobs(), idle, self.namespaces.last_stale_load, bool(scheduled)
         )
 
     def finish(self, request: "Request") -> Params | None:
+        """Start the request's last saves, and return the `kv_transfer_params` for its response."""
         # A drafter of several modules redoes its last few tokens in the step after.
         unsettled = max(0, self.store.spec.lookahead - 1)
         self.store.request_finished(request.request_id, final_tokens(request) - unsettled)
@@ -257,13 +263,17 @@ class ConnectorScheduler(SchedulerPlugin):
         return self.features.on_finish(request)
 
     def on_request_dropped(self, request_id: str) -> None:
-        """A scheduler has freed this request's blocks and forgotten it, and has not told us."""
+        """Forget a request whose blocks a scheduler has freed without calling the connector."""
         if (request := self._requests.get(request_id)) is not None:
             self.store.request_preempted(request_id)
             self.finish(request)
 
     def take_counts(self) -> dict[str, int]:
-        """What the counts have gained. An idle engine may not step again, so it tells at once."""
+        """Return the growth of each count since the last report.
+
+        A busy engine reports once a second. An idle one reports at once, since it may not step
+        again.
+        """
         now = time.monotonic()
         if now < self._counts_due_at and (self._requests or len(self.store.jobs)):
             return {}
@@ -272,25 +282,30 @@ class ConnectorScheduler(SchedulerPlugin):
         return dict(self._counted - before)
 
     def take_events(self) -> list[object]:
+        """Return the KV events since the last call."""
         if not self.features.publishes_events:
             return []
         self.store.poll_node()
         return self.features.take_events()
 
-    def keep_in_touch(self) -> None:
+    def on_idle(self) -> None:
+        """Do what a step would do with the node and the digests, while the engine is idle."""
         self.weight_checks.poll()
-        self.scopes.namespace()  # which tells the node, once the digests have come
+        self.namespaces.namespace()  # which tells the node, once the digests have come
         self._pool.attach()
         self.store.on_idle()
-        self.invalidations.apply()
+        self.invalidator.apply()
 
     def drop_adapter(self, number: int) -> None:
-        """Requests under way with this adapter go on with whatever the workers load next."""
-        self.scopes.adapters.forget(number)
+        """Forget a LoRA adapter, and stop saving its requests.
+
+        Those requests continue with whatever content the workers load next.
+        """
+        self.namespaces.adapters.forget(number)
         for request_id, request in self._requests.items():
             if (lora := request.lora_request) is not None and lora.lora_int_id == number:
                 self.store.stop_saving(request_id)
-                self.scopes.own_caches.adapter_changed(lora)
+                self.namespaces.stale_caches.adapter_changed(lora)
 
     def close(self) -> None:
         self._pool.close()
@@ -317,9 +332,9 @@ class ConnectorScheduler(SchedulerPlugin):
         self._rpc(worker.rpc_wait_for_copies)
 
     def preempt_loads(self) -> None:
-        """vLLM preempts only running requests for a reset, and raises if one is loading.
+        """Undo every load, once its copies have ended.
 
-        So wait for the copies, and put those requests where a failed load would have put them.
+        For a reset, vLLM preempts only running requests, and raises if a request is loading.
         """
         scheduler = self._core.scheduler
         requests = [r for r in self.loaded if scheduler.requests.get(r.request_id) is r]
@@ -357,7 +372,9 @@ class ConnectorScheduler(SchedulerPlugin):
         self.weight_checks.poll()
 
     def _break_deadlock(self) -> None:
-        """vLLM reserves too little for the windows of a loaded request's first step, and cannot
+        """Undo one load if no request can run.
+
+        vLLM reserves too little for the windows of a loaded request's first step, and cannot
         preempt one that has yet to run. So several can wait for each other's blocks for ever.
         """
         requests = self._requests.values()
@@ -369,18 +386,19 @@ class ConnectorScheduler(SchedulerPlugin):
                     return
 
     def _is_under_way(self, request: "Request") -> bool:
-        """It computes, or another connector loads it: a wait for our loads would hold it up."""
+        """Return whether the request is computing, or is being loaded by another connector."""
         status: str = request.status.name
         return status == "RUNNING" or (
             status == "WAITING_FOR_REMOTE_KVS" and request not in self.loaded
         )
 
     def _first_step(self, request: "Request", output: "SchedulerOutput") -> None:
+        """Stop saving a request that is starting, if its KV may not match its keys."""
         lora = request.lora_request
         if lora is not None and has(Ability.ADAPTERS) and lora.load_inplace:
             self.drop_adapter(lora.lora_int_id)
-            self.scopes.adapters.loaded(lora, time.time_ns())
-        if self.invalidations.is_outdated(request):
+            self.namespaces.adapters.loaded(lora, time.time_ns())
+        if self.invalidator.is_outdated(request):
             self.store.stop_saving(request.request_id, Reason.INVALIDATED)
         num_local = self._num_local.pop(request.request_id, None)
         if num_local is None:
@@ -400,13 +418,19 @@ class ConnectorScheduler(SchedulerPlugin):
         # Until an adapter's digest is known, nobody can tell which content left that hit.
         if own_hit and lora is not None and request.request_id in self.store.awaiting_keys:
             unconfirmed = True
-        if self.scopes.own_caches.taint(request, own_hit, foreign_hit) or unconfirmed:
+        if self.namespaces.stale_caches.taint(request, own_hit, foreign_hit) or unconfirmed:
             self.store.stop_saving(request.request_id)
 
-    def _prompt(self, request: "Request") -> RequestInfo | None:
+    def _request_info(self, request: "Request") -> RequestInfo | None:
+        """Describe the request to the store scheduler. Return None if it cannot use the
+        pool yet.
+        """
         may_load = self.may_load(request)
         handover = self.features.transfer(request)
-        if not (may_load or any(self._saving)) or (scope := self.scopes.of(request)) is None:
+        if (
+            not (may_load or any(self._saving))
+            or (scope := self.namespaces.scope_for(request)) is None
+        ):
             return None
         hashes = release().block_hashes(request, self.store.spec.lookahead)
         if (max_tokens := self._max_tokens(request)) is not None:
@@ -426,29 +450,33 @@ class ConnectorScheduler(SchedulerPlugin):
 
     def _start_saving(self, request: "Request") -> None:
         """Save a request that began before its digest was known, if that is known by now."""
-        if self.invalidations.is_outdated(request):
+        if self.invalidator.is_outdated(request):
             self.store.stop_saving(request.request_id, Reason.INVALIDATED)
-        elif (prompt := self._prompt(request)) is not None:
-            self.invalidations.has_used_pool = True
+        elif (prompt := self._request_info(request)) is not None:
+            self.invalidator.has_used_pool = True
             sources = partial(self.blocks.sources, request)
-            self.store.start_saving(prompt, sources, self._saving_of(request))
-        elif not self.scopes.is_pending(request):
+            self.store.start_saving(prompt, sources, self._save_policy(request))
+        elif not self.namespaces.is_pending(request):
             self.store.stop_saving(request.request_id)
 
     def _note_media(self, request: "Request") -> None:
-        """An item that a client has named may reach running requests through vLLM's caches."""
-        if self.scopes.media.note(request):
+        """Record the request's media, and stop saving other requests that share a client-named
+        item.
+
+        Such an item may reach running requests through vLLM's caches.
+        """
+        if self.namespaces.media.note(request):
             for other in self._requests.values():
-                if other is not request and self.scopes.media.shares_an_asserted_item(other):
+                if other is not request and self.namespaces.media.shares_an_asserted_item(other):
                     self.store.stop_saving(other.request_id, Reason.MEDIA_UUID)
 
     def _max_tokens(self, request: "Request") -> int | None:
         """Return how many of the request's tokens the pool may hold, or None if it may hold all."""
-        start = self.scopes.media.first_untrusted_token(request)
+        start = self.namespaces.media.first_untrusted_token(request)
         # A drafter's KV for a token depends on the tokens just after it.
         return None if start is None else max(0, start - self.store.spec.lookahead)
 
-    def _saving_of(self, request: "Request") -> SavePolicy:
+    def _save_policy(self, request: "Request") -> SavePolicy:
         caps = (max_offload_tokens(request), self._max_tokens(request))
         cap = min((cap for cap in caps if cap is not None), default=None)
         if cap is None or not any(self._saving):

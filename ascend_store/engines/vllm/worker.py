@@ -53,6 +53,8 @@ def _address(config: "VllmConfig", position: int) -> object:
 
 
 class ConnectorWorker:
+    """Runs the jobs of each step on one rank's KV cache."""
+
     def __init__(
         self,
         config: "VllmConfig",
@@ -105,21 +107,27 @@ class ConnectorWorker:
         self._config = config  # while it lives, no other object can take its address
         # Each host has a copy of the checkpoint, and any one of them may differ.
         is_first_on_host = getattr(worker, "local_rank", rank) % parallel.local_world_size == 0
-        hashes_checkpoint = (rank == 0 or is_first_on_host) and not settings.weights_id
+        hashes_weight_files = (rank == 0 or is_first_on_host) and not settings.weights_id
         before = _sides.get(_address(config, position))  # vLLM registers its caches again on waking
         model = models[0] if models else None
         self.digests: WorkerDigests = (
-            before.digests if before else WorkerDigests(config, model, hashes_checkpoint)
+            before.digests if before else WorkerDigests(config, model, hashes_weight_files)
         )
         _sides[_address(config, position)] = self
 
     def handshake(self) -> Handshake:
-        """Asked for once vLLM has captured its graphs."""
+        """Register the pool's host memory, and return this rank's layout.
+
+        The scheduler calls this once vLLM has captured its graphs.
+        """
         self._pool.register_for(self._cache.device)
         return self._handshake
 
     def begin_step(self, step: ConnectorMetadata) -> None:
-        """Loads start here. vLLM's `start_load_kv` comes only after the forward pass."""
+        """Start the step's loads, and queue its saves.
+
+        vLLM's `start_load_kv` would be too late, since it follows the forward pass.
+        """
         self._idle, self._worker.loads_cancelled_through = step.idle, step.last_stale_load
         self._worker.submit((job for job in step.jobs if job.is_load), self._cache)
         self._saves += [job for job in step.jobs if not job.is_load]
@@ -127,11 +135,12 @@ class ConnectorWorker:
             self.start_saves()
 
     def start_saves(self) -> None:
+        """Start the saves that `begin_step` queued."""
         saves, self._saves = self._saves, []
         self._worker.submit(saves, self._cache)
 
     def take_ended_loads(self) -> dict[str, bool]:
-        """By request, whether the load failed."""
+        """Return, for each request whose load has ended, whether that load failed."""
         if self._idle:
             self._idle = False
             self._worker.wait_for_a_load(_IDLE_WAIT_S)
@@ -144,7 +153,9 @@ class ConnectorWorker:
         return outcomes
 
     def drain(self, jobs: list[Job], last_job_id: int) -> list[JobOutcome]:
-        """Afterwards no save up to that id needs its blocks, whether it has ended or not."""
+        """Run `jobs` and wait for a while. Afterwards no save up to `last_job_id` reads its
+        blocks.
+        """
         self._worker.submit(jobs, self._cache)
         self._worker.wait_for_all(self._drain_timeout_s)
         self._worker.saves_cancelled_through = last_job_id
@@ -152,7 +163,7 @@ class ConnectorWorker:
         return self.take_outcomes()
 
     def wait_for_copies(self) -> None:
-        """The blocks are about to go, so this cannot give up on a copy."""
+        """Wait for every copy, with no timeout, because the blocks are about to be freed."""
         self._worker.wait_for_all()
 
     def close(self) -> None:
@@ -170,7 +181,7 @@ class ConnectorWorker:
 
 
 def _check_every_cache_is_known(config: "KVCacheConfig", tensors: Mapping[str, object]) -> None:
-    """A cache that no group names would be left out of every hit, and the output silently wrong."""
+    """Raise if a cache is in no group. Every hit would omit it, and the output would be wrong."""
     named = {name for group in config.kv_cache_groups for name in group.layer_names}
     if missing := sorted(named - set(tensors)):
         raise UnsupportedError(f"the engine gave the pool no tensor for {missing[0]}")

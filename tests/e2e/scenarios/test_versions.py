@@ -137,6 +137,6 @@ def test_the_table_has_every_name_of_vllms_that_the_adapter_uses():
             used.update(alias.name for alias in node.names)
 
     table = Path(interface.__file__).read_text() + repr(versions.release().optional)
-    table += " ".join(patch.name for patch in patches.PATCHES)
+    table += " ".join(patch.symbol for patch in patches.PATCHES)
     table += repr([release.optional for release in (versions.VllmCompat, versions.Vllm035Compat)])
     assert sorted(used - set(re.findall(r"\w+", table)) - NOT_IN_THE_TABLE) == []

@@ -11,7 +11,7 @@ import torch
 import vllm
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from ascend_store.engines.fingerprint import weight_files
+from ascend_store.engines.fingerprint import weight_digest
 from ascend_store.engines.vllm.identity import (
     media,
     namespace_fields,
@@ -47,7 +47,7 @@ def hold(monkeypatch):
 def settle(engine):
     """Let the engine take its digests, as it does when idle."""
     side = engine.scheduler.connector._scheduler
-    eventually(lambda: side.keep_in_touch() or side.scopes.namespace())
+    eventually(lambda: side.on_idle() or side.namespaces.namespace())
     return engine
 
 
@@ -84,7 +84,7 @@ def test_w1_a_checkpoint_that_differs_in_one_byte_shares_nothing(stand_in, node,
 def test_requests_are_served_during_hashing_and_saved_after_it(stand_in, node, hold, groups):
     other = stand_in(groups)
     other.ask(tokens(300))
-    released = hold(weight_files, "_combine")
+    released = hold(weight_digest, "_combine")
     engine = stand_in(groups)
     assert engine.ask(tokens(300), request_id="early").cached == 0
     assert first_miss(node, "early").reason == "hashing_weights"

@@ -19,7 +19,7 @@ PROMPT = tokens(300)
 
 def invalidate(node, engine):
     with client(node) as admin:
-        admin.invalidate(namespace=side_of(engine).scopes.namespace().id)
+        admin.invalidate(namespace=side_of(engine).namespaces.namespace().id)
 
 
 def side_of(engine):
@@ -37,7 +37,7 @@ def restart(node):
 
 def bypass_the_pool(engine):
     """Later requests make no lookup, so no answer can tell the engine of an invalidation."""
-    side_of(engine).scopes.of = lambda request: None
+    side_of(engine).namespaces.scope_for = lambda request: None
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])

@@ -31,7 +31,7 @@ _SAMPLE_ID = re.compile(r"(?P<index>\d{1,7})_(?P<parent>.+)", re.DOTALL)
 _PROMPT_ID = re.compile(r"(?P<call>cmpl-.*?)-(?P<index>\d{1,7})(-[0-9a-f]{8})?", re.DOTALL)
 
 
-class _SoundReceipt(msgspec.Struct):
+class _CheckedParams(msgspec.Struct):
     sender: _Id
     namespace: _Id
     num_tokens: _Count
@@ -44,19 +44,22 @@ class _SoundReceipt(msgspec.Struct):
 
 
 class DisaggRequests:
-    """Each request's part in a hand-over, from its arrival to its end."""
+    """Tracks each request's side of a P/D transfer, from its arrival to its end."""
 
     def __init__(self, handovers: DisaggScheduler, role: str) -> None:
         self._handovers, self._role = handovers, role
         self._parts: dict[str, PrefillTransfer | DecodeWait | None] = {}
 
     def part(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
+        """Return the request's side of a transfer, or None. Every call returns the same object."""
         if request.request_id not in self._parts:
             self._parts[request.request_id] = self._read(request)
         return self._parts[request.request_id]
 
     def finish(self, request: "Request") -> Params | None:
-        """For the response, which the proxy passes on to the decode engine."""
+        """End the request's side, and return the parameters that the proxy passes to the
+        decoder.
+        """
         part = self.part(request)
         del self._parts[request.request_id]
         if isinstance(part, DecodeWait):
@@ -102,7 +105,7 @@ class DisaggRequests:
             return DecodeWait(self._handovers, position, None, is_announced=True)
         try:
             # Not strictly, since a proxy that speaks protobuf turns every number into a float.
-            sound = msgspec.convert(params[KEY], _SoundReceipt, strict=False)
+            sound = msgspec.convert(params[KEY], _CheckedParams, strict=False)
         except (msgspec.ValidationError, UnicodeError):
             self._handovers.warn(f"a request's {KEY} is malformed, so it waits for no pages")
             return None
@@ -125,6 +128,7 @@ def position_of(request_id: str) -> BatchPosition:
 
 
 def answer(request: "Request", role: str, receipt: TransferParams) -> Params | None:
+    """Return the `kv_transfer_params` of a prefill's response, or None for any other request."""
     params = params_of(request)
     if role == "kv_consumer" or params.get("do_remote_decode") is not True:
         return None
@@ -145,7 +149,7 @@ def answer_without_pool(request: "Request", role: str) -> Params | None:
 
 
 def _is_prefill(request: "Request", role: str) -> bool:
-    """Some proxies say so only by asking a producer for one token."""
+    """Return whether this is a P/D prefill. Some proxies only ask a producer for one token."""
     is_implied = role == "kv_producer" and request.max_tokens == 1 and not request.pooling_params
     said = params_of(request).get("do_remote_decode", is_implied)
     return role != "kv_consumer" and said is True

@@ -1,4 +1,4 @@
-"""The catalog's changes, as the KV events that vLLM publishes to routers."""
+"""Converts changes of the pool's pages to the KV events that vLLM publishes to routers."""
 
 from typing import TYPE_CHECKING
 

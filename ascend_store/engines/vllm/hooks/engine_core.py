@@ -40,11 +40,15 @@ class EngineCoreHooks:
     """Wraps the methods through which an engine is reset, paused or given other weights."""
 
     def __init__(
-        self, core: "EngineCore", side: ConnectorScheduler, patcher: Patcher, in_process: bool
+        self, core: "EngineCore", connector: ConnectorScheduler, patcher: Patcher, in_process: bool
     ) -> None:
-        self._core, self._side, self._patcher = core, side, patcher
-        self._store, self._scopes, self._weights = side.store, side.scopes, side.scopes.weights
-        self._checks, self._in_process = side.weight_checks, in_process
+        self._core, self._connector, self._patcher = core, connector, patcher
+        self._store, self._namespaces, self._weights = (
+            connector.store,
+            connector.namespaces,
+            connector.namespaces.weights,
+        )
+        self._checks, self._in_process = connector.weight_checks, in_process
         self.pausing = False
         """Whether vLLM is resetting its caches as a part of a pause."""
 
@@ -62,14 +66,14 @@ class EngineCoreHooks:
         if in_process:
             self._watch_local_model()
             patcher.wrap(core, "EngineCore.abort_requests", self._abort_requests)
-        if in_process or side.may_sleep:
+        if in_process or connector.may_sleep:
             patcher.wrap(core, "EngineCore.post_step", self._post_step)
 
     def _watch_local_model(self) -> None:
         """A trainer in this process can load weights into the model with no call to the engine."""
 
         def load_weights(call: Call, *args: object, **kwargs: object) -> object:
-            self._checks.doubt()
+            self._checks.mark_unverified()
             return call(*args, **kwargs)
 
         if (worker := getattr(self._core.model_executor, "driver_worker", None)) is not None:
@@ -79,7 +83,7 @@ class EngineCoreHooks:
 
     def _post_step(self, call: Call, *args: object, **kwargs: object) -> object:
         result = call(*args, **kwargs)
-        if self._side.may_sleep and (seconds := self._side.idle_seconds()):
+        if self._connector.may_sleep and (seconds := self._connector.idle_seconds()):
             self._sleep_until_request(seconds)
         if self._in_process:
             self._drain_if_idle()
@@ -103,23 +107,23 @@ class EngineCoreHooks:
     def _drain_if_idle(self) -> None:
         """End the last saves, since nobody steps an in-process engine after its last token."""
         if not self._core.scheduler.has_unfinished_requests():
-            self._side.drain_saves()
+            self._connector.drain_saves()
 
     def _reset_prefix_cache(
         self, call: Call, reset_running_requests: bool = False, *args: object, **kwargs: object
     ) -> bool:
-        self._side.drain_saves()  # vLLM refuses to reset while any block is held
+        self._connector.drain_saves()  # vLLM refuses to reset while any block is held
         if reset_running_requests:
-            self._side.preempt_loads()
+            self._connector.preempt_loads()
         if was_reset := bool(call(reset_running_requests, *args, **kwargs)):
-            self._scopes.own_caches.prefix_cache_was_reset()
-            self._scopes.adapters.prefix_cache_was_reset()
+            self._namespaces.stale_caches.prefix_cache_was_reset()
+            self._namespaces.adapters.prefix_cache_was_reset()
             self._store.withdraw_pages()  # some routers take vLLM's event to clear every medium
         return was_reset
 
     def _reset_encoder_cache(self, call: Call, *args: object, **kwargs: object) -> object:
         result = call(*args, **kwargs)
-        self._scopes.own_caches.encoder_cache_was_reset()
+        self._namespaces.stale_caches.on_encoder_cache_reset()
         return result
 
     def _reset_for_pause(self, call: Call, *args: object, **kwargs: object) -> object:
@@ -136,7 +140,7 @@ class EngineCoreHooks:
         return call(level, *args, **kwargs)
 
     def _resume(self, call: Call, *args: object, **kwargs: object) -> object:
-        self._checks.doubt()
+        self._checks.mark_unverified()
         return call(*args, **kwargs)
 
     def _collective_rpc(
@@ -156,16 +160,16 @@ class EngineCoreHooks:
         )
         if name in _UPDATES and not restores:
             self._checks.cancel()
-            self._scopes.leave_namespace(f"the weights are being updated ({name})")
+            self._namespaces.use_private_namespace(f"the weights are being updated ({name})")
         if name not in _HARMLESS:  # a worker extension can do anything
-            self._checks.doubt()
+            self._checks.mark_unverified()
         return call(method, timeout, args, kwargs, *more, **named)
 
     def _set_weight_version(
         self, call: Call, weight_version: str, *args: object, **kwargs: object
     ) -> object:
         result = call(weight_version, *args, **kwargs)
-        self._checks.doubt()
+        self._checks.mark_unverified()
         self._weights.set_version(weight_version)
         return result
 
@@ -175,10 +179,10 @@ class EngineCoreHooks:
         started_ns = time.time_ns()
         added = call(lora_request, *args, **kwargs)
         if lora_request.load_inplace:
-            self._side.drop_adapter(lora_request.lora_int_id)
-        self._scopes.adapters.loaded(lora_request, started_ns)
+            self._connector.drop_adapter(lora_request.lora_int_id)
+        self._namespaces.adapters.loaded(lora_request, started_ns)
         return added
 
     def _remove_lora(self, call: Call, lora_id: int, *args: object, **kwargs: object) -> object:
-        self._side.drop_adapter(lora_id)
+        self._connector.drop_adapter(lora_id)
         return call(lora_id, *args, **kwargs)

@@ -15,9 +15,9 @@ _IDLE_TICK_S = 0.25
 
 class IdleHooks:
     def __init__(
-        self, core: "EngineCore", side: ConnectorScheduler, patcher: Patcher, in_process: bool
+        self, core: "EngineCore", connector: ConnectorScheduler, patcher: Patcher, in_process: bool
     ) -> None:
-        self._core, self._side = core, side
+        self._core, self._connector = core, connector
         self._is_idle = threading.Event()
         # vLLM seeds its hashes after the handshake. These are the first calls that follow.
         if in_process:
@@ -27,7 +27,7 @@ class IdleHooks:
             patcher.wrap(core, "EngineCoreProc._notify_idle_state_callbacks", self._idle)
 
     def _announce_namespace(self, call: Call, *args: object, **kwargs: object) -> object:
-        self._side.scopes.namespace()
+        self._connector.namespaces.namespace()
         return call(*args, **kwargs)
 
     def _run(self, call: Call, *args: object, **kwargs: object) -> object:
@@ -49,7 +49,7 @@ class IdleHooks:
 
     def _idle(self, call: Call, *args: object, **kwargs: object) -> None:
         call(*args, **kwargs)
-        self._side.keep_in_touch()
+        self._connector.on_idle()
         self._publish()
         self._is_idle.set()
 
@@ -57,7 +57,7 @@ class IdleHooks:
         from vllm.distributed.kv_events import KVEventBatch
 
         scheduler = self._core.scheduler
-        if self._side.features.publishes_events and (
-            events := [*scheduler.kv_cache_manager.take_events(), *self._side.take_events()]
+        if self._connector.features.publishes_events and (
+            events := [*scheduler.kv_cache_manager.take_events(), *self._connector.take_events()]
         ):
             scheduler.kv_event_publisher.publish(KVEventBatch(ts=time.time(), events=events))

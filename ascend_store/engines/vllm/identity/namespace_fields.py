@@ -46,7 +46,10 @@ _MEDIA = ("mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype", "vi
 
 
 def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[str, str]:
-    """On a worker. Tensors of one shape hold different byte orders on different kernels."""
+    """Return what determines the bytes of one layer's KV. This runs on a worker.
+
+    Tensors of one shape have different byte orders under different kernels.
+    """
     import torch
     from vllm.platforms import current_platform
 
@@ -62,7 +65,7 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
         features = (torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported())
         device += f" {platform.machine()} {features}"
     elif config.cache_config.cache_dtype != "auto" and current_platform.is_cuda_alike():
-        # One back end packs a quantised cache differently for each generation of GPU.
+        # One backend packs a quantised cache differently for each generation of GPU.
         device += f" {current_platform.get_device_capability()}"
     layer = config.compilation_config.static_forward_context.get(name)
     backend = layer.get_attn_backend().__name__ if layer is not None else ""
@@ -74,7 +77,7 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
 
 
 def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> dict[str, object]:
-    """All but `model_fields`, the weights and the hash scheme."""
+    """Return the namespace's fields, except `model_fields`, the weights and the hash scheme."""
     fields: dict[str, object] = {
         "engine": "vllm",
         "engine_version": installed_versions() + _other_plugin_version(),
@@ -94,7 +97,10 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
 
 
 def model_fields(config: "VllmConfig") -> dict[str, object]:
-    """On a worker. Building a model changes its config, which a scheduler sees only at TP 1."""
+    """Return the fields from the models' configs. This runs on a worker.
+
+    Building a model changes its config, and a scheduler sees that change only at TP 1.
+    """
     return {
         prefix + name: value
         for prefix, model in _models(config).items()
@@ -103,13 +109,17 @@ def model_fields(config: "VllmConfig") -> dict[str, object]:
 
 
 def hashes_are_random(config: "VllmConfig") -> bool:
-    """Whether the seed is secret, as vLLM keeps it for a hash in which collisions can be made."""
+    """Return whether vLLM picks a secret seed, as it does for a hash that can be made to
+    collide.
+    """
     is_weak = "xxhash" in config.cache_config.prefix_caching_hash_algo
     return is_weak and "PYTHONHASHSEED" not in os.environ
 
 
 def hash_probe(config: "VllmConfig") -> str:
-    """Only once the engine is built: vLLM seeds its hashes after the handshake."""
+    """Return the hash of a fixed block. Call this only after the handshake, when vLLM has
+    its seed.
+    """
     from vllm.utils.hashing import get_hash_fn_by_name
     from vllm.v1.core.kv_cache_utils import hash_block_tokens
 
@@ -118,7 +128,9 @@ def hash_probe(config: "VllmConfig") -> str:
 
 
 def hashing(core: "EngineCore", spec: CacheSpec) -> BlockHashScheme | None:
-    """How others can turn tokens into this engine's hashes, if a probe shows that they can."""
+    """Return the scheme by which others can compute this engine's hashes, if a probe
+    confirms it.
+    """
     if not has(Ability.HASHES_FROM_TOKENS):
         return None
     from vllm import SamplingParams
@@ -151,7 +163,7 @@ def started_ns(config: "VllmConfig") -> int | None:
 
 
 def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None, model: object = None) -> str:
-    """Return a digest of the checkpoints that the engine loaded. This blocks while it reads."""
+    """Return a digest of the weight files that the engine loaded. This blocks while it reads."""
     sources = [
         WeightSource(
             each.model_weights or each.model,

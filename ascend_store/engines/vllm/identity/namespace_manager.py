@@ -1,4 +1,4 @@
-"""Under which keys an engine's requests go, as its weights and adapters change."""
+"""Decides the keys of an engine's requests, as its weights and LoRA adapters change."""
 
 import logging
 import secrets
@@ -29,12 +29,14 @@ logger = logging.getLogger(__name__)
 
 _MAX_SCOPES = 4096
 _CHECKPOINT = "checkpoint"
-"""The weights' name while they are the checkpoint's, whose digest comes later."""
+"""The weights' name while they are those of the weight files, whose digest comes later."""
 _FILES_WAIT_S, _LIVE_WAIT_S = 2.0, 0.5
 """How long requests stay queued for a digest, so that a quick one does not cost them their hits."""
 
 
 class NamespaceManager:
+    """Gives each request its key scope, and changes the namespace when the weights change."""
+
     def __init__(
         self,
         config: "VllmConfig",
@@ -64,8 +66,8 @@ class NamespaceManager:
                     release().lora_embedding_modules(lora),
                 ]
             )
-        self.own_caches = StaleCacheTracker()
-        self.adapters = LoraFingerprints(lora_fields, self.own_caches.adapter_changed)
+        self.stale_caches = StaleCacheTracker()
+        self.adapters = LoraFingerprints(lora_fields, self.stale_caches.adapter_changed)
         self.last_stale_load = 0
         """Loads up to this job id were planned for earlier weights, and are to fail."""
         self._hashes_are_random = identity.hashes_are_random(config)
@@ -87,11 +89,13 @@ class NamespaceManager:
             )
 
     @property
-    def knows_files(self) -> bool:
+    def has_file_digests(self) -> bool:
         return self._checkpoint is not None
 
-    def of(self, request: "Request") -> KeyScope | None:
-        """Return None if this request must do without the pool, for now or for good."""
+    def scope_for(self, request: "Request") -> KeyScope | None:
+        """Return the request's key scope, or None if it cannot use the pool, for now or for
+        good.
+        """
         adapter, lora = "", request.lora_request
         if lora is not None:
             if not has(Ability.ADAPTERS) or lora.load_inplace:
@@ -109,7 +113,7 @@ class NamespaceManager:
         return self._scopes[adapter]
 
     def is_pending(self, request: "Request") -> bool:
-        """Return whether `of` has just returned None for lack of a digest that is on its way."""
+        """Return whether `scope_for` has just returned None because a digest is pending."""
         return self._lacks_digest or self._adapter_pending_since(request) is not None
 
     def should_wait(self, request: "Request") -> bool:
@@ -117,7 +121,7 @@ class NamespaceManager:
         now = time.monotonic()
         if self._lacks_digest:
             if self._waits_until is None:
-                self._waits_until = now + (_LIVE_WAIT_S if self.knows_files else _FILES_WAIT_S)
+                self._waits_until = now + (_LIVE_WAIT_S if self.has_file_digests else _FILES_WAIT_S)
             return now < self._waits_until
         since = self._adapter_pending_since(request)
         return since is not None and now < since + _FILES_WAIT_S
@@ -147,10 +151,10 @@ class NamespaceManager:
             logger.info("namespace %s %s", self._namespace.id, sharing)
         return self._namespace
 
-    def files_were_hashed(self, workers: list["FileDigests"]) -> None:
+    def on_files_hashed(self, workers: list["FileDigests"]) -> None:
         """Take each worker's digests of the checkpoint and of the model's code."""
         checkpoints = {worker.checkpoint for worker in workers} - {""}
-        error = max(worker.checkpoint_error for worker in workers)
+        error = max(worker.weights_error for worker in workers)
         if self._settings.weights_id:
             self._checkpoint = f"named {self._settings.weights_id}"
         elif len(checkpoints) == 1 and not error:
@@ -170,48 +174,49 @@ class NamespaceManager:
             self._fields["model_code"] = f"private {secrets.token_hex(16)}"
             logger.warning("this engine's pages are private until a restart: %s", error)
 
-    def leave_namespace(self, why: str) -> None:
+    def use_private_namespace(self, why: str) -> None:
+        """Move the engine to a private namespace, and treat its present KV as stale."""
         if not self.weights.is_private:
             cure = "engines share again once they are given the same weight version"
             if not has(Ability.WEIGHT_VERSIONS):
                 cure = "this vLLM has no weight versions, so that lasts until a restart"
             logger.warning("%s, so this engine's pages are private from here on; %s", why, cure)
         self.weights.replace()
-        self.disown_kv()
+        self.mark_kv_stale()
 
-    def doubt_weights(self) -> None:
-        """Share nothing until `weights_were_hashed`."""
+    def mark_weights_unverified(self) -> None:
+        """Pause all sharing until `on_weights_hashed` is called."""
         self._weights_are_in_doubt = True
         self._store.pause_saving()
 
-    def digest_was_dropped(self) -> None:
-        """A call that may change the weights has come before their digest was known."""
-        self.doubt_weights()
-        self.disown_kv()
+    def on_digest_dropped(self) -> None:
+        """Handle a call that may have changed the weights before their digest was known."""
+        self.mark_weights_unverified()
+        self.mark_kv_stale()
         if self.weights.name_by_next_digest():
             logger.warning(
                 "a call that may change the weights came before they were hashed, so this engine "
                 "shares only with engines to which the same has happened, or after a restart"
             )
 
-    def weights_were_hashed(self, live_digest: str, has_disowned_kv: bool) -> None:
+    def on_weights_hashed(self, live_digest: str, has_marked_kv_stale: bool) -> None:
         before, self._weights_are_in_doubt = self.weights.name, False
-        if self.weights.check(live_digest) and not has_disowned_kv:
-            self.disown_kv()
+        if self.weights.check(live_digest) and not has_marked_kv_stale:
+            self.mark_kv_stale()
         if self.weights.name != before and self.weights.is_private:
             logger.warning("the weights have changed, so this engine's pages are private")
 
-    def disown_kv(self) -> None:
-        """Save nothing that rests on the KV that the engine has now."""
+    def mark_kv_stale(self) -> None:
+        """Save nothing that depends on the engine's present KV, and fail the loads in flight."""
         self._store.stop_saving()
         self._store.withdraw_pages()
-        self.own_caches.weights_changed()
+        self.stale_caches.weights_changed()
         if not self._store.reserve_hits:  # or it would fail the request
             self.last_stale_load = self._store.jobs.last_job_id
 
     @property
     def _lacks_digest(self) -> bool:
-        return self._weights_are_in_doubt or not self.knows_files
+        return self._weights_are_in_doubt or not self.has_file_digests
 
     def _adapter_pending_since(self, request: "Request") -> float | None:
         if (arrival := self._arrivals.get(request)) is None:

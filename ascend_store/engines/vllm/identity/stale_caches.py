@@ -15,7 +15,10 @@ _MAX_ADAPTERS = 4096
 
 
 class StaleCacheTracker:
-    """vLLM goes on serving them after a change. Nothing that may rest on them is saved."""
+    """Tracks stale entries in vLLM's caches, so that no KV that depends on them is saved.
+
+    vLLM keeps serving its prefix and encoder caches after the weights or an adapter change.
+    """
 
     def __init__(self) -> None:
         self._has_kv = self._has_embeddings = False
@@ -28,7 +31,10 @@ class StaleCacheTracker:
         self._has_embeddings |= bool(request.mm_features)
 
     def taint(self, request: "Request", has_own_hit: bool, has_foreign_hit: bool) -> bool:
-        """Whether this request's KV may rest on earlier weights. If so, so may the cache."""
+        """Return whether the request's KV may depend on earlier weights.
+
+        If the request brings such KV into the prefix cache, this marks that cache as stale.
+        """
         # Another connector's store knows nothing of a change, and no reset of ours empties it.
         if (has_foreign_hit and self._weights_have_changed) or (
             request.mm_features and self._embeddings_are_stale
@@ -58,5 +64,5 @@ class StaleCacheTracker:
         self._has_kv = self._kv_is_stale = False
         self._stale_adapters.clear()
 
-    def encoder_cache_was_reset(self) -> None:
+    def on_encoder_cache_reset(self) -> None:
         self._has_embeddings = self._embeddings_are_stale = False

@@ -15,25 +15,25 @@ _FINISH_POLL_S, _FINISH_TIMEOUT_S = 0.02, 60.0
 
 
 class WeightChecks:
-    """The first digest of the live weights is the baseline, with which later ones are compared.
+    """Detects changes of the weights, by comparing digests of them with the first one.
 
-    A later one starts when the engine next computes after a call that may have changed them.
+    A new digest starts when the engine next computes after a call that may have changed them.
     """
 
     def __init__(
         self,
-        scopes: NamespaceManager,
+        namespaces: NamespaceManager,
         rpc: Callable[..., list[Any]],
         has_requests: Callable[[], bool],
     ) -> None:
         """`rpc` runs one of `worker.py`'s `rpc_` functions on every worker."""
-        self._scopes, self._rpc, self._has_requests = scopes, rpc, has_requests
+        self._namespaces, self._rpc, self._has_requests = namespaces, rpc, has_requests
         self.is_in_deep_sleep = False
         """Whether a sleep at level 2 has discarded the weights, and no step has run since."""
         self.is_due = False
         """Whether the weights may have changed since the last digest began."""
         self._sample = digest(rpc(worker.rpc_start_live_digest))
-        self._is_hashing, self._has_disowned_kv = True, False
+        self._is_hashing, self._has_marked_kv_stale = True, False
         self._started_at = self._next_poll = time.monotonic()
         self.poll()
 
@@ -48,7 +48,7 @@ class WeightChecks:
             if time.monotonic() > deadline or (self._has_requests() and not is_falling_asleep):
                 self.cancel()
                 self.is_due = True
-                self._scopes.digest_was_dropped()
+                self._namespaces.on_digest_dropped()
 
     def cancel(self) -> None:
         """Drop the digest that is under way, ahead of a call that replaces the weights."""
@@ -56,29 +56,32 @@ class WeightChecks:
             self._rpc(worker.rpc_cancel_live_digest)
             self._is_hashing = False
 
-    def doubt(self) -> None:
-        """Share nothing until the weights have been hashed again."""
+    def mark_unverified(self) -> None:
+        """Pause all sharing until the weights have been hashed again."""
         self.before_change()
         self.is_due = True
-        self._scopes.doubt_weights()
+        self._namespaces.mark_weights_unverified()
 
     def start(self) -> None:
-        """Call this only where the engine is about to compute. In mid-update, weights are gone."""
+        """Start a new digest. The engine must be about to compute: in mid-update, weights
+        are gone.
+        """
         self.is_in_deep_sleep = False
         sample = digest(self._rpc(worker.rpc_start_live_digest))
         # Most changes show in the sample, before any KV is computed with the new weights.
-        self._has_disowned_kv = sample != self._sample
-        if self._has_disowned_kv:
-            self._scopes.disown_kv()
+        self._has_marked_kv_stale = sample != self._sample
+        if self._has_marked_kv_stale:
+            self._namespaces.mark_kv_stale()
         self._sample, self._is_hashing, self.is_due = sample, True, False
         self._started_at = self._next_poll = time.monotonic()
 
     def poll(self) -> None:
-        needs_files = not self._scopes.knows_files
+        """Collect any digests that the workers have finished, if a poll is due."""
+        needs_files = not self._namespaces.has_file_digests
         if not (needs_files or self._is_hashing) or time.monotonic() < self._next_poll:
             return
         if needs_files and None not in (replies := self._rpc(worker.rpc_file_digests)):
-            self._scopes.files_were_hashed(replies)
+            self._namespaces.on_files_hashed(replies)
         if self._is_hashing:
             self._collect_live(0.0)
         now = time.monotonic()
@@ -90,5 +93,5 @@ class WeightChecks:
         if None in replies:
             return False
         self._is_hashing = False
-        self._scopes.weights_were_hashed(digest(replies), self._has_disowned_kv)
+        self._namespaces.on_weights_hashed(digest(replies), self._has_marked_kv_stale)
         return True

@@ -24,7 +24,7 @@ class FileDigests(NamedTuple):
 
     checkpoint: str
     """Empty if this worker does not hash the checkpoint, or cannot."""
-    checkpoint_error: str
+    weights_error: str
     code: dict[str, object]
     code_error: str
 
@@ -33,12 +33,12 @@ class WorkerDigests:
     """Every method runs on the worker's own thread, and returns at once unless it has a timeout."""
 
     def __init__(
-        self, config: "VllmConfig", model: torch.nn.Module | None, hashes_checkpoint: bool
+        self, config: "VllmConfig", model: torch.nn.Module | None, hashes_weight_files: bool
     ) -> None:
         """Make it once the weights are loaded. Hashing then overlaps the engine's warm-up."""
         self._config, self._started_ns = config, namespace_fields.started_ns(config)
         work = partial(namespace_fields.checkpoint_id, config, self._started_ns, model)
-        self._checkpoint: Future[str] = in_background(work if hashes_checkpoint else str)
+        self._checkpoint: Future[str] = in_background(work if hashes_weight_files else str)
         self._code: Future[dict[str, object]] | None = None
         self._live: LiveDigest | None = None
 
@@ -50,10 +50,10 @@ class WorkerDigests:
             self._code = in_background(work)
         if not (self._checkpoint.done() and self._code.done()):
             return None
-        checkpoint_error, code_error = self._checkpoint.exception(), self._code.exception()
+        weights_error, code_error = self._checkpoint.exception(), self._code.exception()
         return FileDigests(
-            checkpoint="" if checkpoint_error else self._checkpoint.result(),
-            checkpoint_error=_describe(checkpoint_error),
+            checkpoint="" if weights_error else self._checkpoint.result(),
+            weights_error=_describe(weights_error),
             code={} if code_error else self._code.result(),
             code_error=_describe(code_error),
         )

@@ -31,12 +31,12 @@ class CacheInvalidator:
         scheduler: Any,
         store: StoreScheduler,
         pool: NodeLookupClient,
-        own_caches: StaleCacheTracker,
+        stale_caches: StaleCacheTracker,
         siblings: list[Any],
         patcher: Patcher,
     ) -> None:
         self._scheduler, self._store, self._pool = scheduler, store, pool
-        self._own_caches = own_caches
+        self._stale_caches = stale_caches
         self._prefix_cache = PrefixCache(scheduler.kv_cache_manager.block_pool, patcher)
         self._siblings = SiblingConnectors(siblings, patcher)
         self.has_used_pool = False
@@ -49,7 +49,7 @@ class CacheInvalidator:
         """Whether the prefix cache cannot be trusted for the rest of this pass."""
         return self._awaits_epoch or bool(self._reason_to_drop)
 
-    def start_afresh(self, request: "Request") -> None:
+    def on_match(self, request: "Request") -> None:
         """Note that the request holds no blocks, and is being matched against the caches."""
         if self._siblings.may_bring_outdated_kv(request):
             self._prefix_cache.outdated.add(request)
@@ -70,13 +70,13 @@ class CacheInvalidator:
                 num_blocks,
                 self._reason_to_drop,
             )
-        self._own_caches.prefix_cache_was_reset()
+        self._stale_caches.prefix_cache_was_reset()
         self._reason_to_drop = ""
 
     def on_invalidation(self) -> None:
         """This can be called in the middle of a pass, since any lookup's answer has the epoch."""
         self._reason_to_drop = "the pool's pages were invalidated"
-        self._siblings.distrust(self.has_used_pool)
+        self._siblings.mute_after_invalidation(self.has_used_pool)
 
     def run_schedule(self, call: Call, *args: object, **kwargs: object) -> object:
         """Apply any invalidation that is due, and then run the scheduler's pass, `call`."""

@@ -32,7 +32,7 @@ class SiblingConnectors:
         self._muted: list[Any] = []
         self._transfers_are_suspect_until = -inf
 
-    def distrust(self, has_used_pool: bool) -> None:
+    def mute_after_invalidation(self, has_used_pool: bool) -> None:
         """Discard from now on the hits of each sibling that may have KV of an earlier epoch.
 
         An engine that has not used the pool yet is only learning the epoch at which it starts.

@@ -33,7 +33,7 @@ class StoredGroups(NamedTuple):
 
 
 def why_no_hits(config: "VllmConfig", cache: "KVCacheConfig") -> str:
-    """Empty if this engine can have hits. Otherwise it runs as if it had no connector."""
+    """Return why this engine can have no hits and runs without the pool, or an empty string."""
     model = config.model_config
     managers = {group.manager_cls.__name__ for group in cache.kv_cache_groups}
     if not any(group.prefix_cacheable for group in cache.kv_cache_groups):
@@ -49,7 +49,7 @@ def why_no_hits(config: "VllmConfig", cache: "KVCacheConfig") -> str:
 
 
 def why_backends_allow_no_hits(attention_backends: set[str]) -> str:
-    """Like `why_no_hits`, for the classes of the attention back ends that the workers chose."""
+    """Like `why_no_hits`, for the classes of the attention backends that the workers chose."""
     from vllm import envs
 
     if envs.VLLM_BATCH_INVARIANT and (variant := attention_backends & _VARIANT_AFTER_A_HIT):
@@ -58,7 +58,7 @@ def why_backends_allow_no_hits(attention_backends: set[str]) -> str:
 
 
 def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> StoredGroups:
-    """The groups that the engine itself reuses across requests. Raises for one that is unknown."""
+    """Return the groups that vLLM reuses across requests. Raise if one is of an unknown kind."""
     parallel = config.parallel_config
     groups = {
         i: _group(group, parallel.decode_context_parallel_size)

@@ -1,6 +1,6 @@
 """All that differs between vLLM's releases, and the check that the installed one fits.
 
-The adapter's other files are written for the newest release. `interface.py` lists what they rely
+The other files are written for the newest release. `interface.py` lists what they rely
 on, and each older release has a subclass of `VllmCompat` that fills in what it lacks.
 """
 

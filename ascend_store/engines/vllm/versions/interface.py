@@ -1,10 +1,10 @@
-"""Everything of vLLM's that the adapter reads, calls or wraps, in the form of `installed.Needs`.
+"""All of vLLM that the integration reads, calls or wraps, in the form of `installed.Needs`.
 
 It is all checked while vLLM builds its config. The engine is refused if a required name does not
 fit, and an `Ability` is turned off if one of its names does not.
 
 A device's worker and a model's layers are not here, since they must not be imported that early.
-The adapter shares a layer that it does not recognise only between engines of one TP size.
+The integration shares a layer that it does not recognise only between engines of one TP size.
 """
 
 from enum import Enum

@@ -47,6 +47,8 @@ def extra_keys(generate: Call, request: "Request", starts: range) -> list[object
 
 
 class VllmCompat:
+    """The operations that differ between releases. Older releases override them."""
+
     name = "0.36"
     hash_scheme = "vllm-0.35"
     """The name of its block hashes in `core.hashing`, which is that of the first such release."""
@@ -134,7 +136,7 @@ class VllmCompat:
     def on_lookup(
         self, config: "VllmConfig", check_settings: Callable[["KVTransferConfig"], None]
     ) -> None:
-        """vLLM is looking up the connector's class while it builds `config`."""
+        """Check the config, if this release has no later hook before it loads the weights."""
 
     def why_no_hits(self, config: "VllmConfig") -> str:
         return ""
@@ -143,7 +145,9 @@ class VllmCompat:
         return cache
 
     def tensors(self, config: "VllmConfig", name: str, spec: "KVCacheSpec", cache: Any) -> object:
-        """A layer's cache with its blocks first. In four dimensions, the second counts heads."""
+        """Return a layer's cache with blocks first. If it has four dimensions, heads come
+        second.
+        """
         return cache
 
     def draft_model(self, worker: Any) -> "torch.nn.Module | None":
@@ -161,7 +165,7 @@ class VllmCompat:
         return hashes
 
     def hashed_name(self, lora: "LoRARequest") -> tuple[str, str]:
-        """All that vLLM's own cache knows an adapter by."""
+        """Return the values that identify a LoRA adapter in vLLM's own prefix cache."""
         return lora.lora_name, lora.lora_path
 
     def hashed_beside_tokens(
@@ -176,8 +180,10 @@ class VllmCompat:
             ahead = [pool.get_lookahead_token_ids(request, at + starts.step) for at in starts]
         return {"extra_keys": to_event_extra_keys(keys), "lookahead_token_ids": ahead}
 
-    def heed_connector_again(self, request: "Request") -> None:
-        """After a failed load, vLLM takes any answer for the request as a miss, even "not yet".
+    def clear_failed_load(self, request: "Request") -> None:
+        """Let the connector defer this request again.
+
+        After a failed load, vLLM takes any answer for the request as a miss, even "not yet".
 
         The store scheduler itself offers such a request no second load. Earlier releases never
         read this flag.
@@ -192,7 +198,7 @@ class VllmCompat:
         return getattr(step, "mamba_prefill_checkpoints", None)
 
     def starting(self, step: "SchedulerOutput") -> Iterable[str]:
-        """The requests that run for the first time, or the first since a preemption."""
+        """Return the requests that run for the first time, or the first since a preemption."""
         return [new.req_id for new in step.scheduled_new_reqs]
 
     def patch_engine(
