@@ -116,7 +116,7 @@ def test_a_busy_engine_gathers_stats_once_a_second_and_an_idle_one_at_once(
     stand_in, node, monkeypatch
 ):
     engine, batches = stand_in([full()]), []
-    clock = SimpleNamespace(monotonic=lambda: 1.0)
+    clock = SimpleNamespace(monotonic=lambda: 1.0, sleep=scheduler.time.sleep)
     monkeypatch.setattr(scheduler, "time", clock)
     gather = engine.scheduler.connector.get_kv_connector_stats
     engine.scheduler.connector.get_kv_connector_stats = lambda: batches.append(gather())
