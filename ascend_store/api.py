@@ -27,7 +27,7 @@ from ascend_store.core.reasons import Mode
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.pool_client.lookup_client import NodeLookupClient
-from ascend_store.pool_client.transfer_mode import open_memory
+from ascend_store.pool_client.transfer_mode import open_transfer_client
 from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.job_tracker import Release
 from ascend_store.scheduler.request import RequestInfo
@@ -70,7 +70,7 @@ class Store:
             raise UnsupportedError(f"model must hold only JSON values: {error}") from None
         self._lock = threading.Lock()
         self._closed, self._pid = False, os.getpid()
-        self._memory = open_memory(self._settings, _link_device(self._settings), 1)
+        self._memory = open_transfer_client(self._settings, _link_device(self._settings), 1)
         self._lookup_client, self._is_pinning = NodeLookupClient(self._settings), False
         self._name, self._control = str(model.get("name", "")), ControlState()
         self._layout_entry: LayoutEntry | None = None  # only tensors can tell
@@ -170,11 +170,11 @@ class Store:
         if not self._is_pinning and isinstance(cache.device, StreamedDevice):  # no other pins
             self._is_pinning = True
             self._memory.register_for(cache.device)
-        shards = ShardMap(spec, [replace(cache.layout, node=self._memory.place)])
+        shards = ShardMap(spec, [replace(cache.layout, node=self._memory.location_id)])
         scope = KeyScope(self._namespace, shards.id)
-        if shards.listing != self._layout_entry:
-            self._layout_entry = shards.listing
-            profile = self._namespace.profile(spec, shards.listing, STORE, [self._name])
+        if shards.layout_entry != self._layout_entry:
+            self._layout_entry = shards.layout_entry
+            profile = self._namespace.info(spec, shards.layout_entry, STORE, [self._name])
             self._lookup_client.describe(self._name, "api", self._namespace, profile)
         # A save's lookup only tells what to skip, so it has no id and counts no miss.
         name = f"load-{self._pid}-{next(_loads)}" if may_load else ""

@@ -1,7 +1,7 @@
 """usage: python -m benchmarks [NAME...]
 
-By default all are run. The exit status is 1 if a target is missed. docs/reference/performance.md has the
-methods. With this environment's engine, the names are:
+By default all are run. The exit status is 1 if a target is missed. The methods are in
+docs/reference/performance.md. With this environment's engine, the names are:
 """
 
 import importlib

@@ -30,7 +30,7 @@ PROFILE = NamespaceInfo(
     NAMESPACE.tenant,
     NAMESPACE.directory,
     SPEC,
-    SHARDS.listing,
+    SHARDS.layout_entry,
     models=("model",),
     fields=tuple(NAMESPACE.summary()),
 )
@@ -43,10 +43,10 @@ def fill(nodes, hashes):
     )
     own = run.pages(0)
     sizes = [min(250, left) for left in range(NUM_PAGES - own.num_pages, 0, -250)]
-    others = (PageRun(os.urandom(n * KEY_BYTES), b"", own.shape, b"", own.origin) for n in sizes)
+    others = (PageRun(os.urandom(n * KEY_BYTES), b"", own.shape, b"", own.owner) for n in sizes)
     with closing(Connection(nodes.dir, timeout_s=60)) as connection:
         said = wire.EngineInfo(
-            model="model", role="", namespace=PROFILE.id, fields={}, profile=PROFILE
+            model="model", role="", namespace=PROFILE.id, fields={}, namespace_info=PROFILE
         )
         connection.channel.send(said)
         for pages in (*others, own):
@@ -60,7 +60,11 @@ def look_up(folder, hashes, pipe):
     """As an engine, in a process of its own. Answers a word with the worst time since the last."""
     keys, times = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_keys, [0.0]
     lookup = wire.LookupRequest(
-        prefix=keys, per_page=8, checkpoints=b"", listing=SHARDS.listing, origin=SCOPE.prefix_origin
+        prefix=keys,
+        keys_per_page=8,
+        checkpoints=b"",
+        layout_entry=SHARDS.layout_entry,
+        owner=SCOPE.prefix_owner,
     )
     with closing(Connection(folder, timeout_s=60)) as connection:
         while True:

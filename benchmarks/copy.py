@@ -24,7 +24,7 @@ class Engine:
     """Its ranks take turns, so a timer gives the time for the bytes of all of them."""
 
     def __init__(self, pool, block_size, tp=1, head_major=True):
-        self.pool, self.num_blocks, self.per_page = (
+        self.pool, self.num_blocks, self.keys_per_page = (
             pool,
             2 * TOKENS // block_size,
             128 // block_size,
@@ -45,11 +45,11 @@ class Engine:
         return self._copy(self.keys, None)
 
     def load(self, writer=None):
-        return self._copy((writer or self).keys, (writer or self).shards.listing.layout)
+        return self._copy((writer or self).keys, (writer or self).shards.layout_entry.layout)
 
     def _copy(self, keys, layout):
         ids = np.random.permutation(self.num_blocks)[: self.num_blocks // 2].tolist()
-        run = PageCopy(keys, b"", (ids,), self.shards.cut((self.per_page,), layout))
+        run = PageCopy(keys, b"", (ids,), self.shards.plan((self.keys_per_page,), layout))
         job, elapsed = Job(1, "", layout is not None, (run,)), 0.0
         for worker, cache in zip(self.workers, self.caches, strict=True):
             elapsed += seconds(worker.submit, [job], cache) + seconds(worker.wait_for_all)

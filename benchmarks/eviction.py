@@ -78,10 +78,10 @@ class Hinted(SimulatedNode):
 
     def write(self, pages):
         count = sum(key not in self.unsaved for key in split_keys(pages.keys))
-        return count and super().write(pages.cut(0, count))
+        return count and super().write(pages.sliced(0, count))
 
     def finish(self, keys):
-        self.tier.give_up(keys, 1, keys[:0], self.forks.num_shared(keys))
+        self.tier.demote_conversation(keys, 1, keys[:0], self.forks.num_shared(keys))
 
 
 def hints(requests):

@@ -65,9 +65,12 @@ def under_many_clients(nodes):
 
 
 def all_look_up(connections, keys):
-    asked = [(connection, connection.ask(memory_tier.lookup(keys))) for connection in connections]
+    asked = [
+        (connection, connection.send_request(memory_tier.lookup(keys)))
+        for connection in connections
+    ]
     for connection, request_id in asked:
-        while (found := connection.answer(request_id)) is None:
+        while (found := connection.reply_to(request_id)) is None:
             connection.wait(1)
             connection.pump()
         connection.forget(request_id)

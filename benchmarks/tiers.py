@@ -41,7 +41,7 @@ def lease_all(lend, client, keys):
     while pages.keys:
         with lend(pages, [0]) as lease:
             lease.commit()
-        pages = pages.cut(len(lease.addresses), pages.num_pages)
+        pages = pages.sliced(len(lease.addresses), pages.num_pages)
 
 
 def serve(nodes, memory_bytes, **settings):

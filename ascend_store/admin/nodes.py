@@ -32,7 +32,7 @@ class Nodes(Protocol):
     async def ask(self, call: HandlerCall, nodes: Sequence[str], timeout_s: float) -> NodeReplies:
         """Send a call to `nodes`, or to all if it is empty. An unknown name raises `RpcError`."""
 
-    async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
+    async def replicate(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
         """Apply rules on every node, and return which nodes have them.
 
         Raises `RpcError` if this node cannot write them to its state folder.
@@ -61,7 +61,7 @@ class SingleNode:
         except TimeoutError:
             return NodeReplies({}, [silent(self.name, timeout_s)])
 
-    async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
+    async def replicate(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
         self._node_client.rules.merge(rules)
         # Once the node has answered any call, it follows the rules that were sent before that.
         answers = await self.ask(HandlerCall(method="GetStatus"), (), SPREAD_TIMEOUT_S)

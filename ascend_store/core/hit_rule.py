@@ -119,7 +119,7 @@ def split_by_layout(
             continue
         offset = len(result.prefix) if span.is_checkpoint else 0
         start = span.start
-        for number, pages in groupby(result.written_as[offset:][span.entries(spec)]):
+        for number, pages in groupby(result.layout_indices[offset:][span.entries(spec)]):
             stop = min(start + len(bytes(pages)) * spec.page_tokens, span.stop)
             layout = result.layouts[number - 1] if number else None
             yield PageSpan(start, stop, span.is_checkpoint), layout
@@ -155,9 +155,9 @@ def tokens_by_tier(
 
 def _prefix_reach(spec: CacheSpec, prefix: bytes, num_local: int) -> int:
     """Return the end of the whole pages that follow `num_local`, or of a short page after them."""
-    per_page = spec.page_tokens // spec.alignment
-    whole = prefix[per_page - 1 :: per_page] + b"\0"
+    keys_per_page = spec.page_tokens // spec.alignment
+    whole = prefix[keys_per_page - 1 :: keys_per_page] + b"\0"
     first = num_local // spec.page_tokens
-    start = max(first, whole.find(0, first)) * per_page
-    short = prefix.rfind(1, start, start + per_page - 1) + 1
+    start = max(first, whole.find(0, first)) * keys_per_page
+    short = prefix.rfind(1, start, start + keys_per_page - 1) + 1
     return max(start, short) * spec.alignment

@@ -31,9 +31,9 @@ class PageCopy(NamedTuple):
     parent: bytes
     block_ids: tuple[list[int], ...]
     """For each group, the ids of the engine's blocks, page by page."""
-    cut: ShardPlan
+    plan: ShardPlan
     tiers: bytes = b""
-    origin: PageOwner = PageOwner()
+    owner: PageOwner = PageOwner()
     end: int = 0
     """The position, in tokens, at which its last page ends."""
 
@@ -43,7 +43,7 @@ class PageCopy(NamedTuple):
 
     def pages(self, rank: int) -> PageRun:
         """Return the run as this rank asks its node for it."""
-        return PageRun(self.keys, self.parent, self.cut.shapes[rank], self.tiers, self.origin)
+        return PageRun(self.keys, self.parent, self.plan.shapes[rank], self.tiers, self.owner)
 
 
 class Job(NamedTuple):
@@ -54,7 +54,7 @@ class Job(NamedTuple):
     request_id: str
     is_load: bool
     runs: tuple[PageCopy, ...]
-    worth_s: float = inf
+    timeout_s: float = inf
     """A load's timeout, after which computing the tokens would have been quicker."""
 
 

@@ -33,31 +33,31 @@ class KeyScope:
     def __init__(
         self,
         namespace: Namespace | NamespaceInfo,
-        terms_id: str,
+        compat_id: str,
         adapter_id: str = "",
         epoch: int = 0,
     ) -> None:
         """`terms_id` is the digest of the engine's `LayoutCompatKey`."""
         self.namespace = namespace
-        self.terms_id = terms_id
+        self.compat_id = compat_id
         self.adapter_id = adapter_id
         self.epoch = epoch
         self.directory = namespace.directory
         self._at_other_epoch: KeyScope | None = None
         epoch_if_any = [epoch] if epoch else []
         self.prefix, self.checkpoint = (
-            bytes.fromhex(digest(namespace.id, terms_id, adapter_id, kind, *epoch_if_any))
+            bytes.fromhex(digest(namespace.id, compat_id, adapter_id, kind, *epoch_if_any))
             for kind in ("prefix", "checkpoint")
         )
-        self.prefix_origin = PageOwner(namespace.id, namespace.tenant, epoch, self.prefix, False)
-        self.checkpoint_origin = PageOwner(
+        self.prefix_owner = PageOwner(namespace.id, namespace.tenant, epoch, self.prefix, False)
+        self.checkpoint_owner = PageOwner(
             namespace.id, namespace.tenant, epoch, self.checkpoint, True, self.prefix
         )
 
     def at(self, epoch: int) -> "KeyScope":
         """Return this scope at another epoch. The result is cached, since every request asks."""
         if self._at_other_epoch is None or self._at_other_epoch.epoch != epoch:
-            self._at_other_epoch = KeyScope(self.namespace, self.terms_id, self.adapter_id, epoch)
+            self._at_other_epoch = KeyScope(self.namespace, self.compat_id, self.adapter_id, epoch)
         return self._at_other_epoch
 
 
@@ -98,7 +98,7 @@ class KeyChain:
         if span.start and spec.has_prefix:
             parent = self.span_keys(PageSpan(span.start - spec.page_tokens, span.start))
         shape = whole_shape(spec, layout, span.stop, span.is_checkpoint)
-        owner = scope.checkpoint_origin if span.is_checkpoint else scope.prefix_origin
+        owner = scope.checkpoint_owner if span.is_checkpoint else scope.prefix_owner
         return PageRun(self.span_keys(span), parent, shape, tiers, owner)
 
     def lookup_request(
@@ -118,14 +118,14 @@ class KeyChain:
             checkpoints = self.keys(scope.checkpoint, 0, longest_hit, spec.alignment)
         return LookupRequest(
             prefix=self.prefix_keys,
-            per_page=spec.page_tokens // spec.alignment,
+            keys_per_page=spec.page_tokens // spec.alignment,
             checkpoints=checkpoints,
             has_prefix=spec.has_prefix,
-            listing=layout,
+            layout_entry=layout,
             directory=scope.directory,
             spans_nodes=spans_nodes,
-            origin=scope.prefix_origin,
-            request=request_id[:MAX_REQUEST_CHARS],
+            owner=scope.prefix_owner,
+            request_id=request_id[:MAX_REQUEST_CHARS],
             num_tokens=num_tokens,
             adapter=scope.adapter_id,
             is_repeat=is_repeat,
@@ -163,9 +163,9 @@ class HashChain(KeyChain):
         self.shards = shards
         self.hashes = hashes
         super().__init__(spec, scope)
-        per_page = spec.page_tokens // spec.alignment
+        keys_per_page = spec.page_tokens // spec.alignment
         keys = np.frombuffer(self.prefix_keys, f"V{KEY_BYTES}")
-        self._whole_page_keys = keys[per_page - 1 :: per_page].tobytes()
+        self._whole_page_keys = keys[keys_per_page - 1 :: keys_per_page].tobytes()
 
     @property
     def end(self) -> int:
@@ -186,7 +186,7 @@ class HashChain(KeyChain):
             for i, group in enumerate(self.spec.groups)
         ]
         keys = self._prefix_page_keys(start, stop, step)
-        return self._copy(keys, start, stop, block_ids, layout, self.scope.prefix_origin)
+        return self._copy(keys, start, stop, block_ids, layout, self.scope.prefix_owner)
 
     def checkpoint_run(
         self, position: int, table: BlockTable, layout: bytes | None = None
@@ -199,7 +199,7 @@ class HashChain(KeyChain):
         step = self.spec.alignment
         key = self.keys(self.scope.checkpoint, position - step, position, step)
         start = position - position % self.spec.page_tokens
-        return self._copy(key, start, position, block_ids, layout, self.scope.checkpoint_origin)
+        return self._copy(key, start, position, block_ids, layout, self.scope.checkpoint_owner)
 
     def span_run(self, span: PageSpan, table: BlockTable, layout: bytes | None = None) -> PageCopy:
         """Return the copy of the pages of one span of `pages_for`."""
@@ -226,7 +226,7 @@ class HashChain(KeyChain):
         runs: list[PageCopy] = []
         spans = pages_for(spec, hit.position, hit.reach, num_local)
         for span, layout in split_by_layout(spec, spans, result):
-            run = self.span_run(span, new_blocks, layout or self.shards.listing.layout)
+            run = self.span_run(span, new_blocks, layout or self.shards.layout_entry.layout)
             if result.speeds:  # without lower tiers, every page is in memory
                 tiers = span.tiers(spec, result)
                 if max(tiers, default=0) > Tier.MEMORY:
@@ -268,5 +268,5 @@ class HashChain(KeyChain):
         parent = b""
         if start and self.spec.has_prefix:
             parent = self._prefix_page_keys(start - page, start, page)
-        plan = self.shards.cut(tuple(len(group) // num_pages for group in block_ids), layout)
+        plan = self.shards.plan(tuple(len(group) // num_pages for group in block_ids), layout)
         return PageCopy(keys, parent, tuple(block_ids), plan, b"", owner, stop)

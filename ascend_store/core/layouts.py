@@ -60,7 +60,7 @@ class Layout(NamedTuple):
     prefix: tuple[LayerRange, ...]
     checkpoint: tuple[LayerRange, ...]
 
-    def bands(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:
+    def ranges(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:
         return self.checkpoint if is_checkpoint else self.prefix
 
     def encode(self) -> bytes:

@@ -32,7 +32,7 @@ class LookupRequest(Message, tag="Lookup", kw_only=True):
 
     prefix: bytes
     """The packed keys of the prefix pages, one for each aligned position."""
-    per_page: Positive
+    keys_per_page: Positive = msgspec.field(name="per_page")
     """The number of keys in `prefix` for each whole page. The last of them names the whole page,
     and the others name short pages."""
     checkpoints: bytes
@@ -40,22 +40,22 @@ class LookupRequest(Message, tag="Lookup", kw_only=True):
     has_prefix: bool = True
     """False for a model without full attention. Then `prefix` names no pages, and only serves to
     detect where prompts fork."""
-    listing: LayoutEntry = LayoutEntry()
+    layout_entry: LayoutEntry = msgspec.field(name="listing", default=LayoutEntry())
     """The layout of the engine that asks."""
     directory: bytes = b""
     """The key of the model's layout directory. Pages are sought in every layout listed there."""
     spans_nodes: bool = False
     """Whether the engine's ranks use several nodes, so that only the backend has every shard."""
-    origin: PageOwner = PageOwner()
+    owner: PageOwner = msgspec.field(name="origin", default=PageOwner())
     """The owner of the prefix pages."""
-    request: Name = ""
+    request_id: Name = msgspec.field(name="request", default="")
     """The request's id. With `num_tokens` and `adapter`, it lets the node explain the miss."""
     num_tokens: Count = 0
     adapter: Name = ""
     """The fingerprint of the request's LoRA adapter."""
     wait_s: Seconds = 0.0
     """How long the node may wait for the lower tiers before it replies with what it knows."""
-    direct: Name | None = None
+    direct_engine: Name | None = msgspec.field(name="direct", default=None)
     """Under direct transfer, the name by which the engine's ranks have registered."""
     is_repeat: bool = False
     """Whether this lookup polls for pages on their way. The node keeps no record of such a one."""
@@ -72,14 +72,16 @@ class LookupResult(Message, tag="Found", kw_only=True):
     """An estimate of how many leading positions an earlier lookup shared with this one."""
     speeds: dict[Tier, float] = {}
     """The read throughput of each lower tier, in bytes per second."""
-    trouble: Reason | None = None
+    error: Reason | None = msgspec.field(name="trouble", default=None)
     """Why a tier could not be asked. A page that seems absent may then exist."""
     layouts: list[bytes] = []
     """The layouts of other engines in which some of these pages were written."""
-    written_as: bytes = b""
+    layout_indices: bytes = msgspec.field(name="written_as", default=b"")
     """The layout of each entry of `prefix` and then of `checkpoints`: 0 for the engine's own, or
     1 plus an index into `layouts`. It is empty if `layouts` is."""
-    strangers: list[LayoutCompatKey] = []
+    incompatible_layouts: list[LayoutCompatKey] = msgspec.field(
+        name="strangers", default_factory=list
+    )
     """The layouts of engines that serve the same model, and whose pages this one cannot read."""
     epoch: int = 0
     """The namespace's epoch. If the request had another, nothing is found: ask again with this."""

@@ -34,7 +34,7 @@ class NamespaceInfo(NamedTuple):
     tenant: str
     directory: bytes
     spec: CacheSpec
-    listing: LayoutEntry
+    layout_entry: LayoutEntry
     """The layout of the engine that sent this."""
     hashing: BlockHashScheme | None = None
     """How to hash tokens as the engine does, or None if only the engine can."""
@@ -47,7 +47,7 @@ class NamespaceInfo(NamedTuple):
 class HashedPrompt(NamedTuple):
     """A prompt in one namespace, reduced to its block hashes."""
 
-    profile: NamespaceInfo
+    namespace_info: NamespaceInfo
     hashes: bytes
     """The first `KEY_BYTES` of the hash at each multiple of the spec's alignment."""
     num_tokens: int
@@ -106,7 +106,7 @@ class Namespace:
             text = json.dumps(value, sort_keys=True)
             yield name[:200], text if len(text) <= 500 else f"digest {digest(value)}"
 
-    def profile(
+    def info(
         self,
         spec: CacheSpec,
         listing: LayoutEntry,

@@ -44,7 +44,7 @@ class LayoutEntry(NamedTuple):
     layout: bytes = b""
     num_shards: tuple[int, int] = (1, 1)
     """The number of shards in a prefix page, and in a checkpoint."""
-    terms: LayoutCompatKey = LayoutCompatKey()
+    compat_key: LayoutCompatKey = LayoutCompatKey()
 
 
 class PageShape(NamedTuple):
@@ -105,15 +105,15 @@ class PageRun(NamedTuple):
     shape: PageShape
     tiers: bytes = b""
     """The tier in which the lookup found each page. Empty if that was memory, or is unknown."""
-    origin: PageOwner = PageOwner()
+    owner: PageOwner = PageOwner()
 
     @property
     def num_pages(self) -> int:
         return len(self.keys) // KEY_BYTES
 
-    def cut(self, start: int, stop: int) -> "PageRun":
+    def sliced(self, start: int, stop: int) -> "PageRun":
         """Return the pages from index `start` up to `stop`, as a run of their own."""
         at = start * KEY_BYTES
         parent = self.keys[at - KEY_BYTES : at] if start else self.parent
         keys = self.keys[at : stop * KEY_BYTES]
-        return PageRun(keys, parent, self.shape, self.tiers[start:stop], self.origin)
+        return PageRun(keys, parent, self.shape, self.tiers[start:stop], self.owner)

@@ -62,10 +62,10 @@ class ShardMap:
         num_prefix, num_checkpoint = (
             sum(layer_range.num_parts for layer_range in ranges) for ranges in layout
         )
-        self.listing = LayoutEntry(layout.encode(), (num_prefix, num_checkpoint), compat_key)
+        self.layout_entry = LayoutEntry(layout.encode(), (num_prefix, num_checkpoint), compat_key)
         self.id = digest(compat_key)
         """It goes into every key, so that only an engine that can read a page ever finds it."""
-        self.cut = lru_cache(1024)(self._cut)
+        self.plan = lru_cache(1024)(self._plan)
 
     def _layer_ranges(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:
         ranges: dict[_Division, dict[int, list[tuple[bytes, int]]]] = {}
@@ -103,7 +103,7 @@ class ShardMap:
         ranks = tuple((i, each.part) for i, each in held.items())
         return _Division(layer.num_parts, ranks), layer.block_bytes
 
-    def _cut(self, num_blocks: tuple[int, ...], written_as: bytes | None = None) -> ShardPlan:
+    def _plan(self, num_blocks: tuple[int, ...], written_as: bytes | None = None) -> ShardPlan:
         """Return the plan for a page with these numbers of blocks in each group.
 
         The plan is for a save, or with `written_as` for a load from that layout.
@@ -111,8 +111,8 @@ class ShardMap:
         counts = dict(zip(self._groups, num_blocks, strict=True))
         by_group = tuple(counts[group] for group in self._distinct)
         is_checkpoint = not any(counts[g] for g in self._distinct if g.kind is Kind.FULL)
-        layout = self.listing.layout if written_as is None else written_as
-        ranges = decode(layout).bands(is_checkpoint)
+        layout = self.layout_entry.layout if written_as is None else written_as
+        ranges = decode(layout).ranges(is_checkpoint)
         sizes = _sizes(ranges, by_group)
         on_node: dict[str, set[int]] = defaultdict(set)
         shards = []
@@ -145,7 +145,7 @@ def whole_shape(spec: CacheSpec, layout: bytes, end: int, is_checkpoint: bool) -
         len(group.blocks_to_resume(end if is_checkpoint else num_tokens))
         for group in _distinct(spec)
     ]
-    return PageShape(_sizes(decode(layout).bands(is_checkpoint), by_group), layout)
+    return PageShape(_sizes(decode(layout).ranges(is_checkpoint), by_group), layout)
 
 
 def _distinct(spec: CacheSpec) -> list[Group]:

@@ -48,6 +48,11 @@ def peer_of(sock: socket.socket) -> Peer:
     return Peer(*_CREDENTIALS.unpack(packed))
 
 
+def peer_pid(sock: socket.socket) -> int:
+    """Return the peer's process id, or 0 if it is not visible from this container."""
+    return peer_of(sock).pid
+
+
 def check_listener(sock: socket.socket, folder: Path) -> None:
     """Raise `UntrustedListenerError` unless the listener is trusted. Call it before sending."""
     peer = peer_of(sock)

@@ -50,9 +50,9 @@ class EngineSessions(RuleObserver):
     def removal_subscribers(self) -> list[tuple[NamespaceInfo, Send]]:
         """Return the namespace of each engine that wants `PagesRemoved`, and the way to send it."""
         return [
-            (info.profile, session.send)
+            (info.namespace_info, session.send)
             for session, info in self._described.items()
-            if info.follows_removals and info.profile
+            if info.follows_removals and info.namespace_info
         ]
 
     def describe(self, session: EngineSession, info: wire.EngineInfo) -> None:
@@ -78,8 +78,8 @@ class EngineSessions(RuleObserver):
 
         Call this last, since a search may learn of an invalidation from the backend.
         """
-        epoch = self._rules.epoch(request.origin.namespace)
-        if epoch != request.origin.epoch:
+        epoch = self._rules.epoch(request.owner.namespace)
+        if epoch != request.owner.epoch:
             prefix, checkpoints = bytes(len(result.prefix)), bytes(len(result.checkpoints))
             result = wire.LookupResult(
                 id=result.id, prefix=prefix, checkpoints=checkpoints, num_seen=0

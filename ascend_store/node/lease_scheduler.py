@@ -200,7 +200,7 @@ class LeaseScheduler:
         """Lease newly fetched pages to their readers before anything else can evict them."""
         rows = self._memory.plugins.holds.filter_arrivals(rows)
         for write_back in self._write_backs:
-            write_back.fetched(rows, is_there=write_back.tier_client is source)
+            write_back.on_fetched(rows, is_there=write_back.tier_client is source)
         self._retry_loads(list(self._waiting))
 
     # Whose turn it is
@@ -210,7 +210,7 @@ class LeaseScheduler:
         assert isinstance(request, wire.WriteLeaseRequest)
         lease.deadline = self._clock() + request.wait_s
         self._resume(lease, Wakeup.RETRY)
-        if not request.pages.origin.is_in_transit:
+        if not request.pages.owner.is_in_transit:
             self._memory.observers.on_save(request.pages)
 
     def _serve(self, leases: list[PendingLease]) -> None:
@@ -274,7 +274,7 @@ class LeaseScheduler:
         Return None if the save should wait and try again. Raise `PoolError` if it is refused.
         """
         memory, pages = self._memory, request.pages
-        if is_old(pages.origin, memory.rules):
+        if is_old(pages.owner, memory.rules):
             raise PoolError(Reason.INVALIDATED)
         if self.is_draining:
             raise PoolError(Reason.DRAINING)
@@ -320,7 +320,7 @@ class LeaseScheduler:
         Raise `PoolError` if the load is refused.
         """
         memory, client, runs = self._memory, lease.client, lease.unleased
-        if any(is_old(run.origin, memory.rules) for run in request.runs):
+        if any(is_old(run.owner, memory.rules) for run in request.runs):
             raise PoolError(Reason.INVALIDATED)
         if request.every_page and not memory.can_hold(request.runs):
             raise PoolError(Reason.NOT_HELD)
@@ -329,10 +329,10 @@ class LeaseScheduler:
             if not len(rows):
                 break
             # No lookup has marked a part of a page: those go to another node, or skip the memory.
-            if not runs[0].shape.is_whole and not runs[0].origin.is_in_transit:
+            if not runs[0].shape.is_whole and not runs[0].owner.is_in_transit:
                 memory.use(rows)
                 self._mark_used_below(rows)
-            runs[0] = runs[0].cut(len(rows), runs[0].num_pages)
+            runs[0] = runs[0].sliced(len(rows), runs[0].num_pages)
             if not runs[0].keys:
                 del runs[0]
             for other in self._waiting:  # Those in line behind this load have made progress too.
@@ -366,23 +366,23 @@ class LeaseScheduler:
     def refuse(self, lease: PendingLease, reason: Reason) -> None:
         """Give up what a save or a load has leased so far, and send its client the reason."""
         self._memory.end(lease.client, lease.request.id)
-        lease.send(wire.LeaseGrant(id=lease.request.id, trouble=reason))
+        lease.send(wire.LeaseGrant(id=lease.request.id, error=reason))
 
     def _demand(self, lease: PendingLease, pages: PageRun) -> Reason:
         """Ask for the first of these pages if that helps. Return the reason for a timeout."""
-        is_here = not self._fetcher.is_under_way(pages) and self._memory.present(pages.cut(0, 1))
+        is_here = not self._fetcher.is_under_way(pages) and self._memory.present(pages.sliced(0, 1))
         if is_here or not self._may_fetch(lease):
             return Reason.POOL_FULL
         if self._is_being_written(pages):
             return Reason.HANDOVER_LATE
-        reason = self._fetcher.demand(pages)
+        reason = self._fetcher.fetch(pages)
         return self._memory.why_no_room(pages) if reason is Reason.POOL_FULL else reason
 
     def _is_being_written(self, pages: PageRun) -> bool:
         """A writer's message to its reader can overtake its commit, which uses another socket."""
-        if not pages.origin.is_in_transit or self._fetcher.is_under_way(pages):
+        if not pages.owner.is_in_transit or self._fetcher.is_under_way(pages):
             return False
-        return bool(self._memory.rows(pages.cut(0, 1)))
+        return bool(self._memory.rows(pages.sliced(0, 1)))
 
     def _why_gone(self, pages: PageRun) -> Reason:
         reason = self._memory.observers.explain_missing_page(pages.keys[:KEY_BYTES])
@@ -392,4 +392,4 @@ class LeaseScheduler:
 
     def _mark_used_below(self, rows: Rows) -> None:
         for write_back in self._write_backs:
-            write_back.used(rows)
+            write_back.on_used(rows)

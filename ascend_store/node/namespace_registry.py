@@ -27,7 +27,7 @@ class NamespaceRegistry:
 
         Raise `ProtocolError` if the description is malformed.
         """
-        if (profile := engine.profile) is None:
+        if (profile := engine.namespace_info) is None:
             return
         if profile.id != engine.namespace or not _is_sound(profile):
             raise wire.ProtocolError("a malformed profile")
@@ -40,7 +40,7 @@ class NamespaceRegistry:
         if abs(self._rules.clock() - self._checked_at) < _CHECK_INTERVAL_S:
             return
         self._checked_at = self._rules.clock()
-        for own in filter(None, (engine.profile for engine in self._engines())):
+        for own in filter(None, (engine.namespace_info for engine in self._engines())):
             known = self._rules.namespaces.get(own.id, own)
             has_room = len(known.models) < _MAX_MODELS
             self._keep(known._replace(models=own.models) if has_room else known)
@@ -58,7 +58,7 @@ class NamespaceRegistry:
 
 def _is_sound(profile: NamespaceInfo) -> bool:
     """Every node of a fleet will keep it, and work out the sizes of pages from it."""
-    spec, (layout, num_shards, _) = profile.spec, profile.listing
+    spec, (layout, num_shards, _) = profile.spec, profile.layout_entry
     return (
         re.fullmatch("[0-9a-f]{32}", profile.id) is not None
         and len(profile.directory) == KEY_BYTES

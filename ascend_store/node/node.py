@@ -102,8 +102,8 @@ class Node:
 
     def _lookup(self, session: EngineSession, request: wire.LookupRequest) -> Iterator[TierSearch]:
         """Answer which of a prompt's pages the pool has. The reply comes before all bookkeeping."""
-        self.sessions.learn_epoch(request.origin)
-        wire.check_listing(request)
+        self.sessions.learn_epoch(request.owner)
+        wire.check_layout_entry(request)
         started_at = time.monotonic()
 
         # 1. Match the keys in memory.
@@ -139,7 +139,7 @@ class Node:
             return
         used = self.memory.touch(request, match)
         for write_back in self.write_backs:
-            write_back.used(used)
+            write_back.on_used(used)
         self._observers.on_lookup(session.info, request)
 
     # Save
@@ -181,7 +181,7 @@ class Node:
         stored = self.plugins.holds.filter_arrivals(stored)
         if len(stored):
             for write_back in self.write_backs:
-                write_back.saved(stored)
+                write_back.on_saved(stored)
 
     # Load
 

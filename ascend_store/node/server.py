@@ -16,13 +16,13 @@ import msgspec
 from ascend_store.core.errors import StoreError
 from ascend_store.ipc.channel import Channel
 from ascend_store.ipc.event_loop import EventLoop
+from ascend_store.ipc.peer_trust import peer_pid
 from ascend_store.node.engine_sessions import EngineSession
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.memory.region import MemoryRegion
 from ascend_store.node.node import Node
 from ascend_store.node.status import StatusReporter
 from ascend_store.node.tiers.processes import NodeConfig, TierProcesses
-from ascend_store.pool_client.node_control import peer_pid
 from ascend_store.protocol import wire
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class NodeServer:
         self.loop.on_readable(listener.fileno(), self._accept)
         self.loop.on_readable(self._wake, self._on_memory_touched)
         self._region = region = MemoryRegion(memory.capacity_bytes, self.wake)
-        self._tiers = TierProcesses(config, self.loop, region, memory.eviction.outlook)
+        self._tiers = TierProcesses(config, self.loop, region, memory.eviction.disk_scores)
         self.node = Node(
             memory,
             self._tiers.tier_clients,
@@ -219,8 +219,8 @@ class NodeServer:
             embedded=self._embedded,
             tiers={tier_client.tier: tier_client.label for tier_client in self.node.tier_clients},
             direct_only=not all(tier_client.moves_data for tier_client in self.node.tier_clients),
-            takes_promises=True,
-            takes_renewals=True,
+            supports_holds=True,
+            supports_hold_renewal=True,
         )
         client.channel.send(welcome, self._region.descriptor if hello.maps_memory else None)
         if hello.maps_memory:

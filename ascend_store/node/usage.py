@@ -25,7 +25,9 @@ def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
         if not origin.is_checkpoint:
             kinds[Kind.FULL] += use.used_bytes
         elif profile := rules.namespaces.get(origin.namespace):
-            for kind, share in _checkpoint_shares(profile.spec, profile.listing.layout).items():
+            for kind, share in _checkpoint_shares(
+                profile.spec, profile.layout_entry.layout
+            ).items():
                 kinds[kind] += round(use.used_bytes * share)
     largest = sorted(namespaces.items(), key=lambda item: -sum(u.used_bytes for u in item[1]))
     return {

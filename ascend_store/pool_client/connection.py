@@ -37,7 +37,7 @@ class Connection:
         self.ready_bytes = 0
         self.mode = Mode.ON
         """The latest mode from the node. A reply that is read late may have an older one."""
-        self.orders: wire.ControlUpdate | None = None
+        self.control_update: wire.ControlUpdate | None = None
         self.removed: bytearray | None = bytearray()
         """The keys of removed pages, or None if any page may have gone.
 
@@ -51,14 +51,14 @@ class Connection:
         """The send time of each request whose reply is expected within `_OVERDUE_S`."""
         self._last_progress = 0.0
         _open.add(self)
-        self.forget(self.ask(wire.Hello(maps_memory=maps_memory)))
+        self.forget(self.send_request(wire.Hello(maps_memory=maps_memory)))
 
     @property
     def ended(self) -> bool:
         return self.channel.ended or bool(self.refusal)
 
     @property
-    def late(self) -> bool:
+    def is_late(self) -> bool:
         """Whether the node owes a reply and has been silent for the whole timeout.
 
         Callers fail at once while this is true. It needs no probe and no backoff, because it ends
@@ -70,10 +70,10 @@ class Connection:
         """Raise `PoolError` if the connection has ended or the node is late."""
         if self.ended:
             raise PoolError(Reason.NODE_DOWN)
-        if self.late:
+        if self.is_late:
             raise PoolError(Reason.NODE_LATE)
 
-    def ask(self, request: wire.Request) -> int:
+    def send_request(self, request: wire.Request) -> int:
         """Send a request, and return the id that this sets in it."""
         now = time.monotonic()
         if not self._unanswered:
@@ -85,7 +85,7 @@ class Connection:
         self.channel.send(request)
         return request.id
 
-    def answer(self, request_id: int) -> wire.Reply | None:
+    def reply_to(self, request_id: int) -> wire.Reply | None:
         """Return the reply, or None if it may still come. Raise `PoolError` if not.
 
         The reply is kept until `forget`.
@@ -133,8 +133,8 @@ class Connection:
 
     def call(self, request: wire.Request) -> wire.Reply:
         """Send a request and wait for its reply. Raise `PoolError` if the node is down or late."""
-        request_id = self.ask(request)
-        while (reply := self.answer(request_id)) is None:
+        request_id = self.send_request(request)
+        while (reply := self.reply_to(request_id)) is None:
             self.wait(0.05)
             self.pump()
         self.forget(request_id)
@@ -150,14 +150,14 @@ class Connection:
         if isinstance(reply, wire.LookupResult):
             self.mode = reply.mode
         elif isinstance(reply, wire.ControlUpdate):
-            self.mode, self.orders = reply.mode, reply
+            self.mode, self.control_update = reply.mode, reply
         elif isinstance(reply, wire.PagesRemoved):
             if self.removed is None or reply.everything or len(self.removed) > _MAX_REMOVED_BYTES:
                 self.removed = None
             else:
                 self.removed += reply.keys
         elif isinstance(reply, wire.HoldDelivered):
-            self.delivered.append((reply.name, reply.trouble))
+            self.delivered.append((reply.name, reply.error))
         elif isinstance(reply, wire.Refused):
             self.refusal = reply.error
         elif isinstance(reply, wire.MemoryReady):

@@ -27,7 +27,7 @@ from ascend_store.utils.outage_log import OutageLog
 logger = logging.getLogger(__name__)
 
 RETRY_AFTER_REFUSAL_S = 5.0
-NODES_SHARE = 0.8
+NODE_SHARE_OF_TIMEOUT = 0.8
 """The node's share of a timeout. It gives up first, since it can tell which tier is at fault."""
 _NO_BACKEND = "has no backend, and this engine needs one, since "
 _NO_RESERVATION = 0
@@ -86,7 +86,7 @@ class NodeLookupClient:
             fields=dict(namespace.summary()) if namespace else {},
             engine=name or self._settings.engine_name or default_name(),
             tenant=namespace.tenant if namespace else self._settings.tenant,
-            profile=profile,
+            namespace_info=profile,
             follows_removals=follows_removals,
         )
         self._restart_catching_up()
@@ -122,9 +122,9 @@ class NodeLookupClient:
                 # The node sends in order, so each epoch that it owes comes before this answer.
                 origin = PageOwner(described.namespace, described.tenant)
                 lookup = LookupRequest(
-                    prefix=b"", per_page=1, checkpoints=b"", origin=origin, is_repeat=True
+                    prefix=b"", keys_per_page=1, checkpoints=b"", owner=origin, is_repeat=True
                 )
-                self._catch_up_ticket = self.ask(lookup)
+                self._catch_up_ticket = self.start_lookup(lookup)
             if self._poll(self._catch_up_ticket, wait_s) is None:
                 return False
         except PoolError as error:
@@ -134,20 +134,20 @@ class NodeLookupClient:
         self._caught_up_with = connection
         return True
 
-    def ask(self, lookup: LookupRequest) -> int:
+    def start_lookup(self, lookup: LookupRequest) -> int:
         limit = wire.MAX_KEYS * KEY_BYTES
         lookup.prefix, lookup.checkpoints = lookup.prefix[:limit], lookup.checkpoints[:limit]
-        lookup.wait_s = NODES_SHARE * self._settings.lookup_timeout
+        lookup.wait_s = NODE_SHARE_OF_TIMEOUT * self._settings.lookup_timeout
         if self._direct is not None:
-            lookup.direct, lookup.spans_nodes = self._engine, True
+            lookup.direct_engine, lookup.spans_nodes = self._engine, True
         return self._send_request(lookup)
 
-    def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
+    def poll_lookup(self, ticket: int, wait_s: float) -> LookupResult | None:
         result = self._poll(ticket, wait_s)
         if not isinstance(result, LookupResult):
             return None
         why = "it uses direct transfer" if self._direct else "its ranks use several nodes"
-        self._outage.record(_NO_BACKEND + why if result.trouble is Reason.NO_BACKEND else "")
+        self._outage.record(_NO_BACKEND + why if result.error is Reason.NO_BACKEND else "")
         self._check_backend(connection := self._tickets[ticket].connection)
         result.mode = connection.mode
         return result
@@ -155,9 +155,9 @@ class NodeLookupClient:
     def prefetch(self, pages: PageRun) -> None:
         if self._direct is None:
             with suppress(PoolError):
-                self.drop(self._send_request(wire.ReadLeaseRequest(runs=[pages])))
+                self.end_ticket(self._send_request(wire.ReadLeaseRequest(runs=[pages])))
 
-    def hold(self, runs: Sequence[PageRun]) -> int:
+    def reserve(self, runs: Sequence[PageRun]) -> int:
         if self._direct is not None:
             return _NO_RESERVATION
         wait_s = self._settings.transfer_timeout
@@ -165,17 +165,17 @@ class NodeLookupClient:
             wire.ReadLeaseRequest(runs=list(runs), every_page=True, wait_s=wait_s)
         )
 
-    def held(self, ticket: int, wait_s: float) -> bool:
+    def poll_reservation(self, ticket: int, wait_s: float) -> bool:
         if ticket == _NO_RESERVATION:
             return True
         grant = self._poll(ticket, wait_s)
         if self._tickets[ticket].connection.ended:
             raise PoolError(Reason.NODE_DOWN)  # and the reservation ended with it
-        if isinstance(grant, wire.LeaseGrant) and grant.trouble:
-            raise PoolError(grant.trouble)
+        if isinstance(grant, wire.LeaseGrant) and grant.error:
+            raise PoolError(grant.error)
         return grant is not None
 
-    def drop(self, ticket: int) -> None:
+    def end_ticket(self, ticket: int) -> None:
         if ticket == _NO_RESERVATION:
             return
         connection, is_lease = self._tickets.pop(ticket)
@@ -183,7 +183,7 @@ class NodeLookupClient:
         if is_lease and not connection.ended:
             connection.channel.send(wire.EndLease(id=ticket))
 
-    def report(
+    def report_stats(
         self,
         counts: Mapping[str, int],
         visits: Iterable[RequestStats] = (),
@@ -193,40 +193,40 @@ class NodeLookupClient:
         if connection is None or connection.ended or connection.channel.backlog:
             return False
         connection.channel.send(
-            wire.StatsReport(counts=dict(counts), visits=[*visits], losses=[*losses])
+            wire.StatsReport(counts=dict(counts), requests=[*visits], dropped_saves=[*losses])
         )
         return True
 
-    def hint(self, notice: HintMessage) -> bool:
+    def send_hint(self, notice: HintMessage) -> bool:
         connection = self._connection
-        if self._direct or connection is None or connection.ended or connection.late:
+        if self._direct or connection is None or connection.ended or connection.is_late:
             return False
         is_too_long = len(notice.prefix) > wire.MAX_KEYS * KEY_BYTES // 2
         if is_too_long or connection.channel.backlog > wire.MAX_MESSAGE_BYTES:
             return False
-        connection.channel.send(wire.HintUpdate(notice=notice))
+        connection.channel.send(wire.HintUpdate(message=notice))
         return True
 
-    def promise(
-        self, name: str, runs: Sequence[PageRun], seconds: float, travels: bool = True
+    def create_hold(
+        self, name: str, runs: Sequence[PageRun], seconds: float, to_backend: bool = True
     ) -> bool:
         if not runs or sum(run.num_pages for run in runs) > wire.MAX_KEYS:
             return False
         return self._send_hold_message(
-            wire.CreateHold(name=name, runs=[*runs], seconds=seconds, travels=travels)
+            wire.CreateHold(name=name, runs=[*runs], ttl_s=seconds, to_backend=to_backend)
         )
 
-    def renew(self, name: str, seconds: float) -> None:
-        self._send_hold_message(wire.RenewHold(name=name, seconds=seconds))
+    def renew_hold(self, name: str, seconds: float) -> None:
+        self._send_hold_message(wire.RenewHold(name=name, ttl_s=seconds))
 
-    def release(self, name: str) -> None:
+    def release_hold(self, name: str) -> None:
         self._send_hold_message(wire.ReleaseHold(name=name))
 
     def welcome(self) -> wire.Welcome | None:
         """Return the node's `Welcome` once it has come. Raises `PoolError` if there is no node."""
         return self._healthy_connection().welcome
 
-    def news(self) -> Notifications:
+    def take_notifications(self) -> Notifications:
         followed, connection = self._followed, self._connection
         if connection is not None:
             connection.pump()
@@ -253,11 +253,11 @@ class NodeLookupClient:
 
     def _restart_catching_up(self) -> None:
         if self._catch_up_ticket is not None:
-            self.drop(self._catch_up_ticket)
+            self.end_ticket(self._catch_up_ticket)
         self._caught_up_with = self._catch_up_ticket = None
 
     def _take_control(self, connection: Connection) -> None:
-        update, connection.orders = connection.orders, None
+        update, connection.control_update = connection.control_update, None
         if update is None:
             return
         epoch, unread = update.epoch, self._unread_control
@@ -272,9 +272,9 @@ class NodeLookupClient:
             connection = self._healthy_connection()
         except PoolError:
             return False
-        if self._direct or connection.welcome is None or not connection.welcome.takes_promises:
+        if self._direct or connection.welcome is None or not connection.welcome.supports_holds:
             return False
-        if isinstance(request, wire.RenewHold) and not connection.welcome.takes_renewals:
+        if isinstance(request, wire.RenewHold) and not connection.welcome.supports_hold_renewal:
             return False
         if connection.channel.backlog > wire.MAX_MESSAGE_BYTES:
             return False
@@ -283,7 +283,7 @@ class NodeLookupClient:
 
     def _send_request(self, request: wire.Request) -> int:
         connection = self._healthy_connection()
-        ticket = connection.ask(request)
+        ticket = connection.send_request(request)
         self._tickets[ticket] = _Ticket(connection, isinstance(request, wire.ReadLeaseRequest))
         return ticket
 
@@ -291,7 +291,7 @@ class NodeLookupClient:
         connection = self._tickets[ticket].connection
         deadline = time.monotonic() + wait_s
         connection.pump()
-        while (reply := connection.answer(ticket)) is None:
+        while (reply := connection.reply_to(ticket)) is None:
             if time.monotonic() >= deadline or connection.is_slow(ticket):
                 break
             connection.wait(deadline - time.monotonic())
@@ -308,7 +308,7 @@ class NodeLookupClient:
                 self.close()
         if self._connection is None:
             self._connection = self._connect()
-        if self._connection.late:
+        if self._connection.is_late:
             self._outage.record("does not answer")
         self._connection.check()
         return self._connection

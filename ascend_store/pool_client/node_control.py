@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -50,7 +49,7 @@ def started_status(directory: Path, timeout_s: float = _ADMIN_START_S) -> dict[s
 def stop(directory: Path) -> int:
     """End the node and return its process id. This uses signals, so it works on a hung node."""
     with closing(_connect(directory)) as connection:
-        pid = peer_pid(connection.channel.sock)
+        pid = peer_trust.peer_pid(connection.channel.sock)
         grace_s = 0.0
         with suppress(PoolError):
             if isinstance(state := connection.call(wire.StatusRequest()), wire.StatusReply):
@@ -67,11 +66,6 @@ def stop(directory: Path) -> int:
         if _wait_for_exit(pid, grace_s + TIMEOUT_S):
             return pid
     raise StoreError(f"the node in {directory}, process {pid}, does not end")
-
-
-def peer_pid(sock: socket.socket) -> int:
-    """Return the peer's process id, or 0 if it is not visible from this container."""
-    return peer_trust.peer_of(sock).pid
 
 
 def _wait_for_exit(pid: int, timeout_s: float) -> bool:

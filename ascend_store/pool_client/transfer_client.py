@@ -19,7 +19,7 @@ from ascend_store.ipc.shared_memory import SharedMapping
 from ascend_store.pool_client import embedded_node
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.host_registration import HostRegistration
-from ascend_store.pool_client.lookup_client import NODES_SHARE, RETRY_AFTER_REFUSAL_S
+from ascend_store.pool_client.lookup_client import NODE_SHARE_OF_TIMEOUT, RETRY_AFTER_REFUSAL_S
 from ascend_store.pool_client.startup_check import check_node, warn_of_no_effect
 from ascend_store.protocol import wire
 from ascend_store.protocol.clients import HostRegistrar, Lease
@@ -89,7 +89,7 @@ class _Attachment:
             if self.ended:
                 raise PoolError(Reason.NODE_DOWN)
             self._connection.check()
-            self._connection.ask(request)
+            self._connection.send_request(request)
             self._num_leases += 1
         try:
             lease = self._wait_for_grant(request.id, shape.payload_offsets(shards))
@@ -112,15 +112,15 @@ class _Attachment:
     def _wait_for_grant(self, request_id: int, payload_offsets: list[int]) -> Lease:
         deadline = time.monotonic() + self._settings.transfer_timeout
         with self._changed:
-            while not isinstance(grant := self._connection.answer(request_id), wire.LeaseGrant):
+            while not isinstance(grant := self._connection.reply_to(request_id), wire.LeaseGrant):
                 if time.monotonic() > deadline:
                     raise PoolError(Reason.NODE_LATE)
                 self._changed.wait(0.02)
                 self._connection.channel.flush()
         if self._mapping is None:
             raise PoolError(Reason.NODE_DOWN)
-        if grant.trouble:
-            raise PoolError(grant.trouble)
+        if grant.error:
+            raise PoolError(grant.error)
         offsets, start = np.frombuffer(grant.offsets, np.int64)[:, None], self._mapping.address
         return Lease(np.where(offsets == wire.SKIP, 0, offsets + start + payload_offsets))
 
@@ -196,8 +196,8 @@ class NodeTransferClient:
             check_node(self._settings, self._num_local_ranks)
 
     def read(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
-        wait_s = NODES_SHARE * self._settings.transfer_timeout
-        request = wire.ReadLeaseRequest(runs=[pages.cut(0, wire.MAX_KEYS)], wait_s=wait_s)
+        wait_s = NODE_SHARE_OF_TIMEOUT * self._settings.transfer_timeout
+        request = wire.ReadLeaseRequest(runs=[pages.sliced(0, wire.MAX_KEYS)], wait_s=wait_s)
         return self._attach(start_timeout_s=0).lease(request, pages.shape, shards)
 
     def write(self, pages: PageRun, shards: Sequence[int]) -> AbstractContextManager[Lease]:
@@ -206,12 +206,12 @@ class NodeTransferClient:
         max_bytes = _REGISTERED_WRITE_BYTES if attachment.is_registered else _WRITE_BYTES
         count = min(wire.MAX_WRITE_KEYS, 1 + max_bytes // pages.shape.size_bytes)
         request = wire.WriteLeaseRequest(
-            pages=pages.cut(0, count), shards=list(shards), wait_s=timeout_s / 3
+            pages=pages.sliced(0, count), shards=list(shards), wait_s=timeout_s / 3
         )
         return attachment.lease(request, pages.shape, shards)
 
     @property
-    def place(self) -> str:
+    def location_id(self) -> str:
         return socket_dir.identity(self._settings.dir)
 
     def register_for(self, device: HostRegistrar) -> None:

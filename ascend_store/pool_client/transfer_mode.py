@@ -8,7 +8,7 @@ from ascend_store.settings import Settings
 from ascend_store.storage.tier_config import direct_driver
 
 
-def open_memory(
+def open_transfer_client(
     settings: Settings, device: HostAllocator, num_local_ranks: int, engine: str = ""
 ) -> TransferClient:
     """Return a started `TransferClient` for these settings.

@@ -21,7 +21,7 @@ HOLDER_MARK = "#"
 class Notifications(NamedTuple):
     """What the node has sent without being asked."""
 
-    orders: tuple[str, int, Mode] | None = None
+    control: tuple[str, int, Mode] | None = None
     """A namespace, its epoch, and the engine's mode."""
     removed: bytes | None = b""
     """The keys of the pages that have left the node, or None if any page may have."""
@@ -36,31 +36,31 @@ class LookupClient(Protocol):
     raises `PoolError` once there will be none. The owner ends every ticket with `drop`.
     """
 
-    def ask(self, lookup: LookupRequest) -> int:
+    def start_lookup(self, lookup: LookupRequest) -> int:
         """Send a lookup, and return its ticket. It marks pages as used, and protects none.
 
         The client fills in the id and the timeout of `lookup`, and may shorten its keys.
         """
 
-    def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
+    def poll_lookup(self, ticket: int, wait_s: float) -> LookupResult | None:
         """Return a lookup's result, or None if it has not come within `wait_s`."""
 
     def prefetch(self, pages: PageRun) -> None:
         """Ask the node to fetch the first few of these pages from a lower tier, if it can."""
 
-    def hold(self, runs: Sequence[PageRun]) -> int:
+    def reserve(self, runs: Sequence[PageRun]) -> int:
         """Ask the node to reserve these pages in memory until the returned ticket is dropped.
 
         Direct transfer has no such memory, so there a fresh lookup is the only assurance.
         """
 
-    def held(self, ticket: int, wait_s: float) -> bool:
+    def poll_reservation(self, ticket: int, wait_s: float) -> bool:
         """Return whether all of the ticket's pages are reserved, waiting up to `wait_s`."""
 
-    def drop(self, ticket: int) -> None:
+    def end_ticket(self, ticket: int) -> None:
         """End a ticket, and any reservation that it stands for."""
 
-    def report(
+    def report_stats(
         self,
         counts: Mapping[str, int],
         visits: Iterable[RequestStats] = (),
@@ -68,11 +68,11 @@ class LookupClient(Protocol):
     ) -> bool:
         """Add to the engine's stats on the node. Return False if they must be sent again."""
 
-    def hint(self, notice: HintMessage) -> bool:
+    def send_hint(self, notice: HintMessage) -> bool:
         """Send a hint. Return False if there is no node, or the pages bypass its memory."""
 
-    def promise(
-        self, name: str, runs: Sequence[PageRun], seconds: float, travels: bool = True
+    def create_hold(
+        self, name: str, runs: Sequence[PageRun], seconds: float, to_backend: bool = True
     ) -> bool:
         """Hold these pages for another engine, until the name is released or the TTL ends.
 
@@ -80,14 +80,14 @@ class LookupClient(Protocol):
         others. A name may be used again for more pages. Return False if no node can take the hold.
         """
 
-    def release(self, name: str) -> None:
+    def release_hold(self, name: str) -> None:
         """End this node's holds with that name, whoever made them.
 
         Holds on the same pages may be named `NAME#HOLDER`, so that each ends by itself. Given only
         `NAME`, this ends those of the oldest holder.
         """
 
-    def news(self) -> Notifications:
+    def take_notifications(self) -> Notifications:
         """Return the notifications that have come since the last call."""
 
 
@@ -134,7 +134,7 @@ class TransferClient(Protocol):
         """Lease memory for these shards of the leading pages. `Lease.commit` stores them."""
 
     @property
-    def place(self) -> str:
+    def location_id(self) -> str:
         """An id shared by ranks whose saves end in one place, so only one saves a replica."""
 
     def register_for(self, device: HostRegistrar) -> None:

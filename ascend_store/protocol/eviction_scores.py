@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-EDGES = np.unique(np.round(2 ** (np.arange(-2, 35) / 2)).astype(np.int64))
-NUM_BANDS = len(EDGES) - 1
-MAX_AGE = int(EDGES[-1]) - 1
-BAND_OF = np.arange(NUM_BANDS, dtype=np.uint8).repeat(np.diff(EDGES))
-PLAIN_WORTH = -3 - np.log1p(np.arange(MAX_AGE + 1))
+AGE_BAND_EDGES = np.unique(np.round(2 ** (np.arange(-2, 35) / 2)).astype(np.int64))
+NUM_AGE_BANDS = len(AGE_BAND_EDGES) - 1
+MAX_AGE = int(AGE_BAND_EDGES[-1]) - 1
+AGE_BAND_OF = np.arange(NUM_AGE_BANDS, dtype=np.uint8).repeat(np.diff(AGE_BAND_EDGES))
+LRU_LOG_SCORES = -3 - np.log1p(np.arange(MAX_AGE + 1))
 """For each age, the logarithm of the hits per lookup of an unknown page. This gives LRU."""
 
 

@@ -43,13 +43,13 @@ class HintMessage(NamedTuple):
     """A hint and its request's keys. One is sent at admission, and one at the end."""
 
     hint: Hint
-    request: bytes
+    request_id: bytes
     """A random id for the request, since users choose the engine's own ids."""
     has_ended: bool
-    origin: PageOwner
+    owner: PageOwner
     prefix: bytes
     """This field and the next two are as in a `LookupRequest`."""
-    per_page: int
+    keys_per_page: int
     checkpoints: bytes
     pages: tuple[tuple[bytes, int], ...]
     """The pages to keep, from the chain's head on, as packed keys and the size of each page."""

@@ -23,7 +23,7 @@ def check(reply: wire.Reply, request: wire.Request | None, welcome: wire.Welcome
         case (
             wire.ReadLeaseRequest() | wire.WriteLeaseRequest()
         ) as lease, wire.LeaseGrant() as grant:
-            is_valid = grant.trouble is not None or _lies_within(grant, lease, capacity_bytes)
+            is_valid = grant.error is not None or _lies_within(grant, lease, capacity_bytes)
         case None, wire.Welcome():
             is_valid = welcome is None
         case None, wire.MemoryReady() as ready:
@@ -45,7 +45,7 @@ def _matches_lookup(result: wire.LookupResult, lookup: wire.LookupRequest) -> bo
         and len(result.checkpoints) * KEY_BYTES == len(lookup.checkpoints)
         and not tiers.translate(None, _TIER_BYTES)
         and all(speed > 0 for speed in result.speeds.values())
-        and (not result.layouts or _has_readable_layouts(result, lookup.listing.layout))
+        and (not result.layouts or _has_readable_layouts(result, lookup.layout_entry.layout))
     )
 
 
@@ -55,8 +55,8 @@ def _has_readable_layouts(result: wire.LookupResult, own: bytes) -> bool:
     Otherwise a rank that found none of its layers in a page would report its load as done.
     """
     return (
-        len(result.written_as) == len(result.prefix) + len(result.checkpoints)
-        and np.frombuffer(result.written_as, np.uint8).max(initial=0) <= len(result.layouts)
+        len(result.layout_indices) == len(result.prefix) + len(result.checkpoints)
+        and np.frombuffer(result.layout_indices, np.uint8).max(initial=0) <= len(result.layouts)
         and all(_layers(layout) == _layers(own) for layout in result.layouts)
     )
 

@@ -9,7 +9,7 @@ from ascend_store.core.reasons import Reason
 class RequestStats(NamedTuple):
     """How a request's lookup turned out, once it has been admitted and its load has ended."""
 
-    request: str
+    request_id: str
     num_tokens: int
     num_local: int
     """The engine's own hit, in tokens."""

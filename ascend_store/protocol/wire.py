@@ -62,14 +62,18 @@ class EngineInfo(Message, tag="Describe", kw_only=True):
     engine: Name = ""
     """The name by which the operator knows the engine."""
     tenant: Name = DEFAULT_TENANT
-    profile: NamespaceInfo | None = None
+    namespace_info: NamespaceInfo | None = msgspec.field(name="profile", default=None)
     follows_removals: bool = False
     """Whether to send the engine `PagesRemoved` notices for this namespace."""
 
     @property
     def names(self) -> tuple[str, ...]:
         """The engine's own name and all of its served names. A switch may give any of them."""
-        return (self.engine, self.model, *(self.profile.models if self.profile else ()))
+        return (
+            self.engine,
+            self.model,
+            *(self.namespace_info.models if self.namespace_info else ()),
+        )
 
 
 class ReadLeaseRequest(Message, tag="Read", kw_only=True):
@@ -101,15 +105,15 @@ class StatsReport(Message, tag="Report", kw_only=True):
     """Adds to the engine's counters on the node. It has no reply."""
 
     counts: dict[Name, Count]
-    visits: list[RequestStats] = []
+    requests: list[RequestStats] = msgspec.field(name="visits", default_factory=list)
     """The requests whose hits and misses are in `counts`."""
-    losses: list[DroppedSave] = []
+    dropped_saves: list[DroppedSave] = msgspec.field(name="losses", default_factory=list)
 
 
 class HintUpdate(Message, tag="Hinted", kw_only=True):
     """Passes a request's hint to the node. It has no reply."""
 
-    notice: HintMessage
+    message: HintMessage = msgspec.field(name="notice")
 
 
 class CreateHold(Message, tag="Promise", kw_only=True):
@@ -117,15 +121,15 @@ class CreateHold(Message, tag="Promise", kw_only=True):
 
     name: Name
     runs: Annotated[list[PageRun], msgspec.Meta(min_length=1, max_length=1 << 12)]
-    seconds: Seconds
-    travels: bool = True
+    ttl_s: Seconds = msgspec.field(name="seconds")
+    to_backend: bool = msgspec.field(name="travels", default=True)
 
 
 class RenewHold(Message, tag="Renew", kw_only=True):
     """Resets the TTL of the holds with this name, on a node that `takes_renewals`. No reply."""
 
     name: Name
-    seconds: Seconds
+    ttl_s: Seconds = msgspec.field(name="seconds")
 
 
 class ReleaseHold(Message, tag="Release", kw_only=True):
@@ -149,13 +153,13 @@ class DirectRankStatus(Message, tag="Rank", kw_only=True):
     lent_bytes: Count = 0
     get_bytes_per_s: Positive | None = None
     put_error: Name = ""
-    takes_slot_calls: bool = False
+    supports_slot_calls: bool = msgspec.field(name="takes_slot_calls", default=False)
 
 
 class ProxyReply(Message, tag="Listed", kw_only=True):
     """A direct-transfer rank's reply to a `ProxyRequest`."""
 
-    listings: tuple[tuple[LayoutEntry, int], ...] = ()
+    layout_entries: tuple[tuple[LayoutEntry, int], ...] = msgspec.field(name="listings", default=())
     error: Name = ""
     records: dict[int, bytes] = {}
 
@@ -171,8 +175,8 @@ class Welcome(Message, tag="Welcome", kw_only=True):
     """The names of the lower tiers."""
     direct_only: bool = False
     """The backend is bound to the device, so the node cannot move pages to it."""
-    takes_promises: bool = False
-    takes_renewals: bool = False
+    supports_holds: bool = msgspec.field(name="takes_promises", default=False)
+    supports_hold_renewal: bool = msgspec.field(name="takes_renewals", default=False)
 
 
 class Refused(Message, tag="Refused", kw_only=True):
@@ -191,7 +195,7 @@ class LeaseGrant(Message, tag="Grant", kw_only=True):
     """Grants a lease on the leading pages, with their offsets as int64, or says why not."""
 
     offsets: bytes = b""
-    trouble: Reason | None = None
+    error: Reason | None = msgspec.field(name="trouble", default=None)
 
 
 class InProgress(Message, tag="Working"):
@@ -202,7 +206,7 @@ class ProxyLayoutExchange(Message, tag="Exchange", kw_only=True):
     """Asks a direct-transfer rank to exchange these layouts with a directory in the backend."""
 
     directory: bytes
-    listings: tuple[tuple[LayoutEntry, int], ...]
+    layout_entries: tuple[tuple[LayoutEntry, int], ...] = msgspec.field(name="listings")
     superseded: tuple[LayoutEntry, ...] = ()
 
 
@@ -237,7 +241,7 @@ class HoldDelivered(Message, tag="Delivered", kw_only=True):
     """Says that the backend has the pages of a hold in transit, or why it never will."""
 
     name: str
-    trouble: Reason | None = None
+    error: Reason | None = msgspec.field(name="trouble", default=None)
 
 
 class ControlUpdate(Message, tag="Orders", kw_only=True):
@@ -307,8 +311,8 @@ def count_keys(packed: bytes, limit: int) -> int:
     return len(packed) // KEY_BYTES
 
 
-def check_listing(lookup: LookupRequest) -> None:
-    layout, num_shards, terms = lookup.listing
+def check_layout_entry(lookup: LookupRequest) -> None:
+    layout, num_shards, terms = lookup.layout_entry
     count_keys(lookup.directory, 1)
     needed = (lookup.has_prefix, bool(lookup.checkpoints))
     is_valid = all(least <= n <= MAX_SHARDS for least, n in zip(needed, num_shards, strict=True))
@@ -319,7 +323,7 @@ def check_listing(lookup: LookupRequest) -> None:
 def check(request: ReadLeaseRequest | WriteLeaseRequest | CreateHold) -> None:
     """Check what the decoder cannot. The sizes become raw addresses in the node's children."""
     runs = [request.pages] if isinstance(request, WriteLeaseRequest) else request.runs
-    if len({pages.origin.is_in_transit for pages in runs}) > 1:
+    if len({pages.owner.is_in_transit for pages in runs}) > 1:
         raise ProtocolError("pages in transit together with others")
     for pages in runs:
         count_keys(pages.parent, 1)
@@ -335,7 +339,7 @@ def check(request: ReadLeaseRequest | WriteLeaseRequest | CreateHold) -> None:
             or len(pages.shape.layout) > MAX_LAYOUT_BYTES
         ):
             raise ProtocolError("a malformed shape")
-        origin = pages.origin
+        origin = pages.owner
         salts = {len(origin.salt), len(origin.parent_salt)}
         if max(len(origin.namespace), len(origin.tenant)) > 1024 or salts - {0, KEY_BYTES}:
             raise ProtocolError("a malformed origin")

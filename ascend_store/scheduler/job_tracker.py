@@ -96,7 +96,7 @@ class JobTracker:
         jobs, self._outbox = self._outbox, []
         return jobs
 
-    def settle(self, outcomes: Iterable[JobOutcome]) -> None:
+    def record_outcomes(self, outcomes: Iterable[JobOutcome]) -> None:
         """Record these outcomes, and end each job whose last rank has replied."""
         for job_id, failure in outcomes:
             entry = self._entries[job_id]
@@ -137,6 +137,6 @@ class JobTracker:
             self.num_held_blocks -= entry.num_blocks
 
     def _drop(self, reason: Reason, runs: Sequence[PageCopy], on_dropped: OnDropped | None) -> None:
-        self.stats.drop(reason, b"".join(run.keys for run in runs))
+        self.stats.record_dropped_save(reason, b"".join(run.keys for run in runs))
         if on_dropped is not None:
             on_dropped(reason, runs)

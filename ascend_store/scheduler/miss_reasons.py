@@ -18,7 +18,7 @@ def beyond_hit(lookup: PendingLookup, hit: Hit, start: int, cause: Reason | None
     longest, hit = spec.longest_hit(lookup.num_tokens), lookup.declined or hit
     stored = max(hit.position, start)
     has_pages = min(max(hit.reach, stored), longest) if spec.has_prefix else stored
-    cause = (result.trouble if result else None) or cause
+    cause = (result.error if result else None) or cause
     return _without_empty(
         (Reason.TOO_SLOW, stored - start),
         (cause or Reason.NO_CHECKPOINT, has_pages - stored),
@@ -37,10 +37,10 @@ def replace_after(misses: Misses, num_tokens: int, reason: Reason) -> Misses:
 
 
 def _why_absent(lookup: PendingLookup) -> Reason:
-    if not (lookup.result and lookup.result.strangers):
+    if not (lookup.result and lookup.result.incompatible_layouts):
         return Reason.NOT_STORED
     # Each of these differences causes the later ones, so the first is the one to report.
-    own, theirs = lookup.chain.shards.listing.terms, lookup.result.strangers[0]
+    own, theirs = lookup.chain.shards.layout_entry.compat_key, lookup.result.incompatible_layouts[0]
     if theirs.context != own.context:
         return Reason.NEEDS_SAME_CP_SIZE
     if theirs.block_sizes != own.block_sizes:

@@ -118,9 +118,9 @@ class PendingLookup:
                 raise PoolError(Reason.NOT_HELD)  # the scheduler is connected to only one of them
             if self._reservation is None or self._reservation.keys != keys:
                 self._drop_reservation()
-                self._reservation = _Reservation(self._pool.hold(runs), keys, now)
+                self._reservation = _Reservation(self._pool.reserve(runs), keys, now)
             ticket, _, asked_at = self._reservation
-            return self._pool.held(ticket, asked_at + BRIEF_WAIT_S - now) or None
+            return self._pool.poll_reservation(ticket, asked_at + BRIEF_WAIT_S - now) or None
         except PoolError as error:
             self.error = error.reason
         self._drop_reservation()
@@ -132,7 +132,7 @@ class PendingLookup:
         tier = max(b"".join(run.tiers for run in runs), default=0)
         for run in runs:
             if (index := run.tiers.find(tier)) >= 0:
-                return run.pages(0).cut(index, index + 1)
+                return run.pages(0).sliced(index, index + 1)
         return None
 
     def stored(self, for_other_hosts: bool) -> LookupResult:
@@ -174,14 +174,14 @@ class PendingLookup:
         self.asked_at = now
         self._waits_until = now if is_repeat else now + BRIEF_WAIT_S
         request = self.chain.lookup_request(
-            self.chain.shards.listing,
+            self.chain.shards.layout_entry,
             self.num_tokens,
             spans_nodes=self.chain.shards.spans_nodes,
             request_id=self._request_id,
             is_repeat=is_repeat,
         )
         try:
-            self._ticket = self._pool.ask(request)
+            self._ticket = self._pool.start_lookup(request)
         except PoolError as error:
             self.result, self.error = LookupResult(), error.reason
 
@@ -189,7 +189,7 @@ class PendingLookup:
         if self._ticket is None:
             return
         try:
-            result = self._pool.presence(self._ticket, self._waits_until - now)
+            result = self._pool.poll_lookup(self._ticket, self._waits_until - now)
         except PoolError as error:
             self.result, self.error = LookupResult(), error.reason
         else:
@@ -203,10 +203,10 @@ class PendingLookup:
 
     def _drop_ticket(self) -> None:
         if self._ticket is not None:
-            self._pool.drop(self._ticket)
+            self._pool.end_ticket(self._ticket)
             self._ticket = None
 
     def _drop_reservation(self) -> None:
         if self._reservation is not None:
-            self._pool.drop(self._reservation.ticket)
+            self._pool.end_ticket(self._reservation.ticket)
             self._reservation = None

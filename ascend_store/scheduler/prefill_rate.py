@@ -35,7 +35,7 @@ class PrefillRateEstimator:
 def fetch_time_s(runs: Sequence[PageCopy], speeds: Mapping[Tier, float]) -> float:
     """Return the time to bring these pages from the lower tiers into memory."""
     return sum(
-        run.tiers.count(tier) * run.cut.fetched_bytes / speed
+        run.tiers.count(tier) * run.plan.fetched_bytes / speed
         for run in runs
         for tier, speed in speeds.items()
     )

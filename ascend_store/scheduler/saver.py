@@ -44,7 +44,7 @@ class RequestSaver:
 
     def abandon(self, reason: Reason) -> None:
         """Report the pages that will not be saved, to the node and to any decode engine."""
-        self._jobs.stats.drop(reason, self.plan.unsaved_keys())
+        self._jobs.stats.record_dropped_save(reason, self.plan.unsaved_keys())
         if self._sender is not None:
             self._sender.refuse(reason)
 

@@ -27,35 +27,35 @@ class StatsReporter:
         self._dropped_saves: deque[DroppedSave] = deque(maxlen=MAX_LOSSES)
         self._due = now + _INTERVAL_S
 
-    def visit(self, stats: RequestStats) -> None:
+    def record_request(self, stats: RequestStats) -> None:
         """Record one request's hits and misses."""
         for tier, num_tokens in stats.hits:
             self.counts["tokens_hit"] += num_tokens
             self.counts[f"tokens_hit.{tier}"] += num_tokens
         for reason, num_tokens in stats.misses:
             self.counts[f"tokens_missed.{reason}"] += num_tokens
-        if len(stats.request) > MAX_REQUEST_CHARS:
-            stats = stats._replace(request=stats.request[:MAX_REQUEST_CHARS])
-        if stats.request:
+        if len(stats.request_id) > MAX_REQUEST_CHARS:
+            stats = stats._replace(request_id=stats.request_id[:MAX_REQUEST_CHARS])
+        if stats.request_id:
             self._requests.append(stats)
             if 2 * len(self._requests) >= MAX_VISITS:
                 self._due = 0.0
 
-    def drop(self, reason: Reason, keys: bytes = b"") -> None:
+    def record_dropped_save(self, reason: Reason, keys: bytes = b"") -> None:
         """Record that one save, of the pages with these keys, will not reach the pool."""
         self.counts[f"saves_dropped.{reason}"] += 1
         if keys:
             self._dropped_saves.append(DroppedSave(reason, keys[:_MAX_LOSS_BYTES]))
 
-    def has_visit(self, request_id: str) -> bool:
+    def has_unsent_request(self, request_id: str) -> bool:
         """Return whether this request's stats have yet to be sent."""
         name = request_id[:MAX_REQUEST_CHARS]
-        return any(stats.request == name for stats in self._requests)
+        return any(stats.request_id == name for stats in self._requests)
 
     def send(self, now: float, at_once: bool) -> None:
         if (self.counts or self._requests) and (at_once or now > self._due):
             self._due = now + _INTERVAL_S
-            if self._pool.report(self.counts, self._requests, self._dropped_saves):
+            if self._pool.report_stats(self.counts, self._requests, self._dropped_saves):
                 self._sent.update(self.counts)
                 self.counts.clear()
                 self._requests.clear()

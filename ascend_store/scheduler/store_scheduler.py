@@ -160,7 +160,7 @@ class StoreScheduler:
             if request.receiver is not None:
                 request.receiver.close()
             if request_id and not request.load_failed:  # a failed load has been reported already
-                self.stats.visit(stats)
+                self.stats.record_request(stats)
         request.receiver = None
         if plan := request.plan_saves(lookup, sources, policy, start, fork):
             request.saver = self._make_saver(request, plan)
@@ -207,7 +207,7 @@ class StoreScheduler:
             for plugin in self._plugins:
                 plugin.on_finish(request, num_tokens if request.is_computing else 0)
         # Whoever gets the response may ask the node about this request next.
-        self._send_stats(at_once=self.stats.has_visit(request_id))
+        self._send_stats(at_once=self.stats.has_unsent_request(request_id))
 
     # Each step, and between steps.
 
@@ -220,7 +220,7 @@ class StoreScheduler:
 
     def update_from_outcomes(self, outcomes: Iterable[JobOutcome]) -> None:
         """Record the ranks' outcomes, and end each job whose last rank has replied."""
-        self.jobs.settle(outcomes)
+        self.jobs.record_outcomes(outcomes)
         self._send_stats()
 
     def on_idle(self) -> None:
@@ -231,7 +231,7 @@ class StoreScheduler:
     def poll_node(self) -> None:
         """Act on what the node has sent unasked: a new epoch or mode, and removed pages."""
         self._next_poll = self._clock() + _POLL_INTERVAL_S
-        control, removed, _ = self._pool.news()
+        control, removed, _ = self._pool.take_notifications()
         if control is not None:
             self._on_control(*control)
         if removed != b"":
@@ -268,7 +268,7 @@ class StoreScheduler:
         for plugin in self._plugins:
             plugin.on_bypass(hint)
         misses = all_missed(reason, self.spec.longest_hit(num_tokens) - num_local)
-        self.stats.visit(RequestStats(request_id, num_tokens, num_local, (), misses))
+        self.stats.record_request(RequestStats(request_id, num_tokens, num_local, (), misses))
 
     def pause_saving(self) -> None:
         """Move running requests to `awaiting_keys`, because their keys are in doubt."""
@@ -377,12 +377,14 @@ class StoreScheduler:
             if receiver is not None:
                 receiver.close()
             if failure is None:
-                self.stats.visit(stats._replace(hits=tuple(tiers.items())))
+                self.stats.record_request(stats._replace(hits=tuple(tiers.items())))
                 if on_loaded is not None:
                     on_loaded(runs)
             else:
                 request.load_failed = True  # otherwise the engine would retry the load for ever
-                self.stats.visit(stats._replace(misses=((failure, num_tokens), *stats.misses)))
+                self.stats.record_request(
+                    stats._replace(misses=((failure, num_tokens), *stats.misses))
+                )
 
         self.jobs.load(request.info.id, runs, timeout_s, on_end)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store.ipc import socket_dir
+from ascend_store.ipc.peer_trust import peer_pid
 from ascend_store.pool_client import node_control
 from ascend_store.utils import private_files
 
@@ -137,7 +138,7 @@ class EnginesFolder:
             if not status["embedded"]:
                 raise SupersededError(f"{self._path} was deleted, and now has another node")
             with socket_dir.connect(self._path) as connection:
-                if pid := node_control.peer_pid(connection):
+                if pid := peer_pid(connection):
                     os.kill(pid, signal.SIGTERM)
 
 

@@ -39,7 +39,7 @@ def epochs_key(namespace: str) -> bytes:
     return hashlib.sha256(f"epochs/{namespace}".encode()).digest()[:KEY_BYTES]
 
 
-def epoch_listings(epoch: int, valid_since_ms: int = 0) -> Listings:
+def epoch_entries(epoch: int, valid_since_ms: int = 0) -> Listings:
     """Return the listings that record an epoch, and the time from which its pages are valid.
 
     An invalidation is recorded in several copies, so that a sharded store spreads it over several

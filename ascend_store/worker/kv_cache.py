@@ -55,11 +55,11 @@ class KVCache:
         `payloads` has a row for each page from `first_page` on, with its address in each of the
         rank's shards. The addresses are valid until that lease ends.
         """
-        shape, shards = run.cut.shapes[rank], run.cut.shards[rank]
+        shape, shards = run.plan.shapes[rank], run.plan.shards[rank]
         for group, all_ids in enumerate(run.block_ids):
             if not (count := len(all_ids) // run.num_pages):
                 continue
-            plan = self._plan(group, shape.layout, run.cut.is_checkpoint, shards, is_load)
+            plan = self._plan(group, shape.layout, run.plan.is_checkpoint, shards, is_load)
             if plan is None:
                 continue
             listed = all_ids[first_page * count : (first_page + len(payloads)) * count]
@@ -68,7 +68,7 @@ class KVCache:
             # These become raw addresses, so trust neither the job's ids nor its sizes.
             fits = ((ids >= ABSENT) & (ids < self._num_blocks[group])).all()
             for i, (column, before, block_bytes) in enumerate(plan.sources):
-                offset = sum(run.cut.num_blocks[other] * size for other, size in before)
+                offset = sum(run.plan.num_blocks[other] * size for other, size in before)
                 fits &= HEADER_BYTES + offset + count * block_bytes <= shape.sizes[shards[column]]
                 addresses[..., i] = payloads[:, [column]] + offset + np.arange(count) * block_bytes
             if not fits:
@@ -93,5 +93,5 @@ def _plan(
 ) -> CopyPlan | None:
     """Not a method: a cache that refers to itself would keep its tensors until a collection."""
     return build_copy_plan(
-        group, layers[group], decode(layout).bands(is_checkpoint), shards, is_load
+        group, layers[group], decode(layout).ranges(is_checkpoint), shards, is_load
     )

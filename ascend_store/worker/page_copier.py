@@ -34,7 +34,7 @@ class PageCopier:
         while self.num_copied < num_pages:
             if before_lease is not None:
                 before_lease()
-            with self._lease(self._pages.cut(self.num_copied, num_pages), self._shards) as lease:
+            with self._lease(self._pages.sliced(self.num_copied, num_pages), self._shards) as lease:
                 copy_blocks(self.num_copied, lease.addresses)
                 if not self._is_load:
                     lease.commit()

@@ -75,9 +75,9 @@ class Worker:
         try:
             self._check(job)
             after()
-            deadline = time.monotonic() + job.worth_s
+            deadline = time.monotonic() + job.timeout_s
             for run in job.runs:
-                if run.cut.shards[self._rank]:
+                if run.plan.shards[self._rank]:
                     self._copy(job, run, cache, deadline)
         except PoolError as error:
             return error.reason
@@ -95,7 +95,7 @@ class Worker:
                 # If this passes, the engine still referenced the blocks when the copy ended.
                 self._check(job)
 
-        copier = PageCopier(self._pool, run.pages(rank), run.cut.shards[rank], is_load=job.is_load)
+        copier = PageCopier(self._pool, run.pages(rank), run.plan.shards[rank], is_load=job.is_load)
         copier.copy(copy_blocks, before_lease=lambda: self._check_in_time(job, deadline))
 
     def _check_in_time(self, job: Job, deadline: float) -> None:

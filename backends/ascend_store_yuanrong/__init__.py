@@ -1,4 +1,4 @@
-"""Yuanrong (openYuanrong datasystem) as a backend. docs/guides/storage/yuanrong.md is its manual."""
+"""Yuanrong (openYuanrong datasystem) as a backend. See docs/guides/storage/yuanrong.md."""
 
 from collections.abc import Mapping
 from pathlib import Path

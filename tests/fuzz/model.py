@@ -26,7 +26,7 @@ def shard_map(tp):
 SHARDS, OTHER_SHARDS = shard_map(2), shard_map(1)
 NAMESPACE = Namespace.of(SPEC, "")
 SCOPE = KeyScope(NAMESPACE, SHARDS.id)
-PROFILE = NAMESPACE.profile(SPEC, SHARDS.listing, STORE, ["model"])
+PROFILE = NAMESPACE.info(SPEC, SHARDS.layout_entry, STORE, ["model"])
 
 
 def table(group, start, stop):
@@ -47,12 +47,12 @@ def pages(chain):
 def lookup(chain, request="r", **fields):
     return wire.LookupRequest(
         prefix=chain.prefix_keys,
-        per_page=2,
+        keys_per_page=2,
         checkpoints=chain.keys(chain.scope.checkpoint, 0, 448, 64),
-        listing=SHARDS.listing,
+        layout_entry=SHARDS.layout_entry,
         directory=chain.scope.directory,
-        origin=chain.scope.prefix_origin,
-        request=request,
+        owner=chain.scope.prefix_owner,
+        request_id=request,
         num_tokens=NUM_TOKENS,
         wait_s=60.0,
         **fields,
@@ -66,7 +66,7 @@ def describe():
         namespace=NAMESPACE.id,
         fields=dict(NAMESPACE.summary()),
         engine="engine",
-        profile=PROFILE,
+        namespace_info=PROFILE,
         follows_removals=True,
     )
 
@@ -75,8 +75,8 @@ def report(chain, request="r"):
     misses = ((Reason.NOT_STORED, 256),)
     return wire.StatsReport(
         counts={"tokens_hit": 128, "tokens_missed.not_stored": 256},
-        visits=[RequestStats(request, NUM_TOKENS, 64, ((Tier.MEMORY, 128),), misses)],
-        losses=[DroppedSave(Reason.SAVE_SHED, chain.prefix_keys)],
+        requests=[RequestStats(request, NUM_TOKENS, 64, ((Tier.MEMORY, 128),), misses)],
+        dropped_saves=[DroppedSave(Reason.SAVE_SHED, chain.prefix_keys)],
     )
 
 
@@ -84,7 +84,7 @@ def hinted(chain, hint=None):
     asked, kept = lookup(chain), tuple((run.keys, run.shape.size_bytes) for run in pages(chain))
     hint = hint or Hint((("name", 60.0),))
     return wire.HintUpdate(
-        notice=HintMessage(
-            hint, b"id", True, asked.origin, asked.prefix, 2, asked.checkpoints, kept
+        message=HintMessage(
+            hint, b"id", True, asked.owner, asked.prefix, 2, asked.checkpoints, kept
         )
     )

@@ -163,17 +163,17 @@ class Client:
                 each for each in self.send(request(pages)) if isinstance(each, wire.LeaseGrant)
             ]
             (grant,) = grants
-            if grant.trouble:
+            if grant.error:
                 return False
             offsets = np.frombuffer(grant.offsets, np.int64).tolist()
             for i, offset in enumerate(offsets):
                 for shard, at in enumerate(shape.payload_offsets(range(len(shape.sizes)))):
-                    data = content(pages.cut(i, i + 1).keys, shard, shape.sizes[shard] - 64)
+                    data = content(pages.sliced(i, i + 1).keys, shard, shape.sizes[shard] - 64)
                     address = self.node.mapping.address + offset + at
                     if not is_write:
                         assert ctypes.string_at(address, len(data)) == data
                     elif offset != wire.SKIP:
                         ctypes.memmove(address, data, len(data))
             self.send(wire.EndLease(commit=True))
-            pages = pages.cut(len(offsets), pages.num_pages)
+            pages = pages.sliced(len(offsets), pages.num_pages)
         return True

@@ -40,9 +40,9 @@ FOUND = wire.LookupResult(
     checkpoints=bytes(6) + b"\3",
     num_seen=3,
     speeds={Tier.DISK: 1e9, Tier.BACKEND: 1e9},
-    layouts=[model.OTHER_SHARDS.listing.layout],
-    written_as=bytes(3) + b"\1" * 11,
-    strangers=[LayoutCompatKey("other")],
+    layouts=[model.OTHER_SHARDS.layout_entry.layout],
+    layout_indices=bytes(3) + b"\1" * 11,
+    incompatible_layouts=[LayoutCompatKey("other")],
 )
 GRANT = wire.LeaseGrant(offsets=(np.arange(3) * PAGES.shape.size_bytes).tobytes())
 WELCOME = wire.Welcome(capacity_bytes=CAPACITY_BYTES, embedded=False)
@@ -124,9 +124,9 @@ def hit_after(reply, hold_hits=False):
 
 def assert_loads_every_layer(run):
     """A rank with no shard to read would report its load as done."""
-    bands = decode(run.cut.shapes[0].layout).bands(run.cut.is_checkpoint)
+    bands = decode(run.plan.shapes[0].layout).ranges(run.plan.is_checkpoint)
     names = [name for band in bands for section in band.sections for name, _ in section.layers]
-    assert all(run.cut.shards) and names == [layer_id("ab"[run.cut.is_checkpoint])]
+    assert all(run.plan.shards) and names == [layer_id("ab"[run.plan.is_checkpoint])]
 
 
 def lease_after(reply, is_write):
@@ -159,9 +159,9 @@ def _offsets(*offsets):
         {"prefix": FOUND.prefix[:-1]},
         {"prefix": b"\0\1\0\4\0\3\2"},
         {"speeds": {Tier.BACKEND: 0.0}},
-        {"written_as": b"\2" * 14},
+        {"layout_indices": b"\2" * 14},
         {"layouts": [b"garbage"]},
-        {"layouts": [model.OTHER_SHARDS.listing.layout.replace(layer_id("a"), layer_id("c"))]},
+        {"layouts": [model.OTHER_SHARDS.layout_entry.layout.replace(layer_id("a"), layer_id("c"))]},
         plain(GRANT),
     ],
 )

@@ -47,14 +47,14 @@ def turn(chain):
 
 def hand_over(chain):
     """Ordinary pages, and then pages in transit, of which some are never collected."""
-    first, _, last = (pages._replace(origin=PageOwner(IN_TRANSIT)) for pages in model.pages(chain))
-    first = first.cut(0, 1)
+    first, _, last = (pages._replace(owner=PageOwner(IN_TRANSIT)) for pages in model.pages(chain))
+    first = first.sliced(0, 1)
     return [
-        wire.CreateHold(name="ordinary", runs=model.pages(THEIRS), seconds=600.0),
+        wire.CreateHold(name="ordinary", runs=model.pages(THEIRS), ttl_s=600.0),
         model.lookup(THEIRS, is_repeat=True),
-        wire.CreateHold(name="far", runs=[first], seconds=600.0),
-        wire.CreateHold(name="near", runs=[first, last], seconds=600.0, travels=False),
-        wire.RenewHold(name="far", seconds=300.0),
+        wire.CreateHold(name="far", runs=[first], ttl_s=600.0),
+        wire.CreateHold(name="near", runs=[first, last], ttl_s=600.0, to_backend=False),
+        wire.RenewHold(name="far", ttl_s=300.0),
         wire.WriteLeaseRequest(id=50, pages=first, shards=[0, 1]),
         wire.WriteLeaseRequest(id=51, pages=last, shards=[0, 1]),
         wire.EndLease(id=50, commit=True),
@@ -73,8 +73,8 @@ SESSION = [
         RANK,
         *turn(THEIRS),
         *hand_over(model.chain("in transit")),
-        model.lookup(THEIRS, "again", direct="engine"),
-        wire.ProxyReply(id=1, listings=((model.SHARDS.listing, 5),)),
+        model.lookup(THEIRS, "again", direct_engine="engine"),
+        wire.ProxyReply(id=1, layout_entries=((model.SHARDS.layout_entry, 5),)),
     )
 ]
 
@@ -108,7 +108,7 @@ def beside_a_bystander(**options):
             for reply in bystander.send(model.lookup(fresh))
             if isinstance(reply, wire.LookupResult)
         ]
-        assert found.trouble is None
+        assert found.error is None
         fresh = model.chain("fresh", KeyScope(model.NAMESPACE, model.SHARDS.id, epoch=found.epoch))
         for pages in model.pages(fresh):
             assert bystander.save(pages, payload) and bystander.load(pages, payload)

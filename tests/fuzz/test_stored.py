@@ -114,10 +114,10 @@ def _records(listing, number):
 
 @examples(60)
 @given(
-    st.tuples(st.just(model.SCOPE.directory), _records(model.OTHER_SHARDS.listing, 1 << 31))
+    st.tuples(st.just(model.SCOPE.directory), _records(model.OTHER_SHARDS.layout_entry, 1 << 31))
     | st.tuples(
         st.just(layout_directory.epochs_key(model.NAMESPACE.id)),
-        _records(*next(iter(layout_directory.epoch_listings(5).items()))),
+        _records(*next(iter(layout_directory.epoch_entries(5).items()))),
     )
 )
 def test_a_senseless_record_with_a_good_checksum_is_no_outage(slot):
@@ -131,7 +131,7 @@ def test_a_senseless_record_with_a_good_checksum_is_no_outage(slot):
             identity, record
         )
         found = serve_a_request(node)
-    assert found.trouble is None and 0 <= found.epoch < MAX_EPOCH
+    assert found.error is None and 0 <= found.epoch < MAX_EPOCH
 
 
 _ID = model.NAMESPACE.id
@@ -165,7 +165,7 @@ def test_a_rule_file_is_read_as_it_was_written_or_called_damaged(content):
 @st.composite
 def _senseless_rules(draw):
     rule = draw(st.sampled_from(RULES))
-    if rule.profile:
+    if rule.namespace_info:
         return pb.Rule(
             name=rule.name, profile=msgspec.msgpack.encode(draw(mutated(plain(model.PROFILE))))
         )

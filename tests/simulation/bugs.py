@@ -62,7 +62,7 @@ BUGS = {
     "a dead client keeps its leases": Bug(
         LeasedMemory.disconnect, "self.end(client, lease_id)", "pass", "leak"
     ),
-    "a silent node is awaited for ever": Bug(Connection.check, "self.late", "False", "stuck"),
+    "a silent node is awaited for ever": Bug(Connection.check, "self.is_late", "False", "stuck"),
     "a new epoch ignores those of other nodes": Bug(
         invalidation._Sync._ask,
         "for rule in outcome.rules",

@@ -388,8 +388,8 @@ class Engine:
             kernel.count("loads checked", request.id)
             if self._watcher is not None:
                 self._watcher.has_loaded(job)
-            own = self.store.shards.listing.layout
-            if any(run.cut.shapes[0].layout != own for run in job.runs):
+            own = self.store.shards.layout_entry.layout
+            if any(run.plan.shapes[0].layout != own for run in job.runs):
                 kernel.count("loads from another layout")
             if self.store.shards.spans_nodes:
                 kernel.count("loads across nodes")

@@ -93,7 +93,7 @@ class Rig:
         """By group. 0 where it has nothing."""
         self.caches = [self._cache(rank, gap=rng.randint(0, 1)) for rank in range(num_ranks)]
         self.shards, self.scope = lru_cache(self._shards), lru_cache(self._scope)
-        layout = self.shards((0,) * num_ranks).listing.layout
+        layout = self.shards((0,) * num_ranks).layout_entry.layout
         shape = whole_shape(self.spec, layout, self.spec.page_tokens, not self.spec.has_prefix)
         self.page_bytes = rounded(shape.size_bytes)
 
@@ -117,7 +117,7 @@ class Rig:
         """And its namespace's profile."""
         shards = self.shards((0,) * len(self.caches))
         namespace = Namespace.of(self.spec, "model", tenant=tenant)
-        profile = namespace.profile(self.spec, shards.listing, STORE, ["model"])
+        profile = namespace.info(self.spec, shards.layout_entry, STORE, ["model"])
         return KeyScope(namespace, shards.id, adapter), profile
 
     def _cache(self, rank, gap):

@@ -46,7 +46,7 @@ class _OwnNode:
         self._server.loop.post(lambda: keeper.runner.cancel(call.id))
         return NodeReplies({}, [silent(self.name, timeout_s)])
 
-    async def spread(self, rules):
+    async def replicate(self, rules):
         self.rules.merge(rules)
         request = pb.ListPagesRequest(page_size=1).SerializeToString()
         answers = await self.ask(HandlerCall(method="ListPages", request=request), (), 5.0)

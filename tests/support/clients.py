@@ -31,13 +31,15 @@ class Client:
         self.listing = LayoutEntry(LAYOUT, (num_shards, num_shards))
 
     def find(self, keys):
-        ticket = self.index.ask(
-            LookupRequest(prefix=b"".join(keys), per_page=1, checkpoints=b"", listing=self.listing)
+        ticket = self.index.start_lookup(
+            LookupRequest(
+                prefix=b"".join(keys), keys_per_page=1, checkpoints=b"", layout_entry=self.listing
+            )
         )
         try:
-            return eventually(lambda: self.index.presence(ticket, 0.05))
+            return eventually(lambda: self.index.poll_lookup(ticket, 0.05))
         finally:
-            self.index.drop(ticket)
+            self.index.end_ticket(ticket)
 
     def tiers(self, keys):
         """A digit for each page."""
@@ -68,7 +70,7 @@ class Client:
                 for shard in range(self.num_shards):
                     done = start
                     while done < stop:
-                        with lend(pages.cut(done, stop), [shard]) as lease:
+                        with lend(pages.sliced(done, stop), [shard]) as lease:
                             for address in lease.addresses[:, 0].tolist():
                                 if address:
                                     data = payload(keys[done], shard, self.size_bytes)

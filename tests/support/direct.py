@@ -8,7 +8,7 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
-from ascend_store.pool_client.transfer_mode import open_memory
+from ascend_store.pool_client.transfer_mode import open_transfer_client
 from tests.support.clients import Client
 from tests.support.nodes import Nodes
 
@@ -41,7 +41,7 @@ class Direct(Client):
         given |= {"autostart": False, "transfer_timeout": 20, "staging_memory": "64MiB"} | settings
         super().__init__(nodes, size_bytes, num_shards, **given)
         self.device = device or Device()
-        self.memory = open_memory(nodes.settings(**given), self.device, 1)
+        self.memory = open_transfer_client(nodes.settings(**given), self.device, 1)
 
 
 class Apart:

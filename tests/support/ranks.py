@@ -138,7 +138,7 @@ class Engine:
         self.namespace = Namespace.of(spec, name, **fields)
         self.scope = KeyScope(self.namespace, self.shards.id)
         self.name = engine_name or f"engine{next(_engines)}"
-        self.profile = self.namespace.profile(spec, self.shards.listing, STORE, [name])
+        self.profile = self.namespace.info(spec, self.shards.layout_entry, STORE, [name])
         self.index.describe(name, "kv_both", self.namespace, self.profile, self.name)
         self._ids = itertools.count()
 

@@ -1,4 +1,4 @@
-"""Files and values beyond the limits of docs/reference/limits.md are refused at once, and by name."""
+"""Files and values beyond the limits of docs/reference/limits.md are refused at once, by name."""
 
 from pathlib import Path
 

@@ -65,7 +65,7 @@ def _list_memory(
         raise RpcError("INVALID_ARGUMENT", "page_token is not one that this list gave")
 
     def is_listed(page_class: PageClass) -> bool:
-        return page_class.shape.is_whole and namespace in ("", page_class.origin.namespace)
+        return page_class.shape.is_whole and namespace in ("", page_class.owner.namespace)
 
     start = int(cursor or 1)
     while start != NONE and (room := count - len(response.pages)):
@@ -73,7 +73,7 @@ def _list_memory(
         for stored in context.memory.describe(rows):
             page = response.pages.add(tier=pb.TIER_MEMORY)
             page.size_bytes, page.pinned = stored.size_bytes, stored.is_pinned
-            describe_page(page, stored.key, stored.parent, stored.origin, stored.stored_at)
+            describe_page(page, stored.key, stored.parent, stored.owner, stored.stored_at)
         yield Yield.MORE
     return str(start or "")
 
@@ -124,8 +124,8 @@ def _pages_to_evict(
 
     def is_meant(page_class: PageClass) -> bool:
         if request.tenant:
-            return page_class.origin.tenant == request.tenant
-        return page_class.origin.namespace == request.namespace
+            return page_class.owner.tenant == request.tenant
+        return page_class.owner.namespace == request.namespace
 
     start = 1
     while start != NONE:
@@ -168,7 +168,7 @@ def _write_out(context: HandlerContext) -> Iterator[Yield]:
         if back.tier_client.tier is Tier.DISK:
             room = int(DISK_SHARE * (context.settings.disk_size or 0))
         for rows in memory.best_first(room):
-            back.fetched(rows, is_there=False)
+            back.on_fetched(rows, is_there=False)
             yield Yield.MORE
     while memory.leased_bytes or any(back.backlog_bytes for back in backs):
         yield Yield.WAIT

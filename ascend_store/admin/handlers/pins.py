@@ -57,7 +57,7 @@ class _Chain:
     @property
     def whole(self) -> HashedPrompt:
         """As a request has it, which goes on."""
-        spec, hashes = self.hashed.profile.spec, self.hashed.hashes + self.beyond
+        spec, hashes = self.hashed.namespace_info.spec, self.hashed.hashes + self.beyond
         num_tokens = len(hashes) // KEY_BYTES * spec.alignment + max(1, spec.lookahead)
         return self.hashed._replace(hashes=hashes, num_tokens=num_tokens)
 
@@ -108,7 +108,7 @@ class PinManager(NodeObserver, BackgroundTask):
             if self._pause is None:
                 self._fetching = self._fetch_due(now)
         for pin_id, pin in self._pins.items() if self._invalidated else ():
-            if any(chain.hashed.profile.id in self._invalidated for chain in pin.chains):
+            if any(chain.hashed.namespace_info.id in self._invalidated for chain in pin.chains):
                 self._stale[pin_id] = None
         self._invalidated.clear()
         while self._stale and time.monotonic() < stop:
@@ -120,10 +120,10 @@ class PinManager(NodeObserver, BackgroundTask):
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
         """Follow a pinned prompt to where requests fork, since the engine will resume there."""
-        salt, fork = lookup.origin.salt, found.num_seen * KEY_BYTES
+        salt, fork = lookup.owner.salt, found.num_seen * KEY_BYTES
         for end, chains in self._by_end.get(salt, {}).items():
             if end < fork and (chain := chains.get(lookup.prefix[end - KEY_BYTES : end])):
-                step = chain.hashed.profile.spec.alignment
+                step = chain.hashed.namespace_info.spec.alignment
                 is_near = found.num_seen * step <= chain.hashed.num_tokens + _SLACK_TOKENS
                 # A request that comes twice seems to fork at its very end.
                 if is_near and fork - end < (len(chain.beyond) or inf):
@@ -135,13 +135,13 @@ class PinManager(NodeObserver, BackgroundTask):
     def _pin(self, request: pb.PinRequest, call: HandlerCall) -> Task[pb.PinResponse]:
         prompts = [hashed for hashed in call.prompts if hashed.hashes]
         if not prompts:
-            least = min(hashed.profile.spec.alignment for hashed in call.prompts)
+            least = min(hashed.namespace_info.spec.alignment for hashed in call.prompts)
             text = f"the prompt is shorter than a block of {least} tokens, so it has no page"
             raise RpcError("INVALID_ARGUMENT", text)
         pin_id = digest(sorted(map(_identity, prompts)))[:16]
         rule = pb.Rule(name=f"pin/{pin_id}", author=call.author)
         rule.pin.id, rule.pin.chains = pin_id, msgspec.msgpack.encode(prompts)
-        rule.pin.namespaces.extend(sorted(hashed.profile.id for hashed in prompts))
+        rule.pin.namespaces.extend(sorted(hashed.namespace_info.id for hashed in prompts))
         rule.pin.num_tokens = max(hashed.num_tokens for hashed in prompts)
         yield from self._check_bounds(rule, prompts)
         rule.pin.size_bytes = sum(sum(_sizes(hashed).values()) for hashed in prompts)
@@ -179,11 +179,11 @@ class PinManager(NodeObserver, BackgroundTask):
         counted: dict[tuple[str, str], set[bytes]] = defaultdict(set)
         for hashed in [*prompts, *(chain.hashed for pin in pins for chain in pin.chains)]:
             # Pins that begin alike share those pages.
-            sizes, seen = _sizes(hashed), counted[hashed.profile.id, hashed.adapter]
-            needed[hashed.profile.tenant] += sum(map(sizes.__getitem__, sizes.keys() - seen))
+            sizes, seen = _sizes(hashed), counted[hashed.namespace_info.id, hashed.adapter]
+            needed[hashed.namespace_info.tenant] += sum(map(sizes.__getitem__, sizes.keys() - seen))
             seen.update(sizes)
             yield Yield.MORE
-        for tenant in dict.fromkeys(hashed.profile.tenant for hashed in prompts):
+        for tenant in dict.fromkeys(hashed.namespace_info.tenant for hashed in prompts):
             if (size := needed[tenant]) > (bound := self._memory.max_pinned_bytes(tenant)):
                 raise RpcError(
                     "RESOURCE_EXHAUSTED",
@@ -242,10 +242,10 @@ class PinManager(NodeObserver, BackgroundTask):
                 pages = key_chain(self._context, chain.whole)
                 scope, prefix, end = pages.scope, pages.prefix_keys, len(chain.hashed.hashes)
                 spans = pages_for_resume_points(pages.spec, pages.end, _resume_points(chain))
-                keys[scope.prefix_origin] = b"".join(
+                keys[scope.prefix_owner] = b"".join(
                     pages.span_keys(span) for span in spans if not span.is_checkpoint
                 )
-                keys[scope.checkpoint_origin] = b"".join(
+                keys[scope.checkpoint_owner] = b"".join(
                     pages.span_keys(span) for span in spans if span.is_checkpoint
                 )
                 last = prefix[end - KEY_BYTES : end]
@@ -276,12 +276,12 @@ class PinManager(NodeObserver, BackgroundTask):
     def _fetch(self, pin: _Pin, chain: _Chain) -> Task[None]:
         context, hashed = self._context, chain.whole
         found = yield from look(context, hashed)
-        if found.trouble:
+        if found.error:
             pin.fetch_backoff.retry_at = min(
                 pin.fetch_backoff.retry_at, context.rules.clock() + _RETRY_S
             )
         hit = hit_of(hashed, found)
-        spans = pages_for(hashed.profile.spec, hit.position, hit.reach)
+        spans = pages_for(hashed.namespace_info.spec, hit.position, hit.reach)
         pages_end = max((span.stop for span in spans if not span.is_checkpoint), default=0)
         ends = (hit.position, pages_end)
         if ends != chain.hit_ends:
@@ -289,17 +289,17 @@ class PinManager(NodeObserver, BackgroundTask):
             self._stale[chain.pin_id] = None
         if found.speeds and not context.node.leases.is_draining:  # some are in a lower tier
             # A page that is fetched beyond this room would not stay, and be fetched for ever.
-            room = self._memory.room_for_pins(hashed.profile.tenant)
+            room = self._memory.room_for_pins(hashed.namespace_info.tenant)
             yield from fetch(context, hashed, found, room)
 
 
 def _identity(hashed: HashedPrompt) -> tuple[str, str, str]:
-    return hashed.profile.id, hashed.adapter, hashed.hashes[-KEY_BYTES:].hex()
+    return hashed.namespace_info.id, hashed.adapter, hashed.hashes[-KEY_BYTES:].hex()
 
 
 def _resume_points(chain: _Chain) -> list[int]:
     """The last first, since over its bound the memory pins what fits."""
-    spec, hashed = chain.hashed.profile.spec, chain.whole
+    spec, hashed = chain.hashed.namespace_info.spec, chain.whole
     end = len(hashed.hashes) // KEY_BYTES * spec.alignment
     near = range(spec.align(chain.hashed.num_tokens - _SLACK_TOKENS), end + 1, spec.alignment)
     return sorted({at for at in (*near, *chain.hit_ends) if 0 < at <= end}, reverse=True)
@@ -307,7 +307,7 @@ def _resume_points(chain: _Chain) -> list[int]:
 
 def _sizes(hashed: HashedPrompt) -> dict[bytes, int]:
     """Return the size of each page of a hit on the whole prompt, under a name of its own."""
-    spec, layout = hashed.profile.spec, hashed.profile.listing.layout
+    spec, layout = hashed.namespace_info.spec, hashed.namespace_info.layout_entry.layout
     hashes = np.frombuffer(hashed.hashes, f"V{KEY_BYTES}")
     sizes: dict[bytes, int] = {}
     for span in pages_for(spec, len(hashes) * spec.alignment):

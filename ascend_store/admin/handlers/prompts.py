@@ -38,7 +38,7 @@ def handlers(context: HandlerContext) -> dict[str, Handler]:
 
 def key_chain(context: HandlerContext, hashed: HashedPrompt) -> PackedChain:
     """Return the keys of a prompt's pages. They are valid until its namespace is invalidated."""
-    profile = hashed.profile
+    profile = hashed.namespace_info
     scope = _scope(profile, hashed.adapter, context.rules.epoch(profile.id))
     return PackedChain(profile.spec, scope, hashed.hashes)
 
@@ -57,18 +57,20 @@ def look(
     while True:
         request = lookup_of(context, hashed)
         backend, answers = hashed.in_backend
-        if not answers or backend != _backend_id(context.settings.backend, request.origin.epoch):
+        if not answers or backend != _backend_id(context.settings.backend, request.owner.epoch):
             answers = bytes(_num_positions(request))
         dry_run = DryRun(farthest, np.frombuffer(bytearray(answers), np.uint8))
         found = yield from _search(context, request, dry_run)
-        found.epoch = request.origin.epoch
-        if found.epoch == context.rules.epoch(hashed.profile.id):  # or it has just been invalidated
+        found.epoch = request.owner.epoch
+        if found.epoch == context.rules.epoch(
+            hashed.namespace_info.id
+        ):  # or it has just been invalidated
             return found
 
 
 def hit_of(hashed: HashedPrompt, found: wire.LookupResult) -> Hit:
     """For an engine that has none of the prompt itself."""
-    spec = hashed.profile.spec
+    spec = hashed.namespace_info.spec
     presence = LookupResult(
         prefix=found.prefix.translate(_IS_THERE), checkpoints=found.checkpoints.translate(_IS_THERE)
     )
@@ -85,13 +87,13 @@ def fetch(
     It adds no more than `max_bytes`, and holds no more than an engine of its tenant may.
     """
     memory = context.memory
-    room = min(memory.capacity_bytes // 2, memory.max_tenant_bytes(hashed.profile.tenant))
+    room = min(memory.capacity_bytes // 2, memory.max_tenant_bytes(hashed.namespace_info.tenant))
     runs, trouble = [], None
     for run in _runs(context, hashed, found):
         size = rounded(run.shape.size_bytes)
         added = np.cumsum(np.frombuffer(run.tiers, np.uint8) > Tier.MEMORY) * size
         if count := min(int(added.searchsorted(max_bytes, "right")), room // size):
-            runs.append(run.cut(0, count))
+            runs.append(run.sliced(0, count))
             room, max_bytes = room - count * size, max_bytes - int(added[count - 1])
         if count < run.num_pages:
             trouble = Reason.POOL_FULL
@@ -110,7 +112,7 @@ def fetch(
             yield Yield.WAIT
     finally:
         context.node.disconnect(leases)
-    return grants[0].trouble or trouble
+    return grants[0].error or trouble
 
 
 def _locate(
@@ -135,8 +137,8 @@ def _ask_backend(
         request.spans_nodes = True  # which asks the backend alone
         dry_run = DryRun(Tier.BACKEND, np.zeros(_num_positions(request), np.uint8))
         found = yield from _search(context, request, dry_run)
-        backend = _backend_id(context.settings.backend, request.origin.epoch)
-        answers = b"" if found.trouble else dry_run.in_backend.tobytes()
+        backend = _backend_id(context.settings.backend, request.owner.epoch)
+        answers = b"" if found.error else dry_run.in_backend.tobytes()
         prompts.append(hashed._replace(in_backend=(backend, answers)))
     return prompts
 
@@ -151,14 +153,16 @@ def _prefetch(
         trouble = yield from fetch(context, hashed, found)
         yield Yield.MORE
         found = yield from look(context, hashed)
-        found.trouble = trouble or found.trouble
+        found.error = trouble or found.error
         _describe(context, hashed, found, response.locations.add())
     return response
 
 
 def lookup_of(context: HandlerContext, hashed: HashedPrompt) -> wire.LookupRequest:
     """Return the lookup that an engine would send for this prompt."""
-    request = key_chain(context, hashed).lookup_request(hashed.profile.listing, hashed.num_tokens)
+    request = key_chain(context, hashed).lookup_request(
+        hashed.namespace_info.layout_entry, hashed.num_tokens
+    )
     request.wait_s = context.settings.lookup_timeout
     return request
 
@@ -176,11 +180,11 @@ def _search(
 def _describe(
     context: HandlerContext, hashed: HashedPrompt, found: wire.LookupResult, location: pb.Location
 ) -> None:
-    profile, spec, hit = hashed.profile, hashed.profile.spec, hit_of(hashed, found)
+    profile, spec, hit = hashed.namespace_info, hashed.namespace_info.spec, hit_of(hashed, found)
     engines = [engine for engine in context.engines() if engine.namespace == profile.id]
     location.node, location.namespace = context.name, profile.id
     location.engines.extend(sorted({engine.engine for engine in engines}))
-    location.trouble = found.trouble or ""
+    location.trouble = found.error or ""
     start = 0
     for tier, pages in groupby(prefix_page_tiers(spec, found, hit)):
         end = min(start + len(bytes(pages)) * spec.page_tokens, hit.position)
@@ -200,13 +204,13 @@ def _runs(
     context: HandlerContext, hashed: HashedPrompt, found: wire.LookupResult
 ) -> Iterator[PageRun]:
     """Yield a hit's pages in the order of its tokens, each in the layout in which it was found."""
-    profile, spec, hit = hashed.profile, hashed.profile.spec, hit_of(hashed, found)
+    profile, spec, hit = hashed.namespace_info, hashed.namespace_info.spec, hit_of(hashed, found)
     chain = key_chain(context, hashed)
     if chain.scope.epoch != found.epoch:
         return
     spans = pages_for(spec, hit.position, hit.reach)
     for span, other_layout in split_by_layout(spec, spans, found):
-        layout = profile.listing.layout if other_layout is None else other_layout
+        layout = profile.layout_entry.layout if other_layout is None else other_layout
         if is_layout_of(profile, layout):  # Anybody can write to a tier's layout directory.
             yield chain.page_run(span, layout, span.tiers(spec, found))
 
@@ -217,7 +221,7 @@ def _num_positions(request: wire.LookupRequest) -> int:
 
 @lru_cache(256)
 def _scope(profile: NamespaceInfo, adapter: str, epoch: int) -> KeyScope:
-    return KeyScope(profile, digest(profile.listing.terms), adapter, epoch)
+    return KeyScope(profile, digest(profile.layout_entry.compat_key), adapter, epoch)
 
 
 @lru_cache(16)

@@ -40,7 +40,7 @@ async def invalidate(
             "RESOURCE_EXHAUSTED",
             "this namespace has reached the last epoch: give its engines a new cache_prefix",
         )
-    outcome = await context.nodes.spread(made + cutoffs)
+    outcome = await context.nodes.replicate(made + cutoffs)
     sync.namespaces.update(rule.invalidation.namespace for rule in cutoffs)
     sync.note_absent(outcome.unreached)
     await sync.run()
@@ -90,7 +90,7 @@ async def _forget(context: RpcContext, caller: Caller, absent: Collection[str]) 
     others = (member_rule_name(name) for name in forgotten if name != context.nodes.name)
     members = [name for name in others if rules.get(name)]
     if members:
-        await context.nodes.spread([rules.tombstone(name, caller.author) for name in members])
+        await context.nodes.replicate([rules.tombstone(name, caller.author) for name in members])
     return forgotten
 
 

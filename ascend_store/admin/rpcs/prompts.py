@@ -87,8 +87,8 @@ async def resolve(
         ids = dict.fromkeys(
             namespace
             for hashed in meant
-            for namespace in find_similar(hashed.profile)
-            if all(each.profile.id != namespace for each in meant)
+            for namespace in find_similar(hashed.namespace_info)
+            if all(each.namespace_info.id != namespace for each in meant)
         )
         if others := [rules.namespaces[i] for i in ids if rules.namespaces[i].hashing]:
             with suppress(RpcError):  # The caller did not ask about these namespaces.
@@ -138,7 +138,7 @@ async def _pin(
     async with lock:  # Otherwise two pins could each pass a limit that they exceed together.
         own = [context.nodes.name]
         response = await context.gather(request, pb.PinResponse, caller, prompts, own)
-        outcome = await context.nodes.spread(list(response.outcome.rules))
+        outcome = await context.nodes.replicate(list(response.outcome.rules))
     return pb.PinResponse(id=response.id, outcome=_without_chains(outcome))
 
 
@@ -149,13 +149,16 @@ async def _unpin(context: RpcContext, request: pb.UnpinRequest, caller: Caller) 
     response = await context.gather(
         request, pb.UnpinResponse, caller, prompts, [context.nodes.name]
     )
-    return pb.UnpinResponse(outcome=await context.nodes.spread(list(response.outcome.rules)))
+    return pb.UnpinResponse(outcome=await context.nodes.replicate(list(response.outcome.rules)))
 
 
 async def _resolve(context: RpcContext, prompt: pb.Prompt) -> list[HashedPrompt]:
     """Resolve a prompt without its namespaces' fields, which cost more to send than the hashes."""
     prompts = await resolve(prompt, context.rules, context.nodes)
-    return [hashed._replace(profile=hashed.profile._replace(fields=())) for hashed in prompts]
+    return [
+        hashed._replace(namespace_info=hashed.namespace_info._replace(fields=()))
+        for hashed in prompts
+    ]
 
 
 def _location_order(location: pb.Location) -> tuple[int, list[int], int, bool, str]:
@@ -195,7 +198,7 @@ async def _find_request(prompt: pb.Prompt, nodes: Nodes) -> list[HashedPrompt]:
     answers, unreached = await nodes.ask(call, (), WAIT_S)
     # With prefill/decode disaggregation, several nodes have seen the request.
     found = {
-        hashed.profile.id: hashed
+        hashed.namespace_info.id: hashed
         for _, answer in sorted(answers.items(), reverse=True)
         for hashed in answer.prompts
     }

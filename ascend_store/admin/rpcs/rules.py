@@ -18,7 +18,7 @@ async def _apply_rule(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.
     """Apply a rule on every node. A rule without a kind removes the rule of its name."""
     rules, kind = context.rules, rule.name.partition("/")[0]
     if not rule.WhichOneof("kind"):
-        return await context.nodes.spread([rules.tombstone(rule.name, caller.author)])
+        return await context.nodes.replicate([rules.tombstone(rule.name, caller.author)])
     if not rules.get(rule.name) and len(rules.in_force(f"{kind}/")) >= _MAX_RULES_OF_A_KIND:
         raise RpcError(
             "RESOURCE_EXHAUSTED", f"the limit is {_MAX_RULES_OF_A_KIND} rules of the kind {kind}"
@@ -28,7 +28,7 @@ async def _apply_rule(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.
     if rule.name == "switch/":  # Otherwise clearing it would bring older switches back.
         overridden = [each.name for each in rules.in_force("switch/") if each.name != rule.name]
         made += [rules.tombstone(name, caller.author) for name in overridden]
-    return await context.nodes.spread(made)
+    return await context.nodes.replicate(made)
 
 
 def calls(context: RpcContext) -> dict[str, Rpc]:

@@ -140,13 +140,13 @@ class BlockingPoolClient:
         if self.control.mode is not Mode.ON:
             return 0, Reason.SWITCHED_OFF
         run = self._run(namespace, epoch, pages)
-        usual = (int(Tier.MEMORY), pages.pool.shards.listing.layout)
+        usual = (int(Tier.MEMORY), pages.pool.shards.layout_entry.layout)
         places = [self._locations.get(key, usual) for key in split_keys(run.keys)]
         start = 0
         for layout, alike in groupby(places, lambda place: place[1]):
             tiers = bytes(tier for tier, _ in alike)
             part = _cut(run, start, start + len(tiers))
-            part = part._replace(cut=pages.pool.shards.cut((1,), layout), tiers=tiers)
+            part = part._replace(plan=pages.pool.shards.plan((1,), layout), tiers=tiers)
             count, failure = self._copy(pages.pool, part, is_load=True)
             start += count
             if failure:
@@ -161,17 +161,19 @@ class BlockingPoolClient:
         With a `refusal`, nothing is saved, and the pages are reported as dropped for that reason.
         """
         run = self._run(namespace, epoch, pages)
-        if not run.cut.shards[self._ranks.own]:
+        if not run.plan.shards[self._ranks.own]:
             return run.num_pages
         if self.control.mode is Mode.OFF:
             refusal = Reason.SWITCHED_OFF
         count, failure = (0, refusal) if refusal else self._copy(pages.pool, run, is_load=False)
         if failure:
-            self._queue_report(partial(self._reports.drop, failure, run.keys[count * KEY_BYTES :]))
+            self._queue_report(
+                partial(self._reports.record_dropped_save, failure, run.keys[count * KEY_BYTES :])
+            )
         return count
 
     def report(self, visit: RequestStats) -> None:
-        self._queue_report(partial(self._reports.visit, visit))
+        self._queue_report(partial(self._reports.record_request, visit))
 
     def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
         """Start a new epoch of the namespace, and pass it to the node with an empty lookup."""
@@ -205,7 +207,7 @@ class BlockingPoolClient:
         is_repeat: bool = False,
     ) -> LookupRequest:
         lookup = chain.lookup_request(
-            pool.shards.listing,
+            pool.shards.layout_entry,
             num_tokens,
             spans_nodes=pool.shards.spans_nodes,
             request_id=request_id,
@@ -223,10 +225,10 @@ class BlockingPoolClient:
         try:
             with self._lock:
                 for lookup in lookups:
-                    tickets.append(self._index.ask(lookup))  # each must be dropped
+                    tickets.append(self._index.start_lookup(lookup))  # each must be dropped
             while len(replies) < len(tickets):
                 with self._lock:
-                    reply = self._index.presence(tickets[len(replies)], _POLL_S)
+                    reply = self._index.poll_lookup(tickets[len(replies)], _POLL_S)
                 if reply is None:
                     time.sleep(_POLL_S / 2)  # until the lookup's own deadline at most
                 else:
@@ -234,14 +236,14 @@ class BlockingPoolClient:
         finally:
             with self._lock:
                 for ticket in tickets:
-                    self._index.drop(ticket)
+                    self._index.end_ticket(ticket)
         return replies
 
     def _record_locations(self, lookup: LookupRequest, reply: LookupResult) -> None:
-        known, layouts = self._locations, (lookup.listing.layout, *reply.layouts)
+        known, layouts = self._locations, (lookup.layout_entry.layout, *reply.layouts)
         if not (known or reply.speeds or reply.layouts):
             return
-        written_as = reply.written_as or bytes(len(reply.prefix))
+        written_as = reply.layout_indices or bytes(len(reply.prefix))
         for key, tier, at in zip(split_keys(lookup.prefix), reply.prefix, written_as, strict=False):
             if tier > Tier.MEMORY or at:
                 known[key] = (tier, layouts[at])
@@ -255,12 +257,12 @@ class BlockingPoolClient:
         before = [pages.parent] if pages.parent else []
         chain = self._chain(namespace, epoch, pages.pool, [*before, *pages.hashes])
         keys, at = chain.prefix_keys, len(before) * KEY_BYTES
-        cut, origin = pages.pool.shards.cut((1,)), chain.scope.prefix_origin
-        return PageCopy(keys[at:], keys[:at], (pages.block_ids,), cut, origin=origin)
+        cut, origin = pages.pool.shards.plan((1,)), chain.scope.prefix_owner
+        return PageCopy(keys[at:], keys[:at], (pages.block_ids,), cut, owner=origin)
 
     def _copy(self, pool: HostPool, run: PageCopy, is_load: bool) -> tuple[int, Reason | None]:
         rank = self._ranks.own
-        copier = PageCopier(self._memory, run.pages(rank), run.cut.shards[rank], is_load=is_load)
+        copier = PageCopier(self._memory, run.pages(rank), run.plan.shards[rank], is_load=is_load)
         try:
             copier.copy(partial(pool.cache.copy_blocks, run, rank, is_load=is_load))
         except PoolError as error:
@@ -301,7 +303,7 @@ class BlockingPoolClient:
             return False
 
     def _read_notices(self) -> None:
-        if (orders := self._index.news().orders) is not None:
+        if (orders := self._index.take_notifications().control) is not None:
             self._on_control(*orders)
 
     def _on_control(self, namespace: str, epoch: int, mode: Mode) -> None:
@@ -311,5 +313,5 @@ class BlockingPoolClient:
 
 
 def _cut(run: PageCopy, start: int, stop: int) -> PageCopy:
-    keys, parent, *_ = run.pages(0).cut(start, stop)
+    keys, parent, *_ = run.pages(0).sliced(start, stop)
     return run._replace(keys=keys, parent=parent, block_ids=(run.block_ids[0][start:stop],))

@@ -29,7 +29,7 @@ from ascend_store.engines.sglang.host_pools import HostPool, has_bytes
 from ascend_store.engines.sglang.identity import namespace_fields, weight_tracker
 from ascend_store.engines.sglang.request_tracker import PrefixMatch, RequestTracker
 from ascend_store.pool_client.lookup_client import NodeLookupClient
-from ascend_store.pool_client.transfer_mode import open_memory
+from ascend_store.pool_client.transfer_mode import open_transfer_client
 from ascend_store.settings import load_settings
 from ascend_store.storage.tier_config import direct_driver
 from ascend_store.worker.devices.cpu import CpuDevice
@@ -89,8 +89,8 @@ class AscendPoolStorage(HiCacheStorage):
         # SGLang's pages are in host memory, but a protocol that is bound to the device needs it.
         driver, name = direct_driver(settings), self._server.name
         device = current_device() if driver and driver.needs_device else CpuDevice(1)
-        memory = open_memory(settings, device, self._server.ranks_per_machine, name)
-        self._ranks = self._server.ranks(self._config, memory.place)
+        memory = open_transfer_client(settings, device, self._server.ranks_per_machine, name)
+        self._ranks = self._server.ranks(self._config, memory.location_id)
         self._client = BlockingPoolClient(
             NodeLookupClient(settings, name), memory, self._spec, self._ranks
         )
@@ -226,8 +226,8 @@ class AscendPoolStorage(HiCacheStorage):
         model, profile = self._server.model, None
         role = self._server.role if self._is_leader else FURTHER_RANK
         if self._is_leader and namespace is not None:
-            listing = self._main_pool.shards.listing
-            profile = namespace.profile(self._spec, listing, self._hashing, [model])
+            listing = self._main_pool.shards.layout_entry
+            profile = namespace.info(self._spec, listing, self._hashing, [model])
             is_private = any(str(each).startswith("private ") for each in namespace.fields.values())
             logger.info("namespace %s is %s", namespace.id, "private" if is_private else "shared")
         self._client.describe(model, role, namespace, profile, self._server.name)
@@ -279,8 +279,10 @@ class AscendPoolStorage(HiCacheStorage):
         ends = {name: len(each.tobytes().rstrip(b"\0")) for name, each in usable.items()}
         hit = max(lengths, default=0)
         reach = min((ends[name] for name in names if not wanted[name]), default=hit)
-        absence = Reason.NEEDS_SAME_TP_SIZE if replies[0].strangers else Reason.NOT_STORED
-        outage = next((reply.trouble for reply in replies if reply.trouble), None)
+        absence = (
+            Reason.NEEDS_SAME_TP_SIZE if replies[0].incompatible_layouts else Reason.NOT_STORED
+        )
+        outage = next((reply.error for reply in replies if reply.error), None)
         match = PrefixMatch(start + hit, start + reach, replies[0].prefix, absence, outage)
         return PoolTransferResult(hit, ends, lengths), match
 

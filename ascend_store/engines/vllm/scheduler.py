@@ -103,7 +103,7 @@ class ConnectorScheduler(SchedulerPlugin):
         def announce(namespace: Namespace | None) -> None:
             spec, profile = pooled.spec, None
             if namespace is not None:
-                profile = namespace.profile(spec, shards.listing, hashing(core, spec), models)
+                profile = namespace.info(spec, shards.layout_entry, hashing(core, spec), models)
             self._pool.describe(
                 models[0],
                 config.kv_transfer_config.kv_role,

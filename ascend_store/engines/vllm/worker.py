@@ -24,7 +24,7 @@ from ascend_store.engines.vllm.kv_layout.layer_shards import (
 from ascend_store.engines.vllm.kv_layout.parallel import engine_name, stage_of
 from ascend_store.engines.vllm.metadata import ConnectorMetadata, Handshake
 from ascend_store.engines.vllm.versions import release
-from ascend_store.pool_client.transfer_mode import open_memory
+from ascend_store.pool_client.transfer_mode import open_transfer_client
 from ascend_store.settings import Settings
 from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.worker import Worker
@@ -95,8 +95,10 @@ class ConnectorWorker:
         layers = {name: layer_fields(config, name, spec) for name, spec in specs.items()}
         parallel = config.parallel_config
         num_local_ranks = parallel.local_world_size * max(1, parallel.data_parallel_size_local)
-        self._pool = open_memory(settings, self._cache.device, num_local_ranks, engine_name(config))
-        layout = replace(self._cache.layout, stage=stage_of(config), node=self._pool.place)
+        self._pool = open_transfer_client(
+            settings, self._cache.device, num_local_ranks, engine_name(config)
+        )
+        layout = replace(self._cache.layout, stage=stage_of(config), node=self._pool.location_id)
         self._handshake = Handshake(rank, layout, layers, model_fields(config))
         self._worker = Worker(self._pool, rank)
         self._drain_timeout_s = _DRAIN_TIMEOUTS * settings.transfer_timeout

@@ -47,9 +47,11 @@ def _trace_requests(
     response.lost_steps = response.sequence - after
     first, num_blocks, sliced = response.sequence - before_log, 0, 0
     for step in list(islice(log.latest, first, first + _MAX_STEPS)):
-        words = np.frombuffer(step.keys, np.uint64)[2 * step.per_page - 2 :: 2 * step.per_page]
+        words = np.frombuffer(step.keys, np.uint64)[
+            2 * step.keys_per_page - 2 :: 2 * step.keys_per_page
+        ]
         told = response.steps.add(
-            request=step.request, blocks=words.tolist(), local_tokens=step.local_tokens
+            request=step.request_id, blocks=words.tolist(), local_tokens=step.local_tokens
         )
         if step.arrival:
             at, told.num_tokens, sizes = step.arrival

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ascend_store.core.pages import KEY_BYTES, MEMORY_FACTORS
 from ascend_store.node.eviction import PredictedScores
 from ascend_store.node.memory.index import column
-from ascend_store.protocol.eviction_scores import BAND_OF, NUM_BANDS, PLAIN_WORTH
+from ascend_store.protocol.eviction_scores import AGE_BAND_OF, LRU_LOG_SCORES, NUM_AGE_BANDS
 from ascend_store.protocol.wire import MAX_KEYS
 
 Ints = NDArray[np.int64]
@@ -42,8 +42,8 @@ _CELLS = 1 << 15
 """Of runs by moments, in one batch. A small pool changes fast, and gets more moments."""
 _STEPS, _NUM_LEVELS = 16, 384
 """Levels of worth, from the best: so many to a factor of e, and in all."""
-_PLAIN_LEVEL = (-_STEPS * PLAIN_WORTH).astype(np.float32)
-_NO_WORTHS = np.zeros((1, NUM_BANDS), np.float32)
+_PLAIN_LEVEL = (-_STEPS * LRU_LOG_SCORES).astype(np.float32)
+_NO_WORTHS = np.zeros((1, NUM_AGE_BANDS), np.float32)
 
 
 class PageSizes(NamedTuple):
@@ -56,7 +56,7 @@ class PageAccess(NamedTuple):
     """Pages that a request has asked for or, from a later `start`, has generated."""
 
     keys: bytes
-    per_page: int
+    keys_per_page: int
     start: int
     stop: int
     sizes: PageSizes
@@ -95,7 +95,7 @@ class HitRateEstimator:
         """By a key's first bits, its last bits and its latest run."""
         self._checkpoints: Ints = column(1 << _SLOT_BITS, np.int64)
         """The same, for the checkpoint after that page."""
-        self._levels = column(_NUM_RUNS * NUM_BANDS, np.int16).reshape(_NUM_RUNS, -1)
+        self._levels = column(_NUM_RUNS * NUM_AGE_BANDS, np.int16).reshape(_NUM_RUNS, -1)
         self._born: Ints = column(_NUM_RUNS, np.int64)
         self._live: Ints = np.empty(0, np.int64)
         """The runs that the largest memory may still hold, in order."""
@@ -247,7 +247,7 @@ class HitRateEstimator:
     def _level(self, runs: Ints, ages: Ints, trust: float) -> Ints:
         levels: Any = np.float32(1 - trust) * _PLAIN_LEVEL.take(ages, mode="clip")
         if trust:
-            cells = runs % _NUM_RUNS * NUM_BANDS + BAND_OF.take(ages, mode="clip")
+            cells = runs % _NUM_RUNS * NUM_AGE_BANDS + AGE_BAND_OF.take(ages, mode="clip")
             levels += np.float32(trust) * self._levels.take(cells)
         whole: Ints = np.minimum(levels, _NUM_LEVELS - 1).astype(np.int64)
         return whole
@@ -262,10 +262,10 @@ def _run_of(old: Ints, entries: Ints) -> Ints:
 def _samples(uses: list[PageAccess]) -> tuple[Ints, Ints, Ints]:
     """Of each sampled page: its key's first word, its use, and its place in `_SAMPLED`."""
     words, firsts, counts = [_SAMPLED[:0]], [], []
-    for keys, per_page, start, stop, _, _ in uses:
+    for keys, keys_per_page, start, stop, _, _ in uses:
         first, last = bisect_left(_POSITIONS, start), bisect_left(_POSITIONS, stop)
         if first < last:
-            stride = KEY_BYTES * per_page
+            stride = KEY_BYTES * keys_per_page
             pages: Ints = np.ndarray(stop - start, np.int64, keys, stride - KEY_BYTES, (stride,))
             words.append(pages[_SAMPLED[first:last] - start if start else _SAMPLED[:last]])
         firsts.append(first)

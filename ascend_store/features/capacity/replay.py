@@ -103,7 +103,7 @@ class SimulatedNode:
         return len(offsets)
 
     def finish(self, keys: Keys) -> None:
-        self.tier.eviction.finished(keys)
+        self.tier.eviction.on_conversation_ended(keys)
 
 
 def page_keys(request: ReplayRequest, engine: ReplayEngine) -> Keys:
@@ -155,7 +155,7 @@ class Replay:
             return
         lookup = wire.LookupRequest(
             prefix=keys[first:].tobytes(),
-            per_page=1,
+            keys_per_page=1,
             checkpoints=checkpoints[first:].tobytes(),
             has_prefix=engine.page_bytes > 0,
         )
@@ -194,7 +194,7 @@ class Replay:
     def _load(self, keys: Keys, size_bytes: int) -> None:
         pages = PageRun(keys.tobytes(), b"", PageShape((size_bytes,)))
         while size_bytes and pages.keys and (lent := self._node.read(pages)):
-            pages = pages.cut(lent, pages.num_pages)
+            pages = pages.sliced(lent, pages.num_pages)
 
     def _save(self, keys: Keys, before: Keys, size_bytes: int, is_checkpoint: bool = False) -> None:
         pages = PageRun(
@@ -207,9 +207,9 @@ class Replay:
         while (
             size_bytes
             and pages.keys
-            and (taken := self._node.write(pages.cut(0, wire.MAX_WRITE_KEYS)))
+            and (taken := self._node.write(pages.sliced(0, wire.MAX_WRITE_KEYS)))
         ):
-            pages = pages.cut(taken, pages.num_pages)
+            pages = pages.sliced(taken, pages.num_pages)
 
     def _engine_hit(self, keys: Keys) -> int:
         """In pages. The engine then has the whole chain."""

@@ -12,10 +12,10 @@ _LISTENER_S = 60.0
 class TraceEvent(NamedTuple):
     """A request's arrival, its admission, or pages that it has generated."""
 
-    request: int
+    request_id: int
     keys: bytes = b""
     """With `per_page` keys to each page."""
-    per_page: int = 1
+    keys_per_page: int = 1
     local_tokens: int = 0
     arrival: tuple[float, int, PageSizes] | None = None
     """The time, and the prompt's tokens."""

@@ -38,7 +38,10 @@ class WorkloadSampler(NodeObserver):
     def __init__(self, memory: MemoryTier) -> None:
         self.steps = TraceBuffer()
         self._capacity_bytes, self._clock = memory.capacity_bytes, memory.rules.clock
-        self._seen_prefixes, self._prospects = memory.seen_prefixes, memory.eviction.prospects
+        self._seen_prefixes, self._prospects = (
+            memory.seen_prefixes,
+            memory.eviction.predicted_scores,
+        )
         self._estimator = HitRateEstimator(memory.capacity_bytes)
         self._sizes: dict[tuple[str, bytes], PageSizes] = {}
         self._notes: list[tuple[Any, ...]] = []
@@ -73,7 +76,7 @@ class WorkloadSampler(NodeObserver):
                 self._settle()
 
     def on_report(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> None:
-        if engine and (visits := report.visits):
+        if engine and (visits := report.requests):
             self._notes.append((WorkloadSampler._admit, engine, visits))
             self._room -= 1024 * len(visits)
             if self._room <= 0:
@@ -110,31 +113,33 @@ class WorkloadSampler(NodeObserver):
         prospects: PredictedScores | None,
     ) -> None:
         """A request that queues asks again and again, and counts once."""
-        name, profile = (engine.engine, lookup.request, lookup.num_tokens), engine.profile
-        if profile is None or not lookup.request or name in self._waiting:
+        name, profile = (engine.engine, lookup.request_id, lookup.num_tokens), engine.namespace_info
+        if profile is None or not lookup.request_id or name in self._waiting:
             return
-        sizes = self._sizes.get((profile.id, profile.listing.layout)) or self._measure(profile)
+        sizes = self._sizes.get((profile.id, profile.layout_entry.layout)) or self._measure(profile)
         self._waiting[name] = number = self._num_requests
         self._num_requests += 1
-        keys, per_page = lookup.prefix, lookup.per_page
-        stop = len(keys) // (KEY_BYTES * per_page)
+        keys, keys_per_page = lookup.prefix, lookup.keys_per_page
+        stop = len(keys) // (KEY_BYTES * keys_per_page)
         if prospects and not 0 < stop == sum(prospects.lengths):
             prospects = None
-        self._use(number, PageAccess(keys, per_page, 0, stop, sizes, prospects))
+        self._use(number, PageAccess(keys, keys_per_page, 0, stop, sizes, prospects))
         if self.steps.is_heard:
             self.steps.add(
-                TraceEvent(number, keys, per_page, arrival=(now, lookup.num_tokens, sizes))
+                TraceEvent(number, keys, keys_per_page, arrival=(now, lookup.num_tokens, sizes))
             )
 
     def _generate(self, pages: PageRun) -> None:
-        if (end := self._ends.get(pages.parent)) is None or pages.origin.is_checkpoint:
+        if (end := self._ends.get(pages.parent)) is None or pages.owner.is_checkpoint:
             return
         number, start, sizes, prospects = end
         if sum(pages.shape.sizes) != sizes.page_bytes or start + pages.num_pages > wire.MAX_KEYS:
             return
         del self._ends[pages.parent]
         if prospects:
-            prospects = PredictedScores((pages.num_pages,), prospects.worths[-1:], prospects.trust)
+            prospects = PredictedScores(
+                (pages.num_pages,), prospects.log_scores[-1:], prospects.trust
+            )
         self._use(
             number, PageAccess(pages.keys, 1, start, start + pages.num_pages, sizes, prospects)
         )
@@ -150,7 +155,7 @@ class WorkloadSampler(NodeObserver):
                     self.steps.add(TraceEvent(number, local_tokens=num_local))
 
     def _measure(self, profile: NamespaceInfo) -> PageSizes:
-        spec, layout = profile.spec, profile.listing.layout
+        spec, layout = profile.spec, profile.layout_entry.layout
         page = sum(whole_shape(spec, layout, spec.page_tokens, False).sizes)
         # Past every window, and in the middle of a chunk.
         span = min(max(group.span for group in spec.groups), 1 << 31)
@@ -162,11 +167,11 @@ class WorkloadSampler(NodeObserver):
         return self._sizes.setdefault((profile.id, layout), sizes)
 
     def _use(self, number: int, use: PageAccess) -> None:
-        keys, per_page, start, stop, sizes, prospects = use
+        keys, keys_per_page, start, stop, sizes, prospects = use
         if start and use.is_sampled:  # an answer comes in many saves, and has one checkpoint
             sizes = sizes._replace(checkpoint_bytes=min(sizes.checkpoint_bytes, 1))
         if stop:
-            end = (stop - start) * per_page * KEY_BYTES
+            end = (stop - start) * keys_per_page * KEY_BYTES
             self._ends[keys[end - KEY_BYTES : end]] = number, stop, sizes, prospects
         self._uses.append(use)
 

@@ -93,7 +93,7 @@ class DecodeWait(TransferReceiver):
             return False
         if hit.reach > self._reach:
             self._reach, self._progress_at = hit.reach, lookup.result_asked_at
-        outage = lookup.result.trouble if lookup.result else None
+        outage = lookup.result.error if lookup.result else None
         is_cut_off = outage in (Reason.BACKEND_DOWN, Reason.NO_BACKEND)
         deadline = self._started_at + self.timeout_s
         if is_cut_off or not self._is_announced:

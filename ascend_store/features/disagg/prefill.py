@@ -38,7 +38,7 @@ class PrefillTransfer(TransferSender):
 
     def start(self, lookup: PendingLookup, num_tokens: int) -> None:
         self._release_own_hold()
-        chain, outage = lookup.chain, lookup.result.trouble if lookup.result else None
+        chain, outage = lookup.chain, lookup.result.error if lookup.result else None
         end = min(num_tokens, chain.end)
         self._params = self._params._replace(
             namespace=chain.scope.namespace.id,
@@ -63,14 +63,14 @@ class PrefillTransfer(TransferSender):
     def on_save_dropped(self, reason: Reason, runs: Sequence[PageCopy]) -> None:
         """Refuse the transfer if the reader needs these pages. It needs no other resume point."""
         for run in runs:
-            is_whole = not run.origin.is_checkpoint and not run.end % self._page_tokens
+            is_whole = not run.owner.is_checkpoint and not run.end % self._page_tokens
             if is_whole or run.end == self._params.num_tokens:
                 self.refuse(reason)
 
     def refuse(self, reason: Reason) -> None:
         self._params = self._params._replace(refusal=self._params.refusal or reason)
 
-    def receipt(self) -> TransferParams:
+    def transfer_params(self) -> TransferParams:
         """End the request, and return the params for its response.
 
         If it is the last request of its batch, the TTL of all of the batch's holds starts anew.
@@ -101,7 +101,7 @@ class PrefillTransfer(TransferSender):
         self._held_at = -inf
 
     def _release(self, name: str) -> None:
-        self._disagg.pool.release(hold_name(name, self._batch.id))
+        self._disagg.pool.release_hold(hold_name(name, self._batch.id))
 
     def _hold(self) -> bool:
         """Replace this request's hold with a fresh one, and return whether the pages are held."""
@@ -113,4 +113,4 @@ class PrefillTransfer(TransferSender):
         pool, pages = self._disagg.pool, [run.pages(0) for run in self._runs]
         self._held_at = self._disagg.clock()
         name = hold_name(self._params.name, self._batch.id)
-        return pool.promise(name, pages, self._disagg.timeout_s)
+        return pool.create_hold(name, pages, self._disagg.timeout_s)

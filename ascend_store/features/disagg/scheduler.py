@@ -46,12 +46,12 @@ class PromptBatch:
 class HoldClient(Protocol):
     """The calls that a transfer makes to the node. `LookupClient` describes the other two."""
 
-    def promise(self, name: str, runs: Sequence[PageRun], seconds: float) -> bool: ...
+    def create_hold(self, name: str, runs: Sequence[PageRun], seconds: float) -> bool: ...
 
-    def renew(self, name: str, seconds: float) -> None:
+    def renew_hold(self, name: str, seconds: float) -> None:
         """Reset the TTL of the holds with this name. A hold that has ended stays ended."""
 
-    def release(self, name: str) -> None: ...
+    def release_hold(self, name: str) -> None: ...
 
 
 class _Timeouts(NamedTuple):
@@ -100,7 +100,7 @@ class DisaggScheduler:
 
     def renew(self, batch: PromptBatch) -> None:
         for name in batch.held:
-            self.pool.renew(hold_name(name, batch.id), self.timeout_s)
+            self.pool.renew_hold(hold_name(name, batch.id), self.timeout_s)
 
     def add_reader(self, call_id: str, hold: str) -> None:
         self._num_readers[call_id, hold] += 1
@@ -110,7 +110,7 @@ class DisaggScheduler:
         self._num_readers[call_id, hold] -= 1
         if not self._num_readers[call_id, hold]:
             del self._num_readers[call_id, hold]
-            self.pool.release(hold)
+            self.pool.release_hold(hold)
 
     def is_worth_waiting(self, sender: str) -> bool:
         """Return False while waits for this prefill engine's pages are backing off.

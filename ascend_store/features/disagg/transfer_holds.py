@@ -32,7 +32,7 @@ class _Hold:
 
     @property
     def is_in_transit(self) -> bool:
-        return self.request.runs[0].origin.is_in_transit
+        return self.request.runs[0].owner.is_in_transit
 
     @property
     def pin_id(self) -> str:
@@ -67,7 +67,7 @@ class TransferHolds(HoldPolicy):
         plugins.set_hold_policy(self)
         plugins.add_message_handler(wire.CreateHold, self.create)
         plugins.add_message_handler(
-            wire.RenewHold, lambda _client, hold, _send: self.renew(hold.name, hold.seconds)
+            wire.RenewHold, lambda _client, hold, _send: self.renew(hold.name, hold.ttl_s)
         )
         plugins.add_message_handler(
             wire.ReleaseHold, lambda _client, hold, _send: self.release(hold.name)
@@ -82,23 +82,23 @@ class TransferHolds(HoldPolicy):
         keys = b"".join(run.keys for run in request.runs)
         if self._count >= MAX_HOLDS or self._num_keys + len(keys) // KEY_BYTES > MAX_KEYS:
             self._memory.counts["promises_refused"] += 1
-            send(wire.HoldDelivered(name=request.name, trouble=Reason.POOL_FULL))
+            send(wire.HoldDelivered(name=request.name, error=Reason.POOL_FULL))
             return
         distinct = set(split_keys(keys))
-        undelivered = set(distinct) if request.travels and self._backend else set()
-        hold = _Hold(request, owner, send, self._clock() + request.seconds, distinct, undelivered)
+        undelivered = set(distinct) if request.to_backend and self._backend else set()
+        hold = _Hold(request, owner, send, self._clock() + request.ttl_s, distinct, undelivered)
         self._by_name.setdefault(_without_holder(request.name), []).append(hold)
         for key in distinct:
             self._by_key.setdefault(key, []).append(hold)
         self._count, self._num_keys = self._count + 1, self._num_keys + len(distinct)
         if not hold.is_in_transit:
-            self._memory.set_pins(hold.pin_id, {request.runs[0].origin: keys}, gives_way=True)
-        if request.travels and self._backend is None:
+            self._memory.set_pins(hold.pin_id, {request.runs[0].owner: keys}, gives_way=True)
+        if request.to_backend and self._backend is None:
             self._send_outcome(hold, Reason.NO_BACKEND)
-        elif request.travels and self._backend is not None:
+        elif request.to_backend and self._backend is not None:
             for run in request.runs:
                 rows = self._memory.present(run)
-                self._backend.hasten(rows[rows != NONE])
+                self._backend.prioritize(rows[rows != NONE])
 
     def renew(self, name: str, seconds: float) -> None:
         for hold in self._named(name):
@@ -146,10 +146,10 @@ class TransferHolds(HoldPolicy):
         return any(key in hold.undelivered for hold in self._by_key.get(key, ()))
 
     def on_backend_write_ended(self, pages: PageRun, is_stored: bool) -> None:
-        if not self._by_key and not pages.origin.is_in_transit:
+        if not self._by_key and not pages.owner.is_in_transit:
             return
         for key in split_keys(pages.keys):
-            if pages.origin.is_in_transit and key not in self._by_key and self._backend:
+            if pages.owner.is_in_transit and key not in self._by_key and self._backend:
                 self._backend.remove(pages._replace(keys=key))  # its put was under way
             for hold in [p for p in self._by_key.get(key, ()) if key in p.undelivered]:
                 if not is_stored:
@@ -164,7 +164,7 @@ class TransferHolds(HoldPolicy):
     def _send_outcome(self, hold: _Hold, error: Reason | None) -> None:
         """An engine that holds ordinary pages does not wait for them, and may not listen."""
         if hold.is_in_transit:
-            hold.send(wire.HoldDelivered(name=hold.request.name, trouble=error))
+            hold.send(wire.HoldDelivered(name=hold.request.name, error=error))
 
     def _end(self, hold: _Hold) -> None:
         request = hold.request
@@ -176,7 +176,7 @@ class TransferHolds(HoldPolicy):
             return
         for run in request.runs:
             self._discard(run)
-            if request.travels and self._backend is not None:
+            if request.to_backend and self._backend is not None:
                 self._backend.remove(run)
 
     def _discard(self, run: PageRun) -> None:

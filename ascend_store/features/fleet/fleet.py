@@ -90,8 +90,8 @@ class Fleet:
         by_node = dict(sorted((own.by_node | others.by_node).items()))
         return NodeReplies(by_node, own.unreached + others.unreached)
 
-    async def spread(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
-        outcome = await self._own.spread(rules)
+    async def replicate(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
+        outcome = await self._own.replicate(rules)
         with suppress(*_REDIS_ERRORS):  # The next heartbeat tries again.
             if not self._outage:
                 await self._registry.exchange_rules()
@@ -257,7 +257,7 @@ class Fleet:
     async def _apply_rules(self, change: pb.Outcome) -> HandlerReply | None:
         adopt(self._node_client.rules, list(change.rules))
         try:
-            return HandlerReply() if (await self._own.spread(())).nodes else None
+            return HandlerReply() if (await self._own.replicate(())).nodes else None
         except RpcError as error:
             return HandlerReply(code=error.code, error=str(error))
 

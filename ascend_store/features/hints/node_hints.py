@@ -67,15 +67,15 @@ class NodeHints(BackgroundTask):
 
     def on_hint_update(self, client: object, message: wire.HintUpdate, send: Send) -> None:
         """Carry out a request's hint. While the feature is off, count the hint as refused."""
-        notice, guard = message.notice, self._memory.plugins.guards["hints"]
+        notice, guard = message.message, self._memory.plugins.guards["hints"]
         guard.call_for_client(self.apply, notice)
         if notice.has_ended and not guard.is_on:
             self._memory.counts[REFUSED + HintRefusal.NO_NODE] += notice.hint.num_for_node
 
     def apply(self, notice: HintMessage) -> None:
         """Carry out a hint, at its request's admission or end. Only the end is counted."""
-        hint, tenant, counts = notice.hint, notice.origin.tenant, self._memory.counts
-        if not 0 < notice.per_page <= wire.MAX_KEYS:
+        hint, tenant, counts = notice.hint, notice.owner.tenant, self._memory.counts
+        if not 0 < notice.keys_per_page <= wire.MAX_KEYS:
             raise wire.ProtocolError("a malformed hint")
         if hint.releases and not notice.has_ended:
             self._end(tenant, lambda keep: keep.name in hint.releases)
@@ -87,15 +87,15 @@ class NodeHints(BackgroundTask):
             counts[HONOURED + HintKind.RELEASE] += len(hint.releases)
         if hint.is_last_turn and notice.has_ended:
             keys, checkpoints = unpack(notice.prefix), unpack(notice.checkpoints)
-            self._memory.give_up(
-                keys, notice.per_page, checkpoints, self.shared_prefixes.num_shared(keys)
+            self._memory.demote_conversation(
+                keys, notice.keys_per_page, checkpoints, self.shared_prefixes.num_shared(keys)
             )
             counts[HONOURED + HintKind.LAST_TURN] += 1
 
     def _keep(self, notice: HintMessage, name: str, seconds: float) -> HintRefusal | None:
         if not self._max_keep_s:
             return HintRefusal.NOT_ALLOWED
-        tenant, pin_id = notice.origin.tenant, f"{_KEEP}{notice.request.hex()}/{name}"
+        tenant, pin_id = notice.owner.tenant, f"{_KEEP}{notice.request_id.hex()}/{name}"
         keys = b"".join(keys for keys, _ in notice.pages)
         if not (num_keys := wire.count_keys(keys, wire.MAX_KEYS)):
             return None
@@ -121,7 +121,7 @@ class NodeHints(BackgroundTask):
             return HintRefusal.OVER_QUOTA
         self._end(tenant, is_replaced)
         self._ended.pop(pin_id, None)
-        self._memory.set_pins(pin_id, {notice.origin: keys}, gives_way=True)
+        self._memory.set_pins(pin_id, {notice.owner: keys}, gives_way=True)
         # Until its request has ended, a keep is no earlier turn of any other request.
         last_key = notice.prefix[-KEY_BYTES:] if notice.has_ended else b""
         own.by_id[pin_id] = _Keep(name, last_key, num_keys, lapses_at)

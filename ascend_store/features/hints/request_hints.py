@@ -133,7 +133,7 @@ class HintPlugin(SchedulerPlugin):
         points = request.fork, chain.spec.longest_hit(request.info.num_prompt_tokens)
         hinted = self._requests[request.info.id] = HintedRequest(hint, chain, points, policy.output)
         if hint.keeps or hint.releases:
-            self._pool.hint(hinted.message(0, has_ended=False))
+            self._pool.send_hint(hinted.message(0, has_ended=False))
 
     def on_bypass(self, hint: Hint | None) -> None:
         if hint is not None:
@@ -141,7 +141,9 @@ class HintPlugin(SchedulerPlugin):
 
     def on_finish(self, request: RequestState, num_tokens: int) -> None:
         hinted = self._requests.pop(request.info.id, None)
-        if hinted is not None and not self._pool.hint(hinted.message(num_tokens, has_ended=True)):
+        if hinted is not None and not self._pool.send_hint(
+            hinted.message(num_tokens, has_ended=True)
+        ):
             self._count_undelivered(hinted.hint)
 
     def _count_undelivered(self, hint: Hint) -> None:
@@ -177,9 +179,9 @@ class HintedRequest:
             hint,
             self._id,
             has_ended,
-            chain.scope.prefix_origin,
+            chain.scope.prefix_owner,
             prefix=prefix,
-            per_page=spec.page_tokens // spec.alignment,
+            keys_per_page=spec.page_tokens // spec.alignment,
             checkpoints=checkpoints,
             pages=self._pages_to_keep(end) if hint.keeps else (),
         )
@@ -187,7 +189,7 @@ class HintedRequest:
     def _pages_to_keep(self, end: int) -> tuple[tuple[bytes, int], ...]:
         chain, pages = self._chain, []
         for span in pages_for_resume_points(chain.spec, end, sorted(self._points - {0})):
-            layout = chain.shards.listing.layout
+            layout = chain.shards.layout_entry.layout
             shape = whole_shape(chain.spec, layout, span.stop, span.is_checkpoint)
             pages.append((chain.span_keys(span), rounded(shape.size_bytes)))
         return tuple(pages)

@@ -27,13 +27,13 @@ class SharedPrefixTable(NodeObserver):
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
         met, is_longer = found.num_seen * KEY_BYTES, found.num_seen * KEY_BYTES < len(lookup.prefix)
-        own = hash(lookup.request) & _LOW | 2
+        own = hash(lookup.request_id) & _LOW | 2
         if met:
             slot, tag = _place(lookup.prefix[met - KEY_BYTES : met])
             mark = self._marks.item(slot) ^ tag
             if _FORK < mark <= _LOW and is_longer:
                 self._marks[slot] = 0
-            elif mark != own or not lookup.request:  # a request that queues asks again
+            elif mark != own or not lookup.request_id:  # a request that queues asks again
                 self._marks[slot] = tag | _FORK
         if is_longer:
             slot, tag = _place(lookup.prefix[-KEY_BYTES:])

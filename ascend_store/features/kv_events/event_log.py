@@ -21,7 +21,7 @@ class PageEvent(NamedTuple):
     stored_at: float
     at: float
     tier: Tier
-    origin: PageOwner | None
+    owner: PageOwner | None
     reason: Reason | None
     """None if the page was stored."""
     size_bytes: int

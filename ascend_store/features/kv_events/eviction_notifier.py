@@ -63,7 +63,7 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
         self._waiting_bytes -= len(keys)
         disk, subscribers = self._disk, self._of(origin)
         if subscribers and origin and tier is Tier.MEMORY and disk and disk.knows_its_keys:
-            layout, num_shards, _ = subscribers[0][0].listing
+            layout, num_shards, _ = subscribers[0][0].layout_entry
             shape = PageShape((1,) * num_shards[origin.is_checkpoint], layout)
             self._is_asking = True
             disk.call(TierOp.PEEK, keys, shape, (), partial(self._on_peek, keys, origin))

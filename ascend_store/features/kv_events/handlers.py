@@ -44,5 +44,5 @@ def _watch_events(
         )
         message.time.FromNanoseconds(int(event.at * _NS))
         message.page.tier, message.page.size_bytes = _TIERS[event.tier], event.size_bytes
-        describe_page(message.page, event.key, event.parent, event.origin, event.stored_at)
+        describe_page(message.page, event.key, event.parent, event.owner, event.stored_at)
     return response

@@ -91,7 +91,7 @@ class KVEventTracker(SchedulerPlugin):
                 elif (page := self._pages.get(key)) and page.seen_at < started_at:
                     # A short page is not looked for in the lower tiers if a whole one covers it.
                     is_sought = is_checkpoint or i * step % self._spec.page_tokens == 0
-                    if is_sought and not result.trouble:
+                    if is_sought and not result.error:
                         self._withdraw(key)
             self._add(source, present, is_checkpoint, started_at)
 
@@ -106,10 +106,10 @@ class KVEventTracker(SchedulerPlugin):
         page, step = self._spec.page_tokens, self._spec.alignment
         for run in runs:
             # A streaming session can replace the tokens that it had when the job began.
-            if chain.keys(run.origin.salt, run.end - step, run.end, step) == run.keys[-KEY_BYTES:]:
+            if chain.keys(run.owner.salt, run.end - step, run.end, step) == run.keys[-KEY_BYTES:]:
                 ends = range(run.end - (run.num_pages - 1) * page, run.end + 1, page)
                 pages = zip(split_keys(run.keys), ends, strict=True)
-                self._add(source, pages, run.origin.is_checkpoint, started_at)
+                self._add(source, pages, run.owner.is_checkpoint, started_at)
 
     def on_pages_removed(self, keys: bytes | None, now: float) -> None:
         """Withdraw these pages, or all pages if `keys` is None."""

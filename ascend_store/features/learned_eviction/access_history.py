@@ -15,7 +15,12 @@ from numpy.typing import NDArray
 from ascend_store.features.learned_eviction.predictor import NO_BAND, ReusePredictor
 from ascend_store.features.learned_eviction.turn_features import NUM_TRAITS, Turn
 from ascend_store.node.memory.index import Keys, column
-from ascend_store.protocol.eviction_scores import BAND_OF, EDGES, MAX_AGE, NUM_BANDS
+from ascend_store.protocol.eviction_scores import (
+    AGE_BAND_EDGES,
+    AGE_BAND_OF,
+    MAX_AGE,
+    NUM_AGE_BANDS,
+)
 
 Runs = NDArray[np.int64]
 
@@ -32,7 +37,9 @@ _FINISHED = 1e6
 _HABIT = 2
 """So many repeats of a prompt. One may be a decode engine's, after a prefill engine's."""
 _HABITUAL = np.where(
-    np.tri(NUM_BANDS, k=3, dtype=np.bool_), -np.log(EDGES[1:, None] + EDGES[:-1]), -np.inf
+    np.tri(NUM_AGE_BANDS, k=3, dtype=np.bool_),
+    -np.log(AGE_BAND_EDGES[1:, None] + AGE_BAND_EDGES[:-1]),
+    -np.inf,
 )
 """By the bands of its last gap and of its age, the least that such a prompt is worth: it is taken
 to come again within three such gaps, however new that is to the forecast.
@@ -51,7 +58,7 @@ class AccessHistory:
         self.now = 0
         self.last_run = 0
         self.opened_at: NDArray[np.int64] = column(NUM_RUNS, np.int64)
-        self.worth = column(NUM_RUNS * NUM_BANDS, np.float32).reshape(NUM_RUNS, -1)
+        self.worth = column(NUM_RUNS * NUM_AGE_BANDS, np.float32).reshape(NUM_RUNS, -1)
         """See `ReusePredictor.worth`."""
         self._tags: NDArray[np.int64] = column(_NUM_TAGS, np.int64)
         self._traits = column(NUM_RUNS * NUM_TRAITS, np.float32).reshape(NUM_RUNS, -1)
@@ -190,7 +197,7 @@ class AccessHistory:
         self._turns[slot] = turn
         self._traits[slot] = turn.traits(self._size.item(slot), sharers, gap)
         self._gaps[slot] = [
-            BAND_OF.item(min(age, MAX_AGE)) if age else NO_BAND for age in (gap, pace)
+            AGE_BAND_OF.item(min(age, MAX_AGE)) if age else NO_BAND for age in (gap, pace)
         ]
 
     def _score(self, slots: list[int], checkpoint_pages: float) -> None:

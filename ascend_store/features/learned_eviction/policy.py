@@ -26,10 +26,10 @@ from ascend_store.node.eviction.base import (
 from ascend_store.node.memory.index import NONE, Keys, PageIndex, Rows, column, unpack
 from ascend_store.node.memory.shapes import salted
 from ascend_store.protocol.eviction_scores import (
-    BAND_OF,
-    EDGES,
+    AGE_BAND_EDGES,
+    AGE_BAND_OF,
+    LRU_LOG_SCORES,
     MAX_AGE,
-    PLAIN_WORTH,
     EvictionScores,
     grades,
 )
@@ -71,7 +71,7 @@ class LearnedPolicy(EvictionPolicy):
     def num_declined(self) -> int:
         return self._num_declined
 
-    def policy(self) -> TenantEvictor:
+    def new_evictor(self) -> TenantEvictor:
         return LeafEvictor(self._forest, self)
 
     def walk(self, policy: TenantEvictor) -> Iterator[int]:
@@ -81,32 +81,35 @@ class LearnedPolicy(EvictionPolicy):
     def rank(self, row: int) -> float:
         return super().rank(row) if self.guard.is_lru else self.worth(self.runs.item(row))
 
-    def declines(self, parent: int, rival: int) -> bool:
+    def declines_save(self, parent: int, rival: int) -> bool:
         if parent <= NONE or self.guard.is_lru or self.rank(rival) <= self.rank(parent):
             return False
         self.cut(self.runs.item(parent))
         self.decline()
         return True
 
-    def outlook(self, keys: bytes) -> EvictionScores:
+    def disk_scores(self, keys: bytes) -> EvictionScores:
         runs = self.history.find(unpack(keys, 2 * MAX_KEYS))
         trust = (0 if self.guard.is_lru else self.guard.trust) * (runs != 0)[:, None]
-        worths = trust * self.history.worth[runs & SLOT] + (1 - trust) * PLAIN_WORTH[EDGES[:-1]]
+        worths = (
+            trust * self.history.worth[runs & SLOT]
+            + (1 - trust) * LRU_LOG_SCORES[AGE_BAND_EDGES[:-1]]
+        )
         return EvictionScores(self.history.now, grades(worths))
 
-    def prospects(self) -> PredictedScores:
+    def predicted_scores(self) -> PredictedScores:
         runs, lengths = self._latest
         return PredictedScores(
             lengths, self.history.worth.take(runs, 0, mode="wrap"), self.guard.trust
         )
 
-    def asked(self, lookup: LookupAccess) -> None:
+    def on_lookup(self, lookup: LookupAccess) -> None:
         if not len(lookup.keys):
             return
-        if len(lookup.keys) < lookup.per_page:  # take its short page for a whole one
+        if len(lookup.keys) < lookup.keys_per_page:  # take its short page for a whole one
             rows = np.append(lookup.short_rows, np.int32(NONE))[:1]
-            lookup = lookup._replace(per_page=len(lookup.keys), page_rows=rows)
-        chain, per_page = lookup.pages, lookup.per_page
+            lookup = lookup._replace(keys_per_page=len(lookup.keys), page_rows=rows)
+        chain, keys_per_page = lookup.pages, lookup.keys_per_page
         history, old = self.history, self.history.stretches(chain)
         known = sum(num_pages for _, num_pages in old)
         at_the_end = bool(old) and history.ended_with(old[-1].run, chain[known - 1])
@@ -115,25 +118,25 @@ class LearnedPolicy(EvictionPolicy):
             num_hit = gap
         stored = lookup.checkpoint_rows.nonzero()[0][-1:].tolist()
         if len(lookup.checkpoints):
-            num_hit = min(num_hit, (stored[0] + 1) // per_page if stored else 0)
+            num_hit = min(num_hit, (stored[0] + 1) // keys_per_page if stored else 0)
             checkpoint_pages = self._checkpoint_pages
         self.guard.capacity = self.held_bytes * (self._recent_pages / (self._recent_bytes or 1))
         self.guard.compare(old, num_hit, len(chain), bool(len(lookup.checkpoints)))
 
-        length = len(lookup.keys) / per_page
+        length = len(lookup.keys) / keys_per_page
         runs = self._visit(chain, old, length, checkpoint_pages, lookup.has_prefix)
         self.runs[lookup.page_rows] = runs
         self.runs[lookup.short_rows] = runs.item(max(known, 1) - 1)
         # One at the end of the turn before has now served, and this turn will save a better one.
         if stored and not (at_the_end and known == num_hit < len(chain)):
-            page = min(max(1, (stored[0] + 1) // per_page), len(chain)) - 1
+            page = min(max(1, (stored[0] + 1) // keys_per_page), len(chain)) - 1
             self.runs[lookup.checkpoint_rows.item(stored[0])] = runs.item(page)
         if not lookup.has_prefix:  # a checkpoint will name no parent by which to find its run
-            ends = lookup.checkpoints[per_page - 1 :: per_page][: len(runs)]
+            ends = lookup.checkpoints[keys_per_page - 1 :: keys_per_page][: len(runs)]
             history.note(ends, runs[: len(ends)])
             history.note(lookup.checkpoints[-1:], runs.item(-1))
 
-    def saving(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
+    def on_save(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
         if not pages.keys:
             return
         history = self.history
@@ -144,7 +147,7 @@ class LearnedPolicy(EvictionPolicy):
         size_bytes = self._saving_bytes = pages.shape.size_bytes
         size = 1.0
         self._page_bytes = parent_bytes or self._page_bytes
-        if is_checkpoint := pages.origin.is_checkpoint:
+        if is_checkpoint := pages.owner.is_checkpoint:
             has_pages = pages.parent and self._page_bytes
             size = size_bytes / self._page_bytes if has_pages else _STATE_PAGES
             self._checkpoint_pages = size
@@ -173,13 +176,13 @@ class LearnedPolicy(EvictionPolicy):
             runs = self._visit(keys, [], len(keys), 0, True)
         self._saving = dict(zip(keys[:, 0].tolist(), runs.tolist(), strict=True))
 
-    def awaited(self, rows: Rows) -> None:
+    def on_read_expected(self, rows: Rows) -> None:
         self._awaited_until[rows] = self.clock() + _AWAITED_S
 
-    def read(self, rows: Rows) -> None:
+    def on_read(self, rows: Rows) -> None:
         self._awaited_until[rows] = 0
 
-    def finished(self, pages: Keys, num_shared: int = 0) -> None:
+    def on_conversation_ended(self, pages: Keys, num_shared: int = 0) -> None:
         self.history.finish(pages, num_shared)
         self.version += 1
 
@@ -217,10 +220,10 @@ class LearnedPolicy(EvictionPolicy):
         """With no trust this ranks by age alone. A run too old to be remembered goes first."""
         history, slots, trust = self.history, runs & SLOT, self.guard.trust
         ages = np.minimum(history.now - history.opened_at.take(slots), MAX_AGE)
-        worths: NDArray[np.float64] = trust * history.worth[slots, BAND_OF.take(ages)].astype(
+        worths: NDArray[np.float64] = trust * history.worth[slots, AGE_BAND_OF.take(ages)].astype(
             np.float64
         )
-        worths += (1 - trust) * PLAIN_WORTH.take(ages)
+        worths += (1 - trust) * LRU_LOG_SCORES.take(ages)
         worths[runs <= history.last_run - NUM_RUNS] = _FORGOTTEN
         return worths
 
@@ -229,8 +232,8 @@ class LearnedPolicy(EvictionPolicy):
         if run <= history.last_run - NUM_RUNS:
             return _FORGOTTEN
         age = min(history.now - history.opened_at.item(slot), MAX_AGE)
-        worth: float = trust * history.worth.item(slot, BAND_OF.item(age))
-        return worth + (1 - trust) * float(PLAIN_WORTH.item(age))
+        worth: float = trust * history.worth.item(slot, AGE_BAND_OF.item(age))
+        return worth + (1 - trust) * float(LRU_LOG_SCORES.item(age))
 
     def _visit(
         self, chain: Keys, old: list[ChainSpan], length: float, checkpoint: float, has_pages: bool

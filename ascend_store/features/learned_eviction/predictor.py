@@ -7,20 +7,23 @@ the traffic's pace, a quiet night is no evidence, and a replay at any speed give
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_store.protocol.eviction_scores import BAND_OF, EDGES, NUM_BANDS
+from ascend_store.protocol.eviction_scores import AGE_BAND_EDGES, AGE_BAND_OF, NUM_AGE_BANDS
 
 Floats = NDArray[np.float32]
 
-NO_BAND = NUM_BANDS
+NO_BAND = NUM_AGE_BANDS
 
-_BANDS = np.arange(NUM_BANDS)
-_STARTS, _WIDTHS = EDGES[:-1].astype(np.float32), np.diff(EDGES).astype(np.float32)
+_BANDS = np.arange(NUM_AGE_BANDS)
+_STARTS, _WIDTHS = (
+    AGE_BAND_EDGES[:-1].astype(np.float32),
+    np.diff(AGE_BAND_EDGES).astype(np.float32),
+)
 _NOT_BEFORE = _BANDS[:, None] <= _BANDS
 _SHAPES = np.vstack(
-    [np.ones(NUM_BANDS), np.exp(-((_BANDS - _BANDS[::4, None]) ** 2) / 18) / 2]
+    [np.ones(NUM_AGE_BANDS), np.exp(-((_BANDS - _BANDS[::4, None]) ** 2) / 18) / 2]
 ).astype(np.float32)
 """An input's effect is a sum of these, so that neighbouring bands learn from each other."""
-_DISTANCE = np.vstack([NUM_BANDS + _BANDS - _BANDS[:, None], np.zeros(NUM_BANDS, np.int64)])
+_DISTANCE = np.vstack([NUM_AGE_BANDS + _BANDS - _BANDS[:, None], np.zeros(NUM_AGE_BANDS, np.int64)])
 """From the band of an earlier gap to each band. 0 from `NO_BAND`."""
 
 _NUM_HIDDEN = 16
@@ -39,8 +42,8 @@ class ReusePredictor:
         shapes = [
             (num_traits + _NUM_HIDDEN, len(_SHAPES)),
             (num_traits, _NUM_HIDDEN),
-            (1, NUM_BANDS),
-            (2, 2 * NUM_BANDS),
+            (1, NUM_AGE_BANDS),
+            (2, 2 * NUM_AGE_BANDS),
         ]
         ends = np.cumsum([rows * columns for rows, columns in shapes])
         self._weights, self._mean, self._square = np.zeros((3, ends[-1]), np.float32)
@@ -73,7 +76,7 @@ class ReusePredictor:
         inputs = self._inputs(traits)
         lived = ((ages[:, None].astype(np.float32) + 0.5 - _STARTS) / _WIDTHS).clip(0, 1)
         errors = self._rates(inputs, gaps) * lived
-        errors[np.arange(len(ages)), BAND_OF[ages]] -= reused
+        errors[np.arange(len(ages)), AGE_BAND_OF[ages]] -= reused
         errors /= len(ages)
         by_shape = errors @ _SHAPES.T
         behind = by_shape @ self._effects[-_NUM_HIDDEN:].T * (inputs[:, -_NUM_HIDDEN:] > 0)
@@ -81,7 +84,10 @@ class ReusePredictor:
             inputs.T @ by_shape,
             traits.T @ behind,
             errors.sum(0),
-            *(np.bincount(_DISTANCE[gap].ravel(), errors.ravel(), 2 * NUM_BANDS) for gap in gaps.T),
+            *(
+                np.bincount(_DISTANCE[gap].ravel(), errors.ravel(), 2 * NUM_AGE_BANDS)
+                for gap in gaps.T
+            ),
         ]
         slope = np.concatenate(slopes, axis=None) + _DECAY * self._weights
         self._num_steps += 1

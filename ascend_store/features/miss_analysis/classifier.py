@@ -96,10 +96,16 @@ class MissClassifier(NodeObserver):
         self._epochs: dict[str, list[int]] = {}
         self._surroundings: dict[object, _Surroundings] = {}
 
-    def verdict(
+    def classify(
         self, profile: NamespaceInfo, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> MissClassification:
-        key = (profile.id, lookup.listing.terms, lookup.adapter, found.epoch, *found.strangers)
+        key = (
+            profile.id,
+            lookup.layout_entry.compat_key,
+            lookup.adapter,
+            found.epoch,
+            *found.incompatible_layouts,
+        )
         if (around := self._surroundings.get(key)) is None:
             if len(self._surroundings) >= _MAX_SURROUNDINGS:
                 self._surroundings.clear()
@@ -113,20 +119,20 @@ class MissClassifier(NodeObserver):
     def _pages(
         self, lookup: wire.LookupRequest, found: wire.LookupResult, around: _Surroundings, step: int
     ) -> Spans:
-        keys, per_page = unpack(lookup.prefix), lookup.per_page
-        if 0 not in found.prefix[per_page - 1 :: per_page] + found.prefix[-1:]:
+        keys, keys_per_page = unpack(lookup.prefix), lookup.keys_per_page
+        if 0 not in found.prefix[keys_per_page - 1 :: keys_per_page] + found.prefix[-1:]:
             return ()
         is_present = np.frombuffer(found.prefix, np.uint8) != 0
-        is_known = is_present[per_page - 1 :: per_page]
-        asked = np.flatnonzero(~is_known) * per_page + per_page - 1
-        inside = short_page_positions(is_known, per_page, len(keys))
+        is_known = is_present[keys_per_page - 1 :: keys_per_page]
+        asked = np.flatnonzero(~is_known) * keys_per_page + keys_per_page - 1
+        inside = short_page_positions(is_known, keys_per_page, len(keys))
         asked = np.concatenate([asked, inside[~is_present[inside]]])
         codes, times = np.zeros((2, len(keys)), np.int64)
         codes[asked], times[asked] = self._trace(keys[asked], around, is_checkpoint=False)
         if not codes.any():
             return ()
-        is_known = is_known | (codes[per_page - 1 :: per_page] != 0)
-        inside = short_page_positions(is_known, per_page, len(keys))
+        is_known = is_known | (codes[keys_per_page - 1 :: keys_per_page] != 0)
+        inside = short_page_positions(is_known, keys_per_page, len(keys))
         asked = inside[~is_present[inside] & (codes[inside] == 0)]
         codes[asked], times[asked] = self._trace(keys[asked], around, is_checkpoint=False)
         *spans, (end, cause) = _spans(codes, times, around, step)
@@ -168,14 +174,16 @@ class MissClassifier(NodeObserver):
         ) -> None:
             elsewhere.append(_Elsewhere(ours ^ salts(namespace, terms, epoch), cause))
 
-        rules, own = self._rules, lookup.listing.terms
+        rules, own = self._rules, lookup.layout_entry.compat_key
         ours = salts(profile, own, found.epoch)
         elsewhere: list[_Elsewhere] = []
         ended_at = found.epoch
         for epoch in reversed(self._epochs.get(profile.id, [])[:-1]):
             add(profile, own, epoch, MissCause(Reason.INVALIDATED, ended_at))
             ended_at = epoch
-        seen = [each for each in found.strangers if each._replace(forms=own.forms) == own]
+        seen = [
+            each for each in found.incompatible_layouts if each._replace(forms=own.forms) == own
+        ]
         del seen[_MAX_ELSEWHERE:]
         for terms in seen:
             add(profile, terms, found.epoch, MissCause(Reason.NEEDS_SAME_TP_SIZE))
@@ -184,13 +192,13 @@ class MissClassifier(NodeObserver):
             other = rules.namespaces[near.namespace]
             if is_alike := hash_alike(profile, other):
                 cause = MissCause(Reason.OTHER_NAMESPACE, near_miss=near)
-                add(other, other.listing.terms, rules.epoch(other.id), cause)
-                seen.append(other.listing.terms)
+                add(other, other.layout_entry.compat_key, rules.epoch(other.id), cause)
+                seen.append(other.layout_entry.compat_key)
             if other.directory == profile.directory:
                 layouts.add(other.id)
             if (self._has_lower_tiers or not is_alike) and is_in_use(rules, other.id):
                 suspects.append(near)
-        sees_all = not self._has_lower_tiers and set(found.strangers) <= set(seen)
+        sees_all = not self._has_lower_tiers and set(found.incompatible_layouts) <= set(seen)
         return _Surroundings(elsewhere, suspects, frozenset(layouts), sees_all)
 
     def on_epoch_changed(self, namespace: str) -> None:

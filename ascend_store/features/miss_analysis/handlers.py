@@ -53,11 +53,11 @@ def _explain(
 ) -> Task[pb.ExplainResponse]:
     records = log.find(request.prompt.request_id)[-_MAX_EXPLANATIONS:]
     deadline = time.monotonic() + _REPORT_WAIT_S
-    while records and not any(record.visit for record in records):
+    while records and not any(record.stats for record in records):
         if time.monotonic() > deadline:
             raise RpcError(
                 "FAILED_PRECONDITION",
-                f"request {records[-1].request[:200]!r} was looked up, and its engine has not "
+                f"request {records[-1].request_id[:200]!r} was looked up, and its engine has not "
                 "reported on it: it is queued or loading, or was aborted",
             )
         yield Yield.WAIT
@@ -65,7 +65,7 @@ def _explain(
         found = yield from prompts.look(context, hashed)
         records.append(_foreseen(context, log, hashed, found))
         yield Yield.MORE
-    return pb.ExplainResponse(explanations=[_told(context, each) for each in records if each.visit])
+    return pb.ExplainResponse(explanations=[_told(context, each) for each in records if each.stats])
 
 
 def _summarize(
@@ -88,7 +88,7 @@ def _list_requests(
 ) -> Task[pb.ListRequestsResponse]:
     """Its `page_token` is the latest arrival to list, in nanoseconds."""
     latest = int(request.page_token or 1 << 63)
-    records = (r for r in reversed(log.records) if r.arrived_ns <= latest and r.visit)
+    records = (r for r in reversed(log.records) if r.arrived_ns <= latest and r.stats)
     response = pb.ListRequestsResponse()
     for i, record in enumerate(list(islice(records, request.page_size))):
         if not i % _PER_SLICE:
@@ -122,7 +122,7 @@ def _find_holders(
     response = pb.LocateResponse()
     for hashed in call.prompts:
         found = yield from prompts.look(context, hashed)
-        trouble: str = found.trouble or ""
+        trouble: str = found.error or ""
         if case.HasField("arrive_time"):
             # Only the memory tells when a page came.
             if max(found.prefix + found.checkpoints, default=0) > Tier.MEMORY:
@@ -134,7 +134,10 @@ def _find_holders(
             found.checkpoints = _stored_by(context, checkpoints, found.checkpoints, arrived_at)
         position = prompts.hit_of(hashed, found).position
         response.locations.add(
-            node=context.name, namespace=hashed.profile.id, hit_tokens=position, trouble=trouble
+            node=context.name,
+            namespace=hashed.namespace_info.id,
+            hit_tokens=position,
+            trouble=trouble,
         )
         yield Yield.MORE
     return response
@@ -153,13 +156,17 @@ def _foreseen(
     context: HandlerContext, log: RequestLog, hashed: HashedPrompt, found: wire.LookupResult
 ) -> RequestRecord:
     """As it would go on an engine that has none of the prompt, and finds no tier too slow."""
-    profile, spec, hit = hashed.profile, hashed.profile.spec, prompts.hit_of(hashed, found)
+    profile, spec, hit = (
+        hashed.namespace_info,
+        hashed.namespace_info.spec,
+        prompts.hit_of(hashed, found),
+    )
     longest = spec.longest_hit(hashed.num_tokens)
     has_pages = max(hit.position, min(hit.reach, longest) * spec.has_prefix)
     hits = tokens_by_tier(spec, found, hit)
     misses: tuple[tuple[Reason, int], ...] = (
-        (found.trouble or Reason.NO_CHECKPOINT, has_pages - hit.position),
-        (found.trouble or Reason.NOT_STORED, longest - has_pages),
+        (found.error or Reason.NO_CHECKPOINT, has_pages - hit.position),
+        (found.error or Reason.NOT_STORED, longest - has_pages),
     )
     engines = [engine.engine for engine in context.engines() if engine.namespace == profile.id]
     if all(context.rules.mode(name, *profile.models) is not Mode.ON for name in engines or [""]):
@@ -168,19 +175,19 @@ def _foreseen(
         num_tokens=hashed.num_tokens,
         model=next(iter(profile.models), ""),
         namespace=profile.id,
-        verdict=log.classifier.verdict(profile, prompts.lookup_of(context, hashed), found),
-        visit=RequestStats("", hashed.num_tokens, 0, tuple(hits.items()), misses),
+        classification=log.classifier.classify(profile, prompts.lookup_of(context, hashed), found),
+        stats=RequestStats("", hashed.num_tokens, 0, tuple(hits.items()), misses),
     )
 
 
 def _told(context: HandlerContext, record: RequestRecord) -> pb.Explanation:
-    visit = record.visit
+    visit = record.stats
     assert visit is not None
     told = pb.Explanation(
         node=context.name,
         namespace=record.namespace,
         model=record.model,
-        request_id=record.request,
+        request_id=record.request_id,
         engine=record.engine,
         num_tokens=visit.num_tokens,
         local_tokens=visit.num_local,

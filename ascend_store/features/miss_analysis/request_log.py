@@ -44,7 +44,7 @@ _Key = tuple[str, str, int]
 class RequestRecord:
     """One request's way to being admitted. A preempted request has several."""
 
-    request: str = ""
+    request_id: str = ""
     engine: str = ""
     num_tokens: int = 0
     model: str = ""
@@ -54,19 +54,19 @@ class RequestRecord:
     keys: bytes = b""
     salt: bytes = b""
     adapter: str = ""
-    verdict: MissClassification = field(default_factory=MissClassification)
-    visit: RequestStats | None = None
+    classification: MissClassification = field(default_factory=MissClassification)
+    stats: RequestStats | None = None
 
     @property
     def key(self) -> _Key:
-        return self.engine, self.request, self.num_tokens
+        return self.engine, self.request_id, self.num_tokens
 
     def misses(self) -> Iterator[tuple[Reason, MissCause, int]]:
         """In the prompt's order: what the engine said, what the node knows, and the tokens."""
-        if (visit := self.visit) is not None:
+        if (visit := self.stats) is not None:
             start = visit.num_local + sum(num_tokens for _, num_tokens in visit.hits)
             for reason, num_tokens in visit.misses:
-                for cause, share in self.verdict.split(reason, start, start + num_tokens):
+                for cause, share in self.classification.split(reason, start, start + num_tokens):
                     yield reason, cause, share
                 start += num_tokens
 
@@ -88,12 +88,14 @@ class RequestLog(NodeObserver):
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
         """Classify the misses now, since the request's own save will soon cover their traces."""
-        if not lookup.request:
+        if not lookup.request_id:
             return
-        engine, origin = engine or _NOBODY, lookup.origin
-        record = self._latest.get((engine.engine, lookup.request, lookup.num_tokens))
-        if record is None or record.visit is not None:
-            record = RequestRecord(lookup.request, engine.engine, lookup.num_tokens, engine.model)
+        engine, origin = engine or _NOBODY, lookup.owner
+        record = self._latest.get((engine.engine, lookup.request_id, lookup.num_tokens))
+        if record is None or record.stats is not None:
+            record = RequestRecord(
+                lookup.request_id, engine.engine, lookup.num_tokens, engine.model
+            )
             self._add(record)
         self._size_bytes += len(lookup.prefix) - len(record.keys)
         record.namespace, record.adapter = origin.namespace[:_MAX_ID], lookup.adapter
@@ -101,9 +103,9 @@ class RequestLog(NodeObserver):
         if origin.epoch == found.epoch and (
             profile := self._rules.namespaces.get(origin.namespace)
         ):
-            before, now = record.verdict, self.classifier.verdict(profile, lookup, found)
+            before, now = record.classification, self.classifier.classify(profile, lookup, found)
             # A request that is preempted before it is reported finds what it has saved itself.
-            record.verdict = now if now.pages else now._replace(pages=before.pages)
+            record.classification = now if now.pages else now._replace(pages=before.pages)
         self._trim()
 
     def explain_report(
@@ -112,7 +114,7 @@ class RequestLog(NodeObserver):
         """Record the report's requests. Return its counts, each miss under its best reason."""
         counts = reported_counts(report)
         tallies: Tallies = {}
-        for visit in filter(_is_sound, report.visits):
+        for visit in filter(_is_sound, report.requests):
             record = self._visited(engine or _NOBODY, visit)
             cases: dict[Reason, MissCause] = {}
             for said, cause, num_tokens in record.misses():
@@ -123,14 +125,14 @@ class RequestLog(NodeObserver):
             for reason, cause in cases.items():
                 tally = tallies.setdefault(reason, MissCounts())
                 tally.num_requests += 1
-                tally.latest = (record.request, cause)
+                tally.latest = (record.request_id, cause)
         # The tokens come from the counts, which an engine keeps when it has to drop visits.
         for name, count in (counts := +counts).items():
             if name in MISS_REASON_BY_COUNT or name == "tokens_hit":
                 tallies.setdefault(MISS_REASON_BY_COUNT.get(name), MissCounts()).num_tokens += count
         if tallies:
             self.stats.add(tallies)
-        for loss in report.losses:
+        for loss in report.dropped_saves:
             keys = unpack(loss.keys)
             # A rank's failure is a loss to the engine, and the node has seen what it left.
             keys = keys[self._reasons.of(keys)[0] != _SHARD_MISSING]
@@ -152,23 +154,25 @@ class RequestLog(NodeObserver):
 
     def find(self, request_id: str) -> list[RequestRecord]:
         """By the engine's own id, or the one that its client knows. The oldest first."""
-        alike = [each for each in self.records if request_id in each.request] if request_id else []
+        alike = (
+            [each for each in self.records if request_id in each.request_id] if request_id else []
+        )
         for form in _ID_FORMS if alike else ():
             pattern = re.compile(form.format(re.escape(request_id)))
-            if found := [each for each in alike if pattern.fullmatch(each.request)]:
+            if found := [each for each in alike if pattern.fullmatch(each.request_id)]:
                 return found
         return []
 
     def _visited(self, engine: wire.EngineInfo, visit: RequestStats) -> RequestRecord:
-        request = visit.request[:_MAX_ID]
+        request = visit.request_id[:_MAX_ID]
         record = self._latest.get((engine.engine, request, visit.num_tokens))
         if record is None:  # its lookup went to another node, or to none
             record = RequestRecord(request, engine.engine, visit.num_tokens, engine.model)
             record.namespace = engine.namespace
             self._add(record)
-        elif record.visit is not None:
+        elif record.stats is not None:
             self._add(record := replace(record))
-        record.visit = visit._replace(request=request)
+        record.stats = visit._replace(request_id=request)
         return record
 
     def _add(self, record: RequestRecord) -> None:

@@ -73,7 +73,7 @@ async def _explain_request(
             hashed._replace(num_tokens=min(hashed.num_tokens, case.num_tokens))
             for answer in answers.values()
             for hashed in answer.prompts
-            if hashed.profile.id == case.namespace
+            if hashed.namespace_info.id == case.namespace
         ]
         await _search_elsewhere(context, deadline, response, prompts, case)
 
@@ -101,7 +101,9 @@ async def _search_elsewhere(
     ):
         return
     similar = {
-        hashed.profile.id: same_model_namespaces(hashed.profile, rules.namespaces.values())
+        hashed.namespace_info.id: same_model_namespaces(
+            hashed.namespace_info, rules.namespaces.values()
+        )
         for hashed in prompts
         if not hashed.is_near_miss
     }
@@ -118,7 +120,7 @@ async def _search_elsewhere(
     # The best may be the very node that is explained.
     holders = {name: [each for each in locations if each.namespace == name][:2] for name in chains}
     for namespace, nears in similar.items():
-        candidates = near_misses(chains[namespace].profile, rules.namespaces.values())
+        candidates = near_misses(chains[namespace].namespace_info, rules.namespaces.values())
         unseen = (
             n for n in candidates if n.namespace not in seen and is_in_use(rules, n.namespace)
         )
@@ -133,14 +135,14 @@ def _prompts_by_namespace(
     rules: RuleStore, prompts: Sequence[HashedPrompt], similar: Mapping[str, Sequence[NearMiss]]
 ) -> dict[str, HashedPrompt]:
     """Return the prompts by namespace, with copies for similar namespaces that hash alike."""
-    chains = {hashed.profile.id: hashed for hashed in prompts}
+    chains = {hashed.namespace_info.id: hashed for hashed in prompts}
     room = _MAX_HASH_BYTES - sum(len(hashed.hashes) for hashed in prompts)
     for namespace, nears in similar.items():
         own = chains[namespace]
         for other in (rules.namespaces[each.namespace] for each in nears):
-            is_wanted = other.id not in chains and hash_alike(own.profile, other)
+            is_wanted = other.id not in chains and hash_alike(own.namespace_info, other)
             if is_wanted and (room := room - len(own.hashes)) >= 0:
-                chains[other.id] = own._replace(profile=other)
+                chains[other.id] = own._replace(namespace_info=other)
     return chains
 
 

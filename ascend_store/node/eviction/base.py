@@ -38,7 +38,7 @@ class LookupAccess(NamedTuple):
     """One lookup, and the row of each page or `NONE`."""
 
     keys: Keys
-    per_page: int
+    keys_per_page: int
     checkpoints: Keys
     has_prefix: bool
     page_rows: Rows
@@ -49,14 +49,14 @@ class LookupAccess(NamedTuple):
     @property
     def pages(self) -> Keys:
         """Of the whole prefix pages."""
-        return self.keys[self.per_page - 1 :: self.per_page]
+        return self.keys[self.keys_per_page - 1 :: self.keys_per_page]
 
 
 class PredictedScores(NamedTuple):
     """What a lookup's whole pages will be worth, in runs from its head on."""
 
     lengths: Sequence[int]
-    worths: NDArray[np.float32]
+    log_scores: NDArray[np.float32]
     """For each run and band of age, as logarithms."""
     trust: float
     """Their weight, from 0 to 1. The rest goes to `PLAIN_WORTH`."""
@@ -74,7 +74,7 @@ class EvictionPolicy(ABC):
         return 0
 
     @abstractmethod
-    def policy(self) -> TenantEvictor: ...
+    def new_evictor(self) -> TenantEvictor: ...
 
     def walk(self, policy: TenantEvictor) -> Iterator[int]:
         """All its pages, the least valuable first, at a small cost for each. None may change."""
@@ -85,35 +85,35 @@ class EvictionPolicy(ABC):
         used_at: float = self.index.used_at.item(row)
         return used_at
 
-    def declines(self, parent: int, rival: int) -> bool:
+    def declines_save(self, parent: int, rival: int) -> bool:
         """Whether a new child of `parent` should do without, and spare another tenant's page."""
         return False
 
-    def outlook(self, keys: bytes) -> EvictionScores | None:
+    def disk_scores(self, keys: bytes) -> EvictionScores | None:
         """For the disk to evict by. With none, it goes by last use."""
         return None
 
-    def prospects(self) -> PredictedScores | None:
+    def predicted_scores(self) -> PredictedScores | None:
         """Of the last lookup, for the estimates at other sizes. With none, they go by last use."""
         return None
 
-    def asked(self, lookup: LookupAccess) -> None:
+    def on_lookup(self, lookup: LookupAccess) -> None:
         """Comes before the `use` of what it found."""
         return
 
-    def saving(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
+    def on_save(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
         """Comes before room is made for these. The parent's size is 0 if it is not here."""
         return
 
-    def awaited(self, rows: Rows) -> None:
+    def on_read_expected(self, rows: Rows) -> None:
         """An engine is about to read these."""
         return
 
-    def read(self, rows: Rows) -> None:
+    def on_read(self, rows: Rows) -> None:
         """It has done so."""
         return
 
-    def finished(self, pages: Keys, num_shared: int = 0) -> None:
+    def on_conversation_ended(self, pages: Keys, num_shared: int = 0) -> None:
         """A client says that no request will follow on from the one that had these pages.
 
         So many of them are known to be other conversations' as well.

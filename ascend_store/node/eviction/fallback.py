@@ -70,9 +70,9 @@ class _EvictionWithFallback(EvictionPolicy):
     def num_declined(self) -> int:
         return self._preferred.num_declined
 
-    def policy(self) -> TenantEvictor:
-        preferred = self._feature.call(self._preferred.policy)
-        return _PolicyWithFallback(preferred, self._lru.policy(), self._feature)
+    def new_evictor(self) -> TenantEvictor:
+        preferred = self._feature.call(self._preferred.new_evictor)
+        return _PolicyWithFallback(preferred, self._lru.new_evictor(), self._feature)
 
     def walk(self, policy: TenantEvictor) -> Iterator[int]:
         assert isinstance(policy, _PolicyWithFallback)
@@ -88,29 +88,29 @@ class _EvictionWithFallback(EvictionPolicy):
         rank = self._feature.call(self._preferred.rank, row)
         return self._lru.rank(row) if rank is None else rank
 
-    def declines(self, parent: int, rival: int) -> bool:
-        return bool(self._feature.call(self._preferred.declines, parent, rival))
+    def declines_save(self, parent: int, rival: int) -> bool:
+        return bool(self._feature.call(self._preferred.declines_save, parent, rival))
 
-    def outlook(self, keys: bytes) -> EvictionScores | None:
-        return self._feature.call(self._preferred.outlook, keys)
+    def disk_scores(self, keys: bytes) -> EvictionScores | None:
+        return self._feature.call(self._preferred.disk_scores, keys)
 
-    def prospects(self) -> PredictedScores | None:
-        return self._feature.call(self._preferred.prospects)
+    def predicted_scores(self) -> PredictedScores | None:
+        return self._feature.call(self._preferred.predicted_scores)
 
-    def asked(self, lookup: LookupAccess) -> None:
-        self._feature.call(self._preferred.asked, lookup)
+    def on_lookup(self, lookup: LookupAccess) -> None:
+        self._feature.call(self._preferred.on_lookup, lookup)
 
-    def saving(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
-        self._feature.call(self._preferred.saving, pages, parent, parent_bytes)
+    def on_save(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
+        self._feature.call(self._preferred.on_save, pages, parent, parent_bytes)
 
-    def awaited(self, rows: Rows) -> None:
-        self._feature.call(self._preferred.awaited, rows)
+    def on_read_expected(self, rows: Rows) -> None:
+        self._feature.call(self._preferred.on_read_expected, rows)
 
-    def read(self, rows: Rows) -> None:
-        self._feature.call(self._preferred.read, rows)
+    def on_read(self, rows: Rows) -> None:
+        self._feature.call(self._preferred.on_read, rows)
 
-    def finished(self, pages: Keys, num_shared: int = 0) -> None:
-        self._feature.call(self._preferred.finished, pages, num_shared)
+    def on_conversation_ended(self, pages: Keys, num_shared: int = 0) -> None:
+        self._feature.call(self._preferred.on_conversation_ended, pages, num_shared)
 
     def demote(self, policy: TenantEvictor, rows: Rows) -> None:
         self._feature.call(self._preferred.demote, policy, rows)

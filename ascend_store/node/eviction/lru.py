@@ -9,7 +9,7 @@ from ascend_store.node.memory.index import NONE, Rows, column
 
 
 class LruPolicy(EvictionPolicy):
-    def policy(self) -> TenantEvictor:
+    def new_evictor(self) -> TenantEvictor:
         return LruEvictor(self.index.max_pages)
 
     def demote(self, policy: TenantEvictor, rows: Rows) -> None:

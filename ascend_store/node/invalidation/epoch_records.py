@@ -24,7 +24,7 @@ from ascend_store.node.tiers.tier_client import TierClient
 from ascend_store.rules.model import MAX_EPOCH, MODEL_CUTOFF, RuleObserver, Rules
 from ascend_store.storage.layout_directory import (
     Listings,
-    epoch_listings,
+    epoch_entries,
     epochs_key,
     valid_since_ms,
 )
@@ -49,7 +49,7 @@ _CLOCK_STEP_MS = 500
 class _Record:
     """What this node knows of one namespace's record in one tier."""
 
-    listings: Listings = field(default_factory=dict)
+    layout_entries: Listings = field(default_factory=dict)
     """The record, as it was last read."""
     ticket: int = 0
     """The number of the exchange that read it, or 0 if none has. See `EpochRecords.new_ticket`."""
@@ -66,8 +66,8 @@ class _Record:
         """Return whether the record has every copy of this epoch, and no earlier epoch."""
         if not epoch:
             return True
-        num_copies = len(epoch_listings(epoch))
-        return len(self.listings) >= num_copies and min(self.listings.values()) >= epoch
+        num_copies = len(epoch_entries(epoch))
+        return len(self.layout_entries) >= num_copies and min(self.layout_entries.values()) >= epoch
 
 
 @dataclass(slots=True)
@@ -158,16 +158,16 @@ class EpochRecords(RuleObserver):
         if not namespace:
             return None
         if (state := self._namespaces.get(namespace)) is None:
-            return tier_client.down
+            return tier_client.down_reason
         for other, record in state.records.items():
             if other is tier_client and (record.has_failed or not record.ticket):
-                return tier_client.down
+                return tier_client.down_reason
             # While this node was away, another may have left word in the backend alone.
             if other.tier > tier_client.tier and other.moves_data and not record.ticket:
-                return other.down
+                return other.down_reason
         has_pages = not namespace.startswith(MODEL_CUTOFF)
         if tier_client is self._backend and has_pages and self._valid_since_ms(namespace) is None:
-            return tier_client.down
+            return tier_client.down_reason
         return None
 
     def valid_since(self, namespace: str, tier: Tier) -> float:
@@ -245,7 +245,7 @@ class EpochRecords(RuleObserver):
         record.offered = ours = (
             self._listings(namespace, tier_client) if tier_client.knows_its_keys else {}
         )
-        superseded = [listing for listing in record.listings if listing not in ours]
+        superseded = [listing for listing in record.layout_entries if listing not in ours]
         self._last_ticket += 1
         on_listed = partial(
             self._hear, namespace, state, tier_client, self._last_ticket, bool(ours), then
@@ -306,11 +306,11 @@ class EpochRecords(RuleObserver):
         """Return the listings that a tier's record should consist of, or none to only read it."""
         epoch = self._rules.epoch(namespace)
         if tier_client is not self._backend:  # Only this node writes to its disk.
-            return epoch_listings(epoch) if epoch else {}
+            return epoch_entries(epoch) if epoch else {}
         state, since_ms = self._namespaces[namespace], self._valid_since_ms(namespace)
         if not state.records[tier_client].ticket or state.may_have_missed_one or since_ms is None:
             return {}
-        return epoch_listings(epoch, since_ms)
+        return epoch_entries(epoch, since_ms)
 
     def _due_at(self, namespace: str, tier_client: TierClient, record: _Record) -> float:
         epoch = self._rules.epoch(namespace)
@@ -348,16 +348,16 @@ class EpochRecords(RuleObserver):
         record = state.records[tier_client]
         record.has_failed = theirs is None
         if theirs is not None and self._namespaces.get(namespace) is state:
-            record.listings = {each: n for each, n in theirs.items() if 0 <= n < MAX_EPOCH}
+            record.layout_entries = {each: n for each, n in theirs.items() if 0 <= n < MAX_EPOCH}
             record.ticket, record.read_at = ticket, self._clock()
             if has_written:
                 record.num_to_check = max(0, record.num_to_check - 1)
-            epoch = max(record.listings.values(), default=-1)
+            epoch = max(record.layout_entries.values(), default=-1)
             if epoch > self._rules.epoch(namespace):
                 logger.info("a tier records that the namespace %s was invalidated", namespace)
                 self._rules.learn_epoch(namespace, epoch)
             if tier_client is self._backend:
-                self._hear_backend(namespace, state, epoch, record.listings)
+                self._hear_backend(namespace, state, epoch, record.layout_entries)
                 self._ranks.set_valid_since(
                     namespace, self.valid_since(namespace, tier_client.tier)
                 )
@@ -365,10 +365,10 @@ class EpochRecords(RuleObserver):
         then()
 
     def _hear_backend(
-        self, namespace: str, state: _Namespace, epoch: int, listings: Listings
+        self, namespace: str, state: _Namespace, epoch: int, layout_entries: Listings
     ) -> None:
         if epoch == self._rules.epoch(namespace):
-            times = [valid_since_ms(listing) for listing, n in listings.items() if n == epoch]
+            times = [valid_since_ms(listing) for listing, n in layout_entries.items() if n == epoch]
             if state.recorded_since[0] == epoch:
                 times.append(state.recorded_since[1])
             state.recorded_since = (epoch, min(times))

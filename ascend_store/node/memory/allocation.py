@@ -36,7 +36,7 @@ class PageAllocation:
     def __iter__(self) -> Iterator[int]:
         """Each page's row, made if need be, until there is no room."""
         store, index = self._store, self._store.index
-        shape, origin = self._pages.shape, self._pages.origin
+        shape, origin = self._pages.shape, self._pages.owner
         if (tenant := store.tenants.get(origin.tenant)) is None:
             return
         # Above a lowered quota, a write replaces page for page. The rest goes in slices.
@@ -48,12 +48,12 @@ class PageAllocation:
             parent = index.get(*salted(unpack(self._pages.parent), shape)[0].tolist())
         parent_bytes = store.class_of(parent).shape.size_bytes if parent > NONE else 0
         if not origin.is_in_transit:
-            store.eviction.saving(self._pages, parent, parent_bytes)
+            store.eviction.on_save(self._pages, parent, parent_bytes)
         keys = unpack(self._pages.keys)
         for key, (low, high) in zip(keys.tolist(), salted(keys, shape).tolist(), strict=True):
             row = index.get(low, high)
-            if row and store.classes.mortal and index.whole.item(row) and store.is_dead(row):
-                store.drop(row, store.cause_of_death(store.class_of(row)))
+            if row and store.classes.mortal and index.whole.item(row) and store.is_stale(row):
+                store.drop(row, store.stale_reason(store.class_of(row)))
                 row, parent, self._rivals = NONE, NONE if parent == row else parent, None
             if row != NONE:
                 if index.ranked_by.item(row) != tenant.number:
@@ -89,7 +89,7 @@ class PageAllocation:
             rivals = self._rivals_of(tenant) if parent != NONE else []
             if not rivals or tenant.used_bytes + size > tenant.reserved_bytes:
                 own = own or next(victims, NONE)
-                if rivals and not own and store.eviction.declines(parent, rivals[0][1]):
+                if rivals and not own and store.eviction.declines_save(parent, rivals[0][1]):
                     return None
             if rivals and (not own or rivals[0][0] <= store.eviction.rank(own)):
                 _, row, following = heapq.heappop(rivals)
@@ -125,7 +125,7 @@ class PageAllocation:
 
     def _victims(self, tenant: Tenant, parent: int) -> Iterator[int]:
         num_leases, spared = self._store.index.num_leases, self._spared
-        for row in tenant.policy.victims(parent):
+        for row in tenant.evictor.victims(parent):
             self._effort += 1
             if self._effort > _MAX_EFFORT:
                 return

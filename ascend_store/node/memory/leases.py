@@ -59,7 +59,7 @@ class LeasedMemory:
         """Also of pages that are still being written or fetched."""
         rows = self._index.find(salted(unpack(pages.keys), pages.shape))
         if self.store.classes.mortal:
-            rows[self.store.is_dead(rows) & self._index.whole[rows]] = NONE
+            rows[self.store.is_stale(rows) & self._index.whole[rows]] = NONE
         return rows
 
     def present(self, pages: PageRun) -> Rows:
@@ -75,17 +75,17 @@ class LeasedMemory:
 
     def is_in_transit(self, rows: Rows) -> bool:
         """Of pages that have come or are leased together."""
-        return bool(len(rows)) and self.store.class_of(rows.item(0)).origin.is_in_transit
+        return bool(len(rows)) and self.store.class_of(rows.item(0)).owner.is_in_transit
 
     # Clients' leases
 
     def can_hold(self, runs: Sequence[PageRun]) -> bool:
         size_bytes = sum(run.num_pages * rounded(run.shape.size_bytes) for run in runs)
-        quota = self.store.tenants.max_bytes(runs[0].origin.tenant) if runs else 0
+        quota = self.store.tenants.max_bytes(runs[0].owner.tenant) if runs else 0
         return size_bytes <= min(self.capacity_bytes // 2, quota)
 
     def why_no_room(self, pages: PageRun) -> Reason:
-        if (tenant := self.store.tenants.get(pages.origin.tenant)) is None:
+        if (tenant := self.store.tenants.get(pages.owner.tenant)) is None:
             return Reason.OVER_QUOTA
         is_at_limit = tenant.used_bytes + pages.shape.size_bytes > tenant.max_bytes
         has_quota = tenant.max_bytes < self.capacity_bytes
@@ -93,7 +93,7 @@ class LeasedMemory:
 
     def refused(self, pages: PageRun, reason: Reason) -> None:
         """Remember why a save of these did not take place."""
-        if pages.origin.is_in_transit:
+        if pages.owner.is_in_transit:
             return
         miss_reason = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
         self.observers.on_pages_missing(unpack(pages.keys)[self.rows(pages) == NONE], miss_reason)
@@ -108,7 +108,7 @@ class LeasedMemory:
         """
         size = pages.shape.size_bytes
         room = self.capacity_bytes // 2 - client.read_bytes
-        rows = self.present(pages.cut(0, max(room // size, not client.read_bytes)))
+        rows = self.present(pages.sliced(0, max(room // size, not client.read_bytes)))
         rows = rows[: np.append(rows, NONE).argmin()]
         numbers = set(self._index.class_number.take(rows).tolist())
         if any(self.store.classes[number].shape != pages.shape for number in numbers):
@@ -120,7 +120,7 @@ class LeasedMemory:
             if not len(rows) and self.lacks_budget(client, pages):
                 self._refuse_if_hopeless(before.rows, rounded(size))
         if len(rows):
-            self.store.hold(rows)
+            self.store.ref(rows)
             self._charge(client, before, -1)
             size_bytes = before.size_bytes + len(rows) * size
             lease = _Lease(np.append(before.rows, rows), size_bytes, None, is_hold)
@@ -165,7 +165,7 @@ class LeasedMemory:
         size = shape.size_bytes
         room = max(self.capacity_bytes // 4 - client.write_bytes, 0 if client.write_bytes else size)
         store, rows, offsets = self.store, list[int](), []
-        if request.pages.origin.is_in_transit and not self._fits_in_transit(request.pages):
+        if request.pages.owner.is_in_transit and not self._fits_in_transit(request.pages):
             room = 0
         placed = self._place(request.pages, urgent, spared)
         while (len(rows) + 1) * size <= room and (row := next(placed, NONE)):
@@ -202,12 +202,12 @@ class LeasedMemory:
         if lease.shards is not None:
             stored = self._end_write(lease.rows, lease.shards, commit)
         elif client.is_counted and not self.is_in_transit(lease.rows):
-            self.eviction.read(lease.rows)
+            self.eviction.on_read(lease.rows)
             self.counts["pages_read"] += len(lease.rows)
             self.counts["bytes_read"] += lease.size_bytes
         for row in lease.rows.tolist() if lease.is_hold else ():
             self.store.budget.charge(row, self.store.class_of(row).size_bytes, -1)
-        self.store.release(lease.rows)
+        self.store.unref(lease.rows)
         return stored
 
     def _end_write(self, rows: Rows, bits: int, commit: bool) -> Rows:
@@ -229,7 +229,7 @@ class LeasedMemory:
             elif not page.being_written and (is_invalidated or not page.has_data):
                 store.drop(row, Reason.INVALIDATED if is_invalidated else Reason.SAVE_SHED)
         store.flush()
-        if page_class.origin.is_in_transit:
+        if page_class.owner.is_in_transit:
             return self._make_present(np.array(stored, np.int32))
         for some, miss_reason in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
             if some:
@@ -244,18 +244,18 @@ class LeasedMemory:
 
     # The node's own copies
 
-    def hold(self, rows: Rows) -> Callable[[], None]:
+    def ref(self, rows: Rows) -> Callable[[], None]:
         """Keep these until the result is called."""
-        self.store.hold(rows)
-        return partial(self.store.release, rows)
+        self.store.ref(rows)
+        return partial(self.store.unref, rows)
 
-    def claim(self, pages: PageRun, urgent: bool) -> Rows:
+    def allocate_for_fetch(self, pages: PageRun, urgent: bool) -> Rows:
         """Room for the leading pages that nobody has or is writing. Each must `land`, or be
         `abandon`ed.
         """
-        if pages.origin.is_in_transit:
+        if pages.owner.is_in_transit:
             room = self.store.budget.free_bytes_for_incoming
-            pages = pages.cut(0, max(room, 0) // rounded(pages.shape.size_bytes))
+            pages = pages.sliced(0, max(room, 0) // rounded(pages.shape.size_bytes))
         rows = []
         for row in self._place(pages, urgent):
             page = self.store.unfinished.get(row)
@@ -267,20 +267,20 @@ class LeasedMemory:
         self.store.flush()
         return np.array(rows, np.int32)
 
-    def land(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
+    def commit_fetch(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
         if stored_at is not None:
             self._index.stored_at[rows] = stored_at
         if not self.is_in_transit(rows):
-            self.eviction.awaited(rows)
-        self.store.release(self._make_present(rows))
+            self.eviction.on_read_expected(rows)
+        self.store.unref(self._make_present(rows))
 
-    def abandon(self, row: int) -> Callable[[], None]:
+    def abandon_fetch(self, row: int) -> Callable[[], None]:
         """Its key is free at once, and its memory when the result is called."""
         self.store.drop(row, None)
-        return partial(self.store.release, np.array([row], np.int32))
+        return partial(self.store.unref, np.array([row], np.int32))
 
     def _place(self, pages: PageRun, urgent: bool, spared: Spared = ()) -> Iterator[int]:
-        is_refused = is_old(pages.origin, self.rules)
+        is_refused = is_old(pages.owner, self.rules)
         return iter(() if is_refused else PageAllocation(self.store, pages, urgent, spared))
 
     def _make_present(self, rows: Rows) -> Rows:

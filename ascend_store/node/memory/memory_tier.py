@@ -36,7 +36,7 @@ class StoredPage(NamedTuple):
 
     key: bytes
     parent: bytes
-    origin: PageOwner
+    owner: PageOwner
     size_bytes: int
     stored_at: float
     is_pinned: bool
@@ -92,39 +92,43 @@ class MemoryTier(LeasedMemory):
 
     def match(self, request: wire.LookupRequest) -> MemoryMatch:
         """Return which of a lookup's pages are in memory, without marking any as used."""
-        keys, per_page = unpack(request.prefix), request.per_page
-        pages = self.find(keys[per_page - 1 :: per_page])
-        inside = short_page_positions(pages != NONE, per_page, len(keys))
+        keys, keys_per_page = unpack(request.prefix), request.keys_per_page
+        pages = self.find(keys[keys_per_page - 1 :: keys_per_page])
+        inside = short_page_positions(pages != NONE, keys_per_page, len(keys))
         short_pages = self.find(keys[inside])
         checkpoints = self.find(unpack(request.checkpoints))
         prefix = np.zeros(len(keys), np.int32)
-        prefix[per_page - 1 :: per_page], prefix[inside] = pages, short_pages
+        prefix[keys_per_page - 1 :: keys_per_page], prefix[inside] = pages, short_pages
 
         found = wire.LookupResult(
             id=request.id,
             prefix=(prefix != NONE).tobytes(),
             checkpoints=(checkpoints != NONE).tobytes(),
-            num_seen=self._fork_detection.call(self.seen_prefixes.num_seen, keys, per_page) or 0,
+            num_seen=self._fork_detection.call(self.seen_prefixes.num_seen, keys, keys_per_page)
+            or 0,
         )
-        if not self.store.classes.are_all(request.listing.layout):
-            layouts = [request.listing.layout]
+        if not self.store.classes.are_all(request.layout_entry.layout):
+            layouts = [request.layout_entry.layout]
             numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
-            found.layouts, found.written_as = layouts[1:], numbers.tobytes() * (len(layouts) > 1)
+            found.layouts, found.layout_indices = (
+                layouts[1:],
+                numbers.tobytes() * (len(layouts) > 1),
+            )
         return MemoryMatch(found, pages, short_pages, checkpoints)
 
     def touch(self, request: wire.LookupRequest, match: MemoryMatch) -> Rows:
         """Let the eviction policy learn from a lookup. Mark its pages as used, and return them."""
         _, pages, short_pages, checkpoints = match
         keys = unpack(request.prefix)
-        self._fork_detection.call(self.seen_prefixes.leave, keys)
+        self._fork_detection.call(self.seen_prefixes.record, keys)
         # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
         last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
         used = np.concatenate([pages[pages != NONE], *last])
         if len(set(used.tolist())) < len(used):
             raise wire.ProtocolError("a chain in which a key comes twice")
-        question = (keys, request.per_page, unpack(request.checkpoints), request.has_prefix)
-        self.eviction.asked(LookupAccess(*question, pages, checkpoints, last[0]))
-        self.eviction.awaited(used)
+        question = (keys, request.keys_per_page, unpack(request.checkpoints), request.has_prefix)
+        self.eviction.on_lookup(LookupAccess(*question, pages, checkpoints, last[0]))
+        self.eviction.on_read_expected(used)
         self.store.use(used)
         return used
 
@@ -138,7 +142,7 @@ class MemoryTier(LeasedMemory):
         """Pages that are read with no lookup here."""
         rows = np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
         keys = self._index.keys(rows)
-        self.eviction.asked(LookupAccess(keys, 1, keys[:0], True, rows, NO_ROWS, NO_ROWS))
+        self.eviction.on_lookup(LookupAccess(keys, 1, keys[:0], True, rows, NO_ROWS, NO_ROWS))
         self.store.use(rows)
 
     def layouts(self, rows: Rows, known: list[bytes]) -> NDArray[np.uint8]:
@@ -168,7 +172,7 @@ class MemoryTier(LeasedMemory):
                 b"",
                 page_class.shape,
                 b"",
-                page_class.origin,
+                page_class.owner,
             )
 
     def describe(self, rows: Rows) -> Iterator[StoredPage]:
@@ -180,7 +184,7 @@ class MemoryTier(LeasedMemory):
             yield StoredPage(
                 key=key.tobytes(),
                 parent=parent.tobytes(),
-                origin=page_class.origin,
+                owner=page_class.owner,
                 size_bytes=page_class.size_bytes,
                 stored_at=index.stored_at.item(row),
                 is_pinned=not index.ranked_by.item(row),
@@ -241,17 +245,19 @@ class MemoryTier(LeasedMemory):
         """By tenant, what only pins that give way hold."""
         return self._retention.kept_bytes
 
-    def give_up(self, keys: Keys, per_page: int, checkpoints: Keys, num_shared: int) -> None:
+    def demote_conversation(
+        self, keys: Keys, keys_per_page: int, checkpoints: Keys, num_shared: int
+    ) -> None:
         """No request will go on from this chain. So many of its keys are others' as well."""
-        pages, num_pages = keys[per_page - 1 :: per_page], num_shared // per_page
-        self.eviction.finished(pages, num_pages)
-        is_short = np.arange(num_shared + 1, len(keys) + 1) % per_page != 0
+        pages, num_pages = keys[keys_per_page - 1 :: keys_per_page], num_shared // keys_per_page
+        self.eviction.on_conversation_ended(pages, num_pages)
+        is_short = np.arange(num_shared + 1, len(keys) + 1) % keys_per_page != 0
         own = [pages[num_pages:], keys[num_shared:][is_short], checkpoints[num_shared:]]
         rows = np.fromiter(dict.fromkeys(self.find(np.concatenate(own)).tolist()), np.int32)
         rows = rows[self._index.ranked_by[rows] != 0]
         self._index.used_at[rows] = 0  # or they would shield their tenant's other pages
         for run, page_class in self.store.runs(rows):
-            self.eviction.demote(page_class.tenant.policy, run)
+            self.eviction.demote(page_class.tenant.evictor, run)
 
     def max_pinned_bytes(self, tenant: str) -> int:
         return self.store.tenants.max_pinned_bytes(tenant)
@@ -293,10 +299,10 @@ class MemoryTier(LeasedMemory):
 
 
 def short_page_positions(
-    has_page: NDArray[np.bool_], per_page: int, num_keys: int
+    has_page: NDArray[np.bool_], keys_per_page: int, num_keys: int
 ) -> NDArray[np.intp]:
     """A short page is evicted before its parent, so look for them only where a run has ended."""
     has_page = np.concatenate([[True], has_page, [False]])
-    inside = np.flatnonzero(has_page[:-1] > has_page[1:])[:, None] * per_page
-    inside = (inside + np.arange(min(per_page - 1, num_keys))).ravel()
+    inside = np.flatnonzero(has_page[:-1] > has_page[1:])[:, None] * keys_per_page
+    inside = (inside + np.arange(min(keys_per_page - 1, num_keys))).ravel()
     return inside[inside < num_keys]

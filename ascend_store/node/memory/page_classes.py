@@ -28,7 +28,7 @@ class PageClass:
 
     number: int
     shape: PageShape
-    origin: PageOwner
+    owner: PageOwner
     tenant: Tenant
     size_bytes: int
     """The memory that each takes."""
@@ -41,9 +41,9 @@ class PageClassTable(RuleObserver):
     """The page classes in use, by number. A class exists for as long as it has a row."""
 
     def __init__(self, max_pages: int, rules: Rules) -> None:
-        self.life_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
+        self.ttl_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
         """By number, for how long its pages are served. Minus infinity once invalidated."""
-        self.life_s[0] = inf
+        self.ttl_s[0] = inf
         self.mortal: set[int] = set()
         """The numbers of those whose life is limited."""
         self.parts: set[PageClass] = set()
@@ -66,13 +66,13 @@ class PageClassTable(RuleObserver):
         return self._layouts[layout] == len(self._by_number)
 
     def is_invalidated(self, page_class: PageClass) -> bool:
-        return bool(self.life_s.item(page_class.number) == -inf)
+        return bool(self.ttl_s.item(page_class.number) == -inf)
 
     def usage(self) -> dict[PageOwner, MemoryUsage]:
         usage: dict[PageOwner, MemoryUsage] = {}
         for page_class in self:
-            pages, used, pinned = usage.get(page_class.origin, (0, 0, 0))
-            usage[page_class.origin] = MemoryUsage(
+            pages, used, pinned = usage.get(page_class.owner, (0, 0, 0))
+            usage[page_class.owner] = MemoryUsage(
                 pages + page_class.num_present,
                 used + page_class.num_rows * page_class.size_bytes,
                 pinned + page_class.num_pinned * page_class.size_bytes,
@@ -93,8 +93,8 @@ class PageClassTable(RuleObserver):
         return page_class
 
     def close(self, page_class: PageClass) -> None:
-        del self._by_number[page_class.number], self._by_name[page_class.shape, page_class.origin]
-        self._by_namespace[namespace := page_class.origin.namespace].remove(page_class)
+        del self._by_number[page_class.number], self._by_name[page_class.shape, page_class.owner]
+        self._by_namespace[namespace := page_class.owner.namespace].remove(page_class)
         if not self._by_namespace[namespace]:
             del self._by_namespace[namespace]
         self._free_numbers.append(page_class.number)
@@ -117,8 +117,8 @@ class PageClassTable(RuleObserver):
                 self._set_life(page_class, ttl_s)
 
     def _set_life(self, page_class: PageClass, ttl_s: float) -> None:
-        life_s = -inf if is_old(page_class.origin, self._rules) else ttl_s
-        self.life_s[page_class.number] = life_s
+        life_s = -inf if is_old(page_class.owner, self._rules) else ttl_s
+        self.ttl_s[page_class.number] = life_s
         (self.mortal.add if life_s < inf else self.mortal.discard)(page_class.number)
 
 

@@ -47,7 +47,7 @@ class PageStore:
         self.budget = UnevictableBudget(capacity_bytes, max_pages)
         self.classes = PageClassTable(max_pages, rules)
         self.eviction = eviction(self.index, rules.clock)
-        self.tenants = TenantTable(capacity_bytes, self.eviction.policy, rules)
+        self.tenants = TenantTable(capacity_bytes, self.eviction.new_evictor, rules)
         self.plugins, self.observers = plugins, plugins.observers
         self.counts: Counter[str] = Counter()
         self.unfinished: dict[int, PartialPage] = {}
@@ -79,21 +79,21 @@ class PageStore:
         """Of the pages that may be served."""
         rows = self.index.find(keys)
         rows *= self.index.whole.take(rows)
-        if self.classes.mortal and (is_dead := self.is_dead(rows)).any():
+        if self.classes.mortal and (is_stale := self.is_stale(rows)).any():
             # Their turn to be freed will come, but the miss is explained now.
-            for run, page_class in self.runs(rows[is_dead]):
+            for run, page_class in self.runs(rows[is_stale]):
                 self.observers.on_pages_missing(
-                    self.keys(run, page_class), self.cause_of_death(page_class)
+                    self.keys(run, page_class), self.stale_reason(page_class)
                 )
-            rows[is_dead] = NONE
+            rows[is_stale] = NONE
         return rows
 
-    def is_dead(self, rows: Rows | slice | int) -> NDArray[np.bool_]:
-        life_s = self.classes.life_s.take(self.index.class_number[rows])
-        is_dead: NDArray[np.bool_] = self.index.stored_at[rows] + life_s <= self.rules.clock()
-        return is_dead
+    def is_stale(self, rows: Rows | slice | int) -> NDArray[np.bool_]:
+        life_s = self.classes.ttl_s.take(self.index.class_number[rows])
+        is_stale: NDArray[np.bool_] = self.index.stored_at[rows] + life_s <= self.rules.clock()
+        return is_stale
 
-    def cause_of_death(self, page_class: PageClass) -> Reason:
+    def stale_reason(self, page_class: PageClass) -> Reason:
         return Reason.INVALIDATED if self.classes.is_invalidated(page_class) else Reason.EXPIRED
 
     def scan(
@@ -123,10 +123,10 @@ class PageStore:
         owners = self.index.ranked_by.take(rows)
         packed = owners.tobytes()
         if packed and packed[0] and packed.count(packed[0]) == len(packed):
-            self.tenants.by_number[packed[0]].policy.use(rows)
+            self.tenants.by_number[packed[0]].evictor.use(rows)
             return
         for number in set(packed) - {0}:
-            self.tenants.by_number[number].policy.use(rows[owners == number])
+            self.tenants.by_number[number].evictor.use(rows[owners == number])
 
     def add(
         self, low: int, high: int, offset: int, page_class: PageClass, parent: int, now: float
@@ -134,11 +134,11 @@ class PageStore:
         index, tenant = self.index, page_class.tenant
         row = index.add(low, high, offset, page_class.number)
         index.stored_at[row], index.used_at[row] = now, now - self._started
-        if page_class.origin.is_in_transit:  # no policy hears of it, so none can evict it
+        if page_class.owner.is_in_transit:  # no policy hears of it, so none can evict it
             self._count_pin(row, page_class, +1)
         else:
             index.ranked_by[row] = tenant.number
-            tenant.policy.add(row, parent)
+            tenant.evictor.add(row, parent)
         page_class.num_rows += 1
         tenant.used_bytes += page_class.size_bytes
         return row
@@ -151,24 +151,24 @@ class PageStore:
         for run, page_class in self.runs(rows):
             page_class.num_present += len(run)
             if (
-                page_class.shape.is_whole and not page_class.origin.is_in_transit
+                page_class.shape.is_whole and not page_class.owner.is_in_transit
             ):  # no lookup finds the others
                 keys, parents = self.index.keys(run).tobytes(), self.index.parents(run).tobytes()
                 stored_at = self.index.stored_at.take(run)
                 self.observers.on_pages_stored(
-                    Tier.MEMORY, keys, page_class.origin, parents, page_class.size_bytes, stored_at
+                    Tier.MEMORY, keys, page_class.owner, parents, page_class.size_bytes, stored_at
                 )
 
     def pin(self, row: int) -> None:
         page_class = self.class_of(row)
-        page_class.tenant.policy.remove(row)
+        page_class.tenant.evictor.remove(row)
         self.index.ranked_by[row] = 0
         self._count_pin(row, page_class, +1)
 
     def unpin(self, row: int) -> None:
         index, page_class = self.index, self.class_of(row)
         parent = index.get(*salted(index.parents(np.array([row])), page_class.shape)[0].tolist())
-        page_class.tenant.policy.add(row, self.ranked_parent(parent or HEAD, page_class.tenant))
+        page_class.tenant.evictor.add(row, self.ranked_parent(parent or HEAD, page_class.tenant))
         index.ranked_by[row], index.used_at[row] = page_class.tenant.number, self.uptime_s()
         self._count_pin(row, page_class, -1)
 
@@ -180,11 +180,11 @@ class PageStore:
             page_class.num_present -= 1
             self.num_present -= 1
         if index.ranked_by.item(row):
-            page_class.tenant.policy.remove(row)
+            page_class.tenant.evictor.remove(row)
         else:
             self._count_pin(row, page_class, -1)
         key = index.unlink(row)
-        if reason and not page_class.origin.is_in_transit:
+        if reason and not page_class.owner.is_in_transit:
             self._lost[page_class, reason, was_present] += key
         if index.num_leases.item(row):
             self._leaving.add(row)
@@ -202,16 +202,16 @@ class PageStore:
                     self.counts["pages_evicted"] += len(keys)
                 if page_class.shape.is_whole:
                     self.observers.on_pages_removed(
-                        Tier.MEMORY, keys.tobytes(), reason, page_class.origin
+                        Tier.MEMORY, keys.tobytes(), reason, page_class.owner
                     )
             else:
                 self.counts["pages_abandoned"] += len(keys)
         self._lost.clear()
 
-    def hold(self, rows: Rows) -> None:
+    def ref(self, rows: Rows) -> None:
         np.add.at(self.index.num_leases, rows, 1)
 
-    def release(self, rows: Rows) -> None:
+    def unref(self, rows: Rows) -> None:
         np.subtract.at(self.index.num_leases, rows, 1)
         for row in self._leaving.intersection(rows.tolist()) if self._leaving else ():
             if not self.index.num_leases.item(row):
@@ -228,7 +228,7 @@ class PageStore:
 
     def _count_pin(self, row: int, page_class: PageClass, sign: int) -> None:
         self.budget.charge(row, page_class.size_bytes, sign)
-        if page_class.origin.is_in_transit:
+        if page_class.owner.is_in_transit:
             self.in_transit_bytes += sign * page_class.size_bytes
             return
         page_class.num_pinned += sign

@@ -73,13 +73,13 @@ class Reaper(RuleObserver):
 
         def is_due(rows: slice) -> NDArray[np.bool_]:
             is_being_written = ~index.whole[rows] & (index.num_leases[rows] != 0)
-            return np.asarray(store.is_dead(rows) & ~is_being_written)
+            return np.asarray(store.is_stale(rows) & ~is_being_written)
 
         start, pinned_bytes = 1, store.pinned_bytes
         while start and store.classes.mortal:
             rows, start = store.scan(is_due, start, SLICE_PAGES)
             for row in rows.tolist():
-                store.drop(row, store.cause_of_death(store.class_of(row)))
+                store.drop(row, store.stale_reason(store.class_of(row)))
             if start or len(rows):
                 yield True
         if store.pinned_bytes < pinned_bytes:
@@ -90,7 +90,7 @@ class Reaper(RuleObserver):
         store, num_leases = self._store, self._store.index.num_leases
         for tenant in store.tenants:
             while (before := tenant.used_bytes) > tenant.max_bytes:
-                victims = islice(tenant.policy.victims(HEAD), 8 * _WALK_PAGES)
+                victims = islice(tenant.evictor.victims(HEAD), 8 * _WALK_PAGES)
                 for row in islice((v for v in victims if not num_leases.item(v)), SLICE_PAGES):
                     store.drop(row, Reason.OVER_QUOTA)
                     if tenant.used_bytes <= tenant.max_bytes:

@@ -127,7 +127,7 @@ class RetentionTable(RuleObserver):
         store, max_bytes = self._store, cache(self._store.tenants.max_pinned_bytes)
         ranked_by, held_keys = store.index.ranked_by, store.plugins.holds.held_keys
         for run, page_class in store.runs(rows):
-            if page_class.origin.is_in_transit:
+            if page_class.owner.is_in_transit:
                 continue
             tenant, size = page_class.tenant, page_class.size_bytes
             keys = split_keys(store.keys(run, page_class).tobytes())

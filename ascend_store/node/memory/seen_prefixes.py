@@ -21,7 +21,7 @@ class SeenPrefixFilter:
         self._tags = column(num_tags, np.uint32)
         self._view = self._tags.data
 
-    def leave(self, keys: Keys) -> None:
+    def record(self, keys: Keys) -> None:
         slots, tags = self._place(keys)
         self._tags[slots] = tags
 

@@ -17,7 +17,7 @@ MAX_TENANTS = 128
 class Tenant:
     number: int
     name: str
-    policy: TenantEvictor
+    evictor: TenantEvictor
     """Of its pages that are not pinned."""
     max_bytes: int = 0
     reserved_bytes: int = 0
@@ -77,14 +77,14 @@ class TenantTable(RuleObserver):
             self.num_freezes -= 1
             if not self.num_freezes:
                 for tenant, policy in self._frozen:
-                    tenant.policy = policy
+                    tenant.evictor = policy
                 for change in self._changes:
                     change()
                 self._frozen, self._changes = [], []
 
     def _freeze(self, tenant: Tenant) -> None:
-        self._frozen.append((tenant, tenant.policy))
-        tenant.policy = _Deferred(tenant.policy, self._changes)
+        self._frozen.append((tenant, tenant.evictor))
+        tenant.evictor = _Deferred(tenant.evictor, self._changes)
 
     def on_quota_changed(self, tenant: str) -> None:
         if tenant in self._by_name:

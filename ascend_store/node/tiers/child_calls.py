@@ -37,12 +37,12 @@ def run(backend: Backend, base_address: int, call: TierCall, scratch: int = 0) -
         case TierOp.REMOVE:
             reply.results = page_io.remove(backend, keys, shape)
         case TierOp.LIST:
-            ours = dict(call.listings)
+            ours = dict(call.layout_entries)
             found = layout_directory.exchange(backend, scratch, keys, ours, call.superseded)
             if found is None:
                 reply.results = bytes([Result.FAILED])
             else:
-                reply.listings = tuple(found.items())
+                reply.layout_entries = tuple(found.items())
         case TierOp.SLOTS:
             reply.records = slots.run(backend, scratch + _SLOTS_OFFSET, call.slot_call)
         case TierOp.PROBE:

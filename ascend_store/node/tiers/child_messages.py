@@ -61,7 +61,7 @@ class TierCall(Message, kw_only=True):
     """For a get: a page that was saved before this time has expired."""
     scores: EvictionScores | None = None
     """The pages' eviction scores, for a `LocalBackend`."""
-    listings: tuple[tuple[LayoutEntry, int], ...] = ()
+    layout_entries: tuple[tuple[LayoutEntry, int], ...] = ()
     superseded: tuple[LayoutEntry, ...] = ()
     slot_call: SlotCall = SlotCall()
     after: str = ""
@@ -80,7 +80,7 @@ class TierReply(Message, kw_only=True):
     """A `Result` for each page. `WRONG_SIZE` stands for any value that is not intact."""
     tainted: bool = False
     """Whether the library may still write to the memory of the pages that are not `OK`."""
-    listings: tuple[tuple[LayoutEntry, int], ...] = ()
+    layout_entries: tuple[tuple[LayoutEntry, int], ...] = ()
     records: Records | None = None
     refusal: str = ""
     """Why a put found the store `FULL`, if its client can tell, or why a probe or scan failed."""

@@ -113,10 +113,10 @@ class DirectRankRegistry(RuleObserver):
     ) -> None:
         """Have a rank do what `TierClient.exchange` does. This needs `can_be_asked`."""
         request = wire.ProxyLayoutExchange(
-            directory=key, listings=(*ours.items(),), superseded=(*superseded,)
+            directory=key, layout_entries=(*ours.items(),), superseded=(*superseded,)
         )
         self.send_proxy_request(
-            request, lambda reply: on_listed(None if reply.error else dict(reply.listings))
+            request, lambda reply: on_listed(None if reply.error else dict(reply.layout_entries))
         )
 
     def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
@@ -141,9 +141,9 @@ class DirectRankRegistry(RuleObserver):
         """Pass a rank's reply to whoever asked. Raise `ProtocolError` if the reply is invalid."""
         rank = self._ranks.get(client)
         on_reply = None if rank is None else rank.pending.get(reply.id)
-        if rank is None or on_reply is None or len(reply.listings) > 2 * NUM_SLOTS:
+        if rank is None or on_reply is None or len(reply.layout_entries) > 2 * NUM_SLOTS:
             raise wire.ProtocolError("layouts that were not asked for")
-        for listing, _ in reply.listings:
+        for listing, _ in reply.layout_entries:
             if not all(0 <= count <= wire.MAX_SHARDS for count in listing.num_shards):
                 raise wire.ProtocolError("a malformed layout")
         rank.pending.pop(reply.id)
@@ -183,7 +183,7 @@ class DirectRankRegistry(RuleObserver):
             rank
             for rank in self._ranks.values()
             if rank.status.state == "up"
-            and (rank.status.takes_slot_calls or not for_slots)
+            and (rank.status.supports_slot_calls or not for_slots)
             and len(rank.pending) < _MAX_PENDING_REQUESTS
             and rank.pending.oldest_sent_at() > since
         ]

@@ -46,7 +46,7 @@ class Fetcher:
     def is_under_way(self, pages: PageRun) -> bool:
         return pages.keys[:KEY_BYTES] in self._under_way
 
-    def demand(self, pages: PageRun) -> Reason:
+    def fetch(self, pages: PageRun) -> Reason:
         """A reader waits for the first of these. Gives the reason to blame, should it not come.
 
         Raises `PoolError` if it will not.
@@ -55,20 +55,20 @@ class Fetcher:
         if key in self._failed:
             raise PoolError(self._failed[key][0])
         if key in self._under_way:
-            return self._under_way[key].late
+            return self._under_way[key].late_reason
         tier_client = self._source(pages)
         if count := tier_client.num_pages_to_send(TierOp.GET, pages.shape):
             return (
-                tier_client.late
+                tier_client.late_reason
                 if self._get(tier_client, pages, count, urgent=True)
                 else Reason.POOL_FULL
             )
-        return tier_client.late
+        return tier_client.late_reason
 
     def read_ahead(self, runs: Sequence[PageRun]) -> None:
         """As far as the tiers have lanes free, and the memory has pages of less worth."""
         for run in runs:
-            run = run.cut(0, _LOOK_AHEAD_PAGES)
+            run = run.sliced(0, _LOOK_AHEAD_PAGES)
             while True:
                 if not any(
                     tier_client.num_pages_to_send(TierOp.GET, run.shape)
@@ -77,7 +77,7 @@ class Fetcher:
                     return
                 if not len(absent := np.flatnonzero(self._memory.rows(run) == NONE)):
                     break
-                run = run.cut(int(absent[0]), run.num_pages)
+                run = run.sliced(int(absent[0]), run.num_pages)
                 if run.keys[:KEY_BYTES] in self._failed:
                     return
                 try:
@@ -102,12 +102,12 @@ class Fetcher:
         for tier_client in tier_clients:
             if tier_client.accepts_calls:
                 return tier_client
-        raise PoolError(tier_clients[0].down if tier_clients else Reason.EVICTED)
+        raise PoolError(tier_clients[0].down_reason if tier_clients else Reason.EVICTED)
 
     def _get(self, tier_client: TierClient, pages: PageRun, count: int, urgent: bool) -> bool:
         if tiers := pages.tiers[:count]:
             count = len(tiers) - len(tiers.lstrip(tiers[:1]))
-        rows = self._memory.claim(pages.cut(0, count), urgent)
+        rows = self._memory.allocate_for_fetch(pages.sliced(0, count), urgent)
         if len(rows):
             self._send(tier_client, pages, rows, Reason.EVICTED)
         return bool(len(rows))
@@ -118,8 +118,8 @@ class Fetcher:
         self._under_way |= dict.fromkeys(split_keys(keys), tier_client)
         call = TierCall(op=TierOp.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
-        call.saved_since = rules.clock() - rules.ttl_s(run.origin.namespace)
-        losses, valid_since = LOSSES, self._valid_since(run.origin.namespace, tier_client.tier)
+        call.saved_since = rules.clock() - rules.ttl_s(run.owner.namespace)
+        losses, valid_since = LOSSES, self._valid_since(run.owner.namespace, tier_client.tier)
         if valid_since > call.saved_since:
             call.saved_since, losses = valid_since, LOSSES | {Result.EXPIRED: Reason.INVALIDATED}
         tier_client.send(call, partial(self._on_get_done, tier_client, run, rows, reason, losses))
@@ -134,7 +134,7 @@ class Fetcher:
         done: TierReply,
         when_safe: Callable[[Action], None],
     ) -> None:
-        results, pages = done.results, run.cut(0, len(rows))
+        results, pages = done.results, run.sliced(0, len(rows))
         keys, codes = split_keys(pages.keys), np.frombuffer(results, np.uint8)
         for key in keys:
             self._under_way.pop(key, None)
@@ -151,18 +151,20 @@ class Fetcher:
         self.counts[f"pages_expired.{tier_client.tier}"] += results.count(Result.EXPIRED)
         again = []
         for i in np.flatnonzero(codes != Result.OK).tolist():
-            when_safe(self._memory.abandon(int(rows[i])))
-            again.append((i, reasons.get(Result(results[i]), tier_client.down)))
+            when_safe(self._memory.abandon_fetch(int(rows[i])))
+            again.append((i, reasons.get(Result(results[i]), tier_client.down_reason)))
             if loss := losses.get(Result(results[i])):
-                self._lose(tier_client, pages.cut(i, i + 1), loss)
+                self._lose(tier_client, pages.sliced(i, i + 1), loss)
         if results[-1] == Result.EXPIRED:
-            self._expire(tier_client, run.cut(len(rows), run.num_pages), losses[Result.EXPIRED])
+            self._expire(tier_client, run.sliced(len(rows), run.num_pages), losses[Result.EXPIRED])
         if len(landed):
-            self._memory.land(landed, np.array(done.saved_at)[codes == Result.OK])
+            self._memory.commit_fetch(landed, np.array(done.saved_at)[codes == Result.OK])
         self._on_landed(landed, tier_client)
         for i, reason in again:
-            rest = run.cut(i, i + 1 if i + 1 < len(rows) else run.num_pages)
-            if farther and len(row := self._memory.claim(rest.cut(0, 1), urgent=True)):
+            rest = run.sliced(i, i + 1 if i + 1 < len(rows) else run.num_pages)
+            if farther and len(
+                row := self._memory.allocate_for_fetch(rest.sliced(0, 1), urgent=True)
+            ):
                 self._send(farther[0], rest, row, reason)
             else:
                 self._failed[keys[i]] = (reason, self._clock() + _REMEMBER_S)
@@ -179,4 +181,4 @@ class Fetcher:
         observers = self._memory.observers
         observers.on_pages_missing(unpack(pages.keys), reason)
         if tier_client.tier is Tier.BACKEND or pages.shape.is_whole:
-            observers.on_pages_removed(tier_client.tier, pages.keys, reason, pages.origin)
+            observers.on_pages_removed(tier_client.tier, pages.keys, reason, pages.owner)

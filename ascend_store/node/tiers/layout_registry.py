@@ -23,7 +23,7 @@ _IN_USE_S = 3600
 @dataclass(eq=False)
 class LayoutDirectory:
     key: bytes
-    listings: Listings = field(default_factory=dict)
+    layout_entries: Listings = field(default_factory=dict)
     exchanged_at: dict[TierClient, float] = field(default_factory=dict)
     read_at: dict[TierClient, float] = field(default_factory=dict)
     offered_at: dict[TierClient, float] = field(default_factory=dict)
@@ -32,20 +32,31 @@ class LayoutDirectory:
     """Whether the backend has this model's pages from before epoch 0 had a record, or None if it
     has not been asked. See `LayoutRegistry.look_for_unrecorded_pages`."""
 
-    def learn(self, listings: Listings) -> None:
-        for listing, seen_at in listings.items():
-            self.listings[listing] = max(seen_at, self.listings.get(listing, 0))
-        while len(self.listings) >= NUM_SLOTS:
-            del self.listings[min(self.listings, key=self.listings.__getitem__)]
+    def learn(self, layout_entries: Listings) -> None:
+        for listing, seen_at in layout_entries.items():
+            self.layout_entries[listing] = max(seen_at, self.layout_entries.get(listing, 0))
+        while len(self.layout_entries) >= NUM_SLOTS:
+            del self.layout_entries[min(self.layout_entries, key=self.layout_entries.__getitem__)]
 
     def readable_by(self, own: LayoutEntry) -> list[LayoutEntry]:
-        return [own, *(each for each in self.listings if each.terms == own.terms and each != own)]
+        return [
+            own,
+            *(
+                each
+                for each in self.layout_entries
+                if each.compat_key == own.compat_key and each != own
+            ),
+        ]
 
-    def strangers(self, own: LayoutEntry) -> list[LayoutCompatKey]:
+    def incompatible_layouts(self, own: LayoutEntry) -> list[LayoutCompatKey]:
         """The terms of engines in use that have the same model, and cannot share with this one."""
-        since = self.listings.get(own, 0) - _IN_USE_S
-        listings = self.listings.items()
-        return [each.terms for each, at in listings if each.terms != own.terms and at > since]
+        since = self.layout_entries.get(own, 0) - _IN_USE_S
+        layout_entries = self.layout_entries.items()
+        return [
+            each.compat_key
+            for each, at in layout_entries
+            if each.compat_key != own.compat_key and at > since
+        ]
 
 
 class LayoutRegistry:
@@ -74,7 +85,7 @@ class LayoutRegistry:
     def use(self, key: bytes, listing: LayoutEntry) -> LayoutDirectory:
         directory = self.known(key)
         if key:
-            if listing not in directory.listings:
+            if listing not in directory.layout_entries:
                 directory.exchanged_at.clear()
                 directory.offered_at.clear()
             directory.learn({listing: int(time.time())})
@@ -106,10 +117,10 @@ class LayoutRegistry:
         writes this directory, it tells such pages from pages whose record has been lost.
         """
 
-        def hear(listings: Listings | None) -> None:
-            if listings is not None:
-                directory.has_unrecorded_pages = bool(listings)
-                directory.learn(listings)
+        def hear(layout_entries: Listings | None) -> None:
+            if layout_entries is not None:
+                directory.has_unrecorded_pages = bool(layout_entries)
+                directory.learn(layout_entries)
             then()
 
         courier = tier_client if tier_client.moves_data else self._ranks
@@ -119,7 +130,7 @@ class LayoutRegistry:
         self, directory: LayoutDirectory, tier_client: TierClient, then: Callable[[], None]
     ) -> None:
         may_write = tier_client.knows_its_keys  # or a taken slot could show as free
-        ours = dict(directory.listings) if may_write else {}
+        ours = dict(directory.layout_entries) if may_write else {}
         if may_write:
             self._owed.pop((directory.key, tier_client), None)
         self._exchange(directory, tier_client, ours, then)
@@ -153,7 +164,7 @@ class LayoutRegistry:
         if theirs is not None:
             directory.read_at[tier_client] = self._clock()
         theirs = theirs or {}
-        if ours and directory.listings.keys() <= ours.keys() | theirs.keys():
+        if ours and directory.layout_entries.keys() <= ours.keys() | theirs.keys():
             directory.exchanged_at[tier_client] = self._clock()
         if ours.keys() - theirs.keys() and directory.key in self._by_key:
             self._owed[directory.key, tier_client] = directory

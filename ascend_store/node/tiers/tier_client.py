@@ -103,8 +103,8 @@ class TierClient:
         self.label = label
         self.moves_data = moves_data
         """False under direct transfer. The client then only reports which keys the tier has."""
-        self.down = Reason(f"{tier}_down")
-        self.late = Reason(f"{tier}_late")
+        self.down_reason = Reason(f"{tier}_down")
+        self.late_reason = Reason(f"{tier}_late")
         self.speeds = {op: ThroughputEstimator() for op in TierOp}
         self.latency_s = 0.0
         """The latency of the last `EXISTS`."""
@@ -164,10 +164,10 @@ class TierClient:
     def skip_reason(self, wait_s: float) -> Reason | None:
         """Return why a lookup that can wait `wait_s` should skip this tier, or None to ask it."""
         if not self.accepts_calls:
-            return self.down
+            return self.down_reason
         latency_s = max(self.latency_s, self.oldest_s(TierOp.EXISTS), self.oldest_s(TierOp.LIST))
         if latency_s > wait_s or self.oldest_s(TierOp.GET) > self._timeout_s:
-            return self.late
+            return self.late_reason
         return None
 
     def oldest_s(self, op: TierOp) -> float:
@@ -204,10 +204,13 @@ class TierClient:
         """
 
         def on_reply(reply: TierReply, _: WhenSafe) -> None:
-            on_listed(None if Result.FAILED in reply.results else dict(reply.listings))
+            on_listed(None if Result.FAILED in reply.results else dict(reply.layout_entries))
 
         call = TierCall(
-            op=TierOp.LIST, keys=key, listings=tuple(ours.items()), superseded=tuple(superseded)
+            op=TierOp.LIST,
+            keys=key,
+            layout_entries=tuple(ours.items()),
+            superseded=tuple(superseded),
         )
         self.send(call, on_reply)
 

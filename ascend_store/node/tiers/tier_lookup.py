@@ -51,9 +51,9 @@ class _Search:
         self.request, self.found, self._memory = request, found, memory
         self.keys = unpack(request.prefix + request.checkpoints, 2 * wire.MAX_KEYS)
         self.tiers = np.frombuffer(found.prefix + found.checkpoints, np.uint8).copy()
-        self._layouts = [request.listing.layout, *found.layouts]
+        self._layouts = [request.layout_entry.layout, *found.layouts]
         self._written_as = np.frombuffer(
-            found.written_as or bytes(len(self.tiers)), np.uint8
+            found.layout_indices or bytes(len(self.tiers)), np.uint8
         ).copy()
         if request.spans_nodes:
             self.tiers[:] = 0
@@ -61,10 +61,10 @@ class _Search:
 
     def rounds(self) -> Iterator[Positions]:
         """What to ask one tier. Each round follows from the answers to the one before."""
-        per_page, reach = self.request.per_page, len(self._checkpoints)
+        keys_per_page, reach = self.request.keys_per_page, len(self._checkpoints)
         if self.request.has_prefix:
             asked = self._absent_short_pages()
-            whole = np.arange(per_page - 1, len(self._prefix), per_page)
+            whole = np.arange(keys_per_page - 1, len(self._prefix), keys_per_page)
             yield np.concatenate([whole[self._prefix[whole] == 0], asked])
             short = np.setdiff1d(self._absent_short_pages(), asked, assume_unique=True)
             if not self.request.spans_nodes:
@@ -94,7 +94,7 @@ class _Search:
 
     def answer(self) -> wire.LookupResult:
         if len(self._layouts) > 1:
-            self.found.layouts, self.found.written_as = (
+            self.found.layouts, self.found.layout_indices = (
                 self._layouts[1:],
                 self._written_as.tobytes(),
             )
@@ -103,9 +103,9 @@ class _Search:
         return self.found
 
     def _absent_short_pages(self) -> Positions:
-        per_page = self.request.per_page
-        has_page = self._prefix[per_page - 1 :: per_page] != 0
-        positions = short_page_positions(has_page, per_page, len(self._prefix))
+        keys_per_page = self.request.keys_per_page
+        has_page = self._prefix[keys_per_page - 1 :: keys_per_page] != 0
+        positions = short_page_positions(has_page, keys_per_page, len(self._prefix))
         return positions.compress(self._prefix[positions] == 0)
 
 
@@ -187,16 +187,16 @@ class TierLookups:
         if dry_run:
             directory = self._directories.known(request.directory)
         else:
-            directory = self._directories.use(request.directory, request.listing)
+            directory = self._directories.use(request.directory, request.layout_entry)
         if self._fleet_lease and self._fleet_lease.has_lapsed:
             return TierSearch(_nothing(found, Reason.FLEET_DOWN))
         if not self._tier_clients and not request.spans_nodes:
-            found.strangers = directory.strangers(request.listing)
+            found.incompatible_layouts = directory.incompatible_layouts(request.layout_entry)
             return TierSearch(found)
         search = _Search(request, found, self._memory)
         deadline = self._clock() + request.wait_s
         running = _Running(search, TierSearch(), send_progress, directory, deadline, dry_run)
-        namespace, is_unlisted = request.origin.namespace, self.roster and not self.roster.vouches
+        namespace, is_unlisted = request.owner.namespace, self.roster and not self.roster.vouches
         if namespace and (is_unlisted or self.epochs.may_have_missed_one(namespace)):
             running.ticket = self.epochs.new_ticket()
         running.cutoffs = self._memory.rules.cutoffs(namespace)
@@ -224,24 +224,24 @@ class TierLookups:
         self.epochs.tick()
         now = self._clock()
         for running in [running for running in self._running if now > running.deadline]:
-            running.search.found.trouble = running.waits_for
+            running.search.found.error = running.waits_for
             self._finish(running)
 
     def _steps(self, running: _Running) -> Iterator[TierClient]:
         """Ask the tiers, the nearest first. Each step makes one call, and yields the tier asked."""
         request, found = running.search.request, running.search.found
-        engine = request.direct
+        engine = request.direct_engine
         tiers = [each for each in self._tier_clients if each.moves_data or engine is not None]
         if running.dry_run:
             tiers = [each for each in self._tier_clients if each.tier <= running.dry_run.farthest]
         if request.spans_nodes:
             tiers = [each for each in tiers if each.tier is Tier.BACKEND]
-            found.trouble = None if tiers else Reason.NO_BACKEND
+            found.error = None if tiers else Reason.NO_BACKEND
         if tiers and engine is not None and not self._ranks.can_load(engine):
-            found.trouble = Reason.BACKEND_DOWN
+            found.error = Reason.BACKEND_DOWN
             return
         yield from self._read_epochs(running)
-        if request.origin.epoch < self._memory.rules.epoch(request.origin.namespace):
+        if request.owner.epoch < self._memory.rules.epoch(request.owner.namespace):
             return  # Asking would keep the invalidated pages from ageing out.
         for tier_client in tiers:
             yield from self._ask_tier(running, tier_client)
@@ -249,7 +249,7 @@ class TierLookups:
     def _read_epochs(self, running: _Running) -> Iterator[TierClient]:
         """Read the tiers' epoch records, where this node's knowledge of them is not fresh."""
         epochs, directory, request = self.epochs, running.directory, running.search.request
-        namespace, go_on = request.origin.namespace, partial(self._go_on, running)
+        namespace, go_on = request.owner.namespace, partial(self._go_on, running)
 
         def can_ask(tier_client: TierClient) -> bool:
             return epochs.can_exchange(tier_client) and not tier_client.skip_reason(request.wait_s)
@@ -295,7 +295,7 @@ class TierLookups:
                 refresh(directory, tier_client, partial(self._go_on, running))
                 yield tier_client
             is_checkpoint = int(positions[0] >= len(search.found.prefix))
-            for layout, num_shards, _ in directory.readable_by(request.listing):
+            for layout, num_shards, _ in directory.readable_by(request.layout_entry):
                 absent = positions[search.tiers[positions] == 0]
                 if not len(absent):
                     continue
@@ -310,12 +310,14 @@ class TierLookups:
         """Return whether the tier may be called now. If not, put the reason in the result."""
         request = running.search.request
         reason = tier_client.skip_reason(request.wait_s)
-        for name in (request.origin.namespace, *running.cutoffs):
+        for name in (request.owner.namespace, *running.cutoffs):
             reason = reason or self.epochs.doubt(name, tier_client)
         if running.dry_run and tier_client.oldest_s(TierOp.PEEK) > request.wait_s:
-            reason = reason or tier_client.late  # A flood of dry runs would open the breaker.
+            reason = (
+                reason or tier_client.late_reason
+            )  # A flood of dry runs would open the breaker.
         if reason:
-            running.search.found.trouble = reason
+            running.search.found.error = reason
             return False
         self._expect_delay(running, tier_client)
         return True
@@ -326,7 +328,7 @@ class TierLookups:
         if (tier_client := next(running.steps, None)) is None:
             self._finish(running)
         else:
-            running.waits_for = tier_client.late
+            running.waits_for = tier_client.late_reason
 
     def _on_tier_reply(
         self,
@@ -347,7 +349,7 @@ class TierLookups:
                 keys = running.search.keys[in_part]
                 self._memory.observers.on_pages_missing(keys, Reason.SHARD_MISSING)
             if Result.FAILED in results:
-                running.search.found.trouble = tier_client.down
+                running.search.found.error = tier_client.down_reason
             self._go_on(running)
 
     def _finish(self, running: _Running) -> None:
@@ -358,23 +360,25 @@ class TierLookups:
             self.run(handle.waiting_flow)
 
     def _result(self, running: _Running) -> wire.LookupResult:
-        found, namespace = running.search.answer(), running.search.request.origin.namespace
+        found, namespace = running.search.answer(), running.search.request.owner.namespace
         if running.ticket is not None and not self.epochs.was_read(namespace, running.ticket):
-            return _nothing(found, found.trouble or Reason.BACKEND_DOWN)
-        found.strangers = running.directory.strangers(running.search.request.listing)
+            return _nothing(found, found.error or Reason.BACKEND_DOWN)
+        found.incompatible_layouts = running.directory.incompatible_layouts(
+            running.search.request.layout_entry
+        )
         if (running.search.tiers > Tier.MEMORY).any():
             found.speeds = {
                 tier_client.tier: tier_client.speeds[TierOp.GET].bytes_per_s
                 for tier_client in self._tier_clients
             }
-            if (engine := running.search.request.direct) is not None:
+            if (engine := running.search.request.direct_engine) is not None:
                 found.speeds = {Tier.BACKEND: self._ranks.bytes_per_s(engine)}
         return found
 
 
-def _nothing(found: wire.LookupResult, trouble: Reason) -> wire.LookupResult:
+def _nothing(found: wire.LookupResult, error: Reason) -> wire.LookupResult:
     """Return the answer of a node that may have missed an invalidation, and so serves no page."""
     prefix, checkpoints = bytes(len(found.prefix)), bytes(len(found.checkpoints))
     return wire.LookupResult(
-        id=found.id, prefix=prefix, checkpoints=checkpoints, num_seen=0, trouble=trouble
+        id=found.id, prefix=prefix, checkpoints=checkpoints, num_seen=0, error=error
     )

@@ -81,12 +81,12 @@ class WriteBack:
     def is_owed(self, row: int) -> bool:
         return bool(self._due.item(row) == inf)
 
-    def saved(self, rows: Rows) -> None:
+    def on_saved(self, rows: Rows) -> None:
         """Without asking: a store may list a key whose value it has lost."""
         self._enqueue(self._to_put, self._memory.pages(rows))
         self._due[rows], self._failures[rows] = inf, 0
 
-    def hasten(self, rows: Rows) -> None:
+    def prioritize(self, rows: Rows) -> None:
         """An engine has begun to wait for these pages, which are in memory already."""
         for pages in reversed(list(self._memory.pages(rows))):
             self._to_check.appendleft(pages)
@@ -96,12 +96,12 @@ class WriteBack:
     def remove(self, pages: PageRun) -> None:
         self._to_remove.append(pages)
 
-    def fetched(self, rows: Rows, is_there: bool) -> None:
+    def on_fetched(self, rows: Rows, is_there: bool) -> None:
         self._due[rows] = self._clock() + self._refresh_s if is_there else 0
         if not is_there:
-            self.used(rows)
+            self.on_used(rows)
 
-    def used(self, rows: Rows) -> None:
+    def on_used(self, rows: Rows) -> None:
         if len(rows := rows[self._due[rows] <= self._clock()]):
             self._enqueue(self._to_check, self._memory.pages(rows))
             self._due[rows] = inf
@@ -148,18 +148,18 @@ class WriteBack:
 
     def _send(self, pages: PageRun, rows: Rows) -> None:
         memory, tier, shape = self._memory, self.tier_client.tier, pages.shape
-        release, parents, saved_at = memory.hold(rows), memory.parents(rows), memory.stored_at(rows)
+        release, parents, saved_at = memory.ref(rows), memory.parents(rows), memory.stored_at(rows)
 
         def hear(done: TierReply, when_safe: Callable[[Action], None]) -> None:
             self._put(pages, done.results)
             when_safe(release)
             # Of the nodes that have a part of a page, the first speaks for the backend.
             speaks = shape.is_whole or (tier is Tier.BACKEND and shape.sizes[0])
-            if speaks and not pages.origin.is_in_transit:
+            if speaks and not pages.owner.is_in_transit:
                 ok = np.frombuffer(done.results, np.uint8) == Result.OK
                 keys, above = only(pages.keys, ok), only(parents, ok)
                 memory.observers.on_pages_stored(
-                    tier, keys, pages.origin, above, shape.size_bytes, saved_at[ok]
+                    tier, keys, pages.owner, above, shape.size_bytes, saved_at[ok]
                 )
 
         call = TierCall(op=TierOp.PUT, keys=pages.keys, shape=shape, saved_at=saved_at.tolist())
@@ -176,7 +176,7 @@ class WriteBack:
         for pages in runs:
             if queue is self._to_put:
                 pages = self._enqueue_awaited(pages)
-            if pages.keys and not pages.origin.is_in_transit:
+            if pages.keys and not pages.owner.is_in_transit:
                 queue.append(pages)
                 self.backlog_bytes += _size(pages)
 
@@ -238,7 +238,7 @@ class WriteBack:
             self._failures[rows] = 0
             if self._is_backend:
                 self._memory.plugins.holds.on_backend_write_ended(pages, is_stored=not loss)
-            if pages.origin.is_in_transit:
+            if pages.owner.is_in_transit:
                 return
             if loss:
                 self.counts[f"pages_{loss}.{self.tier_client.tier}"] += pages.num_pages
@@ -252,17 +252,17 @@ def _size(pages: PageRun) -> int:
 
 
 def _select(pages: PageRun, chosen: NDArray[np.bool_]) -> PageRun:
-    return PageRun(only(pages.keys, chosen), b"", pages.shape, origin=pages.origin)
+    return PageRun(only(pages.keys, chosen), b"", pages.shape, owner=pages.owner)
 
 
 def _take(queue: deque[PageRun], count: int) -> PageRun:
     """Up to so many pages of one shape and origin, from the front."""
-    shape, origin, keys = queue[0].shape, queue[0].origin, b""
+    shape, origin, keys = queue[0].shape, queue[0].owner, b""
     while queue and (room := count - len(keys) // KEY_BYTES):
-        if (queue[0].shape, queue[0].origin) != (shape, origin):
+        if (queue[0].shape, queue[0].owner) != (shape, origin):
             break
         pages = queue.popleft()
-        keys += pages.cut(0, room).keys
+        keys += pages.sliced(0, room).keys
         if pages.num_pages > room:
-            queue.appendleft(pages.cut(room, pages.num_pages))
-    return PageRun(keys, b"", shape, origin=origin)
+            queue.appendleft(pages.sliced(room, pages.num_pages))
+    return PageRun(keys, b"", shape, owner=origin)

@@ -92,13 +92,13 @@ class DirectLoader:
         self._end_get(stream.gets.popleft(), count)
         if count < len(results):
             # The next read starts at the page that failed, and must get that page's error.
-            remaining = get.pages.cut(count, len(results))
+            remaining = get.pages.sliced(count, len(results))
             failed: Future[bytes] = Future()
             failed.set_result(results[count:])
             self._drop(stream)
             stream.gets.append(_Get(remaining, [], failed, set()))
         stream.remaining, stream.used_at = (
-            stream.remaining.cut(count, pages.num_pages),
+            stream.remaining.sliced(count, pages.num_pages),
             time.monotonic(),
         )
         if stream.gets:
@@ -140,7 +140,7 @@ class DirectLoader:
         if not count:
             return False
         slots = self._context.allocate_slots(count, shape, wait_s)
-        pages, tainted = stream.remaining.cut(start, start + len(slots)), set[int]()
+        pages, tainted = stream.remaining.sliced(start, start + len(slots)), set[int]()
         try:
             results = self._client.start(partial(self._get, pages, slots, tainted))
         except PoolError:
@@ -152,7 +152,7 @@ class DirectLoader:
 
     def _get(self, pages: PageRun, slots: list[int], tainted: set[int], backend: Backend) -> bytes:
         results = bytes([Result.FAILED]) * len(slots)
-        since = time.time() - self._max_age_s(pages.origin.namespace)
+        since = time.time() - self._max_age_s(pages.owner.namespace)
         with self._staging.bounce_slots(len(slots), pages.shape.size_bytes) as bounce:
             exposed = slots[len(bounce) :]  # The library writes straight into these.
             try:

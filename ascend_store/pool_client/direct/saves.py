@@ -56,14 +56,14 @@ class DirectSaver:
         """
         deadline = time.monotonic() + self._timeout_s
         pages = select_shards(pages, shards)
-        shape, pages = pages.shape, pages.cut(0, self._batch_sizer.num_pages(pages.shape))
+        shape, pages = pages.shape, pages.sliced(0, self._batch_sizer.num_pages(pages.shape))
         found = self._client.result(self._client.start(partial(_exists, pages)), deadline)
         absent = [i for i, result in enumerate(found) if result != Result.OK]
         slots = self._wait_for_slots(len(absent), shape, deadline) if absent else []
         count = absent[len(slots)] if len(slots) < len(absent) else len(found)
         lease = Lease(np.zeros((count, len(shards)), np.int64))
         lease.addresses[absent[: len(slots)]] = payload_addresses(slots, shape, shards)
-        keys = b"".join(pages.cut(i, i + 1).keys for i in absent[: len(slots)])
+        keys = b"".join(pages.sliced(i, i + 1).keys for i in absent[: len(slots)])
         try:
             yield lease
             if lease.committed and slots:

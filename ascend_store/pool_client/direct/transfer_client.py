@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class DirectTransferClient:
     """A `TransferClient` that keeps no pages: a read is a get, and a commit starts a put."""
 
-    place = DIRECT
+    location_id = DIRECT
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class DirectTransferClient:
             backlog_bytes=self._saves.backlog_bytes,
             lent_bytes=self._lend_bytes if client.is_connected else 0,
             get_bytes_per_s=None if speed == inf else max(1, round(speed)),
-            takes_slot_calls=True,
+            supports_slot_calls=True,
         )
         return rank, self._context.counts()
 
@@ -125,13 +125,13 @@ class DirectTransferClient:
                 records = slots.run(backend, scratch, request.call)
                 error = "a get failed" if records is None else ""
                 return wire.ProxyReply(id=request.id, records=records or {}, error=error)
-            ours = dict(request.listings)
+            ours = dict(request.layout_entries)
             found = layout_directory.exchange(
                 backend, scratch, request.directory, ours, request.superseded
             )
             if found is None:
                 return wire.ProxyReply(id=request.id, error="a get failed")
-            return wire.ProxyReply(id=request.id, listings=(*found.items(),))
+            return wire.ProxyReply(id=request.id, layout_entries=(*found.items(),))
 
         deadline = time.monotonic() + self._timeout_s
         try:

@@ -24,10 +24,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.protocol.eviction_scores import (
-    BAND_OF,
-    EDGES,
-    NUM_BANDS,
-    PLAIN_WORTH,
+    AGE_BAND_EDGES,
+    AGE_BAND_OF,
+    LRU_LOG_SCORES,
+    NUM_AGE_BANDS,
     EvictionScores,
     grades,
 )
@@ -39,7 +39,7 @@ _QUEUE_LENGTH = 1024
 _MAX_RANKED = 1 << 17
 _GRADE_NS = 1 << 53
 """What one grade adds to a page's priority. It equals a hundred days of recency."""
-_BEST, _PLAIN = grades(np.zeros(NUM_BANDS)), grades(PLAIN_WORTH[EDGES[:-1]])
+_BEST, _PLAIN = grades(np.zeros(NUM_AGE_BANDS)), grades(LRU_LOG_SCORES[AGE_BAND_EDGES[:-1]])
 
 
 def page_of(key: str) -> str:
@@ -112,7 +112,9 @@ class DiskIndex:
         self._now = max(self._now, scores.now)
         for i, key in keys.items():
             if (row := self._row(page_of(key))) is not None:
-                self._set_grades(row, scores.grades[i * NUM_BANDS : (i + 1) * NUM_BANDS], self._now)
+                self._set_grades(
+                    row, scores.grades[i * NUM_AGE_BANDS : (i + 1) * NUM_AGE_BANDS], self._now
+                )
 
     def discard(self, key: str) -> None:
         """Remove a shard if it is in the index."""
@@ -128,7 +130,7 @@ class DiskIndex:
         self.num_shards -= 1
         if self._row(page) is None:
             self._stamps[row] = _FREE
-            self._set_grades(row, bytes(NUM_BANDS), 0)  # Otherwise its priority would overflow.
+            self._set_grades(row, bytes(NUM_AGE_BANDS), 0)  # Otherwise its priority would overflow.
             self._free_rows.append(row)
 
     def page_bytes(self, page: str) -> int:
@@ -180,7 +182,7 @@ class DiskIndex:
         return list(zip(stamps[rows].tolist(), rows.tolist(), strict=True))
 
     def _set_grades(self, row: int, by_band: bytes, asked_at: int) -> None:
-        self._grades[row * NUM_BANDS : (row + 1) * NUM_BANDS] = by_band
+        self._grades[row * NUM_AGE_BANDS : (row + 1) * NUM_AGE_BANDS] = by_band
         self._asked_at[row] = asked_at
 
     def _priorities(self, rows: slice) -> NDArray[np.int64]:
@@ -188,8 +190,8 @@ class DiskIndex:
         if not self._now:
             return stamps
         ages = self._now - np.frombuffer(self._asked_at, np.int64)[rows]
-        table = np.frombuffer(self._grades, np.uint8).reshape(-1, NUM_BANDS)[rows]
-        steps = table[np.arange(len(ages)), BAND_OF.take(ages, mode="clip")]
+        table = np.frombuffer(self._grades, np.uint8).reshape(-1, NUM_AGE_BANDS)[rows]
+        steps = table[np.arange(len(ages)), AGE_BAND_OF.take(ages, mode="clip")]
         return stamps + steps.astype(np.int64) * _GRADE_NS
 
     def _row(self, page: str) -> int | None:

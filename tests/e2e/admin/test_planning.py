@@ -61,7 +61,9 @@ def test_a_reader_is_told_of_what_it_has_lost(nodes):
         for number in range(12):  # 48 MiB of keys
             keys = bytes([number + 1]) * (16 * wire.MAX_KEYS)
             engine.call(
-                wire.LookupRequest(prefix=keys, per_page=4096, checkpoints=b"", request=str(number))
+                wire.LookupRequest(
+                    prefix=keys, keys_per_page=4096, checkpoints=b"", request_id=str(number)
+                )
             )
         batch = api.call(pb.TraceRequestsRequest(stream_id=start.stream_id))
         assert batch.lost_steps == 5 and [step.request for step in batch.steps] == [*range(5, 12)]

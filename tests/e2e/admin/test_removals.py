@@ -14,7 +14,10 @@ def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp
     with Engine([ModelLayer()] * 4, [nodes]) as engine:
         index, removed, keys = engine.index, bytearray(), []
         index.describe("m", "kv_both", engine.namespace, engine.profile, follows_removals=True)
-        news, index.news = index.news, Notifications  # they are this test's to read
+        news, index.take_notifications = (
+            index.take_notifications,
+            Notifications,
+        )  # they are this test's to read
         for text in range(24):
             engine.ask(513, text)
             nodes.settled()
@@ -27,13 +30,13 @@ def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp
             ticket = index.ask(
                 LookupRequest(
                     prefix=b"".join(keys),
-                    per_page=1,
+                    keys_per_page=1,
                     checkpoints=b"",
-                    listing=engine.shards.listing,
+                    layout_entry=engine.shards.layout_entry,
                 )
             )
-            tiers = eventually(lambda: index.presence(ticket, 1)).prefix
-            index.drop(ticket)
+            tiers = eventually(lambda: index.poll_lookup(ticket, 1)).prefix
+            index.end_ticket(ticket)
             told = {bytes(removed[at : at + 16]) for at in range(0, len(removed), 16)}
             return told == {k for k, tier in zip(keys, tiers, strict=True) if not tier} and tiers
 

@@ -40,7 +40,7 @@ class QwenRank:
 
     def copy(self, block_ids, is_load):
         """Save or load the first pages of one prompt, and return what the device was asked."""
-        cut = self.shards.cut((1,), self.shards.listing.layout if is_load else None)
+        cut = self.shards.plan((1,), self.shards.layout_entry.layout if is_load else None)
         run = PageCopy(self.keys[: len(block_ids) * KEY_BYTES], b"", (list(block_ids),), cut)
         before = npu.side_stream_counts()
         self.worker.submit([job := Job(1, "", is_load, (run,))], self.cache)

@@ -61,7 +61,7 @@ def test_the_protocol_ascend_chooses_it_and_a_build_without_that_is_an_outage(no
         keys = chain("a", 1)
         assert client.save(keys) is Reason.BACKEND_DOWN
         eventually(lambda: any("npu build" in rank["error"] for rank in node.status()["direct"]))
-        assert client.find(keys).trouble is Reason.BACKEND_DOWN
+        assert client.find(keys).error is Reason.BACKEND_DOWN
     assert "Unsupported transport ascend" in capfd.readouterr().err
 
 
@@ -74,7 +74,7 @@ def test_w13_gets_from_a_stopped_owner_retire_their_staging(node, servers):
         owner.send_signal(signal.SIGSTOP)
         assert client.load(keys) is Reason.BACKEND_DOWN
         eventually(lambda: node.status()["direct"][0]["retired_bytes"])
-        assert client.find(keys).trouble is Reason.BACKEND_DOWN  # though the master lists them
+        assert client.find(keys).error is Reason.BACKEND_DOWN  # though the master lists them
         owner.send_signal(signal.SIGCONT)
         others = (chain(i, 32) for i in range(10_000))
 

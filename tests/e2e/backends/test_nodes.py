@@ -156,18 +156,18 @@ def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(
     shared.settled()
     with fault(shared, hosts), Client(shared.nodes[1], lookup_timeout=1) as hurried:
         found = hurried.find(keys)
-        assert (any(found.prefix), found.trouble in OUTAGE) == (False, True)
+        assert (any(found.prefix), found.error in OUTAGE) == (False, True)
         assert reader.load(keys) in OUTAGE
         own = chain((keys, "own"), 4)
         assert reader.save(own) is reader.load(own) is None
         assert direct.load(keys) in OUTAGE
-        assert {direct.save(own), direct.find(keys).trouble} <= set(OUTAGE)
+        assert {direct.save(own), direct.find(keys).error} <= set(OUTAGE)
     fresh = (chain((keys, i), 4) for i in range(10_000))
 
     def hits_are_back():
         writer.save(keys := next(fresh))
         shared.settled()
-        return reader.load(keys) is direct.load(keys) is direct.find(keys).trouble is None
+        return reader.load(keys) is direct.load(keys) is direct.find(keys).error is None
 
     eventually(hits_are_back, timeout_s=90)
     eventually(lambda: not shared.nodes[1].status()["backend"]["retired_bytes"])
@@ -192,7 +192,7 @@ def test_h1_what_was_saved_before_the_backend_came_reaches_it(nodes, servers, ke
     nodes.serve(backend=later.url)
     with Client(nodes) as client:
         assert client.save(keys) is client.load(keys) is None
-        assert client.find(chain("other", 1)).trouble is Reason.BACKEND_DOWN
+        assert client.find(chain("other", 1)).error is Reason.BACKEND_DOWN
         assert "refused" in nodes.status()["backend"]["error"]
         with later:
             nodes.settled()

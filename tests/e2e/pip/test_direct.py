@@ -18,7 +18,7 @@ from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import Reason
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.pool_client import node_control
-from ascend_store.pool_client.transfer_mode import open_memory
+from ascend_store.pool_client.transfer_mode import open_transfer_client
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.settings import load_settings
 from ascend_store.storage.tier_config import checked_drivers, direct_driver
@@ -69,9 +69,9 @@ class DirectEngine(Engine):
         settings = [host.settings(**PATIENT, **given) for host in hosts]
         super().__init__(model, [SimpleNamespace(settings=lambda **_: settings[0])], **sizes)
         for i, each in enumerate(self.ranks):
-            each.pool = open_memory(settings[i % len(hosts)], each.cache.device, 1)
+            each.pool = open_transfer_client(settings[i % len(hosts)], each.cache.device, 1)
             each.worker = Worker(each.pool, i)
-            each.layout = replace(each.layout, node=each.pool.place)
+            each.layout = replace(each.layout, node=each.pool.location_id)
         self.shards = ShardMap(self.store.spec, [each.layout for each in self.ranks])
         self.store = StoreScheduler(self.store.spec, self.shards, self.index, self)
 
@@ -142,9 +142,9 @@ def test_a_direct_engine_draws_nothing_from_its_node_or_into_it(nodes, store):
         keys = stored(direct, chain("a", 4))
         pages = PageRun(b"".join(keys), b"", direct.shape, bytes([3] * 4))
         direct.index.prefetch(pages)
-        ticket = direct.index.hold([pages])
-        assert direct.index.held(ticket, 0)
-        direct.index.drop(ticket)
+        ticket = direct.index.reserve([pages])
+        assert direct.index.poll_reservation(ticket, 0)
+        direct.index.end_ticket(ticket)
         assert (direct.tiers(keys), nodes.status()["used_bytes"]) == ("3333", 0)
         assert client.load(keys) is None
         (store / shard_format.name(keys[3], 0, LAYOUT)).unlink()
@@ -154,7 +154,7 @@ def test_a_direct_engine_draws_nothing_from_its_node_or_into_it(nodes, store):
 def test_an_engine_that_is_not_direct_keeps_the_nodes_memory_and_is_told(node, store, caplog):
     with Client(node) as client:
         keys = chain("a", 4)
-        assert client.save(keys) is client.load(keys) is client.find(chain("b", 1)).trouble is None
+        assert client.save(keys) is client.load(keys) is client.find(chain("b", 1)).error is None
     assert "shares no page with other hosts" in caplog.text
     assert (list(store.iterdir()), node.count("outages.backend")) == ([], 0)
 
@@ -298,7 +298,7 @@ def test_with_no_room_left_for_a_page_an_engine_gets_no_hits_and_is_told_why(nod
         eventually(lambda: client.load(keys) and "restart the engine" in rank(node)["error"])
         (store / "fault").unlink()
         assert rank(node)["retired_bytes"] == 604 << 10
-        assert client.load(keys) is client.find(keys).trouble is Reason.BACKEND_DOWN
+        assert client.load(keys) is client.find(keys).error is Reason.BACKEND_DOWN
     assert "no longer fits" in caplog.text
 
 
@@ -315,7 +315,7 @@ def test_h3_puts_that_fail_are_counted_and_are_an_outage_unless_the_store_is_ful
         keys = chain("a", 4)
         assert client.save(keys) is None
         if how != "FULL":
-            eventually(lambda: client.find(keys).trouble is Reason.BACKEND_DOWN)
+            eventually(lambda: client.find(keys).error is Reason.BACKEND_DOWN)
             assert client.save(keys) is Reason.BACKEND_DOWN
         Unruly.is_over.set()
         eventually(
@@ -336,7 +336,7 @@ def test_h1_h2_a_rank_starts_before_its_store_and_its_node_and_outlives_the_node
         assert client.save(keys) is Reason.BACKEND_DOWN
         nodes.serve(backend=f"unruly://{store}")
         assert eventually(lambda: rank(nodes))["error"] == "nobody is there"
-        assert client.find(keys).trouble is Reason.BACKEND_DOWN
+        assert client.find(keys).error is Reason.BACKEND_DOWN
         (store / "absent").unlink()
         stored(client, keys)
         nodes.kill()

@@ -66,7 +66,7 @@ def test_pages_outlive_the_memory_and_a_killed_node(nodes, serve):
         assert client.load(KEYS) is None
     assert nodes.count("pages_fetched.disk") == 20
     assert nodes.count("pages_written.disk") == 0
-    assert node_control._has_gone(child, 5)
+    assert node_control._wait_for_exit(child, 5)
 
 
 def test_s13_readers_of_far_more_than_the_memory_all_hit(nodes, serve, client):
@@ -168,7 +168,7 @@ def test_a_stalled_disk_costs_hits_and_nothing_else(nodes, serve):
         nodes.settled()
         os.kill(nodes.status()["disk"]["pid"], signal.SIGSTOP)
         found = client.find(KEYS)
-        assert (any(found.prefix), found.trouble) == (False, Reason.DISK_LATE)
+        assert (any(found.prefix), found.error) == (False, Reason.DISK_LATE)
         assert client.save(chain("b", 8)) is client.load(chain("b", 8)) is None
         eventually(lambda: client.tiers(KEYS) == "2" * 20)
         assert client.load(KEYS) is None

@@ -1,7 +1,8 @@
 """Engines with production's settings, for whichever vLLM and platform this environment has.
 
 Engines are dear to start, so the tests of one file share a node and a pair of them for each
-executor. docs/internals/testing.md lists the settings in which the CPU platform differs from production.
+executor. docs/internals/testing.md lists the settings in which the CPU platform differs from
+production.
 """
 
 import itertools

@@ -206,7 +206,7 @@ class TestLayouts:
 def test_w2_pages_of_equal_size_and_other_bytes_are_kept_apart(node, attach):
     assert all(put(attach(mha())))
     eventually(lambda: node.status()["pages"] == 6)
-    strangers = [
+    incompatible_layouts = [
         attach(mha("page_first_direct")),
         attach(mha(dtype=torch.float16)),
         attach(mha(), settings={"weights_id": "other"}),
@@ -214,7 +214,7 @@ def test_w2_pages_of_equal_size_and_other_bytes_are_kept_apart(node, attach):
         attach(mha(), settings={"tenant": "other"}),
         attach(mha(), pp=(1, 2)),
     ]
-    assert [(s.batch_exists(KEYS), any(get(s))) for s in strangers] == [(0, False)] * 6
+    assert [(s.batch_exists(KEYS), any(get(s))) for s in incompatible_layouts] == [(0, False)] * 6
     assert attach(mha()).batch_exists(KEYS) == 6
 
 

@@ -74,13 +74,13 @@ def test_every_rank_gets_its_own_heads(config, layout, kernel_block_size, dtype)
         for heads, tensors, _ in writers:
             for tensor, whole in zip(tensors, truth, strict=True):
                 tensor.copy_(whole[:, heads])
-        cut = written.cut((4,))
+        cut = written.plan((4,))
         page = np.zeros(cut.shapes[0].size_bytes, np.uint8)
         copy_page(writers, cut, [2, 3, 4, 5], page, is_load=False)
         for readers, reading in zip(engines, maps, strict=True):
             for tensor in (tensor for _, tensors, _ in readers for tensor in tensors):
                 tensor.zero_()
-            cut = reading.cut((4,), written.listing.layout)
+            cut = reading.plan((4,), written.layout_entry.layout)
             copy_page(readers, cut, [7, 8, 9, 10], page, is_load=True)
             for heads, tensors, _ in readers:
                 for tensor, whole in zip(tensors, truth, strict=True):

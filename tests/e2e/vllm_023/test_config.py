@@ -118,12 +118,12 @@ def test_w3_the_gpu_back_ends_caches(config, path, blocks_at, heads_at, crosses_
     for writers, written in zip(engines, maps, strict=True):
         for (tensor, _), heads in zip(writers, truth.chunk(len(writers), heads_at), strict=True):
             tensor.copy_(heads)
-        cut = written.cut((4,))
+        cut = written.plan((4,))
         page = np.zeros(cut.shapes[0].size_bytes, np.uint8)
         copy_page(writers, cut, [1, 2, 3, 4], page, is_load=False)
         for readers, reading in zip(engines, maps, strict=True):
             if reading.id == written.id:
                 tensors = [tensor.zero_() for tensor, _ in readers]
-                cut = reading.cut((4,), written.listing.layout)
+                cut = reading.plan((4,), written.layout_entry.layout)
                 copy_page(readers, cut, [5, 6, 7, 8], page, is_load=True)
                 assert torch.equal(torch.cat(tensors, heads_at), expected)

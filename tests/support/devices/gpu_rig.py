@@ -76,7 +76,9 @@ class Model:
 
     def load_job(self, block_ids, writer=None):
         """Of the pages that the writer saved last."""
-        return self._job(block_ids, (writer or self).keys, (writer or self).shards.listing.layout)
+        return self._job(
+            block_ids, (writer or self).keys, (writer or self).shards.layout_entry.layout
+        )
 
     def start(self, *jobs):
         for worker, cache in zip(self.workers, self.caches, strict=True):
@@ -92,7 +94,7 @@ class Model:
         self.wait()
 
     def _job(self, block_ids, keys, layout):
-        cut = self.shards.cut((BLOCKS_PER_PAGE,), layout)
+        cut = self.shards.plan((BLOCKS_PER_PAGE,), layout)
         return Job(
             1, "", layout is not None, (PageCopy(keys, b"", (np.array(block_ids).tolist(),), cut),)
         )

@@ -79,12 +79,12 @@ class FakeStore:
     def _answer(self, call):
         if call.op is TierOp.LIST:
             self.log.append((call.op, call.keys))
-            listings = self.directories.setdefault(call.keys, {})
-            listings |= dict(call.listings)
-            for listing in call.superseded if call.listings else ():
-                listings.pop(listing, None)
+            layout_entries = self.directories.setdefault(call.keys, {})
+            layout_entries |= dict(call.layout_entries)
+            for listing in call.superseded if call.layout_entries else ():
+                layout_entries.pop(listing, None)
             results = bytes([self.list_result])
-            return TierReply(id=call.id, results=results, listings=(*listings.items(),))
+            return TierReply(id=call.id, results=results, layout_entries=(*layout_entries.items(),))
         if call.op is TierOp.SLOTS:
             self.records = call.slot_call.write | self.records
             for slot in call.slot_call.remove:
@@ -141,7 +141,7 @@ class Node:
                 num_pages * PAGE,
                 lambda: self.now,
                 moves_data,
-                self.memory.eviction.outlook,
+                self.memory.eviction.disk_scores,
             )
             for tier, store in self.stores.items()
         ]
@@ -171,9 +171,9 @@ class Node:
             self.tiers.leases.start_due_saves()
         return answers
 
-    def lookup(self, keys, per_page=1, checkpoints=(), num_shards=1, **fields):
-        request = lookup(keys, per_page, checkpoints)
-        request.listing = LayoutEntry(num_shards=(num_shards, num_shards))
+    def lookup(self, keys, keys_per_page=1, checkpoints=(), num_shards=1, **fields):
+        request = lookup(keys, keys_per_page, checkpoints)
+        request.layout_entry = LayoutEntry(num_shards=(num_shards, num_shards))
         for name, value in ({"wait_s": 0.4} | fields).items():
             setattr(request, name, value)
         return self.ask(request)
@@ -196,10 +196,10 @@ class Node:
             if not answers:
                 self.settle(3.1)
             (grant,) = answers
-            if grant.trouble:
-                return grant.trouble
+            if grant.error:
+                return grant.error
             self.tiers.leases.end(self.tenure, grant.id, commit=True)
-            pages = pages.cut(len(np.frombuffer(grant.offsets, np.int64)), pages.num_pages)
+            pages = pages.sliced(len(np.frombuffer(grant.offsets, np.int64)), pages.num_pages)
         self.settle()
         return None
 
@@ -212,7 +212,9 @@ class Node:
         pages = pages._replace(shape=shape or pages.shape)
         return self._in_turns(
             pages,
-            lambda rest: wire.WriteLeaseRequest(pages=rest.cut(0, 256), shards=[shard], wait_s=1.0),
+            lambda rest: wire.WriteLeaseRequest(
+                pages=rest.sliced(0, 256), shards=[shard], wait_s=1.0
+            ),
         )
 
     def assert_nothing_left(self):

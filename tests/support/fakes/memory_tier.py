@@ -31,25 +31,25 @@ def chain(name, count):
     return [hashlib.md5(f"{name} {i}".encode()).digest() for i in range(count)]
 
 
-def run(keys, parent=b"", size=PAGE, num_shards=1, tiers=b"", origin=ANYONE):
+def run(keys, parent=b"", size=PAGE, num_shards=1, tiers=b"", owner=ANYONE):
     return PageRun(
-        b"".join(keys), parent, PageShape((size // num_shards,) * num_shards), tiers, origin
+        b"".join(keys), parent, PageShape((size // num_shards,) * num_shards), tiers, owner
     )
 
 
-def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1, origin=ANYONE):
-    pages = run(keys, parent, size, num_shards, origin=origin)
+def write(keys, parent=b"", size=PAGE, shard=0, num_shards=1, owner=ANYONE):
+    pages = run(keys, parent, size, num_shards, owner=owner)
     return wire.WriteLeaseRequest(id=next(_ids), pages=pages, shards=[shard])
 
 
-def lookup(keys, per_page=1, checkpoints=()):
+def lookup(keys, keys_per_page=1, checkpoints=()):
     return wire.LookupRequest(
-        prefix=b"".join(keys), per_page=per_page, checkpoints=b"".join(checkpoints)
+        prefix=b"".join(keys), keys_per_page=keys_per_page, checkpoints=b"".join(checkpoints)
     )
 
 
-def find(tier, keys, per_page=1, checkpoints=()):
-    return tier.lookup(lookup(keys, per_page, checkpoints))
+def find(tier, keys, keys_per_page=1, checkpoints=()):
+    return tier.lookup(lookup(keys, keys_per_page, checkpoints))
 
 
 def read(tier, tenure, keys, lease_id=0):

@@ -36,7 +36,7 @@ class FakeIndex:
         self.failure: Reason | None = None
         self._tickets = itertools.count(1)
 
-    def ask(self, question) -> int:
+    def start_lookup(self, question) -> int:
         ticket = next(self._tickets)
         self.questions.append(question)
         found = self.tier.lookup(question)
@@ -50,7 +50,7 @@ class FakeIndex:
     def edit(self, presence):
         return presence
 
-    def presence(self, ticket: int, wait_s: float) -> LookupResult | None:
+    def poll_lookup(self, ticket: int, wait_s: float) -> LookupResult | None:
         if self.failure:
             raise PoolError(self.failure)
         return None if self.silent else self.answers[ticket]
@@ -58,29 +58,29 @@ class FakeIndex:
     def prefetch(self, run) -> None:
         self.prefetched.append(run)
 
-    def hold(self, runs) -> int:
+    def reserve(self, runs) -> int:
         ticket = next(self._tickets)
         held = [len(self.tier.read(self.tenure, ticket, run)) == run.num_pages for run in runs]
         self.answers[ticket] = all(held)
         return ticket
 
-    def held(self, ticket: int, wait_s: float) -> bool:
+    def poll_reservation(self, ticket: int, wait_s: float) -> bool:
         if not self.answers[ticket]:
             raise PoolError(Reason.EVICTED)
         return True
 
-    def drop(self, ticket: int) -> None:
+    def end_ticket(self, ticket: int) -> None:
         del self.answers[ticket]
         self.tier.end(self.tenure, ticket)
 
-    def report(self, counts: Mapping[str, int], visits=(), losses=()) -> bool:
+    def report_stats(self, counts: Mapping[str, int], visits=(), losses=()) -> bool:
         if not self.deaf:
             self.counts.update(counts)
             self.visits += visits
             self.losses += losses
         return not self.deaf
 
-    def news(self) -> Notifications:
+    def take_notifications(self) -> Notifications:
         news, self.unheard = self.unheard, Notifications()
         return news
 

@@ -28,7 +28,9 @@ def description(engine=ReplayEngine()):  # noqa: B008, a tuple
     profile = NamespaceInfo(
         name, "default", bytes(16), spec, LayoutEntry(layout.encode(), tuple(map(len, layout)))
     )
-    return wire.EngineInfo(model="trace", role="", namespace=name, fields={}, profile=profile)
+    return wire.EngineInfo(
+        model="trace", role="", namespace=name, fields={}, namespace_info=profile
+    )
 
 
 def renumbered(requests):
@@ -50,13 +52,13 @@ def play(node, requests, engine, report):
         node.asking = str(number), request.input_length
         player.play(request)
         local = request.local_blocks * engine.block_tokens
-        report(wire.StatsReport(counts={}, visits=[RequestStats(*node.asking, local, (), ())]))
+        report(wire.StatsReport(counts={}, requests=[RequestStats(*node.asking, local, (), ())]))
     return player.tally
 
 
 class _Real(RealNode):
     def lookup(self, request, now_s):
-        request.request, request.num_tokens = self.asking
+        request.request_id, request.num_tokens = self.asking
         return super().lookup(request, now_s)
 
 
@@ -73,7 +75,7 @@ class _Simulated(SimulatedNode):
         self.demand, self.said = WorkloadSampler(self.tier), description(engine)
 
     def lookup(self, request, now_s):
-        request.request, request.num_tokens = self.asking
+        request.request_id, request.num_tokens = self.asking
         found = super().lookup(request, now_s)
         self.demand.on_lookup(self.said, request)
         return found

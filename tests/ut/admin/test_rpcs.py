@@ -38,7 +38,7 @@ class Fleet:
             answers[node] = refusal if node in self.refusing else HandlerReply(response=response)
         return NodeReplies(answers, [pb.Unreached(node=node) for node in self.silent])
 
-    async def spread(self, rules):
+    async def replicate(self, rules):
         return pb.Outcome(rules=self.rules.merge(rules))
 
     def call(self, request):

@@ -63,15 +63,15 @@ def test_a_value_whose_text_could_vary_is_refused():
 
 
 def test_a_page_is_its_shards_end_to_end():
-    shape, same = SHARDS.cut((8, 0)).shapes
+    shape, same = SHARDS.plan((8, 0)).shapes
     assert (shape.sizes, shape.offset(1), shape.size_bytes) == ((864, 1664), 896, 896 + 1664)
     assert same == shape
-    assert SHARDS.cut((0, 4)).shapes[0].sizes == (104,)
+    assert SHARDS.plan((0, 4)).shapes[0].sizes == (104,)
 
 
 def test_a_node_has_only_its_own_ranks_shards():
     apart = ShardMap(SPEC, [replace(rank, node=str(i)) for i, rank in enumerate(SHARDS.ranks)])
-    assert [shape.sizes for shape in apart.cut((8, 0)).shapes] == [(864, 0), (0, 1664)]
+    assert [shape.sizes for shape in apart.plan((8, 0)).shapes] == [(864, 0), (0, 1664)]
     assert (apart.id, apart.spans_nodes, SHARDS.spans_nodes) == (SHARDS.id, True, False)
 
 

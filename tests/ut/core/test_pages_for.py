@@ -78,14 +78,14 @@ def test_each_token_counts_for_the_tier_of_its_page(hits):
 def test_each_page_is_given_with_the_layout_that_it_was_written_in(hits):
     for chance, spec, result, hit, num_local in hits:
         result.layouts = [b"a", b"b"]
-        result.written_as = bytes(chance.choices(range(3), k=2 * len(result.prefix)))
+        result.layout_indices = bytes(chance.choices(range(3), k=2 * len(result.prefix)))
         spans = pages_for(spec, hit.position, hit.reach, num_local)
         parts = list(split_by_layout(spec, spans, result))
         assert pages_of(spec, [span for span, _ in parts]) == pages_of(spec, spans)
         for span, layout in parts:
             offset = len(result.prefix) if span.is_checkpoint else 0
             for end in span.ends(spec):
-                number = result.written_as[offset + end // spec.alignment - 1]
+                number = result.layout_indices[offset + end // spec.alignment - 1]
                 assert layout == [None, b"a", b"b"][number]
 
 
@@ -98,8 +98,8 @@ def test_a_packed_chain_names_the_same_pages_as_the_engine(hits):
         step = spec.alignment // spec.hash_block_size
         packed = b"".join(each[:KEY_BYTES] for each in hashes[step - 1 :: step])
         own, outside = HashChain(spec, shards, scope, hashes), PackedChain(spec, scope, packed)
-        asked = shards.listing, hit.position + 1
+        asked = shards.layout_entry, hit.position + 1
         assert outside.lookup_request(*asked) == own.lookup_request(*asked)
         for span in pages_for(spec, hit.position):
             expected = own.span_run(span, placeholder_blocks).pages(0)
-            assert outside.page_run(span, shards.listing.layout) == expected
+            assert outside.page_run(span, shards.layout_entry.layout) == expected

@@ -30,7 +30,7 @@ def framed(message):
 
 
 def in_epoch(epoch):
-    return msgspec.structs.replace(lookup([KEY]), origin=PageOwner("ns", epoch=epoch))
+    return msgspec.structs.replace(lookup([KEY]), owner=PageOwner("ns", epoch=epoch))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def in_epoch(epoch):
         (framed(wire.Hello()), "out of turn"),
         (framed(lookup([b"short"])), "16 bytes each"),
         (framed(lookup([KEY, KEY])), "comes twice"),
-        (framed(in_epoch(1 << 60)), "malformed origin"),
+        (framed(in_epoch(1 << 60)), "malformed owner"),
         (framed(write(chain("many", 257))), "the limit is 256"),
         (framed(write([KEY], shard=2, num_shards=2)), "shard 2 of 2"),
         (framed(write([KEY], size=0)), "malformed"),

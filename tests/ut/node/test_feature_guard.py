@@ -39,7 +39,7 @@ from tests.support.traces.estimates import description
 pytestmark = pytest.mark.breaks_features
 
 ENGINE = description()
-ORIGIN = PageOwner(ENGINE.namespace)
+OWNER = PageOwner(ENGINE.namespace)
 BREAKAGES = [
     (feature, owner, name)
     for feature, owner, names in (
@@ -73,19 +73,19 @@ def content(key, shard, size):
 def serve_request(client, name):
     """Look a prompt up, save it, load it and report on it, as an engine does."""
     keys = chain(name, 4)
-    lookup, prompt = memory_tier.lookup(keys), memory_tier.run(keys, origin=ORIGIN)
-    lookup.origin, lookup.request, lookup.num_tokens = ORIGIN, name, 2048
+    lookup, prompt = memory_tier.lookup(keys), memory_tier.run(keys, owner=OWNER)
+    lookup.owner, lookup.request_id, lookup.num_tokens = OWNER, name, 2048
     assert [type(reply) for reply in client.send(lookup)].count(wire.LookupResult) == 1
     assert client.save(prompt, content) and client.load(prompt, content)
     visit = RequestStats(name, 2048, 0, (), ((Reason.NOT_STORED, 2048),))
-    client.send(wire.StatsReport(counts={"tokens_missed.not_stored": 2048}, visits=[visit]))
+    client.send(wire.StatsReport(counts={"tokens_missed.not_stored": 2048}, requests=[visit]))
     return prompt
 
 
 def keep(client, prompt):
     hint = Hint(keeps=(("", 60.0),))
-    notice = HintMessage(hint, b"id", True, ORIGIN, prompt.keys, 1, b"", ((prompt.keys, PAGE),))
-    client.send(wire.HintUpdate(notice=notice))
+    notice = HintMessage(hint, b"id", True, OWNER, prompt.keys, 1, b"", ((prompt.keys, PAGE),))
+    client.send(wire.HintUpdate(message=notice))
 
 
 def status(client):
@@ -162,8 +162,8 @@ def test_a_call_that_needs_a_failed_feature_is_refused(node, feature, method, me
 
 
 def test_a_malformed_message_costs_its_client_and_no_feature(node):
-    notice = HintMessage(Hint(is_last_turn=True), b"id", True, ORIGIN, b"ragged", 1, b"", ())
-    assert [type(each) for each in node.connect().send(wire.HintUpdate(notice=notice))] == [
+    notice = HintMessage(Hint(is_last_turn=True), b"id", True, OWNER, b"ragged", 1, b"", ())
+    assert [type(each) for each in node.connect().send(wire.HintUpdate(message=notice))] == [
         wire.Refused
     ]
     assert status(node.connect())["counts"] == {"clients_refused": 1}

@@ -37,7 +37,7 @@ def test_a_lookup_names_the_nearest_tier_of_each_page():
     node.backend.add(KEYS[:6] + KEYS[7:8])
     found = node.find(KEYS)
     assert list(found.prefix) == [1, 1, 2, 2, 3, 3, 0, 3, 0, 0, 0, 0]
-    assert (found.trouble, set(found.speeds)) == (None, set(BOTH))
+    assert (found.error, set(found.speeds)) == (None, set(BOTH))
     assert node.load(run(KEYS[:6], tiers=found.prefix[:6])) is None
     assert (node.disk.asked(TierOp.GET), node.backend.asked(TierOp.GET)) == (KEYS[2:4], KEYS[4:6])
     assert {(key, 0) for key in KEYS[:6]} <= node.disk.shards
@@ -89,7 +89,7 @@ def test_ranks_on_two_nodes_meet_in_the_backend(node):
 def test_ranks_on_two_nodes_are_told_that_they_need_a_backend():
     node = Node(tiers=[Tier.DISK])
     assert node.save(KEYS, shape=PageShape((PAGE, 0))) is Reason.NO_BACKEND
-    assert node.find(KEYS, num_shards=2, spans_nodes=True).trouble is Reason.NO_BACKEND
+    assert node.find(KEYS, num_shards=2, spans_nodes=True).error is Reason.NO_BACKEND
     assert node.memory.used_bytes == 0
 
 
@@ -132,13 +132,13 @@ def test_s13_holds_that_do_not_fit_together_go_in_turn(node):
         node.tiers.leases.end(node.tenure, answers[0].id)
         node.settle()
     (grant,) = node.read(run(chain("huge", 33)), every_page=True)
-    assert grant.trouble is Reason.NOT_HELD
+    assert grant.error is Reason.NOT_HELD
 
 
 def test_a_hold_of_small_pages_is_judged_by_the_room_that_they_take(node):
     node.backend.add(keys := chain("small", 65))
     (grant,) = node.read(run(keys, size=PAGE // 16), every_page=True)
-    assert grant.trouble is Reason.NOT_HELD
+    assert grant.error is Reason.NOT_HELD
 
 
 def test_a_page_whose_parent_is_only_below_is_saved_into_a_full_memory(node):
@@ -163,7 +163,7 @@ def test_h12_a_page_for_which_no_memory_is_free_is_refused_at_the_deadline(node)
     node.settle(2.9)
     assert not answers
     node.settle(0.2)
-    assert answers[0].trouble is Reason.POOL_FULL
+    assert answers[0].error is Reason.POOL_FULL
     answers = node.read(run(KEYS[:1]))
     for reader in readers:
         node.tiers.disconnect(reader)
@@ -191,7 +191,7 @@ def test_w13_memory_that_a_get_failed_on_is_not_reused_while_its_child_lives(nod
     answers = node.read(run(KEYS[:1]))
     (spoilt,) = first.calls[-1].offsets
     node.settle()
-    assert answers[0].trouble
+    assert answers[0].error
     for seconds in (0, 1):  # before and after the successor has taken over
         node.settle(seconds)
         keys = [KEYS[0], *chain(seconds, 200)]
@@ -213,19 +213,19 @@ def test_h3_only_the_first_lookups_wait_for_a_silent_backend(node):
     node.settle(0.3)
     assert not answers
     node.settle(0.2)
-    assert (answers[0].trouble, sum(answers[0].prefix)) == (Reason.BACKEND_LATE, 2)
-    assert node.lookup(KEYS)[0].trouble is Reason.BACKEND_LATE
+    assert (answers[0].error, sum(answers[0].prefix)) == (Reason.BACKEND_LATE, 2)
+    assert node.lookup(KEYS)[0].error is Reason.BACKEND_LATE
     for _ in range(50):
         node.settle(2)
-        assert node.lookup(KEYS)[0].trouble is Reason.BACKEND_DOWN
-        assert node.read(run(KEYS[2:]))[0].trouble is Reason.BACKEND_DOWN
+        assert node.lookup(KEYS)[0].error is Reason.BACKEND_DOWN
+        assert node.read(run(KEYS[2:]))[0].error is Reason.BACKEND_DOWN
     assert len(node.backend.children) < 10
     assert node.save(KEYS) is None
 
     node.backend.stalled, node.backend.connects = set(), True
     node.settle(5)
     node.settle(5)
-    assert node.find(chain("b", 2)).trouble is None
+    assert node.find(chain("b", 2)).error is None
     assert len(node.backend.shards) == 12  # what was saved meanwhile
     assert node.tiers.counts["outages.backend"] == 1
 
@@ -274,7 +274,7 @@ def test_a_child_that_dies_fails_its_calls_as_an_outage(node):
     (child,) = node.backend.children
     child.hear(child, FatalError(error="its process has ended"))
     node.tiers.advance()
-    assert found[0].trouble is granted[0].trouble is Reason.BACKEND_DOWN
+    assert found[0].error is granted[0].error is Reason.BACKEND_DOWN
 
 
 def test_pages_whose_put_meets_an_outage_are_written_when_it_ends(node):
@@ -359,7 +359,7 @@ def test_an_end_that_overtakes_the_answer_leaves_nothing(node):
     with pytest.raises(wire.ProtocolError, match="second lease"):
         node.tiers.load(node.tenure, wire.ReadLeaseRequest(id=1, runs=[run(KEYS)]), answers.append)
     node.tiers.leases.end(node.tenure, 1)
-    assert [grant.trouble for grant in answers] == [Reason.CANCELLED]
+    assert [grant.error for grant in answers] == [Reason.CANCELLED]
 
 
 @pytest.mark.parametrize("seed", range(8))

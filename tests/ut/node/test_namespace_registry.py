@@ -14,7 +14,7 @@ from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
 
 SPEC = CacheSpec((Group(Kind.FULL, 32),), 16)
-LISTING = ShardMap(SPEC, [RankLayout(({"layer": LayerPart("form", 64)},))]).listing
+LISTING = ShardMap(SPEC, [RankLayout(({"layer": LayerPart("form", 64)},))]).layout_entry
 
 
 class Node:
@@ -29,7 +29,7 @@ class Node:
             f"{number:032x}", "default", bytes(16), SPEC, LISTING, models=(model,)
         )
         said = wire.EngineInfo(model=model, role="", namespace=profile.id, fields={})
-        said.profile = profile._replace(**changes)
+        said.namespace_info = profile._replace(**changes)
         self.profiles.register(said)
         self.attached.append(said)
 
@@ -78,8 +78,8 @@ def test_too_many_names_do_not_keep_the_fleet_talking():
     [
         {"id": "another"},
         {"directory": b""},
-        {"listing": LISTING._replace(layout=b"noise")},
-        {"listing": LISTING._replace(num_shards=(1 << 40, 0))},
+        {"layout_entry": LISTING._replace(layout=b"noise")},
+        {"layout_entry": LISTING._replace(num_shards=(1 << 40, 0))},
         {"spec": CacheSpec((Group(Kind.STATE, 32),), 16)},
         {"spec": CacheSpec(SPEC.groups, 16, -1)},
         {"fields": (("long", "x" * (1 << 20)),)},
@@ -98,12 +98,12 @@ def test_a_name_means_the_few_namespaces_that_are_in_use():
     node.now += 7200
     node.attach(2)
     (hashed,) = node.resolve(model="m", block_hashes=hashes)
-    assert (int(hashed.profile.id, 16), hashed.num_tokens) == (2, 81)
+    assert (int(hashed.namespace_info.id, 16), hashed.num_tokens) == (2, 81)
     assert hashed.hashes == b"\1" * 16 + b"\3" * 16
     for number in range(3, 20):
         node.now += 1
         node.attach(number)
-    ids = [int(each.profile.id, 16) for each in node.resolve(block_hashes=hashes)]
+    ids = [int(each.namespace_info.id, 16) for each in node.resolve(block_hashes=hashes)]
     assert ids == list(range(19, 11, -1))
     assert len(find_namespaces(node.rules, "m")) == 19
     with pytest.raises(RpcError, match="could be any of"):

@@ -45,12 +45,12 @@ def get(memory, key=KEY):
 
 
 def has(index, key=KEY):
-    ticket = index.ask(LookupRequest(prefix=key, per_page=1, checkpoints=b""))
+    ticket = index.ask(LookupRequest(prefix=key, keys_per_page=1, checkpoints=b""))
     try:
-        while (presence := index.presence(ticket, 0.05)) is None:
+        while (presence := index.poll_lookup(ticket, 0.05)) is None:
             pass
     finally:
-        index.drop(ticket)
+        index.end_ticket(ticket)
     return presence.prefix == b"\1"
 
 
@@ -176,10 +176,10 @@ def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):
     put(memory)
     assert get(memory)
     ticket = index.ask(
-        LookupRequest(prefix=KEY + os.urandom(16 * wire.MAX_KEYS), per_page=1, checkpoints=b"")
+        LookupRequest(prefix=KEY + os.urandom(16 * wire.MAX_KEYS), keys_per_page=1, checkpoints=b"")
     )
     time.sleep(1.1)  # a long step of the engine's is not the node's fault
-    assert eventually(lambda: index.presence(ticket, 0.05)).prefix == b"\1" + bytes(
+    assert eventually(lambda: index.poll_lookup(ticket, 0.05)).prefix == b"\1" + bytes(
         wire.MAX_KEYS - 1
     )
 

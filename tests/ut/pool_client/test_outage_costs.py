@@ -18,16 +18,16 @@ from tests.ut.pool_client.test_clients import KEY, failure, put
 
 
 def test_no_step_waits_for_a_lookup_behind_one_that_is_overdue(node, monkeypatch):
-    question = LookupRequest(prefix=KEY, per_page=1, checkpoints=b"")
+    question = LookupRequest(prefix=KEY, keys_per_page=1, checkpoints=b"")
     with closing(NodeLookupClient(node.settings(lookup_timeout=60))) as index:
         with node.stalled(), monkeypatch.context() as patch:
-            index.ask(question)
+            index.start_lookup(question)
             time.sleep(2 * BRIEF_WAIT_S)
             patch.setattr(Connection, "wait", lambda *_: pytest.fail("it waits"))
-            behind = index.ask(question)
-            assert index.presence(behind, 60) is None
-        assert eventually(lambda: index.presence(behind, 0)).prefix == b"\0"
-        assert index.presence(index.ask(question), 60).prefix == b"\0"  # it waits again
+            behind = index.start_lookup(question)
+            assert index.poll_lookup(behind, 60) is None
+        assert eventually(lambda: index.poll_lookup(behind, 0)).prefix == b"\0"
+        assert index.poll_lookup(index.start_lookup(question), 60).prefix == b"\0"  # it waits again
 
 
 def test_a_node_that_fails_to_start_is_tried_ever_more_seldom(nodes, monkeypatch):

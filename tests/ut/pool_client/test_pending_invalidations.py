@@ -45,4 +45,4 @@ def test_an_epoch_that_waits_behind_a_full_socket_is_heard(tmp_path, monkeypatch
             node.send(wire.PagesRemoved(keys=bytes(16 * num_keys)))
         node.send(wire.ControlUpdate(namespace=NAMESPACE.id, epoch=7, mode=Mode.ON))
         catch_up()
-        assert index.news().orders == (NAMESPACE.id, 7, Mode.ON)
+        assert index.take_notifications().control == (NAMESPACE.id, 7, Mode.ON)

@@ -99,7 +99,7 @@ def test_a_node_that_was_idle_for_hours_hits_in_every_tier_at_once():
     for _ in range(60):
         node.settle(HOURS_S / 60)
     found = node.find(keys)
-    assert (list(found.prefix), found.trouble) == (list(Tier), None)
+    assert (list(found.prefix), found.error) == (list(Tier), None)
     assert node.load(run(keys, tiers=found.prefix)) is None
 
 

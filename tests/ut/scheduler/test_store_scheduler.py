@@ -273,11 +273,11 @@ def test_a_load_from_a_lower_tier_names_its_tiers_and_has_a_limit():
     engine.admit(prompt(1000))
     (job,) = engine.work()
     assert [list(run.tiers) for run in job.runs] == [[1, 1, 3, 3, 3, 3, 3], [3]]
-    assert job.worth_s == pytest.approx(2 * 9.92)
+    assert job.timeout_s == pytest.approx(2 * 9.92)
 
 
 def test_what_a_tier_could_not_be_asked_for_is_an_outage_and_not_a_miss(engine):
-    engine.pool.edit = lambda found: structs.replace(found, trouble=Reason.BACKEND_DOWN)
+    engine.pool.edit = lambda found: structs.replace(found, error=Reason.BACKEND_DOWN)
     engine.serve(prompt(300))
     assert engine.pool.counts == {"tokens_missed.backend_down": 288}
     assert engine.serve(prompt(300)) == 288
@@ -312,7 +312,7 @@ def test_a_busy_engine_tells_of_a_request_before_its_response_leaves(engine):
     engine.store.bypass("bypassed", 100, 16)
     assert len(engine.pool.visits) == 1
     engine.store.request_finished("bypassed", 100)
-    assert [(visit.request, visit.hits, visit.misses) for visit in engine.pool.visits[2:]] == [
+    assert [(visit.request_id, visit.hits, visit.misses) for visit in engine.pool.visits[2:]] == [
         ("failed", (), ((Reason.CORRUPT, 288), (Reason.NOT_STORED, 96))),
         ("bypassed", (), ((Reason.BYPASSED, 80),)),
     ]
@@ -349,7 +349,7 @@ def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engi
     assert engine.admit(prompt(300), saving=SavePolicy(False, False)) == 0
     assert engine.serve(prompt(300, request_id="queued")) == 0
     assert engine.serve(prompt(300, request_id="later")) == 288
-    assert [question.origin.epoch for question in engine.pool.questions] == [0, 7, 7, 7]
+    assert [question.owner.epoch for question in engine.pool.questions] == [0, 7, 7, 7]
     engine.store.on_tokens_scheduled("running", 300)
     for name in ("running", "r"):
         engine.store.request_finished(name, 300)

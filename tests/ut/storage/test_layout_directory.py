@@ -58,11 +58,12 @@ def test_a_damaged_slot_is_removed_and_written_again(exchange, store, damage):
 
 def test_only_layouts_with_equal_terms_are_read_and_only_recent_others_are_blamed():
     recent, old = (
-        LayoutEntry(b"d", terms=LayoutCompatKey(block_sizes=name)) for name in ("recent", "old")
+        LayoutEntry(b"d", compat_key=LayoutCompatKey(block_sizes=name))
+        for name in ("recent", "old")
     )
     known = LayoutDirectory(KEY, {B: 1, A: 10_000, recent: 9000, old: 1})
     assert known.readable_by(A) == [A, B]
-    assert known.strangers(A) == [recent.terms]
+    assert known.incompatible_layouts(A) == [recent.compat_key]
 
 
 def test_a_slot_that_cannot_be_read_fails_the_exchange(exchange, store, monkeypatch):
@@ -75,7 +76,7 @@ def test_a_slot_that_cannot_be_read_fails_the_exchange(exchange, store, monkeypa
 def test_the_last_epoch_outlasts_any_number_before_it_and_the_loss_of_two_copies(exchange, store):
     for epoch in range(1, 20):
         for _ in range(3):
-            exchange(layout_directory.epoch_listings(epoch))
+            exchange(layout_directory.epoch_entries(epoch))
     for name in list(store.values)[-2:]:
         del store.values[name]
     assert max(exchange({}).values()) == 19

@@ -23,7 +23,7 @@ def job(is_load, block_ids, job_id=1, block_bytes=BLOCK_BYTES):
     """For two stages, of which the second has no layer."""
     keys = b"".join(chain("a", len(block_ids)))
     ranks = [RankLayout(({"a": LayerPart("", block_bytes)},)), RankLayout(({},), stage=1)]
-    cut = ShardMap(CacheSpec((Group(Kind.FULL, 128),), 128), ranks).cut((1,))
+    cut = ShardMap(CacheSpec((Group(Kind.FULL, 128),), 128), ranks).plan((1,))
     return Job(job_id, "r", is_load, (PageCopy(keys, b"", (list(block_ids),), cut),))
 
 

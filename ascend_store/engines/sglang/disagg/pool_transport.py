@@ -80,7 +80,7 @@ class PoolTransport:
 
     def put(self, chunk: Chunk, name: str, owner: ChunkOwner) -> None:
         """Write a chunk, and return once it can be read. The caller must always `release` it."""
-        self._promise(name, self._pages(chunk), owner, travels=chunk.is_remote)
+        self._promise(name, self._pages(chunk), owner, to_backend=chunk.is_remote)
         self._copy(chunk, owner, is_load=False)
         while chunk.is_remote and not self._is_delivered(name):
             _pause(owner, Reason.BACKEND_LATE)
@@ -90,7 +90,7 @@ class PoolTransport:
             self._copy(chunk, owner, is_load=True)
             return
         try:
-            self._promise(name, self._pages(chunk), owner, travels=False)  # for this node's copy
+            self._promise(name, self._pages(chunk), owner, to_backend=False)  # for this node's copy
             self._copy(chunk, owner, is_load=True)
         finally:
             self.release(name)
@@ -98,7 +98,7 @@ class PoolTransport:
     def release(self, name: str) -> None:
         with self._lock:
             if self._delivered.pop(name, None) is not None:
-                self._index.release(name)
+                self._index.release_hold(name)
                 self._read_notices()
 
     def close(self) -> None:
@@ -107,25 +107,25 @@ class PoolTransport:
             self._index.close()
 
     def _pages(self, chunk: Chunk) -> PageRun:
-        per_page = chunk.blocks_per_page
-        count = cdiv(len(chunk.block_ids), per_page)
+        keys_per_page = chunk.blocks_per_page
+        count = cdiv(len(chunk.block_ids), keys_per_page)
         keys = hashlib.shake_128(chunk.key).digest(count * KEY_BYTES)
-        shape = PageShape((HEADER_BYTES + per_page * chunk.block_bytes,))
+        shape = PageShape((HEADER_BYTES + keys_per_page * chunk.block_bytes,))
         return PageRun(
             keys, b"", shape, bytes([Tier.BACKEND]) * count * chunk.is_remote, self._origin
         )
 
-    def _promise(self, name: str, pages: PageRun, owner: ChunkOwner, travels: bool) -> None:
+    def _promise(self, name: str, pages: PageRun, owner: ChunkOwner, to_backend: bool) -> None:
         may_start = True
         while True:
             seconds = max(0.0, owner.deadline - time.monotonic()) + _SPARE_S
             try:
                 with self._lock:
                     if welcome := self._index.welcome():
-                        if not welcome.takes_promises:
+                        if not welcome.supports_holds:
                             raise PoolError(Reason.NODE_DOWN)
                         self._read_notices()  # of an earlier node's end, too
-                        if self._index.promise(name, [pages], seconds, travels):
+                        if self._index.create_hold(name, [pages], seconds, to_backend):
                             self._delivered[name] = []
                             return
             except PoolError as error:
@@ -137,15 +137,15 @@ class PoolTransport:
             _pause(owner, Reason.NODE_LATE)
 
     def _copy(self, chunk: Chunk, owner: ChunkOwner, is_load: bool) -> None:
-        per_page = chunk.blocks_per_page
+        keys_per_page = chunk.blocks_per_page
         copy = chunk.device.load if is_load else chunk.device.save
 
         def copy_blocks(first_page: int, payloads: Addresses) -> None:
             with owner.using_blocks():
                 if not payloads.all():
                     raise PoolError(Reason.COPY_FAILED)
-                stored = (payloads + np.arange(per_page) * chunk.block_bytes).ravel()
-                ids = chunk.block_ids[first_page * per_page :][: len(stored)]
+                stored = (payloads + np.arange(keys_per_page) * chunk.block_bytes).ravel()
+                ids = chunk.block_ids[first_page * keys_per_page :][: len(stored)]
                 copy(chunk.plan, ids, stored[: len(ids), None])
 
         copier = PageCopier(self.memory, self._pages(chunk), [0], is_load=is_load)
@@ -169,7 +169,7 @@ class PoolTransport:
 
     def _read_notices(self) -> bool:
         """Record which chunks have reached the backend. Return False if the node is gone."""
-        news = self._index.news()
+        news = self._index.take_notifications()
         for name, failure in news.delivered:
             self._delivered.get(name, []).append(failure)
         return news.removed is not None

@@ -58,7 +58,7 @@ class TransferContext:
 
     def __post_init__(self) -> None:
         self.threads = ThreadPoolExecutor(_NUM_THREADS, "ascend-store-handover")
-        self.place = self.transport.memory.place
+        self.place = self.transport.memory.location_id
         self.sessions: weakref.WeakSet[TransferSession] = weakref.WeakSet()
         self._links: dict[tuple[str, int], BootstrapClient] = {}
 

@@ -66,7 +66,7 @@ class DisaggRequests:
             part.close()
         elif isinstance(part, PrefillTransfer):
             if request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
-                return answer(request, self._role, part.receipt())
+                return answer(request, self._role, part.transfer_params())
             part.abort()
         return None
 

@@ -64,13 +64,17 @@ def test_generated_pages_count_and_an_engines_own_hit_does_not():
 def test_a_request_that_asks_again_does_not_hit_itself():
     node, said = workload_sampler.WorkloadSampler(MemoryTier(1 << 20)), description()
     lookup = wire.LookupRequest(
-        prefix=random.randbytes(64), per_page=1, checkpoints=b"", request="r", num_tokens=2048
+        prefix=random.randbytes(64),
+        keys_per_page=1,
+        checkpoints=b"",
+        request_id="r",
+        num_tokens=2048,
     )
     node.on_lookup(said, lookup)
     node.on_lookup(said, lookup)
     assert not node.status()
     node.on_report(
-        said, wire.StatsReport(counts={}, visits=[RequestStats("r", 2048, 0, (), ())] * 2)
+        said, wire.StatsReport(counts={}, requests=[RequestStats("r", 2048, 0, (), ())] * 2)
     )
     assert node.status()["estimates"]["tokens_asked"] == 2048
     assert set(rates(node.status()).values()) == {0}
@@ -90,9 +94,9 @@ def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(checkpoin
         if (dice := chance.random()) < 0.4:
             lookup = wire.LookupRequest(
                 prefix=chain[:cut],
-                per_page=chance.choice([1, 1, 8, 1 << 40]),
+                keys_per_page=chance.choice([1, 1, 8, 1 << 40]),
                 checkpoints=b"",
-                request=name,
+                request_id=name,
                 num_tokens=10**5,
             )
             memory.lookup(lookup)
@@ -101,7 +105,7 @@ def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(checkpoin
             node.on_save(PageRun(chance.randbytes(32), chain[:cut][-16:], PageShape((GRAIN,))))
         elif dice < 0.85:
             visit = RequestStats(name, 10**5, chance.choice([0, 600, -1, 1 << 63]), (), ())
-            node.on_report(said, wire.StatsReport(counts={}, visits=[visit]))
+            node.on_report(said, wire.StatsReport(counts={}, requests=[visit]))
         else:
             node.status()
     estimates = list(rates(node.status()).values())

@@ -37,8 +37,8 @@ class Side(Engine):
         self.promised = beside.promised if beside else {}
         if beside:
             self.pool.tier = beside.pool.tier
-        self.pool.promise, self.pool.release = self._promise, self._release
-        self.pool.renew = self._renew
+        self.pool.create_hold, self.pool.release_hold = self._promise, self._release
+        self.pool.renew_hold = self._renew
         handovers = DisaggScheduler(self.pool, TIMEOUT_S, lambda: self.now)
         self.exchange = DisaggRequests(handovers, role)
 
@@ -205,7 +205,7 @@ def test_a_transfer_is_not_declined_as_too_slow():
     assert consumer.decode({"do_remote_prefill": False})[1:] == (0, {"too_slow": 592})
     consumer.add(params)
     assert consumer.admit(consumer.prompt) == 592
-    assert consumer.work()[0].worth_s == TIMEOUT_S
+    assert consumer.work()[0].timeout_s == TIMEOUT_S
 
 
 def no_window(group, start, stop):
@@ -287,7 +287,7 @@ def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_
 )
 def test_a_reader_whose_own_pool_is_out_names_that(trouble, waited_s):
     producer, consumer = pair()
-    fields = {"mode": Mode.SAVE_ONLY} if trouble == "switched_off" else {"trouble": Reason(trouble)}
+    fields = {"mode": Mode.SAVE_ONLY} if trouble == "switched_off" else {"error": Reason(trouble)}
     consumer.pool.edit = lambda presence: structs.replace(presence, **fields)
     consumer.pool.failure = Reason.NODE_DOWN if trouble == "node_down" else None
     assert consumer.decode(producer.prefill()) == (about(waited_s), 0, {trouble: 592})
@@ -577,7 +577,7 @@ def test_no_prompt_of_a_list_waits_where_the_first_would_wait_in_vain(why):
     own = prompt(1).scope
     fields = {
         "handover_refused": {"hint": Hint(stores=False)},
-        "other_namespace": {"scope": KeyScope(Namespace({"weights": "other"}), own.terms_id)},
+        "other_namespace": {"scope": KeyScope(Namespace({"weights": "other"}), own.compat_id)},
         "not_stored": {"scope": KeyScope(own.namespace, "another TP size")},
     }
     _, reader, _ = call(consumer, prefill_call(producer, **fields[why])[0])

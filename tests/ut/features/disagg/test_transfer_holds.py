@@ -19,14 +19,14 @@ from tests.support.nodes import eventually
 
 KEYS = chain("promised", 4)
 TRANSIT = PageOwner(IN_TRANSIT)
-PARCEL = run(KEYS, origin=TRANSIT)
+PARCEL = run(KEYS, owner=TRANSIT)
 either_eviction = pytest.mark.parametrize("eviction", ["lru", "learned"])
 
 
-def promise(node, pages, name="a", travels=False, owner=None):
+def promise(node, pages, name="a", to_backend=False, owner=None):
     """Gives the list into which the node's notices will come."""
-    told, request = [], wire.CreateHold(name=name, runs=[pages], seconds=10, travels=travels)
-    node.holds.create(owner or node.tenure, request, lambda word: told.append(word.trouble))
+    told, request = [], wire.CreateHold(name=name, runs=[pages], ttl_s=10, to_backend=to_backend)
+    node.holds.create(owner or node.tenure, request, lambda word: told.append(word.error))
     return told
 
 
@@ -39,7 +39,7 @@ def send(node, pages):
     grant = begin(node, pages)
     node.tiers.leases.end(node.tenure, grant.id, commit=True)
     node.settle()
-    return grant.trouble
+    return grant.error
 
 
 def flood(node, name="other"):
@@ -97,11 +97,11 @@ def test_a_client_sends_renewals_only_to_a_node_that_takes_them(node):
     welcome = eventually(pool.welcome)
     node.process.send_signal(signal.SIGSTOP)  # so that it reads all of these in one turn
     try:
-        assert pool.promise("renewed", [run(KEYS)], 0)
-        pool.renew("renewed", 600)
-        welcome.takes_renewals = False
-        assert pool.promise("not renewed", [run(KEYS)], 0)
-        pool.renew("not renewed", 600)
+        assert pool.create_hold("renewed", [run(KEYS)], 0)
+        pool.renew_hold("renewed", 600)
+        welcome.supports_hold_renewal = False
+        assert pool.create_hold("not renewed", [run(KEYS)], 0)
+        pool.renew_hold("not renewed", 600)
     finally:
         node.process.send_signal(signal.SIGCONT)
     eventually(lambda: node.count("promises_lapsed"))
@@ -113,7 +113,7 @@ def test_promised_pages_go_to_the_backend_first_and_that_ends_the_promise():
     node, others = Node(), chain("other", 40)
     node.backend.stalled = {TierOp.PUT}
     node.save(others)
-    promise(node, run(KEYS), travels=True)
+    promise(node, run(KEYS), to_backend=True)
     node.save(KEYS)
     node.backend.stalled = set()
     node.settle()
@@ -127,7 +127,7 @@ def test_a_promised_page_that_the_backend_has_lost_is_put_again():
     node = Node()
     node.save(KEYS)
     node.backend.shards.clear()
-    promise(node, run(KEYS), travels=True)
+    promise(node, run(KEYS), to_backend=True)
     node.settle()
     assert node.backend.shards == {(key, 0) for key in KEYS}
     node.assert_nothing_left()
@@ -157,7 +157,7 @@ def test_pages_in_transit_are_never_evicted_and_leave_no_trace(eviction):
 def test_pages_in_transit_reach_another_node_and_are_then_removed_everywhere():
     near = Node(tiers=(Tier.DISK, Tier.BACKEND))
     far = Node(stores={Tier.BACKEND: near.backend})
-    told = promise(near, PARCEL, travels=True)
+    told = promise(near, PARCEL, to_backend=True)
     send(near, PARCEL)
     assert told == [None]
     promise(far, PARCEL)
@@ -178,13 +178,13 @@ def test_a_reader_that_overtakes_the_commit_waits_for_it(commit):
     assert not answers
     node.tiers.leases.end(node.tenure, grant.id, commit)
     node.settle()
-    assert [answer.trouble for answer in answers] == [None if commit else Reason.EVICTED]
+    assert [answer.error for answer in answers] == [None if commit else Reason.EVICTED]
 
 
 def test_a_put_that_ends_after_the_release_is_undone():
     node = Node()
     node.backend.stalled = {TierOp.PUT}
-    promise(node, PARCEL, travels=True)
+    promise(node, PARCEL, to_backend=True)
     send(node, PARCEL)
     node.holds.release("a")
     node.settle()
@@ -195,10 +195,10 @@ def test_a_put_that_ends_after_the_release_is_undone():
 
 
 def test_the_writer_hears_when_its_pages_cannot_travel():
-    assert promise(Node(tiers=()), PARCEL, travels=True) == [Reason.NO_BACKEND]
+    assert promise(Node(tiers=()), PARCEL, to_backend=True) == [Reason.NO_BACKEND]
     node = Node()
     node.backend.put_result = Result.FULL
-    told = promise(node, PARCEL, travels=True)
+    told = promise(node, PARCEL, to_backend=True)
     send(node, PARCEL)
     assert set(told) == {Reason.SAVE_SHED}
 
@@ -206,7 +206,7 @@ def test_the_writer_hears_when_its_pages_cannot_travel():
 @pytest.mark.parametrize("num_shards", [1, 2])
 def test_h4_pages_in_transit_go_with_their_last_promise_even_while_they_are_written(num_shards):
     node, owner = Node(), ClientLeases()
-    pages = run(KEYS, num_shards=num_shards, origin=TRANSIT)
+    pages = run(KEYS, num_shards=num_shards, owner=TRANSIT)
     promise(node, pages, "a")
     promise(node, pages, "b", owner=owner)
     grant = begin(node, pages)
@@ -220,7 +220,7 @@ def test_h4_pages_in_transit_go_with_their_last_promise_even_while_they_are_writ
 
 def test_pages_in_transit_have_half_of_the_memory_and_a_write_gets_all_or_nothing():
     node = Node(20, tiers=())
-    parcels = [run(chain(name, 4), origin=TRANSIT) for name in "abc"]
+    parcels = [run(chain(name, 4), owner=TRANSIT) for name in "abc"]
     for name, pages in zip("abc", parcels, strict=True):
         promise(node, pages, name)
     assert [send(node, pages) for pages in parcels] == [None, None, Reason.POOL_FULL]

@@ -135,11 +135,11 @@ class Keeping:
         self.tier = Memory(num_pages)
         self.hints = NodeHints(self.tier, 100, lambda: self.tier.now)
 
-    def keep(self, keys, seconds=50, origin=A, name=""):
+    def keep(self, keys, seconds=50, owner=A, name=""):
         packed = b"".join(keys)
         hint, pages = Hint(((name, seconds),)), ((packed, PAGE),)
-        self.hints.apply(HintMessage(hint, os.urandom(16), True, origin, packed, 1, b"", pages))
-        store(self.tier, keys, origin=origin)
+        self.hints.apply(HintMessage(hint, os.urandom(16), True, owner, packed, 1, b"", pages))
+        store(self.tier, keys, owner=owner)
         self.settle()
 
     def settle(self, seconds=0):
@@ -165,8 +165,8 @@ def test_a_tenant_has_half_of_the_keeps_and_a_conversation_takes_one(monkeypatch
     node, turns = Keeping(), chain(5)
     for length in range(1, 6):
         node.keep(turns[:length])
-    for origin in (A, A, B):
-        node.keep(chain(1), origin=origin)
+    for owner in (A, A, B):
+        node.keep(chain(1), owner=owner)
     counts = node.tier.counts
     assert (counts["hints_honoured.keep"], counts["hints_refused.too_many"]) == (7, 1)
     assert node.tier.pinned_bytes == 7 * PAGE
@@ -176,8 +176,8 @@ def test_keeps_give_way_to_pins_under_every_bound():
     node, own, others, firm = Keeping(16), chain(3), chain(5), chain(4)
     tier = node.tier
     node.keep(own)
-    node.keep(others, origin=B)
-    store(tier, firm, origin=A)
+    node.keep(others, owner=B)
+    store(tier, firm, owner=A)
     pin(tier, "firm", [own[0], *firm[:2]])  # half of the memory is taken, by both tenants
     assert [pinned(tier, keys) for keys in (firm, own, others)] == ["1100", "111", "11100"]
     set_quota(tier, "a", pinned=4)
@@ -192,7 +192,9 @@ def test_a_prefix_is_shared_once_two_requests_part_ways_after_it():
 
     def ask(request, *keys):
         packed = b"".join(keys)
-        lookup = wire.LookupRequest(prefix=packed, per_page=1, checkpoints=b"", request=request)
+        lookup = wire.LookupRequest(
+            prefix=packed, keys_per_page=1, checkpoints=b"", request_id=request
+        )
         num_seen = len(seen.intersection(keys))
         forks.on_lookup_answered(
             None, lookup, wire.LookupResult(prefix=b"", checkpoints=b"", num_seen=num_seen)

@@ -131,7 +131,7 @@ def test_a_finished_conversation_goes_first_and_leaves_what_it_shares():
     for keys in (a, b, c):
         find(tier, keys)
         store(tier, keys)
-    tier.eviction.finished(unpack(b"".join(c)))
+    tier.eviction.on_conversation_ended(unpack(b"".join(c)))
     store(tier, chain("new", 6))
     assert [present(tier, keys) for keys in (a, b, c)] == ["1110", "1111", "1000"]
 
@@ -149,7 +149,7 @@ def test_pages_that_a_lookup_found_stay_until_they_are_read_or_given_up():
         for _ in range(2):  # and no prompt has ever come a third time
             find(tier, keys := chain(is_read, 3))
             store(tier, keys)
-        tier.eviction.finished(unpack(b"".join(keys)))
+        tier.eviction.on_conversation_ended(unpack(b"".join(keys)))
         flood()
         assert present(tier, keys) == "111"
         if is_read:
@@ -178,7 +178,7 @@ def test_the_books_stay_whole_whatever_comes_and_goes(monkeypatch):
     monkeypatch.setattr(leaf_evictor, "_SHORTLIST", 2)
     chance, tier = random.Random(0), MemoryTier(100 * PAGE, LearnedPolicy)
     eviction, ours, parents = tier.eviction, [{}, {}], {}
-    policies = [eviction.policy(), eviction.policy()]
+    policies = [eviction.new_evictor(), eviction.new_evictor()]
     for step in range(800):
         policy, rows = policies[step % 2], ours[step % 2]
         row = chance.randint(1, 100)
@@ -216,13 +216,15 @@ def test_the_disk_keeps_what_tends_to_come_back_over_what_is_newer():
     once = traffic.trace(traffic.flood(length=1), 150)
     node, _ = taught([request for pair in zip(again, once, strict=True) for request in pair], 80)
     index = DiskIndex()
-    index.grade({}, node.tier.eviction.outlook(b""))
+    index.grade({}, node.tier.eviction.disk_scores(b""))
     index.add("ungraded-0", 1, 0)
     for name, request, stamp in [("again", again[-10], 10), ("once", once[-1], 20)]:
         names = [f"{name}{i}-0" for i in range(len(request.hash_ids))]
         for i, key in enumerate(names):
             index.add(key, 1, stamp - i)
-        index.grade(dict(enumerate(names)), node.tier.eviction.outlook(b"".join(keys_of(request))))
+        index.grade(
+            dict(enumerate(names)), node.tier.eviction.disk_scores(b"".join(keys_of(request)))
+        )
     order = []
     while keys := index.coldest(()):
         index.discard(*keys)
@@ -287,7 +289,7 @@ def test_a_checkpoint_that_is_saved_again_is_worth_what_its_prompt_is_now():
 
 def test_a_memory_that_is_all_leased_is_full_whatever_the_policy():
     node = busy_node()
-    node.memory.hold(np.arange(1, 41, dtype=np.int32))
+    node.memory.ref(np.arange(1, 41, dtype=np.int32))
     assert node.save(chain("new", 1)) is Reason.POOL_FULL
 
 
@@ -324,7 +326,7 @@ def test_a_tenant_whose_prompts_never_return_does_not_push_out_one_whose_prompts
         for i in range(200):
             for tenant, keys in [("a", chain(i % 12, 4)), ("b", chain(("once", i), 4))]:
                 num_hits += all(find(tier, keys).prefix)
-                store(tier, keys, origin=PageOwner(tenant, tenant))
+                store(tier, keys, owner=PageOwner(tenant, tenant))
         return num_hits
 
     assert hits(LearnedPolicy) > hits(LruPolicy) + 90
@@ -333,19 +335,19 @@ def test_a_tenant_whose_prompts_never_return_does_not_push_out_one_whose_prompts
 def test_a_row_may_pass_to_another_tenant_during_a_walk():
     tier = MemoryTier(4 * PAGE, LearnedPolicy)
     a, b, c = (PageOwner(name, name) for name in "abc")
-    for name, origin in [(0, b), (1, b), (2, b), (3, a)]:
-        store(tier, chain(name, 1), origin=origin)
+    for name, owner in [(0, b), (1, b), (2, b), (3, a)]:
+        store(tier, chain(name, 1), owner=owner)
     with tier.store.tenants.frozen():
-        for name, origin in [(3, b), (0, c)]:
+        for name, owner in [(3, b), (0, c)]:
             tier.evict(tier.find(unpack(*chain(name, 1))))
-            store(tier, chain(("new", name), 1), origin=origin)
+            store(tier, chain(("new", name), 1), owner=owner)
     assert sorted(np.concatenate(list(tier.best_first(4 * PAGE)))) == [1, 2, 3, 4]
 
 
 def test_a_page_that_is_back_from_a_pin_counts_as_what_it_did():
     tier, keys = MemoryTier(20 * PAGE, LearnedPolicy), chain("a", 2)
     store(tier, keys)
-    store(tier, chain("state", 1), keys[-1], size=8 * PAGE, origin=PageOwner(is_checkpoint=True))
+    store(tier, chain("state", 1), keys[-1], size=8 * PAGE, owner=PageOwner(is_checkpoint=True))
     tier.set_pins("pin", {PageOwner(): b"".join(keys)})
     tier.set_pins("pin", {})
     assert tier.eviction.held_bytes == 10 * PAGE

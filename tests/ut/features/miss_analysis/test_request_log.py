@@ -47,13 +47,13 @@ class Node:
         classifier = MissClassifier(self.memory, self.memory.reasons, has_lower_tiers=False)
         self.memory.plugins.add_observer(classifier, self.memory.plugins.guards["miss_analysis"])
         self.journal = request_log.RequestLog(classifier, self.memory.reasons, rules)
-        self.origin = KeyScope(own := profile(), digest(LayoutCompatKey())).prefix_origin
+        self.owner = KeyScope(own := profile(), digest(LayoutCompatKey())).prefix_owner
         rules.merge([pb.Rule(name=f"profile/{own.id}", profile=msgspec.msgpack.encode(own))])
 
     def look_up(self, request, keys, present=None):
         present = present or bytes(len(keys) // KEY_BYTES)
-        lookup = wire.LookupRequest(prefix=keys, per_page=1, checkpoints=b"", origin=self.origin)
-        lookup.request, lookup.num_tokens = request, len(present) * PAGE + 1
+        lookup = wire.LookupRequest(prefix=keys, keys_per_page=1, checkpoints=b"", owner=self.owner)
+        lookup.request_id, lookup.num_tokens = request, len(present) * PAGE + 1
         found = wire.LookupResult(prefix=present, checkpoints=b"", num_seen=0)
         self.journal.on_lookup_answered(None, lookup, found)
 
@@ -63,7 +63,9 @@ class Node:
         hits, misses = ((Tier.MEMORY, hit),), ((Reason.NOT_STORED, missed),)
         visit = RequestStats(request, num_pages * PAGE + 1, num_local * PAGE, hits, misses)
         counts = {"tokens_missed.not_stored": missed, "tokens_hit": hit}
-        counts = self.journal.explain_report(None, wire.StatsReport(counts=counts, visits=[visit]))
+        counts = self.journal.explain_report(
+            None, wire.StatsReport(counts=counts, requests=[visit])
+        )
         assert counts.pop("tokens_hit", 0) == hit and counts.total() == missed
         return {name.partition(".")[2]: count // PAGE for name, count in counts.items()}
 
@@ -102,7 +104,7 @@ def test_an_engines_dropped_save_is_a_shed_one_unless_a_part_of_it_arrived(node)
     keys = chain(3)
     node.lose(keys, [0], Reason.SHARD_MISSING)
     node.journal.explain_report(
-        None, wire.StatsReport(counts={}, losses=[DroppedSave(Reason.BACKLOG, keys)])
+        None, wire.StatsReport(counts={}, dropped_saves=[DroppedSave(Reason.BACKLOG, keys)])
     )
     node.look_up("a", keys)
     assert node.report("a", 3) == {"shard_missing": 1, "save_shed": 2}
@@ -127,7 +129,7 @@ def test_a_visit_that_the_counts_do_not_cover_moves_none(node):
     visits = [
         RequestStats("a", PAGE + 1, 0, (), ((Reason.NOT_STORED, n),)) for n in (PAGE, -5, 1 << 63)
     ]
-    assert not node.journal.explain_report(None, wire.StatsReport(counts={}, visits=visits))
+    assert not node.journal.explain_report(None, wire.StatsReport(counts={}, requests=visits))
 
 
 def test_l8_requests_are_bounded_and_the_history_outlasts_them(node, monkeypatch):

@@ -17,7 +17,7 @@ from ascend_store.node.invalidation.membership import (
 from ascend_store.node.invalidation.roster import RosterEntry
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.rules.store import RuleStore, invalidation
-from ascend_store.storage.layout_directory import epoch_listings, epochs_key
+from ascend_store.storage.layout_directory import epoch_entries, epochs_key
 from ascend_store.v1 import admin_pb2 as pb
 from tests.support.fakes.lower_tiers import FakeStore, Node
 from tests.support.fakes.memory_tier import chain
@@ -36,8 +36,8 @@ def node():
 
 
 def ask(node):
-    found = node.find(KEYS, origin=OLD)
-    return "".join(map(str, found.prefix)), found.trouble
+    found = node.find(KEYS, owner=OLD)
+    return "".join(map(str, found.prefix)), found.error
 
 
 def recorded(store):
@@ -50,7 +50,7 @@ def unrecorded(node):
 
 @pytest.mark.parametrize("tier", [Tier.DISK, Tier.BACKEND])
 def test_either_tiers_record_is_learnt_before_any_page_is_asked_for_and_is_passed_on(node, tier):
-    node.stores[tier].directories[RECORD] = epoch_listings(7)
+    node.stores[tier].directories[RECORD] = epoch_entries(7)
     assert (ask(node), node.memory.rules.epoch("ns")) == (("000", None), 7)
     assert not node.disk.asked(TierOp.EXISTS) and not node.backend.asked(TierOp.EXISTS)
     node.settle(0.1)
@@ -76,15 +76,15 @@ def test_the_disk_waits_for_the_fleets_rules(node):
 
 def test_a_namespace_in_use_is_polled_and_an_idle_one_is_read_at_its_next_lookup(node):
     ask(node)
-    node.backend.directories[RECORD] = epoch_listings(7)
+    node.backend.directories[RECORD] = epoch_entries(7)
     node.settle(1.1)
     assert node.memory.rules.epoch("ns") == 7
-    node.find(KEYS, origin=PageOwner("idle"))
+    node.find(KEYS, owner=PageOwner("idle"))
     node.settle(700)
-    node.backend.directories[epochs_key("idle")] = epoch_listings(8)
+    node.backend.directories[epochs_key("idle")] = epoch_entries(8)
     node.settle(5)
     assert node.memory.rules.epoch("idle") == 0
-    assert not any(node.find(KEYS, origin=PageOwner("idle")).prefix)
+    assert not any(node.find(KEYS, owner=PageOwner("idle")).prefix)
 
 
 def test_a_record_is_written_with_no_engine_outlasts_an_outage_and_is_written_again(node):
@@ -134,7 +134,7 @@ def test_a_node_that_is_on_the_roster_again_serves_nothing_until_it_has_read_the
     assert ask(node) == ("111", None)
     node.backend.stalled = {TierOp.LIST}
     node.settle(LISTED_FOR_S)
-    answers = node.lookup(KEYS, origin=OLD)
+    answers = node.lookup(KEYS, owner=OLD)
     node.settle(0.5)
     assert node.tiers.tier_lookups.roster.vouches
     assert [any(found.prefix) for found in answers] == [False]

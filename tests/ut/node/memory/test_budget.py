@@ -34,7 +34,7 @@ def fill_promises(node):
 
 def fill_transit(node):
     for key in chain("parcel", NUM_PAGES):
-        promise(node, parcel := run([key], origin=TRANSIT), name="parcels")
+        promise(node, parcel := run([key], owner=TRANSIT), name="parcels")
         send(node, parcel)
 
 
@@ -60,11 +60,11 @@ def test_saves_and_fetches_go_on_with_everything_at_its_limit(fills):
 
 
 @pytest.mark.parametrize("eviction", ["lru", "learned"])
-@pytest.mark.parametrize("origin", [PageOwner(), TRANSIT], ids=["vllm", "sglang"])
-def test_a_hand_over_survives_other_traffic_beside_full_pins(eviction, origin):
+@pytest.mark.parametrize("owner", [PageOwner(), TRANSIT], ids=["vllm", "sglang"])
+def test_a_hand_over_survives_other_traffic_beside_full_pins(eviction, owner):
     node, keys = Node(NUM_PAGES, tiers=(), eviction=eviction), chain("handed over", 8)
     fill_pins(node)
-    promise(node, pages := run(keys, origin=origin))
+    promise(node, pages := run(keys, owner=owner))
     assert send(node, pages) is None
     flood(node)
     assert node.load(pages) is None
@@ -77,8 +77,8 @@ def test_a_node_whose_budget_is_spent_still_receives_a_hand_over():
     fill_pins(node)
     fill_transit(node)
     node.backend.shards |= {(key, 0) for key in keys}
-    promise(node, pages := run(keys, origin=TRANSIT, tiers=bytes([Tier.BACKEND]) * 6), name="in")
-    assert node.load(pages.cut(0, 4)) is None
+    promise(node, pages := run(keys, owner=TRANSIT, tiers=bytes([Tier.BACKEND]) * 6), name="in")
+    assert node.load(pages.sliced(0, 4)) is None
     assert node.load(pages) is Reason.POOL_FULL
     assert node.save(chain("new", 4)) is None
 
@@ -99,7 +99,7 @@ def test_a_page_that_is_pinned_and_held_counts_once_and_until_both_have_ended():
     fill_pins(node)
     for tenure in tenures:
         (grant,) = node.read(run(chain("pinned", HALF)), tenure, every_page=True)
-        assert grant.trouble is None
+        assert grant.error is None
     node.memory.set_pins("pin False", {})
     assert node.memory.store.budget.used_bytes == HALF * PAGE
     for tenure in tenures:
@@ -113,10 +113,10 @@ def test_a_hold_waits_for_other_holds_and_is_refused_at_once_if_pins_leave_no_ro
     node.save(keys)
     answers = node.read(run(keys), every_page=True)
     node.settle()
-    assert [grant.trouble for grant in answers] == [Reason.NOT_HELD]
+    assert [grant.error for grant in answers] == [Reason.NOT_HELD]
 
     node.read(run(keys[:8]), first, every_page=True)
     assert not (answers := node.read(run(keys[8:]), every_page=True))
     node.tiers.disconnect(first)
     node.settle()
-    assert [grant.trouble for grant in answers] == [None]
+    assert [grant.error for grant in answers] == [None]

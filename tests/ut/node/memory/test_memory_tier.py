@@ -87,14 +87,14 @@ def test_a_lookup_refreshes_only_the_last_of_a_chains_checkpoints():
 def test_a_lookup_tells_how_far_an_earlier_one_ran_alongside():
     tier, shared = MemoryTier(PAGE), chain("system", 37)
     assert find(tier, shared + chain("a", 9)).num_seen == 0
-    assert find(tier, shared + chain("b", 9), per_page=8).num_seen == 37
+    assert find(tier, shared + chain("b", 9), keys_per_page=8).num_seen == 37
 
 
 def test_short_pages_are_found_where_a_run_of_whole_pages_ends():
     tier, keys = MemoryTier(16 * PAGE), chain("a", 19)
     for i in (1, 3, 5, 11, 15, 17):
         store(tier, keys[i : i + 1])
-    found = find(tier, keys, per_page=4).prefix
+    found = find(tier, keys, keys_per_page=4).prefix
     assert [i for i, is_there in enumerate(found) if is_there] == [3, 5, 11, 15, 17]
 
 

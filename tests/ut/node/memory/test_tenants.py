@@ -81,10 +81,10 @@ def fates(tier, keys):
 def test_a_flood_takes_what_is_idle_but_never_a_reserve():
     tier, quiet = Memory(20), chain("quiet", 12)
     set_quota(tier, "a", reserved=5)
-    store(tier, quiet, origin=A)
+    store(tier, quiet, owner=A)
     for i in range(30):
         tier.now += 1
-        assert store(tier, chain(i, 4), origin=B) == 4
+        assert store(tier, chain(i, 4), owner=B) == 4
     assert found(tier, quiet) == "1" * 5 + "0" * 7
     assert set(fates(tier, quiet[5:])) == {Reason.EVICTED}
     assert tier.usage() == {A: (5, 5 * PAGE, 0), B: (15, 15 * PAGE, 0)}
@@ -93,10 +93,10 @@ def test_a_flood_takes_what_is_idle_but_never_a_reserve():
 def test_a_tenant_below_its_reserve_takes_from_one_that_is_busier():
     tier, busy, old = Memory(10), chain("busy", 8), chain("old", 2)
     set_quota(tier, "a", reserved=6)
-    store(tier, old, origin=A)
+    store(tier, old, owner=A)
     tier.now += 1
-    store(tier, busy, origin=B)
-    store(tier, chain("new", 4), origin=A)
+    store(tier, busy, owner=B)
+    store(tier, chain("new", 4), owner=A)
     assert (found(tier, old), found(tier, busy)) == ("11", "11110000")
 
 
@@ -118,37 +118,37 @@ def test_fetches_stay_within_the_quota():
     assert node.load(run(keys)) is None
     assert node.memory.high_water <= 8 * PAGE
     (refusal,) = node.read(run(keys[:9]), every_page=True)
-    assert refusal.trouble is Reason.NOT_HELD
+    assert refusal.error is Reason.NOT_HELD
     node.assert_nothing_left()
 
 
 def test_a_tenant_beyond_the_limit_is_refused_until_another_has_no_pages():
     tier = Memory(2 * MAX_TENANTS)
     for i in range(MAX_TENANTS):
-        assert store(tier, chain(i, 1), origin=PageOwner("n", str(i))) == 1
-    assert store(tier, chain("late", 1), origin=A) == 0
-    assert tier.why_no_room(run(chain("late", 1), origin=A)) is Reason.OVER_QUOTA
+        assert store(tier, chain(i, 1), owner=PageOwner("n", str(i))) == 1
+    assert store(tier, chain("late", 1), owner=A) == 0
+    assert tier.why_no_room(run(chain("late", 1), owner=A)) is Reason.OVER_QUOTA
     tier.evict(tier.present(run(chain(7, 1))))
-    assert store(tier, chain("late", 1), origin=A) == 1
+    assert store(tier, chain("late", 1), owner=A) == 1
 
 
 def test_a_page_is_pinned_when_it_comes_and_while_any_pin_names_it():
     tier, keys = Memory(12), chain("system", 4)
     pin(tier, "short", keys[:2])
-    store(tier, keys, origin=A)
+    store(tier, keys, owner=A)
     pin(tier, "long", keys[:3])
     pin(tier, "short", [])
-    assert store(tier, chain("flood", 12), origin=A) == 9
+    assert store(tier, chain("flood", 12), owner=A) == 9
     assert tier.evict(tier.present(run(keys))) == (0, 0, 3)
     assert (found(tier, keys), tier.usage()[A].pinned_bytes) == ("1110", 3 * PAGE)
     pin(tier, "long", [])
-    store(tier, chain("more", 10), origin=A)
+    store(tier, chain("more", 10), owner=A)
     assert (found(tier, keys), tier.pinned_bytes) == ("1100", 0)
 
 
 def test_pins_keep_what_fits_as_the_bound_moves():
     tier, keys = Memory(16), chain("a", 10)
-    store(tier, keys, origin=A)
+    store(tier, keys, owner=A)
     pin(tier, "p", keys)
     assert pinned(tier, keys) == "1111111100"
     for quota, expected in [({"max_pages": 6}, 3), ({"pinned": 0}, 0), ({"pinned": 5}, 5)]:
@@ -170,7 +170,7 @@ def test_a_nodes_part_of_a_page_is_pinned_and_has_no_event():
 def test_an_expired_page_is_never_served_and_its_reader_keeps_the_memory():
     tier, keys, reader = Memory(8), chain("a", 2), ClientLeases()
     set_max_age(tier, "", 60)
-    store(tier, keys, origin=A)
+    store(tier, keys, owner=A)
     pin(tier, "p", keys)
     tier.now += 59
     (row,) = tier.read(reader, 1, run(keys[:1]))
@@ -178,7 +178,7 @@ def test_an_expired_page_is_never_served_and_its_reader_keeps_the_memory():
     assert find(tier, keys).prefix == b"\0\0"
     assert not len(tier.read(reader, 2, run(keys)))
     assert set(fates(tier, keys)) == {Reason.EXPIRED}
-    store(tier, keys[:1], origin=A)
+    store(tier, keys[:1], owner=A)
     assert tier.offsets(tier.present(run(keys[:1]))) != tier.offsets(row)
     tier.settle()
     assert (pinned(tier, keys), tier.used_bytes) == ("10", 2 * PAGE)
@@ -189,7 +189,9 @@ def test_an_expired_page_is_never_served_and_its_reader_keeps_the_memory():
 def test_a_fetched_page_keeps_its_age():
     tier, keys = Memory(8), chain("a", 2)
     set_max_age(tier, "a", 60)
-    tier.land(tier.claim(run(keys, origin=A), urgent=True), [tier.now - 10, tier.now - 50])
+    tier.commit_fetch(
+        tier.allocate_for_fetch(run(keys, owner=A), urgent=True), [tier.now - 10, tier.now - 50]
+    )
     tier.now += 10
     assert found(tier, keys) == "10"
 
@@ -197,14 +199,14 @@ def test_a_fetched_page_keeps_its_age():
 def test_an_invalidation_refuses_old_leases_and_drops_what_they_commit():
     node, keys, other = Node(tiers=()), chain("a", 6), chain("b", 2)
     tier = node.memory
-    store(tier, keys[:2], origin=A)
-    store(tier, other, origin=B)
-    (reading,) = node.read(run(keys[:1], origin=A))
-    (writing,) = node.ask(write(keys[2:4], origin=A))
+    store(tier, keys[:2], owner=A)
+    store(tier, other, owner=B)
+    (reading,) = node.read(run(keys[:1], owner=A))
+    (writing,) = node.ask(write(keys[2:4], owner=A))
     tier.rules.learn_epoch("a", 5)
     assert found(tier, keys + other) == "00000011"
-    for request in (write(keys[4:], origin=A), wire.ReadLeaseRequest(runs=[run(keys, origin=A)])):
-        assert node.ask(request)[0].trouble is Reason.INVALIDATED
+    for request in (write(keys[4:], owner=A), wire.ReadLeaseRequest(runs=[run(keys, owner=A)])):
+        assert node.ask(request)[0].error is Reason.INVALIDATED
     node.settle(3)
     assert tier.used_bytes == 5 * PAGE
     assert node.tiers.queues() == {
@@ -218,7 +220,7 @@ def test_an_invalidation_refuses_old_leases_and_drops_what_they_commit():
         node.tiers.leases.end(node.tenure, grant.id, commit=True)
     assert (list(tier.usage()), node.tiers.queues()["leases"]) == ([B], 0)
     assert set(fates(tier, keys)) == {Reason.INVALIDATED}
-    assert store(tier, chain("new", 2), origin=A._replace(epoch=5)) == 2
+    assert store(tier, chain("new", 2), owner=A._replace(epoch=5)) == 2
 
 
 def test_a_page_that_is_not_saved_has_a_fate():
@@ -249,7 +251,7 @@ def test_a_page_that_is_not_saved_has_a_fate():
 def test_a_rule_takes_effect_in_slices(change, monkeypatch):
     monkeypatch.setattr(shelf_module, "_SCAN_ROWS", 700)
     tier = Memory(2000)
-    store(tier, chain("a", 2000), origin=A)
+    store(tier, chain("a", 2000), owner=A)
     tier.now += 1
     change(tier)
     sizes = [tier.num_pages]
@@ -269,14 +271,14 @@ def test_room_for_a_large_page_is_made_over_several_turns():
     assert (answers, node.tiers.has_more, node.memory.num_pages > 1400) == ([], True, True)
     while node.tiers.has_more:
         node.tiers.advance()
-    assert (answers[0].trouble, node.memory.num_pages) == (None, 500)
+    assert (answers[0].error, node.memory.num_pages) == (None, 500)
 
 
 def test_the_best_pages_are_the_pinned_and_then_the_latest_of_any_tenant():
     tier, chains = Memory(16), [chain(i, 3) for i in range(4)]
-    for keys, origin in zip(chains, (A, B, A, B), strict=True):
+    for keys, owner in zip(chains, (A, B, A, B), strict=True):
         tier.now += 1
-        store(tier, keys, origin=origin)
+        store(tier, keys, owner=owner)
     pin(tier, "p", chains[0][:1])
     best = [pages.keys for rows in tier.best_first(6 * PAGE) for pages in tier.pages(rows)]
     assert b"".join(best) == b"".join(chains[0][:1] + chains[3] + chains[2][:2])
@@ -329,7 +331,7 @@ def test_s7_a_reader_that_falls_behind_sees_the_gap_and_catches_up(monkeypatch):
     def churn(count):
         for keys in chance.choices(chains, k=count):
             at = chance.randrange(8)
-            store(tier, keys[at : at + 3], parents[keys[at]], origin=chance.choice([A, B]))
+            store(tier, keys[at : at + 3], parents[keys[at]], owner=chance.choice([A, B]))
             tier.evict(tier.present(run(chance.sample(keys, 1))))
 
     for _ in range(60):
@@ -406,7 +408,7 @@ def test_the_memory_agrees_with_a_naive_model(seed):
         tenant, dice = chance.choice("aabbbc"), chance.random()
         (key,) = chain((tenant, epochs[tenant], chance.randrange(20)), 1)
         if dice < 0.6:
-            store(tier, [key], origin=PageOwner(tenant, tenant, epochs[tenant]))
+            store(tier, [key], owner=PageOwner(tenant, tenant, epochs[tenant]))
             model.store(key, tenant, tier.now)
         elif dice < 0.85:
             assert find(tier, [key]).prefix[0] == (key in model.pages)
@@ -459,7 +461,7 @@ class Arbitrary:
 
 
 class Arbitrarily(EvictionPolicy):
-    def policy(self):
+    def new_evictor(self):
         return Arbitrary()
 
 
@@ -473,7 +475,7 @@ def test_the_books_balance_whatever_happens(seed, eviction):
         tenant, number, at = chance.choice("abc"), chance.randrange(6), chance.randrange(6)
         keys = chain((tenant, epochs[tenant], number), 9)
         options = {"size": (1 + number % 3) * PAGE, "num_shards": 1 + number % 2}
-        options["origin"] = PageOwner(tenant, tenant, epochs[tenant])
+        options["owner"] = PageOwner(tenant, tenant, epochs[tenant])
         some, parent = keys[at : at + 3], keys[at - 1] if at else b""
         pages, reserved = run(some, parent, **options), tier.store.tenants.get("a").used_bytes
         match chance.choices(range(12), [30, 40, 10, 8, 4, 6, 4, 2, 3, 1, 20, 1])[0]:
@@ -489,12 +491,12 @@ def test_the_books_balance_whatever_happens(seed, eviction):
             case 3:
                 tier.read(client, -step, pages)
             case 4:
-                claims.append(tier.claim(pages, urgent=True))
+                claims.append(tier.allocate_for_fetch(pages, urgent=True))
             case 5 if claims:
                 rows = claims.pop()
-                tier.land(rows[1:])
+                tier.commit_fetch(rows[1:])
                 for row in rows[:1].tolist():
-                    tier.abandon(row)()
+                    tier.abandon_fetch(row)()
             case 6:
                 pin(tier, chance.choice("pqr"), keys[:at])
             case 7:
@@ -535,10 +537,10 @@ def test_the_books_balance_whatever_happens(seed, eviction):
     walks.clear()
     tier.disconnect(client)
     for rows in claims:
-        tier.land(rows)
+        tier.commit_fetch(rows)
     assert tier.counts["pages_stored"] > 200
     set_max_age(tier, "", 1)
     tier.settle(2)
     assert (tier.used_bytes, tier.usage(), tier.leased_bytes) == (0, {}, 0)
     for each in tier.store.tenants:
-        assert not list(each.policy.victims(HEAD)) and not each.pinned_bytes
+        assert not list(each.evictor.victims(HEAD)) and not each.pinned_bytes

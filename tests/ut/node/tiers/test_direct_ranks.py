@@ -13,7 +13,7 @@ from tests.support.fakes.lower_tiers import Node
 from tests.support.fakes.memory_tier import chain
 
 KEYS = chain("a", 3)
-DIRECT = {"direct": "ours", "spans_nodes": True}
+DIRECT = {"direct_engine": "ours", "spans_nodes": True}
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_rank_that_is_down_costs_its_own_engine_its_hits_and_no_other(node):
     assert node.find(KEYS, **DIRECT).prefix == bytes([Tier.BACKEND] * 3)
     rank, _ = attach(node, "ours", "down")
     found = node.find(KEYS, **DIRECT)
-    assert (any(found.prefix), found.trouble) == (False, Reason.BACKEND_DOWN)
+    assert (any(found.prefix), found.error) == (False, Reason.BACKEND_DOWN)
     node.tiers.disconnect(rank)
     assert all(node.find(KEYS, **DIRECT).prefix)
 
@@ -58,14 +58,14 @@ def test_a_rank_that_stalls_on_the_directory_is_passed_over(node):
     stalled, errands = attach(node)
     answers = node.lookup(KEYS, **asked)
     node.settle(2)
-    assert ([found.trouble for found in answers], len(errands)) == ([Reason.BACKEND_LATE], 1)
+    assert ([found.error for found in answers], len(errands)) == ([Reason.BACKEND_LATE], 1)
     assert all(node.find(KEYS, **asked).prefix)
     assert len(errands) == 1
 
     rank, errands = attach(node)
     answers = node.lookup(KEYS, **asked)
     node.tiers.ranks.on_proxy_reply(
-        rank, wire.ProxyReply(id=errands[0].id, listings=errands[0].listings)
+        rank, wire.ProxyReply(id=errands[0].id, layout_entries=errands[0].layout_entries)
     )
     node.settle()
     assert all(answers[0].prefix)
@@ -84,8 +84,8 @@ def test_a_lookup_goes_on_when_the_rank_that_it_waits_for_dies(node):
 def test_h9_a_bad_answer_from_a_rank_is_its_own_error(node, shift, num_shards):
     rank, errands = attach(node)
     node.lookup(KEYS, directory=bytes(16), **DIRECT)
-    listings = ((LayoutEntry(b"x", (num_shards, 0)), 0),)
+    layout_entries = ((LayoutEntry(b"x", (num_shards, 0)), 0),)
     with pytest.raises(wire.ProtocolError):
         node.tiers.ranks.on_proxy_reply(
-            rank, wire.ProxyReply(id=errands[0].id + shift, listings=listings)
+            rank, wire.ProxyReply(id=errands[0].id + shift, layout_entries=layout_entries)
         )
