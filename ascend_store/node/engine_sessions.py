@@ -68,7 +68,7 @@ class EngineSessions(RuleObserver):
     def learn_epoch(self, origin: PageOwner) -> None:
         """Adopt a lookup's epoch if it is the later one: the engine may have outlived a node."""
         if not 0 <= origin.epoch < MAX_EPOCH or len(origin.namespace) > 1024:
-            raise wire.ProtocolError("a malformed origin")
+            raise wire.ProtocolError("a malformed owner")
         self._rules.learn_epoch(origin.namespace, origin.epoch)
 
     def apply_rules(

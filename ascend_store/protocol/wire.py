@@ -342,7 +342,7 @@ def check(request: ReadLeaseRequest | WriteLeaseRequest | CreateHold) -> None:
         origin = pages.owner
         salts = {len(origin.salt), len(origin.parent_salt)}
         if max(len(origin.namespace), len(origin.tenant)) > 1024 or salts - {0, KEY_BYTES}:
-            raise ProtocolError("a malformed origin")
+            raise ProtocolError("a malformed owner")
     for shard in request.shards if isinstance(request, WriteLeaseRequest) else ():
         if not any(pages.shape.sizes[shard : shard + 1]):
             raise ProtocolError(f"shard {shard} of {len(pages.shape.sizes)}")

@@ -111,7 +111,7 @@ class Node(ExitStack):
 
     def _keeper(self, settings, loop, rules, handlers, is_needed):
         desk = HandlerRunner(handlers, self._answers.append)
-        return SimpleNamespace(desk=desk, tick=desk.advance, status={})
+        return SimpleNamespace(runner=desk, tick=desk.advance, status={})
 
     def _close(self):
         self.mapping.close()

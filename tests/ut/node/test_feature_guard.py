@@ -43,19 +43,20 @@ OWNER = PageOwner(ENGINE.namespace)
 BREAKAGES = [
     (feature, owner, name)
     for feature, owner, names in (
-        ("miss_analysis", MissClassifier, "verdict"),
+        ("miss_analysis", MissClassifier, "classify"),
         ("miss_analysis", RequestLog, "on_lookup_answered explain_report recent"),
         ("miss_analysis", EvictionReasonTable, "note of"),
         ("estimates", WorkloadSampler, "on_lookup on_save on_report status"),
         ("estimates", HitRateEstimator, "play"),
-        ("fork_detection", SeenPrefixFilter, "leave num_seen"),
+        ("fork_detection", SeenPrefixFilter, "record num_seen"),
         ("hints", SharedPrefixTable, "on_lookup_answered"),
         ("hints", NodeHints, "apply tick"),
         ("pins", PinManager, "on_lookup_answered tick"),
         ("events", PageEventLog, "on_pages_stored on_pages_removed"),
         ("events", EvictionNotifier, "on_pages_removed tick"),
         ("usage", usage, "status"),
-        ("learned_eviction", LearnedPolicy, "asked saving awaited read prospects worths"),
+        ("learned_eviction", LearnedPolicy, "on_lookup on_save on_read_expected on_read"),
+        ("learned_eviction", LearnedPolicy, "predicted_scores log_scores"),
         ("learned_eviction", LeafEvictor, "add use remove victims"),
     )
     for name in names.split()

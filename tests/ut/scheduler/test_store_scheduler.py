@@ -299,7 +299,7 @@ def test_request_stats_give_hits_by_tier_and_then_misses_in_order(engine):
     assert engine.pool.visits[1:] == [
         RequestStats("x" * 256, 1000, 48, hits, ((Reason.NOT_STORED, 400),))
     ]
-    assert engine.pool.questions[-1].request == "x" * 256
+    assert engine.pool.questions[-1].request_id == "x" * 256
     assert (engine.pool.counts["tokens_hit"], engine.pool.counts["tokens_hit.disk"]) == (544, 256)
 
 

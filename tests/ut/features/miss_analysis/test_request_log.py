@@ -143,7 +143,7 @@ def test_l8_requests_are_bounded_and_the_history_outlasts_them(node, monkeypatch
     assert len(node.journal.records) == len(node.journal._latest) == 50
     assert node.journal.find("r1999") and not node.journal.find("r1900")
     node.look_up("long", chain(98))
-    assert [record.request for record in node.journal.records] == ["r1999", "long"]
+    assert [record.request_id for record in node.journal.records] == ["r1999", "long"]
 
     node.now += 1
     for seconds, num_requests in ((30, 1), (600, 10), (86400, 1441)):
@@ -170,7 +170,7 @@ def test_a_request_is_found_by_the_id_that_vllm_gave_its_client(node, asked, exp
     names = ["cmpl-ab-0-0123abcd", "cmpl-ab-1-4567abcd", "1-00000001", "11-00000011"]
     for name in [*names, "0_chatcmpl-my.id-89abcdef", "1_chatcmpl-my.id-89abcdef"]:
         node.look_up(name, chain(1))
-    assert [record.request for record in node.journal.find(asked)] == expected
+    assert [record.request_id for record in node.journal.find(asked)] == expected
 
 
 @pytest.mark.parametrize(
