@@ -11,7 +11,7 @@ takes this path:
    the node's event loop and returns that node's part of the response.
 5. The coroutine joins the parts of all nodes into one response.
 
-A call that changes a rule uses `Nodes.spread`, and `rule_sync` carries the rule to the node.
+A call that changes a rule uses `Nodes.replicate`, and `rule_sync` carries the rule to the node.
 Features plug in through `Nodes`, `rpcs.context.RpcModule` and `http_server.CountNearMisses`, and
 are wired in `service/admin_main.py`.
 """

@@ -159,7 +159,7 @@ def _offsets(*offsets):
         {"prefix": FOUND.prefix[:-1]},
         {"prefix": b"\0\1\0\4\0\3\2"},
         {"speeds": {Tier.BACKEND: 0.0}},
-        {"layout_indices": b"\2" * 14},
+        {"written_as": b"\2" * 14},
         {"layouts": [b"garbage"]},
         {"layouts": [model.OTHER_SHARDS.layout_entry.layout.replace(layer_id("a"), layer_id("c"))]},
         plain(GRANT),

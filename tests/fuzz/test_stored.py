@@ -165,7 +165,7 @@ def test_a_rule_file_is_read_as_it_was_written_or_called_damaged(content):
 @st.composite
 def _senseless_rules(draw):
     rule = draw(st.sampled_from(RULES))
-    if rule.namespace_info:
+    if rule.profile:
         return pb.Rule(
             name=rule.name, profile=msgspec.msgpack.encode(draw(mutated(plain(model.PROFILE))))
         )

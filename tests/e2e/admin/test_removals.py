@@ -27,7 +27,7 @@ def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp
 
         def is_all_told():
             removed.extend(news().removed)
-            ticket = index.ask(
+            ticket = index.start_lookup(
                 LookupRequest(
                     prefix=b"".join(keys),
                     keys_per_page=1,

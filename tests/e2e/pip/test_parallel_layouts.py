@@ -146,7 +146,7 @@ def test_an_engine_across_hosts_loads_what_one_of_them_holds_in_another_layout(
         with Engine(model, [nodes], pp=2) as first, Engine(model, [other], tp=2) as second:
             first.ask(257)
             # As when both get the prompt at once.
-            monkeypatch.setattr(second.index, "presence", lambda *_: LookupResult())
+            monkeypatch.setattr(second.index, "poll_lookup", lambda *_: LookupResult())
             assert second.ask(257) == 0
         nodes.settled(), other.settled()
         with Engine(model, [nodes, other], tp=4) as across:

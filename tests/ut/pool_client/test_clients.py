@@ -45,7 +45,7 @@ def get(memory, key=KEY):
 
 
 def has(index, key=KEY):
-    ticket = index.ask(LookupRequest(prefix=key, keys_per_page=1, checkpoints=b""))
+    ticket = index.start_lookup(LookupRequest(prefix=key, keys_per_page=1, checkpoints=b""))
     try:
         while (presence := index.poll_lookup(ticket, 0.05)) is None:
             pass
@@ -175,7 +175,7 @@ def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):
     index, memory = clients
     put(memory)
     assert get(memory)
-    ticket = index.ask(
+    ticket = index.start_lookup(
         LookupRequest(prefix=KEY + os.urandom(16 * wire.MAX_KEYS), keys_per_page=1, checkpoints=b"")
     )
     time.sleep(1.1)  # a long step of the engine's is not the node's fault
