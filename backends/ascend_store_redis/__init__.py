@@ -1,4 +1,10 @@
-"""Redis and Valkey: one server or a cluster."""
+"""The backend for Redis and Valkey, on one server or on a cluster.
+
+`RedisDriver` parses the URL (`url`) and creates the `RedisBackend` (`client`), which sends
+pipelined commands through `connections`. The backend evicts its own pages to stay below the
+server's memory limit (`budget`). For that it reads the servers' memory usage (`memory`), keeps an
+LRU index of its values (`index`), and scans for pages that the index lacks (`sweep`).
+"""
 
 import secrets
 import shutil
@@ -12,6 +18,8 @@ from ascend_store_redis.url import join_address, parse_url
 
 
 class RedisDriver(Driver):
+    """The driver for `redis://`, `rediss://` and `valkey://` URLs."""
+
     library = "redis"
     install = "pip install redis"
 
@@ -41,7 +49,10 @@ class RedisDriver(Driver):
 
     @classmethod
     def trial_servers(cls, folder: Path, memory_bytes: int) -> Servers:
-        """Every account on the host can read command lines, so the password is only in files."""
+        """Return a temporary server that requires a random password.
+
+        Every account on the host can read command lines, so the password is passed only in files.
+        """
         servers, password = super().trial_servers(folder, memory_bytes), secrets.token_hex(16)
         password_file = _write_private(folder / "password", password)
         config_file = _write_private(folder / "redis.conf", f"requirepass {password}")

@@ -1,8 +1,10 @@
 """Keeps the pool below Redis's own limit, by evicting the pool's least recently used pages.
 
-Redis's policies cannot do this job. At its limit a server either refuses every application's
-writes, or evicts keys without regard to whose they are. Every client runs this code, and none of
-them leads, so any client may be killed at any moment.
+Redis's eviction policies cannot do this job. At its limit a server either refuses every
+application's writes, or evicts keys regardless of which application owns them. Every client runs
+this code and there is no leader, so any client may be killed at any moment.
+
+To *renew* a value is to move it to the most recently used end of the index.
 """
 
 import logging
@@ -23,41 +25,43 @@ from ascend_store_redis.sweep import Sweep
 logger = logging.getLogger(__name__)
 
 _CHECK_INTERVAL_S = 1.0
-"""How often an idle client looks whether other applications have grown."""
+"""How often an idle client checks whether other applications' memory usage has grown."""
 _BACKGROUND_WORK_S = 0.05
-_RENEWAL_PAUSE_S = 0.02
-"""The hits of this long are renewed together."""
+_RENEWAL_DELAY_S = 0.02
+"""Hits are collected for this long, and then renewed in one batch."""
 _MAX_RENEWALS = 4096
 _BATCHES_PER_BUDGET = 128
-"""Each client may write one batch that the others have not seen, so a batch must be small."""
+"""Each client may write one batch that other clients have not counted, so batches must be small."""
 _MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 64 << 10, 32 << 20
 _SLACK_SHARE = 1 / 32
-"""An eviction frees this much of the budget beyond what is needed, so most puts need none."""
+"""An eviction frees this share of the budget beyond what is needed, so most puts evict nothing."""
 _RECORDS_SHARE, _MIN_RECORDS_BYTES = 1 / 16, 4 << 20
-"""Records may take this much beside the budget. Each namespace leaves a few behind."""
+"""Records may use this much memory on top of the budget. Each namespace leaves a few records."""
 _RECORD_RENEWAL_S = 5.0
 """Nodes read some records several times a second, so records are renewed only this often."""
-_CEILING_S = 600.0
-"""How long a budget holds that was learnt from an OOM error."""
+_CEILING_TTL_S = 600.0
+"""How long a limit that was inferred from an OOM error stays in force."""
 
 
 class _Usage(NamedTuple):
+    """A snapshot of the memory that the pool and the servers use."""
+
     stored_bytes: int
     servers: list[ServerMemory]
     inherited_bytes: int
 
 
 class Budget:
-    """Admits pages, and makes room for them. Thread-safe.
+    """Admits pages to Redis, and evicts older pages to make room. It is thread-safe.
 
-    A thread of its own renews the pages that were hit, so that no lookup or get waits for that. It
-    also evicts while the pool is idle, when other applications grow.
+    A background thread renews the pages that were hit, so that no lookup or get waits for the
+    renewal. The thread also evicts pages when other applications grow while the pool is idle.
     """
 
     def __init__(self, connections: Connections, size_bytes: int | None, timeout_s: float) -> None:
-        """`size_bytes` is the URL's option `size`."""
+        """Start the background thread. `size_bytes` is the value of the URL's option `size`."""
         self._connections, self._size_bytes = connections, size_bytes
-        self._patience_s = timeout_s / 4
+        self._eviction_timeout_s = timeout_s / 4
         self._memory = MemoryReader(connections)
         shared = SharedIndex(connections, b"pages")
         self._sweep = Sweep(connections, shared) if shared.is_allowed() else None
@@ -65,8 +69,8 @@ class Budget:
         self._records = SharedIndex(connections, b"records") if self._sweep else PrivateIndex()
         self.page_options = self._pages.set_options
         self.batch_bytes = _MIN_BATCH_BYTES
-        """How much a client may write between two looks at the servers' memory."""
-        self.figures: dict[str, int] = {}
+        """How much this client may write before it reads the servers' memory usage again."""
+        self.stats: dict[str, int] = {}
         self._lock = threading.Lock()
         self._credit_bytes, self._credit_ends_at = 0, 0.0
         self._ceiling_bytes, self._ceiling_ends_at = 0, 0.0
@@ -82,15 +86,15 @@ class Budget:
     def close(self) -> None:
         self._closed.set()
         self._has_hits.set()
-        self._thread.join(self._patience_s)
+        self._thread.join(self._eviction_timeout_s)
 
     def admit_pages(self, entries: Sequence[Entry]) -> ErrorReply | str | None:
-        """Make room for these pages, and list them in the index. Return any cause of a refusal."""
+        """Make room for these pages and index them. Return the reason if they are refused."""
         cost_bytes = sum(entry.cost_bytes for entry in entries)
         with self._lock:
             if cost_bytes > self._credit_bytes or time.monotonic() > self._credit_ends_at:
                 self._credit_bytes, wanted_bytes = 0, max(cost_bytes, self.batch_bytes)
-                if refusal := self._make_room(wanted_bytes, self._patience_s):
+                if refusal := self._make_room(wanted_bytes, self._eviction_timeout_s):
                     return refusal
                 self._credit_bytes = wanted_bytes
                 self._credit_ends_at = time.monotonic() + _CHECK_INTERVAL_S
@@ -100,12 +104,12 @@ class Budget:
     def admit_records(self, entries: Sequence[Entry]) -> None:
         """Make room for these records, which are never refused.
 
-        They have an index of their own, so they are evicted only for other records, the longest
-        unused first. Pages give them room only on a server that is all but full.
+        Records have their own index, so they are evicted only for other records, least recently
+        used first. Pages are evicted for records only when a server is nearly full.
         """
-        deadline = time.monotonic() + self._patience_s
+        deadline = time.monotonic() + self._eviction_timeout_s
         with self._lock:
-            while self._relieve(usage := self._read_usage()) and time.monotonic() < deadline:
+            while self._free_reserve(usage := self._read_usage()) and time.monotonic() < deadline:
                 pass
             allowed_bytes = max(self._budget_bytes(usage, 0) * _RECORDS_SHARE, _MIN_RECORDS_BYTES)
             if (excess_bytes := self._records.stored_bytes() - int(allowed_bytes)) > 0:
@@ -114,12 +118,12 @@ class Budget:
             self._records.add(entries)
 
     def forget(self, keys: Sequence[str]) -> None:
-        """Remove the entries of values that have been deleted."""
+        """Remove the index entries of values that have been deleted."""
         for index, holds_records in ((self._pages, False), (self._records, True)):
-            if own := [key.encode() for key in keys if is_record(key) == holds_records]:
-                index.remove(own)
+            if own_keys := [key.encode() for key in keys if is_record(key) == holds_records]:
+                index.remove(own_keys)
 
-    def note_out_of_memory(self, error: ErrorReply) -> None:
+    def on_out_of_memory(self, error: ErrorReply) -> None:
         """React to an OOM error. If INFO does not show the server's limit, halve the pool."""
         with self._lock:
             self._credit_bytes = 0
@@ -128,18 +132,18 @@ class Budget:
                 server.address == error.address and server.max_bytes for server in usage.servers
             ):
                 return
-            deadline = time.monotonic() + self._patience_s
+            deadline = time.monotonic() + self._eviction_timeout_s
             if self._sweep and self._sweep.delete_strays(error.address, RESERVE_BYTES):
                 while self._sweep.adopt_strays() and time.monotonic() < deadline:
                     pass
                 usage = self._read_usage()
             if usage.stored_bytes:
                 self._ceiling_bytes = usage.stored_bytes // 2
-                self._ceiling_ends_at = time.monotonic() + _CEILING_S
-                self._make_room(0, self._patience_s)
+                self._ceiling_ends_at = time.monotonic() + _CEILING_TTL_S
+                self._make_room(0, self._eviction_timeout_s)
 
-    def note_hits(self, keys: Iterable[str]) -> None:
-        """Have these values renewed soon."""
+    def record_hits(self, keys: Iterable[str]) -> None:
+        """Queue these values for renewal by the background thread."""
         if hits := dict.fromkeys(keys):
             with self._hits_lock:
                 self._hits |= hits
@@ -147,7 +151,7 @@ class Budget:
 
     def _maintain(self) -> None:
         next_check_at = time.monotonic() + _CHECK_INTERVAL_S
-        while not self._closed.wait(_RENEWAL_PAUSE_S):
+        while not self._closed.wait(_RENEWAL_DELAY_S):
             self._has_hits.wait(next_check_at - time.monotonic())
             self._has_hits.clear()
             with suppress(StoreError), self._lock:  # the callers' own commands report an outage
@@ -156,7 +160,7 @@ class Budget:
                     self._renew_records()
                 if time.monotonic() >= next_check_at:
                     next_check_at = time.monotonic() + _CHECK_INTERVAL_S
-                    # Pages from before the index stay untouched until a new page is stored.
+                    # Pages that predate the index are not evicted until a new page is stored.
                     if self._read_usage().stored_bytes:
                         self._make_room(0, _BACKGROUND_WORK_S)
 
@@ -166,7 +170,7 @@ class Budget:
         records = set(filter(is_record, hits))
         self._used_records.update(map(str.encode, records))
         if keys := [key.encode() for key in hits if key not in records]:
-            self._pages.stored_bytes()  # to learn of the other clients' newest entries
+            self._pages.stored_bytes()  # also reads the highest score that any client has written
         for start in reversed(range(0, len(keys), _MAX_RENEWALS)):
             self._pages.renew(keys[start : start + _MAX_RENEWALS])
 
@@ -178,16 +182,16 @@ class Budget:
             self._records.stored_bytes()
             self._records.renew(keys)
 
-    def _make_room(self, incoming_bytes: int, patience_s: float) -> str | None:
-        """Evict until `incoming_bytes` more would fit the budget. Return why they do not, if so."""
-        deadline, freed_bytes = time.monotonic() + patience_s, 0
+    def _make_room(self, incoming_bytes: int, timeout_s: float) -> str | None:
+        """Evict until `incoming_bytes` more fit in the budget. Return the reason if they cannot."""
+        deadline, freed_bytes = time.monotonic() + timeout_s, 0
         while True:
             usage = self._read_usage()
             is_late = time.monotonic() > deadline
             is_full = any(server.shortfall_bytes for server in usage.servers)
-            if is_full and not is_late and self._relieve(usage):
+            if is_full and not is_late and self._free_reserve(usage):
                 continue
-            has_time = time.monotonic() < deadline - patience_s / 2
+            has_time = time.monotonic() < deadline - timeout_s / 2
             if has_time and not is_full and self._adopt_strays(usage, is_put=incoming_bytes > 0):
                 continue
             budget_bytes = self._budget_bytes(usage, incoming_bytes)
@@ -200,7 +204,7 @@ class Budget:
                 return "the pool is over its budget, and is still evicting its oldest pages"
             evicted = self._evict(self._pages, excess_bytes + int(budget_bytes * _SLACK_SHARE))
             if isinstance(evicted, ErrorReply):
-                return evicted.words
+                return evicted.message
             if evicted >= excess_bytes:
                 return None
             if is_late and not evicted:
@@ -208,18 +212,19 @@ class Budget:
             freed_bytes += evicted
 
     def _adopt_strays(self, usage: _Usage, is_put: bool) -> bool:
-        """Take a step of the sweep, and return whether to go on.
+        """Run one step of the sweep, and return whether to run another.
 
-        Until strays are adopted they pass for other applications' keys, and newer pages are evicted
-        in their place. So a put helps with a sweep that may find some, but not with a routine one.
+        A stray is a page that the index lacks. Until it is adopted into the index, it counts as
+        another application's key, and newer pages are evicted in its place. So a put helps with a
+        sweep that is likely to find strays, but not with a routine sweep.
         """
         if self._sweep is None:
             return False
         self._sweep.expects_strays |= not usage.stored_bytes
         return (self._sweep.expects_strays or not is_put) and self._sweep.adopt_strays()
 
-    def _relieve(self, usage: _Usage) -> bool:
-        """Free some memory on a server that is all but full. Return whether to go on."""
+    def _free_reserve(self, usage: _Usage) -> bool:
+        """Free some memory on a server that is nearly full. Return whether to call this again."""
         for server in usage.servers:
             if not (wanted_bytes := server.shortfall_bytes):
                 continue
@@ -231,7 +236,7 @@ class Budget:
         return False
 
     def _evict(self, index: Index, wanted_bytes: int) -> int | ErrorReply:
-        """Delete the oldest values. Return the cost of those that no other client deleted first."""
+        """Delete the oldest values. Return the bytes that this client, and no other, has freed."""
         self._renew_hits()
         victims = index.oldest(wanted_bytes)
         replies = self._connections.run(key_commands(b"UNLINK", (key for key, _ in victims)))
@@ -249,12 +254,13 @@ class Budget:
         budget_bytes = self._budget_bytes(usage, 0)
         batch_bytes = budget_bytes // _BATCHES_PER_BUDGET
         self.batch_bytes = min(max(batch_bytes, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
-        # In whole MiB, or the server's buffers would change the figure at every look.
+        # Round down to MiB, or the server's buffers would change the capacity at every reading.
         capacity_bytes = budget_bytes >> 20 << 20
-        self.figures = {"used_bytes": usage.stored_bytes, "capacity_bytes": capacity_bytes}
+        self.stats = {"used_bytes": usage.stored_bytes, "capacity_bytes": capacity_bytes}
         return usage
 
     def _budget_bytes(self, usage: _Usage, incoming_bytes: int) -> int:
+        """Return the pool's current budget, which is the lowest of all limits that apply."""
         limits = [
             server.budget_bytes(usage.stored_bytes, incoming_bytes, usage.inherited_bytes)
             for server in usage.servers

@@ -1,4 +1,4 @@
-"""The pool's values as Redis strings."""
+"""The client that stores the pool's values as Redis strings."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,14 +15,19 @@ from ascend_store_redis.connections import (
 from ascend_store_redis.index import Entry, cost_of
 from ascend_store_redis.url import Url
 
-_GET_BYTES = 4 << 20
-"""The most to ask for at a time. Redis copies all replies before it sends any, so more is slower.
-The copies count against `maxmemory`, so a small server is asked for less."""
-_PRESENCE = {1: Result.OK, 0: Result.MISSING}
-_FETCHED = {True: Result.OK, False: Result.WRONG_SIZE, None: Result.MISSING}
+_MAX_GET_BYTES = 4 << 20
+"""The most bytes to request in one pipeline of GETs.
+
+Redis copies all replies before it sends any, so a longer pipeline is slower. The copies count
+against `maxmemory`, so a small server gets shorter pipelines.
+"""
+_EXISTS_RESULTS = {1: Result.OK, 0: Result.MISSING}
+_GET_RESULTS = {True: Result.OK, False: Result.WRONG_SIZE, None: Result.MISSING}
 
 
 class RedisBackend(Backend):
+    """A connected Redis client that keeps the pool's pages within a `Budget`."""
+
     max_keys = 4096
     writes_late = False
 
@@ -35,24 +40,27 @@ class RedisBackend(Backend):
             raise
 
     def status(self) -> dict[str, int]:
-        return self._budget.figures
+        return self._budget.stats
 
     def close(self) -> None:
         self._budget.close()
         self._connections.close()
 
     def _exists(self, keys: list[str]) -> list[Result]:
-        """TOUCH, unlike EXISTS, also counts as a use for the server's own eviction."""
+        """Check the keys with TOUCH, which unlike EXISTS refreshes them in Redis's own LRU."""
         replies = self._connections.run(key_commands(b"TOUCH", map(str.encode, keys)))
-        results = [_PRESENCE[reply] if reply in _PRESENCE else _failure(reply) for reply in replies]
-        self._note_hits(keys, results)
+        results = [
+            _EXISTS_RESULTS[reply] if reply in _EXISTS_RESULTS else _failure(reply)
+            for reply in replies
+        ]
+        self._record_hits(keys, results)
         return results
 
     def _peek(self, keys: list[str]) -> list[Result]:
-        """A login that may not use EXISTS is no reason to take the store for down."""
+        """Check the keys with EXISTS, or with TOUCH if the ACL forbids EXISTS."""
         replies = self._connections.run(key_commands(b"EXISTS", map(str.encode, keys)))
-        if all(reply in _PRESENCE for reply in replies):
-            return [_PRESENCE[reply] for reply in replies]
+        if all(reply in _EXISTS_RESULTS for reply in replies):
+            return [_EXISTS_RESULTS[reply] for reply in replies]
         return self._exists(keys)
 
     def _put(self, items: list[Item]) -> list[Result]:
@@ -65,22 +73,23 @@ class RedisBackend(Backend):
 
     def _get_into(self, items: list[Item]) -> list[Result]:
         results: list[Result] = []
-        step_bytes = min(_GET_BYTES, 4 * self._budget.batch_bytes)
+        step_bytes = min(_MAX_GET_BYTES, 4 * self._budget.batch_bytes)
         step = max(1, step_bytes // max(item.size_bytes for item in items))
         for start in range(0, len(items), step):
             batch = items[start : start + step]
             replies = self._connections.run([get_command(i.key.encode(), i.view()) for i in batch])
-            results += [_FETCHED[r] if r in _FETCHED else _failure(r) for r in replies]
-        self._note_hits([item.key for item in items], results)
+            results += [_GET_RESULTS[r] if r in _GET_RESULTS else _failure(r) for r in replies]
+        self._record_hits([item.key for item in items], results)
         return results
 
     def _remove(self, keys: list[str]) -> list[Result]:
         replies = self._connections.run(key_commands(b"UNLINK", map(str.encode, keys)))
-        results = [Result.OK if reply in _PRESENCE else _failure(reply) for reply in replies]
+        results = [Result.OK if reply in _EXISTS_RESULTS else _failure(reply) for reply in replies]
         self._budget.forget([key for key, reply in zip(keys, replies, strict=True) if reply == 1])
         return results
 
     def _batches(self, items: list[Item]) -> Iterator[list[Item]]:
+        """Split the items into batches that are small enough for the budget to admit at once."""
         batch: list[Item] = []
         batch_bytes = 0
         for item in items:
@@ -97,12 +106,12 @@ class RedisBackend(Backend):
         replies = self._set(items, are_pages)
         errors = (reply for reply in replies if isinstance(reply, ErrorReply))
         if out_of_memory := next((error for error in errors if error.code == "OOM"), None):
-            self._budget.note_out_of_memory(out_of_memory)
+            self._budget.on_out_of_memory(out_of_memory)
             replies = self._set(items, are_pages)
-        return [self._outcome_of_set(reply) for reply in replies]
+        return [self._set_result(reply) for reply in replies]
 
     def _set(self, items: list[Item], are_pages: bool) -> list[Any]:
-        """Return Redis's reply for each item, or else the budget's refusal."""
+        """Write the items. Return Redis's reply for each, or the budget's reason to refuse them."""
         options: Sequence[bytes] = [b"NX"]
         entries = [Entry(item.key.encode(), cost_of(item.size_bytes)) for item in items]
         if are_pages:
@@ -114,23 +123,23 @@ class RedisBackend(Backend):
         values = {item.key.encode(): item.view() for item in items}
         return self._connections.run(set_commands(values, options))
 
-    def _outcome_of_set(self, reply: Any) -> Result:
+    def _set_result(self, reply: Any) -> Result:
         if isinstance(reply, ErrorReply):
             if not reply.is_write_refusal:
                 return _failure(reply)
-            reply = reply.words
+            reply = reply.message
         if isinstance(reply, str):
             self.refusal = reply
             return Result.FULL
         return Result.OK
 
-    def _note_hits(self, keys: list[str], results: list[Result]) -> None:
+    def _record_hits(self, keys: list[str], results: list[Result]) -> None:
         pairs = zip(keys, results, strict=True)
-        self._budget.note_hits([key for key, result in pairs if result is Result.OK])
+        self._budget.record_hits([key for key, result in pairs if result is Result.OK])
 
 
 def _failure(error: ErrorReply) -> Result:
-    """Return the result for an error that concerns one key. Any other error is an outage."""
+    """Return the result for an error that concerns one key. Raise any other error as an outage."""
     if error.code == "WRONGTYPE":
         return Result.WRONG_SIZE
     if error.is_write_refusal or error.code in ("MOVED", "ASK"):

@@ -1,7 +1,7 @@
 """Pipelined commands to one Redis server, or to the primaries of a cluster.
 
-redis-py connects, authenticates and encrypts. The replies are read here, since its parsers would
-build each value as `bytes`, which costs more than the transfer.
+redis-py connects, authenticates and encrypts. This module parses the replies itself, because
+redis-py's parsers would build each value as `bytes`, which costs more than the transfer.
 """
 
 import random
@@ -20,7 +20,7 @@ from ascend_store_redis.url import Address, Url, join_address
 _SLOTS = 16384
 _MAX_REDIRECTS = 5
 _SEND_BYTES = 4 << 20
-"""The most for one `sendall`, whose timeout covers the whole call however steadily it moves."""
+"""The most bytes for one `sendall`, whose timeout covers the whole call even while data flows."""
 
 _ASKING = b"*1\r\n$6\r\nASKING\r\n"
 _COMMON_REPLIES = {b":1\r\n": 1, b":0\r\n": 0, b"+OK\r\n": b"OK", b"$-1\r\n": None}
@@ -36,37 +36,39 @@ class Command(NamedTuple):
     """The key whose slot decides which primary gets the command."""
     text: bytes
     value: memoryview | None = None
-    """A value that is sent after `text` with no copy, and is followed by `suffix`."""
+    """A value that is sent without a copy, after `text` and before `suffix`."""
     suffix: bytes = b""
     into: memoryview | None = None
-    """The range that receives a string reply. The reply is then whether the string fitted."""
+    """The buffer for a string reply. If set, the reply is whether the string had the same size."""
 
 
 class ErrorReply(NamedTuple):
+    """A server's error reply to one command."""
+
     address: Address
-    words: str
+    message: str
 
     @property
     def code(self) -> str:
-        return self.words.partition(" ")[0]
+        return self.message.partition(" ")[0]
 
     @property
     def is_write_refusal(self) -> bool:
-        """Whether the server takes no writes for now, although it still serves reads."""
+        """Whether the server currently refuses writes, although it still serves reads."""
         return self.code in _WRITE_REFUSALS
 
     def as_outage(self) -> StoreError:
-        return StoreError(f"{join_address(self.address)}: {self.words}")
+        return StoreError(f"{join_address(self.address)}: {self.message}")
 
 
-def command(*words: bytes) -> Command:
-    """Build any command. The word after its name is taken as its key."""
-    return Command(words[1], b"*%d\r\n%b" % (len(words), _strings(words)))
+def command(*args: bytes) -> Command:
+    """Build a command from its name and arguments. The first argument is taken as its key."""
+    return Command(args[1], b"*%d\r\n%b" % (len(args), _bulk_strings(args)))
 
 
 def key_commands(name: bytes, keys: Iterable[bytes]) -> list[Command]:
     """Build the command `name KEY` for each key."""
-    start = b"*2\r\n" + _strings([name])
+    start = b"*2\r\n" + _bulk_strings([name])
     return [Command(key, b"%b$%d\r\n%b\r\n" % (start, len(key), key)) for key in keys]
 
 
@@ -75,19 +77,19 @@ def get_command(key: bytes, into: memoryview) -> Command:
 
 
 def set_commands(values: Mapping[bytes, memoryview], options: Sequence[bytes]) -> list[Command]:
-    start, suffix = b"*%d\r\n$3\r\nSET\r\n" % (3 + len(options)), b"\r\n" + _strings(options)
+    start, suffix = b"*%d\r\n$3\r\nSET\r\n" % (3 + len(options)), b"\r\n" + _bulk_strings(options)
     return [
         Command(key, b"%b$%d\r\n%b\r\n$%d\r\n" % (start, len(key), key, len(value)), value, suffix)
         for key, value in values.items()
     ]
 
 
-def _strings(words: Sequence[bytes]) -> bytes:
-    return b"".join([b"$%d\r\n%b\r\n" % (len(word), word) for word in words])
+def _bulk_strings(args: Sequence[bytes]) -> bytes:
+    return b"".join([b"$%d\r\n%b\r\n" % (len(arg), arg) for arg in args])
 
 
 class Connections:
-    """Runs batches of commands, and raises `StoreError` for an outage. Thread-safe.
+    """Runs batches of commands, and raises `StoreError` for an outage. It is thread-safe.
 
     A reply is an int, bytes, None, a list of replies, or an `ErrorReply`.
     """
@@ -96,12 +98,12 @@ class Connections:
         self._url = url
         self._timeout_s = timeout_s
         self._pools: dict[Address, Any] = {}
-        self._owners: list[Address] | None = None
+        self._slot_owners: list[Address] | None = None
         """In a cluster, the primary for each slot."""
         self.primaries: dict[Address, float] = {url.addresses[0]: 1.0}
-        """Each primary, with the share of all keys that it holds."""
+        """Maps each primary to the fraction of all keys that it holds."""
         if url.is_cluster:
-            # A silent host uses up the deadline, so the next try must not start with it again.
+            # An unresponsive host uses up the timeout, so a retry must not always start with it.
             self.learn_slots(random.sample(url.addresses, len(url.addresses)))
         else:
             with self._connection(url.addresses[0]):
@@ -114,99 +116,100 @@ class Connections:
     def run(self, commands: Sequence[Command]) -> list[Any]:
         """Send each command to the primary of its key, and follow the cluster's redirects."""
         replies: list[Any] = [None] * len(commands)
-        places: dict[Address, list[int]] = defaultdict(list)
-        owners, only = self._owners, self._url.addresses[0]
-        for i, each in enumerate(commands):
-            places[owners[crc_hqx(each.key, 0) % _SLOTS] if owners else only].append(i)
+        unsent: dict[Address, list[int]] = defaultdict(list)
+        owners, default = self._slot_owners, self._url.addresses[0]
+        for i, request in enumerate(commands):
+            unsent[owners[crc_hqx(request.key, 0) % _SLOTS] if owners else default].append(i)
         asking: set[int] = set()
         for _ in range(_MAX_REDIRECTS):
             batches = {
-                node: [(commands[i], i in asking) for i in place] for node, place in places.items()
+                server: [(commands[i], i in asking) for i in indices]
+                for server, indices in unsent.items()
             }
-            order = [i for place in places.values() for i in place]
-            places, asking, moved_to, is_read_only = defaultdict(list), set(), None, False
+            order = [i for indices in unsent.values() for i in indices]
+            unsent, asking, moved_to, is_read_only = defaultdict(list), set(), None, False
             for i, reply in zip(order, self._exchange(batches), strict=True):
                 replies[i] = reply
                 if not isinstance(reply, ErrorReply):
                     continue
                 is_read_only |= reply.code == "READONLY"
                 if reply.code in ("MOVED", "ASK"):
-                    host, _, port = reply.words.split()[2].rpartition(":")
+                    host, _, port = reply.message.split()[2].rpartition(":")
                     target = (host or reply.address[0], int(port))
-                    places[target].append(i)
+                    unsent[target].append(i)
                     if reply.code == "ASK":
                         asking.add(i)
                     else:
                         moved_to = target
-            if is_read_only:  # after a failover, the server's name leads elsewhere
+            if is_read_only:  # after a failover, the host name resolves to another server
                 for pool in list(self._pools.values()):
                     pool.disconnect(inuse_connections=False)
-            if not places:
+            if not unsent:
                 break
             if moved_to:
                 self.learn_slots([moved_to])
         return replies
 
-    def run_on(self, nodes: Sequence[Address], keyless: Command) -> list[Any]:
+    def run_on(self, servers: Sequence[Address], keyless: Command) -> list[Any]:
         """Send a command that has no key, such as INFO, to each of these servers."""
-        return self._exchange({node: [(keyless, False)] for node in nodes})
+        return self._exchange({server: [(keyless, False)] for server in servers})
 
-    def learn_slots(self, nodes: Sequence[Address]) -> None:
-        """Read the cluster's map from the first of these servers that answers.
+    def learn_slots(self, servers: Sequence[Address]) -> None:
+        """Read the cluster's slot map from the first of these servers that replies.
 
-        A slot with no owner is sent to that server, whose error then says why it has none.
+        A slot with no primary is assigned to that server, whose error reply then explains the gap.
         """
-        for node in nodes:
+        for server in servers:
             try:
-                with self._connection(node) as connection:
+                with self._connection(server) as connection:
                     connection.send_command("CLUSTER", "SLOTS")
                     ranges = connection.read_response()
                 break
             except StoreError:
-                if node == nodes[-1]:
+                if server == servers[-1]:
                     raise
-        owners = [node] * _SLOTS
+        owners = [server] * _SLOTS
         for first, last, (host, port, *_), *_ in ranges:
-            owner = (host.decode() if host else node[0], port)
+            owner = (host.decode() if host else server[0], port)
             owners[first : last + 1] = [owner] * (last + 1 - first)
-        self._owners = owners
+        self._slot_owners = owners
         self.primaries = {owner: count / _SLOTS for owner, count in Counter(owners).items()}
 
     def _exchange(self, batches: Mapping[Address, list[tuple[Command, bool]]]) -> list[Any]:
         """Write to every server before reading from any, so that they work at the same time.
 
-        Each command comes with whether it follows an `ASK` redirect.
+        Each command is paired with a flag that is true if it follows an `ASK` redirect.
         """
         replies: list[Any] = []
         with ExitStack() as stack:
             sockets = {}
-            for node, batch in batches.items():
-                sockets[node] = stack.enter_context(self._connection(node))._sock
+            for server, batch in batches.items():
+                sockets[server] = stack.enter_context(self._connection(server))._sock
                 for piece in _pack(batch):
-                    sockets[node].sendall(piece)
-            for node, batch in batches.items():
-                with _blaming(node), sockets[node].makefile("rb") as stream:
-                    for each, is_asking in batch:
+                    sockets[server].sendall(piece)
+            for server, batch in batches.items():
+                with _as_store_error(server), sockets[server].makefile("rb") as stream:
+                    for request, is_asking in batch:
                         if is_asking and (line := stream.readline()) != b"+OK\r\n":
                             raise _unexpected(line)
-                        replies.append(_read(stream, node, each.into))
+                        replies.append(_read(stream, server, request.into))
         return replies
 
     @contextmanager
-    def _connection(self, node: Address) -> Iterator[Any]:
-        pool = self._pools.get(node) or self._pools.setdefault(node, self._new_pool(node))
-        with _blaming(node):
+    def _connection(self, server: Address) -> Iterator[Any]:
+        pool = self._pools.get(server) or self._pools.setdefault(server, self._new_pool(server))
+        with _as_store_error(server):
             connection = pool.get_connection()
             try:
                 yield connection
             except BaseException:
-                connection.disconnect()  # replies may still be on their way
+                connection.disconnect()  # unread replies may still arrive
                 raise
             finally:
                 pool.release(connection)
 
-    def _new_pool(self, node: Address) -> Any:
-        url, (host, port) = self._url, node
+    def _new_pool(self, server: Address) -> Any:
+        url, (host, port) = self._url, server
         options: dict[str, Any] = {"host": host, "port": port}
         if port == 0:
             options = {"connection_class": redis.UnixDomainSocketConnection, "path": host}
@@ -217,7 +220,7 @@ class Connections:
             db=url.db,
             username=url.username,
             password=url.password,
-            protocol=2,  # in which a server sends nothing unasked
+            protocol=2,  # RESP2 has no unsolicited push messages
             socket_timeout=self._timeout_s,
             socket_connect_timeout=self._timeout_s,
             **options,
@@ -225,17 +228,19 @@ class Connections:
 
 
 @contextmanager
-def _blaming(node: Address) -> Iterator[None]:
+def _as_store_error(server: Address) -> Iterator[None]:
+    """Convert a connection error to a `StoreError` that names the server and no password."""
     try:
         yield
     except (redis.RedisError, OSError) as error:
-        cause = str(error).partition(", with args")[0]  # which may be those of AUTH
+        cause = str(error).partition(", with args")[0]  # the arguments may include the password
         if isinstance(error, redis.AuthenticationError) or cause.startswith("NOAUTH"):
             cause = f"the user or password is wrong or missing: {cause}"
-        raise StoreError(f"{join_address(node)}: {cause}") from None
+        raise StoreError(f"{join_address(server)}: {cause}") from None
 
 
 def _pack(batch: list[tuple[Command, bool]]) -> Iterator[bytearray | memoryview]:
+    """Yield the buffers to send for a batch. Commands are joined, and values are not copied."""
     pending = bytearray()
     for (_, text, value, suffix, _), is_asking in batch:
         if is_asking:
@@ -248,7 +253,7 @@ def _pack(batch: list[tuple[Command, bool]]) -> Iterator[bytearray | memoryview]
     yield pending
 
 
-def _read(stream: BufferedReader, node: Address, into: memoryview | None = None) -> Any:
+def _read(stream: BufferedReader, server: Address, into: memoryview | None = None) -> Any:
     line = stream.readline()
     if line in _COMMON_REPLIES:
         return _COMMON_REPLIES[line]
@@ -263,14 +268,17 @@ def _read(stream: BufferedReader, node: Address, into: memoryview | None = None)
     if kind == b":":
         return int(rest)
     if kind == b"*":
-        return [_read(stream, node) for _ in range(int(rest))]
-    if kind == b"-" and (error := ErrorReply(node, _words(line))).code in _COMMAND_ERRORS:
+        return [_read(stream, server) for _ in range(int(rest))]
+    if kind == b"-" and (error := ErrorReply(server, _error_text(line))).code in _COMMAND_ERRORS:
         return error
     raise _unexpected(line)
 
 
 def _read_value(stream: BufferedReader, size_bytes: int, into: memoryview) -> bool:
-    """All but a few KiB at each end of a value go from the socket straight into the range."""
+    """Read a value into `into` if the sizes match, or else discard it. Return whether they match.
+
+    All but a few KiB at each end of the value are received directly into the buffer.
+    """
     fits = size_bytes == len(into)
     if fits:
         stream.readinto(into)
@@ -280,9 +288,9 @@ def _read_value(stream: BufferedReader, size_bytes: int, into: memoryview) -> bo
     return fits
 
 
-def _words(line: bytes) -> str:
+def _error_text(line: bytes) -> str:
     return line[:400].decode(errors="replace").strip().removeprefix("-")
 
 
 def _unexpected(line: bytes) -> redis.RedisError:
-    return redis.ConnectionError(_words(line) or "the server closed the connection")
+    return redis.ConnectionError(_error_text(line) or "the server closed the connection")

@@ -1,6 +1,6 @@
-"""The list of the pool's values in Redis, in the order of their last use.
+"""The LRU index of the pool's values in Redis.
 
-Redis cannot say how much memory one application takes, or which of its keys is the oldest. The
+Redis cannot report how much memory one application uses, or which of its keys is the oldest. The
 index answers both questions. It uses no script, no transaction and no clock.
 """
 
@@ -18,29 +18,36 @@ KEY_PREFIX = b"as%d-" % shard_format.VERSION
 """Every key of the pool starts with this prefix, so one ACL pattern covers them all."""
 INDEX_PREFIX = KEY_PREFIX + b"index-"
 _OVERHEAD_BYTES = 320
-"""What Redis spends on a value's key and on its entry in the index."""
+"""The memory that Redis uses for a value's key and for its entry in the index."""
 _SMALLEST_BYTES = 1024
 _MAX_VICTIMS = 1024
 
 
 class Entry(NamedTuple):
+    """A value's key, and the Redis memory that the value uses (its *cost*)."""
+
     key: bytes
     cost_bytes: int
 
 
 @lru_cache(256)
 def cost_of(size_bytes: int) -> int:
-    """Return the memory that Redis takes for a value. Its allocator has four sizes per doubling."""
+    """Return the memory that Redis uses for a value.
+
+    Redis's allocator rounds each size up, to one of four size classes per power of two.
+    """
     size_bytes = max(size_bytes + 16, _SMALLEST_BYTES)
     step = 1 << ((size_bytes - 1).bit_length() - 3)
     return (size_bytes + step - 1) // step * step + _OVERHEAD_BYTES
 
 
 class Index(ABC):
-    """Within one call the first key counts as the newest, since it is nearest to a prompt's start.
+    """Tracks the cost of stored values, and the order in which they were last used.
 
-    An entry is added before its value is written, and removed after its value is. A client that is
-    killed in between leaves an entry with no value, which ages out like any other.
+    Within one call, the first key counts as the newest, since it is nearest to a prompt's start.
+
+    An entry is added before its value is written, and removed after its value is deleted. A client
+    that is killed in between leaves an entry with no value, which is evicted in turn.
     """
 
     set_options: tuple[bytes, ...] = (b"NX",)
@@ -48,15 +55,15 @@ class Index(ABC):
 
     @abstractmethod
     def stored_bytes(self) -> int:
-        """Return the cost of all entries. The other methods work from what this one last read."""
+        """Return the cost of all entries, and refresh the cached state that other methods use."""
 
     @abstractmethod
     def add(self, entries: Sequence[Entry]) -> ErrorReply | None:
-        """Make these the newest entries. Return the server's error if it refuses them."""
+        """Add these entries as the newest. Return the server's error if it refuses them."""
 
     @abstractmethod
     def renew(self, keys: Sequence[bytes]) -> None:
-        """Make those of these keys that have an entry the newest."""
+        """Mark these keys as the most recently used. Keys that have no entry are ignored."""
 
     @abstractmethod
     def oldest(self, wanted_bytes: int) -> list[Entry]:
@@ -64,15 +71,16 @@ class Index(ABC):
 
     @abstractmethod
     def remove(self, keys: Sequence[bytes]) -> None:
-        """Remove the entries of these keys, and not their values."""
+        """Remove the entries of these keys. Their values are not deleted."""
 
 
 class SharedIndex(Index):
     """The index that all clients keep together in Redis.
 
-    There is one sorted set for each cost, of which a model has one or two. So the total is the sum
-    of each set's length times its cost, and no counter can drift when a client dies. One more set
-    lists the costs. A score is a logical time: one more than the highest that its writer has seen.
+    There is one sorted set for each distinct cost, and a model's pages have only one or two costs.
+    So the total is the sum of each set's length times its cost, and there is no counter that could
+    drift when a client dies. One more set lists the costs. A score is a logical time: one more than
+    the highest score that its writer has seen.
     """
 
     def __init__(self, connections: Connections, name: bytes) -> None:
@@ -81,10 +89,10 @@ class SharedIndex(Index):
         self._costs_key = self._prefix + b"costs"
         self._costs: list[int] = []
         self._costs_in_use: frozenset[int] = frozenset()
-        self._newest = 0
+        self._highest_score = 0
 
     def is_allowed(self) -> bool:
-        """Return whether this login may run the index's commands. The check changes nothing."""
+        """Return whether the ACL allows the index's commands. The check changes nothing."""
         key = INDEX_PREFIX + b"none"
         replies = self._connections.run(
             [
@@ -111,18 +119,20 @@ class SharedIndex(Index):
                 break
         counts = dict(zip(costs, replies[::2], strict=True))
         self._costs_in_use = frozenset(cost for cost in costs if counts[cost])
-        self._newest = max([self._newest, *(int(float(last[1])) for last in replies[1::2] if last)])
+        self._highest_score = max(
+            [self._highest_score, *(int(float(last[1])) for last in replies[1::2] if last)]
+        )
         return sum(cost * count for cost, count in counts.items())
 
     def add(self, entries: Sequence[Entry]) -> ErrorReply | None:
         return self._add(dict(zip(entries, self._next_scores(len(entries)), strict=True)))
 
     def adopt(self, saved_at: Mapping[Entry, float]) -> ErrorReply | None:
-        """Add entries that are older than all others, in the order of these Unix times."""
+        """Add entries as older than all others, ordered by the Unix times when they were saved."""
         return self._add({entry: int(at * 1000) - 2**48 for entry, at in saved_at.items()}, b"NX")
 
-    def unlisted(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Return those of these entries that the index lacks."""
+    def find_missing(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Return the given entries that are not in the index."""
         scores = self._query(
             [command(b"ZSCORE", self._set_key(cost), key) for key, cost in entries]
         )
@@ -130,9 +140,9 @@ class SharedIndex(Index):
 
     def renew(self, keys: Sequence[bytes]) -> None:
         pairs = zip(self._next_scores(len(keys)), keys, strict=True)
-        words = [word for score, key in pairs for word in (b"%d" % score, key)]
+        args = [word for score, key in pairs for word in (b"%d" % score, key)]
         self._connections.run(
-            [command(b"ZADD", self._set_key(cost), b"XX", *words) for cost in self._costs_in_use]
+            [command(b"ZADD", self._set_key(cost), b"XX", *args) for cost in self._costs_in_use]
         )
 
     def oldest(self, wanted_bytes: int) -> list[Entry]:
@@ -145,7 +155,7 @@ class SharedIndex(Index):
             for cost, reply in zip(costs, self._query(commands), strict=True)
             for key, score in zip(reply[::2], reply[1::2], strict=True)
         ]
-        return first_entries((entry for _, entry in sorted(scored)), wanted_bytes)
+        return eviction_batch((entry for _, entry in sorted(scored)), wanted_bytes)
 
     def remove(self, keys: Sequence[bytes]) -> None:
         self._connections.run(
@@ -156,18 +166,16 @@ class SharedIndex(Index):
         return b"%b%d" % (self._prefix, cost_bytes)
 
     def _next_scores(self, count: int) -> range:
-        self._newest = newest = self._newest + count
+        self._highest_score = newest = self._highest_score + count
         return range(newest, newest - count, -1)
 
     def _add(self, scores: Mapping[Entry, int], *options: bytes) -> ErrorReply | None:
-        words: dict[int, list[bytes]] = defaultdict(list)
+        args: dict[int, list[bytes]] = defaultdict(list)
         for (key, cost), score in scores.items():
-            words[cost] += [b"%d" % score, key]
-        self._costs_in_use |= words.keys()
-        commands = [command(b"ZADD", self._costs_key, b"%d" % cost, b"%d" % cost) for cost in words]
-        commands += [
-            command(b"ZADD", self._set_key(cost), *options, *words[cost]) for cost in words
-        ]
+            args[cost] += [b"%d" % score, key]
+        self._costs_in_use |= args.keys()
+        commands = [command(b"ZADD", self._costs_key, b"%d" % cost, b"%d" % cost) for cost in args]
+        commands += [command(b"ZADD", self._set_key(cost), *options, *args[cost]) for cost in args]
         replies = self._connections.run(commands)
         return next((reply for reply in replies if isinstance(reply, ErrorReply)), None)
 
@@ -180,9 +188,10 @@ class SharedIndex(Index):
 
 
 class PrivateIndex(Index):
-    """The index of one client's own pages, for a login that may not use sorted sets.
+    """An in-process index of one client's own pages, for an ACL that forbids sorted sets.
 
-    It ends with its process, so its pages get a TTL: nobody else would ever remove them.
+    The index is lost when its process exits, and no other client would ever remove its pages. So
+    those pages get a TTL.
     """
 
     set_options = (b"NX", b"EX", b"3600")
@@ -210,14 +219,14 @@ class PrivateIndex(Index):
 
     def oldest(self, wanted_bytes: int) -> list[Entry]:
         with self._lock:
-            return first_entries(map(Entry._make, self._costs.items()), wanted_bytes)
+            return eviction_batch(map(Entry._make, self._costs.items()), wanted_bytes)
 
     def remove(self, keys: Sequence[bytes]) -> None:
         with self._lock:
             self._stored_bytes -= sum(self._costs.pop(key, 0) for key in keys)
 
 
-def first_entries(entries: Iterable[Entry], wanted_bytes: int) -> list[Entry]:
+def eviction_batch(entries: Iterable[Entry], wanted_bytes: int) -> list[Entry]:
     """Return the first of these entries, until they cost `wanted_bytes` or make a full batch."""
     chosen: list[Entry] = []
     for entry in entries:

@@ -1,4 +1,4 @@
-"""What each primary says of its memory, and how much of that the pool may take."""
+"""Each primary's memory usage and limit, and how much of that memory the pool may use."""
 
 from typing import NamedTuple
 
@@ -6,39 +6,45 @@ from ascend_store_redis.connections import Connections, command
 from ascend_store_redis.url import Address
 
 DEFAULT_BYTES = 1 << 30
-"""The pool's budget on a server with no known limit. It is small, and not a share of the host's
-memory, because a server in a container reports its host's memory and not the container's limit."""
+"""The pool's budget on a server with no known limit.
+
+It is a small constant rather than a share of the host's memory, because a server in a container
+reports its host's memory and not the container's limit.
+"""
 _AMPLE_HEADROOM_BYTES = 256 << 20
 RESERVE_BYTES = 8 << 20
 """A large server with less free memory than this is too full even for records and the index."""
 
 
 class ServerMemory(NamedTuple):
-    """A figure is 0 if the server does not give it, or if the login may not ask."""
+    """One primary's memory. A size is 0 if the server omits it, or if the ACL forbids INFO."""
 
     address: Address
     key_share: float
+    """The fraction of all keys that this primary holds."""
     used_bytes: int
     max_bytes: int
     host_bytes: int
 
     @property
     def shortfall_bytes(self) -> int:
-        """How much must be freed before even a small write is safe."""
+        """The bytes that must be freed before even a small write is safe."""
         if not self.max_bytes:
             return 0
         reserve_bytes = min(self.max_bytes // 16, RESERVE_BYTES)
         return max(0, self.used_bytes + reserve_bytes - self.max_bytes)
 
     def budget_bytes(self, stored_bytes: int, incoming_bytes: int, inherited_bytes: int) -> int:
-        """Return how large the whole pool may be, as far as this server is concerned.
+        """Return the limit that this server's memory puts on the size of the whole pool.
 
         The pool takes three quarters of the memory that other keys leave, or half of it on a small
         server. The rest is for other applications to grow into, for the server's own buffers, and
-        for the writes that other clients have in flight. All of `incoming_bytes` may land here.
+        for the writes that other clients have in flight. All of `incoming_bytes` are assumed to go
+        to this server.
 
-        A server with no limit is never given less than the `inherited_bytes` that it was found to
-        hold, so an upgrade evicts old pages only to make room for new ones.
+        On a server with no limit, the budget is at least `inherited_bytes`, the size of the
+        unindexed pages that a sweep found there. So an upgrade evicts old pages only to make room
+        for new ones.
         """
         if not self.max_bytes:
             default_bytes = min(DEFAULT_BYTES, self.host_bytes // 4 or DEFAULT_BYTES)
@@ -57,8 +63,8 @@ class MemoryReader:
         primaries = list(connections.primaries)
         (reply,) = connections.run_on(primaries[:1], command(b"INFO", b"cluster"))
         self._is_allowed = isinstance(reply, bytes)
-        if len(primaries) == 1 and _figure(reply, b"cluster_enabled"):
-            connections.learn_slots(primaries)  # a plain URL has named one member of a cluster
+        if len(primaries) == 1 and _info_field(reply, b"cluster_enabled"):
+            connections.learn_slots(primaries)  # a non-cluster URL named a member of a cluster
 
     def read(self) -> list[ServerMemory]:
         primaries = self._connections.primaries
@@ -69,16 +75,16 @@ class MemoryReader:
             ServerMemory(
                 address,
                 key_share,
-                used_bytes=_figure(reply, b"used_memory")
-                - _figure(reply, b"mem_not_counted_for_evict"),
-                max_bytes=_figure(reply, b"maxmemory"),
-                host_bytes=_figure(reply, b"total_system_memory"),
+                used_bytes=_info_field(reply, b"used_memory")
+                - _info_field(reply, b"mem_not_counted_for_evict"),
+                max_bytes=_info_field(reply, b"maxmemory"),
+                host_bytes=_info_field(reply, b"total_system_memory"),
             )
             for (address, key_share), reply in zip(primaries.items(), replies, strict=True)
         ]
 
 
-def _figure(info: object, name: bytes) -> int:
+def _info_field(info: object, name: bytes) -> int:
     if not isinstance(info, bytes):
         return 0
     text = info.partition(b"\n%b:" % name)[2].partition(b"\r")[0]

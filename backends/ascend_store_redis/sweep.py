@@ -1,7 +1,8 @@
 """The search for strays, which are pages that the index lacks.
 
-Strays come from a release that kept no index, from a server that has evicted the index itself, and
-from a put that races with the eviction of the same page. Nothing else would ever remove them.
+A stray results from a release that kept no index, from a server that has evicted the index itself,
+or from a put that races with the eviction of the same page. The sweep *adopts* strays, which means
+that it adds them to the index. Nothing else would ever remove them.
 """
 
 import time
@@ -16,95 +17,98 @@ from ascend_store_redis.index import (
     Entry,
     SharedIndex,
     cost_of,
-    first_entries,
+    eviction_batch,
 )
 from ascend_store_redis.url import Address
 
-_TURN_KEY = INDEX_PREFIX + b"sweep"
-"""While this key exists, a client is sweeping or has lately finished, so the others need not."""
+_LOCK_KEY = INDEX_PREFIX + b"sweep"
+"""While this key exists, one client is sweeping or has recently finished, so no other starts."""
 _INHERITED_KEY = INDEX_PREFIX + b"inherited"
-_TURN_S, _INTERVAL_S = 10, 300
+_LOCK_TTL_S, _INTERVAL_S = 10, 300
 _KEYS_PER_STEP = b"256"
 _HEADER_END = b"%d" % (shard_format.HEADER_BYTES - 1)
 
 
 class Sweep:
-    """Scans the primaries a step at a time. It touches only keys that are named as pages are."""
+    """Scans the primaries for strays, in small steps. It touches only keys with a page's name."""
 
     def __init__(self, connections: Connections, index: SharedIndex) -> None:
         self._connections, self._index = connections, index
         self.expects_strays = False
         """Whether the pass in progress is likely to find strays."""
         self._cursors: dict[Address, bytes] = {}
-        """The primaries that the pass in progress has not finished."""
-        self._next_turn_at = 0.0
+        """The SCAN cursor of each primary that the pass in progress has not finished."""
+        self._next_lock_attempt_at = 0.0
         self._adopted_bytes = 0
         """The cost of the strays that the pass in progress has adopted."""
-        self._relief_cursors: dict[Address, bytes] = {}
-        self._next_relief_at: dict[Address, float] = {}
+        self._delete_cursors: dict[Address, bytes] = {}
+        self._next_delete_at: dict[Address, float] = {}
 
     def adopt_strays(self) -> bool:
         """Add the next few strays to the index. Return False if no pass is due or in progress."""
         primaries = self._connections.primaries
-        if not self._cursors and time.monotonic() >= self._next_turn_at:
-            self._next_turn_at = time.monotonic() + _TURN_S
-            if self._hold_turn(_TURN_S, b"NX"):
+        if not self._cursors and time.monotonic() >= self._next_lock_attempt_at:
+            self._next_lock_attempt_at = time.monotonic() + _LOCK_TTL_S
+            if self._set_lock(_LOCK_TTL_S, b"NX"):
                 self._cursors, self._adopted_bytes = dict.fromkeys(primaries, b"0"), 0
-        self._cursors = {node: at for node, at in self._cursors.items() if node in primaries}
+        self._cursors = {server: at for server, at in self._cursors.items() if server in primaries}
         if not self._cursors:
             self.expects_strays = False
             return False
-        node = next(iter(self._cursors))
-        cursor, strays = self._scan(node, self._cursors[node])
+        server = next(iter(self._cursors))
+        cursor, strays = self._scan(server, self._cursors[server])
         self.expects_strays |= bool(strays)
         if strays and self._index.adopt(strays):
             return False  # the server refuses writes, so this step is repeated later
         self._adopted_bytes += sum(entry.cost_bytes for entry in strays)
         if strays and self._adopted_bytes > self.inherited_bytes():
             self._connections.run([command(b"SET", _INHERITED_KEY, b"%d" % self._adopted_bytes)])
-        self._cursors[node] = cursor
+        self._cursors[server] = cursor
         if cursor == b"0":
-            del self._cursors[node]
-        self._hold_turn(_TURN_S if self._cursors else _INTERVAL_S)
+            del self._cursors[server]
+        self._set_lock(_LOCK_TTL_S if self._cursors else _INTERVAL_S)
         return True
 
     def inherited_bytes(self) -> int:
-        """Return the most that any client's pass has adopted. The server has room for that much."""
+        """Return the most bytes that any client has adopted in one pass.
+
+        The server evidently has room for that much.
+        """
         (reply,) = self._connections.run([command(b"GET", _INHERITED_KEY)])
         return int(reply) if isinstance(reply, bytes) and reply.isdigit() else 0
 
-    def delete_strays(self, node: Address, wanted_bytes: int) -> bool:
+    def delete_strays(self, server: Address, wanted_bytes: int) -> bool:
         """Delete the oldest of the next few strays, on a server that is too full to index them.
 
-        This writes nothing. Return False if a whole pass has lately found none.
+        This needs no free memory. Return False if a complete pass has recently found no strays.
         """
-        if time.monotonic() < self._next_relief_at.get(node, 0.0):
+        if time.monotonic() < self._next_delete_at.get(server, 0.0):
             return False
-        cursor, strays = self._scan(node, self._relief_cursors.get(node, b"0"))
+        cursor, strays = self._scan(server, self._delete_cursors.get(server, b"0"))
         if strays:
-            victims = first_entries(sorted(strays, key=strays.__getitem__), wanted_bytes)
+            victims = eviction_batch(sorted(strays, key=strays.__getitem__), wanted_bytes)
             self._connections.run(key_commands(b"UNLINK", (key for key, _ in victims)))
             self._cursors = dict.fromkeys(self._connections.primaries, b"0")  # to adopt the rest
             self.expects_strays = True
             return True
-        self._relief_cursors[node] = cursor
+        self._delete_cursors[server] = cursor
         if cursor == b"0":
-            self._next_relief_at[node] = time.monotonic() + _TURN_S
+            self._next_delete_at[server] = time.monotonic() + _LOCK_TTL_S
         return cursor != b"0"
 
-    def _hold_turn(self, seconds: int, *options: bytes) -> bool:
-        hold = command(b"SET", _TURN_KEY, b"", b"EX", b"%d" % seconds, *options)
-        return self._connections.run([hold]) == [b"OK"]
+    def _set_lock(self, seconds: int, *options: bytes) -> bool:
+        set_lock = command(b"SET", _LOCK_KEY, b"", b"EX", b"%d" % seconds, *options)
+        return self._connections.run([set_lock]) == [b"OK"]
 
-    def _scan(self, node: Address, cursor: bytes) -> tuple[bytes, Mapping[Entry, float]]:
-        """Return the next cursor, and the strays before it with the times when they were saved."""
+    def _scan(self, server: Address, cursor: bytes) -> tuple[bytes, Mapping[Entry, float]]:
+        """Run one SCAN step. Return the next cursor, and each stray found with its save time."""
         scan = command(b"SCAN", cursor, b"MATCH", KEY_PREFIX + b"*", b"COUNT", _KEYS_PER_STEP)
-        (reply,) = self._connections.run_on([node], scan)
-        if not isinstance(reply, list):  # this login may not scan
+        (reply,) = self._connections.run_on([server], scan)
+        if not isinstance(reply, list):  # the ACL forbids SCAN
             return b"0", {}
         keys = [key for key in reply[1] if _is_page(key.decode(errors="replace"))]
         sizes = self._connections.run(key_commands(b"STRLEN", keys))
-        strays = self._index.unlisted(
+        strays = self._index.find_missing(
             [
                 Entry(key, cost_of(size))
                 for key, size in zip(keys, sizes, strict=True)

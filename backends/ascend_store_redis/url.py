@@ -1,4 +1,7 @@
-"""The URL. No error quotes it, since a mistyped password can land in any part."""
+"""The parser for Redis URLs.
+
+No error message quotes the URL, since a mistyped password can end up in any part of it.
+"""
 
 import codecs
 import re
@@ -27,17 +30,19 @@ _MAX_PASSWORD_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Url:
+    """A parsed Redis URL. Its `label` has no credentials, so it is safe to log."""
+
     label: str
     addresses: list[Address]
     is_cluster: bool
-    """Whether the URL says so. A cluster's node also gives itself away by a redirect."""
+    """Whether the scheme ends in `+cluster`. Otherwise a redirect can still reveal a cluster."""
     db: int
     username: bytes | None
     password: bytes | None = field(repr=False)
     tls_files: dict[str, str] | None
-    """None without TLS. The names are redis-py's."""
+    """The TLS files by redis-py's option names, or None without TLS."""
     size_bytes: int | None = None
-    """The most that the pool's pages may take, on all servers together."""
+    """The most memory that the pool's pages may use, on all servers together."""
 
 
 def join_address(address: Address) -> str:
@@ -46,6 +51,7 @@ def join_address(address: Address) -> str:
 
 
 def parse_url(text: str) -> Url:
+    """Parse a URL and read the files that it names. Raise `SettingsError` if it is invalid."""
     url = _URL.fullmatch(text.strip())
     if url is None:
         raise SettingsError(
@@ -55,7 +61,7 @@ def parse_url(text: str) -> Url:
     scheme, kind, path = url["scheme"].lower(), (url["kind"] or "").lower(), url["path"] or "/"
     has_tls = url["name"].lower() == "rediss"
     known = ("db", "size", "password_file", *(_TLS_FILES if has_tls else ()))
-    options = _options(url["query"] or "", scheme, known)
+    options = _parse_options(url["query"] or "", scheme, known)
     password = unquote_to_bytes(url["password"] or "") or None
     if "password_file" in options:
         if password:
@@ -66,7 +72,7 @@ def parse_url(text: str) -> Url:
             raise SettingsError("expected redis+unix:///PATH, with three slashes and no TLS")
         addresses, path = [(unquote(path), 0)], "/"
     else:
-        addresses = [_address(host) for host in url["hosts"].split(",")]
+        addresses = [_parse_address(host) for host in url["hosts"].split(",")]
     if len(addresses) > 1 and kind != "+cluster":
         raise SettingsError(f"several hosts need {scheme}+cluster://")
     if path != "/" and "db" in options:
@@ -77,7 +83,7 @@ def parse_url(text: str) -> Url:
     db = int(number)
     if db and kind == "+cluster":
         raise SettingsError("a cluster takes no database number")
-    size_bytes = _size(options.pop("size")) if "size" in options else None
+    size_bytes = _parse_size_option(options.pop("size")) if "size" in options else None
     suffix = "" if not db else f"?db={db}" if kind == "+unix" else f"/{db}"
     return Url(
         label=f"{scheme}://{','.join(map(join_address, addresses))}{suffix}",
@@ -86,26 +92,26 @@ def parse_url(text: str) -> Url:
         db=db,
         username=unquote_to_bytes(url["user"] or "") or None,
         password=password,
-        tls_files=_tls_files(options) if has_tls else None,
+        tls_files=_check_tls_files(options) if has_tls else None,
         size_bytes=size_bytes,
     )
 
 
-def _size(text: str) -> int:
+def _parse_size_option(text: str) -> int:
     try:
         return parse_size(text)
     except ValueError:
         raise SettingsError("the option size must be from 1MiB to 1PiB, such as 64GiB") from None
 
 
-def _address(text: str) -> Address:
+def _parse_address(text: str) -> Address:
     host = _HOST.fullmatch(text)
     if host is None or not 0 < (port := int(host["port"] or 6379)) < 1 << 16:
         raise SettingsError("expected HOST or HOST:PORT in the URL, with a port from 1 to 65535")
     return host["v6"] or host["name"], port
 
 
-def _options(query: str, scheme: str, known: tuple[str, ...]) -> dict[str, str]:
+def _parse_options(query: str, scheme: str, known: tuple[str, ...]) -> dict[str, str]:
     options: dict[str, str] = {}
     for pair in filter(None, query.split("&")):
         name, _, value = pair.partition("=")
@@ -133,8 +139,11 @@ def _read_password(path: Path) -> bytes:
     return lines[0]
 
 
-def _tls_files(options: dict[str, str]) -> dict[str, str]:
-    """Loaded now, so that a bad file stops the start instead of looking like an outage."""
+def _check_tls_files(options: dict[str, str]) -> dict[str, str]:
+    """Return the absolute paths of the TLS files, after checking that they load.
+
+    A bad file then fails at startup, instead of looking like an outage later.
+    """
     files = {name: str(Path(path).absolute()) for name, path in options.items()}
     for name, path in files.items():
         if not Path(path).is_file():
@@ -150,7 +159,7 @@ def _tls_files(options: dict[str, str]) -> dict[str, str]:
         raise SettingsError(f"ssl_ca_certs: cannot load {authority} as PEM: {error}") from None
     try:
         if certificate:
-            context.load_cert_chain(certificate, key, password="")  # or OpenSSL asks a terminal
+            context.load_cert_chain(certificate, key, password="")  # OpenSSL must not prompt
     except OSError as error:
         raise SettingsError(
             f"ssl_certfile: cannot load {certificate} and its unencrypted key as PEM: {error}"
