@@ -7,6 +7,10 @@ from ascend_store.utils import logs
 from tests.support import home
 from tests.support.nodes import Nodes
 
+pytest.register_assert_rewrite(
+    "tests.support.backends", "tests.support.sglang", "tests.support.vllm"
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Count a skipped test as a failure.")

@@ -24,8 +24,8 @@ from ascend_store.node.tiers.child_messages import TierCall, TierState
 from ascend_store.protocol import wire
 from ascend_store.service import node_assembly
 from ascend_store.settings import Settings
+from tests.support.fakes.backend import InMemory
 from tests.support.nodes import eventually
-from tests.ut.backend.test_conformance import InMemory
 
 CAPACITY_BYTES = 256 << 10
 _decoder = msgspec.msgpack.Decoder(wire.Reply)

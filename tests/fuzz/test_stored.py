@@ -30,7 +30,7 @@ from tests.fuzz.mutations import damaged, examples, mutated, plain
 from tests.fuzz.node import Node
 from tests.support.clients import payload
 from tests.support.disks import MiB, scanned, shard_files
-from tests.ut.backend.test_conformance import InMemory
+from tests.support.fakes.backend import InMemory
 
 KEY, SHAPE = bytes(range(16)), PageShape((HEADER_BYTES + 64,) * 2, b"layout")
 NAME = shard_format.name(KEY, 0, SHAPE.layout)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from contextlib import contextmanager
 
@@ -50,3 +51,15 @@ class Cli:
             finally:
                 process.kill()
         self.ended = process.returncode, json.loads(summary), errors
+
+
+def run_demo(*arguments):
+    result = subprocess.run([*COMMAND, "demo", *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    reused, total = (
+        int(n.replace(",", ""))
+        for n in re.search(r"reused +(\S+) of (\S+)", result.stdout).groups()
+    )
+    assert total - 160 < reused < total
+    assert re.search(r"Answers match +yes", result.stdout)
+    return result.stdout

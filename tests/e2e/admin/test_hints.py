@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import pytest
 
 from ascend_store.client import Prompt
-from tests.e2e.admin.test_metrics import scrape
-from tests.e2e.admin.test_prompts import DENSE, MODELS, ask, await_profile
 from tests.support import admin
+from tests.support.metrics import scrape
 from tests.support.nodes import Nodes, eventually
+from tests.support.rank_models import DENSE, MODELS, ask, await_profile
 from tests.support.ranks import Engine, prompt
 
 _texts = itertools.count(100)

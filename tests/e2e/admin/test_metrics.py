@@ -7,33 +7,15 @@ import urllib.error
 import urllib.request
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_store.core.specs import Kind
 from ascend_store_redis import RedisDriver
-from tests.support.admin import admin_status, client, logging_to
+from tests.support.admin import client, logging_to
+from tests.support.metrics import get, scrape
 from tests.support.nodes import COMMAND, Nodes, eventually
 from tests.support.ranks import Engine, ModelLayer
 
 TENANT = 'team "a"\\{x}'
-
-
-def get(node, path):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(f"http://{admin_status(node)['metrics_address']}{path}") as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
-
-
-def scrape(node):
-    families = text_string_to_metric_families(get(node, "/metrics")[1])
-    return {
-        (sample.name.removeprefix("ascend_store_"), *sample.labels.values()): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 @pytest.fixture(scope="module")

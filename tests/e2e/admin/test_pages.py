@@ -5,9 +5,9 @@ from contextlib import closing
 import pytest
 
 from ascend_store.client import Prompt, pb
-from tests.e2e.admin.test_prompts import DENSE, DISK, HYBRID, MEMORY, ask, await_profile
 from tests.support import admin
 from tests.support.nodes import Nodes, eventually
+from tests.support.rank_models import DENSE, DISK, HYBRID, MEMORY, ask, await_profile
 from tests.support.ranks import Engine, prompt
 
 PAGE_BYTES = 68 << 10

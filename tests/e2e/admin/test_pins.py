@@ -6,9 +6,9 @@ import pytest
 
 from ascend_store.client import Prompt, pb
 from ascend_store.pool_client import node_control
-from tests.e2e.admin.test_prompts import DENSE, HYBRID, MODELS, ask, await_profile
 from tests.support import admin
 from tests.support.nodes import Nodes, eventually
+from tests.support.rank_models import DENSE, HYBRID, MODELS, ask, await_profile
 from tests.support.ranks import Engine, prompt
 
 _texts = itertools.count(100)

@@ -9,13 +9,20 @@ import pytest
 from ascend_store.client import Prompt, pb
 from ascend_store.pool_client import node_control
 from ascend_store_redis import RedisDriver
-from tests.e2e.pip.test_parallel_layouts import DENSE, HYBRID, shard_files
 from tests.support import admin
 from tests.support.nodes import Nodes, eventually
+from tests.support.rank_models import (
+    BACKEND,
+    DENSE,
+    DISK,
+    HYBRID,
+    MEMORY,
+    MODELS,
+    ask,
+    await_profile,
+    shard_files,
+)
 from tests.support.ranks import Engine, prompt
-
-MODELS = {"dense": DENSE, "hybrid": HYBRID, "states": HYBRID[:1]}
-MEMORY, DISK, BACKEND = pb.TIER_MEMORY, pb.TIER_DISK, pb.TIER_BACKEND
 
 
 @pytest.fixture(scope="module")
@@ -24,18 +31,6 @@ def shared(tmp_path_factory):
         nodes.serve()
         with admin.client(nodes) as client:
             yield nodes, client
-
-
-def ask(nodes, engine, tokens, **options):
-    """Gives the hit, once the node has what the engine has saved."""
-    hit = engine.ask(tokens, **options)
-    assert engine.save_failure is None
-    eventually(lambda: not nodes.status()["leased_bytes"])
-    return hit
-
-
-def await_profile(client, engine):
-    eventually(lambda: engine.profile.id in [each.id for each in client.list_namespaces()])
 
 
 def where(location):

@@ -11,8 +11,8 @@ import pytest
 from ascend_store.core.reasons import Reason
 from ascend_store.node.tiers.layout_registry import FRESH_S
 from ascend_store_mooncake import MooncakeDriver
-from tests.e2e.backends.test_two_hosts import PATIENT, compute
 from tests.support import models
+from tests.support.backends.two_hosts import PATIENT, compute
 from tests.support.direct import Apart
 from tests.support.fakes.memory_tier import chain
 from tests.support.models import tokens

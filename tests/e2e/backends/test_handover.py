@@ -4,9 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.e2e.backends.test_two_hosts import PATIENT, folder, hosts, start  # noqa: F401
-from tests.e2e.vllm.conftest import gate  # noqa: F401
-from tests.e2e.vllm.test_handover import (
+from tests.e2e.vllm.conftest import gate
+from tests.support import models
+from tests.support.backends.cluster import cluster
+from tests.support.backends.two_hosts import PATIENT, folder, hosts, start
+from tests.support.models import tokens
+from tests.support.nodes import eventually
+from tests.support.vllm.disagg import (
     HANDOVER,
     TO_PREFILL,
     add,
@@ -16,17 +20,15 @@ from tests.e2e.vllm.test_handover import (
     own_hit,
     prefill,
 )
-from tests.support import models
-from tests.support.backends.cluster import cluster
-from tests.support.models import tokens
-from tests.support.nodes import eventually
 from tests.support.vllm.engine import ENVIRONMENT, connector
+
+__all__ = ["folder", "gate", "hosts", "start"]  # fixtures
 
 ROUNDING = 0.12
 """Two ranks add up in another order than one does, and the CPU's GDN has only bf16."""
 
 
-def test_w10_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts, folder):  # noqa: F811
+def test_w10_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts, folder):
     # Rounding can tip a router's choice of experts, so every token gets them all.
     model = models.save(folder / "model", "qwen3next", num_experts=2)
     with cluster("redis", hosts, folder) as running:
@@ -64,13 +66,13 @@ def test_w10_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts
 
 
 @pytest.fixture
-def running(hosts, folder):  # noqa: F811
+def running(hosts, folder):
     with cluster("redis", hosts, folder) as running:
         yield running
 
 
 @pytest.fixture
-def stand_ins(running, folder, monkeypatch):  # noqa: F811
+def stand_ins(running, folder, monkeypatch):
     """Starts a prefill engine on the first host's node, and a decode engine on the second's."""
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
@@ -100,7 +102,7 @@ def test_with_direct_transfer(running, stand_ins):
     assert [node.status()["pages"] for node in running.nodes] == [0, 0]
 
 
-def test_every_prompt_of_a_list_reaches_the_other_host(running, stand_ins, gate):  # noqa: F811
+def test_every_prompt_of_a_list_reaches_the_other_host(running, stand_ins, gate):
     producer, consumer = stand_ins()
     prompts = {f"cmpl-call-{i}": tokens(length, i) for i, length in enumerate((900, 300, 600))}
     opened = gate(producer.workers[0], "save")

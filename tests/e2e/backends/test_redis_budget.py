@@ -9,7 +9,9 @@ import redis
 
 from ascend_store.backend.conformance import FULL, MISSING, OK, KiB, MiB, expect
 from ascend_store_redis import memory
-from tests.e2e.backends.test_redis import (
+from tests.support import clients
+from tests.support.backends.records import new_page, new_record
+from tests.support.backends.redis_servers import (
     MANUALS_ACL,
     Cluster,
     admin,
@@ -18,12 +20,10 @@ from tests.e2e.backends.test_redis import (
     wait_until,
     where,
 )
-from tests.support import clients
-from tests.support.backends.records import new_page, new_record
 from tests.support.fakes.memory_tier import chain
 from tests.support.nodes import Nodes
 
-__all__ = ["connect", "start"]
+__all__ = ["connect", "start"]  # fixtures
 
 POLICIES = [
     "noeviction",

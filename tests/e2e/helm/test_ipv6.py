@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.helm.test_releases import render, variables
+from tests.support.helm.manifests import render, variables
 
 
 @pytest.mark.parametrize(("listen_on", "host"), [("[::]", "::"), ("0.0.0.0", "0.0.0.0")])

@@ -7,18 +7,12 @@ import pytest
 import yaml
 
 from tests.support.helm.cluster import CHART, IMAGE, wait
+from tests.support.helm.manifests import render, variables
 
 STORES = {"none": {}, "redis": {"backend": 1}, "mooncake": {"master": 1, "owner": 2}}
 CASES = {name: {"backend": {"type": name}} for name in STORES}
 CASES |= {path.stem: yaml.safe_load(path.read_text()) for path in (CHART / "examples").iterdir()}
 MONITORING = {name: {"enabled": True} for name in ("podMonitor", "rules", "dashboard")}
-
-
-def render(cluster, values, release="pool", namespace="default"):
-    text = cluster.helm("template", namespace, release, values=values).stdout
-    return {
-        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each
-    }
 
 
 def node_of(spec):
@@ -28,10 +22,6 @@ def node_of(spec):
         if c["name"] == "ascend-store"
     ]
     return node
-
-
-def variables(container):
-    return {each["name"]: each.get("value") for each in container["env"]}
 
 
 def node_spec(cluster, values):

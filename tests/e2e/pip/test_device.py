@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.ut.worker.test_layouts import LAYOUTS
+from tests.support.devices.tensor_layouts import LAYOUTS
 
 
 def test_w3_blocks_round_trip_through_a_device_that_is_not_the_cpu():

@@ -11,15 +11,10 @@ from ascend_store.pool_client import node_control
 from ascend_store.utils.allocator import rounded
 from tests.support.backends.unruly_backend import install
 from tests.support.nodes import Nodes
+from tests.support.rank_models import DENSE, HYBRID, shard_files
 from tests.support.ranks import Engine, ModelLayer
 
-DENSE = [ModelLayer()] * 4
-HYBRID = [ModelLayer(Kind.STATE, (8, 1, 1), False), ModelLayer(Kind.WINDOW), ModelLayer()] * 2
 PAGE_BYTES = 4 * 8 * 128 * 16
-
-
-def shard_files(folder):
-    return [path for path in folder.glob("v1/*/as1-*") if path.stat().st_size != 16 << 10]
 
 
 def random_model(rng):

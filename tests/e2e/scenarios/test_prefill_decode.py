@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.scenarios.conftest import CACHE_TOKENS, new_prompt, open_site
-from tests.e2e.vllm.test_handover import HANDOVER, hold_back, prefill
 from tests.support.nodes import eventually
+from tests.support.vllm.disagg import HANDOVER, hold_back, prefill
 from tests.support.vllm.engine import EXECUTORS
 
 

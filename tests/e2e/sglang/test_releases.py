@@ -13,11 +13,11 @@ from sglang.srt.server_args import ServerArgs
 from ascend_store.core.errors import UnsupportedError
 from ascend_store.engines.sglang import hooks, launch
 from ascend_store.engines.sglang.disagg import plugin
-from tests.e2e.sglang.test_storage import fill, hit, pooled, settled, up
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.sglang import other_releases
 from tests.support.sglang.host_pools import LOADER
+from tests.support.sglang.storage import fill, hit, pooled, settled, up
 
 STORAGE = {
     "hicache_storage_backend": "dynamic",

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from ascend_store.backend.driver import find_driver
-from tests.e2e.sglang.test_storage import cached, fill, from_storage, is_same, pooled, settled, up
 from tests.support import admin
 from tests.support.models import tokens
 from tests.support.nodes import Nodes, eventually
@@ -20,6 +19,7 @@ from tests.support.serving import spare_port
 from tests.support.sglang import other_releases
 from tests.support.sglang.pair import DECODE, Pair, new_room, options
 from tests.support.sglang.server import OPTIONS, STATES, Server, with_letters
+from tests.support.sglang.storage import cached, fill, from_storage, is_same, pooled, settled, up
 
 CHUNKS = ("--chunked-prefill-size", "128")
 PATIENT = {"ASCEND_STORE_HANDOVER_TIMEOUT": "120s", "ASCEND_STORE_TIER_TIMEOUT": "60s"}

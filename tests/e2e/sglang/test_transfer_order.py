@@ -13,7 +13,7 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 
 from ascend_store.engines.sglang.disagg import backend
 from tests.support.nodes import eventually
-from tests.ut.engines.sglang.test_disagg import LONG_S, SOURCE, TARGET, Rank, Site, whole_cache
+from tests.support.sglang.transfer_ranks import LONG_S, SOURCE, TARGET, Rank, Site, whole_cache
 
 
 class ForwardPass:

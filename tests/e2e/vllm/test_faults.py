@@ -7,6 +7,7 @@ from ascend_store.pool_client import node_control
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.vllm.engine import connector, device_class
+from tests.support.vllm.hit_checks import check_preempted_requests_resume
 
 
 def fail_loads(worker, rank, group):
@@ -80,22 +81,7 @@ def test_engines_that_start_at_once_share_the_embedded_node_which_outlives_them(
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(start, node, name):
-    # In fp32, so that the batch that a request runs in does not tip its tokens.
-    options = {"dtype": "float32", "max_model_len": 1024, "max_num_batched_tokens": 256}
-    blocks = {"llama": 14, "gemma3": 44}[name]
-    engine = start(name, num_gpu_blocks_override=blocks, disable_log_stats=False, **options)
-    plain = start(name, transfer=None, **options)
-    prompts = [tokens(130) + tokens(100, seed + 1) for seed in range(6)]
-    answers, expected = (each.ask_all(prompts, max_tokens=300) for each in (engine, plain))
-    for answer, reference in zip(answers, expected, strict=True):
-        assert answer.tokens == reference.tokens
-        assert answer.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
-    metrics = engine.call(lambda llm: {m.name: getattr(m, "value", 0) for m in llm.get_metrics()})
-    assert metrics["vllm:num_preemptions"] > 0
-    engine.forget()
-    if name == "llama":  # a window has no checkpoint where it was preempted
-        assert node.count("tokens_hit") > 0
-    assert node.status()["leased_bytes"] == 0
+    check_preempted_requests_resume(start, node, name)
 
 
 def kill_node_before_the_load(llm, pid):

@@ -21,51 +21,19 @@ from tests.support import models
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.serving import Http, spare_port
-from tests.support.vllm.engine import connector, device_class
+from tests.support.vllm.disagg import (
+    HANDOVER,
+    TO_PREFILL,
+    add,
+    cases,
+    finish,
+    hold_back,
+    own_hit,
+    prefill,
+)
+from tests.support.vllm.engine import connector
 
 ROOT = Path(__file__).parents[3]
-HANDOVER = {"handover": True, "handover_timeout": 300, "transfer_timeout": 120}
-TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None}
-UNPOOLED = {"kv_transfer_params": {"ascend_store": {"store": False}, "do_remote_prefill": False}}
-
-
-def prefill(engine, prompt):
-    """Gives what a proxy would add to the decode engine's request, and the tokens that it hit."""
-
-    def generate(llm, prompt, params):
-        sampling = vllm.SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
-        (result,) = llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
-        return {"kv_transfer_params": result.kv_transfer_params}, result.num_cached_tokens
-
-    return engine.call(generate, prompt, TO_PREFILL)
-
-
-def own_hit(engine, prompt, num_hit, **options):
-    """The answer from so long a hit in the engine's own cache. It leaves no trace."""
-    engine.ask(prompt[: num_hit + 1], max_tokens=1, extra_args=UNPOOLED)
-    answer = engine.ask(prompt, extra_args=UNPOOLED, **options)
-    assert answer.cached == num_hit
-    engine.forget()
-    return answer[1:]
-
-
-def hold_saves(worker, num_free, folder):
-    """After so many copies, each marks `held` and waits for `open` to appear."""
-    device, copies = device_class(), []
-
-    def save(self, *args, save=device.save):
-        copies.append(None)
-        if len(copies) > num_free:
-            (folder / "held").touch()
-            while not (folder / "open").exists():
-                time.sleep(0.01)
-        save(self, *args)
-
-    device.save = save
-
-
-def hold_back(engine, num_free, folder):
-    engine.call(lambda llm: llm.collective_rpc(hold_saves, args=(num_free, folder)))
 
 
 def test_the_example_and_then_vllms_own_proxy_in_front_of_its_servers(node, tmp_path):
@@ -216,30 +184,6 @@ def side(stand_in, nodes):
         return stand_in(groups, transfer=transfer, **options)
 
     return side
-
-
-def add(engine, prompt, params, max_tokens=1, request_id=None):
-    """The request gets the `kv_transfer_params` of its response, as `reply`."""
-    sampling = vllm.SamplingParams(
-        max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}
-    )
-    return engine.add(prompt, request_id=request_id, params=sampling)
-
-
-def finish(engine, request):
-    eventually(lambda: engine.turn() or request.is_finished(), timeout_s=120)
-    return request
-
-
-def cases():
-    from tests.support.vllm.stand_in import DRAFT, full, mamba, window
-
-    return {
-        "dense": [full()],
-        "window": [full(), window(64)],
-        "mamba": [full(), mamba()],
-        "drafter": [full(layers=("a", DRAFT)), mamba()],
-    }
 
 
 @pytest.mark.parametrize("kind", ["dense", "window", "mamba", "drafter"])

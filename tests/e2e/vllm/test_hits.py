@@ -1,27 +1,17 @@
 """One engine computes, and another, in a new process, gives the same answer from the pool."""
 
-import numpy as np
 import pytest
 
 from tests.support.models import tokens
-from tests.support.vllm.engine import ON_GPU, device_class
+from tests.support.vllm.engine import ON_GPU
+from tests.support.vllm.hit_checks import (
+    BLOCK,
+    check_pool_hit_equals_own_hit,
+    longest_hit,
+    zero_loaded_blocks,
+)
 
-BLOCK = {"llama": 128, "gemma3": 128, "qwen3next": 256, "granite": 128, "deepseek": 16}
 HYBRIDS = ["gemma3", "qwen3next", "granite"]
-
-
-def longest_hit(name, num_tokens):
-    return (num_tokens - 1) // BLOCK[name] * BLOCK[name]
-
-
-def zero_loaded_blocks(llm):
-    device = device_class()
-
-    def load_zeros(self, route, block_ids, stored, load=device.load):
-        zeros = np.zeros((route.offsets + route.sizes).max(), np.uint8)
-        load(self, route, block_ids, np.full_like(stored, zeros.ctypes.data))
-
-    device.load = load_zeros
 
 
 def assert_close(answer, expected):
@@ -32,22 +22,7 @@ def assert_close(answer, expected):
 
 @pytest.mark.parametrize("name", ["llama", *HYBRIDS])
 def test_w4_a_pool_hit_equals_the_engines_own_hit(start, node, name):
-    writer, reader = start(name), start(name)
-    for seed, length in enumerate([1000, 767, 768, 769]):
-        prompt = tokens(length, seed)
-        assert writer.ask(prompt).cached == 0
-        from_pool = reader.ask(prompt)  # first, since the writer's own hit may save what it lacked
-        own_hit = writer.ask(prompt)
-        assert own_hit.cached == longest_hit(name, length)
-        assert from_pool == own_hit
-    assert node.status()["leased_bytes"] == 0
-
-    # The control: these comparisons would notice wrong pages.
-    reader.forget()
-    reader.call(zero_loaded_blocks)
-    wrong = reader.ask(prompt)
-    assert wrong.cached == own_hit.cached
-    assert wrong.logprobs != pytest.approx(own_hit.logprobs, abs=0.05)
+    check_pool_hit_equals_own_hit(start, node, name)
 
 
 if ON_GPU:  # the CPU has no such cache

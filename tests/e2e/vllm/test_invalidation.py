@@ -7,11 +7,11 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 from ascend_store.client import pb
 from tests.e2e.vllm.conftest import PATIENT
-from tests.e2e.vllm.test_vllm_ascend import Sibling, multi
 from tests.support.admin import client
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.vllm.engine import connector
+from tests.support.vllm.multi_connector import Sibling, multi
 from tests.support.vllm.stand_in import full, mamba, window
 
 PROMPT = tokens(300)

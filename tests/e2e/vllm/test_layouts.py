@@ -7,37 +7,14 @@ from ascend_store.utils.allocator import rounded
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.vllm.engine import connector, need_gpus
+from tests.support.vllm.hit_checks import SINGLE, TP, assert_close, check_layouts_share_pages
 from tests.support.vllm.server import Server
 from tests.support.vllm.stand_in import full, mamba
-
-SINGLE = {}  # with its worker in its scheduler's process, as on a GPU
-TP = {"tensor_parallel_size": 2, "in_process": False}
-PP = {"pipeline_parallel_size": 2, "in_process": False}
-
-
-def assert_close(answer, expected, within):
-    """The best token's log-probability moves little even where rounding picks another token."""
-    assert answer.cached == expected.cached
-    assert answer.logprobs == pytest.approx(expected.logprobs, abs=within)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "granite", "qwen3next"])
 def test_w10_each_layout_reads_what_each_wrote(start, node, name):
-    # Ranks add up in another order, which in bf16 moves the answer. The CPU's GDN has only that.
-    dtype, within = ("bfloat16", 0.12) if name == "qwen3next" else ("float32", 0.001)
-    engines = [start(name, dtype=dtype, **each) for each in (SINGLE, TP, PP)]
-    for seed, writer in enumerate(engines):
-        # Close behind the hit, since a convolution's state lasts for three tokens.
-        prompts = [tokens(514, 4 * seed + i) for i in range(4)]
-        assert {writer.ask(prompt, max_tokens=1).cached for prompt in prompts} == {0}
-        own_hits = [writer.ask(prompt, max_tokens=1) for prompt in prompts]
-        writer.forget()
-        for prompt, own_hit in zip(prompts, own_hits, strict=True):
-            assert own_hit.cached == 512
-            for reader in engines:
-                answer = reader.ask(prompt, max_tokens=1)
-                assert_close(answer, own_hit, 0 if reader is writer else within)
-    eventually(lambda: node.status()["leased_bytes"] == 0)
+    check_layouts_share_pages(start, node, name)
 
 
 def test_each_layer_is_stored_once_for_each_of_its_own_heads(start, node):

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from ascend_store.engines.vllm import command_line
-from tests.e2e.pip.test_demo import run_demo
-from tests.support.cli import Cli
+from tests.support.cli import Cli, run_demo
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.vllm.engine import DEFAULTS

@@ -6,7 +6,6 @@ tests/e2e/backends/test_prefill_decode.py has a real point-to-point connector be
 import json
 import sys
 from collections import Counter
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +21,7 @@ from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.vllm.ascend_ranks import attention
 from tests.support.vllm.engine import connector
+from tests.support.vllm.multi_connector import Greeting, Sibling, multi
 from tests.support.vllm.server import Server
 from tests.support.vllm.stand_in import full, mamba, window
 
@@ -32,42 +32,6 @@ MISSES = "vllm:ascend_store_tokens_missed_total"
 def old(nodes, role="kv_both", name="AscendStoreConnector", **keys):
     named = {"kv_connector": name, "kv_connector_module_path": "ascend_store.engines.vllm"}
     return connector(nodes.dir, role, **PATIENT | {"backend": "none"} | keys) | named
-
-
-def multi(*children, **fields):
-    parent = {"kv_connector": "MultiConnector", "kv_role": children[0]["kv_role"], **fields}
-    return parent | {"kv_connector_extra_config": {"connectors": list(children)}}
-
-
-@dataclass
-class Greeting(base.KVConnectorHandshakeMetadata):
-    pass
-
-
-class Sibling(base.KVConnectorBase_V1, base.SupportsHMA):
-    """It has a handshake and `kv_transfer_params` of its own, and never a hit."""
-
-    supports_divergent_local_hybrid_hits = True
-
-    def get_handshake_metadata(self):
-        return Greeting()
-
-    def set_xfer_handshake_metadata(self, metadata):
-        self.greetings = list(metadata.values())
-
-    def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        return 0, False
-
-    def build_connector_meta(self, scheduler_output):
-        return base.KVConnectorMetadata()
-
-    def request_finished_all_groups(self, request, block_ids):
-        return False, {"remote_host": "here"}
-
-    def start_load_kv(self, *args, **kwargs):
-        pass
-
-    wait_for_layer_load = save_kv_layer = wait_for_save = update_state_after_alloc = start_load_kv
 
 
 def sibling(role="kv_both"):

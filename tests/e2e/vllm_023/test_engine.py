@@ -8,23 +8,24 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
-from tests.e2e.vllm import test_faults, test_hits
 from tests.e2e.vllm.conftest import PATIENT
 from tests.support import models
 from tests.support.models import tokens
 from tests.support.nodes import eventually
 from tests.support.vllm.engine import connector
+from tests.support.vllm.hit_checks import (
+    check_pool_hit_equals_own_hit,
+    check_preempted_requests_resume,
+)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
 def test_w4_a_pool_hit_equals_the_engines_own_hit(start, node, name):
-    test_hits.test_w4_a_pool_hit_equals_the_engines_own_hit(start, node, name)
+    check_pool_hit_equals_own_hit(start, node, name)
 
 
 def test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(start, node):
-    test_faults.test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(
-        start, node, "llama"
-    )
+    check_preempted_requests_resume(start, node, "llama")
 
 
 def fail_loads(worker, rank, count):

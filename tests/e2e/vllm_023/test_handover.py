@@ -1,8 +1,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.e2e.vllm.test_handover import HANDOVER, hold_back, own_hit, prefill
 from tests.support.models import tokens
 from tests.support.nodes import eventually
+from tests.support.vllm.disagg import HANDOVER, hold_back, own_hit, prefill
 
 
 def test_prefill_hands_over_to_decode(start, node, tmp_path):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.e2e.vllm import test_layouts
+from tests.support.vllm.hit_checks import check_layouts_share_pages
 
 
 @pytest.mark.parametrize("name", ["granite", "qwen3next"])
 def test_each_layout_reads_the_states_that_each_wrote(start, node, name):
-    test_layouts.test_w10_each_layout_reads_what_each_wrote(start, node, name)
+    check_layouts_share_pages(start, node, name)

@@ -11,7 +11,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from ascend_store.worker.kv_cache import KVCache
 from tests.support.devices.copy_plans import named, own_route
-from tests.ut.worker.test_layouts import BLOCKS, LAYOUTS, open_cache
+from tests.support.devices.tensor_layouts import BLOCKS, LAYOUTS, open_cache
 
 _setup_privateuseone_for_python_backend("fake")
 DEVICE = torch.device("fake", 0)

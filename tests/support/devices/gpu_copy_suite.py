@@ -14,7 +14,7 @@ from ascend_store.worker.devices import staged
 from ascend_store.worker.devices.cpu import CpuDevice
 from tests.support.devices.copy_plans import own_route
 from tests.support.devices.gpu_rig import Model, pin_all
-from tests.ut.worker.test_layouts import LAYOUTS, open_cache
+from tests.support.devices.tensor_layouts import LAYOUTS, open_cache
 
 PAGE, NEXT_PAGE = [9, 3, 14, 0, 7, 12, 5, 2], [1, 15, 4, 13, 6, 11, 8, 10]
 

@@ -18,8 +18,8 @@ from ascend_store.rules import store
 from ascend_store.rules.store import RuleStore
 from ascend_store.settings import load_settings
 from ascend_store.v1 import admin_pb2 as pb
+from tests.support.fakes.dense_layout import LISTING, SPEC
 from tests.support.fakes.lower_tiers import Node
-from tests.ut.node.test_namespace_registry import LISTING, SPEC
 
 PROFILE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LISTING)
 

@@ -2,55 +2,18 @@
 
 import ctypes
 import sys
-import threading
 from mmap import mmap
 
 import pytest
 
-from ascend_store.backend import Backend, Result, conformance, driver
+from ascend_store.backend import Result, conformance, driver
 from ascend_store.backend.conformance import Client, DataConformance, MiB, new_values
 from ascend_store.core.errors import SettingsError
-
-OK, MISSING, WRONG_SIZE = Result.OK, Result.MISSING, Result.WRONG_SIZE
-
-
-class InMemory(Backend):
-    def __init__(self):
-        self.values, self.used_bytes, self.lock = {}, 0, threading.Lock()
-
-    def _exists(self, keys):
-        return [OK if key in self.values else MISSING for key in keys]
-
-    def _put(self, items):
-        with self.lock:
-            return [OK if item.key in self.values else self.store(item) for item in items]
-
-    def _get_into(self, items):
-        return [
-            self.load(i, self.values[i.key]) if i.key in self.values else MISSING for i in items
-        ]
-
-    def _remove(self, keys):
-        with self.lock:
-            self.used_bytes -= sum(len(self.values.pop(key, b"")) for key in keys)
-        return [OK] * len(keys)
-
-    def store(self, item):
-        while self.used_bytes + item.size_bytes > TestInMemory.memory_bytes:
-            self.used_bytes -= len(self.values.pop(next(iter(self.values))))
-        self.values[item.key] = bytes(item.view())
-        self.used_bytes += item.size_bytes
-        return OK
-
-    def load(self, item, value):
-        if len(value) != item.size_bytes:
-            return WRONG_SIZE
-        item.view()[:] = value
-        return OK
+from tests.support.fakes.backend import MISSING, OK, WRONG_SIZE, InMemory
 
 
 class TestInMemory(DataConformance):
-    memory_bytes = 16 * MiB
+    memory_bytes = InMemory.capacity_bytes
     largest_bytes = 5 * MiB
     patience_s = 0.0
 
@@ -100,7 +63,7 @@ class OnlySaysThatItRemoves(InMemory):
 
 class NeverEvicts(InMemory):
     def store(self, item):
-        is_full = self.used_bytes + item.size_bytes > TestInMemory.memory_bytes
+        is_full = self.used_bytes + item.size_bytes > self.capacity_bytes
         return Result.FULL if is_full else super().store(item)
 
 

@@ -10,7 +10,7 @@ from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.protocol import wire
 from tests.support.fakes.memory_tier import PAGE, chain, lookup, write
 from tests.support.nodes import Nodes, eventually
-from tests.ut.pool_client.test_clients import KEY, get, put
+from tests.support.single_page import KEY, get, put
 
 
 @pytest.fixture(scope="module")

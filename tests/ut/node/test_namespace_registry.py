@@ -4,17 +4,13 @@ import pytest
 
 from ascend_store.admin.messages import RpcError
 from ascend_store.admin.rpcs.prompts import find_namespaces, resolve
-from ascend_store.core.layouts import LayerPart, RankLayout
 from ascend_store.core.namespace import NamespaceInfo
-from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
 from ascend_store.node.namespace_registry import NamespaceRegistry
 from ascend_store.protocol import wire
 from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
-
-SPEC = CacheSpec((Group(Kind.FULL, 32),), 16)
-LISTING = ShardMap(SPEC, [RankLayout(({"layer": LayerPart("form", 64)},))]).layout_entry
+from tests.support.fakes.dense_layout import LISTING, SPEC
 
 
 class Node:

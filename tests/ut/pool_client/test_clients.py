@@ -12,15 +12,14 @@ from pathlib import Path
 import pytest
 
 from ascend_store.core.lookup import LookupRequest
-from ascend_store.core.reasons import PoolError, Reason
+from ascend_store.core.reasons import Reason
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.protocol import wire
 from tests.support.fakes.memory_tier import PAGE, chain, run
 from tests.support.nodes import eventually
-
-(KEY,) = chain("a", 1)
+from tests.support.single_page import KEY, failure, get, put
 
 
 @pytest.fixture
@@ -33,17 +32,6 @@ def clients(nodes):
         yield index, memory
 
 
-def put(memory, key=KEY, data=b"hello"):
-    with memory.write(run([key]), [0]) as lease:
-        ctypes.memmove(int(lease.addresses[0, 0]), data, len(data))
-        lease.commit()
-
-
-def get(memory, key=KEY):
-    with memory.read(run([key]), [0]) as lease:
-        return ctypes.string_at(int(lease.addresses[0, 0]), 5)
-
-
 def has(index, key=KEY):
     ticket = index.start_lookup(LookupRequest(prefix=key, keys_per_page=1, checkpoints=b""))
     try:
@@ -52,14 +40,6 @@ def has(index, key=KEY):
     finally:
         index.end_ticket(ticket)
     return presence.prefix == b"\1"
-
-
-def failure(call, *args):
-    try:
-        call(*args)
-    except PoolError as error:
-        return error.reason
-    return None
 
 
 def num_pools_mapped():

@@ -13,7 +13,7 @@ from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.settings import default_dir, load_settings
 from ascend_store.utils.host_memory import free_memory
 from tests.support.nodes import COMMAND, Nodes, eventually
-from tests.ut.pool_client.test_clients import failure, get, put
+from tests.support.single_page import failure, get, put
 
 
 def attach(nodes, **settings):

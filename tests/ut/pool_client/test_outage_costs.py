@@ -14,7 +14,7 @@ from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.scheduler.pending_lookup import BRIEF_WAIT_S
 from tests.support.nodes import eventually
-from tests.ut.pool_client.test_clients import KEY, failure, put
+from tests.support.single_page import KEY, failure, put
 
 
 def test_no_step_waits_for_a_lookup_behind_one_that_is_overdue(node, monkeypatch):

@@ -8,7 +8,7 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import LayoutCompatKey, LayoutEntry
 from ascend_store.node.tiers.layout_registry import LayoutDirectory
 from ascend_store.storage import layout_directory
-from tests.ut.backend.test_conformance import InMemory
+from tests.support.fakes.backend import InMemory
 
 KEY = bytes(range(16))
 A, B, C = (LayoutEntry(name.encode()) for name in "abc")

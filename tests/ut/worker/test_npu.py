@@ -23,8 +23,8 @@ from ascend_store.worker.devices.streamed import DriverError
 from ascend_store.worker.kv_cache import KVCache
 from tests.support.devices.copy_plans import named, own_route
 from tests.support.devices.fake_npu import FakeNpu
+from tests.support.devices.tensor_layouts import LAYOUTS, open_cache
 from tests.support.ranks import Engine, ModelLayer
-from tests.ut.worker.test_layouts import LAYOUTS, open_cache
 
 BLOCKS = 800
 IDS = np.random.default_rng(0).permutation(BLOCKS)[:750]

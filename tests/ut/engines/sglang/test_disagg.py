@@ -1,7 +1,6 @@
 """SGLang's hand-over without SGLang: real rooms, nodes and sockets, and buffers of numpy's."""
 
 import gc
-import itertools
 import socket
 import sys
 import threading
@@ -15,21 +14,21 @@ import pytest
 from ascend_store.core.errors import SettingsError, UnsupportedError
 from ascend_store.engines.sglang.disagg import plugin, rooms, session
 from ascend_store.engines.sglang.disagg.bootstrap_server import RoomServer
-from ascend_store.engines.sglang.disagg.buffer_groups import BufferGroup
-from ascend_store.engines.sglang.disagg.pool_transport import PoolTransport
 from ascend_store.engines.sglang.disagg.room_messages import Join, Leave, Met, Ready, Sent
-from ascend_store.engines.sglang.disagg.session import ReceiveSession, SendSession, TransferContext
+from ascend_store.engines.sglang.disagg.session import SendSession
 from ascend_store.worker.devices.cpu import CpuDevice
 from tests.support.nodes import Nodes, eventually
-
-LONG_S = 120
-HEADS, TOKENS, BLOCKS = 4, 3, 40
-SOURCE, TARGET = np.arange(3, 33), np.arange(39, 9, -1)
-_rooms = itertools.count(1)
-
-
-def ready():
-    """Nothing is queued on a CPU."""
+from tests.support.sglang.transfer_ranks import (
+    HEADS,
+    LONG_S,
+    SOURCE,
+    TARGET,
+    Rank,
+    Site,
+    _rooms,
+    ready,
+    whole_cache,
+)
 
 
 class Gate(CpuDevice):
@@ -45,63 +44,9 @@ class Gate(CpuDevice):
         super().load(*args)
 
 
-def whole_cache(head_bytes=8):
-    """Two buffers, the second with smaller heads."""
-    shapes = [(BLOCKS, TOKENS, HEADS, size) for size in (head_bytes, head_bytes // 2)]
-    return [np.random.default_rng(0).integers(1, 256, shape, np.uint8) for shape in shapes]
-
-
 def share(buffers, rank, size):
     first = rank * HEADS // size
     return [each[:, :, first : first + max(1, HEADS // size)].copy() for each in buffers]
-
-
-class Rank:
-    def __init__(self, site, buffers, rank=0, size=1, node=None, device=None, timeout_s=LONG_S):
-        self.site, self.buffers, self.first_tokens = site, buffers, np.zeros((4, 8), np.uint8)
-        device = device or CpuDevice(1)
-
-        def group(name, arrays, *cut):
-            described = [(each.ctypes.data, each.nbytes, each[0].nbytes) for each in arrays]
-            return BufferGroup(name, described, device, (rank, size), *cut)
-
-        groups = [group("kv", buffers, HEADS, TOKENS), group("first", [self.first_tokens], 1)]
-        transport = PoolTransport((node or site.node).settings(), 1)
-        site.stack.callback(transport.close)
-        self.context = TransferContext(
-            rank, size, groups, transport, timeout_s, {"kv": groups[0].form}
-        )
-        site.stack.callback(self.context.threads.shutdown)
-
-    def begin(self, kind, room, wait_s=LONG_S, user=None):
-        made = kind(self.context, wait_s, user or self.site)
-        self.site.stack.callback(made.close)
-        made.join(("127.0.0.1", self.site.port), room)
-        return made
-
-    def receive(self, room, **given):
-        receiving = self.begin(ReceiveSession, room, **given)
-        receiving.expect([TARGET, 2], 0, ready)
-        return receiving
-
-
-class Site:
-    def __init__(self, stack, node):
-        self.stack, self.node = stack, node
-        self.relay = RoomServer("127.0.0.1", 0, LONG_S, LONG_S)
-        self.port = self.relay.port
-        stack.callback(self.relay.close)
-
-    def meet(self, cache=None, **reader):
-        cache, room = cache or whole_cache(), next(_rooms)
-        self.writer = Rank(self, cache)
-        self.reader = Rank(self, [np.zeros_like(each) for each in cache], **reader)
-        sending, receiving = self.writer.begin(SendSession, room), self.reader.receive(room)
-        eventually(lambda: sending.met and receiving.met, LONG_S)
-        return sending, receiving
-
-    def assert_nothing_left(self):
-        eventually(lambda: not self.node.status()["used_bytes"] and not self.relay.rooms, LONG_S)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from ascend_store.core.backend import Result
-from ascend_store.core.pages import IN_TRANSIT, PageOwner, Tier
+from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.features.disagg import transfer_holds
 from ascend_store.node.memory.memory_tier import ClientLeases
@@ -15,38 +15,12 @@ from ascend_store.protocol import wire
 from ascend_store.settings import load_settings
 from tests.support.fakes.lower_tiers import Node
 from tests.support.fakes.memory_tier import PAGE, chain, present, run
+from tests.support.fakes.transfer_holds import TRANSIT, begin, flood, promise, send
 from tests.support.nodes import eventually
 
 KEYS = chain("promised", 4)
-TRANSIT = PageOwner(IN_TRANSIT)
 PARCEL = run(KEYS, owner=TRANSIT)
 either_eviction = pytest.mark.parametrize("eviction", ["lru", "learned"])
-
-
-def promise(node, pages, name="a", to_backend=False, owner=None):
-    """Gives the list into which the node's notices will come."""
-    told, request = [], wire.CreateHold(name=name, runs=[pages], ttl_s=10, to_backend=to_backend)
-    node.holds.create(owner or node.tenure, request, lambda word: told.append(word.error))
-    return told
-
-
-def begin(node, pages):
-    (grant,) = node.ask(wire.WriteLeaseRequest(pages=pages, shards=[0]))
-    return grant
-
-
-def send(node, pages):
-    grant = begin(node, pages)
-    node.tiers.leases.end(node.tenure, grant.id, commit=True)
-    node.settle()
-    return grant.error
-
-
-def flood(node, name="other"):
-    for i in range(64):
-        keys = chain(f"{name} {i}", 4)
-        node.find(keys)
-        node.save(keys)
 
 
 @either_eviction

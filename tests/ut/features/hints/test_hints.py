@@ -14,7 +14,7 @@ from ascend_store.node.memory.index import unpack
 from ascend_store.protocol import wire
 from ascend_store.protocol.hints import Hint, HintMessage
 from tests.support.fakes.memory_tier import PAGE, store
-from tests.ut.node.memory.test_tenants import A, B, Memory, pin, pinned, set_quota
+from tests.support.fakes.tenants import A, B, Memory, pin, pinned, set_quota
 
 
 def chain(count):

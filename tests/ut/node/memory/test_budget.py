@@ -9,7 +9,7 @@ from ascend_store.core.reasons import Reason
 from ascend_store.node.memory.memory_tier import ClientLeases
 from tests.support.fakes.lower_tiers import Node
 from tests.support.fakes.memory_tier import PAGE, chain, present, run
-from tests.ut.features.disagg.test_transfer_holds import TRANSIT, flood, promise, send
+from tests.support.fakes.transfer_holds import TRANSIT, flood, promise, send
 
 NUM_PAGES = 32
 HALF = NUM_PAGES // 2

@@ -25,33 +25,10 @@ from ascend_store.node.memory.page_store import SLICE_PAGES
 from ascend_store.node.memory.tenants import MAX_TENANTS
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.protocol import wire
-from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
 from tests.support.fakes.lower_tiers import Node
-from tests.support.fakes.memory_tier import PAGE, ObservedMemory, chain, find, run, store, write
-
-A, B = PageOwner("a", "a"), PageOwner("b", "b")
-
-
-class Memory(ObservedMemory):
-    """With a clock in the test's hands."""
-
-    def __init__(self, num_pages, eviction=EVICTIONS["lru"]):
-        self.now = 1000.0
-        super().__init__(num_pages * PAGE, eviction, RuleStore(lambda: self.now))
-
-    def settle(self, seconds=0):
-        self.now += seconds
-        self.reaper.advance(self.now)
-        while self.reaper.has_more:
-            self.reaper.advance(self.now)
-
-
-def set_quota(tier, tenant, max_pages=0, reserved=0, pinned=None):
-    quota = pb.Quota(tenant=tenant, max_bytes=max_pages * PAGE, reserved_bytes=reserved * PAGE)
-    if pinned is not None:
-        quota.max_pinned_bytes = pinned * PAGE
-    tier.rules.merge([tier.rules.dated(pb.Rule(name=f"quota/{tenant}", quota=quota))])
+from tests.support.fakes.memory_tier import PAGE, chain, find, run, store, write
+from tests.support.fakes.tenants import A, B, Memory, pin, pinned, set_quota
 
 
 def set_max_age(tier, namespace, age_s):
@@ -61,17 +38,8 @@ def set_max_age(tier, namespace, age_s):
     tier.rules.merge([tier.rules.dated(rule)])
 
 
-def pin(tier, pin_id, keys):
-    tier.set_pins(pin_id, {A: b"".join(keys)})
-
-
 def found(tier, keys):
     return "".join(str(int(row != NONE)) for row in tier.find(unpack(b"".join(keys))))
-
-
-def pinned(tier, keys):
-    rows = tier.find(unpack(b"".join(keys)))
-    return "".join(str(int(row != NONE and not tier._index.ranked_by[row])) for row in rows)
 
 
 def fates(tier, keys):

@@ -20,9 +20,9 @@ from ascend_store.storage import page_io
 from ascend_store.storage.disk import DiskBackend
 from ascend_store.utils import private_files
 from tests.support import disks
+from tests.support.fakes.backend import InMemory
 from tests.support.fakes.lower_tiers import Node
 from tests.support.fakes.memory_tier import chain, run
-from tests.ut.backend.test_conformance import InMemory
 
 KEYS, SHAPE = chain("a", 3), PageShape((128, 128))
 OK, MISSING, PARTIAL, EXPIRED = Result.OK, Result.MISSING, Result.PARTIAL, Result.EXPIRED

@@ -1,0 +1,33 @@
+"""Helpers that create holds and save in-transit pages on the fake node of `lower_tiers`."""
+
+from ascend_store.core.pages import IN_TRANSIT, PageOwner
+from ascend_store.protocol import wire
+from tests.support.fakes.memory_tier import chain
+
+TRANSIT = PageOwner(IN_TRANSIT)
+
+
+def promise(node, pages, name="a", to_backend=False, owner=None):
+    """Gives the list into which the node's notices will come."""
+    told, request = [], wire.CreateHold(name=name, runs=[pages], ttl_s=10, to_backend=to_backend)
+    node.holds.create(owner or node.tenure, request, lambda word: told.append(word.error))
+    return told
+
+
+def begin(node, pages):
+    (grant,) = node.ask(wire.WriteLeaseRequest(pages=pages, shards=[0]))
+    return grant
+
+
+def send(node, pages):
+    grant = begin(node, pages)
+    node.tiers.leases.end(node.tenure, grant.id, commit=True)
+    node.settle()
+    return grant.error
+
+
+def flood(node, name="other"):
+    for i in range(64):
+        keys = chain(f"{name} {i}", 4)
+        node.find(keys)
+        node.save(keys)
