@@ -165,7 +165,7 @@ def _offsets(*offsets):
         plain(GRANT),
     ],
 )
-def test_h9_a_malformed_answer_to_a_lookup_is_a_miss(change):
+def test_a_malformed_answer_to_a_lookup_is_a_miss(change):
     assert hit_after(plain(FOUND) | change) == 0
 
 
@@ -173,7 +173,7 @@ def test_h9_a_malformed_answer_to_a_lookup_is_a_miss(change):
     "change",
     [_offsets(CAPACITY_BYTES - 64), _offsets(-2), _offsets(0, 0, 0, 0), {"offsets": b"\0"}],
 )
-def test_h9_a_grant_of_anything_but_the_pages_in_the_nodes_memory_is_no_lease(change):
+def test_a_grant_of_anything_but_the_pages_in_the_nodes_memory_is_no_lease(change):
     assert lease_after(plain(GRANT) | change, False) == 0
     assert lease_after(plain(GRANT) | change, True) == 0
 

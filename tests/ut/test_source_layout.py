@@ -1,6 +1,7 @@
 """The tree stays one in which a newcomer can find things."""
 
 import ast
+import re
 from collections import Counter, defaultdict
 
 from tests.support.paths import ROOT
@@ -53,4 +54,13 @@ def test_nothing_imports_a_test_module():
         if "npu_on_cpu" not in path.parts
         for name in imported_names(path.read_text())
         if name.startswith("tests.") and ".test_" in name
+    ]
+
+
+def test_no_test_name_starts_with_a_code():
+    """A letter and a number, taken from a list outside the repository, tell a reader nothing."""
+    assert not [
+        f"{path.relative_to(ROOT)}::{name}"
+        for path in (ROOT / "tests").rglob("*.py")
+        for name in re.findall(r"def (test_[a-z]\d+_\w+)", path.read_text())
     ]

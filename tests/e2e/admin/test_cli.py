@@ -110,7 +110,7 @@ def faults(cli):
     return {f["check"]: f"{f['text']} {f['remedy']}" for f in found if f["level"] == "fault"}
 
 
-def test_s3_s8_doctor_names_a_hash_seed_private_weights_and_a_switch(nodes, cli, tmp_path):
+def test_doctor_names_a_hash_seed_private_weights_and_a_switch(nodes, cli, tmp_path):
     nodes.serve(disk=tmp_path / "disk", disk_size="64MiB")
     nodes.settled()
     with ExitStack() as stack, client(nodes) as api:
@@ -133,7 +133,7 @@ def test_s3_s8_doctor_names_a_hash_seed_private_weights_and_a_switch(nodes, cli,
         assert "3 faults found" in said
 
 
-def test_s8_doctor_names_a_wrong_folder_backend_and_fleet(nodes, cli, tmp_path):
+def test_doctor_names_a_wrong_folder_backend_and_fleet(nodes, cli, tmp_path):
     with (
         socket.socket() as closed,
         Nodes(tmp_path / f"ascend-store-{os.getuid()}") as default,

@@ -175,7 +175,7 @@ def test_another_tenant_is_no_fault_and_explain_still_tells(api, engine, node):
     assert not any(each.near_misses for each in api.list_namespaces(ours.profile.models[0]))
 
 
-def test_s3_other_hashes_may_have_the_pages_and_tokens_settle_it(api, engine):
+def test_other_hashes_may_have_the_pages_and_tokens_settle_it(api, engine):
     theirs, ours = engine(block_size=32), engine()
     store(theirs, 257)
     ours.ask(257, saves=False)

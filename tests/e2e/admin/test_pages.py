@@ -56,7 +56,7 @@ def test_a_reserve_outlasts_a_flood_and_a_quota_shrinks_the_flood(shared):
         eventually(lambda: nodes.count("pages_removed.expired") == 3)
 
 
-def test_s7_events_rebuild_the_index_with_the_engines_own_hashes(shared):
+def test_events_rebuild_the_index_with_the_engines_own_hashes(shared):
     (nodes, client), tokens = shared, prompt(301)
     with Engine(HYBRID, [nodes], name="events") as engine, closing(client.watch_events()) as stream:
         sequence, index, reasons = next(stream).sequence, {}, set()

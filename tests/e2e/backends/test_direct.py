@@ -65,7 +65,7 @@ def test_the_protocol_ascend_chooses_it_and_a_build_without_that_is_an_outage(no
     assert "Unsupported transport ascend" in capfd.readouterr().err
 
 
-def test_w13_gets_from_a_stopped_owner_retire_their_staging(node, servers):
+def test_gets_from_a_stopped_owner_retire_their_staging(node, servers):
     owner, keys = servers.members[1].process, chain("a", 16)
     with Apart(node, backend=servers.url, size_bytes=1 << 20, staging_memory="32MiB") as client:
         assert client.save(keys) is None
@@ -113,7 +113,7 @@ def test_a_client_in_an_engine_lends_and_leaves_the_process_as_it_was(tmp_path):
     assert (ended.returncode, "own handler" in ended.stdout) == (0, True), ended.stderr
 
 
-def test_h2_h3_engines_of_both_kinds_share_pages_whatever_befalls_the_store(
+def test_engines_of_both_kinds_share_pages_whatever_befalls_the_store(
     start, node, plain, servers, tmp_path
 ):
     model = models.save(tmp_path / "model", "qwen3next")
@@ -155,7 +155,7 @@ def test_h2_h3_engines_of_both_kinds_share_pages_whatever_befalls_the_store(
     assert direct.process.exitcode == 0
 
 
-def test_w10_two_direct_ranks_whose_loads_must_not_fail_share_with_one_rank(
+def test_two_direct_ranks_whose_loads_must_not_fail_share_with_one_rank(
     start, node, plain, tmp_path
 ):
     model = models.save(tmp_path / "model", "llama")

@@ -28,7 +28,7 @@ ROUNDING = 0.12
 """Two ranks add up in another order than one does, and the CPU's GDN has only bf16."""
 
 
-def test_w10_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts, folder):
+def test_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts, folder):
     # Rounding can tip a router's choice of experts, so every token gets them all.
     model = models.save(folder / "model", "qwen3next", num_experts=2)
     with cluster("redis", hosts, folder) as running:

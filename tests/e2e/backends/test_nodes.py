@@ -89,7 +89,7 @@ def test_an_invalidation_is_confirmed_by_the_other_host_through_the_backend(shar
     eventually(lambda: hit(second) == 256)
 
 
-def test_w14_pages_saved_on_one_host_are_fetched_once_on_the_other(shared, keys):
+def test_pages_saved_on_one_host_are_fetched_once_on_the_other(shared, keys):
     first, second = shared.nodes
     with Client(first, num_shards=2) as writer:
         assert writer.save(keys) is None
@@ -107,7 +107,7 @@ def test_w14_pages_saved_on_one_host_are_fetched_once_on_the_other(shared, keys)
 
 
 @pytest.mark.parametrize("way", ["backend", "direct"])
-def test_w12_a_damaged_value_is_a_counted_miss_and_is_stored_afresh(
+def test_a_damaged_value_is_a_counted_miss_and_is_stored_afresh(
     shared, hosts, clients, direct, keys, way
 ):
     (writer, reader), (first, second) = clients, shared.nodes
@@ -148,9 +148,7 @@ def cut_off(shared, hosts):
 
 
 @pytest.mark.parametrize("fault", [stopped, cut_off, killed])
-def test_h2_h3_an_outage_is_called_one_and_ends_by_itself(
-    shared, hosts, clients, direct, keys, fault
-):
+def test_an_outage_is_called_one_and_ends_by_itself(shared, hosts, clients, direct, keys, fault):
     writer, reader = clients
     writer.save(keys)
     shared.settled()
@@ -187,7 +185,7 @@ def servers(tmp_path):
     return lambda name, size: find_driver(name).servers(tmp_path, "127.0.0.1", size)
 
 
-def test_h1_what_was_saved_before_the_backend_came_reaches_it(nodes, servers, keys):
+def test_what_was_saved_before_the_backend_came_reaches_it(nodes, servers, keys):
     later = servers("redis", 64 << 20)
     nodes.serve(backend=later.url)
     with Client(nodes) as client:

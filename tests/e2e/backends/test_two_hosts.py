@@ -88,7 +88,7 @@ def test_one_engine_whose_two_ranks_use_different_nodes(start, hosts, folder, na
         engine.close()
 
 
-def test_h1_h2_h3_h5_every_request_ends_rightly_whatever_befalls_the_backend(start, hosts, folder):
+def test_every_request_ends_rightly_whatever_befalls_the_backend(start, hosts, folder):
     model = models.save(folder / "model", "qwen3next")
     hurried = connector(folder / "pool2", **PATIENT | {"lookup_timeout": 1})
     writer, reader = start(model, hosts[0]), start(model, hosts[1], hurried)
@@ -147,7 +147,7 @@ def flush_before_loads(llm, url):
     NodeTransferClient.read = read
 
 
-def test_s2_s13_a_burst_larger_than_the_memory_hits_until_the_link_is_slow(start, hosts, folder):
+def test_a_burst_larger_than_the_memory_hits_until_the_link_is_slow(start, hosts, folder):
     """A prompt's KV is 32 MiB, and a node has 16."""
     model = models.save(folder / "model", "llama", **WIDE)
     writer, reader = (start(model, host, kv_cache_memory_bytes=256 << 20) for host in hosts)

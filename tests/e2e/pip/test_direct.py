@@ -195,7 +195,7 @@ def test_pages_are_fetched_while_earlier_ones_are_copied_on_threads_with_the_dev
     assert not client.device.pinned
 
 
-def test_h5_a_value_that_is_listed_and_lost_is_a_miss_and_is_stored_afresh(node, store):
+def test_a_value_that_is_listed_and_lost_is_a_miss_and_is_stored_afresh(node, store):
     with Direct(node) as client:
         keys = stored(client, chain("a", 8))
         (store / shard_format.name(keys[5], 0, LAYOUT)).write_bytes(b"")
@@ -213,7 +213,7 @@ def test_h5_a_value_that_is_listed_and_lost_is_a_miss_and_is_stored_afresh(node,
         ("raises", Reason.BACKEND_DOWN),
     ],
 )
-def test_w13_a_get_that_writes_late_harms_no_other_page(node, store, how, reason):
+def test_a_get_that_writes_late_harms_no_other_page(node, store, how, reason):
     with Direct(node, staging_memory="1MiB", transfer_timeout=2) as client:
         keys = stored(client, chain("a", 3))
         (store / "fault").write_text(how)
@@ -309,7 +309,7 @@ def test_a_page_larger_than_the_staging_is_shed_with_the_cure(node, caplog):
 
 
 @pytest.mark.parametrize("how", ["FULL", "FAILED", "hangs"])
-def test_h3_puts_that_fail_are_counted_and_are_an_outage_unless_the_store_is_full(node, store, how):
+def test_puts_that_fail_are_counted_and_are_an_outage_unless_the_store_is_full(node, store, how):
     with Direct(node, transfer_timeout=2) as client:
         (store / "fault-put").write_text(how)
         keys = chain("a", 4)
@@ -329,7 +329,7 @@ def test_h3_puts_that_fail_are_counted_and_are_an_outage_unless_the_store_is_ful
     assert node.count("outages.direct") == (how != "FULL")
 
 
-def test_h1_h2_a_rank_starts_before_its_store_and_its_node_and_outlives_the_node(nodes, store):
+def test_a_rank_starts_before_its_store_and_its_node_and_outlives_the_node(nodes, store):
     (store / "absent").touch()
     with Direct(nodes, backend=f"unruly://{store}") as client:
         keys = chain("a", 4)

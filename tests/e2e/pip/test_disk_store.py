@@ -158,7 +158,7 @@ def write_past_the_file_size_limit(folder):
     assert du(folder) < 100 * KiB
 
 
-def test_w11_a_write_that_the_kernel_ends_halfway_leaves_nothing(tmp_path):
+def test_a_write_that_the_kernel_ends_halfway_leaves_nothing(tmp_path):
     child = command(write_past_the_file_size_limit, tmp_path)
     done = subprocess.run(**child, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

@@ -69,7 +69,7 @@ def test_pages_outlive_the_memory_and_a_killed_node(nodes, serve):
     assert node_control._wait_for_exit(child, 5)
 
 
-def test_s13_readers_of_far_more_than_the_memory_all_hit(nodes, serve, client):
+def test_readers_of_far_more_than_the_memory_all_hit(nodes, serve, client):
     serve(memory="2MiB")
     chains = [chain(i, 60) for i in range(8)]  # each twice the memory
     for keys in chains:
@@ -85,7 +85,7 @@ def test_s13_readers_of_far_more_than_the_memory_all_hit(nodes, serve, client):
     assert nodes.count("pages_shed.disk") == 0
 
 
-def test_l5_the_limit_holds_and_recent_pages_hit(nodes, serve, folder, client):
+def test_the_limit_holds_and_recent_pages_hit(nodes, serve, folder, client):
     for life in range(2):
         serve(memory="2MiB", disk_size="8MiB")
         for i in range(40):
@@ -98,7 +98,7 @@ def test_l5_the_limit_holds_and_recent_pages_hit(nodes, serve, folder, client):
     assert [client.load(chain((1, i), 16)) for i in (39, 35, 20)] == [None, None, Reason.EVICTED]
 
 
-def test_w12_a_damaged_file_is_a_counted_miss_and_is_stored_afresh(nodes, serve, folder, client):
+def test_a_damaged_file_is_a_counted_miss_and_is_stored_afresh(nodes, serve, folder, client):
     serve()
     client.save(KEYS)
     node_control.stop(nodes.dir)

@@ -30,7 +30,7 @@ def random_model(rng):
     return layers, sizes
 
 
-def test_w10_any_layout_reads_what_any_others_wrote(nodes):
+def test_any_layout_reads_what_any_others_wrote(nodes):
     nodes.serve("512MiB")
     for seed in range(12):
         rng = random.Random(seed)
@@ -56,7 +56,7 @@ def test_a_new_node_finds_the_layouts_on_its_disk(nodes, tmp_path, model):
 
 
 @pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 2), (8, 1)])
-def test_w9_a_lost_shard_is_a_miss_from_its_page_on(nodes, tmp_path, tp, pp):
+def test_a_lost_shard_is_a_miss_from_its_page_on(nodes, tmp_path, tp, pp):
     nodes.serve(disk=tmp_path / "disk", disk_size="64MiB")
     with Engine(DENSE, [nodes], 2, 2) as writer:
         writer.ask(257)
@@ -92,7 +92,7 @@ def test_what_ranks_replicate_is_stored_once_and_fetched_once(nodes, tmp_path, h
         assert nodes.count("pages_fetched.disk") == 2
 
 
-def test_s6_churn_with_8_ranks_leaves_only_whole_pages_on_disk(nodes, tmp_path):
+def test_churn_with_8_ranks_leaves_only_whole_pages_on_disk(nodes, tmp_path):
     """Memory may hold an unfinished page until the next sweep: see
     `tests/ut/node/memory/test_memory_tier.py`.
     """

@@ -52,7 +52,7 @@ def test_a_restored_cache_gives_the_same_answer(node, name):
         assert pool.restore(torch.tensor([turn + tokens(30)])).get_seq_length() == 512
 
 
-def test_w1_w16_other_weights_share_nothing(node):
+def test_other_weights_share_nothing(node):
     model, prompt = build("llama"), tokens(100)
     with PromptCache(model, dir=node.dir) as pool:
         turn, _ = answer(model, prompt, cache := pool.restore(prompt))
@@ -177,7 +177,7 @@ def edit_the_rotary_frequencies(model):
 @pytest.mark.parametrize(
     "edit", [edit_an_element, edit_behind_torchs_back, edit_the_rotary_frequencies]
 )
-def test_w1_a_small_edit_shares_nothing_whether_before_or_after_the_cache_is_built(node, edit):
+def test_a_small_edit_shares_nothing_whether_before_or_after_the_cache_is_built(node, edit):
     model, edited, prompt = build("llama"), build("llama"), tokens(40)
     edit(edited)
     with PromptCache(model, dir=node.dir) as pool, PromptCache(edited, dir=node.dir) as other:

@@ -29,7 +29,7 @@ from tests.support.nodes import eventually
         ("crashes", Reason.BACKEND_DOWN),
     ],
 )
-def test_w13_a_get_that_writes_late_harms_no_other_page(nodes, tmp_path, how, reason):
+def test_a_get_that_writes_late_harms_no_other_page(nodes, tmp_path, how, reason):
     nodes.serve("2MiB", install(tmp_path), backend=f"unruly://{tmp_path}", tier_timeout=1)
     keys, others = chain("a", 4), (chain(i, 20) for i in range(100_000))
     with Client(nodes) as client:

@@ -79,7 +79,7 @@ class TestDense:
             client = stack.enter_context(admin.client(nodes))
             yield SimpleNamespace(one=one, two=two, nodes=nodes, client=client, events=events)
 
-    def test_w1_w10_each_hits_what_the_other_computed(self, rig):
+    def test_each_hits_what_the_other_computed(self, rig):
         for seed, (writer, reader) in enumerate([(rig.one, rig.two), (rig.two, rig.one)]):
             prompt = tokens(200, seed)
             expected = fill(writer, prompt)
@@ -87,7 +87,7 @@ class TestDense:
             hit(reader, prompt, expected, 192)
             hit(writer, prompt, expected, 192)
 
-    def test_w2_a_salt_or_an_extra_key_keeps_prompts_apart(self, rig):
+    def test_a_salt_or_an_extra_key_keeps_prompts_apart(self, rig):
         prompt = tokens(100, seed=2)
         fill(rig.one, prompt)
         for fields in ({"cache_salt": "a"}, {"extra_key": "a"}):
@@ -245,7 +245,7 @@ class TestDense:
         fill(rig.two, prompt, **tag)
         assert settled(rig.nodes)["pages"] == num_pages
 
-    def test_w16_every_byte_is_checked_after_an_unknown_request(self, rig):
+    def test_every_byte_is_checked_after_an_unknown_request(self, rig):
         prompt = tokens(100, seed=21)
         expected = fill(rig.one, prompt)
         settled(rig.nodes)
@@ -256,7 +256,7 @@ class TestDense:
         rig.two.update("/dumper/negate", {})
         hit(rig.two, prompt, expected, 96)
 
-    def test_w16_no_older_page_is_served_after_an_update(self, rig, model):
+    def test_no_older_page_is_served_after_an_update(self, rig, model):
         def update(server, seed, **fields):
             body = {"model_path": model("llama", seed), **fields}
             assert server.update("/update_weights_from_disk", body)["success"]
@@ -286,7 +286,7 @@ class TestDense:
         hit(rig.one, longer, expected, 96)
 
 
-def test_w1_w16_servers_share_only_equal_weights_under_one_version(node, start, model):
+def test_servers_share_only_equal_weights_under_one_version(node, start, model):
     one, other = up(start("window", *pooled(node)), start(model("window", 1), *pooled(node)))
     prompt = tokens(200)
     expected = fill(one, prompt)
@@ -340,7 +340,7 @@ def test_a_model_with_state_in_the_mamba_pool(node, start):
     hit(reader, prompt, expected, 108)
 
 
-def test_h1_h2_h3_a_server_outlives_its_nodes(nodes, start):
+def test_a_server_outlives_its_nodes(nodes, start):
     server = start("llama", *pooled(nodes, lookup_timeout="1s", transfer_timeout="1s"))
     prompt = tokens(100)
     expected = fill(server.wait_until_up(), prompt)

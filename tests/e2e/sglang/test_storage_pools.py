@@ -141,7 +141,7 @@ class TestLayouts:
             yield nodes
 
     @pytest.mark.parametrize("kind", POOLS)
-    def test_w3_a_layout_comes_back_exactly_and_no_other_page_changes(self, nodes, attach, kind):
+    def test_a_layout_comes_back_exactly_and_no_other_page_changes(self, nodes, attach, kind):
         source, target = scrambled(POOLS[kind]()), scrambled(POOLS[kind]())
         others = sorted(set(range(32)) - set(TARGETS))
         before = [tensor[others] for tensor in buffers(target)]
@@ -154,7 +154,7 @@ class TestLayouts:
         assert all(map(torch.equal, before, (tensor[others] for tensor in buffers(target))))
         eventually(lambda: not nodes.status()["leased_bytes"])
 
-    def test_w3_a_pool_that_cannot_tell_where_its_pages_lie_is_refused(self, attach):
+    def test_a_pool_that_cannot_tell_where_its_pages_lie_is_refused(self, attach):
         with pytest.raises(UnsupportedError, match=r"indexer pool.*in the layout layer_first"):
             attach(*sparse("layer_first"))
         with pytest.raises(UnsupportedError, match=r"mamba pool.*side states"):
@@ -162,9 +162,7 @@ class TestLayouts:
 
     @pytest.mark.parametrize("layout", [*LAYOUTS, "page_head"])
     @pytest.mark.parametrize(("written", "read"), [(4, 2), (1, 4), (8, 1)])
-    def test_w10_another_tp_size_gets_its_own_heads(
-        self, attach, monkeypatch, layout, written, read
-    ):
+    def test_another_tp_size_gets_its_own_heads(self, attach, monkeypatch, layout, written, read):
         alone = server_info.alone  # only a server knows the model's heads
         monkeypatch.setattr(
             server_info, "alone", lambda *given: alone(*given)._replace(num_heads=4)
@@ -187,7 +185,7 @@ class TestLayouts:
                 assert torch.equal(tensor[TARGETS], own[SOURCES])
 
     @pytest.mark.parametrize(("layout", "tag"), [("page_unified", None), ("page_first", "hnd")])
-    def test_w10_heads_in_another_order_are_not_cut(self, attach, monkeypatch, layout, tag):
+    def test_heads_in_another_order_are_not_cut(self, attach, monkeypatch, layout, tag):
         def pool(num_heads):
             made = mha(layout, head_num=num_heads)
             made.storage_format_tag = tag
@@ -203,7 +201,7 @@ class TestLayouts:
         assert attach(pool(2), tp=(0, 2)).batch_exists(KEYS) == 0
 
 
-def test_w2_pages_of_equal_size_and_other_bytes_are_kept_apart(node, attach):
+def test_pages_of_equal_size_and_other_bytes_are_kept_apart(node, attach):
     assert all(put(attach(mha())))
     eventually(lambda: node.status()["pages"] == 6)
     incompatible_layouts = [
@@ -229,7 +227,7 @@ def test_each_pipeline_stage_has_pages_of_its_own(node, attach, monkeypatch):
     assert attach(mha(), pp=(1, 2)).batch_exists(KEYS) == 0
 
 
-def test_w9_a_page_is_there_once_every_rank_has_saved(node, attach):
+def test_a_page_is_there_once_every_rank_has_saved(node, attach):
     sources = [scrambled(mha()) for _ in range(2)]
     writers = [attach(source, tp=(rank, 2)) for rank, source in enumerate(sources)]
     assert all(put(writers[0]))
@@ -242,7 +240,7 @@ def test_w9_a_page_is_there_once_every_rank_has_saved(node, attach):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
-def test_l2_mla_is_stored_once_and_the_state_beside_it_for_each_rank(node, attach, layout):
+def test_mla_is_stored_once_and_the_state_beside_it_for_each_rank(node, attach, layout):
     kv, own = scrambled(latent(layout)), [scrambled(states(layout)) for _ in range(2)]
     state = partial(trailing, "mamba", KEYS[3:4], page_size=1)
     for rank in (1, 0):
@@ -264,7 +262,7 @@ def test_l2_mla_is_stored_once_and_the_state_beside_it_for_each_rank(node, attac
         assert has(target, kv) and has(pools["mamba"], own[rank], [8], [3])
 
 
-def test_w9_an_mla_pool_that_differs_between_ranks_is_stored_for_each(node, attach):
+def test_an_mla_pool_that_differs_between_ranks_is_stored_for_each(node, attach):
     """That is so when the pool also holds the heads of a drafter."""
     sources = [scrambled(latent()) for _ in range(2)]
     attach_rank = partial(attach, is_mla=True, rank_replicated=False)
@@ -308,7 +306,7 @@ def test_a_hit_ends_only_where_a_whole_window_is_stored(node, attach):
     assert has(target, window, [1, 2, 3], [4, 5, 6])
 
 
-def test_w20_an_indexer_is_stored_with_the_rest(node, attach):
+def test_an_indexer_is_stored_with_the_rest(node, attach):
     def indexer(pages):
         return [PoolTransfer(PoolName.INDEXER, slots(pages, 64), keys=KEYS[: len(pages)])]
 
@@ -322,7 +320,7 @@ def test_w20_an_indexer_is_stored_with_the_rest(node, attach):
     assert has(target[1]["indexer"], source[1]["indexer"], TARGETS[:4], SOURCES[:4])
 
 
-def test_l2_w14_a_page_may_be_saved_again_and_read_twice(node, attach):
+def test_a_page_may_be_saved_again_and_read_twice(node, attach):
     storage = attach(source := scrambled(mha()))
     assert all(put(storage)) and all(put(storage))
     eventually(lambda: storage.batch_exists(KEYS) == 6)
@@ -331,7 +329,7 @@ def test_l2_w14_a_page_may_be_saved_again_and_read_twice(node, attach):
     assert node.status()["pages"] == 6
 
 
-def test_h1_h2_h3_h5_a_node_that_is_absent_new_or_stalled_costs_only_hits(nodes, attach):
+def test_a_node_that_is_absent_new_or_stalled_costs_only_hits(nodes, attach):
     def is_served():
         return all(put(storage)) and storage.batch_exists(KEYS) == 6 and all(get(storage))
 
@@ -352,7 +350,7 @@ def test_h1_h2_h3_h5_a_node_that_is_absent_new_or_stalled_costs_only_hits(nodes,
     eventually(lambda: not nodes.status()["leased_bytes"])
 
 
-def test_w12_pages_come_back_from_the_disk_unless_they_are_damaged(nodes, attach, tmp_path):
+def test_pages_come_back_from_the_disk_unless_they_are_damaged(nodes, attach, tmp_path):
     nodes.serve(disk=tmp_path / "disk", disk_size="256MiB")
     nodes.settled()
     source = scrambled(mha())

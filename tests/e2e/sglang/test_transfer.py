@@ -130,7 +130,7 @@ class TestOneSite:
         assert_empty(*site.nodes)
 
     @pytest.mark.parametrize("first", ["prefill", "decode"])
-    def test_l1_an_abort_reaches_the_other_server(self, site, first):
+    def test_an_abort_reaches_the_other_server(self, site, first):
         pair, room, prompt = site.pair, new_room(), tokens(100, seed=5)
         one, other = pair[:2] if first == "prefill" else pair[1::-1]
         aborted = pair.ask(one, prompt, room)
@@ -146,14 +146,14 @@ class TestOneSite:
         assert all("two different prompts" in answer.result() for answer in answers)
         assert "other than 0" in pair.ask(pair.decode, tokens(40), 0).result()
 
-    def test_h2_a_dead_node_fails_both_servers_and_a_new_one_serves(self, site):
+    def test_a_dead_node_fails_both_servers_and_a_new_one_serves(self, site):
         site.nodes[0].kill()
         for answer in site.pair.start(tokens(50, seed=6)):
             assert "node_down on the prefill server" in answer.result()
         site.nodes[0].serve()
         site.assert_serves(tokens(50, seed=6))
 
-    def test_w16_servers_with_other_weights_refuse_until_both_have_one_version(self, site, model):
+    def test_servers_with_other_weights_refuse_until_both_have_one_version(self, site, model):
         prompt, update = tokens(90, seed=7), {"model_path": model("llama", 1)}
         update["weight_version"], before = "2", site.alone.generate(prompt)
         assert site.pair.decode.update("/update_weights_from_disk", update)["success"]
@@ -183,7 +183,7 @@ class TestOneSite:
         assert lost.exception() is not None
         site.assert_serves(prompt)
 
-    def test_h4_the_death_of_prefill_fails_decode(self, site):
+    def test_the_death_of_prefill_fails_decode(self, site):
         pair, room, prompt = site.pair, new_room(), tokens(200, seed=9)
         with site.nodes[0].stalled():
             answer, lost = (pair.ask(server, prompt, room) for server in pair[1::-1])
@@ -198,7 +198,7 @@ class TestOneSite:
 @pytest.mark.parametrize(
     ("name", "prefill_tp", "decode_tp"), [("window", 2, 1), ("mla", 1, 2), ("mamba", 1, 1)]
 )
-def test_w10_other_caches_and_tp_sizes(start, node, tmp_path, name, prefill_tp, decode_tp):
+def test_other_caches_and_tp_sizes(start, node, tmp_path, name, prefill_tp, decode_tp):
     """The first request is handed over while the prefill server still hashes its checkpoint."""
 
     def server(*given, **more):
@@ -219,7 +219,7 @@ def test_w10_other_caches_and_tp_sizes(start, node, tmp_path, name, prefill_tp, 
     assert_same(pair.generate(prompt), alone.generate(prompt))
 
 
-def test_w16_decode_saves_no_kv_that_is_fake_or_outdated(start, node, model):
+def test_decode_saves_no_kv_that_is_fake_or_outdated(start, node, model):
     from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST
 
     port, offload = spare_port(), "--disaggregation-decode-enable-offload-kvcache"

@@ -20,7 +20,7 @@ ARGUMENTS = {
 
 
 def pytest_runtest_setup(item):
-    if ON_GPU and item.name == "test_s11_mla_hits_although_the_engine_has_no_prefix_cache":
+    if ON_GPU and item.name == "test_mla_hits_although_the_engine_has_no_prefix_cache":
         pytest.skip("only the CPU turns MLA's prefix cache off")
 
 

@@ -70,7 +70,7 @@ def edit_one_element(worker):
     worker.model.large.data[0, 1] += 1
 
 
-def test_w1_a_checkpoint_that_differs_in_one_byte_shares_nothing(stand_in, node, model, tmp_path):
+def test_a_checkpoint_that_differs_in_one_byte_shares_nothing(stand_in, node, model, tmp_path):
     stand_in([full()]).ask(tokens(300))
     copy = shutil.copytree(model("llama"), tmp_path / "copy")
     assert stand_in([full()], model=str(copy)).ask(tokens(300)).cached == 288

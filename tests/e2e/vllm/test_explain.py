@@ -288,7 +288,7 @@ def test_too_slow(pool, served, backend):
         assert reasons(pool.explain(eventually(is_declined, 120))) == [("too_slow", 512)]
 
 
-def test_s3_another_hash_seed_is_suspected_for_a_request_and_proven_for_tokens(
+def test_another_hash_seed_is_suspected_for_a_request_and_proven_for_tokens(
     stand_in, node, monkeypatch
 ):
     """vLLM's seed is the process's, so the first engine is done before the second starts."""

@@ -25,7 +25,7 @@ def fail_loads(worker, rank, group):
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("llama", 1), ("qwen3next", 1), ("gemma3", 2)])
-def test_w8_h6_h10_a_failed_load_is_recomputed_with_no_setting(start, node, name, ranks):
+def test_a_failed_load_is_recomputed_with_no_setting(start, node, name, ranks):
     options = {"tensor_parallel_size": ranks, "in_process": ranks == 1}
     writer, reader = start(name, **options), start(name, **options)
     cold = writer.ask(tokens(1000))
@@ -35,7 +35,7 @@ def test_w8_h6_h10_a_failed_load_is_recomputed_with_no_setting(start, node, name
     assert node.count("tokens_missed.copy_failed") in (768, 896)
 
 
-def test_h1_h2_an_engine_serves_whatever_becomes_of_its_node(start, nodes):
+def test_an_engine_serves_whatever_becomes_of_its_node(start, nodes):
     quick = {"autostart": False, "lookup_timeout": "1s", "transfer_timeout": "1s"}
     engine, plain = (
         start("gemma3", settings=quick, in_process=False),
@@ -80,7 +80,7 @@ def test_engines_that_start_at_once_share_the_embedded_node_which_outlives_them(
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
-def test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(start, node, name):
+def test_requests_are_preempted_and_come_back_through_the_pool(start, node, name):
     check_preempted_requests_resume(start, node, name)
 
 

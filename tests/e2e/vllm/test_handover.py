@@ -150,7 +150,7 @@ def test_every_prompt_of_a_list_is_handed_over(start, node, tmp_path):
     assert not [name for name in node.status()["counts"] if "handover" in name or "lapsed" in name]
 
 
-def test_h4_the_consumer_computes_what_a_producer_killed_in_mid_transfer_never_sent(
+def test_the_consumer_computes_what_a_producer_killed_in_mid_transfer_never_sent(
     start, node, tmp_path
 ):
     options = {"in_process": False, "max_num_batched_tokens": 512}
@@ -226,9 +226,7 @@ def test_each_step_keeps_a_lists_first_prompt_while_its_second_runs(side, node, 
     assert renewed == [(f"prompt/{receipt['name']}#{receipt['batch']}", 300)]
 
 
-def test_l1_an_engine_that_only_waits_makes_few_steps_and_an_abort_frees_the_pages(
-    side, node, gate
-):
+def test_an_engine_that_only_waits_makes_few_steps_and_an_abort_frees_the_pages(side, node, gate):
     producer = side("kv_producer", cases()["dense"])
     consumer = side("kv_consumer", cases()["dense"])
     gate(producer.workers[0], "save")

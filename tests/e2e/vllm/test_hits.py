@@ -21,13 +21,13 @@ def assert_close(answer, expected):
 
 
 @pytest.mark.parametrize("name", ["llama", *HYBRIDS])
-def test_w4_a_pool_hit_equals_the_engines_own_hit(start, node, name):
+def test_a_pool_hit_equals_the_engines_own_hit(start, node, name):
     check_pool_hit_equals_own_hit(start, node, name)
 
 
 if ON_GPU:  # the CPU has no such cache
 
-    def test_w4_with_the_extensible_cache_that_is_cudas_default(start, node):
+    def test_with_the_extensible_cache_that_is_cudas_default(start, node):
         writer, prompt = start("llama"), tokens(1000)
         writer.ask(prompt)
         own_hit = writer.ask(prompt)
@@ -43,7 +43,7 @@ if ON_GPU:  # the CPU has no such cache
         assert writer.ask(other) == own_hit
 
 
-def test_s11_mla_hits_although_the_engine_has_no_prefix_cache(start, node):
+def test_mla_hits_although_the_engine_has_no_prefix_cache(start, node):
     writer, reader = start("deepseek"), start("deepseek")
     prompt = tokens(1000)
     cold = writer.ask(prompt)
@@ -57,7 +57,7 @@ def test_s11_mla_hits_although_the_engine_has_no_prefix_cache(start, node):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
-def test_s11_attention_models_hit_with_prefix_caching_off(start, node, name):
+def test_attention_models_hit_with_prefix_caching_off(start, node, name):
     writer, reader = start(name), start(name, enable_prefix_caching=False)
     prompt = tokens(700)
     writer.ask(prompt)
@@ -66,7 +66,7 @@ def test_s11_attention_models_hit_with_prefix_caching_off(start, node, name):
     assert writer.ask(other).cached == 640
 
 
-def test_s11_mamba_without_prefix_caching_says_why_it_cannot_hit(start, node):
+def test_mamba_without_prefix_caching_says_why_it_cannot_hit(start, node):
     engine = start("qwen3next", enable_prefix_caching=False)
     assert engine.ask(tokens(700)) == engine.ask(tokens(700))
     assert "only with --enable-prefix-caching" in engine.log()
@@ -103,7 +103,7 @@ def test_what_was_generated_loads_exactly(start, node, name):
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
-def test_s10_the_third_question_hits_a_shared_system_prompt(start, node, name):
+def test_the_third_question_hits_a_shared_system_prompt(start, node, name):
     engines = [start(name) for _ in range(3)]
     plain = start(name, transfer=None)
     system = tokens(600)
@@ -115,7 +115,7 @@ def test_s10_the_third_question_hits_a_shared_system_prompt(start, node, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3next", "granite"])
-def test_w18_the_pool_extends_the_engines_own_hit(start, node, name):
+def test_the_pool_extends_the_engines_own_hit(start, node, name):
     writer, reader = start(name), start(name)
     prompt = tokens(1100)
     for engine in (writer, reader):
@@ -126,7 +126,7 @@ def test_w18_the_pool_extends_the_engines_own_hit(start, node, name):
     assert node.count("tokens_hit") - hit_before == 1024 - 256
 
 
-def test_w17_a_window_resumes_in_mid_page_beyond_a_mid_page_hit(start, node):
+def test_a_window_resumes_in_mid_page_beyond_a_mid_page_hit(start, node):
     writer, reader = start("gemma3", block_size=32), start("gemma3", block_size=32)
     prompt = tokens(750)
     for engine in (writer, reader):
@@ -164,7 +164,7 @@ def test_the_three_roles(start, node):
     assert producer.ask(prompt + answer.tokens).cached == 512
 
 
-def test_w19_prompt_logprobs_are_whole(start, node):
+def test_prompt_logprobs_are_whole(start, node):
     engine, plain = start("llama"), start("llama", transfer=None)
     prompt = tokens(500)
     engine.ask(prompt)
@@ -175,7 +175,7 @@ def test_w19_prompt_logprobs_are_whole(start, node):
 
 
 @pytest.mark.parametrize("pooling", ["LAST", "MEAN"])
-def test_w19_embeddings_are_the_same_as_without_a_pool(start, node, pooling):
+def test_embeddings_are_the_same_as_without_a_pool(start, node, pooling):
     from vllm.config import PoolerConfig
 
     def embed(llm):

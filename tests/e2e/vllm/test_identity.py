@@ -22,7 +22,7 @@ def with_image(color):
     return {"prompt_token_ids": text, "multi_modal_data": {"image": image}}
 
 
-def test_w1_w2_engines_share_by_content_and_settings(start, node, model, tmp_path):
+def test_engines_share_by_content_and_settings(start, node, model, tmp_path):
     copy = shutil.copytree(model("llama"), tmp_path / "elsewhere" / "renamed")
     other_rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     start("llama").ask(tokens(500))
@@ -39,7 +39,7 @@ def test_w1_w2_engines_share_by_content_and_settings(start, node, model, tmp_pat
     assert len({engine["namespace"] for engine in node.status()["engines"]}) == 6
 
 
-def test_w2_salts(start, node):
+def test_salts(start, node):
     writer, reader = start("llama"), start("llama")
     for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
         prompt = {"prompt_token_ids": tokens(300), **salt}
@@ -47,7 +47,7 @@ def test_w2_salts(start, node):
         assert reader.ask(prompt) == writer.ask(prompt)
 
 
-def test_w2_prompt_embeddings(stand_in, node):
+def test_prompt_embeddings(stand_in, node):
     """On stand-in workers, since the CPU build takes no embeddings."""
     writer, reader = stand_in([full()]), stand_in([full()])
     for embeds in torch.randn(2, 300, 128):
@@ -55,7 +55,7 @@ def test_w2_prompt_embeddings(stand_in, node):
         assert reader.ask(tokens(300), prompt_embeds=embeds).cached == 288
 
 
-def test_w2_adapters_and_their_content(start, node, tmp_path):
+def test_adapters_and_their_content(start, node, tmp_path):
     def reload(llm):
         llm.llm_engine.add_lora(LoRARequest("tuned", 1, lora.lora_path, load_inplace=True))
         assert llm.reset_prefix_cache()
@@ -77,7 +77,7 @@ def test_w2_adapters_and_their_content(start, node, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["in place", "removed"])
-def test_w2_an_adapter_swapped_under_a_request_poisons_nothing(start, node, tmp_path, how):
+def test_an_adapter_swapped_under_a_request_poisons_nothing(start, node, tmp_path, how):
     models.write_adapter(tmp_path / "old", 0)
     models.write_adapter(tmp_path / "new", 1)
     old = LoRARequest("tuned", 1, str(tmp_path / "old"))
@@ -103,7 +103,7 @@ def test_w2_an_adapter_swapped_under_a_request_poisons_nothing(start, node, tmp_
     assert reader.ask(tokens(700), lora=old).cached == 256
 
 
-def test_w16_media_are_not_saved_while_their_embeddings_may_be_old(start, node, tmp_path):
+def test_media_are_not_saved_while_their_embeddings_may_be_old(start, node, tmp_path):
     def update(llm):
         def scale(model):
             for parameter in model.parameters():
@@ -128,7 +128,7 @@ def test_w16_media_are_not_saved_while_their_embeddings_may_be_old(start, node, 
 
 
 @pytest.mark.parametrize("hashed", [True, False])
-def test_w2_images(start, node, tmp_path, hashed):
+def test_images(start, node, tmp_path, hashed):
     folder = models.save_llava(tmp_path / "llava")
     options = dict(LLAVA)
     if not hashed:  # vLLM then calls every engine's first image by the same name
@@ -158,7 +158,7 @@ def test_w2_images(start, node, tmp_path, hashed):
         (lambda tensors: {"0.a": tensors["0.a"]}, "no tensor for 0.b"),
     ],
 )
-def test_w3_w20_a_cache_that_cannot_be_stored_whole_is_refused(stand_in, node, change, error):
+def test_a_cache_that_cannot_be_stored_whole_is_refused(stand_in, node, change, error):
     worker = stand_in([full()]).workers[0]
     with pytest.raises(UnsupportedError, match=error):
         worker.connector.register_kv_caches(change(worker.tensors))

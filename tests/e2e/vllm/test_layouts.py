@@ -13,7 +13,7 @@ from tests.support.vllm.stand_in import full, mamba
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "granite", "qwen3next"])
-def test_w10_each_layout_reads_what_each_wrote(start, node, name):
+def test_each_layout_reads_what_each_wrote(start, node, name):
     check_layouts_share_pages(start, node, name)
 
 

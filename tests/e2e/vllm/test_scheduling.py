@@ -85,7 +85,7 @@ def test_prompts_and_turns_hit_to_the_block(stand_in, node, groups, overlap):
 
 
 @each_model
-def test_s10_a_fork_is_hit_to_within_a_block(stand_in, node, groups):
+def test_a_fork_is_hit_to_within_a_block(stand_in, node, groups):
     engines = [stand_in(groups) for _ in range(3)]
     hits = [e.ask(tokens(730) + tokens(400, seed + 1)).cached for seed, e in enumerate(engines)]
     assert hits[2] == aligned(groups, 730)
@@ -93,7 +93,7 @@ def test_s10_a_fork_is_hit_to_within_a_block(stand_in, node, groups):
 
 @each_overlap
 @pytest.mark.parametrize("others", [[], [window(64)]], ids=["dense", "window"])
-def test_w15_a_drafters_layers_are_stored(stand_in, node, model, overlap, others):
+def test_a_drafters_layers_are_stored(stand_in, node, model, overlap, others):
     groups = [full(layers=("a", "b", DRAFT)), *others]
     options = {"overlap": overlap, "drafter": model("llama", 1)}
     writer, reader = stand_in(groups, **options), stand_in(groups, **options)
@@ -163,7 +163,7 @@ def test_an_unknown_kind_of_group_is_refused_by_name(stand_in, node):
 
 @each_model
 @each_overlap
-def test_h11_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes, groups, overlap):
+def test_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes, groups, overlap):
     nodes.serve(memory="1MiB", eviction="lru")  # so that pages also go between lookup and load
     blocks = 55 * len(groups)
     engines = [stand_in(groups, overlap=overlap, ranks=2, num_blocks=blocks) for _ in range(2)]
@@ -192,7 +192,7 @@ def test_h11_many_requests_load_and_save_while_blocks_are_short(stand_in, nodes,
 
 
 @each_overlap
-def test_s5_h7_a_preempted_request_finds_what_it_had_generated(stand_in, node, overlap):
+def test_a_preempted_request_finds_what_it_had_generated(stand_in, node, overlap):
     engine = stand_in([full()], overlap=overlap)
     engine.ask(prompt := tokens(300), 1)
     request = engine.add(prompt, 400)  # its own hit is as long as the pool's
@@ -207,7 +207,7 @@ def test_s5_h7_a_preempted_request_finds_what_it_had_generated(stand_in, node, o
 @pytest.mark.parametrize(
     "groups", [[full()], [full(), window(64), mamba()]], ids=["dense", "hybrid"]
 )
-def test_w6_l3_a_save_outlives_its_requests_preemption(stand_in, node, gate, groups):
+def test_a_save_outlives_its_requests_preemption(stand_in, node, gate, groups):
     writer, reader = stand_in(groups, num_blocks=400), stand_in(groups)
     opened = gate(writer.workers[0], "save")
     request = writer.add(prompt := tokens(400), 50)
@@ -223,7 +223,7 @@ def test_w6_l3_a_save_outlives_its_requests_preemption(stand_in, node, gate, gro
     assert (request.num_preemptions, request.num_output_tokens) == (1, 50)
 
 
-def test_s1_only_what_the_engine_lacks_is_loaded(stand_in, nodes):
+def test_only_what_the_engine_lacks_is_loaded(stand_in, nodes):
     nodes.serve()
     reader, writer = stand_in([full()]), stand_in([full()])
     prompt = tokens(3000)
@@ -235,7 +235,7 @@ def test_s1_only_what_the_engine_lacks_is_loaded(stand_in, nodes):
 
 
 @pytest.mark.parametrize("failing", ["one rank", "one block", "the states"])
-def test_w8_h6_h10_a_failed_load_is_recomputed_once(stand_in, node, gate, failing):
+def test_a_failed_load_is_recomputed_once(stand_in, node, gate, failing):
     groups = [full(), mamba()]
     writer, reader = stand_in(groups, ranks=3), stand_in(groups, ranks=3)
     writer.ask(prompt := tokens(330))
@@ -263,7 +263,7 @@ def test_w8_h6_h10_a_failed_load_is_recomputed_once(stand_in, node, gate, failin
     assert node.count("tokens_missed.copy_failed") == 320
 
 
-def test_h11_a_failed_load_does_not_block_the_loads_behind_it(stand_in, node, gate):
+def test_a_failed_load_does_not_block_the_loads_behind_it(stand_in, node, gate):
     groups, prompts = [window(33)], [tokens(500, seed) for seed in range(12)]
     writer, reader = stand_in(groups), stand_in(groups, num_blocks=40)
     for prompt in prompts:
@@ -286,7 +286,7 @@ def test_h11_a_failed_load_does_not_block_the_loads_behind_it(stand_in, node, ga
     assert [request.cached for request in requests] == [0] + [496] * 11
 
 
-def test_h11_loads_that_a_reset_has_undone_reserve_no_blocks(stand_in, node):
+def test_loads_that_a_reset_has_undone_reserve_no_blocks(stand_in, node):
     writer, engine = stand_in([full()]), stand_in([full()], num_blocks=150)
     prompts = [tokens(500, seed) for seed in range(6)]
     for prompt in prompts:
@@ -317,7 +317,7 @@ def test_a_streaming_session_is_saved_as_it_goes(stand_in, node, groups):
     assert reader.ask([*session.all_token_ids[:-1], 5, 6]).cached == 688
 
 
-def test_w9_a_page_without_one_ranks_shard_is_a_miss(stand_in, node):
+def test_a_page_without_one_ranks_shard_is_a_miss(stand_in, node):
     writer, reader = (stand_in([full()], ranks=2, chunk=256) for _ in range(2))
     device, saves = writer.workers[1].connector._worker._cache.device, []
 
@@ -335,7 +335,7 @@ def test_w9_a_page_without_one_ranks_shard_is_a_miss(stand_in, node):
 
 @pytest.mark.parametrize("when", ["looked up", "waiting", "loading", "saving"])
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
-def test_l1_an_abort_leaves_nothing_held(stand_in, node, gate, when, policy):
+def test_an_abort_leaves_nothing_held(stand_in, node, gate, when, policy):
     groups = [full(), window(64)]
     stand_in(groups).ask(tokens(500))
     engine = stand_in(groups, {"on_load_failure": policy}, num_blocks=150)
@@ -361,7 +361,7 @@ def test_l1_an_abort_leaves_nothing_held(stand_in, node, gate, when, policy):
     assert (len(side.store._requests), len(side.store.jobs), side._requests) == (0, 0, {})
 
 
-def test_h5_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):
+def test_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):
     nodes.serve(memory="1MiB")
     writer, reader = stand_in([full()]), stand_in([full()])
     writer.ask(tokens(500))

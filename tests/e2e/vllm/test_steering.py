@@ -53,7 +53,7 @@ def test_tenants_share_nothing_and_each_hit_is_credited_to_its_tier(stand_in, no
     assert (counts["tokens_hit.memory"], counts["tokens_hit.disk"]) == (256, 256 + 432)
 
 
-def test_s7_an_index_rebuilt_from_the_events_agrees_with_lookup(stand_in, node):
+def test_an_index_rebuilt_from_the_events_agrees_with_lookup(stand_in, node):
     from tests.e2e.vllm.conftest import PATIENT
     from tests.support.vllm.engine import connector
     from tests.support.vllm.stand_in import full, window

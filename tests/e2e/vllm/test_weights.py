@@ -12,7 +12,7 @@ GROUPS = [full(), window(64)]
 
 @pytest.mark.parametrize("reset_connector", [True, False])
 @pytest.mark.parametrize("overlap", [False, True])
-def test_s12_an_engine_sleeps_with_saves_in_flight(stand_in, node, gate, reset_connector, overlap):
+def test_an_engine_sleeps_with_saves_in_flight(stand_in, node, gate, reset_connector, overlap):
     engine, other = stand_in(GROUPS, overlap=overlap), stand_in(GROUPS)
     other.ask(tokens(500, 1))
     opened = gate(engine.workers[0], "save")
@@ -32,9 +32,7 @@ def test_s12_an_engine_sleeps_with_saves_in_flight(stand_in, node, gate, reset_c
 @pytest.mark.parametrize("mode", ["keep", "abort"])
 @pytest.mark.parametrize("load_has_ended", [False, True])
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
-def test_s12_an_engine_sleeps_with_a_load_in_flight(
-    stand_in, node, gate, mode, load_has_ended, policy
-):
+def test_an_engine_sleeps_with_a_load_in_flight(stand_in, node, gate, mode, load_has_ended, policy):
     stand_in(GROUPS).ask(tokens(500))
     engine = stand_in(GROUPS, {"on_load_failure": policy}, overlap=True)
     opened = gate(engine.workers[0], "load")
@@ -66,7 +64,7 @@ def test_a_reset_gives_up_on_a_save_that_hangs(stand_in, node, gate):
 
 
 @pytest.mark.parametrize("wake_first", [["weights"], None])
-def test_s12_a_deep_sleep_rejoins_once_the_weights_are_back(stand_in, node, wake_first):
+def test_a_deep_sleep_rejoins_once_the_weights_are_back(stand_in, node, wake_first):
     engine = stand_in(GROUPS)
     engine.ask(tokens(500))
     engine.sleep(level=2)
@@ -92,7 +90,7 @@ def test_weights_changed_behind_the_engines_back_are_noticed(stand_in, node, sai
     assert "the weights have changed" in said()
 
 
-def test_w16_an_update_in_place_is_private_until_it_has_a_version(stand_in, node):
+def test_an_update_in_place_is_private_until_it_has_a_version(stand_in, node):
     def update(engine):
         engine.pause_scheduler(mode="keep")
         engine.release_kv_cache_memory()
@@ -121,7 +119,7 @@ def test_the_same_version_of_other_weights_is_not_shared(stand_in, node):
         assert engine.ask(tokens(500)).cached == 0
 
 
-def test_w16_nothing_that_rests_on_old_kv_is_saved(stand_in, node):
+def test_nothing_that_rests_on_old_kv_is_saved(stand_in, node):
     engine, other = stand_in([full()]), stand_in([full()])
     engine.workers[0].tolerates_old_kv = True  # vLLM itself goes on using it
     engine.ask(tokens(300))
@@ -162,7 +160,7 @@ def reload(llm, folder):
 
 
 @pytest.mark.parametrize("in_process", [True, False])
-def test_w16_on_the_real_engine(start, node, model, in_process):
+def test_on_the_real_engine(start, node, model, in_process):
     first, second = start("llama", in_process=in_process), start("llama")
     updated = start(model("llama", 1), transfer=None)
     second.ask(tokens(500))

@@ -105,9 +105,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_w3_each_form_round_trips_and_meets_another_tp_only_where_that_is_certain(
-    config, real, name
-):
+def test_each_form_round_trips_and_meets_another_tp_only_where_that_is_certain(config, real, name):
     options, length, is_shared = FORMS[name]
 
     def ranks(tp, text):

@@ -52,7 +52,7 @@ def config(model):
     set_kv_cache_layout(None)
 
 
-def test_w2_scales_that_each_engine_calculates_leave_no_hits(config, monkeypatch):
+def test_scales_that_each_engine_calculates_leave_no_hits(config, monkeypatch):
     cache = KVCacheConfig(BLOCKS, [], [KVCacheGroupSpec(["a"], layer_spec(2))])
     assert not why_no_hits(config, release().cache_config(config, cache))
     monkeypatch.setattr(config.cache_config, "calculate_kv_scales", True)
@@ -105,7 +105,7 @@ def copy_page(ranks, cut, block_ids, page, is_load):
         ("rocm_attn:RocmAttentionBackend", 1, 3, False),
     ],
 )
-def test_w3_the_gpu_back_ends_caches(config, path, blocks_at, heads_at, crosses_sizes, order):
+def test_the_gpu_back_ends_caches(config, path, blocks_at, heads_at, crosses_sizes, order):
     set_kv_cache_layout(order)
     backend = pkgutil.resolve_name(f"vllm.v1.attention.backends.{path}")
     spec = CacheSpec((Group(Kind.FULL, 32),), 32)

@@ -20,11 +20,11 @@ from tests.support.vllm.hit_checks import (
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])
-def test_w4_a_pool_hit_equals_the_engines_own_hit(start, node, name):
+def test_a_pool_hit_equals_the_engines_own_hit(start, node, name):
     check_pool_hit_equals_own_hit(start, node, name)
 
 
-def test_h11_s5_requests_are_preempted_and_come_back_through_the_pool(start, node):
+def test_requests_are_preempted_and_come_back_through_the_pool(start, node):
     check_preempted_requests_resume(start, node, "llama")
 
 
@@ -44,7 +44,7 @@ def fail_loads(worker, rank, count):
         CpuDevice.load = load
 
 
-def test_w8_a_model_of_windows_alone_hits_and_recomputes_a_failed_load(start, node, tmp_path):
+def test_a_model_of_windows_alone_hits_and_recomputes_a_failed_load(start, node, tmp_path):
     folder = models.save(tmp_path / "windows", "gemma3", layer_types=["sliding_attention"] * 4)
     engine = start(folder)
     cold, own_hit = engine.ask(tokens(1000)), engine.ask(tokens(1000))
@@ -59,7 +59,7 @@ def test_w8_a_model_of_windows_alone_hits_and_recomputes_a_failed_load(start, no
     assert node.count("tokens_missed.copy_failed") == 896
 
 
-def test_w10_layouts_share_and_a_failure_on_one_rank_is_recomputed(start, node):
+def test_layouts_share_and_a_failure_on_one_rank_is_recomputed(start, node):
     options = {"dtype": "float32", "in_process": False, "disable_log_stats": False}
     layouts = [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}]
     engines = [start("gemma3", **options, **layout) for layout in layouts]
@@ -89,7 +89,7 @@ def test_w10_layouts_share_and_a_failure_on_one_rank_is_recomputed(start, node):
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
-def test_w15_a_drafters_block_is_named_by_the_block_after_it(start, node, tmp_path):
+def test_a_drafters_block_is_named_by_the_block_after_it(start, node, tmp_path):
     folder = models.save(tmp_path / "eagle", "llama", 1, num_hidden_layers=1)
     file = tmp_path / "eagle" / "model.safetensors"
     weights = {name.removeprefix("model."): value for name, value in load_file(file).items()}
@@ -134,7 +134,7 @@ def run(llm):
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])
-def test_h11_a_failed_load_does_not_block_the_load_behind_it(start, node, policy):
+def test_a_failed_load_does_not_block_the_load_behind_it(start, node, policy):
     def race(llm):
         llm.collective_rpc(fail_loads, args=(0, 1))
         add(llm, "first", tokens(1000))
@@ -176,7 +176,7 @@ def interrupt_a_load(llm, how):
     return ended
 
 
-def test_l1_s12_w16_aborts_resets_sleep_and_new_weights(start, node, model):
+def test_aborts_resets_sleep_and_new_weights(start, node, model):
     engine, updated = start("llama"), start(model("llama", 1))
     engine.ask(tokens(700))
     own_hit = engine.ask(tokens(700))
@@ -198,7 +198,7 @@ def test_l1_s12_w16_aborts_resets_sleep_and_new_weights(start, node, model):
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
-def test_w2_adapters_of_one_name_are_told_apart(start, node, tmp_path):
+def test_adapters_of_one_name_are_told_apart(start, node, tmp_path):
     engine, loras = start("llama", enable_lora=True, max_lora_rank=8), []
     for number in (1, 2):
         models.write_adapter(tmp_path / str(number), number)
@@ -242,7 +242,7 @@ def test_engines_share_without_a_hash_seed_and_with_those_that_set_it_to_zero(st
     assert [engine.ask(tokens(300)).cached for engine in engines] == [0, 256, 256]
 
 
-def test_w1_a_weak_hash_keeps_its_secret_seed_and_the_engine_says_so(start, node):
+def test_a_weak_hash_keeps_its_secret_seed_and_the_engine_says_so(start, node):
     options = {"env": {"PYTHONHASHSEED": None}, "prefix_caching_hash_algo": "xxhash"}
     engines = [start("llama", **options) for _ in range(2)]
     assert [engine.ask(tokens(300)).cached for engine in engines] == [0, 0]

@@ -47,9 +47,7 @@ class Copies:
             gpu.device.unregister_host(address)
 
     @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-    def test_w3_every_layout_moves_the_same_bytes_as_on_the_cpu(
-        self, gpu, host, layout, monkeypatch
-    ):
+    def test_every_layout_moves_the_same_bytes_as_on_the_cpu(self, gpu, host, layout, monkeypatch):
         monkeypatch.setattr(staged, "BUFFER_BYTES", 1200)
         raw = torch.randint(1, 256, (4096,), dtype=torch.uint8)
         results = []
@@ -79,7 +77,7 @@ class Copies:
 
     @pytest.mark.parametrize("is_pinned", [False, True], ids=["unpinned", "pinned"])
     @pytest.mark.parametrize("head_major", [True, False], ids=["HND", "NHD"])
-    def test_w10_each_rank_reads_its_heads_of_another_layout(
+    def test_each_rank_reads_its_heads_of_another_layout(
         self, gpu, pool, model, head_major, is_pinned
     ):
         if is_pinned:
@@ -94,10 +92,10 @@ class Copies:
         one.run(one.load_job(NEXT_PAGE, two))
         assert torch.equal(one.blocks(NEXT_PAGE), untouched)
 
-    def test_w7_a_save_waits_for_the_forward_pass(self, gpu, model):
+    def test_a_save_waits_for_the_forward_pass(self, gpu, model):
         assert saves_what_is_computed(gpu, model())
 
-    def test_w7_a_load_waits_for_the_zeroing_of_its_blocks(self, gpu, model):
+    def test_a_load_waits_for_the_zeroing_of_its_blocks(self, gpu, model):
         assert loads_after_zeroing(gpu, model())
 
     def test_a_copy_does_not_wait_for_the_engines_later_work(self, gpu, pool, model):
@@ -124,7 +122,7 @@ class Copies:
         engines[1].run(engines[1].load_job(PAGE, engines[0]))
         assert torch.equal(engines[1].blocks(PAGE), engines[0].blocks(PAGE))
 
-    def test_h13_a_refused_pin_is_logged_once_and_harms_nothing(self, gpu, model, caplog):
+    def test_a_refused_pin_is_logged_once_and_harms_nothing(self, gpu, model, caplog):
         assert not gpu.device.register_host(0, 4096) and not gpu.device.register_host(0, 4096)
         assert [
             r.message.count("ulimit -l") for r in caplog.records if "register" in r.message

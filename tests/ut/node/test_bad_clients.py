@@ -54,7 +54,7 @@ def in_epoch(epoch):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_h9_a_bad_message_is_an_error_for_its_sender_alone(bystander, sent, error):
+def test_a_bad_message_is_an_error_for_its_sender_alone(bystander, sent, error):
     node, memory = bystander
     with closing(Connection(node.dir, 5)) as connection:
         eventually(lambda: node.status()["leased_bytes"] == 0)

@@ -66,7 +66,7 @@ def test_a_short_page_in_memory_is_found_behind_pages_that_are_not(node):
     assert list(node.find(KEYS, 4).prefix) == [0, 0, 0, 3, 0, 0, 0, 3, 0, 1, 0, 0]
 
 
-def test_w9_a_page_that_lacks_a_shard_in_the_backend_is_absent(node):
+def test_a_page_that_lacks_a_shard_in_the_backend_is_absent(node):
     node.backend.add(KEYS[:2], shards=(0, 1))
     node.backend.add(KEYS[2:3], shards=(0,))
     assert node.find(KEYS[:3], num_shards=2).prefix == b"\3\3\0"
@@ -93,7 +93,7 @@ def test_ranks_on_two_nodes_are_told_that_they_need_a_backend():
     assert node.memory.used_bytes == 0
 
 
-def test_w14_many_readers_of_one_page_fetch_it_once(node):
+def test_many_readers_of_one_page_fetch_it_once(node):
     node.backend.add(KEYS)
     readers = [ClientLeases() for _ in range(8)]
     answers = [node.read(run([*KEYS, KEYS[0]]), reader, every_page=True) for reader in readers]
@@ -114,7 +114,7 @@ def test_later_pages_are_fetched_while_the_first_are_copied(node):
     node.tiers.leases.end(node.tenure, answers[0].id)
 
 
-def test_s13_a_chain_larger_than_the_memory_passes_through_it(node):
+def test_a_chain_larger_than_the_memory_passes_through_it(node):
     keys = chain("long", 500)
     assert node.save(keys) is None
     assert len(node.backend.shards) == 500
@@ -122,7 +122,7 @@ def test_s13_a_chain_larger_than_the_memory_passes_through_it(node):
     assert len(set(node.backend.asked(TierOp.GET))) == len(node.backend.asked(TierOp.GET))
 
 
-def test_s13_holds_that_do_not_fit_together_go_in_turn(node):
+def test_holds_that_do_not_fit_together_go_in_turn(node):
     chains = [chain(i, 20) for i in range(10)]
     for keys in chains:
         node.backend.add(keys)
@@ -146,14 +146,14 @@ def test_a_page_whose_parent_is_only_below_is_saved_into_a_full_memory(node):
     assert node.save(KEYS[1:], parent=KEYS[0]) is None
 
 
-def test_h5_a_page_that_goes_after_the_lookup_is_a_counted_miss(node):
+def test_a_page_that_goes_after_the_lookup_is_a_counted_miss(node):
     node.backend.add(KEYS)
     tiers = node.find(KEYS).prefix
     node.backend.shards.remove((KEYS[9], 0))
     assert node.load(run(KEYS, tiers=tiers)) is Reason.EVICTED
 
 
-def test_h12_a_page_for_which_no_memory_is_free_is_refused_at_the_deadline(node):
+def test_a_page_for_which_no_memory_is_free_is_refused_at_the_deadline(node):
     readers = [ClientLeases(), ClientLeases()]
     for i, reader in enumerate(readers):
         node.save(chain(i, 32))
@@ -172,7 +172,7 @@ def test_h12_a_page_for_which_no_memory_is_free_is_refused_at_the_deadline(node)
     node.tiers.leases.end(node.tenure, answers[0].id)
 
 
-def test_w12_a_page_that_is_corrupt_on_disk_comes_from_the_backend():
+def test_a_page_that_is_corrupt_on_disk_comes_from_the_backend():
     node = Node(tiers=BOTH)
     node.disk.add(KEYS)
     node.backend.add(KEYS[:6])
@@ -184,7 +184,7 @@ def test_w12_a_page_that_is_corrupt_on_disk_comes_from_the_backend():
 
 
 @pytest.mark.parametrize("result", [Result.FAILED, Result.WRONG_SIZE])
-def test_w13_memory_that_a_get_failed_on_is_not_reused_while_its_child_lives(node, result):
+def test_memory_that_a_get_failed_on_is_not_reused_while_its_child_lives(node, result):
     node.backend.add(KEYS)
     node.backend.faults[KEYS[0]], node.backend.dies = result, False
     (first,) = node.backend.children
@@ -206,7 +206,7 @@ def test_w13_memory_that_a_get_failed_on_is_not_reused_while_its_child_lives(nod
     assert node.memory.num_pages == 64
 
 
-def test_h3_only_the_first_lookups_wait_for_a_silent_backend(node):
+def test_only_the_first_lookups_wait_for_a_silent_backend(node):
     node.save(KEYS[:2])
     node.backend.stalled, node.backend.connects = set(TierOp), False
     answers = node.lookup(KEYS)
@@ -336,7 +336,7 @@ def test_a_page_in_use_is_kept_in_the_backend_and_put_back_if_it_has_gone(node):
     )
 
 
-def test_s2_what_a_slow_backend_cannot_take_is_bounded_shed_and_counted(node):
+def test_what_a_slow_backend_cannot_take_is_bounded_shed_and_counted(node):
     node.backend.stalled = {TierOp.PUT}
     node.save(KEYS)
     node.settle(1.5)

@@ -62,7 +62,7 @@ def test_a_page_goes_in_and_comes_back(node, clients):
     }.items() <= node.status().items()
 
 
-def test_h1_h2_clients_outlive_their_nodes(nodes, clients, caplog):
+def test_clients_outlive_their_nodes(nodes, clients, caplog):
     index, memory = clients
     for _ in range(2):
         assert failure(has, index) == failure(put, memory) == Reason.NODE_DOWN
@@ -73,7 +73,7 @@ def test_h1_h2_clients_outlive_their_nodes(nodes, clients, caplog):
     assert caplog.text.count("is not running") == 2
 
 
-def test_h2_only_the_first_call_waits_for_a_stalled_node(node, clients, monkeypatch):
+def test_only_the_first_call_waits_for_a_stalled_node(node, clients, monkeypatch):
     index, memory = clients
     put(memory)
     assert eventually(lambda: has(index))
@@ -97,7 +97,7 @@ def test_a_copy_may_go_on_after_its_node_has_died(node, clients):
     eventually(lambda: num_pools_mapped() == 1)
 
 
-def test_l7_an_idle_engine_lets_go_of_a_dead_nodes_memory(node, clients):
+def test_an_idle_engine_lets_go_of_a_dead_nodes_memory(node, clients):
     index, memory = clients
     for _ in range(10):
         put(memory)
@@ -122,7 +122,7 @@ with memory.write(PageRun(bytes.fromhex(sys.argv[2]), b"", PageShape((4096,))), 
 """
 
 
-def test_h4_l4_leases_end_with_a_writer_although_its_child_lives(node, clients):
+def test_leases_end_with_a_writer_although_its_child_lives(node, clients):
     command = [sys.executable, "-c", DIES_WITH_A_CHILD, node.dir, KEY.hex()]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
         child = int(writer.stdout.readline())
@@ -138,9 +138,7 @@ def test_h4_l4_leases_end_with_a_writer_although_its_child_lives(node, clients):
     assert get(clients[1]) == b"hello"
 
 
-def test_h9_a_client_of_another_protocol_is_told_so_and_serves_on(
-    node, clients, monkeypatch, caplog
-):
+def test_a_client_of_another_protocol_is_told_so_and_serves_on(node, clients, monkeypatch, caplog):
     hello = wire.Hello
     monkeypatch.setattr(wire, "Hello", lambda **fields: hello(protocol=99, **fields))
     index, memory = clients

@@ -58,20 +58,20 @@ def test_by_default_it_takes_a_quarter_of_what_is_free(nodes):
         assert nodes.status()["capacity_bytes"] == pytest.approx(free_memory() / 4, rel=0.2)
 
 
-def test_s12_it_stays_for_an_idle_engine_and_leaves_after_the_last(nodes):
+def test_it_stays_for_an_idle_engine_and_leaves_after_the_last(nodes):
     with attach(nodes, idle_exit="1s"):
         eventually(lambda: nodes.status()["uptime_s"] > 2)
     eventually(lambda: not (nodes.dir / "node.sock").exists())
 
 
-def test_h2_a_save_starts_it_again(nodes):
+def test_a_save_starts_it_again(nodes):
     with attach(nodes) as client:
         first = node_control.stop(nodes.dir)
         eventually(lambda: failure(put, client) is None)
         assert nodes.status()["pid"] != first
 
 
-def test_h1_a_served_node_takes_over_and_none_is_embedded_there_again(nodes):
+def test_a_served_node_takes_over_and_none_is_embedded_there_again(nodes):
     with attach(nodes) as client:
         nodes.serve()
         put(client)

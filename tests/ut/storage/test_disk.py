@@ -83,7 +83,7 @@ def test_files_lie_where_the_format_says_and_are_private(start, folder):
 
 
 def test_the_limit_holds_at_every_rename_and_across_restarts(start, folder, monkeypatch):
-    """L5. The last restart has a smaller limit."""
+    """The last restart has a smaller limit."""
     rename, peaks = os.rename, []
 
     def measured(*paths):
@@ -159,7 +159,6 @@ def test_a_page_larger_than_the_disk_evicts_nothing(start):
 
 
 def test_the_shards_of_a_page_are_used_and_evicted_together(start, folder):
-    """S6."""
     disk = start()
     for page in range(20):
         assert put(disk, [f"p{page}-{shard}" for shard in range(8)], 20 * KiB) == [OK] * 8
@@ -171,7 +170,6 @@ def test_the_shards_of_a_page_are_used_and_evicted_together(start, folder):
 
 
 def test_writes_succeed_when_every_page_has_been_looked_up_since_they_began(start, monkeypatch):
-    """L6."""
     disk, keys, cost = start(), chain("a", 40), DiskFiles.cost
     monkeypatch.setattr(
         DiskFiles, "cost", lambda *arguments: disk.exists(keys) and cost(*arguments)
@@ -340,7 +338,7 @@ def test_it_keeps_out_of_a_new_folder_that_another_node_holds(start, folder):
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.EROFS])
-def test_w11_a_write_that_fails_halfway_costs_its_page_alone(start, folder, monkeypatch, number):
+def test_a_write_that_fails_halfway_costs_its_page_alone(start, folder, monkeypatch, number):
     """Each shard takes two writes, and the second of every tenth fails."""
     disk, write, calls = start(4 * MiB), os.write, iter(range(1, 1000))
     monkeypatch.setattr(os, "write", lambda descriptor, data: write(descriptor, data[: 40 * KiB]))

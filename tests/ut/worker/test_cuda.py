@@ -37,7 +37,7 @@ class TestCopies(gpu_copy_suite.Copies):
     @pytest.mark.parametrize(
         "is_right", [gpu_copy_suite.saves_what_is_computed, gpu_copy_suite.loads_after_zeroing]
     )
-    def test_w7_without_the_event_the_bytes_are_wrong(self, gpu, model, is_right):
+    def test_without_the_event_the_bytes_are_wrong(self, gpu, model, is_right):
         gpu.device.mark = lambda: lambda: None
         assert not is_right(gpu, model())
 
@@ -63,7 +63,7 @@ class TestCopies(gpu_copy_suite.Copies):
             assert bool(gpu.transfers) != is_pinned
             pin_all(pool, gpu.device)
 
-    def test_h13_at_the_hosts_limit_pinning_stops_and_copies_go_on(self, gpu, pool, model, caplog):
+    def test_at_the_hosts_limit_pinning_stops_and_copies_go_on(self, gpu, pool, model, caplog):
         gpu.pin_limit_bytes = REGISTER_BYTES
         pool.register_for(gpu.device)
         eventually(lambda: "CUDA_ERROR_OUT_OF_MEMORY" in caplog.text)

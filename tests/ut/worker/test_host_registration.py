@@ -39,7 +39,7 @@ def test_only_touched_memory_is_pinned_in_pieces_that_end_where_transfers_are_cu
     assert not pinned
 
 
-def test_h13_staging_is_pinned_in_pieces_that_were_touched_first():
+def test_staging_is_pinned_in_pieces_that_were_touched_first():
     staging, pinned, touched = StagingBuffer(2 * REGISTER_BYTES, 4096), {}, []
 
     def register_host(at, size):

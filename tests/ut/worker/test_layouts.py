@@ -20,7 +20,7 @@ def as_bytes(tensor):
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(("saver", "loader"), [("cpu", "portable"), ("portable", "cpu")])
-def test_w3_blocks_round_trip_exactly_between_the_two_paths(layout, saver, loader, monkeypatch):
+def test_blocks_round_trip_exactly_between_the_two_paths(layout, saver, loader, monkeypatch):
     monkeypatch.setattr(portable, "_STAGING_BYTES", 800)  # so that it takes several batches
     with torch.inference_mode():  # as vLLM makes its tensors
         source, target = (torch.randint(1, 256, (4096,), dtype=torch.uint8) for _ in range(2))
@@ -60,7 +60,7 @@ def test_byte_orders_and_types_have_different_forms():
         (torch.zeros(5000, BLOCKS).T, "more than 4096 pieces"),
     ],
 )
-def test_w3_an_unknown_layout_is_refused_by_name(tensor, error):
+def test_an_unknown_layout_is_refused_by_name(tensor, error):
     with pytest.raises(UnsupportedError, match=f"layers.7.*{error}"):
         KVCache([{"layers.7": tensor}], [BLOCKS], 1)
 

@@ -84,7 +84,7 @@ class Bench:
 
 
 @pytest.mark.parametrize(("num_pins", "num_bounced"), [(2, 1), (1, 746), (0, 750)])
-def test_w7_copies_follow_the_engines_work_and_bounce_what_no_one_pinned_piece_holds(
+def test_copies_follow_the_engines_work_and_bounce_what_no_one_pinned_piece_holds(
     monkeypatch, num_pins, num_bounced
 ):
     bench = Bench(monkeypatch, num_pins)
@@ -123,7 +123,7 @@ def test_32k_tokens_of_qwen3_32b_at_tp_8_take_at_most_one_transfer_for_each_4_mi
     [(name, False) for name in LAYOUTS]
     + [(name, True) for name in ("LBHNC", "LHBNC", "kernel blocks", "an indexer beside the cache")],
 )
-def test_w3_every_layout_moves_the_same_bytes_as_on_the_cpu(name, interprets, monkeypatch):
+def test_every_layout_moves_the_same_bytes_as_on_the_cpu(name, interprets, monkeypatch):
     monkeypatch.setattr(staged, "BUFFER_BYTES", 500)  # most blocks take two batches
     monkeypatch.setattr(npu, "_ROW_BYTES", 300)
     monkeypatch.setattr(npu_kernel, "_TILE_BYTES", 128)
@@ -269,7 +269,7 @@ def test_a_copy_that_fails_raises_once_nothing_of_it_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("lacks", [(), ("aclrtHostRegisterV2",)], ids=["refused", "absent"])
-def test_h13_memory_that_cannot_be_pinned_is_still_copied(monkeypatch, caplog, lacks):
+def test_memory_that_cannot_be_pinned_is_still_copied(monkeypatch, caplog, lacks):
     bench = Bench(monkeypatch, num_pins=0, lacks=lacks)
     bench.fake.pin_limit_bytes = 4096
     assert [bench.device.register_host(at, 4096) for at in (4096, 8192, 12288)] == [

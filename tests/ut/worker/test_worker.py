@@ -61,7 +61,7 @@ def test_a_job_larger_than_a_lease_goes_in_turns(pool):
     assert torch.equal(reader.tensor[14:], untouched)
 
 
-def test_l2_a_save_ends_with_nothing_to_write(pool, nodes):
+def test_a_save_ends_with_nothing_to_write(pool, nodes):
     first, empty = Rank(pool), Rank(pool, rank=1, layers=0)
     save = job(False, [3, 4])
     assert [rank.run(save) for rank in (first, empty, first, empty)] == [None] * 4
@@ -95,7 +95,7 @@ def test_a_copy_waits_for_the_work_that_the_device_had_queued(pool):
     assert (reader.tensor[0] == 7).all()
 
 
-def test_w6_a_save_cancelled_in_mid_copy_is_not_committed(pool, nodes):
+def test_a_save_cancelled_in_mid_copy_is_not_committed(pool, nodes):
     rank = Rank(pool)
 
     def save(*args, save=rank.cache.device.save):

@@ -49,7 +49,7 @@ def reads(monkeypatch):
     return sizes
 
 
-def test_w1_content_decides_and_neither_the_path_nor_the_files(tmp_path):
+def test_content_decides_and_neither_the_path_nor_the_files(tmp_path):
     tensors = random_tensors(0)
     first, *rest = tensors.items()
     (tmp_path / "b").mkdir()
@@ -58,7 +58,7 @@ def test_w1_content_decides_and_neither_the_path_nor_the_files(tmp_path):
     assert of(tmp_path / "a") != of(tmp_path / "c", random_tensors(1))
 
 
-def test_w1_one_byte_anywhere_changes_it(tmp_path, monkeypatch, reads):
+def test_one_byte_anywhere_changes_it(tmp_path, monkeypatch, reads):
     monkeypatch.setattr(weight_digest, "_CHUNK_BYTES", 300_000)
     monkeypatch.setattr(weight_digest, "_READ_BYTES", 70_000)
     others, digests = {f"bias.{i}": b"" for i in range(6000)}, set()

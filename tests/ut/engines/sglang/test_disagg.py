@@ -78,7 +78,7 @@ def failure(*exchanges):
 @pytest.mark.parametrize(
     ("num_writers", "num_readers"), [(1, 1), (2, 2), (1, 4), (4, 2), (8, 1), (2, 8)]
 )
-def test_w10_each_reader_gets_its_own_heads_and_nothing_else(site, num_writers, num_readers):
+def test_each_reader_gets_its_own_heads_and_nothing_else(site, num_writers, num_readers):
     cache, room = whole_cache(), next(_rooms)
     blank = [np.zeros_like(each) for each in cache]
     writers = [Rank(site, share(cache, i, num_writers), i, num_writers) for i in range(num_writers)]
@@ -120,7 +120,7 @@ def test_a_parcel_that_can_never_fit_says_so(site):
     site.assert_nothing_left()
 
 
-def test_l1_an_abort_returns_only_once_nothing_writes_to_the_blocks(site):
+def test_an_abort_returns_only_once_nothing_writes_to_the_blocks(site):
     sending, receiving = site.meet(device=(gate := Gate()))
     sending.send([SOURCE, None], ready, is_last=False)
     assert gate.is_entered.wait(LONG_S)
@@ -162,7 +162,7 @@ def test_a_request_that_the_engine_drops_in_silence_fails_the_other_side(site):
     assert failure(receiving) == "the prefill server gave the request up"
 
 
-def test_w3_caches_of_other_shapes_are_refused(site):
+def test_caches_of_other_shapes_are_refused(site):
     room = next(_rooms)
     sending = Rank(site, whole_cache(8)).begin(SendSession, room)
     reason = failure(sending, Rank(site, whole_cache(16)).receive(room))
@@ -184,7 +184,7 @@ def test_blocks_that_do_not_fit_are_refused(site, ids, reason):
     ("where", "reason"),
     [({"first": 29, "count": 2}, "not asked for"), ({"first": 0, "count": 2}, "pages are gone")],
 )
-def test_h5_h9_a_parcel_out_of_range_or_not_in_the_pool_writes_nothing(site, where, reason):
+def test_a_parcel_out_of_range_or_not_in_the_pool_writes_nothing(site, where, reason):
     sending, receiving = site.meet()
     receiving.on_message(Sent(writer=0, readers=[0], key=bytes(16), group=0, **where))
     assert reason in failure(sending, receiving)
@@ -198,7 +198,7 @@ def test_two_nodes_with_no_backend_say_so(site, node):
     site.assert_nothing_left()
 
 
-def test_h3_a_prefill_server_that_never_answers_is_given_up(site):
+def test_a_prefill_server_that_never_answers_is_given_up(site):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         site.port = mute.getsockname()[1]
         receiving = Rank(site, whole_cache(), timeout_s=0.3).receive(1)
@@ -225,7 +225,7 @@ def heard_until_closed(port, data):
     return heard
 
 
-def test_h3_a_rank_that_falls_silent_fails_its_room():
+def test_a_rank_that_falls_silent_fails_its_room():
     relay = RoomServer("127.0.0.1", 0, 0.2, LONG_S)
     try:
         heard = heard_until_closed(relay.port, framed(join(is_decode=True)))
@@ -241,7 +241,7 @@ def test_h3_a_rank_that_falls_silent_fails_its_room():
     [b"GET /health HTTP/1.1\r\n\r\n", framed({"type": "Join"}), framed(join(True, rank=1))],
     ids=["http", "malformed", "rank"],
 )
-def test_h9_a_bad_client_is_dropped_alone(site, data):
+def test_a_bad_client_is_dropped_alone(site, data):
     sending, receiving = site.meet()
     assert heard_until_closed(site.port, data) == b""
     sending.send([SOURCE, 1], ready, is_last=True)
@@ -268,7 +268,7 @@ class Hall(rooms.Rooms):
         return line
 
 
-def test_h6_one_ranks_failure_reaches_all_the_others_even_those_that_come_later():
+def test_one_ranks_failure_reaches_all_the_others_even_those_that_come_later():
     hall = Hall()
     lines = [hall.enter(False, 0, 2), hall.enter(False, 1, 2), hall.enter(True, 0, 2)]
     hall.drop(lines[1], "is gone")
@@ -277,7 +277,7 @@ def test_h6_one_ranks_failure_reaches_all_the_others_even_those_that_come_later(
     assert not hall
 
 
-def test_l3_a_room_serves_one_request_at_a_time_and_then_the_next():
+def test_a_room_serves_one_request_at_a_time_and_then_the_next():
     hall = Hall()
     old = [hall.enter(False), hall.enter(True)]
     (refusal,) = hall.enter(True).heard
@@ -290,7 +290,7 @@ def test_l3_a_room_serves_one_request_at_a_time_and_then_the_next():
     assert [hall.enter(False).heard, hall.enter(True).heard] == [[Met], [Met]]
 
 
-def test_l8_rooms_are_bounded_and_failures_are_forgotten(monkeypatch):
+def test_rooms_are_bounded_and_failures_are_forgotten(monkeypatch):
     monkeypatch.setattr(rooms, "MAX_ROOMS", 2)
     hall = Hall()
     for room in "abc":

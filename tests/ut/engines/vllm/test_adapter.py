@@ -39,7 +39,7 @@ def test_what_the_pool_cannot_store_is_refused_by_name():
         check_launcher(fake.VllmConfig(parallel_config=parallel))
 
 
-def test_s11_models_that_cannot_hit_are_told_from_those_that_can():
+def test_models_that_cannot_hit_are_told_from_those_that_can():
     uncached = fake.VllmConfig(cache_config=fake.CacheConfig(enable_prefix_caching=False))
     non_causal = fake.VllmConfig(fake.ModelConfig(architecture="HrmTextForCausalLM"))
     assert not why_no_hits(uncached, fake.KVCacheConfig([FULL]))
@@ -57,7 +57,7 @@ def fields(hf=None, cache_dtype="auto", layer=None, **model):
     return repr(engine_fields(config, layers) | model_fields(config))
 
 
-def test_w2_whatever_changes_the_kv_changes_the_namespace():
+def test_whatever_changes_the_kv_changes_the_namespace():
     longrope = {"rope_parameters": {"rope_type": "longrope"}}
     variants = [
         fields(),
@@ -74,7 +74,7 @@ def test_w2_whatever_changes_the_kv_changes_the_namespace():
     assert len(set(variants)) == len(variants)
 
 
-def test_w1_names_and_limits_do_not():
+def test_names_and_limits_do_not():
     named = {"_name_or_path": "/b", "text_config": {"transformers_version": "9"}}
     assert fields(named, model="/b", max_model_len=99) == fields({"text_config": {}})
 
@@ -84,7 +84,7 @@ def checkpoint_id(config):
 
 
 @pytest.mark.parametrize("swap", ["the link", "the folder", "the file", "nothing"])
-def test_w1_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, swap):
+def test_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, swap):
     for seed, name in enumerate(("old", "new")):
         write_safetensors(tmp_path / name / "model.safetensors", random_tensors(seed))
     (link := tmp_path / "current").symlink_to("old")
@@ -106,7 +106,7 @@ def test_w1_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, sw
         checkpoint_id(config)
 
 
-def test_w1_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path, monkeypatch):
+def test_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path, monkeypatch):
     for seed, revision in enumerate(("v1", "v2", "draft")):
         write_safetensors(tmp_path / revision / "model.safetensors", random_tensors(seed))
     monkeypatch.setattr(sources, "local_folder", lambda name, revision, _: tmp_path / revision)
@@ -123,7 +123,7 @@ def test_w1_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path
 
 
 @pytest.mark.parametrize("place", ["another folder", "subfolder", "pattern", "own pattern"])
-def test_w1_weights_that_a_model_loads_from_elsewhere_count(tmp_path, place):
+def test_weights_that_a_model_loads_from_elsewhere_count(tmp_path, place):
     main, other = tmp_path / "main", tmp_path / ("other" if place == "another folder" else "main/x")
     write_safetensors(main / "model.safetensors", random_tensors(0))
     source = SimpleNamespace(
@@ -145,7 +145,7 @@ def test_dummy_weights_have_no_fingerprint():
         checkpoint_id(fake.VllmConfig(load_config=fake.LoadConfig("dummy")))
 
 
-def test_w16_a_name_holds_only_while_the_live_digest_does():
+def test_a_name_holds_only_while_the_live_digest_does():
     weights = WeightName("checkpoint")
     assert not weights.check("a") and weights.name == "checkpoint"
     assert weights.check("b") and weights.is_private
@@ -181,7 +181,7 @@ def content(adapters, lora):
     return answers[-1]
 
 
-def test_w2_an_adapter_is_known_by_its_content(tmp_path):
+def test_an_adapter_is_known_by_its_content(tmp_path):
     adapters = LoraFingerprints(None, on_change=pytest.fail)
     paths = [
         write_adapter(tmp_path / "a", 0),
@@ -193,7 +193,7 @@ def test_w2_an_adapter_is_known_by_its_content(tmp_path):
     assert a == b and len({a, c, d, None}) == 4
 
 
-def test_w2_an_adapter_rewritten_on_disk_is_in_doubt_until_it_is_reloaded(tmp_path):
+def test_an_adapter_rewritten_on_disk_is_in_doubt_until_it_is_reloaded(tmp_path):
     changes = []
     adapters = LoraFingerprints(None, on_change=changes.append)
     lora = fake.LoRARequest("n", 1, write_adapter(tmp_path, 0))

@@ -178,7 +178,7 @@ def test_the_writer_hears_when_its_pages_cannot_travel():
 
 
 @pytest.mark.parametrize("num_shards", [1, 2])
-def test_h4_pages_in_transit_go_with_their_last_promise_even_while_they_are_written(num_shards):
+def test_pages_in_transit_go_with_their_last_promise_even_while_they_are_written(num_shards):
     node, owner = Node(), ClientLeases()
     pages = run(KEYS, num_shards=num_shards, owner=TRANSIT)
     promise(node, pages, "a")
@@ -202,7 +202,7 @@ def test_pages_in_transit_have_half_of_the_memory_and_a_write_gets_all_or_nothin
     assert send(node, parcels[2]) is None
 
 
-def test_l8_promises_beyond_the_limit_are_refused(monkeypatch):
+def test_promises_beyond_the_limit_are_refused(monkeypatch):
     monkeypatch.setattr(transfer_holds, "MAX_HOLDS", 1)
     node = Node()
     assert [promise(node, PARCEL, name) for name in "ab"] == [[], [Reason.POOL_FULL]]

@@ -293,7 +293,7 @@ def test_a_memory_that_is_all_leased_is_full_whatever_the_policy():
     assert node.save(chain("new", 1)) is Reason.POOL_FULL
 
 
-def test_s9_the_memory_moves_over_to_a_model_with_smaller_pages():
+def test_the_memory_moves_over_to_a_model_with_smaller_pages():
     node, _ = taught(traffic.trace(traffic.loop(count=15, length=2), 200), 160, page_bytes=8 * PAGE)
     requests = traffic.trace(traffic.loop(count=64, length=2), 320)
     for some in (requests[:256], requests[256:]):
@@ -303,7 +303,7 @@ def test_s9_the_memory_moves_over_to_a_model_with_smaller_pages():
     assert player.tally.hit_ratio > 0.9
 
 
-def test_l6_a_write_does_not_look_past_every_page_that_lookups_found(monkeypatch):
+def test_a_write_does_not_look_past_every_page_that_lookups_found(monkeypatch):
     node, _ = taught(traffic.trace(traffic.loop(count=1, length=1), 70), 300)
     chains = [chain(i, 1) for i in range(300)]
     for keys in chains:

@@ -132,7 +132,7 @@ def test_a_visit_that_the_counts_do_not_cover_moves_none(node):
     assert not node.journal.explain_report(None, wire.StatsReport(counts={}, requests=visits))
 
 
-def test_l8_requests_are_bounded_and_the_history_outlasts_them(node, monkeypatch):
+def test_requests_are_bounded_and_the_history_outlasts_them(node, monkeypatch):
     monkeypatch.setattr(request_log, "MAX_REQUESTS", 50)
     monkeypatch.setattr(request_log, "MAX_BYTES", 100 * KEY_BYTES)
     for i in range(2000):

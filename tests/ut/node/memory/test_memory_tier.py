@@ -98,7 +98,7 @@ def test_short_pages_are_found_where_a_run_of_whole_pages_ends():
     assert [i for i, is_there in enumerate(found) if is_there] == [3, 5, 11, 15, 17]
 
 
-def test_w9_a_page_is_present_only_with_all_its_shards():
+def test_a_page_is_present_only_with_all_its_shards():
     tier, keys = MemoryTier(8 * PAGE), chain("a", 3)
     store(tier, keys, shard=0, num_shards=2)
     store(tier, keys[:1], shard=1, num_shards=2)
@@ -107,14 +107,14 @@ def test_w9_a_page_is_present_only_with_all_its_shards():
     assert tier.read(ClientLeases(), 1, run(keys, num_shards=2)).tolist() == [1]
 
 
-def test_l2_a_shard_that_exists_or_is_being_written_is_skipped():
+def test_a_shard_that_exists_or_is_being_written_is_skipped():
     tier, keys, first = MemoryTier(64 * PAGE), chain("a", 3), ClientLeases()
     store(tier, keys[:1])
     tier.write(first, write(keys[1:2]))
     assert tier.write(ClientLeases(), write([*keys, keys[2]])).tolist() == [-1, -1, 2 * PAGE, -1]
 
 
-def test_h4_a_write_that_is_not_committed_leaves_nothing():
+def test_a_write_that_is_not_committed_leaves_nothing():
     tier, keys, writer = MemoryTier(8 * PAGE), chain("a", 2), ClientLeases()
     tier.write(writer, write(keys))
     assert present(tier, keys) == "00"
@@ -147,7 +147,7 @@ def test_one_client_cannot_lease_the_whole_pool():
     assert store(tier, chain("other", 4)) == 4
 
 
-def test_l6_lookups_protect_nothing():
+def test_lookups_protect_nothing():
     tier, old = MemoryTier(16 * PAGE), chain("old", 16)
     store(tier, old)
     for i in range(50):
@@ -156,7 +156,7 @@ def test_l6_lookups_protect_nothing():
 
 
 @pytest.mark.parametrize("sizes", [(1, 13), (13, 1), (5, 7)])
-def test_s9_the_memory_moves_to_another_page_size(sizes):
+def test_the_memory_moves_to_another_page_size(sizes):
     tier = MemoryTier(1000 * PAGE)
     for size in sizes:
         chains = [chain((size, i), 5) for i in range(300)]
@@ -173,7 +173,7 @@ def test_a_page_larger_than_the_pool_evicts_nothing():
     assert present(tier, keys) == "1111"
 
 
-def test_l8_keys_that_never_repeat_leave_every_table_bounded():
+def test_keys_that_never_repeat_leave_every_table_bounded():
     tier = MemoryTier(50 * PAGE)
     for i in range(3000):
         keys = chain(i, 4)
@@ -190,7 +190,7 @@ def test_l8_keys_that_never_repeat_leave_every_table_bounded():
     assert tier._index.num_rows <= 50
 
 
-def test_s6_a_page_that_some_rank_never_saves_is_swept_out():
+def test_a_page_that_some_rank_never_saves_is_swept_out():
     tier, tenure = MemoryTier(16 * PAGE), ClientLeases()
     lost, late, slow = ([key] for key in chain("a", 3))
     for keys in (lost, late):

@@ -288,7 +288,7 @@ def test_a_drain_puts_back_what_a_tier_has_lost_and_says_if_it_cannot():
     assert drain().drained
 
 
-def test_s7_a_reader_that_falls_behind_sees_the_gap_and_catches_up(monkeypatch):
+def test_a_reader_that_falls_behind_sees_the_gap_and_catches_up(monkeypatch):
     monkeypatch.setattr(PageEventLog, "__init__", partialmethod(PageEventLog.__init__, size=64))
     monkeypatch.setattr(shelf_module, "_SCAN_ROWS", 16)
     chance, tier, chains = random.Random(0), Memory(50), [chain(i, 9) for i in range(20)]

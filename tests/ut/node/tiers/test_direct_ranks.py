@@ -81,7 +81,7 @@ def test_a_lookup_goes_on_when_the_rank_that_it_waits_for_dies(node):
 
 
 @pytest.mark.parametrize(("shift", "num_shards"), [(1, 1), (0, 1 << 40), (0, -1)])
-def test_h9_a_bad_answer_from_a_rank_is_its_own_error(node, shift, num_shards):
+def test_a_bad_answer_from_a_rank_is_its_own_error(node, shift, num_shards):
     rank, errands = attach(node)
     node.lookup(KEYS, directory=bytes(16), **DIRECT)
     layout_entries = ((LayoutEntry(b"x", (num_shards, 0)), 0),)
