@@ -261,6 +261,13 @@ class Node:
         ]
         return sum(lower, self.memory.counts + self.leases.counts)
 
+    def check_integrity(self) -> None:
+        """Raise `IntegrityError` if the node's records of its pages and leases disagree.
+
+        Call it between two messages. It visits every page, so it is meant for tests and debugging.
+        """
+        self.memory.check_integrity()
+
     def queues(self) -> dict[str, int | float]:
         """Return the fields of the admin API's `Queues`."""
         return {"lookups": len(self.tier_lookups), **self.leases.queues()}

@@ -48,6 +48,10 @@ class Allocator:
             self._remove(start)
         self._add(start, end - start)
 
+    def holes(self) -> list[tuple[int, int]]:
+        """Return the offset and size of each free range, in no particular order."""
+        return list(self._size_at.items())
+
     def _add(self, start: int, size: int) -> None:
         self._size_at[start] = size
         self._start_before[start + size] = start

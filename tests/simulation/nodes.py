@@ -1,20 +1,23 @@
 """A host's node: the real `NodeServer`, in one process after another."""
 
 import errno
+import itertools
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
 from ascend_store.core.pages import Tier
+from ascend_store.node.memory.integrity import IntegrityError
 from ascend_store.node.tiers.processes import NodeConfig
 from ascend_store.service.node_assembly import assemble_node
 from ascend_store.settings import Settings
 from ascend_store.utils.allocator import GRAIN
-from tests.simulation.kernel import Process, Signal, kernel
+from tests.simulation.kernel import Process, Signal, Violation, kernel
 from tests.simulation.sockets import socketpair
 from tests.simulation.stores import Store
 
+_TURNS_PER_CHECK = 8
 _DRIVER = SimpleNamespace(label="simulated", notes=(), needs_device=False, can_lend=False)
 
 
@@ -129,13 +132,19 @@ class Node:
         self.is_ending = True
         self.operate(lambda tier: None)
 
+    def check_integrity(self):
+        if self.server is not None:
+            try:
+                self.server.node.check_integrity()
+            except IntegrityError as error:
+                raise Violation("inconsistent state", f"{self.name}: {error}") from error
+
     def leftovers(self):
         """By name, whatever a node with nothing to do should not have."""
         if (server := self.server) is None or self.is_ending:
             return {"not running": 1}
         tier, tiers, shelf = server.node.memory, server.node, server.node.memory.store
         rows = np.flatnonzero(shelf.index.whole)
-        page_bytes = sum(shelf.class_of(row).size_bytes for row in rows.tolist())
         return {
             "leased rows": np.count_nonzero(shelf.index.num_leases),
             "leased bytes": tier.leased_bytes,
@@ -145,10 +154,6 @@ class Node:
             "searches": len(tiers.tier_lookups),
             "fetches": len(tiers.leases._fetcher._under_way),
             "rows of no page": len(shelf.index) - len(rows),
-            "bytes of no page": tier.used_bytes - page_bytes,
-            "miscounted pages": tier.num_pages - len(rows),
-            "miscounted tenants": sum(each.used_bytes for each in shelf.tenants) - page_bytes,
-            "empty lots": sum(not lot.num_rows for lot in shelf.classes),
             "budgeted bytes": shelf.budget.used_bytes,
             "pinned bytes": tier.pinned_bytes,
             "backlog": sum(back.backlog_bytes for back in tiers.write_backs),
@@ -161,8 +166,12 @@ class Node:
         server, self.admin = assemble_node(self._listener, self.capacity_bytes, False, plan)
         self.server = server
         self.process.on_exit.append(lambda: self.count(server))
-        while not self.is_ending:
+        for turn in itertools.count(1):
+            if self.is_ending:
+                break
             server.serve()
+            if turn % _TURNS_PER_CHECK == 0:
+                self.check_integrity()
         server.close(give_up=lambda: False)
         self.process.kill()
 

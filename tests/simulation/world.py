@@ -59,6 +59,8 @@ class _Story:
 
     def live(self):
         self._story(self._pool)
+        for node in self.nodes:
+            node.check_integrity()
         self._pool.close()
         self.has_ended = True
 
@@ -95,6 +97,8 @@ class _World:
         blows.cure_all()
         self._read_back()
         self._wait_for_rest()
+        for node in self.nodes:
+            node.check_integrity()
         for each in (*self._engines, *self.nodes):
             each.process.kill()
         self.has_ended = True

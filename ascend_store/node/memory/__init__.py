@@ -15,5 +15,6 @@ its *row* in the index, which is valid until that page is dropped.
     budget          The common limit on all memory that cannot be evicted.
     reaper          Frees expired, invalidated and unfinished pages in the background.
     seen_prefixes   Remembers recent prompts, to find where they fork.
+    integrity       The error that the `check_integrity` methods raise.
     region          The shared memory itself, and the thread that touches it first.
 """

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ascend_store.core.pages import KEY_BYTES
+from ascend_store.node.memory.integrity import require
 from ascend_store.protocol import wire
 
 Rows = NDArray[np.int32]
@@ -126,6 +127,28 @@ class PageIndex:
     def free(self, row: int) -> None:
         self.class_number[row] = 0
         self._free_rows.append(row)
+
+    def rows_in_use(self) -> list[int]:
+        """Return every row that is not free, in ascending order. This scans the whole index."""
+        rows: list[int] = self.class_number[: self.num_rows + 1].nonzero()[0].tolist()
+        return rows
+
+    def check_integrity(self, unlinked: set[int]) -> None:
+        """Raise `IntegrityError` unless each row is free, `unlinked`, or found by its key."""
+        in_use = self.rows_in_use()
+        require(
+            sorted([*in_use, *self._free_rows]) == list(range(1, self.num_rows + 1)),
+            "the index's free list does not consist of exactly the rows without a page class",
+        )
+        for row in self._free_rows:
+            is_blank = not (self.whole.item(row) or self.ranked_by.item(row))
+            require(is_blank and not self.num_leases.item(row), f"free row {row} is still in use")
+        for row in in_use:
+            is_found = self.get(self._low.item(row), self._high.item(row)) == row
+            if row in unlinked:
+                require(not is_found, f"row {row} was dropped, but its key still finds it")
+            else:
+                require(is_found, f"the key of row {row} does not find that row")
 
 
 def _paired(low: Keys, high: Keys, rows: Rows) -> Keys:

@@ -1,5 +1,6 @@
 """Lending the memory's pages, to clients and to the node's own copies. A state machine."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +13,7 @@ from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.memory.allocation import PageAllocation, Spared
 from ascend_store.node.memory.index import NONE, Keys, Rows, unpack
+from ascend_store.node.memory.integrity import require, require_equal
 from ascend_store.node.memory.page_classes import is_old
 from ascend_store.node.memory.page_store import PageStore
 from ascend_store.node.memory.retention import RetentionTable
@@ -50,6 +52,10 @@ class LeasedMemory:
         self.eviction, self.counts = store.eviction, store.counts
         self.plugins, self.observers = store.plugins, store.observers
         self.leased_bytes = 0
+        self._clients: set[ClientLeases] = set()
+        """The clients that have an open lease."""
+        self._num_own_refs = 0
+        """The references that the node itself has on pages, for its fetches and write-backs."""
         self._index, self._retention = store.index, RetentionTable(store)
 
     def find(self, keys: Keys) -> Rows:
@@ -197,6 +203,8 @@ class LeasedMemory:
         """Gives the pages that this has made present."""
         if (lease := client.leases.pop(lease_id, None)) is None:
             return NO_ROWS
+        if not client.leases:
+            self._clients.remove(client)
         self._charge(client, lease, -1)
         stored = NO_ROWS
         if lease.shards is not None:
@@ -247,7 +255,8 @@ class LeasedMemory:
     def ref(self, rows: Rows) -> Callable[[], None]:
         """Keep these until the result is called."""
         self.store.ref(rows)
-        return partial(self.store.unref, rows)
+        self._num_own_refs += len(rows)
+        return partial(self._unref, rows)
 
     def allocate_for_fetch(self, pages: PageRun, urgent: bool) -> Rows:
         """Room for the leading pages that nobody has or is writing. Each must `land`, or be
@@ -265,6 +274,7 @@ class LeasedMemory:
             self._index.num_leases[row] += 1
             rows.append(row)
         self.store.flush()
+        self._num_own_refs += len(rows)
         return np.array(rows, np.int32)
 
     def commit_fetch(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
@@ -272,12 +282,16 @@ class LeasedMemory:
             self._index.stored_at[rows] = stored_at
         if not self.is_in_transit(rows):
             self.eviction.on_read_expected(rows)
-        self.store.unref(self._make_present(rows))
+        self._unref(self._make_present(rows))
 
     def abandon_fetch(self, row: int) -> Callable[[], None]:
         """Its key is free at once, and its memory when the result is called."""
         self.store.drop(row, None)
-        return partial(self.store.unref, np.array([row], np.int32))
+        return partial(self._unref, np.array([row], np.int32))
+
+    def _unref(self, rows: Rows) -> None:
+        self._num_own_refs -= len(rows)
+        self.store.unref(rows)
 
     def _place(self, pages: PageRun, urgent: bool, spared: Spared = ()) -> Iterator[int]:
         is_refused = is_old(pages.owner, self.rules)
@@ -293,6 +307,7 @@ class LeasedMemory:
     def _open(self, client: ClientLeases, lease_id: int, lease: _Lease) -> None:
         if len(lease.rows):
             client.leases[lease_id] = lease
+            self._clients.add(client)
             self._charge(client, lease, +1)
 
     def _charge(self, client: ClientLeases, lease: _Lease, sign: int) -> None:
@@ -301,3 +316,47 @@ class LeasedMemory:
             client.read_bytes += sign * lease.size_bytes
         else:
             client.write_bytes += sign * lease.size_bytes
+
+    # Checking
+
+    def check_integrity(self) -> None:
+        """Raise `IntegrityError` unless the pages, the leases and the budget all agree.
+
+        This changes nothing. It visits every page, so it is meant for tests and debugging.
+        """
+        self.store.check_integrity()
+        leases = [lease for client in self._clients for lease in client.leases.values()]
+        rows = self._index.rows_in_use()
+        self._check_leased_bytes(leases)
+        self._check_refcounts(leases, rows)
+        self._check_budget(leases, rows)
+
+    def _check_leased_bytes(self, leases: list[_Lease]) -> None:
+        leased_bytes = sum(lease.size_bytes for lease in leases)
+        require_equal("the node's leased bytes", self.leased_bytes, leased_bytes)
+        for client in self._clients:
+            own = client.leases.values()
+            read_bytes = sum(lease.size_bytes for lease in own if lease.shards is None)
+            write_bytes = sum(lease.size_bytes for lease in own if lease.shards is not None)
+            require_equal("a client's bytes under read leases", client.read_bytes, read_bytes)
+            require_equal("a client's bytes under write leases", client.write_bytes, write_bytes)
+
+    def _check_refcounts(self, leases: list[_Lease], rows: list[int]) -> None:
+        """Check that the refcounts consist of the clients' leases and the node's own references."""
+        num_leases = Counter(row for lease in leases for row in lease.rows.tolist())
+        for row, count in num_leases.items():
+            refcount = self._index.num_leases.item(row)
+            require(refcount >= count, f"row {row} has {count} leases but refcount {refcount}")
+        refcounts = [self._index.num_leases.item(row) for row in rows]
+        require(min(refcounts, default=0) >= 0, "a page has a negative refcount")
+        num_refs = num_leases.total() + self._num_own_refs
+        require_equal("the sum of all refcounts", sum(refcounts), num_refs)
+
+    def _check_budget(self, leases: list[_Lease], rows: list[int]) -> None:
+        """Check that the budget counts exactly the retained, reserved and in-transit pages."""
+        store, budget = self.store, self.store.budget
+        reserved = {row for lease in leases if lease.is_hold for row in lease.rows.tolist()}
+        charged = [row for row in rows if row in reserved or store.is_unevictable(row)]
+        require_equal("the rows in the budget", list(filter(budget.covers, rows)), charged)
+        charged_bytes = sum(store.class_of(row).size_bytes for row in charged)
+        require_equal("the budget's used bytes", budget.used_bytes, charged_bytes)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from ascend_store.core.reasons import Reason
 from ascend_store.node.eviction import HEAD, MakeEviction
 from ascend_store.node.memory.budget import UnevictableBudget
 from ascend_store.node.memory.index import NONE, Keys, PageIndex, Rows
+from ascend_store.node.memory.integrity import require, require_equal
 from ascend_store.node.memory.page_classes import PageClass, PageClassTable
 from ascend_store.node.memory.shapes import salted
 from ascend_store.node.memory.tenants import Tenant, TenantTable
@@ -234,3 +235,88 @@ class PageStore:
         page_class.num_pinned += sign
         page_class.tenant.pinned_bytes += sign * page_class.size_bytes
         self.pinned_bytes += sign * page_class.size_bytes
+
+    # Checking
+
+    def check_integrity(self) -> None:
+        """Raise `IntegrityError` unless the index, the allocator and all counters agree."""
+        self.index.check_integrity(unlinked=self._leaving)
+        rows = self.index.rows_in_use()
+        self._check_page_states(rows)
+        self._check_classes(rows)
+        self._check_allocator(rows)
+        self._check_tenants(rows)
+
+    def is_unevictable(self, row: int) -> bool:
+        """Return whether the page in a used row is retained or in transit."""
+        return not self.index.ranked_by.item(row) and row not in self._leaving
+
+    def _check_page_states(self, rows: list[int]) -> None:
+        """Check that each page is in exactly one state: present, unfinished or dropped."""
+        present = [row for row in rows if self.index.whole.item(row)]
+        require_equal("the number of present pages", self.num_present, len(present))
+        require_equal(
+            "the rows of present, unfinished and dropped pages",
+            sorted([*present, *self.unfinished, *self._leaving]),
+            rows,
+        )
+        for row in self._leaving:
+            require(self.index.num_leases.item(row), f"dropped row {row} outlives its last lease")
+
+    def _check_classes(self, rows: list[int]) -> None:
+        """Recount the pages of each page class, and the node's totals that follow from them."""
+        rows_by_class: dict[int, list[int]] = defaultdict(list)
+        for row in rows:
+            rows_by_class[self.index.class_number.item(row)].append(row)
+        numbers = {page_class.number for page_class in self.classes}
+        require_equal("the page classes in use", numbers, set(rows_by_class))
+        pinned_bytes = in_transit_bytes = 0
+        for number, own_rows in rows_by_class.items():
+            page_class = self.classes[number]
+            num_present = sum(map(self.index.whole.item, own_rows))
+            num_pinned = sum(map(self.is_unevictable, own_rows))
+            if page_class.owner.is_in_transit:
+                in_transit_bytes += num_pinned * page_class.size_bytes
+                num_pinned = 0
+            pinned_bytes += num_pinned * page_class.size_bytes
+            require_equal(
+                f"the rows, present pages and pinned pages of page class {number}",
+                (page_class.num_rows, page_class.num_present, page_class.num_pinned),
+                (len(own_rows), num_present, num_pinned),
+            )
+        require_equal("the node's pinned bytes", self.pinned_bytes, pinned_bytes)
+        require_equal("the bytes in transit", self.in_transit_bytes, in_transit_bytes)
+
+    def _check_allocator(self, rows: list[int]) -> None:
+        """Check that the pages and the allocator's holes cover the memory exactly once."""
+        pages = [(self.index.offset.item(row), self.class_of(row).size_bytes) for row in rows]
+        page_bytes = sum(size for _, size in pages)
+        require_equal("the allocator's used bytes", self.allocator.used_bytes, page_bytes)
+        end_of_memory = (self.capacity_bytes // GRAIN * GRAIN, 0)
+        covered = 0
+        for offset, size in [*sorted(pages + self.allocator.holes()), end_of_memory]:
+            require(offset >= covered, f"two pages or holes overlap at offset {offset}")
+            require(offset == covered, f"neither a page nor a hole begins at offset {covered}")
+            covered += size
+
+    def _check_tenants(self, rows: list[int]) -> None:
+        """Recount each tenant's usage, and check that its evictor has its evictable pages."""
+        for tenant in self.tenants:
+            classes = [page_class for page_class in self.classes if page_class.tenant is tenant]
+            require_equal(
+                f"the used and pinned bytes of tenant {tenant.name!r}",
+                (tenant.used_bytes, tenant.pinned_bytes),
+                (
+                    sum(each.num_rows * each.size_bytes for each in classes),
+                    sum(each.num_pinned * each.size_bytes for each in classes),
+                ),
+            )
+            if self.tenants.num_freezes:
+                continue  # A frozen evictor lags behind the index.
+            # The limit ends the walk even if the evictor's links form a cycle.
+            walked = islice(self.eviction.walk(tenant.evictor), len(rows) + 1)
+            require_equal(
+                f"the rows in the evictor of tenant {tenant.name!r}",
+                sorted(walked),
+                [row for row in rows if self.index.ranked_by.item(row) == tenant.number],
+            )

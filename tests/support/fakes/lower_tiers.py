@@ -221,8 +221,8 @@ class Node:
         self.settle(10)
         self.settle(10)
         memory = self.memory
-        assert not memory._index.num_leases.any()
-        assert memory.used_bytes == len(memory._index) * PAGE
+        memory.check_integrity()
+        assert not memory.store.index.num_leases.any()
         assert not self.tiers.leases._waiting and not self.tiers.tier_lookups
         assert not self.tiers.leases._fetcher._under_way and not self.tiers.leases._fetcher._failed
         assert not any(back.backlog_bytes for back in self.tiers.write_backs)

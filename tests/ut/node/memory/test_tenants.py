@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from functools import partialmethod
-from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -485,13 +484,9 @@ def test_the_books_balance_whatever_happens(seed, eviction):
 
         shelf, offsets = tier.store, tier._index.offset
         rows = np.flatnonzero(tier._index.class_number).tolist()
-        extents = sorted(
-            (offsets[row], offsets[row] + shelf.class_of(row).size_bytes) for row in rows
-        )
-        assert all(a[1] <= b[0] for a, b in pairwise(extents))
+        tier.check_integrity()
         totals = np.sum([(0, 0, 0), *tier.usage().values()], 0).tolist()
         assert totals == [tier.num_pages, tier.used_bytes, tier.pinned_bytes]
-        assert sum(each.used_bytes for each in shelf.tenants) == tier.used_bytes
         assert tier.pinned_bytes <= 30 * PAGE
         for lease_id, lease in client.leases.items():  # its memory goes to no other page
             now = [(offsets[row], shelf.index.keys([row]).tobytes()) for row in lease.rows]
