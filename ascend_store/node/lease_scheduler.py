@@ -200,7 +200,7 @@ class LeaseScheduler:
         """Lease newly fetched pages to their readers before anything else can evict them."""
         rows = self._memory.plugins.holds.filter_arrivals(rows)
         for write_back in self._write_backs:
-            write_back.on_fetched(rows, is_there=write_back.tier_client is source)
+            write_back.on_fetched(rows, is_stored=write_back.tier_client is source)
         self._retry_loads(list(self._waiting))
 
     # Whose turn it is
@@ -283,7 +283,7 @@ class LeaseScheduler:
 
         # While it can wait, a save spares the pages that a lower tier is about to take.
         can_wait = self._clock() < lease.deadline
-        spared = [back.is_owed for back in self._write_backs if can_wait and back.is_keeping_up]
+        spared = [back.is_pending for back in self._write_backs if can_wait and back.is_keeping_up]
         has_lower_tiers = bool(self._write_backs)
         is_urgent = has_lower_tiers or pages.keys[:KEY_BYTES] in memory.plugins.holds.held_keys
         evicted_before = memory.counts["pages_evicted"]
@@ -324,7 +324,7 @@ class LeaseScheduler:
             raise PoolError(Reason.INVALIDATED)
         if request.every_page and not memory.can_hold(request.runs):
             raise PoolError(Reason.NOT_HELD)
-        while runs and not self._fetcher.is_under_way(runs[0]):
+        while runs and not self._fetcher.is_in_flight(runs[0]):
             rows = memory.read(client, request.id, runs[0], is_hold=request.every_page)
             if not len(rows):
                 break
@@ -370,7 +370,7 @@ class LeaseScheduler:
 
     def _demand(self, lease: PendingLease, pages: PageRun) -> Reason:
         """Ask for the first of these pages if that helps. Return the reason for a timeout."""
-        is_here = not self._fetcher.is_under_way(pages) and self._memory.present(pages.sliced(0, 1))
+        is_here = not self._fetcher.is_in_flight(pages) and self._memory.present(pages.sliced(0, 1))
         if is_here or not self._may_fetch(lease):
             return Reason.POOL_FULL
         if self._is_being_written(pages):
@@ -380,7 +380,7 @@ class LeaseScheduler:
 
     def _is_being_written(self, pages: PageRun) -> bool:
         """A writer's message to its reader can overtake its commit, which uses another socket."""
-        if not pages.owner.is_in_transit or self._fetcher.is_under_way(pages):
+        if not pages.owner.is_in_transit or self._fetcher.is_in_flight(pages):
             return False
         return bool(self._memory.rows(pages.sliced(0, 1)))
 

@@ -145,7 +145,7 @@ def test_the_sound_session_gets_to_its_last_message():
     assert [bool(each.offsets) for each in replies if isinstance(each, wire.LeaseGrant)] == [
         True
     ] * 11
-    assert "not asked for" in replies[-1].error
+    assert "unrequested" in replies[-1].error
 
 
 @examples(120)

@@ -72,13 +72,13 @@ BUGS = {
     ),
     "an invalidation waits for no other node": Bug(
         Roster.unconfirmed,
-        "entry_id not in roll_call.confirmed",
+        "entry_id not in pending.confirmed",
         "False",
         "invalidated page",
         "at random",
     ),
     "a node that is cut off serves for ever": Bug(
-        Roster._has_lapsed.fget,
+        Roster._lease_has_expired.fget,
         "return has_expired",
         "return False",
         "invalidated page",

@@ -152,12 +152,14 @@ class Node:
             + sum(len(c.session.leases.leases) for c in server._clients),
             "closed clients": sum(c.channel.sock.peer.is_closed for c in server._clients),
             "searches": len(tiers.tier_lookups),
-            "fetches": len(tiers.leases._fetcher._under_way),
+            "fetches": len(tiers.leases._fetcher._in_flight),
             "rows of no page": len(shelf.index) - len(rows),
             "budgeted bytes": shelf.budget.used_bytes,
             "pinned bytes": tier.pinned_bytes,
             "backlog": sum(back.backlog_bytes for back in tiers.write_backs),
-            "owed pages": sum(b.is_owed(row) for b in tiers.write_backs for row in rows.tolist()),
+            "owed pages": sum(
+                b.is_pending(row) for b in tiers.write_backs for row in rows.tolist()
+            ),
             "spare children": sum(len(link._children) > 1 for link in tiers.tier_clients),
         }
 

@@ -94,7 +94,7 @@ def _fixed():
         (shared_prefixes, "hash", lambda text: zlib.crc32(text.encode())),
         # These are kept in sets, whose order must not depend on addresses.
         (server._Client, "__hash__", lambda client: client.channel.sock.number),
-        (tier_lookup._Running, "__hash__", lambda running: running.search.request.id),
+        (tier_lookup._RunningSearch, "__hash__", lambda running: running.search.request.id),
     ]
 
 

@@ -10,7 +10,7 @@ from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import RpcError
 from ascend_store.core.pages import Tier
-from ascend_store.node.invalidation.roster import RollCall, Roster, RosterEntry, batches
+from ascend_store.node.invalidation.roster import PendingAnnouncement, Roster, RosterEntry, batches
 from ascend_store.node.tiers.tier_client import TierClient
 from ascend_store.rules.store import invalidation
 from ascend_store.v1 import admin_pb2 as pb
@@ -62,10 +62,10 @@ def confirm_epochs(
     confirmed: set[str] = set()
     absent: dict[str, RosterEntry] = {}
 
-    def finish(roll_call: RollCall) -> Task[None]:
-        yield from _await_confirmations(context, tier_client, roster, roll_call, given_up)
-        confirmed.update(roll_call.confirmed.values())
-        silent = roster.unconfirmed(roll_call)
+    def finish(pending: PendingAnnouncement) -> Task[None]:
+        yield from _await_confirmations(context, tier_client, roster, pending, given_up)
+        confirmed.update(pending.confirmed.values())
+        silent = roster.unconfirmed(pending)
         absent.update((entry.id, entry) for entry in silent if not roster.has_expired(entry))
         given_up.update(entry.name for entry in silent)
         gone = [entry for entry in silent if forgets or roster.has_expired(entry)]
@@ -74,14 +74,14 @@ def confirm_epochs(
     for model in _models(request):
         after: str | None = ""
         while after is not None:
-            roll_call = roster.ask_for_namespaces(model, after, excused)
-            yield from finish(roll_call)
+            pending = roster.ask_for_namespaces(model, after, excused)
+            yield from finish(pending)
             namespaces, after = (
-                sorted(set(namespaces).union(*roll_call.answers)),
-                roll_call.next_after,
+                sorted(set(namespaces).union(*pending.answers)),
+                pending.next_after,
             )
     for batch in batches(namespaces):
-        yield from finish(roster.call_roll(batch, excused))
+        yield from finish(roster.announce_epochs(batch, excused))
     yield from _sync_with_backend(context, namespaces)  # Another node may have raised an epoch.
     unreached = [_absence(context, entry) for entry in absent.values()]
     return pb.Outcome(
@@ -110,21 +110,21 @@ def _await_confirmations(
     context: HandlerContext,
     tier_client: TierClient,
     roster: Roster,
-    roll_call: RollCall,
+    pending: PendingAnnouncement,
     given_up: set[str],
 ) -> Task[None]:
     """Wait until every node but those given up has confirmed, or for `WAIT_S`, and end the call."""
     deadline = time.monotonic() + WAIT_S
     try:
         while time.monotonic() < deadline:
-            names = {entry.name for entry in roster.unconfirmed(roll_call)}
-            if roll_call.is_counted and names <= given_up:
+            names = {entry.name for entry in roster.unconfirmed(pending)}
+            if pending.is_counted and names <= given_up:
                 return
             yield Yield.WAIT
     finally:
-        roster.end_roll_call(roll_call)
-    if not roll_call.is_counted or not roll_call.was_posted:
-        raise _backend_failure(context, tier_client, was_read=roll_call.is_counted)
+        roster.withdraw(pending)
+    if not pending.is_counted or not pending.was_posted:
+        raise _backend_failure(context, tier_client, was_read=pending.is_counted)
 
 
 def _forget(

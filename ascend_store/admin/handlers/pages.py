@@ -168,7 +168,7 @@ def _write_out(context: HandlerContext) -> Iterator[Yield]:
         if back.tier_client.tier is Tier.DISK:
             room = int(DISK_SHARE * (context.settings.disk_size or 0))
         for rows in memory.best_first(room):
-            back.on_fetched(rows, is_there=False)
+            back.on_fetched(rows, is_stored=False)
             yield Yield.MORE
     while memory.leased_bytes or any(back.backlog_bytes for back in backs):
         yield Yield.WAIT

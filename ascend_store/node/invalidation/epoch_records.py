@@ -1,14 +1,19 @@
-"""Keeps each namespace's epoch in step with the record of it in every lower tier.
+"""Syncs each namespace's epoch with the epoch record in every lower tier.
 
-The record lies beside the pages that it rules out, so it reaches whoever can reach them. But a
-backend may lose a record and keep the pages. The absence of a record therefore proves nothing, and
-a backend's record also says from which time on its pages are valid:
+The record is stored beside the pages that it invalidates, so every node that can read the pages can
+also read the record. But a backend may lose a record and keep the pages. A missing record therefore
+proves nothing, and a backend's record also holds the time from which its pages are valid:
 
-- A node that finds a record of its epoch accepts the pages that the record accepts.
-- A node that finds none accepts only pages that were saved since it started, and records that.
-  It has confirmed every invalidation since then (see `roster.py`), and may have missed any before.
+- A node that finds a record of its epoch accepts the pages that were saved since the record's time.
+- A node that finds none accepts only the pages that were saved since the node started, and records
+  that time. It has confirmed every invalidation since then (see `roster.py`), but it may have
+  missed earlier ones.
 
-This is a state machine, which is handed the time and the tiers' answers.
+An *exchange* is one call that writes this node's epoch to a tier's record and reads the record
+back. Exchanges are numbered. A caller that needs a read which starts after some event takes a
+*ticket* at that event, and waits for an exchange with a higher number.
+
+This is a state machine, which is handed the time and the tiers' replies.
 """
 
 import logging
@@ -32,21 +37,24 @@ from ascend_store.storage.layout_directory import (
 logger = logging.getLogger(__name__)
 
 _POLL_S = 1.0
+"""How often the backend's record of a namespace in use is read."""
 _TRUST_S = 2.0
-"""A reading that is older than this has missed a poll, and a lookup waits for a new one."""
+"""If the backend's record was last read longer ago than this, a lookup reads it again first."""
 _REFRESH_S = 30.0
 """How often the record of an idle namespace is read, so that the tier does not evict it."""
 _RETRY_S = 0.05
 _IN_USE_S = 600.0
+"""A namespace counts as in use for this long after its last lookup."""
 _SCAN_S = 0.05
 _MAX_IN_USE = 1024
-_NUM_CHECKS = 2
+_NUM_WRITE_CHECKS = 2
+"""How many exchanges must write a new epoch before the write is trusted to have lasted."""
 _CLOCK_STEP_MS = 500
 """A wall clock that falls behind the monotonic one by more than this has been set back."""
 
 
 @dataclass(slots=True)
-class _Record:
+class _EpochRecord:
     """What this node knows of one namespace's record in one tier."""
 
     layout_entries: Listings = field(default_factory=dict)
@@ -55,12 +63,13 @@ class _Record:
     """The number of the exchange that read it, or 0 if none has. See `EpochRecords.new_ticket`."""
     read_at: float = -inf
     has_failed: bool = False
-    asked_at: float = -inf
+    sent_at: float = -inf
     offered: Listings = field(default_factory=dict)
-    """The listings that the last exchange tried to store."""
+    """The entries that the last exchange tried to store."""
     is_awaited: bool = False
+    """Whether a caller needs a new exchange, which is then sent without waiting for the poll."""
     num_to_check: int = 0
-    """How many readings are owed soon, since a slot that was written may have gone to another."""
+    """How many more exchanges are due soon, since another node may have taken the same slot."""
 
     def has_epoch(self, epoch: int) -> bool:
         """Return whether the record has every copy of this epoch, and no earlier epoch."""
@@ -71,18 +80,22 @@ class _Record:
 
 
 @dataclass(slots=True)
-class _Namespace:
-    records: dict[TierClient, _Record]
+class _NamespaceRecords:
+    """One namespace's record in each tier, and what this node has concluded from them."""
+
+    records: dict[TierClient, _EpochRecord]
     recorded_since: tuple[int, int] = (-1, 0)
-    """An epoch, and the earliest time in Unix ms from which the backend has called it valid."""
+    """An epoch, and the earliest valid-since time, in Unix ms, that the backend recorded for it."""
     has_unrecorded_pages: bool | None = None
     """Whether the backend has pages that were stored before epoch 0 had records. None until a
     lookup has found out."""
-    may_have_missed_one: bool = False
+    may_have_missed_invalidation: bool = False
     """Whether this node has dropped off the roster since it last read the backend's record."""
 
 
 class EpochRecords(RuleObserver):
+    """Polls and repairs the epoch records, and decides which of a tier's pages can be trusted."""
+
     def __init__(
         self,
         rules: Rules,
@@ -90,16 +103,14 @@ class EpochRecords(RuleObserver):
         ranks: DirectRankRegistry,
         clock: Callable[[], float],
     ) -> None:
-        self._rules, self._tier_clients, self._ranks, self._clock = (
-            rules,
-            tier_clients,
-            ranks,
-            clock,
-        )
+        self._rules = rules
+        self._tier_clients = tier_clients
+        self._ranks = ranks
+        self._clock = clock
         self._backend = next(
             (tier_client for tier_client in tier_clients if tier_client.tier is Tier.BACKEND), None
         )
-        self._namespaces: dict[str, _Namespace] = {}
+        self._namespaces: dict[str, _NamespaceRecords] = {}
         self._used_at: dict[str, float] = {}
         self._busy_until = dict.fromkeys(tier_clients, -inf)
         self._scan_at = -inf
@@ -110,7 +121,7 @@ class EpochRecords(RuleObserver):
             for namespace in rules.invalidated_namespaces():
                 self.on_epoch_changed(namespace)
 
-    # What lookups and loads ask
+    # For lookups and loads
 
     def use(self, namespace: str) -> None:
         """Note that a namespace is in use, so that its record in the backend is polled."""
@@ -118,13 +129,13 @@ class EpochRecords(RuleObserver):
             return
         self._used_at.pop(namespace, None)
         self._used_at[namespace] = self._clock()
-        self._of(namespace)
+        self._state_of(namespace)
         if len(self._used_at) > _MAX_IN_USE:
             del self._used_at[oldest := next(iter(self._used_at))]
             if not self._rules.epoch(oldest):
                 del self._namespaces[oldest]
 
-    def stale(self, namespace: str, needs_new_reading: bool) -> list[TierClient]:
+    def stale_tiers(self, namespace: str, needs_new_reading: bool) -> list[TierClient]:
         """Return the tiers whose record a lookup should read before it answers.
 
         With `needs_new_reading`, the backend is among them however recently it was read.
@@ -139,9 +150,12 @@ class EpochRecords(RuleObserver):
             or (tier_client is self._backend and self._clock() > record.read_at + trust_s)
         ]
 
-    def may_have_missed_one(self, namespace: str) -> bool:
+    def may_have_missed_invalidation(self, namespace: str) -> bool:
         """Return whether this node has been off the roster since it read the backend's record."""
-        return namespace in self._namespaces and self._namespaces[namespace].may_have_missed_one
+        return (
+            namespace in self._namespaces
+            and self._namespaces[namespace].may_have_missed_invalidation
+        )
 
     def note_unrecorded_pages(self, namespace: str, has_any: bool) -> None:
         """Note whether the backend has pages that were stored before epoch 0 had records."""
@@ -151,8 +165,8 @@ class EpochRecords(RuleObserver):
                 self._scan_at = -inf
             state.has_unrecorded_pages = has_any
 
-    def doubt(self, namespace: str, tier_client: TierClient) -> Reason | None:
-        """Return why a tier may have pages that were invalidated without this node's knowing."""
+    def distrust_reason(self, namespace: str, tier_client: TierClient) -> Reason | None:
+        """Return a miss reason if this node may have missed an invalidation of a tier's pages."""
         if tier_client.tier is Tier.DISK and not self._rules.is_current:
             return Reason.FLEET_DOWN
         if not namespace:
@@ -162,7 +176,7 @@ class EpochRecords(RuleObserver):
         for other, record in state.records.items():
             if other is tier_client and (record.has_failed or not record.ticket):
                 return tier_client.down_reason
-            # While this node was away, another may have left word in the backend alone.
+            # An invalidation that this node missed may be recorded only in the backend.
             if other.tier > tier_client.tier and other.moves_data and not record.ticket:
                 return other.down_reason
         has_pages = not namespace.startswith(MODEL_CUTOFF)
@@ -171,12 +185,12 @@ class EpochRecords(RuleObserver):
         return None
 
     def valid_since(self, namespace: str, tier: Tier) -> float:
-        """Return the time, in Unix seconds, before which a tier's pages may be invalidated."""
+        """Return the Unix time before which a namespace's pages in a tier may be invalid."""
         is_recorded = tier is Tier.BACKEND and namespace in self._namespaces
         since_ms = self._valid_since_ms(namespace) if is_recorded else None
         return max(since_ms / 1000 if since_ms else -inf, self._rules.cutoff_time(namespace))
 
-    # What the roster and the admin API ask
+    # For the roster and the admin API
 
     def new_ticket(self) -> int:
         """Return a number that is lower than that of every exchange which starts from now on."""
@@ -188,20 +202,22 @@ class EpochRecords(RuleObserver):
         return bool(state and self._backend and state.records[self._backend].ticket > ticket)
 
     def sync(self, namespace: str, ticket: int) -> bool:
-        """Return whether this node and the backend have agreed on the epoch since the ticket was
-        taken. If they have not, an exchange follows soon.
+        """Return whether the backend's record has had this node's epoch since the ticket was taken.
+
+        If it has not, schedule an exchange. The caller polls this method until it returns True.
         """
         assert self._backend is not None
         if namespace not in self._namespaces:
             self.use(namespace)
-        records = self._of(namespace).records
+        records = self._state_of(namespace).records
         record = records[self._backend]
         if record.ticket > ticket and record.has_epoch(self._rules.epoch(namespace)):
-            # A disk gets one try, so that a node that dies now does not come back with its pages.
+            # Also wait for one attempt to write the disk's record. Otherwise a node that crashed
+            # right after confirming could restart and serve the old pages from its disk.
             return not any(
                 tier_client.knows_its_keys
                 and not each.has_failed
-                and each.num_to_check == _NUM_CHECKS
+                and each.num_to_check == _NUM_WRITE_CHECKS
                 for tier_client, each in records.items()
                 if tier_client is not self._backend
             )
@@ -209,20 +225,20 @@ class EpochRecords(RuleObserver):
             record.is_awaited, self._scan_at = True, -inf
         return False
 
-    def read_again(self, may_have_missed_one: bool) -> None:
-        """Trust no earlier reading of the backend, since this node was not on its roster."""
+    def read_again(self, may_have_missed_invalidation: bool) -> None:
+        """Mark every record in the backend as stale, because this node was not on the roster."""
         assert self._backend is not None
         for namespace, state in self._namespaces.items():
             record = state.records[self._backend]
             record.read_at = -inf
             record.is_awaited |= namespace in self._used_at
-            state.may_have_missed_one |= may_have_missed_one
+            state.may_have_missed_invalidation |= may_have_missed_invalidation
 
     @property
     def has_writes_due(self) -> bool:
         """Whether this node has yet to start or finish writing a record to a tier that is up."""
         return any(
-            self._listings(namespace, tier_client) != record.offered
+            self._desired_entries(namespace, tier_client) != record.offered
             or self._busy_until[tier_client] > -inf
             for namespace, state in self._namespaces.items()
             for tier_client, record in state.records.items()
@@ -232,29 +248,41 @@ class EpochRecords(RuleObserver):
     # Exchanges
 
     def can_exchange(self, tier_client: TierClient) -> bool:
+        """Return whether a tier's records can be reached, directly or through a rank."""
         return tier_client.accepts_calls and (tier_client.moves_data or self._ranks.can_be_asked)
 
-    def exchange(self, namespace: str, tier_client: TierClient, then: Callable[[], None]) -> None:
-        """Write the epoch to a tier, and learn the tier's. Call it only if it `can_exchange`.
+    def exchange(
+        self, namespace: str, tier_client: TierClient, on_done: Callable[[], None]
+    ) -> None:
+        """Write this node's epoch to a tier's record, and read it back. This needs `can_exchange`.
 
-        What it learns is in the rules by the time that `then` is called.
+        If the tier has a higher epoch, the rules have adopted it by the time `on_done` is called.
         """
-        state = self._of(namespace)
+        state = self._state_of(namespace)
         record = state.records[tier_client]
-        record.asked_at, record.is_awaited = self._clock(), False
+        record.sent_at, record.is_awaited = self._clock(), False
         record.offered = ours = (
-            self._listings(namespace, tier_client) if tier_client.knows_its_keys else {}
+            self._desired_entries(namespace, tier_client) if tier_client.knows_its_keys else {}
         )
-        superseded = [listing for listing in record.layout_entries if listing not in ours]
+        superseded = [entry for entry in record.layout_entries if entry not in ours]
         self._last_ticket += 1
         on_listed = partial(
-            self._hear, namespace, state, tier_client, self._last_ticket, bool(ours), then
+            self._on_exchanged,
+            namespace,
+            state,
+            tier_client,
+            self._last_ticket,
+            bool(ours),
+            on_done,
         )
-        courier = tier_client if tier_client.moves_data else self._ranks
-        courier.exchange(epochs_key(namespace), ours, on_listed, superseded)
+        metadata_client = tier_client if tier_client.moves_data else self._ranks
+        metadata_client.exchange(epochs_key(namespace), ours, on_listed, superseded)
 
     def tick(self) -> None:
-        """Start the most overdue exchange with each tier, so that a lookup's is behind just one."""
+        """Start the most overdue exchange with each tier.
+
+        Each tier gets one background exchange at a time, so a lookup queues behind at most one.
+        """
         if (now := self._clock()) < self._scan_at:
             return
         self._scan_at = now + _SCAN_S
@@ -274,17 +302,17 @@ class EpochRecords(RuleObserver):
                 due_at, namespace = min(due, default=(inf, ""))
                 if due_at <= now:
                     self._busy_until[tier_client] = now + _REFRESH_S
-                    self.exchange(namespace, tier_client, partial(self._go_on, tier_client))
+                    self.exchange(namespace, tier_client, partial(self._on_poll_done, tier_client))
 
-    def _of(self, namespace: str) -> _Namespace:
+    def _state_of(self, namespace: str) -> _NamespaceRecords:
         if namespace not in self._namespaces:
-            self._namespaces[namespace] = _Namespace(
-                {tier_client: _Record() for tier_client in self._tier_clients}
+            self._namespaces[namespace] = _NamespaceRecords(
+                {tier_client: _EpochRecord() for tier_client in self._tier_clients}
             )
         return self._namespaces[namespace]
 
     def _valid_since_ms(self, namespace: str) -> int | None:
-        """Return from when the backend's pages of the present epoch are valid, if that is known."""
+        """Return the Unix ms from which the backend's pages are valid, or None if it is unknown."""
         state, epoch = self._namespaces[namespace], self._rules.epoch(namespace)
         recorded_epoch, since_ms = state.recorded_since
         if not epoch and state.has_unrecorded_pages:
@@ -296,55 +324,64 @@ class EpochRecords(RuleObserver):
         return self._start_time_ms()
 
     def _start_time_ms(self) -> int:
-        """Return when this node started, by the wall clock that dates the pages saved since."""
+        """Return this node's start in Unix ms, corrected if the wall clock has been set back."""
         start_ms = int(1000 * (self._rules.clock() - (self._clock() - self._started_at)))
         if start_ms < self._start_ms - _CLOCK_STEP_MS:
             self._start_ms = start_ms
         return self._start_ms
 
-    def _listings(self, namespace: str, tier_client: TierClient) -> Listings:
-        """Return the listings that a tier's record should consist of, or none to only read it."""
+    def _desired_entries(self, namespace: str, tier_client: TierClient) -> Listings:
+        """Return the entries that a tier's record should have, or none if it must only be read."""
         epoch = self._rules.epoch(namespace)
         if tier_client is not self._backend:  # Only this node writes to its disk.
             return epoch_entries(epoch) if epoch else {}
         state, since_ms = self._namespaces[namespace], self._valid_since_ms(namespace)
-        if not state.records[tier_client].ticket or state.may_have_missed_one or since_ms is None:
+        if (
+            not state.records[tier_client].ticket
+            or state.may_have_missed_invalidation
+            or since_ms is None
+        ):
             return {}
         return epoch_entries(epoch, since_ms)
 
-    def _due_at(self, namespace: str, tier_client: TierClient, record: _Record) -> float:
+    def _due_at(self, namespace: str, tier_client: TierClient, record: _EpochRecord) -> float:
+        """Return when the next background exchange of a record is due."""
         epoch = self._rules.epoch(namespace)
-        if record.ticket and self._listings(namespace, tier_client) != record.offered:
+        if record.ticket and self._desired_entries(namespace, tier_client) != record.offered:
             return -inf
         if record.is_awaited:
-            return record.asked_at + (_POLL_S if record.has_failed else _RETRY_S)
+            return record.sent_at + (_POLL_S if record.has_failed else _RETRY_S)
         is_in_use = self._clock() < self._used_at.get(namespace, -inf) + _IN_USE_S
-        is_unsettled = epoch and (record.num_to_check or not record.has_epoch(epoch))
-        if (tier_client is self._backend and is_in_use) or is_unsettled:
-            return record.asked_at + _POLL_S
-        return record.asked_at + _REFRESH_S if epoch else inf
+        needs_check = epoch and (record.num_to_check or not record.has_epoch(epoch))
+        if (tier_client is self._backend and is_in_use) or needs_check:
+            return record.sent_at + _POLL_S
+        return record.sent_at + _REFRESH_S if epoch else inf
 
-    def _go_on(self, tier_client: TierClient) -> None:
+    def _on_poll_done(self, tier_client: TierClient) -> None:
         self._busy_until[tier_client] = self._scan_at = -inf
 
     def on_epoch_changed(self, namespace: str) -> None:
+        """Schedule the write of a namespace's new epoch to every tier."""
         self._scan_at = -inf
-        for tier_client, record in self._of(namespace).records.items():
-            record.asked_at, record.num_to_check = -inf, _NUM_CHECKS
-            tier_client.num_unrecorded = (
-                tier_client.num_unrecorded or 1
-            )  # The next tick counts them.
+        for tier_client, record in self._state_of(namespace).records.items():
+            record.sent_at, record.num_to_check = -inf, _NUM_WRITE_CHECKS
+            # The next tick computes the exact number.
+            tier_client.num_unrecorded = tier_client.num_unrecorded or 1
 
-    def _hear(
+    def _on_exchanged(
         self,
         namespace: str,
-        state: _Namespace,
+        state: _NamespaceRecords,
         tier_client: TierClient,
         ticket: int,
         has_written: bool,
-        then: Callable[[], None],
+        on_done: Callable[[], None],
         theirs: Listings | None,
     ) -> None:
+        """Store the record that a tier returned, and adopt its epoch if that is higher.
+
+        `theirs` is None if the call failed.
+        """
         record = state.records[tier_client]
         record.has_failed = theirs is None
         if theirs is not None and self._namespaces.get(namespace) is state:
@@ -357,26 +394,27 @@ class EpochRecords(RuleObserver):
                 logger.info("a tier records that the namespace %s was invalidated", namespace)
                 self._rules.learn_epoch(namespace, epoch)
             if tier_client is self._backend:
-                self._hear_backend(namespace, state, epoch, record.layout_entries)
+                self._on_backend_record(namespace, state, epoch, record.layout_entries)
                 self._ranks.set_valid_since(
                     namespace, self.valid_since(namespace, tier_client.tier)
                 )
             self._scan_at = -inf
-        then()
+        on_done()
 
-    def _hear_backend(
-        self, namespace: str, state: _Namespace, epoch: int, layout_entries: Listings
+    def _on_backend_record(
+        self, namespace: str, state: _NamespaceRecords, epoch: int, layout_entries: Listings
     ) -> None:
+        """Adopt the backend's valid-since time, or invalidate if a needed record was lost."""
         if epoch == self._rules.epoch(namespace):
-            times = [valid_since_ms(listing) for listing, n in layout_entries.items() if n == epoch]
+            times = [valid_since_ms(entry) for entry, n in layout_entries.items() if n == epoch]
             if state.recorded_since[0] == epoch:
                 times.append(state.recorded_since[1])
             state.recorded_since = (epoch, min(times))
-        elif state.may_have_missed_one and not namespace.startswith(MODEL_CUTOFF):
+        elif state.may_have_missed_invalidation and not namespace.startswith(MODEL_CUTOFF):
             logger.warning(
                 "the namespace %s starts cold: it may have been invalidated while this node was "
                 "cut off from the backend, which has lost its record",
                 namespace,
             )
             self._rules.invalidate(namespace)
-        state.may_have_missed_one = False
+        state.may_have_missed_invalidation = False

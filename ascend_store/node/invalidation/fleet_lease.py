@@ -8,7 +8,7 @@ from ascend_store.rules.model import RuleObserver, Rules
 
 
 class FleetLease(RuleObserver):
-    """Follows the rule that the admin process renews for as long as it reaches the fleet."""
+    """Tracks this node's membership rule, which the admin process renews through Redis."""
 
     def __init__(self, identity: NodeIdentity, rules: Rules, clock: Callable[[], float]) -> None:
         self._identity, self._rules, self._clock = identity, rules, clock
@@ -16,8 +16,8 @@ class FleetLease(RuleObserver):
         rules.add_observer(self)
 
     @property
-    def has_lapsed(self) -> bool:
-        """Whether the fleet may have been invalidated without waiting for this node."""
+    def has_expired(self) -> bool:
+        """Whether the lease is so old that an invalidation may not have waited for this node."""
         return not self._identity.has_disk and self._clock() > self._renewed_at + SERVES_FOR_S
 
     def leave(self) -> None:

@@ -1,21 +1,26 @@
 """The lease by which other nodes know that a node may hold pages, and must confirm invalidations.
 
 Nodes that share a backend keep their leases in its roster, and the nodes of a fleet keep them as
-rules. A node with a disk has a lease that never ends, since its pages outlast its process.
+rules. The lease of a node with a disk never expires, since its pages outlive its process. This
+membership lease is unrelated to an engine's lease on memory.
 """
 
 from typing import NamedTuple
 
 RENEW_S = 5 * 60.0
+"""How often a node renews its lease."""
 SERVES_FOR_S = 50 * 60.0
-"""How long after its last renewal a node that is cut off goes on serving from its memory."""
+"""How long after its last renewal a node that is cut off keeps serving from its memory."""
 LISTED_FOR_S = 60 * 60.0
-"""How long after that renewal other nodes wait for it. The difference allows for their clocks."""
+"""How long after a node's last renewal invalidations wait for that node. This is longer than
+`SERVES_FOR_S` to allow for clock skew between hosts."""
 
 
 class NodeIdentity(NamedTuple):
+    """The facts about a node that decide how it takes part in invalidations."""
+
     id: str
-    """Random, and the same after a restart."""
+    """A random id, which stays the same across restarts."""
     name: str
     has_disk: bool = False
     is_in_fleet: bool = False

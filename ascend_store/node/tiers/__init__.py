@@ -6,7 +6,7 @@ thread for ever. Only a process can be ended in every such case.
 
 In the node's process:
 
-- `tier_lookup` asks the tiers which pages they have, `fetch` brings pages into memory, and
+- `tier_lookup` finds out which pages the tiers have, `fetch` brings pages into memory, and
   `write_back` copies saved pages to the tiers. `layout_registry` tracks the stored layouts.
 - All of them send their calls through `tier_client`, which owns one tier's child, the deadlines
   and the circuit breaker. `processes` creates the clients, and shuts them down.

@@ -15,6 +15,8 @@ from ascend_store.protocol.wire import FatalError, MemoryReady, Message
 
 
 class TierOp(Enum):
+    """The kinds of call that a node sends to a tier's child."""
+
     EXISTS = auto()
     PEEK = auto()
     """Like `EXISTS`, but it does not refresh the pages' eviction order if the store allows that."""
@@ -22,7 +24,7 @@ class TierOp(Enum):
     GET = auto()
     REMOVE = auto()
     LIST = auto()
-    """Merge listings into the layout directory whose key is given, and read the directory back."""
+    """Merge entries into the layout directory whose key is given, and read the directory back."""
     SLOTS = auto()
     """Run a call on the table that holds the roster."""
     PROBE = auto()
@@ -70,12 +72,14 @@ class TierCall(Message, kw_only=True):
 
 
 class TierState(Message, kw_only=True):
-    """The child sends this once it is connected, and again whenever the figures change."""
+    """The child sends this once it is connected, and whenever its backend's status changes."""
 
     figures: dict[str, int]
 
 
 class TierReply(Message, kw_only=True):
+    """The result of the `TierCall` with the same id."""
+
     results: bytes
     """A `Result` for each page. `WRONG_SIZE` stands for any value that is not intact."""
     tainted: bool = False
@@ -83,7 +87,7 @@ class TierReply(Message, kw_only=True):
     layout_entries: tuple[tuple[LayoutEntry, int], ...] = ()
     records: Records | None = None
     refusal: str = ""
-    """Why a put found the store `FULL`, if its client can tell, or why a probe or scan failed."""
+    """Why a put found the store `FULL`, if the client knows, or why a probe or scan failed."""
     saved_at: Sequence[float] = ()
     """For a get: when each page was saved."""
     pages: Sequence[tuple[str, bytes, int]] = ()

@@ -1,8 +1,8 @@
 """The node's view of the ranks that use direct transfer.
 
 Such a rank moves its pages to and from the backend itself. The node's own client may then be unable
-to move any data, so the node asks a rank to read and write the backend's metadata for it. These are
-the proxy requests.
+to move any data, so a rank reads and writes the backend's metadata on the node's behalf. The
+node's messages that start such calls are *proxy requests*.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from ascend_store.rules.model import RuleObserver, Rules
 from ascend_store.storage.layout_directory import NUM_SLOTS, Listings, OnListed
 
 _STALLED_S = 1.0
-"""A rank that has owed a reply for this long gets no more requests while another rank can."""
+"""A rank whose oldest request has been pending for this long is used only as a last resort."""
 _MAX_PENDING_REQUESTS = 64
 _MAX_NAMESPACES = 1024
 _INTERNAL_FIELDS = ("id", "takes_slot_calls")
@@ -68,7 +68,7 @@ class DirectRankRegistry(RuleObserver):
         """Forget a rank, and fail the proxy requests that it has not answered."""
         if (rank := self._ranks.pop(client, None)) is not None:
             for on_reply in rank.pending.pop_all():
-                on_reply(wire.ProxyReply(error="the rank that was asked has gone"))
+                on_reply(wire.ProxyReply(error="the rank disconnected before it replied"))
 
     def can_load(self, engine: str) -> bool:
         """Return whether all of an engine's ranks reach the backend, as a load requires."""
@@ -92,14 +92,15 @@ class DirectRankRegistry(RuleObserver):
 
     @property
     def can_run_slot_calls(self) -> bool:
+        """Whether a rank can take a call on the roster's table without delay."""
         return self._choose_rank(for_slots=True) is not None
 
     def set_valid_since(self, namespace: str, unix_time: float) -> None:
-        """Tell the ranks to load none of a namespace's pages that were saved before this time."""
+        """Stop the ranks from loading a namespace's pages that were saved before this time."""
         before = self._valid_since.pop(namespace, -inf)
         if unix_time > -inf:
             self._valid_since[namespace] = unix_time
-        if len(self._valid_since) > _MAX_NAMESPACES:  # The dropped one's next lookup restores it.
+        if len(self._valid_since) > _MAX_NAMESPACES:  # A later lookup restores a dropped entry.
             del self._valid_since[next(iter(self._valid_since))]
         if unix_time != before:
             self._send_ttls()
@@ -138,13 +139,13 @@ class DirectRankRegistry(RuleObserver):
         rank.send(request)
 
     def on_proxy_reply(self, client: Hashable, reply: wire.ProxyReply) -> None:
-        """Pass a rank's reply to whoever asked. Raise `ProtocolError` if the reply is invalid."""
+        """Pass a rank's reply to the request's callback. Raise `ProtocolError` if it is invalid."""
         rank = self._ranks.get(client)
         on_reply = None if rank is None else rank.pending.get(reply.id)
         if rank is None or on_reply is None or len(reply.layout_entries) > 2 * NUM_SLOTS:
-            raise wire.ProtocolError("layouts that were not asked for")
-        for listing, _ in reply.layout_entries:
-            if not all(0 <= count <= wire.MAX_SHARDS for count in listing.num_shards):
+            raise wire.ProtocolError("an unrequested or oversized proxy reply")
+        for entry, _ in reply.layout_entries:
+            if not all(0 <= count <= wire.MAX_SHARDS for count in entry.num_shards):
                 raise wire.ProtocolError("a malformed layout")
         rank.pending.pop(reply.id)
         on_reply(reply)
@@ -153,6 +154,7 @@ class DirectRankRegistry(RuleObserver):
         self._send_ttls()
 
     def status(self) -> list[dict[str, Any]]:
+        """Return each rank's entry in the node's status."""
         return [
             {"pid": rank.pid}
             | {

@@ -1,4 +1,4 @@
-"""Brings pages from the lower tiers into memory, each once however many want it."""
+"""Fetches pages from the lower tiers into memory. Loads that need the same page share one fetch."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,60 +15,70 @@ from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply
 from ascend_store.node.tiers.tier_client import Action, TierClient
 from ascend_store.storage.page_io import LOSSES
 
-_LOOK_AHEAD_PAGES = 1024
-_REMEMBER_S = 1.0
-"""A page may fail before its reader gets to it. The reader should still learn why."""
+_READ_AHEAD_PAGES = 1024
+_FAILURE_TTL_S = 1.0
+"""How long a failed fetch is remembered. A read-ahead may fail before the load reaches that page,
+and the load must still report the reason."""
 
 
 class Fetcher:
+    """Allocates memory for absent pages, and fills it with `GET` calls to the lower tiers.
+
+    A page that one tier cannot supply is requested from the next farther tier.
+    """
+
     def __init__(
         self,
         memory: MemoryTier,
         tier_clients: Sequence[TierClient],
-        on_landed: Callable[[Rows, TierClient], None],
+        on_fetched: Callable[[Rows, TierClient], None],
         valid_since: Callable[[str, Tier], float],
         clock: Callable[[], float],
     ) -> None:
-        """`valid_since` gives the time before which a namespace's pages in a tier may have been
+        """`on_fetched` is called after each `GET`, with the rows of the pages that it supplied.
+
+        `valid_since` returns the Unix time before which a namespace's pages in a tier may have been
         invalidated.
         """
         self._valid_since = valid_since
         self.counts: Counter[str] = Counter()
-        self._memory, self._tier_clients, self._on_landed, self._clock = (
-            memory,
-            tier_clients,
-            on_landed,
-            clock,
-        )
-        self._under_way: dict[bytes, TierClient] = {}
+        self._memory = memory
+        self._tier_clients = tier_clients
+        self._on_fetched = on_fetched
+        self._clock = clock
+        self._in_flight: dict[bytes, TierClient] = {}
         self._failed: dict[bytes, tuple[Reason, float]] = {}
+        """For each key whose fetch has just failed, the reason and when this entry expires."""
 
-    def is_under_way(self, pages: PageRun) -> bool:
-        return pages.keys[:KEY_BYTES] in self._under_way
+    def is_in_flight(self, pages: PageRun) -> bool:
+        """Return whether the first page of `pages` is being fetched."""
+        return pages.keys[:KEY_BYTES] in self._in_flight
 
     def fetch(self, pages: PageRun) -> Reason:
-        """A reader waits for the first of these. Gives the reason to blame, should it not come.
+        """Start to fetch `pages` for a load that waits for the first page, if a call can be sent.
 
-        Raises `PoolError` if it will not.
+        Return the miss reason to report if that page does not arrive by the load's deadline. Raise
+        `PoolError` if the page cannot be fetched at all.
         """
         key = pages.keys[:KEY_BYTES]
         if key in self._failed:
             raise PoolError(self._failed[key][0])
-        if key in self._under_way:
-            return self._under_way[key].late_reason
-        tier_client = self._source(pages)
-        if count := tier_client.num_pages_to_send(TierOp.GET, pages.shape):
-            return (
-                tier_client.late_reason
-                if self._get(tier_client, pages, count, urgent=True)
-                else Reason.POOL_FULL
-            )
+        if key in self._in_flight:
+            return self._in_flight[key].late_reason
+        tier_client = self._choose_tier(pages)
+        count = tier_client.num_pages_to_send(TierOp.GET, pages.shape)
+        if count and not self._start_get(tier_client, pages, count, urgent=True):
+            return Reason.POOL_FULL
         return tier_client.late_reason
 
     def read_ahead(self, runs: Sequence[PageRun]) -> None:
-        """As far as the tiers have lanes free, and the memory has pages of less worth."""
+        """Start to fetch the absent pages of `runs`, which a load will need next.
+
+        This stops when the tiers take no more calls, or when making room would evict pages that the
+        eviction policy values more.
+        """
         for run in runs:
-            run = run.sliced(0, _LOOK_AHEAD_PAGES)
+            run = run.sliced(0, _READ_AHEAD_PAGES)
             while True:
                 if not any(
                     tier_client.num_pages_to_send(TierOp.GET, run.shape)
@@ -81,20 +91,24 @@ class Fetcher:
                 if run.keys[:KEY_BYTES] in self._failed:
                     return
                 try:
-                    tier_client = self._source(run)
+                    tier_client = self._choose_tier(run)
                 except PoolError:
                     return
                 count = tier_client.num_pages_to_send(TierOp.GET, run.shape)
-                if not count or not self._get(tier_client, run, count, urgent=False):
+                if not count or not self._start_get(tier_client, run, count, urgent=False):
                     return
 
     def tick(self) -> None:
+        """Forget the failed fetches that are older than `_FAILURE_TTL_S`."""
         now = self._clock()
         self._failed = {key: entry for key, entry in self._failed.items() if entry[1] > now}
 
-    def _source(self, pages: PageRun) -> TierClient:
-        """The tier in which the lookup found the first page, or failing that a farther one."""
-        # The lookup for a part of a page has asked the backend alone.
+    def _choose_tier(self, pages: PageRun) -> TierClient:
+        """Return the tier in which the lookup found the first page, or a farther one if it is down.
+
+        Raise `PoolError` if no such tier is up.
+        """
+        # If this node has only some shards of each page, the lookup queried only the backend.
         found_in = pages.tiers[0] if pages.tiers and pages.shape.is_whole else Tier.MEMORY
         tier_clients = [
             tier_client for tier_client in self._tier_clients if tier_client.tier >= found_in
@@ -104,18 +118,22 @@ class Fetcher:
                 return tier_client
         raise PoolError(tier_clients[0].down_reason if tier_clients else Reason.EVICTED)
 
-    def _get(self, tier_client: TierClient, pages: PageRun, count: int, urgent: bool) -> bool:
-        if tiers := pages.tiers[:count]:
+    def _start_get(self, tier_client: TierClient, pages: PageRun, count: int, urgent: bool) -> bool:
+        """Request up to `count` leading pages. Return False if no memory could be allocated."""
+        if tiers := pages.tiers[:count]:  # Stop at the first page that was found in another tier.
             count = len(tiers) - len(tiers.lstrip(tiers[:1]))
         rows = self._memory.allocate_for_fetch(pages.sliced(0, count), urgent)
         if len(rows):
-            self._send(tier_client, pages, rows, Reason.EVICTED)
+            self._send_get(tier_client, pages, rows, Reason.EVICTED)
         return bool(len(rows))
 
-    def _send(self, tier_client: TierClient, run: PageRun, rows: Rows, reason: Reason) -> None:
-        """Get the first pages of the run into these rows."""
+    def _send_get(self, tier_client: TierClient, run: PageRun, rows: Rows, reason: Reason) -> None:
+        """Send a `GET` that reads the leading pages of `run` into `rows`.
+
+        `reason` is the miss reason for a page that the tier does not have.
+        """
         keys, rules = run.keys[: len(rows) * KEY_BYTES], self._memory.rules
-        self._under_way |= dict.fromkeys(split_keys(keys), tier_client)
+        self._in_flight |= dict.fromkeys(split_keys(keys), tier_client)
         call = TierCall(op=TierOp.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
         call.saved_since = rules.clock() - rules.ttl_s(run.owner.namespace)
@@ -129,55 +147,64 @@ class Fetcher:
         tier_client: TierClient,
         run: PageRun,
         rows: Rows,
-        earlier: Reason,
+        missing_reason: Reason,
         losses: dict[Result, Reason],
-        done: TierReply,
+        reply: TierReply,
         when_safe: Callable[[Action], None],
     ) -> None:
-        results, pages = done.results, run.sliced(0, len(rows))
+        """Commit the pages that arrived. Retry each other page in a farther tier, or fail it.
+
+        `losses` has the miss reason for each result that means that the tier's copy is unusable.
+        """
+        results, pages = reply.results, run.sliced(0, len(rows))
         keys, codes = split_keys(pages.keys), np.frombuffer(results, np.uint8)
         for key in keys:
-            self._under_way.pop(key, None)
-        reasons = {Result.MISSING: earlier} | losses
+            self._in_flight.pop(key, None)
+        reasons = {Result.MISSING: missing_reason} | losses
         farther = [
             other
             for other in self._tier_clients
             if other.tier > tier_client.tier and other.accepts_calls
         ]
-        landed = rows[codes == Result.OK]
-        self.counts[f"pages_fetched.{tier_client.tier}"] += len(landed)
-        self.counts[f"bytes_fetched.{tier_client.tier}"] += len(landed) * sum(pages.shape.sizes)
+        fetched = rows[codes == Result.OK]
+        self.counts[f"pages_fetched.{tier_client.tier}"] += len(fetched)
+        self.counts[f"bytes_fetched.{tier_client.tier}"] += len(fetched) * sum(pages.shape.sizes)
         self.counts[f"pages_corrupt.{tier_client.tier}"] += results.count(Result.WRONG_SIZE)
         self.counts[f"pages_expired.{tier_client.tier}"] += results.count(Result.EXPIRED)
-        again = []
+        missing = []
         for i in np.flatnonzero(codes != Result.OK).tolist():
             when_safe(self._memory.abandon_fetch(int(rows[i])))
-            again.append((i, reasons.get(Result(results[i]), tier_client.down_reason)))
+            missing.append((i, reasons.get(Result(results[i]), tier_client.down_reason)))
             if loss := losses.get(Result(results[i])):
-                self._lose(tier_client, pages.sliced(i, i + 1), loss)
+                self._report_loss(tier_client, pages.sliced(i, i + 1), loss)
         if results[-1] == Result.EXPIRED:
-            self._expire(tier_client, run.sliced(len(rows), run.num_pages), losses[Result.EXPIRED])
-        if len(landed):
-            self._memory.commit_fetch(landed, np.array(done.saved_at)[codes == Result.OK])
-        self._on_landed(landed, tier_client)
-        for i, reason in again:
+            self._remove_expired(
+                tier_client, run.sliced(len(rows), run.num_pages), losses[Result.EXPIRED]
+            )
+        if len(fetched):
+            self._memory.commit_fetch(fetched, np.array(reply.saved_at)[codes == Result.OK])
+        self._on_fetched(fetched, tier_client)
+        for i, reason in missing:
             rest = run.sliced(i, i + 1 if i + 1 < len(rows) else run.num_pages)
             if farther and len(
                 row := self._memory.allocate_for_fetch(rest.sliced(0, 1), urgent=True)
             ):
-                self._send(farther[0], rest, row, reason)
+                self._send_get(farther[0], rest, row, reason)
             else:
-                self._failed[keys[i]] = (reason, self._clock() + _REMEMBER_S)
+                self._failed[keys[i]] = (reason, self._clock() + _FAILURE_TTL_S)
 
-    def _expire(self, tier_client: TierClient, rest: PageRun, reason: Reason) -> None:
-        """A lookup cannot tell a page's age, so each later load would find one more that is too
-        old. An engine is about to compute these anyway.
+    def _remove_expired(self, tier_client: TierClient, rest: PageRun, reason: Reason) -> None:
+        """Remove from the tier the pages of a run that follow an expired page.
+
+        A lookup cannot see a page's age. If these pages stayed, each later load would fail at the
+        next expired page. The engine is about to recompute them anyway.
         """
         if rest.keys and tier_client.accepts_calls:
             tier_client.call(TierOp.REMOVE, rest.keys, rest.shape, (), lambda *_: None)
-            self._lose(tier_client, rest, reason)
+            self._report_loss(tier_client, rest, reason)
 
-    def _lose(self, tier_client: TierClient, pages: PageRun, reason: Reason) -> None:
+    def _report_loss(self, tier_client: TierClient, pages: PageRun, reason: Reason) -> None:
+        """Notify the observers that a tier no longer has a usable copy of `pages`."""
         observers = self._memory.observers
         observers.on_pages_missing(unpack(pages.keys), reason)
         if tier_client.tier is Tier.BACKEND or pages.shape.is_whole:

@@ -1,6 +1,11 @@
-"""The layouts in which each model's pages are stored, kept in step with the lower tiers.
+"""Tracks the layouts in which each model's pages are stored, and syncs them with the lower tiers.
 
-A state machine, but for the wall clock, which dates what is stored.
+A tier stores a page under names that depend on the layout of the engine that saved it, and a
+backend cannot list its keys. To find the pages of an engine with another TP or PP size, a lookup
+must therefore know which layouts exist. Each tier stores that list as a *layout directory*. An
+*exchange* is one call that adds this node's entries to a tier's directory and reads it back.
+
+This is a state machine, except that it reads the wall clock to timestamp the entries.
 """
 
 import time
@@ -16,29 +21,37 @@ from ascend_store.storage.layout_directory import NUM_SLOTS, Listings, layouts_k
 
 _MAX_DIRECTORIES = 1024
 FRESH_S = 1.0
-"""A layout that another node has just listed may go unseen for so long."""
+"""How long an exchange stays fresh. Another node's new layout may be unknown here for this long."""
 _IN_USE_S = 3600
+"""A layout counts as in use for this long after an engine's last lookup with it."""
 
 
 @dataclass(eq=False)
 class LayoutDirectory:
+    """This node's copy of one model's layout directory, and when it was synced with each tier."""
+
     key: bytes
     layout_entries: Listings = field(default_factory=dict)
+    """Each layout, with the Unix time at which an engine last used it."""
     exchanged_at: dict[TierClient, float] = field(default_factory=dict)
+    """When the last exchange ended that covered all of this node's entries."""
     read_at: dict[TierClient, float] = field(default_factory=dict)
-    offered_at: dict[TierClient, float] = field(default_factory=dict)
-    """When the last exchange that no lookup waits for began. It is not fresh until that ends."""
+    """When the tier's directory was last read successfully."""
+    background_started_at: dict[TierClient, float] = field(default_factory=dict)
+    """When the last background exchange began. The directory stays stale until that one ends."""
     has_unrecorded_pages: bool | None = None
-    """Whether the backend has this model's pages from before epoch 0 had a record, or None if it
-    has not been asked. See `LayoutRegistry.look_for_unrecorded_pages`."""
+    """Whether the backend has this model's pages from before epoch 0 had a record, or None if that
+    has not been checked. See `LayoutRegistry.look_for_unrecorded_pages`."""
 
     def learn(self, layout_entries: Listings) -> None:
-        for listing, seen_at in layout_entries.items():
-            self.layout_entries[listing] = max(seen_at, self.layout_entries.get(listing, 0))
+        """Merge entries into the directory. If it is full, drop the least recently used ones."""
+        for entry, seen_at in layout_entries.items():
+            self.layout_entries[entry] = max(seen_at, self.layout_entries.get(entry, 0))
         while len(self.layout_entries) >= NUM_SLOTS:
             del self.layout_entries[min(self.layout_entries, key=self.layout_entries.__getitem__)]
 
     def readable_by(self, own: LayoutEntry) -> list[LayoutEntry]:
+        """Return the layouts that an engine with the layout `own` can load, with `own` first."""
         return [
             own,
             *(
@@ -49,7 +62,7 @@ class LayoutDirectory:
         ]
 
     def incompatible_layouts(self, own: LayoutEntry) -> list[LayoutCompatKey]:
-        """The terms of engines in use that have the same model, and cannot share with this one."""
+        """Return the `compat_key` of each layout in use that cannot share pages with `own`."""
         since = self.layout_entries.get(own, 0) - _IN_USE_S
         layout_entries = self.layout_entries.items()
         return [
@@ -60,6 +73,8 @@ class LayoutDirectory:
 
 
 class LayoutRegistry:
+    """Caches the layout directories of the most recently used models, and runs their exchanges."""
+
     def __init__(
         self,
         tier_clients: Sequence[TierClient],
@@ -68,78 +83,86 @@ class LayoutRegistry:
     ) -> None:
         self._tier_clients, self._ranks, self._clock = tier_clients, ranks, clock
         self._by_key: dict[bytes, LayoutDirectory] = {}
-        self._owed: dict[tuple[bytes, TierClient], LayoutDirectory] = {}
-        """Those that have been used since the tier last had all of their listings."""
+        self._to_write: dict[tuple[bytes, TierClient], LayoutDirectory] = {}
+        """The directories that have been used since they were last written to a tier."""
 
-    def known(self, key: bytes) -> LayoutDirectory:
-        """For one who only looks: nothing is listed, and nothing is owed."""
+    def get(self, key: bytes) -> LayoutDirectory:
+        """Return the directory with this key, without adding a layout or scheduling a write."""
         directory = LayoutDirectory(key, has_unrecorded_pages=None if key else False)
         if key:
             directory = self._by_key[key] = self._by_key.pop(key, directory)
         if len(self._by_key) > _MAX_DIRECTORIES:
             oldest = self._by_key.pop(next(iter(self._by_key)))
             for tier_client in self._tier_clients:
-                self._owed.pop((oldest.key, tier_client), None)
+                self._to_write.pop((oldest.key, tier_client), None)
         return directory
 
-    def use(self, key: bytes, listing: LayoutEntry) -> LayoutDirectory:
-        directory = self.known(key)
+    def use(self, key: bytes, entry: LayoutEntry) -> LayoutDirectory:
+        """Record that an engine uses a layout, schedule a write, and return the directory."""
+        directory = self.get(key)
         if key:
-            if listing not in directory.layout_entries:
+            if entry not in directory.layout_entries:
                 directory.exchanged_at.clear()
-                directory.offered_at.clear()
-            directory.learn({listing: int(time.time())})
-            self._owed |= {(key, tier_client): directory for tier_client in self._tier_clients}
+                directory.background_started_at.clear()
+            directory.learn({entry: int(time.time())})
+            self._to_write |= {(key, tier_client): directory for tier_client in self._tier_clients}
         return directory
 
     def is_stale(self, directory: LayoutDirectory, tier_client: TierClient) -> bool:
-        """And can be made fresh."""
+        """Return whether an exchange with a tier is both due and possible."""
         last = directory.exchanged_at.get(tier_client, -inf)
-        is_in_reach = tier_client.moves_data or self._ranks.can_exchange
-        return bool(directory.key) and is_in_reach and self._clock() > last + FRESH_S
+        is_reachable = tier_client.moves_data or self._ranks.can_exchange
+        return bool(directory.key) and is_reachable and self._clock() > last + FRESH_S
 
     def is_unread(self, directory: LayoutDirectory, tier_client: TierClient) -> bool:
+        """Return whether the directory is stale, and has not even been read within `FRESH_S`."""
         last = directory.read_at.get(tier_client, -inf)
         return self.is_stale(directory, tier_client) and self._clock() > last + FRESH_S
 
     def read(
-        self, directory: LayoutDirectory, tier_client: TierClient, then: Callable[[], None]
+        self, directory: LayoutDirectory, tier_client: TierClient, on_done: Callable[[], None]
     ) -> None:
-        """An exchange that adds nothing."""
-        self._exchange(directory, tier_client, {}, then)
+        """Read a tier's directory without writing to it, and then call `on_done`."""
+        self._exchange(directory, tier_client, {}, on_done)
 
     def look_for_unrecorded_pages(
-        self, directory: LayoutDirectory, tier_client: TierClient, then: Callable[[], None]
+        self, directory: LayoutDirectory, tier_client: TierClient, on_done: Callable[[], None]
     ) -> None:
-        """Read the directory that the first release kept in the backend, and take over its layouts.
+        """Set `has_unrecorded_pages` from the first release's directory, and adopt its layouts.
 
-        That release wrote no record of a namespace until it was invalidated. Since no later one
-        writes this directory, it tells such pages from pages whose record has been lost.
+        That release wrote no epoch record until a namespace was invalidated. No later release
+        writes a directory under that key in the backend. An entry in it therefore distinguishes
+        pages that never had a record from pages whose record was lost.
         """
 
-        def hear(layout_entries: Listings | None) -> None:
+        def on_entries(layout_entries: Listings | None) -> None:
             if layout_entries is not None:
                 directory.has_unrecorded_pages = bool(layout_entries)
                 directory.learn(layout_entries)
-            then()
+            on_done()
 
-        courier = tier_client if tier_client.moves_data else self._ranks
-        courier.exchange(directory.key, {}, hear)
+        metadata_client = tier_client if tier_client.moves_data else self._ranks
+        metadata_client.exchange(directory.key, {}, on_entries)
 
     def exchange(
-        self, directory: LayoutDirectory, tier_client: TierClient, then: Callable[[], None]
+        self, directory: LayoutDirectory, tier_client: TierClient, on_done: Callable[[], None]
     ) -> None:
-        may_write = tier_client.knows_its_keys  # or a taken slot could show as free
+        """Write this node's entries to a tier, merge the tier's entries, and call `on_done`."""
+        # While a disk is scanning its files, a slot that is taken could appear to be free.
+        may_write = tier_client.knows_its_keys
         ours = dict(directory.layout_entries) if may_write else {}
         if may_write:
-            self._owed.pop((directory.key, tier_client), None)
-        self._exchange(directory, tier_client, ours, then)
+            self._to_write.pop((directory.key, tier_client), None)
+        self._exchange(directory, tier_client, ours, on_done)
 
     def tick(self) -> None:
-        for (_, tier_client), directory in list(self._owed.items()):
-            is_due = self._clock() > directory.offered_at.get(tier_client, -inf) + FRESH_S
+        """Start the background exchanges that are due."""
+        for (_, tier_client), directory in list(self._to_write.items()):
+            is_due = (
+                self._clock() > directory.background_started_at.get(tier_client, -inf) + FRESH_S
+            )
             if is_due and tier_client.knows_its_keys and self.is_stale(directory, tier_client):
-                directory.offered_at[tier_client] = self._clock()
+                directory.background_started_at[tier_client] = self._clock()
                 self.exchange(directory, tier_client, lambda: None)
 
     def _exchange(
@@ -147,26 +170,29 @@ class LayoutRegistry:
         directory: LayoutDirectory,
         tier_client: TierClient,
         ours: Listings,
-        then: Callable[[], None],
+        on_done: Callable[[], None],
     ) -> None:
         key = layouts_key(directory.key) if tier_client.tier is Tier.BACKEND else directory.key
-        courier = tier_client if tier_client.moves_data else self._ranks
-        courier.exchange(key, ours, partial(self._hear, directory, tier_client, ours, then))
+        metadata_client = tier_client if tier_client.moves_data else self._ranks
+        metadata_client.exchange(
+            key, ours, partial(self._on_exchanged, directory, tier_client, ours, on_done)
+        )
 
-    def _hear(
+    def _on_exchanged(
         self,
         directory: LayoutDirectory,
         tier_client: TierClient,
         ours: Listings,
-        then: Callable[[], None],
+        on_done: Callable[[], None],
         theirs: Listings | None,
     ) -> None:
+        """Merge the entries that a tier returned. `theirs` is None if the call failed."""
         if theirs is not None:
             directory.read_at[tier_client] = self._clock()
         theirs = theirs or {}
         if ours and directory.layout_entries.keys() <= ours.keys() | theirs.keys():
             directory.exchanged_at[tier_client] = self._clock()
         if ours.keys() - theirs.keys() and directory.key in self._by_key:
-            self._owed[directory.key, tier_client] = directory
+            self._to_write[directory.key, tier_client] = directory
         directory.learn(theirs)
-        then()
+        on_done()

@@ -32,7 +32,7 @@ _CLOSE_S = 2.0
 
 
 class NodeConfig(NamedTuple):
-    """What a node is started with."""
+    """The settings, drivers and identity with which a node starts."""
 
     settings: Settings
     drivers: dict[Tier, Driver]
@@ -89,6 +89,7 @@ class TierProcesses:
         return host_memory.free_memory() - (self._memory.size_bytes - self._memory.ready_bytes)
 
     def tick(self) -> None:
+        """Start each segment owner's process that is due to start."""
         for owner in self._segment_owners:
             owner.tick()
 
@@ -127,9 +128,9 @@ class TierProcesses:
             if write_back.tier_client.tier is Tier.DISK
         ]
         size_bytes = int(DISK_SHARE * (self._settings.disk_size or 0))
-        for step in (WriteBack.start_over, WriteBack.rank):
-            # A row is valid only until the next yield, so this is done in one go. No engine
-            # waits for it, since the engines have left.
+        for step in (WriteBack.restart_with, WriteBack.refresh_in_order):
+            # A row is valid only until the next yield, so this loop does not yield. That delays no
+            # engine, since the engines have disconnected.
             for disk in disks:
                 rows = np.concatenate([np.empty(0, np.int32), *node.memory.best_first(size_bytes)])
                 step(disk, rows)

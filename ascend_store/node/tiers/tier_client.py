@@ -35,9 +35,9 @@ from ascend_store.utils.histogram import Histogram
 logger = logging.getLogger(__name__)
 
 CALL_BYTES = {TierOp.GET: GET_BYTES, TierOp.PUT: PUT_BYTES}
-"""The most that one call moves, unless a single page is larger."""
+"""The most bytes that one call moves, unless a single page is larger."""
 
-# A call's timeout grows with its size at these rates. A tier that is faster is slow, but not down.
+# A call's timeout grows with its size at these rates, so that a slow tier is not declared down.
 _SLOWEST_BYTES_PER_S = 4 << 20
 _SLOWEST_KEYS_PER_S = 10_000
 # A new child has this long to connect, plus the time to register the node's memory at this rate.
@@ -66,6 +66,8 @@ class _PendingCall(NamedTuple):
 
 @dataclass(eq=False)
 class _Child:
+    """One child process of a tier, and its calls in flight."""
+
     process: ChildProcess
     started_at: float
     pending: PendingCalls[_PendingCall]
@@ -98,7 +100,7 @@ class TierClient:
         moves_data: bool = True,
         eviction_scores: GetScores | None = None,
     ) -> None:
-        """Start the first child. `eviction_scores` go to a disk with each call that uses pages."""
+        """Start the first child. A disk is sent `eviction_scores` with each call on pages."""
         self.tier = tier
         self.label = label
         self.moves_data = moves_data
@@ -162,7 +164,7 @@ class TierClient:
         self._eviction_subscribers.append(on_evicted)
 
     def skip_reason(self, wait_s: float) -> Reason | None:
-        """Return why a lookup that can wait `wait_s` should skip this tier, or None to ask it."""
+        """Return why a lookup that can wait `wait_s` should skip this tier, or None."""
         if not self.accepts_calls:
             return self.down_reason
         latency_s = max(self.latency_s, self.oldest_s(TierOp.EXISTS), self.oldest_s(TierOp.LIST))
@@ -187,7 +189,7 @@ class TierClient:
     def call(
         self, op: TierOp, keys: bytes, shape: PageShape, offsets: Sequence[int], on_done: OnDone
     ) -> None:
-        """`send` a call about some pages. `on_done` receives only the results."""
+        """Send a call on some pages, as `send` does. `on_done` receives only the results."""
         call = TierCall(op=op, keys=keys, shape=shape, offsets=list(offsets))
         self.send(call, lambda reply, when_safe: on_done(reply.results, when_safe))
 
@@ -198,9 +200,9 @@ class TierClient:
         on_listed: OnListed,
         superseded: Sequence[LayoutEntry] = (),
     ) -> None:
-        """`send` a call that merges `ours` into a layout directory and reads the directory back.
+        """Send a call that merges `ours` into a layout directory and reads the directory back.
 
-        `on_listed` receives the directory's listings, or None if the call fails.
+        `on_listed` receives the directory's entries, or None if the call fails.
         """
 
         def on_reply(reply: TierReply, _: WhenSafe) -> None:
@@ -215,7 +217,7 @@ class TierClient:
         self.send(call, on_reply)
 
     def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:
-        """`send` a call on the table that holds the roster."""
+        """Send a call on the roster's table. `on_records` receives None if the call fails."""
         self.send(
             TierCall(op=TierOp.SLOTS, slot_call=call), lambda reply, _: on_records(reply.records)
         )
@@ -341,6 +343,7 @@ class TierClient:
                     self._fail_child(child, "too many of its gets fail")
 
     def _finish_call(self, child: _Child, pending: _PendingCall, reply: TierReply) -> None:
+        """Update the tier's latency and throughput from a call's reply, and run its callback."""
         now = self._clock()
         op = pending.call.op
         elapsed_s = now - pending.sent_at
@@ -363,6 +366,7 @@ class TierClient:
         pending.on_reply(reply, child.after_exit.append if reply.tainted else _run_now)
 
     def _fail_child(self, child: _Child, error: str) -> None:
+        """Kill a child, fail its calls, and mark the tier as down if no other child is serving."""
         if child is self._serving:
             self._serving = None
             self.counts[f"outages.{self.tier}"] += 1

@@ -1,4 +1,4 @@
-"""The part of a lookup that asks the tiers below the memory. A state machine."""
+"""The part of a lookup that queries the lower tiers. This is a state machine."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,23 +27,34 @@ from ascend_store.protocol import wire
 
 Positions = NDArray[np.intp]
 
-_BRIEF_S = 0.003
-"""If a tier takes longer than this, the engine is told to go on with its step."""
+_SLOW_TIER_S = 0.003
+"""If a tier's latency is above this, the engine is sent `InProgress`, and does not wait."""
 _FIRST_CHECKPOINTS = 64
+"""How many checkpoints the first round queries. Each further round queries 8 times as many."""
 
 _UNKNOWN, _ABSENT, _PRESENT = range(3)
 
 
 class DryRun(NamedTuple):
-    """Makes a search an operator's, which leaves no trace in any tier."""
+    """The options of an operator's search, which changes nothing in any tier."""
 
     farthest: Tier
+    """The last tier to query."""
     in_backend: NDArray[np.uint8]
-    """By position, what the backend has answered so far, here or on another node. 0 at first."""
+    """The backend's cached reply for each position, from this node or another. 0 means unknown."""
 
 
-class _Search:
-    """Positions count the prefix keys, and then the checkpoints' keys."""
+class _PageLocations:
+    """Records, for each key of one lookup, the tier that has the page and the page's layout.
+
+    A *position* is an index into the prefix keys followed by the checkpoint keys. With three keys
+    per page, seven prefix keys and two checkpoints (F is a full page, s is a short page):
+
+        position   0 1 2 3 4 5 6   7 8
+        key        s s F s s F s   checkpoints
+
+    `tiers` has a `Tier` for each position, or 0 while the page has not been found.
+    """
 
     def __init__(
         self, request: wire.LookupRequest, found: wire.LookupResult, memory: MemoryTier
@@ -52,7 +63,7 @@ class _Search:
         self.keys = unpack(request.prefix + request.checkpoints, 2 * wire.MAX_KEYS)
         self.tiers = np.frombuffer(found.prefix + found.checkpoints, np.uint8).copy()
         self._layouts = [request.layout_entry.layout, *found.layouts]
-        self._written_as = np.frombuffer(
+        self._layout_indices = np.frombuffer(
             found.layout_indices or bytes(len(self.tiers)), np.uint8
         ).copy()
         if request.spans_nodes:
@@ -60,56 +71,64 @@ class _Search:
         self._prefix, self._checkpoints = np.split(self.tiers, [len(found.prefix)])
 
     def rounds(self) -> Iterator[Positions]:
-        """What to ask one tier. Each round follows from the answers to the one before."""
-        keys_per_page, reach = self.request.keys_per_page, len(self._checkpoints)
+        """Yield the positions to query in one tier. Each round depends on the earlier replies.
+
+        The first round has the absent full pages and the short pages that could end the hit. The
+        second has the short pages that could end the longer hit. The others have checkpoints.
+        """
+        keys_per_page, max_checkpoints = self.request.keys_per_page, len(self._checkpoints)
         if self.request.has_prefix:
-            asked = self._absent_short_pages()
+            queried = self._absent_short_pages()
             whole = np.arange(keys_per_page - 1, len(self._prefix), keys_per_page)
-            yield np.concatenate([whole[self._prefix[whole] == 0], asked])
-            short = np.setdiff1d(self._absent_short_pages(), asked, assume_unique=True)
+            yield np.concatenate([whole[self._prefix[whole] == 0], queried])
+            short = np.setdiff1d(self._absent_short_pages(), queried, assume_unique=True)
             if not self.request.spans_nodes:
                 rows = self._memory.find(self.keys[short])
                 self._prefix[short] = rows != NONE
-                self._written_as[short] = self._memory.layouts(rows, self._layouts)
+                self._layout_indices[short] = self._memory.layouts(rows, self._layouts)
             yield short[self._prefix[short] == 0]
-            reach = min(reach, _end(self._prefix))
-        # Only the last checkpoint is of use, and it is nearly always at the very end.
+            max_checkpoints = min(max_checkpoints, _end_of_found(self._prefix))
+        # A hit needs only the last checkpoint, which is nearly always at the end: search backwards.
         count = _FIRST_CHECKPOINTS
-        stop = reach
-        while stop > (last := _end(self._checkpoints[:reach])):
+        stop = max_checkpoints
+        while stop > (last := _end_of_found(self._checkpoints[:max_checkpoints])):
             start = max(last, stop - count)
             yield len(self._prefix) + np.arange(start, stop)
             stop, count = start, 8 * count
 
-    def note(self, positions: Positions, tier: Tier, layout: bytes) -> None:
+    def record(self, positions: Positions, tier: Tier, layout: bytes) -> None:
+        """Record that `tier` has the pages at `positions`, stored in `layout`."""
         if len(positions):
             self.tiers[positions] = tier
-            self._written_as[positions] = place_in(self._layouts, layout)
+            self._layout_indices[positions] = place_in(self._layouts, layout)
 
-    def recall(self, in_backend: NDArray[np.uint8], positions: Positions) -> Positions:
-        """Note the answers that are known already, and give the positions that have none."""
+    def apply_cached(self, in_backend: NDArray[np.uint8], positions: Positions) -> Positions:
+        """Record the backend's cached replies, and return the positions that have none."""
         known = in_backend[positions]
         self.tiers[positions[known == _PRESENT]] = Tier.BACKEND
         return positions.compress(known == _UNKNOWN)
 
-    def answer(self) -> wire.LookupResult:
+    def to_result(self) -> wire.LookupResult:
+        """Write the locations into `found`, and return it."""
         if len(self._layouts) > 1:
             self.found.layouts, self.found.layout_indices = (
                 self._layouts[1:],
-                self._written_as.tobytes(),
+                self._layout_indices.tobytes(),
             )
         self.found.prefix = self._prefix.tobytes()
         self.found.checkpoints = self._checkpoints.tobytes()
         return self.found
 
     def _absent_short_pages(self) -> Positions:
+        """Return the positions of the short pages that could end a hit and are not yet found."""
         keys_per_page = self.request.keys_per_page
         has_page = self._prefix[keys_per_page - 1 :: keys_per_page] != 0
         positions = short_page_positions(has_page, keys_per_page, len(self._prefix))
         return positions.compress(self._prefix[positions] == 0)
 
 
-def _end(tiers: NDArray[np.uint8]) -> int:
+def _end_of_found(tiers: NDArray[np.uint8]) -> int:
+    """Return the index after the last page that was found, or 0 if none was."""
     return len(tiers.tobytes().rstrip(b"\0"))
 
 
@@ -120,27 +139,35 @@ class TierSearch:
     result: wire.LookupResult | None = None
     """None until the search has ended."""
     waiting_flow: "Iterator[TierSearch] | None" = None
-    """The lookup that goes on when the search ends."""
+    """The lookup's generator, which is resumed when the search ends."""
 
 
 @dataclass(eq=False)
-class _Running:
-    search: _Search
+class _RunningSearch:
+    """The state of a search that has not ended."""
+
+    search: _PageLocations
     handle: TierSearch
     send_progress: Send | None
     directory: LayoutDirectory
     deadline: float
     dry_run: DryRun | None
     steps: Iterator[TierClient] = field(default_factory=lambda: iter(()))
-    """Each has made one call to that tier, whose end leads to the next."""
-    waits_for: Reason | None = None
+    """The generator of `TierLookups._steps`. The reply to each step's call starts the next step."""
+    timeout_reason: Reason | None = None
+    """The error to report if the deadline passes during the current call."""
     cutoffs: Sequence[str] = ()
-    """The records of the namespace's models, which are read along with its own."""
+    """The names of the cutoff records of the namespace's models, which are read with its epoch."""
     ticket: int | None = None
     """If set, nothing may be served unless the backend's epoch record is read after this ticket."""
 
 
 class TierLookups:
+    """Runs the searches of the lower tiers. It owns the epoch records and the roster.
+
+    No search reports a page from a tier before that tier's epoch record has been read.
+    """
+
     def __init__(
         self,
         memory: MemoryTier,
@@ -159,10 +186,10 @@ class TierLookups:
             self.roster = Roster(identity, self._backend, ranks, self.epochs, rules, clock)
         self._fleet_lease = FleetLease(identity, rules, clock) if identity.is_in_fleet else None
         self._has_disk = identity.has_disk
-        self._directories = LayoutRegistry(tier_clients, ranks, clock)
+        self._layout_registry = LayoutRegistry(tier_clients, ranks, clock)
         self._ranks = ranks
         self._memory, self._tier_clients, self._clock = memory, tier_clients, clock
-        self._running: set[_Running] = set()
+        self._running: set[_RunningSearch] = set()
 
     def __len__(self) -> int:
         return len(self._running)
@@ -179,36 +206,44 @@ class TierLookups:
         send_progress: Send | None = None,
         dry_run: DryRun | None = None,
     ) -> TierSearch:
-        """Ask the lower tiers for the pages that the memory's result, `found`, lacks.
+        """Search the lower tiers for the pages that the memory tier's result, `found`, lacks.
 
-        The search has its result at once if no tier is asked, and otherwise by the request's
+        The search has its result at once if no tier is queried, and otherwise by the request's
         deadline. `send_progress` gets an `InProgress` before each call to a slow tier.
         """
         if dry_run:
-            directory = self._directories.known(request.directory)
+            directory = self._layout_registry.get(request.directory)
         else:
-            directory = self._directories.use(request.directory, request.layout_entry)
-        if self._fleet_lease and self._fleet_lease.has_lapsed:
-            return TierSearch(_nothing(found, Reason.FLEET_DOWN))
+            directory = self._layout_registry.use(request.directory, request.layout_entry)
+        if self._fleet_lease and self._fleet_lease.has_expired:
+            return TierSearch(_all_missing(found, Reason.FLEET_DOWN))
         if not self._tier_clients and not request.spans_nodes:
             found.incompatible_layouts = directory.incompatible_layouts(request.layout_entry)
             return TierSearch(found)
-        search = _Search(request, found, self._memory)
+        search = _PageLocations(request, found, self._memory)
         deadline = self._clock() + request.wait_s
-        running = _Running(search, TierSearch(), send_progress, directory, deadline, dry_run)
-        namespace, is_unlisted = request.owner.namespace, self.roster and not self.roster.vouches
-        if namespace and (is_unlisted or self.epochs.may_have_missed_one(namespace)):
+        running = _RunningSearch(
+            search=search,
+            handle=TierSearch(),
+            send_progress=send_progress,
+            directory=directory,
+            deadline=deadline,
+            dry_run=dry_run,
+        )
+        namespace = request.owner.namespace
+        is_unlisted = self.roster and not self.roster.may_trust_cached_epochs
+        if namespace and (is_unlisted or self.epochs.may_have_missed_invalidation(namespace)):
             running.ticket = self.epochs.new_ticket()
         running.cutoffs = self._memory.rules.cutoffs(namespace)
         running.steps = self._steps(running)
         self._running.add(running)
-        self._go_on(running)
+        self._resume(running)
         return running.handle
 
     def leave(self, has_engines: bool) -> None:
-        """Spare other nodes' invalidations the wait for this node, which is ending.
+        """End this node's membership at shutdown, so that no invalidation waits for the node.
 
-        It stays a member if pages outlast it, on its disk or in the caches of running engines.
+        The node stays a member if pages outlive it, on its disk or in running engines' own caches.
         """
         if has_engines or self._has_disk:
             return
@@ -218,17 +253,18 @@ class TierLookups:
             self._fleet_lease.leave()
 
     def tick(self) -> None:
-        self._directories.tick()
+        """Start the background exchanges that are due, and end the searches that have timed out."""
+        self._layout_registry.tick()
         if self.roster is not None:
             self.roster.tick()
         self.epochs.tick()
         now = self._clock()
         for running in [running for running in self._running if now > running.deadline]:
-            running.search.found.error = running.waits_for
+            running.search.found.error = running.timeout_reason
             self._finish(running)
 
-    def _steps(self, running: _Running) -> Iterator[TierClient]:
-        """Ask the tiers, the nearest first. Each step makes one call, and yields the tier asked."""
+    def _steps(self, running: _RunningSearch) -> Iterator[TierClient]:
+        """Query the tiers, nearest first. Each step sends one call, and yields the tier called."""
         request, found = running.search.request, running.search.found
         engine = request.direct_engine
         tiers = [each for each in self._tier_clients if each.moves_data or engine is not None]
@@ -242,57 +278,62 @@ class TierLookups:
             return
         yield from self._read_epochs(running)
         if request.owner.epoch < self._memory.rules.epoch(request.owner.namespace):
-            return  # Asking would keep the invalidated pages from ageing out.
+            return  # A query would refresh the invalidated pages in the tiers' eviction order.
         for tier_client in tiers:
-            yield from self._ask_tier(running, tier_client)
+            yield from self._query_tier(running, tier_client)
 
-    def _read_epochs(self, running: _Running) -> Iterator[TierClient]:
-        """Read the tiers' epoch records, where this node's knowledge of them is not fresh."""
+    def _read_epochs(self, running: _RunningSearch) -> Iterator[TierClient]:
+        """Read each tier's epoch record, unless this node has a fresh copy of it."""
         epochs, directory, request = self.epochs, running.directory, running.search.request
-        namespace, go_on = request.owner.namespace, partial(self._go_on, running)
+        namespace, resume = request.owner.namespace, partial(self._resume, running)
 
-        def can_ask(tier_client: TierClient) -> bool:
+        def can_query(tier_client: TierClient) -> bool:
             return epochs.can_exchange(tier_client) and not tier_client.skip_reason(request.wait_s)
 
         if not namespace:
             return
         epochs.use(namespace)
         backend = self._backend
-        if backend and directory.has_unrecorded_pages is None and can_ask(backend):
+        if backend and directory.has_unrecorded_pages is None and can_query(backend):
             self._expect_delay(running, backend)
-            self._directories.look_for_unrecorded_pages(directory, backend, go_on)
+            self._layout_registry.look_for_unrecorded_pages(directory, backend, resume)
             yield backend
         if directory.has_unrecorded_pages is not None:
             epochs.note_unrecorded_pages(namespace, directory.has_unrecorded_pages)
         for cutoff in running.cutoffs:
             epochs.use(cutoff)
         for name in (*running.cutoffs, namespace):
-            for tier_client in epochs.stale(name, needs_new_reading=running.ticket is not None):
-                if can_ask(tier_client):
+            for tier_client in epochs.stale_tiers(
+                name, needs_new_reading=running.ticket is not None
+            ):
+                if can_query(tier_client):
                     self._expect_delay(running, tier_client)
-                    epochs.exchange(name, tier_client, go_on)
+                    epochs.exchange(name, tier_client, resume)
                     yield tier_client
 
-    def _expect_delay(self, running: _Running, tier_client: TierClient) -> None:
+    def _expect_delay(self, running: _RunningSearch, tier_client: TierClient) -> None:
+        """Send the engine an `InProgress` if the next call to this tier is likely to be slow."""
         if running.send_progress and (
-            tier_client.latency_s > _BRIEF_S or not tier_client.is_connected
+            tier_client.latency_s > _SLOW_TIER_S or not tier_client.is_connected
         ):
             running.send_progress(wire.InProgress(id=running.search.request.id))
 
-    def _ask_tier(self, running: _Running, tier_client: TierClient) -> Iterator[TierClient]:
-        """Ask one tier for the pages that are still absent, in each layout that may hold them."""
+    def _query_tier(self, running: _RunningSearch, tier_client: TierClient) -> Iterator[TierClient]:
+        """Query one tier for the pages that are still absent, in each compatible layout."""
         search, directory, request = running.search, running.directory, running.search.request
-        directories, rounds = self._directories, search.rounds()
-        op, is_stale, refresh = TierOp.EXISTS, directories.is_stale, directories.exchange
+        registry, rounds = self._layout_registry, search.rounds()
+        op, is_stale, refresh = TierOp.EXISTS, registry.is_stale, registry.exchange
         if dry_run := running.dry_run:
-            op, is_stale, refresh = TierOp.PEEK, directories.is_unread, directories.read
+            op, is_stale, refresh = TierOp.PEEK, registry.is_unread, registry.read
             if tier_client.tier is Tier.BACKEND and not tier_client.skip_reason(request.wait_s):
-                rounds = (search.recall(dry_run.in_backend, positions) for positions in rounds)
+                rounds = (
+                    search.apply_cached(dry_run.in_backend, positions) for positions in rounds
+                )
         for number, positions in enumerate(filter(len, rounds)):
             if number == 0 and is_stale(directory, tier_client):
                 if not self._prepare_call(running, tier_client):
                     return
-                refresh(directory, tier_client, partial(self._go_on, running))
+                refresh(directory, tier_client, partial(self._resume, running))
                 yield tier_client
             is_checkpoint = int(positions[0] >= len(search.found.prefix))
             for layout, num_shards, _ in directory.readable_by(request.layout_entry):
@@ -306,33 +347,33 @@ class TierLookups:
                 tier_client.call(op, search.keys[absent].tobytes(), shape, (), on_done)
                 yield tier_client
 
-    def _prepare_call(self, running: _Running, tier_client: TierClient) -> bool:
+    def _prepare_call(self, running: _RunningSearch, tier_client: TierClient) -> bool:
         """Return whether the tier may be called now. If not, put the reason in the result."""
         request = running.search.request
         reason = tier_client.skip_reason(request.wait_s)
         for name in (request.owner.namespace, *running.cutoffs):
-            reason = reason or self.epochs.doubt(name, tier_client)
+            reason = reason or self.epochs.distrust_reason(name, tier_client)
+        # A flood of dry runs would make calls time out, and so open the circuit breaker.
         if running.dry_run and tier_client.oldest_s(TierOp.PEEK) > request.wait_s:
-            reason = (
-                reason or tier_client.late_reason
-            )  # A flood of dry runs would open the breaker.
+            reason = reason or tier_client.late_reason
         if reason:
             running.search.found.error = reason
             return False
         self._expect_delay(running, tier_client)
         return True
 
-    def _go_on(self, running: _Running) -> None:
+    def _resume(self, running: _RunningSearch) -> None:
+        """Run the next step of a search, or finish the search if it has no steps left."""
         if running not in self._running:
             return
         if (tier_client := next(running.steps, None)) is None:
             self._finish(running)
         else:
-            running.waits_for = tier_client.late_reason
+            running.timeout_reason = tier_client.late_reason
 
     def _on_tier_reply(
         self,
-        running: _Running,
+        running: _RunningSearch,
         tier_client: TierClient,
         positions: Positions,
         layout: bytes,
@@ -340,29 +381,30 @@ class TierLookups:
         _: object,
     ) -> None:
         if running in self._running:
-            is_there = np.frombuffer(results, np.uint8) == Result.OK
-            running.search.note(positions[is_there], tier_client.tier, layout)
+            is_present = np.frombuffer(results, np.uint8) == Result.OK
+            running.search.record(positions[is_present], tier_client.tier, layout)
             if running.dry_run and tier_client.tier is Tier.BACKEND:
-                running.dry_run.in_backend[positions] = np.where(is_there, _PRESENT, _ABSENT)
+                running.dry_run.in_backend[positions] = np.where(is_present, _PRESENT, _ABSENT)
             if Result.PARTIAL in results and not running.dry_run:
-                in_part = positions[np.frombuffer(results, np.uint8) == Result.PARTIAL]
-                keys = running.search.keys[in_part]
+                incomplete = positions[np.frombuffer(results, np.uint8) == Result.PARTIAL]
+                keys = running.search.keys[incomplete]
                 self._memory.observers.on_pages_missing(keys, Reason.SHARD_MISSING)
             if Result.FAILED in results:
                 running.search.found.error = tier_client.down_reason
-            self._go_on(running)
+            self._resume(running)
 
-    def _finish(self, running: _Running) -> None:
+    def _finish(self, running: _RunningSearch) -> None:
+        """Set the search's result, and resume the lookup that waits for it."""
         self._running.remove(running)
         handle = running.handle
         handle.result = self._result(running)
         if handle.waiting_flow is not None:
             self.run(handle.waiting_flow)
 
-    def _result(self, running: _Running) -> wire.LookupResult:
-        found, namespace = running.search.answer(), running.search.request.owner.namespace
+    def _result(self, running: _RunningSearch) -> wire.LookupResult:
+        found, namespace = running.search.to_result(), running.search.request.owner.namespace
         if running.ticket is not None and not self.epochs.was_read(namespace, running.ticket):
-            return _nothing(found, found.error or Reason.BACKEND_DOWN)
+            return _all_missing(found, found.error or Reason.BACKEND_DOWN)
         found.incompatible_layouts = running.directory.incompatible_layouts(
             running.search.request.layout_entry
         )
@@ -376,8 +418,8 @@ class TierLookups:
         return found
 
 
-def _nothing(found: wire.LookupResult, error: Reason) -> wire.LookupResult:
-    """Return the answer of a node that may have missed an invalidation, and so serves no page."""
+def _all_missing(found: wire.LookupResult, error: Reason) -> wire.LookupResult:
+    """Return a result with no pages, for a node that may have missed an invalidation."""
     prefix, checkpoints = bytes(len(found.prefix)), bytes(len(found.checkpoints))
     return wire.LookupResult(
         id=found.id, prefix=prefix, checkpoints=checkpoints, num_seen=0, error=error

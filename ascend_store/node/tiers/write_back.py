@@ -1,4 +1,4 @@
-"""Keeps the memory's pages in one lower tier, in the background. A state machine."""
+"""Copies the memory tier's pages to one lower tier in the background. This is a state machine."""
 
 import logging
 from collections import Counter, deque
@@ -24,18 +24,24 @@ logger = logging.getLogger(__name__)
 DISK_SHARE = 0.9
 """The share of its disk that a node fills when it writes out its whole memory."""
 _CHECK_PAGES = 512
-_KEEPING_UP_S = 1.0
+"""The most pages in one `EXISTS` or `REMOVE` call."""
+_MAX_LAG_S = 1.0
+"""A tier keeps up as long as it can write its backlog within this time."""
 _MAX_REMOVALS = 1 << 14
-"""That wait for a tier that is down. It evicts what is left over."""
+"""How many removals may queue for a tier that is down. The tier evicts any others in time."""
 _MAX_FAILURES = 3
-"""Of one page's puts. The page may itself be what breaks the client."""
+"""How often one page's put may fail. The page itself may be what crashes the tier's client."""
 
 
 class WriteBack:
-    """A new page is put. One that is in use, and has not been seen there for a while, is asked for
-    and put if it is missing. The asking is what keeps a hot page from ageing out.
+    """Queues pages for one lower tier, and sends the calls that store them there.
 
-    Only the pages in flight are leased. Those that wait may be evicted, and are then shed.
+    A newly saved page is put at once. A page that is in use is checked with `EXISTS` at most once
+    in `refresh_s`, and is put again if the tier has lost it. That check also refreshes the page in
+    the tier's eviction order, so that the tier does not evict a page that only hits in memory.
+
+    Only the pages of calls in flight hold a refcount. A queued page may be evicted from memory, and
+    its write-back is then shed.
     """
 
     def __init__(
@@ -48,19 +54,20 @@ class WriteBack:
         self.tier_client = tier_client
         self.counts: Counter[str] = Counter()
         self.backlog_bytes = 0
+        """The size of the pages whose check or put is queued or in flight."""
         self._refusals = RefusalLog(f"the {tier_client.tier} ({tier_client.label})", logger)
         self._memory, self._refresh_s, self._clock = memory, refresh_s, clock
-        self._due: NDArray[np.float64] = column(memory.max_pages + 1, np.float64)
-        """By row, when a use should next lead to a check. Infinite while one is under way."""
+        self._check_at: NDArray[np.float64] = column(memory.max_pages + 1, np.float64)
+        """For each row, the time after which a use triggers a check. Infinite while pending."""
         self._failures: NDArray[np.uint8] = column(memory.max_pages + 1, np.uint8)
         self._to_check: deque[PageRun] = deque()
         self._to_put: deque[PageRun] = deque()
-        self._awaited: deque[PageRun] = deque()
-        """Pages that an engine waits for. They are put first, and never shed."""
+        self._to_put_first: deque[PageRun] = deque()
+        """Pages that another node's engine waits for. They are put first, and never shed."""
         self._to_remove: deque[PageRun] = deque(maxlen=_MAX_REMOVALS)
         self._is_backend = tier_client.tier is Tier.BACKEND
         self._is_checking = self._is_removing = False
-        tier_client.subscribe_evictions(self._evicted)
+        tier_client.subscribe_evictions(self._on_evicted)
 
     @property
     def error(self) -> str:
@@ -69,116 +76,123 @@ class WriteBack:
 
     @property
     def is_keeping_up(self) -> bool:
-        """Whether a write should rather wait a moment than replace a page that is owed."""
+        """Whether the backlog is so short that a save should wait, not evict a pending page."""
         tier_client = self.tier_client
         return (
             tier_client.accepts_calls
-            and 0 < self.backlog_bytes <= tier_client.speeds[TierOp.PUT].bytes_per_s * _KEEPING_UP_S
+            and 0 < self.backlog_bytes <= tier_client.speeds[TierOp.PUT].bytes_per_s * _MAX_LAG_S
             and max(tier_client.oldest_s(TierOp.PUT), tier_client.oldest_s(TierOp.EXISTS))
-            < _KEEPING_UP_S
+            < _MAX_LAG_S
         )
 
-    def is_owed(self, row: int) -> bool:
-        return bool(self._due.item(row) == inf)
+    def is_pending(self, row: int) -> bool:
+        """Return whether a check or a put of this page is queued or in flight."""
+        return bool(self._check_at.item(row) == inf)
 
     def on_saved(self, rows: Rows) -> None:
-        """Without asking: a store may list a key whose value it has lost."""
+        """Queue new pages for a put. There is no check, since a store may list a lost value."""
         self._enqueue(self._to_put, self._memory.pages(rows))
-        self._due[rows], self._failures[rows] = inf, 0
+        self._check_at[rows], self._failures[rows] = inf, 0
 
     def prioritize(self, rows: Rows) -> None:
-        """An engine has begun to wait for these pages, which are in memory already."""
+        """Check these pages in memory before all others, because an engine waits for them."""
         for pages in reversed(list(self._memory.pages(rows))):
             self._to_check.appendleft(pages)
-            self.backlog_bytes += _size(pages)
-        self._due[rows] = inf
+            self.backlog_bytes += _size_bytes(pages)
+        self._check_at[rows] = inf
 
     def remove(self, pages: PageRun) -> None:
+        """Queue the removal of pages from the tier."""
         self._to_remove.append(pages)
 
-    def on_fetched(self, rows: Rows, is_there: bool) -> None:
-        self._due[rows] = self._clock() + self._refresh_s if is_there else 0
-        if not is_there:
+    def on_fetched(self, rows: Rows, is_stored: bool) -> None:
+        """Schedule the next check of fetched pages. `is_stored` means that this tier has them."""
+        self._check_at[rows] = self._clock() + self._refresh_s if is_stored else 0
+        if not is_stored:
             self.on_used(rows)
 
     def on_used(self, rows: Rows) -> None:
-        if len(rows := rows[self._due[rows] <= self._clock()]):
+        """Queue a check for each of these pages that has had none within `refresh_s`."""
+        if len(rows := rows[self._check_at[rows] <= self._clock()]):
             self._enqueue(self._to_check, self._memory.pages(rows))
-            self._due[rows] = inf
+            self._check_at[rows] = inf
 
-    def start_over(self, rows: Rows) -> None:
-        """Forget what waits, and see to these pages, in this order."""
-        for queue in (self._to_check, self._to_put, self._awaited):
-            self.backlog_bytes -= sum(map(_size, queue))
+    def restart_with(self, rows: Rows) -> None:
+        """Drop all queued checks and puts, and queue a check of these pages, in this order."""
+        for queue in (self._to_check, self._to_put, self._to_put_first):
+            self.backlog_bytes -= sum(map(_size_bytes, queue))
             queue.clear()
         self._enqueue(self._to_check, self._memory.pages(rows))
 
-    def rank(self, rows: Rows) -> None:
-        """Use these pages there once more, so that the first is the last to be evicted."""
+    def refresh_in_order(self, rows: Rows) -> None:
+        """Queue checks of these pages in reverse, so that the tier evicts the first page last."""
         batches = [rows[at : at + _CHECK_PAGES] for at in range(0, len(rows), _CHECK_PAGES)]
         for batch in reversed(batches):
             self._enqueue(self._to_check, reversed(list(self._memory.pages(batch))))
 
     def pump(self) -> None:
+        """Send as many queued checks, removals and puts as the tier can take."""
         tier_client = self.tier_client
-        # So much cannot all be in memory still.
+        # Most pages of a backlog this large have been evicted already, so shed the oldest.
         while self.backlog_bytes > 2 * self._memory.capacity_bytes and (
             queue := self._to_put or self._to_check
         ):
-            self._settle(queue.popleft(), "shed")
+            self._complete(queue.popleft(), "shed")
         if not tier_client.knows_its_keys:
             return
         if self._to_check and not self._is_checking:
             pages, self._is_checking = _take(self._to_check, _CHECK_PAGES), True
             tier_client.call(
-                TierOp.EXISTS, pages.keys, pages.shape, (), partial(self._checked, pages)
+                TierOp.EXISTS, pages.keys, pages.shape, (), partial(self._on_checked, pages)
             )
         if self._to_remove and not self._is_removing:
             pages, self._is_removing = _take(self._to_remove, _CHECK_PAGES), True
-            tier_client.call(TierOp.REMOVE, pages.keys, pages.shape, (), self._removed)
-        while (queue := self._awaited or self._to_put) and (
+            tier_client.call(TierOp.REMOVE, pages.keys, pages.shape, (), self._on_removed)
+        while (queue := self._to_put_first or self._to_put) and (
             count := tier_client.num_pages_to_send(TierOp.PUT, queue[0].shape)
         ):
             pages = _take(queue, count)
             # While a page waits, it may be evicted and saved again in another layout.
             rows = self._memory.present_in_shape(pages)
-            self._settle(_select(pages, rows == NONE), "shed")
+            self._complete(_select(pages, rows == NONE), "shed")
             if rows.any():
-                self._send(_select(pages, rows != NONE), rows[rows != NONE])
+                self._send_put(_select(pages, rows != NONE), rows[rows != NONE])
 
-    def _send(self, pages: PageRun, rows: Rows) -> None:
+    def _send_put(self, pages: PageRun, rows: Rows) -> None:
+        """Send a `PUT`, and hold a refcount on its pages until their memory is safe to reuse."""
         memory, tier, shape = self._memory, self.tier_client.tier, pages.shape
         release, parents, saved_at = memory.ref(rows), memory.parents(rows), memory.stored_at(rows)
 
-        def hear(done: TierReply, when_safe: Callable[[Action], None]) -> None:
-            self._put(pages, done.results)
+        def on_reply(reply: TierReply, when_safe: Callable[[Action], None]) -> None:
+            self._on_put_done(pages, reply.results)
             when_safe(release)
-            # Of the nodes that have a part of a page, the first speaks for the backend.
-            speaks = shape.is_whole or (tier is Tier.BACKEND and shape.sizes[0])
-            if speaks and not pages.owner.is_in_transit:
-                ok = np.frombuffer(done.results, np.uint8) == Result.OK
-                keys, above = only(pages.keys, ok), only(parents, ok)
+            # If several nodes store shards of one page, only the node with shard 0 reports it.
+            should_report = shape.is_whole or (tier is Tier.BACKEND and shape.sizes[0])
+            if should_report and not pages.owner.is_in_transit:
+                ok = np.frombuffer(reply.results, np.uint8) == Result.OK
+                keys, parent_keys = only(pages.keys, ok), only(parents, ok)
                 memory.observers.on_pages_stored(
-                    tier, keys, pages.owner, above, shape.size_bytes, saved_at[ok]
+                    tier, keys, pages.owner, parent_keys, shape.size_bytes, saved_at[ok]
                 )
 
         call = TierCall(op=TierOp.PUT, keys=pages.keys, shape=shape, saved_at=saved_at.tolist())
         call.offsets = memory.offsets(rows).tolist()
-        self.tier_client.send(call, hear)
+        self.tier_client.send(call, on_reply)
 
-    def _removed(self, *_: object) -> None:
+    def _on_removed(self, *_: object) -> None:
         self._is_removing = False
 
-    def _evicted(self, keys: bytes) -> None:
+    def _on_evicted(self, keys: bytes) -> None:
         self._memory.observers.on_pages_removed(self.tier_client.tier, keys, Reason.EVICTED)
 
     def _enqueue(self, queue: deque[PageRun], runs: Iterable[PageRun]) -> None:
+        """Add pages to a queue. Pages in transit are queued only if another node waits for them."""
         for pages in runs:
             if queue is self._to_put:
                 pages = self._enqueue_awaited(pages)
             if pages.keys and not pages.owner.is_in_transit:
                 queue.append(pages)
-                self.backlog_bytes += _size(pages)
+                self.backlog_bytes += _size_bytes(pages)
 
     def _enqueue_awaited(self, pages: PageRun) -> PageRun:
         """Queue first the pages that another node's engine waits for, and return the others."""
@@ -188,53 +202,61 @@ class WriteBack:
         chosen = np.array([holds.is_awaited(key) for key in split_keys(pages.keys)], np.bool_)
         if not chosen.any():
             return pages
-        self._awaited.append(awaited := _select(pages, chosen))
-        self.backlog_bytes += _size(awaited)
+        self._to_put_first.append(awaited := _select(pages, chosen))
+        self.backlog_bytes += _size_bytes(awaited)
         return _select(pages, ~chosen)
 
-    def _checked(self, pages: PageRun, results: bytes, _: object) -> None:
+    def _on_checked(self, pages: PageRun, results: bytes, _: object) -> None:
+        """Complete the pages that the tier has, and queue a put for the others."""
         self._is_checking = False
         if Result.FAILED in results:
             self._to_check.appendleft(pages)
             return
-        is_there = np.frombuffer(results, np.uint8) == Result.OK
-        self._settle(_select(pages, is_there))
-        if not is_there.all():
-            self.backlog_bytes -= _size(absent := _select(pages, ~is_there))
+        is_stored = np.frombuffer(results, np.uint8) == Result.OK
+        self._complete(_select(pages, is_stored))
+        if not is_stored.all():
+            self.backlog_bytes -= _size_bytes(absent := _select(pages, ~is_stored))
             self._enqueue(self._to_put, [absent])
 
-    def _put(self, pages: PageRun, results: bytes) -> None:
+    def _on_put_done(self, pages: PageRun, results: bytes) -> None:
+        """Complete the pages of a put, or queue them again if they failed and have retries left."""
         codes, rows = np.frombuffer(results, np.uint8), self._memory.present_in_shape(pages)
-        is_there, is_refused = codes == Result.OK, codes == Result.FULL
-        has_failed = ~is_there & ~is_refused
+        is_stored, is_refused = codes == Result.OK, codes == Result.FULL
+        has_failed = ~is_stored & ~is_refused
         self._failures[rows[has_failed]] += 1
-        again = has_failed & (self._failures[rows] < _MAX_FAILURES)
-        if again.any():
+        will_retry = has_failed & (self._failures[rows] < _MAX_FAILURES)
+        if will_retry.any():
             holds = self._memory.plugins.holds
             was_awaited = self._is_backend and holds.is_awaited(pages.keys[:KEY_BYTES])
-            (self._awaited if was_awaited else self._to_put).appendleft(_select(pages, again))
-        self._settle(_select(pages, is_there))
-        self._settle(_select(pages, is_refused), "refused")
-        self._settle(_select(pages, has_failed & ~again), "failed")
-        if is_there.any():
+            (self._to_put_first if was_awaited else self._to_put).appendleft(
+                _select(pages, will_retry)
+            )
+        self._complete(_select(pages, is_stored))
+        self._complete(_select(pages, is_refused), "refused")
+        self._complete(_select(pages, has_failed & ~will_retry), "failed")
+        if is_stored.any():
             self._refusals.record("")
         elif is_refused.any():
             size = format_size(pages.shape.size_bytes)
             self._refusals.record(
                 self.tier_client.refusal or f"it has no room for a page of {size}"
             )
-        elif not again.all():
-            self._refusals.record("its puts fail")
+        elif not will_retry.all():
+            self._refusals.record("writes to it fail")
         count = results.count(Result.OK)
         self.counts[f"pages_written.{self.tier_client.tier}"] += count
         self.counts[f"bytes_written.{self.tier_client.tier}"] += count * sum(pages.shape.sizes)
 
-    def _settle(self, pages: PageRun, loss: str = "") -> None:
-        """`loss` is what they are counted as, if the tier does not have them."""
+    def _complete(self, pages: PageRun, loss: str = "") -> None:
+        """Take pages off the backlog, and report that their write-back has ended.
+
+        `loss` is empty if the tier has the pages. Otherwise it names their counter: "shed",
+        "refused" or "failed".
+        """
         if pages.keys:
-            self.backlog_bytes -= _size(pages)
+            self.backlog_bytes -= _size_bytes(pages)
             rows = self._memory.present_in_shape(pages)
-            self._due[rows] = 0 if loss else self._clock() + self._refresh_s
+            self._check_at[rows] = 0 if loss else self._clock() + self._refresh_s
             self._failures[rows] = 0
             if self._is_backend:
                 self._memory.plugins.holds.on_backend_write_ended(pages, is_stored=not loss)
@@ -247,22 +269,23 @@ class WriteBack:
             )
 
 
-def _size(pages: PageRun) -> int:
+def _size_bytes(pages: PageRun) -> int:
     return pages.num_pages * pages.shape.size_bytes
 
 
 def _select(pages: PageRun, chosen: NDArray[np.bool_]) -> PageRun:
+    """Return the pages for which `chosen` is true."""
     return PageRun(only(pages.keys, chosen), b"", pages.shape, owner=pages.owner)
 
 
 def _take(queue: deque[PageRun], count: int) -> PageRun:
-    """Up to so many pages of one shape and origin, from the front."""
-    shape, origin, keys = queue[0].shape, queue[0].owner, b""
+    """Pop up to `count` pages from the front of a queue. All have the same shape and owner."""
+    shape, owner, keys = queue[0].shape, queue[0].owner, b""
     while queue and (room := count - len(keys) // KEY_BYTES):
-        if (queue[0].shape, queue[0].owner) != (shape, origin):
+        if (queue[0].shape, queue[0].owner) != (shape, owner):
             break
         pages = queue.popleft()
         keys += pages.sliced(0, room).keys
         if pages.num_pages > room:
             queue.appendleft(pages.sliced(room, pages.num_pages))
-    return PageRun(keys, b"", shape, owner=origin)
+    return PageRun(keys, b"", shape, owner=owner)

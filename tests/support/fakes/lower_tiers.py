@@ -224,5 +224,5 @@ class Node:
         memory.check_integrity()
         assert not memory.store.index.num_leases.any()
         assert not self.tiers.leases._waiting and not self.tiers.tier_lookups
-        assert not self.tiers.leases._fetcher._under_way and not self.tiers.leases._fetcher._failed
+        assert not self.tiers.leases._fetcher._in_flight and not self.tiers.leases._fetcher._failed
         assert not any(back.backlog_bytes for back in self.tiers.write_backs)

@@ -136,7 +136,7 @@ def test_a_node_that_is_on_the_roster_again_serves_nothing_until_it_has_read_the
     node.settle(LISTED_FOR_S)
     answers = node.lookup(KEYS, owner=OLD)
     node.settle(0.5)
-    assert node.tiers.tier_lookups.roster.vouches
+    assert node.tiers.tier_lookups.roster.may_trust_cached_epochs
     assert [any(found.prefix) for found in answers] == [False]
 
 
