@@ -72,7 +72,8 @@ class NodeServer:
         self.reporter = StatusReporter(
             config.settings.node_name, embedded, self.node, region, self._tiers
         )
-        self._clients: set[_Client] = set()
+        self._clients: dict[_Client, None] = {}
+        """An ordered set, so that the order of serving does not depend on addresses."""
         self._last_engine = time.monotonic()
 
     @property
@@ -141,7 +142,7 @@ class NodeServer:
             return
         client = _Client(Channel(sock, _decoder))
         client.session = EngineSession(peer_pid(sock), partial(self._send, client))
-        self._clients.add(client)
+        self._clients[client] = None
         self._watch(client)
 
     def _resume_accepting(self) -> None:
@@ -173,7 +174,7 @@ class NodeServer:
 
     def _drop(self, client: _Client) -> None:
         self.loop.close(client.channel)
-        self._clients.remove(client)
+        del self._clients[client]
         self.node.disconnect(client.session.leases)
         self.node.sessions.disconnect(client.session)
 

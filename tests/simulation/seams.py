@@ -8,21 +8,20 @@ import os
 import select
 import sys
 import time
-import zlib
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
-from ascend_store.features.hints import request_hints, shared_prefixes
+from ascend_store.features.hints import request_hints
 from ascend_store.features.kv_events import event_log
 from ascend_store.features.miss_analysis import eviction_reasons
 from ascend_store.ipc import channel
 from ascend_store.node import server
 from ascend_store.node.invalidation import roster
 from ascend_store.node.memory import index, reaper, seen_prefixes
-from ascend_store.node.tiers import processes, tier_lookup
+from ascend_store.node.tiers import processes
 from ascend_store.pool_client import connection, transfer_client
 from ascend_store.rules.store import RuleStore
 from ascend_store.service import node_assembly
@@ -91,10 +90,6 @@ def _fixed():
         (roster, "LISTED_FOR_S", LISTED_FOR_S),
         (roster, "NUM_SLOTS", 400),
         (logs.rate_limit, "filter", lambda record: True),
-        (shared_prefixes, "hash", lambda text: zlib.crc32(text.encode())),
-        # These are kept in sets, whose order must not depend on addresses.
-        (server._Client, "__hash__", lambda client: client.channel.sock.number),
-        (tier_lookup._RunningSearch, "__hash__", lambda running: running.search.request.id),
     ]
 
 

@@ -1,5 +1,7 @@
 """Tells a prefix that several conversations share from one that a single conversation has."""
 
+import zlib
+
 import numpy as np
 
 from ascend_store.core.pages import KEY_BYTES
@@ -27,7 +29,7 @@ class SharedPrefixTable(NodeObserver):
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
         met, is_longer = found.num_seen * KEY_BYTES, found.num_seen * KEY_BYTES < len(lookup.prefix)
-        own = hash(lookup.request_id) & _LOW | 2
+        own = zlib.crc32(lookup.request_id.encode()) | 2
         if met:
             slot, tag = _place(lookup.prefix[met - KEY_BYTES : met])
             mark = self._marks.item(slot) ^ tag

@@ -189,7 +189,8 @@ class TierLookups:
         self._layout_registry = LayoutRegistry(tier_clients, ranks, clock)
         self._ranks = ranks
         self._memory, self._tier_clients, self._clock = memory, tier_clients, clock
-        self._running: set[_RunningSearch] = set()
+        self._running: dict[_RunningSearch, None] = {}
+        """An ordered set, so that the order of timeouts does not depend on addresses."""
 
     def __len__(self) -> int:
         return len(self._running)
@@ -236,7 +237,7 @@ class TierLookups:
             running.ticket = self.epochs.new_ticket()
         running.cutoffs = self._memory.rules.cutoffs(namespace)
         running.steps = self._steps(running)
-        self._running.add(running)
+        self._running[running] = None
         self._resume(running)
         return running.handle
 
@@ -395,7 +396,7 @@ class TierLookups:
 
     def _finish(self, running: _RunningSearch) -> None:
         """Set the search's result, and resume the lookup that waits for it."""
-        self._running.remove(running)
+        del self._running[running]
         handle = running.handle
         handle.result = self._result(running)
         if handle.waiting_flow is not None:
