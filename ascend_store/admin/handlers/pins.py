@@ -20,6 +20,7 @@ from ascend_store.core.namespace import HashedPrompt, digest
 from ascend_store.core.pages import KEY_BYTES, PageOwner
 from ascend_store.core.shard_map import whole_shape
 from ascend_store.node.memory.index import unpack
+from ascend_store.node.memory.retention_set import Retention, RetentionSet
 from ascend_store.node.plugins import BackgroundTask, NodeObserver
 from ascend_store.protocol import wire
 from ascend_store.settings import format_size
@@ -62,10 +63,9 @@ class _Chain:
         return self.hashed._replace(hashes=hashes, num_tokens=num_tokens)
 
 
-@dataclass(eq=False)
-class _Pin:
+@dataclass(eq=False, kw_only=True)
+class _Pin(Retention):
     chains: list[_Chain]
-    lapses_at: float
     fetch_backoff: Backoff = field(default_factory=lambda: Backoff(_MIN_PAUSE_S, _MAX_PAUSE_S))
     ends: list[tuple[bytes, int, bytes]] = field(default_factory=list)
     """Each chain's place in `PinManager._by_end`."""
@@ -79,7 +79,7 @@ class PinManager(NodeObserver, BackgroundTask):
 
     def __init__(self, context: HandlerContext) -> None:
         self._context, self._memory = context, context.memory
-        self._pins: dict[str, _Pin] = {}
+        self._pins: RetentionSet[_Pin] = self._memory.retention.pins
         self._stale: dict[str, None] = {}
         """The pins whose keys have changed since the memory was told."""
         self._invalidated: set[str] = set()
@@ -101,15 +101,15 @@ class PinManager(NodeObserver, BackgroundTask):
 
     def tick(self) -> None:
         now, stop = self._context.rules.clock(), time.monotonic() + _SLICE_S
+        for pin in self._pins.expired(now):
+            self._remove(pin.id)
         if abs(now - self._checked_at) > _MIN_PAUSE_S / 4:
             self._checked_at = now
-            for pin_id in [i for i, pin in self._pins.items() if pin.lapses_at <= now]:
-                self._replace(pin_id, None)
             if self._pause is None:
                 self._fetching = self._fetch_due(now)
-        for pin_id, pin in self._pins.items() if self._invalidated else ():
+        for pin in self._pins if self._invalidated else ():
             if any(chain.hashed.namespace_info.id in self._invalidated for chain in pin.chains):
-                self._stale[pin_id] = None
+                self._stale[pin.id] = None
         self._invalidated.clear()
         while self._stale and time.monotonic() < stop:
             with self._or_give_up(pin_id := next(iter(self._stale))):
@@ -152,9 +152,9 @@ class PinManager(NodeObserver, BackgroundTask):
     def _unpin(self, request: pb.UnpinRequest, call: HandlerCall) -> pb.UnpinResponse:
         rules, meant = self._context.rules, set(map(_identity, call.prompts))
         ids = [
-            pin_id
-            for pin_id, pin in self._pins.items()
-            if pin_id == request.id or any(_identity(c.hashed) in meant for c in pin.chains)
+            pin.id
+            for pin in self._pins
+            if pin.id == request.id or any(_identity(c.hashed) in meant for c in pin.chains)
         ]
         lifts = [
             rules.dated(pb.Rule(name=rule.name, author=call.author, expire_time=rule.expire_time))
@@ -174,7 +174,7 @@ class PinManager(NodeObserver, BackgroundTask):
             limit = format_size(_MAX_CHAIN_BYTES)
             text = f"the limit is {limit} for the hashes and layouts of all pinned prompts"
             raise RpcError("RESOURCE_EXHAUSTED", text)
-        pins = [pin for pin_id, pin in self._pins.items() if pin_id != rule.pin.id]
+        pins = [pin for pin in self._pins if pin.id != rule.pin.id]
         needed: Counter[str] = Counter()
         counted: dict[tuple[str, str], set[bytes]] = defaultdict(set)
         for hashed in [*prompts, *(chain.hashed for pin in pins for chain in pin.chains)]:
@@ -203,9 +203,11 @@ class PinManager(NodeObserver, BackgroundTask):
     def _on_rule(self, rule: pb.Rule) -> None:
         kind, _, subject = rule.name.partition("/")
         if kind == "pin":
-            is_in_force = self._context.rules.get(rule.name) is not None
-            with self._or_give_up(subject):
-                self._replace(subject, self._read(subject, rule) if is_in_force else None)
+            if self._context.rules.get(rule.name) is None:
+                self._remove(subject)
+            else:
+                with self._or_give_up(subject):
+                    self._put(subject, rule)
         elif kind == "invalidation":
             self._invalidated.add(subject)
 
@@ -216,22 +218,23 @@ class PinManager(NodeObserver, BackgroundTask):
             yield
         except Exception:
             logger.exception("cannot follow pin %r", pin_id)
-            self._replace(pin_id, None)
+            self._remove(pin_id)
 
-    def _read(self, pin_id: str, rule: pb.Rule) -> _Pin:
+    def _put(self, pin_id: str, rule: pb.Rule) -> None:
+        """Add or renew a pin. Its keys are computed in a later `tick`."""
         prompts = msgspec.msgpack.decode(rule.pin.chains, type=list[HashedPrompt])
-        before = self._pins.get(pin_id, _Pin([], 0)).chains
-        beyond = {_identity(chain.hashed): chain.beyond for chain in before}
+        old = self._pins.get(pin_id) or _Pin(id=pin_id, chains=[])
+        self._forget_ends(old)
+        beyond = {_identity(chain.hashed): chain.beyond for chain in old.chains}
         chains = [_Chain(pin_id, each, beyond.get(_identity(each), b"")) for each in prompts]
-        return _Pin(chains, rule.expire_time.ToNanoseconds() / 1e9)
+        expires_at = rule.expire_time.ToNanoseconds() / 1e9
+        self._pins.put(_Pin(id=pin_id, keys=old.keys, expires_at=expires_at, chains=chains))
+        self._stale[pin_id] = None
 
-    def _replace(self, pin_id: str, pin: _Pin | None) -> None:
-        if (before := self._pins.pop(pin_id, None)) is not None:
-            self._forget_ends(before)
-        if pin is not None:
-            self._pins[pin_id] = pin
-        if pin or before:
-            self._stale[pin_id] = None
+    def _remove(self, pin_id: str) -> None:
+        if (pin := self._pins.get(pin_id)) is not None:
+            self._forget_ends(pin)
+            self._pins.release(pin, lazily=True)
 
     def _apply(self, pin_id: str) -> None:
         del self._stale[pin_id]
@@ -251,7 +254,7 @@ class PinManager(NodeObserver, BackgroundTask):
                 last = prefix[end - KEY_BYTES : end]
                 self._by_end.setdefault(scope.prefix, {}).setdefault(end, {})[last] = chain
                 pin.ends.append((scope.prefix, end, last))
-        self._memory.set_pins(pin_id, keys)
+            self._pins.set_keys(pin, b"".join(keys.values()))
 
     def _forget_ends(self, pin: _Pin) -> None:
         while pin.ends:
@@ -265,7 +268,7 @@ class PinManager(NodeObserver, BackgroundTask):
 
     def _fetch_due(self, now: float) -> Task[None]:
         """Again and again: a tier may be down now, and another node may store the pages later."""
-        for pin in [pin for pin in self._pins.values() if pin.fetch_backoff.is_due(now)]:
+        for pin in [pin for pin in self._pins if pin.fetch_backoff.is_due(now)]:
             pin.fetch_backoff.record_failure(now)
             for chain in pin.chains:
                 if self._pins.get(chain.pin_id) is pin:

@@ -1,65 +1,54 @@
-"""Holds: pages that a prefill engine retains for a decode engine. A state machine."""
+"""The node's side of a P/D transfer: it holds pages until the decode engine has them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ascend_store.core.pages import KEY_BYTES, PageRun, Tier, split_keys
+from ascend_store.core.pages import PageRun, Tier, split_keys
 from ascend_store.core.reasons import Reason
 from ascend_store.node.memory.index import NONE, Rows
 from ascend_store.node.memory.memory_tier import MemoryTier
+from ascend_store.node.memory.retention_set import Retention, RetentionSet
 from ascend_store.node.plugins import HoldPolicy, Plugins, Send
 from ascend_store.node.tiers.write_back import WriteBack
 from ascend_store.protocol import wire
 from ascend_store.protocol.clients import HOLDER_MARK
 
-Name = TypeVar("Name")
-
-MAX_HOLDS = 1 << 14
-MAX_KEYS = 1 << 19
-"""Of all holds together."""
-_CHECK_INTERVAL_S = 0.25
+KeyT = TypeVar("KeyT")
 
 
-@dataclass(eq=False, slots=True)
-class _Hold:
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Hold(Retention):
     request: wire.CreateHold
-    owner: object
+    client: object
     send: Send
-    lapses_at: float
-    keys: set[bytes]
     undelivered: set[bytes]
-
-    @property
-    def is_in_transit(self) -> bool:
-        return self.request.runs[0].owner.is_in_transit
-
-    @property
-    def pin_id(self) -> str:
-        return f"promise/{id(self)}"
+    """The keys of the pages that have yet to be written to the backend."""
 
 
 class TransferHolds(HoldPolicy):
-    """A held page is never declined, stays in memory, and goes to the backend before others.
+    """Ensures that held pages are accepted, stay in memory, and are written to the backend first.
 
-    An ordinary page is kept as by a request's keep. One that is *in transit* exists only while a
-    hold names it, and such a hold ends with its owner's connection.
+    vLLM holds ordinary pages, which become evictable again when their last hold ends. SGLang holds
+    pages *in transit*, which are deleted when their last hold ends. A hold on pages in transit also
+    ends when its client disconnects.
     """
 
     def __init__(
         self, memory: MemoryTier, write_backs: Sequence[WriteBack], clock: Callable[[], float]
     ) -> None:
         self._memory, self._clock = memory, clock
+        self._holds: RetentionSet[_Hold] = memory.retention.holds
+        self._ids = itertools.count()
         self._by_name: dict[str, list[_Hold]] = {}
-        """By the name without its holder, oldest first."""
+        """The holds by their name without the holder's suffix, oldest first."""
         self._by_key: dict[bytes, list[_Hold]] = {}
         self.held_keys = self._by_key
-        self._count = self._num_keys = 0
-        self._being_written: list[PageRun] = []
-        """To discard as soon as they no longer are."""
-        self._next_check = 0.0
+        self._to_discard: list[PageRun] = []
+        """Released pages in transit that cannot be discarded until their write has ended."""
         self._backend = next(
-            (back for back in write_backs if back.tier_client.tier is Tier.BACKEND), None
+            (each for each in write_backs if each.tier_client.tier is Tier.BACKEND), None
         )
 
     def attach(self, plugins: Plugins) -> None:
@@ -74,25 +63,32 @@ class TransferHolds(HoldPolicy):
         )
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._holds)
 
-    def create(self, owner: object, request: wire.CreateHold, send: Send) -> None:
-        """Hold pages, even before they are saved, until the TTL ends or a release."""
+    def create(self, client: object, request: wire.CreateHold, send: Send) -> None:
+        """Hold pages until they are released or the TTL runs out. They need not be saved yet."""
         wire.check(request)
-        keys = b"".join(run.keys for run in request.runs)
-        if self._count >= MAX_HOLDS or self._num_keys + len(keys) // KEY_BYTES > MAX_KEYS:
+        hold = _Hold(
+            id=str(next(self._ids)),
+            keys=b"".join(run.keys for run in request.runs),
+            expires_at=self._clock() + request.ttl_s,
+            is_in_transit=request.runs[0].owner.is_in_transit,
+            request=request,
+            client=client,
+            send=send,
+            undelivered=set(),
+        )
+        if not self._holds.has_room(more_entries=1, more_keys=hold.num_keys):
             self._memory.counts["promises_refused"] += 1
             send(wire.HoldDelivered(name=request.name, error=Reason.POOL_FULL))
             return
-        distinct = set(split_keys(keys))
-        undelivered = set(distinct) if request.to_backend and self._backend else set()
-        hold = _Hold(request, owner, send, self._clock() + request.ttl_s, distinct, undelivered)
+        keys = set(split_keys(hold.keys))
+        if request.to_backend and self._backend is not None:
+            hold.undelivered = keys
         self._by_name.setdefault(_without_holder(request.name), []).append(hold)
-        for key in distinct:
+        for key in keys:
             self._by_key.setdefault(key, []).append(hold)
-        self._count, self._num_keys = self._count + 1, self._num_keys + len(distinct)
-        if not hold.is_in_transit:
-            self._memory.set_pins(hold.pin_id, {request.runs[0].owner: keys}, gives_way=True)
+        self._holds.put(hold)
         if request.to_backend and self._backend is None:
             self._send_outcome(hold, Reason.NO_BACKEND)
         elif request.to_backend and self._backend is not None:
@@ -100,21 +96,23 @@ class TransferHolds(HoldPolicy):
                 rows = self._memory.present(run)
                 self._backend.prioritize(rows[rows != NONE])
 
-    def renew(self, name: str, seconds: float) -> None:
-        for hold in self._named(name):
-            hold.lapses_at = max(hold.lapses_at, self._clock() + seconds)
+    def renew(self, name: str, ttl_s: float) -> None:
+        """Make the holds with this name last for at least `ttl_s` from now."""
+        for hold in self._find(name):
+            self._holds.renew(hold, self._clock() + ttl_s)
 
     def release(self, name: str) -> None:
-        for hold in self._named(name):
+        """End the holds with this name, if there are any."""
+        for hold in self._find(name):
             self._end(hold)
 
     def on_disconnect(self, client: object) -> None:
-        for hold in self._all():
-            if hold.owner is client and hold.is_in_transit:
+        for hold in self._holds:
+            if hold.client is client and hold.is_in_transit:
                 self._end(hold)
 
     def filter_arrivals(self, rows: Rows) -> Rows:
-        """Return those of these new pages that stay. A hold may end before its pages come."""
+        """Discard new pages in transit whose holds have already ended. Return the other rows."""
         if not len(rows) or not self._memory.is_in_transit(rows):
             return rows
         keys = split_keys(b"".join(pages.keys for pages in self._memory.pages(rows)))
@@ -122,25 +120,13 @@ class TransferHolds(HoldPolicy):
         return rows[[key in self._by_key for key in keys]]
 
     def tick(self) -> None:
-        runs, self._being_written = self._being_written, []
+        runs, self._to_discard = self._to_discard, []
         for run in runs:
             self._discard(run)
-        if self._count and (now := self._clock()) >= self._next_check:
-            self._next_check = now + _CHECK_INTERVAL_S
-            for hold in self._all():
-                if hold.lapses_at <= now:
-                    self._memory.counts["promises_lapsed"] += 1
-                    self._end(hold)
-
-    def _named(self, name: str) -> list[_Hold]:
-        """Return the holds of that name. A name with no holder means its oldest holder's."""
-        holds = self._by_name.get(_without_holder(name), [])
-        if holds and HOLDER_MARK not in name:
-            name = holds[0].request.name
-        return [hold for hold in holds if hold.request.name == name]
-
-    def _all(self) -> list[_Hold]:
-        return [hold for named in self._by_name.values() for hold in named]
+        if self._holds:
+            for hold in self._holds.expired(self._clock()):
+                self._memory.counts["promises_lapsed"] += 1
+                self._end(hold)
 
     def is_awaited(self, key: bytes) -> bool:
         return any(key in hold.undelivered for hold in self._by_key.get(key, ()))
@@ -150,8 +136,9 @@ class TransferHolds(HoldPolicy):
             return
         for key in split_keys(pages.keys):
             if pages.owner.is_in_transit and key not in self._by_key and self._backend:
-                self._backend.remove(pages._replace(keys=key))  # its put was under way
-            for hold in [p for p in self._by_key.get(key, ()) if key in p.undelivered]:
+                # The page's last hold ended while the write was in flight.
+                self._backend.remove(pages._replace(keys=key))
+            for hold in [each for each in self._by_key.get(key, ()) if key in each.undelivered]:
                 if not is_stored:
                     self._send_outcome(hold, Reason.SAVE_SHED)
                     continue
@@ -161,36 +148,44 @@ class TransferHolds(HoldPolicy):
                     if not hold.is_in_transit:
                         self._end(hold)
 
+    def _find(self, name: str) -> list[_Hold]:
+        """Return the holds with this name. A name without a holder selects the oldest holder."""
+        holds = self._by_name.get(_without_holder(name), [])
+        if holds and HOLDER_MARK not in name:
+            name = holds[0].request.name
+        return [hold for hold in holds if hold.request.name == name]
+
     def _send_outcome(self, hold: _Hold, error: Reason | None) -> None:
-        """An engine that holds ordinary pages does not wait for them, and may not listen."""
+        """Tell the client whether its pages in transit have reached the backend.
+
+        An engine that holds ordinary pages does not wait for the outcome, and may not be reading.
+        """
         if hold.is_in_transit:
             hold.send(wire.HoldDelivered(name=hold.request.name, error=error))
 
     def _end(self, hold: _Hold) -> None:
         request = hold.request
-        _unlist(self._by_name, [_without_holder(request.name)], hold)
-        _unlist(self._by_key, hold.keys, hold)
-        self._count, self._num_keys = self._count - 1, self._num_keys - len(hold.keys)
-        if not hold.is_in_transit:
-            self._memory.set_pins(hold.pin_id, {}, gives_way=True)
-            return
-        for run in request.runs:
-            self._discard(run)
-            if request.to_backend and self._backend is not None:
-                self._backend.remove(run)
+        _remove_from(self._by_name, [_without_holder(request.name)], hold)
+        _remove_from(self._by_key, set(split_keys(hold.keys)), hold)
+        self._holds.release(hold)
+        if hold.is_in_transit:
+            for run in request.runs:
+                self._discard(run)
+                if request.to_backend and self._backend is not None:
+                    self._backend.remove(run)
 
     def _discard(self, run: PageRun) -> None:
         keys = b"".join(key for key in split_keys(run.keys) if key not in self._by_key)
         if not self._memory.discard(self._memory.rows(run._replace(keys=keys))):
-            self._being_written.append(run)
+            self._to_discard.append(run)
 
 
 def _without_holder(name: str) -> str:
     return name.partition(HOLDER_MARK)[0]
 
 
-def _unlist(table: dict[Name, list[_Hold]], names: Iterable[Name], hold: _Hold) -> None:
-    for name in names:
-        table[name].remove(hold)
-        if not table[name]:
-            del table[name]
+def _remove_from(index: dict[KeyT, list[_Hold]], keys: Iterable[KeyT], hold: _Hold) -> None:
+    for key in keys:
+        index[key].remove(hold)
+        if not index[key]:
+            del index[key]

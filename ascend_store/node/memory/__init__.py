@@ -12,6 +12,7 @@ its *row* in the index, which is valid until that page is dropped.
     shapes          The keys of pages of which this node has only some shards.
     tenants         Each tenant's quota, usage and eviction order.
     retention       Exempts pages from eviction, for pins, keeps and holds.
+    retention_set   The entries of one of those three kinds, with their expiry and limits.
     budget          The common limit on all memory that cannot be evicted.
     reaper          Frees expired, invalidated and unfinished pages in the background.
     seen_prefixes   Remembers recent prompts, to find where they fork.

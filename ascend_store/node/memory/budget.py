@@ -1,10 +1,11 @@
 """The one budget for memory that eviction cannot free, so that saves and fetches always have room.
 
-    Pins and keeps                                               1/2 of the memory
-    Those, with promises, holds and outgoing pages in transit    3/4
-    All of those, with incoming pages in transit                 7/8
+    What is counted                                                     Limit
+    Pins and keeps                                                      1/2 of the memory
+    The above, plus holds, reservations and outgoing pages in transit   3/4
+    The above, plus incoming pages in transit                           7/8
 
-A lease for one copy is outside the budget: it is the work that the budget leaves room for.
+The lease for a single copy is not counted, because such copies are what the room is left for.
 """
 
 import numpy as np
@@ -13,11 +14,11 @@ from ascend_store.node.memory.index import column
 
 
 class UnevictableBudget:
-    """Counts each page once, however many reasons it has to stay."""
+    """Counts the bytes of unevictable pages. A page counts once, whatever its refcount."""
 
     def __init__(self, capacity_bytes: int, max_pages: int) -> None:
         self.max_pinned_bytes = capacity_bytes // 2
-        """Pins last for hours, so they leave a part of the budget to hand-overs and holds."""
+        """Pins last for hours, so they must leave part of the budget to holds and reservations."""
         self.max_bytes = capacity_bytes * 3 // 4
         self._max_bytes_with_incoming = capacity_bytes * 7 // 8
         self.used_bytes = 0
@@ -29,10 +30,14 @@ class UnevictableBudget:
 
     @property
     def free_bytes_for_incoming(self) -> int:
-        """Two nodes that had spent their budgets on pages for each other would otherwise wait."""
+        """The room for pages in transit from another node, which have a higher limit.
+
+        Otherwise two nodes that had spent their budgets on pages for each other would deadlock.
+        """
         return self._max_bytes_with_incoming - self.used_bytes
 
     def covers(self, row: int) -> bool:
+        """Return whether the page in this row is already counted."""
         return bool(self._refcounts[row])
 
     def charge(self, row: int, size_bytes: int, sign: int) -> None:

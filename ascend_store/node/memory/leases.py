@@ -56,7 +56,7 @@ class LeasedMemory:
         """The clients that have an open lease."""
         self._num_own_refs = 0
         """The references that the node itself has on pages, for its fetches and write-backs."""
-        self._index, self._retention = store.index, RetentionTable(store)
+        self._index, self.retention = store.index, RetentionTable(store)
 
     def find(self, keys: Keys) -> Rows:
         return self.store.find(keys)
@@ -156,7 +156,7 @@ class LeasedMemory:
         own_bytes = sum(
             len(run) * page_class.size_bytes for run, page_class in self.store.runs(unpinned)
         )
-        if self._retention.lasting_bytes + own_bytes + page_bytes > self.store.budget.max_bytes:
+        if self.retention.lasting_bytes + own_bytes + page_bytes > self.store.budget.max_bytes:
             raise PoolError(Reason.NOT_HELD)
 
     def write(
@@ -301,7 +301,7 @@ class LeasedMemory:
         if len(rows):
             self.store.make_present(rows)
             if not self.is_in_transit(rows):
-                self._retention.arrived(rows)
+                self.retention.arrived(rows)
         return rows
 
     def _open(self, client: ClientLeases, lease_id: int, lease: _Lease) -> None:

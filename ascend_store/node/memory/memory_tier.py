@@ -1,7 +1,7 @@
 """The memory tier: lookups and the operator's changes. A state machine, with no I/O."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +63,7 @@ class MemoryTier(LeasedMemory):
         store = PageStore(capacity_bytes, eviction, rules, plugins)
         super().__init__(store)
         self.max_pages = store.index.max_pages
-        self.seen_prefixes, self.reaper = SeenPrefixFilter(), Reaper(store, self._retention)
+        self.seen_prefixes, self.reaper = SeenPrefixFilter(), Reaper(store, self.retention)
         self._fork_detection = plugins.guards["fork_detection"]
         rules.add_observer(plugins.observers)
 
@@ -217,19 +217,6 @@ class MemoryTier(LeasedMemory):
 
     # The operator's changes
 
-    def set_pins(
-        self, pin_id: str, origin_keys: Mapping[PageOwner, bytes], gives_way: bool = False
-    ) -> None:
-        """None lifts it. An absent page is pinned when it comes. A long prompt takes slices.
-
-        A pin that `gives_way` has only the room that no other wants.
-        """
-        self._retention.set(pin_id, origin_keys, gives_way)
-
-    def pin_ids(self, prefix: str) -> list[str]:
-        """Return the ids with this prefix of the pins that have been set and not lifted."""
-        return self._retention.ids(prefix)
-
     def can_pin(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
         """Beside what is pinned now. `pages` are keys, and the bytes that each of them takes."""
         needed = 0
@@ -238,12 +225,12 @@ class MemoryTier(LeasedMemory):
             is_new = (rows == NONE) | (self._index.ranked_by[rows] != 0)
             needed += size_bytes * int(is_new.sum())
         return (owner := self.store.tenants.get(tenant)) is not None and (
-            needed <= min(self._retention.room(owner, self.max_pinned_bytes(tenant)))
+            needed <= min(self.retention.room(owner, self.max_pinned_bytes(tenant)))
         )
 
     def kept_bytes(self) -> Counter[str]:
         """By tenant, what only pins that give way hold."""
-        return self._retention.kept_bytes
+        return self.retention.kept_bytes
 
     def demote_conversation(
         self, keys: Keys, keys_per_page: int, checkpoints: Keys, num_shared: int
@@ -273,7 +260,7 @@ class MemoryTier(LeasedMemory):
 
     def room_for_pins(self, tenant: str) -> int:
         """Return how many more bytes a tenant's pins could take, if all keeps gave way to them."""
-        kept, budget = self._retention.kept_bytes, self.store.budget
+        kept, budget = self.retention.kept_bytes, self.store.budget
         pinned = sum(each.pinned_bytes for each in self.store.tenants if each.name == tenant)
         own = self.max_pinned_bytes(tenant) - pinned + kept[tenant]
         common = min(budget.max_pinned_bytes - self.pinned_bytes, budget.free_bytes)

@@ -1,189 +1,283 @@
-"""Which pages are pinned: those that some pin names, as far as the bounds allow."""
+"""Exempts pages from eviction on behalf of pins, keeps and holds.
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from functools import cache
+A page is *pinned* while it is exempt, whichever kind of entry names it. The kinds share the
+tenant's `max_pinned_bytes` and the node's budget (`budget.py`), with these priorities:
+
+    pin    High. A pin takes room from keeps and holds. Its pages that do not fit are pinned as
+           soon as there is room.
+    keep   Low. A page that has lost its room to a pin does not get it back.
+    hold   Low, like a keep. It may exceed the tenant's limit by half, and use the part of the
+           budget that pins cannot, so that a node full of pins still serves P/D transfers.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from ascend_store.core.pages import KEY_BYTES, PageOwner, split_keys
+from ascend_store.core.pages import KEY_BYTES, split_keys
 from ascend_store.node.memory.index import NONE, Rows, unpack
 from ascend_store.node.memory.page_store import SLICE_PAGES, PageStore
+from ascend_store.node.memory.retention_set import RetentionLimits, RetentionSet
 from ascend_store.node.memory.shapes import salted
 from ascend_store.node.memory.tenants import Tenant
 from ascend_store.rules.model import RuleObserver
 
+PIN_LIMITS = RetentionLimits()
+"""Pins are limited when their rules are made, since a node must follow every rule of its fleet."""
+KEEP_LIMITS = RetentionLimits(max_entries=4096, max_keys=1 << 19, tenant_share=0.5)
+HOLD_LIMITS = RetentionLimits(max_entries=1 << 14, max_keys=1 << 19)
+_LAZY_RELEASES_PER_TURN = 4
+
 
 class RetentionTable(RuleObserver):
-    """Pins stay within their tenant's bound and the node's budget, from their prompts' start.
+    """Owns all pins, keeps and holds, and pins the pages that they name, as far as those fit.
 
-    A *keep* is a pin that gives way to the others. What it has lost, it does not get back. A page
-    that is promised for a hand-over is kept in the same way, and may exceed the bounds on pins by
-    half, so that full pins do not stop hand-overs.
+    A feature changes its entries through `pins`, `keeps` or `holds`. Call `advance` for as long as
+    `has_more`, since large changes are applied in slices.
     """
 
     def __init__(self, store: PageStore) -> None:
         self._store = store
-        self._pins: dict[str, bytes] = {}
-        self._named: Counter[bytes] = Counter()
-        self._keeps: dict[str, bytes] = {}
-        self._named_by_keeps: Counter[bytes] = Counter()
-        self._kept: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
-        """By tenant, the sizes of the pages that only keeps have pinned, the newest last."""
-        self._keepers: dict[bytes, str] = {}
+        self._pin_refcounts: Counter[bytes] = Counter()
+        """For each key, the number of pins that name it."""
+        self._keep_refcounts: Counter[bytes] = Counter()
+        """For each key, the number of keeps and holds that name it."""
+        high_priority = partial(self._on_keys_changed, self._pin_refcounts)
+        low_priority = partial(self._on_keys_changed, self._keep_refcounts)
+        self.pins: RetentionSet[Any] = RetentionSet(PIN_LIMITS, high_priority)
+        self.keeps: RetentionSet[Any] = RetentionSet(KEEP_LIMITS, low_priority)
+        self.holds: RetentionSet[Any] = RetentionSet(HOLD_LIMITS, low_priority)
+
+        self._kept_sizes: defaultdict[str, dict[bytes, int]] = defaultdict(dict)
+        """By tenant and key, the size of each *kept* page, the newest last.
+
+        A kept page is one that is pinned only for keeps and holds, so that a pin may displace it.
+        """
+        self._tenant_of_kept: dict[bytes, str] = {}
         self.kept_bytes: Counter[str] = Counter()
-        self._changes: list[Iterator[bool]] = []
-        """Work in slices, in its order."""
-        self._is_short = False
-        """A named page may have found no room under the bounds."""
+        """The total size of each tenant's kept pages."""
+
+        self._changes: deque[Iterator[bool]] = deque()
+        """Changes that are yet to be applied, in order. Each yields True between its slices."""
+        self._lazy_releases: deque[Iterator[bool]] = deque()
+        """Changes that wait until `_changes` is empty, so that they delay no new entry."""
+        self._has_unplaced_pins = False
+        """Whether a page that a pin names may have been left unpinned for lack of room."""
         self._awaited_bytes = 0
-        """If not 0, the size of a named page that waits for others to free some of the budget."""
-        self._needs_review = False
+        """If not 0, the size of a pin's page that waits for the budget to have that much free."""
+        self._needs_rebalance = False
         store.rules.add_observer(self)
 
     @property
     def has_more(self) -> bool:
-        return bool(self._changes) or self._needs_review
+        """Whether `advance` has work to do."""
+        return bool(self._changes or self._lazy_releases) or self._needs_rebalance
 
     @property
     def lasting_bytes(self) -> int:
-        """The memory that the operator's pins hold, which no request can wait for."""
+        """The memory that pins take. They last for hours, so no request should wait for it."""
         return self._store.pinned_bytes - self.kept_bytes.total()
 
-    def set(self, pin_id: str, origin_keys: Mapping[PageOwner, bytes], is_keep: bool) -> None:
-        pins, named = (self._keeps, self._named_by_keeps) if is_keep else (self._pins, self._named)
-        keys, before = b"".join(origin_keys.values()), pins.pop(pin_id, b"")
-        if keys:
-            pins[pin_id] = keys
-        if keys != before:
-            self._changes.append(self._replace(named, before, keys))
-            self.advance()
-
-    def ids(self, prefix: str) -> list[str]:
-        return [pin_id for pin_id in (*self._pins, *self._keeps) if pin_id.startswith(prefix)]
-
     def room(self, tenant: Tenant, max_bytes: int) -> tuple[int, int]:
-        """Return the room under the tenant's bound, and under the node's.
+        """Return the bytes left under the tenant's limit, `max_bytes`, and under the node's.
 
-        Either is negative if pages must be unpinned. Holds and pages in transit never cause that.
+        Either is negative if pages must be unpinned. Reservations and pages in transit never make
+        them negative.
         """
         store, budget = self._store, self._store.budget
-        common = min(budget.max_pinned_bytes - store.pinned_bytes, max(budget.free_bytes, 0))
-        return max_bytes - tenant.pinned_bytes, common
-
-    def retry(self) -> None:
-        """Pin the pages that had to wait for holds and hand-overs, if those have left room."""
-        if 0 < self._awaited_bytes <= self._store.budget.free_bytes:
-            self._awaited_bytes, self._needs_review = 0, True
+        node_room = min(budget.max_pinned_bytes - store.pinned_bytes, max(budget.free_bytes, 0))
+        return max_bytes - tenant.pinned_bytes, node_room
 
     def advance(self) -> None:
-        """One slice."""
-        if self._needs_review and not self._changes:
-            self._needs_review = False
-            self._changes.append(self._review())
-        if self._changes and not next(self._changes[0], False):
-            del self._changes[0]
+        """Do one slice of the pending work."""
+        if self._changes or self._needs_rebalance:
+            self._advance_changes()
+            return
+        for _ in range(_LAZY_RELEASES_PER_TURN):
+            if not self._changes and self._lazy_releases:
+                self._changes.append(self._lazy_releases.popleft())
+            self._advance_changes()
 
     def arrived(self, rows: Rows) -> None:
-        if self._named or self._named_by_keeps:
-            self._settle(rows)
+        """Pin those of these newly stored pages that an entry names."""
+        if self._pin_refcounts or self._keep_refcounts:
+            self._reconcile(rows)
+
+    def retry(self) -> None:
+        """Schedule the pinning of pages that waited for the budget, if it has room again."""
+        if 0 < self._awaited_bytes <= self._store.budget.free_bytes:
+            self._awaited_bytes, self._needs_rebalance = 0, True
 
     def fill_up(self) -> None:
-        """Pinned pages have gone, so others may fit."""
-        self._needs_review |= self._is_short
+        """Schedule the pinning of pages that did not fit. Call it when pinned pages are dropped."""
+        self._needs_rebalance |= self._has_unplaced_pins
 
-    def _replace(self, named: Counter[bytes], before: bytes, keys: bytes) -> Iterator[bool]:
-        steps = [(part, +1) for part in _slices(keys)] + [(part, -1) for part in _slices(before)]
-        effort = 0
-        for part, sign in steps:
-            if effort >= 2 * SLICE_PAGES:
-                effort = 0
+    def on_quota_changed(self, tenant: str) -> None:
+        self._needs_rebalance |= bool(self.pins or self.keeps or self.holds)
+
+    def check_integrity(self) -> None:
+        """Raise `AssertionError` if the entries, the refcounts and the pinned pages disagree."""
+        for entries in (self.pins, self.keeps, self.holds):
+            entries.check_integrity()
+        kept = {key: tenant for tenant, sizes in self._kept_sizes.items() for key in sizes}
+        assert kept == self._tenant_of_kept, "the two tables of kept pages differ"
+        totals = Counter({name: sum(sizes.values()) for name, sizes in self._kept_sizes.items()})
+        assert totals == self.kept_bytes, "a tenant's kept bytes are wrong"
+        assert kept.keys() <= self._keep_refcounts.keys(), "a kept page has no keep or hold"
+        if self._changes or self._lazy_releases:
+            return  # The refcounts lag behind the entries.
+
+        for refcounts, owners in (
+            (self._pin_refcounts, [*self.pins]),
+            (self._keep_refcounts, [*self.keeps, *self.holds]),
+        ):
+            expected = Counter(key for entry in owners for key in split_keys(entry.keys_to_pin))
+            assert refcounts == expected, "the refcounts of retained keys differ from the entries"
+        store, used = self._store, slice(self._store.index.num_rows + 1)
+        is_pinned = store.index.whole[used] & (store.index.ranked_by[used] == 0)
+        for run, page_class in store.runs(np.flatnonzero(is_pinned).astype(np.int32)):
+            if not page_class.owner.is_in_transit:
+                for key in split_keys(store.keys(run, page_class).tobytes()):
+                    is_named = key in self._pin_refcounts or key in self._keep_refcounts
+                    assert is_named, "a page is pinned although no entry names it"
+
+    def _on_keys_changed(
+        self, refcounts: Counter[bytes], old_keys: bytes, new_keys: bytes, *, lazily: bool = False
+    ) -> None:
+        if new_keys == old_keys:
+            return
+        change = self._replace_keys(refcounts, old_keys, new_keys)
+        if lazily:
+            self._lazy_releases.append(change)
+        else:
+            self._changes.append(change)
+            self._advance_changes()
+
+    def _advance_changes(self) -> None:
+        if self._needs_rebalance and not self._changes:
+            self._needs_rebalance = False
+            self._changes.append(self._rebalance())
+        if self._changes and not next(self._changes[0], False):
+            self._changes.popleft()
+
+    def _replace_keys(
+        self, refcounts: Counter[bytes], old_keys: bytes, new_keys: bytes
+    ) -> Iterator[bool]:
+        """Add the new keys before removing the old, so that a page in both is never unpinned."""
+        steps = [(keys, +1) for keys in _slices(new_keys)]
+        steps += [(keys, -1) for keys in _slices(old_keys)]
+        num_keys_done = 0
+        for keys, delta in steps:
+            if num_keys_done >= 2 * SLICE_PAGES:
+                num_keys_done = 0
                 yield True
-            for key in split_keys(part):
-                named[key] += sign
-                if not named[key]:
-                    del named[key]
-                    if key not in self._named_by_keeps:
+            for key in split_keys(keys):
+                refcounts[key] += delta
+                if not refcounts[key]:
+                    del refcounts[key]
+                    if key not in self._keep_refcounts:
                         self._forget_kept(key)
-            self._settle(rows_of(self._store, part))
-            effort += len(part) // KEY_BYTES
-        if before and named is self._named:
+            self._reconcile(rows_of(self._store, keys))
+            num_keys_done += len(keys) // KEY_BYTES
+        if old_keys and refcounts is self._pin_refcounts:
             self.fill_up()
 
-    def _review(self) -> Iterator[bool]:
-        """Let go from the newest pin's end, and then take from the oldest one's start."""
-        self._is_short, pins = False, list(self._pins.values())
+    def _rebalance(self) -> Iterator[bool]:
+        """Make the pinned pages fit the limits again, and use any room that has become free."""
+        self._has_unplaced_pins = False
+        keys_of_pins = [pin.keys for pin in self.pins]
+        # 1. While a limit is exceeded, unpin kept pages.
         for tenant in self._store.tenants:
-            while self._evict_keep(tenant, 0):
-                if not len(self._keepers) % (SLICE_PAGES // 4):
+            while self._displace_kept_page(tenant, 0):
+                if not len(self._tenant_of_kept) % (SLICE_PAGES // 4):
                     yield True
-        for step in (-1, 1):
-            for keys in pins[::step]:
-                for part in _slices(keys)[::step]:
-                    self._settle(rows_of(self._store, part)[::step], may_pin=step > 0)
-                    yield True
+        # 2. While a limit is still exceeded, unpin the pages of pins, from the newest pin's tail.
+        for keys in reversed(keys_of_pins):
+            for part in reversed(_slices(keys)):
+                self._reconcile(rows_of(self._store, part)[::-1], may_pin=False)
+                yield True
+        # 3. Pin the pages that fit, from the oldest pin's head.
+        for keys in keys_of_pins:
+            for part in _slices(keys):
+                self._reconcile(rows_of(self._store, part))
+                yield True
 
-    def _settle(self, rows: Rows, may_pin: bool = True) -> None:
+    def _reconcile(self, rows: Rows, may_pin: bool = True) -> None:
+        """Pin or unpin each of these pages, according to its refcounts and the room that is left.
+
+        Without `may_pin`, this pins nothing, and also unpins named pages while a limit is exceeded.
+        """
         store, max_bytes = self._store, cache(self._store.tenants.max_pinned_bytes)
-        ranked_by, held_keys = store.index.ranked_by, store.plugins.holds.held_keys
+        is_evictable, held_keys = store.index.ranked_by.item, store.plugins.holds.held_keys
         for run, page_class in store.runs(rows):
             if page_class.owner.is_in_transit:
                 continue
             tenant, size = page_class.tenant, page_class.size_bytes
             keys = split_keys(store.keys(run, page_class).tobytes())
             for row, key in zip(run.tolist(), keys, strict=True):
-                is_named, is_kept = key in self._named, key in self._named_by_keeps
-                if is_named:
+                has_pin, has_keep = key in self._pin_refcounts, key in self._keep_refcounts
+                if has_pin:
                     self._forget_kept(key)
-                    while may_pin and ranked_by.item(row) and self._evict_keep(tenant, size):
+                    while may_pin and is_evictable(row) and self._displace_kept_page(tenant, size):
                         pass
                 room = min(self.room(tenant, max_bytes(tenant.name)))
-                if not ranked_by.item(row):
-                    if not (is_named or is_kept) or (room < 0 and not may_pin):
+                if not is_evictable(row):
+                    if not (has_pin or has_keep) or (room < 0 and not may_pin):
                         store.unpin(row)
-                elif (is_named or is_kept) and may_pin:
-                    if is_kept and not is_named and key in held_keys:
-                        own = min(max_bytes(tenant.name) * 3 // 2, tenant.max_bytes)
-                        room = min(own - tenant.pinned_bytes, store.budget.free_bytes)
+                elif (has_pin or has_keep) and may_pin:
+                    if not has_pin and key in held_keys:
+                        hold_limit = min(max_bytes(tenant.name) * 3 // 2, tenant.max_bytes)
+                        room = min(hold_limit - tenant.pinned_bytes, store.budget.free_bytes)
                     if room >= size:
                         store.pin(row)
-                    elif is_named:
-                        self._is_short = True
+                    elif has_pin:
+                        self._has_unplaced_pins = True
                         if store.budget.free_bytes < size:
                             self._awaited_bytes = size
-                if is_kept and not (is_named or ranked_by.item(row) or key in self._keepers):
-                    self._keepers[key], self._kept[tenant.name][key] = tenant.name, size
+                is_kept = has_keep and not has_pin and not is_evictable(row)
+                if is_kept and key not in self._tenant_of_kept:
+                    self._tenant_of_kept[key] = tenant.name
+                    self._kept_sizes[tenant.name][key] = size
                     self.kept_bytes[tenant.name] += size
 
-    def _evict_keep(self, tenant: Tenant, size_bytes: int) -> bool:
-        """Let the newest page of a keep go, if that helps a pin of this size to fit."""
-        if not self._kept:
+    def _displace_kept_page(self, tenant: Tenant, size_bytes: int) -> bool:
+        """Unpin the newest kept page if a pin's page of this size needs room. Return if it did.
+
+        The page is the tenant's own if the tenant's limit is the obstacle. Otherwise it belongs to
+        the tenant with the most kept bytes.
+        """
+        if not self._kept_sizes:
             return False
-        own, common = self.room(tenant, self._store.tenants.max_pinned_bytes(tenant.name))
-        loser = tenant.name if own < size_bytes else self.kept_bytes.most_common(1)[0][0]
-        if min(own, common) >= size_bytes or loser not in self._kept:
+        limit = self._store.tenants.max_pinned_bytes(tenant.name)
+        tenant_room, node_room = self.room(tenant, limit)
+        victim = tenant.name if tenant_room < size_bytes else self.kept_bytes.most_common(1)[0][0]
+        if min(tenant_room, node_room) >= size_bytes or victim not in self._kept_sizes:
             return False
-        self._forget_kept(key := next(reversed(self._kept[loser])))
+        key = next(reversed(self._kept_sizes[victim]))
+        self._forget_kept(key)
         for row in rows_of(self._store, key).tolist():
             if not self._store.index.ranked_by.item(row):
                 self._store.unpin(row)
         return True
 
     def _forget_kept(self, key: bytes) -> None:
-        if (tenant := self._keepers.pop(key, None)) is not None:
-            self.kept_bytes[tenant] -= self._kept[tenant].pop(key)
-            if not self._kept[tenant]:
-                del self._kept[tenant], self.kept_bytes[tenant]
-
-    def on_quota_changed(self, tenant: str) -> None:
-        self._needs_review |= bool(self._pins or self._keeps)
+        if (tenant := self._tenant_of_kept.pop(key, None)) is not None:
+            self.kept_bytes[tenant] -= self._kept_sizes[tenant].pop(key)
+            if not self._kept_sizes[tenant]:
+                del self._kept_sizes[tenant], self.kept_bytes[tenant]
 
 
 def rows_of(store: PageStore, packed: bytes) -> Rows:
-    """Of the present pages that have these keys, be they whole or this node's part."""
+    """Return the rows of the present pages that have these keys, each row once.
+
+    This includes pages of which this node has only some shards, whose keys are salted in the index.
+    """
     keys = unpack(packed)
-    parts = {page_class.shape for page_class in store.classes.parts}
-    forms = {form.tobytes(): form for form in (keys, *(salted(keys, shape) for shape in parts))}
+    shapes = {page_class.shape for page_class in store.classes.parts}
+    forms = {form.tobytes(): form for form in (keys, *(salted(keys, shape) for shape in shapes))}
     rows = np.concatenate([store.index.find(form) for form in forms.values()])
     rows = rows[(rows != NONE) & store.index.whole[rows]]
     return np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
@@ -191,4 +285,4 @@ def rows_of(store: PageStore, packed: bytes) -> Rows:
 
 def _slices(keys: bytes) -> list[bytes]:
     step = SLICE_PAGES * KEY_BYTES
-    return [keys[at : at + step] for at in range(0, len(keys), step)]
+    return [keys[start : start + step] for start in range(0, len(keys), step)]

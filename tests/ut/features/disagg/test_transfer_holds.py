@@ -7,7 +7,7 @@ import pytest
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Reason
-from ascend_store.features.disagg import transfer_holds
+from ascend_store.node.memory import retention
 from ascend_store.node.memory.memory_tier import ClientLeases
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.pool_client.lookup_client import NodeLookupClient
@@ -203,7 +203,7 @@ def test_pages_in_transit_have_half_of_the_memory_and_a_write_gets_all_or_nothin
 
 
 def test_promises_beyond_the_limit_are_refused(monkeypatch):
-    monkeypatch.setattr(transfer_holds, "MAX_HOLDS", 1)
+    monkeypatch.setattr(retention, "HOLD_LIMITS", retention.HOLD_LIMITS._replace(max_entries=1))
     node = Node()
     assert [promise(node, PARCEL, name) for name in "ab"] == [[], [Reason.POOL_FULL]]
     assert (len(node.holds), node.memory.counts["promises_refused"]) == (1, 1)

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from ascend_store.features.hints import node_hints
 from ascend_store.features.hints.node_hints import NodeHints
 from ascend_store.features.hints.request_hints import KEY, RELEASE, RETAIN, HintParser
 from ascend_store.features.hints.shared_prefixes import SharedPrefixTable
+from ascend_store.node.memory import retention
 from ascend_store.node.memory.index import unpack
 from ascend_store.protocol import wire
 from ascend_store.protocol.hints import Hint, HintMessage
@@ -161,7 +161,7 @@ def test_a_keep_lasts_no_longer_than_the_operator_allows_and_no_other_keep_short
 
 
 def test_a_tenant_has_half_of_the_keeps_and_a_conversation_takes_one(monkeypatch):
-    monkeypatch.setattr(node_hints, "MAX_KEEPS", 4)
+    monkeypatch.setattr(retention, "KEEP_LIMITS", retention.KEEP_LIMITS._replace(max_entries=4))
     node, turns = Keeping(), chain(5)
     for length in range(1, 6):
         node.keep(turns[:length])

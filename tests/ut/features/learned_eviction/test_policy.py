@@ -24,6 +24,7 @@ from ascend_store.node.eviction import HEAD
 from ascend_store.node.eviction.lru import LruPolicy
 from ascend_store.node.memory.index import unpack
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
+from ascend_store.node.memory.retention_set import Retention
 from ascend_store.node.tiers import child_calls
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.rules.store import RuleStore
@@ -348,6 +349,6 @@ def test_a_page_that_is_back_from_a_pin_counts_as_what_it_did():
     tier, keys = MemoryTier(20 * PAGE, LearnedPolicy), chain("a", 2)
     store(tier, keys)
     store(tier, chain("state", 1), keys[-1], size=8 * PAGE, owner=PageOwner(is_checkpoint=True))
-    tier.set_pins("pin", {PageOwner(): b"".join(keys)})
-    tier.set_pins("pin", {})
+    tier.retention.pins.put(pin := Retention(id="pin", keys=b"".join(keys)))
+    tier.retention.pins.release(pin)
     assert tier.eviction.held_bytes == 10 * PAGE

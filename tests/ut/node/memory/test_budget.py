@@ -7,6 +7,7 @@ import pytest
 from ascend_store.core.pages import PageOwner, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.memory.memory_tier import ClientLeases
+from ascend_store.node.memory.retention_set import Retention
 from tests.support.fakes.lower_tiers import Node
 from tests.support.fakes.memory_tier import PAGE, chain, present, run
 from tests.support.fakes.transfer_holds import TRANSIT, flood, promise, send
@@ -17,7 +18,8 @@ HALF = NUM_PAGES // 2
 
 def fill_pins(node, gives_way=False):
     keys = chain("kept" if gives_way else "pinned", HALF)
-    node.memory.set_pins(f"pin {gives_way}", {PageOwner(): b"".join(keys)}, gives_way)
+    entries = node.memory.retention.keeps if gives_way else node.memory.retention.pins
+    entries.put(Retention(id="full", keys=b"".join(keys)))
     for key in keys:
         node.save([key])
 
@@ -100,7 +102,8 @@ def test_a_page_that_is_pinned_and_held_counts_once_and_until_both_have_ended():
     for tenure in tenures:
         (grant,) = node.read(run(chain("pinned", HALF)), tenure, every_page=True)
         assert grant.error is None
-    node.memory.set_pins("pin False", {})
+    pins = node.memory.retention.pins
+    pins.release(pins.get("full"))
     assert node.memory.store.budget.used_bytes == HALF * PAGE
     for tenure in tenures:
         node.tiers.disconnect(tenure)

@@ -1,0 +1,177 @@
+"""The entries of one kind of retention, with their expiry and the limit on their number."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from ascend_store.core.pages import KEY_BYTES
+
+_MIN_HEAP_SIZE_TO_COMPACT = 64
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Retention:
+    """One pin, keep or hold. A feature subclasses it to add its own fields.
+
+    Once the entry is in a `RetentionSet`, change these fields only through that set.
+    """
+
+    id: str
+    keys: bytes = b""
+    """The packed keys of the pages. If not all of the pages fit, the first ones are retained."""
+    expires_at: float = inf
+    tenant: str = ""
+    """The tenant whose share of the set's limits this entry uses."""
+    is_in_transit: bool = False
+    """Whether the pages are in transit. Those are never evicted, so they need no pinning."""
+
+    @property
+    def num_keys(self) -> int:
+        return len(self.keys) // KEY_BYTES
+
+    @property
+    def keys_to_pin(self) -> bytes:
+        return b"" if self.is_in_transit else self.keys
+
+
+class RetentionLimits(NamedTuple):
+    """Limits on the size of a set, which bound the memory that its bookkeeping takes."""
+
+    max_entries: float = inf
+    max_keys: float = inf
+    tenant_share: float = 1.0
+    """The fraction of each limit that one tenant may use."""
+
+
+class KeyListener(Protocol):
+    """Pins and unpins pages when the entries of a set change."""
+
+    def __call__(self, old_keys: bytes, new_keys: bytes, *, lazily: bool = False) -> None: ...
+
+
+EntryT = TypeVar("EntryT", bound=Retention)
+
+
+class RetentionSet(Generic[EntryT]):
+    """Holds all pins, all keeps or all holds, by id. Iteration starts at the least recently put.
+
+    The set reads no clock, because the kinds use different ones: a pin is replicated between nodes
+    and expires by the wall clock, while keeps and holds expire by the monotonic clock. The feature
+    that owns the entries passes its time to `expired`.
+    """
+
+    def __init__(self, limits: RetentionLimits, on_keys_changed: KeyListener) -> None:
+        self.limits = limits
+        self._on_keys_changed = on_keys_changed
+        self._entries: dict[str, EntryT] = {}
+        self._by_tenant: dict[str, dict[str, EntryT]] = {}
+        self._num_keys = 0
+        self._num_keys_by_tenant: Counter[str] = Counter()
+        self._expiries: list[tuple[float, str]] = []
+        """A min-heap of (expires_at, id). Items of released and renewed entries are left in it."""
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[EntryT]:
+        """Iterate over a snapshot, so that the caller may release entries on the way."""
+        return iter(list(self._entries.values()))
+
+    def get(self, entry_id: str) -> EntryT | None:
+        return self._entries.get(entry_id)
+
+    def of_tenant(self, tenant: str) -> list[EntryT]:
+        return list(self._by_tenant.get(tenant, {}).values())
+
+    def has_room(self, *, more_entries: int, more_keys: int, tenant: str = "") -> bool:
+        """Return whether the set, and the tenant's share of it, can grow by these amounts."""
+        max_entries, max_keys, share = self.limits
+        return (
+            len(self._entries) + more_entries <= max_entries
+            and self._num_keys + more_keys <= max_keys
+            and len(self._by_tenant.get(tenant, ())) + more_entries <= max_entries * share
+            and self._num_keys_by_tenant[tenant] + more_keys <= max_keys * share
+        )
+
+    def put(self, entry: EntryT) -> None:
+        """Add an entry, replacing any that has the same id. This does not check `has_room`.
+
+        A page that is absent is pinned when it arrives. A long prompt is pinned over several turns
+        of the node's main loop.
+        """
+        old_keys = b""
+        if (old := self._entries.get(entry.id)) is not None:
+            old_keys = old.keys_to_pin
+            self._remove(old)
+        self._add(entry)
+        self._schedule_expiry(entry)
+        self._on_keys_changed(old_keys, entry.keys_to_pin)
+
+    def set_keys(self, entry: EntryT, keys: bytes) -> None:
+        """Replace the keys of an entry, which then counts as the most recently put."""
+        old_keys = entry.keys_to_pin
+        self._remove(entry)
+        entry.keys = keys
+        self._add(entry)
+        self._on_keys_changed(old_keys, entry.keys_to_pin)
+
+    def renew(self, entry: EntryT, expires_at: float) -> None:
+        """Postpone an entry's expiry. A renewal never shortens the entry's life."""
+        if expires_at > entry.expires_at:
+            entry.expires_at = expires_at
+            self._schedule_expiry(entry)
+
+    def release(self, entry: EntryT, *, lazily: bool = False) -> None:
+        """Remove an entry, and unpin the pages that no other entry names.
+
+        With `lazily`, the entry is removed now and its pages are unpinned in the background. Use
+        that where thousands of entries may end together.
+        """
+        self._remove(entry)
+        self._on_keys_changed(entry.keys_to_pin, b"", lazily=lazily)
+
+    def expired(self, now: float) -> list[EntryT]:
+        """Return the entries whose TTL has run out. The caller must `release` each of them."""
+        due: dict[str, EntryT] = {}
+        while self._expiries and self._expiries[0][0] <= now:
+            _, entry_id = heapq.heappop(self._expiries)
+            entry = self._entries.get(entry_id)
+            if entry is not None and entry.expires_at <= now:
+                due[entry_id] = entry
+        return list(due.values())
+
+    def check_integrity(self) -> None:
+        """Raise `AssertionError` if the counters or the expiry heap disagree with the entries."""
+        by_tenant: dict[str, dict[str, EntryT]] = {}
+        num_keys: Counter[str] = Counter()
+        scheduled = set(self._expiries)
+        for entry in self._entries.values():
+            by_tenant.setdefault(entry.tenant, {})[entry.id] = entry
+            num_keys[entry.tenant] += entry.num_keys
+            assert (entry.expires_at, entry.id) in scheduled, f"{entry.id} would never expire"
+        assert by_tenant == self._by_tenant, "the index by tenant differs from the entries"
+        assert num_keys == self._num_keys_by_tenant, "a tenant's number of retained keys is wrong"
+        assert num_keys.total() == self._num_keys, "the number of retained keys is wrong"
+
+    def _add(self, entry: EntryT) -> None:
+        self._entries[entry.id] = entry
+        self._by_tenant.setdefault(entry.tenant, {})[entry.id] = entry
+        self._num_keys += entry.num_keys
+        self._num_keys_by_tenant[entry.tenant] += entry.num_keys
+
+    def _remove(self, entry: EntryT) -> None:
+        del self._entries[entry.id], self._by_tenant[entry.tenant][entry.id]
+        self._num_keys -= entry.num_keys
+        self._num_keys_by_tenant[entry.tenant] -= entry.num_keys
+        if not self._by_tenant[entry.tenant]:
+            del self._by_tenant[entry.tenant], self._num_keys_by_tenant[entry.tenant]
+
+    def _schedule_expiry(self, entry: EntryT) -> None:
+        heapq.heappush(self._expiries, (entry.expires_at, entry.id))
+        # Most holds are released long before their TTL, so outdated items would pile up.
+        if len(self._expiries) > max(2 * len(self._entries), _MIN_HEAP_SIZE_TO_COMPACT):
+            self._expiries = [(each.expires_at, each.id) for each in self._entries.values()]
+            heapq.heapify(self._expiries)
