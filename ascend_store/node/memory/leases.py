@@ -325,6 +325,7 @@ class LeasedMemory:
         This changes nothing. It visits every page, so it is meant for tests and debugging.
         """
         self.store.check_integrity()
+        self.retention.check_integrity()
         leases = [lease for client in self._clients for lease in client.leases.values()]
         rows = self._index.rows_in_use()
         self._check_leased_bytes(leases)

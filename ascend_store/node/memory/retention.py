@@ -19,6 +19,7 @@ import numpy as np
 
 from ascend_store.core.pages import KEY_BYTES, split_keys
 from ascend_store.node.memory.index import NONE, Rows, unpack
+from ascend_store.node.memory.integrity import require
 from ascend_store.node.memory.page_store import SLICE_PAGES, PageStore
 from ascend_store.node.memory.retention_set import RetentionLimits, RetentionSet
 from ascend_store.node.memory.shapes import salted
@@ -119,14 +120,14 @@ class RetentionTable(RuleObserver):
         self._needs_rebalance |= bool(self.pins or self.keeps or self.holds)
 
     def check_integrity(self) -> None:
-        """Raise `AssertionError` if the entries, the refcounts and the pinned pages disagree."""
+        """Raise `IntegrityError` if the entries, the refcounts and the pinned pages disagree."""
         for entries in (self.pins, self.keeps, self.holds):
             entries.check_integrity()
         kept = {key: tenant for tenant, sizes in self._kept_sizes.items() for key in sizes}
-        assert kept == self._tenant_of_kept, "the two tables of kept pages differ"
+        require(kept == self._tenant_of_kept, "the two tables of kept pages differ")
         totals = Counter({name: sum(sizes.values()) for name, sizes in self._kept_sizes.items()})
-        assert totals == self.kept_bytes, "a tenant's kept bytes are wrong"
-        assert kept.keys() <= self._keep_refcounts.keys(), "a kept page has no keep or hold"
+        require(totals == self.kept_bytes, "a tenant's kept bytes are wrong")
+        require(kept.keys() <= self._keep_refcounts.keys(), "a kept page has no keep or hold")
         if self._changes or self._lazy_releases:
             return  # The refcounts lag behind the entries.
 
@@ -135,14 +136,14 @@ class RetentionTable(RuleObserver):
             (self._keep_refcounts, [*self.keeps, *self.holds]),
         ):
             expected = Counter(key for entry in owners for key in split_keys(entry.keys_to_pin))
-            assert refcounts == expected, "the refcounts of retained keys differ from the entries"
+            require(refcounts == expected, "the refcounts of retained keys differ from the entries")
         store, used = self._store, slice(self._store.index.num_rows + 1)
         is_pinned = store.index.whole[used] & (store.index.ranked_by[used] == 0)
         for run, page_class in store.runs(np.flatnonzero(is_pinned).astype(np.int32)):
             if not page_class.owner.is_in_transit:
                 for key in split_keys(store.keys(run, page_class).tobytes()):
                     is_named = key in self._pin_refcounts or key in self._keep_refcounts
-                    assert is_named, "a page is pinned although no entry names it"
+                    require(is_named, "a page is pinned although no entry names it")
 
     def _on_keys_changed(
         self, refcounts: Counter[bytes], old_keys: bytes, new_keys: bytes, *, lazily: bool = False

@@ -8,6 +8,7 @@ from math import inf
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from ascend_store.core.pages import KEY_BYTES
+from ascend_store.node.memory.integrity import require
 
 _MIN_HEAP_SIZE_TO_COMPACT = 64
 
@@ -144,17 +145,17 @@ class RetentionSet(Generic[EntryT]):
         return list(due.values())
 
     def check_integrity(self) -> None:
-        """Raise `AssertionError` if the counters or the expiry heap disagree with the entries."""
+        """Raise `IntegrityError` if the counters or the expiry heap disagree with the entries."""
         by_tenant: dict[str, dict[str, EntryT]] = {}
         num_keys: Counter[str] = Counter()
         scheduled = set(self._expiries)
         for entry in self._entries.values():
             by_tenant.setdefault(entry.tenant, {})[entry.id] = entry
             num_keys[entry.tenant] += entry.num_keys
-            assert (entry.expires_at, entry.id) in scheduled, f"{entry.id} would never expire"
-        assert by_tenant == self._by_tenant, "the index by tenant differs from the entries"
-        assert num_keys == self._num_keys_by_tenant, "a tenant's number of retained keys is wrong"
-        assert num_keys.total() == self._num_keys, "the number of retained keys is wrong"
+            require((entry.expires_at, entry.id) in scheduled, f"{entry.id} would never expire")
+        require(by_tenant == self._by_tenant, "the index by tenant differs from the entries")
+        require(num_keys == self._num_keys_by_tenant, "a tenant's number of retained keys is wrong")
+        require(num_keys.total() == self._num_keys, "the number of retained keys is wrong")
 
     def _add(self, entry: EntryT) -> None:
         self._entries[entry.id] = entry

@@ -3,6 +3,7 @@
 from ascend_store.core.pages import PageOwner
 from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.node.memory.index import NONE, unpack
+from ascend_store.node.memory.retention_set import Retention
 from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
 from tests.support.fakes.memory_tier import PAGE, ObservedMemory
@@ -32,7 +33,7 @@ def set_quota(tier, tenant, max_pages=0, reserved=0, pinned=None):
 
 
 def pin(tier, pin_id, keys):
-    tier.set_pins(pin_id, {A: b"".join(keys)})
+    tier.retention.pins.put(Retention(id=pin_id, keys=b"".join(keys)))
 
 
 def pinned(tier, keys):

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from ascend_store.core.pages import KEY_BYTES
+from ascend_store.node.memory.integrity import IntegrityError
 from ascend_store.node.memory.retention_set import Retention, RetentionLimits, RetentionSet
 from tests.support.fakes.memory_tier import PAGE, ObservedMemory, chain, store
 
@@ -85,5 +86,5 @@ def test_the_integrity_check_finds_a_pinned_page_that_no_entry_names():
     memory = ObservedMemory(16 * PAGE)
     store(memory, chain("page", 1))
     memory.store.pin(1)
-    with pytest.raises(AssertionError, match="no entry names it"):
+    with pytest.raises(IntegrityError, match="no entry names it"):
         memory.retention.check_integrity()
