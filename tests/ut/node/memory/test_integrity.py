@@ -9,6 +9,7 @@ from ascend_store.core.pages import PageOwner
 from ascend_store.features.eviction_policies import EVICTIONS
 from ascend_store.node.memory.integrity import IntegrityError
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
+from ascend_store.node.memory.retention_set import Retention
 from tests.support.fakes.memory_tier import PAGE, chain, run, store, write
 
 
@@ -22,13 +23,13 @@ def busy(request):
     )
     store(tier, keys)
     store(tier, chain("other tenant", 2), owner=PageOwner(tenant="other"))
-    idle, leased, reserved, dropped, pinned, freed = tier.present(run(keys)).tolist()
+    idle, leased, reserved, dropped, _, freed = tier.present(run(keys)).tolist()
     tier.read(client, -1, run(keys[1:2]))
     tier.read(client, -2, run(keys[2:3]), True)
     tier.read(client, -3, run(keys[3:4]))
     tier.write(client, write(chain("being written", 1)))
     tier.allocate_for_fetch(run(chain("being fetched", 1)), urgent=True)
-    tier.store.pin(pinned)
+    tier.retention.pins.put(Retention(id="pin", keys=keys[4]))
     tier.evict(np.array([dropped, freed], np.int32))
     tier.check_integrity()
     return SimpleNamespace(
@@ -67,6 +68,7 @@ CORRUPTIONS = {
     "sum of all refcounts": lambda s: s.index.num_leases.put(s.idle, 1),
     "rows in the budget": lambda s: s.store.budget.charge(s.reserved, PAGE, -1),
     "budget's used bytes": lambda s: miscount(s.store.budget, "used_bytes"),
+    "no entry names it": lambda s: s.store.pin(s.idle),
 }
 
 

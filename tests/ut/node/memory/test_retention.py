@@ -5,7 +5,6 @@ import random
 import pytest
 
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.node.memory.integrity import IntegrityError
 from ascend_store.node.memory.retention_set import Retention, RetentionLimits, RetentionSet
 from tests.support.fakes.memory_tier import PAGE, ObservedMemory, chain, store
 
@@ -80,11 +79,3 @@ def test_any_order_of_changes_leaves_the_table_consistent(seed):
             finish(table)
         table.check_integrity()
         assert memory.pinned_bytes <= 8 * PAGE
-
-
-def test_the_integrity_check_finds_a_pinned_page_that_no_entry_names():
-    memory = ObservedMemory(16 * PAGE)
-    store(memory, chain("page", 1))
-    memory.store.pin(1)
-    with pytest.raises(IntegrityError, match="no entry names it"):
-        memory.retention.check_integrity()
