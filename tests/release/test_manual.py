@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its commands and options exist."""
+"""The manual's links lead somewhere, and its commands, options and source files exist."""
 
 import re
 
@@ -7,7 +7,7 @@ import typer
 from ascend_store.cli.main import app
 from tests.release.installs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 CODE = re.compile(r"```.*?```", re.DOTALL)
 
 
@@ -25,6 +25,22 @@ def test_every_link_leads_to_a_file_and_its_heading():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {link}")
     assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    paths = {str(page.relative_to(ROOT)) for page in PAGES} - {"README.md"}
+    assert not [path for path in paths if f"({path})" not in readme]
+
+
+def test_every_source_path_in_the_pages_for_contributors_exists():
+    pages = [ROOT / "CONTRIBUTING.md", ROOT / "docs/internals/architecture.md"]
+    paths = [
+        path for page in pages for path in re.findall(r"`([\w/]+/|[\w/]+\.py)`", page.read_text())
+    ]
+    assert len(paths) > 50
+    folders = (ROOT, ROOT / "ascend_store")
+    assert not [path for path in paths if not any((folder / path).exists() for folder in folders)]
 
 
 def test_every_command_and_option_exists():
