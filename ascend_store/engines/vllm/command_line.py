@@ -1,12 +1,12 @@
-"""What a vLLM server's command line says, and its `VllmConfig` no longer does.
+"""Recovers options from a vLLM server's command line that its `VllmConfig` does not keep.
 
-- The API server answers to every `--served-model-name`, but the config keeps only the first.
-- With no such name it answers to the model as the user typed it. Under `HF_HUB_OFFLINE`, the config
-  has the model's folder in the hub cache instead.
+- The API server accepts every `--served-model-name`, but the config keeps only the first.
+- Without that option, the server accepts the model's name as the user typed it. Under
+  `HF_HUB_OFFLINE`, the config has the model's folder in the Hugging Face cache instead.
 - `--kv-offloading-size` overwrites the connector that `--kv-transfer-config` names.
 
 `multiprocessing` gives each child its parent's `sys.argv`, so the engine core can read the server's
-command line. This module imports no vLLM, because `ascend-store doctor` uses it too.
+command line. This module does not import vLLM, because `ascend-store doctor` uses it too.
 """
 
 import argparse
@@ -43,7 +43,7 @@ class CommandLine(NamedTuple):
     served_model_names: tuple[str, ...] = ()
     has_offloading_size: bool = False
     transfer_fields: tuple[tuple[str, str], ...] = ()
-    """The keys of `--kv-transfer-config` at any depth that have a string, with that string."""
+    """Each (key, value) in `--kv-transfer-config`, at any depth, whose value is a string."""
 
     @property
     def replaces_connector(self) -> bool:
@@ -52,30 +52,32 @@ class CommandLine(NamedTuple):
         return self.has_offloading_size and not ours.isdisjoint(self.transfer_fields)
 
 
-class _Parser(argparse.ArgumentParser):
+class _RaisingParser(argparse.ArgumentParser):
+    """An argument parser that raises `ValueError` instead of exiting the process."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
 def parse(argv: Sequence[str], process: Path = Path("/proc/self")) -> CommandLine:
-    """Read the options as vLLM does. A command line that vLLM would refuse gives none.
+    """Parse the options as vLLM does. The result is empty if vLLM would reject `argv`.
 
     `process` is the server's folder in /proc, through which a `--config` file is read.
     """
-    words = list(argv)
-    if "--config" in words[:-1]:
-        file = path_in(process, words[words.index("--config") + 1])
-        # The file's options go first, so that those on the command line win. The unknown option
-        # between them keeps a list at the file's end from taking in the program's name.
-        words = [*_config_words(file), "--end-of-file", *words]
-    parser = _Parser(add_help=False)
+    args = list(argv)
+    if "--config" in args[:-1]:
+        file = path_in(process, args[args.index("--config") + 1])
+        # The file's options come first, so that the command line overrides them. The dummy option
+        # between the two keeps a list at the end of the file from absorbing the program's name.
+        args = [*_config_file_args(file), "--end-of-file", *args]
+    parser = _RaisingParser(add_help=False)
     parser.add_argument("--model", default="")
     parser.add_argument("--served-model-name", nargs="+", default=())
     parser.add_argument("--kv-offloading-size")
     parser.add_argument("--kv-transfer-config", default="")
     parser.add_argument("--transfer-field", nargs=2, action="append", default=[])
     try:
-        options, _ = parser.parse_known_args([part for word in words for part in _spell_out(word)])
+        options, _ = parser.parse_known_args([part for arg in args for part in _normalise(arg)])
     except ValueError:
         return CommandLine()
     after_serve = argv[argv.index("serve") + 1] if "serve" in argv[:-1] else "-"
@@ -85,20 +87,20 @@ def parse(argv: Sequence[str], process: Path = Path("/proc/self")) -> CommandLin
         served_model_names=tuple(options.served_model_name),
         has_offloading_size=options.kv_offloading_size is not None,
         transfer_fields=tuple(
-            field for key, text in transfer for field in _strings(key, _json_or_text(text))
+            field for key, text in transfer for field in _string_fields(key, _json_or_text(text))
         ),
     )
 
 
 def path_in(process: Path, path: str) -> Path:
-    """Return the file that a process means by this path, although it may run in a container."""
+    """Resolve `path` as the process with this /proc folder would, even if it is in a container."""
     return process / "root" / path.lstrip("/") if path.startswith("/") else process / "cwd" / path
 
 
 def served_names(config: "VllmConfig") -> list[str]:
-    """Return the names that the engine's API server answers to, with its main name first.
+    """Return the model names that the engine's API server accepts, with the main name first.
 
-    The config's name is always among them, since it labels vLLM's metrics.
+    The name in the config is always included, since it labels vLLM's metrics.
     """
     name, given = str(config.model_config.served_model_name), parse(sys.argv)
     # A program that embeds vLLM has a command line of its own, which may be about another model.
@@ -107,26 +109,26 @@ def served_names(config: "VllmConfig") -> list[str]:
     if snapshot := _HUB_SNAPSHOT.search(name):
         hub_name = snapshot[1].replace("--", "/")
         return [name] if given.model == name else [hub_name, name]
-    # ModelScope's cache has a model under its name, with three underscores for each dot.
+    # ModelScope's cache names a model's folder after the model, with "___" for each dot.
     if "/" in given.model and name.replace("___", ".").endswith(f"/{given.model}"):
         return [given.model, name]
     return [name]
 
 
 def warn_if_replaced() -> None:
-    """Log that this server will run without the pool. Only its first process does so."""
+    """Log a warning, in the server's main process only, if vLLM will replace our connector."""
     if multiprocessing.parent_process() is None and parse(sys.argv).replaces_connector:
         logger.warning("%s, so this server will not use the pool. %s", REPLACED, REMEDY)
 
 
-def _spell_out(word: str) -> list[str]:
-    """Rewrite vLLM's further spellings of an option into words that `argparse` takes.
+def _normalise(arg: str) -> list[str]:
+    """Rewrite vLLM's alternative spellings of an option into arguments that `argparse` accepts.
 
-    vLLM takes underscores for dashes, and `--option.key.key` for one field of a JSON option.
+    vLLM accepts underscores for dashes, and `--option.key.key` for one field of a JSON option.
     """
-    if not word.startswith("--"):
-        return [word]
-    option, equals, value = word.partition("=")
+    if not arg.startswith("--"):
+        return [arg]
+    option, equals, value = arg.partition("=")
     option, dot, keys = option.partition(".")
     option = option.replace("_", "-")
     if dot and option == "--kv-transfer-config":
@@ -134,8 +136,8 @@ def _spell_out(word: str) -> list[str]:
     return [option + dot + keys + equals + value]
 
 
-def _config_words(path: Path) -> Iterator[str]:
-    """Turn a YAML file into options. A file that has since gone or been spoilt gives none."""
+def _config_file_args(path: Path) -> Iterator[str]:
+    """Yield the arguments in a YAML config file, or nothing if the file is missing or invalid."""
     try:
         config = yaml.safe_load(path.read_bytes()) if path.is_file() else None
     except (OSError, ValueError, yaml.YAMLError):
@@ -156,13 +158,13 @@ def _json_or_text(text: str) -> object:
         return text
 
 
-def _strings(key: str, value: object) -> Iterator[tuple[str, str]]:
-    """Yield each string within a JSON value, with the innermost key that it lies under."""
+def _string_fields(key: str, value: object) -> Iterator[tuple[str, str]]:
+    """Yield (key, string) for each string within a JSON value, with its innermost key."""
     if isinstance(value, str):
         yield key, value
     elif isinstance(value, list):
         for item in value:
-            yield from _strings(key, item)
+            yield from _string_fields(key, item)
     elif isinstance(value, dict):
         for inner_key, item in value.items():
-            yield from _strings(inner_key, item)
+            yield from _string_fields(inner_key, item)

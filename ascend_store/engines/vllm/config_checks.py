@@ -1,4 +1,4 @@
-"""Configurations in which an engine with this connector would fail late, or give wrong output."""
+"""Refuses engine configurations that would fail late or give wrong output with this connector."""
 
 import copy
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def check_config(config: "VllmConfig") -> None:
-    """Raise an error that names the feature and the cure. vLLM may still be building `config`."""
+    """Raise `UnsupportedError`, with the feature's name and a remedy, if `config` is unsupported.
+
+    vLLM may still be building `config` when this is called.
+    """
     from vllm.platforms import current_platform
 
     check_launcher(config)
@@ -25,7 +28,10 @@ def check_config(config: "VllmConfig") -> None:
 
 
 def check_layers(config: "VllmConfig") -> None:
-    """On a worker: raise for what shows only in the model's layers, once the weights are loaded."""
+    """Raise `UnsupportedError` for problems that show only in the layers of a loaded model.
+
+    This runs on a worker.
+    """
     if not _is_consumer_that_prefills(config):
         return
     for layer in config.compilation_config.static_forward_context.values():
@@ -41,12 +47,16 @@ def check_layers(config: "VllmConfig") -> None:
 
 
 def _is_consumer_that_prefills(config: "VllmConfig") -> bool:
-    """Whether this is a decode engine with no point-to-point connector to bring whole prompts."""
+    """Return whether this is a decode engine that must prefill whatever the pool lacks.
+
+    That is so unless it also has a point-to-point connector, which delivers whole prompts.
+    """
     transfer = config.kv_transfer_config
     return bool(transfer.kv_role == "kv_consumer" and names_only_the_pool(transfer))
 
 
 def check_launcher(config: "VllmConfig") -> None:
+    """Refuse `external_launcher` on several ranks, where each rank runs its own scheduler."""
     parallel = config.parallel_config
     if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
         raise UnsupportedError(
@@ -56,7 +66,10 @@ def check_launcher(config: "VllmConfig") -> None:
 
 
 def check_cache_is_on_device(config: "VllmConfig") -> None:
-    """vllm-ascend allows these beside a connector of the old name, taking it for its own."""
+    """Refuse features that keep KV outside the rank's device cache.
+
+    vllm-ascend's own checks allow them if this connector runs under one of vllm-ascend's names.
+    """
     extra = _additional_config(config)
     features = {
         "HiSparse": release().uses_hisparse(config),
@@ -74,9 +87,10 @@ def check_cache_is_on_device(config: "VllmConfig") -> None:
 
 
 def _check_quantised_caches_on_ascend(config: "VllmConfig") -> None:
-    """With any connector, vllm-ascend takes an engine for one that only prefills or only decodes.
+    """Refuse the quantised KV caches that vllm-ascend mishandles when there is a connector.
 
-    An engine that uses the pool does both: a hit can leave one token to compute, or many.
+    vllm-ascend assumes that an engine with a connector either only prefills or only decodes. An
+    engine that uses the pool does both: a hit can leave one token to compute, or many.
     """
     from vllm_ascend import utils
 
@@ -100,8 +114,12 @@ def _check_quantised_caches_on_ascend(config: "VllmConfig") -> None:
                 "bits, and prefill it in 16. Use kv_producer, which also loads, saves and decodes"
             )
     if config.cache_config.cache_dtype == "mxfp8":
-        rules = ("uses_mooncake_connector", "uses_ascend_store_memcache")
-        if not any(getattr(utils, rule)(transfer) for rule in rules if hasattr(utils, rule)):
+        predicates = ("uses_mooncake_connector", "uses_ascend_store_memcache")
+        if not any(
+            getattr(utils, predicate)(transfer)
+            for predicate in predicates
+            if hasattr(utils, predicate)
+        ):
             raise UnsupportedError(
                 "--kv-cache-dtype mxfp8 is refused: vllm-ascend runs it only beside a Mooncake "
                 'connector, or under the name AscendStoreConnector with "backend": "memcache". '
@@ -110,7 +128,10 @@ def _check_quantised_caches_on_ascend(config: "VllmConfig") -> None:
 
 
 def _check_pipeline_on_ascend(config: "VllmConfig") -> None:
-    """`Vllm023Compat.patch_worker` cures this fault, except where a step samples several tokens."""
+    """Refuse pipeline parallelism with a drafter and async scheduling on vllm-ascend 0.23.
+
+    `Vllm023Compat.patch_worker` works around the bug, but not for steps that sample several tokens.
+    """
     if (
         release().name == "0.23"
         and config.parallel_config.pipeline_parallel_size > 1
@@ -125,7 +146,10 @@ def _check_pipeline_on_ascend(config: "VllmConfig") -> None:
 
 
 def _check_experts_on_ascend(config: "VllmConfig") -> None:
-    """With the recompute scheduler, replicas do not tell each other how large their steps are."""
+    """Refuse the recompute scheduler on a data-parallel MoE decode engine that may prefill.
+
+    With that scheduler, the replicas do not exchange their batch sizes.
+    """
     extra = _additional_config(config)
     options = extra | (extra.get("scheduler_config") or {})
 
@@ -148,5 +172,5 @@ def _check_experts_on_ascend(config: "VllmConfig") -> None:
 
 
 def _additional_config(config: "VllmConfig") -> dict[str, Any]:
-    """Return `--additional-config`. A program may give any object there, which has no options."""
+    """Return `--additional-config`, or an empty dict if a program passed another kind of object."""
     return config.additional_config if isinstance(config.additional_config, dict) else {}

@@ -1,4 +1,4 @@
-"""What travels between the connector's two sides, on vLLM's own channels."""
+"""The messages between the connector's scheduler side and its workers. vLLM carries them."""
 
 from dataclasses import dataclass
 
@@ -13,24 +13,33 @@ from ascend_store.core.layouts import RankLayout
 
 @dataclass
 class Handshake:
+    """A worker's description of its KV cache, which the scheduler side collects at start-up."""
+
     rank: int
     layout: RankLayout
     layers: dict[str, dict[str, str]]
-    """By layer, what decides its bytes, without anything that follows from the parallel layout."""
+    """Each layer's `layer_fields`: what determines its bytes, apart from the parallel layout."""
     model: dict[str, object]
+    """The namespace fields from the model's config, as this worker sees it."""
 
 
 @dataclass
 class ConnectorMetadata(KVConnectorMetadata):
+    """The loads and saves that the scheduler side sends to the workers with one step."""
+
     jobs: list[Job]
     idle: bool = False
-    """The engine has nothing to compute until a load ends."""
+    """Whether the engine has nothing to compute until a load ends."""
     last_stale_load: int = 0
+    """Loads with a job id up to this one were planned for earlier weights, and must fail."""
     computes: bool = True
+    """Whether this step runs a forward pass."""
 
 
 @dataclass
 class WorkerOutcomes(KVConnectorWorkerMetadata):
+    """The outcomes of the jobs that ended on the workers. vLLM merges those of all ranks."""
+
     outcomes: list[JobOutcome]
 
     def aggregate(self, other: "WorkerOutcomes") -> "WorkerOutcomes":

@@ -2,9 +2,12 @@
 
 NAME = "AscendPoolConnector"
 OLD_NAMES = ("AscendStoreConnector", "MooncakeConnectorStoreV1")
-"""vllm-ascend's names. vLLM finds them through `kv_connector_module_path`, since registering them
-would make vllm-ascend's plugin raise.
+"""The names of vllm-ascend's own connector, which this connector can replace.
 
-They name the same class: a MultiConnector finds a child's stats by its class's name in the
-registry, and under these it would find vllm-ascend's.
+They are not registered, because vllm-ascend's plugin would then raise. vLLM finds them through
+`kv_connector_module_path` instead.
+
+Both resolve to `AscendPoolConnector` itself, and not to subclasses with these names. A
+MultiConnector looks up a child's stats class in the registry by the child's class name, and under
+these names it would find vllm-ascend's.
 """

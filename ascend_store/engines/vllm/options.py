@@ -1,4 +1,4 @@
-"""What a `kv_transfer_config` asks of the pool."""
+"""Reads the connector's options from vLLM's `kv_transfer_config`."""
 
 import os
 from collections.abc import Mapping
@@ -18,22 +18,28 @@ if TYPE_CHECKING:
 
 
 class ConnectorOptions(NamedTuple):
+    """The pool's settings, and what the engine loads and saves given its `kv_role`."""
+
     settings: Settings
     loads: bool
+    """Whether the engine loads KV from the pool."""
     saving: SavePolicy
     notes: list[str]
-    """A line for each thing that was given and has no effect."""
+    """A warning for each setting that was given but has no effect."""
 
 
 def read_options(
     transfer: "KVTransferConfig", env: Mapping[str, str] = os.environ
 ) -> ConnectorOptions:
     """Return the settings, and what the engine's role loads and saves under them."""
-    old_name, consumer = transfer.kv_connector in OLD_NAMES, transfer.kv_role == "kv_consumer"
+    has_old_name, is_consumer = (
+        transfer.kv_connector in OLD_NAMES,
+        transfer.kv_role == "kv_consumer",
+    )
     given, notes = config_keys.translate(transfer.kv_connector_extra_config, transfer.kv_role)
-    defaults: dict[str, object] = {"enable_lookup": True, "save_decode_cache": not consumer}
-    if old_name:
-        defaults = {"enable_lookup": not consumer, "backend": "mooncake"}
+    defaults: dict[str, object] = {"enable_lookup": True, "save_decode_cache": not is_consumer}
+    if has_old_name:
+        defaults = {"enable_lookup": not is_consumer, "backend": "mooncake"}
         notes += config_keys.variable_notes(env)
     settings = load_settings(given, env, defaults)
     if settings.handover and transfer.kv_role != "kv_producer":
@@ -43,17 +49,19 @@ def read_options(
         raise SettingsError(f"setting 'handover' needs enable_lookup on a {transfer.kv_role}")
     config_keys.check_backend(settings.backend)
     saves_output = bool(settings.save_decode_cache)
-    # Such a consumer, once it saves, also fills in what the pool lacks of the prompt.
-    fills_in = (old_name or settings.handover) and saves_output
-    saving = SavePolicy(not consumer or fills_in, saves_output)
+    # Under an old name or with P/D transfer, a consumer that saves its output also saves the part
+    # of the prompt that the pool lacks.
+    saves_missing_prompt = (has_old_name or settings.handover) and saves_output
+    saving = SavePolicy(not is_consumer or saves_missing_prompt, saves_output)
     return ConnectorOptions(settings, bool(settings.enable_lookup), saving, notes)
 
 
 def check_backend(settings: Settings, env: Mapping[str, str] = os.environ) -> list[str]:
-    """Raise what the node could only write to its log, and give the driver's notes.
+    """Validate the backend's configuration in the engine, and return the driver's warnings.
 
-    Beside a served node, the engine's container needs neither the library nor its files, unless it
-    moves its pages itself.
+    This raises errors that an embedded node could only write to its own log. An engine that uses a
+    served node is not checked unless it uses direct transfer, because its container needs neither
+    the backend's library nor its configuration files.
     """
     if driver := direct_driver(settings, env):
         return list(driver.notes)

@@ -1,4 +1,4 @@
-"""Whether the pool is an engine's only connector, and if it is not, which others there are."""
+"""Finds out whether the pool is an engine's only connector, or one child of a MultiConnector."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -38,6 +38,7 @@ def names_only_the_pool(transfer: "KVTransferConfig") -> bool:
 
 
 def _leaves(connector: object) -> list[Any]:
+    """Return the connectors under `connector`, with nested MultiConnectors flattened."""
     children = release().child_connectors(connector)
     if children is None:
         return [connector]

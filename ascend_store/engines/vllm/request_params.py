@@ -21,5 +21,6 @@ def max_offload_tokens(request: "Request") -> int | None:
 
 
 def params_of(request: "Request") -> Params:
+    """Return the request's `kv_transfer_params`, or an empty dict if they are not a dict."""
     params = request.kv_transfer_params
     return params if isinstance(params, dict) else {}

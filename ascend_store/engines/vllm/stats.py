@@ -1,4 +1,4 @@
-"""The scheduler's counts, as vLLM's log line and its /metrics take them."""
+"""Reports the connector's counters through vLLM's stats log line and its /metrics endpoint."""
 
 from collections import Counter
 from typing import Any
@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 
 from ascend_store.core.pages import Tier
 
-# When vLLM sets its metrics up again, it unregisters only those that start with "vllm:".
+# When vLLM re-initialises its metrics, it unregisters only those that start with "vllm:".
 _PREFIX = "vllm:ascend_store_"
 _COUNTERS = {
     "tokens_hit": ("Tokens loaded from the pool.", ["tier"]),
@@ -20,7 +20,10 @@ _COUNTERS = {
 
 
 class ConnectorStats(KVConnectorStats):
-    """`data` has what each count has gained, under a name such as `tokens_missed.not_stored`."""
+    """The increase of each counter since the last report.
+
+    The keys of `data` have the form `counter.label`, such as `tokens_missed.not_stored`.
+    """
 
     data: dict[str, int]
 
@@ -38,6 +41,8 @@ class ConnectorStats(KVConnectorStats):
 
 
 class PromMetrics(KVConnectorPromMetrics):
+    """Adds each report of `ConnectorStats` to Prometheus counters in vLLM's API server."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._counters = {
@@ -54,5 +59,5 @@ class PromMetrics(KVConnectorPromMetrics):
         engine = self.per_engine_labelvalues[engine_idx]
         for name, count in transfer_stats_data.items():
             counter, _, label = name.partition(".")
-            if label and counter in _COUNTERS:  # plain `tokens_hit` is the tiers' sum
+            if label and counter in _COUNTERS:  # skip plain `tokens_hit`, the sum of all tiers
                 self._counters[counter].labels(*engine, label).inc(count)

@@ -1,7 +1,8 @@
-"""What becomes of each name that vllm-ascend's AscendStoreConnector reads.
+"""Translates the settings and environment variables of vllm-ascend's AscendStoreConnector.
 
-docs/getting-started/from-vllm-ascend.md repeats these tables.
-Each backend's driver handles that backend's own files and variables.
+An existing configuration can then be used with this connector. A test checks that the tables in
+docs/getting-started/from-vllm-ascend.md match those here. Each backend's driver handles that
+backend's own files and variables.
 """
 
 import difflib
@@ -15,19 +16,30 @@ from ascend_store.settings import Settings, load_settings
 
 
 class KeyTreatment(StrEnum):
+    """What this connector does with one of vllm-ascend's settings."""
+
     HONOURED = "honoured"
+    """The setting takes effect."""
     ACCEPTED = "accepted"
+    """The setting has no effect, and the engine logs a warning."""
     REFUSED = "refused"
+    """The engine fails to start."""
     LEFT = "left"
+    """The setting is ignored here, because another part of vllm-ascend reads it."""
 
 
 class AscendKey(NamedTuple):
-    fate: KeyTreatment
+    """The treatment of one setting, and the explanation that the user sees."""
+
+    treatment: KeyTreatment
     why: str
 
 
-def _rules(fate: KeyTreatment, whys: Mapping[str, str]) -> dict[str, AscendKey]:
-    return {name: AscendKey(fate, why) for names, why in whys.items() for name in names.split()}
+def _keys_with(treatment: KeyTreatment, reasons: Mapping[str, str]) -> dict[str, AscendKey]:
+    """Expand a table in which each key lists several settings, separated by spaces."""
+    return {
+        name: AscendKey(treatment, why) for names, why in reasons.items() for name in names.split()
+    }
 
 
 _HONOURED = {
@@ -73,10 +85,10 @@ _LEFT = {
     ),
 }
 KEYS = (
-    _rules(KeyTreatment.HONOURED, _HONOURED)
-    | _rules(KeyTreatment.ACCEPTED, _ACCEPTED)
-    | _rules(KeyTreatment.REFUSED, _REFUSED)
-    | _rules(KeyTreatment.LEFT, _LEFT)
+    _keys_with(KeyTreatment.HONOURED, _HONOURED)
+    | _keys_with(KeyTreatment.ACCEPTED, _ACCEPTED)
+    | _keys_with(KeyTreatment.REFUSED, _REFUSED)
+    | _keys_with(KeyTreatment.LEFT, _LEFT)
 )
 VARIABLES = {
     "PYTHONHASHSEED": AscendKey(
@@ -99,48 +111,57 @@ HARMLESS_OPTIONS = {
     "recompute_scheduler_enable",
     "scheduler_config",
 }
-"""Of `additional_config`. Prefill and decode engines differ in these, and their KV does not."""
+"""The options of `additional_config` that are left out of the namespace.
 
-_SUCCESSORS = {"consumer_is_to_load": "enable_lookup", "consumer_is_to_put": "save_decode_cache"}
+Prefill and decode engines often differ in these options, which do not change the KV.
+"""
+
+_RENAMED_KEYS = {"consumer_is_to_load": "enable_lookup", "consumer_is_to_put": "save_decode_cache"}
 _OUR_KEYS = {setting.name for setting in fields(Settings)} | {"config"}
 
 
 def translate(given: Mapping[str, object], role: str) -> tuple[dict[str, object], list[str]]:
-    """The keys as our settings, and a line for each that has no effect."""
+    """Convert a `kv_connector_extra_config` to this connector's settings.
+
+    Return the settings, and a warning for each key that has no effect. Raises `SettingsError` for a
+    key that is refused, misspelt, or in conflict with another.
+    """
     given = {key: value for key, value in given.items() if value is not None}
-    ours: dict[str, object] = {}
+    translated: dict[str, object] = {}
     notes = []
     for key, value in given.items():
         rule = KEYS.get(key)
         if rule is None:
-            _suggest_one_of_theirs(key)
-            ours[key] = value
-        elif rule.fate is KeyTreatment.REFUSED:
+            _raise_if_misspelt_ascend_key(key)
+            translated[key] = value
+        elif rule.treatment is KeyTreatment.REFUSED:
             raise SettingsError(f"setting {key!r} is refused: {rule.why}")
-        elif rule.fate is KeyTreatment.ACCEPTED:
-            notes.append(_note(key, rule.why))
-        elif rule.fate is KeyTreatment.LEFT:
+        elif rule.treatment is KeyTreatment.ACCEPTED:
+            notes.append(_no_effect_note(key, rule.why))
+        elif rule.treatment is KeyTreatment.LEFT:
             continue
-        elif key not in _SUCCESSORS:
-            ours[key] = value
+        elif key not in _RENAMED_KEYS:
+            translated[key] = value
         elif role != "kv_consumer":
-            notes.append(_note(key, "only a kv_consumer reads it"))
+            notes.append(_no_effect_note(key, "only a kv_consumer reads it"))
         else:
-            new = _SUCCESSORS[key]
-            ours[new] = read_flag(key, value)
-            if new in given and read_flag(new, given[new]) != ours[new]:
+            new = _RENAMED_KEYS[key]
+            translated[new] = read_flag(key, value)
+            if new in given and read_flag(new, given[new]) != translated[new]:
                 raise SettingsError(f"settings {key!r} and {new!r} disagree; keep the second")
-    return ours, notes
+    return translated, notes
 
 
 def variable_notes(env: Mapping[str, str]) -> list[str]:
+    """Return a warning for each of vllm-ascend's variables that is set and has no effect."""
     accepted = {
-        name: rule for name, rule in VARIABLES.items() if rule.fate is KeyTreatment.ACCEPTED
+        name: rule for name, rule in VARIABLES.items() if rule.treatment is KeyTreatment.ACCEPTED
     }
-    return [_note(name, rule.why) for name, rule in accepted.items() if env.get(name)]
+    return [_no_effect_note(name, rule.why) for name, rule in accepted.items() if env.get(name)]
 
 
 def check_backend(address: str) -> None:
+    """Raise `SettingsError` for a backend that only vllm-ascend's own connector supports."""
     if address.lower() == "mooncake_memfabric":
         raise SettingsError(
             "setting backend: mooncake_memfabric is refused: it is bound to the device, and the "
@@ -149,25 +170,32 @@ def check_backend(address: str) -> None:
 
 
 def options_that_count(additional_config: object) -> object:
-    """For the namespace. An option that is not known may change the KV, as `enable_kv_nz` does."""
+    """Return the part of `additional_config` that belongs in the namespace.
+
+    Every unknown option is included, because it may change the KV, as `enable_kv_nz` does.
+    """
     if not isinstance(additional_config, dict):
         return additional_config
     return {key: value for key, value in additional_config.items() if key not in HARMLESS_OPTIONS}
 
 
-def _note(name: str, why: str) -> str:
+def _no_effect_note(name: str, why: str) -> str:
     return f"{name} has no effect on the pool: {why}"
 
 
 def read_flag(name: str, value: object) -> bool:
+    """Parse a boolean by the rules of the pool's own settings. `name` is for the error message."""
     try:
         return bool(load_settings({"enable_lookup": value}, env={}).enable_lookup)
     except SettingsError:
         raise SettingsError(f"setting {name!r} is {value!r}: expected true or false") from None
 
 
-def _suggest_one_of_theirs(key: str) -> None:
-    """`load_settings` refuses the other unknown keys, and knows only our names."""
-    near = difflib.get_close_matches(key.lower(), _OUR_KEYS | KEYS.keys(), n=1)
-    if near and near[0] not in _OUR_KEYS:
-        raise SettingsError(f"unknown setting {key!r}: did you mean {near[0]!r}?")
+def _raise_if_misspelt_ascend_key(key: str) -> None:
+    """Raise `SettingsError` if the closest match for an unknown key is one of vllm-ascend's.
+
+    `load_settings` refuses all other unknown keys, but it can suggest only the pool's own names.
+    """
+    matches = difflib.get_close_matches(key.lower(), _OUR_KEYS | KEYS.keys(), n=1)
+    if matches and matches[0] not in _OUR_KEYS:
+        raise SettingsError(f"unknown setting {key!r}: did you mean {matches[0]!r}?")

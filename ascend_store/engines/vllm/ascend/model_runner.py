@@ -1,4 +1,4 @@
-"""What vllm-ascend's model runner expects of a connector, and the tensors that it hands over."""
+"""The hooks that vllm-ascend's model runner calls, and the layouts of its KV tensors."""
 
 import sys
 from abc import abstractmethod
@@ -13,26 +13,29 @@ if TYPE_CHECKING:
     from vllm.v1.kv_cache_interface import KVCacheSpec
 
 PLAIN_BACKENDS = {"AscendAttentionBackend", "AscendFABackend", "AscendFlashAttentionBackend"}
-"""Their K and V lie as the shapes say, unless they are quantised."""
+"""The attention backends whose K and V bytes follow the tensors' shapes, unless quantised."""
 ORDER_FLAGS = ("enable_kv_nz", "fa_quant_layer")
-"""Of a layer's kernel. Each puts a block in the NZ order, and changes no shape."""
+"""The kernel attributes that put a block in Ascend's tiled NZ format and keep its shape."""
 
 
 class AscendHooks:
-    """The runner's other hooks are for loads within a step, or layer by layer, and stay unset.
+    """A mixin with the connector methods that only vllm-ascend's model runner calls.
 
-    Ours have ended before their request is scheduled, so its Mamba state is copied after them.
+    The runner's other hooks serve loads within a step or layer by layer, and are left undefined.
+    The pool's loads end before their request is scheduled, so the runner copies the request's Mamba
+    state only after the load.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Or each rank would move all of the node's memory to its own NUMA node, as it starts.
+        # Without this call, each starting rank would migrate all of the node's shared memory to its
+        # own NUMA node.
         binding = sys.modules.get("vllm_ascend.cpu_binding")
-        if keep_pages := getattr(binding, "register_pinned_host_memory", None):
-            keep_pages()
+        if prevent_migration := getattr(binding, "register_pinned_host_memory", None):
+            prevent_migration()
 
     def drain_queued_saves(self) -> None:
-        """The worker is about to cut its transfer engines' connections."""
+        """Wait for all copies. The worker calls this before it disconnects its transfer engines."""
         self._wait_for_copies()
 
     @abstractmethod
@@ -41,9 +44,10 @@ class AscendHooks:
 
 
 def order_fields(layer: object) -> dict[str, str]:
-    """On a worker: what decides a layer's byte order on an NPU, beyond its spec and its backend.
+    """Return the namespace fields that determine a layer's byte order on an NPU.
 
-    vllm-ascend swaps a quantised layer's kernel, and picks its order by the chip and the role.
+    The spec and the attention backend are not enough: vllm-ascend replaces a quantised layer's
+    kernel, and picks the byte order by the chip and the `kv_role`. This runs on a worker.
     """
     from vllm_ascend.utils import get_ascend_device_type
 
@@ -53,12 +57,12 @@ def order_fields(layer: object) -> dict[str, str]:
 
 
 def head_axes(
-    spec: "KVCacheSpec", tensors: Sequence[object], total: int, layer: Any
+    spec: "KVCacheSpec", tensors: Sequence[object], total_heads: int, layer: Any
 ) -> list[ShardedAxis] | None:
-    """Where the heads lie in a layer that comes as several tensors. None if that is not certain."""
+    """Return the head dimension of a layer's separate K and V tensors, or None if uncertain."""
     if layer is None or layer.get_attn_backend().__name__ not in PLAIN_BACKENDS:
         return None
-    # An int8 cache has these very shapes, and is in the NZ order.
+    # An int8 cache has the same shapes as a plain one, but is in the NZ format.
     if len(tensors) != 2 or spec.dtype.itemsize < 2:
         return None
     axes = []
@@ -69,5 +73,5 @@ def head_axes(
         dims = [dim for dim in (1, 2) if tensor.shape[dim] == spec.num_kv_heads]
         if len(dims) != 1 or tensor.dtype != spec.dtype:
             return None
-        axes.append(ShardedAxis(dims[0], ((spec.num_kv_heads, total),)))
+        axes.append(ShardedAxis(dims[0], ((spec.num_kv_heads, total_heads),)))
     return axes

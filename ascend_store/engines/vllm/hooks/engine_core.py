@@ -1,6 +1,7 @@
-"""What vLLM does not tell a connector: changes of weights, resets, and an engine that stops.
+"""Observes what vLLM does not report to a connector: weight changes, resets, sleep and pauses.
 
-This wraps methods of the one `EngineCore` that runs our connector.
+Only the `EngineCore` instance that runs this connector is wrapped. In each wrapper, `call` is
+vLLM's original method.
 """
 
 import time
@@ -16,13 +17,16 @@ if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.engine.core import EngineCore
 
-_UPDATES = {"reload_weights", "reset_weights", "update_weights", "finish_weight_update"}
-_UPDATES |= {"start_weight_update", "start_draft_weight_update"}
-_HARMLESS = {"has_incomplete_weight_update", "synchronize_device"}
+_WEIGHT_UPDATE_RPCS = {"reload_weights", "reset_weights", "update_weights", "finish_weight_update"}
+_WEIGHT_UPDATE_RPCS |= {"start_weight_update", "start_draft_weight_update"}
+_READ_ONLY_RPCS = {"has_incomplete_weight_update", "synchronize_device"}
 
 
 def on_handshake(patcher: Patcher, callback: Callable[["EngineCore"], None]) -> None:
-    """Give `callback` the engine that is building this connector, once its workers are ready."""
+    """Call `callback` with the `EngineCore` that is building this connector, at its handshake.
+
+    The workers have registered their KV caches by then.
+    """
     from vllm.v1.engine.core import EngineCore
 
     # vLLM gives a connector neither its engine core nor its executor, and has no registry of them.
@@ -37,18 +41,18 @@ def on_handshake(patcher: Patcher, callback: Callable[["EngineCore"], None]) -> 
 
 
 class EngineCoreHooks:
-    """Wraps the methods through which an engine is reset, paused or given other weights."""
+    """Wraps the methods through which an engine is reset, paused or given new weights.
+
+    `in_process` is true for an `LLM` whose engine core runs in the caller's own process.
+    """
 
     def __init__(
         self, core: "EngineCore", connector: ConnectorScheduler, patcher: Patcher, in_process: bool
     ) -> None:
         self._core, self._connector, self._patcher = core, connector, patcher
-        self._store, self._namespaces, self._weights = (
-            connector.store,
-            connector.namespaces,
-            connector.namespaces.weights,
-        )
-        self._checks, self._in_process = connector.weight_checks, in_process
+        self._store, self._namespaces = connector.store, connector.namespaces
+        self._weights = connector.namespaces.weights
+        self._weight_checks, self._in_process = connector.weight_checks, in_process
         self.pausing = False
         """Whether vLLM is resetting its caches as a part of a pause."""
 
@@ -70,10 +74,10 @@ class EngineCoreHooks:
             patcher.wrap(core, "EngineCore.post_step", self._post_step)
 
     def _watch_local_model(self) -> None:
-        """A trainer in this process can load weights into the model with no call to the engine."""
+        """Notice a trainer in this process that calls the model's `load_weights` directly."""
 
         def load_weights(call: Call, *args: object, **kwargs: object) -> object:
-            self._checks.mark_unverified()
+            self._weight_checks.mark_unverified()
             return call(*args, **kwargs)
 
         if (worker := getattr(self._core.model_executor, "driver_worker", None)) is not None:
@@ -95,7 +99,10 @@ class EngineCoreHooks:
         return result
 
     def _sleep_until_request(self, seconds: float) -> None:
-        """While all requests wait for a prefill, vLLM would step once every millisecond."""
+        """Sleep for `seconds`, or until a request arrives.
+
+        While all requests wait for a prefill engine, vLLM would otherwise step every millisecond.
+        """
         if self._in_process:
             time.sleep(seconds)
             return
@@ -105,7 +112,7 @@ class EngineCoreHooks:
                 queue.not_empty.wait(seconds)
 
     def _drain_if_idle(self) -> None:
-        """End the last saves, since nobody steps an in-process engine after its last token."""
+        """Finish the last saves, since an in-process engine is not stepped after its last token."""
         if not self._core.scheduler.has_unfinished_requests():
             self._connector.drain_saves()
 
@@ -118,7 +125,8 @@ class EngineCoreHooks:
         if was_reset := bool(call(reset_running_requests, *args, **kwargs)):
             self._namespaces.stale_caches.prefix_cache_was_reset()
             self._namespaces.adapters.prefix_cache_was_reset()
-            self._store.withdraw_pages()  # some routers take vLLM's event to clear every medium
+            # Some routers treat vLLM's AllBlocksCleared event as clearing every medium.
+            self._store.withdraw_pages()
         return was_reset
 
     def _reset_encoder_cache(self, call: Call, *args: object, **kwargs: object) -> object:
@@ -127,7 +135,7 @@ class EngineCoreHooks:
         return result
 
     def _reset_for_pause(self, call: Call, *args: object, **kwargs: object) -> object:
-        """The connector gets the same call for this as for a reset that the user asked for."""
+        """Set `pausing`, since `reset_cache` cannot otherwise distinguish a pause from a reset."""
         self.pausing = True
         try:
             return call(*args, **kwargs)
@@ -135,12 +143,12 @@ class EngineCoreHooks:
             self.pausing = False
 
     def _sleep(self, call: Call, level: int = 1, *args: object, **kwargs: object) -> object:
-        self._checks.before_change(is_falling_asleep=True)
-        self._checks.is_in_deep_sleep = level == 2
+        self._weight_checks.before_change(is_falling_asleep=True)
+        self._weight_checks.is_in_deep_sleep = level == 2
         return call(level, *args, **kwargs)
 
     def _resume(self, call: Call, *args: object, **kwargs: object) -> object:
-        self._checks.mark_unverified()
+        self._weight_checks.mark_unverified()
         return call(*args, **kwargs)
 
     def _collective_rpc(
@@ -150,26 +158,30 @@ class EngineCoreHooks:
         timeout: float | None = None,
         args: tuple[object, ...] = (),
         kwargs: dict[str, object] | None = None,
-        *more: object,
-        **named: object,
+        *other_args: object,
+        **other_kwargs: object,
     ) -> object:
+        """Go private on a weight update, and rehash the weights after any unknown RPC."""
         name = method if isinstance(method, str) else ""
-        # A deep sleep discards the weights, and this is how they come back.
-        restores = (
-            self._checks.is_in_deep_sleep and name == "reload_weights" and not args and not kwargs
+        # A level 2 sleep discards the weights, and a plain `reload_weights` restores them.
+        restores_after_sleep = (
+            self._weight_checks.is_in_deep_sleep
+            and name == "reload_weights"
+            and not args
+            and not kwargs
         )
-        if name in _UPDATES and not restores:
-            self._checks.cancel()
+        if name in _WEIGHT_UPDATE_RPCS and not restores_after_sleep:
+            self._weight_checks.cancel()
             self._namespaces.use_private_namespace(f"the weights are being updated ({name})")
-        if name not in _HARMLESS:  # a worker extension can do anything
-            self._checks.mark_unverified()
-        return call(method, timeout, args, kwargs, *more, **named)
+        if name not in _READ_ONLY_RPCS:  # a worker extension can do anything
+            self._weight_checks.mark_unverified()
+        return call(method, timeout, args, kwargs, *other_args, **other_kwargs)
 
     def _set_weight_version(
         self, call: Call, weight_version: str, *args: object, **kwargs: object
     ) -> object:
         result = call(weight_version, *args, **kwargs)
-        self._checks.mark_unverified()
+        self._weight_checks.mark_unverified()
         self._weights.set_version(weight_version)
         return result
 

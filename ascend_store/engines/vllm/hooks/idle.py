@@ -1,4 +1,4 @@
-"""What the connector does outside vLLM's hooks: at start-up, and while idle."""
+"""Lets the connector run at start-up and while the engine is idle, where vLLM has no hook."""
 
 import threading
 import time
@@ -14,6 +14,8 @@ _IDLE_TICK_S = 0.25
 
 
 class IdleHooks:
+    """Announces the namespace at start-up, and keeps an idle server in contact with its node."""
+
     def __init__(
         self, core: "EngineCore", connector: ConnectorScheduler, patcher: Patcher, in_process: bool
     ) -> None:
@@ -23,23 +25,28 @@ class IdleHooks:
         if in_process:
             patcher.wrap(core, "EngineCore.get_supported_tasks", self._announce_namespace)
         else:
-            patcher.wrap(core, "EngineCoreProc.run_busy_loop", self._run)
-            patcher.wrap(core, "EngineCoreProc._notify_idle_state_callbacks", self._idle)
+            patcher.wrap(core, "EngineCoreProc.run_busy_loop", self._run_busy_loop)
+            patcher.wrap(core, "EngineCoreProc._notify_idle_state_callbacks", self._on_idle)
 
     def _announce_namespace(self, call: Call, *args: object, **kwargs: object) -> object:
         self._connector.namespaces.namespace()
         return call(*args, **kwargs)
 
-    def _run(self, call: Call, *args: object, **kwargs: object) -> object:
+    def _run_busy_loop(self, call: Call, *args: object, **kwargs: object) -> object:
         stopped = threading.Event()
-        threading.Thread(target=self._tick, args=(stopped,), name="pool-tick", daemon=True).start()
+        threading.Thread(
+            target=self._wake_periodically, args=(stopped,), name="pool-tick", daemon=True
+        ).start()
         try:
             return self._announce_namespace(call, *args, **kwargs)
         finally:
             stopped.set()
 
-    def _tick(self, stopped: threading.Event) -> None:
-        """An idle engine blocks on its queue. This only wakes it: its own thread does the work."""
+    def _wake_periodically(self, stopped: threading.Event) -> None:
+        """Wake the engine, which blocks on its input queue while idle.
+
+        This thread does nothing else. The engine's own thread then runs `_on_idle`.
+        """
         from vllm.v1.engine import EngineCoreRequestType
 
         while not stopped.wait(_IDLE_TICK_S):
@@ -47,13 +54,14 @@ class IdleHooks:
                 self._is_idle.clear()
                 self._core.input_queue.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
-    def _idle(self, call: Call, *args: object, **kwargs: object) -> None:
+    def _on_idle(self, call: Call, *args: object, **kwargs: object) -> None:
         call(*args, **kwargs)
         self._connector.on_idle()
-        self._publish()
+        self._publish_kv_events()
         self._is_idle.set()
 
-    def _publish(self) -> None:
+    def _publish_kv_events(self) -> None:
+        """Publish the pending KV events, which vLLM itself does only after a step."""
         from vllm.distributed.kv_events import KVEventBatch
 
         scheduler = self._core.scheduler

@@ -1,4 +1,7 @@
-"""The content of LoRA adapters. vLLM's block hashes cover only an adapter's name and path."""
+"""Fingerprints the content of LoRA adapters, for the keys of the requests that use them.
+
+vLLM's block hashes cover only an adapter's name and path, and the files at that path can change.
+"""
 
 import json
 import logging
@@ -32,125 +35,143 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 _MAX_ADAPTERS = 16384
-"""Those unused for longest are forgotten. No engine holds nearly so many."""
+"""The least recently used adapters beyond this are forgotten. No engine holds nearly so many."""
 _REFRESH_S = 0.25
-"""While a request is queued, its adapter's files are looked at again this often."""
+"""How often an adapter's files are checked again while one of its requests is queued."""
 
 
-class _Reading(NamedTuple):
+class _Fingerprint(NamedTuple):
+    """The result of one check of an adapter's files."""
+
     stamps: list[FileStamp]
     content: str
+    """A digest of the adapter's config and weights, and of the engine's LoRA options."""
     time: float
     """The files had these stamps at this monotonic time, or later."""
 
 
 @dataclass
-class _Adapter:
+class _AdapterState:
+    """What is known about the adapter with one `lora_int_id`."""
+
     lora: "LoRARequest"
     loaded_after_ns: int
     """A Unix time from before any worker read the files."""
-    known: _Reading | None = None
+    fingerprint: _Fingerprint | None = None
     is_readable: bool = False
-    is_in_doubt: bool = False
-    """Whether the workers may have another content than `known`."""
+    is_unverified: bool = False
+    """Whether the workers may have loaded a different content than `fingerprint` describes."""
     checked_at: float = -inf
-    check: "Future[_Reading] | None" = None
+    check: "Future[_Fingerprint] | None" = None
+    """The check of the files that is running in the background, if any."""
     check_started_at: float = -inf
 
 
 class LoraFingerprints:
-    """Workers keep an adapter by its number, and read its files again whenever they dropped it.
+    """Provides each adapter's digest without blocking the scheduler.
 
-    So once the files change, nobody knows what the workers hold until they are told to reload.
-    Only background threads touch the files, and at most one for each adapter.
+    Workers cache an adapter by its id, and read its files again after they have evicted it. So once
+    the files change, it is unknown which content the workers hold, and the adapter's requests
+    bypass the pool until it is reloaded. Only background threads read the files, and at most one
+    thread for each adapter.
     """
 
     def __init__(self, engine_fields: object, on_change: Callable[["LoRARequest"], None]) -> None:
-        """`on_change` is given an adapter of which the engine's own cache may hold older KV."""
+        """`on_change` is called with an adapter whose KV in vLLM's prefix cache may be stale."""
         self._engine_fields, self._on_change = engine_fields, on_change
-        self._by_number: dict[int, _Adapter] = {}
-        self._by_hashed_name: dict[tuple[str, str], str] = {}
+        self._by_id: dict[int, _AdapterState] = {}
+        self._content_by_hashed_name: dict[tuple[str, str], str] = {}
 
     def content(self, lora: "LoRARequest", since: float) -> str | None:
-        """Return the adapter's digest, if its files have been checked since that monotonic time.
+        """Return the adapter's digest, if its files were checked after the monotonic time `since`.
 
-        Otherwise this returns None, and starts a check. `pending_since` tells that case from the
-        one in which the request must do without the pool.
+        Otherwise start a check and return None. The result is also None if the request must bypass
+        the pool. `pending_since` distinguishes the two cases.
         """
-        adapter = self._adapter(lora, time.time_ns())
-        self._collect(adapter)
-        if adapter.is_in_doubt:
+        adapter = self._track(lora, time.time_ns())
+        self._collect_check(adapter)
+        if adapter.is_unverified:
             return None
         if adapter.checked_at < max(since, time.monotonic() - _REFRESH_S):
             self._start_check(adapter)
-        if adapter.checked_at < since or not adapter.is_readable or adapter.known is None:
+        if adapter.checked_at < since or not adapter.is_readable or adapter.fingerprint is None:
             return None
-        name, content = release().hashed_name(lora), adapter.known.content
-        if self._by_hashed_name.get(name, content) != content:
+        name, content = release().hashed_name(lora), adapter.fingerprint.content
+        if self._content_by_hashed_name.get(name, content) != content:
             self._on_change(lora)
-        _remember(self._by_hashed_name, name, content)
+        _put_in_lru(self._content_by_hashed_name, name, content)
         return content
 
     def pending_since(self, lora: "LoRARequest", since: float) -> float | None:
-        """Return when the check began that the last call of `content` lacked, if it lacked one."""
-        adapter = self._by_number.get(lora.lora_int_id)
-        if adapter is None or adapter.is_in_doubt or adapter.checked_at >= since:
+        """Return when the check that `content` awaits began, or None if it awaits none."""
+        adapter = self._by_id.get(lora.lora_int_id)
+        if adapter is None or adapter.is_unverified or adapter.checked_at >= since:
             return None
         return adapter.check_started_at
 
     def loaded(self, lora: "LoRARequest", after_ns: int) -> None:
-        """The workers have read this adapter's files, or are about to, after that Unix time."""
-        self._start_check(self._adapter(lora, after_ns))
+        """Record that the workers read this adapter after the Unix time `after_ns`, and hash it."""
+        self._start_check(self._track(lora, after_ns))
 
-    def forget(self, number: int) -> None:
-        """The workers have dropped this adapter, or are reading it anew."""
-        adapter = self._by_number.pop(number, None)
+    def forget(self, lora_id: int) -> None:
+        """Drop an adapter's fingerprint, because the workers have removed it or are reloading it."""
+        adapter = self._by_id.pop(lora_id, None)
         if adapter is None:
             return
-        self._collect(adapter)
+        self._collect_check(adapter)
         name = release().hashed_name(adapter.lora)
-        content = adapter.known.content if adapter.known and not adapter.is_in_doubt else None
+        content = (
+            adapter.fingerprint.content
+            if adapter.fingerprint and not adapter.is_unverified
+            else None
+        )
         # Requests may have left KV in the engine's cache before the content was known.
-        if content is None or self._by_hashed_name.setdefault(name, content) != content:
+        if content is None or self._content_by_hashed_name.setdefault(name, content) != content:
             self._on_change(adapter.lora)
 
     def prefix_cache_was_reset(self) -> None:
-        self._by_hashed_name.clear()
+        """Forget which adapter contents have left KV in vLLM's prefix cache."""
+        self._content_by_hashed_name.clear()
 
-    def _adapter(self, lora: "LoRARequest", loaded_after_ns: int) -> _Adapter:
-        adapter = self._by_number.get(lora.lora_int_id) or _Adapter(lora, loaded_after_ns)
-        _remember(self._by_number, lora.lora_int_id, adapter)
+    def _track(self, lora: "LoRARequest", loaded_after_ns: int) -> _AdapterState:
+        """Return the adapter's state, creating it if needed, and notice a change of its path."""
+        adapter = self._by_id.get(lora.lora_int_id) or _AdapterState(lora, loaded_after_ns)
+        _put_in_lru(self._by_id, lora.lora_int_id, adapter)
         if lora.lora_path != adapter.lora.lora_path:
-            self._doubt(adapter)
-        if adapter.is_in_doubt:
+            self._mark_unverified(adapter)
+        if adapter.is_unverified:
             self._on_change(lora)
         return adapter
 
-    def _start_check(self, adapter: _Adapter) -> None:
-        if adapter.check is None and not adapter.is_in_doubt:
+    def _start_check(self, adapter: _AdapterState) -> None:
+        if adapter.check is None and not adapter.is_unverified:
             adapter.check_started_at = time.monotonic()
-            read = partial(self._read, adapter.lora, adapter.known, adapter.loaded_after_ns)
+            read = partial(
+                self._fingerprint_files, adapter.lora, adapter.fingerprint, adapter.loaded_after_ns
+            )
             adapter.check = in_background(read)
 
-    def _collect(self, adapter: _Adapter) -> None:
+    def _collect_check(self, adapter: _AdapterState) -> None:
+        """Apply the result of the adapter's background check, if that has finished."""
         if (check := adapter.check) is None or not check.done():
             return
         adapter.check = None
         if (error := check.exception()) is not None:
-            # It is not downloaded yet, is being rewritten, or is about to fail in the worker.
+            # The adapter is not downloaded yet, is being rewritten, or is broken and will fail in
+            # the worker too.
             if adapter.is_readable or adapter.checked_at == -inf:
                 name = adapter.lora.lora_name
                 logger.warning("requests with adapter %r bypass the pool: %s", name, error)
             adapter.is_readable, adapter.checked_at = False, time.monotonic()
             return
-        reading = check.result()
-        if adapter.known is not None and adapter.known.content != reading.content:
-            self._doubt(adapter)
-        adapter.known, adapter.is_readable, adapter.checked_at = reading, True, reading.time
+        latest = check.result()
+        if adapter.fingerprint is not None and adapter.fingerprint.content != latest.content:
+            self._mark_unverified(adapter)
+        adapter.fingerprint, adapter.is_readable, adapter.checked_at = latest, True, latest.time
 
-    def _doubt(self, adapter: _Adapter) -> None:
-        if not adapter.is_in_doubt:
-            adapter.is_in_doubt = True
+    def _mark_unverified(self, adapter: _AdapterState) -> None:
+        if not adapter.is_unverified:
+            adapter.is_unverified = True
             self._on_change(adapter.lora)
             logger.warning(
                 "the files of adapter %r changed: its requests bypass the pool until it is loaded "
@@ -158,27 +179,31 @@ class LoraFingerprints:
                 adapter.lora.lora_name,
             )
 
-    def _read(self, lora: "LoRARequest", known: _Reading | None, loaded_after_ns: int) -> _Reading:
-        """This runs in the background, and hashes the files only if their stamps have changed."""
+    def _fingerprint_files(
+        self, lora: "LoRARequest", fingerprint: _Fingerprint | None, loaded_after_ns: int
+    ) -> _Fingerprint:
+        """Hash the adapter's files, unless their stamps are unchanged. This runs in a thread."""
         started, folder = time.monotonic(), local_folder(lora.lora_path)
         files = [folder / "adapter_config.json", *weight_files(folder)]
         stamps = [FileStamp.of(path) for path in files]
-        if known is not None and known.stamps == stamps:
-            return known._replace(time=started)
+        if fingerprint is not None and fingerprint.stamps == stamps:
+            return fingerprint._replace(time=started)
         wait_for_next_tick(stamps)
         config, weights = json.loads(files[0].read_bytes()), checkpoint_digest(files[1:])
         ended = time.monotonic()
-        # A snapshot of the hub's never changes, and may have been downloaded since.
-        is_first = known is None and Path(lora.lora_path).expanduser().is_dir()
+        # Only a local folder is compared with the load time. A Hugging Face snapshot never changes,
+        # and may have been downloaded after that time.
+        is_first = fingerprint is None and Path(lora.lora_path).expanduser().is_dir()
         if stamps != [FileStamp.of(path) for path in files] or (
             is_first and changed_since(files, loaded_after_ns)
         ):
             raise UnreadableWeightsError(f"the files in {folder} changed while they were loaded")
         content = digest(config, weights, lora.is_3d_lora_weight, self._engine_fields)
-        return _Reading(stamps, content, ended)
+        return _Fingerprint(stamps, content, ended)
 
 
-def _remember(table: dict[K, V], key: K, value: V) -> None:
+def _put_in_lru(table: dict[K, V], key: K, value: V) -> None:
+    """Store the entry as the most recently used, and evict the oldest if the table is full."""
     table.pop(key, None)
     table[key] = value
     if len(table) > _MAX_ADAPTERS:

@@ -1,13 +1,14 @@
-"""Which of a request's media are named by their content, and not by what a client says.
+"""Decides which of a request's images, videos and audio clips the pool can trust.
 
-vLLM puts each item's identifier into the block hashes, and takes a client's `uuid` for it if there
-is one. The scheduler cannot tell the two kinds apart by their spelling. So the front end, which
-hashes the media, lists the identifiers that it computed, and the pool trusts only those. A front
-end that lists nothing, such as one in Rust, costs hits and cannot cause a wrong one.
+vLLM puts each media item's identifier into the block hashes. That identifier is either *computed*,
+as a hash of the content, or *asserted*, as a `uuid` from the client. The scheduler cannot
+distinguish the two by their form. So the front end (the process that hashes the media) lists the
+identifiers that it computed, and the pool trusts only those. A front end that lists nothing, such
+as one in Rust, costs hits but cannot cause a wrong hit.
 
-A client can also spell another item's identifier. vLLM's processor, encoder and prefix caches then
-serve that client's item to later, honest requests. So both processes remember every identifier
-that was ever asserted, and trust it no more.
+A client can also assert the identifier of a different item. vLLM's processor, encoder and prefix
+caches then serve that client's item to later requests with the genuine item. So both processes
+remember every identifier that was ever asserted, and never trust it again.
 """
 
 import functools
@@ -30,32 +31,35 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _HEADER = "ascend-store-hashed-media"
-"""The list travels among a request's trace headers, of which a client can set only W3C's two."""
+"""The trace header that lists the computed identifiers. Clients can set only the two W3C ones."""
 _FILTER_BITS = 1 << 26
-_MAX_COMPUTED = 1 << 16
+_MAX_COMPUTED_HASHES = 1 << 16
 
 
 class _BloomFilter:
-    """A set of strings in 8 MiB. After a million, it wrongly contains one string in 100,000."""
+    """A set of strings in 8 MiB. At a million entries, its false positive rate is 1 in 100,000."""
 
     def __init__(self) -> None:
         self._bits, self._seed = bytearray(), secrets.randbits(64)
 
     def add(self, text: str) -> None:
         self._bits = self._bits or bytearray(_FILTER_BITS // 8)
-        for byte, bit in self._places(text):
+        for byte, bit in self._bit_positions(text):
             self._bits[byte] |= 1 << bit
 
     def __contains__(self, text: str) -> bool:
-        return bool(self._bits) and all(self._bits[at] >> bit & 1 for at, bit in self._places(text))
+        return bool(self._bits) and all(
+            self._bits[at] >> bit & 1 for at, bit in self._bit_positions(text)
+        )
 
-    def _places(self, text: str) -> Iterator[tuple[int, int]]:
+    def _bit_positions(self, text: str) -> Iterator[tuple[int, int]]:
+        """Return the (byte, bit) position of each of the string's four bits."""
         number = xxhash.xxh3_128_intdigest(text.encode(errors="replace"), self._seed)
         return (divmod((number >> shift) % _FILTER_BITS, 8) for shift in (0, 32, 64, 96))
 
 
 class MediaTrust:
-    """The scheduler's side."""
+    """Tracks, in the scheduler's process, which media identifiers clients have asserted."""
 
     def __init__(self) -> None:
         self._asserted = _BloomFilter()
@@ -75,44 +79,52 @@ class MediaTrust:
         computed, is_new = set((listed or "").split()), False
         for feature in request.mm_features:
             if feature.mm_hash not in computed:
-                for name in _names(feature):
+                for name in _cache_keys(feature):
                     is_new |= name not in self._asserted
                     self._asserted.add(name)
         return is_new
 
     def first_untrusted_token(self, request: "Request") -> int | None:
-        """Return where the first untrusted item starts, or None. Call `note` first."""
+        """Return the token offset of the first untrusted item, or None. Call `note` first."""
         offsets = (
             feature.mm_position.offset
             for feature in request.mm_features or ()
-            if not has(Ability.MEDIA) or any(name in self._asserted for name in _names(feature))
+            if not has(Ability.MEDIA)
+            or any(name in self._asserted for name in _cache_keys(feature))
         )
         return min(offsets, default=None)
 
     def shares_an_asserted_item(self, request: "Request") -> bool:
-        """Return whether some client has asserted an identifier that this request has honestly."""
+        """Return whether a client has asserted any identifier computed for this request."""
         if not request.mm_features:
             return False
         computed = (request.trace_headers or {}).get(_HEADER, "").split()
-        honest = (feature for feature in request.mm_features if feature.mm_hash in computed)
-        return any(name in self._asserted for feature in honest for name in _names(feature))
+        hashed = (feature for feature in request.mm_features if feature.mm_hash in computed)
+        return any(name in self._asserted for feature in hashed for name in _cache_keys(feature))
 
 
-def _names(feature: Any) -> set[str]:
-    """Return the item's keys in vLLM's caches. The two differ under an adapter for the encoder."""
+def _cache_keys(feature: Any) -> set[str]:
+    """Return the item's keys in vLLM's caches. They differ if the encoder has a LoRA adapter."""
     return {feature.identifier, feature.mm_hash or feature.identifier}
 
 
-class _FrontEnd:
-    """The front end's side. Its methods run on the renderer's threads and on the event loop's."""
+class _FrontEndRecorder:
+    """Records, in the front end, which media identifiers were computed and which were asserted.
+
+    Its methods run both on the renderer's threads and on the event loop's thread.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._asserted = _BloomFilter()
         self._computed: OrderedDict[int, str] = OrderedDict()
-        """By the string's `id`, since a client can send an equal string, but not the same one."""
+        """The recently computed identifiers, by the `id` of the string object.
 
-    def note_hashes(self, inputs: Any, hashes: dict[str, list[str]]) -> None:
+        A client can send an equal string, but never the same object.
+        """
+
+    def record_hashes(self, inputs: Any, hashes: dict[str, list[str]]) -> None:
+        """Classify each identifier that `ProcessorInputs.get_mm_hashes` has returned."""
         with self._lock:
             for modality, names in hashes.items():
                 uuids = (inputs.mm_uuid_items or {}).get(modality) or ()
@@ -121,10 +133,11 @@ class _FrontEnd:
                         self._asserted.add(name)
                     else:
                         self._computed[id(name)] = name
-            while len(self._computed) > _MAX_COMPUTED:
+            while len(self._computed) > _MAX_COMPUTED_HASHES:
                 self._computed.popitem(last=False)
 
-    def list_hashes(self, _: object, request: Any) -> None:
+    def add_header(self, _: object, request: Any) -> None:
+        """List the trusted identifiers in the request that is about to go to the engine core."""
         if not request.mm_features:
             return
         names = [feature.mm_hash or feature.identifier for feature in request.mm_features]
@@ -140,24 +153,25 @@ class _FrontEnd:
 def watch_front_end() -> None:
     """Make this process list the media hashes that it computes. No hash or cache key changes.
 
-    A front end builds no connector that could reach its objects, so this changes two classes.
+    This patches two classes, because a front end builds no connector that could reach the
+    instances.
     """
     if not has(Ability.MEDIA):
         return
     from vllm.multimodal.processing.inputs import ProcessorInputs
     from vllm.v1.engine.input_processor import InputProcessor
 
-    front_end = _FrontEnd()
+    front_end = _FrontEndRecorder()
     patcher = new_patcher()
     patcher.wrap_class(
-        ProcessorInputs, "ProcessorInputs.get_mm_hashes", _then(front_end.note_hashes)
+        ProcessorInputs, "ProcessorInputs.get_mm_hashes", _with_observer(front_end.record_hashes)
     )
     patcher.wrap_class(
-        InputProcessor, "InputProcessor.process_inputs", _then(front_end.list_hashes)
+        InputProcessor, "InputProcessor.process_inputs", _with_observer(front_end.add_header)
     )
 
 
-def _then(observe: Call) -> Call:
+def _with_observer(observe: Call) -> Call:
     """Return a wrapper that calls the method, and then `observe(instance, result)`."""
 
     def around(method: Call, instance: object, *args: object, **kwargs: object) -> object:

@@ -1,4 +1,8 @@
-"""What in a vLLM engine decides the bytes of its KV cache."""
+"""Collects the namespace's fields: all that determines the bytes of a vLLM engine's KV.
+
+The names and values of these fields are hashed into every key. Changing one makes all stored pages
+unreachable.
+"""
 
 import dataclasses
 import json
@@ -34,21 +38,33 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_PER_RANK = {"num_kv_heads", "num_head_slots", "num_heads", "shapes", "max_tp_shards"}
-_PER_RANK |= {
+_TP_DEPENDENT_SPEC_FIELDS = {
+    "num_kv_heads",
+    "num_head_slots",
+    "num_heads",
+    "shapes",
+    "max_tp_shards",
+}
+_TP_DEPENDENT_SPEC_FIELDS |= {
     "page_size_padded",
     "block_stride_alignment",
     "state_content_bytes",
     "num_query_heads",
     "component_specs",
 }
-_MEDIA = ("mm_processor_kwargs", "media_io_kwargs", "mm_encoder_attn_dtype", "video_pruning_rate")
+_MEDIA_OPTIONS = (
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "mm_encoder_attn_dtype",
+    "video_pruning_rate",
+)
 
 
 def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[str, str]:
     """Return what determines the bytes of one layer's KV. This runs on a worker.
 
-    Tensors of one shape have different byte orders under different kernels.
+    The fields include the attention backend and the device, because tensors of the same shape have
+    different byte orders under different kernels.
     """
     import torch
     from vllm.platforms import current_platform
@@ -58,7 +74,7 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
     fields = {
         field.name: str(getattr(spec, field.name))
         for field in dataclasses.fields(spec)
-        if field.name not in _PER_RANK
+        if field.name not in _TP_DEPENDENT_SPEC_FIELDS
     }
     device = f"{current_platform.device_name} {current_platform.fp8_dtype()}"
     if current_platform.is_cpu():
@@ -77,7 +93,10 @@ def layer_fields(config: "VllmConfig", name: str, spec: "KVCacheSpec") -> dict[s
 
 
 def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> dict[str, object]:
-    """Return the namespace's fields, except `model_fields`, the weights and the hash scheme."""
+    """Return the namespace fields for the engine's release, its cache options and its layers.
+
+    The caller adds `model_fields`, the weights and the hash scheme.
+    """
     fields: dict[str, object] = {
         "engine": "vllm",
         "engine_version": installed_versions() + _other_plugin_version(),
@@ -97,28 +116,31 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
 
 
 def model_fields(config: "VllmConfig") -> dict[str, object]:
-    """Return the fields from the models' configs. This runs on a worker.
+    """Return the namespace fields from the configs of the model and its drafter.
 
-    Building a model changes its config, and a scheduler sees that change only at TP 1.
+    This runs on a worker: building a model changes its config, and the scheduler's process sees
+    that change only at TP 1.
     """
     return {
         prefix + name: value
-        for prefix, model in _models(config).items()
+        for prefix, model in _model_configs(config).items()
         for name, value in _model_fields(model).items()
     }
 
 
 def hashes_are_random(config: "VllmConfig") -> bool:
-    """Return whether vLLM picks a secret seed, as it does for a hash that can be made to
-    collide.
+    """Return whether vLLM seeds its block hashes at random, so that no other engine can match.
+
+    vLLM does so for a non-cryptographic hash, unless PYTHONHASHSEED is set.
     """
     is_weak = "xxhash" in config.cache_config.prefix_caching_hash_algo
     return is_weak and "PYTHONHASHSEED" not in os.environ
 
 
 def hash_probe(config: "VllmConfig") -> str:
-    """Return the hash of a fixed block. Call this only after the handshake, when vLLM has
-    its seed.
+    """Return the hash of a fixed block, which identifies the hash algorithm and its seed.
+
+    Call this only after the handshake, since vLLM sets the seed then.
     """
     from vllm.utils.hashing import get_hash_fn_by_name
     from vllm.v1.core.kv_cache_utils import hash_block_tokens
@@ -128,8 +150,10 @@ def hash_probe(config: "VllmConfig") -> str:
 
 
 def hashing(core: "EngineCore", spec: CacheSpec) -> BlockHashScheme | None:
-    """Return the scheme by which others can compute this engine's hashes, if a probe
-    confirms it.
+    """Return the scheme with which the admin API can compute this engine's block hashes.
+
+    The scheme is tested against vLLM's own hashes of a probe request. If they differ, this logs a
+    warning and returns None.
     """
     if not has(Ability.HASHES_FROM_TOKENS):
         return None
@@ -140,24 +164,26 @@ def hashing(core: "EngineCore", spec: CacheSpec) -> BlockHashScheme | None:
     scheme = f"{release().hash_scheme} {core.vllm_config.cache_config.prefix_caching_hash_algo}"
     tokens = [7 ** (i % 7) for i in range(3 * spec.hash_block_size + spec.lookahead + 1)]
 
-    def own_hashes(salt: str) -> list[bytes]:
+    def engine_hashes(salt: str) -> list[bytes]:
         fields = {"cache_salt": salt or None, "block_hasher": core.request_block_hasher}
         request = Request("probe", tokens, SamplingParams(max_tokens=1), None, **fields)
         return list(release().block_hashes(request, spec.lookahead))
 
     try:
-        ours = BlockHashScheme(scheme, bytes(kv_cache_utils.NONE_HASH))
-        if all(block_hashes(ours, spec, tokens, salt) == own_hashes(salt) for salt in ("", "s")):
-            return ours
+        candidate = BlockHashScheme(scheme, bytes(kv_cache_utils.NONE_HASH))
+        if all(
+            block_hashes(candidate, spec, tokens, salt) == engine_hashes(salt) for salt in ("", "s")
+        ):
+            return candidate
         why = "they differ from those that the pool knows"
-    except Exception as error:  # a fork's own algorithm or request: it can serve all the same
+    except Exception as error:  # a vLLM fork may differ here, and can still use the pool
         why = str(error)
     logger.warning("the admin API cannot compute this engine's block hashes from tokens: %s", why)
     return None
 
 
 def started_ns(config: "VllmConfig") -> int | None:
-    """Return a Unix time from before the engine loaded anything. vLLM names an instance by it."""
+    """Return a Unix time from before the engine loaded anything, taken from its `instance_id`."""
     started = re.match(r"\d{18,}", config.instance_id)
     return int(started[0]) if started else None
 
@@ -166,12 +192,12 @@ def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None, model: obje
     """Return a digest of the weight files that the engine loaded. This blocks while it reads."""
     sources = [
         WeightSource(
-            each.model_weights or each.model,
-            each.revision,
+            model_config.model_weights or model_config.model,
+            model_config.revision,
             str(config.load_config.load_format),
-            commit=getattr(each.hf_config, "_commit_hash", None),
+            commit=getattr(model_config.hf_config, "_commit_hash", None),
         )
-        for each in _models(config).values()
+        for model_config in _model_configs(config).values()
     ]
     sources += further_sources(model, sources[0])
     return sources_digest(sources, config.load_config.download_dir, loaded_after_ns)
@@ -180,15 +206,15 @@ def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None, model: obje
 def code_fields(
     config: "VllmConfig", classes: Iterable[type], loaded_after_ns: int | None
 ) -> dict[str, object]:
-    """Return the fields for a model's own code and its processor's settings. This reads files."""
+    """Return the fields for the model's custom code and media processor. This reads files."""
     folders = []
-    for model in _models(config).values():
+    for model in _model_configs(config).values():
         if model.trust_remote_code:
             with suppress(UnreadableWeightsError):  # such as a GGUF file, which brings no code
                 folders.append(local_folder(model.model, model.revision))
     fields = model_code_fields(classes, {"vllm", _platform_package()}, folders, loaded_after_ns)
     if config.model_config.multimodal_config is not None:
-        fields["media.processor"] = _processor_id(config.model_config)
+        fields["media.processor"] = _processor_digest(config.model_config)
     return fields
 
 
@@ -199,7 +225,7 @@ def _platform_package() -> str:
 
 
 def _other_plugin_version() -> str:
-    """Return the release of a platform plugin that `installed_versions` does not name."""
+    """Return the version of a platform plugin other than vllm-ascend, or "" if there is none."""
     package = _platform_package()
     if package in ("vllm", "vllm_ascend"):
         return ""
@@ -213,7 +239,8 @@ def _other_plugin_version() -> str:
     return f" with {', '.join(releases) or package}"
 
 
-def _models(config: "VllmConfig") -> dict[str, "ModelConfig"]:
+def _model_configs(config: "VllmConfig") -> dict[str, "ModelConfig"]:
+    """Return the configs of the model and of any drafter, by the prefix of their fields."""
     draft = config.speculative_config and config.speculative_config.draft_model_config
     has_draft = draft is not None and draft is not config.model_config
     return {"": config.model_config} | ({"draft.": draft} if has_draft else {})
@@ -229,16 +256,16 @@ def _model_fields(model: "ModelConfig") -> dict[str, object]:
     if '"longrope"' in json.dumps(fields):  # vLLM picks its rotary factors by this limit
         fields["max_model_len"] = model.max_model_len
     if (media := model.multimodal_config) is not None:
-        fields |= {f"media.{name}": plain(getattr(media, name)) for name in _MEDIA}
+        fields |= {f"media.{name}": plain(getattr(media, name)) for name in _MEDIA_OPTIONS}
         fields["media.video_pruning_method"] = plain(release().video_pruning_method(media))
-        # Its processors turn the media into the model's input.
+        # Transformers' processors turn the media into the model's input, so its version matters.
         fields["transformers_version"] = metadata.version("transformers")
     return fields
 
 
-def _processor_id(model: "ModelConfig") -> str:
+def _processor_digest(model: "ModelConfig") -> str:
     try:
         folder = local_folder(model.model, model.revision)
-    except UnreadableWeightsError:  # such as a GGUF file, whose weights `weights_id` names
+    except UnreadableWeightsError:  # such as a GGUF file, which `weights_id` must identify
         return ""
     return processor_digest(folder)

@@ -28,10 +28,13 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _MAX_SCOPES = 4096
-_CHECKPOINT = "checkpoint"
-"""The weights' name while they are those of the weight files, whose digest comes later."""
+_FROM_WEIGHT_FILES = "checkpoint"
+"""A placeholder for the digest of the weight files, which is computed in the background."""
 _FILES_WAIT_S, _LIVE_WAIT_S = 2.0, 0.5
-"""How long requests stay queued for a digest, so that a quick one does not cost them their hits."""
+"""How long requests wait for a digest of the weight files, and for one of the live weights.
+
+A digest that is ready within this time costs the requests no hits.
+"""
 
 
 class NamespaceManager:
@@ -45,13 +48,14 @@ class NamespaceManager:
         fields: dict[str, object],
         announce: Callable[[Namespace], None],
     ) -> None:
+        """`fields` are the namespace's fixed fields. `announce` sends a namespace to the node."""
         self._config, self._settings, self._store = config, settings, store
         self._fields, self._announce = fields, announce
         self._namespace: Namespace | None = None
         self._scopes: dict[str, KeyScope] = {}
-        self.weights = WeightName(_CHECKPOINT)
-        self._checkpoint: str | None = None
-        self._weights_are_in_doubt = False
+        self.weights = WeightName(_FROM_WEIGHT_FILES)
+        self._files_digest: str | None = None
+        self._weights_are_unverified = False
         self._waits_until: float | None = None
         self._arrivals: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
         self.media = MediaTrust()
@@ -69,7 +73,7 @@ class NamespaceManager:
         self.stale_caches = StaleCacheTracker()
         self.adapters = LoraFingerprints(lora_fields, self.stale_caches.adapter_changed)
         self.last_stale_load = 0
-        """Loads up to this job id were planned for earlier weights, and are to fail."""
+        """Loads up to this job id were planned for earlier weights, and must fail."""
         self._hashes_are_random = identity.hashes_are_random(config)
         if self._hashes_are_random:
             logger.warning(
@@ -77,7 +81,8 @@ class NamespaceManager:
                 "To share them, set PYTHONHASHSEED to the same value, such as 0, for every engine"
             )
         media = config.model_config.multimodal_config
-        # With both of its caches off vLLM names media by a counter, and not by their content.
+        # With its processor cache and prefix cache both off, vLLM identifies media by a counter and
+        # not by their content.
         if (
             media is not None
             and not media.mm_processor_cache_gb
@@ -90,11 +95,13 @@ class NamespaceManager:
 
     @property
     def has_file_digests(self) -> bool:
-        return self._checkpoint is not None
+        """Whether the workers have finished hashing the weight files and the model's code."""
+        return self._files_digest is not None
 
     def scope_for(self, request: "Request") -> KeyScope | None:
-        """Return the request's key scope, or None if it cannot use the pool, for now or for
-        good.
+        """Return the request's key scope, or None if the request cannot use the pool.
+
+        After None, `is_pending` shows whether a later call may succeed.
         """
         adapter, lora = "", request.lora_request
         if lora is not None:
@@ -117,7 +124,7 @@ class NamespaceManager:
         return self._lacks_digest or self._adapter_pending_since(request) is not None
 
     def should_wait(self, request: "Request") -> bool:
-        """Return whether a request that `is_pending` is to stay in the queue for now."""
+        """Return whether a request that `is_pending` should stay queued instead of running."""
         now = time.monotonic()
         if self._lacks_digest:
             if self._waits_until is None:
@@ -127,11 +134,16 @@ class NamespaceManager:
         return since is not None and now < since + _FILES_WAIT_S
 
     def namespace(self) -> Namespace | None:
-        """Return None until the weights' digest is known."""
+        """Return the current namespace, or None while a digest of the weights is pending.
+
+        If the weights' name has changed, this builds a new namespace and announces it to the node.
+        """
         if self._lacks_digest:
             return None
         self._waits_until = None
-        weights = self._checkpoint if self.weights.name == _CHECKPOINT else self.weights.name
+        weights = (
+            self._files_digest if self.weights.name == _FROM_WEIGHT_FILES else self.weights.name
+        )
         if self._namespace is None or self._namespace.fields["weights"] != weights:
             self._namespace = Namespace.of(
                 self._store.spec,
@@ -152,15 +164,18 @@ class NamespaceManager:
         return self._namespace
 
     def on_files_hashed(self, workers: list["FileDigests"]) -> None:
-        """Take each worker's digests of the checkpoint and of the model's code."""
-        checkpoints = {worker.checkpoint for worker in workers} - {""}
+        """Record the workers' digests of the weight files and of the model's code.
+
+        The engine's pages become private if hashing failed, or if its hosts have different files.
+        """
+        digests = {worker.weights for worker in workers} - {""}
         error = max(worker.weights_error for worker in workers)
         if self._settings.weights_id:
-            self._checkpoint = f"named {self._settings.weights_id}"
-        elif len(checkpoints) == 1 and not error:
-            self._checkpoint = checkpoints.pop()
+            self._files_digest = f"named {self._settings.weights_id}"
+        elif len(digests) == 1 and not error:
+            self._files_digest = digests.pop()
         else:
-            self._checkpoint = f"private {secrets.token_hex(16)}"
+            self._files_digest = f"private {secrets.token_hex(16)}"
             logger.warning(
                 "this engine's pages are private, since its weights have no fingerprint: %s. "
                 "To share them, name the weights with the weights_id setting",
@@ -177,16 +192,16 @@ class NamespaceManager:
     def use_private_namespace(self, why: str) -> None:
         """Move the engine to a private namespace, and treat its present KV as stale."""
         if not self.weights.is_private:
-            cure = "engines share again once they are given the same weight version"
+            remedy = "engines share again once they are given the same weight version"
             if not has(Ability.WEIGHT_VERSIONS):
-                cure = "this vLLM has no weight versions, so that lasts until a restart"
-            logger.warning("%s, so this engine's pages are private from here on; %s", why, cure)
+                remedy = "this vLLM has no weight versions, so that lasts until a restart"
+            logger.warning("%s, so this engine's pages are private from here on; %s", why, remedy)
         self.weights.replace()
         self.mark_kv_stale()
 
     def mark_weights_unverified(self) -> None:
         """Pause all sharing until `on_weights_hashed` is called."""
-        self._weights_are_in_doubt = True
+        self._weights_are_unverified = True
         self._store.pause_saving()
 
     def on_digest_dropped(self) -> None:
@@ -200,7 +215,8 @@ class NamespaceManager:
             )
 
     def on_weights_hashed(self, live_digest: str, has_marked_kv_stale: bool) -> None:
-        before, self._weights_are_in_doubt = self.weights.name, False
+        """Resume sharing, under the name that this digest of the live weights justifies."""
+        before, self._weights_are_unverified = self.weights.name, False
         if self.weights.check(live_digest) and not has_marked_kv_stale:
             self.mark_kv_stale()
         if self.weights.name != before and self.weights.is_private:
@@ -211,12 +227,12 @@ class NamespaceManager:
         self._store.stop_saving()
         self._store.withdraw_pages()
         self.stale_caches.weights_changed()
-        if not self._store.reserve_hits:  # or it would fail the request
+        if not self._store.reserve_hits:  # otherwise a failed load would fail its request
             self.last_stale_load = self._store.jobs.last_job_id
 
     @property
     def _lacks_digest(self) -> bool:
-        return self._weights_are_in_doubt or not self.has_file_digests
+        return self._weights_are_unverified or not self.has_file_digests
 
     def _adapter_pending_since(self, request: "Request") -> float | None:
         if (arrival := self._arrivals.get(request)) is None:

@@ -1,4 +1,4 @@
-"""What vLLM's own caches may still hold of earlier weights."""
+"""Tracks whether vLLM's prefix and encoder caches may hold results of earlier weights."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -27,15 +27,18 @@ class StaleCacheTracker:
         self._weights_have_changed = False
 
     def admit(self, request: "Request") -> None:
+        """Record that a request is about to fill the prefix cache, and maybe the encoder cache."""
         self._has_kv = True
         self._has_embeddings |= bool(request.mm_features)
 
     def taint(self, request: "Request", has_own_hit: bool, has_foreign_hit: bool) -> bool:
         """Return whether the request's KV may depend on earlier weights.
 
-        If the request brings such KV into the prefix cache, this marks that cache as stale.
+        `has_own_hit` means a hit in vLLM's prefix cache, and `has_foreign_hit` a hit from another
+        connector. If the request brings stale KV into the prefix cache, this marks that cache as
+        stale.
         """
-        # Another connector's store knows nothing of a change, and no reset of ours empties it.
+        # Another connector's store does not learn of a weight change, and no reset here empties it.
         if (has_foreign_hit and self._weights_have_changed) or (
             request.mm_features and self._embeddings_are_stale
         ):
@@ -46,6 +49,7 @@ class StaleCacheTracker:
         return has_own_hit and (self._kv_is_stale or stale_adapter)
 
     def weights_changed(self) -> None:
+        """Mark everything that the two caches hold as stale, until each is reset."""
         if self._has_kv and not self._kv_is_stale:
             logger.warning("requests that hit the engine's prefix cache go unsaved until its reset")
         if self._has_embeddings and not self._embeddings_are_stale:
@@ -55,6 +59,7 @@ class StaleCacheTracker:
         self._weights_have_changed = True
 
     def adapter_changed(self, lora: "LoRARequest") -> None:
+        """Mark the prefix cache's KV for this LoRA adapter as stale."""
         if len(self._stale_adapters) < _MAX_ADAPTERS:
             self._stale_adapters.add(release().hashed_name(lora))
         else:

@@ -1,4 +1,4 @@
-"""Collects the workers' digests for the scheduler, which goes on stepping meanwhile."""
+"""Polls the workers for their digests of the weights, between the scheduler's steps."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from ascend_store.engines.vllm.identity.namespace_manager import NamespaceManage
 
 _MIN_POLL_S, _MAX_POLL_S = 0.002, 1.0
 _POLL_SHARE = 0.1
-"""Each poll holds up a step, so polls grow rarer, at this share of the time spent so far."""
+"""Each poll delays a step, so the interval grows: it is this fraction of the time so far."""
 _FINISH_POLL_S, _FINISH_TIMEOUT_S = 0.02, 60.0
 
 
@@ -38,10 +38,10 @@ class WeightChecks:
         self.poll()
 
     def before_change(self, is_falling_asleep: bool = False) -> None:
-        """End the digest that is under way, ahead of a call that may change or unmap the weights.
+        """End the running digest, before a call that may change or unmap the weights.
 
-        The call waits for the digest only while that holds up no request. Otherwise the digest is
-        dropped, and nobody can tell any more which weights computed the engine's KV so far.
+        This waits for the digest only as long as no request is delayed. Otherwise it cancels the
+        digest, and it is then unknown which weights computed the engine's existing KV.
         """
         deadline = time.monotonic() + _FINISH_TIMEOUT_S
         while self._is_hashing and not self._collect_live(_FINISH_POLL_S):
@@ -51,7 +51,7 @@ class WeightChecks:
                 self._namespaces.on_digest_dropped()
 
     def cancel(self) -> None:
-        """Drop the digest that is under way, ahead of a call that replaces the weights."""
+        """Cancel the running digest, before a call that replaces the weights."""
         if self._is_hashing:
             self._rpc(worker.rpc_cancel_live_digest)
             self._is_hashing = False
@@ -63,8 +63,10 @@ class WeightChecks:
         self._namespaces.mark_weights_unverified()
 
     def start(self) -> None:
-        """Start a new digest. The engine must be about to compute: in mid-update, weights
-        are gone.
+        """Start a new digest of the live weights.
+
+        Call this only when the engine is about to compute. In the middle of an update, the weights
+        may be unmapped.
         """
         self.is_in_deep_sleep = False
         sample = digest(self._rpc(worker.rpc_start_live_digest))
@@ -89,6 +91,7 @@ class WeightChecks:
         self._next_poll = now + min(max(pause_s, _MIN_POLL_S), _MAX_POLL_S)
 
     def _collect_live(self, timeout_s: float) -> bool:
+        """Wait up to `timeout_s` for the digest of the live weights. Return whether it arrived."""
         replies = self._rpc(worker.rpc_live_digest, timeout_s)
         if None in replies:
             return False

@@ -1,4 +1,4 @@
-"""The digests that a worker computes in the background, and that its scheduler asks for."""
+"""Hashes a worker's weight files, model code and live weights, in background threads."""
 
 import logging
 import secrets
@@ -20,75 +20,82 @@ logger = logging.getLogger(__name__)
 
 
 class FileDigests(NamedTuple):
-    """What a worker has found in its host's files."""
+    """A worker's digests of the files on its host. An error is "" if there was none."""
 
-    checkpoint: str
-    """Empty if this worker does not hash the checkpoint, or cannot."""
+    weights: str
+    """The digest of the weight files. It is empty if this worker skipped them or failed."""
     weights_error: str
     code: dict[str, object]
+    """The namespace fields for the model's code."""
     code_error: str
 
 
 class WorkerDigests:
-    """Every method runs on the worker's own thread, and returns at once unless it has a timeout."""
+    """Starts a worker's digests, and returns their results when the scheduler polls for them.
+
+    Every method runs on the worker's main thread, and returns at once unless it has a timeout.
+    """
 
     def __init__(
         self, config: "VllmConfig", model: torch.nn.Module | None, hashes_weight_files: bool
     ) -> None:
-        """Make it once the weights are loaded. Hashing then overlaps the engine's warm-up."""
+        """Start hashing the weight files. Call this after they are loaded, to overlap warm-up."""
         self._config, self._started_ns = config, namespace_fields.started_ns(config)
         work = partial(namespace_fields.checkpoint_id, config, self._started_ns, model)
-        self._checkpoint: Future[str] = in_background(work if hashes_weight_files else str)
+        self._weight_files: Future[str] = in_background(work if hashes_weight_files else str)
         self._code: Future[dict[str, object]] | None = None
         self._live: LiveDigest | None = None
 
     def files(self, models: list[torch.nn.Module]) -> FileDigests | None:
-        """Return None while the files are being hashed."""
+        """Return the digests of the files, or None while they are being hashed."""
         if self._code is None:
             classes = model_classes(models)
             work = partial(namespace_fields.code_fields, self._config, classes, self._started_ns)
             self._code = in_background(work)
-        if not (self._checkpoint.done() and self._code.done()):
+        if not (self._weight_files.done() and self._code.done()):
             return None
-        weights_error, code_error = self._checkpoint.exception(), self._code.exception()
+        weights_error, code_error = self._weight_files.exception(), self._code.exception()
         return FileDigests(
-            checkpoint="" if weights_error else self._checkpoint.result(),
-            weights_error=_describe(weights_error),
+            weights="" if weights_error else self._weight_files.result(),
+            weights_error=_error_text(weights_error),
             code={} if code_error else self._code.result(),
-            code_error=_describe(code_error),
+            code_error=_error_text(code_error),
         )
 
     def start_live(self, models: list[torch.nn.Module]) -> list[str]:
-        """Start hashing the weights in memory, and return a sample of each model's."""
+        """Start hashing the live weights, and return a quick sample digest for each model."""
         self.cancel_live()
         try:
             samples = [sample_weights(model) for model in models]
             self._live = LiveDigest(models)
-        except Exception:  # weights that cannot be read are like no others
+        except Exception:  # a random digest matches no other weights
             logger.exception("cannot read the weights")
             return [secrets.token_hex(16)]
         return samples
 
     def live(self, timeout_s: float) -> str | None:
-        """Return the digest that `start_live` began, or None if it has not come in time."""
+        """Return the digest that `start_live` began, or None if it is not ready in time.
+
+        If hashing failed, the result is random, so that it matches no other weights.
+        """
         if self._live is None:
             return secrets.token_hex(16)
         if not wait([self._live.future], timeout_s).done:
             return None
         if (error := self._live.future.exception()) is not None:
-            logger.warning("cannot hash the weights: %s", _describe(error))
+            logger.warning("cannot hash the weights: %s", _error_text(error))
             self._live = None
             return secrets.token_hex(16)
         return self._live.future.result()
 
     def cancel_live(self) -> None:
-        """Afterwards no thread of ours reads the weights."""
+        """Cancel the live digest. Once this returns, no hashing thread reads the weights."""
         live, self._live = self._live, None
         if live is not None:
             live.cancel()
 
 
-def _describe(error: BaseException | None) -> str:
+def _error_text(error: BaseException | None) -> str:
     if error is None:
         return ""
     return str(error) if isinstance(error, UnreadableWeightsError) else repr(error)

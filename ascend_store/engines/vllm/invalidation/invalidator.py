@@ -3,8 +3,8 @@
 `ascend-store invalidate` exits only after the node has written the new epoch to this engine's
 socket. So whenever a request is waiting, the engine reads that socket before its scheduler's pass,
 and empties its prefix cache if the epoch has risen. If the engine has only just connected, or
-its socket was full, the epoch may be yet to come. Waiting requests are then held back until the
-node has answered a question, which it does after sending the epoch.
+its socket was full, the epoch may not have arrived. Waiting requests are then held back until the
+node has replied to a request, because the epoch precedes that reply on the socket.
 """
 
 import logging
@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 class CacheInvalidator:
+    """Empties vLLM's prefix cache, and mutes sibling connectors, when the pool's epoch rises."""
+
     def __init__(
         self,
         scheduler: Any,
@@ -74,7 +76,10 @@ class CacheInvalidator:
         self._reason_to_drop = ""
 
     def on_invalidation(self) -> None:
-        """This can be called in the middle of a pass, since any lookup's answer has the epoch."""
+        """Record an invalidation, for `apply` to act on.
+
+        This can be called in the middle of a pass, since every lookup's reply carries the epoch.
+        """
         self._reason_to_drop = "the pool's pages were invalidated"
         self._siblings.mute_after_invalidation(self.has_used_pool)
 

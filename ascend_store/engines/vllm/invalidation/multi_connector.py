@@ -26,6 +26,8 @@ _TRANSFER_LIFETIME_S = 600.0
 
 
 class SiblingConnectors:
+    """The other children of the engine's MultiConnector, if it has one."""
+
     def __init__(self, connectors: Iterable[Any], patcher: Patcher) -> None:
         self._patcher = patcher
         self._connectors = list(connectors)
@@ -62,8 +64,8 @@ class SiblingConnectors:
 def _discard_cache_hit(
     connector: Any, call: Call, request: "Request", *args: object, **kwargs: object
 ) -> object:
-    answer = call(request, *args, **kwargs)  # its other hooks rely on having been asked
-    return (0, False) if answer[0] and not _brings_requests_own_kv(connector, request) else answer
+    match = call(request, *args, **kwargs)  # its other hooks rely on this call
+    return (0, False) if match[0] and not _brings_requests_own_kv(connector, request) else match
 
 
 def _brings_requests_own_kv(connector: Any, request: "Request") -> bool:

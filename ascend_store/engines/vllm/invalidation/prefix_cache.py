@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class PrefixCache:
+    """Wraps vLLM's `BlockPool`, in order to empty or hide its prefix cache."""
+
     def __init__(self, block_pool: "BlockPool", patcher: Patcher) -> None:
         self._block_pool, self._patcher = block_pool, patcher
         self.outdated: WeakSet[Request] = WeakSet()

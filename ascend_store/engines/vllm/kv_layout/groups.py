@@ -1,4 +1,4 @@
-"""vLLM's description of a cache, in the pool's terms."""
+"""Translates vLLM's KV cache groups into a `CacheSpec`, and detects models that cannot hit."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,30 +10,35 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
-# By exact name: a subclass changes what a hit needs, or what a block's bytes depend on.
-_KINDS = {
+# The kind of group for each of vLLM's cache managers. Class names must match exactly, because a
+# subclass may change which blocks a hit needs, or what a block's bytes depend on.
+_KIND_BY_MANAGER = {
     "FullAttentionManager": Kind.FULL,
     "SinkFullAttentionManager": Kind.FULL,
     "SlidingWindowManager": Kind.WINDOW,
-    # A drafter's, which has blocks only near a step's end. A hit needs no more than a window's.
+    # This drafter's manager has blocks only near the end of a step. A hit needs no more of them
+    # than it would for a sliding window.
     "DFlashSlidingWindowManager": Kind.WINDOW,
     "ChunkedLocalAttentionManager": Kind.CHUNKED,
     "MambaManager": Kind.STATE,
 }
-# vLLM turns its own prefix caching off for these, and nothing else marks them.
+# vLLM disables its own prefix caching for these architectures. Only their name identifies them.
 _NON_CAUSAL_PREFILL = {"HrmTextForCausalLM"}
-# Under VLLM_BATCH_INVARIANT it does the same for these, once a worker has chosen one of them.
-_VARIANT_AFTER_A_HIT = {"FlashInferBackend", "TritonMLABackend"}
+# With these attention backends, a hit changes the output slightly. So under VLLM_BATCH_INVARIANT,
+# vLLM disables its own prefix caching once a worker has chosen one of them.
+_NOT_BATCH_INVARIANT = {"FlashInferBackend", "TritonMLABackend"}
 
 
 class StoredGroups(NamedTuple):
+    """The subset of vLLM's KV cache groups that the pool stores."""
+
     spec: CacheSpec
     group_ids: tuple[int, ...]
-    """vLLM's number for each of the spec's groups."""
+    """For each group of `spec`, its index in vLLM's `kv_cache_groups`."""
 
 
 def why_no_hits(config: "VllmConfig", cache: "KVCacheConfig") -> str:
-    """Return why this engine can have no hits and runs without the pool, or an empty string."""
+    """Return why this engine cannot have hits and must run without the pool, or "" if it can."""
     model = config.model_config
     managers = {group.manager_cls.__name__ for group in cache.kv_cache_groups}
     if not any(group.prefix_cacheable for group in cache.kv_cache_groups):
@@ -49,19 +54,23 @@ def why_no_hits(config: "VllmConfig", cache: "KVCacheConfig") -> str:
 
 
 def why_backends_allow_no_hits(attention_backends: set[str]) -> str:
-    """Like `why_no_hits`, for the classes of the attention backends that the workers chose."""
+    """Return why the workers' attention backends (given by class name) rule out hits, or ""."""
     from vllm import envs
 
-    if envs.VLLM_BATCH_INVARIANT and (variant := attention_backends & _VARIANT_AFTER_A_HIT):
-        return f"VLLM_BATCH_INVARIANT is set, and with {min(variant)} a hit changes the output"
+    offending = attention_backends & _NOT_BATCH_INVARIANT
+    if envs.VLLM_BATCH_INVARIANT and offending:
+        return f"VLLM_BATCH_INVARIANT is set, and with {min(offending)} a hit changes the output"
     return ""
 
 
 def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> StoredGroups:
-    """Return the groups that vLLM reuses across requests. Raise if one is of an unknown kind."""
+    """Return the groups that vLLM reuses across requests, which are those that the pool stores.
+
+    Raises `UnsupportedError` if the pool does not know how to store one of them.
+    """
     parallel = config.parallel_config
     groups = {
-        i: _group(group, parallel.decode_context_parallel_size)
+        i: _to_group(group, parallel.decode_context_parallel_size)
         for i, group in enumerate(cache.kv_cache_groups)
         if group.prefix_cacheable
     }
@@ -71,14 +80,14 @@ def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> StoredGroups:
     )
 
 
-def _group(group: "KVCacheGroup", dcp_size: int) -> Group:
+def _to_group(group: "KVCacheGroup", dcp_size: int) -> Group:
     manager = group.manager_cls.__name__
-    if manager not in _KINDS or group.host_resident or not group.enable_kv_transfer:
+    if manager not in _KIND_BY_MANAGER or group.host_resident or not group.enable_kv_transfer:
         layer = next(iter(group.layer_names), "another stage's layers")
         raise UnsupportedError(f"the pool cannot store a KV cache group of {manager} ({layer})")
-    kind, span = _KINDS[manager], 0
+    kind, span = _KIND_BY_MANAGER[manager], 0
     if kind is Kind.WINDOW:
-        span = group.sliding_window_reach + 1  # with what a drafter keeps behind the window
+        span = group.sliding_window_reach + 1  # includes the tokens that a drafter keeps
     elif kind is Kind.CHUNKED:
         span = group.manager_config.params.attention_chunk_size
     return Group(kind, group.block_size * (dcp_size if group.dcp_sharded else 1), span)

@@ -1,7 +1,8 @@
-"""Which of a layer's heads this rank holds, and where they lie in its tensors.
+"""Finds which of a layer's heads this rank holds, and where those heads are in its tensors.
 
-What is not certain is left unsaid. The layer is then stored by each rank, and is read only by
-engines with as many ranks.
+This lets engines with different TP sizes share pages. If a layer's sharding is not known for
+certain, the layer is treated as opaque: each rank stores its own bytes, and only engines with the
+same number of ranks can load them.
 """
 
 from collections.abc import Iterable
@@ -19,55 +20,61 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.kv_cache_interface import KVCacheSpec
 
-# Other modes may keep a head's scales or codes outside the head's own part of a block.
+# Other quantisation modes may store a head's scales or codes outside that head's part of a block.
 _PLAIN_QUANT_MODES = ("NONE", "FP8_PER_TENSOR")
 
 
 def count_replicas(models: Iterable[torch.nn.Module]) -> dict[str, int]:
-    """By layer, how many ranks hold each KV head, as the projection beside it has them.
+    """Return, by attention layer name, how many ranks hold a copy of each KV head.
 
-    A spec has only this rank's heads, and configs count a layer's in too many ways to be read.
+    The count comes from the QKV projection in the same parent module. A `KVCacheSpec` has only this
+    rank's heads, and model configs state a layer's total in too many different ways.
     """
     counts = {}
     for parent in (module for model in models for module in model.modules()):
         children = list(parent.children())
-        projections = [child for child in children if _is(child, "QKVParallelLinear")]
-        found = {getattr(projection, "num_kv_head_replicas", 1) for projection in projections}
-        layers = [child for child in children if _is(child, "Attention")]
-        if len(found) == len(layers) == 1:
-            counts[getattr(layers[0], "layer_name", "")] = found.pop()
+        projections = [child for child in children if _is_a(child, "QKVParallelLinear")]
+        replica_counts = {
+            getattr(projection, "num_kv_head_replicas", 1) for projection in projections
+        }
+        layers = [child for child in children if _is_a(child, "Attention")]
+        if len(replica_counts) == len(layers) == 1:
+            counts[getattr(layers[0], "layer_name", "")] = replica_counts.pop()
     return counts
 
 
 def share_of(
     config: "VllmConfig", name: str, spec: "KVCacheSpec", tensors: object, num_replicas: int = 1
 ) -> LayerShard:
-    parallel, size = config.parallel_config, stage_size(config)
-    unknown = LayerShard(tensors, parallel.rank % size, size)
+    """Describe which part of the layer `name` this rank's `tensors` hold."""
+    parallel, num_ranks = config.parallel_config, stage_size(config)
+    opaque = LayerShard(tensors, part=parallel.rank % num_ranks, num_parts=num_ranks)
     draft = config.speculative_config and config.speculative_config.draft_parallel_config
-    if size != parallel.tensor_parallel_size or (draft and draft.tensor_parallel_size != size):
-        return unknown
+    if num_ranks != parallel.tensor_parallel_size or (
+        draft and draft.tensor_parallel_size != num_ranks
+    ):
+        return opaque
     layer = config.compilation_config.static_forward_context.get(name)
-    if _is(spec, "MambaSpec") and has(Ability.STATES_ACROSS_TP_SIZES):
-        return _state_share(unknown, spec, layer)
-    if _is(spec, "AttentionSpec") and has(Ability.HEADS_ACROSS_TP_SIZES):
-        return _attention_share(unknown, config, spec, layer, num_replicas)
-    return unknown
+    if _is_a(spec, "MambaSpec") and has(Ability.STATES_ACROSS_TP_SIZES):
+        return _mamba_shard(opaque, spec, layer)
+    if _is_a(spec, "AttentionSpec") and has(Ability.HEADS_ACROSS_TP_SIZES):
+        return _attention_shard(opaque, config, spec, layer, num_replicas)
+    return opaque
 
 
 def content_bytes(spec: "KVCacheSpec") -> int:
-    """Of one block, without padding."""
-    if _is(spec, "MambaSpec"):
+    """Return the size in bytes of one block of a layer, without padding."""
+    if _is_a(spec, "MambaSpec"):
         return sum(prod(s) * t.itemsize for s, t in zip(spec.shapes, spec.dtypes, strict=True))
-    # Some of vllm-ascend's quantised specs correct only the second.
+    # Some of vllm-ascend's quantised specs adjust only `page_size_bytes`, so take the smaller size.
     return int(min(spec.real_page_size_bytes, spec.page_size_bytes))
 
 
 def committed_blocks(cache: object, spec: "KVCacheSpec", num_blocks: int) -> object:
-    """Return the part of an extensible cache's tensor that has memory behind it.
+    """Return the part of an extensible cache's tensor that is backed by physical memory.
 
-    In some layouts the tensor spans every block that vLLM reserved addresses for. Its first
-    dimension counts the kernel's blocks, of which several may make up one of the engine's.
+    In some layouts the tensor spans every block for which vLLM reserved addresses. Its first
+    dimension counts kernel blocks, and one engine block may consist of several kernel blocks.
     """
     if not isinstance(cache, torch.Tensor) or not cache.numel():
         return cache
@@ -75,37 +82,50 @@ def committed_blocks(cache: object, spec: "KVCacheSpec", num_blocks: int) -> obj
     return cache[: num_blocks * kernel_blocks_per_block]
 
 
-def _is(spec: object, class_name: str) -> bool:
-    return any(cls.__name__ == class_name for cls in type(spec).__mro__)
+def _is_a(instance: object, class_name: str) -> bool:
+    """Check `isinstance` by class name, since not every release and platform has the class."""
+    return any(cls.__name__ == class_name for cls in type(instance).__mro__)
 
 
-def _attention_share(
-    unknown: LayerShard, config: "VllmConfig", spec: "KVCacheSpec", layer: Any, num_replicas: int
+def _attention_shard(
+    opaque: LayerShard, config: "VllmConfig", spec: "KVCacheSpec", layer: Any, num_replicas: int
 ) -> LayerShard:
-    tensors, rank, size, _ = unknown
-    is_mla, max_shards = _is(spec, "MLAAttentionSpec"), getattr(spec, "max_tp_shards", None)
-    if is_mla and max_shards not in (None, 1):  # an indexer whose ranks take the tokens in turn
-        return unknown
+    """Return this rank's shard of an attention layer, or `opaque` if its sharding is unknown.
+
+    The layer has `min(total_heads, num_ranks)` distinct parts. With fewer heads than ranks,
+    consecutive ranks hold copies of one part. Under decode context parallelism (DCP), those ranks
+    divide the tokens instead. For 2 KV heads on 4 ranks:
+
+        rank          0  1  2  3
+        part          0  0  1  1
+        part, DCP 2   0  1  2  3
+    """
+    tensors, rank, num_ranks, _ = opaque
+    is_mla, max_shards = _is_a(spec, "MLAAttentionSpec"), getattr(spec, "max_tp_shards", None)
+    if is_mla and max_shards not in (None, 1):  # an indexer that interleaves tokens across ranks
+        return opaque
     if num_replicas > 1 and spec.num_kv_heads > 1:
-        return unknown
-    # Replicas that go unseen make this too large. Being in the form, it then only costs hits.
-    total = 1 if is_mla or max_shards == 1 else spec.num_kv_heads * size // num_replicas
-    num_parts, dcp = min(total, size), config.parallel_config.decode_context_parallel_size
-    part = rank * num_parts // size
+        return opaque
+    # If `count_replicas` missed some replicas, this total is too large. The total is a part of the
+    # stored layout, so that costs hits and cannot cause a wrong one.
+    total_heads = 1 if is_mla or max_shards == 1 else spec.num_kv_heads * num_ranks // num_replicas
+    num_parts = min(total_heads, num_ranks)
+    dcp = config.parallel_config.decode_context_parallel_size
+    part = rank * num_parts // num_ranks
     if dcp > 1:  # ranks with the same heads hold different tokens
-        is_regular = size % (num_parts * dcp) == 0
-        return (
-            LayerShard(tensors, part * dcp + rank % dcp, num_parts * dcp) if is_regular else unknown
-        )
-    axes = _head_axes(spec, tensors, total, layer) if total > 1 else None
+        if num_ranks % (num_parts * dcp):
+            return opaque
+        return LayerShard(tensors, part=part * dcp + rank % dcp, num_parts=num_parts * dcp)
+    axes = _head_axes(spec, tensors, total_heads, layer) if total_heads > 1 else None
     return LayerShard(tensors, part, num_parts, axes)
 
 
 def _head_axes(
-    spec: "KVCacheSpec", tensors: object, total: int, layer: Any
+    spec: "KVCacheSpec", tensors: object, total_heads: int, layer: Any
 ) -> list[ShardedAxis] | None:
+    """Return the head dimension of each of the layer's tensors, or None if that is not certain."""
     if isinstance(tensors, tuple | list):
-        return model_runner.head_axes(spec, tensors, total, layer)
+        return model_runner.head_axes(spec, tensors, total_heads, layer)
     if spec.kv_quant_mode.name not in _PLAIN_QUANT_MODES:
         return None
     slots = getattr(spec, "num_head_slots", None)
@@ -113,44 +133,54 @@ def _head_axes(
         return None
     length = slots or spec.num_kv_heads
     if isinstance(tensors, torch.Tensor) and tensors.ndim == 4 and tensors.shape[1] == length:
-        return [ShardedAxis(1, ((length, total),))]  # [blocks, heads, tokens, content]
+        return [ShardedAxis(1, ((length, total_heads),))]  # [blocks, heads, tokens, content]
     return None
 
 
-def _state_share(unknown: LayerShard, spec: "KVCacheSpec", layer: Any) -> LayerShard:
+def _mamba_shard(opaque: LayerShard, spec: "KVCacheSpec", layer: Any) -> LayerShard:
+    """Return this rank's shard of a Mamba layer, or `opaque` if its sharding is unknown."""
     if spec.tp_replicated:
-        return LayerShard(unknown.tensors)
-    states = _states(spec, unknown.tensors)
-    # By class: other layers report these two's `mamba_type`, and order their channels otherwise.
-    is_mamba2 = _is(layer, "MambaMixer2")
-    if states is None or not (is_mamba2 or _is(layer, "GatedDeltaNetAttention")):
-        return unknown
+        return LayerShard(opaque.tensors)
+    states = _mamba_states(spec, opaque.tensors)
+    # Test the class and not `mamba_type`. Other layers report the same `mamba_type` as these two,
+    # but order their channels differently.
+    is_mamba2 = _is_a(layer, "MambaMixer2")
+    if states is None or not (is_mamba2 or _is_a(layer, "GatedDeltaNetAttention")):
+        return opaque
     from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-    # The convolution's channels are x, B and C in Mamba2, and Q, K and V in a gated delta net.
-    # x and V have a channel for each row of the recurrent state, and the other two are equal.
-    size, channel_dim = unknown.num_parts, 1 if is_conv_state_dim_first() else 2
+    # The convolution state's channels are [x, B, C] in Mamba2, and [Q, K, V] in a gated delta net.
+    # x and V have one channel for each row of the recurrent state. The other two sections have
+    # equal widths, so: channels = value_channels + 2 * key_channels.
+    num_ranks, channel_dim = opaque.num_parts, 1 if is_conv_state_dim_first() else 2
     num_heads, head_size = spec.shapes[1][:2]
-    values = num_heads * head_size
-    keys, odd = divmod(states[0].shape[channel_dim] - values, 2)
-    if keys <= 0 or odd:
-        return unknown
-    widths = (values, keys, keys) if is_mamba2 else (keys, keys, values)
-    totals = [width * size for width in widths]
+    value_channels = num_heads * head_size
+    key_channels, remainder = divmod(states[0].shape[channel_dim] - value_channels, 2)
+    if key_channels <= 0 or remainder:
+        return opaque
     if is_mamba2:
-        # The layer's own count is padded: with one group, every rank holds its B and C.
+        widths = (value_channels, key_channels, key_channels)
+    else:
+        widths = (key_channels, key_channels, value_channels)
+    totals = [width * num_ranks for width in widths]
+    if is_mamba2:
+        # Read the group count from the norm, because the layer's own count is padded. With a single
+        # group, every rank holds a copy of B and C.
         num_groups = getattr(getattr(layer, "norm", None), "n_groups", None)
-        if num_groups is None or (num_groups > 1 and num_groups % size):
-            return unknown
+        if num_groups is None or (num_groups > 1 and num_groups % num_ranks):
+            return opaque
         totals[1:] = num_groups, num_groups
     conv = ShardedAxis(channel_dim, tuple(zip(widths, totals, strict=True)))
-    return unknown._replace(
-        tensors=states, axes=[conv, ShardedAxis(1, ((num_heads, num_heads * size),))]
+    return opaque._replace(
+        tensors=states, axes=[conv, ShardedAxis(1, ((num_heads, num_heads * num_ranks),))]
     )
 
 
-def _states(spec: "KVCacheSpec", tensors: object) -> list[torch.Tensor] | None:
-    """The convolution's state and the recurrent one, each in its own shape, if that is all."""
+def _mamba_states(spec: "KVCacheSpec", tensors: object) -> list[torch.Tensor] | None:
+    """Return the convolution state and the recurrent state, each in its own shape.
+
+    Return None unless the layer's cache consists of exactly those two states.
+    """
     if isinstance(tensors, torch.Tensor) and tensors.shape[1:3] == (1, 1) and tensors.itemsize == 1:
         tensors = release().split_states(spec, tensors)
     if not isinstance(tensors, tuple | list) or len(tensors) != 2:

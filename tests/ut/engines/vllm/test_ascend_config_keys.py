@@ -64,7 +64,9 @@ def test_the_manual_has_the_same_tables():
         for name in names.split(", ")
     ]
     rules = KEYS | VARIABLES
-    assert sorted(listed) == sorted((name, (r.fate, r.why.lower())) for name, r in rules.items())
+    assert sorted(listed) == sorted(
+        (name, (r.treatment, r.why.lower())) for name, r in rules.items()
+    )
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_mooncake_is_the_old_names_default_and_yields_to_every_source(tmp_path):
 
 def test_the_old_connectors_variables_are_noted_under_its_name():
     env = dict.fromkeys(VARIABLES, "1")
-    accepted = [name for name, rule in VARIABLES.items() if rule.fate is KeyTreatment.ACCEPTED]
+    accepted = [name for name, rule in VARIABLES.items() if rule.treatment is KeyTreatment.ACCEPTED]
     assert [note.split()[0] for note in read(env=env).notes] == accepted
     assert not read(NEW, env=env).notes
 
