@@ -13,7 +13,7 @@ UNEXPLAINED = frozenset(
         Reason.NEEDS_SAME_TP_SIZE,
     }
 )
-"""The reasons that an engine gives for pages that it did not find. The node may know more."""
+"""The reasons that an engine reports for absent pages. The node may find a more precise cause."""
 
 
 class MissCause(NamedTuple):
@@ -27,6 +27,6 @@ class MissCause(NamedTuple):
     near_miss: NearMiss | None = None
     """A similar namespace that has the pages, or may have them."""
     is_guess: bool = False
-    """True if the other namespace or layout has not been seen to have the pages."""
+    """True if the other namespace or layout may have the pages, but no search has confirmed it."""
     node: str = ""
-    """Another node that has the pages."""
+    """For pages that were found on another node, the name of that node."""

@@ -1,6 +1,11 @@
-"""Why the pages that a lookup did not find are absent.
+"""Finds out why the pages that a lookup did not find are absent.
 
-It is judged at the lookup, since the request's own save soon covers the traces.
+The classifier runs right after the lookup, because the request's own save soon stores the pages and
+hides the evidence. Each absent key gets a *code* for the evidence that was found:
+
+    0                    no evidence: the page was never stored, as far as this node knows
+    1 .. len(REASONS)-1  the page was lost, for the reason `REASONS[code]`
+    len(REASONS) + i     the same tokens were stored under `_Neighbors.alternatives[i]`
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,63 +31,93 @@ from ascend_store.node.memory.memory_tier import MemoryTier, short_page_position
 from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
 
-Spans = tuple[tuple[int, MissCause], ...]
-"""Each cause holds from the end of the one before, up to this token."""
+CauseSpans = tuple[tuple[int, MissCause], ...]
+"""Pairs of a token position and a cause. Each span starts where the previous one ends."""
 
-_FATES = {Reason.EVICTED, Reason.EXPIRED, Reason.INVALIDATED, Reason.OVER_QUOTA, Reason.CORRUPT}
-_FATES |= {Reason.SHARD_MISSING, Reason.SAVE_SHED, Reason.DECLINED}
-"""Any other is why a save was shed."""
-_EVICTED = REASONS.index(Reason.EVICTED)
+_PAGE_LOSS_REASONS = {
+    Reason.EVICTED,
+    Reason.EXPIRED,
+    Reason.INVALIDATED,
+    Reason.OVER_QUOTA,
+    Reason.CORRUPT,
+    Reason.SHARD_MISSING,
+    Reason.SAVE_SHED,
+    Reason.DECLINED,
+}
+"""The recorded reasons that are reported as they are. Any other explains a `SAVE_SHED`."""
+_EVICTED_CODE = REASONS.index(Reason.EVICTED)
 _MAX_SPANS = 64
-_MAX_ELSEWHERE = 4
-"""Of each kind: earlier epochs, other layouts and near misses. Each costs a pass of the index."""
-_MAX_SURROUNDINGS = 256
+_MAX_ALTERNATIVES = 4
+"""The most earlier epochs, other layouts and near misses (of each) that are searched.
+
+Each one costs a pass over the page index.
+"""
+_MAX_CACHED_NEIGHBORS = 256
 
 
-class _Elsewhere(NamedTuple):
-    """Other keys, under which the same tokens may be stored."""
+class _AlternativeKeys(NamedTuple):
+    """Another set of keys under which the same tokens may be stored."""
 
     masks: Keys
-    """Ours XOR these are theirs: for a prefix page, and for a checkpoint."""
+    """XOR masks that turn our keys into these: one for prefix pages, and one for checkpoints."""
     cause: MissCause
+    """The cause to report if the tokens are found under these keys."""
 
 
-class _Surroundings(NamedTuple):
-    elsewhere: Sequence[_Elsewhere] = ()
-    suspects: Sequence[NearMiss] = ()
-    """Near misses in use, whose pages this node's index cannot rule out."""
-    layouts: frozenset[str] = frozenset()
-    """The near misses that differ only in layout."""
-    sees_all_layouts: bool = False
+class _Neighbors(NamedTuple):
+    """The earlier epochs, other layouts and near misses that may have a lookup's tokens."""
+
+    alternatives: Sequence[_AlternativeKeys] = ()
+    unverified: Sequence[NearMiss] = ()
+    """The near misses that are in use, and may have pages that this node's index cannot show."""
+    other_layouts: frozenset[str] = frozenset()
+    """The ids of the near misses that differ only in layout."""
+    searched_all_layouts: bool = False
+    """True if a search of this node's index is enough to rule out every incompatible layout."""
 
 
 class MissClassification(NamedTuple):
-    pages: Spans = ()
-    checkpoints: Spans = ()
-    around: _Surroundings = _Surroundings()
+    """What the node knew, at the time of a lookup, about its absent pages and checkpoints."""
+
+    pages: CauseSpans = ()
+    checkpoints: CauseSpans = ()
+    neighbors: _Neighbors = _Neighbors()
 
     def split(self, reason: Reason, start: int, stop: int) -> Iterator[tuple[MissCause, int]]:
-        """The tokens that an engine missed for this reason, in order, by what the node knows."""
-        spans = self.pages if reason in UNEXPLAINED else ()
-        for end, cause in self.checkpoints if reason is Reason.NO_CHECKPOINT else spans:
+        """Divide the tokens that an engine missed for `reason` among the known causes.
+
+        `start` and `stop` are token positions. Yields each cause with its number of tokens, in the
+        prompt's order.
+        """
+        spans: CauseSpans = ()
+        if reason is Reason.NO_CHECKPOINT:
+            spans = self.checkpoints
+        elif reason in UNEXPLAINED:
+            spans = self.pages
+        for end, cause in spans:
             if start < (end := min(end, stop)):
-                is_layout = cause.near_miss and cause.near_miss.namespace in self.around.layouts
+                is_layout = (
+                    cause.near_miss and cause.near_miss.namespace in self.neighbors.other_layouts
+                )
                 if is_layout and reason in UNEXPLAINED - {Reason.NOT_STORED}:
                     cause = cause._replace(reason=reason)
                 yield cause, end - start
                 start = end
         if start < stop:
-            yield self._otherwise(reason), stop - start
+            yield self._fallback_cause(reason), stop - start
 
-    def _otherwise(self, reason: Reason) -> MissCause:
+    def _fallback_cause(self, reason: Reason) -> MissCause:
+        """Return the cause for tokens about which the node found no evidence."""
         if reason not in UNEXPLAINED:
             return MissCause(reason)
-        suspects = self.around.suspects
-        if reason is Reason.NOT_STORED or self.around.sees_all_layouts:
-            suspect = next(iter(suspects), None)
-            return MissCause(Reason.NOT_STORED, near_miss=suspect, is_guess=bool(suspect))
-        suspect = next((s for s in suspects if s.namespace in self.around.layouts), None)
-        return MissCause(reason, near_miss=suspect, is_guess=True)
+        unverified = self.neighbors.unverified
+        if reason is Reason.NOT_STORED or self.neighbors.searched_all_layouts:
+            candidate = next(iter(unverified), None)
+            return MissCause(Reason.NOT_STORED, near_miss=candidate, is_guess=bool(candidate))
+        candidate = next(
+            (s for s in unverified if s.namespace in self.neighbors.other_layouts), None
+        )
+        return MissCause(reason, near_miss=candidate, is_guess=True)
 
 
 class MissClassifier(NodeObserver):
@@ -94,148 +129,189 @@ class MissClassifier(NodeObserver):
         self._memory, self._rules = memory, memory.rules
         self._reasons, self._has_lower_tiers = reasons, has_lower_tiers
         self._epochs: dict[str, list[int]] = {}
-        self._surroundings: dict[object, _Surroundings] = {}
+        self._neighbors_cache: dict[object, _Neighbors] = {}
 
     def classify(
-        self, profile: NamespaceInfo, lookup: wire.LookupRequest, found: wire.LookupResult
+        self, info: NamespaceInfo, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> MissClassification:
-        key = (
-            profile.id,
+        """Return the causes of the pages and checkpoints that are absent in a lookup's result."""
+        cache_key = (
+            info.id,
             lookup.layout_entry.compat_key,
             lookup.adapter,
             found.epoch,
             *found.incompatible_layouts,
         )
-        if (around := self._surroundings.get(key)) is None:
-            if len(self._surroundings) >= _MAX_SURROUNDINGS:
-                self._surroundings.clear()
-            around = self._surroundings[key] = self._survey(profile, lookup, found)
-        step = profile.spec.alignment
-        reach = _end(found.prefix) if lookup.has_prefix else len(found.checkpoints)
-        checkpoints = self._checkpoints(lookup, found.checkpoints[:reach], around, step)
-        pages = self._pages(lookup, found, around, step) if lookup.has_prefix else checkpoints
-        return MissClassification(pages, checkpoints, around)
+        if (neighbors := self._neighbors_cache.get(cache_key)) is None:
+            if len(self._neighbors_cache) >= _MAX_CACHED_NEIGHBORS:
+                self._neighbors_cache.clear()
+            neighbors = self._neighbors_cache[cache_key] = self._find_neighbors(info, lookup, found)
+        tokens_per_key = info.spec.alignment
+        num_reachable = _present_end(found.prefix) if lookup.has_prefix else len(found.checkpoints)
+        checkpoints = self._classify_checkpoints(
+            lookup, found.checkpoints[:num_reachable], neighbors, tokens_per_key
+        )
+        pages = (
+            self._classify_pages(lookup, found, neighbors, tokens_per_key)
+            if lookup.has_prefix
+            else checkpoints
+        )
+        return MissClassification(pages, checkpoints, neighbors)
 
-    def _pages(
-        self, lookup: wire.LookupRequest, found: wire.LookupResult, around: _Surroundings, step: int
-    ) -> Spans:
+    def _classify_pages(
+        self,
+        lookup: wire.LookupRequest,
+        found: wire.LookupResult,
+        neighbors: _Neighbors,
+        tokens_per_key: int,
+    ) -> CauseSpans:
+        """Return the causes of the absent full-attention pages."""
         keys, keys_per_page = unpack(lookup.prefix), lookup.keys_per_page
         if 0 not in found.prefix[keys_per_page - 1 :: keys_per_page] + found.prefix[-1:]:
-            return ()
+            return ()  # Every full page is present, and so is the last key.
+        # First search for the absent full pages, and for short pages after each present run.
         is_present = np.frombuffer(found.prefix, np.uint8) != 0
         is_known = is_present[keys_per_page - 1 :: keys_per_page]
-        asked = np.flatnonzero(~is_known) * keys_per_page + keys_per_page - 1
-        inside = short_page_positions(is_known, keys_per_page, len(keys))
-        asked = np.concatenate([asked, inside[~is_present[inside]]])
+        absent = np.flatnonzero(~is_known) * keys_per_page + keys_per_page - 1
+        short_pages = short_page_positions(is_known, keys_per_page, len(keys))
+        absent = np.concatenate([absent, short_pages[~is_present[short_pages]]])
         codes, times = np.zeros((2, len(keys)), np.int64)
-        codes[asked], times[asked] = self._trace(keys[asked], around, is_checkpoint=False)
+        codes[absent], times[absent] = self._find_evidence(
+            keys[absent], neighbors, is_checkpoint=False
+        )
         if not codes.any():
             return ()
+        # A short page may also have followed a run of full pages that is itself lost.
         is_known = is_known | (codes[keys_per_page - 1 :: keys_per_page] != 0)
-        inside = short_page_positions(is_known, keys_per_page, len(keys))
-        asked = inside[~is_present[inside] & (codes[inside] == 0)]
-        codes[asked], times[asked] = self._trace(keys[asked], around, is_checkpoint=False)
-        *spans, (end, cause) = _spans(codes, times, around, step)
-        # Pages behind a gap are of no use, and that is the gap's fault.
-        return (*spans, (max(end, _end(found.prefix) * step), cause))
+        short_pages = short_page_positions(is_known, keys_per_page, len(keys))
+        absent = short_pages[~is_present[short_pages] & (codes[short_pages] == 0)]
+        codes[absent], times[absent] = self._find_evidence(
+            keys[absent], neighbors, is_checkpoint=False
+        )
+        *spans, (end, cause) = _to_spans(codes, times, neighbors, tokens_per_key)
+        # Pages that are present after a gap cannot hit, so they take the cause of the gap.
+        return (*spans, (max(end, _present_end(found.prefix) * tokens_per_key), cause))
 
-    def _checkpoints(
-        self, lookup: wire.LookupRequest, tiers: bytes, around: _Surroundings, step: int
-    ) -> Spans:
-        if (first := _end(tiers)) == len(tiers):
+    def _classify_checkpoints(
+        self, lookup: wire.LookupRequest, tiers: bytes, neighbors: _Neighbors, tokens_per_key: int
+    ) -> CauseSpans:
+        """Return the causes of the absent checkpoints that follow the last present one."""
+        if (first := _present_end(tiers)) == len(tiers):
             return ()
         keys = unpack(lookup.checkpoints)[first : len(tiers)]
-        return _spans(*self._trace(keys, around, is_checkpoint=True), around, step, first)
+        return _to_spans(
+            *self._find_evidence(keys, neighbors, is_checkpoint=True),
+            neighbors,
+            tokens_per_key,
+            first,
+        )
 
-    def _trace(
-        self, keys: Keys, around: _Surroundings, is_checkpoint: bool
+    def _find_evidence(
+        self, keys: Keys, neighbors: _Neighbors, is_checkpoint: bool
     ) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
-        """Codes are places in `REASONS`, and beyond its end in `around.elsewhere`."""
+        """Return each key's evidence code, as the module defines it, and its time of loss."""
         codes, times = self._reasons.of(keys)
-        for code, (masks, cause) in enumerate(around.elsewhere, len(REASONS)):
-            theirs = keys ^ masks[int(is_checkpoint)]
-            was_stored = self._memory.find(theirs) != NONE
+        for code, (masks, cause) in enumerate(neighbors.alternatives, len(REASONS)):
+            other_keys = keys ^ masks[int(is_checkpoint)]
+            was_stored = self._memory.find(other_keys) != NONE
             if cause.reason is Reason.INVALIDATED:
-                was_stored |= self._reasons.of(theirs)[0] != 0
+                was_stored |= self._reasons.of(other_keys)[0] != 0
             elif self._has_lower_tiers:
-                was_stored |= self._reasons.of(theirs)[0] == _EVICTED
+                was_stored |= self._reasons.of(other_keys)[0] == _EVICTED_CODE
             codes[was_stored & (codes == 0)] = code
         return codes, times
 
-    def _survey(
-        self, profile: NamespaceInfo, lookup: wire.LookupRequest, found: wire.LookupResult
-    ) -> _Surroundings:
-        def salts(namespace: NamespaceInfo, terms: LayoutCompatKey, epoch: int) -> Keys:
-            scope = KeyScope(namespace, digest(terms), lookup.adapter, epoch)
+    def _find_neighbors(
+        self, info: NamespaceInfo, lookup: wire.LookupRequest, found: wire.LookupResult
+    ) -> _Neighbors:
+        """Collect the earlier epochs, other layouts and near misses to search for this lookup."""
+
+        def salts(namespace: NamespaceInfo, compat_key: LayoutCompatKey, epoch: int) -> Keys:
+            scope = KeyScope(namespace, digest(compat_key), lookup.adapter, epoch)
             return unpack(scope.prefix + scope.checkpoint)
 
         def add(
-            namespace: NamespaceInfo, terms: LayoutCompatKey, epoch: int, cause: MissCause
+            namespace: NamespaceInfo, compat_key: LayoutCompatKey, epoch: int, cause: MissCause
         ) -> None:
-            elsewhere.append(_Elsewhere(ours ^ salts(namespace, terms, epoch), cause))
+            alternatives.append(
+                _AlternativeKeys(own_salts ^ salts(namespace, compat_key, epoch), cause)
+            )
 
-        rules, own = self._rules, lookup.layout_entry.compat_key
-        ours = salts(profile, own, found.epoch)
-        elsewhere: list[_Elsewhere] = []
+        rules, own_compat_key = self._rules, lookup.layout_entry.compat_key
+        own_salts = salts(info, own_compat_key, found.epoch)
+        alternatives: list[_AlternativeKeys] = []
+        # An epoch's number is also the time of the invalidation that began it.
         ended_at = found.epoch
-        for epoch in reversed(self._epochs.get(profile.id, [])[:-1]):
-            add(profile, own, epoch, MissCause(Reason.INVALIDATED, ended_at))
+        for epoch in reversed(self._epochs.get(info.id, [])[:-1]):
+            add(info, own_compat_key, epoch, MissCause(Reason.INVALIDATED, ended_at))
             ended_at = epoch
-        seen = [
-            each for each in found.incompatible_layouts if each._replace(forms=own.forms) == own
+        searched_layouts = [
+            each
+            for each in found.incompatible_layouts
+            if each._replace(forms=own_compat_key.forms) == own_compat_key
         ]
-        del seen[_MAX_ELSEWHERE:]
-        for terms in seen:
-            add(profile, terms, found.epoch, MissCause(Reason.NEEDS_SAME_TP_SIZE))
-        suspects, layouts = [], set()
-        for near in near_misses(profile, rules.namespaces.values())[:_MAX_ELSEWHERE]:
-            other = rules.namespaces[near.namespace]
-            if is_alike := hash_alike(profile, other):
-                cause = MissCause(Reason.OTHER_NAMESPACE, near_miss=near)
+        del searched_layouts[_MAX_ALTERNATIVES:]
+        for compat_key in searched_layouts:
+            add(info, compat_key, found.epoch, MissCause(Reason.NEEDS_SAME_TP_SIZE))
+        unverified, other_layouts = [], set()
+        for near_miss in near_misses(info, rules.namespaces.values())[:_MAX_ALTERNATIVES]:
+            other = rules.namespaces[near_miss.namespace]
+            if has_same_hashes := hash_alike(info, other):
+                cause = MissCause(Reason.OTHER_NAMESPACE, near_miss=near_miss)
                 add(other, other.layout_entry.compat_key, rules.epoch(other.id), cause)
-                seen.append(other.layout_entry.compat_key)
-            if other.directory == profile.directory:
-                layouts.add(other.id)
-            if (self._has_lower_tiers or not is_alike) and is_in_use(rules, other.id):
-                suspects.append(near)
-        sees_all = not self._has_lower_tiers and set(found.incompatible_layouts) <= set(seen)
-        return _Surroundings(elsewhere, suspects, frozenset(layouts), sees_all)
+                searched_layouts.append(other.layout_entry.compat_key)
+            if other.directory == info.directory:
+                other_layouts.add(other.id)
+            if (self._has_lower_tiers or not has_same_hashes) and is_in_use(rules, other.id):
+                unverified.append(near_miss)
+        searched_all = not self._has_lower_tiers and set(found.incompatible_layouts) <= set(
+            searched_layouts
+        )
+        return _Neighbors(alternatives, unverified, frozenset(other_layouts), searched_all)
 
     def on_epoch_changed(self, namespace: str) -> None:
+        """Remember the namespace's latest epochs, so that misses can be traced to invalidations."""
         epochs, epoch = self._epochs.setdefault(namespace, [0]), self._rules.epoch(namespace)
         if epoch > epochs[-1]:
-            epochs[:] = [*epochs[-_MAX_ELSEWHERE:], epoch]
-        self._surroundings.clear()
+            epochs[:] = [*epochs[-_MAX_ALTERNATIVES:], epoch]
+        self._neighbors_cache.clear()
 
     def on_namespace_recorded(self, namespace: str) -> None:
-        self._surroundings.clear()
+        """Drop the cached neighbors, because the namespace may be a new near miss."""
+        self._neighbors_cache.clear()
 
 
-def _end(tiers: bytes) -> int:
+def _present_end(tiers: bytes) -> int:
+    """Return the position after the last key that some tier has. `tiers` has one byte per key."""
     return len(tiers.rstrip(b"\0"))
 
 
-def _spans(
+def _to_spans(
     codes: NDArray[np.integer],
     times: NDArray[np.integer],
-    around: _Surroundings,
-    step: int,
+    neighbors: _Neighbors,
+    tokens_per_key: int,
     first: int = 0,
-) -> Spans:
-    """A page that has left no trace shares the fate of the next that has: a chain is saved from its
-    start, and the table of fates forgets.
+) -> CauseSpans:
+    """Merge the keys' codes into spans of one cause. `first` is the position of the first key.
+
+    A page with no evidence takes the cause of the next page that has some: a chain is saved from
+    its head, so the page was once stored too, and the lossy table has forgotten it.
+
+        codes    0 E 0 E 0 X X 0 0
+        spans    |--E--| |-X-|
     """
-    if not len(at := np.flatnonzero(codes)):
+    if not len(explained := np.flatnonzero(codes)):
         return ()
-    starts = np.flatnonzero(np.diff(codes[at], prepend=0))[:_MAX_SPANS]
-    ends = at[np.append(starts[1:], len(at)) - 1]
+    starts = np.flatnonzero(np.diff(codes[explained], prepend=0))[:_MAX_SPANS]
+    ends = explained[np.append(starts[1:], len(explained)) - 1]
     spans = []
-    for start, end in zip(at[starts].tolist(), ends.tolist(), strict=True):
+    for start, end in zip(explained[starts].tolist(), ends.tolist(), strict=True):
         if (code := codes.item(start)) >= len(REASONS):
-            cause = around.elsewhere[code - len(REASONS)].cause
-        elif REASONS[code] in _FATES:
+            cause = neighbors.alternatives[code - len(REASONS)].cause
+        elif REASONS[code] in _PAGE_LOSS_REASONS:
             cause = MissCause(REASONS[code], times.item(start))
         else:
             cause = MissCause(Reason.SAVE_SHED, times.item(start), shed_for=REASONS[code])
-        spans.append(((first + end + 1) * step, cause))
+        spans.append(((first + end + 1) * tokens_per_key, cause))
     return tuple(spans)

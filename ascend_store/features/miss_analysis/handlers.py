@@ -1,4 +1,4 @@
-"""The calls about recent requests, and about why prompts miss."""
+"""The node's handlers for the admin calls that list recent requests and explain misses."""
 
 import time
 from functools import partial
@@ -25,12 +25,17 @@ from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.v1 import admin_pb2 as pb
 
 _REPORT_WAIT_S = 2.0
-"""A busy engine reports once a second, so its client may have the answer before the node knows."""
+"""How long Explain waits for an engine's report on a request.
+
+A busy engine reports once a second, so a client may get its reply before the node gets the report.
+"""
 _MAX_EXPLANATIONS = 64
-_PER_SLICE = 50
+_RECORDS_PER_SLICE = 50
 _MAX_COUNT = 1 << 56
 _UNDATED = "undated"
-_IN_MEMORY = b"\0\1".ljust(256, b"\0")
+"""The error for a hit with pages in a lower tier, whose time of storage is unknown."""
+_IS_MEMORY_TIER = b"\0\1".ljust(256, b"\0")
+"""A table for `bytes.translate` that maps `Tier.MEMORY` to 1, and every other tier to 0."""
 
 
 def handlers(context: HandlerContext, log: RequestLog) -> dict[str, Handler]:
@@ -51,6 +56,7 @@ def peer_handlers(context: HandlerContext) -> dict[str, Handler]:
 def _explain(
     context: HandlerContext, log: RequestLog, request: pb.ExplainRequest, call: HandlerCall
 ) -> Task[pb.ExplainResponse]:
+    """Explain the logged requests that match the id, and predict the outcome of each prompt."""
     records = log.find(request.prompt.request_id)[-_MAX_EXPLANATIONS:]
     deadline = time.monotonic() + _REPORT_WAIT_S
     while records and not any(record.stats for record in records):
@@ -63,22 +69,25 @@ def _explain(
         yield Yield.WAIT
     for hashed in call.prompts:
         found = yield from prompts.look(context, hashed)
-        records.append(_foreseen(context, log, hashed, found))
+        records.append(_predict_request(context, log, hashed, found))
         yield Yield.MORE
-    return pb.ExplainResponse(explanations=[_told(context, each) for each in records if each.stats])
+    return pb.ExplainResponse(
+        explanations=[_explanation_message(context, each) for each in records if each.stats]
+    )
 
 
 def _summarize(
     log: RequestLog, request: pb.SummarizeMissesRequest, _: HandlerCall
 ) -> pb.SummarizeMissesResponse:
-    tallies = log.stats.since(request.since.ToNanoseconds() / 1e9)
-    hits = tallies.pop(None, MissCounts())
+    """Return this node's hit tokens and its misses by reason, over the requested period."""
+    counts_by_reason = log.stats.since(request.since.ToNanoseconds() / 1e9)
+    hits = counts_by_reason.pop(None, MissCounts())
     response = pb.SummarizeMissesResponse(hit_tokens=min(hits.num_tokens, _MAX_COUNT))
-    for reason, tally in tallies.items():
-        if reason and tally.num_tokens:
-            request_id, cause = tally.latest or ("", MissCause(reason))
-            miss = miss_message(cause, min(tally.num_tokens, _MAX_COUNT))
-            miss.num_requests, miss.example_request_id = tally.num_requests, request_id
+    for reason, counts in counts_by_reason.items():
+        if reason and counts.num_tokens:
+            request_id, cause = counts.latest or ("", MissCause(reason))
+            miss = miss_message(cause, min(counts.num_tokens, _MAX_COUNT))
+            miss.num_requests, miss.example_request_id = counts.num_requests, request_id
             response.misses.append(miss)
     return response
 
@@ -86,117 +95,138 @@ def _summarize(
 def _list_requests(
     context: HandlerContext, log: RequestLog, request: pb.ListRequestsRequest, _: HandlerCall
 ) -> Task[pb.ListRequestsResponse]:
-    """Its `page_token` is the latest arrival to list, in nanoseconds."""
-    latest = int(request.page_token or 1 << 63)
-    records = (r for r in reversed(log.records) if r.arrived_ns <= latest and r.stats)
+    """Return one page of the requests that engines have reported, newest first.
+
+    Between the admin process and the node, `page_token` is the latest arrival time to list, in
+    nanoseconds.
+    """
+    latest_ns = int(request.page_token or 1 << 63)
+    records = (
+        record
+        for record in reversed(log.records)
+        if record.arrived_ns <= latest_ns and record.stats
+    )
     response = pb.ListRequestsResponse()
     for i, record in enumerate(list(islice(records, request.page_size))):
-        if not i % _PER_SLICE:
+        if not i % _RECORDS_PER_SLICE:
             yield Yield.MORE
-        response.requests.append(_told(context, record))
+        response.requests.append(_explanation_message(context, record))
     return response
 
 
 def _find_request(
     context: HandlerContext, log: RequestLog, prompt: pb.Prompt, _: HandlerCall
 ) -> list[HashedPrompt]:
-    """The latest that fits, in each namespace."""
-    found = {}
+    """Return the hashed prompt of the latest request with this id, in up to four namespaces."""
+    by_namespace = {}
     for record in log.find(prompt.request_id):
         if record.keys and len(record.salt) == KEY_BYTES:
-            found[record.namespace] = record
+            by_namespace[record.namespace] = record
     return [
-        HashedPrompt(profile, (unpack(r.keys) ^ unpack(r.salt)).tobytes(), r.num_tokens, r.adapter)
-        for namespace, r in list(found.items())[-4:]
-        if (profile := context.rules.namespaces.get(namespace))
+        HashedPrompt(
+            info,
+            (unpack(record.keys) ^ unpack(record.salt)).tobytes(),
+            record.num_tokens,
+            record.adapter,
+        )
+        for namespace, record in list(by_namespace.items())[-4:]
+        if (info := context.rules.namespaces.get(namespace))
     ]
 
 
 def _find_holders(
-    context: HandlerContext, case: pb.Explanation, call: HandlerCall
+    context: HandlerContext, explanation: pb.Explanation, call: HandlerCall
 ) -> Task[pb.LocateResponse]:
-    """How long a hit each prompt is here, or surely was when the request arrived.
+    """Return the length of each prompt's hit on this node.
 
-    A location has `trouble` if the hit may have been longer.
+    If `explanation` has an arrival time, only the pages that were certainly stored by then count. A
+    location's `trouble` field is set if the true hit may have been longer.
     """
     response = pb.LocateResponse()
     for hashed in call.prompts:
         found = yield from prompts.look(context, hashed)
-        trouble: str = found.error or ""
-        if case.HasField("arrive_time"):
-            # Only the memory tells when a page came.
+        error: str = found.error or ""
+        if explanation.HasField("arrive_time"):
+            # Only the memory tier records when a page was stored.
             if max(found.prefix + found.checkpoints, default=0) > Tier.MEMORY:
-                trouble = _UNDATED
+                error = _UNDATED
             chain = prompts.key_chain(context, hashed)
             prefix, checkpoints = chain.prefix_keys, prompts.checkpoint_keys(chain)
-            arrived_at = case.arrive_time.ToNanoseconds() / 1e9
-            found.prefix = _stored_by(context, prefix, found.prefix, arrived_at)
-            found.checkpoints = _stored_by(context, checkpoints, found.checkpoints, arrived_at)
+            arrived_at = explanation.arrive_time.ToNanoseconds() / 1e9
+            found.prefix = _in_memory_at(context, prefix, found.prefix, arrived_at)
+            found.checkpoints = _in_memory_at(context, checkpoints, found.checkpoints, arrived_at)
         position = prompts.hit_of(hashed, found).position
         response.locations.add(
             node=context.name,
             namespace=hashed.namespace_info.id,
             hit_tokens=position,
-            trouble=trouble,
+            trouble=error,
         )
         yield Yield.MORE
     return response
 
 
-def _stored_by(context: HandlerContext, keys: bytes, tiers: bytes, moment: float) -> bytes:
+def _in_memory_at(context: HandlerContext, keys: bytes, tiers: bytes, unix_time: float) -> bytes:
+    """Return one byte per key: 1 if the page is in memory and was stored by `unix_time`, or 0."""
     memory = context.memory
-    was_there: NDArray[np.bool_] = np.frombuffer(tiers.translate(_IN_MEMORY), np.bool_).copy()
-    at = np.flatnonzero(was_there)
-    rows = memory.find(unpack(keys)[at])
-    was_there[at] = (rows != 0) & (memory.stored_at(rows) <= moment)
+    was_there: NDArray[np.bool_] = np.frombuffer(tiers.translate(_IS_MEMORY_TIER), np.bool_).copy()
+    positions = np.flatnonzero(was_there)
+    rows = memory.find(unpack(keys)[positions])
+    was_there[positions] = (rows != 0) & (memory.stored_at(rows) <= unix_time)
     return was_there.tobytes()
 
 
-def _foreseen(
+def _predict_request(
     context: HandlerContext, log: RequestLog, hashed: HashedPrompt, found: wire.LookupResult
 ) -> RequestRecord:
-    """As it would go on an engine that has none of the prompt, and finds no tier too slow."""
-    profile, spec, hit = (
-        hashed.namespace_info,
-        hashed.namespace_info.spec,
-        prompts.hit_of(hashed, found),
-    )
+    """Return the record that a request with this prompt would leave if it arrived now.
+
+    This assumes that the engine's own cache has none of the prompt, and that no tier is too slow.
+    """
+    info = hashed.namespace_info
+    spec = info.spec
+    hit = prompts.hit_of(hashed, found)
     longest = spec.longest_hit(hashed.num_tokens)
-    has_pages = max(hit.position, min(hit.reach, longest) * spec.has_prefix)
+    pages_end = hit.position
+    if spec.has_prefix:
+        pages_end = max(pages_end, min(hit.reach, longest))
     hits = tokens_by_tier(spec, found, hit)
     misses: tuple[tuple[Reason, int], ...] = (
-        (found.error or Reason.NO_CHECKPOINT, has_pages - hit.position),
-        (found.error or Reason.NOT_STORED, longest - has_pages),
+        (found.error or Reason.NO_CHECKPOINT, pages_end - hit.position),
+        (found.error or Reason.NOT_STORED, longest - pages_end),
     )
-    engines = [engine.engine for engine in context.engines() if engine.namespace == profile.id]
-    if all(context.rules.mode(name, *profile.models) is not Mode.ON for name in engines or [""]):
+    engines = [engine.engine for engine in context.engines() if engine.namespace == info.id]
+    if all(context.rules.mode(name, *info.models) is not Mode.ON for name in engines or [""]):
         hits, misses = {}, ((Reason.SWITCHED_OFF, longest),)
     return RequestRecord(
         num_tokens=hashed.num_tokens,
-        model=next(iter(profile.models), ""),
-        namespace=profile.id,
-        classification=log.classifier.classify(profile, prompts.lookup_of(context, hashed), found),
+        model=next(iter(info.models), ""),
+        namespace=info.id,
+        classification=log.classifier.classify(info, prompts.lookup_of(context, hashed), found),
         stats=RequestStats("", hashed.num_tokens, 0, tuple(hits.items()), misses),
     )
 
 
-def _told(context: HandlerContext, record: RequestRecord) -> pb.Explanation:
-    visit = record.stats
-    assert visit is not None
-    told = pb.Explanation(
+def _explanation_message(context: HandlerContext, record: RequestRecord) -> pb.Explanation:
+    """Convert a reported request to the admin API's message, merging adjacent equal causes."""
+    stats = record.stats
+    assert stats is not None
+    explanation = pb.Explanation(
         node=context.name,
         namespace=record.namespace,
         model=record.model,
         request_id=record.request_id,
         engine=record.engine,
-        num_tokens=visit.num_tokens,
-        local_tokens=visit.num_local,
+        num_tokens=stats.num_tokens,
+        local_tokens=stats.num_local,
     )
     if record.arrived_ns:
-        told.arrive_time.FromNanoseconds(record.arrived_ns)
-    for tier, num_tokens in visit.hits:
-        told.hit_tokens += num_tokens
-        told.hit_tokens_by_tier[str(tier)] += num_tokens
+        explanation.arrive_time.FromNanoseconds(record.arrived_ns)
+    for tier, num_tokens in stats.hits:
+        explanation.hit_tokens += num_tokens
+        explanation.hit_tokens_by_tier[str(tier)] += num_tokens
     for cause, parts in groupby(record.misses(), lambda miss: miss[1]):
-        told.misses.append(miss_message(cause, sum(num_tokens for _, _, num_tokens in parts)))
-    return told
+        explanation.misses.append(
+            miss_message(cause, sum(num_tokens for _, _, num_tokens in parts))
+        )
+    return explanation

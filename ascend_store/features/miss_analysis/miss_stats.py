@@ -1,4 +1,4 @@
-"""The tokens hit and missed over the last day, by reason."""
+"""Counts the tokens that hit and missed over the last day, by reason."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,50 +10,61 @@ from ascend_store.features.miss_analysis.causes import MissCause
 
 MAX_SINCE_S = 24 * 3600
 _RINGS = ((1, 900), (60, MAX_SINCE_S))
-"""Each one's step, and how far back it goes, in seconds."""
+"""For each ring buffer, the seconds that one slot covers and the seconds that the ring covers."""
 
 
 @dataclass(slots=True)
 class MissCounts:
+    """The tokens and requests that missed for one reason."""
+
     num_tokens: int = 0
     num_requests: int = 0
     latest: tuple[str, MissCause] | None = None
-    """A request's id, and its case."""
+    """The id of the latest such request and the cause of its miss, to show as an example."""
 
 
-Tallies = dict[Reason | None, MissCounts]
-"""The hits are under None."""
+CountsByReason = dict[Reason | None, MissCounts]
+"""The counts for each miss reason. The key None has the hits."""
 
 
 class MissStats:
+    """Keeps rolling counts: by the second for 15 minutes, and by the minute for a day."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._rings: list[deque[tuple[int, Tallies]]] = [
+        self._rings: list[deque[tuple[int, CountsByReason]]] = [
             deque(maxlen=span_s // step_s + 1) for step_s, span_s in _RINGS
         ]
 
-    def add(self, tallies: Tallies) -> None:
+    def add(self, counts_by_reason: CountsByReason) -> None:
+        """Add counts to the current slot of each ring."""
         for ring, (step_s, _) in zip(self._rings, _RINGS, strict=True):
             slot = int(self._clock() // step_s)
             if not ring or ring[-1][0] < slot:
                 ring.append((slot, {}))
-            _add(ring[-1][1], tallies)
+            _merge_into(ring[-1][1], counts_by_reason)
 
-    def since(self, seconds: float) -> Tallies:
-        """It errs by up to one step, towards more."""
-        at = next(i for i, (_, span_s) in enumerate(_RINGS) if seconds <= span_s)
-        first = (self._clock() - seconds) // _RINGS[at][0]
-        slots = list(takewhile(lambda slot: slot[0] >= first, reversed(self._rings[at])))
-        total: Tallies = {}
-        for _, tallies in reversed(slots):
-            _add(total, tallies)
+    def since(self, seconds: float) -> CountsByReason:
+        """Return the totals of the last `seconds`, which must be at most `MAX_SINCE_S`.
+
+        The period is rounded up to whole slots, so the totals may cover one slot too many.
+        """
+        ring_index = next(i for i, (_, span_s) in enumerate(_RINGS) if seconds <= span_s)
+        first_slot = (self._clock() - seconds) // _RINGS[ring_index][0]
+        slots = list(
+            takewhile(lambda slot: slot[0] >= first_slot, reversed(self._rings[ring_index]))
+        )
+        total: CountsByReason = {}
+        for _, counts_by_reason in reversed(slots):
+            _merge_into(total, counts_by_reason)
         return total
 
 
-def _add(total: Tallies, later: Tallies) -> None:
-    for reason, tally in later.items():
+def _merge_into(total: CountsByReason, later: CountsByReason) -> None:
+    """Add `later` to `total` in place. The later example replaces the earlier one."""
+    for reason, counts in later.items():
         if (into := total.get(reason)) is None:
             into = total[reason] = MissCounts()
-        into.num_tokens += tally.num_tokens
-        into.num_requests += tally.num_requests
-        into.latest = tally.latest or into.latest
+        into.num_tokens += counts.num_tokens
+        into.num_requests += counts.num_requests
+        into.latest = counts.latest or into.latest

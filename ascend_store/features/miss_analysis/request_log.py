@@ -1,4 +1,4 @@
-"""Recent requests, and why each hit no further."""
+"""Keeps a log of recent requests, with the cause of each one's misses."""
 
 import re
 from collections import Counter, deque
@@ -10,7 +10,7 @@ from ascend_store.core.reasons import Reason
 from ascend_store.features.miss_analysis.causes import MissCause
 from ascend_store.features.miss_analysis.classifier import MissClassification, MissClassifier
 from ascend_store.features.miss_analysis.eviction_reasons import REASONS, EvictionReasonTable
-from ascend_store.features.miss_analysis.miss_stats import MissCounts, MissStats, Tallies
+from ascend_store.features.miss_analysis.miss_stats import CountsByReason, MissCounts, MissStats
 from ascend_store.node.engine_sessions import MISS_REASON_BY_COUNT, MISSED_PREFIX, reported_counts
 from ascend_store.node.memory.index import unpack
 from ascend_store.node.plugins import NodeObserver
@@ -20,29 +20,31 @@ from ascend_store.rules.model import Rules
 
 MAX_REQUESTS = 10_000
 MAX_BYTES = 64 << 20
-"""Of keys. At blocks of 16, a token takes one."""
-_MAX_ID = 1024
-_MAX_PARTS = 16
-"""Of a visit's hits, and of its misses."""
+"""The limit on the logged keys. With 16-token blocks, the keys take one byte per token."""
+_MAX_ID_LENGTH = 1024
+_MAX_ENTRIES = 16
+"""A valid `RequestStats` has at most twice this many entries in `hits` and `misses` together."""
 _MAX_TOKENS = 1 << 31
-_SHARD_MISSING = REASONS.index(Reason.SHARD_MISSING)
-_ID_FORMS = (
+_SHARD_MISSING_CODE = REASONS.index(Reason.SHARD_MISSING)
+_ID_PATTERNS = (
     "{}",
     r"(\d+_)?{}-[0-9a-f]{{8}}",
     r"(\d+_)?([a-z]+-){{0,2}}{}([-_]\d+)?(-[0-9a-f]{{8}})?",
 )
-"""From the closest. Around a client's id vLLM puts a sample's number, the kind of call, a prompt's
-number and eight random digits.
-"""
-_NOBODY = wire.EngineInfo(model="", role="", namespace="", fields={})
+"""Patterns that match an engine's request id, given the client's id. The strictest is first.
 
-_Key = tuple[str, str, int]
-"""An engine, a request, and its length, which a preemption changes."""
+vLLM may put a sample index and the kind of call (such as `chatcmpl`) before the client's id, and a
+prompt index and eight random hex digits after it.
+"""
+_UNKNOWN_ENGINE = wire.EngineInfo(model="", role="", namespace="", fields={})
+
+_RecordKey = tuple[str, str, int]
+"""An engine's name, a request id, and the request's length, which grows after a preemption."""
 
 
 @dataclass(slots=True, eq=False)
 class RequestRecord:
-    """One request's way to being admitted. A preempted request has several."""
+    """One admission of a request: its lookup and its outcome. A preempted request has several."""
 
     request_id: str = ""
     engine: str = ""
@@ -50,24 +52,28 @@ class RequestRecord:
     model: str = ""
     namespace: str = ""
     arrived_ns: int = 0
-    """No two have the same."""
+    """The Unix time of arrival. It is unique within the log, so it also serves as a page token."""
     keys: bytes = b""
+    """The lookup's packed prefix keys. XOR with `salt` gives the engine's block hashes."""
     salt: bytes = b""
     adapter: str = ""
     classification: MissClassification = field(default_factory=MissClassification)
     stats: RequestStats | None = None
+    """The outcome, or None until the engine has reported it."""
 
     @property
-    def key(self) -> _Key:
+    def key(self) -> _RecordKey:
         return self.engine, self.request_id, self.num_tokens
 
     def misses(self) -> Iterator[tuple[Reason, MissCause, int]]:
-        """In the prompt's order: what the engine said, what the node knows, and the tokens."""
-        if (visit := self.stats) is not None:
-            start = visit.num_local + sum(num_tokens for _, num_tokens in visit.hits)
-            for reason, num_tokens in visit.misses:
-                for cause, share in self.classification.split(reason, start, start + num_tokens):
-                    yield reason, cause, share
+        """Yield each miss as (the engine's reason, the node's cause, tokens), in prompt order."""
+        if (stats := self.stats) is not None:
+            start = stats.num_local + sum(num_tokens for _, num_tokens in stats.hits)
+            for reason, num_tokens in stats.misses:
+                for cause, cause_tokens in self.classification.split(
+                    reason, start, start + num_tokens
+                ):
+                    yield reason, cause, cause_tokens
                 start += num_tokens
 
 
@@ -79,18 +85,18 @@ class RequestLog(NodeObserver):
     ) -> None:
         self.classifier, self.stats = classifier, MissStats(rules.clock)
         self.records: deque[RequestRecord] = deque()
-        """The oldest first."""
+        """The recent requests, oldest first."""
         self._reasons, self._rules = reasons, rules
-        self._latest: dict[_Key, RequestRecord] = {}
+        self._latest: dict[_RecordKey, RequestRecord] = {}
         self._size_bytes = self._last_ns = 0
 
     def on_lookup_answered(
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
-        """Classify the misses now, since the request's own save will soon cover their traces."""
+        """Log the lookup and classify its misses, before the request's save hides the evidence."""
         if not lookup.request_id:
             return
-        engine, origin = engine or _NOBODY, lookup.owner
+        engine, owner = engine or _UNKNOWN_ENGINE, lookup.owner
         record = self._latest.get((engine.engine, lookup.request_id, lookup.num_tokens))
         if record is None or record.stats is not None:
             record = RequestRecord(
@@ -98,45 +104,53 @@ class RequestLog(NodeObserver):
             )
             self._add(record)
         self._size_bytes += len(lookup.prefix) - len(record.keys)
-        record.namespace, record.adapter = origin.namespace[:_MAX_ID], lookup.adapter
-        record.keys, record.salt = lookup.prefix, origin.salt[:_MAX_ID]
-        if origin.epoch == found.epoch and (
-            profile := self._rules.namespaces.get(origin.namespace)
-        ):
-            before, now = record.classification, self.classifier.classify(profile, lookup, found)
-            # A request that is preempted before it is reported finds what it has saved itself.
-            record.classification = now if now.pages else now._replace(pages=before.pages)
+        record.namespace, record.adapter = owner.namespace[:_MAX_ID_LENGTH], lookup.adapter
+        record.keys, record.salt = lookup.prefix, owner.salt[:_MAX_ID_LENGTH]
+        if owner.epoch == found.epoch and (info := self._rules.namespaces.get(owner.namespace)):
+            previous, latest = record.classification, self.classifier.classify(info, lookup, found)
+            # A request that is preempted before its report looks up again, and then finds the
+            # pages that it has saved itself. Keep the causes from its first lookup.
+            record.classification = (
+                latest if latest.pages else latest._replace(pages=previous.pages)
+            )
         self._trim()
 
     def explain_report(
         self, engine: wire.EngineInfo | None, report: wire.StatsReport
     ) -> Counter[str]:
-        """Record the report's requests. Return its counts, each miss under its best reason."""
+        """Log a report's requests and dropped saves, and return its counters with refined reasons.
+
+        Missed tokens move from the counter of the engine's reason to that of the node's cause.
+        """
         counts = reported_counts(report)
-        tallies: Tallies = {}
-        for visit in filter(_is_sound, report.requests):
-            record = self._visited(engine or _NOBODY, visit)
-            cases: dict[Reason, MissCause] = {}
-            for said, cause, num_tokens in record.misses():
-                moved = min(num_tokens, counts[MISSED_PREFIX + said])
-                counts[MISSED_PREFIX + said] -= moved
+        counts_by_reason: CountsByReason = {}
+        for stats in filter(_is_valid, report.requests):
+            record = self._attach_stats(engine or _UNKNOWN_ENGINE, stats)
+            first_causes: dict[Reason, MissCause] = {}
+            for engine_reason, cause, num_tokens in record.misses():
+                moved = min(num_tokens, counts[MISSED_PREFIX + engine_reason])
+                counts[MISSED_PREFIX + engine_reason] -= moved
                 counts[MISSED_PREFIX + cause.reason] += moved
-                cases.setdefault(cause.reason, cause)
-            for reason, cause in cases.items():
-                tally = tallies.setdefault(reason, MissCounts())
-                tally.num_requests += 1
-                tally.latest = (record.request_id, cause)
-        # The tokens come from the counts, which an engine keeps when it has to drop visits.
+                first_causes.setdefault(cause.reason, cause)
+            for reason, cause in first_causes.items():
+                reason_counts = counts_by_reason.setdefault(reason, MissCounts())
+                reason_counts.num_requests += 1
+                reason_counts.latest = (record.request_id, cause)
+        # Take the tokens from the counters, which stay complete even if the engine had to drop
+        # the stats of some requests. The unary plus removes the counters that are 0.
         for name, count in (counts := +counts).items():
             if name in MISS_REASON_BY_COUNT or name == "tokens_hit":
-                tallies.setdefault(MISS_REASON_BY_COUNT.get(name), MissCounts()).num_tokens += count
-        if tallies:
-            self.stats.add(tallies)
-        for loss in report.dropped_saves:
-            keys = unpack(loss.keys)
-            # A rank's failure is a loss to the engine, and the node has seen what it left.
-            keys = keys[self._reasons.of(keys)[0] != _SHARD_MISSING]
-            self._reasons.note(keys, loss.reason, self._rules.clock())
+                counts_by_reason.setdefault(
+                    MISS_REASON_BY_COUNT.get(name), MissCounts()
+                ).num_tokens += count
+        if counts_by_reason:
+            self.stats.add(counts_by_reason)
+        for dropped_save in report.dropped_saves:
+            keys = unpack(dropped_save.keys)
+            # If one rank fails, the engine reports the whole save as dropped. Keep the node's
+            # more precise reason for the pages that the other ranks have partly written.
+            keys = keys[self._reasons.of(keys)[0] != _SHARD_MISSING_CODE]
+            self._reasons.note(keys, dropped_save.reason, self._rules.clock())
         self._trim()
         return counts
 
@@ -146,33 +160,36 @@ class RequestLog(NodeObserver):
 
     def recent(self) -> dict[str, int | float]:
         """Return the last minute's hit rate, as the fields of the admin API's `Recent`."""
-        tallies = self.stats.since(60)
-        asked = min(sum(tally.num_tokens for tally in tallies.values()), 1 << 62)
-        hit = min(tallies.get(None, MissCounts()).num_tokens, asked)
+        counts_by_reason = self.stats.since(60)
+        asked = min(
+            sum(reason_counts.num_tokens for reason_counts in counts_by_reason.values()), 1 << 62
+        )
+        hit = min(counts_by_reason.get(None, MissCounts()).num_tokens, asked)
         rate = {"hit_rate": hit / asked} if asked else {}
         return {"tokens_asked": asked, "tokens_hit": hit, **rate}
 
     def find(self, request_id: str) -> list[RequestRecord]:
-        """By the engine's own id, or the one that its client knows. The oldest first."""
-        alike = (
+        """Return the records for an engine's request id or a client's id, oldest first."""
+        candidates = (
             [each for each in self.records if request_id in each.request_id] if request_id else []
         )
-        for form in _ID_FORMS if alike else ():
-            pattern = re.compile(form.format(re.escape(request_id)))
-            if found := [each for each in alike if pattern.fullmatch(each.request_id)]:
+        for template in _ID_PATTERNS if candidates else ():
+            pattern = re.compile(template.format(re.escape(request_id)))
+            if found := [each for each in candidates if pattern.fullmatch(each.request_id)]:
                 return found
         return []
 
-    def _visited(self, engine: wire.EngineInfo, visit: RequestStats) -> RequestRecord:
-        request = visit.request_id[:_MAX_ID]
-        record = self._latest.get((engine.engine, request, visit.num_tokens))
-        if record is None:  # its lookup went to another node, or to none
-            record = RequestRecord(request, engine.engine, visit.num_tokens, engine.model)
+    def _attach_stats(self, engine: wire.EngineInfo, stats: RequestStats) -> RequestRecord:
+        """Store a request's outcome in its record, adding a record if none is waiting for it."""
+        request_id = stats.request_id[:_MAX_ID_LENGTH]
+        record = self._latest.get((engine.engine, request_id, stats.num_tokens))
+        if record is None:  # The request was looked up on another node, or not at all.
+            record = RequestRecord(request_id, engine.engine, stats.num_tokens, engine.model)
             record.namespace = engine.namespace
             self._add(record)
         elif record.stats is not None:
             self._add(record := replace(record))
-        record.stats = visit._replace(request_id=request)
+        record.stats = stats._replace(request_id=request_id)
         return record
 
     def _add(self, record: RequestRecord) -> None:
@@ -182,6 +199,7 @@ class RequestLog(NodeObserver):
         self._size_bytes += len(record.keys)
 
     def _trim(self) -> None:
+        """Drop the oldest records until the log is within its limits."""
         while len(self.records) > MAX_REQUESTS or self._size_bytes > MAX_BYTES:
             oldest = self.records.popleft()
             self._size_bytes -= len(oldest.keys)
@@ -189,6 +207,7 @@ class RequestLog(NodeObserver):
                 del self._latest[oldest.key]
 
 
-def _is_sound(visit: RequestStats) -> bool:
-    sizes = [visit.num_tokens, visit.num_local, *(n for _, n in (*visit.hits, *visit.misses))]
-    return len(sizes) <= 2 + 2 * _MAX_PARTS and 0 <= min(sizes) <= max(sizes) < _MAX_TOKENS
+def _is_valid(stats: RequestStats) -> bool:
+    """Return whether the stats that an engine sent have a plausible size and plausible numbers."""
+    sizes = [stats.num_tokens, stats.num_local, *(n for _, n in (*stats.hits, *stats.misses))]
+    return len(sizes) <= 2 + 2 * _MAX_ENTRIES and 0 <= min(sizes) <= max(sizes) < _MAX_TOKENS

@@ -9,11 +9,11 @@ from ascend_store.rules.model import Rules
 
 MAX_DIFFERENCES = 8
 _MAX_COMPARED = 16
-"""A model that is being trained leaves a namespace behind at each step, all under one name."""
+"""The most namespaces compared with one. Training leaves one per step, under one model name."""
 _IN_USE_S = 3600
 _UNSET = "unset"
-_WEIGHTS = ("weights", "model.weights")
-_HASHING = ("engine", "hash_probe")
+_WEIGHT_FIELDS = ("weights", "model.weights")
+_HASH_SCHEME_FIELDS = ("engine", "hash_probe")
 # For each field, the other fields whose values change when it changes.
 _DERIVED_FIELDS = {
     "context_parallelism": ("hash_block_size", "page_tokens", "groups", "layers.block_size"),
@@ -23,8 +23,8 @@ _DERIVED_FIELDS = {
     "kv_cache_dtype": ("layers.dtype", "layers.cache_dtype_str", "layers.kv_quant_mode"),
 }
 _REMEDIES = {
-    "tenant": "None: tenants share no page. To share, give both engines the same setting tenant.",
-    "cache_prefix": "Give both the same setting cache_prefix. To keep them apart, name tenants.",
+    "tenant": "None: tenants share no pages. To share, give both engines the same `tenant`.",
+    "cache_prefix": "Give both the same `cache_prefix`. To keep them apart, use tenants.",
     "engine_version": "Run the same releases of the engine and its device plugin on both.",
     "model_code": "Give both the same code for the model: its remote code, or its plugin.",
     "transformers_version": "Install the same release of Transformers for both.",
@@ -51,7 +51,7 @@ _REMEDIES = {
     "layers": "Give both the same attention backend and release of the engine.",
     "page_format": "Run the same release of ascend-store on both.",
 }
-_PRIVATE = "Private weights are shared with nobody. That engine's log says why, and what to do."
+_PRIVATE_WEIGHTS_REMEDY = "One engine's pages are private. Its log has the cause and the remedy."
 
 
 class Difference(NamedTuple):
@@ -112,7 +112,7 @@ def hash_alike(ours: NamespaceInfo, theirs: NamespaceInfo) -> bool:
     def scheme(info: NamespaceInfo) -> object:
         spec, fields = info.spec, dict(info.fields)
         sizes = (spec.hash_block_size, spec.alignment, spec.lookahead)
-        return info.hashing, sizes, [fields.get(name) for name in _HASHING]
+        return info.hashing, sizes, [fields.get(name) for name in _HASH_SCHEME_FIELDS]
 
     return scheme(ours) == scheme(theirs)
 
@@ -134,15 +134,15 @@ def _fields(info: NamespaceInfo) -> dict[str, str]:
 
 
 def _weights(info: NamespaceInfo) -> str:
-    return next((value for name, value in info.fields if name in _WEIGHTS), "")
+    return next((value for name, value in info.fields if name in _WEIGHT_FIELDS), "")
 
 
 def _consequences(names: set[str]) -> Iterator[str]:
     """Yield the fields that differ only because another of these differing fields does."""
     for name in names:
         yield from _DERIVED_FIELDS.get(name, ())
-    if names - {"layers", "tenant", "cache_prefix", "hash_probe", *_WEIGHTS}:
-        yield "layers"  # It is a digest, so any other difference says more.
+    if names - {"layers", "tenant", "cache_prefix", "hash_probe", *_WEIGHT_FIELDS}:
+        yield "layers"  # This field is a digest, so any other difference is more informative.
     if draft := sorted(name for name in names if name.startswith("draft.")):
         first = "draft.method" if "draft.method" in names else draft[0]
         yield from (name for name in [*draft, "hash_lookahead"] if name != first)
@@ -156,8 +156,9 @@ def _is_near(near_miss: NearMiss) -> bool:
 
 
 def _remedy(name: str, values: tuple[str, str]) -> str:
-    if name in _WEIGHTS and any(value.startswith('"private ') for value in values):
-        return _PRIVATE
+    """Return the advice that would make two engines agree on the field `name`."""
+    if name in _WEIGHT_FIELDS and any(value.startswith('"private ') for value in values):
+        return _PRIVATE_WEIGHTS_REMEDY
     name = name.removeprefix("model.") if name.endswith(("_version", "_code")) else name
     general = _REMEDIES.get(name.partition(".")[0], f"Give both the same {name}.")
     if name.endswith("_version"):
