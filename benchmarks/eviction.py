@@ -91,7 +91,7 @@ def hints(requests):
         for request in requests:
             node.is_last = request.is_last
             player.play(request)
-        yield Row(f"{size} blocks: learned, with true hints", 100 * player.tally.hit_ratio, "%")
+        yield Row(f"{size} blocks: learned, with true hints", 100 * player.counts.hit_ratio, "%")
 
 
 def hybrid(requests):

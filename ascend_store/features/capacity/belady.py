@@ -1,4 +1,4 @@
-"""Belady's optimum: the most that a policy could hit if it knew the future."""
+"""Computes Belady's optimum: the most that any eviction policy could hit if it knew the future."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,52 +14,64 @@ from ascend_store.features.capacity.replay import (
 
 
 class FutureAccesses:
-    """Every block of every request, end to end, and where each is needed next.
+    """Lists every block of every request end to end, with the position of its next use.
 
-    Checkpoints cost nothing here, so for a hybrid model this is a bound that nothing reaches.
+        position     0 1 2 | 3 4 5 | 6 7
+        block        a b c | a b d | a e      three requests
+        _next_use    3 4 8 | 6 8 8 | 8 8      8, the length, means never
+
+    A block that the engine had in its own cache, or that it generated, is stored but is not a use.
+    Checkpoints take no memory here, so for a hybrid model no real policy can reach this bound.
     """
 
     def __init__(self, requests: Sequence[tuple[ReplayRequest, ReplayEngine]]) -> None:
         chains = [page_keys(with_output(*each), each[1])[:, 0].copy() for each in requests]
         lengths = list(map(len, chains))
-        self._stops = np.cumsum(lengths)
+        self._request_ends = np.cumsum(lengths)
         self._page_bytes = np.array([engine.page_bytes for _, engine in requests])
         self._block_tokens = np.array([engine.block_tokens for _, engine in requests])
-        words = np.concatenate(chains)
-        is_needed = np.zeros(len(words), np.bool_)
-        for (request, engine), start in zip(requests, self._stops - lengths, strict=True):
-            asked = request.input_length // engine.block_tokens
-            is_needed[start + request.local_blocks : start + asked] = True
+        block_keys = np.concatenate(chains)
+        is_needed = np.zeros(len(block_keys), np.bool_)
+        for (request, engine), start in zip(requests, self._request_ends - lengths, strict=True):
+            num_prompt_blocks = request.input_length // engine.block_tokens
+            is_needed[start + request.local_blocks : start + num_prompt_blocks] = True
 
-        order = words.argsort(kind="stable")
-        words, never = words[order], len(words)
-        needs = np.where(is_needed[order], np.arange(never), never)
-        following = np.append(np.minimum.accumulate(needs[::-1])[::-1], never)[1:]
-        is_same = (following < never) & (words.take(following, mode="clip") == words)
-        self._next: NDArray[np.int64] = np.empty(never, np.int64)
-        self._next[order] = np.where(is_same, order.take(following, mode="clip"), never)
+        # A stable sort puts all accesses to one block side by side, in the order of time. A running
+        # minimum from the right then finds, for each access, the next one that is needed.
+        order = block_keys.argsort(kind="stable")
+        block_keys, never = block_keys[order], len(block_keys)
+        needed_at = np.where(is_needed[order], np.arange(never), never)
+        next_needed = np.append(np.minimum.accumulate(needed_at[::-1])[::-1], never)[1:]
+        is_same = (next_needed < never) & (block_keys.take(next_needed, mode="clip") == block_keys)
+        self._next_use: NDArray[np.int64] = np.empty(never, np.int64)
+        self._next_use[order] = np.where(is_same, order.take(next_needed, mode="clip"), never)
 
     def tokens_hit_without_limit(self) -> int:
-        is_hit = np.zeros(len(self._next) + 1, np.bool_)
-        is_hit[self._next] = True
-        hits = np.append(0, is_hit[:-1].cumsum())[self._stops]
+        """Return the total tokens that a cache of unlimited size would hit."""
+        is_hit = np.zeros(len(self._next_use) + 1, np.bool_)
+        is_hit[self._next_use] = True
+        hits = np.append(0, is_hit[:-1].cumsum())[self._request_ends]
         return int(np.diff(hits, prepend=0) @ self._block_tokens)
 
     def tokens_hit(self, capacity_bytes: int) -> Iterator[int]:
-        """By each request. The cache is the sorted places at which its blocks are needed next."""
-        cache, start = self._next[:0], 0
-        least, most = self._page_bytes.min(), self._page_bytes.max()
-        for stop, block_tokens in zip(self._stops.tolist(), self._block_tokens, strict=True):
+        """Yield the tokens that each request hits in an optimal cache of this size.
+
+        The cache is the sorted list of the positions at which its blocks are next used. A request
+        hits the entries before its own end, and eviction cuts off the end of the list.
+        """
+        cache, start = self._next_use[:0], 0
+        min_page_bytes, max_page_bytes = self._page_bytes.min(), self._page_bytes.max()
+        for stop, block_tokens in zip(self._request_ends.tolist(), self._block_tokens, strict=True):
             num_hit = int(cache.searchsorted(stop))
             yield num_hit * int(block_tokens)
-            new = np.sort(self._next[start:stop])
+            next_uses = np.sort(self._next_use[start:stop])
             cache, start = cache[num_hit:], stop
-            new = new[: new.searchsorted(len(self._next))]
-            at = cache.searchsorted(new)
-            is_absent = at == cache.searchsorted(new, "right")
-            cache = np.insert(cache, at[is_absent], new[is_absent])
-            if least < most:
-                sizes = self._page_bytes.take(self._stops.searchsorted(cache, "right"))
+            next_uses = next_uses[: next_uses.searchsorted(len(self._next_use))]
+            insert_at = cache.searchsorted(next_uses)
+            is_absent = insert_at == cache.searchsorted(next_uses, "right")
+            cache = np.insert(cache, insert_at[is_absent], next_uses[is_absent])
+            if min_page_bytes < max_page_bytes:
+                sizes = self._page_bytes.take(self._request_ends.searchsorted(cache, "right"))
                 cache = cache[sizes.cumsum() <= capacity_bytes]
-            elif most:
-                cache = cache[: capacity_bytes // most]
+            elif max_page_bytes:
+                cache = cache[: capacity_bytes // max_page_bytes]

@@ -1,4 +1,4 @@
-"""The call that `record` makes."""
+"""The node's handler for TraceRequests, which `ascend-store record` polls."""
 
 import time
 from functools import partial
@@ -14,11 +14,13 @@ from ascend_store.v1 import admin_pb2 as pb
 
 _WAIT_S = 0.5
 _MAX_STEPS, _MAX_BLOCKS, _SLICE_BLOCKS = 4096, 1 << 17, 1 << 13
-_STEP_BLOCKS = 32
-"""A step costs as much as so many blocks."""
+"""The most events and blocks in one reply, and the blocks to convert between two yields."""
+_STEP_OVERHEAD_BLOCKS = 32
+"""The fixed cost of one event in a reply, counted in blocks."""
 
 
 def handlers(context: HandlerContext, sampler: WorkloadSampler) -> dict[str, Handler]:
+    """Return this feature's handlers by method name."""
     return {"TraceRequests": partial(_trace_requests, context, sampler)}
 
 
@@ -28,41 +30,45 @@ def _trace_requests(
     request: pb.TraceRequestsRequest,
     _: HandlerCall,
 ) -> Task[pb.TraceRequestsResponse]:
-    estimates = context.node.plugins.guards["estimates"]
-    estimates.call(sampler.catch_up)
-    log = sampler.steps
-    log.listen(context.rules.clock())
+    """Return the trace events after the caller's sequence number, waiting briefly for one.
+
+    A call without a `stream_id` starts a recording, and returns only the current sequence number.
+    """
+    guard = context.node.plugins.guards["estimates"]
+    guard.call(sampler.catch_up)
+    trace = sampler.trace
+    trace.renew_subscription(context.rules.clock())
     stream_id, after = context.events.stream_id, request.after_sequence
-    response = pb.TraceRequestsResponse(stream_id=stream_id, sequence=log.sequence)
+    response = pb.TraceRequestsResponse(stream_id=stream_id, sequence=trace.sequence)
     if not request.stream_id:
         return response
-    if request.stream_id != stream_id or after > log.sequence:
+    if request.stream_id != stream_id or after > trace.sequence:
         raise RpcError("FAILED_PRECONDITION", f"node {context.name} has restarted")
     deadline = time.monotonic() + _WAIT_S
-    while after == log.sequence and time.monotonic() < deadline:
+    while after == trace.sequence and time.monotonic() < deadline:
         yield Yield.WAIT
-        estimates.call(sampler.catch_up)
-    before_log = log.sequence - len(log.latest)
-    response.sequence = max(after, before_log)
+        guard.call(sampler.catch_up)
+    num_dropped = trace.sequence - len(trace.events)
+    response.sequence = max(after, num_dropped)
     response.lost_steps = response.sequence - after
-    first, num_blocks, sliced = response.sequence - before_log, 0, 0
-    for step in list(islice(log.latest, first, first + _MAX_STEPS)):
-        words = np.frombuffer(step.keys, np.uint64)[
-            2 * step.keys_per_page - 2 :: 2 * step.keys_per_page
-        ]
-        told = response.steps.add(
-            request=step.request_id, blocks=words.tolist(), local_tokens=step.local_tokens
+    first, num_blocks, blocks_at_last_yield = response.sequence - num_dropped, 0, 0
+    for event in list(islice(trace.events, first, first + _MAX_STEPS)):
+        # A key is two 64-bit words. A page's id is the first word of its last key.
+        words_per_page = 2 * event.keys_per_page
+        block_ids = np.frombuffer(event.keys, np.uint64)[words_per_page - 2 :: words_per_page]
+        message = response.steps.add(
+            request=event.request_id, blocks=block_ids.tolist(), local_tokens=event.local_tokens
         )
-        if step.arrival:
-            at, told.num_tokens, sizes = step.arrival
-            told.arrive_time.FromMicroseconds(int(at * 1e6))
-            told.block_tokens, told.block_bytes, told.checkpoint_bytes = sizes
+        if event.arrival:
+            arrived_at, message.num_tokens, sizes = event.arrival
+            message.arrive_time.FromMicroseconds(int(arrived_at * 1e6))
+            message.block_tokens, message.block_bytes, message.checkpoint_bytes = sizes
         response.sequence += 1
-        num_blocks += len(words) + _STEP_BLOCKS
+        num_blocks += len(block_ids) + _STEP_OVERHEAD_BLOCKS
         if num_blocks >= _MAX_BLOCKS:
             break
-        if num_blocks - sliced >= _SLICE_BLOCKS:
-            sliced = num_blocks
+        if num_blocks - blocks_at_last_yield >= _SLICE_BLOCKS:
+            blocks_at_last_yield = num_blocks
             yield Yield.MORE
-    response.has_more = response.sequence < log.sequence
+    response.has_more = response.sequence < trace.sequence
     return response

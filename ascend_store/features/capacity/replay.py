@@ -1,4 +1,4 @@
-"""Plays requests to a node as an engine would: a lookup, a load, and saves of what was missing."""
+"""Replays requests to a node as an engine would: a lookup, a load, and saves of what missed."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -21,43 +21,50 @@ _CHECKPOINT_SALT = np.array([0x6A09E667F3BCC908, 0xBB67AE8584CAA73B], np.uint64)
 
 
 class ReplayRequest(NamedTuple):
+    """One request of a trace, with its prompt given as block ids."""
+
     timestamp: float
-    """In milliseconds."""
+    """The arrival time in milliseconds."""
     input_length: int
     hash_ids: Sequence[int] | NDArray[np.int64]
-    """One for each block, of 64 bits. The last block may be partial, and is then never stored."""
+    """A 64-bit id for each block. The last block may be partial, and is then never stored."""
     is_last: bool = False
-    """It carries the hint that its conversation is over."""
+    """True if the request carries the hint that its conversation is over."""
     local_blocks: int = 0
-    """What the engine's own cache is known to have supplied."""
+    """The number of leading blocks that the engine's own cache is known to have supplied."""
     output_ids: Sequence[int] | NDArray[np.int64] = ()
-    """Full blocks that it generates, after the prompt's."""
+    """The ids of the full blocks that the request generates, which follow the prompt's."""
     id_space: int = 0
     """Requests in different spaces share no block, whatever their ids."""
 
 
 class ReplayEngine(NamedTuple):
-    """How the trace's blocks become pages. By default a page is a block of `GRAIN` bytes."""
+    """A simulated engine's settings. By default, each block is one page of `GRAIN` bytes."""
 
     block_tokens: int = 512
     pages_per_block: int = 1
     page_bytes: int = GRAIN
-    """0 for a model that has no full attention."""
+    """The size of a full-attention page, or 0 for a model that has no full attention."""
     checkpoint_bytes: int = 0
-    """If not 0, a hit must end at a checkpoint. They are saved at prompts' ends and at forks."""
+    """The size of a checkpoint, or 0 for a model that needs none.
+
+    With checkpoints, a hit must end at one. They are saved at the ends of prompts and at forks.
+    """
     cache_blocks: int = 0
-    """The engine's own cache, an LRU. The node is not asked for the prefix that it holds..."""
+    """The capacity of the engine's own LRU prefix cache."""
     asks_for_all: bool = False
-    """...unless this is set."""
+    """If True, a lookup covers the whole prompt, including the prefix in the engine's own cache."""
 
 
 @dataclass
 class ReplayCounts:
+    """The running totals of a replay."""
+
     num_requests: int = 0
     num_blocks: int = 0
-    """Partial ones too."""
+    """The blocks of all prompts, including partial ones."""
     hit_blocks: float = 0
-    """From the node, beyond what the engine had itself."""
+    """The blocks that the node supplied beyond the engine's own hit."""
 
     @property
     def hit_ratio(self) -> float:
@@ -65,19 +72,23 @@ class ReplayCounts:
 
 
 class ReplayTarget(Protocol):
-    def lookup(self, request: wire.LookupRequest, now_s: float) -> wire.LookupResult: ...
+    """A node that requests can be replayed to: a `SimulatedNode`, or a client of a real node."""
+
+    def lookup(self, request: wire.LookupRequest, now_s: float) -> wire.LookupResult:
+        """Look up a prompt at the trace's time `now_s`."""
 
     def read(self, pages: PageRun) -> int:
-        """Lease and let go. Gives how many leading pages were lent."""
+        """Take a read lease and end it. Return how many leading pages the lease covered."""
 
     def write(self, pages: PageRun) -> int:
-        """Write and commit. Gives how many leading pages were taken, or were there."""
+        """Take a write lease and commit it. Return how many leading pages are stored afterwards."""
 
-    def finish(self, keys: Keys) -> None: ...
+    def finish(self, keys: Keys) -> None:
+        """Pass on the hint that the conversation with these keys is over."""
 
 
 class SimulatedNode:
-    """The node's own books, with no memory behind them."""
+    """A `ReplayTarget` that runs the node's real `MemoryTier`, with no memory behind its pages."""
 
     def __init__(self, capacity_bytes: int, eviction: MakeEviction) -> None:
         self.now_s = 0.0
@@ -91,7 +102,7 @@ class SimulatedNode:
     def read(self, pages: PageRun) -> int:
         try:
             rows = self.tier.read(self._leases, 0, pages)
-        except PoolError:  # an engine of another layout wrote some, so read them as they are stored
+        except PoolError:  # Another layout wrote some pages, so read them in their stored shape.
             as_stored = next(self.tier.pages(self.tier.present(pages)))
             rows = self.tier.read(self._leases, 0, as_stored)
         self.tier.end(self._leases, 0)
@@ -107,14 +118,17 @@ class SimulatedNode:
 
 
 def page_keys(request: ReplayRequest, engine: ReplayEngine) -> Keys:
-    """Of its full blocks. Like an engine's hashes, each depends on all that is before it."""
+    """Return the keys of a request's full blocks. Each key depends on all blocks before it."""
     ids = np.array(request.hash_ids[: request.input_length // engine.block_tokens], np.int64)
-    low = _mixed(ids.view(np.uint64).repeat(engine.pages_per_block)).cumsum(dtype=np.uint64)
-    low += np.uint64(request.id_space)
-    return np.stack([_mixed(low), _mixed(~low)], 1)
+    prefix_sums = _splitmix64(ids.view(np.uint64).repeat(engine.pages_per_block)).cumsum(
+        dtype=np.uint64
+    )
+    prefix_sums += np.uint64(request.id_space)
+    return np.stack([_splitmix64(prefix_sums), _splitmix64(~prefix_sums)], 1)
 
 
 def with_output(request: ReplayRequest, engine: ReplayEngine) -> ReplayRequest:
+    """Return the request as it is after decoding, with its output blocks added to the prompt."""
     if not len(request.output_ids):
         return request
     ids = [*request.hash_ids[: request.input_length // engine.block_tokens], *request.output_ids]
@@ -124,12 +138,12 @@ def with_output(request: ReplayRequest, engine: ReplayEngine) -> ReplayRequest:
 
 
 def checkpoint_keys(pages: Keys) -> Keys:
-    """Of the checkpoints at these pages' ends."""
+    """Return the keys of the checkpoints at the ends of these pages."""
     return pages ^ _CHECKPOINT_SALT
 
 
-def _mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64."""
+def _splitmix64(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Hash each 64-bit word with SplitMix64."""
     words = words + np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -138,68 +152,84 @@ def _mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 class Replay:
+    """Acts as one engine in front of a node, and counts its hits in `counts`."""
+
     def __init__(self, node: ReplayTarget, engine: ReplayEngine) -> None:
-        self.tally = ReplayCounts()
+        self.counts = ReplayCounts()
         self._node, self._engine = node, engine
-        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._engine_cache: OrderedDict[int, None] = OrderedDict()
 
     def play(self, request: ReplayRequest) -> None:
+        """Look up one request, load its hit, and save the rest of its prompt and its output."""
         engine, keys = self._engine, page_keys(request, self._engine)
-        local = max(self._engine_hit(keys), request.local_blocks * engine.pages_per_block)
-        first = 0 if engine.asks_for_all else local
+        num_local = max(self._engine_hit(keys), request.local_blocks * engine.pages_per_block)
+        first_asked = 0 if engine.asks_for_all else num_local
         checkpoints = checkpoint_keys(keys) if engine.checkpoint_bytes else keys[:0]
-        self.tally.num_requests += 1
-        self.tally.num_blocks += len(request.hash_ids)
-        if first == len(keys):
-            self._generate(request, len(keys))
+        self.counts.num_requests += 1
+        self.counts.num_blocks += len(request.hash_ids)
+        if first_asked == len(keys):
+            self._save_output(request, len(keys))
             return
         lookup = wire.LookupRequest(
-            prefix=keys[first:].tobytes(),
+            prefix=keys[first_asked:].tobytes(),
             keys_per_page=1,
-            checkpoints=checkpoints[first:].tobytes(),
+            checkpoints=checkpoints[first_asked:].tobytes(),
             has_prefix=engine.page_bytes > 0,
         )
         found = self._node.lookup(lookup, request.timestamp / 1000)
-        # What the node was not asked for, the engine does not save either.
-        present = b"\1" * first + found.prefix if engine.page_bytes else b"\1" * len(keys)
-        stored = bytes(first) + found.checkpoints
-        hit = (present + b"\0").find(0, local)
+        # Treat the pages that were not looked up as present, since the engine does not save them.
+        has_page = b"\1" * first_asked + found.prefix if engine.page_bytes else b"\1" * len(keys)
+        has_checkpoint = bytes(first_asked) + found.checkpoints
+        hit_end = (has_page + b"\0").find(0, num_local)
         if engine.checkpoint_bytes:
-            hit = max(local, stored.rfind(1, 0, hit) + 1)
-        self.tally.hit_blocks += (hit - local) / engine.pages_per_block
-        if hit > local:
-            self._load(keys[local:hit], engine.page_bytes)
-            self._load(checkpoints[hit - 1 : hit], engine.checkpoint_bytes)
+            hit_end = max(num_local, has_checkpoint.rfind(1, 0, hit_end) + 1)
+        self.counts.hit_blocks += (hit_end - num_local) / engine.pages_per_block
+        if hit_end > num_local:
+            self._load(keys[num_local:hit_end], engine.page_bytes)
+            self._load(checkpoints[hit_end - 1 : hit_end], engine.checkpoint_bytes)
 
-        saved = (present + b"\0").find(0)
-        fork = first + found.num_seen if engine.checkpoint_bytes else 0
-        for stop in sorted({fork if fork > hit else len(keys), len(keys)}):
-            self._save(keys[saved:stop], keys[:saved], engine.page_bytes)
-            saved = max(saved, stop)
-            if engine.checkpoint_bytes and not stored[stop - 1]:
+        # Save the absent pages. A hybrid model also saves a checkpoint at the prompt's end, and
+        # another at the fork, where this prompt leaves the prefixes that the node has seen.
+        saved_end = (has_page + b"\0").find(0)
+        fork = first_asked + found.num_seen if engine.checkpoint_bytes else 0
+        for stop in sorted({fork if fork > hit_end else len(keys), len(keys)}):
+            self._save(keys[saved_end:stop], keys[:saved_end], engine.page_bytes)
+            saved_end = max(saved_end, stop)
+            if engine.checkpoint_bytes and not has_checkpoint[stop - 1]:
                 before = keys[: stop if engine.page_bytes else 0]
-                self._save(checkpoints[stop - 1 : stop], before, engine.checkpoint_bytes, True)
-        self._generate(request, len(keys))
+                self._save(
+                    checkpoints[stop - 1 : stop],
+                    before,
+                    engine.checkpoint_bytes,
+                    is_checkpoint=True,
+                )
+        self._save_output(request, len(keys))
         if request.is_last:
             self._node.finish(keys)
 
-    def _generate(self, request: ReplayRequest, start: int) -> None:
+    def _save_output(self, request: ReplayRequest, start: int) -> None:
+        """Save the pages that the request generates, from page `start` on, and their checkpoint."""
         if len(request.output_ids):
             engine = self._engine
             keys = page_keys(with_output(request, engine), engine)
             self._save(keys[start:], keys[:start], engine.page_bytes)
             before = keys[: len(keys) if engine.page_bytes else 0]
-            self._save(checkpoint_keys(keys[-1:]), before, engine.checkpoint_bytes, True)
+            self._save(
+                checkpoint_keys(keys[-1:]), before, engine.checkpoint_bytes, is_checkpoint=True
+            )
 
     def _load(self, keys: Keys, size_bytes: int) -> None:
         pages = PageRun(keys.tobytes(), b"", PageShape((size_bytes,)))
-        while size_bytes and pages.keys and (lent := self._node.read(pages)):
-            pages = pages.sliced(lent, pages.num_pages)
+        while size_bytes and pages.keys and (num_read := self._node.read(pages)):
+            pages = pages.sliced(num_read, pages.num_pages)
 
-    def _save(self, keys: Keys, before: Keys, size_bytes: int, is_checkpoint: bool = False) -> None:
+    def _save(
+        self, keys: Keys, preceding: Keys, size_bytes: int, is_checkpoint: bool = False
+    ) -> None:
+        """Write pages until all are stored or the node refuses. They follow `preceding`."""
         pages = PageRun(
             keys.tobytes(),
-            before[-1:].tobytes(),
+            preceding[-1:].tobytes(),
             PageShape((size_bytes,)),
             b"",
             PageOwner(is_checkpoint=is_checkpoint),
@@ -207,13 +237,13 @@ class Replay:
         while (
             size_bytes
             and pages.keys
-            and (taken := self._node.write(pages.sliced(0, wire.MAX_WRITE_KEYS)))
+            and (num_written := self._node.write(pages.sliced(0, wire.MAX_WRITE_KEYS)))
         ):
-            pages = pages.sliced(taken, pages.num_pages)
+            pages = pages.sliced(num_written, pages.num_pages)
 
     def _engine_hit(self, keys: Keys) -> int:
-        """In pages. The engine then has the whole chain."""
-        cached, step = self._cached, self._engine.pages_per_block
+        """Return how many pages hit in the engine's own cache, and then add the prompt to it."""
+        cached, step = self._engine_cache, self._engine.pages_per_block
         if not self._engine.cache_blocks:
             return 0
         blocks = keys[::step, 0].tolist()
@@ -232,8 +262,8 @@ def replay(
     eviction: MakeEviction,
     engine: ReplayEngine = ReplayEngine(),  # noqa: B008, a tuple
 ) -> ReplayCounts:
-    """From a cold start."""
+    """Replay all requests to an empty simulated node, and return the totals."""
     player = Replay(SimulatedNode(capacity_bytes, eviction), engine)
     for request in requests:
         player.play(request)
-    return player.tally
+    return player.counts

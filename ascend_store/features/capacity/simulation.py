@@ -1,4 +1,4 @@
-"""A trace's hit ratio, by policy and by size."""
+"""Computes a trace's hit ratio for any eviction policy and memory size."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -17,48 +17,61 @@ POLICIES = (*EVICTIONS, OPTIMAL)
 
 
 class Simulation:
+    """Holds one trace, prepared so that it can be replayed at many sizes."""
+
     def __init__(self, entries: Sequence[TraceEntry], model: ModelSize | None = None) -> None:
-        """A model's sizes take the place of those that the trace has."""
+        """Prepare the trace. If `model` is given, its block sizes replace those in the trace."""
         kinds = {entry.blocks for entry in entries}
         sized = {kind: model.blocks(kind.num_tokens) if model else kind for kind in kinds}
-        told = {bool(kind.size_bytes or kind.checkpoint_bytes) for kind in sized.values()}
-        if len(told) > 1 or (told == {False} and len(kinds) > 1):
+        has_sizes = {bool(kind.size_bytes or kind.checkpoint_bytes) for kind in sized.values()}
+        if len(has_sizes) > 1 or (has_sizes == {False} and len(kinds) > 1):
             raise SettingsError(
                 "the trace has blocks of several kinds, not all sized: give --model"
             )
-        self.has_bytes = told.pop()
-        self._engines = {kind: _engine(sized[kind]) for kind in kinds}
+        self.has_bytes = has_sizes.pop()
+        """False if the blocks' size is unknown, so that capacity can be counted only in blocks."""
+        self._engines = {kind: _replay_engine(sized[kind]) for kind in kinds}
         # Equal ids name equal blocks only within one recording, and at one size in tokens.
-        spaces: dict[tuple[int, int], int] = {}
+        id_spaces: dict[tuple[int, int], int] = {}
         self._requests = []
         for entry in entries:
-            space = spaces.setdefault((entry.recording, entry.blocks.num_tokens), len(spaces))
-            self._requests.append((_request(entry, space), self._engines[entry.blocks]))
+            id_space = id_spaces.setdefault(
+                (entry.recording, entry.blocks.num_tokens), len(id_spaces)
+            )
+            self._requests.append((_replay_request(entry, id_space), self._engines[entry.blocks]))
         self.num_recordings = len({entry.recording for entry in entries})
         self.num_requests = len(entries)
-        self._num_tokens = sum(map(_num_lacked, entries))
+        self._num_tokens = sum(map(_num_tokens_needed, entries))
 
     @property
     def engines(self) -> list[ReplayEngine]:
+        """The simulated engines: one for each kind of block in the trace."""
         return sorted(set(self._engines.values()))
 
     @property
     def block_bytes(self) -> int:
-        """0 if blocks differ in size, or the model keeps none."""
+        """The size of every block, or 0 if sizes differ or the model has no full attention."""
         sizes = {engine.page_bytes for engine in self.engines}
         return sizes.pop() if len(sizes) == 1 else 0
 
     def check(self, capacity_bytes: int) -> None:
-        least = min(engine.page_bytes or engine.checkpoint_bytes for engine in self.engines)
-        if capacity_bytes // least > MAX_PAGES:
+        """Raise `SettingsError` if this capacity would hold more pages than a node can index."""
+        min_page_bytes = min(
+            engine.page_bytes or engine.checkpoint_bytes for engine in self.engines
+        )
+        if capacity_bytes // min_page_bytes > MAX_PAGES:
             raise SettingsError(f"a node holds at most {MAX_PAGES:,} blocks")
 
     def ceiling(self) -> float:
-        """The hit ratio with no limit."""
+        """Return the hit ratio that unlimited memory would give."""
         return self._future.tokens_hit_without_limit() / max(self._num_tokens, 1)
 
     def hit_ratio(self, policy: str, capacity_bytes: int, on_request: Callable[[], None]) -> float:
-        """From a cold start, of the blocks that the engines lacked."""
+        """Replay the trace from an empty pool, and return its hit ratio.
+
+        Tokens that the engines had in their own caches count neither as hits nor as misses.
+        `on_request` is called after each request, to show progress.
+        """
         hit = 0.0
         for num_tokens in self._play(policy, capacity_bytes):
             hit += num_tokens
@@ -70,6 +83,7 @@ class Simulation:
         return FutureAccesses(self._requests)
 
     def _play(self, policy: str, capacity_bytes: int) -> Iterator[float]:
+        """Yield the tokens that each request hits."""
         if policy == OPTIMAL:
             yield from self._future.tokens_hit(capacity_bytes)
             return
@@ -77,12 +91,12 @@ class Simulation:
         players = {engine: Replay(node, engine) for engine in self.engines}
         for request, engine in self._requests:
             player = players[engine]
-            before = player.tally.hit_blocks
+            before = player.counts.hit_blocks
             player.play(request)
-            yield (player.tally.hit_blocks - before) * engine.block_tokens
+            yield (player.counts.hit_blocks - before) * engine.block_tokens
 
 
-def _engine(blocks: TraceBlocks) -> ReplayEngine:
+def _replay_engine(blocks: TraceBlocks) -> ReplayEngine:
     is_sized = blocks.size_bytes or blocks.checkpoint_bytes
     return ReplayEngine(
         blocks.num_tokens,
@@ -92,14 +106,18 @@ def _engine(blocks: TraceBlocks) -> ReplayEngine:
     )
 
 
-def _num_lacked(entry: TraceEntry) -> int:
-    """A recording has no id for a partial block, whose tokens the node's hit rate counts too."""
+def _num_tokens_needed(entry: TraceEntry) -> int:
+    """Return the tokens of a prompt that the engine's own cache did not supply."""
     size, size_bytes, checkpoint_bytes = entry.blocks
-    partial = entry.input_length if size_bytes or checkpoint_bytes else 0
-    return max(len(entry.hash_ids) * size, partial) - entry.local_length // size * size
+    num_tokens = len(entry.hash_ids) * size
+    if size_bytes or checkpoint_bytes:
+        # Only `record` writes sizes. It gives no id to a partial last block, but the node's own
+        # hit rate counts that block's tokens.
+        num_tokens = max(num_tokens, entry.input_length)
+    return num_tokens - entry.local_length // size * size
 
 
-def _request(entry: TraceEntry, id_space: int) -> ReplayRequest:
+def _replay_request(entry: TraceEntry, id_space: int) -> ReplayRequest:
     return ReplayRequest(
         entry.timestamp,
         entry.input_length,

@@ -15,35 +15,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.core.errors import SettingsError
+from ascend_store.core.math import cdiv
 from ascend_store.protocol.wire import MAX_KEYS
 
 BLOCK_TOKENS = 512
 MAX_LINE_CHARS = 8 << 20
 MAX_REQUESTS = 5_000_000
 MAX_BLOCKS = 500_000_000
-_GZIP = b"\x1f\x8b"
+_GZIP_MAGIC = b"\x1f\x8b"
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
 
 
 class TraceLine(msgspec.Struct, omit_defaults=True):
-    """The fields after `hash_ids` are those that `record` adds."""
+    """One request in a trace file. `record` adds the fields from `output_ids` on to the format."""
 
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e19)]
     input_length: Count
     hash_ids: list[int]
     output_length: object = None
     output_ids: list[int] = []
-    """Whole blocks that the request generated, and the engine saved."""
+    """The ids of the full blocks that the request generated and the engine saved."""
     local_length: Count = 0
-    """The engine's own hit."""
+    """The tokens that hit in the engine's own cache."""
     block_tokens: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
     block_bytes: Count = 0
     checkpoint_bytes: Count = 0
 
 
 class TraceBlocks(NamedTuple):
-    """What a request's blocks are. The sizes are 0 unless the trace tells them."""
+    """The size of a request's blocks. The sizes in bytes are 0 unless the trace has them."""
 
     num_tokens: int
     size_bytes: int
@@ -51,6 +52,8 @@ class TraceBlocks(NamedTuple):
 
 
 class TraceEntry(NamedTuple):
+    """One request of a trace, validated and with its ids in arrays."""
+
     timestamp: float
     input_length: int
     local_length: int
@@ -58,7 +61,7 @@ class TraceEntry(NamedTuple):
     output_ids: NDArray[np.int64]
     blocks: TraceBlocks
     recording: int = 0
-    """Which of several joined recordings it is from. Each numbers its blocks from 0."""
+    """The index of its recording, if several were joined. Each numbers its blocks from 0."""
 
 
 _decode = msgspec.json.Decoder(TraceLine, strict=False).decode
@@ -66,13 +69,17 @@ _NO_IDS: NDArray[np.int64] = np.empty(0, np.int64)
 
 
 def read(path: str, block_tokens: int = BLOCK_TOKENS) -> list[TraceEntry]:
-    """In the order of their timestamps. `block_tokens` is for lines that do not say."""
+    """Return a trace's requests, sorted by timestamp. The path `-` means standard input.
+
+    `block_tokens` applies to lines that have no such field. Raises `SettingsError`, with the line's
+    number, if the file cannot be read or is invalid.
+    """
     entries: list[TraceEntry] = []
     kinds: dict[TraceBlocks, TraceBlocks] = {}
     num_blocks = num_starts = 0
     for number, text in _lines(path):
         try:
-            entry = _entry(text, block_tokens)
+            entry = _parse_entry(text, block_tokens)
             num_blocks += len(entry.hash_ids) + len(entry.output_ids)
             if len(entries) == MAX_REQUESTS or num_blocks > MAX_BLOCKS:
                 raise ValueError(
@@ -99,16 +106,16 @@ def _starts_a_recording(entry: TraceEntry, previous: TraceEntry | None) -> bool:
 
 
 def _lines(path: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+    """Yield the file's lines that are not blank, each with its line number."""
     number = 0
     try:
         with ExitStack() as stack:
             file = cast(io.BufferedReader, sys.stdin.buffer)
             if path != "-":
                 file = stack.enter_context(Path(path).expanduser().open("rb"))
-            if file.peek(2).startswith(_GZIP):
+            if file.peek(2).startswith(_GZIP_MAGIC):
                 file = io.BufferedReader(stack.enter_context(gzip.GzipFile(fileobj=file)))
-            # A byte that is no text can only matter in a field that is read, and fails there.
+            # Replace undecodable bytes. They matter only in a field that is parsed, and fail there.
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "replace")
             while line := text.readline(MAX_LINE_CHARS + 1):
                 number += 1
@@ -117,47 +124,50 @@ def _lines(path: str) -> Iterator[tuple[int, str]]:
                         f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} "
                         "characters. Each request takes a line of its own"
                     )
-                if line := line.lstrip("\ufeff").strip():  # joined files each bring their mark
+                if line := line.lstrip("\ufeff").strip():  # Each joined file may have a BOM.
                     yield number, line
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise SettingsError(
             f"{path}, line {number + 1}: the gzip file is cut short or damaged: {error}"
         ) from None
-    except (OSError, RuntimeError) as error:  # the second is pathlib's, for an unknown ~user
+    except (OSError, RuntimeError) as error:  # pathlib raises RuntimeError for an unknown ~user.
         why = error.strerror if isinstance(error, OSError) else error
         raise SettingsError(f"cannot read {path}: {why}") from None
 
 
-def _entry(text: str, block_tokens: int) -> TraceEntry:
+def _parse_entry(text: str, block_tokens: int) -> TraceEntry:
+    """Parse and validate one line, or raise `ValueError`."""
     try:
         line = _decode(text)
     except msgspec.DecodeError as error:
-        raise ValueError(_cause(text, error)) from None
+        raise ValueError(_describe_decode_error(text, error)) from None
     size, num_ids = line.block_tokens or block_tokens, len(line.hash_ids)
     if num_ids + len(line.output_ids) > MAX_KEYS:
         raise ValueError(f"{num_ids + len(line.output_ids):,} blocks; the limit is {MAX_KEYS:,}")
-    if not line.input_length // size <= num_ids <= -(-line.input_length // size):
-        raise ValueError(
+    if not line.input_length // size <= num_ids <= cdiv(line.input_length, size):
+        message = (
             f"input_length {line.input_length} is {line.input_length / size:.1f} blocks of {size} "
             f"tokens, and hash_ids has {num_ids}"
-            + ". For blocks of another size, give --block-tokens"
-            * (not line.block_tokens)
         )
+        if not line.block_tokens:
+            message += ". For blocks of another size, give --block-tokens"
+        raise ValueError(message)
     if line.local_length > line.input_length:
         raise ValueError("local_length is more than input_length")
     blocks = TraceBlocks(size, line.block_bytes, line.checkpoint_bytes)
-    ids = _ids(line.hash_ids), _ids(line.output_ids)
+    ids = _id_array(line.hash_ids), _id_array(line.output_ids)
     return TraceEntry(line.timestamp, line.input_length, line.local_length, *ids, blocks)
 
 
-def _ids(ids: list[int]) -> NDArray[np.int64]:
+def _id_array(ids: list[int]) -> NDArray[np.int64]:
     try:
         return np.array(ids, np.int64) if ids else _NO_IDS
-    except OverflowError:  # hashes as they came. Python's own hash of a number is never salted.
+    except OverflowError:  # The ids are raw hashes. Python's hash of an int is deterministic.
         return np.array([i if -1 << 63 <= i < 1 << 63 else hash(i) for i in ids], np.int64)
 
 
-def _cause(text: str, error: Exception) -> str:
+def _describe_decode_error(text: str, error: Exception) -> str:
+    """Return a message for a line that did not decode, naming the likely mistake."""
     if text.startswith("version https://git-lfs"):
         return "this is a Git LFS pointer, and not the trace: run `git lfs pull`"
     if text.startswith("<"):

@@ -1,7 +1,8 @@
-"""What engines ask of the node, whether or not it has it: for estimates and traces.
+"""Observes the requests that engines send, for the hit-rate estimator and for trace recording.
 
-A state machine. Between two messages the processor's caches go cold, and the same work costs
-several times as much as in a loop. So a message is only noted, and the work is done in batches.
+The sampler does no I/O. Between two messages the CPU's caches go cold, so the same work costs
+several times as much per message as it does in a loop. Each message is therefore only queued, and
+the queue is processed in batches.
 """
 
 from itertools import islice
@@ -25,73 +26,90 @@ from ascend_store.node.plugins import NodeObserver
 from ascend_store.protocol import wire
 from ascend_store.protocol.request_stats import RequestStats
 
-_BATCH, _BATCH_BYTES = 256, 8 << 20
-_YOUNG = 2048
-"""Batches are smaller for so many requests: the tables are untouched, and the policy changes."""
+_BATCH_LOOKUPS, _BATCH_BYTES = 256, 8 << 20
+"""A batch ends after about this many lookups or this many bytes of keys."""
+_WARMUP_REQUESTS = 2048
+"""Batches are smaller until this many requests: the tables are cold, and scores change fast."""
 _MAX_OPEN = 1 << 13
-"""Requests that wait to be admitted, and those that may still be generating."""
-_RING = 4 * _MAX_OPEN
+"""The most requests tracked that await admission, and the most that may still be generating."""
+_HITS_RING_SIZE = 4 * _MAX_OPEN
 _MAX_LAYOUTS = 256
 
 
 class WorkloadSampler(NodeObserver):
+    """Feeds lookups, saves and reports to a `HitRateEstimator` and a `TraceBuffer`."""
+
     def __init__(self, memory: MemoryTier) -> None:
-        self.steps = TraceBuffer()
+        self.trace = TraceBuffer()
         self._capacity_bytes, self._clock = memory.capacity_bytes, memory.rules.clock
-        self._seen_prefixes, self._prospects = (
-            memory.seen_prefixes,
-            memory.eviction.predicted_scores,
-        )
+        self._seen_prefixes = memory.seen_prefixes
+        self._predicted_scores = memory.eviction.predicted_scores
         self._estimator = HitRateEstimator(memory.capacity_bytes)
         self._sizes: dict[tuple[str, bytes], PageSizes] = {}
-        self._notes: list[tuple[Any, ...]] = []
-        """Each has a method, and its arguments."""
-        self._room = _BATCH_BYTES // 8
+        self._queue: list[tuple[Any, ...]] = []
+        """The unprocessed messages. Each entry is a method followed by its arguments."""
+        self._batch_bytes_left = _BATCH_BYTES // 8
         self._num_requests = 0
         self._waiting: dict[tuple[str, str, int], int] = {}
-        """Each request's number, until it is admitted."""
-        self._ends: dict[bytes, tuple[int, int, PageSizes, PredictedScores | None]] = {}
-        """By the last whole page of a request: its number and its length in pages."""
-        self._uses: list[PageAccess] = []
+        """The serial number of each request that is not admitted yet, by engine, id and length."""
+        self._chain_ends: dict[bytes, tuple[int, int, PageSizes, PredictedScores | None]] = {}
+        """By the key of a request's last full page: its number, page count, sizes and scores."""
+        self._accesses: list[PageAccess] = []
         self._admitted: list[tuple[int, int, int]] = []
-        self._hits = column(_RING * (len(MEMORY_FACTORS) + 1), np.float64).reshape(_RING, -1)
-        """By request. An engine tells only later how much of that it had itself."""
+        """The number, length and local hit of each request that was admitted in this batch."""
+        self._hits = column(_HITS_RING_SIZE * (len(MEMORY_FACTORS) + 1), np.float64).reshape(
+            _HITS_RING_SIZE, -1
+        )
+        """A ring buffer of each request's estimated hit at each size, by request number.
+
+        The hits wait here until the engine reports how much of the prompt its own cache had.
+        """
         self._tokens_hit, self._tokens_asked = np.zeros(len(MEMORY_FACTORS) + 1), 0
 
     def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
+        """Queue a lookup, with the scores that the eviction policy has just given its pages."""
         if engine:
-            self._notes.append(
-                (WorkloadSampler._arrive, engine, lookup, self._clock(), self._prospects())
+            self._queue.append(
+                (
+                    WorkloadSampler._process_lookup,
+                    engine,
+                    lookup,
+                    self._clock(),
+                    self._predicted_scores(),
+                )
             )
-            self._room -= _BATCH_BYTES // _BATCH + len(lookup.prefix) + len(lookup.checkpoints)
-            if self._room <= 0:
-                self._settle()
+            self._batch_bytes_left -= (
+                _BATCH_BYTES // _BATCH_LOOKUPS + len(lookup.prefix) + len(lookup.checkpoints)
+            )
+            if self._batch_bytes_left <= 0:
+                self._process_batch()
 
     def on_save(self, pages: PageRun) -> None:
-        """Pages that no prompt has had were generated, and the next turn may hit them."""
+        """Queue pages that were in no prompt. They are output, which the next turn may hit."""
         if not self._seen_prefixes.has_first(pages.keys):
-            self._notes.append((WorkloadSampler._generate, pages))
-            self._room -= _BATCH_BYTES // _BATCH // 4
-            if self._room <= 0:
-                self._settle()
+            self._queue.append((WorkloadSampler._process_save, pages))
+            self._batch_bytes_left -= _BATCH_BYTES // _BATCH_LOOKUPS // 4
+            if self._batch_bytes_left <= 0:
+                self._process_batch()
 
     def on_report(self, engine: wire.EngineInfo | None, report: wire.StatsReport) -> None:
-        if engine and (visits := report.requests):
-            self._notes.append((WorkloadSampler._admit, engine, visits))
-            self._room -= 1024 * len(visits)
-            if self._room <= 0:
-                self._settle()
+        """Queue an engine's report of the requests that it has admitted."""
+        if engine and (requests := report.requests):
+            self._queue.append((WorkloadSampler._process_report, engine, requests))
+            self._batch_bytes_left -= 1024 * len(requests)
+            if self._batch_bytes_left <= 0:
+                self._process_batch()
 
     def catch_up(self) -> None:
-        """Bring `steps` up to date."""
-        notes, self._notes = self._notes, []
-        self.steps.tick(self._clock(), len(notes))
-        for note in notes:
-            note[0](self, *note[1:])
+        """Process the queued messages, so that `trace` is up to date. This updates no estimate."""
+        queued, self._queue = self._queue, []
+        self.trace.begin_batch(self._clock(), len(queued))
+        for entry in queued:
+            entry[0](self, *entry[1:])
 
     def status(self) -> dict[str, Any]:
-        """The API's `Estimates`, in a node's status."""
-        self._settle()
+        """Finish the current batch, and return the `estimates` part of the node's status."""
+        self._process_batch()
         if not (asked := self._tokens_asked):
             return {}
         sizes = [
@@ -105,93 +123,107 @@ class WorkloadSampler(NodeObserver):
         ]
         return {"estimates": {"tokens_asked": asked, "sizes": sizes}}
 
-    def _arrive(
+    def _process_lookup(
         self,
         engine: wire.EngineInfo,
         lookup: wire.LookupRequest,
         now: float,
-        prospects: PredictedScores | None,
+        scores: PredictedScores | None,
     ) -> None:
-        """A request that queues asks again and again, and counts once."""
-        name, profile = (engine.engine, lookup.request_id, lookup.num_tokens), engine.namespace_info
-        if profile is None or not lookup.request_id or name in self._waiting:
+        """Record a request's arrival. A queued request repeats its lookup, but counts only once."""
+        request_key, info = (
+            (engine.engine, lookup.request_id, lookup.num_tokens),
+            engine.namespace_info,
+        )
+        if info is None or not lookup.request_id or request_key in self._waiting:
             return
-        sizes = self._sizes.get((profile.id, profile.layout_entry.layout)) or self._measure(profile)
-        self._waiting[name] = number = self._num_requests
+        sizes = self._sizes.get((info.id, info.layout_entry.layout)) or self._measure_pages(info)
+        self._waiting[request_key] = number = self._num_requests
         self._num_requests += 1
         keys, keys_per_page = lookup.prefix, lookup.keys_per_page
         stop = len(keys) // (KEY_BYTES * keys_per_page)
-        if prospects and not 0 < stop == sum(prospects.lengths):
-            prospects = None
-        self._use(number, PageAccess(keys, keys_per_page, 0, stop, sizes, prospects))
-        if self.steps.is_heard:
-            self.steps.add(
+        if scores and not 0 < stop == sum(scores.lengths):
+            scores = None
+        self._add_access(number, PageAccess(keys, keys_per_page, 0, stop, sizes, scores))
+        if self.trace.is_recording:
+            self.trace.add(
                 TraceEvent(number, keys, keys_per_page, arrival=(now, lookup.num_tokens, sizes))
             )
 
-    def _generate(self, pages: PageRun) -> None:
-        if (end := self._ends.get(pages.parent)) is None or pages.owner.is_checkpoint:
+    def _process_save(self, pages: PageRun) -> None:
+        """Record generated pages, if they are full pages that continue a known request's chain."""
+        if (end := self._chain_ends.get(pages.parent)) is None or pages.owner.is_checkpoint:
             return
-        number, start, sizes, prospects = end
+        number, start, sizes, scores = end
         if sum(pages.shape.sizes) != sizes.page_bytes or start + pages.num_pages > wire.MAX_KEYS:
             return
-        del self._ends[pages.parent]
-        if prospects:
-            prospects = PredictedScores(
-                (pages.num_pages,), prospects.log_scores[-1:], prospects.trust
-            )
-        self._use(
-            number, PageAccess(pages.keys, 1, start, start + pages.num_pages, sizes, prospects)
+        del self._chain_ends[pages.parent]
+        if scores:
+            scores = PredictedScores((pages.num_pages,), scores.log_scores[-1:], scores.trust)
+        self._add_access(
+            number, PageAccess(pages.keys, 1, start, start + pages.num_pages, sizes, scores)
         )
-        if self.steps.is_heard:
-            self.steps.add(TraceEvent(number, pages.keys))
+        if self.trace.is_recording:
+            self.trace.add(TraceEvent(number, pages.keys))
 
-    def _admit(self, engine: wire.EngineInfo, visits: list[RequestStats]) -> None:
-        for request, num_tokens, num_local, _, _ in visits:
-            number = self._waiting.pop((engine.engine, request, num_tokens), None)
+    def _process_report(self, engine: wire.EngineInfo, requests: list[RequestStats]) -> None:
+        """Record each request's admission, and the size of its hit in the engine's own cache."""
+        for request_id, num_tokens, num_local, _, _ in requests:
+            number = self._waiting.pop((engine.engine, request_id, num_tokens), None)
             if number is not None and 0 <= num_local <= num_tokens < 1 << 31:
                 self._admitted.append((number, num_tokens, num_local))
-                if num_local and self.steps.is_heard:
-                    self.steps.add(TraceEvent(number, local_tokens=num_local))
+                if num_local and self.trace.is_recording:
+                    self.trace.add(TraceEvent(number, local_tokens=num_local))
 
-    def _measure(self, profile: NamespaceInfo) -> PageSizes:
-        spec, layout = profile.spec, profile.layout_entry.layout
+    def _measure_pages(self, info: NamespaceInfo) -> PageSizes:
+        """Compute and cache the size of a namespace's pages and checkpoints."""
+        spec, layout = info.spec, info.layout_entry.layout
         page = sum(whole_shape(spec, layout, spec.page_tokens, False).sizes)
-        # Past every window, and in the middle of a chunk.
+        # Measure a typical checkpoint: beyond every sliding window, and in the middle of a chunk.
         span = min(max(group.span for group in spec.groups), 1 << 31)
         end = spec.align(5 * span // 2) + spec.alignment
         checkpoint = sum(whole_shape(spec, layout, end, True).sizes)
         if len(self._sizes) >= _MAX_LAYOUTS:
             self._sizes.clear()
         sizes = PageSizes(spec.page_tokens, min(page, 1 << 48), min(checkpoint, 1 << 48))
-        return self._sizes.setdefault((profile.id, layout), sizes)
+        return self._sizes.setdefault((info.id, layout), sizes)
 
-    def _use(self, number: int, use: PageAccess) -> None:
-        keys, keys_per_page, start, stop, sizes, prospects = use
-        if start and use.is_sampled:  # an answer comes in many saves, and has one checkpoint
+    def _add_access(self, number: int, access: PageAccess) -> None:
+        """Add an access to the batch, and remember its last key so that output can be matched."""
+        keys, keys_per_page, start, stop, sizes, scores = access
+        if start and access.is_sampled:
+            # Output arrives in many saves but has one checkpoint, so count its size only once.
             sizes = sizes._replace(checkpoint_bytes=min(sizes.checkpoint_bytes, 1))
         if stop:
             end = (stop - start) * keys_per_page * KEY_BYTES
-            self._ends[keys[end - KEY_BYTES : end]] = number, stop, sizes, prospects
-        self._uses.append(use)
+            self._chain_ends[keys[end - KEY_BYTES : end]] = number, stop, sizes, scores
+        self._accesses.append(access)
 
-    def _settle(self) -> None:
+    def _process_batch(self) -> None:
+        """Run the estimator on the batch, and add the admitted requests' hits to the totals."""
         self.catch_up()
-        uses, self._uses = self._uses, []
-        self._room = int(_BATCH_BYTES * min(max(self._num_requests / _YOUNG, 1 / 8), 1))
-        if uses:
-            hits = self._estimator.play(uses)[[not use.start for use in uses]]
-            self._hits[np.arange(self._num_requests - len(hits), self._num_requests) % _RING] = hits
+        accesses, self._accesses = self._accesses, []
+        self._batch_bytes_left = int(
+            _BATCH_BYTES * min(max(self._num_requests / _WARMUP_REQUESTS, 1 / 8), 1)
+        )
+        if accesses:
+            hits = self._estimator.play(accesses)[[not access.start for access in accesses]]
+            self._hits[
+                np.arange(self._num_requests - len(hits), self._num_requests) % _HITS_RING_SIZE
+            ] = hits
         if self._admitted:
             admitted, self._admitted = np.array(self._admitted), []
-            numbers, tokens, local = admitted[admitted[:, 0] >= self._num_requests - _RING].T
-            hits = self._hits[numbers % _RING] - local[:, None]
+            numbers, tokens, local = admitted[
+                admitted[:, 0] >= self._num_requests - _HITS_RING_SIZE
+            ].T
+            hits = self._hits[numbers % _HITS_RING_SIZE] - local[:, None]
             self._tokens_hit += hits.clip(0, (tokens - local)[:, None]).sum(0)
             self._tokens_asked += int((tokens - local).sum())
         _trim(self._waiting)
-        _trim(self._ends)
+        _trim(self._chain_ends)
 
 
 def _trim(table: dict[Any, Any]) -> None:
+    """Drop a table's oldest entries until it has at most `_MAX_OPEN`."""
     for oldest in list(islice(table, max(0, len(table) - _MAX_OPEN))):
         del table[oldest]

@@ -53,7 +53,7 @@ def play(node, requests, engine, report):
         player.play(request)
         local = request.local_blocks * engine.block_tokens
         report(wire.StatsReport(counts={}, requests=[RequestStats(*node.asking, local, (), ())]))
-    return player.tally
+    return player.counts
 
 
 class _Real(RealNode):

@@ -35,4 +35,4 @@ def replay_on(nodes, requests):
         player = Replay(RealNode(connection), ReplayEngine())
         for request in requests:
             player.play(request)
-    return player.tally
+    return player.counts

@@ -86,7 +86,7 @@ def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(checkpoin
     monkeypatch.setattr(trace_buffer, "_MAX_BYTES", 10_000)
     chance, said = random.Random(0), description(ReplayEngine(checkpoint_bytes=checkpoint))
     node = workload_sampler.WorkloadSampler(memory := MemoryTier(1 << 16, EVICTIONS["learned"]))
-    node.steps.listen(float("inf"))
+    node.trace.renew_subscription(float("inf"))
     chains = [chance.randbytes(16 * 300) for _ in range(20)]
     for _ in range(1500):
         name, chain = str(chance.randrange(12)), chance.choice(chains)
@@ -110,8 +110,8 @@ def test_any_order_of_any_calls_leaves_sane_figures_and_bounded_tables(checkpoin
             node.status()
     estimates = list(rates(node.status()).values())
     assert estimates == sorted(estimates) and 0 <= estimates[0] < estimates[-1] <= 1
-    assert len(node._waiting) <= 8 and len(node._ends) <= 8
-    assert 0 < len(node.steps.latest) < 40 < node.steps.sequence
+    assert len(node._waiting) <= 8 and len(node._chain_ends) <= 8
+    assert 0 < len(node.trace.events) < 40 < node.trace.sequence
 
 
 def naive_optimum(chains, capacity):

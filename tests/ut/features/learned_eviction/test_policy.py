@@ -103,10 +103,10 @@ def test_it_soon_gives_up_what_it_learned_of_other_traffic():
         player = Replay(SimulatedNode(80 * PAGE, eviction), ReplayEngine())
         for request in before + after[:200]:
             player.play(request)
-        player.tally.hit_blocks = player.tally.num_blocks = 0
+        player.counts.hit_blocks = player.counts.num_blocks = 0
         for request in after[200:]:
             player.play(request)
-        hits.append(100 * player.tally.hit_ratio)
+        hits.append(100 * player.counts.hit_ratio)
     assert hits[0] > hits[1] - 1
 
 
@@ -169,9 +169,9 @@ def test_of_two_checkpoints_the_one_that_saves_fewer_tokens_goes(monkeypatch):
     long, *short = (ReplayRequest(0, n * 512, traffic.fresh(n)) for n in (24, 1, 1, 1, 1, 1))
     for request in (long, *short):
         player.play(request)
-    before = player.tally.hit_blocks
+    before = player.counts.hit_blocks
     player.play(long)
-    assert player.tally.hit_blocks - before == 24
+    assert player.counts.hit_blocks - before == 24
 
 
 def test_the_books_stay_whole_whatever_comes_and_goes(monkeypatch):
@@ -301,7 +301,7 @@ def test_the_memory_moves_over_to_a_model_with_smaller_pages():
         player = Replay(node, ReplayEngine())
         for request in some:
             player.play(request)
-    assert player.tally.hit_ratio > 0.9
+    assert player.counts.hit_ratio > 0.9
 
 
 def test_a_write_does_not_look_past_every_page_that_lookups_found(monkeypatch):
