@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from ascend_store.core.pages import KEY_BYTES, MEMORY_FACTORS
 from ascend_store.node.eviction import PredictedScores
 from ascend_store.node.memory.index import column
+from ascend_store.node.tag_table import TagTable
 from ascend_store.protocol.eviction_scores import AGE_BAND_OF, LRU_LOG_SCORES, NUM_AGE_BANDS
 from ascend_store.protocol.wire import MAX_KEYS
 
@@ -91,9 +92,9 @@ class HitRateEstimator:
     def __init__(self, capacity_bytes: int) -> None:
         self._capacities = capacity_bytes * np.array(MEMORY_FACTORS)
         self._now, self._num_runs = 0, 1
-        self._latest: Ints = column(1 << _SLOT_BITS, np.int64)
+        self._latest = TagTable(1 << _SLOT_BITS, tag_mask=-1 << _RUN_BITS)
         """By a key's first bits, its last bits and its latest run."""
-        self._checkpoints: Ints = column(1 << _SLOT_BITS, np.int64)
+        self._checkpoints = TagTable(1 << _SLOT_BITS, tag_mask=-1 << _RUN_BITS)
         """The same, for the checkpoint after that page."""
         self._levels = column(_NUM_RUNS * NUM_AGE_BANDS, np.int16).reshape(_NUM_RUNS, -1)
         self._born: Ints = column(_NUM_RUNS, np.int64)
@@ -153,14 +154,15 @@ class HitRateEstimator:
 
     def _swap(self, words: Ints, runs: Ints, use: Ints) -> Ints:
         """Note each key's run, and give the one before it, or 0."""
-        in_order = np.sort((words & ((1 << _SLOT_BITS) - 1)) << 32 | np.arange(len(words)))
+        slots, tags = self._latest.locate_words(words)
+        in_order = np.sort(slots << 32 | np.arange(len(words)))
         slots, order = in_order >> 32, in_order & 0xFFFFFFFF
-        entries = (words & (-1 << _RUN_BITS) | runs).take(order)
-        old, is_repeat = self._latest.take(slots), slots[1:] == slots[:-1]
+        entries = (tags | runs).take(order)
+        old, is_repeat = self._latest.entries.take(slots), slots[1:] == slots[:-1]
         old[1:] = np.where(is_repeat, entries[:-1], old[1:])
-        self._latest.put(slots, entries)
+        self._latest.entries.put(slots, entries)
         before = np.empty_like(words)
-        before[order] = _run_of(old, entries)
+        before[order] = self._latest.values_of(old, entries)
         # Another key may have taken a page's slot. If its child is known, so was it.
         for _ in range(2):
             lost = ((before[:-1] == 0) & (before[1:] != 0) & (use[:-1] == use[1:])).nonzero()[0]
@@ -184,14 +186,15 @@ class HitRateEstimator:
 
     def _swap_checkpoints(self, words: Ints, runs: Ints, is_saved: Flags) -> Ints:
         """As `_swap`, but only some are noted."""
-        slots, entries = words & ((1 << _SLOT_BITS) - 1), words & (-1 << _RUN_BITS) | runs
+        slots, tags = self._checkpoints.locate_words(words)
+        entries = tags | runs
         places = slots << 32 | np.arange(len(words))
         saved = np.append(-1, np.sort(places[is_saved]))
         last = saved.take(saved.searchsorted(places) - 1)
         in_batch = entries.take(last & 0xFFFFFFFF, mode="clip")
-        old = np.where(last >> 32 == slots, in_batch, self._checkpoints.take(slots))
-        self._checkpoints.put(slots[is_saved], entries[is_saved])
-        return _run_of(old, entries)
+        old = np.where(last >> 32 == slots, in_batch, self._checkpoints.entries.take(slots))
+        self._checkpoints.entries.put(slots[is_saved], entries[is_saved])
+        return self._checkpoints.values_of(old, entries)
 
     def _shares(self, claims: _Claims, times: Ints, born: Floats, trust: float) -> Floats:
         """By factor, how much of each claim is a hit. It is judged at the last moment before it."""
@@ -251,12 +254,6 @@ class HitRateEstimator:
             levels += np.float32(trust) * self._levels.take(cells)
         whole: Ints = np.minimum(levels, _NUM_LEVELS - 1).astype(np.int64)
         return whole
-
-
-def _run_of(old: Ints, entries: Ints) -> Ints:
-    """0 where the old entry is another key's."""
-    runs: Ints = (old & ((1 << _RUN_BITS) - 1)) * ((old ^ entries) >> _RUN_BITS == 0)
-    return runs
 
 
 def _samples(uses: list[PageAccess]) -> tuple[Ints, Ints, Ints]:

@@ -1,53 +1,48 @@
-"""Tells a prefix that several conversations share from one that a single conversation has."""
+"""Distinguishes a prefix that several conversations share from one that belongs to just one."""
 
-import zlib
-
-import numpy as np
 
 from ascend_store.core.pages import KEY_BYTES
-from ascend_store.node.memory.index import Keys, column
+from ascend_store.node.memory.index import Keys
 from ascend_store.node.plugins import NodeObserver
+from ascend_store.node.tag_table import TagTable
 from ascend_store.protocol import wire
 
 _NUM_MARKS = 1 << 19
-_LOW = (1 << 32) - 1
-_FORK = 1
-"""In a mark's low half, which otherwise stands for the request whose prompt ended there."""
+_MAX_MARK = (1 << 32) - 1
+_NO_MARK, _FORK = 0, 1
+"""Any higher mark is the hash of the id of the request whose prompt ended at that key."""
 
 
 class SharedPrefixTable(NodeObserver):
-    """A prompt that goes on from where another ended is its next turn, if it is the first to do so.
-    Any other way to meet an earlier prompt is a fork, and all before a fork is shared.
+    """Marks the keys at which prompts end, and the keys at which they fork.
 
-    Marks lie in a fixed table, over whatever was there. Each prompt that forks renews the mark.
+    The first prompt that continues from the end of an earlier prompt is that conversation's next
+    turn. Any other overlap with an earlier prompt is a fork, and all keys up to a fork are shared.
+
+    The table is lossy, so each prompt that forks renews the mark.
     """
 
     def __init__(self) -> None:
-        self._marks: Keys = column(_NUM_MARKS, np.uint64)
+        self._marks = TagTable(_NUM_MARKS, tag_mask=~_MAX_MARK)
 
     def on_lookup_answered(
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
-        met, is_longer = found.num_seen * KEY_BYTES, found.num_seen * KEY_BYTES < len(lookup.prefix)
-        own = zlib.crc32(lookup.request_id.encode()) | 2
-        if met:
-            slot, tag = _place(lookup.prefix[met - KEY_BYTES : met])
-            mark = self._marks.item(slot) ^ tag
-            if _FORK < mark <= _LOW and is_longer:
-                self._marks[slot] = 0
-            elif mark != own or not lookup.request_id:  # a request that queues asks again
-                self._marks[slot] = tag | _FORK
-        if is_longer:
-            slot, tag = _place(lookup.prefix[-KEY_BYTES:])
-            self._marks[slot] = tag | own
+        """Mark where the prompt leaves the earlier prompts, and where it ends."""
+        seen_bytes = found.num_seen * KEY_BYTES
+        has_new_keys = seen_bytes < len(lookup.prefix)
+        own_mark = hash(lookup.request_id) & _MAX_MARK | 2
+        if seen_bytes:
+            last_seen = lookup.prefix[seen_bytes - KEY_BYTES : seen_bytes]
+            mark = self._marks.get_one(last_seen)
+            if _FORK < mark <= _MAX_MARK and has_new_keys:
+                self._marks.put_one(last_seen, _NO_MARK)  # A prompt has only one next turn.
+            elif mark != own_mark or not lookup.request_id:  # A queued request repeats its lookup.
+                self._marks.put_one(last_seen, _FORK)
+        if has_new_keys:
+            self._marks.put_one(lookup.prefix[-KEY_BYTES:], own_mark)
 
     def num_shared(self, keys: Keys) -> int:
-        """Of a chain's leading keys."""
-        marks = self._marks.take(keys[:, 0].view(np.int64) & (_NUM_MARKS - 1))
-        is_fork: bytes = (marks == keys[:, 1] >> np.uint64(32) << np.uint64(32) | _FORK).tobytes()
+        """Return how many leading keys of a chain other conversations are known to share."""
+        is_fork: bytes = (self._marks.get(keys) == _FORK).tobytes()
         return is_fork.rfind(1) + 1
-
-
-def _place(key: bytes) -> tuple[int, int]:
-    words = memoryview(key).cast("Q")
-    return words[0] & (_NUM_MARKS - 1), words[1] & ~_LOW

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ascend_store.features.learned_eviction.predictor import NO_BAND, ReusePredictor
 from ascend_store.features.learned_eviction.turn_features import NUM_TRAITS, Turn
 from ascend_store.node.memory.index import Keys, column
+from ascend_store.node.tag_table import TagTable
 from ascend_store.protocol.eviction_scores import (
     AGE_BAND_EDGES,
     AGE_BAND_OF,
@@ -28,8 +29,7 @@ NUM_RUNS = 1 << 16
 SLOT = NUM_RUNS - 1
 FIRST_LESSON = 64
 _NUM_TAGS = 1 << 21
-_TAG = -1 << 42
-"""An entry of the table has these bits of the key, and the run in the others."""
+_RUN_BITS = 42
 _MAX_STRETCHES = 64
 _BATCH = 256
 _LEFT_BEHIND = log(8)
@@ -60,7 +60,7 @@ class AccessHistory:
         self.opened_at: NDArray[np.int64] = column(NUM_RUNS, np.int64)
         self.worth = column(NUM_RUNS * NUM_AGE_BANDS, np.float32).reshape(NUM_RUNS, -1)
         """See `ReusePredictor.worth`."""
-        self._tags: NDArray[np.int64] = column(_NUM_TAGS, np.int64)
+        self._latest_run = TagTable(_NUM_TAGS, tag_mask=-1 << _RUN_BITS)
         self._traits = column(NUM_RUNS * NUM_TRAITS, np.float32).reshape(NUM_RUNS, -1)
         self._gaps = column(NUM_RUNS * 2, np.uint8).reshape(NUM_RUNS, -1)
         self._reused_at: NDArray[np.int64] = column(NUM_RUNS, np.int64)
@@ -75,14 +75,12 @@ class AccessHistory:
 
     def find(self, keys: Keys) -> Runs:
         """0 for a key that is new, or forgotten."""
-        words = keys.view(np.int64)
-        runs: Runs = self._tags.take(words[:, 0] & (_NUM_TAGS - 1)) ^ (words[:, 1] & _TAG)
+        runs = self._latest_run.get(keys)
         runs *= (runs > max(self.last_run - NUM_RUNS, 0)) & (runs <= self.last_run)
         return runs
 
     def note(self, keys: Keys, runs: Runs | int) -> None:
-        words = keys.view(np.int64)
-        self._tags[words[:, 0] & (_NUM_TAGS - 1)] = words[:, 1] & _TAG | runs
+        self._latest_run.put(keys, runs)
 
     def stretches(self, chain: Keys) -> list[ChainSpan]:
         """Of its leading pages that are known.

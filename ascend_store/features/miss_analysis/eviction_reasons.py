@@ -1,4 +1,4 @@
-"""A short memory of how pages were lost, to tell that from never having been stored."""
+"""Remembers why pages were lost, to distinguish such a miss from a page that was never stored."""
 
 from collections.abc import Callable
 
@@ -9,45 +9,48 @@ from ascend_store.core.pages import PageOwner, PageRun, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.memory.index import Keys, column, unpack
 from ascend_store.node.plugins import NodeObserver
+from ascend_store.node.tag_table import TagTable
 
 REASONS = (Reason.NOT_STORED, *(each for each in Reason if each is not Reason.NOT_STORED))
-"""By the number that `EvictionReasonTable.of` gives."""
+"""The reason for each code that `EvictionReasonTable.of` returns."""
 _CODES = {reason: code for code, reason in enumerate(REASONS)}
 _VAGUE_CODES = [_CODES[Reason.NOT_STORED], _CODES[Reason.EVICTED]]
-_ENTRY = np.dtype([("tag", np.uint32), ("at", np.uint32), ("code", np.uint8)])
+"""The reasons that a more specific one may replace."""
 
 
 class EvictionReasonTable:
-    """Each loss takes a place in a fixed table, over whatever was there."""
+    """A lossy table of why and when each page was lost. New entries displace old ones."""
 
     def __init__(self, size: int = 1 << 22) -> None:
-        self._table = column(size, _ENTRY)
+        self._tags = TagTable(size, tag_mask=0xFFFF_FFFF, dtype=np.uint32)
+        self._codes: NDArray[np.uint8] = column(size, np.uint8)
+        self._times: NDArray[np.uint32] = column(size, np.uint32)
 
     def note(self, keys: Keys, reason: Reason, now: float) -> None:
-        """`now` is in Unix seconds. `NOT_STORED` forgets."""
-        entries = np.empty(len(keys), _ENTRY)
-        entries["tag"], entries["at"], entries["code"] = keys[:, 1], now, _CODES[reason]
-        self._table[self._slots(keys)] = entries
+        """Record that these pages were lost at Unix time `now`. `NOT_STORED` clears the reason."""
+        slots, tags = self._tags.locate(keys)
+        self._tags.entries[slots] = tags
+        self._codes[slots], self._times[slots] = _CODES[reason], now
 
     def of(self, keys: Keys) -> tuple[NDArray[np.uint8], NDArray[np.uint32]]:
-        """Each page's last loss, as a place in `REASONS`, and its time."""
-        entries = self._table[self._slots(keys)]
-        is_known = entries["tag"] == keys[:, 1].astype(np.uint32)
-        return entries["code"] * is_known, entries["at"] * is_known
+        """Return the reason for each page's latest loss, as an index into `REASONS`, and its time.
 
-    def _slots(self, keys: Keys) -> NDArray[np.int64]:
-        return keys[:, 0].view(np.int64) & (len(self._table) - 1)
+        Both are 0 for a page that is not in the table.
+        """
+        slots, tags = self._tags.locate(keys)
+        is_known = self._tags.entries.take(slots) == tags
+        return self._codes.take(slots) * is_known, self._times.take(slots) * is_known
 
 
 class MissingPageTracker(NodeObserver):
     """Records in `table` why each page went missing, for the classifier to read at a later miss."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        """`clock` returns Unix seconds."""
+        """Create a tracker with an empty table. `clock` returns Unix seconds."""
         self.table = EvictionReasonTable()
         self._clock = clock
         self._unwritten: dict[Tier, EvictionReasonTable] = {}
-        """The pages that each lower tier did not take. A tier has no table until there is one."""
+        """For each lower tier, the pages whose write-back failed. The first failure creates it."""
 
     def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
         self.table.note(keys, reason, self._clock())
@@ -74,6 +77,7 @@ class MissingPageTracker(NodeObserver):
             unwritten.note(_listed_in(unwritten, pages.keys), Reason.NOT_STORED, 0)
 
     def explain_missing_page(self, key: bytes) -> Reason:
+        """Return the recorded reason for the loss of a page, or `NOT_STORED` if there is none."""
         codes, _ = self.table.of(unpack(key))
         return REASONS[int(codes[0])]
 

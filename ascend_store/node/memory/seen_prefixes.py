@@ -1,44 +1,40 @@
-"""A short memory of which prefixes have been asked for, to see where prompts fork."""
-
-import struct
+"""Remembers the keys of recent lookups, to find where a new prompt forks from earlier ones."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ascend_store.node.memory.index import Keys, column
+from ascend_store.node.memory.index import Keys
+from ascend_store.node.tag_table import TagTable
 
-_KEY = struct.Struct("QQ")
+_SEEN = 1
 
 
 class SeenPrefixFilter:
-    """Stored pages cannot show a fork inside a page, nor any at all for a model of states alone.
+    """A lossy set of the keys that recent lookups have contained.
 
-    Each position leaves a tag in a fixed table, over whatever was there. A wrong answer costs one
-    checkpoint saved in vain or not saved, and never a wrong hit.
+    The stored pages cannot serve instead. They do not show a fork inside a page, and a model that
+    stores only checkpoints has no prefix pages at all. A wrong answer costs one checkpoint that is
+    saved in vain or not saved, and never a wrong hit.
     """
 
     def __init__(self, num_tags: int = 1 << 21) -> None:
-        self._tags = column(num_tags, np.uint32)
-        self._view = self._tags.data
+        self._table = TagTable(num_tags, tag_mask=0xFFFF_FFFE, dtype=np.uint32)
 
     def record(self, keys: Keys) -> None:
-        slots, tags = self._place(keys)
-        self._tags[slots] = tags
+        """Add the keys to the set, which may displace older keys."""
+        self._table.put(keys, _SEEN)
 
     def has_first(self, keys: bytes) -> bool:
-        low, high = _KEY.unpack_from(keys)
-        return bool(self._view[low & (len(self._view) - 1)] == high & 0xFFFFFFFF | 1)
+        """Return whether the first of these packed keys is in the set."""
+        return self._table.get_one(keys) == _SEEN
 
     def num_seen(self, keys: Keys, stride: int) -> int:
-        """How many leading keys an earlier chain had too: found in strides, then key by key."""
-        start = self._last_seen(keys[stride - 1 :: stride]) * stride
-        return start + self._last_seen(keys[start : start + stride])
+        """Return how many leading keys of a chain an earlier lookup has also had.
 
-    def _last_seen(self, keys: Keys) -> int:
-        slots, tags = self._place(keys)
-        seen: bytes = (self._tags.take(slots) == tags).tobytes()
-        return seen.rfind(1) + 1
+        The search tests every `stride`th key, and then each key of the stride after the last match.
+        """
+        start = self._count_to_last_seen(keys[stride - 1 :: stride]) * stride
+        return start + self._count_to_last_seen(keys[start : start + stride])
 
-    def _place(self, keys: Keys) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
-        slots = keys[:, 0].view(np.int64) & (len(self._tags) - 1)
-        return slots, keys[:, 1].astype(np.uint32) | np.uint32(1)
+    def _count_to_last_seen(self, keys: Keys) -> int:
+        is_seen: bytes = (self._table.get(keys) == _SEEN).tobytes()
+        return is_seen.rfind(1) + 1

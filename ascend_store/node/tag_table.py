@@ -1,0 +1,76 @@
+"""A lossy hash table of fixed size, for remembering a small value for each recently seen key."""
+
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ascend_store.node.memory.index import Keys, column
+
+Words = NDArray[np.int64]
+
+_KEY = struct.Struct("qq")
+
+
+class TagTable:
+    """A direct-mapped table, as in a CPU cache: a new key overwrites whichever key had its slot.
+
+    A key is two uniformly random 64-bit words. The first word chooses the slot. Some bits of the
+    second word, the *tag*, are stored in the slot's entry, and the entry's other bits hold a value:
+
+        slot  = first_word & (num_slots - 1)
+        tag   = second_word & tag_mask
+        entry = tag | value
+
+    So the table can forget a key, and with a chance of 2 ** -(bits in the tag) it mistakes one key
+    for another. Use it only where neither can cause a wrong hit.
+    """
+
+    def __init__(self, num_slots: int, tag_mask: int, dtype: DTypeLike = np.int64) -> None:
+        """Create an empty table. `num_slots` is a power of two, and `dtype` that of an entry."""
+        self.entries: NDArray[Any] = column(num_slots, dtype)
+        self._slot_mask, self._tag_mask = num_slots - 1, tag_mask
+
+    def put(self, keys: Keys, values: Words | int) -> None:
+        """Store a value for each key. A value must have none of the bits of `tag_mask`."""
+        slots, tags = self.locate(keys)
+        self.entries[slots] = tags | values
+
+    def get(self, keys: Keys) -> Words:
+        """Return each key's value.
+
+        For a key that is not in the table, the result has some bit of `tag_mask` set, and so equals
+        no value. Callers compare the result anyway, so this saves a pass over the keys.
+        """
+        slots, tags = self.locate(keys)
+        values: Words = self.entries.take(slots) ^ tags
+        return values
+
+    def put_one(self, key: bytes, value: int) -> None:
+        """Store a value for one packed key, without the fixed cost of numpy's array operations."""
+        first, second = _KEY.unpack_from(key)
+        self.entries[first & self._slot_mask] = second & self._tag_mask | value
+
+    def get_one(self, key: bytes) -> int:
+        """Return what `get` would for one packed key. Any bytes after that key are ignored."""
+        first, second = _KEY.unpack_from(key)
+        entry: int = self.entries.item(first & self._slot_mask)
+        return entry ^ (second & self._tag_mask)
+
+    # For callers that read and write `entries` themselves
+
+    def locate(self, keys: Keys) -> tuple[Words, Words]:
+        """Return the slot and the tag of each key."""
+        words = keys.view(np.int64)
+        return words[:, 0] & self._slot_mask, words[:, 1] & self._tag_mask
+
+    def locate_words(self, words: Words) -> tuple[Words, Words]:
+        """Return the slot and the tag of keys of which the caller has only one word each."""
+        return words & self._slot_mask, words & self._tag_mask
+
+    def values_of(self, entries: Words, tagged: Words) -> Words:
+        """Return the value in each entry, or 0 where its tag differs from that in `tagged`."""
+        has_same_tag = (entries ^ tagged) & self._tag_mask == 0
+        values: Words = (entries & ~self._tag_mask) * has_same_tag
+        return values
