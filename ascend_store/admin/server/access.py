@@ -14,6 +14,8 @@ from ascend_store.settings import Settings
 
 _ADMIN_ORGANIZATION = "O=ascend-store-admin"
 _TOKEN_KINDS = {"admin_token_file": "admin token", "admin_read_token_file": "read-only token"}
+CREDENTIAL_SETTINGS = ("admin_cert", "admin_key", "admin_client_ca", *_TOKEN_KINDS)
+"""The settings that name the files which protect the TCP address."""
 _ATTRIBUTE = re.compile(r"(?:\\.|[^,+\\])+")  # of a subject, as RFC 2253 writes it
 
 
@@ -93,7 +95,7 @@ class AccessControl:
 
 
 def check(settings: Settings) -> None:
-    """Refuse unsafe admin settings, before the node claims or replaces anything."""
+    """Refuse admin settings that are unsafe or have no effect, before the node claims anything."""
     assert settings.admin_dir is not None
     if settings.admin_dir.resolve().is_relative_to(settings.dir.resolve()):
         raise SettingsError(
@@ -101,6 +103,11 @@ def check(settings: Settings) -> None:
         )
     if settings.admin:
         AccessControl(settings)
+    elif unused := [name for name in CREDENTIAL_SETTINGS if getattr(settings, name)]:
+        raise SettingsError(
+            f"setting admin is not set, so {', '.join(unused)} would have no effect: TLS and "
+            "tokens protect only a TCP address. Add --admin [HOST:]PORT, or remove those settings"
+        )
 
 
 def identify_owner(uid: int | None) -> CallerIdentity:

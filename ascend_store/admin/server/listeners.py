@@ -12,7 +12,12 @@ import grpc
 from ascend_store.admin.node_client import NodeClient
 from ascend_store.admin.rpcs.context import Rpc
 from ascend_store.admin.server import dispatch, health, local_users, reflection
-from ascend_store.admin.server.access import AccessControl, CallerIdentity, identify_owner
+from ascend_store.admin.server.access import (
+    CREDENTIAL_SETTINGS,
+    AccessControl,
+    CallerIdentity,
+    identify_owner,
+)
 from ascend_store.admin.server.credentials import Reloaded, Tls
 from ascend_store.core.errors import SettingsError
 from ascend_store.ipc.socket_dir import prepare_admin
@@ -21,13 +26,6 @@ from ascend_store.settings import Settings
 logger = logging.getLogger(__name__)
 
 _SOCKET = "admin.sock"
-_CREDENTIALS = (
-    "admin_cert",
-    "admin_key",
-    "admin_client_ca",
-    "admin_token_file",
-    "admin_read_token_file",
-)
 _MAX_SOCKET_PATH, _MAX_CALLS = 107, 1024
 _CHECK_INTERVAL_S = 0.5
 _OPTIONS = [
@@ -72,10 +70,8 @@ class Listeners:
             await asyncio.sleep(_CHECK_INTERVAL_S)
             faults = [
                 f"setting {name}: {path} is gone, and the node could not start again without it"
-                for name in _CREDENTIALS
-                if self._settings.admin
-                and (path := getattr(self._settings, name))
-                and not os.path.exists(path)  # noqa: PTH110 (Path's raises if it may not look)
+                for name in CREDENTIAL_SETTINGS
+                if (path := getattr(self._settings, name)) and not os.path.exists(path)  # noqa: PTH110 (Path's raises if it may not look)
             ]
             try:
                 await self._restore_socket()

@@ -195,6 +195,14 @@ def test_a_withdrawn_token_ends_its_stream(nodes, tmp_path):
         assert client.address.startswith("localhost:")
 
 
+def test_a_certificate_without_an_address_is_refused_before_anything_is_taken(tmp_path, pki):
+    command = [*COMMAND, "serve", "--dir", tmp_path / "pool", "--admin-cert", pki / "node.crt"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 2
+    assert "admin_cert would have no effect" in result.stderr and "--admin " in result.stderr
+    assert not (tmp_path / "pool").exists()
+
+
 def test_an_open_address_is_refused_before_anything_is_taken(tmp_path):
     command = [*COMMAND, "serve", "--dir", tmp_path / "pool"]
     env = os.environ | {"ASCEND_STORE_ADMIN": "192.0.2.1:0"}  # no host has it, so it binds nothing
@@ -223,6 +231,12 @@ def test_an_open_address_is_refused_before_anything_is_taken(tmp_path):
         ("admin=1 admin_token_file=absent", "cannot read"),
         ("admin=1 admin_token_file=.", "not a plain file"),
         ("admin=1 admin_token_file=empty", "no token"),
+        ("admin_cert=node.crt", "admin is not set, so admin_cert would have no effect"),
+        ("admin_key=node.key", "so admin_key would have no effect"),
+        ("admin_client_ca=ca.crt", "so admin_client_ca would have no effect"),
+        ("admin_token_file=token", "so admin_token_file would have no effect"),
+        ("admin_read_token_file=token", "so admin_read_token_file would have no effect"),
+        ("admin_cert=node.crt admin_key=node.key", "so admin_cert, admin_key would have no effect"),
         ("admin_dir=pool/admin", "which engines mount"),
     ],
 )
