@@ -1,6 +1,6 @@
 """The node: the process on each host that owns the pool's shared memory and its lower tiers.
 
-Engines connect to the node over a unix socket. They ask which pages it has (a lookup), and take
+Engines connect to the node over a unix socket. They query which pages it has (a lookup), and take
 leases on its memory to copy pages in (a save) or out (a load). The node never copies a page's
 bytes itself. It runs on one thread, and everything but `server` is a state machine that is handed
 the messages and the time.

@@ -1,4 +1,4 @@
-"""The clients of the node, and what the operator's rules mean for each engine. A state machine."""
+"""Tracks the node's clients, and applies the operator's rules to each engine."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -45,10 +45,11 @@ class EngineSessions(RuleObserver):
         return len(self._described)
 
     def descriptions(self) -> list[wire.EngineInfo]:
+        """Return the description of each attached engine."""
         return list(self._described.values())
 
     def removal_subscribers(self) -> list[tuple[NamespaceInfo, Send]]:
-        """Return the namespace of each engine that wants `PagesRemoved`, and the way to send it."""
+        """Return the namespace of each engine that wants `PagesRemoved`, and its `Send`."""
         return [
             (info.namespace_info, session.send)
             for session, info in self._described.items()
@@ -65,11 +66,11 @@ class EngineSessions(RuleObserver):
     def disconnect(self, session: EngineSession) -> None:
         self._described.pop(session, None)
 
-    def learn_epoch(self, origin: PageOwner) -> None:
-        """Adopt a lookup's epoch if it is the later one: the engine may have outlived a node."""
-        if not 0 <= origin.epoch < MAX_EPOCH or len(origin.namespace) > 1024:
+    def learn_epoch(self, owner: PageOwner) -> None:
+        """Adopt a lookup's epoch if it is higher than ours. The engine may have outlived a node."""
+        if not 0 <= owner.epoch < MAX_EPOCH or len(owner.namespace) > 1024:
             raise wire.ProtocolError("a malformed owner")
-        self._rules.learn_epoch(origin.namespace, origin.epoch)
+        self._rules.learn_epoch(owner.namespace, owner.epoch)
 
     def apply_rules(
         self, session: EngineSession, request: wire.LookupRequest, result: wire.LookupResult
@@ -97,6 +98,7 @@ class EngineSessions(RuleObserver):
         self._observers.on_report(session.info, report)
 
     def status(self) -> list[dict[str, Any]]:
+        """Return each engine's entry in the node's status."""
         return [
             {
                 "name": info.engine,

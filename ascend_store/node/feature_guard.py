@@ -1,7 +1,7 @@
 """Keeps a bug in an optional feature from ending the node.
 
-The node's memory is worth more than any of its features. So the data path reaches each of them
-through a `FeatureGuard`, which turns it off at its first exception. The feature is not tried again
+A crash would lose every page in the node's memory. So the data path calls each feature through a
+`FeatureGuard`, which turns the feature off at its first exception. The feature is not tried again
 until the node restarts: its own state may be half updated, and could grow without bound or keep the
 node busy. The failure is logged once, and counted as `features_failed.NAME` for `status`, the
 metrics and `doctor`.
@@ -24,9 +24,9 @@ FEATURES = {
     "learned_eviction": "pages are evicted by LRU",
     "fork_detection": "no resume point is saved where prompts fork",
     "hints": "keeps have ended, and hints that need the node are refused",
-    "pins": "what is pinned stays so, and pins cannot be made or lifted",
+    "pins": "pinned pages stay pinned, and pins cannot be added or removed",
     "events": "stored and removed pages are not published",
-    "usage": "the status does not show which tenants have the memory",
+    "usage": "the status does not show which tenants use the memory",
 }
 """The name of each feature, as the metrics label it, and what is logged if the feature fails."""
 

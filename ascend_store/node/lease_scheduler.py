@@ -25,7 +25,8 @@ from ascend_store.protocol import wire
 
 _GIVE_WAY_S = 0.005
 """How long a save lets lookups and loads go first. A P/D transfer may be waiting for the save."""
-_SIGN_OF_LIFE_S = 0.05
+_PROGRESS_INTERVAL_S = 0.05
+"""How often a reservation that waits for its pages is sent an `InProgress`."""
 _MAX_VICTIMS = 4096
 """A save that has evicted this many pages without making room for one of its own is refused."""
 
@@ -46,7 +47,7 @@ class Wakeup(Enum):
 
     RETRY = auto()
     FETCH = auto()
-    """A waiting load may ask the lower tiers for its next pages."""
+    """A waiting load may fetch its next pages from the lower tiers."""
     COMMIT = auto()
     """The client has ended its lease, and has written all that it was granted."""
     RELEASE = auto()
@@ -105,11 +106,12 @@ class LeaseScheduler:
 
     @property
     def has_more(self) -> bool:
-        """Whether a save can go on without waiting for anything."""
+        """Whether a save can proceed without waiting for anything."""
         return self._is_making_room or bool(self._giving_way)
 
     @property
     def is_busy(self) -> bool:
+        """Whether a save or a load is waiting, so that its deadline must be checked."""
         return bool(self._waiting)
 
     @property
@@ -251,14 +253,20 @@ class LeaseScheduler:
         return [lease for lease in self._giving_way if lease.client is client]
 
     def _may_fetch(self, lease: PendingLease) -> bool:
-        """Pages that a reservation cannot take yet would only evict those of other reservations."""
+        """Return whether a load may fetch pages.
+
+        A reservation may not while it cannot lease them, since they would evict other loads' pages.
+        """
         if not lease.is_reservation:
             return True
         lacks_budget = self._memory.lacks_budget(lease.client, lease.unleased[0])
         return not (lacks_budget or self._is_behind(lease))
 
     def _is_behind(self, lease: PendingLease) -> bool:
-        """One client's reservations go in turn. Side by side, each could take another's room."""
+        """Return whether a reservation must wait for an earlier request of the same client.
+
+        A client's reservations run one at a time, or each could take the room that another needs.
+        """
         if not lease.is_reservation:
             return False
         for other in self._waiting:
@@ -310,7 +318,7 @@ class LeaseScheduler:
         """
         if self._write_backs:
             rows = self._memory.present(pages)
-            self._mark_used_below(rows[rows != 0])
+            self._mark_used_in_lower_tiers(rows[rows != 0])
 
     # The steps of a load
 
@@ -328,14 +336,15 @@ class LeaseScheduler:
             rows = memory.read(client, request.id, runs[0], is_hold=request.every_page)
             if not len(rows):
                 break
-            # No lookup has marked a part of a page: those go to another node, or skip the memory.
+            # If this node has only some shards of a page, no lookup has marked the page as used:
+            # its lookups are sent to another node, or skip the memory tier.
             if not runs[0].shape.is_whole and not runs[0].owner.is_in_transit:
                 memory.use(rows)
-                self._mark_used_below(rows)
+                self._mark_used_in_lower_tiers(rows)
             runs[0] = runs[0].sliced(len(rows), runs[0].num_pages)
             if not runs[0].keys:
                 del runs[0]
-            for other in self._waiting:  # Those in line behind this load have made progress too.
+            for other in self._waiting:  # The loads queued behind this one have progressed too.
                 if other is lease or (other.client is client and self._is_behind(other)):
                     other.deadline = self._clock() + other.request.wait_s
         return not runs or (request.id in client.leases and not request.every_page)
@@ -343,35 +352,37 @@ class LeaseScheduler:
     def fetch_missing_pages(self, lease: PendingLease, request: wire.ReadLeaseRequest) -> None:
         """Have the lower tiers fetch a load's next pages.
 
-        Raise `PoolError` if the pages will not come, or if the load's deadline has passed.
+        Raise `PoolError` if the pages cannot be fetched, or if the load's deadline has passed.
         """
         now, first = self._clock(), lease.unleased[0]
         try:
-            timeout_reason = self._demand(lease, first)
+            timeout_reason = self._request_fetch(lease, first)
         except PoolError as error:
             if error.reason is Reason.EVICTED:
-                raise PoolError(self._why_gone(first)) from None
+                raise PoolError(self._miss_reason(first)) from None
             raise
         if now >= lease.deadline:
             raise PoolError(timeout_reason)
-        # A scheduler's connection takes a short silence for a stalled node.
-        if request.every_page and now > lease.progress_sent_at + _SIGN_OF_LIFE_S:
+        # A scheduler's connection treats even a short silence as a stalled node.
+        if request.every_page and now > lease.progress_sent_at + _PROGRESS_INTERVAL_S:
             lease.progress_sent_at = now
             lease.send(wire.InProgress(id=request.id))
 
     def read_ahead(self, runs: list[PageRun]) -> None:
-        """Fetch these pages once the pages that some load is waiting for have been asked for."""
+        """Queue a read-ahead of these pages. It starts after the fetches that loads wait for."""
         self._to_read_ahead.append(runs)
 
     def refuse(self, lease: PendingLease, reason: Reason) -> None:
-        """Give up what a save or a load has leased so far, and send its client the reason."""
+        """Release what a save or a load has leased so far, and send its client the reason."""
         self._memory.end(lease.client, lease.request.id)
         lease.send(wire.LeaseGrant(id=lease.request.id, error=reason))
 
-    def _demand(self, lease: PendingLease, pages: PageRun) -> Reason:
-        """Ask for the first of these pages if that helps. Return the reason for a timeout."""
-        is_here = not self._fetcher.is_in_flight(pages) and self._memory.present(pages.sliced(0, 1))
-        if is_here or not self._may_fetch(lease):
+    def _request_fetch(self, lease: PendingLease, pages: PageRun) -> Reason:
+        """Start a fetch of these pages if one is needed. Return the reason to give on a timeout."""
+        is_in_memory = not self._fetcher.is_in_flight(pages) and self._memory.present(
+            pages.sliced(0, 1)
+        )
+        if is_in_memory or not self._may_fetch(lease):
             return Reason.POOL_FULL
         if self._is_being_written(pages):
             return Reason.HANDOVER_LATE
@@ -379,17 +390,20 @@ class LeaseScheduler:
         return self._memory.why_no_room(pages) if reason is Reason.POOL_FULL else reason
 
     def _is_being_written(self, pages: PageRun) -> bool:
-        """A writer's message to its reader can overtake its commit, which uses another socket."""
+        """Return whether the first page is in transit, and is allocated but not yet committed.
+
+        A writer's message to its reader can overtake its commit, which uses another socket.
+        """
         if not pages.owner.is_in_transit or self._fetcher.is_in_flight(pages):
             return False
         return bool(self._memory.rows(pages.sliced(0, 1)))
 
-    def _why_gone(self, pages: PageRun) -> Reason:
+    def _miss_reason(self, pages: PageRun) -> Reason:
         reason = self._memory.observers.explain_missing_page(pages.keys[:KEY_BYTES])
         if reason is Reason.EXPIRED or reason is Reason.OVER_QUOTA:
             return reason
         return Reason.EVICTED
 
-    def _mark_used_below(self, rows: Rows) -> None:
+    def _mark_used_in_lower_tiers(self, rows: Rows) -> None:
         for write_back in self._write_backs:
             write_back.on_used(rows)

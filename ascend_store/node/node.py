@@ -109,7 +109,7 @@ class Node:
         # 1. Match the keys in memory.
         match = self.memory.match(request)
 
-        # 2. Ask the lower tiers for the rest. Without lower tiers, the search ends at once.
+        # 2. Search the lower tiers for the rest. Without lower tiers, the search ends at once.
         search = self.tier_lookups.start(request, match.result, session.send)
         has_waited = search.result is None
         if has_waited:
@@ -241,7 +241,7 @@ class Node:
 
     @property
     def has_more(self) -> bool:
-        """Whether `advance` has work left that waits for nothing."""
+        """Whether `advance` has work left that is ready to run."""
         return self.leases.has_more or self.memory.reaper.has_more
 
     @property

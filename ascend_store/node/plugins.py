@@ -1,6 +1,6 @@
 """The interfaces through which optional features attach to the node.
 
-    NodeObserver     is notified of lookups, saves, rule changes, and pages that come and go.
+    NodeObserver     is notified of lookups, saves, rule changes, and stored or removed pages.
     BackgroundTask   does a slice of work at each turn of the main loop.
     MessageHandler   handles one type of message from engines.
     StatusPart       adds fields to the node's status.
@@ -28,7 +28,7 @@ Send = Callable[[wire.Reply], None]
 
 MessageT = TypeVar("MessageT", bound=wire.Message)
 MessageHandler = Callable[[object, MessageT, Send], None]
-"""Takes an object that identifies the client, the client's message, and the way to reply."""
+"""Takes an object that identifies the client, the client's message, and a function to reply."""
 
 StatusPart = Callable[[], dict[str, Any]]
 """Returns some fields of the admin API's `NodeStatus`."""
@@ -38,7 +38,7 @@ class NodeObserver(RuleObserver):
     """Is notified of what happens in the node. A feature overrides the methods that it needs.
 
     A notification may come in the middle of a write, so an observer must not add or remove pages.
-    It can note the work, and do it in a `BackgroundTask`. `engine` is None for a client that has
+    It can queue the work, and do it in a `BackgroundTask`. `engine` is None for a client that has
     not described itself. The methods for changes of the rules are inherited.
     """
 
@@ -60,7 +60,7 @@ class NodeObserver(RuleObserver):
         self,
         tier: Tier,
         keys: bytes,
-        origin: PageOwner | None,
+        owner: PageOwner | None,
         parents: bytes = b"",
         size_bytes: int = 0,
         stored_at: ArrayLike = 0,
@@ -68,9 +68,9 @@ class NodeObserver(RuleObserver):
         """A lookup can now find these pages in `tier`. `parents` has one key for each page."""
 
     def on_pages_removed(
-        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
+        self, tier: Tier, keys: bytes, reason: Reason, owner: PageOwner | None = None
     ) -> None:
-        """These pages have left `tier`. The disk does not know the `origin` of what it evicts."""
+        """These pages have left `tier`. The disk does not know the `owner` of what it evicts."""
 
     def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
         """A lookup of these pages would miss for `reason`, even if they were never stored.
@@ -127,17 +127,17 @@ class ObserverList(NodeObserver):
         self,
         tier: Tier,
         keys: bytes,
-        origin: PageOwner | None,
+        owner: PageOwner | None,
         parents: bytes = b"",
         size_bytes: int = 0,
         stored_at: ArrayLike = 0,
     ) -> None:
-        self._notify("on_pages_stored", tier, keys, origin, parents, size_bytes, stored_at)
+        self._notify("on_pages_stored", tier, keys, owner, parents, size_bytes, stored_at)
 
     def on_pages_removed(
-        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
+        self, tier: Tier, keys: bytes, reason: Reason, owner: PageOwner | None = None
     ) -> None:
-        self._notify("on_pages_removed", tier, keys, reason, origin)
+        self._notify("on_pages_removed", tier, keys, reason, owner)
 
     def on_pages_missing(self, keys: Keys, reason: Reason) -> None:
         self._notify("on_pages_missing", keys, reason)
@@ -146,13 +146,13 @@ class ObserverList(NodeObserver):
         self._notify("on_write_back_ended", tier, pages, is_stored)
 
     def explain_missing_page(self, key: bytes) -> Reason | None:
-        reason: Reason | None = self._ask("explain_missing_page", key)
+        reason: Reason | None = self._first_result("explain_missing_page", key)
         return reason
 
     def explain_report(
         self, engine: wire.EngineInfo | None, report: wire.StatsReport
     ) -> Counter[str] | None:
-        counts: Counter[str] | None = self._ask("explain_report", engine, report)
+        counts: Counter[str] | None = self._first_result("explain_report", engine, report)
         return counts
 
     def on_epoch_changed(self, namespace: str) -> None:
@@ -177,7 +177,7 @@ class ObserverList(NodeObserver):
         for guard, hook in self._hooks[name]:
             guard.call(hook, *args)
 
-    def _ask(self, name: str, *args: object) -> Any:
+    def _first_result(self, name: str, *args: object) -> Any:
         """Return the first answer that is not None. A `ProtocolError` reaches the caller."""
         for guard, hook in self._hooks[name]:
             if (answer := guard.call_for_client(hook, *args)) is not None:
@@ -190,7 +190,7 @@ class BackgroundTask:
 
     @property
     def has_more(self) -> bool:
-        """Whether there is work that waits for nothing, so that the main loop must not sleep."""
+        """Whether there is work that is ready to run, so that the main loop must not sleep."""
         return False
 
     @property
@@ -205,7 +205,7 @@ class BackgroundTask:
         """Free what the task holds. This is called once, when its feature is turned off."""
 
     def close(self) -> None:
-        """Finish, because the node is ending."""
+        """Finish the task's work, because the node is shutting down."""
 
 
 class HoldPolicy:
@@ -243,7 +243,10 @@ class Plugins:
     """Everything that is attached to one node. It starts empty, and the node works without any."""
 
     def __init__(self, reraises: bool = False) -> None:
-        """`reraises` is for a memory tier outside a node, whose results a failure would falsify."""
+        """With `reraises`, a feature's exception propagates instead of turning the feature off.
+
+        That suits a memory tier outside a node, where a silent failure would falsify the results.
+        """
         self.guards = {name: FeatureGuard(name, text, reraises) for name, text in FEATURES.items()}
         self.observers = ObserverList()
         self.holds = HoldPolicy()

@@ -1,6 +1,6 @@
 """The node's sockets and main loop: it accepts clients, decodes their messages and sends replies.
 
-What a message does is up to `node.py`.
+`node.py` decides what each message does.
 """
 
 import logging
@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 _decoder: msgspec.msgpack.Decoder[wire.Request] = msgspec.msgpack.Decoder(wire.Request)
 _EMBEDDED_HEADROOM_BYTES = 1 << 30
-"""Nobody asked an embedded node for its memory, so it takes only this much ahead of need."""
+"""An embedded node has the host back only this much memory beyond its pages, since no operator
+has set that memory aside for it."""
 _MAX_BACKLOG_BYTES = 4 << 20
 _ACCEPT_PAUSE_S = 0.25
 _BUSY_POLL_S, _IDLE_POLL_S = 0.02, 0.25
@@ -41,8 +42,8 @@ class _Client:
     session: EngineSession = field(init=False)
     hello: wire.Hello | None = None
     refused: bool = False
-    has_lost_track: bool = False
-    """Whether the client has been sent that any page may have been removed."""
+    has_missed_removals: bool = False
+    """Whether the client was notified that any page may be gone, in place of exact removals."""
 
 
 class NodeServer:
@@ -51,7 +52,7 @@ class NodeServer:
     def __init__(
         self, listener: socket.socket, memory: MemoryTier, embedded: bool, config: NodeConfig
     ) -> None:
-        """Create the shared memory that `memory` keeps the books of, and start the lower tiers."""
+        """Create the shared memory that `memory` allocates from, and start the lower tiers."""
         self._listener, self._embedded = listener, embedded
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._accept_again_at: float | None = None
@@ -78,25 +79,25 @@ class NodeServer:
 
     @property
     def idle_s(self) -> float:
-        """How long no engine has been attached. Asking for the status does not count."""
+        """How long no engine has been attached. A status request does not count."""
         workers = (client.hello and client.hello.maps_memory for client in self._clients)
         if self.node.sessions or self.node.ranks or any(workers):
             self._last_engine = time.monotonic()
         return time.monotonic() - self._last_engine
 
     def replace_listener(self, listener: socket.socket) -> None:
-        """Accept new clients on `listener`. Those that are connected stay."""
+        """Accept new clients on `listener`. Connected clients stay connected."""
         self.loop.forget(self._listener.fileno())
         self._listener.close()
         self._listener, self._accept_again_at = listener, None
         self.loop.on_readable(listener.fileno(), self._accept)
 
     def wake(self) -> None:
-        """From any thread or signal handler: end `serve` soon."""
+        """Make the current `serve` return soon. Any thread or signal handler may call this."""
         os.eventfd_write(self._wake, 1)
 
     def serve(self) -> None:
-        """Run one turn: handle the messages that come within a moment, then background work."""
+        """Run one turn of the main loop: wait briefly for messages, then do background work."""
         node, plugins = self.node, self.node.plugins
         if node.has_more or plugins.has_more:
             timeout_s = 0.0
@@ -113,19 +114,22 @@ class NodeServer:
         if node.memory.high_water:
             self._touch_ahead()
 
-    def close(self, give_up: Callable[[], bool]) -> None:
-        """Let the engines go, and then spend the grace period on the lower tiers."""
+    def close(self, should_abort: Callable[[], bool]) -> None:
+        """Disconnect the engines, and write pages to the lower tiers for at most the grace period.
+
+        The writing stops early once `should_abort` returns True.
+        """
         self.loop.forget(self._listener.fileno())
         self._listener.close()
         self._accept_again_at = None
         self.node.leases.is_draining = True
-        for client in list(self._clients):  # An engine may have gone just before.
+        for client in list(self._clients):  # Notice the engines that have just disconnected.
             self._serve(client)
         self.node.tier_lookups.leave(has_engines=bool(self.node.sessions))
         for client in list(self._clients):
             self._drop(client)
         for _ in self._tiers.flush(self.node):
-            if give_up():
+            if should_abort():
                 break
             self.serve()
         self.node.plugins.close()
@@ -159,7 +163,7 @@ class NodeServer:
             for request in () if client.refused else channel.take():
                 self._handle(client, request)
         except wire.ProtocolError as error:
-            # Its leases stand until it closes the socket: it may still be copying.
+            # The client keeps its leases until it closes the socket: it may still be copying.
             logger.warning("refusing process %d, which sent %s", client.session.pid, error)
             self.node.memory.counts["clients_refused"] += 1
             client.refused = True
@@ -179,7 +183,7 @@ class NodeServer:
         self.node.sessions.disconnect(client.session)
 
     def _watch(self, client: _Client) -> None:
-        """A client that does not read its answers is not read from either."""
+        """Register a client with the event loop. Stop reading from one whose replies back up."""
         reading = client.channel.backlog < _MAX_BACKLOG_BYTES
         self.loop.watch(client.channel, partial(self._serve, client), reading)
 
@@ -187,11 +191,11 @@ class NodeServer:
         channel = client.channel
         if client not in self._clients or (isinstance(reply, wire.InProgress) and channel.backlog):
             return
-        if isinstance(reply, wire.PagesRemoved):  # an engine that nobody steps reads none of them
-            was_told = client.has_lost_track
-            client.has_lost_track = channel.backlog > _MAX_BACKLOG_BYTES // 4
-            if client.has_lost_track:
-                if was_told:
+        if isinstance(reply, wire.PagesRemoved):  # An idle engine does not read these.
+            was_notified = client.has_missed_removals
+            client.has_missed_removals = channel.backlog > _MAX_BACKLOG_BYTES // 4
+            if client.has_missed_removals:
+                if was_notified:
                     return
                 reply = wire.PagesRemoved(keys=b"", everything=True)
         channel.send(reply)
@@ -202,13 +206,13 @@ class NodeServer:
         if (client.hello is None) != isinstance(request, wire.Hello):
             raise wire.ProtocolError(f"{type(request).__name__} out of turn")
         if isinstance(request, wire.Hello):
-            self._greet(client, request)
+            self._handshake(client, request)
         elif isinstance(request, wire.StatusRequest):
             self._send(client, wire.StatusReply(id=request.id, status=self.reporter.status()))
         else:
             self.node.handle(client.session, request)
 
-    def _greet(self, client: _Client, hello: wire.Hello) -> None:
+    def _handshake(self, client: _Client, hello: wire.Hello) -> None:
         if hello.protocol != wire.PROTOCOL:
             raise wire.ProtocolError(
                 f"protocol {hello.protocol}, and speaks {wire.PROTOCOL}: upgrade the older side"

@@ -14,6 +14,8 @@ _VERSION = version("ascend-store")
 
 
 class StatusReporter:
+    """Collects the status from the node, its lower tiers and its features."""
+
     def __init__(
         self, name: str, is_embedded: bool, node: Node, region: MemoryRegion, tiers: TierProcesses
     ) -> None:

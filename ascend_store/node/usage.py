@@ -1,4 +1,4 @@
-"""Who has the memory: by kind of group, by namespace and by tenant."""
+"""Breaks down the memory in use by kind of KV cache group, by namespace and by tenant."""
 
 from collections import Counter, defaultdict
 from dataclasses import astuple
@@ -15,19 +15,18 @@ _MAX_NAMESPACES = 64
 
 
 def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
+    """Return the fields of the node's status that break down the memory in use."""
     quotas = rules.quotas()
     kinds: Counter[Kind] = Counter()
     namespaces: dict[tuple[str, str], list[MemoryUsage]] = defaultdict(list)
     tenants: dict[str, list[MemoryUsage]] = defaultdict(list, {tenant: [] for tenant in quotas})
-    for origin, use in memory.usage().items():
-        namespaces[origin.namespace, origin.tenant].append(use)
-        tenants[origin.tenant].append(use)
-        if not origin.is_checkpoint:
+    for owner, use in memory.usage().items():
+        namespaces[owner.namespace, owner.tenant].append(use)
+        tenants[owner.tenant].append(use)
+        if not owner.is_checkpoint:
             kinds[Kind.FULL] += use.used_bytes
-        elif profile := rules.namespaces.get(origin.namespace):
-            for kind, share in _checkpoint_shares(
-                profile.spec, profile.layout_entry.layout
-            ).items():
+        elif info := rules.namespaces.get(owner.namespace):
+            for kind, share in _checkpoint_shares(info.spec, info.layout_entry.layout).items():
                 kinds[kind] += round(use.used_bytes * share)
     largest = sorted(namespaces.items(), key=lambda item: -sum(u.used_bytes for u in item[1]))
     return {
@@ -59,7 +58,7 @@ def status(memory: MemoryTier, rules: Rules) -> dict[str, Any]:
 
 @lru_cache(1024)
 def _checkpoint_shares(spec: CacheSpec, layout: bytes) -> dict[Kind, float]:
-    """A checkpoint with several kinds of group is divided as one whose windows are full."""
+    """Return each kind of group's share of a checkpoint's size, assuming that windows are full."""
     groups = sorted(set(spec.groups), key=astuple)
     sizes: Counter[Kind] = Counter()
     for band in decode(layout).checkpoint:

@@ -29,7 +29,7 @@ _CLOSE_TIMEOUT_S = 5.0
 _CHECK_INTERVAL_S = 1.0
 """How often to check that a file still exists, or to retry a write that failed."""
 _WRITE_INTERVAL_S = 0.25
-"""The shortest time between two writes that nobody waits for."""
+"""The shortest time between two writes that are not urgent."""
 
 
 class RecordError(StoreError):
@@ -140,7 +140,7 @@ class RuleRecorder:
     def flush(self) -> Iterator[None]:
         """Write the present rules at once, and yield until they would survive a power cut.
 
-        The caller must go on calling `tick`. Raises `RecordError` if the primary copy fails.
+        The caller must keep calling `tick`. Raises `RecordError` if the primary copy fails.
         """
         version = self._start_urgent_write()
         deadline = time.monotonic() + RECORD_TIMEOUT_S

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _RECORD = "node.json"
 _MAX_RECORD_BYTES = 1 << 16
 _PREDECESSOR_S = 2.0
-"""How long a node that is just ending may still hold its lock."""
+"""How long a node that is shutting down may still hold its lock."""
 _LASTING_TEMPORARY_FOLDER = Path("/var/tmp")
 _MACHINE_ID = Path("/etc/machine-id")
 _HOSTS_OWN_UTS_NAMESPACE = 0xEFFFFFFE
@@ -141,7 +141,7 @@ def left_behind(settings: Settings, state: StateFolder) -> list[Path]:
     """Return this node's state folders in the other default places.
 
     A node moves to another place while its home is read-only, for example, and later moves back.
-    The rules that it recorded in either must go on holding.
+    The rules that it recorded in either must stay in force.
     """
     if settings.state_dir:
         return []
@@ -160,9 +160,10 @@ def left_behind(settings: Settings, state: StateFolder) -> list[Path]:
 
 
 def this_host() -> HostIdentity:
+    """Return the identity of the host or container in which this process runs."""
     machine_id = ""
     with suppress(OSError, UnicodeDecodeError):
-        # An id that is part of an image tells nothing of the host, and changes with the image.
+        # An id that is part of an image does not identify the host, and changes with the image.
         if "overlay" not in mounts.file_system_type(_MACHINE_ID):
             machine_id = digest(_MACHINE_ID.read_text().strip())[:32]  # It is meant to be secret.
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -170,7 +171,7 @@ def this_host() -> HostIdentity:
 
 
 def _name(settings: Settings) -> str:
-    """Return how the names of the state folders for this `dir` start."""
+    """Return the common prefix of the names of the state folders for this `dir`."""
     return digest(str(settings.dir.resolve()))[:16]
 
 
@@ -200,6 +201,7 @@ def _default_roots(settings: Settings) -> Iterator[Path]:
 
 
 def _claim_existing(root: Path, name: str, disk: Path | None) -> StateFolder | None:
+    """Lock and return the state folder under `root` that best matches this host, if any does."""
     if not root.is_dir():
         return None
     private_files.make_private(root)

@@ -24,13 +24,13 @@ _NS_PER_S = 10**9
 _TOMBSTONE_S = 30 * 86400
 """A node that is away for longer than this may bring a removed rule back."""
 _MODES = {pb.MODE_ON: Mode.ON, pb.MODE_SAVE_ONLY: Mode.SAVE_ONLY, pb.MODE_OFF: Mode.OFF}
-MAX_PROFILES = 1024
+MAX_NAMESPACE_RULES = 1024
 """How many namespaces' `profile/` rules are kept."""
-MAX_LIFTED_PINS = 4096
+MAX_PIN_TOMBSTONES = 4096
 """How many tombstones of pins are kept. A router may pin and unpin every session's prompt."""
 
 _UpdateTimes = dict[str, tuple[int, str]]
-"""By a rule's name, its timestamp and its name again, so that all nodes agree on the oldest."""
+"""Each rule's (timestamp, name), by name. The name breaks ties, so all nodes agree on the order."""
 
 
 def invalidation(namespace: str, epoch: int, author: str = "") -> pb.Rule:
@@ -71,8 +71,8 @@ class RuleStore(Rules):
         self._rules: dict[str, pb.Rule] = {}
         self._expires_at: dict[str, float] = {}
         self._superseded_until_ns: dict[str, int] = {}
-        """By a pin's name, when the last of its earlier versions expires, if that is after it."""
-        self._profile_times: _UpdateTimes = {}
+        """For each pin that an earlier version would outlive, when the last version expires."""
+        self._namespace_times: _UpdateTimes = {}
         self._pin_tombstone_times: _UpdateTimes = {}
 
     def __iter__(self) -> Iterator[pb.Rule]:
@@ -147,9 +147,7 @@ class RuleStore(Rules):
         self.merge([self.tombstone(member_rule_name(node), author=node)])
 
     def forget_expired(self) -> None:
-        """Drop all rules that have expired. A pin that is outlived by an earlier version of
-        itself is replaced by a tombstone.
-        """
+        """Drop the expired rules. A pin becomes a tombstone if an earlier version outlives it."""
         now = self.clock()
         for name in [name for name, at in self._expires_at.items() if at <= now]:
             needs_tombstone = self._superseded_until_ns.get(name, 0) > now * _NS_PER_S
@@ -174,9 +172,9 @@ class RuleStore(Rules):
                 self.namespaces[info.id] = info
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 logger.warning("cannot read %r, which another release made: %s", name, error)
-            self._add_and_trim(self._profile_times, rule, MAX_PROFILES)
+            self._add_and_trim(self._namespace_times, rule, MAX_NAMESPACE_RULES)
         elif name.startswith("pin/") and not rule.WhichOneof("kind"):
-            self._add_and_trim(self._pin_tombstone_times, rule, MAX_LIFTED_PINS)
+            self._add_and_trim(self._pin_tombstone_times, rule, MAX_PIN_TOMBSTONES)
 
     def _apply(self, rule: pb.Rule) -> None:
         """Translate a stored rule for the typed `Rules`, which calls the observers."""
@@ -228,7 +226,7 @@ class RuleStore(Rules):
             self._rules,
             self._expires_at,
             self._superseded_until_ns,
-            self._profile_times,
+            self._namespace_times,
             self._pin_tombstone_times,
         ):
             by_name.pop(name, None)

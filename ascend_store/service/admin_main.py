@@ -41,7 +41,7 @@ async def main() -> None:
 
 
 async def _serve(settings: Settings, node_client: NodeClient) -> None:
-    # gRPC's own log lines are in neither of our formats. It reads the variable when it is imported.
+    # gRPC's own log lines ignore `log_format`, so silence them. It reads this variable on import.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from ascend_store.admin.server.listeners import Listeners
 
@@ -56,8 +56,8 @@ async def _serve(settings: Settings, node_client: NodeClient) -> None:
 
             http_server.serve(settings, node_client, partial(count_with_near_misses, context.rules))
         node_client.update_status(is_listening=True, **await listeners.start())
-        # Only SIGTERM leads to an orderly end, in which the node leaves its fleet. A closed socket
-        # does not, because a node that has crashed must stay listed there.
+        # Only SIGTERM leads to a clean shutdown, in which the node leaves its fleet. A closed
+        # socket does not, because a node that has crashed must stay listed there.
         terminated = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
         await terminated.wait()

@@ -36,6 +36,8 @@ from ascend_store.rules.store import RuleStore
 
 
 class AssembledNode(NamedTuple):
+    """A node's server, and the supervisor of its admin process."""
+
     server: NodeServer
     admin: AdminProcessSupervisor
 
@@ -70,7 +72,7 @@ def assemble_node(
     _attach_kv_events(node, events, handlers)
     _attach_estimates(context, handlers)
 
-    rules.merge(rule_file.load(settings))  # Everything that follows the rules is attached by now.
+    rules.merge(rule_file.load(settings))  # This comes last, so that every observer sees them.
     admin = AdminProcessSupervisor(settings, server.loop, rules, handlers.by_method, not embedded)
     plugins.add_task(_AdminTask(admin))
     plugins.add_status_part(lambda: admin.status)
@@ -130,7 +132,7 @@ def _attach_estimates(context: HandlerContext, handlers: HandlerTable) -> None:
 
 
 class _AdminTask(BackgroundTask):
-    """Gives the admin calls and the supervision of the admin process their turns in the loop."""
+    """Runs the admin handlers and the admin process's supervisor at each turn of the main loop."""
 
     def __init__(self, admin: AdminProcessSupervisor) -> None:
         self._admin = admin

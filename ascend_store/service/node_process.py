@@ -1,4 +1,4 @@
-"""A node's life: claim its folders, serve, repair what is deleted, and end."""
+"""Runs a node: it claims its folders, serves, restores deleted files, and shuts down."""
 
 import gc
 import logging
@@ -29,10 +29,14 @@ _CHECK_INTERVAL_S = 0.2
 
 
 def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
-    """Serve until a signal comes or, if embedded, until nobody has needed the node for long."""
+    """Run a node until SIGTERM or SIGINT. An embedded node also exits after `idle_exit`.
+
+    Raise `StoreError` if the node cannot start, or if another node takes over its folder. A further
+    SIGINT during the shutdown skips the rest of the write-back.
+    """
     logs.start(settings.log_format)
     admin_dir = socket_dir.for_admin(settings)
-    settings = replace(settings, admin_dir=admin_dir, node_name=_name(settings))
+    settings = replace(settings, admin_dir=admin_dir, node_name=_node_name(settings))
     _check_fleet(settings.fleet)
     access.check(settings)
     state_folder.check(settings)
@@ -59,7 +63,7 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     config = NodeConfig(settings, drivers, num_local_ranks, state.node_id)
     server, admin = assemble_node(listener, capacity, embedded, config)
     admin.record_rules_in(state, earlier_rules)
-    gc.freeze()  # or each full collection would look at every module, and hold lookups for 25 ms
+    gc.freeze()  # Otherwise each full collection scans every module, and stalls lookups for 25 ms.
     signals = []
 
     def stop(number: int, _: object) -> None:
@@ -69,12 +73,12 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     logger.info("node %d serves %s in %s", os.getpid(), format_size(capacity), settings.dir)
-    logger.info("its id and its rules are kept in %s", state.path)
+    logger.info("the node's id and rules are stored in %s", state.path)
     next_check, superseded = 0.0, None
     while not signals:
         if time.monotonic() > next_check:
             next_check = time.monotonic() + _CHECK_INTERVAL_S
-            if embedded and _is_unwanted(server, engines_folder, settings.idle_exit):
+            if embedded and _should_exit_when_idle(server, engines_folder, settings.idle_exit):
                 break
             try:
                 admin.report_faults(_repair(server, engines_folder, admin_folder))
@@ -83,14 +87,19 @@ def run(settings: Settings, embedded: bool, num_local_ranks: int = 1) -> None:
                 break
         server.serve()
     engines_folder.remove_socket()
-    server.close(give_up=lambda: signal.SIGINT in signals[1:])
+    server.close(should_abort=lambda: signal.SIGINT in signals[1:])
     if superseded:
         raise superseded
     logger.info("node %d ends", os.getpid())
 
 
-def _is_unwanted(server: NodeServer, engines_folder: EnginesFolder, idle_exit_s: float) -> bool:
-    """An embedded node that no engine uses does not bring back a folder that was deleted."""
+def _should_exit_when_idle(
+    server: NodeServer, engines_folder: EnginesFolder, idle_exit_s: float
+) -> bool:
+    """Return whether an embedded node has been idle too long, or is idle and has lost its folder.
+
+    An unused embedded node does not restore a folder that was deleted.
+    """
     idle_s = server.idle_s
     return idle_s > idle_exit_s or (idle_s > _CHECK_INTERVAL_S / 2 and engines_folder.is_lost)
 
@@ -117,20 +126,21 @@ def _repair(
 
 
 def _check_fleet(url: str) -> None:
+    """Raise `SettingsError` if the fleet's URL is invalid, or if the Redis client is missing."""
     if not url:
         return
     from ascend_store_redis.url import parse_url
 
     try:
         if parse_url(url).is_cluster:
-            raise SettingsError("give one server, and not a cluster")
+            raise SettingsError("it must name a single Redis server, not a cluster")
         if not find_spec("redis"):
             raise SettingsError("it needs a library: pip install redis")
     except SettingsError as error:
         raise SettingsError(f"setting fleet: {error}") from None
 
 
-def _name(settings: Settings) -> str:
-    """The same after a restart, and another for each of a host's nodes."""
-    place = "" if settings.dir == default_dir() else f"-{digest(str(settings.dir))[:6]}"
-    return settings.node_name or socket.gethostname() + place
+def _node_name(settings: Settings) -> str:
+    """Return the node's name. The default is stable, and differs between the nodes of one host."""
+    suffix = "" if settings.dir == default_dir() else f"-{digest(str(settings.dir))[:6]}"
+    return settings.node_name or socket.gethostname() + suffix

@@ -1,6 +1,7 @@
-"""What a node holds in the engines' folder and in its admin folder, and their repair.
+"""The locks and files that a node owns in the engines' folder and its admin folder.
 
-Both are among the temporary files by default, where a cleaner may delete any part of them.
+By default both folders are among the temporary files, where a cleaner may delete any part of them.
+The node therefore checks them while it runs, and restores whatever is missing.
 """
 
 import logging
@@ -22,15 +23,19 @@ from ascend_store.utils import private_files
 logger = logging.getLogger(__name__)
 
 _PREDECESSOR_S = 2.0
-"""How long a node that is just ending may still hold its lock."""
+"""How long a node that is shutting down may still hold its lock."""
 
 
 class SupersededError(StoreError):
-    """Another node has the engines' folder, so this one must end."""
+    """Another node has taken the engines' folder, so this node must exit."""
 
 
 class EnginesFolder:
-    """The lock, the socket, and either the served mark or an embedded node's log."""
+    """The folder that engines connect to (the setting `dir`), with the node's lock and socket.
+
+    A served node also leaves a marker file there, which stops engines from starting an embedded
+    node. An embedded node writes its log there.
+    """
 
     def __init__(self, path: Path, *, is_embedded: bool) -> None:
         socket_dir.prepare(path)
@@ -43,18 +48,23 @@ class EnginesFolder:
 
     @property
     def is_lost(self) -> bool:
+        """Whether this node does not hold the folder's lock, as after the folder's deletion."""
         return not self._lock.is_held()
 
     def claim_if_free(self) -> bool:
-        """For an embedded node, which takes no folder from another node."""
+        """Lock the folder for an embedded node. Return False if it belongs to another node."""
         return self._lock.acquire() and not (self._path / socket_dir.SERVED_MARK).exists()
 
     def take_over(self, grace_s: float) -> None:
-        """Replace an embedded node, and wait for a node that is writing out its pages."""
+        """Lock the folder for a served node, stopping any embedded node that has it.
+
+        This waits up to `grace_s` for the previous node to write its pages to the lower tiers.
+        Raise `StoreError` if another served node is running.
+        """
         self._mark_as_served()
         deadline = time.monotonic() + grace_s + node_control.TIMEOUT_S
         while not self._lock.acquire():
-            with suppress(node_control.NoNodeError):  # It is just starting, or just ending.
+            with suppress(node_control.NoNodeError):  # The node is starting or shutting down.
                 status = node_control.status(self._path)
                 if not status["embedded"]:
                     raise StoreError(f"node {status['pid']} is already running in {self._path}")
@@ -64,6 +74,7 @@ class EnginesFolder:
             time.sleep(0.02)
 
     def listen(self) -> socket.socket:
+        """Replace the engines' socket with a new one, and return its listener."""
         path = self._path / socket_dir.SOCKET
         path.unlink(missing_ok=True)
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -79,7 +90,7 @@ class EnginesFolder:
         return listener
 
     def repair(self) -> socket.socket | None:
-        """Restore whatever has been deleted. Return a new listener if the socket was."""
+        """Restore whatever has been deleted. If that includes the socket, return a new listener."""
         if self.is_lost:
             self._claim_again()
         if self._has_log and not _is_same_file(self._path / socket_dir.LOG, os.fstat(2)):
@@ -92,11 +103,12 @@ class EnginesFolder:
             return None
         listener = self.listen()
         logger.warning(
-            "%s was deleted, and the node has made it again", self._path / socket_dir.SOCKET
+            "%s was deleted, and the node has recreated it", self._path / socket_dir.SOCKET
         )
         return listener
 
     def remove_socket(self) -> None:
+        """Delete the socket, unless another node has replaced it."""
         with suppress(OSError):
             if self._has_socket():
                 (self._path / socket_dir.SOCKET).unlink()
@@ -112,6 +124,7 @@ class EnginesFolder:
                 mark.touch(exist_ok=False)
 
     def _claim_again(self) -> None:
+        """Recreate and lock a deleted folder. Raise `SupersededError` if another node has it."""
         self._socket = None
         was_missing = not self._path.exists()
         socket_dir.prepare(self._path)
@@ -132,7 +145,7 @@ class EnginesFolder:
             raise StoreError(f"{self._path} was deleted, and another process has locked it")
 
     def _dismiss_embedded_node(self) -> None:
-        """An engine may have started one in the moment when there was no served mark."""
+        """Stop an embedded node that an engine started while the served marker was missing."""
         with suppress(node_control.NoNodeError):
             status = node_control.status(self._path, timeout_s=0.2)
             if not status["embedded"]:
@@ -143,13 +156,14 @@ class EnginesFolder:
 
 
 class AdminFolder:
-    """The folder of the admin socket. The admin process looks after the socket itself."""
+    """The folder of the admin socket. The admin process creates and restores the socket itself."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = private_files.Lock(path, is_folder=True)
 
     def claim(self) -> None:
+        """Lock the folder, waiting briefly for a previous node. Raise `SettingsError` if busy."""
         deadline = time.monotonic() + _PREDECESSOR_S
         while not self._acquire():
             if time.monotonic() > deadline:
@@ -157,6 +171,7 @@ class AdminFolder:
             time.sleep(0.02)
 
     def repair(self) -> None:
+        """Recreate and lock the folder if it has been deleted."""
         if not self._lock.is_held() and not self._acquire():
             raise StoreError(f"{self._path} was deleted, and another node has taken it")
 

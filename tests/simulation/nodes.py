@@ -174,7 +174,7 @@ class Node:
             server.serve()
             if turn % _TURNS_PER_CHECK == 0:
                 self.check_integrity()
-        server.close(give_up=lambda: False)
+        server.close(should_abort=lambda: False)
         self.process.kill()
 
     def count(self, server):

@@ -1,4 +1,7 @@
-"""Who may call, and in which role. The node imports this, so it does without gRPC."""
+"""Authenticates the admin API's callers, and gives each a role: admin or read-only.
+
+The node's own process imports this module to check its settings, so it must not import gRPC.
+"""
 
 import hashlib
 import hmac
@@ -7,7 +10,7 @@ import re
 from typing import NamedTuple
 
 from ascend_store.admin.messages import RpcError
-from ascend_store.admin.server.credentials import Reloaded, Tls, TokenFile, parse_tls
+from ascend_store.admin.server.credentials import ReloadingFiles, Tls, TokenFile, parse_tls
 from ascend_store.core.errors import SettingsError
 from ascend_store.ipc import peer_trust
 from ascend_store.settings import Settings
@@ -16,16 +19,21 @@ _ADMIN_ORGANIZATION = "O=ascend-store-admin"
 _TOKEN_KINDS = {"admin_token_file": "admin token", "admin_read_token_file": "read-only token"}
 CREDENTIAL_SETTINGS = ("admin_cert", "admin_key", "admin_client_ca", *_TOKEN_KINDS)
 """The settings that name the files which protect the TCP address."""
-_ATTRIBUTE = re.compile(r"(?:\\.|[^,+\\])+")  # of a subject, as RFC 2253 writes it
+_ATTRIBUTE = re.compile(r"(?:\\.|[^,+\\])+")  # One attribute of an RFC 2253 subject.
 
 
 class CallerIdentity(NamedTuple):
+    """A caller's name for the audit log, and whether the caller has the admin role."""
+
     name: str
     is_admin: bool
 
 
 class AccessControl:
-    """Identifies callers on the TCP address. Settings that leave it open raise `SettingsError`."""
+    """Authenticates the callers on the TCP address.
+
+    The constructor raises `SettingsError` for settings that are unsafe or incomplete.
+    """
 
     def __init__(self, settings: Settings) -> None:
         if bool(settings.admin_cert) != bool(settings.admin_key):
@@ -38,22 +46,23 @@ class AccessControl:
         }
         has_login = bool(settings.admin_client_ca or any(token_files.values()))
         self.is_open = not has_login and settings.insecure
+        """Whether every caller has the admin role, with no authentication."""
         self.is_for_owner_only = not has_login and not settings.insecure
-        """The address is on loopback, and callers are known by the user that they run as."""
-        lacks = []
+        """Whether the address is on loopback with no tokens, so that a caller's uid decides."""
+        missing = []
         if not settings.admin_cert:
-            lacks.append("TLS (admin_cert and admin_key)")
+            missing.append("TLS (admin_cert and admin_key)")
         if not has_login:
-            lacks.append("a token or client certificates (admin_token_file or admin_client_ca)")
-        if lacks and not settings.insecure and not is_loopback(settings.admin):
+            missing.append("a token or client certificates (admin_token_file or admin_client_ca)")
+        if missing and not settings.insecure and not is_loopback(settings.admin):
             raise SettingsError(
                 f"setting admin: {settings.admin} is not loopback, so it needs "
-                f"{' and '.join(lacks)}, or else --insecure"
+                f"{' and '.join(missing)}, or else --insecure"
             )
         self._tokens = {name: TokenFile(path, name) for name, path in token_files.items() if path}
-        self.tls: Reloaded[Tls] | None = None
+        self.tls: ReloadingFiles[Tls] | None = None
         if settings.admin_cert:
-            self.tls = Reloaded(
+            self.tls = ReloadingFiles(
                 parse_tls,
                 admin_cert=settings.admin_cert,
                 admin_key=settings.admin_key,
@@ -64,17 +73,19 @@ class AccessControl:
         """Identify a caller by its `authorization` header and its verified certificate."""
         if self.is_open:
             return CallerIdentity("anyone", is_admin=True)
-        shown = []
+        identities = []
         if subject is not None:
             is_admin = _ADMIN_ORGANIZATION in _ATTRIBUTE.findall(subject)
-            shown.append(CallerIdentity(f"certificate {subject}", is_admin))
-        if self._tokens and (authorization or not shown):
-            shown.append(self._bearer(authorization))
-        if not shown:
+            identities.append(CallerIdentity(f"certificate {subject}", is_admin))
+        if self._tokens and (authorization or not identities):
+            identities.append(self._identify_by_token(authorization))
+        if not identities:
             raise RpcError("UNAUTHENTICATED", "this node needs a client certificate")
-        return CallerIdentity(" with ".join(s.name for s in shown), any(s.is_admin for s in shown))
+        return CallerIdentity(
+            " with ".join(s.name for s in identities), any(s.is_admin for s in identities)
+        )
 
-    def _bearer(self, authorization: str) -> CallerIdentity:
+    def _identify_by_token(self, authorization: str) -> CallerIdentity:
         scheme, _, token = authorization.partition(" ")
         if scheme.lower() != "bearer":
             raise RpcError(
@@ -90,7 +101,7 @@ class AccessControl:
             if hmac.compare_digest(_digest(ours), given)
         ]
         if matches:
-            return matches[-1]  # the lesser role, if it is in both files
+            return matches[-1]  # A token that is in both files is read-only.
         raise RpcError("UNAUTHENTICATED", "the token is not one of this node's")
 
 
@@ -127,6 +138,7 @@ def _digest(token: str) -> bytes:
 
 
 def is_loopback(address: str) -> bool:
+    """Return whether a `HOST:PORT` address can be reached only from this host."""
     host = address.rpartition(":")[0].strip("[]")
     try:
         return ipaddress.ip_address(host).is_loopback

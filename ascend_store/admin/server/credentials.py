@@ -1,4 +1,4 @@
-"""The files of tokens and certificates, which may change while the node runs."""
+"""Reads the files of tokens and certificates, and reloads them when they change."""
 
 import codecs
 import logging
@@ -23,12 +23,14 @@ _TOKEN_LINE = re.compile(r"(?:(.{1,100}?):\s+)?([!-~]{1,4096})")
 
 
 class Tls(NamedTuple):
+    """The server's certificate chain and key, and the CA of its clients, all in PEM."""
+
     cert: bytes
     key: bytes
     client_ca: bytes | None
 
 
-class Reloaded(Generic[T]):
+class ReloadingFiles(Generic[T]):
     """The parsed contents of some files, or the last valid contents if they are invalid.
 
     The files are read at every use, because swapped links and coarse timestamps can hide a change.
@@ -41,6 +43,7 @@ class Reloaded(Generic[T]):
         self._value = parse(**self._texts)
 
     def get(self) -> T:
+        """Reread the files, and return their latest valid contents."""
         try:
             if (texts := self._read()) != self._texts:
                 self._value, self._texts = self._parse(**texts), texts
@@ -49,7 +52,7 @@ class Reloaded(Generic[T]):
         except SettingsError as error:
             if str(error) != self._error:
                 self._error = str(error)
-                logger.warning("%s; what was read before stays in use", error)
+                logger.warning("%s; the previous contents stay in use", error)
         return self._value
 
     def _read(self) -> dict[str, str]:
@@ -57,10 +60,11 @@ class Reloaded(Generic[T]):
 
 
 class TokenFile:
-    """A token counts only while it is in the file, so that no slip in an edit undoes a revocation.
+    """A file of bearer tokens. A token is valid only while it is in the file.
 
-    The file must be faultless at first. Later a malformed line is passed over, and a file that
-    cannot be read has no tokens.
+    The file must be well formed at the start. After that, a malformed line is skipped, and a file
+    that cannot be read has no tokens. There is no fallback to earlier contents, so a mistake in an
+    edit cannot undo a revocation.
     """
 
     def __init__(self, path: Path, setting: str) -> None:
@@ -69,7 +73,7 @@ class TokenFile:
         self._tokens = parse_tokens(self._text, self._what)
 
     def tokens(self) -> dict[str, str]:
-        """Read the file, and return whose each token is."""
+        """Reread the file, and return the name of each token's holder, by token."""
         try:
             text = read_text(self._path, self._what)
         except SettingsError as error:
@@ -89,6 +93,10 @@ class TokenFile:
 
 
 def read_text(path: Path, what: str) -> str:
+    """Return a regular file's text, with a BOM and Windows line endings normalized away.
+
+    `what` names the file in the message of a `SettingsError`.
+    """
     with suppress(OSError):
         if not stat.S_ISREG(path.stat().st_mode):
             raise SettingsError(f"{what}: {path} is not a plain file")
@@ -99,7 +107,10 @@ def read_text(path: Path, what: str) -> str:
 
 
 def parse_tokens(text: str, what: str) -> dict[str, str]:
-    """Return each token's name. A line is `TOKEN` or `NAME: TOKEN`, and no error quotes it."""
+    """Return the name of each token's holder. A line is `TOKEN` or `NAME: TOKEN`.
+
+    Raise `SettingsError` if the text is malformed. The message never quotes a line.
+    """
     names, error_text = _well_formed_tokens(text)
     if error_text:
         raise SettingsError(f"{what}: {error_text}")
@@ -107,7 +118,7 @@ def parse_tokens(text: str, what: str) -> dict[str, str]:
 
 
 def _well_formed_tokens(text: str) -> tuple[dict[str, str], str]:
-    """Return whose each token is, and the first thing that is wrong with the text, if any."""
+    """Return the name of each token's holder, and the first error in the text, if there is one."""
     names, error_text = {}, ""
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if match := not line.startswith("#") and _TOKEN_LINE.fullmatch(line):
@@ -128,7 +139,7 @@ def parse_tls(admin_cert: str, admin_key: str, admin_client_ca: str | None = Non
         if text is not None and not has_certificate(text):
             raise SettingsError(f"setting {name}: the file has no certificate in PEM")
     if cause := key_error(admin_cert, admin_key):
-        raise SettingsError(f"setting admin_key: it cannot serve admin_cert: {cause}")
+        raise SettingsError(f"setting admin_key: it cannot be used with admin_cert: {cause}")
     client_ca = None if admin_client_ca is None else admin_client_ca.encode()
     return Tls(admin_cert.encode(), admin_key.encode(), client_ca)
 
@@ -144,6 +155,7 @@ def key_error(cert: str, key: str) -> str:
 
 
 def has_certificate(text: str) -> bool:
+    """Return whether a text contains a certificate in PEM."""
     try:
         with _as_file(text) as path:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(path)

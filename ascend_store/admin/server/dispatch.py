@@ -1,4 +1,4 @@
-"""What every call goes through: access, limits, the log of changes and status codes."""
+"""The steps that every admin RPC passes: authorization, limits, the audit log and status codes."""
 
 import asyncio
 import json
@@ -24,8 +24,8 @@ logger = logging.getLogger(__name__)
 
 SERVICE = pb.DESCRIPTOR.services_by_name["AdminService"]
 _MAX_TEXT, _MAX_STREAMS = 4096, 64
-_MAX_ERROR_BYTES = 2000  # clients drop a status that is over 8 KiB once escaped
-_SHOWN_OF_PROMPT = ("request_id", "model", "namespace", "tenant")
+_MAX_ERROR_BYTES = 2000  # Clients drop a status that is over 8 KiB once it is escaped.
+_LOGGED_PROMPT_FIELDS = ("request_id", "model", "namespace", "tenant")
 
 Grpc = grpc.aio.ServicerContext[bytes, bytes]
 Identify = Callable[[Grpc], CallerIdentity]
@@ -49,73 +49,76 @@ def handler(rpcs: Mapping[str, Rpc], identify: Identify) -> grpc.GenericRpcHandl
 
 
 class _Method:
+    """Wraps one RPC. `answer` serves a unary call, and `stream` a server-streaming call."""
+
     def __init__(self, method: MethodDescriptor, rpc: Rpc, identify: Identify) -> None:
         self._name, self._rpc, self._identify = method.name, rpc, identify
         self._request = GetMessageClass(method.input_type)
         self._is_change = method.GetOptions().idempotency_level != MethodOptions.NO_SIDE_EFFECTS
-        self._streams = 0
+        self._num_streams = 0
 
     async def answer(self, _: object, context: Grpc) -> bytes:
-        caller = await self._admit(context)
-        shown, outcome = {}, "CANCELLED"
+        caller = await self._authorize(context)
+        logged, outcome = {}, "CANCELLED"
         try:
             request = await self._read(context)
             if self._is_change:
-                shown = _shown(request)
+                logged = _for_audit_log(request)
             response = await cast(Awaitable[Message], self._rpc(request, caller))
             outcome = "OK"
             return response.SerializeToString()
         except Exception as error:
-            refusal = self._refusal(error)
-            outcome = refusal.code
-            await _abort(context, refusal)
+            rpc_error = self._to_rpc_error(error)
+            outcome = rpc_error.code
+            await _abort(context, rpc_error)
         finally:
             if self._is_change:
-                self._log(caller.author, outcome, shown)
+                self._log(caller.author, outcome, logged)
 
     async def stream(self, _: object, context: Grpc) -> None:
-        caller = await self._admit(context)
-        self._streams += 1
+        caller = await self._authorize(context)
+        self._num_streams += 1
         try:
-            if self._streams > _MAX_STREAMS:
+            if self._num_streams > _MAX_STREAMS:
                 raise RpcError("RESOURCE_EXHAUSTED", f"the limit is {_MAX_STREAMS} streams")
             request = await self._read(context)
             async for response in cast(AsyncIterator[Message], self._rpc(request, caller)):
-                await self._admit(context)  # its token may have been withdrawn
+                await self._authorize(context)  # The caller's token may have been revoked.
                 await context.write(response.SerializeToString())
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
-            raise  # the call has ended already
+            raise  # The call has already ended.
         except Exception as error:
-            await _abort(context, self._refusal(error))
+            await _abort(context, self._to_rpc_error(error))
         finally:
-            self._streams -= 1
+            self._num_streams -= 1
 
-    async def _admit(self, context: Grpc) -> Caller:
+    async def _authorize(self, context: Grpc) -> Caller:
+        """Return the caller, or abort the call if the caller is unknown or lacks the role."""
         author = ""
         try:
             author, is_admin = self._identify(context)
             if self._is_change and not is_admin:
                 raise RpcError("PERMISSION_DENIED", f"{self._name} needs the admin role")
-        except RpcError as refusal:
-            self._log(author or f"nobody known at {peer(context)}", refusal.code, {})
-            await _abort(context, refusal)
+        except RpcError as rpc_error:
+            self._log(author or f"an unauthenticated caller at {peer(context)}", rpc_error.code, {})
+            await _abort(context, rpc_error)
         remaining_s = context.time_remaining()
         return Caller(author, inf if remaining_s is None else remaining_s)
 
     async def _read(self, context: Grpc) -> Message:
         if not isinstance(data := await context.read(), bytes):
-            # If one came that is too large, gRPC has told the caller so already.
+            # If the request was too large, gRPC has already sent the caller that error.
             raise RpcError("INVALID_ARGUMENT", "the call has no request")
         try:
             request = self._request.FromString(data)
         except DecodeError:
-            raise RpcError("INVALID_ARGUMENT", f"that is no {self._name}Request") from None
+            raise RpcError("INVALID_ARGUMENT", f"not a valid {self._name}Request") from None
         if len(data) > _MAX_TEXT:
             request.DiscardUnknownFields()
-            _check_texts(request)
+            _check_string_lengths(request)
         return request
 
-    def _refusal(self, error: Exception) -> RpcError:
+    def _to_rpc_error(self, error: Exception) -> RpcError:
         if isinstance(error, RpcError):
             return error
         # The exception's own text could quote a prompt.
@@ -124,7 +127,7 @@ class _Method:
         return RpcError("INTERNAL", "the node's log has the traceback")
 
     def _log(self, author: str, outcome: str, request: dict[str, Any]) -> None:
-        """Write an audit line. It quotes the caller's text as JSON, so that none can forge one."""
+        """Write an audit line. The caller's text is quoted as JSON, so it cannot forge a line."""
         fields = {"call": self._name, "request": request, "by": author, "outcome": outcome}
         is_admitted = outcome not in ("UNAUTHENTICATED", "PERMISSION_DENIED")
         logger.log(
@@ -136,27 +139,28 @@ class _Method:
 
 
 def peer(context: Grpc) -> str:
+    """Return the caller's address, without gRPC's scheme and escapes."""
     return context.peer().partition(":")[2].replace("%5B", "[").replace("%5D", "]")
 
 
-def _check_texts(message: Message) -> None:
+def _check_string_lengths(message: Message) -> None:
     for field, value in message.ListFields():
         if isinstance(value, Message):
-            _check_texts(value)
+            _check_string_lengths(value)
         elif isinstance(value, str) and len(value) > _MAX_TEXT:
             raise RpcError(
                 "INVALID_ARGUMENT", f"{field.name} is over the limit of {_MAX_TEXT} characters"
             )
 
 
-def _shown(request: Message) -> dict[str, Any]:
+def _for_audit_log(request: Message) -> dict[str, Any]:
     """Return a request for the audit log, with only the names and the length of its prompt."""
-    shown: dict[str, Any] = {}
+    logged: dict[str, Any] = {}
     for field, value in request.ListFields():
         if isinstance(value, pb.Prompt):
-            told = {name: getattr(value, name) for name in _SHOWN_OF_PROMPT}
-            told |= {"num_tokens": len(value.token_ids), "num_hashes": len(value.block_hashes)}
-            value = {name: part for name, part in told.items() if part}
+            summary = {name: getattr(value, name) for name in _LOGGED_PROMPT_FIELDS}
+            summary |= {"num_tokens": len(value.token_ids), "num_hashes": len(value.block_hashes)}
+            value = {name: part for name, part in summary.items() if part}
         elif isinstance(value, Message):
             try:
                 value = MessageToDict(value, preserving_proto_field_name=True)
@@ -164,10 +168,10 @@ def _shown(request: Message) -> dict[str, Any]:
                 raise RpcError(
                     "INVALID_ARGUMENT", f"{field.name} has a value that is out of range"
                 ) from None
-        shown[field.name] = value
-    return shown
+        logged[field.name] = value
+    return logged
 
 
-async def _abort(context: Grpc, refusal: RpcError) -> NoReturn:
-    text = str(refusal).encode()[:_MAX_ERROR_BYTES].decode(errors="ignore")
-    await context.abort(grpc.StatusCode[refusal.code], text)
+async def _abort(context: Grpc, rpc_error: RpcError) -> NoReturn:
+    text = str(rpc_error).encode()[:_MAX_ERROR_BYTES].decode(errors="ignore")
+    await context.abort(grpc.StatusCode[rpc_error.code], text)

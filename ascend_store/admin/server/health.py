@@ -18,13 +18,14 @@ _TIMEOUT_S, _WATCH_S = 5.0, 1.0
 
 
 class Health:
-    """The node is serving if it answers, has no fault, and is not draining."""
+    """Reports SERVING while the node responds, has no fault, and is not draining."""
 
     def __init__(self, node_client: NodeClient) -> None:
         self._node_client = node_client
-        self._asking: asyncio.Task[bool] | None = None
+        self._status_call: asyncio.Task[bool] | None = None
 
     def handler(self) -> grpc.GenericRpcHandler:
+        """Return the gRPC handler of the health service."""
         codec = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
         handlers = {
             "Check": grpc.unary_unary_rpc_method_handler(self._check, *codec),
@@ -48,9 +49,11 @@ class Health:
     async def _state(self, service: str) -> Any:
         if service not in ("", SERVICE.full_name):
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        if self._asking is None or self._asking.done():  # Concurrent probes share one call.
-            self._asking = asyncio.create_task(self._is_serving())
-        is_serving = await asyncio.shield(self._asking)
+        if (
+            self._status_call is None or self._status_call.done()
+        ):  # Concurrent probes share one call.
+            self._status_call = asyncio.create_task(self._is_serving())
+        is_serving = await asyncio.shield(self._status_call)
         return HealthCheckResponse(status="SERVING" if is_serving else "NOT_SERVING")
 
     async def _is_serving(self) -> bool:

@@ -1,4 +1,4 @@
-"""The node's HTTP port: /metrics, /healthz and /readyz."""
+"""Serves /metrics, /healthz and /readyz over HTTP."""
 
 import asyncio
 import logging
@@ -28,10 +28,12 @@ _TIMEOUT_S = 5.0
 _ACCEPT_PAUSE_S = 0.25
 
 CountNearMisses = Callable[[Set[str]], int]
-"""Returns how many of the given namespaces are probably separate from another by mistake."""
+"""Returns how many of the given namespaces nearly match another, probably by a misconfiguration."""
 
 
 class _Scrape(NamedTuple):
+    """The data of one scrape, in the form of a Prometheus collector."""
+
     node: pb.NodeStatus
     num_near_misses: int
 
@@ -48,9 +50,9 @@ def serve(settings: Settings, node_client: NodeClient, count_near_misses: CountN
 
         def do_GET(self) -> None:
             page = _page(self.path.partition("?")[0], node_client, count_near_misses)
-            status, kind, body = asyncio.run_coroutine_threadsafe(page, loop).result()
+            status, content_type, body = asyncio.run_coroutine_threadsafe(page, loop).result()
             self.send_response(status)
-            self.send_header("Content-Type", kind)
+            self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
@@ -67,13 +69,13 @@ def serve(settings: Settings, node_client: NodeClient, count_near_misses: CountN
         def get_request(self) -> tuple[socket.socket, Any]:
             try:
                 return super().get_request()
-            except OSError as error:  # Out of descriptors, the server would try again at once.
+            except OSError as error:  # Without a pause, a lack of descriptors makes it spin.
                 logger.warning("cannot accept a scrape or a probe: %s", error.strerror)
                 time.sleep(_ACCEPT_PAUSE_S)
                 raise
 
         def handle_error(self, request: object, client_address: object) -> None:
-            if not isinstance(sys.exc_info()[1], OSError):  # a scraper has hung up
+            if not isinstance(sys.exc_info()[1], OSError):  # An OSError is a client's disconnect.
                 logger.exception("a scrape failed")
 
     try:

@@ -1,4 +1,7 @@
-"""The API's unix and TCP servers. Each has its own limits, so TCP cannot lock the owner out."""
+"""Runs the admin API's gRPC servers, on the unix socket and optionally on TCP.
+
+Each server has its own limits, so that TCP callers cannot lock the node's owner out.
+"""
 
 import asyncio
 import logging
@@ -18,7 +21,7 @@ from ascend_store.admin.server.access import (
     CallerIdentity,
     identify_owner,
 )
-from ascend_store.admin.server.credentials import Reloaded, Tls
+from ascend_store.admin.server.credentials import ReloadingFiles, Tls
 from ascend_store.core.errors import SettingsError
 from ascend_store.ipc.socket_dir import prepare_admin
 from ascend_store.settings import Settings
@@ -29,13 +32,15 @@ _SOCKET = "admin.sock"
 _MAX_SOCKET_PATH, _MAX_CALLS = 107, 1024
 _CHECK_INTERVAL_S = 0.5
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or two nodes on one port would each get some of the calls
+    ("grpc.so_reuseport", 0),  # Otherwise two nodes could share a port, and split its calls.
     ("grpc.max_receive_message_length", 16 << 20),
-    ("grpc.keepalive_time_ms", 60_000),  # frees the streams of readers whose hosts have gone
+    ("grpc.keepalive_time_ms", 60_000),  # This frees the streams of clients that have vanished.
 ]
 
 
 class Listeners:
+    """Owns the gRPC servers, and restores the unix socket if it is deleted."""
+
     def __init__(
         self, settings: Settings, rpcs: Mapping[str, Rpc], node_client: NodeClient
     ) -> None:
@@ -50,7 +55,7 @@ class Listeners:
         addresses = {}
         if self._settings.admin:
             addresses["admin_tcp_address"] = self._listen_on_tcp()
-        addresses["admin_address"] = self._listen_for_owner()
+        addresses["admin_address"] = self._listen_on_unix_socket()
         for server in self._servers:
             await server.start()
         self._watcher = asyncio.create_task(self._watch_files())
@@ -63,15 +68,13 @@ class Listeners:
             await server.stop(None)
 
     async def _watch_files(self) -> None:
-        """Listen again if the socket is deleted, and fail the probes for what only others can
-        restore.
-        """
+        """Restore a deleted socket, and fail the health probes while a credential file is gone."""
         while True:
             await asyncio.sleep(_CHECK_INTERVAL_S)
             faults = [
                 f"setting {name}: {path} is gone, and the node could not start again without it"
                 for name in CREDENTIAL_SETTINGS
-                if (path := getattr(self._settings, name)) and not os.path.exists(path)  # noqa: PTH110 (Path's raises if it may not look)
+                if (path := getattr(self._settings, name)) and not os.path.exists(path)  # noqa: PTH110 (Path.exists raises on EACCES)
             ]
             try:
                 await self._restore_socket()
@@ -88,14 +91,14 @@ class Listeners:
         prepare_admin(self._settings.admin_dir)
         if (path := self._settings.admin_dir / _SOCKET).is_socket():
             return
-        await self._servers[-1].stop(None)  # First, since gRPC then deletes what is at the path.
+        await self._servers[-1].stop(None)  # Stop first, since gRPC then unlinks the path.
         del self._servers[-1]
-        address = self._listen_for_owner()
+        address = self._listen_on_unix_socket()
         await self._servers[-1].start()
         self._node_client.update_status(admin_address=address)
-        logger.warning("%s was deleted, and the node has made it again", path)
+        logger.warning("%s was deleted, and the node has recreated it", path)
 
-    def _listen_for_owner(self) -> str:
+    def _listen_on_unix_socket(self) -> str:
         folder = self._settings.admin_dir
         assert folder is not None
         owner = CallerIdentity(f"the owner, uid {os.getuid()}", is_admin=True)
@@ -104,7 +107,7 @@ class Listeners:
         try:
             prepare_admin(folder)
             if len(os.fsencode(path)) > _MAX_SOCKET_PATH or quote(os.fsencode(path)) != path:
-                # Sockets take no longer path, and clients differ over escapes in a target.
+                # A socket's path has a length limit, and gRPC clients disagree about escapes in it.
                 path = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}/{_SOCKET}"
             (folder / _SOCKET).unlink(missing_ok=True)
             server.add_insecure_port(f"unix://{path}")
@@ -127,7 +130,8 @@ class Listeners:
             return CallerIdentity(f"{name} at {dispatch.peer(context)}", is_admin)
 
         server, host = self._server(identify), address.rpartition(":")[0]
-        # Of a name's two addresses gRPC would settle for one, and leave the other to its holder.
+        # `localhost` has an IPv4 and an IPv6 address. gRPC would accept binding only one of them,
+        # and callers of the other would then reach whichever process has that port.
         bound = address.replace("localhost:", "127.0.0.1:") if host == "localhost" else address
         try:
             if access.tls:
@@ -136,15 +140,19 @@ class Listeners:
                 port = server.add_insecure_port(bound)
         except RuntimeError:
             raise SettingsError(
-                f"setting admin: cannot listen on {address}: {_cause(bound)}"
+                f"setting admin: cannot listen on {address}: {_bind_error(bound)}"
             ) from None
         if access.is_open:
-            logger.warning("whoever can reach %s:%d has the admin role", host, port)
+            logger.warning("anyone who can reach %s:%d has the admin role", host, port)
         return f"{host}:{port}"
 
     def _server(self, identify: dispatch.Identify) -> grpc.aio.Server:
         handlers = [dispatch.handler(self._rpcs, identify), self._health.handler()]
-        server = grpc.aio.server(None, handlers + reflection.handlers(), None, _OPTIONS, _MAX_CALLS)
+        server = grpc.aio.server(
+            handlers=handlers + reflection.handlers(),
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=_MAX_CALLS,
+        )
         self._servers.append(server)
         return server
 
@@ -157,26 +165,27 @@ def _local_user(peer: str, bound: str, port: int) -> int | None:
     return local_users.owner_of_connection(client, server=(own_host.strip("[]"), port))
 
 
-def _credentials(files: Reloaded[Tls]) -> grpc.ServerCredentials:
+def _credentials(files: ReloadingFiles[Tls]) -> grpc.ServerCredentials:
+    """Return server credentials that pick up changed certificate files at each new connection."""
     current = files.get()
 
     def configuration() -> grpc.ServerCertificateConfiguration:
         pairs = [(current.key, current.cert)]
         return grpc.ssl_server_certificate_configuration(pairs, current.client_ca)
 
-    def at_each_connection() -> grpc.ServerCertificateConfiguration | None:
+    def reload_on_connect() -> grpc.ServerCertificateConfiguration | None:
         nonlocal current
         before, current = current, files.get()
         return None if current is before else configuration()
 
     return grpc.dynamic_ssl_server_credentials(
         configuration(),
-        at_each_connection,  # type: ignore[arg-type]  # None means no change
+        reload_on_connect,  # type: ignore[arg-type]  # None means no change
         require_client_authentication=current.client_ca is not None,
     )
 
 
-def _cause(address: str) -> str:
+def _bind_error(address: str) -> str:
     """Find out why an address cannot be bound, which gRPC does not report."""
     host, _, port = address.rpartition(":")
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET

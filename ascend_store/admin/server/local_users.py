@@ -1,4 +1,4 @@
-"""Which user of this host has made a TCP connection, as the kernel's sock_diag tells."""
+"""Finds the local user who opened a TCP connection, through the kernel's sock_diag interface."""
 
 import ipaddress
 import socket
@@ -14,7 +14,7 @@ _REPLY = struct.Struct("=xB2x48x12xII")  # struct inet_diag_msg: the state, the 
 
 
 def owner_of_connection(client: tuple[str, int], server: tuple[str, int]) -> int | None:
-    """Return the uid that owns the client's end, or None if that cannot be told for certain."""
+    """Return the uid that owns the client's end, or None if the kernel cannot confirm it."""
     source, destination = (ipaddress.ip_address(host) for host, _ in (client, server))
     family = socket.AF_INET if source.version == 4 else socket.AF_INET6
     request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _TCP_ESTABLISHED)

@@ -11,10 +11,11 @@ from ascend_store.v1 import reflection_pb2 as pb
 
 _SERVED = (admin_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR, pb.DESCRIPTOR)
 _VERSIONS = ("v1", "v1alpha")
-"""They have the same messages, and many clients know only the earlier."""
+"""Both versions of the service have the same messages, and many clients know only `v1alpha`."""
 
 
 def handlers() -> list[grpc.GenericRpcHandler]:
+    """Return a gRPC handler for each version of the reflection service."""
     codec = pb.ServerReflectionRequest.FromString, pb.ServerReflectionResponse.SerializeToString
     methods = {"ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(_answer, *codec)}
     return [

@@ -35,15 +35,19 @@ _APPLY_RULES = "FollowRules"
 _REDIS_ERRORS = (RedisError, OSError)
 
 
-class _Ask(msgspec.Struct, tag="_Ask"):
+class _Request(msgspec.Struct, tag="_Ask"):
+    """A call that the sender wants other nodes to run. The tag is part of the wire format."""
+
     id: bytes
     sender: str
     call: HandlerCall
     deadline: float
-    """By Redis's clock. It keeps a node that was suspended from acting on an old call."""
+    """The time, by Redis's clock, after which a node that was suspended must ignore the call."""
 
 
 class _Reply(msgspec.Struct, tag="_Reply"):
+    """One node's reply to the `_Request` with the same id."""
+
     id: bytes
     sender: str
     answer: HandlerReply
@@ -55,11 +59,11 @@ class _Notice(msgspec.Struct, tag="_Notice"):
     is_echo: bool = False
 
 
-_decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(_Ask | _Reply | _Notice)
+_decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(_Request | _Reply | _Notice)
 
 
 class Fleet:
-    """The `Nodes` of a node in a fleet. It also answers the calls of the other nodes."""
+    """Implements `Nodes` for a node in a fleet, and serves the calls of the other nodes."""
 
     def __init__(self, own: SingleNode, settings: Settings, node_client: NodeClient) -> None:
         self.name, self._own, self._node_client = own.name, own, node_client
@@ -71,6 +75,7 @@ class Fleet:
         self._echo = asyncio.Event()
         self._status: dict[str, object] = {}
         self._outage = "it is not connected yet"
+        """Why Redis cannot be reached, or an empty string."""
         self._is_current = False
         self._has_disk, self._renewed_at = settings.disk is not None, -inf
         self._report_state("connecting")
@@ -115,7 +120,7 @@ class Fleet:
                 await self._registry.leave()
                 await self._publish("", _Notice())
 
-    # Asking
+    # Calls to other nodes
 
     async def _ask_others(
         self, call: HandlerCall, nodes: Sequence[str], timeout_s: float
@@ -129,45 +134,48 @@ class Fleet:
                 check_names(nodes, self.names())
                 with suppress(TimeoutError):
                     async with timeout(deadline - self._registry.now()):
-                        await self._collect(call, nodes, deadline, by_node)
+                        await self._collect_replies(call, nodes, deadline, by_node)
             except _REDIS_ERRORS as error:
-                outage = _cause(error)
+                outage = _describe_error(error)
         absent = [name for name in nodes or self.names() if name not in (self.name, *by_node)]
         if outage:
-            why = f"the fleet's Redis cannot be reached: {outage}"
-            return NodeReplies(by_node, [pb.Unreached(node=n, error=why) for n in absent or [""]])
-        return NodeReplies(by_node, [self._absence(name, timeout_s) for name in absent])
+            message = f"the fleet's Redis cannot be reached: {outage}"
+            return NodeReplies(
+                by_node, [pb.Unreached(node=n, error=message) for n in absent or [""]]
+            )
+        return NodeReplies(by_node, [self._unreached(name, timeout_s) for name in absent])
 
-    async def _collect(
+    async def _collect_replies(
         self,
         call: HandlerCall,
         nodes: Sequence[str],
         deadline: float,
         by_node: dict[str, HandlerReply],
     ) -> None:
+        """Publish a call, and add each reply to `by_node` until every live node has replied."""
         awaited = {name for name in nodes or self.names() if not self._silence_s(name)}
         if not (awaited := awaited - {self.name}):
             return
-        ask = _Ask(secrets.token_bytes(16), self.name, call, deadline)
-        self._replies[ask.id] = asyncio.Queue()
+        request = _Request(secrets.token_bytes(16), self.name, call, deadline)
+        self._replies[request.id] = asyncio.Queue()
         try:
-            # Redis counts who is listening, which spares the wait for a node that has died.
+            # PUBLISH returns the number of subscribers, so a node that has died is not awaited.
             if nodes:
-                listening = sum([await self._publish(name, ask) for name in awaited])
+                num_listening = sum([await self._publish(name, request) for name in awaited])
             else:
-                listening = await self._publish("", ask) - 1
-            while len(by_node) < listening and not awaited <= by_node.keys():
-                reply = await self._replies[ask.id].get()
+                num_listening = await self._publish("", request) - 1
+            while len(by_node) < num_listening and not awaited <= by_node.keys():
+                reply = await self._replies[request.id].get()
                 by_node[reply.sender] = reply.answer
         finally:
-            del self._replies[ask.id]
+            del self._replies[request.id]
 
     def _silence_s(self, name: str) -> float:
         """Return the time since a node's last heartbeat, or 0 if that heartbeat is recent."""
         silence_s = self._registry.now() - self._registry.seen_at.get(name, 0)
         return silence_s if silence_s > _SILENT_S else 0
 
-    def _absence(self, name: str, timeout_s: float) -> pb.Unreached:
+    def _unreached(self, name: str, timeout_s: float) -> pb.Unreached:
         if silence_s := self._silence_s(name):
             return pb.Unreached(node=name, error=f"it was last seen {silence_s:.0f} s ago")
         return silent(name, timeout_s)
@@ -176,9 +184,10 @@ class Fleet:
         packed = msgspec.msgpack.encode(message)
         return int(await self._client.publish(self._registry.channel(node), packed))
 
-    # Being asked
+    # The subscription: heartbeats, and calls from other nodes
 
     async def _run(self) -> None:
+        """Stay subscribed and send heartbeats, reconnecting after any error."""
         while True:
             try:
                 async with self._client.pubsub() as subscription:
@@ -186,13 +195,14 @@ class Fleet:
                     await subscription.get_message(timeout=TIMEOUT_S)
                     await _until_one_fails(self._listen(subscription), self._send_heartbeats())
             except Exception as error:
-                self._outage = _cause(error)
+                self._outage = _describe_error(error)
             self._report_state("down", self._outage)
             with suppress(*_REDIS_ERRORS):
                 await self._client.connection_pool.disconnect()
             await asyncio.sleep(_HEARTBEAT_S / 2)
 
     async def _send_heartbeats(self) -> None:
+        """Send a heartbeat every second. Raise if Redis or this node's subscription has failed."""
         registry, num_beats = self._registry, 0
         while True:
             if await registry.heartbeat():
@@ -200,7 +210,7 @@ class Fleet:
             if not num_beats % _LIST_EVERY_BEATS:
                 await registry.list_nodes()
             self._echo.clear()
-            namesakes = await self._publish(self.name, _Notice(is_echo=True)) - 1
+            num_namesakes = await self._publish(self.name, _Notice(is_echo=True)) - 1
             async with timeout(TIMEOUT_S):
                 await self._echo.wait()
             self._outage, num_beats = "", num_beats + 1
@@ -209,8 +219,10 @@ class Fleet:
                 await registry.exchange_rules()
                 self._is_current = True
                 self._node_client.send(RulesChanged(rules=[], is_current=True))
-            clash = "another node has this name: give each its own node_name" if namesakes else ""
-            self._report_state("up" if self._is_current else "connecting", clash)
+            name_error = (
+                "another node has this name: give each its own node_name" if num_namesakes else ""
+            )
+            self._report_state("up" if self._is_current else "connecting", name_error)
             await asyncio.sleep(_HEARTBEAT_S)
 
     async def _renew_membership(self) -> None:
@@ -239,22 +251,25 @@ class Fleet:
                     await self._registry.list_nodes()
                 case _Reply() if decoded.id in self._replies:
                     self._replies[decoded.id].put_nowait(decoded)
-                case _Ask() if decoded.sender != self.name:
-                    self._answer_tasks.add(task := asyncio.create_task(self._answer(decoded)))
+                case _Request() if decoded.sender != self.name:
+                    self._answer_tasks.add(
+                        task := asyncio.create_task(self._handle_request(decoded))
+                    )
                     task.add_done_callback(self._answer_tasks.discard)
 
-    async def _answer(self, ask: _Ask) -> None:
-        if (timeout_s := ask.deadline - self._registry.now()) <= 0:
+    async def _handle_request(self, request: _Request) -> None:
+        if (timeout_s := request.deadline - self._registry.now()) <= 0:
             return
-        if ask.call.method == _APPLY_RULES:
-            answer = await self._apply_rules(pb.Outcome.FromString(ask.call.request))
+        if request.call.method == _APPLY_RULES:
+            answer = await self._apply_rules(pb.Outcome.FromString(request.call.request))
         else:
-            answer = (await self._own.ask(ask.call, (), timeout_s)).by_node.get(self.name)
+            answer = (await self._own.ask(request.call, (), timeout_s)).by_node.get(self.name)
         if answer is not None:
             with suppress(*_REDIS_ERRORS):
-                await self._publish(ask.sender, _Reply(ask.id, self.name, answer))
+                await self._publish(request.sender, _Reply(request.id, self.name, answer))
 
     async def _apply_rules(self, change: pb.Outcome) -> HandlerReply | None:
+        """Apply another node's rules to this node. Return None if this node does not respond."""
         adopt(self._node_client.rules, list(change.rules))
         try:
             return HandlerReply() if (await self._own.replicate(())).nodes else None
@@ -274,6 +289,7 @@ class Fleet:
 
 
 async def _until_one_fails(*loops: Coroutine[Any, Any, None]) -> None:
+    """Run endless coroutines until one raises. Then cancel the others, and reraise."""
     tasks = [asyncio.create_task(each) for each in loops]
     try:
         await asyncio.gather(*tasks)
@@ -283,5 +299,5 @@ async def _until_one_fails(*loops: Coroutine[Any, Any, None]) -> None:
         await asyncio.wait(tasks)
 
 
-def _cause(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     return "it does not answer" if isinstance(error, TimeoutError) else one_line(error)

@@ -1,4 +1,7 @@
-"""The rule by which a node is a member of its fleet. See `node/invalidation/membership.py`."""
+"""Builds the rule that makes a node a member of its fleet, so that invalidations wait for it.
+
+`node/invalidation/membership.py` describes this lease.
+"""
 
 from ascend_store.node.invalidation.membership import LISTED_FOR_S
 from ascend_store.rules.store import member_rule_name

@@ -1,4 +1,4 @@
-"""The fleet's list of nodes and its rules, in Redis. The nodes restore whatever Redis loses."""
+"""Stores the fleet's nodes and rules in Redis. The nodes restore whatever Redis loses."""
 
 import hashlib
 import logging
@@ -20,20 +20,25 @@ logger = logging.getLogger(__name__)
 
 TIMEOUT_S = 3.0
 _FORGET_NODE_S = 900.0
+"""A node that has sent no heartbeat for this long is removed from the list."""
 _SETTLE_S = 3.0
 _PREFIX = "as1-fleet"
 _NODES, _RULES = f"{_PREFIX}-nodes", f"{_PREFIX}-rules"
-_STAMP, _BORN = b"stamp", b"born"
+_VERSION, _CREATED_AT = b"stamp", b"born"
+"""The two fields of the rules' hash that are not rules."""
 
 
 def connect(url: Url) -> Any:
+    """Return an asyncio Redis client that connects on first use, and retries no command."""
     host, port = url.addresses[0]
-    place: dict[str, Any] = {"host": host, "port": port} if port else {"unix_socket_path": host}
+    connection: dict[str, Any] = (
+        {"host": host, "port": port} if port else {"unix_socket_path": host}
+    )
     if url.tls_files is not None:
-        place |= {"ssl": True, "ssl_check_hostname": True, **url.tls_files}
+        connection |= {"ssl": True, "ssl_check_hostname": True, **url.tls_files}
     login: dict[str, Any] = {"username": url.username, "password": url.password}
     timeouts: dict[str, Any] = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
-    return redis.Redis(db=url.db, retry=Retry(NoBackoff(), 0), **place, **login, **timeouts)
+    return redis.Redis(db=url.db, retry=Retry(NoBackoff(), 0), **connection, **login, **timeouts)
 
 
 class FleetRegistry:
@@ -42,20 +47,21 @@ class FleetRegistry:
     def __init__(self, client: Any, db: int, name: str, rules: RuleStore) -> None:
         self.seen_at: dict[str, float] = {}
         """The time of each node's last heartbeat."""
-        self._born_at = 0.0
-        """Since when Redis has had the rules."""
+        self._created_at = 0.0
+        """When the rules' hash was created in Redis. A Redis that restarts empty resets it."""
         self._client, self._db, self._name, self._rules = client, db, name, rules
         self._offset_s = 0.0
-        self._stamp: bytes | None = None
+        self._version: bytes | None = None
         """The random version that the rules in Redis had when they were last equal to ours."""
         rules.listeners.append(self._on_rule_changed)
 
     @property
     def is_settled(self) -> bool:
         """Whether all nodes have had time to refill a Redis that restarted empty."""
-        return self.now() > self._born_at + _SETTLE_S
+        return self.now() > self._created_at + _SETTLE_S
 
     def now(self) -> float:
+        """Return the time by Redis's clock, in Unix seconds, estimated from the last heartbeat."""
         return time.monotonic() + self._offset_s
 
     def channel(self, node: str = "") -> str:
@@ -67,14 +73,17 @@ class FleetRegistry:
         seconds, micros = await self._client.time()
         self._offset_s = seconds + micros / 1e6 - time.monotonic()
         batch = self._client.pipeline(transaction=False)
-        batch.zadd(_NODES, {self._name: self.now()}).hsetnx(_RULES, _BORN, self.now())
-        is_new, _, (stamp, born_at) = await batch.hmget(_RULES, _STAMP, _BORN).execute()
-        self._born_at = float(born_at or self.now())
-        if stamp is None or stamp != self._stamp:
+        batch.zadd(_NODES, {self._name: self.now()}).hsetnx(_RULES, _CREATED_AT, self.now())
+        is_new, _, (version, created_at) = await batch.hmget(
+            _RULES, _VERSION, _CREATED_AT
+        ).execute()
+        self._created_at = float(created_at or self.now())
+        if version is None or version != self._version:
             await self.exchange_rules()
         return bool(is_new)
 
     async def list_nodes(self) -> None:
+        """Refresh `seen_at` from Redis, and remove the nodes that have long been silent."""
         batch = self._client.pipeline(transaction=False)
         batch.zremrangebyscore(_NODES, 0, self.now() - _FORGET_NODE_S)
         _, listed = await batch.zrange(_NODES, 0, -1, withscores=True).execute()
@@ -82,6 +91,7 @@ class FleetRegistry:
         self.seen_at = known | {name.decode(errors="replace"): at for name, at in listed}
 
     async def leave(self) -> None:
+        """Remove this node from the list in Redis."""
         await self._client.zrem(_NODES, self._name)
 
     async def exchange_rules(self) -> None:
@@ -89,32 +99,40 @@ class FleetRegistry:
 
         Each version of a rule has its own field, so an old version never overwrites a newer one.
         """
-        stamp, fields = await self._client.pipeline().hget(_RULES, _STAMP).hkeys(_RULES).execute()
-        theirs = set(fields) - {_STAMP, _BORN}
-        if unknown := theirs - self._ours().keys():
+        version, fields = (
+            await self._client.pipeline().hget(_RULES, _VERSION).hkeys(_RULES).execute()
+        )
+        theirs = set(fields) - {_VERSION, _CREATED_AT}
+        if unknown := theirs - self._own_fields().keys():
             for packed in filter(None, await self._client.hmget(_RULES, list(unknown))):
                 with suppress(DecodeError, ValueError):
                     adopt(self._rules, [pb.Rule.FromString(packed)])
         self._rules.forget_expired()
-        ours, self._stamp = self._ours(), stamp
+        ours, self._version = self._own_fields(), version
         batch = self._client.pipeline()
         if superseded := theirs - ours.keys():
             batch.hdel(_RULES, *superseded)
-        if (missing := {field: ours[field] for field in ours.keys() - theirs}) or stamp is None:
-            self._stamp = None  # another node may have written meanwhile
-            batch.hset(_RULES, mapping=missing | {_STAMP: secrets.token_bytes(16)})
+        if (missing := {field: ours[field] for field in ours.keys() - theirs}) or version is None:
+            self._version = None  # Another node may have written meanwhile, so exchange again.
+            batch.hset(_RULES, mapping=missing | {_VERSION: secrets.token_bytes(16)})
         await batch.execute()
 
-    def _ours(self) -> dict[bytes, bytes]:
+    def _own_fields(self) -> dict[bytes, bytes]:
+        """Return this node's rules as fields of the hash: each serialized rule, by its digest."""
         packed = (rule.SerializeToString(deterministic=True) for rule in self._rules)
         return {hashlib.sha256(each).digest()[:16]: each for each in packed}
 
     def _on_rule_changed(self, _: pb.Rule) -> None:
-        self._stamp = None
+        self._version = None
 
 
 def adopt(rules: RuleStore, theirs: list[pb.Rule]) -> None:
+    """Merge other nodes' rules, and log each one that wins and that an operator made."""
     for rule in rules.merge(theirs):
         if rule.author:
             fields = {"rule": rule.name, "author": rule.author}
-            logger.info("the fleet has %r, by %r", *fields.values(), extra={"fields": fields})
+            logger.info(
+                "adopted the fleet's rule %r, made by %r",
+                *fields.values(),
+                extra={"fields": fields},
+            )

@@ -125,9 +125,9 @@ def test_tokens_over_tls(pki, tmp_path):
         ("SetQuota", "admin token alice", "OK"),
         ("SetQuota", "admin token on line 2", "OK"),
         ("Drain", "read-only token on line 1", "PERMISSION_DENIED"),
-        ("GetStatus", "nobody known", "UNAUTHENTICATED"),
+        ("GetStatus", "an unauthenticated caller", "UNAUTHENTICATED"),
     }
-    kept = [e["message"] for e in entries if "stays in use" in e["message"]]
+    kept = [e["message"] for e in entries if "stay in use" in e["message"]]
     assert len(kept) == 1 and "admin_key" in kept[0]
     assert any("only well-formed tokens are accepted" in e["message"] for e in entries)
 

@@ -89,7 +89,7 @@ def test_a_pin_that_cannot_be_followed_is_given_up_with_one_line(caplog, chains)
 
 
 def test_the_records_of_lifted_pins_are_bounded_alike_on_every_node(monkeypatch):
-    monkeypatch.setattr(store, "MAX_LIFTED_PINS", 2)
+    monkeypatch.setattr(store, "MAX_PIN_TOMBSTONES", 2)
     made = [pb.Rule(name=f"pin/{i}", update_time={"seconds": i // 2}) for i in range(3)]
     made += [pb.Rule(name="pin/held", pin={}), pb.Rule(name="switch/lifted")]
     for order in (made, made[::-1]):

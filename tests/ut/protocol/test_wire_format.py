@@ -44,7 +44,7 @@ def messages_by_tag(*unions):
 def protocols():
     return {
         "engine and node": messages_by_tag(wire.Request, wire.Reply),
-        "fleet": messages_by_tag(fleet._Ask | fleet._Reply | fleet._Notice),
+        "fleet": messages_by_tag(fleet._Request | fleet._Reply | fleet._Notice),
         "SGLang's rooms": messages_by_tag(room_messages.Request, room_messages.Reply),
     }
 
