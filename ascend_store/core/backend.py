@@ -23,14 +23,14 @@ class Result(IntEnum):
     FULL = 3
     FAILED = 4
     PARTIAL = 5
-    """Only for a page, never for a value: the store has some of its shards and lacks others."""
+    """The store has some of a page's shards and lacks others. No backend returns this for a value."""
     EXPIRED = 6
-    """Only for a page: it was older than its TTL, and has been removed."""
+    """The page was older than its TTL, and has been removed. No backend returns this for a value."""
 
 
 class Item(NamedTuple):
     key: str
-    """At most 255 letters, digits, `-` and `_`."""
+    """The value's name, of at most 255 letters, digits, `-` and `_`."""
     address: int
     size_bytes: int
 

@@ -18,7 +18,7 @@ class Hit(NamedTuple):
     position: int
     """The number of tokens that need no computing, including the engine's own hit."""
     reach: int
-    """Where the unbroken run of prefix pages ends. That may be beyond the hit and the prompt."""
+    """The position at which the unbroken run of prefix pages ends, possibly beyond the prompt."""
 
 
 class PageSpan(NamedTuple):

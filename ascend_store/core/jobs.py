@@ -50,7 +50,7 @@ class Job(NamedTuple):
     """One load or save. Every rank gets it, and answers with exactly one `JobOutcome`."""
 
     id: int
-    """It rises from job to job. A request's id would not do, since it recurs after a preemption."""
+    """A number that rises with each job. A request's id would recur after a preemption."""
     request_id: str
     is_load: bool
     runs: tuple[PageCopy, ...]

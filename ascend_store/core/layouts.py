@@ -17,7 +17,7 @@ class LayerPart(NamedTuple):
     """One rank's part of a layer: the `part`-th of `num_parts` equal ranges of its heads."""
 
     form: str
-    """It is equal for two engines exactly when each can cut its blocks from the other's."""
+    """A signature of the layer's bytes. Engines can read each other's blocks if theirs are equal."""
     block_bytes: int
     part: int = 0
     num_parts: int = 1

@@ -13,7 +13,7 @@ from ascend_store.core.pages import DEFAULT_TENANT, LayoutEntry
 from ascend_store.core.specs import CacheSpec
 
 PAGE_FORMAT = 1
-"""It must change whenever a key would come to name other bytes."""
+"""The version of a page's content. Raise it if the same key would otherwise name other bytes."""
 FURTHER_RANK = "rank"
 """The role of a client that is a further rank of an engine: it obeys that engine's mode."""
 _MAX_FIELDS = 512
@@ -63,7 +63,7 @@ class Namespace:
     """Everything, beside the tokens, that decides the bytes of a KV cache."""
 
     fields: Mapping[str, object]
-    """They are kept readable, so that an operator can compare two namespaces that should match."""
+    """The fields behind the id, kept readable so that an operator can compare two namespaces."""
 
     @classmethod
     def of(cls, spec: CacheSpec, cache_prefix: str, **model: object) -> "Namespace":
@@ -109,12 +109,12 @@ class Namespace:
     def info(
         self,
         spec: CacheSpec,
-        listing: LayoutEntry,
+        layout_entry: LayoutEntry,
         hashing: BlockHashScheme | None,
         models: Iterable[str],
     ) -> NamespaceInfo:
         """Return what an engine sends its node about this namespace."""
         names, fields = tuple(name[-1024:] for name in models if name), tuple(self.summary())
         return NamespaceInfo(
-            self.id, self.tenant, self.directory, spec, listing, hashing, names, fields
+            self.id, self.tenant, self.directory, spec, layout_entry, hashing, names, fields
         )

@@ -64,7 +64,7 @@ class ShardMap:
         )
         self.layout_entry = LayoutEntry(layout.encode(), (num_prefix, num_checkpoint), compat_key)
         self.id = digest(compat_key)
-        """It goes into every key, so that only an engine that can read a page ever finds it."""
+        """A digest in every key, so that only an engine that can read a page ever finds it."""
         self.plan = lru_cache(1024)(self._plan)
 
     def _layer_ranges(self, is_checkpoint: bool) -> tuple[LayerRange, ...]:

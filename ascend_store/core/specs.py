@@ -16,13 +16,13 @@ class Kind(StrEnum):
     """Which of the past tokens' state a layer needs in order to resume."""
 
     FULL = "full"
-    """It needs every token. MLA, compressed and indexer caches are of this kind too."""
+    """The layer needs every token. MLA, compressed and indexer caches are of this kind too."""
     WINDOW = "window"
-    """It needs the last `span - 1` tokens."""
+    """The layer needs the last `span - 1` tokens."""
     CHUNKED = "chunked"
-    """It needs the tokens since the last multiple of `span`."""
+    """The layer needs the tokens since the last multiple of `span`."""
     STATE = "state"
-    """It needs one recurrent state, such as Mamba's. Block i has the state at its own end."""
+    """The layer needs one recurrent state, as Mamba does. A block has the state at its own end."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Connection:
         self.removed: bytearray | None = bytearray()
         """The keys of removed pages, or None if any page may have gone.
 
-        Whoever reads this or `orders` resets it.
+        Whoever reads this or `control_update` resets it.
         """
         self.delivered: list[tuple[str, Reason | None]] = []
         self._timeout_s = timeout_s

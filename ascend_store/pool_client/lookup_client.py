@@ -49,7 +49,7 @@ class NodeLookupClient:
     """Implements `LookupClient`. It connects on demand, so nodes may come and go."""
 
     def __init__(self, settings: Settings, engine: str = "") -> None:
-        """`engine` is the name that this engine's ranks give to `open_memory`."""
+        """`engine` is the name that this engine's ranks give to `open_transfer_client`."""
         self._settings, self._engine = settings, engine
         self._direct = direct_driver(settings)
         self._backend_checked_on: Connection | None = None
@@ -67,14 +67,14 @@ class NodeLookupClient:
         self._caught_up_with: Connection | None = None
         self._catch_up_ticket: int | None = None
         self._unread_control: tuple[str, int, Mode] | None = None
-        """The node's last epoch and mode, until `news` returns them, even after it has gone."""
+        """The latest epoch and mode, kept for `take_notifications` even if the node has exited."""
 
     def describe(
         self,
         model: str,
         role: str,
         namespace: Namespace | None,
-        profile: NamespaceInfo | None = None,
+        namespace_info: NamespaceInfo | None = None,
         name: str = "",
         follows_removals: bool = False,
     ) -> None:
@@ -86,7 +86,7 @@ class NodeLookupClient:
             fields=dict(namespace.summary()) if namespace else {},
             engine=name or self._settings.engine_name or default_name(),
             tenant=namespace.tenant if namespace else self._settings.tenant,
-            namespace_info=profile,
+            namespace_info=namespace_info,
             follows_removals=follows_removals,
         )
         self._restart_catching_up()
@@ -102,7 +102,7 @@ class NodeLookupClient:
             self._healthy_connection()
 
     def has_caught_up(self, wait_s: float) -> bool:
-        """Return whether `news` now has every invalidation that the node has reported as done.
+        """Return whether `take_notifications` has every invalidation that the node has completed.
 
         After connecting, describing a namespace, or finding the socket full, that is False until
         the node has answered once more. It is True when there is no node. Raises `PoolError`, once,
@@ -120,9 +120,9 @@ class NodeLookupClient:
         try:
             if self._catch_up_ticket is None:
                 # The node sends in order, so each epoch that it owes comes before this answer.
-                origin = PageOwner(described.namespace, described.tenant)
+                owner = PageOwner(described.namespace, described.tenant)
                 lookup = LookupRequest(
-                    prefix=b"", keys_per_page=1, checkpoints=b"", owner=origin, is_repeat=True
+                    prefix=b"", keys_per_page=1, checkpoints=b"", owner=owner, is_repeat=True
                 )
                 self._catch_up_ticket = self.start_lookup(lookup)
             if self._poll(self._catch_up_ticket, wait_s) is None:
@@ -186,25 +186,27 @@ class NodeLookupClient:
     def report_stats(
         self,
         counts: Mapping[str, int],
-        visits: Iterable[RequestStats] = (),
-        losses: Iterable[DroppedSave] = (),
+        requests: Iterable[RequestStats] = (),
+        dropped_saves: Iterable[DroppedSave] = (),
     ) -> bool:
         connection = self._connection
         if connection is None or connection.ended or connection.channel.backlog:
             return False
         connection.channel.send(
-            wire.StatsReport(counts=dict(counts), requests=[*visits], dropped_saves=[*losses])
+            wire.StatsReport(
+                counts=dict(counts), requests=[*requests], dropped_saves=[*dropped_saves]
+            )
         )
         return True
 
-    def send_hint(self, notice: HintMessage) -> bool:
+    def send_hint(self, message: HintMessage) -> bool:
         connection = self._connection
         if self._direct or connection is None or connection.ended or connection.is_late:
             return False
-        is_too_long = len(notice.prefix) > wire.MAX_KEYS * KEY_BYTES // 2
+        is_too_long = len(message.prefix) > wire.MAX_KEYS * KEY_BYTES // 2
         if is_too_long or connection.channel.backlog > wire.MAX_MESSAGE_BYTES:
             return False
-        connection.channel.send(wire.HintUpdate(message=notice))
+        connection.channel.send(wire.HintUpdate(message=message))
         return True
 
     def create_hold(

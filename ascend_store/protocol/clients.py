@@ -15,7 +15,7 @@ from ascend_store.protocol.hints import HintMessage
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
 HOLDER_MARK = "#"
-"""It separates the name of a hold from its holder. See `LookupClient.release`."""
+"""The separator between a hold's name and its holder. See `LookupClient.release_hold`."""
 
 
 class Notifications(NamedTuple):
@@ -63,12 +63,12 @@ class LookupClient(Protocol):
     def report_stats(
         self,
         counts: Mapping[str, int],
-        visits: Iterable[RequestStats] = (),
-        losses: Iterable[DroppedSave] = (),
+        requests: Iterable[RequestStats] = (),
+        dropped_saves: Iterable[DroppedSave] = (),
     ) -> bool:
         """Add to the engine's stats on the node. Return False if they must be sent again."""
 
-    def send_hint(self, notice: HintMessage) -> bool:
+    def send_hint(self, message: HintMessage) -> bool:
         """Send a hint. Return False if there is no node, or the pages bypass its memory."""
 
     def create_hold(
@@ -76,8 +76,8 @@ class LookupClient(Protocol):
     ) -> bool:
         """Hold these pages for another engine, until the name is released or the TTL ends.
 
-        The pages need not be stored yet. With `travels`, they are written to the backend before all
-        others. A name may be used again for more pages. Return False if no node can take the hold.
+        The pages need not be stored yet. With `to_backend`, they are written to the backend before
+        all others. A name may be reused for more pages. Return False if no node can take the hold.
         """
 
     def release_hold(self, name: str) -> None:

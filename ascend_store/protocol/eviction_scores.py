@@ -13,7 +13,7 @@ NUM_AGE_BANDS = len(AGE_BAND_EDGES) - 1
 MAX_AGE = int(AGE_BAND_EDGES[-1]) - 1
 AGE_BAND_OF = np.arange(NUM_AGE_BANDS, dtype=np.uint8).repeat(np.diff(AGE_BAND_EDGES))
 LRU_LOG_SCORES = -3 - np.log1p(np.arange(MAX_AGE + 1))
-"""For each age, the logarithm of the hits per lookup of an unknown page. This gives LRU."""
+"""The log score of a page of which only the age is known. It falls with age, which gives LRU."""
 
 
 class EvictionScores(NamedTuple):

@@ -69,10 +69,10 @@ def _layers(layout: bytes) -> list[tuple[int, int, bytes]] | None:
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
     layers = []
-    for half, bands in enumerate(halves):
-        if sum(band.num_parts for band in bands) > wire.MAX_SHARDS:
+    for half, ranges in enumerate(halves):
+        if sum(layer_range.num_parts for layer_range in ranges) > wire.MAX_SHARDS:
             return None
-        for num_parts, sections in bands:
+        for num_parts, sections in ranges:
             if num_parts < 1 or not sections:
                 return None
             for group, sizes in sections:

@@ -13,7 +13,7 @@ OnRecords = Callable[[Records | None], None]
 
 
 class SlotCall(msgspec.Struct, frozen=True):
-    """One round trip's work on the table. Each part names at most `SLOTS_PER_CALL` slots."""
+    """The operations of one call on a table of slots, each on at most `SLOTS_PER_CALL` slots."""
 
     write: Records = {}
     """Records to store. A slot that is taken keeps the record that it has."""

@@ -221,7 +221,7 @@ class ProxyProbe(Message, tag="Probe"):
 
 
 class TtlUpdate(Message, tag="Ages", kw_only=True):
-    """Gives a direct-transfer rank the pages' TTLs, when it connects and whenever they change."""
+    """Sends a direct-transfer rank the pages' TTLs, when it connects and whenever they change."""
 
     max_age_s: dict[str, float]
     """The TTL of each namespace. The empty name stands for all others."""
@@ -245,7 +245,7 @@ class HoldDelivered(Message, tag="Delivered", kw_only=True):
 
 
 class ControlUpdate(Message, tag="Orders", kw_only=True):
-    """Gives an engine the epoch and mode when they may have changed, without a lookup."""
+    """Sends an engine the epoch and mode when they may have changed, without a lookup."""
 
     namespace: str
     epoch: int
@@ -295,7 +295,7 @@ Reply = (
     | StatusReply
 )
 ProxyRequest = ProxyLayoutExchange | ProxySlotCall | ProxyProbe
-"""What a node whose own client can move no data asks a rank to do in the backend."""
+"""A backend operation that a rank performs for a node whose own client cannot move data."""
 
 
 class ProtocolError(Exception):
@@ -312,11 +312,11 @@ def count_keys(packed: bytes, limit: int) -> int:
 
 
 def check_layout_entry(lookup: LookupRequest) -> None:
-    layout, num_shards, terms = lookup.layout_entry
+    layout, num_shards, compat_key = lookup.layout_entry
     count_keys(lookup.directory, 1)
     needed = (lookup.has_prefix, bool(lookup.checkpoints))
     is_valid = all(least <= n <= MAX_SHARDS for least, n in zip(needed, num_shards, strict=True))
-    if not is_valid or len(layout) + sum(map(len, terms)) > MAX_LAYOUT_BYTES:
+    if not is_valid or len(layout) + sum(map(len, compat_key)) > MAX_LAYOUT_BYTES:
         raise ProtocolError("a malformed layout")
 
 
@@ -339,9 +339,9 @@ def check(request: ReadLeaseRequest | WriteLeaseRequest | CreateHold) -> None:
             or len(pages.shape.layout) > MAX_LAYOUT_BYTES
         ):
             raise ProtocolError("a malformed shape")
-        origin = pages.owner
-        salts = {len(origin.salt), len(origin.parent_salt)}
-        if max(len(origin.namespace), len(origin.tenant)) > 1024 or salts - {0, KEY_BYTES}:
+        owner = pages.owner
+        salts = {len(owner.salt), len(owner.parent_salt)}
+        if max(len(owner.namespace), len(owner.tenant)) > 1024 or salts - {0, KEY_BYTES}:
             raise ProtocolError("a malformed owner")
     for shard in request.shards if isinstance(request, WriteLeaseRequest) else ():
         if not any(pages.shape.sizes[shard : shard + 1]):

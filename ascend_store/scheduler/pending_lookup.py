@@ -55,7 +55,7 @@ class PendingLookup:
         self._on_control = on_control
         self.result: LookupResult | None = None
         self.result_asked_at = now
-        """When the request that `result` answers was sent."""
+        """The time at which the lookup that returned `result` was sent."""
         self.error: Reason | None = None
         """Why the node gave no result, or did not reserve the hit."""
         self.num_seen_tokens: int | None = None

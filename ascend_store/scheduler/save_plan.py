@@ -81,7 +81,7 @@ class SavePlan:
             self._points.append(self._position)
 
     def take_pages(self) -> PageCopy | None:
-        """Return the whole pages filled since the last call, from the first that is not stored."""
+        """Return the whole pages filled since the last call, less leading ones that are stored."""
         start, stop = self._pages_end, self._page_start(self._position)
         if not self._spec.has_prefix or stop <= start:
             return None
@@ -91,7 +91,7 @@ class SavePlan:
         return self.chain.prefix_run(start, stop, self._table) if start < stop else None
 
     def take_points(self) -> Iterator[list[PageCopy]]:
-        """Yield the pages of each resume point reached. One point's are only useful together."""
+        """Yield the pages of each resume point reached. A hit there needs all of them."""
         spec, stored = self._spec, self._stored
         while self._points and self._points[0] <= self._position:
             point, runs = self._points.pop(0), []

@@ -9,7 +9,7 @@ from ascend_store.protocol.clients import LookupClient
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
 _INTERVAL_S = 1.0
-"""Each report wakes the node, so a busy engine gathers for a while."""
+"""The least time between a busy engine's reports, since each report wakes the node."""
 MAX_VISITS = 256
 MAX_LOSSES = 256
 _MAX_LOSS_BYTES = 1024 * KEY_BYTES

@@ -25,7 +25,7 @@ class TransferSender(ABC):
 
     @abstractmethod
     def on_save_dropped(self, reason: Reason, runs: Sequence[PageCopy]) -> None:
-        """Handle the news that these pages will not be saved."""
+        """Record that these pages will not be saved."""
 
     @abstractmethod
     def refuse(self, reason: Reason) -> None:

@@ -1,4 +1,4 @@
-"""Directories: small sets of listings that a tier stores under names that all nodes know.
+"""Directories: small sets of entries that a tier stores under names that all nodes know.
 
 A backend cannot list its keys, so each layout in which a model's pages are stored is recorded in
 one of a directory's slots. A namespace's epoch is recorded in the same way, in a directory of its
@@ -19,7 +19,7 @@ from ascend_store.core.shard_format import HEADER_BYTES, ShardId
 NUM_SLOTS, SLOT_BYTES = 16, 16 << 10
 SCRATCH_BYTES = NUM_SLOTS * SLOT_BYTES
 _RENEW_S = 600
-"""A listing is written again when its time is this much older than ours."""
+"""An entry is written again when its time is this much older than ours."""
 _COPIES = 3
 LAYOUT = RECORD_LAYOUT
 
@@ -40,7 +40,7 @@ def epochs_key(namespace: str) -> bytes:
 
 
 def epoch_entries(epoch: int, valid_since_ms: int = 0) -> Listings:
-    """Return the listings that record an epoch, and the time from which its pages are valid.
+    """Return the entries that record an epoch, and the time from which its pages are valid.
 
     An invalidation is recorded in several copies, so that a sharded store spreads it over several
     of its servers.
@@ -50,9 +50,9 @@ def epoch_entries(epoch: int, valid_since_ms: int = 0) -> Listings:
     return {LayoutEntry(b"%d/%d%s" % (epoch, copy, since)): epoch for copy in copies}
 
 
-def valid_since_ms(listing: LayoutEntry) -> int:
+def valid_since_ms(entry: LayoutEntry) -> int:
     """Return the time in one of `epoch_listings`, in Unix milliseconds."""
-    since = b"".join(listing.layout.split(b"/")[2:3])
+    since = b"".join(entry.layout.split(b"/")[2:3])
     return int(since) if since.isdigit() and len(since) < 16 else 0
 
 
@@ -63,10 +63,10 @@ def exchange(
     ours: Mapping[LayoutEntry, int],
     superseded: Collection[LayoutEntry] = (),
 ) -> Listings | None:
-    """Add those of our listings that the store lacks, and return all that it then has.
+    """Add those of our entries that the store lacks, and return all that it then has.
 
-    The `superseded` listings are removed once at least one of ours is stored. The result is None if
-    a slot could not be read, since that slot could hold any listing.
+    The `superseded` entries are removed once at least one of ours is stored. The result is None if
+    a slot could not be read, since that slot could hold any entry.
 
     Two nodes may take the same slot at once. The loser takes another in its next exchange.
     """
@@ -83,14 +83,14 @@ def exchange(
     slots = dict(_read(backend, items, ids, results))
     found: Listings = dict(sorted(slots.values(), key=lambda entry: entry[1]))
     free = [slot for slot, result in enumerate(presence) if result is Result.MISSING]
-    for listing, seen_at in ours.items():
-        record = msgspec.msgpack.encode((listing, seen_at))
-        is_new = listing not in found or seen_at > found[listing] + _RENEW_S
+    for entry, seen_at in ours.items():
+        record = msgspec.msgpack.encode((entry, seen_at))
+        is_new = entry not in found or seen_at > found[entry] + _RENEW_S
         if is_new and free and len(record) <= SLOT_BYTES - HEADER_BYTES - 4:
             slot = free.pop(0)
             shard_format.seal_record(items[slot].view(), ids[slot], record)
             if backend.put([items[slot]]) == [Result.OK]:
-                found[listing] = seen_at
+                found[entry] = seen_at
 
     unwanted = superseded if ours.keys() & found.keys() else ()
     stale = _stale_slots(slots, found, unwanted)
@@ -98,27 +98,27 @@ def exchange(
         stale = [min(slots, key=lambda slot: (slots[slot][0] in ours, slots[slot][1]))]
     removals = backend.remove([items[slot].key for slot in stale])
     if set(removals) <= {Result.OK}:
-        found = {listing: number for listing, number in found.items() if listing not in unwanted}
+        found = {entry: number for entry, number in found.items() if entry not in unwanted}
     return found
 
 
 def _stale_slots(
     slots: dict[int, tuple[LayoutEntry, int]], latest: Listings, unwanted: Collection[LayoutEntry]
 ) -> list[int]:
-    """Return the slots whose listing is unwanted, renewed, or also in an earlier slot."""
+    """Return the slots whose entry is unwanted, renewed, or also in an earlier slot."""
     stale, kept = [], set()
-    for slot, (listing, seen_at) in slots.items():
-        if listing in unwanted or listing in kept or seen_at < latest[listing]:
+    for slot, (entry, seen_at) in slots.items():
+        if entry in unwanted or entry in kept or seen_at < latest[entry]:
             stale.append(slot)
         else:
-            kept.add(listing)
+            kept.add(entry)
     return stale
 
 
 def _read(
     backend: Backend, items: list[Item], ids: list[ShardId], results: dict[int, Result]
 ) -> Iterator[tuple[int, tuple[LayoutEntry, int]]]:
-    """Yield the listing in each slot that was fetched, and remove the slots that are damaged."""
+    """Yield the entry in each slot that was fetched, and remove the slots that are damaged."""
     for slot, result in results.items():
         record = shard_format.open_record(items[slot].view(), ids[slot])
         if result is Result.OK and record is not None:

@@ -42,7 +42,7 @@ _LAYERS, _HEADS, _HEAD_BYTES = 32, 2, 256  # Llama-3.1-8B on one rank of four
 _TOKEN_BYTES = _LAYERS * 2 * _HEADS * _HEAD_BYTES
 _PAGE_TOKENS = 128
 _ROUNDS = 4
-"""By the last round, the node has used all of its memory once."""
+"""The number of rounds of copies. With this many, they use all of the node's memory once."""
 _REGISTER_WAIT_S = 5
 _FRACTAL_NZ = 29
 

@@ -38,7 +38,7 @@ _FREE = (1 << 63) - 1
 _QUEUE_LENGTH = 1024
 _MAX_RANKED = 1 << 17
 _GRADE_NS = 1 << 53
-"""What one grade adds to a page's priority. It equals a hundred days of recency."""
+"""The priority that each grade adds to a page, equal to a hundred days of recency."""
 _BEST, _PLAIN = grades(np.zeros(NUM_AGE_BANDS)), grades(LRU_LOG_SCORES[AGE_BAND_EDGES[:-1]])
 
 
