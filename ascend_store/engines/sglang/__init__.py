@@ -6,16 +6,16 @@ SGLang schedules its own loads and saves, and calls the storage backend on its o
                                   |
                          host_pools.HostPool (SGLang's host memory, as a `worker.KVCache`)
 
-SGLang tells a backend nothing of weights, invalidations or requests. So `scheduler_hooks` patches
-the scheduler, as the table in `hooks` lists, and feeds three parts:
+SGLang gives a backend no information about weights, invalidations or requests. So `scheduler_hooks`
+applies the patches that `hooks` lists, and feeds three components:
 
 - `identity` names the weights and builds the namespace.
-- `generations` keeps new requests from the KV that SGLang had cached before an invalidation.
+- `generations` stops new requests from reusing KV that SGLang cached before an invalidation.
 - `request_tracker` reports each request's hits and misses to the node.
 
 `disagg` is the transfer backend. `launch` and `versions` check the installed SGLang against
-`hooks`. This module imports SGLang only on demand, so that a release that does not fit is refused
-by name and not with an ImportError.
+`hooks`. This module imports SGLang only on demand, so that an incompatible release gives an error
+that names what it lacks, and not an ImportError.
 """
 
 import logging

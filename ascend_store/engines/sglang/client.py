@@ -26,13 +26,13 @@ from ascend_store.worker.page_copier import PageCopier
 
 logger = logging.getLogger(__name__)
 
-_UPKEEP_S = 0.25
+_BACKGROUND_INTERVAL_S = 0.25
 _POLL_S = 0.001
-"""The longest that a lookup waits with the lock held, which the scheduler's thread takes too."""
+"""The longest that a lookup waits while it holds the lock, which the scheduler's thread needs."""
 _CATCH_UP_S = 0.02
 """How long the scheduler's thread waits, once, for the epoch of a node that has restarted."""
 MISSED_INVALIDATION = "unheard"
-"""A made-up namespace whose epoch rises whenever an invalidation may have been missed."""
+"""A pseudo-namespace whose epoch rises whenever an invalidation may have been missed."""
 _MAX_LOCATIONS = 1 << 18
 
 
@@ -46,28 +46,40 @@ class HostPages(NamedTuple):
 
 
 class BlockingPoolClient:
-    """Lookups, loads and saves may run side by side. Each ends by the settings' timeouts.
+    """One rank's client. Lookups, loads and saves may run concurrently, and each has a timeout.
 
-    What SGLang's scheduler has to report goes through a thread, so it does not wait for the node.
+    A background thread sends the scheduler's reports, so the scheduler never waits for the node.
     """
 
     def __init__(
-        self, index: NodeLookupClient, memory: TransferClient, spec: CacheSpec, ranks: Ranks
+        self,
+        lookup_client: NodeLookupClient,
+        transfer_client: TransferClient,
+        spec: CacheSpec,
+        ranks: Ranks,
     ) -> None:
-        self._index, self._memory, self._spec, self._ranks = index, memory, spec, ranks
+        self._lookup_client, self._transfer_client, self._spec, self._ranks = (
+            lookup_client,
+            transfer_client,
+            spec,
+            ranks,
+        )
         self.control = ControlState()
         self._epochs: dict[str, int] = {}
         self._was_caught_up = False
         self._lock = threading.Lock()
         """Guards the lookup client, the reports, and changes to `control` and `_locations`."""
-        self._reports = StatsReporter(index, time.monotonic())
-        self._notes: deque[Callable[[], None]] = deque(maxlen=16 * MAX_VISITS)
+        self._reports = StatsReporter(lookup_client, time.monotonic())
+        self._queued_reports: deque[Callable[[], None]] = deque(maxlen=16 * MAX_VISITS)
         self._locations: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
-        """The tier and layout of pages that lookups found. Those in memory in our layout are
-        omitted.
+        """The tier and layout of each page that a lookup found.
+
+        The usual case is omitted: a page in the node's memory, in this engine's layout.
         """
         self._is_closed, self._wake = False, threading.Event()
-        self._thread = threading.Thread(target=self._run_upkeep, name="ascend-store", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run_background, name="ascend-store", daemon=True
+        )
         self._thread.start()
 
     def describe(
@@ -75,12 +87,12 @@ class BlockingPoolClient:
         model: str,
         role: str,
         namespace: Namespace | None,
-        profile: NamespaceInfo | None,
+        namespace_info: NamespaceInfo | None,
         name: str,
     ) -> None:
         with self._lock:
             self._was_caught_up = False
-            self._index.describe(model, role, namespace, profile, name)
+            self._lookup_client.describe(model, role, namespace, namespace_info, name)
 
     def lookup(
         self,
@@ -91,9 +103,9 @@ class BlockingPoolClient:
         num_tokens: int = 0,
         is_repeat: bool = False,
     ) -> list[LookupResult]:
-        """Return which of a chain's pages each host pool has in the pool, or raise `PoolError`."""
-        is_repeat = is_repeat or self._ranks.own > 0
-        for _ in range(2):  # The second try uses the epoch that the first one's reply brought.
+        """Look up a chain, and return one result for each host pool, or raise `PoolError`."""
+        is_repeat = is_repeat or self._ranks.own_rank > 0
+        for _ in range(2):  # A retry uses the newer epoch from the first reply.
             epoch = self.control.epoch(namespace.id)
             lookups = [
                 self._lookup_request(
@@ -105,7 +117,7 @@ class BlockingPoolClient:
                 )
                 for number, pool in enumerate(pools)
             ]
-            replies = self._ask(lookups)
+            replies = self._run_lookups(lookups)
             with self._lock:
                 for reply in replies:
                     self._on_control(namespace.id, reply.epoch, reply.mode)
@@ -121,16 +133,16 @@ class BlockingPoolClient:
         return replies
 
     def epochs(self) -> dict[str, int]:
-        """Read all that the node has written, and return each invalidated namespace's epoch."""
+        """Read the pending notifications, and return each invalidated namespace's epoch."""
         with self._lock:
             if self._was_caught_up and not self._catch_up(_CATCH_UP_S):
                 self._was_caught_up = False
                 self._epochs[MISSED_INVALIDATION] = self._epochs.get(MISSED_INVALIDATION, 0) + 1
-            self._read_notices()
+            self._read_notifications()
             return dict(self._epochs)
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
-        """Use these epochs from here on. Another rank's node may have learnt of them first."""
+        """Adopt these epochs, which another rank's node may have received first."""
         with self._lock:
             for namespace, epoch in epochs.items():
                 self._on_control(namespace, epoch, self.control.mode)
@@ -139,13 +151,13 @@ class BlockingPoolClient:
         """Load pages. Return how many leading ones are filled, and why the rest are not."""
         if self.control.mode is not Mode.ON:
             return 0, Reason.SWITCHED_OFF
-        run = self._run(namespace, epoch, pages)
-        usual = (int(Tier.MEMORY), pages.pool.shards.layout_entry.layout)
-        places = [self._locations.get(key, usual) for key in split_keys(run.keys)]
+        run = self._page_copy(namespace, epoch, pages)
+        default = (int(Tier.MEMORY), pages.pool.shards.layout_entry.layout)
+        locations = [self._locations.get(key, default) for key in split_keys(run.keys)]
         start = 0
-        for layout, alike in groupby(places, lambda place: place[1]):
-            tiers = bytes(tier for tier, _ in alike)
-            part = _cut(run, start, start + len(tiers))
+        for layout, same_layout in groupby(locations, lambda location: location[1]):
+            tiers = bytes(tier for tier, _ in same_layout)
+            part = _slice_copy(run, start, start + len(tiers))
             part = part._replace(plan=pages.pool.shards.plan((1,), layout), tiers=tiers)
             count, failure = self._copy(pages.pool, part, is_load=True)
             start += count
@@ -160,8 +172,8 @@ class BlockingPoolClient:
 
         With a `refusal`, nothing is saved, and the pages are reported as dropped for that reason.
         """
-        run = self._run(namespace, epoch, pages)
-        if not run.plan.shards[self._ranks.own]:
+        run = self._page_copy(namespace, epoch, pages)
+        if not run.plan.shards[self._ranks.own_rank]:
             return run.num_pages
         if self.control.mode is Mode.OFF:
             refusal = Reason.SWITCHED_OFF
@@ -172,24 +184,25 @@ class BlockingPoolClient:
             )
         return count
 
-    def report(self, visit: RequestStats) -> None:
-        self._queue_report(partial(self._reports.record_request, visit))
+    def report(self, stats: RequestStats) -> None:
+        """Queue a request's hits and misses, to be sent to the node."""
+        self._queue_report(partial(self._reports.record_request, stats))
 
     def invalidate(self, namespace: Namespace, pool: HostPool) -> None:
         """Start a new epoch of the namespace, and pass it to the node with an empty lookup."""
         with self._lock:
-            self._read_notices()
+            self._read_notifications()
             epoch = max(int(time.time()), self.control.epoch(namespace.id) + 1)
             self._on_control(namespace.id, epoch, self.control.mode)
-        self._ask([self._lookup_request(self._chain(namespace, epoch, pool, ()), pool)])
+        self._run_lookups([self._lookup_request(self._chain(namespace, epoch, pool, ()), pool)])
 
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()
         self._thread.join()
-        self._memory.close()
+        self._transfer_client.close()
         with self._lock:
-            self._index.close()
+            self._lookup_client.close()
 
     def _chain(
         self, namespace: Namespace, epoch: int, pool: HostPool, hashes: Sequence[str]
@@ -214,37 +227,41 @@ class BlockingPoolClient:
             is_repeat=is_repeat,
         )
         if pool.name != "kv" or self._ranks.stage:
-            # In a common directory, each pool and stage would look like another engine's layout.
+            # In a shared layout directory, each host pool and pipeline stage would look like
+            # another engine's layout.
             name = digest(lookup.directory.hex(), pool.name, self._ranks.stage)
             lookup.directory = bytes.fromhex(name)
         return lookup
 
-    def _ask(self, lookups: Sequence[LookupRequest]) -> list[LookupResult]:
+    def _run_lookups(self, lookups: Sequence[LookupRequest]) -> list[LookupResult]:
         tickets: list[int] = []
         replies: list[LookupResult] = []
         try:
             with self._lock:
                 for lookup in lookups:
-                    tickets.append(self._index.start_lookup(lookup))  # each must be dropped
+                    # Each must be ended below.
+                    tickets.append(self._lookup_client.start_lookup(lookup))
             while len(replies) < len(tickets):
                 with self._lock:
-                    reply = self._index.poll_lookup(tickets[len(replies)], _POLL_S)
+                    reply = self._lookup_client.poll_lookup(tickets[len(replies)], _POLL_S)
                 if reply is None:
-                    time.sleep(_POLL_S / 2)  # until the lookup's own deadline at most
+                    time.sleep(_POLL_S / 2)  # `poll_lookup` enforces the lookup's deadline
                 else:
                     replies.append(reply)
         finally:
             with self._lock:
                 for ticket in tickets:
-                    self._index.end_ticket(ticket)
+                    self._lookup_client.end_ticket(ticket)
         return replies
 
     def _record_locations(self, lookup: LookupRequest, reply: LookupResult) -> None:
         known, layouts = self._locations, (lookup.layout_entry.layout, *reply.layouts)
         if not (known or reply.speeds or reply.layouts):
             return
-        written_as = reply.layout_indices or bytes(len(reply.prefix))
-        for key, tier, at in zip(split_keys(lookup.prefix), reply.prefix, written_as, strict=False):
+        layout_indices = reply.layout_indices or bytes(len(reply.prefix))
+        for key, tier, at in zip(
+            split_keys(lookup.prefix), reply.prefix, layout_indices, strict=False
+        ):
             if tier > Tier.MEMORY or at:
                 known[key] = (tier, layouts[at])
                 known.move_to_end(key)
@@ -253,16 +270,18 @@ class BlockingPoolClient:
         while len(known) > _MAX_LOCATIONS:
             known.popitem(last=False)
 
-    def _run(self, namespace: Namespace, epoch: int, pages: HostPages) -> PageCopy:
+    def _page_copy(self, namespace: Namespace, epoch: int, pages: HostPages) -> PageCopy:
         before = [pages.parent] if pages.parent else []
         chain = self._chain(namespace, epoch, pages.pool, [*before, *pages.hashes])
         keys, at = chain.prefix_keys, len(before) * KEY_BYTES
-        cut, origin = pages.pool.shards.plan((1,)), chain.scope.prefix_owner
-        return PageCopy(keys[at:], keys[:at], (pages.block_ids,), cut, owner=origin)
+        plan, owner = pages.pool.shards.plan((1,)), chain.scope.prefix_owner
+        return PageCopy(keys[at:], keys[:at], (pages.block_ids,), plan, owner=owner)
 
     def _copy(self, pool: HostPool, run: PageCopy, is_load: bool) -> tuple[int, Reason | None]:
-        rank = self._ranks.own
-        copier = PageCopier(self._memory, run.pages(rank), run.plan.shards[rank], is_load=is_load)
+        rank = self._ranks.own_rank
+        copier = PageCopier(
+            self._transfer_client, run.pages(rank), run.plan.shards[rank], is_load=is_load
+        )
         try:
             copier.copy(partial(pool.cache.copy_blocks, run, rank, is_load=is_load))
         except PoolError as error:
@@ -272,39 +291,39 @@ class BlockingPoolClient:
             return copier.num_copied, Reason.COPY_FAILED
         return copier.num_copied, None
 
-    def _queue_report(self, note: Callable[[], None]) -> None:
-        self._notes.append(note)
+    def _queue_report(self, report: Callable[[], None]) -> None:
+        self._queued_reports.append(report)
         self._wake.set()
 
-    def _run_upkeep(self) -> None:
-        """Send reports and read notices, so that even an idle server follows the operator.
+    def _run_background(self) -> None:
+        """Send reports and read notifications, so that even an idle server applies new rules.
 
         This also reconnects to a node that has restarted.
         """
         is_last = False
         while not is_last:
-            self._wake.wait(_UPKEEP_S)
+            self._wake.wait(_BACKGROUND_INTERVAL_S)
             self._wake.clear()
             is_last = self._is_closed
             with self._lock:
                 self._was_caught_up |= self._catch_up(0)
-                self._read_notices()
-                while self._notes:
-                    self._notes.popleft()()
-                    if not len(self._notes) % (MAX_VISITS // 2):
+                self._read_notifications()
+                while self._queued_reports:
+                    self._queued_reports.popleft()()
+                    if not len(self._queued_reports) % (MAX_VISITS // 2):
                         self._reports.send(time.monotonic(), at_once=True)
                 self._reports.send(time.monotonic(), at_once=True)
 
     def _catch_up(self, wait_s: float) -> bool:
         """Connect if needed. Return whether the node's epoch is known, or there is no node."""
         try:
-            return self._index.has_caught_up(wait_s)
+            return self._lookup_client.has_caught_up(wait_s)
         except PoolError:
             return False
 
-    def _read_notices(self) -> None:
-        if (orders := self._index.take_notifications().control) is not None:
-            self._on_control(*orders)
+    def _read_notifications(self) -> None:
+        if (update := self._lookup_client.take_notifications().control) is not None:
+            self._on_control(*update)
 
     def _on_control(self, namespace: str, epoch: int, mode: Mode) -> None:
         if epoch > self._epochs.get(namespace, 0):
@@ -312,6 +331,6 @@ class BlockingPoolClient:
         self.control.update(namespace, epoch, mode)
 
 
-def _cut(run: PageCopy, start: int, stop: int) -> PageCopy:
+def _slice_copy(run: PageCopy, start: int, stop: int) -> PageCopy:
     keys, parent, *_ = run.pages(0).sliced(start, stop)
     return run._replace(keys=keys, parent=parent, block_ids=(run.block_ids[0][start:stop],))

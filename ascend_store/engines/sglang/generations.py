@@ -1,12 +1,12 @@
-"""Keeps later requests from the KV that SGLang's own caches held at an invalidation.
+"""Stops new requests from reusing KV that SGLang's own caches held at an invalidation.
 
 SGLang can flush its caches only when it is idle, which a busy server may never be. But requests
-with different values of `extra_key` never share KV. So each invalidation starts a generation, whose
-tag is appended to the `extra_key` of every request that arrives from then on. Running requests go
-on undisturbed, and the older KV is evicted like any that nobody uses. At the server's next idle
-moment its caches are flushed, and requests need no tag any more.
+with different values of `extra_key` never share KV. So each invalidation starts a *generation*,
+whose tag is appended to the `extra_key` of every later request. Running requests continue
+undisturbed, and the older KV is evicted like any unused KV. When the server is next idle, its
+caches are flushed, and requests no longer need a tag.
 
-A tag also sets apart the requests whose keys rest on what a client asserts.
+Another tag isolates the requests whose keys depend on unverified input from a client.
 """
 
 import logging
@@ -26,7 +26,7 @@ from ascend_store.engines.sglang.page_keys import PageKeys
 logger = logging.getLogger(__name__)
 
 _TAG = "|ascend_store="
-_WITHHELD = f"{_TAG}withheld"
+_EXCLUDED = f"{_TAG}withheld"
 
 
 class EpochSource(Protocol):
@@ -48,7 +48,7 @@ class NewGeneration(NamedTuple):
 
     epochs: Mapping[str, int]
     token: str
-    """Random, so that no client can put a later tag into its own `extra_key`."""
+    """A random value, so that no client can put a future tag into its own `extra_key`."""
 
 
 class Generation(NamedTuple):
@@ -56,19 +56,19 @@ class Generation(NamedTuple):
 
     tag: str
     epochs: Mapping[str, int]
-    """The latest invalidation of each namespace that came before all of this generation's KV."""
+    """Each namespace's latest epoch that began before any of this generation's KV was computed."""
     keys: PageKeys
 
 
 class Generations:
-    """Tags one scheduler's requests. Other threads than the scheduler's may only read `current`."""
+    """Tags one scheduler's requests. Any other thread may only read `current`."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self.current = Generation("", {}, PageKeys(is_tagged=False))
         self.sources: list[EpochSource] = []
         self.spec: CacheSpec | None = None
-        """How SGLang cuts a request into pages. None if the pool is not its storage backend."""
+        """How SGLang divides a request into pages. None unless the pool is its storage backend."""
         self._may_hold_kv = is_built(scheduler)
         self._current_sessions: set[str] = set()
         """The streaming sessions that have had a turn under the current tag."""
@@ -83,8 +83,8 @@ class Generations:
     def on_received(self, received: list[Any]) -> None:
         """Insert a `NewGeneration` before the requests that came after an invalidation.
 
-        The node wrote its notice before `invalidate` returned, so the notice is in the socket by
-        the time that a later request has been received.
+        The node sends its notification before `invalidate` returns. So the notification is already
+        in the socket when a later request is received.
         """
         from sglang.srt.runtime_context import get_parallel
 
@@ -150,7 +150,7 @@ class Generations:
             if restrictions.forbids_saving(req):
                 req.skip_radix_cache_insert = True  # SGLang saves only what its cache holds
             if restrictions.has_unverified_input(req, message):
-                tags = _WITHHELD + tags
+                tags = _EXCLUDED + tags
         if tags:
             req.extra_key = (req.extra_key or "") + tags
         if req.session is not None and req.session.streaming:
@@ -172,9 +172,9 @@ class Generations:
         return method(req, *args, **kwargs)
 
     def around_offload(self, offload: Call, req: Any, *args: object, **kwargs: object) -> bool:
-        """Save a decode server's output, unless the request's KV is kept out of the cache.
+        """Save a decode server's output, unless the request's KV is excluded from the cache.
 
-        SGLang would save that too, such as the KV of a fake transfer.
+        SGLang by itself would save such KV too, for example the KV of a fake transfer.
         """
         if self.spec is not None and req.skip_radix_cache_insert:
             return False
@@ -190,13 +190,13 @@ class Generations:
             return
         tokens = array("q", req.origin_input_ids) + array("q", req.output_ids)
         media = getattr(req, "media_prefix_identity", None)
-        own_keys = namespace_fields.page_hashes(tokens, spec, extra_key, req.cache_salt, media)
-        if _WITHHELD in extra_key:
-            current.keys.withhold(own_keys)
+        sglang_keys = namespace_fields.page_hashes(tokens, spec, extra_key, req.cache_salt, media)
+        if _EXCLUDED in extra_key:
+            current.keys.exclude(sglang_keys)
         elif current.tag:
             untagged = extra_key.removesuffix(current.tag) or None
             pool_keys = namespace_fields.page_hashes(tokens, spec, untagged, req.cache_salt, media)
-            current.keys.alias(own_keys, pool_keys)
+            current.keys.alias(sglang_keys, pool_keys)
 
 
 def _latest(*all_epochs: Mapping[str, int]) -> dict[str, int]:

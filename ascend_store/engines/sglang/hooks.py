@@ -2,8 +2,8 @@
 
 `PATCHES` lists every method that is wrapped and every attribute that is written, with the reason
 and with what would go wrong without it. The lists below it add what is only called or read. The
-start-up check compares all of this with the installed SGLang: a required part that does not fit
-refuses the server, and an optional one is turned off with a line in the log.
+start-up check compares all of this with the installed SGLang. If a required part is missing, the
+server fails to start. If an optional part is missing, that ability is disabled with a log line.
 
 Modules are named without the leading `sglang.`. `ascend_store.engines.installed` explains the
 notation for signatures.
@@ -33,7 +33,7 @@ _SCHEDULER_PATCHES = (
     Patch(
         _SCHEDULER,
         "init_startup_timing_summary",
-        why="It ends the constructor. A backend is created before the parts that it must patch.",
+        why="To patch at the constructor's end, since a backend is created before its targets.",
         if_missing="No other patch of the scheduler is applied, and the pool is never used.",
     ),
     Patch(
@@ -121,7 +121,7 @@ _REQUEST_TRACKING_PATCHES = (
         "_prefetch_kvcache",
         signature="(req, ...)",
         why="To see a request arrive. SGLang gives a storage backend only keys.",
-        if_missing="The node learns of no request, so it counts and explains none.",
+        if_missing="The node sees no requests, so it can neither count nor explain their misses.",
     ),
     Patch(
         _SCHEDULER,
@@ -149,7 +149,7 @@ _REQUEST_TRACKING_PATCHES = (
         "prefix_keys",
         signature="",
         why="Overwritten with the whole chain, since SGLang leaves out its last tree node's keys.",
-        if_missing="The node sees broken chains, from which it learns wrongly what to keep.",
+        if_missing="The node sees incomplete chains, which mislead its eviction policy.",
     ),
     Patch(
         "srt.mem_cache.unified_radix_cache:UnifiedRadixCache",
@@ -172,7 +172,7 @@ _TRANSFER_REQUEST_PATCHES = (
         "_create_receiver_and_enqueue",
         signature="(req, ...)",
         why="To know the request of each receiver, which is given only a room number.",
-        if_missing="Two prompts in one room go unnoticed, and doubtful KV stops all saves.",
+        if_missing="Two prompts in one room go unnoticed, and unverified KV stops all saves.",
     ),
 )
 
@@ -220,10 +220,10 @@ def register_hook(patch: Patch, around: Call) -> None:
 
 @dataclass
 class OptionalAbility:
-    """Something that the integration does without on a release that does not fit its needs."""
+    """A feature that is disabled if the installed SGLang lacks the APIs that it needs."""
 
     consequence: str
-    """What a user loses. It begins the line in the log."""
+    """What the user loses without this feature. The log line starts with this text."""
     needs: Needs
 
     @cached_property
@@ -239,7 +239,7 @@ class OptionalAbility:
 # Required. A server that names the storage backend or the transfer backend is refused without them.
 
 _IDENTITY = (
-    # These tell what decides the bytes of the cache, and so which servers may share it.
+    # These determine the bytes of the cache, and so which servers may share it.
     ("srt.runtime_context", "get_server_args() get_parallel() get_lora()"),
     ("srt.runtime_context", "process_model_config() attention_backends()"),
     (_OPTIONS, "resolved_dict() model_path revision load_format download_dir served_model_name"),
@@ -292,7 +292,7 @@ STORAGE = (
     ("srt.mem_cache.radix_cache", "RadixKey(token_ids, extra_key, is_bigram, cache_salt=)"),
     ("srt.mem_cache.radix_cache:RadixKey", "page_aligned(page_size)"),
     ("srt.mem_cache.utils", "get_storage_hash_str(key, prior_hash, page_size)"),
-    # These tell whether those keys cover all that decides a request's KV.
+    # These show whether those keys cover everything that determines a request's KV.
     (_REQUEST, "input_embeds positional_embed_overrides multimodal_inputs"),
     ("srt.managers.io_struct:TokenizedGenerateReqInput", "mm_inputs"),
     # The interface of a storage backend.
@@ -312,7 +312,7 @@ STORAGE = (
     (_HICACHE, "PoolTransfer(name, host_indices, keys=, hit_policy=)"),
     (_HICACHE, "PoolTransferResult(kv_hit_pages, extra_pool_hit_pages, restorable_prefix_pages)"),
     ("srt.managers.cache_controller", "HiCacheController"),
-    # Where a page lies in a host pool.
+    # A page's addresses in a host pool.
     ("srt.mem_cache.memory_pool_host", "LogicalHostPool"),
     ("srt.mem_cache.pool_host.base:HostKVCache", "size page_size layout dtype storage_format_tag"),
     ("srt.mem_cache.pool_host.mha:MHATokenToKVPoolHost", "get_page_buffer_meta(indices)"),

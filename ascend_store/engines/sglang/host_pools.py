@@ -1,4 +1,4 @@
-"""SGLang's host pools as the worker's caches, so that the pool copies straight to and from them."""
+"""Wraps each of SGLang's host pools as a `KVCache`, so that pages are copied without staging."""
 
 import ctypes
 from dataclasses import replace
@@ -13,19 +13,19 @@ from ascend_store.worker.kv_cache import KVCache
 from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
 
 _PLAIN_LAYOUTS = ("layer_first", "page_first", "page_first_direct", "page_head")
-"""The host layouts in which the place of each head within a page is known."""
+"""The host layouts in which each head's offset within a page is known."""
 
 
 class Ranks(NamedTuple):
     """The ranks that divide a page among them: the tensor-parallel ranks of one pipeline stage."""
 
-    own: int
-    places: tuple[str, ...]
+    own_rank: int
+    location_ids: tuple[str, ...]
     """Each rank's node, as in `RankLayout.node`."""
     stage: str
     """Identifies the layers that these ranks hold. It is empty if they hold all layers."""
     is_replicated: bool
-    """Whether all hold the same KV, as under MLA. SGLang then has only the first of them save."""
+    """Whether all ranks hold the same KV, as with MLA. SGLang then saves only on the first rank."""
     num_heads: int
     """The result of `namespace_fields.num_plain_heads`."""
 
@@ -33,40 +33,43 @@ class Ranks(NamedTuple):
 class HostPool:
     """One of SGLang's host pools, such as `kv`, `swa` or `mamba`, on one rank.
 
-    Each has pages and keys of its own, since SGLang stores and looks up each one separately.
+    Each host pool has its own pages and keys, since SGLang stores and looks up each separately.
     """
 
     def __init__(
         self, name: str, pool: Any, spec: CacheSpec, ranks: Ranks, copy_threads: int
     ) -> None:
-        self.name, self._pool = name, pool  # whose memory the cache points into
+        self.name, self._pool = name, pool  # keeps the cache's memory alive
         self._num_pages = pool.size // pool.page_size
         try:
-            share = _share(name, pool, _spans(pool, self._num_pages), ranks)
+            shard = _layer_shard(name, pool, _spans(pool, self._num_pages), ranks)
         except (NotImplementedError, AttributeError, ValueError) as error:
             raise UnsupportedError(
                 f"the pool cannot store SGLang's {name} pool, a {type(pool).__name__} in the "
                 f"layout {pool.layout}: {error}"
             ) from None
-        form = f"{name} {type(pool).__name__} {pool.layout} {pool.dtype} {pool.storage_format_tag}"
-        self.cache = KVCache([{form: share}], [self._num_pages], copy_threads)
-        layer = self.cache.layout.layers[0][form]
+        layer_name = (
+            f"{name} {type(pool).__name__} {pool.layout} {pool.dtype} {pool.storage_format_tag}"
+        )
+        self.cache = KVCache([{layer_name: shard}], [self._num_pages], copy_threads)
+        layer = self.cache.layout.layers[0][layer_name]
         layouts = [
             replace(
                 self.cache.layout,
-                layers=({form: layer._replace(part=rank % layer.num_parts)},),
-                node=place,
+                layers=({layer_name: layer._replace(part=rank % layer.num_parts)},),
+                node=location_id,
             )
-            for rank, place in enumerate(ranks.places)
+            for rank, location_id in enumerate(ranks.location_ids)
         ]
         self.shards = ShardMap(spec, layouts, ranks.stage)
 
     def block_ids(self, slots: torch.Tensor, num_pages: int) -> list[int]:
+        """Convert SGLang's token slots to the indices of the pages that they fill."""
         size = self._pool.page_size
-        firsts = slots.cpu().numpy()[::size]
-        if len(slots) != num_pages * size or (firsts % size).any() or (firsts < 0).any():
+        first_slots = slots.cpu().numpy()[::size]
+        if len(slots) != num_pages * size or (first_slots % size).any() or (first_slots < 0).any():
             raise UnsupportedError(f"{len(slots)} slots are not {num_pages} pages of {self.name}")
-        return list((firsts // size).tolist())
+        return list((first_slots // size).tolist())
 
 
 def has_bytes(pool: Any) -> bool:
@@ -77,20 +80,22 @@ def has_bytes(pool: Any) -> bool:
 
 
 def _spans(pool: Any, num_pages: int) -> list[torch.Tensor]:
-    """For each contiguous piece of a page, that piece of every page, as [pages, bytes].
+    """Return a strided `[pages, bytes]` view for each contiguous span of a page.
 
-    Every kind of pool can tell where a page lies, but too slowly to be asked at each copy.
+    Every kind of host pool can report a page's addresses, but too slowly to do so at each copy.
     """
 
-    def where(page: int) -> list[tuple[int, int]]:
+    def spans_of(page: int) -> list[tuple[int, int]]:
         slots = torch.arange(page * pool.page_size, (page + 1) * pool.page_size)
         return list(zip(*pool.get_page_buffer_meta(slots), strict=True))
 
     last, spans = num_pages - 1, []
-    for (start, size), (second, _), end in zip(*map(where, (0, min(1, last), last)), strict=True):
+    for (start, size), (second, _), end in zip(
+        *map(spans_of, (0, min(1, last), last)), strict=True
+    ):
         stride = second - start if last else size
         if stride < size or end != (start + last * stride, size):
-            raise ValueError("its pages do not lie at even distances")
+            raise ValueError("its pages are not evenly spaced")
         if size:
             memory = (ctypes.c_uint8 * (last * stride + size)).from_address(start)
             flat = torch.frombuffer(memory, dtype=torch.uint8)
@@ -98,13 +103,14 @@ def _spans(pool: Any, num_pages: int) -> list[torch.Tensor]:
     return spans
 
 
-def _share(name: str, pool: Any, spans: list[torch.Tensor], ranks: Ranks) -> LayerShard:
+def _layer_shard(name: str, pool: Any, spans: list[torch.Tensor], ranks: Ranks) -> LayerShard:
+    """Describe this rank's shard of the host pool's pages."""
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
-    num_ranks = len(ranks.places)
+    num_ranks = len(ranks.location_ids)
     if ranks.is_replicated and name != "mamba":
         if isinstance(pool, MHATokenToKVPoolHost) and num_ranks > 1:
-            raise ValueError("its heads are divided among ranks, and beside MLA only one saves")
+            raise ValueError("its heads are divided among ranks, but with MLA only one rank saves")
         return LayerShard(spans)
     is_plain = (
         type(pool) is MHATokenToKVPoolHost
@@ -115,10 +121,12 @@ def _share(name: str, pool: Any, spans: list[torch.Tensor], ranks: Ranks) -> Lay
     total = ranks.num_heads if is_plain else 0
     is_even = total and not max(total, num_ranks) % min(total, num_ranks)
     if not is_even or pool.head_num != max(1, total // num_ranks):
-        return LayerShard(spans, ranks.own, num_ranks)
-    # With the heads marked out, a server of another TP size can cut its own from these pages.
+        return LayerShard(spans, ranks.own_rank, num_ranks)
+    # Describe the head axis, so that a server with another TP size can load its own heads.
     width = pool.head_num * pool.head_dim * pool.dtype.itemsize
     if pool.layout == "page_head":
         width = spans[0].shape[1]
     rows = [torch.unflatten(span, 1, (-1, width)) for span in spans]
-    return LayerShard(rows, ranks.own, num_ranks, [ShardedAxis(2, ((width, total),))] * len(rows))
+    return LayerShard(
+        rows, ranks.own_rank, num_ranks, [ShardedAxis(2, ((width, total),))] * len(rows)
+    )

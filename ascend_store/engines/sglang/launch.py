@@ -20,18 +20,18 @@ _is_registered = False
 
 
 def register() -> None:
-    """Make SGLang's check of its server arguments also check the integration's needs."""
+    """Extend SGLang's check of its server arguments with a check of the APIs that we need."""
     global _is_registered
     if not hooks.LAUNCH_CHECK.fits:
-        logger.warning("%s", versions.why_off(hooks.LAUNCH_CHECK))
+        logger.warning("%s", versions.disabled_message(hooks.LAUNCH_CHECK))
         return
     hooks.register_hook(hooks.CHECK_SERVER_ARGS, _check_server_args)
     _is_registered = True
 
 
 def storage_class() -> type:
-    """Return the storage backend, or raise `UnsupportedError` if this SGLang does not fit it."""
-    # The names are checked first, or an unfit SGLang would show as an ImportError.
+    """Return the storage backend's class. Raise `UnsupportedError` if SGLang is incompatible."""
+    # Check before importing, or an incompatible SGLang would fail with an ImportError.
     versions.refuse(missing(hooks.STORAGE, hooks.PACKAGE), "the pool")
     from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 
@@ -43,16 +43,16 @@ def storage_class() -> type:
 
 def has_checked_storage() -> bool:
     """Return whether the launcher has already logged the storage backend's warnings."""
-    return _is_registered and _names_storage(namespace_fields.arguments())
+    return _is_registered and _selects_pool_storage(namespace_fields.arguments())
 
 
 def _check_server_args(original: Call, server_args: Any, *args: object, **kwargs: object) -> Any:
     result = original(server_args, *args, **kwargs)
-    given, lines = server_args.resolved_dict(), []
-    if _names_storage(given):
+    options, lines = server_args.resolved_dict(), []
+    if _selects_pool_storage(options):
         storage_class()
         lines += versions.warnings(hooks.OPTIONAL_FOR_STORAGE)
-    if given["disaggregation_transfer_backend"] == plugin.NAME:
+    if options["disaggregation_transfer_backend"] == plugin.NAME:
         plugin.backend_classes()
         lines += versions.warnings(hooks.OPTIONAL_FOR_TRANSFER)
     for line in dict.fromkeys(lines):
@@ -60,11 +60,11 @@ def _check_server_args(original: Call, server_args: Any, *args: object, **kwargs
     return result
 
 
-def _names_storage(given: Mapping[str, Any]) -> bool:
+def _selects_pool_storage(options: Mapping[str, Any]) -> bool:
     """Return whether these server arguments choose the pool as the storage backend."""
-    if given["hicache_storage_backend"] != "dynamic":
+    if options["hicache_storage_backend"] != "dynamic":
         return False
-    config = str(given["hicache_storage_backend_extra_config"])
+    config = str(options["hicache_storage_backend_extra_config"])
     if config.startswith("@"):  # The name of a JSON, TOML or YAML file.
         config = Path(config[1:]).read_text()
     return "ascend_store.engines.sglang" in config

@@ -1,4 +1,4 @@
-"""Helpers for code on SGLang's scheduler thread, where the ranks of a group take the same steps."""
+"""Helpers for SGLang's scheduler thread, on which the ranks of a group run in lockstep."""
 
 from typing import Any, TypeVar
 
@@ -8,7 +8,8 @@ T = TypeVar("T")
 def is_built(scheduler: Any) -> bool:
     """Return whether the scheduler's constructor has ended.
 
-    A backend that the command line names is created inside it, before much of the scheduler exists.
+    A backend that is given on the command line is created during that constructor, when much of the
+    scheduler does not exist yet.
     """
     return not scheduler.is_initializing
 

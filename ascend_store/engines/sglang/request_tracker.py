@@ -24,18 +24,20 @@ class PrefixMatch(NamedTuple):
 
     num_hit_pages: int
     num_full_pages: int
-    """The leading pages that all full-attention pools have. A missing checkpoint shortens the hit.
+    """The leading pages that all full-attention pools have.
+
+    The hit is shorter than this if a checkpoint is missing.
     """
     tiers: bytes
     miss_reason: Reason
-    """Why the page after those is absent."""
+    """Why the page after the first `num_full_pages` is absent."""
     outage: Reason | None = None
-    """Why the pool, or a tier of it, could not be asked."""
+    """The error, if the pool or one of its tiers could not be queried."""
 
 
 @dataclass
 class RequestTrace:
-    """One request, from its arrival until its first step."""
+    """The state of one request, from its arrival until its first forward pass."""
 
     id: str
     num_tokens: int
@@ -48,7 +50,7 @@ class RequestTrace:
 
 
 class RequestTracker:
-    """Follows one scheduler's requests. `SchedulerHooks` installs the `around_` methods."""
+    """Tracks one scheduler's requests. `SchedulerHooks` installs the `around_` methods."""
 
     def __init__(self, spec: CacheSpec, report: Callable[[RequestStats], None]) -> None:
         self._spec, self._report = spec, report
@@ -63,7 +65,7 @@ class RequestTracker:
     def around_prefetch(
         self, tree_cache: Any, prefetch: Call, req: Any, *args: object, **kwargs: object
     ) -> Any:
-        """Start the trace of a request that has arrived. It ends if the request is collected."""
+        """Start tracing a new request. The trace is dropped if the request is garbage-collected."""
         tree_cache.hicache_storage_pass_prefix_keys = True  # So that a save names its parent.
         traces, name = self._traces, req.rid
         if name not in traces or traces[name].request() is not req:
@@ -73,7 +75,7 @@ class RequestTracker:
         return prefetch(req, *args, **kwargs)
 
     def around_lookup(self, query: Call, operation: Any, *args: object, **kwargs: object) -> Any:
-        """Run a lookup with all the keys before it. SGLang leaves out its last tree node's."""
+        """Run a lookup with all the preceding keys. SGLang omits those of its last tree node."""
         trace = self._traces.get(operation.request_id)
         operation.prefix_keys = [operation.last_hash] if operation.last_hash else []
         if operation.last_hash and trace and (req := trace.request()):
@@ -109,14 +111,14 @@ class RequestTracker:
     def _stats_of(self, trace: RequestTrace, num_local: int, num_loaded: int) -> RequestStats:
         page, start = self._spec.page_tokens, num_local + num_loaded
         longest = self._spec.align(trace.num_tokens - 1 - self._spec.lookahead)
-        found = trace.match or PrefixMatch(0, 0, b"", Reason.BYPASSED)
-        result = LookupResult(prefix=found.tiers.ljust(cdiv(start, page), b"\0"))
+        match = trace.match or PrefixMatch(0, 0, b"", Reason.BYPASSED)
+        result = LookupResult(prefix=match.tiers.ljust(cdiv(start, page), b"\0"))
         hits = tokens_by_tier(self._spec, result, Hit(start, start), num_local)
         misses = []
         for reason, end in (
-            (trace.why_not_loaded, found.num_hit_pages * page),
-            (found.outage or Reason.NO_CHECKPOINT, found.num_full_pages * page),
-            (found.outage or found.miss_reason, longest),
+            (trace.why_not_loaded, match.num_hit_pages * page),
+            (match.outage or Reason.NO_CHECKPOINT, match.num_full_pages * page),
+            (match.outage or match.miss_reason, longest),
         ):
             if end > start:
                 misses.append((reason, end - start))

@@ -9,10 +9,10 @@ from ascend_store.protocol.no_store import forbids_storing
 def has_unverified_input(req: Any, received: Any) -> bool:
     """Return whether the request's KV depends on something that its keys do not cover.
 
-    `received` is the message from which SGLang made `req`, and still has its new media. SGLang
-    hashes the content of the media that it processes, and ignores or verifies a client's hashes.
-    But with media that a client has processed itself come offsets and rotary positions, which
-    SGLang takes on trust. Embeddings that stand in for tokens are in no key at all.
+    `received` is the message from which SGLang built `req`. It still holds the request's new media.
+    SGLang hashes the content of media that it processes itself, and ignores or verifies a client's
+    hashes. But media that a client has preprocessed include offsets and rotary positions, which
+    SGLang does not verify. No key covers embeddings that replace tokens.
     """
     if not hasattr(received, "mm_inputs") or req.input_embeds is not None:
         return True
@@ -30,4 +30,6 @@ def forbids_saving(req: Any) -> bool:
     envelope = getattr(req, "kv_hints", None)
     if envelope is None:
         return False
-    return forbids_storing([{each.action_type: each.payload or True} for each in envelope.actions])
+    return forbids_storing(
+        [{action.action_type: action.payload or True} for action in envelope.actions]
+    )

@@ -39,7 +39,7 @@ class SchedulerHooks:
         self._when_built(self._install)
 
     def track_requests(self, tracker: RequestTracker, controller: Any) -> None:
-        """Report requests to `tracker`, in place of any earlier one, until `stop_tracking`."""
+        """Report requests to `tracker` until `stop_tracking`. It replaces any earlier tracker."""
         self._when_built(partial(self._start_tracking, tracker, controller))
 
     def stop_tracking(self, tracker: RequestTracker | None) -> None:
@@ -79,7 +79,7 @@ class SchedulerHooks:
                 "DecodeKVCacheOffloadManager.offload_kv_cache",
                 generations.around_offload,
             )
-        self.weights.start_hashing()  # The digest recognises these weights later, as after a sleep.
+        self.weights.start_hashing()  # To recognise these weights later, as after a sleep.
 
     def _start_tracking(self, tracker: RequestTracker, controller: Any) -> None:
         scheduler, offloader = self._scheduler, self._scheduler.decode_offload_manager
@@ -131,11 +131,11 @@ class SchedulerHooks:
 
 
 class _ObservedReceiver:
-    """Stands in for SGLang's request receiver, which is frozen and so cannot be wrapped.
+    """A proxy for SGLang's request receiver, which is frozen and so cannot be patched.
 
     `on_received` gets each step's new requests before any is dispatched. The ranks that divide a
-    page get equal lists. What it adds to the list is dispatched too, and is passed on to the later
-    pipeline stages.
+    page get equal lists. Anything that the callback adds to the list is dispatched too, and is
+    forwarded to the later pipeline stages.
     """
 
     def __init__(self, receiver: Any, on_received: Callable[[list[Any]], None]) -> None:

@@ -18,6 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 class ServerInfo(NamedTuple):
+    """What the storage backend needs to know about its server.
+
+    `fields` go into the namespace. `lookahead` is 1 with an EAGLE draft model, whose keys also
+    cover the next token. `num_heads` is the result of `namespace_fields.num_plain_heads`.
+    """
+
     name: str
     role: str
     model: str
@@ -26,30 +32,35 @@ class ServerInfo(NamedTuple):
     num_heads: int = 0
     ranks_per_machine: int = 1
 
-    def ranks(self, config: Any, place: str) -> Ranks:
+    def ranks(self, config: Any, location_id: str) -> Ranks:
         """Return the ranks that divide a page. `config` is SGLang's `HiCacheStorageConfig`."""
         machines = [rank // self.ranks_per_machine for rank in range(config.tp_size)]
-        own = machines[config.tp_rank]
-        places = tuple(place if at == own or place == DIRECT else str(at) for at in machines)
+        own_machine = machines[config.tp_rank]
+        location_ids = tuple(
+            location_id if machine == own_machine or location_id == DIRECT else str(machine)
+            for machine in machines
+        )
         stage = ""
         if config.pp_size > 1:
             partition = os.environ.get("SGLANG_PP_LAYER_PARTITION", "evenly")
             stage = f"stage {config.pp_rank} of {config.pp_size}, divided {partition}"
-        # An MLA pool differs between ranks if it also holds the heads of a drafter. Releases
+        # An MLA pool differs between ranks if it also holds the heads of a draft model. Releases
         # without `is_rank_replicated` have no such pool.
         is_replicated = getattr(config, "is_rank_replicated", config.is_mla_model)
-        return Ranks(config.tp_rank, places, stage, is_replicated, self.num_heads)
+        return Ranks(config.tp_rank, location_ids, stage, is_replicated, self.num_heads)
 
 
 def refuse_unsupported(config: Any) -> None:
+    """Raise `UnsupportedError` if the server's parallel layout cannot be stored."""
     if config.attn_cp_size > 1 or config.dcp_size > 1:
         raise UnsupportedError("the pool cannot store SGLang's pages under context parallelism")
 
 
 def find_scheduler() -> Any:
-    """Return the scheduler among the callers, or None in a program that runs no SGLang server.
+    """Return the scheduler on the call stack, or None in a program that runs no SGLang server.
 
-    In a server this raises `UnsupportedError`, since the pool would miss its weight updates.
+    In a server whose scheduler cannot be found, raise `UnsupportedError`, since the pool would miss
+    its weight updates.
     """
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.runtime_context import get_server_args
@@ -68,7 +79,7 @@ def find_scheduler() -> Any:
     )
 
 
-def alone(config: Any, settings: Settings) -> ServerInfo:
+def without_server(config: Any, settings: Settings) -> ServerInfo:
     """Describe a program that drives SGLang's host pools with no server."""
     if not settings.weights_id:
         raise SettingsError("outside an SGLang server, name the model with the setting weights_id")
@@ -85,17 +96,17 @@ def of_scheduler(scheduler: Any, config: Any, settings: Settings) -> ServerInfo:
     """Describe a server. All ranks that divide a page call this together."""
     from sglang.srt.runtime_context import get_parallel
 
-    given, parallel = identity.arguments(), get_parallel()
-    name = settings.engine_name or default_name(str(given["port"]))
-    if given["dp_size"] > 1 or parallel.attn_dp_size > 1:
+    options, parallel = identity.arguments(), get_parallel()
+    name = settings.engine_name or default_name(str(options["port"]))
+    if options["dp_size"] > 1 or parallel.attn_dp_size > 1:
         name += f"-dp{config.dp_rank or parallel.dp_rank or 0}"
     fields = identity.model_fields() | identity.precautionary_fields()
     name, fields = gather((name, fields))[0]
-    mode = given["disaggregation_mode"]
+    mode = options["disaggregation_mode"]
     return ServerInfo(
         name,
         "sglang" if mode == "null" else f"sglang {mode}",
-        given["served_model_name"],
+        options["served_model_name"],
         fields,
         int(scheduler.spec_algorithm.is_eagle()),
         identity.num_plain_heads(),

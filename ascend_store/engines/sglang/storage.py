@@ -37,9 +37,13 @@ from ascend_store.worker.kv_cache import current_device
 
 logger = logging.getLogger(__name__)
 
-_SGLANGS_KEYS = {"backend_name", "module_path", "class_name", "interface_v1", "allocator"}
-_SGLANGS_KEYS |= {"file_storage_path", "tp_lcm_size", "hicache_storage_pass_prefix_keys"}
-_SGLANGS_KEYS |= {"prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"}
+_SGLANG_CONFIG_KEYS = {"backend_name", "module_path", "class_name", "interface_v1", "allocator"}
+_SGLANG_CONFIG_KEYS |= {"file_storage_path", "tp_lcm_size", "hicache_storage_pass_prefix_keys"}
+_SGLANG_CONFIG_KEYS |= {
+    "prefetch_threshold",
+    "prefetch_timeout_base",
+    "prefetch_timeout_per_ki_token",
+}
 _SMALL_PAGE = 16
 _MAX_TIMINGS = 4096
 
@@ -55,17 +59,19 @@ class AscendPoolStorage(HiCacheStorage):
 
     def __init__(self, config: Any, _: object = None) -> None:
         server_info.refuse_unsupported(config)
-        given = {k: v for k, v in (config.extra_config or {}).items() if k not in _SGLANGS_KEYS}
+        given = {
+            k: v for k, v in (config.extra_config or {}).items() if k not in _SGLANG_CONFIG_KEYS
+        }
         self._config, self._settings = config, load_settings(given)
         if config.extra_config is not None:
-            config.extra_config["interface_v1"] = 1  # which SGLang reads next
+            config.extra_config["interface_v1"] = 1  # selects SGLang's zero-copy calls
         self._scheduler = server_info.find_scheduler()
         # SGLang passes no controller, and the scheduler cannot tell which one owns this backend: a
         # decode server has two, and SGLang may put a wrapper of its own around the backend.
         self._controller = caller(HiCacheController)
         self._hooks = scheduler_hooks.attach(self._scheduler) if self._scheduler else None
         if self._scheduler is None:
-            self._server = server_info.alone(config, self._settings)
+            self._server = server_info.without_server(config, self._settings)
         else:
             self._server = server_info.of_scheduler(self._scheduler, config, self._settings)
         self._is_leader = not (config.tp_rank or config.pp_rank)
@@ -80,34 +86,39 @@ class AscendPoolStorage(HiCacheStorage):
     # Attaching
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        """Connect to the node, and register SGLang's main host pool."""
         settings, self.mem_pool_host = self._settings, mem_pool_host
         page = mem_pool_host.page_size
         if page < _SMALL_PAGE:
             logger.warning("each page costs a key: give --page-size %d or more", _SMALL_PAGE)
         self._spec = CacheSpec((Group(Kind.FULL, page),), page, self._server.lookahead, 1)
         self._hashing = namespace_fields.hashing(self._spec) if self._scheduler else SGLANG
-        # SGLang's pages are in host memory, but a protocol that is bound to the device needs it.
+        # SGLang's pages are in host memory, but some backend protocols need the device anyway.
         driver, name = direct_driver(settings), self._server.name
         device = current_device() if driver and driver.needs_device else CpuDevice(1)
-        memory = open_transfer_client(settings, device, self._server.ranks_per_machine, name)
-        self._ranks = self._server.ranks(self._config, memory.location_id)
-        self._client = BlockingPoolClient(
-            NodeLookupClient(settings, name), memory, self._spec, self._ranks
+        transfer_client = open_transfer_client(
+            settings, device, self._server.ranks_per_machine, name
         )
-        report = self._client.report if self._is_leader else lambda visit: None
+        self._ranks = self._server.ranks(self._config, transfer_client.location_id)
+        self._client = BlockingPoolClient(
+            NodeLookupClient(settings, name), transfer_client, self._spec, self._ranks
+        )
+        report = self._client.report if self._is_leader else lambda stats: None
         self._requests, self._is_open = RequestTracker(self._spec, report), True
         self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+        """Register one more host pool. Raise `UnsupportedError` if its layout cannot be stored."""
         name, threads = str(host_pool_name), self._settings.copy_threads
         if name not in self._pools and has_bytes(host_pool):
             try:
                 self._pools[name] = HostPool(name, host_pool, self._spec, self._ranks, threads)
             except StoreError:
-                self.close()  # SGLang does so only for its main pool
+                self.close()  # SGLang closes the backend only if the main pool fails
                 raise
 
     def on_host_pools_registered(self) -> None:
+        """Start tracking the weights, invalidations and requests."""
         if self._hooks is None:
             name = f"named {self._settings.weights_id}"
             self.on_weights_changed(weight_tracker.WeightState(name, name))
@@ -119,6 +130,7 @@ class AscendPoolStorage(HiCacheStorage):
         self._hooks.weights.add(self, self._settings.weights_id)
 
     def on_weights_changed(self, state: weight_tracker.WeightState) -> None:
+        """Switch to the namespace of these weights, or stop using the pool until they are named."""
         if state.name is None:
             self._namespace = Reason.STALE if state.label is None else Reason.HASHING
             return
@@ -145,9 +157,10 @@ class AscendPoolStorage(HiCacheStorage):
     def batch_exists_v2(
         self, keys: list[str], pool_transfers: Sequence[Any] | None = None, extra_info: Any = None
     ) -> Any:
+        """Return how many of these pages can be loaded. Any error of the pool is a miss."""
         trace = self._requests.current
         try:
-            result, match = self._find(_prefix_keys(extra_info) or [], keys, pool_transfers or ())
+            result, match = self._lookup(_prefix_keys(extra_info) or [], keys, pool_transfers or ())
         except PoolError as error:
             result, match = PoolTransferResult(0, {}, []), PrefixMatch(0, 0, b"", error.reason)
         if trace is not None:
@@ -223,16 +236,17 @@ class AscendPoolStorage(HiCacheStorage):
         )
 
     def _describe(self, namespace: Namespace | None) -> None:
-        model, profile = self._server.model, None
+        """Send the node this rank's role and namespace, which `ascend-store status` shows."""
+        model, namespace_info = self._server.model, None
         role = self._server.role if self._is_leader else FURTHER_RANK
         if self._is_leader and namespace is not None:
-            listing = self._main_pool.shards.layout_entry
-            profile = namespace.info(self._spec, listing, self._hashing, [model])
+            layout_entry = self._main_pool.shards.layout_entry
+            namespace_info = namespace.info(self._spec, layout_entry, self._hashing, [model])
             is_private = any(str(each).startswith("private ") for each in namespace.fields.values())
             logger.info("namespace %s is %s", namespace.id, "private" if is_private else "shared")
-        self._client.describe(model, role, namespace, profile, self._server.name)
+        self._client.describe(model, role, namespace, namespace_info, self._server.name)
 
-    def _destination(self, pages: HostPages, is_save: bool) -> tuple[Namespace, int, HostPages]:
+    def _resolve(self, pages: HostPages, is_save: bool) -> tuple[Namespace, int, HostPages]:
         """Return the pages' namespace, epoch and keys in the pool, or raise `PoolError`."""
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
@@ -243,62 +257,67 @@ class AscendPoolStorage(HiCacheStorage):
         if is_save and self._hooks.weights.has_old_kv:
             raise PoolError(Reason.STALE)
         if is_save and epoch > generation.epochs.get(namespace.id, 0):
-            raise PoolError(Reason.INVALIDATED)  # and no request has arrived since
+            raise PoolError(Reason.INVALIDATED)  # no request has arrived since then
         parent = generation.keys.translate([pages.parent])[0] if pages.parent else ""
         hashes = generation.keys.translate(pages.hashes)
         return namespace, epoch, pages._replace(hashes=hashes, parent=parent)
 
-    def _find(
-        self, before: list[str], keys: list[str], transfers: Sequence[Any]
+    def _lookup(
+        self, prefix_keys: list[str], keys: list[str], transfers: Sequence[Any]
     ) -> tuple[Any, PrefixMatch]:
-        """Look up `keys`. The node gets the whole chain, from which it learns what to keep."""
+        """Look up `keys`. The node gets the whole chain, which its eviction policy needs."""
         if isinstance(namespace := self._namespace, Reason):
             raise PoolError(namespace)
-        chain = before + keys
+        chain = prefix_keys + keys
         if self._hooks is not None:
             chain = self._hooks.generations.current.keys.translate(chain)
-        wanted = {"kv": 0} if "kv" in self._pools else {}
+        windows = {"kv": 0} if "kv" in self._pools else {}
         for transfer in transfers:
-            if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # those never limit a hit
+            if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # such pools never limit a hit
                 is_trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
-                wanted[str(transfer.name)] = max(1, len(transfer.keys or ())) if is_trailing else 0
-        if not wanted or self._settings.enable_lookup is False:
+                windows[str(transfer.name)] = max(1, len(transfer.keys or ())) if is_trailing else 0
+        if not windows or self._settings.enable_lookup is False:
             raise PoolError(Reason.BYPASSED)
-        names = sorted(wanted, key=list(self._pools).index)
+        names = sorted(windows, key=list(self._pools).index)
         pools, trace = [self._pools[name] for name in names], self._requests.current
-        told = ("", 0)
+        request_fields = ("", 0)
         if trace is not None and self._is_leader:
-            told = (trace.id if trace.is_stored else "", trace.num_tokens)
+            request_fields = (trace.id if trace.is_stored else "", trace.num_tokens)
         is_repeat = bool(trace and trace.match)
-        replies = self._client.lookup(namespace, pools, chain, *told, is_repeat)
+        replies = self._client.lookup(namespace, pools, chain, *request_fields, is_repeat)
 
-        start, usable = len(before), {}
+        start, valid_ends = len(prefix_keys), {}
         for name, reply in zip(names, replies, strict=True):
-            usable[name] = _usable(reply.prefix[start:].ljust(len(keys), b"\0"), wanted[name])
-        lengths = (np.flatnonzero(np.logical_and.reduce(list(usable.values()))) + 1).tolist()
-        ends = {name: len(each.tobytes().rstrip(b"\0")) for name, each in usable.items()}
+            valid_ends[name] = _valid_hit_ends(
+                reply.prefix[start:].ljust(len(keys), b"\0"), windows[name]
+            )
+        lengths = (np.flatnonzero(np.logical_and.reduce(list(valid_ends.values()))) + 1).tolist()
+        ends = {name: len(each.tobytes().rstrip(b"\0")) for name, each in valid_ends.items()}
         hit = max(lengths, default=0)
-        reach = min((ends[name] for name in names if not wanted[name]), default=hit)
-        absence = (
+        num_full_pages = min((ends[name] for name in names if not windows[name]), default=hit)
+        miss_reason = (
             Reason.NEEDS_SAME_TP_SIZE if replies[0].incompatible_layouts else Reason.NOT_STORED
         )
         outage = next((reply.error for reply in replies if reply.error), None)
-        match = PrefixMatch(start + hit, start + reach, replies[0].prefix, absence, outage)
+        match = PrefixMatch(
+            start + hit, start + num_full_pages, replies[0].prefix, miss_reason, outage
+        )
         return PoolTransferResult(hit, ends, lengths), match
 
     def _get(self, transfer: Any, extra_info: Any) -> list[bool]:
         if (pages := self._pages(transfer, extra_info)) is None:
             return [True] * len(transfer.keys or ())
         if self._hooks is not None:
-            self._hooks.weights.has_loaded = True  # first, so that an update sees this or stops it
+            # Set first: a weight update then sees this, or stops the load.
+            self._hooks.weights.has_loaded = True
         started = time.perf_counter()
         try:
-            count, failure = self._client.load(*self._destination(pages, is_save=False))
+            count, failure = self._client.load(*self._resolve(pages, is_save=False))
         except PoolError as error:
             count, failure = 0, error.reason
         trace = self._requests.current
         if trace is not None and (failure or trace.why_not_loaded is Reason.BYPASSED):
-            trace.why_not_loaded = failure or Reason.TOO_SLOW  # should SGLang not wait for it
+            trace.why_not_loaded = failure or Reason.TOO_SLOW  # applies if SGLang stops waiting
         return _record_copy(self._load_timings, pages, count, started)
 
     def _set(self, transfer: Any, extra_info: Any) -> list[bool]:
@@ -306,7 +325,7 @@ class AscendPoolStorage(HiCacheStorage):
             return [True] * len(transfer.keys or ())
         started = time.perf_counter()
         try:
-            count = self._client.save(*self._destination(pages, is_save=True), refusal=None)
+            count = self._client.save(*self._resolve(pages, is_save=True), refusal=None)
         except PoolError as error:
             namespace = self._described or self._namespace_of(weight_tracker.WeightState(None))
             epoch = self._client.control.epoch(namespace.id)
@@ -318,19 +337,19 @@ class AscendPoolStorage(HiCacheStorage):
         name = str(transfer.name)
         if not transfer.keys or (name == "kv" and name not in self._pools):
             return None
-        pool, before = self._pools[name], _prefix_keys(extra_info)
-        # A window or a state is of use without the page before it.
-        has_parent = before and transfer.hit_policy == PoolHitPolicy.ALL_PAGES
+        pool, prefix_keys = self._pools[name], _prefix_keys(extra_info)
+        # A sliding-window or Mamba page is useful without the page before it, so it has no parent.
+        has_parent = prefix_keys and transfer.hit_policy == PoolHitPolicy.ALL_PAGES
         block_ids = pool.block_ids(transfer.host_indices, len(transfer.keys))
         return HostPages(
-            pool, transfer.keys, block_ids, before[-1] if before and has_parent else ""
+            pool, transfer.keys, block_ids, prefix_keys[-1] if prefix_keys and has_parent else ""
         )
 
 
 def _by_pool(
     copy: Callable[[Any, Any], list[bool]], transfers: Sequence[Any], extra_info: Any
 ) -> _Results:
-    """Join the results of a pool's transfers, so that a later one cannot hide a failed page."""
+    """Run the transfers, and concatenate each pool's results so that no failure is overwritten."""
     results: _Results = {}
     for transfer in transfers:
         results.setdefault(transfer.name, []).extend(copy(transfer, extra_info))
@@ -342,10 +361,11 @@ def _prefix_keys(extra_info: Any) -> list[str] | None:
     return None if extra_info is None else extra_info.prefix_keys
 
 
-def _usable(tiers: bytes, window: int) -> np.typing.NDArray[np.bool_]:
+def _valid_hit_ends(tiers: bytes, window: int) -> np.typing.NDArray[np.bool_]:
     """Return for each page whether a hit can end with it.
 
-    That takes the last `window` pages up to it, or all pages up to it if `window` is 0.
+    A hit that ends with a page needs the `window` pages that end there. If `window` is 0, it needs
+    all pages up to there.
     """
     gaps = np.cumsum(np.frombuffer(tiers, np.uint8) == 0)
     if 0 < window < len(gaps):
@@ -354,9 +374,9 @@ def _usable(tiers: bytes, window: int) -> np.typing.NDArray[np.bool_]:
 
 
 def _record_copy(
-    timings: deque[tuple[int, float]], pages: HostPages, count: int, since: float
+    timings: deque[tuple[int, float]], pages: HostPages, count: int, started: float
 ) -> list[bool]:
     if count:
         size_bytes = count * sum(view.block_bytes for view in pages.pool.cache.views[0])
-        timings.append((count, size_bytes / 1e9 / (time.perf_counter() - since)))
+        timings.append((count, size_bytes / 1e9 / (time.perf_counter() - started)))
     return [True] * count + [False] * (len(pages.hashes) - count)

@@ -16,19 +16,19 @@ def installed() -> str:
     return str(__version__)
 
 
-def refuse(lacks: list[str], user: str) -> None:
-    """Raise `UnsupportedError` if SGLang lacks anything that `user` cannot do without."""
-    refuse_if_lacking(lacks, user, f"SGLang {installed()}", f"It is tested on SGLang {TESTED}")
+def refuse(lacks: list[str], feature: str) -> None:
+    """Raise `UnsupportedError` unless `lacks`, the missing APIs that `feature` needs, is empty."""
+    refuse_if_lacking(lacks, feature, f"SGLang {installed()}", f"It is tested on SGLang {TESTED}")
 
 
-def why_off(ability: hooks.OptionalAbility) -> str:
-    """Return the log line for an ability that the installed SGLang does not fit."""
+def disabled_message(ability: hooks.OptionalAbility) -> str:
+    """Return the log line for an optional ability that the installed SGLang cannot support."""
     return f"{ability.consequence}: SGLang {installed()} lacks {', '.join(ability.lacks)}"
 
 
 def warnings(abilities: Iterable[hooks.OptionalAbility]) -> list[str]:
     """Return a line if the release is untested, and one for each ability that is turned off."""
-    lines = [why_off(ability) for ability in abilities if not ability.fits]
+    lines = [disabled_message(ability) for ability in abilities if not ability.fits]
     if not re.fullmatch(rf"{re.escape(TESTED)}(\.post\d+)?(\+.*)?", installed()):
         lines.insert(0, f"SGLang {installed()} is untested. The pool is tested on SGLang {TESTED}")
     return lines

@@ -163,9 +163,9 @@ class TestLayouts:
     @pytest.mark.parametrize("layout", [*LAYOUTS, "page_head"])
     @pytest.mark.parametrize(("written", "read"), [(4, 2), (1, 4), (8, 1)])
     def test_another_tp_size_gets_its_own_heads(self, attach, monkeypatch, layout, written, read):
-        alone = server_info.alone  # only a server knows the model's heads
+        alone = server_info.without_server  # only a server knows the model's heads
         monkeypatch.setattr(
-            server_info, "alone", lambda *given: alone(*given)._replace(num_heads=4)
+            server_info, "without_server", lambda *given: alone(*given)._replace(num_heads=4)
         )
         whole, axis = scrambled(mha(layout, head_num=4)), 1 if layout == "page_head" else 3
 
@@ -191,9 +191,9 @@ class TestLayouts:
             made.storage_format_tag = tag
             return made
 
-        alone = server_info.alone
+        alone = server_info.without_server
         monkeypatch.setattr(
-            server_info, "alone", lambda *given: alone(*given)._replace(num_heads=4)
+            server_info, "without_server", lambda *given: alone(*given)._replace(num_heads=4)
         )
         writer = attach(pool(4))
         assert all(put(writer))

@@ -34,7 +34,7 @@ class ForwardPass:
 def manager(rank, forward_pass=None):
     """Return a rank's manager, without the constructor that needs a real scheduler."""
     made = object.__new__(backend.Manager)
-    made.context, made.own_rooms = rank.context, ("127.0.0.1", rank.site.port)
+    made.context, made.room_server_address = rank.context, ("127.0.0.1", rank.site.port)
     made.kv_args, made._is_registering = SimpleNamespace(state_types=[]), True
     made.weights = SimpleNamespace(has_old_kv=False)
     made.decode_epoch = 0

@@ -40,7 +40,7 @@ class Rank:
         transport = PoolTransport((node or site.node).settings(), 1)
         site.stack.callback(transport.close)
         self.context = TransferContext(
-            rank, size, groups, transport, timeout_s, {"kv": groups[0].form}
+            rank, size, groups, transport, timeout_s, {"kv": groups[0].layout_summary}
         )
         site.stack.callback(self.context.threads.shutdown)
 
@@ -68,7 +68,7 @@ class Site:
         self.writer = Rank(self, cache)
         self.reader = Rank(self, [np.zeros_like(each) for each in cache], **reader)
         sending, receiving = self.writer.begin(SendSession, room), self.reader.receive(room)
-        eventually(lambda: sending.met and receiving.met, LONG_S)
+        eventually(lambda: sending.paired and receiving.paired, LONG_S)
         return sending, receiving
 
     def assert_nothing_left(self):

@@ -1,4 +1,7 @@
-"""The four classes of a transfer backend, as SGLang's schedulers use them."""
+"""The four classes that SGLang requires of a transfer backend.
+
+`Sender` and `Receiver` adapt a `TransferSession` to SGLang's polling interface.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -26,7 +29,7 @@ from ascend_store.engines.sglang import hooks, scheduler_hooks, server_info
 from ascend_store.engines.sglang.disagg import rank_info
 from ascend_store.engines.sglang.disagg.bootstrap_server import RoomServer
 from ascend_store.engines.sglang.disagg.pool_transport import PoolTransport
-from ascend_store.engines.sglang.disagg.rooms import differing_terms
+from ascend_store.engines.sglang.disagg.rooms import differing_fields
 from ascend_store.engines.sglang.disagg.session import (
     ReceiveSession,
     SendSession,
@@ -66,13 +69,18 @@ def _patch_queues() -> None:
 
 
 class BootstrapServer(BaseKVBootstrapServer):
+    """Runs the room server on the prefill server's bootstrap port."""
+
     def __init__(self, host: str, port: int) -> None:
-        memory_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
-        self.close = RoomServer(host, port, load_settings({}).handover_timeout, memory_s).close
+        failure_ttl_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
+        self.close = RoomServer(host, port, load_settings({}).handover_timeout, failure_ttl_s).close
 
 
-class _EveryServer:
-    """Any data-parallel rank finds the room, so decode need learn nothing of a prefill server."""
+class _AnyPrefillInfo:
+    """A stand-in for SGLang's table of prefill servers, which claims to know every server.
+
+    Any data-parallel rank can find a request's room, so a decode server needs no such table.
+    """
 
     def get(self, bootstrap_addr: str) -> object:
         return SimpleNamespace(dp_size=1)
@@ -81,25 +89,29 @@ class _EveryServer:
 class Manager(BaseKVManager):
     """One rank's state for all transfers. The pool's settings come from the environment."""
 
-    prefill_info_table = _EveryServer()
+    prefill_info_table = _AnyPrefillInfo()
     deferred_bootstrap = None
-    """Only the allocation policy `prefill_complete` has one, which SGLang refuses here."""
+    """Only the allocation policy `prefill_complete` uses this, and SGLang refuses that policy with
+    this backend.
+    """
 
     def __init__(
         self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False
     ) -> None:
         self.kv_args, self._scheduler = args, server_info.find_scheduler()
-        settings, parallel, given = load_settings({}), get_parallel(), identity.arguments()
+        settings, parallel, options = load_settings({}), get_parallel(), identity.arguments()
         rank_info.refuse_unsupported(args, settings)
         attached = scheduler_hooks.attach(self._scheduler)
         self.weights, self.generations = attached.weights, attached.generations
         if hooks.TRANSFER_REQUESTS.fits:
             _patch_queues()
         self.decode_epoch = 0
-        """On a prefill server, the latest invalidation that a decode server has told of."""
+        """On a prefill server, the highest epoch that any decode server has reported."""
         groups = rank_info.find_groups(args, is_mla_backend, self._scheduler, settings)
         fields = identity.model_fields()
-        self._terms = rank_info.find_terms(args, is_mla_backend, groups, fields, settings)
+        self._config_compat_fields = rank_info.config_compat_fields(
+            args, is_mla_backend, groups, fields, settings
+        )
         transport = PoolTransport(settings, identity.ranks_per_machine())
         self.context = TransferContext(
             parallel.attn_tp_rank,
@@ -108,9 +120,12 @@ class Manager(BaseKVManager):
             transport,
             settings.handover_timeout,
         )
-        leader = given["dist_init_addr"]
-        at = NetworkAddress.parse(leader).host if leader else given["host"]
-        self.own_rooms = _LOOPBACK.get(at, at), given["disaggregation_bootstrap_port"]
+        leader = options["dist_init_addr"]
+        host = NetworkAddress.parse(leader).host if leader else options["host"]
+        self.room_server_address = (
+            _LOOPBACK.get(host, host),
+            options["disaggregation_bootstrap_port"],
+        )
         self._is_registering = False
         self.weights.add(self, settings.weights_id)
         if disaggregation_mode.value == "prefill":
@@ -123,25 +138,25 @@ class Manager(BaseKVManager):
         kv_receiver.session.abort("retracted the request, and cannot ask for its prefill again")
 
     def on_weights_changed(self, state: weight_tracker.WeightState) -> None:
-        terms = rank_info.weight_terms(state) | self._terms
-        self.context.terms, self.context.is_hashing = terms, state.name is None
+        compat_fields = rank_info.weight_compat_fields(state) | self._config_compat_fields
+        self.context.compat_fields, self.context.is_hashing = compat_fields, state.name is None
         for session in list(self.context.sessions) if state.label else ():
-            if differing_terms(session.terms, terms):
+            if differing_fields(session.compat_fields, compat_fields):
                 session.abort("changed its weights")
 
     def epochs(self) -> dict[str, int]:
-        """Return the decode servers' latest epoch. They must get no KV from before it."""
+        """Return the decode servers' highest epoch. No KV from before it may be sent to them."""
         return {"decode": self.decode_epoch} if self.decode_epoch else {}
 
     def adopt(self, epochs: Mapping[str, int]) -> None:
         """Do nothing, since a transfer uses no namespace."""
 
     def join(self, session: TransferSession, address: tuple[str, int], room: int | None) -> Any:
-        """Enter the room, and return the request for which SGLang has called, if it is found."""
+        """Enter the room. Return the session's SGLang request, or None if that is unknown."""
         if not self._is_registering:
             self._is_registering = True
-            self.context.transport.memory.register_for(self.context.groups[0].device)
-        if not room:  # SGLang takes 0 for a first token that has not come
+            self.context.transport.transfer_client.register_for(self.context.groups[0].device)
+        if not room:  # to SGLang, 0 means that the first token has not arrived
             session.fail("a request needs a bootstrap_room other than 0")
             return None
         request, prompt = _current_request.get(), ""
@@ -151,14 +166,15 @@ class Manager(BaseKVManager):
         session.join(address, room, prompt, self.weights.has_old_kv, epoch)
         return request
 
-    def blocks(self, pages: object, states: Sequence[Any] | None, first: object) -> list[object]:
+    def block_ids(self, pages: object, states: Sequence[Any] | None, first: object) -> list[object]:
+        """Arrange SGLang's indices as one entry for each buffer group."""
         kinds = self.kv_args.state_types
         given = zip(kinds, states or [None] * len(kinds), strict=True)
         rows = [ids and ids[:1] if kind.value == "dsa_tail" else ids for kind, ids in given]
         return [pages, *rows, first]
 
     def mark_writes(self, forward_done: Any) -> Wait:
-        """Return a wait for the work on the scheduler's stream, and for this event, if any."""
+        """Return a function that waits for the work queued so far, and for `forward_done`."""
         wait_for_stream = self.context.groups[0].device.mark()
 
         def wait() -> None:
@@ -169,15 +185,17 @@ class Manager(BaseKVManager):
         return wait
 
     def record_forward(self) -> Any:
-        """Return an event behind the forward passes in flight, or None if there can be none."""
+        """Return an event that follows the forward passes in flight, or None if none can be."""
         if not get_schedule().launches_before_result or self._scheduler.device == "cpu":
             return None
-        event = self._scheduler.device_module.Event(blocking=True)  # Or its waiter would spin.
+        event = self._scheduler.device_module.Event(blocking=True)  # So that waiting does not spin.
         event.record(self._scheduler.forward_stream)
         return event
 
 
-class _Side:
+class _SessionHandle:
+    """The part of SGLang's interface that senders and receivers have in common."""
+
     session: TransferSession
     bootstrap_room: int
 
@@ -192,13 +210,15 @@ class _Side:
     def abort(self) -> None:
         self.session.abort()
 
-    def _poll(self, otherwise: int) -> int:
+    def _poll(self, pending_state: int) -> int:
         if self.session.has_failed:
             return int(KVPoll.Failed)
-        return int(KVPoll.Success) if self.session.has_succeeded else otherwise
+        return int(KVPoll.Success) if self.session.has_succeeded else pending_state
 
 
-class Sender(_Side, BaseKVSender):
+class Sender(_SessionHandle, BaseKVSender):
+    """Sends one request's KV from a prefill rank."""
+
     session: SendSession
 
     def __init__(
@@ -214,13 +234,13 @@ class Sender(_Side, BaseKVSender):
         """SGLang sets this event when a forward pass may still be writing the next chunk."""
         wait_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
         self.session = SendSession(mgr.context, wait_s, self)
-        mgr.join(self.session, mgr.own_rooms, bootstrap_room)
+        mgr.join(self.session, mgr.room_server_address, bootstrap_room)
 
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         self._aux_index = aux_index
 
     def pop_decode_prefix_len(self) -> int:
-        return self.session.met.ready.num_cached_tokens if self.session.met else 0
+        return self.session.paired.ready.num_cached_tokens if self.session.paired else 0
 
     def send(
         self,
@@ -229,16 +249,18 @@ class Sender(_Side, BaseKVSender):
         num_kv_tokens: int | None = None,
     ) -> None:
         is_last = state_indices is not None
-        blocks = self.kv_mgr.blocks(kv_indices, state_indices, self._aux_index if is_last else None)
+        block_ids = self.kv_mgr.block_ids(
+            kv_indices, state_indices, self._aux_index if is_last else None
+        )
         forward_done, self._next_send_wait_event = self._next_send_wait_event, None
-        self.session.send(blocks, self.kv_mgr.mark_writes(forward_done), is_last)
+        self.session.send(block_ids, self.kv_mgr.mark_writes(forward_done), is_last)
 
     def poll(self) -> int:
-        if (met := self.session.met) and met.epoch > self.session.epoch:
-            self.kv_mgr.decode_epoch = max(self.kv_mgr.decode_epoch, met.epoch)
+        if (paired := self.session.paired) and paired.epoch > self.session.epoch:
+            self.kv_mgr.decode_epoch = max(self.kv_mgr.decode_epoch, paired.epoch)
         if self.session.has_begun:
             return self._poll(KVPoll.Transferring)
-        return self._poll(KVPoll.WaitingForInput if self.session.met else KVPoll.Bootstrapping)
+        return self._poll(KVPoll.WaitingForInput if self.session.paired else KVPoll.Bootstrapping)
 
     def get_transfer_metric(self) -> Any:
         return KVTransferMetric(
@@ -246,7 +268,9 @@ class Sender(_Side, BaseKVSender):
         )
 
 
-class Receiver(_Side, BaseKVReceiver):
+class Receiver(_SessionHandle, BaseKVReceiver):
+    """Receives one request's KV on a decode rank."""
+
     session: ReceiveSession
     require_staging = False
 
@@ -274,19 +298,22 @@ class Receiver(_Side, BaseKVReceiver):
         decode_prefix_len: int | None = None,
         destination: object = None,
     ) -> None:
-        """The destination is always the device, since the manager offers no other."""
+        """Announce the blocks that will receive the KV.
+
+        `destination` is ignored. It is always the device, since the manager offers no other.
+        """
         self._state = KVPoll.Transferring
-        blocks = self.kv_mgr.blocks(kv_indices, state_indices, aux_index)
+        block_ids = self.kv_mgr.block_ids(kv_indices, state_indices, aux_index)
         # The last step of a request that has just ended may still write to these blocks.
         wait = self.kv_mgr.mark_writes(self.kv_mgr.record_forward())
-        self.session.expect(blocks, decode_prefix_len or 0, wait)
+        self.session.expect(block_ids, decode_prefix_len or 0, wait)
 
     def poll(self) -> int:
         state = self._poll(self._state)
-        if met := self.session.met:  # this server may save what it is handed
+        if paired := self.session.paired:  # this server may later save the KV that it receives
             self.kv_mgr.weights.has_loaded = True
-            self.kv_mgr.weights.has_old_kv |= met.has_old_kv
-            if met.is_hashing or met.epoch < self.session.epoch:
+            self.kv_mgr.weights.has_old_kv |= paired.has_old_kv
+            if paired.is_hashing or paired.epoch < self.session.epoch:
                 self._keep_out_of_cache()
         return state
 

@@ -1,4 +1,4 @@
-"""A rank's connection to the rooms of one prefill server."""
+"""A rank's connection to the room server of one prefill server."""
 
 import itertools
 import logging
@@ -18,21 +18,21 @@ from ascend_store.protocol.wire import Message, ProtocolError
 logger = logging.getLogger(__name__)
 
 _decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
-_tickets = itertools.count(1)
+_session_ids = itertools.count(1)
 
 
 class RoomParticipant(Protocol):
-    """A session that is in a room. The client calls it on the client's own thread."""
+    """A session that is in a room. The client calls these methods on the client's thread."""
 
     def on_message(self, message: Reply) -> None: ...
 
-    def check(self, now: float) -> None: ...
+    def check_timeouts(self, now: float) -> None: ...
 
     def fail(self, reason: str) -> None: ...
 
 
 class BootstrapClient:
-    """A connection on which no call waits for the network. If it ends, all its sessions fail."""
+    """A non-blocking connection that many sessions share. If it ends, all its sessions fail."""
 
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         self._address, self._timeout_s = (host, port), timeout_s
@@ -44,14 +44,17 @@ class BootstrapClient:
         self._thread = threading.Thread(target=self._run, name="ascend-store-link", daemon=True)
         self.has_ended = False
 
-    def admit(self, member: RoomParticipant, first: Message) -> bool:
-        """Gives the message its ticket, and sends it. False if the link has ended."""
+    def join(self, member: RoomParticipant, first: Message) -> bool:
+        """Assign a new session id to the `Join` message, and send it.
+
+        Return False if the connection has ended. The first call starts the thread that connects.
+        """
         with self._lock:
             if self.has_ended:
                 return False
             if not self._members:
                 self._last_read_at = time.monotonic()
-            first.id = next(_tickets)
+            first.id = next(_session_ids)
             self._members[first.id] = member
             self._send(first)
             if self._thread.ident is None:
@@ -59,6 +62,7 @@ class BootstrapClient:
         return True
 
     def send(self, message: Message, is_last: bool = False) -> None:
+        """Send a session's message, unless the session has left. `is_last` removes the session."""
         with self._lock:
             if message.id in self._members:
                 self._send(message)
@@ -73,20 +77,20 @@ class BootstrapClient:
 
     def _run(self) -> None:
         try:
-            why = self._listen(self._connect())
+            cause = self._serve(self._connect())
         except OSError as error:
-            why = f"cannot be reached: {error}"
+            cause = f"cannot be reached: {error}"
         except ProtocolError as error:
-            why = f"sent {error}. Is its transfer backend ascend_store?"
-        except Exception as error:  # a fault of ours must end its requests, and no others
+            cause = f"sent {error}. Is its transfer backend ascend_store?"
+        except Exception as error:  # a bug must fail only this connection's requests
             logger.exception("a transfer failed")
-            why = f"could not be heard: {error!r}"
+            cause = f"sent a message that could not be handled: {error!r}"
         with self._lock:
             self.has_ended, members, self._members = True, self._members, {}
             if self._channel is not None:
                 self._channel.close()
         for member in members.values():
-            member.fail(f"the prefill server at {self._address[0]}:{self._address[1]} {why}")
+            member.fail(f"the prefill server at {self._address[0]}:{self._address[1]} {cause}")
 
     def _connect(self) -> Channel[Reply]:
         sock = socket.create_connection(self._address, self._timeout_s)
@@ -98,12 +102,14 @@ class BootstrapClient:
             self._unsent.clear()
         return self._channel
 
-    def _listen(self, channel: Channel[Reply]) -> str:
+    def _serve(self, channel: Channel[Reply]) -> str:
         """Serve the connection until it ends, and return why it ended."""
         poller, next_check, next_ping = select.poll(), 0.0, 0.0
         while not channel.ended:
-            now = time.monotonic()  # before reading, or our own stall would seem the server's
-            poller.register(channel.sock, select.POLLIN | select.POLLOUT * bool(channel.backlog))
+            # Read the clock first, so that a stall of this thread does not time out the server.
+            now = time.monotonic()
+            events = select.POLLIN | select.POLLOUT if channel.backlog else select.POLLIN
+            poller.register(channel.sock, events)
             poller.poll(1000 * TICK_S)
             if channel.fill():
                 self._last_read_at = time.monotonic()
@@ -122,5 +128,5 @@ class BootstrapClient:
                     next_ping = now + min(1.0, self._timeout_s / 4)
                     channel.send(Ping())
             for member in members:
-                member.check(now)
+                member.check_timeouts(now)
         return "is gone: its connection closed"

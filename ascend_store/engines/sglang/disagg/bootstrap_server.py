@@ -1,4 +1,4 @@
-"""The prefill server's bootstrap port: its rooms, over TCP. No KV passes through here."""
+"""The TCP server for the rooms, on the prefill server's bootstrap port. It carries no KV."""
 
 import logging
 import selectors
@@ -18,14 +18,16 @@ from ascend_store.protocol.wire import MAX_MESSAGE_BYTES, ProtocolError
 logger = logging.getLogger(__name__)
 
 IDLE_S = 60.0
-"""A rank that is in no room for this long disconnects. The server drops it after twice as long."""
+"""A rank disconnects after this long in no room. The server drops it after twice as long."""
 TICK_S = 0.1
 _decoder: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 
 
 class RoomServer:
-    def __init__(self, host: str, port: int, timeout_s: float, memory_s: float) -> None:
-        """A rank that is silent for `timeout_s` fails its rooms."""
+    """Accepts the ranks' connections, and passes their messages to `Rooms` on its own thread."""
+
+    def __init__(self, host: str, port: int, timeout_s: float, failure_ttl_s: float) -> None:
+        """Start listening. If a rank sends nothing for `timeout_s`, all of its rooms fail."""
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._listener = socket.create_server((host, port), family=family, backlog=1024)
@@ -33,7 +35,7 @@ class RoomServer:
             raise SettingsError(f"cannot listen on the bootstrap port {port}: {error}") from None
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
-        self.rooms, self._timeout_s = Rooms(memory_s, time.monotonic), timeout_s
+        self.rooms, self._timeout_s = Rooms(failure_ttl_s, time.monotonic), timeout_s
         self._last_read_at: dict[Channel[Request], float] = {}
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -49,7 +51,8 @@ class RoomServer:
         next_check = 0.0
         try:
             while not self._is_closed:
-                now = time.monotonic()  # before reading, or our own stall would seem a rank's
+                # Read the clock first, so that a stall of this thread does not time out a rank.
+                now = time.monotonic()
                 for key, _ in self._selector.select(TICK_S):
                     if key.data is None:
                         self._accept()
@@ -57,7 +60,7 @@ class RoomServer:
                         self._read(key.data)
                 if now >= next_check:
                     next_check = now + TICK_S
-                    self._check(now)
+                    self._check_timeouts(now)
         finally:
             self._listener.close()
             self._selector.close()
@@ -91,7 +94,7 @@ class RoomServer:
             if connection.ended:
                 self._drop(connection, "is gone: its connection closed")
 
-    def _check(self, now: float) -> None:
+    def _check_timeouts(self, now: float) -> None:
         if self._listener not in self._selector.get_map():
             self._selector.register(self._listener, selectors.EVENT_READ)
         for connection, last_read_at in list(self._last_read_at.items()):
@@ -100,8 +103,8 @@ class RoomServer:
             if now > last_read_at + limit_s or connection.backlog > MAX_MESSAGE_BYTES:
                 self._drop(connection, f"has not answered for {limit_s:g} s")
 
-    def _drop(self, connection: Channel[Request], why: str) -> None:
-        self.rooms.drop(connection, why)
+    def _drop(self, connection: Channel[Request], cause: str) -> None:
+        self.rooms.drop(connection, cause)
         self._selector.unregister(connection.sock)
         del self._last_read_at[connection]
         connection.close()

@@ -1,4 +1,4 @@
-"""A rank's buffers, which SGLang gives by address, and how they lie in another rank's."""
+"""A rank's KV buffers, which SGLang gives by address, and their mapping to another TP size."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -14,10 +14,13 @@ from ascend_store.worker.tensor_layout import HeadRange
 
 
 class BufferGroup:
-    """Buffers that one list of block ids indexes: the KV pages, a kind of state, or first tokens.
+    """The buffers that share one list of block ids: KV pages, one kind of state, or first tokens.
 
-    In each buffer a block is `num_rows` rows, each with this rank's share of `num_heads`. What all
-    ranks hold alike has one head, and what cannot be cut has one for each rank.
+    In each buffer, a block is `num_rows` rows, and each row has this rank's share of the
+    `num_heads` heads. Data that is replicated on all ranks counts as one head. Data that cannot be
+    divided for another TP size counts as one head for each rank.
+
+    A *writer* is a prefill rank, and a *reader* is a decode rank.
     """
 
     def __init__(
@@ -29,27 +32,27 @@ class BufferGroup:
         num_heads: int,
         num_rows: int = 1,
     ) -> None:
-        """`buffers` has each one's address, its bytes and a block's. `rank` is one of so many."""
+        """Each of `buffers` is `(address, total bytes, block bytes)`. `rank` is `(rank, size)`."""
         self.name, self.device = name, device
         self._heads, self._num_rows = HeadRange(num_heads, 1), num_rows
-        table = np.array([each for each in buffers if each[2]], np.int64).reshape(-1, 3)
+        table = np.array([buffer for buffer in buffers if buffer[2]], np.int64).reshape(-1, 3)
         self._addresses, total_bytes, self._block_bytes = table.T
         self._num_blocks = min((total_bytes // self._block_bytes).tolist(), default=0)
         self._rank, self._own = rank, self._heads.of_part(*rank)
-        self._head_bytes, rest = np.divmod(self._block_bytes, num_rows * len(self._own))
-        if rest.any():
+        self._head_bytes, remainder = np.divmod(self._block_bytes, num_rows * len(self._own))
+        if remainder.any():
             raise ValueError(f"the blocks of {name} do not have {len(self._own)} heads")
         self.plan = cache(self._plan)
         self.writers = cache(self._writers)
 
     @property
-    def form(self) -> str:
-        """The same at any TP size from which this group can be read."""
+    def layout_summary(self) -> str:
+        """A summary of the buffers that is equal at every TP size that can read this group."""
         sizes = self._head_bytes.tolist()
         return f"{self._num_rows * sum(sizes)} bytes in {len(sizes)} buffers, {digest(sizes)[:12]}"
 
     def block_ids(self, given: object) -> Addresses:
-        """These become raw addresses, so they are checked."""
+        """Return the block ids as an array, after a range check: they become raw addresses."""
         is_empty = given is None or not len(self._addresses)
         ids = np.array([] if is_empty else given, np.int64).ravel()
         if ((ids < 0) | (ids >= self._num_blocks)).any():
@@ -57,39 +60,56 @@ class BufferGroup:
         return ids
 
     def readers(self, num_readers: int) -> list[int]:
-        """The other server's ranks that need this rank's blocks."""
+        """Return the decode ranks that need this rank's blocks."""
         rank, size = self._rank
-        return [at for at in range(num_readers) if rank in self.writers((at, num_readers), size)]
+        return [
+            reader
+            for reader in range(num_readers)
+            if rank in self.writers((reader, num_readers), size)
+        ]
 
     def _writers(self, reader: tuple[int, int], num_writers: int) -> dict[int, range]:
-        """The heads that a reader takes from each. Of replicas, it takes the one opposite."""
+        """Return the heads that a reader, given as `(rank, size)`, takes from each writer.
+
+        If several writers hold the same head, the reader takes it from the writer whose position in
+        its TP group corresponds to the reader's.
+        """
         (rank, size), wanted = reader, self._heads.of_part(*reader)
         found, done = {}, wanted.start
         for writer in range(rank * num_writers // size, cdiv((rank + 1) * num_writers, size)):
-            theirs = self._heads.of_part(writer, num_writers)
-            if (stop := min(wanted.stop, theirs.stop)) > done >= theirs.start:
+            writer_heads = self._heads.of_part(writer, num_writers)
+            if (stop := min(wanted.stop, writer_heads.stop)) > done >= writer_heads.start:
                 found[writer], done = range(done, stop), stop
         if done != wanted.stop:
             raise ValueError(f"{num_writers} ranks do not have all the heads of {self.name}")
         return found
 
     def _plan(self, writer: int, num_writers: int) -> CopyPlan:
-        """Between this rank's blocks and those that a writer sends, its buffers end to end."""
-        own, theirs = self._own, self._heads.of_part(writer, num_writers)
+        """Return the plan that copies between this rank's blocks and a writer's blocks in a chunk.
+
+        In a chunk, one block is the writer's block from each buffer, concatenated. The plan has one
+        span for each buffer and row, which covers the heads that this rank takes from the writer:
+
+            offset in the own block      = (row * len(own) + heads.start - own.start) * head_bytes
+            offset in the writer's block = the same, with `writer_heads` in place of `own`
+
+        If both ranks have the same heads, all rows merge into one span.
+        """
+        own, writer_heads = self._own, self._heads.of_part(writer, num_writers)
         heads = self.writers(self._rank, num_writers)[writer]
-        num_rows = 1 if own == theirs else self._num_rows
+        num_rows = 1 if own == writer_heads else self._num_rows
         head_bytes = (self._head_bytes * (self._num_rows // num_rows))[:, None]
-        rows, their_bytes = np.arange(num_rows), head_bytes * len(theirs) * num_rows
-        here = (rows * len(own) + heads.start - own.start) * head_bytes
-        there = (rows * len(theirs) + heads.start - theirs.start) * head_bytes
+        rows, writer_bytes = np.arange(num_rows), head_bytes * len(writer_heads) * num_rows
+        own_offsets = (rows * len(own) + heads.start - own.start) * head_bytes
+        writer_offsets = (rows * len(writer_heads) + heads.start - writer_heads.start) * head_bytes
         strides = self._block_bytes[:, None]
         columns = np.broadcast_arrays(
-            strides.cumsum(0) - strides + here,
-            self._addresses[:, None] + here,
+            strides.cumsum(0) - strides + own_offsets,
+            self._addresses[:, None] + own_offsets,
             strides,
             0,
-            their_bytes.cumsum(0) - their_bytes + there,
+            writer_bytes.cumsum(0) - writer_bytes + writer_offsets,
             len(heads) * head_bytes,
         )
-        source = CopySource(0, (), int(their_bytes.sum()))
+        source = CopySource(0, (), int(writer_bytes.sum()))
         return CopyPlan(0, (source,), *(column.flatten() for column in columns))

@@ -1,4 +1,7 @@
-"""Adds `--disaggregation-transfer-backend ascend_store`. SGLang has no registry for these."""
+"""Adds the option `--disaggregation-transfer-backend ascend_store` to SGLang.
+
+SGLang has no registry of transfer backends, so this takes two patches.
+"""
 
 import inspect
 import logging
@@ -17,8 +20,8 @@ _USER = f"the transfer backend {NAME}"
 
 def register() -> None:
     """Make SGLang accept the transfer backend's name, and return its classes for that name."""
-    if not hooks.TRANSFER_CHOICE.fits:  # This is no error, since most servers do not ask for it.
-        logger.warning("%s", versions.why_off(hooks.TRANSFER_CHOICE))
+    if not hooks.TRANSFER_CHOICE.fits:  # Not an error, since most servers do not use this backend.
+        logger.warning("%s", versions.disabled_message(hooks.TRANSFER_CHOICE))
         return
     from sglang.srt.disaggregation.utils import TransferBackend
     from sglang.srt.server_args import add_disagg_transfer_backend_choices
@@ -34,7 +37,7 @@ def register() -> None:
 
 @cache
 def backend_classes() -> dict[str, type]:
-    """Return the class for each `KVClassType`, or raise `UnsupportedError` if SGLang is unfit."""
+    """Return the class for each `KVClassType`. Raise `UnsupportedError` if SGLang lacks an API."""
     versions.refuse(missing(hooks.TRANSFER, hooks.PACKAGE), _USER)
     from sglang.srt.disaggregation.base.conn import KVArgs
 
@@ -47,11 +50,11 @@ def backend_classes() -> dict[str, type]:
         "BOOTSTRAP_SERVER": backend.BootstrapServer,
     }
     lacks = [f"KVArgs.{name}" for name in hooks.KV_ARGS if name not in KVArgs.__annotations__]
-    for ours in classes.values():
-        base = ours.__bases__[-1]
-        lacks += unfit_overrides(ours, base)
+    for our_class in classes.values():
+        base = our_class.__bases__[-1]
+        lacks += unfit_overrides(our_class, base)
         # The schedulers call the constructors too, with all the arguments that the bases declare.
-        parameters = list(inspect.signature(ours).parameters)
+        parameters = list(inspect.signature(our_class).parameters)
         if parameters != list(inspect.signature(base).parameters):
             lacks.append(f"{base.__name__}({', '.join(parameters)})")
     versions.refuse(lacks, _USER)

@@ -1,4 +1,15 @@
-"""What ranks say in a room. A message's `id` is its rank's ticket for one request."""
+"""The messages between a rank and the room server.
+
+A message's `id` identifies one rank's session for one request. A successful transfer goes:
+
+    prefill rank               room               decode rank
+         Join        ->                   <-         Join
+                                          <-         Ready
+                     <-       Paired      ->
+         Sent        ->     (forwarded)   ->                      once for each chunk
+                     <-     (forwarded)   <-         Received     once for each chunk
+         Leave       ->                   <-         Leave
+"""
 
 from typing import Annotated
 
@@ -7,59 +18,68 @@ import msgspec
 from ascend_store.protocol.wire import Count, Message, Name
 
 PROTOCOL = 2
-"""One of the terms, so two releases that cannot work together say so."""
+"""The protocol version. It is a compatibility field, so a mismatch gives a clear error."""
 MAX_REASON_CHARS = 4000
-DIGEST = "the digest of"
-"""Terms that begin so count only if both servers have them, since one may still be hashing."""
+DIGEST_PREFIX = "the digest of"
+"""Compatibility fields with this prefix are compared only if both servers have them.
+
+One server may still be hashing its files or weights.
+"""
 
 Rank = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 Key = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+CompatFields = Annotated[dict[Name, Name], msgspec.Meta(max_length=1024)]
 
 
 class Join(Message, tag="Join", kw_only=True):
+    """A rank enters a room."""
+
     room: Name
     is_decode: bool
     rank: Rank
     size: Annotated[int, msgspec.Meta(ge=1, le=1024)]
     """The server's attention TP size."""
-    place: Name
-    """The same for ranks that use one node."""
-    terms: Annotated[dict[Name, Name], msgspec.Meta(max_length=1024)]
-    """All that the two servers must have in common."""
+    location_id: Name = msgspec.field(name="place")
+    """Identifies the rank's node. It is equal for ranks that use the same node."""
+    compat_fields: CompatFields = msgspec.field(name="terms")
+    """The compatibility fields: everything that must be equal on the two servers."""
     prompt: Name = ""
-    """A digest, unless the servers may have different tokens for the same prompt."""
+    """The prompt's digest. It is empty if the servers may have different tokens for one prompt."""
     has_old_kv: bool = False
-    """Its cache may have KV of earlier weights."""
+    """Whether the rank's cache may hold KV that earlier weights computed."""
     is_hashing: bool = False
-    """Its terms still lack the digests of its weights."""
+    """Whether `compat_fields` still lacks the digests of the weights."""
     epoch: int = 0
-    """None of the KV that it has for this request is from before this invalidation."""
+    """An epoch that began before any of the rank's KV for this request was computed."""
 
 
 class Ready(Message, tag="Ready", kw_only=True):
-    """A decode rank has set blocks aside."""
+    """A decode rank has allocated the blocks that will receive the request's KV."""
 
     num_cached_tokens: Count
     counts: list[Count]
-    """Of blocks, in each group."""
+    """The number of blocks that the rank expects in each buffer group."""
 
 
-class Met(Message, tag="Met", kw_only=True):
-    """From the room, once every rank has joined and those of the decode server are ready."""
+class Paired(Message, tag="Met", kw_only=True):
+    """The room's notice that all ranks have joined, and that all decode ranks are ready."""
 
-    places: Annotated[list[Name], msgspec.Meta(min_length=1)]
-    """Of the other server's ranks."""
+    location_ids: Annotated[list[Name], msgspec.Meta(min_length=1)] = msgspec.field(name="places")
+    """The `location_id` of each rank of the other server."""
     ready: Ready
     has_old_kv: bool = False
-    """Any of them."""
+    """Whether any rank of the other server may hold KV that earlier weights computed."""
     is_hashing: bool = False
-    """Any rank of either server, so that their weights have not been compared in full."""
+    """Whether any rank of either server is still hashing, so not all digests were compared."""
     epoch: int = 0
-    """The least among the other server's ranks."""
+    """The lowest `Join.epoch` among the other server's ranks."""
 
 
 class Sent(Message, tag="Sent", kw_only=True):
-    """Some blocks of one group lie in the pool, where these readers can get them."""
+    """A prefill rank has put a chunk into the pool, for the decode ranks in `readers`.
+
+    The chunk has `count` of the request's blocks in one buffer group, starting at index `first`.
+    """
 
     writer: Rank
     readers: list[Rank]
@@ -70,23 +90,25 @@ class Sent(Message, tag="Sent", kw_only=True):
 
 
 class Received(Message, tag="Received", kw_only=True):
+    """A decode rank has read a chunk. The writer releases the chunk once all its readers have."""
+
     writer: Rank
     reader: Rank
     key: Key
 
 
 class Leave(Message, tag="Leave", kw_only=True):
-    """A rank is done. With a reason it has failed, and the room says the same to all others."""
+    """A rank leaves the room. A `reason` marks a failure, which the room forwards to all ranks."""
 
     reason: Annotated[str, msgspec.Meta(max_length=MAX_REASON_CHARS)] = ""
 
 
 class Ping(Message, tag="Ping", kw_only=True):
-    """From a rank that is in any room. It is sent back."""
+    """A heartbeat from a rank that is in at least one room. The room server echoes it."""
 
 
 Request = Join | Ready | Sent | Received | Leave | Ping
-Reply = Met | Sent | Received | Leave | Ping
+Reply = Paired | Sent | Received | Leave | Ping
 
 
 def server_name(is_decode: bool) -> str:

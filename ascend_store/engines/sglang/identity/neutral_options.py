@@ -1,8 +1,9 @@
 """The server options and environment variables that are known not to change a page's KV.
 
-Every other one counts in the namespace, so an option that a later release adds keeps servers
-apart until it is listed here. An option that only picks another kernel for the same computation at
-the same precision is listed, like the parallel sizes: it changes the rounding and no more.
+All others are part of the namespace. So servers that differ in an option from a later release share
+no pages until that option is listed here. An option that only picks another kernel for the same
+computation at the same precision is listed, as are the parallel sizes: these change only the
+rounding.
 """
 
 import re
@@ -183,7 +184,7 @@ _COUNTED_BY_EFFECT = """
     quantization_param_path revision speculative_algorithm speculative_draft_load_format
     speculative_draft_model_path speculative_draft_model_revision trust_remote_code uno_lora_path
 """
-"""The namespace has what these lead to, such as a file's content, and not how they are written."""
+"""The namespace includes the effect of these options, such as a file's content, not their text."""
 
 HARMLESS_OPTIONS = frozenset(
     name
@@ -216,4 +217,4 @@ HARMLESS_VARIABLES = re.compile(
     r"|SGLANG_(RUN_ID|PLUGINS|DISABLED_MODEL_ARCHS|ENABLE_TORCH_COMPILE|USE_MODELSCOPE|SPEC_TP_SYNC"
     r"|CHUNKED_PREFIX_CACHE_THRESHOLD|ALLOW_OVERWRITE_LONGER_CONTEXT_LEN|ZBAL_BOOTSTRAP_URL)"
 )
-"""Each names an address, a secret, a limit, or a part of SGLang that computes no KV."""
+"""Matches variables that set an address, a secret, a limit, or a part that computes no KV."""

@@ -1,7 +1,8 @@
-"""Tracks the name of a scheduler's weights, since SGLang tells a storage backend of no update.
+"""Tracks the name of a scheduler's weights, since SGLang reports no update to a storage backend.
 
-The tracker sees each request that the scheduler dispatches. After one that is not known to be
-harmless, the weights are hashed again in the background, and no page is shared until that ends.
+The name goes into the namespace. The tracker sees each request that the scheduler dispatches. After
+a request that is not known to be harmless, it hashes the live weights again in the background, and
+no page is shared until that has finished.
 """
 
 import logging
@@ -43,7 +44,7 @@ HARMLESS_REQUESTS = frozenset(
     InitWeightsSendGroupForRemoteInstanceReqInput SendWeightsToRemoteInstanceReqInput
     """.split()  # noqa: SIM905
 )
-"""The classes of the requests that are known to leave the weights alone."""
+"""The request classes that are known not to change the weights."""
 _VERSION_REQUEST = "UpdateWeightVersionReqInput"
 _SESSION_REQUESTS = {"BeginWeightUpdateReqInput", "EndWeightUpdateReqInput"}
 _MAY_CHANGE_WEIGHTS = {
@@ -54,22 +55,22 @@ _MAY_CHANGE_WEIGHTS = {
 }
 """These are treated like any unknown request, but are known to reach all ranks in one step."""
 _POLL_STEPS = 16
-"""While a digest is pending, a busy server's ranks compare their progress once in so many steps."""
+"""While a digest is pending, a busy server's ranks check on it once in this many steps."""
 
 
 class WeightState(NamedTuple):
     """What is known about the weights at one moment."""
 
     label: str | None
-    """What is known with no digest, such as "version 2". None while the weights are changing."""
+    """A name that needs no digest, such as "version 2". It is None while the weights change."""
     name: str | None = None
-    """What the namespace calls the weights. None until every digest is known."""
+    """The weights' name in the namespace. It is None until every digest is known."""
     fields: Mapping[str, object] = {}
     """The namespace's other fields that come from reading files."""
 
 
 class WeightListener(Protocol):
-    """A backend that names its pages after the weights."""
+    """A backend that must know the weights' name, such as the storage or the transfer backend."""
 
     def on_weights_changed(self, state: WeightState) -> None:
         """Adopt the weights' new state. All ranks that divide a page get it in the same step."""
@@ -91,7 +92,7 @@ class WeightTracker:
         self.has_old_kv = False
         """Whether SGLang's caches may hold KV of earlier weights, on which new KV would build."""
         self.has_loaded = False
-        """Whether KV has come from the pool since the last flush."""
+        """Whether KV has been loaded from the pool since the last flush."""
         self._listeners: dict[WeightListener, str] = {}
         """Each listener's value of the setting `weights_id`."""
         self._files: dict[str, ModelFiles] = {}
@@ -99,9 +100,9 @@ class WeightTracker:
         self._has_baseline = False
         """Whether the weights have been hashed since the last update."""
         self._awaits_live_digest = False
-        """Whether the name waits for the live digest."""
+        """Whether the weights have no usable name until the live digest is ready."""
         self._version: str | None = None
-        """A weight version that has been posted, and that waits for the live digest."""
+        """A weight version that a client has posted. It takes effect once the digest is ready."""
         self._flushed_at = self._num_steps = 0
         if is_built(scheduler):
             logger.warning(
@@ -111,7 +112,7 @@ class WeightTracker:
             self._make_private()
 
     def add(self, listener: WeightListener, weights_id: str) -> None:
-        """Notify the listener from here on, and start hashing the model's files if nobody has."""
+        """Register a listener, and start hashing the model's files unless that has begun."""
 
         def begin() -> None:
             if weights_id not in self._files:
@@ -122,7 +123,7 @@ class WeightTracker:
             self._notify_listeners()
 
         self._listeners[listener] = weights_id
-        listener.on_weights_changed(WeightState(_as_loaded(weights_id)))
+        listener.on_weights_changed(WeightState(_initial_label(weights_id)))
         self._when_built(begin)
 
     def remove(self, listener: WeightListener) -> None:
@@ -136,8 +137,8 @@ class WeightTracker:
     def on_step(self, received: list[Any]) -> None:
         """Adopt the digests that are ready.
 
-        Polling is a collective, so it happens only at steps that all ranks pick alike without
-        talking.
+        Polling is a collective, so it happens only in steps that all ranks can pick identically
+        without communicating.
         """
         self._num_steps += 1
         pending = [files for files in self._files.values() if files.digests is None]
@@ -158,8 +159,8 @@ class WeightTracker:
         is_update = (
             "Weight" in kind and kind != _VERSION_REQUEST and kind not in _MAY_CHANGE_WEIGHTS
         )
-        # An unknown request may go to one data-parallel group alone, which must then start no
-        # collective that the others would have to join.
+        # An unknown request may go to one data-parallel group only. That group must then start no
+        # collective that the other groups would have to join.
         reaches_all_ranks = (
             "Weight" in kind or kind in _MAY_CHANGE_WEIGHTS or not _has_attention_dp()
         )
@@ -209,7 +210,7 @@ class WeightTracker:
         self.has_old_kv |= self.has_loaded or self._scheduler.forward_ct != self._flushed_at
 
     def start_hashing(self) -> None:
-        """Start a digest of the weights in memory, if they are stable and the ranks are in step."""
+        """Start hashing the live weights, if they are stable and the ranks run in lockstep."""
         from ascend_store.worker.live_weights import LiveDigest
 
         self._live_digest = None
@@ -218,7 +219,7 @@ class WeightTracker:
             self._live_digest = LiveDigest(self._models())
 
     def _poll_live_digest(self) -> bool:
-        """Settle the name and return True once every rank has hashed its part of the weights."""
+        """Update the name and return True, if every rank has hashed its shard of the weights."""
         from sglang.srt.runtime_context import get_parallel
 
         if self._live_digest is None:
@@ -236,8 +237,8 @@ class WeightTracker:
                 self._mark_cached_kv_old()
             self._has_baseline = True
         elif self._awaits_live_digest:
-            why = repr(error) if error else "another rank has the error"
-            logger.warning("the weights cannot be hashed, so their pages are private: %s", why)
+            cause = repr(error) if error else "another rank has the error"
+            logger.warning("the weights cannot be hashed, so their pages are private: %s", cause)
             self._make_private()
         self._live_digest, self._version, self._awaits_live_digest = None, None, False
         return True
@@ -245,7 +246,7 @@ class WeightTracker:
     def _notify_listeners(self) -> None:
         if not self._are_weights_stable:
             return
-        name = gather(self._name.name)[0]  # each rank draws another private name
+        name = gather(self._name.name)[0]  # each rank's random private name differs
         if self.has_old_kv:
             logger.warning("nothing is saved until /flush_cache: the cache may have older KV")
         for listener, weights_id in self._listeners.items():
@@ -261,8 +262,8 @@ class WeightTracker:
         elif name.startswith("version "):
             label = name.rpartition(" ")[0]
         elif name == AS_LOADED:
-            label = _as_loaded(weights_id)
-            name = digests.checkpoint if digests else name
+            label = _initial_label(weights_id)
+            name = digests.weights_name if digests else name
         if digests is None or self._awaits_live_digest:
             return WeightState(label)
         return WeightState(name if name.startswith("private ") else label, name, digests.fields)
@@ -279,7 +280,7 @@ class WeightTracker:
         return updater._session is None and "weights" not in updater.offload_tags
 
 
-def _as_loaded(weights_id: str) -> str:
+def _initial_label(weights_id: str) -> str:
     return f"named {weights_id}" if weights_id else AS_LOADED
 
 
@@ -290,10 +291,10 @@ def _has_attention_dp() -> bool:
 
 
 def _can_hash_live_weights() -> bool:
-    """Return whether the ranks can join their digests of the weights into one name.
+    """Return whether the ranks can combine their digests of the weights into one name.
 
-    They must be in step for that. A pipeline stage's KV also depends on the weights of all earlier
-    stages.
+    That needs ranks that run in lockstep. Pipeline stages do not, and a stage's KV also depends on
+    the weights of all earlier stages.
     """
     from sglang.srt.runtime_context import get_parallel
 

@@ -11,7 +11,7 @@ def test_it_says_so_and_accepts_again_once_it_can(monkeypatch, caplog):
     def refuse(_):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    relay = RoomServer("127.0.0.1", 0, timeout_s=60, memory_s=60)
+    relay = RoomServer("127.0.0.1", 0, timeout_s=60, failure_ttl_s=60)
     try:
         monkeypatch.setattr(socket.socket, "accept", refuse)
         with socket.create_connection(("127.0.0.1", relay.port), timeout=60) as client:

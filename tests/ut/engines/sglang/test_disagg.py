@@ -14,7 +14,7 @@ import pytest
 from ascend_store.core.errors import SettingsError, UnsupportedError
 from ascend_store.engines.sglang.disagg import plugin, rooms, session
 from ascend_store.engines.sglang.disagg.bootstrap_server import RoomServer
-from ascend_store.engines.sglang.disagg.room_messages import Join, Leave, Met, Ready, Sent
+from ascend_store.engines.sglang.disagg.room_messages import Join, Leave, Paired, Ready, Sent
 from ascend_store.engines.sglang.disagg.session import SendSession
 from ascend_store.worker.devices.cpu import CpuDevice
 from tests.support.nodes import Nodes, eventually
@@ -85,7 +85,7 @@ def test_each_reader_gets_its_own_heads_and_nothing_else(site, num_writers, num_
     readers = [Rank(site, share(blank, i, num_readers), i, num_readers) for i in range(num_readers)]
     sendings = [writer.begin(SendSession, room) for writer in writers]
     receivings = [reader.receive(room) for reader in readers]
-    eventually(lambda: all(sending.met for sending in sendings), LONG_S)
+    eventually(lambda: all(sending.paired for sending in sendings), LONG_S)
     for writer, sending in zip(writers, sendings, strict=True):
         writer.first_tokens[1] = 7
         sending.send([SOURCE[:11], None], ready, is_last=False)
@@ -113,7 +113,7 @@ def test_a_prompt_larger_than_the_node_flows_through_it(site, monkeypatch):
 def test_a_parcel_that_can_never_fit_says_so(site):
     sending, receiving = site.meet(whole_cache(1 << 15))
     sending.send([SOURCE[:1], None], ready, is_last=False)
-    eventually(lambda: not sending._owed, LONG_S)
+    eventually(lambda: not sending._unacknowledged, LONG_S)
     site.writer.context.timeout_s = 0
     sending.send([SOURCE[1:21], None], ready, is_last=False)
     assert "its node has no room" in failure(sending, receiving)
@@ -136,9 +136,11 @@ def test_an_abort_returns_only_once_nothing_writes_to_the_blocks(site):
 def test_pages_that_nobody_takes_are_freed_at_their_deadline(site):
     sending, receiving = site.meet(device=(gate := Gate()))
     sending.send([SOURCE, 1], ready, is_last=True)
-    eventually(lambda: all(owed.deadline < np.inf for owed in sending._owed.values()), LONG_S)
+    eventually(
+        lambda: all(owed.deadline < np.inf for owed in sending._unacknowledged.values()), LONG_S
+    )
     assert site.node.status()["used_bytes"] and not sending.has_succeeded
-    sending.check(max(owed.deadline for owed in sending._owed.values()) + 1)
+    sending.check_timeouts(max(owed.deadline for owed in sending._unacknowledged.values()) + 1)
     assert failure(sending).startswith("handover_late: the decode server did not take its pages")
     eventually(lambda: receiving.reason, LONG_S)  # or the copy that it has begun might be in time
     gate.is_open.set()
@@ -159,7 +161,7 @@ def test_a_request_that_the_engine_drops_in_silence_fails_the_other_side(site):
     receiving = Rank(site, whole_cache()).receive(room)
     del user
     gc.collect()
-    assert failure(receiving) == "the prefill server gave the request up"
+    assert failure(receiving) == "the prefill server abandoned the request"
 
 
 def test_caches_of_other_shapes_are_refused(site):
@@ -207,7 +209,15 @@ def test_a_prefill_server_that_never_answers_is_given_up(site):
 
 
 def join(is_decode, rank=0, size=1, room="1", ticket=1):
-    return Join(id=ticket, room=room, is_decode=is_decode, rank=rank, size=size, place="", terms={})
+    return Join(
+        id=ticket,
+        room=room,
+        is_decode=is_decode,
+        rank=rank,
+        size=size,
+        location_id="",
+        compat_fields={},
+    )
 
 
 def framed(message):
@@ -285,9 +295,9 @@ def test_a_room_serves_one_request_at_a_time_and_then_the_next():
     hall.on_message(old[1], Leave(id=1))
     new = [hall.enter(True), hall.enter(False)]
     hall.on_message(old[0], Leave(id=1, reason="late"))
-    assert [line.heard for line in (*old, *new)] == [[Met, "late"], [Met], [Met], [Met]]
+    assert [line.heard for line in (*old, *new)] == [[Paired, "late"], [Paired], [Paired], [Paired]]
     hall.on_message(new[0], Leave(id=1, reason="failed"))
-    assert [hall.enter(False).heard, hall.enter(True).heard] == [[Met], [Met]]
+    assert [hall.enter(False).heard, hall.enter(True).heard] == [[Paired], [Paired]]
 
 
 def test_rooms_are_bounded_and_failures_are_forgotten(monkeypatch):
