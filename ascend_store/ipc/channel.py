@@ -124,6 +124,10 @@ class Channel(Generic[T]):
     def close(self) -> None:
         self.sock.close()
         self.ended = True
+        self.close_descriptor()
+
+    def close_descriptor(self) -> None:
+        """Close the file descriptor that the peer sent, if there is one."""
         if self.descriptor is not None:
             os.close(self.descriptor)
             self.descriptor = None

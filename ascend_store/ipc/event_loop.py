@@ -11,6 +11,19 @@ from ascend_store.ipc.channel import Channel
 Handler = Callable[[], None]
 
 
+class EventFd:
+    """A descriptor that any thread or signal handler can make readable, to wake an event loop."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+
+    def set(self) -> None:
+        os.eventfd_write(self.descriptor, 1)
+
+    def clear(self) -> None:
+        os.eventfd_read(self.descriptor)
+
+
 class EventLoop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()

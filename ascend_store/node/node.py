@@ -4,13 +4,13 @@ Each flow is a generator that yields where the request has to wait. `TierLookups
 and `LeaseScheduler` resumes a save or a load.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from ascend_store.core.reasons import PoolError
 from ascend_store.node.engine_sessions import EngineSession, EngineSessions
 from ascend_store.node.invalidation.membership import NodeIdentity
+from ascend_store.node.invalidation.roster import DEFAULT_ROSTER_LIMITS, RosterLimits
 from ascend_store.node.lease_scheduler import (
     LeaseFlow,
     LeaseScheduler,
@@ -46,6 +46,7 @@ class Node:
         clock: Callable[[], float],
         identity: NodeIdentity = _UNNAMED,
         touched_bytes: Callable[[], int] | None = None,
+        roster_limits: RosterLimits = DEFAULT_ROSTER_LIMITS,
     ) -> None:
         """`touched_bytes` returns how much of the shared memory the host has backed so far.
 
@@ -62,7 +63,9 @@ class Node:
             if tier_client.moves_data
         ]
         self.ranks = DirectRankRegistry(memory.rules, clock)
-        self.tier_lookups = TierLookups(memory, tier_clients, self.ranks, clock, identity)
+        self.tier_lookups = TierLookups(
+            memory, tier_clients, self.ranks, clock, identity, roster_limits
+        )
         self.leases = LeaseScheduler(
             memory, self.write_backs, self.tier_lookups.epochs.valid_since, clock
         )
@@ -104,7 +107,7 @@ class Node:
         """Answer which of a prompt's pages the pool has. The reply comes before all bookkeeping."""
         self.sessions.learn_epoch(request.owner)
         wire.check_layout_entry(request)
-        started_at = time.monotonic()
+        started_at = self._clock()
 
         # 1. Match the keys in memory.
         match = self.memory.match(request)
@@ -123,7 +126,7 @@ class Node:
         session.send(result)
         if request.is_repeat:
             return
-        self.latencies["lookup"].add(time.monotonic() - started_at)
+        self.latencies["lookup"].add(self._clock() - started_at)
 
         # 4. Mark the matched pages as used, and let the eviction policy learn from the lookup.
         if not has_waited:

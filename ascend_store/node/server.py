@@ -4,9 +4,7 @@
 """
 
 import logging
-import os
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,12 +13,11 @@ import msgspec
 
 from ascend_store.core.errors import StoreError
 from ascend_store.ipc.channel import Channel
-from ascend_store.ipc.event_loop import EventLoop
-from ascend_store.ipc.peer_trust import peer_pid
 from ascend_store.node.engine_sessions import EngineSession
+from ascend_store.node.invalidation.roster import RosterLimits
 from ascend_store.node.memory.memory_tier import MemoryTier
-from ascend_store.node.memory.region import MemoryRegion
 from ascend_store.node.node import Node
+from ascend_store.node.runtime import NodeRuntime
 from ascend_store.node.status import StatusReporter
 from ascend_store.node.tiers.processes import NodeConfig, TierProcesses
 from ascend_store.protocol import wire
@@ -50,40 +47,48 @@ class NodeServer:
     """Serves every client of one node in turn, on the calling thread."""
 
     def __init__(
-        self, listener: socket.socket, memory: MemoryTier, embedded: bool, config: NodeConfig
+        self,
+        listener: socket.socket,
+        memory: MemoryTier,
+        embedded: bool,
+        config: NodeConfig,
+        runtime: NodeRuntime,
+        roster_limits: RosterLimits,
     ) -> None:
         """Create the shared memory that `memory` allocates from, and start the lower tiers."""
         self._listener, self._embedded = listener, embedded
-        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._runtime, self._clock = runtime, runtime.clock
+        self._wake = runtime.new_event_fd()
         self._accept_again_at: float | None = None
         """When to watch the listener again, after the node has failed to accept a client."""
-        self.loop = EventLoop()
+        self.loop = runtime.new_event_loop()
         self.loop.on_readable(listener.fileno(), self._accept)
-        self.loop.on_readable(self._wake, self._on_memory_touched)
-        self._region = region = MemoryRegion(memory.capacity_bytes, self.wake)
-        self._tiers = TierProcesses(config, self.loop, region, memory.eviction.disk_scores)
+        self.loop.on_readable(self._wake.descriptor, self._on_memory_touched)
+        self._region = region = runtime.new_memory_region(memory.capacity_bytes, self.wake)
+        self._tiers = TierProcesses(config, self.loop, region, memory.eviction.disk_scores, runtime)
         self.node = Node(
             memory,
             self._tiers.tier_clients,
             refresh_s=config.settings.refresh_interval,
-            clock=time.monotonic,
+            clock=self._clock,
+            roster_limits=roster_limits,
             identity=config.identity,
             touched_bytes=lambda: region.ready_bytes,
         )
         self.reporter = StatusReporter(
-            config.settings.node_name, embedded, self.node, region, self._tiers
+            config.settings.node_name, embedded, self.node, region, self._tiers, self._clock
         )
         self._clients: dict[_Client, None] = {}
         """An ordered set, so that the order of serving does not depend on addresses."""
-        self._last_engine = time.monotonic()
+        self._last_engine = self._clock()
 
     @property
     def idle_s(self) -> float:
         """How long no engine has been attached. A status request does not count."""
         workers = (client.hello and client.hello.maps_memory for client in self._clients)
         if self.node.sessions or self.node.ranks or any(workers):
-            self._last_engine = time.monotonic()
-        return time.monotonic() - self._last_engine
+            self._last_engine = self._clock()
+        return self._clock() - self._last_engine
 
     def replace_listener(self, listener: socket.socket) -> None:
         """Accept new clients on `listener`. Connected clients stay connected."""
@@ -94,7 +99,7 @@ class NodeServer:
 
     def wake(self) -> None:
         """Make the current `serve` return soon. Any thread or signal handler may call this."""
-        os.eventfd_write(self._wake, 1)
+        self._wake.set()
 
     def serve(self) -> None:
         """Run one turn of the main loop: wait briefly for messages, then do background work."""
@@ -142,15 +147,15 @@ class NodeServer:
             logger.warning("cannot accept a client: %s", error.strerror)
             # The listener stays readable, so watching it would keep the node's thread spinning.
             self.loop.forget(self._listener.fileno())
-            self._accept_again_at = time.monotonic() + _ACCEPT_PAUSE_S
+            self._accept_again_at = self._clock() + _ACCEPT_PAUSE_S
             return
         client = _Client(Channel(sock, _decoder))
-        client.session = EngineSession(peer_pid(sock), partial(self._send, client))
+        client.session = EngineSession(self._runtime.peer_pid(sock), partial(self._send, client))
         self._clients[client] = None
         self._watch(client)
 
     def _resume_accepting(self) -> None:
-        if self._accept_again_at is not None and time.monotonic() >= self._accept_again_at:
+        if self._accept_again_at is not None and self._clock() >= self._accept_again_at:
             self._accept_again_at = None
             self.loop.on_readable(self._listener.fileno(), self._accept)
 
@@ -239,7 +244,7 @@ class NodeServer:
         self._region.want(memory.high_water + headroom)
 
     def _on_memory_touched(self) -> None:
-        os.eventfd_read(self._wake)
+        self._wake.clear()
         if self._region.error is not None:
             raise StoreError(f"the host refuses the node's memory: {self._region.error.strerror}")
         ready = self._region.ready_bytes

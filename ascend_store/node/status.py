@@ -1,7 +1,7 @@
 """The node's status, as `ascend-store status`, the admin API and the metrics show it."""
 
 import os
-import time
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -17,11 +17,18 @@ class StatusReporter:
     """Collects the status from the node, its lower tiers and its features."""
 
     def __init__(
-        self, name: str, is_embedded: bool, node: Node, region: MemoryRegion, tiers: TierProcesses
+        self,
+        name: str,
+        is_embedded: bool,
+        node: Node,
+        region: MemoryRegion,
+        tiers: TierProcesses,
+        clock: Callable[[], float],
     ) -> None:
         self._name, self._is_embedded = name, is_embedded
         self._node, self._region, self._tiers = node, region, tiers
-        self._started_at = time.monotonic()
+        self._clock = clock
+        self._started_at = clock()
         self._usage_guard = node.plugins.guards["usage"]
 
     def status(self) -> dict[str, Any]:
@@ -39,7 +46,7 @@ class StatusReporter:
             "version": _VERSION,
             "pid": os.getpid(),
             "embedded": self._is_embedded,
-            "uptime_s": round(time.monotonic() - self._started_at, 1),
+            "uptime_s": round(self._clock() - self._started_at, 1),
             "draining": node.leases.is_draining,
             "pages": memory.num_pages,
             "capacity_bytes": memory.capacity_bytes,

@@ -1,25 +1,20 @@
 """A connection to a node: requests, their replies, and whether the node is keeping up."""
 
-import itertools
 import os
-import select
-import time
 import weakref
 from pathlib import Path
 
 import msgspec
 
 from ascend_store.core.reasons import Mode, PoolError, Reason
-from ascend_store.ipc import socket_dir
-from ascend_store.ipc.channel import Channel
 from ascend_store.ipc.pending_calls import PendingCalls
+from ascend_store.pool_client.runtime import SYSTEM_RUNTIME, ClientRuntime
 from ascend_store.protocol import reply_checks, wire
 
 _decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
 _MAX_REMOVED_BYTES = 16 << 20
 _OVERDUE_S = 0.01
 """A node that keeps up has replied by then, or has sent `InProgress`."""
-_ids = itertools.count(1)
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -30,8 +25,15 @@ class Connection:
     returns the reply, and then `forget`.
     """
 
-    def __init__(self, directory: Path, timeout_s: float, maps_memory: bool = False) -> None:
-        self.channel = Channel(socket_dir.connect(directory), _decoder)
+    def __init__(
+        self,
+        directory: Path,
+        timeout_s: float,
+        maps_memory: bool = False,
+        runtime: ClientRuntime = SYSTEM_RUNTIME,
+    ) -> None:
+        self._runtime, self._clock = runtime, runtime.clock
+        self.channel = runtime.connect(directory, _decoder)
         self.welcome: wire.Welcome | None = None
         self.refusal = ""
         self.ready_bytes = 0
@@ -45,7 +47,7 @@ class Connection:
         """
         self.delivered: list[tuple[str, Reason | None]] = []
         self._timeout_s = timeout_s
-        self._unanswered: PendingCalls[wire.Request] = PendingCalls(_ids)
+        self._unanswered: PendingCalls[wire.Request] = PendingCalls(runtime.request_ids)
         self._answers: dict[int, wire.Reply] = {}
         self._imminent: dict[int, float] = {}
         """The send time of each request whose reply is expected within `_OVERDUE_S`."""
@@ -64,7 +66,7 @@ class Connection:
         Callers fail at once while this is true. It needs no probe and no backoff, because it ends
         with the node's next message.
         """
-        return bool(self._unanswered) and time.monotonic() > self._last_progress + self._timeout_s
+        return bool(self._unanswered) and self._clock() > self._last_progress + self._timeout_s
 
     def check(self) -> None:
         """Raise `PoolError` if the connection has ended or the node is late."""
@@ -75,7 +77,7 @@ class Connection:
 
     def send_request(self, request: wire.Request) -> int:
         """Send a request, and return the id that this sets in it."""
-        now = time.monotonic()
+        now = self._clock()
         if not self._unanswered:
             self._last_progress = now
         request.id = self._unanswered.add(request, now)
@@ -119,17 +121,13 @@ class Connection:
             except wire.ProtocolError as error:
                 self.refusal = f"the node sent {error}"
         if progressed:
-            self._last_progress = time.monotonic()
+            self._last_progress = self._clock()
 
     def wait(self, timeout_s: float) -> None:
         """Block until there is something to `pump`. Another thread may use the connection
         meanwhile.
         """
-        poller = select.poll()
-        poller.register(
-            self.channel.sock, select.POLLIN | (select.POLLOUT if self.channel.backlog else 0)
-        )
-        poller.poll(max(0.0, timeout_s) * 1000)
+        self._runtime.wait_for_io(self.channel, max(0.0, timeout_s))
 
     def call(self, request: wire.Request) -> wire.Reply:
         """Send a request and wait for its reply. Raise `PoolError` if the node is down or late."""

@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from ascend_store.core.reasons import Mode, PoolError, Reason
 from ascend_store.ipc import socket_dir
 from ascend_store.ipc.peer_trust import UntrustedListenerError
 from ascend_store.pool_client.connection import Connection
+from ascend_store.pool_client.runtime import SYSTEM_RUNTIME, ClientRuntime
 from ascend_store.protocol import wire
 from ascend_store.protocol.clients import Notifications
 from ascend_store.protocol.hints import HintMessage
@@ -48,9 +48,12 @@ class _Ticket(NamedTuple):
 class NodeLookupClient:
     """Implements `LookupClient`. It connects on demand, so nodes may come and go."""
 
-    def __init__(self, settings: Settings, engine: str = "") -> None:
+    def __init__(
+        self, settings: Settings, engine: str = "", runtime: ClientRuntime = SYSTEM_RUNTIME
+    ) -> None:
         """`engine` is the name that this engine's ranks give to `open_transfer_client`."""
         self._settings, self._engine = settings, engine
+        self._runtime, self._clock = runtime, runtime.clock
         self._direct = direct_driver(settings)
         self._backend_checked_on: Connection | None = None
         self._connection: Connection | None = None
@@ -291,12 +294,12 @@ class NodeLookupClient:
 
     def _poll(self, ticket: int, wait_s: float) -> wire.Reply | None:
         connection = self._tickets[ticket].connection
-        deadline = time.monotonic() + wait_s
+        deadline = self._clock() + wait_s
         connection.pump()
         while (reply := connection.reply_to(ticket)) is None:
-            if time.monotonic() >= deadline or connection.is_slow(ticket):
+            if self._clock() >= deadline or connection.is_slow(ticket):
                 break
-            connection.wait(deadline - time.monotonic())
+            connection.wait(deadline - self._clock())
             connection.pump()
         return reply
 
@@ -305,7 +308,7 @@ class NodeLookupClient:
             self._connection.pump()
             if self._connection.refusal:
                 self._outage.record(f"cannot be used: {self._connection.refusal}")
-                self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
+                self._retry_at = self._clock() + RETRY_AFTER_REFUSAL_S
             if self._connection.ended:
                 self.close()
         if self._connection is None:
@@ -316,10 +319,12 @@ class NodeLookupClient:
         return self._connection
 
     def _connect(self) -> Connection:
-        if time.monotonic() < self._retry_at:
+        if self._clock() < self._retry_at:
             raise PoolError(Reason.NODE_DOWN)
         try:
-            connection = Connection(self._settings.dir, self._settings.lookup_timeout)
+            connection = Connection(
+                self._settings.dir, self._settings.lookup_timeout, runtime=self._runtime
+            )
         except (OSError, StoreError) as error:
             absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
             self._outage.record(

@@ -1,10 +1,8 @@
 """The `TransferClient` that leases pages in a node's shared memory."""
 
 import logging
-import os
 import socket
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
@@ -20,6 +18,7 @@ from ascend_store.pool_client import embedded_node
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.host_registration import HostRegistration
 from ascend_store.pool_client.lookup_client import NODE_SHARE_OF_TIMEOUT, RETRY_AFTER_REFUSAL_S
+from ascend_store.pool_client.runtime import SYSTEM_RUNTIME, ClientRuntime
 from ascend_store.pool_client.startup_check import check_node, warn_of_no_effect
 from ascend_store.protocol import wire
 from ascend_store.protocol.clients import HostRegistrar, Lease
@@ -47,16 +46,21 @@ class _Attachment:
     the socket stays open and the memory stays mapped until the last copy has ended.
     """
 
-    def __init__(self, settings: Settings, device: HostRegistrar | None) -> None:
+    def __init__(
+        self, settings: Settings, device: HostRegistrar | None, runtime: ClientRuntime
+    ) -> None:
+        self._runtime, self._clock = runtime, runtime.clock
         self._settings = settings
         self._device = device
         self._registration: HostRegistration | None = None
-        self._connection = Connection(settings.dir, settings.transfer_timeout, maps_memory=True)
-        self._changed = threading.Condition()
+        self._connection = Connection(
+            settings.dir, settings.transfer_timeout, maps_memory=True, runtime=runtime
+        )
+        self._changed = runtime.new_condition()
         self._mapping: SharedMapping | None = None
         self._num_leases = 0
         self._closing = False
-        self._thread = threading.Thread(target=self._listen, name="ascend-store-node", daemon=True)
+        self._thread = runtime.new_thread(self._listen, name="ascend-store-node")
         self._thread.start()
 
     @property
@@ -110,10 +114,10 @@ class _Attachment:
         self._thread.join(self._settings.transfer_timeout)
 
     def _wait_for_grant(self, request_id: int, payload_offsets: list[int]) -> Lease:
-        deadline = time.monotonic() + self._settings.transfer_timeout
+        deadline = self._clock() + self._settings.transfer_timeout
         with self._changed:
             while not isinstance(grant := self._connection.reply_to(request_id), wire.LeaseGrant):
-                if time.monotonic() > deadline:
+                if self._clock() > deadline:
                     raise PoolError(Reason.NODE_LATE)
                 self._changed.wait(0.02)
                 self._connection.channel.flush()
@@ -156,13 +160,12 @@ class _Attachment:
         try:
             if channel.descriptor is None:
                 raise OSError("its descriptor did not arrive")
-            self._mapping = SharedMapping(channel.descriptor)
+            self._mapping = self._runtime.map_memory(channel.descriptor)
         except OSError as error:
             self._connection.refusal = f"cannot map the node's memory: {error}"
             logger.warning("serving without the pool: %s", self._connection.refusal)
             return
-        os.close(channel.descriptor)
-        channel.descriptor = None
+        channel.close_descriptor()
         logger.info(
             "attached to the %s node in %s, which has %s",
             "embedded" if welcome.embedded else "served",
@@ -178,7 +181,10 @@ class _Attachment:
 class NodeTransferClient:
     """A `TransferClient` that attaches to the node on demand, and starts one if it may."""
 
-    def __init__(self, settings: Settings, num_local_ranks: int = 1) -> None:
+    def __init__(
+        self, settings: Settings, num_local_ranks: int = 1, runtime: ClientRuntime = SYSTEM_RUNTIME
+    ) -> None:
+        self._runtime, self._clock = runtime, runtime.clock
         self._settings, self._num_local_ranks = settings, num_local_ranks
         self._lock = threading.Lock()
         self._attachment: _Attachment | None = None
@@ -237,19 +243,19 @@ class NodeTransferClient:
             return attachment
         if self._is_listener_untrusted:
             raise PoolError(Reason.NODE_UNTRUSTED)
-        now = time.monotonic()
+        now = self._clock()
         is_due = start_timeout_s and now >= self._retry_at and self._restart_backoff.is_due(now)
         if is_due and embedded_node.is_allowed(self._settings):
             # The attempt counts as a failure in advance, so that no other thread makes one too.
             self._restart_backoff.record_failure(now + start_timeout_s)
             if embedded_node.start(self._settings, self._num_local_ranks, start_timeout_s):
                 while not (attachment := self._connect()):
-                    if time.monotonic() > now + start_timeout_s:
+                    if self._clock() > now + start_timeout_s:
                         logger.warning(
                             "no node started: see %s", self._settings.dir / socket_dir.LOG
                         )
                         raise PoolError(Reason.NODE_DOWN)
-                    time.sleep(0.01)
+                    self._runtime.sleep(0.01)
                 self._restart_backoff.reset()
                 return attachment
         raise PoolError(Reason.NODE_DOWN)
@@ -259,12 +265,12 @@ class NodeTransferClient:
         with self._lock:
             if self._attachment is not None and self._attachment.ended:
                 if self._attachment.refused:
-                    self._retry_at = time.monotonic() + RETRY_AFTER_REFUSAL_S
+                    self._retry_at = self._clock() + RETRY_AFTER_REFUSAL_S
                 self._attachment = None
-            if self._attachment is None and time.monotonic() >= self._retry_at:
+            if self._attachment is None and self._clock() >= self._retry_at:
                 self._is_listener_untrusted = False
                 try:
-                    self._attachment = _Attachment(self._settings, self._device)
+                    self._attachment = _Attachment(self._settings, self._device, self._runtime)
                 except (OSError, StoreError) as error:  # The lookup client logs the reason.
                     self._is_listener_untrusted = isinstance(error, UntrustedListenerError)
             return self._attachment

@@ -6,7 +6,7 @@ The functions cover the shards that have a size in `shape`, and return a `Result
 import ctypes
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import TypeVar
 
@@ -76,6 +76,7 @@ def put(
     shape: PageShape,
     addresses: Sequence[int],
     saved_at: Sequence[float] = (),
+    sleep: Callable[[float], None] = time.sleep,
 ) -> bytes:
     """Write each shard's header into the page's memory, and store the shards.
 
@@ -89,7 +90,7 @@ def put(
     results = backend.put(items)
     for delay_s in _RETRY_DELAYS_S:
         if refused := [i for i, result in enumerate(results) if result is Result.FULL]:
-            time.sleep(delay_s)
+            sleep(delay_s)
             for i, result in zip(refused, backend.put([items[i] for i in refused]), strict=True):
                 results[i] = result
     return bytes(map(max, _by_page(results, num_shards)))

@@ -23,11 +23,21 @@ class Worker:
     call the methods.
     """
 
-    def __init__(self, pool: TransferClient, rank: int) -> None:
+    def __init__(
+        self,
+        pool: TransferClient,
+        rank: int,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+        new_executor: Callable[[int, str], futures.Executor] = futures.ThreadPoolExecutor,
+        wait_for_futures: Callable[..., object] = futures.wait,
+    ) -> None:
+        """Only the seeded simulation passes the keyword arguments, to control time and threads."""
+        self._clock, self._wait_for_futures = clock, wait_for_futures
         self._pool, self._rank = pool, rank
-        self._loader = futures.ThreadPoolExecutor(1, "ascend-store-load")
-        self._lower_tier_loader = futures.ThreadPoolExecutor(1, "ascend-store-fetch")
-        self._saver = futures.ThreadPoolExecutor(1, "ascend-store-save")
+        self._loader = new_executor(1, "ascend-store-load")
+        self._lower_tier_loader = new_executor(1, "ascend-store-fetch")
+        self._saver = new_executor(1, "ascend-store-save")
         self._running: dict[futures.Future[Reason | None], Job] = {}
         self.loads_cancelled_through = 0
         """Loads up to this job id are reported as failed."""
@@ -46,11 +56,11 @@ class Worker:
     def wait_for_a_load(self, timeout_s: float) -> None:
         """Block until any load has ended, or until the timeout."""
         loads = [future for future, job in self._running.items() if job.is_load]
-        futures.wait(loads, timeout_s, futures.FIRST_COMPLETED)
+        self._wait_for_futures(loads, timeout_s, futures.FIRST_COMPLETED)
 
     def wait_for_all(self, timeout_s: float | None = None) -> None:
         """Block until every submitted job has ended, or until the timeout."""
-        futures.wait(self._running, timeout_s)
+        self._wait_for_futures(self._running, timeout_s)
 
     def take_ended(self) -> list[tuple[Job, Reason | None]]:
         """Remove and return the jobs that have ended, each with its failure or None."""
@@ -75,7 +85,7 @@ class Worker:
         try:
             self._check(job)
             after()
-            deadline = time.monotonic() + job.timeout_s
+            deadline = self._clock() + job.timeout_s
             for run in job.runs:
                 if run.plan.shards[self._rank]:
                     self._copy(job, run, cache, deadline)
@@ -100,7 +110,7 @@ class Worker:
 
     def _check_in_time(self, job: Job, deadline: float) -> None:
         self._check(job)
-        if time.monotonic() > deadline:
+        if self._clock() > deadline:
             raise PoolError(Reason.TOO_SLOW)
 
     def _check(self, job: Job) -> None:

@@ -19,6 +19,7 @@ from ascend_store.core.pages import Tier
 from ascend_store.ipc.channel import Channel
 from ascend_store.ipc.shared_memory import SharedMapping
 from ascend_store.node.memory.region import MemoryRegion
+from ascend_store.node.runtime import NodeRuntime
 from ascend_store.node.tiers import child_calls, processes
 from ascend_store.node.tiers.child_messages import TierCall, TierState
 from ascend_store.protocol import wire
@@ -57,13 +58,12 @@ class Node(ExitStack):
         )
         idle, _ = map(self.enter_context, socket.socketpair())
         self._listener = SimpleNamespace(fileno=idle.fileno)
-        self.enter_context(mock.patch.object(processes, "_child", self._spawn))
-        with (
-            mock.patch.object(node_assembly, "AdminProcessSupervisor", self._keeper),
-            mock.patch.object(MemoryRegion, "_touch"),
-        ):
+        runtime = NodeRuntime()
+        runtime.spawn_tier_process = self._spawn
+        options = node_assembly.AssemblyOptions(runtime, start_admin=self._start_admin)
+        with mock.patch.object(MemoryRegion, "_touch"):
             self.server, self._admin = node_assembly.assemble_node(
-                self._listener, CAPACITY_BYTES, False, plan
+                self._listener, CAPACITY_BYTES, False, plan, options
             )
         memory = self.server._region
         self.mapping = SharedMapping(memory.descriptor)
@@ -109,13 +109,13 @@ class Node(ExitStack):
         self._children.append(_Child(hear))
         return self._children[-1]
 
-    def _keeper(self, settings, loop, rules, handlers, is_needed):
+    def _start_admin(self, settings, loop, rules, handlers, is_needed):
         desk = HandlerRunner(handlers, self._answers.append)
         return SimpleNamespace(runner=desk, tick=desk.advance, status={})
 
     def _close(self):
         self.mapping.close()
-        os.close(self.server._wake)
+        os.close(self.server._wake.descriptor)
         self.server.loop._selector.close()
         os.close(self.server._region.descriptor)
 

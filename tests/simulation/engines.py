@@ -17,7 +17,7 @@ from ascend_store.scheduler.stats_reporter import StatsReporter
 from ascend_store.scheduler.store_scheduler import StoreScheduler
 from ascend_store.worker.worker import Worker
 from tests.simulation.blocks import Blocks, Device, Stream
-from tests.simulation.kernel import Process, Violation, kernel
+from tests.simulation.kernel import Executor, Process, Violation, kernel, wait_for_futures
 
 _OUTAGES = [f"{part}_{state}" for part in ("node", "disk", "backend") for state in ("down", "late")]
 _UNFINISHED = -1
@@ -45,7 +45,7 @@ class Request:
 
 
 class Engine:
-    def __init__(self, name, rig, nodes, watcher=None):
+    def __init__(self, name, rig, nodes, runtime, watcher=None):
         """`nodes` has each rank's. A `watcher` hears of every save and every good load.
 
         An engine with a watcher saves everything, and has no hits of its own.
@@ -59,7 +59,7 @@ class Engine:
         self._chunk_tokens = rng.choice([100, 256, 512, 512])
         self._num_blocks = int(rig.blocks_per_request * rng.choice([1, 1, 1.5, 3]))
         self._holds_hits, self._has_catalog = rng.random() < 0.2, rng.random() < 0.1
-        self._watcher = watcher
+        self._runtime, self._watcher = runtime, watcher
         if watcher is not None:
             self.tenant, self._saving = "default", SavePolicy()
         kernel.note(name, f"TP {rig.tp} PP {rig.pp}", *(n.name for n in nodes), rig.spec)
@@ -130,12 +130,21 @@ class Engine:
         self._caches = [copy.copy(cache) for cache in rig.caches]
         for cache in self._caches:
             cache.device = Device(cache.device, self._stream)
-        self._pools = [NodeTransferClient(node.settings) for node in nodes]
-        self._workers = [Worker(pool, rank) for rank, pool in enumerate(self._pools)]
-        self._index = NodeLookupClient(nodes[0].settings)
+        self._pools = [NodeTransferClient(node.settings, runtime=self._runtime) for node in nodes]
+        self._workers = [
+            Worker(
+                pool,
+                rank,
+                clock=kernel.monotonic,
+                new_executor=Executor,
+                wait_for_futures=wait_for_futures,
+            )
+            for rank, pool in enumerate(self._pools)
+        ]
+        self._index = NodeLookupClient(nodes[0].settings, runtime=self._runtime)
         shards = rig.shards(tuple(map(nodes.index, nodes)))
         stats = StatsReporter(self._index, kernel.monotonic())
-        plugins = [HintPlugin(self._index, stats.counts)]
+        plugins = [HintPlugin(self._index, stats.counts, kernel.rng.randbytes)]
         if self._has_catalog:
             plugins.append(KVEventTracker(self.spec, Tier.DISK, kernel.monotonic))
         self.store = StoreScheduler(

@@ -11,8 +11,8 @@ from tests.simulation import operator
 from tests.simulation.engines import Engine, Request
 from tests.simulation.kernel import Violation, kernel
 from tests.simulation.models import MAX_TOKENS
-from tests.simulation.nodes import Node
-from tests.simulation.seams import LISTED_FOR_S
+from tests.simulation.nodes import LISTED_FOR_S, Node
+from tests.simulation.runtimes import SimulatedClientRuntime
 from tests.simulation.stores import Store
 
 _READ_ONLY = Hint(stores=False)
@@ -25,6 +25,7 @@ class Pool:
 
     def __init__(self, nodes, model):
         self.nodes, self.backend = nodes, Store("the backend")
+        self._runtime = SimulatedClientRuntime(nodes)
         self._model, self._rig = model, model.rigs[0]
         self._namespace = self._rig.scope("default", "")[0].namespace.id
         self._engines, self._texts = {}, []
@@ -89,7 +90,9 @@ class Pool:
     def _ask(self, node, text, hint):
         if node not in self._engines:
             nodes = [node] * len(self._rig.caches)
-            self._engines[node] = Engine(f"{node.name}/engine", self._rig, nodes, watcher=self)
+            self._engines[node] = Engine(
+                f"{node.name}/engine", self._rig, nodes, self._runtime, watcher=self
+            )
         engine, size = self._engines[node], min(self._rig.spec.alignment + 200, MAX_TOKENS)
         engine.submit(Request(f"request{next(kernel.ids)}", text, size, size, "", hint))
         deadline = kernel.now + _STUCK_S

@@ -174,7 +174,7 @@ class Signal:
 
 
 class Thread:
-    def __init__(self, target, **_):
+    def __init__(self, target):
         self._target = target
 
     def start(self):

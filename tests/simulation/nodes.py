@@ -8,16 +8,28 @@ from types import SimpleNamespace
 import numpy as np
 
 from ascend_store.core.pages import Tier
+from ascend_store.node.invalidation.roster import RosterLimits
 from ascend_store.node.memory.integrity import IntegrityError
+from ascend_store.node.memory.reaper import ReaperIntervals
 from ascend_store.node.tiers.processes import NodeConfig
-from ascend_store.service.node_assembly import assemble_node
+from ascend_store.service.node_assembly import AssemblyOptions, assemble_node
 from ascend_store.settings import Settings
 from ascend_store.utils.allocator import GRAIN
 from tests.simulation.kernel import Process, Signal, Violation, kernel
+from tests.simulation.operator import AdminSupervisor
+from tests.simulation.runtimes import SimulatedNodeRuntime
 from tests.simulation.sockets import socketpair
 from tests.simulation.stores import Store
 
 _TURNS_PER_CHECK = 8
+LISTED_FOR_S = 20.0
+"""How long a node stays on the roster without a renewal. The product's hour would take too long."""
+_ROSTER_LIMITS = RosterLimits(
+    renew_s=LISTED_FOR_S / 12,
+    serves_for_s=LISTED_FOR_S * 5 / 6,
+    listed_for_s=LISTED_FOR_S,
+    num_slots=400,
+)
 _DRIVER = SimpleNamespace(label="simulated", notes=(), needs_device=False, can_lend=False)
 
 
@@ -103,7 +115,6 @@ class Node:
         if self.process is not None and self.process.is_alive:
             return
         self.process = Process(self.name)
-        self.process.node = self
         self.server, self._listener, self.is_ending = None, _Listener(), False
         self.process.on_exit.append(self._listener.close)
         kernel.spawn(self.process, self._run)
@@ -165,7 +176,19 @@ class Node:
 
     def _run(self):
         plan = NodeConfig(self.settings, dict.fromkeys(self.stores, _DRIVER), 1, self.id)
-        server, self.admin = assemble_node(self._listener, self.capacity_bytes, False, plan)
+        options = AssemblyOptions(
+            SimulatedNodeRuntime(self),
+            start_admin=AdminSupervisor,
+            load_rules=lambda settings: self.rule_file,
+            roster_limits=_ROSTER_LIMITS,
+            reaper_intervals=ReaperIntervals(round_s=0.1, sweep_s=0.2),
+            num_prefix_tags=1024,
+            num_eviction_reasons=256,
+            num_logged_events=64,
+        )
+        server, self.admin = assemble_node(
+            self._listener, self.capacity_bytes, False, plan, options
+        )
         self.server = server
         self.process.on_exit.append(lambda: self.count(server))
         for turn in itertools.count(1):

@@ -10,7 +10,7 @@ from ascend_store.v1 import admin_pb2 as pb
 from tests.simulation.kernel import Signal, kernel
 
 
-class Keeper:
+class AdminSupervisor:
     """Stands in for the node's `Keeper`. It has the real desk, and starts no process."""
 
     def __init__(self, settings, loop, rules, handlers, is_needed):

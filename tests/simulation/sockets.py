@@ -4,6 +4,9 @@ from collections import deque
 
 from tests.simulation.kernel import Signal, kernel
 
+_MAX_READ_BYTES = 4096
+"""This is small, so that a long message takes several reads."""
+
 
 class Wire:
     """One direction of a connection."""
@@ -71,8 +74,8 @@ class Socket:
         if not self.inbox:
             raise BlockingIOError
         data, rights = self.inbox.popleft() if self.inbox[0][0] else self.inbox[0]
-        if rest := data[len(buffers[0]) :]:
-            data = data[: len(buffers[0])]
+        if rest := data[_MAX_READ_BYTES:]:
+            data = data[:_MAX_READ_BYTES]
             self.inbox.appendleft((rest, ()))
         buffers[0][: len(data)] = data
         return len(data), rights, 0, None
@@ -99,16 +102,6 @@ def socketpair(one, other):
     ours, theirs = Socket(one), Socket(other)
     ours.peer, theirs.peer = theirs, ours
     return ours, theirs
-
-
-class Poll:
-    """A `select.poll` of one socket."""
-
-    def register(self, sock, events):
-        self._sock = sock
-
-    def poll(self, timeout_ms):
-        self._sock.readable.wait(0 if self._sock.inbox else timeout_ms / 1000)
 
 
 class Loop:

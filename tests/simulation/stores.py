@@ -102,10 +102,10 @@ def _write(item, value):
     item.view()[:] = value
 
 
-class Child:
+class TierProcess:
     """A node's `Child`, and the process behind it, which runs the real calls."""
 
-    def __init__(self, node, loop, start, memory, hear):
+    def __init__(self, node, loop, start, hear):
         self._node, self._memory, self._store = node, node.memory, node.stores[start.tier]
         self.pid, self._process = next(kernel.ids), Process(f"{node.name}/{start.tier}")
         node.process.on_exit.append(self._process.kill)
@@ -154,7 +154,9 @@ class Child:
             end = max(call.offsets) + call.shape.size_bytes
             memory.touched.wait_for(lambda: memory.ready_bytes >= end)
         try:
-            done = child_calls.run(backend, memory.address, call, self._scratch.ctypes.data)
+            done = child_calls.run(
+                backend, memory.address, call, self._scratch.ctypes.data, kernel.sleep
+            )
         except StoreError as error:
             self._words.send(FatalError(error=str(error)))
             self._process.kill()

@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -72,3 +73,22 @@ def test_a_seed_goes_the_same_way_in_another_process_and_after_other_seeds():
     traces = {seed: list(run(seed).lines()) for seed in reversed(seeds)}
     lines = [line for seed in seeds for line in traces[seed]]
     assert printed.splitlines()[: len(lines)] == lines
+
+
+@pytest.mark.parametrize(("seeds", "story"), [(range(30), None), (range(1), "at random")])
+def test_the_product_uses_no_real_clock_or_randomness_in_a_run(seeds, story):
+    """Whatever the product does not take through a constructor could make a seed unrepeatable."""
+    real, callers = {time.monotonic, time.time, time.sleep, os.urandom}, set()
+
+    def note_caller(frame, event, function):
+        module = frame.f_globals["__name__"] if event == "c_call" and function in real else ""
+        if module.startswith("ascend_store"):
+            callers.add(f"{module}.{frame.f_code.co_name}")
+
+    sys.setprofile(note_caller)
+    try:
+        for seed in seeds:
+            run(seed, story)
+    finally:
+        sys.setprofile(None)
+    assert not callers

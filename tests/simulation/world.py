@@ -11,9 +11,10 @@ from tests.simulation.engines import Engine, Request
 from tests.simulation.faults import BLOWS, ODDS, ROT, Blows
 from tests.simulation.invalidations import STORIES, Pool
 from tests.simulation.kernel import Process, Violation, kernel
+from tests.simulation.logs import logging_to_trace
 from tests.simulation.models import MAX_TOKENS, SEEDS_PER_MODEL, model_of
 from tests.simulation.nodes import Node
-from tests.simulation.seams import simulated
+from tests.simulation.runtimes import SimulatedClientRuntime
 from tests.simulation.stores import Store
 
 _STUCK_S = 20.0
@@ -38,7 +39,7 @@ def run(seed, story=None):
     kernel.boot(seed)
     model, violation = model_of(seed // SEEDS_PER_MODEL), None
     world = _Story(STORIES[story], model) if story else _World(model)
-    with simulated(world.nodes):
+    with logging_to_trace():
         try:
             kernel.spawn(Process("world"), world.live)
             kernel.run_until(lambda: world.has_ended)
@@ -68,6 +69,7 @@ class _Story:
 class _World:
     def __init__(self, model):
         self.nodes, self._engines, self._model, self._earlier = [], [], model, []
+        self._runtime = SimulatedClientRuntime(self.nodes)
         self.has_ended = False
 
     def live(self):
@@ -88,7 +90,7 @@ class _World:
             own = [self.nodes[i % len(self.nodes)]] * len(rig.caches)
             if len(own) > 1 and rng.random() < 0.5:
                 own[len(own) // 2 :] = [self.nodes[(i + 1) % len(self.nodes)]] * (len(own) // 2)
-            self._engines.append(Engine(f"engine{i}", rig, own))
+            self._engines.append(Engine(f"engine{i}", rig, own, self._runtime))
         blows = Blows(self.nodes, self._engines)
         self._traffic(num_requests, blows)
         self._wait_for_requests()

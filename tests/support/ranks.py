@@ -20,6 +20,7 @@ from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.features.hints.request_hints import HintPlugin
 from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.runtime import SYSTEM_RUNTIME
 from ascend_store.pool_client.transfer_client import NodeTransferClient
 from ascend_store.scheduler.request import RequestInfo
 from ascend_store.scheduler.save_plan import SavePolicy
@@ -67,8 +68,8 @@ class Rank:
         ]
         self.cache = KVCache(groups, [NUM_BLOCKS] * len(groups), 1)
         self.layout = replace(self.cache.layout, stage=rank // tp, node=str(settings.dir))
-        self.pool = NodeTransferClient(settings)
-        self.worker = Worker(self.pool, rank)
+        self.pool = NodeTransferClient(settings, runtime=engine.runtime)
+        self.worker = Worker(self.pool, rank, clock=engine.runtime.clock)
 
     def expected(self, number, text):
         layer = self.engine.model[number]
@@ -110,8 +111,10 @@ class Engine:
         engine_name="",
         fields=None,
         settings=None,
+        runtime=SYSTEM_RUNTIME,
     ):
         """`name` is the served model's and the cache prefix. `fields` go into the namespace."""
+        self.runtime = runtime
         self.model, self.block_size = model, block_size
         kinds = [[i for i, each in enumerate(model) if each.kind is kind] for kind in Kind]
         self.groups = [
@@ -127,12 +130,18 @@ class Engine:
             Rank(self, stages[i // tp].tolist(), i, tp, settings[i * len(hosts) // (tp * pp)])
             for i in range(tp * pp)
         ]
-        self.index = NodeLookupClient(settings[0])
+        self.index = NodeLookupClient(settings[0], runtime=self.runtime)
         self.shards = ShardMap(spec, [rank.layout for rank in self.ranks], context)
         stats = StatsReporter(self.index, time.monotonic())
         self.hints = HintPlugin(self.index, stats.counts)
         self.store = StoreScheduler(
-            spec, self.shards, self.index, self, stats=stats, plugins=[self.hints]
+            spec,
+            self.shards,
+            self.index,
+            self,
+            self.runtime.clock,
+            stats=stats,
+            plugins=[self.hints],
         )
         fields = {"context_parallelism": context, "tenant": tenant} | (fields or {})
         self.namespace = Namespace.of(spec, name, **fields)

@@ -1,5 +1,6 @@
 """What the handlers of admin calls can reach."""
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -27,6 +28,8 @@ class HandlerContext(NamedTuple):
     rules: RuleStore
     events: EventPosition
     status: Callable[[], dict[str, Any]]
+    clock: Callable[[], float] = time.monotonic
+    """The monotonic clock by which handlers set their deadlines."""
 
     @property
     def memory(self) -> MemoryTier:

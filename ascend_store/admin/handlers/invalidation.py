@@ -4,8 +4,6 @@
 the namespaces, and returns one whose rules have the epochs that this node knows afterwards.
 """
 
-import time
-
 from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import RpcError
@@ -99,9 +97,9 @@ def _sync_with_backend(context: HandlerContext, namespaces: list[str]) -> Task[N
         return
     epochs = context.node.tier_lookups.epochs
     ticket, unsynced = epochs.new_ticket(), namespaces
-    deadline = time.monotonic() + WAIT_S + WAIT_S_PER_NAMESPACE * len(unsynced)
+    deadline = context.clock() + WAIT_S + WAIT_S_PER_NAMESPACE * len(unsynced)
     while unsynced := [name for name in unsynced if not epochs.sync(name, ticket)]:
-        if time.monotonic() > deadline or not (tier_client.moves_data or context.node.ranks):
+        if context.clock() > deadline or not (tier_client.moves_data or context.node.ranks):
             raise _backend_failure(context, tier_client, epochs.was_read(unsynced[0], ticket))
         yield Yield.WAIT
 
@@ -114,9 +112,9 @@ def _await_confirmations(
     given_up: set[str],
 ) -> Task[None]:
     """Wait until every node but those given up has confirmed, or for `WAIT_S`, and end the call."""
-    deadline = time.monotonic() + WAIT_S
+    deadline = context.clock() + WAIT_S
     try:
-        while time.monotonic() < deadline:
+        while context.clock() < deadline:
             names = {entry.name for entry in roster.unconfirmed(pending)}
             if pending.is_counted and names <= given_up:
                 return
@@ -131,9 +129,9 @@ def _forget(
     context: HandlerContext, tier_client: TierClient, roster: Roster, entries: list[RosterEntry]
 ) -> Task[None]:
     roster.forget(entries)
-    deadline = time.monotonic() + WAIT_S
+    deadline = context.clock() + WAIT_S
     while entries and roster.has_changes_due:
-        if time.monotonic() > deadline:
+        if context.clock() > deadline:
             raise _backend_failure(context, tier_client, was_read=True)
         yield Yield.WAIT
 

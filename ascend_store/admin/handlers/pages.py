@@ -1,6 +1,5 @@
 """The calls about the memory's pages: listing, evicting and draining."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -141,9 +140,9 @@ def _drain(
     timeout_s = context.settings.grace_period
     if request.HasField("timeout"):
         timeout_s = request.timeout.ToNanoseconds() / _NS
-    deadline, num_unwritten = time.monotonic() + timeout_s, _num_unwritten(context)
+    deadline, num_unwritten = context.clock() + timeout_s, _num_unwritten(context)
     for pause in _write_out(context) if leases.is_draining else ():
-        if not leases.is_draining or time.monotonic() > deadline:
+        if not leases.is_draining or context.clock() > deadline:
             break
         yield pause
     else:

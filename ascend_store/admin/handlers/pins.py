@@ -1,7 +1,6 @@
 """The calls that pin prompts, and the following of pin rules, whoever made them."""
 
 import logging
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -100,7 +99,7 @@ class PinManager(NodeObserver, BackgroundTask):
         return {"Pin": self._pin, "Unpin": self._unpin}
 
     def tick(self) -> None:
-        now, stop = self._context.rules.clock(), time.monotonic() + _SLICE_S
+        now, stop = self._context.rules.clock(), self._context.clock() + _SLICE_S
         for pin in self._pins.expired(now):
             self._remove(pin.id)
         if abs(now - self._checked_at) > _MIN_PAUSE_S / 4:
@@ -111,7 +110,7 @@ class PinManager(NodeObserver, BackgroundTask):
             if any(chain.hashed.namespace_info.id in self._invalidated for chain in pin.chains):
                 self._stale[pin.id] = None
         self._invalidated.clear()
-        while self._stale and time.monotonic() < stop:
+        while self._stale and self._context.clock() < stop:
             with self._or_give_up(pin_id := next(iter(self._stale))):
                 self._apply(pin_id)
         self._pause = next(self._fetching, None)

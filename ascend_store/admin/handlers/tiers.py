@@ -1,6 +1,5 @@
 """The calls about the tiers below the memory."""
 
-import time
 from functools import partial
 
 from ascend_store.admin.handlers.context import HandlerContext
@@ -38,11 +37,11 @@ def list_disk(context: HandlerContext, after: bytes, count: int) -> Task[tuple[b
 def _probe_tiers(context: HandlerContext, *_: object) -> Task[pb.ProbeTiersResponse]:
     response = pb.ProbeTiersResponse()
     for tier_client in context.node.tier_clients:
-        start = time.monotonic()
+        start = context.clock()
         error = yield from (
             _probe(tier_client) if tier_client.moves_data else _probe_by_rank(context)
         )
-        seconds, tier = time.monotonic() - start, pb.Tier.Name(tier_client.tier)
+        seconds, tier = context.clock() - start, pb.Tier.Name(tier_client.tier)
         response.probes.add(
             node=context.name, tier=tier, name=tier_client.label, error=error, seconds=seconds
         )
@@ -63,8 +62,8 @@ def _probe_by_rank(context: HandlerContext) -> Task[str]:
         return "not tried: it is bound to the device, and no engine's rank is attached to try it"
     answers: list[wire.ProxyReply] = []
     ranks.send_proxy_request(wire.ProxyProbe(), answers.append)
-    deadline = time.monotonic() + context.settings.transfer_timeout
-    while not answers and time.monotonic() < deadline:
+    deadline = context.clock() + context.settings.transfer_timeout
+    while not answers and context.clock() < deadline:
         yield Yield.WAIT
     return answers[0].error if answers else "the rank that was asked does not answer"
 

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ascend_store.core.hit_rule import pages_for_resume_points
 from ascend_store.core.keys import HashChain
@@ -114,10 +114,16 @@ class HintParser:
 class HintPlugin(SchedulerPlugin):
     """Sends the node each hint that it must act on, at the request's admission and at its end."""
 
-    def __init__(self, pool: LookupClient, counts: Counter[str]) -> None:
+    def __init__(
+        self,
+        pool: LookupClient,
+        counts: Counter[str],
+        random_bytes: Callable[[int], bytes] = os.urandom,
+    ) -> None:
         """`counts` is `StatsReporter.counts` of the scheduler that this plugs into."""
         self.parser = HintParser(counts)
         self._pool = pool
+        self._random_bytes = random_bytes
         self._counts = counts
         self._requests: dict[str, HintedRequest] = {}
 
@@ -131,7 +137,9 @@ class HintPlugin(SchedulerPlugin):
             self._count_undelivered(hint)
             return
         points = request.fork, chain.spec.longest_hit(request.info.num_prompt_tokens)
-        hinted = self._requests[request.info.id] = HintedRequest(hint, chain, points, policy.output)
+        hinted = self._requests[request.info.id] = HintedRequest(
+            hint, chain, points, policy.output, hint_id=self._random_bytes(16)
+        )
         if hint.keeps or hint.releases:
             self._pool.send_hint(hinted.message(0, has_ended=False))
 
@@ -155,14 +163,19 @@ class HintedRequest:
     """A request whose hint the node must act on, from its first admission on."""
 
     def __init__(
-        self, hint: Hint, chain: HashChain, points: Iterable[int], saves_output: bool
+        self,
+        hint: Hint,
+        chain: HashChain,
+        points: Iterable[int],
+        saves_output: bool,
+        hint_id: bytes,
     ) -> None:
         """`points` are the resume points in the request's prompt."""
         self.hint = hint
         self._chain = chain
         self._saves_output = saves_output
         self._points = set(points)
-        self._id = os.urandom(16)
+        self._id = hint_id
 
     def message(self, num_tokens: int, has_ended: bool) -> HintMessage:
         """Return the message for the node. At the request's end, that end is a resume point too."""

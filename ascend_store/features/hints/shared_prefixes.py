@@ -1,5 +1,6 @@
 """Distinguishes a prefix that several conversations share from one that belongs to just one."""
 
+import zlib
 
 from ascend_store.core.pages import KEY_BYTES
 from ascend_store.node.memory.index import Keys
@@ -31,7 +32,7 @@ class SharedPrefixTable(NodeObserver):
         """Mark where the prompt leaves the earlier prompts, and where it ends."""
         seen_bytes = found.num_seen * KEY_BYTES
         has_new_keys = seen_bytes < len(lookup.prefix)
-        own_mark = hash(lookup.request_id) & _MAX_MARK | 2
+        own_mark = zlib.crc32(lookup.request_id.encode()) | 2  # `hash` varies between processes.
         if seen_bytes:
             last_seen = lookup.prefix[seen_bytes - KEY_BYTES : seen_bytes]
             mark = self._marks.get_one(last_seen)

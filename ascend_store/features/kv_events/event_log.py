@@ -13,6 +13,8 @@ from ascend_store.core.reasons import Reason
 from ascend_store.node.memory.index import column
 from ascend_store.node.plugins import NodeObserver
 
+NUM_LOGGED_EVENTS = 1 << 17
+
 
 class PageEvent(NamedTuple):
     sequence: int
@@ -30,7 +32,7 @@ class PageEvent(NamedTuple):
 class PageEventLog(NodeObserver):
     """A ring. A reader keeps its own place, so that a slow one costs the node nothing."""
 
-    def __init__(self, clock: Callable[[], float], size: int = 1 << 17) -> None:
+    def __init__(self, clock: Callable[[], float], size: int = NUM_LOGGED_EVENTS) -> None:
         self.stream_id = secrets.token_hex(8)
         self.sequence = 0
         """Of the latest."""

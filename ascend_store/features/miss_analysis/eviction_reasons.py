@@ -16,12 +16,13 @@ REASONS = (Reason.NOT_STORED, *(each for each in Reason if each is not Reason.NO
 _CODES = {reason: code for code, reason in enumerate(REASONS)}
 _VAGUE_CODES = [_CODES[Reason.NOT_STORED], _CODES[Reason.EVICTED]]
 """The reasons that a more specific one may replace."""
+NUM_EVICTION_REASONS = 1 << 22
 
 
 class EvictionReasonTable:
     """A lossy table of why and when each page was lost. New entries displace old ones."""
 
-    def __init__(self, size: int = 1 << 22) -> None:
+    def __init__(self, size: int = NUM_EVICTION_REASONS) -> None:
         self._tags = TagTable(size, tag_mask=0xFFFF_FFFF, dtype=np.uint32)
         self._codes: NDArray[np.uint8] = column(size, np.uint8)
         self._times: NDArray[np.uint32] = column(size, np.uint32)
@@ -45,9 +46,10 @@ class EvictionReasonTable:
 class MissingPageTracker(NodeObserver):
     """Records in `table` why each page went missing, for the classifier to read at a later miss."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], table_size: int = NUM_EVICTION_REASONS) -> None:
         """Create a tracker with an empty table. `clock` returns Unix seconds."""
-        self.table = EvictionReasonTable()
+        self._table_size = table_size
+        self.table = EvictionReasonTable(table_size)
         self._clock = clock
         self._unwritten: dict[Tier, EvictionReasonTable] = {}
         """For each lower tier, the pages whose write-back failed. The first failure creates it."""
@@ -71,7 +73,7 @@ class MissingPageTracker(NodeObserver):
             keys = unpack(pages.keys)
             self._note_unless_explained(keys, Reason.SAVE_SHED)
             if unwritten is None:
-                unwritten = self._unwritten[tier] = EvictionReasonTable()
+                unwritten = self._unwritten[tier] = EvictionReasonTable(self._table_size)
             unwritten.note(keys, Reason.SAVE_SHED, 0)
         elif unwritten is not None:
             unwritten.note(_listed_in(unwritten, pages.keys), Reason.NOT_STORED, 0)

@@ -29,7 +29,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -128,6 +128,21 @@ class _Peer:
     """The monotonic time by which the peer has stopped serving, unless it renews its entry."""
 
 
+class RosterLimits(NamedTuple):
+    """The times of `membership.py` and the roster's size. All nodes on a backend must agree.
+
+    Only the seeded simulation changes them, since it would take too long over an hour.
+    """
+
+    renew_s: float = RENEW_S
+    serves_for_s: float = SERVES_FOR_S
+    listed_for_s: float = LISTED_FOR_S
+    num_slots: int = NUM_SLOTS
+
+
+DEFAULT_ROSTER_LIMITS = RosterLimits()
+
+
 class Roster:
     """Renews this node's entry, confirms other nodes' announcements, and posts its own."""
 
@@ -139,7 +154,9 @@ class Roster:
         epochs: EpochRecords,
         rules: Rules,
         clock: Callable[[], float],
+        limits: RosterLimits,
     ) -> None:
+        self._limits = limits
         self._identity = identity
         self._tier_client = tier_client
         self._ranks = ranks
@@ -338,10 +355,12 @@ class Roster:
         slots known to be taken. A new announcement must miss no node, so it reads all slots.
         """
         must_read_all = not all(pending.is_counted for pending in pending_announcements)
-        last_known = NUM_SLOTS if must_read_all else max(self._taken_slots, default=0)
+        last_known = self._limits.num_slots if must_read_all else max(self._taken_slots, default=0)
         records: Records = {}
-        for start in range(_FIRST_ENTRY_SLOT, NUM_SLOTS, SLOTS_PER_CALL):
-            more = yield SlotCall(read=list(range(start, min(start + SLOTS_PER_CALL, NUM_SLOTS))))
+        for start in range(_FIRST_ENTRY_SLOT, self._limits.num_slots, SLOTS_PER_CALL):
+            more = yield SlotCall(
+                read=list(range(start, min(start + SLOTS_PER_CALL, self._limits.num_slots)))
+            )
             records |= more
             if not more and start > last_known:
                 break
@@ -382,7 +401,7 @@ class Roster:
                 self._record_peer(entry, slots, age_s)
 
     def _record_peer(self, entry: RosterEntry, slots: list[int], age_s: float = 0) -> None:
-        life_s = inf if entry.has_disk and not entry.has_left else LISTED_FOR_S - age_s
+        life_s = inf if entry.has_disk and not entry.has_left else self._limits.listed_for_s - age_s
         self._peers[entry.id] = _Peer(entry, slots, self._clock(), self._clock() + life_s)
 
     def _write_own_entry(self, confirmed: set[bytes], namespaces: list[str]) -> Calls[None]:
@@ -392,7 +411,11 @@ class Roster:
             is_due = not self._is_leaving
         else:
             has_new_confirmations = not confirmed <= set(before.confirmed)
-            is_due = has_new_confirmations or self._is_leaving or now > self._renewed_at + RENEW_S
+            is_due = (
+                has_new_confirmations
+                or self._is_leaving
+                or now > self._renewed_at + self._limits.renew_s
+            )
         if not is_due:
             return
         identity = self._identity
@@ -431,7 +454,9 @@ class Roster:
             self._to_forget.remove(entry_id)
         for entry_id, peer in list(self._peers.items()):
             # A running node whose clock is far behind has an entry that looks old, but changes.
-            watched_until = -inf if peer.entry.has_left else peer.changed_at + 2 * RENEW_S
+            watched_until = (
+                -inf if peer.entry.has_left else peer.changed_at + 2 * self._limits.renew_s
+            )
             if self._clock() > max(peer.expires_at, watched_until):
                 del self._peers[entry_id]
                 if peer.slots:
@@ -440,7 +465,7 @@ class Roster:
     def _write(self, entry: RosterEntry) -> Calls[int | None]:
         """Write an entry to a random free slot. Return the slot, or None if the write was lost."""
         num_slots = max(SLOTS_PER_CALL // 2, 4 * len(self._taken_slots))
-        zone = range(_FIRST_ENTRY_SLOT, min(_FIRST_ENTRY_SLOT + num_slots, NUM_SLOTS))
+        zone = range(_FIRST_ENTRY_SLOT, min(_FIRST_ENTRY_SLOT + num_slots, self._limits.num_slots))
         if not (free := [slot for slot in zone if slot not in self._taken_slots]):
             return None
         slot = free[int.from_bytes(self._new_id(), "little") % len(free)]
@@ -453,7 +478,7 @@ class Roster:
     @property
     def _lease_has_expired(self) -> bool:
         """Whether this node has been listed, but invalidations may no longer wait for it."""
-        has_expired = -inf < self._renewed_at < self._clock() - SERVES_FOR_S
+        has_expired = -inf < self._renewed_at < self._clock() - self._limits.serves_for_s
         return has_expired and not self._identity.has_disk
 
     def _announce(

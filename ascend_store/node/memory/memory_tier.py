@@ -14,9 +14,14 @@ from ascend_store.node.memory.index import NONE, Keys, Rows, unpack
 from ascend_store.node.memory.leases import NO_ROWS, ClientLeases, LeasedMemory
 from ascend_store.node.memory.page_classes import MemoryUsage, PageClass
 from ascend_store.node.memory.page_store import PageStore
-from ascend_store.node.memory.reaper import Reaper, best_first
+from ascend_store.node.memory.reaper import (
+    DEFAULT_REAPER_INTERVALS,
+    Reaper,
+    ReaperIntervals,
+    best_first,
+)
 from ascend_store.node.memory.retention import rows_of
-from ascend_store.node.memory.seen_prefixes import SeenPrefixFilter
+from ascend_store.node.memory.seen_prefixes import NUM_PREFIX_TAGS, SeenPrefixFilter
 from ascend_store.node.memory.shapes import place_in
 from ascend_store.node.plugins import Plugins
 from ascend_store.protocol import wire
@@ -58,12 +63,16 @@ class MemoryTier(LeasedMemory):
         eviction: MakeEviction = LruPolicy,
         rules: Rules | None = None,
         plugins: Plugins | None = None,
+        *,
+        num_prefix_tags: int = NUM_PREFIX_TAGS,
+        reaper_intervals: ReaperIntervals = DEFAULT_REAPER_INTERVALS,
     ) -> None:
         rules, plugins = rules or Rules(), plugins or Plugins(reraises=True)
         store = PageStore(capacity_bytes, eviction, rules, plugins)
         super().__init__(store)
         self.max_pages = store.index.max_pages
-        self.seen_prefixes, self.reaper = SeenPrefixFilter(), Reaper(store, self.retention)
+        self.seen_prefixes = SeenPrefixFilter(num_prefix_tags)
+        self.reaper = Reaper(store, self.retention, reaper_intervals)
         self._fork_detection = plugins.guards["fork_detection"]
         rules.add_observer(plugins.observers)
 

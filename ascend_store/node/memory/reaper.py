@@ -4,6 +4,7 @@ import heapq
 from array import array
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +16,30 @@ from ascend_store.node.memory.page_store import SLICE_PAGES, PageStore
 from ascend_store.node.memory.retention import RetentionTable
 from ascend_store.rules.model import RuleObserver
 
-_ROUND_INTERVAL_S = 1.0
-_SWEEP_INTERVAL_S = 30.0
-"""A pipeline's last stage saves a page several steps after its first."""
 _WALK_PAGES = 8 * SLICE_PAGES
 """Looking at a page costs far less than dropping it."""
+
+
+class ReaperIntervals(NamedTuple):
+    """How often the reaper does its periodic work."""
+
+    round_s: float = 1.0
+    """The time between checks for pages that are invalidated, expired or over a quota."""
+    sweep_s: float = 30.0
+    """The time between sweeps for pages whose shards were never all saved. It is long because a
+    pipeline's last stage saves a page several steps after its first stage."""
+
+
+DEFAULT_REAPER_INTERVALS = ReaperIntervals()
 
 
 class Reaper(RuleObserver):
     """Frees what the rules no longer allow, and what will never be finished."""
 
-    def __init__(self, store: PageStore, retention: RetentionTable) -> None:
+    def __init__(
+        self, store: PageStore, retention: RetentionTable, intervals: ReaperIntervals
+    ) -> None:
+        self._intervals = intervals
         self._store, self._retention = store, retention
         self._round: Iterator[bool] | None = None
         self._is_due = False
@@ -44,7 +58,7 @@ class Reaper(RuleObserver):
             self._retention.advance()
             return
         if self._round is None and (self._is_due or now >= self._next_round):
-            self._is_due, self._next_round = False, now + _ROUND_INTERVAL_S
+            self._is_due, self._next_round = False, now + self._intervals.round_s
             self._round = self._chores(now)
         if self._round is not None:
             if not next(self._round, False):
@@ -65,7 +79,7 @@ class Reaper(RuleObserver):
         yield from self._reap()
         yield from self._shrink()
         if now >= self._next_sweep:
-            self._next_sweep = now + _SWEEP_INTERVAL_S
+            self._next_sweep = now + self._intervals.sweep_s
             yield from self._sweep()
 
     def _reap(self) -> Iterator[bool]:

@@ -5,6 +5,7 @@ import numpy as np
 from ascend_store.node.memory.index import Keys
 from ascend_store.node.tag_table import TagTable
 
+NUM_PREFIX_TAGS = 1 << 21
 _SEEN = 1
 
 
@@ -16,7 +17,7 @@ class SeenPrefixFilter:
     saved in vain or not saved, and never a wrong hit.
     """
 
-    def __init__(self, num_tags: int = 1 << 21) -> None:
+    def __init__(self, num_tags: int = NUM_PREFIX_TAGS) -> None:
         self._table = TagTable(num_tags, tag_mask=0xFFFF_FFFE, dtype=np.uint32)
 
     def record(self, keys: Keys) -> None:

@@ -1,5 +1,7 @@
 """Carries out the node's calls on a backend. This code runs in a tier's child process."""
 
+import time
+from collections.abc import Callable
 from itertools import islice
 
 from ascend_store.core import shard_format
@@ -15,7 +17,13 @@ _PROBE_OFFSET = _SLOTS_OFFSET + slots.SCRATCH_BYTES
 SCRATCH_BYTES = _PROBE_OFFSET + page_io.PROBE.size_bytes
 
 
-def run(backend: Backend, base_address: int, call: TierCall, scratch: int = 0) -> TierReply:
+def run(
+    backend: Backend,
+    base_address: int,
+    call: TierCall,
+    scratch: int = 0,
+    sleep: Callable[[float], None] = time.sleep,
+) -> TierReply:
     """Carry out one call, and return its reply. This blocks for as long as the backend does.
 
     `base_address` is where the node's memory is mapped. `scratch` is the address of `SCRATCH_BYTES`
@@ -28,7 +36,7 @@ def run(backend: Backend, base_address: int, call: TierCall, scratch: int = 0) -
         case TierOp.EXISTS | TierOp.PEEK:
             reply.results = page_io.exists(backend, keys, shape, peek=call.op is TierOp.PEEK)
         case TierOp.PUT:
-            reply.results = page_io.put(backend, keys, shape, addresses, call.saved_at)
+            reply.results = page_io.put(backend, keys, shape, addresses, call.saved_at, sleep)
             reply.refusal = backend.refusal
         case TierOp.GET:
             results, reply.saved_at = page_io.get(backend, keys, shape, addresses, call.saved_since)

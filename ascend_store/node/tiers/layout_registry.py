@@ -8,7 +8,6 @@ must therefore know which layouts exist. Each tier stores that list as a *layout
 This is a state machine, except that it reads the wall clock to timestamp the entries.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -80,7 +79,9 @@ class LayoutRegistry:
         tier_clients: Sequence[TierClient],
         ranks: DirectRankRegistry,
         clock: Callable[[], float],
+        wall_clock: Callable[[], float],
     ) -> None:
+        self._wall_clock = wall_clock
         self._tier_clients, self._ranks, self._clock = tier_clients, ranks, clock
         self._by_key: dict[bytes, LayoutDirectory] = {}
         self._to_write: dict[tuple[bytes, TierClient], LayoutDirectory] = {}
@@ -104,7 +105,7 @@ class LayoutRegistry:
             if entry not in directory.layout_entries:
                 directory.exchanged_at.clear()
                 directory.background_started_at.clear()
-            directory.learn({entry: int(time.time())})
+            directory.learn({entry: int(self._wall_clock())})
             self._to_write |= {(key, tier_client): directory for tier_client in self._tier_clients}
         return directory
 

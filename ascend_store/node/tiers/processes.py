@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,12 +11,12 @@ from msgspec.structs import replace
 
 from ascend_store.backend.driver import Driver
 from ascend_store.core.pages import Tier
-from ascend_store.ipc.child_process import ChildProcess
 from ascend_store.ipc.event_loop import EventLoop
 from ascend_store.node.invalidation.membership import NodeIdentity
 from ascend_store.node.memory.region import MemoryRegion
 from ascend_store.node.node import Node
-from ascend_store.node.tiers.child_messages import FromTier, StartTier
+from ascend_store.node.runtime import NodeRuntime
+from ascend_store.node.tiers.child_messages import StartTier
 from ascend_store.node.tiers.segment_owner import SegmentOwner
 from ascend_store.node.tiers.tier_client import GetScores, TierClient
 from ascend_store.node.tiers.write_back import DISK_SHARE, WriteBack
@@ -27,7 +26,6 @@ from ascend_store.utils import host_memory
 
 logger = logging.getLogger(__name__)
 
-_child = partial(ChildProcess, "ascend_store.node.tiers.child_main", FromTier)
 _CLOSE_S = 2.0
 
 
@@ -55,9 +53,15 @@ class TierProcesses:
     """Owns a `TierClient` for each lower tier, and a `SegmentOwner` if memory is contributed."""
 
     def __init__(
-        self, config: NodeConfig, loop: EventLoop, memory: MemoryRegion, eviction_scores: GetScores
+        self,
+        config: NodeConfig,
+        loop: EventLoop,
+        memory: MemoryRegion,
+        eviction_scores: GetScores,
+        runtime: NodeRuntime,
     ) -> None:
         self._settings = settings = config.settings
+        self._clock = runtime.clock
         self._memory = memory
         self.tier_clients: list[TierClient] = []
         self._segment_owners: list[SegmentOwner] = []
@@ -65,23 +69,25 @@ class TierProcesses:
             for note in driver.notes:
                 logger.info("%s", note)
             start = StartTier(tier=tier, settings=settings.as_given(), node_pid=os.getpid())
-            spawn = partial(_child, loop, start, memory.descriptor)
+            spawn = partial(runtime.spawn_tier_process, loop, start, memory.descriptor)
             tier_client = TierClient(
                 tier,
                 driver.label,
                 spawn,
                 settings.tier_timeout,
                 memory.size_bytes,
-                time.monotonic,
+                self._clock,
                 moves_data=not driver.needs_device,
                 eviction_scores=eviction_scores,
             )
             self.tier_clients.append(tier_client)
             size = bytes_to_lend(driver, settings, config.num_local_ranks)
             if size:
-                spawn = partial(_child, loop, replace(start, lend_bytes=size), None)
+                spawn = partial(
+                    runtime.spawn_tier_process, loop, replace(start, lend_bytes=size), None
+                )
                 self._segment_owners.append(
-                    SegmentOwner(tier_client, spawn, size, self._free_bytes, time.monotonic)
+                    SegmentOwner(tier_client, spawn, size, self._free_bytes, self._clock)
                 )
 
     def _free_bytes(self) -> int:
@@ -120,7 +126,7 @@ class TierProcesses:
         """
         if not self.tier_clients:
             return
-        deadline = time.monotonic() + self._settings.grace_period
+        deadline = self._clock() + self._settings.grace_period
         yield from self._finish_records(node)
         disks = [
             write_back
@@ -138,16 +144,16 @@ class TierProcesses:
                 write_back.backlog_bytes and write_back.tier_client.accepts_calls
                 for write_back in node.write_backs
             ):
-                if time.monotonic() > deadline:
+                if self._clock() > deadline:
                     logger.warning("the grace period has ended before every page was written")
                     return
                 yield
 
     def _finish_records(self, node: Node) -> Iterator[None]:
         """Yield until the last epoch records and this node's departure are written."""
-        tier_lookups, deadline = node.tier_lookups, time.monotonic() + _CLOSE_S
+        tier_lookups, deadline = node.tier_lookups, self._clock() + _CLOSE_S
         roster = tier_lookups.roster
-        while time.monotonic() < deadline and (
+        while self._clock() < deadline and (
             tier_lookups.epochs.has_writes_due
             or (roster and roster.has_changes_due and roster.can_reach_backend)
         ):

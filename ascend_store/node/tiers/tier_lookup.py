@@ -14,7 +14,7 @@ from ascend_store.core.reasons import Reason
 from ascend_store.node.invalidation.epoch_records import EpochRecords
 from ascend_store.node.invalidation.fleet_lease import FleetLease
 from ascend_store.node.invalidation.membership import NodeIdentity
-from ascend_store.node.invalidation.roster import Roster
+from ascend_store.node.invalidation.roster import Roster, RosterLimits
 from ascend_store.node.memory.index import NONE, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier, short_page_positions
 from ascend_store.node.memory.shapes import place_in
@@ -175,6 +175,7 @@ class TierLookups:
         ranks: DirectRankRegistry,
         clock: Callable[[], float],
         identity: NodeIdentity,
+        roster_limits: RosterLimits,
     ) -> None:
         rules = memory.rules
         self.epochs = EpochRecords(rules, tier_clients, ranks, clock)
@@ -183,10 +184,12 @@ class TierLookups:
             (tier_client for tier_client in tier_clients if tier_client.tier is Tier.BACKEND), None
         )
         if self._backend is not None:
-            self.roster = Roster(identity, self._backend, ranks, self.epochs, rules, clock)
+            self.roster = Roster(
+                identity, self._backend, ranks, self.epochs, rules, clock, roster_limits
+            )
         self._fleet_lease = FleetLease(identity, rules, clock) if identity.is_in_fleet else None
         self._has_disk = identity.has_disk
-        self._layout_registry = LayoutRegistry(tier_clients, ranks, clock)
+        self._layout_registry = LayoutRegistry(tier_clients, ranks, clock, wall_clock=rules.clock)
         self._ranks = ranks
         self._memory, self._tier_clients, self._clock = memory, tier_clients, clock
         self._running: dict[_RunningSearch, None] = {}

@@ -3,7 +3,6 @@
 import time
 from contextlib import closing
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +11,7 @@ from ascend_store.core.reasons import Reason
 from ascend_store.pool_client import embedded_node, transfer_client
 from ascend_store.pool_client.connection import Connection
 from ascend_store.pool_client.lookup_client import NodeLookupClient
+from ascend_store.pool_client.runtime import ClientRuntime
 from ascend_store.scheduler.pending_lookup import BRIEF_WAIT_S
 from tests.support.nodes import eventually
 from tests.support.single_page import KEY, failure, put
@@ -33,8 +33,8 @@ def test_no_step_waits_for_a_lookup_behind_one_that_is_overdue(node, monkeypatch
 def test_a_node_that_fails_to_start_is_tried_ever_more_seldom(nodes, monkeypatch):
     attempts = []
     monkeypatch.setattr(embedded_node, "start", lambda *_: attempts.append(now))
-    monkeypatch.setattr(transfer_client, "time", SimpleNamespace(monotonic=lambda: now))
-    with closing(transfer_client.NodeTransferClient(nodes.settings(transfer_timeout=3))) as memory:
+    settings, runtime = nodes.settings(transfer_timeout=3), ClientRuntime(clock=lambda: now)
+    with closing(transfer_client.NodeTransferClient(settings, runtime=runtime)) as memory:
         for now in range(1000):  # noqa: B007, since the clock reads it
             assert failure(put, memory) == Reason.NODE_DOWN
     pauses = [later - earlier - 3 for earlier, later in pairwise(attempts)]

@@ -14,6 +14,7 @@ from ascend_store.features.capacity import workload_sampler
 from ascend_store.features.miss_analysis import request_log
 from ascend_store.pool_client import node_control
 from ascend_store.pool_client.connection import Connection
+from ascend_store.pool_client.runtime import ClientRuntime
 from ascend_store.protocol import wire
 from tests.fuzz import model
 from tests.fuzz.node import Node
@@ -81,13 +82,13 @@ def test_a_page_on_disk_is_a_counted_miss_while_all_memory_is_leased(nodes, tmp_
         eventually(lambda: engine.ask(129, saves=False) == 128)
 
 
-def test_an_engine_that_was_idle_for_hours_hits_at_once(node, monkeypatch):
-    with Engine(DENSE, [node]) as idle, Engine(DENSE, [node]) as other:
+def test_an_engine_that_was_idle_for_hours_hits_at_once(node):
+    idle_s = 0
+    runtime = ClientRuntime(clock=lambda: time.monotonic() + idle_s)
+    with Engine(DENSE, [node], runtime=runtime) as idle, Engine(DENSE, [node]) as other:
         idle.ask(257, text=1)
         other.ask(257, text=2)
-        monotonic = time.monotonic
-        idle.store._clock = later = lambda: monotonic() + HOURS_S
-        monkeypatch.setattr(time, "monotonic", later)
+        idle_s = HOURS_S
         assert [idle.ask(257, text) for text in (1, 2)] == [256, 256]
 
 
