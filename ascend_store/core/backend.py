@@ -23,9 +23,9 @@ class Result(IntEnum):
     FULL = 3
     FAILED = 4
     PARTIAL = 5
-    """The store has some of a page's shards and lacks others. No backend returns this for a value."""
+    """The store has some of a page's shards and lacks others. A value never has this result."""
     EXPIRED = 6
-    """The page was older than its TTL, and has been removed. No backend returns this for a value."""
+    """The page was older than its TTL, and has been removed. A value never has this result."""
 
 
 class Item(NamedTuple):

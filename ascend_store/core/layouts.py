@@ -17,7 +17,7 @@ class LayerPart(NamedTuple):
     """One rank's part of a layer: the `part`-th of `num_parts` equal ranges of its heads."""
 
     form: str
-    """A signature of the layer's bytes. Engines can read each other's blocks if theirs are equal."""
+    """A signature of the layer's bytes. Engines with equal ones can read each other's blocks."""
     block_bytes: int
     part: int = 0
     num_parts: int = 1

@@ -40,7 +40,7 @@ class Hint(NamedTuple):
 
 
 class HintMessage(NamedTuple):
-    """A hint and its request's keys. The engine sends it when the request starts and when it ends."""
+    """A hint and its request's keys. It is sent when the request starts and when it ends."""
 
     hint: Hint
     request_id: bytes
