@@ -1,17 +1,18 @@
-# The node, the `ascend-store` commands, and Mooncake's master and owners. From the repository's root:
+# An image with the node, the `ascend-store` commands, and Mooncake's master and owner programs.
+# Build it from the repository's root:
 #
 #   docker build -f deploy/Dockerfile --build-arg BACKENDS=mooncake-cpu,yuanrong -t IMAGE .
 
-# Debian or Ubuntu, with Python 3.10 or newer as python3. The backend `mooncake` needs a base that has
-# CUDA's runtime, and `mooncake-npu` one that has CANN.
+# The base must be Debian or Ubuntu, with Python 3.10 or newer as python3. The backend `mooncake`
+# needs a base with the CUDA runtime, and `mooncake-npu` needs a base with CANN.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS system
-# Extras of pyproject.toml, with commas between them. `redis` is always in, for the fleet.
+# Extras from pyproject.toml, separated by commas. `redis` is always installed, for the fleet.
 ARG BACKENDS=mooncake-cpu
 ARG DEBIAN_FRONTEND=noninteractive
 USER 0
-# pip would only warn of a misspelt extra.
+# Install each backend's system libraries. Reject an unknown name here, because pip only warns.
 RUN set -eu; packages= mooncake=; \
     for backend in $(echo "$BACKENDS" | tr , ' '); do \
       case $backend in \
@@ -21,7 +22,7 @@ RUN set -eu; packages= mooncake=; \
           mooncake=$backend packages="$packages ibverbs-providers libcurl4 libnuma1 tini" ;; \
         memcache) packages="$packages ibverbs-providers" ;; \
         yuanrong) packages="$packages ibverbs-providers libgomp1 libibmad5 librdmacm1" ;; \
-        *) echo "BACKENDS: $backend is none of redis, mooncake-cpu, mooncake, mooncake-npu," \
+        *) echo "BACKENDS: $backend is not one of redis, mooncake-cpu, mooncake, mooncake-npu," \
              "memcache and yuanrong" >&2; exit 2 ;; \
       esac; \
     done; \
@@ -31,7 +32,7 @@ RUN set -eu; packages= mooncake=; \
 
 FROM system AS build
 ARG DEBIAN_FRONTEND=noninteractive
-# Only the distribution's own Python comes without headers and venv.
+# A distribution's own Python has its headers and venv in separate packages. Others include them.
 RUN set -eu; python=; \
     [ "$(python3 -c 'import sys; print(sys.base_prefix)')" != /usr ] || python="python3-dev python3-venv"; \
     apt-get update; \
@@ -40,13 +41,13 @@ RUN set -eu; python=; \
 ARG BACKENDS=mooncake-cpu
 COPY . /src
 WORKDIR /opt/ascend-store
-# The backends' libraries are held to the versions that the tests run. pip goes on without the C
-# extension if that fails to compile, hence the import.
+# The constraints file fixes the backends' libraries at the tested versions. The import checks the
+# C extension, because pip succeeds even if the extension fails to compile.
 RUN set -eu; \
     extras=$(echo redis "$BACKENDS" | tr , ' ' | xargs | tr ' ' ,); \
     bin/pip install --no-cache-dir -c /src/requirements-backends.txt "/src[$extras]"; \
     bin/python -c 'import ascend_store.hostcopy._native'
-# As process 1 Mooncake's owner outlives SIGTERM, so its programs run under an init.
+# Mooncake's owner does not exit on SIGTERM when it is PID 1, so its programs run under tini.
 RUN set -eu; \
     for name in mooncake_master mooncake_client; do \
       program=$(echo "$PWD"/lib/python3.*/site-packages/mooncake/$name); \
@@ -57,7 +58,7 @@ RUN set -eu; \
 
 FROM system
 COPY --from=build /opt/ascend-store /opt/ascend-store
-# /tmp is all that has to be writable, so any user will do.
+# Only /tmp has to be writable, so the image can run as any user.
 ENV PATH=/opt/ascend-store/bin:$PATH HOME=/tmp
 USER 10001:10001
 ENTRYPOINT ["ascend-store"]

@@ -1,4 +1,7 @@
-"""Keep KV tensors of your own in the pool. Run it twice: the second run loads the first's."""
+"""Store your own KV cache tensors in the pool, through the Python API.
+
+Run this script twice. The second run loads the tokens that the first run saved.
+"""
 
 import torch
 
@@ -11,5 +14,5 @@ with Store({"name": "example", "weights": "v1"}, [Group(Kind.FULL, block_size=16
     num_loaded = store.load(tokens, [layers])
     print(f"loaded {num_loaded} of {len(tokens)} tokens")
     for layer in layers:
-        layer[num_loaded // 16 :].normal_()  # here a model would compute the rest
+        layer[num_loaded // 16 :].normal_()  # a real model would compute the remaining blocks
     store.save(tokens, [layers])

@@ -1,9 +1,9 @@
-"""An SGLang server with the pool behind its hierarchical cache.
+"""Run an SGLang server that uses the pool as the storage backend of its hierarchical cache.
 
 python examples/sglang_hicache.py [--model MODEL] [--keep] [options for SGLang]
 
-It asks one question twice, and empties SGLang's own caches in between. The node outlives the
-server, so on a second run the first question hits too.
+The script sends one prompt twice, and flushes SGLang's own caches in between, so that the second
+request hits in the pool. The node outlives the server, so in a second run both requests hit.
 """
 
 import argparse
@@ -47,13 +47,14 @@ def wait_until_up(server: "subprocess.Popen[bytes]", port: int) -> None:
     sys.exit("the server did not start: see its output above")
 
 
-def ask(port: int) -> None:
+def send_prompt(port: int) -> None:
     sampling = {"temperature": 0, "max_new_tokens": 16}
     reply = json.loads(fetch(port, "/generate", {"text": PROMPT, "sampling_params": sampling}))
-    about = reply["meta_info"]
-    loaded = (about.get("cached_tokens_details") or {}).get("storage") or 0
+    meta_info = reply["meta_info"]
+    loaded = (meta_info.get("cached_tokens_details") or {}).get("storage") or 0
     print(
-        f"{loaded} of {about['prompt_tokens']} tokens from the pool: {reply['text']!r}", flush=True
+        f"{loaded} of {meta_info['prompt_tokens']} tokens from the pool: {reply['text']!r}",
+        flush=True,
     )
 
 
@@ -61,15 +62,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--port", type=int, default=30000)
-    parser.add_argument("--keep", action="store_true", help="go on serving")
+    parser.add_argument("--keep", action="store_true", help="keep serving afterwards")
     arguments, options = parser.parse_known_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with launch(arguments.model, arguments.port, options) as server, suppress(KeyboardInterrupt):
         try:
             wait_until_up(server, arguments.port)
-            ask(arguments.port)
-            fetch(arguments.port, "/flush_cache?timeout=60", {})  # it waits for the saves to end
-            ask(arguments.port)
+            send_prompt(arguments.port)
+            fetch(arguments.port, "/flush_cache?timeout=60", {})  # waits for the saves to finish
+            send_prompt(arguments.port)
             if arguments.keep:
                 server.wait()
         finally:

@@ -1,4 +1,4 @@
-"""Two SGLang servers, one for prefill and one for decode, that hand over through the pool.
+"""Run an SGLang prefill server and a decode server, which transfer KV cache through the pool.
 
 python examples/sglang_prefill_decode.py [--model MODEL] [--keep] [options for SGLang]
 """
@@ -53,7 +53,7 @@ class Server:
 
 
 def route(prefill: Server, decode: Server, bootstrap_port: int, body: dict[str, Any]) -> Any:
-    """All that a router has to do: it gives both the request at once, and names a room for it."""
+    """Act as the router: send the request to both servers at once, with one bootstrap room."""
     room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": bootstrap_port}
     body = body | room | {"bootstrap_room": 1 + secrets.randbits(62)}
     with ThreadPoolExecutor() as threads:
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ports", type=int, nargs=2, default=[30000, 30001])
     parser.add_argument("--bootstrap-port", type=int, default=8998)
-    parser.add_argument("--keep", action="store_true", help="go on serving, for your own router")
+    parser.add_argument("--keep", action="store_true", help="keep serving, for your own router")
     arguments, options = parser.parse_known_args()
     options.append(f"--disaggregation-bootstrap-port={arguments.bootstrap_port}")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -78,7 +78,8 @@ def main() -> None:
         for mode, port in zip(("prefill", "decode"), arguments.ports, strict=True):
             servers.append(Server(arguments.model, mode, port, options))
             stack.callback(servers[-1].stop)
-            servers[-1].wait_until_up()  # on one device, each must see what the other has taken
+            # Start one at a time, so that each server measures the device's free memory correctly.
+            servers[-1].wait_until_up()
         prefill, decode = servers
         before = prefill.megabytes_sent()
         body = {"text": PROMPT, "sampling_params": {"temperature": 0, "max_new_tokens": 16}}

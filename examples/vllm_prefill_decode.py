@@ -1,4 +1,4 @@
-"""Two vLLM servers, one for prefill and one for decode, that hand over through the pool alone.
+"""Run a vLLM prefill server and a decode server, which transfer KV cache only through the pool.
 
 python examples/vllm_prefill_decode.py [--model MODEL] [--keep] [options for `vllm serve`]
 """
@@ -58,7 +58,7 @@ class Server:
 
 
 def proxy(prefill: Server, decode: Server, body: dict[str, Any]) -> Any:
-    """All that a proxy has to do."""
+    """Act as the proxy: run the prefill, and pass its `kv_transfer_params` to the decode server."""
     to_prefill = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
     params = prefill.post("/v1/completions", body | to_prefill)["kv_transfer_params"]
     return decode.post("/v1/completions", body | {"kv_transfer_params": params})
@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ports", type=int, nargs=2, default=[8100, 8200])
-    parser.add_argument("--keep", action="store_true", help="go on serving, for your own proxy")
+    parser.add_argument("--keep", action="store_true", help="keep serving, for your own proxy")
     arguments, options = parser.parse_known_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
@@ -92,7 +92,8 @@ def main() -> None:
         for role, port in zip(("kv_producer", "kv_consumer"), arguments.ports, strict=True):
             servers.append(Server(arguments.model, role, port, options))
             stack.callback(servers[-1].stop)
-            servers[-1].wait_until_up()  # on one device, each must see what the other has taken
+            # Start one at a time, so that each server measures the device's free memory correctly.
+            servers[-1].wait_until_up()
         prefill, decode = servers
         converse(prefill, decode)
         if arguments.keep:

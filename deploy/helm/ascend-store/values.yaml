@@ -1,78 +1,85 @@
-# docs/guides/operations/kubernetes.md is the manual. Sizes are Kubernetes quantities, such as 64Gi or 1.5T.
+# See docs/guides/operations/kubernetes.md. A "node" here is the pool's process on one host.
+# Sizes are Kubernetes quantities, such as 64Gi or 1.5T.
 
 image:
-  # Required: the project publishes no image. Build deploy/Dockerfile and push it.
+  # Required, because the project publishes no image. Build deploy/Dockerfile and push the result.
   repository: ""
-  # By default the chart's appVersion.
+  # The default is the chart's appVersion.
   tag: ""
-  # Such as sha256:..., which beats the tag.
+  # A digest such as sha256:... overrides the tag.
   digest: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets.
+  # The names of image pull Secrets.
   pullSecrets: []
 
-# daemonset: a node on every host, which engines reach through a host path.
-# sidecar: a node in each engine's Pod. It needs no host path, and passes Pod Security `restricted`.
+# daemonset: one node runs on every host, and engines reach it through a host path.
+# sidecar: one node runs in each engine's Pod. This needs no host path, and meets the Pod Security
+# standard `restricted`.
 mode: daemonset
 
-# A folder on every host, which is made if it is missing. The release's private folders go inside it.
+# The folder on every host that contains this release's private folders. It is created if missing.
 hostPath: /var/lib/ascend-store
-# The release's rules are carried over from this folder, which an init container mounts read-only.
-# Empty it once every host has started a node.
+# An earlier value of hostPath. An init container mounts it read-only, and copies the release's
+# rules (pins, quotas, invalidations and so on) from it. Set it to "" once a node has started on
+# every host.
 previousHostPath: /var/tmp
 
-# Of every container of the pool, but the one that gives them the hosts' folders.
-# Engines need the group, and may have any user.
+# The user and group of all the pool's containers, except the init container `claim-folders`.
+# Engines must be in this group, and may run as any user.
 user: 10001
 group: 10001
 
 node:
-  # The container's request and limit. The pool gets what the node's own needs leave.
+  # The container's memory request and limit. The memory tier gets this, minus the node's overhead.
   memory: 4Gi
-  # A request. There is no limit, since a throttled node makes lookups late.
+  # The CPU request. There is no CPU limit, because throttling the node would delay lookups.
   cpu: "1"
-  # Further limits, such as a device for Memcache: {huawei.com/Ascend910: 1}
+  # Other resource limits, such as a device for Memcache: {huawei.com/Ascend910: 1}
   limits: {}
-  # A node that is ending writes its pages to the disk and the backend for at most twice this.
+  # How long a terminating node may spend writing its pages to the disk and the backend. It gets
+  # this time twice: once in the preStop hook, and once after SIGTERM.
   gracePeriodSeconds: 20
   # plain or json
   logFormat: json
-  # "[::]" in a cluster with only IPv6.
+  # The address to listen on. Use "[::]" in an IPv6-only cluster.
   listenOn: 0.0.0.0
-  # As in a container. ASCEND_STORE_* variables set any other setting. A name here replaces the
-  # chart's own, and the URLs below may use it as $(NAME).
+  # Extra environment variables for the node's container. Use ASCEND_STORE_* variables for any
+  # setting that has no value here. They override the chart's variables of the same name, and
+  # backend.url and fleet.url may refer to them as $(NAME).
   env: []
   volumes: []
   volumeMounts: []
-  # The rest is for the DaemonSet alone.
+  # maxUnavailable and pod apply only to the mode `daemonset`.
   maxUnavailable: 1
   pod:
     labels: {}
     annotations: {}
-    # Fields of a Pod's spec, such as nodeSelector, affinity and priorityClassName, but not its
-    # containers or volumes. The stores below each take the same `pod`.
+    # Fields of the Pod's spec, such as nodeSelector, affinity and priorityClassName, but not
+    # containers or volumes. Each `pod` under backend and fleet has this same structure.
     spec:
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}
         - {key: huawei.com/Ascend910, operator: Exists}
 
 disk:
-  # Setting it turns the disk tier on.
+  # The size of the disk tier on each host. If it is empty, there is no disk tier.
   size: ""
-  # A folder on a local disk. By default `hostPath`, whose disk is usually the kubelet's,
-  # which evicts Pods when it fills. A sidecar uses an emptyDir.
+  # A folder on a local disk. The default is the top-level hostPath, which is usually on the
+  # kubelet's disk. Avoid that: the kubelet evicts Pods when its disk fills. A sidecar uses an
+  # emptyDir instead.
   hostPath: ""
 
-# The store that joins the hosts into one pool.
+# The store through which hosts share pages.
 backend:
-  # none, or what the chart deploys: mooncake or redis.
+  # The backend that the chart deploys: none, mooncake or redis.
   type: none
-  # Or one that is already running: mooncake://, memcache://, yuanrong:// or redis://, or a bare
-  # name whose file you mount through node.volumes. $(HOST_IP) and $(POD_IP) are filled in.
+  # Instead of `type`, the URL of an existing backend: mooncake://, memcache://, yuanrong:// or
+  # redis://. It may contain $(HOST_IP) and $(POD_IP). To use a backend's own config file, give only
+  # the backend's name here, and mount the file through node.volumes.
   url: ""
-  # Redis's password. The chart's own Redis gets a generated one if this names no Secret.
+  # The Secret with Redis's password. Without one, the chart generates a password for its own Redis.
   password: {secret: "", key: password}
-  # What each node lends to Mooncake or Memcache, out of node.memory.
+  # How much of node.memory each node contributes to Mooncake or Memcache.
   lend: ""
   redis:
     memory: 8Gi
@@ -85,7 +92,7 @@ backend:
       args: []
       env: []
       pod: {}
-    # The Pods whose memory holds the pages. With backend.lend there may be none.
+    # The Pods whose memory stores Mooncake's pages. If backend.lend is set, replicas may be 0.
     owners:
       replicas: 2
       memory: 8Gi
@@ -94,11 +101,11 @@ backend:
       env: []
       pod: {}
 
-# The Redis through which any node answers for all, and rules reach every node.
+# The Redis that connects the nodes, so that any node can report on and control all of them.
 fleet:
-  # redis deploys one. With none and no url, each node answers for itself alone.
+  # redis: the chart deploys a server. none: unless `url` is set, each node answers only for itself.
   type: redis
-  # One that is already running, which beats `type`. Give each release its own database.
+  # The URL of an existing Redis, which overrides `type`. Give each release its own database number.
   url: ""
   password: {secret: "", key: password}
   redis:
@@ -106,58 +113,61 @@ fleet:
     cpu: 100m
     pod: {}
 
-# For both of the chart's Redis servers. It needs valkey-server, sh, tr and sha256sum.
+# The image of both Redis servers. It must contain valkey-server, sh, tr and sha256sum.
 redisImage: valkey/valkey:9.1.0
 
-# Mooncake over RDMA, for the nodes and the owners.
+# Makes the nodes and Mooncake's owners use RDMA.
 rdma:
-  # The device plugin's resource, such as rdma/hca. Setting it turns RDMA on.
+  # The device plugin's resource, such as rdma/hca. If it is empty, RDMA is off.
   resource: ""
-  # Such as mlx5_0,mlx5_1. By default Mooncake finds them.
+  # The RDMA devices to use, such as mlx5_0,mlx5_1. By default Mooncake discovers them.
   devices: ""
 
-# Whatever names no Secret is generated once, and kept. `helm template` and Argo CD cannot keep
-# it, so with them name a Secret for the TLS, the tokens and each password.
+# The admin API. If you name no Secret for a credential, the chart generates it at install and keeps
+# it across upgrades. `helm template` and Argo CD cannot keep it. With those tools, name your own
+# Secrets for the certificate, the tokens and each password.
 admin:
   port: 7400
   tls:
-    # With tls.crt and tls.key.
+    # The name of a Secret with the keys tls.crt and tls.key.
     secret: ""
-    # Or have cert-manager issue it: {name: my-ca, kind: ClusterIssuer}
+    # Instead of `secret`, a cert-manager issuer: {name: my-ca, kind: ClusterIssuer}
     issuerRef: {}
-    # The key that holds the CA, for `helm test`. Empty for a public CA.
+    # The Secret's key for the CA certificate, which `helm test` uses. Set "" for a public CA.
     caKey: ca.crt
-    # Besides the Service's and localhost. A generated certificate keeps those of the install.
+    # DNS names for the certificate, in addition to the Service's names and localhost. A certificate
+    # that the chart generated keeps the names that it got at install.
     dnsNames: []
   tokens:
     secret: ""
     adminKey: admin-token
-    # Empty for no read-only role. No node starts while the Secret lacks a key that is named here.
+    # Set "" to have no read-only role. Nodes cannot start if the Secret lacks adminKey or readKey.
     readKey: read-token
 
 metrics:
   port: 7401
-  # The next two need the Prometheus Operator. Its selectors must match their labels.
+  # podMonitor and rules need the Prometheus Operator, whose selectors must match their labels.
   podMonitor: {enabled: false, labels: {}, interval: 30s}
   rules: {enabled: false, labels: {}}
-  # A ConfigMap for Grafana's sidecar.
+  # Creates a ConfigMap with the dashboard, for Grafana's sidecar to load.
   dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
 
-# Each list has the peers of a NetworkPolicy, and an empty one admits nobody.
+# Each *From value is a list of NetworkPolicy peers. An empty list allows no additional peer.
 networkPolicy:
   enabled: true
   adminFrom:
     - podSelector: {}
   metricsFrom:
     - namespaceSelector: {}
-  # Who else may reach the backend and the memory that nodes lend: engines that use direct
-  # transfer, and the other members of a Mooncake or Memcache that is already running.
+  # Other peers that may reach the backend and the memory that nodes contribute to it. List engines
+  # that use direct transfer, and the other members of an existing Mooncake or Memcache.
   backendFrom: []
 
-# The name of vLLM's container in your own Deployments, for the patch that joins them.
+# The name of vLLM's container in your own Deployments. The patch that joins them to the pool
+# refers to this name.
 engineContainer: vllm
 
-# Deployments of vLLM for the chart to make and join, each with a Service. See examples/.
+# vLLM Deployments that the chart creates and joins to the pool, each with a Service. See examples/.
 #   NAME: {replicas: 1, port: 8000, strategy: {}, pod: {labels: {}, annotations: {}, spec: {}}}
 # The first container of the spec is the engine.
 engines: {}

@@ -286,7 +286,7 @@ def test_the_notes_warn_of_a_tier_on_the_kubelets_disk(cluster):
         ({"user": 0}, "user"),
         ({"backend": {"type": "redis", "url": "redis://cache"}}, "not both"),
         ({"backend": {"url": "redis://:a/b@cache"}}, "has a password"),
-        ({"backend": {"type": "mooncake", "password": {"secret": "a"}}}, "Redis alone"),
+        ({"backend": {"type": "mooncake", "password": {"secret": "a"}}}, "only with Redis"),
         ({"backend": {"type": "redis", "lend": "1Gi"}}, "Mooncake and Memcache"),
         ({"disk": {"hostPath": "/mnt"}}, "needs disk.size"),
         ({"metrics": {"rules": {"enabled": True}}}, "needs metrics.podMonitor"),

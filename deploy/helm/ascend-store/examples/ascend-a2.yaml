@@ -1,6 +1,6 @@
-# vllm-ascend on Atlas A2, with a disk on each host and Mooncake over the hosts' network.
-# It has never run on an NPU. It expects Ascend's device plugin and container runtime, which give
-# the Pod its devices and the driver. The pool's own Pods need neither.
+# Runs vllm-ascend on Atlas A2, with a disk tier on each host and Mooncake over the hosts' network.
+# This example has never run on an NPU. The engine's Pod gets its devices and the driver from
+# Ascend's device plugin and container runtime. The pool's own Pods need neither.
 node:
   memory: 128Gi
   cpu: "2"
@@ -11,12 +11,12 @@ node:
         - {key: huawei.com/Ascend910, operator: Exists}
 disk:
   size: 200Gi
-  # Not on the kubelet's disk.
+  # Use a disk other than the kubelet's, because the kubelet evicts Pods when its disk fills.
   hostPath: /mnt/nvme/kv
 backend:
   type: mooncake
   mooncake:
-    # They run the nodes' image, and these hosts are often a cluster's only ones with Arm.
+    # Mooncake runs from the nodes' image, so it needs Arm hosts too. A cluster often has no others.
     master: {pod: *hosts}
     owners: {replicas: 2, memory: 64Gi, pod: *hosts}
 
@@ -30,9 +30,9 @@ engines:
           - {key: huawei.com/Ascend910, operator: Exists}
         containers:
           - name: vllm
-            # Yours: vllm-ascend's image for A2, with this project installed.
+            # Replace this with your vllm-ascend image for A2, with ascend-store installed.
             image: registry.example/vllm-ascend-with-ascend-store:0.23.0
-            # Not `command`, which would skip an entry point that sets CANN's variables.
+            # Do not use `command`: it would skip the entry point that sets CANN's variables.
             args:
               - vllm
               - serve
@@ -56,8 +56,8 @@ engines:
               httpGet: {path: /health, port: 8000}
             resources:
               requests: {cpu: "16", memory: 128Gi}
-              # A host has 8.
-              # Some clusters name it huawei.com/ascend-1980: see `kubectl describe node`.
+              # An A2 host has 8 NPUs.
+              # Some clusters call the resource huawei.com/ascend-1980: see `kubectl describe node`.
               limits: {memory: 128Gi, huawei.com/Ascend910: 4}
             volumeMounts:
               - {name: models, mountPath: /models}

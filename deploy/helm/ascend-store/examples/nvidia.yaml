@@ -1,5 +1,5 @@
-# vLLM on NVIDIA GPUs, with a disk on each host and Mooncake between the hosts.
-# It has never run on a GPU.
+# Runs vLLM on NVIDIA GPUs, with a disk tier on each host and Mooncake between the hosts.
+# This example has never run on a GPU.
 node:
   memory: 64Gi
   cpu: "2"
@@ -8,7 +8,7 @@ node:
       nodeSelector: {nvidia.com/gpu.present: "true"}
 disk:
   size: 200Gi
-  # Not on the kubelet's disk.
+  # Use a disk other than the kubelet's, because the kubelet evicts Pods when its disk fills.
   hostPath: /mnt/nvme/kv
 backend:
   type: mooncake
@@ -25,7 +25,7 @@ engines:
           - {key: nvidia.com/gpu, operator: Exists}
         containers:
           - name: vllm
-            # Yours: vLLM's image, with this project installed.
+            # Replace this with your vLLM image, with ascend-store installed.
             image: registry.example/vllm-with-ascend-store:0.36.0
             command: [vllm, serve, Qwen/Qwen3-8B]
             args:

@@ -1,7 +1,7 @@
-# Prefill and decode apart, on Atlas A2. The pool hands each request over, and keeps its prompt and
-# its answer for the prefill of later turns.
+# Prefill/decode disaggregation on Atlas A2. The pool transfers each request's KV cache to the
+# decode engine. It also stores the prompt's and the answer's KV cache, so that later turns hit.
 # Put vllm-ascend's load-balancing proxy, or your own router, in front of the two Services.
-# It has never run on an NPU.
+# This example has never run on an NPU.
 node:
   memory: 128Gi
   cpu: "2"
@@ -13,7 +13,7 @@ node:
 backend:
   type: mooncake
   mooncake:
-    # They run the nodes' image, and these hosts are often a cluster's only ones with Arm.
+    # Mooncake runs from the nodes' image, so it needs Arm hosts too. A cluster often has no others.
     master: {pod: *hosts}
     owners: {replicas: 2, memory: 64Gi, pod: *hosts}
 
@@ -27,7 +27,7 @@ engines:
           - {key: huawei.com/Ascend910, operator: Exists}
         containers:
           - name: vllm
-            # Yours: vllm-ascend's image, with this project installed.
+            # Replace this with your vllm-ascend image, with ascend-store installed.
             image: registry.example/vllm-ascend-with-ascend-store:0.23.0
             args:
               - vllm
@@ -65,7 +65,7 @@ engines:
           - {key: huawei.com/Ascend910, operator: Exists}
         containers:
           - name: vllm
-            # Yours: vllm-ascend's image, with this project installed.
+            # Replace this with your vllm-ascend image, with ascend-store installed.
             image: registry.example/vllm-ascend-with-ascend-store:0.23.0
             args:
               - vllm

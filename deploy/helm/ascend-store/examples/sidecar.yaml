@@ -1,6 +1,6 @@
-# For a cluster that forbids host paths: every Pod passes Pod Security `restricted`.
-# A node's memory goes with its engine's Pod, so Redis keeps and shares the pages.
-# It has never run on a GPU.
+# For a cluster that forbids host paths. Every Pod meets the Pod Security standard `restricted`.
+# A node's memory is lost with its engine's Pod, so a Redis backend keeps and shares the pages.
+# This example has never run on a GPU.
 mode: sidecar
 node:
   memory: 16Gi
@@ -13,13 +13,13 @@ engines:
     replicas: 2
     pod:
       spec:
-        # After the engine has ended, the node writes out its pages.
+        # This leaves the node time to write its pages to the backend after the engine has exited.
         terminationGracePeriodSeconds: 60
         tolerations:
           - {key: nvidia.com/gpu, operator: Exists}
         containers:
           - name: vllm
-            # Yours: vLLM's image, with this project installed.
+            # Replace this with your vLLM image, with ascend-store installed.
             image: registry.example/vllm-with-ascend-store:0.36.0
             command: [vllm, serve, Qwen/Qwen3-8B]
             args:
@@ -28,7 +28,7 @@ engines:
               - '{"kv_connector": "AscendPoolConnector", "kv_role": "kv_both"}'
             env:
               - {name: HOME, value: /tmp}
-              # torch asks for the name of a user that the image does not know.
+              # torch looks up the user's name, and the image has no account for this user id.
               - {name: USER, value: vllm}
             ports:
               - {name: http, containerPort: 8000}

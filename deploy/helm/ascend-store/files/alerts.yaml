@@ -1,6 +1,6 @@
-# Prometheus rules for one pool. docs/guides/operations/alerts.md says what to do about each.
-# Every selector names the job, which the chart replaces with the release's own.
-# No alert keeps the label `pod`, so one goes on firing while its Pod is replaced.
+# Prometheus alerts for one pool. docs/guides/operations/alerts.md is the runbook.
+# Every selector has the job name ascend-store, which the chart replaces with the release's own.
+# The alerts drop the label `pod`, so that an alert keeps firing while its Pod is replaced.
 groups:
   - name: ascend-store
     rules:
@@ -9,10 +9,10 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The pool's node {{ $labels.instance }} does not answer.
+          summary: Prometheus cannot scrape the KV-cache pool's node {{ $labels.instance }}.
           runbook: docs/guides/operations/alerts.md#ascendstorenodedown
 
-      # The last clause leaves out sidecars: they go by their Pod's name, and leave with their engine.
+      # The last clause excludes sidecars, whose instance is the Pod's name. They end with the Pod.
       - alert: AscendStoreNodeGone
         expr: |
           group by (job, namespace, instance) (
@@ -24,7 +24,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The host {{ $labels.instance }} had a node of the pool within the hour, and has none.
+          summary: The host {{ $labels.instance }} has lost its node of the KV-cache pool.
           runbook: docs/guides/operations/alerts.md#ascendstorenodegone
 
       - alert: AscendStorePoolDown
@@ -35,7 +35,7 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: No node of the pool {{ $labels.job }} answers.
+          summary: Prometheus cannot scrape any node of the KV-cache pool {{ $labels.job }}.
           runbook: docs/guides/operations/alerts.md#ascendstorepooldown
 
       - alert: AscendStoreNodeDraining
@@ -43,10 +43,10 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: The node {{ $labels.instance }} has been left draining, and stores nothing.
+          summary: The node {{ $labels.instance }} is still draining, and stores no new pages.
           runbook: docs/guides/operations/alerts.md#ascendstorenodedraining
 
-      # An average, so that a tier that keeps coming back for a moment still counts as down.
+      # This uses an average, so that a flapping tier still counts as down.
       - alert: AscendStoreBackendDown
         expr: |
           max by (job, namespace, instance) (
@@ -74,7 +74,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The node {{ $labels.instance }} does not reach the fleet's Redis.
+          summary: The node {{ $labels.instance }} cannot reach the fleet's Redis.
           runbook: docs/guides/operations/alerts.md#ascendstorefleetdown
 
       - alert: AscendStoreChecksumFailures
@@ -87,7 +87,7 @@ groups:
           summary: Pages from the tier {{ $labels.tier }} have failed their checksum on {{ $labels.instance }}.
           runbook: docs/guides/operations/alerts.md#ascendstorechecksumfailures
 
-      # The reasons that are left out are routine, or what an operator has asked for.
+      # The excluded reasons are routine, or result from an operator's command.
       - alert: AscendStoreSavesShed
         expr: |
           60 * sum by (job, namespace, instance, reason) (
@@ -101,7 +101,7 @@ groups:
         annotations:
           summary: >-
             Engines on {{ $labels.instance }} drop {{ $value | printf "%.0f" }} saves a minute,
-            as {{ $labels.reason }}.
+            with the reason {{ $labels.reason }}.
           runbook: docs/guides/operations/alerts.md#ascendstoresavesshed
 
       - alert: AscendStoreWritesShed
@@ -122,7 +122,8 @@ groups:
             the tier {{ $labels.tier }}.
           runbook: docs/guides/operations/alerts.md#ascendstorewritesshed
 
-      # Under half of what it was, if that was above 10%, and with enough traffic to judge by.
+      # Fires if the hit rate is under half of its 6-hour baseline, the baseline is above 10%, and
+      # engines look up more than 100 tokens a second.
       - alert: AscendStoreHitsFell
         expr: |
           sum by (job, namespace) (rate(ascend_store_tokens_hit_total{job="ascend-store"}[15m]))
@@ -138,7 +139,8 @@ groups:
           summary: The hit rate of {{ $labels.job }} has fallen by over half, to {{ $value | humanizePercentage }}.
           runbook: docs/guides/operations/alerts.md#ascendstorehitsfell
 
-      # A namespace counts for an hour after its last engine, so a quick rollout stays below this.
+      # A namespace counts for an hour after its last engine stops. The 90 minutes therefore let a
+      # rollout of under half an hour pass without an alert.
       - alert: AscendStoreNearMiss
         expr: max by (job, namespace) (ascend_store_near_miss_namespaces{job="ascend-store"}) > 0
         for: 90m
@@ -152,5 +154,5 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A worker has held memory of {{ $labels.instance }} for {{ $value | humanizeDuration }}.
+          summary: A worker has had a lease on the memory of {{ $labels.instance }} for {{ $value | humanizeDuration }}.
           runbook: docs/guides/operations/alerts.md#ascendstoreleasesstuck

@@ -1,11 +1,11 @@
-# Hands the node the rules that its release kept under an earlier host path, if they are newer
-# than its own. It runs as the node's user, and takes no file that another user could have planted.
+# Copies the release's rules from an earlier host path, if they are newer than the node's own rules.
+# The script runs as the node's user, and ignores any file that another user could have planted.
 #
 # Arguments: PREVIOUS_VOLUME RELEASE_FOLDER PRESENT_FILE ADMIN_FOLDER
 set -eu
 path=$1
 
-# Goes down to $1, which must be the user $2's, and no link.
+# Appends $1 to $path. Exits unless that path exists, belongs to user $2, and is not a symlink.
 descend() {
   path=$path/$1
   [ -e "$path" ] || exit 0

@@ -1,5 +1,5 @@
-# Gives a release's folders on a host to the node's user, and closes them to everyone else.
-# It runs as root with no capability but CHOWN.
+# Makes the node's user the owner of a release's folders on a host, and restricts their modes.
+# The script runs as root, with only the CHOWN capability.
 #
 # Arguments: USER GROUP RELEASE_FOLDER, then VOLUME NAME MODE for each folder.
 set -eu
@@ -11,8 +11,8 @@ refuse() {
   exit 1
 }
 
-# Makes the folder $1, or checks that it is root's or the user $2's. Its parent is closed, so
-# nobody can swap it after this check.
+# Creates the folder $1, or checks that it belongs to root or to user $2. Other users cannot replace
+# entries of its parent, so nobody can swap the folder after this check.
 check() {
   [ -e "$1" ] || [ -L "$1" ] || mkdir -m 700 "$1"
   [ -d "$1" ] && [ ! -L "$1" ] || refuse "$1" "it is not a folder. Delete it"
@@ -23,7 +23,7 @@ check() {
 while [ $# -gt 0 ]; do
   cd "$1"
   [ -k . ] || [ -z "$(find . -maxdepth 0 -perm -o+w)" ] ||
-    refuse "any folder" "every user can replace what is in it. Give it mode 755"
+    refuse "any folder" "any user can replace the host path's contents. Give the host path mode 755"
   for level in $(echo "$release" | tr / ' '); do
     check "$level" 0
     chmod 755 "$level"

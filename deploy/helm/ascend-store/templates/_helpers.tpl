@@ -1,4 +1,7 @@
-{{/* The start of every name. A release's own may be too long, or no Service's. */}}
+{{/*
+Returns the prefix of every resource's name. If the release's name is too long, or is not valid in
+a Service's name, the prefix has a shortened form of it and a hash.
+*/}}
 {{- define "ascend-store.name" -}}
 {{- $name := .Release.Name -}}
 {{- if not (contains "ascend-store" $name) }}{{ $name = printf "%s-ascend-store" $name }}{{ end -}}
@@ -9,7 +12,7 @@ pool-{{ .Release.Name | replace "." "-" | trunc 26 }}-{{ sha256sum .Release.Name
 {{- end -}}
 {{- end }}
 
-{{/* Takes (list $ SUFFIX), and optionally further labels. */}}
+{{/* Returns a resource's metadata. Takes (list $ SUFFIX), and optionally dicts of labels. */}}
 {{- define "ascend-store.metadata" -}}
 {{- $ := first . -}}
 name: {{ include "ascend-store.name" $ }}-{{ index . 1 }}
@@ -23,13 +26,16 @@ labels:
   {{- range slice . 2 }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
 {{- end }}
 
-{{/* Takes (list $ ROLE). The keys are our own, since a sidecar's Pod is someone else's. */}}
+{{/*
+Returns the labels that select the Pods of one role. Takes (list $ ROLE). It avoids the standard
+label keys, because a sidecar runs in the user's Pod, which may already use them.
+*/}}
 {{- define "ascend-store.selector" -}}
 ascend-store/pool: {{ include "ascend-store.name" (first .) }}
 ascend-store/role: {{ last . }}
 {{- end }}
 
-{{/* Takes (list $ SUFFIX). */}}
+{{/* Returns the DNS name of a Service. Takes (list $ SUFFIX). */}}
 {{- define "ascend-store.host" -}}
 {{ include "ascend-store.name" (first .) }}-{{ last . }}.{{ (first .).Release.Namespace }}.svc
 {{- end }}
@@ -39,7 +45,10 @@ ascend-store/role: {{ last . }}
 {{- if . }}{{ mulf (regexFind "^[0-9.]+" .) (get $units (regexFind "[MGT]i?$" .)) | int64 }}{{ else }}0{{ end -}}
 {{- end }}
 
-{{/* Takes (list NAME LIMIT RESERVED_BYTES PERCENT): that share of the rest, in MiB. */}}
+{{/*
+Returns PERCENT of (LIMIT - RESERVED_BYTES), in MiB. Takes (list NAME LIMIT RESERVED_BYTES PERCENT).
+NAME is the value that the error names if LIMIT is too small.
+*/}}
 {{- define "ascend-store.share" -}}
 {{- $rest := sub (include "ascend-store.bytes" (index . 1)) (index . 2) -}}
 {{- if lt $rest 67108864 -}}
@@ -49,12 +58,12 @@ ascend-store/role: {{ last . }}
 {{- end }}
 
 {{- define "ascend-store.image" -}}
-{{- $image := required "image.repository is not set, and the project publishes no image: build deploy/Dockerfile, push it, and name it here" .Values.image.repository -}}
+{{- $image := required "image.repository is not set, and the project publishes no image: build deploy/Dockerfile, push the image, and set image.repository to it" .Values.image.repository -}}
 image: {{ with .Values.image.digest }}{{ printf "%s@%s" $image . | quote }}{{ else }}{{ printf "%s:%s" $image (include "ascend-store.tag" .) | quote }}{{ end }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* A tag of digits alone comes out of a values file as a float. */}}
+{{/* Returns the image's tag. Helm parses a tag that has only digits as a float, hence int64. */}}
 {{- define "ascend-store.tag" -}}
 {{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
 {{ kindIs "string" $tag | ternary $tag (int64 $tag) }}
@@ -72,8 +81,10 @@ securityContext:
 {{- end }}
 
 {{/*
-Takes (list OWN GIVEN), two lists of variables. A given one replaces ours, since server-side apply
-refuses a name that comes twice. It may use the Pod's addresses, and our settings may use it.
+Merges the chart's environment variables with the user's. Takes (list OWN GIVEN). A user's variable
+replaces the chart's variable of the same name, because server-side apply rejects duplicates. The
+order lets the user's variables refer to the Pod's addresses, and the chart's settings refer to the
+user's variables.
 */}}
 {{- define "ascend-store.env" -}}
 {{- $given := last . | default list -}}
@@ -87,7 +98,7 @@ refuses a name that comes twice. It may use the Pod's addresses, and our setting
 {{ concat $before $given $after | toYaml }}
 {{- end }}
 
-{{/* Takes (list VALUES FURTHER_LIMITS). */}}
+{{/* Returns a container's resources. Takes (list VALUES EXTRA_LIMITS). */}}
 {{- define "ascend-store.resources" -}}
 resources:
   requests:
@@ -103,7 +114,7 @@ resources:
 {{ with .Values.rdma.resource }}{{ dict . 1 | toJson }}{{ else }}{}{{ end }}
 {{- end }}
 
-{{/* Takes (list $ ROLE POD_VALUES SPEC), and gives a Pod's template. The values win. */}}
+{{/* Returns a Pod template. Takes (list $ ROLE POD_VALUES SPEC). POD_VALUES overrides SPEC. */}}
 {{- define "ascend-store.pod" -}}
 {{- $ := first . -}}
 {{- $given := deepCopy (index . 2 | default dict) -}}
@@ -113,10 +124,10 @@ resources:
 {{- end -}}
 {{- range $key := list "containers" "volumes" -}}
 {{- if hasKey ($given.spec | default dict) $key -}}
-{{- fail (printf "pod.spec.%s would replace the chart's own; a node takes further volumes in node.volumes" $key) -}}
+{{- fail (printf "pod.spec.%s is not allowed, because it would replace the chart's list. Put a node's extra volumes in node.volumes" $key) -}}
 {{- end -}}
 {{- end -}}
-{{- /* Otherwise such a Pod asks the host's resolver, which knows no Service. */ -}}
+{{- /* By default a hostNetwork Pod uses the host's DNS, which cannot resolve Services. */ -}}
 {{- if ($given.spec).hostNetwork }}{{ $_ := set $spec "dnsPolicy" "ClusterFirstWithHostNet" }}{{ end -}}
 {{- $own := last . | fromYaml -}}
 {{- with $own.Error }}{{ fail . }}{{ end -}}
@@ -133,7 +144,7 @@ metadata:
 spec: {{- mergeOverwrite $spec $own ($given.spec | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
-{{/* Takes (list $ ROLE PORT). */}}
+{{/* Returns a Service for the Pods of one role. Takes (list $ ROLE PORT). */}}
 {{- define "ascend-store.service" -}}
 apiVersion: v1
 kind: Service
@@ -144,7 +155,7 @@ spec:
     - {name: tcp, port: {{ last . }}}
 {{- end }}
 
-{{/* The next three give the name of a Secret. */}}
+{{/* Each of the next three templates returns the name of a Secret. */}}
 {{- define "ascend-store.generated" -}}
 {{ include "ascend-store.name" . }}-generated
 {{- end }}
@@ -158,7 +169,10 @@ spec:
 {{ .Values.admin.tokens.secret | default (include "ascend-store.generated" .) }}
 {{- end }}
 
-{{/* Takes (list $ "backend") or (list $ "fleet"), and gives a projected volume's source, if any. */}}
+{{/*
+Returns the projected volume source for a Redis password, or nothing if there is no password.
+Takes (list $ "backend") or (list $ "fleet").
+*/}}
 {{- define "ascend-store.password" -}}
 {{- $store := get (first .).Values (last .) -}}
 {{- $path := printf "%s-password" (last .) -}}
@@ -169,7 +183,7 @@ spec:
 {{- end -}}
 {{- end }}
 
-{{/* Takes the same. */}}
+{{/* Returns the URL of the backend or the fleet. Takes (list $ "backend") or (list $ "fleet"). */}}
 {{- define "ascend-store.url" -}}
 {{- $ := first . -}}
 {{- $store := get $.Values (last .) -}}
@@ -182,7 +196,7 @@ spec:
 {{- end -}}
 {{- $options := list -}}
 {{- if include "ascend-store.password" . -}}
-{{- if not (regexMatch "^(redis|valkey)" $url) }}{{ fail (printf "%s.password is for Redis alone" (last .)) }}{{ end -}}
+{{- if not (regexMatch "^(redis|valkey)" $url) }}{{ fail (printf "%s.password works only with Redis" (last .)) }}{{ end -}}
 {{- $options = append $options (printf "password_file=/etc/ascend-store/%s-password" (last .)) -}}
 {{- end -}}
 {{- if and $.Values.rdma.resource (regexMatch "^mooncake.*://" $url) (not (contains "protocol=" $url)) -}}

@@ -1,6 +1,7 @@
 {{/*
-The pool's size in MiB. 512 MiB is for the node's processes, 1/2048 of the disk for its index,
-and 5% for the memory's index and the page tables.
+Returns the size of the memory tier in MiB. From node.memory, it subtracts 512 MiB for the node's
+processes, 1/2048 of the disk's size for the disk's index, and backend.lend. Of the rest, it leaves
+5% for the memory tier's index and the kernel's page tables.
 */}}
 {{- define "ascend-store.poolMiB" -}}
 {{- $disk := div (include "ascend-store.bytes" .Values.disk.size) 2048 -}}
@@ -8,12 +9,12 @@ and 5% for the memory's index and the page tables.
 {{ include "ascend-store.share" (list "node.memory" .Values.node.memory $reserved 95) }}
 {{- end }}
 
-{{/* The release's own part of a volume. The node and the engines see only subPaths of it. */}}
+{{/* Returns the release's folder in a volume. Nodes and engines mount only its subfolders. */}}
 {{- define "ascend-store.folder" -}}
 ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{- end }}
 
-{{/* Takes (list $ NAME HOST_PATH). */}}
+{{/* Returns a hostPath volume, or an emptyDir for a sidecar. Takes (list $ NAME HOST_PATH). */}}
 {{- define "ascend-store.volume" -}}
 - name: {{ index . 1 }}
   {{- if eq (first .).Values.mode "sidecar" }}
@@ -94,7 +95,7 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{- $isSidecar := eq .Values.mode "sidecar" -}}
 {{- $folder := include "ascend-store.folder" . -}}
 {{- $limits := merge (include "ascend-store.rdma" . | fromJson) ($node.limits | default dict) -}}
-{{- /* A sidecar's disk is the kubelet's own, on which the scheduler must find room. */ -}}
+{{- /* A sidecar's disk tier is on the kubelet's disk, so it must be requested as storage. */ -}}
 {{- $needs := dict "cpu" $node.cpu "memory" $node.memory "storage" (and $isSidecar .Values.disk.size) -}}
 - name: ascend-store
   {{- include "ascend-store.image" . | nindent 2 }}
@@ -120,7 +121,7 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
     timeoutSeconds: 6
     failureThreshold: 6
   {{- if $isSidecar }}
-  {{- /* No other probe: the engine would wait for it, and leave its Service with it. */}}
+  {{- /* A startup probe would delay the engine. A readiness probe could make its Pod unready. */}}
   restartPolicy: Always
   {{- else }}
   readinessProbe:
@@ -128,7 +129,7 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
     periodSeconds: 5
     timeoutSeconds: 6
   lifecycle:
-    {{- /* Unlike SIGTERM, this goes on serving hits while it writes. */}}
+    {{- /* A draining node serves hits while it writes its pages. After SIGTERM it does not. */}}
     preStop: {exec: {command: [ascend-store, drain]}}
   {{- end }}
 {{- end }}
@@ -138,8 +139,9 @@ ascend-store/{{ .Release.Namespace }}/{{ .Release.Name }}
 {{- end }}
 
 {{/*
-A folder that the kubelet makes for a host path is root's, whatever fsGroup says, so the first of
-these is root. It changes owners in place, so an engine may have mounted the folder already.
+Returns the DaemonSet's init containers. The kubelet creates host path folders as root and ignores
+fsGroup for them, so claim-folders runs as root. It changes each folder's owner without replacing
+the folder, because an engine may already have mounted it.
 */}}
 {{- define "ascend-store.hostInitContainers" -}}
 {{- $folder := include "ascend-store.folder" . -}}
@@ -179,7 +181,7 @@ these is root. It changes owners in place, so an engine may have mounted the fol
 {{- end }}
 {{- end }}
 
-{{/* What an engine's Pod template needs, as a strategic merge patch. */}}
+{{/* Returns the strategic merge patch that joins an engine's Pod template to the pool. */}}
 {{- define "ascend-store.join" -}}
 {{- $isSidecar := eq .Values.mode "sidecar" -}}
 {{- if $isSidecar -}}

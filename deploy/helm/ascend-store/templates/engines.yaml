@@ -1,4 +1,7 @@
-{{- /* Nothing of the pool's version or settings is in these Pods, unless it is their sidecar. */ -}}
+{{- /*
+Except in sidecar mode, these Pods contain neither the pool's version nor its settings, so an
+upgrade of the pool does not restart them.
+*/ -}}
 {{- range $name, $engine := .Values.engines }}
 {{- $join := include "ascend-store.join" $ | fromYaml }}
 {{- $spec := mergeOverwrite (dict "enableServiceLinks" false "automountServiceAccountToken" false "securityContext" dict) (deepCopy $engine.pod.spec) }}
@@ -21,7 +24,7 @@ spec:
   {{- if hasKey $engine "replicas" }}
   replicas: {{ $engine.replicas }}
   {{- end }}
-  {{- /* By default no surge, which would wait for a spare accelerator. */}}
+  {{- /* The default has no surge, because an extra Pod would wait for a spare accelerator. */}}
   strategy: {{ $engine.strategy | default (dict "rollingUpdate" (dict "maxSurge" 0 "maxUnavailable" 1)) | toJson }}
   selector:
     matchLabels: {{- toYaml $selector | nindent 6 }}

@@ -13,7 +13,7 @@ spec:
       honorLabels: true
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ quote $job }}}
-        # The name that the admin API has for the node.
+        # Set `instance` to the node's name in the admin API.
         - action: replace
           targetLabel: instance
           sourceLabels: [__meta_kubernetes_pod_{{ eq .Values.mode "sidecar" | ternary "name" "node_name" }}]
@@ -26,7 +26,7 @@ metadata: {{- include "ascend-store.metadata" (list . "alerts" $metrics.rules.la
 spec: {{- .Files.Get "files/alerts.yaml" | replace `job="ascend-store"` (printf `job="%s"` $job) | nindent 2 }}
 {{- end }}
 {{- if $metrics.dashboard.enabled }}
-{{- /* Grafana's sidecar puts every release's file into one folder. */}}
+{{- /* Grafana's sidecar puts all dashboards in one folder, so the name must be unique. */}}
 {{- $uid := printf "ascend-store-%s" (sha256sum $job | trunc 12) }}
 {{- $board := .Files.Get "files/dashboard.json" | mustFromJson }}
 {{- $_ := mergeOverwrite $board (dict "uid" $uid "title" (printf "KV-cache pool %s" $job)) }}

@@ -61,7 +61,7 @@ containers:
       {{- end }}
       {{- with $owners.args }}{{ toYaml . | nindent 6 }}{{ end }}
     env: {{- include "ascend-store.env" (list (include "ascend-store.ownerEnv" . | fromYamlArray) $owners.env) | nindent 6 }}
-    # It listens here once the master has its memory.
+    # An owner listens on this port once it has registered its memory with the master.
     readinessProbe: {tcpSocket: {port: 50052}, periodSeconds: 5}
     volumeMounts:
       - {name: tmp, mountPath: /tmp}
@@ -77,7 +77,7 @@ kind: Deployment
 metadata: {{- include "ascend-store.metadata" (list . "master") | nindent 2 }}
 spec:
   replicas: 1
-  # Two masters behind one Service would be two stores.
+  # A rolling update would put two masters, with two separate stores, behind one Service.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "ascend-store.selector" (list . "master") | nindent 6 }}

@@ -1,9 +1,9 @@
-{{- /* A kubelet's probes come from the Pod's own host, which no NetworkPolicy shuts out. */ -}}
+{{- /* Probes need no rule: a NetworkPolicy never blocks traffic from the Pod's own host. */ -}}
 {{- $policy := .Values.networkPolicy -}}
 {{- $name := include "ascend-store.name" . -}}
 {{- if $policy.enabled }}
 {{- $members := list (dict "podSelector" (dict "matchLabels" (dict "ascend-store/pool" $name))) }}
-{{- /* Not for sidecars, since it would shut the engine's own ports too. */}}
+{{- /* Sidecars get no policy, because it would also block the engine's ports. */}}
 {{- if eq .Values.mode "daemonset" }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -20,7 +20,7 @@ spec:
       ports: [{port: {{ $.Values.metrics.port }}}]
     {{- end }}
     {{- if or .Values.backend.lend .Values.rdma.resource $policy.backendFrom }}
-    # Mooncake's and Memcache's members take any ports.
+    # Mooncake and Memcache listen on arbitrary ports, so this rule opens all ports.
     - from: {{- concat $members ($policy.backendFrom | default list) | toYaml | nindent 8 }}
     {{- end }}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- define "ascend-store.nodeSpec" -}}
-{{- /* The drain, then the same again after SIGTERM, and the children's ends. */ -}}
+{{- /* One grace period to drain, one after SIGTERM, and 15 s for child processes to exit. */ -}}
 terminationGracePeriodSeconds: {{ add 15 (mul 2 .Values.node.gracePeriodSeconds) }}
 initContainers: {{- include "ascend-store.hostInitContainers" . | nindent 2 }}
 containers: {{- include "ascend-store.nodeContainer" . | nindent 2 }}
@@ -18,7 +18,7 @@ spec:
   minReadySeconds: 10
   updateStrategy:
     type: RollingUpdate
-    # A folder takes one node at a time, and a host has the memory for one.
+    # No surge: only one node can use a host's folder, and the host has memory for only one.
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.node.maxUnavailable }}}
   template: {{- include "ascend-store.pod" (list . "node" .Values.node.pod (include "ascend-store.nodeSpec" .)) | nindent 4 }}
 ---

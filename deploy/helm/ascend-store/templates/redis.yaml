@@ -1,4 +1,7 @@
-{{- /* Takes (list $ "backend") or (list $ "fleet"). Two servers, so that engines can be let into the backend's alone. */ -}}
+{{- /*
+Returns the Pod spec of a Redis server. Takes (list $ "backend") or (list $ "fleet"). The two are
+separate servers, so that engines can get access to the backend without access to the fleet.
+*/ -}}
 {{- define "ascend-store.redisSpec" -}}
 {{- $ := first . -}}
 {{- $redis := (get $.Values (last .)).redis -}}
@@ -8,7 +11,7 @@ containers:
     command:
       - sh
       - -ec
-      # Only the password's hash is an argument, so no character needs escaping and ps shows none.
+      # Pass only the password's hash, so that it needs no escaping and does not appear in `ps`.
       - |
         password=$(tr -d '\r\n' < /etc/ascend-store/{{ last . }}-password)
         password=${password#"$(printf '\357\273\277')"}

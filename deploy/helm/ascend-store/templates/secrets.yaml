@@ -7,8 +7,9 @@
 apiVersion: v1
 kind: Secret
 metadata: {{- include "ascend-store.metadata" (list . "generated") | nindent 2 }}
-# Where Helm cannot look the old one up, the cluster refuses the new one, and no password changes
-# under the running Pods. So it has every key from the start.
+# If Helm cannot look up the existing Secret, it generates new values. The Secret is immutable so
+# that the cluster rejects them, instead of changing the passwords under the running Pods. Keys
+# cannot be added later either, so every key is generated at install.
 immutable: true
 data:
   {{- with lookup "v1" "Secret" .Release.Namespace $generated }}
