@@ -1,4 +1,4 @@
-"""The `Store` class: the pool for a program that has KV tensors of its own.
+"""The `Store` class, through which a program with its own KV tensors uses the pool.
 
 It runs the same store scheduler and worker as the engines' connectors, one call at a time.
 """
@@ -42,45 +42,56 @@ from ascend_store.worker.kv_cache import KVCache, current_device
 from ascend_store.worker.worker import Worker
 
 Caches = Sequence[Sequence[torch.Tensor]]
+"""For each group, its KV tensors."""
 Tables = Sequence[Sequence[int]]
+"""For each group, its block ids in token order."""
 
-_loads = itertools.count(1)
+_load_ids = itertools.count(1)
 _MAX_REMEMBERED_HASHES = 1 << 17
 
 
 class Store:
-    """Saves and loads the KV cache of token sequences. Calls block, and may come from any thread.
+    """Saves and loads the KV cache of token sequences.
 
-    A pool that is dead, slow or full never raises: `load` finds nothing, and `save` says so.
+    Calls block, and any thread may make them. A pool that is dead, slow or full causes no
+    exception: `load` returns 0, and `save` returns False.
     """
 
     def __init__(
         self, model: Mapping[str, object], groups: Sequence[Group], **settings: object
     ) -> None:
-        """`model` must hold, as JSON values, all that decides the KV beside the tokens."""
+        """Open a store for one model. `settings` override those from the environment.
+
+        `model` becomes the namespace. It must hold, as JSON values, everything other than the
+        tokens that determines the KV.
+        """
         self._settings = load_settings(settings)
-        step = math.lcm(*(group.block_size for group in groups))
-        self._spec = CacheSpec(tuple(groups), hash_block_size=step)
+        hash_block_size = math.lcm(*(group.block_size for group in groups))
+        self._spec = CacheSpec(tuple(groups), hash_block_size=hash_block_size)
         fields = {f"model.{name}": value for name, value in model.items()}
         fields |= {"engine": "api", "tenant": self._settings.tenant}
         namespace = Namespace.of(self._spec, self._settings.cache_prefix, **fields)
         try:
-            self._namespace, _ = namespace, namespace.id
+            _ = namespace.id  # hashing the fields checks that they are JSON values
         except TypeError as error:
             raise UnsupportedError(f"model must hold only JSON values: {error}") from None
+        self._namespace = namespace
         self._lock = threading.Lock()
         self._closed, self._pid = False, os.getpid()
-        self._memory = open_transfer_client(self._settings, _link_device(self._settings), 1)
-        self._lookup_client, self._is_pinning = NodeLookupClient(self._settings), False
+        self._transfer_client = open_transfer_client(
+            self._settings, _transfer_device(self._settings), 1
+        )
+        self._lookup_client = NodeLookupClient(self._settings)
+        self._has_registered_memory = False
         self._name, self._control = str(model.get("name", "")), ControlState()
-        self._layout_entry: LayoutEntry | None = None  # only tensors can tell
+        self._layout_entry: LayoutEntry | None = None  # known once a call passes tensors
         self._lookup_client.describe(self._name, "api", namespace)
         self._load_history, self._thread_state = _LoadHistory(), threading.local()
-        self._worker = Worker(self._memory, rank=0)
+        self._worker = Worker(self._transfer_client, rank=0)
 
     @property
     def epoch(self) -> int:
-        """The epoch as of this thread's last call, which each invalidation of the model raises."""
+        """The namespace's epoch as of this thread's last call. Each invalidation raises it."""
         return getattr(self._thread_state, "epoch", self._latest_epoch)
 
     @property
@@ -88,16 +99,17 @@ class Store:
         return self._control.epoch(self._namespace.id)
 
     def load(self, tokens: ArrayLike, caches: Caches, tables: Tables | None = None) -> int:
-        """Load the longest stored prefix that leaves out the last token, and return its length.
+        """Load the longest stored prefix of `tokens` into `caches`, and return its length.
 
+        The prefix never includes the last token, which the model must compute to get its logits.
         `caches` has each group's tensors, whose dimension 0 counts blocks. `tables` has each
-        group's block ids in token order; by default block i holds the i-th block of tokens.
+        group's block ids in token order. By default, block i holds the i-th block of tokens.
         """
         with self._lock:
             call = self._begin(tokens, caches, tables, may_load=True)
-            call.admit(SavePolicy(False, False))
+            call.admit(SavePolicy(prompt=False, output=False))
             call.store.request_finished(call.prompt.id, 0)
-            is_loaded = self._run(call)
+            is_loaded = self._run_jobs(call)
             epoch = self._thread_state.epoch = self._latest_epoch
             num_hit = call.num_hit if is_loaded and epoch == call.epoch else 0
             self._load_history.add(call.hashes, epoch if num_hit else None)
@@ -111,16 +123,17 @@ class Store:
         *,
         epoch: int | None = None,
     ) -> bool:
-        """Store the whole blocks of these tokens, and return whether the pool took them all.
+        """Store the full blocks of these tokens, and return whether the pool accepted all of them.
 
-        In `tables`, -1 is a block that is gone. A state group needs a table, which names a block
-        only where it holds the state at that block's end.
+        In `tables`, -1 marks a block that is no longer available. A state group needs a table, with
+        a block id only at positions where that block holds the state at the block's end.
 
-        Nothing is stored if the KV rests on a load whose pages have been invalidated since. That
-        is taken to be this store's last load of the prompt, unless `epoch` names an earlier one.
+        Nothing is stored if the KV was computed on top of a load whose pages have been invalidated
+        since. That load is assumed to be this store's last load of the prompt. If it was an earlier
+        one, pass its `epoch`.
         """
         if tables is None and any(group.kind is Kind.STATE for group in self._spec.groups):
-            raise UnsupportedError("to save a state group, give tables")
+            raise UnsupportedError("saving a state group requires the tables argument")
         with self._lock:
             call = self._begin(tokens, caches, tables, may_load=False)
             call.admit(SavePolicy())
@@ -132,13 +145,14 @@ class Store:
             call.store.on_tokens_scheduled(call.prompt.id, call.prompt.num_tokens)
             call.store.request_finished(call.prompt.id, call.prompt.num_tokens)
             is_refused = is_stale or self._control.mode is Mode.OFF
-            return self._run(call) and not is_refused and call.can_resume()
+            return self._run_jobs(call) and not is_refused and call.can_resume()
 
     def close(self) -> None:
+        """Disconnect from the pool. Later calls of `load` and `save` raise `StoreError`."""
         with self._lock:
             self._closed = True
             self._worker.close()
-            self._memory.close()
+            self._transfer_client.close()
             self._lookup_client.close()
 
     def __enter__(self) -> Self:
@@ -150,9 +164,10 @@ class Store:
     def _begin(
         self, tokens: ArrayLike, caches: Caches, tables: Tables | None, may_load: bool
     ) -> "_Call":
+        """Validate the arguments of a `load` or a `save`, and build the request for it."""
         if self._closed:
             raise StoreError("this store is closed")
-        if self._pid != os.getpid():  # its threads and its connection stayed with the parent
+        if self._pid != os.getpid():  # the threads and the connection belong to the parent
             raise StoreError("this store was opened before a fork: open one in this process")
         spec, ids = self._spec, _token_ids(tokens)
         if len(caches) != len(spec.groups) or not all(
@@ -167,31 +182,40 @@ class Store:
             for g, group in enumerate(caches)
         ]
         cache = KVCache(named, num_blocks, self._settings.copy_threads)
-        if not self._is_pinning and isinstance(cache.device, StreamedDevice):  # no other pins
-            self._is_pinning = True
-            self._memory.register_for(cache.device)
-        shards = ShardMap(spec, [replace(cache.layout, node=self._memory.location_id)])
+        # Only a `StreamedDevice` needs host registration.
+        if not self._has_registered_memory and isinstance(cache.device, StreamedDevice):
+            self._has_registered_memory = True
+            self._transfer_client.register_for(cache.device)
+        shards = ShardMap(spec, [replace(cache.layout, node=self._transfer_client.location_id)])
         scope = KeyScope(self._namespace, shards.id)
         if shards.layout_entry != self._layout_entry:
             self._layout_entry = shards.layout_entry
-            profile = self._namespace.info(spec, shards.layout_entry, STORE, [self._name])
-            self._lookup_client.describe(self._name, "api", self._namespace, profile)
-        # A save's lookup only tells what to skip, so it has no id and counts no miss.
-        name = f"load-{self._pid}-{next(_loads)}" if may_load else ""
+            namespace_info = self._namespace.info(spec, shards.layout_entry, STORE, [self._name])
+            self._lookup_client.describe(self._name, "api", self._namespace, namespace_info)
+        # A save's lookup only finds the pages to skip, so it has no request id and counts no miss.
+        request_id = f"load-{self._pid}-{next(_load_ids)}" if may_load else ""
         hashes = store_hashes(ids.tobytes(), spec.alignment)
-        prompt = RequestInfo(name, scope, hashes, len(ids), len(ids), may_load)
+        prompt = RequestInfo(
+            id=request_id,
+            scope=scope,
+            hashes=hashes,
+            num_tokens=len(ids),
+            num_prompt_tokens=len(ids),
+            may_load=may_load,
+        )
         end = spec.longest_hit(len(ids)) if may_load else spec.align(len(ids))
-        table = _table(spec, tables, num_blocks, end, allow_gaps=not may_load)
+        table = _checked_table(spec, tables, num_blocks, end, allow_gaps=not may_load)
         store = StoreScheduler(
             spec, shards, self._lookup_client, _UnmanagedBlocks(), control=self._control
         )
         return _Call(store, prompt, hashes, cache, table)
 
-    def _run(self, call: "_Call") -> bool:
+    def _run_jobs(self, call: "_Call") -> bool:
+        """Run the call's copies to completion, and return whether all of them succeeded."""
         self._worker.submit(call.store.take_jobs(), call.cache)
         try:
             self._worker.wait_for_all()
-        finally:  # after Ctrl-C too, nothing may still be writing to the caller's tensors
+        finally:  # even after Ctrl-C, no copy may still write to the caller's tensors
             self._worker.wait_for_all()
             ended = self._worker.take_ended()
         call.store.update_from_outcomes(JobOutcome(job.id, failure) for job, failure in ended)
@@ -199,7 +223,7 @@ class Store:
 
 
 class _Call:
-    """One call of `load` or `save`, which is one request to a scheduler of its own."""
+    """One call of `load` or `save`. It is the only request of its own `StoreScheduler`."""
 
     def __init__(
         self,
@@ -214,8 +238,9 @@ class _Call:
         self.num_hit = self.epoch = 0
 
     def admit(self, policy: SavePolicy) -> None:
+        """Wait for the lookup, and then plan the request's load and its saves."""
         while (match := self.store.get_num_new_matched_tokens(self.prompt, 0)) is None:
-            time.sleep(0.001)  # until the lookup's own deadline at most
+            time.sleep(0.001)  # the lookup's deadline bounds this loop
         self.num_hit = match.num_tokens
         self.epoch = self.store.control.epoch(self.prompt.scope.namespace.id)
         self.store.update_state_after_alloc(
@@ -226,11 +251,14 @@ class _Call:
         """Return whether the table has every block needed to resume at the last boundary."""
         end = self.store.spec.align(self.prompt.num_tokens)
         needed = [group.blocks_to_resume(end) for group in self.store.spec.groups]
-        return not any(ABSENT in self._table(g, r.start, r.stop) for g, r in enumerate(needed))
+        return not any(
+            ABSENT in self._table(group, blocks.start, blocks.stop)
+            for group, blocks in enumerate(needed)
+        )
 
 
 class _LoadHistory:
-    """The epochs of recent loads, so that a save does not bring invalidated pages back."""
+    """Remembers the epochs of recent loads, so that a save cannot restore invalidated pages."""
 
     def __init__(self) -> None:
         self._epochs: OrderedDict[bytes, int | None] = OrderedDict()
@@ -244,10 +272,10 @@ class _LoadHistory:
             self._epochs.popitem(last=False)
 
     def epoch_of(self, hashes: list[bytes]) -> int | None:
-        """Return the epoch of the load that a save of these blocks rests on, if it hit.
+        """Return the epoch of the load that these blocks were computed on, or None if it missed.
 
-        That is the last load of the longest prompt that the blocks start with. Failing that, it is
-        the last load that had the same first block.
+        That load is the last one of the longest prompt that is a prefix of these blocks. If there
+        is none, it is the last load with the same first block.
         """
         known = (block for block in reversed(hashes) if block in self._epochs)
         return self._epochs.get(next(known, b""))
@@ -262,7 +290,7 @@ class _UnmanagedBlocks:
         return lambda: None
 
 
-def _link_device(settings: Settings) -> Device:
+def _transfer_device(settings: Settings) -> Device:
     """Return the device for direct transfer, which connects before any tensor is seen."""
     return CpuDevice(1) if direct_driver(settings) is None else current_device()
 
@@ -274,9 +302,10 @@ def _token_ids(tokens: ArrayLike) -> NDArray[np.int64]:
     return ids.astype("<i8")
 
 
-def _table(
+def _checked_table(
     spec: CacheSpec, tables: Tables | None, num_blocks: list[int], end: int, allow_gaps: bool
 ) -> BlockTable:
+    """Validate the caller's block tables for the first `end` tokens, and return a `BlockTable`."""
     if tables is not None and len(tables) != len(spec.groups):
         raise UnsupportedError(f"expected a table for each of {len(spec.groups)} groups")
     checked = []

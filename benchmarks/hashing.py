@@ -6,7 +6,7 @@ import os
 import numpy as np
 import torch
 
-from ascend_store.engines.fingerprint import checkpoint_digest, weight_digest, weight_files
+from ascend_store.engines.fingerprint import weight_digest, weight_files, weight_files_digest
 from ascend_store.utils.threads import parallel_map
 from ascend_store.worker.live_weights import LiveDigest, checksum_weights, sample_weights
 from benchmarks.measure import Row, medians, seconds
@@ -43,7 +43,7 @@ def checkpoint_rows(folder):
 
     def first_start():
         os.environ["XDG_CACHE_HOME"] = str(folder / f"cache-{next(caches)}")
-        checkpoint_digest(files)
+        weight_files_digest(files)
 
     def from_disk(function):
         drop_from_the_page_cache(files)
@@ -51,7 +51,7 @@ def checkpoint_rows(folder):
 
     cold = medians(3, read=lambda: from_disk(plain_read), hash=lambda: from_disk(first_start))
     warm = medians(3, first=lambda: seconds(first_start))
-    again = medians(3, second=lambda: seconds(checkpoint_digest, files))
+    again = medians(3, second=lambda: seconds(weight_files_digest, files))
     yield Row("Hashing 2 GiB from the disk", TOTAL_BYTES / cold["hash"] / 1e9, "GB/s")
     yield Row("  against a plain read", cold["read"] / cold["hash"], "of its speed", at_least=0.7)
     yield Row("Hashing 2 GiB from the page cache", TOTAL_BYTES / warm["first"] / 1e9, "GB/s")

@@ -1,4 +1,9 @@
-"""One process of the demo: `read` or `ask`, an engine, and a model. It prints JSON events."""
+"""The child process of `ascend-store demo`. It reports its progress as JSON lines on stdout.
+
+Its arguments are a phase, an engine (`vllm` or `transformers`) and a model. The `read` phase
+prefills a long text and saves its KV. The `ask` phase, in a new process, asks a question about that
+text twice: with the pool, and without it.
+"""
 
 import json
 import os
@@ -15,34 +20,37 @@ _TEXT_TOKENS = 2000
 _ANSWER_TOKENS = 32
 
 Generate = Callable[[list[int], bool], tuple[float, int, list[int]]]
-"""From a prompt, and whether to use the pool: seconds to the first token, tokens reused, answer."""
+"""Takes a prompt and whether to use the pool.
+
+Returns the TTFT in seconds, the number of reused tokens, and the answer's tokens.
+"""
 
 
-def _transformers(name: str) -> Generate:
+def _load_transformers(name: str) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 
     from ascend_store.engines.transformers import PromptCache
 
-    # In bf16 a different order of sums can tip a token, with or without a pool.
+    # Use float32: in bf16, a different summation order can change a token, even without a pool.
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     pool = PromptCache(model)
 
-    def generate(prompt: list[int], pooled: bool) -> tuple[float, int, list[int]]:
+    def generate(prompt: list[int], use_pool: bool) -> tuple[float, int, list[int]]:
         started, options = time.perf_counter(), {"do_sample": False, "use_cache": True}
-        cache = pool.restore(prompt) if pooled else DynamicCache()
+        cache = pool.restore(prompt) if use_pool else DynamicCache()
         reused = cache.get_seq_length()
         tokens = model.generate(torch.tensor([prompt]), cache=cache, max_new_tokens=1, **options)
         seconds = time.perf_counter() - started
         tokens = model.generate(tokens, cache=cache, max_new_tokens=_ANSWER_TOKENS - 1, **options)
-        if pooled:
+        if use_pool:
             pool.save(tokens, cache)
         return seconds, reused, tokens[0, len(prompt) :].tolist()
 
     return generate
 
 
-def _vllm(name: str) -> Generate:
+def _load_vllm(name: str) -> Generate:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     for variable, value in {
         "VLLM_NO_USAGE_STATS": "1",
@@ -56,20 +64,24 @@ def _vllm(name: str) -> Generate:
     from vllm.config import KVTransferConfig
     from vllm.platforms import current_platform
 
-    small = {"dtype": "float32", "kv_cache_memory_bytes": 2 << 30, "gpu_memory_utilization": 0.1}
+    cpu_options = {
+        "dtype": "float32",
+        "kv_cache_memory_bytes": 2 << 30,
+        "gpu_memory_utilization": 0.1,
+    }
     engine = LLM(
         name,
         kv_transfer_config=KVTransferConfig(kv_connector="AscendPoolConnector", kv_role="kv_both"),
         max_model_len=2 * _TEXT_TOKENS,
         max_num_seqs=1,
         enforce_eager=True,
-        **(small if current_platform.is_cpu() else {}),
+        **(cpu_options if current_platform.is_cpu() else {}),
     ).llm_engine
 
-    def generate(prompt: list[int], pooled: bool) -> tuple[float, int, list[int]]:
+    def generate(prompt: list[int], use_pool: bool) -> tuple[float, int, list[int]]:
         started, seconds = time.perf_counter(), 0.0
-        # A salt that nothing else has used hides both caches, the engine's and the pool.
-        request = {"prompt_token_ids": prompt} | ({} if pooled else {"cache_salt": str(started)})
+        # A unique salt makes the request miss both vLLM's prefix cache and the pool.
+        request = {"prompt_token_ids": prompt} | ({} if use_pool else {"cache_salt": str(started)})
         engine.add_request(
             str(started), request, SamplingParams(temperature=0, max_tokens=_ANSWER_TOKENS)
         )
@@ -82,7 +94,7 @@ def _vllm(name: str) -> Generate:
     return generate
 
 
-def _demo(part: str, engine: str, model: str, emit: Callable[..., None]) -> None:
+def _demo(phase: str, engine: str, model: str, emit: Callable[..., None]) -> None:
     emit(progress="Loading the model")
     from transformers import AutoTokenizer
 
@@ -90,7 +102,7 @@ def _demo(part: str, engine: str, model: str, emit: Callable[..., None]) -> None
         tokenizer: Any = AutoTokenizer.from_pretrained(model)
     except (OSError, ValueError) as error:
         raise StoreError(f"cannot load {model}: {str(error).splitlines()[0]}") from None
-    generate = {"vllm": _vllm, "transformers": _transformers}[engine](model)
+    generate = {"vllm": _load_vllm, "transformers": _load_transformers}[engine](model)
     chapter = tokenizer.encode(topics["customization"], add_special_tokens=False)
     text = tokenizer.decode(chapter[:_TEXT_TOKENS]).rpartition("\n\n")[0]
 
@@ -103,7 +115,7 @@ def _demo(part: str, engine: str, model: str, emit: Callable[..., None]) -> None
             )
         return list(tokenizer.encode(content, add_special_tokens=not tokenizer.chat_template))
 
-    if part == "read":
+    if phase == "read":
         tokens = prompt("Sum this up in one sentence.")
         emit(progress=f"Computing {len(tokens):,} tokens")
         generate(tokens, True)
@@ -116,8 +128,8 @@ def _demo(part: str, engine: str, model: str, emit: Callable[..., None]) -> None
     ):
         emit(progress=progress)
         seconds, reused, answer = generate(tokens, name == "pooled")
-        words = tokenizer.decode(answer, skip_special_tokens=True)
-        results[name] = {"seconds": seconds, "reused": reused, "answer": words}
+        answer_text = tokenizer.decode(answer, skip_special_tokens=True)
+        results[name] = {"seconds": seconds, "reused": reused, "answer": answer_text}
     emit(question=QUESTION, num_tokens=len(tokens), **results)
 
 

@@ -1,4 +1,4 @@
-"""Models as Hugging Face keeps them: where their files are, and what their configs say."""
+"""Finds a Hugging Face model's files on this host, and turns its config into namespace fields."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,27 +7,35 @@ from typing import Any
 
 from ascend_store.core.errors import UnreadableWeightsError
 
-# Every key that is not named here counts: a needless miss is better than a wrong hit.
-_IRRELEVANT = {"_name_or_path", "name_or_path", "_commit_hash", "transformers_version", "use_cache"}
-_LANDMARKS = ["model.safetensors", "model.safetensors.index.json", "config.json", "params.json"]
-_LANDMARKS += ["adapter_config.json"]
+# These config keys are left out of the namespace. Every other key is included, because a needless
+# miss is better than a wrong hit.
+_IGNORED_KEYS = {
+    "_name_or_path",
+    "name_or_path",
+    "_commit_hash",
+    "transformers_version",
+    "use_cache",
+}
+_MARKER_FILES = ["model.safetensors", "model.safetensors.index.json", "config.json", "params.json"]
+_MARKER_FILES += ["adapter_config.json"]
 
 
 def local_folder(
     name: str,
     revision: str | None = None,
     cache_dir: str | None = None,
-    landmarks: Sequence[str] = _LANDMARKS,
+    marker_files: Sequence[str] = _MARKER_FILES,
 ) -> Path:
-    """Return where a model's or an adapter's files are on this host. This downloads nothing.
+    """Return the local folder of a model or a LoRA adapter. This downloads nothing.
 
-    A repository's snapshot in the Hugging Face cache is found by any one of the `landmarks`.
+    `name` is a folder or a repository. A repository's snapshot in the Hugging Face cache is located
+    through any one of `marker_files`. Raises `UnreadableWeightsError` if there is none.
     """
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     from huggingface_hub import try_to_load_from_cache
 
-    for file in landmarks:
+    for file in marker_files:
         try:
             found = try_to_load_from_cache(name, file, cache_dir, revision)
         except ValueError:  # not a repository's name
@@ -38,17 +46,18 @@ def local_folder(
 
 
 def config_fields(config: Mapping[str, object]) -> dict[str, object]:
-    return {f"config.{name}": value for name, value in _relevant(plain(config)).items()}
+    """Return one namespace field, `config.<key>`, for each relevant key of a model's config."""
+    return {f"config.{name}": value for name, value in _without_ignored_keys(plain(config)).items()}
 
 
 def plain(value: object) -> Any:
-    """As JSON values, with anything else as its text."""
+    """Return `value` as plain JSON values. Anything that JSON cannot represent becomes a string."""
     return json.loads(json.dumps(value, default=str))
 
 
-def _relevant(config: dict[str, object]) -> dict[str, object]:
+def _without_ignored_keys(config: dict[str, object]) -> dict[str, object]:
     return {
-        name: _relevant(value) if isinstance(value, dict) else value
+        name: _without_ignored_keys(value) if isinstance(value, dict) else value
         for name, value in config.items()
-        if name not in _IRRELEVANT
+        if name not in _IGNORED_KEYS
     }

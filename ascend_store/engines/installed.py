@@ -10,9 +10,10 @@ from inspect import Parameter
 from ascend_store.core.errors import UnsupportedError
 
 Needs = Iterable[tuple[str, str]]
-"""Pairs of a module or `module:Class`, and the names needed in it, with spaces between.
+"""What an integration requires of its engine, as (location, names) pairs.
 
-A function's name may be followed by the parameters that the integration relies on, without `self`:
+The location is `module` or `module:Class`, and the names are separated by spaces. A function's name
+may be followed by the parameters that the integration relies on, without `self`:
 
     sleep(level)         `level` comes first, and any other parameter has a default
     sleep(level, ...)    `level` comes first, and any parameters may follow
@@ -24,9 +25,9 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 def missing(needs: Needs, package: str = "") -> list[str]:
-    """Return the full name of each need that is absent, or that has another signature.
+    """Return the full name of each required symbol that is absent or has another signature.
 
-    `package` is what the modules' names start with, if they leave that out.
+    `package` is a prefix for every module name in `needs`.
     """
     return [
         f"{path.replace(':', '.')}.{name}{signature}"
@@ -37,7 +38,10 @@ def missing(needs: Needs, package: str = "") -> list[str]:
 
 
 def unfit_overrides(subclass: type, base: type) -> list[str]:
-    """Return the methods of an engine's `base` whose calls our `subclass` would not accept."""
+    """Return the methods of the engine's `base` class that `subclass` fails to implement.
+
+    Such a method is either still abstract, or overridden with an incompatible signature.
+    """
     unfit = sorted(getattr(subclass, "__abstractmethods__", ()))
     for name, declared in inspect.getmembers(base, inspect.isroutine):
         override = getattr(subclass, name)
@@ -54,7 +58,10 @@ def unfit_overrides(subclass: type, base: type) -> list[str]:
 
 
 def refuse_if_lacking(lacks: list[str], user: str, engine: str, advice: str) -> None:
-    """Raise `UnsupportedError` if `lacks` names anything that `user` needs from `engine`."""
+    """Raise `UnsupportedError` if `lacks` is not empty.
+
+    `lacks` lists the symbols that the component named `user` needs and `engine` does not have.
+    """
     if lacks:
         raise UnsupportedError(
             f"{user} cannot work with {engine}, which lacks {', '.join(lacks)}. {advice}"
@@ -62,6 +69,7 @@ def refuse_if_lacking(lacks: list[str], user: str, engine: str, advice: str) -> 
 
 
 def _has(path: str, name: str, signature: str) -> bool:
+    """Return whether the module or class at `path` has `name`, with any given signature."""
     try:
         owner = pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -87,12 +95,12 @@ def _instances_have(owner: type, name: str) -> bool:
 
 
 def _fits(owner: object, name: str, expected: list[str]) -> bool:
-    """Return whether the function accepts a call with the `expected` parameters of a need."""
+    """Return whether `owner`'s function `name` accepts the `expected` parameters (see `Needs`)."""
     if not callable(function := getattr(owner, name, None)):
         return False
     parameters = _parameters(function)
     if inspect.isclass(owner) and parameters and all(p.kind in _VARIADIC for p in parameters):
-        # An override that passes every argument on has the signature of what it overrides.
+        # An override that takes only *args and **kwargs has the signature of the base's method.
         bases = [base for base in owner.__mro__[1:] if name in vars(base)]
         return not bases or _fits(bases[0], name, expected)
     leading = [each for each in expected if each.isidentifier()]

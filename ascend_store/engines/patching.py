@@ -1,6 +1,6 @@
 """The one way in which an integration changes its engine, where the engine offers no hook.
 
-Each integration lists its changes in one table of `Patch` records, and makes them through a
+Each integration lists its changes in one table of `Patch` records, and applies them through a
 `Patcher`. The patcher refuses a symbol that is not in the table, and refuses to wrap a method
 twice, so no behaviour can depend on the order of wrappers. `needs_of` turns the same table into
 the start-up check of `installed.py`.
@@ -15,6 +15,7 @@ from typing import Any
 from ascend_store.engines.installed import Needs
 
 Call = Callable[..., Any]
+"""A method of the engine, or a wrapper of one."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Patch:
 
     @property
     def symbol(self) -> str:
-        """The name by which a `Patcher` is asked for this patch, such as `EngineCore.sleep`."""
+        """The name that identifies this patch to a `Patcher`, such as `EngineCore.sleep`."""
         return f"{self.owner.replace(':', '.').rpartition('.')[2]}.{self.name}"
 
 
@@ -47,7 +48,10 @@ class Patcher:
     def __init__(self, table: Iterable[Patch]) -> None:
         self._table = {patch.symbol: patch for patch in table}
         self._wrapped: dict[tuple[int, str], object] = {}
-        """By the target's `id` and the method's name. Keeping the target keeps its `id` unique."""
+        """Each wrapped target, by its `id` and the method's name.
+
+        Holding a reference to the target keeps its `id` from being reused.
+        """
 
     def wrap(self, target: object, symbol: str, around: Call) -> None:
         """Make `target` call `around(method, ...)` in place of the method.
@@ -91,9 +95,10 @@ class Patcher:
         return self._table[symbol].name
 
     def _claim(self, target: object, symbol: str) -> str:
+        """Record that `symbol` is wrapped on `target`, and return the method's name."""
         name = self._name_of(symbol)
         if (id(target), name) in self._wrapped:
-            raise RuntimeError(f"{symbol} is wrapped already: extend the wrapper that it has")
+            raise RuntimeError(f"{symbol} is wrapped already: extend its existing wrapper")
         self._wrapped[id(target), name] = target
         return name
 

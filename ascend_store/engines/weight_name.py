@@ -1,18 +1,26 @@
-"""What the engine's live weights are called in its namespace."""
+"""Tracks the name under which an engine's live weights appear in its namespace."""
 
 import secrets
 
 
 class WeightName:
-    """At first a checkpoint's digest. Weights that nobody vouches for get a private name.
+    """The `weights` field of an engine's namespace, which follows changes of the live weights.
 
-    A digest of the live weights, taken when the name was given, tells whether it still holds.
+    The name has one of three forms:
+
+    - The initial name, which identifies the weight files.
+    - `version <version> <live digest>`, after the user has given updated weights a version.
+    - `private <random>`, for weights of unknown origin. No other engine has the same name.
+
+    A shared name is tied to the first digest of the live weights that follows it. The name applies
+    for as long as later digests equal that one.
     """
 
-    def __init__(self, checkpoint_id: str | None) -> None:
-        self.name = checkpoint_id or _private()
-        self._vouched: tuple[str, str] | None = None  # a live digest, and its name
-        self._version: str | None = None
+    def __init__(self, initial_name: str | None) -> None:
+        self.name = initial_name or _private_name()
+        # (live digest, its name)
+        self._verified: tuple[str, str] | None = None
+        self._pending_version: str | None = None
         self._last_digest: str | None = None
 
     @property
@@ -20,34 +28,38 @@ class WeightName:
         return self.name.startswith("private ")
 
     def replace(self) -> None:
-        """The weights were updated, or the user has disowned their pages."""
-        self.name = _private()
-        self._vouched = self._version = None
+        """Switch to a new private name, after a weight update or a reset of the connector."""
+        self.name = _private_name()
+        self._verified = self._pending_version = None
 
     def set_version(self, version: str) -> None:
-        self._version = version
+        """Name the weights by this version, from the next `check` on."""
+        self._pending_version = version
 
     def name_by_next_digest(self) -> bool:
-        """Give up a checkpoint's name that no digest backs yet. Return whether there was one."""
-        if self._vouched is not None or self._version is not None or self.is_private:
+        """Let the next `check` name the weights by their digest, if the name is unverified.
+
+        That is so only for an initial name that no digest is tied to yet. Return whether it was so.
+        """
+        if self._verified is not None or self._pending_version is not None or self.is_private:
             return False
-        self._version = "unnamed"
+        self._pending_version = "unnamed"
         return True
 
-    def check(self, live: str) -> bool:
-        """Settle the name by a `LiveDigest`. Return whether it differs from the last check's."""
-        changed = self._last_digest not in (None, live)
-        if self._version is not None:
-            # Two trainings both have a version "1", so the name alone is not enough.
-            self._vouched = (live, f"version {self._version} {live}")
-        self._vouched = self._vouched or (live, self.name)
-        if live == self._vouched[0]:
-            self.name = self._vouched[1]
+    def check(self, live_digest: str) -> bool:
+        """Update the name from a new `LiveDigest`. Return whether the digest has changed."""
+        changed = self._last_digest not in (None, live_digest)
+        if self._pending_version is not None:
+            # Two training runs can both have a version "1", so the name includes the digest.
+            self._verified = (live_digest, f"version {self._pending_version} {live_digest}")
+        self._verified = self._verified or (live_digest, self.name)
+        if live_digest == self._verified[0]:
+            self.name = self._verified[1]
         elif changed:
-            self.name = _private()
-        self._version, self._last_digest = None, live
+            self.name = _private_name()
+        self._pending_version, self._last_digest = None, live_digest
         return changed
 
 
-def _private() -> str:
+def _private_name() -> str:
     return f"private {secrets.token_hex(16)}"

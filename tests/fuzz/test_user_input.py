@@ -14,7 +14,11 @@ from hypothesis import strategies as st
 from ascend_store.admin.server import credentials
 from ascend_store.cli import inputs
 from ascend_store.core.errors import SettingsError
-from ascend_store.engines.fingerprint import UnreadableWeightsError, checkpoint_digest, weight_files
+from ascend_store.engines.fingerprint import (
+    UnreadableWeightsError,
+    weight_files,
+    weight_files_digest,
+)
 from ascend_store.features.capacity import model_size, trace_file
 from ascend_store.features.capacity.simulation import POLICIES, Simulation
 from ascend_store.features.hints.request_hints import KEY, RELEASE, RETAIN, HintParser
@@ -122,7 +126,7 @@ def test_a_checkpoint_has_a_fingerprint_or_is_called_unreadable(contents):
         weights = len(header).to_bytes(8, "little") + header + bytes(128)
         Path(folder, "model.safetensors").write_bytes(weights)
         Path(folder, "model.safetensors.index.json").write_bytes(index)
-        assert len(checkpoint_digest(weight_files(Path(folder)))) == 32
+        assert len(weight_files_digest(weight_files(Path(folder)))) == 32
 
 
 _CHAT = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}

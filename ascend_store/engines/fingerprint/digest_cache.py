@@ -1,7 +1,8 @@
-"""Remembers the digests of files between starts, in the user's cache folder.
+"""Caches the digests of weight files between starts, in the user's cache folder.
 
-Each entry is a small file that is named by a `FileStamp` and written by an atomic rename, so any
-number of engines can share the folder. Whatever goes wrong here costs only a read of the weights.
+Each entry is a small file, named by a hash of a `FileStamp` and written with an atomic rename, so
+any number of engines can share the folder. A failure here only means that the weights are read and
+hashed again.
 """
 
 import json
@@ -18,18 +19,18 @@ from ascend_store.engines.fingerprint.files import FileStamp
 logger = logging.getLogger(__name__)
 
 _FORMAT = 1
-"""Changes whenever a file would get other digests."""
+"""The version of the entries. Increase it whenever the definition of the digests changes."""
 _MAX_ENTRIES = 8192
 _KEEP_CTIME = {"ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "virtiofs"}
 _KEEP_CTIME |= {"nfs", "nfs4", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "fuse.juicefs"}
 """The file systems on which every write changes the ctime.
 
-Images and object stores make a ctime up, and tmpfs misses writes through a memory map.
+Read-only images and object stores invent a ctime, and tmpfs misses writes through a memory map.
 """
 
 
-def recall(stamp: FileStamp) -> dict[str, str] | None:
-    """Return the digests that `remember` was given for this very stamp, if they are intact."""
+def get(stamp: FileStamp) -> dict[str, str] | None:
+    """Return the cached tensor digests for exactly this stamp, or None if absent or corrupt."""
     try:
         entry = _entry_path(stamp)
         checksum, digests = json.loads(entry.read_bytes())
@@ -42,17 +43,17 @@ def recall(stamp: FileStamp) -> dict[str, str] | None:
     return None
 
 
-def can_remember(stamp: FileStamp) -> bool:
-    """Return whether every later write to the file will change its stamp. Call it before reading.
+def is_cacheable(stamp: FileStamp) -> bool:
+    """Return whether every later write will change the file's stamp. Call this before hashing.
 
     A write through a memory map changes the ctime only if the page was clean, so this flushes the
     file's dirty pages.
     """
     try:
         with Path(stamp.path).open("rb", buffering=0) as file:
-            kind = _file_system(file.fileno())
-            # Elsewhere than on Lustre, whole seconds are the mark of a tool that builds images.
-            if kind not in _KEEP_CTIME or (stamp.has_coarse_ctime and kind != "lustre"):
+            fs_type = _file_system_type(file.fileno())
+            # Except on Lustre, a ctime in whole seconds indicates that an image builder set it.
+            if fs_type not in _KEEP_CTIME or (stamp.has_coarse_ctime and fs_type != "lustre"):
                 return False
             if not os.fstatvfs(file.fileno()).f_flag & os.ST_RDONLY:
                 os.fdatasync(file.fileno())
@@ -61,8 +62,8 @@ def can_remember(stamp: FileStamp) -> bool:
     return True
 
 
-def remember(files: dict[FileStamp, dict[str, str]]) -> None:
-    """Store the digests of each file."""
+def put(files: dict[FileStamp, dict[str, str]]) -> None:
+    """Store each file's tensor digests. A failure is logged and not raised."""
     if not files:
         return
     try:
@@ -78,7 +79,10 @@ def remember(files: dict[FileStamp, dict[str, str]]) -> None:
 
 
 def _entry_path(stamp: FileStamp) -> Path:
-    """Raises `OSError` unless only this user can write the folder: an entry is trusted."""
+    """Return the path of the stamp's entry, creating the cache folder if needed.
+
+    Entries are trusted, so this raises `OSError` if another user can write to the folder.
+    """
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(base, "ascend-store", "digests")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -89,6 +93,7 @@ def _entry_path(stamp: FileStamp) -> Path:
 
 
 def _prune(folder: Path) -> None:
+    """Delete the least recently used entries, down to half the limit, if there are too many."""
     entries = list(folder.iterdir())
     if len(entries) > _MAX_ENTRIES:
         with suppress(FileNotFoundError):  # another engine is pruning
@@ -97,7 +102,7 @@ def _prune(folder: Path) -> None:
                 entry.unlink()
 
 
-def _file_system(descriptor: int) -> str:
+def _file_system_type(descriptor: int) -> str:
     """Return the type of the file system that an open file is on, or "" if it is unknown."""
     mount = re.search(r"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{descriptor}").read_text())
     mounts = Path("/proc/self/mountinfo").read_text(errors="replace")

@@ -1,4 +1,4 @@
-"""How to tell that a file has changed, without reading it."""
+"""Detects that a file has changed from its metadata, without reading it."""
 
 import os
 import time
@@ -11,12 +11,15 @@ _NS_PER_S = 10**9
 _FINE_TICK_S = 0.02
 """Linux takes file times from a clock that advances at least every 10 ms."""
 _COARSE_TICK_S = 2.0
-"""The longest step of a file system that stores whole seconds."""
+"""The coarsest timestamp resolution of a file system that stores whole seconds."""
 _MAX_CLOCK_SKEW_S = 3600
 
 
 class FileStamp(NamedTuple):
-    """What a rewrite of a file changes. A program can restore the mtime, but not the ctime."""
+    """The metadata that changes when a file is rewritten.
+
+    It includes the ctime, because a program can restore the mtime but not the ctime.
+    """
 
     path: str
     inode: int
@@ -26,7 +29,8 @@ class FileStamp(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> "FileStamp":
-        # Opening the file makes NFS ask its server, where `stat` may answer from a cache.
+        """Return the file's current stamp, with symbolic links resolved."""
+        # Opening the file makes NFS query its server. A plain `stat` may return cached attributes.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             stat = os.fstat(descriptor)
@@ -37,14 +41,15 @@ class FileStamp(NamedTuple):
 
     @property
     def has_coarse_ctime(self) -> bool:
+        """Whether the ctime is a whole number of seconds."""
         return self.ctime_ns % _NS_PER_S == 0
 
 
 def wait_for_next_tick(stamps: Iterable[FileStamp]) -> None:
-    """Sleep until any further write to these files must give them another ctime.
+    """Sleep until any further write to these files is certain to change their ctime.
 
     Two writes within one tick of the file system's clock leave the same stamp. This sleeps for a
-    whole tick, because a file server's clock cannot be compared closely with ours.
+    whole tick, because a file server's clock cannot be compared precisely with the local one.
     """
     recent_ns = time.time_ns() - _MAX_CLOCK_SKEW_S * _NS_PER_S
     if recent := [stamp for stamp in stamps if stamp.ctime_ns > recent_ns]:
@@ -53,13 +58,16 @@ def wait_for_next_tick(stamps: Iterable[FileStamp]) -> None:
 
 
 def changed_since(files: Sequence[Path], time_ns: int) -> bool:
-    """Return whether these paths may have led to other bytes at that Unix time."""
+    """Return whether any of these files may have changed after the Unix time `time_ns`.
+
+    That includes the replacement of a symbolic link or a parent folder on the file's path.
+    """
     paths = {path for file in files for path in (file.absolute(), file.resolve())}
     paths |= {parent for path in paths for parent in path.parents}
     for path in paths:
         stat = path.lstat()
-        # A folder that has only gained or lost an entry has the two times alike.
-        is_news = not S_ISDIR(stat.st_mode) or stat.st_ctime_ns != stat.st_mtime_ns
-        if is_news and stat.st_ctime_ns > time_ns:
+        # Ignore a folder whose ctime equals its mtime: it has only gained or lost an entry.
+        is_relevant = not S_ISDIR(stat.st_mode) or stat.st_ctime_ns != stat.st_mtime_ns
+        if is_relevant and stat.st_ctime_ns > time_ns:
             return True
     return False

@@ -1,4 +1,4 @@
-"""A digest of the code that a model brings with it, which no release of an engine covers."""
+"""Hashes the code that comes with a model, and that no engine version therefore identifies."""
 
 import hashlib
 import inspect
@@ -24,8 +24,8 @@ _CONFIGS = ("config.json", "*processor_config.json")
 
 def model_classes(models: Iterable["torch.nn.Module"]) -> set[type]:
     """Return the classes of these models' modules, with their bases. This reads no file."""
-    kinds = {type(module) for model in models for module in model.modules()}
-    return {base for kind in kinds for base in kind.__mro__}
+    module_classes = {type(module) for model in models for module in model.modules()}
+    return {base for cls in module_classes for base in cls.__mro__}
 
 
 def model_code_fields(
@@ -36,18 +36,18 @@ def model_code_fields(
 ) -> dict[str, object]:
     """Return the namespace fields `model_code` and `transformers_version`, where they apply.
 
-    `versioned_packages` are those whose release is in the namespace already, such as "vllm".
-    `remote_code_folders` are the model's folders if `trust_remote_code` is on: their configs name
-    code that runs in other processes too, such as an image processor.
+    `versioned_packages` are skipped, because their version is already in the namespace, as that of
+    "vllm" is. `remote_code_folders` are the model's folders if `trust_remote_code` is on. Their
+    configs can name code that runs in other processes, such as an image processor.
 
-    This blocks while it reads files. It raises `UnreadableWeightsError` if it cannot, or if a
-    package's source has changed since `loaded_after_ns`, a Unix time from before its import.
+    This blocks while it reads files. It raises `UnreadableWeightsError` if it cannot read them, or
+    if a package's source has changed since `loaded_after_ns`, a Unix time from before its import.
     """
     fields: dict[str, object] = {}
     skipped = {"torch", "transformers", *versioned_packages, *sys.stdlib_module_names}
     by_package: dict[str, list[type]] = {}
-    for kind in classes:
-        by_package.setdefault(kind.__module__.partition(".")[0], []).append(kind)
+    for cls in classes:
+        by_package.setdefault(cls.__module__.partition(".")[0], []).append(cls)
     if "transformers" in by_package:
         fields["transformers_version"] = sys.modules["transformers"].__version__
     parts: set[str] = set()
@@ -55,12 +55,12 @@ def model_code_fields(
         for folder in remote_code_folders:
             parts.update(map(_file_digest, _with_imports(_auto_map_files(folder))))
         for package in by_package.keys() - skipped:
-            kinds = by_package[package]
+            package_classes = by_package[package]
             if package == _REMOTE_CODE:
-                files = _with_imports(Path(inspect.getfile(kind)) for kind in kinds)
+                files = _with_imports(Path(inspect.getfile(cls)) for cls in package_classes)
             else:
                 files = _package_files(package)
-            parts.update(map(_file_digest, files), map(_class_digest, kinds))
+            parts.update(map(_file_digest, files), map(_class_digest, package_classes))
             # Transformers copies remote code while it loads it, so those files are always new.
             if (
                 package != _REMOTE_CODE
@@ -76,19 +76,24 @@ def model_code_fields(
 
 
 def _auto_map_files(folder: Path) -> Iterator[Path]:
-    """Yield the files of the config and processor classes that a model's configs name.
+    """Yield the source files of the config and processor classes in the model's `auto_map`.
 
-    A model class counts only if it is loaded, since an engine may use its own in its place.
+    Model classes are skipped here. They are hashed only if they were loaded, since an engine may
+    use its own implementation instead.
     """
     for config in (path for pattern in _CONFIGS for path in folder.glob(pattern)):
-        for auto_class, named in (json.loads(config.read_bytes()).get("auto_map") or {}).items():
+        for auto_class, references in (
+            json.loads(config.read_bytes()).get("auto_map") or {}
+        ).items():
             if auto_class.startswith(("AutoModel", "AutoTokenizer")):
                 continue
-            for reference in filter(None, [named] if isinstance(named, str) else named):
+            for reference in filter(
+                None, [references] if isinstance(references, str) else references
+            ):
                 repository, _, name = reference.rpartition("--")
                 file = name.rpartition(".")[0] + ".py"
                 try:
-                    source = local_folder(repository, landmarks=[file]) if repository else folder
+                    source = local_folder(repository, marker_files=[file]) if repository else folder
                 except UnreadableWeightsError:
                     continue  # it was never downloaded, so it does not run
                 if (source / file).exists():
@@ -96,7 +101,7 @@ def _auto_map_files(folder: Path) -> Iterator[Path]:
 
 
 def _with_imports(files: Iterable[Path]) -> list[Path]:
-    """Return these files of remote code, and all that they import from their repository."""
+    """Return these remote code files, plus every file that they import from their repository."""
     found = set(files)
     for file in list(found):
         from transformers.dynamic_module_utils import get_relative_import_files
@@ -118,23 +123,23 @@ def _file_digest(path: Path) -> str:
     return digest(path.name, hashlib.sha256(path.read_bytes()).hexdigest())
 
 
-def _class_digest(kind: type) -> str:
-    """Digest the methods as they were imported. Their file may have been edited since."""
-    members = {name: getattr(member, "__func__", member) for name, member in vars(kind).items()}
+def _class_digest(cls: type) -> str:
+    """Hash the bytecode of a class's methods, since its file may have changed after the import."""
+    members = {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
     methods = {
-        name: _describe(getattr(inspect.unwrap(member), "__code__", None))
+        name: _bytecode_as_json(getattr(inspect.unwrap(member), "__code__", None))
         for name, member in members.items()
         if inspect.isfunction(member)
     }
-    return digest(kind.__qualname__, methods)
+    return digest(cls.__qualname__, methods)
 
 
-def _describe(constant: object) -> object:
+def _bytecode_as_json(constant: object) -> object:
     """Return bytecode or one of its constants as JSON values, with no path and no line number."""
     if isinstance(constant, CodeType):
-        return [constant.co_code.hex(), constant.co_names, _describe(constant.co_consts)]
+        return [constant.co_code.hex(), constant.co_names, _bytecode_as_json(constant.co_consts)]
     if isinstance(constant, tuple):
-        return [_describe(item) for item in constant]
+        return [_bytecode_as_json(item) for item in constant]
     if isinstance(constant, frozenset):
         return sorted(map(repr, constant))
     return repr(constant)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.core.namespace import digest
-from ascend_store.engines.fingerprint.weight_digest import checkpoint_digest, weight_files
+from ascend_store.engines.fingerprint.weight_digest import weight_files, weight_files_digest
 from ascend_store.engines.hugging_face import local_folder
 
 _FOLDER_FORMATS = {"auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "mistral", "pt"}
@@ -16,6 +16,8 @@ _FOLDER_FORMATS |= {"npcache", "runai_streamer", "sharded_state", "bitsandbytes"
 
 
 class WeightSource(NamedTuple):
+    """One location from which an engine loads weights."""
+
     name: str
     """A folder, or a repository of the Hugging Face hub."""
     revision: str | None = None
@@ -24,13 +26,13 @@ class WeightSource(NamedTuple):
     """The commit from which the engine read a repository's config, if that is known."""
     subfolder: str = ""
     patterns: tuple[str, ...] = ()
-    """The globs that pick the files, in place of the usual ones."""
+    """Glob patterns that select the weight files. If empty, `weight_files` selects them."""
 
 
-def further_sources(model: object, main: WeightSource) -> list[WeightSource]:
-    """Return the sources that a loaded model names itself. This reads no file.
+def secondary_sources(model: object, main: WeightSource) -> list[WeightSource]:
+    """Return the additional weight sources that a loaded model declares. This reads no file.
 
-    Ultravox, for one, takes its whole language model from another repository.
+    Ultravox, for example, loads its whole language model from another repository.
     """
     sources = []
     if patterns := getattr(model, "allow_patterns_overrides", None):
@@ -50,25 +52,34 @@ def further_sources(model: object, main: WeightSource) -> list[WeightSource]:
 def sources_digest(
     sources: Iterable[WeightSource], download_dir: str | None, loaded_after_ns: int | None
 ) -> str:
-    """Return the `checkpoint_digest` of each source. This blocks while it reads."""
+    """Return the sources' `weight_files_digest`s, joined by spaces. This blocks while it reads.
+
+    Raises `UnreadableWeightsError` if a source is not a local folder or has changed during
+    start-up.
+    """
     digests, hashed = [], set[Path]()
     for source in sources:
         if source.load_format not in _FOLDER_FORMATS:
-            raise UnreadableWeightsError(f"load format {source.load_format!r} reads no folder")
+            raise UnreadableWeightsError(
+                f"load format {source.load_format!r} does not read the model's folder"
+            )
         folder = local_folder(source.name, source.revision, download_dir)
-        # A snapshot of the hub's never changes, but which one a branch names does.
+        # A Hugging Face snapshot never changes, but a branch can move to another snapshot.
         is_snapshot = not Path(source.name).expanduser().is_dir()
         if is_snapshot and source.commit not in (None, folder.name):
             raise UnreadableWeightsError(f"the files in {folder} changed while the engine started")
-        files = _files(source, folder / source.subfolder)
+        files = _source_files(source, folder / source.subfolder)
         if not hashed.issuperset(files):
-            digests.append(checkpoint_digest(files, None if is_snapshot else loaded_after_ns))
+            digests.append(weight_files_digest(files, None if is_snapshot else loaded_after_ns))
             hashed.update(files)
     return " ".join(digests)
 
 
 def processor_digest(folder: Path) -> str:
-    """An image's hash covers its pixels, and not how the model's processor scales them."""
+    """Return a digest of the configs of the model's media processors.
+
+    An image's own hash covers its pixels, but not how the processor resizes or normalises them.
+    """
     try:
         files = sorted(folder.glob("*processor_config.json"))
         return digest([json.loads(path.read_bytes()) for path in files])
@@ -76,7 +87,7 @@ def processor_digest(folder: Path) -> str:
         raise UnreadableWeightsError(f"cannot read the processor in {folder}: {error}") from None
 
 
-def _files(source: WeightSource, folder: Path) -> list[Path]:
+def _source_files(source: WeightSource, folder: Path) -> list[Path]:
     if not source.patterns:
         return weight_files(folder, prefer_pickles=source.load_format in ("pt", "npcache"))
     files = sorted({path for pattern in source.patterns for path in folder.glob(pattern)})

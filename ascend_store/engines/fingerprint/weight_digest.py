@@ -1,4 +1,4 @@
-"""A digest of every byte of a checkpoint, whatever its path and however it is sharded."""
+"""Hashes every byte of a model's weights, independently of their path and of file sharding."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from ascend_store.engines.fingerprint.files import (
 from ascend_store.utils.threads import parallel_map
 
 NUM_THREADS = 8
-"""An NVMe drive or a file server reaches its speed only with several reads in flight."""
+"""An NVMe drive or a file server reaches full throughput only with several reads in flight."""
 _CHUNK_BYTES = 64 << 20
 """A tensor is hashed in chunks of this size, in parallel. It is part of the digest's definition."""
 _READ_BYTES = 4 << 20
@@ -32,17 +32,21 @@ _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "scaler", "rng_sta
 
 
 class _Tensor(NamedTuple):
-    """A range of a file. A PyTorch file counts as one tensor, since only torch can parse it."""
+    """One tensor's byte range in a file.
+
+    A PyTorch pickle file counts as one tensor, since only torch can parse it.
+    """
 
     name: str
-    form: object
+    description: object
+    """What is hashed along with the bytes, such as the dtype and the shape."""
     start: int
     stop: int
 
 
 def weight_files(folder: Path, prefer_pickles: bool = False) -> list[Path]:
     """Return the files in a model's or an adapter's folder that an engine may load."""
-    with _reading(folder):
+    with _translate_errors(folder):
         tensors = {*folder.glob("*.safetensors"), *_indexed_files(folder)}
         tensors = {path for path in tensors if path.exists()}
         pickles = {
@@ -57,26 +61,27 @@ def weight_files(folder: Path, prefer_pickles: bool = False) -> list[Path]:
     return sorted(files)
 
 
-def checkpoint_digest(files: Sequence[Path], loaded_after_ns: int | None = None) -> str:
-    """Return a digest of each tensor's name, type, shape and bytes.
+def weight_files_digest(files: Sequence[Path], loaded_after_ns: int | None = None) -> str:
+    """Return a digest of every tensor's name, dtype, shape and bytes in these weight files.
 
-    This blocks while it reads the files whose digests it does not remember. Call it once the engine
-    has loaded them, with a Unix time from before the load. It raises `UnreadableWeightsError` if
-    they are damaged, or have changed between that time and the end of hashing.
+    This blocks while it reads the files that are not in the digest cache. Call it after the engine
+    has loaded the files, with `loaded_after_ns` set to a Unix time from before the load. It raises
+    `UnreadableWeightsError` if they are corrupt, or changed between that time and the end of
+    hashing.
     """
     folder = files[0].parent
-    with _reading(folder):
+    with _translate_errors(folder):
         stamps = [FileStamp.of(path) for path in files]
-        known = {stamp: digest_cache.recall(stamp) for stamp in stamps}
-        unknown = {s: path for s, path in zip(stamps, files, strict=True) if known[s] is None}
-        lasting = [stamp for stamp in unknown if digest_cache.can_remember(stamp)]
-        wait_for_next_tick(unknown)
-        hashed = _hash_files(unknown)
-        contents = [known[stamp] or hashed.get(stamp, {}) for stamp in stamps]
+        cached = {stamp: digest_cache.get(stamp) for stamp in stamps}
+        uncached = {s: path for s, path in zip(stamps, files, strict=True) if cached[s] is None}
+        cacheable = [stamp for stamp in uncached if digest_cache.is_cacheable(stamp)]
+        wait_for_next_tick(uncached)
+        hashed = _hash_files(uncached)
+        contents = [cached[stamp] or hashed.get(stamp, {}) for stamp in stamps]
         result = _combine(files, contents)
         if stamps != [FileStamp.of(path) for path in files]:
             raise UnreadableWeightsError(f"the files in {folder} changed while they were hashed")
-        digest_cache.remember({stamp: hashed[stamp] for stamp in lasting})
+        digest_cache.put({stamp: hashed[stamp] for stamp in cacheable})
         sources = [*files, *folder.glob(_INDEXES)]
         if loaded_after_ns is not None and changed_since(sources, loaded_after_ns):
             raise UnreadableWeightsError(f"the files in {folder} changed while the engine started")
@@ -84,7 +89,8 @@ def checkpoint_digest(files: Sequence[Path], loaded_after_ns: int | None = None)
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def _translate_errors(folder: Path) -> Iterator[None]:
+    """Turn any error from reading or parsing a weight file into `UnreadableWeightsError`."""
     bad_file = (OSError, ValueError, OverflowError, RecursionError)
     unexpected_json = (KeyError, TypeError, AttributeError)
     try:
@@ -94,12 +100,17 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def _indexed_files(folder: Path) -> set[Path]:
+    """Return the files that the folder's safetensors indexes list."""
     indexes = [json.loads(index.read_bytes()) for index in folder.glob(_INDEXES)]
     return {folder / name for index in indexes for name in index["weight_map"].values()}
 
 
 def _combine(files: Sequence[Path], contents: list[dict[str, str]]) -> str:
-    """Leave the file names out, unless they decide which of the tensors an engine loads."""
+    """Combine the tensor digests of all files into one digest.
+
+    File names are left out, unless they can determine which tensors an engine loads: when two files
+    have a tensor of the same name, or when an index omits one of the files.
+    """
     names = [name for content in contents for name in content if not name.startswith(_METADATA)]
     indexed = _indexed_files(files[0].parent)
     if len(set(names)) == len(names) and (not indexed or indexed >= set(files)):
@@ -129,7 +140,7 @@ def _hash_files(files: dict[FileStamp, Path]) -> dict[FileStamp, dict[str, str]]
     hashes = dict(zip(chunks, parallel_map(hash_chunk, chunks, NUM_THREADS), strict=True))
     return {
         stamp: {
-            tensor.name: digest(tensor.form, [hashes[c] for c in chunks_of(stamp, tensor)])
+            tensor.name: digest(tensor.description, [hashes[c] for c in chunks_of(stamp, tensor)])
             for tensor in tensors[stamp]
         }
         for stamp in files
@@ -137,7 +148,10 @@ def _hash_files(files: dict[FileStamp, Path]) -> dict[FileStamp, dict[str, str]]
 
 
 def _hash_range(path: str, start: int, stop: int, buffer: memoryview) -> str:
-    """Read with `preadv`: a memory map would kill the engine if the file were cut short."""
+    """Hash a byte range of a file.
+
+    This reads with `preadv`. With a memory map, truncating the file would crash the engine.
+    """
     hasher, descriptor = xxhash.xxh3_128(), os.open(path, os.O_RDONLY)
     try:
         while start < stop:
@@ -161,7 +175,7 @@ def _list_tensors(path: Path, file_bytes: int) -> list[_Tensor]:
             raise ValueError(f"{path.name} is not a safetensors file")
         header = dict(json.loads(file.read(header_bytes)))
     metadata, tensors = header.pop(_METADATA, None) or {}, []
-    if "tensor_names" in metadata:  # torchao says there how its tensors are quantised
+    if "tensor_names" in metadata:  # torchao stores its quantisation scheme there
         tensors += [_Tensor(f"{_METADATA}.{key}", text, 0, 0) for key, text in metadata.items()]
     for name, entry in header.items():
         start, stop = (8 + header_bytes + offset for offset in entry["data_offsets"])

@@ -1,4 +1,4 @@
-"""What decides the KV of a Transformers model that its owner may change at any time."""
+"""Fingerprints a Transformers model in memory, which the program may modify at any time."""
 
 import logging
 import secrets
@@ -24,25 +24,35 @@ logger = logging.getLogger(__name__)
 
 
 class ModelState:
-    """One state of a model, which is hashed in the background. Any change calls for a new one."""
+    """A snapshot of a model's identity: its config, its code and its weights.
+
+    The code and the weights are hashed in the background. If the model changes, make a new
+    snapshot.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model, self.started_at = model, time.monotonic()
-        self._fields, self._signs = _quick_fields(model), _signs_of_change(model)
+        self._fields, self._change_markers = (
+            _config_and_runtime_fields(model),
+            _change_markers(model),
+        )
         self._weights = LiveDigest([model], all_buffers=True)
         classes = model_classes([model]) | set(type(model.config).__mro__)
         self._code = in_background(partial(model_code_fields, classes, ()))
         self._identity: dict[str, object] | None = None
 
     def is_current(self) -> bool:
-        """Return whether the model is still in this state."""
+        """Return whether the model is unchanged since this snapshot was made."""
         model = self._model
-        return self._signs == _signs_of_change(model) and self._fields == _quick_fields(model)
+        return self._change_markers == _change_markers(
+            model
+        ) and self._fields == _config_and_runtime_fields(model)
 
     def identity(self, timeout_s: float) -> dict[str, object] | None:
-        """Return the model's fields for a `Store`, or None if they have not come in time.
+        """Return the `model` argument for a `Store`, or None if hashing does not end in time.
 
-        They may be of a mix of two states, unless `is_current` is true afterwards.
+        The result is valid only if `is_current` is still true afterwards, since the model may have
+        changed during hashing.
         """
         if self._identity is None:
             futures: list[Future[Any]] = [self._weights.future, self._code]
@@ -57,16 +67,22 @@ class ModelState:
         return self._identity
 
     def close(self) -> None:
+        """Stop hashing the weights."""
         self._weights.cancel()
 
 
-def _signs_of_change(model: PreTrainedModel) -> object:
-    """Torch counts most writes. The checksum sees the others, such as those through `.data`."""
+def _change_markers(model: PreTrainedModel) -> object:
+    """Return a cheap value that changes when the model's weights or classes do.
+
+    Torch's version counters catch most writes. The checksum catches the others, such as writes
+    through `.data`.
+    """
     stamp = weights_stamp(weight_tensors(model, all_buffers=True))
     return stamp, checksum_weights(model, all_buffers=True), model_classes([model])
 
 
-def _quick_fields(model: PreTrainedModel) -> dict[str, object]:
+def _config_and_runtime_fields(model: PreTrainedModel) -> dict[str, object]:
+    """Return the namespace fields that need no hashing."""
     devices = sorted({parameter.device.type for parameter in model.parameters()})
     return config_fields(model.config.to_dict()) | {
         "name": type(model).__name__,

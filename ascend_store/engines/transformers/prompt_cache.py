@@ -21,11 +21,11 @@ from ascend_store.settings import load_settings
 logger = logging.getLogger(__name__)
 
 _RESTORE_WAIT_S = 2.0
-"""For so long after hashing began, a restore waits for the digest instead of missing."""
+"""Until this long after hashing began, `restore` waits for the digest instead of missing."""
 _SAVE_WAIT_S = 60.0
 _BLOCK_SIZE = 16
-_ATTENTION = {DynamicLayer, DynamicSlidingWindowLayer}
-"""Given a plain `DynamicCache`, a window layer keeps every token, and its mask does the rest."""
+_SUPPORTED_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
+"""In a plain `DynamicCache`, a sliding-window layer keeps every token and relies on its mask."""
 _MEDIA_TOKEN = re.compile(
     r'"(?:image|img|video|audio|sound)(?:_context|_latent|_prompt)?_token_(?:id|index)": (\d+)'
 )
@@ -33,54 +33,70 @@ _DROPOUT = re.compile(r'"\w*(?:drop|jitter)\w*": ([\d.e-]+)')
 
 
 class PromptCache:
-    """For one sequence of text tokens at a time, on a model whose layers are all attention."""
+    """Saves and restores a model's KV cache, for one sequence of text tokens at a time.
+
+    All of the model's layers must be causal attention. Other models raise `UnsupportedError`.
+    """
 
     def __init__(self, model: PreTrainedModel, **settings: object) -> None:
         _check_supported(model)
-        load_settings(settings)  # to refuse a bad one now
+        load_settings(settings)  # raise for an invalid setting here, and not at the first use
         self._model, self._settings = model, settings
         config = model.config.to_json_string(use_diff=False)
         self._media_tokens = torch.tensor([int(token) for token in _MEDIA_TOKEN.findall(config)])
         self._has_dropout = any(map(float, _DROPOUT.findall(config)))
-        self._shifters: list[Any] = [m for m in model.modules() if hasattr(m, "rope_deltas")]
-        """After an image, Qwen-VL and its like shift the positions behind any cache with tokens."""
+        self._rope_delta_modules: list[Any] = [
+            m for m in model.modules() if hasattr(m, "rope_deltas")
+        ]
+        """The modules of models like Qwen-VL that keep a position offset after an image.
+
+        They apply that offset whenever the cache is not empty, so `restore` clears it.
+        """
         probe = DynamicCache()
         with torch.no_grad():
             one_token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
             model(one_token, cache=probe, use_cache=True)
-        self._like = _tensors(probe)
-        if not self._like or any(t is None or t.shape[::2] != (1, 1) for t in self._like):
+        self._templates = _tensors(probe)
+        """The K and V of each layer for one token, which give the shapes, dtypes and devices."""
+        if not self._templates or any(t is None or t.shape[::2] != (1, 1) for t in self._templates):
             raise UnsupportedError(f"{type(model).__name__} does not keep keys and values by token")
         self._state = ModelState(model)
-        self._begun_under: WeakKeyDictionary[DynamicCache, ModelState] = WeakKeyDictionary()
-        self._loaded_in: WeakKeyDictionary[DynamicCache, int] = WeakKeyDictionary()
+        self._state_of_cache: WeakKeyDictionary[DynamicCache, ModelState] = WeakKeyDictionary()
+        self._epoch_of_cache: WeakKeyDictionary[DynamicCache, int] = WeakKeyDictionary()
         self._store: Store | None = None
-        self._identity: dict[str, object] | None = None  # that of the store
+        # the identity that `_store` was opened with
+        self._identity: dict[str, object] | None = None
         self._is_closed = False
 
     def restore(self, tokens: torch.Tensor | list[int]) -> DynamicCache:
-        """A cache of the longest stored prefix, perhaps empty, to pass as `cache`."""
+        """Return a cache with the longest stored prefix of `tokens`, to pass to the model.
+
+        The cache is empty on a miss.
+        """
         if not self._state.is_current():
             self._state.close()
             self._state = ModelState(self._model)
-        ids, cache = self._text(tokens), DynamicCache()
-        self._begun_under[cache] = self._state
-        for module in self._shifters:
+        ids, cache = self._text_token_ids(tokens), DynamicCache()
+        self._state_of_cache[cache] = self._state
+        for module in self._rope_delta_modules:
             module.rope_deltas = None
         if len(ids) <= _BLOCK_SIZE:
             return cache
-        if (store := self._open(_RESTORE_WAIT_S)) is None:
+        if (store := self._open_store(_RESTORE_WAIT_S)) is None:
             return cache
-        tensors = [t.new_empty(1, t.shape[1], len(ids), t.shape[3]) for t in self._like]
-        if num_hit := store.load(ids, [[_blocks(tensor) for tensor in tensors]]):
-            self._loaded_in[cache] = store.epoch
+        tensors = [t.new_empty(1, t.shape[1], len(ids), t.shape[3]) for t in self._templates]
+        if num_hit := store.load(ids, [[_as_blocks(tensor) for tensor in tensors]]):
+            self._epoch_of_cache[cache] = store.epoch
             for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
                 cache.update(keys[:, :, :num_hit], values[:, :, :num_hit], layer)
         return cache
 
     def save(self, tokens: torch.Tensor | list[int], cache: DynamicCache) -> bool:
-        """Store what `cache` has of these tokens. False if the pool could not take it all."""
-        ids, length = self._text(tokens), cache.get_seq_length()
+        """Store the KV that `cache` has for `tokens`. Return whether the pool accepted all of it.
+
+        `cache` must come from `restore`.
+        """
+        ids, length = self._text_token_ids(tokens), cache.get_seq_length()
         if self._model.training and self._has_dropout:
             raise UnsupportedError("in training mode, dropout makes the cache random: call eval()")
         if length > len(ids):
@@ -88,22 +104,23 @@ class PromptCache:
         if length < _BLOCK_SIZE:
             return True
         tensors = _tensors(cache)
-        shapes = [(1, t.shape[1], length, t.shape[3]) for t in self._like]
-        if cache not in self._begun_under or [tuple(t.shape) for t in tensors] != shapes:
+        shapes = [(1, t.shape[1], length, t.shape[3]) for t in self._templates]
+        if cache not in self._state_of_cache or [tuple(t.shape) for t in tensors] != shapes:
             raise UnsupportedError(
                 "the cache is not one whole sequence of this model: start from restore(), "
                 "with no batch and no beams"
             )
-        if self._begun_under[cache] is not self._state or not self._state.is_current():
-            return False  # nobody knows which weights computed it
-        if any(m.rope_deltas is not None and m.rope_deltas.any() for m in self._shifters):
+        if self._state_of_cache[cache] is not self._state or not self._state.is_current():
+            return False  # the model has changed since `restore`
+        if any(m.rope_deltas is not None and m.rope_deltas.any() for m in self._rope_delta_modules):
             return False  # the model has seen an image since the restore
-        if (store := self._open(_SAVE_WAIT_S)) is None:
+        if (store := self._open_store(_SAVE_WAIT_S)) is None:
             return False
-        blocks = [_blocks(tensor.contiguous()) for tensor in tensors]
-        return store.save(ids[:length], [blocks], epoch=self._loaded_in.get(cache))
+        blocks = [_as_blocks(tensor.contiguous()) for tensor in tensors]
+        return store.save(ids[:length], [blocks], epoch=self._epoch_of_cache.get(cache))
 
     def close(self) -> None:
+        """Stop hashing the model, and disconnect from the pool."""
         self._is_closed = True
         self._state.close()
         if self._store is not None:
@@ -115,16 +132,21 @@ class PromptCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _text(self, tokens: torch.Tensor | list[int]) -> torch.Tensor:
-        ids = _sequence(tokens).cpu()
+    def _text_token_ids(self, tokens: torch.Tensor | list[int]) -> torch.Tensor:
+        """Return the tokens as one sequence on the CPU. Raise if any is a media placeholder."""
+        ids = _as_sequence(tokens).cpu()
         if torch.isin(ids, self._media_tokens).any():
             raise UnsupportedError(
-                "these tokens stand for an image, a video or a sound, and do not say which"
+                "the tokens include a placeholder for an image, a video or audio, "
+                "whose content the pool cannot identify"
             )
         return ids
 
-    def _open(self, wait_s: float) -> Store | None:
-        """Return the store for the model's state, unless hashing that takes longer than this."""
+    def _open_store(self, wait_s: float) -> Store | None:
+        """Return the store for the model's current state, or None if its digest is not ready.
+
+        This waits until at most `wait_s` after hashing began.
+        """
         if self._is_closed:
             raise StoreError("this store is closed")
         identity = self._state.identity(self._state.started_at + wait_s - time.monotonic())
@@ -132,7 +154,7 @@ class PromptCache:
             logger.warning("the pool is not used yet: the model's weights are still being hashed")
             return None
         if identity != self._identity:
-            if not self._state.is_current():  # another thread wrote to it while it was hashed
+            if not self._state.is_current():  # another thread changed the model during hashing
                 return None
             if self._store is not None:
                 self._store.close()
@@ -143,15 +165,19 @@ class PromptCache:
 
 
 def _check_supported(model: PreTrainedModel) -> None:
+    """Raise `UnsupportedError` unless a prefix's KV can be reused for this model."""
     name, config = type(model).__name__, model.config.get_text_config().to_dict()
     rope = json.dumps([config.get("rope_parameters"), config.get("rope_scaling")])
     if model.config.is_encoder_decoder:
         obstacle = "it has an encoder"
-    elif other := {type(layer) for layer in DynamicCache(config=model.config).layers} - _ATTENTION:
+    elif (
+        other := {type(layer) for layer in DynamicCache(config=model.config).layers}
+        - _SUPPORTED_LAYERS
+    ):
         obstacle = f"it has layers of {other.pop().__name__}; use vLLM for those"
     elif '"dynamic"' in rope or '"longrope"' in rope:
         obstacle = "its rotary scaling makes a token's KV depend on the prompt's length"
-    elif _looks_ahead(model, config):
+    elif _is_non_causal(model, config):
         obstacle = "its attention makes a token's KV depend on the tokens after it"
     elif getattr(model, "peft_config", None):
         obstacle = "it has PEFT adapters; merge them first"
@@ -160,8 +186,11 @@ def _check_supported(model: PreTrainedModel) -> None:
     raise UnsupportedError(f"the pool cannot store the cache of {name}: {obstacle}")
 
 
-def _looks_ahead(model: PreTrainedModel, config: dict[str, Any]) -> bool:
-    """BERT's family is causal only with `is_decoder`, which GPT-NeoX has too, and ignores."""
+def _is_non_causal(model: PreTrainedModel, config: dict[str, Any]) -> bool:
+    """Return whether a token attends to later tokens.
+
+    BERT-like models are causal only with `is_decoder`. GPT-NeoX has that key too, and ignores it.
+    """
     has_causal_layer = any(getattr(module, "is_causal", False) for module in model.modules())
     return bool(
         config.get("use_bidirectional_attention") in (True, "all")
@@ -172,17 +201,19 @@ def _looks_ahead(model: PreTrainedModel, config: dict[str, Any]) -> bool:
 
 
 def _tensors(cache: DynamicCache) -> list[torch.Tensor]:
+    """Return the cache's tensors in the order K0, V0, K1, V1, and so on."""
     layers: list[Any] = cache.layers
     return [tensor for layer in layers for tensor in (layer.keys, layer.values)]
 
 
-def _blocks(tensor: torch.Tensor) -> torch.Tensor:
-    """[1, heads, tokens, size] seen as [blocks, heads, tokens of a block, size]."""
+def _as_blocks(tensor: torch.Tensor) -> torch.Tensor:
+    """View [1, heads, tokens, head size] as [blocks, heads, block size, head size]."""
     whole = tensor[0, :, : tensor.shape[2] // _BLOCK_SIZE * _BLOCK_SIZE]
     return torch.unflatten(whole, 1, (-1, _BLOCK_SIZE)).transpose(0, 1)
 
 
-def _sequence(tokens: torch.Tensor | list[int]) -> torch.Tensor:
+def _as_sequence(tokens: torch.Tensor | list[int]) -> torch.Tensor:
+    """Return the tokens as a 1-D tensor. A batch of one sequence is accepted too."""
     ids = torch.as_tensor(tokens)
     if ids.ndim == 2 and len(ids) == 1:
         return ids[0]

@@ -1,4 +1,4 @@
-"""vLLM's block manager, as the store scheduler needs it."""
+"""Gives the store scheduler access to vLLM's block tables and block refcounts."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,16 +21,19 @@ if TYPE_CHECKING:
 class EngineBlocks:
     """Reads the block tables of requests, and references blocks while they are being saved."""
 
-    def __init__(self, manager: "KVCacheManager", pooled: StoredGroups) -> None:
-        self.manager, self._pooled = manager, pooled
+    def __init__(self, manager: "KVCacheManager", stored: StoredGroups) -> None:
+        self.manager, self._stored = manager, stored
         self.num_blocks: int = manager.block_pool.num_gpu_blocks
         managers = manager.coordinator.single_type_managers
-        self._tables = [managers[i].req_to_blocks for i in pooled.group_ids]
+        self._tables = [managers[i].req_to_blocks for i in stored.group_ids]
         self._checkpoints: Checkpoints = {}
 
     @contextmanager
     def with_checkpoints(self, checkpoints: Checkpoints | None) -> Iterator[None]:
-        """Let `sources` give these blocks, which a later step may reuse unless they are held."""
+        """Let `sources` return this step's detached Mamba checkpoints while the context lasts.
+
+        A later step may reuse their blocks, unless `hold` references them.
+        """
         self._checkpoints = checkpoints or {}
         try:
             yield
@@ -38,25 +41,24 @@ class EngineBlocks:
             self._checkpoints = {}
 
     def hold(self, block_ids: Sequence[int]) -> Release:
-        """Reference these blocks until the result is called.
+        """Increase these blocks' refcounts, and return a function that decreases them again.
 
-        For a block in use, vLLM's `touch` would only raise the refcount, at three times the
-        cost.
+        For a block in use, vLLM's `touch` would do the same at three times the cost.
         """
         pool = self.manager.block_pool
-        every = pool.blocks
+        all_blocks = pool.blocks
         for i in block_ids:
-            block = every[i]
+            block = all_blocks[i]
             if block.ref_cnt:
                 block.ref_cnt += 1
-            else:  # a checkpoint's, which is on the free list already
+            else:  # a detached checkpoint's block, which is already on the free list
                 pool.touch([block])
         return partial(self._release, block_ids)
 
     def _release(self, block_ids: Sequence[int]) -> None:
-        every, unused = self.manager.block_pool.blocks, []
+        all_blocks, unused = self.manager.block_pool.blocks, []
         for i in block_ids:
-            block = every[i]
+            block = all_blocks[i]
             if block.ref_cnt > 1:
                 block.ref_cnt -= 1
             else:
@@ -74,38 +76,41 @@ class EngineBlocks:
         return ids
 
     def sources(self, request: "Request", group: int, start: int, stop: int) -> list[int]:
-        """Return the ids of the blocks to save from. A Mamba block with a mid-block state is
-        ABSENT.
+        """Return the ids of the blocks to save from, from a slice of the request's block table.
+
+        In a Mamba group, an entry is `ABSENT` unless some block holds the state at that block's
+        end.
         """
         ids = self.targets(request, group, start, stop)
-        if self._pooled.spec.groups[group].kind is not Kind.STATE:
+        if self._stored.spec.groups[group].kind is not Kind.STATE:
             return ids
         return [
             block
-            if block != ABSENT and self._ends_block(request, group, at)
+            if block != ABSENT and self._has_state_at_end(request, group, at)
             else self._checkpoint_block(request, group, at)
             for at, block in enumerate(ids, start)
         ]
 
     def _checkpoint_block(self, request: "Request", group: int, index: int) -> int:
-        """Return the block outside the table to which this step writes the state at that end."""
-        of_group = self._checkpoints.get(self._pooled.group_ids[group], {})
-        offset, block_id = of_group.get(request.request_id, (0, ABSENT))
-        end = (index + 1) * self._pooled.spec.groups[group].block_size
+        """Return the detached block that gets the state at block `index`'s end, or `ABSENT`."""
+        by_request = self._checkpoints.get(self._stored.group_ids[group], {})
+        offset, block_id = by_request.get(request.request_id, (0, ABSENT))
+        end = (index + 1) * self._stored.spec.groups[group].block_size
         return block_id if request.num_computed_tokens + offset == end else ABSENT
 
-    def _ends_block(self, request: "Request", group: int, index: int) -> bool:
-        """Return whether a Mamba block has the state at its end. It has whichever was
-        written last.
+    def _has_state_at_end(self, request: "Request", group: int, index: int) -> bool:
+        """Return whether a Mamba block holds the state at its last token.
+
+        A block holds whichever state was written to it last, which may be from the block's middle.
         """
-        block_size = self._pooled.spec.groups[group].block_size
+        block_size = self._stored.spec.groups[group].block_size
         block = self._table(request, group)[index]
         if block.block_hash is not None:  # vLLM itself would serve it to another request
             return bool(block.block_hash_num_tokens == (index + 1) * block_size)
         # Decoding leaves the state at the last boundary that it crossed. A resumed prefill may not.
-        crossed = final_tokens(request) // block_size - 1
+        last_crossed = final_tokens(request) // block_size - 1
         in_output = index >= request.num_prompt_tokens // block_size
-        return bool(index == crossed and in_output and not request.num_preemptions)
+        return bool(index == last_crossed and in_output and not request.num_preemptions)
 
     def _table(self, request: "Request", group: int) -> Sequence["KVCacheBlock"]:
         table: Sequence[KVCacheBlock] = self._tables[group].get(request.request_id, ())

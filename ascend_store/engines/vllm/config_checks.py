@@ -40,8 +40,8 @@ def check_layers(config: "VllmConfig") -> None:
         if is_mla and getattr(getattr(kernel, "q_proj", None), "weight", True) is None:
             raise UnsupportedError(
                 "MLAPO is refused on this kv_consumer: vllm-ascend has dropped the weights that a "
-                "prefill needs, and a hit leaves the end of its prompt to prefill. Give "
-                "--max-num-batched-tokens more than 1024, or on vllm-ascend 0.35 set "
+                "prefill needs, and a hit leaves the end of its prompt to prefill. Set "
+                "--max-num-batched-tokens above 1024, or on vllm-ascend 0.35 set "
                 "mlapo_keep_prefill_weights in --additional-config"
             )
 
@@ -165,8 +165,8 @@ def _check_experts_on_ascend(config: "VllmConfig") -> None:
     ):
         raise UnsupportedError(
             "recompute_scheduler_enable is refused on a data-parallel kv_consumer with experts: a "
-            "replica that prefills what the pool lacks would choose other collectives than its "
-            "peers, and all would hang. Drop the option, or on vllm-ascend 0.35 also set "
+            "replica that prefills what the pool lacks would choose different collectives from "
+            "its peers, and all would hang. Remove the option, or on vllm-ascend 0.35 also set "
             "decoder_append_prefill_enable"
         )
 

@@ -1,4 +1,4 @@
-"""vLLM's connector interface, handed on to the scheduler's side or the worker's."""
+"""Implements vLLM's connector interface, and delegates to the scheduler side or the worker side."""
 
 import logging
 from typing import TYPE_CHECKING, Any
@@ -12,12 +12,12 @@ from ascend_store.core.pages import Tier
 from ascend_store.engines.patching import caller
 from ascend_store.engines.vllm import config_checks
 from ascend_store.engines.vllm.ascend.model_runner import AscendHooks
-from ascend_store.engines.vllm.features.disagg import answer_without_pool
+from ascend_store.engines.vllm.features.disagg import prefill_reply_without_pool
 from ascend_store.engines.vllm.hooks import engine_core
 from ascend_store.engines.vllm.hooks.idle import IdleHooks
 from ascend_store.engines.vllm.kv_layout.groups import (
     StoredGroups,
-    pooled_groups,
+    stored_groups,
     why_backends_allow_no_hits,
     why_no_hits,
 )
@@ -42,8 +42,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# vLLM's own name for a remote store is its last: `p2p` is another engine's memory.
-_SOURCES = {Tier.MEMORY: "host", Tier.DISK: "disk", Tier.BACKEND: "external_unspecified"}
+# The `CacheHitSource` for each tier. vLLM has none for a remote store: its `p2p` means another
+# engine's memory.
+_HIT_SOURCES = {Tier.MEMORY: "host", Tier.DISK: "disk", Tier.BACKEND: "external_unspecified"}
 _Base: Any = release().connector_base()
 
 
@@ -68,10 +69,10 @@ class AscendPoolConnector(AscendHooks, _Base):
         engine_config = vllm_config if parent is None else parent._vllm_config
         config_checks.check_config(engine_config)
         if parent is not None and self._settings.handover:
-            # vLLM's engine dies if two children answer with the same key.
+            # vLLM's engine crashes if two children return the same key in `kv_transfer_params`.
             raise SettingsError(
                 "setting 'handover' is refused in a MultiConnector, where another child may "
-                "answer the same kv_transfer_params: name this connector alone"
+                "return the same kv_transfer_params: use this connector on its own"
             )
         self._position = len(parent._connectors) if parent is not None else 0
         self._scheduler: ConnectorScheduler | None = None
@@ -79,7 +80,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         self._core_hooks: engine_core.EngineCoreHooks | None = None
         self._cache_config = release().cache_config(vllm_config, kv_cache_config)
         obstacle = why_no_hits(vllm_config, self._cache_config)
-        self._pooled = None if obstacle else pooled_groups(vllm_config, self._cache_config)
+        self._stored = None if obstacle else stored_groups(vllm_config, self._cache_config)
         if role is not KVConnectorRole.SCHEDULER:
             config_checks.check_layers(engine_config)
             release().patch_worker()
@@ -92,27 +93,34 @@ class AscendPoolConnector(AscendHooks, _Base):
         # vLLM reads the policy right after this. With Mamba, vllm-ascend allows only `fail`, since
         # vLLM cannot resume such a model from a failed block. The pool fails a load as a whole,
         # before its request has run, so `patch_engine` recomputes it under either policy.
-        fixed = current_platform.device_type == "npu" and vllm_config.model_config.is_hybrid
-        transfer.kv_load_failure_policy = "fail" if fixed else self._settings.on_load_failure
+        must_use_fail_policy = (
+            current_platform.device_type == "npu" and vllm_config.model_config.is_hybrid
+        )
+        transfer.kv_load_failure_policy = (
+            "fail" if must_use_fail_policy else self._settings.on_load_failure
+        )
         self._patcher = new_patcher()
         engine_core.on_handshake(self._patcher, self._on_handshake)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: "KVTransferConfig") -> object:
-        # vLLM asks this while it builds its config: the chance to refuse a setting before the
-        # weights have been loaded.
+        # vLLM calls this while it builds its config, which is the chance to refuse a setting before
+        # the weights are loaded.
         _check_settings(kv_transfer_config)
         return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
-    def on_lookup(cls) -> None:
-        """vLLM looks this class up while it builds its config, before it loads any weights."""
+    def on_class_lookup(cls) -> None:
+        """Check the config that vLLM is building, when vLLM looks up this class by its name.
+
+        That happens before any weights are loaded, so an unsupported engine fails early.
+        """
         from vllm.config import VllmConfig
 
         # The lookup passes only the class's name, and the config is not yet stored anywhere.
         if (config := caller(VllmConfig)) is not None and config.model_config is not None:
             config_checks.check_config(config)
-            release().on_lookup(config, _check_settings)
+            release().on_class_lookup(config, _check_settings)
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: "KVTransferConfig") -> bool:
@@ -124,7 +132,7 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     @property
     def has_unordered_loads(self) -> bool:
-        return False  # a load waits for all that the engine has queued on the device
+        return False  # a load waits for all work that the engine has queued on the device
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -132,7 +140,10 @@ class AscendPoolConnector(AscendHooks, _Base):
 
     @property
     def supports_divergent_local_hybrid_hits(self) -> bool:
-        """A MultiConnector needs this of every child, even of a decoder's that never loads."""
+        """True for a decode engine's connector that never loads.
+
+        A MultiConnector supports this feature only if every one of its children does.
+        """
         return not self._options.loads and self._kv_transfer_config.kv_role == "kv_consumer"
 
     @classmethod
@@ -158,7 +169,7 @@ class AscendPoolConnector(AscendHooks, _Base):
             if side is not None:
                 side.close()
 
-    # The scheduler's side
+    # The scheduler side
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: object) -> None:
         """Ignore the metadata, which may be a sibling's. The default raises under PP."""
@@ -170,18 +181,18 @@ class AscendPoolConnector(AscendHooks, _Base):
         vLLM repeats the handshake when it wakes.
         """
         replies = core.model_executor.collective_rpc(rpc_handshake, args=(self._position,))
-        if self._pooled is None or self._scheduler is not None:
+        if self._stored is None or self._scheduler is not None:
             return
         handshakes = [reply for reply in replies if reply is not None]
         backends = {layer["backend"] for rank in handshakes for layer in rank.layers.values()}
         if obstacle := why_backends_allow_no_hits(backends):
             logger.warning("the pool is not used: %s", obstacle)
-            self._pooled = None
+            self._stored = None
             return
-        self._start_scheduler_side(core, self._pooled, handshakes)
+        self._start_scheduler_side(core, self._stored, handshakes)
 
     def _start_scheduler_side(
-        self, core: "EngineCore", pooled: StoredGroups, handshakes: list[Handshake]
+        self, core: "EngineCore", stored: StoredGroups, handshakes: list[Handshake]
     ) -> None:
         """Build the `ConnectorScheduler`, and apply the patches that serve it."""
         from vllm.v1.engine.core import EngineCoreProc
@@ -191,7 +202,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         self._scheduler = scheduler = ConnectorScheduler(
             config=self._vllm_config,
             options=self._options,
-            pooled=pooled,
+            stored=stored,
             core=core,
             handshakes=handshakes,
             position=self._position,
@@ -226,7 +237,8 @@ class AscendPoolConnector(AscendHooks, _Base):
     ) -> tuple[int | None, bool]:
         if self._scheduler is None:
             return 0, False
-        # Always asynchronously: only so does a Mamba state load right, or a failure get noticed.
+        # Loads are always asynchronous. With a synchronous load, a Mamba state would be loaded
+        # incorrectly, and a failure would go unnoticed.
         num_tokens = self._scheduler.match(request, num_computed_tokens)
         return num_tokens, bool(num_tokens)
 
@@ -244,7 +256,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
         tiers = self._scheduler.store.hit_tiers(request.request_id)
-        return {CacheHitSource(_SOURCES[tier]): count for tier, count in tiers.items()}
+        return {CacheHitSource(_HIT_SOURCES[tier]): count for tier, count in tiers.items()}
 
     def take_events(self) -> list[object]:
         return self._scheduler.take_events() if self._scheduler is not None else []
@@ -265,7 +277,7 @@ class AscendPoolConnector(AscendHooks, _Base):
         if self._scheduler is not None:
             params = self._scheduler.finish(request)
         elif self._settings.handover:
-            params = answer_without_pool(request, self._kv_transfer_config.kv_role)
+            params = prefill_reply_without_pool(request, self._kv_transfer_config.kv_role)
         return False, params  # saves hold the blocks that they read, so vLLM may free the rest
 
     request_finished = request_finished_all_groups
@@ -280,21 +292,22 @@ class AscendPoolConnector(AscendHooks, _Base):
     has_pending_push_work = has_pending_block_frees
 
     def reset_cache(self) -> bool:
-        """Move this engine to a private namespace. Other engines share the pages, so none is
-        deleted.
+        """Move this engine to a private namespace.
+
+        No page is deleted, because other engines share the pages.
         """
         if self._scheduler is not None and not (self._core_hooks and self._core_hooks.pausing):
             self._scheduler.namespaces.use_private_namespace("the connector was reset")
         return True
 
-    # The worker's side
+    # The worker side
 
     def register_kv_caches(self, kv_caches: dict[str, object]) -> None:
-        if self._pooled is not None:
+        if self._stored is not None:
             self._worker = ConnectorWorker(
                 self._vllm_config,
                 self._settings,
-                self._pooled,
+                self._stored,
                 self._cache_config,
                 kv_caches,
                 self._position,
@@ -317,6 +330,7 @@ class AscendPoolConnector(AscendHooks, _Base):
             self._worker.start_saves()
 
     def take_ended_loads(self) -> dict[str, bool]:
+        """Return, for each request whose load has ended, whether that load failed."""
         return self._worker.take_ended_loads() if self._worker is not None else {}
 
     def build_connector_worker_meta(self) -> WorkerOutcomes | None:
@@ -334,7 +348,10 @@ def _check_settings(transfer: "KVTransferConfig") -> None:
 
 
 def _log_through_vllm() -> None:
-    """vLLM configures only its own logger. Ours would be silent below warnings."""
-    ours = logging.getLogger("ascend_store")
-    if not ours.handlers:
-        ours.parent = logging.getLogger("vllm")
+    """Route our log records through vLLM's logger.
+
+    vLLM configures only its own logger, so ours would drop everything below a warning.
+    """
+    our_logger = logging.getLogger("ascend_store")
+    if not our_logger.handlers:
+        our_logger.parent = logging.getLogger("vllm")

@@ -84,7 +84,7 @@ EVERY_RELEASE = (
         _CORE_PROCESS,
         "run_busy_loop",
         why="Announce a server's namespace, and start the thread that wakes an idle engine.",
-        if_missing="An idle engine neither reconnects to its node nor applies its orders.",
+        if_missing="An idle engine neither reconnects to its node nor applies an operator's rules.",
     ),
     Patch(
         _CORE_PROCESS,
@@ -262,7 +262,7 @@ DIRECT_WRITES = (
         "vllm.v1.core.kv_cache_utils:KVCacheBlock",
         "ref_cnt",
         signature=_ATTRIBUTE,
-        why="A save references the blocks that it reads. `BlockPool.touch` costs thrice as much.",
+        why="A save references the blocks that it reads. `BlockPool.touch` is three times slower.",
         if_missing="A block is reused while it is being saved.",
     ),
     Patch(

@@ -1,4 +1,4 @@
-"""The connector in vLLM's scheduler: it tells the store scheduler what the engine is doing."""
+"""The connector's scheduler side: it reports vLLM's requests and steps to the store scheduler."""
 
 import time
 from collections import Counter
@@ -18,12 +18,16 @@ from ascend_store.engines.vllm.blocks import EngineBlocks, final_tokens
 from ascend_store.engines.vllm.command_line import served_names
 from ascend_store.engines.vllm.feature_interface import ConnectorFeatures
 from ascend_store.engines.vllm.features.wiring import EnabledFeatures
-from ascend_store.engines.vllm.identity.namespace_fields import engine_fields, hashing
+from ascend_store.engines.vllm.identity.namespace_fields import block_hash_scheme, engine_fields
 from ascend_store.engines.vllm.identity.namespace_manager import NamespaceManager
 from ascend_store.engines.vllm.identity.weight_checks import WeightChecks
 from ascend_store.engines.vllm.invalidation.invalidator import CacheInvalidator
 from ascend_store.engines.vllm.kv_layout.groups import StoredGroups
-from ascend_store.engines.vllm.kv_layout.parallel import context_of, engine_name, public_name
+from ascend_store.engines.vllm.kv_layout.parallel import (
+    context_parallel_layout,
+    engine_name,
+    public_name,
+)
 from ascend_store.engines.vllm.metadata import ConnectorMetadata, Handshake
 from ascend_store.engines.vllm.options import ConnectorOptions
 from ascend_store.engines.vllm.placement import ConnectorPlacement
@@ -44,13 +48,16 @@ if TYPE_CHECKING:
 
 _STATS_INTERVAL_S = 1.0
 _YIELD_S = 0.001
-"""An engine that spins through empty steps would keep the GIL from the threads that hash."""
+"""How long an empty step sleeps while a request waits for a digest.
+
+An engine that spins through empty steps would keep the GIL from the hashing threads.
+"""
 
 
 class ConnectorScheduler(SchedulerPlugin):
     """Translates vLLM's requests and steps into calls of the engine-neutral `StoreScheduler`.
 
-    It is also one of that scheduler's plugins, in order to learn of invalidator.
+    It is also one of that scheduler's plugins, in order to learn of invalidations.
     """
 
     def __init__(
@@ -58,7 +65,7 @@ class ConnectorScheduler(SchedulerPlugin):
         *,
         config: "VllmConfig",
         options: ConnectorOptions,
-        pooled: StoredGroups,
+        stored: StoredGroups,
         core: "EngineCore",
         handshakes: Iterable[Handshake],
         position: int,
@@ -70,23 +77,25 @@ class ConnectorScheduler(SchedulerPlugin):
         self._core, self._position, self._in_process = core, position, in_process
         ranks = sorted(handshakes, key=lambda handshake: handshake.rank)
         if [rank.rank for rank in ranks] != list(range(config.parallel_config.world_size)):
-            raise UnsupportedError("not every worker has told the pool its layout")
+            raise UnsupportedError("not every worker has reported its KV cache layout to the pool")
         manager = core.scheduler.kv_cache_manager
-        self.blocks = EngineBlocks(manager, pooled)
+        self.blocks = EngineBlocks(manager, stored)
         self._pool = NodeLookupClient(options.settings, engine_name(config))
-        shards = ShardMap(pooled.spec, [rank.layout for rank in ranks], context_of(config))
+        shards = ShardMap(
+            stored.spec, [rank.layout for rank in ranks], context_parallel_layout(config)
+        )
         stats = StatsReporter(self._pool, time.monotonic())
         self.features: ConnectorFeatures = EnabledFeatures(
             scheduler=core.scheduler,
             settings=options.settings,
             kv_role=config.kv_transfer_config.kv_role,
-            groups=pooled,
+            groups=stored,
             shards=shards,
             pool=self._pool,
             stats=stats,
         )
         self.store = StoreScheduler(
-            pooled.spec,
+            stored.spec,
             shards,
             self._pool,
             self.blocks,
@@ -101,14 +110,16 @@ class ConnectorScheduler(SchedulerPlugin):
         models = served_names(config)
 
         def announce(namespace: Namespace | None) -> None:
-            spec, profile = pooled.spec, None
+            spec, namespace_info = stored.spec, None
             if namespace is not None:
-                profile = namespace.info(spec, shards.layout_entry, hashing(core, spec), models)
+                namespace_info = namespace.info(
+                    spec, shards.layout_entry, block_hash_scheme(core, spec), models
+                )
             self._pool.describe(
                 models[0],
                 config.kv_transfer_config.kv_role,
                 namespace,
-                profile,
+                namespace_info,
                 public_name(config, options.settings.engine_name),
                 follows_removals=self.features.publishes_events,
             )
@@ -127,8 +138,8 @@ class ConnectorScheduler(SchedulerPlugin):
         )
         self._loads, self._saving = options.loads, options.saving
         self._follows_another = placement.follows_another
-        self._has_states = any(group.kind is Kind.STATE for group in pooled.spec.groups)
-        # Data-parallel peers step together, so there one engine's wait would be everyone's.
+        self._has_states = any(group.kind is Kind.STATE for group in stored.spec.groups)
+        # Data-parallel replicas step in lockstep, so if one waited, all of them would.
         self._may_wait = config.parallel_config.data_parallel_size == 1
         self.may_sleep = self._may_wait and options.settings.handover
         """Whether `idle_seconds` can ever be more than 0."""
@@ -136,10 +147,10 @@ class ConnectorScheduler(SchedulerPlugin):
         self._num_local: dict[str, int] = {}  # from a match until the request's first step
         self._matched: set[str] = set()  # in this step
         self._bypassed: dict[str, Reason] = {}
-        self._awaits_digest = False  # whether a request was held back for one in this step
+        self._awaits_digest = False  # whether a request waited for a digest in this step
         self.loaded: WeakSet[Request] = WeakSet()
-        """Requests that have blocks for a load of ours, and have yet to run."""
-        self._counted: Counter[str] = Counter()
+        """The requests that have blocks for a load from the pool, and have not run yet."""
+        self._reported_counts: Counter[str] = Counter()
         self._counts_due_at = 0.0
         self.weight_checks = WeightChecks(self.namespaces, self._rpc, self._has_requests)
 
@@ -152,34 +163,38 @@ class ConnectorScheduler(SchedulerPlugin):
 
     def may_load(self, request: "Request") -> bool:
         """Return whether the request may load KV from the pool."""
-        # The child before us brings all of that prompt, and should not wait for our hit.
-        handed_over = self._follows_another and is_remote_prefill(request)
+        # An earlier child of the MultiConnector loads this whole prompt from a prefill engine, so
+        # the request should not wait for the pool's lookup.
+        sibling_loads_prompt = self._follows_another and is_remote_prefill(request)
         skips = release().skips_external_kv(request)
-        return self._loads and not skips and not handed_over
+        return self._loads and not skips and not sibling_loads_prompt
 
     def on_new_request(self, request: "Request") -> None:
-        """Start the request's lookup, so that the answer is ready when vLLM asks for it."""
+        """Start the request's lookup, so that the result is ready when vLLM calls `match`."""
         self._requests[request.request_id] = request
-        self._note_media(request)
+        self._record_media(request)
         if (prompt := self._request_info(request)) is not None:
             self.store.on_new_request(prompt)
 
     def match(self, request: "Request", num_local: int) -> int | None:
-        """Return how many tokens the pool has beyond `num_local`, or None to be asked again."""
+        """Return how many tokens the pool has beyond vLLM's own hit of `num_local` tokens.
+
+        None means that vLLM should call again in a later step.
+        """
         self._check_weights()
         self._requests[request.request_id] = request
         self._num_local[request.request_id] = num_local
         self._matched.add(request.request_id)
         self.invalidator.on_match(request)
         if request in self.loaded:
-            # Its load was undone, yet vLLM keeps blocks reserved for it, and has it ahead of the
-            # requests that hold some. Short of blocks, each would wait for the other for ever.
-            # An answer of None sends it back to the ordinary queue.
+            # The request's load was undone, but vLLM still reserves blocks for it, and queues it
+            # ahead of requests that hold blocks. If blocks are scarce, they would wait for each
+            # other for ever. Returning None sends the request back to the ordinary queue.
             self.loaded.remove(request)
             release().unreserve_blocks(self._core.scheduler, request)
             release().clear_failed_load(request)
             return None
-        self._note_media(request)  # a streaming session gains items
+        self._record_media(request)  # a streaming session gains items
         if (prompt := self._request_info(request)) is None:
             self.store.request_finished(request.request_id, 0)
             is_pending = self.namespaces.is_pending(request)
@@ -194,7 +209,8 @@ class ConnectorScheduler(SchedulerPlugin):
         if match is None or self.invalidator.holds_back_requests:
             return None
         if self._has_states and self._saving.prompt:
-            # vLLM ends a chunk there, which is the only way to get a state in mid-prompt.
+            # vLLM ends a prefill chunk at this boundary, which is the only way to get a Mamba state
+            # from the middle of a prompt.
             cap = self._save_policy(request).max_tokens
             point = self.store.spec.align(cap) if 0 < cap < prompt.num_tokens else match.fork
             request.shared_prefix_boundary = max(request.shared_prefix_boundary, point)
@@ -233,15 +249,15 @@ class ConnectorScheduler(SchedulerPlugin):
             time.sleep(_YIELD_S)
         self._awaits_digest = False
         for request_id in output.preempted_req_ids or ():
-            if request_id not in self._num_local:  # after a reset it may be back already
+            if request_id not in self._num_local:  # a reset may have re-admitted it already
                 self.store.request_preempted(request_id)
-        for request_id in release().starting(output):
+        for request_id in release().starting_request_ids(output):
             self._first_step(self._requests[request_id], output)
         self._matched.clear()
         with self.blocks.with_checkpoints(release().detached_checkpoints(output)):
             for request_id, num_tokens in scheduled.items():
                 request = self._requests[request_id]
-                # Scheduled tokens past the request's own are drafts, or samples yet to come.
+                # Scheduled tokens beyond `num_tokens` are drafts, or have not been sampled yet.
                 end = min(request.num_computed_tokens + num_tokens, request.num_tokens)
                 if request_id in self.store.awaiting_keys:
                     self._start_saving(request)
@@ -249,12 +265,15 @@ class ConnectorScheduler(SchedulerPlugin):
         idle = self._may_wait and not scheduled and self.store.jobs.num_loads > 0
         idle = idle and not any(map(self._is_under_way, self._requests.values()))
         return ConnectorMetadata(
-            self.store.take_jobs(), idle, self.namespaces.last_stale_load, bool(scheduled)
+            jobs=self.store.take_jobs(),
+            idle=idle,
+            last_stale_load=self.namespaces.last_stale_load,
+            computes=bool(scheduled),
         )
 
     def finish(self, request: "Request") -> Params | None:
         """Start the request's last saves, and return the `kv_transfer_params` for its response."""
-        # A drafter of several modules redoes its last few tokens in the step after.
+        # A multi-module drafter recomputes the KV of its last few tokens in the next step.
         unsettled = max(0, self.store.spec.lookahead - 1)
         self.store.request_finished(request.request_id, final_tokens(request) - unsettled)
         self._requests.pop(request.request_id, None)
@@ -278,8 +297,8 @@ class ConnectorScheduler(SchedulerPlugin):
         if now < self._counts_due_at and (self._requests or len(self.store.jobs)):
             return {}
         self._counts_due_at = now + _STATS_INTERVAL_S
-        before, self._counted = self._counted, self.store.totals()
-        return dict(self._counted - before)
+        before, self._reported_counts = self._reported_counts, self.store.totals()
+        return dict(self._reported_counts - before)
 
     def take_events(self) -> list[object]:
         """Return the KV events since the last call."""
@@ -289,9 +308,9 @@ class ConnectorScheduler(SchedulerPlugin):
         return self.features.take_events()
 
     def on_idle(self) -> None:
-        """Do what a step would do with the node and the digests, while the engine is idle."""
+        """Poll the digests and the node while the engine is idle, as a step would."""
         self.weight_checks.poll()
-        self.namespaces.namespace()  # which tells the node, once the digests have come
+        self.namespaces.namespace()  # announces the namespace once the digests are ready
         self._pool.attach()
         self.store.on_idle()
         self.invalidator.apply()
@@ -366,7 +385,11 @@ class ConnectorScheduler(SchedulerPlugin):
         return is_queued or bool(self._core.scheduler.has_unfinished_requests())
 
     def _check_weights(self) -> None:
-        """Call this only where the engine is about to compute. In mid-update, weights are gone."""
+        """Start a digest of the live weights if one is due, and poll the running digests.
+
+        Call this only when the engine is about to compute. In the middle of an update, the weights
+        may be unmapped.
+        """
         if self.weight_checks.is_due and not self._core.model_executor.is_sleeping:
             self.weight_checks.start()
         self.weight_checks.poll()
@@ -374,8 +397,9 @@ class ConnectorScheduler(SchedulerPlugin):
     def _break_deadlock(self) -> None:
         """Undo one load if no request can run.
 
-        vLLM reserves too little for the windows of a loaded request's first step, and cannot
-        preempt one that has yet to run. So several can wait for each other's blocks for ever.
+        vLLM reserves too few blocks for the sliding windows of a loaded request's first step, and
+        cannot preempt a request that has not run yet. So several loaded requests can wait for each
+        other's blocks for ever.
         """
         requests = self._requests.values()
         if not any(map(self._is_under_way, requests)):
@@ -402,54 +426,51 @@ class ConnectorScheduler(SchedulerPlugin):
             self.store.stop_saving(request.request_id, Reason.INVALIDATED)
         num_local = self._num_local.pop(request.request_id, None)
         if num_local is None:
-            # A streaming session goes on, perhaps with more media.
-            self._note_media(request)
+            # A streaming session is continuing, perhaps with more media.
+            self._record_media(request)
             if self._max_tokens(request) is not None:
                 self.store.stop_saving(request.request_id, Reason.MEDIA_UUID)
             return
         start, alignment = request.num_computed_tokens, self.store.spec.alignment
-        # We are told of the engine's own hit only in whole blocks.
+        # vLLM reports its own hit only in whole blocks, so an unaligned start is a hit too.
         own_hit = bool(num_local or start % alignment)
         foreign_hit = start >= num_local + alignment and request not in self.loaded
         self.loaded.discard(request)
-        # Of another connector's load within this step, a failure is told only afterwards.
+        # If another connector loads within this step, a failure is reported only after the step.
         unconfirmed = start > num_local and request.request_id in self._matched
         unconfirmed = unconfirmed and release().may_have_sync_loads(output)
-        # Until an adapter's digest is known, nobody can tell which content left that hit.
+        # Until an adapter's digest is known, the hit may come from a different adapter content.
         if own_hit and lora is not None and request.request_id in self.store.awaiting_keys:
             unconfirmed = True
         if self.namespaces.stale_caches.taint(request, own_hit, foreign_hit) or unconfirmed:
             self.store.stop_saving(request.request_id)
 
     def _request_info(self, request: "Request") -> RequestInfo | None:
-        """Describe the request to the store scheduler. Return None if it cannot use the
-        pool yet.
-        """
+        """Describe the request to the store scheduler, or return None if it cannot use the pool."""
         may_load = self.may_load(request)
-        handover = self.features.transfer(request)
-        if (
-            not (may_load or any(self._saving))
-            or (scope := self.namespaces.scope_for(request)) is None
-        ):
+        transfer = self.features.transfer(request)
+        if not may_load and not any(self._saving):
+            return None
+        if (scope := self.namespaces.scope_for(request)) is None:
             return None
         hashes = release().block_hashes(request, self.store.spec.lookahead)
         if (max_tokens := self._max_tokens(request)) is not None:
             hashes = hashes[: max_tokens // self.store.spec.hash_block_size]
         return RequestInfo(
-            request.request_id,
-            scope,
-            hashes,
-            request.num_tokens,
-            request.num_prompt_tokens,
-            may_load,
-            request if self.features.publishes_events else None,
-            self.features.hint(request),
-            handover,
+            id=request.request_id,
+            scope=scope,
+            hashes=hashes,
+            num_tokens=request.num_tokens,
+            num_prompt_tokens=request.num_prompt_tokens,
+            may_load=may_load,
+            event_source=request if self.features.publishes_events else None,
+            hint=self.features.hint(request),
+            transfer=transfer,
             cut_by=None if max_tokens is None else Reason.MEDIA_UUID,
         )
 
     def _start_saving(self, request: "Request") -> None:
-        """Save a request that began before its digest was known, if that is known by now."""
+        """Start saving a request that began before its digest was known, once it is known."""
         if self.invalidator.is_outdated(request):
             self.store.stop_saving(request.request_id, Reason.INVALIDATED)
         elif (prompt := self._request_info(request)) is not None:
@@ -459,15 +480,17 @@ class ConnectorScheduler(SchedulerPlugin):
         elif not self.namespaces.is_pending(request):
             self.store.stop_saving(request.request_id)
 
-    def _note_media(self, request: "Request") -> None:
-        """Record the request's media, and stop saving other requests that share a client-named
-        item.
+    def _record_media(self, request: "Request") -> None:
+        """Record the request's media, and stop saving other requests that those may corrupt.
 
-        Such an item may reach running requests through vLLM's caches.
+        An item with a client's `uuid` can reach a running request with the same identifier, through
+        vLLM's caches.
         """
-        if self.namespaces.media.note(request):
+        if self.namespaces.media.record(request):
             for other in self._requests.values():
-                if other is not request and self.namespaces.media.shares_an_asserted_item(other):
+                if other is not request and self.namespaces.media.has_item_asserted_by_a_client(
+                    other
+                ):
                     self.store.stop_saving(other.request_id, Reason.MEDIA_UUID)
 
     def _max_tokens(self, request: "Request") -> int | None:
@@ -481,4 +504,6 @@ class ConnectorScheduler(SchedulerPlugin):
         cap = min((cap for cap in caps if cap is not None), default=None)
         if cap is None or not any(self._saving):
             return self._saving
-        return self._saving._replace(max_tokens=cap) if cap else SavePolicy(False, False)
+        return (
+            self._saving._replace(max_tokens=cap) if cap else SavePolicy(prompt=False, output=False)
+        )

@@ -1,4 +1,4 @@
-"""The connector in each of vLLM's workers: it hands the step's jobs to the pool's worker."""
+"""The connector's worker side: it passes each step's jobs to the engine-neutral `Worker`."""
 
 import logging
 import weakref
@@ -19,9 +19,9 @@ from ascend_store.engines.vllm.kv_layout.layer_shards import (
     committed_blocks,
     content_bytes,
     count_replicas,
-    share_of,
+    layer_shard,
 )
-from ascend_store.engines.vllm.kv_layout.parallel import engine_name, stage_of
+from ascend_store.engines.vllm.kv_layout.parallel import engine_name, pipeline_stage
 from ascend_store.engines.vllm.metadata import ConnectorMetadata, Handshake
 from ascend_store.engines.vllm.versions import release
 from ascend_store.pool_client.transfer_mode import open_transfer_client
@@ -36,18 +36,23 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _IDLE_WAIT_S = 0.05
-"""An idle engine would spin through empty steps, and take the GIL and a core from the copy."""
-_DRAIN_TIMEOUTS = 10
+"""How long an idle step waits for a load.
 
-_sides: "weakref.WeakValueDictionary[object, ConnectorWorker]" = weakref.WeakValueDictionary()
+Without a wait, the engine would spin through empty steps and take the GIL and a core from the copy.
+"""
+_DRAIN_TIMEOUT_FACTOR = 10
+"""`drain` waits for at most this multiple of the `transfer_timeout` setting."""
+
+_workers: "weakref.WeakValueDictionary[object, ConnectorWorker]" = weakref.WeakValueDictionary()
+"""The `ConnectorWorker`s in this process, through which the `rpc_` functions find theirs."""
 
 
-def _address(config: "VllmConfig", position: int) -> object:
-    """Return what names a worker's side within its process.
+def _registry_key(config: "VllmConfig", position: int) -> object:
+    """Return the key of a `ConnectorWorker` in `_workers`.
 
-    The parallel config is the one object that a worker shares with the copies of its config that
-    a MultiConnector's children get. The `instance_id` will not do: under the `uni` executor the
-    engine core draws a new one for the worker's own config once it has started.
+    The parallel config is the one object that a worker shares with the copies of its config that a
+    MultiConnector's children get. The `instance_id` is not usable: under the `uni` executor, the
+    engine core assigns a new one to the worker's config after it has started.
     """
     return id(config.parallel_config), position
 
@@ -59,28 +64,28 @@ class ConnectorWorker:
         self,
         config: "VllmConfig",
         settings: Settings,
-        pooled: StoredGroups,
+        stored: StoredGroups,
         cache_config: "KVCacheConfig",
         tensors: Mapping[str, object],
         position: int,
     ) -> None:
-        """`position` is the connector's among a MultiConnector's children."""
-        groups = [cache_config.kv_cache_groups[i] for i in pooled.group_ids]
+        """`position` is the connector's index among a MultiConnector's children, or 0."""
+        groups = [cache_config.kv_cache_groups[i] for i in stored.group_ids]
         _check_every_cache_is_known(cache_config, tensors)
         specs = {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
         # vLLM gives a connector the caches but not the model. An RPC could reach the model only
         # after warm-up, which is too late to lay out the caches or to overlap hashing with it.
         worker = caller(WorkerBase)
-        shares = {}
+        shards = {}
         models = _models(worker) if worker is not None else []
         replicas = count_replicas(models)
         for name, spec in specs.items():
             cache = release().tensors(config, name, spec, tensors[name])
             if release().has_extensible_cache(config):
                 cache = committed_blocks(cache, spec, cache_config.num_blocks)
-            shares[name] = share_of(config, name, spec, cache, replicas.get(name, 1))
+            shards[name] = layer_shard(config, name, spec, cache, replicas.get(name, 1))
         self._cache = KVCache(
-            [{name: shares[name] for name in group.layer_names} for group in groups],
+            [{name: shards[name] for name in group.layer_names} for group in groups],
             [cache_config.num_blocks] * len(groups),
             settings.copy_threads,
         )
@@ -88,8 +93,8 @@ class ConnectorWorker:
             for name, layer in group.items():
                 if layer.block_bytes < content_bytes(specs[name]):
                     raise UnsupportedError(
-                        f"the cache of {name} shows {layer.block_bytes} bytes of a block, "
-                        f"and its spec has {content_bytes(specs[name])}"
+                        f"the cache of {name} has {layer.block_bytes} bytes per block, "
+                        f"but its spec requires {content_bytes(specs[name])}"
                     )
         rank = config.parallel_config.rank % config.parallel_config.world_size
         layers = {name: layer_fields(config, name, spec) for name, spec in specs.items()}
@@ -98,24 +103,27 @@ class ConnectorWorker:
         self._pool = open_transfer_client(
             settings, self._cache.device, num_local_ranks, engine_name(config)
         )
-        layout = replace(self._cache.layout, stage=stage_of(config), node=self._pool.location_id)
+        layout = replace(
+            self._cache.layout, stage=pipeline_stage(config), node=self._pool.location_id
+        )
         self._handshake = Handshake(rank, layout, layers, model_fields(config))
         self._worker = Worker(self._pool, rank)
-        self._drain_timeout_s = _DRAIN_TIMEOUTS * settings.transfer_timeout
+        self._drain_timeout_s = _DRAIN_TIMEOUT_FACTOR * settings.transfer_timeout
         self._idle = False
         self._saves: list[Job] = []
         self._outcomes: list[JobOutcome] = []
         self._ended_loads: dict[str, bool] = {}
-        self._config = config  # while it lives, no other object can take its address
-        # Each host has a copy of the checkpoint, and any one of them may differ.
+        self._config = config  # keeps the `id` in the registry key from being reused
+        # Each host has its own copy of the weight files, and any one of the copies may differ.
         is_first_on_host = getattr(worker, "local_rank", rank) % parallel.local_world_size == 0
         hashes_weight_files = (rank == 0 or is_first_on_host) and not settings.weights_id
-        before = _sides.get(_address(config, position))  # vLLM registers its caches again on waking
+        # vLLM registers its caches again when it wakes, and the digests carry over.
+        previous = _workers.get(_registry_key(config, position))
         model = models[0] if models else None
         self.digests: WorkerDigests = (
-            before.digests if before else WorkerDigests(config, model, hashes_weight_files)
+            previous.digests if previous else WorkerDigests(config, model, hashes_weight_files)
         )
-        _sides[_address(config, position)] = self
+        _workers[_registry_key(config, position)] = self
 
     def handshake(self) -> Handshake:
         """Register the pool's host memory, and return this rank's layout.
@@ -151,12 +159,14 @@ class ConnectorWorker:
         return ended
 
     def take_outcomes(self) -> list[JobOutcome]:
+        """Return the outcomes of the jobs that were collected since the last call."""
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
     def drain(self, jobs: list[Job], last_job_id: int) -> list[JobOutcome]:
-        """Run `jobs` and wait for a while. Afterwards no save up to `last_job_id` reads its
-        blocks.
+        """Run `jobs`, wait for all copies up to a timeout, and return the outcomes.
+
+        Afterwards, no save with an id up to `last_job_id` reads its blocks.
         """
         self._worker.submit(jobs, self._cache)
         self._worker.wait_for_all(self._drain_timeout_s)
@@ -174,6 +184,7 @@ class ConnectorWorker:
         self._pool.close()
 
     def _collect(self) -> None:
+        """Record the outcomes of the jobs that have ended."""
         for job, failure in self._worker.take_ended():
             self._outcomes.append(JobOutcome(job.id, failure))
             if job.is_load:
@@ -187,22 +198,24 @@ def _check_every_cache_is_known(config: "KVCacheConfig", tensors: Mapping[str, o
     named = {name for group in config.kv_cache_groups for name in group.layer_names}
     if missing := sorted(named - set(tensors)):
         raise UnsupportedError(f"the engine gave the pool no tensor for {missing[0]}")
-    shared = {_place(tensors[name]) for name in named}  # a layer may read another's KV
+    shared = {_memory_identity(tensors[name]) for name in named}  # a layer may read another's KV
     for name, tensor in tensors.items():
-        if _place(tensor) not in shared:
+        if _memory_identity(tensor) not in shared:
             raise UnsupportedError(
                 f"the cache {name} is in no KV cache group, so it cannot be stored"
             )
 
 
 def _models(worker: Any) -> list[torch.nn.Module]:
+    """Return the worker's model, and its drafter's model if it has one."""
     models = (worker.get_model(), release().draft_model(worker))
     return [model for model in models if model is not None]
 
 
-def _place(tensor: object) -> object:
+def _memory_identity(tensor: object) -> object:
+    """Return a value that is equal for two caches if they are the same view of the same memory."""
     if isinstance(tensor, tuple | list):
-        return tuple(map(_place, tensor))
+        return tuple(map(_memory_identity, tensor))
     if not isinstance(tensor, torch.Tensor):
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride()
@@ -212,29 +225,29 @@ def _place(tensor: object) -> object:
 
 
 def rpc_handshake(worker: Any, position: int) -> Handshake | None:
-    side = _sides.get(_address(worker.vllm_config, position))
-    return side.handshake() if side is not None else None
+    connector_worker = _workers.get(_registry_key(worker.vllm_config, position))
+    return connector_worker.handshake() if connector_worker is not None else None
 
 
 def rpc_drain(worker: Any, position: int, jobs: list[Job], last_job_id: int) -> list[JobOutcome]:
-    return _sides[_address(worker.vllm_config, position)].drain(jobs, last_job_id)
+    return _workers[_registry_key(worker.vllm_config, position)].drain(jobs, last_job_id)
 
 
 def rpc_wait_for_copies(worker: Any, position: int) -> None:
-    _sides[_address(worker.vllm_config, position)].wait_for_copies()
+    _workers[_registry_key(worker.vllm_config, position)].wait_for_copies()
 
 
 def rpc_file_digests(worker: Any, position: int) -> FileDigests | None:
-    return _sides[_address(worker.vllm_config, position)].digests.files(_models(worker))
+    return _workers[_registry_key(worker.vllm_config, position)].digests.files(_models(worker))
 
 
 def rpc_start_live_digest(worker: Any, position: int) -> list[str]:
-    return _sides[_address(worker.vllm_config, position)].digests.start_live(_models(worker))
+    return _workers[_registry_key(worker.vllm_config, position)].digests.start_live(_models(worker))
 
 
 def rpc_live_digest(worker: Any, position: int, timeout_s: float) -> str | None:
-    return _sides[_address(worker.vllm_config, position)].digests.live(timeout_s)
+    return _workers[_registry_key(worker.vllm_config, position)].digests.live(timeout_s)
 
 
 def rpc_cancel_live_digest(worker: Any, position: int) -> None:
-    _sides[_address(worker.vllm_config, position)].digests.cancel_live()
+    _workers[_registry_key(worker.vllm_config, position)].digests.cancel_live()

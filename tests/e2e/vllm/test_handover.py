@@ -216,7 +216,7 @@ def test_every_byte_is_handed_over_and_the_next_turn_hits_on_the_answer(
 
 def test_each_step_keeps_a_lists_first_prompt_while_its_second_runs(side, node, monkeypatch):
     producer = side("kv_producer", cases()["dense"])
-    handovers, renewed = producer.scheduler.connector._scheduler.features._disagg._handovers, []
+    handovers, renewed = producer.scheduler.connector._scheduler.features._disagg._transfers, []
     monkeypatch.setattr(handovers.pool, "renew_hold", lambda *renewal: renewed.append(renewal))
     first = add(producer, tokens(300), TO_PREFILL, request_id="cmpl-call-0")
     add(producer, tokens(600, 1), TO_PREFILL, 1000, "cmpl-call-1")

@@ -15,7 +15,7 @@ from ascend_store.core.jobs import PageCopy
 from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
-from ascend_store.engines.vllm.kv_layout.layer_shards import committed_blocks, share_of
+from ascend_store.engines.vllm.kv_layout.layer_shards import committed_blocks, layer_shard
 from ascend_store.worker.kv_cache import KVCache
 
 HEADS, BLOCKS, LAYERS = 4, 12, ["a", "b", "c"]
@@ -43,7 +43,7 @@ def open_ranks(config, size, layout, dtype, kernel_block_size):
             raw, spec, BLOCKS, layout, placement, kernel_block_size
         )
         shares = {
-            name: share_of(own, name, spec, view, num_replicas=max(1, size // HEADS))
+            name: layer_shard(own, name, spec, view, num_replicas=max(1, size // HEADS))
             for name, view in zip(LAYERS, views, strict=True)
         }
         heads = slice(rank * HEADS // size, rank * HEADS // size + held)
@@ -119,7 +119,9 @@ def test_a_cache_whose_order_is_not_certain_gets_no_head_axis(config):
     tensor = torch.zeros(BLOCKS, HEADS, 32, 16, dtype=torch.uint8)
     fields = {"block_size": 32, "num_kv_heads": HEADS, "head_size": 8, "dtype": torch.uint8}
     specs = [interface.AttentionSpec(**fields, kv_quant_mode=m) for m in interface.KVQuantMode]
-    told = [spec.kv_quant_mode.name for spec in specs if share_of(config, "a", spec, tensor).axes]
+    told = [
+        spec.kv_quant_mode.name for spec in specs if layer_shard(config, "a", spec, tensor).axes
+    ]
     assert told == ["NONE", "FP8_PER_TENSOR"]
 
 
@@ -135,5 +137,5 @@ def test_a_state_of_an_unknown_layer_gets_no_head_axis(config):
     states = [torch.zeros(BLOCKS, *shape) for shape in shapes]
     layers = config.compilation_config.static_forward_context
     layers |= {name: type(name, (), {})() for name in ("GatedDeltaNetAttention", "GDPMixer")}
-    assert share_of(config, "GatedDeltaNetAttention", spec, states).axes
-    assert share_of(config, "GDPMixer", spec, states).axes is None
+    assert layer_shard(config, "GatedDeltaNetAttention", spec, states).axes
+    assert layer_shard(config, "GDPMixer", spec, states).axes is None

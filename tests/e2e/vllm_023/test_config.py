@@ -19,7 +19,7 @@ from ascend_store.core.shard_format import HEADER_BYTES
 from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.vllm.kv_layout.groups import why_no_hits
-from ascend_store.engines.vllm.kv_layout.layer_shards import share_of
+from ascend_store.engines.vllm.kv_layout.layer_shards import layer_shard
 from ascend_store.engines.vllm.versions import release
 from ascend_store.worker.kv_cache import KVCache
 from tests.support.vllm.engine import connector
@@ -82,7 +82,7 @@ def open_rank(config, backend, rank, size):
     own = copy.copy(config)
     own.parallel_config = parallel = copy.copy(config.parallel_config)
     parallel.rank, parallel.tensor_parallel_size = rank, size
-    share = share_of(own, "a", spec, release().tensors(own, "a", spec, tensor))
+    share = layer_shard(own, "a", spec, release().tensors(own, "a", spec, tensor))
     return tensor, KVCache([{"a": share}], [BLOCKS], 1)
 
 

@@ -82,7 +82,7 @@ class Ranks:
             self.connectors[-1].register_kv_caches(caches)
             self._adopt(caches)
         shakes = [each._worker._handshake for each in self.connectors]
-        self.spec = self.connectors[0]._pooled.spec
+        self.spec = self.connectors[0]._stored.spec
         self.layouts = [shake.layout for shake in shakes]
         shards = ShardMap(self.spec, self.layouts)
         self.index = NodeLookupClient(self.connectors[0]._settings)

@@ -11,11 +11,11 @@ from ascend_store.core.namespace import digest
 from ascend_store.engines.fingerprint import (
     UnreadableWeightsError,
     WeightSource,
-    further_sources,
     in_background,
     model_classes,
     model_code_fields,
     processor_digest,
+    secondary_sources,
     sources_digest,
 )
 from ascend_store.engines.hugging_face import config_fields, local_folder
@@ -108,7 +108,7 @@ class ModelFiles:
         for option in ("modelopt_checkpoint_restore_path", "kt_weight_path"):
             if options[option]:
                 raise UnreadableWeightsError(f"some of them come from {option}")
-        sources = [*self._sources, *further_sources(self._model, self._sources[0])]
+        sources = [*self._sources, *secondary_sources(self._model, self._sources[0])]
         parts = [sources_digest(sources, options["download_dir"], self._loaded_after_ns)]
         for draft in self._sources[1:]:
             folder = local_folder(draft.name, draft.revision, options["download_dir"])

@@ -44,32 +44,32 @@ def _keys_with(treatment: KeyTreatment, reasons: Mapping[str, str]) -> dict[str,
 
 _HONOURED = {
     "backend": "it names the backend of a node that this engine starts, or of direct transfer",
-    "enable_lookup": "it says whether the engine loads from the pool",
+    "enable_lookup": "it sets whether the engine loads from the pool",
     "save_decode_cache": "it saves what the engine generates, and lets a consumer save",
-    "consumer_is_to_load": "on a consumer it is enable_lookup",
-    "consumer_is_to_put": "on a consumer it is save_decode_cache",
+    "consumer_is_to_load": "on a consumer it is an alias of enable_lookup",
+    "consumer_is_to_put": "on a consumer it is an alias of save_decode_cache",
     "cache_prefix": "only engines with the same prefix share pages",
 }
 _ACCEPTED = {
     "lookup_rpc_port mooncake_rpc_port use_scheduler_lookup parallel_prefix_group_lookup": (
-        "the scheduler asks the node itself, once for all of a prompt's groups"
+        "the scheduler sends one lookup for each prompt directly to the node"
     ),
     "load_async": "every load is asynchronous",
-    "use_layerwise": "the asynchronous load brings all layers while other requests compute",
+    "use_layerwise": "all layers are loaded asynchronously, while other requests compute",
     "layerwise_prefetch_layers layerwise_independent_layers layerwise_max_transfer_blocks "
     "layerwise_max_transfer_bytes h2d_stagger_us shared_pool_prefetch": (
         "nothing is loaded layer by layer"
     ),
     "discard_partial_chunks": "only whole blocks are stored",
     "prefill_tp_size decode_tp_size store_tp_size prefill_pp_size prefill_pp_layer_partition": (
-        "each page tells which layout wrote it, so none is declared in advance"
+        "the pool records each writer's layout, so none is declared in advance"
     ),
     "prefill_dcp_size decode_dcp_size prefill_pcp_size decode_pcp_size": (
         "engines with different context-parallel sizes do not share pages"
     ),
-    "store_lease_ttl_ms": "a page is held for as long as its copy takes",
+    "store_lease_ttl_ms": "a page's lease lasts for as long as its copy takes",
     "coalesce_prefix_reads": "the node fetches a page once, however many requests want it",
-    "qos_priority register_buffer": "the backend reaches host memory, never the KV cache",
+    "qos_priority register_buffer": "the backend accesses only host memory, never the KV cache",
 }
 _REFUSED = {
     "layerwise_num_shared_buffers": (
@@ -148,7 +148,7 @@ def translate(given: Mapping[str, object], role: str) -> tuple[dict[str, object]
             new = _RENAMED_KEYS[key]
             translated[new] = read_flag(key, value)
             if new in given and read_flag(new, given[new]) != translated[new]:
-                raise SettingsError(f"settings {key!r} and {new!r} disagree; keep the second")
+                raise SettingsError(f"settings {key!r} and {new!r} disagree; keep only {new!r}")
     return translated, notes
 
 
@@ -169,7 +169,7 @@ def check_backend(address: str) -> None:
         )
 
 
-def options_that_count(additional_config: object) -> object:
+def namespace_options(additional_config: object) -> object:
     """Return the part of `additional_config` that belongs in the namespace.
 
     Every unknown option is included, because it may change the KV, as `enable_kv_nz` does.

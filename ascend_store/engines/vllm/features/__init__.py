@@ -1,5 +1,5 @@
 """The vLLM side of the optional features, and the only importer of `ascend_store.features` here.
 
-`disagg` reads and answers a proxy's P/D parameters, `hints` collects a request's hints, and
+`disagg` exchanges P/D parameters with a proxy, `hints` collects a request's hints, and
 `kv_events` converts the pool's changes to vLLM's events. `wiring` builds those that are enabled.
 """

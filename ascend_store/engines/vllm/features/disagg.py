@@ -1,4 +1,4 @@
-"""Reads and answers the `kv_transfer_params` with which a proxy joins prefill to decode."""
+"""Reads and writes the `kv_transfer_params` that a P/D proxy passes from prefill to decode."""
 
 import re
 from typing import TYPE_CHECKING, Annotated
@@ -32,6 +32,8 @@ _PROMPT_ID = re.compile(r"(?P<call>cmpl-.*?)-(?P<index>\d{1,7})(-[0-9a-f]{8})?",
 
 
 class _CheckedParams(msgspec.Struct):
+    """The schema that validates a `TransferParams` from a request, which is untrusted input."""
+
     sender: _Id
     namespace: _Id
     num_tokens: _Count
@@ -46,78 +48,78 @@ class _CheckedParams(msgspec.Struct):
 class DisaggRequests:
     """Tracks each request's side of a P/D transfer, from its arrival to its end."""
 
-    def __init__(self, handovers: DisaggScheduler, role: str) -> None:
-        self._handovers, self._role = handovers, role
-        self._parts: dict[str, PrefillTransfer | DecodeWait | None] = {}
+    def __init__(self, transfers: DisaggScheduler, role: str) -> None:
+        self._transfers, self._role = transfers, role
+        self._sides: dict[str, PrefillTransfer | DecodeWait | None] = {}
 
-    def part(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
+    def side(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
         """Return the request's side of a transfer, or None. Every call returns the same object."""
-        if request.request_id not in self._parts:
-            self._parts[request.request_id] = self._read(request)
-        return self._parts[request.request_id]
+        if request.request_id not in self._sides:
+            self._sides[request.request_id] = self._start_side(request)
+        return self._sides[request.request_id]
 
     def finish(self, request: "Request") -> Params | None:
-        """End the request's side, and return the parameters that the proxy passes to the
-        decoder.
-        """
-        part = self.part(request)
-        del self._parts[request.request_id]
-        if isinstance(part, DecodeWait):
-            part.close()
-        elif isinstance(part, PrefillTransfer):
+        """End the request's side, and return the parameters for the decode engine, if any."""
+        side = self.side(request)
+        del self._sides[request.request_id]
+        if isinstance(side, DecodeWait):
+            side.close()
+        elif isinstance(side, PrefillTransfer):
             if request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED"):
-                return answer(request, self._role, part.transfer_params())
-            part.abort()
+                return prefill_reply(request, self._role, side.transfer_params())
+            side.abort()
         return None
 
     def step(self) -> None:
-        self._handovers.renew_batches()
+        """Renew the holds of finished requests whose batch still runs. Call this every step."""
+        self._transfers.renew_batches()
 
     def stop_waiting(self, request: "Request") -> None:
         """End the request's wait for a prefill engine, if it has one."""
-        part = self.part(request)
-        if isinstance(part, DecodeWait):
-            part.close()
+        side = self.side(request)
+        if isinstance(side, DecodeWait):
+            side.close()
 
     def idle_seconds(self) -> float:
         """Return the time until the next poll if every request waits for a prefill, or else 0."""
         polls = []
-        for part in self._parts.values():
-            if not isinstance(part, DecodeWait) or part.is_over:
+        for side in self._sides.values():
+            if not isinstance(side, DecodeWait) or side.is_over:
                 return 0.0
-            polls.append(part.next_look)
+            polls.append(side.next_look)
         if not polls:
             return 0.0
-        return max(min(polls) - self._handovers.clock(), 0.0)
+        return max(min(polls) - self._transfers.clock(), 0.0)
 
-    def _read(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
+    def _start_side(self, request: "Request") -> PrefillTransfer | DecodeWait | None:
+        """Create the request's side of a transfer from its parameters, or return None."""
         params, position = params_of(request), position_of(request.request_id)
         if _is_prefill(request, self._role):
             max_tokens = min(max_offload_tokens(request) or 0, _MAX_COUNT)
-            return PrefillTransfer(self._handovers, position, max_tokens)
+            return PrefillTransfer(self._transfers, position, max_tokens)
         if self._role == "kv_producer":
             return None
         if "do_remote_prefill" not in params and self._role == "kv_consumer":
-            return DecodeWait(self._handovers, position, None, is_announced=False)
+            return DecodeWait(self._transfers, position, None, is_announced=False)
         if params.get("do_remote_prefill") is not True:
             return None
         if KEY not in params:  # the proxy has called both engines at once
-            return DecodeWait(self._handovers, position, None, is_announced=True)
+            return DecodeWait(self._transfers, position, None, is_announced=True)
         try:
-            # Not strictly, since a proxy that speaks protobuf turns every number into a float.
-            sound = msgspec.convert(params[KEY], _CheckedParams, strict=False)
+            # Convert leniently, since a proxy that uses protobuf turns every number into a float.
+            checked = msgspec.convert(params[KEY], _CheckedParams, strict=False)
         except (msgspec.ValidationError, UnicodeError):
-            self._handovers.warn(f"a request's {KEY} is malformed, so it waits for no pages")
+            self._transfers.warn(f"a request's {KEY} is malformed, so it waits for no pages")
             return None
-        receipt = TransferParams(**msgspec.structs.asdict(sound))
-        return DecodeWait(self._handovers, position, receipt, is_announced=True)
+        transfer_params = TransferParams(**msgspec.structs.asdict(checked))
+        return DecodeWait(self._transfers, position, transfer_params, is_announced=True)
 
 
 def position_of(request_id: str) -> BatchPosition:
-    """vLLM tells the engine which requests are of one API call only through their ids.
+    """Return the request's position within its API call, which only its id reveals.
 
-    Prompt 2 of a completion call is `cmpl-<call>-2`, to which vLLM appends eight random hex digits
-    unless that is turned off. With `n` above 1, sample 3 of any request has `3_` in front.
+    Prompt 2 of a completion call has the id `cmpl-<call>-2`, to which vLLM appends eight random hex
+    digits unless that is turned off. With `n` above 1, sample 3 of any request has `3_` in front.
     """
     sample_index = 0
     if sample := _SAMPLE_ID.fullmatch(request_id):
@@ -127,29 +129,31 @@ def position_of(request_id: str) -> BatchPosition:
     return BatchPosition(request_id, 0, sample_index)
 
 
-def answer(request: "Request", role: str, receipt: TransferParams) -> Params | None:
+def prefill_reply(request: "Request", role: str, transfer_params: TransferParams) -> Params | None:
     """Return the `kv_transfer_params` of a prefill's response, or None for any other request."""
     params = params_of(request)
     if role == "kv_consumer" or params.get("do_remote_decode") is not True:
         return None
-    refusal = receipt.refusal and receipt.refusal.value
+    refusal = transfer_params.refusal and transfer_params.refusal.value
     reply: Params = {"do_remote_prefill": True, "do_remote_decode": False}
-    if (
-        request_hints.KEY in params
-    ):  # the proxy puts this reply in the place of all that its client sent
+    # The proxy replaces all of the client's parameters with this reply, so copy the hint into it.
+    if request_hints.KEY in params:
         reply[request_hints.KEY] = params[request_hints.KEY]
     if forbids_storing({name: params[name] for name in params.keys() - {MAX_OFFLOAD_TOKENS}}):
         reply[request_hints.KEY] = {"store": False}
-    return reply | {KEY: receipt._asdict() | {"refusal": refusal}}
+    return reply | {KEY: transfer_params._asdict() | {"refusal": refusal}}
 
 
-def answer_without_pool(request: "Request", role: str) -> Params | None:
+def prefill_reply_without_pool(request: "Request", role: str) -> Params | None:
     """Return the reply of an engine that does not use the pool, so that no decode engine waits."""
-    return answer(request, role, TransferParams(refusal=Reason.BYPASSED))
+    return prefill_reply(request, role, TransferParams(refusal=Reason.BYPASSED))
 
 
 def _is_prefill(request: "Request", role: str) -> bool:
-    """Return whether this is a P/D prefill. Some proxies only ask a producer for one token."""
+    """Return whether the request is the prefill side of a P/D transfer.
+
+    Some proxies set no parameter, and only request a single token from a producer.
+    """
     is_implied = role == "kv_producer" and request.max_tokens == 1 and not request.pooling_params
-    said = params_of(request).get("do_remote_decode", is_implied)
-    return role != "kv_consumer" and said is True
+    remote_decode = params_of(request).get("do_remote_decode", is_implied)
+    return role != "kv_consumer" and remote_decode is True

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 
-def read_hint(request: "Request", reader: HintParser) -> Hint | None:
-    """Return the request's hint. Each call adds to the reader's counts."""
+def read_hint(request: "Request", parser: HintParser) -> Hint | None:
+    """Parse and return the request's hint, or None. Each call updates the parser's counters."""
     if request.sampling_params is not None:
         extra = request.sampling_params.extra_args  # which has an HTTP request's vllm_xargs
     else:
@@ -38,4 +38,4 @@ def read_hint(request: "Request", reader: HintParser) -> Hint | None:
             actions.append((action.action_type, action.action_version, action.payload))
         else:
             other_fields.append({action.action_type: action.payload or True})
-    return reader.read(actions, other_fields)
+    return parser.read(actions, other_fields)

@@ -15,36 +15,40 @@ if TYPE_CHECKING:
 
 
 class KVEventPublisher:
-    """They have the block sizes and group numbers of the engine's own, and another medium."""
+    """Builds vLLM's `BlockStored` and `BlockRemoved` events for the pool's pages.
+
+    The events use the same block sizes and group indexes as vLLM's own, but a different `medium`.
+    """
 
     def __init__(
         self,
-        catalog: KVEventTracker,
+        tracker: KVEventTracker,
         manager: "KVCacheManager",
-        pooled: StoredGroups,
+        stored: StoredGroups,
         in_backend: bool,
     ) -> None:
-        self._catalog, self._manager, self._pooled = catalog, manager, pooled
+        self._tracker, self._manager, self._stored = tracker, manager, stored
         self._medium = "STORAGE" if in_backend else "CPU"
 
     def take(self) -> list[KVCacheEvent]:
+        """Return the events for the changes since the last call."""
         return [
-            self._stored(*change)
+            self._block_stored(*change)
             if isinstance(change, BlocksStored)
             else BlockRemoved(
                 block_hashes=list(map(maybe_convert_block_hash, change.hashes)),
                 medium=self._medium,
-                group_idx=self._pooled.group_ids[change.group],
+                group_idx=self._stored.group_ids[change.group],
             )
-            for change in self._catalog.take_changes()
+            for change in self._tracker.take_changes()
         ]
 
-    def _stored(self, request: "Request", group: int, blocks: range) -> BlockStored:
-        spec, group_id = self._pooled.spec, self._pooled.group_ids[group]
+    def _block_stored(self, request: "Request", group: int, blocks: range) -> BlockStored:
+        spec, group_id = self._stored.spec, self._stored.group_ids[group]
         size, lora = spec.groups[group].block_size, request.lora_request
         with_parent = range(max(0, blocks.start - 1), blocks.stop)
-        own = hashes_of(request, with_parent, size // spec.hash_block_size)
-        hashes = list(map(maybe_convert_block_hash, own))
+        raw_hashes = hashes_of(request, with_parent, size // spec.hash_block_size)
+        hashes = list(map(maybe_convert_block_hash, raw_hashes))
         starts = range(blocks.start * size, blocks.stop * size, size)
         kind, window = self._manager.kv_cache_event_metadata[group_id]
         return BlockStored(
@@ -58,5 +62,5 @@ class KVEventPublisher:
             group_idx=group_id,
             kv_cache_spec_kind=kind,
             kv_cache_spec_sliding_window=window,
-            **release().hashed_beside_tokens(self._manager, request, starts),
+            **release().extra_event_fields(self._manager, request, starts),
         )

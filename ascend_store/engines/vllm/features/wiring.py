@@ -64,7 +64,7 @@ class EnabledFeatures:
         return self._hints[request.request_id]
 
     def transfer(self, request: "Request") -> Any:
-        return self._disagg.part(request) if self._disagg else None
+        return self._disagg.side(request) if self._disagg else None
 
     def on_bypass(self, request: "Request") -> None:
         if self._disagg is not None:

@@ -18,9 +18,9 @@ from ascend_store.core.errors import UnreadableWeightsError
 from ascend_store.core.namespace import digest
 from ascend_store.engines.fingerprint import (
     changed_since,
-    checkpoint_digest,
     in_background,
     weight_files,
+    weight_files_digest,
 )
 from ascend_store.engines.fingerprint.files import FileStamp, wait_for_next_tick
 from ascend_store.engines.hugging_face import local_folder
@@ -114,7 +114,7 @@ class LoraFingerprints:
         self._start_check(self._track(lora, after_ns))
 
     def forget(self, lora_id: int) -> None:
-        """Drop an adapter's fingerprint, because the workers have removed it or are reloading it."""
+        """Drop an adapter's fingerprint, because the workers removed it or are reloading it."""
         adapter = self._by_id.pop(lora_id, None)
         if adapter is None:
             return
@@ -189,7 +189,7 @@ class LoraFingerprints:
         if fingerprint is not None and fingerprint.stamps == stamps:
             return fingerprint._replace(time=started)
         wait_for_next_tick(stamps)
-        config, weights = json.loads(files[0].read_bytes()), checkpoint_digest(files[1:])
+        config, weights = json.loads(files[0].read_bytes()), weight_files_digest(files[1:])
         ended = time.monotonic()
         # Only a local folder is compared with the load time. A Hugging Face snapshot never changes,
         # and may have been downloaded after that time.

@@ -65,7 +65,7 @@ class MediaTrust:
         self._asserted = _BloomFilter()
         self._has_warned = False
 
-    def note(self, request: "Request") -> bool:
+    def record(self, request: "Request") -> bool:
         """Remember the identifiers that this request asserts. Return whether any is new."""
         if not request.mm_features or not has(Ability.MEDIA):
             return False
@@ -74,7 +74,7 @@ class MediaTrust:
             self._has_warned = True
             logger.warning(
                 "requests use the pool only up to their first media item, since this engine's "
-                "front end does not say which items it hashed. vLLM's Python front end does"
+                "front end does not report which items it hashed. vLLM's Python front end does"
             )
         computed, is_new = set((listed or "").split()), False
         for feature in request.mm_features:
@@ -85,7 +85,7 @@ class MediaTrust:
         return is_new
 
     def first_untrusted_token(self, request: "Request") -> int | None:
-        """Return the token offset of the first untrusted item, or None. Call `note` first."""
+        """Return the token offset of the first untrusted item, or None. Call `record` first."""
         offsets = (
             feature.mm_position.offset
             for feature in request.mm_features or ()
@@ -94,7 +94,7 @@ class MediaTrust:
         )
         return min(offsets, default=None)
 
-    def shares_an_asserted_item(self, request: "Request") -> bool:
+    def has_item_asserted_by_a_client(self, request: "Request") -> bool:
         """Return whether a client has asserted any identifier computed for this request."""
         if not request.mm_features:
             return False

@@ -21,14 +21,14 @@ from ascend_store.core.namespace import digest
 from ascend_store.core.specs import CacheSpec
 from ascend_store.engines.fingerprint import (
     WeightSource,
-    further_sources,
     model_code_fields,
     processor_digest,
+    secondary_sources,
     sources_digest,
 )
 from ascend_store.engines.hugging_face import config_fields, local_folder, plain
 from ascend_store.engines.vllm.ascend import config_keys
-from ascend_store.engines.vllm.kv_layout.parallel import context_of
+from ascend_store.engines.vllm.kv_layout.parallel import context_parallel_layout
 from ascend_store.engines.vllm.versions import Ability, has, installed_versions, release
 
 if TYPE_CHECKING:
@@ -103,8 +103,8 @@ def engine_fields(config: "VllmConfig", layers: dict[str, dict[str, str]]) -> di
         "layers": digest(layers),
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "kv_cache_layout": release().kv_cache_layout(config),
-        "context_parallelism": context_of(config),
-        "additional_config": plain(config_keys.options_that_count(config.additional_config)),
+        "context_parallelism": context_parallel_layout(config),
+        "additional_config": plain(config_keys.namespace_options(config.additional_config)),
     }
     for name in sorted({name for layer in layers.values() for name in layer}):
         fields[f"layers.{name}"] = sorted(
@@ -149,7 +149,7 @@ def hash_probe(config: "VllmConfig") -> str:
     return bytes(hash_block_tokens(function, None, (1, 2, 3))).hex()[:32]
 
 
-def hashing(core: "EngineCore", spec: CacheSpec) -> BlockHashScheme | None:
+def block_hash_scheme(core: "EngineCore", spec: CacheSpec) -> BlockHashScheme | None:
     """Return the scheme with which the admin API can compute this engine's block hashes.
 
     The scheme is tested against vLLM's own hashes of a probe request. If they differ, this logs a
@@ -175,7 +175,7 @@ def hashing(core: "EngineCore", spec: CacheSpec) -> BlockHashScheme | None:
             block_hashes(candidate, spec, tokens, salt) == engine_hashes(salt) for salt in ("", "s")
         ):
             return candidate
-        why = "they differ from those that the pool knows"
+        why = "the pool's implementation of the hash gives different results"
     except Exception as error:  # a vLLM fork may differ here, and can still use the pool
         why = str(error)
     logger.warning("the admin API cannot compute this engine's block hashes from tokens: %s", why)
@@ -188,7 +188,9 @@ def started_ns(config: "VllmConfig") -> int | None:
     return int(started[0]) if started else None
 
 
-def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None, model: object = None) -> str:
+def loaded_weights_digest(
+    config: "VllmConfig", loaded_after_ns: int | None, model: object = None
+) -> str:
     """Return a digest of the weight files that the engine loaded. This blocks while it reads."""
     sources = [
         WeightSource(
@@ -199,7 +201,7 @@ def checkpoint_id(config: "VllmConfig", loaded_after_ns: int | None, model: obje
         )
         for model_config in _model_configs(config).values()
     ]
-    sources += further_sources(model, sources[0])
+    sources += secondary_sources(model, sources[0])
     return sources_digest(sources, config.load_config.download_dir, loaded_after_ns)
 
 

@@ -210,8 +210,8 @@ class NamespaceManager:
         self.mark_kv_stale()
         if self.weights.name_by_next_digest():
             logger.warning(
-                "a call that may change the weights came before they were hashed, so this engine "
-                "shares only with engines to which the same has happened, or after a restart"
+                "a call that may change the weights came before they were hashed. Until it "
+                "restarts, this engine shares pages only with engines in the same situation"
             )
 
     def on_weights_hashed(self, live_digest: str, has_marked_kv_stale: bool) -> None:

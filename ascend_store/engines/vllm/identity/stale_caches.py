@@ -51,9 +51,11 @@ class StaleCacheTracker:
     def weights_changed(self) -> None:
         """Mark everything that the two caches hold as stale, until each is reset."""
         if self._has_kv and not self._kv_is_stale:
-            logger.warning("requests that hit the engine's prefix cache go unsaved until its reset")
+            logger.warning(
+                "requests that hit the engine's prefix cache are not saved until it is reset"
+            )
         if self._has_embeddings and not self._embeddings_are_stale:
-            logger.warning("requests with media go unsaved until the encoder cache is reset")
+            logger.warning("requests with media are not saved until the encoder cache is reset")
         self._kv_is_stale |= self._has_kv
         self._embeddings_are_stale |= self._has_embeddings
         self._weights_have_changed = True

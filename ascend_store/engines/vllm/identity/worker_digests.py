@@ -41,7 +41,7 @@ class WorkerDigests:
     ) -> None:
         """Start hashing the weight files. Call this after they are loaded, to overlap warm-up."""
         self._config, self._started_ns = config, namespace_fields.started_ns(config)
-        work = partial(namespace_fields.checkpoint_id, config, self._started_ns, model)
+        work = partial(namespace_fields.loaded_weights_digest, config, self._started_ns, model)
         self._weight_files: Future[str] = in_background(work if hashes_weight_files else str)
         self._code: Future[dict[str, object]] | None = None
         self._live: LiveDigest | None = None

@@ -99,5 +99,5 @@ class CacheInvalidator:
             self._awaits_epoch = not self._pool.has_caught_up(BRIEF_WAIT_S)
         except PoolError:
             self._awaits_epoch = False
-            self._reason_to_drop = "the node has not said in time whether pages were invalidated"
+            self._reason_to_drop = "the check for invalidations timed out waiting for the node"
         self._store.poll_node()

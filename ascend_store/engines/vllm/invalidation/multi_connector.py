@@ -52,7 +52,7 @@ class SiblingConnectors:
             )
             logger.warning(
                 "the pool's pages were invalidated, and %s may have copies of them, so it serves "
-                "no more cache hits. Transfers from a prefill engine go on",
+                "no more cache hits. Transfers from a prefill engine continue",
                 type(connector).__name__,
             )
 

@@ -63,7 +63,7 @@ def why_backends_allow_no_hits(attention_backends: set[str]) -> str:
     return ""
 
 
-def pooled_groups(config: "VllmConfig", cache: "KVCacheConfig") -> StoredGroups:
+def stored_groups(config: "VllmConfig", cache: "KVCacheConfig") -> StoredGroups:
     """Return the groups that vLLM reuses across requests, which are those that the pool stores.
 
     Raises `UnsupportedError` if the pool does not know how to store one of them.

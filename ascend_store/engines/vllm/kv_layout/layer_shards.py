@@ -43,7 +43,7 @@ def count_replicas(models: Iterable[torch.nn.Module]) -> dict[str, int]:
     return counts
 
 
-def share_of(
+def layer_shard(
     config: "VllmConfig", name: str, spec: "KVCacheSpec", tensors: object, num_replicas: int = 1
 ) -> LayerShard:
     """Describe which part of the layer `name` this rank's `tensors` hold."""

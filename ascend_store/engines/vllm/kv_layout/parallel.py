@@ -46,13 +46,13 @@ def stage_size(config: "VllmConfig") -> int:
     return int(parallel.tensor_parallel_size * parallel.prefill_context_parallel_size)
 
 
-def stage_of(config: "VllmConfig") -> int:
+def pipeline_stage(config: "VllmConfig") -> int:
     """Return the index of this rank's pipeline stage."""
     parallel = config.parallel_config
     return int(parallel.rank % parallel.world_size // stage_size(config))
 
 
-def context_of(config: "VllmConfig") -> str:
+def context_parallel_layout(config: "VllmConfig") -> str:
     """Describe how context parallelism divides a block's tokens among ranks, or return ""."""
     parallel = config.parallel_config
     dcp, pcp = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size

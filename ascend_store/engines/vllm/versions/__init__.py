@@ -1,7 +1,26 @@
-"""All that differs between vLLM's releases, and the check that the installed one fits.
+"""Isolates the differences between vLLM's releases, and checks that the installed one fits.
 
-The other files are written for the newest release. `interface.py` lists what they rely
-on, and each older release has a subclass of `VllmCompat` that fills in what it lacks.
+The rest of the integration is written for the newest release, and calls `release()` wherever an
+older release differs. `newest.py` has `VllmCompat`, and `v035.py` and `v023.py` subclass it.
+`interface.py` lists every vLLM symbol that the integration uses.
+
+To support a new vLLM release:
+
+1. Install it and call `check_installed()`, which names each symbol that is missing or has another
+   signature. Compare each method in `../patches.py` with its new source too, since the check cannot
+   see a change of behaviour.
+2. Update the integration and `VllmCompat` (including its `name`) for the new release. Move the
+   behaviour that you replace into a subclass for the previous release, in a new file like
+   `v035.py`. The older subclasses must inherit that behaviour too.
+3. List the newly used symbols in a `SINCE_...` table in `interface.py`, and add that table to
+   `VllmCompat.needs`. Add any new patch to `../patches.py`.
+4. Make `release()` recognise the previous release by a symbol that the new one lacks, and update
+   `_ADVICE`. For a new vllm-ascend, update `_TESTED_ASCEND`.
+5. If vLLM hashes blocks differently, add a scheme to `core/block_hashing.py`, and set
+   `hash_scheme`. If it has a new cache manager, add that to `../kv_layout/groups.py`. If a new
+   option changes the bytes of the KV, add it to `../identity/namespace_fields.py`.
+6. Run `tests/e2e/vllm` on the new release, and give the previous one a suite like
+   `tests/e2e/vllm_035`. Update the tested versions in the manual.
 """
 
 import functools
@@ -26,14 +45,20 @@ _ADVICE = (
 
 
 class _Lacks(NamedTuple):
+    """The symbols that the installed vLLM lacks, or has with another signature."""
+
     required: list[str]
     optional: dict[Ability, list[str]]
-    """For each ability that the release should have."""
+    """The missing symbols for each ability that this release should have."""
 
 
 @functools.cache
 def release() -> VllmCompat:
-    """By the installed vLLM's interface, since forks and nightlies number themselves freely."""
+    """Return the `VllmCompat` for the installed vLLM.
+
+    The release is recognised by its symbols, because forks and nightly builds have arbitrary
+    version numbers.
+    """
     if not missing([(interface.CACHE, "KVCacheGroupSpec")]):
         return Vllm023Compat()
     if not missing([(f"{interface.CACHE}:MambaSpec", "state_alignment")]):
@@ -42,7 +67,7 @@ def release() -> VllmCompat:
 
 
 def has(ability: Ability) -> bool:
-    """Whether the installed vLLM has all that this optional ability needs."""
+    """Return whether the installed vLLM has every symbol that this optional ability needs."""
     return _lacks().optional.get(ability) == []
 
 
@@ -56,9 +81,9 @@ def installed_versions() -> str:
 
 
 def check_installed() -> list[str]:
-    """Return a line if the release is untested, and one for each ability that is turned off.
+    """Return a warning if the release is untested, and one for each ability that is turned off.
 
-    Raises if something that the connector cannot do without is missing, or has another signature.
+    Raises `UnsupportedError` if a required symbol is missing or has another signature.
     """
     from vllm import __version__
 
@@ -81,8 +106,8 @@ def check_hooks(connector: type) -> None:
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
     unfit = unfit_overrides(connector, KVConnectorBase_V1)
-    known = [f"the form that the pool knows of {name}" for name in unfit]
-    refuse_if_lacking(known, "the pool", installed_versions(), _ADVICE)
+    descriptions = [f"a compatible signature for {name}" for name in unfit]
+    refuse_if_lacking(descriptions, "the pool", installed_versions(), _ADVICE)
 
 
 @functools.cache
@@ -98,6 +123,7 @@ def _lacks() -> _Lacks:
 
 
 def _ascend_version() -> str:
+    """Return the version of vllm-ascend, or "" if it is not the active platform."""
     from vllm.platforms import current_platform
 
     is_ascend = type(current_platform).__module__.startswith("vllm_ascend.")

@@ -1,10 +1,11 @@
-"""All of vLLM that the integration reads, calls or wraps, in the form of `installed.Needs`.
+"""Lists every vLLM symbol that the integration reads, calls or wraps, as `installed.Needs`.
 
-It is all checked while vLLM builds its config. The engine is refused if a required name does not
-fit, and an `Ability` is turned off if one of its names does not.
+The symbols are checked while vLLM builds its config. If a required symbol is missing or has another
+signature, the engine is refused. If an optional one is, its `Ability` is turned off.
 
-A device's worker and a model's layers are not here, since they must not be imported that early.
-The integration shares a layer that it does not recognise only between engines of one TP size.
+Device workers and model layers are not listed, since they must not be imported that early. The
+pages of a layer that the integration does not recognise are shared only between engines of the same
+TP size.
 """
 
 from enum import Enum
@@ -15,7 +16,7 @@ from ascend_store.engines.vllm import patches
 
 
 class Ability(Enum):
-    """What the connector can do without. Each value says what happens then."""
+    """An optional part of the connector. Each value is the warning for when it is turned off."""
 
     ADAPTERS = "requests with a LoRA adapter bypass the pool"
     HASHES_FROM_TOKENS = "the admin API cannot compute this engine's block hashes from tokens"
@@ -95,7 +96,7 @@ REQUIRED: Needs = (
     (f"{CACHE}:AttentionSpec", "block_size real_page_size_bytes page_size_bytes"),
     (f"{CACHE}:MambaSpec", "shapes dtypes"),
     ("vllm.model_executor.layers.attention_layer_base:AttentionLayerBase", "get_attn_backend()"),
-    # What goes into the namespace, and what says where a rank stands.
+    # The fields of the namespace, and a rank's position in the parallel layout.
     ("vllm.config:VllmConfig", "model_config cache_config parallel_config scheduler_config"),
     ("vllm.config:VllmConfig", "load_config lora_config speculative_config attention_config"),
     ("vllm.config:VllmConfig", "compilation_config kv_transfer_config quant_config"),
@@ -132,7 +133,7 @@ SINCE_0_35: Needs = (
     *needs_of(patches.SINCE_0_35),
     (f"{_OUTPUT}:SchedulerOutput", "has_sync_kv_loads"),
     (_REQUEST, "num_in_flight_tokens skip_reading_external_kv shared_prefix_boundary"),
-    # A hint may forbid storing a prompt, so the pool cannot do without reading them.
+    # Hints are required and not optional, because a hint may forbid storing a prompt.
     (_REQUEST, "kv_hints"),
     ("vllm.v1.kv_hints:KvHintsEnvelope", "actions"),
     ("vllm.v1.kv_hints:KvHintAction", "action_type action_version payload"),

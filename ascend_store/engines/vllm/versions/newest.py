@@ -1,4 +1,4 @@
-"""vLLM 0.36, in those points where another version differs."""
+"""The release-specific operations, as implemented for the newest supported vLLM (0.36)."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 Checkpoints = Mapping[int, Mapping[str, tuple[int, int]]]
-"""By vLLM's group number and request id: after how many of a step's tokens the step writes a
-Mamba state to a block that is in no table, and that block's id.
+"""The Mamba states that a step writes to blocks outside any block table.
+
+It maps vLLM's group index, and then a request id, to (offset, block id). The block receives the
+state after `offset` of the request's tokens in this step.
 """
 
 
@@ -39,27 +41,32 @@ class SchedulerSide(Protocol):
 
 
 def extra_keys(generate: Call, request: "Request", starts: range) -> list[object]:
-    every, next_medium = [], 0
+    """Return vLLM's extra hash keys (LoRA, media, salt) for each block that begins at `starts`."""
+    per_block, next_mm_index = [], 0
     for start in starts:
-        keys, next_medium = generate(request, start, start + starts.step, next_medium)
-        every.append(keys)
-    return every
+        keys, next_mm_index = generate(request, start, start + starts.step, next_mm_index)
+        per_block.append(keys)
+    return per_block
 
 
 class VllmCompat:
-    """The operations that differ between releases. Older releases override them."""
+    """The operations that differ between releases. Subclasses override them for older releases."""
 
     name = "0.36"
     hash_scheme = "vllm-0.35"
-    """The name of its block hashes in `core.hashing`, which is that of the first such release."""
+    """The block hash scheme in `core.block_hashing`, named after the first release to use it."""
     needs: ClassVar[Needs] = (*interface.SINCE_0_35, *interface.SINCE_0_36)
+    """The symbols that this release must have, beyond `interface.REQUIRED`."""
     optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_SINCE_0_35 | {
         Ability.STATES_ACROSS_TP_SIZES: (
             *interface.MAMBA_STATES,
             (f"{interface.CACHE}:MambaSpec", "split_states(cache)"),
         ),
     }
-    """What each ability needs beyond `interface.OPTIONAL`. One that is not here is unavailable."""
+    """The symbols that each ability needs beyond `interface.OPTIONAL`.
+
+    An ability that is not listed is unavailable in this release.
+    """
 
     caching_methods: ClassVar[Sequence[str]] = (
         "BlockPool.cache_full_blocks",
@@ -68,7 +75,7 @@ class VllmCompat:
     """The methods of `BlockPool` through which a request's blocks enter the prefix cache."""
 
     def lookahead_tokens(self, config: "VllmConfig") -> int:
-        """Return how many tokens after a block its hash covers, for the sake of a drafter."""
+        """Return how many tokens after a block its hash covers. A drafter's KV depends on them."""
         return int(config.num_hash_lookahead_tokens)
 
     def kv_cache_layout(self, config: "VllmConfig") -> object:
@@ -120,7 +127,7 @@ class VllmCompat:
         scheduler._refresh_queued_workload(request)
 
     def connector_base(self) -> type:
-        """vLLM's base class, with the hook that reports the connector's `take_ended_loads`."""
+        """Return the connector's base class, with this release's hook for reporting ended loads."""
         from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
         class Base(base.KVConnectorBase_V1, base.SupportsHMA):  # type: ignore[misc]  # untyped
@@ -133,21 +140,21 @@ class VllmCompat:
 
         return Base
 
-    def on_lookup(
+    def on_class_lookup(
         self, config: "VllmConfig", check_settings: Callable[["KVTransferConfig"], None]
     ) -> None:
         """Check the config, if this release has no later hook before it loads the weights."""
 
     def why_no_hits(self, config: "VllmConfig") -> str:
+        """Return a reason specific to this release why the engine cannot have hits, or ""."""
         return ""
 
     def cache_config(self, config: "VllmConfig", cache: "KVCacheConfig") -> "KVCacheConfig":
+        """Return `cache` in the form of the newest release's `KVCacheConfig`."""
         return cache
 
     def tensors(self, config: "VllmConfig", name: str, spec: "KVCacheSpec", cache: Any) -> object:
-        """Return a layer's cache with blocks first. If it has four dimensions, heads come
-        second.
-        """
+        """Return a layer's cache with blocks in dimension 0 and, if it is 4-D, heads in 1."""
         return cache
 
     def draft_model(self, worker: Any) -> "torch.nn.Module | None":
@@ -161,6 +168,7 @@ class VllmCompat:
         return list(spec.split_states(pages))
 
     def block_hashes(self, request: "Request", lookahead: int) -> Sequence[bytes]:
+        """Return the request's block hashes, each covering `lookahead` tokens after its block."""
         hashes: Sequence[bytes] = request.block_hashes
         return hashes
 
@@ -168,25 +176,29 @@ class VllmCompat:
         """Return the values that identify a LoRA adapter in vLLM's own prefix cache."""
         return lora.lora_name, lora.lora_path
 
-    def hashed_beside_tokens(
+    def extra_event_fields(
         self, manager: "KVCacheManager", request: "Request", starts: range
     ) -> dict[str, object]:
-        """The fields of `BlockStored` from which a router computes the hashes of these blocks."""
+        """Return the `BlockStored` fields, other than tokens, that these blocks' hashes cover.
+
+        A router needs them to compute the same hashes. `starts` has each block's first position.
+        """
         from vllm.v1.core.kv_cache_utils import to_event_extra_keys
 
-        pool, ahead = manager.block_pool, None
+        pool, lookahead_ids = manager.block_pool, None
         keys = extra_keys(pool.generate_event_extra_keys, request, starts)
         if pool.num_hash_lookahead_tokens:
-            ahead = [pool.get_lookahead_token_ids(request, at + starts.step) for at in starts]
-        return {"extra_keys": to_event_extra_keys(keys), "lookahead_token_ids": ahead}
+            lookahead_ids = [
+                pool.get_lookahead_token_ids(request, at + starts.step) for at in starts
+            ]
+        return {"extra_keys": to_event_extra_keys(keys), "lookahead_token_ids": lookahead_ids}
 
     def clear_failed_load(self, request: "Request") -> None:
         """Let the connector defer this request again.
 
-        After a failed load, vLLM takes any answer for the request as a miss, even "not yet".
-
-        The store scheduler itself offers such a request no second load. Earlier releases never
-        read this flag.
+        After a failed load, vLLM treats any result of `get_num_new_matched_tokens` as a miss, even
+        None. Clearing the flag is safe, because the store scheduler offers such a request no second
+        load. Earlier releases never read this flag.
         """
         request.has_failed_kv_load = False
 
@@ -197,8 +209,8 @@ class VllmCompat:
         """
         return getattr(step, "mamba_prefill_checkpoints", None)
 
-    def starting(self, step: "SchedulerOutput") -> Iterable[str]:
-        """Return the requests that run for the first time, or the first since a preemption."""
+    def starting_request_ids(self, step: "SchedulerOutput") -> Iterable[str]:
+        """Return the ids of the requests that start in this step, or resume after a preemption."""
         return [new.req_id for new in step.scheduled_new_reqs]
 
     def patch_engine(
@@ -212,23 +224,26 @@ class VllmCompat:
         scheduler = core.scheduler
         patcher.wrap(scheduler, "Scheduler.schedule", connector.run_schedule)
         if is_only_connector:
-            # vLLM frees blocks late in case a load overtakes a step, and then cannot reset while a
-            # step is in flight. The pool's loads wait for the steps before them.
+            # vLLM defers freeing blocks in case a load overtakes a step, and then cannot reset its
+            # cache while a step is in flight. That is unnecessary here, because the pool's loads
+            # wait for all earlier steps.
             patcher.assign(scheduler, "Scheduler.defer_block_free", False)
         if scheduler.recompute_kv_load_failures or connector.store.reserve_hits:
             return
 
         def handle_failed_loads(call: Call, request_ids: set[str]) -> set[str]:
             """Recompute the pool's failed loads, and leave the others to the engine's policy."""
-            ours = {
-                each for each in request_ids if scheduler.requests.get(each) in connector.loaded
+            pool_loads = {
+                request_id
+                for request_id in request_ids
+                if scheduler.requests.get(request_id) in connector.loaded
             }
             patcher.assign(scheduler, "Scheduler.recompute_kv_load_failures", True)
             try:
-                call(ours)
+                call(pool_loads)
             finally:
                 patcher.assign(scheduler, "Scheduler.recompute_kv_load_failures", False)
-            return set(call(request_ids - ours))
+            return set(call(request_ids - pool_loads))
 
         patcher.wrap(scheduler, "Scheduler._handle_failed_recving", handle_failed_loads)
 

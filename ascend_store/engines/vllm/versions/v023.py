@@ -1,4 +1,4 @@
-"""Fills in what vLLM 0.23 lacks."""
+"""The differences of vLLM 0.23 from the newest release."""
 
 import functools
 import os
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Vllm023Compat(VllmCompat):
+    """Emulates the newest release on vLLM 0.23. `VllmCompat` documents the methods."""
+
     name = "0.23"
     hash_scheme = "vllm-0.23"
     needs: ClassVar[Needs] = interface.IN_0_23
@@ -34,10 +36,10 @@ class Vllm023Compat(VllmCompat):
     caching_methods: ClassVar[Sequence[str]] = ("BlockPool.cache_full_blocks",)
 
     def lookahead_tokens(self, config: "VllmConfig") -> int:
-        return _lookahead(config)
+        return _lookahead_tokens(config)
 
     def kv_cache_layout(self, config: "VllmConfig") -> object:
-        return _layout()
+        return _kv_cache_layout()
 
     def has_extensible_cache(self, config: "VllmConfig") -> bool:
         return False
@@ -58,7 +60,7 @@ class Vllm023Compat(VllmCompat):
         return bool(request.skip_reading_prefix_cache)
 
     def num_in_flight_tokens(self, request: "Request") -> int:
-        # Chunks of a prefill in flight are not counted, but a save is ordered after them.
+        # This omits prefill chunks in flight. That is safe, since a save is ordered after them.
         return int(request.num_output_placeholders)
 
     def may_have_sync_loads(self, step: "SchedulerOutput") -> bool:
@@ -74,7 +76,10 @@ class Vllm023Compat(VllmCompat):
         """This release keeps no such count."""
 
     def connector_base(self) -> type:
-        """Without `SupportsHMA`, so that vLLM folds window layers into the full ones' group."""
+        """Return a base class without `SupportsHMA`.
+
+        vLLM then puts sliding-window layers into the same group as the full-attention layers.
+        """
         from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
         class Base(KVConnectorBase_V1):  # type: ignore[misc]  # untyped
@@ -84,16 +89,20 @@ class Vllm023Compat(VllmCompat):
 
         return Base
 
-    def on_lookup(
+    def on_class_lookup(
         self, config: "VllmConfig", check_settings: Callable[["KVTransferConfig"], None]
     ) -> None:
-        """No hook sees the config before the weights are loaded, but building it leads here."""
+        """Check the config when vLLM looks up the connector's class.
+
+        This release has no other hook that sees the config before the weights are loaded.
+        """
         from vllm.config import KVTransferConfig
 
         model = config.model_config
         if model.is_hybrid or (model.is_attention_free and model.has_inner_state):
-            raise _no_states(config)
-        # The lookup passes only a name, and `config` may have a MultiConnector's settings.
+            raise _mamba_unsupported_error(config)
+        # The call stack is the only way to this connector's settings: the lookup passes only a
+        # name, and `config` may hold the settings of a MultiConnector.
         if (transfer := caller(KVTransferConfig, "kv_transfer_config")) is not None:
             check_settings(transfer)
 
@@ -106,11 +115,11 @@ class Vllm023Compat(VllmCompat):
         from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 
         if cache.has_mamba_layers:
-            raise _no_states(config)
+            raise _mamba_unsupported_error(config)
         return SimpleNamespace(
             num_blocks=cache.num_blocks,
             hash_block_size=resolve_kv_cache_block_sizes(cache, config)[1],
-            kv_cache_groups=[_group(config, group) for group in cache.kv_cache_groups],
+            kv_cache_groups=[_as_newest_group(config, group) for group in cache.kv_cache_groups],
         )
 
     def tensors(self, config: "VllmConfig", name: str, spec: "KVCacheSpec", cache: Any) -> object:
@@ -122,8 +131,8 @@ class Vllm023Compat(VllmCompat):
         if cache.ndim == 4:  # tokens come before heads
             return cache.unsqueeze(1)
         sizes = spec.block_size, spec.num_kv_heads, spec.head_size
-        blocks_at = backend.get_kv_cache_block_dim(*sizes, config.cache_config.cache_dtype)
-        cache = cache.movedim(blocks_at, 0)
+        block_dim = backend.get_kv_cache_block_dim(*sizes, config.cache_config.cache_dtype)
+        cache = cache.movedim(block_dim, 0)
         is_plain = backend.__name__ in _PLAIN_BACKENDS and not spec.kv_quant_mode.is_nvfp4
         return _heads_second(cache) if is_plain else cache
 
@@ -138,15 +147,15 @@ class Vllm023Compat(VllmCompat):
     def hashed_name(self, lora: "LoRARequest") -> tuple[str, str]:
         return lora.lora_name, ""
 
-    def hashed_beside_tokens(
+    def extra_event_fields(
         self, manager: "KVCacheManager", request: "Request", starts: range
     ) -> dict[str, object]:
         from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
         return {"extra_keys": extra_keys(generate_block_hash_extra_keys, request, starts)}
 
-    def starting(self, step: "SchedulerOutput") -> Iterable[str]:
-        return [*super().starting(step), *step.scheduled_cached_reqs.resumed_req_ids]
+    def starting_request_ids(self, step: "SchedulerOutput") -> Iterable[str]:
+        return [*super().starting_request_ids(step), *step.scheduled_cached_reqs.resumed_req_ids]
 
     def patch_engine(
         self,
@@ -170,8 +179,8 @@ class Vllm023Compat(VllmCompat):
         # vLLM does not give a connector its worker. The handshake's RPC does, but an engine that
         # can have no hits makes no such RPC, and needs this patch too.
         worker = caller(WorkerBase)
-        # vllm-ascend takes any producer for a prefill node that never decodes, and so its last
-        # pipeline stage keeps the sampled tokens from the others. This flag does nothing else.
+        # vllm-ascend assumes that a producer never decodes, so its last pipeline stage does not
+        # send the sampled tokens to the other stages. This flag has no other effect.
         runner = getattr(worker, "model_runner", None)
         if runner is not None and getattr(runner, "is_kv_producer", False):
             new_patcher().assign(runner, "NPUModelRunner.is_kv_producer", False)
@@ -179,9 +188,9 @@ class Vllm023Compat(VllmCompat):
 
 @functools.cache
 def _fix_hash_seed() -> None:
-    """Seed SHA-256 block hashes as PYTHONHASHSEED=0 would, where this release draws a seed.
+    """Seed SHA-256 block hashes as PYTHONHASHSEED=0 would, instead of at random.
 
-    Later releases have a fixed seed too. The engine core seeds right after the handshake.
+    Later releases use a fixed seed too. The engine core sets the seed right after the handshake.
     """
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.engine import core
@@ -196,7 +205,7 @@ def _fix_hash_seed() -> None:
     patcher.wrap(core, "core.init_none_hash", init_none_hash)
 
 
-def _no_states(config: "VllmConfig") -> UnsupportedError:
+def _mamba_unsupported_error(config: "VllmConfig") -> UnsupportedError:
     return UnsupportedError(
         f"on vLLM 0.23 the pool cannot serve {config.model_config.architecture}, which has Mamba "
         "or linear-attention layers: that version offers a connector none of their states, and "
@@ -204,56 +213,68 @@ def _no_states(config: "VllmConfig") -> UnsupportedError:
     )
 
 
-def _lookahead(config: "VllmConfig") -> int:
-    """A whole block, since a block is then named by the next one's hash."""
-    drafts, parallel = config.speculative_config, config.parallel_config
-    if drafts is None or not (drafts.use_eagle() or drafts.uses_draft_model()):
+def _lookahead_tokens(config: "VllmConfig") -> int:
+    """Return a whole block if there is a drafter, since `_NextHashes` shifts by one block."""
+    speculative, parallel = config.speculative_config, config.parallel_config
+    if speculative is None or not (speculative.use_eagle() or speculative.uses_draft_model()):
         return 0
-    ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-    return int(config.cache_config.block_size * ranks)
+    num_cp_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+    return int(config.cache_config.block_size * num_cp_ranks)
 
 
-def _layout() -> str:
-    """This release has no such setting. A tensor's strides tell the rest of its layout."""
+def _kv_cache_layout() -> str:
+    """Return the layout for the namespace.
+
+    This release has no layout setting. Apart from ROCm's shuffle, the strides define the layout.
+    """
     from vllm import envs
 
     return "shuffled" if envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT else "as its strides say"
 
 
-# Their caches hold what their shapes say. ROCm's kernels have byte orders of their own.
+# With these backends, the bytes follow the tensor's shape. ROCm's kernels use other byte orders.
 _PLAIN_BACKENDS = {"FlashAttentionBackend", "FlashInferBackend", "TritonAttentionBackend"}
 
 
 def _heads_second(cache: Any) -> object:
-    """From [blocks, K and V, tokens, heads, head size], whether tokens or heads lie outermost."""
+    """View a [blocks, K/V, tokens, heads, head size] tensor with the heads in dimension 1.
+
+    The result depends on the order in memory, and is `cache` itself for any other order:
+
+        heads outside tokens (HND)    [blocks, heads, K/V, tokens * head size]
+        tokens outside heads (NHD)    [blocks, heads, K/V * tokens, head size]
+    """
     blocks, _, tokens, heads, size = cache.shape
-    block, half, token, head, element = cache.stride()
-    if head > token == size * element:
-        return cache.as_strided((blocks, heads, 2, tokens * size), (block, head, half, element))
-    if half == tokens * token:
-        return cache.as_strided((blocks, heads, 2 * tokens, size), (block, head, token, element))
+    block_stride, kv_stride, token_stride, head_stride, element_stride = cache.stride()
+    if head_stride > token_stride == size * element_stride:
+        strides = (block_stride, head_stride, kv_stride, element_stride)
+        return cache.as_strided((blocks, heads, 2, tokens * size), strides)
+    if kv_stride == tokens * token_stride:
+        strides = (block_stride, head_stride, token_stride, element_stride)
+        return cache.as_strided((blocks, heads, 2 * tokens, size), strides)
     return cache
 
 
-def _group(config: "VllmConfig", group: Any) -> SimpleNamespace:
+def _as_newest_group(config: "VllmConfig", group: Any) -> SimpleNamespace:
+    """Convert a `KVCacheGroupSpec` to the attributes of the newest release's `KVCacheGroup`."""
     from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
     from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
 
-    whole = group.kv_cache_spec
-    by_layer = getattr(whole, "kv_cache_specs", {})  # if the layers differ in size
-    specs = list(by_layer.values()) or [whole]
+    group_spec = group.kv_cache_spec
+    by_layer = getattr(group_spec, "kv_cache_specs", {})  # if the layers differ in size
+    specs = list(by_layer.values()) or [group_spec]
     manager = KVCacheSpecRegistry.get_manager_class(specs[0])
     if manager.__name__ == "CompressAttentionManager" and all(
         getattr(spec, "compress_ratio", 1) == 1 for spec in specs
     ):
-        manager = FullAttentionManager  # vllm-ascend has that one for every MLA layer
+        manager = FullAttentionManager  # vllm-ascend uses that manager for every MLA layer
     return SimpleNamespace(
         layer_names=group.layer_names,
-        kv_cache_specs={name: by_layer.get(name, whole) for name in group.layer_names},
+        kv_cache_specs={name: by_layer.get(name, group_spec) for name in group.layer_names},
         manager_cls=manager,
         manager_config=SimpleNamespace(params=specs[0]),
         sliding_window_reach=(getattr(specs[0], "sliding_window", None) or 1) - 1,
-        block_size=whole.block_size * config.parallel_config.prefill_context_parallel_size,
+        block_size=group_spec.block_size * config.parallel_config.prefill_context_parallel_size,
         dcp_sharded=True,
         prefix_cacheable=True,
         host_resident=False,
@@ -262,7 +283,11 @@ def _group(config: "VllmConfig", group: Any) -> SimpleNamespace:
 
 
 class _NextHashes(Sequence[bytes]):
-    """A drafter's KV for a block rests on the token after it, which only the next hash covers."""
+    """A view of a request's block hashes in which block i has the hash of block i + 1.
+
+    A drafter's KV for a block depends on the token after that block, which only the next hash
+    covers.
+    """
 
     def __init__(self, hashes: Sequence[bytes]) -> None:
         self._hashes = hashes

@@ -1,4 +1,4 @@
-"""What later schedulers do for a connector, added to that of vLLM 0.23."""
+"""Adds to vLLM 0.23's scheduler the connector support that later releases have built in."""
 
 from typing import Any
 
@@ -7,62 +7,74 @@ from ascend_store.engines.vllm.versions.newest import SchedulerSide
 
 
 class Vllm023Scheduling:
+    """Wraps four methods of the scheduler. In each wrapper, `call` is vLLM's original method."""
+
     def __init__(
         self, scheduler: Any, connector: SchedulerSide, patcher: Patcher, is_only_connector: bool
     ) -> None:
         self._scheduler, self._connector = scheduler, connector
-        patcher.wrap(scheduler, "Scheduler.has_finished_requests", self._keep_stepping)
+        patcher.wrap(scheduler, "Scheduler.has_finished_requests", self._has_finished_requests)
         patcher.wrap(scheduler, "Scheduler.schedule", self._schedule)
         patcher.wrap(
             scheduler, "Scheduler._select_waiting_queue_for_scheduling", self._select_queue
         )
-        patcher.wrap(scheduler, "Scheduler.update_from_output", self._update)
+        patcher.wrap(scheduler, "Scheduler.update_from_output", self._update_from_output)
         # vllm-ascend never preempts on a producer, for the sake of point-to-point connectors.
         # One that decodes in a full cache then waits for ever.
         if is_only_connector and getattr(scheduler, "_disable_preemption", False):
             patcher.assign(scheduler, "Scheduler._disable_preemption", False)
 
-    def _keep_stepping(self, call: Call, *args: object, **kwargs: object) -> bool:
-        """An idle engine would otherwise leave its last saves unsent, and their blocks held."""
+    def _has_finished_requests(self, call: Call, *args: object, **kwargs: object) -> bool:
+        """Keep the engine stepping while saves reference blocks.
+
+        An idle engine would otherwise never send its last saves, nor free their blocks.
+        """
         return call(*args, **kwargs) or self._connector.store.jobs.num_held_blocks > 0
 
     def _schedule(self, call: Call, *args: object, **kwargs: object) -> object:
-        """vLLM stops at the first request that lacks room, though a loaded one behind it has the
-        blocks that it waits for. So those without blocks go back to the ordinary queue.
+        """Move skipped requests that hold no blocks back to the ordinary queue, and run the pass.
+
+        vLLM stops at the first request for which it cannot allocate blocks. That would deadlock if
+        a loaded request further back in the queue held the blocks that the first one waits for.
         """
         scheduler = self._scheduler
         if self._connector.loaded and (
-            empty := [
+            without_blocks := [
                 request
                 for request in scheduler.skipped_waiting
                 if request.status.name in ("WAITING", "PREEMPTED")
                 and not request.num_computed_tokens
             ]
         ):
-            scheduler.skipped_waiting.remove_requests(empty)
-            for request in reversed(empty):
+            scheduler.skipped_waiting.remove_requests(without_blocks)
+            for request in reversed(without_blocks):
                 scheduler.waiting.prepend_request(request)
         step = self._connector.run_schedule(call, *args, **kwargs)
-        # vllm-ascend's recompute scheduler hands these back to the proxy, and tells no connector.
+        # vllm-ascend's recompute scheduler returns these requests to the proxy without notifying
+        # the connector.
         for dropped in getattr(step, "recomputed_reqs", None) or ():
             self._connector.on_request_dropped(dropped.request_id)
         return step
 
     def _select_queue(self, call: Call, *args: object, **kwargs: object) -> object:
-        """The same holds for a request of higher priority."""
+        """Prefer the queue with loaded requests, which avoids the deadlock in `_schedule`."""
         return (self._connector.loaded and self._scheduler.skipped_waiting) or call(*args, **kwargs)
 
-    def _update(self, call: Call, *args: object, **kwargs: object) -> object:
+    def _update_from_output(self, call: Call, *args: object, **kwargs: object) -> object:
+        """Run vLLM's method, then handle failed loads and add the connector's counters."""
         outputs = call(*args, **kwargs)
         self._undo_failed_loads(outputs)
         for batch in outputs.values():
-            if batch.outputs and batch.scheduler_stats is not None:  # `LLM` would drop the rest
+            # `LLM` discards the stats of a batch without outputs.
+            if batch.outputs and batch.scheduler_stats is not None:
                 self._add_counts(batch.scheduler_stats)
         return outputs
 
     def _undo_failed_loads(self, outputs: dict[int, Any]) -> None:
-        """A worker could only name the blocks that failed, and vLLM would go on from the first of
-        them, even where the window before it was never loaded.
+        """Recompute each request whose load failed from its first token, or fail the request.
+
+        vLLM's own mechanism is not safe here. A worker can only report the blocks that failed, and
+        vLLM resumes at the first of them, even if the sliding window before it was never loaded.
         """
         from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
         from vllm.v1.request import RequestStatus
@@ -79,19 +91,24 @@ class Vllm023Scheduling:
                 scheduler.failed_recving_kv_req_ids.add(request_id)
             else:
                 scheduler.finish_requests(request_id, RequestStatus.FINISHED_ERROR)
-                last = EngineCoreOutput(request_id, [], finish_reason=request.get_finished_reason())
-                outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(last)
+                final_output = EngineCoreOutput(
+                    request_id, [], finish_reason=request.get_finished_reason()
+                )
+                outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(
+                    final_output
+                )
 
     def _add_counts(self, stats: Any) -> None:
-        """vLLM asks the scheduler's side for them only when the workers have sent some."""
+        """Add the scheduler side's counters, which vLLM collects only if the workers sent some."""
         if not self._scheduler.has_unfinished_requests():
             self._connector.make_counts_due()
         if stats.kv_connector_stats or not (
-            ours := self._scheduler.connector.get_kv_connector_stats()
+            connector_stats := self._scheduler.connector.get_kv_connector_stats()
         ):
             return
-        # In one process, the metrics fail on a MultiConnector's unless they look as if decoded.
+        # In an in-process engine, vLLM's metrics fail on a MultiConnector's stats unless those have
+        # the form that deserialisation gives them.
         stats.kv_connector_stats = {
             name: value if isinstance(value, int) else {"data": value.data}
-            for name, value in ours.data.items()
+            for name, value in connector_stats.data.items()
         }

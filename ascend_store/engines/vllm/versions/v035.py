@@ -1,9 +1,10 @@
-"""Fills in what vLLM 0.35 lacks."""
+"""The differences of vLLM 0.35 from the newest release."""
 
 from collections.abc import Mapping
 from math import prod
 from typing import TYPE_CHECKING, ClassVar
 
+from ascend_store.core.math import cdiv
 from ascend_store.engines.installed import Needs
 from ascend_store.engines.vllm.versions import interface
 from ascend_store.engines.vllm.versions.interface import Ability
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Vllm035Compat(VllmCompat):
+    """Implements `split_states`, which this release's `MambaSpec` lacks."""
+
     name = "0.35"
     needs: ClassVar[Needs] = interface.SINCE_0_35
     optional: ClassVar[Mapping[Ability, Needs]] = interface.OPTIONAL_SINCE_0_35 | {
@@ -29,5 +32,5 @@ class Vllm035Compat(VllmCompat):
         for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True):
             size = prod(shape) * dtype.itemsize
             states.append(pages[:, 0, 0, offset : offset + size].view(dtype).view(-1, *shape))
-            offset += size + -size % spec.state_alignment
+            offset += cdiv(size, spec.state_alignment) * spec.state_alignment
         return states

@@ -10,11 +10,11 @@ import pytest
 
 from ascend_store.engines.fingerprint import (
     UnreadableWeightsError,
-    checkpoint_digest,
     digest_cache,
     in_background,
     weight_digest,
     weight_files,
+    weight_files_digest,
 )
 from tests.support.weight_files import random_tensors, write_safetensors
 
@@ -22,7 +22,7 @@ from tests.support.weight_files import random_tensors, write_safetensors
 def of(folder, *files):
     for i, tensors in enumerate(files):
         write_safetensors(folder / f"model-{i}.safetensors", tensors)
-    return checkpoint_digest(weight_files(folder))
+    return weight_files_digest(weight_files(folder))
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def cache(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(home))
     with (home / "probe").open("w") as probe:
-        kind = digest_cache._file_system(probe.fileno())
+        kind = digest_cache._file_system_type(probe.fileno())
     monkeypatch.setattr(digest_cache, "_KEEP_CTIME", {kind})
     return home / "ascend-store" / "digests"
 
@@ -121,7 +121,7 @@ def test_a_write_through_a_map_that_was_already_dirty_is_noticed(tmp_path):
 def test_nothing_is_remembered_of_a_file_system_that_makes_its_times_up(
     tmp_path, cache, reads, monkeypatch
 ):
-    monkeypatch.setattr(digest_cache, "_file_system", lambda _: "squashfs")
+    monkeypatch.setattr(digest_cache, "_file_system_type", lambda _: "squashfs")
     assert of(tmp_path, {"weight": bytes(100)}) == of(tmp_path) and sum(reads) == 200
 
 
@@ -168,7 +168,7 @@ def test_a_remembered_digest_does_not_vouch_for_what_an_engine_loaded_earlier(tm
     time.sleep(0.02)  # files are stamped by a coarser clock
     of(tmp_path, random_tensors(0))
     with pytest.raises(UnreadableWeightsError, match="while the engine started"):
-        checkpoint_digest(weight_files(tmp_path), before_load_ns)
+        weight_files_digest(weight_files(tmp_path), before_load_ns)
 
 
 @pytest.mark.parametrize(

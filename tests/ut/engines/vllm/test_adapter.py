@@ -12,7 +12,7 @@ from ascend_store.engines.vllm.identity import lora as adapters_module
 from ascend_store.engines.vllm.identity import namespace_fields as identity
 from ascend_store.engines.vllm.identity.lora import LoraFingerprints
 from ascend_store.engines.vllm.identity.namespace_fields import engine_fields, model_fields
-from ascend_store.engines.vllm.kv_layout.groups import pooled_groups, why_no_hits
+from ascend_store.engines.vllm.kv_layout.groups import stored_groups, why_no_hits
 from ascend_store.engines.weight_name import WeightName
 from tests.support.nodes import eventually
 from tests.support.vllm import fake_configs as fake
@@ -26,14 +26,14 @@ def test_groups_are_translated_and_a_ring_buffer_is_left_out():
     ring = fake.KVCacheGroup("CircularBufferManager", prefix_cacheable=False)
     window = fake.KVCacheGroup("SlidingWindowManager", sliding_window_reach=127, dcp_sharded=False)
     config = fake.VllmConfig(parallel_config=fake.ParallelConfig(decode_context_parallel_size=2))
-    spec, group_ids = pooled_groups(config, fake.KVCacheConfig([FULL, ring, window]))
+    spec, group_ids = stored_groups(config, fake.KVCacheConfig([FULL, ring, window]))
     assert (spec.groups, group_ids) == ((Group(Kind.FULL, 32), Group(Kind.WINDOW, 16, 128)), (0, 2))
 
 
 def test_what_the_pool_cannot_store_is_refused_by_name():
     cache = fake.KVCacheConfig([FULL, fake.KVCacheGroup("QuantumManager")])
     with pytest.raises(UnsupportedError, match=r"QuantumManager \(layers.0.attn\)"):
-        pooled_groups(fake.VllmConfig(), cache)
+        stored_groups(fake.VllmConfig(), cache)
     parallel = fake.ParallelConfig(world_size=2, distributed_executor_backend="external_launcher")
     with pytest.raises(UnsupportedError, match="external_launcher"):
         check_launcher(fake.VllmConfig(parallel_config=parallel))
@@ -79,8 +79,8 @@ def test_names_and_limits_do_not():
     assert fields(named, model="/b", max_model_len=99) == fields({"text_config": {}})
 
 
-def checkpoint_id(config):
-    return identity.checkpoint_id(config, identity.started_ns(config))
+def loaded_weights_digest(config):
+    return identity.loaded_weights_digest(config, identity.started_ns(config))
 
 
 @pytest.mark.parametrize("swap", ["the link", "the folder", "the file", "nothing"])
@@ -92,7 +92,7 @@ def test_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, swap)
     time.sleep(0.02)  # files are stamped by a coarser clock
     (tmp_path / "old" / "train.log").touch()
     if swap == "nothing":
-        assert checkpoint_id(config)
+        assert loaded_weights_digest(config)
         return
     if swap == "the link":
         link.unlink()
@@ -103,7 +103,7 @@ def test_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, swap)
     else:
         (tmp_path / "new" / "model.safetensors").replace(link / "model.safetensors")
     with pytest.raises(UnreadableWeightsError, match="changed while the engine started"):
-        checkpoint_id(config)
+        loaded_weights_digest(config)
 
 
 def test_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path, monkeypatch):
@@ -112,7 +112,7 @@ def test_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path, m
     monkeypatch.setattr(sources, "local_folder", lambda name, revision, _: tmp_path / revision)
     drafter = fake.SpeculativeConfig(fake.ModelConfig("org/model", revision="draft"))
     first, second = (
-        checkpoint_id(
+        loaded_weights_digest(
             fake.VllmConfig(
                 fake.ModelConfig("org/model", revision=revision), speculative_config=drafter
             )
@@ -136,13 +136,13 @@ def test_weights_that_a_model_loads_from_elsewhere_count(tmp_path, place):
     config, ids = fake.VllmConfig(fake.ModelConfig(str(main))), []
     for seed in (1, 2, 1):
         write_safetensors(other / "model.safetensors", random_tensors(seed))
-        ids.append(identity.checkpoint_id(config, None, model))
+        ids.append(identity.loaded_weights_digest(config, None, model))
     assert ids[0] == ids[2] != ids[1]
 
 
 def test_dummy_weights_have_no_fingerprint():
     with pytest.raises(UnreadableWeightsError, match="'dummy'"):
-        checkpoint_id(fake.VllmConfig(load_config=fake.LoadConfig("dummy")))
+        loaded_weights_digest(fake.VllmConfig(load_config=fake.LoadConfig("dummy")))
 
 
 def test_a_name_holds_only_while_the_live_digest_does():

@@ -60,7 +60,7 @@ class Side(Engine):
         self.request = SimpleNamespace(
             request_id=id, kv_transfer_params=params, max_tokens=max_tokens, pooling_params=None
         )
-        part = self.exchange.part(self.request)
+        part = self.exchange.side(self.request)
         self.prompt = prompt(num_tokens, text, transfer=part)._replace(id=id, **fields)
         self.store.on_new_request(self.prompt)
         return self.request, self.prompt
@@ -385,7 +385,7 @@ def test_aborts_and_preemption_leave_nothing_held_and_wait_only_once():
     producer.work()
     for side in (producer, consumer):
         side.assert_nothing_left()
-        assert not side.exchange._parts
+        assert not side.exchange._sides
 
 
 def test_a_last_turn_is_handed_over_whole_and_its_hint_goes_along():
@@ -512,7 +512,7 @@ def test_a_prompt_may_finish_before_the_next_arrives_and_a_calls_id_may_be_used_
     assert len(producer.promised) == 1
     producer.now += 2 * TIMEOUT_S
     producer.exchange.step()
-    assert not producer.exchange._handovers._batches
+    assert not producer.exchange._transfers._batches
 
 
 @pytest.mark.parametrize("options", [{"texts": "aa"}, {"texts": "a", "n": 2}])
