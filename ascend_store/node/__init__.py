@@ -16,6 +16,7 @@ arrival to its end.
     status, usage        What `ascend-store status` shows.
     plugins              The interfaces through which optional features attach.
     feature_guard        Turns a feature off when it raises, so that the node survives.
+    tag_table            A lossy table of recently seen keys, for the memory tier and the features.
     memory/              The memory tier: page index, allocator, leases, quotas and retention.
     eviction/            The interface of an eviction policy, and LRU.
     tiers/               The disk and the backend: lookups, fetches, write-back, child processes.

@@ -1,8 +1,11 @@
-"""What has been asked for lately, whether or not it is still in the pool.
+"""The history of recent requests, whether or not their pages are still in the pool.
 
-A request's pages fall into a few *runs* that will share a fate: those that many conversations
-share, those that few do, its own conversation's, and the new ones. Runs are numbered from 1 on, the
-tail of a chain first, and the latest are kept in a ring. A fixed table gives each key's latest run.
+A request's pages are split into a few *runs*, each of which is likely to be reused as a whole:
+pages that many conversations share, pages that a few share, the conversation's own earlier pages,
+and new pages. Every lookup opens new runs, and its pages leave their old ones.
+
+Runs are numbered from 1, and within a request from the tail to the head. The latest `NUM_RUNS` are
+kept in ring buffers, at the slot `run & RING_MASK`. A `TagTable` maps each key to its latest run.
 """
 
 from itertools import pairwise
@@ -13,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.features.learned_eviction.predictor import NO_BAND, ReusePredictor
-from ascend_store.features.learned_eviction.turn_features import NUM_TRAITS, Turn
+from ascend_store.features.learned_eviction.turn_features import NUM_FEATURES, Turn
 from ascend_store.node.memory.index import Keys, column
 from ascend_store.node.tag_table import TagTable
 from ascend_store.protocol.eviction_scores import (
@@ -26,196 +29,245 @@ from ascend_store.protocol.eviction_scores import (
 Runs = NDArray[np.int64]
 
 NUM_RUNS = 1 << 16
-SLOT = NUM_RUNS - 1
-FIRST_LESSON = 64
+RING_MASK = NUM_RUNS - 1
+WARMUP_LOOKUPS = 64
 _NUM_TAGS = 1 << 21
 _RUN_BITS = 42
-_MAX_STRETCHES = 64
-_BATCH = 256
-_LEFT_BEHIND = log(8)
-_FINISHED = 1e6
-_HABIT = 2
-"""So many repeats of a prompt. One may be a decode engine's, after a prefill engine's."""
-_HABITUAL = np.where(
+_MAX_SPANS = 64
+_BATCH_SIZE = 256
+_SUPERSEDED_PENALTY = log(8)
+_ENDED_PENALTY = 1e6
+_PERIODIC_REPEATS = 2
+"""A prompt is periodic after this many repeats. One repeat may be just a P/D decode engine."""
+_PERIODIC_MIN_SCORES = np.where(
     np.tri(NUM_AGE_BANDS, k=3, dtype=np.bool_),
     -np.log(AGE_BAND_EDGES[1:, None] + AGE_BAND_EDGES[:-1]),
     -np.inf,
 )
-"""By the bands of its last gap and of its age, the least that such a prompt is worth: it is taken
-to come again within three such gaps, however new that is to the forecast.
+"""The minimum log score of a periodic prompt, by the bands of its last gap and of its age.
+
+Such a prompt is assumed to return within three times its last gap, even if the predictor has not
+learned that yet. Until then its score is at least 1 / (gap + age).
 """
 
 
 class ChainSpan(NamedTuple):
-    """Pages of a chain whose latest run is the same."""
+    """Consecutive pages of a chain that have the same latest run."""
 
     run: int
     num_pages: int
 
 
 class AccessHistory:
+    """Forms runs from requests, records their reuse, and trains the predictor on them."""
+
     def __init__(self) -> None:
         self.now = 0
+        """The number of requests so far. This is the clock for all ages and gaps."""
         self.last_run = 0
         self.opened_at: NDArray[np.int64] = column(NUM_RUNS, np.int64)
-        self.worth = column(NUM_RUNS * NUM_AGE_BANDS, np.float32).reshape(NUM_RUNS, -1)
-        """See `ReusePredictor.worth`."""
+        self.log_scores = column(NUM_RUNS * NUM_AGE_BANDS, np.float32).reshape(NUM_RUNS, -1)
+        """For each run and age band, the predictor's log score as adjusted by `_score_runs`."""
         self._latest_run = TagTable(_NUM_TAGS, tag_mask=-1 << _RUN_BITS)
-        self._traits = column(NUM_RUNS * NUM_TRAITS, np.float32).reshape(NUM_RUNS, -1)
+        self._features = column(NUM_RUNS * NUM_FEATURES, np.float32).reshape(NUM_RUNS, -1)
         self._gaps = column(NUM_RUNS * 2, np.uint8).reshape(NUM_RUNS, -1)
         self._reused_at: NDArray[np.int64] = column(NUM_RUNS, np.int64)
+        """The time at which each run was reused, or 0 if it has not been."""
         self._size: NDArray[np.int32] = column(NUM_RUNS, np.int32)
         self._unclaimed: NDArray[np.int32] = column(NUM_RUNS, np.int32)
-        self._sharers: NDArray[np.int64] = column(NUM_RUNS, np.int64)
-        self._ends: Keys = column(NUM_RUNS * 2, np.uint64).reshape(NUM_RUNS, -1)
-        """The first words of the first and last key of each run's request."""
+        """The number of each run's pages that no later request has moved to a newer run."""
+        self._num_sharers: NDArray[np.int64] = column(NUM_RUNS, np.int64)
+        self._end_keys: Keys = column(NUM_RUNS * 2, np.uint64).reshape(NUM_RUNS, -1)
+        """For each run, the first word of the first key and of the last key of its request."""
         self._turns = [Turn()] * NUM_RUNS
-        self._forecast = ReusePredictor(NUM_TRAITS)
+        self._predictor = ReusePredictor(NUM_FEATURES)
         self._random = np.random.default_rng(0)
 
     def find(self, keys: Keys) -> Runs:
-        """0 for a key that is new, or forgotten."""
+        """Return each key's latest run, or 0 for a key that is new or forgotten."""
         runs = self._latest_run.get(keys)
         runs *= (runs > max(self.last_run - NUM_RUNS, 0)) & (runs <= self.last_run)
         return runs
 
-    def note(self, keys: Keys, runs: Runs | int) -> None:
+    def assign(self, keys: Keys, runs: Runs | int) -> None:
+        """Make these runs the latest runs of the keys."""
         self._latest_run.put(keys, runs)
 
-    def stretches(self, chain: Keys) -> list[ChainSpan]:
-        """Of its leading pages that are known.
+    def known_spans(self, chain: Keys) -> list[ChainSpan]:
+        """Return the spans of a chain's leading pages that the history knows, from the head on.
 
-        No page was asked for later than its parent, which makes up for entries that others took.
+        A page is never used later than its parent. So a key that the lossy table has forgotten gets
+        the run of its descendants.
         """
         runs = np.maximum.accumulate(self.find(chain)[::-1])[::-1]
-        cuts = ((runs[:-1] != runs[1:]).nonzero()[0][-_MAX_STRETCHES:] + 1).tolist()
+        cuts = ((runs[:-1] != runs[1:]).nonzero()[0][-_MAX_SPANS:] + 1).tolist()
         bounds = pairwise([0, *cuts, len(runs)])
         return [ChainSpan(run, stop - start) for start, stop in bounds if (run := runs.item(start))]
 
-    def is_own(self, run: int) -> bool:
-        """Whether only one conversation has had it, and has not come back for it yet."""
-        return bool(self._sharers.item(run & SLOT) == 1 and not self._reused_at.item(run & SLOT))
+    def is_awaiting_next_turn(self, run: int) -> bool:
+        """Return whether a run belongs to a single conversation that has not reused it yet."""
+        return bool(
+            self._num_sharers.item(run & RING_MASK) == 1
+            and not self._reused_at.item(run & RING_MASK)
+        )
 
     def began_with(self, run: int, key: Keys) -> bool:
-        return bool(self._ends.item(run & SLOT, 0) == key.item(0))
+        """Return whether the request that opened a run had this key first."""
+        return bool(self._end_keys.item(run & RING_MASK, 0) == key.item(0))
 
     def ended_with(self, run: int, key: Keys) -> bool:
-        return bool(self._ends.item(run & SLOT, 1) == key.item(0))
+        """Return whether the request that opened a run had this key last."""
+        return bool(self._end_keys.item(run & RING_MASK, 1) == key.item(0))
 
-    def visit(
-        self, chain: Keys, old: list[ChainSpan], length: float, checkpoint_pages: float = 0
+    def record_request(
+        self, chain: Keys, known: list[ChainSpan], length: float, checkpoint_pages: float = 0
     ) -> list[ChainSpan]:
-        """Gives the request's runs. `old` are its `stretches`, and `length` need not be whole.
+        """Advance the clock, open a request's runs, and return them from the head on.
 
-        If a hit needs a checkpoint, which takes as much memory as so many pages, all that leads up
-        to it is worth that much less.
+        `known` is the result of `known_spans`. `length` is the prompt's length in pages, which may
+        be fractional. If a hit needs a checkpoint, `checkpoint_pages` is the checkpoint's size in
+        pages. The caller must `assign` the new runs to the keys.
         """
         self.now += 1
-        known = sum(num_pages for _, num_pages in old)
-        before, gap, follows, hidden = Turn(), 0, False, 0
-        if old:
-            last = old[-1].run
-            before, gap = self._turns[last & SLOT], self._age(last)
-            follows = before.is_continued_by(known)
-            if self.is_own(last) and self.ended_with(last, chain[known - 1]):
-                follows, hidden = True, max(0, int(before.length) - known)
-        parts: list[tuple[int, int, int]] = []
-        for run, num_pages in old:
-            sharers = self._sharers.item(run & SLOT) + (not follows)
-            self._claim(run, num_pages, follows)
-            if parts and sharers.bit_length() >= parts[-1][1].bit_length():
-                merged, sharers, _ = parts.pop()
-                num_pages += merged
-            parts.append((num_pages, sharers, self._age(run)))
-        shared = sum(num_pages for num_pages, sharers, _ in parts if sharers > 1)
-        turn = Turn(length, shared, length - known)
-        if follows:
-            turn = before.followed(length + hidden, shared, known + hidden, gap)
-        if known < len(chain):
-            parts.append((len(chain) - known, 0, gap * follows))
+        num_known = sum(num_pages for _, num_pages in known)
 
+        # 1. Decide whether this is the next turn of the request that last used its known pages.
+        # An engine may omit from its lookup the leading pages that its own cache has.
+        previous, gap, is_next_turn, num_omitted = Turn(), 0, False, 0
+        if known:
+            last = known[-1].run
+            previous, gap = self._turns[last & RING_MASK], self._age(last)
+            is_next_turn = previous.is_continued_by(num_known)
+            if self.is_awaiting_next_turn(last) and self.ended_with(last, chain[num_known - 1]):
+                is_next_turn, num_omitted = True, max(0, int(previous.length) - num_known)
+
+        # 2. Merge neighbouring spans unless the number of sharers drops past a power of two.
+        # A part is (pages, sharers, gap since its last use).
+        parts: list[tuple[int, int, int]] = []
+        for run, num_pages in known:
+            num_sharers = self._num_sharers.item(run & RING_MASK) + (not is_next_turn)
+            self._claim(run, num_pages, is_next_turn)
+            if parts and num_sharers.bit_length() >= parts[-1][1].bit_length():
+                merged, num_sharers, _ = parts.pop()
+                num_pages += merged
+            parts.append((num_pages, num_sharers, self._age(run)))
+        shared = sum(num_pages for num_pages, num_sharers, _ in parts if num_sharers > 1)
+        turn = Turn(length, shared, length - num_known)
+        if is_next_turn:
+            turn = previous.next_turn(length + num_omitted, shared, num_known + num_omitted, gap)
+        if num_known < len(chain):
+            parts.append((len(chain) - num_known, 0, gap if is_next_turn else 0))
+
+        # 3. Open a run for each part, from the tail to the head, and score the runs.
         runs = []
-        for num_pages, sharers, waited in reversed(parts):
+        for num_pages, num_sharers, part_gap in reversed(parts):
             self.last_run += 1
-            slot = self.last_run & SLOT
+            slot = self.last_run & RING_MASK
             self.opened_at[slot], self._reused_at[slot] = self.now, 0
             self._size[slot] = self._unclaimed[slot] = num_pages
-            self._sharers[slot], self._ends[slot] = max(sharers, 1), (chain[0, 0], chain[-1, 0])
-            self._describe(slot, turn, sharers, waited)
+            self._num_sharers[slot] = max(num_sharers, 1)
+            self._end_keys[slot] = chain[0, 0], chain[-1, 0]
+            self._set_features(slot, turn, num_sharers, part_gap)
             runs.append(ChainSpan(self.last_run, num_pages))
-        self._score([run & SLOT for run, _ in runs], checkpoint_pages)
-        # There is most to learn at first.
-        if self.now >= FIRST_LESSON and not self.now % min(16, 1 + self.now // 1024):
+        self._score_runs([run & RING_MASK for run, _ in runs], checkpoint_pages)
+
+        # 4. Train at every lookup at first, and later at every 16th.
+        if self.now >= WARMUP_LOOKUPS and not self.now % min(16, 1 + self.now // 1024):
             self._learn()
         return runs[::-1]
 
     def extend(self, run: int, keys: Keys) -> None:
-        """With pages that its request has generated."""
-        self._size[run & SLOT] += len(keys)
-        self._unclaimed[run & SLOT] += len(keys)
-        self._ends[run & SLOT, 1] = keys[-1, 0]
+        """Append to a run the pages that its request has generated."""
+        self._size[run & RING_MASK] += len(keys)
+        self._unclaimed[run & RING_MASK] += len(keys)
+        self._end_keys[run & RING_MASK, 1] = keys[-1, 0]
 
-    def graft(self, run: int, onto: int, parent: Keys) -> bool:
-        """What seemed a first turn has a parent, which the engine held and so did not ask for.
+    def link_to_previous_turn(self, run: int, parent_run: int, parent: Keys) -> bool:
+        """Reclassify an apparent first turn as a later turn, and return whether that happened.
 
-        If another request ended there, this is its next turn.
+        The engine had the prefix in its own cache and left it out of the lookup, but its save names
+        the `parent` page. If an earlier request ended at that page, `run` is that request's next
+        turn.
         """
-        if not (0 < onto < run and self.is_own(onto) and self.ended_with(onto, parent)):
+        if not (
+            0 < parent_run < run
+            and self.is_awaiting_next_turn(parent_run)
+            and self.ended_with(parent_run, parent)
+        ):
             return False
-        slot, before = run & SLOT, self._turns[onto & SLOT]
-        gap, known = max(1, self._age(onto) - self._age(run)), int(before.length)
-        turn = before.followed(known + self._turns[slot].length, before.shared, known, gap)
-        self._claim(onto, self._size.item(onto & SLOT), follows=True)
-        self._describe(slot, turn, 1, gap)
-        self._score([slot], 0)
+        slot, previous = run & RING_MASK, self._turns[parent_run & RING_MASK]
+        gap, num_known = max(1, self._age(parent_run) - self._age(run)), int(previous.length)
+        turn = previous.next_turn(
+            num_known + self._turns[slot].length, previous.shared, num_known, gap
+        )
+        self._claim(parent_run, self._size.item(parent_run & RING_MASK), is_next_turn=True)
+        self._set_features(slot, turn, 1, gap)
+        self._score_runs([slot], 0)
         return True
 
-    def finish(self, chain: Keys, num_shared: int) -> None:
-        for run, num_pages in self.stretches(chain) if len(chain) else ():
+    def end_conversation(self, chain: Keys, num_shared: int) -> None:
+        """Give the lowest score to a chain's unshared runs that begin after `num_shared` pages."""
+        for run, num_pages in self.known_spans(chain) if len(chain) else ():
             is_shared, num_shared = num_shared > 0, num_shared - num_pages
-            if self.is_own(run) and not is_shared:
-                self.worth[run & SLOT] = -_FINISHED
-                self._size[run & SLOT] = 0  # it has nothing to teach about runs without the hint
+            if self.is_awaiting_next_turn(run) and not is_shared:
+                self.log_scores[run & RING_MASK] = -_ENDED_PENALTY
+                self._size[run & RING_MASK] = 0  # A hinted run is no example to train on.
 
     def _age(self, run: int) -> int:
-        return self.now - self.opened_at.item(run & SLOT)
+        return self.now - self.opened_at.item(run & RING_MASK)
 
-    def _claim(self, run: int, num_pages: int, follows: bool) -> None:
-        """A run counts as reused when a request has at least half of what remains of it."""
-        slot = run & SLOT
+    def _claim(self, run: int, num_pages: int, is_next_turn: bool) -> None:
+        """Move pages out of a run. Taking at least half of the remaining pages counts as reuse."""
+        slot = run & RING_MASK
         unclaimed = self._unclaimed.item(slot)
         self._unclaimed[slot] = max(0, unclaimed - num_pages)
         if 2 * num_pages >= unclaimed and not self._reused_at.item(slot):
             self._reused_at[slot] = self.now
-            if follows and self._sharers.item(slot) == 1:
-                self.worth[slot] -= _LEFT_BEHIND  # what stays in it: a checkpoint, or a dead end
+            if is_next_turn and self._num_sharers.item(slot) == 1:
+                # Only an outdated checkpoint or an abandoned branch remains in this run.
+                self.log_scores[slot] -= _SUPERSEDED_PENALTY
 
-    def _describe(self, slot: int, turn: Turn, sharers: int, gap: int) -> None:
-        pace = round(2**turn.pace) if sharers <= 1 and turn.number > 1 else 0
+    def _set_features(self, slot: int, turn: Turn, num_sharers: int, gap: int) -> None:
+        mean_gap = round(2**turn.mean_log_gap) if num_sharers <= 1 and turn.number > 1 else 0
         self._turns[slot] = turn
-        self._traits[slot] = turn.traits(self._size.item(slot), sharers, gap)
+        self._features[slot] = turn.features(self._size.item(slot), num_sharers, gap)
         self._gaps[slot] = [
-            AGE_BAND_OF.item(min(age, MAX_AGE)) if age else NO_BAND for age in (gap, pace)
+            AGE_BAND_OF.item(min(age, MAX_AGE)) if age else NO_BAND for age in (gap, mean_gap)
         ]
 
-    def _score(self, slots: list[int], checkpoint_pages: float) -> None:
-        """Of one request's runs, from its tail on. None is worth less than one that needs it."""
-        worths = self._forecast.worth(self._traits.take(slots, 0), self._gaps.take(slots, 0))
-        for slot, worth in zip(slots, worths, strict=True) if checkpoint_pages else ():
-            turn, is_shared = self._turns[slot], self._sharers.item(slot) > 1
+    def _score_runs(self, slots: list[int], checkpoint_pages: float) -> None:
+        """Compute the scores of one request's runs, which are given from the tail to the head.
+
+        A checkpoint takes memory without adding tokens to the hit, so the score is multiplied by
+        saved / (saved + checkpoint_pages), where `saved` counts the pages of prefill that a hit
+        saves. No run scores lower than a later run of its chain, since the later run depends on it.
+        """
+        scores = self._predictor.log_scores(
+            self._features.take(slots, 0), self._gaps.take(slots, 0)
+        )
+        for slot, score in zip(slots, scores, strict=True) if checkpoint_pages else ():
+            turn, is_shared = self._turns[slot], self._num_sharers.item(slot) > 1
             saved = max(1, turn.shared if is_shared else turn.length - turn.shared)
-            worth += log(saved / (saved + checkpoint_pages))
-        if self._turns[slots[0]].repeats >= _HABIT and self._gaps.item(slots[0], 0) != NO_BAND:
-            worths[0] = np.maximum(worths[0], _HABITUAL[self._gaps.item(slots[0], 0)])
-        self.worth[slots] = np.maximum.accumulate(worths)
+            score += log(saved / (saved + checkpoint_pages))
+        if (
+            self._turns[slots[0]].repeats >= _PERIODIC_REPEATS
+            and self._gaps.item(slots[0], 0) != NO_BAND
+        ):
+            scores[0] = np.maximum(scores[0], _PERIODIC_MIN_SCORES[self._gaps.item(slots[0], 0)])
+        self.log_scores[slots] = np.maximum.accumulate(scores)
 
     def _learn(self) -> None:
-        """From a sample that favours the recent runs and the long ones."""
-        back = self._random.random(4 * _BATCH) ** 2 * min(self.last_run, NUM_RUNS)
-        slots = (self.last_run - back.astype(np.int64)) & SLOT
-        mass = np.sqrt(self._size.take(slots)).cumsum()
-        slots = slots[mass.searchsorted((np.arange(_BATCH) + 0.5) * (mass[-1] / _BATCH))]
+        """Train the predictor on one batch, sampled in favour of recent runs and long runs.
+
+        A candidate lies u ** 2 of the way back through the history, for a uniform u. The batch is
+        drawn from the candidates in proportion to the square root of their size.
+        """
+        runs_back = self._random.random(4 * _BATCH_SIZE) ** 2 * min(self.last_run, NUM_RUNS)
+        slots = (self.last_run - runs_back.astype(np.int64)) & RING_MASK
+        cumulative_weight = np.sqrt(self._size.take(slots)).cumsum()
+        points = (np.arange(_BATCH_SIZE) + 0.5) * (cumulative_weight[-1] / _BATCH_SIZE)
+        slots = slots[cumulative_weight.searchsorted(points)]
         reused_at = self._reused_at.take(slots)
         ages = np.where(reused_at, reused_at, self.now) - self.opened_at.take(slots)
-        traits, gaps = self._traits.take(slots, 0), self._gaps.take(slots, 0)
-        self._forecast.learn(traits, gaps, np.minimum(ages, MAX_AGE), reused_at > 0)
+        features, gaps = self._features.take(slots, 0), self._gaps.take(slots, 0)
+        self._predictor.learn(features, gaps, np.minimum(ages, MAX_AGE), reused_at > 0)

@@ -1,4 +1,4 @@
-"""Finds the page of least worth. Only a leaf may go, since a page is no use without its parent."""
+"""Finds the lowest-scoring leaf of the prefix tree. A page cannot hit without its parent."""
 
 from array import array
 from bisect import insort
@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 from ascend_store.node.eviction.base import HEAD
 from ascend_store.node.memory.index import NONE, Rows, column
 
-_SAMPLE = 1024
-_SHORTLIST = 32
+_SAMPLE_SIZE = 1024
+_SHORTLIST_SIZE = 32
 _MAX_STALENESS = 16
 _MAX_AWAITED = 32
-"""Each new page looks past these again, and a client may look up the whole pool."""
-_SWEEPS = 8
+"""The most leaves that a save skips because an engine is about to load them.
+
+Every new page skips them again, and a client could look up the whole pool.
+"""
+_NUM_SWEEPS = 8
 
 
 class PageScorer(Protocol):
@@ -27,62 +30,67 @@ class PageScorer(Protocol):
     runs: NDArray[np.int64]
     """For each row, the number of the run of pages that it belongs to. A run has one score."""
     version: int
-    """Grows whenever the scores have changed."""
+    """A counter that increases whenever the scores change."""
     takes_orphans: bool
     """Whether the current save may store a page whose parent is not in the pool."""
 
-    def worth(self, run: int) -> float:
+    def score(self, run: int) -> float:
         """Return the score of a run. The page with the lowest score is evicted first."""
 
-    def worths(self, runs: NDArray[np.int64]) -> NDArray[np.float64]:
+    def scores(self, runs: NDArray[np.int64]) -> NDArray[np.float64]:
         """Return the score of each run."""
 
     def is_awaited(self, row: int) -> bool:
         """Return whether an engine is about to load this page."""
 
-    def enter(self, row: int, parent: int) -> None:
+    def on_page_added(self, row: int, parent: int) -> None:
         """Assign a newly added page to its run."""
 
-    def leave(self, row: int) -> None:
+    def on_page_removed(self, row: int) -> None:
         """Forget a page that has been removed."""
 
-    def cut(self, run: int) -> None:
-        """Record that a run has lost a page, or has been refused one."""
+    def on_page_lost(self, run: int) -> None:
+        """Record that a page of this run was evicted or declined."""
 
-    def decline(self) -> None:
+    def on_save_declined(self) -> None:
         """Count a new page whose score was too low to evict another page for it."""
 
 
 class PrefixForest:
-    """Every tenant's pages, by row."""
+    """The parent and child links of all tenants' evictable pages, in columns indexed by row."""
 
     def __init__(self, max_pages: int) -> None:
-        self.parent, self.num_children, self.place, self.tenant = (
+        self.parent, self.num_children, self.leaf_index, self.tenant = (
             column(max_pages + 1, np.int32).data for _ in range(4)
         )
         self.serial = column(max_pages + 1, np.int64).data
-        """A parent is older than its child. If it is not, the row has been freed or reused."""
+        """The order in which pages were added. A parent newer than its child is a reused row."""
         self.num_pages_ever = self.num_tenants_ever = 0
 
 
 class LeafEvictor:
-    """One tenant's. A ranking looks at a sample of fixed size, and keeps the worst few of it."""
+    """The `TenantEvictor` of the learned policy.
 
-    def __init__(self, forest: PrefixForest, learned: PageScorer) -> None:
+    Scores change with age, so no heap can keep the leaves in order. Instead it scores a sample of
+    about 1,024 leaves, queues the lowest 32, and samples again when the queue is used up or out of
+    date.
+    """
+
+    def __init__(self, forest: PrefixForest, scorer: PageScorer) -> None:
         forest.num_tenants_ever += 1
-        self._forest, self._learned, self._tenant = forest, learned, forest.num_tenants_ever
-        self._runs = learned.runs.data
+        self._forest, self._scorer, self._tenant = forest, scorer, forest.num_tenants_ever
+        self._runs = scorer.runs.data
         self._leaves = array("i")
         self._queue: list[tuple[float, int, int]] = []
-        """Worth, run and row, the least first. A page may have changed since it was put here."""
-        self._limit = inf
-        """What was worth more than this was left out."""
-        self._worths: dict[int, float] = {}
+        """The candidates as (score, run, row), lowest first. An entry may be out of date."""
+        self._max_queued_score = inf
+        """Leaves with a higher score than this were left out of the queue."""
+        self._scores: dict[int, float] = {}
         self._version = self._num_rankings = 0
 
     def add(self, row: int, parent: int) -> None:
         forest = self._forest
-        self._learned.enter(row, parent)
+        self._scorer.on_page_added(row, parent)
         forest.num_pages_ever += 1
         forest.serial[row], forest.tenant[row] = forest.num_pages_ever, self._tenant
         forest.num_children[row] = 0
@@ -92,99 +100,111 @@ class LeafEvictor:
             forest.num_children[parent] += 1
         forest.parent[row] = parent
         if parent and forest.num_children[parent] == 1:
-            self._replace(parent, row)
+            self._replace_leaf(parent, row)
         else:
-            forest.place[row] = len(self._leaves)
+            forest.leaf_index[row] = len(self._leaves)
             self._leaves.append(row)
 
     def use(self, rows: Rows) -> None:
-        """`LearnedPolicy.asked` has seen to it."""
+        """Do nothing, since `LearnedPolicy.on_lookup` has moved these pages to new runs."""
 
     def remove(self, row: int) -> None:
         forest, parent = self._forest, self._parent(row)
-        self._learned.leave(row)
+        self._scorer.on_page_removed(row)
         forest.tenant[row] = 0
         if not forest.num_children[row]:
             last = self._leaves.pop()
             if last != row:
-                self._replace(row, last)
+                self._replace_leaf(row, last)
         if parent:
             forest.num_children[parent] -= 1
             if not forest.num_children[parent]:
-                forest.place[parent] = len(self._leaves)
+                forest.leaf_index[parent] = len(self._leaves)
                 self._leaves.append(parent)
-                worth = self._worth(run := self._runs[parent])
-                if worth <= self._limit and len(self._queue) < _SAMPLE:
-                    insort(self._queue, (worth, run, parent))
+                score = self._score(run := self._runs[parent])
+                if score <= self._max_queued_score and len(self._queue) < _SAMPLE_SIZE:
+                    insort(self._queue, (score, run, parent))
 
     def victims(self, parent: int) -> Iterator[int]:
-        learned, forest, runs = self._learned, self._forest, self._runs
-        if parent == NONE and not learned.takes_orphans:
-            learned.decline()
+        """Yield the leaves that score no higher than `parent`, lowest first.
+
+        Pages that an engine is about to load come last. If the next leaf scores higher than
+        `parent`, the iterator ends and the save counts as declined.
+        """
+        scorer, forest, runs = self._scorer, self._forest, self._runs
+        if parent == NONE and not scorer.takes_orphans:
+            scorer.on_save_declined()
             return
-        # Every tenant may be asked for its next victim, and a ranking for each would be too slow.
-        if learned.version - self._version >= min(forest.num_tenants_ever, _MAX_STALENESS):
-            self._version = learned.version
+        # One save may need a victim from every tenant, and ranking them all each time is too slow.
+        # So with more tenants, the queue may be more versions out of date.
+        if scorer.version - self._version >= min(forest.num_tenants_ever, _MAX_STALENESS):
+            self._version = scorer.version
             self._queue.clear()
-            self._worths.clear()
-        bar = (inf, 0) if parent in (HEAD, NONE) else (self._worth(runs[parent]), runs[parent])
-        passed: dict[int, None] = {parent: None}
+            self._scores.clear()
+        threshold = (
+            (inf, 0) if parent in (HEAD, NONE) else (self._score(runs[parent]), runs[parent])
+        )
+        skipped: dict[int, None] = {parent: None}
         awaited: list[int] = []
         at = 0
         while True:
             if at >= len(self._queue):
-                if not self._rank(passed):
+                if not self._refill_queue(skipped):
                     break
                 at = 0
             entry = _, run, row = self._queue[at]
             if forest.tenant[row] != self._tenant or forest.num_children[row] or runs[row] != run:
                 del self._queue[at]
-            elif entry > bar and not awaited:
-                learned.cut(bar[1])
-                learned.decline()
+            elif entry > threshold and not awaited:
+                scorer.on_page_lost(threshold[1])
+                scorer.on_save_declined()
                 return
-            elif row in passed:
+            elif row in skipped:
                 at += 1
-            elif len(awaited) < _MAX_AWAITED and learned.is_awaited(row):
-                awaited.append(row)  # if this is worth less, the new page has earned room
-                passed[row] = None
+            elif len(awaited) < _MAX_AWAITED and scorer.is_awaited(row):
+                awaited.append(row)  # It lost to the new page, so another leaf may pay instead.
+                skipped[row] = None
             else:
-                learned.cut(run)
+                scorer.on_page_lost(run)
                 yield row
                 if forest.tenant[row] == self._tenant:
-                    passed[row] = None
+                    skipped[row] = None
                 else:
                     at = 0
         if not awaited and parent > NONE:
-            learned.cut(bar[1])
-        del passed[parent]
-        yield from self._last_resorts(passed, awaited)
+            scorer.on_page_lost(threshold[1])
+        del skipped[parent]
+        yield from self._last_resorts(skipped, awaited)
 
     def walk(self) -> Iterator[int]:
-        """Each leaf with what then has no child left. A sweep takes about the worst of the rest."""
-        learned, forest, leaves = self._learned, self._forest, np.array(self._leaves, np.int32)
-        num_walked = column(len(learned.runs), np.int32).data
-        for num_sweeps in range(_SWEEPS, 0, -1):
+        """Yield every page in roughly ascending order of score, children before their parents.
+
+        Each of several sweeps takes the lowest share of the remaining leaves. A leaf is followed by
+        those of its ancestors whose children have all been yielded.
+        """
+        scorer, forest, leaves = self._scorer, self._forest, np.array(self._leaves, np.int32)
+        num_walked = column(len(scorer.runs), np.int32).data
+        for num_sweeps in range(_NUM_SWEEPS, 0, -1):
             if not len(leaves := leaves[leaves != NONE]):
                 return
-            stride = len(leaves) // _SAMPLE + 1
-            sample = np.sort(learned.worths(learned.runs.take(leaves[::stride])))
-            bar = sample[len(sample) // num_sweeps] if num_sweeps > 1 else inf
-            for some in (leaves[at::stride] for at in range(stride)):
-                worths = learned.worths(runs := learned.runs.take(some))
-                order = np.lexsort((runs, worths))[: np.count_nonzero(worths <= bar)]
-                rows, some[order] = some[order].tolist(), NONE
+            stride = len(leaves) // _SAMPLE_SIZE + 1
+            sample = np.sort(scorer.scores(scorer.runs.take(leaves[::stride])))
+            threshold = sample[len(sample) // num_sweeps] if num_sweeps > 1 else inf
+            for batch in (leaves[at::stride] for at in range(stride)):
+                scores = scorer.scores(runs := scorer.runs.take(batch))
+                order = np.lexsort((runs, scores))[: np.count_nonzero(scores <= threshold)]
+                rows, batch[order] = batch[order].tolist(), NONE
                 for row in rows:
                     while row and num_walked[row] == forest.num_children[row]:
                         yield row
                         row = self._parent(row)
                         num_walked[row] += 1
 
-    def _last_resorts(self, passed: dict[int, None], awaited: list[int]) -> Iterator[int]:
-        """The leaves that a reader awaits, and the pages above those that have not gone."""
+    def _last_resorts(self, skipped: dict[int, None], awaited: list[int]) -> Iterator[int]:
+        """Yield the awaited leaves, and the ancestors of leaves that the caller did not evict."""
         forest, unyielded = self._forest, set(awaited)
         num_kept: Counter[int] = Counter()
-        for row in [*awaited, *(row for row in passed if row not in unyielded)]:
+        for row in [*awaited, *(row for row in skipped if row not in unyielded)]:
             is_new = row in unyielded
             while row and forest.num_children[row] == num_kept[row]:
                 parent = self._parent(row)
@@ -193,34 +213,35 @@ class LeafEvictor:
                 num_kept[parent] += forest.tenant[row] == self._tenant
                 row, is_new = parent, True
 
-    def _rank(self, passed: dict[int, None]) -> bool:
-        """False if no leaf is left but these."""
-        stride = len(self._leaves) // (_SAMPLE + 4 * len(passed)) + 1
+    def _refill_queue(self, skipped: dict[int, None]) -> bool:
+        """Queue the lowest leaves of a new sample. Return whether any of them is not `skipped`."""
+        stride = len(self._leaves) // (_SAMPLE_SIZE + 4 * len(skipped)) + 1
         self._num_rankings += 1
         rows = np.array(self._leaves[self._num_rankings % stride :: stride], np.int32)
-        runs = self._learned.runs.take(rows)
-        worths = self._learned.worths(runs)
-        order = np.lexsort((runs, worths))[: _SHORTLIST + 2 * len(passed)]
-        self._limit = worths.item(order[-1]) if len(order) < len(self._leaves) else inf
-        self._worths.clear()
-        columns = (values.take(order).tolist() for values in (worths, runs, rows))
+        runs = self._scorer.runs.take(rows)
+        scores = self._scorer.scores(runs)
+        order = np.lexsort((runs, scores))[: _SHORTLIST_SIZE + 2 * len(skipped)]
+        self._max_queued_score = scores.item(order[-1]) if len(order) < len(self._leaves) else inf
+        self._scores.clear()
+        columns = (values.take(order).tolist() for values in (scores, runs, rows))
         self._queue = list(zip(*columns, strict=True))
-        return any(row not in passed for _, _, row in self._queue)
+        return any(row not in skipped for _, _, row in self._queue)
 
-    def _worth(self, run: int) -> float:
-        if (worth := self._worths.get(run)) is None:
-            if len(self._worths) > _SAMPLE:
-                self._worths.clear()
-            worth = self._worths[run] = self._learned.worth(run)
-        return worth
+    def _score(self, run: int) -> float:
+        if (score := self._scores.get(run)) is None:
+            if len(self._scores) > _SAMPLE_SIZE:
+                self._scores.clear()
+            score = self._scores[run] = self._scorer.score(run)
+        return score
 
     def _parent(self, row: int) -> int:
+        """Return the row of a page's parent, or `NONE` if the parent has left this evictor."""
         forest, parent = self._forest, self._forest.parent[row]
-        is_there = (
+        is_valid = (
             forest.tenant[parent] == self._tenant and forest.serial[parent] < forest.serial[row]
         )
-        return parent if is_there else NONE
+        return parent if is_valid else NONE
 
-    def _replace(self, leaf: int, by: int) -> None:
-        self._forest.place[by] = at = self._forest.place[leaf]
-        self._leaves[at] = by
+    def _replace_leaf(self, leaf: int, new_leaf: int) -> None:
+        self._forest.leaf_index[new_leaf] = at = self._forest.leaf_index[leaf]
+        self._leaves[at] = new_leaf

@@ -1,92 +1,118 @@
-"""Keeps score against LRU, and says how far to trust the forecast."""
+"""Compares the policy's hits with those that LRU would have had, and falls back to LRU if behind.
+
+Each lookup updates two decaying sums of pages, and from them the weight of the learned scores:
+
+    decay     = 1 - 1 / max(512, 4 * age of the oldest run that LRU would hold)
+    requested = decay * requested + pages in the lookup
+    lead      = min(decay * lead + pages hit - pages that LRU would hit, 0.02 * requested)
+    trust     = clip(1 + lead / (0.003 * requested), 0.001, 1)
+
+So trust is 1 while the policy is level or ahead, and falls to its minimum when the hit ratio is 0.3
+percentage points behind. A lookup counts against the policy only if the policy evicted or declined
+a page of its runs.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ascend_store.features.learned_eviction.access_history import (
-    FIRST_LESSON,
     NUM_RUNS,
-    SLOT,
+    RING_MASK,
+    WARMUP_LOOKUPS,
     AccessHistory,
     ChainSpan,
 )
 from ascend_store.node.memory.index import column
 
-_LEAST_TRUST = 1e-3
-"""This is LRU, but for the pages that a hint has given up."""
+_MIN_TRUST = 1e-3
+"""At this trust the order is LRU's, except that ended conversations are still evicted first."""
 _TOLERANCE = 0.003
-"""So great a loss, as a share of the pages asked for, ends all trust."""
+"""The deficit, as a share of the requested pages, at which trust reaches its minimum."""
 _MAX_CREDIT = 0.02
-"""More would let yesterday's gains hide today's losses."""
-_MIN_MEMORY = 512
-_HORIZONS = 4
+"""The cap on the lead, as a share of the requested pages, so old gains cannot hide new losses."""
+_MIN_WINDOW_LOOKUPS = 512
+_WINDOW_HORIZONS = 4
 _MAX_STEPS = 256
+"""The most runs that the simulated LRU evicts during one lookup."""
 
 
 class LruComparison:
-    """LRU holds the latest runs that fill the pool, less what later requests took from them.
+    """Simulates LRU on the access history. Sizes are in pages.
 
-    So its shadow is one position in the history, and needs no table of its own. Sizes are in pages.
+    LRU holds the latest runs that fill the memory, minus the pages that later requests have moved
+    to newer runs. So the simulation needs only the number of the oldest such run, and no table of
+    keys.
     """
 
     def __init__(self, history: AccessHistory) -> None:
-        self.trust = _LEAST_TRUST
+        self.trust = _MIN_TRUST
+        """The weight of the learned scores, up to 1. The rest goes to LRU's scores."""
         self.capacity = 0.0
-        """What the pool holds now."""
-        self.was_cut: NDArray[np.bool_] = column(NUM_RUNS, np.bool_)
-        """By run, whether a page was evicted or refused. Other misses are no policy's fault."""
+        """The size of the simulated LRU cache: the evictable pages that the memory holds."""
+        self.has_lost_page: NDArray[np.bool_] = column(NUM_RUNS, np.bool_)
+        """For each run, whether the policy has evicted or declined one of its pages."""
         self._history = history
         self._size: NDArray[np.float64] = column(NUM_RUNS, np.float64)
-        self._oldest, self._held = 1, 0.0
-        self._lead = self._asked = 0.0
+        self._oldest, self._total_size = 1, 0.0
+        self._lead = self._requested = 0.0
         self._num_returns = 0
 
     @property
     def is_lru(self) -> bool:
-        return self.trust == _LEAST_TRUST
+        """Whether the policy has fallen back to LRU, or has not finished its warm-up."""
+        return self.trust == _MIN_TRUST
 
     def open(self, run: int, size: float) -> None:
+        """Add a new run to the simulated cache, as its most recently used."""
         if run - self._oldest == NUM_RUNS:
             self._drop_oldest()
-        self._size[run & SLOT], self.was_cut[run & SLOT] = size, False
-        self._held += size
+        self._size[run & RING_MASK], self.has_lost_page[run & RING_MASK] = size, False
+        self._total_size += size
 
     def grow(self, run: int, size: float) -> None:
+        """Add pages to a run, or subtract them, unless LRU would have evicted that run."""
         if run >= self._oldest:
-            size = max(size, -self._size.item(run & SLOT))
-            self._size[run & SLOT] += size
-            self._held += size
+            size = max(size, -self._size.item(run & RING_MASK))
+            self._size[run & RING_MASK] += size
+            self._total_size += size
 
-    def compare(self, old: list[ChainSpan], num_hit: int, num_asked: int, is_hybrid: bool) -> None:
-        """A lookup had these stretches, and so many of its pages were a hit."""
-        history, known = self._history, sum(num_pages for _, num_pages in old)
-        theirs = self._hit(old)
-        if is_hybrid and theirs < known:  # a conversation's checkpoint would have gone first
-            theirs = self._hit([stretch for stretch in old if not history.is_own(stretch.run)])
-        lead = min(num_hit, known) - theirs
-        was_cut = lead < 0 and any(self.was_cut.item(run & SLOT) for run, _ in old)
+    def compare(
+        self, known: list[ChainSpan], num_hit: int, num_requested: int, is_hybrid: bool
+    ) -> None:
+        """Update `trust` from a lookup with these known spans, of which `num_hit` pages hit."""
+        history, num_known = self._history, sum(num_pages for _, num_pages in known)
+        lru_hits = self._lru_hits(known)
+        if is_hybrid and lru_hits < num_known:  # LRU would have evicted the checkpoint first.
+            lru_hits = self._lru_hits(
+                [span for span in known if not history.is_awaiting_next_turn(span.run)]
+            )
+        lead = min(num_hit, num_known) - lru_hits
+        has_lost_page = lead < 0 and any(
+            self.has_lost_page.item(run & RING_MASK) for run, _ in known
+        )
 
-        horizon = history.now - history.opened_at.item(self._oldest & SLOT)
-        keep = 1 - 1 / max(_MIN_MEMORY, _HORIZONS * horizon)
-        self._asked = keep * self._asked + num_asked
-        self._lead = keep * self._lead + (lead if lead > 0 or was_cut else 0)
-        self._lead = min(self._lead, _MAX_CREDIT * self._asked)
-        self._num_returns += bool(old)
-        if self._num_returns >= FIRST_LESSON:  # until prompts come back, there is nothing to go by
-            self.trust = min(1, max(_LEAST_TRUST, 1 + self._lead / (_TOLERANCE * self._asked)))
+        horizon = history.now - history.opened_at.item(self._oldest & RING_MASK)
+        decay = 1 - 1 / max(_MIN_WINDOW_LOOKUPS, _WINDOW_HORIZONS * horizon)
+        self._requested = decay * self._requested + num_requested
+        self._lead = decay * self._lead + (lead if lead > 0 or has_lost_page else 0)
+        self._lead = min(self._lead, _MAX_CREDIT * self._requested)
+        self._num_returns += bool(known)
+        if self._num_returns >= WARMUP_LOOKUPS:  # Until prompts return, there is no evidence.
+            self.trust = min(1, max(_MIN_TRUST, 1 + self._lead / (_TOLERANCE * self._requested)))
 
-    def _hit(self, old: list[ChainSpan]) -> float:
+    def _lru_hits(self, known: list[ChainSpan]) -> float:
+        """Evict from the simulated cache down to `capacity`, and return its hits on the spans."""
         for _ in range(min(_MAX_STEPS, self._history.last_run - self._oldest)):
-            if self._held - self._size.item(self._oldest & SLOT) < self.capacity:
+            if self._total_size - self._size.item(self._oldest & RING_MASK) < self.capacity:
                 break
             self._drop_oldest()
-        excess = max(0, self._held - self.capacity)
+        excess = max(0, self._total_size - self.capacity)
         return sum(
-            max(0, num_pages - excess * (run == self._oldest))
-            for run, num_pages in old
+            max(0, num_pages - excess) if run == self._oldest else num_pages
+            for run, num_pages in known
             if run >= self._oldest
         )
 
     def _drop_oldest(self) -> None:
-        self._held -= self._size.item(self._oldest & SLOT)
+        self._total_size -= self._size.item(self._oldest & RING_MASK)
         self._oldest += 1

@@ -1,4 +1,11 @@
-"""The setting `eviction = learned`: gives each page its run, and each run its worth."""
+"""The setting `eviction = learned`: assigns each page to a run, and each run a score.
+
+Scores are logarithms of expected hits per lookup. The score of a page whose run has some age is
+
+    trust * history.log_scores[run, band of age] + (1 - trust) * (-3 - log(1 + age))
+
+The second term alone gives LRU's order. `LruComparison` sets `trust`.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +16,7 @@ from numpy.typing import NDArray
 from ascend_store.core.pages import PageRun
 from ascend_store.features.learned_eviction.access_history import (
     NUM_RUNS,
-    SLOT,
+    RING_MASK,
     AccessHistory,
     ChainSpan,
     Runs,
@@ -35,36 +42,39 @@ from ascend_store.protocol.eviction_scores import (
 )
 from ascend_store.protocol.wire import MAX_KEYS
 
-_FORGOTTEN = -100.0
+_FORGOTTEN_SCORE = -100.0
 _AWAITED_S = 2.0
-"""An engine that has not begun to load a second after its lookup asks again."""
-_RECENT = 31 / 32
-_STATE_PAGES = 16.0
-"""What a checkpoint counts as, where there are no pages to measure it by."""
+"""How long a hit is protected. An engine repeats its lookup if it has not loaded within 1 s."""
+_SAVE_DECAY = 31 / 32
+_DEFAULT_CHECKPOINT_PAGES = 16.0
+"""The assumed size of a checkpoint in pages, for a model that has no prefix pages."""
 
 
 class LearnedPolicy(EvictionPolicy):
-    """All tenants share what is learned, so that each one's policy is only a list of its leaves."""
+    """The model and the history, which all tenants share. Each tenant has a `LeafEvictor`."""
 
     def __init__(self, index: PageIndex, clock: Clock) -> None:
         super().__init__(index, clock)
         self.history = AccessHistory()
-        self.guard = LruComparison(self.history)
+        self.lru_comparison = LruComparison(self.history)
         self.version = 0
-        """Grows whenever the pages' worth has changed."""
+        """A counter that increases whenever the scores change."""
         self.takes_orphans = False
-        """The engine that is saving did not ask for the parent, so it can do without."""
+        """Whether the current save's lookup omitted the parent, so the pages can hit without it."""
         self.runs: Runs = column(index.max_pages + 1, np.int64)
-        self.held_bytes = 0.0
+        """The run of the page in each row."""
+        self.evictable_bytes = 0.0
         self._size_bytes: Any = column(index.max_pages + 1, np.float32).data
         self._awaited_until: NDArray[np.float64] = column(index.max_pages + 1, np.float64)
         self._forest = PrefixForest(index.max_pages)
         self._checkpoint_pages = 0.0
-        self._saving: dict[int, int] = {}
+        self._saving_runs: dict[int, int] = {}
+        """The run of each page of the current save, by the first word of its key."""
         self._saving_bytes = self._page_bytes = 0
         self._recent_pages, self._recent_bytes = 0.0, 0.0
-        """Of the latest saves. The guard counts the memory in pages of their size."""
-        self._latest: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
+        """Decaying sums over recent saves. Their ratio converts the memory's bytes to pages."""
+        self._latest_spans: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
+        """The run numbers and the run lengths of the latest request."""
         self._num_declined = 0
 
     @property
@@ -79,102 +89,117 @@ class LearnedPolicy(EvictionPolicy):
         return policy.walk()
 
     def rank(self, row: int) -> float:
-        return super().rank(row) if self.guard.is_lru else self.worth(self.runs.item(row))
+        return super().rank(row) if self.lru_comparison.is_lru else self.score(self.runs.item(row))
 
     def declines_save(self, parent: int, rival: int) -> bool:
-        if parent <= NONE or self.guard.is_lru or self.rank(rival) <= self.rank(parent):
+        if parent <= NONE or self.lru_comparison.is_lru or self.rank(rival) <= self.rank(parent):
             return False
-        self.cut(self.runs.item(parent))
-        self.decline()
+        self.on_page_lost(self.runs.item(parent))
+        self.on_save_declined()
         return True
 
     def disk_scores(self, keys: bytes) -> EvictionScores:
         runs = self.history.find(unpack(keys, 2 * MAX_KEYS))
-        trust = (0 if self.guard.is_lru else self.guard.trust) * (runs != 0)[:, None]
-        worths = (
-            trust * self.history.worth[runs & SLOT]
+        trust_if_known = 0 if self.lru_comparison.is_lru else self.lru_comparison.trust
+        trust = trust_if_known * (runs != 0)[:, None]
+        scores = (
+            trust * self.history.log_scores[runs & RING_MASK]
             + (1 - trust) * LRU_LOG_SCORES[AGE_BAND_EDGES[:-1]]
         )
-        return EvictionScores(self.history.now, grades(worths))
+        return EvictionScores(self.history.now, grades(scores))
 
     def predicted_scores(self) -> PredictedScores:
-        runs, lengths = self._latest
+        runs, lengths = self._latest_spans
         return PredictedScores(
-            lengths, self.history.worth.take(runs, 0, mode="wrap"), self.guard.trust
+            lengths, self.history.log_scores.take(runs, 0, mode="wrap"), self.lru_comparison.trust
         )
 
     def on_lookup(self, lookup: LookupAccess) -> None:
         if not len(lookup.keys):
             return
-        if len(lookup.keys) < lookup.keys_per_page:  # take its short page for a whole one
+        if len(lookup.keys) < lookup.keys_per_page:  # Treat the only, short page as a full one.
             rows = np.append(lookup.short_rows, np.int32(NONE))[:1]
             lookup = lookup._replace(keys_per_page=len(lookup.keys), page_rows=rows)
         chain, keys_per_page = lookup.pages, lookup.keys_per_page
-        history, old = self.history, self.history.stretches(chain)
-        known = sum(num_pages for _, num_pages in old)
-        at_the_end = bool(old) and history.ended_with(old[-1].run, chain[known - 1])
-        num_hit, checkpoint_pages = len(chain), 0.0
-        if lookup.has_prefix and not lookup.page_rows.item(gap := int(lookup.page_rows.argmin())):
-            num_hit = gap
-        stored = lookup.checkpoint_rows.nonzero()[0][-1:].tolist()
-        if len(lookup.checkpoints):
-            num_hit = min(num_hit, (stored[0] + 1) // keys_per_page if stored else 0)
-            checkpoint_pages = self._checkpoint_pages
-        self.guard.capacity = self.held_bytes * (self._recent_pages / (self._recent_bytes or 1))
-        self.guard.compare(old, num_hit, len(chain), bool(len(lookup.checkpoints)))
 
+        # 1. Work out the length of the hit, and compare it with what LRU would have hit.
+        history, known = self.history, self.history.known_spans(chain)
+        num_known = sum(num_pages for _, num_pages in known)
+        extends_request = bool(known) and history.ended_with(known[-1].run, chain[num_known - 1])
+        num_hit, checkpoint_pages = len(chain), 0.0
+        if lookup.has_prefix:
+            first_miss = int(lookup.page_rows.argmin())
+            if lookup.page_rows.item(first_miss) == NONE:
+                num_hit = first_miss
+        last_checkpoint = lookup.checkpoint_rows.nonzero()[0][-1:].tolist()
+        if len(lookup.checkpoints):
+            num_hit = min(
+                num_hit, (last_checkpoint[0] + 1) // keys_per_page if last_checkpoint else 0
+            )
+            checkpoint_pages = self._checkpoint_pages
+        pages_per_byte = self._recent_pages / (self._recent_bytes or 1)
+        self.lru_comparison.capacity = self.evictable_bytes * pages_per_byte
+        self.lru_comparison.compare(known, num_hit, len(chain), bool(len(lookup.checkpoints)))
+
+        # 2. Open new runs for the chain, and move the pages that are in memory to those runs.
         length = len(lookup.keys) / keys_per_page
-        runs = self._visit(chain, old, length, checkpoint_pages, lookup.has_prefix)
+        runs = self._record_request(chain, known, length, checkpoint_pages, lookup.has_prefix)
         self.runs[lookup.page_rows] = runs
-        self.runs[lookup.short_rows] = runs.item(max(known, 1) - 1)
-        # One at the end of the turn before has now served, and this turn will save a better one.
-        if stored and not (at_the_end and known == num_hit < len(chain)):
-            page = min(max(1, (stored[0] + 1) // keys_per_page), len(chain)) - 1
-            self.runs[lookup.checkpoint_rows.item(stored[0])] = runs.item(page)
-        if not lookup.has_prefix:  # a checkpoint will name no parent by which to find its run
+        self.runs[lookup.short_rows] = runs.item(max(num_known, 1) - 1)
+        # The previous turn's final checkpoint stays in its old run: this turn saves a later one.
+        if last_checkpoint and not (extends_request and num_known == num_hit < len(chain)):
+            page = min(max(1, (last_checkpoint[0] + 1) // keys_per_page), len(chain)) - 1
+            self.runs[lookup.checkpoint_rows.item(last_checkpoint[0])] = runs.item(page)
+        if not lookup.has_prefix:  # The checkpoint's save will name no parent to get a run from.
             ends = lookup.checkpoints[keys_per_page - 1 :: keys_per_page][: len(runs)]
-            history.note(ends, runs[: len(ends)])
-            history.note(lookup.checkpoints[-1:], runs.item(-1))
+            history.assign(ends, runs[: len(ends)])
+            history.assign(lookup.checkpoints[-1:], runs.item(-1))
 
     def on_save(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
+        """Choose the run of each page of a save, for `on_page_added` to apply."""
         if not pages.keys:
             return
         history = self.history
-        both = salted(unpack(pages.parent + pages.keys, MAX_KEYS + 1), pages.shape)
-        found = history.find(both)
-        keys, runs = both[-pages.num_pages :], found[-pages.num_pages :]
-        above, run = found.item(0) if pages.parent else 0, runs.item(0)
+        parent_and_keys = salted(unpack(pages.parent + pages.keys, MAX_KEYS + 1), pages.shape)
+        found = history.find(parent_and_keys)
+        keys, runs = parent_and_keys[-pages.num_pages :], found[-pages.num_pages :]
+        parent_run, run = found.item(0) if pages.parent else 0, runs.item(0)
         size_bytes = self._saving_bytes = pages.shape.size_bytes
         size = 1.0
         self._page_bytes = parent_bytes or self._page_bytes
         if is_checkpoint := pages.owner.is_checkpoint:
             has_pages = pages.parent and self._page_bytes
-            size = size_bytes / self._page_bytes if has_pages else _STATE_PAGES
+            size = size_bytes / self._page_bytes if has_pages else _DEFAULT_CHECKPOINT_PAGES
             self._checkpoint_pages = size
-        self._recent_pages = _RECENT * self._recent_pages + size * len(keys)
-        self._recent_bytes = _RECENT * self._recent_bytes + size_bytes * len(keys)
-        is_short = size_bytes < self._page_bytes and history.is_own(above)
-        if above > run and (is_checkpoint or is_short):
-            runs[:] = run = 0  # no lookup renews these, so that is the run of an earlier save
+        self._recent_pages = _SAVE_DECAY * self._recent_pages + size * len(keys)
+        self._recent_bytes = _SAVE_DECAY * self._recent_bytes + size_bytes * len(keys)
+        is_short = size_bytes < self._page_bytes and history.is_awaiting_next_turn(parent_run)
+        if parent_run > run and (is_checkpoint or is_short):
+            runs[:] = run = 0  # No lookup renews such a key, so its run is from an earlier save.
         self.takes_orphans = bool(run) and history.began_with(run, keys[0])
 
         if run and is_checkpoint:
-            if keys.item(0) not in self._saving and not self.index.find(keys).any():
-                self.guard.grow(run, size)  # once, however many ranks save it
-        elif self.takes_orphans and pages.parent:  # the engine has used that, and not said so
-            self.version += history.graft(run, above, both[0])
+            if keys.item(0) not in self._saving_runs and not self.index.find(keys).any():
+                self.lru_comparison.grow(run, size)  # Once, however many ranks save it.
+        elif self.takes_orphans and pages.parent:
+            # The engine used the parent from its own cache, without looking it up.
+            if history.link_to_previous_turn(run, parent_run, parent_and_keys[0]):
+                self.version += 1
             self.runs[max(parent, NONE)] = run
         elif run or runs.any():
-            pass  # their lookup has given them their runs
-        elif above and (is_checkpoint or history.is_own(above)):
-            runs[:] = above  # what no lookup has: a resume point, or what the request generated
-            history.note(keys, above)
-            self.guard.grow(above, len(keys) * size)
+            pass  # The request's lookup has already assigned the runs.
+        elif parent_run and (is_checkpoint or history.is_awaiting_next_turn(parent_run)):
+            # No lookup had these keys: they are a resume point or generated tokens.
+            runs[:] = parent_run
+            history.assign(keys, parent_run)
+            self.lru_comparison.grow(parent_run, len(keys) * size)
             if not is_checkpoint and size_bytes >= self._page_bytes:
-                history.extend(above, keys)
+                history.extend(parent_run, keys)
         else:
-            runs = self._visit(keys, [], len(keys), 0, True)
-        self._saving = dict(zip(keys[:, 0].tolist(), runs.tolist(), strict=True))
+            runs = self._record_request(
+                keys, known=[], length=len(keys), checkpoint_pages=0, has_pages=True
+            )
+        self._saving_runs = dict(zip(keys[:, 0].tolist(), runs.tolist(), strict=True))
 
     def on_read_expected(self, rows: Rows) -> None:
         self._awaited_until[rows] = self.clock() + _AWAITED_S
@@ -183,70 +208,79 @@ class LearnedPolicy(EvictionPolicy):
         self._awaited_until[rows] = 0
 
     def on_conversation_ended(self, pages: Keys, num_shared: int = 0) -> None:
-        self.history.finish(pages, num_shared)
+        self.history.end_conversation(pages, num_shared)
         self.version += 1
 
     def demote(self, policy: TenantEvictor, rows: Rows) -> None:
-        """The history may have them in one run with a long system prompt, and have spared it."""
-        self.runs[rows] = -NUM_RUNS  # too old to be remembered
+        """Give these pages the lowest score.
 
-    # For `LeafEvictor`
+        `on_conversation_ended` may have spared them, if they share a run with a long system prompt.
+        """
+        self.runs[rows] = -NUM_RUNS  # A run this old has the lowest score.
 
-    def enter(self, row: int, parent: int) -> None:
-        run = self._saving.get(self.index.first_word(row))
+    # The `PageScorer` interface, for `LeafEvictor`
+
+    def on_page_added(self, row: int, parent: int) -> None:
+        run = self._saving_runs.get(self.index.first_word(row))
         self.runs[row] = run or (self.runs.item(parent) if parent > NONE else self.history.last_run)
-        if not self.index.whole.item(row):  # or it is back from a pin, and has its size
+        if not self.index.whole.item(row):  # An unpinned page already has its size.
             self._size_bytes[row] = self._saving_bytes
-        self.held_bytes += self._size_bytes[row]
+        self.evictable_bytes += self._size_bytes[row]
 
-    def leave(self, row: int) -> None:
-        self.held_bytes -= self._size_bytes[row]
+    def on_page_removed(self, row: int) -> None:
+        self.evictable_bytes -= self._size_bytes[row]
         self._awaited_until[row] = 0
 
-    def cut(self, run: int) -> None:
+    def on_page_lost(self, run: int) -> None:
         if run > self.history.last_run - NUM_RUNS:
-            self.guard.was_cut[run & SLOT] = True
+            self.lru_comparison.has_lost_page[run & RING_MASK] = True
 
-    def decline(self) -> None:
-        """Under LRU, a page finds no room only if its chain is too long for the memory."""
-        self._num_declined += not self.guard.is_lru
+    def on_save_declined(self) -> None:
+        """Count a declined save. Under LRU, a save fails only if its chain exceeds the memory."""
+        if not self.lru_comparison.is_lru:
+            self._num_declined += 1
 
     def is_awaited(self, row: int) -> bool:
-        """Under LRU such a page is the last to go anyway."""
+        """Return whether a recent hit protects this page. Under LRU it is evicted last anyway."""
         until: float = self._awaited_until.item(row)
-        return until > 0 and not self.guard.is_lru and until > self.clock()
+        return until > 0 and not self.lru_comparison.is_lru and until > self.clock()
 
-    def worths(self, runs: Runs) -> NDArray[np.float64]:
-        """With no trust this ranks by age alone. A run too old to be remembered goes first."""
-        history, slots, trust = self.history, runs & SLOT, self.guard.trust
+    def scores(self, runs: Runs) -> NDArray[np.float64]:
+        """Return each run's current score. A run that has left the history scores lowest."""
+        history, slots, trust = self.history, runs & RING_MASK, self.lru_comparison.trust
         ages = np.minimum(history.now - history.opened_at.take(slots), MAX_AGE)
-        worths: NDArray[np.float64] = trust * history.worth[slots, AGE_BAND_OF.take(ages)].astype(
-            np.float64
-        )
-        worths += (1 - trust) * LRU_LOG_SCORES.take(ages)
-        worths[runs <= history.last_run - NUM_RUNS] = _FORGOTTEN
-        return worths
+        learned = history.log_scores[slots, AGE_BAND_OF.take(ages)].astype(np.float64)
+        scores: NDArray[np.float64] = trust * learned
+        scores += (1 - trust) * LRU_LOG_SCORES.take(ages)
+        scores[runs <= history.last_run - NUM_RUNS] = _FORGOTTEN_SCORE
+        return scores
 
-    def worth(self, run: int) -> float:
-        history, slot, trust = self.history, run & SLOT, self.guard.trust
+    def score(self, run: int) -> float:
+        """Return what `scores` would for one run, without the fixed cost of array operations."""
+        history, slot, trust = self.history, run & RING_MASK, self.lru_comparison.trust
         if run <= history.last_run - NUM_RUNS:
-            return _FORGOTTEN
+            return _FORGOTTEN_SCORE
         age = min(history.now - history.opened_at.item(slot), MAX_AGE)
-        worth: float = trust * history.worth.item(slot, AGE_BAND_OF.item(age))
-        return worth + (1 - trust) * float(LRU_LOG_SCORES.item(age))
+        score: float = trust * history.log_scores.item(slot, AGE_BAND_OF.item(age))
+        return score + (1 - trust) * float(LRU_LOG_SCORES.item(age))
 
-    def _visit(
-        self, chain: Keys, old: list[ChainSpan], length: float, checkpoint: float, has_pages: bool
+    def _record_request(
+        self,
+        chain: Keys,
+        known: list[ChainSpan],
+        length: float,
+        checkpoint_pages: float,
+        has_pages: bool,
     ) -> Runs:
-        """Gives each key's run."""
-        for run, num_pages in old if has_pages else ():
-            self.guard.grow(run, -num_pages)
-        new = self.history.visit(chain, old, length, checkpoint)
+        """Record a request in the history and in the simulated LRU. Return each key's new run."""
+        for run, num_pages in known if has_pages else ():
+            self.lru_comparison.grow(run, -num_pages)
+        new = self.history.record_request(chain, known, length, checkpoint_pages)
         for run, num_pages in reversed(new):
-            self.guard.open(run, num_pages * has_pages)
+            self.lru_comparison.open(run, num_pages if has_pages else 0)
         numbers, counts = zip(*new, strict=True)
-        self._latest = numbers, counts
+        self._latest_spans = numbers, counts
         runs = np.array(numbers).repeat(counts)
-        self.history.note(chain, runs)
+        self.history.assign(chain, runs)
         self.version += 1
         return runs

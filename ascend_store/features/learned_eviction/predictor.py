@@ -1,7 +1,8 @@
-"""Learns when runs of pages are asked for again, and so what it is worth to keep them.
+"""A hazard model that predicts when a run of pages will be reused, and scores the run from that.
 
-Time is counted in lookups. Memory costs nothing while nobody wants it, so nothing here depends on
-the traffic's pace, a quiet night is no evidence, and a replay at any speed gives the same hits.
+Time is counted in lookups, because keeping a page costs nothing while no request competes for its
+memory. So the request rate does not matter, an idle night teaches the model nothing, and a replay
+gives the same hits at any speed.
 """
 
 import numpy as np
@@ -12,100 +13,142 @@ from ascend_store.protocol.eviction_scores import AGE_BAND_EDGES, AGE_BAND_OF, N
 Floats = NDArray[np.float32]
 
 NO_BAND = NUM_AGE_BANDS
+"""The age band of a gap that is unknown."""
 
 _BANDS = np.arange(NUM_AGE_BANDS)
-_STARTS, _WIDTHS = (
+_BAND_STARTS, _BAND_WIDTHS = (
     AGE_BAND_EDGES[:-1].astype(np.float32),
     np.diff(AGE_BAND_EDGES).astype(np.float32),
 )
 _NOT_BEFORE = _BANDS[:, None] <= _BANDS
-_SHAPES = np.vstack(
+_BASIS = np.vstack(
     [np.ones(NUM_AGE_BANDS), np.exp(-((_BANDS - _BANDS[::4, None]) ** 2) / 18) / 2]
 ).astype(np.float32)
-"""An input's effect is a sum of these, so that neighbouring bands learn from each other."""
-_DISTANCE = np.vstack([NUM_AGE_BANDS + _BANDS - _BANDS[:, None], np.zeros(NUM_AGE_BANDS, np.int64)])
-"""From the band of an earlier gap to each band. 0 from `NO_BAND`."""
+"""A constant and overlapping Gaussian bumps over the age bands, one in each row.
+
+Each input's effect is a weighted sum of these, so that neighbouring bands share their evidence.
+"""
+_BAND_OFFSET = np.vstack(
+    [NUM_AGE_BANDS + _BANDS - _BANDS[:, None], np.zeros(NUM_AGE_BANDS, np.int64)]
+)
+"""At [g, b], the index of the weight for the offset b - g. It is 0 if g is `NO_BAND`."""
 
 _NUM_HIDDEN = 16
-_PRIOR = -4.0
-_STEP, _DECAY = 0.008, 0.001
+_PRIOR_LOG_HAZARD = -4.0
+_LEARNING_RATE, _WEIGHT_DECAY = 0.008, 0.001
 
 
 class ReusePredictor:
-    """The rate of reuse in each band of age, for a run that has not been reused yet.
+    """Predicts H[b], the hazard of reuse accumulated over age band b.
 
-    Its logarithm is the sum of a base, the effects of the run's traits and of one small hidden
-    layer, and an *echo* of two earlier gaps: what came back after so long often does so again.
+    A run that enters band b without having been reused is reused within that band with probability
+    1 - exp(-H[b]). For a run with the features x:
+
+        inputs   = [x, relu(x @ hidden)]
+        log H[b] = prior + base[b] + (inputs @ effects @ BASIS)[b]
+                   + gap_effects[0][b - g0] + gap_effects[1][b - g1]
+
+    The logarithm is clipped to [-12, 1.5]. g0 and g1 are the two columns of `gaps`: the bands of
+    the run's latest gap and of its conversation's mean gap. Their terms let the model learn that a
+    prompt which returned after some gap often returns after a similar gap.
     """
 
-    def __init__(self, num_traits: int) -> None:
+    def __init__(self, num_features: int) -> None:
         shapes = [
-            (num_traits + _NUM_HIDDEN, len(_SHAPES)),
-            (num_traits, _NUM_HIDDEN),
+            (num_features + _NUM_HIDDEN, len(_BASIS)),
+            (num_features, _NUM_HIDDEN),
             (1, NUM_AGE_BANDS),
             (2, 2 * NUM_AGE_BANDS),
         ]
         ends = np.cumsum([rows * columns for rows, columns in shapes])
-        self._weights, self._mean, self._square = np.zeros((3, ends[-1]), np.float32)
-        self._effects, self._hidden, self._base, self._echoes = map(
+        self._weights, self._first_moment, self._second_moment = np.zeros((3, ends[-1]), np.float32)
+        # These four are views of `_weights`, so one update changes them all.
+        self._effects, self._hidden, self._base, self._gap_effects = map(
             np.reshape, np.split(self._weights, ends[:-1]), shapes
         )
         self._hidden[:] = np.random.default_rng(0).normal(0, 0.5, self._hidden.shape)
         self._num_steps = 0
         self._tabulate()
 
-    def worth(self, traits: Floats, gaps: NDArray[np.uint8]) -> NDArray[np.float64]:
-        """For each run and band, the logarithm of the hits to come for each lookup that it is kept,
-        if it is kept for as long as makes that greatest.
+    def log_scores(self, features: Floats, gaps: NDArray[np.uint8]) -> NDArray[np.float64]:
+        """Return the logarithm of the score of each run (row) in each age band (column).
+
+        The score is the expected number of hits per lookup spent in memory, if the run is kept
+        until the age that maximises that ratio. This is a Gittins index. For a run in band a:
+
+            survival[b] = exp(-sum(H[:b]))                 not reused before band b
+            hits[b]     = survival[b] * (1 - exp(-H[b]))   reused in band b
+            time[b]     = hits[b] * width[b] / H[b]        expected lookups spent in band b
+            score[a]    = max over c >= a of  sum(hits[a..c]) / sum(time[a..c])
         """
-        rates = self._rates(self._inputs(traits), gaps).astype(np.float64)
-        hits = np.exp(rates - rates.cumsum(1)) * -np.expm1(-rates)
-        both = np.array([hits, hits / rates * _WIDTHS])
-        hits, time = (both[:, :, None] * _NOT_BEFORE).cumsum(3)
+        hazards = self._hazards(self._inputs(features), gaps).astype(np.float64)
+        hits = np.exp(hazards - hazards.cumsum(1)) * -np.expm1(-hazards)
+        hits_and_time = np.array([hits, hits / hazards * _BAND_WIDTHS])
+        hits, time = (hits_and_time[:, :, None] * _NOT_BEFORE).cumsum(3)
         best: NDArray[np.float64] = (hits / (time + 1e-300)).max(2)
         return np.log(best)
 
     def learn(
         self,
-        traits: Floats,
+        features: Floats,
         gaps: NDArray[np.uint8],
         ages: NDArray[np.int64],
         reused: NDArray[np.bool_],
     ) -> None:
-        """One step of Adam. Each run was reused at that age, or has not been so far."""
-        inputs = self._inputs(traits)
-        lived = ((ages[:, None].astype(np.float32) + 0.5 - _STARTS) / _WIDTHS).clip(0, 1)
-        errors = self._rates(inputs, gaps) * lived
+        """Update the weights by one step of Adam on a batch of runs.
+
+        Each run was either `reused` at its age, or has reached that age without reuse (it is
+        censored). The loss is the negative log-likelihood of a piecewise exponential model, where
+        exposure[b] is the fraction of band b that the run has lived through:
+
+            loss = mean over runs of (sum(H * exposure) - reused * log H[band of age])
+                   + WEIGHT_DECAY / 2 * sum(weights ** 2)
+
+        `errors` is the derivative of the loss by log H, ignoring the clipping, and is propagated
+        back by hand because the node has no torch. With the gradient g, at step t:
+
+            m       += 0.1 * (g - m)
+            v       += max(0.01, 1 / t) * (g ** 2 - v)
+            weights -= LEARNING_RATE * m / (sqrt(v) + 0.001)
+        """
+        inputs = self._inputs(features)
+        exposure = ((ages[:, None].astype(np.float32) + 0.5 - _BAND_STARTS) / _BAND_WIDTHS).clip(
+            0, 1
+        )
+        errors = self._hazards(inputs, gaps) * exposure
         errors[np.arange(len(ages)), AGE_BAND_OF[ages]] -= reused
         errors /= len(ages)
-        by_shape = errors @ _SHAPES.T
-        behind = by_shape @ self._effects[-_NUM_HIDDEN:].T * (inputs[:, -_NUM_HIDDEN:] > 0)
-        slopes = [
-            inputs.T @ by_shape,
-            traits.T @ behind,
+        basis_errors = errors @ _BASIS.T
+        hidden_errors = (
+            basis_errors @ self._effects[-_NUM_HIDDEN:].T * (inputs[:, -_NUM_HIDDEN:] > 0)
+        )
+        gradients = [
+            inputs.T @ basis_errors,
+            features.T @ hidden_errors,
             errors.sum(0),
             *(
-                np.bincount(_DISTANCE[gap].ravel(), errors.ravel(), 2 * NUM_AGE_BANDS)
+                np.bincount(_BAND_OFFSET[gap].ravel(), errors.ravel(), 2 * NUM_AGE_BANDS)
                 for gap in gaps.T
             ),
         ]
-        slope = np.concatenate(slopes, axis=None) + _DECAY * self._weights
+        gradient = np.concatenate(gradients, axis=None) + _WEIGHT_DECAY * self._weights
         self._num_steps += 1
-        self._mean += 0.1 * (slope - self._mean)
-        self._square += max(0.01, 1 / self._num_steps) * (slope**2 - self._square)
-        self._weights -= _STEP * self._mean / (np.sqrt(self._square) + 1e-3)
+        self._first_moment += 0.1 * (gradient - self._first_moment)
+        self._second_moment += max(0.01, 1 / self._num_steps) * (gradient**2 - self._second_moment)
+        self._weights -= _LEARNING_RATE * self._first_moment / (np.sqrt(self._second_moment) + 1e-3)
         self._tabulate()
 
     def _tabulate(self) -> None:
-        self._by_gap, self._by_pace = self._echoes[:, _DISTANCE]
-        self._by_gap += self._base + _PRIOR
+        """Precompute the terms of log H that depend on no feature, for each band of a gap."""
+        self._by_gap, self._by_mean_gap = self._gap_effects[:, _BAND_OFFSET]
+        self._by_gap += self._base + _PRIOR_LOG_HAZARD
 
-    def _inputs(self, traits: Floats) -> Floats:
-        return np.concatenate([traits, np.maximum(traits @ self._hidden, 0)], 1)
+    def _inputs(self, features: Floats) -> Floats:
+        return np.concatenate([features, np.maximum(features @ self._hidden, 0)], 1)
 
-    def _rates(self, inputs: Floats, gaps: NDArray[np.uint8]) -> Floats:
+    def _hazards(self, inputs: Floats, gaps: NDArray[np.uint8]) -> Floats:
         # In this order each product is too small for BLAS to wake its threads.
-        logs = inputs @ self._effects @ _SHAPES + self._by_gap.take(gaps[:, 0], 0)
-        logs += self._by_pace.take(gaps[:, 1], 0)
-        rates: Floats = np.exp(np.minimum(np.maximum(logs, -12), 1.5))
-        return rates
+        log_hazards = inputs @ self._effects @ _BASIS + self._by_gap.take(gaps[:, 0], 0)
+        log_hazards += self._by_mean_gap.take(gaps[:, 1], 0)
+        hazards: Floats = np.exp(np.minimum(np.maximum(log_hazards, -12), 1.5))
+        return hazards

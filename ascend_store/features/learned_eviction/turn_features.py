@@ -1,55 +1,83 @@
-"""What a request's keys tell of its conversation, as numbers for the forecast."""
+"""The inputs of the reuse predictor: what a request's keys reveal about its conversation."""
 
 from math import log2
 from typing import NamedTuple
 
-NUM_TRAITS = 21
+NUM_FEATURES = 21
 
 
 class Turn(NamedTuple):
-    """One request. Lengths are in pages."""
+    """One request, seen as a turn of a conversation. Lengths are in pages."""
 
     length: float = 0
     shared: int = 0
-    """Its leading pages that other conversations have had too."""
+    """The number of leading pages that other conversations have also used."""
     new: float = 0
+    """The number of pages that no earlier request had."""
     dropped: int = 0
-    """Of the turn before."""
+    """The number of the previous turn's pages that this turn does not include."""
     number: int = 0
+    """The number of earlier turns in the conversation."""
     repeats: int = 0
-    """An engine asks again for a request that has queued, and so does the next engine."""
-    pace: float = 0
-    """A running mean of the logarithms of the gaps between turns."""
+    """How often the same prompt was looked up again, as by a queued request or a second engine."""
+    mean_log_gap: float = 0
+    """A moving average of log2 of the gaps between the conversation's turns."""
 
-    def is_continued_by(self, known: int) -> bool:
-        """By a request that has so many of its pages: at least half of those that are its own."""
-        return known > self.shared and 2 * known >= int(self.length) + self.shared
+    def is_continued_by(self, num_known: int) -> bool:
+        """Return whether a request with `num_known` of this turn's pages is the next turn.
 
-    def followed(self, length: float, shared: int, known: int, gap: int) -> "Turn":
-        if length == self.length and known == int(length):
+        It is if the request includes at least half of this turn's unshared pages.
+        """
+        return num_known > self.shared and 2 * num_known >= int(self.length) + self.shared
+
+    def next_turn(self, length: float, shared: int, num_known: int, gap: int) -> "Turn":
+        """Return the turn of a request that continues this one, `gap` lookups later.
+
+        An identical prompt counts as a repeat of this turn, and not as a new turn.
+        """
+        if length == self.length and num_known == int(length):
             return self._replace(repeats=self.repeats + 1)
-        pace = self.pace + (log2(gap) - self.pace) / min(self.number + 1, 4)
-        dropped = max(0, int(self.length) - known)
-        return Turn(length, shared, length - known, dropped, self.number + 1, 0, pace)
+        mean_log_gap = self.mean_log_gap + (log2(gap) - self.mean_log_gap) / min(self.number + 1, 4)
+        dropped = max(0, int(self.length) - num_known)
+        return Turn(length, shared, length - num_known, dropped, self.number + 1, 0, mean_log_gap)
 
-    def traits(self, num_pages: int, sharers: int, gap: int) -> list[float]:
-        """Of one of its runs, each scaled to about 1. `sharers` is 0 for new pages."""
-        waited = log2(gap) / 4 - 1.5 if gap else 0
-        if sharers > 1:
-            return [1, 1, log2(sharers) / 2, waited, log2(num_pages) / 2 - 1] + [0] * 16
-        is_new, is_later, new = not sharers, self.number > 0, log2(0.25 + self.new) / 2 - 0.5
-        of_the_turn = [
+    def features(self, num_pages: int, num_sharers: int, gap: int) -> list[float]:
+        """Return the `NUM_FEATURES` inputs for one run of this turn, each scaled to about 1.
+
+        `num_sharers` is the number of conversations that have used the run's pages, or 0 if the
+        pages are new. Features that do not apply to a run are 0:
+
+            [0]       always 1
+            [1:5]     for a run that several conversations share
+            [5:16]    for any other run
+            [16:21]   in addition, for a run of new pages
+        """
+        log_gap = log2(gap) / 4 - 1.5 if gap else 0
+        if num_sharers > 1:
+            return [1, 1, log2(num_sharers) / 2, log_gap, log2(num_pages) / 2 - 1] + [0] * 16
+        is_new, is_later_turn, new = (
+            not num_sharers,
+            self.number > 0,
+            log2(0.25 + self.new) / 2 - 0.5,
+        )
+        turn_features = [
             log2(1 + self.number) / 2,
-            is_later,
+            is_later_turn,
             self.number > 1,
             new,
-            is_later * new,
+            is_later_turn * new,
             self.new < 1,
             log2(self.length) / 2 - 2,
-            waited,
+            log_gap,
             log2(1 + self.repeats),
             log2(1 + self.dropped) / 2,
             log2(1 + self.shared) / 2,
         ]
-        of_new_pages = [1, self.dropped > 0, is_later, is_later * new, self.shared > 1]
-        return [1, 0, 0, 0, 0, *of_the_turn, *(of_new_pages if is_new else [0] * 5)]
+        new_page_features = [
+            1,
+            self.dropped > 0,
+            is_later_turn,
+            is_later_turn * new,
+            self.shared > 1,
+        ]
+        return [1, 0, 0, 0, 0, *turn_features, *(new_page_features if is_new else [0] * 5)]

@@ -56,7 +56,7 @@ BREAKAGES = [
         ("events", EvictionNotifier, "on_pages_removed tick"),
         ("usage", usage, "status"),
         ("learned_eviction", LearnedPolicy, "on_lookup on_save on_read_expected on_read"),
-        ("learned_eviction", LearnedPolicy, "predicted_scores worths"),
+        ("learned_eviction", LearnedPolicy, "predicted_scores scores"),
         ("learned_eviction", LeafEvictor, "add use remove victims"),
     )
     for name in names.split()

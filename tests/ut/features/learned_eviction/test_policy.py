@@ -52,7 +52,7 @@ def gain(requests, num_pages, **engine):
     return ours - theirs
 
 
-def taught(requests, num_pages, **engine):
+def trained(requests, num_pages, **engine):
     player = Replay(node := SimulatedNode(num_pages * PAGE, LearnedPolicy), ReplayEngine(**engine))
     for request in requests:
         player.play(request)
@@ -63,7 +63,7 @@ def keys_of(request):
     return [key.tobytes() for key in page_keys(request, ReplayEngine())]
 
 
-def test_a_replay_counts_as_a_list_does():
+def test_an_lru_replay_agrees_with_a_naive_list():
     requests = traffic.trace(traffic.conversations(gap=10, length=4), 300)
     requests = [r._replace(input_length=r.input_length - i % 2) for i, r in enumerate(requests)]
     cache, hits = [], 0
@@ -87,15 +87,15 @@ def test_a_replay_counts_as_a_list_does():
     ],
     ids=["conversations", "documents", "loop", "hidden prefixes", "hybrid", "states alone"],
 )
-def test_it_hits_more_than_lru(chains, num_pages, engine):
+def test_the_learned_policy_hits_more_than_lru(chains, num_pages, engine):
     assert gain(traffic.trace(chains, 500), num_pages, **engine) > 3
 
 
-def test_it_keeps_up_where_lru_is_best():
+def test_the_learned_policy_keeps_up_where_lru_is_best():
     assert gain(traffic.trace(traffic.recent(depth=15, length=4), 700), 80) > -1
 
 
-def test_it_soon_gives_up_what_it_learned_of_other_traffic():
+def test_the_learned_policy_recovers_soon_after_the_traffic_changes():
     before = traffic.trace(traffic.loop(count=40, length=4), 400)
     after = traffic.trace(traffic.pairs(gap=5, length=4), 400)
     hits = []
@@ -110,9 +110,9 @@ def test_it_soon_gives_up_what_it_learned_of_other_traffic():
     assert hits[0] > hits[1] - 1
 
 
-def test_the_guard_bounds_the_harm_of_a_forecast_that_is_all_wrong(monkeypatch):
-    worth = ReusePredictor.worth
-    monkeypatch.setattr(ReusePredictor, "worth", lambda *args: -worth(*args))
+def test_the_lru_comparison_bounds_the_harm_of_inverted_scores(monkeypatch):
+    log_scores = ReusePredictor.log_scores
+    monkeypatch.setattr(ReusePredictor, "log_scores", lambda *args: -log_scores(*args))
     monkeypatch.setattr(ReusePredictor, "learn", lambda *_: None)
     requests = traffic.trace(traffic.recent(depth=15, length=4), 700)
     assert gain(requests, 80) > -1
@@ -138,8 +138,8 @@ def test_a_finished_conversation_goes_first_and_leaves_what_it_shares():
 
 
 def test_pages_that_a_lookup_found_stay_until_they_are_read_or_given_up():
-    node, _ = taught(traffic.trace(traffic.pairs(gap=3, length=2), 300), 40)
-    tier, tenure = node.tier, ClientLeases()
+    node, _ = trained(traffic.trace(traffic.pairs(gap=3, length=2), 300), 40)
+    tier, client = node.tier, ClientLeases()
 
     def flood():
         for _ in range(4):
@@ -154,8 +154,8 @@ def test_pages_that_a_lookup_found_stay_until_they_are_read_or_given_up():
         flood()
         assert present(tier, keys) == "111"
         if is_read:
-            read(tier, tenure, keys, lease_id=1)
-            tier.end(tenure, 1)
+            read(tier, client, keys, lease_id=1)
+            tier.end(client, 1)
         else:
             node.now_s += 3
         flood()
@@ -165,7 +165,7 @@ def test_pages_that_a_lookup_found_stay_until_they_are_read_or_given_up():
 def test_of_two_checkpoints_the_one_that_saves_fewer_tokens_goes(monkeypatch):
     monkeypatch.setattr(ReusePredictor, "learn", lambda *_: None)
     engine = {"checkpoint_bytes": 8 * PAGE}
-    _, player = taught(traffic.trace(traffic.loop(count=1, length=1), 70), 60, **engine)
+    _, player = trained(traffic.trace(traffic.loop(count=1, length=1), 70), 60, **engine)
     long, *short = (ReplayRequest(0, n * 512, traffic.fresh(n)) for n in (24, 1, 1, 1, 1, 1))
     for request in (long, *short):
         player.play(request)
@@ -174,9 +174,9 @@ def test_of_two_checkpoints_the_one_that_saves_fewer_tokens_goes(monkeypatch):
     assert player.counts.hit_blocks - before == 24
 
 
-def test_the_books_stay_whole_whatever_comes_and_goes(monkeypatch):
-    monkeypatch.setattr(leaf_evictor, "_SAMPLE", 8)
-    monkeypatch.setattr(leaf_evictor, "_SHORTLIST", 2)
+def test_the_evictor_yields_every_page_once_and_children_first(monkeypatch):
+    monkeypatch.setattr(leaf_evictor, "_SAMPLE_SIZE", 8)
+    monkeypatch.setattr(leaf_evictor, "_SHORTLIST_SIZE", 2)
     chance, tier = random.Random(0), MemoryTier(100 * PAGE, LearnedPolicy)
     eviction, ours, parents = tier.eviction, [{}, {}], {}
     policies = [eviction.new_evictor(), eviction.new_evictor()]
@@ -206,7 +206,7 @@ def test_pages_older_than_the_history_go_first_and_oldest_first():
     for keys in (a, b):
         store(tier, keys)
     tier.eviction.history.last_run += access_history.NUM_RUNS - 1
-    tier.eviction.guard._oldest = tier.eviction.history.last_run
+    tier.eviction.lru_comparison._oldest = tier.eviction.history.last_run
     store(tier, c)
     store(tier, chain("new", 3))
     assert [present(tier, keys) for keys in (a, b, c)] == ["00", "10", "11"]
@@ -215,7 +215,7 @@ def test_pages_older_than_the_history_go_first_and_oldest_first():
 def test_the_disk_keeps_what_tends_to_come_back_over_what_is_newer():
     again = traffic.trace(traffic.loop(count=20, length=3), 150)
     once = traffic.trace(traffic.flood(length=1), 150)
-    node, _ = taught([request for pair in zip(again, once, strict=True) for request in pair], 80)
+    node, _ = trained([request for pair in zip(again, once, strict=True) for request in pair], 80)
     index = DiskIndex()
     index.grade({}, node.tier.eviction.disk_scores(b""))
     index.add("ungraded-0", 1, 0)
@@ -257,7 +257,7 @@ def test_a_disk_holds_on_to_part_of_a_loop_that_is_longer_than_it(tmp_path, evic
 
 
 def busy_node():
-    """Full, with no tier below, and taught by a loop that it cannot hold."""
+    """Return a full node without lower tiers, trained on a loop that exceeds its memory."""
     node = Node(40, tiers=(), eviction="learned")
     node.memory.eviction.clock = itertools.count(0, 10).__next__  # no page is awaited
     for keys in [chain(i, 4) for i in range(15)] * 20:
@@ -266,7 +266,7 @@ def busy_node():
     return node
 
 
-def test_a_save_that_is_not_worth_its_room_is_declined_until_it_is_a_habit():
+def test_a_save_with_a_low_score_is_declined_until_its_prompt_is_periodic():
     node, keys = busy_node(), chain("new", 5)
     node.find(keys)
     assert node.save(keys[:4]) is node.save(keys[4:], keys[3]) is Reason.DECLINED
@@ -277,8 +277,8 @@ def test_a_save_that_is_not_worth_its_room_is_declined_until_it_is_a_habit():
     assert all(node.find(keys).prefix)
 
 
-def test_a_checkpoint_that_is_saved_again_is_worth_what_its_prompt_is_now():
-    node, player = taught([], 20, checkpoint_bytes=3 * PAGE)
+def test_a_checkpoint_that_is_saved_again_joins_the_current_run_of_its_prompt():
+    node, player = trained([], 20, checkpoint_bytes=3 * PAGE)
     request, tier = ReplayRequest(0, 1024, traffic.fresh(2)), node.tier
     keys = page_keys(request, ReplayEngine())
     player.play(request)
@@ -295,7 +295,9 @@ def test_a_memory_that_is_all_leased_is_full_whatever_the_policy():
 
 
 def test_the_memory_moves_over_to_a_model_with_smaller_pages():
-    node, _ = taught(traffic.trace(traffic.loop(count=15, length=2), 200), 160, page_bytes=8 * PAGE)
+    node, _ = trained(
+        traffic.trace(traffic.loop(count=15, length=2), 200), 160, page_bytes=8 * PAGE
+    )
     requests = traffic.trace(traffic.loop(count=64, length=2), 320)
     for some in (requests[:256], requests[256:]):
         player = Replay(node, ReplayEngine())
@@ -305,13 +307,13 @@ def test_the_memory_moves_over_to_a_model_with_smaller_pages():
 
 
 def test_a_write_does_not_look_past_every_page_that_lookups_found(monkeypatch):
-    node, _ = taught(traffic.trace(traffic.loop(count=1, length=1), 70), 300)
+    node, _ = trained(traffic.trace(traffic.loop(count=1, length=1), 70), 300)
     chains = [chain(i, 1) for i in range(300)]
     for keys in chains:
         store(node.tier, keys)
     for keys in chains:
         find(node.tier, keys)
-    assert not node.tier.eviction.guard.is_lru
+    assert not node.tier.eviction.lru_comparison.is_lru
     looks, is_awaited = [], LearnedPolicy.is_awaited
     monkeypatch.setattr(
         LearnedPolicy, "is_awaited", lambda *args: looks.append(1) or is_awaited(*args)
@@ -345,10 +347,10 @@ def test_a_row_may_pass_to_another_tenant_during_a_walk():
     assert sorted(np.concatenate(list(tier.best_first(4 * PAGE)))) == [1, 2, 3, 4]
 
 
-def test_a_page_that_is_back_from_a_pin_counts_as_what_it_did():
+def test_an_unpinned_page_counts_with_its_original_size():
     tier, keys = MemoryTier(20 * PAGE, LearnedPolicy), chain("a", 2)
     store(tier, keys)
     store(tier, chain("state", 1), keys[-1], size=8 * PAGE, owner=PageOwner(is_checkpoint=True))
     tier.retention.pins.put(pin := Retention(id="pin", keys=b"".join(keys)))
     tier.retention.pins.release(pin)
-    assert tier.eviction.held_bytes == 10 * PAGE
+    assert tier.eviction.evictable_bytes == 10 * PAGE
