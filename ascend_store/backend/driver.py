@@ -25,7 +25,7 @@ class Driver(ABC):
     library: ClassVar[str]
     """The top-level module that must be installed."""
     install: ClassVar[str]
-    """The command that installs it."""
+    """The command that installs `library`."""
 
     label: str
     """The store's name in logs and in `status`. It must not contain a secret."""
@@ -34,17 +34,26 @@ class Driver(ABC):
     memory_bytes = 0
     """How much memory the product's own configuration contributes to the store for each rank."""
     device_protocol = ""
-    """The name of the configured protocol if it is bound to the device. It selects direct
-    transfer."""
+    """The name of the configured protocol, if that protocol is bound to the device.
+
+    Engines then use direct transfer.
+    """
     needs_device = False
-    """Whether only a process with a device can move data or contribute memory. If so, the client
-    from `connect` is used only for `exists`."""
+    """Whether only a process with a device can move data or contribute memory.
+
+    If so, the client from `connect` gets only `exists` and `peek` calls.
+    """
     uses_host_nic = False
-    """Whether the library registers memory with an RDMA card of the host. Such a card cannot use
-    memory that an NPU's driver allocates, so a rank's staging is then ordinary memory."""
+    """Whether the library registers memory with an RDMA card of the host.
+
+    Such a card cannot use memory that an NPU's driver allocates, so a rank's staging buffer is then
+    ordinary memory.
+    """
     link_setup_s = 0.0
-    """How long the library may spend on its first call to each peer. A rank adds this to its
-    deadline for a call."""
+    """How long the library may spend on its first call to each peer.
+
+    A rank adds this time to its deadline for a call.
+    """
 
     @abstractmethod
     def __init__(self, address: str, env: Mapping[str, str]) -> None:

@@ -1,13 +1,14 @@
-"""Which generation of Ascend NPU this process has. The transfer libraries' rules differ by it."""
+"""Detects the generation of this process's Ascend NPU, on which the transfer libraries depend."""
 
 import ctypes
 from enum import Enum
 
 
 class NpuSeries(Enum):
+    """A generation of Ascend NPUs. Each value is the common prefix of its chips' names."""
+
     A2 = "Ascend910B"
     A3 = "Ascend910_93"
-    """Each value is the prefix that the names of the series' chips share."""
 
 
 def npu_series() -> NpuSeries | None:

@@ -67,9 +67,9 @@ class Server:
                 if self.is_ready():
                     return
             time.sleep(0.05)
-        raise StoreError(f"{self.name} did not start: {self.last_words(folder)}")
+        raise StoreError(f"{self.name} did not start: {self.log_tail(folder)}")
 
-    def last_words(self, folder: Path) -> str:
+    def log_tail(self, folder: Path) -> str:
         """Return the last lines of the server's log."""
         log = (folder / f"{self.name}.log").read_text(errors="replace")
         return " ".join(log.strip().splitlines()[-3:]) or "its log is empty"
@@ -85,7 +85,7 @@ class Servers:
     members: Sequence[Server]
     """The servers start in this order, and are killed in reverse order."""
     warning: str = ""
-    """A warning for whoever starts the servers, such as that one listens on every address."""
+    """A warning for the user, for example that a server listens on every address."""
 
     def start(self) -> None:
         """Start the servers in order. After `kill`, this restarts them on the same ports."""
@@ -107,7 +107,7 @@ class Servers:
             for member in self.members:
                 if member.process is not None and (code := member.process.poll()) is not None:
                     how = f"by signal {-code}" if code < 0 else f"with status {code}"
-                    raise StoreError(f"{member.name} ended {how}: {member.last_words(self.folder)}")
+                    raise StoreError(f"{member.name} ended {how}: {member.log_tail(self.folder)}")
             time.sleep(0.2)
 
     def signal(self, number: int) -> None:

@@ -1,4 +1,10 @@
-"""Memcache (Ascend MemCache) as a backend. docs/guides/storage/memcache.md is its manual."""
+"""The backend for Memcache (Ascend MemCache). Its manual is docs/guides/storage/memcache.md.
+
+A Memcache store has a *MetaService*, which keeps the metadata, and clients, some of which
+contribute the memory that holds the values. `MemcacheDriver` reads the configuration (`config`),
+starts the library (`library`), and wraps it in a `client`. `meta_service` runs a MetaService for
+trials and tests.
+"""
 
 import logging
 import math
@@ -24,6 +30,8 @@ _STANDALONE_ON_A3 = (
 
 
 class MemcacheDriver(Driver):
+    """The driver for `memcache://` URLs, and for the file that `MMC_LOCAL_CONFIG_PATH` names."""
+
     library = "memcache_hybrid"
     install = "pip install 'memcache-hybrid>=1.3'"
     can_lend = True
@@ -47,7 +55,7 @@ class MemcacheDriver(Driver):
         if npu_series() is not NpuSeries.A3:
             return self._within_limit(wanted_bytes)
         if wanted_bytes or self.config.hbm_bytes:
-            logger.warning("this rank lends Memcache no memory: %s", _STANDALONE_ON_A3)
+            logger.warning("this rank contributes no memory to Memcache: %s", _STANDALONE_ON_A3)
         return 0
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
@@ -71,7 +79,7 @@ class MemcacheDriver(Driver):
     def _within_limit(self, size_bytes: int) -> int:
         if size_bytes > self.config.max_dram_bytes:
             logger.warning(
-                "lending Memcache %s, not %s: max.dram.size allows one process no more",
+                "contributing %s to Memcache, not %s: max.dram.size is the limit for one process",
                 format_size(self.config.max_dram_bytes),
                 format_size(size_bytes),
             )
@@ -79,7 +87,7 @@ class MemcacheDriver(Driver):
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
-        """The MetaService holds no values: the URL has each node lend `memory_bytes`."""
+        """Return a MetaService. It holds no values, so the URL has each node contribute memory."""
         ports = free_ports(host, 3)
         meta, config_store, metrics = (join_host_port(host, port) for port in ports)
         command = [sys.executable, "-m", f"{__name__}.meta_service", meta, config_store, metrics]

@@ -1,4 +1,4 @@
-"""Memcache's `DistributedObjectStore`, on host memory."""
+"""The client, which wraps Memcache's `DistributedObjectStore` for values in host memory."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,8 +15,10 @@ _NO_LEASE = 0
 
 
 class MemcacheBackend(Backend):
-    """A put or a get gives the same codes for an outage as for much else, so a failure is followed
-    by a question to the MetaService, which raises if that is away.
+    """A connected Memcache client.
+
+    A put or a get returns the same codes for an outage as for many other failures. So after a
+    failure this client queries the MetaService, and raises `StoreError` if that is down.
     """
 
     max_keys = 512
@@ -24,11 +26,11 @@ class MemcacheBackend(Backend):
 
     def __init__(self, store: Any, uses_tcp: bool = False) -> None:
         self._store, self._uses_tcp = store, uses_tcp
-        self._seams: list[int] = []
-        """The addresses at which two registered pieces of one region meet."""
+        self._boundaries: list[int] = []
+        """The addresses at which a large region was split into separately registered pieces."""
 
     def register(self, address: int, size_bytes: int) -> None:
-        """Over TCP the library needs no registration, and would serve the region to its peers."""
+        """Register a region, except over TCP, where that would only expose it to peers."""
         if self._uses_tcp:
             return
         end = address + size_bytes
@@ -36,10 +38,10 @@ class MemcacheBackend(Backend):
         for start in starts:
             if code := self._store.register_buffer(start, min(MAX_REGISTERED_BYTES, end - start)):
                 raise StoreError(f"Memcache could not register the pool's memory (code {code})")
-        self._seams += starts[1:]
+        self._boundaries += starts[1:]
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
-        """Each key goes to the front of the LRU list in turn, so the most valuable goes last."""
+        """Check the keys in reverse order, so that the first key ends up most recently used."""
         return super().exists(keys[::-1])[::-1]
 
     def close(self) -> None:
@@ -49,7 +51,7 @@ class MemcacheBackend(Backend):
         return _decode(self._store.batch_is_exist(keys), keys, {1: Result.OK, 0: Result.MISSING})
 
     def _put(self, items: list[Item]) -> list[Result]:
-        codes = _one_each(
+        codes = _check_length(
             self._store.batch_put_from_layers(*self._ranges(items), HOST_TO_GLOBAL), items
         )
         if any(codes):
@@ -57,13 +59,13 @@ class MemcacheBackend(Backend):
         return [{0: Result.OK, ERROR: Result.FULL}.get(code, Result.FAILED) for code in codes]
 
     def _get_into(self, items: list[Item]) -> list[Result]:
-        codes = _one_each(
+        codes = _check_length(
             self._store.batch_get_into_layers(*self._ranges(items), GLOBAL_TO_HOST), items
         )
         results = [Result.MISSING if code else Result.OK for code in codes]
         if unclear := [i for i, code in enumerate(codes) if code not in (0, NO_OBJECT)]:
             found = self._store.batch_get_key_info([items[i].key for i in unclear], _NO_LEASE)
-            for i, info in zip(unclear, _one_each(found, unclear), strict=True):
+            for i, info in zip(unclear, _check_length(found, unclear), strict=True):
                 if info.size() == items[i].size_bytes or (not info.size() and codes[i] != ERROR):
                     results[i] = Result.FAILED
                 elif info.size():
@@ -76,25 +78,31 @@ class MemcacheBackend(Backend):
     def _ranges(self, items: list[Item]) -> tuple[list[str], list[list[int]], list[list[int]]]:
         """Return the keys, and the addresses and sizes of each value's layers.
 
-        A value is one layer, unless it lies across a seam: each layer must be in one piece.
+        A *layer* is the library's word for one address range of a value. It must lie within one
+        registered piece, so a value that crosses a boundary is split there.
         """
         addresses, sizes = [], []
         for _, start, size_bytes in items:
             end = start + size_bytes
-            cuts = [start, *(seam for seam in self._seams if start < seam < end), end]
+            cuts = [
+                start,
+                *(boundary for boundary in self._boundaries if start < boundary < end),
+                end,
+            ]
             addresses.append(cuts[:-1])
             sizes.append([after - before for before, after in pairwise(cuts)])
         return [item.key for item in items], addresses, sizes
 
 
-def _one_each(answers: list[Any], asked: Sequence[object]) -> list[Any]:
-    """A batch that fails as a whole may be answered with one code, or with nothing."""
-    if len(answers) != len(asked):
-        raise StoreError(f"Memcache failed a whole batch: it answered {answers[:1]}")
-    return answers
+def _check_length(replies: list[Any], requests: Sequence[object]) -> list[Any]:
+    """Return the replies if there is one per request. A failed batch gives one code, or none."""
+    if len(replies) != len(requests):
+        raise StoreError(f"Memcache failed a whole batch: it answered {replies[:1]}")
+    return replies
 
 
-def _decode(codes: list[int], keys: list[str], meanings: dict[int, Result]) -> list[Result]:
-    if meanings.keys().isdisjoint(_one_each(codes, keys)):
+def _decode(codes: list[int], keys: list[str], results_by_code: dict[int, Result]) -> list[Result]:
+    """Convert codes to results. If no code is an expected one, the MetaService is down."""
+    if results_by_code.keys().isdisjoint(_check_length(codes, keys)):
         raise StoreError(f"Memcache's MetaService gave no answer (code {codes[0]})")
-    return [meanings.get(code, Result.FAILED) for code in codes]
+    return [results_by_code.get(code, Result.FAILED) for code in codes]

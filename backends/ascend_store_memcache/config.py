@@ -1,4 +1,4 @@
-"""Memcache's client configuration: from a URL, or from its own file as vllm-ascend is given it."""
+"""Reads Memcache's client configuration from a URL, or from the file that vllm-ascend uses."""
 
 import difflib
 import re
@@ -23,10 +23,10 @@ _DRAM = _LOCAL + "dram.size"
 _MAX_DRAM = _LOCAL + "max.dram.size"
 _HBM = (_LOCAL + "hbm.size", _LOCAL + "max.hbm.size")
 _STORAGE = _LOCAL + "storage.enabled"
-_DISK_USERS = _DISK + "standalone.device_count"
+_DISK_DEVICE_COUNT = _DISK + "standalone.device_count"
 
 _TLS = ("enable", "ca.path", "ca.crl.path", "cert.path", "key.path", "key.pass.path")
-_PASSED_ON = {
+_FORWARDED_KEYS = {
     _ALL: ("log_level", "tls.package.path", "config_store.tls.package.path"),
     _ALL + "client.": (
         "aggregate.io",
@@ -54,23 +54,35 @@ _NOT_NEEDED = {
     _RELOAD: "the file is read only when a client connects",
     _ALL + "dynamic_config.interval": "the file is read only when a client connects",
 }
-_FOR_DEVICES = {
-    _DISK_USERS: "one process lends this host's memory and disks, so it is 1",
-    "MF_DEVICE_UB_QOS": "it is for the device's links, and the protocol is the host's",
+_DEVICE_ONLY = {
+    _DISK_DEVICE_COUNT: "one process contributes this host's memory and disks, so it is 1",
+    "MF_DEVICE_UB_QOS": "it applies only to a device_ protocol",
 }
 KEYS = {
-    *(_META, _TIMEOUT, _CONFIG_STORE, _PROTOCOL, _DRAM, _MAX_DRAM, *_HBM, _STORAGE, _DISK_USERS),
+    *(
+        _META,
+        _TIMEOUT,
+        _CONFIG_STORE,
+        _PROTOCOL,
+        _DRAM,
+        _MAX_DRAM,
+        *_HBM,
+        _STORAGE,
+        _DISK_DEVICE_COUNT,
+    ),
     *_NOT_NEEDED,
-    *(prefix + name for prefix, names in _PASSED_ON.items() for name in names),
+    *(prefix + name for prefix, names in _FORWARDED_KEYS.items() for name in names),
 }
-"""The keys of version 1.3.0. Any other `ock.mmc.` or `ubsio.` key is passed on too."""
+"""The keys of Memcache 1.3.0. Other `ock.mmc.` and `ubsio.` keys are forwarded to it too."""
 
 _HOST_PROTOCOLS = ("host_rdma", "host_urma", "host_tcp", "host_shm")
 _DEVICE_PROTOCOLS = ("device_rdma", "device_sdma", "device_urma", "device_uboe")
 
 
 @dataclass(frozen=True)
-class Config:
+class MemcacheConfig:
+    """The parsed configuration. The `for_` methods return the library's keys for each role."""
+
     values: Mapping[str, str]
     meta_service: SplitResult
     dram_bytes: int
@@ -91,33 +103,36 @@ class Config:
 
     @property
     def hbm_bytes(self) -> int:
-        return _size(self.values.get(_HBM[0], "0"))
+        return _parse_size(self.values.get(_HBM[0], "0"))
 
     @property
     def unknown_keys(self) -> list[str]:
-        """Describe each `ock.mmc.` key that version 1.3.0 lacks. A later release may have it."""
+        """The `ock.mmc.` keys that 1.3.0 lacks, with suggestions. A later release may have them."""
         unknown = (key for key in self.values if key.startswith(_ALL) and key not in KEYS)
-        return [f"{key}{_hint(key)}" for key in unknown]
+        return [f"{key}{_suggestion(key)}" for key in unknown]
 
     def for_client(self, timeout_s: int) -> dict[str, str]:
+        """Return the keys for a client that contributes no memory and no disks."""
         values = {key: value for key, value in self.values.items() if not key.startswith(_DISK)}
         timeout_s = min(timeout_s, int(values.get(_TIMEOUT, 60)))
         values |= dict.fromkeys(values.keys() & _HBM[:1], "0")
         return values | {_DRAM: "0", _STORAGE: "false", _TIMEOUT: str(timeout_s)}
 
     def for_rank(self, timeout_s: int, lend_bytes: int) -> dict[str, str]:
-        """With a device's protocol, each rank lends as the file says."""
+        """Return the keys for an engine's rank, which contributes only with a device protocol."""
         client = self.for_client(timeout_s)
         if self.device_protocol and (lend_bytes or self.hbm_bytes):
             return {**self.values, _DRAM: str(lend_bytes), _TIMEOUT: client[_TIMEOUT]}
         return client
 
     def for_lender(self, size_bytes: int) -> dict[str, str]:
-        disks = {_DISK_USERS: "1"} if _DISK_USERS in self.values else {}
+        """Return the keys for the one process that contributes this host's memory and disks."""
+        disks = {_DISK_DEVICE_COUNT: "1"} if _DISK_DEVICE_COUNT in self.values else {}
         return {**self.values, _DRAM: str(size_bytes), **disks}
 
 
-def read_config(address: str, env: Mapping[str, str]) -> Config:
+def read_config(address: str, env: Mapping[str, str]) -> MemcacheConfig:
+    """Return the configuration for a URL or the bare name `memcache`, or raise `SettingsError`."""
     notes = []
     if address.lower() != "memcache":
         source, given = "the URL", _from_url(address)
@@ -140,41 +155,43 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         raise SettingsError(f"{FILE}: {source} has no keys")
     unused = _NOT_NEEDED | {"MMC_META_CONFIG_PATH": "it is for the MetaService"}
     if values.get(_PROTOCOL) not in _DEVICE_PROTOCOLS:
-        unused |= _FOR_DEVICES
-        if any(_size(values.get(key, "0")) for key in _HBM):
+        unused |= _DEVICE_ONLY
+        if any(_parse_size(values.get(key, "0")) for key in _HBM):
             raise SettingsError(
-                f"{source} lends HBM, which needs a device_ protocol; or set hbm.size and "
-                "max.hbm.size to 0, and lend with dram.size"
+                f"{source} contributes HBM, which needs a device_ protocol; or set hbm.size and "
+                "max.hbm.size to 0, and contribute with dram.size"
             )
     given_names = [*values, *(name for name in env if env[name])]
     notes += [f"{name} is not needed: {unused[name]}" for name in given_names if name in unused]
 
-    meta_service = _endpoint(values.setdefault(_META, "tcp://127.0.0.1:5000"))
+    meta_service = _parse_endpoint(values.setdefault(_META, "tcp://127.0.0.1:5000"))
     host = meta_service.netloc.rpartition(":")[0]
     defaults = {_CONFIG_STORE: f"tcp://{host}:6000", _PROTOCOL: "host_rdma", _MAX_DRAM: "1TB"}
     values = defaults | values | {_RELOAD: "false"}
-    dram_bytes = _size(values.get(_DRAM, "0" if source == "the URL" else "1GB"))
+    dram_bytes = _parse_size(values.get(_DRAM, "0" if source == "the URL" else "1GB"))
     if not dram_bytes and values.get(_STORAGE, "").lower() == "true":
-        notes.append(f"{_STORAGE} has no effect unless this host lends memory, and dram.size is 0")
-    return Config(values, meta_service, dram_bytes, _size(values[_MAX_DRAM]), tuple(notes))
+        notes.append(f"{_STORAGE} has no effect: dram.size is 0, so this host contributes nothing")
+    return MemcacheConfig(
+        values, meta_service, dram_bytes, _parse_size(values[_MAX_DRAM]), tuple(notes)
+    )
 
 
 def _check(key: str, value: str) -> None:
     if not re.fullmatch(r"(ock\.mmc|ubsio)\.[\w.]+", key):
-        raise ValueError(f"unknown key{_hint(key)}")
+        raise ValueError(f"unknown key{_suggestion(key)}")
     if not value.isprintable():
         raise ValueError("expected one line of text")
     if key == _PROTOCOL and value not in (known := _HOST_PROTOCOLS + _DEVICE_PROTOCOLS):
         raise ValueError(f"there is no protocol {value!r}; use one of {', '.join(known)}")
     if key in (_DRAM, _MAX_DRAM, *_HBM):
-        _size(value)
+        _parse_size(value)
     if key == _META:
-        _endpoint(value)
+        _parse_endpoint(value)
     if key == _TIMEOUT and not (value.isdecimal() and int(value)):
         raise ValueError("expected a whole number of seconds, at least 1")
 
 
-def _hint(unknown_key: str) -> str:
+def _suggestion(unknown_key: str) -> str:
     """Suggest a known key. Prefixes are left out, or they would make all keys look alike."""
     by_short_name = {_short_name(key): key for key in sorted(KEYS)}
     near = difflib.get_close_matches(_short_name(unknown_key), by_short_name, n=1, cutoff=0.75)
@@ -212,14 +229,14 @@ def _from_file(path: Path) -> Iterator[tuple[str, str]]:
             yield key.strip(), re.sub(r"\s#.*", "", value).strip()
 
 
-def _size(value: str) -> int:
+def _parse_size(value: str) -> int:
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *([kmgt]?)b?", value.lower())
     if not match:
         raise ValueError("expected a size such as 200MB or 2.5GB, in powers of 1024")
     return int(Decimal(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
-def _endpoint(url: str) -> SplitResult:
+def _parse_endpoint(url: str) -> SplitResult:
     try:
         parts = urlsplit(url)
         if url == f"tcp://{parts.netloc}" and parts.hostname and parts.port and "@" not in url:

@@ -1,4 +1,4 @@
-"""Starting Memcache's client, of which a process has one."""
+"""Starts Memcache's client. A process can have only one."""
 
 import ctypes
 import os
@@ -13,17 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from ascend_store.core.errors import StoreError
-from ascend_store_memcache.config import FILE, Config
+from ascend_store_memcache.config import FILE, MemcacheConfig
 
 _DRIVER = Path("/dev/davinci_manager")
 _FOLDER = f"ascend-store-memcache-{uuid.uuid4().hex}"
-"""The library learns its file's name when it is imported, and keeps it. Ranks may be forks."""
+"""The prefix of the folder for the configuration file, to which the process id is added.
+
+The library reads the file's path once, at import, so the path must be fixed within a process. Ranks
+may be forks of one process, so each needs a different path.
+"""
 _SIGACTION_BYTES = 256
-"""More than the struct takes in any C library."""
+"""An upper bound on the size of `struct sigaction` in any C library."""
 
 
 def open_store(
-    config: Config,
+    config: MemcacheConfig,
     values: Mapping[str, str],
     timeout_s: float,
     *,
@@ -31,18 +35,21 @@ def open_store(
     device: int = 0,
     in_engine: bool = False,
 ) -> Any:
-    """A store that moves no data needs no driver, but crashes if memory is registered with it."""
+    """Start the library's client with these configuration keys, or raise `StoreError`.
+
+    Without `moves_data` the client needs no Ascend driver, but it crashes if memory is registered.
+    """
     meta_service = config.meta_service
-    try:  # the library would try for a minute, and give no reason
+    try:  # the library would retry for a minute, and report no cause
         socket.create_connection((meta_service.hostname, meta_service.port or 0), timeout_s).close()
     except OSError as error:
         raise StoreError(
             f"Memcache's MetaService at {meta_service.netloc} cannot be reached: {error}"
         ) from None
-    with _as_file(values):
+    with _config_file(values):
         from memcache_hybrid import DistributedObjectStore
 
-        with _keeping_signals() if in_engine else nullcontext():
+        with _preserve_signal_handlers() if in_engine else nullcontext():
             store = DistributedObjectStore()
         code = store.init(device, init_bm=moves_data)
     if code and config.unknown_keys:
@@ -61,14 +68,15 @@ def open_store(
 
 
 @contextmanager
-def _keeping_signals() -> Iterator[None]:
-    """The library's own handlers end the process at once, before an engine could drain.
+def _preserve_signal_handlers() -> Iterator[None]:
+    """Restore the signal handlers that the library replaces.
 
-    Through C, since Python sets a handler only from its main thread.
+    The library's handlers exit at once, before an engine could drain. This uses C's `sigaction`,
+    since Python can set a handler only from its main thread.
     """
     sigaction = ctypes.CDLL(None).sigaction
-    taken = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
-    actions = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in taken}
+    signals = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+    actions = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in signals}
     for number, action in actions.items():
         sigaction(number, None, action)
     try:
@@ -79,8 +87,12 @@ def _keeping_signals() -> Iterator[None]:
 
 
 @contextmanager
-def _as_file(values: Mapping[str, str]) -> Iterator[None]:
-    """The library's `LocalConfig` will not do: it lacks many keys, those for disks among them."""
+def _config_file(values: Mapping[str, str]) -> Iterator[None]:
+    """Write the keys to a temporary file, and point the library at it.
+
+    The library's `LocalConfig` class is no alternative: it lacks many keys, such as those for
+    disks.
+    """
     folder, before = Path(tempfile.gettempdir(), f"{_FOLDER}-{os.getpid()}"), os.environ.get(FILE)
     folder.mkdir(mode=0o700)
     try:

@@ -1,4 +1,7 @@
-"""Runs Memcache's MetaService, given its own address, its config store's and its metrics'."""
+"""Runs Memcache's MetaService. Each argument is an address, as HOST:PORT.
+
+usage: python -m ascend_store_memcache.meta_service META_SERVICE CONFIG_STORE METRICS
+"""
 
 import sys
 from pathlib import Path

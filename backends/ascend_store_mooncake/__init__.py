@@ -1,4 +1,10 @@
-"""Mooncake Store as the pool's backend. docs/guides/storage/mooncake.md is its manual."""
+"""The backend for Mooncake Store. Its manual is docs/guides/storage/mooncake.md.
+
+A Mooncake store has a *master*, which keeps the metadata, and *owners*, which contribute the memory
+segments that hold the values. `MooncakeDriver` reads the configuration (`config`, and `hixl` for
+the protocol `ascend`), and creates either a `client` or an `owner`. Both start the library through
+`library`. `ports` closes the TCP port through which the library would expose a client's memory.
+"""
 
 import os
 import sys
@@ -21,12 +27,14 @@ from ascend_store_mooncake.library import (
     METADATA_ONLY,
     TUNING,
     USE_IPV6,
-    as_guest,
+    environment_in_engine,
     set_environment,
 )
 
 
 class MooncakeDriver(Driver):
+    """The driver for `mooncake://` URLs, and for the file that `MOONCAKE_CONFIG_PATH` names."""
+
     library = "mooncake"
     install = INSTALL
     can_lend = True
@@ -53,11 +61,11 @@ class MooncakeDriver(Driver):
         return MooncakeBackend(config, timeout_s)
 
     def connect_in_engine(self, timeout_s: float, device: int | None, lend_bytes: int) -> Backend:
-        """The library takes the calling thread's device."""
-        for_the_store = {}
+        """Connect from a rank. `device` is unused: the library takes the calling thread's."""
+        store_env = {}
         if self._hixl is not None and npu_series() in (NpuSeries.A2, NpuSeries.A3):
-            for_the_store[RESOURCE_CONFIG] = self._hixl.for_a2_and_a3()
-        with as_guest(self.config, self._env, timeout_s, for_the_store):
+            store_env[RESOURCE_CONFIG] = self._hixl.for_a2_and_a3()
+        with environment_in_engine(self.config, self._env, timeout_s, store_env):
             return MooncakeBackend(self.config, timeout_s, lend_bytes)
 
     def lend(self, size_bytes: int, on_lent: Callable[[int], None]) -> None:
@@ -95,7 +103,10 @@ class MooncakeDriver(Driver):
 
     @classmethod
     def trial_servers(cls, folder: Path, memory_bytes: int) -> Servers:
-        """`mooncake_client` offers its memory on every address, so an owner of ours replaces it."""
+        """Return servers that only this host can reach.
+
+        `mooncake_client` serves its memory on every address, so `loopback_owner` replaces it.
+        """
         servers = super().trial_servers(folder, memory_bytes)
         master, standalone = servers.members
         command = [sys.executable, "-m", f"{__name__}.loopback_owner", servers.url]
@@ -104,7 +115,10 @@ class MooncakeDriver(Driver):
 
 
 def _program(name: str) -> str:
-    """From beside the library, so that the versions agree. Some wheels omit the execute bit."""
+    """Return the path of a program that ships with the library, so that their versions match.
+
+    Some wheels omit the execute bit, so this sets it.
+    """
     spec = find_spec(MooncakeDriver.library)
     if spec is None or spec.origin is None:
         raise SettingsError(f"the backend mooncake needs its library: {INSTALL}")

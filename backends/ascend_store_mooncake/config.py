@@ -1,4 +1,7 @@
-"""A URL, or vllm-ascend's JSON file, and the variables beside them, read through one table."""
+"""Reads Mooncake's configuration from a URL or vllm-ascend's JSON file, and from variables.
+
+All three sources use the same keys, which are the fields of `MooncakeConfig`.
+"""
 
 import difflib
 import ipaddress
@@ -26,7 +29,7 @@ _DEVICE_MEMORY_PROTOCOLS = (
     "maca",
     "sunrise_link",
 )
-_FROM_HOST = "is for memory that the device allocates, and pages pass through host memory"
+_DEVICE_MEMORY_ONLY = "is for memory that the device allocates, and pages pass through host memory"
 _NAME = r"[\w.-]+"
 _HOST = rf"{_NAME}|\[[0-9a-fA-F:.]+\]"
 
@@ -43,38 +46,38 @@ _DEVICE_VARIABLES = (
     "ASCEND_CONNECT_TIMEOUT",
     "ASCEND_TRANSFER_TIMEOUT",
 )
-_FETCHES_AT_ONCE = "a page is fetched as soon as its request is admitted"
+_PREFETCH_NOT_NEEDED = "a page is fetched as soon as its request is admitted"
 _NOT_NEEDED = {
     "local_buffer_size": "only reads from files need that buffer, and its size is fixed",
     "prefer_alloc_in_same_node": "the master chooses the owner, unless preferred_segment does",
     "enable_offload": "pages are read in small batches, whether or not an owner has a disk",
-    "enable_ssd_prefetch": _FETCHES_AT_ONCE,
-    "ssd_prefetch_cooldown_sec": _FETCHES_AT_ONCE,
-    "ssd_prefetch_dedup_ttl_sec": _FETCHES_AT_ONCE,
+    "enable_ssd_prefetch": _PREFETCH_NOT_NEEDED,
+    "ssd_prefetch_cooldown_sec": _PREFETCH_NOT_NEEDED,
+    "ssd_prefetch_dedup_ttl_sec": _PREFETCH_NOT_NEEDED,
 }
 
 
-def _text(value: object) -> str:
+def _parse_text(value: object) -> str:
     if not isinstance(value, str) or not value.isprintable():
         raise ValueError("expected text")
     return value
 
 
-def _flag(value: object) -> bool:
+def _parse_flag(value: object) -> bool:
     word = str(value).lower()
     if word not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
         raise ValueError("expected true or false")
     return word in ("true", "1", "yes", "on")
 
 
-def _number(value: object) -> int:
+def _parse_number(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", str(value)) or not 0 < int(str(value)) < 65536:
         raise ValueError("expected a whole number from 1 to 65535")
     return int(str(value))
 
 
-def _size(value: object) -> int:
-    """Unlike in our own settings, a GB is 1024 MB."""
+def _parse_size(value: object) -> int:
+    """Parse a size as vllm-ascend does. Unlike in the pool's own settings, a GB is 1024 MB."""
     match = re.fullmatch(r"((?:[0-9]*\.)?[0-9]+)\s*(?:([kmgt])i?)?b?", str(value).lower())
     if not match:
         raise ValueError("expected a size such as 1073741824, 512MB or 1.5GB")
@@ -84,117 +87,122 @@ def _size(value: object) -> int:
     return size
 
 
-def _protocol(value: object) -> str:
-    name = _text(value).lower()
+def _parse_protocol(value: object) -> str:
+    name = _parse_text(value).lower()
     if name in _DEVICE_MEMORY_PROTOCOLS:
-        raise ValueError(f"{name} {_FROM_HOST}; use tcp or rdma")
+        raise ValueError(f"{name} {_DEVICE_MEMORY_ONLY}; use tcp or rdma")
     if name not in (*_HOST_PROTOCOLS, ASCEND):
         raise ValueError(f"{name} does not move host memory over a network; use tcp or rdma")
     return name
 
 
-def _endpoints(master: str) -> list[tuple[str, int]]:
+def _parse_endpoints(master: str) -> list[tuple[str, int]]:
     found: list[tuple[str, int]] = []
     for endpoint in re.split(r"\s*[;,]\s*", master.removeprefix("etcd://")):
         match = re.fullmatch(rf"({_HOST}):([0-9]+)", endpoint)
         if not match or (found and not master.startswith("etcd://")):
             raise ValueError("expected HOST:PORT, or etcd://HOST:PORT;HOST:PORT")
-        found.append((match[1].strip("[]"), _number(match[2])))
+        found.append((match[1].strip("[]"), _parse_number(match[2])))
     return found
 
 
-def _master(value: object) -> str:
-    _endpoints(_text(value))
-    return re.sub(r"\s*[;,]\s*", ";", _text(value))
+def _parse_master(value: object) -> str:
+    _parse_endpoints(_parse_text(value))
+    return re.sub(r"\s*[;,]\s*", ";", _parse_text(value))
 
 
-def _hostname(value: object) -> str:
-    """An IPv6 address may be given with or without brackets. The result has none."""
-    host = _text(value).removeprefix("[").removesuffix("]")
+def _parse_hostname(value: object) -> str:
+    """Parse a host name or address. An IPv6 address is returned without brackets."""
+    host = _parse_text(value).removeprefix("[").removesuffix("]")
     try:
         is_valid = not ipaddress.ip_address(host).is_unspecified
     except ValueError:
-        is_valid = re.fullmatch(_NAME, _text(value)) is not None
+        is_valid = re.fullmatch(_NAME, _parse_text(value)) is not None
     if not is_valid:
         raise ValueError("expected one name or address of this host, without a port")
     return host
 
 
-def _devices(value: object) -> str:
+def _parse_devices(value: object) -> str:
     names = value if isinstance(value, list) else [value]
-    each = (name.strip() for entry in names for name in _text(entry).split(","))
-    return ",".join(dict.fromkeys(filter(None, each)))
+    devices = (name.strip() for entry in names for name in _parse_text(entry).split(","))
+    return ",".join(dict.fromkeys(filter(None, devices)))
 
 
-def _segment(value: object) -> str | bool:
-    """vllm-ascend has a flag under this name, and vLLM the name of a segment."""
-    return _text(value) if ":" in str(value) else _flag(value)
+def _parse_segment(value: object) -> str | bool:
+    """Parse `preferred_segment`, which is a flag in vllm-ascend and a segment's name in vLLM."""
+    return _parse_text(value) if ":" in str(value) else _parse_flag(value)
 
 
-def _mode(value: object) -> str:
+def _parse_mode(value: object) -> str:
     if value not in ("embedded", "standalone-store"):
         raise ValueError("expected embedded or standalone-store")
-    return _text(value)
+    return _parse_text(value)
 
 
-def _folder(value: object) -> str:
-    if not Path(_text(value)).is_absolute():
+def _parse_folder(value: object) -> str:
+    if not Path(_parse_text(value)).is_absolute():
         raise ValueError("expected an absolute path")
-    return _text(value)
+    return _parse_text(value)
 
 
-def _read(parse: Callable[[object], object], default: object) -> Any:
+def _key(parse: Callable[[object], object], default: object) -> Any:
+    """Declare a configuration key, with its parser and its default."""
     return field(default=default, metadata={"parse": parse})
 
 
 @dataclass(frozen=True, repr=False)  # metadata_server can hold a password
-class Config:
-    """docs/guides/storage/mooncake.md describes each key."""
+class MooncakeConfig:
+    """Mooncake's parsed configuration. docs/guides/storage/mooncake.md describes each key."""
 
-    master_server_address: str = _read(_master, "")
-    metadata_server: str = _read(_text, PEER_TO_PEER)
-    protocol: str = _read(_protocol, "tcp")
-    device_name: str = _read(_devices, "")
-    device_name_per_gpu: str = _read(_devices, "")
-    local_hostname: str = _read(_hostname, "")
-    tenant_id: str = _read(_text, "default")
-    replica_num: int = _read(_number, 1)
-    preferred_segment: str | bool = _read(_segment, False)
-    """The name of an owner's segment, or True for the segment that the client itself lends."""
-    mode: str = _read(_mode, "embedded")
-    global_segment_size: int = _read(_size, 0)
-    enable_ssd_offload: bool = _read(_flag, False)
-    ssd_offload_path: str = _read(_folder, "")
-    enable_client_http_server: bool = _read(_flag, False)
-    client_http_port: int = _read(_number, 9300)
+    master_server_address: str = _key(_parse_master, "")
+    metadata_server: str = _key(_parse_text, PEER_TO_PEER)
+    protocol: str = _key(_parse_protocol, "tcp")
+    device_name: str = _key(_parse_devices, "")
+    device_name_per_gpu: str = _key(_parse_devices, "")
+    local_hostname: str = _key(_parse_hostname, "")
+    tenant_id: str = _key(_parse_text, "default")
+    replica_num: int = _key(_parse_number, 1)
+    preferred_segment: str | bool = _key(_parse_segment, False)
+    """The name of an owner's segment, or True for the segment that this client contributes."""
+    mode: str = _key(_parse_mode, "embedded")
+    global_segment_size: int = _key(_parse_size, 0)
+    enable_ssd_offload: bool = _key(_parse_flag, False)
+    ssd_offload_path: str = _key(_parse_folder, "")
+    enable_client_http_server: bool = _key(_parse_flag, False)
+    client_http_port: int = _key(_parse_number, 9300)
     notes: tuple[str, ...] = ()
 
     @property
     def endpoints(self) -> list[tuple[str, int]]:
-        """The master's, or those of the etcd that names it."""
-        return _endpoints(self.master_server_address)
+        """The master's address, or the addresses of the etcd cluster that names the master."""
+        return _parse_endpoints(self.master_server_address)
 
     @property
     def devices(self) -> str:
-        """One client serves all of the host's GPUs."""
+        """All configured network cards, since one client serves all of the host's GPUs."""
         return self.device_name or self.device_name_per_gpu
 
 
-_PARSERS = {key.name: key.metadata["parse"] for key in fields(Config) if key.metadata}
+_PARSERS = {key.name: key.metadata["parse"] for key in fields(MooncakeConfig) if key.metadata}
 
 
-def read_config(address: str, env: Mapping[str, str]) -> Config:
-    """A URL beats the variables, which beat the file. Only the bare name reads the file."""
+def read_config(address: str, env: Mapping[str, str]) -> MooncakeConfig:
+    """Return the configuration, or raise `SettingsError`.
+
+    A URL overrides the environment variables, which override the file. The file is read only if
+    `address` is the bare name `mooncake`.
+    """
     if env.get("ASCEND_ENABLE_USE_FABRIC_MEM", "").strip() == "1":
         raise SettingsError(
-            f"ASCEND_ENABLE_USE_FABRIC_MEM=1 {_FROM_HOST}; unset it on every member, "
+            f"ASCEND_ENABLE_USE_FABRIC_MEM=1 {_DEVICE_MEMORY_ONLY}; unset it on every member, "
             "and the store uses the NPUs' RoCE network"
         )
     path = env.get("MOONCAKE_CONFIG_PATH", "")
     is_url = address.lower() != "mooncake"
     where = "the URL" if is_url else path
     pairs = _from_url(address) if is_url else _from_file(path)
-    given = _given(pairs, where)
+    given = _values_with_sources(pairs, where)
     unused = {}
     if is_url and path:
         unused["MOONCAKE_CONFIG_PATH"] = "the backend is given as a URL"
@@ -216,7 +224,7 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         except ValueError as error:
             raise SettingsError(f"{source}: {error}") from None
     if not is_url:
-        values.setdefault("protocol", ASCEND)  # as vllm-ascend has it
+        values.setdefault("protocol", ASCEND)  # vllm-ascend's default
     if values.get("protocol") != ASCEND:
         unused |= {
             name: "it is for the protocol ascend" for name in _DEVICE_VARIABLES if env.get(name)
@@ -225,20 +233,24 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         values.setdefault("global_segment_size", 1 << 30)
     if values.get("preferred_segment") is True and values.get("protocol") != ASCEND:
         del values["preferred_segment"]
-        unused["preferred_segment"] = "true is for the protocol ascend, with which each rank lends"
-    unused |= _check(Config(**values), where)
+        unused["preferred_segment"] = (
+            "true is for the protocol ascend, where each rank has a segment"
+        )
+    unused |= _check(MooncakeConfig(**values), where)
     notes = tuple(f"{name} is not needed here: {reason}" for name, reason in unused.items())
-    return Config(**values, notes=notes)
+    return MooncakeConfig(**values, notes=notes)
 
 
-def _check(config: Config, where: str) -> dict[str, str]:
-    """Refuses keys that contradict each other, and returns those that another makes needless."""
+def _check(config: MooncakeConfig, where: str) -> dict[str, str]:
+    """Raise `SettingsError` if keys conflict. Return the keys that have no effect, with reasons."""
     if not config.master_server_address:
         raise SettingsError(f"{where} has no master_server_address, and MOONCAKE_MASTER is not set")
     if config.device_name and config.device_name_per_gpu:
         raise SettingsError(f"{where} has both device_name and device_name_per_gpu; keep one")
     if config.mode == "standalone-store" and config.global_segment_size:
-        raise SettingsError("mode standalone-store lends no memory; set global_segment_size to 0")
+        raise SettingsError(
+            "mode standalone-store contributes no memory; set global_segment_size to 0"
+        )
     if config.enable_ssd_offload and not config.ssd_offload_path:
         raise SettingsError(f"enable_ssd_offload in {where} needs ssd_offload_path")
     unused = {}
@@ -247,13 +259,21 @@ def _check(config: Config, where: str) -> dict[str, str]:
         unused[key] = "the protocol is tcp"
     if config.ssd_offload_path and not config.enable_ssd_offload:
         unused["ssd_offload_path"] = "enable_ssd_offload is off"
-    if config.client_http_port != Config.client_http_port and not config.enable_client_http_server:
+    if (
+        config.client_http_port != MooncakeConfig.client_http_port
+        and not config.enable_client_http_server
+    ):
         unused["client_http_port"] = "enable_client_http_server is off"
     return unused
 
 
-def _given(pairs: list[tuple[str, object]], where: str) -> dict[str, tuple[object, str]]:
-    """Each value with where it came from. A null or blank one is the default, as upstream."""
+def _values_with_sources(
+    pairs: list[tuple[str, object]], where: str
+) -> dict[str, tuple[object, str]]:
+    """Return each key's value and its source. Raise `SettingsError` for unknown or repeated keys.
+
+    A null or blank value selects the default, as in vllm-ascend.
+    """
     known, keys = [*_PARSERS, *_NOT_NEEDED], [key for key, _ in pairs]
     given = {}
     for key, value in pairs:

@@ -1,8 +1,9 @@
 """Settings for HIXL, the CANN library that moves the bytes of Mooncake's protocol `ascend`.
 
-Mooncake hands HIXL the JSON object in `ASCEND_GLOBAL_RESOURCE_CONFIG`. If that object has a member
-`store`, a store's transfer engine gets that member, and every other engine in the process gets the
-rest. So the store can have a link and a port of its own beside a prefill/decode connector.
+Mooncake passes HIXL the JSON object in `ASCEND_GLOBAL_RESOURCE_CONFIG`. If that object has a member
+`store`, the store's transfer engine gets that member, and every other transfer engine in the
+process gets the rest. So the store can use a different link and port than a P/D connector in the
+same process.
 """
 
 import json
@@ -18,21 +19,26 @@ _COMMUNICATION = "comm_resource_config"
 _PROTOCOLS = f"{_COMMUNICATION}.protocol_desc"
 _LISTEN_PORT = f"{_COMMUNICATION}.listen_port"
 _DEFAULT_LISTEN_PORT = 16666
-_STORE_PORT_DISTANCE = 10000
-"""From the other engine's port, so that processes which share an NPU keep distinct ports."""
+_STORE_PORT_OFFSET = 10000
+"""The distance between the store's port and the other transfer engine's.
+
+With a fixed offset, processes that share an NPU and use distinct ports keep distinct ports.
+"""
 _DEFAULT_CONNECT_TIMEOUT_MS = 10000
 
 
 @dataclass(frozen=True)
 class HixlConfig:
+    """The HIXL settings that the user's environment variables give."""
+
     given: Mapping[str, Any]
     """The user's `ASCEND_GLOBAL_RESOURCE_CONFIG`."""
     store: Mapping[str, Any]
-    """The part of it that applies to the store, with flat keys."""
+    """The part of `given` that applies to the store, with dotted keys."""
     store_port: int
     """The port on the NPU's network card at which the store's engine listens."""
     has_host_to_host_link: bool
-    """Whether other variables already keep transfers between host buffers off plain HCCS."""
+    """Whether other variables already make host-to-host transfers avoid plain HCCS."""
     uses_host_nic: bool
     connect_timeout_s: float
 
@@ -55,6 +61,7 @@ class HixlConfig:
 
 
 def read_hixl_config(env: Mapping[str, str]) -> HixlConfig:
+    """Read HIXL's environment variables. Raise `SettingsError` if one is malformed."""
     given = _json_object(env, RESOURCE_CONFIG)
     if not isinstance(own := given.get("store", {}), dict):
         raise SettingsError(f"{RESOURCE_CONFIG}: store must be a JSON object")
@@ -67,10 +74,10 @@ def read_hixl_config(env: Mapping[str, str]) -> HixlConfig:
     other_port = _port(shared.get(_LISTEN_PORT, _DEFAULT_LISTEN_PORT))
     if _LISTEN_PORT in own:
         store_port = _port(own[_LISTEN_PORT])
-    elif other_port + _STORE_PORT_DISTANCE <= 65535:
-        store_port = other_port + _STORE_PORT_DISTANCE
+    elif other_port + _STORE_PORT_OFFSET <= 65535:
+        store_port = other_port + _STORE_PORT_OFFSET
     else:
-        store_port = other_port - _STORE_PORT_DISTANCE
+        store_port = other_port - _STORE_PORT_OFFSET
 
     endpoints = _as_list(_json_object(env, "ASCEND_LOCAL_COMM_RES").get("endpoint_list", []))
     protocols = protocols or [
@@ -103,7 +110,7 @@ def _json_object(env: Mapping[str, str], variable: str) -> dict[str, Any]:
 
 
 def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Spell a nested `comm_resource_config` with dotted keys, which every release of HIXL reads."""
+    """Convert a nested `comm_resource_config` to dotted keys, which every HIXL release reads."""
     flat = {key: value for key, value in config.items() if key != _COMMUNICATION}
     if not isinstance(nested := config.get(_COMMUNICATION, {}), dict):
         raise SettingsError(f"{RESOURCE_CONFIG}: {_COMMUNICATION} must be a JSON object")

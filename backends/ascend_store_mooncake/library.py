@@ -1,4 +1,4 @@
-"""Importing whichever build of Mooncake is installed, and joining a store with it."""
+"""Imports the installed build of Mooncake, sets its environment, and connects to a store."""
 
 import importlib
 import ipaddress
@@ -13,25 +13,25 @@ from typing import Any
 
 from ascend_store.backend.addresses import is_ipv6, join_host_port, url_host
 from ascend_store.core.errors import SettingsError, StoreError
-from ascend_store_mooncake.config import ASCEND, PEER_TO_PEER, Config
+from ascend_store_mooncake.config import ASCEND, PEER_TO_PEER, MooncakeConfig
 
 INSTALL = (
     'pip install ".[mooncake-cpu]" in a clone; '
     'or ".[mooncake]" beside CUDA, or ".[mooncake-npu]" beside CANN'
 )
 METADATA_ONLY = "rpc_only"
-"""As a protocol: a client of the master alone, which opens no device."""
+"""The protocol of a client that talks only to the master, and opens no device."""
 TUNING = {
     "MC_TCP_SLICE_SIZE": str(1 << 20),
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-    # By default, whatever is queued for one owner beyond about 2048 pieces fails.
+    # With the default, transfers fail once about 2048 slices are queued for one owner.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
 }
 USE_IPV6 = "MC_USE_IPV6"
 """The library reaches its peers over IPv6 if this variable is set, and otherwise only over IPv4."""
 _QUIET = {"MC_LOG_LEVEL": "ERROR", "MC_YLT_LOG_LEVEL": "critical"}
 _CPU_BUILD = "uninstall it and run pip install mooncake-transfer-engine-non-cuda"
-_CURES = {
+_REMEDIES = {
     "libcuda": f"this build needs CUDA; {_CPU_BUILD}",
     "libascend": f"this build needs CANN; source its set_env.sh, or {_CPU_BUILD}",
     "libibverbs": "install it (apt-get install libibverbs1, or dnf install libibverbs)",
@@ -41,8 +41,11 @@ _CURES = {
 _owns_stderr = ContextVar("owns_stderr", default=True)
 
 
-def set_environment(config: Config, env: Mapping[str, str], timeout_s: float) -> None:
-    """The library has no other way to take these, and reads most of them once per process."""
+def set_environment(config: MooncakeConfig, env: Mapping[str, str], timeout_s: float) -> None:
+    """Set the library's timeouts, tuning and log levels. The user's own variables take priority.
+
+    The library takes these only from the environment, and reads most of them once per process.
+    """
     seconds, milliseconds = str(math.ceil(timeout_s)), str(math.ceil(timeout_s * 1000))
     defaults = {
         **TUNING,
@@ -55,24 +58,26 @@ def set_environment(config: Config, env: Mapping[str, str], timeout_s: float) ->
         "MC_STORE_CLIENT_SETUP_RETRIES": "2",
     }
     if config.protocol == "tcp":
-        defaults["MC_FORCE_TCP"] = "1"  # or an engine takes any RDMA card that it finds
-    own = {name: value for name, value in env.items() if name.startswith(("MC_", "MOONCAKE_"))}
-    os.environ.update(defaults | own)
+        defaults["MC_FORCE_TCP"] = "1"  # or the library uses any RDMA card that it finds
+    user_settings = {
+        name: value for name, value in env.items() if name.startswith(("MC_", "MOONCAKE_"))
+    }
+    os.environ.update(defaults | user_settings)
 
 
 @contextmanager
-def as_guest(
-    config: Config, env: Mapping[str, str], timeout_s: float, for_the_store: Mapping[str, str]
+def environment_in_engine(
+    config: MooncakeConfig, env: Mapping[str, str], timeout_s: float, store_env: Mapping[str, str]
 ) -> Iterator[None]:
-    """Wrap the start of a client inside an engine, which keeps its stderr.
+    """Set the environment for starting a client inside an engine, and leave stderr alone.
 
     Another connector in the engine may use the same library over another link. So the variables
-    that choose the store's link, `for_the_store` among them, are set only during the start.
+    that choose the store's link, `store_env` among them, are set only during the start.
     """
-    before = {name: os.environ.get(name) for name in ("MC_FORCE_TCP", *for_the_store)}
+    before = {name: os.environ.get(name) for name in ("MC_FORCE_TCP", *store_env)}
     token = _owns_stderr.set(False)
     set_environment(config, env, timeout_s)
-    os.environ.update(for_the_store)
+    os.environ.update(store_env)
     try:
         yield
     finally:
@@ -84,24 +89,25 @@ def as_guest(
                 os.environ[name] = value
 
 
-def may_use_tcp(config: Config) -> bool:
+def may_use_tcp(config: MooncakeConfig) -> bool:
     """Return whether the library might choose TCP. Only `ascend` never falls back to it."""
     return config.protocol != ASCEND or "MC_FORCE_TCP" in os.environ
 
 
 def load(module: str) -> Any:
+    """Import a module of Mooncake. Raise `SettingsError` with a remedy if that fails."""
     try:
         return importlib.import_module(f"mooncake.{module}")
     except ImportError as error:
-        cures = (cure for name, cure in _CURES.items() if name in str(error))
-        cure = next(cures, f"uninstall every build of it, then {INSTALL}")
-        raise SettingsError(f"Mooncake cannot be imported: {error}: {cure}") from None
+        remedies = (remedy for name, remedy in _REMEDIES.items() if name in str(error))
+        remedy = next(remedies, f"uninstall every build of it, then {INSTALL}")
+        raise SettingsError(f"Mooncake cannot be imported: {error}: {remedy}") from None
 
 
-def own_address(config: Config, timeout_s: float) -> str:
+def own_address(config: MooncakeConfig, timeout_s: float) -> str:
     """Return the name or address at which peers reach this host. An IPv6 address has no brackets.
 
-    This is also the quick way to learn that the master is down: the library takes 4 s a try.
+    This raises `StoreError` quickly if the master is down. The library would take 4 s per attempt.
     """
     for host, port in config.endpoints:
         try:
@@ -145,9 +151,10 @@ def _select_ip_version(host: str) -> None:
             os.environ.setdefault(USE_IPV6, "1")
 
 
-def open_engine(config: Config, host: str) -> Any:
+def open_engine(config: MooncakeConfig, host: str) -> Any:
+    """Start a transfer engine, Mooncake's component that moves bytes between hosts."""
     _select_ip_version(host)
-    with _starting(config):
+    with _capture_start_errors(config):
         engine = load("engine").TransferEngine()
         if engine.initialize(url_host(host), config.metadata_server, config.protocol, ""):
             raise ConnectionError
@@ -155,7 +162,7 @@ def open_engine(config: Config, host: str) -> Any:
 
 
 def open_store(
-    config: Config,
+    config: MooncakeConfig,
     host: str,
     *,
     segment_bytes: int = 0,
@@ -172,14 +179,14 @@ def open_store(
     if engine is not None:
         name = join_host_port(host, engine.get_rpc_port())
         options["engine"] = engine.get_engine()
-    if config.tenant_id != Config.tenant_id:
+    if config.tenant_id != MooncakeConfig.tenant_id:
         options["tenant_id"] = config.tenant_id
-    if config.metadata_server != PEER_TO_PEER:  # or it publishes the first address that it finds
+    if config.metadata_server != PEER_TO_PEER:  # or it advertises the first address that it finds
         os.environ.setdefault("MC_TCP_BIND_ADDRESS", host)
     devices = "" if config.protocol in ("tcp", METADATA_ONLY) else config.devices
     sizes = (segment_bytes, local_buffer_bytes)
     arguments = (name, config.metadata_server, *sizes, config.protocol, devices)
-    with _starting(config):
+    with _capture_start_errors(config):
         store = load("store").MooncakeDistributedStore()
         try:
             code = store.setup(*arguments, config.master_server_address, **options)
@@ -193,8 +200,12 @@ def open_store(
 
 
 @contextmanager
-def _starting(config: Config) -> Iterator[None]:
-    """Even a good start logs errors, and a bad one gives its cause nowhere but on stderr."""
+def _capture_start_errors(config: MooncakeConfig) -> Iterator[None]:
+    """Capture stderr while the library starts, and convert a failure to a `StoreError`.
+
+    The library logs errors even in a successful start, and reports the cause of a failed start only
+    on stderr.
+    """
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         stderr = os.dup(2)
         if _owns_stderr.get() and os.environ["MC_LOG_LEVEL"] == _QUIET["MC_LOG_LEVEL"]:

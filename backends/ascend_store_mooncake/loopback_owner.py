@@ -1,6 +1,6 @@
 """The owner that `ascend-store backend up mooncake` starts, which only this host can reach.
 
-Mooncake's own `mooncake_client` would offer its memory on every address.
+Mooncake's own `mooncake_client` would serve its memory on every address.
 
 usage: python -m ascend_store_mooncake.loopback_owner URL SIZE_BYTES HOST READY_PORT
 """
@@ -14,7 +14,7 @@ from ascend_store_mooncake.config import read_config
 
 
 def main(url: str, size_bytes: int, host: str, ready_port: int) -> None:
-    """Lend the memory, and then accept connections on `ready_port` to show that it is lent."""
+    """Contribute the segment, and then listen on `ready_port` to signal that it is mounted."""
     config = read_config(url, {})
     library.set_environment(config, os.environ, owner.TIMEOUT_S)
     with ports.watch() as new_listeners:

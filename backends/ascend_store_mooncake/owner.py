@@ -1,4 +1,4 @@
-"""The process that lends a host's memory to the store."""
+"""A segment owner: the process that contributes a host's memory to the store."""
 
 import fcntl
 import itertools
@@ -12,28 +12,36 @@ from typing import Any, NoReturn
 
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store_mooncake import library
-from ascend_store_mooncake.config import Config
+from ascend_store_mooncake.config import MooncakeConfig
 
 TIMEOUT_S = 30.0
 
 
-def options(config: Config) -> dict[str, Any]:
-    """For the set-up of a client that lends."""
+def options(config: MooncakeConfig) -> dict[str, Any]:
+    """Return the extra `setup` options of a client that contributes a segment."""
     options: dict[str, Any] = {}
     if config.enable_ssd_offload:
-        options |= {"enable_ssd_offload": True, "ssd_offload_path": _claim(config.ssd_offload_path)}
+        options |= {
+            "enable_ssd_offload": True,
+            "ssd_offload_path": _claim_folder(config.ssd_offload_path),
+        }
     if config.enable_client_http_server:
         options |= {"enable_client_http_server": True, "client_http_port": config.client_http_port}
     return options
 
 
-def join(config: Config) -> Any:
+def join(config: MooncakeConfig) -> Any:
     """Return a client of the store that has no memory yet."""
     return library.open_store(config, library.own_address(config, TIMEOUT_S), **options(config))
 
 
-def lend(store: Any, config: Config, size_bytes: int, on_lent: Callable[[int], None]) -> NoReturn:
-    """The library mounts the segment again by itself when its master has restarted."""
+def lend(
+    store: Any, config: MooncakeConfig, size_bytes: int, on_lent: Callable[[int], None]
+) -> NoReturn:
+    """Mount a segment, call `on_lent`, and serve until SIGTERM. Then unmount it and exit.
+
+    If the master restarts, the library mounts the segment again by itself.
+    """
     signals = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     mounted = store.allocate_and_mount_segment(size_bytes, config.protocol)
@@ -46,12 +54,15 @@ def lend(store: Any, config: Config, size_bytes: int, on_lent: Callable[[int], N
     store.unmount_and_free_segment(mounted["segment_ids"])
     if config.enable_ssd_offload:
         store.unmount_local_disk_segment()
-    os._exit(0)  # behind etcd, the library's own clean-up takes 30 s
+    os._exit(0)  # with etcd, the library's own clean-up would take 30 s
 
 
 @cache
-def _claim(parent: str) -> str:
-    """Owners that share a folder overwrite each other's files. The lock ends with the process."""
+def _claim_folder(parent: str) -> str:
+    """Return a subfolder of `parent` that no other owner uses, and lock it until the process ends.
+
+    Owners that shared a folder would overwrite each other's files.
+    """
     for number in itertools.count():
         folder = Path(parent, f"owner_{number}")
         try:

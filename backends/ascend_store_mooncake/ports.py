@@ -1,10 +1,10 @@
-"""Closing the TCP port through which Mooncake serves a client's memory.
+"""Finds and closes the TCP port through which Mooncake exposes a client's memory.
 
-Every transfer engine that uses TCP listens on a *data port*, on every address and with no login.
-There it serves reads and writes of all registered memory, and in older releases of any address in
-the process. The library also chooses TCP silently, for example when `rdma` finds no card. It has no
-setting against any of this, and does not say which ports it has opened. So they are found among the
-process's own sockets.
+Every transfer engine that uses TCP listens on a *data port*, on every address and without
+authentication. That port serves reads and writes of all registered memory, and in older releases of
+any address in the process. The library can also choose TCP silently, for example when `rdma` finds
+no card. It has no setting to prevent any of this, and does not report which ports it has opened. So
+this module finds them among the process's own sockets.
 """
 
 import ctypes
@@ -23,9 +23,9 @@ from ascend_store.core.errors import StoreError
 _DEFAULT_PORTS = range(15000, 17001)
 _SO_ATTACH_FILTER = 26
 _ACCEPT_QUEUE_LENGTH = struct.Struct("24xI")
-"""Where TCP_INFO gives, for a listener, the connections that wait to be accepted."""
+"""The field of TCP_INFO that holds the length of a listener's accept queue."""
 _ONLY_LOOPBACK = (
-    (0x20, 0, 0, 0xFFFFF000 + 28),  # Load the type of the interface that the packet came in by.
+    (0x20, 0, 0, 0xFFFFF000 + 28),  # Load the type of the packet's incoming interface.
     (0x15, 0, 1, 772),  # If it is ARPHRD_LOOPBACK,
     (0x06, 0, 0, 0xFFFFFFFF),  # keep the whole packet,
     (0x06, 0, 0, 0),  # and otherwise drop it.
@@ -34,10 +34,12 @@ _ONLY_LOOPBACK = (
 
 
 class Listener(NamedTuple):
+    """A listening socket that the library has opened."""
+
     descriptor: int
     """The library's own descriptor."""
     sock: socket.socket
-    """A duplicate of it."""
+    """A duplicate of `descriptor`."""
 
     @property
     def port(self) -> int:
@@ -45,19 +47,19 @@ class Listener(NamedTuple):
 
     @property
     def is_handshake(self) -> bool:
-        """The port on which engines exchange metadata is polled, so it has a receive timeout."""
+        """Whether this is the metadata port, which is polled and so has a receive timeout."""
         return any(self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16))
 
 
 @contextmanager
 def watch() -> Iterator[Callable[[], list[Listener]]]:
-    """Give a function that lists the listeners on every address that have been opened since."""
+    """Yield a function that returns the wildcard listeners opened since this context began."""
     with ExitStack() as stack:
-        before = {_inode(sock) for _, sock in _tcp_sockets() if _listens_widely(sock)}
+        before = {_inode(sock) for _, sock in _tcp_sockets() if _listens_on_all_addresses(sock)}
         yield lambda: [
             Listener(descriptor, stack.enter_context(_wrap(os.dup(sock.fileno()))))
             for descriptor, sock in _tcp_sockets()
-            if _listens_widely(sock) and _inode(sock) not in before
+            if _listens_on_all_addresses(sock) and _inode(sock) not in before
         ]
 
 
@@ -78,7 +80,7 @@ def find_data_port(listeners: list[Listener], is_expected: bool) -> Listener | N
 
 
 def close(listener: Listener) -> None:
-    """Close a port that the library still believes to be its own, and end its connections.
+    """Close one of the library's ports without its knowledge, and end the port's connections.
 
     The descriptor is pointed at a listener that nobody can reach. If it were closed or shut down
     instead, the library would retry its `accept` in a busy loop.
@@ -119,7 +121,7 @@ def _end_connections(port: int) -> None:
 
 
 def _port_range() -> range:
-    """Return the ports from which the library chooses. It also reads the misspelt variables."""
+    """Return the ports that the library may use. It also reads variables misspelt with PRC."""
     names = (f"MC_{end}_{word}_PORT" for end in ("MIN", "MAX") for word in ("RPC", "PRC"))
     given = [int(text) for name in names if (text := os.environ.get(name, "")).isdigit()]
     ends = [_DEFAULT_PORTS[0], _DEFAULT_PORTS[-1], *given]
@@ -150,11 +152,11 @@ def _tcp_sockets() -> Iterator[tuple[int, socket.socket]]:
 
 
 def _wrap(descriptor: int) -> socket.socket:
-    """With SOCK_NONBLOCK as its type, Python leaves the blocking mode of a shared socket alone."""
+    """Wrap a descriptor. SOCK_NONBLOCK stops Python from changing the socket's blocking mode."""
     return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
 
 
-def _listens_widely(sock: socket.socket) -> bool:
+def _listens_on_all_addresses(sock: socket.socket) -> bool:
     is_listening = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
     return bool(is_listening) and sock.getsockname()[0] in ("0.0.0.0", "::")
 

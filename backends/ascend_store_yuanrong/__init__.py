@@ -1,4 +1,9 @@
-"""Yuanrong (openYuanrong datasystem) as a backend. See docs/guides/storage/yuanrong.md."""
+"""The backend for openYuanrong datasystem. Its manual is docs/guides/storage/yuanrong.md.
+
+Each host runs a Yuanrong *worker*, which holds values in shared memory and fetches others from its
+peers. `YuanrongDriver` reads the worker's address (`config`) and connects a `client` to it.
+`servers` starts workers for trials and tests.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +18,8 @@ __all__ = ["YuanrongDriver", "worker"]
 
 
 class YuanrongDriver(Driver):
+    """The driver for `yuanrong://` URLs, and for vllm-ascend's Yuanrong configuration."""
+
     library = "yr"
     install = "pip install openyuanrong-datasystem"
 
@@ -35,7 +42,7 @@ class YuanrongDriver(Driver):
 
     @classmethod
     def servers(cls, folder: Path, host: str, memory_bytes: int) -> Servers:
-        """A value lives in the worker that it was put through, so each gets `memory_bytes`."""
+        """Return two workers. Each gets all of `memory_bytes`: a value stays where it was put."""
         metastore, head, second = ((host, port) for port in free_ports(host, 3))
         members = [
             worker(folder, address, metastore, memory_bytes, is_head=address == head)

@@ -1,4 +1,8 @@
-"""Yuanrong's `KVClient`, whose every call holds the GIL: so calls are short, and copy nothing."""
+"""The client, which wraps Yuanrong's `KVClient`.
+
+Every call of `KVClient` holds the GIL. So batches are small, and values are copied outside those
+calls, directly to or from the worker's shared memory.
+"""
 
 import ctypes
 import inspect
@@ -18,19 +22,19 @@ from yr.datasystem.kv_client import ReadParam
 from ascend_store import hostcopy
 from ascend_store.backend import Backend, Item, Result, Threads
 from ascend_store.core.errors import StoreError
-from ascend_store_yuanrong.config import Config
+from ascend_store_yuanrong.config import YuanrongConfig
 
 logger = logging.getLogger(__name__)
 
 _EXCLUSIVE = "enable_exclusive_connection"
 _NOT_FOUND, _OUT_OF_MEMORY = "Key not found", "Out of memory"
 _MIN_CONNECT_MS = 500
-_MAX_REMEMBERED = 1 << 17
+_MAX_LOCAL_KEYS = 1 << 17
 _KEYS_PER_TOUCH = 32
 
 
 class YuanrongError(StoreError):
-    """The library has one exception for everything, with the code at the start of its text."""
+    """An error of the library, which raises only `RuntimeError`, with a code in the message."""
 
     def __init__(self, error: RuntimeError) -> None:
         super().__init__("Yuanrong: " + str(error).partition("\n")[0])
@@ -39,15 +43,18 @@ class YuanrongError(StoreError):
 
 
 class YuanrongBackend(Backend):
+    """A client that is connected to this host's Yuanrong worker."""
+
     max_keys = 256
     writes_late = False
     reconnects = True
 
-    def __init__(self, config: Config, timeout_s: float) -> None:
-        # A full worker says so only when the request's time is up: let that precede the deadline.
+    def __init__(self, config: YuanrongConfig, timeout_s: float) -> None:
+        # A full worker reports that only when the request times out, so the request's timeout must
+        # be shorter than the pool's.
         request_ms = max(1, int(timeout_s * 750))
         request_ms = min(request_ms, config.request_timeout_ms or request_ms)
-        self._slow_s = request_ms / 1000 * 0.75
+        self._timeout_threshold_s = request_ms / 1000 * 0.75
         self._client = KVClient(
             *config.worker,
             max(_MIN_CONNECT_MS, config.connect_timeout_ms or int(timeout_s * 1000)),
@@ -55,13 +62,16 @@ class YuanrongBackend(Backend):
             **_exclusive_connection(config),
         )
         _call(self._client.init)
-        self._local: OrderedDict[str, bool] = OrderedDict()
-        """Keys that we put or got, so that our own worker has a copy."""
+        self._local_keys: OrderedDict[str, bool] = OrderedDict()
+        """The keys that this client has put or read, of which this host's worker has a copy."""
         self._local_lock = threading.Lock()
         self._toucher = Threads(1, "yuanrong-touch")
 
     def never_destroy(self) -> None:
-        """Its destructor waits for a stalled worker, with the GIL, and heeds no timeout."""
+        """Leak the `KVClient`, whose destructor waits for a stalled worker with the GIL held.
+
+        That wait has no timeout.
+        """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._client))
 
     def close(self) -> None:
@@ -74,7 +84,7 @@ class YuanrongBackend(Backend):
             local = [
                 key
                 for key, result in zip(keys, results, strict=True)
-                if self._local.pop(key, False) and result is Result.OK
+                if self._local_keys.pop(key, False) and result is Result.OK
             ]
         for first in range(0, len(local), _KEYS_PER_TOUCH):
             self._toucher.submit(partial(self._touch, local[first : first + _KEYS_PER_TOUCH]))
@@ -83,11 +93,11 @@ class YuanrongBackend(Backend):
     def _peek(self, keys: list[str]) -> list[Result]:
         start = time.monotonic()
         found = _call(self._client.exist, keys)
-        absent = Result.FAILED if self._gave_up(start) else Result.MISSING
+        absent = Result.FAILED if self._timed_out(start) else Result.MISSING
         return [Result.OK if is_found else absent for is_found in found]
 
     def _put(self, items: list[Item]) -> list[Result]:
-        """This overwrites, which also mends a key that is still listed for a dead worker."""
+        """Store values. Overwriting also repairs a key whose metadata still names a dead worker."""
         keys, addresses, sizes = map(list, zip(*items, strict=True))
         try:
             buffers = _call(self._client.mcreate, keys, sizes, WriteMode.NONE_L2_CACHE_EVICT)
@@ -98,26 +108,30 @@ class YuanrongBackend(Backend):
             if error.code != _OUT_OF_MEMORY:
                 raise
             return [Result.FULL] * len(items)
-        if self._gave_up(start):
+        if self._timed_out(start):
             return [Result.FAILED] * len(items)
-        self._remember(keys)
+        self._record_local(keys)
         return [Result.OK] * len(items)
 
     def _get_into(self, items: list[Item]) -> list[Result]:
-        """Among hits, a miss and a failure look alike. Only a get that finds nothing says why."""
+        """Read values, and read the absent keys again to learn why they were absent.
+
+        In a batch with hits, the library reports a miss and a failure in the same way. It gives the
+        cause only when a get finds nothing at all.
+        """
         start = time.monotonic()
         try:
             buffers = _call(self._client.get_buffers, [item.key for item in items])
         except YuanrongError as error:
             if error.code not in (_NOT_FOUND, _OUT_OF_MEMORY):
                 raise
-            is_miss = error.code == _NOT_FOUND and not self._gave_up(start)
+            is_miss = error.code == _NOT_FOUND and not self._timed_out(start)
             return [Result.MISSING if is_miss else Result.FAILED] * len(items)
-        gave_up = self._gave_up(start)
+        timed_out = self._timed_out(start)
         results = self._fill(items, buffers)
-        del buffers  # the worker cannot evict what we hold
+        del buffers  # the worker cannot evict a value while its buffer is referenced
         unknown = [i for i, result in enumerate(results) if result is Result.FAILED]
-        if 0 < len(unknown) < len(items) and not gave_up:
+        if 0 < len(unknown) < len(items) and not timed_out:
             for i, result in zip(unknown, self._get_into([items[i] for i in unknown]), strict=True):
                 results[i] = result
         return results
@@ -138,30 +152,34 @@ class YuanrongBackend(Backend):
                 hits.append(item)
                 sources.append(_address(buffer))
         _copy([hit.address for hit in hits], sources, [hit.size_bytes for hit in hits])
-        self._remember(hit.key for hit in hits)
+        self._record_local(hit.key for hit in hits)
         return results
 
-    def _gave_up(self, start: float) -> bool:
-        """A worker tries a dead peer until the request's time is nearly up. It may then answer
-        for the keys that it could reach, with no error for the rest.
+    def _timed_out(self, start: float) -> bool:
+        """Return whether a call took so long that the worker probably timed out on a peer.
+
+        A worker retries a dead peer until the request has almost timed out. It may then reply for
+        the keys that it could reach, with no error for the others.
         """
-        return time.monotonic() - start > self._slow_s
+        return time.monotonic() - start > self._timeout_threshold_s
 
     def _touch(self, keys: list[str]) -> None:
-        """`exist` does not count as a use, but reading a byte does. That takes several times as
-        long, so no lookup waits for it. An error here only lets the keys age.
+        """Refresh these keys in the worker's eviction order, by reading one byte of each.
+
+        The library's `exist` does not count as a use. A read takes several times as long, so it
+        runs in the background. An error here only lets the keys be evicted sooner.
         """
         self._client.read([ReadParam(key, 0, 1) for key in keys])
-        self._remember(keys)
+        self._record_local(keys)
 
-    def _remember(self, keys: Iterable[str]) -> None:
+    def _record_local(self, keys: Iterable[str]) -> None:
         with self._local_lock:
-            self._local.update(dict.fromkeys(keys, True))
-            while len(self._local) > _MAX_REMEMBERED:
-                self._local.popitem(last=False)
+            self._local_keys.update(dict.fromkeys(keys, True))
+            while len(self._local_keys) > _MAX_LOCAL_KEYS:
+                self._local_keys.popitem(last=False)
 
 
-def _exclusive_connection(config: Config) -> dict[str, bool]:
+def _exclusive_connection(config: YuanrongConfig) -> dict[str, bool]:
     """Return `KVClient`'s keyword for an exclusive connection, which Yuanrong 0.9.1 removed."""
     if not config.is_exclusive:
         return {}
@@ -183,6 +201,6 @@ def _address(buffer: Any) -> int:
 
 
 def _copy(targets: Sequence[int], sources: Sequence[int], sizes: Sequence[int]) -> None:
-    """In one call, since each return to Python may wait for another thread's library call."""
-    to, origin, size = np.array([targets, sources, sizes], np.int64)
-    hostcopy.copy(hostcopy.Places.at(to), hostcopy.Places.at(origin), size)
+    """Copy all ranges in one call, since each return to Python may have to wait for the GIL."""
+    target_addresses, source_addresses, size = np.array([targets, sources, sizes], np.int64)
+    hostcopy.copy(hostcopy.Places.at(target_addresses), hostcopy.Places.at(source_addresses), size)

@@ -1,4 +1,4 @@
-"""Which worker to use, and how: from a URL, or as vllm-ascend is told."""
+"""Reads Yuanrong's configuration from a URL, or from vllm-ascend's file or variables."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,7 +30,7 @@ _TYPES: dict[str, object] = {
     "use_layerwise": bool,
 }
 _REMOTE_H2D = (
-    "remote H2D fills device memory alone, and pages pass through host memory, "
+    "remote H2D writes only to device memory, and pages pass through host memory, "
     "by way of this host's worker"
 )
 _NOT_NEEDED = {
@@ -42,24 +42,28 @@ _NOT_NEEDED = {
 }
 
 
-class Config(NamedTuple):
+class YuanrongConfig(NamedTuple):
+    """The parsed configuration. A timeout is 0 if it was not given."""
+
     worker: tuple[str, int]
     connect_timeout_ms: int
-    """0 if not given, as is the next."""
     request_timeout_ms: int
     is_exclusive: bool
     notes: tuple[str, ...]
 
 
-class _Given(NamedTuple):
+class _Setting(NamedTuple):
     key: str
     value: object
     name: str
-    """As the user knows it."""
+    """How errors and notes refer to this setting: its key and source, or its variable."""
 
 
-def read_config(address: str, env: Mapping[str, str]) -> Config:
-    """A URL beats the file, which beats the variables. They are not merged."""
+def read_config(address: str, env: Mapping[str, str]) -> YuanrongConfig:
+    """Return the configuration, or raise `SettingsError`.
+
+    Only one source is used: a URL, or else the file, or else the environment variables.
+    """
     variables = [name for name in _VARIABLES if env.get(name)]
     if address.lower() != "yuanrong":
         source, given = "the URL", _from_url(address)
@@ -68,7 +72,7 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
         source, given, unused = env[_FILE], _from_file(Path(env[_FILE])), variables
     elif "DS_WORKER_ADDR" in variables:
         source, unused = "DS_WORKER_ADDR", []
-        given = [_Given(_VARIABLES[name], env[name], name) for name in variables]
+        given = [_Setting(_VARIABLES[name], env[name], name) for name in variables]
     else:
         raise SettingsError(f"yuanrong needs {_FILE}, DS_WORKER_ADDR or yuanrong://HOST:PORT")
 
@@ -78,7 +82,7 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
             raise SettingsError(f"{name} is unknown; the keys are {', '.join(_TYPES)}")
         if key in values:
             raise SettingsError(f"{name} is given twice")
-        if value is None:  # the default
+        if value is None:  # null selects the default
             continue
         try:
             values[key] = msgspec.convert(value, _TYPES[key], strict=False)
@@ -88,8 +92,8 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
             notes.append(f"{name} is not needed: {_REMOTE_H2D}")
         if key in _NOT_NEEDED:
             notes.append(f"{name} is not needed: {_NOT_NEEDED[key]}")
-    return Config(
-        _worker(values.get("worker_addr", ""), source),
+    return YuanrongConfig(
+        _parse_worker_address(values.get("worker_addr", ""), source),
         values.get("connect_timeout_ms", 0),
         values.get("request_timeout_ms", 0),
         values.get("enable_exclusive_connection", False),
@@ -97,20 +101,20 @@ def read_config(address: str, env: Mapping[str, str]) -> Config:
     )
 
 
-def _from_url(url: str) -> list[_Given]:
+def _from_url(url: str) -> list[_Setting]:
     scheme, _, rest = url.partition("://")
     if scheme.lower() != "yuanrong":
         raise SettingsError("expected yuanrong or yuanrong://HOST:PORT")
     worker, _, query = rest.partition("?")
     pairs = [("worker_addr", worker.removesuffix("/")), *parse_qsl(query, keep_blank_values=True)]
-    return [_Given(key, value, f"{key!r} in the URL") for key, value in pairs]
+    return [_Setting(key, value, f"{key!r} in the URL") for key, value in pairs]
 
 
-def _from_file(path: Path) -> list[_Given]:
-    return [_Given(key, value, f"{key!r} in {path}") for key, value in read_pairs(_FILE, path)]
+def _from_file(path: Path) -> list[_Setting]:
+    return [_Setting(key, value, f"{key!r} in {path}") for key, value in read_pairs(_FILE, path)]
 
 
-def _worker(address: str, source: str) -> tuple[str, int]:
+def _parse_worker_address(address: str, source: str) -> tuple[str, int]:
     address = address.strip()
     try:
         parts = urlsplit(f"//{address}")

@@ -1,4 +1,4 @@
-"""Yuanrong's real workers, with flags that make them quick to start and small on disk."""
+"""Starts Yuanrong workers for trials and tests, tuned to start quickly and use little disk."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _FLAGS = {
 
 class _Worker(Server):
     def start(self, folder: Path) -> None:
-        (folder / self.name / "ready").unlink(missing_ok=True)  # a killed worker leaves it
+        (folder / self.name / "ready").unlink(missing_ok=True)  # left by a killed worker
         super().start(folder)
 
 
@@ -43,8 +43,10 @@ def worker(
     is_head: bool,
     **flags: object,
 ) -> Server:
-    """The head serves the cluster's metastore, so it starts first. `folder` is the one that the
-    worker is started in. `flags` are the worker's own, and beat ours.
+    """Return a worker that is not yet started. It must be started in `folder`.
+
+    The head worker serves the cluster's metastore, so it must start first. `flags` are further
+    command-line flags, which override the defaults here.
     """
     spec = find_spec("yr")
     if spec is None or not spec.submodule_search_locations:
@@ -72,7 +74,7 @@ def worker(
 
 
 def _known_flags(program: Path, env: Mapping[str, str]) -> set[str]:
-    """Ask the worker for its flags: releases remove some, and it refuses one that it lacks."""
+    """Return the flags that this release of the worker has. It refuses any other flag."""
     usage = subprocess.run(
         [program, "--help"],
         env={**os.environ, **env},

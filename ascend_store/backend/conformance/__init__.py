@@ -1,9 +1,9 @@
-"""The tests that every backend must pass, ours or a third party's. This package needs pytest.
+"""The tests that every backend must pass, built-in or third-party. This package needs pytest.
 
     class TestMine(Conformance):
         driver = MyDriver
 
-A store with no servers subclasses `DataConformance`, and writes the fixture `backend`.
+For a store with no servers, subclass `DataConformance` instead, and define the fixture `backend`.
 """
 
 from ascend_store.backend.conformance.client import (

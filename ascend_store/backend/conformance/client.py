@@ -1,4 +1,4 @@
-"""Values for the tests, and a client that checks each byte that it is given."""
+"""Test values, and a client that verifies every byte that a backend returns."""
 
 import random
 import uuid
@@ -31,7 +31,7 @@ def expect(results: Iterable[Result], *allowed: Result) -> None:
 
 
 class Client:
-    """Calls a backend on its own ranges of memory, with guard bytes between them.
+    """Calls a backend with ranges of test memory, which have guard bytes between them.
 
     It is not thread-safe.
     """

@@ -1,4 +1,4 @@
-"""The tests of a healthy store."""
+"""The conformance tests for a healthy store."""
 
 import random
 import time
@@ -107,7 +107,7 @@ class DataConformance:
     def test_a_key_that_was_just_used_can_be_removed_and_put_afresh(
         self, client: Client, use: str
     ) -> None:
-        """A corrupt value is replaced this way, and some stores lease a key when it is used."""
+        """The pool replaces a corrupt value this way, and some stores lease a key on each use."""
         corrupt, absent = new_values(64 * KiB, 1)
         expect(client.put([corrupt]), OK)
         expect(getattr(client, use)([corrupt]), OK)
@@ -132,23 +132,28 @@ class DataConformance:
         expect(client.put(common), OK)
 
         def work(number: int) -> None:
-            own = Client(client.backend, client.memory[number * 4 * MiB :][: 4 * MiB])
+            thread_client = Client(client.backend, client.memory[number * 4 * MiB :][: 4 * MiB])
             for _ in range(10):
                 values = new_values(100 + number, 64 * KiB, 300 * KiB)
-                expect(own.exists(values), MISSING)
-                expect(own.put(values + common), OK)
-                expect(own.exists(common + values) + own.get(common + values), OK)
-                expect(own.remove(values), OK)
+                expect(thread_client.exists(values), MISSING)
+                expect(thread_client.put(values + common), OK)
+                expect(
+                    thread_client.exists(common + values) + thread_client.get(common + values), OK
+                )
+                expect(thread_client.remove(values), OK)
 
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(work, range(8)))
 
     def test_a_full_store_loses_whole_values_and_makes_room(self, client: Client) -> None:
-        noise, stem = random.randbytes(MiB), uuid.uuid4().hex
+        random_bytes, stem = random.randbytes(MiB), uuid.uuid4().hex
 
         def batch(number: int) -> list[Value]:
-            cuts = range(4 * number, 4 * number + 4)
-            return [(f"{stem}-{cut}", noise[cut:] + noise[:cut]) for cut in cuts]
+            offsets = range(4 * number, 4 * number + 4)
+            return [
+                (f"{stem}-{offset}", random_bytes[offset:] + random_bytes[:offset])
+                for offset in offsets
+            ]
 
         numbers = range(2 * self.memory_bytes // (4 * MiB))
         expect([result for n in numbers for result in client.put(batch(n))], OK, FULL)
@@ -165,9 +170,9 @@ class DataConformance:
         for n in numbers:
             expect(client.remove(batch(n)), OK)
 
-    def wait_until(self, holds: Callable[[], bool]) -> None:
-        """Call `holds` until it returns True. Fail the test after `patience_s`."""
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Call `condition` until it returns True. Fail the test after `patience_s`."""
         deadline = time.monotonic() + self.patience_s
-        while not holds():
-            assert time.monotonic() < deadline, f"never true: {holds.__name__}"
+        while not condition():
+            assert time.monotonic() < deadline, f"never true: {condition.__name__}"
             time.sleep(0.2)

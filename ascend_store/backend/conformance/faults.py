@@ -1,4 +1,4 @@
-"""The tests of a store whose servers fail."""
+"""The conformance tests for a store whose servers stall or die."""
 
 import multiprocessing
 import os
@@ -36,29 +36,36 @@ class Child:
     def __init__(self, suite: "Conformance", url: str) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
-        self._pipe, theirs = context.Pipe()
-        arguments = (theirs, dict(os.environ), suite.driver, url, dict(suite.env), suite.timeout_s)
+        self._pipe, child_pipe = context.Pipe()
+        arguments = (
+            child_pipe,
+            dict(os.environ),
+            suite.driver,
+            url,
+            dict(suite.env),
+            suite.timeout_s,
+        )
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
-        theirs.close()
+        child_pipe.close()
 
-    def ask(self, call: str, values: Sequence[Value]) -> None:
+    def start_call(self, call: str, values: Sequence[Value]) -> None:
         """Start a call of the `Client` method named `call`. The first call also connects."""
         self._pipe.send((call, values))
 
-    def answer(self, deadline: float) -> list[Result]:
-        """Wait for the results of `ask`. An exception, a crash and a hang all give `[FAILED]`."""
+    def wait_for_results(self, deadline: float) -> list[Result]:
+        """Return the results of `start_call`. An exception, a crash or a hang gives `[FAILED]`."""
         try:
             is_in_time = self._pipe.poll(max(0, deadline - time.monotonic()))
-            answer: list[Result] | str = self._pipe.recv() if is_in_time else [FAILED]
+            reply: list[Result] | str = self._pipe.recv() if is_in_time else [FAILED]
         except (EOFError, ConnectionError):
             return [FAILED]
-        assert not isinstance(answer, str), answer
-        return answer
+        assert not isinstance(reply, str), reply
+        return reply
 
     def call(self, call: str, values: Sequence[Value], timeout_s: float) -> list[Result]:
-        self.ask(call, values)
-        return self.answer(time.monotonic() + timeout_s)
+        self.start_call(call, values)
+        return self.wait_for_results(time.monotonic() + timeout_s)
 
     def close(self) -> None:
         self._process.kill()
@@ -90,10 +97,10 @@ def _serve(
 
 
 class Conformance(DataConformance):
-    """Runs the data tests against the driver's real servers, and then stops and kills those."""
+    """Runs the data tests against the driver's real servers, and also stalls and kills them."""
 
     driver: ClassVar[type[Driver]]
-    """Child processes import it by name, so it cannot be defined in the test file."""
+    """The driver to test. Child processes import it, so it cannot be defined in the test file."""
     env: ClassVar[Mapping[str, str]] = {}
     timeout_s: ClassVar[float] = 2.0
     """The timeout for `connect` in the fault tests. A call that takes twice as long has hung."""
@@ -123,32 +130,32 @@ class Conformance(DataConformance):
         self, servers: Servers, children: Callable[[], Child]
     ) -> None:
         stored = self._store_with_a_fresh_client(servers)
-        late, clients = children(), self._connect(children, len(_CALLS), stored)
+        unconnected, clients = children(), self._connect(children, len(_CALLS), stored)
         servers.signal(signal.SIGSTOP)
         try:
             for member in servers.members:
                 assert member.process is not None
                 os.waitid(os.P_PID, member.process.pid, os.WSTOPPED | os.WNOWAIT)
-            self._expect_an_outage(clients, late, stored)
+            self._expect_an_outage(clients, unconnected, stored)
         finally:
             servers.signal(signal.SIGCONT)
         self._store_with_a_fresh_client(servers)
-        children().call("get", stored, self.patience_s)  # They may be lost, but not wrong.
+        children().call("get", stored, self.patience_s)  # A hit must have the right bytes.
 
     def test_killed_servers_are_an_outage_that_ends_when_they_restart(
         self, servers: Servers, children: Callable[[], Child]
     ) -> None:
         stored = self._store_with_a_fresh_client(servers)
-        late = children()
+        unconnected = children()
         idle, *clients = self._connect(children, 1 + len(_CALLS), stored)
         servers.kill()
         try:
-            self._expect_an_outage(clients, late, stored)
+            self._expect_an_outage(clients, unconnected, stored)
         finally:
             servers.start()
         fresh = self._store_with_a_fresh_client(servers)
         expect(idle.call("get", fresh, 2 * self.timeout_s), OK, FAILED)
-        children().call("get", stored, self.patience_s)  # They may be lost, but not wrong.
+        children().call("get", stored, self.patience_s)  # A hit must have the right bytes.
 
     def _store_with_a_fresh_client(self, servers: Servers) -> list[Value]:
         values: list[Value] = []
@@ -170,15 +177,19 @@ class Conformance(DataConformance):
             expect(client.call("get", stored, self.patience_s), OK)
         return clients
 
-    def _expect_an_outage(self, clients: list[Child], late: Child, stored: list[Value]) -> None:
-        """Expect every change to fail. A read may still succeed from memory that is mapped."""
+    def _expect_an_outage(
+        self, clients: list[Child], unconnected: Child, stored: list[Value]
+    ) -> None:
+        """Expect every write to fail. A read may still succeed from mapped shared memory."""
         batches = (stored, stored, new_values(16 * KiB, 16 * KiB), stored)
         for client, call, values in zip(clients, _CALLS, batches, strict=True):
-            client.ask(call, values)
-        late.ask("exists", stored)
+            client.start_call(call, values)
+        unconnected.start_call("exists", stored)
         deadline = time.monotonic() + 2 * self.timeout_s
-        exists, get, put, remove, connect = (c.answer(deadline) for c in (*clients, late))
-        for client in (*clients, late):
+        exists, get, put, remove, connect = (
+            c.wait_for_results(deadline) for c in (*clients, unconnected)
+        )
+        for client in (*clients, unconnected):
             client.close()
         expect(exists + get, OK, FAILED)
         expect(put + remove + connect, FAILED)

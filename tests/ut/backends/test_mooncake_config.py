@@ -10,7 +10,7 @@ import pytest
 
 from ascend_store.core.errors import SettingsError, StoreError
 from ascend_store_mooncake import MooncakeDriver, library
-from ascend_store_mooncake.config import Config
+from ascend_store_mooncake.config import MooncakeConfig
 from tests.support.paths import ROOT
 
 GiB = 1 << 30
@@ -55,7 +55,7 @@ def noted(driver: MooncakeDriver) -> set[str]:
 
 def test_a_plain_url_is_tcp_and_lends_nothing():
     driver = MooncakeDriver(URL, {})
-    assert driver.config == Config(master_server_address="master:50051", protocol="tcp")
+    assert driver.config == MooncakeConfig(master_server_address="master:50051", protocol="tcp")
     assert (driver.label, driver.memory_bytes, driver.notes) == (URL, 0, ())
 
 
@@ -79,7 +79,7 @@ def test_etcd_is_spelled_as_the_library_wants_it(from_file):
 def test_each_key_of_vllm_ascend_is_honoured_or_noted(from_file):
     driver = from_file(VLLM_ASCEND, ASCEND_GLOBAL_RESOURCE_CONFIG="{}")
     assert vars(driver.config) == vars(
-        Config(
+        MooncakeConfig(
             master_server_address="10.0.0.1:50088",
             protocol="rdma",
             global_segment_size=3 * GiB // 2,
@@ -191,7 +191,7 @@ def test_with_the_protocol_ascend_a_rank_may_prefer_its_own_segment(from_file):
         (f"{URL}?local_hostname=host:80", "without a port"),
         (f"{URL}?enable_ssd_offload=1", "needs ssd_offload_path"),
         (f"{URL}?ssd_offload_path=ssd", "absolute"),
-        (f"{URL}?mode=standalone-store&global_segment_size=1GB", "lends no memory"),
+        (f"{URL}?mode=standalone-store&global_segment_size=1GB", "contributes no memory"),
         (f"{URL}?device_name=a&device_name_per_gpu=b", "keep one"),
     ],
 )
@@ -220,13 +220,13 @@ def test_a_bad_file_names_its_cause(from_file, content, cause):
 
 
 def test_the_users_variables_beat_our_tuning(own_environment):
-    library.set_environment(Config(), {"MC_TCP_SLICE_SIZE": "65536"}, timeout_s=1.5)
+    library.set_environment(MooncakeConfig(), {"MC_TCP_SLICE_SIZE": "65536"}, timeout_s=1.5)
     assert (os.environ["MC_TCP_SLICE_SIZE"], os.environ["MC_RPC_TIMEOUT_MS"]) == ("65536", "1500")
 
 
 def test_the_address_given_out_is_the_one_that_routes_to_the_master():
     with socket.create_server(("127.0.0.1", 0)) as master:
-        config = Config(master_server_address=f"127.0.0.1:{master.getsockname()[1]}")
+        config = MooncakeConfig(master_server_address=f"127.0.0.1:{master.getsockname()[1]}")
         assert library.own_address(config, 10) == "127.0.0.1"
     with pytest.raises(StoreError, match=r"cannot reach Mooncake at 127\.0\.0\.1"):
         library.own_address(config, 10)
@@ -242,7 +242,7 @@ def test_a_master_whose_name_has_both_kinds_of_address_is_reached_over_ipv4(monk
     monkeypatch.setattr(library, "_resolve", lambda _: ["::1", "127.0.0.1"])
     with socket.create_server(("::1", 0), family=socket.AF_INET6) as on_ipv6:
         port = on_ipv6.getsockname()[1]
-        config = Config(master_server_address=f"master:{port}")
+        config = MooncakeConfig(master_server_address=f"master:{port}")
         with socket.create_server(("127.0.0.1", port)):
             assert library.own_address(config, 10) == "127.0.0.1"
         assert library.own_address(config, 10) == "::1"
@@ -274,5 +274,5 @@ def test_the_servers_are_made_executable(tmp_path, monkeypatch):
 
 def test_the_manual_has_every_key():
     manual = (ROOT / "docs/guides/storage/mooncake.md").read_text()
-    keys = {key.name for key in fields(Config) if key.metadata} | VLLM_ASCEND.keys()
+    keys = {key.name for key in fields(MooncakeConfig) if key.metadata} | VLLM_ASCEND.keys()
     assert not [key for key in keys if f"`{key}`" not in manual]
