@@ -140,7 +140,7 @@ class SharedIndex(Index):
 
     def renew(self, keys: Sequence[bytes]) -> None:
         pairs = zip(self._next_scores(len(keys)), keys, strict=True)
-        args = [word for score, key in pairs for word in (b"%d" % score, key)]
+        args = [arg for score, key in pairs for arg in (b"%d" % score, key)]
         self._connections.run(
             [command(b"ZADD", self._set_key(cost), b"XX", *args) for cost in self._costs_in_use]
         )

@@ -1,6 +1,6 @@
 """The messages between a rank and the room server.
 
-A message's `id` identifies one rank's session for one request. A successful transfer goes:
+A message's `id` identifies one rank's session for one request. A successful transfer is:
 
     prefill rank               room               decode rank
          Join        ->                   <-         Join
