@@ -1,4 +1,4 @@
-"""What Locate costs a router, and what an operator's calls cost an engine, at a million pages."""
+"""Measures Locate's latency, and how much admin calls delay lookups, at a million pages."""
 
 import multiprocessing
 import os
@@ -37,7 +37,7 @@ PROFILE = NamespaceInfo(
 
 
 def fill(nodes, hashes):
-    """With the prompt's pages, and others of its namespace."""
+    """Fill the node with the prompt's pages, and with other pages of the same namespace."""
     run = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_run(
         0, len(hashes) * 16, lambda _, start, stop: list(range(start, stop))
     )
@@ -57,7 +57,9 @@ def fill(nodes, hashes):
 
 
 def look_up(folder, hashes, pipe):
-    """As an engine, in a process of its own. Answers a word with the worst time since the last."""
+    """Send lookups as an engine does. Answer each message on `pipe` with the worst time since the
+    last.
+    """
     keys, times = HashChain(SPEC, SHARDS, SCOPE, hashes).prefix_keys, [0.0]
     lookup = wire.LookupRequest(
         prefix=keys,

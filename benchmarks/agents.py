@@ -1,6 +1,7 @@
 """usage: python -m benchmarks.agents [--blocks N] [--requests N] TRACE
 
-The mean time to the first token under a trace's load, on two real engines, beside the peer's two.
+Measures the mean TTFT of two real engines under a trace's load, with the pool and with vLLM's
+MooncakeStoreConnector.
 """
 
 import argparse
@@ -21,13 +22,13 @@ from tests.support.nodes import Nodes
 from tests.support.vllm.engine import ENVIRONMENT, connector
 
 BLOCK_TOKENS = 8
-"""For each of the trace's blocks."""
+"""The number of tokens that stand for each of the trace's blocks."""
 MAX_TOKENS = 14 * 1024
 MODEL = {"num_key_value_heads": 4, "head_dim": 64, "max_position_embeddings": MAX_TOKENS}
 TOKEN_BYTES = 4 * 2 * 4 * 64 * 2
-"""Layers, K and V, heads, and 64 numbers of two bytes."""
+"""The KV bytes of a token: 4 layers, K and V, 4 heads, and 64 numbers of two bytes."""
 LEASE_MS = 1000
-"""Mooncake evicts nothing within a lease, so the lease shrinks as the trace's time does."""
+"""Mooncake evicts nothing under a lease, so the lease is shortened as the trace's time is."""
 
 
 def prompt_of(entry):

@@ -1,4 +1,4 @@
-"""Whole loads and saves of scattered blocks through a real node, on one thread."""
+"""Measures whole loads and saves of scattered blocks through a real node, on one thread."""
 
 import os
 from contextlib import closing
@@ -21,7 +21,7 @@ TOKENS, PAGE_BYTES, NUM_PAGES = 2048, 16 << 20, 16  # with Llama-3.1-8B's cache
 
 
 class Engine:
-    """Its ranks take turns, so a timer gives the time for the bytes of all of them."""
+    """An engine whose ranks copy one after another, so a timing covers the bytes of all ranks."""
 
     def __init__(self, pool, block_size, tp=1, head_major=True):
         self.pool, self.num_blocks, self.keys_per_page = (

@@ -64,7 +64,7 @@ def node(requests, size=5000):
 
 
 class Hinted(SimulatedNode):
-    """Takes `last_turn` as a node does, and like an engine saves nothing new of such a turn."""
+    """A simulated node that applies `last_turn` hints, and saves no new page of such a turn."""
 
     def __init__(self, *args):
         super().__init__(*args)
@@ -106,7 +106,7 @@ def hidden(requests):
 
 
 def costs(num_pages, requests):
-    """By policy, the CPU time of each request in a full pool. They take turns."""
+    """Return each request's CPU time in a full pool, by policy. The policies alternate."""
     players = {}
     for name, eviction in EVICTIONS.items():
         players[name] = Replay(node := SimulatedNode(num_pages * GRAIN, eviction), ReplayEngine())

@@ -19,7 +19,7 @@ from tests.support.nodes import Nodes
 
 
 def run(folder, device, num_pages=79, memory="4GiB", matrix=8192, rounds=11, **shape):
-    """79 pages are the fewest that hold 10,000 tokens."""
+    """Run the measurements. The default of 79 pages is the fewest that hold 10,000 tokens."""
     count = num_pages * BLOCKS_PER_PAGE
 
     def scattered():

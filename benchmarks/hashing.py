@@ -1,4 +1,4 @@
-"""How fast weights are hashed, against a plain read of the same bytes."""
+"""Measures how fast weights are hashed, compared with a plain read of the same bytes."""
 
 import itertools
 import os

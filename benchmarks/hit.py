@@ -1,4 +1,4 @@
-"""What a hit from the pool costs beyond the engine's own hit, on real vLLM."""
+"""Measures how much TTFT a pool hit adds to a hit in the engine's own cache, on real vLLM."""
 
 import json
 import time
@@ -40,7 +40,7 @@ def overhead(engine, prompt=PROMPTS[0]):
 
 
 def peers_store(folder, owner_bytes, peer_bytes, master_flags=()):
-    """A Mooncake store's servers, not yet started, and the environment of a peer that uses it."""
+    """Return Mooncake's servers, not yet started, and MooncakeStoreConnector's environment."""
     servers = MooncakeDriver.servers(folder, "127.0.0.1", owner_bytes)
     servers.members = servers.members[: 2 if owner_bytes else 1]
     servers.members[0].command += master_flags
@@ -55,7 +55,7 @@ def peers_store(folder, owner_bytes, peer_bytes, master_flags=()):
 
 @contextmanager
 def engines(folder, owner_bytes, peer_bytes, master_flags=()):
-    """Gives a Mooncake store's URL, and a function that starts an engine."""
+    """Yield a Mooncake store's URL, and a function that starts an engine."""
     need_only_loopback()
     model = models.save(folder / "wide", "llama", **models.WIDE)
     servers, env = peers_store(folder, owner_bytes, peer_bytes, master_flags)

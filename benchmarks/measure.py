@@ -1,3 +1,5 @@
+"""Timing helpers, and the result rows that every benchmark returns."""
+
 import time
 from statistics import median
 from typing import NamedTuple
@@ -30,12 +32,12 @@ def seconds(function, *args):
 
 
 def memcpy(size_bytes):
-    """Gives a timer of one copy of so many bytes, between buffers that are already mapped."""
+    """Return a timer of one copy of `size_bytes`, between buffers that are already mapped."""
     source, target = np.ones(size_bytes, np.uint8), np.ones(size_bytes, np.uint8)
     return lambda: seconds(np.copyto, target, source)
 
 
 def medians(rounds, **timers):
-    """Take turns, so that the machine's noise falls on all alike. The first round only warms up."""
+    """Return each timer's median. Timers alternate to share noise, and round one is a warm-up."""
     samples = [{name: timer() for name, timer in timers.items()} for _ in range(rounds + 1)]
     return {name: median(sample[name] for sample in samples[1:]) for name in timers}

@@ -1,4 +1,4 @@
-"""What a pool that only misses costs real vLLM: healthy, dead and stalled."""
+"""Measures what a pool that only misses costs real vLLM, when healthy, dead and stalled."""
 
 import ctypes
 import itertools
@@ -24,15 +24,15 @@ SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
 ROUNDS, ROUNDS_OF_FAULTY_PEER = 40, 5
 BATCH, PROMPT_TOKENS, OUTPUT_TOKENS = 4, 260, 8
 POOL_BYTES = 256 << 20
-"""Room for every page, so that none of the copies is declined."""
+"""This has room for every page, so that no save is shed."""
 ONSET_S = 4
-"""By then a lookup and a save have each met their default deadline."""
+"""This long after a stall begins, a lookup and a save have each hit their default timeout."""
 DEADLINE_S = 15
 _seeds = itertools.count()
 
 
 def flop_per_kv_byte():
-    """Of the linear layers, in float32. For Llama 3 8B in bfloat16 it is 106,000."""
+    """Return the linear layers' FLOP per KV byte in float32. Llama 3 8B in bfloat16 has 106,000."""
     hidden, head = SHAPE["hidden_size"], SHAPE["head_dim"]
     queries, keys = head * SHAPE["num_attention_heads"], head * SHAPE["num_key_value_heads"]
     return 2 * hidden * (2 * queries + 2 * keys + 3 * SHAPE["intermediate_size"]) / (2 * keys * 4)
@@ -58,7 +58,7 @@ def batch_s(engine):
 
 
 def batch_s_or_never(engine):
-    """At the deadline the engine is killed, and serves no later batch either."""
+    """Time a batch. At the deadline, kill the engine: this and later batches then return inf."""
     deadline = threading.Timer(DEADLINE_S, engine.kill)
     deadline.start()
     try:
@@ -70,7 +70,7 @@ def batch_s_or_never(engine):
 
 
 def take_turns(rounds, engines, timer=batch_s):
-    """Each engine's times. The order changes, so that none always follows the same one."""
+    """Return each engine's batch times. The order is shuffled in each round."""
     times, order = {name: [] for name in engines}, random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(engines), len(engines)):
@@ -79,7 +79,7 @@ def take_turns(rounds, engines, timer=batch_s):
 
 
 def throughput(times, plain):
-    """Of totals: a median would hide a pause that comes only now and then."""
+    """Return the throughput relative to `plain`, from totals: a median would hide rare pauses."""
     return plain.sum() / times.sum()
 
 
@@ -89,7 +89,7 @@ def standard_error(times, plain):
 
 
 def keep_the_heap(worker):
-    """Or glibc returns each step's buffers, and an engine's luck with that moves it by 2%."""
+    """Stop glibc from releasing each step's buffers, which would add 2% of noise between engines."""
     trim_threshold, mmap_threshold = -1, -3
     for option, size_bytes in ((trim_threshold, 1 << 30), (mmap_threshold, 32 << 20)):
         assert ctypes.CDLL(None).mallopt(option, size_bytes)
@@ -111,7 +111,7 @@ def started(folder, name, transfer=None, env=None):
 
 @contextmanager
 def peer(folder, name):
-    """Gives an engine that keeps its pages in its own memory, and its Mooncake master."""
+    """Yield a MooncakeStoreConnector engine that stores in its own memory, and its master."""
     master, env = peers_store(folder, 0, POOL_BYTES)
     with master, started(folder, name, PEER, env) as engine:
         yield engine, master
@@ -142,7 +142,7 @@ def all_in_turn(folder, plain):
 
 
 def faulty_peer(folder, plain, name, number):
-    """Apart from the rest, whose times its retries could disturb."""
+    """Measure MooncakeStoreConnector with a faulty master, alone, as its retries disturb others."""
     with peer(folder, f"{name} peer") as (engine, master):
         master.signal(number)
         engines = {"plain": plain, "peer": engine}

@@ -1,4 +1,4 @@
-"""What a node takes beside its pages, and how well pages of different sizes fill it."""
+"""Measures a node's memory overhead, and how well pages of different sizes fill its capacity."""
 
 import os
 import random
@@ -26,13 +26,13 @@ def fill(nodes, num_pages):
 
 
 def resident_bytes(nodes):
-    """The node never maps its pages, so this is all beside them."""
+    """Return the node's resident memory. It never maps its pages, so all of this is overhead."""
     status = Path(f"/proc/{nodes.process.pid}/status").read_text()
     return int(re.search(r"VmRSS:\s*(\d+) kB", status)[1]) * 1024
 
 
 def use_of_a_full_pool():
-    """Conversations on a window model like Gemma 3, whose checkpoint is 41 prefix pages."""
+    """Measure the fill under a window model like Gemma 3, whose checkpoint equals 41 pages."""
     chance, page, tier, used = random.Random(0), 10 << 20, MemoryTier(256 << 30), []
     conversations = []
     for turn in range(6000):

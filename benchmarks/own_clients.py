@@ -1,4 +1,4 @@
-"""Each backend's own client at its plainest and quickest, on one contiguous buffer."""
+"""Baselines: each backend's own client in its fastest form, on one contiguous buffer."""
 
 import ctypes
 import os

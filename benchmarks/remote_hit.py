@@ -1,4 +1,4 @@
-"""The same overhead as `hit`, with the pages in another process's Mooncake segment."""
+"""Measures the overhead of `hit` with the pages in another process's Mooncake segment."""
 
 import itertools
 
@@ -19,7 +19,7 @@ def run(folder):
         our_turns, peers_turns = itertools.cycle(PROMPTS), itertools.cycle(PROMPTS)
 
         def from_the_backend():
-            """The node holds less than two prompts, so none of the third is left in it."""
+            """Time a hit on the next of three prompts. The node has room for less than two."""
             fetched = nodes.count("pages_fetched.backend")
             seconds = overhead(ours, next(our_turns))
             assert nodes.count("pages_fetched.backend") == fetched + 16

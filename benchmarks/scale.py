@@ -1,4 +1,4 @@
-"""One node under many clients, and how its time and memory grow with ten times the load."""
+"""Measures one node under many clients, and how its time and memory grow at ten times the load."""
 
 import multiprocessing
 import os
@@ -20,7 +20,7 @@ from tests.support.nodes import Nodes
 NUM_CLIENTS, NUM_PAGES = 16, 1_000_000
 PROMPT_PAGES, NEW_PAGES = 256, 8
 TURNS_PER_S, NUM_TURNS = 10, 300
-"""For each client."""
+"""The rate and the number of turns of each client."""
 
 
 def new_keys(count):
@@ -35,7 +35,7 @@ def save(connection, keys, parent=b""):
 
 
 def converse(folder, barrier, results):
-    """At random times, a prompt that is stored but for its end, which is then saved."""
+    """At random times, look up a prompt that is stored except for its end, and save that end."""
     times, keys = [], new_keys(PROMPT_PAGES - NEW_PAGES)
     with closing(Connection(folder, timeout_s=60)) as connection:
         save(connection, keys)
@@ -79,7 +79,7 @@ def all_look_up(connections, keys):
 
 
 def growth(folder):
-    """Each case has a node of its own, and differs from the first in one thing."""
+    """Measure growth. Each case has its own node, and differs from the first in one dimension."""
     cases = {
         "base": (NUM_PAGES // 10, NUM_CLIENTS, 1024),
         "pages": (NUM_PAGES, NUM_CLIENTS, 1024),

@@ -1,4 +1,4 @@
-"""What one 128k-token request costs vLLM's real scheduler, at TP 8, beside a million pages."""
+"""Measures what a 128k-token request costs vLLM's real scheduler, at TP 8 and a million pages."""
 
 import gc
 import os
@@ -50,7 +50,7 @@ def skip_arithmetic(worker, sequence, count, num_drafts):
 
 
 def end_copies_in_each_step(engine):
-    """Real workers have processes of their own. These would take the scheduler's GIL."""
+    """Finish copies within each step, so that in-process workers never hold the scheduler's GIL."""
     execute = engine.model_executor.execute_model
 
     def execute_and_wait(*args, **kwargs):

@@ -1,6 +1,6 @@
-"""Gets and sets of SGLang's storage backends, as its cache controller calls them.
+"""Measures the gets and sets of SGLang's storage backends, as its cache controller calls them.
 
-They are between scattered pages of its real host pool and each backend on this host.
+The copies are between scattered pages of SGLang's real host pool and a backend on this host.
 """
 
 import itertools
@@ -22,12 +22,12 @@ PAGE_TOKENS = 64
 SHAPE = {"layer_num": 32, "head_num": 8, "head_dim": 128}  # Llama-3.1-8B's cache
 PAGE_BYTES = 8 << 20
 ROOM = 6
-"""For so many sets. A node lends a client at most a quarter of its memory at once."""
+"""Each backend has room for this many sets. One client may lease only a quarter of a node."""
 _seeds = itertools.count()
 
 
 class Backend:
-    """Each set is of new pages, and each get is of the last set's."""
+    """A backend under test. Each set stores new pages, and each get loads those of the last set."""
 
     def __init__(self, name, extra, pool, num_pages, make_room):
         from sglang.srt.managers.cache_controller import HiCacheController as Controller
@@ -75,19 +75,19 @@ def _ours(stack, folder, size_bytes):
     settings = {"dir": str(nodes.dir), "autostart": False, "weights_id": "any", "copy_threads": 1}
 
     def make_room(storage):
-        """A full node evicts as it is set. Its first rounds have touched all its memory."""
+        """Do nothing: a full node evicts during a set, and earlier rounds touched all its memory."""
 
     return "dynamic", LOADER | settings, make_room
 
 
 def _file(stack, folder, size_bytes):
-    """In memory, so that the disk's speed does not count against it."""
+    """Configure SGLang's file backend on /dev/shm, so that the disk's speed does not count."""
     path = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
     return "file", {"file_storage_path": path}, lambda storage: storage.clear()
 
 
 def _mooncake(stack, folder, size_bytes):
-    """Its best case: the pages go to a segment in this very process."""
+    """Configure SGLang's Mooncake backend in its best case, with a segment in this process."""
     from ascend_store.backend import Servers
     from ascend_store.backend.driver import find_driver
 

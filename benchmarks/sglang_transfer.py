@@ -1,4 +1,4 @@
-"""A hand-over between real SGLang servers on one host, beside SGLang's `mooncake_tcp`."""
+"""Measures a P/D transfer between real SGLang servers on one host, against `mooncake_tcp`."""
 
 from contextlib import ExitStack, closing
 from functools import partial
@@ -17,7 +17,7 @@ TOKENS, KV_BYTES = 256, 256 << 20
 
 
 def first_token_s(pair, prompt):
-    """Prefill has the prompt in its own cache, so it computes one page and sends all."""
+    """Return the TTFT. Prefill has the prompt cached, so it computes one page and sends all."""
     return seconds(pair.generate, prompt, 1)
 
 

@@ -1,10 +1,10 @@
-"""ARC and S3-FIFO as their papers have them, with a block as the object."""
+"""ARC and S3-FIFO as their papers describe them, with a block as the cached object."""
 
 from collections import OrderedDict
 
 
 def hit_ratio(cache, requests, block_tokens=512):
-    """A chain is touched from its tail, which suits both better than from its head."""
+    """Return the hit ratio. Each chain is touched from its tail, which suits both policies best."""
     hits = total = 0
     for request in requests:
         ids = [int(block) for block in request.hash_ids[: request.input_length // block_tokens]]

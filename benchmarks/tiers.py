@@ -1,4 +1,4 @@
-"""Shards of 1 MiB between a real node's memory and each tier below it, checksums included."""
+"""Measures copies of 1 MiB shards between a real node and each lower tier, with checksums."""
 
 import mmap
 import multiprocessing
@@ -36,7 +36,7 @@ def new_keys():
 
 
 def lease_all(lend, client, keys):
-    """As a worker does, without its copy."""
+    """Lease and commit all the pages as a worker does, without copying them."""
     pages = PageRun(b"".join(keys), b"", client.shape)
     while pages.keys:
         with lend(pages, [0]) as lease:
@@ -60,7 +60,7 @@ def send_on_request(listener):
 
 
 def raw_tcp(buffer):
-    """Gives a timer of one stream from another process."""
+    """Return a timer of one TCP stream from another process."""
     listener = socket.create_server(("127.0.0.1", 0))
     _spawn.Process(target=send_on_request, args=(listener,), daemon=True).start()
     connection = socket.create_connection(listener.getsockname())
@@ -74,7 +74,7 @@ def raw_tcp(buffer):
 
 
 def client_timers(url, own, shape):
-    """Our client as the node's child drives it: its calls, its threads, and its checksums."""
+    """Return timers of our client with the calls, threads and checksums of a tier process."""
     backend, step = open_driver(url).connect(10), rounded(shape.size_bytes)
     memory, keys = np.frombuffer(mmap.mmap(-1, COUNT * step), np.uint8), []
     memory[:] = 1
@@ -96,7 +96,7 @@ def client_timers(url, own, shape):
 
 
 def node_timers(first, second, own, stack):
-    """From a save on one node until the backend has it, and until another node has it."""
+    """Return timers from a save on one node until the backend has it, and until another node does."""
     writer, reader = (stack.enter_context(serve(nodes, 512 * MiB)) for nodes in (first, second))
     watcher, keys = stack.enter_context(closing(Connection(first.dir, 10))), []
 

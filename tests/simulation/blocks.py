@@ -6,7 +6,7 @@ _POISON = 0x0DEAD0DEAD0DEAD0
 
 
 class Blocks:
-    """A block is overwritten the moment that it is free, as if another request had taken it."""
+    """A block pool that overwrites each freed block at once, as if another request took it."""
 
     def __init__(self, words, num_blocks):
         self.num_blocks, self._words = num_blocks, words
@@ -47,7 +47,7 @@ class DeviceError(Exception):
 
 
 class Stream:
-    """The engine's work on the device, which ends some time after it was queued."""
+    """The engine's device stream, on which work ends some time after it was queued."""
 
     def __init__(self):
         self.num_queued = self.num_done = 0
@@ -55,7 +55,7 @@ class Stream:
 
 
 class Device:
-    """The real copies, but late, and block by block when they are slow."""
+    """A device that makes the real copies after a delay. A slow or failing copy stops midway."""
 
     def __init__(self, real, stream):
         self._real, self._stream = real, stream

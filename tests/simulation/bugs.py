@@ -24,11 +24,11 @@ class Bug(NamedTuple):
     right: str
     wrong: str
     symptom: str
-    """The kind of `Violation` that it leads to."""
+    """The kind of `Violation` that the bug causes."""
     story: str | None = None
-    """The one of `invalidations.STORIES` that shows it, if the usual traffic does not."""
+    """The story of `invalidations.STORIES` that shows the bug, if random traffic does not."""
     first_seed: int = 0
-    """Where the search starts, for a bug that few seeds show."""
+    """The first seed to try, for a bug that few seeds show."""
 
     @contextmanager
     def planted(self):

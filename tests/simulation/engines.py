@@ -21,14 +21,14 @@ from tests.simulation.kernel import Executor, Process, Violation, kernel, wait_f
 
 _OUTAGES = [f"{part}_{state}" for part in ("node", "disk", "backend") for state in ("down", "late")]
 _UNFINISHED = -1
-"""The tag of a block that is not full."""
+"""The tag of a block that is not full yet."""
 
 
 @dataclass(eq=False)
 class Request:
     id: str
     text: list
-    """The hashes of its prompt and of all that it will generate."""
+    """The block hashes of the request's prompt and of all that it will generate."""
     num_prompt_tokens: int
     num_final_tokens: int
     adapter: str
@@ -40,15 +40,16 @@ class Request:
     fork: int = 0
     tables: list = field(default_factory=list)
     ends: list = field(default_factory=list)
-    """The positions at which its steps have ended: only those leave a state behind."""
+    """The positions at which the request's steps have ended. Only these have a Mamba state."""
     has_ended: bool = False
 
 
 class Engine:
     def __init__(self, name, rig, nodes, runtime, watcher=None):
-        """`nodes` has each rank's. A `watcher` hears of every save and every good load.
+        """Start an engine. `nodes` has the node of each rank.
 
-        An engine with a watcher saves everything, and has no hits of its own.
+        A `watcher` is notified of every save and every successful load. An engine with a watcher
+        saves everything, and has no hits in its own cache.
         """
         rng = kernel.rng
         self.name, self.rig, self.nodes, self.spec = name, rig, nodes, rig.spec
@@ -80,7 +81,7 @@ class Engine:
         self.process.work_ended.notify_all()
 
     def connections(self):
-        """Those that are open, and whether a copy depends on each."""
+        """Return each open connection to a node, with whether a copy depends on it."""
         if self.store is None:
             return []
         attachments = filter(None, (pool._attachment for pool in self._pools))
@@ -89,7 +90,7 @@ class Engine:
         return [pair for pair in pairs if pair[0] is not None and not pair[0].ended]
 
     def leftovers(self):
-        """By name, whatever an engine with nothing to do should not have."""
+        """Return the counts of all that an idle engine should not hold, by name."""
         if self.store is None or not self.process.is_alive:
             return {"not running": 1}
         if self._index._connection is not None:
@@ -107,7 +108,7 @@ class Engine:
         }
 
     def num_tokens_unserved(self):
-        """So far, because the node or a tier was down or late."""
+        """Return how many tokens have missed because the node or a tier was down or late."""
         totals = self.store.totals() if self.store else {}
         return sum(totals.get(f"tokens_missed.{reason}", 0) for reason in _OUTAGES)
 
@@ -206,7 +207,7 @@ class Engine:
             self.store.release_blocks()
 
     def _schedule_running(self):
-        """Gives where each request's step ends, and whether one lacked blocks."""
+        """Return where each running request's step ends, and whether any lacked blocks."""
         ends, is_short = {}, False
         for request in list(self._running):
             if request not in self._running:
@@ -254,7 +255,7 @@ class Engine:
         return ends
 
     def _chunk_end(self, request):
-        """A model with states stops wherever one may be saved."""
+        """Return where the request's next step ends. A Mamba model stops at resume points."""
         start, spec = request.num_computed, self.spec
         stops = [request.num_tokens, start + self._chunk_tokens]
         if any(group.kind is Kind.STATE for group in spec.groups):
@@ -262,7 +263,7 @@ class Engine:
         return min(stop for stop in stops if stop > start)
 
     def _allocate(self, request, start, end):
-        """The blocks to resume from at `start`, and those to write up to `end`. All, or none."""
+        """Allocate the blocks to resume at `start` and to compute up to `end`: all, or none."""
         wanted = []
         for group, table in zip(self.spec.groups, request.tables, strict=True):
             stop = -(-end // group.block_size)
@@ -304,7 +305,7 @@ class Engine:
         ]
 
     def _tag(self, request, group, index, num_tokens):
-        """What a block holds once so many tokens are computed."""
+        """Return the tag that a block must hold once `num_tokens` tokens are computed."""
         end = (index + 1) * group.block_size
         if end > num_tokens:
             return _UNFINISHED
@@ -320,7 +321,7 @@ class Engine:
                 self.rig.fill(g, [table[at] for at in indices], tags)
 
     def _check(self, request):
-        """Every word that its next step would read."""
+        """Check every block that the request's next step would read."""
         position = request.num_computed
         for g, (group, table) in enumerate(zip(self.spec.groups, request.tables, strict=True)):
             if indices := group.blocks_to_resume(position):
@@ -329,7 +330,7 @@ class Engine:
                     raise Violation("wrong bytes", f"{request.id} has them in the blocks {wrong}")
 
     def _checked_load(self, job):
-        """Other requests may be reading the blocks of the engine's own hit."""
+        """Check that a load spares the blocks of the engine's own hit, which others may read."""
         request = self._loading[job.request_id]
         for g, (group, table) in enumerate(zip(self.spec.groups, request.tables, strict=True)):
             own = {*table[: request.num_local // group.block_size]} - {ABSENT}

@@ -1,4 +1,4 @@
-"""What goes wrong. Each seed has only a few kinds, so that each can go deep."""
+"""The faults. Each seed enables only a few kinds, so that a run gets far with each of them."""
 
 from functools import partial
 
@@ -27,13 +27,13 @@ ODDS = {
     "lost answer": 0.03,
     "slow exit": 0.8,
 }
-"""Faults that strike within a call, and their chance at each in a seed that has them."""
+"""The faults that occur within a call, and their chance per call in a seed that enables them."""
 ROT = ("corrupt value", "lost value")
-"""These cause no outage, so they go on while the pool is read back."""
+"""These faults cause no outage, so they continue while the pool is read back."""
 
 
 class Blows:
-    """Faults that come from outside. Each gives what it has struck, or nothing."""
+    """Faults that come from outside a call. Each method returns its target's name, or None."""
 
     def __init__(self, nodes, engines):
         self._nodes, self._engines = nodes, engines
@@ -48,7 +48,10 @@ class Blows:
             cure()
 
     def _cure(self, cure, may_last=True):
-        """After a while, or only once every request has ended in spite of it. It may run twice."""
+        """Schedule the end of a fault. If `may_last`, it may last until every request has ended.
+
+        `cure` may be called twice.
+        """
         self._cures.append(cure)
         if not may_last or kernel.rng.random() < 0.75:
             kernel.later(kernel.a_while() / 2, cure)
@@ -110,7 +113,10 @@ class Blows:
         return sock and sock.number
 
     def break_socket(self):
-        """Not under a copy: between living processes only a worker closes that, and afterwards."""
+        """Break a socket that no copy depends on.
+
+        Between living processes only the worker closes such a socket, and only after its copies.
+        """
         if sock := self._socket(even_in_use=False):
             sock.cut()
         return sock and sock.number

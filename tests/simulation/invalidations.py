@@ -1,7 +1,7 @@
-"""Nodes that share a backend and no fleet, under invalidations and all that could undo one.
+"""Stories of nodes that share a backend and no fleet, under invalidations and faults.
 
-The promise is that no request which arrives after `invalidate` has succeeded loads a page that was
-saved before it began. Each story is a function of a `Pool`. `at_random` makes up its own.
+The guarantee is that no request which arrives after `invalidate` has succeeded loads a page that
+was saved before it began. Each story is a function of a `Pool`. `at_random` picks random steps.
 """
 
 from ascend_store.core.backend import is_record
@@ -254,7 +254,7 @@ def records_are_lost_with_no_invalidation(pool):
 
 
 def at_random(pool):
-    """Any faults in any order, but for the two combinations that the invalidation guide names."""
+    """Apply random faults in any order, except the two combinations in the invalidation guide."""
     rng = kernel.rng
     has_bad_clocks = rng.random() < 0.4
     for _ in range(rng.choice([2, 2, 3])):

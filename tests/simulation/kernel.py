@@ -16,7 +16,10 @@ _MAX_EVENTS = 500_000
 
 
 class Violation(BaseException):
-    """A promise is broken. It is no `Exception`, so that no handler of the product's takes it."""
+    """The product has broken a guarantee.
+
+    This is not an `Exception`, so that none of the product's handlers catches it.
+    """
 
     def __init__(self, kind, detail):
         super().__init__(f"{kind}: {detail}")
@@ -27,7 +30,7 @@ class Process:
     def __init__(self, name):
         self.name, self.is_alive, self.on_exit = name, True, []
         self.work_ended = Signal()
-        """Whenever one of its executors has finished something."""
+        """This is notified whenever one of the process's executors finishes a call."""
         self._deferred = None
 
     def stop(self):
@@ -40,7 +43,7 @@ class Process:
             kernel.later(kernel.moment(), self.run, *call)
 
     def run(self, function, *args):
-        """Now, or when it is resumed, or never."""
+        """Call a function in this process. A stopped process defers it, and a dead one drops it."""
         if self._deferred is not None:
             self._deferred.append((function, *args))
         elif self.is_alive:
@@ -55,11 +58,11 @@ class Process:
 
 class _Thread(greenlet):
     turn = 0
-    """Rises whenever it is woken, which voids every other wake-up."""
+    """This rises each time that the thread is woken, which cancels its other wake-ups."""
 
 
 class Kernel:
-    """There is one, since it stands in for modules such as `time`."""
+    """The clock, the random numbers and the event queue of a run. `boot` resets them all."""
 
     def boot(self, seed):
         self.rng, self.now, self.ids = random.Random(seed), 100.0, itertools.count(1)
@@ -75,7 +78,7 @@ class Kernel:
         self.note(name, *words)
 
     def strikes(self, fault, *words):
-        """Whether a fault that can come at any call comes at this one."""
+        """Decide whether a fault of `faults.ODDS` occurs in this call, and count it if so."""
         if fault in self.odds and self.rng.random() < self.odds[fault]:
             self.count(f"fault.{fault}", *words)
             return True
@@ -85,7 +88,7 @@ class Kernel:
         return 1e-6 + 2e-4 * self.rng.random()
 
     def a_while(self):
-        """From 1 ms to 0.5 s, which is on both sides of every timeout."""
+        """Return a random delay from 1 ms to 0.5 s, a range that includes every timeout."""
         return 0.001 * 500 ** self.rng.random()
 
     def later(self, delay_s, function, *args):
@@ -118,7 +121,7 @@ class Kernel:
         self.later(self.moment(), process.run, self._switch, thread, 0)
 
     def sleep(self, timeout_s, signal=None):
-        """A `Signal` ends it early."""
+        """Suspend the calling thread until the timeout, or until `signal` is notified."""
         if self._is_halted:
             raise GreenletExit
         thread = getcurrent()
@@ -147,7 +150,7 @@ kernel = Kernel()
 
 
 class Signal:
-    """A `threading.Condition`. No thread runs beside another, so its lock has nothing to do."""
+    """A simulated `threading.Condition`. Threads never run at once, so it needs no lock."""
 
     def __init__(self):
         self.sleepers = {}
@@ -193,7 +196,7 @@ class Future:
 
 
 class Executor:
-    """A `ThreadPoolExecutor`."""
+    """A simulated `ThreadPoolExecutor`."""
 
     def __init__(self, num_threads, *_):
         self._num_idle, self._queue = num_threads, deque()

@@ -23,18 +23,18 @@ from ascend_store.worker.tensor_layout import LayerShard, ShardedAxis
 
 MAX_TOKENS = 512
 SEEDS_PER_MODEL = 25
-"""Tensors and routes cost more than a whole seed, so seeds in a row share them."""
+"""Consecutive seeds share a model, since building its tensors costs more than a whole run."""
 _ROWS = 2
 
 
 class Layer(NamedTuple):
     group: Group
     heads: tuple
-    """Of each segment that lies along the divided dimension."""
+    """The number of heads in each segment along the sharded dimension."""
     width: int
     head_major: bool
     is_told: bool
-    """Whether the engine says where the heads lie. If not, only its own TP size can read it."""
+    """Whether the engine declares its head axis. If not, only the same TP size can read it."""
 
 
 class Model:
@@ -72,7 +72,7 @@ def model_of(number):
 
 
 class Rig:
-    """One engine's ranks. As in vLLM, the groups take their blocks from one pool."""
+    """The caches of one engine's ranks. As in vLLM, all groups take blocks from one pool."""
 
     def __init__(self, model, rng):
         layers, self.model = model.layers, model
@@ -90,7 +90,8 @@ class Rig:
         num_words = max(sum(sizes[i] for i in numbers) for numbers in self.groups)
         self.words = np.zeros((num_blocks, num_ranks, num_words), np.int64)
         self.numbers = np.zeros((len(groups), num_ranks, num_words), np.int64)
-        """By group. 0 where it has nothing."""
+        """For each group, the number that goes into each word of a block, or 0 for an unused word.
+        """
         self.caches = [self._cache(rank, gap=rng.randint(0, 1)) for rank in range(num_ranks)]
         self.shards, self.scope = lru_cache(self._shards), lru_cache(self._scope)
         layout = self.shards((0,) * num_ranks).layout_entry.layout
@@ -106,7 +107,7 @@ class Rig:
         return np.array(blocks)[is_wrong.any((1, 2))].tolist() if is_wrong.any() else []
 
     def _shards(self, nodes):
-        """`nodes` has a number for each rank's."""
+        """Return the shard map. `nodes` has the number of each rank's node."""
         layouts = [
             replace(cache.layout, stage=rank // self.tp, node=str(nodes[rank]))
             for rank, cache in enumerate(self.caches)
@@ -114,7 +115,7 @@ class Rig:
         return ShardMap(self.spec, layouts)
 
     def _scope(self, tenant, adapter):
-        """And its namespace's profile."""
+        """Return the key scope of a tenant and an adapter, and the `NamespaceInfo`."""
         shards = self.shards((0,) * len(self.caches))
         namespace = Namespace.of(self.spec, "model", tenant=tenant)
         profile = namespace.info(self.spec, shards.layout_entry, STORE, ["model"])

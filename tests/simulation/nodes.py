@@ -1,4 +1,4 @@
-"""A host's node: the real `NodeServer`, in one process after another."""
+"""A host's node: the real `NodeServer`, which can be killed and started again."""
 
 import errno
 import itertools
@@ -34,7 +34,7 @@ _DRIVER = SimpleNamespace(label="simulated", notes=(), needs_device=False, can_l
 
 
 class Memory:
-    """The node's `Memory`, and a worker's `Mapping` of it. The first touch may come late."""
+    """The node's `MemoryRegion` and a worker's `SharedMapping`. It may become ready late."""
 
     error = None
 
@@ -83,7 +83,7 @@ class _Listener:
 
 class Node:
     def __init__(self, name, backend, capacity_bytes, has_disk, is_patient=False):
-        """A node that `is_patient` has timeouts that only an outage reaches."""
+        """Start a node. If `is_patient`, its timeouts are so long that only an outage hits them."""
         rng, self.capacity_bytes = kernel.rng, capacity_bytes
         self.id = name
         self.clock_offset_s, self.is_cut_off, self.rule_file = 0, False, []
@@ -128,18 +128,18 @@ class Node:
         return ours
 
     def new_memory(self, size_bytes, on_progress):
-        """Workers may go on copying to a dead node's, so none is ever freed."""
+        """Create a node's memory. It is never freed, since workers may copy to a dead node's."""
         self.memory = Memory(size_bytes, on_progress)
         self.memories[self.memory.descriptor] = self.memory
         return self.memory
 
     def operate(self, change):
-        """As the desk would, between two messages."""
+        """Apply `change` to the memory tier between two messages, as an admin handler would."""
         if (server := self.server) is not None:
             server.loop.post(lambda: change(server.node.memory))
 
     def end(self):
-        """As SIGTERM does."""
+        """Begin a graceful shutdown, as SIGTERM does."""
         self.is_ending = True
         self.operate(lambda tier: None)
 
@@ -151,7 +151,7 @@ class Node:
                 raise Violation("inconsistent state", f"{self.name}: {error}") from error
 
     def leftovers(self):
-        """By name, whatever a node with nothing to do should not have."""
+        """Return the counts of all that an idle node should not hold, by name."""
         if (server := self.server) is None or self.is_ending:
             return {"not running": 1}
         tier, tiers, shelf = server.node.memory, server.node, server.node.memory.store

@@ -1,4 +1,4 @@
-"""The admin process of a node that is in no fleet, as far as `invalidate` needs one."""
+"""The admin process of a node that is in no fleet, reduced to what `invalidate` needs."""
 
 from ascend_store.admin.handlers.runner import HandlerRunner
 from ascend_store.admin.messages import HandlerCall, RpcError
@@ -11,7 +11,7 @@ from tests.simulation.kernel import Signal, kernel
 
 
 class AdminSupervisor:
-    """Stands in for the node's `Keeper`. It has the real desk, and starts no process."""
+    """A stand-in for `AdminProcessSupervisor` that runs the real handlers, with no process."""
 
     def __init__(self, settings, loop, rules, handlers, is_needed):
         self.answers, self.answered = {}, Signal()
@@ -29,7 +29,7 @@ class AdminSupervisor:
 
 
 class _OwnNode:
-    """The admin process's `Nodes`. Its coroutines wait in simulated time, and never suspend."""
+    """The admin process's view of its node. Its coroutines block in simulated time."""
 
     def __init__(self, node):
         self.name, self._server, self._admin = node.name, node.server, node.admin

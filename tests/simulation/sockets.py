@@ -43,7 +43,7 @@ class Wire:
 
 
 class Socket:
-    """What a `Channel` calls. Empty bytes are the end of the stream."""
+    """The part of a socket that `Channel` uses. An empty message marks the end of the stream."""
 
     def __init__(self, process):
         self.process, self.number, self.is_closed = process, next(kernel.ids), False
@@ -86,7 +86,7 @@ class Socket:
             self.peer.incoming.send((b"", ()))
 
     def cut(self):
-        """Both ends see it close, and what was on its way is lost."""
+        """Break the connection. Both ends see it close, and the data in flight is lost."""
         for end in (self, self.peer):
             end.incoming.clear()
             end.inbox.clear()
@@ -105,7 +105,7 @@ def socketpair(one, other):
 
 
 class Loop:
-    """The node's. Whatever is not a socket `post`s its handler."""
+    """A simulated `EventLoop`. Every source of events other than a socket calls `post`."""
 
     def __init__(self):
         self.handlers, self._sockets, self._posted, self._signal = {}, {}, deque(), Signal()

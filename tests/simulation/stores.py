@@ -1,4 +1,4 @@
-"""The disk and the backend as unreliable stores, and the children that serve a node from them."""
+"""Unreliable stores that stand for the disk and the backend, and the tier processes on them."""
 
 import signal
 from functools import partial
@@ -16,7 +16,7 @@ from tests.simulation.sockets import Wire
 
 
 class Store:
-    """Its values outlast every node."""
+    """A disk or a backend. Its values outlive every node."""
 
     def __init__(self, name):
         self.name, self.values, self.refuses_writes = name, {}, False
@@ -30,7 +30,7 @@ class Store:
         self._resumed.notify_all()
 
     def reach(self):
-        """The way there, or back."""
+        """Wait for one network trip to or from the store, and for as long as it is stalled."""
         kernel.sleep(kernel.a_while() if kernel.strikes("slow store") else 5 * kernel.moment())
         self._resumed.wait_for(lambda: not self._is_stalled)
 
@@ -103,7 +103,7 @@ def _write(item, value):
 
 
 class TierProcess:
-    """A node's `Child`, and the process behind it, which runs the real calls."""
+    """A simulated `ChildProcess` of a lower tier, which runs the real calls on a `Store`."""
 
     def __init__(self, node, loop, start, hear):
         self._node, self._memory, self._store = node, node.memory, node.stores[start.tier]
@@ -126,7 +126,7 @@ class TierProcess:
             self._ordered.notify_all()
 
     def end(self, number=signal.SIGKILL):
-        """A signal takes its time, and meanwhile the calls go on."""
+        """Kill the process after a delay, as a signal does. Its calls continue meanwhile."""
         self._is_heard = False
         is_slow = kernel.strikes("slow exit", self._process.name)
         kernel.later(kernel.a_while() if is_slow else kernel.moment(), self._process.kill)

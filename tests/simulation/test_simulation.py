@@ -1,4 +1,4 @@
-"""The same seeds at every run, and no real time: what fails here fails again."""
+"""Runs fixed seeds in simulated time, so that a failure here can always be replayed."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""One seed: a fleet, its traffic and its faults, and then the checks of what is left."""
+"""Runs one seed: it builds nodes and engines, applies traffic and faults, and checks for leaks."""
 
 import itertools
 from collections import Counter
@@ -18,7 +18,7 @@ from tests.simulation.runtimes import SimulatedClientRuntime
 from tests.simulation.stores import Store
 
 _STUCK_S = 20.0
-"""With no request ended. It is a hundred times the longest timeout."""
+"""A run is stuck if no request ends for this long, a hundred times the longest timeout."""
 _SETTLE_S = 20.0
 _READ_ONLY = Hint(stores=False)
 _HINTS = (Hint(keeps=(("", 0.1),)), Hint(is_last_turn=True), _READ_ONLY)
@@ -35,7 +35,7 @@ class Result(NamedTuple):
 
 
 def run(seed, story=None):
-    """With a `story`, run that one of `invalidations.STORIES` in place of the usual traffic."""
+    """Run one seed. A `story` from `invalidations.STORIES` replaces the random traffic."""
     kernel.boot(seed)
     model, violation = model_of(seed // SEEDS_PER_MODEL), None
     world = _Story(STORIES[story], model) if story else _World(model)
@@ -124,7 +124,7 @@ class _World:
         kernel.sleep(0.01)
 
     def _request(self, name):
-        """A new prompt, or an earlier one again, its next turn, or a fork of it."""
+        """Return a request for a new prompt, or a repeat, next turn or fork of an earlier one."""
         rng, unit = kernel.rng, self._model.hash_block_size
         step = self._model.rigs[0].spec.alignment
         text, num_prompt, adapter = [], min(step + rng.randint(3, 300), MAX_TOKENS), ""
@@ -143,7 +143,7 @@ class _World:
         return request
 
     def _read_back(self):
-        """Load what the faults have left in the pool, which must come to answer again."""
+        """Load pages that the faults have left in the pool, and check that the pool recovers."""
         rng, deadline = kernel.rng, kernel.now + _STUCK_S
         for earlier in rng.sample(self._earlier, min(2, len(self._earlier))):
             engine, pause_s = rng.choice(self._engines), 0.1
@@ -161,7 +161,7 @@ class _World:
                 kernel.sleep(pause_s := 3 * pause_s)
 
     def _wait_for_requests(self):
-        """Those of an engine that was killed have died with it."""
+        """Wait until every request has ended, except those of engines that were killed."""
         before, deadline = None, 0.0
         while names := [r.id for e in self._engines if e.process.is_alive for r in e.requests]:
             if names != before:
@@ -190,7 +190,7 @@ def _show(word):
 
 
 def _brief(value):
-    """A message, without its defaults and with the start of each key."""
+    """Format a message without its default fields, and with only the start of each key."""
     if isinstance(value, dict):
         return "{" + " ".join(f"{k}={_brief(v)}" for k, v in value.items() if v) + "}"
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Calling a real node's admin API."""
+"""Helpers that call a real node's admin API."""
 
 import json
 import subprocess
@@ -12,17 +12,17 @@ SERVICE = "ascend_store.v1.AdminService"
 
 
 def admin_status(nodes):
-    """The node's status, once its API listens."""
+    """Wait until the node's admin API listens, and return the node's status."""
     return eventually(lambda: (s := nodes.status()).get("admin_state") == "up" and s, 60)
 
 
 def client(nodes):
-    """Of the node that runs now. Make another after a restart."""
+    """Return an admin client of the running node. It is not valid after a restart."""
     return Client(admin_status(nodes)["admin_address"])
 
 
 def refused(code, call, *args, **kwargs):
-    """What the refusal says."""
+    """Check that a call fails with this gRPC code, and return the error's message."""
     with pytest.raises(AdminError) as caught:
         call(*args, **kwargs)
     assert caught.value.code == code, caught.value
@@ -36,5 +36,5 @@ def grpcurl(*args, request=None):
 
 
 def logging_to(path):
-    """A prefix for `Nodes`, whose log then goes to this file."""
+    """Return a command prefix for `Nodes` that appends the node's log to a file."""
     return ["sh", "-c", 'exec "$@" 2>> "$0"', path]

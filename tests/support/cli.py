@@ -1,4 +1,4 @@
-"""Running the real `ascend-store` command."""
+"""Helpers that run the real `ascend-store` command."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from tests.support.nodes import COMMAND
 
 
 class Cli:
-    """For the node in `folder`, if one is given."""
+    """Runs commands against the node in `folder`, if one is given."""
 
     def __init__(self, folder=None, **env):
         self.env = os.environ | {"ASCEND_STORE_DIR": str(folder or "")} | env
@@ -40,7 +40,7 @@ class Cli:
 
     @contextmanager
     def recording(self, file, *options):
-        """`record`, which misses nothing that follows. What it said is left in `ended`."""
+        """Run `record` for the whole `with` block. Its output is left in the process's `ended`."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with self.start("record", file, "--json", *options, **pipes) as process:
             try:

@@ -1,4 +1,4 @@
-"""An engine's two clients, on bare pages whose bytes follow from their keys."""
+"""A lookup client and a transfer client, for pages whose bytes are derived from their keys."""
 
 import ctypes
 from collections import Counter
@@ -42,15 +42,15 @@ class Client:
             self.index.end_ticket(ticket)
 
     def tiers(self, keys):
-        """A digit for each page."""
+        """Look the keys up, and return a string with each page's tier as a digit."""
         return "".join(map(str, self.find(keys).prefix))
 
     def save(self, keys):
-        """Gives the reason for which it failed, if it did."""
+        """Save the pages. Return the reason for a failure, or None."""
         return self._copy(keys, self.memory.write, ctypes.memmove)
 
     def load(self, keys):
-        """The same, and fails the test on a wrong byte."""
+        """Load the pages and check their bytes. Return the reason for a failure, or None."""
 
         def compare(address, expected, size_bytes):
             is_right = ctypes.string_at(address, size_bytes) == expected

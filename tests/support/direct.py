@@ -1,4 +1,4 @@
-"""The client of bare pages, under direct transfer."""
+"""The test client of `clients.py`, under direct transfer."""
 
 import mmap
 import os
@@ -14,7 +14,7 @@ from tests.support.nodes import Nodes
 
 
 class Device:
-    """A `HostAllocator` that remembers."""
+    """A `HostAllocator` that records its buffers and the threads that call it."""
 
     index = None
 
@@ -45,7 +45,7 @@ class Direct(Client):
 
 
 class Apart:
-    """A `Direct` in a process of its own: some backends' libraries cannot share one."""
+    """A `Direct` in its own process, since some backends' libraries cannot share a process."""
 
     def __init__(self, nodes, prefix=(), **settings):
         ours, theirs = socket.socketpair()

@@ -1,4 +1,4 @@
-"""Helpers for tests of the disk tier's store. A value follows from its key and size."""
+"""Helpers for tests of the disk tier's store. Each value is derived from its key and size."""
 
 import os
 import time
@@ -23,7 +23,7 @@ def put(disk, keys, size_bytes=64 * KiB + 64):
 
 
 def get(disk, keys, size_bytes=64 * KiB + 64):
-    """Fails the test if a hit has the wrong bytes."""
+    """Read the keys and return the results. Fail the test if a hit has the wrong bytes."""
     ranges = {key: np.zeros(size_bytes, np.uint8) for key in keys}
     results = disk.get_into([Item(key, ranges[key].ctypes.data, size_bytes) for key in keys])
     for key, result in zip(keys, results, strict=True):

@@ -1,4 +1,4 @@
-"""Keeps what tests and benchmarks make the product write out of the real home folder."""
+"""Keeps the files that the product writes in tests and benchmarks out of the real home folder."""
 
 import atexit
 import os

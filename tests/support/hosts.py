@@ -1,4 +1,4 @@
-"""Hosts as network namespaces, on a bridge in the caller's, which must be a private one."""
+"""Simulates hosts as network namespaces on a bridge. The caller's own namespace must be private."""
 
 import socket
 import subprocess
@@ -39,7 +39,7 @@ class Host(NamedTuple):
 
     @contextmanager
     def cut_off(self):
-        """Its packets vanish, with no error to either side."""
+        """Drop all of this host's packets during the `with` block, with no error to either side."""
         run(f"ip link set port{self.number} nomaster")
         try:
             yield

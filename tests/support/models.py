@@ -138,7 +138,7 @@ def save(folder, name, seed=0, **changes):
 
 
 def save_llava(folder):
-    """The Llama behind a small vision tower. An image takes 16 tokens."""
+    """Save the tiny Llama with a small vision tower. An image takes 16 tokens."""
     torch.manual_seed(0)
     vision = {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
     vision |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}

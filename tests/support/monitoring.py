@@ -18,7 +18,7 @@ def series(name, labels):
 
 
 def promtool_test(folder, tests, rules=""):
-    """Each test is a group of `promtool test rules`, with a sample a minute."""
+    """Run `promtool test rules` on these test groups, with one sample a minute."""
     (folder / "rules.yaml").write_text(rules)
     tests = [{"interval": "1m", **test} for test in tests]
     (folder / "tests.yaml").write_text(json.dumps({"rule_files": ["rules.yaml"], "tests": tests}))

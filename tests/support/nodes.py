@@ -17,7 +17,7 @@ COMMAND = [sys.executable, "-m", "ascend_store.cli"]
 
 
 def eventually(check, timeout_s=20):
-    """Poll until `check` gives something true, and give that."""
+    """Poll until `check` returns a true value, and return that value."""
     deadline = time.monotonic() + timeout_s
     while True:
         with suppress(node_control.NoNodeError):
@@ -28,7 +28,7 @@ def eventually(check, timeout_s=20):
 
 
 class Nodes:
-    """One folder, and the nodes that run in it one after another."""
+    """A socket folder, and the nodes that run in it one after another."""
 
     def __init__(self, directory, prefix=()):
         self.dir, self.prefix, self.env = directory, prefix, {}
@@ -38,7 +38,7 @@ class Nodes:
         return load_settings({"dir": self.dir, **given})
 
     def serve(self, memory="64MiB", env=None, **settings):
-        """The settings stay for later nodes."""
+        """Start a served node, and wait until it replies. The settings apply to later nodes too."""
         self.env |= env or {}
         self.env |= {f"ASCEND_STORE_{name.upper()}": str(v) for name, v in settings.items()}
         command = [*self.prefix, *COMMAND, "serve", "--dir", self.dir, "--memory", memory]
@@ -46,7 +46,7 @@ class Nodes:
         eventually(lambda: self.status()["pid"] == self.process.pid, timeout_s=120)
 
     def settled(self):
-        """Wait until the tiers below the memory are up, and have all that is owed to them."""
+        """Wait until the lower tiers are up, no lease is left and every write-back has ended."""
 
         def is_settled():
             status = self.status()

@@ -18,7 +18,7 @@ MEMORY, DISK, BACKEND = pb.TIER_MEMORY, pb.TIER_DISK, pb.TIER_BACKEND
 
 
 def ask(nodes, engine, tokens, **options):
-    """Gives the hit, once the node has what the engine has saved."""
+    """Run a prompt, wait until its saves have ended, and return the length of its hit."""
     hit = engine.ask(tokens, **options)
     assert engine.save_failure is None
     eventually(lambda: not nodes.status()["leased_bytes"])

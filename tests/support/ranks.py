@@ -1,6 +1,6 @@
 """An engine of any TP and PP size, with the real scheduler and workers and no model.
 
-Every number in its cache tells the layer, the head and the token, so any misplaced byte shows.
+Every number in its cache encodes the layer, the head and the token, so any misplaced byte shows.
 """
 
 import itertools
@@ -37,21 +37,24 @@ _engines = itertools.count(1)
 
 
 def prompt(num_tokens, text=1):
-    """Token ids. Those of one `text` are each other's prefixes."""
+    """Return token ids. Prompts with the same `text` are prefixes of each other."""
     return [text * 100_000 + i for i in range(num_tokens)]
 
 
 class ModelLayer(NamedTuple):
     kind: Kind = Kind.FULL
     heads: tuple = (8,)
-    """What lies end to end along the divided dimension. Several make a convolution's state."""
+    """The heads of each segment of the sharded dimension. A convolution state has several."""
     head_major: bool = True
     is_told: bool = True
-    """Whether the engine says where the heads lie."""
+    """Whether the engine declares which axis has the heads."""
 
 
 def content(number, heads, block_size, text):
-    """[blocks, heads, tokens, 2]. `heads` has each one's segment and its number in that."""
+    """Return a layer's expected cache, with the shape [blocks, heads, tokens, 2].
+
+    `heads` has each head's segment and its index in that segment.
+    """
     tokens = np.arange(NUM_BLOCKS * block_size).reshape(NUM_BLOCKS, 1, block_size, 1)
     heads = np.array([64 * segment + head for segment, head in heads]).reshape(1, -1, 1, 1)
     return torch.from_numpy(
@@ -95,7 +98,7 @@ class Rank:
 
 
 class Engine:
-    """Block i of each group holds the i-th run of tokens. The ranks are spread over `hosts`."""
+    """An engine whose ranks are spread over `hosts`. In each group, block i is always id i."""
 
     def __init__(
         self,
@@ -113,7 +116,7 @@ class Engine:
         settings=None,
         runtime=SYSTEM_RUNTIME,
     ):
-        """`name` is the served model's and the cache prefix. `fields` go into the namespace."""
+        """`name` is the model's served name and the cache prefix. `fields` join the namespace."""
         self.runtime = runtime
         self.model, self.block_size = model, block_size
         kinds = [[i for i, each in enumerate(model) if each.kind is kind] for kind in Kind]
@@ -160,11 +163,12 @@ class Engine:
         return block_hashes(STORE, self.store.spec, tokens)
 
     def ask(self, tokens, text=1, saves=True, request_id=None, hint=None, output=(), num_local=0):
-        """Load, check, compute the rest and save. Gives the hit, or the reason why it failed.
+        """Load and check the hit, compute the rest and save it. Return the hit or a load's error.
 
-        `tokens` are ids, or how many of `prompt(..., text)`. Prompts that share a start need the
-        same `text`, which is in their KV. The request's id is left in `last_request`. It
-        generates the token ids in `output`. `num_local` is its own hit, which the pool's follows.
+        `tokens` is a list of ids, or a length for `prompt(..., text)`. Prompts with a common prefix
+        need the same `text`, since it is encoded in their KV cache. The request generates the token
+        ids in `output`, and has a hit of `num_local` tokens in the engine's own cache. Its id is
+        left in `last_request`.
         """
         tokens = prompt(tokens, text) if isinstance(tokens, int) else tokens
         num_tokens = len(tokens)

@@ -12,7 +12,7 @@ from tests.support.nodes import eventually
 
 
 def spare_port():
-    """Below those that the kernel hands out, since an engine takes many seconds to bind it."""
+    """Return a free port below the ephemeral range, since an engine takes seconds to bind it."""
     while True:
         port = random.SystemRandom().randrange(21_000, 32_000)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):

@@ -1,4 +1,4 @@
-"""Acting as other users of this host, which takes root."""
+"""Helpers that act as other users of this host. They need root."""
 
 import os
 import tempfile
@@ -30,7 +30,7 @@ def acting_as(uid, gid=None, groups=()):
 
 @contextmanager
 def visible_folder():
-    """A folder of root's that every user can enter, which pytest's own are not."""
+    """Yield a folder that root owns and every user can enter, unlike pytest's own folders."""
     with tempfile.TemporaryDirectory(prefix="ascend-store-test-") as name:
         Path(name).chmod(0o755)
         yield Path(name)

@@ -1,9 +1,11 @@
+"""Writes small weight files without torch."""
+
 import json
 import random
 
 
 def write_safetensors(path, tensors):
-    """`tensors` has bytes by name."""
+    """Write a safetensors file. `tensors` maps each name to its bytes."""
     header, end = {"__metadata__": {"written": path.name}}, 0
     for name, data in tensors.items():
         header[name] = {

@@ -1,0 +1,1 @@
+"""Real backend servers for tests, and fake or misbehaving backends."""

@@ -28,7 +28,7 @@ class Cluster(NamedTuple):
 
 
 def _servers(name, hosts, folder, memory_bytes):
-    """And each host's URL."""
+    """Return the backend's servers, and the URL by which each host reaches them."""
     if name != "yuanrong":
         servers = find_driver(name).servers(folder, SWITCH, memory_bytes)
         return servers, [servers.url] * len(hosts)

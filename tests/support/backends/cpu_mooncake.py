@@ -1,4 +1,4 @@
-"""vLLM's own MooncakeConnector. It asks for its accelerator's number, and the CPU has none."""
+"""vLLM's own MooncakeConnector, adapted to the CPU, which has no device index to give it."""
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector import (

@@ -1,7 +1,7 @@
-"""Stands in for `memcache_hybrid`, whose data path needs an Ascend driver.
+"""A stand-in for `memcache_hybrid`, whose data path needs an Ascend driver.
 
-test_memcache.py holds its names, signatures and constants to the real library's, and its answers
-too, as far as a client that moves no data can show them.
+test_memcache.py checks its names, signatures and constants against the real library. It checks its
+results too, as far as a client that moves no data can.
 """
 
 import ctypes

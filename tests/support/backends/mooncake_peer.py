@@ -31,7 +31,7 @@ def reachable_ranges(pids):
 
 
 def _shared_mappings(pid):
-    """The pool's memory, a rank's staging and the scratch for records are all shared mappings."""
+    """Yield the name and address of each shared mapping: pool memory, staging or scratch."""
     for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
         span, permissions, *_, name = line.removesuffix(" (deleted)").split()
         if permissions == "rw-s":
@@ -50,7 +50,7 @@ def _reachable(engine, buffer, pid):
 
 
 def _handshake_port(pid):
-    """The library opens this port first, so it has the lower descriptor."""
+    """Return Mooncake's handshake port, which is opened first and has the lowest descriptor."""
     lines = subprocess.run(["ss", "-Hlntp"], capture_output=True, text=True, check=True).stdout
     descriptors = {
         port: int(re.search(rf":{port}\s.*pid={pid},fd=(\d+)", lines)[1])

@@ -36,7 +36,7 @@ def start(folder):
 
 
 def compute(engine, prompt, num_hit):
-    """Gives the answer from the engine's own cache, which a hit from the pool must equal."""
+    """Return the answer after a hit in the engine's own cache, which a pool hit must equal."""
     assert engine.ask(prompt).cached == 0
     own_hit = engine.ask(prompt)
     assert own_hit.cached == num_hit

@@ -16,7 +16,7 @@ ENTRY_POINT = (
 
 
 def install(folder):
-    """Gives the environment in which another process finds it."""
+    """Install this backend's entry point, and return the environment that a process needs for it."""
     (package := folder / "unruly-1.dist-info").mkdir()
     (package / "METADATA").write_text("Name: unruly\nVersion: 1\n")
     (package / "entry_points.txt").write_text(ENTRY_POINT)
@@ -25,7 +25,7 @@ def install(folder):
 
 class Unruly(Backend):
     is_over = threading.Event()
-    """Ends what hangs and scribbles in this process."""
+    """Setting this ends the hung calls and the late writes in this process."""
 
     def __init__(self, folder):
         self._folder, self._is_over = folder, self.is_over

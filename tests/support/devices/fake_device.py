@@ -51,7 +51,7 @@ class Bus(TorchDispatchMode):
 
 class Event(torch.Event):
     def synchronize(self) -> None:
-        """All that torch's Python backend lacks. Its work is done at once."""
+        """Do nothing, since work ends at once. torch's Python backend lacks only this method."""
 
 
 if __name__ == "__main__":

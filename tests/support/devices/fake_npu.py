@@ -20,13 +20,13 @@ NOT_SUPPORTED, INVALID = 207000, 107000
 
 class FakeNpu(LateRuntime):
     def __init__(self, *memory, lacks=(), seed=0, linux="5.15.0-91-generic"):
-        """`memory` has the tensors that count as the device's."""
+        """Create a fake NPU. The tensors in `memory` count as device memory."""
         super().__init__(seed)
         self.memory, self.errors, self.refuses = list(memory), [], set()
         self.transfers, self.launches = [], []
         """The size of each copy over the bus, and the number of rows of each kernel."""
         self.buffers = []
-        """What `aclrtMallocHost` has given out."""
+        """The buffers that `aclrtMallocHost` has allocated."""
         self.interprets = False
         """Whether the real kernel runs, in Triton's interpreter, at milliseconds for each row.
         Otherwise a loop over its tables stands in for it.

@@ -37,7 +37,7 @@ class Copies:
 
     @pytest.fixture
     def host(self, gpu):
-        """4,096 bytes, of which the first 700 are in one pinned piece and the rest in the next."""
+        """Yield 4,096 bytes that span two registered ranges, with 700 bytes in the first."""
         memory = np.zeros(REGISTER_BYTES + 8192, np.uint8)
         edge = -(memory.ctypes.data + 4096) % REGISTER_BYTES + 4096
         pieces = [memory.ctypes.data + edge - 4096, memory.ctypes.data + edge]

@@ -1,4 +1,4 @@
-"""What the GPU's tests and benchmark share."""
+"""A real GPU and a model's cache on it, for the GPU's tests and its benchmark."""
 
 import os
 
@@ -27,7 +27,7 @@ class Gpu:
         torch.cuda.set_device(self.torch_device)
 
     def compute(self, work):
-        """The engine's work, which takes effect about a second from now."""
+        """Queue `work` on the engine's stream, behind a delay of about a second."""
         torch.cuda._sleep(2_000_000_000)
         work()
 
@@ -66,16 +66,16 @@ class Model:
         self.workers = [Worker(pool, rank) for rank in range(tp)]
 
     def blocks(self, block_ids):
-        """With all heads."""
+        """Return these blocks on the CPU, with the heads of all ranks."""
         return torch.cat(self.tensors, self.head_dim)[:, list(block_ids)].cpu()
 
     def save_job(self, block_ids):
-        """Of new pages."""
+        """Return a job that saves these blocks as new pages."""
         self.keys = os.urandom(len(block_ids) // BLOCKS_PER_PAGE * KEY_BYTES)
         return self._job(block_ids, self.keys, None)
 
     def load_job(self, block_ids, writer=None):
-        """Of the pages that the writer saved last."""
+        """Return a job that loads the pages that `writer` saved last into these blocks."""
         return self._job(
             block_ids, (writer or self).keys, (writer or self).shards.layout_entry.layout
         )

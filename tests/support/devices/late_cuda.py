@@ -17,14 +17,14 @@ INTERPRETED = InterpretedFunction(cuda_kernel.move_rows.fn)
 
 
 class LateCuda(LateRuntime):
-    """It has what `tests.support.devices.gpu_rig.Gpu` has, so it runs the same tests."""
+    """A fake GPU with the interface of `gpu_rig.Gpu`, so that both run the same tests."""
 
     torch_device = torch.device("cpu")
 
     def __init__(self, seed=0):
         super().__init__(seed)
         self.transfers = []
-        """The size of each."""
+        """The size in bytes of each transfer so far."""
         self.num_transfers_left = float("inf")
         # Through C, so that the driver's argument types are at work too.
         functions = {

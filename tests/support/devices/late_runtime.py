@@ -54,7 +54,7 @@ class LateRuntime:
         self.engine_stream = LateStream(self)
         self.side_streams = []
         self.pinned = {}
-        """Sizes by address."""
+        """The size of each registered host range, by its address."""
         self.pin_limit_bytes = float("inf")
         self._random, self._thread = random.Random(seed), threading.local()
 
@@ -84,14 +84,14 @@ class LateRuntime:
     # For the fakes of a driver's calls, and for tests.
 
     def queue(self, work, stream=None):
-        """One of the pool's copies or kernels."""
+        """Queue one of the pool's copies or kernels, which must not use the engine's stream."""
         self.check_device()
         stream = stream or self.current_stream()
         assert stream is not self.engine_stream, "a copy on the engine's stream"
         stream.queue(work)
 
     def compute(self, work):
-        """The engine's own work, such as a forward pass."""
+        """Queue work of the engine's own, such as a forward pass."""
         self.engine_stream.queue(work)
 
     def finish(self):
@@ -103,7 +103,7 @@ class LateRuntime:
         return all(stream.num_done == stream.num_queued for stream in self.side_streams)
 
     def register_host(self, address, size_bytes):
-        """False if refused."""
+        """Register a host range, or return False if that would exceed the limit."""
         self.check_device()
         with self.lock:
             assert not self._pins_under(address, size_bytes), "pinned twice"
@@ -118,7 +118,7 @@ class LateRuntime:
             del self.pinned[address]
 
     def check_transfer(self, host_address, size_bytes):
-        """Pieces may be pinned at any moment, so a transfer must fit one that is not there yet."""
+        """Check that a transfer lies within one range, since each may be registered at any time."""
         assert host_address % REGISTER_BYTES + size_bytes <= REGISTER_BYTES, (
             "it may lie in two pinned pieces"
         )

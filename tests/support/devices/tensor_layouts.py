@@ -13,7 +13,7 @@ BLOCKS = 6
 
 
 def vllm_layout(order, dtype=torch.bfloat16):
-    """[layers, blocks, heads, tokens, content] in one allocation, in any order in memory."""
+    """Return a layout of [layers, blocks, heads, tokens, content], stored in the given `order`."""
 
     def views(raw):
         shape = (2, BLOCKS, 3, 4, 8)

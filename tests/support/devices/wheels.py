@@ -41,7 +41,7 @@ class Wheel:
         return self.text(f"{path}/__init__.py" if is_package else f"{path}.py")
 
     def find(self, module, *names):
-        """A function or a class, and then one within that."""
+        """Return the syntax tree of a definition. Each name is looked up inside the one before."""
         node = self.tree(module)
         for name in names:
             (node,) = (each for each in node.body if getattr(each, "name", None) == name)
@@ -49,9 +49,9 @@ class Wheel:
 
 
 class Lifted:
-    """vllm-ascend's own code, in which a module's statement runs only once its name is used.
+    """vllm-ascend's own code, in which a top-level statement runs only once its name is used.
 
-    So what needs an NPU never runs. `given` stands in for some names, in every module.
+    So the code that needs an NPU never runs. `given` replaces some names in every module.
     """
 
     def __init__(self, name, **given):
@@ -62,7 +62,7 @@ class Lifted:
         return getattr(self.module(f"vllm_ascend.{module}"), name)
 
     def method(self, module, owner, name):
-        """As a plain function, for a class that cannot be made."""
+        """Return a method as a plain function, for a class that cannot be instantiated."""
         module = self.module(f"vllm_ascend.{module}")
         node = self.wheel.find(module._name, owner, name)
         module._run(ast.FunctionDef(**vars(node) | {"decorator_list": []}))

@@ -1,4 +1,4 @@
-"""A node's tiers with their real links, over children and a clock that are in the test's hands."""
+"""A real `Node` with real tier clients, over fake child processes and a fake clock."""
 
 import itertools
 
@@ -40,7 +40,7 @@ class FakeChild:
 
 
 class FakeStore:
-    """It holds (key, shard) pairs. `faults` has the result that a get of a key is to have."""
+    """A fake lower tier of (key, shard) pairs. `faults` forces the result of a key's get."""
 
     def __init__(self):
         self.shards, self.faults, self.children, self.log = set(), {}, [], []
@@ -60,7 +60,7 @@ class FakeStore:
         return self.children[-1]
 
     def work(self):
-        """True if there was any."""
+        """Let the children start, exit and answer calls. Return whether any of them did."""
         worked = False
         for child in self.children:
             if child.is_killed:
@@ -158,7 +158,7 @@ class Node:
             self.tiers.advance()
 
     def ask(self, request, tenure=None):
-        """Gives the list into which the answer will come."""
+        """Send a request to the node, and return the list to which its reply will be appended."""
         answers = []
 
         def send(reply):
@@ -204,7 +204,7 @@ class Node:
         return None
 
     def load(self, pages):
-        """As a worker does. Gives the reason for which it failed, if it did."""
+        """Load pages as a worker does. Return the reason for a failure, or None."""
         return self._in_turns(pages, lambda rest: wire.ReadLeaseRequest(runs=[rest], wait_s=3.0))
 
     def save(self, keys, parent=b"", shard=0, shape=None):

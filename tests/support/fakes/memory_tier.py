@@ -1,4 +1,4 @@
-"""Short ways to say things to a memory tier."""
+"""Helpers that build requests and run them on a memory tier."""
 
 import hashlib
 import itertools
@@ -57,7 +57,7 @@ def read(tier, tenure, keys, lease_id=0):
 
 
 def store(tier, keys, parent=b"", **options):
-    """Write as a worker does, until the tier refuses. Gives how many pages it took or had."""
+    """Save pages as a worker does, until the tier refuses. Return how many it stored or had."""
     tenure, done = ClientLeases(), 0
     while done < len(keys):
         request = write(keys[done : done + 256], keys[done - 1] if done else parent, **options)
@@ -70,6 +70,6 @@ def store(tier, keys, parent=b"", **options):
 
 
 def present(tier, keys):
-    """As a string of 0 and 1. Unlike a lookup, it marks nothing as used."""
+    """Return a 1 or a 0 for each key. Unlike a lookup, this marks no page as used."""
     rows = [tier._index.get(*memoryview(key).cast("Q")) for key in keys]
     return "".join(str(int(tier._index.whole[row])) for row in rows)

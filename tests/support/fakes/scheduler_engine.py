@@ -133,7 +133,7 @@ class Engine:
         return match.num_tokens
 
     def work(self, jobs=None, failure=None):
-        """Be both ranks."""
+        """Run the jobs as both ranks would, and report their outcomes to the scheduler."""
         jobs = self.store.take_jobs() if jobs is None else jobs
         for job in jobs:
             for run in () if job.is_load or failure else job.runs:

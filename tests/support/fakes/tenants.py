@@ -12,7 +12,7 @@ A, B = PageOwner("a", "a"), PageOwner("b", "b")
 
 
 class Memory(ObservedMemory):
-    """With a clock in the test's hands."""
+    """A memory tier whose clock only `settle` advances."""
 
     def __init__(self, num_pages, eviction=EVICTIONS["lru"]):
         self.now = 1000.0

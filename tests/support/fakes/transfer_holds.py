@@ -8,7 +8,7 @@ TRANSIT = PageOwner(IN_TRANSIT)
 
 
 def promise(node, pages, name="a", to_backend=False, owner=None):
-    """Gives the list into which the node's notices will come."""
+    """Create a hold, and return the list to which its delivery's error or None is appended."""
     told, request = [], wire.CreateHold(name=name, runs=[pages], ttl_s=10, to_backend=to_backend)
     node.holds.create(owner or node.tenure, request, lambda word: told.append(word.error))
     return told

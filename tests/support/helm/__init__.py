@@ -1,0 +1,1 @@
+"""A real Kubernetes control plane and a stand-in kubelet, on which the Helm chart runs."""

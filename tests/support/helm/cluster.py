@@ -22,12 +22,12 @@ _HOST_LABELS = {"nvidia.com/gpu.present": "true", "accelerator": "huawei-Ascend9
 
 
 def wait(check):
-    """Less eager than `eventually`, since most checks are calls to a server."""
+    """Poll more slowly than `eventually` does, since most checks are calls to a server."""
     return eventually(lambda: check() or time.sleep(0.1), timeout_s=300)
 
 
 def make_certificate(folder, *names):
-    """Gives the paths of a self-signed certificate and its key."""
+    """Create a self-signed certificate, and return its path and its key's."""
     cert, key = folder / "tls.crt", folder / "tls.key"
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
     command += ["-addext", f"subjectAltName={','.join(names)}", "-out", cert, "-keyout", key]
@@ -36,7 +36,7 @@ def make_certificate(folder, *names):
 
 
 def host_of(pod):
-    """That which a DaemonSet has chosen. Nothing schedules the other Pods."""
+    """Return the host that a DaemonSet chose for a Pod. Other Pods go on the first host."""
     with suppress(KeyError):
         terms = pod["spec"]["affinity"]["nodeAffinity"]
         (term,) = terms["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
@@ -108,7 +108,7 @@ class Cluster:
         return done
 
     def helm(self, verb, namespace, release, *arguments, values=None, check=True):
-        """Of `install`, `upgrade` or `template`."""
+        """Run `helm install`, `helm upgrade` or `helm template` on the chart."""
         given = json.dumps({"image": IMAGE} | (values or {}))
         command = ["helm", verb, "-n", namespace, release, CHART, *arguments, "-f", "-"]
         return self.run(*command, input=given, check=check)
@@ -137,7 +137,7 @@ class Cluster:
         return {key: base64.b64decode(value) for key, value in data.items()}
 
     def pods(self, namespace, role=None, count=None, **labels):
-        """Waits for that many, if a count is given."""
+        """Return the Pods with these labels. If `count` is given, wait until there are that many."""
         labels = {f"ascend-store/{k}": v for k, v in ({"role": role} | labels).items() if v}
 
         def found():
@@ -158,7 +158,7 @@ class Cluster:
             return self.api(path)
 
     def _add_kind(self, group, kind):
-        """Stands in for an operator's own definition, and takes any fields."""
+        """Define a custom resource that accepts any fields, in place of an operator's own."""
         plural, anything = f"{kind.lower()}s", {"x-kubernetes-preserve-unknown-fields": True}
         version = {"name": "v1", "served": True, "storage": True}
         version["schema"] = {"openAPIV3Schema": {"type": "object", **anything}}

@@ -1,4 +1,4 @@
-"""A bare engine for a Pod: `save SEED` or `load SEED`, where its variables say that the node is."""
+"""A minimal engine for a Pod. `save SEED` and `load SEED` use the node of its environment."""
 
 import hashlib
 import sys

@@ -32,7 +32,7 @@ def ip(*lines, prefix=()):
 
 
 def add_bridge():
-    """With an Ethernet address of its own, or it would change as Pods come and go."""
+    """Create the Pods' bridge, with a fixed Ethernet address that new Pods do not change."""
     bridge = "link add pods address 02:00:00:00:00:01 type bridge"
     ip(bridge, f"address add {GATEWAY}/16 dev pods", "link set pods up")
 
@@ -57,7 +57,7 @@ class InitError(Exception):
 
 
 class Kubelet:
-    """Of all hosts, each of which is a folder with a /var/tmp."""
+    """The kubelet of all hosts. Each host is a folder with its own /var/tmp."""
 
     def __init__(self, cluster, folder):
         self.cluster, self.folder, self.pods = cluster, folder, []
@@ -123,7 +123,7 @@ class Pod:
         return self
 
     def terminate(self):
-        """Gives the exit status. As process 1, a program with no handler ignores SIGTERM."""
+        """Stop the Pod, and return its exit status. Process 1 ignores SIGTERM without a handler."""
         if hook := self.main.spec.get("lifecycle"):
             done = self.main.exec(*hook["preStop"]["exec"]["command"])
             assert done.returncode == 0, done.stderr
@@ -140,7 +140,7 @@ class Pod:
             self._sandbox.communicate()
 
     def _connect(self):
-        """The first Pod that a Service selects has its address."""
+        """Connect the Pod to the bridge. The first Pod that a Service selects gets its address."""
         ours = Path("/proc/thread-self/ns/net").readlink()
         wait(lambda: Path(f"/proc/{self._sandbox.pid}/ns/net").readlink() != ours)
         link = f"pod{self._number}"
@@ -206,7 +206,7 @@ class Container:
 
     @property
     def pid(self):
-        """Of its first process, once that has left root behind."""
+        """Return the id of the container's first process, once that has dropped root."""
 
         def find():
             assert self.process.poll() is None, self.log()
@@ -239,7 +239,7 @@ class Container:
             return reply.read().decode()
 
     def is_ready(self):
-        """Whether all its probes pass."""
+        """Return whether all of the container's probes pass."""
         assert self.process.poll() is None, self.log()
         with suppress(OSError):
             for probe in (value for name, value in self.spec.items() if name.endswith("Probe")):

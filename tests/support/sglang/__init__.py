@@ -1,0 +1,1 @@
+"""Real SGLang servers and host pools on the CPU."""

@@ -51,14 +51,14 @@ def mha(layout="page_first", num_pages=32, page_size=PAGE, **changes):
 
 
 def config(extra, tp=(0, 1), pp=(0, 1), cp=(0, 1), is_mla=False, **more):
-    """Each pair is a rank and a size."""
+    """Return a storage config. Each of `tp`, `pp` and `cp` is a rank and a size."""
     return HiCacheStorageConfig(
         *tp, *pp, *cp, is_mla, True, False, "tiny", extra_config=extra, **more
     )
 
 
 def attach(backend, config, kv, **extra_pools):
-    """As SGLang's cache controller does."""
+    """Create a storage backend and register the host pools, as SGLang's cache controller does."""
     storage = StorageBackendFactory.create_backend(backend, config, kv)
     storage.register_mem_pool_host(kv)
     for name, pool in {"kv": kv, **extra_pools}.items():

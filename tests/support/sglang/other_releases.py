@@ -1,4 +1,4 @@
-"""Changes that make SGLang look like a later release, or its disk slow. A server runs one first."""
+"""Functions for a server's `prepare`, which mimic a later SGLang release or a slow disk."""
 
 import os
 import time
@@ -21,7 +21,7 @@ def without_a_required_method():
 
 
 def without_any_optional_ability():
-    """A server still runs with these changes, as long as its weights are not updated."""
+    """Remove every optional hook. A server still runs, as long as its weights are not updated."""
     sglang.__version__ = "9.0.0"
     run_batch = Scheduler.run_batch
     Scheduler.run_batch = lambda self, renamed: run_batch(self, renamed)
@@ -41,7 +41,7 @@ def with_new_features():
 
 
 def _add_a_request_that_edits_a_weight():
-    """`POST /dumper/negate` negates one element on the last rank, and any other method nothing."""
+    """Make `POST /dumper/negate` negate one weight on the last rank. Other methods do nothing."""
     from sglang.srt.entrypoints import http_server
     from sglang.srt.managers.io_struct import DumperControlReqInput
     from sglang.srt.runtime_context import get_parallel
@@ -62,7 +62,7 @@ def _add_a_request_that_edits_a_weight():
 
 
 def with_a_slow_disk():
-    """Reading the checkpoint ends only once the file `$DISK_READY` exists."""
+    """Block the hashing of the weight files until the file `$DISK_READY` exists."""
     sources_digest = model_files.sources_digest
 
     def read(*args):

@@ -1,4 +1,4 @@
-"""A prefill server and a decode server, and the little that a router does for them."""
+"""A prefill server and a decode server, with the minimum of a router in front of them."""
 
 import json
 import secrets
@@ -30,7 +30,7 @@ class Pair(NamedTuple):
     port: int
 
     def ask(self, server, prompt, room, max_tokens=8):
-        """Gives a future of the answer, or of the error's text. The request's id is its room."""
+        """Return a future of the answer, or of the error's text. The room is the request's id."""
 
         def generate():
             meeting = {"bootstrap_host": "127.0.0.1", "bootstrap_port": self.port}

@@ -1,4 +1,4 @@
-"""Run once, in the process from which servers are forked: an import outlasts a tiny server."""
+"""Imports SGLang once in the fork server, since that takes longer than a tiny server's test."""
 
 import gc
 

@@ -51,7 +51,7 @@ _YARN |= {"mscale_all_dim": 1.0, "original_max_position_embeddings": 4096}
 _CONVOLUTIONS = ["conv", "full_attention", "conv", "conv"]
 _LFM2 = {"block_auto_adjust_ff_dim": False, "conv_L_cache": 8}
 STATES = ("--page-size", "1", "--max-mamba-cache-size", "32")
-"""For the model with a Mamba pool."""
+"""The options for the model with a Mamba pool."""
 MODELS = {
     "llama": ("llama", {}),
     "window": (
@@ -74,7 +74,7 @@ def _other_models():
 
 
 def import_on_cpu():
-    """Lets this process, and those that it starts, import SGLang."""
+    """Let this process, and the processes that it starts, import SGLang."""
     if str(ON_CPU) not in sys.path:
         os.environ.update(ENVIRONMENT, SGLANG_DISABLED_MODEL_ARCHS=",".join(_other_models()))
         sys.path.insert(0, str(ON_CPU))
@@ -87,7 +87,7 @@ def save_model(folder, name, seed=0, **changes):
 
 
 def with_letters(model, folder):
-    """A copy of a model, with a tokenizer that takes any text."""
+    """Copy a model, and give the copy a tokenizer that accepts any text."""
     shutil.copytree(model, folder)
     letters = {letter: i for i, letter in enumerate(sorted(string.printable))}
     tokenizer = Tokenizer(BPE(letters | {f"w{i}": i for i in range(len(letters), 512)}, []))
@@ -96,7 +96,7 @@ def with_letters(model, folder):
 
 
 class Server(Http):
-    """It starts in the background. A later option beats an earlier one, and those of `OPTIONS`.
+    """A server that starts in the background. `options` override `OPTIONS`, and the last wins.
 
     `prepare` is a function that runs in the server's first process, before SGLang's launcher.
     """
@@ -143,11 +143,11 @@ class Server(Http):
         return self.post("/generate", body | fields)
 
     def forget(self):
-        """Empty its device's and host's caches, so that a hit can only come from storage."""
+        """Empty the server's device and host caches, so that a hit can only come from storage."""
         self.fetch("/flush_cache?timeout=60", b"")
 
     def signal(self, number):
-        """To all of its processes."""
+        """Send a signal to all of the server's processes."""
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
 
@@ -159,7 +159,7 @@ class Server(Http):
 
 
 def _cores(arguments):
-    """SGLang wants a core named for each rank."""
+    """Return the cores to bind, since SGLang requires one to be named for each rank."""
     size = int(arguments[arguments.index("--tp-size") + 1]) if "--tp-size" in arguments else 1
     cores = sorted(os.sched_getaffinity(0))
     if size == 1:

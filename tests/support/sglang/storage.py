@@ -12,7 +12,7 @@ PATIENCE_S = 120
 
 
 def pooled(nodes, **settings):
-    """A server's options. Unless told otherwise, it outwaits a busy machine."""
+    """Return the options for a server to use the pool. Its default timeouts suit a busy host."""
     extra = {"dir": str(nodes.dir), "autostart": False, "prefetch_threshold": 16}
     extra |= {"lookup_timeout": "60s", "transfer_timeout": "60s"} | settings
     backend = ["--hicache-storage-backend", "dynamic", "--hicache-storage-backend-extra-config"]
@@ -28,7 +28,7 @@ def from_storage(reply):
 
 
 def is_same(reply, other):
-    """A wrong page moves these models' log-probabilities by far more, even if no token changes."""
+    """Return whether two replies agree. A wrong page moves log-probabilities far more than 2e-3."""
     ours, theirs = (
         [p for p, *_ in r["meta_info"]["output_token_logprobs"]] for r in (reply, other)
     )
@@ -36,7 +36,7 @@ def is_same(reply, other):
 
 
 def fill(server, prompt, **fields):
-    """Compute a prompt. SGLang empties its caches only once its saves have ended."""
+    """Compute a prompt, and empty SGLang's own caches, which waits until its saves have ended."""
     reply = server.generate(prompt, **fields)
     assert from_storage(reply) == 0
     server.forget()

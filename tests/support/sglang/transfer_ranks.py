@@ -18,11 +18,11 @@ _rooms = itertools.count(1)
 
 
 def ready():
-    """Nothing is queued on a CPU."""
+    """Return at once, since no work is ever queued on a CPU."""
 
 
 def whole_cache(head_bytes=8):
-    """Two buffers, the second with smaller heads."""
+    """Return two random KV buffers, the second with smaller heads."""
     shapes = [(BLOCKS, TOKENS, HEADS, size) for size in (head_bytes, head_bytes // 2)]
     return [np.random.default_rng(0).integers(1, 256, shape, np.uint8) for shape in shapes]
 

@@ -1,0 +1,1 @@
+"""Generated request traces, and helpers that replay them on a node."""

@@ -1,4 +1,4 @@
-"""Traces, played to a real node by a client that tells of itself and its requests as engines do."""
+"""Replays traces with a client that describes itself and reports its requests as engines do."""
 
 from contextlib import closing
 
@@ -34,7 +34,7 @@ def description(engine=ReplayEngine()):  # noqa: B008, a tuple
 
 
 def renumbered(requests):
-    """As `record` numbers them, so that no key depends on which tests have run before."""
+    """Renumber the blocks as `record` does, so that no key depends on the tests run before."""
     ids = {}
 
     def numbers(blocks):
@@ -46,7 +46,7 @@ def renumbered(requests):
 
 
 def play(node, requests, engine, report):
-    """`node.asking` has what a lookup tells of its request."""
+    """Replay and report the requests. `node.asking` has the current one's id and length."""
     player = Replay(node, engine)
     for number, request in enumerate(requests):
         node.asking = str(number), request.input_length
@@ -87,7 +87,7 @@ class _Simulated(SimulatedNode):
 
 
 def estimate(requests, num_blocks, eviction, engine=ReplayEngine(asks_for_all=True)):  # noqa: B008
-    """With no process. Gives the tally, and the estimates by memory factor."""
+    """Replay in this process. Return the counts, and the estimated hit rates by memory factor."""
     node = _Simulated(num_blocks * GRAIN, eviction, engine)
     tally = play(node, requests, engine, lambda report: node.demand.on_report(node.said, report))
     return tally, rates(node.demand.status())

@@ -1,4 +1,4 @@
-"""Traces, played to a real node."""
+"""Replays traces on a real node."""
 
 from contextlib import closing
 
@@ -8,7 +8,7 @@ from ascend_store.protocol import wire
 
 
 class RealNode:
-    """Leases as an engine does, and copies nothing."""
+    """A client that takes leases as an engine does, and copies nothing."""
 
     def __init__(self, connection):
         self.connection = connection
@@ -30,7 +30,7 @@ class RealNode:
 
 
 def replay_on(nodes, requests):
-    """As fast as the node answers."""
+    """Replay the requests as fast as the node replies, and return the counts."""
     with closing(Connection(nodes.dir, timeout_s=60)) as connection:
         player = Replay(RealNode(connection), ReplayEngine())
         for request in requests:

@@ -1,4 +1,4 @@
-"""Generated traces, of several natures. Each is an endless stream of chains of block ids."""
+"""Generators of several kinds of workload. Each yields prompts as lists of block ids, forever."""
 
 import heapq
 import itertools
@@ -20,7 +20,10 @@ def trace(chains, count, interval_ms=250):
 
 
 def conversations(seed=0, gap=60, length=8, go_on=(0.25, 0.8)):
-    """Most end after one turn, and those that do not are likely to go on. Gaps are in requests."""
+    """Yield conversations. Most end after one turn, and the others are likely to continue.
+
+    `gap`, the time between turns, is counted in requests.
+    """
     chance, system, due = random.Random(seed), fresh(1), []
     for now in itertools.count():
         is_later = bool(due) and due[0][0] <= now
@@ -34,7 +37,7 @@ def conversations(seed=0, gap=60, length=8, go_on=(0.25, 0.8)):
 
 
 def documents(seed=0, count=300, length=8, skew=0.9):
-    """Questions about documents whose popularity follows Zipf's law."""
+    """Yield questions about documents whose popularity follows Zipf's law."""
     chance = random.Random(seed)
     texts = [fresh(chance.randint(1, 2 * length)) for _ in range(count)]
     weights = list(itertools.accumulate((rank + 1) ** -skew for rank in range(count)))
@@ -43,7 +46,7 @@ def documents(seed=0, count=300, length=8, skew=0.9):
 
 
 def loop(count=100, length=8):
-    """An evaluation that runs the same prompts over and over."""
+    """Yield the same prompts over and over, as an evaluation does."""
     yield from itertools.cycle([fresh(length) for _ in range(count)])
 
 
@@ -54,7 +57,7 @@ def flood(seed=0, length=8):
 
 
 def recent(seed=0, depth=30, length=8):
-    """The more recent a prompt, the likelier it is to come again: here LRU is the best policy."""
+    """Yield prompts that are likelier to repeat the more recent they are. LRU is best here."""
     chance, stack = random.Random(seed), []
     while True:
         at = int(chance.expovariate(1 / depth))
@@ -65,7 +68,7 @@ def recent(seed=0, depth=30, length=8):
 
 
 def pairs(seed=0, gap=10, length=8):
-    """Each prompt comes exactly twice, as from a prefill engine and then a decode engine."""
+    """Yield each prompt exactly twice, as a prefill engine and then a decode engine would."""
     chance, waiting = random.Random(seed), []
     while True:
         waiting.append(fresh(chance.randint(1, 2 * length)))
@@ -81,7 +84,7 @@ def mixed(*streams, seed=0):
 
 
 def with_true_hints(requests):
-    """Mark each request that no later one goes on from: none has any of its last quarter."""
+    """Set `is_last` on each request whose last quarter no later request shares."""
     last_use, marked = {}, []
     chains = [list(r.hash_ids[: r.input_length // BLOCK_TOKENS]) for r in requests]
     for i, ids in enumerate(chains):

@@ -1,0 +1,1 @@
+"""Real vLLM engines and servers on the CPU, and vLLM's scheduler over stand-in workers."""

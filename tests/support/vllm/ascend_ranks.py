@@ -53,7 +53,7 @@ def parts(cache):
 
 
 def as_bytes(part, memory):
-    """[blocks, kernel blocks, ...] of one part, in a copy of the memory that it lies in."""
+    """Return a byte view [blocks, kernel blocks, ...] of a tensor, in a copy of its memory."""
     size = part.itemsize
     strides = [stride * size for stride in part.stride()]
     view = memory[part.untyped_storage().data_ptr()].as_strided(
@@ -63,7 +63,10 @@ def as_bytes(part, memory):
 
 
 class Ranks:
-    """`allocate` gives one rank's cache config and caches, and fills in the config's layers."""
+    """The ranks of one engine. `allocate` returns a rank's cache config and its caches.
+
+    `allocate` must also fill in the layers of the vLLM config.
+    """
 
     num_blocks = 1 << 30
 
@@ -145,9 +148,9 @@ class Ranks:
 
 
 def round_trip(writer, reader, segments=None):
-    """The hit. No byte of the reader's memory may differ from what the test itself puts there.
+    """Save on `writer`, load on `reader`, check all of the reader's memory, and return the hit.
 
-    The writer has one rank, or as many as the reader. `segments` are those of a convolution.
+    The writer has one rank, or as many as the reader. `segments` describes a convolution state.
     """
     longest = max(group.block_size for group in writer.spec.groups)
     counts = [2 * longest // group.block_size for group in writer.spec.groups]

@@ -13,7 +13,7 @@ UNPOOLED = {"kv_transfer_params": {"ascend_store": {"store": False}, "do_remote_
 
 
 def prefill(engine, prompt):
-    """Gives what a proxy would add to the decode engine's request, and the tokens that it hit."""
+    """Prefill a prompt. Return what a proxy would add to the decode request, and the hit."""
 
     def generate(llm, prompt, params):
         sampling = vllm.SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
@@ -24,7 +24,10 @@ def prefill(engine, prompt):
 
 
 def own_hit(engine, prompt, num_hit, **options):
-    """The answer from so long a hit in the engine's own cache. It leaves no trace."""
+    """Return the answer after a hit of `num_hit` tokens in the engine's own cache.
+
+    Nothing is left in that cache or in the pool.
+    """
     engine.ask(prompt[: num_hit + 1], max_tokens=1, extra_args=UNPOOLED)
     answer = engine.ask(prompt, extra_args=UNPOOLED, **options)
     assert answer.cached == num_hit
@@ -33,7 +36,7 @@ def own_hit(engine, prompt, num_hit, **options):
 
 
 def hold_saves(worker, num_free, folder):
-    """After so many copies, each marks `held` and waits for `open` to appear."""
+    """Make each save after the first `num_free` create the file `held`, and wait for `open`."""
     device, copies = device_class(), []
 
     def save(self, *args, save=device.save):
@@ -52,7 +55,7 @@ def hold_back(engine, num_free, folder):
 
 
 def add(engine, prompt, params, max_tokens=1, request_id=None):
-    """The request gets the `kv_transfer_params` of its response, as `reply`."""
+    """Add a request. The `kv_transfer_params` of its response will be left in its `reply`."""
     sampling = vllm.SamplingParams(
         max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}
     )

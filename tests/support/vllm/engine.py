@@ -43,8 +43,8 @@ WORKER_IN_CORE = {
     "in_process": False,
     "distributed_executor_backend": "vllm.v1.executor.uniproc_executor.UniProcExecutor",
 }
-"""As a server on one GPU runs. On a CPU, vLLM replaces `uni` with a worker's process, which spins
-for a second after each step.
+"""The options that run the worker in the engine core's process, as on one GPU. On a CPU, vLLM would
+replace `uni` with a worker process, which spins for a second after each step.
 """
 EXECUTORS = {
     "uni": {"in_process": False} if ON_GPU or ON_ASCEND else WORKER_IN_CORE,
@@ -93,8 +93,9 @@ class Engine:
     def __init__(
         self, model, transfer=None, in_process=True, env=None, log=None, network=None, **arguments
     ):
-        """It starts in the background. `transfer` is its `kv_transfer_config`, and `network` the
-        file of a network namespace.
+        """Start an engine in the background.
+
+        `transfer` is its `kv_transfer_config`, and `network` is the file of a network namespace.
         """
         os.environ.update(ENVIRONMENT)
         env = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)), **(env or {})}
@@ -131,12 +132,15 @@ class Engine:
         return self._log.read_text()
 
     def processes(self):
-        """Its own, and then those that vLLM has started."""
+        """Return the engine's own process, and then the processes that vLLM has started."""
         own = psutil.Process(self.process.pid)
         return [own, *own.children(recursive=True)]
 
     def kill(self):
-        """All of its processes at once, so that none sees another go. A call under way fails."""
+        """Kill all the engine's processes at once, so that none sees another exit.
+
+        A call that is in progress fails.
+        """
         with suppress(psutil.NoSuchProcess):
             processes = self.processes()
             for end in (psutil.Process.suspend, psutil.Process.kill):
@@ -163,7 +167,7 @@ def need_gpus(count):
 
 
 def device_class():
-    """In a worker's process: the class of the device that copies its blocks."""
+    """Return the class of the device that copies blocks. Call this in a worker's process."""
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     return type(get_kv_transfer_group()._worker._cache.device)

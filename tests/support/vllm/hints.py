@@ -1,4 +1,4 @@
-"""Hints by both of vLLM's routes, on an engine that another test has started."""
+"""Checks request hints through both of vLLM's routes, on an engine that the caller has started."""
 
 from ascend_store.engines.vllm.versions import release
 from tests.support.models import tokens
@@ -18,7 +18,7 @@ def _with_actions(llm, prompt, actions):
 
 
 def check(engine, node, admin):
-    """The node allows keeps, the tenant is blue, and a block has 128 tokens."""
+    """Check the hints. This needs keeps allowed, the tenant "blue" and blocks of 128 tokens."""
 
     def ask(prompt, hint, **options):
         engine.forget()

@@ -12,7 +12,7 @@ LLAVA |= {"limit_mm_per_prompt": {"image": 2}, "skip_mm_profiling": True}
 
 
 def save_llava_that_reads_text(folder):
-    """vLLM 0.23 turns the tokens of such a model's prompt into text, and back again."""
+    """Save a LLaVA whose tokens survive a round trip through text, which vLLM 0.23 makes."""
     models.save_llava(folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.pre_tokenizer = WhitespaceSplit()
@@ -21,7 +21,7 @@ def save_llava_that_reads_text(folder):
 
 
 def with_images(seed, *items):
-    """Each item is a colour, and a uuid or None. The images start at tokens 140 and 296."""
+    """Return a prompt with images at tokens 140 and 296. Each item is (colour, uuid or None)."""
     text = tokens(140, seed)
     for index in range(len(items)):
         text += [models.IMAGE_TOKEN, *tokens(140, seed + index + 1)]
@@ -40,7 +40,7 @@ def hash_of(llm, prompt):
 
 
 def check_that_a_uuid_names_no_page(engine, node):
-    """The engine's blocks have 128 tokens."""
+    """Check that a client's uuid cannot name a page. The engine needs blocks of 128 tokens."""
 
     def from_the_pool(prompt):
         engine.forget()

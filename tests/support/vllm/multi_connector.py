@@ -16,7 +16,7 @@ class Greeting(base.KVConnectorHandshakeMetadata):
 
 
 class Sibling(base.KVConnectorBase_V1, base.SupportsHMA):
-    """It has a handshake and `kv_transfer_params` of its own, and never a hit."""
+    """A connector with its own handshake and `kv_transfer_params`, which never has a hit."""
 
     supports_divergent_local_hybrid_hits = True
 

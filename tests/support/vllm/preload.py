@@ -1,4 +1,4 @@
-"""Run once, in the process from which engines are forked: an import outlasts a tiny engine."""
+"""Imports vLLM once in the fork server, since that takes longer than a tiny engine's test."""
 
 import gc
 import importlib
@@ -32,7 +32,7 @@ def preload_for_the_cpu():
     update_config = platform.check_and_update_config
 
     def keep_async_scheduling(config):
-        """The CPU platform turns it off, and every other has it on by default."""
+        """Keep async scheduling if a test asks for it. Only the CPU platform turns it off."""
         was_on = config.scheduler_config.async_scheduling
         update_config(config)
         if os.environ.get("TEST_ASYNC_SCHEDULING"):
@@ -42,7 +42,7 @@ def preload_for_the_cpu():
 
 
 def preload_for_ascend():
-    """In an engine's own order: the platform's patches come before the worker's modules."""
+    """Import vllm-ascend in an engine's order: the platform's patches, then the worker."""
     current_platform.pre_register_and_update()
     vllm.plugins.load_general_plugins()
     importlib.import_module("vllm_ascend.worker.worker")

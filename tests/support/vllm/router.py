@@ -6,7 +6,7 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
 
 
 class Router:
-    """It knows tokens and no hashes, so it can place a block only under the right parent."""
+    """A router that knows tokens and no hashes, so it finds a block only under the right parent."""
 
     def __init__(self, endpoint, medium="CPU"):
         self.medium, self.num_batches = medium, 0
@@ -31,7 +31,7 @@ class Router:
         return self
 
     def blocks(self, tokens, group=0):
-        """The numbers of this prompt's blocks that the pool has."""
+        """Return the indices of this prompt's blocks that the pool has."""
         self.listen()
         size, parent, numbers = self.sizes.get(group, 1), None, []
         names = {content: name for (name, n), content in self._content.items() if n == size}

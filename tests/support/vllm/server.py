@@ -17,7 +17,7 @@ OPTIONS = (
 
 
 class Server(Http):
-    """It starts in the background."""
+    """A `vllm serve` process that starts in the background."""
 
     def __init__(self, model, transfer, log, *options, **env):
         super().__init__(spare_port(), log)

@@ -58,7 +58,7 @@ def full(block_size=16, layers=("a", "b")):
 
 
 def compressed(ratio, block_size):
-    """One state for every so many tokens."""
+    """Return a group that keeps one state for every `ratio` tokens."""
     return _group(managers.FullAttentionManager, block_size, ratio=ratio)
 
 
@@ -67,7 +67,7 @@ def window(size, block_size=16):
 
 
 def drafter_window(size, block_size=16):
-    """A DFlash drafter's, which has blocks only for the tokens near the end of a step."""
+    """Return a DFlash drafter's group, which has blocks only for the tokens near a step's end."""
     params = {"sliding_window": size, "num_speculative_tokens": NUM_DRAFTS}
     return _group(managers.DFlashSlidingWindowManager, block_size, **params)
 
@@ -104,7 +104,7 @@ class _Sequence:
     num_known: int
 
     def extend(self, length):
-        """The text goes on in one way only, so drafts and samples are known ahead."""
+        """Extend the text to `length` tokens. It is deterministic, so drafts are known ahead."""
         while len(self.digests) < length:
             before = self.digests[-1] if self.digests else 7
             if len(self.tokens) == len(self.digests):
@@ -378,7 +378,7 @@ class StandIn(EngineCore):
         EngineCore.abort_requests(self, [request.request_id])
 
     def turn(self):
-        """One pass of the engine's loop."""
+        """Run one pass of the engine's loop."""
         requests = dict(self.scheduler.requests)
         outputs, executed = self.step_fn()
         for batch in (outputs or {}).values():
