@@ -1,4 +1,9 @@
-"""Batched copies between host buffers, given by address."""
+"""Copies many pieces between host buffers in one call, given their raw addresses.
+
+`Places` describes one side of a copy, and `copy` performs it. The C extension `_native` uses
+several threads and streaming stores. If the package was installed without a compiler, `IS_NATIVE`
+is False and `copy` calls `memmove` for each piece.
+"""
 
 import ctypes
 from typing import NamedTuple
@@ -17,10 +22,11 @@ Addresses = NDArray[np.int64]
 
 
 class Places(NamedTuple):
-    """Piece j of row i is at `bases[i, columns[j]] + offsets[j]`.
+    """The addresses on one side of a copy, as rows (such as blocks) that have the same pieces.
 
-    Pieces can be as small as one head of one token, and a list of them all would take a quarter as
-    long to make as to copy.
+    Piece j of row i is at `bases[i, columns[j]] + offsets[j]`. This compact form matters because a
+    piece can be as small as one head of one token. Listing every address would then take a quarter
+    as long as the copy itself.
     """
 
     bases: Addresses
@@ -29,24 +35,30 @@ class Places(NamedTuple):
 
     @classmethod
     def at(cls, offsets: Addresses, bases: Addresses | int = 0) -> "Places":
-        """With one base for each row."""
+        """Return places in which all pieces of a row share one base address."""
         return cls(np.reshape(bases, (-1, 1)), np.zeros(len(offsets), np.int64), offsets)
 
     def addresses(self) -> Addresses:
+        """Return the address of every piece, shaped [rows, pieces]."""
         return self.bases.take(self.columns, 1) + self.offsets
 
 
 def copy(targets: Places, sources: Places, sizes: Addresses, max_threads: int = 1) -> None:
-    """Copy pieces that do not overlap, without the GIL. Piece j of each row has `sizes[j]`."""
+    """Copy each piece from `sources` to `targets`, with the GIL released.
+
+    Piece j of every row has `sizes[j]` bytes. The addresses are not checked: the caller must ensure
+    that they are valid, and that no pieces overlap.
+    """
     num_rows, per_row = len(targets.bases), len(sizes)
     for bases, columns, offsets in (targets, sources):
         if (len(bases), len(columns), len(offsets)) != (num_rows, per_row, per_row):
             raise ValueError("the two sides of a copy differ in shape")
     if IS_NATIVE:
         arrays = [np.ascontiguousarray(each, np.int64) for each in (*targets, *sources, sizes)]
-        a, b, c, d, e, f, g = (array.ctypes.data for array in arrays)
-        to, origin = (a, b, c, targets.bases.shape[1]), (d, e, f, sources.bases.shape[1])
-        _native.copy(to, origin, g, num_rows, per_row, max_threads)
+        pointers = [array.ctypes.data for array in arrays]  # `arrays` keeps this memory alive.
+        target_places = (pointers[0], pointers[1], pointers[2], targets.bases.shape[1])
+        source_places = (pointers[3], pointers[4], pointers[5], sources.bases.shape[1])
+        _native.copy(target_places, source_places, pointers[6], num_rows, per_row, max_threads)
     else:
         pieces = np.broadcast_arrays(targets.addresses(), sources.addresses(), sizes)
         for piece in zip(*(each.ravel().tolist() for each in pieces), strict=True):

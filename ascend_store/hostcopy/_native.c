@@ -1,9 +1,9 @@
-/* Many copies between host buffers in one call, without the GIL, on several threads.
+/* Copies many pieces between host buffers in one call, on several threads and without the GIL.
  *
  * glibc bypasses the cache only for one very large memcpy. A KV cache moves in pieces of a few
- * kilobytes, so there each line of the destination would first be read from memory, only to be
- * overwritten. Streaming stores skip that read. Elsewhere than on x86-64 this is plain memcpy:
- * ARM's server cores notice a run of whole-line stores by themselves. */
+ * kilobytes, so memcpy would read each cache line of the destination from memory, only to
+ * overwrite it. Streaming (non-temporal) stores skip that read. They are used only on x86-64:
+ * ARM's server cores detect a run of whole-line stores by themselves, so they use plain memcpy. */
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 #include <pthread.h>
@@ -19,9 +19,9 @@ enum {
   LOOK_AHEAD_STRIDE = 16 << 10,
   MAX_THREADS = 64,
   MIN_STREAMED_PIECE = 256, /* enough for one step of `stream_avx2` */
-  MIN_STREAMED_TOTAL = 1 << 20, /* less than this is worth keeping in the cache */
-  BYTES_PER_CLAIM = 1 << 19,
-  BYTES_PER_THREAD = 4 << 20, /* what it takes to repay starting one */
+  MIN_STREAMED_TOTAL = 1 << 20, /* a smaller copy is better left in the CPU's cache */
+  BYTES_PER_CLAIM = 1 << 19, /* the work that a thread takes from the batch at a time */
+  BYTES_PER_THREAD = 4 << 20, /* the least work that repays starting a thread */
 };
 
 #if defined(__x86_64__) && !defined(ASCEND_STORE_PORTABLE)
@@ -33,6 +33,7 @@ typedef struct {
 
 #define AVX2 __attribute__((target("avx2"))) static inline
 
+/* Load two cache lines from `from`, and prefetch two at `soon`. */
 AVX2 Lines load(const char *from, const char *soon) {
   const __m256i *at = (const __m256i *)from;
   _mm_prefetch(soon, _MM_HINT_T0); /* never faults, even past the end */
@@ -49,8 +50,9 @@ AVX2 void store(char *to, Lines lines) {
   _mm256_stream_si256(at + 3, lines.d);
 }
 
-/* The loads run a step ahead. A load stalls behind a store to the same offset in another 4 KiB
- * page, and a shard's header puts the destination just one line beyond the source. */
+/* Each load is issued one step before its store, to avoid 4K aliasing: a load stalls behind a
+ * store to the same offset in another 4 KiB page, and a shard's header puts the destination just
+ * one cache line beyond the source. */
 AVX2 void stream_avx2(char *to, const char *from, size_t size, const char *soon) {
   Lines lines = load(from, soon);
   for (size_t i = sizeof lines; i < size; i += sizeof lines) {
@@ -61,6 +63,7 @@ AVX2 void stream_avx2(char *to, const char *from, size_t size, const char *soon)
   store(to + size - sizeof lines, lines);
 }
 
+/* Copy the aligned middle of a piece with streaming stores, and its two ends with memcpy. */
 static void stream(char *to, const char *from, size_t size, const char *soon) {
   if (size < MIN_STREAMED_PIECE || !__builtin_cpu_supports("avx2")) {
     memcpy(to, from, size);
@@ -72,7 +75,7 @@ static void stream(char *to, const char *from, size_t size, const char *soon) {
   memcpy(to + head + body, from + head + body, size - head - body);
 }
 
-/* Streaming stores are weakly ordered: no other core may be told of them before this. */
+/* Streaming stores are weakly ordered: fence them before another core reads the result. */
 static void fence(void) { _mm_sfence(); }
 #else
 static void stream(char *to, const char *from, size_t size, const char *soon) {
@@ -87,6 +90,8 @@ typedef struct {
   Py_ssize_t num_columns;
 } Places;
 
+/* One call's work. It has `count` pieces, numbered row by row, and `next` is the first piece that
+ * no thread has claimed. */
 typedef struct {
   Places to, from;
   const int64_t *sizes;
@@ -100,7 +105,7 @@ static char *address(const Places *places, size_t row, size_t piece) {
                             places->offsets[piece]);
 }
 
-/* Copy piece i, which is that piece of that row, and start on what is to be read soon. */
+/* Copy the batch's piece `i`, which is number `piece` in row `row`, and prefetch a later piece. */
 static void copy_piece(const Batch *batch, size_t i, size_t row, size_t piece) {
   char *to = address(&batch->to, row, piece);
   const char *from = address(&batch->from, row, piece), *soon = from + PREFETCH_BYTES;
@@ -111,13 +116,13 @@ static void copy_piece(const Batch *batch, size_t i, size_t row, size_t piece) {
     for (; next >= batch->per_row; next -= batch->per_row) row++;
     const char *next_from = address(&batch->from, row, next);
     const char *next_to = address(&batch->to, row, next);
-    /* It lies elsewhere, so have its page tables walked meanwhile. */
+    /* The later piece is at unrelated addresses, so start its page-table walks now. */
     for (int64_t at = 0; at < batch->sizes[next] && at < 4 * LOOK_AHEAD_STRIDE;
          at += LOOK_AHEAD_STRIDE) {
       __builtin_prefetch(next_from + at);
       __builtin_prefetch(next_to + at, 0, 1);
     }
-    if (size < SMALL_PIECE) soon = next_from; /* what follows it is other heads' */
+    if (size < SMALL_PIECE) soon = next_from; /* other heads' bytes follow a small piece */
   }
   if (batch->streaming)
     stream(to, from, batch->sizes[piece], soon);
@@ -125,7 +130,7 @@ static void copy_piece(const Batch *batch, size_t i, size_t row, size_t piece) {
     memcpy(to, from, batch->sizes[piece]);
 }
 
-/* Threads claim pieces as they go, so one that gets no core holds nobody up. */
+/* Claim and copy pieces until none is left, so a thread that gets no core delays no other. */
 static void *work(void *argument) {
   Batch *batch = argument;
   size_t i;
@@ -140,8 +145,9 @@ static void *work(void *argument) {
   return NULL;
 }
 
-/* A host that has been idle may start a thread on its parent's core, and move it only once the
- * copy is over. So it is placed on another, and then left free to move. */
+/* Start a helper thread on another core than the caller's, and return whether it started. After
+ * an idle period, Linux may start a thread on its parent's core and migrate it only once the copy
+ * is over. So the thread starts with that core excluded, and then gets the full affinity back. */
 static int start_elsewhere(pthread_t *thread, Batch *batch) {
   pthread_attr_t attributes;
   cpu_set_t cores;
@@ -155,10 +161,11 @@ static int start_elsewhere(pthread_t *thread, Batch *batch) {
   int has_started = pthread_create(thread, &attributes, work, batch) == 0;
   if (has_started && has_choice) pthread_setaffinity_np(*thread, sizeof cores, &cores);
   pthread_attr_destroy(&attributes);
-  /* A sandbox may forbid the choice. */
+  /* A sandbox may forbid setting the affinity, so try again without it. */
   return has_started || pthread_create(thread, NULL, work, batch) == 0;
 }
 
+/* Copy the whole batch on the calling thread, with as many helper threads as its size repays. */
 static void run(Batch *batch, size_t max_threads) {
   size_t total = 0, started = 0;
   for (size_t i = 0; i < batch->per_row; i++) total += batch->sizes[i];

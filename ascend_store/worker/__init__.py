@@ -1,4 +1,4 @@
-"""Copies one rank's KV blocks to and from the pool. It knows nothing of any engine.
+"""Copies one rank's KV blocks to and from the pool. It imports no engine.
 
     Worker          runs each job on a thread               (worker.py)
       PageCopier    takes a lease, copies, and commits      (page_copier.py)

@@ -24,12 +24,12 @@ from ascend_store.worker.tensor_layout import BlockRows, BlockView
 
 
 class CopySource(NamedTuple):
-    """One section of one shard."""
+    """One section of one shard: a range of host memory that holds one group's blocks."""
 
     column: int
-    """The shard's place among those that this rank copies."""
-    before: tuple[tuple[int, int], ...]
-    """The group and the block's bytes of each section before it in the shard."""
+    """The index of the shard among the shards that this rank copies."""
+    preceding_sections: tuple[tuple[int, int], ...]
+    """The group and the bytes per block of each earlier section in the shard."""
     block_bytes: int
 
 
@@ -37,14 +37,18 @@ class CopySource(NamedTuple):
 class CopyPlan:
     """The pieces of one block of a group, each contiguous on the device and on the host.
 
-    Piece j of block b is at `addresses[j] + b * block_strides[j]` on the device, and `offsets[j]`
-    into that block in source `source_ids[j]`. A copy plan lives long, so a device may cache by it.
+    On the device, piece j of block b is at `addresses[j] + b * block_strides[j]`. On the host, it
+    is `offsets[j]` bytes into that block's range in source `source_ids[j]`. A plan is immutable and
+    long-lived, so a device may use it as a cache key.
     """
 
     group: int
     sources: tuple[CopySource, ...]
     starts: Addresses
-    """Ascending, in the bytes of the group's views end to end. A load covers them all."""
+    """Each piece's offset in the block, with the group's views laid end to end. It ascends.
+
+    The pieces of a load cover the whole block.
+    """
     addresses: Addresses
     block_strides: Addresses
     source_ids: Addresses
@@ -52,12 +56,13 @@ class CopyPlan:
     sizes: Addresses
 
     def on_device(self, block_ids: Addresses) -> Places:
+        """Return the device address of every piece of these blocks."""
         strides, columns = self._distinct_strides
         return Places(block_ids[:, None] * strides, columns, self.addresses)
 
-    def on_host(self, stored: Addresses) -> Places:
-        """`stored` has each block's address in each source."""
-        return Places(stored, self.source_ids, self.offsets)
+    def on_host(self, host_addresses: Addresses) -> Places:
+        """Return the host address of every piece, given each block's address in each source."""
+        return Places(host_addresses, self.source_ids, self.offsets)
 
     @cached_property
     def _distinct_strides(self) -> tuple[Addresses, Addresses]:
@@ -67,51 +72,55 @@ class CopyPlan:
 def build_copy_plan(
     group: int,
     layers: Mapping[str, tuple[LayerPart, Sequence[BlockView]]],
-    bands: Sequence[LayerRange],
+    layer_ranges: Sequence[LayerRange],
     shards: Sequence[int],
     is_load: bool,
 ) -> CopyPlan | None:
     """Return the plan for one group's blocks, or None if these shards have none of it."""
-    places, first = {}, 0
-    for band in bands:
-        before: tuple[tuple[int, int], ...] = ()
-        for section in band.sections:
+    # Find each layer in the stored page: the number of shards that divide it, the first of those
+    # shards, its section, and its offset and size within one block of that section.
+    stored_layers, first_shard = {}, 0
+    for layer_range in layer_ranges:
+        preceding: tuple[tuple[int, int], ...] = ()
+        for section in layer_range.sections:
             offset, block_bytes = 0, section.block_bytes
             for name, size in section.layers:
-                places[name] = (
-                    band.num_parts,
-                    first,
-                    CopySource(0, before, block_bytes),
+                stored_layers[name] = (
+                    layer_range.num_parts,
+                    first_shard,
+                    CopySource(0, preceding, block_bytes),
                     offset,
                     size,
                 )
                 offset += size
-            before += ((section.group, block_bytes),)
-        first += band.num_parts
+            preceding += ((section.group, block_bytes),)
+        first_shard += layer_range.num_parts
 
+    # List the pieces that are contiguous on the host, one per row and overlapping shard.
     sources: dict[CopySource, int] = {}
     pieces, start = [], 0
     for label, (layer, views) in layers.items():
-        num_parts, first, source, offset, size = places[layer_id(label)]
+        num_parts, first_shard, source, offset, size = stored_layers[layer_id(label)]
         all_rows = [view.rows for view in views]
         if size != sum(rows.num_rows * rows.row_bytes(num_parts) for rows in all_rows):
             raise ValueError(f"a page's layout does not fit {label}")
         for rows in all_rows:
-            at = np.arange(rows.num_rows)
+            row_index = np.arange(rows.num_rows)
             own_bytes, their_bytes = (rows.row_bytes(n) for n in (layer.num_parts, num_parts))
-            for part, own, theirs, width in _overlaps(rows, layer, num_parts):
-                if is_load or first + part in shards:
-                    source = source._replace(column=shards.index(first + part))
-                    number = sources.setdefault(source, len(sources))
-                    here, there = start + own + at * own_bytes, offset + theirs + at * their_bytes
-                    pieces.append(np.broadcast_arrays(here, there, number, width))
+            for part, own_offset, their_offset, width in _overlaps(rows, layer, num_parts):
+                if is_load or first_shard + part in shards:
+                    source = source._replace(column=shards.index(first_shard + part))
+                    source_id = sources.setdefault(source, len(sources))
+                    block_starts = start + own_offset + row_index * own_bytes
+                    host_offsets = offset + their_offset + row_index * their_bytes
+                    pieces.append(np.broadcast_arrays(block_starts, host_offsets, source_id, width))
             start += rows.num_rows * own_bytes
             offset += rows.num_rows * their_bytes
     if not pieces:
         return None
     table = np.concatenate(pieces, axis=1)
-    views = [view for _, own in layers.values() for view in own]
-    return _joined(group, tuple(sources), views, table[:, table[0].argsort()])
+    views = [view for _, layer_views in layers.values() for view in layer_views]
+    return _intersect_pieces(group, tuple(sources), views, table[:, table[0].argsort()])
 
 
 def _overlaps(
@@ -121,27 +130,27 @@ def _overlaps(
 
     Each is the writer's part, the offset in our row, the offset in the writer's row, and the size.
     """
-    own_at = their_at = 0
+    own_offset = their_offset = 0
     for heads in rows.columns:
         own = heads.of_part(layer.part, layer.num_parts)
-        done = own.start
+        next_head = own.start
         for part in parts_to_read(layer, num_parts):
             theirs = heads.of_part(part, num_parts)
-            if (stop := min(own.stop, theirs.stop)) > done >= theirs.start:
+            if (stop := min(own.stop, theirs.stop)) > next_head >= theirs.start:
                 yield (
                     part,
-                    own_at + (done - own.start) * heads.size_bytes,
-                    their_at + (done - theirs.start) * heads.size_bytes,
-                    (stop - done) * heads.size_bytes,
+                    own_offset + (next_head - own.start) * heads.size_bytes,
+                    their_offset + (next_head - theirs.start) * heads.size_bytes,
+                    (stop - next_head) * heads.size_bytes,
                 )
-                done = stop
-        if done != own.stop:
+                next_head = stop
+        if next_head != own.stop:
             raise ValueError("a page's shards do not have all of this rank's heads")
-        own_at += heads.width_bytes(layer.num_parts)
-        their_at += heads.width_bytes(num_parts)
+        own_offset += heads.width_bytes(layer.num_parts)
+        their_offset += heads.width_bytes(num_parts)
 
 
-def _joined(
+def _intersect_pieces(
     group: int, sources: tuple[CopySource, ...], views: Sequence[BlockView], host: Addresses
 ) -> CopyPlan:
     """Return the plan whose pieces are contiguous on both the host and the device.
@@ -156,19 +165,17 @@ def _joined(
     host_ends = host_starts + host_sizes
     edges = np.unique(np.concatenate([host_starts, host_ends, device_starts]))
     starts, sizes = edges[:-1], np.diff(edges)
-    h = host_starts.searchsorted(starts, "right") - 1
-    wanted = (h >= 0) & (starts < host_ends[h])
-    starts, sizes, h = starts[wanted], sizes[wanted], h[wanted]
-    d = device_starts.searchsorted(starts, "right") - 1
-    addresses, offsets = (
-        addresses[d] + starts - device_starts[d],
-        offsets[h] + starts - host_starts[h],
-    )
-    strides, source_ids = strides[d], source_ids[h]
+    host_piece = host_starts.searchsorted(starts, "right") - 1
+    wanted = (host_piece >= 0) & (starts < host_ends[host_piece])
+    starts, sizes, host_piece = starts[wanted], sizes[wanted], host_piece[wanted]
+    device_piece = device_starts.searchsorted(starts, "right") - 1
+    addresses = addresses[device_piece] + starts - device_starts[device_piece]
+    offsets = offsets[host_piece] + starts - host_starts[host_piece]
+    strides, source_ids = strides[device_piece], source_ids[host_piece]
 
-    follows = (np.diff([starts, addresses, offsets]) == sizes[:-1]).all(0)
-    follows &= (np.diff([strides, source_ids]) == 0).all(0)
-    firsts = np.flatnonzero(np.append(True, ~follows))
+    continues_previous = (np.diff([starts, addresses, offsets]) == sizes[:-1]).all(0)
+    continues_previous &= (np.diff([strides, source_ids]) == 0).all(0)
+    firsts = np.flatnonzero(np.append(True, ~continues_previous))
     columns = [each[firsts] for each in (starts, addresses, strides, source_ids, offsets)]
     columns.append(np.add.reduceat(sizes, firsts))
     return CopyPlan(group, sources, *columns)

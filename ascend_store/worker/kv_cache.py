@@ -23,9 +23,10 @@ class KVCache:
     def __init__(
         self, groups: Sequence[Mapping[str, object]], num_blocks: Sequence[int], copy_threads: int
     ) -> None:
-        """`groups` has each group's layers by name: a `LayerShard`, or a whole layer's tensors.
+        """Describe the tensors and open their device. Raises `UnsupportedError` if it cannot.
 
-        Raises if it cannot describe one.
+        `groups` has each group's layers by name. A layer is a `LayerShard`, or the tensors of a
+        layer that is not sharded. `num_blocks` has each group's number of blocks.
         """
         self._layers = [
             {name: view_layer(name, cache, count) for name, cache in layers.items()}
@@ -44,8 +45,10 @@ class KVCache:
     ) -> None:
         """Copy between the cache and the leased pages that `blocks_of` describes."""
         copy = self.device.load if is_load else self.device.save
-        for plan, block_ids, stored in self.blocks_of(run, first_page, payloads, rank, is_load):
-            copy(plan, block_ids, stored)
+        for plan, block_ids, host_addresses in self.blocks_of(
+            run, first_page, payloads, rank, is_load
+        ):
+            copy(plan, block_ids, host_addresses)
 
     def blocks_of(
         self, run: PageCopy, first_page: int, payloads: Addresses, rank: int, is_load: bool
@@ -57,20 +60,29 @@ class KVCache:
         """
         shape, shards = run.plan.shapes[rank], run.plan.shards[rank]
         for group, all_ids in enumerate(run.block_ids):
-            if not (count := len(all_ids) // run.num_pages):
+            if not (blocks_per_page := len(all_ids) // run.num_pages):
                 continue
             plan = self._plan(group, shape.layout, run.plan.is_checkpoint, shards, is_load)
             if plan is None:
                 continue
-            listed = all_ids[first_page * count : (first_page + len(payloads)) * count]
-            ids = np.array(listed, np.int64).reshape(len(payloads), count)
+            leased_ids = all_ids[
+                first_page * blocks_per_page : (first_page + len(payloads)) * blocks_per_page
+            ]
+            ids = np.array(leased_ids, np.int64).reshape(len(payloads), blocks_per_page)
             addresses = np.empty((*ids.shape, len(plan.sources)), np.int64)
-            # These become raw addresses, so trust neither the job's ids nor its sizes.
+            # These become raw addresses, so check the bounds of the job's ids and sizes.
             fits = ((ids >= ABSENT) & (ids < self._num_blocks[group])).all()
-            for i, (column, before, block_bytes) in enumerate(plan.sources):
-                offset = sum(run.plan.num_blocks[other] * size for other, size in before)
-                fits &= HEADER_BYTES + offset + count * block_bytes <= shape.sizes[shards[column]]
-                addresses[..., i] = payloads[:, [column]] + offset + np.arange(count) * block_bytes
+            for i, (column, preceding_sections, block_bytes) in enumerate(plan.sources):
+                offset = sum(
+                    run.plan.num_blocks[other] * size for other, size in preceding_sections
+                )
+                fits &= (
+                    HEADER_BYTES + offset + blocks_per_page * block_bytes
+                    <= shape.sizes[shards[column]]
+                )
+                addresses[..., i] = (
+                    payloads[:, [column]] + offset + np.arange(blocks_per_page) * block_bytes
+                )
             if not fits:
                 raise ValueError("a job does not fit this rank's cache")
             if (wanted := (ids != ABSENT) & (payloads[:, :1] != 0)).any():
@@ -91,7 +103,11 @@ def _plan(
     shards: tuple[int, ...],
     is_load: bool,
 ) -> CopyPlan | None:
-    """Not a method: a cache that refers to itself would keep its tensors until a collection."""
+    """Build the copy plan between one group's blocks and the shards of a stored layout.
+
+    This is not a method, because an LRU cache of a bound method is a reference cycle, which would
+    keep the KV tensors alive until a garbage collection.
+    """
     return build_copy_plan(
         group, layers[group], decode(layout).ranges(is_checkpoint), shards, is_load
     )

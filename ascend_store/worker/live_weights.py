@@ -1,8 +1,9 @@
-"""A model's weights as they are in memory now: a digest of every byte, and quicker checks.
+"""Hashes a model's weights as they are in memory, and detects changes to them.
 
-Only `LiveDigest` may name weights. It takes seconds for a large model, so it runs in the
-background. The other functions tell that it is out of date: `weights_stamp` and `sample_weights` in
-milliseconds, and `checksum_weights`, which reads every byte, in the time of a decode step or two.
+Only `LiveDigest`, which hashes every byte, may identify weights in a namespace. It takes seconds
+for a large model, so it runs in the background. The other functions detect that a digest is out of
+date. `weights_stamp` and `sample_weights` take milliseconds. `checksum_weights` reads every byte,
+and takes as long as one or two decode steps.
 """
 
 import threading
@@ -17,6 +18,7 @@ import torch
 import xxhash
 
 from ascend_store.core.errors import UnreadableWeightsError
+from ascend_store.core.math import cdiv
 from ascend_store.core.namespace import digest
 from ascend_store.utils.threads import in_background, parallel_map
 from ascend_store.worker.copy_plan import CopyPlan, CopySource
@@ -30,7 +32,7 @@ _CHUNK_BYTES = 16 << 20
 _COPY_BYTES = 64 << 10
 _CHECKSUM_ROW_BYTES = 16 << 10
 _SAMPLES = 4096
-"""The fewest elements of each tensor in a sample. Every row gives at least one."""
+"""A sample has at least this many elements of each tensor, and at least one of each row."""
 _NZ_TILE_ROWS, _NZ_TILE_COLUMNS, _NZ_MIN_TILE_BYTES = 16, 16, 32
 
 
@@ -51,20 +53,21 @@ def weight_tensors(model: torch.nn.Module, all_buffers: bool = False) -> NamedTe
 class LiveDigest:
     """Hashes every byte of these models' weights, on threads and device streams of its own.
 
-    Make it on the thread that runs the models, and not while that captures a graph. Call `cancel`
-    before their memory is unmapped, as for a sleep, and before anything that may write to it.
+    Create it on the thread that runs the models, and not during a graph capture. Call `cancel`
+    before the weights' memory is unmapped (as in sleep mode), and before anything may write to
+    them.
     """
 
     def __init__(self, models: Sequence[torch.nn.Module], all_buffers: bool = False) -> None:
         self._is_cancelled = threading.Event()
         self.future: Future[str] = Future()
-        """It has an exception if the weights could not be read, or changed meanwhile."""
+        """The digest. It raises if the weights could not be read, or changed during the hashing."""
         try:
             tensors = [named for model in models for named in weight_tensors(model, all_buffers)]
             devices = {tensor.device for _, tensor in tensors if tensor.device.type != "cpu"}
             streams = {device: _side_stream(device) for device in devices}
             stamp = weights_stamp(tensors)
-        except Exception as error:  # an unusual kind of tensor must not end the engine
+        except Exception as error:  # An unusual kind of tensor must not crash the engine.
             self.future.set_exception(error)
         else:
             self.future = in_background(lambda: self._hash_all(tensors, streams, stamp))
@@ -93,9 +96,10 @@ class LiveDigest:
 
 
 def weights_stamp(tensors: NamedTensors) -> object:
-    """Return a value that changes when a tensor is replaced, or written in a way that torch counts.
+    """Return a value that changes when a tensor is replaced or its version counter rises.
 
-    It reads no weights. Torch does not count a write through `.data`, or to an inference tensor.
+    This reads no weights. It misses a write through `.data` or to an inference tensor, because
+    torch does not count those.
     """
     return [
         (name, tensor.data_ptr(), None if tensor.is_inference() else tensor._version)
@@ -104,7 +108,7 @@ def weights_stamp(tensors: NamedTensors) -> object:
 
 
 def sample_weights(model: torch.nn.Module, all_buffers: bool = False) -> str:
-    """Return a digest of some bytes of every row. It sees a changed row, whoever wrote it."""
+    """Return a digest of a few bytes of every row. It detects a rewritten row by its content."""
     hasher = xxhash.xxh3_128()
     for name, tensor in weight_tensors(model, all_buffers):
         hasher.update(_label(name, tensor))
@@ -119,7 +123,7 @@ def checksum_weights(model: torch.nn.Module, all_buffers: bool = False) -> str:
 
     The bytes are viewed as a matrix of 64-bit words, and only the sums of its rows and columns
     leave the device. A change goes unseen only if it cancels out in every row and every column.
-    A weight in an NPU's private format is sampled instead, since no operator can read it in place.
+    A weight in an NPU's private format is sampled instead, since no torch op can read it in place.
     """
     hasher = xxhash.xxh3_128()
     parts: dict[torch.device, list[torch.Tensor]] = {}
@@ -149,7 +153,9 @@ def _plain_parts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.T
     """Yield the tensors that hold a weight's bytes. A quantised weight may have several."""
     if hasattr(tensor, "__tensor_flatten__"):  # torchao's tensors, and DTensor
         for part in tensor.__tensor_flatten__()[0]:
-            if isinstance(inner := getattr(tensor, part), torch.Tensor):  # and not a device mesh
+            if isinstance(
+                inner := getattr(tensor, part), torch.Tensor
+            ):  # A DTensor also lists its mesh.
                 yield from _plain_parts(f"{name}.{part}", inner)
         return
     yield name, tensor
@@ -160,13 +166,17 @@ def _plain_parts(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.T
 
 
 def _label(name: str, tensor: torch.Tensor) -> bytes:
-    """The order counts, since a square matrix and its transpose are the same bytes in memory."""
+    """Return the bytes that describe a tensor in a hash: its name, dtype, shape and memory order.
+
+    The order matters, because a square matrix and its transposed view have the same bytes in
+    memory.
+    """
     order = [dim for dim in _memory_order(tensor) if tensor.shape[dim] > 1]
     return f"{name} {tensor.dtype} {tuple(tensor.shape)} {order}".encode()
 
 
 def _side_stream(device: torch.device) -> Any:
-    """Return a stream that follows the work queued so far, and holds up none of the engine's."""
+    """Return a new stream that waits for the queued work, or None if the device has none."""
     runtime = getattr(torch, device.type, None)
     if runtime is None or not hasattr(runtime, "Stream"):
         return None
@@ -176,21 +186,23 @@ def _side_stream(device: torch.device) -> Any:
 
 
 def _on_stream(device: torch.device, stream: Any) -> AbstractContextManager[object]:
+    """Bind this thread to the device, and return a context in which `stream` is current."""
     if stream is None:
         return nullcontext()
     runtime = getattr(torch, device.type)
     runtime.set_device(device)
-    stream.synchronize()  # a copy by address does not run on this stream
+    stream.synchronize()  # A copy by address uses another stream, so wait here.
     context: AbstractContextManager[object] = runtime.stream(stream)
     return context
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int]:
+    """Return a tensor's dimensions from the largest stride to the smallest."""
     return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[np.ndarray]:
-    """Yield all of a tensor's bytes in host memory, a bounded number at a time."""
+    """Yield all of a tensor's bytes as host arrays of bounded size."""
     if not tensor.numel():
         return
     if has_private_format(tensor):
@@ -202,7 +214,7 @@ def _chunks(tensor: torch.Tensor) -> Iterator[np.ndarray]:
         if whole < num_bytes:
             yield _read_storage(tensor, np.array([whole]), num_bytes - whole)
         return
-    # In memory order, so that flattening a transposed weight copies nothing.
+    # Use memory order, so that flattening a transposed weight copies nothing.
     ordered = tensor.detach().permute(_memory_order(tensor))
     if ordered.is_contiguous():
         ordered = ordered.view(-1)
@@ -213,10 +225,11 @@ def _chunks(tensor: torch.Tensor) -> Iterator[np.ndarray]:
 
 
 def _sample_elements(tensor: torch.Tensor) -> bytes:
+    """Return evenly spaced elements of a tensor, at least one from each row."""
     ordered = tensor.detach().permute(_memory_order(tensor))
-    flat, row = ordered.reshape(-1), ordered.shape[-1] if ordered.ndim else 1
-    # Odd, so that it does not stay in one column.
-    step = max(0, min(len(flat) // _SAMPLES, row) - 1) | 1
+    flat, row_length = ordered.reshape(-1), ordered.shape[-1] if ordered.ndim else 1
+    # The step is odd, so that the samples do not all fall in one column.
+    step = max(0, min(len(flat) // _SAMPLES, row_length) - 1) | 1
     return flat.unsqueeze(1).view(torch.uint8)[::step].cpu().numpy().tobytes()
 
 
@@ -233,25 +246,26 @@ def _sample_storage(tensor: torch.Tensor) -> bytes:
     *batch, num_rows, _ = [1, 1, *(tensor.shape[dim] for dim in _memory_order(tensor))]
     storage, num_matrices = tensor.untyped_storage(), prod(batch)
     matrix_bytes = max(1, storage.nbytes() // num_matrices)
-    padded_rows = num_rows + -num_rows % _NZ_TILE_ROWS
+    padded_rows = cdiv(num_rows, _NZ_TILE_ROWS) * _NZ_TILE_ROWS
     width_bytes = max(_NZ_MIN_TILE_BYTES, _NZ_TILE_COLUMNS * tensor.itemsize)
     strip_bytes = min(matrix_bytes, padded_rows * width_bytes)
     num_strips = matrix_bytes // strip_bytes
     num_sampled = min(num_strips, 1 + _SAMPLES // (num_matrices * num_rows))
     strip_starts = np.arange(num_sampled) * num_strips // num_sampled * strip_bytes
     matrix_starts = np.arange(0, storage.nbytes() - matrix_bytes + 1, matrix_bytes)
-    open_by_address(tensor.device, copy_threads=1).mark()()
+    wait_for_device = open_by_address(tensor.device, copy_threads=1).mark()
+    wait_for_device()
     offsets = (matrix_starts[:, None] + strip_starts).ravel()
     return _read_storage(tensor, offsets, strip_bytes).tobytes()
 
 
 def _read_storage(tensor: torch.Tensor, offsets: np.ndarray, size_bytes: int) -> np.ndarray:
-    """Read so many bytes at each offset of a tensor's storage, by address and with no operator.
+    """Read `size_bytes` at each offset of a tensor's storage, by address and with no torch op.
 
-    An operator would first convert a weight in a private format, in memory that the KV cache has
-    taken. It may also fault: vllm-ascend views int8 weights in the NZ format as int32.
+    A torch op would first convert a weight in a private format, which needs memory that the KV
+    cache has taken. It may also fault: vllm-ascend views int8 weights in the NZ format as int32.
     """
-    # To the device's copy, each range is a block whose id is its offset in the storage.
+    # Present each range to the device as a block with stride 1, whose id is thus its offset.
     zero = np.array([0])
     plan = CopyPlan(
         group=0,

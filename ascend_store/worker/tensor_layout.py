@@ -23,7 +23,7 @@ from ascend_store.core.layouts import LayerPart
 from ascend_store.hostcopy import Addresses
 
 _MAX_PIECES = 4096
-"""The limit for one block of one tensor. No kernel uses more, so such a tensor is misread."""
+"""The most pieces in one block of one tensor. More would mean that the tensor was misread."""
 PLAIN_NPU_FORMATS = {"NCHW": 0, "ND": 2, "NCDHW": 30, "NC": 35, "NCL": 47}
 
 
@@ -32,7 +32,7 @@ class ShardedAxis(NamedTuple):
 
     dim: int
     segments: tuple[tuple[int, int], ...]
-    """What lies end to end along it: each one's length here, and its heads in the whole model."""
+    """The segments along the dimension: each one's length on this rank, and its total heads."""
 
 
 class LayerShard(NamedTuple):
@@ -43,7 +43,7 @@ class LayerShard(NamedTuple):
     part: int = 0
     num_parts: int = 1
     axes: Sequence[ShardedAxis] | None = None
-    """One for each tensor. Without them, only an engine with as many parts can read this one."""
+    """The sharded axis of each tensor. If None, only an engine with as many parts can load it."""
 
 
 class HeadRange(NamedTuple):
@@ -59,16 +59,18 @@ class HeadRange(NamedTuple):
         return range(first, first + max(1, self.total // num_parts))
 
     def width_bytes(self, num_parts: int) -> int:
+        """Return the bytes that one part's heads take in a row."""
         return len(self.of_part(0, num_parts)) * self.size_bytes
 
 
 class BlockRows(NamedTuple):
-    """A block's bytes at any number of parts: so many rows, each with its heads of each column."""
+    """A block as a table that holds at any TP size: each row has a part's heads of each column."""
 
     num_rows: int
     columns: tuple[HeadRange, ...]
 
     def row_bytes(self, num_parts: int) -> int:
+        """Return the size of one row when the layer is divided into `num_parts`."""
         return sum(heads.width_bytes(num_parts) for heads in self.columns)
 
 
@@ -78,6 +80,7 @@ class BlockView(NamedTuple):
     bytes: torch.Tensor
     """The same memory as uint8, shaped [blocks, *pieces, bytes of a piece], in address order."""
     form: str
+    """The dtype, shape and memory order, as text. Engines share a layer only if this is equal."""
     rows: BlockRows
 
     @property
@@ -85,7 +88,7 @@ class BlockView(NamedTuple):
         return prod(self.bytes.shape[1:])
 
     def pieces(self) -> Addresses:
-        """The address, the stride from block to block and the size of each piece of block 0."""
+        """Return three rows: each piece's address in block 0, its block stride, and its size."""
         view = self.bytes
         starts = np.array([view.data_ptr()], np.int64)
         for size, stride in zip(view.shape[1:-1], view.stride()[1:-1], strict=True):
@@ -94,7 +97,10 @@ class BlockView(NamedTuple):
 
 
 def has_private_format(tensor: torch.Tensor) -> bool:
-    """Such an NPU tensor is tiled and padded whatever its strides say, and a view may be a copy."""
+    """Return whether a tensor is in one of an NPU's private formats, such as FRACTAL_NZ.
+
+    Such a tensor is tiled and padded regardless of its strides, and a view of it may be a copy.
+    """
     if tensor.device.type != "npu":
         return False
     import torch_npu
@@ -104,49 +110,55 @@ def has_private_format(tensor: torch.Tensor) -> bool:
 
 def view_layer(name: str, cache: object, num_blocks: int) -> tuple[LayerPart, list[BlockView]]:
     """Return a layer's description and its tensors' views, or raise `UnsupportedError`."""
-    share = cache if isinstance(cache, LayerShard) else LayerShard(cache)
-    tensors = share.tensors if isinstance(share.tensors, tuple | list) else [share.tensors]
-    axes: Sequence[ShardedAxis | None] = share.axes or (None,) * len(tensors)
+    shard = cache if isinstance(cache, LayerShard) else LayerShard(cache)
+    tensors = shard.tensors if isinstance(shard.tensors, tuple | list) else [shard.tensors]
+    axes: Sequence[ShardedAxis | None] = shard.axes or (None,) * len(tensors)
     views = [
-        _view_blocks(name, tensor, num_blocks, share.num_parts, axis)
+        _view_blocks(name, tensor, num_blocks, shard.num_parts, axis)
         for tensor, axis in zip(tensors, axes, strict=True)
-        if not isinstance(tensor, torch.Tensor) or tensor.numel()  # such as MLA's unused rope
+        if not isinstance(tensor, torch.Tensor) or tensor.numel()  # MLA's rope tensor may be empty.
     ]
     if not views:
         raise UnsupportedError(f"the cache of {name} is empty")
     form, block_bytes = "; ".join(v.form for v in views), sum(v.block_bytes for v in views)
-    return LayerPart(form, block_bytes, share.part, share.num_parts), views
+    return LayerPart(form, block_bytes, shard.part, shard.num_parts), views
 
 
 def _view_blocks(
     name: str, tensor: object, num_blocks: int, num_parts: int, axis: ShardedAxis | None
 ) -> BlockView:
-    """Dimension 0 must count blocks, or a whole number of the kernel's smaller blocks to each."""
+    """Return a tensor as a view of its blocks' bytes, or raise `UnsupportedError`.
+
+    Dimension 0 must count blocks. It may also count the attention kernel's smaller blocks, if a
+    whole number of those make one block.
+    """
     if not isinstance(tensor, torch.Tensor):
         raise UnsupportedError(f"the cache of {name} is a {type(tensor).__name__}, not a tensor")
-    what = f"the cache of {name}, of shape {tuple(tensor.shape)},"
+    subject = f"the cache of {name}, of shape {tuple(tensor.shape)},"
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
-        raise UnsupportedError(f"{what} is not plain strided memory")
+        raise UnsupportedError(f"{subject} is not plain strided memory")
     if has_private_format(tensor):
-        raise UnsupportedError(f"{what} is in a private format of the NPU, such as FRACTAL_NZ")
+        raise UnsupportedError(f"{subject} is in a private format of the NPU, such as FRACTAL_NZ")
     if not tensor.ndim or tensor.shape[0] % num_blocks:
-        raise UnsupportedError(f"{what} does not have its {num_blocks} blocks in dimension 0")
-    # Not `unflatten`, which forgets the stride of a single head, and with it the heads' order.
-    per_block = tensor.shape[0] // num_blocks
+        raise UnsupportedError(f"{subject} does not have its {num_blocks} blocks in dimension 0")
+    # `unflatten` would lose the stride of a head dimension of size 1, and so its place in memory.
+    kernel_blocks_per_block = tensor.shape[0] // num_blocks
     blocks = tensor.detach().as_strided(
-        (num_blocks, per_block, *tensor.shape[1:]), (per_block * tensor.stride(0), *tensor.stride())
+        (num_blocks, kernel_blocks_per_block, *tensor.shape[1:]),
+        (kernel_blocks_per_block * tensor.stride(0), *tensor.stride()),
     )
 
-    reach = 1
+    extent = 1
     for stride, size in sorted(zip(blocks.stride(), blocks.shape, strict=True)):
-        if size > 1 and stride < reach:
-            raise UnsupportedError(f"{what} overlaps itself: its strides are {tensor.stride()}")
-        reach += (size - 1) * stride
+        if size > 1 and stride < extent:
+            raise UnsupportedError(f"{subject} overlaps itself: its strides are {tensor.stride()}")
+        extent += (size - 1) * stride
 
-    divided = axis and axis.dim + 1
-    order = [dim for dim in range(1, blocks.ndim) if blocks.shape[dim] > 1 or dim == divided]
+    # Order the dimensions within a block by stride, and merge those that are contiguous.
+    sharded_dim = None if axis is None else axis.dim + 1
+    order = [dim for dim in range(1, blocks.ndim) if blocks.shape[dim] > 1 or dim == sharded_dim]
     order.sort(key=lambda dim: (blocks.stride(dim), blocks.shape[dim]), reverse=True)
-    dims = [(1, 1)]  # (size, stride), the innermost first, with contiguous ones merged
+    dims = [(1, 1)]  # (size, stride), innermost first
     for dim in reversed(order):
         size, stride = dims[-1]
         if blocks.shape[dim] == 1 or blocks.stride(dim) == size * stride:
@@ -154,7 +166,7 @@ def _view_blocks(
         else:
             dims.append((blocks.shape[dim], blocks.stride(dim)))
     if prod(size for size, _ in dims[1:]) > _MAX_PIECES:
-        raise UnsupportedError(f"{what} scatters a block over more than {_MAX_PIECES} pieces")
+        raise UnsupportedError(f"{subject} scatters a block over more than {_MAX_PIECES} pieces")
     sizes, strides = zip((num_blocks, blocks.stride(0)), *reversed(dims), strict=True)
     as_bytes = blocks.as_strided(sizes, strides).view(torch.uint8)
 
@@ -162,22 +174,23 @@ def _view_blocks(
     if axis is None:
         rows = BlockRows(1, (HeadRange(num_parts, prod(as_bytes.shape[1:])),))
     else:
-        rows, shape[axis.dim] = _rows(what, blocks, order, axis, num_parts), None
+        rows, shape[axis.dim] = _block_rows(subject, blocks, order, axis, num_parts), None
     columns = [list(heads) for heads in rows.columns]
     return BlockView(as_bytes, f"{tensor.dtype} {shape} in order {order} of {columns}", rows)
 
 
-def _rows(
-    what: str, blocks: torch.Tensor, order: list[int], axis: ShardedAxis, num_parts: int
+def _block_rows(
+    subject: str, blocks: torch.Tensor, order: list[int], axis: ShardedAxis, num_parts: int
 ) -> BlockRows:
-    at = order.index(axis.dim + 1)
-    inner_bytes = prod(blocks.shape[dim] for dim in order[at + 1 :]) * blocks.itemsize
+    """Describe a block as rows: one for each index of the dimensions outside the sharded one."""
+    sharded_at = order.index(axis.dim + 1)
+    inner_bytes = prod(blocks.shape[dim] for dim in order[sharded_at + 1 :]) * blocks.itemsize
     fits = sum(length for length, _ in axis.segments) == blocks.shape[axis.dim + 1]
     columns = []
     for length, total in axis.segments:
-        held = max(1, total // num_parts)
-        fits &= not (length % held or max(total, num_parts) % min(total, num_parts))
-        columns.append(HeadRange(total, length // held * inner_bytes))
+        heads_per_part = max(1, total // num_parts)
+        fits &= not (length % heads_per_part or max(total, num_parts) % min(total, num_parts))
+        columns.append(HeadRange(total, length // heads_per_part * inner_bytes))
     if not fits:
-        raise UnsupportedError(f"{what} is not one of {num_parts} parts along {axis}")
-    return BlockRows(prod(blocks.shape[dim] for dim in order[:at]), tuple(columns))
+        raise UnsupportedError(f"{subject} is not one of {num_parts} parts along {axis}")
+    return BlockRows(prod(blocks.shape[dim] for dim in order[:sharded_at]), tuple(columns))

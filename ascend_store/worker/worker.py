@@ -46,12 +46,12 @@ class Worker:
 
     def submit(self, jobs: Iterable[Job], cache: KVCache) -> None:
         """Queue the jobs. Their copies wait for the work that is already queued on the device."""
-        after = None
+        wait_for_device = None
         for job in jobs:
-            after = after or cache.device.mark()
+            wait_for_device = wait_for_device or cache.device.mark()
             loader = self._lower_tier_loader if any(run.tiers for run in job.runs) else self._loader
             executor = loader if job.is_load else self._saver
-            self._running[executor.submit(self._run, job, cache, after)] = job
+            self._running[executor.submit(self._run, job, cache, wait_for_device)] = job
 
     def wait_for_a_load(self, timeout_s: float) -> None:
         """Block until any load has ended, or until the timeout."""
@@ -67,8 +67,8 @@ class Worker:
         ended = []
         for future in [future for future in self._running if future.done()]:
             job = self._running.pop(future)
-            stale = job.is_load and self._is_cancelled(job)
-            ended.append((job, Reason.CANCELLED if stale else future.result()))
+            is_cancelled_load = job.is_load and self._is_cancelled(job)
+            ended.append((job, Reason.CANCELLED if is_cancelled_load else future.result()))
         return ended
 
     def close(self) -> None:
@@ -80,11 +80,11 @@ class Worker:
         last = self.loads_cancelled_through if job.is_load else self.saves_cancelled_through
         return job.id <= last or not job.runs
 
-    def _run(self, job: Job, cache: KVCache, after: Callable[[], None]) -> Reason | None:
+    def _run(self, job: Job, cache: KVCache, wait_for_device: Callable[[], None]) -> Reason | None:
         """Run a job on the calling thread, and return why it failed or None."""
         try:
-            self._check(job)
-            after()
+            self._raise_if_cancelled(job)
+            wait_for_device()
             deadline = self._clock() + job.timeout_s
             for run in job.runs:
                 if run.plan.shards[self._rank]:
@@ -97,23 +97,25 @@ class Worker:
         return None
 
     def _copy(self, job: Job, run: PageCopy, cache: KVCache, deadline: float) -> None:
+        """Copy this rank's shards of one run of pages, stopping if the job is cancelled or late."""
         rank = self._rank
 
         def copy_blocks(first_page: int, payloads: Addresses) -> None:
             cache.copy_blocks(run, rank, first_page, payloads, is_load=job.is_load)
             if not job.is_load:
                 # If this passes, the engine still referenced the blocks when the copy ended.
-                self._check(job)
+                self._raise_if_cancelled(job)
 
         copier = PageCopier(self._pool, run.pages(rank), run.plan.shards[rank], is_load=job.is_load)
-        copier.copy(copy_blocks, before_lease=lambda: self._check_in_time(job, deadline))
+        copier.copy(
+            copy_blocks, before_lease=lambda: self._raise_if_cancelled_or_late(job, deadline)
+        )
 
-    def _check_in_time(self, job: Job, deadline: float) -> None:
-        self._check(job)
+    def _raise_if_cancelled_or_late(self, job: Job, deadline: float) -> None:
+        self._raise_if_cancelled(job)
         if self._clock() > deadline:
             raise PoolError(Reason.TOO_SLOW)
 
-    def _check(self, job: Job) -> None:
-        """Raise `PoolError` if the job has been cancelled."""
+    def _raise_if_cancelled(self, job: Job) -> None:
         if self._is_cancelled(job):
             raise PoolError(Reason.CANCELLED)

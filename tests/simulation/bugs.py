@@ -44,8 +44,12 @@ class Bug(NamedTuple):
 
 BUGS = {
     "a save does not hold its blocks": Bug(JobTracker.save, "ids += group", "pass", "wrong bytes"),
-    "a save does not wait for the device": Bug(Worker._run, "after()", "pass", "wrong bytes"),
-    "a cancelled save is committed": Bug(Worker._copy, "self._check(job)", "pass", "wrong bytes"),
+    "a save does not wait for the device": Bug(
+        Worker._run, "wait_for_device()", "pass", "wrong bytes"
+    ),
+    "a cancelled save is committed": Bug(
+        Worker._copy, "self._raise_if_cancelled(job)", "pass", "wrong bytes"
+    ),
     "a write that has failed is committed": Bug(
         LeasedMemory.end, "lease.shards, commit", "lease.shards, True", "wrong bytes"
     ),

@@ -1,8 +1,15 @@
-"""Moves blocks between a device and host memory. Nothing else differs between devices.
+"""Copies blocks between a device and host memory. All device-specific copy code is here.
 
-`cpu` copies directly. `cuda` and `npu` build on `staged` (a kernel gathers blocks in a staging
-buffer) and `streamed` (streams of our own, and host registration). `portable` is the slow fallback
-for any other torch device. `coalescing` plans the transfers.
+    Device                  the interface                               (this file)
+      CpuDevice             one batched host copy                       (cpu.py)
+      PortableDevice        torch indexing: slow, for any other device  (portable.py)
+      StreamedDevice        private streams and host registration       (streamed.py)
+        StagedDevice        a kernel gathers blocks in a staging buffer (staged.py)
+          CudaDevice        NVIDIA GPUs                                 (cuda*.py)
+          NpuDevice         Ascend NPUs                                 (npu*.py)
+
+`coalescing` plans a staged copy's transfers. To add a fast path for a new accelerator, subclass
+`StagedDevice` and list the class in `_STREAMED_DEVICES`.
 """
 
 import functools
@@ -23,33 +30,36 @@ from ascend_store.worker.tensor_layout import BlockView
 
 logger = logging.getLogger(__name__)
 
-_STREAMED = {"cuda": ("cuda", "CudaDevice"), "npu": ("npu", "NpuDevice")}
-"""By device type. Each imports what only a host with that device has."""
+_STREAMED_DEVICES = {"cuda": ("cuda", "CudaDevice"), "npu": ("npu", "NpuDevice")}
+"""The module and class for each torch device type. They need its libraries, so import lazily."""
 
 
 class Device(HostAllocator, Protocol):
-    """`stored` has each block's host address in each of the plan's sources.
+    """Copies blocks between one rank's KV cache and host memory.
 
-    When a copy returns or raises, nothing of it is still under way.
+    In `load` and `save`, `host_addresses` has a row for each block, with that block's address in
+    each of the plan's sources. When either returns or raises, no part of the copy is still running.
     """
 
     @property
     def method(self) -> str:
-        """How it copies, in a few words for the operator."""
+        """A few words for the operator on how this device copies."""
 
     def mark(self) -> Callable[[], None]:
-        """Return a function that waits for the work queued so far. Call this on the engine's
-        thread.
+        """Return a function that blocks until the device has finished the work queued so far.
+
+        Call `mark` on the engine's thread. Any thread may call the function that it returns.
         """
 
-    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+    def load(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
         """Copy blocks from host memory into the cache."""
 
-    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+    def save(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
         """Copy blocks from the cache to host memory."""
 
 
 def open_device(groups: Sequence[Sequence[BlockView]], copy_threads: int) -> Device:
+    """Return the fastest `Device` for these tensors, or raise `UnsupportedError`."""
     devices = {view.bytes.device for views in groups for view in views}
     if all(device.type == "cpu" for device in devices):
         return CpuDevice(copy_threads)
@@ -60,7 +70,10 @@ def open_device(groups: Sequence[Sequence[BlockView]], copy_threads: int) -> Dev
 
 
 def open_by_address(device: torch.device, copy_threads: int) -> Device:
-    """For a cache whose tensors are not known. The portable path needs them."""
+    """Return a `Device` that copies by raw address, or raise `UnsupportedError`.
+
+    This never returns the portable device, which needs the tensors themselves.
+    """
     if device.type == "cpu":
         return CpuDevice(copy_threads)
     if (opened := _streamed(device)) is None:
@@ -70,14 +83,17 @@ def open_by_address(device: torch.device, copy_threads: int) -> Device:
 
 @functools.cache
 def _streamed(device: torch.device) -> Device | None:
-    """One for the process, since its streams and buffers are slow to make."""
-    if device.type not in _STREAMED:
+    """Return the fast `Device` for an accelerator, or None if only the portable path works.
+
+    A process has one per accelerator, because its streams and buffers are slow to create.
+    """
+    if device.type not in _STREAMED_DEVICES:
         return None
-    module, name = _STREAMED[device.type]
+    module, name = _STREAMED_DEVICES[device.type]
     try:
         opened: Device = getattr(import_module(f"{__name__}.{module}"), name)(device)
     except Exception as error:  # a missing library, a missing compiler, an unknown driver
-        if device.type == "npu":  # there, the portable path's indexing may overwrite other blocks
+        if device.type == "npu":  # On an NPU, the portable path may overwrite other blocks.
             raise UnsupportedError(f"cannot copy between {device} and the host: {error}") from error
         logger.warning("copies on %s take the slow, portable path: %r", device, error)
         return None

@@ -19,31 +19,39 @@ from ascend_store.worker.copy_plan import CopyPlan
 
 
 class CoalescedCopy(NamedTuple):
-    """One range of a block's bytes on the host. A staging buffer holds it just as the host does."""
+    """A *region*: one contiguous host range of a block. Staging holds it in the same order."""
 
     source_id: int
     offset: int
     size_bytes: int
     rows: Addresses
-    """The pieces in it, in the host's order, cut to the length that the kernel wants. Of each: its
-    address in block 0, its stride from block to block, its offset in the region, and its size.
+    """The kernel's table: the region's pieces in host order, cut to the kernel's row length.
+
+    The four columns are the address in block 0, the stride from block to block, the offset in the
+    region, and the size.
     """
     is_aligned: bool
+    """True if every number in `rows` is a multiple of 16."""
     is_sparse: bool
-    """Much of it is other ranks' heads."""
+    """True if over a quarter of the region is bytes that this rank skips, such as others' heads."""
 
-    def on_host(self, stored: Addresses) -> Addresses:
-        """Return this region's address for each block, given the blocks' in each source."""
-        return stored[:, self.source_id] + self.offset
+    def on_host(self, host_addresses: Addresses) -> Addresses:
+        """Return the region's host address for each block, from the addresses of its sources."""
+        return host_addresses[:, self.source_id] + self.offset
 
 
 class StagingBatch(NamedTuple):
-    """What fills a staging buffer once, of the regions of all blocks end to end."""
+    """The part of a copy that fills the staging buffer once.
+
+    Its positions count through the regions of all blocks, laid end to end.
+    """
 
     rows: range
+    """The kernel rows to move. Row r of the n-th block has the number `n * rows_per_block + r`."""
     start: int
+    """The byte position that goes to the start of the staging buffer."""
     transfers: list[list[int]]
-    """Of each: its host address, its offset in the buffer, and its size."""
+    """Each transfer's host address, offset in the staging buffer, and size."""
 
 
 def coalesce(plan: CopyPlan, is_load: bool, row_bytes: int) -> list[CoalescedCopy]:
@@ -60,13 +68,25 @@ def coalesce(plan: CopyPlan, is_load: bool, row_bytes: int) -> list[CoalescedCop
 
 
 def _region(plan: CopyPlan, pieces: Addresses, row_bytes: int) -> CoalescedCopy:
+    """Return the region that spans these pieces, each cut into rows of at most `row_bytes`."""
     offset = int(plan.offsets[pieces[0]])
-    which, skips, sizes = cut_at_multiples(np.zeros_like(pieces), plan.sizes[pieces], row_bytes)
-    of_row = pieces[which]
-    offsets = plan.offsets[of_row] + skips - offset
-    rows = np.stack([plan.addresses[of_row] + skips, plan.block_strides[of_row], offsets, sizes], 1)
+    piece_index, offsets_in_piece, sizes = cut_at_multiples(
+        np.zeros_like(pieces), plan.sizes[pieces], row_bytes
+    )
+    piece_of_row = pieces[piece_index]
+    offsets = plan.offsets[piece_of_row] + offsets_in_piece - offset
+    rows = np.stack(
+        [
+            plan.addresses[piece_of_row] + offsets_in_piece,
+            plan.block_strides[piece_of_row],
+            offsets,
+            sizes,
+        ],
+        1,
+    )
     size_bytes = int(offsets[-1] + sizes[-1])
-    is_aligned, is_sparse = not (rows & 15).any(), int(sizes.sum()) < 0.75 * size_bytes
+    is_aligned = not (rows & 15).any()
+    is_sparse = int(sizes.sum()) < 0.75 * size_bytes
     return CoalescedCopy(
         int(plan.source_ids[pieces[0]]), offset, size_bytes, rows, is_aligned, is_sparse
     )
@@ -75,39 +95,49 @@ def _region(plan: CopyPlan, pieces: Addresses, row_bytes: int) -> CoalescedCopy:
 def find_batches(
     region: CoalescedCopy, hosts: Addresses, buffer_bytes: int, is_one_allocation: bool = False
 ) -> Iterator[StagingBatch]:
-    """`hosts` has the region's address for each block. A block may be larger than the buffer.
+    """Divide the copy of one region of many blocks into batches that fit the staging buffer.
 
-    Transfers are cut where registered pieces may meet, unless all of `hosts` was registered as one.
+        regions, end to end    |block 0|block 1|block 2|block 3|
+        batches                |---------------|---------------|    here two blocks fit the buffer
+        transfers              |---------------|-------|-------|    blocks 2 and 3 are not adjacent
+
+    `hosts` has the region's host address for each block. A block may be larger than the buffer.
+    Transfers are also cut at multiples of `REGISTER_BYTES`, unless `is_one_allocation` says that
+    all of `hosts` was registered in one piece.
     """
     size, num_rows = region.size_bytes, len(region.rows)
     offsets, sizes = region.rows[:, 2], region.rows[:, 3]
 
-    # A batch has the rows that start in one step. That is whole blocks if one fits, since a cut
-    # costs a transfer. Otherwise the last row may reach beyond the step.
+    # A batch has the rows that start within one step. If a block fits in the buffer, a step is a
+    # whole number of blocks, since cutting one costs a transfer. Otherwise the step leaves room for
+    # the last row to reach beyond it.
     step = buffer_bytes // size * size or buffer_bytes - int(sizes.max())
     block, offset = np.divmod(np.arange(0, len(hosts) * size, step), size)
-    bounds = np.union1d(block * num_rows + offsets.searchsorted(offset), [len(hosts) * num_rows])
-    block, row = np.divmod(bounds[:-1], num_rows)
+    row_bounds = np.union1d(
+        block * num_rows + offsets.searchsorted(offset), [len(hosts) * num_rows]
+    )
+    block, row = np.divmod(row_bounds[:-1], num_rows)
     starts = block * size + offsets[row]
-    block, row = np.divmod(bounds[1:] - 1, num_rows)
+    block, row = np.divmod(row_bounds[1:] - 1, num_rows)
     ends = block * size + offsets[row] + sizes[row]
 
-    # A transfer ends with its batch, with a registered piece, or if the next block is elsewhere.
-    jumps = (np.flatnonzero(np.diff(hosts) != size) + 1) * size
-    edges = np.unique(np.concatenate([starts, ends, jumps]))
+    # A transfer ends at the end of its batch, at the end of a registered piece of host memory, and
+    # wherever the next block is not adjacent on the host.
+    host_gaps = (np.flatnonzero(np.diff(hosts) != size) + 1) * size
+    edges = np.unique(np.concatenate([starts, ends, host_gaps]))
     batch = starts.searchsorted(edges[:-1], "right") - 1
     wanted = edges[:-1] < ends[batch]
-    at, lengths, batch = edges[:-1][wanted], np.diff(edges)[wanted], batch[wanted]
-    addresses = hosts[at // size] + at % size
-    which, cut = np.arange(len(addresses)), addresses
+    positions, lengths, batch = edges[:-1][wanted], np.diff(edges)[wanted], batch[wanted]
+    addresses = hosts[positions // size] + positions % size
+    range_index, cut_addresses = np.arange(len(addresses)), addresses
     if not is_one_allocation:
-        which, cut, lengths = cut_at_multiples(addresses, lengths, REGISTER_BYTES)
-    in_buffer = (at - starts[batch] - addresses)[which] + cut
-    transfers = np.stack([cut, in_buffer, lengths], 1).tolist()
+        range_index, cut_addresses, lengths = cut_at_multiples(addresses, lengths, REGISTER_BYTES)
+    in_buffer = (positions - starts[batch] - addresses)[range_index] + cut_addresses
+    transfers = np.stack([cut_addresses, in_buffer, lengths], 1).tolist()
 
-    firsts = batch[which].searchsorted(np.arange(len(bounds))).tolist()
+    firsts = batch[range_index].searchsorted(np.arange(len(row_bounds))).tolist()
     for rows, start, (first, stop) in zip(
-        pairwise(bounds.tolist()), starts.tolist(), pairwise(firsts), strict=True
+        pairwise(row_bounds.tolist()), starts.tolist(), pairwise(firsts), strict=True
     ):
         yield StagingBatch(range(*rows), start, transfers[first:stop])
 
@@ -116,9 +146,11 @@ def cut_at_multiples(
     starts: Addresses, sizes: Addresses, step: int
 ) -> tuple[Addresses, Addresses, Addresses]:
     """Cut ranges at each multiple of `step`. Return each part's range index, start and size."""
-    ends, firsts = starts + sizes, starts // step
-    counts = (ends - 1) // step - firsts + 1
-    which = np.repeat(np.arange(len(starts)), counts)
-    cells = (np.arange(len(which)) + (firsts + counts - counts.cumsum())[which]) * step
-    begins = np.maximum(cells, starts[which])
-    return which, begins, np.minimum(cells + step, ends[which]) - begins
+    ends, first_cells = starts + sizes, starts // step
+    counts = (ends - 1) // step - first_cells + 1
+    range_index = np.repeat(np.arange(len(starts)), counts)
+    cell_starts = (
+        np.arange(len(range_index)) + (first_cells + counts - counts.cumsum())[range_index]
+    ) * step
+    begins = np.maximum(cell_starts, starts[range_index])
+    return range_index, begins, np.minimum(cell_starts + step, ends[range_index]) - begins

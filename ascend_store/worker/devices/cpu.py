@@ -1,4 +1,4 @@
-"""A cache in host memory: one batched copy, straight between the blocks and the pool."""
+"""Copies a KV cache that is in host memory, directly between its blocks and the pool."""
 
 import os
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from ascend_store.worker.devices.host_memory import map_host_memory
 
 
 class CpuDevice:
+    """The `Device` for CPU tensors. Each load or save is one call of `hostcopy.copy`."""
+
     index = None
     method = "the compiled host copy" if hostcopy.IS_NATIVE else "memmove"
 
@@ -17,7 +19,7 @@ class CpuDevice:
         self._load_threads = min(copy_threads, len(os.sched_getaffinity(0)))
 
     def enter(self) -> None:
-        """Every thread is on it."""
+        """Do nothing, since a thread needs no setup to use the CPU."""
 
     def allocate_host(self, num_bytes: int) -> memoryview:
         return map_host_memory(num_bytes)
@@ -26,15 +28,15 @@ class CpuDevice:
         return False
 
     def unregister_host(self, address: int) -> None:
-        """Nothing is ever registered."""
+        """Do nothing, since this device registers no memory."""
 
     def mark(self) -> Callable[[], None]:
-        return lambda: None  # a CPU has no queue: what was called has run
+        return lambda: None  # CPU ops are synchronous, so there is nothing to wait for.
 
-    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        targets, sources = plan.on_device(block_ids), plan.on_host(stored)
+    def load(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
+        targets, sources = plan.on_device(block_ids), plan.on_host(host_addresses)
         hostcopy.copy(targets, sources, plan.sizes, self._load_threads)
 
-    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        # On one thread: nobody waits for a save, and the engine needs the cores.
-        hostcopy.copy(plan.on_host(stored), plan.on_device(block_ids), plan.sizes)
+    def save(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
+        # Use one thread: no request waits for a save, and the engine needs the cores.
+        hostcopy.copy(plan.on_host(host_addresses), plan.on_device(block_ids), plan.sizes)

@@ -1,4 +1,4 @@
-"""A cache on an NVIDIA GPU."""
+"""Copies a KV cache that is on an NVIDIA GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,8 @@ from ascend_store.worker.devices.staged import BUFFER_BYTES, KernelTables, Stage
 
 
 class CudaDevice(StagedDevice):
+    """The `Device` for CUDA. It stages every copy, except for loads that skip much of a region."""
+
     method = "a Triton kernel and staging buffers"
 
     def __init__(
@@ -31,38 +33,41 @@ class CudaDevice(StagedDevice):
         self._driver.enter()
 
     def _new_stream(self, is_load: bool) -> Any:
-        # torch's own come from a pool of 32, so one may also be the engine's, and be captured.
+        # torch hands out streams from a pool of 32, so a stream from torch might also be the
+        # engine's, and be captured into a CUDA graph.
         stream = self._driver.new_stream(is_urgent=is_load)
         return self._runtime.ExternalStream(stream, self._device)
 
     def _queue(
-        self, plan: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+        self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses, is_load: bool
     ) -> None:
         regions = self._regions_of(plan, is_load)
-        all_hosts = [region.on_host(stored) for region, _ in regions]
+        all_hosts = [region.on_host(host_addresses) for region, _ in regions]
         in_place = [
             hosts if self._should_read_in_place(region, hosts) else None
             for (region, _), hosts in zip(regions, all_hosts, strict=True)
         ]
         parts = zip(regions, [block_ids] * len(regions), in_place, strict=True)
-        all_tables, lanes = self._upload_tables(parts, is_load), self._lanes(is_load)
+        all_tables, copy_streams = self._upload_tables(parts, is_load), self._copy_streams(is_load)
         for tables, hosts, positions in zip(all_tables, all_hosts, in_place, strict=True):
             if positions is None:
-                self._stage(tables, hosts, is_load, lanes)
+                self._stage(tables, hosts, is_load, copy_streams)
             else:
                 self._read_in_place(tables, hosts)
 
     def _should_read_in_place(self, region: CoalescedCopy, hosts: Addresses) -> bool:
+        """Return whether a region is sparse, and in host memory that a kernel can read."""
         if not region.is_sparse or not self._driver.kernels_reach_registered_memory:
             return False
         return bool(self._are_registered(hosts, region.size_bytes).all())
 
     def _read_in_place(self, tables: KernelTables, hosts: Addresses) -> None:
-        """The kernel reads the host's memory itself, so other ranks' heads never cross the bus."""
+        """Let the kernel read host memory directly, so other ranks' heads never cross the bus."""
         if (hosts & 15).any():
             tables = tables._replace(region=tables.region._replace(is_aligned=False))
         rows, step = range(len(hosts) * len(tables.rows)), BUFFER_BYTES // cuda_kernel.ROW_BYTES
-        for first in rows[::step]:  # in short launches, between which the engine gets the SMs
+        # Keep each launch short, so that the engine's kernels get the SMs in between.
+        for first in rows[::step]:
             self._move_rows(tables, rows[first : first + step], shift=0, is_load=True)
 
     def _move_rows(self, tables: KernelTables, span: range, shift: int, is_load: bool) -> None:

@@ -1,7 +1,8 @@
-"""The few calls to CUDA's driver that torch does not offer.
+"""Wraps the few CUDA driver calls that torch does not offer.
 
-Not torch's `cudart`: a failed call to the runtime leaves an error behind, which torch then raises
-from a later, sound call. The driver's calls leave none, and ctypes makes them without the GIL.
+This avoids torch's `cudart`, because a failed runtime call leaves an error behind, which torch then
+raises from a later, unrelated call. Driver calls leave no such error, and ctypes releases the GIL
+during them.
 """
 
 import ctypes
@@ -32,7 +33,10 @@ CU_STREAM_NON_BLOCKING = 1
 
 
 class CudaDriver:
-    """For one device, in the context that torch uses. A thread calls `enter` before the rest."""
+    """Calls the driver for one GPU, in the context that torch uses.
+
+    Each thread must call `enter` first. A failed call raises `DriverError`.
+    """
 
     def __init__(self, index: int, library: Any = None) -> None:
         library = library or ctypes.CDLL("libcuda.so.1")
@@ -49,18 +53,21 @@ class CudaDriver:
         """Whether a kernel may read registered memory at the host's own addresses."""
 
     def enter(self) -> None:
+        """Make the GPU's context current on this thread, and relax the thread's capture mode."""
         self._call("cuCtxSetCurrent", self._context)
         # Otherwise a registration, wait or allocation here breaks another thread's graph capture.
         mode = c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
         self._call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
     def new_stream(self, is_urgent: bool) -> int:
+        """Create a non-blocking stream and return its handle. An urgent one has high priority."""
         stream, priority = c_void_p(), -1 if is_urgent else 0
         self._call("cuStreamCreateWithPriority", byref(stream), CU_STREAM_NON_BLOCKING, priority)
         assert stream.value is not None
         return stream.value
 
     def register_host(self, address: int, size_bytes: int) -> None:
+        """Page-lock a range of host memory, and map it for kernels."""
         flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
         self._call("cuMemHostRegister_v2", address, size_bytes, flags)
 
@@ -68,13 +75,15 @@ class CudaDriver:
         self._call("cuMemHostUnregister", address)
 
     def to_device(self, host: int, device: int, size_bytes: int, stream: int) -> None:
+        """Queue a copy from the host to the device on `stream`."""
         self._call("cuMemcpyHtoDAsync_v2", device, host, size_bytes, stream)
 
     def to_host(self, host: int, device: int, size_bytes: int, stream: int) -> None:
+        """Queue a copy from the device to the host on `stream`."""
         self._call("cuMemcpyDtoHAsync_v2", host, device, size_bytes, stream)
 
     def _call(self, name: str, *args: object) -> None:
         if code := self._functions[name](*args):
             text = c_char_p()
             self._functions["cuGetErrorName"](code, byref(text))
-            raise DriverError(f"{name} gave {text.value.decode() if text.value else code}")
+            raise DriverError(f"{name} returned {text.value.decode() if text.value else code}")

@@ -1,7 +1,16 @@
-"""The kernel that gathers and scatters the pieces of blocks, for all layers at once.
+"""The Triton kernel that gathers and scatters the pieces of blocks, for all layers at once.
 
-It takes plain addresses, typed and never specialised, so there are two variants of it whatever the
-model, and both are compiled at start-up.
+Its arguments are raw addresses with fixed types, on which Triton does not specialise. So every
+model uses the same two variants, aligned and unaligned, and both are compiled at start-up.
+
+The kernel reads two int64 tables. Item `at` of a launch is row `at % num_rows` of block `at //
+num_rows`:
+
+    rows[r]   = (address in block 0, block stride, offset in the region, size)
+    blocks[b] = (block id, position of the block's region)
+
+    address in the cache  = address in block 0 + block id * block stride
+    address in the region = position + offset in the region + shift
 """
 
 from typing import Any
@@ -13,9 +22,10 @@ from ascend_store.core.math import cdiv
 
 ROW_BYTES = 512
 _NUM_PROGRAMS = 32
-"""A quarter of an H100's SMs. They move bytes many times faster than the bus does."""
+"""The grid size: a quarter of an H100's SMs, which already copy many times faster than PCIe."""
 _NUM_WARPS = 8
-_ROWS_PER_TILE = {True: 64, False: 16}  # by alignment; a byte takes a register as four bytes do
+_ROWS_PER_TILE = {True: 64, False: 16}
+"""The tile height by `is_aligned`. An unaligned copy uses one register per byte, not per four."""
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
@@ -70,10 +80,10 @@ def launch(
     is_aligned: bool,
     kernel: Any = move_rows,
 ) -> None:
-    """Queue, on the current stream, a span of the rows of all blocks end to end.
+    """Queue the kernel on the current stream, for the items in `span`.
 
-    `rows` is the address of a region's table. `blocks` is that of a table with each block's id and
-    the address of its region, less `shift`. Aligned means that everything is a multiple of 16.
+    `rows` and `blocks` are the device addresses of the two tables that the module describes.
+    `is_aligned` promises that every address, stride and size is a multiple of 16.
     """
     skipped, first = divmod(span.start, num_rows)  # so that the kernel can count in 32 bits
     tile_rows = _ROWS_PER_TILE[is_aligned]

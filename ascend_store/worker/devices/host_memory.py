@@ -1,4 +1,4 @@
-"""Host memory for a device that has no allocator of its own."""
+"""Allocates host memory for a device that has no host allocator of its own."""
 
 import mmap
 

@@ -1,8 +1,9 @@
-"""A cache on an Ascend NPU.
+"""Copies a KV cache that is on an Ascend NPU.
 
-Neither CANN nor torch can gather blocks in place of our kernel. CANN's batched copy is a loop of
-single copies. torch's indexing takes a launch for each layer's K and V, and on a strided view it
-may rewrite the whole view, over what the engine writes there meanwhile.
+This needs a kernel of its own, because neither CANN nor torch can gather blocks well. CANN's
+batched copy is a loop of single copies. torch's indexing takes one launch for each layer's K and V.
+On a strided view it may also rewrite the whole view, and so overwrite what the engine writes there
+meanwhile.
 """
 
 import ctypes
@@ -28,18 +29,18 @@ from ascend_store.worker.devices.streamed import DriverError
 logger = logging.getLogger(__name__)
 
 _ROW_BYTES = 32 << 10
-"""One head's K or V in a block of 128 tokens. A full staging buffer then has 512 rows."""
+"""The kernel's longest row: one head's K or V for 128 tokens. A staging buffer holds 512."""
 _SMALL_PIECE_BYTES = 16 << 10
 _MIN_TRANSFER_BYTES = 4 << 20
-"""A block of up to this size is never cut in two at the end of a registered piece."""
+"""A block up to this size is bounced if it would straddle two registered pieces of memory."""
 _MAX_THREADS = 4
 
 
-class _Turn(NamedTuple):
+class _BounceBatch(NamedTuple):
     """The blocks that fill a bounce buffer once."""
 
     tables: KernelTables
-    stored: Addresses
+    host_addresses: Addresses
 
 
 def _launch_kernel(*args: Any) -> None:
@@ -49,9 +50,10 @@ def _launch_kernel(*args: Any) -> None:
 
 
 class NpuDevice(StagedDevice):
-    """A block crosses the bus straight from or to the pool's memory if it can.
+    """The `Device` for Ascend NPUs.
 
-    Otherwise the CPU copies it through a bounce buffer, which is registered host memory of our own.
+    If possible, a block crosses the bus directly from or to the pool's memory. Otherwise the CPU
+    copies it through a *bounce buffer*, which is registered host memory that this object owns.
     `_needs_bounce` has the cases.
     """
 
@@ -68,8 +70,8 @@ class NpuDevice(StagedDevice):
             runtime = torch_npu.npu
         self._driver = driver or NpuDriver()
         self._launch: Callable[..., None] | None = launch
-        # The way out where the kernel does worse than raise. It is no setting of an engine's,
-        # since all engines and stores of a process share this device.
+        # This is the escape hatch for a kernel that hangs or crashes instead of raising. It is not
+        # an engine setting, because all engines and stores in a process share this device.
         if os.environ.get("ASCEND_STORE_NPU_KERNEL") == "0":
             self._launch = None
         self._host_allocations: list[range] = []
@@ -88,7 +90,10 @@ class NpuDevice(StagedDevice):
         self._driver.relax_capture_mode()
 
     def allocate_host(self, num_bytes: int) -> memoryview:
-        """On A2 and A3, CANN's transfer library registers only what `aclrtMallocHost` gave."""
+        """Allocate page-locked memory with `aclrtMallocHost`. It is never freed.
+
+        On A2 and A3, CANN's transfer library can register no other host memory.
+        """
         self.enter()
         try:
             address = self._driver.allocate_host(num_bytes)
@@ -113,54 +118,60 @@ class NpuDevice(StagedDevice):
         return any(lowest in each and highest in each for each in self._host_allocations)
 
     def _check_copies(self) -> None:
+        """Run the trial copies, and fall back to the slow path if the kernel fails them."""
         try:
             super()._check_copies()
         except Exception as error:  # a missing triton-ascend, its compiler, or wrong bytes
             self._launch = None
             super()._check_copies()
             logger.warning(
-                "copies on %s take a call to CANN for each piece, which is much slower, since "
-                "their Triton kernel failed: %r",
+                "the Triton kernel failed on %s, so copies make a call to CANN for each piece, "
+                "which is much slower: %r",
                 self._device,
                 error,
             )
 
     def _new_stream(self, is_load: bool) -> Any:
-        # Any other stream's handle and waits drain the engine's task queue, partly with the GIL.
-        # torch-npu has four of these for each device, which is as many as we take.
+        # On an ordinary stream, getting the handle or waiting drains the engine's task queue,
+        # partly with the GIL held. torch-npu has four sync-launch streams per device; we use all.
         return self._runtime.SyncLaunchStream(self._device)
 
     def _queue(
-        self, plan: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+        self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses, is_load: bool
     ) -> None:
-        bounces = self._needs_bounce(plan, stored, is_load)
+        bounces = self._needs_bounce(plan, host_addresses, is_load)
         direct, bounced = np.flatnonzero(~bounces), np.flatnonzero(bounces)
         regions = self._regions_of(plan, is_load) if len(direct) else []
         parts = [(region, block_ids[direct], None) for region in regions]
         batches: list[Addresses] = []
         if len(bounced):
             packed = self._packed_region(plan, is_load)
-            per_turn = max(1, staged.BUFFER_BYTES // packed.region.size_bytes)
-            batches = np.split(bounced, range(per_turn, len(bounced), per_turn))
+            blocks_per_batch = max(1, staged.BUFFER_BYTES // packed.region.size_bytes)
+            batches = np.split(bounced, range(blocks_per_batch, len(bounced), blocks_per_batch))
             parts += [(packed, block_ids[batch], None) for batch in batches]
 
-        all_tables, lanes = self._upload_tables(parts, is_load), self._lanes(is_load)
-        is_one_allocation = self._is_one_allocation(stored)
+        all_tables, copy_streams = self._upload_tables(parts, is_load), self._copy_streams(is_load)
+        is_one_allocation = self._is_one_allocation(host_addresses)
         for tables in all_tables[: len(regions)]:
-            hosts = tables.region.on_host(stored[direct])
-            self._stage(tables, hosts, is_load, lanes, is_one_allocation)
+            hosts = tables.region.on_host(host_addresses[direct])
+            self._stage(tables, hosts, is_load, copy_streams, is_one_allocation)
         if batches:
             pairs = zip(all_tables[len(regions) :], batches, strict=True)
-            self._bounce(plan, [_Turn(each, stored[at]) for each, at in pairs], is_load, lanes)
+            self._bounce(
+                plan,
+                [_BounceBatch(each, host_addresses[indices]) for each, indices in pairs],
+                is_load,
+                copy_streams,
+            )
 
-    def _needs_bounce(self, plan: CopyPlan, stored: Addresses, is_load: bool) -> np.ndarray:
+    def _needs_bounce(self, plan: CopyPlan, host_addresses: Addresses, is_load: bool) -> np.ndarray:
         """Return for each block whether it must pass through a bounce buffer."""
         if is_load and self._needs_reordering(plan):
-            return np.ones(len(stored), bool)
-        bounces = np.zeros(len(stored), bool)
-        if self._is_one_allocation(stored):
+            return np.ones(len(host_addresses), bool)
+        bounces = np.zeros(len(host_addresses), bool)
+        if self._is_one_allocation(host_addresses):
             return bounces
-        for hosts, source in zip(stored.T, plan.sources, strict=True):
+        for hosts, source in zip(host_addresses.T, plan.sources, strict=True):
             # In memory that is not registered, CANN's copy is slow and blocks its caller.
             bounces |= ~self._are_registered(hosts, source.block_bytes)
             if source.block_bytes <= _MIN_TRANSFER_BYTES:
@@ -180,6 +191,7 @@ class NpuDevice(StagedDevice):
         return any(region.is_sparse for region, _ in self._regions_of(plan, is_load=True))
 
     def _packed_plan(self, plan: CopyPlan) -> CopyPlan:
+        """Return the cached plan between the device and a bounce buffer. See `_pack`."""
         if (packed := self._packed_plans.get(plan)) is None:
             packed = self._packed_plans[plan] = _pack(plan)
         return packed
@@ -189,36 +201,56 @@ class NpuDevice(StagedDevice):
         return region
 
     def _bounce(
-        self, plan: CopyPlan, turns: Sequence[_Turn], is_load: bool, lanes: Iterator[CopyStream]
+        self,
+        plan: CopyPlan,
+        batches: Sequence[_BounceBatch],
+        is_load: bool,
+        copy_streams: Iterator[CopyStream],
     ) -> None:
-        """The CPU fills or empties one lane's bounce buffer while the other's is on the bus."""
+        """Copy batches of blocks through two bounce buffers, each with its own stream.
+
+        The CPU fills or empties one buffer while the other is on the bus. For a load:
+
+            CPU         fill 0    fill 1    fill 2    fill 3
+            stream A              send 0              send 2
+            stream B                        send 1              send 3
+        """
         block_bytes, offsets = int(plan.sizes.sum()), plan.sizes.cumsum() - plan.sizes
-        buffers = [(next(lanes), address) for address in self._bounce_buffers_for(plan, is_load)]
-        # Nobody waits for a save, and the engine needs the cores.
+        buffers = [
+            (next(copy_streams), address) for address in self._bounce_buffers_for(plan, is_load)
+        ]
+        # A save uses one thread: no request waits for it, and the engine needs the cores.
         num_threads = min(_MAX_THREADS, len(os.sched_getaffinity(0))) if is_load else 1
 
-        def slots(number: int) -> Addresses:
-            return buffers[number % 2][1] + np.arange(len(turns[number].stored)) * block_bytes
+        def buffer_addresses(number: int) -> Addresses:
+            return (
+                buffers[number % 2][1]
+                + np.arange(len(batches[number].host_addresses)) * block_bytes
+            )
 
         def copy_on_cpu(number: int) -> None:
-            in_buffer = Places.at(offsets, slots(number))
-            in_pool = plan.on_host(turns[number].stored)
+            in_buffer = Places.at(offsets, buffer_addresses(number))
+            in_pool = plan.on_host(batches[number].host_addresses)
             target, source = (in_buffer, in_pool) if is_load else (in_pool, in_buffer)
             hostcopy.copy(target, source, plan.sizes, num_threads)
 
-        for number, turn in enumerate(turns):
-            lane, _ = buffers[number % 2]
-            if number >= 2:  # the buffer is still in use for the turn before the last
-                lane.stream.synchronize()
+        for number, batch in enumerate(batches):
+            copy_stream, _ = buffers[number % 2]
+            if number >= 2:  # The batch before the previous one may still use this buffer.
+                copy_stream.stream.synchronize()
                 if not is_load:
                     copy_on_cpu(number - 2)
             if is_load:
                 copy_on_cpu(number)
             self._stage(
-                turn.tables, slots(number), is_load, itertools.repeat(lane), is_one_allocation=True
+                batch.tables,
+                buffer_addresses(number),
+                is_load,
+                itertools.repeat(copy_stream),
+                is_one_allocation=True,
             )
         if not is_load:
-            for number in range(len(turns))[-2:]:
+            for number in range(len(batches))[-2:]:
                 buffers[number % 2][0].stream.synchronize()
                 copy_on_cpu(number)
 
@@ -227,7 +259,7 @@ class NpuDevice(StagedDevice):
         size_bytes = max(staged.BUFFER_BYTES, int(plan.sizes.sum()))
         buffers = self._bounce_buffers.get(is_load)
         if buffers is None or buffers.shape[1] < size_bytes:
-            # The old ones are never freed. That is rare, since a model has few sizes of block.
+            # The old buffers are never freed. Growth is rare, since a model has few block sizes.
             buffers = np.frombuffer(self.allocate_host(2 * size_bytes), np.uint8).reshape(2, -1)
             self._bounce_buffers[is_load] = buffers
         return [buffer.ctypes.data for buffer in buffers]
@@ -236,13 +268,14 @@ class NpuDevice(StagedDevice):
         if self._launch is not None:
             self._launch(tables.rows, tables.blocks, span, shift, is_load)
             return
+        # The slow path does the kernel's arithmetic here, and queues one copy for each row.
         stream = self._runtime.current_stream(self._device).npu_stream
         blocks, rows = np.divmod(np.arange(span.start, span.stop), len(tables.rows))
         block_ids, positions = tables.blocks_on_host[blocks].T
         addresses, strides, offsets, sizes = tables.region.rows[rows].T
         in_cache, in_staging = addresses + block_ids * strides, positions + offsets + shift
-        ends = (in_cache, in_staging) if is_load else (in_staging, in_cache)
-        for target, source, size_bytes in np.stack([*ends, sizes], axis=1).tolist():
+        targets_and_sources = (in_cache, in_staging) if is_load else (in_staging, in_cache)
+        for target, source, size_bytes in np.stack([*targets_and_sources, sizes], axis=1).tolist():
             self._driver.within_device(target, source, size_bytes, stream)
 
     def _transfer(
@@ -259,12 +292,14 @@ class NpuDevice(StagedDevice):
 
 
 def _pack(plan: CopyPlan) -> CopyPlan:
-    """Return the plan to a bounce buffer, which has a block's pieces end to end.
+    """Return the plan for a copy to or from a bounce buffer, which has no gaps between pieces.
 
-    Pieces that follow one another on the device become one.
+    Pieces that are adjacent on the device are merged.
     """
-    follows = (np.diff(plan.addresses) == plan.sizes[:-1]) & (np.diff(plan.block_strides) == 0)
-    firsts = np.flatnonzero(np.append(True, ~follows))
+    continues_previous = (np.diff(plan.addresses) == plan.sizes[:-1]) & (
+        np.diff(plan.block_strides) == 0
+    )
+    firsts = np.flatnonzero(np.append(True, ~continues_previous))
     sizes = np.add.reduceat(plan.sizes, firsts)
     return CopyPlan(
         group=plan.group,

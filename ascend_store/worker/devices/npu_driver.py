@@ -1,4 +1,4 @@
-"""The few calls to CANN that torch-npu does not offer. ctypes makes them without the GIL."""
+"""Wraps the few CANN calls that torch-npu does not offer. ctypes releases the GIL during them."""
 
 import ctypes
 import mmap
@@ -22,10 +22,13 @@ SIGNATURES: dict[str, list[Any]] = {
 
 
 class NpuDriver:
-    """A thread must have set its device before it calls any of this."""
+    """Calls CANN's runtime. Each thread must set its device first. Failures raise `DriverError`."""
 
     def __init__(self, library: Any = None, linux: str | None = None) -> None:
-        """`linux` is the kernel's release. A call that this CANN lacks fails when it is made."""
+        """Load the library. A function that this CANN lacks raises only when it is called.
+
+        `linux` is the release of the Linux kernel, which defaults to the running one.
+        """
         library = library or ctypes.CDLL("libascendcl.so")
         self._linux = linux or platform.release()
         self._functions = {
@@ -50,21 +53,25 @@ class NpuDriver:
         return start.value + -start.value % mmap.PAGESIZE
 
     def register_host(self, address: int, size_bytes: int) -> None:
+        """Page-lock a range of host memory, so that the NPU can copy to it directly."""
         if tuple(map(int, re.findall(r"\d+", self._linux)[:2])) <= (5, 10):
-            # CANN's reference warns of faults there, and promises no error.
-            raise DriverError(f"CANN needs a Linux newer than 5.10 for that, not {self._linux}")
+            # CANN's reference warns of faults on such kernels, and does not promise an error code.
+            raise DriverError(f"host registration needs a Linux newer than 5.10, not {self._linux}")
         self._call("aclrtHostRegisterV2", address, size_bytes, ACL_HOST_REG_PINNED)
 
     def unregister_host(self, address: int) -> None:
         self._call("aclrtHostUnregister", address)
 
     def to_device(self, host: int, device: int, size_bytes: int, stream: int) -> None:
+        """Queue a copy from the host to the device on `stream`."""
         self._copy(device, host, size_bytes, ACL_MEMCPY_HOST_TO_DEVICE, stream)
 
     def to_host(self, host: int, device: int, size_bytes: int, stream: int) -> None:
+        """Queue a copy from the device to the host on `stream`."""
         self._copy(host, device, size_bytes, ACL_MEMCPY_DEVICE_TO_HOST, stream)
 
     def within_device(self, target: int, source: int, size_bytes: int, stream: int) -> None:
+        """Queue a copy between two device addresses on `stream`."""
         self._copy(target, source, size_bytes, ACL_MEMCPY_DEVICE_TO_DEVICE, stream)
 
     def _copy(self, target: int, source: int, size_bytes: int, kind: int, stream: int) -> None:
@@ -74,4 +81,4 @@ class NpuDriver:
         if name not in self._functions:
             raise DriverError(f"this CANN has no {name}")
         if code := self._functions[name](*arguments):
-            raise DriverError(f"{name} gave error {code}")
+            raise DriverError(f"{name} returned error {code}")

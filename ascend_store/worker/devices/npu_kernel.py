@@ -1,11 +1,11 @@
-"""The kernel that gathers and scatters the pieces of blocks on an NPU, for all layers at once.
+"""The Triton kernel that gathers and scatters the pieces of blocks on an NPU, for all layers.
 
-It reads the same tables as the CUDA kernel, which triton-ascend cannot compile well: an NPU's
-vector core moves contiguous ranges, not tiles of unrelated addresses. So this keeps to what
-vllm-ascend's own kernels for Mamba states rely on: one range for each program, addresses that
-become pointers outside any loop, and masked tiles of 8,192 bytes.
+It reads the same two tables as the CUDA kernel (see `cuda_kernel`). triton-ascend cannot compile
+that kernel well, because an NPU's vector core moves contiguous ranges, not tiles of unrelated
+addresses. So this kernel uses only what vllm-ascend's own kernels for Mamba states rely on: one
+range per program, addresses that become pointers outside any loop, and masked tiles of 8,192 bytes.
 
-The kernel moves bytes, so any dtype works. Its variants are one for loads and one for saves.
+The kernel moves bytes, so any dtype works. It has two variants, one for loads and one for saves.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ import triton.language as tl  # type: ignore[import-untyped]
 
 _TILE_BYTES = 8192
 _MAX_PROGRAMS = 65535
-"""The most that CANN starts for one launch."""
+"""The largest grid that CANN accepts for one launch."""
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
@@ -58,10 +58,11 @@ def launch(
     is_load: bool,
     kernel: Any = move_npu_rows,
 ) -> None:
-    """Queue, on the current stream, a span of the rows of all blocks end to end.
+    """Queue the kernel on the current stream, for the rows in `span`.
 
-    `rows` is a region's table. `blocks` has each block's id and the address of its region in
-    staging, less `shift`.
+    `rows` is a region's table. `blocks` has each block's id and the position of its region; adding
+    `shift` to a position gives an address in the staging buffer. `span` counts through all blocks'
+    rows, end to end.
     """
     for first in span[::_MAX_PROGRAMS]:
         grid = (min(_MAX_PROGRAMS, span.stop - first),)

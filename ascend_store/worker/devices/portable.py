@@ -1,4 +1,4 @@
-"""A cache on any torch device, moved with operations that every device has."""
+"""Copies a KV cache on any torch device, using only ops that every device supports."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,11 +14,11 @@ from ascend_store.worker.devices.host_memory import map_host_memory
 from ascend_store.worker.tensor_layout import BlockView
 
 _STAGING_BYTES = 16 << 20
-"""The engine leaves little of the device's memory free."""
+"""The size of one batch. It is small, because the engine leaves little device memory free."""
 
 
 class PortableDevice:
-    """Gathers some blocks of all layers on the device, and crosses the bus once for them."""
+    """The fallback `Device`. It gathers a batch of blocks by indexing, and transfers it at once."""
 
     method = "torch's indexing, the slow portable path"
 
@@ -45,7 +45,7 @@ class PortableDevice:
         return False
 
     def unregister_host(self, address: int) -> None:
-        """Nothing is ever registered."""
+        """Do nothing, since this device registers no memory."""
 
     def mark(self) -> Callable[[], None]:
         if self._device.type == "cpu":
@@ -54,24 +54,25 @@ class PortableDevice:
         event.record(torch.accelerator.current_stream(self._device))
         return event.synchronize
 
-    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+    def load(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
         views = self._groups[plan.group]
         with self._copying():
-            for ids, blocks, staging in self._batches(views, block_ids, stored):
-                hostcopy.copy(_staged(staging, plan), plan.on_host(blocks), plan.sizes)
+            for ids, blocks, staging in self._batches(views, block_ids, host_addresses):
+                hostcopy.copy(_staging_places(staging, plan), plan.on_host(blocks), plan.sizes)
                 parts = torch.split(staging.to(self._device), [v.block_bytes for v in views], 1)
                 for (view, *_), part in zip(views, parts, strict=True):
                     view[ids] = part.reshape(-1, *view.shape[1:])
 
-    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
+    def save(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
         views = self._groups[plan.group]
         with self._copying():
-            for ids, blocks, staging in self._batches(views, block_ids, stored):
+            for ids, blocks, staging in self._batches(views, block_ids, host_addresses):
                 staging.copy_(torch.cat([view[ids].flatten(1) for view, *_ in views], 1))
-                hostcopy.copy(plan.on_host(blocks), _staged(staging, plan), plan.sizes)
+                hostcopy.copy(plan.on_host(blocks), _staging_places(staging, plan), plan.sizes)
 
     @contextmanager
     def _copying(self) -> Iterator[None]:
+        """Bind this thread to the device, and on exit wait until the queued copies have ended."""
         self.enter()
         try:
             with torch.inference_mode():
@@ -82,6 +83,10 @@ class PortableDevice:
     def _batches(
         self, views: Sequence[BlockView], block_ids: Addresses, addresses: Addresses
     ) -> Iterator[tuple[torch.Tensor, Addresses, torch.Tensor]]:
+        """Yield each batch's block ids, its host addresses, and a host staging tensor for it.
+
+        All batches share one staging tensor, so it is valid only until the next batch.
+        """
         block_bytes = sum(view.block_bytes for view in views)
         count = min(len(block_ids), max(1, _STAGING_BYTES // block_bytes))
         staging = torch.empty(count, block_bytes, dtype=torch.uint8, device="cpu")
@@ -90,5 +95,6 @@ class PortableDevice:
             yield ids, addresses[start : start + count], staging[: len(ids)]
 
 
-def _staged(staging: torch.Tensor, plan: CopyPlan) -> Places:
+def _staging_places(staging: torch.Tensor, plan: CopyPlan) -> Places:
+    """Return the address of each of the plan's pieces in a tensor that has a row per block."""
     return Places.at(plan.starts, staging.data_ptr() + np.arange(len(staging)) * staging.shape[1])

@@ -1,5 +1,7 @@
-"""How GPUs and NPUs copy: a kernel gathers blocks into a staging buffer on the device, and that
-crosses the bus in large transfers. A load is the reverse.
+"""The staged copy that GPUs and NPUs share.
+
+For a save, a kernel gathers blocks into a staging buffer on the device, and the buffer then crosses
+the bus in a few large transfers. A load does the reverse.
 """
 
 import itertools
@@ -18,7 +20,11 @@ from ascend_store.worker.devices.coalescing import CoalescedCopy, coalesce, find
 from ascend_store.worker.devices.streamed import DriverError, StreamedDevice
 
 BUFFER_BYTES = 16 << 20
-"""A third of a millisecond on PCIe 5, which is several times what it takes to queue a batch."""
+"""The size of a staging buffer.
+
+PCIe 5 moves it in a third of a millisecond, which is several times as long as queueing a batch
+takes.
+"""
 
 
 class CopyStream(NamedTuple):
@@ -29,37 +35,43 @@ class CopyStream(NamedTuple):
 
 
 class UploadedCopy(NamedTuple):
+    """A region, together with the copy of its row table that the kernel reads."""
+
     region: CoalescedCopy
     rows: torch.Tensor
     """`region.rows`, on the device."""
 
 
 class KernelTables(NamedTuple):
-    """What a kernel needs to move one region of some blocks."""
+    """The tables that a kernel needs to move one region of some blocks."""
 
     region: CoalescedCopy
     rows: torch.Tensor
     """`region.rows`, on the device."""
     blocks: torch.Tensor
-    """For each block, its id and the position of its region. This is on the device."""
+    """A device tensor with each block's id and the position of its region."""
     blocks_on_host: Addresses
 
 
 class StagedDevice(StreamedDevice):
-    """Loads have two lanes, and so have saves.
+    """A device that copies through staging buffers. Loads and saves each have two `CopyStream`s.
 
-    Batches take turns between the two, so one's kernel runs while the other's bytes are on the bus,
-    and the order within a stream is all that guards its buffer.
+    Batches alternate between the two, so one batch's kernel runs while the other batch is on the
+    bus. A buffer needs no lock or event, because only its own stream uses it.
     """
 
     def __init__(self, runtime: Any, device: torch.device, row_bytes: int) -> None:
-        """`row_bytes` is the most that the kernel moves as one row. Raises if copies are wrong."""
+        """Open the streams and buffers, and raise if a trial copy fails.
+
+        `row_bytes` is the most that the kernel moves as one row.
+        """
         self._row_bytes = row_bytes
         self._regions: dict[bool, WeakKeyDictionary[CopyPlan, list[UploadedCopy]]]
         self._regions = {is_load: WeakKeyDictionary() for is_load in (True, False)}
         self._block_tables: dict[bool, torch.Tensor] = {}
         super().__init__(runtime, device)
-        # On the engine's thread, the buffers could come from memory that it gives up in a sleep.
+        # Allocate on another thread. On the engine's thread, the buffers could come from the memory
+        # pool that the engine unmaps in sleep mode.
         with ThreadPoolExecutor(1, "ascend-store-device") as thread:
             thread.submit(self._open).result()
 
@@ -71,12 +83,16 @@ class StagedDevice(StreamedDevice):
             self._check_copies()
 
     def _check_copies(self) -> None:
-        """This also compiles each variant of the kernel, so that no step has to wait for one."""
+        """Run an aligned and an unaligned trial copy.
+
+        This also compiles every variant of the kernel, so that no engine step waits for the
+        compiler.
+        """
         for piece_bytes in (2 * self._row_bytes, 2 * self._row_bytes - 1):
             self._check_round_trip(piece_bytes)
 
     def _check_round_trip(self, piece_bytes: int) -> None:
-        """Load one of three blocks of two layers, and save another. torch's copy is the judge."""
+        """Load one block of a tiny cache and save another, and verify both with torch's copy."""
         random = np.random.default_rng()
         expected = random.integers(256, size=(2, 3, piece_bytes), dtype=np.uint8)
         cache = torch.from_numpy(expected.copy()).to(self._device)
@@ -98,15 +114,18 @@ class StagedDevice(StreamedDevice):
         if (cache.cpu().numpy() != expected).any() or (saved != expected[:, 2]).any():
             raise DriverError("a trial copy gave wrong bytes")
 
-    def _lanes(self, is_load: bool) -> Iterator[CopyStream]:
-        """Return the lanes of loads or of saves, taking turns for ever."""
-        first = self._staging.data_ptr() + is_load * self._staging.stride(0)
+    def _copy_streams(self, is_load: bool) -> Iterator[CopyStream]:
+        """Return an endless iterator that alternates between the two streams of one direction."""
+        first = self._staging.data_ptr()
+        if is_load:
+            first += self._staging.stride(0)
         return itertools.cycle(
             CopyStream(stream, first + i * self._staging.stride(1))
             for i, stream in enumerate(self._streams[is_load])
         )
 
     def _regions_of(self, plan: CopyPlan, is_load: bool) -> list[UploadedCopy]:
+        """Return a plan's regions. Their row tables are uploaded once, and cached with the plan."""
         if (regions := self._regions[is_load].get(plan)) is None:
             found = coalesce(plan, is_load, self._row_bytes)
             regions = [UploadedCopy(region, self._upload(region.rows)) for region in found]
@@ -127,7 +146,7 @@ class StagedDevice(StreamedDevice):
                 positions = np.arange(len(block_ids)) * uploaded.region.size_bytes
             regions.append(uploaded)
             tables.append(np.stack([block_ids, positions], axis=1))
-        # The tensor must outlive the kernels, which are still to be queued.
+        # Keep a reference, since the tensor must outlive the kernels that will read it.
         self._block_tables[is_load] = whole = self._upload(np.concatenate(tables))
         on_device = torch.split(whole, [len(table) for table in tables])
         return [
@@ -136,7 +155,10 @@ class StagedDevice(StreamedDevice):
         ]
 
     def _upload(self, table: Addresses) -> torch.Tensor:
-        """This waits for the current stream alone. Afterwards every stream may read the table."""
+        """Copy a table to the device, waiting only for the current stream.
+
+        Every stream may read the table once this returns.
+        """
         return torch.from_numpy(table).to(self._device)
 
     def _stage(
@@ -144,12 +166,12 @@ class StagedDevice(StreamedDevice):
         tables: KernelTables,
         hosts: Addresses,
         is_load: bool,
-        lanes: Iterator[CopyStream],
+        copy_streams: Iterator[CopyStream],
         is_one_allocation: bool = False,
     ) -> None:
         """Queue the kernels and transfers that move a region of some blocks from or to `hosts`."""
         for batch in find_batches(tables.region, hosts, BUFFER_BYTES, is_one_allocation):
-            stream, buffer = next(lanes)
+            stream, buffer = next(copy_streams)
             with self._runtime.stream(stream):
                 if not is_load:
                     self._move_rows(tables, batch.rows, buffer - batch.start, is_load)
@@ -160,7 +182,7 @@ class StagedDevice(StreamedDevice):
 
     @abstractmethod
     def _move_rows(self, tables: KernelTables, span: range, shift: int, is_load: bool) -> None:
-        """Queue, on the current stream, a span of the rows of all blocks end to end.
+        """Queue the kernel on the current stream. `span` counts all blocks' rows, end to end.
 
         The rows move between the cache and each block's position plus `shift`.
         """

@@ -1,4 +1,4 @@
-"""What GPUs and NPUs share: copies run beside the engine's work, on streams of their own."""
+"""The base of the GPU and NPU devices: copies run beside the engine's work, on private streams."""
 
 import logging
 import resource
@@ -25,23 +25,21 @@ class DriverError(RuntimeError):
 
 
 class StreamedDevice(ABC):
-    """A device whose copies start after an event on the engine's stream, and run on its own
-    streams.
+    """A device whose copies run on its own streams, after an event on the engine's stream.
 
-    Both waits are on the copy's thread, so the engine's stream never waits, and the device is never
-    synchronised. It knows tensors only by the addresses in a copy plan, so one serves any number of
-    caches.
+    The copying thread waits for that event, and then for its streams. So the engine's stream never
+    waits, and the whole device is never synchronised. The object knows tensors only by the
+    addresses in a copy plan, so one instance serves any number of caches.
     """
 
     def __init__(self, runtime: Any, device: torch.device) -> None:
-        """`runtime` is a module like `torch.cuda`. Call `_open_streams` before the first copy."""
+        """Wrap `runtime`, a module like `torch.cuda`. Call `_open_streams` before any copy."""
         self._runtime, self._device = runtime, device
         self._streams: dict[bool, list[Any]] = {}
-        self._turns = {is_load: threading.Lock() for is_load in (True, False)}
-        self._was_refused = False
-        self._registered = np.zeros(
-            (2, 1), np.int64
-        )  # starts and ends, ascending; replaced, not changed
+        self._copy_locks = {is_load: threading.Lock() for is_load in (True, False)}
+        self._has_warned = False
+        self._registered = np.zeros((2, 1), np.int64)
+        """The sorted starts and ends of the registered ranges. Writers replace the whole array."""
         self._registered_lock = threading.Lock()
 
     @property
@@ -49,18 +47,20 @@ class StreamedDevice(ABC):
         return self._device.index
 
     def enter(self) -> None:
+        """Make this the calling thread's current device."""
         self._runtime.set_device(self._device)
 
     def allocate_host(self, num_bytes: int) -> memoryview:
         return map_host_memory(num_bytes)
 
     def register_host(self, address: int, size_bytes: int) -> bool:
+        """Page-lock a range and return True, or return False. Only the first failure is logged."""
         try:
             self.enter()
             self._register_host(address, size_bytes)
         except RuntimeError as error:
-            if not self._was_refused:
-                self._was_refused = True
+            if not self._has_warned:
+                self._has_warned = True
                 limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
                 logger.warning(
                     "cannot register all of the pool's memory for %s, so some copies are slower: "
@@ -80,10 +80,11 @@ class StreamedDevice(ABC):
             self.enter()
             self._unregister_host(address)
         except RuntimeError as error:  # the device is lost, or the process is ending
-            logger.debug("cannot unregister: %s", error)
+            logger.debug("cannot unregister host memory: %s", error)
 
     def mark(self) -> Callable[[], None]:
-        event = self._runtime.Event(blocking=True)  # else it spins through a whole forward pass
+        # Without `blocking`, the waiting thread would spin for a whole forward pass.
+        event = self._runtime.Event(blocking=True)
         event.record(self._runtime.current_stream(self._device))
 
         def wait() -> None:
@@ -92,24 +93,27 @@ class StreamedDevice(ABC):
 
         return wait
 
-    def load(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        self._copy(plan, block_ids, stored, is_load=True)
+    def load(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
+        self._copy(plan, block_ids, host_addresses, is_load=True)
 
-    def save(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses) -> None:
-        self._copy(plan, block_ids, stored, is_load=False)
+    def save(self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses) -> None:
+        self._copy(plan, block_ids, host_addresses, is_load=False)
 
     def _open_streams(self, num_streams: int) -> None:
-        """Give loads this many streams, and saves as many."""
+        """Create `num_streams` streams for loads, and as many for saves."""
         for is_load in (True, False):
             self._streams[is_load] = [self._new_stream(is_load) for _ in range(num_streams)]
 
-    def _copy(self, plan: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool) -> None:
+    def _copy(
+        self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses, is_load: bool
+    ) -> None:
+        """Queue a copy and wait for it. One load and one save can run at the same time."""
         if not len(block_ids):
             return
         self.enter()
-        with self._turns[is_load], self._runtime.stream(self._streams[is_load][0]):
+        with self._copy_locks[is_load], self._runtime.stream(self._streams[is_load][0]):
             try:
-                self._queue(plan, block_ids, stored, is_load)
+                self._queue(plan, block_ids, host_addresses, is_load)
             finally:
                 self._wait_for_streams(is_load)
 
@@ -126,27 +130,34 @@ class StreamedDevice(ABC):
             )
 
     def _are_registered(self, hosts: Addresses, size_bytes: int) -> np.ndarray:
-        """Return for each address whether this many bytes from there on are registered."""
+        """Return, for each address, whether the `size_bytes` that start there are registered."""
         starts, ends = self._registered
-        which, parts, sizes = cut_at_multiples(
+        host_index, part_starts, sizes = cut_at_multiples(
             hosts, np.full_like(hosts, size_bytes), REGISTER_BYTES
         )
         are_registered = np.ones(len(hosts), bool)
-        are_registered[which[parts + sizes > ends[starts.searchsorted(parts, "right") - 1]]] = False
+        range_ends = ends[starts.searchsorted(part_starts, "right") - 1]
+        are_registered[host_index[part_starts + sizes > range_ends]] = False
         return are_registered
 
     @abstractmethod
-    def _new_stream(self, is_load: bool) -> Any: ...
+    def _new_stream(self, is_load: bool) -> Any:
+        """Create a stream that the engine does not use."""
 
     @abstractmethod
     def _queue(
-        self, plan: CopyPlan, block_ids: Addresses, stored: Addresses, is_load: bool
+        self, plan: CopyPlan, block_ids: Addresses, host_addresses: Addresses, is_load: bool
     ) -> None:
-        """Queue the copy. Its first stream is current, and no other thread is using its streams."""
+        """Queue a copy without waiting for it.
+
+        The first stream of its direction is current, and no other thread is using that direction's
+        streams.
+        """
 
     @abstractmethod
     def _register_host(self, address: int, size_bytes: int) -> None:
-        """Raises `RuntimeError` if it cannot."""
+        """Page-lock a range through the driver, or raise `RuntimeError`."""
 
     @abstractmethod
-    def _unregister_host(self, address: int) -> None: ...
+    def _unregister_host(self, address: int) -> None:
+        """Undo `_register_host` for the range that starts at `address`."""

@@ -220,7 +220,7 @@ def test_an_npu_whose_every_copy_is_wrong_is_refused(monkeypatch):
 def test_nothing_is_registered_on_an_old_linux(monkeypatch, caplog, linux, can_pin):
     bench = Bench(monkeypatch, linux=linux)
     assert bench.pins == [can_pin] * 2 and bool(bench.fake.pinned) == can_pin
-    assert caplog.text.count(f"newer than 5.10 for that, not {linux}") == (not can_pin)
+    assert caplog.text.count(f"newer than 5.10, not {linux}") == (not can_pin)
     bench.round_trip()
 
 
@@ -261,7 +261,7 @@ def test_a_save_of_some_layers_leaves_the_others_alone(monkeypatch, num_pins):
 def test_a_copy_that_fails_raises_once_nothing_of_it_runs(monkeypatch):
     bench = Bench(monkeypatch)
     bench.fake.refuses = {"aclrtMemcpyAsync"}
-    with pytest.raises(DriverError, match="aclrtMemcpyAsync gave error 207000"):
+    with pytest.raises(DriverError, match="aclrtMemcpyAsync returned error 207000"):
         bench.copy("save")
     assert bench.fake.launches and bench.fake.is_idle
     bench.fake.refuses = set()
