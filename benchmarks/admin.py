@@ -25,7 +25,7 @@ SPEC = CacheSpec((Group(Kind.FULL, 16),), 16)
 SHARDS = ShardMap(SPEC, [RankLayout(({f"layers.{i}": LayerPart("form", 8) for i in range(32)},))])
 NAMESPACE = Namespace.of(SPEC, "", **{f"config.key_{i}": i for i in range(100)})
 SCOPE = KeyScope(NAMESPACE, SHARDS.id)
-PROFILE = NamespaceInfo(
+NAMESPACE_INFO = NamespaceInfo(
     NAMESPACE.id,
     NAMESPACE.tenant,
     NAMESPACE.directory,
@@ -46,7 +46,11 @@ def fill(nodes, hashes):
     others = (PageRun(os.urandom(n * KEY_BYTES), b"", own.shape, b"", own.owner) for n in sizes)
     with closing(Connection(nodes.dir, timeout_s=60)) as connection:
         said = wire.EngineInfo(
-            model="model", role="", namespace=PROFILE.id, fields={}, namespace_info=PROFILE
+            model="model",
+            role="",
+            namespace=NAMESPACE_INFO.id,
+            fields={},
+            namespace_info=NAMESPACE_INFO,
         )
         connection.channel.send(said)
         for pages in (*others, own):
@@ -105,7 +109,7 @@ def delays(nodes, client, hashes):
         assert sum(1 for _ in client.list_pages()) == NUM_PAGES
 
     def invalidate():
-        client.invalidate(PROFILE.id)
+        client.invalidate(NAMESPACE_INFO.id)
         eventually(lambda: not nodes.status()["pages"], timeout_s=300)
 
     spawn = multiprocessing.get_context("spawn")

@@ -79,7 +79,7 @@ def take_turns(rounds, engines, timer=batch_s):
 
 
 def throughput(times, plain):
-    """Return the throughput relative to `plain`, from totals: a median would hide rare pauses."""
+    """Return the throughput relative to `plain`. It uses totals, since a median hides pauses."""
     return plain.sum() / times.sum()
 
 

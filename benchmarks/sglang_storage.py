@@ -75,7 +75,7 @@ def _ours(stack, folder, size_bytes):
     settings = {"dir": str(nodes.dir), "autostart": False, "weights_id": "any", "copy_threads": 1}
 
     def make_room(storage):
-        """Do nothing: a full node evicts during a set, and earlier rounds touched all its memory."""
+        """Do nothing: a full node evicts during a set, and its memory is already touched."""
 
     return "dynamic", LOADER | settings, make_room
 

@@ -96,7 +96,7 @@ def client_timers(url, own, shape):
 
 
 def node_timers(first, second, own, stack):
-    """Return timers from a save on one node until the backend has it, and until another node does."""
+    """Return timers of a save's way to the backend, and of its way on to another node."""
     writer, reader = (stack.enter_context(serve(nodes, 512 * MiB)) for nodes in (first, second))
     watcher, keys = stack.enter_context(closing(Connection(first.dir, 10))), []
 

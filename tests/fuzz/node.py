@@ -35,8 +35,8 @@ _decoder = msgspec.msgpack.Decoder(wire.Reply)
 class _Child:
     pid, has_exited = 0, False
 
-    def __init__(self, hear):
-        self.hear, self.orders = hear, [None]
+    def __init__(self, on_message):
+        self.on_message, self.orders = on_message, [None]
 
     def send(self, order):
         if isinstance(order, TierCall):
@@ -90,10 +90,10 @@ class Node(ExitStack):
                 return
             for child, order in work:
                 child.orders.remove(order)
-                child.hear(child, self._carry_out(order) if order else TierState(figures={}))
+                child.on_message(child, self._carry_out(order) if order else TierState(figures={}))
 
     def admin(self, method, request):
-        """Gives the desk's answer."""
+        """Run an admin handler, and return its reply."""
         call = AdminCall(id=1, method=method, request=request.SerializeToString())
         self._admin.runner.take(call)
         return eventually(lambda: self.settle() or (self._answers and self._answers.pop()))
@@ -105,13 +105,13 @@ class Node(ExitStack):
             self.backend, self.mapping.address, call, ctypes.addressof(self._scratch)
         )
 
-    def _spawn(self, loop, start, descriptor, hear):
-        self._children.append(_Child(hear))
+    def _spawn(self, loop, start, descriptor, on_message):
+        self._children.append(_Child(on_message))
         return self._children[-1]
 
     def _start_admin(self, settings, loop, rules, handlers, is_needed):
-        desk = HandlerRunner(handlers, self._answers.append)
-        return SimpleNamespace(runner=desk, tick=desk.advance, status={})
+        runner = HandlerRunner(handlers, self._answers.append)
+        return SimpleNamespace(runner=runner, tick=runner.advance, status={})
 
     def _close(self):
         self.mapping.close()

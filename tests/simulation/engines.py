@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ascend_store.core.jobs import ABSENT, JobOutcome
+from ascend_store.core.math import cdiv
 from ascend_store.core.pages import Tier
 from ascend_store.core.specs import Kind
 from ascend_store.features.hints.request_hints import HintPlugin
@@ -54,15 +55,15 @@ class Engine:
         rng = kernel.rng
         self.name, self.rig, self.nodes, self.spec = name, rig, nodes, rig.spec
         self.tenant = "other" if rng.random() < 0.05 else "default"
-        self._saving = rng.choice(
+        self._save_policy = rng.choice(
             [*[SavePolicy()] * 14, SavePolicy(output=False), SavePolicy(prompt=False)]
         )
         self._chunk_tokens = rng.choice([100, 256, 512, 512])
         self._num_blocks = int(rig.blocks_per_request * rng.choice([1, 1, 1.5, 3]))
-        self._holds_hits, self._has_catalog = rng.random() < 0.2, rng.random() < 0.1
+        self._reserves_hits, self._tracks_kv_events = rng.random() < 0.2, rng.random() < 0.1
         self._runtime, self._watcher = runtime, watcher
         if watcher is not None:
-            self.tenant, self._saving = "default", SavePolicy()
+            self.tenant, self._save_policy = "default", SavePolicy()
         kernel.note(name, f"TP {rig.tp} PP {rig.pp}", *(n.name for n in nodes), rig.spec)
         self.process = None
         self.start()
@@ -84,27 +85,29 @@ class Engine:
         """Return each open connection to a node, with whether a copy depends on it."""
         if self.store is None:
             return []
-        attachments = filter(None, (pool._attachment for pool in self._pools))
+        attachments = filter(None, (pool._attachment for pool in self._transfer_clients))
         pairs = [(each._connection, bool(each._num_leases)) for each in attachments]
-        pairs.append((self._index._connection, False))
+        pairs.append((self._lookup_client._connection, False))
         return [pair for pair in pairs if pair[0] is not None and not pair[0].ended]
 
     def leftovers(self):
         """Return the counts of all that an idle engine should not hold, by name."""
         if self.store is None or not self.process.is_alive:
             return {"not running": 1}
-        if self._index._connection is not None:
+        if self._lookup_client._connection is not None:
             self.store.on_idle()
         self._blocks.check_free(self._blocks.free)
-        ledger, connections = self.store.jobs, [each for each, _ in self.connections()]
+        jobs, connections = self.store.jobs, [each for each, _ in self.connections()]
         return {
             "blocks": self._blocks.num_blocks - len(self._blocks.free),
             "requests": len(self.store._requests),
-            "jobs": len(ledger) + sum(len(worker._running) for worker in self._workers),
-            "miscounted jobs": abs(ledger.num_loads) + abs(ledger.num_held_blocks),
-            "tickets": len(self._index._tickets),
-            "questions": sum(len(each._unanswered) + len(each._imminent) for each in connections),
-            "answers": sum(len(each._answers) for each in connections),
+            "jobs": len(jobs) + sum(len(worker._running) for worker in self._workers),
+            "miscounted jobs": abs(jobs.num_loads) + abs(jobs.num_held_blocks),
+            "tickets": len(self._lookup_client._tickets),
+            "unanswered requests": sum(
+                len(each._unanswered) + len(each._imminent) for each in connections
+            ),
+            "unread replies": sum(len(each._answers) for each in connections),
         }
 
     def num_tokens_unserved(self):
@@ -131,7 +134,9 @@ class Engine:
         self._caches = [copy.copy(cache) for cache in rig.caches]
         for cache in self._caches:
             cache.device = Device(cache.device, self._stream)
-        self._pools = [NodeTransferClient(node.settings, runtime=self._runtime) for node in nodes]
+        self._transfer_clients = [
+            NodeTransferClient(node.settings, runtime=self._runtime) for node in nodes
+        ]
         self._workers = [
             Worker(
                 pool,
@@ -140,27 +145,27 @@ class Engine:
                 new_executor=Executor,
                 wait_for_futures=wait_for_futures,
             )
-            for rank, pool in enumerate(self._pools)
+            for rank, pool in enumerate(self._transfer_clients)
         ]
-        self._index = NodeLookupClient(nodes[0].settings, runtime=self._runtime)
+        self._lookup_client = NodeLookupClient(nodes[0].settings, runtime=self._runtime)
         shards = rig.shards(tuple(map(nodes.index, nodes)))
-        stats = StatsReporter(self._index, kernel.monotonic())
-        plugins = [HintPlugin(self._index, stats.counts, kernel.rng.randbytes)]
-        if self._has_catalog:
+        stats = StatsReporter(self._lookup_client, kernel.monotonic())
+        plugins = [HintPlugin(self._lookup_client, stats.counts, kernel.rng.randbytes)]
+        if self._tracks_kv_events:
             plugins.append(KVEventTracker(self.spec, Tier.DISK, kernel.monotonic))
         self.store = StoreScheduler(
             self.spec,
             shards,
-            self._index,
+            self._lookup_client,
             self._blocks,
             kernel.monotonic,
             stats=stats,
             plugins=plugins,
         )
-        self.store.reserve_hits = self._holds_hits
-        scope, profile = rig.scope(self.tenant, "")
-        self._index.describe(
-            "model", "kv_both", scope.namespace, profile, self.name, self._has_catalog
+        self.store.reserve_hits = self._reserves_hits
+        scope, namespace_info = rig.scope(self.tenant, "")
+        self._lookup_client.describe(
+            "model", "kv_both", scope.namespace, namespace_info, self.name, self._tracks_kv_events
         )
         self._load_failures = {}
         self.process.on_exit.append(self.count)
@@ -181,7 +186,7 @@ class Engine:
         self._submit([self._checked_load(job) for job in jobs if job.is_load])
         self._stream.num_queued += 1
         self._submit([job for job in jobs if not job.is_load])
-        kernel.sleep(30 * kernel.moment() if ends else 0.01 * is_short)
+        kernel.sleep(30 * kernel.moment() if ends else 0.01 if is_short else 0)
         for request, end in ends.items():
             self._fill(request, request.num_computed, end)
         self._stream.num_done += 1
@@ -246,7 +251,9 @@ class Engine:
             self._fill(request, 0, num_local)
             self._waiting.remove(request)
             tables = partial(self._targets, request), partial(self._sources, request)
-            self.store.update_state_after_alloc(request.id, match.num_tokens, *tables, self._saving)
+            self.store.update_state_after_alloc(
+                request.id, match.num_tokens, *tables, self._save_policy
+            )
             if match.num_tokens:
                 self._loading[request.id] = request
             else:
@@ -266,7 +273,7 @@ class Engine:
         """Allocate the blocks to resume at `start` and to compute up to `end`: all, or none."""
         wanted = []
         for group, table in zip(self.spec.groups, request.tables, strict=True):
-            stop = -(-end // group.block_size)
+            stop = cdiv(end, group.block_size)
             table += [ABSENT] * (stop - len(table))
             fresh = range(start // group.block_size, stop)
             fresh = fresh[-1:] if group.kind is Kind.STATE else fresh
@@ -314,7 +321,7 @@ class Engine:
 
     def _fill(self, request, start, end):
         for g, (group, table) in enumerate(zip(self.spec.groups, request.tables, strict=True)):
-            indices = range(start // group.block_size, -(-end // group.block_size))
+            indices = range(start // group.block_size, cdiv(end, group.block_size))
             indices = indices[-1:] if group.kind is Kind.STATE else indices
             if indices := [at for at in indices if table[at] != ABSENT]:
                 tags = [self._tag(request, group, at, end) for at in indices]

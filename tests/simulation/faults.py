@@ -28,11 +28,11 @@ ODDS = {
     "slow exit": 0.8,
 }
 """The faults that occur within a call, and their chance per call in a seed that enables them."""
-ROT = ("corrupt value", "lost value")
+DATA_FAULTS = ("corrupt value", "lost value")
 """These faults cause no outage, so they continue while the pool is read back."""
 
 
-class Blows:
+class OutsideFaults:
     """Faults that come from outside a call. Each method returns its target's name, or None."""
 
     def __init__(self, nodes, engines):
@@ -40,7 +40,7 @@ class Blows:
         self._cures = []
 
     def strike(self, name):
-        if struck := BLOWS[name](self):
+        if struck := OUTSIDE_FAULTS[name](self):
             kernel.count(f"fault.{name}", struck)
 
     def cure_all(self):
@@ -157,21 +157,21 @@ class Blows:
         return self._rule(pb.Rule(name="switch/", switch=switch))
 
 
-BLOWS = {
-    blow.__name__.replace("_", " "): blow
-    for blow in (
-        Blows.kill_node,
-        Blows.stop_node,
-        Blows.restart_node,
-        Blows.kill_engine,
-        Blows.stop_engine,
-        Blows.stall_store,
-        Blows.stall_socket,
-        Blows.break_socket,
-        Blows.evict_pages,
-        Blows.invalidate,
-        Blows.lower_quota,
-        Blows.limit_age,
-        Blows.switch_mode,
+OUTSIDE_FAULTS = {
+    fault.__name__.replace("_", " "): fault
+    for fault in (
+        OutsideFaults.kill_node,
+        OutsideFaults.stop_node,
+        OutsideFaults.restart_node,
+        OutsideFaults.kill_engine,
+        OutsideFaults.stop_engine,
+        OutsideFaults.stall_store,
+        OutsideFaults.stall_socket,
+        OutsideFaults.break_socket,
+        OutsideFaults.evict_pages,
+        OutsideFaults.invalidate,
+        OutsideFaults.lower_quota,
+        OutsideFaults.limit_age,
+        OutsideFaults.switch_mode,
     )
 }

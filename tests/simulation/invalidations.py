@@ -101,7 +101,7 @@ class Pool:
                 raise Violation("stuck", f"a request to {engine.name} does not end")
             kernel.sleep(0.01)
 
-    # What the engines tell their watcher
+    # The callbacks that the engines make on their watcher
 
     def saves(self, job):
         for run in job.runs:

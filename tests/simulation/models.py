@@ -33,7 +33,7 @@ class Layer(NamedTuple):
     """The number of heads in each segment along the sharded dimension."""
     width: int
     head_major: bool
-    is_told: bool
+    declares_heads: bool
     """Whether the engine declares its head axis. If not, only the same TP size can read it."""
 
 
@@ -118,8 +118,8 @@ class Rig:
         """Return the key scope of a tenant and an adapter, and the `NamespaceInfo`."""
         shards = self.shards((0,) * len(self.caches))
         namespace = Namespace.of(self.spec, "model", tenant=tenant)
-        profile = namespace.info(self.spec, shards.layout_entry, STORE, ["model"])
-        return KeyScope(namespace, shards.id, adapter), profile
+        namespace_info = namespace.info(self.spec, shards.layout_entry, STORE, ["model"])
+        return KeyScope(namespace, shards.id, adapter), namespace_info
 
     def _cache(self, rank, gap):
         (stage, tp_rank), groups = divmod(rank, self.tp), []
@@ -149,5 +149,5 @@ class Rig:
             (len(self.words), *own.shape), (self.words[0].size, *strides, 1)
         )
         num_parts = min(tp, max(layer.heads))
-        axes = [ShardedAxis(1, segments)] if layer.is_told else None
+        axes = [ShardedAxis(1, segments)] if layer.declares_heads else None
         return LayerShard(tensor, tp_rank * num_parts // tp, num_parts, axes), own.size

@@ -154,28 +154,27 @@ class Node:
         """Return the counts of all that an idle node should not hold, by name."""
         if (server := self.server) is None or self.is_ending:
             return {"not running": 1}
-        tier, tiers, shelf = server.node.memory, server.node, server.node.memory.store
-        rows = np.flatnonzero(shelf.index.whole)
+        tier, node, store = server.node.memory, server.node, server.node.memory.store
+        rows = np.flatnonzero(store.index.whole)
         return {
-            "leased rows": np.count_nonzero(shelf.index.num_leases),
+            "leased rows": np.count_nonzero(store.index.num_leases),
             "leased bytes": tier.leased_bytes,
-            "leases": len(tiers.leases)
-            + sum(len(c.session.leases.leases) for c in server._clients),
+            "leases": len(node.leases) + sum(len(c.session.leases.leases) for c in server._clients),
             "closed clients": sum(c.channel.sock.peer.is_closed for c in server._clients),
-            "searches": len(tiers.tier_lookups),
-            "fetches": len(tiers.leases._fetcher._in_flight),
-            "rows of no page": len(shelf.index) - len(rows),
-            "budgeted bytes": shelf.budget.used_bytes,
+            "searches": len(node.tier_lookups),
+            "fetches": len(node.leases._fetcher._in_flight),
+            "rows of no page": len(store.index) - len(rows),
+            "budgeted bytes": store.budget.used_bytes,
             "pinned bytes": tier.pinned_bytes,
-            "backlog": sum(back.backlog_bytes for back in tiers.write_backs),
-            "owed pages": sum(
-                b.is_pending(row) for b in tiers.write_backs for row in rows.tolist()
+            "backlog": sum(back.backlog_bytes for back in node.write_backs),
+            "owed pages": sum(b.is_pending(row) for b in node.write_backs for row in rows.tolist()),
+            "spare children": sum(
+                len(tier_client._children) > 1 for tier_client in node.tier_clients
             ),
-            "spare children": sum(len(link._children) > 1 for link in tiers.tier_clients),
         }
 
     def _run(self):
-        plan = NodeConfig(self.settings, dict.fromkeys(self.stores, _DRIVER), 1, self.id)
+        config = NodeConfig(self.settings, dict.fromkeys(self.stores, _DRIVER), 1, self.id)
         options = AssemblyOptions(
             SimulatedNodeRuntime(self),
             start_admin=AdminSupervisor,
@@ -187,7 +186,7 @@ class Node:
             num_logged_events=64,
         )
         server, self.admin = assemble_node(
-            self._listener, self.capacity_bytes, False, plan, options
+            self._listener, self.capacity_bytes, False, config, options
         )
         self.server = server
         self.process.on_exit.append(lambda: self.count(server))

@@ -15,7 +15,7 @@ class AdminSupervisor:
 
     def __init__(self, settings, loop, rules, handlers, is_needed):
         self.answers, self.answered = {}, Signal()
-        self.runner = HandlerRunner(handlers, self._hear)
+        self.runner = HandlerRunner(handlers, self._on_reply)
 
     def tick(self):
         self.runner.advance()
@@ -23,7 +23,7 @@ class AdminSupervisor:
     def close(self):
         pass
 
-    def _hear(self, answer):
+    def _on_reply(self, answer):
         self.answers[answer.id] = answer
         self.answered.notify_all()
 
@@ -35,15 +35,15 @@ class _OwnNode:
         self.name, self._server, self._admin = node.name, node.server, node.admin
         self.rules = RuleStore(node.wall_clock)
         self.rules.merge(self._server.node.memory.rules)
-        self.rules.listeners.append(self._tell)
+        self.rules.listeners.append(self._forward)
 
     async def ask(self, call, nodes, timeout_s):
-        keeper, call.id = self._admin, next(kernel.ids)
-        self._server.loop.post(lambda: keeper.runner.take(call))
-        keeper.answered.wait_for(lambda: call.id in keeper.answers, timeout_s)
-        if call.id in keeper.answers:
-            return NodeReplies({self.name: keeper.answers.pop(call.id)}, [])
-        self._server.loop.post(lambda: keeper.runner.cancel(call.id))
+        admin, call.id = self._admin, next(kernel.ids)
+        self._server.loop.post(lambda: admin.runner.take(call))
+        admin.answered.wait_for(lambda: call.id in admin.answers, timeout_s)
+        if call.id in admin.answers:
+            return NodeReplies({self.name: admin.answers.pop(call.id)}, [])
+        self._server.loop.post(lambda: admin.runner.cancel(call.id))
         return NodeReplies({}, [silent(self.name, timeout_s)])
 
     async def replicate(self, rules):
@@ -52,7 +52,7 @@ class _OwnNode:
         answers = await self.ask(HandlerCall(method="ListPages", request=request), (), 5.0)
         return pb.Outcome(rules=rules, nodes=answers.by_node, unreached=answers.unreached)
 
-    def _tell(self, rule):
+    def _forward(self, rule):
         self._server.loop.post(lambda: self._server.node.memory.rules.merge([rule]))
 
 

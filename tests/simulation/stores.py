@@ -105,14 +105,14 @@ def _write(item, value):
 class TierProcess:
     """A simulated `ChildProcess` of a lower tier, which runs the real calls on a `Store`."""
 
-    def __init__(self, node, loop, start, hear):
+    def __init__(self, node, loop, start, on_message):
         self._node, self._memory, self._store = node, node.memory, node.stores[start.tier]
         self.pid, self._process = next(kernel.ids), Process(f"{node.name}/{start.tier}")
         node.process.on_exit.append(self._process.kill)
-        self._hear, self._is_heard = hear, True
-        self._words = Wire(lambda word: loop.post(partial(self._tell, word)))
-        self._orders = []
-        self._ordered = Signal()
+        self._on_message, self._is_connected = on_message, True
+        self._replies = Wire(lambda reply: loop.post(partial(self._forward, reply)))
+        self._calls = []
+        self._call_arrived = Signal()
         self._scratch = np.empty(child_calls.SCRATCH_BYTES, np.uint8)
         kernel.spawn(self._process, self._serve)
 
@@ -120,14 +120,14 @@ class TierProcess:
     def has_exited(self):
         return not self._process.is_alive
 
-    def send(self, order):
-        if isinstance(order, TierCall):
-            self._orders.append(order)
-            self._ordered.notify_all()
+    def send(self, message):
+        if isinstance(message, TierCall):
+            self._calls.append(message)
+            self._call_arrived.notify_all()
 
     def end(self, number=signal.SIGKILL):
         """Kill the process after a delay, as a signal does. Its calls continue meanwhile."""
-        self._is_heard = False
+        self._is_connected = False
         is_slow = kernel.strikes("slow exit", self._process.name)
         kernel.later(kernel.a_while() if is_slow else kernel.moment(), self._process.kill)
 
@@ -137,13 +137,13 @@ class TierProcess:
     def _serve(self):
         self._store.reach()
         if _is_cut_off(self._node, self._store):
-            self._words.send(FatalError(error="it cannot be reached"))
+            self._replies.send(FatalError(error="it cannot be reached"))
             return
-        self._words.send(TierState(figures={}))
+        self._replies.send(TierState(figures={}))
         backend, lanes = _Client(self._store, self._node), {}
         while True:
-            self._ordered.wait_for(lambda: self._orders)
-            call = self._orders.pop(0)
+            self._call_arrived.wait_for(lambda: self._calls)
+            call = self._calls.pop(0)
             if call.op not in lanes:
                 lanes[call.op] = Executor(LANES[call.op])
             lanes[call.op].submit(self._call, backend, call)
@@ -158,14 +158,14 @@ class TierProcess:
                 backend, memory.address, call, self._scratch.ctypes.data, kernel.sleep
             )
         except StoreError as error:
-            self._words.send(FatalError(error=str(error)))
+            self._replies.send(FatalError(error=str(error)))
             self._process.kill()
             kernel.sleep(None)
         if call.op not in (TierOp.LIST, TierOp.SLOTS):
             kernel.note(name, call.op.name, call.keys[:4].hex(), call.offsets, [*done.results])
         if not kernel.strikes("lost answer", name):
-            self._words.send(done)
+            self._replies.send(done)
 
-    def _tell(self, word):
-        if self._is_heard:
-            self._hear(self, word)
+    def _forward(self, reply):
+        if self._is_connected:
+            self._on_message(self, reply)

@@ -10,13 +10,13 @@ from collections import Counter
 import pytest
 
 from tests.simulation.bugs import BUGS
-from tests.simulation.faults import BLOWS, ODDS
+from tests.simulation.faults import ODDS, OUTSIDE_FAULTS
 from tests.simulation.invalidations import STORIES
 from tests.simulation.world import run
 
 SEEDS = range(800)
 MUST_OCCUR = [
-    *(f"fault.{name}" for name in (*ODDS, *BLOWS)),
+    *(f"fault.{name}" for name in (*ODDS, *OUTSIDE_FAULTS)),
     *(f"tokens_hit.{tier}" for tier in ("memory", "disk", "backend")),
     *(f"tokens_missed.{why}" for why in ("corrupt", "node_down", "node_late", "copy_failed")),
     *(f"saves_dropped.{why}" for why in ("backlog", "cancelled", "pool_full")),

@@ -8,7 +8,7 @@ import msgspec
 
 from ascend_store.protocol.hints import Hint
 from tests.simulation.engines import Engine, Request
-from tests.simulation.faults import BLOWS, ODDS, ROT, Blows
+from tests.simulation.faults import DATA_FAULTS, ODDS, OUTSIDE_FAULTS, OutsideFaults
 from tests.simulation.invalidations import STORIES, Pool
 from tests.simulation.kernel import Process, Violation, kernel
 from tests.simulation.logs import logging_to_trace
@@ -84,19 +84,19 @@ class _World:
         share = rng.choice([0.05, 0.2, 0.2, 0.5])
         kernel.odds = {fault: odds for fault, odds in ODDS.items() if rng.random() < share}
         if rng.random() < 0.25:  # few seeds get as far as a fetch, so these need more chances
-            kernel.odds |= {fault: ODDS[fault] for fault in (rng.choice(ROT), "late write")}
+            kernel.odds |= {fault: ODDS[fault] for fault in (rng.choice(DATA_FAULTS), "late write")}
         kernel.sleep(0.001)
         for i, rig in enumerate(rng.sample(rigs, min(most, rng.choice([1, 2, 2, 3])))):
             own = [self.nodes[i % len(self.nodes)]] * len(rig.caches)
             if len(own) > 1 and rng.random() < 0.5:
                 own[len(own) // 2 :] = [self.nodes[(i + 1) % len(self.nodes)]] * (len(own) // 2)
             self._engines.append(Engine(f"engine{i}", rig, own, self._runtime))
-        blows = Blows(self.nodes, self._engines)
-        self._traffic(num_requests, blows)
+        outside_faults = OutsideFaults(self.nodes, self._engines)
+        self._traffic(num_requests, outside_faults)
         self._wait_for_requests()
         kernel.note("every request has ended, and the faults end")
-        kernel.odds = {fault: odds for fault, odds in kernel.odds.items() if fault in ROT}
-        blows.cure_all()
+        kernel.odds = {fault: odds for fault, odds in kernel.odds.items() if fault in DATA_FAULTS}
+        outside_faults.cure_all()
         self._read_back()
         self._wait_for_rest()
         for node in self.nodes:
@@ -105,9 +105,12 @@ class _World:
             each.process.kill()
         self.has_ended = True
 
-    def _traffic(self, num_requests, blows):
+    def _traffic(self, num_requests, outside_faults):
         rng = kernel.rng
-        kinds, gap_s = rng.sample(list(BLOWS), rng.randint(0, 3)), rng.choice([0.01, 0.03, 0.06])
+        kinds, gap_s = (
+            rng.sample(list(OUTSIDE_FAULTS), rng.randint(0, 3)),
+            rng.choice([0.01, 0.03, 0.06]),
+        )
         is_forgetful = self.nodes[0].stores and rng.random() < 0.7  # so that hits come from below
         for i in range(num_requests):
             if living := [engine for engine in self._engines if engine.process.is_alive]:
@@ -117,10 +120,10 @@ class _World:
             pause_s = gap_s * 2 * rng.random() + 0.06 * (not i)
             if kinds and rng.random() < 0.5:  # among this request's copies, or at any time
                 at_s = rng.choice([0.01, pause_s]) * rng.random()
-                kernel.later(at_s, blows.strike, rng.choice(kinds))
+                kernel.later(at_s, outside_faults.strike, rng.choice(kinds))
             kernel.sleep(pause_s)
             if is_forgetful and rng.random() < 0.7:
-                blows.strike("evict pages")
+                outside_faults.strike("evict pages")
         kernel.sleep(0.01)
 
     def _request(self, name):

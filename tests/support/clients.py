@@ -28,12 +28,15 @@ class Client:
         self.index, self.memory = NodeLookupClient(settings), NodeTransferClient(settings)
         self.size_bytes, self.num_shards = size_bytes, num_shards
         self.shape = PageShape((HEADER_BYTES + size_bytes,) * num_shards, LAYOUT)
-        self.listing = LayoutEntry(LAYOUT, (num_shards, num_shards))
+        self.layout_entry = LayoutEntry(LAYOUT, (num_shards, num_shards))
 
     def find(self, keys):
         ticket = self.index.start_lookup(
             LookupRequest(
-                prefix=b"".join(keys), keys_per_page=1, checkpoints=b"", layout_entry=self.listing
+                prefix=b"".join(keys),
+                keys_per_page=1,
+                checkpoints=b"",
+                layout_entry=self.layout_entry,
             )
         )
         try:

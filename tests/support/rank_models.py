@@ -25,5 +25,5 @@ def ask(nodes, engine, tokens, **options):
     return hit
 
 
-def await_profile(client, engine):
-    eventually(lambda: engine.profile.id in [each.id for each in client.list_namespaces()])
+def await_namespace(client, engine):
+    eventually(lambda: engine.namespace_info.id in [each.id for each in client.list_namespaces()])

@@ -46,7 +46,7 @@ class ModelLayer(NamedTuple):
     heads: tuple = (8,)
     """The heads of each segment of the sharded dimension. A convolution state has several."""
     head_major: bool = True
-    is_told: bool = True
+    declares_heads: bool = True
     """Whether the engine declares which axis has the heads."""
 
 
@@ -94,7 +94,9 @@ class Rank:
         num_parts = min(self.tp, max(layer.heads))
         axis = ShardedAxis(1, tuple((max(1, total // self.tp), total) for total in layer.heads))
         part = self.tp_rank * num_parts // self.tp
-        return LayerShard(self.tensors[number], part, num_parts, [axis] if layer.is_told else None)
+        return LayerShard(
+            self.tensors[number], part, num_parts, [axis] if layer.declares_heads else None
+        )
 
 
 class Engine:
@@ -150,8 +152,8 @@ class Engine:
         self.namespace = Namespace.of(spec, name, **fields)
         self.scope = KeyScope(self.namespace, self.shards.id)
         self.name = engine_name or f"engine{next(_engines)}"
-        self.profile = self.namespace.info(spec, self.shards.layout_entry, STORE, [name])
-        self.index.describe(name, "kv_both", self.namespace, self.profile, self.name)
+        self.namespace_info = self.namespace.info(spec, self.shards.layout_entry, STORE, [name])
+        self.index.describe(name, "kv_both", self.namespace, self.namespace_info, self.name)
         self._ids = itertools.count()
 
     num_blocks = 1 << 30

@@ -33,7 +33,7 @@ def pool(tmp_path_factory):
                 nodes=nodes,
                 engine=engine,
                 client=client,
-                namespace=engine.profile.id,
+                namespace=engine.namespace_info.id,
                 log=(folder / "log").read_text,
             )
 

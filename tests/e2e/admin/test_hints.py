@@ -9,7 +9,7 @@ from ascend_store.client import Prompt
 from tests.support import admin
 from tests.support.metrics import scrape
 from tests.support.nodes import Nodes, eventually
-from tests.support.rank_models import DENSE, MODELS, ask, await_profile
+from tests.support.rank_models import DENSE, MODELS, ask, await_namespace
 from tests.support.ranks import Engine, prompt
 
 _texts = itertools.count(100)
@@ -73,7 +73,7 @@ def test_a_keep_lapses_has_a_quota_and_gives_way_to_the_operators_pin(nodes):
         size_bytes = nodes.status()["pinned_bytes"]
         client.set_quota("small", max_pinned_bytes=size_bytes)
         hinted(nodes, engine, 257, text=2, keep="10m")
-        await_profile(client, engine)
+        await_namespace(client, engine)
 
         def staying():
             client.evict(tenant="small")
@@ -110,7 +110,7 @@ def test_a_finished_conversation_goes_first_and_leaves_what_others_share(served,
         other, first = system + [1] * 129, system + [2] * 257
         for tokens in (other, first):
             ask(nodes, engine, tokens)
-        await_profile(client, engine)
+        await_namespace(client, engine)
         num_pages = nodes.status()["pages"]
         assert hinted(nodes, engine, first + [3] * 120, last_turn=True, output=[4] * 7) == 512
         assert nodes.status()["pages"] == num_pages
@@ -126,7 +126,7 @@ def test_requests_of_one_turn_each_still_share_their_system_prompt(served, evict
     empty(nodes, client)
     with Engine(DENSE, [nodes], name="once") as engine:
         ask(nodes, engine, 129, text=2)
-        await_profile(client, engine)
+        await_namespace(client, engine)
         questions = [prompt(512) + [i] * 40 for i in range(4)]
         assert [hinted(nodes, engine, q, last_turn=True) for q in questions] == [0, 0, 512, 512]
         assert nodes.status()["pages"] == 1 + 4
@@ -140,7 +140,7 @@ def test_a_request_that_is_not_stored_may_hit_and_leaves_no_keys(served):
     nodes, client = served["learned"]
     with Engine(MODELS["hybrid"], [nodes], name="private") as engine:
         ask(nodes, engine, 150)
-        await_profile(client, engine)
+        await_namespace(client, engine)
         before = nodes.count("pages_stored")
         hint = engine.hints.parser.read([("ascend_store", "1", {"store": False})])
         assert ask(nodes, engine, 400, hint=hint, output=ANSWER, request_id="secret") == 144

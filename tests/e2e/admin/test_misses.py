@@ -121,7 +121,7 @@ def test_pages_of_earlier_epochs_were_invalidated(api, engine):
     api.invalidate(first.namespace.id)
     assert first.ask(385) == 0
     assert reasons(told(api, first)) == [("invalidated", 256), ("not_stored", 128)]
-    (namespace,) = api.list_namespaces(first.profile.models[0])
+    (namespace,) = api.list_namespaces(first.namespace_info.models[0])
     assert namespace.HasField("invalidate_time")
 
 
@@ -158,7 +158,7 @@ def test_a_near_miss_is_blamed_for_the_tokens_that_it_has_and_no_others(api, eng
     store(theirs, 257, text=2)
     (explanation,) = api.explain(pb.Prompt(request_id=was_new)).explanations
     assert reasons(explanation) == [("not_stored", 256)]
-    listed = {n.id: n for n in api.list_namespaces(ours.profile.models[0])}
+    listed = {n.id: n for n in api.list_namespaces(ours.namespace_info.models[0])}
     assert [near.namespace for near in listed[ours.namespace.id].near_misses] == [
         theirs.namespace.id
     ]
@@ -172,7 +172,7 @@ def test_another_tenant_is_no_fault_and_explain_still_tells(api, engine, node):
     assert (miss.reason, fields(miss)) == ("other_namespace", ["tenant"])
     (counts,) = (e["counts"] for e in node.status()["engines"] if e["name"] == ours.name)
     assert counts["tokens_missed.not_stored"] == 256
-    assert not any(each.near_misses for each in api.list_namespaces(ours.profile.models[0]))
+    assert not any(each.near_misses for each in api.list_namespaces(ours.namespace_info.models[0]))
 
 
 def test_other_hashes_may_have_the_pages_and_tokens_settle_it(api, engine):
@@ -192,7 +192,7 @@ def test_other_hashes_may_have_the_pages_and_tokens_settle_it(api, engine):
     ("model", "other", "cure"),
     [
         (DENSE, {"context": "dcp 2"}, "needs_same_cp_size"),
-        ([*DENSE, ModelLayer(Kind.STATE, is_told=False)], {"tp": 2}, "needs_same_tp_size"),
+        ([*DENSE, ModelLayer(Kind.STATE, declares_heads=False)], {"tp": 2}, "needs_same_tp_size"),
     ],
 )
 def test_a_new_prompt_is_not_blamed_on_another_layout(api, engine, model, other, cure):

@@ -7,7 +7,7 @@ import pytest
 from ascend_store.client import Prompt, pb
 from tests.support import admin
 from tests.support.nodes import Nodes, eventually
-from tests.support.rank_models import DENSE, DISK, HYBRID, MEMORY, ask, await_profile
+from tests.support.rank_models import DENSE, DISK, HYBRID, MEMORY, ask, await_namespace
 from tests.support.ranks import Engine, prompt
 
 PAGE_BYTES = 68 << 10
@@ -23,8 +23,8 @@ def shared(tmp_path_factory):
 
 
 def pages_of(client, engine):
-    await_profile(client, engine)
-    return list(client.list_pages(namespace=engine.profile.id))
+    await_namespace(client, engine)
+    return list(client.list_pages(namespace=engine.namespace_info.id))
 
 
 def test_a_reserve_outlasts_a_flood_and_a_quota_shrinks_the_flood(shared):
@@ -34,13 +34,13 @@ def test_a_reserve_outlasts_a_flood_and_a_quota_shrinks_the_flood(shared):
         Engine(DENSE, [nodes], name="m", tenant="loud") as loud,
     ):
         ask(nodes, quiet, 4 * 128 + 1)
-        await_profile(client, quiet)
+        await_namespace(client, quiet)
         client.set_quota("quiet", reserved_bytes=3 * PAGE_BYTES)
         for text in range(10, 22):
             ask(nodes, loud, 640, text=text)
         assert ask(nodes, quiet, 4 * 128 + 1, saves=False) == 3 * 128
 
-        await_profile(client, loud)
+        await_namespace(client, loud)
         client.set_quota("loud", max_bytes=2 * PAGE_BYTES)
         eventually(lambda: len(pages_of(client, loud)) == 2)
         loud.ask(640, text=30)
@@ -51,7 +51,7 @@ def test_a_reserve_outlasts_a_flood_and_a_quota_shrinks_the_flood(shared):
         (eviction,) = client.evict(tenant="loud").evictions
         assert (eviction.pages, eviction.size_bytes) == (2, 2 * PAGE_BYTES)
         assert (len(pages_of(client, loud)), len(pages_of(client, quiet))) == (0, 3)
-        client.set_max_age(0.001, quiet.profile.id)
+        client.set_max_age(0.001, quiet.namespace_info.id)
         assert ask(nodes, quiet, 4 * 128 + 1, saves=False) == 0
         eventually(lambda: nodes.count("pages_removed.expired") == 3)
 
@@ -70,14 +70,14 @@ def test_events_rebuild_the_index_with_the_engines_own_hashes(shared):
         ask(nodes, engine, tokens[:150] + [7] * 200)
         (eviction,) = client.evict(Prompt(model="events", token_ids=tokens)).evictions
         assert eviction.pages >= 4
-        listed = client.call(pb.ListPagesRequest(namespace=engine.profile.id))
+        listed = client.call(pb.ListPagesRequest(namespace=engine.namespace_info.id))
         while sequence < listed.sequence:
             batch = next(stream)
             assert not batch.gap
             for event in batch.events:
                 sequence += 1
                 assert event.sequence == sequence
-                if event.page.namespace == engine.profile.id:
+                if event.page.namespace == engine.namespace_info.id:
                     index[event.page.key] = event.page
                     if event.removed:
                         reasons.add(event.reason)

@@ -8,7 +8,7 @@ from ascend_store.client import Prompt, pb
 from ascend_store.pool_client import node_control
 from tests.support import admin
 from tests.support.nodes import Nodes, eventually
-from tests.support.rank_models import DENSE, HYBRID, MODELS, ask, await_profile
+from tests.support.rank_models import DENSE, HYBRID, MODELS, ask, await_namespace
 from tests.support.ranks import Engine, prompt
 
 _texts = itertools.count(100)
@@ -41,7 +41,7 @@ def test_a_system_prompt_pinned_before_its_first_use_outlasts_a_flood(
     pinned = Prompt(model=model, token_ids=(system + [9] * 20)[:num_pinned])
     with Engine(MODELS[name], [nodes], name=model) as engine:
         ask(nodes, engine, 20, text=2)
-        await_profile(client, engine)
+        await_namespace(client, engine)
         pin = client.pin(pinned, 3600)
         assert client.pin(pinned, 7200).id == pin.id
         for question in (1, 2):
@@ -60,7 +60,7 @@ def test_a_pin_takes_what_it_says_within_its_tenants_bound_and_lapses(shared):
     short, long = (Prompt(model="bounded", token_ids=prompt(n)) for n in (280, 540))
     with Engine(DENSE, [nodes], name="bounded", tenant="small") as engine:
         ask(nodes, engine, 280)
-        await_profile(client, engine)
+        await_namespace(client, engine)
     client.set_quota("small", max_pinned_bytes=200 << 10)
     (rule,) = client.pin(short, 3600).outcome.rules
     assert not rule.pin.chains
@@ -83,7 +83,7 @@ def test_a_pin_outlasts_a_restart_and_an_invalidation(nodes, tmp_path):
     asked = Prompt(token_ids=prompt(600))
     with Engine(HYBRID, [nodes]) as engine, admin.client(nodes) as client:
         ask(nodes, engine, 300)
-        await_profile(client, engine)
+        await_namespace(client, engine)
         client.pin(asked, 3600)
     node_control.stop(nodes.dir)
     nodes.serve()
@@ -94,8 +94,8 @@ def test_a_pin_outlasts_a_restart_and_an_invalidation(nodes, tmp_path):
 
     with admin.client(nodes) as client, Engine(HYBRID, [nodes]) as engine:
         eventually(lambda: pinned_hit() == 288)
-        client.invalidate(engine.profile.id)
+        client.invalidate(engine.namespace_info.id)
         assert pinned_hit() == 0
         assert ask(nodes, engine, 600) == 0
-        await_profile(client, engine)
+        await_namespace(client, engine)
         assert pinned_hit() == 592

@@ -19,7 +19,7 @@ from tests.support.rank_models import (
     MEMORY,
     MODELS,
     ask,
-    await_profile,
+    await_namespace,
     shard_files,
 )
 from tests.support.ranks import Engine, prompt
@@ -42,13 +42,15 @@ def test_locate_foretells_an_engines_hit(shared, name):
     (nodes, client), rng, hits = shared, random.Random(0), set()
     with Engine(MODELS[name], [nodes], name=name) as engine:
         ask(nodes, engine, 20)
-        await_profile(client, engine)
+        await_namespace(client, engine)
         for _ in range(25):
             own = rng.randrange(3)
             tokens = prompt(rng.choice([5, 128, 200, 400])) + [own] * rng.choice([1, 17, 150])
             (by_tokens,) = client.locate(Prompt(model=name, token_ids=tokens)).locations
             hashes = engine.hashes(tokens[:-1]) or [bytes(16)]
-            by_hashes = client.locate(Prompt(namespace=engine.profile.id[:9], block_hashes=hashes))
+            by_hashes = client.locate(
+                Prompt(namespace=engine.namespace_info.id[:9], block_hashes=hashes)
+            )
             hit = ask(nodes, engine, tokens)
             assert by_tokens.hit_tokens == by_hashes.locations[0].hit_tokens == hit
             assert where(by_tokens) == [(0, hit, MEMORY)] * (hit and name != "states")
@@ -65,14 +67,14 @@ def test_locate_follows_the_switch_and_the_epoch(shared):
     asked = Prompt(model="steered", token_ids=prompt(5000))
     with Engine(DENSE, [nodes], name="steered") as engine:
         ask(nodes, engine, 300)
-        await_profile(client, engine)
+        await_namespace(client, engine)
         client.set_mode(pb.MODE_SAVE_ONLY, engine.name)
         (found,) = client.locate(asked).locations
         assert (found.hit_tokens, found.trouble) == (0, "switched_off")
         assert where(found) == [(0, 288, MEMORY)]
         client.set_mode(pb.MODE_ON, engine.name)
         assert client.locate(asked).locations[0].hit_tokens == 288
-        client.invalidate(engine.profile.id)
+        client.invalidate(engine.namespace_info.id)
         assert client.locate(asked).locations[0].hit_tokens == 0
         ask(nodes, engine, 200)
         assert client.locate(asked).locations[0].hit_tokens == 192
@@ -83,10 +85,10 @@ def test_a_name_stands_for_each_of_its_namespaces_and_bad_prompts_are_told(share
     for tenant, num_tokens in (("red", 100), ("blue", 300)):
         with Engine(DENSE, [nodes], name="twice", tenant=tenant) as engine:
             ask(nodes, engine, num_tokens)
-            await_profile(client, engine)
+            await_namespace(client, engine)
     with Engine(DENSE, [nodes], name="once") as engine:
         ask(nodes, engine, 20)
-        await_profile(client, engine)
+        await_namespace(client, engine)
 
     def hits(**names):
         response = client.locate(Prompt(token_ids=prompt(400), **names))
@@ -114,7 +116,7 @@ def test_locate_neither_keeps_pages_nor_shows_a_fork(nodes):
     nodes.serve("1MiB")
     with admin.client(nodes) as client, Engine(HYBRID, [nodes]) as engine:
         ask(nodes, engine, 300)
-        await_profile(client, engine)
+        await_namespace(client, engine)
         for text in range(2, 12):
             client.locate(Prompt(token_ids=prompt(300)))
             ask(nodes, engine, 300, text=text)
@@ -132,7 +134,7 @@ def test_prefetch_brings_each_page_in_its_writers_layout_with_no_engine_attached
     for tp, pp, num_tokens in ((8, 1, 200), (1, 2, 420)):
         with Engine(HYBRID, [nodes], tp, pp) as engine, admin.client(nodes) as client:
             ask(nodes, engine, num_tokens)
-            await_profile(client, engine)
+            await_namespace(client, engine)
     node_control.stop(nodes.dir)
     nodes.serve()
     nodes.settled()
@@ -184,7 +186,7 @@ def test_one_node_asks_the_backend_for_a_whole_fleet(tmp_path):
             nodes.settled()
         with Engine(HYBRID, [a]) as engine:
             ask(a, engine, 300)
-            await_profile(client, engine)
+            await_namespace(client, engine)
         a.settled()
 
         def peeks():

@@ -13,7 +13,9 @@ def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp
     nodes.settled()
     with Engine([ModelLayer()] * 4, [nodes]) as engine:
         index, removed, keys = engine.index, bytearray(), []
-        index.describe("m", "kv_both", engine.namespace, engine.profile, follows_removals=True)
+        index.describe(
+            "m", "kv_both", engine.namespace, engine.namespace_info, follows_removals=True
+        )
         news, index.take_notifications = (
             index.take_notifications,
             Notifications,

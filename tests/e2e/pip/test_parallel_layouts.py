@@ -111,7 +111,7 @@ def test_churn_with_8_ranks_leaves_only_whole_pages_on_disk(nodes, tmp_path):
     [
         (HYBRID, {"block_size": 32}, "needs_same_block_size"),
         (DENSE, {"context": "dcp 2"}, "needs_same_cp_size"),
-        ([*DENSE, ModelLayer(Kind.STATE, is_told=False)], {"tp": 2}, "needs_same_tp_size"),
+        ([*DENSE, ModelLayer(Kind.STATE, declares_heads=False)], {"tp": 2}, "needs_same_tp_size"),
         (DENSE, {"name": "another model", "block_size": 32}, "not_stored"),
     ],
 )

@@ -198,7 +198,9 @@ class TestOneSite:
 @pytest.mark.parametrize(
     ("name", "prefill_tp", "decode_tp"), [("window", 2, 1), ("mla", 1, 2), ("mamba", 1, 1)]
 )
-def test_other_caches_and_tp_sizes(start, node, tmp_path, name, prefill_tp, decode_tp):
+def test_other_caches_and_tp_sizes_transfer_the_right_bytes(
+    start, node, tmp_path, name, prefill_tp, decode_tp
+):
     """The first request is handed over while the prefill server still hashes its checkpoint."""
 
     def server(*given, **more):

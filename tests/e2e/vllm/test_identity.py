@@ -39,7 +39,7 @@ def test_engines_share_by_content_and_settings(start, node, model, tmp_path):
     assert len({engine["namespace"] for engine in node.status()["engines"]}) == 6
 
 
-def test_salts(start, node):
+def test_only_requests_with_the_same_salt_share_pages(start, node):
     writer, reader = start("llama"), start("llama")
     for salt in ({"cache_salt": "a"}, {"cache_salt": "b"}, {}):
         prompt = {"prompt_token_ids": tokens(300), **salt}
@@ -47,7 +47,7 @@ def test_salts(start, node):
         assert reader.ask(prompt) == writer.ask(prompt)
 
 
-def test_prompt_embeddings(stand_in, node):
+def test_only_prompts_with_the_same_embeddings_share_pages(stand_in, node):
     """On stand-in workers, since the CPU build takes no embeddings."""
     writer, reader = stand_in([full()]), stand_in([full()])
     for embeds in torch.randn(2, 300, 128):
@@ -55,7 +55,7 @@ def test_prompt_embeddings(stand_in, node):
         assert reader.ask(tokens(300), prompt_embeds=embeds).cached == 288
 
 
-def test_adapters_and_their_content(start, node, tmp_path):
+def test_only_adapters_with_the_same_content_share_pages(start, node, tmp_path):
     def reload(llm):
         llm.llm_engine.add_lora(LoRARequest("tuned", 1, lora.lora_path, load_inplace=True))
         assert llm.reset_prefix_cache()
@@ -128,7 +128,7 @@ def test_media_are_not_saved_while_their_embeddings_may_be_old(start, node, tmp_
 
 
 @pytest.mark.parametrize("hashed", [True, False])
-def test_images(start, node, tmp_path, hashed):
+def test_only_prompts_with_the_same_image_share_pages(start, node, tmp_path, hashed):
     folder = models.save_llava(tmp_path / "llava")
     options = dict(LLAVA)
     if not hashed:  # vLLM then calls every engine's first image by the same name

@@ -160,7 +160,7 @@ def reload(llm, folder):
 
 
 @pytest.mark.parametrize("in_process", [True, False])
-def test_on_the_real_engine(start, node, model, in_process):
+def test_a_real_engine_shares_no_page_after_a_weight_update(start, node, model, in_process):
     first, second = start("llama", in_process=in_process), start("llama")
     updated = start(model("llama", 1), transfer=None)
     second.ask(tokens(500))

@@ -105,7 +105,9 @@ def copy_page(ranks, cut, block_ids, page, is_load):
         ("rocm_attn:RocmAttentionBackend", 1, 3, False),
     ],
 )
-def test_the_gpu_back_ends_caches(config, path, blocks_at, heads_at, crosses_sizes, order):
+def test_each_gpu_attention_backends_cache_survives_a_round_trip(
+    config, path, blocks_at, heads_at, crosses_sizes, order
+):
     set_kv_cache_layout(order)
     backend = pkgutil.resolve_name(f"vllm.v1.attention.backends.{path}")
     spec = CacheSpec((Group(Kind.FULL, 32),), 32)

@@ -176,7 +176,7 @@ def interrupt_a_load(llm, how):
     return ended
 
 
-def test_aborts_resets_sleep_and_new_weights(start, node, model):
+def test_hits_stay_right_across_aborts_resets_sleep_and_new_weights(start, node, model):
     engine, updated = start("llama"), start(model("llama", 1))
     engine.ask(tokens(700))
     own_hit = engine.ask(tokens(700))

@@ -16,7 +16,7 @@ ENTRY_POINT = (
 
 
 def install(folder):
-    """Install this backend's entry point, and return the environment that a process needs for it."""
+    """Install this backend's entry point, and return the environment that finds it."""
     (package := folder / "unruly-1.dist-info").mkdir()
     (package / "METADATA").write_text("Name: unruly\nVersion: 1\n")
     (package / "entry_points.txt").write_text(ENTRY_POINT)

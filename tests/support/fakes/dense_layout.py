@@ -5,4 +5,4 @@ from ascend_store.core.shard_map import ShardMap
 from ascend_store.core.specs import CacheSpec, Group, Kind
 
 SPEC = CacheSpec((Group(Kind.FULL, 32),), 16)
-LISTING = ShardMap(SPEC, [RankLayout(({"layer": LayerPart("form", 64)},))]).layout_entry
+LAYOUT_ENTRY = ShardMap(SPEC, [RankLayout(({"layer": LayerPart("form", 64)},))]).layout_entry

@@ -27,8 +27,8 @@ def split(keys):
 class FakeChild:
     pid = 0
 
-    def __init__(self, hear):
-        self.hear, self.calls = hear, []
+    def __init__(self, on_message):
+        self.on_message, self.calls = on_message, []
         self.is_up = self.is_killed = self.has_exited = False
 
     def send(self, order):
@@ -55,8 +55,8 @@ class FakeStore:
     def asked(self, op):
         return [key for done, key in self.log if done is op and any(key)]
 
-    def spawn(self, hear):
-        self.children.append(FakeChild(hear))
+    def spawn(self, on_message):
+        self.children.append(FakeChild(on_message))
         return self.children[-1]
 
     def work(self):
@@ -68,12 +68,12 @@ class FakeStore:
                 child.has_exited |= self.dies
             elif not child.is_up and self.connects:
                 worked = child.is_up = True
-                child.hear(child, TierState(figures={}))
+                child.on_message(child, TierState(figures={}))
             elif child.is_up:
                 for call in [call for call in child.calls if call.op not in self.stalled][:1]:
                     worked = True
                     child.calls.remove(call)
-                    child.hear(child, self._answer(call))
+                    child.on_message(child, self._answer(call))
         return worked
 
     def _answer(self, call):
@@ -81,8 +81,8 @@ class FakeStore:
             self.log.append((call.op, call.keys))
             layout_entries = self.directories.setdefault(call.keys, {})
             layout_entries |= dict(call.layout_entries)
-            for listing in call.superseded if call.layout_entries else ():
-                layout_entries.pop(listing, None)
+            for entry in call.superseded if call.layout_entries else ():
+                layout_entries.pop(entry, None)
             results = bytes([self.list_result])
             return TierReply(id=call.id, results=results, layout_entries=(*layout_entries.items(),))
         if call.op is TierOp.SLOTS:
@@ -132,7 +132,7 @@ class Node:
         self.memory = ObservedMemory(num_pages * PAGE, EVICTIONS[eviction])
         self.stores = stores or {tier: FakeStore() for tier in tiers}
         self.backend, self.disk = self.stores.get(Tier.BACKEND), self.stores.get(Tier.DISK)
-        links = [
+        tier_clients = [
             TierClient(
                 tier,
                 "fake",
@@ -145,10 +145,10 @@ class Node:
             )
             for tier, store in self.stores.items()
         ]
-        self.tiers = RealNode(self.memory, links, 30.0, lambda: self.now, identity)
+        self.tiers = RealNode(self.memory, tier_clients, 30.0, lambda: self.now, identity)
         self.holds = TransferHolds(self.memory, self.tiers.write_backs, lambda: self.now)
         self.holds.attach(self.memory.plugins)
-        self.tenure = ClientLeases()
+        self.client_leases = ClientLeases()
         self.settle()
 
     def settle(self, seconds=0.0):
@@ -157,7 +157,7 @@ class Node:
         while any([store.work() for store in self.stores.values()]):  # noqa: C419 (all work)
             self.tiers.advance()
 
-    def ask(self, request, tenure=None):
+    def ask(self, request, client_leases=None):
         """Send a request to the node, and return the list to which its reply will be appended."""
         answers = []
 
@@ -166,7 +166,7 @@ class Node:
                 answers.append(reply)
 
         request.id = next(self._ids)
-        self.tiers.handle(EngineSession(0, send, tenure or self.tenure), request)
+        self.tiers.handle(EngineSession(0, send, client_leases or self.client_leases), request)
         if isinstance(request, wire.WriteLeaseRequest):
             self.tiers.leases.start_due_saves()
         return answers
@@ -184,9 +184,9 @@ class Node:
         (found,) = answers
         return found
 
-    def read(self, pages, tenure=None, every_page=False):
+    def read(self, pages, client_leases=None, every_page=False):
         return self.ask(
-            wire.ReadLeaseRequest(runs=[pages], every_page=every_page, wait_s=3.0), tenure
+            wire.ReadLeaseRequest(runs=[pages], every_page=every_page, wait_s=3.0), client_leases
         )
 
     def _in_turns(self, pages, request):
@@ -198,7 +198,7 @@ class Node:
             (grant,) = answers
             if grant.error:
                 return grant.error
-            self.tiers.leases.end(self.tenure, grant.id, commit=True)
+            self.tiers.leases.end(self.client_leases, grant.id, commit=True)
             pages = pages.sliced(len(np.frombuffer(grant.offsets, np.int64)), pages.num_pages)
         self.settle()
         return None

@@ -52,17 +52,17 @@ def find(tier, keys, keys_per_page=1, checkpoints=()):
     return tier.lookup(lookup(keys, keys_per_page, checkpoints))
 
 
-def read(tier, tenure, keys, lease_id=0):
-    return tier.offsets(tier.read(tenure, lease_id or next(_ids), run(keys))).tolist()
+def read(tier, client_leases, keys, lease_id=0):
+    return tier.offsets(tier.read(client_leases, lease_id or next(_ids), run(keys))).tolist()
 
 
 def store(tier, keys, parent=b"", **options):
     """Save pages as a worker does, until the tier refuses. Return how many it stored or had."""
-    tenure, done = ClientLeases(), 0
+    client_leases, done = ClientLeases(), 0
     while done < len(keys):
         request = write(keys[done : done + 256], keys[done - 1] if done else parent, **options)
-        granted = len(tier.write(tenure, request))
-        tier.end(tenure, request.id, commit=True)
+        granted = len(tier.write(client_leases, request))
+        tier.end(client_leases, request.id, commit=True)
         if not granted:
             break
         done += granted

@@ -28,17 +28,22 @@ EVERYTHING = SavePolicy()
 
 class FakeIndex:
     def __init__(self) -> None:
-        self.tier, self.tenure = MemoryTier(1 << 20), ClientLeases()
+        self.tier, self.client_leases = MemoryTier(1 << 20), ClientLeases()
         self.answers, self.prefetched = {}, []
         self.counts: Counter[str] = Counter()
-        self.questions, self.visits, self.losses, self.unheard = [], [], [], Notifications()
+        self.lookups, self.request_stats, self.dropped_saves, self.notifications = (
+            [],
+            [],
+            [],
+            Notifications(),
+        )
         self.silent = self.deaf = False
         self.failure: Reason | None = None
         self._tickets = itertools.count(1)
 
     def start_lookup(self, question) -> int:
         ticket = next(self._tickets)
-        self.questions.append(question)
+        self.lookups.append(question)
         found = self.tier.lookup(question)
         self.answers[ticket] = self.edit(
             LookupResult(
@@ -60,7 +65,9 @@ class FakeIndex:
 
     def reserve(self, runs) -> int:
         ticket = next(self._tickets)
-        held = [len(self.tier.read(self.tenure, ticket, run)) == run.num_pages for run in runs]
+        held = [
+            len(self.tier.read(self.client_leases, ticket, run)) == run.num_pages for run in runs
+        ]
         self.answers[ticket] = all(held)
         return ticket
 
@@ -71,17 +78,17 @@ class FakeIndex:
 
     def end_ticket(self, ticket: int) -> None:
         del self.answers[ticket]
-        self.tier.end(self.tenure, ticket)
+        self.tier.end(self.client_leases, ticket)
 
-    def report_stats(self, counts: Mapping[str, int], visits=(), losses=()) -> bool:
+    def report_stats(self, counts: Mapping[str, int], request_stats=(), dropped_saves=()) -> bool:
         if not self.deaf:
             self.counts.update(counts)
-            self.visits += visits
-            self.losses += losses
+            self.request_stats += request_stats
+            self.dropped_saves += dropped_saves
         return not self.deaf
 
     def take_notifications(self) -> Notifications:
-        news, self.unheard = self.unheard, Notifications()
+        news, self.notifications = self.notifications, Notifications()
         return news
 
 

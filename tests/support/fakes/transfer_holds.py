@@ -7,11 +7,13 @@ from tests.support.fakes.memory_tier import chain
 TRANSIT = PageOwner(IN_TRANSIT)
 
 
-def promise(node, pages, name="a", to_backend=False, owner=None):
+def create_hold(node, pages, name="a", to_backend=False, owner=None):
     """Create a hold, and return the list to which its delivery's error or None is appended."""
-    told, request = [], wire.CreateHold(name=name, runs=[pages], ttl_s=10, to_backend=to_backend)
-    node.holds.create(owner or node.tenure, request, lambda word: told.append(word.error))
-    return told
+    errors, request = [], wire.CreateHold(name=name, runs=[pages], ttl_s=10, to_backend=to_backend)
+    node.holds.create(
+        owner or node.client_leases, request, lambda reply: errors.append(reply.error)
+    )
+    return errors
 
 
 def begin(node, pages):
@@ -21,7 +23,7 @@ def begin(node, pages):
 
 def send(node, pages):
     grant = begin(node, pages)
-    node.tiers.leases.end(node.tenure, grant.id, commit=True)
+    node.tiers.leases.end(node.client_leases, grant.id, commit=True)
     node.settle()
     return grant.error
 

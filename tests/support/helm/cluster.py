@@ -137,7 +137,7 @@ class Cluster:
         return {key: base64.b64decode(value) for key, value in data.items()}
 
     def pods(self, namespace, role=None, count=None, **labels):
-        """Return the Pods with these labels. If `count` is given, wait until there are that many."""
+        """Return the Pods with these labels. With a `count`, wait until there are that many."""
         labels = {f"ascend-store/{k}": v for k, v in ({"role": role} | labels).items() if v}
 
         def found():

@@ -59,9 +59,9 @@ class Rank:
 class Site:
     def __init__(self, stack, node):
         self.stack, self.node = stack, node
-        self.relay = RoomServer("127.0.0.1", 0, LONG_S, LONG_S)
-        self.port = self.relay.port
-        stack.callback(self.relay.close)
+        self.room_server = RoomServer("127.0.0.1", 0, LONG_S, LONG_S)
+        self.port = self.room_server.port
+        stack.callback(self.room_server.close)
 
     def meet(self, cache=None, **reader):
         cache, room = cache or whole_cache(), next(_rooms)
@@ -72,4 +72,6 @@ class Site:
         return sending, receiving
 
     def assert_nothing_left(self):
-        eventually(lambda: not self.node.status()["used_bytes"] and not self.relay.rooms, LONG_S)
+        eventually(
+            lambda: not self.node.status()["used_bytes"] and not self.room_server.rooms, LONG_S
+        )

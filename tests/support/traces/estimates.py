@@ -25,11 +25,11 @@ def description(engine=ReplayEngine()):  # noqa: B008, a tuple
     groups += [Group(Kind.STATE, engine.block_tokens)] if engine.checkpoint_bytes else []
     layout = Layout(bands(0, engine.page_bytes), bands(1, engine.checkpoint_bytes))
     spec, name = CacheSpec(tuple(groups), engine.block_tokens), "0" * 32
-    profile = NamespaceInfo(
+    namespace_info = NamespaceInfo(
         name, "default", bytes(16), spec, LayoutEntry(layout.encode(), tuple(map(len, layout)))
     )
     return wire.EngineInfo(
-        model="trace", role="", namespace=name, fields={}, namespace_info=profile
+        model="trace", role="", namespace=name, fields={}, namespace_info=namespace_info
     )
 
 
@@ -72,25 +72,27 @@ def play_to(nodes, requests):
 class _Simulated(SimulatedNode):
     def __init__(self, capacity_bytes, eviction, engine):
         super().__init__(capacity_bytes, eviction)
-        self.demand, self.said = WorkloadSampler(self.tier), description(engine)
+        self.sampler, self.engine_info = WorkloadSampler(self.tier), description(engine)
 
     def lookup(self, request, now_s):
         request.request_id, request.num_tokens = self.asking
         found = super().lookup(request, now_s)
-        self.demand.on_lookup(self.said, request)
+        self.sampler.on_lookup(self.engine_info, request)
         return found
 
     def write(self, pages):
         taken = super().write(pages)
-        self.demand.on_save(pages)
+        self.sampler.on_save(pages)
         return taken
 
 
 def estimate(requests, num_blocks, eviction, engine=ReplayEngine(asks_for_all=True)):  # noqa: B008
     """Replay in this process. Return the counts, and the estimated hit rates by memory factor."""
     node = _Simulated(num_blocks * GRAIN, eviction, engine)
-    tally = play(node, requests, engine, lambda report: node.demand.on_report(node.said, report))
-    return tally, rates(node.demand.status())
+    tally = play(
+        node, requests, engine, lambda report: node.sampler.on_report(node.engine_info, report)
+    )
+    return tally, rates(node.sampler.status())
 
 
 def rates(status):

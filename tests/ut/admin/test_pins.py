@@ -18,10 +18,10 @@ from ascend_store.rules import store
 from ascend_store.rules.store import RuleStore
 from ascend_store.settings import load_settings
 from ascend_store.v1 import admin_pb2 as pb
-from tests.support.fakes.dense_layout import LISTING, SPEC
+from tests.support.fakes.dense_layout import LAYOUT_ENTRY, SPEC
 from tests.support.fakes.lower_tiers import Node
 
-PROFILE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LISTING)
+PROFILE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LAYOUT_ENTRY)
 
 
 @pytest.mark.parametrize(

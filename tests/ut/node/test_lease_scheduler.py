@@ -111,7 +111,7 @@ def test_later_pages_are_fetched_while_the_first_are_copied(node):
     node.settle()
     assert 0 < len(answers[0].offsets) < 12 * 8
     assert present(node.memory, KEYS) == "1" * 12
-    node.tiers.leases.end(node.tenure, answers[0].id)
+    node.tiers.leases.end(node.client_leases, answers[0].id)
 
 
 def test_a_chain_larger_than_the_memory_passes_through_it(node):
@@ -129,7 +129,7 @@ def test_holds_that_do_not_fit_together_go_in_turn(node):
     for answers in [node.read(run(keys), every_page=True) for keys in chains]:
         node.settle(2)
         assert len(answers[0].offsets) == 20 * 8
-        node.tiers.leases.end(node.tenure, answers[0].id)
+        node.tiers.leases.end(node.client_leases, answers[0].id)
         node.settle()
     (grant,) = node.read(run(chain("huge", 33)), every_page=True)
     assert grant.error is Reason.NOT_HELD
@@ -169,7 +169,7 @@ def test_a_page_for_which_no_memory_is_free_is_refused_at_the_deadline(node):
         node.tiers.disconnect(reader)
     node.settle()
     assert answers[0].offsets
-    node.tiers.leases.end(node.tenure, answers[0].id)
+    node.tiers.leases.end(node.client_leases, answers[0].id)
 
 
 def test_a_page_that_is_corrupt_on_disk_comes_from_the_backend():
@@ -238,7 +238,7 @@ def test_a_stalled_disk_costs_its_own_hits_and_not_the_backends():
     answers = node.read(run(KEYS, tiers=node.find(KEYS).prefix))
     node.settle(2.1)
     assert answers[0].offsets
-    node.tiers.leases.end(node.tenure, answers[0].id)
+    node.tiers.leases.end(node.client_leases, answers[0].id)
     node.settle(60)
     assert len(node.disk.children) == 1  # the first is stuck in the kernel
     assert node.load(run(KEYS)) is None
@@ -257,7 +257,7 @@ def test_a_page_that_comes_back_in_another_layout_is_not_put_in_the_first(node):
     first, second = PageShape((PAGE // 2,) * 2, b"first"), PageShape((PAGE,), b"second")
     node.backend.connects = False
     child = node.backend.children[0]
-    child.hear(child, FatalError(error="gone"))
+    child.on_message(child, FatalError(error="gone"))
     for shard in (0, 1):
         node.save(KEYS[:1], shard=shard, shape=first)
     node.memory.evict(node.memory.present(run(KEYS[:1])))
@@ -272,7 +272,7 @@ def test_a_child_that_dies_fails_its_calls_as_an_outage(node):
     node.backend.add(KEYS)
     found, granted = node.lookup(KEYS), node.read(run(KEYS))
     (child,) = node.backend.children
-    child.hear(child, FatalError(error="its process has ended"))
+    child.on_message(child, FatalError(error="its process has ended"))
     node.tiers.advance()
     assert found[0].error is granted[0].error is Reason.BACKEND_DOWN
 
@@ -316,9 +316,9 @@ def test_memory_is_lent_if_it_is_free_and_counts_once_the_store_has_it(node):
     lender.tick()
     (child,) = store.children
     assert lender.lent_bytes == 0
-    child.hear(child, TierState(figures={"lent_bytes": 100}))
+    child.on_message(child, TierState(figures={"lent_bytes": 100}))
     assert (lender.lent_bytes, lender.error) == (100, "")
-    child.hear(child, FatalError(error="cannot mount"))
+    child.on_message(child, FatalError(error="cannot mount"))
     assert (lender.lent_bytes, lender.error) == (0, "cannot mount")
 
 
@@ -342,7 +342,7 @@ def test_what_a_slow_backend_cannot_take_is_bounded_shed_and_counted(node):
     node.settle(1.5)
     for i in range(50):
         (grant,) = node.ask(write(chain(i, 10)))  # at once
-        node.tiers.leases.end(node.tenure, grant.id, commit=True)
+        node.tiers.leases.end(node.client_leases, grant.id, commit=True)
         node.settle()
         assert node.tiers.write_backs[0].backlog_bytes <= 128 * PAGE
         assert node.memory._index.num_leases.sum() <= 16
@@ -357,8 +357,10 @@ def test_an_end_that_overtakes_the_answer_leaves_nothing(node):
     node.backend.add(KEYS)
     answers = node.read(run(KEYS), every_page=True)
     with pytest.raises(wire.ProtocolError, match="second lease"):
-        node.tiers.load(node.tenure, wire.ReadLeaseRequest(id=1, runs=[run(KEYS)]), answers.append)
-    node.tiers.leases.end(node.tenure, 1)
+        node.tiers.load(
+            node.client_leases, wire.ReadLeaseRequest(id=1, runs=[run(KEYS)]), answers.append
+        )
+    node.tiers.leases.end(node.client_leases, 1)
     assert [grant.error for grant in answers] == [Reason.CANCELLED]
 
 
@@ -366,19 +368,21 @@ def test_an_end_that_overtakes_the_answer_leaves_nothing(node):
 def test_every_request_is_answered_once_whatever_happens(seed):
     chance, node = random.Random(seed), Node(32, BOTH)
     chains = [chain(i, chance.randint(1, 40)) for i in range(12)]
-    tenures, asked, leases = [ClientLeases() for _ in range(3)], [], []
+    all_leases, asked, leases = [ClientLeases() for _ in range(3)], [], []
     for _ in range(400):
-        keys, tenure = chance.choice(chains), chance.choice(tenures)
+        keys, client_leases = chance.choice(chains), chance.choice(all_leases)
         store = chance.choice([node.disk, node.backend])
         match chance.randrange(12):
             case 0:
                 asked.append(node.lookup(keys))
             case 1 | 2:
-                leases.append((tenure, node.read(run(keys), tenure, chance.random() < 0.3)))
+                leases.append(
+                    (client_leases, node.read(run(keys), client_leases, chance.random() < 0.3))
+                )
             case 3 | 4:
                 request = write(keys[chance.randrange(len(keys)) :], chance.choice([b"", keys[0]]))
                 request.wait_s = 1.0
-                leases.append((tenure, node.ask(request, tenure)))
+                leases.append((client_leases, node.ask(request, client_leases)))
             case 5:
                 store.faults = {chance.choice(keys): chance.choice(list(Result)[1:])}
                 store.stalled = set(chance.sample(list(TierOp), chance.choice([0, 0, 0, 1, 3])))

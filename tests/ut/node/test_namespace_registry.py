@@ -10,7 +10,7 @@ from ascend_store.node.namespace_registry import NamespaceRegistry
 from ascend_store.protocol import wire
 from ascend_store.rules.store import RuleStore
 from ascend_store.v1 import admin_pb2 as pb
-from tests.support.fakes.dense_layout import LISTING, SPEC
+from tests.support.fakes.dense_layout import LAYOUT_ENTRY, SPEC
 
 
 class Node:
@@ -22,7 +22,7 @@ class Node:
 
     def attach(self, number=1, model="m", **changes):
         profile = NamespaceInfo(
-            f"{number:032x}", "default", bytes(16), SPEC, LISTING, models=(model,)
+            f"{number:032x}", "default", bytes(16), SPEC, LAYOUT_ENTRY, models=(model,)
         )
         said = wire.EngineInfo(model=model, role="", namespace=profile.id, fields={})
         said.namespace_info = profile._replace(**changes)
@@ -74,8 +74,8 @@ def test_too_many_names_do_not_keep_the_fleet_talking():
     [
         {"id": "another"},
         {"directory": b""},
-        {"layout_entry": LISTING._replace(layout=b"noise")},
-        {"layout_entry": LISTING._replace(num_shards=(1 << 40, 0))},
+        {"layout_entry": LAYOUT_ENTRY._replace(layout=b"noise")},
+        {"layout_entry": LAYOUT_ENTRY._replace(num_shards=(1 << 40, 0))},
         {"spec": CacheSpec((Group(Kind.STATE, 32),), 16)},
         {"spec": CacheSpec(SPEC.groups, 16, -1)},
         {"fields": (("long", "x" * (1 << 20)),)},

@@ -64,7 +64,7 @@ def test_it_stays_for_an_idle_engine_and_leaves_after_the_last(nodes):
     eventually(lambda: not (nodes.dir / "node.sock").exists())
 
 
-def test_a_save_starts_it_again(nodes):
+def test_a_save_restarts_a_stopped_embedded_node(nodes):
     with attach(nodes) as client:
         first = node_control.stop(nodes.dir)
         eventually(lambda: failure(put, client) is None)

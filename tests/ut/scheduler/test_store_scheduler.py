@@ -296,10 +296,10 @@ def test_request_stats_give_hits_by_tier_and_then_misses_in_order(engine):
     engine.pool.edit = edit
     engine.serve(prompt(1000, request_id="x" * 5000), num_local=48)
     hits = ((Tier.MEMORY, 256 - 48), (Tier.DISK, 256), (Tier.BACKEND, 80))
-    assert engine.pool.visits[1:] == [
+    assert engine.pool.request_stats[1:] == [
         RequestStats("x" * 256, 1000, 48, hits, ((Reason.NOT_STORED, 400),))
     ]
-    assert engine.pool.questions[-1].request_id == "x" * 256
+    assert engine.pool.lookups[-1].request_id == "x" * 256
     assert (engine.pool.counts["tokens_hit"], engine.pool.counts["tokens_hit.disk"]) == (544, 256)
 
 
@@ -310,9 +310,11 @@ def test_a_busy_engine_tells_of_a_request_before_its_response_leaves(engine):
     engine.work(failure=Reason.CORRUPT)
     engine.admit(prompt(400, request_id="failed"))
     engine.store.bypass("bypassed", 100, 16)
-    assert len(engine.pool.visits) == 1
+    assert len(engine.pool.request_stats) == 1
     engine.store.request_finished("bypassed", 100)
-    assert [(visit.request_id, visit.hits, visit.misses) for visit in engine.pool.visits[2:]] == [
+    assert [
+        (visit.request_id, visit.hits, visit.misses) for visit in engine.pool.request_stats[2:]
+    ] == [
         ("failed", (), ((Reason.CORRUPT, 288), (Reason.NOT_STORED, 96))),
         ("bypassed", (), ((Reason.BYPASSED, 80),)),
     ]
@@ -329,8 +331,11 @@ def test_what_no_node_takes_stays_bounded_and_its_counts_stay_whole(engine):
         (job,) = engine.work(failure=Reason.NODE_DOWN)
     engine.pool.deaf = False
     engine.store.on_idle()
-    assert (len(engine.pool.visits), len(engine.pool.losses)) == (MAX_VISITS, MAX_LOSSES)
-    assert engine.pool.losses[-1] == (Reason.NODE_DOWN, job.runs[0].keys)
+    assert (len(engine.pool.request_stats), len(engine.pool.dropped_saves)) == (
+        MAX_VISITS,
+        MAX_LOSSES,
+    )
+    assert engine.pool.dropped_saves[-1] == (Reason.NODE_DOWN, job.runs[0].keys)
     assert engine.pool.counts["saves_dropped.node_down"] == 300
 
 
@@ -342,14 +347,14 @@ def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engi
         engine.store.get_num_new_matched_tokens(prompt(300, request_id="queued"), 0).num_tokens
         == 288
     )
-    engine.pool.edit, engine.pool.questions = (
+    engine.pool.edit, engine.pool.lookups = (
         lambda presence: structs.replace(presence, epoch=7),
         [],
     )
     assert engine.admit(prompt(300), saving=SavePolicy(False, False)) == 0
     assert engine.serve(prompt(300, request_id="queued")) == 0
     assert engine.serve(prompt(300, request_id="later")) == 288
-    assert [question.owner.epoch for question in engine.pool.questions] == [0, 7, 7, 7]
+    assert [question.owner.epoch for question in engine.pool.lookups] == [0, 7, 7, 7]
     engine.store.on_tokens_scheduled("running", 300)
     for name in ("running", "r"):
         engine.store.request_finished(name, 300)
@@ -361,7 +366,7 @@ def test_the_switch_reaches_running_requests_and_outlasts_the_node(engine):
     engine.pool.edit = lambda presence: structs.replace(presence, mode=Mode.SAVE_ONLY)
     assert (engine.serve(prompt(400)), engine.pool.tier.num_pages) == (0, 5)
     engine.admit(prompt(300, "b", "running"))
-    engine.pool.unheard, engine.now = Notifications((SCOPE.namespace.id, 0, Mode.OFF)), 0.5
+    engine.pool.notifications, engine.now = Notifications((SCOPE.namespace.id, 0, Mode.OFF)), 0.5
     engine.work()
     engine.pool.failure = Reason.NODE_DOWN
     assert engine.serve(prompt(300, "c")) == 0
@@ -375,7 +380,10 @@ def test_the_switch_reaches_running_requests_and_outlasts_the_node(engine):
     engine.store.on_tokens_scheduled("r", 300)
     engine.store.request_finished("r", 300)
     (job,) = engine.work()
-    assert engine.pool.losses[0] == (Reason.SWITCHED_OFF, b"".join(run.keys for run in job.runs))
+    assert engine.pool.dropped_saves[0] == (
+        Reason.SWITCHED_OFF,
+        b"".join(run.keys for run in job.runs),
+    )
     assert engine.pool.counts["saves_dropped.switched_off"] == 2
 
 
@@ -395,7 +403,7 @@ class Announcing(Engine):
         return plain._replace(event_source=SimpleNamespace(block_hashes=plain.hashes))
 
     def lose(self, keys):
-        self.pool.unheard = Notifications(removed=keys)
+        self.pool.notifications = Notifications(removed=keys)
         self.store.poll_node()
 
     def announced(self):

@@ -58,7 +58,7 @@ def test_content_decides_and_neither_the_path_nor_the_files(tmp_path):
     assert of(tmp_path / "a") != of(tmp_path / "c", random_tensors(1))
 
 
-def test_one_byte_anywhere_changes_it(tmp_path, monkeypatch, reads):
+def test_one_byte_anywhere_changes_the_digest(tmp_path, monkeypatch, reads):
     monkeypatch.setattr(weight_digest, "_CHUNK_BYTES", 300_000)
     monkeypatch.setattr(weight_digest, "_READ_BYTES", 70_000)
     others, digests = {f"bias.{i}": b"" for i in range(6000)}, set()

@@ -74,7 +74,7 @@ def test_whatever_changes_the_kv_changes_the_namespace():
     assert len(set(variants)) == len(variants)
 
 
-def test_names_and_limits_do_not():
+def test_names_and_limits_do_not_change_the_namespace():
     named = {"_name_or_path": "/b", "text_config": {"transformers_version": "9"}}
     assert fields(named, model="/b", max_model_len=99) == fields({"text_config": {}})
 

@@ -34,26 +34,26 @@ AT_ONCE = {"do_remote_decode": False, "do_remote_prefill": True, "transfer_id": 
 class Side(Engine):
     def __init__(self, role, groups=(FULL,), beside=None, **options):
         super().__init__(groups, **options)
-        self.promised = beside.promised if beside else {}
+        self.open_holds = beside.open_holds if beside else {}
         if beside:
             self.pool.tier = beside.pool.tier
-        self.pool.create_hold, self.pool.release_hold = self._promise, self._release
+        self.pool.create_hold, self.pool.release_hold = self._create_hold, self._release
         self.pool.renew_hold = self._renew
         handovers = DisaggScheduler(self.pool, TIMEOUT_S, lambda: self.now)
         self.exchange = DisaggRequests(handovers, role)
 
-    def _promise(self, name, runs, seconds):
+    def _create_hold(self, name, runs, seconds):
         if not self.pool.failure:
-            self.promised[name] = sum(run.num_pages for run in runs), self.now + seconds
+            self.open_holds[name] = sum(run.num_pages for run in runs), self.now + seconds
         return not self.pool.failure
 
     def _renew(self, name, seconds):
-        if name in self.promised:
-            self.promised[name] = self.promised[name][0], self.now + seconds
+        if name in self.open_holds:
+            self.open_holds[name] = self.open_holds[name][0], self.now + seconds
 
     def _release(self, name):
-        oldest = next((each for each in self.promised if each.startswith(name)), None)
-        self.promised.pop(oldest, None)
+        oldest = next((each for each in self.open_holds if each.startswith(name)), None)
+        self.open_holds.pop(oldest, None)
 
     def add(self, params, num_tokens=600, text="a", max_tokens=1, id="r", **fields):
         """The other methods are about this request, until `turn_to` is given an earlier one."""
@@ -101,7 +101,7 @@ class Side(Engine):
         )
         self.work()
         assert self.end() is None
-        return self.now - started, num_tokens, dict(self.pool.visits[-1].misses)
+        return self.now - started, num_tokens, dict(self.pool.request_stats[-1].misses)
 
 
 def pair(groups=(FULL,), **options):
@@ -124,15 +124,15 @@ def test_the_reader_waits_for_the_pages_which_are_kept_until_it_has_them(groups,
     producer.work()
     hit = (num_tokens - 1) // 16 * 16
     num_pages = -(-hit // 128) * (FULL in groups) + (WINDOW in groups)
-    assert list(producer.promised.values()) == [(num_pages, TIMEOUT_S)]
+    assert list(producer.open_holds.values()) == [(num_pages, TIMEOUT_S)]
 
     came_at = consumer.now
     consumer.wait()
     assert consumer.admit(consumer.prompt) == hit
-    assert consumer.now == about(came_at) and producer.promised
+    assert consumer.now == about(came_at) and producer.open_holds
     consumer.work()
     assert consumer.store.totals() == {"tokens_hit": hit, "tokens_hit.memory": hit}
-    assert not producer.promised
+    assert not producer.open_holds
     consumer.end()
     producer.assert_nothing_left()
     consumer.assert_nothing_left()
@@ -146,10 +146,10 @@ def test_what_came_by_the_deadline_is_taken_and_the_wait_costs_few_lookups():
     producer.work()
     producer.store.on_tokens_scheduled("r", 600)
     assert consumer.decode(producer.end()) == (about(TIMEOUT_S), 256, {"handover_late": 336})
-    first, *polls = consumer.pool.questions
+    first, *polls = consumer.pool.lookups
     assert not first.is_repeat and all(poll.is_repeat for poll in polls)
     assert 100 < len(polls) < 300
-    assert not producer.promised
+    assert not producer.open_holds
     consumer.assert_nothing_left()
 
 
@@ -173,10 +173,10 @@ def test_each_chunk_is_saved_at_once_and_never_shed_and_the_hold_outlasts_the_pr
         producer.store.on_tokens_scheduled("r", num_tokens)
         (job,) = producer.store.take_jobs()
         jobs.append(job)
-        ((_, lapses_at),) = producer.promised.values()
-        assert producer.store.jobs.backlogged and lapses_at > producer.now + 4
+        ((_, expires_at),) = producer.open_holds.values()
+        assert producer.store.jobs.backlogged and expires_at > producer.now + 4
     params = producer.end()
-    assert list(producer.promised.values()) == [(9, producer.now + TIMEOUT_S)]
+    assert list(producer.open_holds.values()) == [(9, producer.now + TIMEOUT_S)]
     producer.work(jobs)
     assert consumer.decode(params, num_tokens=1000) == (0, 992, {})
     producer.assert_nothing_left()
@@ -229,7 +229,7 @@ def test_nobody_waits_for_pages_that_the_writer_knows_will_not_come(reason, capl
         producer.store.stop_saving()
     producer.store.on_tokens_scheduled("r", 600)
     params = producer.end()
-    assert params[KEY]["refusal"] == reason and not producer.promised
+    assert params[KEY]["refusal"] == reason and not producer.open_holds
     assert consumer.decode(params) == (0, 0, {"handover_refused": 592})
     assert f"could not hand a request over: {reason}" in caplog.text
 
@@ -247,7 +247,7 @@ def test_a_fork_that_is_lost_is_no_loss_to_the_reader():
 def test_a_prompt_shorter_than_a_block_does_not_wait():
     producer, consumer = pair()
     assert consumer.decode(producer.prefill(num_tokens=16), num_tokens=16) == (0, 0, {})
-    assert not producer.promised
+    assert not producer.open_holds
 
 
 def test_engines_that_can_never_share_say_so_once_and_do_not_wait(caplog):
@@ -258,7 +258,7 @@ def test_engines_that_can_never_share_say_so_once_and_do_not_wait(caplog):
     assert caplog.text.count(f"from namespace {other.namespace.id}") == 1
     assert consumer.decode(producer.prefill(text="b"), text="c") == (0, 0, {"not_stored": 592})
     assert "under other keys" in caplog.text
-    assert not producer.promised
+    assert not producer.open_holds
 
 
 def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_pages(caplog):
@@ -299,30 +299,30 @@ def test_a_proxy_may_call_both_engines_at_once():
     assert consumer.wait(until=5) is None
     producer.prefill(TO_PREFILL | {"transfer_id": "xfer-1"})
     producer.work()
-    assert producer.promised
+    assert producer.open_holds
     assert consumer.decode(...)[1:] == (592, {})
-    assert not producer.promised
+    assert not producer.open_holds
 
 
 def test_a_proxy_may_pass_nothing_and_a_request_that_comes_straight_waits_little(caplog):
     producer, consumer = pair()
-    assert producer.prefill(None) is None and producer.promised
+    assert producer.prefill(None) is None and producer.open_holds
     consumer.add(None)
     assert consumer.wait(until=BRIEF_S / 2) is None
     producer.work()
     assert consumer.decode(...)[1:] == (592, {})
-    assert not producer.promised
+    assert not producer.open_holds
 
     straight = [consumer.decode(None, text="b") for _ in range(3)]
     assert straight == [(about(s), 0, {"not_stored": 592}) for s in (BRIEF_S, BRIEF_S, 0)]
     assert not caplog.text
-    assert producer.prefill(None, max_tokens=2) is None and not producer.promised
+    assert producer.prefill(None, max_tokens=2) is None and not producer.open_holds
 
 
 def test_an_engine_of_both_roles_does_as_each_request_says():
     first = Side("kv_both")
     second = Side("kv_both", beside=first)
-    assert second.decode(None) == (0, 0, {"not_stored": 592}) and not first.promised
+    assert second.decode(None) == (0, 0, {"not_stored": 592}) and not first.open_holds
     assert second.decode(first.prefill())[0] == about(TIMEOUT_S)
 
 
@@ -370,12 +370,12 @@ def test_aborts_and_preemption_leave_nothing_held_and_wait_only_once():
         producer.admit(producer.prompt)
         producer.store.on_tokens_scheduled("r", 128)
         producer.store.request_preempted("r")
-    assert len(producer.promised) == 1
-    assert producer.end("FINISHED_ABORTED") is None and not producer.promised
+    assert len(producer.open_holds) == 1
+    assert producer.end("FINISHED_ABORTED") is None and not producer.open_holds
 
     consumer.add(producer.prefill())
     assert consumer.wait(until=1) is None
-    assert consumer.end("FINISHED_ABORTED") is None and not producer.promised
+    assert consumer.end("FINISHED_ABORTED") is None and not producer.open_holds
 
     consumer.add(producer.prefill(text="b"), text="b")
     consumer.wait()
@@ -441,10 +441,10 @@ def prefill_call(producer, params=TO_PREFILL, **options):
 
 
 def idle(side, seconds):
-    """Step for so long, and check that no promise runs out meanwhile."""
+    """Step for so long, and check that no hold expires meanwhile."""
     for _ in range(seconds):
         side.now += 1
-        assert all(lapses_at > side.now for _, lapses_at in side.promised.values())
+        assert all(expires_at > side.now for _, expires_at in side.open_holds.values())
         side.exchange.step()
 
 
@@ -472,7 +472,7 @@ def test_any_one_receipt_hands_over_every_prompt_of_a_list(groups, passed_on, ca
     producer.work()
     for reader, hit, num_left in zip(readers[::-1], (896, 288, 592), (2, 1, 0), strict=True):
         assert consumer.turn_to(reader).decode(...)[1:] == (hit, {})
-        assert len(producer.promised) == num_left
+        assert len(producer.open_holds) == num_left
     assert not caplog.text
 
 
@@ -494,7 +494,7 @@ def test_pages_are_kept_from_the_end_of_the_lists_last_prompt(order):
     for index in order:
         idle(producer, 3 * TIMEOUT_S + 1)
         producer.turn_to(requests[index]).prefill(...)
-    assert [at for _, at in producer.promised.values()] == [producer.now + TIMEOUT_S] * 3
+    assert [at for _, at in producer.open_holds.values()] == [producer.now + TIMEOUT_S] * 3
     with pytest.raises(AssertionError):  # with no reader, they do lapse
         idle(producer, TIMEOUT_S)
 
@@ -507,9 +507,9 @@ def test_a_prompt_may_finish_before_the_next_arrives_and_a_calls_id_may_be_used_
     idle(producer, 3 * TIMEOUT_S)
     producer.prefill(...)
 
-    producer.promised.clear()  # as their readers do
+    producer.open_holds.clear()  # as their readers do
     producer.prefill(id="cmpl-x-0")
-    assert len(producer.promised) == 1
+    assert len(producer.open_holds) == 1
     producer.now += 2 * TIMEOUT_S
     producer.exchange.step()
     assert not producer.exchange._transfers._batches
@@ -520,8 +520,8 @@ def test_the_last_reader_of_equal_prompts_releases_them(options):
     producer, consumer = pair()
     first, second = call(consumer, prefill_call(producer, **options)[0], **options)
     producer.work()
-    assert consumer.turn_to(first).decode(...)[1] == 592 and producer.promised
-    assert consumer.turn_to(second).decode(...)[1] == 592 and not producer.promised
+    assert consumer.turn_to(first).decode(...)[1] == 592 and producer.open_holds
+    assert consumer.turn_to(second).decode(...)[1] == 592 and not producer.open_holds
 
 
 @pytest.mark.parametrize("has_receipts", [True, False])
@@ -532,16 +532,16 @@ def test_a_call_does_not_end_the_hold_of_another_with_the_same_prompt(has_receip
     producer.admit(producer.prompt)
     producer.end("FINISHED_ABORTED")
     producer.work()
-    assert len(producer.promised) == 3
+    assert len(producer.open_holds) == 3
     x, y, z = (
         functools.partial(consumer.add, reply if has_receipts else AT_ONCE, id=id)
         for id, reply in zip("xyz", replies, strict=True)
     )
     for reader in (y(), x()):
         assert consumer.turn_to(reader).decode(...)[1] == 592
-    (left,) = producer.promised
+    (left,) = producer.open_holds
     assert left.endswith(replies[2][KEY]["batch"])
-    assert consumer.turn_to(z()).decode(...)[1] == 592 and not producer.promised
+    assert consumer.turn_to(z()).decode(...)[1] == 592 and not producer.open_holds
 
 
 def test_pages_that_were_read_before_their_list_ended_are_not_held_again():
@@ -554,7 +554,7 @@ def test_pages_that_were_read_before_their_list_ended_are_not_held_again():
     idle(producer, TIMEOUT_S)
     for request in (same, last):
         producer.turn_to(request).prefill(...)
-    assert [num_pages for num_pages, _ in producer.promised.values()] == [3]
+    assert [num_pages for num_pages, _ in producer.open_holds.values()] == [3]
 
 
 def test_a_list_that_is_aborted_on_either_side_leaves_nothing_held():
@@ -563,12 +563,12 @@ def test_a_list_that_is_aborted_on_either_side_leaves_nothing_held():
     producer.turn_to(first).prefill(...)
     for request in others:
         producer.turn_to(request).end("FINISHED_ABORTED")
-    assert not producer.promised
+    assert not producer.open_holds
 
     for reader in call(consumer, prefill_call(producer)[0]):
-        assert producer.promised
+        assert producer.open_holds
         consumer.turn_to(reader).end("FINISHED_ABORTED")  # before the engine has asked for it
-    assert not producer.promised
+    assert not producer.open_holds
 
 
 @pytest.mark.parametrize("why", ["handover_refused", "other_namespace", "not_stored"])
@@ -598,7 +598,7 @@ def test_a_cap_on_the_tokens_to_save_holds_for_every_prompt_of_a_list():
     producer.work()
     found = [consumer.turn_to(each).decode(...) for each in call(consumer, replies[0], "ba")]
     assert found == [(0, 288, {}), (0, 400, {"not_stored": 192})]
-    assert not producer.promised
+    assert not producer.open_holds
 
 
 def test_a_receipt_of_the_release_before_hands_over_a_list_too():
@@ -610,4 +610,4 @@ def test_a_receipt_of_the_release_before_hands_over_a_list_too():
     assert consumer.turn_to(readers[2]).wait(until=1) is None
     producer.work()
     assert [consumer.turn_to(each).decode(...)[1] for each in readers] == [592, 288, 896]
-    assert not producer.promised
+    assert not producer.open_holds

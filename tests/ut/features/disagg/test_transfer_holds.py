@@ -1,4 +1,4 @@
-"""Pages that one engine has promised to another: ordinary ones, and those in transit."""
+"""Pages that one engine holds for another: ordinary ones, and those in transit."""
 
 import signal
 
@@ -15,20 +15,20 @@ from ascend_store.protocol import wire
 from ascend_store.settings import load_settings
 from tests.support.fakes.lower_tiers import Node
 from tests.support.fakes.memory_tier import PAGE, chain, present, run
-from tests.support.fakes.transfer_holds import TRANSIT, begin, flood, promise, send
+from tests.support.fakes.transfer_holds import TRANSIT, begin, create_hold, flood, send
 from tests.support.nodes import eventually
 
 KEYS = chain("promised", 4)
-PARCEL = run(KEYS, owner=TRANSIT)
+CHUNK = run(KEYS, owner=TRANSIT)
 either_eviction = pytest.mark.parametrize("eviction", ["lru", "learned"])
 
 
 @either_eviction
 @pytest.mark.parametrize("ends_by", ["release", "time"])
-def test_promised_pages_enter_a_full_memory_and_stay_until_the_promise_ends(eviction, ends_by):
+def test_held_pages_enter_a_full_memory_and_stay_until_the_hold_ends(eviction, ends_by):
     node = Node(16, tiers=(), eviction=eviction)
     flood(node)
-    promise(node, run(KEYS))
+    create_hold(node, run(KEYS))
     assert node.save(KEYS, parent=chain("evicted", 1)[0]) is None
     flood(node, "more")
     assert present(node.memory, KEYS) == "1111"
@@ -42,7 +42,7 @@ def test_promised_pages_enter_a_full_memory_and_stay_until_the_promise_ends(evic
 def test_pages_stay_until_each_holder_has_released_them():
     node = Node(16, tiers=())
     for holder in "xyz":
-        promise(node, run(KEYS), f"a#{holder}")
+        create_hold(node, run(KEYS), f"a#{holder}")
     assert node.save(KEYS) is None
     for name in ("a#y", "a#y", "a"):  # the last one ends the oldest, which is x's
         node.holds.release(name)
@@ -52,10 +52,10 @@ def test_pages_stay_until_each_holder_has_released_them():
     assert (node.memory.pinned_bytes, len(node.holds)) == (0, 0)
 
 
-def test_a_renewal_prolongs_a_promise_and_revives_none():
+def test_a_renewal_prolongs_a_hold_and_revives_none():
     node = Node(tiers=())
     for name in "ab":
-        promise(node, run(KEYS), name)
+        create_hold(node, run(KEYS), name)
     node.holds.release("b")
     node.settle(8)
     for name in "ab":
@@ -83,11 +83,11 @@ def test_a_client_sends_renewals_only_to_a_node_that_takes_them(node):
     pool.close()
 
 
-def test_promised_pages_go_to_the_backend_first_and_that_ends_the_promise():
+def test_held_pages_go_to_the_backend_first_and_that_ends_the_hold():
     node, others = Node(), chain("other", 40)
     node.backend.stalled = {TierOp.PUT}
     node.save(others)
-    promise(node, run(KEYS), to_backend=True)
+    create_hold(node, run(KEYS), to_backend=True)
     node.save(KEYS)
     node.backend.stalled = set()
     node.settle()
@@ -97,11 +97,11 @@ def test_promised_pages_go_to_the_backend_first_and_that_ends_the_promise():
     node.assert_nothing_left()
 
 
-def test_a_promised_page_that_the_backend_has_lost_is_put_again():
+def test_a_held_page_that_the_backend_has_lost_is_put_again():
     node = Node()
     node.save(KEYS)
     node.backend.shards.clear()
-    promise(node, run(KEYS), to_backend=True)
+    create_hold(node, run(KEYS), to_backend=True)
     node.settle()
     assert node.backend.shards == {(key, 0) for key in KEYS}
     node.assert_nothing_left()
@@ -117,8 +117,8 @@ def test_a_repeated_lookup_finds_pages_and_leaves_no_trace():
 @either_eviction
 def test_pages_in_transit_are_never_evicted_and_leave_no_trace(eviction):
     node = Node(16, tiers=(Tier.DISK, Tier.BACKEND), eviction=eviction)
-    promise(node, PARCEL)
-    assert send(node, PARCEL) is None and node.load(PARCEL) is None
+    create_hold(node, CHUNK)
+    assert send(node, CHUNK) is None and node.load(CHUNK) is None
     assert not node.memory.events.sequence and not +node.memory.counts
     flood(node)
     assert present(node.memory, KEYS) == "1111"
@@ -131,11 +131,11 @@ def test_pages_in_transit_are_never_evicted_and_leave_no_trace(eviction):
 def test_pages_in_transit_reach_another_node_and_are_then_removed_everywhere():
     near = Node(tiers=(Tier.DISK, Tier.BACKEND))
     far = Node(stores={Tier.BACKEND: near.backend})
-    told = promise(near, PARCEL, to_backend=True)
-    send(near, PARCEL)
-    assert told == [None]
-    promise(far, PARCEL)
-    assert far.load(PARCEL._replace(tiers=b"\3" * 4)) is None
+    errors = create_hold(near, CHUNK, to_backend=True)
+    send(near, CHUNK)
+    assert errors == [None]
+    create_hold(far, CHUNK)
+    assert far.load(CHUNK._replace(tiers=b"\3" * 4)) is None
     for node in (far, near):
         node.holds.release("a")
         node.settle()
@@ -146,11 +146,11 @@ def test_pages_in_transit_reach_another_node_and_are_then_removed_everywhere():
 @pytest.mark.parametrize("commit", [True, False])
 def test_a_reader_that_overtakes_the_commit_waits_for_it(commit):
     node = Node(tiers=())
-    promise(node, PARCEL)
-    grant = begin(node, PARCEL)
-    answers = node.ask(wire.ReadLeaseRequest(runs=[PARCEL], wait_s=5))
+    create_hold(node, CHUNK)
+    grant = begin(node, CHUNK)
+    answers = node.ask(wire.ReadLeaseRequest(runs=[CHUNK], wait_s=5))
     assert not answers
-    node.tiers.leases.end(node.tenure, grant.id, commit)
+    node.tiers.leases.end(node.client_leases, grant.id, commit)
     node.settle()
     assert [answer.error for answer in answers] == [None if commit else Reason.EVICTED]
 
@@ -158,8 +158,8 @@ def test_a_reader_that_overtakes_the_commit_waits_for_it(commit):
 def test_a_put_that_ends_after_the_release_is_undone():
     node = Node()
     node.backend.stalled = {TierOp.PUT}
-    promise(node, PARCEL, to_backend=True)
-    send(node, PARCEL)
+    create_hold(node, CHUNK, to_backend=True)
+    send(node, CHUNK)
     node.holds.release("a")
     node.settle()
     node.backend.stalled = set()
@@ -169,25 +169,25 @@ def test_a_put_that_ends_after_the_release_is_undone():
 
 
 def test_the_writer_hears_when_its_pages_cannot_travel():
-    assert promise(Node(tiers=()), PARCEL, to_backend=True) == [Reason.NO_BACKEND]
+    assert create_hold(Node(tiers=()), CHUNK, to_backend=True) == [Reason.NO_BACKEND]
     node = Node()
     node.backend.put_result = Result.FULL
-    told = promise(node, PARCEL, to_backend=True)
-    send(node, PARCEL)
-    assert set(told) == {Reason.SAVE_SHED}
+    errors = create_hold(node, CHUNK, to_backend=True)
+    send(node, CHUNK)
+    assert set(errors) == {Reason.SAVE_SHED}
 
 
 @pytest.mark.parametrize("num_shards", [1, 2])
-def test_pages_in_transit_go_with_their_last_promise_even_while_they_are_written(num_shards):
+def test_pages_in_transit_go_with_their_last_hold_even_while_they_are_written(num_shards):
     node, owner = Node(), ClientLeases()
     pages = run(KEYS, num_shards=num_shards, owner=TRANSIT)
-    promise(node, pages, "a")
-    promise(node, pages, "b", owner=owner)
+    create_hold(node, pages, "a")
+    create_hold(node, pages, "b", owner=owner)
     grant = begin(node, pages)
     node.holds.release("a")
     node.tiers.disconnect(owner)
     assert node.memory.used_bytes == 4 * PAGE
-    node.tiers.leases.end(node.tenure, grant.id, commit=True)
+    node.tiers.leases.end(node.client_leases, grant.id, commit=True)
     node.settle()
     assert node.memory.used_bytes == node.memory.store.in_transit_bytes == 0
 
@@ -196,14 +196,14 @@ def test_pages_in_transit_have_half_of_the_memory_and_a_write_gets_all_or_nothin
     node = Node(20, tiers=())
     parcels = [run(chain(name, 4), owner=TRANSIT) for name in "abc"]
     for name, pages in zip("abc", parcels, strict=True):
-        promise(node, pages, name)
+        create_hold(node, pages, name)
     assert [send(node, pages) for pages in parcels] == [None, None, Reason.POOL_FULL]
     node.holds.release("a")
     assert send(node, parcels[2]) is None
 
 
-def test_promises_beyond_the_limit_are_refused(monkeypatch):
+def test_holds_beyond_the_limit_are_refused(monkeypatch):
     monkeypatch.setattr(retention, "HOLD_LIMITS", retention.HOLD_LIMITS._replace(max_entries=1))
     node = Node()
-    assert [promise(node, PARCEL, name) for name in "ab"] == [[], [Reason.POOL_FULL]]
+    assert [create_hold(node, CHUNK, name) for name in "ab"] == [[], [Reason.POOL_FULL]]
     assert (len(node.holds), node.memory.counts["promises_refused"]) == (1, 1)

@@ -1,4 +1,4 @@
-"""Pins, keeps, promises, holds and pages in transit together leave room to work."""
+"""Pins, keeps, holds, reservations and pages in transit together leave room to work."""
 
 from itertools import permutations
 
@@ -10,7 +10,7 @@ from ascend_store.node.memory.memory_tier import ClientLeases
 from ascend_store.node.memory.retention_set import Retention
 from tests.support.fakes.lower_tiers import Node
 from tests.support.fakes.memory_tier import PAGE, chain, present, run
-from tests.support.fakes.transfer_holds import TRANSIT, flood, promise, send
+from tests.support.fakes.transfer_holds import TRANSIT, create_hold, flood, send
 
 NUM_PAGES = 32
 HALF = NUM_PAGES // 2
@@ -28,19 +28,19 @@ def fill_keeps(node):
     fill_pins(node, gives_way=True)
 
 
-def fill_promises(node):
+def fill_transfer_holds(node):
     for key in chain("promised", NUM_PAGES):
-        promise(node, run([key]))
+        create_hold(node, run([key]))
         node.save([key])
 
 
 def fill_transit(node):
     for key in chain("parcel", NUM_PAGES):
-        promise(node, parcel := run([key], owner=TRANSIT), name="parcels")
+        create_hold(node, parcel := run([key], owner=TRANSIT), name="parcels")
         send(node, parcel)
 
 
-def fill_holds(node):
+def fill_reservations(node):
     """Each is another client's, so no cap on one client applies."""
     for key in chain("held", NUM_PAGES):
         node.save([key])
@@ -49,13 +49,17 @@ def fill_holds(node):
 
 @pytest.mark.parametrize(
     "fills",
-    list(permutations([fill_pins, fill_keeps, fill_promises, fill_transit, fill_holds], 2)),
+    list(
+        permutations(
+            [fill_pins, fill_keeps, fill_transfer_holds, fill_transit, fill_reservations], 2
+        )
+    ),
     ids=lambda fills: "-".join(fill.__name__ for fill in fills),
 )
 def test_saves_and_fetches_go_on_with_everything_at_its_limit(fills):
     node, stored, new = Node(NUM_PAGES), chain("in the backend", 6), chain("new", 6)
     node.backend.shards |= {(key, 0) for key in stored}
-    for fill in (*fills, fill_pins, fill_promises, fill_transit, fill_holds):
+    for fill in (*fills, fill_pins, fill_transfer_holds, fill_transit, fill_reservations):
         fill(node)
     assert node.save(new) is None and present(node.memory, new) == "111111"
     assert node.load(run(stored, tiers=bytes([Tier.BACKEND]) * 6)) is None
@@ -66,7 +70,7 @@ def test_saves_and_fetches_go_on_with_everything_at_its_limit(fills):
 def test_a_hand_over_survives_other_traffic_beside_full_pins(eviction, owner):
     node, keys = Node(NUM_PAGES, tiers=(), eviction=eviction), chain("handed over", 8)
     fill_pins(node)
-    promise(node, pages := run(keys, owner=owner))
+    create_hold(node, pages := run(keys, owner=owner))
     assert send(node, pages) is None
     flood(node)
     assert node.load(pages) is None
@@ -79,7 +83,7 @@ def test_a_node_whose_budget_is_spent_still_receives_a_hand_over():
     fill_pins(node)
     fill_transit(node)
     node.backend.shards |= {(key, 0) for key in keys}
-    promise(node, pages := run(keys, owner=TRANSIT, tiers=bytes([Tier.BACKEND]) * 6), name="in")
+    create_hold(node, pages := run(keys, owner=TRANSIT, tiers=bytes([Tier.BACKEND]) * 6), name="in")
     assert node.load(pages.sliced(0, 4)) is None
     assert node.load(pages) is Reason.POOL_FULL
     assert node.save(chain("new", 4)) is None
@@ -97,16 +101,16 @@ def test_a_pin_that_had_to_wait_for_hand_overs_takes_effect_after_them():
 
 
 def test_a_page_that_is_pinned_and_held_counts_once_and_until_both_have_ended():
-    node, tenures = Node(NUM_PAGES, tiers=()), [ClientLeases() for _ in range(3)]
+    node, all_leases = Node(NUM_PAGES, tiers=()), [ClientLeases() for _ in range(3)]
     fill_pins(node)
-    for tenure in tenures:
-        (grant,) = node.read(run(chain("pinned", HALF)), tenure, every_page=True)
+    for client_leases in all_leases:
+        (grant,) = node.read(run(chain("pinned", HALF)), client_leases, every_page=True)
         assert grant.error is None
     pins = node.memory.retention.pins
     pins.release(pins.get("full"))
     assert node.memory.store.budget.used_bytes == HALF * PAGE
-    for tenure in tenures:
-        node.tiers.disconnect(tenure)
+    for client_leases in all_leases:
+        node.tiers.disconnect(client_leases)
     assert node.memory.store.budget.used_bytes == 0
 
 

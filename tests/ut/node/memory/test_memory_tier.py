@@ -191,15 +191,15 @@ def test_keys_that_never_repeat_leave_every_table_bounded():
 
 
 def test_a_page_that_some_rank_never_saves_is_swept_out():
-    tier, tenure = MemoryTier(16 * PAGE), ClientLeases()
+    tier, client_leases = MemoryTier(16 * PAGE), ClientLeases()
     lost, late, slow = ([key] for key in chain("a", 3))
     for keys in (lost, late):
         store(tier, keys, num_shards=3, size=3072)
-    tier.write(tenure, request := write(slow))
+    tier.write(client_leases, request := write(slow))
     tier.reaper.advance(0)
     store(tier, late, shard=1, num_shards=3, size=3072)
     tier.reaper.advance(30)
     assert tier.used_bytes == 2 * PAGE
     store(tier, late, shard=2, num_shards=3, size=3072)
-    tier.end(tenure, request.id, commit=True)
+    tier.end(client_leases, request.id, commit=True)
     assert present(tier, lost + late + slow) == "011"

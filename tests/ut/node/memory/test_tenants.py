@@ -184,7 +184,7 @@ def test_an_invalidation_refuses_old_leases_and_drops_what_they_commit():
         "oldest_lease_s": 3,
     }
     for grant in (reading, writing):
-        node.tiers.leases.end(node.tenure, grant.id, commit=True)
+        node.tiers.leases.end(node.client_leases, grant.id, commit=True)
     assert (list(tier.usage()), node.tiers.queues()["leases"]) == ([B], 0)
     assert set(fates(tier, keys)) == {Reason.INVALIDATED}
     assert store(tier, chain("new", 2), owner=A._replace(epoch=5)) == 2
@@ -196,7 +196,7 @@ def test_a_page_that_is_not_saved_has_a_fate():
     store(tier, keys[:2], num_shards=2)
     assert set(fates(tier, keys[:2])) == {Reason.SHARD_MISSING}
     store(tier, keys[:1], num_shards=2, shard=1)
-    node.tiers.leases.end(node.tenure, node.ask(write(keys[2:]))[0].id)
+    node.tiers.leases.end(node.client_leases, node.ask(write(keys[2:]))[0].id)
     node.settle(31)
     node.settle(31)
     assert fates(tier, keys) == [Reason.NOT_STORED, Reason.SHARD_MISSING, Reason.SAVE_SHED]
