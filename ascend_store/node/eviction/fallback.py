@@ -1,7 +1,7 @@
-"""Runs LRU beside another eviction policy, to take over if that one raises.
+"""Runs LRU beside another eviction policy, so that LRU can take over if that policy raises.
 
-LRU's lists are kept up to date all along, which costs a small part of the learned policy's time.
-Building them at the failure would stop the node for seconds, in the middle of a write.
+The LRU lists are always kept up to date, which costs a small fraction of the learned policy's time.
+Building them at the moment of failure would stall the node for seconds, in the middle of a save.
 """
 
 from collections.abc import Iterator
@@ -24,14 +24,14 @@ from ascend_store.protocol.eviction_scores import EvictionScores
 
 
 def with_lru_fallback(make: MakeEviction, feature: FeatureGuard) -> MakeEviction:
-    """Return a factory whose policy is that of `make` while the feature is on, and then LRU."""
+    """Return a factory of policies that follow `make` while the feature is on, and then LRU."""
     if make is LruPolicy:
         return make
-    return lambda index, clock: _EvictionWithFallback(index, clock, make(index, clock), feature)
+    return lambda index, clock: _PolicyWithFallback(index, clock, make(index, clock), feature)
 
 
-class _PolicyWithFallback:
-    """One tenant's pages, ranked by both policies."""
+class _EvictorWithFallback:
+    """Tracks one tenant's pages in both the preferred evictor and an LRU list."""
 
     def __init__(
         self, preferred: TenantEvictor | None, lru: TenantEvictor, feature: FeatureGuard
@@ -59,7 +59,9 @@ class _PolicyWithFallback:
             yield from self.lru.victims(parent)
 
 
-class _EvictionWithFallback(EvictionPolicy):
+class _PolicyWithFallback(EvictionPolicy):
+    """Calls the preferred policy through a `FeatureGuard`, and LRU once that has tripped."""
+
     def __init__(
         self, index: PageIndex, clock: Clock, preferred: EvictionPolicy, feature: FeatureGuard
     ) -> None:
@@ -72,17 +74,17 @@ class _EvictionWithFallback(EvictionPolicy):
 
     def new_evictor(self) -> TenantEvictor:
         preferred = self._feature.call(self._preferred.new_evictor)
-        return _PolicyWithFallback(preferred, self._lru.new_evictor(), self._feature)
+        return _EvictorWithFallback(preferred, self._lru.new_evictor(), self._feature)
 
-    def walk(self, policy: TenantEvictor) -> Iterator[int]:
-        assert isinstance(policy, _PolicyWithFallback)
+    def walk(self, evictor: TenantEvictor) -> Iterator[int]:
+        assert isinstance(evictor, _EvictorWithFallback)
         feature, was_walked = self._feature, column(self.index.max_pages + 1, np.uint8).data
-        rows = feature.call(self._preferred.walk, policy.preferred) or iter(())
+        rows = feature.call(self._preferred.walk, evictor.preferred) or iter(())
         while row := feature.call(_next_row, rows):
             was_walked[row] = True
             yield row
         if not feature.is_on:
-            yield from (row for row in self._lru.walk(policy.lru) if not was_walked[row])
+            yield from (row for row in self._lru.walk(evictor.lru) if not was_walked[row])
 
     def rank(self, row: int) -> float:
         rank = self._feature.call(self._preferred.rank, row)
@@ -112,10 +114,10 @@ class _EvictionWithFallback(EvictionPolicy):
     def on_conversation_ended(self, pages: Keys, num_shared: int = 0) -> None:
         self._feature.call(self._preferred.on_conversation_ended, pages, num_shared)
 
-    def demote(self, policy: TenantEvictor, rows: Rows) -> None:
-        self._feature.call(self._preferred.demote, policy, rows)
+    def demote(self, evictor: TenantEvictor, rows: Rows) -> None:
+        self._feature.call(self._preferred.demote, evictor, rows)
         if not self._feature.is_on:
-            self._lru.demote(policy, rows)
+            self._lru.demote(evictor, rows)
 
 
 def _next_row(rows: Iterator[int]) -> int | None:

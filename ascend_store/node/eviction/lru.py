@@ -1,4 +1,4 @@
-"""The setting `eviction = lru`."""
+"""Least-recently-used eviction, for the setting `eviction = lru`."""
 
 from collections.abc import Iterator
 
@@ -9,35 +9,39 @@ from ascend_store.node.memory.index import NONE, Rows, column
 
 
 class LruPolicy(EvictionPolicy):
+    """Gives each tenant an LRU list. The lists share no state."""
+
     def new_evictor(self) -> TenantEvictor:
         return LruEvictor(self.index.max_pages)
 
-    def demote(self, policy: TenantEvictor, rows: Rows) -> None:
+    def demote(self, evictor: TenantEvictor, rows: Rows) -> None:
         for row in rows.tolist():
-            policy.remove(row)
-            policy.add(row, NONE)
+            evictor.remove(row)
+            evictor.add(row, NONE)
 
 
 class LruEvictor:
-    """Least recently used, and of one chain the tail first: a page is no use without its parent.
+    """An LRU list that evicts each chain from its tail, as a page cannot hit without its parent.
 
-    A chain is saved piece by piece from its head, so a new page is not the most recent. It ranks
-    just below its parent. That also stops a prompt larger than the pool from evicting its own head.
+    A chain is saved in pieces from its head on. So a new page is inserted just below its parent,
+    and not as the most recently used. That also stops a prompt larger than the pool from evicting
+    its own head. A page whose parent is not in memory is inserted as the least recently used.
     """
 
     def __init__(self, max_pages: int) -> None:
-        # A ring through row 0, which is hotter than the hottest page and colder than the coldest.
+        # A doubly linked ring with row 0 as its sentinel. `_colder` follows the arrows:
+        # 0 -> most recently used -> ... -> least recently used -> 0
         self._hotter: Rows = column(max_pages + 1, np.int32)
         self._colder: Rows = column(max_pages + 1, np.int32)
 
     def add(self, row: int, parent: int) -> None:
-        above = 0 if parent == HEAD else self._hotter.item(0) if parent == NONE else parent
-        self._link(row, row, above)
+        hotter = 0 if parent == HEAD else self._hotter.item(0) if parent == NONE else parent
+        self._link(row, row, hotter)
 
     def use(self, rows: Rows) -> None:
         if not len(rows):
             return
-        # A chain mostly lies in order already, so move it in stretches, the last one first.
+        # Most of a chain is already linked in order, so move whole segments, the last one first.
         breaks = np.flatnonzero(self._colder[rows[:-1]] != rows[1:])
         firsts, lasts = rows[np.append(0, breaks + 1)], rows[np.append(breaks, -1)]
         for first, last in zip(firsts[::-1].tolist(), lasts[::-1].tolist(), strict=True):
@@ -54,11 +58,12 @@ class LruEvictor:
             yield row
             row = following
 
-    def _link(self, first: int, last: int, above: int) -> None:
-        below = self._colder.item(above)
-        self._colder[above], self._hotter[first] = first, above
-        self._colder[last], self._hotter[below] = below, last
+    def _link(self, first: int, last: int, hotter: int) -> None:
+        """Insert the linked segment from `first` to `last` just below the row `hotter`."""
+        colder = self._colder.item(hotter)
+        self._colder[hotter], self._hotter[first] = first, hotter
+        self._colder[last], self._hotter[colder] = colder, last
 
     def _unlink(self, first: int, last: int) -> None:
-        above, below = self._hotter.item(first), self._colder.item(last)
-        self._colder[above], self._hotter[below] = below, above
+        hotter, colder = self._hotter.item(first), self._colder.item(last)
+        self._colder[hotter], self._hotter[colder] = colder, hotter

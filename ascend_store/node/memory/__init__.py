@@ -1,7 +1,12 @@
-"""The memory tier: which page lies where in the shared memory, and what may happen to it.
+"""The memory tier: where each page is in the shared memory, who is using it, and when it is freed.
 
 `memory_tier.MemoryTier` is the entry point for everything outside this package. A page is known by
-its *row* in the index, which is valid until that page is dropped.
+its *row* in the index, which is valid until that page is dropped. A page has three states:
+
+    unfinished --> present --> dropped
+
+An *unfinished* page has memory but still lacks shards. Only a *present* page can hit. A *dropped*
+page has lost its key, and keeps its memory until its last lease ends.
 
     memory_tier     Matching lookups, listing, and the operator's changes.
     leases          Read and write leases. `MemoryTier` inherits these methods.
@@ -17,5 +22,5 @@ its *row* in the index, which is valid until that page is dropped.
     reaper          Frees expired, invalidated and unfinished pages in the background.
     seen_prefixes   Remembers recent prompts, to find where they fork.
     integrity       The error that the `check_integrity` methods raise.
-    region          The shared memory itself, and the thread that touches it first.
+    region          The shared memory itself, and the thread that faults it in.
 """

@@ -1,4 +1,4 @@
-"""Finds room for new pages: whose page gives way, within the quotas."""
+"""Allocates new pages, and chooses which tenant's page to evict for them within the quotas."""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +13,20 @@ from ascend_store.node.memory.tenants import Tenant
 from ascend_store.utils.allocator import rounded
 
 _MAX_EFFORT, _EFFORT_TO_EVICT = 6144, 11
-"""Of one write, in victims looked at. Beyond this it is cut short: lookups are waiting."""
+"""One allocation stops after this much effort, so that it does not delay lookups.
+
+Examining a candidate costs 1, and evicting it costs `_EFFORT_TO_EVICT`.
+"""
 
 Spared = Sequence[Callable[[int], bool]]
-"""Tests of a row. A page that passes one is not replaced."""
+"""Predicates on a row. A page for which any of them is true is not evicted."""
 
 
 class PageAllocation:
-    """Allocates one run of pages. Nothing else may change the store until it has been flushed.
+    """Allocates one run of pages. Nothing else may change the store until `PageStore.flush`.
 
-    A page replaces none of its tenant's of more worth than its parent, unless it is `urgent`: with
-    a tier below, a chain is of use even if its head leaves the memory.
+    A new page evicts no page of its own tenant that is more valuable than its parent, unless the
+    allocation is `urgent`. With a lower tier, a chain is useful even if its head leaves the memory.
     """
 
     def __init__(self, store: PageStore, pages: PageRun, urgent: bool, spared: Spared = ()) -> None:
@@ -31,15 +34,15 @@ class PageAllocation:
         self._size = rounded(pages.shape.size_bytes)
         self._effort = 0
         self._rivals: list[tuple[float, int, Iterator[int]]] | None = None
-        """A heap of the other tenants' next victims, by their rank."""
+        """A heap of (rank, row, later victims) with each other tenant's next victim."""
 
     def __iter__(self) -> Iterator[int]:
-        """Each page's row, made if need be, until there is no room."""
+        """Yield the row of each page, allocating those that have none, until there is no room."""
         store, index = self._store, self._store.index
-        shape, origin = self._pages.shape, self._pages.owner
-        if (tenant := store.tenants.get(origin.tenant)) is None:
+        shape, owner = self._pages.shape, self._pages.owner
+        if (tenant := store.tenants.get(owner.tenant)) is None:
             return
-        # Above a lowered quota, a write replaces page for page. The rest goes in slices.
+        # If a lowered quota is exceeded, evict one page per new page. The reaper frees the excess.
         limit = max(tenant.max_bytes, tenant.used_bytes)
         shards = sum(bool(size) << shard for shard, size in enumerate(shape.sizes))
         parent, parent_key, page_class, now = HEAD, [0, 0], None, store.rules.clock()
@@ -47,7 +50,7 @@ class PageAllocation:
             parent_key = unpack(self._pages.parent)[0].tolist()
             parent = index.get(*salted(unpack(self._pages.parent), shape)[0].tolist())
         parent_bytes = store.class_of(parent).shape.size_bytes if parent > NONE else 0
-        if not origin.is_in_transit:
+        if not owner.is_in_transit:
             store.eviction.on_save(self._pages, parent, parent_bytes)
         keys = unpack(self._pages.keys)
         for key, (low, high) in zip(keys.tolist(), salted(keys, shape).tolist(), strict=True):
@@ -57,7 +60,7 @@ class PageAllocation:
                 row, parent, self._rivals = NONE, NONE if parent == row else parent, None
             if row != NONE:
                 if index.ranked_by.item(row) != tenant.number:
-                    self._rivals = None  # the caller may lease one that is in line
+                    self._rivals = None  # The caller may lease a page that is in the heap.
             else:
                 offset, parent = None, store.ranked_parent(parent, tenant)
                 if parent != NONE or not self._urgent:
@@ -68,7 +71,7 @@ class PageAllocation:
                 if offset is None:
                     return
                 if page_class is None or not page_class.num_rows:
-                    page_class = store.classes.open(shape, origin, tenant)
+                    page_class = store.classes.open(shape, owner, tenant)
                 row = store.add(low, high, offset, page_class, parent, now)
                 index.set_parent(row, *parent_key)
                 store.unfinished[row] = PartialPage(shards)
@@ -76,28 +79,36 @@ class PageAllocation:
             parent, parent_key = row, key
 
     def _make_room(self, tenant: Tenant, limit: int, parent: int) -> int | None:
+        """Evict pages until one new page fits, and return its offset, or None if it cannot fit.
+
+        First the tenant evicts its own pages to stay within `limit`. Then, while the memory is
+        full, the lowest-ranked victim of any tenant is evicted. A tenant that is within its
+        reserved bytes evicts other tenants' pages first.
+        """
         store, size, index = self._store, self._size, self._store.index
         if size > tenant.max_bytes:
             return None
         victims = self._victims(tenant, parent)
         while tenant.used_bytes + size > limit:
-            if (own := next(victims, NONE)) == NONE:
+            if (own_victim := next(victims, NONE)) == NONE:
                 return None
-            self._evict(own, Reason.OVER_QUOTA if limit < store.capacity_bytes else Reason.EVICTED)
-        own = NONE
+            self._evict(
+                own_victim, Reason.OVER_QUOTA if limit < store.capacity_bytes else Reason.EVICTED
+            )
+        own_victim = NONE
         while len(index) == index.max_pages or (offset := store.allocator.allocate(size)) is None:
             rivals = self._rivals_of(tenant) if parent != NONE else []
             if not rivals or tenant.used_bytes + size > tenant.reserved_bytes:
-                own = own or next(victims, NONE)
-                if rivals and not own and store.eviction.declines_save(parent, rivals[0][1]):
+                own_victim = own_victim or next(victims, NONE)
+                if rivals and not own_victim and store.eviction.declines_save(parent, rivals[0][1]):
                     return None
-            if rivals and (not own or rivals[0][0] <= store.eviction.rank(own)):
-                _, row, following = heapq.heappop(rivals)
+            if rivals and (not own_victim or rivals[0][0] <= store.eviction.rank(own_victim)):
+                _, row, later_victims = heapq.heappop(rivals)
                 self._evict(row, Reason.EVICTED)
-                self._enter(rivals, following)
-            elif own:
-                self._evict(own, Reason.EVICTED)
-                own = NONE
+                self._push_next_victim(rivals, later_victims)
+            elif own_victim:
+                self._evict(own_victim, Reason.EVICTED)
+                own_victim = NONE
             else:
                 return None
         store.high_water = max(store.high_water, offset + size)
@@ -108,13 +119,13 @@ class PageAllocation:
             self._rivals = []
             for other in self._store.tenants:
                 if other is not tenant and other.used_bytes > other.reserved_bytes:
-                    self._enter(self._rivals, self._victims(other, HEAD))
+                    self._push_next_victim(self._rivals, self._victims(other, HEAD))
         return self._rivals
 
-    def _enter(
+    def _push_next_victim(
         self, rivals: list[tuple[float, int, Iterator[int]]], victims: Iterator[int]
     ) -> None:
-        """Put a tenant's next victim in line, unless its reserve covers that."""
+        """Push a tenant's next victim onto the heap, unless its reserved bytes protect that page."""
         if row := next(victims, NONE):
             page_class = self._store.class_of(row)
             if (
@@ -129,7 +140,11 @@ class PageAllocation:
             self._effort += 1
             if self._effort > _MAX_EFFORT:
                 return
-            if num_leases.item(row) or row == parent or (spared and any(t(row) for t in spared)):
+            if (
+                num_leases.item(row)
+                or row == parent
+                or (spared and any(is_spared(row) for is_spared in spared))
+            ):
                 continue
             yield row
 

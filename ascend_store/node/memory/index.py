@@ -1,7 +1,7 @@
-"""Keys to pages, in flat arrays.
+"""The hash table from a page's key to its row, stored in flat numpy columns.
 
-A dict of a million objects stops the node for the collector and for every resize. These arrays
-have their full size from the start, and the kernel backs them only as rows come into use.
+A dict of a million objects would stall the node at every garbage collection and every resize. These
+columns have their full size from the start, and the kernel backs them only as rows come into use.
 """
 
 import mmap
@@ -17,43 +17,57 @@ from ascend_store.protocol import wire
 
 Rows = NDArray[np.int32]
 Keys = NDArray[np.uint64]
-"""Two words to a key. Keys are uniform, so the first serves as its own hash."""
+"""An array of shape (n, 2) with the low and the high word of each key.
+
+Keys are uniformly random, so the low word serves as the hash.
+"""
 
 NONE = 0
-"""Rows count from 1, so that memory full of zeros is an empty index."""
+"""The row of a missing page. Rows count from 1, so zeroed memory is an empty index."""
 
 
 def column(length: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Zeros that cost nothing until written. `np.zeros` would ask for huge pages."""
+    """Return zeros that take no memory until written. `np.zeros` would request huge pages."""
     size = length * np.dtype(dtype).itemsize
     return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype)
 
 
 def unpack(packed: bytes, limit: int = wire.MAX_KEYS) -> Keys:
+    """Return a view of packed keys. Raise `ProtocolError` for a bad length or too many keys."""
     return np.frombuffer(packed, np.uint64, 2 * wire.count_keys(packed, limit)).reshape(-1, 2)
 
 
 def only(packed: bytes, chosen: NDArray[np.bool_]) -> bytes:
+    """Return the packed keys for which `chosen` is true."""
     return np.frombuffer(packed, f"V{KEY_BYTES}")[chosen].tobytes()
 
 
 class PageIndex:
-    """A chained hash table. Whole chains are found with numpy; rows come and go one by one."""
+    """A hash table with separate chaining, and one column for each property of a page.
+
+        _bucket_head[low & mask] -> row -> _next[row] -> ... -> NONE
+
+    `find` looks up many keys at once with numpy. Rows are added and removed one at a time.
+    """
 
     def __init__(self, max_pages: int) -> None:
         self.max_pages = max_pages
         self.offset: NDArray[np.int64] = column(max_pages + 1, np.int64)
+        """Where each page starts in the shared memory."""
         self.class_number: NDArray[np.int32] = column(max_pages + 1, np.int32)
-        """0 in a free row."""
+        """The number of each page's `PageClass`, or 0 in a free row."""
         self.stored_at: NDArray[np.float64] = column(max_pages + 1, np.float64)
+        """When an engine saved each page, in Unix seconds."""
         self.used_at: NDArray[np.float32] = column(max_pages + 1, np.float32)
+        """When each page was last used, in seconds since the node started."""
         self.ranked_by: NDArray[np.uint8] = column(max_pages + 1, np.uint8)
-        """The number of the tenant whose policy has the page. 0 while it is pinned."""
+        """The number of the tenant whose evictor has the page, or 0 if it cannot be evicted."""
         self.num_leases: NDArray[np.int32] = column(max_pages + 1, np.int32)
+        """Each page's refcount: the clients' leases, plus the node's fetches and write-backs."""
         self.whole: NDArray[np.bool_] = column(max_pages + 1, np.bool_)
-        """Every shard is written. Until then a page has a row, but is not present."""
+        """Whether all shards are written. Until then a page has a row but cannot hit."""
         self._mask = (1 << max_pages.bit_length()) - 1
-        self._first: Rows = column(self._mask + 1, np.int32)
+        self._bucket_head: Rows = column(self._mask + 1, np.int32)
         self._next: Rows = column(max_pages + 1, np.int32)
         self._low: Keys = column(max_pages + 1, np.uint64)
         self._high: Keys = column(max_pages + 1, np.uint64)
@@ -61,63 +75,67 @@ class PageIndex:
         self._parent_high: Keys = column(max_pages + 1, np.uint64)
         self._free_rows = array("i")
         self.num_rows = 0
-        """No row beyond this has ever been used."""
+        """The highest row that has ever been used."""
 
     def __len__(self) -> int:
         return self.num_rows - len(self._free_rows)
 
     def find(self, keys: Keys) -> Rows:
+        """Return the row of each key, or `NONE`. Unfinished and stale pages are included."""
         low, high = keys[:, 0], keys[:, 1]
         found = np.zeros(len(keys), np.int32)
-        rows = self._first.take(low.view(np.int64) & self._mask)
-        asking = np.flatnonzero(rows)
-        rows = rows[asking]
-        while len(asking):
-            match = (self._low.take(rows) == low[asking]) & (self._high.take(rows) == high[asking])
-            found[asking[match]] = rows[match]
+        rows = self._bucket_head.take(low.view(np.int64) & self._mask)
+        pending = np.flatnonzero(rows)
+        rows = rows[pending]
+        while len(pending):
+            match = (self._low.take(rows) == low[pending]) & (
+                self._high.take(rows) == high[pending]
+            )
+            found[pending[match]] = rows[match]
             rows = self._next.take(rows)
-            further = (rows != NONE) & ~match
-            asking, rows = asking[further], rows[further]
+            has_next = (rows != NONE) & ~match
+            pending, rows = pending[has_next], rows[has_next]
         return found
 
     def keys(self, rows: Rows) -> Keys:
         return _paired(self._low, self._high, rows)
 
     def parents(self, rows: Rows) -> Keys:
-        """Their keys, since a page may outlast its parent's row. Zeros at a chain's head."""
+        """Return the key of each page's parent, or zeros for the head of a chain.
+
+        The index stores keys and not rows, because a page can outlive its parent.
+        """
         return _paired(self._parent_low, self._parent_high, rows)
 
     def set_parent(self, row: int, low: int, high: int) -> None:
         self._parent_low[row], self._parent_high[row] = low, high
 
     def first_word(self, row: int) -> int:
+        """Return the low word of a page's key."""
         return self._low.item(row)
 
     def get(self, low: int, high: int) -> int:
-        row = self._first.item(low & self._mask)
+        """Return the row of one key, or `NONE`."""
+        row = self._bucket_head.item(low & self._mask)
         while row and (self._low.item(row) != low or self._high.item(row) != high):
             row = self._next.item(row)
         return row
 
     def add(self, low: int, high: int, offset: int, class_number: int) -> int:
-        """The key must be new, and the index not full."""
+        """Insert a key and return its row. The key must be new, and the index must not be full."""
         if not self._free_rows:
             self.num_rows += 1
             self._free_rows.append(self.num_rows)
         row, bucket = self._free_rows.pop(), low & self._mask
-        self._low[row], self._high[row], self.offset[row], self.class_number[row] = (
-            low,
-            high,
-            offset,
-            class_number,
-        )
-        self._next[row], self._first[bucket] = self._first[bucket], row
+        self._low[row], self._high[row] = low, high
+        self.offset[row], self.class_number[row] = offset, class_number
+        self._next[row], self._bucket_head[bucket] = self._bucket_head[bucket], row
         return row
 
     def unlink(self, row: int) -> tuple[int, int]:
-        """Gives its key, which is free for another row. This one is taken until it is freed."""
+        """Remove a row's key from the table and return the key. The row stays used until `free`."""
         low = self._low.item(row)
-        links, at = self._first, low & self._mask
+        links, at = self._bucket_head, low & self._mask
         while links.item(at) != row:
             links, at = self._next, links.item(at)
         links[at] = self._next.item(row)
@@ -125,6 +143,7 @@ class PageIndex:
         return low, self._high.item(row)
 
     def free(self, row: int) -> None:
+        """Make an unlinked row available for another page."""
         self.class_number[row] = 0
         self._free_rows.append(row)
 

@@ -1,4 +1,4 @@
-"""Lending the memory's pages, to clients and to the node's own copies. A state machine."""
+"""Leases on pages, for the clients' copies and for the node's own. This module does no I/O."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,24 +28,35 @@ class _Lease(NamedTuple):
     rows: Rows
     size_bytes: int
     shards: int | None
-    """As bits. None for a read."""
+    """One bit for each shard that is being written, or None for a read lease."""
     is_hold: bool = False
-    """A hold lasts until its request is scheduled, so its pages count toward the budget."""
+    """Whether this is a reservation, which lasts until its request is scheduled.
+
+    A reservation's pages count toward the budget of unevictable memory.
+    """
 
 
 @dataclass(eq=False)
 class ClientLeases:
-    """One client's leases. They are capped, so that a stopped client cannot starve the rest."""
+    """One client's open leases, by id.
+
+    A client may lease half of the memory for reading and a quarter for writing, so that a stalled
+    client cannot starve the others.
+    """
 
     leases: dict[int, _Lease] = field(default_factory=dict)
     read_bytes: int = 0
     write_bytes: int = 0
     is_counted: bool = True
-    """Not if the node reads for itself."""
+    """Whether reads count in the statistics and the budget. The node's own prefetches do not."""
 
 
 class LeasedMemory:
-    """A page is one stretch of memory for all its shards here, so they come and go together."""
+    """Grants and ends leases. Returned rows are valid until a page is next dropped, or while
+    leased.
+
+    All shards that a page has on this node occupy one contiguous range, and are evicted together.
+    """
 
     def __init__(self, store: PageStore) -> None:
         self.store, self.rules, self.capacity_bytes = store, store.rules, store.capacity_bytes
@@ -59,20 +70,22 @@ class LeasedMemory:
         self._index, self.retention = store.index, RetentionTable(store)
 
     def find(self, keys: Keys) -> Rows:
+        """Return the row of each key whose page can be served, and `NONE` for the other keys."""
         return self.store.find(keys)
 
     def rows(self, pages: PageRun) -> Rows:
-        """Also of pages that are still being written or fetched."""
+        """Return the row of each page or `NONE`, including pages that are being saved or fetched."""
         rows = self._index.find(salted(unpack(pages.keys), pages.shape))
         if self.store.classes.mortal:
             rows[self.store.is_stale(rows) & self._index.whole[rows]] = NONE
         return rows
 
     def present(self, pages: PageRun) -> Rows:
+        """Return the row of each page that can be served, and `NONE` for the other pages."""
         return self.find(salted(unpack(pages.keys), pages.shape))
 
     def present_in_shape(self, pages: PageRun) -> Rows:
-        """Do as `present` does, but count a page that is stored in another shape as absent."""
+        """Return what `present` does, but with `NONE` for a page that has another shape."""
         rows = self.present(pages)
         for number in set(self._index.class_number[rows[rows != NONE]].tolist()):
             if self.store.classes[number].shape != pages.shape:
@@ -80,17 +93,19 @@ class LeasedMemory:
         return rows
 
     def is_in_transit(self, rows: Rows) -> bool:
-        """Of pages that have come or are leased together."""
+        """Return whether these pages, which all belong to one lease or fetch, are in transit."""
         return bool(len(rows)) and self.store.class_of(rows.item(0)).owner.is_in_transit
 
     # Clients' leases
 
     def can_hold(self, runs: Sequence[PageRun]) -> bool:
+        """Return whether these pages fit within one client's read limit and their tenant's quota."""
         size_bytes = sum(run.num_pages * rounded(run.shape.size_bytes) for run in runs)
         quota = self.store.tenants.max_bytes(runs[0].owner.tenant) if runs else 0
         return size_bytes <= min(self.capacity_bytes // 2, quota)
 
     def why_no_room(self, pages: PageRun) -> Reason:
+        """Return the reason to report when these pages could not be allocated."""
         if (tenant := self.store.tenants.get(pages.owner.tenant)) is None:
             return Reason.OVER_QUOTA
         is_at_limit = tenant.used_bytes + pages.shape.size_bytes > tenant.max_bytes
@@ -98,7 +113,7 @@ class LeasedMemory:
         return Reason.OVER_QUOTA if has_quota and is_at_limit else Reason.POOL_FULL
 
     def refused(self, pages: PageRun, reason: Reason) -> None:
-        """Remember why a save of these did not take place."""
+        """Record why a save was refused, as the reason for later misses on its absent pages."""
         if pages.owner.is_in_transit:
             return
         miss_reason = Reason.SAVE_SHED if reason in (Reason.POOL_FULL, Reason.CANCELLED) else reason
@@ -107,24 +122,25 @@ class LeasedMemory:
     def read(
         self, client: ClientLeases, lease_id: int, pages: PageRun, is_hold: bool = False
     ) -> Rows:
-        """Add to a lease the leading pages that are present, as far as the client's cap allows.
+        """Add the leading present pages to a read lease, up to the client's limit. Return their
+        rows.
 
-        A client's hold is limited by the budget too, and raises `PoolError` if waiting for room
-        would be in vain.
+        A reservation is also limited by the budget of unevictable memory. Raise `PoolError` if
+        waiting could never make room for it, or if a page is stored in another shape.
         """
         size = pages.shape.size_bytes
         room = self.capacity_bytes // 2 - client.read_bytes
-        rows = self.present(pages.sliced(0, max(room // size, not client.read_bytes)))
+        rows = self.present(pages.sliced(0, max(room // size, 0 if client.read_bytes else 1)))
         rows = rows[: np.append(rows, NONE).argmin()]
         numbers = set(self._index.class_number.take(rows).tolist())
         if any(self.store.classes[number].shape != pages.shape for number in numbers):
             raise PoolError(Reason.EVICTED)
         before = client.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
-        # The node's own hold, for a prefetch, ends as soon as its pages have come.
+        # The node's own reservation, for a prefetch, is brief and so is not charged to the budget.
         if is_hold := is_hold and client.is_counted:
-            rows = self._charge_hold(rows, rounded(size))
+            rows = self._charge_reservation(rows, rounded(size))
             if not len(rows) and self.lacks_budget(client, pages):
-                self._refuse_if_hopeless(before.rows, rounded(size))
+                self._refuse_if_never_fits(before.rows, rounded(size))
         if len(rows):
             self.store.ref(rows)
             self._charge(client, before, -1)
@@ -138,10 +154,10 @@ class LeasedMemory:
         return self._index.offset[client.leases[lease_id].rows]
 
     def lacks_budget(self, client: ClientLeases, pages: PageRun) -> bool:
-        """Return whether this client's hold could not take a further page of this size now."""
+        """Return whether the budget has no room for this client to reserve one more such page."""
         return client.is_counted and self.store.budget.free_bytes < rounded(pages.shape.size_bytes)
 
-    def _charge_hold(self, rows: Rows, page_bytes: int) -> Rows:
+    def _charge_reservation(self, rows: Rows, page_bytes: int) -> Rows:
         """Charge to the budget the leading rows that fit, and return those."""
         budget = self.store.budget
         for count, row in enumerate(rows.tolist()):
@@ -150,9 +166,9 @@ class LeasedMemory:
             budget.charge(row, page_bytes, +1)
         return rows
 
-    def _refuse_if_hopeless(self, held: Rows, page_bytes: int) -> None:
-        """Raise if a hold of these rows could not grow by a page even beside the pins alone."""
-        unpinned = held[self._index.ranked_by[held] != 0]
+    def _refuse_if_never_fits(self, reserved: Rows, page_bytes: int) -> None:
+        """Raise if the pins alone leave no room for a reservation of these rows plus one page."""
+        unpinned = reserved[self._index.ranked_by[reserved] != 0]
         own_bytes = sum(
             len(run) * page_class.size_bytes for run, page_class in self.store.runs(unpinned)
         )
@@ -166,19 +182,23 @@ class LeasedMemory:
         urgent: bool = False,
         spared: Spared = (),
     ) -> NDArray[np.int64]:
-        """Lease some shards of as many leading pages as there is room for. Gives their offsets."""
-        shape, bits = request.pages.shape, sum(1 << shard for shard in set(request.shards))
+        """Open a write lease on as many leading pages as fit, evicting others if necessary.
+
+        Return the offset of each page, or `wire.SKIP` where the requested shards are already stored
+        or being written. `PageAllocation` explains `urgent` and `spared`.
+        """
+        shape, shard_bits = request.pages.shape, sum(1 << shard for shard in set(request.shards))
         size = shape.size_bytes
         room = max(self.capacity_bytes // 4 - client.write_bytes, 0 if client.write_bytes else size)
         store, rows, offsets = self.store, list[int](), []
         if request.pages.owner.is_in_transit and not self._fits_in_transit(request.pages):
             room = 0
-        placed = self._place(request.pages, urgent, spared)
-        while (len(rows) + 1) * size <= room and (row := next(placed, NONE)):
+        allocated = self._allocate(request.pages, urgent, spared)
+        while (len(rows) + 1) * size <= room and (row := next(allocated, NONE)):
             page = store.unfinished.get(row)
-            is_wanted = page and page.missing & ~page.being_written & bits == bits
+            is_wanted = page and page.missing & ~page.being_written & shard_bits == shard_bits
             if page and is_wanted and store.class_of(row).shape == shape:
-                page.being_written |= bits
+                page.being_written |= shard_bits
                 page.was_idle = False
                 self._index.num_leases[row] += 1
                 rows.append(row)
@@ -186,7 +206,7 @@ class LeasedMemory:
             else:
                 offsets.append(wire.SKIP)
         store.flush()
-        lease = _Lease(np.array(rows, np.int32), len(rows) * size, bits)
+        lease = _Lease(np.array(rows, np.int32), len(rows) * size, shard_bits)
         self._open(client, request.id, lease)
         return np.array(offsets, np.int64)
 
@@ -200,7 +220,10 @@ class LeasedMemory:
         return not new_bytes or new_bytes <= min(own_room, self.store.budget.free_bytes)
 
     def end(self, client: ClientLeases, lease_id: int, commit: bool = False) -> Rows:
-        """Gives the pages that this has made present."""
+        """End a lease, if it is open, and return the pages that have become present.
+
+        A write lease that ends without `commit` discards the shards that it covered.
+        """
         if (lease := client.leases.pop(lease_id, None)) is None:
             return NO_ROWS
         if not client.leases:
@@ -218,15 +241,16 @@ class LeasedMemory:
         self.store.unref(lease.rows)
         return stored
 
-    def _end_write(self, rows: Rows, bits: int, commit: bool) -> Rows:
+    def _end_write(self, rows: Rows, shard_bits: int, commit: bool) -> Rows:
+        """Commit or discard some shards of these pages, and return the pages that are complete."""
         store, page_class = self.store, self.store.class_of(rows.item(0))
         is_invalidated = store.classes.is_invalidated(page_class)
         stored, begun, completed = [], [], []
         for row in rows.tolist():
             page = store.unfinished[row]
-            page.being_written &= ~bits
+            page.being_written &= ~shard_bits
             if commit and not is_invalidated:
-                page.missing &= ~bits
+                page.missing &= ~shard_bits
                 if not page.missing:
                     stored.append(row)
                     if page.has_data:
@@ -239,34 +263,38 @@ class LeasedMemory:
         store.flush()
         if page_class.owner.is_in_transit:
             return self._make_present(np.array(stored, np.int32))
-        for some, miss_reason in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
-            if some:
-                self.observers.on_pages_missing(store.keys(np.array(some), page_class), miss_reason)
+        for changed, miss_reason in ((begun, Reason.SHARD_MISSING), (completed, Reason.NOT_STORED)):
+            if changed:
+                self.observers.on_pages_missing(
+                    store.keys(np.array(changed), page_class), miss_reason
+                )
         self.counts["pages_stored"] += len(stored)
         self.counts["bytes_stored"] += len(stored) * page_class.shape.size_bytes
         return self._make_present(np.array(stored, np.int32))
 
     def disconnect(self, client: ClientLeases) -> None:
+        """End all of a client's leases, without committing any."""
         for lease_id in list(client.leases):
             self.end(client, lease_id)
 
-    # The node's own copies
+    # The node's own references, for fetches and write-backs
 
     def ref(self, rows: Rows) -> Callable[[], None]:
-        """Keep these until the result is called."""
+        """Keep these pages' memory from being reused until the returned function is called."""
         self.store.ref(rows)
         self._num_own_refs += len(rows)
         return partial(self._unref, rows)
 
     def allocate_for_fetch(self, pages: PageRun, urgent: bool) -> Rows:
-        """Room for the leading pages that nobody has or is writing. Each must `land`, or be
-        `abandon`ed.
+        """Allocate the leading pages that are neither present nor being written. Return their rows.
+
+        The caller must pass each row to either `commit_fetch` or `abandon_fetch`.
         """
         if pages.owner.is_in_transit:
             room = self.store.budget.free_bytes_for_incoming
             pages = pages.sliced(0, max(room, 0) // rounded(pages.shape.size_bytes))
         rows = []
-        for row in self._place(pages, urgent):
+        for row in self._allocate(pages, urgent):
             page = self.store.unfinished.get(row)
             if not page or page.being_written or self.store.class_of(row).shape != pages.shape:
                 break
@@ -278,6 +306,7 @@ class LeasedMemory:
         return np.array(rows, np.int32)
 
     def commit_fetch(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
+        """Make fetched pages present. `stored_at` has their original save times, for the TTL."""
         if stored_at is not None:
             self._index.stored_at[rows] = stored_at
         if not self.is_in_transit(rows):
@@ -285,7 +314,7 @@ class LeasedMemory:
         self._unref(self._make_present(rows))
 
     def abandon_fetch(self, row: int) -> Callable[[], None]:
-        """Its key is free at once, and its memory when the result is called."""
+        """Drop a page whose fetch failed. Its memory is freed when the returned function is called."""
         self.store.drop(row, None)
         return partial(self._unref, np.array([row], np.int32))
 
@@ -293,7 +322,7 @@ class LeasedMemory:
         self._num_own_refs -= len(rows)
         self.store.unref(rows)
 
-    def _place(self, pages: PageRun, urgent: bool, spared: Spared = ()) -> Iterator[int]:
+    def _allocate(self, pages: PageRun, urgent: bool, spared: Spared = ()) -> Iterator[int]:
         is_refused = is_old(pages.owner, self.rules)
         return iter(() if is_refused else PageAllocation(self.store, pages, urgent, spared))
 

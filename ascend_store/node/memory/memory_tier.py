@@ -1,4 +1,4 @@
-"""The memory tier: lookups and the operator's changes. A state machine, with no I/O."""
+"""The memory tier's entry point: lookups, listings and the operator's changes. It does no I/O."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +31,8 @@ __all__ = ["ClientLeases", "EvictionResult", "MemoryMatch", "MemoryTier", "short
 
 
 class EvictionResult(NamedTuple):
+    """The pages and bytes that `MemoryTier.evict` removed, and the pinned pages that it kept."""
+
     pages: int
     size_bytes: int
     kept_pages: int
@@ -48,7 +50,7 @@ class StoredPage(NamedTuple):
 
 
 class MemoryMatch(NamedTuple):
-    """What the memory has of a lookup's keys. The rows are valid until the memory next changes."""
+    """Which of a lookup's pages are in memory. The rows are valid until the memory next changes."""
 
     result: wire.LookupResult
     page_rows: Rows
@@ -57,6 +59,8 @@ class MemoryMatch(NamedTuple):
 
 
 class MemoryTier(LeasedMemory):
+    """The pages in the node's shared memory. `LeasedMemory` has the methods for saves and loads."""
+
     def __init__(
         self,
         capacity_bytes: int,
@@ -90,11 +94,11 @@ class MemoryTier(LeasedMemory):
 
     @property
     def high_water(self) -> int:
-        """No memory beyond this has ever been lent."""
+        """The end of the highest range that has ever been allocated."""
         return self.store.high_water
 
     def usage(self) -> dict[PageOwner, MemoryUsage]:
-        """Of each origin that has pages here. Its cost does not grow with their number."""
+        """Return the memory usage of each owner. The cost does not grow with the number of pages."""
         return self.store.classes.usage()
 
     # Finding pages
@@ -103,11 +107,11 @@ class MemoryTier(LeasedMemory):
         """Return which of a lookup's pages are in memory, without marking any as used."""
         keys, keys_per_page = unpack(request.prefix), request.keys_per_page
         pages = self.find(keys[keys_per_page - 1 :: keys_per_page])
-        inside = short_page_positions(pages != NONE, keys_per_page, len(keys))
-        short_pages = self.find(keys[inside])
+        short_positions = short_page_positions(pages != NONE, keys_per_page, len(keys))
+        short_pages = self.find(keys[short_positions])
         checkpoints = self.find(unpack(request.checkpoints))
         prefix = np.zeros(len(keys), np.int32)
-        prefix[keys_per_page - 1 :: keys_per_page], prefix[inside] = pages, short_pages
+        prefix[keys_per_page - 1 :: keys_per_page], prefix[short_positions] = pages, short_pages
 
         found = wire.LookupResult(
             id=request.id,
@@ -119,10 +123,8 @@ class MemoryTier(LeasedMemory):
         if not self.store.classes.are_all(request.layout_entry.layout):
             layouts = [request.layout_entry.layout]
             numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
-            found.layouts, found.layout_indices = (
-                layouts[1:],
-                numbers.tobytes() * (len(layouts) > 1),
-            )
+            found.layouts = layouts[1:]
+            found.layout_indices = numbers.tobytes() if found.layouts else b""
         return MemoryMatch(found, pages, short_pages, checkpoints)
 
     def touch(self, request: wire.LookupRequest, match: MemoryMatch) -> Rows:
@@ -130,13 +132,21 @@ class MemoryTier(LeasedMemory):
         _, pages, short_pages, checkpoints = match
         keys = unpack(request.prefix)
         self._fork_detection.call(self.seen_prefixes.record, keys)
-        # Earlier turns' short pages and checkpoints lie along the chain too. Let those age.
+        # Refresh only the last short page and checkpoint, so that those of earlier turns age out.
         last = [rows[rows != NONE][-1:] for rows in (short_pages, checkpoints)]
         used = np.concatenate([pages[pages != NONE], *last])
         if len(set(used.tolist())) < len(used):
             raise wire.ProtocolError("a chain in which a key comes twice")
-        question = (keys, request.keys_per_page, unpack(request.checkpoints), request.has_prefix)
-        self.eviction.on_lookup(LookupAccess(*question, pages, checkpoints, last[0]))
+        access = LookupAccess(
+            keys=keys,
+            keys_per_page=request.keys_per_page,
+            checkpoints=unpack(request.checkpoints),
+            has_prefix=request.has_prefix,
+            page_rows=pages,
+            checkpoint_rows=checkpoints,
+            short_rows=last[0],
+        )
+        self.eviction.on_lookup(access)
         self.eviction.on_read_expected(used)
         self.store.use(used)
         return used
@@ -148,33 +158,47 @@ class MemoryTier(LeasedMemory):
         return match.result
 
     def use(self, rows: Rows) -> None:
-        """Pages that are read with no lookup here."""
+        """Mark pages as used that are being loaded without a lookup on this node."""
         rows = np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
         keys = self._index.keys(rows)
-        self.eviction.on_lookup(LookupAccess(keys, 1, keys[:0], True, rows, NO_ROWS, NO_ROWS))
+        access = LookupAccess(
+            keys=keys,
+            keys_per_page=1,
+            checkpoints=keys[:0],
+            has_prefix=True,
+            page_rows=rows,
+            checkpoint_rows=NO_ROWS,
+            short_rows=NO_ROWS,
+        )
+        self.eviction.on_lookup(access)
         self.store.use(rows)
 
     def layouts(self, rows: Rows, known: list[bytes]) -> NDArray[np.uint8]:
-        """Each page's place in `known`, to which new layouts are added. 0 for no page."""
-        places, at = np.zeros(len(rows), np.uint8), np.flatnonzero(rows)
+        """Return the index in `known` of each page's layout, or 0 for `NONE`.
+
+        Layouts that are not in `known` yet are appended to it.
+        """
+        indices, at = np.zeros(len(rows), np.uint8), np.flatnonzero(rows)
         numbers = self._index.class_number[rows[at]]
         for number in set(numbers.tolist()):
-            if place := place_in(known, self.store.classes[number].shape.layout):
-                places[at[numbers == number]] = place
-        return places
+            if layout_number := place_in(known, self.store.classes[number].shape.layout):
+                indices[at[numbers == number]] = layout_number
+        return indices
 
     def offsets(self, rows: Rows) -> NDArray[np.int64]:
+        """Return the offset of each page in the shared memory."""
         return self._index.offset[rows]
 
     def stored_at(self, rows: Rows) -> NDArray[np.float64]:
-        """When an engine saved each, in Unix seconds."""
+        """Return when an engine saved each page, in Unix seconds."""
         return self._index.stored_at[rows]
 
     def parents(self, rows: Rows) -> bytes:
+        """Return the packed key of each page's parent, with zeros for the head of a chain."""
         return self._index.parents(rows).tobytes()
 
     def pages(self, rows: Rows) -> Iterator[PageRun]:
-        """The same rows in the same order, by their keys, which outlast a row."""
+        """Yield these pages in the same order as runs of keys, which stay valid longer than rows."""
         for run, page_class in self.store.runs(rows):
             yield PageRun(
                 self.store.keys(run, page_class).tobytes(),
@@ -218,16 +242,20 @@ class MemoryTier(LeasedMemory):
         return self.store.scan(test, start, limit)
 
     def find_with_parts(self, keys: bytes) -> Rows:
-        """Return the present pages that have these keys, be they whole or this node's part."""
+        """Return the rows of the present pages with these keys, including parts of pages."""
         return rows_of(self.store, keys)
 
     def best_first(self, size_bytes: int) -> Iterator[Rows]:
+        """Yield the most valuable pages that fit in `size_bytes`. See `reaper.best_first`."""
         return best_first(self.store, size_bytes)
 
     # The operator's changes
 
     def can_pin(self, tenant: str, pages: Iterable[tuple[bytes, int]]) -> bool:
-        """Beside what is pinned now. `pages` are keys, and the bytes that each of them takes."""
+        """Return whether these pages could be pinned in addition to the current pins.
+
+        Each item of `pages` is some packed keys, and the size in bytes of each of those pages.
+        """
         needed = 0
         for keys, size_bytes in pages:
             rows = self.find(unpack(keys))
@@ -238,24 +266,28 @@ class MemoryTier(LeasedMemory):
         )
 
     def kept_bytes(self) -> Counter[str]:
-        """By tenant, what only pins that give way hold."""
+        """Return, for each tenant, the size of the pages that are retained without a pin."""
         return self.retention.kept_bytes
 
     def demote_conversation(
         self, keys: Keys, keys_per_page: int, checkpoints: Keys, num_shared: int
     ) -> None:
-        """No request will go on from this chain. So many of its keys are others' as well."""
+        """Make an ended conversation's pages the next to be evicted.
+
+        The pages of the first `num_shared` keys belong to other conversations too, and are spared.
+        """
         pages, num_pages = keys[keys_per_page - 1 :: keys_per_page], num_shared // keys_per_page
         self.eviction.on_conversation_ended(pages, num_pages)
         is_short = np.arange(num_shared + 1, len(keys) + 1) % keys_per_page != 0
         own = [pages[num_pages:], keys[num_shared:][is_short], checkpoints[num_shared:]]
         rows = np.fromiter(dict.fromkeys(self.find(np.concatenate(own)).tolist()), np.int32)
         rows = rows[self._index.ranked_by[rows] != 0]
-        self._index.used_at[rows] = 0  # or they would shield their tenant's other pages
+        self._index.used_at[rows] = 0  # Tenants are compared by their next victim's last use.
         for run, page_class in self.store.runs(rows):
             self.eviction.demote(page_class.tenant.evictor, run)
 
     def max_pinned_bytes(self, tenant: str) -> int:
+        """Return the limit on one tenant's pins."""
         return self.store.tenants.max_pinned_bytes(tenant)
 
     @property
@@ -276,7 +308,10 @@ class MemoryTier(LeasedMemory):
         return min(own, common + kept.total())
 
     def evict(self, rows: Rows) -> EvictionResult:
-        """Those that are present and not pinned. Give a slice's worth."""
+        """Evict those of these pages that are present and not pinned.
+
+        Pass at most `SLICE_PAGES` rows at a time, so that lookups are not delayed.
+        """
         rows = np.fromiter(set(rows[self._index.whole[rows]].tolist()), np.int32)
         victims = rows[self._index.ranked_by[rows] != 0].tolist()
         size_bytes = sum(self.store.class_of(row).size_bytes for row in victims)
@@ -286,7 +321,10 @@ class MemoryTier(LeasedMemory):
         return EvictionResult(len(victims), size_bytes, len(rows) - len(victims))
 
     def discard(self, rows: Rows) -> bool:
-        """Pages of whose going nobody need hear. False if one stays, since it is being written."""
+        """Drop these pages without notifying the observers.
+
+        A page that is being written is kept. Return whether all pages were dropped.
+        """
         rows = rows[rows != NONE]
         stays = ~self._index.whole[rows] & (self._index.num_leases[rows] != 0)
         for row in set(rows[~stays].tolist()):
@@ -297,8 +335,16 @@ class MemoryTier(LeasedMemory):
 def short_page_positions(
     has_page: NDArray[np.bool_], keys_per_page: int, num_keys: int
 ) -> NDArray[np.intp]:
-    """A short page is evicted before its parent, so look for them only where a run has ended."""
+    """Return the positions in a lookup's keys at which a short page could extend a hit.
+
+    A short page is evicted before its parent. So only the keys just after the end of a run of full
+    pages, or at the start of the chain, need a search. With four keys per page:
+
+        position    0 1 2 3   4 5 6 7   8 9 10 11
+        has_page       True     False       False
+        result                4 5 6
+    """
     has_page = np.concatenate([[True], has_page, [False]])
-    inside = np.flatnonzero(has_page[:-1] > has_page[1:])[:, None] * keys_per_page
-    inside = (inside + np.arange(min(keys_per_page - 1, num_keys))).ravel()
-    return inside[inside < num_keys]
+    short_positions = np.flatnonzero(has_page[:-1] > has_page[1:])[:, None] * keys_per_page
+    short_positions = (short_positions + np.arange(min(keys_per_page - 1, num_keys))).ravel()
+    return short_positions[short_positions < num_keys]

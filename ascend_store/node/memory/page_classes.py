@@ -1,4 +1,4 @@
-"""What pages have in common. There is little variety, so a page has only a number for all of it."""
+"""Interns the properties that many pages share, so that each page stores only a class number."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ from ascend_store.utils.allocator import rounded
 
 
 class MemoryUsage(NamedTuple):
+    """What one owner has in memory. `used_bytes` includes pages that are not present."""
+
     pages: int
     used_bytes: int
     pinned_bytes: int
@@ -24,14 +26,14 @@ class MemoryUsage(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class PageClass:
-    """The pages of one shape and origin."""
+    """The shared properties and the counters of all pages with one shape and one owner."""
 
     number: int
     shape: PageShape
     owner: PageOwner
     tenant: Tenant
     size_bytes: int
-    """The memory that each takes."""
+    """The memory that each page takes, after rounding by the allocator."""
     num_rows: int = 0
     num_present: int = 0
     num_pinned: int = 0
@@ -42,12 +44,12 @@ class PageClassTable(RuleObserver):
 
     def __init__(self, max_pages: int, rules: Rules) -> None:
         self.ttl_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
-        """By number, for how long its pages are served. Minus infinity once invalidated."""
+        """The TTL of each class's pages, by class number. It is -inf for an invalidated class."""
         self.ttl_s[0] = inf
         self.mortal: set[int] = set()
-        """The numbers of those whose life is limited."""
+        """The numbers of the classes that have a finite TTL or are invalidated."""
         self.parts: set[PageClass] = set()
-        """Those whose pages are partly on other nodes."""
+        """The classes whose pages have some of their shards on other nodes."""
         self._rules = rules
         self._by_number: dict[int, PageClass] = {}
         self._by_name: dict[tuple[PageShape, PageOwner], PageClass] = {}
@@ -63,12 +65,14 @@ class PageClassTable(RuleObserver):
         return iter(self._by_number.values())
 
     def are_all(self, layout: bytes) -> bool:
+        """Return whether every page in memory has this layout."""
         return self._layouts[layout] == len(self._by_number)
 
     def is_invalidated(self, page_class: PageClass) -> bool:
         return bool(self.ttl_s.item(page_class.number) == -inf)
 
     def usage(self) -> dict[PageOwner, MemoryUsage]:
+        """Return the memory usage of each owner that has pages."""
         usage: dict[PageOwner, MemoryUsage] = {}
         for page_class in self:
             pages, used, pinned = usage.get(page_class.owner, (0, 0, 0))
@@ -79,20 +83,24 @@ class PageClassTable(RuleObserver):
             )
         return usage
 
-    def open(self, shape: PageShape, origin: PageOwner, tenant: Tenant) -> PageClass:
-        """The caller gives it a row at once."""
-        if (page_class := self._by_name.get((shape, origin))) is None:
+    def open(self, shape: PageShape, owner: PageOwner, tenant: Tenant) -> PageClass:
+        """Return the class of this shape and owner, creating it if necessary.
+
+        The caller must add a page to a new class at once.
+        """
+        if (page_class := self._by_name.get((shape, owner))) is None:
             number = self._free_numbers.pop() if self._free_numbers else len(self._by_number) + 1
-            page_class = PageClass(number, shape, origin, tenant, rounded(shape.size_bytes))
-            self._by_number[number] = self._by_name[shape, origin] = page_class
-            self._by_namespace.setdefault(origin.namespace, set()).add(page_class)
+            page_class = PageClass(number, shape, owner, tenant, rounded(shape.size_bytes))
+            self._by_number[number] = self._by_name[shape, owner] = page_class
+            self._by_namespace.setdefault(owner.namespace, set()).add(page_class)
             self._layouts[shape.layout] += 1
             if not shape.is_whole:
                 self.parts.add(page_class)
-            self._set_life(page_class, self._rules.ttl_s(origin.namespace))
+            self._set_ttl(page_class, self._rules.ttl_s(owner.namespace))
         return page_class
 
     def close(self, page_class: PageClass) -> None:
+        """Remove a class whose last row has been freed. Its number will be reused."""
         del self._by_number[page_class.number], self._by_name[page_class.shape, page_class.owner]
         self._by_namespace[namespace := page_class.owner.namespace].remove(page_class)
         if not self._by_namespace[namespace]:
@@ -105,22 +113,26 @@ class PageClassTable(RuleObserver):
             del self._layouts[page_class.shape.layout]
 
     def on_epoch_changed(self, namespace: str) -> None:
-        self._update_lives(namespace)
+        self._update_ttls(namespace)
 
     def on_ttl_changed(self, namespace: str) -> None:
-        self._update_lives(namespace)
+        self._update_ttls(namespace)
 
-    def _update_lives(self, namespace: str) -> None:
+    def _update_ttls(self, namespace: str) -> None:
         for name in self._by_namespace if namespace == ALL else [namespace]:
             ttl_s = self._rules.ttl_s(name)
             for page_class in self._by_namespace.get(name, ()):
-                self._set_life(page_class, ttl_s)
+                self._set_ttl(page_class, ttl_s)
 
-    def _set_life(self, page_class: PageClass, ttl_s: float) -> None:
-        life_s = -inf if is_old(page_class.owner, self._rules) else ttl_s
-        self.ttl_s[page_class.number] = life_s
-        (self.mortal.add if life_s < inf else self.mortal.discard)(page_class.number)
+    def _set_ttl(self, page_class: PageClass, ttl_s: float) -> None:
+        effective_ttl_s = -inf if is_old(page_class.owner, self._rules) else ttl_s
+        self.ttl_s[page_class.number] = effective_ttl_s
+        if effective_ttl_s < inf:
+            self.mortal.add(page_class.number)
+        else:
+            self.mortal.discard(page_class.number)
 
 
-def is_old(origin: PageOwner, rules: Rules) -> bool:
-    return origin.epoch < rules.epoch(origin.namespace)
+def is_old(owner: PageOwner, rules: Rules) -> bool:
+    """Return whether an invalidation has superseded this owner's epoch."""
+    return owner.epoch < rules.epoch(owner.namespace)

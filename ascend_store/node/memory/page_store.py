@@ -1,4 +1,4 @@
-"""The pages in memory. Each comes and goes through here, so that all the books agree."""
+"""Adds and drops pages, keeping the index, the allocator, the evictors and the counters in step."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -23,21 +23,25 @@ from ascend_store.utils.allocator import GRAIN, Allocator
 
 MAX_PAGES = 1 << 23
 SLICE_PAGES = 256
-"""So many can be handled one by one before a lookup would notice."""
+"""The number of pages that can be handled one by one without noticeably delaying a lookup."""
 _SCAN_ROWS = 1 << 15
 
 
 @dataclass(slots=True)
 class PartialPage:
-    """A page's shards, as bits."""
+    """The state of an unfinished page. `missing` and `being_written` have one bit per shard."""
 
     missing: int
     being_written: int = 0
     has_data: bool = False
+    """Whether any shard has been committed."""
     was_idle: bool = False
+    """Whether no write has begun since the reaper's last sweep."""
 
 
 class PageStore:
+    """All pages in memory. Every page is added, pinned and dropped through this class."""
+
     def __init__(
         self, capacity_bytes: int, eviction: MakeEviction, rules: Rules, plugins: Plugins
     ) -> None:
@@ -54,10 +58,10 @@ class PageStore:
         self.unfinished: dict[int, PartialPage] = {}
         self.num_present = self.pinned_bytes = self.in_transit_bytes = self.high_water = 0
         self._started = rules.clock()
-        self._leaving: set[int] = set()
-        """Rows that have lost their key, and keep their memory until their leases end."""
-        self._lost: dict[tuple[PageClass, Reason, bool], list[int]] = defaultdict(list)
-        """The keys that await `flush`, by class, reason and whether their pages were present."""
+        self._dropped: set[int] = set()
+        """The rows that have lost their key, and keep their memory until their leases end."""
+        self._unreported: dict[tuple[PageClass, Reason, bool], list[int]] = defaultdict(list)
+        """The key words of dropped pages until `flush`, by (class, reason, was present)."""
 
     # Reading
 
@@ -65,7 +69,7 @@ class PageStore:
         return self.classes[self.index.class_number.item(row)]
 
     def keys(self, rows: Rows, page_class: PageClass) -> Keys:
-        """As engines know them."""
+        """Return the keys of these pages of one class as engines know them, without any salt."""
         return salted(self.index.keys(rows), page_class.shape)
 
     def runs(self, rows: Rows) -> Iterator[tuple[Rows, PageClass]]:
@@ -77,11 +81,15 @@ class PageStore:
             start = stop
 
     def find(self, keys: Keys) -> Rows:
-        """Of the pages that may be served."""
+        """Return the row of each key whose page is present and not stale, and `NONE` otherwise.
+
+        The observers are notified of each stale page. The rows are valid until a page is next
+        dropped.
+        """
         rows = self.index.find(keys)
         rows *= self.index.whole.take(rows)
         if self.classes.mortal and (is_stale := self.is_stale(rows)).any():
-            # Their turn to be freed will come, but the miss is explained now.
+            # The reaper frees these pages later, but this miss needs its reason at once.
             for run, page_class in self.runs(rows[is_stale]):
                 self.observers.on_pages_missing(
                     self.keys(run, page_class), self.stale_reason(page_class)
@@ -90,8 +98,9 @@ class PageStore:
         return rows
 
     def is_stale(self, rows: Rows | slice | int) -> NDArray[np.bool_]:
-        life_s = self.classes.ttl_s.take(self.index.class_number[rows])
-        is_stale: NDArray[np.bool_] = self.index.stored_at[rows] + life_s <= self.rules.clock()
+        """Return whether each page has expired or has been invalidated."""
+        ttl_s = self.classes.ttl_s.take(self.index.class_number[rows])
+        is_stale: NDArray[np.bool_] = self.index.stored_at[rows] + ttl_s <= self.rules.clock()
         return is_stale
 
     def stale_reason(self, page_class: PageClass) -> Reason:
@@ -100,7 +109,10 @@ class PageStore:
     def scan(
         self, test: Callable[[slice], NDArray[np.bool_]], start: int, limit: int
     ) -> tuple[Rows, int]:
-        """A slice's worth of the rows that pass, and the row to go on from: `NONE` at the end."""
+        """Return up to `limit` rows from `start` on that pass `test`, and the next call's `start`.
+
+        One call examines a bounded number of rows. The next `start` is `NONE` after the last row.
+        """
         stop = min(start + _SCAN_ROWS, self.index.num_rows + 1)
         rows = (np.flatnonzero(test(slice(start, stop))) + start).astype(np.int32)
         if len(rows) > limit:
@@ -108,34 +120,38 @@ class PageStore:
         return rows, stop if stop <= self.index.num_rows else NONE
 
     def ranked_parent(self, parent: int, tenant: Tenant) -> int:
-        """A policy may hear only of its own rows, so the child of a pinned page is a head."""
+        """Return the parent to pass to a tenant's evictor.
+
+        An evictor knows only its own rows, so the child of a pinned page counts as a chain's head.
+        """
         is_ranked = parent in (HEAD, NONE) or self.index.ranked_by.item(parent) == tenant.number
         return parent if is_ranked else HEAD
 
     def uptime_s(self) -> float:
-        """Small enough for the four bytes of `used_at`."""
+        """Return the seconds since the start. Unix time would not fit the float32 of `used_at`."""
         return self.rules.clock() - self._started
 
     # Changing
 
     def use(self, rows: Rows) -> None:
-        """Distinct pages of one chain, from its head on."""
+        """Mark these distinct pages of one chain as just used. They are given from the head on."""
         self.index.used_at.put(rows, self.uptime_s())
-        owners = self.index.ranked_by.take(rows)
-        packed = owners.tobytes()
+        tenant_numbers = self.index.ranked_by.take(rows)
+        packed = tenant_numbers.tobytes()
         if packed and packed[0] and packed.count(packed[0]) == len(packed):
-            self.tenants.by_number[packed[0]].evictor.use(rows)
+            self.tenants.by_number[packed[0]].evictor.use(rows)  # Usually there is one tenant.
             return
         for number in set(packed) - {0}:
-            self.tenants.by_number[number].evictor.use(rows[owners == number])
+            self.tenants.by_number[number].evictor.use(rows[tenant_numbers == number])
 
     def add(
         self, low: int, high: int, offset: int, page_class: PageClass, parent: int, now: float
     ) -> int:
+        """Add a page at an allocated offset, charge it to its tenant, and return its row."""
         index, tenant = self.index, page_class.tenant
         row = index.add(low, high, offset, page_class.number)
         index.stored_at[row], index.used_at[row] = now, now - self._started
-        if page_class.owner.is_in_transit:  # no policy hears of it, so none can evict it
+        if page_class.owner.is_in_transit:  # No evictor gets the page, so it cannot be evicted.
             self._count_pin(row, page_class, +1)
         else:
             index.ranked_by[row] = tenant.number
@@ -145,15 +161,15 @@ class PageStore:
         return row
 
     def make_present(self, rows: Rows) -> None:
+        """Let lookups find these unfinished pages, and notify the observers."""
         for row in rows.tolist():
             del self.unfinished[row]
         self.index.whole.put(rows, True)
         self.num_present += len(rows)
         for run, page_class in self.runs(rows):
             page_class.num_present += len(run)
-            if (
-                page_class.shape.is_whole and not page_class.owner.is_in_transit
-            ):  # no lookup finds the others
+            # No lookup can find a part of a page or a page in transit, so those have no event.
+            if page_class.shape.is_whole and not page_class.owner.is_in_transit:
                 keys, parents = self.index.keys(run).tobytes(), self.index.parents(run).tobytes()
                 stored_at = self.index.stored_at.take(run)
                 self.observers.on_pages_stored(
@@ -161,12 +177,14 @@ class PageStore:
                 )
 
     def pin(self, row: int) -> None:
+        """Take a page out of its tenant's evictor, and charge it to the budget."""
         page_class = self.class_of(row)
         page_class.tenant.evictor.remove(row)
         self.index.ranked_by[row] = 0
         self._count_pin(row, page_class, +1)
 
     def unpin(self, row: int) -> None:
+        """Return a pinned page to its tenant's evictor, as if it had just been saved."""
         index, page_class = self.index, self.class_of(row)
         parent = index.get(*salted(index.parents(np.array([row])), page_class.shape)[0].tolist())
         page_class.tenant.evictor.add(row, self.ranked_parent(parent or HEAD, page_class.tenant))
@@ -174,7 +192,10 @@ class PageStore:
         self._count_pin(row, page_class, -1)
 
     def drop(self, row: int, reason: Reason | None) -> None:
-        """Its key goes now, and its memory once it has no lease. Call `flush` after a batch."""
+        """Remove a page's key at once, and free its memory when its refcount is 0.
+
+        Call `flush` after a batch of drops. With no `reason`, the observers are not notified.
+        """
         index, page_class = self.index, self.class_of(row)
         was_present = self.unfinished.pop(row, None) is None
         if was_present:
@@ -186,15 +207,15 @@ class PageStore:
             self._count_pin(row, page_class, -1)
         key = index.unlink(row)
         if reason and not page_class.owner.is_in_transit:
-            self._lost[page_class, reason, was_present] += key
+            self._unreported[page_class, reason, was_present] += key
         if index.num_leases.item(row):
-            self._leaving.add(row)
+            self._dropped.add(row)
         else:
             self._free(row, page_class)
 
     def flush(self) -> None:
         """Count the pages that have been dropped, and notify the observers of them."""
-        for (page_class, reason, was_present), words in self._lost.items():
+        for (page_class, reason, was_present), words in self._unreported.items():
             keys = salted(np.array(words, np.uint64).reshape(-1, 2), page_class.shape)
             self.observers.on_pages_missing(keys, reason)
             if was_present:
@@ -207,16 +228,18 @@ class PageStore:
                     )
             else:
                 self.counts["pages_abandoned"] += len(keys)
-        self._lost.clear()
+        self._unreported.clear()
 
     def ref(self, rows: Rows) -> None:
+        """Increment the refcount of each row, so that its memory is not reused."""
         np.add.at(self.index.num_leases, rows, 1)
 
     def unref(self, rows: Rows) -> None:
+        """Decrement the refcount of each row, and free the dropped pages that reach 0."""
         np.subtract.at(self.index.num_leases, rows, 1)
-        for row in self._leaving.intersection(rows.tolist()) if self._leaving else ():
+        for row in self._dropped.intersection(rows.tolist()) if self._dropped else ():
             if not self.index.num_leases.item(row):
-                self._leaving.remove(row)
+                self._dropped.remove(row)
                 self._free(row, self.class_of(row))
 
     def _free(self, row: int, page_class: PageClass) -> None:
@@ -240,7 +263,7 @@ class PageStore:
 
     def check_integrity(self) -> None:
         """Raise `IntegrityError` unless the index, the allocator and all counters agree."""
-        self.index.check_integrity(unlinked=self._leaving)
+        self.index.check_integrity(unlinked=self._dropped)
         rows = self.index.rows_in_use()
         self._check_page_states(rows)
         self._check_classes(rows)
@@ -249,7 +272,7 @@ class PageStore:
 
     def is_unevictable(self, row: int) -> bool:
         """Return whether the page in a used row is retained or in transit."""
-        return not self.index.ranked_by.item(row) and row not in self._leaving
+        return not self.index.ranked_by.item(row) and row not in self._dropped
 
     def _check_page_states(self, rows: list[int]) -> None:
         """Check that each page is in exactly one state: present, unfinished or dropped."""
@@ -257,10 +280,10 @@ class PageStore:
         require_equal("the number of present pages", self.num_present, len(present))
         require_equal(
             "the rows of present, unfinished and dropped pages",
-            sorted([*present, *self.unfinished, *self._leaving]),
+            sorted([*present, *self.unfinished, *self._dropped]),
             rows,
         )
-        for row in self._leaving:
+        for row in self._dropped:
             require(self.index.num_leases.item(row), f"dropped row {row} outlives its last lease")
 
     def _check_classes(self, rows: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Work that may concern every page, done in slices between the engines' turns."""
+"""Work that may touch every page. It is done in short slices between the engines' messages."""
 
 import heapq
 from array import array
@@ -17,7 +17,7 @@ from ascend_store.node.memory.retention import RetentionTable
 from ascend_store.rules.model import RuleObserver
 
 _WALK_PAGES = 8 * SLICE_PAGES
-"""Looking at a page costs far less than dropping it."""
+"""The pages that one slice may examine, which costs far less than dropping them."""
 
 
 class ReaperIntervals(NamedTuple):
@@ -34,7 +34,7 @@ DEFAULT_REAPER_INTERVALS = ReaperIntervals()
 
 
 class Reaper(RuleObserver):
-    """Frees what the rules no longer allow, and what will never be finished."""
+    """Frees expired and invalidated pages, pages over a quota, and abandoned unfinished pages."""
 
     def __init__(
         self, store: PageStore, retention: RetentionTable, intervals: ReaperIntervals
@@ -48,10 +48,11 @@ class Reaper(RuleObserver):
 
     @property
     def has_more(self) -> bool:
+        """Whether `advance` has work left that waits for nothing."""
         return self._is_due or self._round is not None or self._retention.has_more
 
     def advance(self, now: float) -> None:
-        """One slice."""
+        """Do one slice of work. A round starts every second, and whenever a rule changes."""
         if self._store.tenants.num_freezes:
             return
         if self._retention.has_more:
@@ -59,7 +60,7 @@ class Reaper(RuleObserver):
             return
         if self._round is None and (self._is_due or now >= self._next_round):
             self._is_due, self._next_round = False, now + self._intervals.round_s
-            self._round = self._chores(now)
+            self._round = self._run_round(now)
         if self._round is not None:
             if not next(self._round, False):
                 self._round = None
@@ -74,15 +75,16 @@ class Reaper(RuleObserver):
     def on_quota_changed(self, tenant: str) -> None:
         self._is_due = True
 
-    def _chores(self, now: float) -> Iterator[bool]:
+    def _run_round(self, now: float) -> Iterator[bool]:
         self._retention.retry()
-        yield from self._reap()
-        yield from self._shrink()
+        yield from self._drop_stale()
+        yield from self._enforce_quotas()
         if now >= self._next_sweep:
             self._next_sweep = now + self._intervals.sweep_s
-            yield from self._sweep()
+            yield from self._drop_abandoned()
 
-    def _reap(self) -> Iterator[bool]:
+    def _drop_stale(self) -> Iterator[bool]:
+        """Drop the expired and invalidated pages, except those that are being written."""
         store, index = self._store, self._store.index
 
         def is_due(rows: slice) -> NDArray[np.bool_]:
@@ -99,8 +101,8 @@ class Reaper(RuleObserver):
         if store.pinned_bytes < pinned_bytes:
             self._retention.fill_up()
 
-    def _shrink(self) -> Iterator[bool]:
-        """Leased pages stay for a later round."""
+    def _enforce_quotas(self) -> Iterator[bool]:
+        """Evict the pages of tenants that exceed their quota. Leased pages wait for a later round."""
         store, num_leases = self._store, self._store.index.num_leases
         for tenant in store.tenants:
             while (before := tenant.used_bytes) > tenant.max_bytes:
@@ -114,7 +116,7 @@ class Reaper(RuleObserver):
                 if is_stuck:
                     break
 
-    def _sweep(self) -> Iterator[bool]:
+    def _drop_abandoned(self) -> Iterator[bool]:
         """Drop the pages to which no rank has added a missing shard since the last sweep."""
         store, index = self._store, self._store.index
 
@@ -135,23 +137,24 @@ class Reaper(RuleObserver):
 
 
 def best_first(store: PageStore, size_bytes: int) -> Iterator[Rows]:
-    """The most valuable pages that fit in so many bytes. Each step is a slice, and may give none.
+    """Yield the most valuable pages that fit in `size_bytes`, in batches, the best first.
 
-    A batch is valid until the next step. Meanwhile pages may go, and others take their rows.
+    Each step does one slice of work, and may yield an empty batch. A batch is valid until the next
+    step, because between steps pages may be dropped and their rows reused.
     """
-    index, ranking, nothing = store.index, array("i"), np.empty(0, np.int32)
-    with store.tenants.frozen() as policies:
-        rows = heapq.merge(*map(store.eviction.walk, policies), key=index.used_at.item)
+    index, ranking, no_rows = store.index, array("i"), np.empty(0, np.int32)
+    with store.tenants.frozen() as evictors:
+        rows = heapq.merge(*map(store.eviction.walk, evictors), key=index.used_at.item)
         while walked := list(islice(rows, _WALK_PAGES)):
             ranking.extend(walked)
-            yield nothing
+            yield no_rows
     start = 1 if store.pinned_bytes else NONE
     while start:
         pinned, start = store.scan(
             lambda rows: index.whole[rows] & (index.ranked_by[rows] == 0), start, _WALK_PAGES
         )
         ranking.extend(pinned.tolist())
-        yield nothing
+        yield no_rows
     best = np.array(ranking, np.int32)[::-1]
     for at in range(0, len(best), SLICE_PAGES):
         batch = best[at : at + SLICE_PAGES]

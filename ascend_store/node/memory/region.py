@@ -1,4 +1,4 @@
-"""The memory that pages live in, and the thread that touches it first."""
+"""The shared memory that holds the pages, and the thread that faults it in."""
 
 import os
 import threading
@@ -13,17 +13,21 @@ _STEP_BYTES = 32 << 20
 
 
 class MemoryRegion:
-    """A sealed memfd: it needs no /dev/shm, and nothing is left of it after a crash.
+    """The shared memory, as a sealed memfd: it needs no /dev/shm, and a crash leaves no file.
 
-    Whoever touches a page first is charged for it, and waits many times longer than for a copy.
-    So the node does that, from the start on, and lends nothing beyond `ready_bytes`.
+    The process that first touches a memory page is charged for it, and the page fault takes many
+    times longer than a copy. So the node touches the memory itself, from offset 0 upward, and
+    grants no lease beyond `ready_bytes`.
 
-    The node never reads a page, but keeps them all mapped, so that the OOM killer counts the pool
-    toward its size as it does toward each worker's. `oom_score_adj` alone would not put the node
-    first under Kubernetes, which gives a Burstable engine up to 999.
+    The node never reads the memory but keeps all of it mapped, so that the OOM killer counts the
+    pool toward the node's size as it does toward each worker's. `oom_score_adj` alone would not
+    make the node the first victim under Kubernetes, which gives a Burstable engine up to 999.
     """
 
     def __init__(self, size_bytes: int, on_progress: Callable[[], None]) -> None:
+        """Create the memory. Another thread calls `on_progress` when `ready_bytes` or `error`
+        changes.
+        """
         try:
             self.descriptor = memory_file("ascend-store", size_bytes)
         except OSError as error:
@@ -37,6 +41,7 @@ class MemoryRegion:
         threading.Thread(target=self._touch, name="first-touch", daemon=True).start()
 
     def want(self, size_bytes: int) -> None:
+        """Have the background thread fault in the first `size_bytes`. This does not wait."""
         with self._wanted:
             if min(size_bytes, self.size_bytes) > self._wanted_bytes:
                 self._wanted_bytes = min(size_bytes, self.size_bytes)
@@ -60,7 +65,7 @@ class MemoryRegion:
             self._on_progress()
 
     def _fill(self, mapping: SharedMapping, at: int, stop: int) -> None:
-        """With huge pages if they are to be had: copies are quicker, and mapping costs nothing."""
+        """Back a range with memory, preferring huge pages, which are quicker to copy and to map."""
         for start in range(at, stop, HUGE_PAGE_BYTES):
             os.pwrite(self.descriptor, b"\0", start)
         mapping.make_huge(at, stop - at)

@@ -1,4 +1,4 @@
-"""How pages of several layouts, and parts of pages, are told apart."""
+"""Distinguishes pages of different layouts, and a node's part of a page from the whole page."""
 
 import hashlib
 from functools import lru_cache
@@ -10,7 +10,11 @@ from ascend_store.node.memory.index import Keys
 
 
 def place_in(layouts: list[bytes], layout: bytes) -> int:
-    """It must fit a byte. Beyond that a page passes for the reader's own, and fails to load."""
+    """Return the index of `layout` in `layouts`, appending it if it is new.
+
+    The index must fit in a byte. Beyond that the result is 0, so the page appears to have the
+    reader's own layout, and its load fails.
+    """
     if layout not in layouts:
         layouts.append(layout)
     place = layouts.index(layout)
@@ -18,7 +22,11 @@ def place_in(layouts: list[bytes], layout: bytes) -> int:
 
 
 def salted(keys: Keys, shape: PageShape) -> Keys:
-    """A part of a page is indexed under another key than the whole. Twice undoes it."""
+    """Return the keys under which the index stores pages of this shape.
+
+    If the node has only some shards of a page, its key is XORed with a hash of the layout and of
+    which shards those are. Applying this function twice gives the original keys.
+    """
     return keys if shape.is_whole else keys ^ _salt(bytes(map(bool, shape.sizes)) + shape.layout)
 
 

@@ -1,4 +1,4 @@
-"""Each tenant's quota, its use of the memory, and the ranking of its own pages."""
+"""Each tenant's quota, its memory usage, and the eviction order of its pages."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,46 +10,54 @@ from ascend_store.node.memory.index import Rows
 from ascend_store.rules.model import RuleObserver, Rules
 
 MAX_TENANTS = 128
-"""With pages in one node. Under LRU each has columns of its own."""
+"""The most tenants that can have pages on one node. Each has its own columns for LRU."""
 
 
 @dataclass(eq=False, slots=True)
 class Tenant:
+    """One tenant's quota and usage on this node."""
+
     number: int
     name: str
     evictor: TenantEvictor
-    """Of its pages that are not pinned."""
+    """The eviction order of the tenant's pages that are not pinned."""
     max_bytes: int = 0
     reserved_bytes: int = 0
+    """Other tenants cannot evict this tenant's pages below this usage."""
     used_bytes: int = 0
     pinned_bytes: int = 0
 
 
 class TenantTable(RuleObserver):
+    """The tenants of this node, by name and by number. It follows changes to their quotas."""
+
     def __init__(
-        self, capacity_bytes: int, new_policy: Callable[[], TenantEvictor], rules: Rules
+        self, capacity_bytes: int, new_evictor: Callable[[], TenantEvictor], rules: Rules
     ) -> None:
         self.by_number: dict[int, Tenant] = {}
         self.num_freezes = 0
-        self._capacity_bytes, self._new_policy, self._rules = capacity_bytes, new_policy, rules
+        self._capacity_bytes, self._new_evictor, self._rules = capacity_bytes, new_evictor, rules
         self._by_name: dict[str, Tenant] = {}
         self._frozen: list[tuple[Tenant, TenantEvictor]] = []
-        self._changes: list[Callable[[], None]] = []
-        """To the frozen policies, in one order: a row may pass from one tenant to another."""
+        self._deferred_changes: list[Callable[[], None]] = []
+        """The changes to all frozen evictors, in one list, since a row can move between tenants."""
         rules.add_observer(self)
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(list(self._by_name.values()))
 
     def get(self, name: str) -> Tenant | None:
-        """None if there is no place for another. An empty one keeps its own until it is needed."""
+        """Return the tenant of this name, creating it if necessary, or None if the table is full.
+
+        A tenant without pages keeps its entry until a new tenant needs that entry.
+        """
         if tenant := self._by_name.get(name):
             return tenant
         if (number := len(self._by_name) + 1) > MAX_TENANTS:
             if (empty := next((each for each in self if not each.used_bytes), None)) is None:
                 return None
             number = self._by_name.pop(empty.name).number
-        tenant = Tenant(number, name, self._new_policy())
+        tenant = Tenant(number, name, self._new_evictor())
         self._by_name[name] = self.by_number[number] = tenant
         self._read_quota(tenant)
         if self.num_freezes:
@@ -57,34 +65,39 @@ class TenantTable(RuleObserver):
         return tenant
 
     def max_bytes(self, name: str) -> int:
+        """Return how much memory a tenant may use: its quota, or else the whole capacity."""
         return min(self._rules.quota(name).max_bytes or self._capacity_bytes, self._capacity_bytes)
 
     def max_pinned_bytes(self, name: str) -> int:
+        """Return how much a tenant may pin. The default is half of what it may use."""
         quota, max_bytes = self._rules.quota(name), self.max_bytes(name)
         wanted = quota.max_pinned_bytes if quota.max_pinned_bytes is not None else max_bytes // 2
         return min(wanted, max_bytes, self._capacity_bytes // 2)
 
     @contextmanager
     def frozen(self) -> Iterator[list[TenantEvictor]]:
-        """Gives the policies, which stay as they are, so that they can be walked in slices."""
+        """Yield the evictors, and keep them unchanged so that they can be walked in slices.
+
+        Meanwhile nothing is evicted. Additions and removals are applied when the last freeze ends.
+        """
         if not self.num_freezes:
             for tenant in self:
                 self._freeze(tenant)
         self.num_freezes += 1
         try:
-            yield [policy for _, policy in self._frozen]
+            yield [evictor for _, evictor in self._frozen]
         finally:
             self.num_freezes -= 1
             if not self.num_freezes:
-                for tenant, policy in self._frozen:
-                    tenant.evictor = policy
-                for change in self._changes:
+                for tenant, evictor in self._frozen:
+                    tenant.evictor = evictor
+                for change in self._deferred_changes:
                     change()
-                self._frozen, self._changes = [], []
+                self._frozen, self._deferred_changes = [], []
 
     def _freeze(self, tenant: Tenant) -> None:
         self._frozen.append((tenant, tenant.evictor))
-        tenant.evictor = _Deferred(tenant.evictor, self._changes)
+        tenant.evictor = _FrozenEvictor(tenant.evictor, self._deferred_changes)
 
     def on_quota_changed(self, tenant: str) -> None:
         if tenant in self._by_name:
@@ -95,20 +108,20 @@ class TenantTable(RuleObserver):
         tenant.reserved_bytes = self._rules.quota(tenant.name).reserved_bytes
 
 
-class _Deferred:
-    """Stands in for a frozen policy. It offers no victims, and lets uses pass unnoticed."""
+class _FrozenEvictor:
+    """Stands in for a frozen evictor. It defers changes, ignores uses, and offers no victims."""
 
-    def __init__(self, policy: TenantEvictor, changes: list[Callable[[], None]]) -> None:
-        self.policy, self._changes = policy, changes
+    def __init__(self, evictor: TenantEvictor, changes: list[Callable[[], None]]) -> None:
+        self.evictor, self._deferred_changes = evictor, changes
 
     def add(self, row: int, parent: int) -> None:
-        self._changes.append(partial(self.policy.add, row, parent))
+        self._deferred_changes.append(partial(self.evictor.add, row, parent))
 
     def use(self, rows: Rows) -> None:
         pass
 
     def remove(self, row: int) -> None:
-        self._changes.append(partial(self.policy.remove, row))
+        self._deferred_changes.append(partial(self.evictor.remove, row))
 
     def victims(self, parent: int) -> Iterator[int]:
         return iter(())
