@@ -16,7 +16,7 @@ from ascend_store.core.pages import KEY_BYTES, PageRun, Tier
 from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.memory.index import Rows
 from ascend_store.node.memory.memory_tier import ClientLeases, MemoryTier
-from ascend_store.node.memory.page_classes import is_old
+from ascend_store.node.memory.page_classes import has_old_epoch
 from ascend_store.node.plugins import Send
 from ascend_store.node.tiers.fetch import Fetcher
 from ascend_store.node.tiers.tier_client import TierClient
@@ -282,7 +282,7 @@ class LeaseScheduler:
         Return None if the save should wait and try again. Raise `PoolError` if it is refused.
         """
         memory, pages = self._memory, request.pages
-        if is_old(pages.owner, memory.rules):
+        if has_old_epoch(pages.owner, memory.rules):
             raise PoolError(Reason.INVALIDATED)
         if self.is_draining:
             raise PoolError(Reason.DRAINING)
@@ -328,12 +328,12 @@ class LeaseScheduler:
         Raise `PoolError` if the load is refused.
         """
         memory, client, runs = self._memory, lease.client, lease.unleased
-        if any(is_old(run.owner, memory.rules) for run in request.runs):
+        if any(has_old_epoch(run.owner, memory.rules) for run in request.runs):
             raise PoolError(Reason.INVALIDATED)
-        if request.every_page and not memory.can_hold(request.runs):
+        if request.every_page and not memory.can_reserve(request.runs):
             raise PoolError(Reason.NOT_HELD)
         while runs and not self._fetcher.is_in_flight(runs[0]):
-            rows = memory.read(client, request.id, runs[0], is_hold=request.every_page)
+            rows = memory.read(client, request.id, runs[0], is_reservation=request.every_page)
             if not len(rows):
                 break
             # If this node has only some shards of a page, no lookup has marked the page as used:

@@ -166,7 +166,7 @@ class Node:
             while _end_of(offsets, request) > self._touched_bytes():
                 yield LeaseState.AWAITING_FIRST_TOUCH
         except PoolError as error:
-            self.memory.refused(request.pages, error.reason)
+            self.memory.record_refusal(request.pages, error.reason)
             self.leases.refuse(lease, error.reason)
             return
 

@@ -55,8 +55,8 @@ class TagTable:
     def get_one(self, key: bytes) -> int:
         """Return what `get` would for one packed key. Any bytes after that key are ignored."""
         first, second = _KEY.unpack_from(key)
-        entry: int = self.entries.item(first & self._slot_mask)
-        return entry ^ (second & self._tag_mask)
+        value: int = self.entries.item(first & self._slot_mask) ^ (second & self._tag_mask)
+        return value
 
     # For callers that read and write `entries` themselves
 

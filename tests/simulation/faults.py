@@ -131,7 +131,7 @@ class OutsideFaults:
 
     def evict_pages(self):
         def evict(tier):
-            rows = np.flatnonzero(tier.store.index.whole).tolist()
+            rows = np.flatnonzero(tier.store.index.is_present).tolist()
             chosen = np.array([row for row in rows if kernel.rng.random() < 0.9], np.int32)
             tier.counts["pages_evicted"] -= tier.evict(chosen).pages  # leaves those for room
 

@@ -155,9 +155,9 @@ class Node:
         if (server := self.server) is None or self.is_ending:
             return {"not running": 1}
         tier, node, store = server.node.memory, server.node, server.node.memory.store
-        rows = np.flatnonzero(store.index.whole)
+        rows = np.flatnonzero(store.index.is_present)
         return {
-            "leased rows": np.count_nonzero(store.index.num_leases),
+            "leased rows": np.count_nonzero(store.index.refcount),
             "leased bytes": tier.leased_bytes,
             "leases": len(node.leases) + sum(len(c.session.leases.leases) for c in server._clients),
             "closed clients": sum(c.channel.sock.peer.is_closed for c in server._clients),

@@ -11,7 +11,7 @@ from ascend_store.core.namespace import NamespaceInfo
 from ascend_store.core.pages import KEY_BYTES, PageOwner, PageShape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.feature_guard import FeatureGuard
-from ascend_store.node.memory.index import NONE, only, unpack
+from ascend_store.node.memory.index import NONE, select_keys, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.plugins import BackgroundTask, NodeObserver, Send
 from ascend_store.node.tiers.child_messages import TierOp
@@ -93,10 +93,10 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
         self._guard.call(self._notify_unless_on_disk, keys, origin, results)
 
     def _notify_unless_on_disk(self, keys: bytes, origin: PageOwner, results: bytes) -> None:
-        self._notify(only(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
+        self._notify(select_keys(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
 
     def _notify(self, keys: bytes, origin: PageOwner | None) -> None:
-        if keys and (gone := only(keys, self._memory.find(unpack(keys)) == NONE)):
+        if keys and (gone := select_keys(keys, self._memory.find(unpack(keys)) == NONE)):
             for _, send in self._of(origin):
                 send(wire.PagesRemoved(keys=gone))
 

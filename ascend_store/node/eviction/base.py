@@ -106,7 +106,7 @@ class EvictionPolicy(ABC):
         return None
 
     def predicted_scores(self) -> PredictedScores | None:
-        """Return the last lookup's scores for the hit-rate estimator, or None to have it use LRU."""
+        """Return the last lookup's scores for the hit-rate estimator, or None for LRU."""
         return None
 
     def on_lookup(self, lookup: LookupAccess) -> None:
@@ -114,7 +114,7 @@ class EvictionPolicy(ABC):
         return
 
     def on_save(self, pages: PageRun, parent: int, parent_bytes: int) -> None:
-        """Observe a save before it allocates. `parent_bytes` is 0 if the parent is not in memory."""
+        """Observe a save before it allocates. `parent_bytes` is 0 if the parent is absent."""
         return
 
     def on_read_expected(self, rows: Rows) -> None:

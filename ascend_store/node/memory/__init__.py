@@ -1,12 +1,9 @@
 """The memory tier: where each page is in the shared memory, who is using it, and when it is freed.
 
 `memory_tier.MemoryTier` is the entry point for everything outside this package. A page is known by
-its *row* in the index, which is valid until that page is dropped. A page has three states:
-
-    unfinished --> present --> dropped
-
-An *unfinished* page has memory but still lacks shards. Only a *present* page can hit. A *dropped*
-page has lost its key, and keeps its memory until its last lease ends.
+its *row* in the index, which is valid until that page is dropped. An *unfinished* page has memory
+but still lacks shards. Only a *present* page can hit. A *dropped* page has lost its key, and keeps
+its memory until its last lease ends.
 
     memory_tier     Matching lookups, listing, and the operator's changes.
     leases          Read and write leases. `MemoryTier` inherits these methods.

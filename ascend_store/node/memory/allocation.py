@@ -55,7 +55,12 @@ class PageAllocation:
         keys = unpack(self._pages.keys)
         for key, (low, high) in zip(keys.tolist(), salted(keys, shape).tolist(), strict=True):
             row = index.get(low, high)
-            if row and store.classes.mortal and index.whole.item(row) and store.is_stale(row):
+            if (
+                row
+                and store.classes.expiring
+                and index.is_present.item(row)
+                and store.is_stale(row)
+            ):
                 store.drop(row, store.stale_reason(store.class_of(row)))
                 row, parent, self._rivals = NONE, NONE if parent == row else parent, None
             if row != NONE:
@@ -125,7 +130,7 @@ class PageAllocation:
     def _push_next_victim(
         self, rivals: list[tuple[float, int, Iterator[int]]], victims: Iterator[int]
     ) -> None:
-        """Push a tenant's next victim onto the heap, unless its reserved bytes protect that page."""
+        """Push a tenant's next victim onto the heap, unless its reserved bytes protect it."""
         if row := next(victims, NONE):
             page_class = self._store.class_of(row)
             if (
@@ -135,13 +140,13 @@ class PageAllocation:
                 heapq.heappush(rivals, (self._store.eviction.rank(row), row, victims))
 
     def _victims(self, tenant: Tenant, parent: int) -> Iterator[int]:
-        num_leases, spared = self._store.index.num_leases, self._spared
+        refcount, spared = self._store.index.refcount, self._spared
         for row in tenant.evictor.victims(parent):
             self._effort += 1
             if self._effort > _MAX_EFFORT:
                 return
             if (
-                num_leases.item(row)
+                refcount.item(row)
                 or row == parent
                 or (spared and any(is_spared(row) for is_spared in spared))
             ):

@@ -37,7 +37,7 @@ def unpack(packed: bytes, limit: int = wire.MAX_KEYS) -> Keys:
     return np.frombuffer(packed, np.uint64, 2 * wire.count_keys(packed, limit)).reshape(-1, 2)
 
 
-def only(packed: bytes, chosen: NDArray[np.bool_]) -> bytes:
+def select_keys(packed: bytes, chosen: NDArray[np.bool_]) -> bytes:
     """Return the packed keys for which `chosen` is true."""
     return np.frombuffer(packed, f"V{KEY_BYTES}")[chosen].tobytes()
 
@@ -62,9 +62,9 @@ class PageIndex:
         """When each page was last used, in seconds since the node started."""
         self.ranked_by: NDArray[np.uint8] = column(max_pages + 1, np.uint8)
         """The number of the tenant whose evictor has the page, or 0 if it cannot be evicted."""
-        self.num_leases: NDArray[np.int32] = column(max_pages + 1, np.int32)
+        self.refcount: NDArray[np.int32] = column(max_pages + 1, np.int32)
         """Each page's refcount: the clients' leases, plus the node's fetches and write-backs."""
-        self.whole: NDArray[np.bool_] = column(max_pages + 1, np.bool_)
+        self.is_present: NDArray[np.bool_] = column(max_pages + 1, np.bool_)
         """Whether all shards are written. Until then a page has a row but cannot hit."""
         self._mask = (1 << max_pages.bit_length()) - 1
         self._bucket_head: Rows = column(self._mask + 1, np.int32)
@@ -139,7 +139,7 @@ class PageIndex:
         while links.item(at) != row:
             links, at = self._next, links.item(at)
         links[at] = self._next.item(row)
-        self.whole[row], self.ranked_by[row] = False, 0
+        self.is_present[row], self.ranked_by[row] = False, 0
         return low, self._high.item(row)
 
     def free(self, row: int) -> None:
@@ -160,8 +160,8 @@ class PageIndex:
             "the index's free list does not consist of exactly the rows without a page class",
         )
         for row in self._free_rows:
-            is_blank = not (self.whole.item(row) or self.ranked_by.item(row))
-            require(is_blank and not self.num_leases.item(row), f"free row {row} is still in use")
+            is_blank = not (self.is_present.item(row) or self.ranked_by.item(row))
+            require(is_blank and not self.refcount.item(row), f"free row {row} is still in use")
         for row in in_use:
             is_found = self.get(self._low.item(row), self._high.item(row)) == row
             if row in unlinked:

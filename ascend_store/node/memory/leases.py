@@ -14,7 +14,7 @@ from ascend_store.core.reasons import PoolError, Reason
 from ascend_store.node.memory.allocation import PageAllocation, Spared
 from ascend_store.node.memory.index import NONE, Keys, Rows, unpack
 from ascend_store.node.memory.integrity import require, require_equal
-from ascend_store.node.memory.page_classes import is_old
+from ascend_store.node.memory.page_classes import has_old_epoch
 from ascend_store.node.memory.page_store import PageStore
 from ascend_store.node.memory.retention import RetentionTable
 from ascend_store.node.memory.shapes import salted
@@ -29,7 +29,7 @@ class _Lease(NamedTuple):
     size_bytes: int
     shards: int | None
     """One bit for each shard that is being written, or None for a read lease."""
-    is_hold: bool = False
+    is_reservation: bool = False
     """Whether this is a reservation, which lasts until its request is scheduled.
 
     A reservation's pages count toward the budget of unevictable memory.
@@ -74,10 +74,10 @@ class LeasedMemory:
         return self.store.find(keys)
 
     def rows(self, pages: PageRun) -> Rows:
-        """Return the row of each page or `NONE`, including pages that are being saved or fetched."""
+        """Return the row of each page or `NONE`, including pages being saved or fetched."""
         rows = self._index.find(salted(unpack(pages.keys), pages.shape))
-        if self.store.classes.mortal:
-            rows[self.store.is_stale(rows) & self._index.whole[rows]] = NONE
+        if self.store.classes.expiring:
+            rows[self.store.is_stale(rows) & self._index.is_present[rows]] = NONE
         return rows
 
     def present(self, pages: PageRun) -> Rows:
@@ -98,8 +98,8 @@ class LeasedMemory:
 
     # Clients' leases
 
-    def can_hold(self, runs: Sequence[PageRun]) -> bool:
-        """Return whether these pages fit within one client's read limit and their tenant's quota."""
+    def can_reserve(self, runs: Sequence[PageRun]) -> bool:
+        """Return whether these pages fit in a client's read limit and their tenant's quota."""
         size_bytes = sum(run.num_pages * rounded(run.shape.size_bytes) for run in runs)
         quota = self.store.tenants.max_bytes(runs[0].owner.tenant) if runs else 0
         return size_bytes <= min(self.capacity_bytes // 2, quota)
@@ -112,7 +112,7 @@ class LeasedMemory:
         has_quota = tenant.max_bytes < self.capacity_bytes
         return Reason.OVER_QUOTA if has_quota and is_at_limit else Reason.POOL_FULL
 
-    def refused(self, pages: PageRun, reason: Reason) -> None:
+    def record_refusal(self, pages: PageRun, reason: Reason) -> None:
         """Record why a save was refused, as the reason for later misses on its absent pages."""
         if pages.owner.is_in_transit:
             return
@@ -120,7 +120,7 @@ class LeasedMemory:
         self.observers.on_pages_missing(unpack(pages.keys)[self.rows(pages) == NONE], miss_reason)
 
     def read(
-        self, client: ClientLeases, lease_id: int, pages: PageRun, is_hold: bool = False
+        self, client: ClientLeases, lease_id: int, pages: PageRun, is_reservation: bool = False
     ) -> Rows:
         """Add the leading present pages to a read lease, up to the client's limit. Return their
         rows.
@@ -137,7 +137,7 @@ class LeasedMemory:
             raise PoolError(Reason.EVICTED)
         before = client.leases.get(lease_id, _Lease(NO_ROWS, 0, None))
         # The node's own reservation, for a prefetch, is brief and so is not charged to the budget.
-        if is_hold := is_hold and client.is_counted:
+        if is_reservation := is_reservation and client.is_counted:
             rows = self._charge_reservation(rows, rounded(size))
             if not len(rows) and self.lacks_budget(client, pages):
                 self._refuse_if_never_fits(before.rows, rounded(size))
@@ -145,7 +145,7 @@ class LeasedMemory:
             self.store.ref(rows)
             self._charge(client, before, -1)
             size_bytes = before.size_bytes + len(rows) * size
-            lease = _Lease(np.append(before.rows, rows), size_bytes, None, is_hold)
+            lease = _Lease(np.append(before.rows, rows), size_bytes, None, is_reservation)
             self._open(client, lease_id, lease)
         return rows
 
@@ -200,7 +200,7 @@ class LeasedMemory:
             if page and is_wanted and store.class_of(row).shape == shape:
                 page.being_written |= shard_bits
                 page.was_idle = False
-                self._index.num_leases[row] += 1
+                self._index.refcount[row] += 1
                 rows.append(row)
                 offsets.append(self._index.offset.item(row))
             else:
@@ -236,7 +236,7 @@ class LeasedMemory:
             self.eviction.on_read(lease.rows)
             self.counts["pages_read"] += len(lease.rows)
             self.counts["bytes_read"] += lease.size_bytes
-        for row in lease.rows.tolist() if lease.is_hold else ():
+        for row in lease.rows.tolist() if lease.is_reservation else ():
             self.store.budget.charge(row, self.store.class_of(row).size_bytes, -1)
         self.store.unref(lease.rows)
         return stored
@@ -299,7 +299,7 @@ class LeasedMemory:
             if not page or page.being_written or self.store.class_of(row).shape != pages.shape:
                 break
             page.being_written = -1
-            self._index.num_leases[row] += 1
+            self._index.refcount[row] += 1
             rows.append(row)
         self.store.flush()
         self._num_own_refs += len(rows)
@@ -314,7 +314,7 @@ class LeasedMemory:
         self._unref(self._make_present(rows))
 
     def abandon_fetch(self, row: int) -> Callable[[], None]:
-        """Drop a page whose fetch failed. Its memory is freed when the returned function is called."""
+        """Drop a page whose fetch failed. Calling the returned function frees its memory."""
         self.store.drop(row, None)
         return partial(self._unref, np.array([row], np.int32))
 
@@ -323,7 +323,7 @@ class LeasedMemory:
         self.store.unref(rows)
 
     def _allocate(self, pages: PageRun, urgent: bool, spared: Spared = ()) -> Iterator[int]:
-        is_refused = is_old(pages.owner, self.rules)
+        is_refused = has_old_epoch(pages.owner, self.rules)
         return iter(() if is_refused else PageAllocation(self.store, pages, urgent, spared))
 
     def _make_present(self, rows: Rows) -> Rows:
@@ -375,9 +375,9 @@ class LeasedMemory:
         """Check that the refcounts consist of the clients' leases and the node's own references."""
         num_leases = Counter(row for lease in leases for row in lease.rows.tolist())
         for row, count in num_leases.items():
-            refcount = self._index.num_leases.item(row)
+            refcount = self._index.refcount.item(row)
             require(refcount >= count, f"row {row} has {count} leases but refcount {refcount}")
-        refcounts = [self._index.num_leases.item(row) for row in rows]
+        refcounts = [self._index.refcount.item(row) for row in rows]
         require(min(refcounts, default=0) >= 0, "a page has a negative refcount")
         num_refs = num_leases.total() + self._num_own_refs
         require_equal("the sum of all refcounts", sum(refcounts), num_refs)
@@ -385,7 +385,7 @@ class LeasedMemory:
     def _check_budget(self, leases: list[_Lease], rows: list[int]) -> None:
         """Check that the budget counts exactly the retained, reserved and in-transit pages."""
         store, budget = self.store, self.store.budget
-        reserved = {row for lease in leases if lease.is_hold for row in lease.rows.tolist()}
+        reserved = {row for lease in leases if lease.is_reservation for row in lease.rows.tolist()}
         charged = [row for row in rows if row in reserved or store.is_unevictable(row)]
         require_equal("the rows in the budget", list(filter(budget.covers, rows)), charged)
         charged_bytes = sum(store.class_of(row).size_bytes for row in charged)

@@ -22,7 +22,7 @@ from ascend_store.node.memory.reaper import (
 )
 from ascend_store.node.memory.retention import rows_of
 from ascend_store.node.memory.seen_prefixes import NUM_PREFIX_TAGS, SeenPrefixFilter
-from ascend_store.node.memory.shapes import place_in
+from ascend_store.node.memory.shapes import layout_index
 from ascend_store.node.plugins import Plugins
 from ascend_store.protocol import wire
 from ascend_store.rules.model import Rules
@@ -98,7 +98,7 @@ class MemoryTier(LeasedMemory):
         return self.store.high_water
 
     def usage(self) -> dict[PageOwner, MemoryUsage]:
-        """Return the memory usage of each owner. The cost does not grow with the number of pages."""
+        """Return each owner's memory usage. The cost does not grow with the number of pages."""
         return self.store.classes.usage()
 
     # Finding pages
@@ -120,7 +120,7 @@ class MemoryTier(LeasedMemory):
             num_seen=self._fork_detection.call(self.seen_prefixes.num_seen, keys, keys_per_page)
             or 0,
         )
-        if not self.store.classes.are_all(request.layout_entry.layout):
+        if not self.store.classes.all_have_layout(request.layout_entry.layout):
             layouts = [request.layout_entry.layout]
             numbers = self.layouts(np.concatenate([prefix, checkpoints]), layouts)
             found.layouts = layouts[1:]
@@ -181,7 +181,7 @@ class MemoryTier(LeasedMemory):
         indices, at = np.zeros(len(rows), np.uint8), np.flatnonzero(rows)
         numbers = self._index.class_number[rows[at]]
         for number in set(numbers.tolist()):
-            if layout_number := place_in(known, self.store.classes[number].shape.layout):
+            if layout_number := layout_index(known, self.store.classes[number].shape.layout):
                 indices[at[numbers == number]] = layout_number
         return indices
 
@@ -198,7 +198,7 @@ class MemoryTier(LeasedMemory):
         return self._index.parents(rows).tobytes()
 
     def pages(self, rows: Rows) -> Iterator[PageRun]:
-        """Yield these pages in the same order as runs of keys, which stay valid longer than rows."""
+        """Yield these pages in order as `PageRun`s, whose keys stay valid longer than rows."""
         for run, page_class in self.store.runs(rows):
             yield PageRun(
                 self.store.keys(run, page_class).tobytes(),
@@ -233,7 +233,7 @@ class MemoryTier(LeasedMemory):
         """
 
         def test(rows: slice) -> NDArray[np.bool_]:
-            numbers = self._index.class_number[rows] * self._index.whole[rows]
+            numbers = self._index.class_number[rows] * self._index.is_present[rows]
             wanted = np.bincount(numbers, minlength=1).astype(np.bool_)
             for number in np.flatnonzero(wanted).tolist():
                 wanted[number] = number and is_wanted(self.store.classes[number])
@@ -300,7 +300,7 @@ class MemoryTier(LeasedMemory):
         return self.store.tenants.max_bytes(tenant)
 
     def room_for_pins(self, tenant: str) -> int:
-        """Return how many more bytes a tenant's pins could take, if all keeps gave way to them."""
+        """Return how many more bytes a tenant's pins could take, if all keeps were released."""
         kept, budget = self.retention.kept_bytes, self.store.budget
         pinned = sum(each.pinned_bytes for each in self.store.tenants if each.name == tenant)
         own = self.max_pinned_bytes(tenant) - pinned + kept[tenant]
@@ -312,7 +312,7 @@ class MemoryTier(LeasedMemory):
 
         Pass at most `SLICE_PAGES` rows at a time, so that lookups are not delayed.
         """
-        rows = np.fromiter(set(rows[self._index.whole[rows]].tolist()), np.int32)
+        rows = np.fromiter(set(rows[self._index.is_present[rows]].tolist()), np.int32)
         victims = rows[self._index.ranked_by[rows] != 0].tolist()
         size_bytes = sum(self.store.class_of(row).size_bytes for row in victims)
         for row in victims:
@@ -326,7 +326,7 @@ class MemoryTier(LeasedMemory):
         A page that is being written is kept. Return whether all pages were dropped.
         """
         rows = rows[rows != NONE]
-        stays = ~self._index.whole[rows] & (self._index.num_leases[rows] != 0)
+        stays = ~self._index.is_present[rows] & (self._index.refcount[rows] != 0)
         for row in set(rows[~stays].tolist()):
             self.store.drop(row, None)
         return not stays.any()

@@ -46,9 +46,9 @@ class PageClassTable(RuleObserver):
         self.ttl_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
         """The TTL of each class's pages, by class number. It is -inf for an invalidated class."""
         self.ttl_s[0] = inf
-        self.mortal: set[int] = set()
+        self.expiring: set[int] = set()
         """The numbers of the classes that have a finite TTL or are invalidated."""
-        self.parts: set[PageClass] = set()
+        self.partial: set[PageClass] = set()
         """The classes whose pages have some of their shards on other nodes."""
         self._rules = rules
         self._by_number: dict[int, PageClass] = {}
@@ -64,7 +64,7 @@ class PageClassTable(RuleObserver):
     def __iter__(self) -> Iterator[PageClass]:
         return iter(self._by_number.values())
 
-    def are_all(self, layout: bytes) -> bool:
+    def all_have_layout(self, layout: bytes) -> bool:
         """Return whether every page in memory has this layout."""
         return self._layouts[layout] == len(self._by_number)
 
@@ -95,7 +95,7 @@ class PageClassTable(RuleObserver):
             self._by_namespace.setdefault(owner.namespace, set()).add(page_class)
             self._layouts[shape.layout] += 1
             if not shape.is_whole:
-                self.parts.add(page_class)
+                self.partial.add(page_class)
             self._set_ttl(page_class, self._rules.ttl_s(owner.namespace))
         return page_class
 
@@ -106,8 +106,8 @@ class PageClassTable(RuleObserver):
         if not self._by_namespace[namespace]:
             del self._by_namespace[namespace]
         self._free_numbers.append(page_class.number)
-        self.mortal.discard(page_class.number)
-        self.parts.discard(page_class)
+        self.expiring.discard(page_class.number)
+        self.partial.discard(page_class)
         self._layouts[page_class.shape.layout] -= 1
         if not self._layouts[page_class.shape.layout]:
             del self._layouts[page_class.shape.layout]
@@ -125,14 +125,14 @@ class PageClassTable(RuleObserver):
                 self._set_ttl(page_class, ttl_s)
 
     def _set_ttl(self, page_class: PageClass, ttl_s: float) -> None:
-        effective_ttl_s = -inf if is_old(page_class.owner, self._rules) else ttl_s
+        effective_ttl_s = -inf if has_old_epoch(page_class.owner, self._rules) else ttl_s
         self.ttl_s[page_class.number] = effective_ttl_s
         if effective_ttl_s < inf:
-            self.mortal.add(page_class.number)
+            self.expiring.add(page_class.number)
         else:
-            self.mortal.discard(page_class.number)
+            self.expiring.discard(page_class.number)
 
 
-def is_old(owner: PageOwner, rules: Rules) -> bool:
+def has_old_epoch(owner: PageOwner, rules: Rules) -> bool:
     """Return whether an invalidation has superseded this owner's epoch."""
     return owner.epoch < rules.epoch(owner.namespace)

@@ -87,8 +87,8 @@ class PageStore:
         dropped.
         """
         rows = self.index.find(keys)
-        rows *= self.index.whole.take(rows)
-        if self.classes.mortal and (is_stale := self.is_stale(rows)).any():
+        rows *= self.index.is_present.take(rows)
+        if self.classes.expiring and (is_stale := self.is_stale(rows)).any():
             # The reaper frees these pages later, but this miss needs its reason at once.
             for run, page_class in self.runs(rows[is_stale]):
                 self.observers.on_pages_missing(
@@ -164,7 +164,7 @@ class PageStore:
         """Let lookups find these unfinished pages, and notify the observers."""
         for row in rows.tolist():
             del self.unfinished[row]
-        self.index.whole.put(rows, True)
+        self.index.is_present.put(rows, True)
         self.num_present += len(rows)
         for run, page_class in self.runs(rows):
             page_class.num_present += len(run)
@@ -208,7 +208,7 @@ class PageStore:
         key = index.unlink(row)
         if reason and not page_class.owner.is_in_transit:
             self._unreported[page_class, reason, was_present] += key
-        if index.num_leases.item(row):
+        if index.refcount.item(row):
             self._dropped.add(row)
         else:
             self._free(row, page_class)
@@ -232,13 +232,13 @@ class PageStore:
 
     def ref(self, rows: Rows) -> None:
         """Increment the refcount of each row, so that its memory is not reused."""
-        np.add.at(self.index.num_leases, rows, 1)
+        np.add.at(self.index.refcount, rows, 1)
 
     def unref(self, rows: Rows) -> None:
         """Decrement the refcount of each row, and free the dropped pages that reach 0."""
-        np.subtract.at(self.index.num_leases, rows, 1)
+        np.subtract.at(self.index.refcount, rows, 1)
         for row in self._dropped.intersection(rows.tolist()) if self._dropped else ():
-            if not self.index.num_leases.item(row):
+            if not self.index.refcount.item(row):
                 self._dropped.remove(row)
                 self._free(row, self.class_of(row))
 
@@ -276,7 +276,7 @@ class PageStore:
 
     def _check_page_states(self, rows: list[int]) -> None:
         """Check that each page is in exactly one state: present, unfinished or dropped."""
-        present = [row for row in rows if self.index.whole.item(row)]
+        present = [row for row in rows if self.index.is_present.item(row)]
         require_equal("the number of present pages", self.num_present, len(present))
         require_equal(
             "the rows of present, unfinished and dropped pages",
@@ -284,7 +284,7 @@ class PageStore:
             rows,
         )
         for row in self._dropped:
-            require(self.index.num_leases.item(row), f"dropped row {row} outlives its last lease")
+            require(self.index.refcount.item(row), f"dropped row {row} outlives its last lease")
 
     def _check_classes(self, rows: list[int]) -> None:
         """Recount the pages of each page class, and the node's totals that follow from them."""
@@ -296,7 +296,7 @@ class PageStore:
         pinned_bytes = in_transit_bytes = 0
         for number, own_rows in rows_by_class.items():
             page_class = self.classes[number]
-            num_present = sum(map(self.index.whole.item, own_rows))
+            num_present = sum(map(self.index.is_present.item, own_rows))
             num_pinned = sum(map(self.is_unevictable, own_rows))
             if page_class.owner.is_in_transit:
                 in_transit_bytes += num_pinned * page_class.size_bytes

@@ -88,11 +88,11 @@ class Reaper(RuleObserver):
         store, index = self._store, self._store.index
 
         def is_due(rows: slice) -> NDArray[np.bool_]:
-            is_being_written = ~index.whole[rows] & (index.num_leases[rows] != 0)
+            is_being_written = ~index.is_present[rows] & (index.refcount[rows] != 0)
             return np.asarray(store.is_stale(rows) & ~is_being_written)
 
         start, pinned_bytes = 1, store.pinned_bytes
-        while start and store.classes.mortal:
+        while start and store.classes.expiring:
             rows, start = store.scan(is_due, start, SLICE_PAGES)
             for row in rows.tolist():
                 store.drop(row, store.stale_reason(store.class_of(row)))
@@ -102,12 +102,12 @@ class Reaper(RuleObserver):
             self._retention.fill_up()
 
     def _enforce_quotas(self) -> Iterator[bool]:
-        """Evict the pages of tenants that exceed their quota. Leased pages wait for a later round."""
-        store, num_leases = self._store, self._store.index.num_leases
+        """Evict pages of tenants that are over quota. Leased pages wait for a later round."""
+        store, refcount = self._store, self._store.index.refcount
         for tenant in store.tenants:
             while (before := tenant.used_bytes) > tenant.max_bytes:
                 victims = islice(tenant.evictor.victims(HEAD), 8 * _WALK_PAGES)
-                for row in islice((v for v in victims if not num_leases.item(v)), SLICE_PAGES):
+                for row in islice((v for v in victims if not refcount.item(v)), SLICE_PAGES):
                     store.drop(row, Reason.OVER_QUOTA)
                     if tenant.used_bytes <= tenant.max_bytes:
                         break
@@ -121,8 +121,8 @@ class Reaper(RuleObserver):
         store, index = self._store, self._store.index
 
         def is_waiting(rows: slice) -> NDArray[np.bool_]:
-            is_unfinished = (index.class_number[rows] != 0) & ~index.whole[rows]
-            return np.asarray(is_unfinished & (index.num_leases[rows] == 0))
+            is_unfinished = (index.class_number[rows] != 0) & ~index.is_present[rows]
+            return np.asarray(is_unfinished & (index.refcount[rows] == 0))
 
         start = 1
         while start and store.unfinished:
@@ -151,14 +151,14 @@ def best_first(store: PageStore, size_bytes: int) -> Iterator[Rows]:
     start = 1 if store.pinned_bytes else NONE
     while start:
         pinned, start = store.scan(
-            lambda rows: index.whole[rows] & (index.ranked_by[rows] == 0), start, _WALK_PAGES
+            lambda rows: index.is_present[rows] & (index.ranked_by[rows] == 0), start, _WALK_PAGES
         )
         ranking.extend(pinned.tolist())
         yield no_rows
     best = np.array(ranking, np.int32)[::-1]
     for at in range(0, len(best), SLICE_PAGES):
         batch = best[at : at + SLICE_PAGES]
-        batch = batch[index.whole[batch]]
+        batch = batch[index.is_present[batch]]
         sizes = np.cumsum([0, *(store.class_of(row).size_bytes for row in batch.tolist())])
         yield batch[: sizes[1:].searchsorted(size_bytes, "right")]
         if (size_bytes := size_bytes - sizes.item(-1)) <= 0:

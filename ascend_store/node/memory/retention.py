@@ -138,7 +138,7 @@ class RetentionTable(RuleObserver):
             expected = Counter(key for entry in owners for key in split_keys(entry.keys_to_pin))
             require(refcounts == expected, "the refcounts of retained keys differ from the entries")
         store, used = self._store, slice(self._store.index.num_rows + 1)
-        is_pinned = store.index.whole[used] & (store.index.ranked_by[used] == 0)
+        is_pinned = store.index.is_present[used] & (store.index.ranked_by[used] == 0)
         for run, page_class in store.runs(np.flatnonzero(is_pinned).astype(np.int32)):
             if not page_class.owner.is_in_transit:
                 for key in split_keys(store.keys(run, page_class).tobytes()):
@@ -277,10 +277,10 @@ def rows_of(store: PageStore, packed: bytes) -> Rows:
     This includes pages of which this node has only some shards, whose keys are salted in the index.
     """
     keys = unpack(packed)
-    shapes = {page_class.shape for page_class in store.classes.parts}
+    shapes = {page_class.shape for page_class in store.classes.partial}
     forms = {form.tobytes(): form for form in (keys, *(salted(keys, shape) for shape in shapes))}
     rows = np.concatenate([store.index.find(form) for form in forms.values()])
-    rows = rows[(rows != NONE) & store.index.whole[rows]]
+    rows = rows[(rows != NONE) & store.index.is_present[rows]]
     return np.fromiter(dict.fromkeys(rows.tolist()), np.int32)
 
 

@@ -9,7 +9,7 @@ from ascend_store.core.pages import KEY_BYTES, PageShape
 from ascend_store.node.memory.index import Keys
 
 
-def place_in(layouts: list[bytes], layout: bytes) -> int:
+def layout_index(layouts: list[bytes], layout: bytes) -> int:
     """Return the index of `layout` in `layouts`, appending it if it is new.
 
     The index must fit in a byte. Beyond that the result is 0, so the page appears to have the
@@ -17,8 +17,8 @@ def place_in(layouts: list[bytes], layout: bytes) -> int:
     """
     if layout not in layouts:
         layouts.append(layout)
-    place = layouts.index(layout)
-    return place if place < 256 else 0
+    index = layouts.index(layout)
+    return index if index < 256 else 0
 
 
 def salted(keys: Keys, shape: PageShape) -> Keys:

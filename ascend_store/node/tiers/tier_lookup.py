@@ -17,7 +17,7 @@ from ascend_store.node.invalidation.membership import NodeIdentity
 from ascend_store.node.invalidation.roster import Roster, RosterLimits
 from ascend_store.node.memory.index import NONE, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier, short_page_positions
-from ascend_store.node.memory.shapes import place_in
+from ascend_store.node.memory.shapes import layout_index
 from ascend_store.node.plugins import Send
 from ascend_store.node.tiers.child_messages import TierOp
 from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
@@ -100,7 +100,7 @@ class _PageLocations:
         """Record that `tier` has the pages at `positions`, stored in `layout`."""
         if len(positions):
             self.tiers[positions] = tier
-            self._layout_indices[positions] = place_in(self._layouts, layout)
+            self._layout_indices[positions] = layout_index(self._layouts, layout)
 
     def apply_cached(self, in_backend: NDArray[np.uint8], positions: Positions) -> Positions:
         """Record the backend's cached replies, and return the positions that have none."""

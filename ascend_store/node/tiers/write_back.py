@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import KEY_BYTES, PageRun, Tier, split_keys
 from ascend_store.core.reasons import Reason
-from ascend_store.node.memory.index import NONE, Rows, column, only
+from ascend_store.node.memory.index import NONE, Rows, column, select_keys
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply
 from ascend_store.node.tiers.tier_client import Action, TierClient
@@ -170,7 +170,7 @@ class WriteBack:
             should_report = shape.is_whole or (tier is Tier.BACKEND and shape.sizes[0])
             if should_report and not pages.owner.is_in_transit:
                 ok = np.frombuffer(reply.results, np.uint8) == Result.OK
-                keys, parent_keys = only(pages.keys, ok), only(parents, ok)
+                keys, parent_keys = select_keys(pages.keys, ok), select_keys(parents, ok)
                 memory.observers.on_pages_stored(
                     tier, keys, pages.owner, parent_keys, shape.size_bytes, saved_at[ok]
                 )
@@ -275,7 +275,7 @@ def _size_bytes(pages: PageRun) -> int:
 
 def _select(pages: PageRun, chosen: NDArray[np.bool_]) -> PageRun:
     """Return the pages for which `chosen` is true."""
-    return PageRun(only(pages.keys, chosen), b"", pages.shape, owner=pages.owner)
+    return PageRun(select_keys(pages.keys, chosen), b"", pages.shape, owner=pages.owner)
 
 
 def _take(queue: deque[PageRun], count: int) -> PageRun:

@@ -222,7 +222,7 @@ class Node:
         self.settle(10)
         memory = self.memory
         memory.check_integrity()
-        assert not memory.store.index.num_leases.any()
+        assert not memory.store.index.refcount.any()
         assert not self.tiers.leases._waiting and not self.tiers.tier_lookups
         assert not self.tiers.leases._fetcher._in_flight and not self.tiers.leases._fetcher._failed
         assert not any(back.backlog_bytes for back in self.tiers.write_backs)

@@ -72,4 +72,4 @@ def store(tier, keys, parent=b"", **options):
 def present(tier, keys):
     """Return a 1 or a 0 for each key. Unlike a lookup, this marks no page as used."""
     rows = [tier._index.get(*memoryview(key).cast("Q")) for key in keys]
-    return "".join(str(int(tier._index.whole[row])) for row in rows)
+    return "".join(str(int(tier._index.is_present[row])) for row in rows)

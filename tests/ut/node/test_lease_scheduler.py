@@ -345,7 +345,7 @@ def test_what_a_slow_backend_cannot_take_is_bounded_shed_and_counted(node):
         node.tiers.leases.end(node.client_leases, grant.id, commit=True)
         node.settle()
         assert node.tiers.write_backs[0].backlog_bytes <= 128 * PAGE
-        assert node.memory._index.num_leases.sum() <= 16
+        assert node.memory._index.refcount.sum() <= 16
     node.backend.stalled = set()
     node.settle()
     counts = node.tiers.counts

@@ -45,7 +45,7 @@ def fates(tier, keys):
     return [REASONS[code] for code in tier.reasons.of(unpack(b"".join(keys)))[0]]
 
 
-def test_a_flood_takes_what_is_idle_but_never_a_reserve():
+def test_a_flood_evicts_idle_pages_but_not_a_tenants_reserved_bytes():
     tier, quiet = Memory(20), chain("quiet", 12)
     set_quota(tier, "a", reserved=5)
     store(tier, quiet, owner=A)
@@ -99,7 +99,7 @@ def test_a_tenant_beyond_the_limit_is_refused_until_another_has_no_pages():
     assert store(tier, chain("late", 1), owner=A) == 1
 
 
-def test_a_page_is_pinned_when_it_comes_and_while_any_pin_names_it():
+def test_a_page_is_pinned_on_arrival_and_while_any_pin_names_it():
     tier, keys = Memory(12), chain("system", 4)
     pin(tier, "short", keys[:2])
     store(tier, keys, owner=A)
@@ -190,7 +190,7 @@ def test_an_invalidation_refuses_old_leases_and_drops_what_they_commit():
     assert store(tier, chain("new", 2), owner=A._replace(epoch=5)) == 2
 
 
-def test_a_page_that_is_not_saved_has_a_fate():
+def test_a_page_that_is_not_saved_has_a_miss_reason():
     node, keys = Node(num_pages=4, tiers=()), chain("a", 3)
     tier = node.memory
     store(tier, keys[:2], num_shards=2)
@@ -266,7 +266,7 @@ def ask(tier, method, request):
     return finish(handlers[method](request, SimpleNamespace(prompts=())))
 
 
-def test_a_drain_puts_back_what_a_tier_has_lost_and_says_if_it_cannot():
+def test_a_drain_rewrites_what_a_tier_has_lost_and_reports_failure():
     node, keys = Node(), chain("a", 6)
     node.save(keys)
     context = SimpleNamespace(
@@ -403,7 +403,7 @@ def test_the_memory_agrees_with_a_naive_model(seed):
 
 
 class Arbitrary:
-    """A policy that is nothing like LRU, and checks that it is used as `Policy` says."""
+    """A policy that is nothing like LRU, which checks that its caller follows `TenantEvictor`."""
 
     def __init__(self):
         self.rows, self.version = set(), 0
@@ -433,7 +433,7 @@ class Arbitrarily(EvictionPolicy):
 
 
 @pytest.mark.parametrize(("seed", "eviction"), [(0, Arbitrarily), (1, EVICTIONS["learned"])])
-def test_the_books_balance_whatever_happens(seed, eviction):
+def test_the_state_stays_consistent_under_random_operations(seed, eviction):
     chance, tier, epochs = random.Random(seed), Memory(60, eviction), Counter()
     client, index, held, claims, walks, sequence = ClientLeases(), set(), {}, [], [], 0
     set_quota(tier, "a", reserved=12)
@@ -449,7 +449,7 @@ def test_the_books_balance_whatever_happens(seed, eviction):
             case 0:
                 request = write(some, parent, shard=chance.randrange(1 + number % 2), **options)
                 tier.write(client, request, urgent=chance.random() < 0.5)
-                if tenant != "a" and not tier.store.classes.mortal:
+                if tenant != "a" and not tier.store.classes.expiring:
                     assert tier.store.tenants.get("a").used_bytes >= min(reserved, 12 * PAGE)
             case 1 if client.leases:
                 tier.end(client, chance.choice(list(client.leases)), chance.random() < 0.9)
@@ -482,14 +482,14 @@ def test_the_books_balance_whatever_happens(seed, eviction):
         if walks and chance.random() < 0.2:
             walks.pop(0).close()
 
-        shelf, offsets = tier.store, tier._index.offset
+        page_store, offsets = tier.store, tier._index.offset
         rows = np.flatnonzero(tier._index.class_number).tolist()
         tier.check_integrity()
         totals = np.sum([(0, 0, 0), *tier.usage().values()], 0).tolist()
         assert totals == [tier.num_pages, tier.used_bytes, tier.pinned_bytes]
         assert tier.pinned_bytes <= 30 * PAGE
         for lease_id, lease in client.leases.items():  # its memory goes to no other page
-            now = [(offsets[row], shelf.index.keys([row]).tobytes()) for row in lease.rows]
+            now = [(offsets[row], page_store.index.keys([row]).tobytes()) for row in lease.rows]
             assert held.setdefault(lease_id, now) == now and set(lease.rows) <= set(rows)
         for event in tier.events.after(sequence, 999):
             assert (event.key in index) == bool(event.reason)
