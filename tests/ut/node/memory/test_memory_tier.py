@@ -84,7 +84,7 @@ def test_a_lookup_refreshes_only_the_last_of_a_chains_checkpoints():
     assert present(tier, checkpoints) == "001"
 
 
-def test_a_lookup_tells_how_far_an_earlier_one_ran_alongside():
+def test_a_lookup_reports_the_prefix_that_it_shares_with_an_earlier_one():
     tier, shared = MemoryTier(PAGE), chain("system", 37)
     assert find(tier, shared + chain("a", 9)).num_seen == 0
     assert find(tier, shared + chain("b", 9), keys_per_page=8).num_seen == 37

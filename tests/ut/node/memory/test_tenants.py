@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ascend_store.admin.handlers import pages as desk
+from ascend_store.admin.handlers import pages as page_handlers
 from ascend_store.core.backend import Result
 from ascend_store.core.pages import PageOwner, PageShape, Tier
 from ascend_store.core.reasons import Reason
@@ -262,7 +262,7 @@ def finish(work, between=lambda: None):
 
 def ask(tier, method, request):
     context = SimpleNamespace(name="n", memory=tier, events=tier.events)
-    handlers = desk.handlers(context) | event_handlers.handlers(tier.events)
+    handlers = page_handlers.handlers(context) | event_handlers.handlers(tier.events)
     return finish(handlers[method](request, SimpleNamespace(prompts=())))
 
 
@@ -270,11 +270,15 @@ def test_a_drain_rewrites_what_a_tier_has_lost_and_reports_failure():
     node, keys = Node(), chain("a", 6)
     node.save(keys)
     context = SimpleNamespace(
-        name="n", node=node.tiers, memory=node.memory, settings=SimpleNamespace(grace_period=600)
+        name="n",
+        node=node.tiers,
+        memory=node.memory,
+        clock=lambda: node.now,
+        settings=SimpleNamespace(grace_period=600),
     )
 
     def drain():
-        work = desk.handlers(context)["Drain"](pb.DrainRequest(), None)
+        work = page_handlers.handlers(context)["Drain"](pb.DrainRequest(), None)
         return finish(work, node.settle)
 
     node.backend.shards.remove((keys[3], 0))
