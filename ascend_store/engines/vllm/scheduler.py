@@ -486,11 +486,10 @@ class ConnectorScheduler(SchedulerPlugin):
         An item with a client's `uuid` can reach a running request with the same identifier, through
         vLLM's caches.
         """
-        if self.namespaces.media.record(request):
+        media = self.namespaces.media
+        if media.record(request):
             for other in self._requests.values():
-                if other is not request and self.namespaces.media.has_item_asserted_by_a_client(
-                    other
-                ):
+                if other is not request and media.has_item_asserted_by_a_client(other):
                     self.store.stop_saving(other.request_id, Reason.MEDIA_UUID)
 
     def _max_tokens(self, request: "Request") -> int | None:
@@ -504,6 +503,6 @@ class ConnectorScheduler(SchedulerPlugin):
         cap = min((cap for cap in caps if cap is not None), default=None)
         if cap is None or not any(self._saving):
             return self._saving
-        return (
-            self._saving._replace(max_tokens=cap) if cap else SavePolicy(prompt=False, output=False)
-        )
+        if cap == 0:
+            return SavePolicy(prompt=False, output=False)
+        return self._saving._replace(max_tokens=cap)

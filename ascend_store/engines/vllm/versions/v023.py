@@ -229,6 +229,7 @@ def _kv_cache_layout() -> str:
     """
     from vllm import envs
 
+    # These strings are hashed into the namespace, so they must not be reworded.
     return "shuffled" if envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT else "as its strides say"
 
 
