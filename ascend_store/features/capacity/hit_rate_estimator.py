@@ -1,12 +1,33 @@
-"""What the memory would have hit at other sizes. A state machine.
+"""Estimates the hit rate that the memory tier would have had at other sizes. It does no I/O.
 
-A policy that evicts the page of least worth holds, at any size, the pages of most worth that fit.
-So a page is a hit wherever there is room for it and for all that is worth more: its *depth*. One
-depth answers for every size, and worths come from the node's own policy, which knows no size.
+The method is Mattson's stack distance, with the eviction policy's scores in place of recency. A
+policy that always evicts the lowest score keeps, at any size, the highest-scoring pages that fit.
+So a reused page hits if there is room for it and for all pages with a higher score. The bytes of
+those other pages are its *depth*. One depth gives the result for every size, and the scores come
+from the node's own policy, which does not depend on the size.
 
-Shadow copies of the policy would each cost as much as the policy. On a sample of conversations
-they would be cheap, but a pool may hold only a few dozen. So every request counts, a few of its
-pages stand for the others, and the work is done in batches.
+Running a shadow copy of the policy for each size would multiply the policy's cost. Running the
+copies on a sample of the conversations would be cheap but noisy, since a pool may hold only a few
+dozen. So every request counts, and the cost is cut in three other ways:
+
+- Sampling. A chain's positions are divided into buckets, and one page represents each bucket.
+- Runs. The pages of one access that have the same score form a *run*, and are tracked together. A
+  page that is used again moves from its previous run to a run of the new access.
+- Batches. Depths are computed for many accesses at once, from a few snapshots of the runs' sizes.
+
+Time counts lookups. Scores are quantised into *levels*, where 0 is the best. For a run r of age a:
+
+    level(r, a) = -16 * (trust * predicted(r, a) + (1 - trust) * LRU_LOG_SCORES[a])
+
+Here predicted(r, a) is the policy's lowest log score for r at any age up to a. With trust 0 this is
+LRU. When a stretch of r is reused, at level L, these hold for each capacity C:
+
+    depth      = (bytes of other runs at levels better than L) + (those at level L) / 2
+    fraction   = clip((C - depth) / (bytes of the stretch), 0, 1)
+    tokens hit = the sum, over the access's stretches, of fraction * (tokens of the stretch)
+
+For a hybrid model, the hit instead ends at the last checkpoint that is still in memory. A
+checkpoint is in memory if C - depth is at least the size of its whole run.
 """
 
 from bisect import bisect_left
@@ -16,6 +37,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ascend_store.core.math import cdiv
 from ascend_store.core.pages import KEY_BYTES, MEMORY_FACTORS
 from ascend_store.node.eviction import PredictedScores
 from ascend_store.node.memory.index import column
@@ -28,245 +50,351 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 _SPACING = 16
-_BOUNDS = [0]
-while _BOUNDS[-1] < 2 * MAX_KEYS:
-    _BOUNDS.append(_BOUNDS[-1] + 1 + _BOUNDS[-1] // _SPACING)
-_WIDTHS, _STOPS = np.diff(_BOUNDS), np.array(_BOUNDS[1:], np.float64)
-_SAMPLED = np.array(_BOUNDS[:-1]) + _WIDTHS // 2
-"""The positions in a chain whose pages stand for those around them. Sampling by hash would take
-or leave a prefix that every request has, and with it a large share of the hits."""
-_POSITIONS: list[int] = _SAMPLED.tolist()
+_BUCKET_EDGES = [0]
+while _BUCKET_EDGES[-1] < 2 * MAX_KEYS:
+    _BUCKET_EDGES.append(_BUCKET_EDGES[-1] + 1 + _BUCKET_EDGES[-1] // _SPACING)
+_BUCKET_WIDTHS, _BUCKET_ENDS = np.diff(_BUCKET_EDGES), np.array(_BUCKET_EDGES[1:], np.float64)
+_SAMPLED = np.array(_BUCKET_EDGES[:-1]) + _BUCKET_WIDTHS // 2
+"""The chain position of the page that represents each bucket.
+
+A bucket that starts at position p has 1 + p // 16 pages, and its middle page is sampled:
+
+    bucket     0 | 1 | ... | 15 | 16 17 | 18 19 | ... | 32 33 34 | 35 36 37 | ...
+    sampled    0   1         15      17      19            33         36
+
+Sampling by hash would not do. It would include or omit a prefix that every request shares, and with
+it a large part of all hits.
+"""
+_SAMPLED_LIST: list[int] = _SAMPLED.tolist()
 
 _SLOT_BITS, _RUN_BITS = 21, 40
-_NUM_RUNS, _MAX_LIVE = 1 << 18, 1 << 15
-_CELLS = 1 << 15
-"""Of runs by moments, in one batch. A small pool changes fast, and gets more moments."""
-_STEPS, _NUM_LEVELS = 16, 384
-"""Levels of worth, from the best: so many to a factor of e, and in all."""
-_PLAIN_LEVEL = (-_STEPS * LRU_LOG_SCORES).astype(np.float32)
-_NO_WORTHS = np.zeros((1, NUM_AGE_BANDS), np.float32)
+"""The bits of a key that choose its slot, and the bits of an entry that hold a run's number."""
+_NUM_RUNS, _MAX_LIVE_RUNS = 1 << 18, 1 << 15
+"""The rows in the ring buffers of runs, and the most runs that count toward depths."""
+_MAX_SNAPSHOT_CELLS = 1 << 15
+"""The limit on runs times snapshots in a batch.
+
+A small pool changes quickly. It also has few runs, and so gets more snapshots.
+"""
+_LEVELS_PER_E, _NUM_LEVELS = 16, 384
+"""The number of levels for each factor of e in score, and the total number of levels."""
+_LRU_LEVELS = (-_LEVELS_PER_E * LRU_LOG_SCORES).astype(np.float32)
+_NO_SCORES = np.zeros((1, NUM_AGE_BANDS), np.float32)
 
 
 class PageSizes(NamedTuple):
+    """The tokens in a model's page, and the bytes of a page and of a checkpoint (0 if none)."""
+
     page_tokens: int
     page_bytes: int
     checkpoint_bytes: int
 
 
 class PageAccess(NamedTuple):
-    """Pages that a request has asked for or, from a later `start`, has generated."""
+    """Pages `start` to `stop` of a chain: a prompt if `start` is 0, or else generated output."""
 
     keys: bytes
+    """The packed keys from page `start` on. The last of each `keys_per_page` names a full page."""
     keys_per_page: int
     start: int
     stop: int
     sizes: PageSizes
-    prospects: PredictedScores | None
+    scores: PredictedScores | None
+    """The eviction policy's scores for these pages. If None, they are ranked as by LRU."""
 
     @property
     def is_sampled(self) -> bool:
-        return bisect_left(_POSITIONS, self.start) < bisect_left(_POSITIONS, self.stop)
+        """True if at least one of these pages represents a bucket."""
+        return bisect_left(_SAMPLED_LIST, self.start) < bisect_left(_SAMPLED_LIST, self.stop)
 
 
-class _Claims(NamedTuple):
-    """Stretches of pages that were used again, and checkpoints that were met."""
+class _Reuses(NamedTuple):
+    """The stretches of pages and the checkpoints that a batch used again, as parallel arrays."""
 
-    use: Ints
+    access: Ints
+    """The index, in the batch, of the access that reused the item."""
     run: Ints
+    """The run that the item belonged to until then."""
     num_tokens: Floats
-    """That it saves."""
+    """The tokens that a hit on the item saves."""
     size_bytes: Floats
-    """That leave the run."""
+    """The bytes that the reuse moves out of that run."""
     is_checkpoint: Flags
 
-    def hits(self, shares: Floats, num_uses: int) -> Floats:
-        """Pages add up, and of checkpoints only the last counts."""
-        tokens, hits, at = shares * self.num_tokens, np.zeros(num_uses), self.is_checkpoint
-        np.maximum.at(hits, self.use[at], tokens[at])
-        return hits + np.bincount(self.use, tokens * ~at, num_uses)
+    def hits(self, fractions: Floats, num_accesses: int) -> Floats:
+        """Return each access's tokens hit, given the fraction of each item that is in memory.
+
+        Stretches of pages add up. Of an access's checkpoints, only the furthest counts.
+        """
+        is_checkpoint = self.is_checkpoint
+        tokens = fractions * self.num_tokens
+        hits = np.zeros(num_accesses)
+        np.maximum.at(hits, self.access[is_checkpoint], tokens[is_checkpoint])
+        return hits + np.bincount(self.access, tokens * ~is_checkpoint, num_accesses)
 
 
 class HitRateEstimator:
-    """A *run* is those of one use's pages to which the policy gives the same worth."""
+    """Tracks runs of pages, and estimates each access's hit at several memory sizes."""
 
     def __init__(self, capacity_bytes: int) -> None:
         self._capacities = capacity_bytes * np.array(MEMORY_FACTORS)
         self._now, self._num_runs = 0, 1
-        self._latest = TagTable(1 << _SLOT_BITS, tag_mask=-1 << _RUN_BITS)
-        """By a key's first bits, its last bits and its latest run."""
-        self._checkpoints = TagTable(1 << _SLOT_BITS, tag_mask=-1 << _RUN_BITS)
-        """The same, for the checkpoint after that page."""
-        self._levels = column(_NUM_RUNS * NUM_AGE_BANDS, np.int16).reshape(_NUM_RUNS, -1)
-        self._born: Ints = column(_NUM_RUNS, np.int64)
-        self._live: Ints = np.empty(0, np.int64)
-        """The runs that the largest memory may still hold, in order."""
-        self._held: Floats = np.empty(0)
+        self._page_runs = TagTable(1 << _SLOT_BITS, tag_mask=-1 << _RUN_BITS)
+        """The number of the latest run of each sampled page. Run numbers start at 1."""
+        self._checkpoint_runs = TagTable(1 << _SLOT_BITS, tag_mask=-1 << _RUN_BITS)
+        """The number of the latest run of the checkpoint that follows each sampled page."""
+        self._run_levels = column(_NUM_RUNS * NUM_AGE_BANDS, np.int16).reshape(_NUM_RUNS, -1)
+        """Each run's predicted level in each age band. Run n has the row `n % _NUM_RUNS`."""
+        self._run_times: Ints = column(_NUM_RUNS, np.int64)
+        """The time at which each run was opened, indexed in the same way."""
+        self._live_runs: Ints = np.empty(0, np.int64)
+        """The sorted numbers of the runs that the largest memory may still hold."""
+        self._live_bytes: Floats = np.empty(0)
+        """The current size of each of those runs."""
 
-    def play(self, uses: list[PageAccess]) -> Floats:
-        """For each, the tokens hit at each of `MEMORY_FACTORS`, and then with no limit."""
-        words, use, sample = _samples(uses)
+    def play(self, accesses: list[PageAccess]) -> Floats:
+        """Record a non-empty batch of accesses, and return the tokens that each would hit.
+
+        The result has a row for each access. It has a column for each of `MEMORY_FACTORS`, and a
+        last one for unlimited memory.
+        """
+        words, access, bucket = _sample_pages(accesses)
         starts, stops, page_tokens, page_bytes, checkpoint_bytes = np.array(
-            [(each.start, each.stop, *each.sizes) for each in uses]
+            [(each.start, each.stop, *each.sizes) for each in accesses]
         ).T
+        # Only a prompt advances the clock. Generated pages start at a later page than 0.
         times = self._now + np.cumsum(starts == 0)
-        first = self._num_runs
-        lengths, trust = self._open(uses, times)
+        first_run = self._num_runs
+        lengths, trust = self._open_runs(accesses, times)
+        # Lay the pages of all accesses end to end. The new runs then divide that line in order, so
+        # a binary search gives each sample's run. An offset maps a chain position onto the line.
         offsets = np.cumsum(stops - starts) - stops
-        run = np.cumsum(lengths).searchsorted(_SAMPLED.take(sample) + offsets.take(use), "right")
-        before = self._swap(words, run + first, use)
+        run = np.cumsum(lengths).searchsorted(_SAMPLED.take(bucket) + offsets.take(access), "right")
+        previous = self._swap_page_runs(words, run + first_run, access)
 
-        # Samples that came from one run and went to one run are one stretch.
+        # Consecutive samples with the same previous run and the same new run form one stretch.
+        #
+        #     previous run    7 7 7 9 9 0 0      0 means that the page is new
+        #     new run         0 0 0 0 1 1 1      counted from `first_run`
+        #     stretches       |---| | | |-|      the first three are reuses
         is_first = np.ones(len(run), np.bool_)
-        is_first[1:] = (run[1:] != run[:-1]) | (before[1:] != before[:-1])
-        at = is_first.nonzero()[0]
-        num_pages = np.add.reduceat(_WIDTHS.take(sample), at).astype(np.float64)
-        born = np.zeros(len(lengths))
-        np.add.at(born, run.take(at), num_pages * page_bytes.take(use.take(at)))
-        is_old = before.take(at) > 0
-        at, num_pages = at[is_old], num_pages[is_old]
-        by = use.take(at)
-        tokens = num_pages * (page_tokens * (checkpoint_bytes == 0)).take(by)
-        claims = _Claims(by, before.take(at), tokens, num_pages * page_bytes.take(by), at < 0)
+        is_first[1:] = (run[1:] != run[:-1]) | (previous[1:] != previous[:-1])
+        stretches = is_first.nonzero()[0]
+        num_pages = np.add.reduceat(_BUCKET_WIDTHS.take(bucket), stretches).astype(np.float64)
+        new_bytes = np.zeros(len(lengths))
+        stretch_bytes = num_pages * page_bytes.take(access.take(stretches))
+        np.add.at(new_bytes, run.take(stretches), stretch_bytes)
+        is_reuse = previous.take(stretches) > 0
+        stretches, num_pages = stretches[is_reuse], num_pages[is_reuse]
+        reused_by = access.take(stretches)
+        # A hybrid model's pages save no tokens by themselves, since a hit must end at a checkpoint.
+        tokens_per_page = np.where(checkpoint_bytes == 0, page_tokens, 0)
+        reuses = _Reuses(
+            access=reused_by,
+            run=previous.take(stretches),
+            num_tokens=num_pages * tokens_per_page.take(reused_by),
+            size_bytes=stretch_bytes[is_reuse],
+            is_checkpoint=np.zeros(len(stretches), np.bool_),
+        )
 
         if checkpoint_bytes.any():
-            sizes = checkpoint_bytes.take(use).astype(np.float64)
-            met, is_saved = self._meet(words, run + first, before, use, sizes > 0, trust > 0)
-            np.add.at(born, run[is_saved], sizes[is_saved])
-            at = met.nonzero()[0]
-            tokens = _STOPS.take(sample.take(at)) * page_tokens.take(use.take(at))
-            more = use.take(at), met.take(at), tokens, (sizes * is_saved).take(at), at >= 0
-            claims = _Claims._make(map(np.concatenate, zip(claims, more, strict=True)))
-        shares = self._shares(claims, times, born, trust)
+            sizes = checkpoint_bytes.take(access).astype(np.float64)
+            checkpoint_run, is_saved = self._match_checkpoints(
+                words, run + first_run, previous, access, is_hybrid=sizes > 0, is_learned=trust > 0
+            )
+            np.add.at(new_bytes, run[is_saved], sizes[is_saved])
+            found = checkpoint_run.nonzero()[0]
+            found_by = access.take(found)
+            checkpoints = _Reuses(
+                access=found_by,
+                run=checkpoint_run.take(found),
+                num_tokens=_BUCKET_ENDS.take(bucket.take(found)) * page_tokens.take(found_by),
+                size_bytes=np.where(is_saved, sizes, 0).take(found),
+                is_checkpoint=np.ones(len(found), np.bool_),
+            )
+            reuses = _Reuses._make(map(np.concatenate, zip(reuses, checkpoints, strict=True)))
+        fractions = self._hit_fractions(reuses, times, new_bytes, trust)
         self._now = times.item(-1)
-        return np.stack([claims.hits(each, len(uses)) for each in (*shares, np.ones(1))], 1)
+        return np.stack([reuses.hits(each, len(accesses)) for each in (*fractions, np.ones(1))], 1)
 
-    def _open(self, uses: list[PageAccess], times: Ints) -> tuple[list[int], float]:
-        """Number the new runs. Gives their lengths, and the policy's trust in their worths."""
-        told = [use.prospects or ((use.stop - use.start,), _NO_WORTHS, 0.0) for use in uses]
-        lengths, worths, trusts = zip(*told, strict=True)
-        # What has once been worth little was evicted then, whatever it would be worth now.
-        levels = np.maximum.accumulate(-_STEPS * np.concatenate(worths), 1).clip(0, _NUM_LEVELS)
+    def _open_runs(self, accesses: list[PageAccess], times: Ints) -> tuple[list[int], float]:
+        """Open the batch's new runs. Return their lengths in pages, and the policy's mean trust."""
+        predictions = [
+            access.scores or ((access.stop - access.start,), _NO_SCORES, 0.0) for access in accesses
+        ]
+        lengths, log_scores, trusts = zip(*predictions, strict=True)
+        # A page that scored low at one age was evicted then, even if it would score higher later.
+        # So its level is the running maximum over the ages.
+        levels = np.maximum.accumulate(-_LEVELS_PER_E * np.concatenate(log_scores), axis=1)
+        levels = levels.clip(0, _NUM_LEVELS)
         slots = np.arange(self._num_runs, self._num_runs + len(levels)) % _NUM_RUNS
-        self._levels[slots] = levels
-        self._born[slots] = times.repeat([len(each) for each in lengths])
+        self._run_levels[slots] = levels
+        self._run_times[slots] = times.repeat([len(each) for each in lengths])
         self._num_runs += len(slots)
         return list(chain.from_iterable(lengths)), sum(trusts) / len(trusts)
 
-    def _swap(self, words: Ints, runs: Ints, use: Ints) -> Ints:
-        """Note each key's run, and give the one before it, or 0."""
-        slots, tags = self._latest.locate_words(words)
+    def _swap_page_runs(self, words: Ints, runs: Ints, access: Ints) -> Ints:
+        """Store each sampled page's new run, and return its previous run, or 0 if it is new."""
+        slots, tags = self._page_runs.locate_words(words)
+        # A slot may be written several times in one batch. Sort by (slot, index), packed into one
+        # word. A sample's old entry is then its left neighbor's if they share a slot.
         in_order = np.sort(slots << 32 | np.arange(len(words)))
         slots, order = in_order >> 32, in_order & 0xFFFFFFFF
         entries = (tags | runs).take(order)
-        old, is_repeat = self._latest.entries.take(slots), slots[1:] == slots[:-1]
+        old, is_repeat = self._page_runs.entries.take(slots), slots[1:] == slots[:-1]
         old[1:] = np.where(is_repeat, entries[:-1], old[1:])
-        self._latest.entries.put(slots, entries)
-        before = np.empty_like(words)
-        before[order] = self._latest.values_of(old, entries)
-        # Another key may have taken a page's slot. If its child is known, so was it.
+        self._page_runs.entries.put(slots, entries)
+        previous = np.empty_like(words)
+        previous[order] = self._page_runs.values_of(old, entries)
+        # Another key may have overwritten a page's slot. If the next sample of the chain was seen
+        # before, this one was too, so give it that run. Two passes repair gaps of up to two.
+        is_same_access = access[:-1] == access[1:]
         for _ in range(2):
-            lost = ((before[:-1] == 0) & (before[1:] != 0) & (use[:-1] == use[1:])).nonzero()[0]
-            before[lost] = before[lost + 1]
-        return before
+            lost = ((previous[:-1] == 0) & (previous[1:] != 0) & is_same_access).nonzero()[0]
+            previous[lost] = previous[lost + 1]
+        return previous
 
-    def _meet(
-        self, words: Ints, runs: Ints, before: Ints, use: Ints, is_hybrid: Flags, is_learned: bool
+    def _match_checkpoints(
+        self,
+        words: Ints,
+        runs: Ints,
+        previous: Ints,
+        access: Ints,
+        is_hybrid: Flags,
+        is_learned: bool,
     ) -> tuple[Ints, Flags]:
-        """For each sample, the run of the checkpoint that it finds or 0, and whether it saves one.
+        """Return, for each sample, the run of its checkpoint or 0, and whether it saves one.
 
-        They are saved at a use's end, and where it parts from all earlier ones.
+        A checkpoint is saved at the end of an access, and at its fork: the last sample that an
+        earlier access also had.
         """
-        is_end = (np.diff(use, append=-1) != 0) & is_hybrid
-        is_fork = (before > 0) & np.append(before[1:] == 0, False) & is_hybrid & ~is_end
-        ended = self._swap_checkpoints(words, runs, is_end)
-        if is_learned:  # it does not renew the checkpoint of the turn before
-            is_fork &= ended != before
-        forked = self._swap_checkpoints(words ^ 1, runs, is_fork)
-        return np.maximum(ended, forked) * is_hybrid, is_end | is_fork
+        is_end = (np.diff(access, append=-1) != 0) & is_hybrid
+        is_fork = (previous > 0) & np.append(previous[1:] == 0, False) & is_hybrid & ~is_end
+        end_run = self._swap_checkpoint_runs(words, runs, is_end)
+        if is_learned:  # The learned policy does not refresh the previous turn's checkpoint.
+            is_fork &= end_run != previous
+        # A fork's checkpoint uses the neighboring slot, so that it does not replace an end's.
+        fork_run = self._swap_checkpoint_runs(words ^ 1, runs, is_fork)
+        return np.maximum(end_run, fork_run) * is_hybrid, is_end | is_fork
 
-    def _swap_checkpoints(self, words: Ints, runs: Ints, is_saved: Flags) -> Ints:
-        """As `_swap`, but only some are noted."""
-        slots, tags = self._checkpoints.locate_words(words)
+    def _swap_checkpoint_runs(self, words: Ints, runs: Ints, is_saved: Flags) -> Ints:
+        """Return each checkpoint's previous run or 0, and store the new run where `is_saved`."""
+        slots, tags = self._checkpoint_runs.locate_words(words)
         entries = tags | runs
-        places = slots << 32 | np.arange(len(words))
-        saved = np.append(-1, np.sort(places[is_saved]))
-        last = saved.take(saved.searchsorted(places) - 1)
-        in_batch = entries.take(last & 0xFFFFFFFF, mode="clip")
-        old = np.where(last >> 32 == slots, in_batch, self._checkpoints.entries.take(slots))
-        self._checkpoints.entries.put(slots[is_saved], entries[is_saved])
-        return self._checkpoints.values_of(old, entries)
+        # With (slot, index) packed into one word, a binary search finds the latest earlier save of
+        # this batch. If that was to another slot, the old entry is the one in the table.
+        sort_keys = slots << 32 | np.arange(len(words))
+        saved = np.append(-1, np.sort(sort_keys[is_saved]))
+        last_save = saved.take(saved.searchsorted(sort_keys) - 1)
+        in_batch = entries.take(last_save & 0xFFFFFFFF, mode="clip")
+        old = np.where(
+            last_save >> 32 == slots, in_batch, self._checkpoint_runs.entries.take(slots)
+        )
+        self._checkpoint_runs.entries.put(slots[is_saved], entries[is_saved])
+        return self._checkpoint_runs.values_of(old, entries)
 
-    def _shares(self, claims: _Claims, times: Ints, born: Floats, trust: float) -> Floats:
-        """By factor, how much of each claim is a hit. It is judged at the last moment before it."""
-        num_old, num_ticks = len(self._live), times.item(-1) - self._now
-        runs = np.concatenate([self._live, np.arange(self._num_runs - len(born), self._num_runs)])
+    def _hit_fractions(
+        self, reuses: _Reuses, times: Ints, new_bytes: Floats, trust: float
+    ) -> Floats:
+        """Return the fraction of each reuse that hits, shaped [memory factors, reuses].
+
+        Each reuse is evaluated against the last snapshot before it. This also updates the live runs
+        to the end of the batch. `new_bytes` has the initial size of each run that the batch opened.
+        """
+        num_old, num_ticks = len(self._live_runs), times.item(-1) - self._now
+        runs = np.concatenate(
+            [self._live_runs, np.arange(self._num_runs - len(new_bytes), self._num_runs)]
+        )
         if not len(runs):
-            return np.zeros((len(MEMORY_FACTORS), len(claims.run)))
-        step = max(1, -(-num_ticks // max(1, _CELLS // len(runs))))
-        moments = np.minimum(self._now + step * np.arange(-(-num_ticks // step) + 1), times[-1])
-        at = runs.searchsorted(claims.run)
-        is_live, claimed_at = runs.take(at) == claims.run, times.take(claims.use)
-        births = self._born.take(runs % _NUM_RUNS)
+            return np.zeros((len(MEMORY_FACTORS), len(reuses.run)))
+        max_snapshots = max(1, _MAX_SNAPSHOT_CELLS // len(runs))
+        step = max(1, cdiv(num_ticks, max_snapshots))
+        snapshot_times = np.minimum(
+            self._now + step * np.arange(cdiv(num_ticks, step) + 1), times[-1]
+        )
+        run_index = runs.searchsorted(reuses.run)
+        is_live, reused_at = runs.take(run_index) == reuses.run, times.take(reuses.access)
+        opened_at = self._run_times.take(runs % _NUM_RUNS)
 
-        held = np.zeros((len(moments), len(runs)))
-        held[0, :num_old] = self._held
-        held[moments.searchsorted(births[num_old:]), np.arange(num_old, len(runs))] = born
-        after = moments.searchsorted(claimed_at)
-        np.subtract.at(held.ravel(), after * len(runs) + at, claims.size_bytes * is_live)
-        for earlier, later in pairwise(held):  # quicker than cumsum
+        # `run_bytes[s, r]` is the size of run r at snapshot s. Enter the changes first: a run gets
+        # its bytes when it opens, and loses those that are reused. Then add them up over time.
+        run_bytes = np.zeros((len(snapshot_times), len(runs)))
+        run_bytes[0, :num_old] = self._live_bytes
+        first_snapshot = snapshot_times.searchsorted(opened_at[num_old:])
+        run_bytes[first_snapshot, np.arange(num_old, len(runs))] = new_bytes
+        next_snapshot = snapshot_times.searchsorted(reused_at)
+        np.subtract.at(
+            run_bytes.ravel(), next_snapshot * len(runs) + run_index, reuses.size_bytes * is_live
+        )
+        for earlier, later in pairwise(run_bytes):  # This is faster than cumsum.
             later += earlier
-        np.maximum(held, 0, out=held)
-        moment, ages = np.maximum(after - 1, 0), claimed_at - births.take(at)
+        np.maximum(run_bytes, 0, out=run_bytes)
+        snapshot, ages = np.maximum(next_snapshot - 1, 0), reused_at - opened_at.take(run_index)
+        reused_run_bytes = run_bytes[snapshot, run_index]
 
-        def judge(trust: float) -> tuple[Floats, Ints, Floats]:
-            """Also gives each run's last level, and the bytes at better ones."""
-            levels = self._level(runs, moments[:, None] - births, trust)
-            cells = levels + _NUM_LEVELS * np.arange(len(moments))[:, None]
-            at_level = np.bincount(cells.ravel(), held.ravel(), len(moments) * _NUM_LEVELS)
-            at_level = at_level.reshape(len(moments), -1)
-            above, level = at_level.cumsum(1) - at_level, self._level(claims.run, ages, trust)
-            own = held[moment, at] * (1 + np.sign(level - levels[moment, at])) / 2
-            depths = above[moment, level] + at_level[moment, level] / 2 - own
+        def evaluate(trust: float) -> tuple[Floats, Ints, Floats]:
+            """Return the fractions, each run's final level, and the bytes at better levels."""
+            levels = self._levels_at(runs, snapshot_times[:, None] - opened_at, trust)
+            # One bincount gives a histogram of bytes by level for every snapshot.
+            cells = levels + _NUM_LEVELS * np.arange(len(snapshot_times))[:, None]
+            level_bytes = np.bincount(
+                cells.ravel(), run_bytes.ravel(), len(snapshot_times) * _NUM_LEVELS
+            )
+            level_bytes = level_bytes.reshape(len(snapshot_times), -1)
+            better_bytes = level_bytes.cumsum(1) - level_bytes
+            level = self._levels_at(reuses.run, ages, trust)
+            # The histogram includes the reused run itself, at its level in the snapshot. The depth
+            # counts all of it if that level is better than `level`, and half if they are equal.
+            own_bytes = reused_run_bytes * (1 + np.sign(level - levels[snapshot, run_index])) / 2
+            depths = better_bytes[snapshot, level] + level_bytes[snapshot, level] / 2 - own_bytes
             room = self._capacities[:, None] - depths
-            shares = (room / np.maximum(claims.size_bytes, 1)).clip(0, 1)
-            # A checkpoint is the first of its run to go.
-            shares = np.where(claims.is_checkpoint, room >= held[moment, at], shares)
-            return shares * is_live, levels[-1], above[-1].take(levels[-1])
+            fractions = (room / np.maximum(reuses.size_bytes, 1)).clip(0, 1)
+            # A checkpoint is evicted first in its run, so it hits only if the whole run fits.
+            fractions = np.where(reuses.is_checkpoint, room >= reused_run_bytes, fractions)
+            return fractions * is_live, levels[-1], better_bytes[-1].take(levels[-1])
 
-        shares, levels, above = judge(trust)
+        fractions, levels, better_bytes = evaluate(trust)
         if 0 < trust < 1:
-            # The policy has fallen back on LRU at this size. With less room its forecast may win.
-            trusting = judge(1)[0][0]
-            if claims.hits(trusting, len(times)).sum() > claims.hits(shares[0], len(times)).sum():
-                shares[0] = trusting
+            # At its real size the policy has partly fallen back to LRU. At the smallest size its
+            # predictions might beat LRU, and it would then trust them, so take the better result.
+            with_full_trust = evaluate(1)[0][0]
+            tokens_hit = reuses.hits(fractions[0], len(times)).sum()
+            if reuses.hits(with_full_trust, len(times)).sum() > tokens_hit:
+                fractions[0] = with_full_trust
 
-        kept = (above < 1.25 * self._capacities[-1]) & (held[-1] > 0)
+        # Forget the runs that are empty, that even the largest memory has evicted (with a margin),
+        # or whose row in the ring buffers will soon be reused.
+        kept = (better_bytes < 1.25 * self._capacities[-1]) & (run_bytes[-1] > 0)
         kept = (kept & (runs > self._num_runs - _NUM_RUNS // 2)).nonzero()[0]
-        if len(kept) > _MAX_LIVE:
-            kept = np.sort(kept.take(levels.take(kept).argpartition(_MAX_LIVE)[:_MAX_LIVE]))
-        self._live, self._held = runs.take(kept), held[-1].take(kept)
-        return shares
+        if len(kept) > _MAX_LIVE_RUNS:
+            best = levels.take(kept).argpartition(_MAX_LIVE_RUNS)[:_MAX_LIVE_RUNS]
+            kept = np.sort(kept.take(best))
+        self._live_runs, self._live_bytes = runs.take(kept), run_bytes[-1].take(kept)
+        return fractions
 
-    def _level(self, runs: Ints, ages: Ints, trust: float) -> Ints:
-        levels: Any = np.float32(1 - trust) * _PLAIN_LEVEL.take(ages, mode="clip")
+    def _levels_at(self, runs: Ints, ages: Ints, trust: float) -> Ints:
+        """Return the level of each run at the given age, by the module's formula."""
+        levels: Any = np.float32(1 - trust) * _LRU_LEVELS.take(ages, mode="clip")
         if trust:
             cells = runs % _NUM_RUNS * NUM_AGE_BANDS + AGE_BAND_OF.take(ages, mode="clip")
-            levels += np.float32(trust) * self._levels.take(cells)
+            levels += np.float32(trust) * self._run_levels.take(cells)
         whole: Ints = np.minimum(levels, _NUM_LEVELS - 1).astype(np.int64)
         return whole
 
 
-def _samples(uses: list[PageAccess]) -> tuple[Ints, Ints, Ints]:
-    """Of each sampled page: its key's first word, its use, and its place in `_SAMPLED`."""
-    words, firsts, counts = [_SAMPLED[:0]], [], []
-    for keys, keys_per_page, start, stop, _, _ in uses:
-        first, last = bisect_left(_POSITIONS, start), bisect_left(_POSITIONS, stop)
+def _sample_pages(accesses: list[PageAccess]) -> tuple[Ints, Ints, Ints]:
+    """Return, for each sampled page, its key's first word, its access's index, and its bucket."""
+    words, first_buckets, counts = [_SAMPLED[:0]], [], []
+    for keys, keys_per_page, start, stop, _, _ in accesses:
+        first, last = bisect_left(_SAMPLED_LIST, start), bisect_left(_SAMPLED_LIST, stop)
         if first < last:
             stride = KEY_BYTES * keys_per_page
+            # A strided view, with no copy, of the first word of each page's last key.
             pages: Ints = np.ndarray(stop - start, np.int64, keys, stride - KEY_BYTES, (stride,))
             words.append(pages[_SAMPLED[first:last] - start if start else _SAMPLED[:last]])
-        firsts.append(first)
+        first_buckets.append(first)
         counts.append(last - first)
-    use = np.arange(len(uses)).repeat(counts)
-    shifts = np.cumsum(counts) - counts - firsts
-    return np.concatenate(words), use, np.arange(len(use)) - shifts.take(use)
+    access = np.arange(len(accesses)).repeat(counts)
+    # An access's samples are consecutive buckets, so a sample's bucket is its index less a shift.
+    shifts = np.cumsum(counts) - counts - first_buckets
+    return np.concatenate(words), access, np.arange(len(access)) - shifts.take(access)
