@@ -187,7 +187,8 @@ static int to_pointer(PyObject *number, void **pointer) {
   return !PyErr_Occurred();
 }
 
-#define PLACES(p) to_pointer, &p.bases, to_pointer, &p.columns, to_pointer, &p.offsets, &p.num_columns
+#define PLACES(p) \
+  to_pointer, &p.bases, to_pointer, &p.columns, to_pointer, &p.offsets, &p.num_columns
 
 static PyObject *copy(PyObject *module, PyObject *args) {
   Batch batch = {0};

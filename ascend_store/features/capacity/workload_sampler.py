@@ -28,6 +28,9 @@ from ascend_store.protocol.request_stats import RequestStats
 
 _BATCH_LOOKUPS, _BATCH_BYTES = 256, 8 << 20
 """A batch ends after about this many lookups or this many bytes of keys."""
+_LOOKUP_COST = _BATCH_BYTES // _BATCH_LOOKUPS
+"""The bytes of the batch's budget that a lookup takes, in addition to its keys."""
+_SAVE_COST, _REPORTED_REQUEST_COST = _LOOKUP_COST // 4, 1024
 _WARMUP_REQUESTS = 2048
 """Batches are smaller until this many requests: the tables are cold, and scores change fast."""
 _MAX_OPEN = 1 << 13
@@ -69,18 +72,9 @@ class WorkloadSampler(NodeObserver):
     def on_lookup(self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest) -> None:
         """Queue a lookup, with the scores that the eviction policy has just given its pages."""
         if engine:
-            self._queue.append(
-                (
-                    WorkloadSampler._process_lookup,
-                    engine,
-                    lookup,
-                    self._clock(),
-                    self._predicted_scores(),
-                )
-            )
-            self._batch_bytes_left -= (
-                _BATCH_BYTES // _BATCH_LOOKUPS + len(lookup.prefix) + len(lookup.checkpoints)
-            )
+            now, scores = self._clock(), self._predicted_scores()
+            self._queue.append((WorkloadSampler._process_lookup, engine, lookup, now, scores))
+            self._batch_bytes_left -= _LOOKUP_COST + len(lookup.prefix) + len(lookup.checkpoints)
             if self._batch_bytes_left <= 0:
                 self._process_batch()
 
@@ -88,7 +82,7 @@ class WorkloadSampler(NodeObserver):
         """Queue pages that were in no prompt. They are output, which the next turn may hit."""
         if not self._seen_prefixes.has_first(pages.keys):
             self._queue.append((WorkloadSampler._process_save, pages))
-            self._batch_bytes_left -= _BATCH_BYTES // _BATCH_LOOKUPS // 4
+            self._batch_bytes_left -= _SAVE_COST
             if self._batch_bytes_left <= 0:
                 self._process_batch()
 
@@ -96,7 +90,7 @@ class WorkloadSampler(NodeObserver):
         """Queue an engine's report of the requests that it has admitted."""
         if engine and (requests := report.requests):
             self._queue.append((WorkloadSampler._process_report, engine, requests))
-            self._batch_bytes_left -= 1024 * len(requests)
+            self._batch_bytes_left -= _REPORTED_REQUEST_COST * len(requests)
             if self._batch_bytes_left <= 0:
                 self._process_batch()
 
