@@ -89,7 +89,7 @@ def standard_error(times, plain):
 
 
 def keep_the_heap(worker):
-    """Stop glibc from releasing each step's buffers, which would add 2% of noise between engines."""
+    """Stop glibc from releasing each step's buffers, which adds 2% of noise between engines."""
     trim_threshold, mmap_threshold = -1, -3
     for option, size_bytes in ((trim_threshold, 1 << 30), (mmap_threshold, 32 << 20)):
         assert ctypes.CDLL(None).mallopt(option, size_bytes)

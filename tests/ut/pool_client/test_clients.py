@@ -80,7 +80,9 @@ def test_only_the_first_call_waits_for_a_stalled_node(node, clients, monkeypatch
     with node.stalled():
         assert failure(has, index) == failure(put, memory, *chain("b", 1)) == Reason.NODE_LATE
         with monkeypatch.context() as patch:
-            patch.setattr(Connection, "send_request", lambda *_: pytest.fail("it asked, and would wait"))
+            patch.setattr(
+                Connection, "send_request", lambda *_: pytest.fail("it asked, and would wait")
+            )
             assert failure(has, index) == failure(get, memory) == Reason.NODE_LATE
     eventually(lambda: failure(has, index) is None and failure(get, memory) is None)
     # The write that timed out was granted late, and undone.
