@@ -46,7 +46,7 @@ class AdminError(StoreError):
 class Client:
     """A connection to the admin API. It is thread-safe, and a failed call raises `AdminError`.
 
-    Without `address`, it calls the local node in `dir`, which has the default of the setting `dir`.
+    Without `address`, it calls the local node in the folder `dir`, by default the `dir` setting.
     It uses TLS if `ca` or `cert` is given, and for any address beyond loopback unless `insecure`.
     """
 
@@ -102,7 +102,7 @@ class Client:
     def list_pages(
         self, node: str = "", namespace: str = "", tier: pb.Tier = pb.TIER_MEMORY
     ) -> Iterator[pb.Page]:
-        """Yield the pages in one tier of one node, by default the node that takes the call."""
+        """Yield the pages in one tier of one node, by default the node that is called."""
         request = pb.ListPagesRequest(node=node, namespace=namespace, tier=tier, page_size=1000)
         for page in self.pages(request):
             yield from page.pages
@@ -171,7 +171,7 @@ class Client:
     def invalidate(
         self, namespace: str = "", *, model: str = "", forget_absent: bool = False
     ) -> pb.Outcome:
-        """Make a namespace's pages unreachable. It holds everywhere if no node is `unreached`."""
+        """Make a namespace's pages unreachable, on every node not listed in `unreached`."""
         request = pb.InvalidateRequest(
             namespace=namespace, model=model, forget_absent=forget_absent
         )
@@ -267,12 +267,10 @@ def _cause(text: str, is_plain: bool) -> str:
     if "WRONG_VERSION_NUMBER" in text:
         return "it does not use TLS"
     if "Failed parsing HTTP/2" in text:
-        return "what answers there is not the admin API"
+        return "the server at this address is not the admin API"
     if re.search("Socket closed|reset by peer|Broken pipe", text):
-        wanted = (
-            "TLS: give its CA (--ca)" if is_plain else "a client certificate that its CA has signed"
-        )
-        return f"it closed the connection, as a node does that needs {wanted}"
+        wanted = "TLS: give its CA (--ca)" if is_plain else "a client certificate signed by its CA"
+        return f"it closed the connection, probably because it needs {wanted}"
     return failed[1]
 
 
@@ -316,8 +314,9 @@ def _tls(ca: File, cert: File, key: File) -> grpc.ChannelCredentials:
         raise SettingsError("a key needs its certificate: give cert too")
     roots, chain, secret = read("ca", ca), read("cert", cert), read("key", key or cert)
     if cert and (cause := credentials.key_error(chain, secret)):
-        error_text = f"{key} does not fit {cert}: {cause}" if key else f"give that of {cert}"
-        raise SettingsError(f"key: {error_text}")
+        if key:
+            raise SettingsError(f"key: {key} does not match {cert}: {cause}")
+        raise SettingsError(f"key: give the private key of {cert}")
     return grpc.ssl_channel_credentials(*(pem.encode() or None for pem in (roots, secret, chain)))
 
 

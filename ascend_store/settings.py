@@ -158,7 +158,7 @@ class SettingSpec(NamedTuple):
     reader: Reader
     description: str
     default_text: str
-    """The default in words, if the field's own default value does not say it."""
+    """A description of the default, for when the field's default value would not explain it."""
     guide: str
     """The page that has more about the setting, relative to docs/."""
 
@@ -176,7 +176,7 @@ def _spec(
 
 
 def default_dir() -> Path:
-    """Return the folder in which engines and the node meet if `dir` is not set."""
+    """Return the folder of the node's socket for when `dir` is not set."""
     given = (os.environ.get(name) for name in ("TMPDIR", "TEMP", "TMP"))
     return _temporary_folder(*filter(None, given)) / f"ascend-store-{os.getuid()}"
 
@@ -271,7 +271,7 @@ class Settings:
             _size_or_zero,
             Reader.NODE_AND_DIRECT,
             "How much of this host's memory is contributed to a Mooncake or Memcache backend. "
-            "With 0, none is.",
+            "0 contributes none.",
             default_text="as in the backend's config",
             guide="guides/storage/share-across-hosts.md#contributing-memory",
         ),
@@ -281,7 +281,8 @@ class Settings:
         metadata=_spec(
             parse_duration,
             Reader.NODE_AND_DIRECT,
-            "How long the disk or the backend may take for a small call before it counts as down.",
+            "How long the disk or the backend may take to serve a small call before it counts as "
+            "down.",
         ),
     )
     refresh_interval: float = field(
@@ -314,7 +315,7 @@ class Settings:
         metadata=_spec(
             parse_duration,
             Reader.NODE,
-            "How long an embedded node keeps running after its last engine has gone.",
+            "How long an embedded node keeps running after its last engine has disconnected.",
         ),
     )
     lookup_timeout: float = field(
@@ -349,8 +350,8 @@ class Settings:
         metadata=_spec(
             _one_of("auto", "node", "direct"),
             Reader.ENGINES,
-            "What moves pages to and from the backend: the `node`, or with `direct` each rank "
-            "itself. `auto` is `direct` if the backend's protocol is bound to the device.",
+            "Which process moves pages to and from the backend: the node (`node`) or each rank "
+            "(`direct`). `auto` picks `direct` if the backend's protocol needs the NPU or GPU.",
             guide="guides/storage/direct-transfer.md",
         ),
     )
@@ -537,7 +538,7 @@ class Settings:
         metadata=_spec(
             _flag,
             Reader.NODE,
-            "Whether `admin` may be an address beyond loopback without TLS or a token.",
+            "Whether `admin` may be a non-loopback address without TLS or a token.",
             guide="reference/admin-api.md#access",
         ),
     )

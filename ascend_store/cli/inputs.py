@@ -107,7 +107,7 @@ def _check_separators(listed: str) -> None:
     if not grouped and re.search("[,;\t]", listed):
         grouped = re.search(r"\b\d{1,3}[^\S\t\n]\d{3}\b", listed)
     if grouped:
-        raise SettingsError(f"--tokens has {grouped[0][:40]!r}: write ids with no thousands marks")
+        raise SettingsError(f"--tokens has {grouped[0][:40]!r}: remove the thousands separators")
     if gap := re.search(r"(?:^|[,;]) *[,;] *\d+", listed):
         raise SettingsError(f"--tokens has an empty entry, at {gap[0][:40]!r}")
 
@@ -136,7 +136,7 @@ def _list_in_object(name: str, content: str, keys: tuple[str, ...]) -> str:
     try:
         fields = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{name} is neither JSON nor a file of it: {error}") from None
+        raise SettingsError(f"{name} is neither JSON nor a JSON file: {error}") from None
     for key in keys:
         if (listed := bytes(fields.get(key, b""))).startswith(b"["):
             return listed.decode()
@@ -147,4 +147,4 @@ def _json(name: str, content: str) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{name} is neither JSON nor a file of it: {error}") from None
+        raise SettingsError(f"{name} is neither JSON nor a JSON file: {error}") from None

@@ -105,7 +105,8 @@ class TargetOptions:
         bool,
         typer.Option(
             "--insecure",
-            help="Use no TLS. That is the default on loopback, without `--ca` or `--cert`.",
+            help="Connect without TLS. On loopback this is the default, unless `--ca` or `--cert` "
+            "is given.",
         ),
     ] = False
 
@@ -115,7 +116,7 @@ class TargetOptions:
 
 
 class TextFormat(StrEnum):
-    """What the value of `--text` is."""
+    """How to treat `--text`: as a system message, a user message or a completion prompt."""
 
     SYSTEM = "system"
     USER = "user"
@@ -128,7 +129,7 @@ class PromptOptions:
 
     request: Annotated[
         str | None,
-        option("ID", "The prompt of a recent request, by the id that its client was given."),
+        option("ID", "The prompt of a recent request, by the `id` in its response."),
     ] = None
     text: Annotated[
         str | None,
@@ -162,7 +163,9 @@ class PromptOptions:
     ] = None
     text_is: Annotated[
         TextFormat | None,
-        typer.Option("--as", help="What `--text` is. Default: whichever gives the longest hit."),
+        typer.Option(
+            "--as", help="How to treat `--text`. Default: whichever way gives the longest hit."
+        ),
     ] = None
     model: Annotated[
         str, option("NAME", "Use only namespaces of the model with this served name.")

@@ -49,11 +49,11 @@ class Tokenizer:
         return self._tokenize({"prompt": text})
 
     def chat(self, body: Json) -> list[int]:
-        """Return the tokens of a chat, or of the start of later chats if it awaits no answer.
+        """Return a chat's tokens, or a prefix of later chats if no assistant turn comes next.
 
-        Rendered alone, such a start may be refused by the template, or closed with tokens that
-        later chats lack. So it is rendered with two different next turns, and the result is the
-        common prefix.
+        A system prompt alone is such a prefix. The chat template may reject it, or close it with
+        tokens that later chats lack. So it is rendered with two different next turns, and the
+        result is the tokens that both renderings start with.
         """
         body = {name: body[name] for name in _TEMPLATE_FIELDS if body.get(name) is not None}
         messages = body["messages"]
@@ -91,7 +91,7 @@ class Tokenizer:
             if error.code in (401, 403):
                 raise StoreError(f"{url} needs its API key: set VLLM_API_KEY to it") from None
             kind = RenderError if error.code in (400, 500) else StoreError
-            raise kind(f"{url} answers {error.code}: {_error_message(error.read(4096))}") from None
+            raise kind(f"{url} returned {error.code}: {_error_message(error.read(4096))}") from None
         except OSError as error:
             why = error.reason if isinstance(error, urllib.error.URLError) else error
             raise StoreError(f"no engine at {self._url} ({why}): give its --engine-url") from None

@@ -123,13 +123,13 @@ PAGES_ABSENT = {
         "Give all nodes the same `--backend`, or route requests with the Locate RPC.",
     ),
     Reason.NEEDS_SAME_BLOCK_SIZE: Advice(
-        "The pages were not stored for this block size, and the model is also served with another "
-        "one.",
+        "The pages were not stored for this engine's block size. Another engine serves the same "
+        "model with a different block size.",
         "Give both engines the same `--block-size`.",
     ),
     Reason.NEEDS_SAME_CP_SIZE: Advice(
-        "The pages were not stored for this context parallelism, and the model is also served "
-        "with other context-parallel sizes.",
+        "The pages were not stored for this engine's context-parallel sizes. Another engine serves "
+        "the same model with different sizes.",
         "Give both engines the same context-parallel sizes.",
     ),
     Reason.NEEDS_SAME_TP_SIZE: Advice(
@@ -184,8 +184,8 @@ PAGES_NOT_LOADED = {
         "Restore the Redis server that `--fleet` names. `ascend-store status` shows its error.",
     ),
     Reason.NOT_HELD: Advice(
-        "The node could not reserve the hit's pages until the load: they need over half of its "
-        "memory or more than pins leave, or the engine spans hosts.",
+        "The node could not reserve the hit's pages for the load. They need more than half of its "
+        "memory, or more than is left unpinned, or the engine's ranks are on several hosts.",
         _MORE_MEMORY,
     ),
     Reason.HANDOVER_LATE: Advice(
@@ -203,7 +203,7 @@ PAGES_NOT_LOADED = {
     ),
     Reason.HASHING: Advice(
         "The engine was still hashing its weights or the request's LoRA adapter.",
-        "None if it stops soon. If it lasts, check the file system that holds those files.",
+        "None if these misses stop soon. Otherwise check the file system that holds those files.",
     ),
     Reason.MEDIA_UUID: Advice(
         "These tokens follow a media item that the request identified by a uuid, not by its "

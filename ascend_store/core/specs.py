@@ -78,7 +78,8 @@ class CacheSpec:
             raise UnsupportedError(f"min_page_tokens must be from 1 to {MIN_PAGE_TOKENS}")
         if self.hash_block_size < 1 or self.alignment % self.hash_block_size:
             raise UnsupportedError(
-                f"blocks of {self.alignment} tokens do not end on hashes of {self.hash_block_size}"
+                f"blocks of {self.alignment} tokens are not a multiple of the hash block size, "
+                f"{self.hash_block_size}"
             )
 
     @cached_property

@@ -343,14 +343,14 @@ class NodeLookupClient:
         self._backend_checked_on, theirs = connection, welcome.tiers.get(Tier.BACKEND)
         if self._direct is None and welcome.direct_only:
             logger.warning(
-                "this engine shares no page with other hosts: the node's backend (%s) is bound to "
-                "the device, so give the engine the same setting backend",
+                "this engine shares no page with other hosts: the node's backend (%s) needs "
+                "direct transfer, so give the engine the same `backend` setting",
                 theirs,
             )
         elif self._direct is not None and theirs not in (None, self._direct.label):
             logger.warning(
                 "this engine's pages go to %s, and its node looks for them in %s; "
-                "give both the same setting backend",
+                "give both the same `backend` setting",
                 self._direct.label,
                 theirs,
             )

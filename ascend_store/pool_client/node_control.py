@@ -29,9 +29,9 @@ def status(directory: Path, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
             reply = connection.call(wire.StatusRequest())
         except PoolError:
             if connection.ended and not connection.refusal:
-                raise NoNodeError(f"the node in {directory} has just ended") from None
+                raise NoNodeError(f"the node in {directory} has just exited") from None
             error = connection.refusal or "it does not answer"
-            raise StoreError(f"cannot ask the node in {directory}: {error}") from None
+            raise StoreError(f"cannot query the node in {directory}: {error}") from None
     assert isinstance(reply, wire.StatusReply)
     return reply.status | {"uid": uid}
 
@@ -65,7 +65,7 @@ def stop(directory: Path) -> int:
             raise StoreError(f"the node in {directory} belongs to another user") from None
         if _wait_for_exit(pid, grace_s + TIMEOUT_S):
             return pid
-    raise StoreError(f"the node in {directory}, process {pid}, does not end")
+    raise StoreError(f"the node in {directory}, process {pid}, did not exit")
 
 
 def _wait_for_exit(pid: int, timeout_s: float) -> bool:

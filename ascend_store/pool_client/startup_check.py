@@ -46,7 +46,7 @@ def warn_of_no_effect(settings: Settings, setting: str, started: str) -> None:
     """Warn that the running node ignores a setting. `started` is a phrase like "without one"."""
     logger.warning(
         "the setting %s has no effect: the node in %s was started %s. "
-        "To change that, end it with `ascend-store stop`",
+        "To change that, stop it with `ascend-store stop`",
         setting,
         settings.dir,
         started,
@@ -68,7 +68,7 @@ def _compare_settings(settings: Settings, num_local_ranks: int, status: dict[str
                 continue  # One of this engine's ranks has just started the node.
             logger.warning(
                 "this engine would contribute %s to the backend, but cannot add to the %s that "
-                "the running node in %s contributes. To contribute more, end the node with "
+                "the running node in %s contributes. To contribute more, stop the node with "
                 "`ascend-store stop`, and set backend_memory to the host's total",
                 format_size(wanted),
                 format_size(node_bytes),

@@ -52,7 +52,7 @@ def exists(backend: Backend, keys: bytes, shape: PageShape, peek: bool = False) 
     def ask(names: list[str]) -> list[Result]:
         results = backend.peek(names) if peek else backend.exists(names)
         if Result.FAILED in results:
-            raise StoreError("it cannot tell which keys it has")
+            raise StoreError("it failed to report which keys exist")
         return results
 
     pages = split_keys(keys)
@@ -167,16 +167,16 @@ def round_trip(backend: Backend, address: int) -> tuple[Result, str]:
     value[HEADER_BYTES:] = sent = secrets.token_bytes(size)
     if (result := Result(put(backend, key, PROBE, [address])[0])) is not Result.OK:
         why = (backend.refusal or "it has no room") if result is Result.FULL else "the put failed"
-        return result, f"it does not take a test value: {why}"
+        return result, f"it refused a test value: {why}"
     value[HEADER_BYTES:] = bytes(size)
     result = Result(get(backend, key, PROBE, [address])[0][0])
     if result is Result.OK and value[HEADER_BYTES:] != sent:
         result = Result.WRONG_SIZE
     is_removed = remove(backend, key, PROBE)[0] == Result.OK
     if result is not Result.OK:
-        how = {Result.MISSING: "loses it", Result.WRONG_SIZE: "gives back other bytes"}
-        return result, f"it takes a test value, and {how.get(result, 'the get fails')}"
-    return result, "" if is_removed else "it does not remove a test value"
+        how = {Result.MISSING: "lost it", Result.WRONG_SIZE: "returned different bytes"}
+        return result, f"it accepted a test value, but {how.get(result, 'the get failed')}"
+    return result, "" if is_removed else "it failed to remove a test value"
 
 
 def is_tainted(backend: Backend, result: int) -> bool:

@@ -6,8 +6,8 @@ import logging
 class RefusalLog:
     """Holds the latest reason for a refused put, and logs each different reason only once.
 
-    A full store takes and refuses pages by turns. An `OutageLog`, which logs every change, would
-    flood the log.
+    A full store alternates between accepting and refusing pages. An `OutageLog`, which logs every
+    change, would flood the log.
     """
 
     def __init__(self, name: str, logger: logging.Logger) -> None:
@@ -22,4 +22,4 @@ class RefusalLog:
         self.error = error
         if error and error not in self._logged:
             self._logged.add(error)
-            self._logger.warning("%s takes no pages: %s", self._name, error, stacklevel=2)
+            self._logger.warning("%s refuses writes: %s", self._name, error, stacklevel=2)

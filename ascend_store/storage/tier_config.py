@@ -47,7 +47,8 @@ def checked_drivers(settings: Settings) -> dict[Tier, Driver]:
     _check_transfer(settings, backend)
     if settings.backend_memory and not (backend and backend.can_lend):
         raise SettingsError(
-            "setting backend_memory needs a backend that takes memory from its clients' hosts"
+            "setting backend_memory needs a backend to which hosts contribute memory, such as "
+            "Mooncake or Memcache"
         )
     return drivers
 
@@ -79,7 +80,7 @@ def _check_transfer(settings: Settings, backend: Driver | None) -> None:
     if settings.transfer == "node" and backend is not None and backend.needs_device:
         raise SettingsError(
             f"setting transfer is node, but {backend.device_protocol} is bound to the device, "
-            "which a node does not have; use direct, or a protocol of the host"
+            "which a node does not have; set transfer to direct, or use a host protocol such as tcp"
         )
 
 

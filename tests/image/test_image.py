@@ -87,7 +87,7 @@ def test_it_serves_as_a_whole_mooncake(image):
             with image.run(**NODE, **backend) as node:
                 status = started(node)
                 eventually(lambda: status()["backend"]["state"] == "up", 120)
-                assert "gave a value back intact" in node.exec("ascend-store", "doctor").stdout
+                assert "passed a write and read test" in node.exec("ascend-store", "doctor").stdout
             # Each must heed SIGTERM, or its Pod would take the whole grace period to end.
             owner.end()
         master.end()

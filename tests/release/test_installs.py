@@ -49,6 +49,6 @@ def test_what_the_extras_bring_works(origin, wheel, repository, nodes, tmp_path)
             nodes.process = cli.start(f"serve --memory 64MiB --backend {url} --fleet {url}")
             eventually(lambda: nodes.status().get("fleet", {}).get("state") == "up", 120)
             nodes.settled()
-            assert "gave a value back intact" in cli("doctor")
+            assert "passed a write and read test" in cli("doctor")
         finally:
             backend.terminate()

@@ -77,7 +77,7 @@ def tour(programs, nodes):
             "events --after 0 --count 1": "stored",
             "locate --tokens @tokens": "memory 256",
             "pin --tokens @tokens": "257 tokens",
-            "unpin --tokens @tokens": "is lifted",
+            "unpin --tokens @tokens": "was removed",
             "evict --tokens @tokens --json": '"pages": 2',
             "prefetch --tokens @tokens": "memory 256",
             "simulate trace.jsonl --blocks 10": "learned",
@@ -85,7 +85,7 @@ def tour(programs, nodes):
             "max-age 2h": "2 h",
             "switch save-only": "save-only",
             "invalidate --model m": "invalidation",
-            "rules": "quota of default",
+            "rules": "quota for tenant default",
             "drain": "drained",
             "stop": f"stopped node {nodes.process.pid}",
         }.items():

@@ -37,8 +37,8 @@ def run(model: str, engine: str | None, as_json: bool) -> None:
             _run_engine(console, folder, "read", engine, model)
             state = node_control.status(folder)
             size = format_size(state["used_bytes"])
-            console.print(f"  It has ended. The pool has {state['pages']} pages, {size}.")
-            console.print("\nProcess 2 asks about it.")
+            console.print(f"  Process 1 has exited. The pool has {state['pages']} pages, {size}.")
+            console.print("\nProcess 2 asks a question about that chapter.")
             result = _run_engine(console, folder, "ask", engine, model)
         finally:
             with suppress(node_control.NoNodeError):
@@ -50,7 +50,7 @@ def run(model: str, engine: str | None, as_json: bool) -> None:
         f"\nQuestion: {result['question']}\nAnswer:   {pooled['answer']}\n\n"
         f"Time to first token, cold           {cold['seconds']:.2f} s\n"
         f"Time to first token, from the pool  {pooled['seconds']:.2f} s"
-        f"  ({cold['seconds'] / pooled['seconds']:.0f}x sooner)\n"
+        f"  ({cold['seconds'] / pooled['seconds']:.0f}x faster)\n"
         f"Tokens reused                       {pooled['reused']:,} of {result['num_tokens']:,}\n"
         f"Answers match                       {'yes' if same else 'no'}"
     )
@@ -59,7 +59,7 @@ def run(model: str, engine: str | None, as_json: bool) -> None:
     if not pooled["reused"]:
         raise StoreError("the second process found nothing in the pool")
     if not same:
-        raise StoreError(f"the cold answer was: {cold['answer']}")
+        raise StoreError(f"the answers differ; the cold answer was: {cold['answer']}")
 
 
 def _run_engine(console: Console, folder: Path, *arguments: str) -> dict[str, Any]:

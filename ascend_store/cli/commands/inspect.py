@@ -122,8 +122,8 @@ def explain(
 ) -> None:
     """Explain why a prompt missed, or summarize recent misses.
 
-    With a prompt, it shows why that request's hit ended, or why the prompt would miss. Without
-    one, it lists the tokens missed by reason, the costliest first, with remedies.
+    With a prompt, it shows why a recent request's hit was not longer, or why the prompt would miss.
+    Without one, it counts the missed tokens by reason, the largest count first, with remedies.
     """
     if prompt.forms:
         if since:
@@ -149,7 +149,7 @@ def locate(
     node: AnyNode = "",
     farthest: Annotated[
         TierChoice | None,
-        typer.Option(help="The last tier to search. With `memory`, no lower tier is asked."),
+        typer.Option(help="The last tier to search. With `memory`, lower tiers are skipped."),
     ] = None,
 ) -> None:
     """Show how many tokens of a prompt would hit, and where."""
@@ -170,7 +170,7 @@ def namespaces(
         str, option("NAME", "List only the namespaces of this served model name.")
     ] = "",
 ) -> None:
-    """List namespaces, each with those that nearly match it."""
+    """List namespaces, and how similar ones differ."""
     _list(target, "namespaces", 0, model=model)
 
 

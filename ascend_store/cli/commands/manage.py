@@ -140,9 +140,9 @@ def quota(
     ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Remove the tenant's quota.")] = False,
 ) -> None:
-    """Set a tenant's memory limit, pin limit and reserve.
+    """Set a tenant's memory quota.
 
-    This replaces the tenant's whole quota.
+    A quota has a limit, reserved memory and a pin limit. This command replaces all three.
     """
     sizes = {}
     for flag, field, size in (
@@ -162,7 +162,7 @@ def quota(
         tenants = sorted({each["tenant"] for each in known})
         if tenants and tenant not in tenants:
             examples = ", ".join(tenants[:10])
-            output.warn(f"no engine uses the tenant {tenant!r} yet, only {examples}")
+            output.warn(f"no engine uses the tenant {tenant!r} yet; tenants in use: {examples}")
     call_and_print(target, "outcome", "SetQuota", quota={"tenant": tenant, **sizes})
 
 

@@ -20,7 +20,7 @@ from ascend_store.v1 import admin_pb2 as pb
 
 _RETRY_FOR_S = 30.0
 _PAUSE_S = 0.1
-"""The pause between calls, so that a busy node is asked for many steps at a time."""
+"""The pause between calls, so that each call to a busy node returns a large batch."""
 
 
 def run(
@@ -70,7 +70,7 @@ def run(
     else:
         print_line(f"wrote {recording.num_requests:,} requests to {path}")
     if lost:
-        warn(f"the recording fell behind, and lacks up to {lost:,} requests")
+        warn(f"the recording fell behind, and up to {lost:,} requests are missing")
     if error:
         warn(f"the recording ended early: {error}")
     if lost or error:

@@ -100,7 +100,9 @@ def _size(word: str) -> int:
 def _capacities(simulation: Simulation, counts: list[int], sizes: list[int]) -> list[int]:
     """Return the pool sizes to simulate, from counts of blocks and sizes in bytes."""
     if sizes and not simulation.has_bytes:
-        raise SettingsError("the trace does not say how large a block is: for bytes, give --model")
+        raise SettingsError(
+            "the trace does not say how large a block is: for sizes in bytes, give --model"
+        )
     if counts and not simulation.block_bytes:
         raise SettingsError("the blocks of this trace differ in size: give --memory, not --blocks")
     capacities = list(dict.fromkeys([count * simulation.block_bytes for count in counts] + sizes))
@@ -128,7 +130,8 @@ def _show(simulation: Simulation, rows: list[Json], policies: list[str]) -> None
         headers.insert(0, "memory")
     table(lines, *(f"{header}>" for header in headers))
     print_line(
-        f"With no limit, these {simulation.num_requests:,} requests hit {simulation.ceiling():.1%}."
+        f"With unlimited memory, the hit rate of these {simulation.num_requests:,} requests "
+        f"would be {simulation.ceiling():.1%}."
     )
 
 

@@ -138,10 +138,13 @@ def _pool_findings(target: TargetOptions) -> Iterator[Finding]:
 
 def _memory(state: Json) -> Finding:
     free, to_allocate = host_memory.free_memory(), state["capacity_bytes"] - state["resident_bytes"]
-    text = f"{format_size(free)} is free, and the node will take {format_size(to_allocate)} more"
+    text = f"{format_size(free)} is free, and the node has {format_size(to_allocate)} to allocate"
     if to_allocate > free:
         return Finding(
-            "fault", "Memory", text, "Free some, or restart the node with less --memory."
+            "fault",
+            "Memory",
+            text,
+            "Free some memory, or restart the node with a smaller --memory.",
         )
     return Finding("ok", "Memory", text)
 
@@ -187,7 +190,7 @@ def check_device(size: str, lines: IO[str] | None = None) -> None:
             code = subprocess.run(command, stdout=lines, timeout=_TIMEOUT_S, check=False).returncode
         except subprocess.TimeoutExpired:
             raise StoreError(
-                f"the check had not ended after {_TIMEOUT_S} s: it hung after the last line above, "
+                f"the check timed out after {_TIMEOUT_S} s: it hung after the last line above, "
                 "or --size is too large for this host"
             ) from None
         finally:

@@ -263,7 +263,7 @@ def _check_weights(device: torch.device) -> None:
             raise StoreError("a sample of the weights missed a changed row: do not use the pool")
     weight = _as_model(values, device).get_parameter("weight")
     in_format = " in the NZ format" if has_private_format(weight) else ""
-    show("Weights", f"a digest{in_format} sees a changed byte")
+    show("Weights", f"the digest of weights{in_format} detects a changed byte")
 
 
 def _as_model(values: torch.Tensor, device: torch.device) -> torch.nn.Module:

@@ -1,4 +1,4 @@
-"""Turns the answers of a pool's nodes into the findings of `doctor`. Nothing here does I/O."""
+"""Turns the responses of a pool's nodes into the findings of `doctor`. Nothing here does I/O."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ _INTENTIONAL_FIELDS = {"cache_prefix", "weights", "model.weights"}
 """Fields that operators also vary on purpose, as in a rollout of new weights."""
 _NEW_PROMPT_REASONS = {"not_stored", "no_checkpoint"}
 _TIER_REMEDIES = {
-    "disk": "Check that the --disk folder is there, can be written, and has room.",
-    "backend": "Check the --backend address, and that its servers run and have room. "
-    "After changing it, restart the node.",
+    "disk": "Check that the --disk folder exists, is writable, and has free space.",
+    "backend": "Check the --backend address, and that the backend's servers are running and have "
+    "free space. Restart the node if you change the address.",
 }
 
 
 class Finding(NamedTuple):
-    """The result of one check. A fault costs hits now. A warning may be intended or temporary."""
+    """The result of one check. A fault is costing hits. A warning may be harmless or temporary."""
 
     level: Literal["ok", "warning", "fault"]
     check: str
@@ -36,7 +36,7 @@ def node(state: Json, version: str) -> Iterator[Finding]:
     name = state["node"]
     used, capacity = (format_size(state[f"{size}_bytes"]) for size in ("used", "capacity"))
     yield Finding(
-        "ok", "Node", f"{name}, up {format_duration(state['uptime_s'])}, has {used} of {capacity}"
+        "ok", "Node", f"{name}, up {format_duration(state['uptime_s'])}, uses {used} of {capacity}"
     )
     if state["version"] != version:
         text = f"{name} runs ascend-store {state['version']}, and this command is {version}"
@@ -47,11 +47,11 @@ def node(state: Json, version: str) -> Iterator[Finding]:
     for count in state["counts"]:
         if count.startswith("features_failed."):
             text = f"on {name}, the feature {count.partition('.')[2]} has failed, and is off"
-            remedy = "Report the traceback in the node's log as a bug. A restart turns it on again."
+            remedy = "Report the traceback in the node's log as a bug. Restart the node to retry."
             yield Finding("fault", "Node", text, remedy)
     for fault in state.get("faults", ()):
-        remedy = "Restore that path, or remove what is in its way. The node then recovers."
-        yield Finding("fault", "Node", f"{name} fails its probes: {fault}", remedy)
+        remedy = "Restore that path, or remove whatever blocks it. The node then recovers."
+        yield Finding("fault", "Node", f"{name} fails its health checks: {fault}", remedy)
     if state["draining"]:
         remedy = f"Unless it is about to stop, run `ascend-store drain --resume --node {name}`."
         yield Finding("fault", "Node", f"{name} is draining, so it stores nothing", remedy)
@@ -78,10 +78,10 @@ def tiers(state: Json, probes: list[Json] | None) -> Iterator[Finding]:
             text = f"{where} failed a round trip: {'; '.join(errors)}"
             yield Finding("fault", tier.title(), text, _TIER_REMEDIES[tier])
         elif status["put_error"]:
-            text = f"{where} takes no pages: {status['put_error']}"
+            text = f"{where} refuses writes: {status['put_error']}"
             yield Finding("fault", tier.title(), text, _TIER_REMEDIES[tier])
         elif probe:
-            text = f"{where} gave a value back intact in {probe['seconds'] * 1000:.1f} ms"
+            text = f"{where} passed a write and read test in {probe['seconds'] * 1000:.1f} ms"
             yield Finding("ok", tier.title(), text)
         elif status["state"] != "up":
             text = ": ".join(filter(None, [f"{where} is {status['state']}", status["error"]]))
@@ -101,10 +101,10 @@ def fleet(nodes: list[Json], unreached: list[Json]) -> Iterator[Finding]:
     links = {state["node"]: state["fleet"] for state in nodes if "fleet" in state}
     for name, link in links.items():
         if link["state"] != "up":
-            text = f"{name} does not reach {link['name']}: {link['error'] or link['state']}"
+            text = f"{name} cannot reach {link['name']}: {link['error'] or link['state']}"
             yield Finding("fault", "Fleet", text, "Check the --fleet address, and that Redis runs.")
     if links and not unreached and all(link["state"] == "up" for link in links.values()):
-        yield Finding("ok", "Fleet", f"every node answers, {len(nodes)} in all")
+        yield Finding("ok", "Fleet", f"every node answers ({len(nodes)} in total)")
     alone = [state["node"] for state in nodes if "backend" not in state]
     if alone and len(nodes) > 1:
         text = f"these nodes share no pages, since they have no backend: {', '.join(alone)}"
@@ -136,7 +136,7 @@ def switches(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
     modes = {e["name"]: e["mode"] for state in nodes for e in state["engines"]}
     if not modes:
         modes = {r["switch"]["engine"]: r["switch"]["mode"] for r in rules if "switch" in r}
-    remedy = "Run `ascend-store switch on`. `ascend-store rules` says who switched it."
+    remedy = "Run `ascend-store switch on`. `ascend-store rules` shows who set the switch."
     for mode, effect in (("off", "stores and loads nothing"), ("save_only", "loads nothing")):
         if names := [name or "all engines" for name in modes if modes[name] == mode]:
             text = f"the pool is {mode.replace('_', '-')} for {', '.join(names)}, so it {effect}"
@@ -171,7 +171,7 @@ def saves(state: Json) -> Iterator[Finding]:
     if dropped and not (counts["pages_stored"] or counts["pages_written.direct"]):
         reason = dropped[0].partition(".")[2]
         if reason not in ("switched_off", "draining"):  # These have checks of their own.
-            text = f"{state['node']} has stored nothing: its engines' saves fail as {reason}"
+            text = f"{state['node']} has stored nothing: saves are dropped with the reason {reason}"
             remedies = {each.value: advice.remedy for each, advice in ADVICE.items()}
             yield Finding("fault", "Saves", text, remedies.get(reason, "See the engines' logs."))
 
@@ -187,8 +187,9 @@ def reserves(nodes: list[Json], rules: list[Json]) -> Iterator[Finding]:
 
 def misses(summary: Json) -> Iterator[Finding]:
     """Check whether one reason, other than new prompts, cost a tenth of the recent tokens."""
-    asked = summary["hit_tokens"] + summary["missed_tokens"]
+    total = summary["hit_tokens"] + summary["missed_tokens"]
     for miss in summary["misses"]:
-        if miss["reason"] not in _NEW_PROMPT_REASONS and miss["num_tokens"] >= 0.1 * asked > 0:
-            text = f"{miss['num_tokens'] / asked:.0%} of the last 10 minutes' tokens missed as "
-            yield Finding("warning", "Misses", text + miss["reason"], miss["remedy"])
+        if miss["reason"] not in _NEW_PROMPT_REASONS and miss["num_tokens"] >= 0.1 * total > 0:
+            text = f"{miss['num_tokens'] / total:.0%} of the last 10 minutes' tokens missed, "
+            text += f"with the reason {miss['reason']}"
+            yield Finding("warning", "Misses", text, miss["remedy"])

@@ -1,6 +1,6 @@
-"""Finds the vLLM servers on this host that were given the connector and run without it.
+"""Finds the vLLM servers on this host that were configured with the connector but do not use it.
 
-Such a server never speaks to a node, so `doctor` can only read its command line in /proc.
+Such a server never connects to a node, so `doctor` can only read its command line in /proc.
 """
 
 import os
@@ -14,7 +14,7 @@ from ascend_store.engines.vllm.command_line import CommandLine
 
 
 def replaced_connectors(folder: Path) -> Iterator[Finding]:
-    """Yield a fault for each such server, unless it names the folder of another pool."""
+    """Yield a fault for each server whose connector vLLM has replaced, unless its `dir` differs."""
     # A wrapper such as `sudo` has its server's options, and is reported together with it.
     pids: dict[CommandLine, list[str]] = {}
     for process in Path("/proc").glob("[0-9]*"):

@@ -8,7 +8,7 @@ from ascend_store.settings import format_size
 def show(state: Json) -> None:
     """Print one node's status, which comes from the node's own socket or from the admin API.
 
-    The first omits empty fields, and the second has zeros for them.
+    The socket's status omits empty fields, and the admin API's has zeros for them.
     """
     kind = "embedded" if state["embedded"] else "served"
     about = [
@@ -77,7 +77,7 @@ def is_private(engine: Json) -> bool:
 
 
 def _join(*parts: object) -> str:
-    """Join the parts that are not empty or false with commas."""
+    """Join the parts with commas, leaving out those that are empty or false."""
     return ", ".join(str(part) for part in parts if part)
 
 
@@ -118,7 +118,7 @@ def _engine(engine: Json) -> str:
 def _tier(tier: Json) -> str:
     parts = [tier["name"], ": ".join(filter(None, [tier["state"], tier["error"]]))]
     if tier.get("put_error"):
-        parts.append(f"takes no pages: {tier['put_error']}")
+        parts.append(f"refuses writes: {tier['put_error']}")
     if tier.get("scanning"):
         parts.append("scanning its files")
     for name, words in (

@@ -25,7 +25,7 @@ def draw(sample: Json, history: Sequence[float | None], width: int, height: int)
     title.append(f"  {plural(len(nodes), 'node')}, {plural(engines, 'engine')}")
     if unreached:
         title.append(f", {len(unreached)} unreached", "red")
-    title.append("q ends".rjust(min(width, 80) - len(title)), "dim")
+    title.append("q quits".rjust(min(width, 80) - len(title)), "dim")
     lines = [title, Text(), *_hits(sample, history), Text(), *_tiers(sample), Text()]
     num_nodes = len(nodes) + len(unreached)
     max_lines = height - len(lines) - 3 - min(num_nodes, 4)

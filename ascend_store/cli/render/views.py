@@ -47,7 +47,7 @@ def pages(answer: Json) -> None:
             local_time(page.get("store_time")),
         )
         if page["size_bytes"]
-        else (page["key"], short_id(page["namespace"]))  # The disk tier knows no more.
+        else (page["key"], short_id(page["namespace"]))  # The disk tier lists only these.
         for page in answer["pages"]
     )
     table(rows, "key", "namespace", "kind", "size>", "stored")
@@ -98,19 +98,27 @@ def rule(rule: Json) -> str:
                 for name, text in words.items()
                 if (size := quota.get(f"{name}_bytes")) or (size == 0 and name == "max_pinned")
             )
-            return f"quota of {quota['tenant']}: {', '.join(bounds)}"
+            return f"quota for tenant {quota['tenant']}: {', '.join(bounds)}"
         case {"max_age": limit}:
-            subject = short_id(limit["namespace"]) or "all"
-            return f"max-age of {subject}: {format_duration(limit['age'])}"
+            subject = _namespace_or_all(limit["namespace"])
+            return f"max-age for {subject}: {format_duration(limit['age'])}"
         case {"switch": switch}:
-            return f"switch of {switch['engine'] or 'all'}: {switch['mode'].replace('_', '-')}"
+            mode = switch["mode"].replace("_", "-")
+            return f"switch for {switch['engine'] or 'all engines'}: {mode}"
         case {"invalidation": invalidation}:
             return f"invalidation of {invalidation['namespace']}"
     kind, _, name = rule["name"].partition("/")
     if kind == "pin":
-        return f"pin {name} is lifted"
-    subject = short_id(name) if kind == "max_age" else name
-    return f"{kind.replace('_', '-')} of {subject or 'all'} is lifted"
+        return f"pin {name} was removed"
+    if kind == "max_age":
+        return f"max-age for {_namespace_or_all(name)} was removed"
+    if kind == "quota":
+        return f"quota for tenant {name} was removed"
+    return f"{kind.replace('_', '-')} for {name or 'all engines'} was removed"
+
+
+def _namespace_or_all(namespace: str) -> str:
+    return f"namespace {short_id(namespace)}" if namespace else "all namespaces"
 
 
 def outcome(answer: Json) -> None:
@@ -122,7 +130,7 @@ def outcome(answer: Json) -> None:
                 "Older pages are no longer served. Copies on disk and in a backend are not erased."
             )
     nodes = answer["outcome"]["nodes"]
-    print_line(f"In force on {', '.join(nodes) if 0 < len(nodes) < 9 else f'{len(nodes)} nodes'}.")
+    print_line(f"Applied on {', '.join(nodes) if 0 < len(nodes) < 9 else f'{len(nodes)} nodes'}.")
 
 
 def locations(answer: Json) -> None:
@@ -214,8 +222,8 @@ def drain(answer: Json) -> None:
     backlog, leased = (format_size(answer[f"{name}_bytes"]) for name in ("backlog", "leased"))
     left = f"still has {backlog} to write and {leased} leased"
     state = "is drained" if answer["drained"] else left
-    print_line(f"Node {answer['node']} takes no more pages, and {state}.")
+    print_line(f"Node {answer['node']} accepts no new pages, and {state}.")
 
 
 def resumed(answer: Json) -> None:
-    print_line(f"Node {answer['node']} takes pages again.")
+    print_line(f"Node {answer['node']} accepts pages again.")

@@ -203,4 +203,4 @@ class DirectBackendClient:
             backend, self._staging.scratch + layout_directory.SCRATCH_BYTES
         )
         if result in (Result.FAILED, Result.WRONG_SIZE):
-            raise StoreError("it answers, but a test value does not get there and back")
+            raise StoreError("it answers, but a test value cannot be written and read back")

@@ -36,7 +36,7 @@ class DirectContext:
         if slots is None and shape.size_bytes <= staging.size_bytes:
             self.client.fail_permanently(
                 f"failed gets have retired {format_size(staging.retired_bytes)} of staging_memory, "
-                f"and a page of {size} no longer fits; restart the engine with more of it",
+                f"and a page of {size} no longer fits; restart the engine with a larger value",
             )
             raise PoolError(Reason.BACKEND_DOWN)
         if slots is None and not self._has_warned:

@@ -334,7 +334,7 @@ class DiskBackend(LocalBackend):
             self._files.close()
             self._files = DiskFiles(self._folder)
             self._outage = ""
-        logger.warning("disk tier: %s was deleted or replaced; starting again", self._folder)
+        logger.warning("disk tier: %s was deleted or replaced; reopening it", self._folder)
 
     def _scan(self) -> None:
         """Index every file. Puts are refused until a scan has finished without an error."""

@@ -171,8 +171,8 @@ def test_client_certificates(pki, tmp_path):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"cert": "alice.crt", "key": "router.key"}, "router.key does not fit alice.crt"),
-        ({"cert": "alice.crt"}, "key: give that of alice.crt"),
+        ({"cert": "alice.crt", "key": "router.key"}, "router.key does not match alice.crt"),
+        ({"cert": "alice.crt"}, "key: give the private key of alice.crt"),
         ({"key": "alice.key"}, "needs its certificate"),
         ({"address": "https://127.0.0.1:1"}, "HOST:PORT"),
     ],

@@ -59,7 +59,7 @@ def test_a_prompt_is_found_explained_pinned_evicted_and_fetched(nodes, cli, tmp_
         pin = cli.json("pin", "--tokens", f"@{file}", "--ttl", "1h")["id"]
         listing = cli.json("pages", "--limit", 1)
         assert [page["pinned"] for page in listing["pages"]] == [True] and listing["more"]
-        assert f"pin {pin} is lifted" in cli.text("unpin", pin)
+        assert f"pin {pin} was removed" in cli.text("unpin", pin)
         hashes = ",".join(each.hex() for each in engine.hashes(tokens))
         assert cli.json("evict", "--hashes", hashes)["evictions"][0]["pages"] == 2
         assert "memory 256" in cli.text("prefetch", "--request", "second")
@@ -69,13 +69,16 @@ def test_a_prompt_is_found_explained_pinned_evicted_and_fetched(nodes, cli, tmp_
         assert engine.namespace.id in cli.text("namespaces")
         cli.run("invalidate", "--model", "m")
         noted = cli.run("quota", "team", "--max", "8MiB", "--max-pinned", "0").stderr
-        assert "no engine uses the tenant 'team' yet, only default" in noted
+        assert "no engine uses the tenant 'team' yet; tenants in use: default" in noted
         cli.run("max-age", "2h")
         rules = cli.text("rules")
-        assert "quota of team: at most 8 MiB, pins up to 0 B" in rules
-        assert "max-age of all: 2 h" in rules and f"invalidation of {engine.namespace.id}" in rules
+        assert "quota for tenant team: at most 8 MiB, pins up to 0 B" in rules
+        assert (
+            "max-age for all namespaces: 2 h" in rules
+            and f"invalidation of {engine.namespace.id}" in rules
+        )
         assert cli.json("drain")["drained"] and nodes.status()["draining"]
-        assert "takes pages again" in cli.text("drain", "--resume")
+        assert "accepts pages again" in cli.text("drain", "--resume")
 
         assert "nobody" in cli.error("explain", "--request", "nobody", status=4)
         assert "not --text and --tokens" in cli.error("pin", "--tokens=1", "--text=a", status=2)
@@ -94,7 +97,9 @@ def test_a_remote_node_takes_its_token_from_a_file_or_a_variable(nodes, tmp_path
     assert reader.json("status")["pid"] == nodes.process.pid
     reader.error("switch", "off", status=5)
     Cli().error("doctor", "--address", address.rpartition(":")[2], status=5)
-    assert "switch of all: off" in reader.text("switch", "off", "--token-file", tmp_path / "admin")
+    assert "switch for all engines: off" in reader.text(
+        "switch", "off", "--token-file", tmp_path / "admin"
+    )
 
 
 def test_status_needs_no_admin_process(node, cli):
@@ -122,7 +127,7 @@ def test_doctor_names_a_hash_seed_private_weights_and_a_switch(nodes, cli, tmp_p
 
         attach("first", fields={"hash_probe": "1"})
         said = cli.text("doctor")
-        assert "gave a value back intact" in said and "No fault found" in said
+        assert "passed a write and read test" in said and "No fault found" in said
 
         attach("second", fields={"hash_probe": "2"})
         attach("third", name="other", fields={"weights": "private 1"})

@@ -109,7 +109,9 @@ def test_weights_in_the_nz_format_are_hashed_by_our_own_copy(monkeypatch, capsys
     monkeypatch.setattr(live_weights, "_SAMPLES", 1)  # one strip, as of a real model's weights
     before = npu.side_stream_counts()
     device_check._check_weights(device_check.find_device())
-    assert "a digest in the NZ format sees a changed byte" in capsys.readouterr().out
+    assert (
+        "the digest of weights in the NZ format detects a changed byte" in capsys.readouterr().out
+    )
     assert (npu.side_stream_counts() - before)["device_to_host"] >= 5
 
 

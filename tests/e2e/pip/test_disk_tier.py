@@ -212,7 +212,7 @@ def test_two_nodes_cannot_share_a_disk_and_the_second_says_so(nodes, serve, fold
         (["--disk", "d"], "disk and disk_size go together"),
         (["--disk", __file__, "--disk-size", "1GiB"], "is not a folder"),
         (["--backend", "memcached://x"], "there is no backend 'memcached'"),
-        (["--backend", "redis://127.0.0.1:1", "--backend-memory", "1GiB"], "needs a backend that"),
+        (["--backend", "redis://127.0.0.1:1", "--backend-memory", "1GiB"], "needs a backend to"),
     ],
 )
 def test_a_bad_tier_stops_the_node_with_its_cause(nodes, flags, error):

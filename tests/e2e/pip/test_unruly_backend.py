@@ -74,7 +74,7 @@ def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignore
         client.save(chain("a", 1))
         eventually(lambda: nodes.count("pages_refused.backend"))
         show(nodes.status() | {"dir": nodes.dir})
-        assert "takes no pages: it has no room" in " ".join(capsys.readouterr().out.split())
+        assert "refuses writes: it has no room" in " ".join(capsys.readouterr().out.split())
     with Client(nodes, **given | {"disk": tmp_path / "b", "backend_memory": "2MiB"}) as client:
         client.memory.start()
     disk, lent = caplog.messages

@@ -68,7 +68,7 @@ def test_a_round_trip_leaves_nothing_and_names_the_step_that_fails(monkeypatch):
     store, memory = InMemory(), ctypes.create_string_buffer(page_io.PROBE.size_bytes)
     assert page_io.round_trip(store, ctypes.addressof(memory)) == (OK, "")
     monkeypatch.setattr(store, "load", lambda *_: OK)
-    assert "gives back other bytes" in page_io.round_trip(store, ctypes.addressof(memory))[1]
+    assert "returned different bytes" in page_io.round_trip(store, ctypes.addressof(memory))[1]
     assert not store.values
 
 
