@@ -58,7 +58,7 @@ class MissingPageTracker(NodeObserver):
         self.table.note(keys, reason, self._clock())
 
     def on_pages_removed(
-        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
+        self, tier: Tier, keys: bytes, reason: Reason, owner: PageOwner | None = None
     ) -> None:
         if tier is Tier.MEMORY:
             # The eviction would have lost nothing if the lower tier had taken the page.
