@@ -1,4 +1,4 @@
-"""The contract with a store below the node's memory: batches of keys and address ranges."""
+"""The interface that a lower tier implements: batched calls on keys and ranges of host memory."""
 
 import ctypes
 from abc import ABC, abstractmethod
@@ -15,20 +15,24 @@ RECORD_LAYOUT = b"directory"
 
 
 class Result(IntEnum):
+    """The outcome of a call for one key, or for one page."""
+
     OK = 0
     MISSING = 1
-    """The store said that it has no such key. A store that could not be asked is not this."""
+    """The store reported that it has no such key. An unreachable store never gives this result."""
     WRONG_SIZE = 2
-    """The value is not as long as the range. Nothing was written outside the range."""
+    """The value's size differs from the range's. Nothing was written outside the range."""
     FULL = 3
     FAILED = 4
     PARTIAL = 5
-    """The store has some of a page's shards and lacks others. A value never has this result."""
+    """The store has only some of a page's shards. Only `page_io` returns this, never a backend."""
     EXPIRED = 6
-    """The page was older than its TTL, and has been removed. A value never has this result."""
+    """The page was older than its TTL, and has been removed. Only `page_io` returns this."""
 
 
 class Item(NamedTuple):
+    """A key, and the range of host memory that its value is read from or written to."""
+
     key: str
     """The value's name, of at most 255 letters, digits, `-` and `_`."""
     address: int
@@ -39,13 +43,13 @@ class Item(NamedTuple):
 
 
 def is_record(key: str) -> bool:
-    """Return whether a key names one of the pool's small records, such as an epoch, and no page.
+    """Return whether a key names a record, such as an epoch, rather than a page.
 
-    If it can, a backend should not evict a record in use for pages, and should take one when it is
-    full of pages. The name is the mark, so it also holds for a key found by listing the store.
+    If it can, a backend should not evict a record in use to make room for pages, and should accept
+    a record even when it is full. Only the name is tested, so this also works on listed keys.
     """
     is_ours = shard_format.key_in(key) is not None
-    return is_ours and shard_format.key_in(key, but_for=(RECORD_LAYOUT,)) is None
+    return is_ours and shard_format.key_in(key, exclude=(RECORD_LAYOUT,)) is None
 
 
 def one_line(error: BaseException) -> str:
@@ -60,22 +64,23 @@ class Backend(ABC):
     instead. Calls come from several threads at once, and may block: at their deadline a node kills
     the process that runs them, and an engine abandons the thread.
 
-    A subclass writes the methods with an underscore. They get 1 to `max_keys` distinct keys.
+    A subclass implements the methods that start with an underscore. Each of them receives 1 to
+    `max_keys` distinct keys.
     """
 
     max_keys = 1024
     writes_late = True
     """Whether the library might still write to a range after a get into it has failed."""
     refusal = ""
-    """Why a put gives `FULL`, for the operator."""
+    """The reason that is shown to the operator when a put returns `FULL`."""
     reconnects = False
     """Whether this client works again after an outage. If not, an engine makes a new one."""
 
     def register(self, address: int, size_bytes: int) -> None:  # noqa: B027 (few need it)
-        """Register one of the few regions that all ranges lie in. It precedes any put or get."""
+        """Register a memory region, before any put or get. Each item lies in such a region."""
 
     def exists(self, keys: Sequence[str]) -> list[Result]:
-        """Return which keys exist, which may be out of date. It counts as a use of the keys."""
+        """Return which keys exist, and mark them as recently used. The result may be stale."""
         return self._each_once(self._exists, keys, keys)
 
     def peek(self, keys: Sequence[str]) -> list[Result]:
@@ -83,7 +88,7 @@ class Backend(ABC):
         return self._each_once(self._peek, keys, keys)
 
     def put(self, items: Sequence[Item]) -> list[Result]:
-        """Store these values. A key that exists gives `OK` too, whichever value it keeps."""
+        """Store these values. An existing key gives `OK`, and may keep its old value."""
         return self._each_once(self._put, [item.key for item in items], items)
 
     def get_into(self, items: Sequence[Item]) -> list[Result]:

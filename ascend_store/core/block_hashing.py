@@ -15,9 +15,9 @@ from ascend_store.core.specs import CacheSpec
 
 class BlockHashScheme(NamedTuple):
     scheme: str
-    """`store`, `sglang`, or a release with its algorithm, such as `vllm-0.35 sha256_cbor`."""
+    """The scheme's name: `store`, `sglang`, or one such as `vllm-0.35 sha256_cbor`."""
     seed: bytes = b""
-    """The parent of a prompt's first block."""
+    """The parent hash of a prompt's first block, which vLLM calls `NONE_HASH`."""
 
 
 STORE, SGLANG = BlockHashScheme("store"), BlockHashScheme("sglang")
@@ -28,7 +28,7 @@ def block_hashes(
 ) -> list[bytes]:
     """Return the hashes that the engine has for these tokens, one for each `hash_block_size`.
 
-    Raises `UnsupportedError` for a scheme of a later release, or a salt that the scheme lacks.
+    Raises `UnsupportedError` for a scheme of a later release, or a salt that it does not support.
     """
     ids, step = list(map(int, tokens)), spec.hash_block_size
     if hashing == STORE:

@@ -1,7 +1,7 @@
-"""The hit rule in both directions, as pure functions.
+"""Pure functions that relate stored pages to the length of a hit.
 
-`find_hit` says how long a hit the stored pages make. `pages_for` says which pages make a hit of a
-given length.
+`find_hit` returns the longest hit that the stored pages allow. `pages_for` is its inverse: it
+returns the pages that a hit of a given length needs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -111,7 +111,7 @@ def split_by_layout(
 ) -> Iterator[tuple[PageSpan, bytes | None]]:
     """Cut the spans wherever the writer's layout changes, and yield each part with its layout.
 
-    The layout is None for pages that were written in the layout of the engine that asked.
+    The layout is None for pages that were written in the requesting engine's own layout.
     """
     for span in spans:
         if not result.layouts:

@@ -1,4 +1,4 @@
-"""What the scheduler asks of the workers, and what they answer."""
+"""The load and save jobs that the scheduler sends to the workers, and their outcomes."""
 
 from math import inf
 from typing import NamedTuple
@@ -21,11 +21,11 @@ class ShardPlan(NamedTuple):
     """The number of blocks in the page, indexed by `ShardSection.group`."""
     is_checkpoint: bool
     fetched_bytes: int
-    """How much of the page one node fetches or, under direct transfer, one rank."""
+    """The bytes of the page that one node fetches. Under direct transfer, it is for one rank."""
 
 
 class PageCopy(NamedTuple):
-    """A run of pages as all ranks see it, with the blocks that it is copied to or from."""
+    """A run of pages and the blocks that it is copied to or from. All ranks get the same one."""
 
     keys: bytes
     parent: bytes
@@ -42,7 +42,7 @@ class PageCopy(NamedTuple):
         return len(self.keys) // KEY_BYTES
 
     def pages(self, rank: int) -> PageRun:
-        """Return the run as this rank asks its node for it."""
+        """Return the `PageRun` that this rank requests from its node."""
         return PageRun(self.keys, self.parent, self.plan.shapes[rank], self.tiers, self.owner)
 
 
@@ -50,7 +50,7 @@ class Job(NamedTuple):
     """One load or save. Every rank gets it, and answers with exactly one `JobOutcome`."""
 
     id: int
-    """A number that rises with each job. A request's id would recur after a preemption."""
+    """A counter of jobs. The request's id would not do, since a request may have many jobs."""
     request_id: str
     is_load: bool
     runs: tuple[PageCopy, ...]

@@ -37,7 +37,7 @@ class KeyScope:
         adapter_id: str = "",
         epoch: int = 0,
     ) -> None:
-        """`terms_id` is the digest of the engine's `LayoutCompatKey`."""
+        """Derive the salts. `compat_id` is the digest of the engine's `LayoutCompatKey`."""
         self.namespace = namespace
         self.compat_id = compat_id
         self.adapter_id = adapter_id
@@ -55,7 +55,7 @@ class KeyScope:
         )
 
     def at(self, epoch: int) -> "KeyScope":
-        """Return this scope at another epoch. The result is cached, since every request asks."""
+        """Return this scope at another epoch. The result is cached, as every request needs it."""
         if self._at_other_epoch is None or self._at_other_epoch.epoch != epoch:
             self._at_other_epoch = KeyScope(self.namespace, self.compat_id, self.adapter_id, epoch)
         return self._at_other_epoch
@@ -132,7 +132,7 @@ class KeyChain:
         )
 
     def _copy_hashes(self, start: int, stop: int, step: int) -> NDArray[np.uint64] | None:
-        """Return the hashes that `keys` needs, as two words each, or None if there are none."""
+        """Return the hashes that `keys` needs, as two uint64 each, or None if there are none."""
         raise NotImplementedError
 
 
@@ -159,7 +159,7 @@ class HashChain(KeyChain):
     def __init__(
         self, spec: CacheSpec, shards: ShardMap, scope: KeyScope, hashes: Sequence[bytes]
     ) -> None:
-        """`hashes` is the engine's own list, which grows as the request generates tokens."""
+        """Keep `hashes` by reference: it is the engine's list, and grows during decode."""
         self.shards = shards
         self.hashes = hashes
         super().__init__(spec, scope)

@@ -17,7 +17,7 @@ class LayerPart(NamedTuple):
     """One rank's part of a layer: the `part`-th of `num_parts` equal ranges of its heads."""
 
     form: str
-    """A signature of the layer's bytes. Engines with equal ones can read each other's blocks."""
+    """A signature of the layer's byte format. Engines share blocks only if it is equal."""
     block_bytes: int
     part: int = 0
     num_parts: int = 1
@@ -25,7 +25,7 @@ class LayerPart(NamedTuple):
 
 @dataclass(frozen=True)
 class RankLayout:
-    """One rank's cache, as the rank reads it from its tensors."""
+    """A description of one rank's KV cache, which the rank derives from its tensors."""
 
     layers: tuple[dict[str, LayerPart], ...]
     """For each group, the layers by name, in the order of their bytes."""
@@ -38,7 +38,7 @@ class ShardSection(NamedTuple):
     """One group's blocks in a shard."""
 
     group: int
-    """The index among the model's distinct `Group`s, sorted, since engines number them apart."""
+    """The index in the model's sorted, distinct `Group`s. Engines' own group numbers differ."""
     layers: tuple[tuple[bytes, int], ...]
     """Pairs of a `layer_id` and the number of bytes that the layer has in a block."""
 
@@ -48,7 +48,7 @@ class ShardSection(NamedTuple):
 
 
 class LayerRange(NamedTuple):
-    """Layers that the same ranks hold in the same way. It has a shard for each part."""
+    """Layers that are split over the same ranks in the same way. Each part is one shard."""
 
     num_parts: int
     sections: tuple[ShardSection, ...]

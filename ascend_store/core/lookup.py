@@ -17,14 +17,14 @@ Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 62)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e8)]
 
 MAX_REQUEST_CHARS = 256
-"""An engine's users choose request ids, so the pool cuts each id to this length."""
+"""An engine's users choose request ids, so the pool truncates each id to this length."""
 
 
 class Message(msgspec.Struct, tag=True):
     """The base of every message between an engine and its node."""
 
     id: int = 0
-    """The client chooses this id, and the reply repeats it. It also names a request's lease."""
+    """The client chooses this id, and the reply repeats it. It is also the id of any lease."""
 
 
 class LookupRequest(Message, tag="Lookup", kw_only=True):
@@ -41,7 +41,7 @@ class LookupRequest(Message, tag="Lookup", kw_only=True):
     """False for a model without full attention. Then `prefix` names no pages, and only serves to
     detect where prompts fork."""
     layout_entry: LayoutEntry = msgspec.field(name="listing", default=LayoutEntry())
-    """The layout of the engine that asks."""
+    """The layout of the requesting engine."""
     directory: bytes = b""
     """The key of the model's layout directory. Pages are sought in every layout listed there."""
     spans_nodes: bool = False
@@ -58,7 +58,7 @@ class LookupRequest(Message, tag="Lookup", kw_only=True):
     direct_engine: Name | None = msgspec.field(name="direct", default=None)
     """Under direct transfer, the name by which the engine's ranks have registered."""
     is_repeat: bool = False
-    """Whether this lookup polls for pages on their way. The node keeps no record of such a one."""
+    """Whether this lookup only polls for pages still being saved. The node does not record it."""
 
 
 class LookupResult(Message, tag="Found", kw_only=True):
@@ -73,7 +73,7 @@ class LookupResult(Message, tag="Found", kw_only=True):
     speeds: dict[Tier, float] = {}
     """The read throughput of each lower tier, in bytes per second."""
     error: Reason | None = msgspec.field(name="trouble", default=None)
-    """Why a tier could not be asked. A page that seems absent may then exist."""
+    """Why a tier could not be queried. A page that seems absent may then exist."""
     layouts: list[bytes] = []
     """The layouts of other engines in which some of these pages were written."""
     layout_indices: bytes = msgspec.field(name="written_as", default=b"")
@@ -84,7 +84,7 @@ class LookupResult(Message, tag="Found", kw_only=True):
     )
     """The layouts of engines that serve the same model, and whose pages this one cannot read."""
     epoch: int = 0
-    """The namespace's epoch. If the request had another, nothing is found: ask again with this."""
+    """The namespace's epoch. A request with another epoch finds nothing, and must be resent."""
     mode: Mode = Mode.ON
 
     def within(self, farthest: Tier) -> "LookupResult":

@@ -15,7 +15,7 @@ from ascend_store.core.specs import CacheSpec
 PAGE_FORMAT = 1
 """The version of a page's content. Raise it if the same key would otherwise name other bytes."""
 FURTHER_RANK = "rank"
-"""The role of a client that is a further rank of an engine: it obeys that engine's mode."""
+"""The role with which an engine's additional ranks connect. They follow that engine's mode."""
 _MAX_FIELDS = 512
 _SET_BY_LAYOUT = {"groups", "hash_block_size", "page_tokens", "layers", "layers.block_size"}
 _SET_BY_LAYOUT |= {"context_parallelism"}
@@ -53,9 +53,9 @@ class HashedPrompt(NamedTuple):
     num_tokens: int
     adapter: str = ""
     is_near_miss: bool = False
-    """Whether this namespace was not asked about, and is only included in case it has the pages."""
+    """Whether the caller did not name this namespace. It is searched to explain a near miss."""
     in_backend: tuple[str, bytes] = ("", b"")
-    """The id of a backend that another node has just asked about this prompt, and its answers."""
+    """A backend's id and its results for this prompt, if another node has just queried it."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Namespace:
     def directory(self) -> bytes:
         """The key of the model's layout directory.
 
-        Engines that differ at most in block size and context parallelism have the same.
+        Engines that differ only in block size or context parallelism have the same key.
         """
         fields = {name: value for name, value in self.fields.items() if name not in _SET_BY_LAYOUT}
         return bytes.fromhex(digest("directory", fields))

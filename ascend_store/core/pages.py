@@ -9,7 +9,7 @@ from ascend_store.core.shard_format import HEADER_BYTES
 KEY_BYTES = 16
 DEFAULT_TENANT = "default"
 IN_TRANSIT = "in-transit"
-"""The namespace of pages that are written for one reader, and that no lookup will ask for."""
+"""The namespace of pages that are written for a single reader, and are never looked up."""
 MEMORY_FACTORS = (0.5, 1.0, 2.0, 4.0)
 """The multiples of its memory at which a node estimates its hit rate."""
 _CACHE_LINE = 64
@@ -31,7 +31,7 @@ class Tier(IntEnum):
 
 
 class LayoutCompatKey(NamedTuple):
-    """What two layouts must agree on, for each to read the other's pages."""
+    """The properties that two layouts must share for their engines to read each other's pages."""
 
     block_sizes: str = ""
     context: str = ""
@@ -39,7 +39,7 @@ class LayoutCompatKey(NamedTuple):
 
 
 class LayoutEntry(NamedTuple):
-    """An engine's layout, and what a node must know of it without reading it."""
+    """An engine's encoded layout, with the facts that a node needs so as not to decode it."""
 
     layout: bytes = b""
     num_shards: tuple[int, int] = (1, 1)
@@ -48,15 +48,15 @@ class LayoutEntry(NamedTuple):
 
 
 class PageShape(NamedTuple):
-    """One node's part of a page: the shards that its ranks copy, end to end."""
+    """One node's part of a page: the shards that its ranks copy, stored one after another."""
 
     sizes: tuple[int, ...]
     """The size of each shard with its header, or 0 if only other nodes' ranks need that shard."""
     layout: bytes = b""
     """The writer's `Layout`, encoded."""
     spans_nodes: bool = False
-    """Whether the writer's ranks use several nodes. That engine's lookups skip the memory, which
-    may therefore have the same page in another layout.
+    """Whether the writer's ranks use several nodes. Such an engine's lookups skip the memory
+    tier, which may therefore already have the same page in another layout.
     """
 
     @property
@@ -79,7 +79,7 @@ class PageShape(NamedTuple):
 
 
 class PageOwner(NamedTuple):
-    """The namespace, tenant and epoch of a page. Its key depends on them, but hides them."""
+    """The namespace, tenant and epoch of a page. They cannot be recovered from its key."""
 
     namespace: str = ""
     tenant: str = DEFAULT_TENANT

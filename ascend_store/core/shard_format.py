@@ -28,10 +28,10 @@ def name(key: bytes, shard: int, layout: bytes) -> str:
     return f"as{VERSION}-{key.hex()}-{_layout_id(layout)[:8].hex()}-{shard}"
 
 
-def key_in(name: str, but_for: tuple[bytes, ...] = ()) -> bytes | None:
-    """Return the page key in a shard's name, or None for a foreign name or one of those layouts."""
+def key_in(name: str, exclude: tuple[bytes, ...] = ()) -> bytes | None:
+    """Return the page key in a shard's name, or None for a foreign name or an `exclude`d layout."""
     match = _NAME(name)
-    if match is None or any(match[2] == _layout_id(each)[:8].hex() for each in but_for):
+    if match is None or any(match[2] == _layout_id(each)[:8].hex() for each in exclude):
         return None
     return bytes.fromhex(match[1])
 
@@ -42,7 +42,7 @@ def _layout_id(layout: bytes) -> bytes:
 
 
 def seal(shard: memoryview, identity: ShardId, saved_at: float = 0) -> None:
-    """Write the header into the room that the shard has for it."""
+    """Write the header, with the payload's checksum, into the shard's first `HEADER_BYTES`."""
     shard[:HEADER_BYTES] = _header(shard, identity, int(saved_at * 1000).to_bytes(6, "little"))
 
 
@@ -74,7 +74,7 @@ def open_record(value: memoryview, identity: ShardId) -> bytes | None:
 def _header(shard: memoryview, identity: ShardId, when: bytes) -> bytes:
     key, number, num_shards, layout = identity
     payload = shard[HEADER_BYTES:]
-    written_as = _layout_id(layout)
-    fields = _FIELDS.pack(b"ASKV", VERSION, number, num_shards, when, key, written_as, len(payload))
+    layout_id = _layout_id(layout)
+    fields = _FIELDS.pack(b"ASKV", VERSION, number, num_shards, when, key, layout_id, len(payload))
     checksum = xxhash.xxh3_64_intdigest(payload, seed=xxhash.xxh3_64_intdigest(fields))
     return fields + checksum.to_bytes(8, "little")

@@ -38,7 +38,7 @@ class ShardMap:
     """
 
     def __init__(self, spec: CacheSpec, ranks: Sequence[RankLayout], context: str = "") -> None:
-        """`context` tells how a block's tokens are divided among ranks, if they are."""
+        """Derive the layout. `context` describes the context parallelism, if there is any."""
         self.ranks = tuple(ranks)
         self.spans_nodes = len({rank.node for rank in ranks}) > 1
         self._groups = spec.groups
@@ -94,7 +94,7 @@ class ShardMap:
     def _division(self, name: str, held: dict[int, LayerPart]) -> tuple[_Division, int]:
         """Return how the ranks divide a layer, and the layer's bytes in a block.
 
-        Ranks with the same part are treated as replicas, so this checks that they can be.
+        Ranks with the same part are treated as replicas, so their layers must be identical.
         """
         kinds = {(self.ranks[i].stage, layer._replace(part=0)) for i, layer in held.items()}
         (_, layer), *others = kinds
@@ -103,15 +103,15 @@ class ShardMap:
         ranks = tuple((i, each.part) for i, each in held.items())
         return _Division(layer.num_parts, ranks), layer.block_bytes
 
-    def _plan(self, num_blocks: tuple[int, ...], written_as: bytes | None = None) -> ShardPlan:
+    def _plan(self, num_blocks: tuple[int, ...], writer_layout: bytes | None = None) -> ShardPlan:
         """Return the plan for a page with these numbers of blocks in each group.
 
-        The plan is for a save, or with `written_as` for a load from that layout.
+        The plan is for a save, or with `writer_layout` for a load from that layout.
         """
         counts = dict(zip(self._groups, num_blocks, strict=True))
         by_group = tuple(counts[group] for group in self._distinct)
         is_checkpoint = not any(counts[g] for g in self._distinct if g.kind is Kind.FULL)
-        layout = self.layout_entry.layout if written_as is None else written_as
+        layout = self.layout_entry.layout if writer_layout is None else writer_layout
         ranges = decode(layout).ranges(is_checkpoint)
         sizes = _sizes(ranges, by_group)
         on_node: dict[str, set[int]] = defaultdict(set)
@@ -119,7 +119,7 @@ class ShardMap:
         for rank, layers in zip(self.ranks, self._layers, strict=True):
             wanted = set(_shards_with(layers, ranges))
             # Of the ranks that hold the same bytes, the first on each node saves them.
-            shards.append(wanted - on_node[rank.node] if written_as is None else wanted)
+            shards.append(wanted - on_node[rank.node] if writer_layout is None else wanted)
             on_node[rank.node] |= wanted
         spans_nodes = self.spans_nodes
         shapes = {

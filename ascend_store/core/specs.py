@@ -1,4 +1,4 @@
-"""The shape of a model's cache, as far as hits depend on it."""
+"""Describes a model's KV cache: its groups of layers, block sizes and page size."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,7 @@ from ascend_store.core.errors import UnsupportedError
 from ascend_store.core.math import round_up
 
 MIN_PAGE_TOKENS = 128
-"""A lookup's cost follows the count of keys, so small blocks are stored several to a page."""
+"""A lookup's cost grows with its number of keys, so several small blocks share one page."""
 
 
 class Kind(StrEnum):
@@ -84,7 +84,7 @@ class CacheSpec:
 
     @cached_property
     def alignment(self) -> int:
-        """Hits and saves land on multiples of this, where every group has a block boundary."""
+        """The LCM of the groups' block sizes. Hits and saves end on multiples of it."""
         return lcm(*(group.block_size for group in self.groups))
 
     @cached_property

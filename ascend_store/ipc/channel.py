@@ -36,7 +36,7 @@ class Channel(Generic[T]):
         self.descriptor: int | None = None
         """The first file descriptor that the peer sent. Whoever takes it sets this to None."""
         self.may_have_been_full = False
-        """Whether so much came at once that the peer may have more queued. The reader resets it."""
+        """Whether the socket may have filled, leaving the peer a backlog. The reader resets it."""
         self._occupied_bytes = 0
         """An estimate of the socket buffer used by all that was read since it was last empty."""
         self._decoder = decoder

@@ -25,6 +25,8 @@ class EventFd:
 
 
 class EventLoop:
+    """A single-threaded selector loop. Its owner calls `turn` repeatedly."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 
@@ -55,9 +57,7 @@ class EventLoop:
         channel.close()
 
     def turn(self, timeout_s: float) -> None:
-        """Wait up to `timeout_s` for a descriptor to be ready, and run the handlers of all that
-        are.
-        """
+        """Wait up to `timeout_s`, and run the handler of each descriptor that is ready."""
         ready = self._selector.select(timeout_s)
         for key, _ in ready:
             if key.fd in self._selector.get_map():  # An earlier handler may have closed it.

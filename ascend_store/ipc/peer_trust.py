@@ -4,7 +4,7 @@ An engine sends its KV cache to whatever listens on the node's socket, and serve
 pages that come back. The kernel reports the listener's user, who is trusted if:
 
 - it is this process's own user, or root; or
-- not everybody can create or replace the socket, so the listener was given the right to; or
+- the socket's path is not world-writable, so the listener was granted access on purpose; or
 - it runs under one of this process's groups, which is how a node is shared with other users.
 
 The second test needs no user ids, so it also works where a user namespace hides them.
@@ -24,7 +24,7 @@ _CREDENTIALS = struct.Struct("iII")
 _SYSTEM_GROUPS = range(1, 1000)
 """Groups such as `users` and `video`, which people share without trusting each other."""
 _NOBODY = 65534
-"""What the kernel shows for a user or a group that this user namespace has no id for."""
+"""The id that the kernel reports for a user or group that this user namespace does not map."""
 _MAX_LINKS = 40
 
 
@@ -70,7 +70,7 @@ def check_listener(sock: socket.socket, folder: Path) -> None:
 def check_grpc_target(target: str, node_uid: int | None = None) -> None:
     """Check the listener of a `unix:` target, since gRPC does not tell who answers it.
 
-    If nothing listens yet, the path must be one where no other user could start to.
+    If nothing listens yet, the path must be one where no other user could start listening.
     `node_uid` is the user of the trusted node that has named this target, if one has.
     """
     if not target.startswith("unix:"):

@@ -59,9 +59,9 @@ class SharedMapping:
         self._populated = 0
 
     def populate_piece(self, ready_bytes: int) -> bool:
-        """Take the page faults of the next piece within `ready_bytes`, ahead of the copies.
+        """Pre-fault the next piece of the first `ready_bytes`, so that copies do not fault.
 
-        Return False if there are none left to take.
+        Return False if nothing is left to pre-fault.
         """
         size = min(_PIECE_BYTES, ready_bytes - self._populated)
         if size <= 0:

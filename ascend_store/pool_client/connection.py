@@ -14,15 +14,15 @@ from ascend_store.protocol import reply_checks, wire
 _decoder: msgspec.msgpack.Decoder[wire.Reply] = msgspec.msgpack.Decoder(wire.Reply)
 _MAX_REMOVED_BYTES = 16 << 20
 _OVERDUE_S = 0.01
-"""A node that keeps up has replied by then, or has sent `InProgress`."""
+"""The time within which a healthy node replies or sends `InProgress`."""
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class Connection:
     """Sends requests to a node and collects the replies. It is not thread-safe.
 
-    Only `wait` and `call` block. Otherwise the owner calls `ask`, then `pump` until `answer`
-    returns the reply, and then `forget`.
+    Only `wait` and `call` block. Otherwise the owner calls `send_request`, then `pump` until
+    `reply_to` returns the reply, and then `forget`.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Connection:
         """The latest mode from the node. A reply that is read late may have an older one."""
         self.control_update: wire.ControlUpdate | None = None
         self.removed: bytearray | None = bytearray()
-        """The keys of removed pages, or None if any page may have gone.
+        """The keys of removed pages, or None if any page may have been removed.
 
         Whoever reads this or `control_update` resets it.
         """
@@ -76,7 +76,7 @@ class Connection:
             raise PoolError(Reason.NODE_LATE)
 
     def send_request(self, request: wire.Request) -> int:
-        """Send a request, and return the id that this sets in it."""
+        """Give the request a new id, send it, and return that id."""
         now = self._clock()
         if not self._unanswered:
             self._last_progress = now
@@ -124,9 +124,7 @@ class Connection:
             self._last_progress = self._clock()
 
     def wait(self, timeout_s: float) -> None:
-        """Block until there is something to `pump`. Another thread may use the connection
-        meanwhile.
-        """
+        """Block until there is something to `pump`. Other threads may use the connection."""
         self._runtime.wait_for_io(self.channel, max(0.0, timeout_s))
 
     def call(self, request: wire.Request) -> wire.Reply:

@@ -13,7 +13,7 @@ from ascend_store.protocol.clients import HostRegistrar
 from ascend_store.protocol.host_memory import REGISTER_BYTES
 
 _PAUSE_FACTOR = 3
-"""How many times as long as each registration took to pause after it.
+"""The pause after each registration, as a multiple of the time that the registration took.
 
 The driver holds a lock while it registers memory, and the engine needs that lock for every kernel.
 """

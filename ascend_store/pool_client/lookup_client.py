@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 RETRY_AFTER_REFUSAL_S = 5.0
 NODE_SHARE_OF_TIMEOUT = 0.8
-"""The node's share of a timeout. It gives up first, since it can tell which tier is at fault."""
+"""The node's share of a timeout. The node times out first, since it knows which tier is late."""
 _NO_BACKEND = "has no backend, and this engine needs one, since "
 _NO_RESERVATION = 0
 """The ticket of a reservation under direct transfer. No message has this id."""
@@ -36,7 +36,7 @@ _NO_NOTIFICATIONS = Notifications()
 
 
 def default_name(place: str = "") -> str:
-    """Return a name for an unnamed engine. `place` tells it from the others on its host."""
+    """Return a name for an unnamed engine. `place` makes it unique on its host."""
     return f"{socket.gethostname().partition('.')[0]}-{place or os.getpid()}"
 
 
@@ -46,12 +46,12 @@ class _Ticket(NamedTuple):
 
 
 class NodeLookupClient:
-    """Implements `LookupClient`. It connects on demand, so nodes may come and go."""
+    """Implements `LookupClient`. It connects on demand, so it survives a node's restart."""
 
     def __init__(
         self, settings: Settings, engine: str = "", runtime: ClientRuntime = SYSTEM_RUNTIME
     ) -> None:
-        """`engine` is the name that this engine's ranks give to `open_transfer_client`."""
+        """Create the client. `engine` is the name that the ranks give `open_transfer_client`."""
         self._settings, self._engine = settings, engine
         self._runtime, self._clock = runtime, runtime.clock
         self._direct = direct_driver(settings)
@@ -81,7 +81,7 @@ class NodeLookupClient:
         name: str = "",
         follows_removals: bool = False,
     ) -> None:
-        """Describe the engine to this node, and to every later one."""
+        """Send the engine's description to the node, and again after each reconnect."""
         self._description = wire.EngineInfo(
             model=model[-1024:],
             role=role,
@@ -122,7 +122,7 @@ class NodeLookupClient:
             return True
         try:
             if self._catch_up_ticket is None:
-                # The node sends in order, so each epoch that it owes comes before this answer.
+                # The node sends in order, so any pending epoch update precedes this reply.
                 owner = PageOwner(described.namespace, described.tenant)
                 lookup = LookupRequest(
                     prefix=b"", keys_per_page=1, checkpoints=b"", owner=owner, is_repeat=True

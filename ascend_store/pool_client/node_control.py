@@ -37,7 +37,7 @@ def status(directory: Path, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
 
 
 def started_status(directory: Path, timeout_s: float = _ADMIN_START_S) -> dict[str, Any]:
-    """Return the status once the admin process is up or has failed, so it has the API's address."""
+    """Wait until the admin process is up or has failed, and then return the node's status."""
     deadline = time.monotonic() + timeout_s
     while (state := status(directory)).get("admin_state") == "starting":
         if time.monotonic() > deadline:

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _TIERS = (Tier.DISK, Tier.BACKEND)
 _REPLY_TIMEOUT_S = 2.0
-_YOUNG_S = 5.0
+_NODE_STARTUP_S = 5.0
 """An engine waits for the tiers only while the node's uptime is below this.
 
 A backend that never answers therefore does not delay the engines that start later.
@@ -36,7 +36,7 @@ def check_node(settings: Settings, num_local_ranks: int) -> None:
         while isinstance(state := connection.call(wire.StatusRequest()), wire.StatusReply):
             status = state.status
             states = [status[str(tier)]["state"] for tier in _TIERS if str(tier) in status]
-            if "connecting" not in states or status["uptime_s"] >= _YOUNG_S:
+            if "connecting" not in states or status["uptime_s"] >= _NODE_STARTUP_S:
                 _compare_settings(settings, num_local_ranks, status)
                 return
             time.sleep(0.02)
@@ -64,7 +64,7 @@ def _compare_settings(settings: Settings, num_local_ranks: int, status: dict[str
             warn_of_no_effect(settings, f"{tier} ({driver.label})", f"with {node_label}")
         elif wanted := bytes_to_lend(driver, settings, num_local_ranks):
             node_bytes = status.get("to_lend_bytes", 0)
-            if node_bytes >= wanted and status["uptime_s"] < 2 * _YOUNG_S:
+            if node_bytes >= wanted and status["uptime_s"] < 2 * _NODE_STARTUP_S:
                 continue  # One of this engine's ranks has just started the node.
             logger.warning(
                 "this engine would contribute %s to the backend, but cannot add to the %s that "

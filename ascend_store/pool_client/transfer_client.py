@@ -28,15 +28,15 @@ from ascend_store.utils.backoff import Backoff
 logger = logging.getLogger(__name__)
 
 _WRITE_BYTES = 256 << 20
-"""The size of a write lease. The node must touch this much fresh memory well within the timeout."""
+"""The size of a write lease. The node must be able to fault it in well within the timeout."""
 _REGISTERED_WRITE_BYTES = 1 << 30
 """The size of a write lease once all the memory is registered.
 
-No memory is fresh by then, and the device copies so fast that the pause between leases matters.
+All of it is faulted in by then, and copies are so fast that the pause between leases matters.
 """
 _MIN_RESTART_DELAY_S = 5.0
 _MAX_RESTART_DELAY_S = 300.0
-"""The backoff after a node fails to start. Each attempt stalls saves, which reference blocks."""
+"""The backoff after a node fails to start. Each attempt stalls saves, which tie up KV blocks."""
 
 
 class _Attachment:
@@ -236,8 +236,7 @@ class NodeTransferClient:
     def _attach(self, start_timeout_s: float) -> _Attachment:
         """Return a live attachment, or raise `PoolError`.
 
-        If no node runs and `start_timeout_s` is not 0, this may start one and wait that long for
-        it.
+        If no node runs and `start_timeout_s` is not 0, this may start a node and wait that long.
         """
         if attachment := self._connect():
             return attachment

@@ -19,25 +19,25 @@ HOLDER_MARK = "#"
 
 
 class Notifications(NamedTuple):
-    """What the node has sent without being asked."""
+    """The messages that the node has pushed to the engine."""
 
     control: tuple[str, int, Mode] | None = None
     """A namespace, its epoch, and the engine's mode."""
     removed: bytes | None = b""
     """The keys of the pages that have left the node, or None if any page may have."""
     delivered: tuple[tuple[str, Reason | None], ...] = ()
-    """Holds in transit, by name, whose pages the backend has, or with the reason it never will."""
+    """Each hold of in-transit pages whose write-back has ended: its name, and any error."""
 
 
 class LookupClient(Protocol):
-    """The scheduler's client. It has no thread, and no call waits for longer than it is told.
+    """The scheduler's client. It has no thread, and no call blocks beyond its `wait_s`.
 
-    A request returns a ticket. Polling the ticket gives nothing until the reply is there, and
-    raises `PoolError` once there will be none. The owner ends every ticket with `drop`.
+    A request returns a ticket. Polling the ticket returns None or False until the reply arrives,
+    and raises `PoolError` once no reply can come. The owner ends every ticket with `end_ticket`.
     """
 
     def start_lookup(self, lookup: LookupRequest) -> int:
-        """Send a lookup, and return its ticket. It marks pages as used, and protects none.
+        """Send a lookup, and return its ticket. It marks pages as used, but reserves none.
 
         The client fills in the id and the timeout of `lookup`, and may shorten its keys.
         """
@@ -49,9 +49,9 @@ class LookupClient(Protocol):
         """Ask the node to fetch the first few of these pages from a lower tier, if it can."""
 
     def reserve(self, runs: Sequence[PageRun]) -> int:
-        """Ask the node to reserve these pages in memory until the returned ticket is dropped.
+        """Ask the node to reserve these pages in memory until the returned ticket is ended.
 
-        Direct transfer has no such memory, so there a fresh lookup is the only assurance.
+        Direct transfer bypasses the node's memory, so nothing is reserved in that mode.
         """
 
     def poll_reservation(self, ticket: int, wait_s: float) -> bool:
@@ -83,8 +83,8 @@ class LookupClient(Protocol):
     def release_hold(self, name: str) -> None:
         """End this node's holds with that name, whoever made them.
 
-        Holds on the same pages may be named `NAME#HOLDER`, so that each ends by itself. Given only
-        `NAME`, this ends those of the oldest holder.
+        Holds on the same pages may be named `NAME#HOLDER`, so that each can be released separately.
+        Given only `NAME`, this ends the holds of the oldest holder.
         """
 
     def take_notifications(self) -> Notifications:
@@ -108,7 +108,7 @@ class Lease:
 
 
 class HostRegistrar(Protocol):
-    """A worker's device, as the pool's memory sees it. Any thread may call it."""
+    """Registers (page-locks) host memory with a worker's device. Any thread may call it."""
 
     @property
     def index(self) -> int | None:
@@ -135,7 +135,7 @@ class TransferClient(Protocol):
 
     @property
     def location_id(self) -> str:
-        """An id shared by ranks whose saves end in one place, so only one saves a replica."""
+        """The id of where saves go. Of ranks with the same id, only one saves replicated KV."""
 
     def register_for(self, device: HostRegistrar) -> None:
         """Start to register the leased memory with the device, in the background.

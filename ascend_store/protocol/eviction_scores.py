@@ -1,6 +1,7 @@
 """The eviction scores that the node's memory passes on to its disk, for each age of a page.
 
-Ages count the node's lookups, and fall into bands that grow by a factor of √2.
+A page's age is the number of lookups on the node since its last use. Ages are grouped into bands,
+each √2 times as wide as the one before.
 """
 
 from typing import NamedTuple
@@ -17,13 +18,16 @@ LRU_LOG_SCORES = -3 - np.log1p(np.arange(MAX_AGE + 1))
 
 
 class EvictionScores(NamedTuple):
+    """The scores of some pages, at every age that they may reach."""
+
     now: int
+    """The node's count of lookups, which is the clock for ages."""
     grades: bytes
-    """One byte for each page and age band. The page with the lowest is evicted first."""
+    """One byte for each page and age band. The page with the lowest byte is evicted first."""
 
 
 def grades(log_scores: NDArray[np.floating]) -> bytes:
-    """Return log scores, one for each age band, as bytes. In the last band all pages are equal."""
+    """Quantize log scores to one byte for each age band. The oldest band always gets 0."""
     steps = (255 + 10 * log_scores).clip(1, 255).astype(np.uint8)
     steps[..., -1] = 0
     return steps.tobytes()

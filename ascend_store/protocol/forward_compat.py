@@ -15,7 +15,7 @@ from ascend_store.core.reasons import Reason
 T = TypeVar("T")
 
 _MAX_BYTES = 1 << 20
-"""The fallback decodes without a schema, so a larger message could take the node for seconds."""
+"""The fallback decodes without a schema, so a larger message could block the node for seconds."""
 _REASONS = frozenset(Reason)
 _form_of: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
@@ -31,7 +31,7 @@ def decode(decoder: msgspec.msgpack.Decoder[T], body: bytearray) -> T:
 
 
 def _known(value: Any, form: inspect.Type) -> Any:
-    """Return the value without unknown parts. A malformed part stays, for the decoder to name."""
+    """Return the value without unknown parts. Malformed parts stay, for the decoder to report."""
     match form, value:
         case inspect.UnionType(types=choices), _:
             for choice in choices:

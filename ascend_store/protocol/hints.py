@@ -1,4 +1,4 @@
-"""What a request may ask for its own pages, and the message that passes it on to the node."""
+"""The hints that a request may give about its own pages, and their message to the node."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class HintRefusal(StrEnum):
 
 class Hint(NamedTuple):
     keeps: tuple[tuple[str, float], ...] = ()
-    """Pairs of a name to release the keep by, which may be empty, and its TTL in seconds."""
+    """Each keep's name and TTL in seconds. The name, which may be empty, is used to release it."""
     releases: tuple[str, ...] = ()
     is_last_turn: bool = False
     stores: bool = True

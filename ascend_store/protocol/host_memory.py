@@ -1,4 +1,4 @@
-"""Registered (page-locked) host memory: where its pieces meet, and how a device allocates it."""
+"""Registered (page-locked) host memory: the size of its pieces, and its allocator."""
 
 from typing import Protocol
 
@@ -7,14 +7,14 @@ from ascend_store.protocol.clients import HostRegistrar
 REGISTER_BYTES = 16 << 20
 """Memory that is registered in pieces is cut at the addresses that are multiples of this.
 
-A driver refuses one transfer that lies in two pieces. Transfers are cut at the same addresses, so
+A driver refuses a transfer that spans two pieces. Transfers are cut at the same addresses, so
 they need not know what is registered, which changes while they run. The engine's own calls to the
-driver wait while a piece is registered, so it is small.
+driver wait while a piece is registered, so pieces are small.
 """
 
 
 class HostAllocator(HostRegistrar, Protocol):
-    """A worker's device, as direct transfer's staging sees it. Any thread may call it."""
+    """A `HostRegistrar` that also allocates staging for direct transfer. It is thread-safe."""
 
     def allocate_host(self, num_bytes: int) -> memoryview:
         """Return page-aligned host memory that a transfer library may register.

@@ -1,4 +1,4 @@
-"""Recognises a request's wish not to be stored, however the client has spelt it.
+"""Recognises a request's no-store hint, however the client has spelt it.
 
 A hint that is wrongly obeyed costs one later hit, and a hint that is wrongly ignored leaks a
 prompt. So unlike every other hint, this one is read loosely, and any doubt means "do not store".

@@ -94,7 +94,7 @@ def _lies_within(
     (count, rest), asked = divmod(len(grant.offsets), 8), sum(run.num_pages for run in runs)
     if rest or not (asked if needs_all else 1) <= count <= asked:
         return False
-    # Only a reservation has several runs, and nothing is copied under one.
+    # Only a reservation has several runs, and its offsets are never used for a copy.
     offsets = np.frombuffer(grant.offsets, np.int64)[: runs[0].num_pages]
     highest = max(lowest, capacity_bytes - runs[0].shape.size_bytes)
     return lowest <= int(offsets.min()) and int(offsets.max()) <= highest

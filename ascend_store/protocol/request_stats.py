@@ -1,4 +1,4 @@
-"""What only the engine knows of a request, and the node needs in order to explain it."""
+"""The per-request stats that an engine sends to its node, so that the node can explain misses."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class RequestStats(NamedTuple):
     num_local: int
     """The engine's own hit, in tokens."""
     hits: tuple[tuple[Tier, int], ...]
-    """The further tokens that each tier supplied."""
+    """The tokens that each tier supplied beyond the engine's own hit."""
     misses: tuple[tuple[Reason, int], ...]
     """The tokens that missed for each reason, in order. The node refines `NOT_STORED`."""
 

@@ -9,7 +9,7 @@ SLOTS_PER_CALL = 128
 Records = dict[int, bytes]
 """Records by slot number."""
 OnRecords = Callable[[Records | None], None]
-"""Is given the records that a call has read, or None if the backend failed."""
+"""A callback that receives the records that a call has read, or None if the backend failed."""
 
 
 class SlotCall(msgspec.Struct, frozen=True):

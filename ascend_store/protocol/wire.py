@@ -1,8 +1,9 @@
 """The messages between an engine and its node: MessagePack, each behind a 4-byte length.
 
-Engines and nodes are upgraded apart. A new `Reason`, or a last, optional field that the other side
-may ignore, needs no new version. A new message goes only to a side that has said that it takes it.
-`Hello` and `Refused` keep their meaning in every version, so that a mismatch can be told as one.
+Engines and nodes are upgraded separately. A new `Reason`, or an optional trailing field that the
+peer may ignore, needs no new protocol version. A new message is sent only to a peer that has
+announced support for it. `Hello` and `Refused` keep their meaning in every version, so that a
+version mismatch can always be reported.
 """
 
 # msgspec copies an empty default for each message, and ruff cannot see that these are its structs.
@@ -38,7 +39,7 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_KEYS = 1 << 18
 """The most keys in one lookup or read. With blocks of 16 that is four million tokens."""
 MAX_WRITE_KEYS = 256
-"""Writes are placed one by one, and no lookup should wait long behind them."""
+"""The most pages in one write. The node allocates them one by one, while lookups wait."""
 MAX_SHARDS = 4096
 MAX_LAYOUT_BYTES = 64 << 10
 MAX_FIELDS = 512
@@ -47,6 +48,8 @@ SKIP = -1
 
 
 class Hello(Message, tag="Hello", kw_only=True):
+    """A client's first message. The node replies with `Welcome` or `Refused`."""
+
     protocol: int = PROTOCOL
     maps_memory: bool = False
     """Whether to send the memory's descriptor with `Welcome`, and then `MemoryReady` notices."""
@@ -83,7 +86,7 @@ class ReadLeaseRequest(Message, tag="Read", kw_only=True):
     every_page: bool = False
     """Whether to wait for all pages. Otherwise some leading pages are granted when ready."""
     wait_s: Seconds = 0.0
-    """How long the node may wait for the next page to come, or for room."""
+    """How long the node may wait for the next page to be fetched, or for free memory."""
 
 
 class WriteLeaseRequest(Message, tag="Write", kw_only=True):
@@ -117,7 +120,7 @@ class HintUpdate(Message, tag="Hinted", kw_only=True):
 
 
 class CreateHold(Message, tag="Promise", kw_only=True):
-    """Holds pages for a P/D transfer, on a node that `takes_promises`. It has no reply."""
+    """Holds pages for a P/D transfer, on a node that `supports_holds`. It has no reply."""
 
     name: Name
     runs: Annotated[list[PageRun], msgspec.Meta(min_length=1, max_length=1 << 12)]
@@ -126,7 +129,7 @@ class CreateHold(Message, tag="Promise", kw_only=True):
 
 
 class RenewHold(Message, tag="Renew", kw_only=True):
-    """Resets the TTL of the holds with this name, on a node that `takes_renewals`. No reply."""
+    """Resets the named holds' TTL, on a node that `supports_hold_renewal`. It has no reply."""
 
     name: Name
     ttl_s: Seconds = msgspec.field(name="seconds")
@@ -165,10 +168,12 @@ class ProxyReply(Message, tag="Listed", kw_only=True):
 
 
 class StatusRequest(Message, tag="Status"):
-    pass
+    """Requests the node's status. The reply is a `StatusReply`."""
 
 
 class Welcome(Message, tag="Welcome", kw_only=True):
+    """Accepts a client's `Hello`, and describes the node."""
+
     capacity_bytes: int
     embedded: bool
     tiers: dict[Tier, str] = {}
@@ -186,7 +191,7 @@ class Refused(Message, tag="Refused", kw_only=True):
 
 
 class MemoryReady(Message, tag="Ready", kw_only=True):
-    """The node has touched its memory up to here, so workers may map it."""
+    """Reports how much of its memory the node has faulted in, so that workers may pre-fault it."""
 
     size_bytes: int
 
@@ -211,7 +216,7 @@ class ProxyLayoutExchange(Message, tag="Exchange", kw_only=True):
 
 
 class ProxySlotCall(Message, tag="Slots", kw_only=True):
-    """Asks a rank that `takes_slot_calls` to run a call on the roster in the backend."""
+    """Asks a rank that `supports_slot_calls` to run a call on the roster in the backend."""
 
     call: SlotCall
 
@@ -234,11 +239,11 @@ class PagesRemoved(Message, tag="Removed", kw_only=True):
 
     keys: bytes
     everything: bool = False
-    """Whether the node has lost track, so that any page may have left."""
+    """Whether the node cannot list the removals, so that any page may have been removed."""
 
 
 class HoldDelivered(Message, tag="Delivered", kw_only=True):
-    """Says that the backend has the pages of a hold in transit, or why it never will."""
+    """Reports that a hold's in-transit pages have reached the backend, or why they never will."""
 
     name: str
     error: Reason | None = msgspec.field(name="trouble", default=None)

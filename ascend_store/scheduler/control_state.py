@@ -1,11 +1,11 @@
-"""The operator's decisions that this engine has learnt of: namespace epochs and the mode."""
+"""This engine's copy of what the operator controls: namespace epochs and the on/off mode."""
 
 from ascend_store.core.keys import KeyScope
 from ascend_store.core.reasons import Mode
 
 
 class ControlState:
-    """Remembers the latest epochs and mode, also after the node that sent them has gone."""
+    """Remembers the latest epochs and mode, even after the node that sent them has exited."""
 
     def __init__(self) -> None:
         self.mode = Mode.ON
@@ -24,7 +24,7 @@ class ControlState:
         return scope.at(self.epoch(scope.namespace.id)) if self.is_behind(scope) else scope
 
     def update(self, namespace: str, epoch: int, mode: Mode) -> bool:
-        """Record what a node has sent, and return whether the epoch rose. It never falls."""
+        """Record what a node has sent, and return whether the epoch rose. Epochs never fall."""
         self.mode = mode
         if epoch <= self.epoch(namespace):
             return False

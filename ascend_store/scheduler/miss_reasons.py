@@ -1,4 +1,4 @@
-"""Names the reasons why a request's hit is not longer, as far as its engine can tell."""
+"""Attributes a request's missed tokens to reasons, from what its engine knows."""
 
 from ascend_store.core.hit_rule import Hit
 from ascend_store.core.reasons import Reason

@@ -14,9 +14,9 @@ from ascend_store.scheduler.control_state import ControlState
 from ascend_store.scheduler.prefill_rate import PrefillRateEstimator, fetch_time_s
 
 BRIEF_WAIT_S = 0.01
-"""Missing a step costs a request more than waiting this long for a healthy node."""
+"""How long the scheduler blocks for a result. Skipping a step would delay the request more."""
 FRESH_S = 1.0
-"""A request that has queued for longer is looked up again, since pages come and go."""
+"""The TTL of a lookup's result. A request that is still queued then is looked up again."""
 _MARGIN_S = 0.05
 """Computing must beat loading by this much, since it also takes the device from other requests."""
 
@@ -45,7 +45,10 @@ class PendingLookup:
         on_control: Callable[[str, int, Mode], None],
         now: float,
     ) -> None:
-        """`on_control` gets each result's namespace, epoch and mode, and must update `control`."""
+        """Send the lookup.
+
+        `on_control` receives each result's namespace, epoch and mode, and must update `control`.
+        """
         self.chain = chain
         self.num_tokens = num_tokens
         self._request_id = request_id
@@ -59,11 +62,11 @@ class PendingLookup:
         self.error: Reason | None = None
         """Why the node gave no result, or did not reserve the hit."""
         self.num_seen_tokens: int | None = None
-        """How many tokens an earlier prompt shared with this one. Only the first result tells."""
+        """How many tokens an earlier prompt shared with this one. It is from the first result."""
         self.farthest = Tier.BACKEND
-        """The farthest tier that the last hit may use."""
+        """The farthest tier that the latest result of `hit` may use."""
         self.declined: Hit | None = None
-        """A longer hit than the last, which was declined because it is too slow to fetch."""
+        """A longer hit than `hit` returned, which was declined as too slow to fetch."""
         self.takes_any_tier = False
         """Whether to take the longest hit, however slow its tier is."""
         self.asked_at = self._waits_until = now
@@ -76,7 +79,7 @@ class PendingLookup:
         return self._ticket is not None
 
     def repeat(self, now: float) -> None:
-        """Look again for pages that are on their way. No step waits for the result."""
+        """Resend the lookup, for pages that are still being saved. No step blocks for it."""
         self._send(now, is_repeat=True)
 
     def hit(self, num_local: int, now: float) -> Hit | None:

@@ -23,7 +23,7 @@ class SchedulerPlugin:
     def on_admit(
         self, request: RequestState, lookup: PendingLookup, policy: SavePolicy, mode: Mode
     ) -> None:
-        """Handle an admission. `request.was_admitted` is False at the request's first."""
+        """Handle an admission. `request.was_admitted` is False the first time."""
 
     def on_bypass(self, hint: Hint | None) -> None:
         """Handle the admission of a request that runs without the pool."""
@@ -32,7 +32,7 @@ class SchedulerPlugin:
         """Handle the end of a request, of which `num_tokens` tokens were computed or loaded."""
 
     def on_invalidation(self) -> None:
-        """Handle a new epoch. Any lookup's result may bring one, so this can come in mid-step."""
+        """Handle a new epoch. Any lookup's result may carry one, so this can run mid-step."""
 
     def on_pages_copied(
         self,

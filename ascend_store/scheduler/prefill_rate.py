@@ -7,7 +7,7 @@ from ascend_store.core.jobs import PageCopy
 from ascend_store.core.pages import Tier
 
 _MIN_TOKENS = 128
-"""A shorter prefill shows the cost of a step, and not of a token."""
+"""The shortest prefill that is sampled. In a shorter one, a step's fixed overhead dominates."""
 _DECAY = 0.8
 _MIN_LOAD_TIMEOUT_S = 3.0
 
@@ -28,7 +28,7 @@ class PrefillRateEstimator:
         return num_tokens * self._seconds / self._num_tokens if self._num_tokens else inf
 
     def load_timeout_s(self, num_tokens: int) -> float:
-        """Return when to give up a load whose tier turns out slower than it was measured."""
+        """Return the timeout for a load, in case its tier turns out slower than measured."""
         return max(_MIN_LOAD_TIMEOUT_S, 2 * self.compute_time_s(num_tokens))
 
 

@@ -1,4 +1,4 @@
-"""What the engine says about a request, and the state that the scheduler keeps for it."""
+"""The engine's description of a request, and the state that the scheduler keeps for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class RequestInfo(NamedTuple):
     """A snapshot of a request. After a preemption, `num_tokens` includes its output so far."""
 
     id: str
-    """Empty if no user sent the request. Then its misses are not counted."""
+    """The request's id. It is empty for an internal request, whose misses are not counted."""
     scope: KeyScope
     hashes: Sequence[bytes]
     num_tokens: int
@@ -51,7 +51,7 @@ class RequestState:
 
     info: RequestInfo
     lookup: PendingLookup | None = None
-    """Set from the request's arrival, or its return after a preemption, until its admission."""
+    """The lookup while the request waits for admission, at first or after a preemption."""
     num_local: int = 0
     """The engine's own hit at the last match, in tokens."""
     hit: Hit = _NO_HIT

@@ -24,8 +24,8 @@ class SavePolicy(NamedTuple):
 class SavePlan:
     """Plans one request's saves, from its admission to its end or its preemption.
 
-    Whole prefix pages are saved as they fill. Beside them go the *resume points*, where another
-    request is likely to start: the prompt's end, the turn's end, and a fork. Each takes a short
+    Whole prefix pages are saved as they fill. So are the *resume points*, where a later request's
+    hit is likely to end: the prompt's end, the turn's end, and a fork. Each takes a short
     page if it lies inside a page, and a checkpoint if the model has more than full attention.
     """
 
@@ -81,7 +81,7 @@ class SavePlan:
             self._points.append(self._position)
 
     def take_pages(self) -> PageCopy | None:
-        """Return the whole pages filled since the last call, less leading ones that are stored."""
+        """Return the whole pages filled since the last call, skipping leading stored ones."""
         start, stop = self._pages_end, self._page_start(self._position)
         if not self._spec.has_prefix or stop <= start:
             return None
@@ -123,8 +123,9 @@ class SavePlan:
     def blocks_to_keep(self) -> dict[tuple[int, int], int]:
         """Return the blocks that the engine might free before the last checkpoint is saved.
 
-        Any boundary may turn out to be the turn's last, and a window slides on meanwhile.
-        Only the window's oldest blocks are at risk before the next boundary or two.
+        The request may end after any aligned position, and by then the engine may have freed blocks
+        that slid out of the window. Only the window's oldest blocks can be freed within the next
+        two aligned positions, so only those are returned.
         """
         position, step = self._position, self._spec.alignment
         keep: dict[tuple[int, int], int] = {}

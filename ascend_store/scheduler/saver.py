@@ -21,7 +21,7 @@ class RequestSaver:
         sender: TransferSender | None,
         make_on_saved: Callable[[], OnSaved | None],
     ) -> None:
-        """`make_on_saved` is called as each job starts, and gives the callback for its success."""
+        """Create the saver. `make_on_saved` is called for each job, for its success callback."""
         self.plan = plan
         self._request_id = request_id
         self._jobs = jobs
@@ -38,7 +38,7 @@ class RequestSaver:
             self.plan.kept, self._unref_kept = keep, unref
 
     def end_turn(self, num_tokens: int) -> None:
-        """Start the last saves of a request that has ended with so many tokens."""
+        """Start the last saves of a request that has ended with `num_tokens` tokens."""
         self.plan.end_turn(num_tokens)
         self._save(may_postpone=False)
 

@@ -9,22 +9,22 @@ from ascend_store.protocol.clients import LookupClient
 from ascend_store.protocol.request_stats import DroppedSave, RequestStats
 
 _INTERVAL_S = 1.0
-"""The least time between a busy engine's reports, since each report wakes the node."""
-MAX_VISITS = 256
-MAX_LOSSES = 256
-_MAX_LOSS_BYTES = 1024 * KEY_BYTES
-"""A hit stops at the first page that is absent, so the leading keys explain the most."""
+"""The minimum time between a busy engine's reports, since each report wakes the node."""
+MAX_BUFFERED_REQUESTS = 256
+MAX_BUFFERED_DROPS = 256
+_MAX_DROPPED_KEY_BYTES = 1024 * KEY_BYTES
+"""Only a dropped save's leading keys are reported, since a hit ends at the first absent page."""
 
 
 class StatsReporter:
-    """Buffers stats until a node takes them. The oldest records may be lost, but no count is."""
+    """Buffers stats until they can be sent. Old records may be dropped, but counters never are."""
 
     def __init__(self, pool: LookupClient, now: float) -> None:
         self._pool = pool
         self.counts: Counter[str] = Counter()
         self._sent: Counter[str] = Counter()
-        self._requests: deque[RequestStats] = deque(maxlen=MAX_VISITS)
-        self._dropped_saves: deque[DroppedSave] = deque(maxlen=MAX_LOSSES)
+        self._requests: deque[RequestStats] = deque(maxlen=MAX_BUFFERED_REQUESTS)
+        self._dropped_saves: deque[DroppedSave] = deque(maxlen=MAX_BUFFERED_DROPS)
         self._due = now + _INTERVAL_S
 
     def record_request(self, stats: RequestStats) -> None:
@@ -38,14 +38,14 @@ class StatsReporter:
             stats = stats._replace(request_id=stats.request_id[:MAX_REQUEST_CHARS])
         if stats.request_id:
             self._requests.append(stats)
-            if 2 * len(self._requests) >= MAX_VISITS:
+            if 2 * len(self._requests) >= MAX_BUFFERED_REQUESTS:
                 self._due = 0.0
 
     def record_dropped_save(self, reason: Reason, keys: bytes = b"") -> None:
         """Record that one save, of the pages with these keys, will not reach the pool."""
         self.counts[f"saves_dropped.{reason}"] += 1
         if keys:
-            self._dropped_saves.append(DroppedSave(reason, keys[:_MAX_LOSS_BYTES]))
+            self._dropped_saves.append(DroppedSave(reason, keys[:_MAX_DROPPED_KEY_BYTES]))
 
     def has_unsent_request(self, request_id: str) -> bool:
         """Return whether this request's stats have yet to be sent."""

@@ -71,7 +71,7 @@ class StoreScheduler:
         self.spec = spec
         self.shards = shards
         self.reserve_hits = False
-        """Whether to lease a hit before reporting it, for an engine that a failed load kills."""
+        """Whether to reserve a hit before reporting it, for engines that crash on a failed load."""
         self.control = control or ControlState()
         self.stats = stats or StatsReporter(pool, clock())
         self.jobs = JobTracker(blocks, len(shards.ranks), self.stats)
@@ -137,9 +137,9 @@ class StoreScheduler:
         Args:
             num_external: How many tokens of the last match the engine takes.
             targets: The blocks to load into.
-            sources: The blocks to save from. It is called until the request ends, and must give a
-                state's block only while that holds the state at the block's end.
-            fork: A position where the engine saw this prompt leave an earlier one, or 0.
+            sources: The blocks to save from. It is called until the request ends. It must return a
+                Mamba block only while that block holds the state at the block's last token.
+            fork: A position where the engine saw this prompt diverge from an earlier one, or 0.
         """
         request = self._requests.get(request_id)
         if request is None or (lookup := request.lookup) is None:
@@ -229,7 +229,7 @@ class StoreScheduler:
         self._send_stats(at_once=True)
 
     def poll_node(self) -> None:
-        """Act on what the node has sent unasked: a new epoch or mode, and removed pages."""
+        """Handle the node's notifications: a new epoch or mode, and removed pages."""
         self._next_poll = self._clock() + _POLL_INTERVAL_S
         control, removed, _ = self._pool.take_notifications()
         if control is not None:
@@ -305,7 +305,7 @@ class StoreScheduler:
                 self._requests[request_id].abandon_saves(reason)
 
     def withdraw_pages(self) -> None:
-        """Tell the plugins that track pages to forget them all, and so the routers too."""
+        """Report all pages as removed to the plugins that track pages, and so to KV routers."""
         for plugin in self._page_trackers:
             plugin.on_pages_removed(None, self._clock())
 

@@ -36,7 +36,7 @@ class TransferReceiver(ABC):
     """The decode side. The request waits for pages that another engine is still saving."""
 
     timeout_s: float
-    """The request's load may take at least this long."""
+    """The minimum timeout of the request's load."""
     miss_reason: Reason | None = None
     """Why the pages that are absent did not come."""
 

@@ -19,14 +19,14 @@ from ascend_store.core.shard_format import HEADER_BYTES, ShardId
 NUM_SLOTS, SLOT_BYTES = 16, 16 << 10
 SCRATCH_BYTES = NUM_SLOTS * SLOT_BYTES
 _RENEW_S = 600
-"""An entry is written again when its time is this much older than ours."""
+"""A stored entry is rewritten once its last-use time is this far behind the caller's."""
 _COPIES = 3
 LAYOUT = RECORD_LAYOUT
 
-Listings = dict[LayoutEntry, int]
+DirectoryEntries = dict[LayoutEntry, int]
 """Each layout, with the last time at which an engine is known to have used it, in Unix seconds.
 In an epoch record, the number is the epoch."""
-OnListed = Callable[[Listings | None], None]
+OnEntries = Callable[[DirectoryEntries | None], None]
 
 
 def layouts_key(directory: bytes) -> bytes:
@@ -39,7 +39,7 @@ def epochs_key(namespace: str) -> bytes:
     return hashlib.sha256(f"epochs/{namespace}".encode()).digest()[:KEY_BYTES]
 
 
-def epoch_entries(epoch: int, valid_since_ms: int = 0) -> Listings:
+def epoch_entries(epoch: int, valid_since_ms: int = 0) -> DirectoryEntries:
     """Return the entries that record an epoch, and the time from which its pages are valid.
 
     An invalidation is recorded in several copies, so that a sharded store spreads it over several
@@ -51,7 +51,7 @@ def epoch_entries(epoch: int, valid_since_ms: int = 0) -> Listings:
 
 
 def valid_since_ms(entry: LayoutEntry) -> int:
-    """Return the time in one of `epoch_listings`, in Unix milliseconds."""
+    """Return the time in an entry of `epoch_entries`, in Unix milliseconds."""
     since = b"".join(entry.layout.split(b"/")[2:3])
     return int(since) if since.isdigit() and len(since) < 16 else 0
 
@@ -62,8 +62,8 @@ def exchange(
     directory: bytes,
     ours: Mapping[LayoutEntry, int],
     superseded: Collection[LayoutEntry] = (),
-) -> Listings | None:
-    """Add those of our entries that the store lacks, and return all that it then has.
+) -> DirectoryEntries | None:
+    """Store the entries of `ours` that the directory lacks, and return all of its entries.
 
     The `superseded` entries are removed once at least one of ours is stored. The result is None if
     a slot could not be read, since that slot could hold any entry.
@@ -81,7 +81,7 @@ def exchange(
     if Result.FAILED in presence or Result.FAILED in results.values():
         return None
     slots = dict(_read(backend, items, ids, results))
-    found: Listings = dict(sorted(slots.values(), key=lambda entry: entry[1]))
+    found: DirectoryEntries = dict(sorted(slots.values(), key=lambda entry: entry[1]))
     free = [slot for slot, result in enumerate(presence) if result is Result.MISSING]
     for entry, seen_at in ours.items():
         record = msgspec.msgpack.encode((entry, seen_at))
@@ -103,7 +103,9 @@ def exchange(
 
 
 def _stale_slots(
-    slots: dict[int, tuple[LayoutEntry, int]], latest: Listings, unwanted: Collection[LayoutEntry]
+    slots: dict[int, tuple[LayoutEntry, int]],
+    latest: DirectoryEntries,
+    unwanted: Collection[LayoutEntry],
 ) -> list[int]:
     """Return the slots whose entry is unwanted, renewed, or also in an earlier slot."""
     stale, kept = [], set()

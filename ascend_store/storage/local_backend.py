@@ -1,4 +1,4 @@
-"""What the node can do with a store that it owns, beyond what every backend offers."""
+"""The extra interface of a backend that belongs to a single node."""
 
 from abc import abstractmethod
 from collections.abc import Iterator

@@ -21,14 +21,14 @@ from ascend_store.storage import layout_directory
 T = TypeVar("T")
 
 PROBE = PageShape((4096,), b"probe")
-LOSSES = {
+MISS_REASONS = {
     Result.WRONG_SIZE: Reason.CORRUPT,
     Result.PARTIAL: Reason.SHARD_MISSING,
     Result.EXPIRED: Reason.EXPIRED,
 }
-"""The results that tell how a page was lost."""
+"""The miss reason for each result which shows that a stored page is no longer usable."""
 GET_BYTES, PUT_BYTES = 16 << 20, 32 << 20
-"""The most that one call moves.
+"""The most bytes that one get, and one put, may move.
 
 Each call has a fixed cost, which favours large calls. Gets are smaller than puts, because the copy
 to the device cannot start until the get has ended.
@@ -102,14 +102,14 @@ def get(
     shape: PageShape,
     addresses: Sequence[int],
     saved_since: float = -inf,
-    unlist: bool = False,
+    remove_missing: bool = False,
     bounce_addresses: Sequence[int] | None = None,
 ) -> tuple[bytes, list[float]]:
     """Fetch pages and verify them. Return the results, and when each page was saved.
 
     A page's time is that of its oldest shard. A value that is damaged in any way is `WRONG_SIZE`.
     Damaged and expired values are removed from the store. A store may also list a key whose value
-    it has lost. With `unlist`, such a key is removed too.
+    it has lost. With `remove_missing`, such a key is removed too.
 
     With `bounce_addresses`, the library writes each page there, and the page is copied to its own
     address before it is verified. A late write to the bounce address then cannot change it.
@@ -138,7 +138,7 @@ def get(
         )
     )
     # Most stores keep the first value of a key, so a bad one would block the good one for ever.
-    bad = (Result.WRONG_SIZE, Result.MISSING) if unlist else (Result.WRONG_SIZE,)
+    bad = (Result.WRONG_SIZE, Result.MISSING) if remove_missing else (Result.WRONG_SIZE,)
     backend.remove(
         [
             item.key
@@ -186,7 +186,7 @@ def is_tainted(backend: Backend, result: int) -> bool:
 
 def page_key(name: str) -> bytes | None:
     """Return the page key in a shard's name, or None if the value is not a shard of a page."""
-    return shard_format.key_in(name, but_for=(PROBE.layout, layout_directory.LAYOUT))
+    return shard_format.key_in(name, exclude=(PROBE.layout, layout_directory.LAYOUT))
 
 
 def _values(

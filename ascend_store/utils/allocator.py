@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 
 GRAIN = 4096
+"""The granularity of allocations. Every offset and size is a multiple of this many bytes."""
 
 
 def rounded(size_bytes: int) -> int:

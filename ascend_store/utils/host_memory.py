@@ -1,4 +1,4 @@
-"""How much memory this host or container has free, and whom the OOM killer picks first."""
+"""How much memory this host or container has free, and the node's OOM killer priority."""
 
 import functools
 import logging
@@ -56,7 +56,7 @@ def put_first_for_oom_killer() -> None:
 
 
 def put_behind_for_oom_killer(child_pid: int) -> None:
-    """Give a node's child the score that the node started with.
+    """Give a node's child process the `oom_score_adj` that the node started with.
 
     Killing a child frees none of the pool, and the node would only start another.
     """

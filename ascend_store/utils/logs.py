@@ -20,7 +20,7 @@ class _TokenBucket:
 
 
 class RateLimit(logging.Filter):
-    """Lets each logging call warn `BURST` times at once, and then once in `INTERVAL_S`.
+    """Limits each call site to a burst of `BURST` warnings, and then one per `INTERVAL_S`.
 
     A lasting fault or a faulty client could otherwise fill the disk, and bury every other line.
     Lines are told apart by where they are logged, since a client may choose their text. A record

@@ -19,7 +19,7 @@ def make_folders(folder: Path) -> None:
 
 
 def make_private(folder: Path) -> None:
-    """Create `folder`, or close the existing one to others. Raise if another user owns it."""
+    """Create `folder`, or set an existing one to mode 0700. Raise if another user owns it."""
     make_folders(folder)
     found = folder.stat()
     if found.st_uid != os.geteuid() or folder.lstat().st_uid not in (0, os.geteuid()):
@@ -59,7 +59,7 @@ def _check_is_ours(found: os.stat_result) -> None:
 
 
 def replace(path: Path, content: bytes) -> None:
-    """Replace a file whole or not at all, so that it survives a power cut. Its mode is 0600."""
+    """Replace a file atomically and durably (with fsync). The new file's mode is 0600."""
     new = path.with_name(f"{path.name}.new")
     new.unlink(missing_ok=True)
     try:
@@ -95,7 +95,7 @@ class Lock:
             return False
         try:
             found = self.path.stat()
-            # A mount goes on showing a folder that was deleted outside it, with no links.
+            # A bind mount still shows a folder that was deleted outside it, with st_nlink 0.
             return found.st_nlink > 0 and os.path.samestat(found, os.fstat(self._descriptor))
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):

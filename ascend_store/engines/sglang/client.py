@@ -21,7 +21,7 @@ from ascend_store.pool_client.lookup_client import NodeLookupClient
 from ascend_store.protocol.clients import TransferClient
 from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.scheduler.control_state import ControlState
-from ascend_store.scheduler.stats_reporter import MAX_VISITS, StatsReporter
+from ascend_store.scheduler.stats_reporter import MAX_BUFFERED_REQUESTS, StatsReporter
 from ascend_store.worker.page_copier import PageCopier
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class BlockingPoolClient:
         self._lock = threading.Lock()
         """Guards the lookup client, the reports, and changes to `control` and `_locations`."""
         self._reports = StatsReporter(lookup_client, time.monotonic())
-        self._queued_reports: deque[Callable[[], None]] = deque(maxlen=16 * MAX_VISITS)
+        self._queued_reports: deque[Callable[[], None]] = deque(maxlen=16 * MAX_BUFFERED_REQUESTS)
         self._locations: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()
         """The tier and layout of each page that a lookup found.
 
@@ -310,7 +310,7 @@ class BlockingPoolClient:
                 self._read_notifications()
                 while self._queued_reports:
                     self._queued_reports.popleft()()
-                    if not len(self._queued_reports) % (MAX_VISITS // 2):
+                    if not len(self._queued_reports) % (MAX_BUFFERED_REQUESTS // 2):
                         self._reports.send(time.monotonic(), at_once=True)
                 self._reports.send(time.monotonic(), at_once=True)
 

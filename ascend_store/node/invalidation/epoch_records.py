@@ -28,7 +28,7 @@ from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
 from ascend_store.node.tiers.tier_client import TierClient
 from ascend_store.rules.model import MAX_EPOCH, MODEL_CUTOFF, RuleObserver, Rules
 from ascend_store.storage.layout_directory import (
-    Listings,
+    DirectoryEntries,
     epoch_entries,
     epochs_key,
     valid_since_ms,
@@ -57,14 +57,14 @@ _CLOCK_STEP_MS = 500
 class _EpochRecord:
     """What this node knows of one namespace's record in one tier."""
 
-    layout_entries: Listings = field(default_factory=dict)
+    layout_entries: DirectoryEntries = field(default_factory=dict)
     """The record, as it was last read."""
     ticket: int = 0
     """The number of the exchange that read it, or 0 if none has. See `EpochRecords.new_ticket`."""
     read_at: float = -inf
     has_failed: bool = False
     sent_at: float = -inf
-    offered: Listings = field(default_factory=dict)
+    offered: DirectoryEntries = field(default_factory=dict)
     """The entries that the last exchange tried to store."""
     is_awaited: bool = False
     """Whether a caller needs a new exchange, which is then sent without waiting for the poll."""
@@ -266,7 +266,7 @@ class EpochRecords(RuleObserver):
         )
         superseded = [entry for entry in record.layout_entries if entry not in ours]
         self._last_ticket += 1
-        on_listed = partial(
+        on_entries = partial(
             self._on_exchanged,
             namespace,
             state,
@@ -276,7 +276,7 @@ class EpochRecords(RuleObserver):
             on_done,
         )
         metadata_client = tier_client if tier_client.moves_data else self._ranks
-        metadata_client.exchange(epochs_key(namespace), ours, on_listed, superseded)
+        metadata_client.exchange(epochs_key(namespace), ours, on_entries, superseded)
 
     def tick(self) -> None:
         """Start the most overdue exchange with each tier.
@@ -330,7 +330,7 @@ class EpochRecords(RuleObserver):
             self._start_ms = start_ms
         return self._start_ms
 
-    def _desired_entries(self, namespace: str, tier_client: TierClient) -> Listings:
+    def _desired_entries(self, namespace: str, tier_client: TierClient) -> DirectoryEntries:
         """Return the entries that a tier's record should have, or none if it must only be read."""
         epoch = self._rules.epoch(namespace)
         if tier_client is not self._backend:  # Only this node writes to its disk.
@@ -376,7 +376,7 @@ class EpochRecords(RuleObserver):
         ticket: int,
         has_written: bool,
         on_done: Callable[[], None],
-        theirs: Listings | None,
+        theirs: DirectoryEntries | None,
     ) -> None:
         """Store the record that a tier returned, and adopt its epoch if that is higher.
 
@@ -402,7 +402,7 @@ class EpochRecords(RuleObserver):
         on_done()
 
     def _on_backend_record(
-        self, namespace: str, state: _NamespaceRecords, epoch: int, layout_entries: Listings
+        self, namespace: str, state: _NamespaceRecords, epoch: int, layout_entries: DirectoryEntries
     ) -> None:
         """Adopt the backend's valid-since time, or invalidate if a needed record was lost."""
         if epoch == self._rules.epoch(namespace):

@@ -18,7 +18,7 @@ from ascend_store.ipc.pending_calls import PendingCalls
 from ascend_store.protocol import wire
 from ascend_store.protocol.slot_call import OnRecords, SlotCall
 from ascend_store.rules.model import RuleObserver, Rules
-from ascend_store.storage.layout_directory import NUM_SLOTS, Listings, OnListed
+from ascend_store.storage.layout_directory import NUM_SLOTS, DirectoryEntries, OnEntries
 
 _STALLED_S = 1.0
 """A rank whose oldest request has been pending for this long is used only as a last resort."""
@@ -108,8 +108,8 @@ class DirectRankRegistry(RuleObserver):
     def exchange(
         self,
         key: bytes,
-        ours: Listings,
-        on_listed: OnListed,
+        ours: DirectoryEntries,
+        on_entries: OnEntries,
         superseded: Sequence[LayoutEntry] = (),
     ) -> None:
         """Have a rank do what `TierClient.exchange` does. This needs `can_be_asked`."""
@@ -117,7 +117,7 @@ class DirectRankRegistry(RuleObserver):
             directory=key, layout_entries=(*ours.items(),), superseded=(*superseded,)
         )
         self.send_proxy_request(
-            request, lambda reply: on_listed(None if reply.error else dict(reply.layout_entries))
+            request, lambda reply: on_entries(None if reply.error else dict(reply.layout_entries))
         )
 
     def run_slot_call(self, call: SlotCall, on_records: OnRecords) -> None:

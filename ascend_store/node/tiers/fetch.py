@@ -13,7 +13,7 @@ from ascend_store.node.memory.index import NONE, Rows, unpack
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.tiers.child_messages import TierCall, TierOp, TierReply
 from ascend_store.node.tiers.tier_client import Action, TierClient
-from ascend_store.storage.page_io import LOSSES
+from ascend_store.storage.page_io import MISS_REASONS
 
 _READ_AHEAD_PAGES = 1024
 _FAILURE_TTL_S = 1.0
@@ -137,9 +137,12 @@ class Fetcher:
         call = TierCall(op=TierOp.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
         call.saved_since = rules.clock() - rules.ttl_s(run.owner.namespace)
-        losses, valid_since = LOSSES, self._valid_since(run.owner.namespace, tier_client.tier)
+        losses, valid_since = MISS_REASONS, self._valid_since(run.owner.namespace, tier_client.tier)
         if valid_since > call.saved_since:
-            call.saved_since, losses = valid_since, LOSSES | {Result.EXPIRED: Reason.INVALIDATED}
+            call.saved_since, losses = (
+                valid_since,
+                MISS_REASONS | {Result.EXPIRED: Reason.INVALIDATED},
+            )
         tier_client.send(call, partial(self._on_get_done, tier_client, run, rows, reason, losses))
 
     def _on_get_done(

@@ -16,7 +16,7 @@ from math import inf
 from ascend_store.core.pages import LayoutCompatKey, LayoutEntry, Tier
 from ascend_store.node.tiers.direct_ranks import DirectRankRegistry
 from ascend_store.node.tiers.tier_client import TierClient
-from ascend_store.storage.layout_directory import NUM_SLOTS, Listings, layouts_key
+from ascend_store.storage.layout_directory import NUM_SLOTS, DirectoryEntries, layouts_key
 
 _MAX_DIRECTORIES = 1024
 FRESH_S = 1.0
@@ -30,7 +30,7 @@ class LayoutDirectory:
     """This node's copy of one model's layout directory, and when it was synced with each tier."""
 
     key: bytes
-    layout_entries: Listings = field(default_factory=dict)
+    layout_entries: DirectoryEntries = field(default_factory=dict)
     """Each layout, with the Unix time at which an engine last used it."""
     exchanged_at: dict[TierClient, float] = field(default_factory=dict)
     """When the last exchange ended that covered all of this node's entries."""
@@ -42,7 +42,7 @@ class LayoutDirectory:
     """Whether the backend has this model's pages from before epoch 0 had a record, or None if that
     has not been checked. See `LayoutRegistry.look_for_unrecorded_pages`."""
 
-    def learn(self, layout_entries: Listings) -> None:
+    def learn(self, layout_entries: DirectoryEntries) -> None:
         """Merge entries into the directory. If it is full, drop the least recently used ones."""
         for entry, seen_at in layout_entries.items():
             self.layout_entries[entry] = max(seen_at, self.layout_entries.get(entry, 0))
@@ -136,7 +136,7 @@ class LayoutRegistry:
         pages that never had a record from pages whose record was lost.
         """
 
-        def on_entries(layout_entries: Listings | None) -> None:
+        def on_entries(layout_entries: DirectoryEntries | None) -> None:
             if layout_entries is not None:
                 directory.has_unrecorded_pages = bool(layout_entries)
                 directory.learn(layout_entries)
@@ -170,7 +170,7 @@ class LayoutRegistry:
         self,
         directory: LayoutDirectory,
         tier_client: TierClient,
-        ours: Listings,
+        ours: DirectoryEntries,
         on_done: Callable[[], None],
     ) -> None:
         key = layouts_key(directory.key) if tier_client.tier is Tier.BACKEND else directory.key
@@ -183,9 +183,9 @@ class LayoutRegistry:
         self,
         directory: LayoutDirectory,
         tier_client: TierClient,
-        ours: Listings,
+        ours: DirectoryEntries,
         on_done: Callable[[], None],
-        theirs: Listings | None,
+        theirs: DirectoryEntries | None,
     ) -> None:
         """Merge the entries that a tier returned. `theirs` is None if the call failed."""
         if theirs is not None:

@@ -26,7 +26,7 @@ from ascend_store.node.tiers.child_messages import (
 from ascend_store.protocol.eviction_scores import EvictionScores
 from ascend_store.protocol.slot_call import OnRecords, SlotCall
 from ascend_store.protocol.wire import FatalError, MemoryReady
-from ascend_store.storage.layout_directory import Listings, OnListed
+from ascend_store.storage.layout_directory import DirectoryEntries, OnEntries
 from ascend_store.storage.page_io import GET_BYTES, PUT_BYTES
 from ascend_store.storage.throughput import WINDOW_S, ThroughputEstimator
 from ascend_store.utils.circuit_breaker import CircuitBreaker
@@ -196,17 +196,17 @@ class TierClient:
     def exchange(
         self,
         key: bytes,
-        ours: Listings,
-        on_listed: OnListed,
+        ours: DirectoryEntries,
+        on_entries: OnEntries,
         superseded: Sequence[LayoutEntry] = (),
     ) -> None:
         """Send a call that merges `ours` into a layout directory and reads the directory back.
 
-        `on_listed` receives the directory's entries, or None if the call fails.
+        `on_entries` receives the directory's entries, or None if the call fails.
         """
 
         def on_reply(reply: TierReply, _: WhenSafe) -> None:
-            on_listed(None if Result.FAILED in reply.results else dict(reply.layout_entries))
+            on_entries(None if Result.FAILED in reply.results else dict(reply.layout_entries))
 
         call = TierCall(
             op=TierOp.LIST,

@@ -9,12 +9,12 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import PageShape
 from ascend_store.storage.throughput import WINDOW_S, ThroughputEstimator
 
-GETS_AHEAD = 4
+MAX_GETS_IN_FLIGHT = 4
 """How many gets of one load may be in flight ahead of the copies to the device."""
-PUTS_BEHIND = 2
+MAX_PUTS_IN_FLIGHT = 2
 """How many puts may be in flight after their saves have been committed."""
 _SPEED_TTL_S = 10.0
-"""A measured speed expires. A slow store gets no loads, so its recovery would go unnoticed."""
+"""The TTL of a measured speed. Without one, a slow store would never get another load."""
 
 
 class BatchSizer:
@@ -43,7 +43,7 @@ class BatchSizer:
 
     def num_pages(self, shape: PageShape) -> int:
         """Return how many pages the next call may have. It is at least one."""
-        size_bytes = min(self._allowed_bytes, self.bytes_per_s * WINDOW_S / GETS_AHEAD)
+        size_bytes = min(self._allowed_bytes, self.bytes_per_s * WINDOW_S / MAX_GETS_IN_FLIGHT)
         return max(1, int(size_bytes) // shape.size_bytes)
 
     def measure(self, results: Future[bytes], shape: PageShape) -> None:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from ascend_store.core.backend import Backend, Result
 from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.pool_client.direct.batch_sizer import GETS_AHEAD, BatchSizer
+from ascend_store.pool_client.direct.batch_sizer import MAX_GETS_IN_FLIGHT, BatchSizer
 from ascend_store.pool_client.direct.context import DirectContext, payload_addresses, select_shards
 from ascend_store.protocol.clients import Lease
 from ascend_store.storage import page_io
 
-_REASONS = {Result.MISSING: Reason.EVICTED} | page_io.LOSSES
+_REASONS = {Result.MISSING: Reason.EVICTED} | page_io.MISS_REASONS
 
 
 class _Get(NamedTuple):
@@ -61,7 +61,7 @@ class DirectLoader:
 
     @contextmanager
     def read(self, pages: PageRun, shards: Sequence[int]) -> Iterator[Lease]:
-        """Grant a lease on the first of `pages`, as many as one get has brought.
+        """Grant a lease on the leading pages of `pages`, as many as one get has fetched.
 
         The addresses are valid until the context ends. Raise `PoolError` if the first page cannot
         be read.
@@ -106,7 +106,7 @@ class DirectLoader:
                 self._streams[threading.get_ident()] = stream
 
     def drop_idle_streams(self, idle_s: float | None = None) -> None:
-        """Free the staging of idle streams. A load that is abandoned gives no other sign."""
+        """Free the staging of idle streams. Only idleness shows that a load was abandoned."""
         since = time.monotonic() - (self._timeout_s if idle_s is None else idle_s)
         with self._lock:
             idle = [thread for thread, each in self._streams.items() if each.used_at < since]
@@ -130,7 +130,7 @@ class DirectLoader:
 
     def _prefetch(self, stream: _Stream) -> None:
         with suppress(PoolError):
-            while len(stream.gets) < GETS_AHEAD and self._start_get(stream, wait_s=0.0):
+            while len(stream.gets) < MAX_GETS_IN_FLIGHT and self._start_get(stream, wait_s=0.0):
                 pass
 
     def _start_get(self, stream: _Stream, wait_s: float) -> bool:
@@ -163,7 +163,7 @@ class DirectLoader:
                     slots,
                     since,
                     # Saves skip a key that is listed, so a lost value would never be replaced.
-                    unlist=True,
+                    remove_missing=True,
                     bounce_addresses=bounce + exposed,
                 )
             finally:

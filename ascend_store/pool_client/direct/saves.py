@@ -13,7 +13,7 @@ import numpy as np
 from ascend_store.core.backend import Backend, Result
 from ascend_store.core.pages import PageRun, PageShape
 from ascend_store.core.reasons import PoolError, Reason
-from ascend_store.pool_client.direct.batch_sizer import PUTS_BEHIND, BatchSizer, result_codes
+from ascend_store.pool_client.direct.batch_sizer import MAX_PUTS_IN_FLIGHT, BatchSizer, result_codes
 from ascend_store.pool_client.direct.context import DirectContext, payload_addresses, select_shards
 from ascend_store.protocol.clients import Lease
 from ascend_store.settings import format_size
@@ -49,7 +49,7 @@ class DirectSaver:
 
     @contextmanager
     def write(self, pages: PageRun, shards: Sequence[int]) -> Iterator[Lease]:
-        """Grant a lease on the first of `pages`. A page that the backend has gets the address 0.
+        """Grant a lease on the leading pages. A page already in the backend gets the address 0.
 
         The addresses are valid until the context ends. The put starts then, if the lease is
         committed.
@@ -73,11 +73,11 @@ class DirectSaver:
             self._staging.release(slots, shape.size_bytes)
 
     def _wait_for_slots(self, count: int, shape: PageShape, deadline: float) -> list[int]:
-        """Wait until fewer than `PUTS_BEHIND` puts are in flight, and allocate slots."""
+        """Wait until fewer than `MAX_PUTS_IN_FLIGHT` puts are in flight, and allocate slots."""
         while True:
             with self._lock:
                 puts = [put for put in self._puts if not put.done()]
-            if len(puts) < PUTS_BEHIND:
+            if len(puts) < MAX_PUTS_IN_FLIGHT:
                 return self._context.allocate_slots(count, shape, deadline - time.monotonic())
             if not wait(puts, deadline - time.monotonic(), FIRST_COMPLETED).done:
                 # These puts have timed out, and must not delay the saves after the outage.

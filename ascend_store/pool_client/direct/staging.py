@@ -14,7 +14,7 @@ from ascend_store.protocol.host_memory import HostAllocator
 from ascend_store.utils.allocator import Allocator, rounded
 
 _BOUNCE_FROM_SHARE = 0.25
-"""Gets use bounce slots once this share of the staging is retired. Each costs a copy."""
+"""The retired share of the staging at which gets start to use bounce slots, at an extra copy."""
 
 _open_views: dict[int, memoryview] = {}
 """Keeps the garbage collector from freeing memory that a library may still write to."""

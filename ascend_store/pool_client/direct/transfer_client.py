@@ -14,7 +14,11 @@ from ascend_store.core.pages import PageRun
 from ascend_store.core.reasons import PoolError
 from ascend_store.pool_client import embedded_node
 from ascend_store.pool_client.direct.backend_client import SCRATCH_BYTES, DirectBackendClient
-from ascend_store.pool_client.direct.batch_sizer import GETS_AHEAD, PUTS_BEHIND, BatchSizer
+from ascend_store.pool_client.direct.batch_sizer import (
+    MAX_GETS_IN_FLIGHT,
+    MAX_PUTS_IN_FLIGHT,
+    BatchSizer,
+)
 from ascend_store.pool_client.direct.context import DirectContext
 from ascend_store.pool_client.direct.control_client import ControlClient
 from ascend_store.pool_client.direct.loads import DirectLoader
@@ -63,8 +67,12 @@ class DirectTransferClient:
         )
         self._context = context = DirectContext(self._staging, self._client)
         # A quarter of the staging for each direction is enough to keep it busy.
-        get_sizer = BatchSizer(min(page_io.GET_BYTES, settings.staging_memory // 4 // GETS_AHEAD))
-        put_sizer = BatchSizer(min(page_io.PUT_BYTES, settings.staging_memory // 4 // PUTS_BEHIND))
+        get_sizer = BatchSizer(
+            min(page_io.GET_BYTES, settings.staging_memory // 4 // MAX_GETS_IN_FLIGHT)
+        )
+        put_sizer = BatchSizer(
+            min(page_io.PUT_BYTES, settings.staging_memory // 4 // MAX_PUTS_IN_FLIGHT)
+        )
         self._loads = DirectLoader(context, get_sizer, self._timeout_s, self._control.max_age_s)
         self._saves = DirectSaver(context, put_sizer, self._timeout_s)
 

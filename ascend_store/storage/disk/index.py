@@ -39,7 +39,10 @@ _QUEUE_LENGTH = 1024
 _MAX_RANKED = 1 << 17
 _GRADE_NS = 1 << 53
 """The priority that each grade adds to a page, equal to a hundred days of recency."""
-_BEST, _PLAIN = grades(np.zeros(NUM_AGE_BANDS)), grades(LRU_LOG_SCORES[AGE_BAND_EDGES[:-1]])
+_MAX_GRADES, _LRU_GRADES = (
+    grades(np.zeros(NUM_AGE_BANDS)),
+    grades(LRU_LOG_SCORES[AGE_BAND_EDGES[:-1]]),
+)
 
 
 def page_of(key: str) -> str:
@@ -48,13 +51,15 @@ def page_of(key: str) -> str:
 
 
 class DiskIndex:
+    """Maps each shard's name to its size and page, and orders the pages for eviction."""
+
     def __init__(self) -> None:
         self.used_bytes = 0
         self.num_shards = 0
         self._buckets: NDArray[np.object_] = np.full(_BUCKET_MASK + 1, "", object)
         self._bucket_of = array("i")
         self._stamps = array("q")
-        self._asked_at, self._grades = array("q"), bytearray()
+        self._graded_at, self._grades = array("q"), bytearray()
         self._now = self._num_rankings = 0
         self._free_rows = array("i")
         self._queue: list[tuple[int, int]] = []
@@ -79,7 +84,7 @@ class DiskIndex:
             _, here, rest = bucket(hash(page) & _BUCKET_MASK).partition(f"\n{page}/{key[cut:]} ")
             if here:
                 stamps[row := int(rest[:8], 16)] = i
-                self._set_grades(row, _BEST, self._now)
+                self._set_grades(row, _MAX_GRADES, self._now)
             found.append(here != "")
         return found[::-1]
 
@@ -92,15 +97,15 @@ class DiskIndex:
                 self._free_rows.append(len(self._stamps))
                 self._stamps.append(_FREE)
                 self._bucket_of.append(0)
-                self._asked_at.append(0)
-                self._grades += _PLAIN
+                self._graded_at.append(0)
+                self._grades += _LRU_GRADES
             row = self._free_rows.pop()
             self._bucket_of[row], self._stamps[row] = number, stamp
         self._stamps[row] = max(self._stamps[row], stamp)
         if is_new:
-            self._set_grades(row, _BEST, self._now)
+            self._set_grades(row, _MAX_GRADES, self._now)
         else:
-            self._set_grades(row, _PLAIN, 0)
+            self._set_grades(row, _LRU_GRADES, 0)
         self._buckets[number] += f"{_line_prefix(key, page)}{row:08x} {size_bytes:x}"
         self.used_bytes += size_bytes
         self.num_shards += 1
@@ -181,15 +186,15 @@ class DiskIndex:
         rows = places[np.argsort(-priorities[places])][-2 * length :] * step + first
         return list(zip(stamps[rows].tolist(), rows.tolist(), strict=True))
 
-    def _set_grades(self, row: int, by_band: bytes, asked_at: int) -> None:
+    def _set_grades(self, row: int, by_band: bytes, graded_at: int) -> None:
         self._grades[row * NUM_AGE_BANDS : (row + 1) * NUM_AGE_BANDS] = by_band
-        self._asked_at[row] = asked_at
+        self._graded_at[row] = graded_at
 
     def _priorities(self, rows: slice) -> NDArray[np.int64]:
         stamps = np.frombuffer(self._stamps, np.int64)[rows]
         if not self._now:
             return stamps
-        ages = self._now - np.frombuffer(self._asked_at, np.int64)[rows]
+        ages = self._now - np.frombuffer(self._graded_at, np.int64)[rows]
         table = np.frombuffer(self._grades, np.uint8).reshape(-1, NUM_AGE_BANDS)[rows]
         steps = table[np.arange(len(ages)), AGE_BAND_OF.take(ages, mode="clip")]
         return stamps + steps.astype(np.int64) * _GRADE_NS

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _UPKEEP_S = 5.0
 _OPEN_FILES = 32
-"""How many files one get opens at once. Several gets run, and the limit may be only 1,024."""
+"""How many files one get opens at once. Gets run in parallel, and `ulimit -n` may be 1,024."""
 _MAX_STUCK = 4
 """Eviction gives up after failing to delete this many pages, since the disk must be at fault."""
 _MAX_EVICTED = 1 << 16
@@ -367,9 +367,7 @@ class DiskBackend(LocalBackend):
                 self._index.add(key, cost, stamp, is_new=False)
 
     def _trim(self) -> None:
-        """Evict down to a limit that has been lowered, one page at a time so that no call waits
-        long.
-        """
+        """Evict down to a lowered limit, one page at a time so that no call waits long."""
         while self._used_bytes > self._capacity_bytes:
             with self._folder_lock:
                 if self._files.is_lost() or not self._evict_to(self._used_bytes - 1):

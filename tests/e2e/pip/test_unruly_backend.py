@@ -63,7 +63,7 @@ def url(tmp_path, monkeypatch):
 def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignores(
     nodes, tmp_path, url, caplog, monkeypatch, capsys
 ):
-    monkeypatch.setattr(startup_check, "_YOUNG_S", 60)  # a loaded machine is slow
+    monkeypatch.setattr(startup_check, "_NODE_STARTUP_S", 60)  # a loaded machine is slow
     given = {"backend": url, "backend_memory": "1MiB", "disk": tmp_path / "a", "disk_size": "8MiB"}
     with Client(nodes, autostart=True, memory="2MiB", **given) as client:
         client.memory.start()
@@ -85,7 +85,7 @@ def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignore
 def test_start_up_does_not_wait_for_the_silent_backend_of_an_older_node(
     nodes, tmp_path, url, monkeypatch
 ):
-    monkeypatch.setattr(startup_check, "_YOUNG_S", 0.1)
+    monkeypatch.setattr(startup_check, "_NODE_STARTUP_S", 0.1)
     (tmp_path / "silent").touch()
     nodes.serve("2MiB", backend=url)
     with Client(nodes) as client:

@@ -17,7 +17,7 @@ from ascend_store.node.memory.index import unpack
 from ascend_store.protocol.clients import Notifications
 from ascend_store.protocol.request_stats import RequestStats
 from ascend_store.scheduler.save_plan import SavePolicy
-from ascend_store.scheduler.stats_reporter import MAX_LOSSES, MAX_VISITS
+from ascend_store.scheduler.stats_reporter import MAX_BUFFERED_DROPS, MAX_BUFFERED_REQUESTS
 from ascend_store.scheduler.store_scheduler import Match
 from tests.support.fakes import memory_tier
 from tests.support.fakes.scheduler_engine import (
@@ -332,8 +332,8 @@ def test_what_no_node_takes_stays_bounded_and_its_counts_stay_whole(engine):
     engine.pool.deaf = False
     engine.store.on_idle()
     assert (len(engine.pool.request_stats), len(engine.pool.dropped_saves)) == (
-        MAX_VISITS,
-        MAX_LOSSES,
+        MAX_BUFFERED_REQUESTS,
+        MAX_BUFFERED_DROPS,
     )
     assert engine.pool.dropped_saves[-1] == (Reason.NODE_DOWN, job.runs[0].keys)
     assert engine.pool.counts["saves_dropped.node_down"] == 300
