@@ -4,8 +4,8 @@ It runs in a child process of the node, so that gRPC and TLS never hold the node
 takes this path:
 
 1. `server/` accepts the call, checks the caller's role and decodes the request.
-2. A coroutine in `rpcs/` validates the request, hashes its prompt, and asks `nodes.Nodes`, which
-   is the process's own node or a whole fleet.
+2. A coroutine in `rpcs/` validates the request, hashes its prompt, and sends it to `nodes.Nodes`,
+   which is the process's own node or a whole fleet.
 3. `node_client` sends a `messages.HandlerCall` to the node's process.
 4. There `supervisor` passes the call to a function in `handlers/`, which runs in short slices on
    the node's event loop and returns that node's part of the response.

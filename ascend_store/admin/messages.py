@@ -25,7 +25,7 @@ Code = Literal[
 
 
 class RpcError(StoreError):
-    """A call fails with this gRPC status."""
+    """Makes an admin call fail with the gRPC status `code`."""
 
     def __init__(self, code: Code, text: str) -> None:
         super().__init__(text)
@@ -33,13 +33,15 @@ class RpcError(StoreError):
 
 
 class StartAdmin(Message, kw_only=True):
+    """The node's first message to a new admin process."""
+
     settings: dict[str, Any]
     """The node's settings, with `node_name`, `state_dir` and `admin_dir` filled in."""
     node_pid: int
 
 
 class AdminStatus(Message, kw_only=True):
-    """The admin process's part of the node's status, at first and whenever it changes."""
+    """The admin process's part of the node's status, sent at start and on each change."""
 
     status: dict[str, Any]
 
@@ -50,7 +52,7 @@ class HandlerCall(Message, kw_only=True):
     method: str
     """A method of `AdminService`, or an internal one such as `RecordRules`."""
     request: bytes = b""
-    """The serialised request. Of its `prompt`, only the `request_id` is left."""
+    """The serialised request. Its `prompt` has been cleared, except for the `request_id`."""
     prompts: Sequence[HashedPrompt] = ()
     """The request's prompt, hashed for each namespace that it may refer to."""
     author: str = ""
@@ -61,6 +63,8 @@ class CancelCall(Message):
 
 
 class HandlerReply(Message, kw_only=True):
+    """The result of a `HandlerCall`: a serialised response, hashed prompts, or an error."""
+
     response: bytes = b""
     prompts: Sequence[HashedPrompt] = ()
     code: Code | None = None
@@ -68,15 +72,15 @@ class HandlerReply(Message, kw_only=True):
 
 
 class RulesChanged(Message, kw_only=True):
-    """New rules from either side, serialised. Those that a call makes precede its reply."""
+    """Carries new rules in either direction. A call's rules are sent before that call's reply."""
 
     rules: list[bytes]
     is_current: bool = False
-    """Marks the end of a full set: the node's for a new admin process, or the fleet's."""
+    """Whether this ends a full set: the node's rules for a new admin process, or the fleet's."""
 
 
 class NodeFaults(Message, kw_only=True):
-    """The node's files that were deleted and cannot be restored. Any fault fails the probes."""
+    """Reports the node's deleted files that it cannot restore. Any fault fails health probes."""
 
     faults: list[str]
 

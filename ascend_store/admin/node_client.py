@@ -27,7 +27,7 @@ _MAX_CALL_BYTES = MAX_MESSAGE_BYTES * 3 // 4  # The rest is for the prompts' nam
 
 
 class NodeClient:
-    """Calls the node. A rule that is merged into `rules` reaches it before any later call."""
+    """Sends calls to the node. A rule merged into `rules` reaches it before any later call."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.rules = RuleStore()
@@ -50,13 +50,13 @@ class NodeClient:
         return None if self.ended.is_set() else self._start
 
     async def call(self, call: HandlerCall) -> HandlerReply:
-        """Return the node's reply, or raise its `RpcError`. For a timeout, cancel the call."""
+        """Return the node's reply, or raise its `RpcError`. Cancel the task to time it out."""
         size = len(call.request) + sum(len(prompt.hashes) for prompt in call.prompts)
         if size > _MAX_CALL_BYTES:
             raise RpcError(
                 "RESOURCE_EXHAUSTED",
                 f"the limit is {_MAX_CALL_BYTES >> 20} MiB of hashes over all the namespaces "
-                "that a prompt may mean; name one",
+                "that match the prompt; name one namespace",
             )
         future: asyncio.Future[HandlerReply] = self._loop.create_future()
         call_id = self._pending.add(future)
@@ -73,7 +73,7 @@ class NodeClient:
         return reply
 
     def update_status(self, is_listening: bool = False, **status: object) -> None:
-        """Add fields to the node's status. They are first sent once the API `is_listening`."""
+        """Add fields to the node's status. Nothing is sent until a call passes `is_listening`."""
         self._status |= status
         self._is_listening |= is_listening
         if self._is_listening:

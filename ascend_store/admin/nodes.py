@@ -1,4 +1,4 @@
-"""The nodes that this process answers for: its own alone, or a fleet."""
+"""The nodes that an admin process can reach: only its own node, or a whole fleet."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from ascend_store.compat import timeout
 from ascend_store.rules.recorder import RECORD_TIMEOUT_S
 from ascend_store.v1 import admin_pb2 as pb
 
-SPREAD_TIMEOUT_S = 5.0
+REPLICATE_TIMEOUT_S = 5.0
 _FORGET_INTERVAL_S = 10.0
 
 
@@ -21,7 +21,7 @@ class NodeReplies(NamedTuple):
 
 
 class Nodes(Protocol):
-    """The nodes that the RPCs ask. `SingleNode` and the fleet implement this interface."""
+    """How an RPC reaches the nodes. `SingleNode` and the fleet implement this interface."""
 
     name: str
     """The name of this process's own node."""
@@ -42,11 +42,11 @@ class Nodes(Protocol):
 
 
 class SingleNode:
-    """The `Nodes` of a node that is in no fleet: only this process's own node."""
+    """Implements `Nodes` for a node that is not in a fleet."""
 
     def __init__(self, name: str, node_client: NodeClient) -> None:
         self.name, self._node_client = name, node_client
-        self._forgetter = asyncio.create_task(self._forget_expired_rules())
+        self._cleanup_task = asyncio.create_task(self._forget_expired_rules())
 
     def names(self) -> list[str]:
         return [self.name]
@@ -59,22 +59,22 @@ class SingleNode:
         except RpcError as error:
             return NodeReplies({self.name: HandlerReply(code=error.code, error=str(error))}, [])
         except TimeoutError:
-            return NodeReplies({}, [silent(self.name, timeout_s)])
+            return NodeReplies({}, [timed_out(self.name, timeout_s)])
 
     async def replicate(self, rules: Sequence[pb.Rule]) -> pb.Outcome:
         self._node_client.rules.merge(rules)
-        # Once the node has answered any call, it follows the rules that were sent before that.
-        answers = await self.ask(HandlerCall(method="GetStatus"), (), SPREAD_TIMEOUT_S)
-        if answers.by_node:
-            timeout_s = RECORD_TIMEOUT_S + SPREAD_TIMEOUT_S
-            answers = await self.ask(HandlerCall(method="RecordRules"), (), timeout_s)
-        for answer in answers.by_node.values():
-            if answer.code:
-                raise RpcError(answer.code, answer.error)
-        return pb.Outcome(rules=rules, nodes=answers.by_node, unreached=answers.unreached)
+        # A reply to any call proves that the node has applied the rules sent before that call.
+        replies = await self.ask(HandlerCall(method="GetStatus"), (), REPLICATE_TIMEOUT_S)
+        if replies.by_node:
+            timeout_s = RECORD_TIMEOUT_S + REPLICATE_TIMEOUT_S
+            replies = await self.ask(HandlerCall(method="RecordRules"), (), timeout_s)
+        for reply in replies.by_node.values():
+            if reply.code:
+                raise RpcError(reply.code, reply.error)
+        return pb.Outcome(rules=rules, nodes=replies.by_node, unreached=replies.unreached)
 
     async def close(self) -> None:
-        self._forgetter.cancel()
+        self._cleanup_task.cancel()
 
     async def _forget_expired_rules(self) -> None:
         while True:
@@ -85,10 +85,10 @@ class SingleNode:
 def check_names(names: Sequence[str], known: Sequence[str]) -> None:
     """Raise `RpcError` if one of the node names is not known."""
     for name in set(names).difference(known):
-        some = ", ".join(known[:10]) + (", ..." if len(known) > 10 else "")
-        raise RpcError("NOT_FOUND", f"there is no node {name[:300]!r}, only {some}")
+        shown = ", ".join(known[:10]) + (", ..." if len(known) > 10 else "")
+        raise RpcError("NOT_FOUND", f"there is no node {name[:300]!r}, only {shown}")
 
 
-def silent(node: str, timeout_s: float) -> pb.Unreached:
+def timed_out(node: str, timeout_s: float) -> pb.Unreached:
     """Return the report of a node that did not answer in time."""
     return pb.Unreached(node=node, error=f"it did not answer within {timeout_s:.3g} s")

@@ -8,7 +8,7 @@ from ascend_store.v1 import admin_pb2 as pb
 
 
 class RuleSync:
-    """Sends every rule that wins in this process to the other, unless it came from there."""
+    """Sends each rule that takes effect here to the other process, unless it came from there."""
 
     def __init__(self, rules: RuleStore, send: Callable[[RulesChanged], None]) -> None:
         self._rules = rules

@@ -50,13 +50,13 @@ class AdminProcessSupervisor:
         loop: EventLoop,
         rules: RuleStore,
         handlers: Mapping[str, Handler],
-        is_needed: bool,
+        is_required: bool,
     ) -> None:
-        """Start the admin process. If `is_needed`, a failure of this first start ends the node."""
+        """Start the admin process. If `is_required`, the node ends if this first start fails."""
         self._settings = settings
         self._loop = loop
         self._rules = rules
-        self._failure_is_fatal = is_needed
+        self._failure_is_fatal = is_required
         self._status: dict[str, Any] = {}
         self._faults: list[str] = []
         self._recorder: RuleRecorder | None = None
@@ -89,7 +89,7 @@ class AdminProcessSupervisor:
         self._handlers["RecordRules"] = self._record_rules
 
     def report_faults(self, faults: list[str]) -> None:
-        """Replace the node's faults. Health probes fail while it or its state folder has any."""
+        """Replace the node's list of faults. Health probes fail for as long as it has any."""
         if self._recorder and self._recorder.fault:
             faults = [*faults, self._recorder.fault]
         if faults != self._faults:
@@ -116,7 +116,7 @@ class AdminProcessSupervisor:
             self._recorder.close()
 
     def _record_rules(self, *_: object) -> Task[pb.Outcome]:
-        """Handle `RecordRules`: reply once all present rules would survive a power cut."""
+        """Handle `RecordRules`: reply once all current rules are durable on disk."""
         assert self._recorder is not None
         try:
             for _poll in self._recorder.flush():
@@ -124,7 +124,7 @@ class AdminProcessSupervisor:
         except RecordError as error:
             raise RpcError(
                 "UNAVAILABLE",
-                f"the change holds for now, but node {self._settings.node_name} cannot record it: "
+                f"the change is in effect, but node {self._settings.node_name} cannot record it: "
                 f"{error}",
             ) from None
         return pb.Outcome()
@@ -136,7 +136,7 @@ class AdminProcessSupervisor:
     def _on_message(self, message: ToNode) -> None:
         match message:
             case HandlerCall():
-                self.runner.take(message)
+                self.runner.submit(message)
             case CancelCall():
                 self.runner.cancel(message.id)
             case RulesChanged():

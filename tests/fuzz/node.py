@@ -95,7 +95,7 @@ class Node(ExitStack):
     def admin(self, method, request):
         """Run an admin handler, and return its reply."""
         call = AdminCall(id=1, method=method, request=request.SerializeToString())
-        self._admin.runner.take(call)
+        self._admin.runner.submit(call)
         return eventually(lambda: self.settle() or (self._answers and self._answers.pop()))
 
     def _carry_out(self, call):
@@ -109,7 +109,7 @@ class Node(ExitStack):
         self._children.append(_Child(on_message))
         return self._children[-1]
 
-    def _start_admin(self, settings, loop, rules, handlers, is_needed):
+    def _start_admin(self, settings, loop, rules, handlers, is_required):
         runner = HandlerRunner(handlers, self._answers.append)
         return SimpleNamespace(runner=runner, tick=runner.advance, status={})
 

@@ -68,7 +68,7 @@ BUGS = {
     ),
     "a silent node is awaited for ever": Bug(Connection.check, "self.is_late", "False", "stuck"),
     "a new epoch ignores those of other nodes": Bug(
-        invalidation._Sync._ask,
+        invalidation._EpochSync._ask,
         "for rule in outcome.rules",
         "for rule in ()",
         "invalidated page",

@@ -2,7 +2,7 @@
 
 from ascend_store.admin.handlers.runner import HandlerRunner
 from ascend_store.admin.messages import HandlerCall, RpcError
-from ascend_store.admin.nodes import NodeReplies, silent
+from ascend_store.admin.nodes import NodeReplies, timed_out
 from ascend_store.admin.rpcs import invalidation
 from ascend_store.admin.rpcs.context import Caller, RpcContext
 from ascend_store.rules.store import RuleStore
@@ -13,7 +13,7 @@ from tests.simulation.kernel import Signal, kernel
 class AdminSupervisor:
     """A stand-in for `AdminProcessSupervisor` that runs the real handlers, with no process."""
 
-    def __init__(self, settings, loop, rules, handlers, is_needed):
+    def __init__(self, settings, loop, rules, handlers, is_required):
         self.answers, self.answered = {}, Signal()
         self.runner = HandlerRunner(handlers, self._on_reply)
 
@@ -39,12 +39,12 @@ class _OwnNode:
 
     async def ask(self, call, nodes, timeout_s):
         admin, call.id = self._admin, next(kernel.ids)
-        self._server.loop.post(lambda: admin.runner.take(call))
+        self._server.loop.post(lambda: admin.runner.submit(call))
         admin.answered.wait_for(lambda: call.id in admin.answers, timeout_s)
         if call.id in admin.answers:
             return NodeReplies({self.name: admin.answers.pop(call.id)}, [])
         self._server.loop.post(lambda: admin.runner.cancel(call.id))
-        return NodeReplies({}, [silent(self.name, timeout_s)])
+        return NodeReplies({}, [timed_out(self.name, timeout_s)])
 
     async def replicate(self, rules):
         self.rules.merge(rules)

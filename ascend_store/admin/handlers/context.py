@@ -1,4 +1,4 @@
-"""What the handlers of admin calls can reach."""
+"""The parts of the node that the handlers of admin calls may use."""
 
 import time
 from collections.abc import Callable
@@ -12,15 +12,17 @@ from ascend_store.settings import Settings
 
 
 class EventPosition(Protocol):
-    """How far the node's stream of page events has come. A client watches on from a listing."""
+    """The current position of the page event stream, from which a client can follow a listing."""
 
     stream_id: str
-    """Random, and different after each restart of the node."""
+    """A random id, which changes at each restart of the node."""
     sequence: int
     """The number of the latest event."""
 
 
 class HandlerContext(NamedTuple):
+    """Gives a handler access to its node. It may only be used on the node's thread."""
+
     name: str
     """The node's name."""
     settings: Settings

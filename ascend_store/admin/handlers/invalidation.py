@@ -1,7 +1,7 @@
 """The node's part of an invalidation: recording epochs, and having the backend's nodes confirm.
 
-`admin/rpcs/invalidation.py` has the whole sequence. Each call takes an `Outcome`, whose rules name
-the namespaces, and returns one whose rules have the epochs that this node knows afterwards.
+`admin/rpcs/invalidation.py` has the whole sequence. Each call takes an `Outcome` whose rules name
+the namespaces. It returns an `Outcome` whose rules have the epochs that this node knows afterwards.
 """
 
 from ascend_store.admin.handlers.context import HandlerContext
@@ -23,7 +23,9 @@ def handlers(context: HandlerContext) -> dict[str, Handler]:
     return {
         "RecordEpochs": lambda request, _: record_epochs(context, request),
         "ConfirmEpochs": lambda request, _: confirm_epochs(context, request),
-        "ConfirmEpochsOrForget": lambda request, _: confirm_epochs(context, request, forgets=True),
+        "ConfirmEpochsOrForget": lambda request, _: confirm_epochs(
+            context, request, forget_absent=True
+        ),
     }
 
 
@@ -42,57 +44,57 @@ def record_epochs(context: HandlerContext, request: pb.Outcome) -> Task[pb.Outco
 
 
 def confirm_epochs(
-    context: HandlerContext, request: pb.Outcome, forgets: bool = False
+    context: HandlerContext, request: pb.Outcome, forget_absent: bool = False
 ) -> Task[pb.Outcome]:
     """Have every node on the backend's roster sync its epochs with the backend's records.
 
-    The result names the nodes that have confirmed and those that have not. The request names the
-    nodes that have confirmed through the fleet, and as unreached those not worth waiting for. With
-    `forgets`, the nodes that do not confirm are taken off the roster.
+    In the request, `nodes` have already confirmed through the fleet, and `unreached` are known to
+    be absent, so this waits for neither. In the result, `nodes` have confirmed and `unreached` have
+    not. With `forget_absent`, the nodes that do not confirm are removed from the roster.
 
-    If the request has a `model_marker`, that model's namespaces on those nodes are synced too.
+    If the request has a `model_marker`, the namespaces that the other nodes know for that model are
+    synced too.
     """
     roster, tier_client = context.node.tier_lookups.roster, _backend(context)
-    namespaces, excused = _namespaces(request), set(request.nodes)
+    namespaces, already_confirmed = _namespaces(request), set(request.nodes)
     if roster is None or tier_client is None:
         return pb.Outcome(rules=_epochs(context, namespaces))
-    given_up = {each.node for each in request.unreached}
+    known_absent = {each.node for each in request.unreached}
     confirmed: set[str] = set()
     absent: dict[str, RosterEntry] = {}
 
-    def finish(pending: PendingAnnouncement) -> Task[None]:
-        yield from _await_confirmations(context, tier_client, roster, pending, given_up)
+    def collect_confirmations(pending: PendingAnnouncement) -> Task[None]:
+        yield from _await_confirmations(context, tier_client, roster, pending, known_absent)
         confirmed.update(pending.confirmed.values())
-        silent = roster.unconfirmed(pending)
-        absent.update((entry.id, entry) for entry in silent if not roster.has_expired(entry))
-        given_up.update(entry.name for entry in silent)
-        gone = [entry for entry in silent if forgets or roster.has_expired(entry)]
-        yield from _forget(context, tier_client, roster, gone)
+        unconfirmed = roster.unconfirmed(pending)
+        absent.update((entry.id, entry) for entry in unconfirmed if not roster.has_expired(entry))
+        known_absent.update(entry.name for entry in unconfirmed)
+        to_forget = [entry for entry in unconfirmed if forget_absent or roster.has_expired(entry)]
+        yield from _forget(context, tier_client, roster, to_forget)
 
     for model in _models(request):
         after: str | None = ""
         while after is not None:
-            pending = roster.ask_for_namespaces(model, after, excused)
-            yield from finish(pending)
-            namespaces, after = (
-                sorted(set(namespaces).union(*pending.answers)),
-                pending.next_after,
-            )
+            pending = roster.ask_for_namespaces(model, after, already_confirmed)
+            yield from collect_confirmations(pending)
+            namespaces = sorted(set(namespaces).union(*pending.answers))
+            after = pending.next_after
     for batch in batches(namespaces):
-        yield from finish(roster.announce_epochs(batch, excused))
+        yield from collect_confirmations(roster.announce_epochs(batch, already_confirmed))
     yield from _sync_with_backend(context, namespaces)  # Another node may have raised an epoch.
-    unreached = [_absence(context, entry) for entry in absent.values()]
+    unreached = [_unreached(context, entry) for entry in absent.values()]
     return pb.Outcome(
         rules=_epochs(context, namespaces), nodes=sorted(confirmed), unreached=unreached
     )
 
 
 def model_marker(model: str) -> pb.Rule:
-    """Return what stands for all namespaces of a model among the rules of a request."""
+    """Return a pseudo-rule that stands for all namespaces of a model in a request's `rules`."""
     return pb.Rule(name=_MODEL_PREFIX + model)
 
 
 def _sync_with_backend(context: HandlerContext, namespaces: list[str]) -> Task[None]:
+    """Wait until this node and the backend agree on each epoch. Raise `RpcError` on a timeout."""
     if (tier_client := _backend(context)) is None:
         return
     epochs = context.node.tier_lookups.epochs
@@ -109,14 +111,17 @@ def _await_confirmations(
     tier_client: TierClient,
     roster: Roster,
     pending: PendingAnnouncement,
-    given_up: set[str],
+    known_absent: set[str],
 ) -> Task[None]:
-    """Wait until every node but those given up has confirmed, or for `WAIT_S`, and end the call."""
+    """Wait until every node outside `known_absent` has confirmed, but for `WAIT_S` at most.
+
+    This then withdraws the announcement. It raises `RpcError` if the backend itself has failed.
+    """
     deadline = context.clock() + WAIT_S
     try:
         while context.clock() < deadline:
             names = {entry.name for entry in roster.unconfirmed(pending)}
-            if pending.is_counted and names <= given_up:
+            if pending.is_counted and names <= known_absent:
                 return
             yield Yield.WAIT
     finally:
@@ -128,6 +133,7 @@ def _await_confirmations(
 def _forget(
     context: HandlerContext, tier_client: TierClient, roster: Roster, entries: list[RosterEntry]
 ) -> Task[None]:
+    """Remove these nodes from the roster, and wait until the backend has recorded that."""
     roster.forget(entries)
     deadline = context.clock() + WAIT_S
     while entries and roster.has_changes_due:
@@ -136,11 +142,11 @@ def _forget(
         yield Yield.WAIT
 
 
-def _absence(context: HandlerContext, entry: RosterEntry) -> pb.Unreached:
+def _unreached(context: HandlerContext, entry: RosterEntry) -> pb.Unreached:
     minutes = max(0, round((context.rules.clock() - entry.renewed_at) / 60))
-    holds = "has pages on its disk" if entry.has_disk else "may still be serving from its memory"
-    error = f"it shares the backend and {holds}, but has not confirmed"
-    return pb.Unreached(node=entry.name, error=f"{error} (last sign of life: {minutes} min ago)")
+    risk = "has pages on its disk" if entry.has_disk else "may still be serving from its memory"
+    error = f"it shares the backend and {risk}, but has not confirmed"
+    return pb.Unreached(node=entry.name, error=f"{error} (last seen {minutes} min ago)")
 
 
 def _backend_failure(context: HandlerContext, tier_client: TierClient, was_read: bool) -> RpcError:
@@ -158,14 +164,7 @@ def _backend_failure(context: HandlerContext, tier_client: TierClient, was_read:
 
 
 def _backend(context: HandlerContext) -> TierClient | None:
-    return next(
-        (
-            tier_client
-            for tier_client in context.node.tier_clients
-            if tier_client.tier is Tier.BACKEND
-        ),
-        None,
-    )
+    return next((each for each in context.node.tier_clients if each.tier is Tier.BACKEND), None)
 
 
 def _namespaces(request: pb.Outcome) -> list[str]:

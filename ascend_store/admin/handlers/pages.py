@@ -1,4 +1,4 @@
-"""The calls about the memory's pages: listing, evicting and draining."""
+"""The handlers that list and evict the node's pages, and the handler that drains the node."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,7 +16,8 @@ from ascend_store.node.tiers.write_back import DISK_SHARE
 from ascend_store.v1 import admin_pb2 as pb
 
 _NS = 10**9
-_PAGE_SIZE, _SLICE_MESSAGES = 100, 128
+_DEFAULT_PAGE_SIZE = 100
+_MESSAGES_PER_SLICE = 128
 _NO_PARENT = bytes(KEY_BYTES)
 
 
@@ -31,16 +32,17 @@ def handlers(context: HandlerContext) -> dict[str, Handler]:
 def _list_pages(
     context: HandlerContext, request: pb.ListPagesRequest, _: HandlerCall
 ) -> Task[pb.ListPagesResponse]:
-    events, count = context.events, request.page_size or _PAGE_SIZE
+    events, count = context.events, request.page_size or _DEFAULT_PAGE_SIZE
     response = pb.ListPagesResponse(stream_id=events.stream_id, sequence=events.sequence)
     tier = request.tier or pb.TIER_MEMORY
-    listing = f"{events.stream_id}/{tier}/"
-    if request.page_token and not request.page_token.startswith(listing):
+    token_prefix = f"{events.stream_id}/{tier}/"
+    if request.page_token and not request.page_token.startswith(token_prefix):
         raise RpcError(
             "FAILED_PRECONDITION",
-            "page_token is of another node or tier, or from before a restart: list from the start",
+            "page_token is from another node or tier, or from before a restart: "
+            "list from the start",
         )
-    cursor = request.page_token.removeprefix(listing)
+    cursor = request.page_token.removeprefix(token_prefix)
     if tier == pb.TIER_MEMORY:
         cursor = yield from _list_memory(context, request.namespace, cursor, count, response)
     elif tier != pb.TIER_DISK:
@@ -49,17 +51,21 @@ def _list_pages(
         raise RpcError("INVALID_ARGUMENT", "the disk cannot list its pages by namespace")
     else:
         keys, after = yield from list_disk(context, cursor.encode("latin-1"), count)
-        for at in range(0, len(keys), KEY_BYTES):
-            response.pages.add(key=keys[at : at + KEY_BYTES], tier=pb.TIER_DISK)
+        for start in range(0, len(keys), KEY_BYTES):
+            response.pages.add(key=keys[start : start + KEY_BYTES], tier=pb.TIER_DISK)
         cursor = after.decode("latin-1")
-    response.next_page_token = cursor and listing + cursor
+    response.next_page_token = cursor and token_prefix + cursor
     return response
 
 
 def _list_memory(
     context: HandlerContext, namespace: str, cursor: str, count: int, response: pb.ListPagesResponse
 ) -> Task[str]:
-    """By row, which a page keeps for as long as it is there. No lookup finds a part of a page."""
+    """Add up to `count` pages to `response`, and return the next cursor, or "" at the end.
+
+    The cursor is a row of the index, since a page never changes its row. Pages of which this node
+    has only some shards are left out, because no lookup finds them.
+    """
     if cursor and not (cursor.isdecimal() and len(cursor) < 10 and int(cursor)):
         raise RpcError("INVALID_ARGUMENT", "page_token is not one that this list gave")
 
@@ -68,7 +74,7 @@ def _list_memory(
 
     start = int(cursor or 1)
     while start != NONE and (room := count - len(response.pages)):
-        rows, start = context.memory.scan(is_listed, start, min(room, _SLICE_MESSAGES))
+        rows, start = context.memory.scan(is_listed, start, min(room, _MESSAGES_PER_SLICE))
         for stored in context.memory.describe(rows):
             page = response.pages.add(tier=pb.TIER_MEMORY)
             page.size_bytes, page.pinned = stored.size_bytes, stored.is_pinned
@@ -78,17 +84,17 @@ def _list_memory(
 
 
 def describe_page(
-    page: pb.Page, key: bytes, parent: bytes, origin: PageOwner | None, stored_at: float
+    page: pb.Page, key: bytes, parent: bytes, owner: PageOwner | None, stored_at: float
 ) -> None:
-    """Fill in a page's key, its time of storing, and the block hashes that its engine knows."""
+    """Fill in a page's key, the time of its save, and the block hashes that its engine knows."""
     page.key = key
     if stored_at:
         page.store_time.FromNanoseconds(int(stored_at * _NS))
-    if origin is not None:
-        page.namespace, page.is_checkpoint = origin.namespace, origin.is_checkpoint
-        page.block_hash = _unsalted(key, origin.salt)
+    if owner is not None:
+        page.namespace, page.is_checkpoint = owner.namespace, owner.is_checkpoint
+        page.block_hash = _unsalted(key, owner.salt)
         if parent != _NO_PARENT:
-            page.parent_block_hash = _unsalted(parent, origin.parent_salt or origin.salt)
+            page.parent_block_hash = _unsalted(parent, owner.parent_salt or owner.salt)
 
 
 def _unsalted(key: bytes, salt: bytes) -> bytes:
@@ -117,18 +123,18 @@ def _pages_to_evict(
         for hashed in call.prompts:
             chain = key_chain(context, hashed)
             keys, step = chain.prefix_keys + checkpoint_keys(chain), SLICE_PAGES * KEY_BYTES
-            for at in range(0, len(keys), step):
-                yield context.memory.find_with_parts(keys[at : at + step])
+            for start in range(0, len(keys), step):
+                yield context.memory.find_with_parts(keys[start : start + step])
         return
 
-    def is_meant(page_class: PageClass) -> bool:
+    def is_selected(page_class: PageClass) -> bool:
         if request.tenant:
             return page_class.owner.tenant == request.tenant
         return page_class.owner.namespace == request.namespace
 
     start = 1
     while start != NONE:
-        rows, start = context.memory.scan(is_meant, start, SLICE_PAGES)
+        rows, start = context.memory.scan(is_selected, start, SLICE_PAGES)
         yield rows
 
 
@@ -141,33 +147,39 @@ def _drain(
     if request.HasField("timeout"):
         timeout_s = request.timeout.ToNanoseconds() / _NS
     deadline, num_unwritten = context.clock() + timeout_s, _num_unwritten(context)
-    for pause in _write_out(context) if leases.is_draining else ():
+    for pause in _write_back_all(context) if leases.is_draining else ():
         if not leases.is_draining or context.clock() > deadline:
             break
         yield pause
     else:
         response.drained = leases.is_draining and _num_unwritten(context) == num_unwritten
-    response.backlog_bytes = sum(back.backlog_bytes for back in context.node.write_backs)
+    response.backlog_bytes = sum(
+        write_back.backlog_bytes for write_back in context.node.write_backs
+    )
     response.leased_bytes = context.memory.leased_bytes
     return response
 
 
 def _num_unwritten(context: HandlerContext) -> int:
+    """Return how many write-write_backs of pages have been refused or have failed so far."""
     counts = context.node.counts
     return sum(counts[f"pages_{how}.{tier}"] for how in ("refused", "failed") for tier in Tier)
 
 
-def _write_out(context: HandlerContext) -> Iterator[Yield]:
-    """A tier may have lost what it was once given, so every page is asked for."""
-    memory, backs = context.memory, context.node.write_backs
-    for back in backs:
-        while back.backlog_bytes:
+def _write_back_all(context: HandlerContext) -> Iterator[Yield]:
+    """Write the memory's pages to the lower tiers, and wait for all write-write_backs and leases to end.
+
+    Every page is queued again, because a tier may have lost pages that it stored earlier.
+    """
+    memory, write_backs = context.memory, context.node.write_backs
+    for write_back in write_backs:
+        while write_back.backlog_bytes:
             yield Yield.WAIT
         room = memory.capacity_bytes
-        if back.tier_client.tier is Tier.DISK:
+        if write_back.tier_client.tier is Tier.DISK:
             room = int(DISK_SHARE * (context.settings.disk_size or 0))
         for rows in memory.best_first(room):
-            back.on_fetched(rows, is_stored=False)
+            write_back.on_fetched(rows, is_stored=False)
             yield Yield.MORE
-    while memory.leased_bytes or any(back.backlog_bytes for back in backs):
+    while memory.leased_bytes or any(write_back.backlog_bytes for write_back in write_backs):
         yield Yield.WAIT

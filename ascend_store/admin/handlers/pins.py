@@ -1,4 +1,8 @@
-"""The calls that pin prompts, and the following of pin rules, whoever made them."""
+"""The handlers of `Pin` and `Unpin`, and the task that applies pin rules to this node's memory.
+
+A handler only returns a rule. The admin process replicates that rule, and `PinManager` then applies
+it on every node, including the one that made it.
+"""
 
 import logging
 from collections import Counter, defaultdict
@@ -11,7 +15,7 @@ import msgspec
 import numpy as np
 
 from ascend_store.admin.handlers.context import HandlerContext
-from ascend_store.admin.handlers.prompts import fetch, hit_of, key_chain, look
+from ascend_store.admin.handlers.prompts import dry_run_lookup, fetch_hit, hit_for, key_chain
 from ascend_store.admin.handlers.task import Handler, Task, Yield
 from ascend_store.admin.messages import HandlerCall, RpcError
 from ascend_store.core.hit_rule import pages_for, pages_for_resume_points
@@ -31,33 +35,36 @@ logger = logging.getLogger(__name__)
 
 MAX_PINS = 1024
 _MAX_CHAIN_BYTES = 8 << 20
-"""Of all pins together. Every node keeps them, and writes them to its file at each change."""
+"""The limit on all pins' encoded prompts, which every node writes to a file at each change."""
 _SLACK_TOKENS = 128
-"""Requests part ways within so many tokens of a pinned prompt's end: a chat template closes a
-system prompt in one way if it stands alone, and in another if a question follows."""
+"""How far from a pinned prompt's end its requests may fork. A chat template closes a system prompt
+with different tokens when a question follows it, so requests rarely fork exactly at that end."""
 _SLICE_S = 0.002
-_MIN_PAUSE_S, _MAX_PAUSE_S = 1.0, 60.0
-_RETRY_S = 5.0
-"""While a tier cannot be asked, as after a start."""
+_MIN_FETCH_BACKOFF_S, _MAX_FETCH_BACKOFF_S = 1.0, 60.0
+_FETCH_CHECK_INTERVAL_S = 0.25
+_ERROR_RETRY_S = 5.0
+"""The longest backoff while a lower tier cannot be queried, as it cannot just after a start."""
 
 
 @dataclass(eq=False)
 class _Chain:
-    """A pin in one namespace. A request resumes from a short page and a checkpoint where earlier
-    ones forked, so those near the end are pinned too, whichever come to be stored.
+    """A pin's prompt in one namespace.
+
+    A request resumes from the short page and the checkpoint at the position where earlier requests
+    forked. So all short pages and checkpoints near the prompt's end are pinned, if they are stored.
     """
 
     pin_id: str
     hashed: HashedPrompt
-    beyond: bytes = b""
-    """The hashes from its end to the nearest fork that lookups have shown after it."""
+    extension: bytes = b""
+    """The hashes from the prompt's end to the nearest later fork that a lookup has shown."""
     hit_ends: tuple[int, ...] = ()
-    """Where its hit and that hit's pages ended when last seen, which may be far from its end."""
+    """Where the prompt's latest hit and its pages ended. That may be far from the prompt's end."""
 
     @property
-    def whole(self) -> HashedPrompt:
-        """As a request has it, which goes on."""
-        spec, hashes = self.hashed.namespace_info.spec, self.hashed.hashes + self.beyond
+    def extended(self) -> HashedPrompt:
+        """The prompt extended up to the fork, as the prefix of a longer request."""
+        spec, hashes = self.hashed.namespace_info.spec, self.hashed.hashes + self.extension
         num_tokens = len(hashes) // KEY_BYTES * spec.alignment + max(1, spec.lookahead)
         return self.hashed._replace(hashes=hashes, num_tokens=num_tokens)
 
@@ -65,13 +72,15 @@ class _Chain:
 @dataclass(eq=False, kw_only=True)
 class _Pin(Retention):
     chains: list[_Chain]
-    fetch_backoff: Backoff = field(default_factory=lambda: Backoff(_MIN_PAUSE_S, _MAX_PAUSE_S))
+    fetch_backoff: Backoff = field(
+        default_factory=lambda: Backoff(_MIN_FETCH_BACKOFF_S, _MAX_FETCH_BACKOFF_S)
+    )
     ends: list[tuple[bytes, int, bytes]] = field(default_factory=list)
-    """Each chain's place in `PinManager._by_end`."""
+    """For each chain, the three keys under which it is in `PinManager._by_end`."""
 
 
 class PinManager(NodeObserver, BackgroundTask):
-    """Keeps the memory's pins in step with the pin rules, and fetches pinned pages that are absent.
+    """Mirrors the pin rules in the retention table, and fetches pinned pages that are absent.
 
     It subscribes to the replicated rules itself, since only those carry a pin's prompts.
     """
@@ -80,92 +89,95 @@ class PinManager(NodeObserver, BackgroundTask):
         self._context, self._memory = context, context.memory
         self._pins: RetentionSet[_Pin] = self._memory.retention.pins
         self._stale: dict[str, None] = {}
-        """The pins whose keys have changed since the memory was told."""
+        """The ids of the pins whose keys must be computed again, as an ordered set."""
         self._invalidated: set[str] = set()
-        """Namespaces whose pins are yet to be marked so. One call may bring a thousand."""
+        """Invalidated namespaces whose pins are not yet in `_stale`. They are handled in one pass,
+        because one call may invalidate a thousand namespaces."""
         self._by_end: dict[bytes, dict[int, dict[bytes, _Chain]]] = {}
-        """By salt, by length in bytes, and by last key."""
+        """Finds the chains that a lookup passes through: by salt, length in bytes and last key."""
         self._fetching: Iterator[Yield] = iter(())
-        self._pause: Yield | None = None
-        """Where `_fetching` has stopped. None once it has ended."""
+        self._fetch_state: Yield | None = None
+        """What `_fetching` last yielded, or None once it has ended."""
         self._checked_at = 0.0
         context.rules.listeners.append(self._memory.plugins.guards["pins"].wrap(self._on_rule))
 
     @property
     def has_more(self) -> bool:
-        return bool(self._stale or self._invalidated) or self._pause is Yield.MORE
+        return bool(self._stale or self._invalidated) or self._fetch_state is Yield.MORE
 
     def handlers(self) -> dict[str, Handler]:
         return {"Pin": self._pin, "Unpin": self._unpin}
 
     def tick(self) -> None:
+        """Release expired pins, update the keys of stale pins, and do one slice of fetching."""
         now, stop = self._context.rules.clock(), self._context.clock() + _SLICE_S
         for pin in self._pins.expired(now):
             self._remove(pin.id)
-        if abs(now - self._checked_at) > _MIN_PAUSE_S / 4:
+        if abs(now - self._checked_at) > _FETCH_CHECK_INTERVAL_S:
             self._checked_at = now
-            if self._pause is None:
+            if self._fetch_state is None:
                 self._fetching = self._fetch_due(now)
         for pin in self._pins if self._invalidated else ():
             if any(chain.hashed.namespace_info.id in self._invalidated for chain in pin.chains):
                 self._stale[pin.id] = None
         self._invalidated.clear()
         while self._stale and self._context.clock() < stop:
-            with self._or_give_up(pin_id := next(iter(self._stale))):
-                self._apply(pin_id)
-        self._pause = next(self._fetching, None)
+            with self._drop_pin_on_error(pin_id := next(iter(self._stale))):
+                self._update_keys(pin_id)
+        self._fetch_state = next(self._fetching, None)
 
     def on_lookup_answered(
         self, engine: wire.EngineInfo | None, lookup: wire.LookupRequest, found: wire.LookupResult
     ) -> None:
-        """Follow a pinned prompt to where requests fork, since the engine will resume there."""
+        """Extend a pin to the position where requests fork, since engines will resume there."""
         salt, fork = lookup.owner.salt, found.num_seen * KEY_BYTES
         for end, chains in self._by_end.get(salt, {}).items():
             if end < fork and (chain := chains.get(lookup.prefix[end - KEY_BYTES : end])):
                 step = chain.hashed.namespace_info.spec.alignment
                 is_near = found.num_seen * step <= chain.hashed.num_tokens + _SLACK_TOKENS
-                # A request that comes twice seems to fork at its very end.
-                if is_near and fork - end < (len(chain.beyond) or inf):
-                    chain.beyond = (unpack(lookup.prefix[end:fork]) ^ unpack(salt)).tobytes()
+                # Take the nearest fork, since a repeated request seems to fork at its very end.
+                if is_near and fork - end < (len(chain.extension) or inf):
+                    chain.extension = (unpack(lookup.prefix[end:fork]) ^ unpack(salt)).tobytes()
                     self._stale[chain.pin_id] = None
 
-    # The calls. Each gives its rules, for the admin process to spread.
+    # The handlers. Each returns its rules, which the admin process then replicates.
 
     def _pin(self, request: pb.PinRequest, call: HandlerCall) -> Task[pb.PinResponse]:
         prompts = [hashed for hashed in call.prompts if hashed.hashes]
         if not prompts:
-            least = min(hashed.namespace_info.spec.alignment for hashed in call.prompts)
-            text = f"the prompt is shorter than a block of {least} tokens, so it has no page"
+            alignment = min(hashed.namespace_info.spec.alignment for hashed in call.prompts)
+            text = f"the prompt is shorter than a block of {alignment} tokens, so it has no page"
             raise RpcError("INVALID_ARGUMENT", text)
         pin_id = digest(sorted(map(_identity, prompts)))[:16]
         rule = pb.Rule(name=f"pin/{pin_id}", author=call.author)
         rule.pin.id, rule.pin.chains = pin_id, msgspec.msgpack.encode(prompts)
         rule.pin.namespaces.extend(sorted(hashed.namespace_info.id for hashed in prompts))
         rule.pin.num_tokens = max(hashed.num_tokens for hashed in prompts)
-        yield from self._check_bounds(rule, prompts)
-        rule.pin.size_bytes = sum(sum(_sizes(hashed).values()) for hashed in prompts)
+        yield from self._check_limits(rule, prompts)
+        rule.pin.size_bytes = sum(sum(_page_sizes(hashed).values()) for hashed in prompts)
         now_ns = self._context.rules.dated(rule).update_time.ToNanoseconds()
         rule.expire_time.FromNanoseconds(now_ns + request.ttl.ToNanoseconds())
         return pb.PinResponse(id=pin_id, outcome=pb.Outcome(rules=[rule]))
 
     def _unpin(self, request: pb.UnpinRequest, call: HandlerCall) -> pb.UnpinResponse:
-        rules, meant = self._context.rules, set(map(_identity, call.prompts))
+        rules, identities = self._context.rules, set(map(_identity, call.prompts))
         ids = [
             pin.id
             for pin in self._pins
-            if pin.id == request.id or any(_identity(c.hashed) in meant for c in pin.chains)
+            if pin.id == request.id or any(_identity(c.hashed) in identities for c in pin.chains)
         ]
-        lifts = [
+        tombstones = [
             rules.dated(pb.Rule(name=rule.name, author=call.author, expire_time=rule.expire_time))
             for pin_id in ids
             if (rule := rules.get(f"pin/{pin_id}"))
         ]
-        if not lifts:
-            what = f"has the id {request.id[:200]!r}" if request.id else "is of this prompt"
+        if not tombstones:
+            what = f"has the id {request.id[:200]!r}" if request.id else "matches this prompt"
             raise RpcError("NOT_FOUND", f"no pin {what}")
-        return pb.UnpinResponse(outcome=pb.Outcome(rules=lifts))
+        return pb.UnpinResponse(outcome=pb.Outcome(rules=tombstones))
 
-    def _check_bounds(self, rule: pb.Rule, prompts: list[HashedPrompt]) -> Task[None]:
+    def _check_limits(self, rule: pb.Rule, prompts: list[HashedPrompt]) -> Task[None]:
+        """Raise `RpcError` if the new pin would exceed a limit on the number or size of pins."""
         others = [each for each in self._context.rules.in_force("pin/") if each.name != rule.name]
         if len(others) >= MAX_PINS:
             raise RpcError("RESOURCE_EXHAUSTED", f"the limit is {MAX_PINS:,} pins")
@@ -177,8 +189,8 @@ class PinManager(NodeObserver, BackgroundTask):
         needed: Counter[str] = Counter()
         counted: dict[tuple[str, str], set[bytes]] = defaultdict(set)
         for hashed in [*prompts, *(chain.hashed for pin in pins for chain in pin.chains)]:
-            # Pins that begin alike share those pages.
-            sizes, seen = _sizes(hashed), counted[hashed.namespace_info.id, hashed.adapter]
+            # Pins with a common prefix share its pages, so count each page once.
+            sizes, seen = _page_sizes(hashed), counted[hashed.namespace_info.id, hashed.adapter]
             needed[hashed.namespace_info.tenant] += sum(map(sizes.__getitem__, sizes.keys() - seen))
             seen.update(sizes)
             yield Yield.MORE
@@ -197,7 +209,7 @@ class PinManager(NodeObserver, BackgroundTask):
                 f"{format_size(bound)}, half of the memory of node {self._context.name}",
             )
 
-    # Following the rules
+    # Applying the rules
 
     def _on_rule(self, rule: pb.Rule) -> None:
         kind, _, subject = rule.name.partition("/")
@@ -205,18 +217,22 @@ class PinManager(NodeObserver, BackgroundTask):
             if self._context.rules.get(rule.name) is None:
                 self._remove(subject)
             else:
-                with self._or_give_up(subject):
+                with self._drop_pin_on_error(subject):
                     self._put(subject, rule)
         elif kind == "invalidation":
             self._invalidated.add(subject)
 
     @contextmanager
-    def _or_give_up(self, pin_id: str) -> Iterator[None]:
-        """A pin may be another release's. If it ended this node it would end all, at each start."""
+    def _drop_pin_on_error(self, pin_id: str) -> Iterator[None]:
+        """Log an exception and drop the pin that caused it.
+
+        The rule may come from another release. Since rules are replicated and persistent, an
+        exception that escaped would recur on every node and after every restart.
+        """
         try:
             yield
         except Exception:
-            logger.exception("cannot follow pin %r", pin_id)
+            logger.exception("cannot apply pin %r", pin_id)
             self._remove(pin_id)
 
     def _put(self, pin_id: str, rule: pb.Rule) -> None:
@@ -224,8 +240,8 @@ class PinManager(NodeObserver, BackgroundTask):
         prompts = msgspec.msgpack.decode(rule.pin.chains, type=list[HashedPrompt])
         old = self._pins.get(pin_id) or _Pin(id=pin_id, chains=[])
         self._forget_ends(old)
-        beyond = {_identity(chain.hashed): chain.beyond for chain in old.chains}
-        chains = [_Chain(pin_id, each, beyond.get(_identity(each), b"")) for each in prompts]
+        extension = {_identity(chain.hashed): chain.extension for chain in old.chains}
+        chains = [_Chain(pin_id, each, extension.get(_identity(each), b"")) for each in prompts]
         expires_at = rule.expire_time.ToNanoseconds() / 1e9
         self._pins.put(_Pin(id=pin_id, keys=old.keys, expires_at=expires_at, chains=chains))
         self._stale[pin_id] = None
@@ -235,25 +251,27 @@ class PinManager(NodeObserver, BackgroundTask):
             self._forget_ends(pin)
             self._pins.release(pin, lazily=True)
 
-    def _apply(self, pin_id: str) -> None:
+    def _update_keys(self, pin_id: str) -> None:
+        """Compute a stale pin's keys under the current epochs, and retain those pages."""
         del self._stale[pin_id]
+        if (pin := self._pins.get(pin_id)) is None:
+            return
+        self._forget_ends(pin)
         keys: dict[PageOwner, bytes] = {}
-        if (pin := self._pins.get(pin_id)) is not None:
-            self._forget_ends(pin)
-            for chain in pin.chains:
-                pages = key_chain(self._context, chain.whole)
-                scope, prefix, end = pages.scope, pages.prefix_keys, len(chain.hashed.hashes)
-                spans = pages_for_resume_points(pages.spec, pages.end, _resume_points(chain))
-                keys[scope.prefix_owner] = b"".join(
-                    pages.span_keys(span) for span in spans if not span.is_checkpoint
-                )
-                keys[scope.checkpoint_owner] = b"".join(
-                    pages.span_keys(span) for span in spans if span.is_checkpoint
-                )
-                last = prefix[end - KEY_BYTES : end]
-                self._by_end.setdefault(scope.prefix, {}).setdefault(end, {})[last] = chain
-                pin.ends.append((scope.prefix, end, last))
-            self._pins.set_keys(pin, b"".join(keys.values()))
+        for chain in pin.chains:
+            pages = key_chain(self._context, chain.extended)
+            scope, prefix, end = pages.scope, pages.prefix_keys, len(chain.hashed.hashes)
+            spans = pages_for_resume_points(pages.spec, pages.end, _resume_points(chain))
+            keys[scope.prefix_owner] = b"".join(
+                pages.span_keys(span) for span in spans if not span.is_checkpoint
+            )
+            keys[scope.checkpoint_owner] = b"".join(
+                pages.span_keys(span) for span in spans if span.is_checkpoint
+            )
+            last_key = prefix[end - KEY_BYTES : end]
+            self._by_end.setdefault(scope.prefix, {}).setdefault(end, {})[last_key] = chain
+            pin.ends.append((scope.prefix, end, last_key))
+        self._pins.set_keys(pin, b"".join(keys.values()))
 
     def _forget_ends(self, pin: _Pin) -> None:
         while pin.ends:
@@ -266,49 +284,54 @@ class PinManager(NodeObserver, BackgroundTask):
                 self._by_end.pop(salt, None)
 
     def _fetch_due(self, now: float) -> Task[None]:
-        """Again and again: a tier may be down now, and another node may store the pages later."""
+        """Fetch the absent pages of each pin whose backoff has elapsed.
+
+        The attempts never stop, because a tier may recover, or another node may store the pages.
+        """
         for pin in [pin for pin in self._pins if pin.fetch_backoff.is_due(now)]:
             pin.fetch_backoff.record_failure(now)
             for chain in pin.chains:
                 if self._pins.get(chain.pin_id) is pin:
-                    with self._or_give_up(chain.pin_id):
+                    with self._drop_pin_on_error(chain.pin_id):
                         yield from self._fetch(pin, chain)
                     yield Yield.MORE
 
     def _fetch(self, pin: _Pin, chain: _Chain) -> Task[None]:
-        context, hashed = self._context, chain.whole
-        found = yield from look(context, hashed)
+        context, hashed = self._context, chain.extended
+        found = yield from dry_run_lookup(context, hashed)
         if found.error:
             pin.fetch_backoff.retry_at = min(
-                pin.fetch_backoff.retry_at, context.rules.clock() + _RETRY_S
+                pin.fetch_backoff.retry_at, context.rules.clock() + _ERROR_RETRY_S
             )
-        hit = hit_of(hashed, found)
+        hit = hit_for(hashed, found)
         spans = pages_for(hashed.namespace_info.spec, hit.position, hit.reach)
         pages_end = max((span.stop for span in spans if not span.is_checkpoint), default=0)
         ends = (hit.position, pages_end)
         if ends != chain.hit_ends:
             chain.hit_ends = ends
             self._stale[chain.pin_id] = None
-        if found.speeds and not context.node.leases.is_draining:  # some are in a lower tier
-            # A page that is fetched beyond this room would not stay, and be fetched for ever.
+        has_pages_in_lower_tiers = bool(found.speeds)
+        if has_pages_in_lower_tiers and not context.node.leases.is_draining:
+            # Pages beyond this room would not be pinned, so they would be evicted and refetched.
             room = self._memory.room_for_pins(hashed.namespace_info.tenant)
-            yield from fetch(context, hashed, found, room)
+            yield from fetch_hit(context, hashed, found, room)
 
 
 def _identity(hashed: HashedPrompt) -> tuple[str, str, str]:
+    """Return a value that is equal for two prompts exactly if they have the same pages."""
     return hashed.namespace_info.id, hashed.adapter, hashed.hashes[-KEY_BYTES:].hex()
 
 
 def _resume_points(chain: _Chain) -> list[int]:
-    """The last first, since over its bound the memory pins what fits."""
-    spec, hashed = chain.hashed.namespace_info.spec, chain.whole
+    """Return the resume points to pin, the latest first, since those matter most if not all fit."""
+    spec, hashed = chain.hashed.namespace_info.spec, chain.extended
     end = len(hashed.hashes) // KEY_BYTES * spec.alignment
     near = range(spec.align(chain.hashed.num_tokens - _SLACK_TOKENS), end + 1, spec.alignment)
     return sorted({at for at in (*near, *chain.hit_ends) if 0 < at <= end}, reverse=True)
 
 
-def _sizes(hashed: HashedPrompt) -> dict[bytes, int]:
-    """Return the size of each page of a hit on the whole prompt, under a name of its own."""
+def _page_sizes(hashed: HashedPrompt) -> dict[bytes, int]:
+    """Return the size of each page of a hit on the whole prompt, by a name unique to the page."""
     spec, layout = hashed.namespace_info.spec, hashed.namespace_info.layout_entry.layout
     hashes = np.frombuffer(hashed.hashes, f"V{KEY_BYTES}")
     sizes: dict[bytes, int] = {}

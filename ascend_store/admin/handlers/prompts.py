@@ -1,4 +1,4 @@
-"""The calls that find a prompt's pages, and bring them into memory."""
+"""The handlers that locate a prompt's pages, and that prefetch them into memory."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,8 @@ from ascend_store.protocol import wire
 from ascend_store.utils.allocator import rounded
 from ascend_store.v1 import admin_pb2 as pb
 
-_IS_THERE = b"\0".ljust(256, b"\1")
+_TIER_TO_PRESENCE = b"\0".ljust(256, b"\1")
+"""A table for `bytes.translate` that maps every tier to 1, and an absent page to 0."""
 
 
 def handlers(context: HandlerContext) -> dict[str, Handler]:
@@ -38,9 +39,9 @@ def handlers(context: HandlerContext) -> dict[str, Handler]:
 
 def key_chain(context: HandlerContext, hashed: HashedPrompt) -> PackedChain:
     """Return the keys of a prompt's pages. They are valid until its namespace is invalidated."""
-    profile = hashed.namespace_info
-    scope = _scope(profile, hashed.adapter, context.rules.epoch(profile.id))
-    return PackedChain(profile.spec, scope, hashed.hashes)
+    info = hashed.namespace_info
+    scope = _scope(info, hashed.adapter, context.rules.epoch(info.id))
+    return PackedChain(info.spec, scope, hashed.hashes)
 
 
 def checkpoint_keys(chain: PackedChain) -> bytes:
@@ -50,57 +51,57 @@ def checkpoint_keys(chain: PackedChain) -> bytes:
     return chain.keys(chain.scope.checkpoint, 0, chain.end, chain.spec.alignment)
 
 
-def look(
+def dry_run_lookup(
     context: HandlerContext, hashed: HashedPrompt, farthest: Tier = Tier.BACKEND
 ) -> Task[wire.LookupResult]:
-    """What an engine's lookup would find. It changes nothing."""
+    """Return what an engine's lookup of this prompt would find, without marking pages as used."""
     while True:
-        request = lookup_of(context, hashed)
-        backend, answers = hashed.in_backend
-        if not answers or backend != _backend_id(context.settings.backend, request.owner.epoch):
-            answers = bytes(_num_positions(request))
-        dry_run = DryRun(farthest, np.frombuffer(bytearray(answers), np.uint8))
+        request = lookup_request_for(context, hashed)
+        backend, in_backend = hashed.in_backend
+        if not in_backend or backend != _backend_id(context.settings.backend, request.owner.epoch):
+            in_backend = bytes(_num_positions(request))
+        dry_run = DryRun(farthest, np.frombuffer(bytearray(in_backend), np.uint8))
         found = yield from _search(context, request, dry_run)
         found.epoch = request.owner.epoch
-        if found.epoch == context.rules.epoch(
-            hashed.namespace_info.id
-        ):  # or it has just been invalidated
+        # Start again if the namespace was invalidated during the search.
+        if found.epoch == context.rules.epoch(hashed.namespace_info.id):
             return found
 
 
-def hit_of(hashed: HashedPrompt, found: wire.LookupResult) -> Hit:
-    """For an engine that has none of the prompt itself."""
+def hit_for(hashed: HashedPrompt, found: wire.LookupResult) -> Hit:
+    """Return the hit that this result gives an engine whose own cache has none of the prompt."""
     spec = hashed.namespace_info.spec
     presence = LookupResult(
-        prefix=found.prefix.translate(_IS_THERE), checkpoints=found.checkpoints.translate(_IS_THERE)
+        prefix=found.prefix.translate(_TIER_TO_PRESENCE),
+        checkpoints=found.checkpoints.translate(_TIER_TO_PRESENCE),
     )
     hit = find_hit(spec, presence, hashed.num_tokens, 0)
     has_pages = spec.has_prefix or spec.needs_checkpoint(hit.position)
     return hit if has_pages else hit._replace(position=0)
 
 
-def fetch(
+def fetch_hit(
     context: HandlerContext, hashed: HashedPrompt, found: wire.LookupResult, max_bytes: float = inf
 ) -> Task[Reason | None]:
-    """Bring a hit's pages into memory, as an engine's load would. Gives why some did not come.
+    """Fetch a hit's pages into memory, as a load would. Return why some are missing, or None.
 
-    It adds no more than `max_bytes`, and holds no more than an engine of its tenant may.
+    This adds at most `max_bytes` to the memory, and leases no more than the tenant's engines may.
     """
     memory = context.memory
     room = min(memory.capacity_bytes // 2, memory.max_tenant_bytes(hashed.namespace_info.tenant))
-    runs, trouble = [], None
-    for run in _runs(context, hashed, found):
+    runs, error = [], None
+    for run in _page_runs(context, hashed, found):
         size = rounded(run.shape.size_bytes)
         added = np.cumsum(np.frombuffer(run.tiers, np.uint8) > Tier.MEMORY) * size
         if count := min(int(added.searchsorted(max_bytes, "right")), room // size):
             runs.append(run.sliced(0, count))
             room, max_bytes = room - count * size, max_bytes - int(added[count - 1])
         if count < run.num_pages:
-            trouble = Reason.POOL_FULL
+            error = Reason.POOL_FULL
             break
     if not any(max(run.tiers) > Tier.MEMORY for run in runs):
-        return trouble
-    # Holding all of them keeps the prompt's tail from replacing its head.
+        return error
+    # Lease all pages at once, so that fetching the prompt's tail cannot evict its head.
     request = wire.ReadLeaseRequest(
         runs=runs, every_page=True, wait_s=context.settings.transfer_timeout
     )
@@ -112,7 +113,7 @@ def fetch(
             yield Yield.WAIT
     finally:
         context.node.disconnect(leases)
-    return grants[0].error or trouble
+    return grants[0].error or error
 
 
 def _locate(
@@ -122,24 +123,27 @@ def _locate(
     for i, hashed in enumerate(call.prompts):
         if i:
             yield Yield.MORE
-        found = yield from look(context, hashed, Tier(request.farthest or Tier.BACKEND))
-        _describe(context, hashed, found, response.locations.add())
+        found = yield from dry_run_lookup(context, hashed, Tier(request.farthest or Tier.BACKEND))
+        _fill_location(context, hashed, found, response.locations.add())
     return response
 
 
 def _ask_backend(
     context: HandlerContext, _: pb.LocateRequest, call: HandlerCall
 ) -> Task[list[HashedPrompt]]:
-    """The backend's answers are the same on every node that has it, so one asks for all."""
+    """Look the prompts up in the backend, and return them with the results in `in_backend`.
+
+    All nodes that share a backend would get the same results, so one node queries it for all.
+    """
     prompts = []
     for hashed in call.prompts:
-        request = lookup_of(context, hashed)
-        request.spans_nodes = True  # which asks the backend alone
+        request = lookup_request_for(context, hashed)
+        request.spans_nodes = True  # This makes the search skip the memory and the disk.
         dry_run = DryRun(Tier.BACKEND, np.zeros(_num_positions(request), np.uint8))
         found = yield from _search(context, request, dry_run)
         backend = _backend_id(context.settings.backend, request.owner.epoch)
-        answers = b"" if found.error else dry_run.in_backend.tobytes()
-        prompts.append(hashed._replace(in_backend=(backend, answers)))
+        in_backend = b"" if found.error else dry_run.in_backend.tobytes()
+        prompts.append(hashed._replace(in_backend=(backend, in_backend)))
     return prompts
 
 
@@ -148,17 +152,17 @@ def _prefetch(
 ) -> Task[pb.PrefetchResponse]:
     response = pb.PrefetchResponse()
     for hashed in call.prompts:
-        found = yield from look(context, hashed)
+        found = yield from dry_run_lookup(context, hashed)
         yield Yield.MORE
-        trouble = yield from fetch(context, hashed, found)
+        error = yield from fetch_hit(context, hashed, found)
         yield Yield.MORE
-        found = yield from look(context, hashed)
-        found.error = trouble or found.error
-        _describe(context, hashed, found, response.locations.add())
+        found = yield from dry_run_lookup(context, hashed)
+        found.error = error or found.error
+        _fill_location(context, hashed, found, response.locations.add())
     return response
 
 
-def lookup_of(context: HandlerContext, hashed: HashedPrompt) -> wire.LookupRequest:
+def lookup_request_for(context: HandlerContext, hashed: HashedPrompt) -> wire.LookupRequest:
     """Return the lookup that an engine would send for this prompt."""
     request = key_chain(context, hashed).lookup_request(
         hashed.namespace_info.layout_entry, hashed.num_tokens
@@ -177,12 +181,12 @@ def _search(
     return search.result
 
 
-def _describe(
+def _fill_location(
     context: HandlerContext, hashed: HashedPrompt, found: wire.LookupResult, location: pb.Location
 ) -> None:
-    profile, spec, hit = hashed.namespace_info, hashed.namespace_info.spec, hit_of(hashed, found)
-    engines = [engine for engine in context.engines() if engine.namespace == profile.id]
-    location.node, location.namespace = context.name, profile.id
+    info, spec, hit = hashed.namespace_info, hashed.namespace_info.spec, hit_for(hashed, found)
+    engines = [engine for engine in context.engines() if engine.namespace == info.id]
+    location.node, location.namespace = context.name, info.id
     location.engines.extend(sorted({engine.engine for engine in engines}))
     location.trouble = found.error or ""
     start = 0
@@ -194,24 +198,24 @@ def _describe(
         last = hit.position // spec.alignment - 1
         location.checkpoint_tier = cast(pb.Tier, found.checkpoints[last])
     modes = [context.rules.mode(*engine.names) for engine in engines]
-    if Mode.ON in (modes or [context.rules.mode(*profile.models)]):
+    if Mode.ON in (modes or [context.rules.mode(*info.models)]):
         location.hit_tokens = hit.position
     else:
         location.trouble = Reason.SWITCHED_OFF
 
 
-def _runs(
+def _page_runs(
     context: HandlerContext, hashed: HashedPrompt, found: wire.LookupResult
 ) -> Iterator[PageRun]:
     """Yield a hit's pages in the order of its tokens, each in the layout in which it was found."""
-    profile, spec, hit = hashed.namespace_info, hashed.namespace_info.spec, hit_of(hashed, found)
+    info, spec, hit = hashed.namespace_info, hashed.namespace_info.spec, hit_for(hashed, found)
     chain = key_chain(context, hashed)
     if chain.scope.epoch != found.epoch:
         return
     spans = pages_for(spec, hit.position, hit.reach)
     for span, other_layout in split_by_layout(spec, spans, found):
-        layout = profile.layout_entry.layout if other_layout is None else other_layout
-        if is_layout_of(profile, layout):  # Anybody can write to a tier's layout directory.
+        layout = info.layout_entry.layout if other_layout is None else other_layout
+        if is_layout_of(info, layout):  # A layout that a tier lists is untrusted.
             yield chain.page_run(span, layout, span.tiers(spec, found))
 
 
@@ -220,11 +224,11 @@ def _num_positions(request: wire.LookupRequest) -> int:
 
 
 @lru_cache(256)
-def _scope(profile: NamespaceInfo, adapter: str, epoch: int) -> KeyScope:
-    return KeyScope(profile, digest(profile.layout_entry.compat_key), adapter, epoch)
+def _scope(info: NamespaceInfo, adapter: str, epoch: int) -> KeyScope:
+    return KeyScope(info, digest(info.layout_entry.compat_key), adapter, epoch)
 
 
 @lru_cache(16)
 def _backend_id(url: str, epoch: int) -> str:
-    """Without its password."""
+    """Return a digest that identifies a backend at an epoch, leaving out the URL's credentials."""
     return digest(re.sub("//.*@", "//", url), epoch)

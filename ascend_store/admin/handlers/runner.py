@@ -1,4 +1,4 @@
-"""Runs the admin process's calls. A state machine."""
+"""Runs the admin process's calls on the node's thread, in slices. This is a state machine."""
 
 import logging
 from collections.abc import Callable, Generator, Mapping
@@ -12,10 +12,16 @@ from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-_REQUESTS: dict[str, type[Message]] = {"FindRequest": pb.Prompt, "AskBackend": pb.LocateRequest}
-_REQUESTS |= {"FindHolders": pb.Explanation, "RecordRules": pb.Outcome}
-_REQUESTS |= dict.fromkeys(("RecordEpochs", "ConfirmEpochs", "ConfirmEpochsOrForget"), pb.Outcome)
-_REQUESTS |= {
+_REQUEST_TYPES: dict[str, type[Message]] = {
+    # These methods are internal. The admin process calls them as steps of a public RPC.
+    "FindRequest": pb.Prompt,
+    "AskBackend": pb.LocateRequest,
+    "FindHolders": pb.Explanation,
+    "RecordRules": pb.Outcome,
+    "RecordEpochs": pb.Outcome,
+    "ConfirmEpochs": pb.Outcome,
+    "ConfirmEpochsOrForget": pb.Outcome,
+} | {
     method.name: GetMessageClass(method.input_type)
     for method in pb.DESCRIPTOR.services_by_name["AdminService"].methods
 }
@@ -23,7 +29,11 @@ _MAX_CALLS = 1024
 
 
 class HandlerRunner:
-    """However many calls have more to do, one slice runs between two turns of the engines."""
+    """Schedules the calls in progress round-robin, and sends each call's reply.
+
+    Only one slice of work runs at each turn of the main loop, however many calls are ready, so
+    admin calls delay the engines' messages by one slice at most.
+    """
 
     def __init__(
         self, handlers: Mapping[str, Handler], send: Callable[[HandlerReply], None]
@@ -34,51 +44,58 @@ class HandlerRunner:
 
     @property
     def has_more(self) -> bool:
+        """Whether a call is ready to run its next slice."""
         return bool(self._ready)
 
     @property
     def is_waiting(self) -> bool:
+        """Whether a call is polling for something, such as the reply of a lower tier."""
         return bool(self._waiting)
 
-    def take(self, call: HandlerCall) -> None:
-        self._ready[call.id] = self._work(call)
+    def submit(self, call: HandlerCall) -> None:
+        """Queue a call. Its handler starts in a later `advance`."""
+        self._ready[call.id] = self._run(call)
 
     def cancel(self, call_id: int) -> None:
-        if work := self._ready.pop(call_id, None) or self._waiting.pop(call_id, None):
-            work.close()
+        """Stop a call without replying to it. This does nothing if the call has ended."""
+        if task := self._ready.pop(call_id, None) or self._waiting.pop(call_id, None):
+            task.close()
 
     def cancel_all(self) -> None:
         for call_id in [*self._ready, *self._waiting]:
             self.cancel(call_id)
 
     def advance(self) -> None:
+        """Poll every waiting call, and run one slice of the first call that is ready."""
         waiting, self._waiting = self._waiting, {}
-        for call_id, work in waiting.items():
-            self._step(call_id, work)
+        for call_id, task in waiting.items():
+            self._step(call_id, task)
         if (first := next(iter(self._ready), None)) is not None:
             self._step(first, self._ready.pop(first))
 
-    def _work(self, call: HandlerCall) -> Task[Result]:
+    def _run(self, call: HandlerCall) -> Task[Result]:
         if len(self._ready) + len(self._waiting) >= _MAX_CALLS:
             raise RpcError("RESOURCE_EXHAUSTED", f"the limit is {_MAX_CALLS} calls at once")
-        if call.method not in self._handlers:  # from a node of a later release
+        if call.method not in self._handlers:  # The caller may be a node of a later release.
             raise RpcError("UNIMPLEMENTED", f"this node's release has no {call.method}")
-        result = self._handlers[call.method](_REQUESTS[call.method].FromString(call.request), call)
+        request = _REQUEST_TYPES[call.method].FromString(call.request)
+        result = self._handlers[call.method](request, call)
         return (yield from result) if isinstance(result, Generator) else result
 
-    def _step(self, call_id: int, work: Task[Result]) -> None:
-        answer = HandlerReply(id=call_id)
+    def _step(self, call_id: int, task: Task[Result]) -> None:
+        reply = HandlerReply(id=call_id)
         try:
-            (self._ready if next(work) is Yield.MORE else self._waiting)[call_id] = work
+            queue = self._ready if next(task) is Yield.MORE else self._waiting
+            queue[call_id] = task
             return
         except StopIteration as end:
             if isinstance(end.value, list):
-                answer.prompts = end.value
+                reply.prompts = end.value
             else:
-                answer.response = end.value.SerializeToString()
+                reply.response = end.value.SerializeToString()
         except RpcError as error:
-            answer.code, answer.error = error.code, str(error)
-        except Exception:  # the engines must not pay for it
+            reply.code, reply.error = error.code, str(error)
+        except Exception:  # A bug in a handler must not end the node.
             logger.exception("an admin call failed")
-            answer.code, answer.error = "INTERNAL", "the node's log has the traceback"
-        self._send(answer)
+            reply.code, reply.error = "INTERNAL", "the node's log has the traceback"
+        self._send(reply)

@@ -1,4 +1,4 @@
-"""The node's status, as the API gives it."""
+"""The handler of `GetStatus`, which converts the node's status to the API's message."""
 
 from typing import Any
 
@@ -9,14 +9,17 @@ from ascend_store.v1 import admin_pb2 as pb
 
 def handlers(context: HandlerContext) -> dict[str, Handler]:
     def get_status(*_: object) -> pb.GetStatusResponse:
-        status = _known(context.status(), pb.NodeStatus.DESCRIPTOR)
-        for tier in status.keys() & {"disk", "backend"}:  # a backend may have figures of its own
-            status[tier] = _known(status[tier], pb.TierStatus.DESCRIPTOR)
-        status["latencies"] = {n: pb.Latencies(**each) for n, each in status["latencies"].items()}
+        status = _known_fields(context.status(), pb.NodeStatus.DESCRIPTOR)
+        for tier in status.keys() & {"disk", "backend"}:  # A backend may report extra fields.
+            status[tier] = _known_fields(status[tier], pb.TierStatus.DESCRIPTOR)
+        status["latencies"] = {
+            name: pb.Latencies(**each) for name, each in status["latencies"].items()
+        }
         return pb.GetStatusResponse(nodes=[pb.NodeStatus(**status)])
 
     return {"GetStatus": get_status}
 
 
-def _known(status: dict[str, Any], message: Any) -> dict[str, Any]:
-    return {name: value for name, value in status.items() if name in message.fields_by_name}
+def _known_fields(status: dict[str, Any], descriptor: Any) -> dict[str, Any]:
+    """Return the entries of `status` for which the protobuf message has a field."""
+    return {name: value for name, value in status.items() if name in descriptor.fields_by_name}

@@ -12,7 +12,7 @@ from ascend_store.node.feature_guard import FeatureGuard
 
 
 class HandlerTable:
-    """Starts with the calls that need no optional feature. Features `add` their own."""
+    """Maps method names to handlers. It starts with the core calls, and features `add` theirs."""
 
     def __init__(self, context: HandlerContext) -> None:
         self.by_method: dict[str, Handler] = {}
@@ -31,7 +31,7 @@ class HandlerTable:
     def _refuse_if_off(
         self, guard: FeatureGuard, handler: Handler, request: Any, call: HandlerCall
     ) -> Result | Task[Result]:
-        """Refuse a call of a failed feature, since an empty answer would pass for a true one."""
+        """Refuse a call of a failed feature, since an empty response would look like real data."""
         if not guard.is_on:
             raise RpcError(
                 "FAILED_PRECONDITION",

@@ -1,4 +1,4 @@
-"""What a call's handler is."""
+"""The type of a handler: a function or generator that answers one admin call on one node."""
 
 from collections.abc import Callable, Generator
 from enum import Enum, auto
@@ -13,14 +13,16 @@ T = TypeVar("T")
 
 
 class Yield(Enum):
+    """The reason for which a handler gives up the node's thread."""
+
     MORE = auto()
-    """It has more to do, once the engines have had their turn. A slice takes about 2 ms."""
+    """The handler has done a slice of about 2 ms, and can go on after the engines' messages."""
     WAIT = auto()
-    """It waits for the tiers, and looks again at the node's next turn."""
+    """The handler is waiting, for example for a lower tier, and polls at the loop's next turn."""
 
 
 Task = Generator[Yield, None, T]
-"""It is closed if its caller gives up."""
+"""A handler in progress. The generator is closed if the call is cancelled."""
 Result = Message | list[HashedPrompt]
 Handler = Callable[[Any, HandlerCall], Result | Task[Result]]
-"""Takes the API's request, and gives this node's part of its response. Raises `RpcError`."""
+"""Takes the API's request, and returns this node's part of the response or raises `RpcError`."""

@@ -1,4 +1,4 @@
-"""The calls about the tiers below the memory."""
+"""The handlers that call the lower tiers: probing them, and listing the disk's pages."""
 
 from functools import partial
 
@@ -18,20 +18,20 @@ def handlers(context: HandlerContext) -> dict[str, Handler]:
 
 
 def list_disk(context: HandlerContext, after: bytes, count: int) -> Task[tuple[bytes, bytes]]:
-    """The keys of up to so many pages, and the `after` for the next, which is empty at the end."""
-    tier_client = next(
-        (tier_client for tier_client in context.node.tier_clients if tier_client.tier is Tier.DISK),
-        None,
-    )
+    """Return the packed keys of up to `count` pages on the disk, and a cursor.
+
+    Pass the cursor as `after` to get the next pages. It is empty after the last page.
+    """
+    tier_client = next((each for each in context.node.tier_clients if each.tier is Tier.DISK), None)
     if tier_client is None:
         raise RpcError("FAILED_PRECONDITION", f"the node {context.name} has no disk")
-    done = yield from _call(
+    reply = yield from _call(
         tier_client, TierCall(op=TierOp.SCAN, after=after.decode("latin-1"), count=count)
     )
-    if done.refusal:
-        raise RpcError("UNAVAILABLE", f"the disk ({tier_client.label}) fails: {done.refusal}")
-    cursor = done.pages[-1][0].encode() if len(done.pages) == count else b""
-    return b"".join(key for _, key, _ in done.pages), cursor
+    if reply.refusal:
+        raise RpcError("UNAVAILABLE", f"the disk ({tier_client.label}) fails: {reply.refusal}")
+    cursor = reply.pages[-1][0].encode() if len(reply.pages) == count else b""
+    return b"".join(key for _, key, _ in reply.pages), cursor
 
 
 def _probe_tiers(context: HandlerContext, *_: object) -> Task[pb.ProbeTiersResponse]:
@@ -49,36 +49,38 @@ def _probe_tiers(context: HandlerContext, *_: object) -> Task[pb.ProbeTiersRespo
 
 
 def _probe(tier_client: TierClient) -> Task[str]:
+    """Probe a tier through the node's own client. Return the error, or "" if the tier works."""
     if tier_client.figures.get("scanning"):
-        return "it is still finding its files, and takes no values until then"
+        return "it is still scanning its files, and accepts no writes until that is done"
     return (yield from _call(tier_client, TierCall(op=TierOp.PROBE))).refusal
 
 
 def _probe_by_rank(context: HandlerContext) -> Task[str]:
+    """Have an engine's rank probe a device-bound backend. Return the error, or "" if it works."""
     ranks = context.node.ranks
     if not ranks.can_be_asked:
         if errors := [rank["error"] for rank in ranks.status() if rank["error"]]:
             return f"it is down for the engines' ranks: {errors[0]}"
         return "not tried: it is bound to the device, and no engine's rank is attached to try it"
-    answers: list[wire.ProxyReply] = []
-    ranks.send_proxy_request(wire.ProxyProbe(), answers.append)
+    replies: list[wire.ProxyReply] = []
+    ranks.send_proxy_request(wire.ProxyProbe(), replies.append)
     deadline = context.clock() + context.settings.transfer_timeout
-    while not answers and context.clock() < deadline:
+    while not replies and context.clock() < deadline:
         yield Yield.WAIT
-    return answers[0].error if answers else "the rank that was asked does not answer"
+    return replies[0].error if replies else "the rank that was to probe it does not answer"
 
 
 def _call(tier_client: TierClient, call: TierCall) -> Task[TierReply]:
-    """Make one call at a time, since one that waits behind others would run into its deadline."""
-    answers: list[TierReply] = []
+    """Send a call once no other of its kind is in flight, since it could time out in a queue."""
+    replies: list[TierReply] = []
     while tier_client.accepts_calls and tier_client.oldest_s(call.op):
         yield Yield.WAIT
     if tier_client.accepts_calls:
-        tier_client.send(call, lambda done, _: answers.append(done))
-        while not answers:
+        tier_client.send(call, lambda reply, _: replies.append(reply))
+        while not replies:
             yield Yield.WAIT
-    if answers and Result.FAILED not in answers[0].results:
-        return answers[0]
+    if replies and Result.FAILED not in replies[0].results:
+        return replies[0]
     return TierReply(
         results=b"", refusal=f"it is down: {tier_client.error or 'its client was replaced'}"
     )

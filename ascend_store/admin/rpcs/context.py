@@ -1,4 +1,4 @@
-"""The interface of an RPC's coroutine, and the context through which it asks the nodes."""
+"""The interface of an RPC's coroutine, and the context through which it calls the nodes."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from math import inf
@@ -17,13 +17,15 @@ M = TypeVar("M", bound=Message)
 
 WAIT_S = 5.0
 """The default time to wait for a node's reply."""
-_SHARE_OF_DEADLINE = 0.8  # The rest is for reporting which nodes did not answer.
+_SHARE_OF_DEADLINE = 0.8  # The rest is for reporting which nodes did not reply.
 
 
 class Caller(NamedTuple):
+    """Who made a call, and how long they will wait for it."""
+
     author: str = ""
     deadline_s: float = inf
-    """The seconds that were left when the call arrived. After them its coroutine is cancelled."""
+    """The seconds from the call's arrival until its coroutine is cancelled."""
 
 
 Rpc = Callable[[Any, Caller], Awaitable[Message] | AsyncIterator[Message]]
@@ -31,6 +33,8 @@ Rpc = Callable[[Any, Caller], Awaitable[Message] | AsyncIterator[Message]]
 
 
 class RpcContext(NamedTuple):
+    """Gives an RPC the settings, this process's replica of the rules, and the nodes."""
+
     settings: Settings
     rules: RuleStore
     nodes: Nodes
@@ -49,28 +53,28 @@ class RpcContext(NamedTuple):
         process. A node that refuses is listed as `unreached`. If all refuse, the call fails.
         """
         fields = request.DESCRIPTOR.fields_by_name
-        asked: Any = request
-        if "prompt" in fields and asked.HasField("prompt"):
-            asked.prompt.CopyFrom(pb.Prompt(request_id=asked.prompt.request_id))
+        untyped: Any = request
+        if "prompt" in fields and untyped.HasField("prompt"):
+            untyped.prompt.CopyFrom(pb.Prompt(request_id=untyped.prompt.request_id))
         call = HandlerCall(
             method=request.DESCRIPTOR.name.removesuffix("Request"),
             request=request.SerializeToString(),
             prompts=prompts,
             author=caller.author,
         )
-        if not nodes and "node" in fields and asked.node:
-            nodes = [asked.node]
+        if not nodes and "node" in fields and untyped.node:
+            nodes = [untyped.node]
         timeout_s = min(wait_s, _SHARE_OF_DEADLINE * caller.deadline_s)
-        answers, unreached = await self.nodes.ask(call, nodes, timeout_s)
-        given = {}
-        for node, answer in sorted(answers.items()):
-            if not answer.code:
-                given[node] = answer
-            elif unreached or not all(other.code for other in answers.values()):
-                unreached = [*unreached, pb.Unreached(node=node, error=answer.error)]
+        replies, unreached = await self.nodes.ask(call, nodes, timeout_s)
+        accepted = {}
+        for node, reply in sorted(replies.items()):
+            if not reply.code:
+                accepted[node] = reply
+            elif unreached or not all(other.code for other in replies.values()):
+                unreached = [*unreached, pb.Unreached(node=node, error=reply.error)]
             else:
-                raise RpcError(answer.code, answer.error)
-        return NodeReplies(given, unreached)
+                raise RpcError(reply.code, reply.error)
+        return NodeReplies(accepted, unreached)
 
     async def gather(
         self,
@@ -82,13 +86,13 @@ class RpcContext(NamedTuple):
         wait_s: float = WAIT_S,
     ) -> M:
         """Call `ask`, and merge the replies into one response, in the order of the nodes' names."""
-        answers, unreached = await self.ask(request, caller, prompts, nodes, wait_s)
-        whole = response.FromString(b"".join(answer.response for answer in answers.values()))
+        replies, unreached = await self.ask(request, caller, prompts, nodes, wait_s)
+        merged = response.FromString(b"".join(reply.response for reply in replies.values()))
         if unreached:
-            if "unreached" not in whole.DESCRIPTOR.fields_by_name:
+            if "unreached" not in merged.DESCRIPTOR.fields_by_name:
                 raise RpcError("UNAVAILABLE", f"node {unreached[0].node}: {unreached[0].error}")
-            cast(Any, whole).unreached.extend(unreached)
-        return whole
+            cast(Any, merged).unreached.extend(unreached)
+        return merged
 
 
 RpcModule = Callable[[RpcContext], dict[str, Rpc]]

@@ -1,13 +1,13 @@
 """The `Invalidate` call. It succeeds only if no node can serve an earlier page afterwards.
 
 1. Every node that can be reached syncs its epochs, so that the highest one in use becomes known.
-   A new epoch that was not above it would change nothing, and no clock can rule that out.
-   For a model, the nodes also name those of its namespaces that this node does not know.
+   The new epoch must exceed that one to have any effect, and no clock can guarantee that it does.
+   For a model, the nodes also report the model's namespaces that this node does not know.
 2. The next epoch becomes a rule, here and across the fleet.
 3. Every node syncs again, which writes the new epoch to the backends and confirms it.
 
-A fault in step 1 or 3 fails the call, but the rule is made all the same: it protects the nodes that
-it reaches, and the others follow when they are back.
+An error in step 1 or 3 fails the call, but the rule is still made. It protects the nodes that it
+reaches, and the other nodes apply it when they are back.
 """
 
 from collections.abc import Collection, Sequence
@@ -28,27 +28,30 @@ _SHARE_OF_DEADLINE = 0.2
 async def invalidate(
     context: RpcContext, request: pb.InvalidateRequest, caller: Caller
 ) -> pb.InvalidateResponse:
+    """Raise the epoch of a namespace, or of all of a model's namespaces, on every node."""
     rules = context.rules
-    sync = _Sync(context, caller, _namespaces(rules, request), request.forget_absent)
+    sync = _EpochSync(context, caller, _namespaces(rules, request), request.forget_absent)
     await sync.run(request.model)
     if not (namespaces := sorted(sync.namespaces)):
         raise names.unknown("model", request.model, names.models(rules))
     cutoffs = _cutoffs(rules, request.model)
-    made = [invalidation(name, rules.next_epoch(name), caller.author) for name in namespaces]
-    if any(rule.invalidation.epoch <= rules.epoch(rule.invalidation.namespace) for rule in made):
+    new_rules = [invalidation(name, rules.next_epoch(name), caller.author) for name in namespaces]
+    if any(
+        rule.invalidation.epoch <= rules.epoch(rule.invalidation.namespace) for rule in new_rules
+    ):
         raise RpcError(
             "RESOURCE_EXHAUSTED",
             "this namespace has reached the last epoch: give its engines a new cache_prefix",
         )
-    outcome = await context.nodes.replicate(made + cutoffs)
+    outcome = await context.nodes.replicate(new_rules + cutoffs)
     sync.namespaces.update(rule.invalidation.namespace for rule in cutoffs)
-    sync.note_absent(outcome.unreached)
+    sync.record_absent(outcome.unreached)
     await sync.run()
     if sync.failures:
         raise RpcError(
             "UNAVAILABLE",
-            f"{sync.failures[0]}. The invalidation holds on node {context.nodes.name}, but other "
-            "nodes may go on serving the earlier pages. Invalidate again when that is fixed",
+            f"{sync.failures[0]}. The invalidation is in effect on node {context.nodes.name}, but "
+            "other nodes may go on serving the earlier pages. Invalidate again when that is fixed",
         )
 
     absent = sync.absent
@@ -59,7 +62,7 @@ async def invalidate(
     response = pb.InvalidateResponse()
     if request.forget_absent and context.nodes.name in outcome.nodes:
         response.forgotten.extend(await _forget(context, caller, absent))
-    response.outcome.rules.extend(made)
+    response.outcome.rules.extend(new_rules)
     response.outcome.nodes.extend(sorted((sync.confirmed | set(outcome.nodes)) - absent.keys()))
     for node, error in sorted(absent.items()):
         if node not in response.forgotten:
@@ -72,7 +75,7 @@ def _namespaces(rules: RuleStore, request: pb.InvalidateRequest) -> set[str]:
         raise RpcError("INVALID_ARGUMENT", "give one of namespace and model")
     if request.namespace:
         return {names.one_namespace(rules, request.namespace)}
-    return {profile.id for profile in rules.namespaces.values() if request.model in profile.models}
+    return {info.id for info in rules.namespaces.values() if request.model in info.models}
 
 
 def _cutoffs(rules: RuleStore, model: str) -> list[pb.Rule]:
@@ -84,7 +87,7 @@ def _cutoffs(rules: RuleStore, model: str) -> list[pb.Rule]:
 async def _forget(context: RpcContext, caller: Caller, absent: Collection[str]) -> list[str]:
     """End the membership of absent nodes in the fleet, and return the names of all absent nodes.
 
-    The empty name stands for a fleet that is out of reach.
+    An empty name in `absent` means that the fleet itself is unreachable, and is left out.
     """
     rules, forgotten = context.rules, sorted(filter(None, absent))
     others = (member_rule_name(name) for name in forgotten if name != context.nodes.name)
@@ -95,44 +98,47 @@ async def _forget(context: RpcContext, caller: Caller, absent: Collection[str]) 
 
 
 @dataclass
-class _Sync:
+class _EpochSync:
     """Brings every node that can be reached, and every backend, to the highest epochs in use."""
 
     context: RpcContext
     caller: Caller
     namespaces: set[str]
-    forgets: bool
+    forget_absent: bool
     confirmed: set[str] = field(default_factory=set)
     absent: dict[str, str] = field(default_factory=dict)
     """The nodes that have missed a step, each with the reason."""
     failures: list[str] = field(default_factory=list)
 
     async def run(self, model: str = "") -> None:
-        """With `model`, also add the namespaces that the backends' other nodes know of it."""
+        """Sync once: every node with its backend, then the other nodes on each backend's roster.
+
+        With `model`, this also adds the namespaces that those other nodes know for that model.
+        """
         own_name = self.context.nodes.name
         recorded = await self._ask("RecordEpochs", nodes=(), confirmed=())
-        by_backend = await self._by_backend(list(recorded))
-        callers = []
+        by_backend = await self._group_by_backend(list(recorded))
+        coordinators = []
         for nodes in by_backend.values():
-            if able := [node for node in nodes if not recorded[node].unreached]:
-                callers.append(own_name if own_name in able else able[0])
+            if healthy := [node for node in nodes if not recorded[node].unreached]:
+                coordinators.append(own_name if own_name in healthy else healthy[0])
             else:
                 self.failures.append(recorded[nodes[0]].unreached[0].error)
-        if callers:
-            method = "ConfirmEpochsOrForget" if self.forgets else "ConfirmEpochs"
+        if coordinators:
+            method = "ConfirmEpochsOrForget" if self.forget_absent else "ConfirmEpochs"
             confirmed = recorded.keys() if self.context.settings.fleet else ()
-            for outcome in (await self._ask(method, callers, confirmed, model)).values():
+            for outcome in (await self._ask(method, coordinators, confirmed, model)).values():
                 self.confirmed.update(outcome.nodes)
-                self.note_absent(outcome.unreached)
+                self.record_absent(outcome.unreached)
 
-    def note_absent(self, unreached: Sequence[pb.Unreached]) -> None:
+    def record_absent(self, unreached: Sequence[pb.Unreached]) -> None:
         for each in unreached:
             self.absent.setdefault(each.node, each.error)
 
     async def _ask(
         self, method: str, nodes: Sequence[str], confirmed: Collection[str], model: str = ""
     ) -> dict[str, pb.Outcome]:
-        """Make a call of `admin/handlers/invalidation.py`, and learn the epochs in the answers."""
+        """Call a handler in `handlers/invalidation.py`, and adopt the epochs in the replies."""
         request = pb.Outcome(
             rules=[invalidation(name, 0) for name in sorted(self.namespaces)],
             nodes=confirmed,
@@ -140,35 +146,36 @@ class _Sync:
         )
         if model:
             request.rules.append(model_marker(model))
-        # Outwait the node's own deadlines, because its error names what it was waiting for.
+        # Wait longer than the node's own timeouts, since its error says what it was waiting for.
         num_waits = 1 if method == "RecordEpochs" else 3
         wait_s = 1 + num_waits * (WAIT_S + WAIT_S_PER_NAMESPACE * len(self.namespaces))
         timeout_s = min(wait_s, _SHARE_OF_DEADLINE * self.caller.deadline_s)
         call = HandlerCall(method=method, request=request.SerializeToString())
-        answers, unreached = await self.context.nodes.ask(call, nodes, timeout_s)
+        replies, unreached = await self.context.nodes.ask(call, nodes, timeout_s)
         for each in unreached:
-            if nodes or each.node == self.context.nodes.name:  # Its backend is unaccounted for.
+            # Without this node's reply, nothing shows that its backend has the epoch.
+            if nodes or each.node == self.context.nodes.name:
                 self.failures.append(f"node {each.node} was not reached: {each.error}")
-        self.note_absent(unreached)
+        self.record_absent(unreached)
         outcomes = {}
-        for node, answer in answers.items():
-            if not answer.code:
-                outcomes[node] = pb.Outcome.FromString(answer.response)
-            elif answer.code != "UNIMPLEMENTED":  # An earlier release follows the rule by itself.
-                self.failures.append(answer.error)
+        for node, reply in replies.items():
+            if not reply.code:
+                outcomes[node] = pb.Outcome.FromString(reply.response)
+            elif reply.code != "UNIMPLEMENTED":  # An older release needs only the rule.
+                self.failures.append(reply.error)
         for rule in (rule for outcome in outcomes.values() for rule in outcome.rules):
             self.namespaces.add(rule.invalidation.namespace)
             self.context.rules.learn_epoch(rule.invalidation.namespace, rule.invalidation.epoch)
         return outcomes
 
-    async def _by_backend(self, nodes: list[str]) -> dict[str, list[str]]:
-        """Group those of the nodes that have a backend by its name."""
+    async def _group_by_backend(self, nodes: list[str]) -> dict[str, list[str]]:
+        """Group the nodes by the name of their backend, leaving out nodes that have none."""
         if nodes in ([], [self.context.nodes.name]):
             return {"": nodes} if nodes and self.context.settings.backend else {}
         status = await self.context.gather(
             pb.GetStatusRequest(), pb.GetStatusResponse, self.caller, nodes=nodes
         )
-        self.note_absent(status.unreached)
+        self.record_absent(status.unreached)
         groups: dict[str, list[str]] = {}
         for node in status.nodes:
             if node.backend.name:

@@ -13,11 +13,14 @@ _DEFAULT_SIZE, _MAX_SIZE = 100, 1000
 
 
 class Paged(Protocol):
+    """A request for one page of a list."""
+
     page_size: int
     page_token: str
 
 
 def size(request: Paged) -> int:
+    """Return how many entries the page may have, after applying the default and the limit."""
     if request.page_size < 0:
         raise RpcError("INVALID_ARGUMENT", "page_size is negative")
     return min(request.page_size or _DEFAULT_SIZE, _MAX_SIZE)
@@ -26,8 +29,8 @@ def size(request: Paged) -> int:
 def token(request: Paged, position: str) -> str:
     """Return a token that only this type of request accepts, or "" for an empty position."""
     data = position.encode()
-    check = zlib.crc32(type(request).__name__.encode() + data).to_bytes(4, "big")
-    return base64.urlsafe_b64encode(check + data).decode() if position else ""
+    checksum = zlib.crc32(type(request).__name__.encode() + data).to_bytes(4, "big")
+    return base64.urlsafe_b64encode(checksum + data).decode() if position else ""
 
 
 def position(request: Paged) -> str:

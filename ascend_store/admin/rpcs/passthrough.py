@@ -10,7 +10,9 @@ from ascend_store.admin.rpcs.names import check_tenant, one_namespace
 from ascend_store.admin.rpcs.prompts import resolve
 from ascend_store.v1 import admin_pb2 as pb
 
-_EVICT_S, _PROBE_S, _MAX_DRAIN_S = 60.0, 30.0, 3600
+_EVICT_TIMEOUT_S = 60.0
+_PROBE_TIMEOUT_S = 30.0
+_MAX_DRAIN_S = 3600
 
 
 def calls(context: RpcContext) -> dict[str, Rpc]:
@@ -39,17 +41,17 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
     ) -> AsyncIterator[pb.WatchEventsResponse]:
         """Stream events. A batch is fetched only once the reader has taken the previous one."""
         node = request.node or nodes.name
-        ask = partial(
+        get_batch = partial(
             context.gather, response=pb.WatchEventsResponse, caller=Caller(), nodes=[node]
         )
-        batch = await ask(pb.WatchEventsRequest())  # Returns the present position without waiting.
+        batch = await get_batch(pb.WatchEventsRequest())  # This returns the position at once.
         resumed = (request.stream_id or batch.stream_id, request.after_sequence)
         if request.HasField("after_sequence") and resumed != (batch.stream_id, batch.sequence):
-            batch = await ask(request)
+            batch = await get_batch(request)
         yield batch
         while True:
             request.stream_id, request.after_sequence = batch.stream_id, batch.sequence
-            batch = await ask(request)
+            batch = await get_batch(request)
             if batch.events or batch.gap:
                 yield batch
 
@@ -60,9 +62,8 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
         return await context.gather(request, pb.TraceRequestsResponse, caller)
 
     async def evict(request: pb.EvictRequest, caller: Caller) -> pb.EvictResponse:
-        if [request.HasField("prompt"), bool(request.namespace), bool(request.tenant)].count(
-            True
-        ) != 1:
+        selectors = [request.HasField("prompt"), bool(request.namespace), bool(request.tenant)]
+        if selectors.count(True) != 1:
             raise RpcError("INVALID_ARGUMENT", "give one of prompt, namespace and tenant")
         prompts = []
         if request.namespace:
@@ -71,7 +72,9 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
             check_tenant(rules, request.tenant)
         else:
             prompts = await resolve(request.prompt, rules, nodes)
-        return await context.gather(request, pb.EvictResponse, caller, prompts, wait_s=_EVICT_S)
+        return await context.gather(
+            request, pb.EvictResponse, caller, prompts, wait_s=_EVICT_TIMEOUT_S
+        )
 
     async def drain(request: pb.DrainRequest, caller: Caller) -> pb.DrainResponse:
         request.node = request.node or nodes.name
@@ -85,7 +88,7 @@ def calls(context: RpcContext) -> dict[str, Rpc]:
         return await context.gather(request, pb.DrainResponse, caller, wait_s=timeout_s + WAIT_S)
 
     async def probe_tiers(request: pb.ProbeTiersRequest, caller: Caller) -> pb.ProbeTiersResponse:
-        return await context.gather(request, pb.ProbeTiersResponse, caller, wait_s=_PROBE_S)
+        return await context.gather(request, pb.ProbeTiersResponse, caller, wait_s=_PROBE_TIMEOUT_S)
 
     return {
         "GetStatus": get_status,

@@ -1,4 +1,4 @@
-"""Turns the API's prompts into hashes, and has the RPCs that locate, fetch and pin them."""
+"""The RPCs that locate, prefetch and pin a prompt, and the hashing of the API's prompts."""
 
 import asyncio
 import struct
@@ -22,10 +22,11 @@ _MAX_NAMESPACES = 8
 _MAX_POSITIONS = 2 * MAX_KEYS
 """The limit on a prompt's hashes in all its namespaces together, which must fit one message."""
 _IN_USE_S = 3600
+"""A namespace counts as in use if its last use is within this time of the most recent one's."""
 _MAX_INLINE_TOKENS = 2048
 """Hashing this many tokens takes no longer than handing them to a thread."""
 _MAX_TTL_DAYS = 365
-_PREFETCH_S = 600.0
+_PREFETCH_TIMEOUT_S = 600.0
 
 FindSimilar = Callable[[NamespaceInfo], Iterable[str]]
 """Returns the ids of the namespaces that resemble the given one."""
@@ -51,23 +52,25 @@ def find_namespaces(
     if not found:
         raise RpcError("NOT_FOUND", "the pool knows no model yet: no engine has used it")
     if model:
-        fitting = [profile for profile in found if model in profile.models]
-        found = _require_any(fitting, "model", model, (name for p in found for name in p.models))
+        matching = [info for info in found if model in info.models]
+        found = _require_any(
+            matching, "model", model, (name for info in found for name in info.models)
+        )
     if tenant:
-        fitting = [profile for profile in found if profile.tenant == tenant]
-        found = _require_any(fitting, "tenant", tenant, (profile.tenant for profile in found))
+        matching = [info for info in found if info.tenant == tenant]
+        found = _require_any(matching, "tenant", tenant, (info.tenant for info in found))
     if namespace:
-        fitting = [profile for profile in found if profile.id.startswith(namespace)]
-        found = _require_any(fitting, "namespace", namespace, (profile.id for profile in found))
+        matching = [info for info in found if info.id.startswith(namespace)]
+        found = _require_any(matching, "namespace", namespace, (info.id for info in found))
         if len(found) > 1:
-            ids = _listed(profile.id for profile in found)
+            ids = _format_names(info.id for info in found)
             raise RpcError("INVALID_ARGUMENT", f"namespace {namespace!r} could be any of {ids}")
     if len(found) == 1:
         return found
-    if not model and not set.intersection(*(set(profile.models) for profile in found)):
-        models = _listed(name for profile in found for name in profile.models)
+    if not model and not set.intersection(*(set(info.models) for info in found)):
+        models = _format_names(name for info in found for name in info.models)
         raise RpcError("INVALID_ARGUMENT", f"name a model or a namespace. Known: {models}")
-    return sorted(found, key=lambda profile: (-_used_at(rules, profile), profile.id))
+    return sorted(found, key=lambda info: (-_used_at(rules, info), info.id))
 
 
 async def resolve(
@@ -77,26 +80,26 @@ async def resolve(
 
     With `find_similar`, a prompt of tokens is also hashed for similar namespaces.
     """
-    _check(prompt)
+    _check_prompt(prompt)
     if prompt.request_id:
-        meant = await _find_request(prompt, nodes)
+        prompts = await _find_request(prompt, nodes)
     else:
         infos = find_namespaces(rules, prompt.model, prompt.namespace, prompt.tenant)
-        meant = await _hashed(prompt, _recently_used(rules, infos))
+        prompts = await _hash_prompt(prompt, _recently_used(rules, infos))
     if find_similar and prompt.token_ids:
         ids = dict.fromkeys(
             namespace
-            for hashed in meant
+            for hashed in prompts
             for namespace in find_similar(hashed.namespace_info)
-            if all(each.namespace_info.id != namespace for each in meant)
+            if all(each.namespace_info.id != namespace for each in prompts)
         )
         if others := [rules.namespaces[i] for i in ids if rules.namespaces[i].hashing]:
             with suppress(RpcError):  # The caller did not ask about these namespaces.
-                also = await _hashed(prompt, others[:_MAX_NAMESPACES])
-                meant += [hashed._replace(is_near_miss=True) for hashed in also]
-    while sum(len(hashed.hashes) for hashed in meant) > _MAX_POSITIONS * KEY_BYTES:
-        meant.pop()
-    return meant
+                similar = await _hash_prompt(prompt, others[:_MAX_NAMESPACES])
+                prompts += [hashed._replace(is_near_miss=True) for hashed in similar]
+    while sum(len(hashed.hashes) for hashed in prompts) > _MAX_POSITIONS * KEY_BYTES:
+        prompts.pop()
+    return prompts
 
 
 async def _locate(
@@ -109,9 +112,9 @@ async def _locate(
     nodes = context.nodes
     if asks_backend and context.settings.backend and not request.node and len(nodes.names()) > 1:
         call = HandlerCall(method="AskBackend", prompts=prompts)
-        answers = await nodes.ask(call, [nodes.name], min(WAIT_S, caller.deadline_s) / 5)
-        if answer := answers.by_node.get(nodes.name):
-            prompts = list(answer.prompts) or prompts
+        replies = await nodes.ask(call, [nodes.name], min(WAIT_S, caller.deadline_s) / 5)
+        if reply := replies.by_node.get(nodes.name):
+            prompts = list(reply.prompts) or prompts
     response = await context.gather(request, pb.LocateResponse, caller, prompts)
     if len(response.locations) > 1:
         response.locations.sort(key=_location_order)
@@ -122,7 +125,9 @@ async def _prefetch(
     context: RpcContext, request: pb.PrefetchRequest, caller: Caller
 ) -> pb.PrefetchResponse:
     prompts = await _resolve(context, request.prompt)
-    response = await context.gather(request, pb.PrefetchResponse, caller, prompts, (), _PREFETCH_S)
+    response = await context.gather(
+        request, pb.PrefetchResponse, caller, prompts, wait_s=_PREFETCH_TIMEOUT_S
+    )
     response.locations.sort(key=_location_order)
     return response
 
@@ -137,7 +142,7 @@ async def _pin(
     prompts = await _resolve(context, request.prompt)
     async with lock:  # Otherwise two pins could each pass a limit that they exceed together.
         own = [context.nodes.name]
-        response = await context.gather(request, pb.PinResponse, caller, prompts, own)
+        response = await context.gather(request, pb.PinResponse, caller, prompts, nodes=own)
         outcome = await context.nodes.replicate(list(response.outcome.rules))
     return pb.PinResponse(id=response.id, outcome=_without_chains(outcome))
 
@@ -147,13 +152,13 @@ async def _unpin(context: RpcContext, request: pb.UnpinRequest, caller: Caller) 
         raise RpcError("INVALID_ARGUMENT", "give one of id and prompt")
     prompts = [] if request.id else await _resolve(context, request.prompt)
     response = await context.gather(
-        request, pb.UnpinResponse, caller, prompts, [context.nodes.name]
+        request, pb.UnpinResponse, caller, prompts, nodes=[context.nodes.name]
     )
     return pb.UnpinResponse(outcome=await context.nodes.replicate(list(response.outcome.rules)))
 
 
 async def _resolve(context: RpcContext, prompt: pb.Prompt) -> list[HashedPrompt]:
-    """Resolve a prompt without its namespaces' fields, which cost more to send than the hashes."""
+    """Resolve a prompt, and drop the namespaces' `fields`, which outweigh the hashes."""
     prompts = await resolve(prompt, context.rules, context.nodes)
     return [
         hashed._replace(namespace_info=hashed.namespace_info._replace(fields=()))
@@ -162,72 +167,75 @@ async def _resolve(context: RpcContext, prompt: pb.Prompt) -> list[HashedPrompt]
 
 
 def _location_order(location: pb.Location) -> tuple[int, list[int], int, bool, str]:
-    farther = [
+    """Return a sort key that puts the longest hit first, and then the one in the nearest tiers."""
+    tokens_below = [
         sum(each.end_token - each.start_token for each in location.stretches if each.tier > tier)
         for tier in (pb.TIER_MEMORY, pb.TIER_DISK)
     ]
     is_idle = not location.engines
-    return -location.hit_tokens, farther, location.checkpoint_tier, is_idle, location.node
+    return -location.hit_tokens, tokens_below, location.checkpoint_tier, is_idle, location.node
 
 
 def _without_chains(outcome: pb.Outcome) -> pb.Outcome:
+    """Clear the pins' encoded prompts, which are large and only of use to the nodes."""
     for rule in outcome.rules:
         rule.pin.ClearField("chains")
     return outcome
 
 
-def _check(prompt: pb.Prompt) -> None:
+def _check_prompt(prompt: pb.Prompt) -> None:
     num_tokens, num_hashes = len(prompt.token_ids), len(prompt.block_hashes)
     if bool(prompt.request_id) + bool(num_tokens) + bool(num_hashes) != 1:
         raise RpcError(
             "INVALID_ARGUMENT", "a prompt needs one of request_id, token_ids and block_hashes"
         )
     if prompt.cache_salt and not num_tokens:
-        raise RpcError("INVALID_ARGUMENT", "cache_salt goes only with token_ids")
-    _limit(num_tokens, "token ids", MAX_TOKENS)
-    _limit(num_hashes, "block hashes", MAX_KEYS)
+        raise RpcError("INVALID_ARGUMENT", "cache_salt can only be given with token_ids")
+    _check_limit(num_tokens, "token ids", MAX_TOKENS)
+    _check_limit(num_hashes, "block hashes", MAX_KEYS)
 
 
-def _limit(count: int, things: str, limit: int) -> None:
+def _check_limit(count: int, things: str, limit: int) -> None:
     if count > limit:
         raise RpcError("RESOURCE_EXHAUSTED", f"{count:,} {things}; the limit is {limit:,}")
 
 
 async def _find_request(prompt: pb.Prompt, nodes: Nodes) -> list[HashedPrompt]:
+    """Return the hashes of a recent request, from the request logs of all nodes."""
     call = HandlerCall(method="FindRequest", request=prompt.SerializeToString())
-    answers, unreached = await nodes.ask(call, (), WAIT_S)
+    replies, unreached = await nodes.ask(call, (), WAIT_S)
     # With prefill/decode disaggregation, several nodes have seen the request.
     found = {
         hashed.namespace_info.id: hashed
-        for _, answer in sorted(answers.items(), reverse=True)
-        for hashed in answer.prompts
+        for _, reply in sorted(replies.items(), reverse=True)
+        for hashed in reply.prompts
     }
     if found:
         return list(found.values())[:_MAX_NAMESPACES]
-    for answer in answers.values():
-        if answer.code and (answer.code != "NOT_FOUND" or not unreached):
-            raise RpcError(answer.code, answer.error)
-    silent = f". No answer from {_listed(each.node for each in unreached)}" if unreached else ""
-    raise RpcError("NOT_FOUND", f"no recent request is {prompt.request_id[:200]!r}{silent}")
+    for reply in replies.values():
+        if reply.code and (reply.code != "NOT_FOUND" or not unreached):
+            raise RpcError(reply.code, reply.error)
+    note = f". No answer from {_format_names(each.node for each in unreached)}" if unreached else ""
+    raise RpcError("NOT_FOUND", f"no recent request is {prompt.request_id[:200]!r}{note}")
 
 
 def _recently_used(rules: RuleStore, infos: list[NamespaceInfo]) -> list[NamespaceInfo]:
-    """Drop the namespaces that are long unused, because a model's name outlives its weights."""
+    """Return the namespaces that are in use. Old ones remain after a model's weights change."""
     if len(infos) == 1:
         return infos
     since = _used_at(rules, infos[0]) - _IN_USE_S
     return [each for each in infos[:_MAX_NAMESPACES] if _used_at(rules, each) >= since]
 
 
-def _used_at(rules: RuleStore, profile: NamespaceInfo) -> float:
-    rule = rules.get(f"profile/{profile.id}")
+def _used_at(rules: RuleStore, info: NamespaceInfo) -> float:
+    rule = rules.get(f"profile/{info.id}")
     return rule.update_time.ToNanoseconds() / 1e9 if rule else 0.0
 
 
-async def _hashed(prompt: pb.Prompt, infos: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
+async def _hash_prompt(prompt: pb.Prompt, infos: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
     if not prompt.token_ids:
-        return [_from_hashes(prompt.block_hashes, profile) for profile in infos]
-    if not any(profile.hashing for profile in infos):
+        return [_from_hashes(prompt.block_hashes, info) for info in infos]
+    if not any(info.hashing for info in infos):
         raise RpcError(
             "FAILED_PRECONDITION",
             f"only its engine can hash tokens for namespace {infos[0].id}: "
@@ -244,30 +252,30 @@ async def _hashed(prompt: pb.Prompt, infos: Sequence[NamespaceInfo]) -> list[Has
 def _from_tokens(prompt: pb.Prompt, infos: Sequence[NamespaceInfo]) -> list[HashedPrompt]:
     tokens, prompts = prompt.token_ids[:], []
     by_scheme: dict[object, list[bytes]] = {}
-    for profile in infos:
-        if (hashing := profile.hashing) is None:
+    for info in infos:
+        if (hashing := info.hashing) is None:
             continue
-        spec = profile.spec
-        _limit(len(tokens) // spec.alignment, "blocks", MAX_KEYS)
+        spec = info.spec
+        _check_limit(len(tokens) // spec.alignment, "blocks", MAX_KEYS)
         if (scheme := (hashing, spec.hash_block_size, spec.lookahead)) not in by_scheme:
             by_scheme[scheme] = block_hashes(hashing, spec, tokens, prompt.cache_salt)
         stride = spec.alignment // spec.hash_block_size
         prompts.append(
-            HashedPrompt(profile, _packed(by_scheme[scheme][stride - 1 :: stride]), len(tokens))
+            HashedPrompt(info, _packed(by_scheme[scheme][stride - 1 :: stride]), len(tokens))
         )
     return prompts
 
 
-def _from_hashes(hashes: Sequence[bytes], profile: NamespaceInfo) -> HashedPrompt:
-    spec = profile.spec
+def _from_hashes(hashes: Sequence[bytes], info: NamespaceInfo) -> HashedPrompt:
+    spec = info.spec
     stride = spec.alignment // spec.hash_block_size
     aligned = hashes[stride - 1 :: stride]
     if aligned and (shortest := min(map(len, aligned))) < KEY_BYTES:
         raise RpcError(
-            "INVALID_ARGUMENT", f"a block hash of {shortest} bytes; it takes at least {KEY_BYTES}"
+            "INVALID_ARGUMENT", f"a block hash of {shortest} bytes; the minimum is {KEY_BYTES}"
         )
     num_tokens = len(hashes) * spec.hash_block_size + max(1, spec.lookahead)
-    return HashedPrompt(profile, _packed(aligned), num_tokens)
+    return HashedPrompt(info, _packed(aligned), num_tokens)
 
 
 def _packed(hashes: Sequence[bytes]) -> bytes:
@@ -279,12 +287,12 @@ def _require_any(
     found: list[NamespaceInfo], what: str, name: str, known: Iterable[str]
 ) -> list[NamespaceInfo]:
     if not found:
-        raise RpcError("NOT_FOUND", f"no {what} {name[:200]!r}. Known: {_listed(known)}")
+        raise RpcError("NOT_FOUND", f"no {what} {name[:200]!r}. Known: {_format_names(known)}")
     return found
 
 
-def _listed(names: Iterable[str]) -> str:
-    """List a few of the names, because gRPC drops a status of more than a few kilobytes."""
+def _format_names(names: Iterable[str]) -> str:
+    """Join the first few names, because gRPC drops a status of more than a few kilobytes."""
     names = sorted(set(names))
     more = f" and {len(names) - 12} more" if len(names) > 12 else ""
     return ", ".join(name[:100] for name in names[:12]) + more

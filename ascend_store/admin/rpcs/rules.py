@@ -1,4 +1,4 @@
-"""The calls that make rules, and the one that lists them."""
+"""The RPCs that create, remove and list rules. Pins are in `prompts.py`."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from ascend_store.v1 import admin_pb2 as pb
 _DAY_S = 86400
 _MAX_AGE_DAYS = 3650
 _MAX_RULES_OF_A_KIND = 4096
-_UNLISTED = ("profile/", "member/", f"invalidation/{MODEL_CUTOFF}")
+_INTERNAL_RULES = ("profile/", "member/", f"invalidation/{MODEL_CUTOFF}")
 
 
 async def _apply_rule(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.Outcome:
@@ -24,18 +24,19 @@ async def _apply_rule(context: RpcContext, rule: pb.Rule, caller: Caller) -> pb.
             "RESOURCE_EXHAUSTED", f"the limit is {_MAX_RULES_OF_A_KIND} rules of the kind {kind}"
         )
     rule.author = caller.author
-    made = [rules.dated(rule)]
-    if rule.name == "switch/":  # Otherwise clearing it would bring older switches back.
+    new_rules = [rules.dated(rule)]
+    if rule.name == "switch/":
+        # The global switch replaces all others. Otherwise clearing it would bring them back.
         overridden = [each.name for each in rules.in_force("switch/") if each.name != rule.name]
-        made += [rules.tombstone(name, caller.author) for name in overridden]
-    return await context.nodes.replicate(made)
+        new_rules += [rules.tombstone(name, caller.author) for name in overridden]
+    return await context.nodes.replicate(new_rules)
 
 
 def calls(context: RpcContext) -> dict[str, Rpc]:
     rules = context.rules
 
     async def list_rules(request: pb.ListRulesRequest, _: Caller) -> pb.ListRulesResponse:
-        listed = (rule for rule in rules.in_force() if not rule.name.startswith(_UNLISTED))
+        listed = (rule for rule in rules.in_force() if not rule.name.startswith(_INTERNAL_RULES))
         page, token = paging.page(request, listed, lambda rule: rule.name)
         response = pb.ListRulesResponse(rules=page, next_page_token=token)
         for rule in response.rules:
@@ -91,7 +92,8 @@ def _check_quota(quota: pb.Quota) -> None:
     tenant = quota.tenant
     if not 0 < len(tenant) <= 253 or not tenant.isprintable() or tenant != tenant.strip():
         raise RpcError(
-            "INVALID_ARGUMENT", "a tenant has 1 to 253 printable characters, and no space at an end"
+            "INVALID_ARGUMENT",
+            "a tenant has 1 to 253 printable characters, without leading or trailing spaces",
         )
     for name in ("max_bytes", "reserved_bytes", "max_pinned_bytes"):
         if getattr(quota, name) < 0:
@@ -106,16 +108,21 @@ async def _check_engine(context: RpcContext, name: str, caller: Caller) -> None:
     A switch that matched nothing would mislead an operator who turns the pool off to see whether
     it causes a problem.
     """
-    switched = (rule.name.partition("/") for rule in context.rules)
-    known = names.models(context.rules) | {n for kind, _, n in switched if kind == "switch" and n}
+    rule_names = (rule.name.partition("/") for rule in context.rules)
+    known = names.models(context.rules)
+    known |= {subject for kind, _, subject in rule_names if kind == "switch" and subject}
     if name in known:
         return
     status = await context.gather(pb.GetStatusRequest(), pb.GetStatusResponse, caller)
-    known.update(n for node in status.nodes for e in node.engines for n in (e.name, e.model) if n)
+    for node in status.nodes:
+        for engine in node.engines:
+            known.update(filter(None, (engine.name, engine.model)))
     if name in known:
         return
-    refusal = names.unknown("engine or model", name, known)
+    error = names.unknown("engine or model", name, known)
     if status.unreached:
-        silent = status.unreached[0].node
-        raise RpcError("UNAVAILABLE", f"node {silent} does not answer; elsewhere {refusal}")
-    raise refusal
+        unreached = status.unreached[0].node
+        raise RpcError(
+            "UNAVAILABLE", f"node {unreached} does not answer; on the other nodes {error}"
+        )
+    raise error

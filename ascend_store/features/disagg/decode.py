@@ -1,4 +1,4 @@
-"""The decode side of a transfer: it repeats a request's lookup until the pages have come."""
+"""The decode side of a transfer: it repeats a request's lookup until the pages have arrived."""
 
 from ascend_store.core.hit_rule import Hit
 from ascend_store.core.keys import HashChain
@@ -14,15 +14,15 @@ from ascend_store.features.disagg.scheduler import ANY_SENDER, NO_SENDER, Disagg
 from ascend_store.scheduler.pending_lookup import PendingLookup
 from ascend_store.scheduler.transfer import TransferReceiver
 
-BRIEF_S = 0.25
-"""How long to wait for the next page when it is doubtful that any page is on its way."""
+SHORT_WAIT_S = 0.25
+"""How long to wait for the next page when there may be no page on its way at all."""
 _MIN_POLL_S, _MAX_POLL_S = 0.002, 0.05
 _POLL_SHARE = 1 / 8
 """The polling interval as a share of the wait so far. It bounds the delay that polling adds."""
 
 
 class DecodeWait(TransferReceiver):
-    """The decode engine's side of one request, from its arrival. Its owner ends it with `close`."""
+    """The decode engine's side of one request's transfer. Call `close` to end it."""
 
     def __init__(
         self,
@@ -31,28 +31,33 @@ class DecodeWait(TransferReceiver):
         params: TransferParams | None,
         is_announced: bool,
     ) -> None:
-        """Without `is_announced`, the request may have skipped prefill, so it waits briefly."""
+        """`is_announced` means that the request is marked as coming from a prefill engine.
+
+        Any other request may have skipped prefill, so it waits for `SHORT_WAIT_S` only.
+        """
         self._disagg, self._params, self._is_announced = disagg, params, is_announced
         if params is not None:
             self._sender = params.sender
         else:
             self._sender = ANY_SENDER if is_announced else NO_SENDER
         self._has_own_params = params is not None and params.prompt_index == position.prompt_index
+        """Whether `params` describe this prompt, and not another prompt of the same API call."""
         self._call_id, self._batch_id = position.call_id, params.batch if params else ""
         self._name = ""
+        """The `pages_name` of the pages that this request is registered as a reader of."""
         if params is not None and self._has_own_params:
-            self._become_reader(params.name)
+            self._register_as_reader(params.name)
         self._started_at = self._progress_at = self._next_poll = disagg.clock()
-        self.next_look = self._started_at
-        """When the engine should ask again, if nothing else makes it step."""
+        self.wake_at = self._started_at
+        """When an otherwise idle engine should run a step, to check on this request again."""
         self._reach = 0
         self.timeout_s = disagg.timeout_s
         self.is_over = False
 
     def start(self, lookup: PendingLookup) -> None:
-        """Become a reader at once, since the request may be aborted before its first match."""
+        """Register as a reader now, so that an abort before the first match releases the hold."""
         if not (self._has_own_params or self.is_over):
-            self._become_reader(pages_name(lookup.chain, self._expected_hit(lookup)))
+            self._register_as_reader(pages_name(lookup.chain, self._expected_hit(lookup)))
 
     def keeps_waiting(self, lookup: PendingLookup, hit: Hit, num_local: int) -> bool:
         self.is_over = self.is_over or not self._should_wait(lookup, hit, num_local)
@@ -60,15 +65,15 @@ class DecodeWait(TransferReceiver):
 
     def close(self) -> None:
         self.is_over = True
-        self._become_reader("")
+        self._register_as_reader("")
 
-    def _become_reader(self, name: str) -> None:
-        """Become a reader of these pages, and of no others."""
-        before, self._name = self._name, name
+    def _register_as_reader(self, name: str) -> None:
+        """Register as a reader of these pages instead of the previous ones. "" means none."""
+        previous, self._name = self._name, name
         if name:
             self._disagg.add_reader(self._call_id, hold_name(name, self._batch_id))
-        if before:
-            self._disagg.remove_reader(self._call_id, hold_name(before, self._batch_id))
+        if previous:
+            self._disagg.remove_reader(self._call_id, hold_name(previous, self._batch_id))
 
     def _expected_hit(self, lookup: PendingLookup) -> int:
         """Return how many of this request's tokens the prefill engine stores, if all goes well."""
@@ -81,58 +86,58 @@ class DecodeWait(TransferReceiver):
         return min(end, chain.spec.align(params.max_tokens or end))
 
     def _should_wait(self, lookup: PendingLookup, hit: Hit, num_local: int) -> bool:
-        """Return whether to wait on. If so, repeat the lookup when that is due."""
+        """Return whether to keep waiting. If so, repeat the lookup when the next poll is due."""
         disagg, params, chain = self._disagg, self._params, lookup.chain
-        self.start(lookup)  # the lookup may have learnt of a later epoch, and so of other keys
+        self.start(lookup)  # The keys change if the lookup has learned of a later epoch.
         end = self._expected_hit(lookup)
         if hit.position >= end:
             if end > num_local:
                 disagg.on_pages_arrived(self._sender)
             return False
-        if lookup.error or (params is not None and self._pages_cannot_come(params, chain)):
+        if lookup.error or (params is not None and self._is_transfer_impossible(params, chain)):
             return False
         if hit.reach > self._reach:
             self._reach, self._progress_at = hit.reach, lookup.result_asked_at
-        outage = lookup.result.error if lookup.result else None
-        is_cut_off = outage in (Reason.BACKEND_DOWN, Reason.NO_BACKEND)
+        lookup_error = lookup.result.error if lookup.result else None
+        is_backend_unavailable = lookup_error in (Reason.BACKEND_DOWN, Reason.NO_BACKEND)
         deadline = self._started_at + self.timeout_s
-        if is_cut_off or not self._is_announced:
-            deadline = min(deadline, self._progress_at + BRIEF_S)
-        # The engine may not have asked for a while, so only a lookup after the deadline ends it.
+        if is_backend_unavailable or not self._is_announced:
+            deadline = min(deadline, self._progress_at + SHORT_WAIT_S)
+        # The last result may be old, so only a lookup sent after the deadline ends the wait.
         is_late = lookup.result_asked_at >= deadline
-        if is_late and not is_cut_off:
+        if is_late and not is_backend_unavailable:
             disagg.on_wait_timed_out(self._sender, self._started_at)
-        if is_late or not disagg.is_worth_waiting(self._sender):
+        if is_late or disagg.is_backing_off(self._sender):
             self.miss_reason = Reason.HANDOVER_LATE if self._is_announced else None
             return False
         if (now := disagg.clock()) >= self._next_poll and not lookup.is_in_flight:
             lookup.repeat(now)
-            pause_s = min(max((now - self._started_at) * _POLL_SHARE, _MIN_POLL_S), _MAX_POLL_S)
-            self._next_poll = min(now + pause_s, deadline)
-        self.next_look = self._next_poll
-        if lookup.is_in_flight:  # the answer is nearly always there by the next step
-            self.next_look = now + min(now - lookup.asked_at, _MAX_POLL_S)
+            interval_s = min(max((now - self._started_at) * _POLL_SHARE, _MIN_POLL_S), _MAX_POLL_S)
+            self._next_poll = min(now + interval_s, deadline)
+        self.wake_at = self._next_poll
+        if lookup.is_in_flight:  # The reply nearly always arrives before the next step.
+            self.wake_at = now + min(now - lookup.asked_at, _MAX_POLL_S)
         return True
 
-    def _pages_cannot_come(self, params: TransferParams, chain: HashChain) -> bool:
-        """Return whether the params rule out the pages. If they do, record and log why."""
+    def _is_transfer_impossible(self, params: TransferParams, chain: HashChain) -> bool:
+        """Return whether `params` show that waiting is futile. If so, record and log why."""
         warn, own = self._disagg.warn, chain.scope.namespace.id
         if params.refusal is not None:
             self.miss_reason = Reason.HANDOVER_REFUSED
-            warn("a prefill engine could not hand a request over: %s", params.refusal)
+            warn("a prefill engine could not transfer a request: %s", params.refusal)
         elif params.namespace != own:
             self.miss_reason = Reason.OTHER_NAMESPACE
             warn(
-                "no request can be handed over from namespace %s to this engine's, which is %s. "
-                "`ascend-store doctor` tells how they differ",
+                "no request can be transferred from namespace %s to this engine's, which is %s. "
+                "`ascend-store doctor` shows how they differ",
                 params.namespace,
                 own,
             )
         elif self._has_other_keys(params, chain):
             warn(
-                "a prefill engine has stored a request under other keys than this engine has for "
-                "it. Their tokens or adapters differ, this cache needs the same TP size on both, "
-                "or the namespace has just been invalidated"
+                "a prefill engine has stored a request under other keys than this engine computes. "
+                "Either their tokens or adapters differ, or this KV cache needs the same TP size "
+                "on both engines, or the namespace has just been invalidated"
             )
         else:
             return False

@@ -1,4 +1,4 @@
-"""What both sides of a prefill/decode transfer agree on: its params, and the names of holds."""
+"""What both sides of a prefill/decode transfer share: its parameters, and the names of holds."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from ascend_store.protocol.clients import HOLDER_MARK
 
 
 class TransferParams(NamedTuple):
-    """What the prefill engine tells the decode engine. It arrives there as untrusted input."""
+    """The prefill engine's message to the decode engine, which must treat it as untrusted."""
 
     sender: str = ""
     """A random id, which is new at each start of a prefill engine."""
@@ -19,11 +19,11 @@ class TransferParams(NamedTuple):
     name: str = ""
     """A digest of the last page's key, from which the reader can tell whether its keys match."""
     refusal: Reason | None = None
-    """Why the pages will not come."""
+    """The reason why the pages will not arrive, or None if they should."""
     prompt_index: int = 0
-    """Which of its batch's prompts `num_tokens` and `name` are about."""
+    """The index, in the batch, of the prompt that `num_tokens` and `name` describe."""
     scope: str = ""
-    """A digest of all that goes into the batch's keys, except the tokens."""
+    """A digest of every input to the batch's keys except the tokens."""
     max_tokens: int = 0
     """No prompt of the batch is stored beyond this many tokens. 0 means no limit."""
     batch: str = ""
@@ -31,7 +31,7 @@ class TransferParams(NamedTuple):
 
 
 class BatchPosition(NamedTuple):
-    """Where a request stands in its API call."""
+    """Identifies a request within its API call, which may have several prompts and samples."""
 
     call_id: str
     prompt_index: int = 0
@@ -39,6 +39,7 @@ class BatchPosition(NamedTuple):
 
 
 def scope_digest(chain: HashChain) -> str:
+    """Return the value of `TransferParams.scope` for this chain."""
     return digest(chain.scope.prefix.hex())
 
 

@@ -20,12 +20,12 @@ from ascend_store.scheduler.transfer import TransferSender
 
 
 class PrefillTransfer(TransferSender):
-    """The prefill engine's side of one request. Its owner ends it with `receipt` or `abort`."""
+    """The prefill side of one request's transfer. End it with `transfer_params` or `abort`."""
 
     def __init__(self, disagg: DisaggScheduler, position: BatchPosition, max_tokens: int) -> None:
         self._disagg, self._batch = disagg, disagg.join_batch(position)
         self._params = TransferParams(
-            disagg.sender,
+            sender=disagg.sender,
             refusal=Reason.BYPASSED,
             prompt_index=position.prompt_index,
             max_tokens=max_tokens,
@@ -38,7 +38,7 @@ class PrefillTransfer(TransferSender):
 
     def start(self, lookup: PendingLookup, num_tokens: int) -> None:
         self._release_own_hold()
-        chain, outage = lookup.chain, lookup.result.error if lookup.result else None
+        chain, lookup_error = lookup.chain, lookup.result.error if lookup.result else None
         end = min(num_tokens, chain.end)
         self._params = self._params._replace(
             namespace=chain.scope.namespace.id,
@@ -50,21 +50,26 @@ class PrefillTransfer(TransferSender):
         self._page_tokens = chain.spec.page_tokens
         spans = pages_for(chain.spec, end)
         self._runs = [chain.span_run(span, placeholder_blocks) for span in spans]
-        self._pool_error = lookup.error or (outage if outage is Reason.BACKEND_DOWN else None)
-        if outage is Reason.NO_BACKEND:
-            self.refuse(outage)
+        self._pool_error = lookup.error or (
+            lookup_error if lookup_error is Reason.BACKEND_DOWN else None
+        )
+        if lookup_error is Reason.NO_BACKEND:
+            self.refuse(lookup_error)
         self._hold()
 
     def on_save(self) -> None:
-        """Renew the hold in time, since a prefill may take longer than its TTL."""
+        """Replace the hold once half of its TTL has passed, since a prefill may outlast it."""
         if self._disagg.clock() > self._held_at + self._disagg.timeout_s / 2:
             self._hold()
 
     def on_save_dropped(self, reason: Reason, runs: Sequence[PageCopy]) -> None:
-        """Refuse the transfer if the reader needs these pages. It needs no other resume point."""
+        """Refuse the transfer if the decode engine needs any of these pages.
+
+        It needs the full pages and those at the transfer's end, but no earlier resume point.
+        """
         for run in runs:
-            is_whole = not run.owner.is_checkpoint and not run.end % self._page_tokens
-            if is_whole or run.end == self._params.num_tokens:
+            is_full_page = not run.owner.is_checkpoint and not run.end % self._page_tokens
+            if is_full_page or run.end == self._params.num_tokens:
                 self.refuse(reason)
 
     def refuse(self, reason: Reason) -> None:
@@ -73,7 +78,7 @@ class PrefillTransfer(TransferSender):
     def transfer_params(self) -> TransferParams:
         """End the request, and return the params for its response.
 
-        If it is the last request of its batch, the TTL of all of the batch's holds starts anew.
+        If it is the last request of its batch, this renews all of the batch's holds.
         """
         self._leave_batch()
         if not self._batch.num_running:
@@ -109,7 +114,8 @@ class PrefillTransfer(TransferSender):
         if self._params.refusal is not None or not self._runs:
             return False
         if self._params.name in self._batch.held:
-            return True  # an equal prompt has made the hold, and its reader may have released it
+            # An equal prompt has made the hold. Make no new one, since it may have been released.
+            return True
         pool, pages = self._disagg.pool, [run.pages(0) for run in self._runs]
         self._held_at = self._disagg.clock()
         name = hold_name(self._params.name, self._batch.id)

@@ -27,7 +27,8 @@ _MAX_BACKOFF_STEPS = 6
 _MAX_SENDERS = 1024
 _MAX_WARNINGS = 64
 ANY_SENDER, NO_SENDER = "any", "none"
-"""The senders of requests without `TransferParams`, with and without an announced transfer."""
+"""Stand-ins for the sender of a request without `TransferParams`. `ANY_SENDER` is for a request
+that is marked as coming from a prefill engine, and `NO_SENDER` for one that is not."""
 
 
 @dataclass(eq=False)
@@ -55,6 +56,8 @@ class HoldClient(Protocol):
 
 
 class _Timeouts(NamedTuple):
+    """How many waits in a row for one sender have timed out, and when the last one did."""
+
     number: int = 0
     last_at: float = -inf
 
@@ -84,10 +87,10 @@ class DisaggScheduler:
         return batch
 
     def renew_batches(self) -> None:
-        """Keep the pages of finished requests while others of their batch delay the response.
+        """Renew the holds of finished requests while the rest of their batch is still running.
 
         The engine calls this in every step. A batch is remembered for as long as its pages are
-        kept, since its first request can finish before its second arrives.
+        held, since its first request can finish before its second arrives.
         """
         if (now := self.clock()) < self._next_renewal:
             return
@@ -99,10 +102,12 @@ class DisaggScheduler:
                 del self._batches[call_id]
 
     def renew(self, batch: PromptBatch) -> None:
+        """Restart the TTL of the holds of the batch's finished requests."""
         for name in batch.held:
             self.pool.renew_hold(hold_name(name, batch.id), self.timeout_s)
 
     def add_reader(self, call_id: str, hold: str) -> None:
+        """Count one more request of this API call that will read the hold's pages."""
         self._num_readers[call_id, hold] += 1
 
     def remove_reader(self, call_id: str, hold: str) -> None:
@@ -112,16 +117,17 @@ class DisaggScheduler:
             del self._num_readers[call_id, hold]
             self.pool.release_hold(hold)
 
-    def is_worth_waiting(self, sender: str) -> bool:
-        """Return False while waits for this prefill engine's pages are backing off.
+    def is_backing_off(self, sender: str) -> bool:
+        """Return whether requests should currently not wait for this prefill engine's pages.
 
         Two engines can only find out that they share no node and no backend by timing out. After
-        the second timeout in a row, waits are skipped for a pause that keeps doubling.
+        n timeouts in a row, waits are skipped for (2^(n-1) - 1) * `timeout_s`.
         """
         number, last_at = self._timeouts.get(sender, _Timeouts())
-        return not number or self.clock() >= last_at + (2 ** (number - 1) - 1) * self.timeout_s
+        return number > 0 and self.clock() < last_at + (2 ** (number - 1) - 1) * self.timeout_s
 
     def on_pages_arrived(self, sender: str) -> None:
+        """End the backoff for this prefill engine."""
         self._timeouts.pop(sender, None)
 
     def on_wait_timed_out(self, sender: str, since: float) -> None:
@@ -134,9 +140,9 @@ class DisaggScheduler:
             del self._timeouts[next(iter(self._timeouts))]
         if number == 1 and sender != NO_SENDER:
             self.warn(
-                "a prefill engine's pages have failed to come twice in a row, within "
-                "handover_timeout (%gs), so few requests will wait until some do. The engines "
-                "need one namespace, and one node or one backend: run `ascend-store doctor`",
+                "a prefill engine's pages have timed out twice in a row (handover_timeout is %gs), "
+                "so most requests will stop waiting until a transfer succeeds. The engines must "
+                "share a namespace, and a node or a backend: run `ascend-store doctor`",
                 self.timeout_s,
             )
 

@@ -14,7 +14,13 @@ from redis import RedisError
 
 from ascend_store.admin.messages import HandlerCall, HandlerReply, RpcError, RulesChanged
 from ascend_store.admin.node_client import NodeClient
-from ascend_store.admin.nodes import SPREAD_TIMEOUT_S, NodeReplies, SingleNode, check_names, silent
+from ascend_store.admin.nodes import (
+    REPLICATE_TIMEOUT_S,
+    NodeReplies,
+    SingleNode,
+    check_names,
+    timed_out,
+)
 from ascend_store.compat import timeout
 from ascend_store.core.backend import one_line
 from ascend_store.features.fleet.membership import membership
@@ -101,7 +107,7 @@ class Fleet:
             if not self._outage:
                 await self._registry.exchange_rules()
         call = HandlerCall(method=_APPLY_RULES, request=pb.Outcome(rules=rules).SerializeToString())
-        answers = await self._ask_others(call, (), SPREAD_TIMEOUT_S)
+        answers = await self._ask_others(call, (), REPLICATE_TIMEOUT_S)
         outcome.unreached.extend(answers.unreached)
         for node, answer in answers.by_node.items():
             if answer.code:
@@ -178,7 +184,7 @@ class Fleet:
     def _unreached(self, name: str, timeout_s: float) -> pb.Unreached:
         if silence_s := self._silence_s(name):
             return pb.Unreached(node=name, error=f"it was last seen {silence_s:.0f} s ago")
-        return silent(name, timeout_s)
+        return timed_out(name, timeout_s)
 
     async def _publish(self, node: str, message: msgspec.Struct) -> int:
         packed = msgspec.msgpack.encode(message)

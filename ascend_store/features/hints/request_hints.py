@@ -25,10 +25,10 @@ KEY = "ascend_store"
 RETAIN, RELEASE = "cpu.retain", "cpu.release"
 MAX_ACTIONS = 16
 _MAX_KEEPS = 2
-"""The limit for one request. A keep of a long prompt takes the node's thread for milliseconds."""
+"""The limit for one request. Keeping a long prompt occupies the node's thread for milliseconds."""
 _FIELDS = ("keep", "last_turn", "store")
 _MAX_NAME_CHARS = 256
-_RETAIN_S = 300
+_DEFAULT_RETAIN_TTL_S = 300
 """The TTL of a `cpu.retain` action that gives none, which is vLLM's own default."""
 _YEAR_S = 365 * 86400
 
@@ -46,8 +46,8 @@ class HintParser:
     def read(self, actions: Sequence[Action], other_fields: object = None) -> Hint | None:
         """Return what the pool's own actions ask for, or None if they ask for nothing.
 
-        `other_fields` is all else that the client has sent. Only a wish not to be stored is read
-        from there. That wish also holds in an action that is refused.
+        `other_fields` is everything else that the client has sent. It is only searched for an
+        opt-out from storing. Such an opt-out also applies if it is in an action that is refused.
         """
         own = [{KEY: payload} for kind, _, payload in actions if kind == KEY]
         hint = Hint(stores=not forbids_storing([*own, other_fields]))
@@ -72,10 +72,10 @@ class HintParser:
             self._counts[HONOURED + HintKind.NO_STORE] += 1
         return None if hint == Hint() else hint
 
-    def _read_pool_action(self, hint: Hint, given: dict[object, object]) -> Hint:
-        if (unknown := next((key for key in given if key not in _FIELDS), None)) is not None:
+    def _read_pool_action(self, hint: Hint, payload: dict[object, object]) -> Hint:
+        if (unknown := next((key for key in payload if key not in _FIELDS), None)) is not None:
             self._refuse(f"the keys are {', '.join(_FIELDS)}", unknown)
-        keep, last_turn, store = map(given.get, _FIELDS)
+        keep, last_turn, store = map(payload.get, _FIELDS)
         if keep is not None:
             hint = self._add_keep(hint, "", keep, "keep must be seconds, or a duration such as 10m")
         for name, value in (("last_turn", last_turn), ("store", store)):
@@ -83,36 +83,38 @@ class HintParser:
                 self._refuse(f"{name} must be true or false", value)
         return hint._replace(is_last_turn=hint.is_last_turn or last_turn is True)
 
-    def _read_lease_action(self, hint: Hint, kind: str, given: dict[object, object]) -> Hint:
-        name, seconds = given.get("lease_id"), given.get("ttl_s")
+    def _read_lease_action(self, hint: Hint, kind: str, payload: dict[object, object]) -> Hint:
+        """Add one of vLLM's own actions, `cpu.retain` or `cpu.release`, to the hint."""
+        name, seconds = payload.get("lease_id"), payload.get("ttl_s")
         if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_CHARS:
             self._refuse(f"lease_id must be text of 1 to {_MAX_NAME_CHARS} characters", name)
             return hint
-        name = ascii(name)  # the wire takes no lone surrogate
+        name = ascii(name)  # MessagePack cannot encode a lone surrogate.
         if kind == RELEASE:
             keeps = tuple(keep for keep in hint.keeps if keep[0] != name)
             return hint._replace(keeps=keeps, releases=(*hint.releases, name))
-        seconds = _RETAIN_S if seconds is None else seconds
+        seconds = _DEFAULT_RETAIN_TTL_S if seconds is None else seconds
         return self._add_keep(hint, name, seconds, "ttl_s must be a number above 0")
 
-    def _add_keep(self, hint: Hint, name: str, value: object, rule: str) -> Hint:
-        if (seconds := _seconds(value)) is None:
-            self._refuse(rule, value)
+    def _add_keep(self, hint: Hint, name: str, value: object, requirement: str) -> Hint:
+        if (seconds := _parse_ttl(value)) is None:
+            self._refuse(requirement, value)
             return hint
         keeps = dict(hint.keeps)
         keeps[name] = max(seconds, keeps.get(name, 0))
         return hint._replace(keeps=tuple(keeps.items()))
 
-    def _refuse(self, rule: str, value: object) -> None:
+    def _refuse(self, requirement: str, value: object) -> None:
+        """Count a malformed value. Log it if it is the first to break this requirement."""
         self._counts[REFUSED + HintRefusal.MALFORMED] += 1
-        if rule not in self._logged:
-            self._logged.add(rule)
+        if requirement not in self._logged:
+            self._logged.add(requirement)
             text = "a malformed hint has %s, but %s; others like it will only be counted"
-            logger.warning(text, _shown(value), rule)
+            logger.warning(text, _describe(value), requirement)
 
 
 class HintPlugin(SchedulerPlugin):
-    """Sends the node each hint that it must act on, at the request's admission and at its end."""
+    """Sends a request's hint to the node, when the request is admitted and when it ends."""
 
     def __init__(
         self,
@@ -149,9 +151,9 @@ class HintPlugin(SchedulerPlugin):
 
     def on_finish(self, request: RequestState, num_tokens: int) -> None:
         hinted = self._requests.pop(request.info.id, None)
-        if hinted is not None and not self._pool.send_hint(
-            hinted.message(num_tokens, has_ended=True)
-        ):
+        if hinted is None:
+            return
+        if not self._pool.send_hint(hinted.message(num_tokens, has_ended=True)):
             self._count_undelivered(hinted.hint)
 
     def _count_undelivered(self, hint: Hint) -> None:
@@ -160,7 +162,7 @@ class HintPlugin(SchedulerPlugin):
 
 
 class HintedRequest:
-    """A request whose hint the node must act on, from its first admission on."""
+    """Builds the messages for a request whose hint the node must carry out."""
 
     def __init__(
         self,
@@ -185,14 +187,14 @@ class HintedRequest:
         end = max(self._points)
         prefix, checkpoints = chain.keys(chain.scope.prefix, 0, end, spec.alignment), b""
         if hint.is_last_turn:
-            prefix = chain.prefix_keys  # the keys that the eviction policy saw in the lookup
+            prefix = chain.prefix_keys  # The eviction policy saw these keys in the lookup.
             if spec.has_checkpoints:
                 checkpoints = chain.keys(chain.scope.checkpoint, 0, end, spec.alignment)
         return HintMessage(
-            hint,
-            self._id,
-            has_ended,
-            chain.scope.prefix_owner,
+            hint=hint,
+            request_id=self._id,
+            has_ended=has_ended,
+            owner=chain.scope.prefix_owner,
             prefix=prefix,
             keys_per_page=spec.page_tokens // spec.alignment,
             checkpoints=checkpoints,
@@ -200,6 +202,7 @@ class HintedRequest:
         )
 
     def _pages_to_keep(self, end: int) -> tuple[tuple[bytes, int], ...]:
+        """Return the pages of a hit at each resume point, as packed keys and each page's size."""
         chain, pages = self._chain, []
         for span in pages_for_resume_points(chain.spec, end, sorted(self._points - {0})):
             layout = chain.shards.layout_entry.layout
@@ -208,7 +211,8 @@ class HintedRequest:
         return tuple(pages)
 
 
-def _seconds(value: object) -> float | None:
+def _parse_ttl(value: object) -> float | None:
+    """Return a number or a duration such as "10m" in seconds, or None if it is not valid."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return float(min(value, _YEAR_S)) if value > 0 else None
     try:
@@ -217,7 +221,8 @@ def _seconds(value: object) -> float | None:
         return None
 
 
-def _shown(value: object) -> str:
+def _describe(value: object) -> str:
+    """Return a short description of an untrusted value that is safe to log."""
     if isinstance(value, str):
         return ascii(value[:40])
     is_short = isinstance(value, float | None) or (isinstance(value, int) and abs(value) < 1 << 63)

@@ -1,4 +1,4 @@
-"""The latest pages to come to a tier or leave it, numbered so that a reader can see a gap."""
+"""A log of the pages that were recently stored in a tier or removed from it."""
 
 import secrets
 from collections.abc import Callable
@@ -17,30 +17,34 @@ NUM_LOGGED_EVENTS = 1 << 17
 
 
 class PageEvent(NamedTuple):
+    """Records that one page was stored or removed."""
+
     sequence: int
+    """The event's number. Numbers are consecutive from 1, so a reader can detect a gap."""
     key: bytes
     parent: bytes
     stored_at: float
-    at: float
+    """When an engine saved the page, in Unix seconds, or 0 if that is not known."""
+    happened_at: float
     tier: Tier
     owner: PageOwner | None
     reason: Reason | None
-    """None if the page was stored."""
+    """Why the page was removed, or None if it was stored."""
     size_bytes: int
 
 
 class PageEventLog(NodeObserver):
-    """A ring. A reader keeps its own place, so that a slow one costs the node nothing."""
+    """A ring buffer of events. Readers track their own positions, so slow ones cost nothing."""
 
     def __init__(self, clock: Callable[[], float], size: int = NUM_LOGGED_EVENTS) -> None:
         self.stream_id = secrets.token_hex(8)
         self.sequence = 0
-        """Of the latest."""
+        """The number of the latest event."""
         self._clock, self._size = clock, size
         self._keys, self._parents = (column(size * KEY_BYTES, np.uint8).data for _ in range(2))
-        self._stored_at, self._at = column(size, float), column(size, float)
+        self._stored_at, self._happened_at = column(size, float), column(size, float)
         self._labels: NDArray[Any] = np.empty(size, object)
-        """The rest of an event's fields."""
+        """For each event, the tuple (tier, owner, reason, size_bytes)."""
 
     def on_pages_stored(
         self,
@@ -51,26 +55,30 @@ class PageEventLog(NodeObserver):
         size_bytes: int = 0,
         stored_at: ArrayLike = 0,
     ) -> None:
-        self._append(keys, parents, stored_at, _shared((tier, origin, None, size_bytes)))
+        self._append(keys, parents, stored_at, _intern((tier, origin, None, size_bytes)))
 
     def on_pages_removed(
         self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
     ) -> None:
-        self._append(keys, b"", 0, _shared((tier, origin, reason, 0)))
+        self._append(keys, b"", 0, _intern((tier, origin, reason, 0)))
 
     def after(self, sequence: int, limit: int) -> list[PageEvent]:
-        """The earliest that are still known, which after a gap do not start at the next."""
+        """Return up to `limit` events whose numbers are above `sequence`, oldest first.
+
+        If the ring has overwritten some of them, the result starts at the oldest that is left.
+        """
         first = max(sequence, self.sequence - self._size)
         return list(map(self._event, range(first, min(first + limit, self.sequence))))
 
     def _event(self, number: int) -> PageEvent:
         slot = number % self._size
-        place = slice(slot * KEY_BYTES, (slot + 1) * KEY_BYTES)
-        keys = self._keys[place].tobytes(), self._parents[place].tobytes()
-        times = self._stored_at.item(slot), self._at.item(slot)
+        key_bytes = slice(slot * KEY_BYTES, (slot + 1) * KEY_BYTES)
+        keys = self._keys[key_bytes].tobytes(), self._parents[key_bytes].tobytes()
+        times = self._stored_at.item(slot), self._happened_at.item(slot)
         return PageEvent(number + 1, *keys, *times, *self._labels[slot])
 
     def _append(self, keys: bytes, parents: bytes, stored_at: ArrayLike, label: object) -> None:
+        """Add one event for each key. A batch that wraps around the ring is split in two."""
         start, count = self.sequence % self._size, len(keys) // KEY_BYTES
         if (room := self._size - start) < count:
             cut, times = room * KEY_BYTES, np.broadcast_to(stored_at, count)
@@ -78,14 +86,14 @@ class PageEventLog(NodeObserver):
             self._append(keys[cut:], parents[cut:], times[room:], label)
             return
         slots = slice(start, start + count)
-        place = slice(slots.start * KEY_BYTES, slots.stop * KEY_BYTES)
-        self._keys[place], self._parents[place] = keys, parents or bytes(len(keys))
-        self._stored_at[slots], self._at[slots] = stored_at, self._clock()
+        key_bytes = slice(slots.start * KEY_BYTES, slots.stop * KEY_BYTES)
+        self._keys[key_bytes], self._parents[key_bytes] = keys, parents or bytes(len(keys))
+        self._stored_at[slots], self._happened_at[slots] = stored_at, self._clock()
         self._labels[slots].fill(label)
         self.sequence += count
 
 
 @lru_cache(4096)
-def _shared(label: object) -> object:
-    """A tuple for each event would stop the node for the collector."""
+def _intern(label: object) -> object:
+    """Intern a label, since a tuple for each event would cause long garbage collection pauses."""
     return label

@@ -1,4 +1,4 @@
-"""Tells the engines that follow them of pages that have left the node. A state machine."""
+"""Notifies the engines that publish KV events when pages leave the node."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -20,14 +20,17 @@ from ascend_store.protocol import wire
 
 _BATCH_BYTES = 1024 * KEY_BYTES
 _MAX_WAITING_BYTES = 4 << 20
+"""With a longer queue of keys, the engines are told to withdraw all pages instead."""
 
 Subscribers = Callable[[], Iterable[tuple[NamespaceInfo, Send]]]
+"""Returns the namespace of each engine that wants notices, and the way to send it one."""
 
 
 class EvictionNotifier(NodeObserver, BackgroundTask):
-    """A page that leaves the memory may be on the disk, and the other way round.
+    """Sends a `PagesRemoved` notice once a page is neither in memory nor on the disk.
 
-    Where that cannot be told it counts as gone: the engine's next lookup finds it again.
+    If the disk cannot say whether it has a page, the page counts as removed. That is harmless,
+    because the engine's next lookup finds the page and announces it again.
     """
 
     def __init__(
@@ -39,18 +42,17 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
     ) -> None:
         """`guard` covers the replies of the disk, which do not come through the observer list."""
         self._memory, self._subscribers, self._guard = memory, subscribers, guard
-        self._disk = next(
-            (tier_client for tier_client in tier_clients if tier_client.tier is Tier.DISK), None
-        )
+        self._disk = next((each for each in tier_clients if each.tier is Tier.DISK), None)
         self._waiting: deque[tuple[Tier, bytes, PageOwner | None]] = deque()
         self._waiting_bytes = 0
-        self._is_asking = False
+        self._is_querying_disk = False
 
     @property
     def has_more(self) -> bool:
-        return bool(self._waiting) and not self._is_asking
+        return bool(self._waiting) and not self._is_querying_disk
 
     def tick(self) -> None:
+        """Send one batch of notices, or first query the disk for that batch's pages."""
         if self._waiting_bytes > _MAX_WAITING_BYTES:
             self.withdraw_all()
         if not self.has_more:
@@ -61,11 +63,11 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
         ):
             keys += self._waiting.popleft()[1]
         self._waiting_bytes -= len(keys)
-        disk, subscribers = self._disk, self._of(origin)
+        disk, subscribers = self._disk, self._subscribers_for(origin)
         if subscribers and origin and tier is Tier.MEMORY and disk and disk.knows_its_keys:
             layout, num_shards, _ = subscribers[0][0].layout_entry
             shape = PageShape((1,) * num_shards[origin.is_checkpoint], layout)
-            self._is_asking = True
+            self._is_querying_disk = True
             disk.call(TierOp.PEEK, keys, shape, (), partial(self._on_peek, keys, origin))
         else:
             self._notify(keys, origin)
@@ -74,7 +76,7 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
         self.withdraw_all()
 
     def withdraw_all(self) -> None:
-        """Notify the engines that any page may have gone."""
+        """Notify the engines that any page may have been removed, and empty the queue."""
         self._waiting.clear()
         self._waiting_bytes = 0
         for _, send in self._subscribers():
@@ -83,25 +85,25 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
     def on_pages_removed(
         self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
     ) -> None:
-        if tier is not Tier.BACKEND and self._of(origin):
+        if tier is not Tier.BACKEND and self._subscribers_for(origin):
             self._waiting_bytes += len(keys)
-            for at in range(0, len(keys), _BATCH_BYTES):
-                self._waiting.append((tier, keys[at : at + _BATCH_BYTES], origin))
+            for start in range(0, len(keys), _BATCH_BYTES):
+                self._waiting.append((tier, keys[start : start + _BATCH_BYTES], origin))
 
     def _on_peek(self, keys: bytes, origin: PageOwner, results: bytes, _: object) -> None:
-        self._is_asking = False
+        self._is_querying_disk = False
         self._guard.call(self._notify_unless_on_disk, keys, origin, results)
 
     def _notify_unless_on_disk(self, keys: bytes, origin: PageOwner, results: bytes) -> None:
         self._notify(select_keys(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
 
     def _notify(self, keys: bytes, origin: PageOwner | None) -> None:
-        if keys and (gone := select_keys(keys, self._memory.find(unpack(keys)) == NONE)):
-            for _, send in self._of(origin):
-                send(wire.PagesRemoved(keys=gone))
+        if keys and (removed := select_keys(keys, self._memory.find(unpack(keys)) == NONE)):
+            for _, send in self._subscribers_for(origin):
+                send(wire.PagesRemoved(keys=removed))
 
-    def _of(self, origin: PageOwner | None) -> list[tuple[NamespaceInfo, Send]]:
-        """The disk does not know whose a page was."""
+    def _subscribers_for(self, origin: PageOwner | None) -> list[tuple[NamespaceInfo, Send]]:
+        """Return the subscribers in the owner's namespace, or all if the disk gave no owner."""
         return [
             each for each in self._subscribers() if not origin or each[0].id == origin.namespace
         ]

@@ -1,4 +1,4 @@
-"""Tracks the pool's pages that an engine has announced in KV events, and the events now due."""
+"""Tracks which of the pool's pages an engine has announced in its KV events."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,12 +21,16 @@ _MAX_REMOVALS = 1 << 16
 
 
 class BlocksStored(NamedTuple):
+    """An event: the pool has these blocks of one request, in one KV cache group."""
+
     source: EventSource
     group: int
     blocks: range
 
 
 class BlocksRemoved(NamedTuple):
+    """An event: the pool no longer has the blocks with these hashes, in one KV cache group."""
+
     group: int
     hashes: list[bytes]
 
@@ -38,11 +42,11 @@ class _Page(NamedTuple):
 
 
 class KVEventTracker(SchedulerPlugin):
-    """Turns the pool's pages into events about blocks, which are what routers count in.
+    """Turns the pool's pages into events about blocks, since routers track blocks.
 
     Pages overlap, so each block has a refcount, and is announced and withdrawn once. A lookup's
     result or a job's outcome can reach the scheduler after the notice that its page was removed.
-    So each of them carries its start time, and is ignored for a page that was removed since.
+    So results and outcomes carry their start time, and are ignored for a page removed after it.
     """
 
     tracks_pages = True
@@ -60,10 +64,11 @@ class KVEventTracker(SchedulerPlugin):
         self._refcounts: list[Counter[bytes]] = [Counter() for _ in spec.groups]
         self._removed_at: OrderedDict[bytes, float] = OrderedDict()
         self._forgotten_at = -inf
+        """`_removed_at` may lack removals up to this time, so older results are ignored."""
         self._changes: list[BlocksStored | BlocksRemoved] = []
 
     def take_changes(self) -> list[BlocksStored | BlocksRemoved]:
-        """Return the events that have become due since the last call, in order."""
+        """Return the events since the last call, in order, and forget them."""
         changes, self._changes = self._changes, []
         return changes
 
@@ -90,8 +95,8 @@ class KVEventTracker(SchedulerPlugin):
                     present.append((key, i * step))
                 elif (page := self._pages.get(key)) and page.seen_at < started_at:
                     # A short page is not looked for in the lower tiers if a whole one covers it.
-                    is_sought = is_checkpoint or i * step % self._spec.page_tokens == 0
-                    if is_sought and not result.error:
+                    was_searched = is_checkpoint or i * step % self._spec.page_tokens == 0
+                    if was_searched and not result.error:
                         self._withdraw(key)
             self._add(source, present, is_checkpoint, started_at)
 
@@ -115,7 +120,9 @@ class KVEventTracker(SchedulerPlugin):
         """Withdraw these pages, or all pages if `keys` is None."""
         if keys is None:
             self._changes += [
-                BlocksRemoved(g, [*held]) for g, held in enumerate(self._refcounts) if held
+                BlocksRemoved(group_id, [*hashes])
+                for group_id, hashes in enumerate(self._refcounts)
+                if hashes
             ]
             self._pages, self._removed_at = OrderedDict(), OrderedDict()
             self._refcounts = [Counter() for _ in self._refcounts]
@@ -136,15 +143,16 @@ class KVEventTracker(SchedulerPlugin):
         is_checkpoint: bool,
         started_at: float,
     ) -> None:
+        """Announce the new blocks of these pages. Each page is a key and its end in tokens."""
         if source is None or started_at < self._forgotten_at:
             return
         spec, now = self._spec, self._clock()
         groups = [
-            (g, group)
-            for g, group in enumerate(spec.groups)
+            (group_id, group)
+            for group_id, group in enumerate(spec.groups)
             if (group.kind is not Kind.FULL) == is_checkpoint
         ]
-        fresh: dict[int, list[int]] = {g: [] for g, _ in groups}
+        new_blocks: dict[int, list[int]] = {group_id: [] for group_id, _ in groups}
         for key, end in pages:
             if started_at < self._removed_at.get(key, -inf):
                 continue
@@ -153,31 +161,36 @@ class KVEventTracker(SchedulerPlugin):
                 continue
             page = self._pages[key] = _Page(now, [])
             start = 0 if is_checkpoint else (end - 1) // spec.page_tokens * spec.page_tokens
-            for g, group in groups:
+            for group_id, group in groups:
                 needed, size = group.blocks_to_resume(end), group.block_size
                 blocks = range(max(needed.start, start // size), needed.stop)
                 hashes = hashes_of(source, blocks, size // spec.hash_block_size)
-                page.blocks.append((g, hashes))
-                refcounts = self._refcounts[g]
-                fresh[g] += [i for i, h in zip(blocks, hashes, strict=True) if h not in refcounts]
+                page.blocks.append((group_id, hashes))
+                refcounts = self._refcounts[group_id]
+                new_blocks[group_id] += [
+                    i for i, h in zip(blocks, hashes, strict=True) if h not in refcounts
+                ]
                 refcounts.update(hashes)
-        for g, indices in fresh.items():
-            self._changes += [BlocksStored(source, g, blocks) for blocks in _spans(indices)]
+        for group_id, indices in new_blocks.items():
+            self._changes += [
+                BlocksStored(source, group_id, blocks) for blocks in _consecutive_ranges(indices)
+            ]
         while len(self._pages) > self._max_pages:
             self._withdraw(next(iter(self._pages)))
 
     def _withdraw(self, key: bytes) -> None:
-        for g, hashes in self._pages.pop(key).blocks:
-            refcounts = self._refcounts[g]
+        """Forget a page, and emit a removal for each of its blocks that no other page has."""
+        for group_id, hashes in self._pages.pop(key).blocks:
+            refcounts = self._refcounts[group_id]
             refcounts.subtract(hashes)
-            gone = [each for each in hashes if not refcounts[each]]
-            for each in gone:
+            unreferenced = [each for each in hashes if not refcounts[each]]
+            for each in unreferenced:
                 del refcounts[each]
             last = self._changes[-1] if self._changes else None
-            if isinstance(last, BlocksRemoved) and last.group == g:
-                last.hashes.extend(gone)
-            elif gone:
-                self._changes.append(BlocksRemoved(g, gone))
+            if isinstance(last, BlocksRemoved) and last.group == group_id:
+                last.hashes.extend(unreferenced)
+            elif unreferenced:
+                self._changes.append(BlocksRemoved(group_id, unreferenced))
 
 
 def hashes_of(source: EventSource, blocks: range, per_block: int) -> Sequence[bytes]:
@@ -186,7 +199,8 @@ def hashes_of(source: EventSource, blocks: range, per_block: int) -> Sequence[by
     return source.block_hashes[first:stop:per_block]
 
 
-def _spans(indices: list[int]) -> Iterator[range]:
+def _consecutive_ranges(indices: list[int]) -> Iterator[range]:
+    """Split the indices into ranges of consecutive values."""
     start = 0
     for at, index in enumerate(indices, 1):
         if at == len(indices) or indices[at] != index + 1:

@@ -68,7 +68,7 @@ def _explain(
             )
         yield Yield.WAIT
     for hashed in call.prompts:
-        found = yield from prompts.look(context, hashed)
+        found = yield from prompts.dry_run_lookup(context, hashed)
         records.append(_predict_request(context, log, hashed, found))
         yield Yield.MORE
     return pb.ExplainResponse(
@@ -144,7 +144,7 @@ def _find_holders(
     """
     response = pb.LocateResponse()
     for hashed in call.prompts:
-        found = yield from prompts.look(context, hashed)
+        found = yield from prompts.dry_run_lookup(context, hashed)
         error: str = found.error or ""
         if explanation.HasField("arrive_time"):
             # Only the memory tier records when a page was stored.
@@ -155,7 +155,7 @@ def _find_holders(
             arrived_at = explanation.arrive_time.ToNanoseconds() / 1e9
             found.prefix = _in_memory_at(context, prefix, found.prefix, arrived_at)
             found.checkpoints = _in_memory_at(context, checkpoints, found.checkpoints, arrived_at)
-        position = prompts.hit_of(hashed, found).position
+        position = prompts.hit_for(hashed, found).position
         response.locations.add(
             node=context.name,
             namespace=hashed.namespace_info.id,
@@ -185,7 +185,7 @@ def _predict_request(
     """
     info = hashed.namespace_info
     spec = info.spec
-    hit = prompts.hit_of(hashed, found)
+    hit = prompts.hit_for(hashed, found)
     longest = spec.longest_hit(hashed.num_tokens)
     pages_end = hit.position
     if spec.has_prefix:
@@ -202,7 +202,9 @@ def _predict_request(
         num_tokens=hashed.num_tokens,
         model=next(iter(info.models), ""),
         namespace=info.id,
-        classification=log.classifier.classify(info, prompts.lookup_of(context, hashed), found),
+        classification=log.classifier.classify(
+            info, prompts.lookup_request_for(context, hashed), found
+        ),
         stats=RequestStats("", hashed.num_tokens, 0, tuple(hits.items()), misses),
     )
 

@@ -247,7 +247,7 @@ def test_another_namespace_is_named_and_not_waited_for(side, node, said):
     params = finish(producer, add(producer, tokens(600), TO_PREFILL)).reply
     assert finish(consumer, add(consumer, tokens(600), params)).cached == 0
     eventually(lambda: node.count("tokens_missed.other_namespace") == 592)
-    assert "no request can be handed over from namespace" in said()
+    assert "no request can be transferred from namespace" in said()
     eventually(lambda: not node.status()["promises"])
 
 

@@ -38,7 +38,7 @@ def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, err
 
     def pin(hashes):
         request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
-        desk.take(
+        desk.submit(
             HandlerCall(
                 method="Pin", request=request, prompts=[HashedPrompt(PROFILE, hashes, 3201)]
             )
@@ -55,7 +55,7 @@ def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, err
 
 def test_a_pin_is_refused_if_other_tenants_pins_leave_it_no_room():
     hashes = os.urandom(1600)
-    size_bytes = sum(pins._sizes(HashedPrompt(PROFILE, hashes, 3201)).values())
+    size_bytes = sum(pins._page_sizes(HashedPrompt(PROFILE, hashes, 3201)).values())
     memory, answers = MemoryTier(3 * size_bytes, rules=RuleStore()), []
     node = HandlerContext(
         "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
@@ -64,7 +64,7 @@ def test_a_pin_is_refused_if_other_tenants_pins_leave_it_no_room():
     request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
     for tenant in "ab":
         prompt = HashedPrompt(PROFILE._replace(id=tenant * 32, tenant=tenant), hashes, 3201)
-        desk.take(HandlerCall(method="Pin", request=request, prompts=[prompt]))
+        desk.submit(HandlerCall(method="Pin", request=request, prompts=[prompt]))
         while desk.has_more:
             desk.advance()
         memory.rules.merge(pb.PinResponse.FromString(answers[-1].response).outcome.rules)
@@ -85,7 +85,7 @@ def test_a_pin_that_cannot_be_followed_is_given_up_with_one_line(caplog, chains)
     memory.rules.merge([rule])
     while follower.has_more:
         follower.tick()
-    assert caplog.messages == ["cannot follow pin 'p'"]
+    assert caplog.messages == ["cannot apply pin 'p'"]
 
 
 def test_the_records_of_lifted_pins_are_bounded_alike_on_every_node(monkeypatch):

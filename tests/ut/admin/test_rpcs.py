@@ -114,7 +114,7 @@ def test_a_cancelled_call_ends_its_work_at_the_desk():
         channel.fill()
         call, cancel = channel.take()
     desk = HandlerRunner({"Drain": handler}, steps.append)
-    desk.take(call)
+    desk.submit(call)
     desk.advance()
     assert isinstance(cancel, CancelCall) and desk.is_waiting and not steps
     desk.cancel(cancel.id)

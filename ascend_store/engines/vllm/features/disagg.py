@@ -86,7 +86,7 @@ class DisaggRequests:
         for side in self._sides.values():
             if not isinstance(side, DecodeWait) or side.is_over:
                 return 0.0
-            polls.append(side.next_look)
+            polls.append(side.wake_at)
         if not polls:
             return 0.0
         return max(min(polls) - self._transfers.clock(), 0.0)

@@ -19,7 +19,7 @@ from ascend_store.core.pages import Tier
 from ascend_store.core.reasons import Mode, Reason
 from ascend_store.engines.vllm.features.disagg import KEY, DisaggRequests, position_of
 from ascend_store.engines.vllm.options import read_options
-from ascend_store.features.disagg.decode import BRIEF_S
+from ascend_store.features.disagg.decode import SHORT_WAIT_S
 from ascend_store.features.disagg.scheduler import DisaggScheduler
 from ascend_store.protocol.hints import Hint
 from ascend_store.scheduler.save_plan import SavePolicy
@@ -231,7 +231,7 @@ def test_nobody_waits_for_pages_that_the_writer_knows_will_not_come(reason, capl
     params = producer.end()
     assert params[KEY]["refusal"] == reason and not producer.open_holds
     assert consumer.decode(params) == (0, 0, {"handover_refused": 592})
-    assert f"could not hand a request over: {reason}" in caplog.text
+    assert f"could not transfer a request: {reason}" in caplog.text
 
 
 def test_a_fork_that_is_lost_is_no_loss_to_the_reader():
@@ -272,7 +272,7 @@ def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_
         consumer.now += 5
     assert waits[:3] == [about(TIMEOUT_S), about(TIMEOUT_S), 0]
     assert 3 < sum(waited_s > 0 for waited_s in waits) < 10
-    assert caplog.text.count("failed to come twice in a row") == 1
+    assert caplog.text.count("timed out twice in a row") == 1
     assert consumer.decode(producer.prefill())[0] == about(TIMEOUT_S)  # another engine's
 
     consumer.pool.tier = far.pool.tier
@@ -283,7 +283,12 @@ def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_
 
 @pytest.mark.parametrize(
     ("trouble", "waited_s"),
-    [("node_down", 0), ("switched_off", 0), ("backend_down", BRIEF_S), ("backend_late", TIMEOUT_S)],
+    [
+        ("node_down", 0),
+        ("switched_off", 0),
+        ("backend_down", SHORT_WAIT_S),
+        ("backend_late", TIMEOUT_S),
+    ],
 )
 def test_a_reader_whose_own_pool_is_out_names_that(trouble, waited_s):
     producer, consumer = pair()
@@ -308,13 +313,13 @@ def test_a_proxy_may_pass_nothing_and_a_request_that_comes_straight_waits_little
     producer, consumer = pair()
     assert producer.prefill(None) is None and producer.open_holds
     consumer.add(None)
-    assert consumer.wait(until=BRIEF_S / 2) is None
+    assert consumer.wait(until=SHORT_WAIT_S / 2) is None
     producer.work()
     assert consumer.decode(...)[1:] == (592, {})
     assert not producer.open_holds
 
     straight = [consumer.decode(None, text="b") for _ in range(3)]
-    assert straight == [(about(s), 0, {"not_stored": 592}) for s in (BRIEF_S, BRIEF_S, 0)]
+    assert straight == [(about(s), 0, {"not_stored": 592}) for s in (SHORT_WAIT_S, SHORT_WAIT_S, 0)]
     assert not caplog.text
     assert producer.prefill(None, max_tokens=2) is None and not producer.open_holds
 
