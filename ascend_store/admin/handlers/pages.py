@@ -167,7 +167,7 @@ def _num_unwritten(context: HandlerContext) -> int:
 
 
 def _write_back_all(context: HandlerContext) -> Iterator[Yield]:
-    """Write the memory's pages to the lower tiers, and wait for all write-write_backs and leases to end.
+    """Write all pages to the lower tiers, and wait for all write-backs and leases to end.
 
     Every page is queued again, because a tier may have lost pages that it stored earlier.
     """

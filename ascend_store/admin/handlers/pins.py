@@ -34,6 +34,7 @@ from ascend_store.v1 import admin_pb2 as pb
 logger = logging.getLogger(__name__)
 
 MAX_PINS = 1024
+"""The limit on pin rules. It is checked where a rule is made, and not where one is applied."""
 _MAX_CHAIN_BYTES = 8 << 20
 """The limit on all pins' encoded prompts, which every node writes to a file at each change."""
 _SLACK_TOKENS = 128

@@ -138,7 +138,7 @@ def _ask_backend(
     prompts = []
     for hashed in call.prompts:
         request = lookup_request_for(context, hashed)
-        request.spans_nodes = True  # This makes the search skip the memory and the disk.
+        request.spans_nodes = True  # This makes the search query only the backend.
         dry_run = DryRun(Tier.BACKEND, np.zeros(_num_positions(request), np.uint8))
         found = yield from _search(context, request, dry_run)
         backend = _backend_id(context.settings.backend, request.owner.epoch)

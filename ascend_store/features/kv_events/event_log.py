@@ -50,17 +50,17 @@ class PageEventLog(NodeObserver):
         self,
         tier: Tier,
         keys: bytes,
-        origin: PageOwner | None,
+        owner: PageOwner | None,
         parents: bytes = b"",
         size_bytes: int = 0,
         stored_at: ArrayLike = 0,
     ) -> None:
-        self._append(keys, parents, stored_at, _intern((tier, origin, None, size_bytes)))
+        self._append(keys, parents, stored_at, _intern((tier, owner, None, size_bytes)))
 
     def on_pages_removed(
-        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
+        self, tier: Tier, keys: bytes, reason: Reason, owner: PageOwner | None = None
     ) -> None:
-        self._append(keys, b"", 0, _intern((tier, origin, reason, 0)))
+        self._append(keys, b"", 0, _intern((tier, owner, reason, 0)))
 
     def after(self, sequence: int, limit: int) -> list[PageEvent]:
         """Return up to `limit` events whose numbers are above `sequence`, oldest first.

@@ -44,6 +44,7 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
         self._memory, self._subscribers, self._guard = memory, subscribers, guard
         self._disk = next((each for each in tier_clients if each.tier is Tier.DISK), None)
         self._waiting: deque[tuple[Tier, bytes, PageOwner | None]] = deque()
+        """The removed pages for which no notice has been sent yet, as (tier, keys, owner)."""
         self._waiting_bytes = 0
         self._is_querying_disk = False
 
@@ -57,20 +58,18 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
             self.withdraw_all()
         if not self.has_more:
             return
-        tier, keys, origin = self._waiting.popleft()
-        while (
-            len(keys) < _BATCH_BYTES and self._waiting and self._waiting[0][::2] == (tier, origin)
-        ):
+        tier, keys, owner = self._waiting.popleft()
+        while len(keys) < _BATCH_BYTES and self._waiting and self._waiting[0][::2] == (tier, owner):
             keys += self._waiting.popleft()[1]
         self._waiting_bytes -= len(keys)
-        disk, subscribers = self._disk, self._subscribers_for(origin)
-        if subscribers and origin and tier is Tier.MEMORY and disk and disk.knows_its_keys:
+        disk, subscribers = self._disk, self._subscribers_for(owner)
+        if subscribers and owner and tier is Tier.MEMORY and disk and disk.knows_its_keys:
             layout, num_shards, _ = subscribers[0][0].layout_entry
-            shape = PageShape((1,) * num_shards[origin.is_checkpoint], layout)
+            shape = PageShape((1,) * num_shards[owner.is_checkpoint], layout)
             self._is_querying_disk = True
-            disk.call(TierOp.PEEK, keys, shape, (), partial(self._on_peek, keys, origin))
+            disk.call(TierOp.PEEK, keys, shape, (), partial(self._on_peek, keys, owner))
         else:
-            self._notify(keys, origin)
+            self._notify(keys, owner)
 
     def on_failure(self) -> None:
         self.withdraw_all()
@@ -83,27 +82,29 @@ class EvictionNotifier(NodeObserver, BackgroundTask):
             send(wire.PagesRemoved(keys=b"", everything=True))
 
     def on_pages_removed(
-        self, tier: Tier, keys: bytes, reason: Reason, origin: PageOwner | None = None
+        self, tier: Tier, keys: bytes, reason: Reason, owner: PageOwner | None = None
     ) -> None:
-        if tier is not Tier.BACKEND and self._subscribers_for(origin):
+        if tier is not Tier.BACKEND and self._subscribers_for(owner):
             self._waiting_bytes += len(keys)
             for start in range(0, len(keys), _BATCH_BYTES):
-                self._waiting.append((tier, keys[start : start + _BATCH_BYTES], origin))
+                self._waiting.append((tier, keys[start : start + _BATCH_BYTES], owner))
 
-    def _on_peek(self, keys: bytes, origin: PageOwner, results: bytes, _: object) -> None:
+    def _on_peek(self, keys: bytes, owner: PageOwner, results: bytes, _: object) -> None:
         self._is_querying_disk = False
-        self._guard.call(self._notify_unless_on_disk, keys, origin, results)
+        self._guard.call(self._notify_unless_on_disk, keys, owner, results)
 
-    def _notify_unless_on_disk(self, keys: bytes, origin: PageOwner, results: bytes) -> None:
-        self._notify(select_keys(keys, np.frombuffer(results, np.uint8) != Result.OK), origin)
+    def _notify_unless_on_disk(self, keys: bytes, owner: PageOwner, results: bytes) -> None:
+        self._notify(select_keys(keys, np.frombuffer(results, np.uint8) != Result.OK), owner)
 
-    def _notify(self, keys: bytes, origin: PageOwner | None) -> None:
+    def _notify(self, keys: bytes, owner: PageOwner | None) -> None:
         if keys and (removed := select_keys(keys, self._memory.find(unpack(keys)) == NONE)):
-            for _, send in self._subscribers_for(origin):
+            for _, send in self._subscribers_for(owner):
                 send(wire.PagesRemoved(keys=removed))
 
-    def _subscribers_for(self, origin: PageOwner | None) -> list[tuple[NamespaceInfo, Send]]:
+    def _subscribers_for(self, owner: PageOwner | None) -> list[tuple[NamespaceInfo, Send]]:
         """Return the subscribers in the owner's namespace, or all if the disk gave no owner."""
         return [
-            each for each in self._subscribers() if not origin or each[0].id == origin.namespace
+            (info, send)
+            for info, send in self._subscribers()
+            if not owner or info.id == owner.namespace
         ]
