@@ -272,7 +272,7 @@ def _from_hashes(hashes: Sequence[bytes], info: NamespaceInfo) -> HashedPrompt:
     aligned = hashes[stride - 1 :: stride]
     if aligned and (shortest := min(map(len, aligned))) < KEY_BYTES:
         raise RpcError(
-            "INVALID_ARGUMENT", f"a block hash of {shortest} bytes; the minimum is {KEY_BYTES}"
+            "INVALID_ARGUMENT", f"a block hash of {shortest} bytes; it needs at least {KEY_BYTES}"
         )
     num_tokens = len(hashes) * spec.hash_block_size + max(1, spec.lookahead)
     return HashedPrompt(info, _packed(aligned), num_tokens)
