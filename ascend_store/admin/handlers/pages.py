@@ -67,7 +67,10 @@ def _list_memory(
     has only some shards are left out, because no lookup finds them.
     """
     if cursor and not (cursor.isdecimal() and len(cursor) < 10 and int(cursor)):
-        raise RpcError("INVALID_ARGUMENT", "page_token is not one that this list gave")
+        raise RpcError(
+            "INVALID_ARGUMENT",
+            "page_token is invalid: pass the next_page_token of an earlier reply",
+        )
 
     def is_listed(page_class: PageClass) -> bool:
         return page_class.shape.is_whole and namespace in ("", page_class.owner.namespace)

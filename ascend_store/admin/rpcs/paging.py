@@ -40,7 +40,10 @@ def position(request: Paged) -> str:
     except ValueError:
         found = ""
     if token(request, found) != request.page_token:
-        raise RpcError("INVALID_ARGUMENT", "page_token is not one that this list gave")
+        raise RpcError(
+            "INVALID_ARGUMENT",
+            "page_token is invalid: pass the next_page_token of an earlier reply",
+        )
     return found
 
 

@@ -271,7 +271,10 @@ async def _list_requests(
 
     after = paging.position(request)[:19]
     if after and not (after.isascii() and after.isdigit()):
-        raise RpcError("INVALID_ARGUMENT", "page_token is not one that this list gave")
+        raise RpcError(
+            "INVALID_ARGUMENT",
+            "page_token is invalid: pass the next_page_token of an earlier reply",
+        )
     # Request two extra entries: the previous page's last entry may be returned again, and one
     # more shows whether there is a next page.
     node_request = pb.ListRequestsRequest(node=request.node, page_size=paging.size(request) + 2)
