@@ -1,3 +1,5 @@
+"""The limits on pins, the replication of their rules, and the fetching of pinned pages."""
+
 import itertools
 import os
 import time
@@ -21,7 +23,7 @@ from ascend_store.v1 import admin_pb2 as pb
 from tests.support.fakes.dense_layout import LAYOUT_ENTRY, SPEC
 from tests.support.fakes.lower_tiers import Node
 
-PROFILE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LAYOUT_ENTRY)
+NAMESPACE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LAYOUT_ENTRY)
 
 
 @pytest.mark.parametrize(
@@ -30,23 +32,23 @@ PROFILE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LAYOUT_ENTRY)
 )
 def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, error):
     monkeypatch.setattr(pins, limit, value)
-    memory, answers = MemoryTier(64 << 20, rules=RuleStore()), []
+    memory, replies = MemoryTier(64 << 20, rules=RuleStore()), []
     node = HandlerContext(
         "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
-    desk = HandlerRunner(pins.PinManager(node).handlers(), answers.append)
+    runner = HandlerRunner(pins.PinManager(node).handlers(), replies.append)
 
     def pin(hashes):
         request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
-        desk.submit(
+        runner.submit(
             HandlerCall(
-                method="Pin", request=request, prompts=[HashedPrompt(PROFILE, hashes, 3201)]
+                method="Pin", request=request, prompts=[HashedPrompt(NAMESPACE, hashes, 3201)]
             )
         )
-        while desk.has_more:
-            desk.advance()
-        memory.rules.merge(pb.PinResponse.FromString(answers[-1].response).outcome.rules)
-        return answers[-1].error
+        while runner.has_more:
+            runner.advance()
+        memory.rules.merge(pb.PinResponse.FromString(replies[-1].response).outcome.rules)
+        return replies[-1].error
 
     first, second, third = (os.urandom(1600) for _ in range(3))
     assert [pin(first), pin(second), pin(first)] == ["", "", ""]
@@ -55,40 +57,40 @@ def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, err
 
 def test_a_pin_is_refused_if_other_tenants_pins_leave_it_no_room():
     hashes = os.urandom(1600)
-    size_bytes = sum(pins._page_sizes(HashedPrompt(PROFILE, hashes, 3201)).values())
-    memory, answers = MemoryTier(3 * size_bytes, rules=RuleStore()), []
+    size_bytes = sum(pins._page_sizes(HashedPrompt(NAMESPACE, hashes, 3201)).values())
+    memory, replies = MemoryTier(3 * size_bytes, rules=RuleStore()), []
     node = HandlerContext(
         "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
-    desk = HandlerRunner(pins.PinManager(node).handlers(), answers.append)
+    runner = HandlerRunner(pins.PinManager(node).handlers(), replies.append)
     request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
     for tenant in "ab":
-        prompt = HashedPrompt(PROFILE._replace(id=tenant * 32, tenant=tenant), hashes, 3201)
-        desk.submit(HandlerCall(method="Pin", request=request, prompts=[prompt]))
-        while desk.has_more:
-            desk.advance()
-        memory.rules.merge(pb.PinResponse.FromString(answers[-1].response).outcome.rules)
-    assert [answer.code for answer in answers] == [None, "RESOURCE_EXHAUSTED"]
-    assert answers[1].error.startswith("the pins of all tenants")
+        prompt = HashedPrompt(NAMESPACE._replace(id=tenant * 32, tenant=tenant), hashes, 3201)
+        runner.submit(HandlerCall(method="Pin", request=request, prompts=[prompt]))
+        while runner.has_more:
+            runner.advance()
+        memory.rules.merge(pb.PinResponse.FromString(replies[-1].response).outcome.rules)
+    assert [reply.code for reply in replies] == [None, "RESOURCE_EXHAUSTED"]
+    assert replies[1].error.startswith("the pins of all tenants")
 
 
 @pytest.mark.parametrize(
-    "chains", [b"noise", msgspec.msgpack.encode([HashedPrompt(PROFILE, b"odd", 99)])]
+    "chains", [b"noise", msgspec.msgpack.encode([HashedPrompt(NAMESPACE, b"odd", 99)])]
 )
-def test_a_pin_that_cannot_be_followed_is_given_up_with_one_line(caplog, chains):
+def test_a_pin_that_cannot_be_applied_is_dropped_with_one_log_line(caplog, chains):
     memory = MemoryTier(64 << 20, rules=RuleStore())
     node = HandlerContext(
         "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
-    follower = pins.PinManager(node)
+    manager = pins.PinManager(node)
     rule = pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})
     memory.rules.merge([rule])
-    while follower.has_more:
-        follower.tick()
+    while manager.has_more:
+        manager.tick()
     assert caplog.messages == ["cannot apply pin 'p'"]
 
 
-def test_the_records_of_lifted_pins_are_bounded_alike_on_every_node(monkeypatch):
+def test_the_tombstones_of_pins_are_bounded_alike_on_every_node(monkeypatch):
     monkeypatch.setattr(store, "MAX_PIN_TOMBSTONES", 2)
     made = [pb.Rule(name=f"pin/{i}", update_time={"seconds": i // 2}) for i in range(3)]
     made += [pb.Rule(name="pin/held", pin={}), pb.Rule(name="switch/lifted")]
@@ -97,7 +99,7 @@ def test_the_records_of_lifted_pins_are_bounded_alike_on_every_node(monkeypatch)
         assert {rule.name for rule in copy} == {"pin/1", "pin/2", "pin/held", "switch/lifted"}
 
 
-@pytest.mark.parametrize("last", [{"pin": {}}, {}], ids=["lapsed", "unpinned"])
+@pytest.mark.parametrize("last", [{"pin": {}}, {}], ids=["expired", "unpinned"])
 def test_a_node_that_was_away_does_not_bring_back_a_pin_that_was_cut_short(last):
     def version(made_s, until_s, **kind):
         times = {"update_time": {"seconds": made_s}, "expire_time": {"seconds": until_s}}
@@ -111,23 +113,23 @@ def test_a_node_that_was_away_does_not_bring_back_a_pin_that_was_cut_short(last)
     made = [version(1, 1000, pin={}), version(2, 500, pin={}), version(3, 10, **last)]
     for order in itertools.permutations(made):
         copy = restarted(restarted(order, now=4), now=5)
-        assert copy.in_force() == made[2:] * bool(last)
+        assert copy.in_force() == (made[2:] if last else [])
         copy = restarted(copy, now=20)
         assert copy.merge(made[:2]) == [] and copy.in_force() == []
         assert list(restarted(copy, now=1000)) == []
 
 
-def test_a_pin_looks_again_soon_after_a_long_outage():
+def test_a_pin_retries_its_lookup_soon_after_a_long_outage():
     node = Node()
     copy = node.memory.rules
     copy.clock = lambda: node.now
-    follower = pins.PinManager(HandlerContext("n", load_settings({}), node.tiers, copy, None, dict))
-    chains = msgspec.msgpack.encode([HashedPrompt(PROFILE, os.urandom(64), 129)])
+    manager = pins.PinManager(HandlerContext("n", load_settings({}), node.tiers, copy, None, dict))
+    chains = msgspec.msgpack.encode([HashedPrompt(NAMESPACE, os.urandom(64), 129)])
     copy.merge([pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})])
     for result, seconds in ((Result.FAILED, 70), (Result.OK, 30)):
         assert not node.backend.asked(TierOp.PEEK)
         node.backend.list_result = result
         for _ in range(4 * seconds):
             node.settle(0.25)
-            follower.tick()
+            manager.tick()
     assert node.backend.asked(TierOp.PEEK)

@@ -1,4 +1,4 @@
-"""What the admin process makes of its nodes' answers, and what becomes of a cancelled call."""
+"""How the admin process merges its nodes' replies, and how it cancels a call."""
 
 import asyncio
 import socket
@@ -31,12 +31,12 @@ class Fleet:
 
     async def ask(self, call, nodes, timeout_s):
         self.calls.append(call)
-        answers = {}
+        replies = {}
         for node in set(nodes or self.names()) - set(self.silent):
             response = pb.GetStatusResponse(nodes=[{"node": node}]).SerializeToString()
             refusal = HandlerReply(code="FAILED_PRECONDITION", error="no")
-            answers[node] = refusal if node in self.refusing else HandlerReply(response=response)
-        return NodeReplies(answers, [pb.Unreached(node=node) for node in self.silent])
+            replies[node] = refusal if node in self.refusing else HandlerReply(response=response)
+        return NodeReplies(replies, [pb.Unreached(node=node) for node in self.silent])
 
     async def replicate(self, rules):
         return pb.Outcome(rules=self.rules.merge(rules))
@@ -81,7 +81,7 @@ def test_an_engine_may_be_on_a_node_that_is_silent():
     assert Fleet(silent="c").refusal(request) == "UNAVAILABLE"
 
 
-def test_rules_are_bounded_and_lifting_one_makes_room():
+def test_rules_are_bounded_and_removing_one_makes_room():
     def quota(tenant, max_bytes):
         return pb.SetQuotaRequest(quota={"tenant": tenant, "max_bytes": max_bytes})
 
@@ -92,7 +92,7 @@ def test_rules_are_bounded_and_lifting_one_makes_room():
         assert fleet.call(request).outcome.rules
 
 
-def test_a_cancelled_call_ends_its_work_at_the_desk():
+def test_a_cancelled_call_closes_its_handler_on_the_node():
     steps = []
 
     def handler(*_):
@@ -113,9 +113,9 @@ def test_a_cancelled_call_ends_its_work_at_the_desk():
         channel = Channel(ours, msgspec.msgpack.Decoder(ToNode))
         channel.fill()
         call, cancel = channel.take()
-    desk = HandlerRunner({"Drain": handler}, steps.append)
-    desk.submit(call)
-    desk.advance()
-    assert isinstance(cancel, CancelCall) and desk.is_waiting and not steps
-    desk.cancel(cancel.id)
-    assert steps == ["closed"] and not desk.is_waiting
+    runner = HandlerRunner({"Drain": handler}, steps.append)
+    runner.submit(call)
+    runner.advance()
+    assert isinstance(cancel, CancelCall) and runner.is_waiting and not steps
+    runner.cancel(cancel.id)
+    assert steps == ["closed"] and not runner.is_waiting

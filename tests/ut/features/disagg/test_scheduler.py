@@ -1,4 +1,4 @@
-"""Two store schedulers on one tier, joined as a proxy joins them, with the time in hand."""
+"""P/D transfers between two store schedulers on one tier, with a fake proxy and a fake clock."""
 
 import functools
 import itertools
@@ -39,8 +39,8 @@ class Side(Engine):
             self.pool.tier = beside.pool.tier
         self.pool.create_hold, self.pool.release_hold = self._create_hold, self._release
         self.pool.renew_hold = self._renew
-        handovers = DisaggScheduler(self.pool, TIMEOUT_S, lambda: self.now)
-        self.exchange = DisaggRequests(handovers, role)
+        transfers = DisaggScheduler(self.pool, TIMEOUT_S, lambda: self.now)
+        self.exchange = DisaggRequests(transfers, role)
 
     def _create_hold(self, name, runs, seconds):
         if not self.pool.failure:
@@ -56,7 +56,7 @@ class Side(Engine):
         self.open_holds.pop(oldest, None)
 
     def add(self, params, num_tokens=600, text="a", max_tokens=1, id="r", **fields):
-        """The other methods are about this request, until `turn_to` is given an earlier one."""
+        """Add a request. The other methods act on it until `turn_to` selects an earlier one."""
         self.request = SimpleNamespace(
             request_id=id, kv_transfer_params=params, max_tokens=max_tokens, pooling_params=None
         )
@@ -75,7 +75,7 @@ class Side(Engine):
         return json.loads(json.dumps(self.exchange.finish(self.request)))
 
     def prefill(self, params=TO_PREFILL, sources=table, **request):
-        """Its saves are still to be made."""
+        """Run a request's prefill and return its params. Its saves have not run yet."""
         if params is not ...:
             self.add(params, **request)
         self.admit(self.prompt, sources=sources)
@@ -83,7 +83,7 @@ class Side(Engine):
         return self.end()
 
     def wait(self, until=float("inf")):
-        """Step as an idle engine does. Gives the match, or None at that time."""
+        """Step as an idle engine does. Return the match, or None if `until` comes first."""
         while (
             match := self.store.get_num_new_matched_tokens(self.prompt, 0)
         ) is None and self.now < until:
@@ -91,7 +91,7 @@ class Side(Engine):
         return match
 
     def decode(self, params=None, **request):
-        """Gives the seconds that it waited, the tokens that it loaded, and its misses."""
+        """Run a request's decode side. Return the seconds waited, tokens loaded and misses."""
         started = self.now
         if params is not ...:
             self.add(params, **request)
@@ -115,7 +115,7 @@ def about(seconds):
 
 @pytest.mark.parametrize("groups", [(FULL,), (FULL, WINDOW), (WINDOW,)])
 @pytest.mark.parametrize("num_tokens", [17, 129, 511, 512, 513, 600])
-def test_the_reader_waits_for_the_pages_which_are_kept_until_it_has_them(groups, num_tokens):
+def test_the_reader_waits_for_the_pages_which_are_held_until_it_has_them(groups, num_tokens):
     producer, consumer = pair(groups)
     params = producer.prefill(num_tokens=num_tokens)
     assert (params["do_remote_prefill"], params["do_remote_decode"]) == (True, False)
@@ -282,7 +282,7 @@ def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_
 
 
 @pytest.mark.parametrize(
-    ("trouble", "waited_s"),
+    ("cause", "waited_s"),
     [
         ("node_down", 0),
         ("switched_off", 0),
@@ -290,12 +290,12 @@ def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_
         ("backend_late", TIMEOUT_S),
     ],
 )
-def test_a_reader_whose_own_pool_is_out_names_that(trouble, waited_s):
+def test_a_reader_whose_own_pool_is_down_reports_that_reason(cause, waited_s):
     producer, consumer = pair()
-    fields = {"mode": Mode.SAVE_ONLY} if trouble == "switched_off" else {"error": Reason(trouble)}
+    fields = {"mode": Mode.SAVE_ONLY} if cause == "switched_off" else {"error": Reason(cause)}
     consumer.pool.edit = lambda presence: structs.replace(presence, **fields)
-    consumer.pool.failure = Reason.NODE_DOWN if trouble == "node_down" else None
-    assert consumer.decode(producer.prefill()) == (about(waited_s), 0, {trouble: 592})
+    consumer.pool.failure = Reason.NODE_DOWN if cause == "node_down" else None
+    assert consumer.decode(producer.prefill()) == (about(waited_s), 0, {cause: 592})
 
 
 def test_a_proxy_may_call_both_engines_at_once():
@@ -342,7 +342,7 @@ def test_an_engine_of_both_roles_does_as_each_request_says():
     ],
     ids=lambda damage: ascii(damage)[:30],
 )
-def test_a_malformed_receipt_costs_no_wait(damage, caplog):
+def test_malformed_params_cost_no_wait(damage, caplog):
     producer, consumer = pair()
     params = producer.prefill()
     params[KEY] = params[KEY] | damage if damage and isinstance(damage, dict) else damage
@@ -351,7 +351,7 @@ def test_a_malformed_receipt_costs_no_wait(damage, caplog):
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
-def test_a_receipt_may_have_passed_through_protobuf():
+def test_params_may_have_passed_through_protobuf():
     producer, consumer = pair()
     carried = Struct()
     carried.update(producer.prefill())
@@ -361,7 +361,7 @@ def test_a_receipt_may_have_passed_through_protobuf():
 
 
 @pytest.mark.parametrize("num_tokens", [0, 5, 100, 608, (1 << 31) - 1])
-def test_a_receipt_for_other_tokens_costs_no_wait(num_tokens):
+def test_params_for_other_tokens_cost_no_wait(num_tokens):
     producer, consumer = pair()
     params = producer.prefill()
     params[KEY]["num_tokens"] = num_tokens
@@ -393,7 +393,7 @@ def test_aborts_and_preemption_leave_nothing_held_and_wait_only_once():
         assert not side.exchange._sides
 
 
-def test_a_last_turn_is_handed_over_whole_and_its_hint_goes_along():
+def test_a_last_turn_is_transferred_whole_and_its_hint_goes_along():
     producer, consumer = pair()
     producer.pool.hint = lambda notice: True
     wish = {"ascend_store": {"last_turn": True}}
@@ -470,7 +470,7 @@ def test_a_requests_id_tells_its_place_in_its_call(request_id, position):
 
 @pytest.mark.parametrize("groups", [(FULL,), (FULL, WINDOW)])
 @pytest.mark.parametrize("passed_on", [0, 1, 2])
-def test_any_one_receipt_hands_over_every_prompt_of_a_list(groups, passed_on, caplog):
+def test_the_params_of_any_one_prompt_transfer_every_prompt_of_a_list(groups, passed_on, caplog):
     producer, consumer = pair(groups)
     readers = call(consumer, prefill_call(producer)[passed_on])
     assert all(consumer.turn_to(each).wait(until=consumer.now + 1) is None for each in readers)
@@ -493,14 +493,14 @@ def test_a_prompt_that_goes_on_from_the_first_is_awaited_to_its_own_end():
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_pages_are_kept_from_the_end_of_the_lists_last_prompt(order):
+def test_pages_are_held_from_the_end_of_the_lists_last_prompt(order):
     producer, _ = pair()
     requests = call(producer, TO_PREFILL)
     for index in order:
         idle(producer, 3 * TIMEOUT_S + 1)
         producer.turn_to(requests[index]).prefill(...)
     assert [at for _, at in producer.open_holds.values()] == [producer.now + TIMEOUT_S] * 3
-    with pytest.raises(AssertionError):  # with no reader, they do lapse
+    with pytest.raises(AssertionError):  # with no reader, the holds do expire
         idle(producer, TIMEOUT_S)
 
 
@@ -529,8 +529,8 @@ def test_the_last_reader_of_equal_prompts_releases_them(options):
     assert consumer.turn_to(second).decode(...)[1] == 592 and not producer.open_holds
 
 
-@pytest.mark.parametrize("has_receipts", [True, False])
-def test_a_call_does_not_end_the_hold_of_another_with_the_same_prompt(has_receipts):
+@pytest.mark.parametrize("has_params", [True, False])
+def test_a_call_does_not_end_the_hold_of_another_with_the_same_prompt(has_params):
     producer, consumer = pair()
     replies = [producer.prefill(id=id) for id in "xyz"]
     producer.add(TO_PREFILL, id="aborted")
@@ -539,7 +539,7 @@ def test_a_call_does_not_end_the_hold_of_another_with_the_same_prompt(has_receip
     producer.work()
     assert len(producer.open_holds) == 3
     x, y, z = (
-        functools.partial(consumer.add, reply if has_receipts else AT_ONCE, id=id)
+        functools.partial(consumer.add, reply if has_params else AT_ONCE, id=id)
         for id, reply in zip("xyz", replies, strict=True)
     )
     for reader in (y(), x()):
@@ -606,7 +606,7 @@ def test_a_cap_on_the_tokens_to_save_holds_for_every_prompt_of_a_list():
     assert not producer.open_holds
 
 
-def test_a_receipt_of_the_release_before_hands_over_a_list_too():
+def test_params_of_the_previous_release_transfer_a_list_too():
     producer, consumer = pair()
     params = prefill_call(producer)[0]
     for field in ("prompt_index", "scope", "max_tokens", "batch"):

@@ -18,7 +18,7 @@ from tests.support.fakes.memory_tier import PAGE, chain, present, run
 from tests.support.fakes.transfer_holds import TRANSIT, begin, create_hold, flood, send
 from tests.support.nodes import eventually
 
-KEYS = chain("promised", 4)
+KEYS = chain("held", 4)
 CHUNK = run(KEYS, owner=TRANSIT)
 either_eviction = pytest.mark.parametrize("eviction", ["lru", "learned"])
 
@@ -66,7 +66,7 @@ def test_a_renewal_prolongs_a_hold_and_revives_none():
     assert (len(node.holds), node.memory.counts["promises_lapsed"]) == (0, 1)
 
 
-def test_a_client_sends_renewals_only_to_a_node_that_takes_them(node):
+def test_a_client_sends_renewals_only_to_a_node_that_supports_them(node):
     pool = NodeLookupClient(load_settings({"dir": node.dir}))
     welcome = eventually(pool.welcome)
     node.process.send_signal(signal.SIGSTOP)  # so that it reads all of these in one turn
@@ -168,7 +168,7 @@ def test_a_put_that_ends_after_the_release_is_undone():
     node.assert_nothing_left()
 
 
-def test_the_writer_hears_when_its_pages_cannot_travel():
+def test_the_writer_is_told_when_its_pages_cannot_reach_the_backend():
     assert create_hold(Node(tiers=()), CHUNK, to_backend=True) == [Reason.NO_BACKEND]
     node = Node()
     node.backend.put_result = Result.FULL
@@ -178,7 +178,7 @@ def test_the_writer_hears_when_its_pages_cannot_travel():
 
 
 @pytest.mark.parametrize("num_shards", [1, 2])
-def test_pages_in_transit_go_with_their_last_hold_even_while_they_are_written(num_shards):
+def test_pages_in_transit_are_deleted_with_their_last_hold_even_while_they_are_written(num_shards):
     node, owner = Node(), ClientLeases()
     pages = run(KEYS, num_shards=num_shards, owner=TRANSIT)
     create_hold(node, pages, "a")
@@ -194,12 +194,12 @@ def test_pages_in_transit_go_with_their_last_hold_even_while_they_are_written(nu
 
 def test_pages_in_transit_have_half_of_the_memory_and_a_write_gets_all_or_nothing():
     node = Node(20, tiers=())
-    parcels = [run(chain(name, 4), owner=TRANSIT) for name in "abc"]
-    for name, pages in zip("abc", parcels, strict=True):
+    transfers = [run(chain(name, 4), owner=TRANSIT) for name in "abc"]
+    for name, pages in zip("abc", transfers, strict=True):
         create_hold(node, pages, name)
-    assert [send(node, pages) for pages in parcels] == [None, None, Reason.POOL_FULL]
+    assert [send(node, pages) for pages in transfers] == [None, None, Reason.POOL_FULL]
     node.holds.release("a")
-    assert send(node, parcels[2]) is None
+    assert send(node, transfers[2]) is None
 
 
 def test_holds_beyond_the_limit_are_refused(monkeypatch):

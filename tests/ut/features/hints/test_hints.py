@@ -1,4 +1,4 @@
-"""Reading hints, and their limits in the node. tests/e2e/admin has them on real nodes."""
+"""Parsing hints, and their limits on the node. tests/e2e/admin tests them on real nodes."""
 
 import logging
 import os
@@ -52,7 +52,7 @@ def test_a_malformed_hint_is_counted_and_logged_once(payload, caplog):
     assert counts == {"hints_refused.malformed": 3} and len(message) < 200
 
 
-def test_a_doubtful_wish_not_to_be_stored_holds():
+def test_a_malformed_opt_out_from_storing_still_applies():
     for payload in ({"store": "false"}, {"store": False, "keep": 5}, {"store": False, "x": 1}):
         assert read((KEY, payload)) == (Hint(stores=False), 1)
 
@@ -88,7 +88,7 @@ def test_a_doubtful_wish_not_to_be_stored_holds():
     ],
     ids=lambda fields: str(fields)[:60],
 )
-def test_a_wish_not_to_be_stored_holds_however_it_is_spelt(fields):
+def test_an_opt_out_from_storing_applies_however_it_is_spelt(fields):
     for place in (fields, {"kv_transfer_params": fields}):
         counts = Counter()
         assert HintParser(counts).read([], place) == Hint(stores=False)
@@ -112,9 +112,9 @@ def test_other_fields_do_not_stop_a_request_from_being_stored(fields):
     assert HintParser(Counter()).read([], {"kv_transfer_params": fields}) is None
 
 
-def test_a_wish_not_to_be_stored_holds_in_an_action_that_is_refused():
-    wish = {"store": False}
-    for actions in ([(KEY, "2", wish)], [(KEY, "1", {})] * 16 + [(KEY, "1", wish)]):
+def test_an_opt_out_from_storing_applies_in_an_action_that_is_refused():
+    opt_out = {"store": False}
+    for actions in ([(KEY, "2", opt_out)], [(KEY, "1", {})] * 16 + [(KEY, "1", opt_out)]):
         assert HintParser(Counter()).read(actions) == Hint(stores=False)
 
 
@@ -172,7 +172,7 @@ def test_a_tenant_has_half_of_the_keeps_and_a_conversation_takes_one(monkeypatch
     assert node.tier.pinned_bytes == 7 * PAGE
 
 
-def test_keeps_give_way_to_pins_under_every_bound():
+def test_keeps_yield_to_pins_under_every_limit():
     node, own, others, firm = Keeping(16), chain(3), chain(5), chain(4)
     tier = node.tier
     node.keep(own)
@@ -187,7 +187,7 @@ def test_keeps_give_way_to_pins_under_every_bound():
     assert [pinned(tier, keys) for keys in (firm, own, others)] == ["1100", "100", "00000"]
 
 
-def test_a_prefix_is_shared_once_two_requests_part_ways_after_it():
+def test_a_prefix_is_shared_once_two_requests_fork_after_it():
     forks, keys, seen = SharedPrefixTable(), chain(9), set()
 
     def ask(request, *keys):

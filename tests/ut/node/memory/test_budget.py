@@ -16,33 +16,33 @@ NUM_PAGES = 32
 HALF = NUM_PAGES // 2
 
 
-def fill_pins(node, gives_way=False):
-    keys = chain("kept" if gives_way else "pinned", HALF)
-    entries = node.memory.retention.keeps if gives_way else node.memory.retention.pins
+def fill_pins(node, as_keeps=False):
+    keys = chain("kept" if as_keeps else "pinned", HALF)
+    entries = node.memory.retention.keeps if as_keeps else node.memory.retention.pins
     entries.put(Retention(id="full", keys=b"".join(keys)))
     for key in keys:
         node.save([key])
 
 
 def fill_keeps(node):
-    fill_pins(node, gives_way=True)
+    fill_pins(node, as_keeps=True)
 
 
 def fill_transfer_holds(node):
-    for key in chain("promised", NUM_PAGES):
+    for key in chain("held", NUM_PAGES):
         create_hold(node, run([key]))
         node.save([key])
 
 
 def fill_transit(node):
-    for key in chain("parcel", NUM_PAGES):
-        create_hold(node, parcel := run([key], owner=TRANSIT), name="parcels")
-        send(node, parcel)
+    for key in chain("pages", NUM_PAGES):
+        create_hold(node, pages := run([key], owner=TRANSIT), name="outgoing")
+        send(node, pages)
 
 
 def fill_reservations(node):
-    """Each is another client's, so no cap on one client applies."""
-    for key in chain("held", NUM_PAGES):
+    """Use a new client for each reservation, so that the limit per client does not apply."""
+    for key in chain("reserved", NUM_PAGES):
         node.save([key])
         node.read(run([key]), ClientLeases(), every_page=True)
 
@@ -67,8 +67,8 @@ def test_saves_and_fetches_go_on_with_everything_at_its_limit(fills):
 
 @pytest.mark.parametrize("eviction", ["lru", "learned"])
 @pytest.mark.parametrize("owner", [PageOwner(), TRANSIT], ids=["vllm", "sglang"])
-def test_a_hand_over_survives_other_traffic_beside_full_pins(eviction, owner):
-    node, keys = Node(NUM_PAGES, tiers=(), eviction=eviction), chain("handed over", 8)
+def test_a_transfer_survives_other_traffic_beside_full_pins(eviction, owner):
+    node, keys = Node(NUM_PAGES, tiers=(), eviction=eviction), chain("transferred", 8)
     fill_pins(node)
     create_hold(node, pages := run(keys, owner=owner))
     assert send(node, pages) is None
@@ -78,7 +78,7 @@ def test_a_hand_over_survives_other_traffic_beside_full_pins(eviction, owner):
     assert node.memory.store.budget.used_bytes == node.memory.pinned_bytes == HALF * PAGE
 
 
-def test_a_node_whose_budget_is_spent_still_receives_a_hand_over():
+def test_a_node_whose_budget_is_spent_still_receives_a_transfer():
     node, keys = Node(NUM_PAGES), chain("incoming", 6)
     fill_pins(node)
     fill_transit(node)
@@ -89,18 +89,18 @@ def test_a_node_whose_budget_is_spent_still_receives_a_hand_over():
     assert node.save(chain("new", 4)) is None
 
 
-def test_a_pin_that_had_to_wait_for_hand_overs_takes_effect_after_them():
+def test_a_pin_that_had_to_wait_for_transfers_takes_effect_after_them():
     node = Node(NUM_PAGES, tiers=())
     fill_transit(node)
     fill_pins(node)
     assert node.memory.pinned_bytes == 8 * PAGE
-    node.holds.release("parcels")
+    node.holds.release("outgoing")
     for _ in range(10):
         node.settle(1)
     assert node.memory.pinned_bytes == HALF * PAGE
 
 
-def test_a_page_that_is_pinned_and_held_counts_once_and_until_both_have_ended():
+def test_a_page_that_is_pinned_and_reserved_counts_once_and_until_both_have_ended():
     node, all_leases = Node(NUM_PAGES, tiers=()), [ClientLeases() for _ in range(3)]
     fill_pins(node)
     for client_leases in all_leases:
@@ -114,7 +114,7 @@ def test_a_page_that_is_pinned_and_held_counts_once_and_until_both_have_ended():
     assert node.memory.store.budget.used_bytes == 0
 
 
-def test_a_hold_waits_for_other_holds_and_is_refused_at_once_if_pins_leave_no_room():
+def test_a_reservation_waits_for_others_and_is_refused_at_once_if_pins_leave_no_room():
     node, keys, first = Node(NUM_PAGES, tiers=()), chain("hit", 12), ClientLeases()
     fill_pins(node)
     node.save(keys)
