@@ -45,7 +45,7 @@ FILES = {
 @pytest.mark.parametrize("url", URLS, ids=lambda url: url.partition(":")[0])
 @examples(50)
 @given(st.data())
-def test_a_url(url, data):
+def test_a_damaged_url_is_parsed_or_refused_in_one_line(url, data):
     assert URLS[url](url, {})
     with tidily():
         URLS[url](data.draw(damaged(url.encode())).decode(errors="replace"), {})
@@ -54,7 +54,7 @@ def test_a_url(url, data):
 @pytest.mark.parametrize("name", FILES)
 @examples(80)
 @given(st.data())
-def test_a_file(name, data):
+def test_a_damaged_config_file_is_parsed_or_refused_in_one_line(name, data):
     read, variable, contents = FILES[name]
     with written(data.draw(contents)) as path, tidily():
         assert read(name, {variable: path})
@@ -64,6 +64,6 @@ def test_a_file(name, data):
 @given(
     damaged(b"a password\r\n"), st.sampled_from(["password_file", "ssl_ca_certs", "ssl_certfile"])
 )
-def test_a_file_that_a_redis_url_names(content, option):
+def test_a_file_that_a_redis_url_names_is_read_or_refused_in_one_line(content, option):
     with written(content) as path, tidily():
         assert parse_url(f"rediss://127.0.0.1?{option}={path}").password in content

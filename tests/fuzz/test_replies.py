@@ -144,7 +144,7 @@ def lease_after(reply, is_write):
         return 0
 
 
-def test_the_sound_replies_give_a_hit_and_a_lease():
+def test_valid_replies_give_a_hit_and_a_lease():
     assert hit_after(plain(FOUND)) == hit_after(plain(FOUND), hold_hits=True) == 448
     assert lease_after(plain(GRANT), False) == lease_after(plain(GRANT), True) == 3
 
@@ -165,7 +165,7 @@ def _offsets(*offsets):
         plain(GRANT),
     ],
 )
-def test_a_malformed_answer_to_a_lookup_is_a_miss(change):
+def test_a_malformed_reply_to_a_lookup_is_a_miss(change):
     assert hit_after(plain(FOUND) | change) == 0
 
 
@@ -173,18 +173,18 @@ def test_a_malformed_answer_to_a_lookup_is_a_miss(change):
     "change",
     [_offsets(CAPACITY_BYTES - 64), _offsets(-2), _offsets(0, 0, 0, 0), {"offsets": b"\0"}],
 )
-def test_a_grant_of_anything_but_the_pages_in_the_nodes_memory_is_no_lease(change):
+def test_a_grant_of_anything_but_the_requested_pages_in_the_nodes_memory_is_rejected(change):
     assert lease_after(plain(GRANT) | change, False) == 0
     assert lease_after(plain(GRANT) | change, True) == 0
 
 
 @examples(300)
 @given(in_place_of(FOUND), st.booleans())
-def test_answers_to_a_lookup(reply, hold_hits):
+def test_any_lookup_reply_gives_a_valid_hit_or_a_miss(reply, hold_hits):
     hit_after(reply, hold_hits)
 
 
 @examples(100)
 @given(in_place_of(GRANT), st.booleans())
-def test_answers_to_a_lease(reply, is_write):
+def test_any_lease_reply_gives_a_valid_lease_or_a_failure(reply, is_write):
     lease_after(reply, is_write)

@@ -140,7 +140,7 @@ def play(session, **options):
     return client.replies
 
 
-def test_the_sound_session_gets_to_its_last_message():
+def test_the_valid_session_reaches_its_last_message():
     replies = play(SESSION)
     assert [bool(each.offsets) for each in replies if isinstance(each, wire.LeaseGrant)] == [
         True
@@ -150,7 +150,9 @@ def test_the_sound_session_gets_to_its_last_message():
 
 @examples(120)
 @given(sessions(), st.booleans(), st.sampled_from(["learned", "lru"]))
-def test_senseless_messages(session, has_backend, eviction):
+def test_malformed_messages_harm_neither_the_node_nor_another_client(
+    session, has_backend, eviction
+):
     play(session, has_backend=has_backend, eviction=eviction)
 
 
@@ -161,6 +163,6 @@ def _framed(message):
 
 @examples(30)
 @given(st.sampled_from([_framed(each) for each in SESSION]).flatmap(damaged))
-def test_damaged_bytes(data):
+def test_damaged_bytes_harm_neither_the_node_nor_another_client(data):
     with beside_a_bystander() as client:
         client.send_raw(data)

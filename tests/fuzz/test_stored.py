@@ -77,7 +77,7 @@ _names = damaged(NAME.encode()).map(lambda name: os.fsdecode(name.replace(b"\0",
 @examples(30)
 @example(SHARDS[0], {"stray-0": "folder", "other-0": "link"})
 @given(values, st.dictionaries(_names, st.sampled_from(list(_STRAYS)), max_size=4))
-def test_a_disk_with_a_damaged_file_and_stray_ones(value, strays):
+def test_the_disk_tier_tolerates_a_damaged_file_and_stray_files(value, strays):
     files = {NAME: value, shard_format.name(KEY, 1, SHAPE.layout): SHARDS[1]}
     with tempfile.TemporaryDirectory() as folder:
         for name in {*files, *strays} - {"", ".", ".."}:
@@ -120,7 +120,7 @@ def _records(listing, number):
         _records(*next(iter(layout_directory.epoch_entries(5).items()))),
     )
 )
-def test_a_senseless_record_with_a_good_checksum_is_no_outage(slot):
+def test_a_malformed_record_with_a_good_checksum_is_no_outage(slot):
     key, text = slot
     record = (len(text).to_bytes(4, "little") + text).ljust(
         layout_directory.SLOT_BYTES - HEADER_BYTES
@@ -155,7 +155,7 @@ def load_rules(content):
 
 @examples(50)
 @given(damaged(_FILE))
-def test_a_rule_file_is_read_as_it_was_written_or_called_damaged(content):
+def test_a_rule_file_is_read_as_it_was_written_or_reported_as_damaged(content):
     try:
         assert load_rules(content) == RULES and content == _FILE
     except StoreError as error:
@@ -177,7 +177,7 @@ def _senseless_rules(draw):
 
 @examples(50)
 @given(_senseless_rules())
-def test_a_senseless_rule_stops_no_node(rule):
+def test_a_malformed_rule_does_not_stop_the_node(rule):
     body = pb.ListRulesResponse(rules=[rule]).SerializeToString()
     with Node(has_backend=False) as node:
         node.server.node.memory.rules.merge(load_rules(rule_file._header(body) + body))

@@ -39,7 +39,7 @@ def assert_reaches_a_child(settings):
 
 @examples(200)
 @given(mutated(SETTINGS).filter(lambda given: isinstance(given, dict)))
-def test_settings_as_keys_and_as_variables(given):
+def test_any_key_or_variable_is_accepted_or_refused_in_one_line(given):
     with tidily():
         assert_reaches_a_child(load_settings(given, {}))
     with tidily():
@@ -49,7 +49,7 @@ def test_settings_as_keys_and_as_variables(given):
 
 @examples(100)
 @given(damaged(TOML))
-def test_a_settings_file(content):
+def test_any_settings_file_is_accepted_or_refused_in_one_line(content):
     with written(content) as path, tidily():
         assert_reaches_a_child(load_settings({"config": path}, {}))
 
@@ -99,7 +99,7 @@ _CONFIGS = [
 
 @examples(100)
 @given(as_json(*_CONFIGS))
-def test_a_models_config(content):
+def test_any_model_config_is_sized_or_refused_in_one_line(content):
     with written(content) as path, tidily():
         sizes = model_size.load(path)
         assert min(sizes) >= 0 and any(sizes)
@@ -120,7 +120,7 @@ _INDEX = {"weight_map": dict.fromkeys(["embed", "layer"], "model.safetensors")}
     st.tuples(as_json(_TENSORS), st.just(json.dumps(_INDEX).encode()))
     | st.tuples(st.just(json.dumps(_TENSORS).encode()), as_json(_INDEX))
 )
-def test_a_checkpoint_has_a_fingerprint_or_is_called_unreadable(contents):
+def test_weight_files_have_a_fingerprint_or_are_reported_as_unreadable(contents):
     header, index = contents
     with tempfile.TemporaryDirectory() as folder, suppress(UnreadableWeightsError):
         weights = len(header).to_bytes(8, "little") + header + bytes(128)
@@ -134,7 +134,7 @@ _CHAT = {"model": "m", "messages": [{"role": "user", "content": [{"type": "text"
 
 @examples(100)
 @given(as_json(_CHAT, {"tokens": [1, 22, 333]}, [1, 2], ["ab" * 16, "0x" + "cd" * 32]))
-def test_a_prompt_file(content):
+def test_any_prompt_file_is_parsed_or_refused_in_one_line(content):
     with written(content) as path:
         with tidily():
             assert all(0 <= token < 1 << 32 for token in inputs.tokens(f"@{path}"))
@@ -148,7 +148,7 @@ def test_a_prompt_file(content):
 
 @examples(50)
 @given(damaged(b"# who\nrouter: secret-0123456789\r\nsecret-abcdefghij\n"))
-def test_a_token_file_and_no_error_repeats_a_token(content):
+def test_a_token_file_is_parsed_or_refused_without_showing_a_token(content):
     with written(content) as path:
         try:
             tokens = credentials.parse_tokens(credentials.read_text(Path(path), "it"), "it")

@@ -12,7 +12,7 @@ from tests.support.devices.gpu_rig import Model, pin_all
 
 
 class TestCopies(Copies):
-    def test_a_graph_is_captured_beside_pins_and_copies_and_a_save_waits_for_its_replay(
+    def test_graph_capture_works_during_host_registration_and_copies_and_a_save_waits_for_replay(
         self, gpu, pool, model
     ):
         engine, other = model(), model()

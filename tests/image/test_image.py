@@ -44,13 +44,13 @@ def started(node):
     return status
 
 
-def test_it_is_not_root_and_cannot_write_to_itself(image, shell):
+def test_the_image_runs_as_non_root_and_cannot_write_to_its_own_files(image, shell):
     assert image.config["User"] == "10001:10001"
     assert shell.exec("id", "-u").stdout == "10001\n"
     assert "Read-only file system" in shell.exec("touch", "/var/tmp/file").stderr
 
 
-def test_it_has_the_c_extension_and_no_compiler_or_torch(image, shell):
+def test_the_image_has_the_c_extension_and_no_compiler_or_torch(image, shell):
     assert shell.python("from ascend_store import hostcopy; print(hostcopy.IS_NATIVE)") == "True"
     assert "No module named 'torch'" in shell.exec("python3", "-c", "import torch").stderr
     assert not any(Path(image.root, path).exists() for path in ("src", "usr/bin/cpp"))
@@ -63,7 +63,7 @@ def test_each_backend_has_its_libraries(shell, backend):
 
 
 @pytest.mark.parametrize("user", [None, "1000680000:0"], ids=["its own", "as OpenShift picks"])
-def test_a_node_answers_and_ends_in_good_order(image, user):
+def test_a_node_in_the_image_replies_and_shuts_down_cleanly(image, user):
     with image.run(user=user, **NODE) as node:
         status = started(node)
         assert (status()["pid"], status()["capacity_bytes"]) == (1, 64 << 20)
@@ -76,7 +76,7 @@ def test_a_node_answers_and_ends_in_good_order(image, user):
 
 
 @pytest.mark.skipif("mooncake-cpu" not in BACKENDS, reason="needs mooncake-cpu")
-def test_it_serves_as_a_whole_mooncake(image):
+def test_the_image_can_run_a_mooncake_master_a_segment_owner_and_a_node(image):
     lend = ["--host=127.0.0.1", "--port=50052", "--master_server_address=127.0.0.1:50051"]
     lend += ["--metadata_server=P2PHANDSHAKE", f"--global_segment_size={64 << 20}"]
     backend = {"ASCEND_STORE_BACKEND": "mooncake://127.0.0.1:50051"}

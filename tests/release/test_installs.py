@@ -26,7 +26,7 @@ def test_every_command_works_from_a_git_url(repository, nodes, tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_what_the_extras_bring_works(origin, wheel, repository, nodes, tmp_path):
+def test_the_features_that_the_extras_install_work(origin, wheel, repository, nodes, tmp_path):
     programs = environment(tmp_path / "venv")
     url = wheel.as_uri() if origin == "wheel" else f"git+file://localhost{repository}"
     pins = ROOT / "requirements-dev.txt"

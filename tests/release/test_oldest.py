@@ -19,7 +19,7 @@ def programs(repository, tmp_path_factory):
     return programs
 
 
-def test_every_command_works(programs, wheel, nodes):
+def test_every_command_works_with_the_oldest_allowed_dependencies(programs, wheel, nodes):
     report = json.loads(pip(programs, "install", "-q", "--report", "-", wheel))
     assert [each["metadata"]["name"] for each in report["install"]] == ["ascend-store"]
     tour(programs, nodes)

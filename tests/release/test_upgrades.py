@@ -42,7 +42,7 @@ def later_engine(node, kind):
     return result.stdout.split(), result.stderr
 
 
-def test_a_later_engine_hits_and_its_new_reasons_are_counted(node):
+def test_a_newer_engine_hits_and_its_new_reasons_are_counted(node):
     printed, log = later_engine(node, "additions")
     assert printed == ["0", "256", "not_stored"] and WITHOUT not in log
     eventually(lambda: node.count("tokens_hit") == 256)
@@ -51,7 +51,7 @@ def test_a_later_engine_hits_and_its_new_reasons_are_counted(node):
     assert (miss["reason"], miss["num_tokens"]) == ("unknown", 256)
 
 
-def test_a_later_node_gives_hits_and_its_new_reason_costs_one_save(nodes, caplog):
+def test_a_newer_node_gives_hits_and_its_new_reason_costs_one_save(nodes, caplog):
     later_node(nodes, "additions")
     with Engine(MODEL, [nodes]) as engine, client(nodes) as api:
         assert [engine.ask(257), engine.ask(257)] == [0, 256]
@@ -67,7 +67,7 @@ def test_a_later_node_gives_hits_and_its_new_reason_costs_one_save(nodes, caplog
     [("protocol", f"protocol {NEXT}, and speaks {OURS}: upgrade"), ("message", NEW_MESSAGE)],
     ids=["protocol", "message"],
 )
-def test_an_engine_that_the_node_cannot_follow_serves_and_says_why(node, kind, why):
+def test_an_engine_that_the_node_cannot_understand_keeps_serving_and_logs_why(node, kind, why):
     printed, log = later_engine(node, kind)
     assert printed == ["0", "0", "node_down"]
     assert WITHOUT in log and why in log
@@ -80,7 +80,9 @@ def test_an_engine_that_the_node_cannot_follow_serves_and_says_why(node, kind, w
     [("protocol", f"protocol {OURS}, and speaks {NEXT}: upgrade"), ("message", NEW_MESSAGE)],
     ids=["protocol", "message"],
 )
-def test_an_engine_that_cannot_follow_the_node_serves_and_says_why(nodes, caplog, kind, why):
+def test_an_engine_that_cannot_understand_the_node_keeps_serving_and_logs_why(
+    nodes, caplog, kind, why
+):
     later_node(nodes, kind)
     with Engine(MODEL, [nodes]) as engine:
         assert [engine.ask(257), engine.ask(257)] == [0, 0]

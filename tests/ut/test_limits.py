@@ -38,7 +38,7 @@ def test_a_huge_file_is_refused_without_being_read_to_its_end(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["settings", "mooncake", "yuanrong", "model", "prompt", "trace"])
-def test_endless_nesting_is_an_error_of_the_file(tmp_path, kind):
+def test_deeply_nested_json_is_reported_as_a_bad_file(tmp_path, kind):
     start = "memory = " if kind == "settings" else '{"other": '
     (path := tmp_path / "deep").write_text(start + "[" * 500_000)
     with pytest.raises(SettingsError, match=r"deep|--messages"):
@@ -46,20 +46,20 @@ def test_endless_nesting_is_an_error_of_the_file(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["mooncake", "yuanrong", "model"])
-def test_json_with_a_comment_is_called_no_json(tmp_path, kind):
+def test_json_with_a_comment_is_reported_as_invalid_json(tmp_path, kind):
     (path := tmp_path / "config").write_text("// mine\n{}")
     with pytest.raises(SettingsError, match=r"config is not JSON: .*line 1"):
         READERS[kind][0](str(path))
 
 
 @pytest.mark.parametrize(("end", "cause"), [("x" * 4096, "at most 4,096"), ("\udcff", "UTF-8")])
-def test_a_setting_that_no_child_could_be_given_is_refused_and_not_repeated(end, cause):
+def test_a_setting_that_cannot_be_passed_to_a_child_is_refused_and_not_echoed(end, cause):
     with pytest.raises(SettingsError, match=f"'backend' .*{cause}") as caught:
         load_settings({"backend": f"redis://:secret@127.0.0.1/{end}"}, {})
     assert "secret" not in str(caught.value)
 
 
-def test_a_million_digits_do_not_take_a_million_squared_steps():
+def test_a_million_digits_do_not_take_quadratic_time():
     digits = "1" * 1_000_000 + "!"
     with pytest.raises(ValueError, match="expected a duration"):
         parse_duration(digits)

@@ -27,21 +27,21 @@ def load(given=None, **env):
         (2e9, 2 * 10**9),
     ],
 )
-def test_sizes_read_as_people_write_them(text, size):
+def test_sizes_are_parsed_in_their_usual_spellings(text, size):
     assert load({"memory": text}).memory == size
 
 
 @pytest.mark.parametrize(
     ("text", "value"), [("false", False), ("No", False), (0, False), ("on", True), (True, True)]
 )
-def test_false_is_false(text, value):
+def test_booleans_are_parsed_in_their_usual_spellings(text, value):
     assert load({"autostart": text}).autostart is value
 
 
 @pytest.mark.parametrize(
     ("text", "seconds"), [("250ms", 0.25), (2, 2), ("15m", 900), ("1.5 h", 5400)]
 )
-def test_durations(text, seconds):
+def test_durations_are_parsed_with_their_units(text, seconds):
     assert load({"idle_exit": text}).idle_exit == seconds
 
 
@@ -88,7 +88,7 @@ def test_an_unknown_variable_warns_unless_kubernetes_set_it(caplog):
     assert "ASCEND_STORE_MEMORI: did you mean ASCEND_STORE_MEMORY?" in caplog.text
 
 
-def test_a_key_beats_a_variable_which_beats_the_file(tmp_path):
+def test_a_key_overrides_a_variable_which_overrides_the_file(tmp_path):
     file = tmp_path / "pool.toml"
     text = 'memory = "1GiB"\r\ncopy_threads = 1\r\ncache_prefix = "équipe"\r\n'
     file.write_bytes(text.encode("utf-8-sig"))  # as Notepad saves it
@@ -112,7 +112,7 @@ def test_a_bad_file_is_named(tmp_path, content, error):
 
 
 @pytest.mark.parametrize("zero", [0, "0", "0GiB", "0.0 MB"])
-def test_no_memory_may_be_lent_in_any_unit(zero):
+def test_backend_memory_accepts_zero_in_any_unit(zero):
     assert load_settings({"backend_memory": zero}, env={}).backend_memory == 0
 
 

@@ -67,7 +67,7 @@ def call(address, request, **credentials):
         return client.call(request)
 
 
-def test_tokens_over_tls(pki, tmp_path):
+def test_tokens_authenticate_clients_over_tls(pki, tmp_path):
     secret, log = Secret(tmp_path / "secret"), tmp_path / "log"
     files = secret.put(
         admin_cert=pki / "node.crt",
@@ -132,7 +132,7 @@ def test_tokens_over_tls(pki, tmp_path):
     assert any("only well-formed tokens are accepted" in e["message"] for e in entries)
 
 
-def test_client_certificates(pki, tmp_path):
+def test_client_certificates_authenticate_clients(pki, tmp_path):
     secret = Secret(tmp_path / "secret")
     files = secret.put(
         admin_cert=b"\xef\xbb\xbf" + (pki / "node.crt").read_bytes().replace(b"\n", b"\r\n"),
@@ -183,7 +183,7 @@ def test_a_clients_mistake_is_named_before_it_connects(pki, monkeypatch, given, 
         Client(**{"address": "127.0.0.1:1"} | given)
 
 
-def test_a_withdrawn_token_ends_its_stream(nodes, tmp_path):
+def test_a_revoked_token_ends_its_stream(nodes, tmp_path):
     (tokens := tmp_path / "tokens").write_text("first")
     nodes.serve(admin="localhost:0", admin_read_token_file=tokens)
     with Client(admin_status(nodes)["admin_tcp_address"], token="first") as client:
@@ -195,7 +195,7 @@ def test_a_withdrawn_token_ends_its_stream(nodes, tmp_path):
         assert client.address.startswith("localhost:")
 
 
-def test_a_certificate_without_an_address_is_refused_before_anything_is_taken(tmp_path, pki):
+def test_a_certificate_without_an_address_is_refused_before_any_resource_is_acquired(tmp_path, pki):
     command = [*COMMAND, "serve", "--dir", tmp_path / "pool", "--admin-cert", pki / "node.crt"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 2
@@ -203,7 +203,7 @@ def test_a_certificate_without_an_address_is_refused_before_anything_is_taken(tm
     assert not (tmp_path / "pool").exists()
 
 
-def test_an_open_address_is_refused_before_anything_is_taken(tmp_path):
+def test_an_unprotected_address_is_refused_before_any_resource_is_acquired(tmp_path):
     command = [*COMMAND, "serve", "--dir", tmp_path / "pool"]
     env = os.environ | {"ASCEND_STORE_ADMIN": "192.0.2.1:0"}  # no host has it, so it binds nothing
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
@@ -240,7 +240,7 @@ def test_an_open_address_is_refused_before_anything_is_taken(tmp_path):
         ("admin_dir=pool/admin", "which engines mount"),
     ],
 )
-def test_which_settings_a_node_starts_with(pki, monkeypatch, given, cause):
+def test_a_node_accepts_only_valid_access_settings(pki, monkeypatch, given, cause):
     monkeypatch.chdir(pki)
     (pki / "token").write_text("s3cret")
     (pki / "empty").write_text("\n")
@@ -254,7 +254,7 @@ def test_which_settings_a_node_starts_with(pki, monkeypatch, given, cause):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_token_file_reads_however_it_was_saved(tmp_path, encoding):
+def test_a_token_file_is_parsed_the_same_in_any_encoding(tmp_path, encoding):
     (tokens := tmp_path / "tokens").write_bytes("Zoë K: a:b= \r\n\r\n".encode(encoding))
     guard = access.AccessControl(load_settings({"admin": 1, "admin_token_file": tokens}))
     assert guard.identify("bearer a:b=", None) == ("admin token Zoë K", True)

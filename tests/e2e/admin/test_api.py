@@ -66,7 +66,7 @@ def test_bare_grpcurl_finds_and_calls_everything(pool):
             assert not said or "Code: InvalidArgument" in said, method.name
 
 
-def test_the_socket_is_the_owners_alone_and_out_of_the_engines_reach(pool):
+def test_only_the_owner_can_use_the_socket_and_engines_cannot_reach_it(pool):
     path = Path(pool.client.address.removeprefix("unix://"))
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert not path.resolve().is_relative_to(pool.nodes.dir)
@@ -90,7 +90,7 @@ def test_a_draining_node_is_not_serving(pool):
     eventually(lambda: health(address) == "SERVING")
 
 
-def test_lists_come_in_pages_and_take_only_their_own_tokens(pool):
+def test_lists_are_paginated_and_accept_only_their_own_page_tokens(pool):
     client, tenants = pool.client, [f"tenant {i}" for i in range(5)]
     for tenant in tenants:
         client.set_quota(tenant, 1 << 20)
@@ -120,7 +120,7 @@ def test_lists_come_in_pages_and_take_only_their_own_tokens(pool):
     assert len(keys) > 1 and [page.key for each in one_by_one for page in each.pages] == keys
 
 
-def test_a_mistyped_name_is_refused_with_the_near_ones(pool):
+def test_a_mistyped_name_is_refused_with_suggestions(pool):
     client, typo = pool.client, "z" + pool.namespace[1:]
     before = list(client.list_rules())
     assert "'decode-0'" in refused("NOT_FOUND", client.set_mode, pb.MODE_OFF, "decode0")
@@ -151,7 +151,7 @@ def test_a_mistyped_name_is_refused_with_the_near_ones(pool):
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )
-def test_a_bad_request_is_told_why(pool, asked, cause):
+def test_a_bad_request_is_refused_with_its_cause(pool, asked, cause):
     assert cause in refused("INVALID_ARGUMENT", pool.client.call, asked)
 
 
@@ -265,7 +265,7 @@ def test_a_stalled_node_is_unreached_within_the_callers_deadline(pool):
     assert pool.client.status().nodes
 
 
-def test_the_admin_process_comes_back_and_dies_with_its_node(nodes, tmp_path):
+def test_the_admin_process_is_restarted_and_dies_with_its_node(nodes, tmp_path):
     def is_gone(pid):
         try:
             return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"

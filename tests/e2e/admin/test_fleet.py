@@ -78,7 +78,7 @@ def hits(response):
     return [(place.node, place.hit_tokens) for place in response.locations]
 
 
-def test_any_node_answers_for_all(fleet):
+def test_any_node_reports_on_the_whole_fleet(fleet):
     for name, num_tokens in (("b", 257), ("d", 513), ("e", 129)):
         with fleet.engine(name, "ranked") as engine:
             engine.ask(prompt(513)[:num_tokens], request_id=f"request-{name}")
@@ -100,7 +100,7 @@ def test_any_node_answers_for_all(fleet):
     assert [(each.end_token, each.tier) for each in place.stretches] == [(512, pb.TIER_MEMORY)]
 
 
-def test_a_change_holds_everywhere_once_its_call_has_returned(fleet):
+def test_a_change_applies_on_every_node_once_its_call_has_returned(fleet):
     with fleet.engine("e", "switched", engine_name="far") as engine:
         engine.ask(257)
         fleet.knows("a", "switched")
@@ -147,7 +147,7 @@ def test_changes_reach_a_node_that_was_down_and_one_that_joins_later(fleet):
 
 
 @pytest.mark.parametrize("is_stalled", [False, True])
-def test_without_redis_engines_go_on_and_changes_spread_later(fleet, is_stalled):
+def test_without_redis_engines_keep_serving_and_changes_spread_later(fleet, is_stalled):
     name = f"outage-{is_stalled}"
     fleet.redis.signal(signal.SIGSTOP) if is_stalled else fleet.redis.kill()
     try:
@@ -189,7 +189,7 @@ def test_an_invalidated_page_stays_gone_after_every_node_and_redis_have_restarte
             assert (bad.ask(257, saves=False), good.ask(257)) == (0, 256)
 
 
-def test_the_first_node_back_at_an_empty_redis_still_knows_the_others(running, monkeypatch):
+def test_the_first_node_to_rejoin_an_empty_redis_still_knows_the_other_nodes(running, monkeypatch):
     """Or a change would seem to have reached the whole fleet."""
 
     async def listed():
@@ -210,7 +210,7 @@ def test_the_first_node_back_at_an_empty_redis_still_knows_the_others(running, m
     assert asyncio.run(listed()) == {"x", "y"}
 
 
-def test_two_nodes_of_one_name_are_told_of(fleet, nodes):
+def test_two_nodes_with_the_same_name_are_reported(fleet, nodes):
     nodes.serve(fleet=fleet.redis.url, node_name="a")
     eventually(lambda: "node_name" in admin_status(nodes)["fleet"]["error"])
     nodes.kill()

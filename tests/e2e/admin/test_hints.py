@@ -59,7 +59,7 @@ def test_a_kept_turn_stays_with_its_answer_until_it_is_released(served, name):
         assert ask(nodes, engine, second, saves=False) == 0
 
 
-def test_a_keep_lapses_has_a_quota_and_gives_way_to_the_operators_pin(nodes):
+def test_a_keep_expires_has_a_quota_and_yields_to_the_operators_pin(nodes):
     """Its own node: the shared one would learn from however many lookups this takes."""
     nodes.serve("2MiB", max_keep="1h", metrics=0)
     before = scrape(nodes)
@@ -98,7 +98,7 @@ def test_keeps_are_off_until_the_operator_allows_them(served):
 
 
 @pytest.mark.parametrize("eviction", ["learned", "lru"])
-def test_a_finished_conversation_goes_first_and_leaves_what_others_share(served, eviction):
+def test_a_finished_conversation_is_evicted_first_except_for_its_shared_prefix(served, eviction):
     nodes, client = served[eviction]
     empty(nodes, client)
     system = prompt(256)

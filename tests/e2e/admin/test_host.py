@@ -177,7 +177,7 @@ def test_two_nodes_that_name_one_disk_folder_keep_their_rules_apart(nodes, tmp_p
 
 @needs_root
 @pytest.mark.parametrize("limit", ["size=4m", "nr_inodes=40"])
-def test_a_file_system_that_the_tier_has_filled_fails_no_change(tmp_path, limit):
+def test_a_file_system_that_the_disk_tier_has_filled_does_not_fail_a_rule_change(tmp_path, limit):
     (small := tmp_path / "small").mkdir()
     mount = f'mount -t tmpfs -o {limit} small {small} && exec "$@"'
     with Nodes(tmp_path / "pool", ["unshare", "--mount", "sh", "-c", mount, "sh"]) as nodes:

@@ -102,7 +102,7 @@ def test_a_model_is_invalidated_in_a_namespace_that_no_running_node_knows(site):
         assert engine.misses() == {"invalidated": HIT}
 
 
-def test_it_fails_while_the_backend_refuses_writes_and_spreads_afterwards(site):
+def test_invalidate_fails_while_the_backend_refuses_writes_and_spreads_afterwards(site):
     a, b = site.start("a"), site.start("b")
     assert (hit(a, saves=True), hit(b)) == (0, HIT)
     site.redis.config_set("min-replicas-to-write", 1)
@@ -112,7 +112,7 @@ def test_it_fails_while_the_backend_refuses_writes_and_spreads_afterwards(site):
     eventually(lambda: hit(b) == 0)
 
 
-def test_it_names_a_node_that_does_not_confirm_until_that_is_forgotten(site):
+def test_invalidate_names_an_unconfirmed_node_until_that_node_is_forgotten(site):
     a, b, c = site.start("a"), site.start("b"), site.start("c")
     assert (hit(a, saves=True), hit(b), hit(c)) == (0, HIT, HIT)
     stop(c)
@@ -137,7 +137,7 @@ def test_a_new_node_loads_no_earlier_page_from_a_backend_that_has_lost_every_rec
     assert (hit(b, saves=True), hit(site.start("c"))) == (0, HIT)
 
 
-def test_a_prefetch_whose_pages_do_not_come_fails(site):
+def test_a_prefetch_whose_pages_do_not_arrive_fails(site):
     a = site.start("a")
     hit(a, saves=True)
     cli, tokens = Cli(a.dir), ",".join(map(str, prompt(HIT + 1)))

@@ -77,7 +77,9 @@ def test_an_invalidated_page_stays_gone_when_all_restart_and_lose_their_rules(tm
             assert (hits(node, saves=True), hits(node)) == ([0, 256], [256, 256])
 
 
-def test_nodes_with_no_fleet_learn_from_the_backend_and_mend_its_record(tmp_path, servers):
+def test_nodes_without_a_fleet_read_the_epoch_from_the_backend_and_repair_its_record(
+    tmp_path, servers
+):
     with Nodes(tmp_path / "a") as a, Nodes(tmp_path / "b") as b:
         for node in (a, b):
             serve(node, backend=servers.url)
@@ -130,7 +132,9 @@ def test_an_old_page_is_a_miss_and_is_stored_afresh_by_node_and_rank(tmp_path, n
         assert rank.load(through) is client.load(direct) is None
 
 
-def test_the_disks_listing_is_what_its_events_leave_and_probes_tell(tmp_path, nodes, servers):
+def test_the_disks_page_list_matches_its_events_and_probes_report_the_tiers_state(
+    tmp_path, nodes, servers
+):
     serve(nodes, backend=servers.url, disk=tmp_path / "disk", disk_size="1MiB")
     with Client(nodes) as client, admin.client(nodes) as api:
         for key in (keys := chain("a", 24)):

@@ -36,7 +36,7 @@ def served(redis):
         yield node
 
 
-def test_the_metrics_tell_what_happened_and_are_clean(served, redis):
+def test_the_metrics_match_what_happened_and_pass_the_linter(served, redis):
     before = scrape(served)
     model = [ModelLayer(), ModelLayer(kind=Kind.WINDOW), ModelLayer(kind=Kind.STATE)]
     with Engine(model, [served], tenant=TENANT) as engine, client(served) as admin:
@@ -65,7 +65,7 @@ def test_the_metrics_tell_what_happened_and_are_clean(served, redis):
     assert counters[0] == counters[1]
 
 
-def test_a_drain_fails_readiness_and_a_stalled_node_liveness(served):
+def test_a_drain_fails_readiness_and_a_stalled_node_fails_liveness(served):
     assert [get(served, path)[0] for path in ("/healthz", "/readyz", "/")] == [200, 200, 404]
     with client(served) as admin:
         admin.drain(timeout_s=0.1)

@@ -70,7 +70,7 @@ def store(engine, num_tokens, text=1):
     engine.host.settled()
 
 
-def test_a_request_is_judged_as_things_stood_at_its_lookup(api, engine, node):
+def test_misses_are_classified_by_the_state_at_the_time_of_the_lookup(api, engine, node):
     first = engine()
     store(first, 305)
     before = int(time.time())
@@ -94,7 +94,7 @@ def test_a_request_is_judged_as_things_stood_at_its_lookup(api, engine, node):
     assert summary.missed_tokens == sum(each.num_tokens for each in summary.misses)
 
 
-def test_a_checkpoint_that_was_lost_is_told_from_one_that_never_was(api, engine):
+def test_a_lost_checkpoint_is_distinguished_from_one_that_was_never_saved(api, engine):
     first = engine(HYBRID)
     store(first, 257)
     api.evict(namespace=first.namespace.id)
@@ -105,7 +105,7 @@ def test_a_checkpoint_that_was_lost_is_told_from_one_that_never_was(api, engine)
     assert reasons(told(api, first)) == [("evicted", 256), ("no_checkpoint", 128)]
 
 
-def test_a_model_with_no_full_attention_is_judged_by_its_checkpoints(api, engine):
+def test_misses_of_a_model_without_full_attention_are_classified_by_its_checkpoints(api, engine):
     first = engine([ModelLayer(Kind.STATE)])
     store(first, 97)
     assert foreseen(api, first, 129).hit_tokens_by_tier == {"memory": 96}
@@ -114,7 +114,7 @@ def test_a_model_with_no_full_attention_is_judged_by_its_checkpoints(api, engine
     assert reasons(told(api, first)) == [("evicted", 96), ("not_stored", 32)]
 
 
-def test_pages_of_earlier_epochs_were_invalidated(api, engine):
+def test_pages_of_earlier_epochs_miss_as_invalidated(api, engine):
     first = engine()
     store(first, 257)
     api.invalidate(first.namespace.id)
@@ -125,7 +125,7 @@ def test_pages_of_earlier_epochs_were_invalidated(api, engine):
     assert namespace.HasField("invalidate_time")
 
 
-def test_pages_beyond_the_greatest_age_expired(api, engine):
+def test_pages_beyond_the_maximum_age_miss_as_expired(api, engine):
     first = engine()
     store(first, 257)
     api.set_max_age(1, first.namespace.id)
@@ -133,7 +133,7 @@ def test_pages_beyond_the_greatest_age_expired(api, engine):
     assert reasons(told(api, first)) == [("expired", 256)]
 
 
-def test_a_switch_is_named(api, engine):
+def test_a_miss_caused_by_the_switch_is_reported_as_switched_off(api, engine):
     first = engine()
     store(first, 257)
     api.set_mode(pb.MODE_SAVE_ONLY, first.name)
@@ -142,7 +142,7 @@ def test_a_switch_is_named(api, engine):
     assert reasons(told(api, first)) == [("switched_off", 256)]
 
 
-def test_a_near_miss_is_blamed_for_the_tokens_that_it_has_and_no_others(api, engine):
+def test_a_near_miss_explains_only_the_tokens_that_the_other_namespace_has(api, engine):
     theirs, ours = engine(fields={"dtype": "a"}), engine(fields={"dtype": "b"})
     store(theirs, 257)
     ours.ask(385)
@@ -164,7 +164,9 @@ def test_a_near_miss_is_blamed_for_the_tokens_that_it_has_and_no_others(api, eng
     ]
 
 
-def test_another_tenant_is_no_fault_and_explain_still_tells(api, engine, node):
+def test_another_tenants_pages_appear_in_explain_but_not_as_a_near_miss_in_the_counts(
+    api, engine, node
+):
     theirs, ours = engine(tenant="a"), engine(tenant="b")
     store(theirs, 257)
     ours.ask(257)
@@ -175,7 +177,7 @@ def test_another_tenant_is_no_fault_and_explain_still_tells(api, engine, node):
     assert not any(each.near_misses for each in api.list_namespaces(ours.namespace_info.models[0]))
 
 
-def test_other_hashes_may_have_the_pages_and_tokens_settle_it(api, engine):
+def test_a_near_miss_with_other_block_hashes_is_unproven_until_tokens_are_given(api, engine):
     theirs, ours = engine(block_size=32), engine()
     store(theirs, 257)
     ours.ask(257, saves=False)
@@ -195,7 +197,9 @@ def test_other_hashes_may_have_the_pages_and_tokens_settle_it(api, engine):
         ([*DENSE, ModelLayer(Kind.STATE, declares_heads=False)], {"tp": 2}, "needs_same_tp_size"),
     ],
 )
-def test_a_new_prompt_is_not_blamed_on_another_layout(api, engine, model, other, cure):
+def test_a_miss_on_a_new_prompt_is_not_attributed_to_another_layout(
+    api, engine, model, other, cure
+):
     theirs, ours = engine(model), engine(model, **other)
     store(theirs, 257)
     ours.ask(385)
@@ -205,7 +209,7 @@ def test_a_new_prompt_is_not_blamed_on_another_layout(api, engine, model, other,
     assert not any(miss.unproven for miss in explanation.misses)
 
 
-def test_a_request_is_found_by_its_clients_id_and_stands_for_its_prompt(api, engine):
+def test_a_request_is_found_by_its_client_id_which_can_stand_in_for_its_prompt(api, engine):
     first = engine()
     first.ask(257, request_id="1_chatcmpl-7e1f-0123abcd")
     (explanation,) = api.explain(pb.Prompt(request_id="chatcmpl-7e1f")).explanations
@@ -230,7 +234,7 @@ def test_requests_are_listed_newest_first_and_each_once(api, engine):
     assert listed == [each.request_id for each in api.list_requests()]
 
 
-def test_bad_questions_are_refused(api):
+def test_bad_explain_requests_are_refused(api):
     assert "24 hours" in admin.refused("INVALID_ARGUMENT", api.summarize_misses, 25 * 3600)
     admin.refused("INVALID_ARGUMENT", api.summarize_misses, -1)
     admin.refused("INVALID_ARGUMENT", api.explain, pb.Prompt())

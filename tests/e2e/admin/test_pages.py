@@ -27,7 +27,7 @@ def pages_of(client, engine):
     return list(client.list_pages(namespace=engine.namespace_info.id))
 
 
-def test_a_reserve_outlasts_a_flood_and_a_quota_shrinks_the_flood(shared):
+def test_reserved_bytes_survive_a_flood_and_a_quota_limits_the_flood(shared):
     nodes, client = shared
     with (
         Engine(DENSE, [nodes], name="m", tenant="quiet") as quiet,

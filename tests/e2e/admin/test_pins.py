@@ -55,7 +55,7 @@ def test_a_system_prompt_pinned_before_its_first_use_outlasts_a_flood(
     admin.refused("NOT_FOUND", client.unpin, pin.id)
 
 
-def test_a_pin_takes_what_it_says_within_its_tenants_bound_and_lapses(shared):
+def test_a_pin_retains_its_reported_size_within_its_tenants_limit_and_expires(shared):
     nodes, client = shared
     short, long = (Prompt(model="bounded", token_ids=prompt(n)) for n in (280, 540))
     with Engine(DENSE, [nodes], name="bounded", tenant="small") as engine:

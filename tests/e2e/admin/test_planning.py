@@ -53,7 +53,7 @@ def test_a_recording_simulates_as_the_node_ran_and_the_estimates_show(nodes, tmp
     assert float(line.removeprefix(name)) == sizes[3].tokens_hit > 0
 
 
-def test_a_reader_is_told_of_what_it_has_lost(nodes):
+def test_a_trace_reader_is_notified_of_the_records_that_it_lost(nodes):
     nodes.serve("1MiB", eviction="lru")
     with client(nodes) as api, closing(Connection(nodes.dir, timeout_s=60)) as engine:
         start = api.call(pb.TraceRequestsRequest())

@@ -38,7 +38,7 @@ def where(location):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_locate_foretells_an_engines_hit(shared, name):
+def test_locate_predicts_an_engines_hit(shared, name):
     (nodes, client), rng, hits = shared, random.Random(0), set()
     with Engine(MODELS[name], [nodes], name=name) as engine:
         ask(nodes, engine, 20)
@@ -80,7 +80,7 @@ def test_locate_follows_the_switch_and_the_epoch(shared):
         assert client.locate(asked).locations[0].hit_tokens == 192
 
 
-def test_a_name_stands_for_each_of_its_namespaces_and_bad_prompts_are_told(shared):
+def test_a_model_name_resolves_to_each_of_its_namespaces_and_bad_prompts_are_refused(shared):
     nodes, client = shared
     for tenant, num_tokens in (("red", 100), ("blue", 300)):
         with Engine(DENSE, [nodes], name="twice", tenant=tenant) as engine:
@@ -112,7 +112,7 @@ def test_a_name_stands_for_each_of_its_namespaces_and_bad_prompts_are_told(share
     assert "1,048,576" in refusal("RESOURCE_EXHAUSTED", model="once", token_ids=[1] * (2**20 + 1))
 
 
-def test_locate_neither_keeps_pages_nor_shows_a_fork(nodes):
+def test_locate_neither_refreshes_pages_nor_records_a_fork(nodes):
     nodes.serve("1MiB")
     with admin.client(nodes) as client, Engine(HYBRID, [nodes]) as engine:
         ask(nodes, engine, 300)
@@ -172,7 +172,7 @@ def test_prefetch_brings_each_page_in_its_writers_layout_with_no_engine_attached
         assert client.prefetch(asked).locations[0].trouble == "corrupt"
 
 
-def test_one_node_asks_the_backend_for_a_whole_fleet(tmp_path):
+def test_one_node_queries_the_backend_for_a_whole_fleet(tmp_path):
     asked = Prompt(token_ids=prompt(500))
     with ExitStack() as stack:
         redis = stack.enter_context(RedisDriver.servers(tmp_path, "127.0.0.1", 64 << 20))

@@ -12,7 +12,7 @@ from tests.support.nodes import eventually
 PATIENT = {"autostart": False, "lookup_timeout": 10, "transfer_timeout": 20}
 
 
-def test_a_store_is_located_switched_and_kept_from_other_tenants(node):
+def test_a_python_store_obeys_locate_the_switch_and_tenant_isolation(node):
     prompt, caches = tokens(300), [[torch.rand(20, 16, 4)]]
 
     def open_store(**settings):

@@ -97,7 +97,7 @@ def test_rules_are_carried_over_to_the_state_folder(nodes, tmp_path, place):
     assert listed == [r for r in LISTED if not 0 < r.expire_time.seconds < time.time()]
 
 
-def test_a_recording_gives_the_hit_ratios_that_it_gave():
+def test_a_released_recording_still_gives_the_same_hit_ratios():
     command = [*COMMAND, "simulate", SAMPLE / "recording.jsonl", *sample.SIMULATE]
     results = json.loads(subprocess.check_output(command))
     assert results == json.loads((SAMPLE / "simulated.json").read_text())

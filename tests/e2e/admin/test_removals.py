@@ -8,7 +8,7 @@ from tests.support.nodes import eventually
 from tests.support.ranks import Engine, ModelLayer, prompt
 
 
-def test_a_page_is_removed_only_once_it_has_left_both_memory_and_disk(nodes, tmp_path):
+def test_a_removal_is_published_only_once_the_page_has_left_both_memory_and_disk(nodes, tmp_path):
     nodes.serve("2MiB", disk=tmp_path / "disk", disk_size="4MiB")
     nodes.settled()
     with Engine([ModelLayer()] * 4, [nodes]) as engine:

@@ -98,7 +98,7 @@ def build_config(model, nodes, tmp_path):
 
 
 @pytest.mark.parametrize("role", ["kv_both", "kv_producer", "kv_consumer"])
-def test_a_c8_checkpoint_is_refused_before_its_weights_load(build_config, role):
+def test_a_c8_model_is_refused_before_its_weights_load(build_config, role):
     weights = {"model.layers.0.self_attn.k_proj.weight": "FLOAT"}
     assert build_config(quantisation=weights, role=role).quant_config is not None
     c8 = {"kv_cache_type": "C8", "model.layers.0.self_attn.k_proj.kv_cache_scale": "C8"}
@@ -148,6 +148,6 @@ if IS_STABLE:
 
 else:
 
-    def test_an_mxfp8_cache_is_refused_with_the_cure(build_config):
+    def test_an_mxfp8_cache_is_refused_with_a_remedy(build_config):
         with pytest.raises(ValueError, match=r"mxfp8 is refused.*AscendStoreConnector"):
             build_config(kv_cache_dtype="mxfp8")

@@ -83,7 +83,7 @@ def test_qwen3_32bs_blocks_come_back_exactly(nodes):
     assert torch.equal(torch.stack(rank.tensors).cpu(), expected)
 
 
-def test_the_slow_path_passes_the_trial_that_a_broken_kernel_fails(caplog):
+def test_the_slow_path_passes_the_self_test_that_a_broken_kernel_fails(caplog):
     before = npu.side_stream_counts()
     device = NpuDevice(torch.device("npu", 0), launch=lambda *_: None)
     assert "slow path" in device.method and "wrong bytes" in caplog.text

@@ -56,7 +56,9 @@ def start(tmp_path, servers):
         yield start
 
 
-def test_the_protocol_ascend_chooses_it_and_a_build_without_that_is_an_outage(node, capfd):
+def test_the_ascend_protocol_selects_direct_transfer_and_a_build_without_it_is_an_outage(
+    node, capfd
+):
     with Apart(node, transfer="auto") as client:
         keys = chain("a", 1)
         assert client.save(keys) is Reason.BACKEND_DOWN
@@ -88,7 +90,7 @@ def test_gets_from_a_stopped_owner_retire_their_staging(node, servers):
     assert node.count("pages_corrupt.direct") == 0
 
 
-def test_a_client_in_an_engine_lends_and_leaves_the_process_as_it_was(tmp_path):
+def test_a_client_in_an_engine_contributes_a_segment_and_leaves_the_process_unchanged(tmp_path):
     """Over TCP, with the calls that the protocol ascend makes."""
     code = """if True:
         import mmap, os, signal, sys, time
@@ -113,7 +115,7 @@ def test_a_client_in_an_engine_lends_and_leaves_the_process_as_it_was(tmp_path):
     assert (ended.returncode, "own handler" in ended.stdout) == (0, True), ended.stderr
 
 
-def test_engines_of_both_kinds_share_pages_whatever_befalls_the_store(
+def test_direct_and_node_engines_share_pages_through_backend_faults(
     start, node, plain, servers, tmp_path
 ):
     model = models.save(tmp_path / "model", "qwen3next")

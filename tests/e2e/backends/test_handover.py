@@ -28,7 +28,9 @@ ROUNDING = 0.12
 """Two ranks add up in another order than one does, and the CPU's GDN has only bf16."""
 
 
-def test_a_mamba_model_from_tp_2_to_tp_1_and_the_next_turn_back(start, hosts, folder):
+def test_a_mamba_model_transfers_from_tp_2_to_tp_1_and_its_next_turn_hits_in_reverse(
+    start, hosts, folder
+):
     # Rounding can tip a router's choice of experts, so every token gets them all.
     model = models.save(folder / "model", "qwen3next", num_experts=2)
     with cluster("redis", hosts, folder) as running:
@@ -91,7 +93,7 @@ def stand_ins(running, folder, monkeypatch):
         engine.shutdown()
 
 
-def test_with_direct_transfer(running, stand_ins):
+def test_pd_transfer_works_with_direct_transfer(running, stand_ins):
     direct = {"transfer": "direct", "backend": running.servers.url, "staging_memory": "16MiB"}
     producer, consumer = stand_ins(**direct)
     waiting = add(consumer, tokens(600), {"do_remote_prefill": True}, 20)

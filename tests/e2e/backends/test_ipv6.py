@@ -34,7 +34,9 @@ def test_a_store_on_an_ipv6_address_keeps_values(name, folder):
             expect(client.call("put", values, 60) + client.call("get", values, 60), OK)
 
 
-def test_a_node_lends_to_a_mooncake_master_on_ipv6_and_a_direct_rank_hits(nodes, folder):
+def test_a_node_contributes_memory_to_a_mooncake_master_on_ipv6_and_a_direct_rank_hits(
+    nodes, folder
+):
     servers = find_driver("mooncake").servers(folder, "::1", 0)
     servers.members = servers.members[:1]
     keys = chain("a", 4)

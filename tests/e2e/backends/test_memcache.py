@@ -101,7 +101,7 @@ class TestRealMetaService:
 
     @pytest.mark.skipif(Path("/dev/davinci_manager").exists(), reason="there is an Ascend driver")
     @pytest.mark.parametrize("call", ["connect(2)", "lend(64 << 20, print)"])
-    def test_a_host_with_no_driver_is_told_so(self, servers, call):
+    def test_a_host_without_an_ascend_driver_gets_a_clear_error(self, servers, call):
         code = "import sys, ascend_store_memcache as m; m.MemcacheDriver(sys.argv[1], {})."
         ended = python(code + call, servers.url)
         assert ended.returncode == 1
@@ -126,7 +126,7 @@ class TestRealMetaService:
         ended = python(code, f"{url}&ock.mmc.log_levle=warn")
         assert "ock.mmc.log_levle (did you mean ock.mmc.log_level?)" in ended.stderr
 
-    def test_a_client_in_an_engine_leaves_it_its_signals(self, servers):
+    def test_a_client_in_an_engine_keeps_the_engines_signal_handlers(self, servers):
         """The library takes them before it finds that there is no driver."""
         code = """if True:
             import signal, sys, ascend_store_memcache as m
@@ -208,7 +208,7 @@ class TestRealSignatures:
             ours = f"{method}{inspect.signature(function)}".replace(fake.__name__, "_pymmc")
             assert ours == theirs
 
-    def test_the_directions_are_the_librarys(self, real):
+    def test_the_copy_directions_match_the_library(self, real):
         assert client.HOST_TO_GLOBAL == fake.H2G == real.H2G.value
         assert client.GLOBAL_TO_HOST == fake.G2H == real.G2H.value
 
@@ -241,12 +241,12 @@ class TestFakeDataPath(DataConformance):
                 expect(user.put(values) + user.get(values), OK)
                 assert not backend._store._registered
 
-    def test_the_client_lends_nothing_and_leaves_nothing_behind(self, backend):
+    def test_the_client_contributes_no_memory_and_leaves_nothing_behind(self, backend):
         assert "local_service.dram.size = 0\n" in backend._store.file
         assert config.FILE not in os.environ
 
     @pytest.mark.parametrize(("asked_gib", "lent_gib"), [(2, 2), (8, 4)])
-    def test_the_lender_holds_what_it_is_asked_to_up_to_the_stores_limit(
+    def test_the_segment_owner_contributes_the_requested_memory_up_to_the_stores_limit(
         self, driver, monkeypatch, caplog, asked_gib, lent_gib
     ):
         monkeypatch.setattr(threading.Event, "wait", lambda _: None)
@@ -254,7 +254,7 @@ class TestFakeDataPath(DataConformance):
         assert f"local_service.dram.size = {lent_gib << 30}\n" in driver._lender.file
         assert ("max.dram.size" in caplog.text) == (asked_gib != lent_gib)
 
-    def test_a_rank_opens_its_own_device_and_lends_for_itself(self, driver):
+    def test_a_rank_opens_its_own_device_and_contributes_its_own_segment(self, driver):
         url = f"{driver.label}?protocol=device_sdma"
         store = MemcacheDriver(url, {}).connect_in_engine(2, 5, 1 << 30)._store
         assert (store.device_id, store.init_bm) == (5, True)
@@ -262,7 +262,9 @@ class TestFakeDataPath(DataConformance):
         assert f"local_service.dram.size = {1 << 30}\n" in store.file
 
     @pytest.mark.parametrize("series", [NpuSeries.A2, NpuSeries.A3])
-    def test_a_rank_lends_as_it_is_told_except_on_a3(self, driver, monkeypatch, caplog, series):
+    def test_a_rank_contributes_the_configured_memory_except_on_a3(
+        self, driver, monkeypatch, caplog, series
+    ):
         monkeypatch.setattr("ascend_store_memcache.npu_series", lambda: series)
         url = f"{driver.label}?protocol=device_sdma&hbm.size=2GB&storage.enabled=true"
         driver, is_a3 = MemcacheDriver(url, {}), series is NpuSeries.A3
@@ -281,7 +283,7 @@ class TestFakeDataPath(DataConformance):
         values = new_values(MiB // 2, MiB, 2 * MiB + MiB // 2)
         expect(user.put(values) + user.get(values[::-1]), OK)
 
-    def test_the_first_key_asked_for_is_the_last_to_be_evicted(self, client):
+    def test_the_first_key_of_a_query_is_the_last_to_be_evicted(self, client):
         values = new_values(*[8] * 600)
         expect(client.put(values) + client.exists(values), OK)
         assert list(client.backend._store.values) == [key for key, _ in reversed(values)]
@@ -289,7 +291,9 @@ class TestFakeDataPath(DataConformance):
     @pytest.mark.parametrize(
         ("code", "results"), [(-1, [FAILED, MISSING]), (-3004, [FAILED, FAILED])]
     )
-    def test_a_failed_copy_is_no_miss(self, client, monkeypatch, code, results: list[Result]):
+    def test_a_failed_copy_is_an_error_and_not_a_miss(
+        self, client, monkeypatch, code, results: list[Result]
+    ):
         """Older versions give -1 for a miss too."""
         values = new_values(8, 8)
         expect(client.put(values[:1]), OK)

@@ -146,7 +146,7 @@ def test_a_record_outlasts_a_flood_of_pages_and_can_be_removed(servers, connect)
     assert client.remove(record) + client.exists(record) == [OK, MISSING]
 
 
-def test_a_record_whose_key_an_unfinished_put_holds_is_refused(servers, connect):
+def test_a_record_is_refused_while_an_unfinished_put_occupies_its_key(servers, connect):
     servers.start()
     client, other, record = connect(servers.url), connect(servers.url), new_record()
     ((key, data),) = record
@@ -157,7 +157,7 @@ def test_a_record_whose_key_an_unfinished_put_holds_is_refused(servers, connect)
     expect(client.put(record) + client.get(record), OK)
 
 
-def test_lent_memory_outlasts_its_master_and_leaves_no_stale_key(servers, connect, lend):
+def test_a_contributed_segment_outlasts_its_master_and_leaves_no_stale_key(servers, connect, lend):
     master = servers.members[0]
     too_early = lend(servers.url)
     assert b"cannot reach Mooncake" in too_early.communicate(timeout=60)[1]
@@ -243,7 +243,9 @@ def test_replicas_go_to_different_owners(servers, connect, lend):
     expect(client.get(values), OK)
 
 
-def test_values_that_left_lent_memory_come_back_from_its_disk(servers, connect, lend, tmp_path):
+def test_values_evicted_from_a_segment_are_read_from_its_owners_disk(
+    servers, connect, lend, tmp_path
+):
     master = servers.members[0]
     master.command += ["--enable_offload=true", "--default_kv_lease_ttl=500ms"]
     master.start(servers.folder)
@@ -268,7 +270,7 @@ def test_values_that_left_lent_memory_come_back_from_its_disk(servers, connect, 
     expect(client.exists(first), MISSING)
 
 
-def test_values_that_the_master_keeps_only_as_files_come_back(
+def test_values_that_the_master_keeps_only_as_files_can_be_read(
     servers, connect, lend, monkeypatch, caplog
 ):
     monkeypatch.setattr("ascend_store_mooncake.client.FILE_BUFFER_BYTES", 8 * MiB)
@@ -341,7 +343,7 @@ def test_etcd_names_the_master_and_holds_the_metadata(servers, lend, stack):
     shutil.rmtree(servers.folder / "etcd")
 
 
-def test_a_start_that_fails_gives_the_librarys_cause(servers, lend):
+def test_a_start_that_fails_reports_the_librarys_cause(servers, lend):
     servers.members[0].start(servers.folder)
     url = f"{servers.url}?metadata_server=http://{HOST}:{free_port(HOST)}/metadata"
     last_line = lend(url).communicate(timeout=60)[1].decode().splitlines()[-1]

@@ -148,7 +148,9 @@ def cut_off(shared, hosts):
 
 
 @pytest.mark.parametrize("fault", [stopped, cut_off, killed])
-def test_an_outage_is_called_one_and_ends_by_itself(shared, hosts, clients, direct, keys, fault):
+def test_an_outage_is_reported_as_such_and_ends_by_itself(
+    shared, hosts, clients, direct, keys, fault
+):
     writer, reader = clients
     writer.save(keys)
     shared.settled()
@@ -185,7 +187,7 @@ def servers(tmp_path):
     return lambda name, size: find_driver(name).servers(tmp_path, "127.0.0.1", size)
 
 
-def test_what_was_saved_before_the_backend_came_reaches_it(nodes, servers, keys):
+def test_pages_saved_before_the_backend_came_up_are_written_back_to_it(nodes, servers, keys):
     later = servers("redis", 64 << 20)
     nodes.serve(backend=later.url)
     with Client(nodes) as client:
@@ -227,7 +229,7 @@ def test_a_password_reaches_neither_the_process_list_nor_the_status(nodes, serve
     assert "s3cret" not in str([status, shown, (nodes.dir / "node.log").read_text()])
 
 
-def test_memory_that_a_host_lends_outlasts_its_nodes_client(nodes, servers, tmp_path, keys):
+def test_a_contributed_segment_outlasts_its_nodes_client(nodes, servers, tmp_path, keys):
     master = servers("mooncake", 0)
     master.members = master.members[:1]
     config = {"metadata_server": "P2PHANDSHAKE", "protocol": "tcp", "global_segment_size": "64MB"}

@@ -55,7 +55,7 @@ class Suite(suite.Conformance):
 class TestValkey(Suite):
     """The driver's own servers."""
 
-    def test_it_is_valkey(self, servers):
+    def test_the_server_under_test_is_valkey(self, servers):
         assert "valkey_version" in admin(servers.members[0]).info()
 
 
@@ -65,7 +65,7 @@ class TestRedis(Suite):
         member = server(*evicting(cls.memory_bytes))
         return Servers(folder, f"redis://{where(member)}", [member])
 
-    def test_it_is_redis(self, servers):
+    def test_the_server_under_test_is_redis(self, servers):
         """Valkey installs a redis-server too."""
         assert "valkey_version" not in admin(servers.members[0]).info()
 
@@ -78,14 +78,16 @@ class TestRedis(Suite):
         expect(client.exists([used]), OK)
         assert node.object("idletime", used[0]) < 500 < node.object("idletime", unused[0])
 
-    def test_a_value_of_another_type_is_wrong_and_can_be_removed(self, servers, client):
+    def test_a_value_of_another_redis_type_is_reported_as_wrong_and_can_be_removed(
+        self, servers, client
+    ):
         before, foreign, after = values = new_values(100, 100, 100)
         admin(servers.members[0]).rpush(foreign[0], "x")
         expect(client.put([before, after]), OK)
         assert client.get(values) == [OK, Result.WRONG_SIZE, OK]
         expect(client.remove([foreign]) + client.put([foreign]) + client.get(values), OK)
 
-    def test_a_value_is_never_held_anywhere_but_in_its_range(self, client):
+    def test_a_value_is_never_buffered_outside_its_own_memory_range(self, client):
         ((key, data),) = new_values(8 * MiB)
         source, target = (Item(key, client.address + at, len(data)) for at in (0, len(data)))
         source.view()[:] = data
@@ -113,7 +115,7 @@ class TestRedis(Suite):
         admin(servers.members[0]).client_kill_filter(_type="normal", skipme=True)
         expect(client.put(new_values(100)), OK)
 
-    def test_a_late_reply_is_not_taken_for_the_next_calls(self, servers, memory):
+    def test_a_late_reply_is_not_mistaken_for_the_reply_to_the_next_call(self, servers, memory):
         with closing(open_driver(servers.url).connect(0.2)) as backend:
             client, node = Client.register(backend, memory), admin(servers.members[0])
             node.client_pause(60_000, all=False)
@@ -130,7 +132,7 @@ class TestCluster(Suite):
     def make_servers(cls, folder):
         return Cluster(folder, *evicting(cls.memory_bytes // 3))
 
-    def test_the_plain_url_of_any_node_reaches_them_all(self, servers, connect):
+    def test_the_plain_url_of_any_cluster_node_reaches_the_whole_cluster(self, servers, connect):
         client, values = connect(f"redis://{where(servers.members[1])}"), new_values(*[100] * 100)
         expect(client.put(values), OK)
         nodes = [admin(member) for member in servers.members]
@@ -147,7 +149,7 @@ class TestCluster(Suite):
         client = connect(servers.url.replace("://", "://pool:pw@"))
         expect(client.remove(round_trip(client)), OK)
 
-    def test_a_dead_host_in_the_url_is_passed_over(self, servers, connect):
+    def test_a_dead_host_in_the_url_is_skipped(self, servers, connect):
         url = f"redis+cluster://{HOST}:{free_port(HOST)},{where(servers.members[0])}"
         for _ in range(20):  # they are tried in a random order
             expect(connect(url).put(new_values(100)), OK)
@@ -191,7 +193,9 @@ def round_trip(client):
 
 
 @pytest.mark.parametrize(("allowed", "num_touches"), [("+exists", 0), ("-exists", 1)])
-def test_a_peek_is_no_use_unless_the_login_leaves_no_choice(start, connect, allowed, num_touches):
+def test_a_peek_does_not_count_as_a_use_unless_the_acl_leaves_no_choice(
+    start, connect, allowed, num_touches
+):
     member, rules = start(), f"on >pw ~as1-* +get +set +touch +unlink {allowed}"
     admin(member).execute_command("ACL", "SETUSER", "pool", *rules.split())
     client, values = connect(f"redis://pool:pw@{where(member)}"), new_values(100)
@@ -233,7 +237,7 @@ def test_a_server_that_refuses_writes_still_serves(start, connect, word):
     expect(client.remove(values), Result.FAILED)
 
 
-def test_databases_are_apart_and_a_unix_socket_reaches_them(start, connect):
+def test_databases_are_isolated_and_a_unix_socket_reaches_them(start, connect):
     member = start("--unixsocket", start.folder / "redis.sock")
     values = round_trip(connect(f"valkey://{where(member)}/3"))
     expect(connect(f"redis://{where(member)}").get(values), MISSING)
@@ -257,7 +261,7 @@ def test_a_cluster_that_is_down_is_an_outage(start, connect):
         connect(f"redis+cluster://{where(member)}").exists(new_values(1))
 
 
-def test_a_cluster_url_for_a_lone_server_says_so(start, connect):
+def test_a_cluster_url_for_a_standalone_server_gives_a_clear_error(start, connect):
     with pytest.raises(StoreError, match="cluster support disabled"):
         connect(f"redis+cluster://{where(start())}")
 

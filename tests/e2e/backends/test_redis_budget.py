@@ -177,7 +177,7 @@ def test_records_are_bounded_too_and_those_in_use_stay(start, connect):
     expect(client.exists(unused), MISSING)
 
 
-def test_an_idle_pool_gives_way_to_a_growing_neighbour_and_comes_back(start, connect):
+def test_an_idle_pool_shrinks_for_a_growing_neighbour_and_grows_back(start, connect):
     member = limited(start, "allkeys-lru")
     neighbour, client = Neighbour([member]), connect(login([member]))
     flood(client, MAX_BYTES)
@@ -256,7 +256,7 @@ def test_a_login_that_cannot_see_the_limit_learns_it_from_an_error(start, connec
     assert (admin(member).ttl(pages[-1][0]) > 0) == (acl == STRINGS_ONLY_ACL)
 
 
-def test_two_nodes_go_on_sharing_through_a_server_that_may_not_evict(start, nodes, tmp_path):
+def test_two_nodes_keep_sharing_through_a_server_that_may_not_evict(start, nodes, tmp_path):
     member = limited(start)
     neighbour, url = Neighbour([member]), login([member])
     with Nodes(tmp_path / "other") as other:

@@ -88,7 +88,7 @@ def test_one_engine_whose_two_ranks_use_different_nodes(start, hosts, folder, na
         engine.close()
 
 
-def test_every_request_ends_rightly_whatever_befalls_the_backend(start, hosts, folder):
+def test_every_request_finishes_correctly_through_backend_faults(start, hosts, folder):
     model = models.save(folder / "model", "qwen3next")
     hurried = connector(folder / "pool2", **PATIENT | {"lookup_timeout": 1})
     writer, reader = start(model, hosts[0]), start(model, hosts[1], hurried)
@@ -177,7 +177,7 @@ def test_a_burst_larger_than_the_memory_hits_until_the_link_is_slow(start, hosts
         assert eventually(lambda: reader.forget() or reader.ask(prompts[1]).cached, 60) == 1024
 
 
-def test_a_vllm_ascend_user_adds_one_field(start, hosts, folder):
+def test_a_vllm_ascend_config_works_with_only_the_module_path_added(start, hosts, folder):
     """No node is served, and the store's only memory is what the engines' hosts lend."""
     from ascend_store_mooncake import MooncakeDriver
 

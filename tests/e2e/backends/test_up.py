@@ -140,7 +140,7 @@ def fake_server(folder, script):
     return f"{folder}:{os.environ['PATH']}"
 
 
-def test_a_server_that_does_not_start_has_its_last_words_shown(tmp_path):
+def test_a_server_that_does_not_start_has_its_last_output_shown(tmp_path):
     with closing(Up("redis", PATH=fake_server(tmp_path, "echo no room; exit 1"))) as up:
         assert up.finish() == (1, "ascend-store: valkey-server did not start: no room\n")
         assert not list(up.folder.iterdir())

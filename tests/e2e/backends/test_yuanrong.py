@@ -53,7 +53,7 @@ class TestYuanrong(Conformance):
     driver = YuanrongDriver
     memory_bytes = 128 * MiB
 
-    def test_a_value_put_through_one_worker_is_got_and_removed_through_the_other(
+    def test_a_value_put_through_one_worker_is_read_and_removed_through_the_other(
         self, servers, client, connect
     ):
         other = connect(url_of(servers.members[1]))
@@ -114,7 +114,7 @@ class TestYuanrong(Conformance):
         assert results == [FULL]
         expect(client.put(new_values(MiB)), OK)
 
-    def test_a_peek_reads_nothing_and_so_is_no_use(self, client, monkeypatch):
+    def test_a_peek_reads_nothing_and_does_not_count_as_a_use(self, client, monkeypatch):
         backend, read = client.backend, []
         monkeypatch.setattr(backend._client, "read", read.extend)
         peeked, used = values = new_values(KiB, KiB)
@@ -122,7 +122,7 @@ class TestYuanrong(Conformance):
         backend._toucher.submit(lambda: None).result(60)
         assert [each.key for each in read] == [used[0]]
 
-    def test_keys_that_are_asked_for_outlive_those_that_are_not(self, client):
+    def test_keys_that_are_queried_outlive_those_that_are_not(self, client):
         def fill(size_bytes: int, hot) -> None:
             for _ in range(size_bytes // (4 * MiB)):
                 expect(client.put([(key, bytes(MiB)) for key, _ in new_values(0, 0, 0, 0)]), OK)

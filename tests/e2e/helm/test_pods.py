@@ -99,7 +99,9 @@ def maps_a_pool(container):
     return "memfd:ascend-store" in of_each_process(container, "maps")
 
 
-def test_vllm_joins_by_the_notes_and_hits_across_an_upgrade(cluster, kubelet, tmp_path):
+def test_vllm_joins_as_the_chart_notes_describe_and_hits_across_an_upgrade(
+    cluster, kubelet, tmp_path
+):
     # This name makes the Services' variables start like our own.
     namespace, release = cluster.namespace("vllm"), "ascend-store"
     values = {"node": SMALL | {"memory": "768Mi"}, "disk": {"size": "1Gi"}}
@@ -213,7 +215,7 @@ def test_two_hosts_share_through_the_charts_backend(cluster, kubelet, backend):
         assert servers[1].terminate() == 0
 
 
-def test_releases_of_one_name_keep_apart_on_one_host(cluster, kubelet):
+def test_releases_with_the_same_name_stay_isolated_on_one_host(cluster, kubelet):
     """Only an engine with the pool's group gets in, and it needs to write nowhere."""
     namespaces = [cluster.namespace(name) for name in ("one", "two")]
     for namespace in namespaces:
@@ -310,7 +312,9 @@ def test_the_hosts_folders_are_private_and_take_over_only_genuine_rules(cluster,
     assert node_id in (folder / "rules/private/node.json").read_text()
 
 
-def test_an_open_host_path_is_closed_and_a_stranger_in_it_is_refused(cluster, kubelet, tmp_path):
+def test_an_open_host_path_is_locked_down_and_an_untrusted_listener_in_it_is_refused(
+    cluster, kubelet, tmp_path
+):
     """As after `helm upgrade --reuse-values`, which keeps the earlier host path."""
     namespace = cluster.namespace("open")
     values = {"hostPath": "/var/tmp", "node": SMALL, "fleet": {"type": "none"}, "engines": BARE}
@@ -331,7 +335,9 @@ def test_an_open_host_path_is_closed_and_a_stranger_in_it_is_refused(cluster, ku
         kubelet.run(manifest, HOSTS[1])
 
 
-def test_sidecars_share_under_restricted_with_secrets_of_ones_own(cluster, kubelet, tmp_path):
+def test_sidecars_share_pages_under_restricted_pod_security_with_user_supplied_secrets(
+    cluster, kubelet, tmp_path
+):
     namespace = cluster.namespace("run-sidecar", "restricted")
     # A Redis that is already running: another release's.
     shared = {"password": {"secret": "own", "key": "redis"}}

@@ -53,7 +53,7 @@ def restricted(cluster):
 
 
 @pytest.mark.parametrize("case", sorted(CASES))
-def test_install_upgrade_roll_back_and_uninstall(cluster, restricted, case):
+def test_a_release_installs_upgrades_rolls_back_and_uninstalls(cluster, restricted, case):
     values = CASES[case]
     for engine in values.get("engines", {}).values():
         engine["strategy"] = {"type": "Recreate"}  # or it would wait for the first to be ready
@@ -177,7 +177,7 @@ def test_the_policies_admit_only_the_pool_and_those_named(cluster):
     assert list(rules({"mode": "sidecar"})) == ["stores"]
 
 
-def test_the_pool_is_what_the_pods_other_needs_leave(cluster):
+def test_the_pool_gets_the_pods_memory_minus_its_other_needs(cluster):
     def pool(values):
         node = node_of(node_spec(cluster, values))
         assert node["resources"]["requests"]["memory"] == node["resources"]["limits"]["memory"]
@@ -190,14 +190,14 @@ def test_the_pool_is_what_the_pods_other_needs_leave(cluster):
 
 
 @pytest.mark.parametrize("url", ["mooncake://m:1", "memcache://m:1", "yuanrong://$(HOST_IP):1"])
-def test_a_running_backend_is_only_named(cluster, url):
+def test_an_existing_backend_is_referenced_and_not_deployed(cluster, url):
     found = render(cluster, {"backend": {"url": url}, "fleet": {"type": "none"}})
     assert "Deployment" not in [kind for kind, _ in found]
     node = node_of(found["DaemonSet", "pool-ascend-store-node"]["spec"]["template"]["spec"])
     assert variables(node)["ASCEND_STORE_BACKEND"] == url
 
 
-def test_rdma_and_devices_are_asked_for_by_name(cluster, restricted):
+def test_rdma_and_devices_are_requested_by_name(cluster, restricted):
     namespace = cluster.namespace("rdma")
     values = {"backend": {"type": "mooncake"}, "rdma": {"resource": "rdma/hca", "devices": "a,b"}}
     values["node"] = {"limits": {"huawei.com/Ascend910": 1}}
@@ -229,7 +229,7 @@ def test_a_given_variable_replaces_the_charts_own(cluster):
     assert order.index("HOST_IP") < order.index("POD_IP") < order.index("ASCEND_STORE_BACKEND")
 
 
-def test_a_key_that_is_left_blank_is_as_an_empty_one(cluster):
+def test_a_blank_key_is_treated_as_an_empty_one(cluster):
     own = {"tls": {"secret": "a", "dnsNames": None}, "tokens": {"secret": "b"}}
     values = {"admin": own, "node": {"limits": None, "env": None, "pod": None}}
     values |= {"networkPolicy": {"adminFrom": None, "backendFrom": None}}
@@ -239,7 +239,7 @@ def test_a_key_that_is_left_blank_is_as_an_empty_one(cluster):
     assert url.endswith(":50051?protocol=rdma&device_name=")
 
 
-def test_a_sidecars_patch_keeps_text_and_asks_for_its_disk(cluster):
+def test_a_sidecars_patch_preserves_text_and_requests_its_disk(cluster):
     text = 'a: "{{ b }}" #\n\n\\c é\n'
     values = {"mode": "sidecar", "disk": {"size": "1.5Gi"}, "user": 1000680000}
     values["node"] = {"env": [{"name": "TEXT", "value": text}]}

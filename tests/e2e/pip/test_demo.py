@@ -5,11 +5,11 @@ from tests.support.cli import run_demo
 from tests.support.nodes import COMMAND
 
 
-def test_the_demo_on_a_real_model():
+def test_the_demo_runs_on_a_real_model():
     assert "on transformers" in run_demo("--engine", "transformers")
 
 
-def test_a_model_that_is_not_there_is_one_line(tmp_path):
+def test_a_missing_model_gives_a_one_line_error(tmp_path):
     result = subprocess.run(
         [*COMMAND, "demo", "--model", tmp_path / "no"], capture_output=True, text=True
     )

@@ -86,7 +86,7 @@ class DirectEngine(Engine):
         ("not-installed://", "auto", False),
     ],
 )
-def test_a_protocol_that_is_bound_to_the_device_chooses_it(store, backend, transfer, is_direct):
+def test_a_device_bound_protocol_selects_direct_transfer(store, backend, transfer, is_direct):
     settings = load_settings({"backend": backend, "transfer": transfer})
     assert (direct_driver(settings) is not None) is is_direct
 
@@ -136,7 +136,7 @@ def test_a_replica_is_stored_once_and_hits_where_a_load_must_not_fail(node, stor
         assert node.status()["used_bytes"] == 0
 
 
-def test_a_direct_engine_draws_nothing_from_its_node_or_into_it(nodes, store):
+def test_a_direct_engine_neither_reads_nor_fills_its_nodes_memory(nodes, store):
     nodes.serve(backend=f"unruly://{store}")
     with Direct(nodes) as direct, Client(nodes) as client:
         keys = stored(direct, chain("a", 4))
@@ -151,7 +151,7 @@ def test_a_direct_engine_draws_nothing_from_its_node_or_into_it(nodes, store):
         assert (client.tiers(keys), direct.tiers(keys)) == ("1111", "3330")
 
 
-def test_an_engine_that_is_not_direct_keeps_the_nodes_memory_and_is_told(node, store, caplog):
+def test_an_engine_that_is_not_direct_uses_the_nodes_memory_and_gets_a_warning(node, store, caplog):
     with Client(node) as client:
         keys = chain("a", 4)
         assert client.save(keys) is client.load(keys) is client.find(chain("b", 1)).error is None
@@ -240,7 +240,7 @@ def test_a_library_that_never_writes_late_retires_nothing(node, store, monkeypat
         assert rank(node)["retired_bytes"] == 0
 
 
-def test_any_number_of_failed_gets_leaves_staging_for_hits(node, store, monkeypatch):
+def test_any_number_of_failed_gets_leaves_enough_staging_memory_for_hits(node, store, monkeypatch):
     """Each failure spoils more than a tenth of the staging, and is followed by a late write."""
     late_writes = []
     monkeypatch.setattr(Unruly, "_scribble", lambda _, items: late_writes.extend(items))
@@ -261,7 +261,7 @@ def test_any_number_of_failed_gets_leaves_staging_for_hits(node, store, monkeypa
         assert client.load(stored(client, chain("b", 20))) is None
 
 
-def test_a_call_that_sets_up_a_link_has_the_librarys_time_for_that(nodes, store, monkeypatch):
+def test_a_call_that_sets_up_a_link_gets_the_librarys_link_setup_timeout(nodes, store, monkeypatch):
     def fill_after_linking(self, item, fill=Unruly._fill):
         time.sleep(0.1)
         return fill(self, item)
@@ -291,7 +291,7 @@ def test_on_an_npu_staging_comes_from_cann_unless_a_card_of_the_host_registers_i
     assert (allocate.called, register.called) == (not uses_host_nic, uses_host_nic)
 
 
-def test_with_no_room_left_for_a_page_an_engine_gets_no_hits_and_is_told_why(node, store, caplog):
+def test_with_no_room_left_for_a_page_an_engine_gets_no_hits_and_logs_why(node, store, caplog):
     with Direct(node, size_bytes=600 << 10, staging_memory="1MiB") as client:
         keys = stored(client, chain("a", 2))
         (store / "fault").write_text("FAILED")
@@ -302,7 +302,7 @@ def test_with_no_room_left_for_a_page_an_engine_gets_no_hits_and_is_told_why(nod
     assert "no longer fits" in caplog.text
 
 
-def test_a_page_larger_than_the_staging_is_shed_with_the_cure(node, caplog):
+def test_a_page_larger_than_the_staging_buffer_is_shed_with_a_remedy(node, caplog):
     with Direct(node, size_bytes=2 << 20, staging_memory="1MiB") as client:
         assert client.save(chain("a", 1)) is Reason.POOL_FULL
     assert "raise the setting staging_memory" in caplog.text

@@ -73,7 +73,7 @@ def churn_in_forks(folder):
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 
 
-def test_a_kill_at_any_moment_tears_nothing_and_breaks_no_limit(tmp_path):
+def test_a_kill_at_any_moment_leaves_no_torn_file_and_exceeds_no_limit(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(**command(churn_in_forks, tmp_path), **pipes) as parent:
         num_cut_short = 0
@@ -100,7 +100,7 @@ def test_a_kill_at_any_moment_tears_nothing_and_breaks_no_limit(tmp_path):
             assert attempt < 500, "no kill fell inside a write"
 
 
-def test_readers_writers_and_removers_of_the_same_keys_keep_the_books(tmp_path):
+def test_readers_writers_and_removers_of_the_same_keys_keep_the_accounting_correct(tmp_path):
     def work(seed):
         rng = random.Random(seed)
         for _ in range(60):
@@ -128,7 +128,7 @@ def overfill(folder):
 
 
 @pytest.mark.parametrize("options", ["size=2m", "size=2m,nr_inodes=24"])
-def test_on_a_file_system_smaller_than_the_limit_it_evicts_and_goes_on(tmp_path, options):
+def test_on_a_file_system_smaller_than_the_limit_the_store_evicts_and_continues(tmp_path, options):
     run_on_tmpfs(overfill, tmp_path, options)
 
 
@@ -182,5 +182,5 @@ def find_100_000(folder):
     assert disk.exists(keys) + put(disk, ["new-0"]) == [OK] * 100_001
 
 
-def test_100_000_shards_are_served_while_they_are_being_found(tmp_path):
+def test_100_000_shards_are_served_during_the_start_up_scan(tmp_path):
     run_on_tmpfs(find_100_000, tmp_path, "size=64m,nr_inodes=200k")

@@ -180,7 +180,7 @@ def test_a_stalled_disk_costs_hits_and_nothing_else(nodes, serve):
         assert nodes.process.wait(30) == 0
 
 
-def test_a_node_serves_while_it_finds_100_000_shards(nodes, serve, folder, client):
+def test_a_node_serves_while_it_scans_100_000_shards(nodes, serve, folder, client):
     serve()
     client.save(KEYS)
     node_control.stop(nodes.dir)
@@ -196,7 +196,7 @@ def test_a_node_serves_while_it_finds_100_000_shards(nodes, serve, folder, clien
     eventually(lambda: nodes.status()["disk"]["shards"] == 100_024)
 
 
-def test_two_nodes_cannot_share_a_disk_and_the_second_says_so(nodes, serve, folder, tmp_path):
+def test_two_nodes_cannot_share_a_disk_and_the_second_reports_that(nodes, serve, folder, tmp_path):
     serve()
     with type(nodes)(tmp_path / "second") as second, Client(second) as client:
         second.serve(disk=folder, disk_size="8MiB")

@@ -61,14 +61,14 @@ def test_a_bad_size_is_named(size):
         ("raise SystemExit('why')", "failed"),
     ],
 )
-def test_a_check_that_does_not_end_well_fails(monkeypatch, child, error):
+def test_a_check_that_crashes_or_hangs_is_reported_as_failed(monkeypatch, child, error):
     monkeypatch.setattr(command, "_CHECK", ("-c", child))
     monkeypatch.setattr(command, "_TIMEOUT_S", 0.2 if error == "hung" else 60)
     with pytest.raises(StoreError, match=error):
         command.check_device("4MiB")
 
 
-def test_it_tells_how_an_npu_copies_and_pins(nodes, monkeypatch, capsys):
+def test_doctor_reports_how_an_npu_copies_and_registers_host_memory(nodes, monkeypatch, capsys):
     fake = FakeNpu()
     device = fake.open()
 

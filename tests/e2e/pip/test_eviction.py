@@ -10,7 +10,7 @@ from tests.support.traces.replays import replay_on
 
 
 @pytest.mark.parametrize("setting", [{}, {"eviction": "lru"}], ids=["default", "lru"])
-def test_a_node_hits_as_the_simulator_says(nodes, setting):
+def test_a_nodes_hit_ratio_matches_the_simulator(nodes, setting):
     """A loop that is longer than the memory, where LRU never hits."""
     requests = traffic.trace(traffic.loop(count=40, length=10), 300)
     nodes.serve(memory="1MiB", **setting)

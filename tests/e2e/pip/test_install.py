@@ -16,7 +16,7 @@ print(hostcopy.IS_NATIVE, target.sum(), importlib.util.find_spec("torch"))
 """
 
 
-def test_it_installs_and_runs_without_a_compiler_or_torch(tmp_path, nodes):
+def test_the_package_installs_and_runs_without_a_compiler_or_torch(tmp_path, nodes):
     source, programs = tmp_path / "source", tmp_path / "venv" / "bin"
     shutil.copytree(
         ROOT / "ascend_store", source / "ascend_store", ignore=shutil.ignore_patterns("*.so")

@@ -28,12 +28,12 @@ def write_code(folder, theta):
     return folder
 
 
-def test_a_model_that_transformers_runs_is_known_by_its_release():
+def test_a_model_that_transformers_runs_is_identified_by_its_release():
     fields = model_code_fields(model_classes([build("llama")]), ())
     assert fields == {"transformers_version": transformers.__version__}
 
 
-def test_remote_code_counts_with_the_files_that_it_imports(tmp_path, monkeypatch):
+def test_the_fingerprint_covers_remote_code_and_the_files_that_it_imports(tmp_path, monkeypatch):
     loader = transformers.dynamic_module_utils
     monkeypatch.setattr(loader, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -46,7 +46,9 @@ def test_remote_code_counts_with_the_files_that_it_imports(tmp_path, monkeypatch
     assert fields("a", 1) == fields("b", 1) != fields("c", 2)
 
 
-def test_a_processor_that_auto_map_takes_from_another_repository_counts(tmp_path, monkeypatch):
+def test_the_fingerprint_covers_a_processor_that_auto_map_takes_from_another_repository(
+    tmp_path, monkeypatch
+):
     repository, commit = tmp_path / "hub" / "models--org--code", "a" * 40
     (repository / "refs").mkdir(parents=True)
     (repository / "refs" / "main").write_text(commit)
@@ -79,13 +81,13 @@ def plugin(tmp_path, monkeypatch):
     forget()
 
 
-def test_a_plugins_model_counts_with_its_whole_package(plugin):
+def test_the_fingerprint_covers_the_whole_package_of_a_plugins_model(plugin):
     first, again, other = (model_code_fields(plugin(theta), ()) for theta in (1, 1, 2))
     assert first == again != other
     assert model_code_fields(plugin(1), {"our_plugin"}) == {}
 
 
-def test_a_class_with_no_file_counts_by_its_bytecode():
+def test_a_class_with_no_file_is_fingerprinted_by_its_bytecode():
     def fields(factor):
         notebook = {"__name__": "notebook"}
         exec(f"class Model:\n    def forward(self, x):\n        return x * {factor}", notebook)

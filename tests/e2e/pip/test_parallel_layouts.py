@@ -115,7 +115,9 @@ def test_churn_with_8_ranks_leaves_only_whole_pages_on_disk(nodes, tmp_path):
         (DENSE, {"name": "another model", "block_size": 32}, "not_stored"),
     ],
 )
-def test_what_cannot_be_mapped_is_a_miss_that_names_the_cure(nodes, tmp_path, model, other, cure):
+def test_a_layout_that_cannot_be_mapped_is_a_miss_that_names_the_remedy(
+    nodes, tmp_path, model, other, cure
+):
     nodes.serve(disk=tmp_path / "disk", disk_size="64MiB")
     with Engine(model, [nodes]) as writer:
         writer.ask(257)

@@ -39,7 +39,7 @@ def file(tmp_path):
     return path
 
 
-def test_it_prints_and_draws_what_the_nodes_policies_hit(file, tmp_path):
+def test_simulate_prints_and_plots_the_hit_ratio_of_each_eviction_policy(file, tmp_path):
     picture = tmp_path / "plot.svg"
     result = Cli().run("simulate", file, "--blocks", "50, 200", "--json", "--plot", picture)
     rows = json.loads(result.stdout)

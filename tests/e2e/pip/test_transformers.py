@@ -189,7 +189,7 @@ def test_a_small_edit_shares_nothing_whether_before_or_after_the_cache_is_built(
         assert pool.restore(prompt).get_seq_length() == 32
 
 
-def test_a_prompt_that_began_before_the_digest_came_is_saved(node, monkeypatch):
+def test_a_prompt_that_began_before_the_digest_was_ready_is_saved(node, monkeypatch):
     model, prompt = build("llama"), tokens(40)
     may_hash, chunks = threading.Event(), live_weights._chunks
     monkeypatch.setattr(

@@ -60,7 +60,7 @@ def url(tmp_path, monkeypatch):
     return f"unruly://{tmp_path}"
 
 
-def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignores(
+def test_start_up_waits_for_a_new_nodes_tiers_and_warns_of_settings_that_a_running_node_ignores(
     nodes, tmp_path, url, caplog, monkeypatch, capsys
 ):
     monkeypatch.setattr(startup_check, "_NODE_STARTUP_S", 60)  # a loaded machine is slow
@@ -82,7 +82,7 @@ def test_start_up_waits_for_a_new_nodes_tiers_and_says_what_a_running_one_ignore
     assert "would contribute 2 MiB" in lent and "the 1 MiB" in lent
 
 
-def test_start_up_does_not_wait_for_the_silent_backend_of_an_older_node(
+def test_start_up_does_not_wait_for_the_unresponsive_backend_of_an_older_node(
     nodes, tmp_path, url, monkeypatch
 ):
     monkeypatch.setattr(startup_check, "_NODE_STARTUP_S", 0.1)
@@ -93,7 +93,7 @@ def test_start_up_does_not_wait_for_the_silent_backend_of_an_older_node(
     assert nodes.status()["backend"]["state"] == "connecting"
 
 
-def test_a_lender_whose_node_died_while_it_was_starting_ends(url):
+def test_a_segment_owner_exits_if_its_node_dies_while_it_starts(url):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         not_its_parent = os.getppid()

@@ -142,7 +142,7 @@ def test_a_forced_reset_sends_a_running_request_back_through_the_pool(site):
     assert len(answer.tokens) == 24 and site.is_right(prompt, answer)
 
 
-def test_a_busy_engine_serves_on_and_hits_nothing_from_before_an_invalidation(site):
+def test_a_busy_engine_keeps_serving_and_hits_nothing_from_before_an_invalidation(site):
     prompt, own_hit = stored(site)
     assert site.second.ask(prompt, max_tokens=4) == own_hit
     on_workers(site.second, delay_next_save)

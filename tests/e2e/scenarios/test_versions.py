@@ -63,20 +63,20 @@ def test_a_required_name_that_is_gone_is_refused_by_that_name(build_config, monk
         build_config()
 
 
-def test_so_is_a_method_that_we_wrap_if_its_arguments_have_changed(build_config, monkeypatch):
+def test_a_wrapped_method_whose_arguments_have_changed_is_refused(build_config, monkeypatch):
     monkeypatch.setattr(EngineCore, "sleep", lambda self, mode, level=1: None)
     with pytest.raises(ValueError, match=r"EngineCore\.sleep\(level, \.\.\.\)"):
         build_config()
 
 
-def test_so_is_a_hook_that_vllm_would_call_with_another_argument(build_config, monkeypatch):
+def test_a_hook_that_vllm_would_call_with_another_argument_is_refused(build_config, monkeypatch):
     build_config()
     monkeypatch.setattr(KVConnectorBase_V1, "on_new_request", lambda self, request, now: None)
     with pytest.raises(ValueError, match=r"KVConnectorBase_V1\.on_new_request\(request, now\)"):
         build_config()
 
 
-def test_an_optional_ability_that_does_not_fit_is_turned_off_with_one_line(
+def test_an_incompatible_optional_ability_is_turned_off_with_one_log_line(
     build_config, monkeypatch
 ):
     monkeypatch.setattr(EngineCore, "add_lora", lambda self, adapters: None)

@@ -18,7 +18,7 @@ from ascend_store.engines.sglang import restrictions, server_info
 from ascend_store.engines.sglang.identity import namespace_fields, neutral_options, weight_tracker
 
 
-def test_an_option_or_variable_counts_unless_it_is_known_to_be_harmless(monkeypatch):
+def test_an_option_or_variable_is_in_the_namespace_unless_it_is_known_to_be_harmless(monkeypatch):
     def fields(**given):
         monkeypatch.setattr(namespace_fields, "arguments", lambda: given)
         return namespace_fields.precautionary_fields()

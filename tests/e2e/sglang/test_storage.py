@@ -87,7 +87,7 @@ class TestDense:
             hit(reader, prompt, expected, 192)
             hit(writer, prompt, expected, 192)
 
-    def test_a_salt_or_an_extra_key_keeps_prompts_apart(self, rig):
+    def test_a_salt_or_an_extra_key_isolates_prompts(self, rig):
         prompt = tokens(100, seed=2)
         fill(rig.one, prompt)
         for fields in ({"cache_salt": "a"}, {"extra_key": "a"}):
@@ -95,7 +95,7 @@ class TestDense:
             settled(rig.nodes)
             hit(rig.one, prompt, expected, 96, **fields)
 
-    def test_status_and_explain_know_both(self, rig):
+    def test_status_and_explain_report_both_servers(self, rig):
         prompt, cli = tokens(300, seed=3), Cli(rig.nodes.dir)
         fill(rig.one, prompt[:200], max_tokens=1)
         settled(rig.nodes)
@@ -141,7 +141,7 @@ class TestDense:
         hit(rig.one, prompt, expected, 192)
         assert eventually(agree, PATIENCE_S)[0] == before + 192
 
-    def test_kv_events_tell_of_pages_from_the_pool(self, rig):
+    def test_kv_events_announce_pages_from_the_pool(self, rig):
         prompt, events = tokens(100, seed=5), []
 
         def heard():
@@ -301,7 +301,7 @@ def test_servers_share_only_equal_weights_under_one_version(node, start, model):
     hit(other, prompt, expected, 192)
 
 
-def test_a_sliding_window_is_shared_once_the_checkpoint_is_hashed(node, start, tmp_path):
+def test_a_sliding_window_is_shared_once_the_weight_files_are_hashed(node, start, tmp_path):
     ready = tmp_path / "ready"
     slow = {"prepare": other_releases.with_a_slow_disk, "DISK_READY": str(ready)}
     writer, reader = start("window", *pooled(node)), start("window", *pooled(node), **slow)
@@ -330,7 +330,7 @@ def test_mla_is_stored_once_and_read_at_any_tp_size(node, start):
     hit(two, prompt, expected, 192, max_tokens=4)
 
 
-def test_a_model_with_state_in_the_mamba_pool(node, start):
+def test_a_model_with_state_in_the_mamba_pool_hits(node, start):
     writer, reader = up(*(start("mamba", *pooled(node), *STATES) for _ in range(2)))
     prompt = tokens(110)
     writer.generate(prompt[:108], max_tokens=1)
@@ -364,7 +364,7 @@ def test_a_server_outlives_its_nodes(nodes, start):
     eventually(hits, PATIENCE_S)
 
 
-def test_the_example(nodes, model, tmp_path):
+def test_the_hicache_example_runs(nodes, model, tmp_path):
     """With spawned processes and the embedded node, as a user has them."""
     folder = with_letters(model("llama"), tmp_path / "model")
     example = Path(__file__).parents[3] / "examples" / "sglang_hicache.py"

@@ -141,7 +141,7 @@ class TestLayouts:
             yield nodes
 
     @pytest.mark.parametrize("kind", POOLS)
-    def test_a_layout_comes_back_exactly_and_no_other_page_changes(self, nodes, attach, kind):
+    def test_each_layout_round_trips_exactly_and_no_other_page_changes(self, nodes, attach, kind):
         source, target = scrambled(POOLS[kind]()), scrambled(POOLS[kind]())
         others = sorted(set(range(32)) - set(TARGETS))
         before = [tensor[others] for tensor in buffers(target)]
@@ -154,7 +154,7 @@ class TestLayouts:
         assert all(map(torch.equal, before, (tensor[others] for tensor in buffers(target))))
         eventually(lambda: not nodes.status()["leased_bytes"])
 
-    def test_a_pool_that_cannot_tell_where_its_pages_lie_is_refused(self, attach):
+    def test_a_host_pool_that_cannot_locate_its_pages_is_refused(self, attach):
         with pytest.raises(UnsupportedError, match=r"indexer pool.*in the layout layer_first"):
             attach(*sparse("layer_first"))
         with pytest.raises(UnsupportedError, match=r"mamba pool.*side states"):
@@ -185,7 +185,7 @@ class TestLayouts:
                 assert torch.equal(tensor[TARGETS], own[SOURCES])
 
     @pytest.mark.parametrize(("layout", "tag"), [("page_unified", None), ("page_first", "hnd")])
-    def test_heads_in_another_order_are_not_cut(self, attach, monkeypatch, layout, tag):
+    def test_heads_in_another_order_are_not_split(self, attach, monkeypatch, layout, tag):
         def pool(num_heads):
             made = mha(layout, head_num=num_heads)
             made.storage_format_tag = tag
@@ -201,7 +201,7 @@ class TestLayouts:
         assert attach(pool(2), tp=(0, 2)).batch_exists(KEYS) == 0
 
 
-def test_pages_of_equal_size_and_other_bytes_are_kept_apart(node, attach):
+def test_pages_of_equal_size_but_different_format_are_not_shared(node, attach):
     assert all(put(attach(mha())))
     eventually(lambda: node.status()["pages"] == 6)
     incompatible_layouts = [

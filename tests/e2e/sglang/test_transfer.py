@@ -97,11 +97,11 @@ class TestOneSite:
             print(f"--- {server.port}\n{server.log()[-3000:]}")
 
     @pytest.mark.parametrize("length", [1, 16, 17, 300])
-    def test_a_pair_gives_the_text_of_one_server(self, site, length):
+    def test_a_prefill_decode_pair_generates_the_same_text_as_one_server(self, site, length):
         site.assert_serves(tokens(length, seed=length))
         assert not site.nodes[0].count("pages_fetched.backend")
 
-    def test_requests_side_by_side_and_with_a_cached_prefix(self, site):
+    def test_concurrent_requests_and_requests_with_a_cached_prefix_transfer_correctly(self, site):
         prompts = [tokens(160, seed=1) + tokens(7 * i, seed=i) for i in range(6)]
         answers = [site.pair.start(prompt)[1] for prompt in prompts]
         for prompt, answer in zip(prompts, answers, strict=True):
@@ -109,7 +109,7 @@ class TestOneSite:
         assert site.pair.generate(prompts[3])["meta_info"]["cached_tokens"] >= 160
         assert_empty(*site.nodes)
 
-    def test_the_metrics_count_each_hand_over(self, site):
+    def test_the_metrics_count_each_pd_transfer(self, site):
         def read():
             names = ["total_mb_sum", "latency_ms_count", "speed_gb_s_count", "bootstrap_ms_count"]
             return [site.pair.prefill.metric(f"sglang:kv_transfer_{name}") for name in names]
@@ -153,7 +153,9 @@ class TestOneSite:
         site.nodes[0].serve()
         site.assert_serves(tokens(50, seed=6))
 
-    def test_servers_with_other_weights_refuse_until_both_have_one_version(self, site, model):
+    def test_servers_with_different_weights_refuse_transfers_until_both_have_the_same_version(
+        self, site, model
+    ):
         prompt, update = tokens(90, seed=7), {"model_path": model("llama", 1)}
         update["weight_version"], before = "2", site.alone.generate(prompt)
         assert site.pair.decode.update("/update_weights_from_disk", update)["success"]
@@ -278,7 +280,7 @@ def test_what_is_not_supported_stops_the_server_by_name(start, node):
     assert "ascend_store does not support direct transfer" in server.log()
 
 
-def test_the_example(nodes, model, tmp_path):
+def test_the_prefill_decode_example_runs(nodes, model, tmp_path):
     """With spawned processes and the embedded node, as a user has them."""
     example = Path(__file__).parents[3] / "examples" / "sglang_prefill_decode.py"
     command = [sys.executable, example, "--model", with_letters(model("llama"), tmp_path / "model")]

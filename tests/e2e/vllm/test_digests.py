@@ -70,7 +70,7 @@ def edit_one_element(worker):
     worker.model.large.data[0, 1] += 1
 
 
-def test_a_checkpoint_that_differs_in_one_byte_shares_nothing(stand_in, node, model, tmp_path):
+def test_weight_files_that_differ_in_one_byte_share_nothing(stand_in, node, model, tmp_path):
     stand_in([full()]).ask(tokens(300))
     copy = shutil.copytree(model("llama"), tmp_path / "copy")
     assert stand_in([full()], model=str(copy)).ask(tokens(300)).cached == 288
@@ -119,7 +119,7 @@ def test_nothing_is_shared_between_an_unknown_call_and_its_check(
     assert engine.ask(tokens(300)).cached == (0 if changes else 288)
 
 
-def test_a_call_during_the_first_digest_holds_up_no_request(stand_in, node, monkeypatch):
+def test_a_call_during_the_first_digest_blocks_no_request(stand_in, node, monkeypatch):
     """The engine can then no longer vouch for its checkpoint, and is named by its live weights."""
     stand_in([full()]).ask(tokens(300))
     chunks, is_slow = live_weights._chunks, threading.Event()

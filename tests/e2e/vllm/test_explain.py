@@ -190,7 +190,7 @@ def shards(store):
     return [name for name in store.scan_iter(_type="string") if store.strlen(name) > 32 * KiB]
 
 
-def test_never_stored_no_checkpoint_and_evicted(pool, served):
+def test_explain_reports_not_stored_no_checkpoint_and_evicted(pool, served):
     pool.serve([served])
     prompt = tokens(897, 1)
     assert reasons(pool.explain(served.ask(tokens(513, 2)))) == [("not_stored", 512)]
@@ -213,7 +213,7 @@ def test_never_stored_no_checkpoint_and_evicted(pool, served):
     assert "evicted" in pool.cli.text("explain", "--request", request_id)
 
 
-def test_save_shed(pool, served):
+def test_explain_reports_a_shed_save(pool, served):
     """The prompt is larger than the pool."""
     pool.serve([served])
     served.ask(prompt := tokens(3969, 10))
@@ -223,7 +223,7 @@ def test_save_shed(pool, served):
     assert last["reason"] == "save_shed"
 
 
-def test_over_quota(pool, served):
+def test_explain_reports_a_save_over_quota(pool, served):
     pool.serve([served])
     pool.api.set_quota("default", max_bytes=100 * KiB)
     try:
@@ -236,7 +236,7 @@ def test_over_quota(pool, served):
         pool.api.set_quota("default")
 
 
-def test_a_namespace_that_differs_in_a_named_field(pool, served, split):
+def test_explain_names_the_field_in_which_another_namespace_differs(pool, served, split):
     pool.serve([served, split], "8MiB")
     pool.store(split, prompt := tokens(513, 12))
     near, _ = misses = pool.explain(served.ask(prompt + tokens(128, 13)))
@@ -246,7 +246,7 @@ def test_a_namespace_that_differs_in_a_named_field(pool, served, split):
     assert "bfloat16" in difference["ours"] and "float32" in difference["theirs"]
 
 
-def test_a_shard_missing(pool, split, backend):
+def test_explain_reports_a_missing_shard(pool, split, backend):
     pool.serve([split], "8MiB", backend.url)
     pool.store(split, prompt := tokens(513, 14))
     pool.empty_the_memory()
@@ -255,7 +255,7 @@ def test_a_shard_missing(pool, split, backend):
     assert reasons(pool.explain(split.ask(prompt))) == [("shard_missing", 512)]
 
 
-def test_a_failed_checksum_and_a_backend_that_is_down(pool, served, backend):
+def test_explain_reports_a_failed_checksum_and_a_backend_that_is_down(pool, served, backend):
     pool.serve([served], "8MiB", backend.url)
     damaged, sound = tokens(513, 15), tokens(513, 16)
     pool.store(served, damaged)
@@ -271,7 +271,7 @@ def test_a_failed_checksum_and_a_backend_that_is_down(pool, served, backend):
     assert reasons(pool.explain(served.ask(sound))) == [("backend_down", 512)]
 
 
-def test_too_slow(pool, served, backend):
+def test_explain_reports_a_load_declined_as_too_slow(pool, served, backend):
     with closing(SlowLink(backend.url)) as link:
         pool.serve([served], "8MiB", link.url)
         pool.store(served, prompt := tokens(513, 17))

@@ -35,7 +35,7 @@ def test_a_failed_load_is_recomputed_with_no_setting(start, node, name, ranks):
     assert node.count("tokens_missed.copy_failed") in (768, 896)
 
 
-def test_an_engine_serves_whatever_becomes_of_its_node(start, nodes):
+def test_an_engine_keeps_serving_through_node_failures(start, nodes):
     quick = {"autostart": False, "lookup_timeout": "1s", "transfer_timeout": "1s"}
     engine, plain = (
         start("gemma3", settings=quick, in_process=False),

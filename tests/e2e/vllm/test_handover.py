@@ -36,7 +36,7 @@ from tests.support.vllm.engine import connector
 ROOT = Path(__file__).parents[3]
 
 
-def test_the_example_and_then_vllms_own_proxy_in_front_of_its_servers(node, tmp_path):
+def test_the_example_works_and_so_does_vllms_own_proxy_in_front_of_its_servers(node, tmp_path):
     model = models.save(tmp_path / "llama", "llama")
     words = Tokenizer.from_file(f"{model}/tokenizer.json")
     words.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -125,7 +125,7 @@ def complete_list(llm, prompts, params):
     ]
 
 
-def test_every_prompt_of_a_list_is_handed_over(start, node, tmp_path):
+def test_every_prompt_of_a_list_is_transferred(start, node, tmp_path):
     producer = start("llama", role="kv_producer", settings=HANDOVER, in_process=False)
     consumer = start("llama", role="kv_consumer", settings=HANDOVER)
     prompts = [tokens(length, length) for length in (300, 900, 600)]
@@ -187,7 +187,7 @@ def side(stand_in, nodes):
 
 
 @pytest.mark.parametrize("kind", ["dense", "window", "mamba", "drafter"])
-def test_every_byte_is_handed_over_and_the_next_turn_hits_on_the_answer(
+def test_every_byte_is_transferred_and_the_next_turn_hits_on_the_answer(
     side, node, gate, model, kind
 ):
     options = {"ranks": 2, "overlap": True, "drafter": kind == "drafter" and model("llama")}
@@ -214,7 +214,9 @@ def test_every_byte_is_handed_over_and_the_next_turn_hits_on_the_answer(
         engine.assert_nothing_held()
 
 
-def test_each_step_keeps_a_lists_first_prompt_while_its_second_runs(side, node, monkeypatch):
+def test_each_step_renews_the_hold_on_a_lists_first_prompt_while_its_second_runs(
+    side, node, monkeypatch
+):
     producer = side("kv_producer", cases()["dense"])
     handovers, renewed = producer.scheduler.connector._scheduler.features._disagg._transfers, []
     monkeypatch.setattr(handovers.pool, "renew_hold", lambda *renewal: renewed.append(renewal))
@@ -241,7 +243,7 @@ def test_an_engine_that_only_waits_makes_few_steps_and_an_abort_frees_the_pages(
     consumer.assert_nothing_held()
 
 
-def test_another_namespace_is_named_and_not_waited_for(side, node, said):
+def test_a_producer_in_another_namespace_is_reported_and_not_waited_for(side, node, said):
     producer = side("kv_producer", cases()["dense"], {"cache_prefix": "other"})
     consumer = side("kv_consumer", cases()["dense"])
     params = finish(producer, add(producer, tokens(600), TO_PREFILL)).reply

@@ -54,7 +54,7 @@ def vllms_hit(spec, blocks, num_tokens):
     return manager.get_computed_blocks(request)[1]
 
 
-def test_it_agrees_with_vllms_managers():
+def test_the_hit_rule_agrees_with_vllms_cache_managers():
     hashing.init_none_hash(sha256)
     chance, num_cases, num_hits = random.Random(0), 0, 0
     while num_cases < 1500:

@@ -27,7 +27,7 @@ def test_a_pool_hit_equals_the_engines_own_hit(start, node, name):
 
 if ON_GPU:  # the CPU has no such cache
 
-    def test_with_the_extensible_cache_that_is_cudas_default(start, node):
+    def test_hits_work_with_the_extensible_cache_that_is_cudas_default(start, node):
         writer, prompt = start("llama"), tokens(1000)
         writer.ask(prompt)
         own_hit = writer.ask(prompt)
@@ -66,7 +66,7 @@ def test_attention_models_hit_with_prefix_caching_off(start, node, name):
     assert writer.ask(other).cached == 640
 
 
-def test_mamba_without_prefix_caching_says_why_it_cannot_hit(start, node):
+def test_mamba_without_prefix_caching_logs_why_it_cannot_hit(start, node):
     engine = start("qwen3next", enable_prefix_caching=False)
     assert engine.ask(tokens(700)) == engine.ask(tokens(700))
     assert "only with --enable-prefix-caching" in engine.log()
@@ -149,7 +149,7 @@ def test_chunked_prefill_saves_every_chunk(start, node, name):
     assert reader.ask(prompt) == own_hit
 
 
-def test_the_three_roles(start, node):
+def test_producer_consumer_and_saving_consumer_each_save_only_what_their_role_allows(start, node):
     producer, consumer = start("llama", role="kv_producer"), start("llama", role="kv_consumer")
     decoder = start("llama", role="kv_consumer", settings={"save_decode_cache": "true"})
     consumer.ask(tokens(500), max_tokens=30)
@@ -164,7 +164,7 @@ def test_the_three_roles(start, node):
     assert producer.ask(prompt + answer.tokens).cached == 512
 
 
-def test_prompt_logprobs_are_whole(start, node):
+def test_prompt_logprobs_are_complete(start, node):
     engine, plain = start("llama"), start("llama", transfer=None)
     prompt = tokens(500)
     engine.ask(prompt)

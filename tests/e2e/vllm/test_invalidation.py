@@ -121,7 +121,7 @@ def test_a_restart_of_the_node_alone_leaves_the_prefix_cache_as_it_is(stand_in, 
     assert engine.ask(PROMPT).cached == 288
 
 
-def test_a_request_that_cannot_be_held_back_misses_until_a_new_node_has_answered(stand_in, node):
+def test_a_request_that_cannot_be_delayed_misses_until_a_new_node_has_answered(stand_in, node):
     engine = stand_in([full()], {"autostart": False})
     engine.ask(PROMPT)
     restart(node)
@@ -133,7 +133,7 @@ def test_a_request_that_cannot_be_held_back_misses_until_a_new_node_has_answered
     assert scoring.cached == 0
 
 
-def test_routers_hear_that_the_blocks_are_gone(stand_in, node):
+def test_routers_get_removal_events_for_the_invalidated_blocks(stand_in, node):
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     engine, published = stand_in([full()], kv_events_config=events), []
     engine.scheduler.kv_event_publisher.publish = lambda batch: published.extend(batch.events)
@@ -167,7 +167,7 @@ def beside(stand_in, node, name):
     return engine
 
 
-def test_a_siblings_cache_serves_no_more_hits_unless_it_has_started_empty(stand_in, node):
+def test_a_sibling_connectors_cache_stops_hitting_unless_it_started_empty(stand_in, node):
     engine = beside(stand_in, node, "Claiming")
     assert engine.ask(PROMPT).cached == 16
     invalidate(node, engine)

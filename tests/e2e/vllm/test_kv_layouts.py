@@ -96,7 +96,7 @@ def test_every_rank_gets_its_own_heads(config, layout, kernel_block_size, dtype)
     ("layout", "kernel_block_size"),
     [(KVCacheLayout.LHBNC, 32), (KVCacheLayout.BHLNC, 32), (KVCacheLayout.LBNHC, 16)],
 )
-def test_an_extensible_cache_is_cut_to_its_committed_blocks(
+def test_an_extensible_cache_is_truncated_to_its_committed_blocks(
     layout, kernel_block_size, num_reserved
 ):
     """Twice as many reserved blocks would otherwise pass for two kernel blocks to each."""

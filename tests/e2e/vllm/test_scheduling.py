@@ -303,7 +303,7 @@ def test_loads_that_a_reset_has_undone_reserve_no_blocks(stand_in, node):
 @pytest.mark.parametrize(
     "groups", [[full()], [full(), window(64), mamba()]], ids=["dense", "hybrid"]
 )
-def test_a_streaming_session_is_saved_as_it_goes(stand_in, node, groups):
+def test_a_streaming_session_is_saved_incrementally(stand_in, node, groups):
     writer, reader = stand_in(groups), stand_in(groups)
     session = writer.add(
         tokens(380), 4, resumable=True
@@ -378,7 +378,7 @@ def test_a_page_evicted_after_its_lookup_is_recomputed(stand_in, nodes):
 
 
 @pytest.mark.parametrize("how", ["setting", "child"])
-def test_where_a_failed_load_is_fatal_a_hit_is_held_first(stand_in, nodes, gate, said, how):
+def test_where_a_failed_load_is_fatal_a_hit_is_reserved_first(stand_in, nodes, gate, said, how):
     nodes.serve(memory="1MiB")
     writer = stand_in([full()])
     ours = connector(nodes.dir, lookup_timeout=10, on_load_failure="fail")
@@ -400,7 +400,9 @@ def test_where_a_failed_load_is_fatal_a_hit_is_held_first(stand_in, nodes, gate,
     finish(nodes, reader)
 
 
-def test_vllm_ascend_keeps_its_policy_for_a_mamba_model(stand_in, node, model, said, monkeypatch):
+def test_vllm_ascend_keeps_its_load_failure_policy_for_a_mamba_model(
+    stand_in, node, model, said, monkeypatch
+):
     from ascend_store.engines.vllm import connector as module
 
     class Ascend:

@@ -23,7 +23,7 @@ def test_token_ids_hash_to_the_engines_own_chain(algorithm, monkeypatch):
     check_block_hashes_match(algorithm, monkeypatch)
 
 
-def test_a_real_engine_is_seen_switched_and_invalidated_and_tells_a_router(start, nodes):
+def test_a_real_engine_is_listed_switched_and_invalidated_and_publishes_kv_events(start, nodes):
     check_operator_controls_engine(start, nodes)
 
 
@@ -96,7 +96,7 @@ def test_an_index_rebuilt_from_the_events_agrees_with_lookup(stand_in, node):
         eventually(lambda: router.hit(prompt) == 544)
 
 
-def test_an_engine_whose_hashes_cannot_be_reproduced_says_so_and_serves(stand_in, node, said):
+def test_an_engine_whose_hashes_cannot_be_reproduced_warns_and_keeps_serving(stand_in, node, said):
     from tests.support.vllm.stand_in import full
 
     engine = stand_in([full()], served_model_name="tiny")
@@ -119,7 +119,9 @@ def test_an_engine_whose_hashes_cannot_be_reproduced_says_so_and_serves(stand_in
         ("", "a", 2, 1, "box-dev2-dp1"),
     ],
 )
-def test_an_engines_name(monkeypatch, given, engine_id, size, index, expected):
+def test_an_engines_public_name_comes_from_its_setting_id_or_host_and_devices(
+    monkeypatch, given, engine_id, size, index, expected
+):
     monkeypatch.setattr("socket.gethostname", lambda: "box.example")
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "2,3")
     config = SimpleNamespace(

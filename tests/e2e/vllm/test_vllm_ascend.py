@@ -154,7 +154,7 @@ def test_the_schedulers_side_never_touches_the_npu(stand_in, node, chip, monkeyp
     assert kept and not touched
 
 
-def test_whatever_picks_the_nz_order_is_in_a_layers_identity(chip):
+def test_every_option_that_selects_the_nz_format_is_in_a_layers_identity(chip):
     def fields(kernel="AscendMLAImpl", **flags):
         layer = attention(object, impl=type(kernel, (), flags)())
         layers = SimpleNamespace(static_forward_context={"a": layer})
@@ -167,7 +167,7 @@ def test_whatever_picks_the_nz_order_is_in_a_layers_identity(chip):
     assert seen[0] == seen[1] and len({*seen, fields()}) == 5
 
 
-def test_the_old_names_roles_and_their_notes(stand_in, node, said):
+def test_the_old_connector_name_keeps_its_roles_and_notes_ignored_keys(stand_in, node, said):
     def engine(role, **keys):
         return stand_in([full()], transfer=old(node, role, **keys), ranks=2)
 
@@ -232,7 +232,7 @@ def test_the_backends_own_notes_are_logged(stand_in, nodes, said, tmp_path, monk
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
 @pytest.mark.parametrize("order", [1, -1], ids=["second", "first"])
-def test_a_child_keeps_to_its_own_messages(stand_in, node, order, overlap):
+def test_a_child_connector_handles_only_its_own_messages(stand_in, node, order, overlap):
     groups = [full(), window(64), mamba()]
     children = [sibling(), old(node)][::order]
     writer, reader = (
@@ -279,7 +279,7 @@ def test_a_child_does_not_wait_for_its_load_while_a_sibling_has_one(stand_in, no
     reader.assert_nothing_held()
 
 
-def test_a_prompt_that_is_handed_over_is_left_to_the_child_before(stand_in, node):
+def test_a_prompt_under_pd_transfer_is_left_to_the_earlier_child_connector(stand_in, node):
     stand_in([full()]).ask(tokens(500))
     for order, cached in ((1, 0), (-1, 496)):
         engine = stand_in([full()], transfer=multi(*[sibling(), old(node)][::order]))
@@ -298,7 +298,7 @@ def test_only_a_child_that_never_loads_lets_local_hits_diverge(stand_in, node):
 
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
 @pytest.mark.parametrize("setting", [None, "fail"])
-def test_a_childs_failed_load_is_recomputed_unless_both_say_fail(
+def test_a_childs_failed_load_is_recomputed_unless_both_policies_are_fail(
     stand_in, node, said, policy, setting
 ):
     groups = [full(), mamba()]

@@ -75,7 +75,7 @@ def test_a_deep_sleep_rejoins_once_the_weights_are_back(stand_in, node, wake_fir
 
 
 @pytest.mark.parametrize("how", ["asleep", "paused", "extension"])
-def test_weights_changed_behind_the_engines_back_are_noticed(stand_in, node, said, how):
+def test_weights_changed_without_notice_to_the_engine_are_detected(stand_in, node, said, how):
     engine, other = stand_in(GROUPS), stand_in(GROUPS)
     other.ask(tokens(500))
     if how == "extension":
@@ -119,7 +119,7 @@ def test_the_same_version_of_other_weights_is_not_shared(stand_in, node):
         assert engine.ask(tokens(500)).cached == 0
 
 
-def test_nothing_that_rests_on_old_kv_is_saved(stand_in, node):
+def test_nothing_computed_from_stale_kv_is_saved(stand_in, node):
     engine, other = stand_in([full()]), stand_in([full()])
     engine.workers[0].tolerates_old_kv = True  # vLLM itself goes on using it
     engine.ask(tokens(300))
@@ -183,7 +183,9 @@ def test_a_real_engine_shares_no_page_after_a_weight_update(start, node, model, 
 
 
 @pytest.mark.parametrize("in_process", [True, False])
-def test_resets_and_sleep_on_the_real_engine(start, node, in_process):
+def test_the_real_engine_hits_after_a_reset_or_sleep_but_not_after_a_connector_reset(
+    start, node, in_process
+):
     engine = start("gemma3", in_process=in_process)
     engine.ask(tokens(700))
     own_hit = engine.ask(tokens(700))

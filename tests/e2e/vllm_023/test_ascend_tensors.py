@@ -105,7 +105,9 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_each_form_round_trips_and_meets_another_tp_only_where_that_is_certain(config, real, name):
+def test_each_form_round_trips_and_is_shared_across_tp_sizes_only_where_that_is_safe(
+    config, real, name
+):
     options, length, is_shared = FORMS[name]
 
     def ranks(tp, text):

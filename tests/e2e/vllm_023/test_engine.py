@@ -89,7 +89,7 @@ def test_layouts_share_and_a_failure_on_one_rank_is_recomputed(start, node):
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
-def test_a_drafters_block_is_named_by_the_block_after_it(start, node, tmp_path):
+def test_a_drafters_block_is_keyed_by_the_block_after_it(start, node, tmp_path):
     folder = models.save(tmp_path / "eagle", "llama", 1, num_hidden_layers=1)
     file = tmp_path / "eagle" / "model.safetensors"
     weights = {name.removeprefix("model."): value for name, value in load_file(file).items()}
@@ -198,7 +198,7 @@ def test_hits_stay_right_across_aborts_resets_sleep_and_new_weights(start, node,
     eventually(lambda: node.status()["leased_bytes"] == 0)
 
 
-def test_adapters_of_one_name_are_told_apart(start, node, tmp_path):
+def test_lora_adapters_with_the_same_name_are_distinguished(start, node, tmp_path):
     engine, loras = start("llama", enable_lora=True, max_lora_rank=8), []
     for number in (1, 2):
         models.write_adapter(tmp_path / str(number), number)
@@ -242,7 +242,7 @@ def test_engines_share_without_a_hash_seed_and_with_those_that_set_it_to_zero(st
     assert [engine.ask(tokens(300)).cached for engine in engines] == [0, 256, 256]
 
 
-def test_a_weak_hash_keeps_its_secret_seed_and_the_engine_says_so(start, node):
+def test_a_weak_hash_keeps_its_secret_seed_and_the_engine_warns(start, node):
     options = {"env": {"PYTHONHASHSEED": None}, "prefix_caching_hash_algo": "xxhash"}
     engines = [start("llama", **options) for _ in range(2)]
     assert [engine.ask(tokens(300)).cached for engine in engines] == [0, 0]

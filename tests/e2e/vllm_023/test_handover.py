@@ -5,7 +5,7 @@ from tests.support.nodes import eventually
 from tests.support.vllm.disagg import HANDOVER, hold_back, own_hit, prefill
 
 
-def test_prefill_hands_over_to_decode(start, node, tmp_path):
+def test_prefill_transfers_its_kv_to_decode(start, node, tmp_path):
     producer = start("llama", role="kv_producer", settings=HANDOVER, in_process=False)
     consumer = start("llama", role="kv_consumer", settings=HANDOVER)
     expected = own_hit(consumer, tokens(1000), 896)

@@ -8,5 +8,5 @@ def test_token_ids_hash_to_the_engines_own_chain(algorithm, monkeypatch):
     check_block_hashes_match(algorithm, monkeypatch)
 
 
-def test_a_real_engine_is_seen_switched_and_invalidated_and_tells_a_router(start, nodes):
+def test_a_real_engine_is_listed_switched_and_invalidated_and_publishes_kv_events(start, nodes):
     check_operator_controls_engine(start, nodes)

@@ -241,7 +241,7 @@ FORMS = SHARED_ACROSS_TP | KEPT_BY_EACH_RANK
 
 
 @pytest.mark.parametrize("name", FORMS)
-def test_each_form_round_trips_and_meets_another_tp_only_where_that_is_certain(
+def test_each_form_round_trips_and_is_shared_across_tp_sizes_only_where_that_is_safe(
     config, allocator, name
 ):
     groups, options, lengths = FORMS[name]

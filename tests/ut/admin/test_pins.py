@@ -100,7 +100,7 @@ def test_the_tombstones_of_pins_are_bounded_alike_on_every_node(monkeypatch):
 
 
 @pytest.mark.parametrize("last", [{"pin": {}}, {}], ids=["expired", "unpinned"])
-def test_a_node_that_was_away_does_not_bring_back_a_pin_that_was_cut_short(last):
+def test_a_stale_node_does_not_restore_a_pin_that_was_shortened_or_removed(last):
     def version(made_s, until_s, **kind):
         times = {"update_time": {"seconds": made_s}, "expire_time": {"seconds": until_s}}
         return pb.Rule(name="pin/p", author="alice", **times, **kind)

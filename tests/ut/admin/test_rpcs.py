@@ -55,7 +55,7 @@ def names(entries):
     return "".join(entry.node for entry in entries)
 
 
-def test_a_refusal_fails_the_call_only_if_nobody_else_could_answer():
+def test_a_refusal_fails_the_call_only_if_no_other_node_replied():
     response = Fleet(refusing="b", silent="c").call(pb.GetStatusRequest())
     assert (names(response.nodes), sorted(names(response.unreached))) == ("a", ["b", "c"])
     assert Fleet(refusing="b").refusal(pb.GetStatusRequest(node="b")) == "FAILED_PRECONDITION"
@@ -69,13 +69,13 @@ def test_status_is_paged_by_node():
     assert (names(first.nodes), names(last.nodes), last.next_page_token) == ("ab", "c", "")
 
 
-def test_tokens_go_no_further_than_the_admin_process():
+def test_the_admin_process_does_not_forward_token_ids_to_nodes():
     fleet, prompt = Fleet(), pb.Prompt(token_ids=[1, 2], cache_salt="salt")
     asyncio.run(fleet.context.ask(pb.LocateRequest(prompt=prompt), Caller()))
     assert pb.LocateRequest.FromString(fleet.calls[0].request).prompt == pb.Prompt()
 
 
-def test_an_engine_may_be_on_a_node_that_is_silent():
+def test_an_unknown_engine_is_unavailable_rather_than_not_found_while_a_node_is_unreachable():
     request = pb.SetModeRequest(switch={"engine": "e", "mode": pb.MODE_OFF})
     assert Fleet().refusal(request) == "NOT_FOUND"
     assert Fleet(silent="c").refusal(request) == "UNAVAILABLE"

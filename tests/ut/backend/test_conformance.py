@@ -110,7 +110,7 @@ def test_a_subclass_is_given_each_key_once_in_batches_of_max_keys():
     assert batches == [["a", "b"], ["c"]]
 
 
-def test_one_key_asked_for_at_two_sizes_is_answered_for_each():
+def test_one_key_requested_at_two_sizes_is_answered_for_each():
     client = Client.register(InMemory(), mmap(-1, MiB))
     (right,) = new_values(100)
     short = (right[0], bytes(99))
@@ -134,7 +134,7 @@ def test_an_unknown_backend_is_refused_with_the_known_ones_and_without_its_passw
     assert "hunter2" not in str(error.value)
 
 
-def test_a_missing_library_gives_the_install_command(monkeypatch):
+def test_the_error_for_a_missing_library_has_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
     with pytest.raises(SettingsError, match=r"needs its library: pip install .*redis"):
         driver.open_driver("redis://host")

@@ -36,7 +36,9 @@ def file(tmp_path):
 @pytest.mark.parametrize(
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", " \r\n"), ("utf-8", "  # why\n")]
 )
-def test_each_key_of_vllm_ascends_file_reaches_the_lender_or_has_a_note(file, encoding, newline):
+def test_each_key_of_vllm_ascends_file_reaches_the_segment_owner_or_has_a_note(
+    file, encoding, newline
+):
     driver = MemcacheDriver("Memcache", file(TEXT.replace("\n", newline), encoding))
     assert (driver.label, driver.memory_bytes) == ("memcache://10.0.0.7:5000", 5 << 29)
     lender = driver.config.for_lender(20 << 30)
@@ -91,7 +93,7 @@ def test_only_the_hosts_rdma_needs_ordinary_memory(protocol, uses_host_nic):
     assert MemcacheDriver(f"memcache://h:1?protocol={protocol}", {}).uses_host_nic is uses_host_nic
 
 
-def test_disks_on_a_host_that_lends_nothing_have_a_note():
+def test_disks_on_a_host_that_contributes_no_memory_have_a_note():
     (note,) = MemcacheDriver("memcache://h:1?storage.enabled=true", {}).notes
     assert "storage.enabled has no effect" in note
 
@@ -102,7 +104,7 @@ def test_a_variable_that_has_no_effect_is_named(file):
 
 
 @pytest.mark.parametrize("protocol", ["device_rdma", "device_sdma", "device_urma", "device_uboe"])
-def test_with_a_devices_protocol_each_rank_lends_as_the_file_says(file, protocol):
+def test_with_a_devices_protocol_each_rank_contributes_the_configured_memory(file, protocol):
     text = TEXT.replace("host_tcp", protocol).replace("hbm.size = 0", "hbm.size = 2GB")
     driver = MemcacheDriver("memcache", file(text) | {"MF_DEVICE_UB_QOS": "3"})
     assert (driver.needs_device, protocol in driver.device_protocol, driver.notes) == (

@@ -50,7 +50,7 @@ def test_another_chip_keeps_the_users_config(start, config):
 
 
 @pytest.mark.parametrize("env", [{"HCCL_INTRA_ROCE_ENABLE": "1"}, {"ASCEND_BUFFER_POOL": "4:8"}])
-def test_a_link_that_already_carries_host_memory_is_kept(start, env):
+def test_a_configured_transport_that_supports_host_memory_is_kept(start, env):
     assert start(A2, **env) == {"store": {PORT: "26666"}}
 
 
@@ -66,11 +66,11 @@ def test_a_link_that_already_carries_host_memory_is_kept(start, env):
         ({"store": {LINK: ["roce:host"], PORT: 7}}, {LINK: ["roce:host"], PORT: "7"}),
     ],
 )
-def test_the_other_connectors_part_is_left_alone(start, config, store):
+def test_the_other_connectors_part_of_the_config_is_unchanged(start, config, store):
     assert start(A3, config) == config | {"store": store}
 
 
-def test_the_time_for_a_link_is_the_librarys():
+def test_the_link_setup_timeout_is_the_librarys_connect_timeout():
     assert MooncakeDriver(URL, {}).link_setup_s == 10
     assert MooncakeDriver(URL, {"ASCEND_CONNECT_TIMEOUT": "2500"}).link_setup_s == 2.5
     assert MooncakeDriver(URL.replace("ascend", "rdma"), {}).link_setup_s == 0

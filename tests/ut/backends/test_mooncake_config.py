@@ -53,7 +53,7 @@ def noted(driver: MooncakeDriver) -> set[str]:
     return {note.split()[0] for note in driver.notes}
 
 
-def test_a_plain_url_is_tcp_and_lends_nothing():
+def test_a_plain_url_is_tcp_and_contributes_no_memory():
     driver = MooncakeDriver(URL, {})
     assert driver.config == MooncakeConfig(master_server_address="master:50051", protocol="tcp")
     assert (driver.label, driver.memory_bytes, driver.notes) == (URL, 0, ())
@@ -99,7 +99,7 @@ def test_each_key_of_vllm_ascend_is_honoured_or_noted(from_file):
     }
 
 
-def test_the_file_of_vllms_own_connector_reads(from_file):
+def test_the_config_file_of_vllms_own_connector_is_accepted(from_file):
     keys = {"protocol": "rdma", "mode": "standalone-store", "enable_offload": True}
     driver = from_file(LEAST | keys | {"device_name_per_gpu": ["mlx5_0", "mlx5_0", "mlx5_1"]})
     assert (driver.memory_bytes, driver.config.devices) == (0, "mlx5_0,mlx5_1")
@@ -129,7 +129,7 @@ def test_sizes_are_in_powers_of_1024(from_file, size, size_bytes):
     assert from_file(LEAST | {"global_segment_size": size}).memory_bytes == size_bytes
 
 
-def test_a_url_beats_the_variables_which_beat_the_file(from_file):
+def test_a_url_overrides_the_variables_which_override_the_file(from_file):
     env = {"MOONCAKE_MASTER": "other:1", "MOONCAKE_GLOBAL_SEGMENT_SIZE": "4GB"}
     driver = from_file(VLLM_ASCEND, **env)
     assert (driver.label, driver.memory_bytes) == ("mooncake://other:1", 4 * GiB)
@@ -151,7 +151,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(from_file, encoding):
         ({}, {"ASCEND_ENABLE_USE_FABRIC_MEM": "1"}, "ASCEND_ENABLE_USE_FABRIC_MEM"),
     ],
 )
-def test_what_reaches_no_host_memory_is_refused_by_name(from_file, keys, env, name):
+def test_a_protocol_that_cannot_reach_host_memory_is_refused_by_name(from_file, keys, env, name):
     with pytest.raises(SettingsError, match=f"{name}.* memory that the device allocates"):
         from_file(LEAST | keys, **env)
 
@@ -219,12 +219,12 @@ def test_a_bad_file_names_its_cause(from_file, content, cause):
         from_file(content)
 
 
-def test_the_users_variables_beat_our_tuning(own_environment):
+def test_the_users_variables_override_our_tuning(own_environment):
     library.set_environment(MooncakeConfig(), {"MC_TCP_SLICE_SIZE": "65536"}, timeout_s=1.5)
     assert (os.environ["MC_TCP_SLICE_SIZE"], os.environ["MC_RPC_TIMEOUT_MS"]) == ("65536", "1500")
 
 
-def test_the_address_given_out_is_the_one_that_routes_to_the_master():
+def test_the_advertised_address_is_the_one_that_routes_to_the_master():
     with socket.create_server(("127.0.0.1", 0)) as master:
         config = MooncakeConfig(master_server_address=f"127.0.0.1:{master.getsockname()[1]}")
         assert library.own_address(config, 10) == "127.0.0.1"
@@ -252,7 +252,7 @@ def test_a_master_whose_name_has_both_kinds_of_address_is_reached_over_ipv4(monk
     ("missing", "cure"),
     [("libcuda.so.1", "non-cuda"), ("libascendcl.so", "CANN"), ("libibverbs.so.1", "libibverbs1")],
 )
-def test_a_build_that_cannot_load_gives_the_cure(
+def test_a_build_that_cannot_load_names_the_remedy(
     tmp_path, monkeypatch, own_environment, missing, cure
 ):
     (tmp_path / "mooncake.py").write_text(f"raise ImportError('{missing}: cannot open')")

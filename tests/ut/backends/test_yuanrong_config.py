@@ -48,7 +48,9 @@ def test_a_url_takes_the_same_keys():
     assert driver.label == "yuanrong://[fd00::7]:31501"
 
 
-def test_a_url_beats_the_file_which_beats_the_variables_and_the_loser_is_named(file):
+def test_a_url_overrides_the_file_which_overrides_the_variables_and_the_ignored_value_is_named(
+    file,
+):
     env = {
         "DS_WORKER_ADDR": "old:1",
         "DS_ENABLE_EXCLUSIVE_CONNECTION": "1",
@@ -117,7 +119,7 @@ def test_a_missing_file_is_named(tmp_path):
         YuanrongDriver("yuanrong", {"YR_CONFIG_PATH": str(tmp_path / "absent")})
 
 
-def test_null_is_the_default(file):
+def test_a_null_value_selects_the_default(file):
     nulls = dict.fromkeys(DOCUMENTED) | {"worker_addr": "w:1"}
     plain = YuanrongDriver("yuanrong://w:1", {}).config
     assert YuanrongDriver("yuanrong", file(json.dumps(nulls))).config == plain

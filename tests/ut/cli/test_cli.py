@@ -32,7 +32,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"grpc", "google.protobuf", "numpy", "torch"}
 
 
-def test_the_version_is_the_package_s():
+def test_the_version_option_prints_the_package_version():
     command = [sys.executable, "-m", "ascend_store.cli", "--version"]
     assert subprocess.check_output(command, text=True).split() == [
         "ascend-store",
@@ -50,7 +50,7 @@ def test_every_command_has_json_and_none_takes_a_secret():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, end):
+def test_an_input_file_is_parsed_the_same_in_any_encoding(tmp_path, encoding, end):
     def saved(content):
         (path := tmp_path / "file").write_text(content + "\n", encoding, newline=end)
         return f"@{path}"
@@ -61,11 +61,11 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, encoding, end):
 
 
 @pytest.mark.parametrize("given", ["7,8", "7 8", "[7, 8]", '{"count": 2, "tokens": [7, 8]}'])
-def test_tokens_in_their_usual_forms(given):
+def test_tokens_are_accepted_in_their_usual_formats(given):
     assert inputs.tokens(given) == [7, 8]
 
 
-def test_hashes_and_messages_in_their_usual_forms():
+def test_hashes_and_messages_are_accepted_in_their_usual_formats():
     assert inputs.hashes(f'["0x{"AB" * 16}", "{"cd" * 32}"]') == [b"\xab" * 16, b"\xcd" * 32]
     assert inputs.chat(json.dumps(CHAT[0])) == {"messages": CHAT}
     assert inputs.chat(json.dumps(body := {"messages": CHAT, "tools": []})) == body
@@ -142,7 +142,7 @@ def test_rates_follow_the_counts_through_a_restart_and_forget_after_a_minute():
     assert not rates.sample(status(), 124)["unreached"]
 
 
-def test_a_large_fleet_fits_a_small_terminal_with_its_trouble_in_view():
+def test_a_large_fleet_fits_a_small_terminal_with_its_faults_visible():
     counts = {f"tokens_missed.reason_{i}": 10**15 for i in range(30)}
     common = {"capacity_bytes": 1 << 45, "used_bytes": 1 << 44, "counts": counts}
     common |= {"disk": {"state": "up"}, "backend": {"state": "down"}, "direct": [{"state": "up"}]}
@@ -154,7 +154,7 @@ def test_a_large_fleet_fits_a_small_terminal_with_its_trouble_in_view():
     assert any(line.split()[:2] == ["backend", "down"] for line in lines)
 
 
-def test_silence_does_not_pass_for_an_empty_answer(monkeypatch, capsys):
+def test_an_unreachable_node_is_an_error_and_not_an_empty_result(monkeypatch, capsys):
     silence = pb.SummarizeMissesResponse(unreached=[{"node": "b", "error": "late"}])
     monkeypatch.setattr(remote.Client, "call", lambda *_: silence)
     node = remote.Remote(TargetOptions(address="unix:never-called"))
@@ -176,7 +176,7 @@ def test_a_tier_that_is_down_is_a_fault_with_no_round_trip():
     assert [each.level for each in pool_checks.tiers(node, None)] == ["ok", "fault"]
 
 
-def test_doctor_tells_of_a_drain_a_stuck_lease_dropped_saves_and_reserves():
+def test_doctor_reports_a_drain_a_stuck_lease_dropped_saves_and_reserves():
     state = {"draining": True, "queues": {"oldest_lease_s": 61}, "capacity_bytes": 8}
     (node,) = status(state | {"counts": {"saves_dropped.pool_full": 1}})["nodes"]
     assert [each.level for each in pool_checks.node(node, "")] == ["ok", "fault", "warning"]
@@ -212,9 +212,7 @@ SNAPSHOT = "/hub/models--acme--tiny/snapshots/0123abcd"
         ("program.py --served-model-name --config absent.yaml", "a", ["a"]),
     ],
 )
-def test_the_names_that_commands_take_are_those_that_clients_use(
-    command, configured, names, monkeypatch
-):
+def test_commands_and_clients_use_the_same_names(command, configured, names, monkeypatch):
     monkeypatch.setattr(sys, "argv", command.split())
     config = SimpleNamespace(model_config=SimpleNamespace(served_model_name=configured))
     assert served_names(config) == names

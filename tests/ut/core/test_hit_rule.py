@@ -20,7 +20,7 @@ def hit(groups, num_tokens, prefix=(), checkpoints=(), num_local=0, lookahead=0)
     return find_hit(CacheSpec(groups, 16, lookahead), presence, num_tokens, num_local).position
 
 
-def test_it_agrees_with_the_naive_rule():
+def test_the_hit_rule_agrees_with_a_naive_implementation():
     chance, num_hits = random.Random(0), 0
     for _ in range(2000):
         case = random_case(chance)
@@ -37,11 +37,11 @@ def test_a_hit_is_aligned_and_shorter_than_the_prompt(groups, num_tokens, expect
     assert hit(groups, num_tokens, everything, everything) == expected
 
 
-def test_a_state_beyond_the_prefix_pages_is_no_use():
+def test_a_checkpoint_beyond_the_prefix_pages_does_not_extend_the_hit():
     assert hit((FULL, MAMBA), 130, prefix=[112], checkpoints=[64, 128]) == 64
 
 
-def test_pages_that_the_engine_holds_need_not_be_in_the_pool():
+def test_pages_that_the_engine_has_cached_need_not_be_in_the_pool():
     assert hit((FULL,), 600, prefix=[384, 512]) == 0
     assert hit((FULL,), 600, prefix=[384, 512], num_local=256) == 512
     assert hit((FULL,), 600, prefix=[384, 512], num_local=240) == 240

@@ -57,12 +57,12 @@ def test_every_part_of_a_scope_changes_the_keys():
     assert len({salt for scope in scopes for salt in (scope.prefix, scope.checkpoint)}) == 48
 
 
-def test_a_value_whose_text_could_vary_is_refused():
+def test_a_value_with_no_stable_text_form_is_refused():
     with pytest.raises(TypeError):
         _ = Namespace.of(SPEC, "", thing=object()).id
 
 
-def test_a_page_is_its_shards_end_to_end():
+def test_a_page_is_the_concatenation_of_its_shards():
     shape, same = SHARDS.plan((8, 0)).shapes
     assert (shape.sizes, shape.offset(1), shape.size_bytes) == ((864, 1664), 896, 896 + 1664)
     assert same == shape

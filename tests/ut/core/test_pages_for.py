@@ -44,7 +44,7 @@ def holding_only(spec, pages, num_positions):
     )
 
 
-def test_the_pages_were_found_and_make_the_hit_and_none_is_spare(hits):
+def test_pages_for_returns_exactly_the_found_pages_that_the_hit_needs(hits):
     for _, spec, result, hit, num_local in hits:
         found = pages_for(spec, hit.position, hit.reach, num_local)
         assert all(0 not in span.tiers(spec, result) for span in found)

@@ -48,7 +48,7 @@ def test_what_a_base_class_sets_is_found_through_a_subclass_with_an_init_of_its_
 
 
 @pytest.mark.parametrize("owner", ["Scheduler", "PluginScheduler"])
-def test_a_signature_fits_only_if_our_call_would(owner):
+def test_a_signature_is_compatible_only_if_it_accepts_our_call(owner):
     fitting = "reset(running) reset(running, connector, force=) reset(...) reset(running=)"
     assert lacks(owner, fitting) == []
     unfit = ["reset()", "reset(connector)", "reset(running, force)", "reset(running, mode=)"]

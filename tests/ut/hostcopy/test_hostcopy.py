@@ -32,7 +32,7 @@ def routine(request, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("max_threads", [1, 3])
 @pytest.mark.parametrize("count", [0, 3, 1500])
-def test_pieces_of_any_size_and_alignment_arrive_and_nothing_else_changes(
+def test_pieces_of_any_size_and_alignment_are_copied_and_nothing_else_changes(
     routine, max_threads, count
 ):
     chance, stride = random.Random(count), 40_000
@@ -50,7 +50,7 @@ def test_pieces_of_any_size_and_alignment_arrive_and_nothing_else_changes(
 
 
 @pytest.mark.parametrize("max_threads", [1, 3])
-def test_each_piece_of_a_row_goes_from_its_own_base(routine, max_threads):
+def test_each_piece_of_a_row_is_copied_from_its_own_base(routine, max_threads):
     source = np.random.default_rng(0).integers(1, 256, (2, 700, 4096), np.uint8)
     target = np.zeros((700, 8192), np.uint8)
     bases = source.ctypes.data + np.arange(1400).reshape(2, 700).T * 4096

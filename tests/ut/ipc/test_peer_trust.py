@@ -77,7 +77,9 @@ def is_trusted(place):
         pytest.param("tmp", NODE, 0o755, (NODE, USERS), (ENGINE, USERS), False, id="group users"),
     ],
 )
-def test_who_is_trusted(host, listen, parent, owner, mode, listener, engine, expected):
+def test_a_listener_is_trusted_only_where_no_untrusted_user_could_have_put_it(
+    host, listen, parent, owner, mode, listener, engine, expected
+):
     place = make_folder(host / parent / "pool", mode, owner)
     listen(place, *listener)
     with acting_as(*engine):
@@ -94,7 +96,7 @@ def test_a_sidecar_may_have_a_system_group(host, listen, monkeypatch):
         assert not is_trusted(volume)
 
 
-def test_a_link_is_only_as_good_as_its_own_place(host, listen):
+def test_a_symlink_is_trusted_only_if_its_own_location_is(host, listen):
     listen(make_folder(host / "srv/home", 0o755, NODE), NODE)
     (host / "tmp/roots").symlink_to("../srv/home")
     with acting_as(NODE):
@@ -106,7 +108,7 @@ def test_a_link_is_only_as_good_as_its_own_place(host, listen):
         assert not is_trusted(host / "srv/to-theirs")
 
 
-def test_containers_that_cannot_see_user_ids_tell_a_node_from_a_stranger(host, listen):
+def test_containers_without_user_ids_distinguish_a_node_from_an_untrusted_listener(host, listen):
     listen(given := make_folder(host / "srv/pool", 0o755, NODE), NODE)
     listen(taken := make_folder(host / "tmp/pool", 0o755, NODE), NODE)
     mounted = make_folder(host / "tmp/mounted", 0o755)
@@ -126,7 +128,7 @@ def test_containers_that_cannot_see_user_ids_tell_a_node_from_a_stranger(host, l
         assert subprocess.check_output(command).split() == [b"trusted", b"refused", b"trusted"]
 
 
-def test_a_stranger_is_sent_nothing_and_costs_only_hits(host, listen, caplog):
+def test_an_untrusted_listener_is_sent_nothing_and_costs_only_hits(host, listen, caplog):
     place = make_folder(host / "tmp/pool", 0o755, NODE)
     listener, key = listen(place, NODE), bytes(16)
     with Client(Nodes(place), autostart=True) as engine:
@@ -143,7 +145,9 @@ def test_a_stranger_is_sent_nothing_and_costs_only_hits(host, listen, caplog):
             assert connection.recv(1) == b""
 
 
-def test_the_admin_client_refuses_a_stranger_and_a_place_that_one_could_take(host, listen):
+def test_the_admin_client_refuses_an_untrusted_listener_and_a_path_that_any_user_could_take(
+    host, listen
+):
     listen(make_folder(host / "tmp/admin", 0o755, NODE), NODE, name="admin.sock")
     with pytest.raises(AdminError, match=f"user {NODE} listens there"):
         Admin(f"unix://{host}/tmp/admin/admin.sock")

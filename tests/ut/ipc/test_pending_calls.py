@@ -16,7 +16,7 @@ def test_tables_that_share_their_ids_never_repeat_one():
     assert PendingCalls(ids).add("a") != PendingCalls(ids).add("b")
 
 
-def test_the_reply_to_a_cancelled_call_is_still_owed():
+def test_the_reply_to_a_cancelled_call_is_still_expected():
     calls = PendingCalls()
     call_id = calls.add("a", now=1, timeout_s=2)
     calls.cancel(call_id)

@@ -54,7 +54,7 @@ def in_epoch(epoch):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_message_is_an_error_for_its_sender_alone(bystander, sent, error):
+def test_a_bad_message_fails_only_its_sender(bystander, sent, error):
     node, memory = bystander
     with closing(Connection(node.dir, 5)) as connection:
         eventually(lambda: node.status()["leased_bytes"] == 0)
@@ -67,7 +67,7 @@ def test_a_bad_message_is_an_error_for_its_sender_alone(bystander, sent, error):
     assert get(memory) == b"hello"
 
 
-def test_a_client_that_reads_no_answers_holds_nobody_up(bystander):
+def test_a_client_that_reads_no_replies_blocks_no_other_client(bystander):
     node, memory = bystander
     with closing(socket_dir.connect(node.dir)) as deaf:
         deaf.settimeout(0.5)

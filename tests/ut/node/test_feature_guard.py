@@ -102,7 +102,7 @@ def node():
 @pytest.mark.parametrize(
     ("feature", "owner", "name"), BREAKAGES, ids=lambda part: getattr(part, "__name__", part)
 )
-def test_the_node_serves_on_with_its_memory_and_says_what_failed(
+def test_the_node_keeps_serving_from_memory_and_reports_the_failed_feature(
     monkeypatch, caplog, feature, owner, name
 ):
     is_broken, original = False, getattr(owner, name)
@@ -136,7 +136,7 @@ def test_the_node_serves_on_with_its_memory_and_says_what_failed(
     assert feature in fault.text
 
 
-def test_keeps_end_with_the_feature_that_would_have_ended_them(node, monkeypatch):
+def test_keeps_are_released_when_the_feature_that_expires_them_fails(node, monkeypatch):
     client = node.connect()
     keep(client, prompt := serve_request(client, "kept"))
     assert status(client)["pinned_bytes"] == 4 * PAGE
@@ -162,7 +162,7 @@ def test_a_call_that_needs_a_failed_feature_is_refused(node, feature, method, me
     assert answer.code == "FAILED_PRECONDITION" and feature in answer.error
 
 
-def test_a_malformed_message_costs_its_client_and_no_feature(node):
+def test_a_malformed_message_disconnects_its_client_and_disables_no_feature(node):
     notice = HintMessage(Hint(is_last_turn=True), b"id", True, OWNER, b"ragged", 1, b"", ())
     assert [type(each) for each in node.connect().send(wire.HintUpdate(message=notice))] == [
         wire.Refused

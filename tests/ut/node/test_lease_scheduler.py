@@ -50,7 +50,7 @@ def test_a_lookup_that_the_memory_answers_waits_for_nothing(node):
     assert (found.prefix, found.speeds) == (b"\1" * 12, {})
 
 
-def test_short_pages_and_the_last_checkpoint_are_found_with_few_questions(node):
+def test_short_pages_and_the_last_checkpoint_are_found_with_few_backend_queries(node):
     keys, states = chain("long", 4000), chain("state", 4000)
     node.backend.add([*keys[7:3000:8], keys[3002], states[100], states[2500], states[3500]])
     found = node.find(keys, 8, states)
@@ -72,7 +72,7 @@ def test_a_page_that_lacks_a_shard_in_the_backend_is_absent(node):
     assert node.find(KEYS[:3], num_shards=2).prefix == b"\3\3\0"
 
 
-def test_ranks_on_two_nodes_meet_in_the_backend(node):
+def test_ranks_on_two_nodes_assemble_a_page_through_the_backend(node):
     other = Node(stores={Tier.BACKEND: node.backend})
     left, right = PageShape((PAGE, 0)), PageShape((0, PAGE))
     assert node.save(KEYS, shape=left) is None
@@ -86,7 +86,7 @@ def test_ranks_on_two_nodes_meet_in_the_backend(node):
     assert node.load(run(KEYS, num_shards=2)) is None
 
 
-def test_ranks_on_two_nodes_are_told_that_they_need_a_backend():
+def test_ranks_on_two_nodes_get_an_error_that_names_the_missing_backend():
     node = Node(tiers=[Tier.DISK])
     assert node.save(KEYS, shape=PageShape((PAGE, 0))) is Reason.NO_BACKEND
     assert node.find(KEYS, num_shards=2, spans_nodes=True).error is Reason.NO_BACKEND
@@ -122,7 +122,7 @@ def test_a_chain_larger_than_the_memory_passes_through_it(node):
     assert len(set(node.backend.asked(TierOp.GET))) == len(node.backend.asked(TierOp.GET))
 
 
-def test_holds_that_do_not_fit_together_go_in_turn(node):
+def test_reservations_that_do_not_fit_together_are_granted_in_turn(node):
     chains = [chain(i, 20) for i in range(10)]
     for keys in chains:
         node.backend.add(keys)
@@ -135,18 +135,18 @@ def test_holds_that_do_not_fit_together_go_in_turn(node):
     assert grant.error is Reason.NOT_HELD
 
 
-def test_a_hold_of_small_pages_is_judged_by_the_room_that_they_take(node):
+def test_a_reservation_of_small_pages_is_limited_by_their_size_in_bytes(node):
     node.backend.add(keys := chain("small", 65))
     (grant,) = node.read(run(keys, size=PAGE // 16), every_page=True)
     assert grant.error is Reason.NOT_HELD
 
 
-def test_a_page_whose_parent_is_only_below_is_saved_into_a_full_memory(node):
+def test_a_page_whose_parent_is_only_in_a_lower_tier_is_saved_into_a_full_memory(node):
     node.save(chain("flood", 64))
     assert node.save(KEYS[1:], parent=KEYS[0]) is None
 
 
-def test_a_page_that_goes_after_the_lookup_is_a_counted_miss(node):
+def test_a_page_that_is_evicted_after_the_lookup_is_a_counted_miss(node):
     node.backend.add(KEYS)
     tiers = node.find(KEYS).prefix
     node.backend.shards.remove((KEYS[9], 0))
@@ -184,7 +184,7 @@ def test_a_page_that_is_corrupt_on_disk_comes_from_the_backend():
 
 
 @pytest.mark.parametrize("result", [Result.FAILED, Result.WRONG_SIZE])
-def test_memory_that_a_get_failed_on_is_not_reused_while_its_child_lives(node, result):
+def test_the_buffer_of_a_failed_get_is_not_reused_while_its_child_process_lives(node, result):
     node.backend.add(KEYS)
     node.backend.faults[KEYS[0]], node.backend.dies = result, False
     (first,) = node.backend.children
@@ -206,7 +206,7 @@ def test_memory_that_a_get_failed_on_is_not_reused_while_its_child_lives(node, r
     assert node.memory.num_pages == 64
 
 
-def test_only_the_first_lookups_wait_for_a_silent_backend(node):
+def test_only_the_first_lookups_wait_for_an_unresponsive_backend(node):
     node.save(KEYS[:2])
     node.backend.stalled, node.backend.connects = set(TierOp), False
     answers = node.lookup(KEYS)
@@ -245,7 +245,7 @@ def test_a_stalled_disk_costs_its_own_hits_and_not_the_backends():
     assert node.save(chain("b", 100)) is None
 
 
-def test_an_outage_is_seen_with_no_request(node):
+def test_an_outage_is_detected_without_any_request(node):
     node.backend.stalled = {TierOp.EXISTS}
     node.backend.connects = False
     for _ in range(3):
@@ -253,7 +253,7 @@ def test_an_outage_is_seen_with_no_request(node):
     assert node.tiers.tier_clients[0].status()["state"] == "down"
 
 
-def test_a_page_that_comes_back_in_another_layout_is_not_put_in_the_first(node):
+def test_a_page_saved_again_in_another_layout_is_written_back_only_in_the_new_one(node):
     first, second = PageShape((PAGE // 2,) * 2, b"first"), PageShape((PAGE,), b"second")
     node.backend.connects = False
     child = node.backend.children[0]
@@ -277,7 +277,7 @@ def test_a_child_that_dies_fails_its_calls_as_an_outage(node):
     assert found[0].error is granted[0].error is Reason.BACKEND_DOWN
 
 
-def test_pages_whose_put_meets_an_outage_are_written_when_it_ends(node):
+def test_pages_whose_write_back_meets_an_outage_are_retried_when_it_ends(node):
     node.backend.stalled = {TierOp.PUT}
     node.save(KEYS)
     node.settle(2.5)
@@ -292,7 +292,9 @@ def test_pages_whose_put_meets_an_outage_are_written_when_it_ends(node):
     ("result", "name", "num_puts", "cause"),
     [(Result.FULL, "refused", 1, "no room for a page of"), (Result.FAILED, "failed", 3, "fail")],
 )
-def test_a_tier_that_stores_nothing_says_why_once(node, caplog, result, name, num_puts, cause):
+def test_a_tier_that_stores_nothing_logs_the_reason_once(
+    node, caplog, result, name, num_puts, cause
+):
     node.backend.put_result = result
     node.save(KEYS[:6])
     node.save(KEYS[6:])
@@ -305,7 +307,7 @@ def test_a_tier_that_stores_nothing_says_why_once(node, caplog, result, name, nu
     assert not back.error
 
 
-def test_memory_is_lent_if_it_is_free_and_counts_once_the_store_has_it(node):
+def test_a_segment_is_contributed_only_if_memory_is_free_and_counts_once_it_is_mounted(node):
     store, free = FakeStore(), [99]
     lender = SegmentOwner(
         node.tiers.tier_clients[0], store.spawn, 100, lambda: free[0], lambda: node.now
@@ -322,7 +324,7 @@ def test_memory_is_lent_if_it_is_free_and_counts_once_the_store_has_it(node):
     assert (lender.lent_bytes, lender.error) == (0, "cannot mount")
 
 
-def test_a_page_in_use_is_kept_in_the_backend_and_put_back_if_it_has_gone(node):
+def test_a_page_in_use_is_refreshed_in_the_backend_and_written_again_if_it_was_lost(node):
     node.save(KEYS)
     node.backend.log.clear()
     node.find(KEYS)
@@ -353,7 +355,7 @@ def test_what_a_slow_backend_cannot_take_is_bounded_shed_and_counted(node):
     assert counts["pages_written.backend"] == 64
 
 
-def test_an_end_that_overtakes_the_answer_leaves_nothing(node):
+def test_a_lease_that_ends_before_its_grant_is_cancelled(node):
     node.backend.add(KEYS)
     answers = node.read(run(KEYS), every_page=True)
     with pytest.raises(wire.ProtocolError, match="second lease"):
@@ -365,7 +367,7 @@ def test_an_end_that_overtakes_the_answer_leaves_nothing(node):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_every_request_is_answered_once_whatever_happens(seed):
+def test_every_request_gets_exactly_one_reply_whatever_happens(seed):
     chance, node = random.Random(seed), Node(32, BOTH)
     chains = [chain(i, chance.randint(1, 40)) for i in range(12)]
     all_leases, asked, leases = [ClientLeases() for _ in range(3)], [], []
@@ -406,7 +408,7 @@ def test_every_request_is_answered_once_whatever_happens(seed):
     node.assert_nothing_left()
 
 
-def test_speed_shares_time_between_calls_and_ignores_one_hiccup():
+def test_the_throughput_estimate_handles_concurrent_calls_and_ignores_one_outlier():
     speed, now = ThroughputEstimator(), 0.0
 
     def calls(count, seconds):

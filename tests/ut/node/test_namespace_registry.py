@@ -37,7 +37,7 @@ class Node:
         return asyncio.run(resolve(pb.Prompt(**fields), self.rules, None))
 
 
-def test_a_profile_gathers_names_is_renewed_while_in_use_and_lapses():
+def test_namespace_info_collects_model_names_is_renewed_while_in_use_and_expires():
     node = Node()
     for model in "aba":
         node.attach(model=model)
@@ -53,14 +53,14 @@ def test_a_profile_gathers_names_is_renewed_while_in_use_and_lapses():
     assert not node.rules.namespaces
 
 
-def test_a_profile_of_another_release_is_passed_on_unread():
+def test_namespace_info_from_another_release_is_forwarded_unparsed():
     node = Node()
     rule = pb.Rule(name="profile/later", profile=b"\x91\x01")
     node.rules.merge([rule])
     assert (node.changes, node.rules.namespaces) == ([rule], {})
 
 
-def test_too_many_names_do_not_keep_the_fleet_talking():
+def test_too_many_model_names_do_not_cause_endless_rule_updates():
     node = Node()
     for model in range(100):
         node.attach(model=str(model))
@@ -81,14 +81,14 @@ def test_too_many_names_do_not_keep_the_fleet_talking():
         {"fields": (("long", "x" * (1 << 20)),)},
     ],
 )
-def test_a_malformed_profile_is_refused(change):
+def test_malformed_namespace_info_is_refused(change):
     node = Node()
     with pytest.raises(wire.ProtocolError):
         node.attach(**change)
     assert not node.changes
 
 
-def test_a_name_means_the_few_namespaces_that_are_in_use():
+def test_a_model_name_resolves_to_its_few_most_recently_used_namespaces():
     node, hashes = Node(), [bytes([i]) * 32 for i in range(5)]
     node.attach(1)
     node.now += 7200

@@ -48,13 +48,13 @@ def test_bookkeeping_precedes_the_reply_only_while_a_lower_tier_is_awaited(
     assert recorder.steps == expected
 
 
-def test_the_list_passes_on_every_method_of_the_interface():
+def test_the_observer_list_forwards_every_method_of_the_interface():
     hooks = {name for name in dir(NodeObserver) if not name.startswith("_")}
     assert hooks <= set(vars(ObserverList))
 
 
 @pytest.mark.breaks_features
-def test_an_observer_that_raises_is_turned_off_and_the_others_go_on():
+def test_an_observer_that_raises_is_turned_off_and_the_others_keep_running():
     class Broken(Recorder):
         def on_save(self, pages):
             super().on_save(pages)

@@ -24,7 +24,7 @@ def after_one_turn(node, clients):
     return [[type(reply) for reply in client.channel.take()] for client in clients]
 
 
-def test_a_lookup_goes_before_the_saves_that_wait_and_none_of_them_is_forgotten(node):
+def test_lookups_are_served_before_queued_saves_and_no_save_is_lost(node):
     *writers, reader = clients = [node.connect() for _ in range(3)]
     for writer, key in zip(writers, KEYS, strict=True):
         writer.channel.send(memory_tier.write([key]))
@@ -33,7 +33,7 @@ def test_a_lookup_goes_before_the_saves_that_wait_and_none_of_them_is_forgotten(
     assert after_one_turn(node, clients) == [[], [wire.LeaseGrant], []]
 
 
-def test_a_save_that_its_client_gives_up_before_its_turn_holds_nothing(node):
+def test_a_save_that_is_cancelled_while_queued_leases_nothing(node):
     client, write = node.connect(), memory_tier.write(KEYS)
     client.channel.send(write)
     (grant,) = client.send(wire.EndLease(id=write.id, commit=False))
@@ -42,7 +42,7 @@ def test_a_save_that_its_client_gives_up_before_its_turn_holds_nothing(node):
     assert state.status["leased_bytes"] == state.status["used_bytes"] == 0
 
 
-def test_a_malformed_save_that_has_waited_refuses_its_own_client_alone(node):
+def test_a_malformed_queued_save_disconnects_only_its_own_client(node):
     client, other = node.connect(), node.connect()
     assert [type(reply) for reply in client.send(memory_tier.write(KEYS, shard=5))] == [
         wire.Refused
@@ -50,7 +50,7 @@ def test_a_malformed_save_that_has_waited_refuses_its_own_client_alone(node):
     assert [type(reply) for reply in other.send(memory_tier.write(KEYS))] == [wire.LeaseGrant]
 
 
-def test_saves_give_way_for_a_moment_only(node, monkeypatch):
+def test_saves_yield_to_lookups_only_briefly(node, monkeypatch):
     monkeypatch.setattr(lease_scheduler, "_GIVE_WAY_S", 0)
     writers = [node.connect() for _ in KEYS]
     for writer, key in zip(writers, KEYS, strict=True):

@@ -46,7 +46,7 @@ def num_pools_mapped():
     return Path("/proc/self/maps").read_text().count("memfd:ascend-store")
 
 
-def test_a_page_goes_in_and_comes_back(node, clients):
+def test_a_saved_page_loads_back_unchanged(node, clients):
     index, memory = clients
     assert (has(index), failure(get, memory)) == (False, Reason.EVICTED)
     put(memory)
@@ -89,7 +89,7 @@ def test_only_the_first_call_waits_for_a_stalled_node(node, clients, monkeypatch
     assert {"pages": 1, "used_bytes": PAGE}.items() <= node.status().items()
 
 
-def test_a_copy_may_go_on_after_its_node_has_died(node, clients):
+def test_a_copy_may_continue_after_its_node_has_died(node, clients):
     _, memory = clients
     put(memory)
     with memory.read(run([KEY]), [0]) as lease:
@@ -99,7 +99,7 @@ def test_a_copy_may_go_on_after_its_node_has_died(node, clients):
     eventually(lambda: num_pools_mapped() == 1)
 
 
-def test_an_idle_engine_lets_go_of_a_dead_nodes_memory(node, clients):
+def test_an_idle_engine_unmaps_a_dead_nodes_memory(node, clients):
     index, memory = clients
     for _ in range(10):
         put(memory)
@@ -140,7 +140,9 @@ def test_leases_end_with_a_writer_although_its_child_lives(node, clients):
     assert get(clients[1]) == b"hello"
 
 
-def test_a_client_of_another_protocol_is_told_so_and_serves_on(node, clients, monkeypatch, caplog):
+def test_a_client_with_another_protocol_version_gets_an_error_and_keeps_serving(
+    node, clients, monkeypatch, caplog
+):
     hello = wire.Hello
     monkeypatch.setattr(wire, "Hello", lambda **fields: hello(protocol=99, **fields))
     index, memory = clients
@@ -164,7 +166,7 @@ def test_a_lookup_larger_than_the_sockets_buffer_is_answered(node, clients):
     )
 
 
-def test_memory_is_touched_by_the_node_before_it_is_lent(nodes, clients):
+def test_memory_is_touched_by_the_node_before_it_is_leased(nodes, clients):
     nodes.serve(memory="256MiB")
     assert nodes.status()["resident_bytes"] == 0
     with closing(NodeTransferClient(nodes.settings(transfer_timeout=30))) as memory:  # noqa: SIM117

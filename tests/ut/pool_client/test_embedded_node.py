@@ -53,12 +53,12 @@ def test_engines_that_start_at_once_share_one_detached_node(nodes, caplog):
     assert int(parent) != os.getpid() and int(session) != os.getsid(0)
 
 
-def test_by_default_it_takes_a_quarter_of_what_is_free(nodes):
+def test_an_embedded_node_takes_a_quarter_of_the_free_memory_by_default(nodes):
     with attach(nodes, memory=None):
         assert nodes.status()["capacity_bytes"] == pytest.approx(free_memory() / 4, rel=0.2)
 
 
-def test_it_stays_for_an_idle_engine_and_leaves_after_the_last(nodes):
+def test_an_embedded_node_stays_for_an_idle_engine_and_exits_after_the_last_engine(nodes):
     with attach(nodes, idle_exit="1s"):
         eventually(lambda: nodes.status()["uptime_s"] > 2)
     eventually(lambda: not (nodes.dir / "node.sock").exists())
@@ -131,7 +131,7 @@ def test_a_folder_may_have_any_name(tmp_path):
         ),
     ],
 )
-def test_free_memory_is_the_containers(tmp_path, cgroup, files, free):
+def test_free_memory_respects_the_containers_limit(tmp_path, cgroup, files, free):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (
         files | {"proc/self/cgroup": cgroup, "proc/meminfo": "MemAvailable: 8000 kB"}
@@ -141,7 +141,7 @@ def test_free_memory_is_the_containers(tmp_path, cgroup, files, free):
     assert free_memory(tmp_path) == free
 
 
-def test_serve_status_and_stop(node):
+def test_a_node_can_be_served_queried_and_stopped_from_the_command_line(node):
     env = {"ASCEND_STORE_DIR": str(node.dir)}
     status = json.loads(cli("status", "--json", **env).stdout)
     assert [status[name] for name in ("pages", "capacity_bytes", "used_bytes", "leased_bytes")] == [
@@ -168,7 +168,7 @@ def test_serve_status_and_stop(node):
     assert cli("stop", **env).returncode == 0
 
 
-def test_a_bad_flag_is_one_line(nodes):
+def test_a_bad_flag_gives_a_one_line_error(nodes):
     result = cli("serve", "--dir", nodes.dir, "--memory", "64 gigs")
     assert result.returncode == 2
     assert result.stderr.startswith("ascend-store: setting 'memory' is '64 gigs': expected a size")

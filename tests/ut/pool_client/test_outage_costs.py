@@ -30,7 +30,7 @@ def test_no_step_waits_for_a_lookup_behind_one_that_is_overdue(node, monkeypatch
         assert index.poll_lookup(index.start_lookup(question), 60).prefix == b"\0"  # it waits again
 
 
-def test_a_node_that_fails_to_start_is_tried_ever_more_seldom(nodes, monkeypatch):
+def test_a_node_that_fails_to_start_is_retried_with_backoff(nodes, monkeypatch):
     attempts = []
     monkeypatch.setattr(embedded_node, "start", lambda *_: attempts.append(now))
     settings, runtime = nodes.settings(transfer_timeout=3), ClientRuntime(clock=lambda: now)

@@ -28,7 +28,7 @@ def answer_lookups(node):
 
 
 @pytest.mark.parametrize("num_keys", [1, 10_000], ids=["small messages", "large messages"])
-def test_an_epoch_that_waits_behind_a_full_socket_is_heard(tmp_path, monkeypatch, num_keys):
+def test_an_epoch_update_queued_behind_a_full_socket_is_received(tmp_path, monkeypatch, num_keys):
     ours, theirs = socket.socketpair()
     monkeypatch.setattr(socket_dir, "connect", lambda *args, **kwargs: ours)
     node = Channel(theirs, msgspec.msgpack.Decoder(wire.Request))

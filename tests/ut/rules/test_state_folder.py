@@ -65,7 +65,7 @@ def node_id(start, *args, **kwargs):
         ),
     ],
 )
-def test_a_later_node_has_the_folder_only_if_it_is_the_same(
+def test_a_later_node_reuses_the_state_folder_only_if_it_is_the_same_node(
     start, later, file_system, in_container, is_same
 ):
     first = node_id(start, A, file_system, in_container)
@@ -73,7 +73,7 @@ def test_a_later_node_has_the_folder_only_if_it_is_the_same(
     assert node_id(start, A, file_system, in_container) == first
 
 
-def test_containers_that_look_alike_each_have_their_own_and_find_it_again(start):
+def test_similar_containers_each_get_their_own_state_folder_and_find_it_again(start):
     on_one, on_two = (HostIdentity("", "first", boot_id) for boot_id in ("boot-1", "boot-2"))
     with start(on_one, in_container=True) as one, start(on_two, in_container=True) as two:
         assert one.node_id != two.node_id and one.path != two.path
@@ -82,7 +82,7 @@ def test_containers_that_look_alike_each_have_their_own_and_find_it_again(start)
     assert node_id(start, HostIdentity("", "third", "boot-1"), in_container=True) == one.node_id
 
 
-def test_each_of_a_hosts_nodes_has_its_own(start, tmp_path):
+def test_each_node_of_a_host_has_its_own_state_folder(start, tmp_path):
     assert node_id(start) != node_id(start, dir=tmp_path / "second")
 
 
@@ -104,7 +104,7 @@ def test_a_deleted_folder_is_restored_with_the_same_id(start, tmp_path):
 
 
 @needs_root
-def test_without_a_home_it_is_on_the_disk_or_in_var_tmp_or_with_the_socket(
+def test_without_a_home_the_state_folder_falls_back_to_the_disk_var_tmp_or_the_socket_folder(
     start, monkeypatch, caplog
 ):
     monkeypatch.delenv("XDG_STATE_HOME")

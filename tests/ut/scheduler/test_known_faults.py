@@ -29,7 +29,9 @@ DENSE = [ModelLayer()] * 2
 HOURS_S = 6 * 3600
 
 
-def test_what_the_engine_holds_is_not_fetched_and_need_not_be_there(nodes, tmp_path):
+def test_pages_that_the_engine_has_cached_are_not_fetched_and_need_not_be_in_the_pool(
+    nodes, tmp_path
+):
     nodes.serve(disk=(disk := tmp_path / "disk"), disk_size="64MiB")
     with Engine(DENSE, [nodes]) as engine:
         engine.ask(257, text=1)

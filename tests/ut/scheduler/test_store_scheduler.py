@@ -38,7 +38,7 @@ def engine():
     engine.assert_nothing_left()
 
 
-def test_a_save_references_exactly_the_blocks_it_reads_until_the_last_rank_answers():
+def test_a_save_references_exactly_the_blocks_it_reads_until_the_last_rank_reports():
     engine = Engine((FULL, WINDOW))
     engine.admit(prompt(300))
     engine.store.on_tokens_scheduled("r", 300)
@@ -80,7 +80,7 @@ def test_one_step_loads_one_request_and_saves_another_of_the_same_blocks(engine)
     engine.work()
 
 
-def test_an_own_hit_longer_than_the_pools_counts_nothing_negative(engine):
+def test_a_local_hit_longer_than_the_pools_hit_gives_no_negative_count(engine):
     engine.serve(prompt(200))
     assert engine.admit(prompt(600), num_local=512) == 0
     engine.store.request_preempted("r")
@@ -123,7 +123,7 @@ def test_a_request_that_ends_while_loading_saves_nothing(engine):
     assert [job.is_load for job in engine.work()] == [True]
 
 
-def test_a_request_waits_for_its_answer_and_misses_if_none_comes(engine):
+def test_a_request_waits_for_its_lookup_and_misses_on_a_timeout(engine):
     engine.serve(prompt(300))
     engine.pool.silent = True
     engine.store.on_new_request(prompt(300))
@@ -135,7 +135,7 @@ def test_a_request_waits_for_its_answer_and_misses_if_none_comes(engine):
     assert engine.pool.counts["tokens_missed.node_late"] == 288
 
 
-def test_a_request_that_has_queued_for_long_asks_again(engine):
+def test_a_request_that_has_queued_for_long_repeats_its_lookup(engine):
     assert engine.store.get_num_new_matched_tokens(prompt(300, request_id="queued"), 0) == Match(
         0, 0
     )
@@ -151,7 +151,7 @@ def test_a_request_that_has_queued_for_long_asks_again(engine):
     engine.store.request_finished("queued", 0)
 
 
-def test_a_hit_cut_to_no_boundary_becomes_a_load_that_fails(engine):
+def test_a_hit_truncated_off_a_block_boundary_becomes_a_failed_load(engine):
     engine.serve(prompt(300))
     engine.store.get_num_new_matched_tokens(prompt(300), 0)
     engine.store.update_state_after_alloc("r", 100, table, table, SavePolicy())
@@ -249,7 +249,7 @@ def far_engine(bytes_per_s, tokens_per_s=1000):
 
 
 @pytest.mark.parametrize(("bytes_per_s", "num_hit"), [(inf, 992), (10_000, 992), (8000, 256)])
-def test_a_load_is_chosen_only_if_it_beats_computing(bytes_per_s, num_hit):
+def test_a_load_is_chosen_only_if_it_is_faster_than_prefill(bytes_per_s, num_hit):
     engine = far_engine(bytes_per_s)  # 6,656 bytes to fetch, against 0.736 s
     assert engine.serve(prompt(1000)) == num_hit
     assert engine.pool.counts["tokens_missed.too_slow"] == 992 - num_hit
@@ -257,7 +257,7 @@ def test_a_load_is_chosen_only_if_it_beats_computing(bytes_per_s, num_hit):
     engine.assert_nothing_left()
 
 
-def test_a_tier_that_is_too_slow_is_probed_and_its_pages_are_saved_nearer():
+def test_a_tier_that_is_too_slow_is_probed_and_its_pages_are_saved_to_a_faster_tier():
     engine = far_engine(10)
     for name in "ab":
         engine.admit(prompt(1000, request_id=name))
@@ -276,7 +276,7 @@ def test_a_load_from_a_lower_tier_names_its_tiers_and_has_a_limit():
     assert job.timeout_s == pytest.approx(2 * 9.92)
 
 
-def test_what_a_tier_could_not_be_asked_for_is_an_outage_and_not_a_miss(engine):
+def test_a_failed_tier_query_is_reported_as_an_outage_and_not_as_absent_pages(engine):
     engine.pool.edit = lambda found: structs.replace(found, error=Reason.BACKEND_DOWN)
     engine.serve(prompt(300))
     assert engine.pool.counts == {"tokens_missed.backend_down": 288}
@@ -303,7 +303,7 @@ def test_request_stats_give_hits_by_tier_and_then_misses_in_order(engine):
     assert (engine.pool.counts["tokens_hit"], engine.pool.counts["tokens_hit.disk"]) == (544, 256)
 
 
-def test_a_busy_engine_tells_of_a_request_before_its_response_leaves(engine):
+def test_a_busy_engine_reports_request_stats_before_it_sends_the_response(engine):
     engine.serve(prompt(300))
     engine.admit(prompt(300, "b", "long"), saving=SavePolicy(False, False))
     engine.admit(prompt(400, request_id="failed"))
@@ -322,7 +322,7 @@ def test_a_busy_engine_tells_of_a_request_before_its_response_leaves(engine):
         engine.store.request_finished(name, 0)
 
 
-def test_what_no_node_takes_stays_bounded_and_its_counts_stay_whole(engine):
+def test_unsent_stats_stay_bounded_and_their_counts_stay_complete(engine):
     engine.pool.deaf = True
     for i in range(300):
         engine.admit(prompt(129, i, str(i)))
@@ -339,7 +339,7 @@ def test_what_no_node_takes_stays_bounded_and_its_counts_stay_whole(engine):
     assert engine.pool.counts["saves_dropped.node_down"] == 300
 
 
-def test_after_an_invalidation_a_request_asks_again_and_later_ones_ask_once(engine):
+def test_after_an_invalidation_a_request_repeats_its_lookup_and_later_ones_look_up_once(engine):
     engine.serve(prompt(300))
     engine.admit(prompt(300, "b", "running"))
     engine.store.on_new_request(prompt(300, request_id="queued"))
@@ -442,7 +442,7 @@ def test_a_block_is_announced_while_any_page_has_it():
 
 
 @pytest.mark.parametrize("everything", [False, True])
-def test_a_page_that_leaves_before_its_save_is_heard_to_end_is_not_announced(everything):
+def test_a_page_evicted_before_its_save_is_reported_done_is_not_announced(everything):
     engine = Announcing()
     request = engine.prompt(257)
     engine.admit(request)
@@ -453,7 +453,7 @@ def test_a_page_that_leaves_before_its_save_is_heard_to_end_is_not_announced(eve
     assert engine.announced() == set(() if everything else request.hashes[8:])
 
 
-def test_the_kv_event_tracker_withdraws_what_it_cannot_follow():
+def test_the_kv_event_tracker_withdraws_blocks_that_it_cannot_track():
     engine = Announcing(max_pages=3)
     first, second = engine.prompt(257), engine.prompt(257, "b")
     engine.serve(first), engine.serve(second)

@@ -105,7 +105,7 @@ def test_the_limit_holds_at_every_rename_and_across_restarts(start, folder, monk
         last, peaks[:] = keys[-3:], []
 
 
-def test_folders_count_and_empty_ones_go(start, folder):
+def test_folders_count_toward_the_limit_and_empty_ones_are_removed(start, folder):
     disk, keys = start(128 * KiB), chain("a", 60)
     assert [put(disk, [key], 1)[0] for key in keys] == [OK] * 60
     assert_books_are_right(disk, folder)
@@ -116,7 +116,7 @@ def test_folders_count_and_empty_ones_go(start, folder):
 
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("use", [DiskBackend.exists, get, put])
-def test_a_use_protects_a_chain_and_its_tail_goes_first(start, folder, use, restart):
+def test_a_use_protects_a_chain_and_its_tail_is_evicted_first(start, folder, use, restart):
     disk, used, idle = start(), chain("used", 5), chain("idle", 5)
     put(disk, used[::-1])
     put(disk, idle)
@@ -133,7 +133,7 @@ def test_a_use_protects_a_chain_and_its_tail_goes_first(start, folder, use, rest
     assert sorted(gone, key=lambda key: key[0]) == idle[::-1] + used[::-1]
 
 
-def test_uses_reach_the_files_without_a_close(start, folder, monkeypatch):
+def test_uses_are_written_to_the_files_before_the_store_is_closed(start, folder, monkeypatch):
     monkeypatch.setattr(store, "_UPKEEP_S", 0.01)
     disk, keys = start(), chain("a", 3)
     put(disk, keys[::-1])
@@ -205,7 +205,7 @@ def test_the_index_agrees_with_a_naive_one(monkeypatch):
         assert (fast.used_bytes, fast.num_shards) == (sum(sizes.values()), len(sizes))
 
 
-def test_it_serves_while_it_scans_and_writes_nothing(start, folder, scan_gate):
+def test_the_disk_serves_reads_and_refuses_writes_while_it_scans(start, folder, scan_gate):
     with closing(start()) as disk:
         put(disk, ["a-0", "b-0", "c-0", "d-0", "e-0"])
     scan_gate.clear()
@@ -231,7 +231,7 @@ def test_nothing_is_written_until_every_folder_could_be_listed(start, monkeypatc
     assert put(scanned(disk), ["a-0"]) == [OK]
 
 
-def test_a_wild_mtime_does_not_outrank_later_uses(start, folder):
+def test_an_implausible_mtime_does_not_outrank_later_uses(start, folder):
     with closing(start()) as disk:
         put(disk, ["future-0"])
     os.utime(shard_files(folder)["future-0"], (1e10, 1e10))
@@ -260,7 +260,7 @@ def test_exists_and_status_answer_while_the_disk_is_stalled(start, monkeypatch):
     assert disk.exists(["b-0"]) == [OK]
 
 
-def test_what_is_not_ours_is_left_alone_and_not_counted(start, folder):
+def test_foreign_files_are_left_alone_and_not_counted(start, folder):
     right = f"{zlib.crc32(b'a-') & 0xFF:02x}"
     names = ["v2/00/as2-00-0", "v2/incoming", "notes", "v1/notes", "v1/old/a-0", "v1/01"]
     names += [f"v1/{right}/a-0.bak", f"v1/{right}/a-1/inside", "v1/00/a-0"]
@@ -316,7 +316,7 @@ def test_large_files_are_read_with_or_without_direct_io(start, monkeypatch, refu
     assert put(disk, keys, 4 * MiB + 64) + get(disk, keys, 4 * MiB + 64) == [OK] * 4
 
 
-def test_it_recovers_from_the_deletion_of_its_folder(start, folder):
+def test_the_disk_tier_recovers_from_the_deletion_of_its_folder(start, folder):
     disk = start()
     put(disk, ["a-0"])
     shutil.rmtree(folder)
@@ -327,7 +327,7 @@ def test_it_recovers_from_the_deletion_of_its_folder(start, folder):
         start()
 
 
-def test_it_keeps_out_of_a_new_folder_that_another_node_holds(start, folder):
+def test_the_disk_tier_does_not_use_a_recreated_folder_that_another_node_has_locked(start, folder):
     first = start()
     shutil.rmtree(folder)
     put(start(), ["theirs-0"])
@@ -338,7 +338,7 @@ def test_it_keeps_out_of_a_new_folder_that_another_node_holds(start, folder):
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.EROFS])
-def test_a_write_that_fails_halfway_costs_its_page_alone(start, folder, monkeypatch, number):
+def test_a_write_that_fails_halfway_loses_only_its_own_page(start, folder, monkeypatch, number):
     """Each shard takes two writes, and the second of every tenth fails."""
     disk, write, calls = start(4 * MiB), os.write, iter(range(1, 1000))
     monkeypatch.setattr(os, "write", lambda descriptor, data: write(descriptor, data[: 40 * KiB]))
@@ -360,7 +360,7 @@ def test_a_fault_at_any_step_of_a_write_leaves_nothing(start, folder, monkeypatc
     assert_books_are_right(disk, folder)
 
 
-def test_under_a_quota_it_evicts_its_own_pages(start, folder, monkeypatch):
+def test_under_a_quota_the_disk_tier_evicts_its_own_pages(start, folder, monkeypatch):
     disk, keys = start(64 * MiB), chain("a", 20)
     fail(monkeypatch, "write", errno.EDQUOT, lambda *_: len(shard_files(folder)) >= 5)
     assert [put(disk, [key])[0] for key in keys] == [OK] * 20
@@ -384,7 +384,9 @@ def test_files_that_cannot_be_deleted_still_count(start, folder, monkeypatch):
 
 
 @pytest.mark.parametrize(("number", "then"), [(errno.EIO, MISSING), (errno.ENOMEM, OK)])
-def test_an_unreadable_file_fails_alone_and_goes_if_at_fault(start, monkeypatch, number, then):
+def test_an_unreadable_file_fails_only_its_own_read_and_is_removed_if_it_is_at_fault(
+    start, monkeypatch, number, then
+):
     disk, calls = start(), iter([False, True, False])
     put(disk, chain("a", 3))
     descriptors = len(list(Path("/proc/self/fd").iterdir()))
@@ -395,7 +397,7 @@ def test_an_unreadable_file_fails_alone_and_goes_if_at_fault(start, monkeypatch,
     assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
 
 
-def test_one_process_holds_a_folder_until_it_closes(start, folder):
+def test_one_process_locks_a_folder_until_it_closes(start, folder):
     first = start()
     check(folder)
     with pytest.raises(StoreError, match=f"{folder} is in use by another node"):

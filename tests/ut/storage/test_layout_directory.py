@@ -40,7 +40,7 @@ def test_a_layout_in_use_is_renewed_and_keeps_one_slot(exchange, store):
     assert len(store.values) == 1
 
 
-def test_the_longest_unused_layout_makes_room(exchange):
+def test_the_least_recently_used_layout_is_replaced(exchange):
     layouts = [LayoutEntry(bytes([i])) for i in range(40)]
     for now, layout in enumerate(layouts):
         assert layout in exchange({layout: now})
@@ -56,7 +56,7 @@ def test_a_damaged_slot_is_removed_and_written_again(exchange, store, damage):
     assert exchange({}) == {A: 1}
 
 
-def test_only_layouts_with_equal_terms_are_read_and_only_recent_others_are_blamed():
+def test_only_compatible_layouts_are_read_and_only_recent_incompatible_ones_are_reported():
     recent, old = (
         LayoutEntry(b"d", compat_key=LayoutCompatKey(block_sizes=name))
         for name in ("recent", "old")
@@ -73,7 +73,7 @@ def test_a_slot_that_cannot_be_read_fails_the_exchange(exchange, store, monkeypa
     assert len(store.values) == 1
 
 
-def test_the_last_epoch_outlasts_any_number_before_it_and_the_loss_of_two_copies(exchange, store):
+def test_the_latest_epoch_survives_many_earlier_epochs_and_the_loss_of_two_copies(exchange, store):
     for epoch in range(1, 20):
         for _ in range(3):
             exchange(layout_directory.epoch_entries(epoch))

@@ -12,7 +12,7 @@ from tests.fuzz.node import Node
 from tests.support.nodes import eventually
 
 
-def test_a_line_that_recurs_is_thinned_out_and_says_how_often_it_came(caplog):
+def test_a_repeated_log_line_is_rate_limited_and_shows_its_count(caplog):
     now = 0.0
     logger = logging.getLogger("tests.recurring")
     logger.addFilter(logs.RateLimit(lambda: now))

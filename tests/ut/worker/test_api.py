@@ -43,7 +43,7 @@ def test_a_hybrid_cache_resumes_where_it_was_saved(node):
     assert torch.equal(target[2][0][0], source[2][0][5])
 
 
-def test_a_save_does_not_bring_back_pages_that_were_invalidated_after_their_load(node):
+def test_a_save_does_not_restore_pages_that_were_invalidated_after_their_load(node):
     other_prompt = [*TOKENS[:200], *range(100)]
     with Store(MODEL, FULL, dir=node.dir) as store, Client(dir=node.dir) as admin:
         assert store.save(TOKENS[:256], caches())
@@ -61,12 +61,12 @@ def test_a_save_does_not_bring_back_pages_that_were_invalidated_after_their_load
         assert store.load(TOKENS, caches()) == 288
 
 
-def test_a_save_with_nothing_to_resume_from_says_so(node):
+def test_a_save_with_no_resume_point_reports_that(node):
     with Store(MODEL, [Group(Kind.STATE, 16)], dir=node.dir) as store:
         assert not store.save(TOKENS, caches(), [[-1] * 18])
 
 
-def test_a_store_from_before_a_fork_says_so(nodes, monkeypatch):
+def test_a_store_used_after_a_process_fork_reports_that(nodes, monkeypatch):
     with Store(MODEL, FULL, dir=nodes.dir, autostart=False) as store:
         monkeypatch.setattr("os.getpid", lambda: -1)
         with pytest.raises(StoreError, match="before a fork"):

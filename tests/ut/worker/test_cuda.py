@@ -54,7 +54,7 @@ class TestCopies(gpu_copy_suite.Copies):
         assert engine.workers[0].take_ended() == [(job, Reason.COPY_FAILED)]
         assert gpu.is_idle
 
-    def test_a_kernel_reads_the_host_only_where_that_is_pinned(self, gpu, pool, model):
+    def test_a_kernel_reads_only_registered_host_memory(self, gpu, pool, model):
         one, two = model(), model(tp=2)
         one.run(one.save_job(PAGE))
         for is_pinned in (False, True):
@@ -63,14 +63,16 @@ class TestCopies(gpu_copy_suite.Copies):
             assert bool(gpu.transfers) != is_pinned
             pin_all(pool, gpu.device)
 
-    def test_at_the_hosts_limit_pinning_stops_and_copies_go_on(self, gpu, pool, model, caplog):
+    def test_at_the_hosts_limit_registration_stops_and_copies_continue(
+        self, gpu, pool, model, caplog
+    ):
         gpu.pin_limit_bytes = REGISTER_BYTES
         pool.register_for(gpu.device)
         eventually(lambda: "CUDA_ERROR_OUT_OF_MEMORY" in caplog.text)
         assert gpu_copy_suite.loads_after_zeroing(gpu, model())
         assert caplog.text.count("ulimit -l") == 1 and not pool._attachment.is_registered
 
-    def test_a_dead_nodes_memory_is_unpinned_after_the_last_copy(self, gpu, pool, model, node):
+    def test_a_dead_nodes_memory_is_unregistered_after_the_last_copy(self, gpu, pool, model, node):
         engine = model()
         pin_all(pool, gpu.device)
         (run,) = engine.save_job(PAGE).runs
@@ -90,7 +92,7 @@ class TestCopies(gpu_copy_suite.Copies):
         assert all(np.isfinite(row.value) for row in rows)
 
 
-def test_a_device_whose_trial_copy_is_wrong_is_not_used(monkeypatch):
+def test_a_device_whose_self_test_copy_is_wrong_is_not_used(monkeypatch):
     monkeypatch.setattr(LateCuda, "_launch", lambda *_: None)
     with pytest.raises(DriverError, match="wrong bytes"):
         LateCuda()

@@ -11,7 +11,7 @@ from ascend_store.protocol.host_memory import REGISTER_BYTES
 from tests.support.nodes import eventually
 
 
-def test_only_touched_memory_is_pinned_in_pieces_that_end_where_transfers_are_cut():
+def test_only_touched_memory_is_registered_in_pieces_that_end_where_transfers_are_split():
     memory = np.zeros(5 * REGISTER_BYTES, np.uint8)
     edge = (memory.ctypes.data // REGISTER_BYTES + 2) * REGISTER_BYTES
     first, pinned, ready, asked = edge - 4096, {}, [REGISTER_BYTES], threading.Semaphore(0)
@@ -39,7 +39,7 @@ def test_only_touched_memory_is_pinned_in_pieces_that_end_where_transfers_are_cu
     assert not pinned
 
 
-def test_staging_is_pinned_in_pieces_that_were_touched_first():
+def test_staging_is_registered_in_pieces_that_were_touched_first():
     staging, pinned, touched = StagingBuffer(2 * REGISTER_BYTES, 4096), {}, []
 
     def register_host(at, size):

@@ -52,7 +52,7 @@ def test_weights_that_cannot_be_read_raise_nothing_on_the_engines_thread():
     assert "uninitialized" in str(live.future.exception())
 
 
-def test_one_element_of_any_tensor_changes_it(monkeypatch):
+def test_one_element_of_any_tensor_changes_the_digest(monkeypatch):
     monkeypatch.setattr(live_weights, "_CHUNK_BYTES", 10_000)
     model = torch.nn.Linear(512, 512).bfloat16()
     model.scale = torch.nn.Parameter(torch.tensor(1.0))
@@ -75,7 +75,7 @@ def test_scratch_buffers_count_only_on_request():
     assert digest(model) == persistent and digest(model, all_buffers=True) != every
 
 
-def test_a_transposed_view_of_the_same_bytes_is_another_weight():
+def test_a_transposed_view_of_the_same_bytes_has_a_different_digest():
     model = torch.nn.Linear(4, 4)
     before = digest(model)
     model.weight.data = model.weight.data.T

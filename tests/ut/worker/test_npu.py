@@ -84,7 +84,7 @@ class Bench:
 
 
 @pytest.mark.parametrize(("num_pins", "num_bounced"), [(2, 1), (1, 746), (0, 750)])
-def test_copies_follow_the_engines_work_and_bounce_what_no_one_pinned_piece_holds(
+def test_copies_wait_for_the_engines_work_and_bounce_data_that_spans_registered_pieces(
     monkeypatch, num_pins, num_bounced
 ):
     bench = Bench(monkeypatch, num_pins)
@@ -92,7 +92,7 @@ def test_copies_follow_the_engines_work_and_bounce_what_no_one_pinned_piece_hold
     assert bench.num_bounced == 2 * num_bounced and KERNEL in bench.device.method
 
 
-def test_a_large_block_is_cut_where_pinned_pieces_meet_and_not_bounced(monkeypatch):
+def test_a_large_block_is_split_at_registration_boundaries_and_not_bounced(monkeypatch):
     monkeypatch.setattr(npu, "_MIN_TRANSFER_BYTES", 299)
     bench = Bench(monkeypatch)
     bench.round_trip()
@@ -177,7 +177,7 @@ def _does_not_compile(*_):
     ("launch", "cause"),
     [(_does_not_compile, "the compiler gave up"), (lambda *_: None, "wrong bytes")],
 )
-def test_a_kernel_that_fails_its_trial_is_replaced_by_canns_copies(
+def test_a_kernel_that_fails_its_self_test_is_replaced_by_canns_copies(
     monkeypatch, caplog, launch, cause
 ):
     monkeypatch.setattr(FakeNpu, "_launch", launch)
@@ -237,7 +237,7 @@ def test_memory_from_allocate_host_is_neither_registered_nor_bounced(monkeypatch
     assert not bench.num_bounced and not bench.fake.pinned and len(bench.fake.transfers) == 12
 
 
-def test_host_memory_that_cannot_be_had_is_a_memory_error():
+def test_a_failed_host_allocation_raises_memory_error():
     fake = FakeNpu()
     device = fake.open()
     fake.refuses = {"aclrtMallocHost"}
@@ -269,7 +269,7 @@ def test_a_copy_that_fails_raises_once_nothing_of_it_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("lacks", [(), ("aclrtHostRegisterV2",)], ids=["refused", "absent"])
-def test_memory_that_cannot_be_pinned_is_still_copied(monkeypatch, caplog, lacks):
+def test_memory_that_cannot_be_registered_is_still_copied(monkeypatch, caplog, lacks):
     bench = Bench(monkeypatch, num_pins=0, lacks=lacks)
     bench.fake.pin_limit_bytes = 4096
     assert [bench.device.register_host(at, 4096) for at in (4096, 8192, 12288)] == [

@@ -53,14 +53,14 @@ def parameters(function):
     return [name for name in names if name not in ("self", "cls")]
 
 
-def test_canns_functions(header):
+def test_our_calls_match_canns_function_declarations(header):
     for name, types in npu_driver.SIGNATURES.items():
         (arguments,) = re.findall(rf"aclError {name}\((.*?)\);", header, re.DOTALL)
         fakes = parameters(getattr(fake_npu.FakeNpu, name))
         assert list(declared(arguments)) == list(zip(fakes, types, strict=True))
 
 
-def test_canns_constants(header):
+def test_our_constants_match_canns_headers(header):
     real = {name: int(n, 0) for name, n in re.findall(r"#define (ACL_\w+) +(0x[\dA-F]+)", header)}
     for enum in ("aclrtMemcpyKind", "aclmdlRICaptureMode"):
         (members,), value = re.findall(rf"{{([^{{}}]*)}} {enum};", header), -1
@@ -70,7 +70,7 @@ def test_canns_constants(header):
     assert len(ours) == 5 and ours == {name: real[name] for name in ours}
 
 
-def test_torch_npus_streams_and_events(torch_npu):
+def test_the_fake_streams_and_events_match_torch_npu(torch_npu):
     runtime, event = late_runtime.LateRuntime, late_runtime.LateEvent
     for fake, (module, *names) in {
         runtime.Stream: ("streams", "Stream", "__new__"),
@@ -96,7 +96,7 @@ def test_torch_npus_streams_and_events(torch_npu):
         assert f'"{name}"' in torch_npu.source("torch_npu.npu")
 
 
-def test_torch_npus_formats(torch_npu):
+def test_our_format_ids_match_torch_npu(torch_npu):
     members = torch_npu.find("torch_npu.npu._format", "Format").body
     real = {m.targets[0].id: ast.literal_eval(m.value) for m in members if hasattr(m, "targets")}
     assert (
@@ -113,7 +113,7 @@ def sources(package, *folders):
     return "".join(package.text(f) for f in package.files(".py") if f.startswith(prefixes))
 
 
-def test_the_names_that_we_read_of_vllm_ascend(vllm_ascend):
+def test_the_names_that_we_read_exist_in_vllm_ascend(vllm_ascend):
     kernel = ast.unparse(vllm_ascend.find("vllm_ascend.attention.mla_v1", "AscendMLAImpl"))
     assert all(f"self.{flag} = " in kernel for flag in model_runner.ORDER_FLAGS)
     assert re.search(

@@ -52,7 +52,7 @@ def pool(nodes):
         eventually(lambda: nodes.status()["leased_bytes"] == 0)
 
 
-def test_a_job_larger_than_a_lease_goes_in_turns(pool):
+def test_a_job_larger_than_one_lease_is_copied_under_several_leases(pool):
     writer, reader = Rank(pool), Rank(pool)
     untouched = reader.tensor[14:].clone()
     assert writer.run(job(False, range(31, 17, -1))) is None
@@ -61,14 +61,14 @@ def test_a_job_larger_than_a_lease_goes_in_turns(pool):
     assert torch.equal(reader.tensor[14:], untouched)
 
 
-def test_a_save_ends_with_nothing_to_write(pool, nodes):
+def test_a_save_with_nothing_to_write_still_completes(pool, nodes):
     first, empty = Rank(pool), Rank(pool, rank=1, layers=0)
     save = job(False, [3, 4])
     assert [rank.run(save) for rank in (first, empty, first, empty)] == [None] * 4
     assert nodes.status()["pages"] == 2
 
 
-def test_failures_have_their_reasons(pool):
+def test_each_failure_is_reported_with_its_reason(pool):
     rank = Rank(pool)
     assert rank.run(job(True, [0])) == Reason.EVICTED
     assert rank.run(job(False, range(20))) == Reason.POOL_FULL

@@ -49,7 +49,7 @@ def reads(monkeypatch):
     return sizes
 
 
-def test_content_decides_and_neither_the_path_nor_the_files(tmp_path):
+def test_the_digest_depends_on_content_and_not_on_the_path_or_the_split_into_files(tmp_path):
     tensors = random_tensors(0)
     first, *rest = tensors.items()
     (tmp_path / "b").mkdir()
@@ -69,7 +69,7 @@ def test_one_byte_anywhere_changes_the_digest(tmp_path, monkeypatch, reads):
     assert len(digests) == len(places) and sum(reads) == len(places) * 1_000_000
 
 
-def test_one_byte_of_a_pytorch_file_changes_it(tmp_path):
+def test_one_byte_of_a_pytorch_file_changes_the_digest(tmp_path):
     digests = set()
     for last in (b"0", b"1"):
         with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
@@ -78,7 +78,7 @@ def test_one_byte_of_a_pytorch_file_changes_it(tmp_path):
     assert len(digests) == 2
 
 
-def test_an_index_that_chooses_between_two_sets_of_tensors_counts(tmp_path):
+def test_the_digest_covers_an_index_that_chooses_between_two_sets_of_tensors(tmp_path):
     digests = set()
     for chosen in ("model-0.safetensors", "model-1.safetensors"):
         index = {"weight_map": dict.fromkeys(random_tensors(0), chosen)}
@@ -118,7 +118,7 @@ def test_a_write_through_a_map_that_was_already_dirty_is_noticed(tmp_path):
         assert of(tmp_path) != before
 
 
-def test_nothing_is_remembered_of_a_file_system_that_makes_its_times_up(
+def test_digests_are_not_cached_on_a_file_system_with_unreliable_timestamps(
     tmp_path, cache, reads, monkeypatch
 ):
     monkeypatch.setattr(digest_cache, "_file_system_type", lambda _: "squashfs")
@@ -163,7 +163,7 @@ def test_a_file_that_changes_while_it_is_hashed_has_no_digest(tmp_path, cache, m
     assert not list(cache.iterdir())
 
 
-def test_a_remembered_digest_does_not_vouch_for_what_an_engine_loaded_earlier(tmp_path, cache):
+def test_a_cached_digest_is_not_used_for_weights_that_an_engine_loaded_earlier(tmp_path, cache):
     before_load_ns = time.time_ns()
     time.sleep(0.02)  # files are stamped by a coarser clock
     of(tmp_path, random_tensors(0))
@@ -179,13 +179,13 @@ def test_a_remembered_digest_does_not_vouch_for_what_an_engine_loaded_earlier(tm
         (lambda _: b"", "cannot read"),
     ],
 )
-def test_a_damaged_checkpoint_has_no_fingerprint(tmp_path, damage, error):
+def test_damaged_weight_files_have_no_fingerprint(tmp_path, damage, error):
     write_safetensors(file := tmp_path / "model.safetensors", random_tensors(0))
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(UnreadableWeightsError, match=error):
         of(tmp_path)
 
 
-def test_a_folder_without_weights_has_none(tmp_path):
+def test_a_folder_without_weights_has_no_fingerprint(tmp_path):
     with pytest.raises(UnreadableWeightsError, match="no safetensors"):
         of(tmp_path)

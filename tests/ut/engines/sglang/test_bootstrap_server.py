@@ -7,7 +7,7 @@ from ascend_store.engines.sglang.disagg.bootstrap_server import RoomServer
 from tests.support.nodes import eventually
 
 
-def test_it_says_so_and_accepts_again_once_it_can(monkeypatch, caplog):
+def test_the_server_logs_running_out_of_descriptors_and_accepts_again_later(monkeypatch, caplog):
     def refuse(_):
         raise OSError(errno.EMFILE, "Too many open files")
 

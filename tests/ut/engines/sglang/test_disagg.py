@@ -110,7 +110,7 @@ def test_a_prompt_larger_than_the_node_flows_through_it(site, monkeypatch):
     site.assert_nothing_left()
 
 
-def test_a_parcel_that_can_never_fit_says_so(site):
+def test_a_chunk_that_can_never_fit_fails_with_that_error(site):
     sending, receiving = site.meet(whole_cache(1 << 15))
     sending.send([SOURCE[:1], None], ready, is_last=False)
     eventually(lambda: not sending._unacknowledged, LONG_S)
@@ -133,7 +133,7 @@ def test_an_abort_returns_only_once_nothing_writes_to_the_blocks(site):
     site.assert_nothing_left()
 
 
-def test_pages_that_nobody_takes_are_freed_at_their_deadline(site):
+def test_pages_that_no_reader_loads_are_freed_at_their_deadline(site):
     sending, receiving = site.meet(device=(gate := Gate()))
     sending.send([SOURCE, 1], ready, is_last=True)
     eventually(
@@ -148,14 +148,14 @@ def test_pages_that_nobody_takes_are_freed_at_their_deadline(site):
     site.assert_nothing_left()
 
 
-def test_a_side_that_waits_alone_gives_up(site):
+def test_a_side_whose_peer_never_joins_times_out(site):
     rank = Rank(site, whole_cache())
     assert "no decode server was ready" in failure(rank.begin(SendSession, next(_rooms), wait_s=0))
     assert "did not get this request" in failure(rank.receive(next(_rooms), wait_s=0))
     site.assert_nothing_left()
 
 
-def test_a_request_that_the_engine_drops_in_silence_fails_the_other_side(site):
+def test_a_request_that_the_engine_drops_silently_fails_the_other_side(site):
     room, user = next(_rooms), Gate()
     Rank(site, whole_cache()).begin(SendSession, room, user=user)
     receiving = Rank(site, whole_cache()).receive(room)
@@ -186,21 +186,21 @@ def test_blocks_that_do_not_fit_are_refused(site, ids, reason):
     ("where", "reason"),
     [({"first": 29, "count": 2}, "not asked for"), ({"first": 0, "count": 2}, "pages are gone")],
 )
-def test_a_parcel_out_of_range_or_not_in_the_pool_writes_nothing(site, where, reason):
+def test_a_chunk_out_of_range_or_not_in_the_pool_writes_nothing(site, where, reason):
     sending, receiving = site.meet()
     receiving.on_message(Sent(writer=0, readers=[0], key=bytes(16), group=0, **where))
     assert reason in failure(sending, receiving)
     assert not any(each.any() for each in site.reader.buffers)
 
 
-def test_two_nodes_with_no_backend_say_so(site, node):
+def test_two_nodes_with_no_backend_fail_the_transfer_with_that_error(site, node):
     sending, receiving = site.meet(node=node)
     sending.send([SOURCE, 1], ready, is_last=True)
     assert "need a backend in common" in failure(sending, receiving)
     site.assert_nothing_left()
 
 
-def test_a_prefill_server_that_never_answers_is_given_up(site):
+def test_a_prefill_server_that_never_replies_times_out(site):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         site.port = mute.getsockname()[1]
         receiving = Rank(site, whole_cache(), timeout_s=0.3).receive(1)
@@ -235,7 +235,7 @@ def heard_until_closed(port, data):
     return heard
 
 
-def test_a_rank_that_falls_silent_fails_its_room():
+def test_an_unresponsive_rank_fails_its_room():
     relay = RoomServer("127.0.0.1", 0, 0.2, LONG_S)
     try:
         heard = heard_until_closed(relay.port, framed(join(is_decode=True)))
@@ -251,7 +251,7 @@ def test_a_rank_that_falls_silent_fails_its_room():
     [b"GET /health HTTP/1.1\r\n\r\n", framed({"type": "Join"}), framed(join(True, rank=1))],
     ids=["http", "malformed", "rank"],
 )
-def test_a_bad_client_is_dropped_alone(site, data):
+def test_a_bad_client_is_disconnected_without_affecting_others(site, data):
     sending, receiving = site.meet()
     assert heard_until_closed(site.port, data) == b""
     sending.send([SOURCE, 1], ready, is_last=True)
@@ -278,7 +278,7 @@ class Hall(rooms.Rooms):
         return line
 
 
-def test_one_ranks_failure_reaches_all_the_others_even_those_that_come_later():
+def test_one_ranks_failure_reaches_all_the_others_even_those_that_join_later():
     hall = Hall()
     lines = [hall.enter(False, 0, 2), hall.enter(False, 1, 2), hall.enter(True, 0, 2)]
     hall.drop(lines[1], "is gone")
@@ -311,7 +311,7 @@ def test_rooms_are_bounded_and_failures_are_forgotten(monkeypatch):
     assert hall.enter(True, room="d").heard == ["over 2 rooms are open"]
 
 
-def test_another_sglang_is_told_what_it_lacks(monkeypatch, caplog):
+def test_an_incompatible_sglang_is_refused_with_the_names_that_it_lacks(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "sglang", sglang := ModuleType("sglang"))
     sglang.__version__ = "0.9.0"
     plugin.register()

@@ -101,7 +101,7 @@ def test_every_patch_is_explained_and_checked_at_start_up():
     assert len({patch.symbol for patch in hooks.PATCHES}) == len(hooks.PATCHES)
 
 
-def test_nothing_patches_sglang_past_the_table():
+def test_sglang_is_patched_only_through_the_patch_table():
     for path in (ROOT / "ascend_store/engines/sglang").rglob("*.py"):
         if path.name != "hooks.py":
             assert not re.search(r"setattr\(|Patcher\(|HookRegistry", path.read_text()), path

@@ -39,7 +39,7 @@ def test_what_the_pool_cannot_store_is_refused_by_name():
         check_launcher(fake.VllmConfig(parallel_config=parallel))
 
 
-def test_models_that_cannot_hit_are_told_from_those_that_can():
+def test_models_that_cannot_hit_are_recognised_with_a_reason():
     uncached = fake.VllmConfig(cache_config=fake.CacheConfig(enable_prefix_caching=False))
     non_causal = fake.VllmConfig(fake.ModelConfig(architecture="HrmTextForCausalLM"))
     assert not why_no_hits(uncached, fake.KVCacheConfig([FULL]))
@@ -84,7 +84,7 @@ def loaded_weights_digest(config):
 
 
 @pytest.mark.parametrize("swap", ["the link", "the folder", "the file", "nothing"])
-def test_a_checkpoint_swapped_during_start_up_has_no_fingerprint(tmp_path, swap):
+def test_weight_files_swapped_during_start_up_have_no_fingerprint(tmp_path, swap):
     for seed, name in enumerate(("old", "new")):
         write_safetensors(tmp_path / name / "model.safetensors", random_tensors(seed))
     (link := tmp_path / "current").symlink_to("old")
@@ -123,7 +123,7 @@ def test_a_drafter_from_the_same_repository_does_not_hide_the_target(tmp_path, m
 
 
 @pytest.mark.parametrize("place", ["another folder", "subfolder", "pattern", "own pattern"])
-def test_weights_that_a_model_loads_from_elsewhere_count(tmp_path, place):
+def test_the_fingerprint_covers_weights_that_a_model_loads_from_elsewhere(tmp_path, place):
     main, other = tmp_path / "main", tmp_path / ("other" if place == "another folder" else "main/x")
     write_safetensors(main / "model.safetensors", random_tensors(0))
     source = SimpleNamespace(
@@ -145,7 +145,7 @@ def test_dummy_weights_have_no_fingerprint():
         loaded_weights_digest(fake.VllmConfig(load_config=fake.LoadConfig("dummy")))
 
 
-def test_a_name_holds_only_while_the_live_digest_does():
+def test_a_weight_name_is_valid_only_while_the_live_digest_is_unchanged():
     weights = WeightName("checkpoint")
     assert not weights.check("a") and weights.name == "checkpoint"
     assert weights.check("b") and weights.is_private
@@ -181,7 +181,7 @@ def content(adapters, lora):
     return answers[-1]
 
 
-def test_an_adapter_is_known_by_its_content(tmp_path):
+def test_a_lora_adapter_is_identified_by_its_content(tmp_path):
     adapters = LoraFingerprints(None, on_change=pytest.fail)
     paths = [
         write_adapter(tmp_path / "a", 0),
@@ -193,7 +193,7 @@ def test_an_adapter_is_known_by_its_content(tmp_path):
     assert a == b and len({a, c, d, None}) == 4
 
 
-def test_an_adapter_rewritten_on_disk_is_in_doubt_until_it_is_reloaded(tmp_path):
+def test_a_lora_adapter_rewritten_on_disk_is_untrusted_until_it_is_reloaded(tmp_path):
     changes = []
     adapters = LoraFingerprints(None, on_change=changes.append)
     lora = fake.LoRARequest("n", 1, write_adapter(tmp_path, 0))
@@ -204,13 +204,13 @@ def test_an_adapter_rewritten_on_disk_is_in_doubt_until_it_is_reloaded(tmp_path)
     assert content(adapters, lora) not in (None, before)
 
 
-def test_a_number_reused_for_another_adapter_is_in_doubt(tmp_path):
+def test_a_lora_id_reused_for_another_adapter_is_untrusted(tmp_path):
     adapters = LoraFingerprints(None, on_change=lambda lora: None)
     assert content(adapters, fake.LoRARequest("a", 1, write_adapter(tmp_path / "a", 0)))
     assert content(adapters, fake.LoRARequest("b", 1, write_adapter(tmp_path / "b", 1))) is None
 
 
-def test_every_byte_of_an_adapter_counts(tmp_path):
+def test_the_fingerprint_covers_every_byte_of_a_lora_adapter(tmp_path):
     adapters, contents = LoraFingerprints(None, on_change=pytest.fail), set()
     for number, middle in enumerate((b"0", b"1")):
         folder = tmp_path / str(number)
@@ -222,7 +222,7 @@ def test_every_byte_of_an_adapter_counts(tmp_path):
     assert len(contents - {None}) == 2
 
 
-def test_a_mount_that_hangs_holds_one_thread_and_never_the_caller(tmp_path, monkeypatch):
+def test_a_hung_mount_blocks_one_thread_and_never_the_caller(tmp_path, monkeypatch):
     mount_answers, callers, find = threading.Event(), [], adapters_module.local_folder
 
     def hang(name):
@@ -242,7 +242,7 @@ def test_a_mount_that_hangs_holds_one_thread_and_never_the_caller(tmp_path, monk
     assert content(adapters, lora)
 
 
-def test_an_adapter_rewritten_between_its_load_and_its_hash_has_no_content(tmp_path):
+def test_a_lora_adapter_rewritten_between_its_load_and_its_hash_has_no_fingerprint(tmp_path):
     adapters = LoraFingerprints(None, on_change=pytest.fail)
     lora, before_load_ns = fake.LoRARequest("n", 1, write_adapter(tmp_path, 0)), time.time_ns()
     time.sleep(0.02)  # files are stamped by a coarser clock

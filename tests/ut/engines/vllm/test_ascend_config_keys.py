@@ -87,7 +87,9 @@ def test_the_manual_has_the_same_tables():
         (OLD, "kv_both", {"consumer_is_to_load": False, "consumer_is_to_put": True}, "yyn"),
     ],
 )
-def test_each_name_has_its_own_roles(name, role, keys, loads_prompts_output):
+def test_the_connector_name_and_role_decide_what_is_loaded_and_saved(
+    name, role, keys, loads_prompts_output
+):
     read_as = read(name, role, **keys)
     found = [read_as.loads, read_as.saving.prompt, read_as.saving.output]
     assert found == [letter == "y" for letter in loads_prompts_output]
@@ -97,7 +99,7 @@ def test_a_consumers_key_on_a_producer_is_noted():
     assert "only a kv_consumer" in read(role="kv_producer", consumer_is_to_put=True).notes[0]
 
 
-def test_mooncake_is_the_old_names_default_and_yields_to_every_source(tmp_path):
+def test_the_old_connector_name_defaults_to_mooncake_unless_any_source_sets_a_backend(tmp_path):
     (config := tmp_path / "pool.toml").write_text('backend = "yuanrong"')
     assert read().settings.backend == "mooncake"
     assert read(NEW).settings.backend == ""
@@ -151,7 +153,7 @@ def test_only_options_that_are_known_to_be_harmless_stay_out_of_the_namespace():
     assert fields(enable_kv_nz=True) != fields() != fields(not_yet_invented=True)
 
 
-def test_the_hand_over_connector_is_refused_with_a_way_out():
+def test_the_layerwise_pool_connector_is_refused_with_a_remedy():
     with pytest.raises(UnsupportedError, match='"handover": true'):
         plugin.LayerwisePoolConnector  # noqa: B018 - vLLM does just this
 

@@ -14,7 +14,7 @@ def test_every_patch_in_the_table_is_applied_somewhere():
     assert {patch.symbol for patch in patches.PATCHES} - strings == set()
 
 
-def test_nothing_patches_without_the_table():
+def test_vllm_is_patched_only_through_the_patch_table():
     assert not [node for node in NODES if getattr(node, "id", "") in ("setattr", "wrap")]
 
 

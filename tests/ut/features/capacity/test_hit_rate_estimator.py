@@ -61,7 +61,7 @@ def test_generated_pages_count_and_an_engines_own_hit_does_not():
     )
 
 
-def test_a_request_that_asks_again_does_not_hit_itself():
+def test_a_repeated_lookup_of_a_request_does_not_hit_its_own_pages():
     node, said = workload_sampler.WorkloadSampler(MemoryTier(1 << 20)), description()
     lookup = wire.LookupRequest(
         prefix=random.randbytes(64),
@@ -125,7 +125,7 @@ def naive_optimum(chains, capacity):
     return hits
 
 
-def test_the_optimum_is_beladys():
+def test_the_optimum_matches_beladys_algorithm():
     requests = traffic.trace(traffic.mixed(traffic.documents(count=20), traffic.pairs()), 150)
     future, chains = (
         FutureAccesses([(each, ENGINE) for each in requests]),

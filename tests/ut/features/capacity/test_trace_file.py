@@ -44,7 +44,7 @@ def read(tmp_path):
         b"".join(gzip.compress(line, mtime=0) for line in CLEAN.encode().splitlines(True)),
     ],
 )
-def test_a_trace_reads_the_same_however_it_was_saved(read, data):
+def test_a_trace_is_parsed_the_same_in_any_encoding(read, data):
     assert read(data) == [(0, 1100, [0, 1, 2]), (5, 1024, [0, 3])]
 
 
@@ -77,7 +77,7 @@ def test_a_bad_line_is_named_with_its_cause(read, line, cause):
     assert cause in str(caught.value)
 
 
-def test_a_file_that_is_no_whole_trace_is_refused(read, tmp_path, monkeypatch):
+def test_an_empty_truncated_or_oversized_trace_is_refused(read, tmp_path, monkeypatch):
     for data, cause in (
         ("\n", "has no requests"),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
@@ -105,7 +105,7 @@ def recorded(folder, *prompts):
     return trace_file.read(str(path))
 
 
-def test_a_recording_reads_though_a_prompts_last_block_had_no_hash_yet(tmp_path):
+def test_a_recording_is_parsed_though_a_prompts_last_block_had_no_hash_yet(tmp_path):
     (entry,) = recorded(tmp_path, (256, [7]))
     assert (entry.input_length, entry.hash_ids.tolist()) == (255, [0])
 

@@ -138,7 +138,7 @@ def test_the_reader_waits_for_the_pages_which_are_held_until_it_has_them(groups,
     consumer.assert_nothing_left()
 
 
-def test_what_came_by_the_deadline_is_taken_and_the_wait_costs_few_lookups():
+def test_pages_that_arrive_by_the_deadline_are_loaded_and_the_wait_costs_few_lookups():
     producer, consumer = pair()
     producer.add(TO_PREFILL)
     producer.admit(producer.prompt)
@@ -153,7 +153,7 @@ def test_what_came_by_the_deadline_is_taken_and_the_wait_costs_few_lookups():
     consumer.assert_nothing_left()
 
 
-def test_a_reader_that_was_too_busy_to_ask_looks_once_more_after_the_deadline():
+def test_a_decoder_that_was_too_busy_to_poll_looks_up_once_more_after_the_deadline():
     producer, consumer = pair()
     consumer.add(producer.prefill())
     assert consumer.wait(until=TIMEOUT_S - 0.5) is None
@@ -182,7 +182,7 @@ def test_each_chunk_is_saved_at_once_and_never_shed_and_the_hold_outlasts_the_pr
     producer.assert_nothing_left()
 
 
-def test_pages_on_the_writers_disk_alone_are_saved_again():
+def test_pages_that_are_only_on_the_producers_disk_are_saved_again():
     producer, _ = pair()
     on_disk = {"prefix": bytes([Tier.DISK]) * 37, "speeds": {Tier.DISK: 1e9}}
     producer.pool.edit = lambda presence: structs.replace(presence, **on_disk)
@@ -215,7 +215,7 @@ def no_window(group, start, stop):
 @pytest.mark.parametrize(
     "reason", ["node_down", "switched_off", "bypassed", "blocks_gone", "pool_full", "stale"]
 )
-def test_nobody_waits_for_pages_that_the_writer_knows_will_not_come(reason, caplog):
+def test_the_decoder_does_not_wait_for_pages_that_the_producer_could_not_save(reason, caplog):
     producer, consumer = pair((FULL, WINDOW))
     producer.pool.failure = Reason.NODE_DOWN if reason == "node_down" else None
     if reason == "switched_off":
@@ -234,7 +234,7 @@ def test_nobody_waits_for_pages_that_the_writer_knows_will_not_come(reason, capl
     assert f"could not transfer a request: {reason}" in caplog.text
 
 
-def test_a_fork_that_is_lost_is_no_loss_to_the_reader():
+def test_a_dropped_save_at_a_fork_does_not_fail_the_transfer():
     def no_early_window(group, start, stop):
         return (no_window if stop < 30 else table)(group, start, stop)
 
@@ -250,7 +250,7 @@ def test_a_prompt_shorter_than_a_block_does_not_wait():
     assert not producer.open_holds
 
 
-def test_engines_that_can_never_share_say_so_once_and_do_not_wait(caplog):
+def test_engines_that_can_never_share_log_that_once_and_do_not_wait(caplog):
     producer, consumer = pair()
     other = KeyScope(Namespace({"weights": "other"}), "terms")
     for _ in range(2):
@@ -261,7 +261,7 @@ def test_engines_that_can_never_share_say_so_once_and_do_not_wait(caplog):
     assert not producer.open_holds
 
 
-def test_waits_for_an_engine_that_is_out_of_reach_grow_rare_and_resume_with_its_pages(caplog):
+def test_waits_for_an_unreachable_producer_back_off_and_resume_when_its_pages_arrive(caplog):
     producer, consumer = pair()
     far = Side("kv_producer")
     waits = []
@@ -309,7 +309,7 @@ def test_a_proxy_may_call_both_engines_at_once():
     assert not producer.open_holds
 
 
-def test_a_proxy_may_pass_nothing_and_a_request_that_comes_straight_waits_little(caplog):
+def test_a_proxy_may_pass_no_params_and_a_direct_request_waits_only_briefly(caplog):
     producer, consumer = pair()
     assert producer.prefill(None) is None and producer.open_holds
     consumer.add(None)
@@ -324,7 +324,7 @@ def test_a_proxy_may_pass_nothing_and_a_request_that_comes_straight_waits_little
     assert producer.prefill(None, max_tokens=2) is None and not producer.open_holds
 
 
-def test_an_engine_of_both_roles_does_as_each_request_says():
+def test_an_engine_with_both_roles_takes_its_role_from_each_request():
     first = Side("kv_both")
     second = Side("kv_both", beside=first)
     assert second.decode(None) == (0, 0, {"not_stored": 592}) and not first.open_holds
@@ -404,7 +404,7 @@ def test_a_last_turn_is_transferred_whole_and_its_hint_goes_along():
 
 
 @pytest.mark.parametrize("name", ["AscendPoolConnector", "AscendStoreConnector"])
-def test_a_reader_loads_and_saves_by_default(name):
+def test_a_decoder_loads_and_saves_by_default(name):
     def options(role, **keys):
         return read_options(
             fake_configs.KVTransferConfig(name, role, {"handover": True, **keys}), {}
@@ -417,7 +417,7 @@ def test_a_reader_loads_and_saves_by_default(name):
         options("kv_consumer", enable_lookup=False)
 
 
-def test_the_reader_waits_only_for_as_many_tokens_as_the_writer_may_save():
+def test_the_decoder_waits_only_for_as_many_tokens_as_the_producer_may_save():
     producer, consumer = pair((FULL, WINDOW))
     producer.add(TO_PREFILL)
     producer.store.get_num_new_matched_tokens(producer.prompt, 0)
@@ -464,7 +464,7 @@ def idle(side, seconds):
         ("17-0badcafe", ("17-0badcafe", 0, 0)),
     ],
 )
-def test_a_requests_id_tells_its_place_in_its_call(request_id, position):
+def test_a_request_id_gives_its_index_within_its_completion_call(request_id, position):
     assert position_of(request_id) == position
 
 
@@ -481,7 +481,7 @@ def test_the_params_of_any_one_prompt_transfer_every_prompt_of_a_list(groups, pa
     assert not caplog.text
 
 
-def test_a_prompt_that_goes_on_from_the_first_is_awaited_to_its_own_end():
+def test_a_prompt_that_extends_the_first_of_its_list_is_awaited_to_its_own_end():
     producer, consumer = pair()
     params = producer.prefill(id="cmpl-x-0", num_tokens=300)
     producer.work()
@@ -521,7 +521,7 @@ def test_a_prompt_may_finish_before_the_next_arrives_and_a_calls_id_may_be_used_
 
 
 @pytest.mark.parametrize("options", [{"texts": "aa"}, {"texts": "a", "n": 2}])
-def test_the_last_reader_of_equal_prompts_releases_them(options):
+def test_the_last_decoder_of_equal_prompts_releases_their_pages(options):
     producer, consumer = pair()
     first, second = call(consumer, prefill_call(producer, **options)[0], **options)
     producer.work()

@@ -39,7 +39,7 @@ def test_held_pages_enter_a_full_memory_and_stay_until_the_hold_ends(eviction, e
     assert node.memory.counts["promises_lapsed"] == (ends_by == "time")
 
 
-def test_pages_stay_until_each_holder_has_released_them():
+def test_pages_stay_held_until_each_holder_has_released_them():
     node = Node(16, tiers=())
     for holder in "xyz":
         create_hold(node, run(KEYS), f"a#{holder}")
@@ -52,7 +52,7 @@ def test_pages_stay_until_each_holder_has_released_them():
     assert (node.memory.pinned_bytes, len(node.holds)) == (0, 0)
 
 
-def test_a_renewal_prolongs_a_hold_and_revives_none():
+def test_a_renewal_extends_a_hold_but_does_not_revive_an_ended_one():
     node = Node(tiers=())
     for name in "ab":
         create_hold(node, run(KEYS), name)
@@ -83,7 +83,7 @@ def test_a_client_sends_renewals_only_to_a_node_that_supports_them(node):
     pool.close()
 
 
-def test_held_pages_go_to_the_backend_first_and_that_ends_the_hold():
+def test_held_pages_are_written_back_first_and_that_ends_the_hold():
     node, others = Node(), chain("other", 40)
     node.backend.stalled = {TierOp.PUT}
     node.save(others)
@@ -107,7 +107,7 @@ def test_a_held_page_that_the_backend_has_lost_is_put_again():
     node.assert_nothing_left()
 
 
-def test_a_repeated_lookup_finds_pages_and_leaves_no_trace():
+def test_a_repeated_lookup_finds_pages_and_has_no_side_effects():
     node = Node()
     node.backend.add(KEYS)
     answers = [node.find(KEYS, is_repeat=True) for _ in range(2)]
@@ -144,7 +144,7 @@ def test_pages_in_transit_reach_another_node_and_are_then_removed_everywhere():
 
 
 @pytest.mark.parametrize("commit", [True, False])
-def test_a_reader_that_overtakes_the_commit_waits_for_it(commit):
+def test_a_read_that_arrives_before_the_commit_waits_for_it(commit):
     node = Node(tiers=())
     create_hold(node, CHUNK)
     grant = begin(node, CHUNK)

@@ -28,7 +28,7 @@ def read(*actions):
 
 
 @pytest.mark.parametrize("keep", [90, 90.0, "90", "1.5m", " 90 S"])
-def test_a_keep_is_seconds_or_a_duration(keep):
+def test_a_keep_accepts_seconds_or_a_duration(keep):
     assert read((KEY, {"keep": keep, "store": None})) == (Hint((("", 90),)), 0)
 
 

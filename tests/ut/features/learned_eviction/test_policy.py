@@ -91,7 +91,7 @@ def test_the_learned_policy_hits_more_than_lru(chains, num_pages, engine):
     assert gain(traffic.trace(chains, 500), num_pages, **engine) > 3
 
 
-def test_the_learned_policy_keeps_up_where_lru_is_best():
+def test_the_learned_policy_matches_lru_where_lru_is_best():
     assert gain(traffic.trace(traffic.recent(depth=15, length=4), 700), 80) > -1
 
 
@@ -126,7 +126,7 @@ def test_timestamps_do_not_matter():
     assert percent(requests, 40, LearnedPolicy) == percent(slow, 40, LearnedPolicy)
 
 
-def test_a_finished_conversation_goes_first_and_leaves_what_it_shares():
+def test_a_finished_conversation_is_evicted_first_except_for_its_shared_prefix():
     tier, system = MemoryTier(12 * PAGE, LearnedPolicy), chain("system", 1)
     a, b, c = (system + chain(name, 3) for name in "abc")
     for keys in (a, b, c):
@@ -137,7 +137,7 @@ def test_a_finished_conversation_goes_first_and_leaves_what_it_shares():
     assert [present(tier, keys) for keys in (a, b, c)] == ["1110", "1111", "1000"]
 
 
-def test_pages_that_a_lookup_found_stay_until_they_are_read_or_given_up():
+def test_pages_that_a_lookup_found_stay_until_they_are_read_or_abandoned():
     node, _ = trained(traffic.trace(traffic.pairs(gap=3, length=2), 300), 40)
     tier, client = node.tier, ClientLeases()
 
@@ -162,7 +162,7 @@ def test_pages_that_a_lookup_found_stay_until_they_are_read_or_given_up():
         assert present(tier, keys) == "000"
 
 
-def test_of_two_checkpoints_the_one_that_saves_fewer_tokens_goes(monkeypatch):
+def test_of_two_checkpoints_the_one_that_saves_fewer_tokens_is_evicted(monkeypatch):
     monkeypatch.setattr(ReusePredictor, "learn", lambda *_: None)
     engine = {"checkpoint_bytes": 8 * PAGE}
     _, player = trained(traffic.trace(traffic.loop(count=1, length=1), 70), 60, **engine)
@@ -200,7 +200,7 @@ def test_the_evictor_yields_every_page_once_and_children_first(monkeypatch):
             assert all(parents[row] not in order[:i] for i, row in enumerate(order))
 
 
-def test_pages_older_than_the_history_go_first_and_oldest_first():
+def test_pages_older_than_the_history_are_evicted_first_and_oldest_first():
     tier = MemoryTier(6 * PAGE, LearnedPolicy)
     a, b, c = (chain(name, 2) for name in "abc")
     for keys in (a, b):
@@ -212,7 +212,7 @@ def test_pages_older_than_the_history_go_first_and_oldest_first():
     assert [present(tier, keys) for keys in (a, b, c)] == ["00", "10", "11"]
 
 
-def test_the_disk_keeps_what_tends_to_come_back_over_what_is_newer():
+def test_the_disk_prefers_pages_that_tend_to_be_reused_over_newer_pages():
     again = traffic.trace(traffic.loop(count=20, length=3), 150)
     once = traffic.trace(traffic.flood(length=1), 150)
     node, _ = trained([request for pair in zip(again, once, strict=True) for request in pair], 80)
@@ -245,7 +245,7 @@ class RealDisk(FakeStore):
 
 
 @pytest.mark.parametrize("eviction", ["learned", "lru"])
-def test_a_disk_holds_on_to_part_of_a_loop_that_is_longer_than_it(tmp_path, eviction):
+def test_the_disk_retains_part_of_a_loop_that_exceeds_its_capacity(tmp_path, eviction):
     chains, num_hits = [chain(i, 2) for i in range(30)], 0
     with closing(scanned(DiskBackend(tmp_path, 56 * PAGE))) as disk:
         node = Node(8, stores={Tier.DISK: RealDisk(disk)}, eviction=eviction)
@@ -306,7 +306,7 @@ def test_the_memory_moves_over_to_a_model_with_smaller_pages():
     assert player.counts.hit_ratio > 0.9
 
 
-def test_a_write_does_not_look_past_every_page_that_lookups_found(monkeypatch):
+def test_a_write_does_not_scan_every_page_that_lookups_found(monkeypatch):
     node, _ = trained(traffic.trace(traffic.loop(count=1, length=1), 70), 300)
     chains = [chain(i, 1) for i in range(300)]
     for keys in chains:
@@ -322,7 +322,7 @@ def test_a_write_does_not_look_past_every_page_that_lookups_found(monkeypatch):
     assert len(looks) < 10 * 50
 
 
-def test_a_tenant_whose_prompts_never_return_does_not_push_out_one_whose_prompts_do():
+def test_a_tenant_without_reuse_does_not_evict_a_tenant_with_reuse():
     def hits(eviction):
         now = itertools.count(0, 10)
         tier, num_hits = MemoryTier(60 * PAGE, eviction, RuleStore(now.__next__)), 0

@@ -83,7 +83,7 @@ def node():
     return Node()
 
 
-def test_each_token_gets_its_own_pages_fate_beyond_the_engines_own_hit(node):
+def test_each_token_beyond_the_local_hit_gets_the_eviction_reason_of_its_own_page(node):
     keys = chain(10)
     node.lose(keys, [0, 1, 2], Reason.EVICTED)
     node.lose(keys, [3], Reason.CORRUPT)
@@ -100,7 +100,7 @@ def test_pages_behind_a_gap_are_missed_for_the_gaps_reason(node):
     assert node.report("a", 6, num_hit=1) == {"shard_missing": 3, "not_stored": 2}
 
 
-def test_an_engines_dropped_save_is_a_shed_one_unless_a_part_of_it_arrived(node):
+def test_a_dropped_save_is_reported_as_shed_unless_a_part_of_it_arrived(node):
     keys = chain(3)
     node.lose(keys, [0], Reason.SHARD_MISSING)
     node.journal.explain_report(
@@ -123,7 +123,7 @@ def test_the_last_lookup_counts_and_a_requests_own_save_does_not(node):
     assert len(node.journal.find("a")) == 1
 
 
-def test_a_visit_that_the_counts_do_not_cover_moves_none(node):
+def test_request_stats_that_the_counts_do_not_cover_change_no_counts(node):
     node.lose(keys := chain(1), [0], Reason.EVICTED)
     node.look_up("a", keys)
     visits = [
@@ -132,7 +132,7 @@ def test_a_visit_that_the_counts_do_not_cover_moves_none(node):
     assert not node.journal.explain_report(None, wire.StatsReport(counts={}, requests=visits))
 
 
-def test_requests_are_bounded_and_the_history_outlasts_them(node, monkeypatch):
+def test_the_request_log_is_bounded_and_the_miss_stats_outlast_it(node, monkeypatch):
     monkeypatch.setattr(request_log, "MAX_REQUESTS", 50)
     monkeypatch.setattr(request_log, "MAX_BYTES", 100 * KEY_BYTES)
     for i in range(2000):
@@ -194,7 +194,7 @@ def test_only_what_looks_like_a_mistake_is_a_near_miss(other, differences):
     )
 
 
-def test_other_tenants_are_relatives_and_other_seeds_hash_apart():
+def test_tenants_are_namespaces_of_one_model_and_different_seeds_hash_differently():
     assert same_model_namespaces(profile(), [profile(tenant="other")])
     assert hash_alike(profile(), profile(dtype="x"))
     assert not hash_alike(profile(hash_probe="a"), profile(hash_probe="b"))

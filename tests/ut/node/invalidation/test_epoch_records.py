@@ -49,7 +49,9 @@ def unrecorded(node):
 
 
 @pytest.mark.parametrize("tier", [Tier.DISK, Tier.BACKEND])
-def test_either_tiers_record_is_learnt_before_any_page_is_asked_for_and_is_passed_on(node, tier):
+def test_the_epoch_record_of_either_tier_is_read_before_any_page_and_copied_to_the_other(
+    node, tier
+):
     node.stores[tier].directories[RECORD] = epoch_entries(7)
     assert (ask(node), node.memory.rules.epoch("ns")) == (("000", None), 7)
     assert not node.disk.asked(TierOp.EXISTS) and not node.backend.asked(TierOp.EXISTS)
@@ -67,7 +69,7 @@ def test_a_record_that_cannot_be_read_is_not_an_empty_one(node):
     assert ask(node) == ("220", Reason.BACKEND_DOWN)
 
 
-def test_the_disk_waits_for_the_fleets_rules(node):
+def test_the_disk_is_not_used_until_the_fleets_rules_arrive(node):
     node.memory.rules.is_current = False
     assert ask(node) == ("333", Reason.FLEET_DOWN)
     node.memory.rules.is_current = True
@@ -87,7 +89,7 @@ def test_a_namespace_in_use_is_polled_and_an_idle_one_is_read_at_its_next_lookup
     assert not any(node.find(KEYS, owner=PageOwner("idle")).prefix)
 
 
-def test_a_record_is_written_with_no_engine_outlasts_an_outage_and_is_written_again(node):
+def test_a_record_is_written_without_an_engine_after_an_outage_and_again_if_it_is_lost(node):
     node.backend.list_result = Result.FAILED
     node.memory.rules.merge([invalidation("ns", 7)])
     node.settle()
@@ -101,13 +103,13 @@ def test_a_record_is_written_with_no_engine_outlasts_an_outage_and_is_written_ag
     assert recorded(node.backend) == [7, 7, 7]
 
 
-def test_an_invalidation_that_a_tier_told_of_first_keeps_its_author():
+def test_an_invalidation_first_read_from_a_tier_still_gets_its_author():
     rules, signed = RuleStore(), invalidation("ns", 7, "alice")
     rules.learn_epoch("ns", 7)
     assert rules.merge([signed, invalidation("ns", 7)]) == [signed]
 
 
-def test_a_switch_wins_against_one_that_a_faster_clock_has_dated():
+def test_a_new_switch_overrides_one_dated_by_a_faster_clock():
     rules = RuleStore(lambda: 1000.0)
     ahead = pb.Rule(name="switch/a", switch={"engine": "a", "mode": pb.MODE_ON})
     ahead.update_time.FromSeconds(2000)
@@ -116,7 +118,7 @@ def test_a_switch_wins_against_one_that_a_faster_clock_has_dated():
     assert rules.mode("a") is Mode.OFF
 
 
-def test_a_node_that_was_cut_off_for_long_starts_cold_before_it_is_on_the_roster_again():
+def test_a_long_disconnected_node_raises_its_epoch_before_it_rejoins_the_roster():
     node = Node()
     node.save(KEYS)
     assert ask(node) == ("111", None)

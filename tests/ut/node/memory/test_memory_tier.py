@@ -52,7 +52,7 @@ def test_the_least_recently_used_chain_loses_its_tail_first():
     assert (present(tier, a), present(tier, b)) == ("111100", "111000")
 
 
-def test_the_ranking_agrees_with_a_list():
+def test_the_eviction_ranking_agrees_with_a_naive_list():
     chance, tier = random.Random(0), MemoryTier(40 * PAGE)
     keys, ranking = chain("k", 40), []
     for key in keys:
@@ -147,7 +147,7 @@ def test_one_client_cannot_lease_the_whole_pool():
     assert store(tier, chain("other", 4)) == 4
 
 
-def test_lookups_protect_nothing():
+def test_a_lookup_does_not_protect_pages_from_eviction():
     tier, old = MemoryTier(16 * PAGE), chain("old", 16)
     store(tier, old)
     for i in range(50):
@@ -156,7 +156,7 @@ def test_lookups_protect_nothing():
 
 
 @pytest.mark.parametrize("sizes", [(1, 13), (13, 1), (5, 7)])
-def test_the_memory_moves_to_another_page_size(sizes):
+def test_the_memory_can_be_reused_for_another_page_size(sizes):
     tier = MemoryTier(1000 * PAGE)
     for size in sizes:
         chains = [chain((size, i), 5) for i in range(300)]

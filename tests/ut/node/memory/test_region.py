@@ -13,7 +13,7 @@ from tests.support.nodes import eventually
 
 @pytest.mark.parametrize("size_bytes", [1 << 20, 64 << 20, (37 << 20) + 4096])
 @pytest.mark.parametrize("has_huge_pages", [True, False])
-def test_ready_memory_is_backed_and_cannot_be_resized(size_bytes, has_huge_pages, monkeypatch):
+def test_ready_memory_is_resident_and_cannot_be_resized(size_bytes, has_huge_pages, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
     if not has_huge_pages:
         monkeypatch.setattr(SharedMapping, "make_huge", lambda *_: None)

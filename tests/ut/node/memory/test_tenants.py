@@ -113,7 +113,7 @@ def test_a_page_is_pinned_on_arrival_and_while_any_pin_names_it():
     assert (found(tier, keys), tier.pinned_bytes) == ("1100", 0)
 
 
-def test_pins_keep_what_fits_as_the_bound_moves():
+def test_pins_retain_the_pages_that_fit_when_the_limit_changes():
     tier, keys = Memory(16), chain("a", 10)
     store(tier, keys, owner=A)
     pin(tier, "p", keys)
@@ -125,7 +125,7 @@ def test_pins_keep_what_fits_as_the_bound_moves():
     assert found(tier, keys) == "1111110000"
 
 
-def test_a_nodes_part_of_a_page_is_pinned_and_has_no_event():
+def test_a_partial_page_is_pinned_and_publishes_no_event():
     node, keys = Node(), chain("a", 3)
     pin(node.memory, "before", keys[:1])
     node.save(keys, shape=PageShape((PAGE, 0)))
@@ -241,7 +241,7 @@ def test_room_for_a_large_page_is_made_over_several_turns():
     assert (answers[0].error, node.memory.num_pages) == (None, 500)
 
 
-def test_the_best_pages_are_the_pinned_and_then_the_latest_of_any_tenant():
+def test_best_first_yields_pinned_pages_and_then_the_most_recent_of_any_tenant():
     tier, chains = Memory(16), [chain(i, 3) for i in range(4)]
     for keys, owner in zip(chains, (A, B, A, B), strict=True):
         tier.now += 1
@@ -291,7 +291,7 @@ def test_a_drain_rewrites_what_a_tier_has_lost_and_reports_failure():
     assert drain().drained
 
 
-def test_a_reader_that_falls_behind_sees_the_gap_and_catches_up(monkeypatch):
+def test_an_event_reader_that_falls_behind_sees_the_gap_and_catches_up(monkeypatch):
     monkeypatch.setattr(PageEventLog, "__init__", partialmethod(PageEventLog.__init__, size=64))
     monkeypatch.setattr(shelf_module, "_SCAN_ROWS", 16)
     chance, tier, chains = random.Random(0), Memory(50), [chain(i, 9) for i in range(20)]

@@ -45,7 +45,7 @@ def test_a_rank_that_is_down_costs_its_own_engine_its_hits_and_no_other(node):
     assert all(node.find(KEYS, **DIRECT).prefix)
 
 
-def test_the_stores_speed_is_that_of_the_engines_slowest_rank(node):
+def test_the_backends_throughput_is_that_of_the_engines_slowest_rank(node):
     attach(node, "theirs", get_bytes_per_s=1000)
     assert node.find(KEYS, **DIRECT).speeds == {Tier.BACKEND: inf}
     attach(node, get_bytes_per_s=2000)
@@ -53,7 +53,7 @@ def test_the_stores_speed_is_that_of_the_engines_slowest_rank(node):
     assert node.find(KEYS, **DIRECT).speeds == {Tier.BACKEND: 2000}
 
 
-def test_a_rank_that_stalls_on_the_directory_is_passed_over(node):
+def test_a_rank_that_stalls_on_the_layout_directory_is_skipped(node):
     asked = DIRECT | {"directory": bytes(16)}
     stalled, errands = attach(node)
     answers = node.lookup(KEYS, **asked)
@@ -72,7 +72,7 @@ def test_a_rank_that_stalls_on_the_directory_is_passed_over(node):
     node.tiers.disconnect(stalled)
 
 
-def test_a_lookup_goes_on_when_the_rank_that_it_waits_for_dies(node):
+def test_a_lookup_continues_when_the_rank_that_it_waits_for_dies(node):
     rank, _ = attach(node)
     answers = node.lookup(KEYS, directory=bytes(16), **DIRECT)
     node.tiers.disconnect(rank)
@@ -81,7 +81,7 @@ def test_a_lookup_goes_on_when_the_rank_that_it_waits_for_dies(node):
 
 
 @pytest.mark.parametrize(("shift", "num_shards"), [(1, 1), (0, 1 << 40), (0, -1)])
-def test_a_bad_answer_from_a_rank_is_its_own_error(node, shift, num_shards):
+def test_a_bad_reply_from_a_rank_fails_only_that_rank(node, shift, num_shards):
     rank, errands = attach(node)
     node.lookup(KEYS, directory=bytes(16), **DIRECT)
     layout_entries = ((LayoutEntry(b"x", (num_shards, 0)), 0),)

@@ -41,14 +41,14 @@ def fates(node, keys):
     return [REASONS[code] for code in node.memory.reasons.of(unpack(b"".join(keys)))[0]]
 
 
-def test_a_value_has_its_time_and_one_that_is_too_old_or_has_none_is_removed(stored):
+def test_a_value_stores_its_save_time_and_is_removed_if_it_is_expired_or_undated(stored):
     store, get = stored
     assert get() == (bytes([OK] * 3), [0, 100.5, 200])
     assert list(get(since=150)[0]) == [EXPIRED, EXPIRED, OK]
     assert set(store.values) == {name(KEYS[2], shard, b"") for shard in (0, 1)}
 
 
-def test_the_checksum_covers_the_time(stored):
+def test_the_checksum_covers_the_save_time(stored):
     store, get = stored
     value = store.values[key := name(KEYS[1], 0, b"")]
     store.values[key] = value[:14] + b"\1" + value[15:]
@@ -57,14 +57,14 @@ def test_the_checksum_covers_the_time(stored):
 
 @pytest.mark.parametrize("shard", [0, 1])
 @pytest.mark.parametrize("page", [0, 1])
-def test_a_page_that_lacks_a_shard_is_told_from_an_absent_one(stored, page, shard):
+def test_a_page_that_lacks_a_shard_is_distinguished_from_an_absent_one(stored, page, shard):
     store, get = stored
     store.remove([name(KEYS[page], shard, b""), name(KEYS[2], 0, b""), name(KEYS[2], 1, b"")])
     expected = bytes([PARTIAL, OK, MISSING] if page == 0 else [OK, PARTIAL, MISSING])
     assert page_io.exists(store, b"".join(KEYS), SHAPE) == get()[0] == expected
 
 
-def test_a_round_trip_leaves_nothing_and_names_the_step_that_fails(monkeypatch):
+def test_a_probe_leaves_no_value_behind_and_names_the_step_that_fails(monkeypatch):
     store, memory = InMemory(), ctypes.create_string_buffer(page_io.PROBE.size_bytes)
     assert page_io.round_trip(store, ctypes.addressof(memory)) == (OK, "")
     monkeypatch.setattr(store, "load", lambda *_: OK)
@@ -72,7 +72,7 @@ def test_a_round_trip_leaves_nothing_and_names_the_step_that_fails(monkeypatch):
     assert not store.values
 
 
-def test_a_page_that_is_fetched_and_written_on_keeps_its_age():
+def test_a_page_that_is_fetched_and_written_to_another_tier_keeps_its_age():
     node = Node(tiers=(Tier.DISK, Tier.BACKEND))
     node.backend.add(KEYS)
     node.backend.saved_at = dict(zip(KEYS, [1, 2, 3], strict=True))
@@ -80,7 +80,7 @@ def test_a_page_that_is_fetched_and_written_on_keeps_its_age():
     assert node.disk.saved_at == node.backend.saved_at
 
 
-def test_an_expired_page_takes_the_rest_of_its_chain_along():
+def test_an_expired_page_removes_the_rest_of_its_chain():
     node, keys = Node(), chain("long", 30)
     node.backend.add(keys)
     node.backend.faults = dict.fromkeys(keys, EXPIRED)
@@ -104,7 +104,7 @@ def test_a_refused_write_back_is_a_shed_save():
     assert set(fates(node, KEYS)) == {Reason.EVICTED}
 
 
-def test_a_peek_at_the_disk_keeps_no_page_from_eviction(tmp_path):
+def test_a_peek_at_the_disk_does_not_refresh_the_eviction_order(tmp_path):
     disk = disks.scanned(DiskBackend(tmp_path, disks.MiB))
     disks.put(disk, ["used-0"]), disks.put(disk, ["peeked-0"])
     for i in range(20):
@@ -119,7 +119,9 @@ DAMAGE = [lambda b: b"", lambda b: b[:16], lambda b: b[:-1], lambda b: b[:-1] + 
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_rule_file_gives_way_to_the_other_and_two_stop_the_node(tmp_path, damage):
+def test_a_damaged_rule_file_falls_back_to_its_copy_and_two_damaged_files_stop_the_node(
+    tmp_path, damage
+):
     settings = load_settings({"state_dir": tmp_path / "a", "disk": tmp_path / "d"})
     rules, paths = [invalidation("ns", 7)], [tmp_path / each / "rules.v1" for each in "ad"]
     assert rule_file.load(settings) == []
