@@ -62,6 +62,8 @@ class PageStore:
         """The rows that have lost their key, and keep their memory until their leases end."""
         self._unreported: dict[tuple[PageClass, Reason, bool], list[int]] = defaultdict(list)
         """The key words of dropped pages until `flush`, by (class, reason, was present)."""
+        self.dropped_pinned_keys: list[bytes] = []
+        """The keys of pages that were dropped while pinned. `RetentionTable` empties the list."""
 
     # Reading
 
@@ -205,6 +207,9 @@ class PageStore:
             page_class.tenant.evictor.remove(row)
         else:
             self._count_pin(row, page_class, -1)
+            if not page_class.owner.is_in_transit:
+                rows = np.array([row], np.int32)
+                self.dropped_pinned_keys.append(self.keys(rows, page_class).tobytes())
         key = index.unlink(row)
         if reason and not page_class.owner.is_in_transit:
             self._unreported[page_class, reason, was_present] += key

@@ -75,7 +75,8 @@ class RetentionTable(RuleObserver):
     @property
     def has_more(self) -> bool:
         """Whether `advance` has work to do."""
-        return bool(self._changes or self._lazy_releases) or self._needs_rebalance
+        has_changes = self._changes or self._lazy_releases or self._store.dropped_pinned_keys
+        return bool(has_changes) or self._needs_rebalance
 
     @property
     def lasting_bytes(self) -> int:
@@ -94,6 +95,7 @@ class RetentionTable(RuleObserver):
 
     def advance(self) -> None:
         """Do one slice of the pending work."""
+        self._forget_dropped_pages()
         if self._changes or self._needs_rebalance:
             self._advance_changes()
             return
@@ -128,8 +130,8 @@ class RetentionTable(RuleObserver):
         totals = Counter({name: sum(sizes.values()) for name, sizes in self._kept_sizes.items()})
         require(totals == self.kept_bytes, "a tenant's kept bytes are wrong")
         require(kept.keys() <= self._keep_refcounts.keys(), "a kept page has no keep or hold")
-        if self._changes or self._lazy_releases:
-            return  # The refcounts lag behind the entries.
+        if self._changes or self._lazy_releases or self._store.dropped_pinned_keys:
+            return  # The refcounts and the kept pages lag behind.
 
         for refcounts, owners in (
             (self._pin_refcounts, [*self.pins]),
@@ -139,11 +141,14 @@ class RetentionTable(RuleObserver):
             require(refcounts == expected, "the refcounts of retained keys differ from the entries")
         store, used = self._store, slice(self._store.index.num_rows + 1)
         is_pinned = store.index.is_present[used] & (store.index.ranked_by[used] == 0)
+        pinned_keys = set()
         for run, page_class in store.runs(np.flatnonzero(is_pinned).astype(np.int32)):
             if not page_class.owner.is_in_transit:
                 for key in split_keys(store.keys(run, page_class).tobytes()):
                     is_named = key in self._pin_refcounts or key in self._keep_refcounts
                     require(is_named, "a page is pinned although no entry names it")
+                    pinned_keys.add(key)
+        require(kept.keys() <= pinned_keys, "a page counts as kept although it is not pinned")
 
     def _on_keys_changed(
         self, refcounts: Counter[bytes], old_keys: bytes, new_keys: bytes, *, lazily: bool = False
@@ -211,6 +216,7 @@ class RetentionTable(RuleObserver):
 
         Without `may_pin`, this pins nothing, and also unpins named pages while a limit is exceeded.
         """
+        self._forget_dropped_pages()
         store, max_bytes = self._store, cache(self._store.tenants.max_pinned_bytes)
         is_evictable, held_keys = store.index.ranked_by.item, store.plugins.holds.held_keys
         for run, page_class in store.runs(rows):
@@ -263,6 +269,11 @@ class RetentionTable(RuleObserver):
             if not self._store.index.ranked_by.item(row):
                 self._store.unpin(row)
         return True
+
+    def _forget_dropped_pages(self) -> None:
+        """Stop counting the kept pages that have expired or have been invalidated."""
+        while self._store.dropped_pinned_keys:
+            self._forget_kept(self._store.dropped_pinned_keys.pop())
 
     def _forget_kept(self, key: bytes) -> None:
         if (tenant := self._tenant_of_kept.pop(key, None)) is not None:

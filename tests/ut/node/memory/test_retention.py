@@ -5,6 +5,8 @@ import random
 import pytest
 
 from ascend_store.core.pages import KEY_BYTES
+from ascend_store.core.reasons import Reason
+from ascend_store.node.memory.retention import rows_of
 from ascend_store.node.memory.retention_set import Retention, RetentionLimits, RetentionSet
 from tests.support.fakes.memory_tier import PAGE, ObservedMemory, chain, store
 
@@ -62,6 +64,19 @@ def test_a_new_hold_does_not_wait_for_lazy_releases():
     assert memory.pinned_bytes == 22 * PAGE
     finish(table)
     assert memory.pinned_bytes == 2 * PAGE
+
+
+def test_a_kept_page_that_is_dropped_no_longer_counts_as_room_for_pins():
+    memory, keys = ObservedMemory(16 * PAGE), chain("kept", 4)
+    table, room = memory.retention, memory.room_for_pins("")
+    store(memory, keys)
+    table.keeps.put(Retention(id="keep", keys=b"".join(keys)))
+    for row in rows_of(memory.store, b"".join(keys)).tolist():
+        memory.store.drop(row, Reason.EXPIRED)
+    store(memory, keys[:1])
+    finish(table)
+    assert (table.kept_bytes.total(), table.lasting_bytes) == (PAGE, 0)
+    assert memory.room_for_pins("") == room
 
 
 @pytest.mark.parametrize("seed", range(5))
