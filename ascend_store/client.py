@@ -113,7 +113,7 @@ class Client:
             yield from page.requests
 
     def list_rules(self) -> Iterator[pb.Rule]:
-        """Yield the pins, quotas, TTLs, switches and invalidations that are in force."""
+        """Yield the pins, quotas, maximum ages, switches and invalidations that are in force."""
         for page in self.pages(pb.ListRulesRequest()):
             yield from page.rules
 
@@ -194,7 +194,7 @@ class Client:
         return self._typed(pb.SetQuotaRequest(quota=quota), pb.SetQuotaResponse).outcome
 
     def set_max_age(self, age_s: float, namespace: str = "") -> pb.Outcome:
-        """Set the TTL of one namespace's pages, or of all pages. An age of 0 removes it."""
+        """Set the maximum age of one namespace's pages, or of all pages. An age of 0 removes it."""
         request = pb.SetMaxAgeRequest(max_age=pb.MaxAge(namespace=namespace, age=_duration(age_s)))
         return self._typed(request, pb.SetMaxAgeResponse).outcome
 

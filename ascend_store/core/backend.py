@@ -27,7 +27,7 @@ class Result(IntEnum):
     PARTIAL = 5
     """The store has only some of a page's shards. Only `page_io` returns this, never a backend."""
     EXPIRED = 6
-    """The page was older than its TTL, and has been removed. Only `page_io` returns this."""
+    """The page was older than its maximum age, and was removed. Only `page_io` returns this."""
 
 
 class Item(NamedTuple):

@@ -106,8 +106,8 @@ PAGES_ABSENT = {
         "Raise the quota with `ascend-store quota TENANT --max SIZE`.",
     ),
     Reason.EXPIRED: Advice(
-        "The page was older than its TTL.",
-        "Raise the TTL with `ascend-store max-age`.",
+        "The page was older than its maximum age.",
+        "Raise the maximum age with `ascend-store max-age`.",
     ),
     Reason.INVALIDATED: Advice(
         "The pages were stored before their namespace was invalidated.",

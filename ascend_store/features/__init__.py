@@ -7,6 +7,7 @@
     kv_events          Publishes which pages are stored and removed, for routers.
     learned_eviction   Evicts pages by their predicted reuse instead of by LRU.
     miss_analysis      Attributes each miss to a reason, for `ascend-store explain`.
+    pins               Exempts the pages of prompts that an operator names from eviction.
 
 `eviction_policies` maps each value of the setting `eviction` to its policy.
 

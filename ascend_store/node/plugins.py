@@ -158,8 +158,8 @@ class ObserverList(NodeObserver):
     def on_epoch_changed(self, namespace: str) -> None:
         self._notify("on_epoch_changed", namespace)
 
-    def on_ttl_changed(self, namespace: str) -> None:
-        self._notify("on_ttl_changed", namespace)
+    def on_max_age_changed(self, namespace: str) -> None:
+        self._notify("on_max_age_changed", namespace)
 
     def on_quota_changed(self, tenant: str) -> None:
         self._notify("on_quota_changed", tenant)

@@ -225,11 +225,11 @@ class ProxyProbe(Message, tag="Probe"):
     """Asks a direct-transfer rank to send a test value to the backend and back."""
 
 
-class TtlUpdate(Message, tag="Ages", kw_only=True):
-    """Sends a direct-transfer rank the pages' TTLs, when it connects and whenever they change."""
+class MaxAgeUpdate(Message, tag="Ages", kw_only=True):
+    """Sends a direct-transfer rank the maximum ages, when it connects and whenever they change."""
 
     max_age_s: dict[str, float]
-    """The TTL of each namespace. The empty name stands for all others."""
+    """The maximum age of each namespace. The empty name stands for all others."""
     valid_since: dict[str, float] = {}
     """By namespace, the Unix time before which the backend's pages may have been invalidated."""
 
@@ -293,7 +293,7 @@ Reply = (
     | ProxyLayoutExchange
     | ProxySlotCall
     | ProxyProbe
-    | TtlUpdate
+    | MaxAgeUpdate
     | PagesRemoved
     | HoldDelivered
     | ControlUpdate

@@ -1,4 +1,4 @@
-"""The operator's lasting changes: invalidations, TTLs, quotas, switches and pins.
+"""The operator's lasting changes: invalidations, maximum ages, quotas, switches and pins.
 
 - `model` is all that the node's data path imports: typed queries and `RuleObserver`.
 - `store` is the replicated form, a last-writer-wins map of protobuf messages. The node, its admin

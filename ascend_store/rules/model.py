@@ -61,8 +61,8 @@ class RuleObserver:
     def on_epoch_changed(self, namespace: str) -> None:
         """Handle an invalidation of a namespace, or a new `model_cutoff`."""
 
-    def on_ttl_changed(self, namespace: str) -> None:
-        """Handle a TTL that was set or removed for one namespace, or for `ALL`."""
+    def on_max_age_changed(self, namespace: str) -> None:
+        """Handle a maximum age that was set or removed for one namespace, or for `ALL`."""
 
     def on_quota_changed(self, tenant: str) -> None:
         """Handle a quota that was set or removed."""
@@ -78,7 +78,7 @@ class RuleObserver:
 
 
 class Rules:
-    """The epochs, TTLs, quotas, switches and known namespaces that are in force on this node.
+    """The epochs, maximum ages, quotas, switches and known namespaces in force on this node.
 
     Answers are valid until the next change, which observers learn of. An instance of this class
     keeps its rules in memory only, which suits tests and the capacity replay. A running node has
@@ -95,7 +95,7 @@ class Rules:
         self._observers: list[RuleObserver] = []
         self._epochs: dict[str, int] = {}
         # The second item of each value is the Unix time at which the rule expires.
-        self._ttls_s: dict[str, tuple[float, float]] = {}
+        self._max_ages_s: dict[str, tuple[float, float]] = {}
         self._quotas: dict[str, tuple[Quota, float]] = {}
         self._switches: dict[str, tuple[Switch, float]] = {}
         self._namespace_renewed_at: dict[str, tuple[int, float]] = {}
@@ -137,20 +137,26 @@ class Rules:
         latest = max(map(self.epoch, self.cutoffs(namespace)), default=0)
         return latest + 1 if latest > self.epoch(namespace) else -inf  # Epochs are whole seconds.
 
-    def ttl_s(self, namespace: str) -> float:
-        """Return the TTL of a namespace's pages: the lower of its own and the one for `ALL`."""
+    def max_age_s(self, namespace: str) -> float:
+        """Return the maximum age of a namespace's pages, or infinity if there is none.
+
+        If both the namespace and `ALL` have a maximum age, the lower one counts.
+        """
         shortest_s = inf
         for name in (ALL, namespace):
-            entry = self._ttls_s.get(name)
+            entry = self._max_ages_s.get(name)
             if entry and entry[1] > self.clock():
                 shortest_s = min(shortest_s, entry[0])
         return shortest_s
 
-    def ttls_s(self) -> dict[str, float]:
-        """Return `ttl_s` for each namespace that has a TTL of its own, and for `ALL` if set."""
+    def max_ages_s(self) -> dict[str, float]:
+        """Return the effective maximum age of each namespace that has one of its own.
+
+        The key `ALL`, if it is there, gives the maximum age of all other namespaces.
+        """
         return {
-            namespace: self.ttl_s(namespace)
-            for namespace, (_, expires_at) in self._ttls_s.items()
+            namespace: self.max_age_s(namespace)
+            for namespace, (_, expires_at) in self._max_ages_s.items()
             if expires_at > self.clock()
         }
 
@@ -223,14 +229,16 @@ class Rules:
         for observer in self._observers:
             observer.on_epoch_changed(namespace)
 
-    def apply_ttl(self, namespace: str, ttl_s: float | None, expires_at: float = inf) -> None:
-        """Set a TTL, or remove it with None, and call the observers."""
-        if ttl_s is None:
-            self._ttls_s.pop(namespace, None)
+    def apply_max_age(
+        self, namespace: str, max_age_s: float | None, expires_at: float = inf
+    ) -> None:
+        """Set a maximum age, or remove it with None, and call the observers."""
+        if max_age_s is None:
+            self._max_ages_s.pop(namespace, None)
         else:
-            self._ttls_s[namespace] = (ttl_s, expires_at)
+            self._max_ages_s[namespace] = (max_age_s, expires_at)
         for observer in self._observers:
-            observer.on_ttl_changed(namespace)
+            observer.on_max_age_changed(namespace)
 
     def apply_quota(self, tenant: str, quota: Quota | None, expires_at: float = inf) -> None:
         """Set a quota, or remove it with None, and call the observers."""

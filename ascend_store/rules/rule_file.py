@@ -62,9 +62,9 @@ def load(settings: Settings) -> list[pb.Rule]:
             faults.append(f"{path} is damaged")
     if faults and not copies:
         raise StoreError(
-            f"{', and '.join(faults)}. It has this node's invalidations, quotas, pins, TTLs and "
-            "switches. Restore it, or delete it and start again: the node then recovers the "
-            "invalidations from the disk and the backend, and all rules from its fleet"
+            f"{', and '.join(faults)}. It has this node's invalidations, quotas, pins, "
+            "maximum ages and switches. Restore it, or delete it and start again: the node then "
+            "recovers the invalidations from the disk and the backend, and all rules from its fleet"
         )
     for fault in faults:
         logger.warning("%s; the rules are taken from another copy", fault)

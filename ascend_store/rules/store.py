@@ -186,8 +186,8 @@ class RuleStore(Rules):
         if kind == "invalidation":
             self.apply_epoch(subject, rule.invalidation.epoch)
         elif kind == "max_age":
-            ttl_s = rule.max_age.age.ToNanoseconds() / _NS_PER_S
-            self.apply_ttl(subject, ttl_s if is_set else None, expires_at)
+            max_age_s = rule.max_age.age.ToNanoseconds() / _NS_PER_S
+            self.apply_max_age(subject, max_age_s if is_set else None, expires_at)
         elif kind == "quota":
             self.apply_quota(subject, _quota(rule.quota) if is_set else None, expires_at)
         elif kind == "switch":
@@ -233,7 +233,7 @@ class RuleStore(Rules):
         kind, _, subject = name.partition("/")
         by_subject: dict[str, dict[str, Any]] = {
             "invalidation": self._epochs,
-            "max_age": self._ttls_s,
+            "max_age": self._max_ages_s,
             "quota": self._quotas,
             "switch": self._switches,
             "profile": self._namespace_renewed_at,

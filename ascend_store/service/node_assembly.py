@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ascend_store.admin.handlers.context import HandlerContext
-from ascend_store.admin.handlers.pins import PinManager
 from ascend_store.admin.handlers.table import HandlerTable
 from ascend_store.admin.supervisor import AdminProcessSupervisor
 from ascend_store.features.capacity import handlers as capacity_handlers
@@ -27,6 +26,8 @@ from ascend_store.features.miss_analysis.eviction_reasons import (
     MissingPageTracker,
 )
 from ascend_store.features.miss_analysis.request_log import RequestLog
+from ascend_store.features.pins.handlers import PinHandlers
+from ascend_store.features.pins.manager import PinManager
 from ascend_store.node.eviction.fallback import with_lru_fallback
 from ascend_store.node.invalidation.roster import DEFAULT_ROSTER_LIMITS, RosterLimits
 from ascend_store.node.memory.memory_tier import MemoryTier
@@ -122,7 +123,7 @@ def _attach_pins(context: HandlerContext, handlers: HandlerTable) -> None:
     pins = PinManager(context)
     plugins.add_observer(pins, guard)
     plugins.add_task(pins, guard)
-    handlers.add(pins.handlers(), guard)
+    handlers.add(PinHandlers(context).handlers(), guard)
 
 
 def _attach_hints(node: Node, max_keep_s: float, clock: Callable[[], float]) -> None:

@@ -82,7 +82,7 @@ BUGS = {
         "at random",
     ),
     "a node that is cut off serves for ever": Bug(
-        Roster._lease_has_expired.fget,
+        Roster._membership_has_expired.fget,
         "return has_expired",
         "return False",
         "invalidated page",

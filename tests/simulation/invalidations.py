@@ -165,7 +165,7 @@ def a_node_is_cut_off(pool):
     expect(not pool.invalidate(a), "it fails")
     expect(pool.hits(b), "an outage costs no hit from memory")
     kernel.sleep(LISTED_FOR_S)
-    expect(pool.invalidate(a), "it succeeds once that node's lease has ended")
+    expect(pool.invalidate(a), "it succeeds once that node's membership has ended")
     pool.hits(b)
     pool.stop(a, "SIGKILL")
     pool.lose_records(kernel.rng.choice([0, 1]))

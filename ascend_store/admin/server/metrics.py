@@ -228,7 +228,7 @@ METRICS = {
     ),
     "pages_expired": MetricSpec(
         "counter",
-        "Pages that were older than their TTL when they were fetched.",
+        "Pages that were older than their maximum age when they were fetched.",
         labels=("tier",),
         count_name="pages_expired",
     ),

@@ -192,7 +192,7 @@ def pages(
 def rules(target: TargetOptions) -> None:
     """List the rules in force, and who made each.
 
-    Rules are pins, quotas, TTLs (`max-age`), switches and invalidations.
+    Rules are pins, quotas, maximum ages (`max-age`), switches and invalidations.
     """
     _list(target, "rules", 0)
 

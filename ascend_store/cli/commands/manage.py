@@ -170,15 +170,18 @@ def quota(
 def max_age(
     target: TargetOptions,
     age: Annotated[
-        str, typer.Argument(metavar="TIME", help="The TTL, such as `12h`, or `clear` to remove it.")
+        str,
+        typer.Argument(
+            metavar="TIME", help="The maximum age, such as `12h`, or `clear` to remove it."
+        ),
     ],
     namespace: Annotated[
-        str, option("ID", "Set the TTL of this namespace only. Default: all namespaces.")
+        str, option("ID", "Set the maximum age of this namespace only. Default: all namespaces.")
     ] = "",
 ) -> None:
-    """Set the TTL of pages.
+    """Set the maximum age of pages.
 
-    A page that was saved longer ago than the TTL is not served.
+    A page that was saved longer ago than the maximum age is not served.
     """
     limit = {} if age in ("clear", "0") else duration("the age", age)
     call_and_print(target, "outcome", "SetMaxAge", max_age={"namespace": namespace, "age": limit})

@@ -1,6 +1,6 @@
 """Builds the rule that makes a node a member of its fleet, so that invalidations wait for it.
 
-`node/invalidation/membership.py` describes this lease.
+`node/invalidation/membership.py` describes this membership.
 """
 
 from ascend_store.node.invalidation.membership import LISTED_FOR_S

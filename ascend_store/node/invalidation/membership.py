@@ -1,14 +1,13 @@
-"""The lease by which other nodes know that a node may hold pages, and must confirm invalidations.
+"""A node's membership shows other nodes that it may have pages, and must confirm invalidations.
 
-Nodes that share a backend keep their leases in its roster, and the nodes of a fleet keep them as
-rules. The lease of a node with a disk never expires, since its pages outlive its process. This
-membership lease is unrelated to an engine's lease on memory.
+Nodes that share a backend keep their memberships in its roster, and the nodes of a fleet keep them
+as rules. The membership of a node with a disk never expires, since its pages outlive its process.
 """
 
 from typing import NamedTuple
 
 RENEW_S = 5 * 60.0
-"""How often a node renews its lease."""
+"""How often a node renews its membership."""
 SERVES_FOR_S = 50 * 60.0
 """How long after its last renewal a node that is cut off keeps serving from its memory."""
 LISTED_FOR_S = 60 * 60.0

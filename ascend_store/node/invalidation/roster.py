@@ -14,7 +14,7 @@ and polls a few more slots for announcements:
 An announcement may instead be a query for a model's namespaces, since each node knows only the
 namespaces of its own engines. A node then adds their ids to its entry when it confirms.
 
-An entry is a lease. A node that has not renewed its entry for `SERVES_FOR_S` answers no lookup
+An entry expires. A node that has not renewed its entry for `SERVES_FOR_S` answers no lookup
 without reading the record first, and after `LISTED_FOR_S` no invalidation waits for it. The entry
 of a node with a disk never expires, since its pages outlive the process.
 
@@ -189,7 +189,7 @@ class Roster:
         has only what its own engines have computed.
         """
         return not self._has_reached_backend or (
-            self._entry is not None and not self._lease_has_expired
+            self._entry is not None and not self._membership_has_expired
         )
 
     @property
@@ -251,10 +251,10 @@ class Roster:
         self._poll_quickly()
 
     def tick(self) -> None:
-        """Check this node's lease, and start a round of calls if one is due."""
-        if self._lease_has_expired and not self._has_handled_expiry:
+        """Check this node's membership, and start a round of calls if one is due."""
+        if self._membership_has_expired and not self._has_handled_expiry:
             self._epochs.read_again(may_have_missed_invalidation=True)
-        self._has_handled_expiry = self._lease_has_expired
+        self._has_handled_expiry = self._membership_has_expired
         if self._current_round is None and self._clock() >= self._due_at and self.can_reach_backend:
             self._current_round = self._round()
             self._send(next(self._current_round))
@@ -431,8 +431,8 @@ class Roster:
         )
         if (slot := (yield from self._write(entry))) is None:
             return
-        if before is None or self._lease_has_expired:
-            self._epochs.read_again(may_have_missed_invalidation=self._lease_has_expired)
+        if before is None or self._membership_has_expired:
+            self._epochs.read_again(may_have_missed_invalidation=self._membership_has_expired)
         replaced, self._own_slots, self._renewed_at = self._own_slots, [slot], now
         self._entry = entry
         if replaced:
@@ -476,7 +476,7 @@ class Roster:
     # Running a round
 
     @property
-    def _lease_has_expired(self) -> bool:
+    def _membership_has_expired(self) -> bool:
         """Whether this node has been listed, but invalidations may no longer wait for it."""
         has_expired = -inf < self._renewed_at < self._clock() - self._limits.serves_for_s
         return has_expired and not self._identity.has_disk

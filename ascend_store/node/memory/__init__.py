@@ -10,7 +10,7 @@ its memory until its last lease ends.
     page_store      Adds and drops pages, so that the index, the allocator and all counters agree.
     allocation      Makes room for new pages, within the tenants' quotas.
     index           The hash table from key to row, with one numpy column for each property.
-    page_classes    What many pages have in common: shape, namespace, tenant and TTL.
+    page_classes    What many pages have in common: shape, namespace, tenant and maximum age.
     shapes          The keys of pages of which this node has only some shards.
     tenants         Each tenant's quota, usage and eviction order.
     retention       Exempts pages from eviction, for pins, keeps and holds.

@@ -306,7 +306,10 @@ class LeasedMemory:
         return np.array(rows, np.int32)
 
     def commit_fetch(self, rows: Rows, stored_at: ArrayLike | None = None) -> None:
-        """Make fetched pages present. `stored_at` has their original save times, for the TTL."""
+        """Make fetched pages present.
+
+        `stored_at` has the Unix time at which an engine saved each page, from which its age counts.
+        """
         if stored_at is not None:
             self._index.stored_at[rows] = stored_at
         if not self.is_in_transit(rows):

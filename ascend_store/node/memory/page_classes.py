@@ -43,11 +43,11 @@ class PageClassTable(RuleObserver):
     """The page classes in use, by number. A class exists for as long as it has a row."""
 
     def __init__(self, max_pages: int, rules: Rules) -> None:
-        self.ttl_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
-        """The TTL of each class's pages, by class number. It is -inf for an invalidated class."""
-        self.ttl_s[0] = inf
+        self.max_age_s: NDArray[np.float64] = column(max_pages + 1, np.float64)
+        """The maximum age of each class's pages, by class number, or -inf if it is invalidated."""
+        self.max_age_s[0] = inf
         self.expiring: set[int] = set()
-        """The numbers of the classes that have a finite TTL or are invalidated."""
+        """The numbers of the classes that have a finite maximum age or are invalidated."""
         self.partial: set[PageClass] = set()
         """The classes whose pages have some of their shards on other nodes."""
         self._rules = rules
@@ -69,7 +69,7 @@ class PageClassTable(RuleObserver):
         return self._layouts[layout] == len(self._by_number)
 
     def is_invalidated(self, page_class: PageClass) -> bool:
-        return bool(self.ttl_s.item(page_class.number) == -inf)
+        return bool(self.max_age_s.item(page_class.number) == -inf)
 
     def usage(self) -> dict[PageOwner, MemoryUsage]:
         """Return the memory usage of each owner that has pages."""
@@ -96,7 +96,7 @@ class PageClassTable(RuleObserver):
             self._layouts[shape.layout] += 1
             if not shape.is_whole:
                 self.partial.add(page_class)
-            self._set_ttl(page_class, self._rules.ttl_s(owner.namespace))
+            self._set_max_age(page_class, self._rules.max_age_s(owner.namespace))
         return page_class
 
     def close(self, page_class: PageClass) -> None:
@@ -113,21 +113,21 @@ class PageClassTable(RuleObserver):
             del self._layouts[page_class.shape.layout]
 
     def on_epoch_changed(self, namespace: str) -> None:
-        self._update_ttls(namespace)
+        self._update_max_ages(namespace)
 
-    def on_ttl_changed(self, namespace: str) -> None:
-        self._update_ttls(namespace)
+    def on_max_age_changed(self, namespace: str) -> None:
+        self._update_max_ages(namespace)
 
-    def _update_ttls(self, namespace: str) -> None:
+    def _update_max_ages(self, namespace: str) -> None:
         for name in self._by_namespace if namespace == ALL else [namespace]:
-            ttl_s = self._rules.ttl_s(name)
+            max_age_s = self._rules.max_age_s(name)
             for page_class in self._by_namespace.get(name, ()):
-                self._set_ttl(page_class, ttl_s)
+                self._set_max_age(page_class, max_age_s)
 
-    def _set_ttl(self, page_class: PageClass, ttl_s: float) -> None:
-        effective_ttl_s = -inf if has_old_epoch(page_class.owner, self._rules) else ttl_s
-        self.ttl_s[page_class.number] = effective_ttl_s
-        if effective_ttl_s < inf:
+    def _set_max_age(self, page_class: PageClass, max_age_s: float) -> None:
+        effective_max_age_s = -inf if has_old_epoch(page_class.owner, self._rules) else max_age_s
+        self.max_age_s[page_class.number] = effective_max_age_s
+        if effective_max_age_s < inf:
             self.expiring.add(page_class.number)
         else:
             self.expiring.discard(page_class.number)

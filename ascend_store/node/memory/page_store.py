@@ -101,8 +101,8 @@ class PageStore:
 
     def is_stale(self, rows: Rows | slice | int) -> NDArray[np.bool_]:
         """Return whether each page has expired or has been invalidated."""
-        ttl_s = self.classes.ttl_s.take(self.index.class_number[rows])
-        is_stale: NDArray[np.bool_] = self.index.stored_at[rows] + ttl_s <= self.rules.clock()
+        max_age_s = self.classes.max_age_s.take(self.index.class_number[rows])
+        is_stale: NDArray[np.bool_] = self.index.stored_at[rows] + max_age_s <= self.rules.clock()
         return is_stale
 
     def stale_reason(self, page_class: PageClass) -> Reason:

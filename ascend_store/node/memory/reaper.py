@@ -69,7 +69,7 @@ class Reaper(RuleObserver):
     def on_epoch_changed(self, namespace: str) -> None:
         self._is_due = True
 
-    def on_ttl_changed(self, namespace: str) -> None:
+    def on_max_age_changed(self, namespace: str) -> None:
         self._is_due = True
 
     def on_quota_changed(self, tenant: str) -> None:

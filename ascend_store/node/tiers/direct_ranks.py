@@ -38,7 +38,7 @@ class _Rank:
 
 
 class DirectRankRegistry(RuleObserver):
-    """Tracks each rank's status, sends it the TTLs, and routes proxy requests."""
+    """Tracks each rank's status, sends it the maximum ages, and routes proxy requests."""
 
     def __init__(self, rules: Rules, clock: Callable[[], float]) -> None:
         self._rules = rules
@@ -58,9 +58,9 @@ class DirectRankRegistry(RuleObserver):
         send: Callable[[wire.Reply], None],
         status: wire.DirectRankStatus,
     ) -> None:
-        """Record a rank's status. A rank that is new is sent the TTLs."""
+        """Record a rank's status. A rank that is new is sent the maximum ages."""
         if client not in self._ranks:
-            send(self._ttl_update())
+            send(self._max_age_update())
         rank = self._ranks.setdefault(client, _Rank(pid, send, status, PendingCalls(self._ids)))
         rank.status = status
 
@@ -103,7 +103,7 @@ class DirectRankRegistry(RuleObserver):
         if len(self._valid_since) > _MAX_NAMESPACES:  # A later lookup restores a dropped entry.
             del self._valid_since[next(iter(self._valid_since))]
         if unix_time != before:
-            self._send_ttls()
+            self._send_max_ages()
 
     def exchange(
         self,
@@ -150,8 +150,8 @@ class DirectRankRegistry(RuleObserver):
         rank.pending.pop(reply.id)
         on_reply(reply)
 
-    def on_ttl_changed(self, namespace: str) -> None:
-        self._send_ttls()
+    def on_max_age_changed(self, namespace: str) -> None:
+        self._send_max_ages()
 
     def status(self) -> list[dict[str, Any]]:
         """Return each rank's entry in the node's status."""
@@ -165,13 +165,13 @@ class DirectRankRegistry(RuleObserver):
             for rank in self._ranks.values()
         ]
 
-    def _ttl_update(self) -> wire.TtlUpdate:
-        """Return the TTLs as a message. A rank checks the age of each page that it fetches."""
-        return wire.TtlUpdate(max_age_s=self._rules.ttls_s(), valid_since=self._valid_since)
+    def _max_age_update(self) -> wire.MaxAgeUpdate:
+        """Return the maximum ages as a message. A rank checks each fetched page's age."""
+        return wire.MaxAgeUpdate(max_age_s=self._rules.max_ages_s(), valid_since=self._valid_since)
 
-    def _send_ttls(self) -> None:
+    def _send_max_ages(self) -> None:
         if self._ranks:
-            update = self._ttl_update()
+            update = self._max_age_update()
             for rank in list(self._ranks.values()):
                 rank.send(update)
 

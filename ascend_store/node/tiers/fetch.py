@@ -136,7 +136,7 @@ class Fetcher:
         self._in_flight |= dict.fromkeys(split_keys(keys), tier_client)
         call = TierCall(op=TierOp.GET, keys=keys, shape=run.shape)
         call.offsets = self._memory.offsets(rows).tolist()
-        call.saved_since = rules.clock() - rules.ttl_s(run.owner.namespace)
+        call.saved_since = rules.clock() - rules.max_age_s(run.owner.namespace)
         losses, valid_since = MISS_REASONS, self._valid_since(run.owner.namespace, tier_client.tier)
         if valid_since > call.saved_since:
             call.saved_since, losses = (

@@ -12,7 +12,7 @@ from ascend_store.core.backend import Result
 from ascend_store.core.pages import PageShape, Tier
 from ascend_store.core.reasons import Reason
 from ascend_store.node.invalidation.epoch_records import EpochRecords
-from ascend_store.node.invalidation.fleet_lease import FleetLease
+from ascend_store.node.invalidation.fleet_membership import FleetMembership
 from ascend_store.node.invalidation.membership import NodeIdentity
 from ascend_store.node.invalidation.roster import Roster, RosterLimits
 from ascend_store.node.memory.index import NONE, unpack
@@ -187,7 +187,9 @@ class TierLookups:
             self.roster = Roster(
                 identity, self._backend, ranks, self.epochs, rules, clock, roster_limits
             )
-        self._fleet_lease = FleetLease(identity, rules, clock) if identity.is_in_fleet else None
+        self._fleet_membership = (
+            FleetMembership(identity, rules, clock) if identity.is_in_fleet else None
+        )
         self._has_disk = identity.has_disk
         self._layout_registry = LayoutRegistry(tier_clients, ranks, clock, wall_clock=rules.clock)
         self._ranks = ranks
@@ -219,7 +221,7 @@ class TierLookups:
             directory = self._layout_registry.get(request.directory)
         else:
             directory = self._layout_registry.use(request.directory, request.layout_entry)
-        if self._fleet_lease and self._fleet_lease.has_expired:
+        if self._fleet_membership and self._fleet_membership.has_expired:
             return TierSearch(_all_missing(found, Reason.FLEET_DOWN))
         if not self._tier_clients and not request.spans_nodes:
             found.incompatible_layouts = directory.incompatible_layouts(request.layout_entry)
@@ -253,8 +255,8 @@ class TierLookups:
             return
         if self.roster is not None:
             self.roster.leave()
-        if self._fleet_lease is not None:
-            self._fleet_lease.leave()
+        if self._fleet_membership is not None:
+            self._fleet_membership.leave()
 
     def tick(self) -> None:
         """Start the background exchanges that are due, and end the searches that have timed out."""

@@ -1,7 +1,7 @@
 """A direct rank's connection to its node. No page goes over it.
 
-The rank reports its status and its counts, and receives the TTLs. It also runs proxy requests in
-the backend for a node whose own client can move no data.
+The rank reports its status and its counts, and receives the maximum ages. It also runs proxy
+requests in the backend for a node whose own client can move no data.
 """
 
 import logging
@@ -32,15 +32,15 @@ class _ControlConnection(Connection):
 
     def __init__(self, settings: Settings) -> None:
         self.proxy_requests: deque[wire.ProxyRequest] = deque()
-        self.ttls: wire.TtlUpdate | None = None
+        self.max_ages: wire.MaxAgeUpdate | None = None
         self.sent_status: wire.DirectRankStatus | None = None
         super().__init__(settings.dir, settings.transfer_timeout)
 
     def _on_reply(self, reply: wire.Reply) -> None:
         if isinstance(reply, wire.ProxyRequest):
             self.proxy_requests.append(reply)
-        elif isinstance(reply, wire.TtlUpdate):
-            self.ttls = reply
+        elif isinstance(reply, wire.MaxAgeUpdate):
+            self.max_ages = reply
         else:
             super()._on_reply(reply)
 
@@ -62,7 +62,7 @@ class ControlClient:
         """
         self._settings, self._num_local_ranks = settings, num_local_ranks
         self._report, self._run_proxy_request = report, run
-        self._ttls = wire.TtlUpdate(max_age_s={})
+        self._max_ages = wire.MaxAgeUpdate(max_age_s={})
         self._reported: Counter[str] = Counter()
         self._has_answer, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="ascend-store-node", daemon=True)
@@ -75,7 +75,10 @@ class ControlClient:
 
     def max_age_s(self, namespace: str) -> float:
         """Return the age beyond which a page must not be loaded, by the node's latest update."""
-        limits, valid_since = self._ttls.max_age_s, self._ttls.valid_since.get(namespace, -inf)
+        limits, valid_since = (
+            self._max_ages.max_age_s,
+            self._max_ages.valid_since.get(namespace, -inf),
+        )
         return min(limits.get(namespace, limits.get("", inf)), time.time() - valid_since)
 
     def start(self) -> None:
@@ -133,8 +136,8 @@ class ControlClient:
                 self._reported, connection.sent_status = counts, rank
             connection.wait(0 if is_last else _INTERVAL_S)
             connection.pump()
-            if connection.ttls is not None:
-                self._ttls = connection.ttls
+            if connection.max_ages is not None:
+                self._max_ages = connection.max_ages
                 self._has_answer.set()
             while connection.proxy_requests:
                 connection.channel.send(

@@ -49,7 +49,7 @@ class DirectLoader:
         timeout_s: float,
         max_age_s: Callable[[str], float],
     ) -> None:
-        """Create the loader. `max_age_s` returns the TTL of a namespace."""
+        """Create the loader. `max_age_s` returns the maximum age of a namespace."""
         self.batch_sizer = batch_sizer
         self._context = context
         self._staging = context.staging

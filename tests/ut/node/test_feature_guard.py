@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 
-from ascend_store.admin.handlers.pins import PinManager
 from ascend_store.admin.server import metrics
 from ascend_store.cli.doctor import pool_checks
 from ascend_store.cli.remote import plain
@@ -22,6 +21,7 @@ from ascend_store.features.learned_eviction.policy import LearnedPolicy
 from ascend_store.features.miss_analysis.classifier import MissClassifier
 from ascend_store.features.miss_analysis.eviction_reasons import EvictionReasonTable
 from ascend_store.features.miss_analysis.request_log import RequestLog
+from ascend_store.features.pins.manager import PinManager
 from ascend_store.node import usage
 from ascend_store.node.eviction.fallback import with_lru_fallback
 from ascend_store.node.memory.memory_tier import MemoryTier

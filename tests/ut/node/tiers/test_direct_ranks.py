@@ -30,7 +30,7 @@ def attach(node, engine="ours", state="up", **said):
     rank, errands = ClientLeases(), []
     said = wire.DirectRankStatus(engine=engine, name="fake", state=state, **said)
     node.tiers.ranks.on_status(rank, 1, errands.append, said)
-    assert errands.pop() == wire.TtlUpdate(max_age_s={})
+    assert errands.pop() == wire.MaxAgeUpdate(max_age_s={})
     return rank, errands
 
 

@@ -7,12 +7,13 @@ import time
 import msgspec
 import pytest
 
-from ascend_store.admin.handlers import pins
 from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.runner import HandlerRunner
 from ascend_store.admin.messages import HandlerCall
 from ascend_store.core.backend import Result
 from ascend_store.core.namespace import HashedPrompt, NamespaceInfo
+from ascend_store.features.pins import handlers
+from ascend_store.features.pins.manager import PinManager
 from ascend_store.node.memory.memory_tier import MemoryTier
 from ascend_store.node.node import Node as RealNode
 from ascend_store.node.tiers.child_messages import TierOp
@@ -31,12 +32,13 @@ NAMESPACE = NamespaceInfo("0" * 32, "default", bytes(16), SPEC, LAYOUT_ENTRY)
     [("MAX_PINS", 2, "the limit is 2 pins"), ("_MAX_CHAIN_BYTES", 4096, "the limit is 4 KiB")],
 )
 def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, error):
-    monkeypatch.setattr(pins, limit, value)
+    monkeypatch.setattr(handlers, limit, value)
     memory, replies = MemoryTier(64 << 20, rules=RuleStore()), []
     node = HandlerContext(
         "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
-    runner = HandlerRunner(pins.PinManager(node).handlers(), replies.append)
+    PinManager(node)  # It applies each rule that is merged.
+    runner = HandlerRunner(handlers.PinHandlers(node).handlers(), replies.append)
 
     def pin(hashes):
         request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
@@ -57,12 +59,13 @@ def test_pins_are_bounded_and_a_renewal_adds_none(monkeypatch, limit, value, err
 
 def test_a_pin_is_refused_if_other_tenants_pins_leave_it_no_room():
     hashes = os.urandom(1600)
-    size_bytes = sum(pins._page_sizes(HashedPrompt(NAMESPACE, hashes, 3201)).values())
+    size_bytes = sum(handlers._page_sizes(HashedPrompt(NAMESPACE, hashes, 3201)).values())
     memory, replies = MemoryTier(3 * size_bytes, rules=RuleStore()), []
     node = HandlerContext(
         "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
-    runner = HandlerRunner(pins.PinManager(node).handlers(), replies.append)
+    PinManager(node)  # It applies each rule that is merged.
+    runner = HandlerRunner(handlers.PinHandlers(node).handlers(), replies.append)
     request = pb.PinRequest(ttl={"seconds": 3600}).SerializeToString()
     for tenant in "ab":
         prompt = HashedPrompt(NAMESPACE._replace(id=tenant * 32, tenant=tenant), hashes, 3201)
@@ -82,7 +85,7 @@ def test_a_pin_that_cannot_be_applied_is_dropped_with_one_log_line(caplog, chain
     node = HandlerContext(
         "n", None, RealNode(memory, [], 60, time.monotonic), memory.rules, None, dict
     )
-    manager = pins.PinManager(node)
+    manager = PinManager(node)
     rule = pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})
     memory.rules.merge([rule])
     while manager.has_more:
@@ -123,7 +126,7 @@ def test_a_pin_retries_its_lookup_soon_after_a_long_outage():
     node = Node()
     copy = node.memory.rules
     copy.clock = lambda: node.now
-    manager = pins.PinManager(HandlerContext("n", load_settings({}), node.tiers, copy, None, dict))
+    manager = PinManager(HandlerContext("n", load_settings({}), node.tiers, copy, None, dict))
     chains = msgspec.msgpack.encode([HashedPrompt(NAMESPACE, os.urandom(64), 129)])
     copy.merge([pb.Rule(name="pin/p", pin={"chains": chains}, expire_time={"seconds": 1 << 35})])
     for result, seconds in ((Result.FAILED, 70), (Result.OK, 30)):

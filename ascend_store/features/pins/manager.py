@@ -1,42 +1,28 @@
-"""The handlers of `Pin` and `Unpin`, and the task that applies pin rules to this node's memory.
-
-A handler only returns a rule. The admin process replicates that rule, and `PinManager` then applies
-it on every node, including the one that made it.
-"""
+"""Applies the replicated pin rules to this node's memory, and fetches the pages of pins."""
 
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import inf
 
 import msgspec
-import numpy as np
 
 from ascend_store.admin.handlers.context import HandlerContext
 from ascend_store.admin.handlers.prompts import dry_run_lookup, fetch_hit, hit_for, key_chain
-from ascend_store.admin.handlers.task import Handler, Task, Yield
-from ascend_store.admin.messages import HandlerCall, RpcError
+from ascend_store.admin.handlers.task import Task, Yield
 from ascend_store.core.hit_rule import pages_for, pages_for_resume_points
-from ascend_store.core.namespace import HashedPrompt, digest
+from ascend_store.core.namespace import HashedPrompt
 from ascend_store.core.pages import KEY_BYTES, PageOwner
-from ascend_store.core.shard_map import whole_shape
 from ascend_store.node.memory.index import unpack
 from ascend_store.node.memory.retention_set import Retention, RetentionSet
 from ascend_store.node.plugins import BackgroundTask, NodeObserver
 from ascend_store.protocol import wire
-from ascend_store.settings import format_size
-from ascend_store.utils.allocator import rounded
 from ascend_store.utils.backoff import Backoff
 from ascend_store.v1 import admin_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
-MAX_PINS = 1024
-"""The limit on pin rules. It is checked where a rule is made, and not where one is applied."""
-_MAX_CHAIN_BYTES = 8 << 20
-"""The limit on all pins' encoded prompts, which every node writes to a file at each change."""
 _SLACK_TOKENS = 128
 """How far from a pinned prompt's end its requests may fork. A chat template closes a system prompt
 with different tokens when a question follows it, so requests rarely fork exactly at that end."""
@@ -48,7 +34,7 @@ _ERROR_RETRY_S = 5.0
 
 
 @dataclass(eq=False)
-class _Chain:
+class PinnedChain:
     """A pin's prompt in one namespace.
 
     A request resumes from the short page and the checkpoint at the position where earlier requests
@@ -71,8 +57,8 @@ class _Chain:
 
 
 @dataclass(eq=False, kw_only=True)
-class _Pin(Retention):
-    chains: list[_Chain]
+class PinEntry(Retention):
+    chains: list[PinnedChain]
     fetch_backoff: Backoff = field(
         default_factory=lambda: Backoff(_MIN_FETCH_BACKOFF_S, _MAX_FETCH_BACKOFF_S)
     )
@@ -88,13 +74,13 @@ class PinManager(NodeObserver, BackgroundTask):
 
     def __init__(self, context: HandlerContext) -> None:
         self._context, self._memory = context, context.memory
-        self._pins: RetentionSet[_Pin] = self._memory.retention.pins
+        self._pins: RetentionSet[PinEntry] = self._memory.retention.pins
         self._stale: dict[str, None] = {}
         """The ids of the pins whose keys must be computed again, as an ordered set."""
         self._invalidated: set[str] = set()
         """Invalidated namespaces whose pins are not yet in `_stale`. They are handled in one pass,
         because one call may invalidate a thousand namespaces."""
-        self._by_end: dict[bytes, dict[int, dict[bytes, _Chain]]] = {}
+        self._by_end: dict[bytes, dict[int, dict[bytes, PinnedChain]]] = {}
         """Finds the chains that a lookup passes through: by salt, length in bytes and last key."""
         self._fetching: Iterator[Yield] = iter(())
         self._fetch_state: Yield | None = None
@@ -105,9 +91,6 @@ class PinManager(NodeObserver, BackgroundTask):
     @property
     def has_more(self) -> bool:
         return bool(self._stale or self._invalidated) or self._fetch_state is Yield.MORE
-
-    def handlers(self) -> dict[str, Handler]:
-        return {"Pin": self._pin, "Unpin": self._unpin}
 
     def tick(self) -> None:
         """Release expired pins, update the keys of stale pins, and do one slice of fetching."""
@@ -141,75 +124,6 @@ class PinManager(NodeObserver, BackgroundTask):
                     chain.extension = (unpack(lookup.prefix[end:fork]) ^ unpack(salt)).tobytes()
                     self._stale[chain.pin_id] = None
 
-    # The handlers. Each returns its rules, which the admin process then replicates.
-
-    def _pin(self, request: pb.PinRequest, call: HandlerCall) -> Task[pb.PinResponse]:
-        prompts = [hashed for hashed in call.prompts if hashed.hashes]
-        if not prompts:
-            alignment = min(hashed.namespace_info.spec.alignment for hashed in call.prompts)
-            text = f"the prompt is shorter than a block of {alignment} tokens, so it has no page"
-            raise RpcError("INVALID_ARGUMENT", text)
-        pin_id = digest(sorted(map(_identity, prompts)))[:16]
-        rule = pb.Rule(name=f"pin/{pin_id}", author=call.author)
-        rule.pin.id, rule.pin.chains = pin_id, msgspec.msgpack.encode(prompts)
-        rule.pin.namespaces.extend(sorted(hashed.namespace_info.id for hashed in prompts))
-        rule.pin.num_tokens = max(hashed.num_tokens for hashed in prompts)
-        yield from self._check_limits(rule, prompts)
-        rule.pin.size_bytes = sum(sum(_page_sizes(hashed).values()) for hashed in prompts)
-        now_ns = self._context.rules.dated(rule).update_time.ToNanoseconds()
-        rule.expire_time.FromNanoseconds(now_ns + request.ttl.ToNanoseconds())
-        return pb.PinResponse(id=pin_id, outcome=pb.Outcome(rules=[rule]))
-
-    def _unpin(self, request: pb.UnpinRequest, call: HandlerCall) -> pb.UnpinResponse:
-        rules, identities = self._context.rules, set(map(_identity, call.prompts))
-        ids = [
-            pin.id
-            for pin in self._pins
-            if pin.id == request.id or any(_identity(c.hashed) in identities for c in pin.chains)
-        ]
-        tombstones = [
-            rules.dated(pb.Rule(name=rule.name, author=call.author, expire_time=rule.expire_time))
-            for pin_id in ids
-            if (rule := rules.get(f"pin/{pin_id}"))
-        ]
-        if not tombstones:
-            what = f"has the id {request.id[:200]!r}" if request.id else "matches this prompt"
-            raise RpcError("NOT_FOUND", f"no pin {what}")
-        return pb.UnpinResponse(outcome=pb.Outcome(rules=tombstones))
-
-    def _check_limits(self, rule: pb.Rule, prompts: list[HashedPrompt]) -> Task[None]:
-        """Raise `RpcError` if the new pin would exceed a limit on the number or size of pins."""
-        others = [each for each in self._context.rules.in_force("pin/") if each.name != rule.name]
-        if len(others) >= MAX_PINS:
-            raise RpcError("RESOURCE_EXHAUSTED", f"the limit is {MAX_PINS:,} pins")
-        if sum(len(each.pin.chains) for each in (rule, *others)) > _MAX_CHAIN_BYTES:
-            limit = format_size(_MAX_CHAIN_BYTES)
-            text = f"the limit is {limit} for the hashes and layouts of all pinned prompts"
-            raise RpcError("RESOURCE_EXHAUSTED", text)
-        pins = [pin for pin in self._pins if pin.id != rule.pin.id]
-        needed: Counter[str] = Counter()
-        counted: dict[tuple[str, str], set[bytes]] = defaultdict(set)
-        for hashed in [*prompts, *(chain.hashed for pin in pins for chain in pin.chains)]:
-            # Pins with a common prefix share its pages, so count each page once.
-            sizes, seen = _page_sizes(hashed), counted[hashed.namespace_info.id, hashed.adapter]
-            needed[hashed.namespace_info.tenant] += sum(map(sizes.__getitem__, sizes.keys() - seen))
-            seen.update(sizes)
-            yield Yield.MORE
-        for tenant in dict.fromkeys(hashed.namespace_info.tenant for hashed in prompts):
-            if (size := needed[tenant]) > (bound := self._memory.max_pinned_bytes(tenant)):
-                raise RpcError(
-                    "RESOURCE_EXHAUSTED",
-                    f"the pins of tenant {tenant!r} would take {format_size(size)}; the limit is "
-                    f"{format_size(bound)}, its max_pinned_bytes on node {self._context.name}",
-                )
-        total = sum(min(size, self._memory.max_pinned_bytes(t)) for t, size in needed.items())
-        if total > (bound := self._memory.max_total_pinned_bytes):
-            raise RpcError(
-                "RESOURCE_EXHAUSTED",
-                f"the pins of all tenants would take {format_size(total)}; the limit is "
-                f"{format_size(bound)}, half of the memory of node {self._context.name}",
-            )
-
     # Applying the rules
 
     def _on_rule(self, rule: pb.Rule) -> None:
@@ -239,12 +153,14 @@ class PinManager(NodeObserver, BackgroundTask):
     def _put(self, pin_id: str, rule: pb.Rule) -> None:
         """Add or renew a pin. Its keys are computed in a later `tick`."""
         prompts = msgspec.msgpack.decode(rule.pin.chains, type=list[HashedPrompt])
-        old = self._pins.get(pin_id) or _Pin(id=pin_id, chains=[])
+        old = self._pins.get(pin_id) or PinEntry(id=pin_id, chains=[])
         self._forget_ends(old)
-        extension = {_identity(chain.hashed): chain.extension for chain in old.chains}
-        chains = [_Chain(pin_id, each, extension.get(_identity(each), b"")) for each in prompts]
+        extension = {prompt_identity(chain.hashed): chain.extension for chain in old.chains}
+        chains = [
+            PinnedChain(pin_id, each, extension.get(prompt_identity(each), b"")) for each in prompts
+        ]
         expires_at = rule.expire_time.ToNanoseconds() / 1e9
-        self._pins.put(_Pin(id=pin_id, keys=old.keys, expires_at=expires_at, chains=chains))
+        self._pins.put(PinEntry(id=pin_id, keys=old.keys, expires_at=expires_at, chains=chains))
         self._stale[pin_id] = None
 
     def _remove(self, pin_id: str) -> None:
@@ -274,7 +190,7 @@ class PinManager(NodeObserver, BackgroundTask):
             pin.ends.append((scope.prefix, end, last_key))
         self._pins.set_keys(pin, b"".join(keys.values()))
 
-    def _forget_ends(self, pin: _Pin) -> None:
+    def _forget_ends(self, pin: PinEntry) -> None:
         while pin.ends:
             salt, end, last = pin.ends.pop()
             by_length = self._by_end.get(salt, {})
@@ -297,7 +213,7 @@ class PinManager(NodeObserver, BackgroundTask):
                         yield from self._fetch(pin, chain)
                     yield Yield.MORE
 
-    def _fetch(self, pin: _Pin, chain: _Chain) -> Task[None]:
+    def _fetch(self, pin: PinEntry, chain: PinnedChain) -> Task[None]:
         context, hashed = self._context, chain.extended
         found = yield from dry_run_lookup(context, hashed)
         if found.error:
@@ -318,28 +234,14 @@ class PinManager(NodeObserver, BackgroundTask):
             yield from fetch_hit(context, hashed, found, room)
 
 
-def _identity(hashed: HashedPrompt) -> tuple[str, str, str]:
+def prompt_identity(hashed: HashedPrompt) -> tuple[str, str, str]:
     """Return a value that is equal for two prompts exactly if they have the same pages."""
     return hashed.namespace_info.id, hashed.adapter, hashed.hashes[-KEY_BYTES:].hex()
 
 
-def _resume_points(chain: _Chain) -> list[int]:
+def _resume_points(chain: PinnedChain) -> list[int]:
     """Return the resume points to pin, the latest first, since those matter most if not all fit."""
     spec, hashed = chain.hashed.namespace_info.spec, chain.extended
     end = len(hashed.hashes) // KEY_BYTES * spec.alignment
     near = range(spec.align(chain.hashed.num_tokens - _SLACK_TOKENS), end + 1, spec.alignment)
     return sorted({at for at in (*near, *chain.hit_ends) if 0 < at <= end}, reverse=True)
-
-
-def _page_sizes(hashed: HashedPrompt) -> dict[bytes, int]:
-    """Return the size of each page of a hit on the whole prompt, by a name unique to the page."""
-    spec, layout = hashed.namespace_info.spec, hashed.namespace_info.layout_entry.layout
-    hashes = np.frombuffer(hashed.hashes, f"V{KEY_BYTES}")
-    sizes: dict[bytes, int] = {}
-    for span in pages_for(spec, len(hashes) * spec.alignment):
-        names = hashes[span.entries(spec)].tolist()
-        if span.is_checkpoint:
-            names = [b"checkpoint" + name for name in names]
-        shape = whole_shape(spec, layout, span.stop, span.is_checkpoint)
-        sizes |= dict.fromkeys(names, rounded(shape.size_bytes))
-    return sizes

@@ -7,7 +7,7 @@ from ascend_store.node.invalidation.membership import SERVES_FOR_S, NodeIdentity
 from ascend_store.rules.model import RuleObserver, Rules
 
 
-class FleetLease(RuleObserver):
+class FleetMembership(RuleObserver):
     """Tracks this node's membership rule, which the admin process renews through Redis."""
 
     def __init__(self, identity: NodeIdentity, rules: Rules, clock: Callable[[], float]) -> None:
@@ -17,7 +17,7 @@ class FleetLease(RuleObserver):
 
     @property
     def has_expired(self) -> bool:
-        """Whether the lease is so old that an invalidation may not have waited for this node."""
+        """Whether the last renewal is so old that an invalidation may have skipped this node."""
         return not self._identity.has_disk and self._clock() > self._renewed_at + SERVES_FOR_S
 
     def leave(self) -> None:
